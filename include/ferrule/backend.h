@@ -1,0 +1,177 @@
+// The interface that every backend implements, built in or loaded as a plug-in.
+//
+// A plug-in is a shared library that exports `ferrule_plugin_init`. Structs start with their size, and
+// members left zero take their defaults, so a plug-in keeps working as the structs grow.
+#ifndef FERRULE_BACKEND_H
+#define FERRULE_BACKEND_H
+
+#include "ferrule.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define FERRULE_BACKEND_ABI 1
+
+typedef struct ferrule_graph ferrule_graph;
+typedef struct ferrule_node ferrule_node;
+typedef struct ferrule_edge ferrule_edge;
+typedef struct ferrule_device ferrule_device;           // a backend opened on one device for one session
+typedef struct ferrule_device_list ferrule_device_list; // what `list_devices` fills
+typedef struct ferrule_job ferrule_job;                 // one compilation
+typedef struct ferrule_run ferrule_run;                 // one execution of an engine
+
+FERRULE_API ferrule_status *ferrule_status_create(ferrule_code code, const char *message);
+
+// ---- Reading a graph: nodes come in an order in which they can run ----
+
+FERRULE_API size_t ferrule_graph_node_count(const ferrule_graph *graph);
+FERRULE_API const ferrule_node *ferrule_graph_node(const ferrule_graph *graph, size_t index);
+FERRULE_API size_t ferrule_graph_input_count(const ferrule_graph *graph);
+FERRULE_API const ferrule_edge *ferrule_graph_input(const ferrule_graph *graph, size_t index);
+FERRULE_API size_t ferrule_graph_output_count(const ferrule_graph *graph);
+FERRULE_API const ferrule_edge *ferrule_graph_output(const ferrule_graph *graph, size_t index);
+// Every edge's id is below this.
+FERRULE_API size_t ferrule_graph_edge_count(const ferrule_graph *graph);
+
+FERRULE_API const char *ferrule_node_name(const ferrule_node *node);
+FERRULE_API const char *ferrule_node_op(const ferrule_node *node);
+FERRULE_API const char *ferrule_node_domain(const ferrule_node *node);
+FERRULE_API int ferrule_node_opset(const ferrule_node *node);
+FERRULE_API size_t ferrule_node_input_count(const ferrule_node *node);
+FERRULE_API size_t ferrule_node_output_count(const ferrule_node *node);
+// NULL for an input or output that is left out.
+FERRULE_API const ferrule_edge *ferrule_node_input(const ferrule_node *node, size_t index);
+FERRULE_API const ferrule_edge *ferrule_node_output(const ferrule_node *node, size_t index);
+FERRULE_API int64_t ferrule_node_int(const ferrule_node *node, const char *attribute, int64_t otherwise);
+FERRULE_API float ferrule_node_float(const ferrule_node *node, const char *attribute, float otherwise);
+FERRULE_API const char *ferrule_node_string(const ferrule_node *node, const char *attribute, const char *otherwise);
+// NULL, with a count of 0, if the attribute is absent.
+FERRULE_API const int64_t *ferrule_node_ints(const ferrule_node *node, const char *attribute, size_t *count);
+FERRULE_API const float *ferrule_node_floats(const ferrule_node *node, const char *attribute, size_t *count);
+
+FERRULE_API size_t ferrule_edge_id(const ferrule_edge *edge);
+FERRULE_API const char *ferrule_edge_name(const ferrule_edge *edge);
+FERRULE_API ferrule_kind ferrule_edge_kind(const ferrule_edge *edge);
+FERRULE_API ferrule_dtype ferrule_edge_dtype(const ferrule_edge *edge);
+// Exact in a graph specialised for a signature. Elsewhere these are hints, with -1 for unknown.
+FERRULE_API int ferrule_edge_rank(const ferrule_edge *edge);
+FERRULE_API const int64_t *ferrule_edge_dims(const ferrule_edge *edge);
+FERRULE_API bool ferrule_edge_is_constant(const ferrule_edge *edge);
+// A constant's value, which the caller releases and must not change.
+FERRULE_API ferrule_status *ferrule_edge_constant(const ferrule_edge *edge, ferrule_value **value);
+
+// ---- Converters ----
+
+#define FERRULE_BIT(n) (UINT64_C(1) << (n))
+
+// Declares the cases of some operators that a backend handles. A member left zero means no restriction.
+// Two converters of one backend and priority may not both match a node, unless one of them has a `check`.
+typedef struct ferrule_converter {
+    size_t size;
+    const char *ops;    // separated by spaces; "*" is every operator of the domain
+    const char *domain; // NULL is ONNX's own, and "*" is any
+    int min_opset, max_opset;
+    const char *min_version, *max_version; // of the backend's library, such as "2025.1"; both inclusive
+    uint64_t dtypes;                       // FERRULE_BIT of each type that the first input may have
+    uint64_t ranks;                        // FERRULE_BIT of each rank that it may have
+    uint64_t dynamic_dims;                 // FERRULE_BIT of each number of dynamic dimensions that it may have
+    uint64_t constant_inputs;              // FERRULE_BIT of each input that, if present, must be constant
+    int priority;                          // the highest that matches wins; built-in converters have 0
+    // NULL to accept, or a reason that outlives the session. Called with hints for shapes when the model is
+    // partitioned, and again just before conversion.
+    const char *(*check)(const ferrule_device *device, const ferrule_node *node);
+    // Adds the node to what `compile` is building. See ferrule_job_convert.
+    ferrule_status *(*convert)(void *builder, const ferrule_node *node);
+} ferrule_converter;
+
+// ---- Backends ----
+
+enum ferrule_backend_flags {
+    // One engine serves every shape. `compile` gets the segment as it is, not specialised for a signature.
+    FERRULE_BACKEND_ANY_SHAPE = 1 << 0,
+    // Sequences, maps, optionals and strings may be inputs, outputs and inner values of its segments.
+    FERRULE_BACKEND_ALL_VALUES = 1 << 1,
+    // It has a quick form of compilation (see ferrule_job_is_quick), and so can be a stand-in.
+    FERRULE_BACKEND_QUICK_PLANS = 1 << 2,
+};
+
+// Only `name`, `converters`, `compile` and `run` are needed. Every entry may be called from any thread, and
+// `run` from many at once on one engine.
+typedef struct ferrule_backend {
+    size_t size;
+    int abi; // FERRULE_BACKEND_ABI
+    const char *name;
+    unsigned flags;
+    const ferrule_converter *const *converters; // ends with NULL
+
+    // Loads the backend's library and names its devices, or says why it is unavailable. Only the settings of
+    // `device` may be read. The default is one device, named as the backend is.
+    ferrule_status *(*list_devices)(const ferrule_device *device, ferrule_device_list *list);
+    // Sets up what a session needs on a device; ferrule_device_state gives it back.
+    ferrule_status *(*open)(const ferrule_device *device, void **state);
+    void (*close)(void *state);
+    // Does the work on a segment that does not depend on shapes, once, on a copy that it may rewrite.
+    ferrule_status *(*prepare)(const ferrule_device *device, ferrule_graph *segment);
+    // The job's graph lives as long as the engine does.
+    ferrule_status *(*compile)(const ferrule_device *device, ferrule_job *job, void **engine);
+    ferrule_status *(*run)(void *engine, ferrule_run *run);
+    void (*release)(void *engine);
+    // Gives the engine as a uint8 tensor, which a later job may offer as ferrule_job_blob.
+    ferrule_status *(*save)(void *engine, ferrule_value **blob);
+} ferrule_backend;
+
+// `suffix` is what follows "backend:" in the device's name, or NULL for the backend's name alone. The first
+// device is the default.
+FERRULE_API ferrule_status *ferrule_device_list_add(ferrule_device_list *list, const char *suffix,
+                                                    const char *description);
+// The version of the backend's library, which converters' declarations and cache keys are held against.
+FERRULE_API ferrule_status *ferrule_device_list_set_version(ferrule_device_list *list, const char *version);
+
+FERRULE_API void *ferrule_device_state(const ferrule_device *device);
+FERRULE_API const char *ferrule_device_suffix(const ferrule_device *device);
+FERRULE_API int ferrule_device_threads(const ferrule_device *device);
+// "f32", unless the user lowered it.
+FERRULE_API const char *ferrule_device_precision(const ferrule_device *device);
+// The options named "BACKEND.NAME", without the prefix, one at a time. Returns false past the end.
+FERRULE_API bool ferrule_device_setting(const ferrule_device *device, size_t index, const char **name,
+                                        const char **value);
+
+FERRULE_API const ferrule_graph *ferrule_job_graph(const ferrule_job *job);
+// True if a request is waiting and the engine may be used only once.
+FERRULE_API bool ferrule_job_is_quick(const ferrule_job *job);
+// Checks each node against its converter's declaration again, then calls the converter with `builder`.
+FERRULE_API ferrule_status *ferrule_job_convert(const ferrule_job *job, void *builder);
+// The range of shapes of an input that the engine must serve. Returns its rank, or -1 if there is no profile.
+FERRULE_API int ferrule_job_range(const ferrule_job *job, size_t input, const int64_t **min, const int64_t **opt,
+                                  const int64_t **max);
+// What `save` gave for the same segment, options and versions; NULL if nothing. Valid during `compile`.
+FERRULE_API const void *ferrule_job_blob(const ferrule_job *job, size_t *size);
+// Reports the memory that the engine holds.
+FERRULE_API void ferrule_job_set_bytes(ferrule_job *job, size_t bytes);
+
+// Inputs and outputs are numbered as the graph's are.
+FERRULE_API ferrule_value *ferrule_run_input(const ferrule_run *run, size_t index);
+// Reports an output's shape, and gives the memory to write it to.
+FERRULE_API ferrule_status *ferrule_run_output(ferrule_run *run, size_t index, ferrule_dtype dtype, const int64_t *dims,
+                                               size_t rank, void **data);
+// Or hands over a finished value, with the caller's reference to it.
+FERRULE_API void ferrule_run_set_output(ferrule_run *run, size_t index, ferrule_value *value);
+// Memory for this run alone, aligned to 64 bytes. A second call replaces the first one's.
+FERRULE_API ferrule_status *ferrule_run_scratch(ferrule_run *run, size_t bytes, void **data);
+// An error if the run should stop. Long runs ask now and then, and return what they get.
+FERRULE_API ferrule_status *ferrule_run_check(const ferrule_run *run);
+
+// ---- Plug-ins ----
+
+FERRULE_API ferrule_status *ferrule_runtime_add_backend(ferrule_runtime *runtime, const ferrule_backend *backend);
+// Adds a converter to a backend that is already there. What is registered must outlive the runtime.
+FERRULE_API ferrule_status *ferrule_runtime_add_converter(ferrule_runtime *runtime, const char *backend,
+                                                          const ferrule_converter *converter);
+// Defined by the plug-in, to register what it has.
+FERRULE_API ferrule_status *ferrule_plugin_init(ferrule_runtime *runtime);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,73 @@
+// Compiling and running a segment on a device: the calls into a backend, with their defaults.
+#ifndef FR_BACKEND_ENGINE_H
+#define FR_BACKEND_ENGINE_H
+
+#include "backend/device.h"
+
+typedef struct fr_range {
+    fr_shape min, opt, max;
+} fr_range;
+
+struct ferrule_job {
+    const ferrule_device *device;
+    const fr_graph *graph;
+    bool quick;
+    const fr_range *ranges; // one for each input, or NULL
+    const void *blob;
+    size_t blob_size;
+    size_t engine_bytes; // set by the backend
+};
+
+typedef struct fr_trace_step {
+    const char *segment, *backend, *name, *kind;
+    int64_t start_ns, duration_ns;
+    double flops, bytes;
+} fr_trace_step;
+
+typedef struct fr_trace {
+    fr_arena arena;
+    const char *segment, *backend; // that are running now
+    FR_LIST(fr_trace_step) steps;
+} fr_trace;
+
+// Notes a step that began at `start_ns` and ends now. Copies the names.
+fr_status fr_trace_add(fr_trace *trace, const char *name, const char *kind, int64_t start_ns, double flops,
+                       double bytes);
+
+// A block that grows to the largest size asked of it. A zeroed struct is empty.
+typedef struct fr_scratch {
+    void *data;
+    size_t bytes;
+} fr_scratch;
+
+void fr_scratch_free(fr_scratch *scratch);
+
+struct ferrule_run {
+    ferrule_value *const *inputs;
+    // NULL at first, then references that the caller releases, whether or not the run succeeds.
+    ferrule_value **outputs;
+    // NULL, or for each output NULL or a tensor that ferrule_run_output uses if its type and shape fit.
+    ferrule_value *const *destinations;
+    size_t input_count, output_count;
+    fr_scratch *scratch;
+    const atomic_bool *cancelled; // may be NULL
+    fr_trace *trace;              // NULL unless tracing; a backend that adds no step gets one for the whole run
+};
+
+typedef struct fr_engine {
+    const ferrule_device *device;
+    fr_graph *specialised; // NULL if it serves any shape
+    void *handle;          // the backend's
+    size_t bytes;
+} fr_engine;
+
+// A copy of the segment after the backend's `prepare`. It must outlive the engines compiled from it.
+fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segment, fr_graph **prepared);
+// The job has its device, its prepared graph and any options set. Unless the backend serves any shape, the
+// graph is specialised for `inputs` first (see fr_specialise).
+fr_status fr_engine_compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine);
+// Also checks that the backend gave every output.
+fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run);
+void fr_engine_release(fr_engine *engine);
+
+#endif

@@ -1,0 +1,10 @@
+// Log lines, for the sink that the user set.
+#ifndef FR_BASE_LOG_H
+#define FR_BASE_LOG_H
+
+#include "base/status.h"
+
+bool fr_log_enabled(ferrule_log_level level);
+void fr_log(ferrule_log_level level, const char *format, ...) FR_PRINTF(2, 3);
+
+#endif

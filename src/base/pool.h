@@ -1,0 +1,26 @@
+// The compute threads, which all sessions of a runtime share.
+#ifndef FR_BASE_POOL_H
+#define FR_BASE_POOL_H
+
+#include "base/status.h"
+
+#define FR_MAX_THREADS 256
+
+typedef struct fr_pool fr_pool;
+
+// `thread` is below the `threads` given to fr_pool_for, and no two tasks run at once with the same one.
+typedef void (*fr_task_fn)(const void *context, int64_t task, int thread);
+
+// What the affinity mask and the cgroup quota allow; at least 1.
+int fr_available_cpus(void);
+
+// Workers start when first needed, and again in the child of a fork.
+fr_status fr_pool_create(fr_pool **pool);
+void fr_pool_free(fr_pool *pool);
+
+// Runs tasks 0 to count - 1 on the caller and up to threads - 1 workers, under the caller's floating-point
+// mode, and returns when all are done. It never waits for a worker that has not begun, so it cannot fail:
+// with busy or missing workers the caller does more. Any thread may call it, but a task may not.
+void fr_pool_for(fr_pool *pool, int threads, int64_t count, fr_task_fn task, const void *context);
+
+#endif

@@ -1,0 +1,47 @@
+// A session's options, resolved from arguments, the environment and defaults, and fixed for its life.
+#ifndef FR_BASE_SETTINGS_H
+#define FR_BASE_SETTINGS_H
+
+#include "base/memory.h"
+
+typedef enum fr_isa { FR_ISA_BEST, FR_ISA_PORTABLE, FR_ISA_AVX2, FR_ISA_AVX512, FR_ISA_NEON } fr_isa;
+
+typedef enum fr_compile_mode {
+    FR_COMPILE_BACKGROUND,
+    FR_COMPILE_STRICT,
+    FR_COMPILE_LAZY,
+    FR_COMPILE_FROZEN,
+} fr_compile_mode;
+
+typedef struct fr_setting {
+    const char *name, *value;
+} fr_setting;
+
+typedef FR_LIST(const char *) fr_name_list;
+typedef FR_LIST(fr_setting) fr_setting_list;
+
+typedef struct fr_settings {
+    fr_arena arena; // holds the strings and lists
+
+    fr_name_list backends;            // empty for the default order
+    fr_setting_list backend_settings; // "BACKEND.NAME" and its value
+    fr_name_list plugins;
+    const char *device;        // NULL if none was named
+    fr_setting_list placement; // a glob of node names and its device
+    int threads;               // at least 1
+    fr_isa cpu_isa;
+    const char *precision;
+    bool winograd;
+
+    int64_t min_segment_size;
+    fr_name_list exclude_ops;
+    bool require_full;
+
+    fr_compile_mode compile_mode;
+    int64_t compile_threshold;
+    int64_t cache_bytes;
+    const char *cache_dir; // "" if the disk tier is off
+    int64_t cache_dir_bytes;
+} fr_settings;
+
+#endif

@@ -1,0 +1,33 @@
+// Errors that gather context on their way up. NULL is success.
+#ifndef FR_BASE_STATUS_H
+#define FR_BASE_STATUS_H
+
+#include "ferrule/ferrule.h"
+
+typedef ferrule_status *fr_status;
+
+#define FR_PRINTF(format_index, first_index) __attribute__((format(printf, format_index, first_index)))
+#define FR_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+// Returns the call's error, if any, from the enclosing function.
+#define FR_TRY(call)                       \
+    do {                                   \
+        fr_status fr_failure = (call);     \
+        if (fr_failure) return fr_failure; \
+    } while (0)
+
+// Returns "out of memory" from the enclosing function if an allocation gave NULL (or false).
+#define FR_NEED(allocated)                           \
+    do {                                             \
+        if (!(allocated)) return fr_out_of_memory(); \
+    } while (0)
+
+// Never NULL: if there is no memory for the message, it gives fr_out_of_memory().
+fr_status fr_error(ferrule_code code, const char *format, ...) FR_PRINTF(2, 3) __attribute__((returns_nonnull));
+// Allocates nothing.
+fr_status fr_out_of_memory(void) __attribute__((returns_nonnull));
+// Puts "context: " before the message. Takes `status` over, and passes NULL through.
+fr_status fr_context(fr_status status, const char *format, ...) FR_PRINTF(2, 3);
+fr_status fr_status_copy(const ferrule_status *status);
+
+#endif

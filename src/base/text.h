@@ -1,0 +1,23 @@
+// Building strings.
+#ifndef FR_BASE_TEXT_H
+#define FR_BASE_TEXT_H
+
+#include "base/status.h"
+
+// A zeroed struct is empty. A failed allocation is remembered, and reported by fr_text_finish.
+typedef struct fr_text {
+    char *chars;
+    size_t length, capacity;
+    bool failed;
+} fr_text;
+
+void fr_text_add(fr_text *text, const char *format, ...) FR_PRINTF(2, 3);
+void fr_text_add_bytes(fr_text *text, const void *bytes, size_t size);
+// Hands the string over, to be freed by fr_free, and leaves `text` empty.
+fr_status fr_text_finish(fr_text *text, char **string);
+void fr_text_free(fr_text *text);
+
+// The number of single-character edits between two names, ignoring case; for "did you mean" hints.
+int fr_edit_distance(const char *a, const char *b);
+
+#endif

@@ -1,0 +1,18 @@
+// Reading and writing single elements of any real type, for code where speed does not matter.
+#ifndef FR_GRAPH_ELEMENT_H
+#define FR_GRAPH_ELEMENT_H
+
+#include "graph/tensor.h"
+
+double fr_get_real(const fr_tensor *tensor, int64_t index);
+// Floats are truncated. A uint64 comes as its bits.
+int64_t fr_get_int(const fr_tensor *tensor, int64_t index);
+// Rounds to the nearest, ties to even, for floats (8-bit and 4-bit ones saturate); truncates for integers.
+void fr_set_real(const fr_tensor *tensor, int64_t index, double value);
+// Narrow integers keep the low bits.
+void fr_set_int(const fr_tensor *tensor, int64_t index, int64_t value);
+
+float fr_half_to_float(uint16_t half);
+uint16_t fr_float_to_half(float value);
+
+#endif

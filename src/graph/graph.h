@@ -1,0 +1,134 @@
+// The graph: nodes in an order in which they can run, joined by edges that are each written once.
+//
+// Names, attributes and weights are immutable, and copies of a graph share them, so a copy must not outlive
+// its original. A body (of If, Loop or Scan) refers to nothing outside itself: the values that it captures
+// are the last inputs both of its node and of each of that node's bodies. Captured constants are its own.
+#ifndef FR_GRAPH_GRAPH_H
+#define FR_GRAPH_GRAPH_H
+
+#include "ferrule/backend.h"
+#include "graph/weight.h"
+
+typedef struct ferrule_graph fr_graph;
+typedef struct ferrule_node fr_node;
+typedef struct ferrule_edge fr_edge;
+typedef struct fr_op fr_op;
+
+typedef struct fr_type {
+    ferrule_kind kind;
+    ferrule_dtype dtype;        // of a tensor, or a map's keys; FERRULE_UNDEFINED if no rule or declaration tells
+    const struct fr_type *item; // of a sequence or optional, or a map's values
+} fr_type;
+
+struct ferrule_edge {
+    size_t id; // its index in the graph's `edges`
+    const char *name;
+    fr_type type;
+    fr_shape shape;          // exact for constants and in a specialised graph; else a hint
+    const fr_weight *weight; // of a constant
+    fr_node *producer;       // NULL for constants and inputs
+    fr_edge *replacement;    // see fr_edge_replace
+
+    // Set by fr_graph_tidy.
+    fr_node **uses; // in the graph's order, and once for each input that it feeds
+    int use_count;
+    bool is_output;
+};
+
+typedef enum fr_attribute_kind {
+    FR_ATTRIBUTE_FLOAT,
+    FR_ATTRIBUTE_INT,
+    FR_ATTRIBUTE_STRING,
+    FR_ATTRIBUTE_TENSOR,
+    FR_ATTRIBUTE_GRAPH,
+    FR_ATTRIBUTE_TYPE,
+    FR_ATTRIBUTE_FLOATS,
+    FR_ATTRIBUTE_INTS,
+    FR_ATTRIBUTE_STRINGS,
+} fr_attribute_kind;
+
+typedef struct fr_attribute {
+    const char *name;
+    fr_attribute_kind kind;
+    size_t count; // 1 unless it is a list
+    union {
+        const float *floats;
+        const int64_t *ints;
+        const fr_string *strings; // each ends with a NUL
+        const fr_weight *tensor;
+        fr_graph *graph;
+        const fr_type *type;
+    };
+} fr_attribute;
+
+struct ferrule_node {
+    size_t id;          // its index in the graph's `nodes`, after fr_graph_tidy
+    const char *name;   // never empty
+    const char *domain; // "" for ONNX's own
+    const char *op_type;
+    int opset;                   // the version of `domain` that gives the node its meaning
+    const fr_op *op;             // NULL if Ferrule does not know the operator
+    fr_edge **inputs, **outputs; // NULL where one is left out
+    int input_count, output_count;
+    int capture_count; // how many of the last inputs its bodies capture
+    const fr_attribute *attributes;
+    int attribute_count;
+    double flops; // at the nominal shapes, or the real ones in a specialised graph
+};
+
+typedef FR_LIST(fr_edge *) fr_edge_list;
+typedef FR_LIST(fr_node *) fr_node_list;
+
+struct ferrule_graph {
+    fr_arena arena;
+    const char *name;
+    int opset; // of ONNX's own domain, as the model imports it
+    fr_node_list nodes;
+    fr_edge_list edges;
+    fr_edge_list inputs;
+    fr_edge_list outputs;       // an output may be an input, a constant, or another output
+    FR_LIST(fr_graph *) bodies; // those that this graph owns
+};
+
+// Functions that return a pointer return NULL if there is no memory.
+fr_graph *fr_graph_create(const char *name, int opset);
+void fr_graph_free(fr_graph *graph);
+// A tidy copy, bodies included.
+fr_status fr_graph_clone(const fr_graph *graph, fr_graph **clone);
+// An edge of unknown type and shape. `name` is not copied.
+fr_edge *fr_graph_add_edge(fr_graph *graph, const char *name);
+fr_edge *fr_graph_add_constant(fr_graph *graph, const char *name, const fr_weight *weight);
+// Appends a node with the fields of `like`, and new arrays of inputs and outputs, all NULL.
+fr_node *fr_graph_add_node(fr_graph *graph, const fr_node *like);
+// Has every use of `edge` read `replacement` instead, from the next fr_graph_tidy or step of a rewrite.
+void fr_edge_replace(fr_edge *edge, fr_edge *replacement);
+// Applies replacements, drops the nodes and edges that no output needs, numbers the rest, and links uses.
+fr_status fr_graph_tidy(fr_graph *graph);
+// Checks the invariants above.
+fr_status fr_graph_verify(const fr_graph *graph);
+// One line for each node.
+fr_status fr_graph_print(const fr_graph *graph, char **text);
+// Names the structure: operators, attributes, edges, types and the keys of weights, but no names.
+fr_key fr_graph_key(const fr_graph *graph);
+
+static inline fr_edge *fr_node_input(const fr_node *node, int index) {
+    return index < node->input_count ? node->inputs[index] : NULL;
+}
+
+static inline fr_edge *fr_node_output(const fr_node *node, int index) {
+    return index < node->output_count ? node->outputs[index] : NULL;
+}
+
+// The elements of a small constant; NULL for any other edge, or for NULL.
+static inline const fr_tensor *fr_edge_tensor(const fr_edge *edge) {
+    return edge && edge->weight && edge->weight->tensor.data ? &edge->weight->tensor : NULL;
+}
+
+// Whether the node (which may be NULL) is this operator of ONNX's own domain.
+bool fr_node_is(const fr_node *node, const char *op_type);
+// NULL if absent or of another kind. For plain values see ferrule_node_int and its kin.
+const fr_attribute *fr_node_attribute(const fr_node *node, const char *name, fr_attribute_kind kind);
+// Puts "node 'name' (Op): " before the message. Passes NULL through.
+fr_status fr_node_context(fr_status status, const fr_node *node);
+
+#endif

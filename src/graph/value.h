@@ -1,0 +1,31 @@
+// Reference-counted values: what passes between segments and through the API.
+#ifndef FR_GRAPH_VALUE_H
+#define FR_GRAPH_VALUE_H
+
+#include <stdatomic.h>
+
+#include "base/memory.h"
+#include "graph/tensor.h"
+
+struct ferrule_value {
+    atomic_int references;
+    ferrule_kind kind;
+    fr_tensor tensor;      // of a tensor
+    ferrule_value **items; // of a container
+    size_t item_count;
+    fr_arena strings;               // the bytes of a string tensor
+    bool borrowed;                  // the data belongs to someone else
+    void (*release)(void *context); // may be NULL
+    void *release_context;
+};
+
+// One allocation, with the data aligned to FR_ALIGNMENT. Checks the shape.
+fr_status fr_value_create(ferrule_dtype dtype, const fr_shape *shape, ferrule_value **value);
+// A new value with a copy of the elements, strings included.
+fr_status fr_value_from_tensor(const fr_tensor *tensor, ferrule_value **value);
+// A copy that shares nothing with `source`.
+fr_status fr_value_copy(const ferrule_value *source, ferrule_value **copy);
+// Copies the bytes that a string tensor's elements point at into the value's own storage.
+fr_status fr_value_own_strings(ferrule_value *value);
+
+#endif

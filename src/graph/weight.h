@@ -1,0 +1,36 @@
+// Constants. A large one stays in the model's file, or stays uncomputed, until something asks for its
+// elements, so that only its prepared form need be resident. Any thread may read one.
+#ifndef FR_GRAPH_WEIGHT_H
+#define FR_GRAPH_WEIGHT_H
+
+#include "base/hash.h"
+#include "graph/value.h"
+
+// Constants of up to this many elements are always resident, and are folded at once.
+#define FR_SMALL_ELEMENTS 1024
+
+typedef struct fr_weight fr_weight;
+
+struct fr_weight {
+    fr_tensor tensor; // `data` is NULL unless the weight is resident
+    // Names the elements within this model, the same in every process: by content if small, else by their
+    // place in the model's files, or by their sources and recipe. Zero if folded from a signature.
+    fr_key key;
+    // One of these gets the elements of a weight that is not resident.
+    fr_status (*read)(const fr_weight *weight, int64_t first, int64_t count, void *elements);
+    fr_status (*compute)(const fr_weight *weight, void *elements);
+    const void *origin; // for `read` or `compute`
+};
+
+// A resident weight with a copy of the tensor's elements, keyed by content. NULL if there is no memory.
+fr_weight *fr_weight_create(fr_arena *arena, const fr_tensor *tensor);
+// Copies a run of elements out. That is cheap if fr_weight_reads_in_parts, and computes the whole otherwise.
+fr_status fr_weight_read(const fr_weight *weight, int64_t first, int64_t count, void *elements);
+// All the elements, not to be changed. A resident weight is borrowed, so the value must not outlive it.
+fr_status fr_weight_load(const fr_weight *weight, ferrule_value **value);
+
+static inline bool fr_weight_reads_in_parts(const fr_weight *weight) {
+    return weight->tensor.data || weight->read;
+}
+
+#endif

@@ -1,0 +1,53 @@
+// Reading ONNX models.
+#ifndef FR_ONNX_MODEL_H
+#define FR_ONNX_MODEL_H
+
+#include "base/settings.h"
+#include "graph/graph.h"
+
+// A run of bytes that holds a model or its external data: part of an open file, which is read with pread and
+// never mapped, or memory.
+typedef struct fr_source {
+    const char *location; // as the model names it; "" for the model itself
+    const char *path;     // for messages
+    int descriptor;       // -1 for memory
+    const void *memory;
+    int64_t offset, size;
+    int64_t file_size, modified_ns, changed_ns; // the file's, when it was opened
+    uint64_t file_device, file_inode;
+} fr_source;
+
+// Fails, rather than mix old and new bytes, if the file has been written to since it was opened.
+fr_status fr_source_read(const fr_source *source, int64_t offset, size_t size, void *bytes);
+
+typedef FR_LIST(ferrule_port) fr_port_list;
+
+typedef struct fr_model {
+    fr_arena arena;
+    // As the file has it, but sorted, with functions inlined, Constant nodes turned to weights and captures
+    // made explicit. No node has its `op` yet, and inner types and shapes are as declared.
+    fr_graph *graph;
+    fr_port_list inputs, outputs; // match the graph's
+    fr_port_list default_inputs;  // weights that are also listed as inputs,
+    fr_edge_list default_edges;   // and their edges in the graph
+    FR_LIST(fr_source *) sources; // the model's own first
+
+    int64_t ir_version, version;
+    const char *producer_name, *producer_version, *domain, *description, *graph_description; // never NULL
+    fr_setting_list custom;
+    FR_LIST(struct fr_opset_import {
+        const char *domain;
+        int version;
+    })
+    opsets;
+} fr_model;
+
+fr_status fr_model_open(const char *path, fr_model **model);
+// Copies the bytes. Such a model cannot have external data.
+fr_status fr_model_open_memory(const void *bytes, size_t size, fr_model **model);
+// From sources that are already open, as in a bundle: the model first, then its external data by location.
+// Descriptors are duplicated and memory is copied.
+fr_status fr_model_open_sources(const fr_source *sources, size_t count, fr_model **model);
+void fr_model_free(fr_model *model);
+
+#endif

@@ -1,0 +1,81 @@
+// Operator descriptors: everything that Ferrule knows about an operator, apart from how to run it fast.
+#ifndef FR_OPS_OP_H
+#define FR_OPS_OP_H
+
+#include "graph/graph.h"
+
+#define FR_NEWEST_OPSET 26
+#define FR_MICROSOFT "com.microsoft"
+#define FR_ANY_COUNT (-1)
+
+typedef struct fr_builder fr_builder;
+
+// One application of an operator to tensors whose shapes are exact.
+typedef struct fr_call {
+    const fr_node *node;
+    const fr_tensor *const *in; // node->input_count of them, NULL where left out
+    fr_tensor *out;             // node->output_count of them, with types set; no data where left out
+    fr_arena *scratch;          // for temporaries and new strings; lasts until the call's results are taken
+} fr_call;
+
+enum fr_op_flags {
+    FR_OP_ELEMENTWISE = 1 << 0, // each output element depends on the matching element of each broadcast input
+    FR_OP_RESHAPE = 1 << 1,     // the output is the first input's elements, in order, under another shape
+    FR_OP_SHAPE_ONLY = 1 << 2,  // reads its inputs' shapes but not their elements
+    FR_OP_RANDOM = 1 << 3,      // never folded or merged
+    FR_OP_CONTROL = 1 << 4,     // has bodies, and the runtime runs it
+};
+
+// An operator has `shapes` and `evaluate`; or `evaluate_values`; or `expand`; or is FR_OP_CONTROL. One that has
+// both of the first two (Identity) uses `evaluate_values` for values that are not tensors.
+struct fr_op {
+    const char *name;
+    const char *domain;          // NULL for ONNX's own
+    int since;                   // it serves opsets from this one until a later descriptor's
+    int min_inputs;              // these must be present
+    int max_inputs, max_outputs; // or FR_ANY_COUNT; a max_outputs of 0 means 1
+    unsigned flags;
+    uint32_t shape_inputs; // bit i: the elements of input i decide the outputs' shapes
+    int variant;           // tells apart operators that share functions
+
+    // Checks attributes and input types, and sets the outputs' types. If NULL, they get the first input's.
+    fr_status (*types)(fr_node *node, fr_arena *arena);
+    // Checks the inputs' shapes and sets the outputs'. Only `shape_inputs` are sure to have data.
+    fr_status (*shapes)(fr_call *call);
+    // Fills the outputs with plain loops, once `shapes` has passed. Strings are copied by their pointers.
+    fr_status (*evaluate)(fr_call *call);
+    // For containers, and for outputs whose shapes depend on data. It makes the outputs that are not left out.
+    fr_status (*evaluate_values)(const fr_node *node, ferrule_value *const *inputs, ferrule_value **outputs);
+    // Emits simpler nodes, and replaces the node's outputs with theirs. Shapes are not known. Needs `types`.
+    fr_status (*expand)(fr_builder *builder, fr_node *node);
+    // Arithmetic operations, after `shapes`. If NULL, one for each output element, or none for a reshape.
+    double (*flops)(const fr_call *call);
+};
+
+static inline const fr_tensor *fr_call_input(const fr_call *call, int index) {
+    return index < call->node->input_count ? call->in[index] : NULL;
+}
+
+// NULL if unknown. `domain` is "" for ONNX's own.
+const fr_op *fr_op_find(const char *domain, const char *name, int opset);
+// Every descriptor, one at a time; NULL past the end.
+const fr_op *fr_op_at(size_t index);
+
+// Whether the node's output shapes follow from its input shapes and `shape_inputs`, all being tensors.
+bool fr_node_is_static(const fr_node *node);
+
+// The drivers below name the node in their errors.
+// Checks the counts of inputs and outputs, then applies the type rule. `node->op` is not NULL.
+fr_status fr_node_infer_types(fr_node *node, fr_arena *arena);
+// Sets the types and shapes of call->out, and checks them against the limits.
+fr_status fr_call_shapes(fr_call *call);
+// Evaluates, unless every output is empty.
+fr_status fr_call_evaluate(fr_call *call);
+double fr_call_flops(const fr_call *call);
+// Evaluates any node that has `evaluate` or `evaluate_values`. On failure, no output is left set.
+fr_status fr_node_evaluate(const fr_node *node, ferrule_value *const *inputs, ferrule_value **outputs);
+
+// Brings an axis in [-rank, rank) into [0, rank).
+fr_status fr_axis_resolve(int64_t axis, int rank, int *resolved);
+
+#endif

@@ -1,0 +1,22 @@
+// The geometry of convolutions and pooling, with auto_pad and ceil_mode resolved.
+#ifndef FR_OPS_WINDOW_H
+#define FR_OPS_WINDOW_H
+
+#include "ops/op.h"
+
+#define FR_MAX_SPATIAL (FR_MAX_RANK - 2)
+
+typedef struct fr_window {
+    int rank; // spatial axes
+    int64_t input[FR_MAX_SPATIAL], output[FR_MAX_SPATIAL], kernel[FR_MAX_SPATIAL];
+    int64_t stride[FR_MAX_SPATIAL], dilation[FR_MAX_SPATIAL];
+    int64_t pad_begin[FR_MAX_SPATIAL], pad_end[FR_MAX_SPATIAL]; // without what ceil_mode adds
+} fr_window;
+
+// `input` is [batch, channels, spatial...]. `weights` is the filter's shape, or NULL for pooling.
+fr_status fr_window_of(const fr_node *node, const fr_shape *input, const fr_shape *weights, fr_window *window);
+// For ConvTranspose: output position = input position * stride + tap * dilation - pad_begin.
+fr_status fr_transposed_window_of(const fr_node *node, const fr_shape *input, const fr_shape *weights,
+                                  fr_window *window);
+
+#endif

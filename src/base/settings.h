@@ -42,6 +42,12 @@ typedef struct fr_settings {
     int64_t cache_bytes;
     const char *cache_dir; // "" if the disk tier is off
     int64_t cache_dir_bytes;
+
+    int64_t batch_split;        // 0 or 1 if off
+    fr_name_list batch_devices; // empty unless a batch is spread over devices
+    fr_setting_list batch_axes; // the name of an input or output, and its batch axis
+
+    fr_setting_list portable; // the options that were set and that a bundle stores, by name
 } fr_settings;
 
 #endif

@@ -1,0 +1,44 @@
+// Cutting a graph into segments, and why each node went where it did.
+#ifndef FR_PARTITION_PARTITION_H
+#define FR_PARTITION_PARTITION_H
+
+#include "backend/device_set.h"
+#include "partition/segment.h"
+
+#define FR_MAX_BODIES 2
+
+typedef struct fr_partition fr_partition;
+
+// A segment, or one control-flow node that the runtime runs itself. Nodes and edges are the whole graph's.
+typedef struct fr_part {
+    fr_node_list nodes;                  // in order, with the shape arithmetic that is repeated here
+    fr_edge_list inputs, outputs;        // match the segment's graph, or the node's (NULL where left out)
+    fr_segment segment;                  // zeroed for control flow
+    const fr_node *control;              // If, Loop or Scan; NULL for a segment
+    fr_partition *bodies[FR_MAX_BODIES]; // "then_branch" and "else_branch", or "body"
+} fr_part;
+
+// Why a device that was preferred did not get a node.
+typedef struct fr_refusal {
+    const fr_node *node;
+    const ferrule_device *device;
+    const char *reason;
+} fr_refusal;
+
+struct fr_partition {
+    fr_arena arena;
+    const fr_graph *graph;
+    FR_LIST(fr_part) parts; // in an order in which they can run
+    FR_LIST(fr_refusal) refusals;
+};
+
+// Partitions a normalised graph and its bodies. Segments' names start with `prefix`. The graph and the devices
+// must outlive the result. One thread at a time may use `devices`, which opens the fallback if it is needed.
+fr_status fr_partition_create(const fr_graph *graph, fr_device_set *devices, const char *prefix,
+                              fr_partition **partition);
+void fr_partition_free(fr_partition *partition);
+
+// An fr_keep_fn whose context is the fr_device_set: keeps a composite operator that a preferred backend takes.
+bool fr_partition_keeps(const fr_node *node, void *devices);
+
+#endif

@@ -1,0 +1,29 @@
+"""Every test runs against the built package, with no settings or cache from the user's environment."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+os.environ["CI"] = "true"  # switches OpenVINO's usage reporting off
+
+# A package on PYTHONPATH, or an installed one, comes first.
+sys.path.append(str(Path(__file__).parents[2] / "build" / "python"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def session_cache_dir(tmp_path_factory):
+    """Keeps fixtures of a wider scope than one test away from the user's disk cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FERRULE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(session_cache_dir, monkeypatch, request, tmp_path_factory):
+    """This test's own disk cache: a folder that does not exist until something is written to it."""
+    folder = tmp_path_factory.getbasetemp() / "caches" / f"{hash(request.node.nodeid):x}"
+    folder.parent.mkdir(exist_ok=True)
+    monkeypatch.setenv("FERRULE_CACHE_DIR", str(folder))
+    return folder

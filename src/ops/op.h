@@ -61,11 +61,12 @@ const fr_op *fr_op_find(const char *domain, const char *name, int opset);
 // Every descriptor, one at a time; NULL past the end.
 const fr_op *fr_op_at(size_t index);
 
-// Whether the node's output shapes follow from its input shapes and `shape_inputs`, all being tensors.
+// Whether the node's output shapes follow from its input shapes and `shape_inputs`, all being tensors of known types.
 bool fr_node_is_static(const fr_node *node);
 
 // The drivers below name the node in their errors.
-// Checks the counts of inputs and outputs, then applies the type rule. `node->op` is not NULL.
+// Checks the counts of inputs and outputs, then applies the type rule. `node->op` is not NULL. Where an input's
+// type is unknown, an output's may stay so, and fr_node_evaluate applies the rule again to the real values.
 fr_status fr_node_infer_types(fr_node *node, fr_arena *arena);
 // Sets the types and shapes of call->out, and checks them against the limits.
 fr_status fr_call_shapes(fr_call *call);
@@ -74,6 +75,18 @@ fr_status fr_call_evaluate(fr_call *call);
 double fr_call_flops(const fr_call *call);
 // Evaluates any node that has `evaluate` or `evaluate_values`. On failure, no output is left set.
 fr_status fr_node_evaluate(const fr_node *node, ferrule_value *const *inputs, ferrule_value **outputs);
+
+// The same with more control, for an interpreter.
+typedef struct fr_evaluation {
+    ferrule_value *const *inputs;
+    ferrule_value **outputs;
+    ferrule_value *const *destinations; // NULL, or for each output NULL or a tensor to fill if it fits
+    fr_arena scratch;                   // the caller resets and frees it
+    bool count_flops;
+    double flops;
+} fr_evaluation;
+
+fr_status fr_evaluation_run(fr_evaluation *work, const fr_node *node);
 
 // Brings an axis in [-rank, rank) into [0, rank).
 fr_status fr_axis_resolve(int64_t axis, int rank, int *resolved);

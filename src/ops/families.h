@@ -1,0 +1,6 @@
+// The families of operators. FR_FAMILY(name) stands for `const fr_op fr_name_ops[]`, an array of descriptors that
+// ends with a zeroed row. table.c includes this list twice, with its own definitions of the macro.
+
+// Element-wise, shapes, movement, reductions, containers and strings.
+
+// Neural network layers, in nn/.

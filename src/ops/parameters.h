@@ -1,0 +1,55 @@
+// Operators' parameters, resolved from whichever attributes or inputs their opset keeps them in, and checked.
+// Backends read them here, so that each version of an operator is understood in one place.
+#ifndef FR_OPS_PARAMETERS_H
+#define FR_OPS_PARAMETERS_H
+
+#include "ops/op.h"
+
+#define FR_EDGE_CALL_INPUTS 8
+
+typedef struct fr_edge_call {
+    fr_call call;
+    fr_tensor tensors[FR_EDGE_CALL_INPUTS];
+    const fr_tensor *in[FR_EDGE_CALL_INPUTS];
+} fr_edge_call;
+
+// A call for the functions below, from a node's first few edges: their shapes, and the elements of those that are
+// small constants. A function that needs elements which are missing gives FERRULE_UNSUPPORTED.
+const fr_call *fr_call_from_edges(fr_edge_call *storage, const fr_node *node);
+
+// Along each axis, output element i is input element start + i * step. The step is 1 where the size is below 2.
+typedef struct fr_slice {
+    fr_shape shape;
+    int64_t start[FR_MAX_RANK], step[FR_MAX_RANK];
+} fr_slice;
+
+fr_status fr_slice_of(const fr_call *call, fr_slice *slice);
+
+// Of a Transpose: output axis i is input axis permutation[i].
+fr_status fr_permutation_of(const fr_node *node, int rank, int permutation[FR_MAX_RANK]);
+
+// Of a Reduce operator, ArgMax or ArgMin: a bit for each axis that is reduced. With none, the operator's step on
+// each element still applies (ReduceSumSquare squares).
+fr_status fr_reduced_axes_of(const fr_call *call, uint32_t *axes);
+
+typedef enum fr_pad_mode { FR_PAD_CONSTANT, FR_PAD_REFLECT, FR_PAD_EDGE, FR_PAD_WRAP } fr_pad_mode;
+
+// Negative amounts crop, and that comes first.
+typedef struct fr_padding {
+    fr_pad_mode mode;
+    int64_t before[FR_MAX_RANK], after[FR_MAX_RANK];
+} fr_padding;
+
+fr_status fr_padding_of(const fr_call *call, fr_padding *padding);
+// What Pad fills with in constant mode.
+fr_status fr_pad_value_of(const fr_call *call, double *value);
+
+// Clip gives min(max(x, low), high), and keeps NaN. A bound that is not given is infinite.
+fr_status fr_clip_bounds_of(const fr_call *call, double *low, double *high);
+
+// The shape under which an input of an element-wise operator broadcasts by NumPy's rule. That is its own, except
+// for the second operand before opset 7, which `axis` (or for PRelu, the channel axis) aligns with the first.
+// Those old versions lack FR_OP_ELEMENTWISE.
+fr_status fr_operand_shape_of(const fr_call *call, int input, fr_shape *shape);
+
+#endif

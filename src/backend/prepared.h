@@ -18,4 +18,39 @@ fr_status fr_prepared_get(fr_prepared *store, fr_key key, size_t size, fr_fill_f
 // A weight's elements as they are, resident while the weight and the store live. Not for strings.
 fr_status fr_prepared_elements(fr_prepared *store, const fr_weight *weight, const void **elements);
 
+// ---- For the disk tier ----
+
+// Forms of at least this size start on a page of their own.
+#define FR_PAGED_FORM_BYTES ((size_t)64 << 10)
+
+typedef struct fr_form {
+    fr_key key;
+    size_t size;
+    const void *bytes;
+    bool mapped; // it came from the backing's `map`
+} fr_form;
+
+typedef FR_LIST(fr_form) fr_form_list;
+
+// Where forms are looked for before they are filled.
+typedef struct fr_prepared_backing {
+    void *context;
+    // The form's bytes, which last as long as the store is used; NULL if it has none.
+    const void *(*map)(void *context, fr_key key, size_t size);
+    // Copies the form into `bytes`, or returns false and leaves them zeroed.
+    bool (*read)(void *context, fr_key key, size_t size, void *bytes);
+} fr_prepared_backing;
+
+// Only while no other thread uses the store.
+void fr_prepared_set_backing(fr_prepared *store, fr_prepared_backing backing);
+// Appends the finished forms, oldest first, leaving out the first `skip`. The list is on the heap.
+fr_status fr_prepared_list(fr_prepared *store, size_t skip, fr_form_list *forms);
+
+typedef struct fr_prepared_totals {
+    size_t count, bytes;
+    size_t fills; // how many were computed from weights
+} fr_prepared_totals;
+
+fr_prepared_totals fr_prepared_count(fr_prepared *store);
+
 #endif

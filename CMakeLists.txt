@@ -28,6 +28,7 @@ if(FERRULE_SANITIZE)
   add_link_options(-fsanitize=${FERRULE_SANITIZE})
 endif()
 
+include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(CJSON REQUIRED IMPORTED_TARGET libcjson)
@@ -52,8 +53,14 @@ set_target_properties(ferrule PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 set_target_properties(ferrule_static PROPERTIES OUTPUT_NAME ferrule)
 foreach(library ferrule ferrule_static)
   target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-  target_link_libraries(${library} PRIVATE PkgConfig::CJSON Threads::Threads m ${CMAKE_DL_LIBS})
+  target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:PkgConfig::CJSON> $<INSTALL_INTERFACE:cjson>
+                                           Threads::Threads m ${CMAKE_DL_LIBS})
 endforeach()
+
+# A wheel lays its files out in its own way; see python/CMakeLists.txt.
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
 
 foreach(folder cli python examples)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)

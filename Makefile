@@ -1,0 +1,71 @@
+# A thin front to CMake. Each target first installs what it needs; see docs/building.md.
+
+BUILD ?= build
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+ARGS ?=
+
+VENV := .venv
+PYTHON := $(CURDIR)/$(VENV)/bin/python
+# Python that imports the package as built, with the vendors' usage reporting off.
+RUN_PYTHON := PYTHONPATH=$(abspath $(BUILD))/python CI=true ORT_DISABLE_TELEMETRY=1 $(PYTHON)
+CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
+C_FILES = $(shell find include src backends cli python examples tests bench -name '*.[ch]')
+
+.PHONY: all run test test-models bench lint format install clean configure configure-tests build-tests
+
+all: configure
+	@$(COMPILE)
+
+run: configure
+	@$(COMPILE) --target ferrule_cli
+	$(BUILD)/ferrule explain examples/digits/digits.onnx
+	$(BUILD)/ferrule run examples/digits/digits.onnx -i image=examples/digits/seven.png
+
+test: build-tests
+	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
+	$(RUN_PYTHON) -m pytest tests/python $(ARGS)
+
+test-models: build-tests
+	@scripts/python-packages.sh $(VENV) tests/models/requirements.txt
+	$(RUN_PYTHON) -m pytest tests/models $(ARGS)
+
+bench: configure-tests
+	@scripts/python-packages.sh $(VENV) bench/requirements.txt
+	@$(COMPILE)
+	$(RUN_PYTHON) bench/run.py $(ARGS)
+
+lint: configure-tests
+	@scripts/system-packages.sh lint
+	clang-format --dry-run --Werror $(C_FILES)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy python bench examples
+	@scripts/tidy.sh $(BUILD) $(JOBS)
+
+format:
+	@scripts/system-packages.sh python lint
+	@scripts/python-packages.sh $(VENV) requirements-dev.txt
+	clang-format -i $(C_FILES)
+	$(PYTHON) -m ruff format .
+
+install: all
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-asan
+
+configure:
+	@scripts/system-packages.sh build
+	@$(CONFIGURE)
+
+configure-tests:
+	@scripts/system-packages.sh build python test
+	@scripts/python-packages.sh $(VENV) requirements-dev.txt
+	@scripts/onnxruntime-headers.sh
+	@$(CONFIGURE) -DFERRULE_BUILD_TESTS=ON -DPython_EXECUTABLE=$(PYTHON)
+
+build-tests: configure-tests
+	@$(COMPILE)

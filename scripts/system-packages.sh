@@ -1,0 +1,69 @@
+#!/usr/bin/env bash
+# Installs the Debian packages that the named groups (build, python, test, lint) lack, or prints the command that does.
+set -euo pipefail
+
+missing=()
+
+# need PACKAGE PROBE...: the package is missing unless the probe succeeds, wherever it was installed from.
+need() {
+    local package=$1
+    shift
+    "$@" >/dev/null 2>&1 || missing+=("$package")
+}
+
+has_header() {
+    echo "#include <$1>" | "${CC:-cc}" -E -x c -
+}
+
+has_python_headers() {
+    python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
+}
+
+for group in "$@"; do
+    case $group in
+    build)
+        need gcc command -v "${CC:-cc}"
+        need libc6-dev has_header stdio.h
+        need make command -v make
+        need cmake command -v cmake
+        need ninja-build command -v ninja
+        need pkg-config command -v pkg-config
+        need libcjson-dev pkg-config --exists libcjson
+        need libxxhash-dev has_header xxhash.h
+        need zlib1g-dev has_header zlib.h
+        need libstb-dev has_header stb/stb_image.h
+        ;;
+    python)
+        need python3-dev has_python_headers
+        need python3-venv python3 -c 'import ensurepip'
+        ;;
+    test)
+        need libcmocka-dev pkg-config --exists cmocka
+        ;;
+    lint)
+        need clang-format command -v clang-format
+        need clang-tidy command -v clang-tidy
+        ;;
+    *)
+        echo "$0: there is no group named '$group'" >&2
+        exit 2
+        ;;
+    esac
+done
+((${#missing[@]})) || exit 0
+
+install=(apt-get install -y --no-install-recommends "${missing[@]}")
+if ! command -v apt-get >/dev/null; then
+    echo "Install your system's equivalents of these Debian packages, then try again: ${missing[*]}" >&2
+    exit 1
+elif ((EUID == 0)); then
+    as_root=()
+elif sudo -n true 2>/dev/null; then
+    as_root=(sudo -n)
+else
+    printf 'Some packages are missing. Run this, then try again:\n\n    sudo apt-get update && sudo %s\n\n' "${install[*]}" >&2
+    exit 1
+fi
+echo "Installing ${missing[*]}"
+"${as_root[@]}" apt-get update -qq
+"${as_root[@]}" env DEBIAN_FRONTEND=noninteractive "${install[@]}" -qq

@@ -20,6 +20,10 @@ void *fr_alloc_aligned(size_t bytes);
 void *fr_pages_alloc(size_t bytes);
 void fr_pages_free(void *pages, size_t bytes);
 
+// For tests: lets `count` allocations succeed and fails the next, once. A negative count fails none. Returns
+// whether the failure that was asked for before is still to come.
+bool fr_fail_allocation_after(int64_t count);
+
 // Memory that is freed all at once. A zeroed struct is an empty arena.
 typedef struct fr_arena {
     struct fr_arena_block *blocks;
@@ -33,6 +37,8 @@ void *fr_arena_copy(fr_arena *arena, const void *source, size_t count, size_t si
 // Adds a NUL.
 char *fr_arena_string(fr_arena *arena, const char *bytes, size_t length);
 char *fr_arena_format(fr_arena *arena, const char *format, ...) __attribute__((format(printf, 2, 3)));
+// Makes room for this many more bytes in one block, when the total is known ahead.
+bool fr_arena_reserve(fr_arena *arena, size_t bytes);
 // Forgets the allocations but keeps one block for reuse.
 void fr_arena_reset(fr_arena *arena);
 void fr_arena_free(fr_arena *arena);

@@ -93,7 +93,7 @@ struct ferrule_graph {
 // Functions that return a pointer return NULL if there is no memory.
 fr_graph *fr_graph_create(const char *name, int opset);
 void fr_graph_free(fr_graph *graph);
-// A tidy copy, bodies included.
+// A tidy copy, bodies included. If the graph is tidy, nodes and edges keep their ids.
 fr_status fr_graph_clone(const fr_graph *graph, fr_graph **clone);
 // An edge of unknown type and shape. `name` is not copied.
 fr_edge *fr_graph_add_edge(fr_graph *graph, const char *name);
@@ -110,6 +110,8 @@ fr_status fr_graph_verify(const fr_graph *graph);
 fr_status fr_graph_print(const fr_graph *graph, char **text);
 // Names the structure: operators, attributes, edges, types and the keys of weights, but no names.
 fr_key fr_graph_key(const fr_graph *graph);
+// Names what a node computes: its operator, attributes and inputs (constants by key, other edges by id).
+fr_key fr_node_key(const fr_node *node);
 
 static inline fr_edge *fr_node_input(const fr_node *node, int index) {
     return index < node->input_count ? node->inputs[index] : NULL;
@@ -119,10 +121,25 @@ static inline fr_edge *fr_node_output(const fr_node *node, int index) {
     return index < node->output_count ? node->outputs[index] : NULL;
 }
 
+// What stands for the edge (which may be NULL) once replacements are applied.
+static inline fr_edge *fr_edge_resolve(fr_edge *edge) {
+    while (edge && edge->replacement) edge = edge->replacement;
+    return edge;
+}
+
 // The elements of a small constant; NULL for any other edge, or for NULL.
 static inline const fr_tensor *fr_edge_tensor(const fr_edge *edge) {
     return edge && edge->weight && edge->weight->tensor.data ? &edge->weight->tensor : NULL;
 }
+
+// Whether the type, and that of any items, is known.
+bool fr_type_is_known(const fr_type *type);
+bool fr_type_equal(const fr_type *a, const fr_type *b);
+// For messages: fr_type_text(&type).chars is "seq(tensor(float))", and lasts to the end of the full expression.
+typedef struct fr_type_chars {
+    char chars[160];
+} fr_type_chars;
+fr_type_chars fr_type_text(const fr_type *type);
 
 // Whether the node (which may be NULL) is this operator of ONNX's own domain.
 bool fr_node_is(const fr_node *node, const char *op_type);

@@ -24,6 +24,8 @@ struct fr_weight {
 
 // A resident weight with a copy of the tensor's elements, keyed by content. NULL if there is no memory.
 fr_weight *fr_weight_create(fr_arena *arena, const fr_tensor *tensor);
+// A key for the tensor's type, shape and elements.
+fr_key fr_tensor_key(const fr_tensor *tensor);
 // Copies a run of elements out. That is cheap if fr_weight_reads_in_parts, and computes the whole otherwise.
 fr_status fr_weight_read(const fr_weight *weight, int64_t first, int64_t count, void *elements);
 // All the elements, not to be changed. A resident weight is borrowed, so the value must not outlive it.

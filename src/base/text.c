@@ -1,0 +1,76 @@
+#include "base/text.h"
+
+#include <ctype.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/numbers.h"
+
+// Makes room for `size` more bytes and a NUL.
+static bool reserve(fr_text *text, size_t size) {
+    if (text->failed) return false;
+    if (size < text->capacity - text->length) return true;
+    size_t capacity = text->length + size + text->capacity + 64;
+    char *chars = size < SIZE_MAX / 2 ? fr_realloc(text->chars, capacity, 1) : NULL;
+    text->failed = !chars;
+    if (!chars) return false;
+    text->chars = chars;
+    text->capacity = capacity;
+    return true;
+}
+
+void fr_text_add(fr_text *text, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(NULL, 0, format, arguments);
+    va_end(arguments);
+    if (length < 0) text->failed = true;
+    if (!reserve(text, (size_t)length)) return;
+    va_start(arguments, format);
+    vsnprintf(text->chars + text->length, (size_t)length + 1, format, arguments);
+    va_end(arguments);
+    text->length += (size_t)length;
+}
+
+void fr_text_add_bytes(fr_text *text, const void *bytes, size_t size) {
+    if (!reserve(text, size)) return;
+    if (size) memcpy(text->chars + text->length, bytes, size);
+    text->length += size;
+    text->chars[text->length] = '\0';
+}
+
+fr_status fr_text_finish(fr_text *text, char **string) {
+    fr_text_add_bytes(text, "", 0);
+    if (text->failed) {
+        fr_text_free(text);
+        *string = NULL;
+        return fr_out_of_memory();
+    }
+    *string = text->chars;
+    *text = (fr_text){0};
+    return NULL;
+}
+
+void fr_text_free(fr_text *text) {
+    fr_free(text->chars);
+    *text = (fr_text){0};
+}
+
+int fr_edit_distance(const char *a, const char *b) {
+    enum { LONGEST = 255 }; // the rest of a longer name is ignored
+    int a_length = (int)strnlen(a, LONGEST), b_length = (int)strnlen(b, LONGEST);
+    int row[LONGEST + 1];
+    for (int j = 0; j <= b_length; j++) row[j] = j;
+    for (int i = 1; i <= a_length; i++) {
+        int diagonal = row[0];
+        row[0] = i;
+        for (int j = 1; j <= b_length; j++) {
+            int by_substitution = diagonal + (tolower((unsigned char)a[i - 1]) != tolower((unsigned char)b[j - 1]));
+            diagonal = row[j];
+            row[j] = (int)fr_min(by_substitution, fr_min(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[b_length];
+}

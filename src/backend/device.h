@@ -6,6 +6,8 @@
 #include "base/settings.h"
 #include "graph/graph.h"
 
+#define FR_REFERENCE_BACKEND "reference"
+
 typedef struct fr_prepared fr_prepared;
 typedef struct fr_converter_set fr_converter_set;
 
@@ -20,6 +22,28 @@ struct ferrule_device {
     fr_pool *pool;
     fr_prepared *prepared;
 };
+
+typedef struct fr_listed_device {
+    const char *name, *suffix, *description;
+} fr_listed_device;
+
+struct ferrule_device_list {
+    fr_arena *arena; // holds the strings and the list
+    const char *backend;
+    const char *version;
+    FR_LIST(fr_listed_device) devices;
+};
+
+// Loads the backend's library and lists its devices, of which there is at least one; or says why it cannot.
+fr_status fr_list_devices(const ferrule_backend *backend, const fr_settings *settings, fr_arena *arena,
+                          ferrule_device_list *list);
+
+static inline bool fr_device_has(const ferrule_device *device, enum ferrule_backend_flags flag) {
+    return device->backend.flags & flag;
+}
+
+// Whether it is the last resort, which runs every operator that Ferrule can evaluate or expand.
+bool fr_device_is_reference(const ferrule_device *device);
 
 // The converter that takes the node, by declaration and by its own check. Shapes that are unknown count as
 // fitting. If there is none it returns NULL, and writes why to `reason` unless that is NULL.

@@ -1,0 +1,113 @@
+#include "backend/engine.h"
+
+#include "backend/converter.h"
+#include "base/clock.h"
+#include "passes/passes.h"
+
+// ---- Jobs ----
+
+const ferrule_graph *ferrule_job_graph(const ferrule_job *job) {
+    return job->graph;
+}
+
+bool ferrule_job_is_quick(const ferrule_job *job) {
+    return job->quick;
+}
+
+ferrule_status *ferrule_job_convert(const ferrule_job *job, void *builder) {
+    for (size_t i = 0; i < job->graph->nodes.count; i++) {
+        const fr_node *node = job->graph->nodes.items[i];
+        char reason[FR_REASON_SIZE];
+        const ferrule_converter *converter = fr_device_converter(job->device, node, reason);
+        if (!converter) return fr_node_context(fr_error(FERRULE_UNSUPPORTED, "%s", reason), node);
+        if (converter->convert) FR_TRY(fr_node_context(converter->convert(builder, node), node));
+    }
+    return NULL;
+}
+
+int ferrule_job_range(const ferrule_job *job, size_t input, const int64_t **min, const int64_t **opt,
+                      const int64_t **max) {
+    if (!job->ranges || input >= job->graph->inputs.count) return -1;
+    const fr_range *range = &job->ranges[input];
+    if (min) *min = range->min.dims;
+    if (opt) *opt = range->opt.dims;
+    if (max) *max = range->max.dims;
+    return range->opt.rank;
+}
+
+const void *ferrule_job_blob(const ferrule_job *job, size_t *size) {
+    *size = job->blob ? job->blob_size : 0;
+    return job->blob;
+}
+
+void ferrule_job_set_bytes(ferrule_job *job, size_t bytes) {
+    job->engine_bytes = bytes;
+}
+
+// ---- Engines ----
+
+// A composite operator may have been kept whole for another device, which then failed to build it.
+static bool takes_whole(const fr_node *node, void *context) {
+    const ferrule_device *device = context;
+    return fr_device_takes_whole(device, node);
+}
+
+fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segment, fr_graph **prepared) {
+    FR_TRY(fr_graph_clone(segment, prepared));
+    fr_status status = fr_graph_has_composites(*prepared) ? fr_expand(*prepared, takes_whole, (void *)device) : NULL;
+    if (!status && device->backend.prepare) status = device->backend.prepare(device, *prepared);
+    if (status) {
+        fr_graph_free(*prepared);
+        *prepared = NULL;
+    }
+    return status;
+}
+
+fr_status fr_engine_compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine) {
+    const ferrule_device *device = job->device;
+    const fr_graph *general = job->graph;
+    *engine = (fr_engine){0};
+    fr_graph *specialised = NULL;
+    if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) {
+        FR_TRY(fr_specialise(general, inputs, &specialised));
+        job->graph = specialised;
+    }
+    void *handle = NULL;
+    job->engine_bytes = 0;
+    fr_status status = device->backend.compile(device, job, &handle);
+    job->graph = general;
+    if (status) {
+        fr_graph_free(specialised);
+        return status;
+    }
+    *engine = (fr_engine){.device = device,
+                          .specialised = specialised,
+                          .handle = handle,
+                          .bytes = job->engine_bytes + (specialised ? specialised->arena.bytes : 0)};
+    return NULL;
+}
+
+static fr_status run_traced(const fr_engine *engine, ferrule_run *run) {
+    fr_trace *trace = run->trace;
+    trace->backend = engine->device->backend.name;
+    size_t steps_before = trace->steps.count;
+    int64_t start = fr_now_ns();
+    FR_TRY(engine->device->backend.run(engine->handle, run));
+    if (trace->steps.count > steps_before) return NULL;
+    return fr_trace_add(trace, trace->segment ? trace->segment : trace->backend, "segment", start, 0, 0);
+}
+
+fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run) {
+    const ferrule_device *device = engine->device;
+    FR_TRY(run->trace ? run_traced(engine, run) : device->backend.run(engine->handle, run));
+    for (size_t i = 0; i < run->output_count; i++) {
+        if (!run->outputs[i]) return fr_error(FERRULE_BACKEND_ERROR, "%s did not give output %zu", device->name, i);
+    }
+    return NULL;
+}
+
+void fr_engine_release(fr_engine *engine) {
+    if (engine->device && engine->device->backend.release) engine->device->backend.release(engine->handle);
+    fr_graph_free(engine->specialised);
+    *engine = (fr_engine){0};
+}

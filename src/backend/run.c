@@ -1,0 +1,80 @@
+// One execution of an engine: its inputs, outputs, scratch memory and trace.
+#include <string.h>
+
+#include "backend/engine.h"
+#include "base/clock.h"
+
+// Scratch of this size or more is whole pages, so that freeing it gives it back to the system.
+#define PAGED_SCRATCH_BYTES (256 << 10)
+
+ferrule_value *ferrule_run_input(const ferrule_run *run, size_t index) {
+    return index < run->input_count ? run->inputs[index] : NULL;
+}
+
+void ferrule_run_set_output(ferrule_run *run, size_t index, ferrule_value *value) {
+    if (index >= run->output_count) {
+        ferrule_value_release(value);
+        return;
+    }
+    if (run->outputs[index]) ferrule_value_release(run->outputs[index]);
+    run->outputs[index] = value;
+}
+
+ferrule_status *ferrule_run_output(ferrule_run *run, size_t index, ferrule_dtype dtype, const int64_t *dims,
+                                   size_t rank, void **data) {
+    if (index >= run->output_count) {
+        return fr_error(FERRULE_INVALID_ARGUMENT, "there is no output %zu among %zu", index, run->output_count);
+    }
+    fr_shape shape;
+    FR_TRY(fr_shape_make(dims, rank, &shape));
+    ferrule_value *value = run->destinations ? run->destinations[index] : NULL;
+    if (value && dtype != FERRULE_STRING && value->tensor.dtype == dtype &&
+        fr_shape_equal(&value->tensor.shape, &shape)) {
+        ferrule_value_retain(value);
+    } else {
+        FR_TRY(fr_value_create(dtype, &shape, &value));
+    }
+    ferrule_run_set_output(run, index, value);
+    *data = value->tensor.data;
+    return NULL;
+}
+
+void fr_scratch_free(fr_scratch *scratch) {
+    if (scratch->bytes >= PAGED_SCRATCH_BYTES) {
+        fr_pages_free(scratch->data, scratch->bytes);
+    } else {
+        fr_free(scratch->data);
+    }
+    *scratch = (fr_scratch){0};
+}
+
+ferrule_status *ferrule_run_scratch(ferrule_run *run, size_t bytes, void **data) {
+    fr_scratch *scratch = run->scratch;
+    if (!scratch->data || bytes > scratch->bytes) {
+        fr_scratch_free(scratch);
+        FR_NEED(scratch->data = bytes >= PAGED_SCRATCH_BYTES ? fr_pages_alloc(bytes) : fr_alloc_aligned(bytes));
+        scratch->bytes = bytes;
+    }
+    *data = scratch->data;
+    return NULL;
+}
+
+ferrule_status *ferrule_run_check(const ferrule_run *run) {
+    if (!run->cancelled || !atomic_load_explicit(run->cancelled, memory_order_relaxed)) return NULL;
+    return fr_error(FERRULE_CANCELLED, "the run was cancelled");
+}
+
+fr_status fr_trace_add(fr_trace *trace, const char *name, const char *kind, int64_t start_ns, double flops,
+                       double bytes) {
+    int64_t duration_ns = fr_now_ns() - start_ns;
+    fr_trace_step step = {.segment = trace->segment,
+                          .backend = trace->backend,
+                          .name = fr_arena_string(&trace->arena, name, strlen(name)),
+                          .kind = fr_arena_string(&trace->arena, kind, strlen(kind)),
+                          .start_ns = start_ns,
+                          .duration_ns = duration_ns,
+                          .flops = flops,
+                          .bytes = bytes};
+    FR_NEED(step.name && step.kind && FR_PUSH(&trace->arena, trace->steps, step));
+    return NULL;
+}

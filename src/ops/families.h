@@ -4,3 +4,9 @@
 // Element-wise, shapes, movement, reductions, containers and strings.
 
 // Neural network layers, in nn/.
+FR_FAMILY(conv)
+FR_FAMILY(pool)
+FR_FAMILY(matmul)
+FR_FAMILY(lane)
+FR_FAMILY(normalise)
+FR_FAMILY(recurrent)

@@ -19,4 +19,11 @@ fr_status fr_window_of(const fr_node *node, const fr_shape *input, const fr_shap
 fr_status fr_transposed_window_of(const fr_node *node, const fr_shape *input, const fr_shape *weights,
                                   fr_window *window);
 
+// [batch, channels, output...]
+fr_shape fr_window_output_shape(const fr_window *window, int64_t batch, int64_t channels);
+// Swaps input and output, which turns a transposed convolution's window into the convolution's.
+fr_window fr_window_reversed(const fr_window *window);
+// Where in an input plane a tap of an output position reads, or -1 in the padding. All three are row-major.
+int64_t fr_window_source(const fr_window *window, int64_t position, int64_t tap);
+
 #endif

@@ -1,0 +1,40 @@
+// What the type and shape rules of neural-network operators need beyond ops/rules.h.
+#ifndef FR_OPS_NN_CHECKS_H
+#define FR_OPS_NN_CHECKS_H
+
+#include <inttypes.h>
+
+#include "ops/rules.h"
+
+// As FR_CHECK_MODEL, for what is well-formed but not implemented.
+#define FR_CHECK_SUPPORT(condition, ...)                                     \
+    do {                                                                     \
+        if (!(condition)) return fr_error(FERRULE_UNSUPPORTED, __VA_ARGS__); \
+    } while (0)
+
+#define FR_SHAPE(...) ((fr_shape){(int)FR_COUNT_OF(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
+#define FR_CHOICE(node, name, choice, ...) \
+    fr_choice_attribute(node, name, (const char *const[]){__VA_ARGS__, NULL}, choice)
+
+#define FR_BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
+#define FR_ALL_INPUTS UINT32_MAX
+
+// Checks that each of `inputs` (bits) that is present is a tensor of one of `types`.
+fr_status fr_inputs_among(const fr_node *node, uint32_t inputs, uint64_t types);
+// The same, and that they all have one type.
+fr_status fr_inputs_alike(const fr_node *node, uint32_t inputs, uint64_t types);
+// Gives every output the first input's type.
+void fr_type_outputs_as_input(fr_node *node);
+// Whether an output is read by a node or by the graph's user.
+bool fr_output_is_used(const fr_node *node, int output);
+
+// Each passes if the input is left out.
+fr_status fr_input_has_rank(const fr_call *call, int input, int least, int most);
+fr_status fr_input_has_shape(const fr_call *call, int input, fr_shape shape);
+fr_status fr_input_is_single(const fr_call *call, int input);
+fr_status fr_input_broadcasts_to(const fr_call *call, int input, const fr_shape *target);
+
+// Does nothing if the node has no such output.
+void fr_shape_output(fr_call *call, int output, fr_shape shape);
+
+#endif

@@ -9,6 +9,8 @@
 #include "ferrule/backend.h"
 #include "graph/weight.h"
 
+#define FR_NEWEST_OPSET 26
+
 typedef struct ferrule_graph fr_graph;
 typedef struct ferrule_node fr_node;
 typedef struct ferrule_edge fr_edge;
@@ -104,6 +106,8 @@ fr_node *fr_graph_add_node(fr_graph *graph, const fr_node *like);
 void fr_edge_replace(fr_edge *edge, fr_edge *replacement);
 // Applies replacements, drops the nodes and edges that no output needs, numbers the rest, and links uses.
 fr_status fr_graph_tidy(fr_graph *graph);
+// Puts the nodes in an order in which they can run, moving as few as it can, then tidies. Refuses a cycle.
+fr_status fr_graph_sort(fr_graph *graph);
 // Checks the invariants above.
 fr_status fr_graph_verify(const fr_graph *graph);
 // One line for each node.

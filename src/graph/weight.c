@@ -53,6 +53,15 @@ fr_status fr_weight_read(const fr_weight *weight, int64_t first, int64_t count, 
     return NULL;
 }
 
+fr_status fr_weight_make_resident(fr_arena *arena, fr_weight *weight) {
+    if (weight->tensor.data) return NULL;
+    fr_tensor tensor = weight->tensor;
+    FR_NEED(tensor.data = fr_arena_alloc(arena, 1, fr_tensor_bytes(&tensor)));
+    FR_TRY(fr_weight_read(weight, 0, fr_shape_count(&tensor.shape), tensor.data));
+    *weight = (fr_weight){tensor, fr_tensor_key(&tensor)};
+    return NULL;
+}
+
 fr_status fr_weight_load(const fr_weight *weight, ferrule_value **value) {
     const fr_tensor *tensor = &weight->tensor;
     if (tensor->data) {

@@ -24,6 +24,8 @@ struct fr_weight {
 
 // A resident weight with a copy of the tensor's elements, keyed by content. NULL if there is no memory.
 fr_weight *fr_weight_create(fr_arena *arena, const fr_tensor *tensor);
+// Fetches the elements of a weight that is not resident into the arena, and keys it by content.
+fr_status fr_weight_make_resident(fr_arena *arena, fr_weight *weight);
 // A key for the tensor's type, shape and elements.
 fr_key fr_tensor_key(const fr_tensor *tensor);
 // Copies a run of elements out. That is cheap if fr_weight_reads_in_parts, and computes the whole otherwise.

@@ -24,12 +24,12 @@ typedef FR_LIST(ferrule_port) fr_port_list;
 
 typedef struct fr_model {
     fr_arena arena;
-    // As the file has it, but sorted, with functions inlined, Constant nodes turned to weights and captures
-    // made explicit. No node has its `op` yet, and inner types and shapes are as declared.
+    // As the file has it, but sorted and tidy, with functions inlined, Constant nodes turned to weights and captures
+    // made explicit, those of constants too. No node has its `op` yet, and inner types and shapes are as declared.
     fr_graph *graph;
     fr_port_list inputs, outputs; // match the graph's
     fr_port_list default_inputs;  // weights that are also listed as inputs,
-    fr_edge_list default_edges;   // and their edges in the graph
+    fr_edge_list default_edges;   // and their edges, which are in the graph if anything reads them
     FR_LIST(fr_source *) sources; // the model's own first
 
     int64_t ir_version, version;

@@ -4,7 +4,6 @@
 
 #include "graph/graph.h"
 
-#define FR_NEWEST_OPSET 26
 #define FR_MICROSOFT "com.microsoft"
 #define FR_ANY_COUNT (-1)
 

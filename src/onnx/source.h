@@ -1,0 +1,27 @@
+// Opening the files that a model is made of.
+#ifndef FR_ONNX_SOURCE_H
+#define FR_ONNX_SOURCE_H
+
+#include "base/map.h"
+#include "onnx/model.h"
+
+// These add a source to the model, which owns it whether or not they succeed.
+fr_status fr_source_add_file(fr_model *model, const char *location, const char *path);
+fr_status fr_source_add_copy(fr_model *model, const fr_source *source);
+void fr_source_close(fr_source *source);
+
+// Finds a model's external data by location.
+typedef struct fr_source_finder {
+    fr_model *model;
+    bool may_open_files; // beside the model's own; otherwise only the sources that it has will do
+    fr_map by_location;
+} fr_source_finder;
+
+fr_status fr_source_find(fr_source_finder *finder, const char *location, const fr_source **source);
+
+// If the source is a well-known kind of file other than ONNX, what it is and what to do about it; else NULL.
+const char *fr_source_diagnose(const fr_source *source);
+// The same, but only for what a failed download leaves in a file's place. Any other bytes could be weights.
+const char *fr_source_diagnose_download(const fr_source *source);
+
+#endif

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 os.environ["CI"] = "true"  # switches OpenVINO's usage reporting off
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 # A package on PYTHONPATH, or an installed one, comes first.
 sys.path.append(str(Path(__file__).parents[2] / "build" / "python"))

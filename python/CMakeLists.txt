@@ -1,0 +1,40 @@
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+option(FERRULE_BUILD_PYTHON "Build the Python package" ${Python_FOUND})
+if(NOT FERRULE_BUILD_PYTHON)
+  return()
+elseif(NOT Python_FOUND)
+  message(FATAL_ERROR "FERRULE_BUILD_PYTHON needs Python 3.11 or later with its headers (python3-dev)")
+endif()
+
+# The package is staged here, so that PYTHONPATH=build/python finds it.
+set(stage ${PROJECT_BINARY_DIR}/python/ferrule)
+
+# It links the shared library, so that plug-ins resolve the same symbols.
+file(GLOB native_sources CONFIGURE_DEPENDS native/*.c)
+add_library(ferrule_native MODULE ${native_sources})
+target_compile_definitions(ferrule_native PRIVATE Py_LIMITED_API=0x030b0000)
+target_link_libraries(ferrule_native PRIVATE ferrule Python::Module)
+set_target_properties(ferrule_native PROPERTIES PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so
+                                                LIBRARY_OUTPUT_DIRECTORY ${stage} INSTALL_RPATH $ORIGIN/lib)
+
+file(GLOB package_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ferrule
+     ferrule/*.py ferrule/*.pyi ferrule/py.typed)
+file(MAKE_DIRECTORY ${stage}/bin)
+foreach(name ${package_files})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/ferrule/${name} ${stage}/${name} SYMBOLIC)
+endforeach()
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/ferrule ${stage}/bin/ferrule SYMBOLIC)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/include ${stage}/include SYMBOLIC)
+
+add_custom_target(ferrule_python ALL)
+add_dependencies(ferrule_python ferrule_native)
+
+# A wheel cannot hold links, so the library goes in once, under the name that the loader looks for.
+if(SKBUILD)
+  add_dependencies(ferrule_python ferrule_cli)
+  install(TARGETS ferrule_native LIBRARY DESTINATION ferrule COMPONENT wheel)
+  install(TARGETS ferrule_cli RUNTIME DESTINATION ferrule/bin COMPONENT wheel)
+  install(PROGRAMS $<TARGET_FILE:ferrule> DESTINATION ferrule/lib RENAME $<TARGET_SONAME_FILE_NAME:ferrule>
+          COMPONENT wheel)
+  install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION ferrule COMPONENT wheel)
+endif()

@@ -1,0 +1,78 @@
+"""Ferrule: an ONNX inference compiler and runtime.
+
+>>> session = ferrule.InferenceSession("model.onnx", threads=2)
+>>> outputs = session.run(None, {"x": x})
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._compat import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    ModelMetadata,
+    NodeArg,
+    RunOptions,
+    SessionOptions,
+    get_available_providers,
+    get_device,
+    set_default_logger_severity,
+)
+from ._errors import (
+    BackendError,
+    CancelledError,
+    Error,
+    FileError,
+    InvalidArgumentError,
+    InvalidModelError,
+    LimitExceededError,
+    OutOfMemoryError,
+    TimedOutError,
+    UnavailableError,
+    UnsupportedError,
+)
+from ._operator import Operator
+from ._options import device, devices, operators
+from ._session import InferenceSession
+
+if TYPE_CHECKING:
+    from . import backend as backend
+
+__version__ = _native.version()
+
+__all__ = [
+    "BackendError",
+    "CancelledError",
+    "Error",
+    "ExecutionMode",
+    "FileError",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "InvalidArgumentError",
+    "InvalidModelError",
+    "LimitExceededError",
+    "ModelMetadata",
+    "NodeArg",
+    "Operator",
+    "OutOfMemoryError",
+    "RunOptions",
+    "SessionOptions",
+    "TimedOutError",
+    "UnavailableError",
+    "UnsupportedError",
+    "device",
+    "devices",
+    "get_available_providers",
+    "get_device",
+    "operators",
+    "set_default_logger_severity",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name == "backend":  # it needs the onnx package, which nothing else does
+            return importlib.import_module("ferrule.backend")
+        raise AttributeError(f"module 'ferrule' has no attribute {name!r}")

@@ -1,0 +1,183 @@
+"""The classes and arguments of the onnxruntime package, so that code written for it runs unchanged."""
+
+import dataclasses
+import enum
+import logging
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from . import _log, _native, _options
+from ._errors import CancelledError, InvalidArgumentError
+
+Provider = str | tuple[str, Mapping[str, Any]]
+
+CPU_PROVIDER = "CPUExecutionProvider"
+OPENVINO_PROVIDER = "OpenVINOExecutionProvider"
+
+
+@dataclasses.dataclass
+class NodeArg:
+    """A model's input or output. A dynamic size is its name, or None if it has none."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclasses.dataclass
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class SessionOptions:
+    """`intra_op_num_threads` is the option `threads`. The rest tune ONNX Runtime, and change nothing here."""
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""
+    _entries: dict[str, str] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise InvalidArgumentError(f"the session options have no entry {key!r}")
+        return self._entries[key]
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Not needed: every engine is compiled for the sizes that really arrive."""
+
+    add_free_dimension_override_by_denotation = add_free_dimension_override_by_name
+
+
+class RunOptions:
+    """Setting `terminate`, from any thread, stops the runs that were given these options and refuses new ones."""
+
+    def __init__(self) -> None:
+        self.log_severity_level = -1
+        self.log_verbosity_level = 0
+        self.logid = ""
+        self._terminate = False
+        self._lock = threading.RLock()
+        self._requests: set[_native.Request] = set()
+
+    @property
+    def terminate(self) -> bool:
+        return self._terminate
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        with self._lock:
+            self._terminate = value
+            for request in list(self._requests) if value else ():
+                request.cancel()
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        """These tune ONNX Runtime, and change nothing here."""
+
+    def _check(self) -> None:
+        if self._terminate:
+            raise CancelledError("the run was cancelled, because its RunOptions have `terminate` set")
+
+    def _watch(self, request: _native.Request) -> None:
+        """Takes a request that has started."""
+        with self._lock:
+            self._requests.add(request)
+            if self._terminate:
+                request.cancel()
+
+    def _forget(self, request: _native.Request) -> None:
+        with self._lock:
+            self._requests.discard(request)
+
+
+def translate(
+    sess_options: SessionOptions | None,
+    providers: Sequence[Provider] | None,
+    provider_options: Sequence[Mapping[str, Any]] | None,
+) -> dict[str, Any]:
+    """The options that ONNX Runtime's arguments come to. What cannot be honoured gets a warning."""
+    options: dict[str, Any] = {}
+    if sess_options is not None:
+        if not hasattr(sess_options, "intra_op_num_threads"):
+            raise InvalidArgumentError("the second argument takes SessionOptions; Ferrule's own options are keywords")
+        if sess_options.intra_op_num_threads > 0:
+            options["threads"] = sess_options.intra_op_num_threads
+        if sess_options.enable_profiling:
+            _warn("enable_profiling writes no file here: use session.trace() or `ferrule bench --trace`")
+        if sess_options.optimized_model_filepath:
+            _warn("optimized_model_filepath writes no file here: use session.save()")
+    for name, settings in _with_settings(providers or (), provider_options):
+        if name == CPU_PROVIDER:
+            break  # it takes every node, so nothing after it matters
+        if name == OPENVINO_PROVIDER and name in get_available_providers():
+            options["device"] = f"openvino:{settings.get('device_type', 'CPU')}"
+            break
+        _warn(f"provider {name!r} is skipped; there are {', '.join(get_available_providers())}")
+    return options
+
+
+def _with_settings(
+    providers: Sequence[Provider], provider_options: Sequence[Mapping[str, Any]] | None
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    providers = [providers] if isinstance(providers, str) else providers
+    if provider_options and len(provider_options) != len(providers):
+        raise InvalidArgumentError("providers and provider_options must be of the same length")
+    for provider, settings in zip(providers, provider_options or [{}] * len(providers), strict=True):
+        yield (provider, settings) if isinstance(provider, str) else provider
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=4)
+
+
+def get_available_providers() -> list[str]:
+    has_openvino = any(each["backend"] == "openvino" and each["available"] for each in _options.devices())
+    return [CPU_PROVIDER, OPENVINO_PROVIDER] if has_openvino else [CPU_PROVIDER]
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Sets the level of the logger "ferrule": 0 is verbose, 1 info, 2 warning, 3 error and 4 fatal."""
+    if severity not in range(5):
+        raise InvalidArgumentError(f"a severity is from 0 to 4, not {severity!r}")
+    _log.logger.setLevel(logging.DEBUG * (severity + 1))
+    _log.follow_logger_level()

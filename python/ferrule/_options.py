@@ -1,0 +1,90 @@
+"""Keyword arguments as the library's options, and the queries that need no session."""
+
+import contextlib
+import contextvars
+import functools
+import importlib.machinery
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from . import _log, _native
+from ._errors import InvalidArgumentError
+
+_PAIR_OPTIONS = {"placement", "batch_axes"}  # any other dict holds one backend's settings
+_WHEEL_FOLDERS = {"openvino": "libs", "onnxruntime": "capi"}
+_current_device: contextvars.ContextVar[str | None] = contextvars.ContextVar("device", default=None)
+
+
+@contextlib.contextmanager
+def device(name: str) -> Iterator[None]:
+    """Sessions opened in this block, in this thread or task, run on the device unless they name their own."""
+    token = _current_device.set(name)
+    try:
+        yield
+    finally:
+        _current_device.reset(token)
+
+
+def with_current_device(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {**options, "device": _current_device.get() if options.get("device") is None else options["device"]}
+
+
+@functools.cache
+def wheel_libraries() -> dict[str, str]:
+    """The folder of each vendor's shared library, where its wheel is installed. Nothing is imported."""
+    folders = {}
+    for backend, subfolder in _WHEEL_FOLDERS.items():
+        # Not importlib.util.find_spec, which would follow sys.modules["onnxruntime"] = ferrule.
+        spec = importlib.machinery.PathFinder.find_spec(backend)
+        for location in (spec and spec.submodule_search_locations) or ():
+            if (folder := Path(location, subfolder)).is_dir():
+                folders[backend] = str(folder)
+    return folders
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, str | bytes | os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}={_text(item)}" for key, item in value.items())
+    if isinstance(value, Iterable):
+        return ",".join(map(_text, value))
+    return str(value)
+
+
+def encode(text: str | bytes | os.PathLike[Any]) -> bytes:
+    encoded = os.fsencode(text)
+    if b"\0" in encoded:
+        raise InvalidArgumentError(f"{text!r} has a NUL in it")
+    return encoded
+
+
+def to_pairs(options: Mapping[str, Any]) -> list[tuple[bytes, bytes]]:
+    """What the extension takes as options. None leaves an option to the environment or its default."""
+    _log.follow_logger_level()
+    flat: dict[str, Any] = {
+        f"{backend}.library": folder
+        for backend, folder in wheel_libraries().items()
+        if f"FERRULE_{backend.upper()}_LIBRARY" not in os.environ
+    }
+    for name, value in options.items():
+        if isinstance(value, Mapping) and name not in _PAIR_OPTIONS:
+            flat |= {f"{name}.{key}": item for key, item in value.items() if item is not None}
+        elif value is not None:
+            flat[name] = value
+    return [(encode(name), encode(_text(value))) for name, value in flat.items()]
+
+
+def devices(**options: Any) -> list[dict[str, Any]]:
+    """Every device, as {"name", "backend", "available", and "description" or the "reason" why it is unavailable}."""
+    return list(json.loads(_native.devices(to_pairs(options))))
+
+
+def operators(**options: Any) -> list[dict[str, Any]]:
+    """What each backend declares that it can run, a row for each converter's operator. `backends=` narrows it."""
+    return list(json.loads(_native.operators(to_pairs(options))))

@@ -1,0 +1,250 @@
+"""InferenceSession. Its `run` is inherited from the extension, so that a call passes through no Python code."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal, Protocol, Self, get_args
+
+from . import _compat, _native, _options, _requests, _values
+from ._compat import ModelMetadata, NodeArg, Provider, RunOptions, SessionOptions
+from ._errors import InvalidArgumentError
+
+_PATH, _BYTES, _OPERATOR = range(3)
+_INPUTS, _DEFAULT_INPUTS, _OUTPUTS = range(3)
+
+Feed = Mapping[str, Any]
+Strategy = Literal["range", "optimal", "range+optimal"]
+Progress = Callable[[int, int, str], object]
+
+
+class ModelProto(Protocol):
+    def SerializeToString(self) -> bytes: ...
+
+
+class InferenceSession(_native.Session):
+    """A loaded model, which any number of threads may use at once.
+
+    `path_or_bytes` is an ONNX model or a bundle, as a path, bytes or a ModelProto. The other positional arguments are
+    those of `onnxruntime.InferenceSession`. Keywords are Ferrule's options, such as `threads=2`, `backends=["cpu"]` or
+    `compile_mode="strict"`; `ferrule help options` lists them.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[Any] | bytes | bytearray | memoryview | ModelProto,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        given = {name: value for name, value in options.items() if value is not None}
+        options = _compat.translate(sess_options, providers, provider_options) | given
+        if isinstance(path_or_bytes, str | os.PathLike):
+            self._load(_PATH, _options.encode(path_or_bytes), options)
+        elif isinstance(path_or_bytes, bytes | bytearray | memoryview):
+            self._load(_BYTES, path_or_bytes, options)
+        elif hasattr(path_or_bytes, "SerializeToString"):
+            self._load(_BYTES, path_or_bytes.SerializeToString(), options)
+        else:
+            raise InvalidArgumentError(f"a model is a path, bytes or a ModelProto, not {type(path_or_bytes).__name__}")
+        self._session_options = sess_options or SessionOptions()
+
+    @classmethod
+    def _of_operator(cls, description: str, options: Mapping[str, Any]) -> Self:
+        session = cls.__new__(cls)
+        session._load(_OPERATOR, description.encode(), options)
+        session._session_options = SessionOptions()
+        return session
+
+    def _load(self, kind: int, source: bytes | bytearray | memoryview, options: Mapping[str, Any]) -> None:
+        self._open(kind, source, _options.to_pairs(_options.with_current_device(options)))
+        inputs = self._ports(_INPUTS) + self._ports(_DEFAULT_INPUTS)
+        self._input_types = {name: (onnx_type, code) for name, onnx_type, _, code in inputs}
+        self._output_names = tuple(name for name, *_ in self._ports(_OUTPUTS))
+        self._recording = False
+
+    # ---- What the model declares ----
+
+    def _node_args(self, which: int) -> list[NodeArg]:
+        return [NodeArg(name, onnx_type, shape or []) for name, onnx_type, shape, _ in self._ports(which)]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self._node_args(_INPUTS)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default in the model, and may be fed."""
+        return self._node_args(_DEFAULT_INPUTS)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return self._node_args(_OUTPUTS)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        facts = json.loads(self._metadata())
+        texts = [facts[key] for key in ("producer_name", "graph_name", "graph_description", "domain", "description")]
+        producer_name, graph_name, graph_description, domain, description = texts
+        return ModelMetadata(
+            producer_name, graph_name, graph_description, domain, description, int(facts["version"]), facts["custom"]
+        )
+
+    def get_session_options(self) -> SessionOptions:
+        return self._session_options
+
+    def get_providers(self) -> list[str]:
+        has_openvino = any(name.partition(":")[0] == "openvino" for name in self.report()["backends"])
+        return [_compat.OPENVINO_PROVIDER, _compat.CPU_PROVIDER] if has_openvino else [_compat.CPU_PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: {} for name in self.get_providers()}
+
+    # ---- Running ----
+
+    def _convert_input(self, name: str, value: Any) -> _native.Value:
+        if name not in self._input_types:
+            return _values.to_value(0, "", _values.UNDEFINED)  # the library refuses the name, and suggests another
+        try:
+            return _values.to_value(value, *self._input_types[name])
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"input {name!r}: {error}") from error.__cause__
+
+    def _prepare_run(self, output_names: Sequence[str] | None, feed: Feed) -> _requests.Run:
+        names = () if output_names is None else _values.output_names(output_names)
+        for name in names:
+            if name not in self._output_names:
+                known = ", ".join(map(repr, self._output_names))
+                raise InvalidArgumentError(f"the model has no output {name!r}; its outputs are {known}")
+        inputs = {name: self._convert_input(name, value) for name, value in _values.feed_dict(feed).items()}
+        return _requests.Run(self, inputs, names or self._output_names)
+
+    def submit(
+        self, output_names: Sequence[str] | None, input_feed: Feed, run_options: RunOptions | None = None
+    ) -> Future[list[Any]]:
+        """Starts a run and returns at once. The arrays are not copied, so leave them alone until it is done.
+
+        Cancelling the future stops the run. Callbacks of all futures share one thread, so they must not block.
+        """
+        run = self._prepare_run(output_names, input_feed)
+        if run_options is None:
+            return _requests.start(run)
+        request = run.request
+        run_options._check()
+        future = _requests.start(run)
+        run_options._watch(request)
+        future.add_done_callback(lambda _: run_options._forget(request))
+        return future
+
+    def _run_with_options(self, output_names: Sequence[str] | None, feed: Feed, run_options: RunOptions) -> list[Any]:
+        future = self.submit(output_names, feed, run_options)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Feed,
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """As in onnxruntime: calls `callback(outputs, user_data, error)` when done, where `error` is "" on success."""
+
+        def deliver(future: Future[list[Any]]) -> None:
+            error = "the run was cancelled" if future.cancelled() else str(future.exception() or "")
+            callback([] if error else future.result(), user_data, error)
+
+        self.submit(output_names, input_feed, run_options).add_done_callback(deliver)
+
+    def trace(self, input_feed: Feed) -> list[dict[str, Any]]:
+        """Runs once, and returns each step's segment, backend, name, kind, start_ns, duration_ns, flops and bytes."""
+        run = self._prepare_run(None, input_feed)
+        run.request.start_tracing()
+        run.request.run()
+        return list(json.loads(run.request.trace()))
+
+    def verify(self, input_feed: Feed, tolerance: float = 1e-4) -> dict[str, Any]:
+        """Runs each segment beside `reference`. "first_difference" names the first that is further off, or is None."""
+        return dict(json.loads(self._verify(input_feed, tolerance)))
+
+    # ---- What runs where ----
+
+    def report(self, *, dry_run: bool = False) -> dict[str, Any]:
+        """The segments, and each refusal with its reason. `dry_run` first tries each conversion, keeping no engine."""
+        if dry_run:
+            self._dry_run()
+        return dict(json.loads(self._report()))
+
+    def summary(self, *, dry_run: bool = False) -> str:
+        """The report, laid out for reading."""
+        if dry_run:
+            self._dry_run()
+        return self._summary()
+
+    def refusal(self, backend: str, node: str) -> str | None:
+        """Why the backend cannot run the node of this name, or None if it can."""
+        return self._supports(backend, node)
+
+    def stats(self) -> dict[str, Any]:
+        """Runs, hits, misses, compiles and so on, in total and under "segments"."""
+        return dict(json.loads(self._stats()))
+
+    # ---- Engines, profiles and bundles ----
+
+    def wait(self) -> None:
+        """Returns when background compiles and cache writes are done."""
+        self._wait()
+
+    def trim(self, keep_bytes: int = 0) -> None:
+        """Frees idle scratch memory, then idle engines, until at most `keep_bytes` remain."""
+        if keep_bytes < 0:
+            raise InvalidArgumentError(f"keep_bytes cannot be negative, and is {keep_bytes}")
+        self._trim(keep_bytes)
+
+    def record(self, on: bool = True) -> None:
+        """While this is on, each segment notes the shapes that it sees, for `build`."""
+        self._record(on)
+        self._recording = on
+
+    def build(
+        self,
+        feeds: Iterable[Feed] | Feed = (),
+        strategy: Strategy = "range+optimal",
+        *,
+        progress: Progress | bool | None = None,
+    ) -> None:
+        """Runs and records `feeds`, turns all that was recorded into profiles, and compiles an engine for each.
+
+        `progress(done, total, what)` is called as engines are built. By default, a terminal shows the count.
+        """
+        if strategy not in get_args(Strategy):
+            raise InvalidArgumentError(f"unknown strategy {strategy!r}; there are {', '.join(get_args(Strategy))}")
+        self._record(True)
+        try:
+            for feed in [feeds] if isinstance(feeds, Mapping) else feeds:
+                self.run(None, feed)
+        finally:
+            self._record(self._recording)
+        if progress is None:
+            progress = sys.stderr is not None and sys.stderr.isatty()
+        if isinstance(progress, bool):
+            self._build(strategy, _print_progress if progress else None)
+        else:
+            self._build(strategy, progress)
+
+    def profiles(self) -> dict[str, Any]:
+        """The segments' profiles, as JSON data that another session's `set_profiles` takes."""
+        return dict(json.loads(self._profiles()))
+
+    def set_profiles(self, profiles: Mapping[str, Any] | str) -> None:
+        """Takes what `profiles` gave, or {"inputs": {name: {"min": shape, "opt": shape, "max": shape}}}."""
+        self._set_profiles(_options.encode(profiles if isinstance(profiles, str) else _values.to_json(profiles)))
+
+    def save(self, path: str | os.PathLike[Any]) -> None:
+        """Writes the model, its profiles and its engines as one bundle, which InferenceSession also opens."""
+        self._save(_options.encode(path))
+
+
+def _print_progress(done: int, total: int, _what: str) -> None:
+    print(f"\rferrule: built {done} of {total} engines", end="\n" if done == total else "", file=sys.stderr, flush=True)

@@ -1,0 +1,92 @@
+// The extension module ferrule._native. Every function here needs the GIL, and reports failure as Python's own do.
+#ifndef FR_PYTHON_NATIVE_H
+#define FR_PYTHON_NATIVE_H
+
+#include <Python.h>
+
+#include "ferrule/ferrule.h"
+
+#define NATIVE_MAX_RANK 64 // NumPy's own limit
+#define NATIVE_METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+// Runs a call into the library with the GIL released.
+#define WITHOUT_GIL(statement)                             \
+    do {                                                   \
+        PyThreadState *saved_thread = PyEval_SaveThread(); \
+        statement;                                         \
+        PyEval_RestoreThread(saved_thread);                \
+    } while (0)
+
+// ---- module.c ----
+
+// Calls a function of the module ferrule.`module` with what Py_BuildValue makes of `format`, which is a tuple's.
+PyObject *native_call(const char *module, const char *function, const char *format, ...);
+// Ends a call into the library: passes its log lines on, and raises and frees `status` if it is an error.
+bool native_check(ferrule_status *status);
+PyObject *native_none(ferrule_status *status);
+// Takes over `text`, which may be NULL.
+PyObject *native_text(ferrule_status *status, char *text);
+PyObject *native_decode(const char *text);
+// The UTF-8 of a str with no NUL in it, which lives as long as the str.
+const char *native_name(PyObject *name);
+// `pairs` is a list of (name, value) strings.
+ferrule_options *native_options(PyObject *pairs);
+// The tail of a tp_dealloc.
+void native_free_object(PyObject *object);
+
+// ---- log.c ----
+
+void native_log_start(ferrule_log_level level);
+// Hands queued lines to `logging`. It costs one load when there are none, and leaves a pending exception alone.
+void native_log_flush(void);
+
+// ---- array.c: NumPy arrays in and out ----
+
+bool native_array_init(void);
+// Has arrays of `numpy_dtype` go in, and tensors of `dtype` come out, with no conversion.
+bool native_array_register(ferrule_dtype dtype, PyObject *numpy_dtype);
+// The element type of an array that the library can read as it is; FERRULE_UNDEFINED for anything else.
+ferrule_dtype native_array_dtype(PyObject *object);
+// A tensor over the object's memory, which `view` holds until the caller releases it. Returns 1 on success, -1 on
+// failure, and 0 if the memory is not dense, row-major and aligned.
+int native_array_wrap(PyObject *object, ferrule_dtype dtype, Py_buffer *view, ferrule_value **tensor);
+// A writable array over a tensor of numbers, which `owner` keeps alive.
+PyObject *native_array_create(ferrule_value *tensor, PyObject *owner);
+
+// ---- value.c ----
+
+// The library's values never own Python's memory, because they are released on threads that do not hold the GIL.
+// So whoever hands `value` to the library keeps this object until the run is over.
+typedef struct native_value {
+    PyObject ob_base;
+    ferrule_value *value;
+    Py_buffer view;  // of a tensor over an array
+    PyObject *items; // of a container
+} native_value;
+
+extern PyType_Spec native_value_spec;
+extern PyTypeObject *native_value_type;
+extern PyMethodDef native_value_functions[];
+
+// The value inside a Value object.
+ferrule_value *native_value_of(PyObject *object);
+// An array, list, dict or None. Takes over the reference to `value`.
+PyObject *native_value_to_python(ferrule_value *value);
+
+// ---- session.c, run.c and request.c ----
+
+typedef struct native_session {
+    PyObject ob_base;
+    ferrule_session *session;
+    bool only_tensor_inputs;
+} native_session;
+
+extern PyType_Spec native_session_spec, native_request_spec;
+extern PyTypeObject *native_session_type;
+
+// The open session of a Session object.
+ferrule_session *native_session_of(PyObject *self);
+PyObject *native_session_run(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
+PyObject *native_session_verify(PyObject *self, PyObject *args);
+
+#endif

@@ -1,0 +1,204 @@
+// Session.run. With a dict of ordinary arrays it calls no Python code, and allocates only its tensors and results.
+#include "native.h"
+
+#include <string.h>
+
+#define INLINE_COUNT 16
+
+// What keeps an input alive while the GIL is released and other threads may change the feed.
+typedef struct input_owner {
+    PyObject *name;
+    PyObject *converted; // a Value, or NULL if the tensor lies over `view`
+    Py_buffer view;
+} input_owner;
+
+typedef struct run_inputs {
+    size_t count;
+    const char **names;
+    ferrule_value **values;
+    input_owner *owners;
+    const char *inline_names[INLINE_COUNT];
+    ferrule_value *inline_values[INLINE_COUNT];
+    input_owner inline_owners[INLINE_COUNT];
+} run_inputs;
+
+typedef struct run_outputs {
+    size_t count;
+    PyObject *name_tuple; // NULL for all outputs
+    const char **names;
+    ferrule_value **values;
+    const char *inline_names[INLINE_COUNT];
+    ferrule_value *inline_values[INLINE_COUNT];
+} run_outputs;
+
+static void *reserve(void *inline_items, size_t count, size_t item_size) {
+    if (count <= INLINE_COUNT) return inline_items;
+    void *items = PyMem_Calloc(count, item_size);
+    return items ? items : PyErr_NoMemory();
+}
+
+static void unreserve(void *items, const void *inline_items) {
+    if (items != inline_items) PyMem_Free(items);
+}
+
+static bool take_value(PyObject *self, PyObject *object, input_owner *owner, ferrule_value **value) {
+    ferrule_dtype dtype = ((native_session *)self)->only_tensor_inputs ? native_array_dtype(object) : FERRULE_UNDEFINED;
+    int wrapped = dtype ? native_array_wrap(object, dtype, &owner->view, value) : 0;
+    if (wrapped) return wrapped > 0;
+    owner->converted = PyObject_CallMethod(self, "_convert_input", "OO", owner->name, object);
+    *value = owner->converted ? native_value_of(owner->converted) : NULL;
+    return *value != NULL;
+}
+
+static bool take_inputs_from_dict(PyObject *self, PyObject *feed, run_inputs *inputs) {
+    size_t capacity = (size_t)PyDict_Size(feed);
+    inputs->names = reserve(inputs->inline_names, capacity, sizeof *inputs->names);
+    inputs->values = reserve(inputs->inline_values, capacity, sizeof *inputs->values);
+    inputs->owners = reserve(inputs->inline_owners, capacity, sizeof *inputs->owners);
+    bool ok = inputs->names && inputs->values && inputs->owners;
+    PyObject *name, *object;
+    Py_ssize_t position = 0;
+    while (ok && inputs->count < capacity && PyDict_Next(feed, &position, &name, &object)) {
+        size_t index = inputs->count++;
+        input_owner *owner = &inputs->owners[index];
+        owner->name = Py_NewRef(name);
+        owner->converted = owner->view.obj = NULL;
+        inputs->values[index] = NULL;
+        Py_INCREF(object);
+        inputs->names[index] = native_name(name);
+        ok = inputs->names[index] && take_value(self, object, owner, &inputs->values[index]);
+        Py_DECREF(object);
+    }
+    return ok;
+}
+
+// The caller frees `inputs` whether or not this succeeds.
+static bool take_inputs(PyObject *self, PyObject *feed, run_inputs *inputs) {
+    inputs->count = 0;
+    inputs->names = NULL;
+    inputs->values = NULL;
+    inputs->owners = NULL;
+    PyObject *dict = PyDict_CheckExact(feed) ? Py_NewRef(feed) : native_call("_values", "feed_dict", "(O)", feed);
+    bool ok = dict && take_inputs_from_dict(self, dict, inputs);
+    Py_XDECREF(dict);
+    return ok;
+}
+
+static void free_inputs(run_inputs *inputs) {
+    for (size_t i = 0; i < inputs->count; i++) {
+        input_owner *owner = &inputs->owners[i];
+        if (!owner->converted) ferrule_value_release(inputs->values[i]);
+        PyBuffer_Release(&owner->view);
+        Py_XDECREF(owner->converted);
+        Py_DECREF(owner->name);
+    }
+    unreserve(inputs->names, inputs->inline_names);
+    unreserve(inputs->values, inputs->inline_values);
+    unreserve(inputs->owners, inputs->inline_owners);
+}
+
+// None, like an empty list, asks for every output. The caller frees `outputs` whether or not this succeeds.
+static bool choose_outputs(const ferrule_session *session, PyObject *names, run_outputs *outputs) {
+    outputs->name_tuple = NULL;
+    outputs->names = NULL;
+    outputs->values = NULL;
+    if (names != Py_None) {
+        outputs->name_tuple =
+            PyList_Check(names) ? PyList_AsTuple(names) : native_call("_values", "output_names", "(O)", names);
+        if (!outputs->name_tuple) return false;
+        if (PyTuple_Size(outputs->name_tuple) == 0) Py_CLEAR(outputs->name_tuple);
+    }
+    PyObject *tuple = outputs->name_tuple;
+    outputs->count = tuple ? (size_t)PyTuple_Size(tuple) : ferrule_session_output_count(session);
+    outputs->values = reserve(outputs->inline_values, outputs->count, sizeof *outputs->values);
+    if (!outputs->values) return false;
+    memset(outputs->values, 0, outputs->count * sizeof *outputs->values);
+    if (!tuple) return true;
+    outputs->names = reserve(outputs->inline_names, outputs->count, sizeof *outputs->names);
+    if (!outputs->names) return false;
+    for (size_t i = 0; i < outputs->count; i++) {
+        outputs->names[i] = native_name(PyTuple_GetItem(tuple, (Py_ssize_t)i));
+        if (!outputs->names[i]) return false;
+    }
+    return true;
+}
+
+static void free_outputs(run_outputs *outputs) {
+    Py_XDECREF(outputs->name_tuple);
+    unreserve(outputs->names, outputs->inline_names);
+    unreserve(outputs->values, outputs->inline_values);
+}
+
+// Takes over the values.
+static PyObject *outputs_to_python(const run_outputs *outputs) {
+    PyObject *list = PyList_New((Py_ssize_t)outputs->count);
+    for (size_t i = 0; i < outputs->count; i++) {
+        if (!list) {
+            ferrule_value_release(outputs->values[i]);
+            continue;
+        }
+        PyObject *item = native_value_to_python(outputs->values[i]);
+        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *run(PyObject *self, PyObject *output_names, PyObject *feed) {
+    ferrule_session *session = native_session_of(self);
+    if (!session) return NULL;
+    run_inputs inputs;
+    run_outputs outputs;
+    PyObject *result = NULL;
+    if (choose_outputs(session, output_names, &outputs)) {
+        if (take_inputs(self, feed, &inputs)) {
+            ferrule_status *status;
+            WITHOUT_GIL(status = ferrule_session_run(session, inputs.names, inputs.values, inputs.count, outputs.names,
+                                                     outputs.values, outputs.count));
+            if (native_check(status)) result = outputs_to_python(&outputs);
+        }
+        free_inputs(&inputs);
+    }
+    free_outputs(&outputs);
+    return result;
+}
+
+// Sorts the arguments into `named`, which starts as {NULL, NULL, None}.
+static bool parse_run_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords, PyObject *named[3]) {
+    static const char *const names[] = {"output_names", "input_feed", "run_options"};
+    bool ok = count <= 3;
+    for (Py_ssize_t i = 0; ok && i < count; i++) named[i] = args[i];
+    for (Py_ssize_t k = 0; ok && keywords && k < PyTuple_Size(keywords); k++) {
+        Py_ssize_t i = count;
+        while (i < 3 && PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, k), names[i]) != 0) i++;
+        ok = i < 3;
+        if (ok) named[i] = args[count + k];
+    }
+    if (ok && named[0] && named[1]) return true;
+    PyErr_SetString(PyExc_TypeError, "expected run(output_names, input_feed, run_options=None), where output_names "
+                                     "may be None");
+    return false;
+}
+
+PyObject *native_session_run(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    PyObject *named[3] = {NULL, NULL, Py_None};
+    if (!parse_run_arguments(args, count, keywords, named)) return NULL;
+    if (named[2] == Py_None) return run(self, named[0], named[1]);
+    return PyObject_CallMethod(self, "_run_with_options", "OOO", named[0], named[1], named[2]);
+}
+
+PyObject *native_session_verify(PyObject *self, PyObject *args) {
+    PyObject *feed, *result = NULL;
+    double tolerance;
+    ferrule_session *session = native_session_of(self);
+    if (!session || !PyArg_ParseTuple(args, "Od", &feed, &tolerance)) return NULL;
+    run_inputs inputs;
+    if (take_inputs(self, feed, &inputs)) {
+        ferrule_status *status;
+        char *json = NULL;
+        WITHOUT_GIL(status =
+                        ferrule_session_verify(session, inputs.names, inputs.values, inputs.count, tolerance, &json));
+        result = native_text(status, json);
+    }
+    free_inputs(&inputs);
+    return result;
+}

@@ -1,0 +1,243 @@
+// Session: the base class of ferrule.InferenceSession, with a method for each of the library's calls.
+#include "native.h"
+
+PyTypeObject *native_session_type;
+
+ferrule_session *native_session_of(PyObject *self) {
+    ferrule_session *session = ((native_session *)self)->session;
+    if (!session) PyErr_SetString(PyExc_RuntimeError, "the session was never opened");
+    return session;
+}
+
+static void session_dealloc(PyObject *self) {
+    WITHOUT_GIL(ferrule_session_release(((native_session *)self)->session));
+    native_free_object(self);
+}
+
+// ---- Opening and describing ----
+
+enum source_kind { SOURCE_PATH, SOURCE_BYTES, SOURCE_OPERATOR };
+enum port_list { PORTS_INPUT, PORTS_DEFAULT_INPUT, PORTS_OUTPUT };
+
+static const struct {
+    size_t (*count)(const ferrule_session *session);
+    const ferrule_port *(*at)(const ferrule_session *session, size_t index);
+} port_lists[] = {
+    [PORTS_INPUT] = {ferrule_session_input_count, ferrule_session_input},
+    [PORTS_DEFAULT_INPUT] = {ferrule_session_default_input_count, ferrule_session_default_input},
+    [PORTS_OUTPUT] = {ferrule_session_output_count, ferrule_session_output},
+};
+
+static bool has_only_tensor_inputs(const ferrule_session *session) {
+    for (size_t i = 0; i < ferrule_session_input_count(session); i++)
+        if (ferrule_session_input(session, i)->kind != FERRULE_TENSOR) return false;
+    return true;
+}
+
+// A path or a description comes as bytes, which always end with a NUL.
+static ferrule_status *open_source(int kind, const Py_buffer *source, const ferrule_options *options,
+                                   ferrule_session **session) {
+    if (kind == SOURCE_PATH) return ferrule_session_open(NULL, source->buf, options, session);
+    if (kind == SOURCE_OPERATOR) return ferrule_session_open_operator(NULL, source->buf, options, session);
+    return ferrule_session_open_memory(NULL, source->buf, (size_t)source->len, options, session);
+}
+
+static PyObject *session_open(PyObject *object, PyObject *args) {
+    native_session *self = (native_session *)object;
+    int kind;
+    Py_buffer source;
+    PyObject *pairs;
+    if (!PyArg_ParseTuple(args, "iy*O", &kind, &source, &pairs)) return NULL;
+    ferrule_options *options = native_options(pairs);
+    ferrule_status *status = NULL;
+    ferrule_session *session = NULL;
+    if (options) WITHOUT_GIL(status = open_source(kind, &source, options, &session));
+    PyBuffer_Release(&source);
+    ferrule_options_free(options);
+    if (!options || !native_check(status)) return NULL;
+    if (self->session) {
+        ferrule_session_release(session);
+        return PyErr_Format(PyExc_RuntimeError, "the session is already open");
+    }
+    self->session = session;
+    self->only_tensor_inputs = has_only_tensor_inputs(session);
+    Py_RETURN_NONE;
+}
+
+static PyObject *port_shape(const ferrule_port *port) {
+    if (port->rank < 0) Py_RETURN_NONE;
+    PyObject *shape = PyList_New(port->rank);
+    for (int axis = 0; shape && axis < port->rank; axis++) {
+        PyObject *size = port->dims[axis] >= 0 ? PyLong_FromLongLong(port->dims[axis])
+                                               : native_decode(port->dim_names ? port->dim_names[axis] : NULL);
+        if (!size || PyList_SetItem(shape, axis, size) < 0) Py_CLEAR(shape);
+    }
+    return shape;
+}
+
+static PyObject *session_ports(PyObject *self, PyObject *args) {
+    unsigned char which;
+    ferrule_session *session = native_session_of(self);
+    if (!session || !PyArg_ParseTuple(args, "b", &which)) return NULL;
+    if (which > PORTS_OUTPUT) return PyErr_Format(PyExc_ValueError, "no such list of ports");
+    size_t count = port_lists[which].count(session);
+    PyObject *ports = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; ports && i < count; i++) {
+        const ferrule_port *port = port_lists[which].at(session, i);
+        PyObject *row = Py_BuildValue("NNNi", native_decode(port->name), native_decode(port->type), port_shape(port),
+                                      (int)port->dtype);
+        if (!row || PyList_SetItem(ports, (Py_ssize_t)i, row) < 0) Py_CLEAR(ports);
+    }
+    return ports;
+}
+
+static PyObject *get_text(PyObject *self, ferrule_status *(*get)(ferrule_session *session, char **text)) {
+    ferrule_session *session = native_session_of(self);
+    if (!session) return NULL;
+    ferrule_status *status;
+    char *text = NULL;
+    WITHOUT_GIL(status = get(session, &text));
+    return native_text(status, text);
+}
+
+static PyObject *session_metadata(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return get_text(self, ferrule_session_metadata);
+}
+
+static PyObject *session_report(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return get_text(self, ferrule_session_report);
+}
+
+static PyObject *session_summary(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return get_text(self, ferrule_session_summary);
+}
+
+static PyObject *session_stats(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return get_text(self, ferrule_session_stats);
+}
+
+static PyObject *session_profiles(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return get_text(self, ferrule_session_profiles);
+}
+
+static PyObject *session_supports(PyObject *self, PyObject *args) {
+    const char *backend, *node;
+    ferrule_session *session = native_session_of(self);
+    if (!session || !PyArg_ParseTuple(args, "ss", &backend, &node)) return NULL;
+    ferrule_status *status;
+    char *reason = NULL;
+    WITHOUT_GIL(status = ferrule_session_supports(session, backend, node, &reason));
+    return native_text(status, reason);
+}
+
+static PyObject *session_dry_run(PyObject *self, PyObject *Py_UNUSED(args)) {
+    ferrule_session *session = native_session_of(self);
+    if (!session) return NULL;
+    ferrule_status *status;
+    WITHOUT_GIL(status = ferrule_session_dry_run(session));
+    return native_none(status);
+}
+
+// ---- Engines, profiles and bundles ----
+
+static PyObject *put_text(PyObject *self, PyObject *args,
+                          ferrule_status *(*put)(ferrule_session *session, const char *text)) {
+    const char *text;
+    ferrule_session *session = native_session_of(self);
+    if (!session || !PyArg_ParseTuple(args, "y", &text)) return NULL;
+    ferrule_status *status;
+    WITHOUT_GIL(status = put(session, text));
+    return native_none(status);
+}
+
+static PyObject *session_set_profiles(PyObject *self, PyObject *args) {
+    return put_text(self, args, ferrule_session_set_profiles);
+}
+
+static PyObject *session_save(PyObject *self, PyObject *args) {
+    return put_text(self, args, ferrule_session_save);
+}
+
+static PyObject *session_wait(PyObject *self, PyObject *Py_UNUSED(args)) {
+    ferrule_session *session = native_session_of(self);
+    if (!session) return NULL;
+    WITHOUT_GIL(ferrule_session_wait(session));
+    return native_none(NULL);
+}
+
+static PyObject *session_trim(PyObject *self, PyObject *args) {
+    Py_ssize_t keep_bytes;
+    ferrule_session *session = native_session_of(self);
+    if (!session || !PyArg_ParseTuple(args, "n", &keep_bytes)) return NULL;
+    WITHOUT_GIL(ferrule_session_trim(session, (size_t)keep_bytes));
+    return native_none(NULL);
+}
+
+static PyObject *session_record(PyObject *self, PyObject *args) {
+    int on;
+    ferrule_session *session = native_session_of(self);
+    if (!session || !PyArg_ParseTuple(args, "p", &on)) return NULL;
+    WITHOUT_GIL(ferrule_session_record(session, on));
+    return native_none(NULL);
+}
+
+// The library cannot be told that the callback raised, so the exception is kept until the build is over.
+typedef struct progress_callback {
+    PyObject *function;
+    PyObject *error_type, *error, *traceback;
+} progress_callback;
+
+static void report_progress(void *context, size_t done, size_t total, const char *what) {
+    progress_callback *callback = context;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    if (!callback->error_type) {
+        PyObject *result =
+            PyObject_CallFunction(callback->function, "nnN", (Py_ssize_t)done, (Py_ssize_t)total, native_decode(what));
+        if (!result) PyErr_Fetch(&callback->error_type, &callback->error, &callback->traceback);
+        Py_XDECREF(result);
+    }
+    PyGILState_Release(gil);
+}
+
+static PyObject *session_build(PyObject *self, PyObject *args) {
+    const char *strategy;
+    progress_callback callback = {0};
+    ferrule_session *session = native_session_of(self);
+    if (!session || !PyArg_ParseTuple(args, "sO", &strategy, &callback.function)) return NULL;
+    ferrule_progress_fn progress = callback.function == Py_None ? NULL : report_progress;
+    ferrule_status *status;
+    WITHOUT_GIL(status = ferrule_session_build(session, strategy, progress, &callback));
+    if (!callback.error_type) return native_none(status);
+    ferrule_status_free(status);
+    PyErr_Restore(callback.error_type, callback.error, callback.traceback);
+    return NULL;
+}
+
+PyDoc_STRVAR(run_doc, "run($self, output_names, input_feed, run_options=None)\n--\n\n"
+                      "Runs the model, and returns the named outputs as a list; all of them if the names are None.");
+
+static PyMethodDef methods[] = {
+    {"run", NATIVE_METHOD(native_session_run), METH_FASTCALL | METH_KEYWORDS, run_doc},
+    {"_open", session_open, METH_VARARGS, NULL},
+    {"_ports", session_ports, METH_VARARGS, NULL},
+    {"_metadata", session_metadata, METH_NOARGS, NULL},
+    {"_report", session_report, METH_NOARGS, NULL},
+    {"_summary", session_summary, METH_NOARGS, NULL},
+    {"_stats", session_stats, METH_NOARGS, NULL},
+    {"_profiles", session_profiles, METH_NOARGS, NULL},
+    {"_supports", session_supports, METH_VARARGS, NULL},
+    {"_dry_run", session_dry_run, METH_NOARGS, NULL},
+    {"_verify", native_session_verify, METH_VARARGS, NULL},
+    {"_set_profiles", session_set_profiles, METH_VARARGS, NULL},
+    {"_save", session_save, METH_VARARGS, NULL},
+    {"_wait", session_wait, METH_NOARGS, NULL},
+    {"_trim", session_trim, METH_VARARGS, NULL},
+    {"_record", session_record, METH_VARARGS, NULL},
+    {"_build", session_build, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {{Py_tp_dealloc, session_dealloc}, {Py_tp_methods, methods}, {0}};
+
+PyType_Spec native_session_spec = {"ferrule._native.Session", sizeof(native_session), 0,
+                                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

@@ -1,6 +1,6 @@
 #include "ops/loops.h"
 
-#include <string.h>
+#include <math.h>
 
 #include "base/numbers.h"
 
@@ -109,6 +109,25 @@ void fr_store_ints(const fr_tensor *tensor, int64_t first, int64_t count, const 
     }
 }
 
+void fr_load_order_keys(const fr_tensor *tensor, int64_t first, int64_t step, int64_t count, uint64_t *keys) {
+    const uint64_t sign = UINT64_C(1) << 63;
+    if (!fr_dtype_is_float(tensor->dtype)) {
+        fr_load_ints(tensor, first, step, count, (int64_t *)keys);
+        for (int64_t i = 0; i < count && tensor->dtype != FERRULE_UINT64; i++) keys[i] ^= sign;
+        return;
+    }
+    for (int64_t start = 0; start < count; start += FR_RUN) {
+        double values[FR_RUN];
+        int64_t length = fr_min(FR_RUN, count - start);
+        fr_load_reals(tensor, first + start * step, step, length, values);
+        for (int64_t i = 0; i < length; i++) {
+            uint64_t bits;
+            memcpy(&bits, &values[i], sizeof bits);
+            keys[start + i] = isnan(values[i]) ? FR_NAN_KEY : bits & sign ? 0 - bits : bits | sign;
+        }
+    }
+}
+
 // Called with a constant size, so that each copy is one move.
 static inline __attribute__((always_inline)) void copy_each(char *to, int64_t to_step, const char *from,
                                                             int64_t from_step, int64_t count, int64_t size) {
@@ -127,6 +146,12 @@ void fr_copy_run(void *to, int64_t to_step, const void *from, int64_t from_step,
     case 4: copy_each(to, to_step, from, from_step, count, 4); break;
     case 8: copy_each(to, to_step, from, from_step, count, 8); break;
     default: copy_each(to, to_step, from, from_step, count, (int64_t)size);
+    }
+}
+
+void fr_copy_rows(void *to, int64_t to_pitch, const void *from, int64_t from_pitch, int64_t rows, int64_t bytes) {
+    for (int64_t row = 0; row < rows && bytes > 0; row++) {
+        fr_copy_element((char *)to + row * to_pitch, (const char *)from + row * from_pitch, (size_t)bytes);
     }
 }
 

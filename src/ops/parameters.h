@@ -28,6 +28,15 @@ fr_status fr_slice_of(const fr_call *call, fr_slice *slice);
 // Of a Transpose: output axis i is input axis permutation[i].
 fr_status fr_permutation_of(const fr_node *node, int rank, int permutation[FR_MAX_RANK]);
 
+// DepthToSpace and SpaceToDepth are a reshape to `split`, a transposition, and a reshape to `output`.
+typedef struct fr_block_move {
+    fr_shape split;
+    int permutation[6];
+    fr_shape output;
+} fr_block_move;
+
+fr_status fr_block_move_of(const fr_call *call, fr_block_move *move);
+
 // Of a Reduce operator, ArgMax or ArgMin: a bit for each axis that is reduced. With none, the operator's step on
 // each element still applies (ReduceSumSquare squares).
 fr_status fr_reduced_axes_of(const fr_call *call, uint32_t *axes);
@@ -40,6 +49,7 @@ typedef struct fr_padding {
     int64_t before[FR_MAX_RANK], after[FR_MAX_RANK];
 } fr_padding;
 
+// Of Pad, CenterCropPad, or Tile (which wraps round).
 fr_status fr_padding_of(const fr_call *call, fr_padding *padding);
 // What Pad fills with in constant mode.
 fr_status fr_pad_value_of(const fr_call *call, double *value);

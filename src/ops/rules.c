@@ -90,6 +90,21 @@ fr_status fr_shapes_like_input(fr_call *call) {
     return NULL;
 }
 
+fr_status fr_shapes_broadcast(fr_call *call) {
+    fr_shape *shape = &call->out[0].shape;
+    *shape = call->in[0]->shape;
+    for (int i = 1; i < call->node->input_count; i++) {
+        if (call->in[i]) FR_TRY(fr_shape_broadcast(shape, &call->in[i]->shape, shape));
+    }
+    return NULL;
+}
+
+fr_status fr_evaluate_copy(fr_call *call) {
+    const fr_tensor *input = call->in[0], *output = &call->out[0];
+    if (output->data != input->data) memcpy(output->data, input->data, fr_tensor_bytes(output));
+    return NULL;
+}
+
 static fr_status expect_elements(const fr_tensor *tensor, int input) {
     if (tensor->data) return NULL;
     return fr_error(FERRULE_UNSUPPORTED, "the elements of input %d are not known yet", input);
@@ -119,6 +134,12 @@ fr_status fr_call_ints(const fr_call *call, const char *attribute, int input, fr
     for (size_t i = 0; i < found->count; i++) list->items[i] = found->ints[i];
     list->given = true;
     list->count = (int)found->count;
+    return NULL;
+}
+
+fr_status fr_call_required_ints(const fr_call *call, const char *attribute, int input, fr_int_list *list) {
+    FR_TRY(fr_call_ints(call, attribute, input, list));
+    FR_CHECK_MODEL(list->given, "'%s' is missing", attribute);
     return NULL;
 }
 

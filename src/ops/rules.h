@@ -68,6 +68,10 @@ fr_status fr_choice_attribute(const fr_node *node, const char *name, const char 
 
 // Every output gets the first input's shape.
 fr_status fr_shapes_like_input(fr_call *call);
+// The output gets the shape that all the inputs broadcast to.
+fr_status fr_shapes_broadcast(fr_call *call);
+// The evaluation of any FR_OP_RESHAPE operator.
+fr_status fr_evaluate_copy(fr_call *call);
 
 // NULL if the output is left out.
 static inline fr_tensor *fr_call_output(const fr_call *call, int index) {
@@ -83,6 +87,8 @@ typedef struct fr_int_list {
 // Reads a short list that moved from an attribute to an input in some opset: from the input if it is present,
 // else from the attribute. Pass NULL or -1 for the form that never existed.
 fr_status fr_call_ints(const fr_call *call, const char *attribute, int input, fr_int_list *list);
+// The same, for a list that must be given.
+fr_status fr_call_required_ints(const fr_call *call, const char *attribute, int input, fr_int_list *list);
 // The only element of an input. `value` is left as it is if the input is left out.
 fr_status fr_call_int(const fr_call *call, int input, int64_t *value);
 fr_status fr_call_real(const fr_call *call, int input, double *value);
@@ -90,6 +96,14 @@ fr_status fr_call_real(const fr_call *call, int input, double *value);
 fr_status fr_node_axis(const fr_node *node, int64_t otherwise, int rank, int *axis);
 // Brings each axis of the list into [0, rank) and refuses repeats. `mask`, unless NULL, gets a bit for each.
 fr_status fr_axes_resolve(fr_int_list *axes, int rank, uint32_t *mask);
+
+// Brings an index from data into [0, size), counting from the end if it is negative.
+static inline fr_status fr_index_resolve(int64_t *index, int64_t size) {
+    FR_CHECK_INPUT(*index >= -size && *index < size, "index %lld is out of range for size %lld", (long long)*index, (long long)size);
+    if (*index < 0) *index += size;
+    return NULL;
+}
+
 // Adds an axis at the end, unless that would pass the limit on rank.
 fr_status fr_shape_append(fr_shape *shape, int64_t size);
 // Adds axes `from` to `to - 1` of `source`.

@@ -1,0 +1,1 @@
+target_sources(ferrule_objects PRIVATE reference.c)

@@ -1,0 +1,182 @@
+// Element-wise operators that combine two or more broadcast inputs: arithmetic, comparisons and logic.
+// Integer arithmetic wraps round, and a quotient or remainder by zero is zero.
+#include <inttypes.h>
+#include <string.h>
+
+#include "ops/arithmetic.h"
+#include "ops/loops.h"
+#include "ops/parameters.h"
+#include "ops/rules.h"
+
+static fr_status operation_of(const fr_node *node, fr_operation *operation) {
+    *operation = (fr_operation)node->op->variant;
+    if (*operation == FR_MOD && ferrule_node_int(node, "fmod", 0)) *operation = FR_FMOD;
+    if (*operation == FR_SHIFT_LEFT) {
+        int direction = 0;
+        FR_TRY(fr_choice_attribute(node, "direction", (const char *[]){"", "LEFT", "RIGHT", NULL}, &direction));
+        FR_CHECK_MODEL(direction != 0, "attribute 'direction' is missing");
+        if (direction == 2) *operation = FR_SHIFT_RIGHT;
+    }
+    return NULL;
+}
+
+// ---- Types and shapes ----
+
+static fr_status comparison_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    FR_TRY(fr_types_alike(node, node->op->variant == FR_EQUAL ? FR_NUMBERS | FR_BOOLS | FR_STRINGS : FR_NUMBERS));
+    fr_set_output_dtype(node, 0, FERRULE_BOOL);
+    return NULL;
+}
+
+static fr_status logic_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    return fr_types_alike(node, FR_BOOLS);
+}
+
+static fr_status bitwise_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    fr_operation operation;
+    FR_TRY(operation_of(node, &operation));
+    return fr_types_alike(node, FR_INTEGERS);
+}
+
+static fr_status pow_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    fr_set_output_dtype(node, 0, fr_input_dtype(node, 0));
+    FR_TRY(fr_expect_dtype(node, 0, FR_NUMBERS));
+    return fr_expect_dtype(node, 1, FR_NUMBERS);
+}
+
+fr_status fr_operand_shape_of(const fr_call *call, int input, fr_shape *shape) {
+    *shape = call->in[input]->shape;
+    if (input != 1 || call->node->op->flags & FR_OP_ELEMENTWISE) return NULL;
+    int rank = call->in[0]->shape.rank;
+    if (shape->rank >= rank || fr_shape_count(shape) == 1) return NULL;
+
+    int64_t axis = rank - shape->rank;
+    if (call->node->op->variant == FR_PRELU) {
+        if (shape->dims[0] == call->in[0]->shape.dims[1]) axis = 1;
+    } else if (ferrule_node_int(call->node, "broadcast", 0)) {
+        axis = ferrule_node_int(call->node, "axis", axis);
+        if (axis < 0) axis += rank;
+    }
+    FR_CHECK_INPUT(axis >= 0 && axis <= rank - shape->rank, "shape %s does not fit into %s at axis %" PRId64,
+                   fr_shape_text(shape).chars, fr_shape_text(&call->in[0]->shape).chars, axis);
+    while (shape->rank < rank - axis) shape->dims[shape->rank++] = 1;
+    return NULL;
+}
+
+static fr_status binary_shapes(fr_call *call) {
+    fr_shape second;
+    FR_TRY(fr_operand_shape_of(call, 1, &second));
+    return fr_shape_broadcast(&call->in[0]->shape, &second, &call->out[0].shape);
+}
+
+// ---- Evaluation ----
+
+static bool strings_equal(const fr_string *a, const fr_string *b) {
+    return a->length == b->length && (a->length == 0 || memcmp(a->bytes, b->bytes, a->length) == 0);
+}
+
+// `result` may be `a`.
+static void combine(fr_operation operation, const fr_tensor *a, const fr_tensor *b, const fr_tensor *result) {
+    int64_t strides[2][FR_MAX_RANK];
+    fr_broadcast_strides(&a->shape, &result->shape, strides[0]);
+    fr_broadcast_strides(&b->shape, &result->shape, strides[1]);
+    bool real = fr_dtype_is_float(a->dtype) || fr_dtype_is_float(b->dtype), is_unsigned = b->dtype == FERRULE_UINT64;
+    fr_walk walk;
+    for (fr_walk_start(&walk, &result->shape, strides, 2, FR_RUN); walk.length > 0; fr_walk_next(&walk)) {
+        if (a->dtype == FERRULE_STRING) {
+            const fr_string *x = fr_element_at(a, walk.offset[0]), *y = fr_element_at(b, walk.offset[1]);
+            bool *equal = fr_element_at(result, walk.position);
+            for (int64_t i = 0; i < walk.length; i++) equal[i] = strings_equal(x + i * walk.step[0], y + i * walk.step[1]);
+        } else if (real) {
+            double x[FR_RUN], y[FR_RUN];
+            fr_load_reals(a, walk.offset[0], walk.step[0], walk.length, x);
+            fr_load_reals(b, walk.offset[1], walk.step[1], walk.length, y);
+            for (int64_t i = 0; i < walk.length; i++) x[i] = fr_combine_reals(operation, x[i], y[i]);
+            fr_store_reals(result, walk.position, walk.length, x);
+        } else {
+            int64_t x[FR_RUN], y[FR_RUN];
+            fr_load_ints(a, walk.offset[0], walk.step[0], walk.length, x);
+            fr_load_ints(b, walk.offset[1], walk.step[1], walk.length, y);
+            for (int64_t i = 0; i < walk.length; i++) x[i] = fr_combine_ints(operation, x[i], y[i], is_unsigned);
+            fr_store_ints(result, walk.position, walk.length, x);
+        }
+    }
+}
+
+static fr_status binary_evaluate(fr_call *call) {
+    fr_operation operation;
+    fr_tensor second = *call->in[1];
+    FR_TRY(operation_of(call->node, &operation));
+    FR_TRY(fr_operand_shape_of(call, 1, &second.shape));
+    combine(operation, call->in[0], &second, &call->out[0]);
+    return NULL;
+}
+
+// Max and Min never round, so they can work in the output itself.
+static fr_status extreme_evaluate(fr_call *call) {
+    int count = call->node->input_count;
+    fr_operation operation = (fr_operation)call->node->op->variant;
+    combine(operation, call->in[0], call->in[count > 1], &call->out[0]);
+    for (int i = 2; i < count; i++) combine(operation, &call->out[0], call->in[i], &call->out[0]);
+    return NULL;
+}
+
+// Applies a last operation with a scalar to the sum of the inputs, which is kept in double until then.
+static fr_status sum_then(fr_call *call, fr_operation last, double scalar) {
+    const fr_tensor *result = &call->out[0];
+    fr_tensor sum = {FERRULE_FLOAT64, result->shape};
+    FR_NEED(sum.data = fr_arena_alloc(call->scratch, (size_t)fr_shape_count(&sum.shape), sizeof(double)));
+    for (int i = 0; i < call->node->input_count; i++) combine(FR_ADD, &sum, call->in[i], &sum);
+    combine(last, &sum, &(fr_tensor){.dtype = FERRULE_FLOAT64, .data = &scalar}, result);
+    return NULL;
+}
+
+static fr_status sum_evaluate(fr_call *call) {
+    return call->node->input_count == 2 ? binary_evaluate(call) : sum_then(call, FR_MUL, 1);
+}
+
+static fr_status mean_evaluate(fr_call *call) {
+    return sum_then(call, FR_DIV, call->node->input_count);
+}
+
+#define VERSION(op_name, opset, op_flags, operation, type_rule) \
+    {.name = (op_name), .since = (opset), .min_inputs = 2, .max_inputs = 2, .flags = (op_flags), \
+     .variant = (operation), .types = (type_rule), .shapes = binary_shapes, .evaluate = binary_evaluate}
+#define BINARY(op_name, opset, operation, type_rule) VERSION(op_name, opset, FR_OP_ELEMENTWISE, operation, type_rule)
+// These had a broadcasting rule of their own until opset 7.
+#define OLD_BINARY(op_name, operation, type_rule) \
+    VERSION(op_name, 1, 0, operation, type_rule), BINARY(op_name, 7, operation, type_rule)
+#define VARIADIC(op_name, operation, type_rule, evaluation) \
+    {.name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = FR_ANY_COUNT, .flags = FR_OP_ELEMENTWISE, \
+     .variant = (operation), .types = (type_rule), .shapes = fr_shapes_broadcast, .evaluate = (evaluation)}
+
+const fr_op fr_binary_ops[] = {
+    OLD_BINARY("Add", FR_ADD, fr_types_all_numbers),
+    OLD_BINARY("Sub", FR_SUB, fr_types_all_numbers),
+    OLD_BINARY("Mul", FR_MUL, fr_types_all_numbers),
+    OLD_BINARY("Div", FR_DIV, fr_types_all_numbers),
+    OLD_BINARY("Pow", FR_POW, pow_types),
+    OLD_BINARY("PRelu", FR_PRELU, fr_types_all_numbers),
+    BINARY("Mod", 10, FR_MOD, fr_types_all_numbers),
+    OLD_BINARY("Equal", FR_EQUAL, comparison_types),
+    OLD_BINARY("Less", FR_LESS, comparison_types),
+    OLD_BINARY("Greater", FR_GREATER, comparison_types),
+    BINARY("LessOrEqual", 12, FR_LESS_OR_EQUAL, comparison_types),
+    BINARY("GreaterOrEqual", 12, FR_GREATER_OR_EQUAL, comparison_types),
+    OLD_BINARY("And", FR_AND, logic_types),
+    OLD_BINARY("Or", FR_OR, logic_types),
+    OLD_BINARY("Xor", FR_XOR, logic_types),
+    BINARY("BitwiseAnd", 18, FR_AND, bitwise_types),
+    BINARY("BitwiseOr", 18, FR_OR, bitwise_types),
+    BINARY("BitwiseXor", 18, FR_XOR, bitwise_types),
+    BINARY("BitShift", 11, FR_SHIFT_LEFT, bitwise_types),
+    VARIADIC("Max", FR_MAX, fr_types_all_numbers, extreme_evaluate),
+    VARIADIC("Min", FR_MIN, fr_types_all_numbers, extreme_evaluate),
+    VARIADIC("Sum", FR_ADD, fr_types_all_floats, sum_evaluate),
+    VARIADIC("Mean", FR_ADD, fr_types_all_floats, mean_evaluate),
+    {0},
+};

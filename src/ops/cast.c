@@ -1,0 +1,170 @@
+// Conversions between element types.
+#include <errno.h>
+#include <inttypes.h>
+#include <locale.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "ops/builder.h"
+#include "ops/loops.h"
+#include "ops/rules.h"
+
+#define CASTABLE (FR_REALS | FR_STRINGS)
+
+enum { ROUND_UP, ROUND_DOWN, ROUND_NEAREST };
+
+// How reals are written to the output.
+typedef struct rounding {
+    bool saturate;
+    bool infinity_is_nan; // as it was for the types without negative zero before opset 24
+    int mode;             // for float8_e8m0
+} rounding;
+
+static fr_status rounding_of(const fr_node *node, ferrule_dtype to, rounding *rule) {
+    rule->saturate = ferrule_node_int(node, "saturate", 1);
+    rule->infinity_is_nan = node->opset < 24 && (to == FERRULE_FLOAT8_E4M3FNUZ || to == FERRULE_FLOAT8_E5M2FNUZ);
+    return fr_choice_attribute(node, "round_mode", (const char *[]){"up", "down", "nearest", NULL}, &rule->mode);
+}
+
+static double round_to_power_of_two(double value, int mode) {
+    if (mode == ROUND_NEAREST || value == 0 || !isfinite(value)) return value;
+    double below = ldexp(1, ilogb(value));
+    return mode == ROUND_UP && below < fabs(value) ? 2 * below : below;
+}
+
+static void store_rounded(const fr_tensor *to, const rounding *rule, int64_t first, int64_t count, const double *values) {
+    if (!fr_dtype_in(to->dtype, FR_FLOAT8S | FERRULE_BIT(FERRULE_FLOAT8_E8M0))) {
+        fr_store_reals(to, first, count, values);
+        return;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        double value = to->dtype == FERRULE_FLOAT8_E8M0 ? round_to_power_of_two(values[i], rule->mode) : values[i];
+        if (rule->infinity_is_nan && isinf(value)) value = NAN;
+        if (rule->saturate) fr_set_real(to, first + i, value);
+        else fr_set_real_unsaturated(to, first + i, value);
+    }
+}
+
+static fr_status cast_numbers(fr_call *call, const rounding *rule) {
+    const fr_tensor *from = call->in[0], *to = &call->out[0];
+    // Integers reach float32 in one rounding only if they do not pass through double.
+    bool as_ints = !fr_dtype_is_float(from->dtype) &&
+                   (!fr_dtype_is_float(to->dtype) || (to->dtype == FERRULE_FLOAT32 && from->dtype != FERRULE_UINT64));
+    int64_t count = fr_shape_count(&from->shape);
+    for (int64_t first = 0; first < count; first += FR_RUN) {
+        int64_t length = fr_min(FR_RUN, count - first);
+        if (as_ints) {
+            int64_t values[FR_RUN];
+            fr_load_ints(from, first, 1, length, values);
+            fr_store_ints(to, first, length, values);
+        } else {
+            double values[FR_RUN];
+            fr_load_reals(from, first, 1, length, values);
+            store_rounded(to, rule, first, length, values);
+        }
+    }
+    return NULL;
+}
+
+static const char *format_number(const fr_tensor *from, int64_t index, fr_arena *arena) {
+    if (from->dtype == FERRULE_UINT64) return fr_arena_format(arena, "%" PRIu64, (uint64_t)fr_get_int(from, index));
+    if (!fr_dtype_is_float(from->dtype)) return fr_arena_format(arena, "%" PRId64, fr_get_int(from, index));
+    double value = fr_get_real(from, index);
+    if (!isfinite(value)) return isnan(value) ? "NaN" : value > 0 ? "INF" : "-INF";
+    return fr_arena_format(arena, "%.8g", value);
+}
+
+static fr_status cast_to_strings(fr_call *call) {
+    fr_string *strings = call->out[0].data;
+    for (int64_t i = 0, count = fr_shape_count(&call->in[0]->shape); i < count; i++) {
+        const char *text = format_number(call->in[0], i, call->scratch);
+        FR_NEED(text);
+        strings[i] = (fr_string){text, strlen(text)};
+    }
+    return NULL;
+}
+
+static bool only_spaces(const char *text) {
+    return text[strspn(text, " \t\r\n")] == '\0';
+}
+
+static fr_status parse_number(const char *text, const fr_tensor *to, const rounding *rule, int64_t index) {
+    char *end = NULL;
+    if (fr_dtype_is_integer(to->dtype)) {
+        errno = 0;
+        int64_t whole = to->dtype == FERRULE_UINT64 ? (int64_t)strtoull(text, &end, 10) : strtoll(text, &end, 10);
+        FR_CHECK_INPUT(errno != ERANGE, "'%.60s' is too large for %s", text, ferrule_dtype_name(to->dtype));
+        fr_set_int(to, index, whole);
+        if (end != text && only_spaces(end)) return NULL;
+    }
+    double value = strtod(text, &end);
+    FR_CHECK_INPUT(end != text && only_spaces(end), "'%.60s' is not a number", text);
+    store_rounded(to, rule, index, 1, &value);
+    return NULL;
+}
+
+static fr_status cast_from_strings(fr_call *call, const rounding *rule) {
+    const fr_string *strings = call->in[0]->data;
+    for (int64_t i = 0, count = fr_shape_count(&call->in[0]->shape); i < count; i++) {
+        const char *text = strings[i].length ? fr_arena_string(call->scratch, strings[i].bytes, strings[i].length) : "";
+        FR_NEED(text);
+        FR_TRY(parse_number(text, &call->out[0], rule, i));
+    }
+    return NULL;
+}
+
+static fr_status cast_evaluate(fr_call *call) {
+    ferrule_dtype from = call->in[0]->dtype, to = call->out[0].dtype;
+    if (from == to) return fr_evaluate_copy(call);
+    rounding rule;
+    FR_TRY(rounding_of(call->node, to, &rule));
+    if (from != FERRULE_STRING && to != FERRULE_STRING) return cast_numbers(call, &rule);
+
+    // The decimal point must not follow the application's locale.
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    FR_NEED(plain);
+    locale_t previous = uselocale(plain);
+    fr_status status = to == FERRULE_STRING ? cast_to_strings(call) : cast_from_strings(call, &rule);
+    uselocale(previous);
+    freelocale(plain);
+    return status;
+}
+
+static fr_status cast_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    ferrule_dtype to = fr_input_dtype(node, 1);
+    if (!fr_node_input(node, 1)) FR_TRY(fr_dtype_attribute(node, "to", FERRULE_UNDEFINED, CASTABLE, &to));
+    fr_set_output_dtype(node, 0, to);
+    FR_TRY(rounding_of(node, to, &(rounding){0}));
+    FR_TRY(fr_expect_dtype(node, 0, CASTABLE));
+    return fr_expect_dtype(node, 1, CASTABLE);
+}
+
+// As a Cast, it no longer waits for its second input, and folds if the first is constant.
+static fr_status cast_like_expand(fr_builder *builder, fr_node *node) {
+    for (int i = 0; i < node->attribute_count; i++) fr_with_attribute(builder, &node->attributes[i]);
+    fr_with_int(builder, "to", fr_input_dtype(node, 1));
+    fr_node *cast = fr_emit_node(builder, "Cast", node->inputs, 1, 1);
+    if (!cast) return NULL;
+    cast->opset = node->opset;
+    fr_emit_result(builder, node, 0, cast->outputs[0]);
+    return NULL;
+}
+
+static fr_status bit_cast_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    ferrule_dtype from = fr_input_dtype(node, 0), to;
+    FR_TRY(fr_dtype_attribute(node, "to", FERRULE_UNDEFINED, FR_ANY_DTYPE & ~FR_STRINGS, &to));
+    FR_TRY(fr_expect_dtype(node, 0, FR_ANY_DTYPE & ~FR_STRINGS));
+    FR_CHECK_MODEL(from == FERRULE_UNDEFINED || fr_dtype_bits(from) == fr_dtype_bits(to), "%s and %s differ in width",
+                   ferrule_dtype_name(from), ferrule_dtype_name(to));
+    fr_set_output_dtype(node, 0, to);
+    return NULL;
+}
+
+const fr_op fr_cast_ops[] = {
+    {.name = "Cast", .since = 6, .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_ELEMENTWISE, .types = cast_types, .shapes = fr_shapes_like_input, .evaluate = cast_evaluate},
+    {.name = "CastLike", .since = 15, .min_inputs = 2, .max_inputs = 2, .types = cast_types, .shapes = fr_shapes_like_input, .evaluate = cast_evaluate, .expand = cast_like_expand},
+    {.name = "BitCast", .since = 26, .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_ELEMENTWISE, .types = bit_cast_types, .shapes = fr_shapes_like_input, .evaluate = fr_evaluate_copy},
+    {0},
+};

@@ -1,0 +1,207 @@
+// Random operators, and Dropout.
+//
+// The generator is MT19937, drawn as NumPy's legacy interface draws it, so a `seed` gives the uniform numbers that
+// ONNX's reference implementation gives, in every run. Without one, each evaluation is seeded afresh.
+#include <math.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "ops/builder.h"
+#include "ops/loops.h"
+#include "ops/rules.h"
+
+enum { UNIFORM, NORMAL, BERNOULLI };
+enum { STATE_WORDS = 624, TWIST_DISTANCE = 397 };
+
+typedef struct generator {
+    uint32_t state[STATE_WORDS];
+    int next;
+} generator;
+
+static uint32_t seed_of(const fr_node *node) {
+    static atomic_uint evaluations;
+    const fr_attribute *whole = fr_node_attribute(node, "seed", FR_ATTRIBUTE_INT);
+    if (whole) return (uint32_t)whole->ints[0];
+    const fr_attribute *real = fr_node_attribute(node, "seed", FR_ATTRIBUTE_FLOAT);
+    if (real) return (uint32_t)fr_get_int(&(fr_tensor){.dtype = FERRULE_FLOAT32, .data = (void *)real->floats}, 0);
+    int64_t entropy[] = {fr_now_ns(), getpid(), atomic_fetch_add(&evaluations, 1)};
+    return (uint32_t)fr_key_bytes((fr_key){0}, entropy, sizeof entropy).low;
+}
+
+static void start_generator(generator *source, const fr_node *node) {
+    uint32_t word = seed_of(node);
+    for (uint32_t i = 0; i < STATE_WORDS; i++) {
+        source->state[i] = word;
+        word = 1812433253U * (word ^ word >> 30) + i + 1;
+    }
+    source->next = 0;
+}
+
+static uint32_t next_word(generator *source) {
+    int at = source->next;
+    source->next = (at + 1) % STATE_WORDS;
+    uint32_t joined = (source->state[at] & 0x80000000U) | (source->state[source->next] & 0x7FFFFFFFU);
+    uint32_t word = source->state[(at + TWIST_DISTANCE) % STATE_WORDS] ^ joined >> 1 ^ (joined & 1 ? 0x9908B0DFU : 0);
+    source->state[at] = word;
+    word ^= word >> 11;
+    word ^= word << 7 & 0x9D2C5680U;
+    word ^= word << 15 & 0xEFC60000U;
+    return word ^ word >> 18;
+}
+
+// In [0, 1).
+static double next_uniform(generator *source) {
+    double high = next_word(source) >> 5;
+    double low = next_word(source) >> 6;
+    return (high * 0x1p26 + low) * 0x1p-53;
+}
+
+static double next_normal(generator *source) {
+    double radius = sqrt(-2 * log(1 - next_uniform(source)));
+    return radius * cos(2 * M_PI * next_uniform(source));
+}
+
+// ---- RandomUniform, RandomNormal, their Like forms, and Bernoulli ----
+
+static fr_status draw_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    bool is_bernoulli = node->op->variant == BERNOULLI;
+    ferrule_dtype dtype = fr_node_input(node, 0) ? fr_input_dtype(node, 0) : FERRULE_FLOAT32;
+    FR_TRY(fr_dtype_attribute(node, "dtype", dtype, is_bernoulli ? FR_NUMBERS | FR_BOOLS : FR_FLOATS, &dtype));
+    fr_set_output_dtype(node, 0, dtype);
+    return fr_expect_dtype(node, 0, is_bernoulli ? FR_FLOATS : FR_ANY_DTYPE);
+}
+
+static fr_status draw_shapes(fr_call *call) {
+    if (fr_call_input(call, 0)) return fr_shapes_like_input(call);
+    fr_int_list dims;
+    FR_TRY(fr_call_required_ints(call, "shape", -1, &dims));
+    return fr_shape_make(dims.items, (size_t)dims.count, &call->out[0].shape);
+}
+
+static fr_status draw_evaluate(fr_call *call) {
+    const fr_node *node = call->node;
+    int kind = node->op->variant;
+    double offset = ferrule_node_float(node, kind == NORMAL ? "mean" : "low", 0);
+    double scale = kind == NORMAL ? ferrule_node_float(node, "scale", 1) : ferrule_node_float(node, "high", 1) - offset;
+    generator source;
+    start_generator(&source, node);
+    for (int64_t i = 0, count = fr_shape_count(&call->out[0].shape); i < count; i++) {
+        double drawn = kind == NORMAL ? next_normal(&source) : next_uniform(&source);
+        fr_set_real(&call->out[0], i, kind == BERNOULLI ? drawn < fr_get_real(call->in[0], i) : offset + scale * drawn);
+    }
+    return NULL;
+}
+
+// ---- Multinomial ----
+
+static fr_status multinomial_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    ferrule_dtype dtype;
+    FR_TRY(fr_dtype_attribute(node, "dtype", FERRULE_INT32, FR_INDICES, &dtype));
+    fr_set_output_dtype(node, 0, dtype);
+    return fr_expect_dtype(node, 0, FR_FLOATS);
+}
+
+static fr_status multinomial_shapes(fr_call *call) {
+    const fr_shape *input = &call->in[0]->shape;
+    FR_CHECK_INPUT(input->rank == 2 && input->dims[1] > 0, "the input must be [batch, classes], not %s", fr_shape_text(input).chars);
+    call->out[0].shape = (fr_shape){2, {input->dims[0], ferrule_node_int(call->node, "sample_size", 1)}};
+    return NULL;
+}
+
+// Turns log-probabilities into running totals of their probabilities, on any scale.
+static void accumulate_odds(double *odds, int64_t classes) {
+    double highest = -INFINITY, total = 0;
+    for (int64_t i = 0; i < classes; i++) highest = fmax(highest, odds[i]);
+    for (int64_t i = 0; i < classes; i++) {
+        total += odds[i] == highest ? 1 : odds[i] < highest ? exp(odds[i] - highest) : 0;
+        odds[i] = total;
+    }
+}
+
+static fr_status multinomial_evaluate(fr_call *call) {
+    const fr_tensor *output = &call->out[0];
+    int64_t classes = call->in[0]->shape.dims[1], samples = output->shape.dims[1];
+    double *totals = fr_arena_alloc(call->scratch, (size_t)classes, sizeof *totals);
+    FR_NEED(totals);
+    generator source;
+    start_generator(&source, call->node);
+    for (int64_t row = 0; row < output->shape.dims[0]; row++) {
+        fr_load_reals(call->in[0], row * classes, 1, classes, totals);
+        accumulate_odds(totals, classes);
+        for (int64_t sample = 0; sample < samples; sample++) {
+            double drawn = next_uniform(&source) * totals[classes - 1];
+            int64_t low = 0, high = classes - 1;
+            while (low < high) {
+                int64_t middle = (low + high) / 2;
+                if (totals[middle] > drawn) high = middle;
+                else low = middle + 1;
+            }
+            fr_set_int(output, row * samples + sample, low);
+        }
+    }
+    return NULL;
+}
+
+// ---- Dropout ----
+
+static fr_status dropout_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    fr_set_output_dtype(node, 0, fr_input_dtype(node, 0));
+    fr_set_output_dtype(node, 1, node->opset < 10 ? fr_input_dtype(node, 0) : FERRULE_BOOL);
+    FR_TRY(fr_expect_dtype(node, 0, FR_FLOATS | FR_FLOAT8S));
+    FR_TRY(fr_expect_dtype(node, 1, FR_FLOATS | FR_FLOAT8S));
+    return fr_expect_dtype(node, 2, FR_BOOLS);
+}
+
+static fr_edge *emit_cast(fr_builder *builder, fr_edge *edge, ferrule_dtype dtype) {
+    fr_with_int(builder, "to", dtype);
+    return FR_EMIT(builder, "Cast", edge);
+}
+
+// Outside training mode the ratio counts as zero, which keeps everything.
+static void expand_training_dropout(fr_builder *builder, fr_node *node) {
+    fr_edge *data = node->inputs[0];
+    fr_edge *given = node->inputs[1] ? emit_cast(builder, node->inputs[1], FERRULE_FLOAT64) : fr_emit_scalar(builder, FERRULE_FLOAT64, 0.5);
+    fr_edge *ratio = FR_EMIT(builder, "Where", node->inputs[2], given, fr_emit_scalar(builder, FERRULE_FLOAT64, 0));
+    const fr_attribute *seed = fr_node_attribute(node, "seed", FR_ATTRIBUTE_INT);
+    if (seed) fr_with_float(builder, "seed", (float)(seed->ints[0] % (1 << 24)));
+    fr_with_int(builder, "dtype", FERRULE_FLOAT64);
+    fr_edge *drawn = FR_EMIT(builder, "RandomUniformLike", data);
+    fr_edge *mask = FR_EMIT(builder, "GreaterOrEqual", drawn, ratio);
+    fr_edge *kept = FR_EMIT(builder, "Mul", emit_cast(builder, data, FERRULE_FLOAT64), emit_cast(builder, mask, FERRULE_FLOAT64));
+    fr_edge *share = FR_EMIT(builder, "Sub", fr_emit_scalar(builder, FERRULE_FLOAT64, 1), ratio);
+    fr_emit_result(builder, node, 0, emit_cast(builder, FR_EMIT(builder, "Div", kept, share), data->type.dtype));
+    fr_emit_result(builder, node, 1, mask);
+}
+
+static fr_status dropout_expand(fr_builder *builder, fr_node *node) {
+    const fr_edge *training = fr_node_input(node, 2), *mask = fr_node_output(node, 1);
+    const fr_tensor *fixed = fr_edge_tensor(training);
+    if (training && !(fixed && fr_shape_count(&fixed->shape) == 1 && fr_get_int(fixed, 0) == 0)) {
+        expand_training_dropout(builder, node);
+        return NULL;
+    }
+    fr_emit_result(builder, node, 0, FR_EMIT(builder, "Identity", node->inputs[0]));
+    if (mask) {
+        fr_edge *shape = FR_EMIT(builder, "Shape", node->inputs[0]);
+        fr_emit_result(builder, node, 1, FR_EMIT(builder, "Expand", fr_emit_scalar(builder, mask->type.dtype, 1), shape));
+    }
+    return NULL;
+}
+
+#define DRAW(op_name, opset, inputs, kind) \
+    {.name = (op_name), .since = (opset), .min_inputs = (inputs), .max_inputs = (inputs), .flags = FR_OP_RANDOM, .variant = (kind), .types = draw_types, .shapes = draw_shapes, .evaluate = draw_evaluate}
+
+const fr_op fr_random_ops[] = {
+    DRAW("RandomUniform", 1, 0, UNIFORM),
+    DRAW("RandomUniformLike", 1, 1, UNIFORM),
+    DRAW("RandomNormal", 1, 0, NORMAL),
+    DRAW("RandomNormalLike", 1, 1, NORMAL),
+    DRAW("Bernoulli", 15, 1, BERNOULLI),
+    {.name = "Multinomial", .since = 7, .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_RANDOM, .types = multinomial_types, .shapes = multinomial_shapes, .evaluate = multinomial_evaluate},
+    {.name = "Dropout", .since = 1, .min_inputs = 1, .max_inputs = 3, .max_outputs = 2, .flags = FR_OP_RANDOM, .types = dropout_types, .expand = dropout_expand},
+    {0},
+};

@@ -18,7 +18,8 @@ static const char *check_node(const ferrule_device *device, const fr_node *node)
     const fr_op *op = node->op;
     if (!op) return "Ferrule does not know this operator";
     if (op->evaluate || op->evaluate_values) return NULL;
-    if (!op->expand || fr_node_attribute(node, "body", FR_ATTRIBUTE_GRAPH)) return "it has a body, which only the runtime can run";
+    if (!op->expand || fr_node_attribute(node, "body", FR_ATTRIBUTE_GRAPH))
+        return "it has a body, which only the runtime can run";
     for (int i = 0; i < node->input_count; i++) {
         if (node->inputs[i] && !fr_type_is_known(&node->inputs[i]->type)) {
             return "it cannot be expanded, because the model does not declare the type of one of its inputs";
@@ -125,7 +126,8 @@ static fr_status run_node(frame *state, const fr_node *node) {
         if (node->outputs[i]) state->values[node->outputs[i]->id] = state->outputs[i];
     }
     if (run->trace) {
-        double bytes = bytes_of(node->inputs, state->inputs, node->input_count) + bytes_of(node->outputs, state->outputs, node->output_count);
+        double bytes = bytes_of(node->inputs, state->inputs, node->input_count) +
+                       bytes_of(node->outputs, state->outputs, node->output_count);
         FR_TRY(fr_trace_add(run->trace, node->name, node->op_type, start_ns, state->evaluation.flops, bytes));
     }
     for (int i = 0; i < node->input_count; i++) drop_if_done(state, node->inputs[i], node);
@@ -152,7 +154,8 @@ static fr_status run_segment(void *engine, ferrule_run *run) {
     state.inputs = state.values + edges->count;
     state.outputs = state.inputs + program->widest;
     state.destinations = run->destinations ? state.outputs + program->widest : NULL;
-    state.evaluation = (fr_evaluation){state.inputs, state.outputs, state.destinations, .count_flops = run->trace != NULL};
+    state.evaluation =
+        (fr_evaluation){state.inputs, state.outputs, state.destinations, .count_flops = run->trace != NULL};
     for (size_t id = 0; id < edges->count; id++) state.values[id] = program->constants[id];
 
     fr_status status = run_nodes(&state);
@@ -163,7 +166,8 @@ static fr_status run_segment(void *engine, ferrule_run *run) {
     return status;
 }
 
-static const ferrule_converter any_known_operator = {.size = sizeof(ferrule_converter), .ops = "*", .domain = "*", .check = check_node};
+static const ferrule_converter any_known_operator = {
+    .size = sizeof(ferrule_converter), .ops = "*", .domain = "*", .check = check_node};
 
 const ferrule_backend fr_reference_backend = {
     .size = sizeof(ferrule_backend),

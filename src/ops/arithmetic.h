@@ -7,12 +7,26 @@
 #include <stdint.h>
 
 typedef enum fr_operation {
-    FR_ADD, FR_SUB, FR_MUL, FR_DIV,
+    FR_ADD,
+    FR_SUB,
+    FR_MUL,
+    FR_DIV,
     FR_MOD,  // the remainder has the divisor's sign
     FR_FMOD, // it has the dividend's
-    FR_POW, FR_PRELU, FR_MAX, FR_MIN,
-    FR_EQUAL, FR_LESS, FR_LESS_OR_EQUAL, FR_GREATER, FR_GREATER_OR_EQUAL,
-    FR_AND, FR_OR, FR_XOR, FR_SHIFT_LEFT, FR_SHIFT_RIGHT,
+    FR_POW,
+    FR_PRELU,
+    FR_MAX,
+    FR_MIN,
+    FR_EQUAL,
+    FR_LESS,
+    FR_LESS_OR_EQUAL,
+    FR_GREATER,
+    FR_GREATER_OR_EQUAL,
+    FR_AND,
+    FR_OR,
+    FR_XOR,
+    FR_SHIFT_LEFT,
+    FR_SHIFT_RIGHT,
 } fr_operation;
 
 // A NaN wins both FR_MAX and FR_MIN.
@@ -66,7 +80,8 @@ static inline bool fr_int_less(int64_t a, int64_t b, bool is_unsigned) {
 }
 
 // Results wrap round, and a quotient or remainder by zero is zero. `is_unsigned` matters only for uint64.
-static inline __attribute__((always_inline)) int64_t fr_combine_ints(fr_operation operation, int64_t a, int64_t b, bool is_unsigned) {
+static inline __attribute__((always_inline)) int64_t fr_combine_ints(fr_operation operation, int64_t a, int64_t b,
+                                                                     bool is_unsigned) {
     uint64_t x = (uint64_t)a, y = (uint64_t)b;
     switch (operation) {
     case FR_ADD: return (int64_t)(x + y);

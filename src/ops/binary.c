@@ -90,7 +90,8 @@ static void combine(fr_operation operation, const fr_tensor *a, const fr_tensor 
         if (a->dtype == FERRULE_STRING) {
             const fr_string *x = fr_element_at(a, walk.offset[0]), *y = fr_element_at(b, walk.offset[1]);
             bool *equal = fr_element_at(result, walk.position);
-            for (int64_t i = 0; i < walk.length; i++) equal[i] = strings_equal(x + i * walk.step[0], y + i * walk.step[1]);
+            for (int64_t i = 0; i < walk.length; i++)
+                equal[i] = strings_equal(x + i * walk.step[0], y + i * walk.step[1]);
         } else if (real) {
             double x[FR_RUN], y[FR_RUN];
             fr_load_reals(a, walk.offset[0], walk.step[0], walk.length, x);
@@ -143,16 +144,20 @@ static fr_status mean_evaluate(fr_call *call) {
     return sum_then(call, FR_DIV, call->node->input_count);
 }
 
-#define VERSION(op_name, opset, op_flags, operation, type_rule) \
-    {.name = (op_name), .since = (opset), .min_inputs = 2, .max_inputs = 2, .flags = (op_flags), \
-     .variant = (operation), .types = (type_rule), .shapes = binary_shapes, .evaluate = binary_evaluate}
+#define VERSION(op_name, opset, op_flags, operation, type_rule)                                            \
+    {                                                                                                      \
+        .name = (op_name), .since = (opset), .min_inputs = 2, .max_inputs = 2, .flags = (op_flags),        \
+        .variant = (operation), .types = (type_rule), .shapes = binary_shapes, .evaluate = binary_evaluate \
+    }
 #define BINARY(op_name, opset, operation, type_rule) VERSION(op_name, opset, FR_OP_ELEMENTWISE, operation, type_rule)
 // These had a broadcasting rule of their own until opset 7.
 #define OLD_BINARY(op_name, operation, type_rule) \
     VERSION(op_name, 1, 0, operation, type_rule), BINARY(op_name, 7, operation, type_rule)
-#define VARIADIC(op_name, operation, type_rule, evaluation) \
-    {.name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = FR_ANY_COUNT, .flags = FR_OP_ELEMENTWISE, \
-     .variant = (operation), .types = (type_rule), .shapes = fr_shapes_broadcast, .evaluate = (evaluation)}
+#define VARIADIC(op_name, operation, type_rule, evaluation)                                                     \
+    {                                                                                                           \
+        .name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = FR_ANY_COUNT, .flags = FR_OP_ELEMENTWISE, \
+        .variant = (operation), .types = (type_rule), .shapes = fr_shapes_broadcast, .evaluate = (evaluation)   \
+    }
 
 const fr_op fr_binary_ops[] = {
     OLD_BINARY("Add", FR_ADD, fr_types_all_numbers),

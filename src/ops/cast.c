@@ -32,7 +32,8 @@ static double round_to_power_of_two(double value, int mode) {
     return mode == ROUND_UP && below < fabs(value) ? 2 * below : below;
 }
 
-static void store_rounded(const fr_tensor *to, const rounding *rule, int64_t first, int64_t count, const double *values) {
+static void store_rounded(const fr_tensor *to, const rounding *rule, int64_t first, int64_t count,
+                          const double *values) {
     if (!fr_dtype_in(to->dtype, FR_FLOAT8S | FERRULE_BIT(FERRULE_FLOAT8_E8M0))) {
         fr_store_reals(to, first, count, values);
         return;
@@ -40,8 +41,10 @@ static void store_rounded(const fr_tensor *to, const rounding *rule, int64_t fir
     for (int64_t i = 0; i < count; i++) {
         double value = to->dtype == FERRULE_FLOAT8_E8M0 ? round_to_power_of_two(values[i], rule->mode) : values[i];
         if (rule->infinity_is_nan && isinf(value)) value = NAN;
-        if (rule->saturate) fr_set_real(to, first + i, value);
-        else fr_set_real_unsaturated(to, first + i, value);
+        if (rule->saturate)
+            fr_set_real(to, first + i, value);
+        else
+            fr_set_real_unsaturated(to, first + i, value);
     }
 }
 
@@ -163,8 +166,29 @@ static fr_status bit_cast_types(fr_node *node, fr_arena *arena) {
 }
 
 const fr_op fr_cast_ops[] = {
-    {.name = "Cast", .since = 6, .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_ELEMENTWISE, .types = cast_types, .shapes = fr_shapes_like_input, .evaluate = cast_evaluate},
-    {.name = "CastLike", .since = 15, .min_inputs = 2, .max_inputs = 2, .types = cast_types, .shapes = fr_shapes_like_input, .evaluate = cast_evaluate, .expand = cast_like_expand},
-    {.name = "BitCast", .since = 26, .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_ELEMENTWISE, .types = bit_cast_types, .shapes = fr_shapes_like_input, .evaluate = fr_evaluate_copy},
+    {.name = "Cast",
+     .since = 6,
+     .min_inputs = 1,
+     .max_inputs = 1,
+     .flags = FR_OP_ELEMENTWISE,
+     .types = cast_types,
+     .shapes = fr_shapes_like_input,
+     .evaluate = cast_evaluate},
+    {.name = "CastLike",
+     .since = 15,
+     .min_inputs = 2,
+     .max_inputs = 2,
+     .types = cast_types,
+     .shapes = fr_shapes_like_input,
+     .evaluate = cast_evaluate,
+     .expand = cast_like_expand},
+    {.name = "BitCast",
+     .since = 26,
+     .min_inputs = 1,
+     .max_inputs = 1,
+     .flags = FR_OP_ELEMENTWISE,
+     .types = bit_cast_types,
+     .shapes = fr_shapes_like_input,
+     .evaluate = fr_evaluate_copy},
     {0},
 };

@@ -1,8 +1,11 @@
 // Control flow. The runtime runs the bodies, and their types are inferred with the graph's.
 #include "ops/op.h"
 
-#define CONTROL(op_name, opset, least, most) \
-    {.name = (op_name), .since = (opset), .min_inputs = (least), .max_inputs = (most), .max_outputs = FR_ANY_COUNT, .flags = FR_OP_CONTROL}
+#define CONTROL(op_name, opset, least, most)                                                                           \
+    {                                                                                                                  \
+        .name = (op_name), .since = (opset), .min_inputs = (least), .max_inputs = (most), .max_outputs = FR_ANY_COUNT, \
+        .flags = FR_OP_CONTROL                                                                                         \
+    }
 
 const fr_op fr_control_ops[] = {
     CONTROL("If", 1, 1, 1),

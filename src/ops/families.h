@@ -2,6 +2,19 @@
 // ends with a zeroed row. table.c includes this list twice, with its own definitions of the macro.
 
 // Element-wise, shapes, movement, reductions, containers and strings.
+FR_FAMILY(unary)
+FR_FAMILY(binary)
+FR_FAMILY(select)
+FR_FAMILY(cast)
+FR_FAMILY(shape)
+FR_FAMILY(strided)
+FR_FAMILY(join)
+FR_FAMILY(pad)
+FR_FAMILY(indexed)
+FR_FAMILY(generate)
+FR_FAMILY(reduce)
+FR_FAMILY(random)
+FR_FAMILY(control)
 
 // Neural network layers, in nn/.
 FR_FAMILY(conv)

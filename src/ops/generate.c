@@ -34,8 +34,10 @@ static fr_status range_of_reals(const fr_call *call, double *start, double *delt
 
 static fr_status range_shapes(fr_call *call) {
     double count = 0;
-    if (fr_dtype_is_float(call->in[0]->dtype)) FR_TRY(range_of_reals(call, &(double){0}, &(double){0}, &count));
-    else FR_TRY(range_of_ints(call, &(int64_t){0}, &(int64_t){0}, &count));
+    if (fr_dtype_is_float(call->in[0]->dtype))
+        FR_TRY(range_of_reals(call, &(double){0}, &(double){0}, &count));
+    else
+        FR_TRY(range_of_ints(call, &(int64_t){0}, &(int64_t){0}, &count));
     return fr_shape_append(&call->out[0].shape, (int64_t)fmin(fmax(count, 0), 0x1p62));
 }
 
@@ -94,7 +96,8 @@ static fr_status eye_types(fr_node *node, fr_arena *arena) {
 }
 
 static fr_status eye_shapes(fr_call *call) {
-    FR_CHECK_INPUT(call->in[0]->shape.rank == 2, "the input must have rank 2, not shape %s", fr_shape_text(&call->in[0]->shape).chars);
+    FR_CHECK_INPUT(call->in[0]->shape.rank == 2, "the input must have rank 2, not shape %s",
+                   fr_shape_text(&call->in[0]->shape).chars);
     return fr_shapes_like_input(call);
 }
 
@@ -144,16 +147,45 @@ static fr_status one_hot_evaluate(fr_call *call) {
             int64_t index = fr_get_int(call->in[0], outer * around.inner + inner);
             if (index < 0) index += around.size;
             if (index < 0 || index >= around.size) continue;
-            memcpy(fr_element_at(output, (outer * around.size + index) * around.inner + inner), on, ferrule_dtype_size(output->dtype));
+            memcpy(fr_element_at(output, (outer * around.size + index) * around.inner + inner), on,
+                   ferrule_dtype_size(output->dtype));
         }
     }
     return NULL;
 }
 
 const fr_op fr_generate_ops[] = {
-    {.name = "Range", .since = 11, .min_inputs = 3, .max_inputs = 3, .shape_inputs = 0x7, .types = fr_types_all_numbers, .shapes = range_shapes, .evaluate = range_evaluate},
-    {.name = "ConstantOfShape", .since = 9, .min_inputs = 1, .max_inputs = 1, .shape_inputs = 1u << 0, .types = fill_types, .shapes = fill_shapes, .evaluate = fill_evaluate},
-    {.name = "EyeLike", .since = 9, .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_SHAPE_ONLY, .types = eye_types, .shapes = eye_shapes, .evaluate = eye_evaluate},
-    {.name = "OneHot", .since = 9, .min_inputs = 3, .max_inputs = 3, .shape_inputs = 1u << 1, .types = one_hot_types, .shapes = one_hot_shapes, .evaluate = one_hot_evaluate},
+    {.name = "Range",
+     .since = 11,
+     .min_inputs = 3,
+     .max_inputs = 3,
+     .shape_inputs = 0x7,
+     .types = fr_types_all_numbers,
+     .shapes = range_shapes,
+     .evaluate = range_evaluate},
+    {.name = "ConstantOfShape",
+     .since = 9,
+     .min_inputs = 1,
+     .max_inputs = 1,
+     .shape_inputs = 1u << 0,
+     .types = fill_types,
+     .shapes = fill_shapes,
+     .evaluate = fill_evaluate},
+    {.name = "EyeLike",
+     .since = 9,
+     .min_inputs = 1,
+     .max_inputs = 1,
+     .flags = FR_OP_SHAPE_ONLY,
+     .types = eye_types,
+     .shapes = eye_shapes,
+     .evaluate = eye_evaluate},
+    {.name = "OneHot",
+     .since = 9,
+     .min_inputs = 3,
+     .max_inputs = 3,
+     .shape_inputs = 1u << 1,
+     .types = one_hot_types,
+     .shapes = one_hot_shapes,
+     .evaluate = one_hot_evaluate},
     {0},
 };

@@ -6,7 +6,8 @@
 #include "ops/rules.h"
 
 static fr_status read_index(const fr_tensor *indices, int64_t at, int64_t size, int64_t *index) {
-    *index = indices->dtype == FERRULE_INT64 ? ((const int64_t *)indices->data)[at] : ((const int32_t *)indices->data)[at];
+    *index =
+        indices->dtype == FERRULE_INT64 ? ((const int64_t *)indices->data)[at] : ((const int32_t *)indices->data)[at];
     return fr_index_resolve(index, size);
 }
 
@@ -66,7 +67,8 @@ static fr_status start_transfer(fr_call *call, transfer *move) {
 }
 
 static void transfer_run(const transfer *move, int64_t place, int64_t position, int64_t count) {
-    static const fr_operation operations[] = {[ADD] = FR_ADD, [MULTIPLY] = FR_MUL, [MAXIMUM] = FR_MAX, [MINIMUM] = FR_MIN};
+    static const fr_operation operations[] = {
+        [ADD] = FR_ADD, [MULTIPLY] = FR_MUL, [MAXIMUM] = FR_MAX, [MINIMUM] = FR_MIN};
     const fr_tensor *data = move->data, *dense = move->dense;
     if (count == 0) return;
     size_t size = move->element_size;
@@ -83,7 +85,8 @@ static void transfer_run(const transfer *move, int64_t place, int64_t position, 
     } else {
         for (int64_t i = 0; i < count; i++) {
             int64_t old = fr_get_int(data, place + i), update = fr_get_int(dense, position + i);
-            fr_set_int(data, place + i, fr_combine_ints(operations[move->kind], old, update, data->dtype == FERRULE_UINT64));
+            fr_set_int(data, place + i,
+                       fr_combine_ints(operations[move->kind], old, update, data->dtype == FERRULE_UINT64));
         }
     }
 }
@@ -115,7 +118,8 @@ static fr_status elements_shapes(fr_call *call) {
     FR_TRY(fr_node_axis(call->node, 0, data->rank, &axis));
     bool fits = indices->rank == data->rank;
     for (int i = 0; i < data->rank && fits; i++) fits = i == axis || indices->dims[i] <= data->dims[i];
-    FR_CHECK_INPUT(fits, "indices of shape %s do not fit data of shape %s", fr_shape_text(indices).chars, fr_shape_text(data).chars);
+    FR_CHECK_INPUT(fits, "indices of shape %s do not fit data of shape %s", fr_shape_text(indices).chars,
+                   fr_shape_text(data).chars);
     return transfer_shapes(call, indices);
 }
 
@@ -205,8 +209,10 @@ static fr_status tensor_scatter_shapes(fr_call *call) {
     for (int i = 0; i < cache->rank && fits; i++) {
         fits = i == axis ? update->dims[i] <= cache->dims[i] : update->dims[i] == cache->dims[i];
     }
-    FR_CHECK_INPUT(fits, "an update of shape %s does not fit a cache of shape %s", fr_shape_text(update).chars, fr_shape_text(cache).chars);
-    FR_CHECK_INPUT(!starts || fr_shape_count(&starts->shape) == cache->dims[0], "there must be one write index for each of %" PRId64 " batch entries", cache->dims[0]);
+    FR_CHECK_INPUT(fits, "an update of shape %s does not fit a cache of shape %s", fr_shape_text(update).chars,
+                   fr_shape_text(cache).chars);
+    FR_CHECK_INPUT(!starts || fr_shape_count(&starts->shape) == cache->dims[0],
+                   "there must be one write index for each of %" PRId64 " batch entries", cache->dims[0]);
     return fr_shapes_like_input(call);
 }
 
@@ -221,19 +227,28 @@ static fr_status tensor_scatter_evaluate(fr_call *call) {
     int64_t length = update->shape.dims[axis], rows_per_entry = around.outer / cache->shape.dims[0];
     for (int64_t row = 0; row < around.outer; row++) {
         int64_t start = starts ? fr_get_int(starts, row / rows_per_entry) : 0;
-        FR_CHECK_INPUT(start >= 0 && (circular || start <= around.size - length), "writing %" PRId64 " entries at index %" PRId64 " overruns a cache of %" PRId64, length, start, around.size);
+        FR_CHECK_INPUT(start >= 0 && (circular || start <= around.size - length),
+                       "writing %" PRId64 " entries at index %" PRId64 " overruns a cache of %" PRId64, length, start,
+                       around.size);
         start %= around.size;
         int64_t unwrapped = fr_min(length, around.size - start), place = row * around.size, position = row * length;
         transfer_run(&move, (place + start) * around.inner, position * around.inner, unwrapped * around.inner);
-        transfer_run(&move, place * around.inner, (position + unwrapped) * around.inner, (length - unwrapped) * around.inner);
+        transfer_run(&move, place * around.inner, (position + unwrapped) * around.inner,
+                     (length - unwrapped) * around.inner);
     }
     return NULL;
 }
 
-#define GATHER_OP(op_name, opset, shape_rule, evaluation) \
-    {.name = (op_name), .since = (opset), .min_inputs = 2, .max_inputs = 2, .types = fr_types_data_and_indices, .shapes = (shape_rule), .evaluate = (evaluation)}
-#define SCATTER_OP(op_name, opset, shape_rule, evaluation) \
-    {.name = (op_name), .since = (opset), .min_inputs = 3, .max_inputs = 3, .types = scatter_types, .shapes = (shape_rule), .evaluate = (evaluation)}
+#define GATHER_OP(op_name, opset, shape_rule, evaluation)                                                          \
+    {                                                                                                              \
+        .name = (op_name), .since = (opset), .min_inputs = 2, .max_inputs = 2, .types = fr_types_data_and_indices, \
+        .shapes = (shape_rule), .evaluate = (evaluation)                                                           \
+    }
+#define SCATTER_OP(op_name, opset, shape_rule, evaluation)                                             \
+    {                                                                                                  \
+        .name = (op_name), .since = (opset), .min_inputs = 3, .max_inputs = 3, .types = scatter_types, \
+        .shapes = (shape_rule), .evaluate = (evaluation)                                               \
+    }
 
 const fr_op fr_indexed_ops[] = {
     GATHER_OP("Gather", 1, gather_shapes, gather_evaluate),
@@ -242,6 +257,12 @@ const fr_op fr_indexed_ops[] = {
     SCATTER_OP("Scatter", 9, elements_shapes, elements_evaluate),
     SCATTER_OP("ScatterElements", 11, elements_shapes, elements_evaluate),
     SCATTER_OP("ScatterND", 11, slices_shapes, slices_evaluate),
-    {.name = "TensorScatter", .since = 24, .min_inputs = 2, .max_inputs = 3, .types = tensor_scatter_types, .shapes = tensor_scatter_shapes, .evaluate = tensor_scatter_evaluate},
+    {.name = "TensorScatter",
+     .since = 24,
+     .min_inputs = 2,
+     .max_inputs = 3,
+     .types = tensor_scatter_types,
+     .shapes = tensor_scatter_shapes,
+     .evaluate = tensor_scatter_evaluate},
     {0},
 };

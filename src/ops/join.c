@@ -20,8 +20,10 @@ static void copy_part(const fr_tensor *whole, int axis, int64_t start, const fr_
     fr_around around = fr_around_axis(&whole->shape, axis);
     int64_t unit = around.inner * (int64_t)ferrule_dtype_size(whole->dtype), bytes = part->shape.dims[axis] * unit;
     char *place = (char *)whole->data + start * unit;
-    if (puts) fr_copy_rows(place, around.size * unit, part->data, bytes, around.outer, bytes);
-    else fr_copy_rows(part->data, bytes, place, around.size * unit, around.outer, bytes);
+    if (puts)
+        fr_copy_rows(place, around.size * unit, part->data, bytes, around.outer, bytes);
+    else
+        fr_copy_rows(part->data, bytes, place, around.size * unit, around.outer, bytes);
 }
 
 void fr_put_part(const fr_tensor *whole, int axis, int64_t start, const fr_tensor *part) {
@@ -85,9 +87,11 @@ static fr_status split_shapes(fr_call *call) {
     fr_tensor lengths = given_lengths(call);
     int64_t total = input->dims[axis], given = fr_shape_count(&lengths.shape);
     int64_t parts = given ? given : ferrule_node_int(node, "num_outputs", node->output_count);
-    FR_CHECK_INPUT(parts == node->output_count, "there are %" PRId64 " parts for %d outputs", parts, node->output_count);
+    FR_CHECK_INPUT(parts == node->output_count, "there are %" PRId64 " parts for %d outputs", parts,
+                   node->output_count);
     if (given) FR_TRY(fr_check_part_lengths(&lengths, total));
-    FR_CHECK_INPUT(given || node->opset >= 18 || total % parts == 0, "a length of %" PRId64 " does not divide into %" PRId64 " equal parts", total, parts);
+    FR_CHECK_INPUT(given || node->opset >= 18 || total % parts == 0,
+                   "a length of %" PRId64 " does not divide into %" PRId64 " equal parts", total, parts);
 
     int64_t even = fr_ceil_div(total, parts);
     for (int i = 0; i < parts; i++) {
@@ -109,7 +113,21 @@ static fr_status split_evaluate(fr_call *call) {
 }
 
 const fr_op fr_join_ops[] = {
-    {.name = "Concat", .since = 1, .min_inputs = 1, .max_inputs = FR_ANY_COUNT, .types = concat_types, .shapes = concat_shapes, .evaluate = concat_evaluate},
-    {.name = "Split", .since = 1, .min_inputs = 1, .max_inputs = 2, .max_outputs = FR_ANY_COUNT, .shape_inputs = 1u << 1, .types = fr_types_data_and_indices, .shapes = split_shapes, .evaluate = split_evaluate},
+    {.name = "Concat",
+     .since = 1,
+     .min_inputs = 1,
+     .max_inputs = FR_ANY_COUNT,
+     .types = concat_types,
+     .shapes = concat_shapes,
+     .evaluate = concat_evaluate},
+    {.name = "Split",
+     .since = 1,
+     .min_inputs = 1,
+     .max_inputs = 2,
+     .max_outputs = FR_ANY_COUNT,
+     .shape_inputs = 1u << 1,
+     .types = fr_types_data_and_indices,
+     .shapes = split_shapes,
+     .evaluate = split_evaluate},
     {0},
 };

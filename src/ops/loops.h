@@ -65,9 +65,12 @@ void fr_store_ints(const fr_tensor *tensor, int64_t first, int64_t count, const 
 void fr_load_order_keys(const fr_tensor *tensor, int64_t first, int64_t step, int64_t count, uint64_t *keys);
 
 static inline void fr_copy_element(void *to, const void *from, size_t size) {
-    if (size == 4) memcpy(to, from, 4);
-    else if (size == 8) memcpy(to, from, 8);
-    else memcpy(to, from, size);
+    if (size == 4)
+        memcpy(to, from, 4);
+    else if (size == 8)
+        memcpy(to, from, 8);
+    else
+        memcpy(to, from, size);
 }
 
 // Copies `count` elements of `size` bytes. Steps are in elements, and a `from_step` of 0 repeats one.

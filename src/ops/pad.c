@@ -18,7 +18,8 @@ static fr_status padded_axes(const fr_call *call, int input, int count, fr_int_l
 
 static fr_status pad_amounts(const fr_call *call, fr_padding *padding) {
     int mode = 0;
-    FR_TRY(fr_choice_attribute(call->node, "mode", (const char *[]){"constant", "reflect", "edge", "wrap", NULL}, &mode));
+    FR_TRY(
+        fr_choice_attribute(call->node, "mode", (const char *[]){"constant", "reflect", "edge", "wrap", NULL}, &mode));
     padding->mode = (fr_pad_mode)mode;
     fr_int_list pads, axes;
     FR_TRY(fr_call_required_ints(call, call->node->opset < 2 ? "paddings" : "pads", 1, &pads));
@@ -53,7 +54,8 @@ static fr_status tiling_amounts(const fr_call *call, fr_padding *padding) {
     padding->mode = FR_PAD_WRAP;
     for (int axis = 0; axis < input->rank; axis++) {
         int64_t times = repeats.items[axis];
-        FR_CHECK_INPUT(times >= 0 && times <= FR_MAX_ELEMENTS / fr_max(input->dims[axis], 1), "axis %d cannot be repeated %" PRId64 " times", axis, times);
+        FR_CHECK_INPUT(times >= 0 && times <= FR_MAX_ELEMENTS / fr_max(input->dims[axis], 1),
+                       "axis %d cannot be repeated %" PRId64 " times", axis, times);
         padding->after[axis] = (times - 1) * input->dims[axis];
     }
     return NULL;
@@ -73,10 +75,13 @@ fr_status fr_padding_of(const fr_call *call, fr_padding *padding) {
     const fr_shape *input = &call->in[0]->shape;
     for (int axis = 0; axis < input->rank; axis++) {
         int64_t before = padding->before[axis], after = padding->after[axis], size = input->dims[axis];
-        bool fits = fr_max(before, after) <= FR_MAX_ELEMENTS && fr_min(before, after) >= -FR_MAX_ELEMENTS && before + size + after >= 0;
+        bool fits = fr_max(before, after) <= FR_MAX_ELEMENTS && fr_min(before, after) >= -FR_MAX_ELEMENTS &&
+                    before + size + after >= 0;
         // Only a constant can be drawn from nothing.
-        if (fits && padding->mode != FR_PAD_CONSTANT) fits = kept_length(padding, axis, size) > 0 || before + size + after == 0;
-        FR_CHECK_INPUT(fits, "axis %d of shape %s cannot be padded by %" PRId64 " and %" PRId64, axis, fr_shape_text(input).chars, before, after);
+        if (fits && padding->mode != FR_PAD_CONSTANT)
+            fits = kept_length(padding, axis, size) > 0 || before + size + after == 0;
+        FR_CHECK_INPUT(fits, "axis %d of shape %s cannot be padded by %" PRId64 " and %" PRId64, axis,
+                       fr_shape_text(input).chars, before, after);
     }
     return NULL;
 }
@@ -99,7 +104,8 @@ static fr_status shapes(fr_call *call) {
     fr_padding padding;
     FR_TRY(fr_padding_of(call, &padding));
     const fr_tensor *value = fr_call_input(call, 2);
-    FR_CHECK_INPUT(!value || fr_shape_count(&value->shape) <= 1, "the constant must be a scalar, not of shape %s", fr_shape_text(&value->shape).chars);
+    FR_CHECK_INPUT(!value || fr_shape_count(&value->shape) <= 1, "the constant must be a scalar, not of shape %s",
+                   fr_shape_text(&value->shape).chars);
     fr_shape *output = &call->out[0].shape;
     *output = call->in[0]->shape;
     for (int axis = 0; axis < output->rank; axis++) output->dims[axis] += padding.before[axis] + padding.after[axis];
@@ -152,21 +158,51 @@ static fr_status evaluate(fr_call *call) {
     const fr_tensor *input = call->in[0], *value = fr_call_input(call, 2);
     if (input->shape.rank == 0) return fr_evaluate_copy(call);
     double constant[2] = {0}; // room for an element of any type
-    padder work = {.input = &input->shape, .output = &call->out[0].shape, .element_size = ferrule_dtype_size(input->dtype), .constant = constant};
+    padder work = {.input = &input->shape,
+                   .output = &call->out[0].shape,
+                   .element_size = ferrule_dtype_size(input->dtype),
+                   .constant = constant};
     FR_TRY(fr_padding_of(call, &work.padding));
     if (value && fr_shape_count(&value->shape) > 0) {
         work.constant = value->data;
     } else if (fr_dtype_in(input->dtype, FR_NUMBERS)) {
-        fr_set_real(&(fr_tensor){.dtype = input->dtype, .data = constant}, 0, ferrule_node_float(call->node, "value", 0));
+        fr_set_real(&(fr_tensor){.dtype = input->dtype, .data = constant}, 0,
+                    ferrule_node_float(call->node, "value", 0));
     }
-    if (fr_shape_count(&input->shape) == 0) fr_fill(&call->out[0], work.constant);
-    else pad_block(&work, 0, call->out[0].data, input->data);
+    if (fr_shape_count(&input->shape) == 0)
+        fr_fill(&call->out[0], work.constant);
+    else
+        pad_block(&work, 0, call->out[0].data, input->data);
     return NULL;
 }
 
 const fr_op fr_pad_ops[] = {
-    {.name = "Pad", .since = 1, .min_inputs = 1, .max_inputs = 4, .shape_inputs = 1u << 1 | 1u << 3, .variant = PAD, .types = pad_types, .shapes = shapes, .evaluate = evaluate},
-    {.name = "CenterCropPad", .since = 18, .min_inputs = 2, .max_inputs = 2, .shape_inputs = 1u << 1, .variant = CENTER_CROP_PAD, .types = fr_types_data_and_indices, .shapes = shapes, .evaluate = evaluate},
-    {.name = "Tile", .since = 6, .min_inputs = 2, .max_inputs = 2, .shape_inputs = 1u << 1, .variant = TILE, .types = fr_types_data_and_indices, .shapes = shapes, .evaluate = evaluate},
+    {.name = "Pad",
+     .since = 1,
+     .min_inputs = 1,
+     .max_inputs = 4,
+     .shape_inputs = 1u << 1 | 1u << 3,
+     .variant = PAD,
+     .types = pad_types,
+     .shapes = shapes,
+     .evaluate = evaluate},
+    {.name = "CenterCropPad",
+     .since = 18,
+     .min_inputs = 2,
+     .max_inputs = 2,
+     .shape_inputs = 1u << 1,
+     .variant = CENTER_CROP_PAD,
+     .types = fr_types_data_and_indices,
+     .shapes = shapes,
+     .evaluate = evaluate},
+    {.name = "Tile",
+     .since = 6,
+     .min_inputs = 2,
+     .max_inputs = 2,
+     .shape_inputs = 1u << 1,
+     .variant = TILE,
+     .types = fr_types_data_and_indices,
+     .shapes = shapes,
+     .evaluate = evaluate},
     {0},
 };

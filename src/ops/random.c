@@ -106,7 +106,8 @@ static fr_status multinomial_types(fr_node *node, fr_arena *arena) {
 
 static fr_status multinomial_shapes(fr_call *call) {
     const fr_shape *input = &call->in[0]->shape;
-    FR_CHECK_INPUT(input->rank == 2 && input->dims[1] > 0, "the input must be [batch, classes], not %s", fr_shape_text(input).chars);
+    FR_CHECK_INPUT(input->rank == 2 && input->dims[1] > 0, "the input must be [batch, classes], not %s",
+                   fr_shape_text(input).chars);
     call->out[0].shape = (fr_shape){2, {input->dims[0], ferrule_node_int(call->node, "sample_size", 1)}};
     return NULL;
 }
@@ -136,8 +137,10 @@ static fr_status multinomial_evaluate(fr_call *call) {
             int64_t low = 0, high = classes - 1;
             while (low < high) {
                 int64_t middle = (low + high) / 2;
-                if (totals[middle] > drawn) high = middle;
-                else low = middle + 1;
+                if (totals[middle] > drawn)
+                    high = middle;
+                else
+                    low = middle + 1;
             }
             fr_set_int(output, row * samples + sample, low);
         }
@@ -164,14 +167,16 @@ static fr_edge *emit_cast(fr_builder *builder, fr_edge *edge, ferrule_dtype dtyp
 // Outside training mode the ratio counts as zero, which keeps everything.
 static void expand_training_dropout(fr_builder *builder, fr_node *node) {
     fr_edge *data = node->inputs[0];
-    fr_edge *given = node->inputs[1] ? emit_cast(builder, node->inputs[1], FERRULE_FLOAT64) : fr_emit_scalar(builder, FERRULE_FLOAT64, 0.5);
+    fr_edge *given = node->inputs[1] ? emit_cast(builder, node->inputs[1], FERRULE_FLOAT64)
+                                     : fr_emit_scalar(builder, FERRULE_FLOAT64, 0.5);
     fr_edge *ratio = FR_EMIT(builder, "Where", node->inputs[2], given, fr_emit_scalar(builder, FERRULE_FLOAT64, 0));
     const fr_attribute *seed = fr_node_attribute(node, "seed", FR_ATTRIBUTE_INT);
     if (seed) fr_with_float(builder, "seed", (float)(seed->ints[0] % (1 << 24)));
     fr_with_int(builder, "dtype", FERRULE_FLOAT64);
     fr_edge *drawn = FR_EMIT(builder, "RandomUniformLike", data);
     fr_edge *mask = FR_EMIT(builder, "GreaterOrEqual", drawn, ratio);
-    fr_edge *kept = FR_EMIT(builder, "Mul", emit_cast(builder, data, FERRULE_FLOAT64), emit_cast(builder, mask, FERRULE_FLOAT64));
+    fr_edge *kept =
+        FR_EMIT(builder, "Mul", emit_cast(builder, data, FERRULE_FLOAT64), emit_cast(builder, mask, FERRULE_FLOAT64));
     fr_edge *share = FR_EMIT(builder, "Sub", fr_emit_scalar(builder, FERRULE_FLOAT64, 1), ratio);
     fr_emit_result(builder, node, 0, emit_cast(builder, FR_EMIT(builder, "Div", kept, share), data->type.dtype));
     fr_emit_result(builder, node, 1, mask);
@@ -187,13 +192,17 @@ static fr_status dropout_expand(fr_builder *builder, fr_node *node) {
     fr_emit_result(builder, node, 0, FR_EMIT(builder, "Identity", node->inputs[0]));
     if (mask) {
         fr_edge *shape = FR_EMIT(builder, "Shape", node->inputs[0]);
-        fr_emit_result(builder, node, 1, FR_EMIT(builder, "Expand", fr_emit_scalar(builder, mask->type.dtype, 1), shape));
+        fr_emit_result(builder, node, 1,
+                       FR_EMIT(builder, "Expand", fr_emit_scalar(builder, mask->type.dtype, 1), shape));
     }
     return NULL;
 }
 
-#define DRAW(op_name, opset, inputs, kind) \
-    {.name = (op_name), .since = (opset), .min_inputs = (inputs), .max_inputs = (inputs), .flags = FR_OP_RANDOM, .variant = (kind), .types = draw_types, .shapes = draw_shapes, .evaluate = draw_evaluate}
+#define DRAW(op_name, opset, inputs, kind)                                                                          \
+    {                                                                                                               \
+        .name = (op_name), .since = (opset), .min_inputs = (inputs), .max_inputs = (inputs), .flags = FR_OP_RANDOM, \
+        .variant = (kind), .types = draw_types, .shapes = draw_shapes, .evaluate = draw_evaluate                    \
+    }
 
 const fr_op fr_random_ops[] = {
     DRAW("RandomUniform", 1, 0, UNIFORM),
@@ -201,7 +210,21 @@ const fr_op fr_random_ops[] = {
     DRAW("RandomNormal", 1, 0, NORMAL),
     DRAW("RandomNormalLike", 1, 1, NORMAL),
     DRAW("Bernoulli", 15, 1, BERNOULLI),
-    {.name = "Multinomial", .since = 7, .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_RANDOM, .types = multinomial_types, .shapes = multinomial_shapes, .evaluate = multinomial_evaluate},
-    {.name = "Dropout", .since = 1, .min_inputs = 1, .max_inputs = 3, .max_outputs = 2, .flags = FR_OP_RANDOM, .types = dropout_types, .expand = dropout_expand},
+    {.name = "Multinomial",
+     .since = 7,
+     .min_inputs = 1,
+     .max_inputs = 1,
+     .flags = FR_OP_RANDOM,
+     .types = multinomial_types,
+     .shapes = multinomial_shapes,
+     .evaluate = multinomial_evaluate},
+    {.name = "Dropout",
+     .since = 1,
+     .min_inputs = 1,
+     .max_inputs = 3,
+     .max_outputs = 2,
+     .flags = FR_OP_RANDOM,
+     .types = dropout_types,
+     .expand = dropout_expand},
     {0},
 };

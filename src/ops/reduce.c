@@ -30,8 +30,10 @@ fr_status fr_reduced_axes_of(const fr_call *call, uint32_t *axes) {
 static fr_shape reduced_shape(const fr_shape *input, uint32_t axes, bool keeps_axes) {
     fr_shape shape = {0};
     for (int axis = 0; axis < input->rank; axis++) {
-        if (!(axes >> axis & 1)) shape.dims[shape.rank++] = input->dims[axis];
-        else if (keeps_axes) shape.dims[shape.rank++] = 1;
+        if (!(axes >> axis & 1))
+            shape.dims[shape.rank++] = input->dims[axis];
+        else if (keeps_axes)
+            shape.dims[shape.rank++] = 1;
     }
     return shape;
 }
@@ -72,9 +74,12 @@ static void total_reals(reducing *work, reduction kind, const double *shifts, do
         fr_load_reals(work->input, walk.position, 1, walk.length, terms);
         for (int64_t i = 0, at = walk.offset[0]; i < walk.length; i++, at += walk.step[0]) {
             double term = terms[i];
-            if (kind == L1) term = fabs(term);
-            else if (kind == SUM_SQUARE || kind == L2) term *= term;
-            else if (shifts) term = exp(term - shifts[at]);
+            if (kind == L1)
+                term = fabs(term);
+            else if (kind == SUM_SQUARE || kind == L2)
+                term *= term;
+            else if (shifts)
+                term = exp(term - shifts[at]);
             totals[at] = fr_combine_reals(operation, totals[at], term);
         }
     }
@@ -91,10 +96,14 @@ static fr_status reduce_reals(fr_call *call, reducing *work, reduction kind) {
     }
     total_reals(work, kind, shifts, totals);
     for (size_t i = 0; i < count; i++) {
-        if (kind == MEAN) totals[i] /= (double)work->terms;
-        else if (kind == L2) totals[i] = sqrt(totals[i]);
-        else if (kind == LOG_SUM) totals[i] = log(totals[i]);
-        else if (shifts) totals[i] = log(totals[i]) + shifts[i];
+        if (kind == MEAN)
+            totals[i] /= (double)work->terms;
+        else if (kind == L2)
+            totals[i] = sqrt(totals[i]);
+        else if (kind == LOG_SUM)
+            totals[i] = log(totals[i]);
+        else if (shifts)
+            totals[i] = log(totals[i]) + shifts[i];
     }
     fr_store_reals(&call->out[0], 0, work->total_count, totals);
     return NULL;
@@ -125,7 +134,8 @@ static fr_status reduce_ints(fr_call *call, reducing *work, reduction kind) {
             totals[at] = fr_combine_ints(operation, totals[at], term, is_unsigned);
         }
     }
-    for (int64_t i = 0; i < count && kind == MEAN; i++) totals[i] = fr_int_quotient(totals[i], work->terms, is_unsigned);
+    for (int64_t i = 0; i < count && kind == MEAN; i++)
+        totals[i] = fr_int_quotient(totals[i], work->terms, is_unsigned);
     fr_store_ints(&call->out[0], 0, count, totals);
     return NULL;
 }
@@ -175,7 +185,8 @@ static fr_status arg_evaluate(fr_call *call) {
     FR_TRY(fr_node_axis(call->node, 0, input->shape.rank, &axis));
     fr_around around = fr_around_axis(&input->shape, axis);
     FR_CHECK_INPUT(around.size > 0, "axis %d of shape %s is empty", axis, fr_shape_text(&input->shape).chars);
-    bool largest = call->node->op->variant == MAXIMUM, takes_last = ferrule_node_int(call->node, "select_last_index", 0);
+    bool largest = call->node->op->variant == MAXIMUM,
+         takes_last = ferrule_node_int(call->node, "select_last_index", 0);
     int64_t *found = call->out[0].data;
     for (int64_t outer = 0; outer < around.outer; outer++) {
         for (int64_t inner = 0; inner < around.inner; inner++) {
@@ -223,12 +234,21 @@ static fr_status cumulative_evaluate(fr_call *call) {
     return NULL;
 }
 
-#define REDUCE(op_name, kind) \
-    {.name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = 2, .shape_inputs = 1u << 1, .variant = (kind), .types = reduce_types, .shapes = reduce_shapes, .evaluate = reduce_evaluate, .flops = reduce_flops}
-#define ARG(op_name, kind) \
-    {.name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = 1, .variant = (kind), .types = arg_types, .shapes = reduce_shapes, .evaluate = arg_evaluate, .flops = reduce_flops}
-#define CUMULATIVE(op_name, opset, kind) \
-    {.name = (op_name), .since = (opset), .min_inputs = 2, .max_inputs = 2, .variant = (kind), .types = reduce_types, .shapes = fr_shapes_like_input, .evaluate = cumulative_evaluate}
+#define REDUCE(op_name, kind)                                                                                        \
+    {                                                                                                                \
+        .name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = 2, .shape_inputs = 1u << 1, .variant = (kind), \
+        .types = reduce_types, .shapes = reduce_shapes, .evaluate = reduce_evaluate, .flops = reduce_flops           \
+    }
+#define ARG(op_name, kind)                                                                                      \
+    {                                                                                                           \
+        .name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = 1, .variant = (kind), .types = arg_types, \
+        .shapes = reduce_shapes, .evaluate = arg_evaluate, .flops = reduce_flops                                \
+    }
+#define CUMULATIVE(op_name, opset, kind)                                                          \
+    {                                                                                             \
+        .name = (op_name), .since = (opset), .min_inputs = 2, .max_inputs = 2, .variant = (kind), \
+        .types = reduce_types, .shapes = fr_shapes_like_input, .evaluate = cumulative_evaluate    \
+    }
 
 const fr_op fr_reduce_ops[] = {
     REDUCE("ReduceSum", SUM),

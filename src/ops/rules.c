@@ -5,11 +5,6 @@
 
 #include "graph/element.h"
 
-bool fr_type_is_known(const fr_type *type) {
-    while (type && type->kind != FERRULE_TENSOR) type = type->item;
-    return type && type->dtype != FERRULE_UNDEFINED;
-}
-
 ferrule_dtype fr_input_dtype(const fr_node *node, int input) {
     const fr_edge *edge = fr_node_input(node, input);
     return edge ? edge->type.dtype : FERRULE_UNDEFINED;

@@ -40,8 +40,6 @@ static inline bool fr_dtype_in(int64_t dtype, uint64_t set) {
     return dtype >= 0 && dtype < FR_DTYPE_COUNT && (set & FERRULE_BIT(dtype));
 }
 
-// Whether the type is known down to its elements.
-bool fr_type_is_known(const fr_type *type);
 // FERRULE_UNDEFINED if the input is left out.
 ferrule_dtype fr_input_dtype(const fr_node *node, int input);
 // Makes an output a tensor of `dtype`, unless it is left out.
@@ -99,7 +97,8 @@ fr_status fr_axes_resolve(fr_int_list *axes, int rank, uint32_t *mask);
 
 // Brings an index from data into [0, size), counting from the end if it is negative.
 static inline fr_status fr_index_resolve(int64_t *index, int64_t size) {
-    FR_CHECK_INPUT(*index >= -size && *index < size, "index %lld is out of range for size %lld", (long long)*index, (long long)size);
+    FR_CHECK_INPUT(*index >= -size && *index < size, "index %lld is out of range for size %lld", (long long)*index,
+                   (long long)size);
     if (*index < 0) *index += size;
     return NULL;
 }

@@ -37,8 +37,8 @@ fr_status fr_clip_bounds_of(const fr_call *call, double *low, double *high) {
 
 static fr_status clip_shapes(fr_call *call) {
     for (int i = 1; i < call->node->input_count; i++) {
-        FR_CHECK_INPUT(!call->in[i] || fr_shape_count(&call->in[i]->shape) == 1, "a bound must be a scalar, not of shape %s",
-                       fr_shape_text(&call->in[i]->shape).chars);
+        FR_CHECK_INPUT(!call->in[i] || fr_shape_count(&call->in[i]->shape) == 1,
+                       "a bound must be a scalar, not of shape %s", fr_shape_text(&call->in[i]->shape).chars);
     }
     return fr_shapes_like_input(call);
 }
@@ -53,7 +53,8 @@ static fr_status clip_integers(fr_call *call) {
         int64_t values[FR_RUN], length = fr_min(FR_RUN, count - first);
         fr_load_ints(x, first, 1, length, values);
         for (int64_t i = 0; i < length; i++) {
-            values[i] = fr_combine_ints(FR_MIN, fr_combine_ints(FR_MAX, values[i], low, is_unsigned), high, is_unsigned);
+            values[i] =
+                fr_combine_ints(FR_MIN, fr_combine_ints(FR_MAX, values[i], low, is_unsigned), high, is_unsigned);
         }
         fr_store_ints(&call->out[0], first, length, values);
     }
@@ -80,7 +81,21 @@ static fr_status clip_evaluate(fr_call *call) {
 }
 
 const fr_op fr_select_ops[] = {
-    {.name = "Where", .since = 9, .min_inputs = 3, .max_inputs = 3, .flags = FR_OP_ELEMENTWISE, .types = where_types, .shapes = fr_shapes_broadcast, .evaluate = where_evaluate},
-    {.name = "Clip", .since = 1, .min_inputs = 1, .max_inputs = 3, .flags = FR_OP_ELEMENTWISE, .types = fr_types_all_numbers, .shapes = clip_shapes, .evaluate = clip_evaluate},
+    {.name = "Where",
+     .since = 9,
+     .min_inputs = 3,
+     .max_inputs = 3,
+     .flags = FR_OP_ELEMENTWISE,
+     .types = where_types,
+     .shapes = fr_shapes_broadcast,
+     .evaluate = where_evaluate},
+    {.name = "Clip",
+     .since = 1,
+     .min_inputs = 1,
+     .max_inputs = 3,
+     .flags = FR_OP_ELEMENTWISE,
+     .types = fr_types_all_numbers,
+     .shapes = clip_shapes,
+     .evaluate = clip_evaluate},
     {0},
 };

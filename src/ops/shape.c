@@ -17,7 +17,8 @@ static int shape_bound(const fr_call *call, const char *attribute, int64_t other
 }
 
 static fr_status shape_shapes(fr_call *call) {
-    return fr_shape_append(&call->out[0].shape, fr_max(0, shape_bound(call, "end", FR_MAX_RANK) - shape_bound(call, "start", 0)));
+    return fr_shape_append(&call->out[0].shape,
+                           fr_max(0, shape_bound(call, "end", FR_MAX_RANK) - shape_bound(call, "start", 0)));
 }
 
 static fr_status shape_evaluate(fr_call *call) {
@@ -101,7 +102,8 @@ static fr_status squeeze_shapes(fr_call *call) {
     for (int i = 0; i < axes.count; i++) {
         int axis = 0;
         FR_TRY(fr_axis_resolve(axes.items[i], input->rank, &axis));
-        FR_CHECK_INPUT(input->dims[axis] == 1, "axis %d of shape %s cannot be squeezed", axis, fr_shape_text(input).chars);
+        FR_CHECK_INPUT(input->dims[axis] == 1, "axis %d of shape %s cannot be squeezed", axis,
+                       fr_shape_text(input).chars);
         dropped |= 1u << axis;
     }
     for (int axis = 0; axis < input->rank; axis++) {
@@ -125,14 +127,38 @@ static fr_status unsqueeze_shapes(fr_call *call) {
     return NULL;
 }
 
-#define RESHAPE(op_name, inputs, shape_rule) \
-    {.name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = (inputs), .flags = FR_OP_RESHAPE, \
-     .shape_inputs = (inputs) > 1 ? 1u << 1 : 0, .types = fr_types_data_and_indices, .shapes = (shape_rule), .evaluate = fr_evaluate_copy}
+#define RESHAPE(op_name, inputs, shape_rule)                                                                    \
+    {                                                                                                           \
+        .name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = (inputs), .flags = FR_OP_RESHAPE,         \
+        .shape_inputs = (inputs) > 1 ? 1u << 1 : 0, .types = fr_types_data_and_indices, .shapes = (shape_rule), \
+        .evaluate = fr_evaluate_copy                                                                            \
+    }
 
 const fr_op fr_shape_ops[] = {
-    {.name = "Shape", .since = 1, .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_SHAPE_ONLY, .types = int64_types, .shapes = shape_shapes, .evaluate = shape_evaluate},
-    {.name = "Size", .since = 1, .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_SHAPE_ONLY, .types = int64_types, .shapes = size_shapes, .evaluate = size_evaluate},
-    {.name = "Identity", .since = 1, .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_RESHAPE, .shapes = fr_shapes_like_input, .evaluate = fr_evaluate_copy, .evaluate_values = identity_values},
+    {.name = "Shape",
+     .since = 1,
+     .min_inputs = 1,
+     .max_inputs = 1,
+     .flags = FR_OP_SHAPE_ONLY,
+     .types = int64_types,
+     .shapes = shape_shapes,
+     .evaluate = shape_evaluate},
+    {.name = "Size",
+     .since = 1,
+     .min_inputs = 1,
+     .max_inputs = 1,
+     .flags = FR_OP_SHAPE_ONLY,
+     .types = int64_types,
+     .shapes = size_shapes,
+     .evaluate = size_evaluate},
+    {.name = "Identity",
+     .since = 1,
+     .min_inputs = 1,
+     .max_inputs = 1,
+     .flags = FR_OP_RESHAPE,
+     .shapes = fr_shapes_like_input,
+     .evaluate = fr_evaluate_copy,
+     .evaluate_values = identity_values},
     RESHAPE("Reshape", 2, reshape_shapes),
     RESHAPE("Flatten", 1, flatten_shapes),
     RESHAPE("Squeeze", 2, squeeze_shapes),

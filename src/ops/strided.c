@@ -37,7 +37,8 @@ fr_status fr_slice_of(const fr_call *call, fr_slice *slice) {
     for (; !axes.given && axes.count < starts.count; axes.count++) axes.items[axes.count] = axes.count;
     while (!steps.given && steps.count < starts.count) steps.items[steps.count++] = 1;
     FR_CHECK_INPUT(ends.count == starts.count && axes.count == starts.count && steps.count == starts.count,
-                   "there are %d starts, %d ends, %d axes and %d steps", starts.count, ends.count, axes.count, steps.count);
+                   "there are %d starts, %d ends, %d axes and %d steps", starts.count, ends.count, axes.count,
+                   steps.count);
 
     slice->shape = call->in[0]->shape;
     FR_TRY(fr_axes_resolve(&axes, slice->shape.rank, NULL));
@@ -74,7 +75,8 @@ static fr_status slice_evaluate(fr_call *call) {
 fr_status fr_permutation_of(const fr_node *node, int rank, int permutation[FR_MAX_RANK]) {
     fr_int_list order;
     FR_TRY(fr_call_ints(&(fr_call){.node = node}, "perm", -1, &order));
-    FR_CHECK_INPUT(order.count == 0 || order.count == rank, "'perm' has %d axes, but the input has %d", order.count, rank);
+    FR_CHECK_INPUT(order.count == 0 || order.count == rank, "'perm' has %d axes, but the input has %d", order.count,
+                   rank);
     FR_TRY(fr_axes_resolve(&order, rank, NULL));
     for (int axis = 0; axis < rank; axis++) permutation[axis] = order.count ? (int)order.items[axis] : rank - 1 - axis;
     return NULL;
@@ -123,7 +125,8 @@ fr_status fr_block_move_of(const fr_call *call, fr_block_move *move) {
     FR_CHECK_INPUT(to_depth ? height % block == 0 && width % block == 0 : channels % (block * block) == 0,
                    "shape %s does not divide into blocks of %" PRId64, fr_shape_text(input).chars, block);
     if (to_depth) {
-        *move = (fr_block_move){{6, {batch, channels, height / block, block, width / block, block}}, {0, 3, 5, 1, 2, 4},
+        *move = (fr_block_move){{6, {batch, channels, height / block, block, width / block, block}},
+                                {0, 3, 5, 1, 2, 4},
                                 {4, {batch, channels * block * block, height / block, width / block}}};
         return NULL;
     }
@@ -169,10 +172,41 @@ static fr_status expand_evaluate(fr_call *call) {
 }
 
 const fr_op fr_strided_ops[] = {
-    {.name = "Slice", .since = 1, .min_inputs = 1, .max_inputs = 5, .shape_inputs = 0x1e, .types = fr_types_data_and_indices, .shapes = slice_shapes, .evaluate = slice_evaluate},
-    {.name = "Transpose", .since = 1, .min_inputs = 1, .max_inputs = 1, .shapes = transpose_shapes, .evaluate = transpose_evaluate},
-    {.name = "DepthToSpace", .since = 1, .min_inputs = 1, .max_inputs = 1, .variant = TO_SPACE, .shapes = block_move_shapes, .evaluate = block_move_evaluate},
-    {.name = "SpaceToDepth", .since = 1, .min_inputs = 1, .max_inputs = 1, .variant = TO_DEPTH, .shapes = block_move_shapes, .evaluate = block_move_evaluate},
-    {.name = "Expand", .since = 8, .min_inputs = 2, .max_inputs = 2, .shape_inputs = 1u << 1, .types = fr_types_data_and_indices, .shapes = expand_shapes, .evaluate = expand_evaluate},
+    {.name = "Slice",
+     .since = 1,
+     .min_inputs = 1,
+     .max_inputs = 5,
+     .shape_inputs = 0x1e,
+     .types = fr_types_data_and_indices,
+     .shapes = slice_shapes,
+     .evaluate = slice_evaluate},
+    {.name = "Transpose",
+     .since = 1,
+     .min_inputs = 1,
+     .max_inputs = 1,
+     .shapes = transpose_shapes,
+     .evaluate = transpose_evaluate},
+    {.name = "DepthToSpace",
+     .since = 1,
+     .min_inputs = 1,
+     .max_inputs = 1,
+     .variant = TO_SPACE,
+     .shapes = block_move_shapes,
+     .evaluate = block_move_evaluate},
+    {.name = "SpaceToDepth",
+     .since = 1,
+     .min_inputs = 1,
+     .max_inputs = 1,
+     .variant = TO_DEPTH,
+     .shapes = block_move_shapes,
+     .evaluate = block_move_evaluate},
+    {.name = "Expand",
+     .since = 8,
+     .min_inputs = 2,
+     .max_inputs = 2,
+     .shape_inputs = 1u << 1,
+     .types = fr_types_data_and_indices,
+     .shapes = expand_shapes,
+     .evaluate = expand_evaluate},
     {0},
 };

@@ -6,11 +6,50 @@
 
 typedef enum unary {
     // Those up to LAST_EXACT have an integer form.
-    ABS, NEG, SIGN, RELU, NOT, BITWISE_NOT, LAST_EXACT = BITWISE_NOT,
-    CEIL, FLOOR, ROUND, RECIPROCAL, SQRT, EXP, LOG, ERF,
-    SIN, COS, TAN, ASIN, ACOS, ATAN, SINH, COSH, TANH, ASINH, ACOSH, ATANH,
-    SIGMOID, HARD_SIGMOID, HARD_SWISH, SWISH, LEAKY_RELU, THRESHOLDED_RELU, ELU, SELU, CELU, GELU, TANH_GELU,
-    MISH, SOFTPLUS, SOFTSIGN, SHRINK, IS_NAN, IS_INF,
+    ABS,
+    NEG,
+    SIGN,
+    RELU,
+    NOT,
+    BITWISE_NOT,
+    LAST_EXACT = BITWISE_NOT,
+    CEIL,
+    FLOOR,
+    ROUND,
+    RECIPROCAL,
+    SQRT,
+    EXP,
+    LOG,
+    ERF,
+    SIN,
+    COS,
+    TAN,
+    ASIN,
+    ACOS,
+    ATAN,
+    SINH,
+    COSH,
+    TANH,
+    ASINH,
+    ACOSH,
+    ATANH,
+    SIGMOID,
+    HARD_SIGMOID,
+    HARD_SWISH,
+    SWISH,
+    LEAKY_RELU,
+    THRESHOLDED_RELU,
+    ELU,
+    SELU,
+    CELU,
+    GELU,
+    TANH_GELU,
+    MISH,
+    SOFTPLUS,
+    SOFTSIGN,
+    SHRINK,
+    IS_NAN,
+    IS_INF,
 } unary;
 
 // An operator with its attributes, of which none has more than two.
@@ -172,9 +211,11 @@ static fr_status types(fr_node *node, fr_arena *arena) {
     }
 }
 
-#define UNARY(op_name, opset, kind) \
-    {.name = (op_name), .since = (opset), .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_ELEMENTWISE, \
-     .variant = (kind), .types = types, .shapes = fr_shapes_like_input, .evaluate = evaluate}
+#define UNARY(op_name, opset, kind)                                                                        \
+    {                                                                                                      \
+        .name = (op_name), .since = (opset), .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_ELEMENTWISE, \
+        .variant = (kind), .types = types, .shapes = fr_shapes_like_input, .evaluate = evaluate            \
+    }
 
 const fr_op fr_unary_ops[] = {
     UNARY("Abs", 1, ABS),

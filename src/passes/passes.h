@@ -12,7 +12,7 @@ typedef bool (*fr_keep_fn)(const fr_node *node, void *context);
 // estimates shapes and costs. Unknown operators stay, with their declared types. `keep` may be NULL.
 fr_status fr_normalise(fr_graph *graph, fr_keep_fn keep, void *context);
 
-// Expands every node that has an expansion, until none is left but those kept.
+// Expands every node that has an expansion, until none is left but those kept, and simplifies the result.
 fr_status fr_expand(fr_graph *graph, fr_keep_fn keep, void *context);
 
 // Replaces nodes whose inputs are all constant. Small results are computed now; large ones become weights that
@@ -20,12 +20,13 @@ fr_status fr_expand(fr_graph *graph, fr_keep_fn keep, void *context);
 // DequantizeLinear, so that backends see the small form.
 fr_status fr_fold_constants(fr_graph *graph);
 
-// If `edge` is a weight folded from one node, that node, whose inputs are constants; else NULL. It lets a
+// If `edge` is a large weight folded from one node, that node, whose inputs are constants; else NULL. It lets a
 // backend pack Transpose(W) straight from W.
 const fr_node *fr_folded_from(const fr_edge *edge);
 
 // Sets edges' shapes and nodes' flops, as hints, by trying the shape rules at nominal sizes. `input_shapes`
-// (which may be NULL) gives sizes to estimate the costs at instead.
+// (which may be NULL) gives sizes to estimate the costs at instead. The nominal size of a dynamic axis is 1 for
+// axis 0; else 16000 for a float input of rank 2 (audio), 224 for one of rank 4 (images), and 128 for the rest.
 fr_status fr_estimate_shapes(fr_graph *graph, const fr_shape *input_shapes);
 
 // Marks, by edge id, the values that follow from constants and the shapes of other values alone.

@@ -1,0 +1,205 @@
+// Hints of shapes and costs, from two trials side by side: one at the nominal sizes, and one at larger sizes. What
+// differs between them is dynamic. Where a rule fails or is missing, both go on from a guess.
+#include "base/numbers.h"
+#include "passes/trial.h"
+
+enum { NOMINAL, LARGER, TRIALS };
+
+// The nominal sizes of dynamic axes.
+#define NOMINAL_BATCH 1
+#define NOMINAL_LENGTH 128
+#define NOMINAL_IMAGE_SIDE 224
+#define NOMINAL_AUDIO_SAMPLES 16000
+
+static const fr_shape unknown_shape = {FR_UNKNOWN};
+
+static int64_t nominal_size(const fr_edge *edge, int axis, bool is_input) {
+    if (axis == 0) return NOMINAL_BATCH;
+    if (!is_input || !fr_dtype_is_float(edge->type.dtype)) return NOMINAL_LENGTH;
+    if (edge->shape.rank == 2) return NOMINAL_AUDIO_SAMPLES;
+    return edge->shape.rank == 4 ? NOMINAL_IMAGE_SIDE : NOMINAL_LENGTH;
+}
+
+// Has both trials go on as if the edge's hint were right. `given` may be NULL, or the shape to take as nominal.
+static fr_status assume(fr_trial *trials, const fr_edge *edge, const fr_shape *given, bool is_input) {
+    const fr_shape *hint = &edge->shape;
+    if (given && !fr_shape_is_known(given)) given = NULL;
+    if (edge->type.kind != FERRULE_TENSOR || (!given && hint->rank == FR_UNKNOWN)) return NULL;
+    fr_tensor nominal = {edge->type.dtype, given ? *given : *hint}, larger = nominal;
+    for (int axis = 0; axis < nominal.shape.rank; axis++) {
+        int64_t *size = &nominal.shape.dims[axis];
+        if (*size == FR_UNKNOWN) *size = nominal_size(edge, axis, is_input);
+        bool is_fixed = hint->rank == nominal.shape.rank && hint->dims[axis] != FR_UNKNOWN;
+        larger.shape.dims[axis] = is_fixed ? *size : fr_max(2 * fr_min(*size, FR_MAX_ELEMENTS), 1);
+    }
+    fr_status too_large = fr_shape_check(&larger.shape);
+    if (too_large) return fr_unless_fatal(too_large);
+    for (int which = 0; which < TRIALS; which++) {
+        const fr_tensor **tensor = &trials[which].tensors[edge->id];
+        if (!*tensor)
+            FR_NEED(*tensor = fr_arena_copy(&trials[which].arena, which ? &larger : &nominal, 1, sizeof nominal));
+    }
+    return NULL;
+}
+
+static fr_shape any_sizes(int64_t rank) {
+    if (rank < 0 || rank > FR_MAX_RANK) return unknown_shape;
+    fr_shape shape = {(int)rank};
+    for (int axis = 0; axis < rank; axis++) shape.dims[axis] = FR_UNKNOWN;
+    return shape;
+}
+
+static fr_shape in_common(const fr_shape *a, const fr_shape *b) {
+    if (a->rank != b->rank) return unknown_shape;
+    fr_shape shape = *a;
+    for (int axis = 0; axis < shape.rank; axis++) {
+        if (a->dims[axis] != b->dims[axis]) shape.dims[axis] = FR_UNKNOWN;
+    }
+    return shape;
+}
+
+// ---- Guesses ----
+
+static fr_shape hint_of(const fr_edge *edge) {
+    return edge ? edge->shape : unknown_shape;
+}
+
+static fr_shape sized_by(const fr_edge *sizes) {
+    return sizes && sizes->shape.rank == 1 ? any_sizes(sizes->shape.dims[0]) : unknown_shape;
+}
+
+// Nominal sizes need not fit each other (a mask that is as long as two other inputs together), but real ones will.
+static fr_shape guess_broadcast(const fr_node *node) {
+    fr_shape shape = {0};
+    for (int i = 0; i < node->input_count; i++) {
+        if (!node->inputs[i]) continue;
+        fr_shape other = node->inputs[i]->shape;
+        if (other.rank == FR_UNKNOWN) return unknown_shape;
+        if (other.rank > shape.rank) {
+            other = shape;
+            shape = node->inputs[i]->shape;
+        }
+        for (int axis = 0; axis < other.rank; axis++) {
+            int64_t *size = &shape.dims[shape.rank - other.rank + axis];
+            if (*size == 1 || (*size == FR_UNKNOWN && other.dims[axis] > 1)) *size = other.dims[axis];
+        }
+    }
+    return shape;
+}
+
+static fr_shape guess_output(const fr_node *node) {
+    static const char *const keep_rank[] = {"Concat", "Pad", "Resize", "Slice", "Split", "Tile", "TopK", "Upsample"};
+    if (!node->op) return unknown_shape;
+    const fr_edge *first = fr_node_input(node, 0);
+    if (node->op->flags & FR_OP_ELEMENTWISE) return guess_broadcast(node);
+    if (fr_node_is(node, "Reshape")) return sized_by(fr_node_input(node, 1));
+    if (fr_node_is(node, "ConstantOfShape")) return sized_by(first);
+    if (fr_node_is(node, "Range")) return any_sizes(1);
+    if (fr_node_is(node, "NonZero")) return (fr_shape){2, {hint_of(first).rank, FR_UNKNOWN}};
+    if (fr_node_is(node, "NonMaxSuppression")) return (fr_shape){2, {FR_UNKNOWN, 3}};
+    if (fr_node_is(node, "Expand")) {
+        int own = hint_of(first).rank, target = sized_by(fr_node_input(node, 1)).rank;
+        return own == FR_UNKNOWN || target == FR_UNKNOWN ? unknown_shape : any_sizes(fr_max(own, target));
+    }
+    for (size_t i = 0; i < FR_COUNT_OF(keep_rank); i++) {
+        if (fr_node_is(node, keep_rank[i])) return any_sizes(hint_of(first).rank);
+    }
+    return unknown_shape;
+}
+
+// A product and a sum for each element of each input, which at least tells heavy nodes from light ones.
+static double guess_flops(const fr_trial *trial, const fr_node *node) {
+    if (node->op && node->op->flags & (FR_OP_RESHAPE | FR_OP_SHAPE_ONLY | FR_OP_CONTROL)) return 0;
+    double flops = 0;
+    for (int i = 0; i < node->input_count; i++) {
+        const fr_tensor *tensor = node->inputs[i] ? trial->tensors[node->inputs[i]->id] : NULL;
+        if (tensor) flops += 2 * (double)fr_shape_count(&tensor->shape);
+    }
+    return flops;
+}
+
+// ---- Bodies ----
+
+static fr_status estimate_body(const fr_trial *trial, const fr_node *node, fr_graph *body) {
+    fr_shape *shapes = fr_alloc(body->inputs.count, sizeof *shapes);
+    FR_NEED(shapes);
+    size_t first_capture = body->inputs.count - (size_t)node->capture_count;
+    bool is_loop = node->op && fr_node_is(node, "Loop");
+    for (size_t i = 0; i < body->inputs.count; i++) {
+        fr_edge *inner = body->inputs.items[i];
+        const fr_edge *outer = NULL;
+        if (i >= first_capture) {
+            outer = fr_outer_captures(node)[i - first_capture];
+            inner->shape = outer->shape;
+        } else if (is_loop) { // carried values start as the node's inputs, but may change size
+            outer = i >= 2 ? node->inputs[i] : NULL;
+            if (inner->shape.rank == FR_UNKNOWN) inner->shape = any_sizes(outer ? outer->shape.rank : 0);
+        }
+        shapes[i] = outer && trial->tensors[outer->id] ? trial->tensors[outer->id]->shape : unknown_shape;
+    }
+    fr_status status = fr_estimate_shapes(body, shapes);
+    fr_free(shapes);
+    return status;
+}
+
+static fr_shape guess_from_bodies(const fr_node *node, int output) {
+    if (fr_node_is(node, "If")) {
+        return in_common(&fr_body_named(node, "then_branch")->outputs.items[output]->shape,
+                         &fr_body_named(node, "else_branch")->outputs.items[output]->shape);
+    }
+    if (!fr_node_is(node, "Loop")) return unknown_shape;
+    const fr_shape *step = &fr_body_named(node, "body")->outputs.items[1 + output]->shape;
+    if (2 + output < node->input_count - node->capture_count) return in_common(step, &node->inputs[2 + output]->shape);
+    fr_shape stacked = step->rank == FR_UNKNOWN ? unknown_shape : any_sizes(step->rank + 1);
+    for (int axis = 1; axis < stacked.rank; axis++) stacked.dims[axis] = step->dims[axis - 1];
+    return stacked;
+}
+
+// ---- The walk ----
+
+static fr_status settle_output(fr_trial *trials, const fr_node *node, int output) {
+    fr_edge *edge = node->outputs[output];
+    const fr_tensor *nominal = trials[NOMINAL].tensors[edge->id], *larger = trials[LARGER].tensors[edge->id];
+    if (nominal && larger) {
+        edge->shape = in_common(&nominal->shape, &larger->shape);
+        return NULL;
+    }
+    if (edge->shape.rank == FR_UNKNOWN && edge->type.kind == FERRULE_TENSOR) {
+        edge->shape =
+            node->op && node->op->flags & FR_OP_CONTROL ? guess_from_bodies(node, output) : guess_output(node);
+    }
+    if (nominal && edge->shape.rank != nominal->shape.rank) edge->shape = any_sizes(nominal->shape.rank);
+    return assume(trials, edge, nominal ? &nominal->shape : NULL, false);
+}
+
+static fr_status estimate_node(fr_trial *trials, fr_node *node) {
+    double flops[TRIALS] = {guess_flops(&trials[NOMINAL], node)};
+    for (int which = 0; which < TRIALS; which++) {
+        if (fr_trial_can_step(&trials[which], node))
+            FR_TRY(fr_unless_fatal(fr_trial_step(&trials[which], node, &flops[which])));
+    }
+    node->flops = flops[NOMINAL];
+    for (int i = 0; i < node->attribute_count; i++) {
+        if (fr_body_at(node, i)) FR_TRY(estimate_body(&trials[NOMINAL], node, fr_body_at(node, i)));
+    }
+    for (int i = 0; i < node->output_count; i++) {
+        if (node->outputs[i]) FR_TRY(settle_output(trials, node, i));
+    }
+    return NULL;
+}
+
+static fr_status estimate(fr_trial *trials, fr_graph *graph, const fr_shape *input_shapes) {
+    for (int which = 0; which < TRIALS; which++) FR_TRY(fr_trial_start(&trials[which], graph, FR_TRIAL_ESTIMATE));
+    for (size_t i = 0; i < graph->inputs.count; i++) {
+        FR_TRY(assume(trials, graph->inputs.items[i], input_shapes ? &input_shapes[i] : NULL, true));
+    }
+    for (size_t i = 0; i < graph->nodes.count; i++) FR_TRY(estimate_node(trials, graph->nodes.items[i]));
+    return NULL;
+}
+
+fr_status fr_estimate_shapes(fr_graph *graph, const fr_shape *input_shapes) {
+    fr_trial trials[TRIALS] = {0};
+    fr_status status = estimate(trials, graph, input_shapes);
+    for (int which = 0; which < TRIALS; which++) fr_trial_free(&trials[which]);
+    return status;
+}

@@ -1,0 +1,53 @@
+// The steps of normalisation. Each takes a tidy graph and leaves it tidy.
+#ifndef FR_PASSES_STEPS_H
+#define FR_PASSES_STEPS_H
+
+#include "passes/passes.h"
+
+// These two also work on bodies.
+// Finds each node's descriptor, and infers types.
+fr_status fr_infer_types(fr_graph *graph);
+// Sets `changed` if it expands anything.
+fr_status fr_expand_composites(fr_graph *graph, fr_keep_fn keep, void *context, bool *changed);
+
+fr_status fr_remove_identities(fr_graph *graph);
+// Puts the chosen branch in the place of each If whose condition is constant, and then sets `changed`.
+fr_status fr_inline_branches(fr_graph *graph, bool *changed);
+// Gives bodies their own edges for the constants that they capture, and drops the captures that none reads.
+fr_status fr_prune_captures(fr_graph *graph);
+fr_status fr_merge_equal_nodes(fr_graph *graph);
+
+// The attribute's graph, or NULL if it is of another kind.
+static inline fr_graph *fr_body_at(const fr_node *node, int attribute) {
+    return node->attributes[attribute].kind == FR_ATTRIBUTE_GRAPH ? node->attributes[attribute].graph : NULL;
+}
+
+// NULL if absent.
+static inline fr_graph *fr_body_named(const fr_node *node, const char *name) {
+    const fr_attribute *attribute = fr_node_attribute(node, name, FR_ATTRIBUTE_GRAPH);
+    return attribute ? attribute->graph : NULL;
+}
+
+// The node's captures, and the inputs of one of its bodies that match them.
+static inline fr_edge **fr_outer_captures(const fr_node *node) {
+    return node->inputs + (node->input_count - node->capture_count);
+}
+
+static inline fr_edge **fr_inner_captures(const fr_node *node, const fr_graph *body) {
+    return node->capture_count ? body->inputs.items + (body->inputs.count - (size_t)node->capture_count) : NULL;
+}
+
+// Whether the elements of this input decide the shapes of the node's outputs.
+static inline bool fr_decides_shape(const fr_node *node, int input) {
+    return node->op && input < 32 && node->op->shape_inputs >> input & 1;
+}
+
+// Lets a rewrite give up on a node whose fault, if it ever runs, will be reported then.
+static inline fr_status fr_unless_fatal(fr_status status) {
+    ferrule_code code = ferrule_status_code(status);
+    if (code == FERRULE_OUT_OF_MEMORY || code == FERRULE_IO_ERROR) return status;
+    ferrule_status_free(status);
+    return NULL;
+}
+
+#endif

@@ -92,7 +92,8 @@ enum ferrule_backend_flags {
     FERRULE_BACKEND_ANY_SHAPE = 1 << 0,
     // Sequences, maps, optionals and strings may be inputs, outputs and inner values of its segments.
     FERRULE_BACKEND_ALL_VALUES = 1 << 1,
-    // It has a quick form of compilation (see ferrule_job_is_quick), and so can be a stand-in.
+    // It has a quick form of compilation (see ferrule_job_is_quick), and so can be a stand-in. It must then be
+    // able to run any of Ferrule's operators on tensors of numbers, with or without a converter.
     FERRULE_BACKEND_QUICK_PLANS = 1 << 2,
 };
 

@@ -17,6 +17,7 @@ struct ferrule_device {
     const char *name;    // "cpu", "openvino:CPU"
     const char *suffix;  // NULL, or "CPU"
     const char *version; // of the backend's library; "" if it has none
+    int model_opset;     // of ONNX's own domain; 0 if there is no model
     const fr_settings *settings;
     const fr_converter_set *converters;
     fr_pool *pool;

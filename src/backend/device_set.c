@@ -55,6 +55,7 @@ static fr_status open_listed(fr_device_set *set, const fr_registered *registered
                                .name = listed->name,
                                .suffix = listed->suffix,
                                .version = list->version,
+                               .model_opset = set->model_opset,
                                .settings = set->settings,
                                .pool = set->pool,
                                .prepared = set->prepared};

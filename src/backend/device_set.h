@@ -19,6 +19,7 @@ typedef struct fr_device_set {
     const fr_settings *settings;
     fr_pool *pool;
     fr_prepared *prepared;
+    int model_opset;
 
     FR_LIST(ferrule_device *) opened;
     fr_device_list order; // `reference` is always among them

@@ -73,6 +73,7 @@ fr_status fr_engine_compile(ferrule_job *job, const fr_tensor *inputs, fr_engine
         job->graph = specialised;
     }
     void *handle = NULL;
+    job->inputs = inputs;
     job->engine_bytes = 0;
     fr_status status = device->backend.compile(device, job, &handle);
     job->graph = general;

@@ -11,6 +11,7 @@ typedef struct fr_range {
 struct ferrule_job {
     const ferrule_device *device;
     const fr_graph *graph;
+    const fr_tensor *inputs; // of the signature that asked for it, or NULL; set by fr_engine_compile
     bool quick;
     const fr_range *ranges; // one for each input, or NULL
     const void *blob;
@@ -38,6 +39,7 @@ fr_status fr_trace_add(fr_trace *trace, const char *name, const char *kind, int6
 typedef struct fr_scratch {
     void *data;
     size_t bytes;
+    size_t asked; // by the last run
 } fr_scratch;
 
 void fr_scratch_free(fr_scratch *scratch);

@@ -55,6 +55,7 @@ ferrule_status *ferrule_run_scratch(ferrule_run *run, size_t bytes, void **data)
         FR_NEED(scratch->data = bytes >= PAGED_SCRATCH_BYTES ? fr_pages_alloc(bytes) : fr_alloc_aligned(bytes));
         scratch->bytes = bytes;
     }
+    scratch->asked = bytes;
     *data = scratch->data;
     return NULL;
 }

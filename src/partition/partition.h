@@ -28,17 +28,16 @@ typedef struct fr_refusal {
 struct fr_partition {
     fr_arena arena;
     const fr_graph *graph;
-    FR_LIST(fr_part) parts; // in an order in which they can run
+    const ferrule_device *preferred; // the first in the order of preference
+    FR_LIST(fr_part) parts;          // in an order in which they can run
     FR_LIST(fr_refusal) refusals;
 };
 
-// Partitions a normalised graph and its bodies. Segments' names start with `prefix`. The graph and the devices
-// must outlive the result. One thread at a time may use `devices`, which opens the fallback if it is needed.
-fr_status fr_partition_create(const fr_graph *graph, fr_device_set *devices, const char *prefix,
+// Normalises a loaded graph, keeping whole what a preferred backend takes so, and partitions it and its bodies.
+// `first`, unless NULL, is preferred to the set's own order. Segments' names start with `prefix`. The graph and
+// the devices must outlive the result. One thread at a time may use `devices`, which may open the fallback.
+fr_status fr_partition_create(fr_graph *graph, fr_device_set *devices, const ferrule_device *first, const char *prefix,
                               fr_partition **partition);
 void fr_partition_free(fr_partition *partition);
-
-// An fr_keep_fn whose context is the fr_device_set: keeps a composite operator that a preferred backend takes.
-bool fr_partition_keeps(const fr_node *node, void *devices);
 
 #endif

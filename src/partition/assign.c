@@ -1,0 +1,322 @@
+// Which device gets each node, and why the ones before it did not.
+#include <fnmatch.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "backend/converter.h"
+#include "base/numbers.h"
+#include "partition/layout.h"
+#include "partition/subgraph.h"
+#include "partition/support.h"
+#include "passes/passes.h"
+
+// Shape arithmetic of more nodes than this is computed once and passed on, which keeps the repetition linear.
+#define MOST_REPEATED_NODES 256
+#define DEFAULT_MIN_SEGMENT_SIZE 3
+// A node is heavy, and pays for a segment alone, with this much arithmetic in all and for each element it writes.
+#define HEAVY_FLOPS 1e6
+#define HEAVY_FLOPS_PER_ELEMENT 16
+
+fr_status fr_partitioner_add_device(fr_partitioner *partitioner, const ferrule_device *device, int *index) {
+    for (*index = 0; *index < partitioner->device_count; ++*index) {
+        if (partitioner->devices[*index] == device) return NULL;
+    }
+    if (*index == FR_MAX_DEVICES) {
+        return fr_error(FERRULE_LIMIT_EXCEEDED, "a session can use at most %d devices", FR_MAX_DEVICES);
+    }
+    partitioner->devices[partitioner->device_count++] = device;
+    return NULL;
+}
+
+// ---- The options that name nodes ----
+
+// The first placement whose glob matches the name, or its start up to a '/'. Expansions are named so.
+static const fr_placement *find_placement(const fr_device_set *set, const char *name) {
+    for (size_t i = 0; i < set->placements.count; i++) {
+        const char *glob = set->placements.items[i].glob;
+        if (!strcmp(glob, name) || !fnmatch(glob, name, FNM_LEADING_DIR)) return &set->placements.items[i];
+    }
+    return NULL;
+}
+
+static bool is_excluded(const fr_partitioner *partitioner, const fr_node *node) {
+    if (fr_device_is_reference(partitioner->devices[0])) return false;
+    const fr_name_list *names = &partitioner->settings->exclude_ops;
+    for (size_t i = 0; i < names->count; i++) {
+        if (fr_node_has_op_name(node, names->items[i])) return true;
+    }
+    if (!partitioner->excluded_composites.count) return false;
+    for (const char *slash = strchr(node->name, '/'); slash; slash = strchr(slash + 1, '/')) {
+        fr_key parent = fr_key_bytes((fr_key){0}, node->name, (size_t)(slash - node->name));
+        if (fr_map_get(&partitioner->excluded_composites, parent)) return true;
+    }
+    return false;
+}
+
+bool fr_partitioner_keeps(const fr_node *node, void *context) {
+    fr_partitioner *partitioner = context;
+    const fr_placement *placement = find_placement(partitioner->set, node->name);
+    if (placement) return fr_device_takes_whole(placement->device, node);
+    bool excluded = is_excluded(partitioner, node);
+    fr_key name = fr_key_bytes((fr_key){0}, node->name, strlen(node->name));
+    if (excluded && !fr_map_put(&partitioner->excluded_composites, name, partitioner)) {
+        partitioner->keep_failure = fr_out_of_memory();
+    }
+    // A later device may not have it whole, since the first might take what it expands to.
+    int device = excluded ? 1 : 0;
+    return device < partitioner->preferred_count && fr_device_takes_whole(partitioner->devices[device], node);
+}
+
+static bool outputs_are_derived(const fr_layout *layout, const fr_node *node) {
+    for (int i = 0; i < node->output_count; i++) {
+        if (node->outputs[i] && !layout->derived[node->outputs[i]->id]) return false;
+    }
+    return true;
+}
+
+static fr_status limit_repetition(fr_layout *layout) {
+    const fr_node_list *nodes = &layout->graph->nodes;
+    int *sizes = fr_arena_alloc(&layout->arena, nodes->count, sizeof *sizes);
+    FR_NEED(sizes);
+    for (size_t index = 0; index < nodes->count; index++) {
+        const fr_node *node = nodes->items[index];
+        if (!layout->nodes[index].may_float) continue;
+        int64_t size = 1;
+        for (int i = 0; i < node->input_count; i++) {
+            if (node->inputs[i] && node->inputs[i]->producer) size += sizes[node->inputs[i]->producer->id];
+        }
+        layout->nodes[index].may_float = size <= MOST_REPEATED_NODES;
+        if (layout->nodes[index].may_float) sizes[index] = (int)size;
+    }
+    return NULL;
+}
+
+// Shape arithmetic goes wherever it is needed, even if a glob matches it, unless that glob matches nothing else.
+static fr_status pin_nodes(fr_layout *layout) {
+    fr_partitioner *shared = layout->shared;
+    const fr_node_list *nodes = &layout->graph->nodes;
+    bool *has_real_work = fr_arena_alloc(&layout->arena, shared->set->placements.count, sizeof *has_real_work);
+    FR_NEED(has_real_work);
+    for (int derived = 0; derived <= 1; derived++) {
+        for (size_t index = 0; index < nodes->count; index++) {
+            fr_node_layout *state = &layout->nodes[index];
+            const fr_placement *placement =
+                state->is_derived == derived ? find_placement(shared->set, nodes->items[index]->name) : NULL;
+            if (!placement) continue;
+            size_t glob = (size_t)(placement - shared->set->placements.items);
+            shared->glob_matched[glob] = true;
+            has_real_work[glob] |= !derived;
+            if (derived && has_real_work[glob]) continue;
+            int device;
+            FR_TRY(fr_partitioner_add_device(shared, placement->device, &device));
+            state->pin = (uint8_t)device;
+            state->may_float = false;
+        }
+    }
+    return NULL;
+}
+
+fr_status fr_layout_survey(fr_layout *layout, int inherited_pin) {
+    const fr_graph *graph = layout->graph;
+    FR_NEED(layout->derived = fr_arena_alloc(&layout->arena, graph->edges.count, sizeof *layout->derived));
+    FR_NEED(layout->nodes = fr_arena_alloc(&layout->arena, graph->nodes.count, sizeof *layout->nodes));
+    fr_mark_shape_derived(graph, layout->derived);
+    for (size_t index = 0; index < graph->nodes.count; index++) {
+        const fr_node *node = graph->nodes.items[index];
+        fr_node_layout *state = &layout->nodes[index];
+        state->is_derived = fr_node_is_static(node) && outputs_are_derived(layout, node);
+        state->is_excluded = is_excluded(layout->shared, node);
+        state->may_float = state->is_derived && !state->is_excluded;
+        state->pin = (uint8_t)(state->is_derived ? FR_HOME_NONE : inherited_pin);
+    }
+    if (layout->shared->set->placements.count) FR_TRY(pin_nodes(layout));
+    return limit_repetition(layout);
+}
+
+// ---- Homes ----
+
+bool fr_layout_supports(fr_layout *layout, const fr_node *node, int device) {
+    fr_node_layout *state = fr_layout_of(layout, node);
+    uint32_t bit = UINT32_C(1) << device;
+    if (!(state->asked & bit) && fr_device_supports(layout->shared->devices[device], node, state->is_derived, NULL)) {
+        state->supported |= bit;
+    }
+    state->asked |= bit;
+    return state->supported & bit;
+}
+
+static int first_taker(fr_layout *layout, const fr_node *node, int from) {
+    for (int device = from; device < layout->shared->preferred_count; device++) {
+        if (device == 0 && fr_layout_of(layout, node)->is_excluded) continue;
+        if (fr_layout_supports(layout, node, device)) return device;
+    }
+    return FR_HOME_NONE;
+}
+
+// A backend gets control flow only as the first choice, and if no option could concern a node of the bodies.
+static int control_home(fr_layout *layout, const fr_node *node) {
+    const fr_partitioner *shared = layout->shared;
+    if (shared->set->placements.count || shared->settings->exclude_ops.count) return FR_HOME_RUNTIME;
+    return fr_layout_supports(layout, node, 0) ? 0 : FR_HOME_RUNTIME;
+}
+
+static fr_status find_home(fr_layout *layout, fr_node *node, int *home) {
+    fr_partitioner *shared = layout->shared;
+    const fr_node_layout *state = fr_layout_of(layout, node);
+    if (fr_node_is_control(node)) {
+        *home = control_home(layout, node);
+        return NULL;
+    }
+    if (state->pin != FR_HOME_NONE) {
+        *home = state->pin;
+        char reason[FR_REASON_SIZE];
+        if (fr_device_supports(shared->devices[*home], node, state->is_derived, reason)) return NULL;
+        return fr_node_context(fr_error(FERRULE_UNSUPPORTED, "`placement` puts it on %s, which refuses it: %s",
+                                        shared->devices[*home]->name, reason),
+                               node);
+    }
+    *home = first_taker(layout, node, state->first_allowed);
+    if (*home != FR_HOME_NONE) return NULL;
+    const ferrule_device *fallback = fr_device_set_fallback(shared->set);
+    if (fallback) FR_TRY(fr_partitioner_add_device(shared, fallback, home));
+    if (fallback && fr_layout_supports(layout, node, *home)) return NULL;
+    *home = FR_HOME_NONE;
+    FR_NEED(FR_PUSH(&shared->arena, shared->unsupported, node));
+    return NULL;
+}
+
+// A node floats if every reader is in a segment whose device can repeat it.
+static bool can_float(fr_layout *layout, const fr_node *node) {
+    fr_node_layout *state = fr_layout_of(layout, node);
+    state->wanted_by = 0;
+    for (int i = 0; i < node->output_count; i++) {
+        const fr_edge *output = node->outputs[i];
+        if (output && output->is_output) return false;
+        for (int use = 0; output && use < output->use_count; use++) {
+            const fr_node_layout *reader = fr_layout_of(layout, output->uses[use]);
+            if (reader->home == FR_HOME_RUNTIME) return false;
+            state->wanted_by |= reader->wanted_by;
+        }
+    }
+    for (int device = 0; device < layout->shared->device_count; device++) {
+        if ((state->wanted_by >> device & 1) && !fr_layout_supports(layout, node, device)) return false;
+    }
+    return true;
+}
+
+fr_status fr_layout_assign(fr_layout *layout) {
+    for (size_t index = layout->graph->nodes.count; index-- > 0;) {
+        fr_node *node = layout->graph->nodes.items[index];
+        fr_node_layout *state = &layout->nodes[index];
+        int home = FR_HOME_FLOATING;
+        if (!state->may_float || !can_float(layout, node)) {
+            FR_TRY(find_home(layout, node, &home));
+            state->wanted_by = home < FR_MAX_DEVICES ? UINT32_C(1) << home : 0;
+        }
+        state->home = (uint8_t)home;
+    }
+    return NULL;
+}
+
+// ---- Small segments ----
+
+static bool is_heavy(const fr_node *node) {
+    const fr_edge *output = fr_node_output(node, 0);
+    double elements = 1;
+    for (int axis = 0; output && axis < output->shape.rank; axis++)
+        elements *= (double)fr_max(output->shape.dims[axis], 1);
+    return node->flops >= HEAVY_FLOPS && node->flops >= HEAVY_FLOPS_PER_ELEMENT * elements;
+}
+
+typedef struct group_size {
+    int64_t nodes, crossings;
+    bool must_stay;
+} group_size;
+
+// Counts, for the groups on both sides, each value that passes between this device and another.
+static void count_crossings(const fr_layout *layout, const fr_edge *edge, int device, group_size *sizes) {
+    const fr_node_layout *writer = fr_layout_of(layout, edge->producer);
+    int last_group = -1;
+    for (int use = 0; writer->home < FR_MAX_DEVICES && use < edge->use_count; use++) {
+        const fr_node_layout *reader = fr_layout_of(layout, edge->uses[use]);
+        if (reader->home >= FR_MAX_DEVICES || reader->home == writer->home) continue;
+        int group = writer->home == device ? writer->group : reader->group;
+        if (group != last_group) sizes[group].crossings++;
+        last_group = group;
+    }
+}
+
+static bool is_too_small(const fr_settings *settings, const group_size *size) {
+    if (size->must_stay) return false;
+    if (settings->min_segment_size) return size->nodes < settings->min_segment_size;
+    return size->crossings > 0 && (size->nodes < DEFAULT_MIN_SEGMENT_SIZE || size->nodes <= size->crossings);
+}
+
+fr_status fr_layout_give_back(fr_layout *layout, int device, bool *changed) {
+    const fr_settings *settings = layout->shared->settings;
+    const ferrule_device *target = layout->shared->devices[device];
+    const fr_graph *graph = layout->graph;
+    *changed = false;
+    if (fr_device_is_reference(target)) return NULL;
+    // A quick plan's boundaries cost less than anything that `reference` would do instead.
+    if (!settings->min_segment_size && (settings->require_full || fr_device_has(target, FERRULE_BACKEND_QUICK_PLANS))) {
+        return NULL;
+    }
+    group_size *sizes = fr_arena_alloc(&layout->arena, layout->groups.count, sizeof *sizes);
+    FR_NEED(sizes);
+    for (size_t i = 0; i < graph->edges.count; i++) {
+        if (graph->edges.items[i]->producer) count_crossings(layout, graph->edges.items[i], device, sizes);
+    }
+    for (size_t index = 0; index < graph->nodes.count; index++) {
+        const fr_node *node = graph->nodes.items[index];
+        const fr_node_layout *state = &layout->nodes[index];
+        if (state->home != device) continue;
+        group_size *size = &sizes[state->group];
+        size->nodes++;
+        // A composite operator stands for many nodes, which only `reference` could take over.
+        size->must_stay = size->must_stay || state->pin != FR_HOME_NONE || is_heavy(node) ||
+                          (fr_node_is_composite(node) && !settings->min_segment_size) || fr_node_is_control(node) ||
+                          first_taker(layout, node, device + 1) == FR_HOME_NONE;
+    }
+    for (size_t index = 0; index < graph->nodes.count; index++) {
+        fr_node_layout *state = &layout->nodes[index];
+        if (state->home != device || !is_too_small(settings, &sizes[state->group])) continue;
+        state->first_allowed = (uint8_t)(device + 1);
+        *changed = true;
+    }
+    return NULL;
+}
+
+// ---- Reasons ----
+
+static void write_reason(fr_layout *layout, const fr_node *node, int device, char reason[FR_REASON_SIZE]) {
+    const fr_node_layout *state = fr_layout_of(layout, node);
+    int64_t least = layout->shared->settings->min_segment_size;
+    if (device == 0 && state->is_excluded) {
+        snprintf(reason, FR_REASON_SIZE, "exclude_ops names it");
+    } else if (!fr_device_supports(layout->shared->devices[device], node, state->is_derived, reason)) {
+        return;
+    } else if (least) {
+        snprintf(reason, FR_REASON_SIZE, "its segment would be smaller than min_segment_size (%lld)", (long long)least);
+    } else {
+        snprintf(reason, FR_REASON_SIZE, "its segment would be too small to pay for its boundaries (min_segment_size)");
+    }
+}
+
+fr_status fr_layout_explain(fr_layout *layout, fr_partition *partition) {
+    fr_partitioner *shared = layout->shared;
+    for (size_t index = 0; index < layout->graph->nodes.count; index++) {
+        const fr_node_layout *state = &layout->nodes[index];
+        if (state->home >= FR_MAX_DEVICES || state->pin != FR_HOME_NONE) continue;
+        for (int device = 0; device < state->home && device < shared->preferred_count; device++) {
+            char reason[FR_REASON_SIZE];
+            fr_refusal refusal = {layout->graph->nodes.items[index], shared->devices[device]};
+            write_reason(layout, refusal.node, device, reason);
+            FR_NEED(refusal.reason = fr_arena_string(&partition->arena, reason, strlen(reason)));
+            FR_NEED(FR_PUSH(&partition->arena, partition->refusals, refusal));
+            if (device == 0 && shared->settings->require_full)
+                FR_NEED(FR_PUSH(&shared->arena, shared->shortfall, refusal));
+        }
+    }
+    return NULL;
+}

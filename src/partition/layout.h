@@ -1,0 +1,87 @@
+// The partitioner's working state, which its stages share: assign.c gives nodes devices, group.c gathers them
+// into groups that form no cycle, and parts.c turns groups into segments.
+#ifndef FR_PARTITION_LAYOUT_H
+#define FR_PARTITION_LAYOUT_H
+
+#include "base/map.h"
+#include "partition/partition.h"
+
+// A node's home is an index into the partitioner's devices, or one of these.
+enum {
+    FR_MAX_DEVICES = 32,
+    FR_HOME_RUNTIME = FR_MAX_DEVICES, // control flow
+    FR_HOME_FLOATING,                 // repeated in each segment that needs it
+    FR_HOME_NONE,
+};
+
+// What a model's graph and all its bodies share.
+typedef struct fr_partitioner {
+    fr_arena arena;
+    fr_device_set *set;
+    const fr_settings *settings;
+    const char *prefix;
+    size_t segment_count;
+
+    // Those in the order of preference, then those that only `placement` names, and the fallback.
+    const ferrule_device *devices[FR_MAX_DEVICES];
+    int preferred_count, device_count;
+
+    bool *glob_matched;            // for each placement
+    fr_map excluded_composites;    // by name, so that what they expand to is excluded too
+    fr_node_list unsupported;      // by any device
+    FR_LIST(fr_refusal) shortfall; // from the first device, under `require_full`
+    fr_status keep_failure;
+} fr_partitioner;
+
+typedef struct fr_node_layout {
+    uint32_t asked, supported; // a bit for each device
+    uint32_t wanted_by;        // the devices whose segments read its outputs, or would repeat it
+    uint8_t home;
+    uint8_t pin;           // where `placement` puts it, or FR_HOME_NONE
+    uint8_t first_allowed; // earlier devices gave it back, as part of a small segment
+    bool is_derived, may_float, is_excluded;
+    int group; // -1 for a floating node
+} fr_node_layout;
+
+typedef struct fr_group {
+    int home;
+    size_t begin, end; // its turn in the schedule
+} fr_group;
+
+// One graph's.
+typedef struct fr_layout {
+    fr_arena arena;
+    fr_partitioner *shared;
+    const fr_graph *graph;
+    bool *derived;         // by edge id
+    fr_node_layout *nodes; // by node id
+    FR_LIST(fr_group) groups;
+} fr_layout;
+
+// The device's index, which it gets now if it has none.
+fr_status fr_partitioner_add_device(fr_partitioner *partitioner, const ferrule_device *device, int *index);
+// An fr_keep_fn, whose context is the partitioner.
+bool fr_partitioner_keeps(const fr_node *node, void *partitioner);
+
+// Finds what may float, what is excluded and what is pinned. Nodes that no glob matches get `inherited_pin`.
+fr_status fr_layout_survey(fr_layout *layout, int inherited_pin);
+// Gives each node a home, or adds it to the unsupported ones.
+fr_status fr_layout_assign(fr_layout *layout);
+// Makes the groups, in an order in which they can run.
+fr_status fr_layout_group(fr_layout *layout);
+// Has the nodes of this device's small groups look further when they are next assigned.
+fr_status fr_layout_give_back(fr_layout *layout, int device, bool *changed);
+fr_status fr_layout_make_parts(fr_layout *layout, fr_partition *partition);
+fr_status fr_layout_explain(fr_layout *layout, fr_partition *partition);
+
+bool fr_layout_supports(fr_layout *layout, const fr_node *node, int device);
+
+static inline fr_node_layout *fr_layout_of(const fr_layout *layout, const fr_node *node) {
+    return &layout->nodes[node->id];
+}
+
+static inline bool fr_layout_floats(const fr_layout *layout, const fr_node *node) {
+    return fr_layout_of(layout, node)->home == FR_HOME_FLOATING;
+}
+
+#endif

@@ -132,7 +132,7 @@ static fr_status gemm_evaluate(fr_call *call) {
     }
     fr_matrix a = gemm_operand(call, 0), b = gemm_operand(call, 1);
     double *left = fr_zeros(call, a.rows * a.columns), *y = fr_zeros(call, a.rows * b.columns);
-    double *c = fr_broadcast_reals(call, 2, &call->out[0].shape, 0);
+    double *c = fr_broadcast_reals(call, fr_call_input(call, 2), &call->out[0].shape, 0);
     FR_NEED(left && y && c);
     for (int64_t i = 0; i < a.rows; i++)
         fr_load_reals(a.tensor, i * a.row_step, a.column_step, a.columns, left + i * a.columns);

@@ -57,7 +57,8 @@ static fr_status layer_evaluate(fr_call *call) {
     FR_TRY(layer_axis(call, &axis));
     int64_t rows = fr_shape_span(shape, 0, axis), width = fr_shape_span(shape, axis, shape->rank);
     double *x = fr_reals(call, call->in[0]), *means = fr_zeros(call, rows), *factors = fr_zeros(call, rows);
-    double *scale = fr_broadcast_reals(call, 1, shape, 1), *bias = fr_broadcast_reals(call, 2, shape, 0);
+    double *scale = fr_broadcast_reals(call, fr_call_input(call, 1), shape, 1),
+           *bias = fr_broadcast_reals(call, fr_call_input(call, 2), shape, 0);
     FR_NEED(x && means && factors && scale && bias);
     bool centred = call->node->op->variant == CENTRED;
     for (int64_t row = 0; row < rows; row++) {

@@ -16,8 +16,11 @@ double *fr_reals(const fr_call *call, const fr_tensor *tensor) {
     return values;
 }
 
-double *fr_broadcast_reals(const fr_call *call, int input, const fr_shape *shape, double otherwise) {
-    const fr_tensor *tensor = fr_call_input(call, input);
+double *fr_reals_or_zeros(const fr_call *call, int input, int64_t count) {
+    return fr_call_input(call, input) ? fr_reals(call, call->in[input]) : fr_zeros(call, count);
+}
+
+double *fr_broadcast_reals(const fr_call *call, const fr_tensor *tensor, const fr_shape *shape, double otherwise) {
     int64_t count = fr_shape_count(shape), strides[FR_MAX_RANK];
     double *values = fr_zeros(call, count);
     if (!values) return NULL;

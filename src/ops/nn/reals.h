@@ -8,8 +8,10 @@
 double *fr_zeros(const fr_call *call, int64_t count);
 // A copy of all the elements.
 double *fr_reals(const fr_call *call, const fr_tensor *tensor);
-// An input broadcast to `shape`, or `otherwise` throughout if it is left out.
-double *fr_broadcast_reals(const fr_call *call, int input, const fr_shape *shape, double otherwise);
+// A copy of an input, or `count` zeros if it is left out.
+double *fr_reals_or_zeros(const fr_call *call, int input, int64_t count);
+// The tensor broadcast to `shape`, or `otherwise` throughout if it is NULL.
+double *fr_broadcast_reals(const fr_call *call, const fr_tensor *tensor, const fr_shape *shape, double otherwise);
 // Fills an output, unless it is left out.
 void fr_output_reals(const fr_call *call, int output, const double *values);
 

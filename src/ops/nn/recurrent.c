@@ -203,17 +203,13 @@ static fr_status walk_row(const fr_call *call, const walk *w, int64_t row, const
     return NULL;
 }
 
-static double *reals_or_zeros(const fr_call *call, int input, int64_t count) {
-    return fr_call_input(call, input) ? fr_reals(call, call->in[input]) : fr_zeros(call, count);
-}
-
 static fr_status recurrent_evaluate(fr_call *call) {
     fr_recurrence r;
     FR_TRY(recurrence_of_call(call, &r));
     int64_t n = r.hidden, width = r.gates * n, rows = r.steps * r.batch, states = r.directions * r.batch * n;
-    double *x = fr_reals(call, call->in[IN_X]), *bias = reals_or_zeros(call, IN_BIAS, r.directions * 2 * width);
-    double *h = reals_or_zeros(call, IN_H, states), *c = reals_or_zeros(call, IN_C, states);
-    double *peepholes = reals_or_zeros(call, IN_PEEPHOLES, r.directions * 3 * n);
+    double *x = fr_reals(call, call->in[IN_X]), *bias = fr_reals_or_zeros(call, IN_BIAS, r.directions * 2 * width);
+    double *h = fr_reals_or_zeros(call, IN_H, states), *c = fr_reals_or_zeros(call, IN_C, states);
+    double *peepholes = fr_reals_or_zeros(call, IN_PEEPHOLES, r.directions * 3 * n);
     double *fed = fr_zeros(call, rows * width), *y = fr_zeros(call, r.steps * states);
     walk w = {&r, call->in[IN_R], .carried = fr_zeros(call, width), .reset = fr_zeros(call, n)};
     FR_NEED(x && bias && h && c && peepholes && fed && y && w.carried && w.reset);

@@ -1,0 +1,285 @@
+// RoiAlign, MaxRoiPool and NonMaxSuppression.
+#include <math.h>
+#include <stdlib.h>
+
+#include "ops/nn/checks.h"
+#include "ops/nn/reals.h"
+#include "ops/nn/sample.h"
+
+// Bounds the work that one absurd box can ask for.
+#define MOST_SAMPLES_ON_A_SIDE 4096
+
+typedef struct alignment {
+    int takes_max, without_half_pixel;
+    int64_t bins[2], samples; // 0 samples: as many as a bin has elements
+    float scale;
+} alignment;
+
+// One axis of a region, cut into bins.
+typedef struct side {
+    float start, bin;
+    int64_t samples, size;
+} side;
+
+static fr_status alignment_of(const fr_node *node, alignment *a) {
+    *a = (alignment){.without_half_pixel = true,
+                     .bins = {ferrule_node_int(node, "output_height", 1), ferrule_node_int(node, "output_width", 1)},
+                     .samples = ferrule_node_int(node, "sampling_ratio", 0),
+                     .scale = ferrule_node_float(node, "spatial_scale", 1)};
+    FR_CHECK_MODEL(a->samples >= 0 && a->samples <= MOST_SAMPLES_ON_A_SIDE, "'sampling_ratio' is out of range");
+    if (node->opset >= 16)
+        FR_TRY(FR_CHOICE(node, "coordinate_transformation_mode", &a->without_half_pixel, "half_pixel",
+                         "output_half_pixel"));
+    return FR_CHOICE(node, "mode", &a->takes_max, "avg", "max");
+}
+
+static fr_status roi_align_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    alignment a;
+    fr_type_outputs_as_input(node);
+    FR_TRY(alignment_of(node, &a));
+    FR_TRY(fr_inputs_alike(node, 1 << 0 | 1 << 1, FR_FLOATS));
+    return fr_expect_dtype(node, 2, FR_INDICES);
+}
+
+static fr_status region_shapes(fr_call *call, int64_t columns, const int64_t *bins) {
+    FR_TRY(fr_input_has_rank(call, 0, 4, 4));
+    FR_TRY(fr_input_has_rank(call, 1, 2, 2));
+    int64_t regions = call->in[1]->shape.dims[0];
+    call->out[0].shape = FR_SHAPE(regions, call->in[0]->shape.dims[1], bins[0], bins[1]);
+    FR_TRY(fr_input_has_shape(call, 1, FR_SHAPE(regions, columns)));
+    return fr_input_has_shape(call, 2, FR_SHAPE(regions));
+}
+
+static fr_status roi_align_shapes(fr_call *call) {
+    alignment a;
+    FR_TRY(alignment_of(call->node, &a));
+    return region_shapes(call, 4, a.bins);
+}
+
+// Axis 0 is y, and a box is x1, y1, x2, y2.
+static fr_status side_of(const fr_call *call, const alignment *a, int64_t region, int axis, side *s) {
+    float shift = a->without_half_pixel ? 0 : 0.5f;
+    float start = (float)fr_get_real(call->in[1], region * 4 + 1 - axis) * a->scale - shift;
+    float length = (float)fr_get_real(call->in[1], region * 4 + 3 - axis) * a->scale - shift - start;
+    float bin = (a->without_half_pixel ? fmaxf(length, 1) : length) / (float)a->bins[axis];
+    FR_CHECK_INPUT(a->samples || bin <= MOST_SAMPLES_ON_A_SIDE, "region %" PRId64 " is too large, or not finite",
+                   region);
+    *s = (side){start, bin, a->samples ? a->samples : (int64_t)ceilf(fmaxf(bin, 0)), call->in[0]->shape.dims[2 + axis]};
+    return NULL;
+}
+
+// A sample up to one element outside takes the edge's value, and any farther is 0.
+static fr_taps side_taps(const side *s, int64_t bin, int64_t sample) {
+    double x = s->start + (float)bin * s->bin + ((float)sample + 0.5f) * s->bin / (float)s->samples;
+    if (!(x >= -1 && x <= (double)s->size) || s->size == 0) return (fr_taps){0};
+    x = fmin(fmax(x, 0), (double)(s->size - 1));
+    int64_t low = (int64_t)x;
+    return (fr_taps){2, {low, fr_min(low + 1, s->size - 1)}, {1 - (x - (double)low), x - (double)low}};
+}
+
+// The standard's "max" mode takes the greatest weighted corner, not the greatest sample.
+static double greatest_corner(const double *plane, int64_t width, const fr_taps *taps) {
+    if (!taps[0].count || !taps[1].count) return 0;
+    double greatest = -INFINITY;
+    for (int i = 0; i < 2; i++)
+        for (int j = 0; j < 2; j++)
+            greatest = fmax(greatest, taps[0].weights[i] * taps[1].weights[j] *
+                                          plane[taps[0].places[i] * width + taps[1].places[j]]);
+    return greatest;
+}
+
+// Sets values[c] to a bin's value in each channel of an image.
+static void pool_bin(const fr_shape *input, const double *image, const side *sides, const int64_t *bin, bool takes_max,
+                     double *values) {
+    int64_t count = sides[0].samples * sides[1].samples, plane = input->dims[2] * input->dims[3];
+    for (int64_t c = 0; c < input->dims[1]; c++) values[c] = takes_max && count ? -INFINITY : 0;
+    for (int64_t i = 0; i < count; i++) {
+        fr_taps taps[] = {side_taps(&sides[0], bin[0], i / sides[1].samples),
+                          side_taps(&sides[1], bin[1], i % sides[1].samples)};
+        for (int64_t c = 0; c < input->dims[1]; c++) {
+            if (takes_max)
+                values[c] = fmax(values[c], greatest_corner(image + c * plane, input->dims[3], taps));
+            else
+                values[c] += fr_sample(image + c * plane, input->dims + 2, 2, taps) / (double)count;
+        }
+    }
+}
+
+static fr_status roi_align_evaluate(fr_call *call) {
+    const fr_shape *input = &call->in[0]->shape;
+    alignment a;
+    FR_TRY(alignment_of(call->node, &a));
+    int64_t channels = input->dims[1], bins = a.bins[0] * a.bins[1];
+    double *x = fr_reals(call, call->in[0]), *values = fr_zeros(call, channels);
+    FR_NEED(x && values);
+    for (int64_t region = 0; region < call->out[0].shape.dims[0]; region++) {
+        int64_t image = fr_get_int(call->in[2], region), bin[2] = {0};
+        FR_CHECK_INPUT(image >= 0 && image < input->dims[0], "batch index %" PRId64 " is out of range", image);
+        side sides[2];
+        for (int axis = 0; axis < 2; axis++) FR_TRY(side_of(call, &a, region, axis, &sides[axis]));
+        for (int64_t i = 0; i < bins; i++, fr_index_next(bin, a.bins, 2)) {
+            pool_bin(input, x + image * fr_shape_span(input, 1, 4), sides, bin, a.takes_max, values);
+            for (int64_t c = 0; c < channels; c++)
+                fr_set_real(&call->out[0], (region * channels + c) * bins + i, values[c]);
+        }
+    }
+    return NULL;
+}
+
+static fr_status roi_pool_shapes(fr_call *call) {
+    size_t count = 0;
+    const int64_t *bins = ferrule_node_ints(call->node, "pooled_shape", &count);
+    FR_CHECK_MODEL(count == 2, "'pooled_shape' needs 2 values");
+    return region_shapes(call, 5, bins);
+}
+
+typedef struct span {
+    int64_t from, to;
+} span;
+
+// A box is a batch index, x1, y1, x2, y2.
+static span bin_span(const fr_call *call, int64_t region, int axis, int64_t bin) {
+    float scale = ferrule_node_float(call->node, "spatial_scale", 1), size = (float)call->in[0]->shape.dims[2 + axis];
+    float start = roundf((float)fr_get_real(call->in[1], region * 5 + 2 - axis) * scale);
+    float end = roundf((float)fr_get_real(call->in[1], region * 5 + 4 - axis) * scale);
+    float length = fmaxf(end - start + 1, 1) / (float)call->out[0].shape.dims[2 + axis];
+    int64_t from = (int64_t)fminf(fmaxf(floorf((float)bin * length) + start, 0), size);
+    int64_t to = (int64_t)fminf(fmaxf(ceilf((float)(bin + 1) * length) + start, 0), size);
+    return (span){from, fr_min(to, call->in[0]->shape.dims[2 + axis])};
+}
+
+static fr_status roi_pool_evaluate(fr_call *call) {
+    const int64_t *dims = call->in[0]->shape.dims;
+    int64_t index[4] = {0}, position = 0;
+    do {
+        double image = fr_get_real(call->in[1], index[0] * 5), greatest = -INFINITY;
+        FR_CHECK_INPUT(image >= 0 && image < (double)dims[0], "batch index %g is out of range", image);
+        span rows = bin_span(call, index[0], 0, index[2]), columns = bin_span(call, index[0], 1, index[3]);
+        int64_t top = ((int64_t)image * dims[1] + index[1]) * dims[2];
+        for (int64_t y = rows.from; y < rows.to; y++)
+            for (int64_t x = columns.from; x < columns.to; x++)
+                greatest = fmax(greatest, fr_get_real(call->in[0], (top + y) * dims[3] + x));
+        fr_set_real(&call->out[0], position++, rows.from < rows.to && columns.from < columns.to ? greatest : 0);
+    } while (fr_index_next(index, call->out[0].shape.dims, 4));
+    return NULL;
+}
+
+enum { BOXES, SCORES, MOST_BOXES, MOST_OVERLAP, LEAST_SCORE };
+
+typedef struct candidate {
+    float score, low[2], high[2];
+    int64_t index;
+} candidate;
+
+typedef struct suppression {
+    const float *boxes, *scores;
+    int64_t batch, classes, count, most_boxes;
+    double most_overlap, least_score;
+    bool centred, has_least_score;
+} suppression;
+
+static fr_status suppression_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    fr_set_output_dtype(node, 0, FERRULE_INT64);
+    FR_TRY(fr_inputs_among(node, ~(1u << MOST_BOXES), FERRULE_BIT(FERRULE_FLOAT32)));
+    return fr_expect_dtype(node, MOST_BOXES, FERRULE_BIT(FERRULE_INT64));
+}
+
+static fr_status suppression_of(const fr_node *node, ferrule_value *const *inputs, suppression *s) {
+    const fr_tensor *in[LEAST_SCORE + 1] = {&inputs[BOXES]->tensor, &inputs[SCORES]->tensor};
+    for (int i = MOST_BOXES; i <= LEAST_SCORE; i++) in[i] = fr_node_input(node, i) ? &inputs[i]->tensor : NULL;
+    fr_call call = {node, in};
+    FR_TRY(fr_input_has_rank(&call, SCORES, 3, 3));
+    const int64_t *dims = in[SCORES]->shape.dims;
+    FR_TRY(fr_input_has_shape(&call, BOXES, FR_SHAPE(dims[0], dims[2], 4)));
+    *s = (suppression){in[BOXES]->data,
+                       in[SCORES]->data,
+                       dims[0],
+                       dims[1],
+                       dims[2],
+                       .centred = ferrule_node_int(node, "center_point_box", 0),
+                       .has_least_score = in[LEAST_SCORE]};
+    FR_TRY(fr_call_int(&call, MOST_BOXES, &s->most_boxes));
+    FR_TRY(fr_call_real(&call, MOST_OVERLAP, &s->most_overlap));
+    FR_CHECK_INPUT(s->most_overlap >= 0 && s->most_overlap <= 1, "'iou_threshold' must be from 0 to 1");
+    return fr_call_real(&call, LEAST_SCORE, &s->least_score);
+}
+
+static candidate candidate_of(const float *box, bool centred, float score, int64_t index) {
+    candidate c = {score, .index = index};
+    for (int axis = 0; axis < 2; axis++) {
+        c.low[axis] = centred ? box[axis] - box[axis + 2] / 2 : fminf(box[axis], box[axis + 2]);
+        c.high[axis] = centred ? box[axis] + box[axis + 2] / 2 : fmaxf(box[axis], box[axis + 2]);
+    }
+    return c;
+}
+
+static int best_first(const void *left, const void *right) {
+    const candidate *a = left, *b = right;
+    if (a->score != b->score) return a->score > b->score ? -1 : 1;
+    return a->index < b->index ? -1 : 1;
+}
+
+// Intersection over union.
+static float overlap_of(const candidate *a, const candidate *b) {
+    float shared = 1, area_a = 1, area_b = 1;
+    for (int axis = 0; axis < 2; axis++) {
+        float low = a->low[axis] > b->low[axis] ? a->low[axis] : b->low[axis];
+        float high = a->high[axis] < b->high[axis] ? a->high[axis] : b->high[axis];
+        if (!(high > low)) return 0;
+        shared *= high - low;
+        area_a *= a->high[axis] - a->low[axis];
+        area_b *= b->high[axis] - b->low[axis];
+    }
+    return shared / (area_a + area_b - shared);
+}
+
+// Leaves the boxes that one class of one image keeps at the front of `candidates`, and returns how many.
+static int64_t select_boxes(const suppression *s, int64_t row, candidate *candidates) {
+    int64_t count = 0, kept = 0;
+    for (int64_t i = 0; i < s->count; i++) {
+        float score = s->scores[row * s->count + i];
+        if (s->has_least_score ? score > s->least_score : !isnan(score))
+            candidates[count++] = candidate_of(s->boxes + (row / s->classes * s->count + i) * 4, s->centred, score, i);
+    }
+    qsort(candidates, count, sizeof *candidates, best_first);
+    for (int64_t i = 0; i < count && kept < s->most_boxes; i++) {
+        int64_t j = 0;
+        while (j < kept && !(overlap_of(&candidates[i], &candidates[j]) > s->most_overlap)) j++;
+        if (j == kept) candidates[kept++] = candidates[i];
+    }
+    return kept;
+}
+
+static fr_status suppress(const suppression *s, fr_arena *arena, ferrule_value **output) {
+    FR_LIST(int64_t) selected = {0};
+    candidate *candidates = fr_arena_alloc(arena, s->count, sizeof *candidates);
+    FR_NEED(candidates);
+    for (int64_t row = 0; s->count > 0 && row < s->batch * s->classes; row++) {
+        for (int64_t i = 0, kept = select_boxes(s, row, candidates); i < kept; i++)
+            FR_NEED(FR_PUSH(arena, selected, row / s->classes) && FR_PUSH(arena, selected, row % s->classes) &&
+                    FR_PUSH(arena, selected, candidates[i].index));
+    }
+    return fr_value_from_tensor(&(fr_tensor){FERRULE_INT64, {2, {(int64_t)selected.count / 3, 3}}, selected.items},
+                                output);
+}
+
+static fr_status suppression_evaluate(const fr_node *node, ferrule_value *const *inputs, ferrule_value **outputs) {
+    suppression s;
+    FR_TRY(suppression_of(node, inputs, &s));
+    fr_arena arena = {0};
+    fr_status status = node->outputs[0] ? suppress(&s, &arena, &outputs[0]) : NULL;
+    fr_arena_free(&arena);
+    return status;
+}
+
+const fr_op fr_detection_ops[] = {
+    {"RoiAlign", .since = 10, .min_inputs = 3, .max_inputs = 3, .types = roi_align_types, .shapes = roi_align_shapes,
+     .evaluate = roi_align_evaluate},
+    {"MaxRoiPool", .since = 1, .min_inputs = 2, .max_inputs = 2, .types = fr_types_all_floats,
+     .shapes = roi_pool_shapes, .evaluate = roi_pool_evaluate},
+    {"NonMaxSuppression", .since = 10, .min_inputs = 2, .max_inputs = 5, .types = suppression_types,
+     .evaluate_values = suppression_evaluate},
+    {0},
+};

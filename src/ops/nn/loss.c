@@ -1,0 +1,73 @@
+// NegativeLogLikelihoodLoss and SoftmaxCrossEntropyLoss.
+#include "ops/builder.h"
+#include "ops/nn/checks.h"
+#include "ops/nn/reals.h"
+
+enum { MEAN, SUM, NONE };
+
+static fr_status reduction_of(const fr_node *node, int *reduction) {
+    return FR_CHOICE(node, "reduction", reduction, "mean", "sum", "none");
+}
+
+static fr_status loss_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    fr_type_outputs_as_input(node);
+    FR_TRY(fr_inputs_alike(node, 1 << 0 | 1 << 2, FR_FLOATS));
+    return fr_expect_dtype(node, 1, FR_INDICES);
+}
+
+static fr_status likelihood_shapes(fr_call *call) {
+    const fr_shape *x = &call->in[0]->shape;
+    int reduction;
+    FR_TRY(reduction_of(call->node, &reduction));
+    FR_TRY(fr_input_has_rank(call, 0, 2, FR_MAX_RANK));
+    fr_shape targets = FR_SHAPE(x->dims[0]);
+    FR_TRY(fr_shape_append_span(&targets, x, 2, x->rank));
+    if (reduction == NONE) call->out[0].shape = targets;
+    FR_TRY(fr_input_has_shape(call, 1, targets));
+    return fr_input_has_shape(call, 2, FR_SHAPE(x->dims[1]));
+}
+
+static fr_status likelihood_evaluate(fr_call *call) {
+    const fr_shape *x = &call->in[0]->shape;
+    const fr_tensor *weights = fr_call_input(call, 2);
+    const fr_attribute *ignored = fr_node_attribute(call->node, "ignore_index", FR_ATTRIBUTE_INT);
+    int reduction;
+    FR_TRY(reduction_of(call->node, &reduction));
+    int64_t classes = x->dims[1], plane = fr_shape_span(x, 2, x->rank);
+    double total = 0, total_weight = 0;
+    for (int64_t i = 0; i < x->dims[0] * plane; i++) {
+        int64_t target = fr_get_int(call->in[1], i);
+        double loss = 0;
+        if (!ignored || target != ignored->ints[0]) {
+            FR_CHECK_INPUT(target >= 0 && target < classes, "target %" PRId64 " is not one of %" PRId64 " classes",
+                           target, classes);
+            double weight = weights ? fr_get_real(weights, target) : 1;
+            loss = -weight * fr_get_real(call->in[0], (i / plane * classes + target) * plane + i % plane);
+            total_weight += weight;
+        }
+        total += loss;
+        if (reduction == NONE) fr_set_real(&call->out[0], i, loss);
+    }
+    if (reduction != NONE) fr_set_real(&call->out[0], 0, reduction == MEAN ? total / total_weight : total);
+    return NULL;
+}
+
+static fr_status cross_entropy_expand(fr_builder *b, fr_node *node) {
+    fr_with_int(b, "axis", 1);
+    fr_edge *logarithms = FR_EMIT(b, "LogSoftmax", node->inputs[0]);
+    fr_with_attribute(b, fr_node_attribute(node, "reduction", FR_ATTRIBUTE_STRING));
+    fr_with_attribute(b, fr_node_attribute(node, "ignore_index", FR_ATTRIBUTE_INT));
+    fr_emit_result(b, node, 0,
+                   FR_EMIT(b, "NegativeLogLikelihoodLoss", logarithms, node->inputs[1], fr_node_input(node, 2)));
+    fr_emit_result(b, node, 1, logarithms);
+    return NULL;
+}
+
+const fr_op fr_loss_ops[] = {
+    {"NegativeLogLikelihoodLoss", .since = 12, .min_inputs = 2, .max_inputs = 3, .types = loss_types,
+     .shapes = likelihood_shapes, .evaluate = likelihood_evaluate},
+    {"SoftmaxCrossEntropyLoss", .since = 12, .min_inputs = 2, .max_inputs = 3, .max_outputs = 2, .types = loss_types,
+     .expand = cross_entropy_expand},
+    {0},
+};

@@ -1,0 +1,199 @@
+// com.microsoft's MatMulNBits and GatherBlockQuantized.
+#include "ops/nn/nbits.h"
+
+#include <string.h>
+
+#include "ops/nn/checks.h"
+#include "ops/nn/matmul.h"
+#include "ops/nn/reals.h"
+
+// Columns of the output whose weights are unpacked at one time.
+enum { STRIP = 64 };
+
+static fr_status read_bits(const fr_node *node, int *bits) {
+    int64_t value = ferrule_node_int(node, "bits", 4);
+    FR_CHECK_SUPPORT(value == 2 || value == 4 || value == 8, "'bits' is %" PRId64 ", not 2, 4 or 8", value);
+    *bits = (int)value;
+    return NULL;
+}
+
+fr_status fr_nbits_of(const fr_node *node, fr_nbits *layout) {
+    int64_t n = ferrule_node_int(node, "N", 0), k = ferrule_node_int(node, "K", 0);
+    int64_t block = ferrule_node_int(node, "block_size", 0);
+    FR_CHECK_MODEL(n >= 1 && k >= 1 && n <= INT32_MAX && k <= INT32_MAX, "'N' or 'K' is missing or out of range");
+    FR_CHECK_MODEL(block >= 16 && block <= 1 << 30 && (block & (block - 1)) == 0,
+                   "'block_size' must be a power of 2, and at least 16");
+    FR_CHECK_SUPPORT(!ferrule_node_int(node, "weight_prepacked", 0), "'weight_prepacked' is not supported");
+    *layout = (fr_nbits){.n = n, .k = k, .block = block, .blocks = fr_ceil_div(k, block)};
+    FR_TRY(read_bits(node, &layout->bits));
+    layout->zero_point_bytes = fr_ceil_div(layout->blocks * layout->bits, 8);
+    return NULL;
+}
+
+static fr_status matmul_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    fr_nbits layout;
+    fr_type_outputs_as_input(node);
+    FR_TRY(fr_nbits_of(node, &layout));
+    FR_TRY(fr_inputs_alike(node, 1 << FR_NBITS_A | 1 << FR_NBITS_SCALES | 1 << FR_NBITS_BIAS, FR_FLOATS));
+    FR_TRY(fr_expect_dtype(node, FR_NBITS_B, FERRULE_BIT(FERRULE_UINT8)));
+    FR_TRY(fr_expect_dtype(node, FR_NBITS_ZERO_POINTS, FERRULE_BIT(FERRULE_UINT8) | FR_FLOATS));
+    return fr_expect_dtype(node, FR_NBITS_GROUPS, FERRULE_BIT(FERRULE_INT32));
+}
+
+// Quantisers write these inputs flat or with axes.
+static fr_status input_has_rows(const fr_call *call, int input, int64_t rows, int64_t width) {
+    const fr_tensor *tensor = fr_call_input(call, input);
+    if (!tensor || fr_shape_count(&tensor->shape) == rows * width) return NULL;
+    return fr_input_has_shape(call, input, FR_SHAPE(rows, width));
+}
+
+static bool zero_points_are_packed(const fr_call *call) {
+    return fr_input_dtype(call->node, FR_NBITS_ZERO_POINTS) == FERRULE_UINT8;
+}
+
+static fr_status matmul_shapes(fr_call *call) {
+    fr_nbits w;
+    fr_product product;
+    FR_TRY(fr_nbits_of(call->node, &w));
+    FR_TRY(fr_product_of(&call->in[0]->shape, &FR_SHAPE(w.k, w.n), &product));
+    call->out[0].shape = product.output;
+    FR_TRY(input_has_rows(call, FR_NBITS_B, w.n, w.blocks * w.block * w.bits / 8));
+    FR_TRY(input_has_rows(call, FR_NBITS_SCALES, w.n, w.blocks));
+    FR_TRY(
+        input_has_rows(call, FR_NBITS_ZERO_POINTS, w.n, zero_points_are_packed(call) ? w.zero_point_bytes : w.blocks));
+    const fr_tensor *groups = fr_call_input(call, FR_NBITS_GROUPS);
+    FR_CHECK_INPUT(!groups || fr_shape_count(&groups->shape) >= w.k, "'g_idx' has fewer than K elements");
+    return fr_input_has_shape(call, FR_NBITS_BIAS, FR_SHAPE(w.n));
+}
+
+static float zero_point_at(const fr_call *call, const fr_nbits *w, int64_t column, int64_t block) {
+    const fr_tensor *zero_points = fr_call_input(call, FR_NBITS_ZERO_POINTS);
+    if (!zero_points) return (float)(1 << (w->bits - 1));
+    if (!zero_points_are_packed(call)) return (float)fr_get_real(zero_points, column * w->blocks + block);
+    return (float)fr_packed_level((const uint8_t *)zero_points->data + column * w->zero_point_bytes, w->bits, block);
+}
+
+static fr_status unpack_column(const fr_call *call, const fr_nbits *w, int64_t column, float *values) {
+    const fr_tensor *groups = fr_call_input(call, FR_NBITS_GROUPS);
+    int64_t run = groups ? 1 : w->block, start = column * w->blocks * w->block;
+    for (int64_t first = 0; first < w->k; first += run) {
+        int64_t block = groups ? fr_get_int(groups, first) : first / run;
+        FR_CHECK_INPUT(block >= 0 && block < w->blocks, "'g_idx' has %" PRId64 ", which is not a block", block);
+        float scale = (float)fr_get_real(call->in[FR_NBITS_SCALES], column * w->blocks + block);
+        float zero_point = zero_point_at(call, w, column, block);
+        for (int64_t k = first; k < fr_min(first + run, w->k); k++)
+            values[k] = ((float)fr_packed_level(call->in[FR_NBITS_B]->data, w->bits, start + k) - zero_point) * scale;
+    }
+    return NULL;
+}
+
+static fr_status matmul_evaluate(fr_call *call) {
+    fr_nbits w;
+    FR_TRY(fr_nbits_of(call->node, &w));
+    int64_t rows = fr_shape_count(&call->in[0]->shape) / w.k;
+    double *a = fr_reals(call, call->in[0]), *sums = fr_zeros(call, rows * STRIP);
+    double *bias = fr_reals_or_zeros(call, FR_NBITS_BIAS, w.n);
+    float *weights = fr_arena_alloc(call->scratch, STRIP * w.k, sizeof *weights);
+    FR_NEED(a && sums && bias && weights);
+    fr_tensor strip = {.dtype = FERRULE_FLOAT32, .data = weights};
+    for (int64_t first = 0; first < w.n; first += STRIP) {
+        int64_t width = fr_min(STRIP, w.n - first);
+        for (int64_t j = 0; j < width; j++) FR_TRY(unpack_column(call, &w, first + j, weights + j * w.k));
+        for (int64_t i = 0; i < rows; i++) memcpy(sums + i * width, bias + first, width * sizeof *sums);
+        fr_multiply_add(a, rows, &(fr_matrix){&strip, 0, w.k, width, 1, w.k}, sums);
+        for (int64_t i = 0; i < rows; i++) fr_store_reals(&call->out[0], i * w.n + first, width, sums + i * width);
+    }
+    return NULL;
+}
+
+enum { TABLE, INDICES, SCALES, ZERO_POINTS };
+
+typedef struct quantised_table {
+    int bits; // of an element in the tensor's bytes: 8 unless it is packed along the last axis
+    int gather_axis, quantise_axis;
+    int64_t block;
+    fr_shape shape, scales, zero_points; // the first as if unpacked
+} quantised_table;
+
+static fr_status gather_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    fr_set_output_dtype(node, 0, fr_input_dtype(node, SCALES));
+    FR_TRY(fr_inputs_alike(node, 1 << TABLE | 1 << ZERO_POINTS,
+                           FERRULE_BIT(FERRULE_UINT8) | FERRULE_BIT(FERRULE_UINT4) | FERRULE_BIT(FERRULE_INT4)));
+    FR_TRY(fr_expect_dtype(node, INDICES, FR_INDICES));
+    return fr_expect_dtype(node, SCALES, FR_FLOATS);
+}
+
+static fr_status table_of(const fr_call *call, quantised_table *t) {
+    const fr_node *node = call->node;
+    *t = (quantised_table){8, .block = ferrule_node_int(node, "block_size", 128), .shape = call->in[TABLE]->shape};
+    FR_CHECK_MODEL(t->block >= 1 && t->block <= FR_MAX_ELEMENTS, "'block_size' is out of range");
+    if (call->in[TABLE]->dtype == FERRULE_UINT8) FR_TRY(read_bits(node, &t->bits));
+    FR_TRY(fr_axis_resolve(ferrule_node_int(node, "gather_axis", 0), t->shape.rank, &t->gather_axis));
+    FR_TRY(fr_axis_resolve(ferrule_node_int(node, "quantize_axis", 1), t->shape.rank, &t->quantise_axis));
+    int last = t->shape.rank - 1;
+    FR_CHECK_SUPPORT(t->bits == 8 || t->quantise_axis == last, "'quantize_axis' of packed bytes must be the last");
+    t->shape.dims[last] *= 8 / t->bits;
+    t->scales = t->shape;
+    t->scales.dims[t->quantise_axis] = fr_ceil_div(t->shape.dims[t->quantise_axis], t->block);
+    t->zero_points = t->scales;
+    t->zero_points.dims[last] = fr_ceil_div(t->scales.dims[last] * t->bits, 8);
+    return NULL;
+}
+
+static fr_status gather_shapes(fr_call *call) {
+    quantised_table t;
+    FR_TRY(table_of(call, &t));
+    FR_TRY(fr_input_has_shape(call, SCALES, t.scales));
+    FR_TRY(fr_input_has_shape(call, ZERO_POINTS, t.zero_points));
+    const fr_shape *indices = &call->in[INDICES]->shape;
+    fr_shape *output = &call->out[0].shape;
+    FR_TRY(fr_shape_append_span(output, &t.shape, 0, t.gather_axis));
+    FR_TRY(fr_shape_append_span(output, indices, 0, indices->rank));
+    return fr_shape_append_span(output, &t.shape, t.gather_axis + 1, t.shape.rank);
+}
+
+// Element `index` of a tensor whose rows have `width` elements, each padded to whole bytes if packed.
+static int64_t level_at(const fr_tensor *tensor, int bits, int64_t width, int64_t index) {
+    if (bits == 8) return fr_get_int(tensor, index);
+    const uint8_t *row = (const uint8_t *)tensor->data + index / width * fr_ceil_div(width * bits, 8);
+    return fr_packed_level(row, bits, index % width);
+}
+
+static float table_element(const fr_call *call, const quantised_table *t, int64_t index) {
+    int last = t->shape.rank - 1, axis = t->quantise_axis;
+    int64_t inner = fr_shape_span(&t->shape, axis + 1, last + 1), length = t->shape.dims[axis];
+    int64_t line = index / inner;
+    int64_t scale = (line / length * t->scales.dims[axis] + line % length / t->block) * inner + index % inner;
+    int64_t zero_point = call->in[TABLE]->dtype == FERRULE_UINT8 ? 1 << (t->bits - 1) : 0;
+    if (fr_call_input(call, ZERO_POINTS))
+        zero_point = level_at(call->in[ZERO_POINTS], t->bits, t->scales.dims[last], scale);
+    int64_t level = level_at(call->in[TABLE], t->bits, t->shape.dims[last], index);
+    return (float)(level - zero_point) * (float)fr_get_real(call->in[SCALES], scale);
+}
+
+static fr_status gather_evaluate(fr_call *call) {
+    quantised_table t;
+    FR_TRY(table_of(call, &t));
+    int64_t count = fr_shape_count(&call->in[INDICES]->shape), size = t.shape.dims[t.gather_axis];
+    int64_t outer = fr_shape_span(&t.shape, 0, t.gather_axis);
+    int64_t inner = fr_shape_span(&t.shape, t.gather_axis + 1, t.shape.rank);
+    for (int64_t row = 0; row < outer * count; row++) {
+        int64_t index = fr_get_int(call->in[INDICES], row % count);
+        FR_CHECK_INPUT(index >= -size && index < size, "index %" PRId64 " is outside an axis of size %" PRId64, index,
+                       size);
+        int64_t first = (row / count * size + (index < 0 ? index + size : index)) * inner;
+        for (int64_t i = 0; i < inner; i++)
+            fr_set_real(&call->out[0], row * inner + i, table_element(call, &t, first + i));
+    }
+    return NULL;
+}
+
+const fr_op fr_nbits_ops[] = {
+    {"MatMulNBits", FR_MICROSOFT, .since = 1, .min_inputs = 3, .max_inputs = 6, .types = matmul_types,
+     .shapes = matmul_shapes, .evaluate = matmul_evaluate, .flops = fr_product_flops},
+    {"GatherBlockQuantized", FR_MICROSOFT, .since = 1, .min_inputs = 3, .max_inputs = 4, .types = gather_types,
+     .shapes = gather_shapes, .evaluate = gather_evaluate},
+    {0},
+};

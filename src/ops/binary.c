@@ -1,12 +1,12 @@
 // Element-wise operators that combine two or more broadcast inputs: arithmetic, comparisons and logic.
 // Integer arithmetic wraps round, and a quotient or remainder by zero is zero.
 #include <inttypes.h>
-#include <string.h>
 
 #include "ops/arithmetic.h"
 #include "ops/loops.h"
 #include "ops/parameters.h"
 #include "ops/rules.h"
+#include "ops/string_order.h"
 
 static fr_status operation_of(const fr_node *node, fr_operation *operation) {
     *operation = (fr_operation)node->op->variant;
@@ -75,10 +75,6 @@ static fr_status binary_shapes(fr_call *call) {
 
 // ---- Evaluation ----
 
-static bool strings_equal(const fr_string *a, const fr_string *b) {
-    return a->length == b->length && (a->length == 0 || memcmp(a->bytes, b->bytes, a->length) == 0);
-}
-
 // `result` may be `a`.
 static void combine(fr_operation operation, const fr_tensor *a, const fr_tensor *b, const fr_tensor *result) {
     int64_t strides[2][FR_MAX_RANK];
@@ -91,7 +87,7 @@ static void combine(fr_operation operation, const fr_tensor *a, const fr_tensor 
             const fr_string *x = fr_element_at(a, walk.offset[0]), *y = fr_element_at(b, walk.offset[1]);
             bool *equal = fr_element_at(result, walk.position);
             for (int64_t i = 0; i < walk.length; i++)
-                equal[i] = strings_equal(x + i * walk.step[0], y + i * walk.step[1]);
+                equal[i] = fr_string_compare(x[i * walk.step[0]], y[i * walk.step[1]]) == 0;
         } else if (real) {
             double x[FR_RUN], y[FR_RUN];
             fr_load_reals(a, walk.offset[0], walk.step[0], walk.length, x);

@@ -14,6 +14,12 @@ FR_FAMILY(indexed)
 FR_FAMILY(generate)
 FR_FAMILY(reduce)
 FR_FAMILY(random)
+FR_FAMILY(order)
+FR_FAMILY(filter)
+FR_FAMILY(container)
+FR_FAMILY(strings)
+FR_FAMILY(regex)
+FR_FAMILY(ngram)
 FR_FAMILY(control)
 
 // Neural network layers, in nn/.

@@ -257,6 +257,7 @@ static fr_status evaluate(fr_evaluation *work, const fr_node *node) {
         FR_TRY(retype(&typed, work->inputs, &work->scratch));
         node = &typed;
     }
+    if (node->output_count == 1 && !node->outputs[0]) return NULL;
     if (op->evaluate && (all_tensors || !op->evaluate_values)) return evaluate_tensors(work, node);
     return op->evaluate_values(node, work->inputs, work->outputs);
 }

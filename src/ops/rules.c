@@ -15,6 +15,14 @@ void fr_set_output_dtype(fr_node *node, int output, ferrule_dtype dtype) {
     if (edge) edge->type = (fr_type){.kind = FERRULE_TENSOR, .dtype = dtype};
 }
 
+fr_status fr_set_output_container(fr_node *node, int output, ferrule_kind kind, const fr_type *item, fr_arena *arena) {
+    fr_edge *edge = fr_node_output(node, output);
+    if (!edge) return NULL;
+    FR_NEED(item = fr_arena_copy(arena, item, 1, sizeof *item));
+    edge->type = (fr_type){.kind = kind, .item = item};
+    return NULL;
+}
+
 fr_status fr_expect_dtype(const fr_node *node, int input, uint64_t set) {
     const fr_edge *edge = fr_node_input(node, input);
     if (!edge) return NULL;

@@ -44,6 +44,8 @@ static inline bool fr_dtype_in(int64_t dtype, uint64_t set) {
 ferrule_dtype fr_input_dtype(const fr_node *node, int input);
 // Makes an output a tensor of `dtype`, unless it is left out.
 void fr_set_output_dtype(fr_node *node, int output, ferrule_dtype dtype);
+// Makes it a sequence or an optional of `item`, which is copied.
+fr_status fr_set_output_container(fr_node *node, int output, ferrule_kind kind, const fr_type *item, fr_arena *arena);
 // The input, if present, is a tensor of one of these types.
 fr_status fr_expect_dtype(const fr_node *node, int input, uint64_t set);
 // The input, if present, is a tensor of the same type as input `like`.

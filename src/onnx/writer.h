@@ -29,8 +29,8 @@ typedef struct fr_written_model {
 } fr_written_model;
 
 // Writes a tidy graph, bodies included. Inputs are named i0, i1... and outputs o0, o1...; nodes keep their
-// names. Each domain is imported at the highest version that any of its nodes has. Older nodes whose meaning or
-// form that would change are rewritten to fit, or refused with FERRULE_UNSUPPORTED. `options` may be NULL.
+// names. Each domain is imported at the highest version that any of its nodes has. An older node whose meaning or
+// form that would change is refused with FERRULE_UNSUPPORTED. `options` may be NULL.
 fr_status fr_onnx_write(const fr_graph *graph, const fr_write_options *options, fr_written_model *written);
 void fr_written_model_free(fr_written_model *written);
 

@@ -1,0 +1,394 @@
+#include "onnx/writer.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/map.h"
+#include "base/numbers.h"
+#include "onnx/encoder.h"
+#include "onnx/fields.h"
+
+#define MAX_MESSAGE_BYTES INT32_MAX // that protobuf's own readers take
+
+typedef struct domain_use {
+    const char *name;
+    int opset;
+} domain_use;
+
+typedef struct writer {
+    fr_text out;
+    const fr_write_options *options;
+    fr_written_model *written; // whose arena also holds the names
+    FR_LIST(domain_use *) domains;
+    fr_map domains_by_name;
+    size_t name_count;
+} writer;
+
+// ---- Opsets ----
+
+// The opsets at which operators changed their attributes, inputs or meaning, and not just their types.
+static const struct {
+    int opset;
+    const char *ops;
+} breaking_changes[] = {
+    {7, " Add And Div Equal Greater Less Mul Or Pow PRelu Sub Xor Gemm Dropout BatchNormalization RNN GRU Upsample "},
+    {9, " BatchNormalization Scan Upsample "},
+    {10, " Slice TopK Upsample "},
+    {11, " Clip Pad Resize Scatter "},
+    {12, " Dropout "},
+    {13, " Hardmax LogSoftmax Softmax ReduceSum Split Squeeze Unsqueeze "},
+    {14, " BatchNormalization "},
+    {16, " RoiAlign "},
+    {18, " ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSumSquare "
+         "Split "},
+    {20, " DFT GridSample "},
+    {21, " GroupNormalization "},
+};
+
+static bool is_listed(const char *list, const char *word) {
+    for (const char *found = strstr(list, word); found; found = strstr(found + 1, word)) {
+        if (found > list && found[-1] == ' ' && found[strlen(word)] == ' ') return true;
+    }
+    return false;
+}
+
+static fr_status check_opset(const writer *state, const fr_node *node) {
+    int imported = ((const domain_use *)fr_map_get(&state->domains_by_name, fr_name_key(node->domain)))->opset;
+    for (size_t i = 0; !node->domain[0] && i < FR_COUNT_OF(breaking_changes); i++) {
+        int changed = breaking_changes[i].opset;
+        if (node->opset < changed && changed <= imported && is_listed(breaking_changes[i].ops, node->op_type)) {
+            return fr_error(FERRULE_UNSUPPORTED, "it is of opset %d, and cannot be written beside nodes of opset %d",
+                            node->opset, imported);
+        }
+    }
+    return NULL;
+}
+
+static fr_status import_domain(writer *state, const char *name, int opset) {
+    fr_arena *arena = &state->written->arena;
+    domain_use *domain = fr_map_get(&state->domains_by_name, fr_name_key(name));
+    if (!domain) {
+        FR_NEED(domain = fr_arena_copy(arena, &(domain_use){name}, 1, sizeof *domain));
+        FR_NEED(fr_map_put(&state->domains_by_name, fr_name_key(name), domain) &&
+                FR_PUSH(arena, state->domains, domain));
+    }
+    if (opset > domain->opset) domain->opset = opset;
+    return NULL;
+}
+
+static fr_status import_domains(writer *state, const fr_graph *graph) {
+    for (size_t index = 0; index < graph->nodes.count; index++) {
+        const fr_node *node = graph->nodes.items[index];
+        FR_TRY(import_domain(state, node->domain, node->opset));
+        for (int i = 0; i < node->attribute_count; i++) {
+            if (node->attributes[i].kind == FR_ATTRIBUTE_GRAPH)
+                FR_TRY(import_domains(state, node->attributes[i].graph));
+        }
+    }
+    return NULL;
+}
+
+// The oldest that has the opset, so that older runtimes take the model too.
+static int ir_version_for(int opset) {
+    static const int last_opsets[] = {[8] = 18, [9] = 20, [10] = 22, [11] = 23, [12] = 24};
+    int version = 8;
+    while (version < FR_NEWEST_IR_VERSION && opset > last_opsets[version]) version++;
+    return version;
+}
+
+// ---- Types and tensors ----
+
+static void write_shape(fr_text *out, const fr_shape *shape) {
+    size_t opened = fr_encode_open(out, TENSOR_TYPE_SHAPE);
+    for (int axis = 0; axis < shape->rank; axis++) {
+        size_t dim = fr_encode_open(out, SHAPE_DIM);
+        if (shape->dims[axis] >= 0) fr_encode_int(out, DIM_SIZE, shape->dims[axis]);
+        fr_encode_close(out, dim);
+    }
+    fr_encode_close(out, opened);
+}
+
+static void write_type(fr_text *out, int number, const fr_type *type, const fr_shape *shape) {
+    static const int fields[] = {[FERRULE_TENSOR] = TYPE_TENSOR,
+                                 [FERRULE_SEQUENCE] = TYPE_SEQUENCE,
+                                 [FERRULE_MAP] = TYPE_MAP,
+                                 [FERRULE_OPTIONAL] = TYPE_OPTIONAL};
+    if (!fr_type_is_known(type)) return;
+    size_t outer = fr_encode_open(out, number), inner = fr_encode_open(out, fields[type->kind]);
+    if (type->kind == FERRULE_TENSOR) {
+        fr_encode_int(out, TENSOR_TYPE_ELEMENT, type->dtype);
+        if (shape && shape->rank != FR_UNKNOWN) write_shape(out, shape);
+    } else if (type->kind == FERRULE_MAP) {
+        fr_encode_int(out, MAP_KEY, type->dtype);
+        write_type(out, MAP_VALUE, type->item, NULL);
+    } else {
+        write_type(out, CONTAINER_ITEM, type->item, NULL);
+    }
+    fr_encode_close(out, inner);
+    fr_encode_close(out, outer);
+}
+
+static void write_value(fr_text *out, int number, const char *name, const fr_type *type, const fr_shape *shape) {
+    size_t opened = fr_encode_open(out, number);
+    fr_encode_text(out, VALUE_NAME, name);
+    write_type(out, VALUE_TYPE, type, shape);
+    fr_encode_close(out, opened);
+}
+
+static void write_packed(fr_text *out, const uint8_t *elements, int64_t count, int bits) {
+    size_t opened = fr_encode_open(out, TENSOR_RAW_DATA);
+    for (int64_t i = 0; i < count;) {
+        uint8_t byte = 0;
+        for (int shift = 0; shift < 8 && i < count; shift += bits) byte |= (uint8_t)(elements[i++] << shift);
+        fr_text_add_bytes(out, &byte, 1);
+    }
+    fr_encode_close(out, opened);
+}
+
+static fr_status check_room(const fr_text *out, size_t bytes) {
+    if (out->length + bytes <= MAX_MESSAGE_BYTES) return NULL;
+    return fr_error(FERRULE_LIMIT_EXCEEDED, "the model would be past protobuf's limit of 2 GiB");
+}
+
+static fr_status write_elements(fr_text *out, const fr_weight *weight) {
+    ferrule_value *value;
+    FR_TRY(check_room(out, fr_tensor_bytes(&weight->tensor)));
+    FR_TRY(fr_weight_load(weight, &value));
+    const fr_tensor *tensor = &value->tensor;
+    int64_t count = fr_shape_count(&tensor->shape);
+    if (tensor->dtype == FERRULE_STRING) {
+        const fr_string *strings = tensor->data;
+        for (int64_t i = 0; i < count; i++)
+            fr_encode_bytes(out, TENSOR_STRING_DATA, strings[i].bytes, strings[i].length);
+    } else if (fr_dtype_bits(tensor->dtype) < 8) {
+        write_packed(out, tensor->data, count, fr_dtype_bits(tensor->dtype));
+    } else {
+        fr_encode_bytes(out, TENSOR_RAW_DATA, tensor->data, fr_tensor_bytes(tensor));
+    }
+    ferrule_value_release(value);
+    return NULL;
+}
+
+static void write_external_entry(fr_text *out, const char *key, const char *value) {
+    size_t opened = fr_encode_open(out, TENSOR_EXTERNAL_DATA);
+    fr_encode_text(out, ENTRY_KEY, key);
+    fr_encode_text(out, ENTRY_VALUE, value);
+    fr_encode_close(out, opened);
+}
+
+static fr_status write_external(writer *state, const char *name, const fr_weight *weight) {
+    fr_written_model *written = state->written;
+    fr_external_weight external = {name, weight, fr_round_up(written->external_size, FR_ALIGNMENT)};
+    size_t size = fr_tensor_bytes(&weight->tensor);
+    const char *offset = fr_arena_format(&written->arena, "%" PRId64, external.offset);
+    const char *length = fr_arena_format(&written->arena, "%zu", size);
+    FR_NEED(offset && length && FR_PUSH(&written->arena, written->externals, external));
+    written->external_size = external.offset + (int64_t)size;
+    write_external_entry(&state->out, "location", state->options->external_location);
+    write_external_entry(&state->out, "offset", offset);
+    write_external_entry(&state->out, "length", length);
+    fr_encode_int(&state->out, TENSOR_IS_EXTERNAL, 1);
+    return NULL;
+}
+
+static fr_status write_tensor(writer *state, int number, const char *name, const fr_weight *weight,
+                              bool may_be_external) {
+    fr_text *out = &state->out;
+    const fr_tensor *tensor = &weight->tensor;
+    size_t opened = fr_encode_open(out, number);
+    for (int axis = 0; axis < tensor->shape.rank; axis++) fr_encode_int(out, TENSOR_DIMS, tensor->shape.dims[axis]);
+    fr_encode_int(out, TENSOR_DATA_TYPE, tensor->dtype);
+    fr_encode_text(out, TENSOR_NAME, name);
+    bool external = may_be_external && fr_shape_count(&tensor->shape) > FR_SMALL_ELEMENTS &&
+                    tensor->dtype != FERRULE_STRING && fr_dtype_bits(tensor->dtype) >= 8;
+    FR_TRY(external ? write_external(state, name, weight) : write_elements(out, weight));
+    fr_encode_close(out, opened);
+    return NULL;
+}
+
+// ---- Graphs ----
+
+// The node whose body a graph is, and the names of that node's graph's edges. Zero for the top graph.
+typedef struct owner {
+    const fr_node *node;
+    const char *const *names;
+} owner;
+
+static fr_status write_graph(writer *state, int number, const fr_graph *graph, owner outer);
+
+static fr_status write_attribute(writer *state, const fr_attribute *attribute, owner outer) {
+    static const struct {
+        int kind, field;
+    } forms[] = {
+        [FR_ATTRIBUTE_FLOAT] = {KIND_FLOAT, ATTRIBUTE_FLOAT},
+        [FR_ATTRIBUTE_FLOATS] = {KIND_FLOATS, ATTRIBUTE_FLOATS},
+        [FR_ATTRIBUTE_INT] = {KIND_INT, ATTRIBUTE_INT},
+        [FR_ATTRIBUTE_INTS] = {KIND_INTS, ATTRIBUTE_INTS},
+        [FR_ATTRIBUTE_STRING] = {KIND_STRING, ATTRIBUTE_STRING},
+        [FR_ATTRIBUTE_STRINGS] = {KIND_STRINGS, ATTRIBUTE_STRINGS},
+        [FR_ATTRIBUTE_TENSOR] = {KIND_TENSOR, ATTRIBUTE_TENSOR},
+        [FR_ATTRIBUTE_GRAPH] = {KIND_GRAPH, ATTRIBUTE_GRAPH},
+        [FR_ATTRIBUTE_TYPE] = {KIND_TYPE, ATTRIBUTE_TYPE},
+    };
+    fr_text *out = &state->out;
+    int field = forms[attribute->kind].field;
+    size_t opened = fr_encode_open(out, NODE_ATTRIBUTE);
+    fr_encode_text(out, ATTRIBUTE_NAME, attribute->name);
+    fr_encode_int(out, ATTRIBUTE_KIND, forms[attribute->kind].kind);
+    for (size_t i = 0; i < attribute->count; i++) {
+        switch (attribute->kind) {
+        case FR_ATTRIBUTE_FLOAT:
+        case FR_ATTRIBUTE_FLOATS: fr_encode_float(out, field, attribute->floats[i]); break;
+        case FR_ATTRIBUTE_INT:
+        case FR_ATTRIBUTE_INTS: fr_encode_int(out, field, attribute->ints[i]); break;
+        case FR_ATTRIBUTE_STRING:
+        case FR_ATTRIBUTE_STRINGS:
+            fr_encode_bytes(out, field, attribute->strings[i].bytes, attribute->strings[i].length);
+            break;
+        case FR_ATTRIBUTE_TENSOR: FR_TRY(write_tensor(state, field, "", attribute->tensor, false)); break;
+        case FR_ATTRIBUTE_GRAPH: FR_TRY(write_graph(state, field, attribute->graph, outer)); break;
+        case FR_ATTRIBUTE_TYPE: write_type(out, field, attribute->type, NULL); break;
+        }
+    }
+    fr_encode_close(out, opened);
+    return NULL;
+}
+
+static fr_status write_node(writer *state, const fr_node *node, const char *const *names) {
+    fr_text *out = &state->out;
+    FR_TRY(check_opset(state, node));
+    size_t opened = fr_encode_open(out, GRAPH_NODE);
+    for (int i = 0; i < node->input_count - node->capture_count; i++) {
+        fr_encode_text(out, NODE_INPUT, node->inputs[i] ? names[node->inputs[i]->id] : "");
+    }
+    for (int i = 0; i < node->output_count; i++) {
+        fr_encode_text(out, NODE_OUTPUT, node->outputs[i] ? names[node->outputs[i]->id] : "");
+    }
+    fr_encode_text(out, NODE_NAME, node->name);
+    fr_encode_text(out, NODE_OP_TYPE, node->op_type);
+    fr_encode_text(out, NODE_DOMAIN, node->domain);
+    for (int i = 0; i < node->attribute_count; i++)
+        FR_TRY(write_attribute(state, &node->attributes[i], (owner){node, names}));
+    fr_encode_close(out, opened);
+    return NULL;
+}
+
+static void write_identity(fr_text *out, const char *input, const char *output) {
+    size_t opened = fr_encode_open(out, GRAPH_NODE);
+    fr_encode_text(out, NODE_INPUT, input);
+    fr_encode_text(out, NODE_OUTPUT, output);
+    fr_encode_text(out, NODE_OP_TYPE, "Identity");
+    fr_encode_close(out, opened);
+}
+
+static size_t declared_input_count(const fr_graph *graph, owner outer) {
+    return graph->inputs.count - (size_t)(outer.node ? outer.node->capture_count : 0);
+}
+
+static const char *inner_name(writer *state) {
+    return fr_arena_format(&state->written->arena, "v%zu", state->name_count++);
+}
+
+static const char *port_name(writer *state, char letter, size_t index, owner outer) {
+    return outer.node ? inner_name(state) : fr_arena_format(&state->written->arena, "%c%zu", letter, index);
+}
+
+// A node's result takes the name of the first output that it is. Other outputs are written as copies.
+static fr_status name_edges(writer *state, const fr_graph *graph, owner outer, const char **names,
+                            const char **output_names) {
+    for (size_t i = 0; i < graph->inputs.count; i++) {
+        const char **name = &names[graph->inputs.items[i]->id];
+        if (i < declared_input_count(graph, outer)) {
+            FR_NEED(*name = port_name(state, 'i', i, outer));
+        } else {
+            *name = outer.names[outer.node->inputs[(size_t)outer.node->input_count - (graph->inputs.count - i)]->id];
+        }
+    }
+    for (size_t i = 0; i < graph->outputs.count; i++) {
+        const fr_edge *output = graph->outputs.items[i];
+        FR_NEED(output_names[i] = port_name(state, 'o', i, outer));
+        if (output->producer && !names[output->id]) names[output->id] = output_names[i];
+    }
+    for (size_t id = 0; id < graph->edges.count; id++) {
+        if (!names[id]) FR_NEED(names[id] = inner_name(state));
+    }
+    return NULL;
+}
+
+static const fr_shape *declared_shape(const writer *state, const fr_graph *graph, size_t input, owner outer) {
+    if (!outer.node) return state->options->input_shapes ? &state->options->input_shapes[input] : NULL;
+    // Runtimes take the ranks of a loop's counter and condition from their declarations.
+    return fr_node_is(outer.node, "Loop") && input < 2 ? &graph->inputs.items[input]->shape : NULL;
+}
+
+static fr_status write_graph(writer *state, int number, const fr_graph *graph, owner outer) {
+    fr_text *out = &state->out;
+    const char **names =
+        fr_arena_alloc(&state->written->arena, graph->edges.count + graph->outputs.count, sizeof *names);
+    FR_NEED(names);
+    const char **output_names = names + graph->edges.count;
+    FR_TRY(name_edges(state, graph, outer, names, output_names));
+
+    size_t opened = fr_encode_open(out, number);
+    fr_encode_text(out, GRAPH_NAME, graph->name && graph->name[0] ? graph->name : "graph");
+    for (size_t i = 0; i < declared_input_count(graph, outer); i++) {
+        const fr_edge *input = graph->inputs.items[i];
+        write_value(out, GRAPH_INPUT, names[input->id], &input->type, declared_shape(state, graph, i, outer));
+    }
+    for (size_t i = 0; i < graph->nodes.count; i++) {
+        FR_TRY(fr_node_context(write_node(state, graph->nodes.items[i], names), graph->nodes.items[i]));
+    }
+    for (size_t i = 0; i < graph->outputs.count; i++) {
+        const fr_edge *output = graph->outputs.items[i];
+        if (names[output->id] != output_names[i]) write_identity(out, names[output->id], output_names[i]);
+        write_value(out, GRAPH_OUTPUT, output_names[i], &output->type, NULL);
+    }
+    bool may_be_external = !outer.node && state->options->external_location;
+    for (size_t id = 0; id < graph->edges.count; id++) {
+        const fr_weight *weight = graph->edges.items[id]->weight;
+        if (weight) FR_TRY(write_tensor(state, GRAPH_INITIALIZER, names[id], weight, may_be_external));
+    }
+    fr_encode_close(out, opened);
+    return NULL;
+}
+
+static fr_status write_model(writer *state, const fr_graph *graph) {
+    fr_text *out = &state->out;
+    FR_TRY(import_domain(state, "", 0));
+    FR_TRY(import_domains(state, graph));
+    domain_use *own = state->domains.items[0];
+    if (!own->opset) own->opset = graph->opset;
+
+    fr_encode_int(out, MODEL_IR_VERSION, ir_version_for(own->opset));
+    fr_encode_text(out, MODEL_PRODUCER_NAME, "ferrule");
+    for (size_t i = 0; i < state->domains.count; i++) {
+        size_t opened = fr_encode_open(out, MODEL_OPSET_IMPORT);
+        fr_encode_text(out, OPSET_DOMAIN, state->domains.items[i]->name);
+        fr_encode_int(out, OPSET_VERSION, state->domains.items[i]->opset);
+        fr_encode_close(out, opened);
+    }
+    FR_TRY(write_graph(state, MODEL_GRAPH, graph, (owner){0}));
+    FR_TRY(check_room(out, 0));
+    state->written->size = out->length;
+    char *bytes;
+    FR_TRY(fr_text_finish(out, &bytes));
+    state->written->bytes = (uint8_t *)bytes;
+    return NULL;
+}
+
+fr_status fr_onnx_write(const fr_graph *graph, const fr_write_options *options, fr_written_model *written) {
+    static const fr_write_options defaults;
+    *written = (fr_written_model){0};
+    writer state = {.options = options ? options : &defaults, .written = written};
+    fr_status status = write_model(&state, graph);
+    fr_text_free(&state.out);
+    fr_map_free(&state.domains_by_name);
+    if (status) fr_written_model_free(written);
+    return status;
+}
+
+void fr_written_model_free(fr_written_model *written) {
+    fr_free(written->bytes);
+    fr_arena_free(&written->arena);
+    *written = (fr_written_model){0};
+}

@@ -1,0 +1,23 @@
+find_package(ZLIB REQUIRED)
+find_path(STB_INCLUDE_DIR stb_image.h PATH_SUFFIXES stb REQUIRED)
+
+# The readers and writers of files. They never print or exit, so tests and fuzzers can link them.
+file(GLOB format_sources CONFIGURE_DEPENDS formats/*.c)
+add_library(ferrule_formats STATIC ${format_sources})
+target_include_directories(ferrule_formats PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(ferrule_formats SYSTEM PRIVATE ${STB_INCLUDE_DIR})
+target_link_libraries(ferrule_formats PUBLIC PkgConfig::CJSON PRIVATE ZLIB::ZLIB m)
+
+# It links the shared library, so that plug-ins resolve the same symbols.
+file(GLOB cli_sources CONFIGURE_DEPENDS *.c commands/*.c)
+add_executable(ferrule_cli ${cli_sources})
+target_link_libraries(ferrule_cli PRIVATE ferrule_formats ferrule m)
+set_target_properties(ferrule_cli PROPERTIES OUTPUT_NAME ferrule)
+
+if(SKBUILD)
+  set_target_properties(ferrule_cli PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+else()
+  file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+  set_target_properties(ferrule_cli PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
+  install(TARGETS ferrule_cli)
+endif()

@@ -1,0 +1,200 @@
+#include <string.h>
+
+#include "commands/commands.h"
+#include "feed.h"
+#include "steps.h"
+
+#define DEFAULT_SECONDS 2
+#define DEFAULT_STEPS_SHOWN 15
+#define MIN_RUNS 5
+#define MAX_RUNS 1000000
+#define MAX_TRACES 15
+#define MAX_TRACED_STEPS 200000
+#define WARM_UP_RUNS 3
+
+static const struct {
+    const char *name;
+    double percent;
+} percentiles[] = {{"min", 0}, {"p50", 50}, {"p90", 90}, {"p99", 99}, {"max", 100}};
+
+typedef struct measurements {
+    double load_seconds, first_seconds;
+    double *times, mean; // sorted
+    size_t runs;
+    double stand_in_runs; // among them
+    cJSON *traces[MAX_TRACES];
+    size_t trace_count;
+    cJSON *machine;
+} measurements;
+
+// ---- Measuring ----
+
+static double time_run(ferrule_request *request) {
+    double start = seconds_now();
+    check(ferrule_request_run(request));
+    return seconds_now() - start;
+}
+
+static double count_stand_in_runs(ferrule_session *session) {
+    char *json = NULL;
+    cJSON *stats = json_take(ferrule_session_stats(session, &json), &json);
+    double count = json_number(stats, "stand_in_runs");
+    cJSON_Delete(stats);
+    return count;
+}
+
+// Asks often enough for the engines to be compiled, waits for them, and runs them once.
+static void warm_up(ferrule_session *session, ferrule_request *request, double seconds) {
+    double end = seconds_now() + seconds;
+    for (size_t runs = 1; runs < WARM_UP_RUNS || seconds_now() < end; runs++) time_run(request);
+    ferrule_session_wait(session);
+    time_run(request);
+}
+
+// Makes `runs` runs, or if that is 0, as many as fit in `seconds`.
+static void time_runs(ferrule_request *request, size_t runs, double seconds, measurements *result) {
+    size_t most = runs ? runs : MAX_RUNS, least = runs ? runs : MIN_RUNS;
+    result->times = keep(most, sizeof *result->times);
+    double total = 0;
+    for (; result->runs < least || (result->runs < most && total < seconds); result->runs++)
+        total += result->times[result->runs] = time_run(request);
+    result->mean = total / (double)result->runs;
+    sort_numbers(result->times, result->runs);
+}
+
+// Tracing costs time, so these runs are apart from those that the percentiles come from.
+static void trace_runs(ferrule_request *request, double seconds, measurements *result) {
+    ferrule_request_set_tracing(request, true);
+    double end = seconds_now() + seconds;
+    int steps = 0;
+    do {
+        time_run(request);
+        char *json = NULL;
+        cJSON *trace = json_take(ferrule_request_trace(request, &json), &json);
+        result->traces[result->trace_count++] = trace;
+        steps += cJSON_GetArraySize(trace);
+    } while (result->trace_count < MAX_TRACES && result->trace_count < result->runs && steps < MAX_TRACED_STEPS &&
+             seconds_now() < end);
+}
+
+// ---- Reporting ----
+
+static machine_limits limits_of(const measurements *result) {
+    return (machine_limits){json_number(result->machine, "gflops"), json_number(result->machine, "gbytes")};
+}
+
+static void print_as_json(const measurements *result, const feed *given, step_list steps) {
+    cJSON *json = cJSON_CreateObject(), *inputs = cJSON_AddObjectToObject(json, "inputs");
+    for (size_t i = 0; i < given->count; i++)
+        if (ferrule_value_kind(given->values[i]) == FERRULE_TENSOR)
+            cJSON_AddRawToObject(inputs, given->names[i], tensor_shape_text(given->values[i]));
+    cJSON_AddNumberToObject(json, "load_ms", 1e3 * result->load_seconds);
+    cJSON_AddNumberToObject(json, "first_run_ms", 1e3 * result->first_seconds);
+    cJSON_AddNumberToObject(json, "runs", (double)result->runs);
+    cJSON_AddNumberToObject(json, "stand_in_runs", result->stand_in_runs);
+    cJSON *latency = cJSON_AddObjectToObject(json, "latency_ms");
+    for (size_t i = 0; i < COUNT_OF(percentiles); i++)
+        cJSON_AddNumberToObject(latency, percentiles[i].name,
+                                1e3 * percentile(result->times, result->runs, percentiles[i].percent));
+    cJSON_AddNumberToObject(latency, "mean", 1e3 * result->mean);
+    cJSON_AddItemToObject(json, "machine", cJSON_Duplicate(result->machine, true));
+    cJSON_AddItemToObject(json, "kinds", steps_json(steps_by_kind(steps), limits_of(result)));
+    cJSON_AddItemToObject(json, "steps", steps_json(steps, limits_of(result)));
+    print_json(json);
+}
+
+static void print_latency(const measurements *result) {
+    print_heading(text_of("Time for one run, over %s", plural((double)result->runs, "run")));
+    table rows = {"rrrrrrr"};
+    for (size_t i = 0; i < COUNT_OF(percentiles); i++) table_add(&rows, STYLE_DIM, "%s", percentiles[i].name);
+    table_add(&rows, STYLE_DIM, "  loading");
+    table_add(&rows, STYLE_DIM, "first run");
+    for (size_t i = 0; i < COUNT_OF(percentiles); i++)
+        table_add(&rows, percentiles[i].percent == 50 ? STYLE_BOLD : STYLE_PLAIN, "%s",
+                  duration_text(percentile(result->times, result->runs, percentiles[i].percent)));
+    table_add(&rows, STYLE_PLAIN, "%s", duration_text(result->load_seconds));
+    table_add(&rows, STYLE_PLAIN, "%s", duration_text(result->first_seconds));
+    table_print(&rows);
+}
+
+static void print_as_tables(const measurements *result, const feed *given, step_list steps, size_t most_steps) {
+    machine_limits limits = limits_of(result);
+    feed_print(given);
+    steps_print(steps, most_steps, limits);
+    kinds_print(steps_by_kind(steps), limits);
+    print(STYLE_PLAIN, "\n  ");
+    print_wrapped(STYLE_DIM,
+                  text_of("Limits measured now with %s on %s: %.0f GFLOP/s in float32, and %.1f GB/s from memory. Data "
+                          "in cache, Winograd and integer arithmetic can pass them.",
+                          json_text(result->machine, "isa"), plural(json_number(result->machine, "threads"), "thread"),
+                          limits.gflops, limits.gbytes),
+                  2);
+    print_latency(result);
+    if (result->stand_in_runs > 0) note("some timed runs used a stand-in, since compile_mode gave them no engine");
+}
+
+static exit_code bench(const arguments *args) {
+    double seconds = flag_number(args, "seconds", DEFAULT_SECONDS, 0, 1e6);
+    size_t runs = flag_count(args, "runs", 0, 1);
+    const char *steps_flag = flag_value(args, "steps"), *trace_path = output_path(args, "trace");
+    bool all_steps = steps_flag && !strcmp(steps_flag, "all");
+    size_t most_steps = all_steps ? SIZE_MAX : flag_count(args, "steps", DEFAULT_STEPS_SHOWN, 0);
+
+    measurements result = {0};
+    double start = seconds_now();
+    ferrule_session *session = open_model(args);
+    result.load_seconds = seconds_now() - start;
+    feed given = feed_gather(session, args, NULL);
+    ferrule_request *request = NULL;
+    check(ferrule_request_create(session, &request));
+    for (size_t i = 0; i < given.count; i++) check(ferrule_request_set_input(request, given.names[i], given.values[i]));
+    result.first_seconds = time_run(request);
+    warm_up(session, request, runs ? 0 : seconds / 10);
+    double stand_in_runs = count_stand_in_runs(session);
+    time_runs(request, runs, seconds, &result);
+    result.stand_in_runs = count_stand_in_runs(session) - stand_in_runs;
+    trace_runs(request, seconds / 2, &result);
+    char *json = NULL;
+    result.machine = json_take(ferrule_runtime_measure_limits(NULL, args->options, &json), &json);
+
+    step_list steps = steps_from_traces(result.traces, result.trace_count);
+    if (flag_value(args, "json"))
+        print_as_json(&result, &given, steps);
+    else
+        print_as_tables(&result, &given, steps, most_steps);
+    if (trace_path) {
+        trace_save(trace_path, result.traces[result.trace_count - 1], args->operands[0]);
+        note("saved the trace of one run to %s; ui.perfetto.dev opens it", trace_path);
+    }
+
+    for (size_t i = 0; i < result.trace_count; i++) cJSON_Delete(result.traces[i]);
+    cJSON_Delete(result.machine);
+    ferrule_request_release(request);
+    feed_release(&given);
+    ferrule_session_release(session);
+    return EXIT_OK;
+}
+
+const command bench_command = {
+    .name = "bench",
+    .operands = "MODEL",
+    .min_operands = 1,
+    .max_operands = 1,
+    .summary = "Time a model, and show where the time goes",
+    .description = "Warms a model up, times it, and shows percentiles. From further, traced runs it shows each step's "
+                   "time and GFLOP/s, and how near that is to the limits of this machine, which it measures.",
+    .flags =
+        (const flag[]){
+            {"seconds", 0, "SECONDS", "Time runs for this long (2)"},
+            {"runs", 'n', "N", "Or time this many"},
+            {"steps", 0, "N|all", "Show the longest N steps, or all in the order of the run (15)"},
+            {"trace", 0, "FILE.json", "Save a timeline of one run, which ui.perfetto.dev opens"},
+            {"json", 0, NULL, "Print JSON, with every step"},
+            {0},
+        },
+    .takes_inputs = true,
+    .options = PLACEMENT_OPTIONS "cpu_isa ",
+    .examples = "ferrule bench model.onnx --shape x=8x3x224x224 --threads 1\n"
+                "ferrule bench model.onnx -i inputs.npz --trace trace.json",
+    .run = bench,
+};

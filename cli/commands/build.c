@@ -1,0 +1,144 @@
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "commands/commands.h"
+#include "feed.h"
+#include "formats/json_file.h"
+
+static const char *choose_strategy(const arguments *args) {
+    static const char *const strategies[] = {"range+optimal", "range", "optimal"};
+    const char *given = flag_value(args, "strategy");
+    for (size_t i = 0; i < COUNT_OF(strategies); i++)
+        if (!given || !strcmp(given, strategies[i])) return strategies[i];
+    fail(EXIT_USAGE, "--strategy is one of %s, not '%s'%s", join_names(strategies, COUNT_OF(strategies)), given,
+         suggest(given, "", strategies, COUNT_OF(strategies)));
+}
+
+static void set_profiles(ferrule_session *session, cJSON *profiles, const char *origin) {
+    char *text = cJSON_PrintUnformatted(profiles);
+    check(text ? error_context(ferrule_session_set_profiles(session, text), "%s", origin) : out_of_memory());
+    cJSON_free(text);
+    cJSON_Delete(profiles);
+}
+
+// `text` is NAME=MIN:OPT:MAX.
+static void add_range(cJSON *inputs, const char *text) {
+    static const char *const keys[] = {"min", "opt", "max"};
+    const char *equals = strrchr(text, '='), *part = equals;
+    cJSON *range = equals ? cJSON_AddObjectToObject(inputs, text_of("%.*s", (int)(equals - text), text)) : NULL;
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        size_t length = part ? strcspn(++part, ":") : 0;
+        int64_t sizes[MAX_RANK];
+        int rank = length ? parse_sizes(text_of("%.*s", (int)length, part), sizes) : -1;
+        if (rank < 0 || (part[length] == ':') != (i + 1 < COUNT_OF(keys)))
+            fail(EXIT_USAGE, "--range takes NAME=MIN:OPT:MAX, such as ids=1x4:1x64:8x256, not '%s'", text);
+        cJSON *shape = cJSON_AddArrayToObject(range, keys[i]);
+        for (int axis = 0; axis < rank; axis++) cJSON_AddItemToArray(shape, cJSON_CreateNumber((double)sizes[axis]));
+        part += length;
+    }
+}
+
+// Returns whether the flags stated any profile.
+static bool state_profiles(ferrule_session *session, const arguments *args) {
+    size_t position = 0;
+    for (const char *path; (path = flag_next(args, "profiles", &position));) {
+        cJSON *profiles = NULL;
+        check(json_file_read(path, &profiles));
+        set_profiles(session, profiles, path);
+    }
+    if (!flag_value(args, "range")) return flag_value(args, "profiles");
+    cJSON *profiles = cJSON_CreateObject(), *inputs = cJSON_AddObjectToObject(profiles, "inputs");
+    position = 0;
+    for (const char *text; (text = flag_next(args, "range", &position));) add_range(inputs, text);
+    set_profiles(session, profiles, "--range");
+    return true;
+}
+
+static void run_sample(ferrule_session *session, const arguments *args, const char *sample) {
+    feed given = feed_gather(session, args, sample);
+    size_t count = ferrule_session_output_count(session);
+    ferrule_value **outputs = keep(count, sizeof *outputs);
+    ferrule_status *status = ferrule_session_run(session, given.names, given.values, given.count, NULL, outputs, count);
+    check(sample ? error_context(status, "%s", sample) : status);
+    for (size_t i = 0; i < count; i++) ferrule_value_release(outputs[i]);
+    feed_release(&given);
+}
+
+// Each file after the model is a sample. So is what the flags give, if they name a file or there is nothing else.
+static size_t record_samples(ferrule_session *session, const arguments *args, bool has_profiles) {
+    size_t files = args->operand_count - 1;
+    bool described = flag_value(args, "shape") || flag_value(args, "fill");
+    bool from_flags = flag_value(args, "input") || (!files && (described || !has_profiles));
+    ferrule_session_record(session, true);
+    for (size_t i = 0; i < files; i++) {
+        run_sample(session, args, args->operands[i + 1]);
+        print_progress(NULL, i + 1, files, args->operands[i + 1]);
+    }
+    if (from_flags) run_sample(session, args, NULL);
+    ferrule_session_record(session, false);
+    return files + from_flags;
+}
+
+static void save_profiles(ferrule_session *session, const char *path) {
+    char *json = NULL;
+    check(ferrule_session_profiles(session, &json));
+    check(file_write_text(path, json));
+    ferrule_string_free(json);
+    print(STYLE_PLAIN, "Saved the profiles to %s\n", path);
+}
+
+static void save_bundle(ferrule_session *session, const char *path) {
+    check(ferrule_session_save(session, path));
+    struct stat facts;
+    print(STYLE_PLAIN, "Saved the bundle to %s (%s)\n", path,
+          bytes_text(stat(path, &facts) ? 0 : (double)facts.st_size));
+}
+
+static exit_code build(const arguments *args) {
+    const char *strategy = choose_strategy(args);
+    const char *bundle_path = output_path(args, "output"), *profiles_path = output_path(args, "save-profiles");
+    double start = seconds_now();
+    ferrule_session *session = open_model(args);
+    size_t samples = record_samples(session, args, state_profiles(session, args));
+    check(ferrule_session_build(session, strategy, print_progress, NULL));
+    ferrule_session_wait(session);
+
+    char *json = NULL;
+    cJSON *report = json_take(ferrule_session_report(session, &json), &json);
+    print(STYLE_PLAIN, "Built %s for %s%s, in %s\n", plural(json_number(report, "engines"), "engine"),
+          plural(cJSON_GetArraySize(json_member(report, "segments")), "segment"),
+          samples ? text_of(" from %s", plural((double)samples, "sample")) : "", duration_text(seconds_now() - start));
+    cJSON_Delete(report);
+    if (profiles_path) save_profiles(session, profiles_path);
+    if (bundle_path) save_bundle(session, bundle_path);
+    ferrule_session_release(session);
+    return EXIT_OK;
+}
+
+const command build_command = {
+    .name = "build",
+    .operands = "MODEL [SAMPLE.npz ...]",
+    .min_operands = 1,
+    .max_operands = SIZE_MAX,
+    .summary = "Compile ahead of time, for sample inputs or ranges of shapes",
+    .description = "Records the shapes that each segment sees over the samples, turns them into profiles, and compiles "
+                   "an engine for each. The results go to the disk cache, and with -o into one file that every command "
+                   "and API opens in place of the model.",
+    .flags =
+        (const flag[]){
+            {"output", 'o', "OUT.ferrule", "Save the model, its profiles and its engines as a bundle"},
+            {"strategy", 0, "STRATEGY",
+             "range: one engine from the smallest sample to the largest; optimal: one for each distinct sample; or "
+             "range+optimal (range+optimal)"},
+            {"range", 0, "NAME=MIN:OPT:MAX", "State an input's shapes instead of giving samples"},
+            {"profiles", 0, "FILE.json", "Read ranges, or the profiles that another build saved"},
+            {"save-profiles", 0, "FILE.json", "Save the profiles"},
+            {0},
+        },
+    .takes_inputs = true,
+    .options = PLACEMENT_OPTIONS "cache_dir ",
+    .examples = "ferrule build model.onnx samples/*.npz -o model.ferrule\n"
+                "ferrule build model.onnx --range ids=1x4:1x64:8x256 -o model.ferrule",
+    .run = build,
+};

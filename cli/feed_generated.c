@@ -1,0 +1,197 @@
+// Inputs that no file gives: seeded random values, or one value throughout.
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "feed.h"
+#include "formats/elements.h"
+
+// What the flags say about one input.
+typedef struct wish {
+    int rank; // -1 if no shape was given
+    int64_t dims[MAX_RANK];
+    const char *fill;
+} wish;
+
+typedef struct named_size {
+    const char *name;
+    int64_t size;
+} named_size;
+
+typedef struct plan {
+    const feed *given;
+    wish *wishes; // one for each input
+    named_size *sizes;
+    size_t size_count;
+} plan;
+
+// ---- Shapes ----
+
+static const char *dim_name(const ferrule_port *port, int axis) {
+    return port->dims[axis] < 0 && port->dim_names ? port->dim_names[axis] : NULL;
+}
+
+static const named_size *find_size(const plan *state, const char *name) {
+    for (size_t i = 0; name && i < state->size_count; i++)
+        if (!strcmp(state->sizes[i].name, name)) return &state->sizes[i];
+    return NULL;
+}
+
+// Where a dimension's name is shared, the size that one input has is the best guess for the others.
+static void learn_sizes(plan *state, const ferrule_port *port, const int64_t *dims, int rank) {
+    for (int axis = 0; rank == port->rank && axis < rank; axis++) {
+        named_size learnt = {dim_name(port, axis), dims[axis]};
+        if (learnt.name && !find_size(state, learnt.name)) APPEND(state->sizes, state->size_count, learnt);
+    }
+}
+
+static void read_named_size(plan *state, const char *name, const wish *shape) {
+    const char **names = NULL;
+    size_t count = 0;
+    bool known = false;
+    for (size_t i = 0; i < state->given->input_count; i++) {
+        const ferrule_port *port = state->given->inputs[i].port;
+        APPEND(names, count, port->name);
+        for (int axis = 0; axis < port->rank; axis++) {
+            if (!dim_name(port, axis)) continue;
+            APPEND(names, count, dim_name(port, axis));
+            known |= !strcmp(dim_name(port, axis), name);
+        }
+    }
+    if (!known)
+        fail(EXIT_BAD_INPUT, "--shape: the model has no input or dynamic dimension '%s'%s", name,
+             suggest(name, "", names, count));
+    if (shape->rank != 1) fail(EXIT_USAGE, "--shape: '%s' is a dimension, so it takes one size", name);
+    named_size stated = {name, shape->dims[0]};
+    APPEND(state->sizes, state->size_count, stated);
+}
+
+// Splits NAME=VALUE. The name may be left out if the model has one input.
+static const char *split_assignment(const feed *given, const char *flag_name, const char *text, const char **value) {
+    const char *equals = strrchr(text, '=');
+    *value = equals ? equals + 1 : text;
+    if (equals) return text_of("%.*s", (int)(equals - text), text);
+    if (given->input_count == 1 || (given->input_count > 1 && given->inputs[1].has_default))
+        return given->input_names[0];
+    fail(EXIT_USAGE, "--%s %s needs NAME= before it; the inputs are %s", flag_name, text,
+         join_names(given->input_names, given->input_count));
+}
+
+static void read_wishes(plan *state, const arguments *args) {
+    const feed *given = state->given;
+    size_t position = 0;
+    for (const char *text, *value; (text = flag_next(args, "shape", &position));) {
+        const char *name = split_assignment(given, "shape", text, &value);
+        wish shape = {0};
+        shape.rank = parse_sizes(value, shape.dims);
+        if (shape.rank < 0) fail(EXIT_USAGE, "--shape takes sizes such as 1x3x224x224, not '%s'", value);
+        const feed_input *input = feed_find(given, name);
+        if (input)
+            state->wishes[input - given->inputs] = shape;
+        else
+            read_named_size(state, name, &shape);
+    }
+    position = 0;
+    for (const char *text, *value; (text = flag_next(args, "fill", &position));) {
+        const feed_input *input = feed_require(given, split_assignment(given, "fill", text, &value));
+        state->wishes[input - given->inputs].fill = value;
+    }
+}
+
+static void settle_shape(plan *state, const ferrule_port *port, wish *shape) {
+    if (port->rank < 0 || port->rank > MAX_RANK)
+        fail(EXIT_BAD_INPUT, "input '%s' declares no shape; give one with --shape %s=SIZES", port->name, port->name);
+    shape->rank = port->rank;
+    for (int axis = 0; axis < port->rank; axis++) {
+        const char *name = dim_name(port, axis);
+        const named_size *known = find_size(state, name);
+        shape->dims[axis] = port->dims[axis] >= 0 ? port->dims[axis] : known ? known->size : 1;
+        if (port->dims[axis] >= 0 || known) continue;
+        if (name)
+            note("dimension '%s' is taken to be 1; set it with --shape %s=N", name, name);
+        else
+            note("axis %d of input '%s' is taken to be 1; set it with --shape %s=SIZES", axis, port->name, port->name);
+    }
+    learn_sizes(state, port, shape->dims, shape->rank);
+}
+
+// ---- Values ----
+
+// SplitMix64.
+static uint64_t next_random(uint64_t *state) {
+    uint64_t z = *state += UINT64_C(0x9E3779B97F4A7C15);
+    z = (z ^ z >> 30) * UINT64_C(0xBF58476D1CE4E5B9);
+    z = (z ^ z >> 27) * UINT64_C(0x94D049BB133111EB);
+    return z ^ z >> 31;
+}
+
+static double next_uniform(uint64_t *state) {
+    return ((double)(next_random(state) >> 12) + 0.5) * 0x1p-52;
+}
+
+// Bytes take any value. Wider integers are mostly indices or masks, for which 0 and 1 are nearly always valid.
+static double random_number(ferrule_dtype dtype, uint64_t *state) {
+    if (dtype == FERRULE_UINT8) return (double)(next_random(state) >> 56);
+    if (dtype == FERRULE_INT8) return (double)(next_random(state) >> 56) - 128;
+    if (dtype_is_integer(dtype)) return (double)(next_random(state) >> 63);
+    double radius = sqrt(-2 * log(next_uniform(state)));
+    return radius * cos(2 * M_PI * next_uniform(state));
+}
+
+static long double fill_number(const char *text) {
+    if (!strcasecmp(text, "true") || !strcasecmp(text, "false")) return !strcasecmp(text, "true");
+    char *end;
+    long double value = strtold(text, &end);
+    if (end == text || *end) fail(EXIT_USAGE, "--fill takes a number, not '%s'", text);
+    return value;
+}
+
+static void fill_strings(ferrule_value *tensor, const char *fill, uint64_t seed) {
+    for (size_t i = 0; i < ferrule_tensor_count(tensor); i++) {
+        char word[] = {(char)('a' + next_random(&seed) % 26), (char)('a' + next_random(&seed) % 26), 0};
+        const char *text = fill ? fill : word;
+        check(ferrule_tensor_set_string(tensor, i, text, strlen(text)));
+    }
+}
+
+static void generate(feed_input *input, const wish *shape, uint64_t seed) {
+    ferrule_dtype wanted = input->port->dtype;
+    ferrule_dtype dtype = dtype_is_plain(wanted) || wanted == FERRULE_STRING ? wanted : FERRULE_FLOAT32;
+    ferrule_value *tensor = NULL;
+    check(error_context(ferrule_tensor_create(dtype, shape->dims, (size_t)shape->rank, &tensor), "input '%s'",
+                        printable(input->port->name)));
+    if (dtype == FERRULE_STRING) {
+        fill_strings(tensor, shape->fill, seed);
+    } else {
+        long double fill = shape->fill ? fill_number(shape->fill) : 0;
+        size_t parts = dtype_is_complex(dtype) ? 2 : 1;
+        for (size_t i = 0, count = ferrule_tensor_count(tensor) * parts; i < count; i++)
+            if (!element_set(tensor, i, !shape->fill ? random_number(wanted, &seed) : i % parts ? 0 : fill))
+                fail(EXIT_BAD_INPUT, "--fill: input '%s' takes %s, which has no %s", input->port->name,
+                     ferrule_dtype_name(dtype), shape->fill);
+    }
+    feed_assign(input, tensor, shape->fill ? text_of("all %s", shape->fill) : "random");
+}
+
+void feed_generate(const feed *given, const arguments *args, bool all) {
+    plan state = {given, keep(given->input_count, sizeof *state.wishes)};
+    for (size_t i = 0; i < given->input_count; i++) state.wishes[i].rank = -1;
+    read_wishes(&state, args);
+    for (size_t i = 0; i < given->input_count; i++) {
+        const feed_input *input = &given->inputs[i];
+        if (input->value && ferrule_value_kind(input->value) == FERRULE_TENSOR)
+            learn_sizes(&state, input->port, ferrule_tensor_dims(input->value), (int)ferrule_tensor_rank(input->value));
+        else
+            learn_sizes(&state, input->port, state.wishes[i].dims, state.wishes[i].rank);
+    }
+    uint64_t seeds = flag_count(args, "seed", 0, 0);
+    for (size_t i = 0; i < given->input_count; i++) {
+        feed_input *input = &given->inputs[i];
+        wish *shape = &state.wishes[i];
+        uint64_t seed = next_random(&seeds);
+        bool needed = all && !input->has_default && input->port->kind != FERRULE_OPTIONAL;
+        if (!needed && shape->rank < 0 && !shape->fill) continue;
+        if (shape->rank < 0) settle_shape(&state, input->port, shape);
+        generate(input, shape, seed);
+    }
+}

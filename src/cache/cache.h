@@ -3,7 +3,8 @@
 #define FR_CACHE_CACHE_H
 
 #include "backend/engine.h"
-#include "onnx/model.h"
+#include "cache/profile.h"
+#include "cache/tier.h"
 #include "partition/segment.h"
 
 typedef struct fr_cache fr_cache;
@@ -27,5 +28,32 @@ typedef struct fr_slot_state {
 } fr_slot_state;
 
 fr_slot_state fr_slot_inspect(fr_slot *slot);
+
+// See ferrule_session_stats, ferrule_session_wait and ferrule_session_trim.
+fr_status fr_cache_stats(fr_cache *cache, char **json);
+void fr_cache_wait(fr_cache *cache);
+void fr_cache_trim(fr_cache *cache, size_t keep_bytes);
+
+// ---- Profiles. A NULL slot stands for the model's inputs, from which a new partition's profiles can follow. ----
+
+void fr_cache_record(fr_cache *cache, bool on);
+// Notes the inputs that must be fed, in the model's order, if recording is on.
+fr_status fr_cache_record_inputs(fr_cache *cache, ferrule_value *const *inputs);
+// Adds profiles made from what was recorded, which is then forgotten.
+fr_status fr_cache_adopt_recordings(fr_cache *cache, unsigned strategies);
+// Appends copies.
+fr_status fr_cache_copy_profiles(fr_cache *cache, fr_slot *slot, fr_profile_list *copies);
+// Takes the list over, in place of the old one.
+void fr_cache_set_profiles(fr_cache *cache, fr_slot *slot, fr_profile_list *profiles);
+// Compiles or loads each profile's engine. With `unless_stored`, it passes over those that could be loaded.
+fr_status fr_cache_build(fr_cache *cache, bool unless_stored, ferrule_progress_fn progress, void *context);
+
+// ---- For bundles ----
+
+fr_tier *fr_cache_tier(fr_cache *cache);
+// `blob` is what the backend saved, or NULL for an engine that is planned again from prepared weights.
+typedef fr_status (*fr_export_fn)(void *context, fr_key key, const void *blob, size_t size);
+// Visits the engines that another process could use.
+fr_status fr_cache_export(fr_cache *cache, fr_export_fn visit, void *context);
 
 #endif

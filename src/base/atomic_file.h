@@ -1,0 +1,28 @@
+// A file that appears under its name whole or not at all. Where the file system allows, it has no name until
+// then, so a process that dies meanwhile leaves nothing behind.
+#ifndef FR_BASE_ATOMIC_FILE_H
+#define FR_BASE_ATOMIC_FILE_H
+
+#include "base/status.h"
+
+// The ending of the temporary names that are used otherwise: "ferrule-", 32 hex digits, and this.
+#define FR_PARTIAL_SUFFIX "partial"
+
+typedef struct fr_atomic_file {
+    int folder; // borrowed
+    int descriptor;
+    char temporary[64]; // "" while it has no name
+} fr_atomic_file;
+
+// Messages give the system's reason alone; the caller adds the path.
+fr_status fr_atomic_file_begin(int folder, fr_atomic_file *file);
+fr_status fr_atomic_file_write(fr_atomic_file *file, int64_t offset, const void *bytes, size_t size);
+// Replaces whatever has the name.
+fr_status fr_atomic_file_publish(fr_atomic_file *file, const char *name);
+// Always called after a successful begin. What was not published is discarded.
+void fr_atomic_file_close(fr_atomic_file *file);
+
+// An FERRULE_IO_ERROR that says what errno means.
+fr_status fr_system_error(void);
+
+#endif

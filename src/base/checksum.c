@@ -1,0 +1,86 @@
+#include "base/checksum.h"
+
+#include "base/memory.h"
+#include "base/monitor.h"
+#include "base/numbers.h"
+
+// A task fills a whole huge page, so that threads do not wait on each other's page faults.
+#define TASK_BYTES ((size_t)2 << 20)
+
+static void add_chunk(fr_key *sum, size_t position, const void *bytes, size_t size) {
+    fr_key part = fr_key_bytes((fr_key){.low = position / FR_CHECKSUM_CHUNK}, bytes, size);
+    sum->low += part.low;
+    sum->high += part.high;
+}
+
+void fr_checksum_add(fr_key *sum, size_t position, const void *bytes, size_t size) {
+    for (size_t done = 0; done < size; done += FR_CHECKSUM_CHUNK) {
+        add_chunk(sum, position + done, (const char *)bytes + done, fr_min(FR_CHECKSUM_CHUNK, size - done));
+    }
+}
+
+fr_status fr_effort_check(const fr_effort *effort) {
+    return effort->stopping && *effort->stopping ? fr_error(FERRULE_CANCELLED, "the session is closing") : NULL;
+}
+
+typedef struct lane {
+    fr_key sum;
+    fr_status status;
+    void *buffer;
+} lane;
+
+typedef struct reading {
+    fr_read_fn read;
+    const void *context;
+    int64_t offset;
+    size_t size;
+    char *into;
+    const fr_effort *effort;
+    lane *lanes; // one for each thread
+} reading;
+
+static fr_status read_chunk(const reading *job, lane *own, size_t position) {
+    size_t size = fr_min(FR_CHECKSUM_CHUNK, job->size - position);
+    FR_TRY(fr_effort_check(job->effort));
+    if (!job->into && !own->buffer) FR_NEED(own->buffer = fr_alloc_aligned(fr_min(FR_CHECKSUM_CHUNK, job->size)));
+    void *bytes = job->into ? job->into + position : own->buffer;
+    FR_TRY(job->read(job->context, job->offset + position, size, bytes));
+    add_chunk(&own->sum, position, bytes, size);
+    return NULL;
+}
+
+static void read_task(const void *context, int64_t task, int thread) {
+    const reading *job = context;
+    lane *own = &job->lanes[thread];
+    size_t end = fr_min((task + 1) * TASK_BYTES, job->size);
+    for (size_t position = task * TASK_BYTES; position < end && !own->status; position += FR_CHECKSUM_CHUNK) {
+        own->status = read_chunk(job, own, position);
+    }
+}
+
+fr_status fr_checksum_read(fr_read_fn read, const void *context, int64_t offset, size_t size, void *into,
+                           const fr_effort *effort, fr_key *sum) {
+    int64_t tasks = fr_ceil_div(size, TASK_BYTES);
+    int threads = effort->pool && !fr_thread_is_background() ? fr_clamp(tasks, 1, effort->threads) : 1;
+    reading job = {read, context, offset, size, into, effort, fr_alloc(threads, sizeof(lane))};
+    FR_NEED(job.lanes);
+    if (threads > 1) {
+        fr_pool_for(effort->pool, threads, tasks, read_task, &job);
+    } else {
+        for (int64_t task = 0; task < tasks; task++) read_task(&job, task, 0);
+    }
+
+    fr_status status = NULL;
+    *sum = (fr_key){0};
+    for (int thread = 0; thread < threads; thread++) {
+        sum->low += job.lanes[thread].sum.low;
+        sum->high += job.lanes[thread].sum.high;
+        if (job.lanes[thread].status) {
+            ferrule_status_free(status);
+            status = job.lanes[thread].status;
+        }
+        fr_free(job.lanes[thread].buffer);
+    }
+    fr_free(job.lanes);
+    return status;
+}

@@ -1,0 +1,34 @@
+// Checksums of large runs of bytes. Each chunk is hashed with its number, and the results are added, so chunks
+// can be taken in any order and on any thread. Bundles store these, so the rule must not change.
+#ifndef FR_BASE_CHECKSUM_H
+#define FR_BASE_CHECKSUM_H
+
+#include <stdatomic.h>
+
+#include "base/hash.h"
+#include "base/pool.h"
+
+#define FR_CHECKSUM_CHUNK ((size_t)256 << 10)
+
+// Adds the bytes at `position`, a multiple of the chunk size, to a sum that starts as zero. Only the last part of
+// the whole may end within a chunk.
+void fr_checksum_add(fr_key *sum, size_t position, const void *bytes, size_t size);
+
+// How a long piece of work is done. A zeroed struct is on the calling thread, to the end.
+typedef struct fr_effort {
+    fr_pool *pool;
+    int threads;
+    const atomic_bool *stopping;
+} fr_effort;
+
+// FERRULE_CANCELLED if the work is to stop.
+fr_status fr_effort_check(const fr_effort *effort);
+
+// Any thread may call it.
+typedef fr_status (*fr_read_fn)(const void *context, int64_t offset, size_t size, void *bytes);
+
+// Reads `size` bytes from `offset` and sums them. They are kept in `into`, unless that is NULL.
+fr_status fr_checksum_read(fr_read_fn read, const void *context, int64_t offset, size_t size, void *into,
+                           const fr_effort *effort, fr_key *sum);
+
+#endif

@@ -1,0 +1,24 @@
+#include "cache/bundled.h"
+
+#include <unistd.h>
+
+#include "cache/identity.h"
+
+fr_status fr_bundled_read(const fr_bundled *bundled, const fr_bundled_item *item, const fr_effort *effort,
+                          void *bytes) {
+    fr_key sum;
+    FR_TRY(fr_checksum_read(fr_read_source, &bundled->part, item->offset, item->size, bytes, effort, &sum));
+    if (fr_key_equal(sum, item->checksum)) return NULL;
+    return fr_error(FERRULE_INVALID_MODEL, "a checksum is wrong");
+}
+
+void fr_bundled_free(fr_bundled *bundled) {
+    if (!bundled) return;
+    if (bundled->part.descriptor >= 0) close(bundled->part.descriptor);
+    fr_free((void *)bundled->part.memory);
+    fr_free((void *)bundled->part.path);
+    fr_free(bundled->items);
+    fr_map_free(&bundled->by_key);
+    fr_free(bundled->unchecked_sums);
+    fr_free(bundled);
+}

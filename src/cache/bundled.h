@@ -1,0 +1,28 @@
+// The prepared weights and engines that a bundle holds. They are read with pread and checked, and never mapped,
+// because the file is the user's, and may be cut short or overwritten at any time.
+#ifndef FR_CACHE_BUNDLED_H
+#define FR_CACHE_BUNDLED_H
+
+#include "base/checksum.h"
+#include "base/map.h"
+#include "onnx/model.h"
+
+// A row of the bundle's table, as the file has it. An engine that is planned again has no bytes.
+typedef struct fr_bundled_item {
+    fr_key key, checksum;
+    int64_t offset, size; // within the part of the file that holds the items
+} fr_bundled_item;
+
+typedef struct fr_bundled {
+    fr_source part; // owns its descriptor or memory
+    fr_bundled_item *items;
+    size_t item_count;
+    fr_map by_key;
+    fr_key *unchecked_sums; // what the model's sources should sum to; NULL once that has been checked
+} fr_bundled;
+
+// Fails if the bytes do not match the item's checksum.
+fr_status fr_bundled_read(const fr_bundled *bundled, const fr_bundled_item *item, const fr_effort *effort, void *bytes);
+void fr_bundled_free(fr_bundled *bundled);
+
+#endif

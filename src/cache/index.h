@@ -1,0 +1,56 @@
+// What the disk tier has for one model: where each prepared form lies, and which signatures had engines.
+#ifndef FR_CACHE_INDEX_H
+#define FR_CACHE_INDEX_H
+
+#include "backend/prepared.h"
+#include "base/blob_store.h"
+#include "base/map.h"
+
+typedef struct fr_index_record {
+    fr_key key;  // of a form, or of an engine that is planned again rather than loaded
+    fr_key pack; // the blob that holds the form; zero for an engine
+    uint64_t offset, size;
+} fr_index_record;
+
+// A zeroed struct is empty.
+typedef struct fr_index {
+    fr_blob blob;
+    const fr_index_record *records; // oldest first
+    size_t count;
+    fr_map by_key;
+} fr_index;
+
+// Any fault leaves it empty.
+void fr_index_load(const fr_blob_store *store, fr_key model_key, fr_index *index);
+void fr_index_free(fr_index *index);
+
+static inline const fr_index_record *fr_index_find(const fr_index *index, fr_key key) {
+    return fr_map_get(&index->by_key, key);
+}
+
+static inline bool fr_record_is_engine(const fr_index_record *record) {
+    return fr_key_equal(record->pack, (fr_key){0});
+}
+
+// The packs that have been asked for, each checked once. A zeroed struct is empty. Not thread-safe.
+typedef struct fr_pack {
+    fr_key key;
+    fr_blob blob; // empty if the pack is missing or damaged
+} fr_pack;
+
+typedef FR_LIST(fr_pack) fr_pack_list;
+
+// NULL if it has not been asked for.
+const fr_pack *fr_packs_find(const fr_pack_list *packs, fr_key key);
+// Takes the pack over. Gives the one that the list then has for its key, or NULL if there is no memory.
+const fr_pack *fr_packs_add(fr_pack_list *packs, fr_pack pack);
+void fr_packs_free(fr_pack_list *packs);
+// Whether the pack, which may be NULL, has the record's bytes, and they are of this size.
+bool fr_pack_holds(const fr_pack *pack, const fr_index_record *record, size_t size);
+
+// Adds to the model's index the forms and engines that it lacks, with the forms in a new pack. Then the forms'
+// memory gives way to the packs' pages. Forms that would not fit the store's limit are left out.
+fr_status fr_index_update(const fr_blob_store *store, fr_key model_key, const fr_form *forms, size_t form_count,
+                          const fr_key *engines, size_t engine_count, const fr_effort *effort);
+
+#endif

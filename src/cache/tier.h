@@ -1,0 +1,37 @@
+// What outlasts a process: the disk tier, and the bundle that the session came from. It backs the store of
+// prepared weights, and looks at nothing until it is asked for something. Any fault is a miss.
+#ifndef FR_CACHE_TIER_H
+#define FR_CACHE_TIER_H
+
+#include "backend/prepared.h"
+#include "base/blob_store.h"
+#include "cache/bundled.h"
+
+typedef struct fr_tier fr_tier;
+
+fr_status fr_tier_create(const fr_settings *settings, const fr_model *model, fr_prepared *prepared, fr_tier **tier);
+// The prepared weights must not be used afterwards.
+void fr_tier_free(fr_tier *tier);
+// These two come before any lookup. The first lends threads for reading; the second takes `bundled` over.
+void fr_tier_set_pool(fr_tier *tier, fr_pool *pool);
+void fr_tier_set_bundle(fr_tier *tier, fr_bundled *bundled);
+// NULL if there is none.
+const fr_bundled *fr_tier_bundle(const fr_tier *tier);
+// False if there is neither a folder nor a bundle.
+bool fr_tier_is_on(const fr_tier *tier);
+
+// Whether there seems to be an engine: as the backend saved it, or else as a note that it can be planned again.
+bool fr_tier_has_engine(fr_tier *tier, fr_key key, bool saved);
+// The caller closes the blob.
+bool fr_tier_load_engine(fr_tier *tier, fr_key key, fr_blob *blob);
+
+// ---- Writing: by one thread at a time, off the request path. The first fault is logged, and ends all writing. ----
+
+// Hashes the model if need be, and says whether to go on and write. Sets `damage` if the model came from a bundle
+// and does not match its checksums.
+bool fr_tier_begin_writing(fr_tier *tier, const atomic_bool *stopping, fr_status *damage);
+void fr_tier_write_engine(fr_tier *tier, fr_key key, const void *bytes, size_t size, const atomic_bool *stopping);
+// Writes the prepared weights that are new, and notes engines that can be planned again from them.
+void fr_tier_write_plans(fr_tier *tier, const fr_key *engines, size_t count, const atomic_bool *stopping);
+
+#endif

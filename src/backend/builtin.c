@@ -2,8 +2,12 @@
 #include "backend/registry.h"
 
 extern const ferrule_backend fr_reference_backend;
+extern const ferrule_backend fr_openvino_backend;
+extern const ferrule_backend fr_onnxruntime_backend;
 
 const ferrule_backend *const fr_builtin_backends[] = {
     &fr_reference_backend,
+    &fr_openvino_backend,
+    &fr_onnxruntime_backend,
     NULL,
 };

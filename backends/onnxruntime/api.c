@@ -1,0 +1,60 @@
+// Loading ONNX Runtime, and turning its errors and log lines into ours.
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "onnxruntime/onnxruntime.h"
+#include "vendor/library.h"
+
+// The newest entries that we call are from 1.18.
+#define API_VERSION 18
+
+fr_status fr_ort_status(const fr_ort *ort, OrtStatus *status) {
+    if (!status) return NULL;
+    const char *message = ort->api->GetErrorMessage(status);
+    size_t length = strlen(message);
+    while (length && (message[length - 1] == '\n' || message[length - 1] == ' ')) length--;
+    fr_status error = fr_error(FERRULE_BACKEND_ERROR, "ONNX Runtime: %.*s", (int)length, message);
+    ort->api->ReleaseStatus(status);
+    return error;
+}
+
+// Its errors also come back as statuses, and its warnings are about a model that we wrote.
+static void forward_log(void *context, OrtLoggingLevel level, const char *category, const char *id, const char *place,
+                        const char *message) {
+    (void)context, (void)level, (void)category, (void)id, (void)place;
+    fr_log(FERRULE_LOG_DEBUG, "onnxruntime: %s", message);
+}
+
+static fr_status start(void *handle, void *api) {
+    fr_ort *ort = api;
+    const OrtApiBase *(*get_base)(void);
+    FR_TRY(fr_vendor_symbol(handle, "OrtGetApiBase", &get_base));
+    // This is the only switch that stops the event that it sends on starting.
+    setenv("ORT_DISABLE_TELEMETRY", "1", 0);
+
+    // Asking for a version of the API that it lacks would make it print.
+    ort->version = get_base()->GetVersionString();
+    bool too_old = !strncmp(ort->version, "1.", 2) && strtol(ort->version + 2, NULL, 10) < API_VERSION;
+    ort->api = too_old ? NULL : get_base()->GetApi(API_VERSION);
+    if (!ort->api) {
+        return fr_error(FERRULE_UNAVAILABLE, "ONNX Runtime %s is too old: 1.%d or later is needed", ort->version,
+                        API_VERSION);
+    }
+    FR_TRY(FR_ORT(ort, GetAllocatorWithDefaultOptions(&ort->allocator)));
+    FR_TRY(FR_ORT(ort, AllocatorGetInfo(ort->allocator, &ort->host_memory)));
+    FR_TRY(FR_ORT(ort, CreateEnvWithCustomLogger(forward_log, NULL, ORT_LOGGING_LEVEL_WARNING, "ferrule", &ort->env)));
+    return FR_ORT(ort, DisableTelemetryEvents(ort->env));
+}
+
+fr_status fr_ort_load(const ferrule_device *device, const fr_ort **ort) {
+    static const fr_vendor_library library = {.file = "libonnxruntime.so",
+                                              .soname = "libonnxruntime.so.1",
+                                              .wheel_folder = "onnxruntime/capi",
+                                              .start = start,
+                                              .api_size = sizeof **ort};
+    const void *api = NULL;
+    FR_TRY(fr_vendor_load(&library, device, &api));
+    *ort = api;
+    return NULL;
+}

@@ -1,0 +1,116 @@
+// What the `onnxruntime` backend takes: a table of the common cases, and a trial of anything else. The table is that
+// of the CPU provider, which runs whatever another provider leaves.
+#include "onnxruntime/onnxruntime.h"
+#include "ops/op.h"
+#include "vendor/opset.h"
+
+#define FLOAT32 FERRULE_BIT(FERRULE_FLOAT32)
+#define FLOATS (FLOAT32 | FERRULE_BIT(FERRULE_FLOAT16))
+#define DOUBLES FERRULE_BIT(FERRULE_FLOAT64)
+#define INDICES (FERRULE_BIT(FERRULE_INT32) | FERRULE_BIT(FERRULE_INT64))
+#define BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
+#define BOOLS FERRULE_BIT(FERRULE_BOOL)
+#define STRINGS FERRULE_BIT(FERRULE_STRING)
+#define NUMBERS (FLOATS | DOUBLES | INDICES)
+#define COMMON_TYPES (NUMBERS | BYTES | BOOLS | STRINGS)
+
+// Every release that we load has all the float32 kernels of this opset.
+#define SETTLED_OPSET 20
+
+static const char *check_by_trial(const ferrule_device *device, const fr_node *node) {
+    const char *reason = fr_vendor_check_opset(device, node);
+    return reason ? reason : fr_ort_try_node(device, node);
+}
+
+static bool is_tensor_of(const fr_edge *edge, ferrule_dtype dtype) {
+    return edge && edge->type.kind == FERRULE_TENSOR && edge->type.dtype == dtype;
+}
+
+// Which other types have kernels varies with the release and the opset, so those nodes are tried.
+static const char *check_listed(const ferrule_device *device, const fr_node *node) {
+    bool certain = fr_vendor_opset(device, node) <= SETTLED_OPSET &&
+                   is_tensor_of(fr_node_input(node, 0), FERRULE_FLOAT32) &&
+                   is_tensor_of(fr_node_output(node, 0), FERRULE_FLOAT32);
+    return certain ? fr_vendor_check_opset(device, node) : check_by_trial(device, node);
+}
+
+#define CONVERTER(since, types, names)                                                                         \
+    &(const ferrule_converter) {                                                                               \
+        .size = sizeof(ferrule_converter), .ops = (names), .min_opset = (since), .max_opset = FR_NEWEST_OPSET, \
+        .dtypes = (types), .check = check_listed                                                               \
+    }
+
+// A forest's attributes are too large to load twice, so these are not tried.
+#define ML_CONVERTER(types, names)                                                                                 \
+    &(const ferrule_converter) {                                                                                   \
+        .size = sizeof(ferrule_converter), .ops = (names), .domain = "ai.onnx.ml", .min_opset = 1, .max_opset = 4, \
+        .dtypes = (types)                                                                                          \
+    }
+
+const ferrule_converter *const fr_ort_converters[] = {
+    CONVERTER(7, FLOATS,
+              "Acos Asin Atan AveragePool Conv ConvTranspose Elu GlobalAveragePool GlobalLpPool GlobalMaxPool GRU "
+              "HardSigmoid Hardmax InstanceNormalization LeakyRelu LpPool LRN LSTM MaxPool MaxRoiPool Mean PRelu RNN "
+              "Selu Softplus Softsign Tan"),
+    CONVERTER(9, FLOATS, "Acosh Asinh Atanh Cosh Erf IsNaN MaxUnpool MeanVarianceNormalization Shrink Sinh"),
+    CONVERTER(10, FLOATS, "IsInf NonMaxSuppression QuantizeLinear RoiAlign ThresholdedRelu"),
+    CONVERTER(11, FLOATS, "Det DynamicQuantizeLinear Round"),
+    CONVERTER(12, FLOATS, "Celu"),
+    CONVERTER(14, FLOATS, "HardSwish"),
+    CONVERTER(16, FLOATS, "GridSample"),
+    CONVERTER(18, FLOATS, "Col2Im Mish"),
+    CONVERTER(20, FLOATS, "AffineGrid Gelu"),
+    CONVERTER(21, FLOATS, "GroupNormalization"),
+    CONVERTER(23, FLOATS, "Attention RMSNormalization RotaryEmbedding"),
+    CONVERTER(7, FLOATS | DOUBLES,
+              "BatchNormalization Ceil Cos DepthToSpace Dropout Exp Floor Gemm Log LogSoftmax LpNormalization "
+              "Reciprocal Relu Sigmoid Sin Softmax SpaceToDepth Sqrt Sum Tanh"),
+    CONVERTER(17, FLOATS | DOUBLES, "DFT LayerNormalization STFT"),
+
+    CONVERTER(7, NUMBERS,
+              "Abs Add ArgMax ArgMin Clip Div Equal Greater Less MatMul Max Min Mul Neg Pad Pow ReduceL1 ReduceL2 "
+              "ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Sub "
+              "TopK"),
+    CONVERTER(9, NUMBERS, "ConstantOfShape EyeLike NonZero OneHot Sign TfIdfVectorizer"),
+    CONVERTER(10, NUMBERS, "Mod Resize"),
+    CONVERTER(11, NUMBERS, "CumSum Range Unique"),
+    CONVERTER(12, NUMBERS, "Einsum GreaterOrEqual LessOrEqual"),
+    CONVERTER(14, NUMBERS, "Trilu"),
+    CONVERTER(7, BOOLS, "And Not Or Where Xor"),
+    CONVERTER(10, BYTES | INDICES, "ConvInteger DequantizeLinear MatMulInteger QLinearConv QLinearMatMul"),
+    CONVERTER(18, BYTES | INDICES, "BitwiseAnd BitwiseNot BitwiseOr BitwiseXor"),
+
+    CONVERTER(7, COMMON_TYPES,
+              "Cast Concat Flatten Gather Identity Reshape Shape Size Slice Split Squeeze Tile Transpose Unsqueeze"),
+    CONVERTER(8, COMMON_TYPES, "Expand"),
+    CONVERTER(
+        11, COMMON_TYPES,
+        "Compress ConcatFromSequence GatherElements GatherND ReverseSequence ScatterElements ScatterND SequenceAt "
+        "SequenceConstruct SequenceErase SequenceInsert SequenceLength SplitToSequence"),
+    CONVERTER(15, COMMON_TYPES, "CastLike Optional OptionalGetElement OptionalHasElement"),
+    CONVERTER(10, STRINGS, "StringNormalizer"),
+    CONVERTER(20, STRINGS, "RegexFullMatch StringConcat StringSplit"),
+
+    ML_CONVERTER(FLOAT32, "Binarizer LinearRegressor SVMRegressor ZipMap"),
+    ML_CONVERTER(FLOAT32 | DOUBLES, "TreeEnsembleRegressor"),
+    ML_CONVERTER(FLOAT32 | DOUBLES | INDICES,
+                 "FeatureVectorizer LinearClassifier Normalizer Scaler SVMClassifier TreeEnsembleClassifier"),
+    ML_CONVERTER(FLOAT32 | FERRULE_BIT(FERRULE_INT64), "Imputer"),
+    ML_CONVERTER(FLOAT32 | DOUBLES | FERRULE_BIT(FERRULE_INT64) | STRINGS, "ArrayFeatureExtractor OneHotEncoder"),
+    ML_CONVERTER(FERRULE_BIT(FERRULE_INT64) | STRINGS, "CategoryMapper"),
+
+    // Naming an operator keeps it whole for this backend, where Ferrule could expand it.
+    &(const ferrule_converter){
+        .size = sizeof(ferrule_converter),
+        .ops =
+            "Attention BiasGelu DynamicQuantizeLSTM DynamicQuantizeMatMul EmbedLayerNormalization FastGelu FusedConv "
+            "FusedGemm FusedMatMul Gelu GroupQueryAttention MatMulIntegerToFloat MatMulNBits MultiHeadAttention "
+            "QAttention QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu "
+            "QLinearMul QLinearSigmoid QLinearSoftmax QuickGelu RotaryEmbedding SkipLayerNormalization "
+            "SkipSimplifiedLayerNormalization",
+        .domain = FR_MICROSOFT,
+        .check = check_by_trial},
+    &(const ferrule_converter){
+        .size = sizeof(ferrule_converter), .ops = "*", .domain = "*", .priority = -1, .check = check_by_trial},
+    NULL,
+};

@@ -1,0 +1,256 @@
+// What the `openvino` backend takes. Its C API cannot be asked, so this is a table, and it leaves out the cases in
+// which OpenVINO's answer is not ONNX's. tests/python/test_openvino.py holds it against ONNX's own test cases.
+#include <math.h>
+#include <string.h>
+
+#include "graph/element.h"
+#include "openvino/openvino.h"
+#include "ops/op.h"
+#include "vendor/opset.h"
+
+#define FLOATS (FERRULE_BIT(FERRULE_FLOAT32) | FERRULE_BIT(FERRULE_FLOAT16))
+#define INDICES (FERRULE_BIT(FERRULE_INT32) | FERRULE_BIT(FERRULE_INT64))
+#define BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
+#define BOOLS FERRULE_BIT(FERRULE_BOOL)
+#define ANY_TYPE (FLOATS | INDICES | BYTES | BOOLS)
+
+// ---- Integers ----
+//
+// OpenVINO holds int64 in 32 bits, and does some integer operations in float32. Both are exact for small values.
+
+#define EXACT_IN_FLOAT32 16777216.0
+#define MOST_EDGES_VISITED 512
+
+static bool is_one_of(const fr_node *node, const char *const *ops) {
+    while (*ops && !fr_node_is(node, *ops)) ops++;
+    return *ops;
+}
+
+bool fr_openvino_is_data_input(const fr_node *node, int input) {
+    static const char *const first_only[] = {"CumSum",    "Expand",    "Gather",     "GatherElements", "GatherND",
+                                             "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum",      "Reshape",
+                                             "Slice",     "Split",     "Squeeze",    "Tile",           "Trilu",
+                                             "Unsqueeze", NULL};
+    static const char *const none[] = {"ConstantOfShape", "Shape", "Size", NULL};
+    return !is_one_of(node, none) && (input == 0 || !is_one_of(node, first_only));
+}
+
+static double largest_in(const fr_weight *weight) {
+    ferrule_value *value;
+    fr_status status = fr_weight_load(weight, &value);
+    if (status) {
+        ferrule_status_free(status);
+        return INFINITY;
+    }
+    double largest = 0;
+    for (int64_t i = 0, count = fr_shape_count(&value->tensor.shape); i < count; i++) {
+        largest = fmax(largest, fabs(fr_get_real(&value->tensor, i)));
+    }
+    ferrule_value_release(value);
+    return largest;
+}
+
+// A bound on the edge's values if they follow from constants, truth values and sizes, with every size counted as 1.
+// Infinite if they may come from the caller's data.
+static double magnitude(const fr_edge *edge, int *visits_left) {
+    static const char *const counts[] = {"ArgMax", "ArgMin", "NonZero", "Shape", "Size", NULL};
+    static const char *const never_grow[] = {
+        "Abs",   "Cast",      "Ceil",           "Clip",       "Concat",    "CumSum",    "Div",   "Expand", "Flatten",
+        "Floor", "Gather",    "GatherElements", "GatherND",   "Identity",  "Max",       "Min",   "Mod",    "Neg",
+        "Range", "ReduceMax", "ReduceMin",      "ReduceProd", "ReduceSum", "Reshape",   "Round", "Slice",  "Split",
+        "Sqrt",  "Squeeze",   "Tile",           "Transpose",  "Trilu",     "Unsqueeze", "Where", NULL};
+    const fr_node *node = edge->producer;
+    if (edge->type.dtype == FERRULE_BOOL || is_one_of(node, counts)) return 1;
+    if (!fr_openvino_type(edge->type.dtype) || --*visits_left < 0) return INFINITY;
+    if (edge->weight) return largest_in(edge->weight);
+    if (fr_node_is(node, "ConstantOfShape")) {
+        const fr_attribute *value = fr_node_attribute(node, "value", FR_ATTRIBUTE_TENSOR);
+        return value ? largest_in(value->tensor) : 0;
+    }
+    bool multiplies = fr_node_is(node, "Mul"), adds = fr_node_is(node, "Add") || fr_node_is(node, "Sub");
+    if (!multiplies && !adds && !is_one_of(node, never_grow)) return INFINITY;
+    double bound = multiplies;
+    for (int i = 0; i < node->input_count && isfinite(bound); i++) {
+        if (!node->inputs[i] || !fr_openvino_is_data_input(node, i)) continue;
+        double next = magnitude(node->inputs[i], visits_left);
+        bound = multiplies ? bound * fmax(next, 1) : adds ? bound + next : fmax(bound, next);
+    }
+    return bound;
+}
+
+static bool is_small(const fr_edge *edge) {
+    int visits_left = MOST_EDGES_VISITED;
+    return edge && magnitude(edge, &visits_left) < EXACT_IN_FLOAT32;
+}
+
+static const char not_exact[] = "OpenVINO's integer arithmetic is not exact on values that may be large";
+
+// ---- Checks ----
+
+static const char *check_edges(fr_edge *const *edges, int count) {
+    for (int i = 0; i < count; i++) {
+        if (edges[i] && (edges[i]->type.kind != FERRULE_TENSOR || !fr_openvino_type(edges[i]->type.dtype))) {
+            return "it has an input or output whose type OpenVINO does not compute in, or is not known";
+        }
+    }
+    return NULL;
+}
+
+// Every converter's check ends with this one.
+static const char *check_types(const ferrule_device *device, const fr_node *node) {
+    const char *reason = check_edges(node->inputs, node->input_count);
+    if (!reason) reason = check_edges(node->outputs, node->output_count);
+    return reason ? reason : fr_vendor_check_opset(device, node);
+}
+
+static const char *check_arithmetic(const ferrule_device *device, const fr_node *node) {
+    return is_small(node->outputs[0]) ? check_types(device, node) : not_exact;
+}
+
+// Rounding a large value cannot carry it past a small one.
+static const char *check_comparison(const ferrule_device *device, const fr_node *node) {
+    bool exact = is_small(fr_node_input(node, 0)) || is_small(fr_node_input(node, 1));
+    return exact ? check_types(device, node) : not_exact;
+}
+
+// Inputs are checked when they arrive; constants here. The open end of a slice survives, since narrowing saturates.
+static const char *check_movement(const ferrule_device *device, const fr_node *node) {
+    for (int i = 0; i < node->input_count; i++) {
+        const fr_edge *input = node->inputs[i];
+        if (!input || !input->weight || input->type.dtype != FERRULE_INT64) continue;
+        if (fr_openvino_is_data_input(node, i) && largest_in(input->weight) > INT32_MAX) {
+            return "it moves a constant that does not fit the 32 bits that OpenVINO keeps of an int64";
+        }
+    }
+    return check_types(device, node);
+}
+
+static const char *check_constant_of_shape(const ferrule_device *device, const fr_node *node) {
+    bool is_int64 = node->outputs[0] && node->outputs[0]->type.dtype == FERRULE_INT64;
+    return is_int64 ? check_arithmetic(device, node) : check_types(device, node);
+}
+
+static const char *check_cast(const ferrule_device *device, const fr_node *node) {
+    const char *reason = check_movement(device, node);
+    if (reason || !node->outputs[0]) return reason;
+    ferrule_dtype from = node->inputs[0]->type.dtype, to = node->outputs[0]->type.dtype;
+    if (!fr_dtype_is_integer(to) || from == to || from == FERRULE_BOOL) return NULL;
+    if (FERRULE_BIT(to) & BYTES) return "OpenVINO saturates where ONNX wraps round";
+    return !fr_dtype_is_float(from) || is_small(node->inputs[0]) ? NULL : not_exact;
+}
+
+static const char *check_quantised(const ferrule_device *device, const fr_node *node) {
+    if (!strcmp(ferrule_device_precision(device), "f32")) {
+        return "OpenVINO's quantised arithmetic is not exact, so it needs a lower `precision`";
+    }
+    return check_types(device, node);
+}
+
+static const char *check_pool(const ferrule_device *device, const fr_node *node) {
+    size_t rank, stride_count, pad_count;
+    const int64_t *kernel = ferrule_node_ints(node, "kernel_shape", &rank);
+    const int64_t *strides = ferrule_node_ints(node, "strides", &stride_count);
+    const int64_t *pads = ferrule_node_ints(node, "pads", &pad_count);
+    for (size_t axis = 0; ferrule_node_int(node, "ceil_mode", 0) && axis < rank; axis++) {
+        double reach = (axis < stride_count ? (double)strides[axis] : 1) +
+                       (rank + axis < pad_count ? (double)pads[rank + axis] : 0);
+        if (reach > (double)kernel[axis])
+            return "with ceil_mode, OpenVINO may keep a window that starts past the input";
+    }
+    return check_types(device, node);
+}
+
+static bool has_text(const fr_node *node, const char *attribute, const char *text) {
+    return !strcmp(ferrule_node_string(node, attribute, ""), text);
+}
+
+static const char *check_resize(const ferrule_device *device, const fr_node *node) {
+    const char *mapping = "coordinate_transformation_mode";
+    if (ferrule_node_int(node, "antialias", 0) || ferrule_node_int(node, "exclude_outside", 0) ||
+        fr_node_attribute(node, "axes", FR_ATTRIBUTE_INTS) ||
+        strcmp(ferrule_node_string(node, "keep_aspect_ratio_policy", "stretch"), "stretch") != 0) {
+        return "OpenVINO ignores antialias, exclude_outside, axes and keep_aspect_ratio_policy";
+    }
+    if (has_text(node, mapping, "tf_crop_and_resize") || has_text(node, mapping, "half_pixel_symmetric") ||
+        (has_text(node, mapping, "align_corners") && !fr_node_input(node, 3))) {
+        return "OpenVINO lacks this coordinate_transformation_mode, or computes it otherwise";
+    }
+    return check_types(device, node);
+}
+
+static const char *check_recurrent(const ferrule_device *device, const fr_node *node) {
+    if (fr_node_input(node, 7) || ferrule_node_int(node, "input_forget", 0)) {
+        return "OpenVINO ignores peepholes and input_forget";
+    }
+    if (fr_node_attribute(node, "activations", FR_ATTRIBUTE_STRINGS) || ferrule_node_float(node, "clip", 0) != 0) {
+        return "OpenVINO has only the default activations, unclipped";
+    }
+    return check_types(device, node);
+}
+
+static const char *check_pad(const ferrule_device *device, const fr_node *node) {
+    return has_text(node, "mode", "wrap") ? "OpenVINO cannot pad by wrapping" : check_movement(device, node);
+}
+
+static const char *check_inference_only(const ferrule_device *device, const fr_node *node) {
+    bool trains = ferrule_node_int(node, "training_mode", 0) || fr_node_output(node, 1);
+    return trains ? "it is in training mode" : check_types(device, node);
+}
+
+static const char *check_attention(const ferrule_device *device, const fr_node *node) {
+    return fr_node_output(node, 3) ? "OpenVINO computes qk_matmul_output otherwise" : check_types(device, node);
+}
+
+// ---- The table ----
+
+#define CONVERTER(since, types, checked_by, ...)                                                           \
+    &(const ferrule_converter) {                                                                           \
+        .size = sizeof(ferrule_converter), .min_opset = (since), .max_opset = 26, .min_version = "2026.0", \
+        .dtypes = (types), .check = (checked_by), .ops = __VA_ARGS__                                       \
+    }
+
+#define ARITHMETIC "Abs Add Clip CumSum Div Max Min Mod Mul Neg Range Sub"
+#define REDUCTIONS "ReduceMax ReduceMin ReduceProd ReduceSum"
+#define COMPARISONS "Equal Greater GreaterOrEqual Less LessOrEqual"
+#define SECOND_INPUT FERRULE_BIT(1)
+
+const ferrule_converter *const fr_openvino_converters[] = {
+    CONVERTER(
+        7, FLOATS, check_types,
+        "Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid HardSwish IsInf "
+        "IsNaN LeakyRelu Log Mean Mish Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus "
+        "Softsign Sqrt Sum Swish Tan Tanh ThresholdedRelu " ARITHMETIC " " COMPARISONS),
+    CONVERTER(7, FLOATS, check_types,
+              "ArgMax ArgMin Conv ConvTranspose DepthToSpace Einsum Gemm GlobalAveragePool GlobalMaxPool Hardmax "
+              "InstanceNormalization LayerNormalization LogSoftmax LpNormalization LRN MatMul "
+              "MeanVarianceNormalization RMSNormalization RotaryEmbedding ScatterElements ScatterND Softmax "
+              "SpaceToDepth"),
+    CONVERTER(7, FLOATS, check_types,
+              "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceSumSquare TopK " REDUCTIONS,
+              .constant_inputs = SECOND_INPUT),
+    CONVERTER(21, FLOATS, check_types, "GroupNormalization"),
+    CONVERTER(9, FLOATS, check_inference_only, "BatchNormalization"),
+    CONVERTER(7, FLOATS, check_pool, "AveragePool LpPool MaxPool"),
+    CONVERTER(11, FLOATS, check_resize, "Resize"),
+    CONVERTER(16, FLOATS, check_types, "GridSample", .ranks = FERRULE_BIT(4)),
+    CONVERTER(7, FLOATS, check_recurrent, "GRU LSTM RNN"),
+    CONVERTER(23, FLOATS, check_attention, "Attention"),
+
+    CONVERTER(7, INDICES, check_arithmetic, ARITHMETIC),
+    CONVERTER(7, INDICES, check_arithmetic, REDUCTIONS, .constant_inputs = SECOND_INPUT),
+    CONVERTER(7, INDICES, check_comparison, COMPARISONS),
+    CONVERTER(7, BOOLS, check_types, "And Equal Not Or Xor"),
+    CONVERTER(9, INDICES, check_constant_of_shape, "ConstantOfShape"),
+    CONVERTER(7, ANY_TYPE, check_cast, "Cast"),
+
+    CONVERTER(7, ANY_TYPE, check_movement,
+              "Concat Expand Flatten Gather GatherElements GatherND Identity NonZero Reshape Shape Size Slice Split "
+              "Transpose Trilu Where"),
+    CONVERTER(7, ANY_TYPE, check_movement, "Squeeze Tile Unsqueeze", .constant_inputs = SECOND_INPUT),
+    CONVERTER(7, ANY_TYPE, check_pad, "Pad", .constant_inputs = FERRULE_BIT(3)),
+
+    CONVERTER(10, BYTES | FERRULE_BIT(FERRULE_INT32), check_types, "DequantizeLinear"),
+    CONVERTER(10, FLOATS, check_quantised, "QuantizeLinear"),
+    CONVERTER(10, BYTES, check_quantised, "ConvInteger MatMulInteger QLinearConv"),
+    NULL,
+};

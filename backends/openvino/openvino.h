@@ -1,0 +1,39 @@
+// What the files of the `openvino` backend share.
+#ifndef FR_OPENVINO_OPENVINO_H
+#define FR_OPENVINO_OPENVINO_H
+
+#include "base/monitor.h"
+#include "openvino/api.h"
+#include "vendor/engine.h"
+
+// A device's state. Each has a core of its own, because settings for imported models can only be made on the core.
+typedef struct fr_openvino_device {
+    const fr_openvino *ov;
+    ov_core_t *core;
+} fr_openvino_device;
+
+typedef struct fr_openvino_build {
+    const fr_openvino *ov;
+    const fr_graph *graph;
+    ov_compiled_model_t *compiled;
+    fr_shape *output_shapes; // with FR_UNKNOWN where only a run tells
+    fr_monitor monitor;      // guards `idle`
+    FR_LIST(ov_infer_request_t *) idle;
+} fr_openvino_build;
+
+extern const ferrule_converter *const fr_openvino_converters[];
+
+// Whether the elements of the node's input can reach its outputs, rather than serve as indices, axes or sizes.
+bool fr_openvino_is_data_input(const fr_node *node, int input);
+
+// Has OpenVINO read the job's graph.
+fr_status fr_openvino_read_model(const fr_vendor_job *job, ov_model_t **model);
+
+// The entries of fr_vendor.
+fr_status fr_openvino_build_create(fr_vendor_job *job, void **build);
+fr_status fr_openvino_build_run(void *build, ferrule_run *run);
+void fr_openvino_build_free(void *build);
+
+fr_status fr_openvino_build_export(const fr_openvino_build *build, ferrule_value **blob);
+
+#endif

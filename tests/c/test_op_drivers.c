@@ -1,0 +1,93 @@
+// The operator table, and the drivers on edges whose types are not known at load.
+#include "ops/builder.h"
+#include "support/check.h"
+
+static void every_descriptor_is_whole_and_found(void **state) {
+    (void)state;
+    const fr_op *op;
+    size_t count = 0;
+    for (; (op = fr_op_at(count)); count++) {
+        assert_ptr_equal(fr_op_find(op->domain ? op->domain : "", op->name, op->since), op);
+        assert_true(!op->shapes == !op->evaluate);
+        assert_true(op->evaluate || op->evaluate_values || (op->expand && op->types) || op->flags & FR_OP_CONTROL);
+    }
+    assert_in_range(count, 200, 1000);
+    assert_int_equal(fr_op_find("", "Add", 6)->since, 1);
+    assert_int_equal(fr_op_find("", "Add", FR_NEWEST_OPSET + 1)->since, 7);
+    assert_null(fr_op_find("", "Trilu", 13));
+    assert_null(fr_op_find("com.example", "Add", 13));
+}
+
+static ferrule_value *scalar(ferrule_dtype dtype, void *element) {
+    ferrule_value *value = NULL;
+    assert_ok(fr_value_from_tensor(&(fr_tensor){.dtype = dtype, .data = element}, &value));
+    return value;
+}
+
+static void unknown_types_come_from_the_values(void **state) {
+    (void)state;
+    fr_builder builder = {.graph = fr_graph_create("graph", FR_NEWEST_OPSET)};
+    fr_edge *unknown = fr_graph_add_edge(builder.graph, "unknown");
+    fr_node *square = FR_EMIT(&builder, "Mul", unknown, unknown)->producer;
+    fr_node *mixed = FR_EMIT(&builder, "Mul", unknown, fr_emit_scalar(&builder, FERRULE_FLOAT32, 2))->producer;
+    assert_ok(builder.status);
+    assert_false(fr_node_is_static(square));
+    assert_int_equal(square->outputs[0]->type.dtype, FERRULE_UNDEFINED);
+    assert_int_equal(mixed->outputs[0]->type.dtype, FERRULE_FLOAT32);
+
+    ferrule_value *whole = scalar(FERRULE_INT32, &(int32_t){7}), *real = scalar(FERRULE_FLOAT32, &(float){2});
+    ferrule_value *sequence = NULL, *result = NULL;
+    assert_ok(ferrule_sequence_create(&real, 1, &sequence));
+    assert_ok(fr_node_evaluate(square, (ferrule_value *[]){whole, whole}, &result));
+    assert_int_equal(result->tensor.dtype, FERRULE_INT32);
+    assert_int_equal(*(int32_t *)result->tensor.data, 49);
+    ferrule_value_release(result);
+
+    assert_fails(fr_node_evaluate(mixed, (ferrule_value *[]){whole, real}, &result), FERRULE_INVALID_MODEL,
+                 "must be int32");
+    assert_fails(fr_node_evaluate(mixed, (ferrule_value *[]){real, whole}, &result), FERRULE_INVALID_ARGUMENT,
+                 "is int32, but the model has it as float32");
+    assert_fails(fr_node_evaluate(mixed, (ferrule_value *[]){sequence, real}, &result), FERRULE_INVALID_MODEL,
+                 "must be a tensor");
+    assert_null(result);
+
+    ferrule_value_release(whole);
+    ferrule_value_release(real);
+    ferrule_value_release(sequence);
+    fr_graph_free(builder.graph);
+}
+
+// Evaluates a node of constants with no scratch arena at all, and gives its first element.
+static int64_t evaluate_in_place(const fr_edge *result) {
+    const fr_node *node = result->producer;
+    const fr_tensor *in[3];
+    for (int i = 0; i < node->input_count; i++) in[i] = fr_edge_tensor(node->inputs[i]);
+    int64_t elements[8];
+    fr_tensor out = {.data = elements};
+    fr_call call = {node, in, &out};
+    assert_ok(fr_call_shapes(&call));
+    assert_ok(fr_call_evaluate(&call));
+    return elements[0];
+}
+
+static void shape_arithmetic_needs_no_scratch(void **state) {
+    (void)state;
+    fr_builder builder = {.graph = fr_graph_create("graph", FR_NEWEST_OPSET)}, *b = &builder;
+    fr_edge *dims = FR_INTS(b, 2, 3, 5), *one = FR_INTS(b, 1), *two = FR_INTS(b, 2);
+    assert_int_equal(evaluate_in_place(FR_EMIT(b, "Shape", dims)), 3);
+    assert_int_equal(evaluate_in_place(FR_EMIT(b, "Gather", dims, two)), 5);
+    assert_int_equal(evaluate_in_place(FR_EMIT(b, "Slice", dims, one, two)), 3);
+    assert_int_equal(evaluate_in_place(FR_EMIT(b, "Mul", dims, two)), 4);
+    assert_int_equal(evaluate_in_place(FR_EMIT(b, "Min", dims, two, one)), 1);
+    assert_int_equal(evaluate_in_place(FR_EMIT(b, "ReduceProd", dims)), 30);
+    fr_graph_free(builder.graph);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_descriptor_is_whole_and_found),
+        cmocka_unit_test(unknown_types_come_from_the_values),
+        cmocka_unit_test(shape_arithmetic_needs_no_scratch),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

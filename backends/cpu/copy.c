@@ -1,0 +1,77 @@
+// The step that copies between two views.
+#include "cpu/kernels/copy.h"
+#include "base/numbers.h"
+#include "cpu/lowering.h"
+#include "cpu/nest.h"
+
+#define TILE_ELEMENTS 8192
+#define TRANSPOSED_SIDE 64
+
+enum { TARGET, SOURCE };
+
+typedef struct copy_step {
+    const cpu_copy_kernels *kernels;
+    cpu_ref source, target;
+    int64_t element_size;
+    cpu_tiling tiling;
+} copy_step;
+
+static void copy_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const copy_step *step = params;
+    const cpu_tiling *tiling = &step->tiling;
+    cpu_plane plane = {.element_size = step->element_size,
+                       .source_row = tiling->rows.strides[SOURCE],
+                       .source_column = tiling->columns.strides[SOURCE],
+                       .target_row = tiling->rows.strides[TARGET],
+                       .target_column = tiling->columns.strides[TARGET]};
+    const char *source = cpu_at(context, step->source);
+    char *target = cpu_at(context, step->target);
+    cpu_tile tile;
+    fr_cpu_tile_seek(&tile, tiling, begin);
+    for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, tiling)) {
+        plane.rows = tile.rows;
+        plane.columns = tile.columns;
+        plane.source = source + cpu_tile_offset(&tile, tiling, SOURCE) * step->element_size;
+        plane.target = target + cpu_tile_offset(&tile, tiling, TARGET) * step->element_size;
+        step->kernels->plane(&plane);
+    }
+}
+
+static fr_status run_copy(const void *params, const cpu_context *context) {
+    const cpu_tiling *tiling = &((const copy_step *)params)->tiling;
+    fr_cpu_parallel(context, fr_cpu_tile_count(tiling), 2 * tiling->tile_rows * tiling->tile_columns, copy_tiles,
+                    params);
+    return NULL;
+}
+
+// Columns run along the target. Where the source runs another way, rows follow it.
+static void plan_tiles(cpu_tiling *tiling, const cpu_view *source, const cpu_view *target) {
+    cpu_order order = fr_cpu_view_order(target);
+    fr_cpu_nest_make(&tiling->outer, (cpu_view[]){[TARGET] = *target, [SOURCE] = *source}, 2, &order, 0);
+    tiling->columns = cpu_nest_take_innermost(&tiling->outer);
+    int64_t along = tiling->columns.strides[SOURCE], widest = TILE_ELEMENTS;
+    int across = along == 0 || along == 1 ? -1 : fr_cpu_nest_find_contiguous(&tiling->outer, SOURCE);
+    tiling->rows = across < 0 ? cpu_nest_take_innermost(&tiling->outer) : fr_cpu_nest_take(&tiling->outer, across);
+    if (across >= 0) widest /= fr_round_up(fr_min(tiling->rows.size, TRANSPOSED_SIDE), 16);
+    tiling->tile_columns = fr_min(tiling->columns.size, widest / 16 * 16);
+    int64_t rows = TILE_ELEMENTS / tiling->tile_columns;
+    tiling->tile_rows = fr_min(tiling->rows.size, rows > 16 ? rows / 16 * 16 : rows);
+}
+
+fr_status fr_cpu_copy(cpu_lowering *lowering, const fr_node *node, const cpu_view *source, const cpu_view *target) {
+    int64_t count = fr_shape_count(&target->shape), size = (int64_t)ferrule_dtype_size(target->dtype);
+    if (count == 0) return NULL;
+    copy_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){.node = node,
+                                                                 .kind = "copy",
+                                                                 .run = run_copy,
+                                                                 .params_size = sizeof *step,
+                                                                 .bytes = 2.0 * (double)(count * size)});
+    FR_NEED(step);
+    step->kernels = CPU_PICK(copy, lowering->isa);
+    step->source = fr_cpu_use(lowering, source);
+    step->target = fr_cpu_use(lowering, target);
+    step->element_size = size;
+    plan_tiles(&step->tiling, source, target);
+    return NULL;
+}

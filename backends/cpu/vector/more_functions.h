@@ -1,0 +1,79 @@
+// The elementary functions that only element-wise chains and reductions need. See functions.h.
+#ifndef CPU_VECTOR_MORE_FUNCTIONS_H
+#define CPU_VECTOR_MORE_FUNCTIONS_H
+
+#include <math.h>
+
+#include "cpu/vector/functions.h"
+
+// 1 where the mask holds, and 0 elsewhere.
+VEC_INLINE vec vec_truth(vec_mask mask) {
+    return vec_select(mask, vec_splat(1.0f), vec_zero());
+}
+
+// These give NaN if either operand is NaN.
+VEC_INLINE vec vec_max_or_nan(vec a, vec b) {
+    return vec_select(vec_equal(a, a), vec_max(a, b), a);
+}
+
+VEC_INLINE vec vec_min_or_nan(vec a, vec b) {
+    return vec_select(vec_equal(a, a), vec_min(a, b), a);
+}
+
+VEC_INLINE vec vec_floor(vec x) {
+    vec nearest = vec_round(x);
+    return vec_select(vec_less(x, nearest), nearest - 1.0f, nearest);
+}
+
+// With x = m * 2^e and m near 1, the logarithm of m is twice the inverse hyperbolic tangent of (m - 1) / (m + 1).
+VEC_INLINE vec vec_log(vec x) {
+    static const float terms[] = {2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3};
+    const int32_t root_of_half = 0x3f3504f3;
+    vec_mask subnormal = vec_less(x, vec_splat(0x1p-126f));
+    ivec shifted = (ivec)vec_abs(vec_select(subnormal, x * 0x1p24f, x)) - root_of_half;
+    vec e = __builtin_convertvector(shifted >> 23, vec) - vec_select(subnormal, vec_splat(24.0f), vec_zero());
+    vec m = (vec)((shifted & 0x7fffff) + root_of_half), s = (m - 1.0f) / (m + 1.0f), square = s * s;
+    vec result = vec_fma(e, vec_splat(0.693147181f), vec_fma(vec_polynomial(square, terms, 4) * square, s, s + s));
+    result = vec_select(vec_less(x, vec_splat(INFINITY)), result, x);
+    result = vec_select(vec_less(x, vec_zero()), vec_splat(NAN), result);
+    return vec_select(vec_equal(x, vec_zero()), vec_splat(-INFINITY), result);
+}
+
+// e^x - 1.
+VEC_INLINE vec vec_expm1(vec x) {
+    static const float terms[] = {1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1};
+    return vec_select(vec_less(vec_abs(x), vec_splat(0.4f)), vec_polynomial(x, terms, 7) * x, vec_exp(x) - 1.0f);
+}
+
+// The second term gives back what rounding 1 + small lost.
+VEC_INLINE vec vec_softplus(vec x) {
+    vec small = vec_exp(-vec_abs(x)), sum = 1.0f + small;
+    return vec_max(vec_zero(), x) + (vec_log(sum) + (small - (sum - 1.0f)) / sum);
+}
+
+// x * tanh(softplus(x)), where tanh(log(1 + e)) = n / (n + 2) for n = e * (e + 2).
+VEC_INLINE vec vec_mish(vec x) {
+    vec e = vec_exp(vec_min(vec_splat(20.0f), x)), n = e * (e + 2.0f);
+    return x * (n / (n + 2.0f));
+}
+
+// Up to here, vec_sine has an absolute error below 2e-7.
+#define VEC_SINE_LIMIT 8192.0f
+
+// The sine of x plus some quarter turns.
+VEC_INLINE vec vec_sine(vec x, float quarters) {
+    static const float sine_terms[] = {1.0f / 362880, -1.0f / 5040, 1.0f / 120, -1.0f / 6};
+    static const float cosine_terms[] = {1.0f / 40320, -1.0f / 720, 1.0f / 24, -0.5f, 1};
+    vec whole = vec_round(x * 0.636619772f);
+    // A quarter turn in three parts, the first two so short that their products are exact.
+    vec rest = vec_fma(whole, vec_splat(-0x1.92p0f), x);
+    rest = vec_fma(whole, vec_splat(-0x1.4442d2p-24f), vec_fma(whole, vec_splat(-0x1.fb4p-12f), rest));
+    vec square = rest * rest;
+    ivec sine = (ivec)vec_fma(vec_polynomial(square, sine_terms, 4) * square, rest, rest);
+    ivec cosine = (ivec)vec_polynomial(square, cosine_terms, 5);
+    ivec quadrant = (ivec)(whole + (0x1.8p23f + quarters)); // in the lowest bits
+    ivec is_odd = (quadrant & 1) != 0, is_opposite = (quadrant & 2) != 0;
+    return (vec)(((cosine & is_odd) | (sine & ~is_odd)) ^ (is_opposite & INT32_MIN));
+}
+
+#endif

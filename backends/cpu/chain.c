@@ -1,0 +1,248 @@
+#include "cpu/chain.h"
+
+#include "base/numbers.h"
+#include "cpu/kernels/copy.h"
+#include "cpu/layout.h"
+
+// What all the blocks in use may take of the first-level cache.
+#define CACHE_BYTES 20480
+#define LONGEST_BLOCK 2048
+// A row of this many elements repays a round of the program by itself.
+#define LONG_ROW 128
+
+// ---- Running ----
+
+typedef struct chain_operand {
+    cpu_ref ref;
+    int64_t element_size;
+    bool is_output;
+    bool is_staged; // its part of a tile is not contiguous, so it passes through a register
+} chain_operand;
+
+// The slots are the operands, then the constants, then the registers.
+typedef struct chain_step {
+    const cpu_chain_kernels *kernels;
+    const cpu_copy_kernels *copier;
+    cpu_tiling tiling;
+    chain_operand operands[CPU_MAX_OPERANDS];
+    int operand_count, constant_count, register_count, length;
+    const float *constants;
+    const cpu_instruction *program;
+    cpu_ref memory; // for each thread
+    int64_t register_bytes, thread_bytes;
+} chain_step;
+
+static void lay_out_slots(const chain_step *step, char *memory, cpu_slot *slots) {
+    for (int i = 0; i < step->operand_count; i++) {
+        *slots++ = (cpu_slot){memory, false};
+        if (step->operands[i].is_staged) memory += step->register_bytes;
+    }
+    for (int i = 0; i < step->constant_count; i++, memory += CPU_UNIFORM_FLOATS * sizeof(float)) {
+        *slots++ = (cpu_slot){memory, true};
+        for (int lane = 0; lane < CPU_UNIFORM_FLOATS; lane++) ((float *)memory)[lane] = step->constants[i];
+    }
+    for (int i = 0; i < step->register_count; i++, memory += step->register_bytes) *slots++ = (cpu_slot){memory, false};
+}
+
+// Copies an operand's part of a tile into its register, or out of it.
+static void stage(const chain_step *step, int index, const cpu_tile *tile, char *place, char *block) {
+    int64_t size = step->operands[index].element_size;
+    int64_t row = step->tiling.rows.strides[index], column = step->tiling.columns.strides[index];
+    if (step->operands[index].is_output)
+        step->copier->plane(&(cpu_plane){tile->rows, tile->columns, size, block, tile->columns, 1, place, row, column});
+    else
+        step->copier->plane(&(cpu_plane){tile->rows, tile->columns, size, place, row, column, block, tile->columns, 1});
+}
+
+static void run_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    const chain_step *step = params;
+    cpu_slot slots[CPU_CHAIN_VALUES];
+    lay_out_slots(step, (char *)cpu_at(context, step->memory) + thread * step->thread_bytes, slots);
+    // What each staged operand's register holds. One that is broadcast is copied once for many tiles.
+    struct {
+        char *place;
+        int64_t rows, columns;
+    } held[CPU_MAX_OPERANDS] = {0};
+
+    cpu_tile tile;
+    fr_cpu_tile_seek(&tile, &step->tiling, begin);
+    for (int64_t position = begin; position < end; position++, fr_cpu_tile_next(&tile, &step->tiling)) {
+        for (int i = 0; i < step->operand_count; i++) {
+            const chain_operand *operand = &step->operands[i];
+            char *place = cpu_at(context, operand->ref);
+            place += cpu_tile_offset(&tile, &step->tiling, i) * operand->element_size;
+            if (!operand->is_staged) {
+                slots[i].data = place;
+                continue;
+            }
+            bool fits = tile.rows == 1 ? tile.columns <= held[i].columns : tile.columns == held[i].columns;
+            if (place == held[i].place && fits && tile.rows <= held[i].rows) continue;
+            held[i].place = place;
+            held[i].rows = tile.rows;
+            held[i].columns = tile.columns;
+            if (!operand->is_output) stage(step, i, &tile, place, slots[i].data);
+        }
+        step->kernels->run(step->program, step->length, slots, tile.rows * tile.columns);
+        for (int i = 0; i < step->operand_count; i++)
+            if (step->operands[i].is_output && step->operands[i].is_staged)
+                stage(step, i, &tile, held[i].place, slots[i].data);
+    }
+}
+
+static fr_status run_chain(const void *params, const cpu_context *context) {
+    const chain_step *step = params;
+    int64_t cost = step->tiling.tile_rows * step->tiling.tile_columns * (step->operand_count + step->length);
+    fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling), cost, run_tiles, step);
+    return NULL;
+}
+
+// ---- Building ----
+
+// How a type is read into a register, and written from one.
+static const struct {
+    cpu_operation from, to;
+} conversions[FR_DTYPE_COUNT] = {
+    [FERRULE_FLOAT32] = {CPU_OP_MOVE, CPU_OP_MOVE},         [FERRULE_FLOAT16] = {CPU_OP_FROM_HALF, CPU_OP_TO_HALF},
+    [FERRULE_BOOL] = {CPU_OP_FROM_BOOL, CPU_OP_TO_BYTE},    [FERRULE_UINT8] = {CPU_OP_FROM_UINT8, CPU_OP_TO_BYTE},
+    [FERRULE_INT8] = {CPU_OP_FROM_INT8, CPU_OP_TO_BYTE},    [FERRULE_INT32] = {CPU_OP_FROM_INT32, CPU_OP_TO_INT32},
+    [FERRULE_INT64] = {CPU_OP_INT_MOVE, CPU_OP_INT_MOVE},
+};
+
+bool fr_cpu_chain_takes(ferrule_dtype dtype) {
+    return conversions[dtype].from != 0;
+}
+
+static bool is_stored_as_held(ferrule_dtype dtype) {
+    return dtype == FERRULE_FLOAT32 || dtype == FERRULE_INT64;
+}
+
+static int add_value(cpu_chain *chain, cpu_chain_value value) {
+    chain->values[chain->value_count] = value;
+    return chain->value_count++;
+}
+
+void fr_cpu_chain_start(cpu_chain *chain, const fr_shape *shape) {
+    chain->shape = *shape;
+    chain->view_count = chain->value_count = 0;
+}
+
+int fr_cpu_chain_input(cpu_chain *chain, const cpu_view *view) {
+    chain->views[chain->view_count] = fr_cpu_view_broadcast(view, &chain->shape);
+    int stored = add_value(chain, (cpu_chain_value){CPU_VALUE_INPUT, chain->view_count++});
+    return is_stored_as_held(view->dtype) ? stored : cpu_chain_unary(chain, conversions[view->dtype].from, stored);
+}
+
+int fr_cpu_chain_constant(cpu_chain *chain, float value) {
+    return add_value(chain, (cpu_chain_value){CPU_VALUE_CONSTANT, -1, {.alpha = value}});
+}
+
+int fr_cpu_chain_emit(cpu_chain *chain, cpu_instruction instruction) {
+    return add_value(chain, (cpu_chain_value){CPU_VALUE_COMPUTED, -1, instruction});
+}
+
+void fr_cpu_chain_output(cpu_chain *chain, int value, const cpu_view *view) {
+    const cpu_chain_value *made = &chain->values[value];
+    if (!is_stored_as_held(view->dtype) || made->kind != CPU_VALUE_COMPUTED || made->operand >= 0)
+        value = cpu_chain_unary(chain, conversions[view->dtype].to, value);
+    chain->views[chain->view_count] = *view;
+    chain->values[value].operand = chain->view_count++;
+}
+
+// Gives each value a slot. A register is used again after the last instruction that reads it.
+static fr_status assemble(fr_arena *arena, const cpu_chain *chain, chain_step *step) {
+    int last_read[CPU_CHAIN_VALUES], slot_of[CPU_CHAIN_VALUES], busy_until[CPU_CHAIN_VALUES];
+    int constant_count = 0, length = 0;
+    for (int i = 0; i < chain->value_count; i++) {
+        const cpu_chain_value *value = &chain->values[i];
+        last_read[i] = i;
+        constant_count += value->kind == CPU_VALUE_CONSTANT;
+        if (value->kind != CPU_VALUE_COMPUTED) continue;
+        length++;
+        for (int k = 0; k < 3; k++) last_read[value->instruction.operands[k]] = i;
+    }
+    float *constants = fr_arena_alloc(arena, (size_t)constant_count, sizeof *constants);
+    cpu_instruction *program = fr_arena_alloc(arena, (size_t)length, sizeof *program);
+    FR_NEED(constants && program);
+    step->constants = constants;
+    step->program = program;
+
+    for (int i = 0; i < chain->value_count; i++) {
+        const cpu_chain_value *value = &chain->values[i];
+        if (value->kind == CPU_VALUE_CONSTANT) {
+            slot_of[i] = chain->view_count + step->constant_count;
+            constants[step->constant_count++] = value->instruction.alpha;
+        } else if (value->operand >= 0) {
+            slot_of[i] = value->operand;
+            step->operands[value->operand].is_output = value->kind == CPU_VALUE_COMPUTED;
+        } else {
+            int chosen = 0;
+            while (chosen < step->register_count && busy_until[chosen] >= i) chosen++;
+            if (chosen == step->register_count) step->register_count++;
+            busy_until[chosen] = last_read[i];
+            slot_of[i] = chain->view_count + constant_count + chosen;
+        }
+        if (value->kind != CPU_VALUE_COMPUTED) continue;
+        cpu_instruction *instruction = &program[step->length++];
+        *instruction = value->instruction;
+        instruction->result = slot_of[i];
+        for (int k = 0; k < 3; k++) instruction->operands[k] = slot_of[value->instruction.operands[k]];
+    }
+    return NULL;
+}
+
+static int64_t widest_element(const cpu_chain *chain) {
+    for (int i = 0; i < chain->view_count; i++)
+        if (cpu_chain_is_integer(chain->views[i].dtype)) return sizeof(int64_t);
+    for (int i = 0; i < chain->value_count; i++)
+        if (chain->values[i].instruction.operation == CPU_OP_REAL_TO_INT) return sizeof(int64_t);
+    return sizeof(float);
+}
+
+// A tile is part of a long row, several short rows, or a block that an operand can be transposed into.
+static void plan_tiles(const cpu_chain *chain, int64_t block, cpu_tiling *tiling) {
+    cpu_order order = fr_cpu_view_order(&chain->views[chain->view_count - 1]);
+    fr_cpu_nest_make(&tiling->outer, chain->views, chain->view_count, &order, 0);
+    tiling->columns = cpu_nest_take_innermost(&tiling->outer);
+    int across = -1;
+    for (int i = 0; i < chain->view_count && across < 0; i++)
+        if (tiling->columns.strides[i] > 1) across = fr_cpu_nest_find_contiguous(&tiling->outer, i);
+    tiling->rows = across < 0 ? cpu_nest_take_innermost(&tiling->outer) : fr_cpu_nest_take(&tiling->outer, across);
+
+    int64_t columns = tiling->columns.size, widest = across < 0 ? block : block / fr_min(tiling->rows.size, 16);
+    widest = fr_max(widest / 16 * 16, 16);
+    tiling->tile_columns = fr_min(columns, fr_round_up(fr_ceil_div(columns, fr_ceil_div(columns, widest)), 16));
+    int64_t rows = across < 0 && columns >= LONG_ROW ? 1 : block / tiling->tile_columns;
+    tiling->tile_rows = fr_clamp(rows > 16 ? rows / 16 * 16 : rows, 1, tiling->rows.size);
+}
+
+fr_status fr_cpu_chain_add_step(cpu_lowering *lowering, const fr_node *node, const char *kind, const cpu_chain *chain) {
+    double count = (double)fr_shape_count(&chain->shape);
+    cpu_step_info info = {.node = node, .kind = kind, .run = run_chain, .params_size = sizeof(chain_step)};
+    for (int i = 0; i < chain->value_count; i++) info.flops += chain->values[i].kind == CPU_VALUE_COMPUTED ? count : 0;
+    for (int i = 0; i < chain->view_count; i++)
+        info.bytes += (double)fr_cpu_view_distinct(&chain->views[i]) * (double)ferrule_dtype_size(chain->views[i].dtype);
+    chain_step *step = fr_cpu_add_step(lowering, &info);
+    FR_NEED(step);
+    step->kernels = CPU_PICK(chain, lowering->isa);
+    step->copier = CPU_PICK(copy, lowering->isa);
+    step->operand_count = chain->view_count;
+    FR_TRY(assemble(lowering->arena, chain, step));
+
+    int64_t size = widest_element(chain), blocks = step->register_count;
+    int64_t block = fr_clamp(CACHE_BYTES / size / (blocks + chain->view_count) / 256 * 256, 256, LONGEST_BLOCK);
+    cpu_tiling *tiling = &step->tiling;
+    plan_tiles(chain, block, tiling);
+    for (int i = 0; i < chain->view_count; i++) {
+        chain_operand *operand = &step->operands[i];
+        operand->ref = fr_cpu_use(lowering, &chain->views[i]);
+        operand->element_size = (int64_t)ferrule_dtype_size(chain->views[i].dtype);
+        bool whole_rows = tiling->tile_columns == tiling->columns.size && tiling->rows.strides[i] == tiling->columns.size;
+        operand->is_staged =
+            (tiling->tile_columns > 1 && tiling->columns.strides[i] != 1) || (tiling->tile_rows > 1 && !whole_rows);
+        blocks += operand->is_staged;
+    }
+    // The extra line keeps registers from falling into the same sets of the cache.
+    step->register_bytes = fr_round_up(tiling->tile_rows * tiling->tile_columns * size, FR_ALIGNMENT) + FR_ALIGNMENT;
+    step->thread_bytes = blocks * step->register_bytes + (step->constant_count + 1) * FR_ALIGNMENT;
+    return fr_cpu_temporary(lowering, step->thread_bytes * lowering->threads, &step->memory);
+}

@@ -1,0 +1,199 @@
+#include "cpu/kernels/chain.h"
+
+#include "base/numbers.h"
+#include "cpu/vector/formats.h"
+#include "cpu/vector/more_functions.h"
+
+static __attribute__((noinline)) vec sine_of_large(vec x, float quarters) {
+    for (int i = 0; i < VEC_LANES; i++) x[i] = quarters == 0 ? sinf(x[i]) : cosf(x[i]);
+    return x;
+}
+
+VEC_INLINE vec sine(vec x, float quarters) {
+    bool is_small = vec_largest(vec_max(vec_abs(x), vec_zero())) <= VEC_SINE_LIMIT; // NaN counts as small
+    return is_small ? vec_sine(x, quarters) : sine_of_large(x, quarters);
+}
+
+static __attribute__((noinline)) vec power(vec base, vec exponent) {
+    for (int i = 0; i < VEC_LANES; i++) base[i] = powf(base[i], exponent[i]);
+    return base;
+}
+
+VEC_INLINE vec round_to_half(vec x) {
+    uint16_t halves[VEC_LANES];
+    vec_store_half(halves, x);
+    return vec_load_half(halves);
+}
+
+VEC_INLINE vec real_result(cpu_operation operation, cpu_activation_kind kind, vec a, vec b, vec c, vec alpha,
+                           vec beta) {
+    vec zero = vec_zero(), one = vec_splat(1.0f);
+    switch (operation) {
+    case CPU_OP_ACTIVATE: return vec_activate(a, kind, alpha, beta);
+    case CPU_OP_ADD: return a + b;
+    case CPU_OP_SUBTRACT: return a - b;
+    case CPU_OP_MULTIPLY: return a * b;
+    case CPU_OP_DIVIDE: return a / b;
+    case CPU_OP_MULTIPLY_ADD: return vec_fma(a, b, c);
+    case CPU_OP_MAXIMUM: return vec_max_or_nan(a, b);
+    case CPU_OP_MINIMUM: return vec_min_or_nan(a, b);
+    case CPU_OP_PRELU: return vec_select(vec_less(a, zero), a * b, a);
+    case CPU_OP_LESS: return vec_truth(vec_less(a, b));
+    case CPU_OP_LESS_OR_EQUAL: return vec_select(vec_less(a, b), one, vec_truth(vec_equal(a, b)));
+    case CPU_OP_EQUAL: return vec_truth(vec_equal(a, b));
+    case CPU_OP_UNEQUAL: return vec_select(vec_equal(a, b), zero, one);
+    case CPU_OP_SELECT: return vec_select(vec_equal(a, zero), c, b);
+    case CPU_OP_NEGATE: return -a;
+    case CPU_OP_ABS: return vec_abs(a);
+    case CPU_OP_SIGN: return vec_select(vec_less(zero, vec_abs(a)), vec_with_sign(one, a), a);
+    case CPU_OP_FLOOR: return vec_floor(a);
+    case CPU_OP_CEIL: return -vec_floor(-a);
+    case CPU_OP_ROUND: return vec_round(a);
+    case CPU_OP_ROUND_TO_HALF: return round_to_half(a);
+    case CPU_OP_SQRT: return vec_sqrt(a);
+    case CPU_OP_EXP: return vec_exp(a);
+    case CPU_OP_LOG: return vec_log(a);
+    case CPU_OP_ERF: return vec_erf(a);
+    case CPU_OP_SINE: return sine(a, alpha[0]);
+    case CPU_OP_POWER: return power(a, b);
+    case CPU_OP_ELU: return vec_select(vec_less(a, zero), alpha * vec_expm1(beta * a), a);
+    case CPU_OP_SOFTPLUS: return vec_softplus(a);
+    case CPU_OP_MISH: return vec_mish(a);
+    default: return a;
+    }
+}
+
+VEC_INLINE void run_real(cpu_operation operation, cpu_activation_kind kind, const cpu_instruction *instruction,
+                         const cpu_slot *slots, int64_t count) {
+    cpu_slot x = slots[instruction->operands[0]], y = slots[instruction->operands[1]];
+    cpu_slot z = slots[instruction->operands[2]];
+    const float *a = x.data, *b = y.data, *c = z.data;
+    int64_t a_step = x.is_uniform ? 0 : VEC_LANES, b_step = y.is_uniform ? 0 : VEC_LANES;
+    int64_t c_step = z.is_uniform ? 0 : VEC_LANES;
+    float *result = slots[instruction->result].data;
+    vec alpha = vec_splat(instruction->alpha), beta = vec_splat(instruction->beta);
+    for (; count >= VEC_LANES; count -= VEC_LANES, a += a_step, b += b_step, c += c_step, result += VEC_LANES)
+        vec_store(result, real_result(operation, kind, vec_load(a), vec_load(b), vec_load(c), alpha, beta));
+    int left = (int)count;
+    if (left == 0) return;
+    vec last = real_result(operation, kind, vec_load_part(a, left), vec_load_part(b, left), vec_load_part(c, left),
+                           alpha, beta);
+    vec_store_part(result, last, left);
+}
+
+static void run_activation(const cpu_instruction *instruction, const cpu_slot *slots, int64_t count) {
+    const cpu_operation activate = CPU_OP_ACTIVATE;
+    switch (instruction->activation) {
+    case CPU_CLAMP: run_real(activate, CPU_CLAMP, instruction, slots, count); break;
+    case CPU_LEAKY_RELU: run_real(activate, CPU_LEAKY_RELU, instruction, slots, count); break;
+    case CPU_HARD_SIGMOID: run_real(activate, CPU_HARD_SIGMOID, instruction, slots, count); break;
+    case CPU_HARD_SWISH: run_real(activate, CPU_HARD_SWISH, instruction, slots, count); break;
+    case CPU_SIGMOID: run_real(activate, CPU_SIGMOID, instruction, slots, count); break;
+    case CPU_SWISH: run_real(activate, CPU_SWISH, instruction, slots, count); break;
+    case CPU_TANH: run_real(activate, CPU_TANH, instruction, slots, count); break;
+    case CPU_GELU: run_real(activate, CPU_GELU, instruction, slots, count); break;
+    case CPU_GELU_TANH: run_real(activate, CPU_GELU_TANH, instruction, slots, count); break;
+    default: run_real(activate, instruction->activation, instruction, slots, count); break;
+    }
+}
+
+VEC_INLINE int64_t integer_result(cpu_operation operation, int64_t a, int64_t b, int64_t low, uint64_t mask) {
+    uint64_t x = (uint64_t)a, y = (uint64_t)b;
+    switch (operation) {
+    case CPU_OP_INT_ADD: return (int64_t)(x + y);
+    case CPU_OP_INT_SUBTRACT: return (int64_t)(x - y);
+    case CPU_OP_INT_MULTIPLY: return (int64_t)(x * y);
+    case CPU_OP_INT_DIVIDE: return b == 0 ? 0 : b == -1 ? (int64_t)-x : a / b;
+    case CPU_OP_INT_REMAINDER: return b == 0 || b == -1 ? 0 : a % b;
+    case CPU_OP_INT_MODULO: {
+        int64_t remainder = b == 0 || b == -1 ? 0 : a % b;
+        return remainder != 0 && (remainder < 0) != (b < 0) ? remainder + b : remainder;
+    }
+    case CPU_OP_INT_MAXIMUM: return fr_max(a, b);
+    case CPU_OP_INT_MINIMUM: return fr_min(a, b);
+    case CPU_OP_INT_NEGATE: return (int64_t)-x;
+    case CPU_OP_INT_ABS: return (int64_t)(a < 0 ? -x : x);
+    case CPU_OP_INT_AND: return a & b;
+    case CPU_OP_INT_OR: return a | b;
+    case CPU_OP_INT_XOR: return a ^ b;
+    case CPU_OP_INT_WRAP: return (int64_t)((x - (uint64_t)low) & mask) + low;
+    default: return a;
+    }
+}
+
+VEC_INLINE void run_integer(cpu_operation operation, const cpu_instruction *instruction, const cpu_slot *slots,
+                            int64_t count) {
+    const int64_t *a = slots[instruction->operands[0]].data, *b = slots[instruction->operands[1]].data;
+    int64_t *result = slots[instruction->result].data, low = (int64_t)instruction->alpha;
+    uint64_t mask = (uint64_t)instruction->beta - 1;
+    VEC_LOOP
+    for (int64_t i = 0; i < count; i++) result[i] = integer_result(operation, a[i], b[i], low, mask);
+}
+
+// Out of range it gives the nearer end, and NaN gives 0.
+VEC_INLINE int64_t truncated(float x) {
+    int64_t whole = (int64_t)(fabsf(x) < 0x1p63f ? x : 0);
+    return x >= 0x1p63f ? INT64_MAX : x <= -0x1p63f ? INT64_MIN : whole;
+}
+
+VEC_INLINE void run_mixed(cpu_operation operation, const cpu_instruction *instruction, const cpu_slot *slots,
+                          int64_t count) {
+    const void *first = slots[instruction->operands[0]].data;
+    const float *real = first;
+    const int64_t *a = first, *b = slots[instruction->operands[1]].data, *c = slots[instruction->operands[2]].data;
+    void *result = slots[instruction->result].data;
+    float *reals = result;
+    int64_t *integers = result;
+    VEC_LOOP
+    for (int64_t i = 0; i < count; i++) {
+        switch (operation) {
+        case CPU_OP_INT_LESS: reals[i] = (float)(a[i] < b[i]); break;
+        case CPU_OP_INT_LESS_OR_EQUAL: reals[i] = (float)(a[i] <= b[i]); break;
+        case CPU_OP_INT_EQUAL: reals[i] = (float)(a[i] == b[i]); break;
+        case CPU_OP_INT_SELECT: integers[i] = c[i] ^ ((b[i] ^ c[i]) & -(int64_t)real[i]); break;
+        case CPU_OP_INT_TO_REAL: reals[i] = (float)a[i]; break;
+        case CPU_OP_REAL_TO_INT: integers[i] = truncated(real[i]); break;
+        case CPU_OP_FROM_BOOL: reals[i] = (float)fr_min(((const uint8_t *)first)[i], 1); break;
+        case CPU_OP_FROM_UINT8: reals[i] = ((const uint8_t *)first)[i]; break;
+        case CPU_OP_FROM_INT8: reals[i] = ((const int8_t *)first)[i]; break;
+        case CPU_OP_FROM_INT32: integers[i] = ((const int32_t *)first)[i]; break;
+        case CPU_OP_TO_BYTE: ((uint8_t *)result)[i] = (uint8_t)(int32_t)real[i]; break;
+        default: ((int32_t *)result)[i] = (int32_t)a[i]; break;
+        }
+    }
+}
+
+static void from_half(const uint16_t *source, float *target, int64_t count) {
+    for (int64_t i = 0; i < count; i += VEC_LANES)
+        vec_store_upto(target + i, vec_load_half_upto(source + i, count - i), count - i);
+}
+
+static void to_half(const float *source, uint16_t *target, int64_t count) {
+    for (int64_t i = 0; i < count; i += VEC_LANES)
+        vec_store_half_upto(target + i, vec_load_upto(source + i, count - i), count - i);
+}
+
+#define REAL_CASE(name) \
+    case CPU_OP_##name: run_real(CPU_OP_##name, CPU_IDENTITY, instruction, slots, count); break;
+#define INTEGER_CASE(name) \
+    case CPU_OP_##name: run_integer(CPU_OP_##name, instruction, slots, count); break;
+#define MIXED_CASE(name) \
+    case CPU_OP_##name: run_mixed(CPU_OP_##name, instruction, slots, count); break;
+
+static void run_chain(const cpu_instruction *program, int length, const cpu_slot *slots, int64_t count) {
+    for (const cpu_instruction *instruction = program; instruction < program + length; instruction++) {
+        const void *first = slots[instruction->operands[0]].data;
+        switch (instruction->operation) {
+        case CPU_OP_ACTIVATE: run_activation(instruction, slots, count); break;
+        case CPU_OP_FROM_HALF: from_half(first, slots[instruction->result].data, count); break;
+        case CPU_OP_TO_HALF:
+            to_half(first, slots[instruction->result].data, count);
+            break;
+            CPU_REAL_OPERATIONS(REAL_CASE)
+            CPU_INTEGER_OPERATIONS(INTEGER_CASE)
+            CPU_MIXED_OPERATIONS(MIXED_CASE)
+        }
+    }
+}
+
+const cpu_chain_kernels CPU_KERNELS(chain) = {run_chain};

@@ -1,0 +1,21 @@
+// Choosing the layout of a result from that of an input, and other help that converters share.
+#ifndef CPU_LAYOUT_H
+#define CPU_LAYOUT_H
+
+#include "cpu/lowering.h"
+
+// How many elements the view has, not counting repeats along axes of stride 0.
+int64_t fr_cpu_view_distinct(const cpu_view *view);
+// Whether an image's channels lie closer together than its pixels. With one pixel they do, with one channel not.
+bool fr_cpu_is_channels_last(const cpu_view *view);
+// Gives the edge memory in this order: inside a Concat's result where that can be done, so perhaps with gaps.
+fr_status fr_cpu_ordered_output(cpu_lowering *lowering, const fr_edge *edge, const cpu_order *order, cpu_view *view);
+// The same in the order of `like`, which has the edge's rank; but row-major for an output of the segment.
+fr_status fr_cpu_output_like(cpu_lowering *lowering, const fr_edge *edge, const cpu_view *like, cpu_view *view);
+
+// A constant's elements as float32, in the plan's arena, with whole vectors readable past their end.
+fr_status fr_cpu_read_floats(cpu_lowering *lowering, const fr_edge *edge, float **values);
+// Whether the edge, which may be NULL, is a constant with one element.
+bool fr_cpu_scalar_of(const fr_edge *edge, double *value);
+
+#endif

@@ -9,7 +9,7 @@
 #include "cpu/nest.h"
 
 // The most values in a chain, constants and elements as they are stored included.
-#define CPU_CHAIN_VALUES 128
+#define CPU_CHAIN_VALUES 256
 
 typedef struct cpu_chain_value {
     enum { CPU_VALUE_COMPUTED, CPU_VALUE_CONSTANT, CPU_VALUE_INPUT } kind;

@@ -36,15 +36,16 @@ fr_status fr_cpu_output_like(cpu_lowering *lowering, const fr_edge *edge, const 
     return fr_cpu_ordered_output(lowering, edge, &order, view);
 }
 
-fr_status fr_cpu_read_floats(cpu_lowering *lowering, const fr_edge *edge, float **values) {
-    int64_t count = fr_shape_count(&edge->shape);
-    FR_NEED(*values = fr_arena_alloc(lowering->arena, (size_t)count + FR_ALIGNMENT / sizeof(float), sizeof(float)));
-    fr_tensor tensor = edge->weight->tensor;
+fr_status fr_cpu_read_floats(cpu_lowering *lowering, const fr_edge *edge, const float **values) {
     const void *elements;
     FR_TRY(fr_prepared_elements(lowering->device->prepared, edge->weight, &elements));
-    tensor.data = (void *)elements;
-    for (int64_t i = 0; i < count; i++)
-        (*values)[i] = tensor.dtype == FERRULE_FLOAT32 ? ((const float *)elements)[i] : (float)fr_get_real(&tensor, i);
+    *values = elements;
+    if (edge->type.dtype == FERRULE_FLOAT32) return NULL;
+    fr_tensor tensor = {edge->type.dtype, edge->shape, (void *)elements};
+    int64_t count = fr_shape_count(&edge->shape);
+    float *converted = fr_arena_alloc(lowering->arena, (size_t)count, sizeof *converted);
+    FR_NEED(*values = converted);
+    for (int64_t i = 0; i < count; i++) converted[i] = (float)fr_get_real(&tensor, i);
     return NULL;
 }
 

@@ -13,8 +13,8 @@ fr_status fr_cpu_ordered_output(cpu_lowering *lowering, const fr_edge *edge, con
 // The same in the order of `like`, which has the edge's rank; but row-major for an output of the segment.
 fr_status fr_cpu_output_like(cpu_lowering *lowering, const fr_edge *edge, const cpu_view *like, cpu_view *view);
 
-// A constant's elements as float32, in the plan's arena, with whole vectors readable past their end.
-fr_status fr_cpu_read_floats(cpu_lowering *lowering, const fr_edge *edge, float **values);
+// A constant's elements as float32, which last as long as the plan.
+fr_status fr_cpu_read_floats(cpu_lowering *lowering, const fr_edge *edge, const float **values);
 // Whether the edge, which may be NULL, is a constant with one element.
 bool fr_cpu_scalar_of(const fr_edge *edge, double *value);
 

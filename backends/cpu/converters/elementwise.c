@@ -1,0 +1,161 @@
+// Element-wise operators: a group of them with one result shape becomes one step.
+#include "cpu/converters/converters.h"
+#include "cpu/formulas.h"
+#include "cpu/layout.h"
+#include "ops/rules.h"
+
+#define MOST_MEMBERS 24
+
+// In the graph's order. Whatever else reads a member's result comes after the last member.
+typedef struct group {
+    int count;
+    const fr_node *members[MOST_MEMBERS];
+} group;
+
+static bool has_member(const group *g, const fr_node *node) {
+    for (int i = 0; i < g->count; i++)
+        if (g->members[i] == node) return true;
+    return false;
+}
+
+static bool leaves_group(const group *g, const fr_edge *edge) {
+    for (int i = 0; i < edge->use_count; i++)
+        if (!has_member(g, edge->uses[i])) return true;
+    return edge->is_output;
+}
+
+// Whether one chain has room for the group's values and views.
+static bool fits(const group *g) {
+    const fr_edge *read[CPU_MAX_OPERANDS];
+    int values = 0, reads = 0, others = 0;
+    for (int m = 0; m < g->count; m++) {
+        const fr_node *node = g->members[m];
+        values += fr_cpu_formula_size(node);
+        others += leaves_group(g, node->outputs[0]);
+        for (int i = 0; i < node->input_count; i++) {
+            if (!fr_cpu_formula_reads(node, i) || has_member(g, node->inputs[i]->producer)) continue;
+            if (i > 0 && fr_node_is(node, "BatchNormalization")) {
+                others++;
+                continue;
+            }
+            int seen = 0;
+            while (seen < reads && read[seen] != node->inputs[i]) seen++;
+            if (seen == CPU_MAX_OPERANDS) return false;
+            if (seen == reads) read[reads++] = node->inputs[i];
+        }
+    }
+    return values <= CPU_CHAIN_VALUES && reads + others <= CPU_MAX_OPERANDS;
+}
+
+// Whether the edge will come from a product that is still to be lowered, which may absorb its readers for free.
+static bool awaits_product(const cpu_lowering *lowering, const group *g, const fr_edge *edge, int depth) {
+    if (!edge || fr_cpu_is_ready(lowering, edge) || has_member(g, edge->producer)) return false;
+    const fr_node *node = edge->producer;
+    if (fr_node_is(node, "Conv") || fr_node_is(node, "MatMul") || fr_node_is(node, "Gemm")) return true;
+    if (depth == 0 || !(node->op->flags & (FR_OP_ELEMENTWISE | FR_OP_RESHAPE) || fr_node_is(node, "BatchNormalization")))
+        return false;
+    return awaits_product(lowering, g, node->inputs[0], depth - 1) ||
+           awaits_product(lowering, g, fr_node_input(node, 1), depth - 1);
+}
+
+static bool try_to_add(const cpu_lowering *lowering, group *g, const fr_node *node) {
+    if (g->count == MOST_MEMBERS || fr_cpu_is_absorbed(lowering, node) || !fr_cpu_has_formula(node)) return false;
+    if (!fr_shape_equal(&node->outputs[0]->shape, &g->members[0]->outputs[0]->shape)) return false;
+    for (int i = 0; i < node->input_count; i++)
+        if (awaits_product(lowering, g, node->inputs[i], 3)) return false;
+    group larger = *g;
+    int place = larger.count++;
+    for (; larger.members[place - 1]->id > node->id; place--) larger.members[place] = larger.members[place - 1];
+    larger.members[place] = node;
+    if (!fits(&larger)) return false;
+    *g = larger;
+    return true;
+}
+
+// The earliest node outside the group that reads a member's result.
+static const fr_node *next_reader(const group *g) {
+    const fr_node *earliest = NULL;
+    for (int m = 0; m < g->count; m++) {
+        const fr_edge *edge = g->members[m]->outputs[0];
+        int i = 0;
+        while (i < edge->use_count && has_member(g, edge->uses[i])) i++;
+        if (i < edge->use_count && (!earliest || edge->uses[i]->id < earliest->id)) earliest = edge->uses[i];
+    }
+    return earliest;
+}
+
+// Takes readers in order for as long as it can, then the later nodes that only feed the group.
+static void grow(const cpu_lowering *lowering, group *g) {
+    for (const fr_node *reader = next_reader(g); reader && try_to_add(lowering, g, reader);) reader = next_reader(g);
+    for (int m = g->count - 1; m > 0; m--) {
+        const fr_node *node = g->members[m];
+        for (int i = 0; i < node->input_count; i++) {
+            const fr_edge *edge = node->inputs[i];
+            const fr_node *feeder = edge ? edge->producer : NULL;
+            if (!feeder || feeder->id < g->members[0]->id || has_member(g, feeder) || leaves_group(g, edge)) continue;
+            m += try_to_add(lowering, g, feeder);
+        }
+    }
+}
+
+static fr_status lower_group(cpu_lowering *lowering, const fr_node *last, const void *members) {
+    const group *g = members;
+    cpu_formulas formulas;
+    int values[MOST_MEMBERS];
+    fr_cpu_formulas_start(&formulas, lowering, &last->outputs[0]->shape);
+    for (int m = 0; m < g->count; m++) values[m] = fr_cpu_formulas_add(&formulas, g->members[m]);
+    FR_TRY(formulas.status);
+    for (int m = 0; m < g->count; m++) {
+        const fr_edge *edge = g->members[m]->outputs[0];
+        if (g->members[m] != last && !leaves_group(g, edge)) continue;
+        cpu_view view;
+        FR_TRY(fr_cpu_output_like(lowering, edge, &formulas.main, &view));
+        fr_cpu_chain_output(&formulas.chain, values[m], &view);
+    }
+    return fr_cpu_chain_add_step(lowering, last, "elementwise", &formulas.chain);
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    if (!fr_cpu_has_formula(node)) return fr_cpu_plain(lowering, node);
+    group g = {1, {node}};
+    grow(lowering, &g);
+    if (g.count == 1) return lower_group(lowering, node, &g);
+    const group *kept = fr_arena_copy(&lowering->work, &g, 1, sizeof g);
+    FR_NEED(kept);
+    for (int m = 1; m < g.count - 1; m++) fr_cpu_absorb(lowering, g.members[m]);
+    fr_cpu_defer(lowering, g.members[g.count - 1], lower_group, kept);
+    return NULL;
+}
+
+#define CHAIN_REALS (CPU_FLOAT32 | FERRULE_BIT(FERRULE_FLOAT16))
+
+const ferrule_converter fr_cpu_real_elementwise = {
+    .size = sizeof(ferrule_converter),
+    .ops = "BatchNormalization Ceil Celu Cos Div Elu Erf Exp Floor Gelu HardSigmoid HardSwish IsInf IsNaN LeakyRelu "
+           "Log Mean Mish PRelu Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign Sqrt Sum Swish Tanh "
+           "ThresholdedRelu",
+    .dtypes = CHAIN_REALS,
+    .convert = convert,
+};
+
+const ferrule_converter fr_cpu_integer_elementwise = {
+    .size = sizeof(ferrule_converter),
+    .ops = "BitwiseAnd BitwiseOr BitwiseXor Div Mod",
+    .dtypes = FR_INDICES,
+    .convert = convert,
+};
+
+const ferrule_converter fr_cpu_arithmetic = {
+    .size = sizeof(ferrule_converter),
+    .ops = "Abs Add Mul Neg Sub",
+    .dtypes = CHAIN_REALS | FR_INDICES,
+    .convert = convert,
+};
+
+const ferrule_converter fr_cpu_selection = {
+    .size = sizeof(ferrule_converter),
+    .ops = "And Cast Clip Equal Greater GreaterOrEqual Less LessOrEqual Max Min Not Or Where Xor",
+    .dtypes = CHAIN_REALS | FR_INDICES | FR_BOOLS | FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8),
+    .convert = convert,
+};

@@ -370,3 +370,13 @@ int fr_cpu_formulas_add(cpu_formulas *f, const fr_node *node) {
     if (output->type.dtype == FERRULE_INT32) value = cpu_chain_with(&f->chain, CPU_OP_INT_WRAP, value, -0x1p31f, 0x1p32f);
     return remember(f, output, value);
 }
+
+int fr_cpu_formulas_standardise(cpu_formulas *f, const fr_edge *result, const cpu_standardising *terms) {
+    cpu_chain *chain = &f->chain;
+    f->main = terms->x;
+    f->main_weight = INT64_MAX;
+    int x = fr_cpu_chain_input(chain, &terms->x), average = fr_cpu_chain_input(chain, &terms->mean);
+    int factor = fr_cpu_chain_input(chain, &terms->factor), offset = fr_cpu_chain_input(chain, &terms->offset);
+    int centred = cpu_chain_binary(chain, CPU_OP_SUBTRACT, x, average);
+    return remember(f, result, cpu_chain_ternary(chain, CPU_OP_MULTIPLY_ADD, centred, factor, offset));
+}

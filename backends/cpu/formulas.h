@@ -27,4 +27,12 @@ void fr_cpu_formulas_start(cpu_formulas *formulas, cpu_lowering *lowering, const
 // Appends the node, whose inputs are ready or have been appended, and returns its value.
 int fr_cpu_formulas_add(cpu_formulas *formulas, const fr_node *node);
 
+// (x - mean) * factor + offset, all float32.
+typedef struct cpu_standardising {
+    cpu_view x, mean, factor, offset;
+} cpu_standardising;
+
+// Appends that as the value of `result`.
+int fr_cpu_formulas_standardise(cpu_formulas *formulas, const fr_edge *result, const cpu_standardising *terms);
+
 #endif

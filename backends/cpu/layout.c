@@ -18,6 +18,16 @@ bool fr_cpu_is_channels_last(const cpu_view *view) {
     return true;
 }
 
+fr_status fr_cpu_image_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view) {
+    FR_TRY(fr_cpu_view(lowering, edge, view));
+    bool channels_last = fr_cpu_is_channels_last(view);
+    int axis = channels_last ? 1 : view->shape.rank - 1;
+    while (axis > 2 && view->shape.dims[axis] == 1) axis--;
+    if (view->strides[axis] == 1 || view->shape.dims[axis] == 1) return NULL;
+    cpu_order order = fr_cpu_channels_last(view->shape.rank);
+    return fr_cpu_dense_view(lowering, edge, channels_last ? &order : NULL, view);
+}
+
 fr_status fr_cpu_ordered_output(cpu_lowering *lowering, const fr_edge *edge, const cpu_order *order, cpu_view *view) {
     cpu_view dense = {.shape = edge->shape};
     fr_cpu_view_lay_out(&dense, order);
@@ -34,6 +44,26 @@ fr_status fr_cpu_output_like(cpu_lowering *lowering, const fr_edge *edge, const 
     if (edge->is_output) return fr_cpu_output(lowering, edge, NULL, view);
     cpu_order order = fr_cpu_view_order(like);
     return fr_cpu_ordered_output(lowering, edge, &order, view);
+}
+
+bool fr_cpu_needs_first_output_only(const fr_node *node) {
+    for (int i = 1; i < node->output_count; i++)
+        if (node->outputs[i] && (node->outputs[i]->use_count > 0 || node->outputs[i]->is_output)) return false;
+    return node->outputs[0] != NULL;
+}
+
+static double bytes_of(const fr_edge *edge) {
+    return edge ? (double)fr_shape_count(&edge->shape) * (double)ferrule_dtype_size(edge->type.dtype) : 0;
+}
+
+void *fr_cpu_add_pass(cpu_lowering *lowering, const fr_node *node, const char *kind, cpu_step_fn run,
+                      size_t params_size) {
+    return fr_cpu_add_step(lowering, &(cpu_step_info){.node = node,
+                           .kind = kind,
+                           .run = run,
+                           .params_size = params_size,
+                           .flops = node->flops,
+                           .bytes = bytes_of(node->inputs[0]) + bytes_of(node->outputs[0])});
 }
 
 fr_status fr_cpu_read_floats(cpu_lowering *lowering, const fr_edge *edge, const float **values) {

@@ -8,10 +8,18 @@
 int64_t fr_cpu_view_distinct(const cpu_view *view);
 // Whether an image's channels lie closer together than its pixels. With one pixel they do, with one channel not.
 bool fr_cpu_is_channels_last(const cpu_view *view);
+// An image as it lies, if its channels (when they come last) or else its rows are contiguous. Otherwise a dense copy.
+fr_status fr_cpu_image_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view);
 // Gives the edge memory in this order: inside a Concat's result where that can be done, so perhaps with gaps.
 fr_status fr_cpu_ordered_output(cpu_lowering *lowering, const fr_edge *edge, const cpu_order *order, cpu_view *view);
 // The same in the order of `like`, which has the edge's rank; but row-major for an output of the segment.
 fr_status fr_cpu_output_like(cpu_lowering *lowering, const fr_edge *edge, const cpu_view *like, cpu_view *view);
+
+// Whether the node has a first output, and nothing reads its others.
+bool fr_cpu_needs_first_output_only(const fr_node *node);
+// fr_cpu_add_step for a step that passes once over the node's first input and first output.
+void *fr_cpu_add_pass(cpu_lowering *lowering, const fr_node *node, const char *kind, cpu_step_fn run,
+                      size_t params_size);
 
 // A constant's elements as float32, which last as long as the plan.
 fr_status fr_cpu_read_floats(cpu_lowering *lowering, const fr_edge *edge, const float **values);

@@ -1,15 +1,19 @@
 // Element-wise operators: a group of them with one result shape becomes one step.
+#include "cpu/converters/elementwise.h"
+
 #include "cpu/converters/converters.h"
 #include "cpu/formulas.h"
 #include "cpu/layout.h"
 #include "ops/rules.h"
 
 #define MOST_MEMBERS 24
+#define HEAD_VIEWS ((int)(sizeof(cpu_standardising) / sizeof(cpu_view)))
 
 // In the graph's order. Whatever else reads a member's result comes after the last member.
 typedef struct group {
     int count;
     const fr_node *members[MOST_MEMBERS];
+    const cpu_standardising *head; // if not NULL, it gives the first member's result
 } group;
 
 static bool has_member(const group *g, const fr_node *node) {
@@ -32,6 +36,10 @@ static bool fits(const group *g) {
         const fr_node *node = g->members[m];
         values += fr_cpu_formula_size(node);
         others += leaves_group(g, node->outputs[0]);
+        if (m == 0 && g->head) {
+            others += HEAD_VIEWS;
+            continue;
+        }
         for (int i = 0; i < node->input_count; i++) {
             if (!fr_cpu_formula_reads(node, i) || has_member(g, node->inputs[i]->producer)) continue;
             if (i > 0 && fr_node_is(node, "BatchNormalization")) {
@@ -103,7 +111,8 @@ static fr_status lower_group(cpu_lowering *lowering, const fr_node *last, const 
     cpu_formulas formulas;
     int values[MOST_MEMBERS];
     fr_cpu_formulas_start(&formulas, lowering, &last->outputs[0]->shape);
-    for (int m = 0; m < g->count; m++) values[m] = fr_cpu_formulas_add(&formulas, g->members[m]);
+    if (g->head) values[0] = fr_cpu_formulas_standardise(&formulas, g->members[0]->outputs[0], g->head);
+    for (int m = g->head != NULL; m < g->count; m++) values[m] = fr_cpu_formulas_add(&formulas, g->members[m]);
     FR_TRY(formulas.status);
     for (int m = 0; m < g->count; m++) {
         const fr_edge *edge = g->members[m]->outputs[0];
@@ -115,17 +124,23 @@ static fr_status lower_group(cpu_lowering *lowering, const fr_node *last, const 
     return fr_cpu_chain_add_step(lowering, last, "elementwise", &formulas.chain);
 }
 
-static fr_status convert(void *builder, const fr_node *node) {
-    cpu_lowering *lowering = builder;
-    if (!fr_cpu_has_formula(node)) return fr_cpu_plain(lowering, node);
-    group g = {1, {node}};
+static fr_status start_group(cpu_lowering *lowering, group g) {
     grow(lowering, &g);
-    if (g.count == 1) return lower_group(lowering, node, &g);
+    if (g.count == 1) return lower_group(lowering, g.members[0], &g);
     const group *kept = fr_arena_copy(&lowering->work, &g, 1, sizeof g);
     FR_NEED(kept);
     for (int m = 1; m < g.count - 1; m++) fr_cpu_absorb(lowering, g.members[m]);
     fr_cpu_defer(lowering, g.members[g.count - 1], lower_group, kept);
     return NULL;
+}
+
+fr_status fr_cpu_standardise(cpu_lowering *lowering, const fr_node *node, const cpu_standardising *terms) {
+    FR_NEED(terms = fr_arena_copy(&lowering->work, terms, 1, sizeof *terms));
+    return start_group(lowering, (group){1, {node}, terms});
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    return fr_cpu_has_formula(node) ? start_group(builder, (group){1, {node}}) : fr_cpu_plain(builder, node);
 }
 
 #define CHAIN_REALS (CPU_FLOAT32 | FERRULE_BIT(FERRULE_FLOAT16))

@@ -1,0 +1,232 @@
+// Gather, GatherElements, GatherND and ScatterND. A step checks all its indices, and turns them into offsets, before
+// it moves anything.
+#include <string.h>
+
+#include "cpu/chain.h"
+#include "cpu/converters/converters.h"
+#include "cpu/layout.h"
+#include "graph/element.h"
+#include "ops/rules.h"
+#include "passes/passes.h"
+
+// Moves slices between `data`, where indices place them, and a dense tensor of [repeats, tuples] slices.
+typedef struct indexed_step {
+    cpu_ref data, indices, dense, offsets;
+    bool wide_indices, scatters;
+    // A tuple has `depth` indices, each along an axis of the data. `bases` adds an offset for each tuple's own place.
+    int depth;
+    int64_t sizes[FR_MAX_RANK], strides[FR_MAX_RANK];
+    cpu_nest bases;
+    int64_t tuples, repeats, repeat_stride, slice_length, element_size;
+} indexed_step;
+
+static fr_status find_offsets(const indexed_step *step, const void *indices, int64_t *offsets) {
+    cpu_nest outer = step->bases;
+    cpu_loop inner = cpu_nest_take_innermost(&outer);
+    cpu_cursor cursor;
+    fr_cpu_cursor_seek(&cursor, &outer, 0);
+    for (int64_t first = 0; first < step->tuples; first += inner.size, cpu_cursor_next(&cursor, &outer)) {
+        for (int64_t i = 0; i < inner.size; i++) {
+            int64_t offset = cursor.offsets[0] + i * inner.strides[0];
+            for (int k = 0; k < step->depth; k++) {
+                int64_t at = (first + i) * step->depth + k;
+                int64_t index = step->wide_indices ? ((const int64_t *)indices)[at] : ((const int32_t *)indices)[at];
+                if (index < 0 || index >= step->sizes[k]) FR_TRY(fr_index_resolve(&index, step->sizes[k]));
+                offset += index * step->strides[k];
+            }
+            offsets[first + i] = offset * step->element_size;
+        }
+    }
+    return NULL;
+}
+
+static inline __attribute__((always_inline)) void move_as(const indexed_step *step, const cpu_context *context,
+                                                          int64_t begin, int64_t end, int64_t bytes) {
+    const int64_t *offsets = cpu_at(context, step->offsets);
+    char *dense = (char *)cpu_at(context, step->dense) + begin * bytes;
+    bool scatters = step->scatters;
+    for (int64_t repeat = begin / step->tuples; repeat * step->tuples < end; repeat++) {
+        char *data = (char *)cpu_at(context, step->data) + repeat * step->repeat_stride * step->element_size;
+        int64_t first = repeat * step->tuples, last = fr_min(end - first, step->tuples);
+        for (int64_t i = fr_max(begin - first, 0); i < last; i++, dense += bytes)
+            memcpy(scatters ? data + offsets[i] : dense, scatters ? dense : data + offsets[i], (size_t)bytes);
+    }
+}
+
+static void move_slices(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const indexed_step *step = params;
+    int64_t bytes = step->slice_length * step->element_size;
+    switch (bytes) {
+    case 1: move_as(step, context, begin, end, 1); break;
+    case 4: move_as(step, context, begin, end, 4); break;
+    case 8: move_as(step, context, begin, end, 8); break;
+    default: move_as(step, context, begin, end, bytes); break;
+    }
+}
+
+static fr_status run(const void *params, const cpu_context *context) {
+    const indexed_step *step = params;
+    FR_TRY(find_offsets(step, cpu_at(context, step->indices), cpu_at(context, step->offsets)));
+    if (step->scatters) // in order, since an index may come twice
+        move_slices(step, context, 0, step->tuples, 0);
+    else
+        fr_cpu_parallel(context, step->repeats * step->tuples, 2 * step->slice_length + 6, move_slices, step);
+    return NULL;
+}
+
+// Tuples of `depth` indices choose along the data's axes from `axis` on, and a slice is the axes from `slice_axis` on.
+typedef struct indexing {
+    int axis, depth, slice_axis;
+    int repeat_rank; // the same tuples are used at each place among the data's first axes, or
+    int tuple_rank;  // the indices' first axes number the tuples, and
+    uint32_t shared; // these of them (a bit for each) are also the data's
+} indexing;
+
+static bool suits(const cpu_view *data, const indexing *how) {
+    int64_t stride;
+    return fr_cpu_view_merge(data, 0, how->repeat_rank, &stride) &&
+           fr_cpu_view_merge(data, how->slice_axis, data->shape.rank, &stride) &&
+           (stride == 1 || fr_shape_span(&data->shape, how->slice_axis, data->shape.rank) == 1);
+}
+
+static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const cpu_view *data, const cpu_view *dense,
+                          const indexing *how, bool scatters) {
+    cpu_view indices;
+    FR_TRY(fr_cpu_dense_view(lowering, node->inputs[1], NULL, &indices));
+    int64_t size = (int64_t)ferrule_dtype_size(data->dtype);
+    indexed_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){.node = node,
+                                                                    .kind = scatters ? "scatter" : "gather",
+                                                                    .run = run,
+                                                                    .params_size = sizeof *step,
+                                                                    .bytes = 2.0 * (double)(fr_shape_count(&dense->shape) * size)});
+    FR_NEED(step);
+    step->data = fr_cpu_use(lowering, data);
+    step->indices = fr_cpu_use(lowering, &indices);
+    step->dense = fr_cpu_use(lowering, dense);
+    step->wide_indices = indices.dtype == FERRULE_INT64;
+    step->scatters = scatters;
+    step->depth = how->depth;
+    for (int k = 0; k < how->depth; k++) {
+        step->sizes[k] = data->shape.dims[how->axis + k];
+        step->strides[k] = data->strides[how->axis + k];
+    }
+    cpu_view bases = {.shape = indices.shape};
+    bases.shape.rank = how->tuple_rank;
+    for (int axis = 0; axis < how->tuple_rank; axis++) bases.strides[axis] = how->shared >> axis & 1 ? data->strides[axis] : 0;
+    fr_cpu_nest_make(&step->bases, &bases, 1, NULL, 0);
+    step->tuples = fr_shape_count(&bases.shape);
+    step->repeats = fr_shape_span(&data->shape, 0, how->repeat_rank);
+    fr_cpu_view_merge(data, 0, how->repeat_rank, &step->repeat_stride);
+    step->slice_length = fr_shape_span(&data->shape, how->slice_axis, data->shape.rank);
+    step->element_size = size;
+    return fr_cpu_temporary(lowering, step->tuples * (int64_t)sizeof(int64_t), &step->offsets);
+}
+
+// The narrower constant that a table was cast from, if there is one: only the rows that are gathered need widening.
+static const fr_edge *stored_table(const fr_edge *table) {
+    const fr_node *cast = table->type.dtype == FERRULE_FLOAT32 ? fr_folded_from(table) : NULL;
+    return fr_node_is(cast, "Cast") && cast->inputs[0]->type.dtype == FERRULE_FLOAT16 ? cast->inputs[0] : NULL;
+}
+
+static fr_status gather_and_widen(cpu_lowering *lowering, const fr_node *node, const fr_weight *table, const indexing *how) {
+    const void *elements;
+    cpu_view data, narrow, result;
+    FR_TRY(fr_prepared_elements(lowering->device->prepared, table, &elements));
+    FR_TRY(fr_cpu_constant_view(lowering, &(fr_tensor){table->tensor.dtype, table->tensor.shape, (void *)elements}, &data));
+    FR_TRY(fr_cpu_new_view(lowering, data.dtype, &node->outputs[0]->shape, NULL, &narrow));
+    FR_TRY(add_step(lowering, node, &data, &narrow, how, false));
+    FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
+    cpu_chain chain;
+    fr_cpu_chain_start(&chain, &narrow.shape);
+    fr_cpu_chain_output(&chain, fr_cpu_chain_input(&chain, &narrow), &result);
+    return fr_cpu_chain_add_step(lowering, node, "elementwise", &chain);
+}
+
+static fr_status gather(cpu_lowering *lowering, const fr_node *node, const indexing *how) {
+    const fr_edge *stored = stored_table(node->inputs[0]);
+    if (stored) return gather_and_widen(lowering, node, stored->weight, how);
+    cpu_view data, result;
+    FR_TRY(fr_cpu_view(lowering, node->inputs[0], &data));
+    if (!suits(&data, how)) FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &data));
+    FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
+    return add_step(lowering, node, &data, &result, how, false);
+}
+
+// Whether constant indices are in range and evenly spaced, so that gathering them is slicing.
+static bool is_progression(const fr_tensor *indices, int64_t size, int64_t *first, int64_t *step) {
+    int64_t count = indices ? fr_shape_count(&indices->shape) : 0;
+    *step = 1;
+    for (int64_t i = 0; i < count; i++) {
+        int64_t index = fr_get_int(indices, i);
+        if (index < -size || index >= size) return false;
+        if (index < 0) index += size;
+        if (i == 0) *first = index;
+        if (i == 1) *step = index - *first;
+        if (index != *first + i * *step) return false;
+    }
+    return count > 0;
+}
+
+static fr_status convert_gather(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    const fr_edge *data = node->inputs[0], *indices = node->inputs[1];
+    int axis = 0;
+    FR_TRY(fr_node_axis(node, 0, data->shape.rank, &axis));
+    int64_t first = 0, step = 0;
+    if (stored_table(data) || !is_progression(fr_edge_tensor(indices), data->shape.dims[axis], &first, &step))
+        return gather(lowering, node, &(indexing){axis, 1, axis + 1, axis, indices->shape.rank});
+    cpu_view view;
+    FR_TRY(fr_cpu_view(lowering, data, &view));
+    view.offset += first * view.strides[axis];
+    view.strides[axis] *= step;
+    view.shape.dims[axis] = fr_shape_count(&indices->shape);
+    fr_cpu_bind(lowering, node->outputs[0], &view);
+    return NULL;
+}
+
+static fr_status convert_gather_elements(void *builder, const fr_node *node) {
+    int rank = node->inputs[0]->shape.rank, axis = 0;
+    FR_TRY(fr_node_axis(node, 0, rank, &axis));
+    return gather(builder, node, &(indexing){axis, 1, rank, 0, rank, ~(1U << axis)});
+}
+
+static indexing by_tuples(const fr_node *node, int batch_axes) {
+    const fr_shape *indices = &node->inputs[1]->shape;
+    int depth = (int)indices->dims[indices->rank - 1];
+    return (indexing){batch_axes, depth, batch_axes + depth, 0, indices->rank - 1, (1U << batch_axes) - 1};
+}
+
+static fr_status convert_gather_nd(void *builder, const fr_node *node) {
+    if (fr_shape_count(&node->inputs[1]->shape) == 0) return fr_cpu_plain(builder, node);
+    indexing how = by_tuples(node, (int)ferrule_node_int(node, "batch_dims", 0));
+    return gather(builder, node, &how);
+}
+
+static fr_status convert_scatter(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    if (strcmp(ferrule_node_string(node, "reduction", "none"), "none") != 0 || fr_shape_count(&node->inputs[1]->shape) == 0)
+        return fr_cpu_plain(lowering, node);
+    int rank = node->inputs[0]->shape.rank, axis = 0;
+    indexing how;
+    if (fr_node_is(node, "ScatterND")) {
+        how = by_tuples(node, 0);
+    } else {
+        FR_TRY(fr_node_axis(node, 0, rank, &axis));
+        how = (indexing){axis, 1, rank, 0, rank, ~(1U << axis)};
+    }
+    cpu_view data, updates, result;
+    FR_TRY(fr_cpu_view(lowering, node->inputs[0], &data));
+    FR_TRY(fr_cpu_dense_view(lowering, node->inputs[2], NULL, &updates));
+    FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
+    FR_TRY(fr_cpu_copy(lowering, node, &data, &result));
+    return add_step(lowering, node, &result, &updates, &how, true);
+}
+
+#define INDEXED(names, function) \
+    { .size = sizeof(ferrule_converter), .ops = (names), .dtypes = CPU_NOT_STRINGS, .convert = (function) }
+
+const ferrule_converter fr_cpu_gather = INDEXED("Gather", convert_gather);
+const ferrule_converter fr_cpu_gather_elements = INDEXED("GatherElements", convert_gather_elements);
+const ferrule_converter fr_cpu_gather_nd = INDEXED("GatherND", convert_gather_nd);
+const ferrule_converter fr_cpu_scatter = INDEXED("ScatterND ScatterElements", convert_scatter);

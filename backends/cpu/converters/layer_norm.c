@@ -1,0 +1,114 @@
+// LayerNormalization and RMSNormalization.
+#include "cpu/chain.h"
+#include "cpu/converters/converters.h"
+#include "cpu/kernels/normalise.h"
+#include "cpu/layout.h"
+#include "cpu/lines.h"
+#include "ops/rules.h"
+
+typedef struct layer_norm_step {
+    const cpu_normalise_kernels *kernels;
+    cpu_ref source, target, scale, bias;
+    cpu_lines lines;
+    float epsilon;
+    bool centred;
+} layer_norm_step;
+
+static void run_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const layer_norm_step *step = params;
+    const cpu_tiling *tiling = &step->lines.tiling;
+    cpu_norm_rows rows = {.length = step->lines.along.size,
+                          .scale = cpu_at(context, step->scale),
+                          .bias = cpu_at(context, step->bias),
+                          .source_stride = tiling->columns.strides[0],
+                          .target_stride = tiling->columns.strides[1],
+                          .epsilon = step->epsilon,
+                          .centred = step->centred};
+    cpu_tile tile;
+    fr_cpu_tile_seek(&tile, tiling, begin);
+    for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, tiling)) {
+        rows.rows = tile.columns;
+        rows.source = (const float *)cpu_at(context, step->source) + cpu_tile_offset(&tile, tiling, 0);
+        rows.target = (float *)cpu_at(context, step->target) + cpu_tile_offset(&tile, tiling, 1);
+        step->kernels->rows(&rows);
+    }
+}
+
+static fr_status run(const void *params, const cpu_context *context) {
+    fr_cpu_lines_run(&((const layer_norm_step *)params)->lines, context, 4, run_tiles, params);
+    return NULL;
+}
+
+// `scale` and `bias` may be NULL.
+static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const cpu_view views[2], const cpu_lines *lines,
+                          const cpu_view *scale, const cpu_view *bias) {
+    bool centred = fr_node_is(node, "LayerNormalization");
+    layer_norm_step *step = fr_cpu_add_pass(lowering, node, centred ? "layer_norm" : "rms_norm", run, sizeof *step);
+    FR_NEED(step);
+    step->kernels = CPU_PICK(normalise, lowering->isa);
+    step->source = fr_cpu_use(lowering, &views[0]);
+    step->target = fr_cpu_use(lowering, &views[1]);
+    if (scale) step->scale = fr_cpu_use(lowering, scale);
+    if (bias) step->bias = fr_cpu_use(lowering, bias);
+    step->lines = *lines;
+    step->epsilon = ferrule_node_float(node, "epsilon", 1e-5f);
+    step->centred = centred;
+    return NULL;
+}
+
+// Whether the input has one element for each place in a row, and so is the same for all rows.
+static bool fills_one_row(const fr_edge *edge, const fr_shape *shape, int axis) {
+    if (!edge) return true;
+    for (int i = 1; i <= edge->shape.rank; i++)
+        if (edge->shape.dims[edge->shape.rank - i] != (shape->rank - i < axis ? 1 : shape->dims[shape->rank - i]))
+            return false;
+    return fr_shape_count(&edge->shape) == fr_shape_span(shape, axis, shape->rank);
+}
+
+// A scale or bias of any other shape is applied in a pass of its own.
+static fr_status convert_in_two(cpu_lowering *lowering, const fr_node *node, int axis) {
+    const fr_shape *shape = &node->inputs[0]->shape;
+    cpu_view views[2], terms[2], result;
+    cpu_lines lines;
+    FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &views[0]));
+    FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, shape, NULL, &views[1]));
+    fr_cpu_lines_plan(&lines, views, 2, axis, shape->rank);
+    FR_TRY(add_step(lowering, node, views, &lines, NULL, NULL));
+
+    cpu_chain chain;
+    fr_cpu_chain_start(&chain, shape);
+    int value = fr_cpu_chain_input(&chain, &views[1]);
+    for (int i = 0; i < 2 && fr_node_input(node, i + 1); i++) {
+        FR_TRY(fr_cpu_view(lowering, node->inputs[i + 1], &terms[i]));
+        value = cpu_chain_binary(&chain, i ? CPU_OP_ADD : CPU_OP_MULTIPLY, value, fr_cpu_chain_input(&chain, &terms[i]));
+    }
+    FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
+    fr_cpu_chain_output(&chain, value, &result);
+    return fr_cpu_chain_add_step(lowering, node, "elementwise", &chain);
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    const fr_edge *scale = node->inputs[1], *bias = fr_node_input(node, 2);
+    bool all_float32 = scale->type.dtype == FERRULE_FLOAT32 && (!bias || bias->type.dtype == FERRULE_FLOAT32);
+    if (!all_float32 || !fr_cpu_needs_first_output_only(node)) return fr_cpu_plain(lowering, node);
+    const fr_shape *shape = &node->inputs[0]->shape;
+    int axis = 0;
+    FR_TRY(fr_node_axis(node, -1, shape->rank, &axis));
+    if (!fills_one_row(scale, shape, axis) || !fills_one_row(bias, shape, axis)) return convert_in_two(lowering, node, axis);
+
+    cpu_view views[2], scale_view, bias_view;
+    cpu_lines lines;
+    FR_TRY(fr_cpu_dense_view(lowering, scale, NULL, &scale_view));
+    if (bias) FR_TRY(fr_cpu_dense_view(lowering, bias, NULL, &bias_view));
+    FR_TRY(fr_cpu_lines_through(lowering, node, axis, shape->rank, false, views, &lines));
+    return add_step(lowering, node, views, &lines, &scale_view, bias ? &bias_view : NULL);
+}
+
+const ferrule_converter fr_cpu_layer_norm = {
+    .size = sizeof(ferrule_converter),
+    .ops = "LayerNormalization RMSNormalization",
+    .dtypes = CPU_FLOAT32,
+    .convert = convert,
+};

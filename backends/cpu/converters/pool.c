@@ -1,0 +1,174 @@
+// MaxPool and AveragePool in one to three dimensions, on planes or with channels last.
+#include "cpu/kernels/pool.h"
+#include "base/numbers.h"
+#include "cpu/converters/converters.h"
+#include "cpu/layout.h"
+#include "ops/window.h"
+
+// The floats that a joined row should have, and the most that it may.
+#define JOINED_FLOATS 4096
+#define MOST_JOINED_FLOATS (1 << 24)
+
+enum { DEPTH, HEIGHT, WIDTH, AXES };
+
+typedef struct pool_axis {
+    int64_t input, output, kernel, stride, dilation, pad_begin, pad_end;
+    int64_t source_stride, target_stride;
+} pool_axis;
+
+typedef struct pool_step {
+    const cpu_pool_kernels *kernels;
+    cpu_ref source, target, joined;
+    bool is_max, counts_padding;
+    int64_t batch, planes, channels;              // one of the last two is 1
+    int64_t source_strides[2], target_strides[2]; // of the batch and the planes
+    pool_axis axes[AXES];
+    int64_t piece, pieces; // a row of the result is made in pieces of so many pixels
+    int64_t joined_floats;
+    const float *factors;
+} pool_step;
+
+// The taps of one output's window along an axis.
+typedef struct span {
+    int64_t first, count; // of those inside the image: the first one's place
+    int64_t divisor;
+} span;
+
+static int64_t taps_before(const pool_axis *axis, int64_t start, int64_t limit) {
+    int64_t room = fr_max(limit - start, 0);
+    return fr_min(axis->kernel, axis->dilation == 1 ? room : fr_ceil_div(room, axis->dilation));
+}
+
+static span span_of(const pool_axis *axis, int64_t output, bool counts_padding) {
+    int64_t start = output * axis->stride - axis->pad_begin, skipped = taps_before(axis, start, 0);
+    int64_t count = taps_before(axis, start, axis->input) - skipped;
+    return (span){count ? start + skipped * axis->dilation : 0, count,
+                  counts_padding ? taps_before(axis, start, axis->input + axis->pad_end) : count};
+}
+
+static int64_t pixels_under(const pool_axis *axis, int64_t outputs) {
+    return (outputs - 1) * axis->stride + (axis->kernel - 1) * axis->dilation + 1;
+}
+
+// An item is one piece of one row of the result.
+static void run_pieces(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    const pool_step *step = params;
+    const pool_axis *depth = &step->axes[DEPTH], *height = &step->axes[HEIGHT], *width = &step->axes[WIDTH];
+    cpu_pool_row row = {.is_max = step->is_max,
+                        .channels = step->channels,
+                        .source_stride = width->source_stride,
+                        .plane_stride = depth->source_stride * depth->dilation,
+                        .row_stride = height->source_stride * height->dilation,
+                        .kernel = width->kernel,
+                        .stride = width->stride,
+                        .dilation = width->dilation,
+                        .target_stride = width->target_stride,
+                        .joined = (float *)cpu_at(context, step->joined) + thread * step->joined_floats};
+    for (int64_t item = begin; item < end; item++) {
+        int64_t x = item % step->pieces * step->piece, rest = item / step->pieces, y = rest % height->output;
+        int64_t z = (rest /= height->output) % depth->output, plane = (rest /= depth->output) % step->planes;
+        int64_t image = rest / step->planes;
+        span deep = span_of(depth, z, step->counts_padding), down = span_of(height, y, step->counts_padding);
+        row.outputs = fr_min(step->piece, width->output - x);
+        int64_t start = x * width->stride - width->pad_begin, covered = pixels_under(width, row.outputs);
+        int64_t first = fr_clamp(start, 0, width->input);
+        row.pixels = fr_clamp(start + covered, 0, width->input) - first;
+        row.before = fr_clamp(-start, 0, covered);
+        row.after = covered - row.before - row.pixels;
+        row.planes = deep.count;
+        row.rows = down.count;
+        row.source = (const float *)cpu_at(context, step->source) + image * step->source_strides[0] +
+                     plane * step->source_strides[1] + deep.first * depth->source_stride +
+                     down.first * height->source_stride + first * width->source_stride;
+        row.target = (float *)cpu_at(context, step->target) + image * step->target_strides[0] +
+                     plane * step->target_strides[1] + z * depth->target_stride + y * height->target_stride +
+                     x * width->target_stride;
+        row.factor = 1 / ((float)deep.divisor * (float)down.divisor);
+        row.factors = step->is_max ? NULL : step->factors + x;
+        step->kernels->row(&row);
+    }
+}
+
+static fr_status run(const void *params, const cpu_context *context) {
+    const pool_step *step = params;
+    const pool_axis *axes = step->axes;
+    int64_t rows = step->batch * step->planes * axes[DEPTH].output * axes[HEIGHT].output;
+    int64_t joined = fr_min(axes[DEPTH].kernel, axes[DEPTH].input) * fr_min(axes[HEIGHT].kernel, axes[HEIGHT].input);
+    fr_cpu_parallel(context, rows * step->pieces, step->joined_floats * fr_min(joined + 2, 64), run_pieces, step);
+    return NULL;
+}
+
+// Axes that the window lacks come first. So do trailing axes of one pixel, which would make rows of one.
+static void read_axes(pool_step *step, const fr_window *window, const cpu_view *source, const cpu_view *target) {
+    int rank = window->rank;
+    while (rank > 1 && window->input[rank - 1] == 1 && window->kernel[rank - 1] == 1 && window->output[rank - 1] == 1 &&
+           window->pad_begin[rank - 1] == 0)
+        rank--;
+    for (int i = 0; i < AXES; i++) {
+        int from = i - (AXES - rank);
+        step->axes[i] = from < 0 ? (pool_axis){1, 1, 1, 1, 1}
+                                 : (pool_axis){window->input[from], window->output[from], window->kernel[from], window->stride[from],
+                                               window->dilation[from], window->pad_begin[from], window->pad_end[from],
+                                               source->strides[from + 2], target->strides[from + 2]};
+    }
+    for (int i = 0; i < 2; i++) {
+        step->source_strides[i] = source->strides[i];
+        step->target_strides[i] = target->strides[i];
+    }
+}
+
+static fr_status plan_rows(cpu_lowering *lowering, pool_step *step) {
+    const pool_axis *width = &step->axes[WIDTH];
+    int64_t reach = pixels_under(width, 1), wanted = fr_max(JOINED_FLOATS / step->channels, 4 * reach);
+    step->pieces = fr_ceil_div(width->output, (wanted - reach) / width->stride + 1);
+    step->piece = fr_ceil_div(width->output, step->pieces);
+    step->pieces = fr_ceil_div(width->output, step->piece);
+    step->joined_floats = fr_round_up(pixels_under(width, step->piece) * step->channels, 16) + 16;
+    if (!step->is_max) {
+        float *factors = fr_arena_alloc(lowering->arena, (size_t)width->output, sizeof *factors);
+        FR_NEED(step->factors = factors);
+        for (int64_t x = 0; x < width->output; x++) factors[x] = 1 / (float)span_of(width, x, step->counts_padding).divisor;
+    }
+    return fr_cpu_temporary(lowering, lowering->threads * step->joined_floats * (int64_t)sizeof(float), &step->joined);
+}
+
+static bool is_within_limits(const fr_window *window, int64_t channels) {
+    for (int i = 0; i < window->rank; i++) {
+        double reach = (double)window->kernel[i] * (double)window->dilation[i];
+        if (4 * reach * (double)channels > MOST_JOINED_FLOATS) return false;
+    }
+    return window->rank >= 1 && window->rank <= AXES;
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    const fr_shape *shape = &node->inputs[0]->shape;
+    fr_window window;
+    FR_TRY(fr_window_of(node, shape, NULL, &window));
+    if (!fr_cpu_needs_first_output_only(node) || !is_within_limits(&window, shape->dims[1])) return fr_cpu_plain(lowering, node);
+    cpu_view source, target;
+    FR_TRY(fr_cpu_image_view(lowering, node->inputs[0], &source));
+    bool channels_last = fr_cpu_is_channels_last(&source);
+    cpu_order order = fr_cpu_channels_last(shape->rank);
+    FR_TRY(fr_cpu_ordered_output(lowering, node->outputs[0], channels_last ? &order : NULL, &target));
+
+    pool_step *step = fr_cpu_add_pass(lowering, node, "pool", run, sizeof *step);
+    FR_NEED(step);
+    step->kernels = CPU_PICK(pool, lowering->isa);
+    step->source = fr_cpu_use(lowering, &source);
+    step->target = fr_cpu_use(lowering, &target);
+    step->is_max = fr_node_is(node, "MaxPool");
+    step->counts_padding = ferrule_node_int(node, "count_include_pad", 0);
+    step->batch = shape->dims[0];
+    step->channels = channels_last ? shape->dims[1] : 1;
+    step->planes = shape->dims[1] / step->channels;
+    read_axes(step, &window, &source, &target);
+    return plan_rows(lowering, step);
+}
+
+const ferrule_converter fr_cpu_pool = {
+    .size = sizeof(ferrule_converter),
+    .ops = "MaxPool AveragePool",
+    .dtypes = CPU_FLOAT32,
+    .convert = convert,
+};

@@ -1,0 +1,225 @@
+// Reductions over any axes, global pooling, ArgMax and ArgMin.
+#include "cpu/kernels/reduce.h"
+
+#include <math.h>
+
+#include "base/numbers.h"
+#include "cpu/chain.h"
+#include "cpu/converters/converters.h"
+#include "cpu/layout.h"
+#include "ops/parameters.h"
+
+#define TILE_ELEMENTS 8192
+// With fewer tiles than this, lines are cut into parts for the threads to share.
+#define ENOUGH_TASKS 32
+
+enum { SOURCE, TARGET };
+
+// The tiling walks the kept axes, along which the target is contiguous.
+typedef struct reduce_step {
+    const cpu_reduce_kernels *kernels;
+    cpu_reduction kind;
+    cpu_ref source, target, partial; // the last has the totals of each part
+    cpu_tiling tiling;
+    cpu_nest lines; // that go into one total
+    cpu_loop along;
+    int64_t parts, part_length, totals;
+    float factor;
+    bool side_by_side, locates, takes_last;
+} reduce_step;
+
+static void reduce_tile(const reduce_step *step, const cpu_context *context, const cpu_tile *tile, int64_t part) {
+    const float *source = (const float *)cpu_at(context, step->source) + cpu_tile_offset(tile, &step->tiling, SOURCE) +
+                          part * step->part_length * step->along.strides[SOURCE];
+    cpu_reduced_lines lines = {.kind = step->kind,
+                               .source = source,
+                               .count = tile->columns,
+                               .length = fr_min(step->part_length, step->along.size - part * step->part_length),
+                               .stride = (step->side_by_side ? &step->along : &step->tiling.columns)->strides[SOURCE],
+                               .side_by_side = step->side_by_side};
+    int64_t place = part * step->totals + cpu_tile_offset(tile, &step->tiling, TARGET);
+    if (step->locates) {
+        step->kernels->locate(&lines, step->takes_last, (int64_t *)cpu_at(context, step->target) + place);
+        return;
+    }
+    float *totals = (float *)cpu_at(context, step->parts > 1 ? step->partial : step->target) + place;
+    cpu_cursor cursor;
+    fr_cpu_cursor_seek(&cursor, &step->lines, 0);
+    for (int64_t i = 0, count = fr_cpu_nest_count(&step->lines); i < count; i++, cpu_cursor_next(&cursor, &step->lines)) {
+        lines.source = source + cursor.offsets[SOURCE];
+        step->kernels->reduce(&lines, i > 0, totals);
+    }
+    if (step->factor != 1) step->kernels->scale(totals, tile->columns, step->factor);
+}
+
+static void run_tasks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const reduce_step *step = params;
+    int64_t tiles = fr_cpu_tile_count(&step->tiling);
+    cpu_tile tile;
+    fr_cpu_tile_seek(&tile, &step->tiling, begin % tiles);
+    for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, &step->tiling)) reduce_tile(step, context, &tile, i / tiles);
+}
+
+static fr_status run(const void *params, const cpu_context *context) {
+    const reduce_step *step = params;
+    int64_t cost = step->tiling.tile_columns * step->part_length * fr_cpu_nest_count(&step->lines);
+    fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling) * step->parts, cost, run_tasks, step);
+    if (step->parts == 1) return NULL;
+    bool is_sum = step->kind == CPU_SUM_OF_SQUARES || step->kind == CPU_SUM_OF_SIZES;
+    cpu_reduced_lines parts = {is_sum ? CPU_SUM : step->kind, cpu_at(context, step->partial), step->totals, step->parts, step->totals, true};
+    step->kernels->reduce(&parts, false, cpu_at(context, step->target));
+    return NULL;
+}
+
+// False if the source is contiguous along neither its innermost reduced axis nor its innermost kept one.
+static bool plan_loops(reduce_step *step, const cpu_view *source, const cpu_view *target, uint32_t axes) {
+    cpu_view views[] = {[SOURCE] = *source, [TARGET] = fr_cpu_view_broadcast(target, &source->shape)};
+    cpu_order order = fr_cpu_view_order(source);
+    cpu_tiling *tiling = &step->tiling;
+    fr_cpu_nest_make(&tiling->outer, views, 2, &order, axes);
+    fr_cpu_nest_make(&step->lines, views, 1, &order, ~axes);
+    tiling->columns = cpu_nest_take_innermost(&tiling->outer);
+    tiling->rows = (cpu_loop){.size = 1};
+    tiling->tile_rows = 1;
+    step->along = cpu_nest_take_innermost(&step->lines);
+    step->side_by_side = tiling->columns.strides[SOURCE] == 1;
+    return step->side_by_side || step->along.size == 1 || step->along.strides[SOURCE] == 1;
+}
+
+static void plan_tasks(reduce_step *step) {
+    cpu_tiling *tiling = &step->tiling;
+    int64_t lines = fr_cpu_nest_count(&step->lines), most = fr_ceil_div(TILE_ELEMENTS, step->along.size * lines);
+    tiling->tile_columns = fr_min(tiling->columns.size, step->side_by_side ? fr_round_up(most, 128) : most);
+    int64_t wanted = step->locates ? 1 : ENOUGH_TASKS / fr_cpu_tile_count(tiling);
+    int64_t parts = fr_min(wanted, step->along.size * lines * tiling->tile_columns / TILE_ELEMENTS);
+    step->part_length = fr_round_up(fr_ceil_div(step->along.size, fr_max(parts, 1)), 16);
+    step->parts = fr_ceil_div(step->along.size, step->part_length);
+    step->part_length = fr_min(step->part_length, step->along.size);
+}
+
+// A buffer for the totals, with the source's rank and order.
+static fr_status new_totals(cpu_lowering *lowering, const cpu_view *source, uint32_t axes, ferrule_dtype dtype,
+                            cpu_view *totals) {
+    fr_shape shape = source->shape;
+    for (int axis = 0; axis < shape.rank; axis++)
+        if (axes >> axis & 1) shape.dims[axis] = 1;
+    cpu_order order = fr_cpu_view_order(source);
+    return fr_cpu_new_view(lowering, dtype, &shape, &order, totals);
+}
+
+static fr_status add_reduction(cpu_lowering *lowering, const fr_node *node, const cpu_view *source, uint32_t axes,
+                               const reduce_step *settings, cpu_view *totals) {
+    FR_TRY(new_totals(lowering, source, axes, settings->locates ? FERRULE_INT64 : FERRULE_FLOAT32, totals));
+    reduce_step *step = fr_cpu_add_pass(lowering, node, "reduce", run, sizeof *step);
+    FR_NEED(step);
+    *step = *settings;
+    step->kernels = CPU_PICK(reduce, lowering->isa);
+    step->source = fr_cpu_use(lowering, source);
+    step->target = fr_cpu_use(lowering, totals);
+    step->totals = fr_shape_count(&totals->shape);
+    plan_loops(step, source, totals, axes);
+    plan_tasks(step);
+    if (step->parts == 1) return NULL;
+    return fr_cpu_temporary(lowering, step->parts * step->totals * (int64_t)sizeof(float), &step->partial);
+}
+
+// Ends the chain in a new buffer that is laid out as `like` is.
+static fr_status finish_chain(cpu_lowering *lowering, const fr_node *node, cpu_chain *chain, int value,
+                              const cpu_view *like, cpu_view *result) {
+    FR_TRY(new_totals(lowering, like, 0, FERRULE_FLOAT32, result));
+    fr_cpu_chain_output(chain, value, result);
+    return fr_cpu_chain_add_step(lowering, node, "elementwise", chain);
+}
+
+// The greatest term, or 0 if that is not finite.
+static int finite_shift(cpu_chain *chain, const cpu_view *greatest) {
+    int value = fr_cpu_chain_input(chain, greatest), size = cpu_chain_unary(chain, CPU_OP_ABS, value);
+    int is_finite = cpu_chain_binary(chain, CPU_OP_LESS, size, fr_cpu_chain_constant(chain, INFINITY));
+    return cpu_chain_ternary(chain, CPU_OP_SELECT, is_finite, value, fr_cpu_chain_constant(chain, 0));
+}
+
+static fr_status add_log_sum_exp(cpu_lowering *lowering, const fr_node *node, const cpu_view *source, uint32_t axes,
+                                 cpu_view *result) {
+    cpu_view greatest, powers, sums;
+    cpu_chain chain;
+    FR_TRY(add_reduction(lowering, node, source, axes, &(reduce_step){.kind = CPU_GREATEST, .factor = 1}, &greatest));
+    fr_cpu_chain_start(&chain, &source->shape);
+    int x = fr_cpu_chain_input(&chain, source);
+    int shifted = cpu_chain_binary(&chain, CPU_OP_SUBTRACT, x, finite_shift(&chain, &greatest));
+    FR_TRY(finish_chain(lowering, node, &chain, cpu_chain_unary(&chain, CPU_OP_EXP, shifted), source, &powers));
+    FR_TRY(add_reduction(lowering, node, &powers, axes, &(reduce_step){.kind = CPU_SUM, .factor = 1}, &sums));
+    fr_cpu_chain_start(&chain, &sums.shape);
+    int logarithm = cpu_chain_unary(&chain, CPU_OP_LOG, fr_cpu_chain_input(&chain, &sums));
+    return finish_chain(lowering, node, &chain, cpu_chain_binary(&chain, CPU_OP_ADD, logarithm, finite_shift(&chain, &greatest)), &sums, result);
+}
+
+typedef struct reduce_rule {
+    const char *op;
+    cpu_reduction kind;
+    enum { THEN_NOTHING, THEN_AVERAGE, THEN_ROOT, THEN_LOG, THEN_LOCATE } then;
+} reduce_rule;
+
+static const reduce_rule rules[] = {
+    {"GlobalAveragePool", CPU_SUM, THEN_AVERAGE},
+    {"GlobalMaxPool", CPU_GREATEST},
+    {"ReduceMean", CPU_SUM, THEN_AVERAGE},
+    {"ReduceSum", CPU_SUM},
+    {"ReduceMax", CPU_GREATEST},
+    {"ReduceMin", CPU_LEAST},
+    {"ReduceProd", CPU_PRODUCT},
+    {"ReduceL1", CPU_SUM_OF_SIZES},
+    {"ReduceL2", CPU_SUM_OF_SQUARES, THEN_ROOT},
+    {"ReduceSumSquare", CPU_SUM_OF_SQUARES},
+    {"ReduceLogSum", CPU_SUM, THEN_LOG},
+    {"ArgMax", CPU_GREATEST, THEN_LOCATE},
+    {"ArgMin", CPU_LEAST, THEN_LOCATE},
+};
+
+static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const cpu_view *source, uint32_t axes,
+                             cpu_view *result) {
+    const reduce_rule *rule = rules;
+    while (!fr_node_is(node, rule->op)) rule++;
+    double terms = (double)fr_shape_count(&source->shape) / (double)fr_shape_count(&node->outputs[0]->shape);
+    reduce_step settings = {.kind = rule->kind,
+                            .factor = rule->then == THEN_AVERAGE ? (float)(1 / terms) : 1,
+                            .locates = rule->then == THEN_LOCATE,
+                            .takes_last = ferrule_node_int(node, "select_last_index", 0)};
+    FR_TRY(add_reduction(lowering, node, source, axes, &settings, result));
+    if (rule->then != THEN_ROOT && rule->then != THEN_LOG) return NULL;
+    cpu_view totals = *result;
+    cpu_chain chain;
+    fr_cpu_chain_start(&chain, &totals.shape);
+    int value = cpu_chain_unary(&chain, rule->then == THEN_ROOT ? CPU_OP_SQRT : CPU_OP_LOG, fr_cpu_chain_input(&chain, &totals));
+    return finish_chain(lowering, node, &chain, value, &totals, result);
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    const fr_edge *x = node->inputs[0], *y = node->outputs[0];
+    uint32_t axes = (1U << x->shape.rank) - 4;
+    fr_edge_call call;
+    if (!fr_node_is(node, "GlobalAveragePool") && !fr_node_is(node, "GlobalMaxPool"))
+        FR_TRY(fr_reduced_axes_of(fr_call_from_edges(&call, node), &axes));
+    if (y->type.dtype == FERRULE_INT64 && fr_shape_count(&x->shape) / fr_shape_count(&y->shape) >= 1 << 24)
+        return fr_cpu_plain(lowering, node);
+
+    cpu_view source, result;
+    reduce_step trial;
+    FR_TRY(fr_cpu_view(lowering, x, &source));
+    if (!plan_loops(&trial, &source, &source, axes)) FR_TRY(fr_cpu_dense_view(lowering, x, NULL, &source));
+    if (fr_node_is(node, "ReduceLogSumExp"))
+        FR_TRY(add_log_sum_exp(lowering, node, &source, axes, &result));
+    else
+        FR_TRY(add_by_rule(lowering, node, &source, axes, &result));
+    fr_cpu_bind(lowering, y, &result);
+    return NULL;
+}
+
+const ferrule_converter fr_cpu_reduce = {
+    .size = sizeof(ferrule_converter),
+    .ops = "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum "
+           "ReduceLogSumExp ArgMax ArgMin GlobalAveragePool GlobalMaxPool",
+    .dtypes = CPU_FLOAT32,
+    .convert = convert,
+};

@@ -1,0 +1,60 @@
+// Softmax and LogSoftmax.
+#include "cpu/kernels/softmax.h"
+#include "cpu/converters/converters.h"
+#include "cpu/layout.h"
+#include "cpu/lines.h"
+#include "ops/rules.h"
+
+typedef struct softmax_step {
+    void (*kernel)(const cpu_softmax_lines *lines);
+    cpu_ref source, target;
+    cpu_lines lines;
+    bool is_log;
+} softmax_step;
+
+static void run_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const softmax_step *step = params;
+    const cpu_tiling *tiling = &step->lines.tiling;
+    const int64_t *strides = step->lines.side_by_side ? step->lines.along.strides : tiling->columns.strides;
+    const float *source = cpu_at(context, step->source);
+    float *target = cpu_at(context, step->target);
+    cpu_tile tile;
+    fr_cpu_tile_seek(&tile, tiling, begin);
+    for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, tiling))
+        step->kernel(&(cpu_softmax_lines){source + cpu_tile_offset(&tile, tiling, 0),
+                                          target + cpu_tile_offset(&tile, tiling, 1), tile.columns,
+                                          step->lines.along.size, strides[0], strides[1], step->is_log});
+}
+
+static fr_status run(const void *params, const cpu_context *context) {
+    fr_cpu_lines_run(&((const softmax_step *)params)->lines, context, 6, run_tiles, params);
+    return NULL;
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    bool flattens = node->opset < 13; // all the axes from `axis` on count as one
+    int rank = node->inputs[0]->shape.rank, axis = 0;
+    FR_TRY(fr_node_axis(node, flattens ? 1 : -1, rank, &axis));
+    cpu_view views[2];
+    cpu_lines lines;
+    FR_TRY(fr_cpu_lines_through(lowering, node, axis, flattens ? rank : axis + 1, true, views, &lines));
+
+    softmax_step *step = fr_cpu_add_pass(lowering, node, "softmax", run, sizeof *step);
+    FR_NEED(step);
+    const cpu_softmax_kernels *kernels = CPU_PICK(softmax, lowering->isa);
+    step->kernel = lines.side_by_side ? kernels->side_by_side : kernels->contiguous;
+    step->source = fr_cpu_use(lowering, &views[0]);
+    step->target = fr_cpu_use(lowering, &views[1]);
+    step->lines = lines;
+    step->is_log = fr_node_is(node, "LogSoftmax");
+    return NULL;
+}
+
+const ferrule_converter fr_cpu_softmax = {
+    .size = sizeof(ferrule_converter),
+    .ops = "Softmax LogSoftmax",
+    .dtypes = CPU_FLOAT32,
+    .convert = convert,
+};

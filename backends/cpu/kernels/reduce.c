@@ -1,0 +1,140 @@
+#include "cpu/kernels/reduce.h"
+
+#include "base/numbers.h"
+#include "cpu/vector/more_functions.h"
+
+// Totals that are kept apart, so that their operations overlap.
+#define WAYS 4
+// A total takes this many terms before it is joined to the rest, which bounds the error of a long sum.
+#define BATCH 128
+
+VEC_INLINE vec neutral(cpu_reduction kind) {
+    return vec_splat(kind == CPU_PRODUCT ? 1 : kind == CPU_GREATEST ? -INFINITY : kind == CPU_LEAST ? INFINITY : 0);
+}
+
+VEC_INLINE vec join(cpu_reduction kind, vec a, vec b) {
+    switch (kind) {
+    case CPU_PRODUCT: return a * b;
+    case CPU_GREATEST: return vec_max_or_nan(b, a);
+    case CPU_LEAST: return vec_min_or_nan(b, a);
+    default: return a + b;
+    }
+}
+
+VEC_INLINE vec take(cpu_reduction kind, vec total, vec term) {
+    if (kind == CPU_SUM_OF_SQUARES) return vec_fma(term, term, total);
+    return join(kind, total, kind == CPU_SUM_OF_SIZES ? vec_abs(term) : term);
+}
+
+VEC_INLINE float join_lanes(cpu_reduction kind, vec v) {
+    if (kind == CPU_PRODUCT) {
+        float product = 1;
+        for (int i = 0; i < VEC_LANES; i++) product *= v[i];
+        return product;
+    }
+    if (kind != CPU_GREATEST && kind != CPU_LEAST) return vec_sum(v);
+    float nan_or_zero = vec_sum(vec_select(vec_equal(v, v), vec_zero(), v));
+    return (kind == CPU_GREATEST ? vec_largest(v) : -vec_largest(-v)) - nan_or_zero;
+}
+
+// `vectors` totals, each of `length` terms that are `stride` apart. The last vector has `left` lanes.
+VEC_INLINE void take_all(cpu_reduction kind, const float *x, int64_t length, int64_t stride, int vectors, int64_t left,
+                         vec *totals) {
+    for (int64_t first = 0; first < length; first += BATCH) {
+        vec batch[WAYS];
+        VEC_UNROLL
+        for (int k = 0; k < vectors; k++) batch[k] = neutral(kind);
+        for (int64_t i = first, end = fr_min(length, first + BATCH); i < end; i++) {
+            VEC_UNROLL
+            for (int k = 0; k < vectors; k++)
+                batch[k] = take(kind, batch[k], vec_load_upto(x + i * stride + k * VEC_LANES, left));
+        }
+        VEC_UNROLL
+        for (int k = 0; k < vectors; k++) totals[k] = join(kind, totals[k], batch[k]);
+    }
+}
+
+VEC_INLINE float reduce_run(cpu_reduction kind, const float *x, int64_t length) {
+    vec total = neutral(kind);
+    int64_t rounds = length / (WAYS * VEC_LANES), i = rounds * WAYS * VEC_LANES;
+    if (rounds > 0) {
+        vec totals[WAYS] = {total, total, total, total};
+        take_all(kind, x, rounds, WAYS * VEC_LANES, WAYS, VEC_LANES, totals);
+        total = join(kind, join(kind, totals[0], totals[1]), join(kind, totals[2], totals[3]));
+    }
+    for (; i + VEC_LANES <= length; i += VEC_LANES) total = take(kind, total, vec_load(x + i));
+    vec last = vec_select(vec_first_lanes(length - i), vec_load_part(x + i, (int)(length - i)), neutral(kind));
+    return join_lanes(kind, take(kind, total, last));
+}
+
+VEC_INLINE void reduce_strip(cpu_reduction kind, const cpu_reduced_lines *lines, int64_t first, int vectors,
+                             int64_t left, bool accumulate, float *target) {
+    vec totals[WAYS];
+    VEC_UNROLL
+    for (int k = 0; k < vectors; k++)
+        totals[k] = accumulate ? vec_load_upto(target + first + k * VEC_LANES, left) : neutral(kind);
+    take_all(kind, lines->source + first, lines->length, lines->stride, vectors, left, totals);
+    VEC_UNROLL
+    for (int k = 0; k < vectors; k++) vec_store_upto(target + first + k * VEC_LANES, totals[k], left);
+}
+
+VEC_INLINE void reduce_as(cpu_reduction kind, const cpu_reduced_lines *lines, bool accumulate, float *totals) {
+    int64_t i = 0, count = lines->count;
+    if (!lines->side_by_side) {
+        for (; i < count; i++) {
+            float total = reduce_run(kind, lines->source + i * lines->stride, lines->length);
+            totals[i] = accumulate ? join(kind, vec_splat(totals[i]), vec_splat(total))[0] : total;
+        }
+        return;
+    }
+    for (; i + WAYS * VEC_LANES <= count; i += WAYS * VEC_LANES) reduce_strip(kind, lines, i, WAYS, VEC_LANES, accumulate, totals);
+    for (; i + 2 * VEC_LANES <= count; i += 2 * VEC_LANES) reduce_strip(kind, lines, i, 2, VEC_LANES, accumulate, totals);
+    for (; i < count; i += VEC_LANES) reduce_strip(kind, lines, i, 1, count - i, accumulate, totals);
+}
+
+static void reduce(const cpu_reduced_lines *lines, bool accumulate, float *totals) {
+    switch (lines->kind) {
+    case CPU_SUM: reduce_as(CPU_SUM, lines, accumulate, totals); break;
+    case CPU_SUM_OF_SQUARES: reduce_as(CPU_SUM_OF_SQUARES, lines, accumulate, totals); break;
+    case CPU_SUM_OF_SIZES: reduce_as(CPU_SUM_OF_SIZES, lines, accumulate, totals); break;
+    case CPU_PRODUCT: reduce_as(CPU_PRODUCT, lines, accumulate, totals); break;
+    case CPU_GREATEST: reduce_as(CPU_GREATEST, lines, accumulate, totals); break;
+    case CPU_LEAST: reduce_as(CPU_LEAST, lines, accumulate, totals); break;
+    }
+}
+
+// Places are ranked so that the wanted one is greatest: as they are for the last, and negated for the first.
+VEC_INLINE vec better_rank(vec best, vec rank, vec x, vec extreme) {
+    vec none = vec_splat(-INFINITY); // a NaN in a line is always its extreme
+    return vec_max(best, vec_select(vec_equal(x, x), vec_select(vec_equal(x, extreme), rank, none), rank));
+}
+
+static int64_t locate_in_run(const float *x, int64_t length, float extreme, float sign) {
+    static const float lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    vec best = vec_splat(-INFINITY), rank = vec_load(lanes) * sign, wanted = vec_splat(extreme);
+    int64_t i = 0;
+    for (; i + VEC_LANES <= length; i += VEC_LANES, rank += sign * VEC_LANES) best = better_rank(best, rank, vec_load(x + i), wanted);
+    rank = vec_select(vec_first_lanes(length - i), rank, vec_splat(-INFINITY));
+    return (int64_t)(sign * vec_largest(better_rank(best, rank, vec_load_part(x + i, (int)(length - i)), wanted)));
+}
+
+static void locate(const cpu_reduced_lines *lines, bool takes_last, int64_t *places) {
+    float sign = takes_last ? 1 : -1, extremes[VEC_LANES] = {0};
+    for (int64_t first = 0; first < lines->count; first += VEC_LANES) {
+        cpu_reduced_lines some = *lines;
+        some.source += first * (lines->side_by_side ? 1 : lines->stride);
+        some.count = fr_min(VEC_LANES, lines->count - first);
+        reduce(&some, false, extremes);
+        vec best = vec_splat(-INFINITY);
+        for (int64_t i = 0; some.side_by_side && i < some.length; i++)
+            best = better_rank(best, vec_splat(sign * (float)i), vec_load_upto(some.source + i * some.stride, some.count), vec_load(extremes));
+        for (int k = 0; k < some.count; k++)
+            places[first + k] = some.side_by_side ? (int64_t)(sign * best[k]) : locate_in_run(some.source + k * some.stride, some.length, extremes[k], sign);
+    }
+}
+
+static void scale(float *totals, int64_t count, float factor) {
+    for (int64_t i = 0; i < count; i += VEC_LANES) vec_store_upto(totals + i, vec_load_upto(totals + i, count - i) * factor, count - i);
+}
+
+const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, locate, scale};

@@ -1,0 +1,37 @@
+// Reducing lines of a tensor to one number each.
+#ifndef CPU_KERNELS_REDUCE_H
+#define CPU_KERNELS_REDUCE_H
+
+#include "cpu/isa.h"
+
+// The greatest and the least are NaN if any term is.
+typedef enum cpu_reduction {
+    CPU_SUM,
+    CPU_SUM_OF_SQUARES,
+    CPU_SUM_OF_SIZES,
+    CPU_PRODUCT,
+    CPU_GREATEST,
+    CPU_LEAST,
+} cpu_reduction;
+
+// `count` lines of `length` elements. If they lie side by side, `stride` leads along them; otherwise each is
+// contiguous, and it leads from one to the next.
+typedef struct cpu_reduced_lines {
+    cpu_reduction kind;
+    const float *source;
+    int64_t count, length, stride;
+    bool side_by_side;
+} cpu_reduced_lines;
+
+typedef struct cpu_reduce_kernels {
+    // With `accumulate`, what `totals` holds goes into the result.
+    void (*reduce)(const cpu_reduced_lines *lines, bool accumulate, float *totals);
+    // Where each line's greatest or least element is, first or last. NaN wins. Lines are shorter than 2^24.
+    void (*locate)(const cpu_reduced_lines *lines, bool takes_last, int64_t *places);
+    // Multiplies by `factor`.
+    void (*scale)(float *totals, int64_t count, float factor);
+} cpu_reduce_kernels;
+
+CPU_DECLARE_KERNELS(reduce);
+
+#endif

@@ -1,0 +1,23 @@
+// Softmax and its logarithm.
+#ifndef CPU_KERNELS_SOFTMAX_H
+#define CPU_KERNELS_SOFTMAX_H
+
+#include "cpu/isa.h"
+
+// `count` lines of `length` elements. Either each line is contiguous and the strides lead from one to the next, or
+// the lines lie side by side and the strides lead along them.
+typedef struct cpu_softmax_lines {
+    const float *source;
+    float *target;
+    int64_t count, length, source_stride, target_stride;
+    bool is_log;
+} cpu_softmax_lines;
+
+typedef struct cpu_softmax_kernels {
+    void (*contiguous)(const cpu_softmax_lines *lines);
+    void (*side_by_side)(const cpu_softmax_lines *lines);
+} cpu_softmax_kernels;
+
+CPU_DECLARE_KERNELS(softmax);
+
+#endif

@@ -102,9 +102,9 @@ static fr_status run_chain(const void *params, const cpu_context *context) {
 static const struct {
     cpu_operation from, to;
 } conversions[FR_DTYPE_COUNT] = {
-    [FERRULE_FLOAT32] = {CPU_OP_MOVE, CPU_OP_MOVE},         [FERRULE_FLOAT16] = {CPU_OP_FROM_HALF, CPU_OP_TO_HALF},
-    [FERRULE_BOOL] = {CPU_OP_FROM_BOOL, CPU_OP_TO_BYTE},    [FERRULE_UINT8] = {CPU_OP_FROM_UINT8, CPU_OP_TO_BYTE},
-    [FERRULE_INT8] = {CPU_OP_FROM_INT8, CPU_OP_TO_BYTE},    [FERRULE_INT32] = {CPU_OP_FROM_INT32, CPU_OP_TO_INT32},
+    [FERRULE_FLOAT32] = {CPU_OP_MOVE, CPU_OP_MOVE},       [FERRULE_FLOAT16] = {CPU_OP_FROM_HALF, CPU_OP_TO_HALF},
+    [FERRULE_BOOL] = {CPU_OP_FROM_BOOL, CPU_OP_TO_BYTE},  [FERRULE_UINT8] = {CPU_OP_FROM_UINT8, CPU_OP_TO_BYTE},
+    [FERRULE_INT8] = {CPU_OP_FROM_INT8, CPU_OP_TO_BYTE},  [FERRULE_INT32] = {CPU_OP_FROM_INT32, CPU_OP_TO_INT32},
     [FERRULE_INT64] = {CPU_OP_INT_MOVE, CPU_OP_INT_MOVE},
 };
 
@@ -220,7 +220,8 @@ fr_status fr_cpu_chain_add_step(cpu_lowering *lowering, const fr_node *node, con
     cpu_step_info info = {.node = node, .kind = kind, .run = run_chain, .params_size = sizeof(chain_step)};
     for (int i = 0; i < chain->value_count; i++) info.flops += chain->values[i].kind == CPU_VALUE_COMPUTED ? count : 0;
     for (int i = 0; i < chain->view_count; i++)
-        info.bytes += (double)fr_cpu_view_distinct(&chain->views[i]) * (double)ferrule_dtype_size(chain->views[i].dtype);
+        info.bytes +=
+            (double)fr_cpu_view_distinct(&chain->views[i]) * (double)ferrule_dtype_size(chain->views[i].dtype);
     chain_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     step->kernels = CPU_PICK(chain, lowering->isa);
@@ -236,7 +237,8 @@ fr_status fr_cpu_chain_add_step(cpu_lowering *lowering, const fr_node *node, con
         chain_operand *operand = &step->operands[i];
         operand->ref = fr_cpu_use(lowering, &chain->views[i]);
         operand->element_size = (int64_t)ferrule_dtype_size(chain->views[i].dtype);
-        bool whole_rows = tiling->tile_columns == tiling->columns.size && tiling->rows.strides[i] == tiling->columns.size;
+        bool whole_rows =
+            tiling->tile_columns == tiling->columns.size && tiling->rows.strides[i] == tiling->columns.size;
         operand->is_staged =
             (tiling->tile_columns > 1 && tiling->columns.strides[i] != 1) || (tiling->tile_rows > 1 && !whole_rows);
         blocks += operand->is_staged;

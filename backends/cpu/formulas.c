@@ -136,7 +136,8 @@ static int power(cpu_formulas *f, const fr_node *node, const formula *rule) {
     cpu_chain *chain = &f->chain;
     int x = input(f, node, 0);
     double exponent;
-    if (!fr_cpu_scalar_of(node->inputs[1], &exponent)) return cpu_chain_binary(chain, CPU_OP_POWER, x, input(f, node, 1));
+    if (!fr_cpu_scalar_of(node->inputs[1], &exponent))
+        return cpu_chain_binary(chain, CPU_OP_POWER, x, input(f, node, 1));
     double size = fabs(exponent);
     if (size == 0.5) return exponent < 0 ? inverse_of(f, half_power(f, x)) : half_power(f, x);
     if (size != 1 && size != 2 && size != 3 && size != 4)
@@ -153,12 +154,15 @@ static int cosine(cpu_formulas *f, const fr_node *node, const formula *rule) {
 
 static int elu(cpu_formulas *f, const fr_node *node, const formula *rule) {
     float alpha = ferrule_node_float(node, "alpha", 1);
-    return cpu_chain_with(&f->chain, rule->on_reals, input(f, node, 0), alpha, fr_node_is(node, "Celu") ? 1 / alpha : 1);
+    return cpu_chain_with(&f->chain, rule->on_reals, input(f, node, 0), alpha,
+                          fr_node_is(node, "Celu") ? 1 / alpha : 1);
 }
 
 static int selu(cpu_formulas *f, const fr_node *node, const formula *rule) {
-    int value = cpu_chain_with(&f->chain, rule->on_reals, input(f, node, 0), ferrule_node_float(node, "alpha", 1.67326319f), 1);
-    return cpu_chain_binary(&f->chain, CPU_OP_MULTIPLY, value, constant(f, ferrule_node_float(node, "gamma", 1.05070102f)));
+    int value =
+        cpu_chain_with(&f->chain, rule->on_reals, input(f, node, 0), ferrule_node_float(node, "alpha", 1.67326319f), 1);
+    return cpu_chain_binary(&f->chain, CPU_OP_MULTIPLY, value,
+                            constant(f, ferrule_node_float(node, "gamma", 1.05070102f)));
 }
 
 static int softsign(cpu_formulas *f, const fr_node *node, const formula *rule) {
@@ -178,7 +182,8 @@ static int is_nan(cpu_formulas *f, const fr_node *node, const formula *rule) {
 }
 
 static int is_infinite(cpu_formulas *f, const fr_node *node, const formula *rule) {
-    bool negative = ferrule_node_int(node, "detect_negative", 1), positive = ferrule_node_int(node, "detect_positive", 1);
+    bool negative = ferrule_node_int(node, "detect_negative", 1),
+         positive = ferrule_node_int(node, "detect_positive", 1);
     int x = negative && positive ? unary(f, node, rule) : input(f, node, 0);
     return cpu_chain_binary(&f->chain, CPU_OP_EQUAL, x, constant(f, positive ? INFINITY : negative ? -INFINITY : NAN));
 }
@@ -190,7 +195,8 @@ static int against_zero(cpu_formulas *f, const fr_node *node, const formula *rul
 
 static int where(cpu_formulas *f, const fr_node *node, const formula *rule) {
     int condition = input(f, node, 0), a = input(f, node, 1), b = input(f, node, 2);
-    return cpu_chain_ternary(&f->chain, is_integer(node->inputs[1]) ? rule->on_integers : rule->on_reals, condition, a, b);
+    return cpu_chain_ternary(&f->chain, is_integer(node->inputs[1]) ? rule->on_integers : rule->on_reals, condition, a,
+                             b);
 }
 
 // Rounding to float16 and wrapping to int32 are left to the caller, as for any operator.
@@ -327,7 +333,8 @@ bool fr_cpu_has_formula(const fr_node *node) {
     const formula *rule = formula_of(node);
     const fr_edge *output = fr_node_output(node, 0);
     if (!rule || !output || node->input_count > MOST_INPUTS) return false;
-    if (!(FERRULE_BIT(node->inputs[0]->type.dtype) & rule->dtypes) || !fr_cpu_chain_takes(output->type.dtype)) return false;
+    if (!(FERRULE_BIT(node->inputs[0]->type.dtype) & rule->dtypes) || !fr_cpu_chain_takes(output->type.dtype))
+        return false;
     if (rule->emit == batch_norm) return is_plain_batch_norm(node);
     for (int i = 0; i < node->input_count; i++)
         if (node->inputs[i] && node->inputs[i]->shape.rank > output->shape.rank) return false;
@@ -367,7 +374,8 @@ int fr_cpu_formulas_add(cpu_formulas *f, const fr_node *node) {
     const fr_edge *output = node->outputs[0];
     int value = rule->emit(f, node, rule);
     if (output->type.dtype == FERRULE_FLOAT16) value = cpu_chain_unary(&f->chain, CPU_OP_ROUND_TO_HALF, value);
-    if (output->type.dtype == FERRULE_INT32) value = cpu_chain_with(&f->chain, CPU_OP_INT_WRAP, value, -0x1p31f, 0x1p32f);
+    if (output->type.dtype == FERRULE_INT32)
+        value = cpu_chain_with(&f->chain, CPU_OP_INT_WRAP, value, -0x1p31f, 0x1p32f);
     return remember(f, output, value);
 }
 

@@ -59,11 +59,11 @@ static double bytes_of(const fr_edge *edge) {
 void *fr_cpu_add_pass(cpu_lowering *lowering, const fr_node *node, const char *kind, cpu_step_fn run,
                       size_t params_size) {
     return fr_cpu_add_step(lowering, &(cpu_step_info){.node = node,
-                           .kind = kind,
-                           .run = run,
-                           .params_size = params_size,
-                           .flops = node->flops,
-                           .bytes = bytes_of(node->inputs[0]) + bytes_of(node->outputs[0])});
+                                                      .kind = kind,
+                                                      .run = run,
+                                                      .params_size = params_size,
+                                                      .flops = node->flops,
+                                                      .bytes = bytes_of(node->inputs[0]) + bytes_of(node->outputs[0])});
 }
 
 fr_status fr_cpu_read_floats(cpu_lowering *lowering, const fr_edge *edge, const float **values) {

@@ -1,6 +1,7 @@
 // Concat: a copy of each input that its producer has not written in place.
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
+#include "cpu/lowering_state.h"
 #include "ops/rules.h"
 
 static bool is_same_place(const cpu_view *a, const cpu_view *b) {
@@ -11,13 +12,14 @@ static bool is_same_place(const cpu_view *a, const cpu_view *b) {
 
 // The result takes the layout of the largest input.
 static fr_status place_result(cpu_lowering *lowering, const fr_node *node, cpu_view *result) {
-    cpu_view main = {.shape = node->outputs[0]->shape}, view;
+    cpu_view main = {.shape = node->outputs[0]->shape}, bound, view;
     fr_cpu_view_lay_out(&main, NULL);
     int64_t largest = 0;
     for (int i = 0; i < node->input_count; i++) {
         if (node->inputs[i]->weight || fr_shape_count(&node->inputs[i]->shape) == 0) continue;
-        FR_TRY(fr_cpu_view(lowering, node->inputs[i], &view));
-        if (fr_cpu_view_distinct(&view) <= largest) continue;
+        FR_TRY(fr_cpu_bound_view(lowering, node->inputs[i], &bound));
+        if (fr_cpu_view_distinct(&bound) <= largest || !fr_cpu_view_reshape(&bound, &node->inputs[i]->shape, &view))
+            continue;
         largest = fr_cpu_view_distinct(&view);
         main = view;
     }
@@ -40,8 +42,11 @@ static fr_status convert(void *builder, const fr_node *node) {
         if (fr_shape_count(&node->inputs[i]->shape) == 0) continue;
         cpu_view source, target = fr_cpu_view_narrow(&result, axis, start, node->inputs[i]->shape.dims[axis]);
         start += target.shape.dims[axis];
-        FR_TRY(fr_cpu_view(lowering, node->inputs[i], &source));
-        if (!is_same_place(&source, &target)) FR_TRY(fr_cpu_copy(lowering, node, &source, &target));
+        FR_TRY(fr_cpu_bound_view(lowering, node->inputs[i], &source));
+        if (!fr_cpu_view_reshape(&source, &target.shape, &source))
+            FR_TRY(fr_cpu_copy_edge(lowering, node->inputs[i], &target));
+        else if (!is_same_place(&source, &target))
+            FR_TRY(fr_cpu_copy(lowering, node, &source, &target));
     }
     return NULL;
 }

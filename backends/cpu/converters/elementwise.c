@@ -60,7 +60,8 @@ static bool awaits_product(const cpu_lowering *lowering, const group *g, const f
     if (!edge || fr_cpu_is_ready(lowering, edge) || has_member(g, edge->producer)) return false;
     const fr_node *node = edge->producer;
     if (fr_node_is(node, "Conv") || fr_node_is(node, "MatMul") || fr_node_is(node, "Gemm")) return true;
-    if (depth == 0 || !(node->op->flags & (FR_OP_ELEMENTWISE | FR_OP_RESHAPE) || fr_node_is(node, "BatchNormalization")))
+    if (depth == 0 ||
+        !(node->op->flags & (FR_OP_ELEMENTWISE | FR_OP_RESHAPE) || fr_node_is(node, "BatchNormalization")))
         return false;
     return awaits_product(lowering, g, node->inputs[0], depth - 1) ||
            awaits_product(lowering, g, fr_node_input(node, 1), depth - 1);

@@ -35,7 +35,8 @@ static void measure_parts(const void *params, const cpu_context *context, int64_
         int64_t part = item % step->parts, plane = item / step->parts % planes, image = item / step->parts / planes;
         const float *x = (const float *)cpu_at(context, step->source) + image * step->batch_stride +
                          plane * step->channel_stride + part * step->part_pixels * step->pixel_stride;
-        float *means = (float *)cpu_at(context, step->moments) + (image * step->parts + part) * 2 * step->channels + plane;
+        float *means =
+            (float *)cpu_at(context, step->moments) + (image * step->parts + part) * 2 * step->channels + plane;
         if (step->channels_last)
             step->kernels->column_moments(x, step->pixel_stride, pixels_in_part(step, part), step->channels, means,
                                           means + step->channels);
@@ -54,7 +55,8 @@ static void join_parts(const void *params, const cpu_context *context, int64_t b
     int64_t members = step->channels / step->groups;
     for (int64_t item = begin; item < end; item++) {
         int64_t image = item / step->groups, group = item % step->groups;
-        const float *moments = (const float *)cpu_at(context, step->moments) + image * step->parts * 2 * step->channels + group * members;
+        const float *moments =
+            (const float *)cpu_at(context, step->moments) + image * step->parts * 2 * step->channels + group * members;
         double from = moments[0], sum = 0, squares = 0, count = (double)(members * step->pixels);
         for (int64_t part = 0; part < step->parts; part++) {
             const float *row = moments + part * 2 * step->channels;
@@ -125,7 +127,8 @@ static fr_status lower(cpu_lowering *lowering, const fr_node *node, const fr_edg
                               .epsilon = ferrule_node_float(node, "epsilon", 1e-5f)};
     step->part_pixels = fr_min(step->pixels, step->channels_last ? CHANNELS_LAST_PART : PLANAR_PART);
     step->parts = fr_ceil_div(step->pixels, step->part_pixels);
-    FR_TRY(fr_cpu_temporary(lowering, step->batch * step->parts * 2 * step->channels * (int64_t)sizeof(float), &step->moments));
+    FR_TRY(fr_cpu_temporary(lowering, step->batch * step->parts * 2 * step->channels * (int64_t)sizeof(float),
+                            &step->moments));
     return fr_cpu_standardise(lowering, last, &terms);
 }
 
@@ -133,16 +136,20 @@ static fr_status lower(cpu_lowering *lowering, const fr_node *node, const fr_edg
 // the second reshape, if that is what surrounds the node.
 static const fr_node *reshape_back(const cpu_lowering *lowering, const fr_node *node) {
     const fr_node *before = node->inputs[0]->producer, *after = fr_cpu_sole_reader(lowering, node->outputs[0]);
-    if (!fr_node_is(before, "Reshape") || !fr_node_is(after, "Reshape") || after->inputs[0] != node->outputs[0]) return NULL;
+    if (!fr_node_is(before, "Reshape") || !fr_node_is(after, "Reshape") || after->inputs[0] != node->outputs[0])
+        return NULL;
     const fr_shape *image = &before->inputs[0]->shape, *grouped = &node->inputs[0]->shape;
     bool fits = image->rank >= 2 && image->dims[0] == grouped->dims[0] && image->dims[1] % grouped->dims[1] == 0;
-    return fits && fr_cpu_is_ready(lowering, before->inputs[0]) && fr_shape_equal(image, &after->outputs[0]->shape) ? after : NULL;
+    return fits && fr_cpu_is_ready(lowering, before->inputs[0]) && fr_shape_equal(image, &after->outputs[0]->shape)
+               ? after
+               : NULL;
 }
 
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_edge *x = node->inputs[0];
-    if (fr_node_is(node, "GroupNormalization")) return lower(lowering, node, x, ferrule_node_int(node, "num_groups", 1), node);
+    if (fr_node_is(node, "GroupNormalization"))
+        return lower(lowering, node, x, ferrule_node_int(node, "num_groups", 1), node);
     const fr_node *last = reshape_back(lowering, node);
     if (!last) return lower(lowering, node, x, x->shape.dims[1], node);
     fr_cpu_absorb(lowering, last);

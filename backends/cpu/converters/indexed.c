@@ -11,6 +11,7 @@
 
 // Moves slices between `data`, where indices place them, and a dense tensor of [repeats, tuples] slices.
 typedef struct indexed_step {
+    const fr_node *node;
     cpu_ref data, indices, dense, offsets;
     bool wide_indices, scatters;
     // A tuple has `depth` indices, each along an axis of the data. `bases` adds an offset for each tuple's own place.
@@ -67,7 +68,8 @@ static void move_slices(const void *params, const cpu_context *context, int64_t 
 
 static fr_status run(const void *params, const cpu_context *context) {
     const indexed_step *step = params;
-    FR_TRY(find_offsets(step, cpu_at(context, step->indices), cpu_at(context, step->offsets)));
+    FR_TRY(fr_node_context(find_offsets(step, cpu_at(context, step->indices), cpu_at(context, step->offsets)),
+                           step->node));
     if (step->scatters) // in order, since an index may come twice
         move_slices(step, context, 0, step->tuples, 0);
     else
@@ -95,12 +97,14 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const cpu
     cpu_view indices;
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[1], NULL, &indices));
     int64_t size = (int64_t)ferrule_dtype_size(data->dtype);
-    indexed_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){.node = node,
-                                                                    .kind = scatters ? "scatter" : "gather",
-                                                                    .run = run,
-                                                                    .params_size = sizeof *step,
-                                                                    .bytes = 2.0 * (double)(fr_shape_count(&dense->shape) * size)});
+    indexed_step *step =
+        fr_cpu_add_step(lowering, &(cpu_step_info){.node = node,
+                                                   .kind = scatters ? "scatter" : "gather",
+                                                   .run = run,
+                                                   .params_size = sizeof *step,
+                                                   .bytes = 2.0 * (double)(fr_shape_count(&dense->shape) * size)});
     FR_NEED(step);
+    step->node = node;
     step->data = fr_cpu_use(lowering, data);
     step->indices = fr_cpu_use(lowering, &indices);
     step->dense = fr_cpu_use(lowering, dense);
@@ -113,7 +117,8 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const cpu
     }
     cpu_view bases = {.shape = indices.shape};
     bases.shape.rank = how->tuple_rank;
-    for (int axis = 0; axis < how->tuple_rank; axis++) bases.strides[axis] = how->shared >> axis & 1 ? data->strides[axis] : 0;
+    for (int axis = 0; axis < how->tuple_rank; axis++)
+        bases.strides[axis] = how->shared >> axis & 1 ? data->strides[axis] : 0;
     fr_cpu_nest_make(&step->bases, &bases, 1, NULL, 0);
     step->tuples = fr_shape_count(&bases.shape);
     step->repeats = fr_shape_span(&data->shape, 0, how->repeat_rank);
@@ -129,11 +134,13 @@ static const fr_edge *stored_table(const fr_edge *table) {
     return fr_node_is(cast, "Cast") && cast->inputs[0]->type.dtype == FERRULE_FLOAT16 ? cast->inputs[0] : NULL;
 }
 
-static fr_status gather_and_widen(cpu_lowering *lowering, const fr_node *node, const fr_weight *table, const indexing *how) {
+static fr_status gather_and_widen(cpu_lowering *lowering, const fr_node *node, const fr_weight *table,
+                                  const indexing *how) {
     const void *elements;
     cpu_view data, narrow, result;
     FR_TRY(fr_prepared_elements(lowering->device->prepared, table, &elements));
-    FR_TRY(fr_cpu_constant_view(lowering, &(fr_tensor){table->tensor.dtype, table->tensor.shape, (void *)elements}, &data));
+    FR_TRY(fr_cpu_constant_view(lowering, &(fr_tensor){table->tensor.dtype, table->tensor.shape, (void *)elements},
+                                &data));
     FR_TRY(fr_cpu_new_view(lowering, data.dtype, &node->outputs[0]->shape, NULL, &narrow));
     FR_TRY(add_step(lowering, node, &data, &narrow, how, false));
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
@@ -205,7 +212,8 @@ static fr_status convert_gather_nd(void *builder, const fr_node *node) {
 
 static fr_status convert_scatter(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
-    if (strcmp(ferrule_node_string(node, "reduction", "none"), "none") != 0 || fr_shape_count(&node->inputs[1]->shape) == 0)
+    if (strcmp(ferrule_node_string(node, "reduction", "none"), "none") != 0 ||
+        fr_shape_count(&node->inputs[1]->shape) == 0)
         return fr_cpu_plain(lowering, node);
     int rank = node->inputs[0]->shape.rank, axis = 0;
     indexing how;

@@ -81,7 +81,8 @@ static fr_status convert_in_two(cpu_lowering *lowering, const fr_node *node, int
     int value = fr_cpu_chain_input(&chain, &views[1]);
     for (int i = 0; i < 2 && fr_node_input(node, i + 1); i++) {
         FR_TRY(fr_cpu_view(lowering, node->inputs[i + 1], &terms[i]));
-        value = cpu_chain_binary(&chain, i ? CPU_OP_ADD : CPU_OP_MULTIPLY, value, fr_cpu_chain_input(&chain, &terms[i]));
+        value =
+            cpu_chain_binary(&chain, i ? CPU_OP_ADD : CPU_OP_MULTIPLY, value, fr_cpu_chain_input(&chain, &terms[i]));
     }
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
     fr_cpu_chain_output(&chain, value, &result);
@@ -96,7 +97,8 @@ static fr_status convert(void *builder, const fr_node *node) {
     const fr_shape *shape = &node->inputs[0]->shape;
     int axis = 0;
     FR_TRY(fr_node_axis(node, -1, shape->rank, &axis));
-    if (!fills_one_row(scale, shape, axis) || !fills_one_row(bias, shape, axis)) return convert_in_two(lowering, node, axis);
+    if (!fills_one_row(scale, shape, axis) || !fills_one_row(bias, shape, axis))
+        return convert_in_two(lowering, node, axis);
 
     cpu_view views[2], scale_view, bias_view;
     cpu_lines lines;

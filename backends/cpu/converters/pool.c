@@ -106,10 +106,11 @@ static void read_axes(pool_step *step, const fr_window *window, const cpu_view *
         rank--;
     for (int i = 0; i < AXES; i++) {
         int from = i - (AXES - rank);
-        step->axes[i] = from < 0 ? (pool_axis){1, 1, 1, 1, 1}
-                                 : (pool_axis){window->input[from], window->output[from], window->kernel[from], window->stride[from],
-                                               window->dilation[from], window->pad_begin[from], window->pad_end[from],
-                                               source->strides[from + 2], target->strides[from + 2]};
+        step->axes[i] = from < 0
+                            ? (pool_axis){1, 1, 1, 1, 1}
+                            : (pool_axis){window->input[from],   window->output[from],      window->kernel[from],
+                                          window->stride[from],  window->dilation[from],    window->pad_begin[from],
+                                          window->pad_end[from], source->strides[from + 2], target->strides[from + 2]};
     }
     for (int i = 0; i < 2; i++) {
         step->source_strides[i] = source->strides[i];
@@ -127,7 +128,8 @@ static fr_status plan_rows(cpu_lowering *lowering, pool_step *step) {
     if (!step->is_max) {
         float *factors = fr_arena_alloc(lowering->arena, (size_t)width->output, sizeof *factors);
         FR_NEED(step->factors = factors);
-        for (int64_t x = 0; x < width->output; x++) factors[x] = 1 / (float)span_of(width, x, step->counts_padding).divisor;
+        for (int64_t x = 0; x < width->output; x++)
+            factors[x] = 1 / (float)span_of(width, x, step->counts_padding).divisor;
     }
     return fr_cpu_temporary(lowering, lowering->threads * step->joined_floats * (int64_t)sizeof(float), &step->joined);
 }
@@ -145,7 +147,8 @@ static fr_status convert(void *builder, const fr_node *node) {
     const fr_shape *shape = &node->inputs[0]->shape;
     fr_window window;
     FR_TRY(fr_window_of(node, shape, NULL, &window));
-    if (!fr_cpu_needs_first_output_only(node) || !is_within_limits(&window, shape->dims[1])) return fr_cpu_plain(lowering, node);
+    if (!fr_cpu_needs_first_output_only(node) || !is_within_limits(&window, shape->dims[1]))
+        return fr_cpu_plain(lowering, node);
     cpu_view source, target;
     FR_TRY(fr_cpu_image_view(lowering, node->inputs[0], &source));
     bool channels_last = fr_cpu_is_channels_last(&source);

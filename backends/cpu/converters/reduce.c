@@ -45,7 +45,8 @@ static void reduce_tile(const reduce_step *step, const cpu_context *context, con
     float *totals = (float *)cpu_at(context, step->parts > 1 ? step->partial : step->target) + place;
     cpu_cursor cursor;
     fr_cpu_cursor_seek(&cursor, &step->lines, 0);
-    for (int64_t i = 0, count = fr_cpu_nest_count(&step->lines); i < count; i++, cpu_cursor_next(&cursor, &step->lines)) {
+    for (int64_t i = 0, count = fr_cpu_nest_count(&step->lines); i < count;
+         i++, cpu_cursor_next(&cursor, &step->lines)) {
         lines.source = source + cursor.offsets[SOURCE];
         step->kernels->reduce(&lines, i > 0, totals);
     }
@@ -58,7 +59,8 @@ static void run_tasks(const void *params, const cpu_context *context, int64_t be
     int64_t tiles = fr_cpu_tile_count(&step->tiling);
     cpu_tile tile;
     fr_cpu_tile_seek(&tile, &step->tiling, begin % tiles);
-    for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, &step->tiling)) reduce_tile(step, context, &tile, i / tiles);
+    for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, &step->tiling))
+        reduce_tile(step, context, &tile, i / tiles);
 }
 
 static fr_status run(const void *params, const cpu_context *context) {
@@ -67,7 +69,8 @@ static fr_status run(const void *params, const cpu_context *context) {
     fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling) * step->parts, cost, run_tasks, step);
     if (step->parts == 1) return NULL;
     bool is_sum = step->kind == CPU_SUM_OF_SQUARES || step->kind == CPU_SUM_OF_SIZES;
-    cpu_reduced_lines parts = {is_sum ? CPU_SUM : step->kind, cpu_at(context, step->partial), step->totals, step->parts, step->totals, true};
+    cpu_reduced_lines parts = {
+        is_sum ? CPU_SUM : step->kind, cpu_at(context, step->partial), step->totals, step->parts, step->totals, true};
     step->kernels->reduce(&parts, false, cpu_at(context, step->target));
     return NULL;
 }
@@ -151,7 +154,9 @@ static fr_status add_log_sum_exp(cpu_lowering *lowering, const fr_node *node, co
     FR_TRY(add_reduction(lowering, node, &powers, axes, &(reduce_step){.kind = CPU_SUM, .factor = 1}, &sums));
     fr_cpu_chain_start(&chain, &sums.shape);
     int logarithm = cpu_chain_unary(&chain, CPU_OP_LOG, fr_cpu_chain_input(&chain, &sums));
-    return finish_chain(lowering, node, &chain, cpu_chain_binary(&chain, CPU_OP_ADD, logarithm, finite_shift(&chain, &greatest)), &sums, result);
+    return finish_chain(lowering, node, &chain,
+                        cpu_chain_binary(&chain, CPU_OP_ADD, logarithm, finite_shift(&chain, &greatest)), &sums,
+                        result);
 }
 
 typedef struct reduce_rule {
@@ -190,7 +195,8 @@ static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const 
     cpu_view totals = *result;
     cpu_chain chain;
     fr_cpu_chain_start(&chain, &totals.shape);
-    int value = cpu_chain_unary(&chain, rule->then == THEN_ROOT ? CPU_OP_SQRT : CPU_OP_LOG, fr_cpu_chain_input(&chain, &totals));
+    int value = cpu_chain_unary(&chain, rule->then == THEN_ROOT ? CPU_OP_SQRT : CPU_OP_LOG,
+                                fr_cpu_chain_input(&chain, &totals));
     return finish_chain(lowering, node, &chain, value, &totals, result);
 }
 

@@ -173,10 +173,14 @@ static void to_half(const float *source, uint16_t *target, int64_t count) {
         vec_store_half_upto(target + i, vec_load_upto(source + i, count - i), count - i);
 }
 
-#define REAL_CASE(name) \
-    case CPU_OP_##name: run_real(CPU_OP_##name, CPU_IDENTITY, instruction, slots, count); break;
-#define INTEGER_CASE(name) \
-    case CPU_OP_##name: run_integer(CPU_OP_##name, instruction, slots, count); break;
+#define REAL_CASE(name)                                                   \
+    case CPU_OP_##name:                                                   \
+        run_real(CPU_OP_##name, CPU_IDENTITY, instruction, slots, count); \
+        break;
+#define INTEGER_CASE(name)                                     \
+    case CPU_OP_##name:                                        \
+        run_integer(CPU_OP_##name, instruction, slots, count); \
+        break;
 #define MIXED_CASE(name) \
     case CPU_OP_##name: run_mixed(CPU_OP_##name, instruction, slots, count); break;
 

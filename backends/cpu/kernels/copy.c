@@ -60,8 +60,8 @@ static void transpose(const cpu_plane *plane) {
 }
 
 // A few planes become pixels of `channels` words, or the reverse.
-VEC_INLINE void shuffle_channels(const float *source, float *target, int64_t pixels, int64_t plane_stride,
-                                 int channels, bool to_pixels) {
+VEC_INLINE void shuffle_channels(const float *source, float *target, int64_t pixels, int64_t plane_stride, int channels,
+                                 bool to_pixels) {
     VEC_LOOP
     for (int64_t pixel = 0; pixel < pixels; pixel++) {
         VEC_UNROLL

@@ -16,7 +16,8 @@ VEC_INLINE float sum_deviations(const float *x, int64_t length, float from, bool
     int64_t i = 0;
     for (; i + WAYS * VEC_LANES <= length; i += WAYS * VEC_LANES) {
         VEC_UNROLL
-        for (int k = 0; k < WAYS; k++) sums[k] = add_deviation(sums[k], vec_load(x + i + k * VEC_LANES) - from, squared);
+        for (int k = 0; k < WAYS; k++)
+            sums[k] = add_deviation(sums[k], vec_load(x + i + k * VEC_LANES) - from, squared);
     }
     for (; i + VEC_LANES <= length; i += VEC_LANES) sums[0] = add_deviation(sums[0], vec_load(x + i) - from, squared);
     if (i < length) {
@@ -30,7 +31,8 @@ VEC_INLINE float mean_of(const float *x, int64_t length) {
     return x[0] + sum_deviations(x, length, x[0], false) * (1 / (float)length);
 }
 
-VEC_INLINE void store_normalised(const cpu_norm_rows *p, int64_t row, int64_t i, int64_t left, float mean, float factor) {
+VEC_INLINE void store_normalised(const cpu_norm_rows *p, int64_t row, int64_t i, int64_t left, float mean,
+                                 float factor) {
     vec value = (vec_load_upto(p->source + row * p->source_stride + i, left) - mean) * factor;
     vec scale = p->scale ? vec_load_upto(p->scale + i, left) : vec_splat(1.0f);
     value = p->bias ? vec_fma(value, scale, vec_load_upto(p->bias + i, left)) : value * scale;
@@ -51,7 +53,8 @@ VEC_INLINE void normalise_some(const cpu_norm_rows *p, int64_t first, int count)
     VEC_UNROLL
     for (int r = 0; r < count; r++) {
         int64_t i = 0;
-        for (; i + VEC_LANES <= p->length; i += VEC_LANES) store_normalised(p, first + r, i, VEC_LANES, means[r], factors[r]);
+        for (; i + VEC_LANES <= p->length; i += VEC_LANES)
+            store_normalised(p, first + r, i, VEC_LANES, means[r], factors[r]);
         if (i < p->length) store_normalised(p, first + r, i, p->length - i, means[r], factors[r]);
     }
 }
@@ -81,7 +84,8 @@ VEC_INLINE void strip_moments(const float *x, int64_t stride, int64_t rows, int 
         for (int64_t row = 0; row < rows; row++) {
             VEC_UNROLL
             for (int k = 0; k < vectors; k++)
-                sums[k] = add_deviation(sums[k], vec_load_upto(x + row * stride + k * VEC_LANES, left) - from[k], squared);
+                sums[k] =
+                    add_deviation(sums[k], vec_load_upto(x + row * stride + k * VEC_LANES, left) - from[k], squared);
         }
         VEC_UNROLL
         for (int k = 0; k < vectors; k++) {

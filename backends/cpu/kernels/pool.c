@@ -30,13 +30,16 @@ VEC_INLINE void join_vectors(bool is_max, const float *source, run_grid grid, fl
         }
     }
     VEC_UNROLL
-    for (int k = 0; k < vectors; k++) vec_store_upto(target + k * VEC_LANES, is_max ? totals[k] : totals[k] * factor, left);
+    for (int k = 0; k < vectors; k++)
+        vec_store_upto(target + k * VEC_LANES, is_max ? totals[k] : totals[k] * factor, left);
 }
 
 // `target` may be `source`.
-VEC_INLINE void join_runs(bool is_max, const float *source, run_grid grid, int64_t length, float factor, float *target) {
+VEC_INLINE void join_runs(bool is_max, const float *source, run_grid grid, int64_t length, float factor,
+                          float *target) {
     int64_t i = 0;
-    for (; i + WAYS * VEC_LANES <= length; i += WAYS * VEC_LANES) join_vectors(is_max, source + i, grid, factor, target + i, WAYS, VEC_LANES);
+    for (; i + WAYS * VEC_LANES <= length; i += WAYS * VEC_LANES)
+        join_vectors(is_max, source + i, grid, factor, target + i, WAYS, VEC_LANES);
     for (; i < length; i += VEC_LANES) join_vectors(is_max, source + i, grid, factor, target + i, 1, length - i);
 }
 
@@ -53,17 +56,20 @@ VEC_INLINE void pick_every(bool is_max, const cpu_pool_row *p, int64_t stride) {
 
 VEC_INLINE void pool_row_as(bool is_max, const cpu_pool_row *p) {
     int64_t channels = p->channels;
-    run_grid rows = {p->planes, p->plane_stride, p->rows, p->row_stride}, taps = {1, 0, p->kernel, p->dilation * channels};
+    run_grid rows = {p->planes, p->plane_stride, p->rows, p->row_stride},
+             taps = {1, 0, p->kernel, p->dilation * channels};
     float *inside = p->joined + p->before * channels;
     pad(is_max, p->joined, p->before * channels);
     bool has_gaps = p->source_stride != channels;
     for (int64_t i = 0; i < (has_gaps ? p->pixels : 1); i++)
-        join_runs(is_max, p->source + i * p->source_stride, rows, has_gaps ? channels : p->pixels * channels, p->factor, inside + i * channels);
+        join_runs(is_max, p->source + i * p->source_stride, rows, has_gaps ? channels : p->pixels * channels, p->factor,
+                  inside + i * channels);
     pad(is_max, inside + p->pixels * channels, p->after * channels);
 
     if (channels > 1 || p->target_stride != 1) {
         for (int64_t i = 0; i < p->outputs; i++)
-            join_runs(is_max, p->joined + i * p->stride * channels, taps, channels, is_max ? 1 : p->factors[i], p->target + i * p->target_stride);
+            join_runs(is_max, p->joined + i * p->stride * channels, taps, channels, is_max ? 1 : p->factors[i],
+                      p->target + i * p->target_stride);
         return;
     }
     // In a plane it is quicker to pool at every place, and then keep those that the stride lands on.

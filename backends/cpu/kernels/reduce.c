@@ -87,8 +87,10 @@ VEC_INLINE void reduce_as(cpu_reduction kind, const cpu_reduced_lines *lines, bo
         }
         return;
     }
-    for (; i + WAYS * VEC_LANES <= count; i += WAYS * VEC_LANES) reduce_strip(kind, lines, i, WAYS, VEC_LANES, accumulate, totals);
-    for (; i + 2 * VEC_LANES <= count; i += 2 * VEC_LANES) reduce_strip(kind, lines, i, 2, VEC_LANES, accumulate, totals);
+    for (; i + WAYS * VEC_LANES <= count; i += WAYS * VEC_LANES)
+        reduce_strip(kind, lines, i, WAYS, VEC_LANES, accumulate, totals);
+    for (; i + 2 * VEC_LANES <= count; i += 2 * VEC_LANES)
+        reduce_strip(kind, lines, i, 2, VEC_LANES, accumulate, totals);
     for (; i < count; i += VEC_LANES) reduce_strip(kind, lines, i, 1, count - i, accumulate, totals);
 }
 
@@ -113,7 +115,8 @@ static int64_t locate_in_run(const float *x, int64_t length, float extreme, floa
     static const float lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     vec best = vec_splat(-INFINITY), rank = vec_load(lanes) * sign, wanted = vec_splat(extreme);
     int64_t i = 0;
-    for (; i + VEC_LANES <= length; i += VEC_LANES, rank += sign * VEC_LANES) best = better_rank(best, rank, vec_load(x + i), wanted);
+    for (; i + VEC_LANES <= length; i += VEC_LANES, rank += sign * VEC_LANES)
+        best = better_rank(best, rank, vec_load(x + i), wanted);
     rank = vec_select(vec_first_lanes(length - i), rank, vec_splat(-INFINITY));
     return (int64_t)(sign * vec_largest(better_rank(best, rank, vec_load_part(x + i, (int)(length - i)), wanted)));
 }
@@ -127,14 +130,18 @@ static void locate(const cpu_reduced_lines *lines, bool takes_last, int64_t *pla
         reduce(&some, false, extremes);
         vec best = vec_splat(-INFINITY);
         for (int64_t i = 0; some.side_by_side && i < some.length; i++)
-            best = better_rank(best, vec_splat(sign * (float)i), vec_load_upto(some.source + i * some.stride, some.count), vec_load(extremes));
+            best = better_rank(best, vec_splat(sign * (float)i),
+                               vec_load_upto(some.source + i * some.stride, some.count), vec_load(extremes));
         for (int k = 0; k < some.count; k++)
-            places[first + k] = some.side_by_side ? (int64_t)(sign * best[k]) : locate_in_run(some.source + k * some.stride, some.length, extremes[k], sign);
+            places[first + k] = some.side_by_side
+                                    ? (int64_t)(sign * best[k])
+                                    : locate_in_run(some.source + k * some.stride, some.length, extremes[k], sign);
     }
 }
 
 static void scale(float *totals, int64_t count, float factor) {
-    for (int64_t i = 0; i < count; i += VEC_LANES) vec_store_upto(totals + i, vec_load_upto(totals + i, count - i) * factor, count - i);
+    for (int64_t i = 0; i < count; i += VEC_LANES)
+        vec_store_upto(totals + i, vec_load_upto(totals + i, count - i) * factor, count - i);
 }
 
 const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, locate, scale};

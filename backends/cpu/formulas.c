@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "cpu/layout.h"
+#include "ops/op.h"
 
 #define MOST_INPUTS 8
 

@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "base/numbers.h"
-#include "ops/builder.h"
 #include "ops/nn/checks.h"
+#include "ops/nn/emit.h"
 #include "ops/nn/reals.h"
 
 enum { CENTRED, UNCENTRED };
@@ -77,7 +77,7 @@ static fr_status layer_evaluate(fr_call *call) {
 // RMSNormalization under ONNX Runtime's older name, which can also give the inverse deviation.
 static fr_status simplified_expand(fr_builder *builder, fr_node *node) {
     FR_CHECK_SUPPORT(!fr_output_is_used(node, 1), "the output 'inv_std_var' is not supported");
-    for (int i = 0; i < node->attribute_count && i < 3; i++) fr_with_attribute(builder, &node->attributes[i]);
+    FR_WITH_ATTRIBUTES_OF(builder, node, "axis", "epsilon", "stash_type");
     fr_emit_result(builder, node, 0, FR_EMIT(builder, "RMSNormalization", node->inputs[0], node->inputs[1]));
     return NULL;
 }

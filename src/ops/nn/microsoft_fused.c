@@ -1,0 +1,199 @@
+// The float operators that ONNX Runtime's optimisers fuse, taken apart again for backends to fuse their own way.
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "ops/nn/checks.h"
+#include "ops/nn/emit.h"
+
+enum { ERF, TANH };
+enum { CENTRED, UNCENTRED };
+
+static fr_status gelu_expand(fr_builder *b, fr_node *node) {
+    fr_edge *x = fr_emit_add_optional(b, node->inputs[0], fr_node_input(node, 1));
+    if (node->op->variant == TANH) fr_with_string(b, "approximate", "tanh");
+    fr_emit_result(b, node, 0, FR_EMIT(b, "Gelu", x));
+    return NULL;
+}
+
+static fr_status quick_gelu_expand(fr_builder *b, fr_node *node) {
+    ferrule_dtype dtype = fr_input_dtype(node, 0), work = fr_working_dtype(dtype);
+    float alpha = ferrule_node_float(node, "alpha", 1.702f);
+    fr_edge *x = fr_emit_cast(b, node->inputs[0], work);
+    fr_edge *gate = FR_EMIT(b, "Sigmoid", alpha == 1 ? x : FR_EMIT(b, "Mul", x, fr_emit_scalar(b, work, alpha)));
+    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, "Mul", x, gate), dtype));
+    return NULL;
+}
+
+static fr_edge *working_input(fr_builder *b, const fr_node *node, int input, ferrule_dtype dtype) {
+    return fr_emit_cast(b, fr_node_input(node, input), fr_working_dtype(dtype));
+}
+
+static fr_status skip_types(fr_node *node, fr_arena *arena) {
+    FR_TRY(fr_types_all_floats(node, arena));
+    for (int i = 1; i <= 2; i++) fr_set_output_dtype(node, i, FERRULE_FLOAT32);
+    return NULL;
+}
+
+static fr_status skip_expand(fr_builder *b, fr_node *node) {
+    enum { INPUT, SKIP, GAMMA, BETA };
+    FR_CHECK_SUPPORT(!fr_output_is_used(node, 1) && !fr_output_is_used(node, 2),
+                     "the outputs 'mean' and 'inv_std_var' are not supported");
+    bool centred = node->op->variant == CENTRED;
+    ferrule_dtype dtype = fr_input_dtype(node, INPUT);
+    fr_edge *biased =
+        fr_emit_add_optional(b, working_input(b, node, INPUT, dtype), working_input(b, node, BETA + centred, dtype));
+    fr_edge *sum = FR_EMIT(b, "Add", biased, working_input(b, node, SKIP, dtype));
+    fr_edge *operands[] = {sum, working_input(b, node, GAMMA, dtype), working_input(b, node, BETA, dtype)};
+    fr_with_float(b, "epsilon", ferrule_node_float(node, "epsilon", 1e-12f));
+    fr_edge *y = fr_emit_edge(b, centred ? "LayerNormalization" : "RMSNormalization", operands, 2 + centred);
+    fr_emit_result(b, node, 0, fr_emit_cast(b, y, dtype));
+    fr_emit_result(b, node, 3, fr_emit_cast(b, sum, dtype));
+    return NULL;
+}
+
+enum { E_WORDS, E_SEGMENTS, E_WORD_TABLE, E_POSITION_TABLE, E_SEGMENT_TABLE, E_GAMMA, E_BETA, E_MASK, E_POSITIONS };
+
+static fr_status embed_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    FR_CHECK_MODEL(node->input_count > E_BETA && node->inputs[E_WORD_TABLE] && node->inputs[E_POSITION_TABLE] &&
+                       node->inputs[E_GAMMA] && !node->inputs[E_SEGMENTS] == !node->inputs[E_SEGMENT_TABLE],
+                   "an embedding table, 'segment_ids' or 'gamma' is missing");
+    for (int i = 0; i < 3; i++)
+        fr_set_output_dtype(node, i, i == 1 ? FERRULE_INT32 : fr_input_dtype(node, E_WORD_TABLE));
+    uint32_t integers = 1 << E_WORDS | 1 << E_SEGMENTS | 1 << E_MASK | 1 << E_POSITIONS;
+    FR_TRY(fr_inputs_among(node, integers, FR_INDICES));
+    return fr_inputs_alike(node, ~integers, FR_FLOATS);
+}
+
+// How many tokens of each row the mask keeps; zeros without a mask.
+static fr_edge *mask_lengths(fr_builder *b, const fr_node *node) {
+    fr_edge *mask = fr_node_input(node, E_MASK);
+    if (!mask)
+        return FR_EMIT(b, "Expand", fr_emit_scalar(b, FERRULE_INT32, 0), fr_emit_size(b, node->inputs[E_WORDS], 0));
+    fr_edge *kept = FR_EMIT(b, "Equal", mask, fr_emit_scalar(b, mask->type.dtype, 1)), *axis = FR_INTS(b, 1);
+    fr_edge *ones = fr_emit_cast(b, kept, FERRULE_INT32);
+    fr_with_int(b, "keepdims", 0);
+    return FR_EMIT(b, "ReduceSum", ones, axis);
+}
+
+static fr_status embed_expand(fr_builder *b, fr_node *node) {
+    fr_edge *const *in = node->inputs;
+    ferrule_dtype dtype = fr_input_dtype(node, E_WORD_TABLE), work = fr_working_dtype(dtype);
+    fr_edge *positions = fr_node_input(node, E_POSITIONS), *sum = NULL;
+    fr_edge *indices[] = {in[E_WORDS], positions ? positions : fr_emit_range(b, fr_emit_size(b, in[E_WORDS], 1)),
+                          in[E_SEGMENTS]};
+    for (int i = 0; i < 3 && indices[i]; i++) {
+        fr_edge *rows = fr_emit_cast(b, FR_EMIT(b, "Gather", in[E_WORD_TABLE + i], indices[i]), work);
+        sum = sum ? FR_EMIT(b, "Add", sum, rows) : rows;
+    }
+    fr_edge *gamma = fr_emit_cast(b, in[E_GAMMA], work), *beta = fr_emit_cast(b, in[E_BETA], work);
+    fr_with_float(b, "epsilon", ferrule_node_float(node, "epsilon", 1e-12f));
+    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, "LayerNormalization", sum, gamma, beta), dtype));
+    fr_emit_result(b, node, 1, mask_lengths(b, node));
+    fr_emit_result(b, node, 2, fr_emit_cast(b, sum, dtype));
+    return NULL;
+}
+
+// Moves the first axis to just before the last.
+static fr_edge *batch_to_front(fr_builder *b, fr_edge *x) {
+    fr_edge *first = fr_emit_size(b, x, 0), *last = fr_emit_size(b, x, -1);
+    fr_edge *moved =
+        FR_TRANSPOSE(b, FR_RESHAPE(b, x, first, fr_emit_span(b, x, 1, -2), fr_emit_size(b, x, -2), last), 1, 2, 0, 3);
+    return FR_RESHAPE(b, moved, fr_emit_dims(b, x, 1, -1), first, last);
+}
+
+// A vector stays as it is.
+static fr_edge *swap_last_axes(fr_builder *b, fr_edge *x) {
+    if (x && x->weight && x->shape.rank == 2) return FR_TRANSPOSE(b, x, 1, 0);
+    fr_edge *last = fr_emit_size(b, x, -1);
+    fr_edge *four_axes =
+        FR_RESHAPE(b, x, fr_emit_span(b, x, 0, -3), fr_emit_span(b, x, -3, -2), fr_emit_span(b, x, -2, -1), last);
+    return FR_RESHAPE(b, FR_TRANSPOSE(b, four_axes, 0, 1, 3, 2), fr_emit_dims(b, x, 0, -2), last,
+                      fr_emit_dims(b, x, -2, -1));
+}
+
+static fr_status matmul_expand(fr_builder *b, fr_node *node) {
+    ferrule_dtype dtype = fr_input_dtype(node, 0), work = fr_working_dtype(dtype);
+    float alpha = ferrule_node_float(node, "alpha", 1);
+    fr_edge *operands[2];
+    for (int i = 0; i < 2; i++) {
+        // A 16-bit product might overflow before it is scaled.
+        operands[i] = fr_emit_cast(b, node->inputs[i], alpha == 1 ? dtype : work);
+        if (ferrule_node_int(node, i ? "transBatchB" : "transBatchA", 0)) operands[i] = batch_to_front(b, operands[i]);
+        if (ferrule_node_int(node, i ? "transB" : "transA", 0)) operands[i] = swap_last_axes(b, operands[i]);
+    }
+    fr_edge *y = fr_emit_edge(b, "MatMul", operands, 2);
+    if (alpha != 1) y = FR_EMIT(b, "Mul", y, fr_emit_scalar(b, work, alpha));
+    fr_emit_result(b, node, 0, fr_emit_cast(b, y, dtype));
+    return NULL;
+}
+
+// FusedConv lists an activation's parameters, and FusedGemm names them.
+static fr_status emit_activated(fr_builder *b, fr_node *node, fr_edge *x) {
+    static const struct {
+        const char *op, *parameters[2];
+    } activations[] = {
+        {"Relu"},
+        {"Tanh"},
+        {"Sigmoid"},
+        {"Softplus"},
+        {"Softsign"},
+        {"HardSwish"},
+        {"LeakyRelu", {"alpha"}},
+        {"Elu", {"alpha"}},
+        {"ThresholdedRelu", {"alpha"}},
+        {"HardSigmoid", {"alpha", "beta"}},
+        {"Selu", {"alpha", "gamma"}},
+    };
+    const char *op = ferrule_node_string(node, "activation", "");
+    size_t count = 0, which = 0;
+    const float *listed = ferrule_node_floats(node, "activation_params", &count);
+    if (strcmp(op, "Clip") == 0 && count == 2) {
+        ferrule_dtype dtype = fr_input_dtype(node, 0);
+        x = FR_EMIT(b, "Clip", x, fr_emit_scalar(b, dtype, listed[0]), fr_emit_scalar(b, dtype, listed[1]));
+    } else if (*op) {
+        while (which < FR_COUNT_OF(activations) && strcmp(op, activations[which].op) != 0) which++;
+        FR_CHECK_SUPPORT(which < FR_COUNT_OF(activations), "the activation \"%s\" is not supported", op);
+        for (size_t i = 0; i < 2 && activations[which].parameters[i]; i++) {
+            const char *name = activations[which].parameters[i];
+            char attribute[32];
+            snprintf(attribute, sizeof attribute, "activation_%s", name);
+            float value = i < count ? listed[i] : ferrule_node_float(node, attribute, NAN);
+            if (!isnan(value)) fr_with_float(b, name, value);
+        }
+        x = FR_EMIT(b, activations[which].op, x);
+    }
+    fr_emit_result(b, node, 0, x);
+    return NULL;
+}
+
+static fr_status gemm_expand(fr_builder *b, fr_node *node) {
+    FR_WITH_ATTRIBUTES_OF(b, node, "alpha", "beta", "transA", "transB");
+    return emit_activated(b, node, fr_emit_edge(b, "Gemm", node->inputs, node->input_count));
+}
+
+static fr_status conv_expand(fr_builder *b, fr_node *node) {
+    FR_WITH_ATTRIBUTES_OF(b, node, FR_WINDOW_ATTRIBUTES);
+    fr_edge *y = FR_EMIT(b, "Conv", node->inputs[0], node->inputs[1], fr_node_input(node, 2));
+    return emit_activated(b, node, fr_emit_add_optional(b, y, fr_node_input(node, 3)));
+}
+
+#define FUSED(least, most) FR_MICROSOFT, .since = 1, .min_inputs = (least), .max_inputs = (most)
+
+const fr_op fr_microsoft_fused_ops[] = {
+    {"Gelu", FUSED(1, 1), .variant = ERF, .types = fr_types_all_floats, .expand = gelu_expand},
+    {"BiasGelu", FUSED(2, 2), .variant = ERF, .types = fr_types_all_floats, .expand = gelu_expand},
+    {"FastGelu", FUSED(1, 2), .variant = TANH, .types = fr_types_all_floats, .expand = gelu_expand},
+    {"QuickGelu", FUSED(1, 1), .types = fr_types_all_floats, .expand = quick_gelu_expand},
+    {"SkipLayerNormalization", FUSED(3, 5), .max_outputs = 4, .variant = CENTRED, .types = skip_types,
+     .expand = skip_expand},
+    {"SkipSimplifiedLayerNormalization", FUSED(3, 4), .max_outputs = 4, .variant = UNCENTRED, .types = skip_types,
+     .expand = skip_expand},
+    {"EmbedLayerNormalization", FUSED(1, 9), .max_outputs = 3, .types = embed_types, .expand = embed_expand},
+    {"FusedMatMul", FUSED(2, 2), .types = fr_types_all_floats, .expand = matmul_expand},
+    {"TransposeMatMul", FUSED(2, 2), .types = fr_types_all_floats, .expand = matmul_expand},
+    {"FusedGemm", FUSED(2, 3), .types = fr_types_all_floats, .expand = gemm_expand},
+    {"FusedConv", FUSED(2, 4), .types = fr_types_all_floats, .expand = conv_expand},
+    {0},
+};

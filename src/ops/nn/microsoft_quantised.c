@@ -1,0 +1,228 @@
+// com.microsoft's quantised operators, as ONNX's own: integer products, or a float operator between
+// DequantizeLinear and QuantizeLinear.
+#include "ops/nn/checks.h"
+#include "ops/nn/emit.h"
+
+#define FLOAT32S FERRULE_BIT(FERRULE_FLOAT32)
+
+static fr_status require_inputs(const fr_node *node, uint32_t inputs) {
+    for (int i = 0; inputs >> i; i++)
+        FR_CHECK_MODEL(!(inputs >> i & 1) || fr_node_input(node, i), "input %d is left out, but is not optional", i);
+    return NULL;
+}
+
+// ---- Products ----
+
+static fr_status dynamic_matmul_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    fr_type_outputs_as_input(node);
+    return fr_inputs_among(node, 1 << 0 | 1 << 2 | 1 << 4, FLOAT32S);
+}
+
+static fr_status dynamic_matmul_expand(fr_builder *b, fr_node *node) {
+    enum { A, B, B_SCALE, B_ZERO, BIAS };
+    fr_node *quantise = fr_emit_node(b, "DynamicQuantizeLinear", node->inputs, 1, 3);
+    if (!quantise) return NULL;
+    fr_edge *scale = FR_EMIT(b, "Mul", quantise->outputs[1], node->inputs[B_SCALE]);
+    fr_edge *y = fr_emit_integer_product(b, quantise->outputs[0], quantise->outputs[2], node->inputs[B],
+                                         fr_node_input(node, B_ZERO), scale);
+    fr_emit_result(b, node, 0, fr_emit_add_optional(b, y, fr_node_input(node, BIAS)));
+    return NULL;
+}
+
+static fr_status matmul_to_float_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    fr_set_output_dtype(node, 0, fr_input_dtype(node, 2));
+    return fr_inputs_alike(node, 1 << 2 | 1 << 3 | 1 << 6, FR_FLOATS);
+}
+
+static fr_status matmul_to_float_expand(fr_builder *b, fr_node *node) {
+    enum { A, B, A_SCALE, B_SCALE, A_ZERO, B_ZERO, BIAS };
+    fr_edge *const *in = node->inputs;
+    fr_edge *scale =
+        FR_EMIT(b, "Mul", fr_emit_cast(b, in[A_SCALE], FERRULE_FLOAT32), fr_emit_cast(b, in[B_SCALE], FERRULE_FLOAT32));
+    fr_edge *y =
+        fr_emit_integer_product(b, in[A], fr_node_input(node, A_ZERO), in[B], fr_node_input(node, B_ZERO), scale);
+    y = fr_emit_add_optional(b, y, fr_emit_cast(b, fr_node_input(node, BIAS), FERRULE_FLOAT32));
+    fr_emit_result(b, node, 0, fr_emit_cast(b, y, fr_input_dtype(node, A_SCALE)));
+    return NULL;
+}
+
+enum { G_A, G_A_SCALE, G_A_ZERO, G_B, G_B_SCALE, G_B_ZERO, G_C, G_Y_SCALE, G_Y_ZERO };
+
+static fr_status gemm_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    FR_CHECK_MODEL(!fr_node_input(node, G_Y_SCALE) == !fr_node_input(node, G_Y_ZERO),
+                   "it needs both 'y_scale' and 'y_zero_point', or neither");
+    fr_set_output_dtype(node, 0, fr_node_input(node, G_Y_ZERO) ? fr_input_dtype(node, G_Y_ZERO) : FERRULE_FLOAT32);
+    return fr_inputs_among(node, 1 << G_A_SCALE | 1 << G_B_SCALE | 1 << G_Y_SCALE, FLOAT32S);
+}
+
+static fr_status gemm_expand(fr_builder *b, fr_node *node) {
+    fr_edge *const *in = node->inputs;
+    fr_edge *left = ferrule_node_int(node, "transA", 0) ? FR_TRANSPOSE(b, in[G_A], 1, 0) : in[G_A];
+    fr_edge *right = ferrule_node_int(node, "transB", 0) ? FR_TRANSPOSE(b, in[G_B], 1, 0) : in[G_B];
+    fr_edge *sums = fr_emit_add_optional(b, FR_EMIT(b, "MatMulInteger", left, right, in[G_A_ZERO], in[G_B_ZERO]),
+                                         fr_node_input(node, G_C));
+    fr_edge *alpha = fr_emit_scalar(b, FERRULE_FLOAT32, ferrule_node_float(node, "alpha", 1));
+    fr_edge *scale = FR_EMIT(b, "Mul", FR_EMIT(b, "Mul", alpha, in[G_A_SCALE]), in[G_B_SCALE]);
+    bool quantises = fr_node_input(node, G_Y_SCALE);
+    if (quantises) scale = FR_EMIT(b, "Div", scale, in[G_Y_SCALE]);
+    fr_edge *y = FR_EMIT(b, "Mul", fr_emit_cast(b, sums, FERRULE_FLOAT32), scale);
+    if (quantises) y = FR_EMIT(b, "QuantizeLinear", y, fr_emit_scalar(b, FERRULE_FLOAT32, 1), in[G_Y_ZERO]);
+    fr_emit_result(b, node, 0, y);
+    return NULL;
+}
+
+enum { L_W = 1, L_R, L_FLOAT_INPUTS = 8, L_W_SCALE = 8, L_W_ZERO, L_R_SCALE, L_R_ZERO };
+
+static fr_status lstm_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    fr_type_outputs_as_input(node);
+    FR_TRY(require_inputs(node, 1 << L_W_SCALE | 1 << L_W_ZERO | 1 << L_R_SCALE | 1 << L_R_ZERO));
+    FR_TRY(fr_inputs_among(node, 1 << L_W | 1 << L_R | 1 << L_W_ZERO | 1 << L_R_ZERO, FR_BYTES));
+    return fr_inputs_among(node, 1 << 0 | 1 << L_W_SCALE | 1 << L_R_SCALE, FLOAT32S);
+}
+
+// From [directions, inputs, gates * hidden], with parameters for each direction or column, to LSTM's layout.
+static fr_edge *lstm_weights(fr_builder *b, fr_edge *levels, fr_edge *scale, fr_edge *zero_point) {
+    fr_edge *shape = FR_CONCAT(b, 0, fr_emit_size(b, levels, 0), FR_INTS(b, 1, -1));
+    fr_edge *zero = fr_emit_reshape(b, fr_emit_cast(b, zero_point, FERRULE_FLOAT32), shape);
+    fr_edge *centred = FR_EMIT(b, "Sub", fr_emit_cast(b, levels, FERRULE_FLOAT32), zero);
+    return FR_TRANSPOSE(b, FR_EMIT(b, "Mul", centred, fr_emit_reshape(b, scale, shape)), 0, 2, 1);
+}
+
+// The inputs and states stay in float32, where ONNX Runtime rounds them to 8 bits at each step.
+static fr_status lstm_expand(fr_builder *b, fr_node *node) {
+    fr_edge *const *in = node->inputs;
+    fr_edge *operands[L_FLOAT_INPUTS];
+    for (int i = 0; i < L_FLOAT_INPUTS; i++) operands[i] = in[i];
+    operands[L_W] = lstm_weights(b, in[L_W], in[L_W_SCALE], in[L_W_ZERO]);
+    operands[L_R] = lstm_weights(b, in[L_R], in[L_R_SCALE], in[L_R_ZERO]);
+    FR_WITH_ATTRIBUTES_OF(b, node, "activation_alpha", "activation_beta", "activations", "clip", "direction",
+                          "hidden_size", "input_forget");
+    fr_node *lstm = fr_emit_node(b, "LSTM", operands, L_FLOAT_INPUTS, 3);
+    for (int i = 0; lstm && i < 3; i++) fr_emit_result(b, node, i, lstm->outputs[i]);
+    return NULL;
+}
+
+// ---- The QLinear family ----
+
+// An operand is three inputs from `first`: levels, scale and zero point.
+static fr_edge *dequantised(fr_builder *b, const fr_node *node, int first) {
+    return FR_EMIT(b, "DequantizeLinear", node->inputs[first], node->inputs[first + 1], fr_node_input(node, first + 2));
+}
+
+// Input `scale` is followed by the zero point.
+static fr_status emit_quantised(fr_builder *b, fr_node *node, fr_edge *y, int scale, ferrule_dtype dtype) {
+    FR_TRY(require_inputs(node, 1u << scale));
+    FR_TRY(fr_expect_dtype(node, scale + 1, FERRULE_BIT(dtype)));
+    fr_edge *zero_point = fr_node_input(node, scale + 1) ? node->inputs[scale + 1] : fr_emit_scalar(b, dtype, 0);
+    fr_emit_result(b, node, 0, FR_EMIT(b, "QuantizeLinear", y, node->inputs[scale], zero_point));
+    return NULL;
+}
+
+// The output is like the input that `variant` names.
+static fr_status linear_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    fr_set_output_dtype(node, 0, fr_input_dtype(node, node->op->variant));
+    return fr_expect_dtype(node, node->op->variant, FR_BYTES);
+}
+
+static const char *float_op_of(const fr_node *node) {
+    return node->op->name + sizeof "QLinear" - 1;
+}
+
+static fr_status binary_expand(fr_builder *b, fr_node *node) {
+    FR_TRY(require_inputs(node, 1 << 3 | 1 << 4));
+    fr_edge *left = dequantised(b, node, 0), *right = dequantised(b, node, 3);
+    return emit_quantised(b, node, FR_EMIT(b, float_op_of(node), left, right), 6, fr_input_dtype(node, 0));
+}
+
+static fr_status unary_expand(fr_builder *b, fr_node *node) {
+    fr_edge *x = dequantised(b, node, 0);
+    FR_WITH_ATTRIBUTES_OF(b, node, "alpha");
+    return emit_quantised(b, node, FR_EMIT(b, float_op_of(node), x), 3, fr_input_dtype(node, 0));
+}
+
+static fr_status softmax_expand(fr_builder *b, fr_node *node) {
+    bool flattens = ferrule_node_int(node, "opset", 13) < 13;
+    fr_edge *x = dequantised(b, node, 0);
+    fr_with_int(b, "axis", ferrule_node_int(node, "axis", -1));
+    fr_edge *y = FR_EMIT(b, flattens ? "Flatten" : "Softmax", x);
+    if (flattens) y = fr_emit_reshape(b, FR_EMIT(b, "Softmax", y), FR_EMIT(b, "Shape", x));
+    return emit_quantised(b, node, y, 3, fr_input_dtype(node, 0));
+}
+
+static fr_status where_expand(fr_builder *b, fr_node *node) {
+    fr_edge *chosen = dequantised(b, node, 1), *other = dequantised(b, node, 4);
+    return emit_quantised(b, node, FR_EMIT(b, "Where", node->inputs[0], chosen, other), 7, fr_input_dtype(node, 1));
+}
+
+static fr_status concat_expand(fr_builder *b, fr_node *node) {
+    int count = (node->input_count - 2) / 3;
+    FR_CHECK_MODEL(node->input_count == 2 + 3 * count, "each part needs a scale and a zero point");
+    fr_edge **parts = fr_arena_alloc(&b->graph->arena, count, sizeof *parts);
+    FR_NEED(parts);
+    for (int i = 0; i < count; i++) parts[i] = dequantised(b, node, 2 + 3 * i);
+    FR_WITH_ATTRIBUTES_OF(b, node, "axis");
+    return emit_quantised(b, node, fr_emit_edge(b, "Concat", parts, count), 0, fr_input_dtype(node, 1));
+}
+
+// Axes 1 to `cut` - 1 change places with the rest: a `cut` of -1 brings the channels first, and one of 2 last.
+static fr_edge *move_channels(fr_builder *b, fr_edge *x, int cut) {
+    fr_edge *batch = fr_emit_size(b, x, 0);
+    fr_edge *moved = FR_TRANSPOSE(
+        b, FR_RESHAPE(b, x, batch, fr_emit_span(b, x, 1, cut), fr_emit_span(b, x, cut, FR_TO_END)), 0, 2, 1);
+    return FR_RESHAPE(b, moved, batch, fr_emit_dims(b, x, cut, FR_TO_END), fr_emit_dims(b, x, 1, cut));
+}
+
+// Applies an operator over windows, with the node's geometry, to operands of which the first may have channels last.
+static fr_edge *emit_windowed(fr_builder *b, const fr_node *node, const char *op, fr_edge **operands, int count,
+                              bool channels_last) {
+    if (channels_last) operands[0] = move_channels(b, operands[0], -1);
+    FR_WITH_ATTRIBUTES_OF(b, node, FR_WINDOW_ATTRIBUTES);
+    fr_edge *y = fr_emit_edge(b, op, operands, count);
+    return channels_last ? move_channels(b, y, 2) : y;
+}
+
+static fr_status average_expand(fr_builder *b, fr_node *node) {
+    fr_edge *x = dequantised(b, node, 0);
+    fr_edge *y = emit_windowed(b, node, float_op_of(node), &x, 1, ferrule_node_int(node, "channels_last", 0));
+    return emit_quantised(b, node, y, 3, fr_input_dtype(node, 0));
+}
+
+static fr_status max_pool_expand(fr_builder *b, fr_node *node) {
+    fr_edge *x = node->inputs[0];
+    fr_emit_result(b, node, 0, emit_windowed(b, node, "MaxPool", &x, 1, true));
+    return NULL;
+}
+
+static fr_status conv_expand(fr_builder *b, fr_node *node) {
+    fr_edge *operands[9];
+    for (int i = 0; i < 9; i++) operands[i] = fr_node_input(node, i);
+    fr_emit_result(b, node, 0,
+                   emit_windowed(b, node, "QLinearConv", operands, 9, ferrule_node_int(node, "channels_last", 0)));
+    return NULL;
+}
+
+#define TAKES(least, most) FR_MICROSOFT, .since = 1, .min_inputs = (least), .max_inputs = (most)
+
+const fr_op fr_microsoft_quantised_ops[] = {
+    {"DynamicQuantizeMatMul", TAKES(3, 5), .types = dynamic_matmul_types, .expand = dynamic_matmul_expand},
+    {"MatMulIntegerToFloat", TAKES(4, 7), .types = matmul_to_float_types, .expand = matmul_to_float_expand},
+    {"QGemm", TAKES(6, 9), .types = gemm_types, .expand = gemm_expand},
+    {"DynamicQuantizeLSTM", TAKES(3, 12), .max_outputs = 3, .types = lstm_types, .expand = lstm_expand},
+    {"QLinearAdd", TAKES(2, 8), .types = linear_types, .expand = binary_expand},
+    {"QLinearMul", TAKES(2, 8), .types = linear_types, .expand = binary_expand},
+    {"QLinearSigmoid", TAKES(2, 5), .types = linear_types, .expand = unary_expand},
+    {"QLinearLeakyRelu", TAKES(2, 5), .types = linear_types, .expand = unary_expand},
+    {"QLinearSoftmax", TAKES(2, 5), .types = linear_types, .expand = softmax_expand},
+    {"QLinearWhere", TAKES(9, 9), .variant = 1, .types = linear_types, .expand = where_expand},
+    {"QLinearConcat", TAKES(5, FR_ANY_COUNT), .variant = 1, .types = linear_types, .expand = concat_expand},
+    {"QLinearAveragePool", TAKES(2, 5), .types = linear_types, .expand = average_expand},
+    {"QLinearGlobalAveragePool", TAKES(5, 5), .types = linear_types, .expand = average_expand},
+    {"QLinearConv", TAKES(8, 9), .variant = 7, .types = linear_types, .expand = conv_expand},
+    {"NhwcMaxPool", TAKES(1, 1), .types = linear_types, .expand = max_pool_expand},
+    {0},
+};

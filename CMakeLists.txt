@@ -49,15 +49,16 @@ add_custom_command(OUTPUT ${digest_header} DEPENDS ${digested_sources}
 target_sources(ferrule_objects PRIVATE ${digest_header})
 set_source_files_properties(src/cache/identity.c PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/generated)
 
-# Each backend's folder adds its own sources to ferrule_objects.
+# Each backend's folder adds its own sources to ferrule_objects, or objects to FERRULE_EXTRA_OBJECTS.
 file(GLOB backend_lists CONFIGURE_DEPENDS backends/*/CMakeLists.txt)
 foreach(list_file ${backend_lists})
   get_filename_component(folder ${list_file} DIRECTORY)
   add_subdirectory(${folder})
 endforeach()
 
-add_library(ferrule SHARED $<TARGET_OBJECTS:ferrule_objects>)
-add_library(ferrule_static STATIC $<TARGET_OBJECTS:ferrule_objects>)
+get_property(extra_objects GLOBAL PROPERTY FERRULE_EXTRA_OBJECTS)
+add_library(ferrule SHARED $<TARGET_OBJECTS:ferrule_objects> ${extra_objects})
+add_library(ferrule_static STATIC $<TARGET_OBJECTS:ferrule_objects> ${extra_objects})
 set_target_properties(ferrule PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 set_target_properties(ferrule_static PROPERTIES OUTPUT_NAME ferrule)
 foreach(library ferrule ferrule_static)

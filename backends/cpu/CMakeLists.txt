@@ -1,0 +1,22 @@
+file(GLOB sources CONFIGURE_DEPENDS *.c converters/*.c rewrites/*.c)
+target_sources(ferrule_objects PRIVATE ${sources})
+
+# Kernels are compiled once for each instruction set, and the choice is made when a session opens.
+set(isas portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND isas avx2 avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND isas neon)
+endif()
+set(avx2_flags -mavx2 -mfma -mf16c)
+set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.c)
+foreach(isa ${isas})
+  string(TOUPPER ${isa} upper)
+  add_library(cpu_kernels_${isa} OBJECT ${kernel_sources})
+  target_include_directories(cpu_kernels_${isa} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ..)
+  target_compile_definitions(cpu_kernels_${isa} PRIVATE CPU_BUILD_${upper})
+  target_compile_options(cpu_kernels_${isa} PRIVATE ${${isa}_flags})
+  set_property(GLOBAL APPEND PROPERTY FERRULE_EXTRA_OBJECTS $<TARGET_OBJECTS:cpu_kernels_${isa}>)
+endforeach()

@@ -1,0 +1,44 @@
+// The cpu backend's entries.
+#include "cpu/converters/converters.h"
+#include "cpu/plan.h"
+#include "cpu/rewrites/rewrites.h"
+
+static fr_status list_devices(const ferrule_device *device, ferrule_device_list *list) {
+    const char *isa = fr_cpu_isa_name(fr_cpu_choose_isa(device->settings->cpu_isa));
+    return ferrule_device_list_add(list, NULL, isa);
+}
+
+static fr_status prepare(const ferrule_device *device, fr_graph *segment) {
+    (void)device;
+    return fr_cpu_rewrite(segment);
+}
+
+static fr_status compile(const ferrule_device *device, ferrule_job *job, void **engine) {
+    cpu_plan *plan;
+    FR_TRY(fr_cpu_plan_create(device, job->graph, job->quick, &plan));
+    job->engine_bytes = sizeof *plan + plan->arena.bytes + plan->steps.capacity * sizeof(cpu_step) +
+                        plan->buffers.capacity * sizeof(cpu_buffer);
+    *engine = plan;
+    return NULL;
+}
+
+static fr_status run(void *engine, ferrule_run *request) {
+    return fr_cpu_plan_run(engine, request);
+}
+
+static void release(void *engine) {
+    fr_cpu_plan_free(engine);
+}
+
+const ferrule_backend fr_cpu_backend = {
+    .size = sizeof(ferrule_backend),
+    .abi = FERRULE_BACKEND_ABI,
+    .name = "cpu",
+    .flags = FERRULE_BACKEND_QUICK_PLANS,
+    .converters = fr_cpu_converters,
+    .list_devices = list_devices,
+    .prepare = prepare,
+    .compile = compile,
+    .run = run,
+    .release = release,
+};

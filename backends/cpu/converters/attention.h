@@ -1,0 +1,26 @@
+// Attention, recognised by its meaning in a graph whose shapes are exact:
+//     softmax(adjust(Q * K')) * V
+// where the adjustments are scalings, added masks and selections, in any order.
+#ifndef CPU_CONVERTERS_ATTENTION_H
+#define CPU_CONVERTERS_ATTENTION_H
+
+#include "cpu/kernels/attention.h"
+#include "cpu/lowering.h"
+
+typedef struct cpu_attention {
+    const fr_edge *queries, *keys, *values; // the keys are transposed, as the first product reads them
+    const fr_edge *scores;                  // that product's result
+    float scale;                            // applied to it before the adjustments
+    int adjustment_count;
+    cpu_adjustment adjustments[CPU_MAX_ADJUSTMENTS];
+    const fr_edge *masks[CPU_MAX_ADJUSTMENTS];  // each adjustment's operand, if it has one,
+    const fr_edge *masked[CPU_MAX_ADJUSTMENTS]; // and its result, to whose shape that is broadcast
+    bool zero_nan_rows;                         // the weights pass through Where(IsNaN(p), 0, p)
+} cpu_attention;
+
+// Absorbs the nodes of each attention, and defers it to its second product.
+fr_status fr_cpu_find_attention(cpu_lowering *lowering);
+// A cpu_group_fn for a cpu_attention.
+fr_status fr_cpu_lower_attention(cpu_lowering *lowering, const fr_node *last, const void *group);
+
+#endif

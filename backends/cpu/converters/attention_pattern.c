@@ -1,0 +1,166 @@
+// Finding attention, outwards from each Softmax.
+#include "cpu/converters/attention.h"
+#include "ops/op.h"
+
+#define MAX_NODES 24
+
+typedef struct match {
+    const cpu_lowering *lowering;
+    cpu_attention attention;
+    const fr_node *nodes[MAX_NODES];
+    int node_count;
+} match;
+
+static bool take(match *m, const fr_node *node) {
+    if (m->node_count == MAX_NODES) return false;
+    m->nodes[m->node_count++] = node;
+    return true;
+}
+
+static bool scalar_of(const fr_edge *edge, float *value) {
+    const fr_tensor *tensor = fr_edge_tensor(edge);
+    if (!tensor || tensor->dtype != FERRULE_FLOAT32 || fr_shape_count(&tensor->shape) != 1) return false;
+    *value = *(const float *)tensor->data;
+    return true;
+}
+
+// The producer of an edge that nothing else reads.
+static const fr_node *private_producer(const match *m, const fr_edge *edge) {
+    bool alone = edge->producer && edge->use_count == 1 && !edge->is_output;
+    return alone && !fr_cpu_is_absorbed(m->lowering, edge->producer) ? edge->producer : NULL;
+}
+
+static bool keeps_shape(const fr_node *node, int input) {
+    return (node->op->flags & FR_OP_ELEMENTWISE) &&
+           fr_shape_equal(&node->inputs[input]->shape, &node->outputs[0]->shape);
+}
+
+// A reshape that only regroups the axes before the last two.
+static bool regroups_batch(const fr_node *node) {
+    if (!node || !(node->op->flags & FR_OP_RESHAPE) || node->output_count != 1) return false;
+    const fr_shape *a = &node->inputs[0]->shape, *b = &node->outputs[0]->shape;
+    return a->rank >= 2 && b->rank >= 2 && a->dims[a->rank - 1] == b->dims[b->rank - 1] &&
+           a->dims[a->rank - 2] == b->dims[b->rank - 2];
+}
+
+// If the node multiplies or divides one input by a moderate positive number, that input.
+static const fr_edge *scaled_operand(const fr_node *node, float *factor) {
+    bool divide = fr_node_is(node, "Div");
+    if (!divide && !fr_node_is(node, "Mul")) return NULL;
+    for (int i = 0; i < (divide ? 1 : 2); i++) {
+        if (!keeps_shape(node, i) || !scalar_of(node->inputs[1 - i], factor) || !(*factor > 1e-6f && *factor < 1e6f))
+            continue;
+        if (divide) *factor = 1 / *factor;
+        return node->inputs[i];
+    }
+    return NULL;
+}
+
+static const fr_edge *without_scale(match *m, const fr_edge *edge) {
+    const fr_node *node = private_producer(m, edge);
+    float factor;
+    const fr_edge *operand = scaled_operand(node, &factor);
+    if (!operand || !take(m, node)) return edge;
+    m->attention.scale *= factor;
+    return operand;
+}
+
+static bool match_scores(match *m, const fr_edge *edge, int adjustments_after);
+
+// Matches `operand` as the scores, then appends the adjustment that `node` makes to them.
+static bool match_adjusted(match *m, const fr_node *node, const fr_edge *operand, cpu_adjustment adjustment,
+                           const fr_edge *mask, int adjustments_after) {
+    int node_count = m->node_count;
+    if (adjustments_after == CPU_MAX_ADJUSTMENTS || !match_scores(m, operand, adjustments_after + 1)) {
+        m->node_count = node_count;
+        return false;
+    }
+    cpu_attention *attention = &m->attention;
+    if (adjustment.kind == CPU_SCALE_SCORES && !attention->adjustment_count) {
+        attention->scale *= adjustment.value;
+        return true;
+    }
+    attention->masks[attention->adjustment_count] = mask;
+    attention->masked[attention->adjustment_count] = node->outputs[0];
+    attention->adjustments[attention->adjustment_count++] = adjustment;
+    return true;
+}
+
+static bool match_scores(match *m, const fr_edge *edge, int adjustments_after) {
+    const fr_node *node = private_producer(m, edge);
+    if (!node || !take(m, node)) return false;
+    fr_edge *const *in = node->inputs;
+    if (fr_node_is(node, "MatMul")) {
+        if (in[0]->shape.rank < 2 || in[1]->shape.rank < 2 || in[1]->weight || !fr_shape_count(&in[0]->shape))
+            return false;
+        m->attention.scores = edge;
+        m->attention.queries = without_scale(m, in[0]);
+        m->attention.keys = without_scale(m, in[1]);
+        return true;
+    }
+    if (regroups_batch(node)) return match_scores(m, in[0], adjustments_after);
+    float value;
+    const fr_edge *operand = scaled_operand(node, &value);
+    if (operand)
+        return match_adjusted(m, node, operand, (cpu_adjustment){CPU_SCALE_SCORES, value}, NULL, adjustments_after);
+    for (int i = 0; i < 2; i++) {
+        if (fr_node_is(node, "Add") && keeps_shape(node, i) &&
+            match_adjusted(m, node, in[i], (cpu_adjustment){CPU_ADD_MASK}, in[1 - i], adjustments_after))
+            return true;
+        cpu_adjustment_kind fill = i ? CPU_FILL_WHERE_TRUE : CPU_FILL_WHERE_FALSE;
+        if (fr_node_is(node, "Where") && keeps_shape(node, 1 + i) && scalar_of(in[2 - i], &value))
+            return match_adjusted(m, node, in[1 + i], (cpu_adjustment){fill, value}, in[0], adjustments_after);
+    }
+    return false;
+}
+
+// Passes over Where(IsNaN(weights), 0, weights), if that is all that reads them.
+static const fr_edge *past_nan_guard(match *m, const fr_edge *weights) {
+    if (weights->is_output || weights->use_count != 2) return weights;
+    const fr_node *test = weights->uses[0], *choice = weights->uses[1];
+    float zero;
+    if (!fr_node_is(test, "IsNaN") || !fr_node_is(choice, "Where") || choice->inputs[2] != weights ||
+        private_producer(m, choice->inputs[0]) != test || !keeps_shape(choice, 2) ||
+        !scalar_of(choice->inputs[1], &zero) || zero != 0 || !take(m, test) || !take(m, choice))
+        return weights;
+    m->attention.zero_nan_rows = true;
+    return choice->outputs[0];
+}
+
+// The second product, if the weights lead to one that does not broadcast them.
+static const fr_node *match_product(match *m, const fr_edge *weights) {
+    weights = past_nan_guard(m, weights);
+    const fr_node *node = fr_cpu_sole_reader(m->lowering, weights);
+    while (regroups_batch(node) && take(m, node)) {
+        weights = node->outputs[0];
+        node = fr_cpu_sole_reader(m->lowering, weights);
+    }
+    if (!fr_node_is(node, "MatMul") || node->inputs[1] == weights || node->inputs[1]->shape.rank < 2) return NULL;
+    const fr_shape *in = &weights->shape, *out = &node->outputs[0]->shape;
+    if (!fr_shape_count(out) || fr_shape_span(in, 0, in->rank - 1) != fr_shape_span(out, 0, out->rank - 1)) return NULL;
+    m->attention.values = node->inputs[1];
+    return node;
+}
+
+static bool is_softmax_of_rows(const fr_node *node) {
+    if (!fr_node_is(node, "Softmax")) return false;
+    const fr_edge *input = node->inputs[0];
+    int64_t axis = ferrule_node_int(node, "axis", node->opset < 13 ? 1 : -1);
+    return input->type.dtype == FERRULE_FLOAT32 && input->shape.rank >= 2 && fr_shape_count(&input->shape) &&
+           (axis == -1 || axis == input->shape.rank - 1);
+}
+
+fr_status fr_cpu_find_attention(cpu_lowering *lowering) {
+    for (size_t i = 0; i < lowering->graph->nodes.count; i++) {
+        const fr_node *softmax = lowering->graph->nodes.items[i];
+        if (!is_softmax_of_rows(softmax)) continue;
+        match m = {lowering, {.scale = 1}, {softmax}, 1};
+        const fr_node *last = match_product(&m, softmax->outputs[0]);
+        if (!last || !match_scores(&m, softmax->inputs[0], 0)) continue;
+        const cpu_attention *attention = fr_arena_copy(&lowering->work, &m.attention, 1, sizeof m.attention);
+        FR_NEED(attention);
+        for (int j = 0; j < m.node_count; j++) fr_cpu_absorb(lowering, m.nodes[j]);
+        fr_cpu_defer(lowering, last, fr_cpu_lower_attention, attention);
+    }
+    return NULL;
+}

@@ -1,0 +1,223 @@
+// MatMul and Gemm: with packed weights on the right, or else as a batch of products that pack as they go.
+#include "base/numbers.h"
+#include "cpu/converters/converters.h"
+#include "cpu/epilogue.h"
+#include "cpu/matrix.h"
+#include "cpu/stack.h"
+
+// The block of a batched product that one task computes, and the depth that it packs at once.
+#define BLOCK_ROWS 192
+#define BLOCK_DEPTH 256
+
+typedef struct dense_step {
+    cpu_matrix weights;
+    cpu_panel_product product;
+    cpu_ref input, output;
+    cpu_planned_finish finish;
+    cpu_upcoming upcoming;
+} dense_step;
+
+static fr_status run_dense(const void *params, const cpu_context *context) {
+    const dense_step *step = params;
+    cpu_panel_product product = step->product;
+    product.a = cpu_at(context, step->input);
+    product.c = cpu_at(context, step->output);
+    product.finish = cpu_finish_at(context, &step->finish);
+    product.prefetch = step->upcoming.weights;
+    product.prefetch_bytes = step->upcoming.bytes;
+    fr_cpu_multiply(context, &product, &step->weights);
+    return NULL;
+}
+
+// The rows of `input` are `input_stride` apart.
+static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const cpu_view *input, int64_t input_stride,
+                             cpu_matrix_source source, cpu_epilogue *epilogue) {
+    FR_TRY(fr_cpu_epilogue_grow(lowering, epilogue, source.weight->tensor.dtype == FERRULE_FLOAT32));
+    source.scale = epilogue->scale;
+    cpu_matrix weights;
+    cpu_view output;
+    int64_t output_stride, rows = fr_shape_count(&input->shape) / source.depth;
+    FR_TRY(fr_cpu_pack_weight(lowering, &source, &weights));
+    FR_TRY(fr_cpu_rows_output(lowering, epilogue->result, epilogue->axis, &output, &output_stride));
+    double bytes = (double)fr_cpu_matrix_bytes(&weights) + 4.0 * (double)rows * (double)(source.depth + source.columns);
+    dense_step *step =
+        fr_cpu_add_step(lowering, &(cpu_step_info){node, "dense", run_dense, sizeof *step, node->flops, bytes, true});
+    FR_NEED(step);
+    *step = (dense_step){
+        .weights = weights,
+        .product = {.rows = rows, .a_stride = input_stride, .c_stride = output_stride, .bias = epilogue->bias},
+        .input = fr_cpu_use(lowering, input),
+        .output = fr_cpu_use(lowering, &output),
+        .finish = fr_cpu_plan_finish(lowering, epilogue),
+    };
+    fr_cpu_chain_weights(lowering, weights.panels, fr_cpu_matrix_bytes(&weights), &step->upcoming);
+    return NULL;
+}
+
+typedef struct batched_step {
+    cpu_stack left, right, result;
+    cpu_matrix layout; // of one matrix on the right
+    int64_t batch, rows, row_blocks, panels;
+    const float *scale, *bias;
+    cpu_planned_finish finish;
+    cpu_ref workspace; // a block of a panel for each thread
+} batched_step;
+
+static void multiply_block(const batched_step *step, const cpu_context *context, int64_t matrix, int64_t row,
+                           cpu_panel panel, float *packed) {
+    const cpu_gemm_kernels *kernels = step->layout.kernels;
+    int64_t k_stride = cpu_row_stride(&step->right.view), n_stride = cpu_column_stride(&step->right.view);
+    const float *left = cpu_stack_row(context, &step->left, matrix, row);
+    const float *right = (const float *)cpu_stack_row(context, &step->right, matrix, 0) + panel.first * n_stride;
+    cpu_panel_product product = {
+        .rows = fr_min(BLOCK_ROWS, step->rows - row),
+        .columns = panel.columns,
+        .a_stride = cpu_row_stride(&step->left.view),
+        .c = (float *)cpu_stack_row(context, &step->result, matrix, row) + panel.first,
+        .c_stride = cpu_row_stride(&step->result.view),
+        .bias = step->bias ? step->bias + panel.first : NULL,
+    };
+    bool in_place =
+        product.rows <= 2 * kernels->tile_rows && n_stride == 1 && panel.columns == panel.width && !step->scale;
+    for (int64_t k = 0; k < step->layout.depth; k += BLOCK_DEPTH) {
+        product.a = left + k;
+        product.depth = fr_min(BLOCK_DEPTH, step->layout.depth - k);
+        product.b = in_place ? right + k * k_stride : packed;
+        product.b_stride = in_place ? k_stride : panel.width;
+        product.accumulate = k > 0;
+        if (k + product.depth == step->layout.depth)
+            product.finish =
+                cpu_finish_from(cpu_finish_at(context, &step->finish), matrix * step->rows + row, panel.first);
+        if (!in_place)
+            kernels->pack(right + k * k_stride, k_stride, n_stride, product.depth, panel.columns,
+                          step->scale ? step->scale + panel.first : NULL, packed, panel.width);
+        kernels->multiply(&product);
+    }
+}
+
+static void multiply_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    const batched_step *step = params;
+    float *packed = (float *)cpu_at(context, step->workspace) + thread * BLOCK_DEPTH * step->layout.panel_width;
+    for (int64_t i = begin; i < end; i++) {
+        int64_t block = i / step->panels;
+        multiply_block(step, context, block / step->row_blocks, block % step->row_blocks * BLOCK_ROWS,
+                       fr_cpu_panel(&step->layout, i % step->panels), packed);
+    }
+}
+
+static fr_status run_batched(const void *params, const cpu_context *context) {
+    const batched_step *step = params;
+    int64_t cost = (fr_min(step->rows, BLOCK_ROWS) + 16) * step->layout.depth * step->layout.panel_width / 16;
+    fr_cpu_parallel(context, step->batch * step->row_blocks * step->panels, cost, multiply_blocks, step);
+    return NULL;
+}
+
+// `shape` is the result's as a stack of matrices, whose rows on the left are contiguous.
+static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, const cpu_view *left, const cpu_view *right,
+                               const fr_shape *shape, const cpu_epilogue *epilogue) {
+    cpu_view result;
+    if (fr_shape_equal(shape, &epilogue->result->shape)) {
+        FR_TRY(fr_cpu_stack_output(lowering, epilogue->result, &result));
+    } else {
+        FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, shape, NULL, &result));
+        fr_cpu_bind(lowering, epilogue->result, &result);
+    }
+    double bytes = 4.0 * (double)(fr_shape_count(&left->shape) + fr_shape_count(&right->shape) + fr_shape_count(shape));
+    batched_step *step = fr_cpu_add_step(
+        lowering, &(cpu_step_info){node, "matmul", run_batched, sizeof *step, node->flops, bytes, true});
+    FR_NEED(step);
+    *step = (batched_step){
+        .left = cpu_use_stack(lowering, left),
+        .right = cpu_use_stack(lowering, right),
+        .result = cpu_use_stack(lowering, &result),
+        .layout =
+            fr_cpu_matrix_layout(lowering->isa, left->shape.dims[left->shape.rank - 1], shape->dims[shape->rank - 1]),
+        .batch = fr_shape_span(shape, 0, shape->rank - 2),
+        .rows = shape->dims[shape->rank - 2],
+        .scale = epilogue->scale,
+        .bias = epilogue->bias,
+        .finish = fr_cpu_plan_finish(lowering, epilogue),
+    };
+    step->row_blocks = fr_ceil_div(step->rows, BLOCK_ROWS);
+    step->panels = fr_cpu_panel_count(&step->layout);
+    return fr_cpu_temporary(lowering,
+                            lowering->threads * BLOCK_DEPTH * step->layout.panel_width * (int64_t)sizeof(float),
+                            &step->workspace);
+}
+
+// A vector is a matrix of one row on the left of a product, and of one column on the right.
+static fr_status operand_view(cpu_lowering *lowering, const fr_edge *edge, const fr_shape *result, bool left,
+                              cpu_view *view) {
+    if (edge->shape.rank > 1) return fr_cpu_stack_view(lowering, edge, result, left, view);
+    FR_TRY(fr_cpu_dense_view(lowering, edge, NULL, view));
+    view->shape = (fr_shape){2, {left ? 1 : edge->shape.dims[0], left ? edge->shape.dims[0] : 1}};
+    fr_cpu_view_lay_out(view, NULL);
+    fr_shape shape = *result;
+    for (int back = 1; back <= 2; back++) shape.dims[shape.rank - back] = view->shape.dims[2 - back];
+    *view = fr_cpu_view_broadcast(view, &shape);
+    return NULL;
+}
+
+static fr_status convert_matmul(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    const fr_edge *a = node->inputs[0], *b = node->inputs[1], *out = node->outputs[0];
+    int64_t depth = a->shape.dims[a->shape.rank - 1],
+            columns = b->shape.rank > 1 ? b->shape.dims[b->shape.rank - 1] : 1;
+    cpu_epilogue epilogue = b->shape.rank > 1 ? fr_cpu_epilogue_of(out, out->shape.rank - 1) : (cpu_epilogue){out};
+    cpu_view left, right;
+    if (b->weight && b->shape.rank > 1 && fr_shape_count(&b->shape) == depth * columns) {
+        int64_t stride;
+        FR_TRY(fr_cpu_rows_view(lowering, a, a->shape.rank - 1, &left, &stride));
+        return lower_dense(lowering, node, &left, stride, fr_cpu_matrix_source(b, depth, columns, false), &epilogue);
+    }
+    fr_shape shape = out->shape;
+    shape.rank += (a->shape.rank == 1) + (b->shape.rank == 1);
+    shape.dims[shape.rank - 2] = a->shape.rank > 1 ? a->shape.dims[a->shape.rank - 2] : 1;
+    shape.dims[shape.rank - 1] = columns;
+    FR_TRY(operand_view(lowering, a, &shape, true, &left));
+    FR_TRY(operand_view(lowering, b, &shape, false, &right));
+    if (b->shape.rank > 1) FR_TRY(fr_cpu_epilogue_grow(lowering, &epilogue, true));
+    return lower_batched(lowering, node, &left, &right, &shape, &epilogue);
+}
+
+// Gemm's third operand becomes the bias or the residual. Sets `done` unless it can be neither.
+static fr_status add_gemm_term(cpu_lowering *lowering, const fr_node *node, cpu_epilogue *epilogue, bool *done) {
+    const fr_edge *term = fr_node_input(node, 2);
+    float beta = ferrule_node_float(node, "beta", 1);
+    *done = true;
+    if (!term || beta == 0) return NULL;
+    if (fr_cpu_is_channel_constant(epilogue, term)) return fr_cpu_epilogue_add(lowering, epilogue, term->weight, beta);
+    cpu_view view;
+    FR_TRY(fr_cpu_dense_view(lowering, term, NULL, &view));
+    *done = beta == 1 && fr_cpu_epilogue_residual(epilogue, &view);
+    return NULL;
+}
+
+static fr_status convert_gemm(void *builder, const fr_node *node) {
+    static const cpu_order swapped = {{1, 0}};
+    cpu_lowering *lowering = builder;
+    const fr_edge *b = node->inputs[1], *out = node->outputs[0];
+    bool transpose_a = ferrule_node_int(node, "transA", 0), transpose_b = ferrule_node_int(node, "transB", 0), done;
+    cpu_epilogue epilogue = fr_cpu_epilogue_of(out, 1);
+    FR_TRY(fr_cpu_epilogue_scale(lowering, &epilogue, ferrule_node_float(node, "alpha", 1)));
+    FR_TRY(add_gemm_term(lowering, node, &epilogue, &done));
+    if (!done) return fr_cpu_plain(lowering, node);
+
+    cpu_view left, right;
+    int64_t stride;
+    FR_TRY(fr_cpu_rows_view(lowering, node->inputs[0], !transpose_a, &left, &stride));
+    if (transpose_a) left = fr_cpu_view_permute(&left, swapped.axes);
+    if (b->weight)
+        return lower_dense(lowering, node, &left, stride,
+                           fr_cpu_matrix_source(b, left.shape.dims[1], epilogue.channels, transpose_b), &epilogue);
+    FR_TRY(fr_cpu_view(lowering, b, &right));
+    if (transpose_b) right = fr_cpu_view_permute(&right, swapped.axes);
+    FR_TRY(fr_cpu_epilogue_grow(lowering, &epilogue, true));
+    return lower_batched(lowering, node, &left, &right, &out->shape, &epilogue);
+}
+
+const ferrule_converter fr_cpu_matmul = {
+    .size = sizeof(ferrule_converter), .ops = "MatMul", .dtypes = CPU_FLOAT32, .convert = convert_matmul};
+
+const ferrule_converter fr_cpu_gemm = {
+    .size = sizeof(ferrule_converter), .ops = "Gemm", .dtypes = CPU_FLOAT32, .convert = convert_gemm};

@@ -1,0 +1,55 @@
+// Absorbing the element-wise nodes after a product or convolution into it.
+#ifndef CPU_EPILOGUE_H
+#define CPU_EPILOGUE_H
+
+#include "cpu/kernels/gemm.h"
+#include "cpu/lowering.h"
+
+// result = finish(sum * scale + bias), with one scale and bias for each channel.
+typedef struct cpu_epilogue {
+    const fr_edge *result; // the last absorbed node's output
+    int axis;              // its channel axis
+    int64_t channels;
+    float *scale, *bias; // NULL for none. They live as long as the plan, and whole vectors can be read past their end.
+    cpu_activation activation;
+    bool has_residual, residual_last;
+    cpu_view residual; // as rows along `axis`
+    int64_t residual_stride;
+} cpu_epilogue;
+
+// The part of an epilogue that a step keeps.
+typedef struct cpu_planned_finish {
+    cpu_finish finish; // without its residual
+    cpu_ref residual;
+} cpu_planned_finish;
+
+// An empty epilogue for a float32 edge.
+cpu_epilogue fr_cpu_epilogue_of(const fr_edge *result, int axis);
+// Multiplies the result by a number, or adds a constant with one value or one for each channel to it.
+fr_status fr_cpu_epilogue_scale(cpu_lowering *lowering, cpu_epilogue *epilogue, float factor);
+fr_status fr_cpu_epilogue_add(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_weight *bias, float factor);
+// Whether the edge, broadcast to the result, is such a constant.
+bool fr_cpu_is_channel_constant(const cpu_epilogue *epilogue, const fr_edge *edge);
+// Makes `addend` the residual, if broadcasting it to the result gives rows.
+bool fr_cpu_epilogue_residual(cpu_epilogue *epilogue, const cpu_view *addend);
+// Absorbs what it can of the nodes that follow: arithmetic with constants for each channel, batch normalisation,
+// one activation, one residual addition, and reshapes that keep the last axis. The caller folds `scale` into its
+// weights; without `can_scale`, nothing that needs one is absorbed.
+fr_status fr_cpu_epilogue_grow(cpu_lowering *lowering, cpu_epilogue *epilogue, bool can_scale);
+
+// For the step that was added last.
+cpu_planned_finish fr_cpu_plan_finish(cpu_lowering *lowering, const cpu_epilogue *epilogue);
+
+static inline cpu_finish cpu_finish_at(const cpu_context *context, const cpu_planned_finish *planned) {
+    cpu_finish finish = planned->finish;
+    finish.residual = cpu_at(context, planned->residual);
+    return finish;
+}
+
+// The same finish for the part of the result that starts at this row and column.
+static inline cpu_finish cpu_finish_from(cpu_finish finish, int64_t row, int64_t column) {
+    if (finish.residual) finish.residual += row * finish.residual_stride + column;
+    return finish;
+}
+
+#endif

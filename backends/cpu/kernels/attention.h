@@ -1,0 +1,41 @@
+// The steps of attention between its two products, on a block of scores that is in the cache.
+#ifndef CPU_KERNELS_ATTENTION_H
+#define CPU_KERNELS_ATTENTION_H
+
+#include "cpu/isa.h"
+
+#define CPU_MAX_ADJUSTMENTS 4
+
+typedef enum cpu_adjustment_kind {
+    CPU_SCALE_SCORES,    // by `value`
+    CPU_ADD_MASK,        // of floats
+    CPU_FILL_WHERE_TRUE, // `value` replaces the scores that a mask of bools picks
+    CPU_FILL_WHERE_FALSE,
+} cpu_adjustment_kind;
+
+typedef struct cpu_adjustment {
+    cpu_adjustment_kind kind;
+    float value;
+    const void *mask;               // at the block's first row
+    int64_t row_stride, key_stride; // the latter is 0 or 1
+} cpu_adjustment;
+
+typedef struct cpu_score_block {
+    float *scores; // each row has room for whole vectors
+    int64_t stride, rows, keys;
+    float scale; // applied first
+    const cpu_adjustment *adjustments;
+    int adjustment_count;
+    bool zero_nan_rows;
+    float *factors; // for each row, what its weights must be multiplied by to sum to 1
+} cpu_score_block;
+
+typedef struct cpu_attention_kernels {
+    // Turns scores into weights that lack only their row's factor.
+    void (*weigh)(const cpu_score_block *block);
+    void (*scale_rows)(float *rows, int64_t stride, int64_t count, int64_t length, const float *factors);
+} cpu_attention_kernels;
+
+CPU_DECLARE_KERNELS(attention);
+
+#endif

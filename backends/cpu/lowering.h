@@ -1,0 +1,104 @@
+// Lowering a specialised graph into a plan: what converters call.
+//
+// A converter first gets the views of its inputs and outputs, which may add steps that copy. Then it adds its
+// own step, and turns each view that the step touches into a ref, which is how buffers get their lifetimes.
+// It is called only if its first input, and at least one output, is not empty. Lowering runs for every new
+// signature, so it does integer arithmetic and leaves weights' bytes to fr_prepared_get.
+#ifndef CPU_LOWERING_H
+#define CPU_LOWERING_H
+
+#include "backend/prepared.h"
+#include "cpu/isa.h"
+#include "cpu/step.h"
+#include "cpu/view.h"
+
+typedef struct cpu_plan cpu_plan;
+typedef struct cpu_lowering cpu_lowering;
+
+// Lowers a group of nodes when its last node is reached.
+typedef fr_status (*cpu_group_fn)(cpu_lowering *lowering, const fr_node *last, const void *group);
+
+struct cpu_lowering {
+    const ferrule_device *device;
+    const fr_graph *graph;
+    fr_isa isa;
+    int threads;
+    bool quick;      // the plan is a stand-in, so it asks for no second form of a weight
+    fr_arena *arena; // lives as long as the plan, as the graph does
+    fr_arena work;   // lives until lowering ends
+
+    cpu_plan *plan;
+    struct cpu_edge_state *edges;
+    struct cpu_node_state *nodes;
+    struct cpu_upcoming *upcoming; // see fr_cpu_chain_weights
+};
+
+// ---- Inputs ----
+
+// Whether the edge can be read already: it is a constant or an input, or its producer has been lowered.
+bool fr_cpu_is_ready(const cpu_lowering *lowering, const fr_edge *edge);
+// The edge as it lies, with any strides. A constant becomes resident, so do not ask for one that you pack.
+fr_status fr_cpu_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view);
+// The edge with no gaps, in this order. If that takes a copy, later consumers share it.
+fr_status fr_cpu_dense_view(cpu_lowering *lowering, const fr_edge *edge, const cpu_order *order, cpu_view *view);
+// The edge as rows along `axis` (see fr_cpu_view_rows), copied if need be.
+fr_status fr_cpu_rows_view(cpu_lowering *lowering, const fr_edge *edge, int axis, cpu_view *view, int64_t *row_stride);
+
+// ---- Outputs ----
+
+// Gives the edge a new dense buffer.
+fr_status fr_cpu_output(cpu_lowering *lowering, const fr_edge *edge, const cpu_order *order, cpu_view *view);
+// Gives the edge rows along `axis`, which may have gaps: where a Concat reads it, it is placed inside the result.
+fr_status fr_cpu_rows_output(cpu_lowering *lowering, const fr_edge *edge, int axis, cpu_view *view,
+                             int64_t *row_stride);
+// Makes the edge a view of memory that is already there. The view need not have the edge's shape: it is enough
+// that walking it in row-major order gives the edge's elements in that order.
+void fr_cpu_bind(cpu_lowering *lowering, const fr_edge *edge, const cpu_view *view);
+// What was bound to a ready edge, which may have another shape, with no copy.
+fr_status fr_cpu_bound_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view);
+// The memory already set aside for a Concat's result, if a producer has been placed in it.
+bool fr_cpu_placed_view(const cpu_lowering *lowering, const fr_edge *edge, cpu_view *view);
+
+// A dense buffer that belongs to no edge.
+fr_status fr_cpu_new_view(cpu_lowering *lowering, ferrule_dtype dtype, const fr_shape *shape, const cpu_order *order,
+                          cpu_view *view);
+// A row-major view of memory that outlives the plan.
+fr_status fr_cpu_constant_view(cpu_lowering *lowering, const fr_tensor *tensor, cpu_view *view);
+
+// ---- Steps ----
+
+typedef struct cpu_step_info {
+    const fr_node *node; // names the step
+    const char *kind;    // for traces
+    cpu_step_fn run;
+    size_t params_size;
+    double flops, bytes;
+    // Subnormal numbers count as zero. That keeps products of tiny weights at full speed, and is wrong for a
+    // step whose result could turn on one.
+    bool flush_subnormals;
+} cpu_step_info;
+
+// Appends a step, and returns its zeroed parameters; NULL if there is no memory.
+void *fr_cpu_add_step(cpu_lowering *lowering, const cpu_step_info *info);
+// The view's first element, for the step that was added last.
+cpu_ref fr_cpu_use(cpu_lowering *lowering, const cpu_view *view);
+// Working memory for the step that was added last.
+fr_status fr_cpu_temporary(cpu_lowering *lowering, int64_t bytes, cpu_ref *ref);
+
+// Adds a step that copies between two views of one shape and type. `target` has no stride of 0.
+fr_status fr_cpu_copy(cpu_lowering *lowering, const fr_node *node, const cpu_view *source, const cpu_view *target);
+// Adds a step that runs the operator's plain evaluation, for a case that no kernel covers.
+fr_status fr_cpu_plain(cpu_lowering *lowering, const fr_node *node);
+
+// ---- Fusion ----
+
+// The one node that reads the edge (through any number of its inputs), if the edge is not an output and no
+// fusion has taken that node; else NULL.
+const fr_node *fr_cpu_sole_reader(const cpu_lowering *lowering, const fr_edge *edge);
+bool fr_cpu_is_absorbed(const cpu_lowering *lowering, const fr_node *node);
+// Says that another converter's step covers this later node, so that its own converter is not called.
+void fr_cpu_absorb(cpu_lowering *lowering, const fr_node *node);
+// Absorbs `last`, and has `lower` called when its turn comes, by which time all that it could read is ready.
+void fr_cpu_defer(cpu_lowering *lowering, const fr_node *last, cpu_group_fn lower, const void *group);
+
+#endif

@@ -1,0 +1,74 @@
+// The right operand of a product, packed into panels, and products with it.
+#ifndef CPU_MATRIX_H
+#define CPU_MATRIX_H
+
+#include "cpu/kernels/gemm.h"
+#include "cpu/lowering.h"
+
+// Panel p holds columns from p * panel_width on, as `depth` rows. The last panel may be narrower, and is padded
+// with zeros to whole vectors. This one form serves any number of rows on the left.
+typedef struct cpu_matrix {
+    const cpu_gemm_kernels *kernels;
+    const void *panels;
+    int64_t depth, columns, panel_width;
+    bool is_half;
+} cpu_matrix;
+
+// The layout for these sizes, with no panels yet.
+cpu_matrix fr_cpu_matrix_layout(fr_isa isa, int64_t depth, int64_t columns);
+int64_t fr_cpu_matrix_bytes(const cpu_matrix *matrix);
+int64_t fr_cpu_panel_count(const cpu_matrix *matrix);
+
+typedef struct cpu_panel {
+    int64_t first, columns; // of the matrix
+    int64_t width;          // with its padding
+    int64_t offset;         // in elements, from the first panel
+} cpu_panel;
+
+cpu_panel fr_cpu_panel(const cpu_matrix *matrix, int64_t index);
+// Packs one panel of a float32 matrix into `panels`. See `pack` in gemm.h; `scale` has one entry for each column.
+void fr_cpu_pack_panel(const cpu_matrix *matrix, int64_t index, const float *source, int64_t k_stride, int64_t n_stride,
+                       const float *scale, void *panels);
+
+// A [depth, columns] matrix within a float32 or float16 weight, and how to pack it.
+typedef struct cpu_matrix_source {
+    const fr_weight *weight;
+    int64_t first; // element
+    int64_t depth, columns;
+    bool transposed; // it is stored as [columns, depth]
+    // If above 1, the matrix is transposed and each stored row is [depth / taps, taps], as a filter's is. It is
+    // packed with the taps outermost.
+    int64_t taps;
+    const float *scale; // multiplies each column, or NULL
+} cpu_matrix_source;
+
+// The source for a constant edge whose last two axes are the matrix, or its transpose, and whose others are 1.
+// It looks through a folded Transpose or Cast to the stored weight.
+cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t depth, int64_t columns, bool transposed);
+// Packs a weight, or finds it packed.
+fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *source, cpu_matrix *matrix);
+
+// Describes the product with one panel: `whole` has the fields for A, C, bias and finish at column 0.
+cpu_panel_product fr_cpu_panel_product(const cpu_panel_product *whole, const cpu_matrix *matrix, int64_t index);
+// Multiplies by panels `begin` to `end - 1` on the calling thread, prefetching each during the one before, and
+// `whole->prefetch` during the last. If `whole` has no runs, its depth is the matrix's.
+void fr_cpu_multiply_panels(const cpu_panel_product *whole, const cpu_matrix *matrix, int64_t begin, int64_t end);
+// The whole product, blocked for the caches and spread over the threads.
+void fr_cpu_multiply(const cpu_context *context, const cpu_panel_product *whole, const cpu_matrix *matrix);
+// The same where the rows of A start at the elements of `rows`, in row-major order, counted from whole->a.
+void fr_cpu_multiply_rows(const cpu_context *context, const cpu_panel_product *whole, const cpu_matrix *matrix,
+                          const cpu_view *rows);
+// The offsets of `count` elements of such a view, from its element number `first` on.
+void fr_cpu_locate_rows(const cpu_view *rows, int64_t first, int64_t count, int64_t *offsets);
+
+// The weights that a later step starts with, for a step to prefetch as it ends.
+typedef struct cpu_upcoming {
+    const void *weights;
+    int64_t bytes;
+} cpu_upcoming;
+
+// Tells the last step that called this about `weights`. The next call fills in `upcoming`, which is a part of the
+// calling step's parameters.
+void fr_cpu_chain_weights(cpu_lowering *lowering, const void *weights, int64_t bytes, cpu_upcoming *upcoming);
+
+#endif

@@ -1,0 +1,111 @@
+// Packing weights into panels, a cache-sized piece at a time, so that no unpacked copy is ever resident.
+#include "base/map.h"
+#include "base/numbers.h"
+#include "cpu/matrix.h"
+#include "cpu/weight_pieces.h"
+#include "passes/passes.h"
+
+#define PIECE_ELEMENTS (64 << 10)
+
+static bool swaps_axes(const fr_node *node) {
+    size_t count;
+    const int64_t *axes = fr_node_is(node, "Transpose") ? ferrule_node_ints(node, "perm", &count) : NULL;
+    return axes ? count == 2 && axes[0] == 1 : fr_node_is(node, "Transpose") && node->inputs[0]->shape.rank == 2;
+}
+
+cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t depth, int64_t columns, bool transposed) {
+    for (const fr_node *node; (node = fr_folded_from(edge));) {
+        ferrule_dtype from = node->input_count ? node->inputs[0]->type.dtype : FERRULE_UNDEFINED;
+        if (swaps_axes(node))
+            transposed = !transposed;
+        else if (!fr_node_is(node, "Cast") || from != FERRULE_FLOAT16)
+            break;
+        edge = node->inputs[0];
+    }
+    return (cpu_matrix_source){edge->weight, 0, depth, columns, transposed};
+}
+
+typedef struct packing {
+    const ferrule_device *device;
+    const cpu_matrix_source *source;
+    cpu_matrix matrix;
+    int64_t piece_rows; // of the stored matrix
+    void *panels;
+} packing;
+
+// Where one stored block goes: element (k, n) is at `from` + k * k_stride + n * n_stride.
+typedef struct block {
+    const void *elements;
+    int64_t from, k_stride, n_stride;
+    int64_t first_k, depth;
+} block;
+
+static void pack_block(const packing *job, int64_t index, block b) {
+    cpu_panel panel = fr_cpu_panel(&job->matrix, index);
+    int64_t to = panel.offset + b.first_k * panel.width;
+    if (!job->matrix.is_half) {
+        const float *scale = job->source->scale ? job->source->scale + panel.first : NULL;
+        job->matrix.kernels->pack((const float *)b.elements + b.from, b.k_stride, b.n_stride, b.depth, panel.columns,
+                                  scale, (float *)job->panels + to, panel.width);
+        return;
+    }
+    const uint16_t *source = (const uint16_t *)b.elements + b.from;
+    uint16_t *target = (uint16_t *)job->panels + to;
+    for (int64_t k = 0; k < b.depth; k++)
+        for (int64_t n = 0; n < panel.columns; n++)
+            target[k * panel.width + n] = source[k * b.k_stride + n * b.n_stride];
+}
+
+// A piece is some rows of the depth, across every panel.
+static void pack_rows(const void *context, int64_t piece, const void *elements, int64_t count) {
+    const packing *job = context;
+    int64_t columns = job->matrix.columns;
+    for (int64_t i = 0; i < fr_cpu_panel_count(&job->matrix); i++)
+        pack_block(
+            job, i,
+            (block){elements, i * job->matrix.panel_width, columns, 1, piece * job->piece_rows, count / columns});
+}
+
+// A piece is whole panels.
+static void pack_columns(const void *context, int64_t piece, const void *elements, int64_t count) {
+    const packing *job = context;
+    int64_t depth = job->matrix.depth, width = job->matrix.panel_width;
+    int64_t taps = fr_max(job->source->taps, 1), channels = depth / taps;
+    for (int64_t n = 0; n * depth < count; n += width)
+        for (int64_t tap = 0; tap < taps; tap++)
+            pack_block(job, (piece * job->piece_rows + n) / width,
+                       (block){elements, n * depth + tap, taps, depth, tap * channels, channels});
+}
+
+static fr_status fill_panels(const void *context, void *bytes) {
+    packing job = *(const packing *)context;
+    const cpu_matrix_source *source = job.source;
+    int64_t row = source->transposed ? source->depth : source->columns;
+    job.panels = bytes;
+    job.piece_rows = fr_max(1, PIECE_ELEMENTS / row);
+    if (source->transposed) job.piece_rows = fr_round_up(job.piece_rows, job.matrix.panel_width);
+    cpu_weight_pieces pieces = {
+        .weight = source->weight,
+        .first = source->first,
+        .count = source->depth * source->columns,
+        .piece = job.piece_rows * row,
+        .widen = !job.matrix.is_half,
+        .visit = source->transposed ? pack_columns : pack_rows,
+        .context = &job,
+    };
+    return fr_cpu_visit_weight(job.device, &pieces);
+}
+
+fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *source, cpu_matrix *matrix) {
+    *matrix = fr_cpu_matrix_layout(lowering->isa, source->depth, source->columns);
+    // Without an instruction to widen them, small weights would cost more time than they save.
+    matrix->is_half =
+        source->weight->tensor.dtype == FERRULE_FLOAT16 && !source->scale && lowering->isa != FR_ISA_PORTABLE;
+    int64_t recipe[] = {source->first,      source->depth, source->columns,
+                        source->transposed, source->taps,  matrix->is_half};
+    fr_key key = fr_key_bytes(fr_name_key("panels"), recipe, sizeof recipe);
+    if (source->scale) key = fr_key_bytes(key, source->scale, source->columns * sizeof(float));
+    packing job = {lowering->device, source, *matrix};
+    return fr_cpu_prepare(lowering, source->weight, key, fr_cpu_matrix_bytes(matrix), fill_panels, &job,
+                          &matrix->panels);
+}

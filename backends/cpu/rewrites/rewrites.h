@@ -1,0 +1,9 @@
+// Rewrites of a segment that do not depend on shapes, and so are done once.
+#ifndef CPU_REWRITES_REWRITES_H
+#define CPU_REWRITES_REWRITES_H
+
+#include "ops/builder.h"
+
+fr_status fr_cpu_rewrite(fr_graph *segment);
+
+#endif

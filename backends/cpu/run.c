@@ -1,0 +1,80 @@
+// Running a plan.
+#include "base/clock.h"
+#include "base/float_mode.h"
+#include "base/numbers.h"
+#include "cpu/plan.h"
+
+// The least work, in the units of `item_cost`, that repays handing it to another core.
+#define COST_PER_THREAD 24000
+#define TASKS_PER_THREAD 4
+
+typedef struct range_job {
+    const cpu_context *context;
+    cpu_range_fn range;
+    const void *params;
+    int64_t count, tasks;
+} range_job;
+
+static void run_range(const void *context, int64_t task, int thread) {
+    const range_job *job = context;
+    job->range(job->params, job->context, job->count * task / job->tasks, job->count * (task + 1) / job->tasks, thread);
+}
+
+void fr_cpu_parallel(const cpu_context *context, int64_t count, int64_t item_cost, cpu_range_fn range,
+                     const void *params) {
+    double worth = (double)count * (double)item_cost / COST_PER_THREAD;
+    int threads = (int)fr_min(count, worth < context->threads ? (int)worth : context->threads);
+    if (threads > 1) {
+        range_job job = {context, range, params, count, fr_min(count, threads * TASKS_PER_THREAD)};
+        fr_pool_for(context->pool, threads, job.tasks, run_range, &job);
+    } else if (count > 0) {
+        range(params, context, 0, count, 0);
+    }
+}
+
+// The table of addresses goes in the scratch memory, after the arena.
+static fr_status locate_buffers(const cpu_plan *plan, ferrule_run *run, char ***addresses) {
+    void *scratch;
+    FR_TRY(ferrule_run_scratch(run, plan->arena_bytes + plan->buffers.count * sizeof(char *), &scratch));
+    char **table = *addresses = (char **)((char *)scratch + plan->arena_bytes);
+    for (size_t i = 1; i < plan->buffers.count; i++) {
+        const cpu_buffer *buffer = &plan->buffers.items[i];
+        switch (buffer->kind) {
+        case CPU_IN_ARENA: table[i] = (char *)scratch + buffer->place; break;
+        case CPU_CONSTANT: table[i] = (char *)buffer->constant; break;
+        case CPU_INPUT: table[i] = run->inputs[buffer->place]->tensor.data; break;
+        case CPU_OUTPUT: {
+            const fr_edge *edge = plan->graph->outputs.items[buffer->place];
+            void *data;
+            FR_TRY(ferrule_run_output(run, buffer->place, edge->type.dtype, edge->shape.dims, edge->shape.rank, &data));
+            table[i] = data;
+        }
+        }
+    }
+    return NULL;
+}
+
+static fr_status run_steps(const cpu_plan *plan, ferrule_run *run, const cpu_context *context) {
+    for (size_t i = 0; i < plan->steps.count; i++) {
+        const cpu_step *step = &plan->steps.items[i];
+        if (i == 0 || step->flush_subnormals != step[-1].flush_subnormals)
+            fr_float_mode_set(step->flush_subnormals ? FR_FLOAT_FLUSH : FR_FLOAT_STANDARD);
+        FR_TRY(ferrule_run_check(run));
+        int64_t start = run->trace ? fr_now_ns() : 0;
+        FR_TRY(step->run(step->params, context));
+        if (!run->trace) continue;
+        const char *name = step->node ? step->node->name : "output";
+        FR_TRY(fr_trace_add(run->trace, name, step->kind, start, step->flops, step->bytes));
+    }
+    return NULL;
+}
+
+fr_status fr_cpu_plan_run(const cpu_plan *plan, ferrule_run *run) {
+    char **addresses;
+    FR_TRY(locate_buffers(plan, run, &addresses));
+    cpu_context context = {addresses, plan->device->pool, plan->device->settings->threads};
+    fr_float_mode callers = fr_float_mode_get();
+    fr_status status = run_steps(plan, run, &context);
+    fr_float_mode_set(callers);
+    return status;
+}

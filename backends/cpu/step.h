@@ -1,0 +1,34 @@
+// What a step of a plan sees while it runs.
+#ifndef CPU_STEP_H
+#define CPU_STEP_H
+
+#include "backend/engine.h"
+
+// A place in memory that is known only when the plan runs. A zeroed ref is a null pointer.
+typedef struct cpu_ref {
+    int buffer;
+    int64_t offset; // in bytes
+} cpu_ref;
+
+typedef struct cpu_context {
+    char *const *buffers;
+    fr_pool *pool;
+    int threads;
+} cpu_context;
+
+// `params` is shared by every run of the plan, so it is never written.
+typedef fr_status (*cpu_step_fn)(const void *params, const cpu_context *context);
+
+static inline void *cpu_at(const cpu_context *context, cpu_ref ref) {
+    return ref.buffer ? context->buffers[ref.buffer] + ref.offset : NULL;
+}
+
+// Handles items `begin` to `end - 1`. `thread` is below context->threads.
+typedef void (*cpu_range_fn)(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread);
+
+// Covers items 0 to count - 1, waking other threads only if the work repays it. `item_cost` is roughly the
+// floats that one item reads and writes, or a sixteenth of its multiply-adds.
+void fr_cpu_parallel(const cpu_context *context, int64_t count, int64_t item_cost, cpu_range_fn range,
+                     const void *params);
+
+#endif

@@ -1,0 +1,98 @@
+// Elementary functions on vectors. Each is within a few units in the last place unless it says otherwise, and
+// treats NaN and infinities as the C library does. The coefficients are minimax fits.
+#ifndef CPU_VECTOR_FUNCTIONS_H
+#define CPU_VECTOR_FUNCTIONS_H
+
+#include "cpu/activation.h"
+#include "cpu/vector/vector.h"
+
+#define VEC_LOG2E 1.44269504f
+
+// The coefficients go from the highest power to the lowest.
+VEC_INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
+    vec sum = vec_splat(coefficients[0]);
+    VEC_UNROLL
+    for (int i = 1; i < count; i++) sum = vec_fma(sum, x, vec_splat(coefficients[i]));
+    return sum;
+}
+
+// 2^x for x up to 127. Results below the normal range may be 0.
+VEC_INLINE vec vec_exp2(vec x) {
+    static const float terms[] = {0.00132647271f, 0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
+    x = vec_max(vec_splat(VEC_SCALE_FLOOR), x);
+    vec whole = vec_round(x);
+    return vec_scale2(vec_polynomial(x - whole, terms, 6), whole);
+}
+
+VEC_INLINE vec vec_exp(vec x) {
+    static const float terms[] = {0.0013814602f, 0.00836871534f, 0.0416683879f, 0.166665206f, 0.499999934f, 1, 1};
+    x = vec_min(vec_splat(89.0f), vec_max(vec_splat(-104.0f), x));
+    vec whole = vec_round(x * VEC_LOG2E);
+    // ln 2 in two parts, the first so short that its product is exact.
+    vec rest = vec_fma(whole, vec_splat(2.12194440e-4f), vec_fma(whole, vec_splat(-0.693359375f), x));
+    vec half = vec_round(whole * 0.5f); // two steps reach both infinity and the subnormal numbers
+    return vec_scale2(vec_scale2(vec_polynomial(rest, terms, 7), half), whole - half);
+}
+
+// The relative error grows with -x, to 2e-6 at -30.
+VEC_INLINE vec vec_sigmoid(vec x) {
+    vec small = vec_exp2(vec_abs(x) * -VEC_LOG2E), one = vec_splat(1.0f);
+    return vec_select(vec_less(x, vec_zero()), small, one) / (one + small);
+}
+
+VEC_INLINE vec vec_tanh(vec x) {
+    static const float terms[] = {0.0164375742f, -0.0526718101f, 0.13320725f, -0.333329466f};
+    vec size = vec_abs(x), square = x * x, small = vec_exp2(size * (-2 * VEC_LOG2E));
+    vec near_zero = vec_fma(vec_polynomial(square, terms, 4) * square, size, size);
+    return vec_with_sign(vec_select(vec_less(size, vec_splat(0.55f)), near_zero, (1.0f - small) / (1.0f + small)), x);
+}
+
+// The chance that a standard normal variable exceeds x >= 0, with an absolute error below 1e-7. The polynomial
+// is its logarithm, and keeps falling beyond the range that it was fitted on.
+VEC_INLINE vec vec_normal_tail(vec x) {
+    static const float terms[] = {-9.93280852e-07f, 1.7348432e-05f, -8.43097769e-05f,
+                                  -0.000369666408f, 0.00734154924f, -0.0526650727f,
+                                  -0.459162106f,    -1.15110923f,   -1.0f};
+    return vec_exp2(vec_polynomial(x, terms, 9));
+}
+
+VEC_INLINE vec vec_erf(vec x) {
+    static const float terms[] = {0.00471800185f, -0.026757191f, 0.112828229f, -0.376126086f, 1.12837917f};
+    vec size = vec_abs(x);
+    vec near_zero = vec_polynomial(x * x, terms, 5) * size;
+    vec far = vec_fma(vec_normal_tail(size * 1.41421356f), vec_splat(-2.0f), vec_splat(1.0f));
+    return vec_with_sign(vec_select(vec_less(size, vec_splat(0.5f)), near_zero, far), x);
+}
+
+VEC_INLINE vec vec_gelu(vec x) {
+    vec tail = vec_normal_tail(vec_abs(x));
+    return x * vec_select(vec_less(x, vec_zero()), tail, 1.0f - tail);
+}
+
+// (1 + tanh u) / 2 is the sigmoid of 2u.
+VEC_INLINE vec vec_gelu_tanh(vec x) {
+    return x * vec_sigmoid(x * vec_fma(x * x, vec_splat(2 * 0.797884561f * 0.044715f), vec_splat(2 * 0.797884561f)));
+}
+
+VEC_INLINE vec vec_clamp(vec x, vec low, vec high) {
+    return vec_min(high, vec_max(low, x));
+}
+
+// With a constant `kind` this compiles to that case alone.
+VEC_INLINE vec vec_activate(vec x, cpu_activation_kind kind, vec alpha, vec beta) {
+    switch (kind) {
+    case CPU_IDENTITY: return x;
+    case CPU_CLAMP: return vec_clamp(x, alpha, beta);
+    case CPU_LEAKY_RELU: return vec_select(vec_less(x, vec_zero()), x * alpha, x);
+    case CPU_HARD_SIGMOID: return vec_clamp(vec_fma(x, alpha, beta), vec_zero(), vec_splat(1.0f));
+    case CPU_HARD_SWISH: return x * vec_clamp(vec_fma(x, alpha, beta), vec_zero(), vec_splat(1.0f));
+    case CPU_SIGMOID: return vec_sigmoid(x);
+    case CPU_SWISH: return x * vec_sigmoid(x * alpha);
+    case CPU_TANH: return vec_tanh(x);
+    case CPU_GELU: return vec_gelu(x);
+    case CPU_GELU_TANH: return vec_gelu_tanh(x);
+    }
+    return x;
+}
+
+#endif

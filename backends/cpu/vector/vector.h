@@ -1,0 +1,84 @@
+// The vector interface that every kernel is written over. Files in kernels/ are compiled once for each
+// instruction set, with CPU_ISA naming it.
+//
+// `vec` is VEC_LANES floats, and takes C's arithmetic operators. Each instruction set's header supplies:
+//   VEC_LANES, VEC_REGISTERS
+//   vec_splat(x), vec_load(p), vec_store(p, v)       pointers need no alignment
+//   vec_load_part(p, n), vec_store_part(p, v, n)     0 <= n <= VEC_LANES; other lanes load as 0, memory untouched
+//   vec_load_half(p)                                 VEC_LANES float16 values
+//   vec_fma(a, b, c)                                 a * b + c, rounded once where the hardware can
+//   vec_max(a, b), vec_min(a, b)                     `b` if either is NaN, so put data that must propagate last
+//   vec_less(a, b), vec_equal(a, b)                  a vec_mask, false for NaN
+//   vec_select(mask, a, b), vec_sqrt(v), vec_round(v) (ties to even)
+//   vec_scale2(v, n)                                 v * 2^n for whole n from VEC_SCALE_FLOOR, which gives 0, to 127
+//   vec_sum(v), vec_largest(v)                       over the lanes
+//   vec_transpose(rows)                              VEC_LANES vectors, in place
+#ifndef CPU_VECTOR_VECTOR_H
+#define CPU_VECTOR_VECTOR_H
+
+#include <stdint.h>
+#include <string.h>
+
+#define VEC_INLINE static inline __attribute__((always_inline))
+// Fully unrolls the next loop, whose trip count is a small constant, so that arrays of vectors stay in registers.
+#if defined(__clang__)
+#define VEC_UNROLL _Pragma("unroll")
+#else
+#define VEC_UNROLL _Pragma("GCC unroll 32")
+#endif
+
+#if defined(CPU_BUILD_AVX512)
+#include "cpu/vector/avx512.h"
+#elif defined(CPU_BUILD_AVX2)
+#include "cpu/vector/avx2.h"
+#elif defined(CPU_BUILD_NEON)
+#include "cpu/vector/neon.h"
+#else
+#include "cpu/vector/portable.h"
+#endif
+
+// The same bits as 32-bit integers, with C's operators.
+typedef int32_t ivec __attribute__((vector_size(VEC_LANES * 4)));
+
+// The name of this instruction set's copy of a table of kernels: fr_cpu_gemm_avx2.
+#define CPU_KERNELS(family) CPU_JOIN(fr_cpu_##family##_, CPU_ISA)
+#define CPU_JOIN(a, b) CPU_JOIN_EXPANDED(a, b)
+#define CPU_JOIN_EXPANDED(a, b) a##b
+
+VEC_INLINE vec vec_zero(void) {
+    return vec_splat(0.0f);
+}
+
+VEC_INLINE vec vec_abs(vec v) {
+    return (vec)((ivec)v & INT32_MAX);
+}
+
+// `magnitude`, which is not negative, with the sign of `sign`.
+VEC_INLINE vec vec_with_sign(vec magnitude, vec sign) {
+    return (vec)((ivec)magnitude | ((ivec)sign & INT32_MIN));
+}
+
+// Loads or stores as many of the `left` elements as fit in a vector.
+VEC_INLINE vec vec_load_upto(const float *source, int64_t left) {
+    return left >= VEC_LANES ? vec_load(source) : vec_load_part(source, (int)left);
+}
+
+VEC_INLINE void vec_store_upto(float *target, vec v, int64_t left) {
+    if (left >= VEC_LANES)
+        vec_store(target, v);
+    else
+        vec_store_part(target, v, (int)left);
+}
+
+// True in the first `count` lanes.
+VEC_INLINE vec_mask vec_first_lanes(int64_t count) {
+    static const float lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return vec_less(vec_load(lanes), vec_splat((float)count));
+}
+
+// Starts to bring a line into the second-level cache. Any address will do.
+VEC_INLINE void vec_prefetch(uintptr_t address) {
+    __builtin_prefetch((const void *)address, 0, 2);
+}
+
+#endif

@@ -1,0 +1,24 @@
+// Making prepared forms of weights.
+#ifndef CPU_WEIGHT_PIECES_H
+#define CPU_WEIGHT_PIECES_H
+
+#include "cpu/lowering.h"
+
+// As fr_prepared_get, for a form of `weight` that `recipe` names, under this instruction set. The form of a
+// constant that came from the signature is kept with the plan instead.
+fr_status fr_cpu_prepare(cpu_lowering *lowering, const fr_weight *weight, fr_key recipe, int64_t size, fr_fill_fn fill,
+                         const void *context, const void **bytes);
+
+// A run of a weight's elements, to be read in pieces of `piece` elements; the last may be shorter.
+typedef struct cpu_weight_pieces {
+    const fr_weight *weight;
+    int64_t first, count, piece;
+    bool widen; // float16 elements come as float32
+    // Called for several pieces at once, from the pool's threads.
+    void (*visit)(const void *context, int64_t piece, const void *elements, int64_t count);
+    const void *context;
+} cpu_weight_pieces;
+
+fr_status fr_cpu_visit_weight(const ferrule_device *device, const cpu_weight_pieces *pieces);
+
+#endif

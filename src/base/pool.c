@@ -1,0 +1,193 @@
+// A caller borrows idle workers for one loop. Each thread starts on a contiguous share of the tasks, which keeps
+// data in the cache of the core that made it, and then takes tasks from the far end of the others' shares.
+#include "base/pool.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/float_mode.h"
+#include "base/memory.h"
+#include "base/monitor.h"
+#include "base/numbers.h"
+
+// Long enough to bridge the serial steps of one run, and short enough to cost an idle process nothing.
+#define SPIN_NS 500000
+// A spinning thread offers its core this often, in case the thread that it waits for needs it.
+#define SPINS_PER_YIELD 256
+
+typedef struct share {
+    alignas(FR_ALIGNMENT) _Atomic uint64_t tasks; // the next in the low half, the end in the high half
+} share;
+
+typedef struct loop {
+    fr_task_fn task;
+    const void *context;
+    int threads;
+    fr_float_mode float_mode;
+    share shares[FR_MAX_THREADS];
+} loop;
+
+enum worker_state { IDLE, RESERVED, OFFERED, RUNNING, FINISHED, STOPPING };
+
+typedef struct worker {
+    alignas(FR_ALIGNMENT) atomic_int state;
+    atomic_bool asleep;
+    loop *loop;
+    int thread;
+    pthread_t handle;
+} worker;
+
+struct fr_pool {
+    worker workers[FR_MAX_THREADS - 1];
+    atomic_int worker_count;
+    _Atomic fr_claim workers_live;
+    fr_monitor starting;
+};
+
+static void spin(int *spins) {
+    if (++*spins % SPINS_PER_YIELD == 0) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+// Returns -1 if the share is empty.
+static int64_t take_task(share *from, bool last) {
+    uint64_t tasks = atomic_load_explicit(&from->tasks, memory_order_relaxed);
+    for (;;) {
+        uint32_t next = (uint32_t)tasks, end = (uint32_t)(tasks >> 32);
+        if (next == end) return -1;
+        uint64_t rest = last ? tasks - (UINT64_C(1) << 32) : tasks + 1;
+        if (atomic_compare_exchange_weak(&from->tasks, &tasks, rest)) return last ? end - 1 : next;
+    }
+}
+
+static void work_on(loop *work, int thread) {
+    for (int i = 0; i < work->threads; i++) {
+        share *from = &work->shares[(thread + i) % work->threads];
+        for (int64_t task; (task = take_task(from, i > 0)) >= 0;) work->task(work->context, task, thread);
+    }
+}
+
+static void set_state_and_wake(worker *self, int state) {
+    atomic_store(&self->state, state);
+    if (atomic_load(&self->asleep)) syscall(SYS_futex, &self->state, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+static int await_order(worker *self) {
+    int64_t sleep_at = fr_now_ns() + SPIN_NS;
+    for (int spins = 0;;) {
+        int state = atomic_load_explicit(&self->state, memory_order_relaxed);
+        if (state == OFFERED || state == STOPPING) return state;
+        spin(&spins);
+        if (spins % SPINS_PER_YIELD || fr_now_ns() < sleep_at) continue;
+        atomic_store(&self->asleep, true);
+        syscall(SYS_futex, &self->state, FUTEX_WAIT_PRIVATE, state, NULL, NULL, 0);
+        atomic_store(&self->asleep, false);
+        sleep_at = fr_now_ns() + SPIN_NS;
+    }
+}
+
+static void *serve(void *argument) {
+    worker *self = argument;
+    for (int state; (state = await_order(self)) != STOPPING;) {
+        if (!atomic_compare_exchange_strong(&self->state, &state, RUNNING)) continue; // the offer was withdrawn
+        fr_float_mode_set(self->loop->float_mode);
+        work_on(self->loop, self->thread);
+        atomic_store_explicit(&self->state, FINISHED, memory_order_release);
+    }
+    return NULL;
+}
+
+// Returns how many workers there are, which may be fewer than wanted.
+static int start_workers(fr_pool *pool, int wanted) {
+    if (fr_claim_holds(atomic_load(&pool->workers_live))) {
+        int count = atomic_load(&pool->worker_count);
+        if (count >= wanted) return count;
+    }
+    fr_monitor_enter(&pool->starting);
+    int count = fr_claim_holds(pool->workers_live) ? pool->worker_count : 0;
+    sigset_t all, before; // workers leave signals to the application's threads
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (; count < wanted; count++) {
+        worker *added = memset(&pool->workers[count], 0, sizeof *added);
+        if (pthread_create(&added->handle, NULL, serve, added)) break;
+        pthread_setname_np(added->handle, "ferrule-compute");
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    atomic_store(&pool->worker_count, count);
+    atomic_store(&pool->workers_live, fr_claim_now());
+    fr_monitor_leave(&pool->starting);
+    return count;
+}
+
+static int reserve_workers(fr_pool *pool, int wanted, worker **reserved) {
+    int available = start_workers(pool, wanted), count = 0;
+    for (int i = 0; i < available && count < wanted; i++) {
+        int idle = IDLE;
+        if (atomic_compare_exchange_strong(&pool->workers[i].state, &idle, RESERVED))
+            reserved[count++] = &pool->workers[i];
+    }
+    return count;
+}
+
+static void dismiss(worker *helper) {
+    int offered = OFFERED, spins = 0;
+    if (atomic_compare_exchange_strong(&helper->state, &offered, IDLE)) return;
+    while (atomic_load_explicit(&helper->state, memory_order_acquire) != FINISHED) spin(&spins);
+    atomic_store_explicit(&helper->state, IDLE, memory_order_release);
+}
+
+void fr_pool_for(fr_pool *pool, int threads, int64_t count, fr_task_fn task, const void *context) {
+    worker *helpers[FR_MAX_THREADS - 1];
+    int wanted = (int)fr_min(fr_min(threads, FR_MAX_THREADS), count) - 1;
+    bool alone = wanted < 1 || count > INT32_MAX || fr_thread_is_background();
+    int helper_count = alone ? 0 : reserve_workers(pool, wanted, helpers);
+    if (!helper_count) {
+        for (int64_t i = 0; i < count; i++) task(context, i, 0);
+        return;
+    }
+
+    loop work; // not zeroed: most of it is shares that go unused
+    work.task = task;
+    work.context = context;
+    work.threads = helper_count + 1;
+    work.float_mode = fr_float_mode_get();
+    for (int i = 0; i < work.threads; i++) {
+        uint64_t next = count * i / work.threads, end = count * (i + 1) / work.threads;
+        atomic_init(&work.shares[i].tasks, end << 32 | next);
+    }
+    for (int i = 0; i < helper_count; i++) {
+        helpers[i]->loop = &work;
+        helpers[i]->thread = i + 1;
+        set_state_and_wake(helpers[i], OFFERED);
+    }
+    work_on(&work, 0);
+    for (int i = 0; i < helper_count; i++) dismiss(helpers[i]);
+}
+
+fr_status fr_pool_create(fr_pool **pool) {
+    FR_NEED(*pool = fr_alloc_aligned(sizeof **pool));
+    memset(*pool, 0, sizeof **pool);
+    fr_monitor_init(&(*pool)->starting);
+    return NULL;
+}
+
+void fr_pool_free(fr_pool *pool) {
+    if (!pool) return;
+    int count = fr_claim_holds(pool->workers_live) ? pool->worker_count : 0;
+    for (int i = 0; i < count; i++) set_state_and_wake(&pool->workers[i], STOPPING);
+    for (int i = 0; i < count; i++) pthread_join(pool->workers[i].handle, NULL);
+    fr_monitor_destroy(&pool->starting);
+    fr_free(pool);
+}

@@ -1,11 +1,13 @@
 // The backends that are built in: a declaration and a row for each.
 #include "backend/registry.h"
 
+extern const ferrule_backend fr_cpu_backend;
 extern const ferrule_backend fr_reference_backend;
 extern const ferrule_backend fr_openvino_backend;
 extern const ferrule_backend fr_onnxruntime_backend;
 
 const ferrule_backend *const fr_builtin_backends[] = {
+    &fr_cpu_backend,
     &fr_reference_backend,
     &fr_openvino_backend,
     &fr_onnxruntime_backend,

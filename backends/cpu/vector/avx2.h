@@ -9,7 +9,7 @@
 #define VEC_REGISTERS 16
 #define VEC_SCALE_FLOOR (-127.0f)
 
-typedef __m256 vec;
+typedef float vec __attribute__((vector_size(32)));
 typedef __m256 vec_mask;
 
 VEC_INLINE vec vec_splat(float x) {

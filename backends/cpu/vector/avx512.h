@@ -9,7 +9,7 @@
 #define VEC_REGISTERS 32
 #define VEC_SCALE_FLOOR (-160.0f)
 
-typedef __m512 vec;
+typedef float vec __attribute__((vector_size(64)));
 typedef __mmask16 vec_mask;
 
 VEC_INLINE vec vec_splat(float x) {

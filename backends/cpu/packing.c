@@ -1,5 +1,4 @@
 // Packing weights into panels, a cache-sized piece at a time, so that no unpacked copy is ever resident.
-#include "base/map.h"
 #include "base/numbers.h"
 #include "cpu/matrix.h"
 #include "cpu/weight_pieces.h"
@@ -101,10 +100,9 @@ fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *so
     // Without an instruction to widen them, small weights would cost more time than they save.
     matrix->is_half =
         source->weight->tensor.dtype == FERRULE_FLOAT16 && !source->scale && lowering->isa != FR_ISA_PORTABLE;
-    int64_t recipe[] = {source->first,      source->depth, source->columns,
-                        source->transposed, source->taps,  matrix->is_half};
-    fr_key key = fr_key_bytes(fr_name_key("panels"), recipe, sizeof recipe);
-    if (source->scale) key = fr_key_bytes(key, source->scale, source->columns * sizeof(float));
+    int64_t place[] = {source->first, source->depth, source->columns, source->transposed, source->taps};
+    fr_key key =
+        fr_key_bytes(fr_cpu_recipe("panels", matrix->is_half, source->scale, source->columns), place, sizeof place);
     packing job = {lowering->device, source, *matrix};
     return fr_cpu_prepare(lowering, source->weight, key, fr_cpu_matrix_bytes(matrix), fill_panels, &job,
                           &matrix->panels);

@@ -3,6 +3,11 @@
 #include "base/numbers.h"
 #include "graph/element.h"
 
+fr_key fr_cpu_recipe(const char *kind, int64_t variant, const float *scale, int64_t scale_count) {
+    fr_key key = fr_key_int(fr_key_string((fr_key){0}, kind), variant);
+    return scale ? fr_key_bytes(key, scale, scale_count * sizeof *scale) : key;
+}
+
 fr_status fr_cpu_prepare(cpu_lowering *lowering, const fr_weight *weight, fr_key recipe, int64_t size, fr_fill_fn fill,
                          const void *context, const void **bytes) {
     if (!fr_key_equal(weight->key, (fr_key){0})) {

@@ -1,0 +1,79 @@
+// Conv: its geometry and epilogue, and the choice of method.
+#include "cpu/converters/conv.h"
+
+#include "cpu/converters/converters.h"
+
+// A bias that is computed is added as a residual that every pixel shares.
+static fr_status add_bias(cpu_lowering *lowering, const fr_edge *bias, cpu_epilogue *epilogue) {
+    if (bias->weight) return fr_cpu_epilogue_add(lowering, epilogue, bias->weight, 1);
+    cpu_view view;
+    FR_TRY(fr_cpu_dense_view(lowering, bias, NULL, &view));
+    for (; view.shape.rank < epilogue->result->shape.rank - 1; view.shape.rank++) view.shape.dims[view.shape.rank] = 1;
+    fr_cpu_epilogue_residual(epilogue, &view);
+    return NULL;
+}
+
+fr_status fr_cpu_conv_of(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv) {
+    const fr_shape *input = &node->inputs[0]->shape, *filter = &node->inputs[1]->shape;
+    *conv = (cpu_conv){
+        .node = node,
+        .batch = input->dims[0],
+        .groups = ferrule_node_int(node, "group", 1),
+        .in_channels = input->dims[1],
+        .out_channels = filter->dims[0],
+        .taps = fr_shape_span(filter, 2, filter->rank),
+        .epilogue = fr_cpu_epilogue_of(node->outputs[0], 1),
+    };
+    FR_TRY(fr_window_of(node, input, filter, &conv->window));
+    if (fr_node_input(node, 2)) FR_TRY(add_bias(lowering, node->inputs[2], &conv->epilogue));
+    return fr_cpu_epilogue_grow(lowering, &conv->epilogue, true);
+}
+
+cpu_step_info fr_cpu_conv_info(const cpu_conv *conv, const char *kind, cpu_step_fn run, size_t params_size) {
+    const fr_node *node = conv->node;
+    int64_t elements = fr_shape_count(&node->inputs[0]->shape) + fr_shape_count(&node->inputs[1]->shape) +
+                       fr_shape_count(&node->outputs[0]->shape) * (conv->epilogue.has_residual ? 2 : 1);
+    return (cpu_step_info){node, kind, run, params_size, node->flops, 4.0 * (double)elements, true};
+}
+
+fr_status fr_cpu_conv_images(cpu_lowering *lowering, const cpu_conv *conv, cpu_conv_images *images) {
+    const fr_window *window = &conv->window;
+    int x = window->rank - 1;
+    images->input = (cpu_image){NULL, x ? window->input[0] : 1, window->input[x], conv->in_channels};
+    images->output = (cpu_image){NULL, x ? window->output[0] : 1, window->output[x], conv->out_channels};
+    FR_TRY(fr_cpu_rows_view(lowering, conv->node->inputs[0], 1, &images->input_view, &images->input.pixel_stride));
+    return fr_cpu_rows_output(lowering, conv->epilogue.result, 1, &images->output_view, &images->output.pixel_stride);
+}
+
+static fr_status convert_dense(void *builder, const fr_node *node) {
+    cpu_conv conv;
+    FR_TRY(fr_cpu_conv_of(builder, node, &conv));
+    int size = fr_cpu_winograd_size(builder, &conv);
+    return size ? fr_cpu_lower_winograd(builder, &conv, size) : fr_cpu_lower_direct_conv(builder, &conv);
+}
+
+static fr_status convert_depthwise(void *builder, const fr_node *node) {
+    cpu_conv conv;
+    FR_TRY(fr_cpu_conv_of(builder, node, &conv));
+    return fr_cpu_lower_depthwise(builder, &conv);
+}
+
+static const char *check_depthwise(const ferrule_device *device, const fr_node *node) {
+    (void)device;
+    const fr_shape *filter = &node->inputs[1]->shape;
+    bool depthwise = (filter->rank == 3 || filter->rank == 4) && filter->dims[1] == 1 && filter->dims[0] > 1 &&
+                     filter->dims[0] == ferrule_node_int(node, "group", 1);
+    return depthwise ? NULL : "it is not a depthwise convolution in one or two dimensions";
+}
+
+const ferrule_converter fr_cpu_dense_conv = {
+    .size = sizeof(ferrule_converter), .ops = "Conv", .dtypes = CPU_FLOAT32, .priority = -1, .convert = convert_dense};
+
+const ferrule_converter fr_cpu_depthwise_conv = {
+    .size = sizeof(ferrule_converter),
+    .ops = "Conv",
+    .dtypes = CPU_FLOAT32,
+    .constant_inputs = FERRULE_BIT(1),
+    .check = check_depthwise,
+    .convert = convert_depthwise,
+};

@@ -1,0 +1,46 @@
+// What the ways of computing a convolution share. Each leaves its result channels-last.
+#ifndef CPU_CONVERTERS_CONV_H
+#define CPU_CONVERTERS_CONV_H
+
+#include "cpu/epilogue.h"
+#include "cpu/kernels/image.h"
+#include "ops/window.h"
+
+typedef struct cpu_conv {
+    const fr_node *node;
+    fr_window window;
+    int64_t batch, groups, in_channels, out_channels, taps;
+    cpu_epilogue epilogue; // with the bias, and the nodes that follow
+} cpu_conv;
+
+fr_status fr_cpu_conv_of(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv);
+// A step's description, with the convolution's arithmetic and traffic.
+cpu_step_info fr_cpu_conv_info(const cpu_conv *conv, const char *kind, cpu_step_fn run, size_t params_size);
+
+// The first image of the input and of the result, in one or two dimensions, without their addresses.
+typedef struct cpu_conv_images {
+    cpu_image input, output;
+    cpu_view input_view, output_view;
+} cpu_conv_images;
+
+fr_status fr_cpu_conv_images(cpu_lowering *lowering, const cpu_conv *conv, cpu_conv_images *images);
+
+// Where a product finds each output pixel's inputs: at an element of `rows`, in runs of `depth` channels.
+typedef struct cpu_conv_reach {
+    cpu_view input; // with its padding
+    cpu_view rows;
+    const int64_t *run_offsets;
+    int64_t runs, depth;
+} cpu_conv_reach;
+
+// Brings the input to channels-last with its padding, each byte of which is `fill`, if it is not so already.
+fr_status fr_cpu_conv_reach(cpu_lowering *lowering, const cpu_conv *conv, uint8_t fill, cpu_conv_reach *reach);
+
+// As a matrix product over the taps and channels, for any convolution.
+fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv);
+// The side of the Winograd tile that would be fastest, or 0 if none applies or pays.
+int fr_cpu_winograd_size(const cpu_lowering *lowering, const cpu_conv *conv);
+fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size);
+fr_status fr_cpu_lower_depthwise(cpu_lowering *lowering, const cpu_conv *conv);
+
+#endif

@@ -1,0 +1,159 @@
+// Convolution as a matrix product whose rows are read straight from the image.
+#include "base/numbers.h"
+#include "cpu/converters/conv.h"
+#include "cpu/matrix.h"
+
+// The pixels that one task computes for every group, while their inputs are in the cache.
+#define GROUP_BLOCK_ROWS 48
+
+typedef struct direct_step {
+    cpu_matrix layout;   // of one group's filters
+    const void **panels; // for each group; NULL if the filters are computed, and so are in `packed`
+    cpu_ref packed;
+    cpu_view rows;
+    bool rows_are_even; // `product.a_stride` apart
+    cpu_panel_product product;
+    int64_t groups, group_inputs;
+    cpu_ref input, output;
+    cpu_planned_finish finish;
+    cpu_upcoming upcoming;
+} direct_step;
+
+static cpu_panel_product group_product(const direct_step *step, const cpu_context *context, int64_t group,
+                                       cpu_matrix *filters) {
+    *filters = step->layout;
+    filters->panels = step->panels ? step->panels[group]
+                                   : (char *)cpu_at(context, step->packed) + group * fr_cpu_matrix_bytes(filters);
+    cpu_panel_product product = step->product;
+    int64_t column = group * filters->columns;
+    product.a = (const float *)cpu_at(context, step->input) + group * step->group_inputs;
+    product.c = (float *)cpu_at(context, step->output) + column;
+    if (product.bias) product.bias += column;
+    product.finish = cpu_finish_from(cpu_finish_at(context, &step->finish), 0, column);
+    return product;
+}
+
+static void convolve_groups(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const direct_step *step = params;
+    int64_t offsets[GROUP_BLOCK_ROWS];
+    for (int64_t i = begin; i < end; i++) {
+        int64_t row = i / step->groups * GROUP_BLOCK_ROWS, group = i % step->groups;
+        cpu_matrix filters;
+        cpu_panel_product product = group_product(step, context, group, &filters);
+        product.rows = fr_min(GROUP_BLOCK_ROWS, product.rows - row);
+        if (i == begin || group == 0) fr_cpu_locate_rows(&step->rows, row, product.rows, offsets);
+        product.row_offsets = offsets;
+        product.c += row * product.c_stride;
+        product.finish = cpu_finish_from(product.finish, row, 0);
+        fr_cpu_multiply_panels(&product, &filters, 0, fr_cpu_panel_count(&filters));
+    }
+}
+
+static fr_status run_direct(const void *params, const cpu_context *context) {
+    const direct_step *step = params;
+    if (step->groups > 1) {
+        int64_t cost = GROUP_BLOCK_ROWS * fr_cpu_matrix_bytes(&step->layout) / 64;
+        fr_cpu_parallel(context, fr_ceil_div(step->product.rows, GROUP_BLOCK_ROWS) * step->groups, cost,
+                        convolve_groups, step);
+        return NULL;
+    }
+    cpu_matrix filters;
+    cpu_panel_product product = group_product(step, context, 0, &filters);
+    product.prefetch = step->upcoming.weights;
+    product.prefetch_bytes = step->upcoming.bytes;
+    fr_cpu_multiply_rows(context, &product, &filters, step->rows_are_even ? NULL : &step->rows);
+    return NULL;
+}
+
+typedef struct pack_step {
+    cpu_matrix layout;
+    int64_t groups;
+    const float *scale;
+    cpu_ref filters, packed;
+} pack_step;
+
+static void pack_panels(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const pack_step *step = params;
+    const cpu_matrix *layout = &step->layout;
+    for (int64_t i = begin, panels = fr_cpu_panel_count(layout); i < end; i++) {
+        int64_t group = i / panels, column = group * layout->columns;
+        fr_cpu_pack_panel(layout, i % panels, (const float *)cpu_at(context, step->filters) + column * layout->depth, 1,
+                          layout->depth, step->scale ? step->scale + column : NULL,
+                          (char *)cpu_at(context, step->packed) + group * fr_cpu_matrix_bytes(layout));
+    }
+}
+
+static fr_status run_pack(const void *params, const cpu_context *context) {
+    const pack_step *step = params;
+    fr_cpu_parallel(context, step->groups * fr_cpu_panel_count(&step->layout),
+                    2 * step->layout.depth * step->layout.panel_width, pack_panels, step);
+    return NULL;
+}
+
+static fr_status pack_computed_filters(cpu_lowering *lowering, const cpu_conv *conv, const cpu_matrix *layout,
+                                       cpu_view *packed) {
+    cpu_view filters;
+    cpu_order order = fr_cpu_channels_last(conv->window.rank + 2);
+    FR_TRY(fr_cpu_dense_view(lowering, conv->node->inputs[1], &order, &filters));
+    FR_TRY(fr_cpu_new_view(lowering, FERRULE_UINT8, &(fr_shape){2, {conv->groups, fr_cpu_matrix_bytes(layout)}}, NULL,
+                           packed));
+    pack_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){conv->node, "pack", run_pack, sizeof *step});
+    FR_NEED(step);
+    *step = (pack_step){*layout, conv->groups, conv->epilogue.scale, fr_cpu_use(lowering, &filters),
+                        fr_cpu_use(lowering, packed)};
+    return NULL;
+}
+
+static fr_status pack_constant_filters(cpu_lowering *lowering, const cpu_conv *conv, const cpu_matrix *layout,
+                                       const void ***panels) {
+    FR_NEED(*panels = fr_arena_alloc(lowering->arena, conv->groups, sizeof **panels));
+    for (int64_t group = 0, column = 0; group < conv->groups; group++, column += layout->columns) {
+        cpu_matrix_source source = {
+            conv->node->inputs[1]->weight, column * layout->depth, layout->depth, layout->columns, true, conv->taps};
+        if (conv->epilogue.scale) source.scale = conv->epilogue.scale + column;
+        cpu_matrix packed;
+        FR_TRY(fr_cpu_pack_weight(lowering, &source, &packed));
+        (*panels)[group] = packed.panels;
+    }
+    return NULL;
+}
+
+fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv) {
+    int64_t group_inputs = conv->in_channels / conv->groups, output_stride;
+    cpu_matrix layout =
+        fr_cpu_matrix_layout(lowering->isa, group_inputs * conv->taps, conv->out_channels / conv->groups);
+    const void **panels = NULL;
+    cpu_view packed, output;
+    cpu_conv_reach reach;
+    FR_TRY(conv->node->inputs[1]->weight ? pack_constant_filters(lowering, conv, &layout, &panels)
+                                         : pack_computed_filters(lowering, conv, &layout, &packed));
+    FR_TRY(fr_cpu_conv_reach(lowering, conv, 0, &reach));
+    FR_TRY(fr_cpu_rows_output(lowering, conv->epilogue.result, 1, &output, &output_stride));
+
+    cpu_step_info info =
+        fr_cpu_conv_info(conv, conv->taps == 1 ? "pointwise" : "conv", run_direct, sizeof(direct_step));
+    direct_step *step = fr_cpu_add_step(lowering, &info);
+    FR_NEED(step);
+    *step = (direct_step){
+        .layout = layout,
+        .panels = panels,
+        .packed = panels ? (cpu_ref){0} : fr_cpu_use(lowering, &packed),
+        .rows = reach.rows,
+        .product = {.rows = fr_shape_count(&reach.rows.shape),
+                    .run_offsets = reach.run_offsets,
+                    .runs = reach.runs,
+                    .depth = reach.depth,
+                    .c_stride = output_stride,
+                    .bias = conv->epilogue.bias},
+        .groups = conv->groups,
+        .group_inputs = group_inputs,
+        .input = fr_cpu_use(lowering, &reach.input),
+        .output = fr_cpu_use(lowering, &output),
+        .finish = fr_cpu_plan_finish(lowering, &conv->epilogue),
+    };
+    step->rows_are_even = fr_cpu_view_merge(&reach.rows, 0, reach.rows.shape.rank, &step->product.a_stride);
+    if (panels) fr_cpu_chain_weights(lowering, panels[0], fr_cpu_matrix_bytes(&layout), &step->upcoming);
+    return NULL;
+}

@@ -1,0 +1,80 @@
+// Laying a convolution's input out so that every tap of every output pixel is at a fixed offset.
+#include <string.h>
+
+#include "cpu/converters/conv.h"
+
+typedef struct border_step {
+    fr_window window;
+    int64_t batch, pixel_bytes;
+    uint8_t fill;
+    cpu_ref padded;
+} border_step;
+
+// Fills the border of the block that starts at `at` and spans the axes from `axis` on. Returns its end.
+static char *fill_border(const border_step *step, int axis, char *at) {
+    const fr_window *window = &step->window;
+    int64_t slice = step->pixel_bytes;
+    for (int i = axis + 1; i < window->rank; i++) slice *= window->pad_begin[i] + window->input[i] + window->pad_end[i];
+    at = (char *)memset(at, step->fill, window->pad_begin[axis] * slice) + window->pad_begin[axis] * slice;
+    if (axis + 1 == window->rank)
+        at += window->input[axis] * slice;
+    else
+        for (int64_t i = 0; i < window->input[axis]; i++) at = fill_border(step, axis + 1, at);
+    return (char *)memset(at, step->fill, window->pad_end[axis] * slice) + window->pad_end[axis] * slice;
+}
+
+static fr_status run_border(const void *params, const cpu_context *context) {
+    const border_step *step = params;
+    char *at = cpu_at(context, step->padded);
+    for (int64_t image = 0; image < step->batch; image++) at = fill_border(step, 0, at);
+    return NULL;
+}
+
+static fr_status pad_input(cpu_lowering *lowering, const cpu_conv *conv, uint8_t fill, cpu_view *padded) {
+    const fr_edge *edge = conv->node->inputs[0];
+    const fr_window *window = &conv->window;
+    fr_shape shape = edge->shape;
+    for (int i = 0; i < window->rank; i++) shape.dims[2 + i] += window->pad_begin[i] + window->pad_end[i];
+    int64_t stride;
+    if (fr_shape_equal(&shape, &edge->shape)) return fr_cpu_rows_view(lowering, edge, 1, padded, &stride);
+
+    cpu_view source;
+    cpu_order order = fr_cpu_channels_last(shape.rank);
+    FR_TRY(fr_cpu_view(lowering, edge, &source));
+    FR_TRY(fr_cpu_new_view(lowering, source.dtype, &shape, &order, padded));
+    cpu_view inside = *padded;
+    for (int i = 0; i < window->rank; i++)
+        inside = fr_cpu_view_narrow(&inside, 2 + i, window->pad_begin[i], window->input[i]);
+    FR_TRY(fr_cpu_copy(lowering, conv->node, &source, &inside));
+    border_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){conv->node, "border", run_border, sizeof *step});
+    FR_NEED(step);
+    int64_t pixel_bytes = conv->in_channels * (int64_t)ferrule_dtype_size(source.dtype);
+    *step = (border_step){*window, conv->batch, pixel_bytes, fill, fr_cpu_use(lowering, padded)};
+    return NULL;
+}
+
+fr_status fr_cpu_conv_reach(cpu_lowering *lowering, const cpu_conv *conv, uint8_t fill, cpu_conv_reach *reach) {
+    const fr_window *window = &conv->window;
+    FR_TRY(pad_input(lowering, conv, fill, &reach->input));
+    const int64_t *strides = reach->input.strides + 2;
+    cpu_view taps = {.shape.rank = window->rank};
+    reach->rows = (cpu_view){.shape = {1 + window->rank, {conv->batch}}, .strides = {reach->input.strides[0]}};
+    for (int i = 0; i < window->rank; i++) {
+        reach->rows.shape.dims[1 + i] = window->output[i];
+        reach->rows.strides[1 + i] = window->output[i] > 1 ? strides[i] * window->stride[i] : 0;
+        taps.shape.dims[i] = window->kernel[i];
+        taps.strides[i] = window->kernel[i] > 1 ? strides[i] * window->dilation[i] : 0;
+    }
+    // Taps that follow each other in memory make one longer run.
+    reach->depth = conv->in_channels / conv->groups;
+    while (taps.shape.rank &&
+           (taps.shape.dims[taps.shape.rank - 1] == 1 || taps.strides[taps.shape.rank - 1] == reach->depth))
+        reach->depth *= taps.shape.dims[--taps.shape.rank];
+    reach->runs = fr_shape_count(&taps.shape);
+    reach->run_offsets = NULL;
+    if (reach->runs == 1) return NULL;
+    int64_t *offsets = fr_arena_alloc(lowering->arena, reach->runs, sizeof *offsets);
+    FR_NEED(reach->run_offsets = offsets);
+    for (int64_t i = 0; i < reach->runs; i++) offsets[i] = fr_cpu_view_locate(&taps, taps.shape.rank, i);
+    return NULL;
+}

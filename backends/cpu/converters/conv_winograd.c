@@ -1,0 +1,298 @@
+// 3x3 convolution by Winograd's method: transform tiles of the input, multiply at each position, transform back.
+#include <string.h>
+
+#include "base/numbers.h"
+#include "cpu/converters/conv.h"
+#include "cpu/kernels/winograd.h"
+#include "cpu/matrix.h"
+#include "cpu/weight_pieces.h"
+
+// Costs in multiply-adds: of fetching one weight from memory, and of transforming one value.
+#define WEIGHT_COST 16
+#define TRANSFORM_COST 70
+// Tiles that go through all three phases together, in the cache of one core.
+#define BLOCK_TILES 30
+
+typedef struct winograd_step {
+    const cpu_winograd_kernels *kernels;
+    int size;
+    int64_t positions;
+    cpu_matrix filters; // at the first position; the others follow
+    const float *bias;
+    cpu_image input, output;
+    int64_t pad_y, pad_x;
+    int64_t tiles_across, image_tiles, tiles;
+    int64_t in_stride, out_stride; // between the positions of a transformed tile
+    int64_t block_tiles;
+    bool shares_block; // there are too few tiles for a block on each thread, so the threads share each phase of one
+    cpu_ref input_ref, output_ref, workspace;
+    cpu_planned_finish finish;
+    cpu_upcoming upcoming;
+} winograd_step;
+
+typedef struct tile_block {
+    int64_t first, count;
+    float *inputs, *products;
+} tile_block;
+
+static int64_t block_floats(const winograd_step *step) {
+    return step->block_tiles * step->positions * (step->in_stride + step->out_stride);
+}
+
+static tile_block block_at(const winograd_step *step, const cpu_context *context, int64_t index, int thread) {
+    tile_block block = {index * step->block_tiles};
+    block.count = fr_min(step->block_tiles, step->tiles - block.first);
+    block.inputs = (float *)cpu_at(context, step->workspace) + thread * block_floats(step);
+    block.products = block.inputs + step->block_tiles * step->positions * step->in_stride;
+    return block;
+}
+
+typedef struct tile_place {
+    int64_t image, y, x;
+} tile_place;
+
+static tile_place place_of(const winograd_step *step, int64_t tile) {
+    int64_t within = tile % step->image_tiles;
+    return (tile_place){tile / step->image_tiles, within / step->tiles_across * step->size,
+                        within % step->tiles_across * step->size};
+}
+
+static void transform_inputs(const winograd_step *step, const cpu_context *context, const tile_block *block,
+                             int64_t begin, int64_t end) {
+    cpu_image first = step->input;
+    first.data = cpu_at(context, step->input_ref);
+    for (int64_t i = begin; i < end; i++) {
+        tile_place at = place_of(step, block->first + i);
+        cpu_image image = cpu_image_at(first, at.image);
+        step->kernels->transform_input(step->size, &image, at.y - step->pad_y, at.x - step->pad_x,
+                                       block->inputs + i * step->positions * step->in_stride, step->in_stride);
+    }
+}
+
+static void multiply_positions(const winograd_step *step, const tile_block *block, int64_t begin, int64_t end) {
+    cpu_matrix filters = step->filters;
+    int64_t bytes = fr_cpu_matrix_bytes(&filters);
+    filters.columns = fr_round_up(filters.columns, filters.kernels->lanes); // the output transform reads whole vectors
+    for (int64_t position = begin; position < end; position++) {
+        filters.panels = (const char *)step->filters.panels + position * bytes;
+        cpu_panel_product product = {
+            .rows = block->count,
+            .a = block->inputs + position * step->in_stride,
+            .a_stride = step->positions * step->in_stride,
+            .c = block->products + position * step->out_stride,
+            .c_stride = step->positions * step->out_stride,
+            .prefetch = (const char *)step->filters.panels + (position + 1) % step->positions * bytes,
+            .prefetch_bytes = bytes,
+        };
+        if (position + 1 == step->positions && block->first + block->count == step->tiles) {
+            product.prefetch = step->upcoming.weights;
+            product.prefetch_bytes = step->upcoming.bytes;
+        }
+        fr_cpu_multiply_panels(&product, &filters, 0, fr_cpu_panel_count(&filters));
+    }
+}
+
+static void transform_outputs(const winograd_step *step, const cpu_context *context, const tile_block *block,
+                              int64_t begin, int64_t end) {
+    cpu_image first = step->output;
+    first.data = cpu_at(context, step->output_ref);
+    cpu_finish finish = cpu_finish_at(context, &step->finish), none = {0};
+    bool inline_finish =
+        finish.activation.kind == CPU_IDENTITY || (finish.activation.kind == CPU_CLAMP && !finish.residual_last);
+    for (int64_t i = begin; i < end; i++) {
+        tile_place at = place_of(step, block->first + i);
+        cpu_image image = cpu_image_at(first, at.image);
+        cpu_finish own = cpu_finish_from(finish, at.image * image.height * image.width, 0);
+        step->kernels->transform_output(step->size, block->products + i * step->positions * step->out_stride,
+                                        step->out_stride, step->bias, inline_finish ? &own : &none, &image, at.y, at.x);
+        for (int64_t y = at.y; !inline_finish && y < fr_min(at.y + step->size, image.height); y++) {
+            cpu_finish row = cpu_finish_from(own, y * image.width + at.x, 0);
+            step->filters.kernels->finish(&row, cpu_pixel(&image, y, at.x), image.pixel_stride,
+                                          fr_min(step->size, image.width - at.x), image.channels);
+        }
+    }
+}
+
+static void run_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    const winograd_step *step = params;
+    for (int64_t i = begin; i < end; i++) {
+        tile_block block = block_at(step, context, i, thread);
+        transform_inputs(step, context, &block, 0, block.count);
+        multiply_positions(step, &block, 0, step->positions);
+        transform_outputs(step, context, &block, 0, block.count);
+    }
+}
+
+typedef struct shared_phase {
+    const winograd_step *step;
+    enum { INPUTS, PRODUCTS, OUTPUTS } phase;
+} shared_phase;
+
+static void run_phase(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const shared_phase *shared = params;
+    tile_block block = block_at(shared->step, context, 0, 0);
+    switch (shared->phase) {
+    case INPUTS: transform_inputs(shared->step, context, &block, begin, end); break;
+    case PRODUCTS: multiply_positions(shared->step, &block, begin, end); break;
+    case OUTPUTS: transform_outputs(shared->step, context, &block, begin, end); break;
+    }
+}
+
+static fr_status run_winograd(const void *params, const cpu_context *context) {
+    const winograd_step *step = params;
+    int64_t product_cost = step->block_tiles * step->filters.depth * step->filters.columns / 16;
+    if (!step->shares_block) {
+        fr_cpu_parallel(context, fr_ceil_div(step->tiles, step->block_tiles), step->positions * product_cost,
+                        run_blocks, step);
+        return NULL;
+    }
+    fr_cpu_parallel(context, step->tiles, 3 * step->positions * step->in_stride, run_phase,
+                    &(shared_phase){step, INPUTS});
+    fr_cpu_parallel(context, step->positions, product_cost, run_phase, &(shared_phase){step, PRODUCTS});
+    fr_cpu_parallel(context, step->tiles, 3 * step->positions * step->out_stride, run_phase,
+                    &(shared_phase){step, OUTPUTS});
+    return NULL;
+}
+
+typedef struct filter_transform {
+    const ferrule_device *device;
+    const cpu_conv *conv;
+    cpu_matrix layout;
+    int side;
+    double rows[6][3]; // the filter's value at each point, over the product of that point's distances to the others
+    float *panels;
+} filter_transform;
+
+static void set_transform_rows(filter_transform *job) {
+    const double near = job->side == 4 ? 1 : CPU_WINOGRAD_NEAR,
+                 points[] = {0, near, -near, CPU_WINOGRAD_FAR, -CPU_WINOGRAD_FAR};
+    for (int i = 0; i < job->side - 1; i++) {
+        double distances = 1;
+        for (int j = 0; j < job->side - 1; j++) distances *= j == i ? 1 : points[i] - points[j];
+        job->rows[i][0] = 1 / distances;
+        job->rows[i][1] = points[i] / distances;
+        job->rows[i][2] = points[i] * points[i] / distances;
+    }
+    job->rows[job->side - 1][2] = 1;
+}
+
+static void transform_filter(const filter_transform *job, const float filter[9], double scale, float *target,
+                             int64_t position_stride) {
+    for (int y = 0; y < job->side; y++) {
+        const double *down = job->rows[y];
+        double line[3];
+        for (int i = 0; i < 3; i++)
+            line[i] = scale * (down[0] * filter[i] + down[1] * filter[3 + i] + down[2] * filter[6 + i]);
+        for (int x = 0; x < job->side; x++, target += position_stride)
+            *target = (float)(job->rows[x][0] * line[0] + job->rows[x][1] * line[1] + job->rows[x][2] * line[2]);
+    }
+}
+
+// A piece is the filters of one panel. Positions lie a power of two apart, so whole rows are staged and then copied.
+static void transform_panel(const void *context, int64_t piece, const void *elements, int64_t count) {
+    (void)count;
+    enum { WIDEST = CPU_MAX_PANEL_VECTORS * 16 };
+    const filter_transform *job = context;
+    const float *scale = job->conv->epilogue.scale;
+    cpu_panel panel = fr_cpu_panel(&job->layout, piece);
+    int64_t depth = job->layout.depth, position_stride = fr_cpu_matrix_bytes(&job->layout) / (int64_t)sizeof(float);
+    float staged[36][WIDEST];
+    for (int64_t k = 0; k < depth; k++) {
+        for (int64_t n = 0; n < panel.columns; n++)
+            transform_filter(job, (const float *)elements + (n * depth + k) * 9, scale ? scale[panel.first + n] : 1,
+                             &staged[0][n], WIDEST);
+        for (int position = 0; position < job->side * job->side; position++)
+            memcpy(job->panels + position * position_stride + panel.offset + k * panel.width, staged[position],
+                   panel.columns * sizeof(float));
+    }
+}
+
+static fr_status fill_filters(const void *context, void *bytes) {
+    filter_transform job = *(const filter_transform *)context;
+    job.panels = bytes;
+    set_transform_rows(&job);
+    int64_t filter = job.layout.depth * 9;
+    cpu_weight_pieces pieces = {job.conv->node->inputs[1]->weight,
+                                0,
+                                job.layout.columns * filter,
+                                job.layout.panel_width * filter,
+                                true,
+                                transform_panel,
+                                &job};
+    return fr_cpu_visit_weight(job.device, &pieces);
+}
+
+static int64_t count_tiles(const cpu_conv *conv, int size) {
+    return conv->batch * fr_ceil_div(conv->window.output[0], size) * fr_ceil_div(conv->window.output[1], size);
+}
+
+int fr_cpu_winograd_size(const cpu_lowering *lowering, const cpu_conv *conv) {
+    const fr_window *window = &conv->window;
+    if (lowering->quick || !lowering->device->settings->winograd || !conv->node->inputs[1]->weight) return 0;
+    if (window->rank != 2 || conv->groups != 1) return 0;
+    for (int i = 0; i < 2; i++)
+        if (window->kernel[i] != 3 || window->stride[i] != 1 || window->dilation[i] != 1) return 0;
+
+    double inputs = (double)fr_round_up(conv->in_channels, 16), outputs = (double)fr_round_up(conv->out_channels, 16);
+    double weights = (double)conv->in_channels * outputs;
+    double best = 0.9 * 9 * weights * (double)fr_max(count_tiles(conv, 1), WEIGHT_COST); // it must win clearly
+    int best_size = 0;
+    for (int size = 2; size <= 4; size += 2) {
+        int64_t tiles = count_tiles(conv, size);
+        double cost =
+            (size + 2) * (size + 2) *
+            (weights * (double)fr_max(tiles, WEIGHT_COST) + (double)tiles * (inputs + outputs) * TRANSFORM_COST);
+        if (cost < best) best_size = size;
+        if (cost < best) best = cost;
+    }
+    return best_size;
+}
+
+static fr_status size_blocks(cpu_lowering *lowering, winograd_step *step) {
+    int64_t tile_rows = step->filters.kernels->tile_rows;
+    int64_t blocks = fr_round_up(fr_ceil_div(step->tiles, BLOCK_TILES), lowering->threads);
+    step->shares_block = lowering->threads > 1 && step->tiles < blocks * 2 * tile_rows;
+    step->block_tiles = step->shares_block ? step->tiles : fr_ceil_div(step->tiles, blocks);
+    return fr_cpu_temporary(lowering,
+                            (step->shares_block ? 1 : lowering->threads) * block_floats(step) * (int64_t)sizeof(float),
+                            &step->workspace);
+}
+
+fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size) {
+    cpu_matrix filters = fr_cpu_matrix_layout(lowering->isa, conv->in_channels, conv->out_channels);
+    filter_transform job = {lowering->device, conv, filters, size + 2};
+    int64_t positions = job.side * job.side, bytes = positions * fr_cpu_matrix_bytes(&filters);
+    fr_key recipe =
+        fr_key_int(fr_cpu_recipe("winograd", size, conv->epilogue.scale, conv->out_channels), conv->in_channels);
+    cpu_conv_images images;
+    FR_TRY(fr_cpu_prepare(lowering, conv->node->inputs[1]->weight, recipe, bytes, fill_filters, &job, &filters.panels));
+    FR_TRY(fr_cpu_conv_images(lowering, conv, &images));
+
+    cpu_step_info info =
+        fr_cpu_conv_info(conv, size == 2 ? "winograd 2x2" : "winograd 4x4", run_winograd, sizeof(winograd_step));
+    winograd_step *step = fr_cpu_add_step(lowering, &info);
+    FR_NEED(step);
+    *step = (winograd_step){
+        .kernels = CPU_PICK(winograd, lowering->isa),
+        .size = size,
+        .positions = positions,
+        .filters = filters,
+        .bias = conv->epilogue.bias,
+        .input = images.input,
+        .output = images.output,
+        .pad_y = conv->window.pad_begin[0],
+        .pad_x = conv->window.pad_begin[1],
+        .tiles_across = fr_ceil_div(images.output.width, size),
+        .image_tiles = count_tiles(conv, size) / conv->batch,
+        .tiles = count_tiles(conv, size),
+        // An odd number of cache lines, so that the positions of a tile fall in different sets.
+        .in_stride = fr_round_up(conv->in_channels, 16) | 16,
+        .out_stride = fr_round_up(conv->out_channels, 16) | 16,
+        .input_ref = fr_cpu_use(lowering, &images.input_view),
+        .output_ref = fr_cpu_use(lowering, &images.output_view),
+        .finish = fr_cpu_plan_finish(lowering, &conv->epilogue),
+    };
+    fr_cpu_chain_weights(lowering, filters.panels, bytes, &step->upcoming);
+    return size_blocks(lowering, step);
+}

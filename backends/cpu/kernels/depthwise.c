@@ -1,0 +1,129 @@
+// A tile is one vector of channels at several neighbouring pixels, so each input is loaded once for all the taps
+// of a filter row.
+#include "cpu/kernels/depthwise.h"
+
+#include "base/numbers.h"
+#include "cpu/vector/functions.h"
+
+#define TILE 7
+#define MAX_TAPS 7
+
+// The part of the filter and the input that one tile reads.
+typedef struct tile_span {
+    int64_t first_row, end_row; // of the filter, where it lies on the image
+    int64_t y, x;               // of the input under the filter's corner, which may be outside the image
+    float *output;
+    int64_t pixels;
+} tile_span;
+
+VEC_INLINE void start_tile(const cpu_depthwise *conv, int64_t channel, vec sums[TILE]) {
+    VEC_UNROLL
+    for (int i = 0; i < TILE; i++) sums[i] = conv->bias ? vec_load(conv->bias + channel) : vec_zero();
+}
+
+VEC_INLINE void store_tile(const cpu_depthwise *conv, const tile_span *span, int64_t channel, vec sums[TILE],
+                           int64_t left) {
+    vec alpha = vec_splat(conv->activation.alpha), beta = vec_splat(conv->activation.beta);
+    if (conv->activation.kind == CPU_CLAMP) {
+        VEC_UNROLL
+        for (int i = 0; i < TILE; i++) sums[i] = vec_activate(sums[i], CPU_CLAMP, alpha, beta);
+    } else if (conv->activation.kind == CPU_HARD_SWISH) {
+        VEC_UNROLL
+        for (int i = 0; i < TILE; i++) sums[i] = vec_activate(sums[i], CPU_HARD_SWISH, alpha, beta);
+    }
+    float *output = span->output + channel;
+    const int64_t stride = conv->output.pixel_stride, pixels = span->pixels;
+    VEC_UNROLL
+    for (int i = 0; i < TILE; i++)
+        if (i < pixels) vec_store_upto(output + i * stride, sums[i], left);
+}
+
+// For at least a vector of channels. The last vector overlaps the one before it rather than be partial.
+VEC_INLINE void fixed_tiles(const cpu_depthwise *conv, const tile_span *span, int taps, int stride, bool at_edge) {
+    const int64_t channels = conv->input.channels, step = conv->input.pixel_stride, weight_stride = conv->weight_stride;
+    const int64_t row_step = conv->dilation[0] * conv->input.width * step;
+    const int64_t corner = (span->y * conv->input.width + span->x) * step;
+    const int reach = (TILE - 1) * stride + taps;
+    const int inside_from = (int)fr_clamp(-span->x, 0, reach),
+              inside_to = (int)fr_clamp(conv->input.width - span->x, 0, reach);
+    const uint32_t inside = ((1u << inside_to) - 1) & ~((1u << inside_from) - 1);
+    for (int64_t next = 0; next < channels; next += VEC_LANES) {
+        int64_t channel = fr_min(next, channels - VEC_LANES);
+        vec sums[TILE], weights[MAX_TAPS];
+        start_tile(conv, channel, sums);
+        for (int64_t row = span->first_row; row < span->end_row; row++) {
+            VEC_UNROLL
+            for (int tap = 0; tap < taps; tap++)
+                weights[tap] = vec_load(conv->weights + (row * taps + tap) * weight_stride + channel);
+            int64_t at = corner + row * row_step + channel;
+            VEC_UNROLL
+            for (int x = 0; x < reach; x++, at += step) {
+                if (at_edge && !(inside >> x & 1)) continue;
+                vec value = vec_load(conv->input.data + at);
+                VEC_UNROLL
+                for (int tap = 0; tap < taps; tap++) {
+                    int i = (x - tap) / stride;
+                    if (x >= tap && (x - tap) % stride == 0 && i < TILE)
+                        sums[i] = vec_fma(value, weights[tap], sums[i]);
+                }
+            }
+        }
+        store_tile(conv, span, channel, sums, VEC_LANES);
+    }
+}
+
+VEC_INLINE void fixed_filter(const cpu_depthwise *conv, const tile_span *span, int taps, int stride) {
+    if (span->x >= 0 && span->x + (TILE - 1) * stride + taps <= conv->input.width)
+        fixed_tiles(conv, span, taps, stride, false);
+    else
+        fixed_tiles(conv, span, taps, stride, true);
+}
+
+static void any_filter(const cpu_depthwise *conv, const tile_span *span) {
+    const int64_t taps = conv->kernel[1], stride = conv->stride[1], width = conv->input.width;
+    for (int64_t channel = 0; channel < conv->input.channels; channel += VEC_LANES) {
+        int64_t left = conv->input.channels - channel;
+        vec sums[TILE];
+        start_tile(conv, channel, sums);
+        for (int64_t row = span->first_row; row < span->end_row; row++) {
+            const float *input = cpu_pixel(&conv->input, span->y + row * conv->dilation[0], 0) + channel;
+            for (int64_t tap = 0; tap < taps; tap++) {
+                vec weight = vec_load(conv->weights + (row * taps + tap) * conv->weight_stride + channel);
+                int64_t x = span->x + tap * conv->dilation[1];
+                VEC_UNROLL
+                for (int i = 0; i < TILE; i++, x += stride)
+                    if ((uint64_t)x < (uint64_t)width)
+                        sums[i] = vec_fma(vec_load_upto(input + x * conv->input.pixel_stride, left), weight, sums[i]);
+            }
+        }
+        store_tile(conv, span, channel, sums, left);
+    }
+}
+
+static void depthwise_row(const cpu_depthwise *shared, int64_t y, int64_t begin, int64_t end) {
+    const cpu_depthwise conv = *shared; // a copy that the stores cannot alias
+    tile_span span = {.y = y * conv.stride[0] - conv.pad[0]};
+    span.first_row = fr_ceil_div(fr_max(0, -span.y), conv.dilation[0]);
+    span.end_row = fr_min(conv.kernel[0], fr_ceil_div(fr_max(0, conv.input.height - span.y), conv.dilation[0]));
+    int64_t taps = conv.input.channels >= VEC_LANES && conv.dilation[1] == 1 ? conv.kernel[1] : 0,
+            stride = conv.stride[1];
+    for (int64_t x = begin; x < end; x += TILE) {
+        span.x = x * stride - conv.pad[1];
+        span.output = cpu_pixel(&conv.output, y, x);
+        span.pixels = end - x;
+        if (taps == 3 && stride == 1)
+            fixed_filter(&conv, &span, 3, 1);
+        else if (taps == 3 && stride == 2)
+            fixed_filter(&conv, &span, 3, 2);
+        else if (taps == 5 && stride == 1)
+            fixed_filter(&conv, &span, 5, 1);
+        else if (taps == 5 && stride == 2)
+            fixed_filter(&conv, &span, 5, 2);
+        else if (taps == 7 && stride == 1)
+            fixed_filter(&conv, &span, 7, 1);
+        else
+            any_filter(&conv, &span);
+    }
+}
+
+const cpu_depthwise_kernels CPU_KERNELS(depthwise) = {depthwise_row};

@@ -1,0 +1,143 @@
+#include "cpu/kernels/winograd.h"
+
+#include <math.h>
+
+#include "cpu/vector/functions.h"
+
+#define MAX_SIDE 6
+#define A CPU_WINOGRAD_NEAR
+#define B CPU_WINOGRAD_FAR
+
+VEC_INLINE vec add_times(vec x, float factor, vec y) {
+    return vec_fma(vec_splat(factor), y, x);
+}
+
+// Position p is the line times the product of (x - q) over the other finite points q.
+VEC_INLINE void input_line(int size, const vec d[MAX_SIDE], vec t[MAX_SIDE]) {
+    if (size == 2) {
+        t[0] = d[2] - d[0];
+        t[1] = d[2] + d[1];
+        t[2] = d[2] - d[1];
+        t[3] = d[3] - d[1];
+        return;
+    }
+    vec near_even = add_times(d[4], -B * B, d[2]), near_odd = add_times(d[3], -B * B, d[1]);
+    vec far_even = add_times(d[4], -A * A, d[2]), far_odd = add_times(d[3], -A * A, d[1]);
+    t[0] = add_times(near_even, -A * A, add_times(d[2], -B * B, d[0]));
+    t[1] = add_times(near_even, A, near_odd);
+    t[2] = add_times(near_even, -A, near_odd);
+    t[3] = add_times(far_even, B, far_odd);
+    t[4] = add_times(far_even, -B, far_odd);
+    t[5] = add_times(add_times(d[5], -B * B, d[3]), -A * A, near_odd);
+}
+
+// Output j is the sum of the products, each times its point to the power j.
+VEC_INLINE void output_line(int size, const vec m[MAX_SIDE], vec y[MAX_SIDE]) {
+    vec near_sum = m[1] + m[2], near_difference = m[1] - m[2];
+    if (size == 2) {
+        y[0] = m[0] + near_sum;
+        y[1] = near_difference + m[3];
+        return;
+    }
+    vec far_sum = m[3] + m[4], far_difference = m[3] - m[4];
+    y[0] = m[0] + near_sum + far_sum;
+    y[1] = add_times(near_difference * A, B, far_difference);
+    y[2] = add_times(near_sum * (A * A), B * B, far_sum);
+    y[3] = add_times(add_times(m[5], A * A * A, near_difference), B * B * B, far_difference);
+}
+
+VEC_INLINE void input_vector(int size, const float *const *pixels, int64_t channel, int64_t left, bool at_edge,
+                             float *tile, int64_t position_stride) {
+    const int side = size + 2;
+    vec columns[MAX_SIDE][MAX_SIDE], line[MAX_SIDE], result[MAX_SIDE];
+    VEC_UNROLL
+    for (int x = 0; x < side; x++) {
+        VEC_UNROLL
+        for (int y = 0; y < side; y++) {
+            const float *pixel = pixels[y * side + x];
+            line[y] = at_edge && !pixel ? vec_zero() : vec_load_upto(pixel + channel, left);
+        }
+        input_line(size, line, columns[x]);
+    }
+    tile += channel;
+    VEC_UNROLL
+    for (int y = 0; y < side; y++) {
+        VEC_UNROLL
+        for (int x = 0; x < side; x++) line[x] = columns[x][y];
+        input_line(size, line, result);
+        VEC_UNROLL
+        for (int x = 0; x < side; x++, tile += position_stride) vec_store(tile, result[x]);
+    }
+}
+
+VEC_INLINE void input_tile(int size, const cpu_image *image, int64_t top, int64_t left, float *tile,
+                           int64_t position_stride) {
+    const int side = size + 2;
+    const float *pixels[MAX_SIDE * MAX_SIDE]; // NULL outside the image
+    bool at_edge = false;
+    for (int64_t y = top, i = 0; y < top + side; y++)
+        for (int64_t x = left; x < left + side; x++, i++) {
+            bool inside = y >= 0 && y < image->height && x >= 0 && x < image->width;
+            pixels[i] = inside ? cpu_pixel(image, y, x) : NULL;
+            at_edge |= !inside;
+        }
+    int64_t channel = 0, channels = image->channels;
+    for (; !at_edge && channel + VEC_LANES <= channels; channel += VEC_LANES)
+        input_vector(size, pixels, channel, VEC_LANES, false, tile, position_stride);
+    for (; channel < channels; channel += VEC_LANES)
+        input_vector(size, pixels, channel, channels - channel, true, tile, position_stride);
+}
+
+static void transform_input(int size, const cpu_image *image, int64_t y, int64_t x, float *tile,
+                            int64_t position_stride) {
+    if (size == 2)
+        input_tile(2, image, y, x, tile, position_stride);
+    else
+        input_tile(4, image, y, x, tile, position_stride);
+}
+
+VEC_INLINE void output_tile(int size, const float *tile, int64_t position_stride, const float *bias,
+                            const cpu_finish finish, const cpu_image image, int64_t top, int64_t left) {
+    const int side = size + 2;
+    const int64_t height = image.height - top, width = image.width - left;
+    bool clamps = finish.activation.kind == CPU_CLAMP;
+    vec low = vec_splat(clamps ? finish.activation.alpha : -INFINITY),
+        high = vec_splat(clamps ? finish.activation.beta : INFINITY);
+    for (int64_t channel = 0; channel < image.channels; channel += VEC_LANES) {
+        vec rows[MAX_SIDE][MAX_SIDE], line[MAX_SIDE], result[MAX_SIDE];
+        const float *product = tile + channel;
+        VEC_UNROLL
+        for (int y = 0; y < side; y++) {
+            VEC_UNROLL
+            for (int x = 0; x < side; x++, product += position_stride) line[x] = vec_load(product);
+            output_line(size, line, rows[y]);
+        }
+        vec offset = bias ? vec_load(bias + channel) : vec_zero();
+        int64_t lanes = image.channels - channel;
+        VEC_UNROLL
+        for (int x = 0; x < size; x++) {
+            VEC_UNROLL
+            for (int y = 0; y < side; y++) line[y] = rows[y][x];
+            output_line(size, line, result);
+            VEC_UNROLL
+            for (int y = 0; y < size; y++) {
+                if (y >= height || x >= width) continue;
+                int64_t pixel = (top + y) * image.width + left + x;
+                vec value = result[y] + offset;
+                if (finish.residual)
+                    value += vec_load_upto(finish.residual + pixel * finish.residual_stride + channel, lanes);
+                vec_store_upto(image.data + pixel * image.pixel_stride + channel, vec_clamp(value, low, high), lanes);
+            }
+        }
+    }
+}
+
+static void transform_output(int size, const float *tile, int64_t position_stride, const float *bias,
+                             const cpu_finish *finish, const cpu_image *image, int64_t y, int64_t x) {
+    if (size == 2)
+        output_tile(2, tile, position_stride, bias, *finish, *image, y, x);
+    else
+        output_tile(4, tile, position_stride, bias, *finish, *image, y, x);
+}
+
+const cpu_winograd_kernels CPU_KERNELS(winograd) = {transform_input, transform_output};

@@ -1,0 +1,68 @@
+#include "cpu/roofline.h"
+
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/numbers.h"
+#include "cpu/kernels/gemm.h"
+
+#define TRIALS 5
+#define PEAK_ROUNDS 400000
+#define STREAM_BYTES (256 << 20) // more than the caches hold
+
+typedef struct trial {
+    const cpu_gemm_kernels *kernels;
+    const char *memory;
+    int64_t share; // of it, in bytes, for each thread
+    double *done;  // by each thread
+} trial;
+
+static void multiply_in_registers(const void *context, int64_t task, int thread) {
+    (void)thread;
+    const trial *work = context;
+    float sink = 0.5f;
+    work->done[task] = work->kernels->peak(PEAK_ROUNDS, &sink);
+}
+
+// Memory is read as a layer with one row reads its weights.
+static void stream_weights(const void *context, int64_t task, int thread) {
+    (void)thread;
+    enum { DEPTH = 1024 };
+    static const float row[DEPTH];
+    const trial *work = context;
+    float result[CPU_MAX_PANEL_VECTORS * 16];
+    int64_t width = work->kernels->panel_vectors * work->kernels->lanes, bytes = DEPTH * width * (int64_t)sizeof(float);
+    cpu_panel_product product = {.rows = 1, .columns = width, .a = row, .depth = DEPTH, .b_stride = width, .c = result};
+    for (int64_t i = 0; i < work->share / bytes; i++) {
+        product.b = work->memory + task * work->share + i * bytes;
+        work->kernels->multiply(&product);
+    }
+    work->done[task] = (double)(work->share - work->share % bytes);
+}
+
+// In billions a second.
+static double best_rate(fr_pool *pool, int threads, fr_task_fn task, const trial *work) {
+    double best = 0;
+    for (int i = 0; i < TRIALS; i++) {
+        int64_t start = fr_now_ns();
+        fr_pool_for(pool, threads, threads, task, work);
+        double rate = work->done[0] * threads / (double)(fr_now_ns() - start);
+        if (rate > best) best = rate;
+    }
+    return best;
+}
+
+fr_status fr_cpu_measure_limits(fr_pool *pool, const fr_settings *settings, cpu_limits *limits) {
+    fr_isa isa = fr_cpu_choose_isa(settings->cpu_isa);
+    int threads = (int)fr_min(settings->threads, FR_MAX_THREADS);
+    char *memory = fr_pages_alloc(STREAM_BYTES);
+    FR_NEED(memory);
+    memset(memory, 0x3c, STREAM_BYTES); // untouched pages would all be one page
+    double done[FR_MAX_THREADS];
+    trial work = {CPU_PICK(gemm, isa), memory, STREAM_BYTES / threads / FR_ALIGNMENT * FR_ALIGNMENT, done};
+    limits->isa = fr_cpu_isa_name(isa);
+    limits->gflops = best_rate(pool, threads, multiply_in_registers, &work);
+    limits->gbytes = best_rate(pool, threads, stream_weights, &work);
+    fr_pages_free(memory, STREAM_BYTES);
+    return NULL;
+}

@@ -1,4 +1,4 @@
-#include "cpu/roofline.h"
+#include "backend/roofline.h"
 
 #include <string.h>
 
@@ -52,7 +52,7 @@ static double best_rate(fr_pool *pool, int threads, fr_task_fn task, const trial
     return best;
 }
 
-fr_status fr_cpu_measure_limits(fr_pool *pool, const fr_settings *settings, cpu_limits *limits) {
+fr_status fr_measure_roofline(fr_pool *pool, const fr_settings *settings, fr_roofline *limits) {
     fr_isa isa = fr_cpu_choose_isa(settings->cpu_isa);
     int threads = (int)fr_min(settings->threads, FR_MAX_THREADS);
     char *memory = fr_pages_alloc(STREAM_BYTES);

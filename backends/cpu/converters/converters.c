@@ -9,6 +9,8 @@ const ferrule_converter *const fr_cpu_converters[] = {
     &fr_cpu_split,
     &fr_cpu_matmul,
     &fr_cpu_gemm,
+    &fr_cpu_dense_conv,
+    &fr_cpu_depthwise_conv,
 
     NULL,
 };

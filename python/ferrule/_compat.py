@@ -175,6 +175,10 @@ def get_device() -> str:
     return "CPU"
 
 
+def disable_telemetry_events() -> None:
+    """Ferrule has none."""
+
+
 def set_default_logger_severity(severity: int) -> None:
     """Sets the level of the logger "ferrule": 0 is verbose, 1 info, 2 warning, 3 error and 4 fatal."""
     if severity not in range(5):

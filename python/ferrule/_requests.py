@@ -3,9 +3,10 @@
 import atexit
 import contextlib
 import os
+import select
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -22,7 +23,23 @@ class Run:
         for name, value in inputs.items():
             self.request.set_input(name, value)
 
+    def start_and_wait(self, on_start: Callable[[_native.Request], None]) -> list[Any]:
+        """Waits in Python, where signals are heard. If one interrupts it, the run is stopped."""
+        reader, writer = os.pipe()
+        with open(reader, "rb", buffering=0) as done, open(writer, "wb", buffering=0):
+            self.request.start(writer)
+            try:
+                on_start(self.request)
+                poll = select.poll()
+                poll.register(done, select.POLLIN)
+                poll.poll()
+            finally:
+                self.request.cancel()
+                done.read(8)
+        return self.results()
+
     def results(self) -> list[Any]:
+        self.request.wait()
         return [self.request.output(name) for name in self._outputs]
 
 
@@ -79,7 +96,6 @@ class _Completions:
         future.request = None
         outcome: list[Any] | Exception
         try:
-            run.request.wait()
             outcome = run.results()
         except Exception as error:
             outcome = error.with_traceback(None)  # whose frames would keep the inputs alive

@@ -135,11 +135,12 @@ class InferenceSession(_native.Session):
         return future
 
     def _run_with_options(self, output_names: Sequence[str] | None, feed: Feed, run_options: RunOptions) -> list[Any]:
-        future = self.submit(output_names, feed, run_options)
+        run = self._prepare_run(output_names, feed)
+        run_options._check()
         try:
-            return future.result()
+            return run.start_and_wait(run_options._watch)
         finally:
-            future.cancel()
+            run_options._forget(run.request)
 
     def run_async(
         self,

@@ -29,7 +29,7 @@ PyObject *native_text(ferrule_status *status, char *text);
 PyObject *native_decode(const char *text);
 // The UTF-8 of a str with no NUL in it, which lives as long as the str.
 const char *native_name(PyObject *name);
-// `pairs` is a list of (name, value) strings.
+// `pairs` is a list of (name, value), as bytes.
 ferrule_options *native_options(PyObject *pairs);
 // The tail of a tp_dealloc.
 void native_free_object(PyObject *object);
@@ -39,6 +39,13 @@ void native_free_object(PyObject *object);
 void native_log_start(ferrule_log_level level);
 // Hands queued lines to `logging`. It costs one load when there are none, and leaves a pending exception alone.
 void native_log_flush(void);
+
+// ---- interrupt.c ----
+
+// Only the main thread hears Ctrl-C.
+bool native_can_interrupt(void);
+// Runs a request that nothing else cancels, on the main thread.
+bool native_run_interruptibly(ferrule_request *request);
 
 // ---- array.c: NumPy arrays in and out ----
 
@@ -79,6 +86,8 @@ typedef struct native_session {
     PyObject ob_base;
     ferrule_session *session;
     bool only_tensor_inputs;
+    bool has_loop;
+    size_t quick_size; // inputs of fewer elements than this have run too quickly to need interrupting
 } native_session;
 
 extern PyType_Spec native_session_spec, native_request_spec;

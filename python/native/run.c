@@ -2,8 +2,10 @@
 #include "native.h"
 
 #include <string.h>
+#include <time.h>
 
 #define INLINE_COUNT 16
+#define QUICK_SECONDS 0.1
 
 // What keeps an input alive while the GIL is released and other threads may change the feed.
 typedef struct input_owner {
@@ -143,6 +145,46 @@ static PyObject *outputs_to_python(const run_outputs *outputs) {
     return list;
 }
 
+static bool run_plainly(ferrule_session *session, const run_inputs *inputs, run_outputs *outputs) {
+    ferrule_status *status;
+    WITHOUT_GIL(status = ferrule_session_run(session, inputs->names, inputs->values, inputs->count, outputs->names,
+                                             outputs->values, outputs->count));
+    return native_check(status);
+}
+
+static bool run_as_request(ferrule_session *session, const run_inputs *inputs, run_outputs *outputs) {
+    ferrule_request *request = NULL;
+    bool ok = native_check(ferrule_request_create(session, &request));
+    for (size_t i = 0; ok && i < inputs->count; i++)
+        ok = native_check(ferrule_request_set_input(request, inputs->names[i], inputs->values[i]));
+    ok = ok && native_run_interruptibly(request);
+    for (size_t i = 0; ok && i < outputs->count; i++) {
+        const char *name = outputs->names ? outputs->names[i] : ferrule_session_output(session, i)->name;
+        ok = native_check(ferrule_request_output(request, name, &outputs->values[i]));
+    }
+    for (size_t i = 0; !ok && i < outputs->count; i++) ferrule_value_release(outputs->values[i]);
+    ferrule_request_release(request);
+    return ok;
+}
+
+static double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+// Hearing Ctrl-C costs a few system calls, which a run is spared once inputs as large as its own have proved quick.
+static bool execute(native_session *self, const run_inputs *inputs, run_outputs *outputs) {
+    size_t size = 0;
+    for (size_t i = 0; i < inputs->count; i++) size += ferrule_tensor_count(inputs->values[i]);
+    if (size < self->quick_size) return run_plainly(self->session, inputs, outputs);
+    double start = seconds_now();
+    if (!(native_can_interrupt() ? run_as_request : run_plainly)(self->session, inputs, outputs)) return false;
+    bool size_bounds_time = self->only_tensor_inputs && !self->has_loop;
+    if (size_bounds_time && seconds_now() - start < QUICK_SECONDS) self->quick_size = size + 1;
+    return true;
+}
+
 static PyObject *run(PyObject *self, PyObject *output_names, PyObject *feed) {
     ferrule_session *session = native_session_of(self);
     if (!session) return NULL;
@@ -150,12 +192,8 @@ static PyObject *run(PyObject *self, PyObject *output_names, PyObject *feed) {
     run_outputs outputs;
     PyObject *result = NULL;
     if (choose_outputs(session, output_names, &outputs)) {
-        if (take_inputs(self, feed, &inputs)) {
-            ferrule_status *status;
-            WITHOUT_GIL(status = ferrule_session_run(session, inputs.names, inputs.values, inputs.count, outputs.names,
-                                                     outputs.values, outputs.count));
-            if (native_check(status)) result = outputs_to_python(&outputs);
-        }
+        if (take_inputs(self, feed, &inputs) && execute((native_session *)self, &inputs, &outputs))
+            result = outputs_to_python(&outputs);
         free_inputs(&inputs);
     }
     free_outputs(&outputs);

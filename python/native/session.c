@@ -1,6 +1,8 @@
 // Session: the base class of ferrule.InferenceSession, with a method for each of the library's calls.
 #include "native.h"
 
+#include <string.h>
+
 PyTypeObject *native_session_type;
 
 ferrule_session *native_session_of(PyObject *self) {
@@ -34,6 +36,15 @@ static bool has_only_tensor_inputs(const ferrule_session *session) {
     return true;
 }
 
+static bool has_loop(ferrule_session *session) {
+    char *metadata = NULL;
+    ferrule_status *status = ferrule_session_metadata(session, &metadata);
+    bool found = status || strstr(metadata, "\"Loop\"");
+    ferrule_status_free(status);
+    ferrule_string_free(metadata);
+    return found;
+}
+
 // A path or a description comes as bytes, which always end with a NUL.
 static ferrule_status *open_source(int kind, const Py_buffer *source, const ferrule_options *options,
                                    ferrule_session **session) {
@@ -61,6 +72,7 @@ static PyObject *session_open(PyObject *object, PyObject *args) {
     }
     self->session = session;
     self->only_tensor_inputs = has_only_tensor_inputs(session);
+    self->has_loop = has_loop(session);
     Py_RETURN_NONE;
 }
 

@@ -1,5 +1,6 @@
 """Every test runs against the built package, with no settings or cache from the user's environment."""
 
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -9,8 +10,11 @@ import pytest
 os.environ["CI"] = "true"  # switches OpenVINO's usage reporting off
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-# A package on PYTHONPATH, or an installed one, comes first.
+# The package on PYTHONPATH, or the installed one, or else the one in build/; in child processes too.
 sys.path.append(str(Path(__file__).parents[2] / "build" / "python"))
+if (spec := importlib.util.find_spec("ferrule")) and spec.origin:
+    folders = [str(Path(spec.origin).absolute().parents[1]), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 @pytest.fixture(autouse=True, scope="session")

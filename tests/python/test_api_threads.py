@@ -1,0 +1,165 @@
+"""The Python package under threads, futures, signals, forks and interpreter exit."""
+
+import asyncio
+import concurrent.futures
+import gc
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from support import assert_close, make_graph, make_model, node, open_session, random
+
+import ferrule
+
+WEIGHT = random(8, 8)
+FOR_EVER = {"trips": np.array(2**62)}
+
+
+def product():
+    return make_model([node("MatMul", "x w", "y")], {"x": (np.float32, ["n", 8])}, "y", {"w": WEIGHT})
+
+
+def counter():
+    """Counts to `trips`."""
+    count, flag = (np.int64, []), (np.bool_, [])
+    body = make_graph(
+        [node("Add", "sum one", "next"), node("Identity", "go", "again")],
+        {"trip": count, "go": flag, "sum": count},
+        {"again": flag, "next": count},
+    )
+    loop = node("Loop", "trips yes zero", "total", body=body)
+    return make_model([loop], {"trips": count}, "total", {"one": 1, "zero": 0, "yes": True})
+
+
+def check_counts(session):
+    assert session.run(None, {"trips": np.array(3)})[0] == 3
+
+
+def test_many_threads_share_a_session():
+    session = open_session(product(), compile_mode="background", threads=2)
+
+    def work(seed):
+        for rows in range(1, 60):
+            x = random(rows % 7 + 1, 8, seed=seed)
+            assert_close(
+                session.run(None, {"x": x}) if rows % 3 else session.submit(None, {"x": x}).result(), [x @ WEIGHT]
+            )
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    assert session.stats()["runs"] == 8 * 59
+
+
+def test_futures_work_with_the_standard_library_and_outlive_their_session():
+    session = open_session(product())
+    futures = {session.submit(["y"], {"x": random(rows, 8)}): rows for rows in range(1, 20)}
+
+    async def awaited(session):
+        return await asyncio.wrap_future(session.submit(None, {"x": random(2, 8)}))
+
+    assert_close(asyncio.run(awaited(session)), [random(2, 8) @ WEIGHT])
+    del session
+    gc.collect()
+    for future in concurrent.futures.as_completed(futures, timeout=60):
+        assert_close(future.result(), [random(futures[future], 8) @ WEIGHT])
+        assert not future.cancel()
+
+
+def test_cancelling_a_future_stops_its_run():
+    session, calls = open_session(counter()), []
+    future = session.submit(None, FOR_EVER)
+    future.add_done_callback(calls.append)
+    with pytest.raises(TimeoutError):
+        future.result(0.05)
+    assert future.running() and future.cancel() and future.cancelled()
+    assert concurrent.futures.wait([future], timeout=60).done == {future}  # only once the run has really stopped
+    assert calls == [future]
+    check_counts(session)
+
+
+def test_a_callback_may_run_the_session():
+    session, results = open_session(counter()), queue.Queue()
+
+    def run_again(*_):
+        results.put(session.run(None, {"trips": 2}, ferrule.RunOptions())[0])
+
+    session.run_async(None, {"trips": 2000}, run_again, None)
+    assert results.get(timeout=60) == 2
+
+
+def test_terminate_stops_a_run_from_another_thread():
+    session, options = open_session(counter()), ferrule.RunOptions()
+    threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+    for _ in range(2):
+        with pytest.raises(ferrule.CancelledError):
+            session.run(None, FOR_EVER, options)
+    options.terminate = False
+    assert session.run(None, {"trips": 3}, options)[0] == 3
+
+
+@pytest.mark.parametrize("options", [None, ferrule.RunOptions()], ids=["plain", "with options"])
+def test_ctrl_c_interrupts_a_run_which_does_not_hold_the_gil(options):
+    session = open_session(counter())
+    check_counts(session)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            session.run(None, FOR_EVER, options)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    check_counts(session)
+
+
+def test_a_signal_handler_that_does_not_raise_lets_the_run_go_on():
+    session, heard = open_session(counter()), []
+
+    def handler(*_):
+        heard.append(True)
+        if len(heard) == 2:
+            raise TimeoutError
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        with pytest.raises(TimeoutError):
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            session.run(None, FOR_EVER)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def run_script(script, model, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    start = "import ferrule, logging, os, sys, threading, numpy as np\nif True:"
+    return subprocess.run(
+        [sys.executable, "-c", start + script, tmp_path / "model.onnx"], capture_output=True, text=True, timeout=60
+    )
+
+
+def test_the_interpreter_exits_cleanly_with_work_in_flight(tmp_path):
+    script = """
+        logging.basicConfig(level=logging.DEBUG, filename=os.devnull)
+        session = ferrule.InferenceSession(sys.argv[1], threads=1)
+        threading.Thread(target=session.run, args=(None, {"trips": 2**62}), daemon=True).start()
+        for _ in range(4):
+            session.submit(None, {"trips": 2**62}).add_done_callback(lambda future: print(future.cancelled()))"""
+    result = run_script(script, counter(), tmp_path)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "True\n" * 4, "")
+
+
+def test_futures_work_on_both_sides_of_a_fork(tmp_path):
+    script = """
+        session = ferrule.InferenceSession(sys.argv[1], threads=2)
+        feed = {"x": np.ones((2, 8), np.float32)}
+        expected = session.submit(None, feed).result()[0]
+        child = os.fork()
+        assert np.allclose(session.submit(None, feed).result(30)[0], expected)
+        sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))"""
+    result = run_script(script, product(), tmp_path)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,99 @@
+"""Attention on `cpu`, as different exporters spell it, against ONNX Runtime's unfused graph."""
+
+import numpy as np
+import pytest
+from support import CPU_ISAS, assert_close, make_model, node, open_session, random, run_onnxruntime
+
+pytestmark = pytest.mark.parametrize("isa", CPU_ISAS)
+
+CONSTANTS = {"root": np.float32(0.6), "four": np.float32(4), "zero": np.float32(0), "low": np.float32(-1e4)}
+SCORES = [node("Transpose", "k", "kt", perm=[0, 1, 3, 2]), node("MatMul", "q kt", "s")]
+WEIGH = [node("Softmax", "t", "p", axis=-1), node("MatMul", "p v", "y")]
+
+
+def check(nodes, feed, isa, weights=None, outputs="y"):
+    """Compares with ONNX Runtime, and returns the kinds of step that ran."""
+    model = make_model(nodes, feed, outputs, CONSTANTS | (weights or {}))
+    session = open_session(model, cpu_isa=isa, threads=2)
+    assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    return [step["kind"] for step in session.trace(feed)]
+
+
+def heads(rows=9, keys=21, depth=12, width=16, shared=4):
+    return {
+        "q": random(2, 4, rows, depth),
+        "k": random(2, shared, keys, depth, seed=1),
+        "v": random(2, shared, keys, width, seed=2),
+    }
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1, 1), (1, 129, 64, 64), (17, 16, 5, 80), (101, 70, 32, 33), (50, 1100, 8, 8)]
+)
+def test_sizes(isa, sizes):
+    assert check([*SCORES, node("Div", "s four", "t"), *WEIGH], heads(*sizes), isa) == ["attention"]
+
+
+@pytest.mark.parametrize("shape", [(), (21,), (9, 1), (2, 1, 1, 21), (4, 9, 21)])
+@pytest.mark.parametrize("form", ["add", "keep", "fill"])
+def test_masks(isa, shape, form):
+    masking = {
+        "add": node("Add", "mask u", "t"),
+        "keep": node("Where", "mask u low", "t"),
+        "fill": node("Where", "mask low u", "t"),
+    }[form]
+    mask = np.asarray(random(*shape) if form == "add" else random(*shape) > 0)
+    assert check([*SCORES, node("Mul", "s root", "u"), masking, *WEIGH], heads() | {"mask": mask}, isa) == ["attention"]
+
+
+def test_heads_split_and_joined_without_copies(isa):
+    nodes = [node("Reshape", f"{name}0 split", f"{name}1") for name in "qkv"]
+    nodes += [node("Transpose", f"{name}1", name, perm=[0, 2, 1, 3]) for name in "qkv"]
+    nodes += [
+        node("Reshape", "k stacked", "k3"),
+        node("Transpose", "k3", "k4", perm=[0, 2, 1]),
+        node("Reshape", "k4 turned", "kt"),
+        node("Mul", "q root", "qs"),
+        node("Mul", "kt root", "ks"),
+        node("MatMul", "qs ks", "t"),
+        node("Softmax", "t", "p"),
+        node("IsNaN", "p", "nan"),
+        node("Where", "nan zero p", "guarded"),
+        node("MatMul", "guarded v", "o"),
+        node("Transpose", "o", "ot", perm=[0, 2, 1, 3]),
+        node("Reshape", "ot joined", "y"),
+    ]
+    shapes = {"split": [2, 7, 3, 8], "stacked": [6, 7, 8], "turned": [2, 3, 8, 7], "joined": [2, 7, 24]}
+    feed = {f"{name}0": random(2, 7, 24, seed=i) for i, name in enumerate("qkv")}
+    assert check(nodes, feed, isa, {name: np.array(shape) for name, shape in shapes.items()}) == ["attention"]
+
+
+def test_grouped_heads_are_not_copied(isa):
+    nodes = []
+    for name in "kv":
+        nodes += [
+            node("Unsqueeze", f"{name}0 two", f"{name}1"),
+            node("Expand", f"{name}1 repeats", f"{name}2"),
+            node("Reshape", f"{name}2 full", name),
+        ]
+    shapes = {"two": np.array([2]), "repeats": np.array([1, 1, 2, 1, 1]), "full": np.array([2, 4, 21, 16])}
+    feed = {name + "0" * (name != "q"): value for name, value in heads(depth=16, shared=2).items()}
+    assert check([*nodes, *SCORES, node("Mul", "s root", "t"), *WEIGH], feed, isa, shapes) == ["attention"]
+
+
+def test_one_head_broadcast_to_all(isa):
+    assert check([*SCORES, node("Mul", "s root", "t"), *WEIGH], heads(shared=1), isa) == ["attention"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "outputs"),
+    [
+        ([node("Mul", "s root", "t"), *WEIGH], "y p"),
+        ([node("Mul", "s root", "t"), *WEIGH], "y s"),
+        ([node("Div", "four s", "t"), *WEIGH], "y"),
+        ([node("Softmax", "s", "p", axis=2), WEIGH[1]], "y"),
+    ],
+)
+def test_near_misses_are_not_fused(isa, nodes, outputs):
+    feed = {name: abs(value) for name, value in heads().items()}
+    assert "attention" not in check([*SCORES, *nodes], feed, isa, outputs=outputs)

@@ -1,0 +1,100 @@
+"""Convolution on `cpu`, by each method, and the views that feed it."""
+
+import numpy as np
+import pytest
+from support import CPU_ISAS, assert_close, make_model, node, open_session, random, run_onnxruntime
+
+pytestmark = pytest.mark.parametrize("isa", CPU_ISAS)
+
+
+def check(nodes, feed, weights, isa, **options):
+    """Compares with ONNX Runtime, and returns the kinds of step that ran."""
+    model = make_model(nodes, feed, "y", weights)
+    session = open_session(model, cpu_isa=isa, **options)
+    assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    return [step["kind"] for step in session.trace(feed)]
+
+
+def random_convolution(rng, depthwise):
+    rank = int(rng.integers(1, 3 if depthwise else 4))
+    groups = int(rng.choice([2, 5, 16, 19, 40] if depthwise else [1, 1, 2, 3]))
+    inputs, outputs = (1, 1) if depthwise else rng.choice([1, 3, 8, 21], 2)
+    kernel = rng.choice([1, 2, 3, 3, 5, 7] if rank < 3 else [1, 2, 3], rank)
+    dilations = rng.choice([1, 1, 1, 2], rank)
+    size = (kernel - 1) * dilations + rng.integers(1, 20 if rank < 3 else 5, rank)
+    attributes = {
+        "group": groups,
+        "strides": rng.choice([1, 1, 2, 3], rank).tolist(),
+        "dilations": dilations.tolist(),
+        "pads": rng.integers(0, 4, 2 * rank).tolist() if rng.random() < 0.7 else [0] * 2 * rank,
+    }
+    x = random(int(rng.integers(1, 3)), groups * inputs, *size)
+    return attributes, x, {"w": random(groups * outputs, inputs, *kernel), "b": random(groups * outputs)}
+
+
+@pytest.mark.parametrize("form", ["dense", "depthwise", "computed"])
+def test_random_geometry(isa, form):
+    rng = np.random.default_rng(7)
+    for _ in range(60):
+        attributes, x, weights = random_convolution(rng, form == "depthwise")
+        nodes = [node("Conv", "x w b", "c", **attributes), node(rng.choice(["Relu", "HardSwish", "Tanh"]), "c", "y")]
+        feed, weights = ({"x": x} | weights, {}) if form == "computed" else ({"x": x}, weights)
+        kinds = check(nodes, feed, weights, isa, threads=2)
+        assert not any(kind.startswith("plain") for kind in kinds)
+        assert form != "depthwise" or "depthwise" in kinds
+
+
+def batch_norm_weights(channels):
+    return {name: random(channels, seed=i) for i, name in enumerate("scale shift mean".split())} | {
+        "variance": random(channels) ** 2 + 0.5
+    }
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("tail", ["Relu", "Sigmoid"])
+@pytest.mark.parametrize(
+    ("shape", "pads", "kind"),
+    [
+        ((1, 48, 30, 37), [1, 1, 1, 1], "winograd 4x4"),
+        ((3, 53, 13, 14), [0, 2, 1, 0], "winograd 4x4"),
+        ((1, 150, 7, 7), [1, 1, 1, 1], "winograd 2x2"),
+    ],
+)
+def test_winograd_with_its_epilogue(isa, threads, tail, shape, pads, kind):
+    channels = shape[1]
+    nodes = [
+        node("Conv", "x w0", "r", pads=pads, dilations=[2, 2]),
+        node("Conv", "x w", "c", pads=pads),
+        node("BatchNormalization", "c scale shift mean variance", "n"),
+        node("Add", "n r", "s"),
+        node(tail, "s", "y"),
+    ]
+    weights = {"w0": random(channels, channels, 2, 2) / 10, "w": random(channels, channels, 3, 3) / 20}
+    weights |= batch_norm_weights(channels)
+    feed = {"x": random(*shape)}
+    assert check(nodes, feed, weights, isa, threads=threads)[-2] == kind
+    assert check(nodes, feed, weights, isa, winograd=False)[-2] == "conv"
+
+
+def test_concat_of_convolutions_moves_nothing(isa):
+    nodes = [
+        node("Conv", "x w0", "a"),
+        node("Conv", "a w1", "b", group=20, pads=[1] * 4),
+        node("Concat", "a b", "both", axis=1),
+        node("Conv", "both w2", "y"),
+    ]
+    weights = {"w0": random(20, 3, 1, 1), "w1": random(20, 1, 3, 3), "w2": random(5, 40, 1, 1)}
+    kinds = check(nodes, {"x": random(2, 3, 6, 7)}, weights, isa)
+    assert kinds[1:-1] == ["pointwise", "depthwise", "pointwise"]
+
+
+def test_channel_shuffle_is_one_copy(isa):
+    nodes = [
+        node("Conv", "x w", "a"),
+        node("Reshape", "a split", "b"),
+        node("Transpose", "b", "c", perm=[0, 2, 1, 3, 4]),
+        node("Reshape", "c joined", "d"),
+        node("Conv", "d w", "y"),
+    ]
+    weights = {"w": random(12, 12, 1, 1), "split": np.array([2, 3, 4, 5, 6]), "joined": np.array([2, 12, 5, 6])}
+    assert len(check(nodes, {"x": random(2, 12, 5, 6)}, weights, isa)) == 5

@@ -26,19 +26,19 @@ bool fr_cpu_lines_plan(cpu_lines *lines, const cpu_view *views, int count, int f
     return true;
 }
 
-fr_status fr_cpu_lines_through(cpu_lowering *lowering, const fr_node *node, int from, int to, bool allow_side_by_side,
+fr_status fr_cpu_lines_through(cpu_lowering *lowering, const fr_edge *input, const fr_edge *output, int from, int to, bool allow_side_by_side,
                                cpu_view views[2], cpu_lines *lines) {
-    FR_TRY(fr_cpu_view(lowering, node->inputs[0], &views[0]));
+    FR_TRY(fr_cpu_view(lowering, input, &views[0]));
     cpu_order order = fr_cpu_view_order(&views[0]);
     views[1] = views[0];
     fr_cpu_view_lay_out(&views[1], &order);
     bool suits = fr_cpu_lines_plan(lines, views, 2, from, to) && (allow_side_by_side || !lines->side_by_side);
-    if (!suits) FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &views[0]));
+    if (!suits) FR_TRY(fr_cpu_dense_view(lowering, input, NULL, &views[0]));
     // Gaps, which a place in a Concat's result has, could split lines that span several axes.
     if (suits && to - from == 1 && !lines->side_by_side)
-        FR_TRY(fr_cpu_ordered_output(lowering, node->outputs[0], &order, &views[1]));
+        FR_TRY(fr_cpu_ordered_output(lowering, output, &order, &views[1]));
     else
-        FR_TRY(fr_cpu_output(lowering, node->outputs[0], suits ? &order : NULL, &views[1]));
+        FR_TRY(fr_cpu_output(lowering, output, suits ? &order : NULL, &views[1]));
     if (fr_cpu_lines_plan(lines, views, 2, from, to)) return NULL;
     return fr_error(FERRULE_INTERNAL_ERROR, "the result's layout does not follow the input's");
 }

@@ -89,23 +89,37 @@ static fr_status convert_in_two(cpu_lowering *lowering, const fr_node *node, int
     return fr_cpu_chain_add_step(lowering, node, "elementwise", &chain);
 }
 
+// If only this operator reads `result`, with one row's worth that is ready, absorbs it and returns that row.
+static const fr_edge *absorb_term(cpu_lowering *lowering, const char *op, int axis, const fr_edge **result) {
+    const fr_node *reader = fr_cpu_sole_reader(lowering, *result);
+    if (!fr_node_is(reader, op) || reader->opset < 7) return NULL;
+    const fr_edge *term = reader->inputs[reader->inputs[0] == *result];
+    if (!fr_cpu_is_ready(lowering, term) || term->shape.rank > (*result)->shape.rank || !fills_one_row(term, &(*result)->shape, axis)) return NULL;
+    fr_cpu_absorb(lowering, reader);
+    *result = reader->outputs[0];
+    return term;
+}
+
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
-    const fr_edge *scale = node->inputs[1], *bias = fr_node_input(node, 2);
+    const fr_edge *scale = node->inputs[1], *bias = fr_node_input(node, 2), *result = node->outputs[0];
     bool all_float32 = scale->type.dtype == FERRULE_FLOAT32 && (!bias || bias->type.dtype == FERRULE_FLOAT32);
     if (!all_float32 || !fr_cpu_needs_first_output_only(node)) return fr_cpu_plain(lowering, node);
     const fr_shape *shape = &node->inputs[0]->shape;
     int axis = 0;
+    double number;
     FR_TRY(fr_node_axis(node, -1, shape->rank, &axis));
-    if (!fills_one_row(scale, shape, axis) || !fills_one_row(bias, shape, axis))
-        return convert_in_two(lowering, node, axis);
+    if (fr_cpu_scalar_of(scale, &number) && number == 1) scale = NULL;
+    if (!fills_one_row(scale, shape, axis) || !fills_one_row(bias, shape, axis)) return convert_in_two(lowering, node, axis);
+    if (!scale && !bias) scale = absorb_term(lowering, "Mul", axis, &result);
+    if (!bias) bias = absorb_term(lowering, "Add", axis, &result);
 
     cpu_view views[2], scale_view, bias_view;
     cpu_lines lines;
-    FR_TRY(fr_cpu_dense_view(lowering, scale, NULL, &scale_view));
+    if (scale) FR_TRY(fr_cpu_dense_view(lowering, scale, NULL, &scale_view));
     if (bias) FR_TRY(fr_cpu_dense_view(lowering, bias, NULL, &bias_view));
-    FR_TRY(fr_cpu_lines_through(lowering, node, axis, shape->rank, false, views, &lines));
-    return add_step(lowering, node, views, &lines, &scale_view, bias ? &bias_view : NULL);
+    FR_TRY(fr_cpu_lines_through(lowering, node->inputs[0], result, axis, shape->rank, false, views, &lines));
+    return add_step(lowering, node, views, &lines, scale ? &scale_view : NULL, bias ? &bias_view : NULL);
 }
 
 const ferrule_converter fr_cpu_layer_norm = {

@@ -1,4 +1,4 @@
-// Reductions over any axes, global pooling, ArgMax and ArgMin.
+// Reductions over any axes, global pooling, ArgMax, ArgMin, and Einsum of one operand.
 #include "cpu/kernels/reduce.h"
 
 #include <math.h>
@@ -7,6 +7,7 @@
 #include "cpu/chain.h"
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
+#include "ops/nn/einsum.h"
 #include "ops/parameters.h"
 
 #define TILE_ELEMENTS 8192
@@ -111,6 +112,15 @@ static fr_status new_totals(cpu_lowering *lowering, const cpu_view *source, uint
     return fr_cpu_new_view(lowering, dtype, &shape, &order, totals);
 }
 
+// Replaces the view with a dense copy if the kernels cannot walk it.
+static fr_status make_reducible(cpu_lowering *lowering, const fr_node *node, uint32_t axes, cpu_view *view) {
+    reduce_step trial;
+    if (plan_loops(&trial, view, view, axes)) return NULL;
+    cpu_view source = *view;
+    FR_TRY(new_totals(lowering, &source, 0, FERRULE_FLOAT32, view));
+    return fr_cpu_copy(lowering, node, &source, view);
+}
+
 static fr_status add_reduction(cpu_lowering *lowering, const fr_node *node, const cpu_view *source, uint32_t axes,
                                const reduce_step *settings, cpu_view *totals) {
     FR_TRY(new_totals(lowering, source, axes, settings->locates ? FERRULE_INT64 : FERRULE_FLOAT32, totals));
@@ -211,9 +221,8 @@ static fr_status convert(void *builder, const fr_node *node) {
         return fr_cpu_plain(lowering, node);
 
     cpu_view source, result;
-    reduce_step trial;
     FR_TRY(fr_cpu_view(lowering, x, &source));
-    if (!plan_loops(&trial, &source, &source, axes)) FR_TRY(fr_cpu_dense_view(lowering, x, NULL, &source));
+    FR_TRY(make_reducible(lowering, node, axes, &source));
     if (fr_node_is(node, "ReduceLogSumExp"))
         FR_TRY(add_log_sum_exp(lowering, node, &source, axes, &result));
     else
@@ -221,6 +230,39 @@ static fr_status convert(void *builder, const fr_node *node) {
     fr_cpu_bind(lowering, y, &result);
     return NULL;
 }
+
+// Einsum of one operand is a view, with the output's labels first, and then a sum over the others.
+static fr_status convert_einsum(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    if (node->input_count > 1) return fr_cpu_plain(lowering, node);
+    fr_edge_call call;
+    fr_einsum einsum;
+    cpu_view input;
+    FR_TRY(fr_einsum_of(fr_call_from_edges(&call, node), &einsum));
+    FR_TRY(fr_cpu_view(lowering, node->inputs[0], &input));
+    fr_einsum_term *labelled = &einsum.output;
+    cpu_view view = {input.dtype, node->outputs[0]->shape, .buffer = input.buffer, .offset = input.offset};
+    for (int axis = 0; axis < input.shape.rank; axis++) {
+        uint8_t label = einsum.operands[0].labels[axis];
+        if (input.shape.dims[axis] == 1) continue;
+        int place = 0;
+        while (place < view.shape.rank && labelled->labels[place] != label) place++;
+        if (place == view.shape.rank) {
+            labelled->labels[place] = label;
+            view.shape.dims[view.shape.rank++] = input.shape.dims[axis];
+        }
+        view.strides[place] += input.strides[axis];
+    }
+    uint32_t summed = (1U << view.shape.rank) - (1U << labelled->rank);
+    cpu_view result = view;
+    if (summed) FR_TRY(make_reducible(lowering, node, summed, &view));
+    if (summed) FR_TRY(add_reduction(lowering, node, &view, summed, &(reduce_step){.kind = CPU_SUM, .factor = 1}, &result));
+    fr_cpu_bind(lowering, node->outputs[0], &result);
+    return NULL;
+}
+
+const ferrule_converter fr_cpu_einsum = {
+    .size = sizeof(ferrule_converter), .ops = "Einsum", .dtypes = CPU_FLOAT32, .convert = convert_einsum};
 
 const ferrule_converter fr_cpu_reduce = {
     .size = sizeof(ferrule_converter),

@@ -1,0 +1,137 @@
+#include "cpu/kernels/recurrent.h"
+
+#include "base/numbers.h"
+#include "cpu/kernels/gemm.h"
+#include "cpu/vector/functions.h"
+
+// Enough independent sums to keep both multipliers busy.
+#define SUMS 8
+
+VEC_INLINE void add_panel(const cpu_row_product *p, int64_t first, int vectors, bool backwards) {
+    const int ways = SUMS / vectors;
+    const int64_t width = vectors * VEC_LANES, depth = p->depth, step = backwards ? -1 : 1;
+    const float *panel = p->panels + first * depth, *x = p->x;
+    vec sums[SUMS] = {0};
+    int64_t k = backwards ? depth - 1 : 0, left = depth;
+    for (; left >= ways; left -= ways) {
+        VEC_UNROLL
+        for (int way = 0; way < ways; way++, k += step) {
+            VEC_UNROLL
+            for (int i = 0; i < vectors; i++) {
+                int v = backwards ? vectors - 1 - i : i;
+                vec *sum = &sums[way * vectors + v];
+                *sum = vec_fma(vec_splat(x[k]), vec_load(panel + k * width + v * VEC_LANES), *sum);
+            }
+        }
+    }
+    for (; left > 0; left--, k += step) {
+        VEC_UNROLL
+        for (int v = 0; v < vectors; v++) sums[v] = vec_fma(vec_splat(x[k]), vec_load(panel + k * width + v * VEC_LANES), sums[v]);
+    }
+    VEC_UNROLL
+    for (int v = 0; v < vectors; v++) {
+        int64_t column = first + v * VEC_LANES;
+        vec total = vec_load_upto(p->y + column, p->columns - column);
+        VEC_UNROLL
+        for (int way = 0; way < ways; way++) total += sums[way * vectors + v];
+        vec_store_upto(p->y + column, total, p->columns - column);
+    }
+}
+
+VEC_INLINE void add_panels(const cpu_row_product *p, bool backwards) {
+    _Static_assert(CPU_MAX_PANEL_VECTORS == 4, "each width of panel needs a case");
+    int64_t count = fr_ceil_div(p->columns, p->panel_width);
+    for (int64_t i = 0; i < count; i++) {
+        int64_t first = (backwards ? count - 1 - i : i) * p->panel_width;
+        switch (fr_ceil_div(fr_min(p->panel_width, p->columns - first), VEC_LANES)) {
+        case 1: add_panel(p, first, 1, backwards); break;
+        case 2: add_panel(p, first, 2, backwards); break;
+        case 3: add_panel(p, first, 3, backwards); break;
+        default: add_panel(p, first, 4, backwards); break;
+        }
+    }
+}
+
+static void add_product(const cpu_row_product *product) {
+    if (product->backwards)
+        add_panels(product, true);
+    else
+        add_panels(product, false);
+}
+
+// Some lanes of a cell.
+typedef struct lanes {
+    const cpu_cell *cell;
+    const cpu_cell_row *row;
+    int64_t first, count;
+    bool is_usual;
+} lanes;
+
+static __attribute__((noinline)) vec apply_any(const cpu_activation *function, vec x) {
+    return vec_activate(x, function->kind, vec_splat(function->alpha), vec_splat(function->beta));
+}
+
+VEC_INLINE vec apply(lanes at, int function, cpu_activation_kind usual, vec x) {
+    return at.is_usual ? vec_activate(x, usual, x, x) : apply_any(&at.cell->functions[function], x);
+}
+
+VEC_INLINE vec gate(lanes at, int function, cpu_activation_kind usual, vec sum) {
+    if (!at.is_usual) sum = vec_clamp(sum, vec_splat(-at.cell->clip), vec_splat(at.cell->clip));
+    return apply(at, function, usual, sum);
+}
+
+// From the `index`th run of `hidden` elements.
+VEC_INLINE vec load(lanes at, const float *runs, int index) {
+    return vec_load_upto(runs + index * at.cell->hidden + at.first, at.count);
+}
+
+VEC_INLINE void store_state(lanes at, vec h) {
+    vec_store_upto(at.row->h + at.first, h, at.count);
+    vec_store_upto(at.row->y + at.first, h, at.count);
+}
+
+VEC_INLINE void rnn_lanes(lanes at) {
+    store_state(at, gate(at, 0, CPU_TANH, load(at, at.row->gates, 0)));
+}
+
+VEC_INLINE void gru_reset_lanes(lanes at) {
+    vec reset = gate(at, 0, CPU_SIGMOID, load(at, at.row->gates, 1));
+    vec_store_upto(at.row->extra + at.first, reset * load(at, at.row->h, 0), at.count);
+}
+
+VEC_INLINE void gru_lanes(lanes at) {
+    const float *gates = at.row->gates;
+    vec update = gate(at, 0, CPU_SIGMOID, load(at, gates, 0)), sum = load(at, gates, 2);
+    if (at.cell->linear_before_reset) sum = vec_fma(gate(at, 0, CPU_SIGMOID, load(at, gates, 1)), load(at, at.row->extra, 0), sum);
+    store_state(at, vec_fma(1.0f - update, gate(at, 1, CPU_TANH, sum), update * load(at, at.row->h, 0)));
+}
+
+VEC_INLINE vec lstm_gate(lanes at, int index, vec c) {
+    vec sum = load(at, at.row->gates, index);
+    if (!at.is_usual && at.cell->peepholes) sum = vec_fma(load(at, at.cell->peepholes, index), c, sum);
+    return gate(at, 0, CPU_SIGMOID, sum);
+}
+
+VEC_INLINE void lstm_lanes(lanes at) {
+    enum { INPUT, OUTPUT, FORGET, CANDIDATE };
+    vec c = load(at, at.row->c, 0), input = lstm_gate(at, INPUT, c);
+    vec forget = !at.is_usual && at.cell->input_forget ? 1.0f - input : lstm_gate(at, FORGET, c);
+    c = vec_fma(forget, c, input * gate(at, 1, CPU_TANH, load(at, at.row->gates, CANDIDATE)));
+    vec_store_upto(at.row->c + at.first, c, at.count);
+    store_state(at, lstm_gate(at, OUTPUT, c) * apply(at, 2, CPU_TANH, c));
+}
+
+// Whole vectors of a usual cell get code of their own, and all else shares the general form.
+#define DEFINE_CELL(name)                                                                                   \
+    static void name(const cpu_cell *cell, const cpu_cell_row *row) {                                       \
+        int64_t i = 0, hidden = cell->hidden;                                                               \
+        for (; cell->is_usual && i + VEC_LANES <= hidden; i += VEC_LANES)                                   \
+            name##_lanes((lanes){cell, row, i, VEC_LANES, true});                                           \
+        for (; i < hidden; i += VEC_LANES) name##_lanes((lanes){cell, row, i, hidden - i, false});          \
+    }
+DEFINE_CELL(rnn)
+DEFINE_CELL(gru)
+DEFINE_CELL(lstm)
+DEFINE_CELL(gru_reset)
+
+const cpu_recurrent_kernels CPU_KERNELS(recurrent) = {add_product, rnn, gru, lstm, gru_reset};

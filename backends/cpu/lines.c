@@ -26,8 +26,8 @@ bool fr_cpu_lines_plan(cpu_lines *lines, const cpu_view *views, int count, int f
     return true;
 }
 
-fr_status fr_cpu_lines_through(cpu_lowering *lowering, const fr_edge *input, const fr_edge *output, int from, int to, bool allow_side_by_side,
-                               cpu_view views[2], cpu_lines *lines) {
+fr_status fr_cpu_lines_through(cpu_lowering *lowering, const fr_edge *input, const fr_edge *output, int from, int to,
+                               bool allow_side_by_side, cpu_view views[2], cpu_lines *lines) {
     FR_TRY(fr_cpu_view(lowering, input, &views[0]));
     cpu_order order = fr_cpu_view_order(&views[0]);
     views[1] = views[0];

@@ -17,8 +17,8 @@ typedef struct cpu_lines {
 bool fr_cpu_lines_plan(cpu_lines *lines, const cpu_view *views, int count, int from, int to);
 // Gives an input and an output of one shape as views[0] and views[1], and plans the walk over
 // them. The input's layout is kept if it suits; otherwise it is copied to row-major.
-fr_status fr_cpu_lines_through(cpu_lowering *lowering, const fr_edge *input, const fr_edge *output, int from, int to, bool allow_side_by_side,
-                               cpu_view views[2], cpu_lines *lines);
+fr_status fr_cpu_lines_through(cpu_lowering *lowering, const fr_edge *input, const fr_edge *output, int from, int to,
+                               bool allow_side_by_side, cpu_view views[2], cpu_lines *lines);
 // Runs `range` over the tiles.
 void fr_cpu_lines_run(const cpu_lines *lines, const cpu_context *context, int64_t element_cost, cpu_range_fn range,
                       const void *params);

@@ -94,7 +94,9 @@ static const fr_edge *absorb_term(cpu_lowering *lowering, const char *op, int ax
     const fr_node *reader = fr_cpu_sole_reader(lowering, *result);
     if (!fr_node_is(reader, op) || reader->opset < 7) return NULL;
     const fr_edge *term = reader->inputs[reader->inputs[0] == *result];
-    if (!fr_cpu_is_ready(lowering, term) || term->shape.rank > (*result)->shape.rank || !fills_one_row(term, &(*result)->shape, axis)) return NULL;
+    if (!fr_cpu_is_ready(lowering, term) || term->shape.rank > (*result)->shape.rank ||
+        !fills_one_row(term, &(*result)->shape, axis))
+        return NULL;
     fr_cpu_absorb(lowering, reader);
     *result = reader->outputs[0];
     return term;
@@ -110,7 +112,8 @@ static fr_status convert(void *builder, const fr_node *node) {
     double number;
     FR_TRY(fr_node_axis(node, -1, shape->rank, &axis));
     if (fr_cpu_scalar_of(scale, &number) && number == 1) scale = NULL;
-    if (!fills_one_row(scale, shape, axis) || !fills_one_row(bias, shape, axis)) return convert_in_two(lowering, node, axis);
+    if (!fills_one_row(scale, shape, axis) || !fills_one_row(bias, shape, axis))
+        return convert_in_two(lowering, node, axis);
     if (!scale && !bias) scale = absorb_term(lowering, "Mul", axis, &result);
     if (!bias) bias = absorb_term(lowering, "Add", axis, &result);
 

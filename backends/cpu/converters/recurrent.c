@@ -57,13 +57,15 @@ static float *row_at(const walk *w, const row_layout *layout, int64_t t, int64_t
 static void add_product(const walk *w, const row_layout *left, const cpu_matrix *matrix, float *sums, int64_t stride,
                         bool backwards) {
     const float *rows = row_at(w, left, 0, 0);
-    cpu_panel_product product = {.rows = w->rows, .a = rows, .a_stride = left->row, .c = sums, .c_stride = stride, .accumulate = true};
+    cpu_panel_product product = {
+        .rows = w->rows, .a = rows, .a_stride = left->row, .c = sums, .c_stride = stride, .accumulate = true};
     if (w->step->shares_products)
         fr_cpu_multiply(w->context, &product, matrix);
     else if (w->rows > 1)
         fr_cpu_multiply_panels(&product, matrix, 0, fr_cpu_panel_count(matrix));
     else
-        w->step->kernels->add_product(&(cpu_row_product){rows, matrix->panels, matrix->depth, matrix->columns, matrix->panel_width, sums, backwards});
+        w->step->kernels->add_product(&(cpu_row_product){rows, matrix->panels, matrix->depth, matrix->columns,
+                                                         matrix->panel_width, sums, backwards});
 }
 
 // Past a row's length, its result is 0 and its state stays.
@@ -92,10 +94,12 @@ static void add_new_gate(const walk *w, int64_t t, bool backwards) {
     int64_t hidden = step->r.hidden;
     if (!step->r.linear_before_reset) {
         run_cells(w, step->kernels->gru_reset, t);
-        add_product(w, &step->extra, &d->new_weights, row_at(w, &step->gates, t, 0) + 2 * hidden, step->gates.row, backwards);
+        add_product(w, &step->extra, &d->new_weights, row_at(w, &step->gates, t, 0) + 2 * hidden, step->gates.row,
+                    backwards);
         return;
     }
-    for (int64_t i = 0; i < w->rows; i++) memcpy(row_at(w, &step->extra, 0, i), d->new_bias, (size_t)hidden * sizeof(float));
+    for (int64_t i = 0; i < w->rows; i++)
+        memcpy(row_at(w, &step->extra, 0, i), d->new_bias, (size_t)hidden * sizeof(float));
     add_product(w, &step->h, &d->new_weights, row_at(w, &step->extra, 0, 0), step->extra.row, backwards);
 }
 
@@ -103,13 +107,16 @@ static void run_walks(const void *params, const cpu_context *context, int64_t be
     (void)thread;
     const recurrent_step *step = params;
     const fr_recurrence *r = &step->r;
-    cpu_cell_fn cell = r->cell == FR_CELL_LSTM ? step->kernels->lstm : r->cell == FR_CELL_GRU ? step->kernels->gru : step->kernels->rnn;
+    cpu_cell_fn cell = r->cell == FR_CELL_LSTM  ? step->kernels->lstm
+                       : r->cell == FR_CELL_GRU ? step->kernels->gru
+                                                : step->kernels->rnn;
     for (int64_t item = begin; item < end; item++) {
         int64_t first = item % step->blocks * step->block_rows;
         walk w = {step, context, (int)(item / step->blocks), first, fr_min(step->block_rows, r->batch - first)};
         for (int64_t i = 0; i < r->steps; i++) {
             int64_t t = r->reverse || w.direction == 1 ? r->steps - 1 - i : i;
-            add_product(&w, &step->h, &step->directions[w.direction].weights, row_at(&w, &step->gates, t, 0), step->gates.row, i % 2);
+            add_product(&w, &step->h, &step->directions[w.direction].weights, row_at(&w, &step->gates, t, 0),
+                        step->gates.row, i % 2);
             if (r->cell == FR_CELL_GRU) add_new_gate(&w, t, i % 2);
             run_cells(&w, cell, t);
         }
@@ -122,7 +129,10 @@ static fr_status run(const void *params, const cpu_context *context) {
     const int32_t *lengths = cpu_at(context, step->lengths);
     for (int64_t i = 0; lengths && i < r->batch; i++) {
         if (lengths[i] >= 0 && lengths[i] <= r->steps) continue;
-        return fr_node_context(fr_error(FERRULE_INVALID_ARGUMENT, "a sequence length of %" PRId32 " is outside 0 to %" PRId64, lengths[i], r->steps), step->node);
+        return fr_node_context(fr_error(FERRULE_INVALID_ARGUMENT,
+                                        "a sequence length of %" PRId32 " is outside 0 to %" PRId64, lengths[i],
+                                        r->steps),
+                               step->node);
     }
     cpu_panel_product fed = {.rows = r->steps * r->batch,
                              .a = cpu_at(context, step->x),
@@ -135,7 +145,8 @@ static fr_status run(const void *params, const cpu_context *context) {
     if (step->shares_products)
         run_walks(step, context, 0, walks, 0);
     else
-        fr_cpu_parallel(context, walks, r->steps * r->gates * r->hidden * (r->hidden * (step->block_rows + 3) / 16 + 4), run_walks, step);
+        fr_cpu_parallel(context, walks, r->steps * r->gates * r->hidden * (r->hidden * (step->block_rows + 3) / 16 + 4),
+                        run_walks, step);
     return NULL;
 }
 
@@ -174,7 +185,8 @@ static bool has_constant_weights(const fr_node *node) {
 }
 
 // Packs `count` rows of a stored [rows, depth] weight, from row `first` on.
-static fr_status pack_rows(cpu_lowering *lowering, const fr_edge *edge, int64_t first, int64_t count, cpu_matrix *matrix) {
+static fr_status pack_rows(cpu_lowering *lowering, const fr_edge *edge, int64_t first, int64_t count,
+                           cpu_matrix *matrix) {
     int64_t depth = edge->shape.dims[2];
     return fr_cpu_pack_weight(lowering, &(cpu_matrix_source){edge->weight, first * depth, depth, count, true}, matrix);
 }
@@ -189,7 +201,8 @@ static fr_status prepare_biases(cpu_lowering *lowering, recurrent_step *step) {
     if (fr_node_input(step->node, IN_BIAS)) FR_TRY(fr_cpu_read_floats(lowering, step->node->inputs[IN_BIAS], &given));
     for (int d = 0; d < r->directions; d++, bias += width) {
         step->directions[d].new_bias = given ? given + (2 * d + 1) * width + summed : bias;
-        for (int64_t i = 0; given && i < width; i++) bias[i] = given[2 * d * width + i] + (i < summed ? given[(2 * d + 1) * width + i] : 0);
+        for (int64_t i = 0; given && i < width; i++)
+            bias[i] = given[2 * d * width + i] + (i < summed ? given[(2 * d + 1) * width + i] : 0);
     }
     return NULL;
 }
@@ -211,11 +224,13 @@ static fr_status prepare_weights(cpu_lowering *lowering, recurrent_step *step) {
 }
 
 // Makes the memory of a state, which is the node's output if it has that one, and fills it with its first value.
-static fr_status start_state(cpu_lowering *lowering, const recurrent_step *step, int input, int output, cpu_view *state) {
+static fr_status start_state(cpu_lowering *lowering, const recurrent_step *step, int input, int output,
+                             cpu_view *state) {
     static const float zero = 0;
     const fr_recurrence *r = &step->r;
     const fr_edge *first = fr_node_input(step->node, input), *last = fr_node_output(step->node, output);
-    fr_shape shape = r->batch_first ? (fr_shape){3, {r->batch, r->directions, r->hidden}} : (fr_shape){3, {r->directions, r->batch, r->hidden}};
+    fr_shape shape = r->batch_first ? (fr_shape){3, {r->batch, r->directions, r->hidden}}
+                                    : (fr_shape){3, {r->directions, r->batch, r->hidden}};
     cpu_view source;
     FR_TRY(first ? fr_cpu_view(lowering, first, &source)
                  : fr_cpu_constant_view(lowering, &(fr_tensor){FERRULE_FLOAT32, .data = (void *)&zero}, &source));
@@ -226,7 +241,8 @@ static fr_status start_state(cpu_lowering *lowering, const recurrent_step *step,
 }
 
 static row_layout state_layout(cpu_lowering *lowering, const fr_recurrence *r, const cpu_view *state) {
-    return (row_layout){fr_cpu_use(lowering, state), 0, state->strides[r->batch_first], state->strides[!r->batch_first]};
+    return (row_layout){fr_cpu_use(lowering, state), 0, state->strides[r->batch_first],
+                        state->strides[!r->batch_first]};
 }
 
 // Directions go beside each other in a row, which is how the next layer reads them.
@@ -238,7 +254,8 @@ static fr_status place_sequence(cpu_lowering *lowering, const recurrent_step *st
 
 static void share_work(recurrent_step *step, int threads) {
     const fr_recurrence *r = &step->r;
-    int64_t blocks = fr_clamp(threads / r->directions, 1, fr_ceil_div(r->batch, step->input_weights.kernels->tile_rows));
+    int64_t blocks =
+        fr_clamp(threads / r->directions, 1, fr_ceil_div(r->batch, step->input_weights.kernels->tile_rows));
     int64_t bytes = r->gates * r->hidden * r->hidden * (int64_t)sizeof(float);
     step->shares_products = threads > blocks * r->directions && bytes > fr_cpu_l2_bytes();
     step->block_rows = step->shares_products ? r->batch : fr_ceil_div(r->batch, blocks);
@@ -258,7 +275,8 @@ static fr_status add_step(cpu_lowering *lowering, const recurrent_step *prepared
     if (has_y) FR_TRY(place_sequence(lowering, prepared, &y));
 
     double bytes = (double)size * (double)(width * (r->input + r->hidden) + fr_shape_count(&x.shape));
-    recurrent_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "recurrent", run, sizeof *step, node->flops, bytes, true});
+    recurrent_step *step =
+        fr_cpu_add_step(lowering, &(cpu_step_info){node, "recurrent", run, sizeof *step, node->flops, bytes, true});
     FR_NEED(step);
     *step = *prepared;
     step->x = fr_cpu_use(lowering, &x);
@@ -267,7 +285,8 @@ static fr_status add_step(cpu_lowering *lowering, const recurrent_step *prepared
     step->h = state_layout(lowering, r, &h);
     if (r->cell == FR_CELL_LSTM) step->c = state_layout(lowering, r, &c);
     if (has_y)
-        step->y = (row_layout){fr_cpu_use(lowering, &y), y.strides[r->batch_first], y.strides[1 + r->batch_first], y.strides[r->batch_first ? 0 : 2]};
+        step->y = (row_layout){fr_cpu_use(lowering, &y), y.strides[r->batch_first], y.strides[1 + r->batch_first],
+                               y.strides[r->batch_first ? 0 : 2]};
     row_layout spare = {.direction = r->batch * r->hidden, .row = r->hidden};
     int64_t spare_bytes = r->directions * spare.direction * size;
     if (!has_y) {

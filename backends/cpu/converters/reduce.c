@@ -256,7 +256,8 @@ static fr_status convert_einsum(void *builder, const fr_node *node) {
     uint32_t summed = (1U << view.shape.rank) - (1U << labelled->rank);
     cpu_view result = view;
     if (summed) FR_TRY(make_reducible(lowering, node, summed, &view));
-    if (summed) FR_TRY(add_reduction(lowering, node, &view, summed, &(reduce_step){.kind = CPU_SUM, .factor = 1}, &result));
+    if (summed)
+        FR_TRY(add_reduction(lowering, node, &view, summed, &(reduce_step){.kind = CPU_SUM, .factor = 1}, &result));
     fr_cpu_bind(lowering, node->outputs[0], &result);
     return NULL;
 }

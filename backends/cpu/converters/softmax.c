@@ -39,7 +39,8 @@ static fr_status convert(void *builder, const fr_node *node) {
     FR_TRY(fr_node_axis(node, flattens ? 1 : -1, rank, &axis));
     cpu_view views[2];
     cpu_lines lines;
-    FR_TRY(fr_cpu_lines_through(lowering, node->inputs[0], node->outputs[0], axis, flattens ? rank : axis + 1, true, views, &lines));
+    FR_TRY(fr_cpu_lines_through(lowering, node->inputs[0], node->outputs[0], axis, flattens ? rank : axis + 1, true,
+                                views, &lines));
 
     softmax_step *step = fr_cpu_add_pass(lowering, node, "softmax", run, sizeof *step);
     FR_NEED(step);

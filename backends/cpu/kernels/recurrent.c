@@ -26,7 +26,8 @@ VEC_INLINE void add_panel(const cpu_row_product *p, int64_t first, int vectors, 
     }
     for (; left > 0; left--, k += step) {
         VEC_UNROLL
-        for (int v = 0; v < vectors; v++) sums[v] = vec_fma(vec_splat(x[k]), vec_load(panel + k * width + v * VEC_LANES), sums[v]);
+        for (int v = 0; v < vectors; v++)
+            sums[v] = vec_fma(vec_splat(x[k]), vec_load(panel + k * width + v * VEC_LANES), sums[v]);
     }
     VEC_UNROLL
     for (int v = 0; v < vectors; v++) {
@@ -102,7 +103,8 @@ VEC_INLINE void gru_reset_lanes(lanes at) {
 VEC_INLINE void gru_lanes(lanes at) {
     const float *gates = at.row->gates;
     vec update = gate(at, 0, CPU_SIGMOID, load(at, gates, 0)), sum = load(at, gates, 2);
-    if (at.cell->linear_before_reset) sum = vec_fma(gate(at, 0, CPU_SIGMOID, load(at, gates, 1)), load(at, at.row->extra, 0), sum);
+    if (at.cell->linear_before_reset)
+        sum = vec_fma(gate(at, 0, CPU_SIGMOID, load(at, gates, 1)), load(at, at.row->extra, 0), sum);
     store_state(at, vec_fma(1.0f - update, gate(at, 1, CPU_TANH, sum), update * load(at, at.row->h, 0)));
 }
 
@@ -122,12 +124,12 @@ VEC_INLINE void lstm_lanes(lanes at) {
 }
 
 // Whole vectors of a usual cell get code of their own, and all else shares the general form.
-#define DEFINE_CELL(name)                                                                                   \
-    static void name(const cpu_cell *cell, const cpu_cell_row *row) {                                       \
-        int64_t i = 0, hidden = cell->hidden;                                                               \
-        for (; cell->is_usual && i + VEC_LANES <= hidden; i += VEC_LANES)                                   \
-            name##_lanes((lanes){cell, row, i, VEC_LANES, true});                                           \
-        for (; i < hidden; i += VEC_LANES) name##_lanes((lanes){cell, row, i, hidden - i, false});          \
+#define DEFINE_CELL(name)                                                                          \
+    static void name(const cpu_cell *cell, const cpu_cell_row *row) {                              \
+        int64_t i = 0, hidden = cell->hidden;                                                      \
+        for (; cell->is_usual && i + VEC_LANES <= hidden; i += VEC_LANES)                          \
+            name##_lanes((lanes){cell, row, i, VEC_LANES, true});                                  \
+        for (; i < hidden; i += VEC_LANES) name##_lanes((lanes){cell, row, i, hidden - i, false}); \
     }
 DEFINE_CELL(rnn)
 DEFINE_CELL(gru)

@@ -24,7 +24,8 @@ typedef struct unknowns {
 typedef enum arithmetic { NOT_ARITHMETIC, ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER } arithmetic;
 
 static arithmetic arithmetic_of(const fr_edge *edge) {
-    static const char *const names[] = {[ADD] = "Add", [SUBTRACT] = "Sub", [MULTIPLY] = "Mul", [DIVIDE] = "Div", [POWER] = "Pow"};
+    static const char *const names[] = {
+        [ADD] = "Add", [SUBTRACT] = "Sub", [MULTIPLY] = "Mul", [DIVIDE] = "Div", [POWER] = "Pow"};
     for (arithmetic kind = ADD; kind <= POWER; kind++)
         if (fr_cpu_made_by(edge, names[kind])) return kind;
     return NOT_ARITHMETIC;
@@ -85,7 +86,8 @@ static bool as_hard_sigmoid(const fr_node *gate, polynomial *argument, double *h
 }
 
 // The one node that gives `whole` of the gate's `argument`, or NULL.
-static fr_edge *emit_known(fr_builder *builder, const fr_node *gate, polynomial argument, const polynomial *whole, fr_edge *x) {
+static fr_edge *emit_known(fr_builder *builder, const fr_node *gate, polynomial argument, const polynomial *whole,
+                           fr_edge *x) {
     const polynomial half_of_x_times_one_plus_gate = {{{0, 0.5}, {0, 0.5}}};
     double slope = argument.terms[0][1], root = sqrt(M_2_PI), height;
     if (fr_node_is(gate, "Erf") || fr_node_is(gate, "Tanh")) {
@@ -96,7 +98,8 @@ static fr_edge *emit_known(fr_builder *builder, const fr_node *gate, polynomial 
         return FR_EMIT(builder, "Gelu", x);
     }
     if (fr_node_is(gate, "Sigmoid")) {
-        if (!is_near(&argument, (polynomial){{{0, slope}}}) || !is_near(whole, (polynomial){{{0}, {0, 1}}})) return NULL;
+        if (!is_near(&argument, (polynomial){{{0, slope}}}) || !is_near(whole, (polynomial){{{0}, {0, 1}}}))
+            return NULL;
         fr_with_float(builder, "alpha", (float)slope);
         return FR_EMIT(builder, "Swish", x);
     }

@@ -94,7 +94,8 @@ static fr_edge *rearrange(fr_builder *builder, const operand *from, const term *
     if (strcmp(from->axes.labels, to->labels) == 0) return from->edge;
     if (!has(to, '.') && length(to) == length(&from->axes)) {
         int64_t permutation[TERM_SIZE];
-        for (int i = 0; i < length(to); i++) permutation[i] = strchr(from->axes.labels, to->labels[i]) - from->axes.labels;
+        for (int i = 0; i < length(to); i++)
+            permutation[i] = strchr(from->axes.labels, to->labels[i]) - from->axes.labels;
         fr_with_ints(builder, "perm", permutation, (size_t)length(to));
         return FR_EMIT(builder, "Transpose", from->edge);
     }
@@ -116,7 +117,8 @@ static fr_edge *as_matrices(fr_builder *b, fr_edge *edge, int rows, int columns)
     if (rows == 1 && columns == 1) return edge;
     fr_edge *height = rows ? FR_EMIT(b, "ReduceProd", sizes_of(b, edge, rows, columns)) : FR_INTS(b, 1);
     fr_edge *width = columns ? FR_EMIT(b, "ReduceProd", sizes_of(b, edge, columns, 0)) : FR_INTS(b, 1);
-    return fr_cpu_emit_reshape(b, edge, fr_cpu_emit_sizes(b, edge, 0, rows + columns ? -(rows + columns) : INT64_MAX), height, width);
+    return fr_cpu_emit_reshape(b, edge, fr_cpu_emit_sizes(b, edge, 0, rows + columns ? -(rows + columns) : INT64_MAX),
+                               height, width);
 }
 
 static bool is_constant_with_no_unit_axis(const fr_edge *edge) {
@@ -176,7 +178,8 @@ bool fr_cpu_rewrite_einsum(fr_builder *builder, fr_node *node) {
         for (const char *c = all.labels; *c; c++)
             if (has(&output, *c) || count_uses(operands + i + 1, count - i - 1, *c)) append(&needed, *c);
         // Weights are packed when they are on the right.
-        result = result.edge->weight ? contract(builder, &operands[i], &result, &needed) : contract(builder, &result, &operands[i], &needed);
+        result = result.edge->weight ? contract(builder, &operands[i], &result, &needed)
+                                     : contract(builder, &result, &operands[i], &needed);
     }
     fr_emit_result(builder, node, 0, rearrange(builder, &result, &output));
     return true;

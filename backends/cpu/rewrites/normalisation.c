@@ -35,7 +35,8 @@ static const fr_edge *squared(const fr_edge *edge, match *m) {
 // What the edge is the square root of, or (if `inverse`) one over the square root of; or NULL.
 static const fr_edge *under_root(const fr_edge *edge, bool inverse, match *m) {
     const fr_node *node;
-    if ((node = fr_cpu_made_by(edge, "Pow"))) return is_constant(node->inputs[1], inverse ? -0.5 : 0.5, m) ? node->inputs[0] : NULL;
+    if ((node = fr_cpu_made_by(edge, "Pow")))
+        return is_constant(node->inputs[1], inverse ? -0.5 : 0.5, m) ? node->inputs[0] : NULL;
     if (!inverse) return (node = fr_cpu_made_by(edge, "Sqrt")) ? node->inputs[0] : NULL;
     if ((node = fr_cpu_made_by(edge, "Reciprocal"))) return under_root(node->inputs[0], false, m);
     node = fr_cpu_made_by(edge, "Div");
@@ -47,7 +48,8 @@ static bool is_mean_square(const fr_edge *edge, const fr_edge *value, match *m) 
     const fr_node *sum = fr_cpu_made_by(edge, "Add");
     if (!sum) return false;
     int side = sum->inputs[0]->weight != NULL;
-    return fr_cpu_match_scalar(sum->inputs[!side], &m->epsilon, &m->rank) && squared(averaged(sum->inputs[side], &m->axis), m) == value;
+    return fr_cpu_match_scalar(sum->inputs[!side], &m->epsilon, &m->rank) &&
+           squared(averaged(sum->inputs[side], &m->axis), m) == value;
 }
 
 static fr_edge *emit_last_axis(fr_builder *builder, const char *op, fr_edge *x, const match *m) {
@@ -71,7 +73,8 @@ static fr_edge *emit_any_axis(fr_builder *b, const char *op, fr_edge *x, const m
 
 static bool try_operands(fr_builder *builder, fr_node *node, fr_edge *value, const fr_edge *factor, bool inverse) {
     match m = {0};
-    if (!is_mean_square(under_root(factor, inverse, &m), value, &m) || m.axis < -FR_MAX_RANK || m.axis >= FR_MAX_RANK) return false;
+    if (!is_mean_square(under_root(factor, inverse, &m), value, &m) || m.axis < -FR_MAX_RANK || m.axis >= FR_MAX_RANK)
+        return false;
     const fr_node *difference = fr_cpu_made_by(value, "Sub");
     int64_t axis = 0;
     bool centred = difference && averaged(difference->inputs[1], &axis) == difference->inputs[0] && axis == m.axis;
@@ -79,7 +82,9 @@ static bool try_operands(fr_builder *builder, fr_node *node, fr_edge *value, con
     fr_edge *x = centred ? difference->inputs[0] : value;
     // A constant of higher rank than x, before the mean, would move an axis that is counted from the front.
     if (m.axis >= 0 && m.rank > m.axis + 1) return false;
-    fr_cpu_finish_pattern(builder, node, m.axis == -1 ? emit_last_axis(builder, op, x, &m) : emit_any_axis(builder, op, x, &m), m.rank > 1 ? m.rank : 0);
+    fr_cpu_finish_pattern(builder, node,
+                          m.axis == -1 ? emit_last_axis(builder, op, x, &m) : emit_any_axis(builder, op, x, &m),
+                          m.rank > 1 ? m.rank : 0);
     return true;
 }
 

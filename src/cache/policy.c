@@ -115,7 +115,8 @@ typedef struct decision {
 static decision decide_by_mode(const search *seek, const fr_entry *entry, bool in_profile, bool has_stand_in) {
     const fr_settings *settings = seek->slot->cache->settings;
     fr_motive motive = in_profile ? FR_FOR_PROFILE : FR_FOR_REQUESTS;
-    if (settings->compile_mode == FR_COMPILE_FROZEN) {
+    // Samples that are run to be recorded must get through somehow.
+    if (settings->compile_mode == FR_COMPILE_FROZEN && (has_stand_in || !seek->slot->cache->recording)) {
         return (decision){has_stand_in ? STAND_IN : REFUSE, "compile_mode is frozen, and there is no engine"};
     }
     const char *reason = entry->target->tried ? "there is no engine" : "it is the segment's first run";

@@ -152,16 +152,6 @@ static void end_writing_on(fr_tier *tier, fr_status status) {
     ferrule_status_free(status);
 }
 
-static fr_status check_bundled_sources(fr_tier *tier) {
-    fr_status damage = NULL;
-    for (size_t i = 0; i < tier->model->sources.count && !damage; i++) {
-        if (fr_key_equal(tier->digests[i].sum, tier->bundled->unchecked_sums[i])) continue;
-        damage = fr_error(FERRULE_INVALID_MODEL, "%s: the bundle is damaged: its model does not match its checksum",
-                          tier->bundled->part.path);
-    }
-    return damage;
-}
-
 static fr_status complete_digests(fr_tier *tier, const fr_effort *effort) {
     const fr_blob_store *store = tier->store.folder ? &tier->store : NULL;
     if (!tier->digests) FR_NEED(tier->digests = fr_alloc(tier->model->sources.count, sizeof *tier->digests));
@@ -187,7 +177,9 @@ bool fr_tier_begin_writing(fr_tier *tier, const atomic_bool *stopping, fr_status
             ferrule_status_free(status);
             return false;
         }
-        if (must_check) *damage = check_bundled_sources(tier);
+        for (size_t i = 0; i < tier->model->sources.count && !*damage; i++) {
+            *damage = fr_bundled_check_source(tier->bundled, i, tier->digests[i].sum);
+        }
         tier->writing_ended = *damage != NULL;
     }
     return tier->store.folder && !tier->writing_ended;

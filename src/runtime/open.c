@@ -1,13 +1,25 @@
-// Opening a session from a file or from memory.
-#include "runtime/session.h"
+// Opening a session from a model or a bundle, in a file or in memory.
+#include "onnx/source.h"
+#include "runtime/bundle.h"
+
+static fr_status open_file(ferrule_runtime *runtime, const fr_source *file, const ferrule_options *options,
+                           ferrule_session **session) {
+    if (fr_source_is_bundle(file)) return fr_bundle_open(runtime, file, options, session);
+    fr_model *model;
+    FR_TRY(fr_model_open(file->path, &model));
+    return fr_context(fr_session_create(runtime, model, options, NULL, session), "%s", file->path);
+}
 
 ferrule_status *ferrule_session_open(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
                                      ferrule_session **session) {
     if (!path || !session) return fr_error(FERRULE_INVALID_ARGUMENT, "a path and a place for the session are needed");
     *session = NULL;
-    fr_model *model;
-    FR_TRY(fr_model_open(path, &model));
-    return fr_context(fr_session_create(runtime, model, options, NULL, session), "%s", path);
+    fr_model *holder = fr_alloc(1, sizeof *holder); // of the open file, and nothing else
+    FR_NEED(holder);
+    fr_status status = fr_source_add_file(holder, "", path);
+    if (!status) status = open_file(runtime, holder->sources.items[0], options, session);
+    fr_model_free(holder);
+    return status;
 }
 
 ferrule_status *ferrule_session_open_memory(ferrule_runtime *runtime, const void *bytes, size_t size,
@@ -16,6 +28,8 @@ ferrule_status *ferrule_session_open_memory(ferrule_runtime *runtime, const void
         return fr_error(FERRULE_INVALID_ARGUMENT, "the model's bytes and a place for the session are needed");
     }
     *session = NULL;
+    fr_source memory = {"", "<bytes>", -1, bytes, .size = (int64_t)size};
+    if (fr_source_is_bundle(&memory)) return fr_bundle_open(runtime, &memory, options, session);
     fr_model *model;
     FR_TRY(fr_model_open_memory(bytes, size, &model));
     return fr_session_create(runtime, model, options, NULL, session);

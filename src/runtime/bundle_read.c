@@ -1,0 +1,244 @@
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "cache/identity.h"
+#include "runtime/bundle.h"
+#include "runtime/json_numbers.h"
+#include "runtime/profiles.h"
+
+// A larger model is checked in the background, since its engines' weights have checksums of their own.
+#define CHECKED_AT_ONCE_BYTES ((int64_t)16 << 20)
+#define MAX_MANIFEST_BYTES ((int64_t)256 << 20)
+
+typedef struct reader {
+    const fr_source *file;
+    fr_arena arena;
+    cJSON *manifest;
+    fr_source *sources;
+    fr_key *sums; // of the sources
+    size_t source_count;
+    fr_setting_list options;
+    fr_bundled *bundled; // NULL if it has no engines for this library
+} reader;
+
+bool fr_source_is_bundle(const fr_source *file) {
+    char magic[sizeof FR_BUNDLE_MAGIC - 1];
+    if (file->size < (int64_t)sizeof magic) return false;
+    fr_status status = fr_source_read(file, 0, sizeof magic, magic);
+    ferrule_status_free(status);
+    return !status && memcmp(magic, FR_BUNDLE_MAGIC, sizeof magic) == 0;
+}
+
+static fr_status damaged(const reader *in, const char *how) {
+    return fr_bundle_damaged(in->file->path, how);
+}
+
+static bool lies_within(int64_t offset, int64_t size, int64_t whole) {
+    return offset >= 0 && size >= 0 && offset <= whole && size <= whole - offset;
+}
+
+static bool read_place(const reader *in, const cJSON *object, fr_bundle_span *span) {
+    return fr_json_read_int(fr_json_member(object, "offset"), &span->offset) &&
+           fr_json_read_int(fr_json_member(object, "size"), &span->size) &&
+           lies_within(span->offset, span->size, in->file->size);
+}
+
+static bool read_span(const reader *in, const cJSON *object, fr_bundle_span *span) {
+    const char *digits = cJSON_GetStringValue(fr_json_member(object, "checksum"));
+    return read_place(in, object, span) && digits && strlen(digits) == 32 &&
+           sscanf(digits, "%16" SCNx64 "%16" SCNx64, &span->checksum.high, &span->checksum.low) == 2;
+}
+
+// `into` may be NULL.
+static fr_status check_span(const reader *in, const fr_bundle_span *span, void *into, const char *complaint) {
+    fr_key sum;
+    FR_TRY(fr_checksum_read(fr_read_source, in->file, span->offset, span->size, into, &(fr_effort){0}, &sum));
+    return fr_key_equal(sum, span->checksum) ? NULL : damaged(in, complaint);
+}
+
+static fr_status read_manifest(reader *in) {
+    fr_bundle_header header;
+    if (in->file->size < (int64_t)sizeof header) return damaged(in, "it is cut short");
+    FR_TRY(fr_source_read(in->file, 0, sizeof header, &header));
+    if (header.version != FR_BUNDLE_VERSION) {
+        return fr_error(FERRULE_UNSUPPORTED,
+                        "the bundle '%s' has format version %" PRIu32 ", and this release reads version %d; use a "
+                        "later release",
+                        in->file->path, header.version, FR_BUNDLE_VERSION);
+    }
+    if (header.file_size > in->file->size) return damaged(in, "it is cut short");
+    if (!lies_within(header.manifest.offset, header.manifest.size, in->file->size) ||
+        header.manifest.size > MAX_MANIFEST_BYTES) {
+        return damaged(in, "its header is wrong");
+    }
+    char *text = fr_arena_alloc(&in->arena, header.manifest.size, 1);
+    FR_NEED(text);
+    FR_TRY(check_span(in, &header.manifest, text, "its manifest does not match its checksum"));
+    ferrule_status_free(fr_json_parse_object(text, header.manifest.size, &in->manifest));
+    return in->manifest ? NULL : damaged(in, "its manifest is not a JSON object");
+}
+
+static fr_source part_of(const fr_source *file, const fr_bundle_span *span, const char *location) {
+    fr_source part = *file;
+    part.location = location;
+    part.offset += span->offset;
+    part.size = span->size;
+    return part;
+}
+
+static fr_status read_sources(reader *in) {
+    const cJSON *list = fr_json_member(in->manifest, "sources");
+    if (!cJSON_IsArray(list) || !list->child) return damaged(in, "it has no model");
+    FR_NEED(in->sources = fr_arena_alloc(&in->arena, cJSON_GetArraySize(list), sizeof *in->sources));
+    FR_NEED(in->sums = fr_arena_alloc(&in->arena, cJSON_GetArraySize(list), sizeof *in->sums));
+    int64_t bytes = 0;
+    for (const cJSON *entry = list->child; entry; entry = entry->next, in->source_count++) {
+        const char *location = cJSON_GetStringValue(fr_json_member(entry, "location"));
+        fr_bundle_span span;
+        if (!location || !read_span(in, entry, &span) || (bytes += span.size) > in->file->size) {
+            return damaged(in, "its list of sources is wrong");
+        }
+        in->sources[in->source_count] = part_of(in->file, &span, location);
+        in->sums[in->source_count] = span.checksum;
+    }
+    if (in->bundled && bytes > CHECKED_AT_ONCE_BYTES) {
+        FR_NEED(in->bundled->unchecked_sums = fr_alloc(in->source_count, sizeof *in->sums));
+        memcpy(in->bundled->unchecked_sums, in->sums, in->source_count * sizeof *in->sums);
+        return NULL;
+    }
+    for (size_t i = 0; i < in->source_count; i++) {
+        fr_bundle_span span = {in->sources[i].offset - in->file->offset, in->sources[i].size, in->sums[i]};
+        FR_TRY(check_span(in, &span, NULL, "its model does not match its checksum"));
+    }
+    return NULL;
+}
+
+// Gives the part a descriptor, or memory, of its own.
+static fr_status keep_part(const fr_source *file, const fr_bundle_span *span, fr_source *part) {
+    *part = part_of(file, span, "");
+    part->descriptor = -1;
+    part->memory = NULL;
+    FR_NEED(part->path = fr_strdup(file->path));
+    if (file->descriptor >= 0) {
+        part->descriptor = fcntl(file->descriptor, F_DUPFD_CLOEXEC, 0);
+        return part->descriptor < 0 ? fr_system_error() : NULL;
+    }
+    part->offset = 0;
+    FR_NEED(part->memory = fr_alloc_aligned(span->size));
+    return fr_source_read(file, span->offset, span->size, (void *)part->memory);
+}
+
+static fr_status read_table(reader *in, const cJSON *engines, fr_bundled *bundled) {
+    fr_bundle_span part, table;
+    if (!read_place(in, engines, &part) || !read_span(in, fr_json_member(engines, "table"), &table)) {
+        return damaged(in, "the place of its engines is wrong");
+    }
+    FR_NEED(bundled->items = fr_alloc(table.size, 1));
+    FR_TRY(check_span(in, &table, bundled->items, "its table of engines does not match its checksum"));
+    bundled->item_count = table.size / sizeof *bundled->items;
+    for (fr_bundled_item *item = bundled->items; item < bundled->items + bundled->item_count; item++) {
+        if (!lies_within(item->offset, item->size, part.size)) return damaged(in, "its table of engines is wrong");
+        FR_NEED(fr_map_put(&bundled->by_key, item->key, item));
+    }
+    return keep_part(in->file, &part, &bundled->part);
+}
+
+// The model is enough to rebuild the engines from, so nothing that is wrong with them stops the bundle opening.
+static fr_status read_engines(reader *in) {
+    const cJSON *engines = fr_json_member(in->manifest, "engines");
+    const char *library = cJSON_GetStringValue(fr_json_member(engines, "library"));
+    if (!library || strcmp(library, fr_key_text(fr_library_key()).chars) != 0) {
+        fr_log(FERRULE_LOG_INFO, "the engines in '%s' are from another release, and will be rebuilt", in->file->path);
+        return NULL;
+    }
+    FR_NEED(in->bundled = fr_alloc(1, sizeof *in->bundled));
+    in->bundled->part.descriptor = -1;
+    fr_status status = read_table(in, engines, in->bundled);
+    if (!status && in->bundled->item_count > 0) return NULL;
+    fr_bundled_free(in->bundled);
+    in->bundled = NULL;
+    if (ferrule_status_code(status) != FERRULE_INVALID_MODEL) return status;
+    fr_log(FERRULE_LOG_WARNING, "%s. Meanwhile its engines will be rebuilt", ferrule_status_message(status));
+    ferrule_status_free(status);
+    return NULL;
+}
+
+static bool names_devices(const char *option) {
+    static const char *const names[] = {"backends", "device", "placement", "require_full", "batch_split"};
+    for (size_t i = 0; i < FR_COUNT_OF(names); i++) {
+        if (strcmp(option, names[i]) == 0) return true;
+    }
+    return strchr(option, '.');
+}
+
+static fr_status create_session(reader *in, ferrule_runtime *runtime, const ferrule_options *options, bool with_devices,
+                                ferrule_session **session) {
+    const cJSON *stored = fr_json_member(in->manifest, "options");
+    in->options.count = 0;
+    for (const cJSON *item = cJSON_IsObject(stored) ? stored->child : NULL; item; item = item->next) {
+        if (!cJSON_IsString(item) || (!with_devices && names_devices(item->string))) continue;
+        FR_NEED(FR_PUSH(&in->arena, in->options, ((fr_setting){item->string, item->valuestring})));
+    }
+    fr_model *model;
+    FR_TRY(fr_model_open_sources(in->sources, in->source_count, &model));
+    return fr_session_create(runtime, model, options, &in->options, session);
+}
+
+// The devices that the bundle was made for may not be here.
+static fr_status create_session_anywhere(reader *in, ferrule_runtime *runtime, const ferrule_options *options,
+                                         ferrule_session **session) {
+    fr_status first = create_session(in, runtime, options, true, session);
+    bool has_devices = false;
+    for (size_t i = 0; i < in->options.count; i++) has_devices |= names_devices(in->options.items[i].name);
+    if (!first || !has_devices || ferrule_status_code(first) == FERRULE_OUT_OF_MEMORY) return first;
+    fr_status second = create_session(in, runtime, options, false, session);
+    if (!second) {
+        fr_log(FERRULE_LOG_WARNING, "ignoring the devices that '%s' was made for: %s", in->file->path,
+               ferrule_status_message(first));
+    }
+    ferrule_status_free(first);
+    return second;
+}
+
+static fr_status restore(reader *in, ferrule_session *session) {
+    fr_tier_set_bundle(fr_cache_tier(session->cache), in->bundled);
+    in->bundled = NULL;
+    const cJSON *profiles = fr_json_member(in->manifest, "profiles");
+    fr_status status = profiles ? fr_session_read_profiles(session, profiles) : NULL;
+    if (ferrule_status_code(status) == FERRULE_OUT_OF_MEMORY) return status;
+    if (status) {
+        fr_log(FERRULE_LOG_WARNING, "ignoring the profiles in '%s': %s", in->file->path,
+               ferrule_status_message(status));
+        ferrule_status_free(status);
+    }
+    // A frozen session has no later chance to rebuild the engines that no longer fit.
+    return session->settings.compile_mode == FR_COMPILE_FROZEN ? fr_cache_build(session->cache, true, NULL, NULL)
+                                                               : NULL;
+}
+
+static fr_status open_bundle(reader *in, ferrule_runtime *runtime, const ferrule_options *options,
+                             ferrule_session **session) {
+    FR_TRY(read_manifest(in));
+    FR_TRY(read_engines(in));
+    FR_TRY(read_sources(in));
+    FR_TRY(fr_context(create_session_anywhere(in, runtime, options, session), "%s", in->file->path));
+    fr_status status = restore(in, *session);
+    if (status) {
+        ferrule_session_release(*session);
+        *session = NULL;
+    }
+    return status;
+}
+
+fr_status fr_bundle_open(ferrule_runtime *runtime, const fr_source *file, const ferrule_options *options,
+                         ferrule_session **session) {
+    reader in = {.file = file};
+    fr_status status = open_bundle(&in, runtime, options, session);
+    fr_bundled_free(in.bundled);
+    cJSON_Delete(in.manifest);
+    fr_arena_free(&in.arena);
+    return status;
+}

@@ -1,0 +1,191 @@
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/atomic_file.h"
+#include "base/numbers.h"
+#include "cache/identity.h"
+#include "runtime/bundle.h"
+#include "runtime/profiles.h"
+
+#define PART_ALIGNMENT 4096
+#define COPY_BYTES (8 * FR_CHECKSUM_CHUNK)
+
+typedef struct writer {
+    ferrule_session *session;
+    fr_atomic_file file;
+    int64_t end;
+    void *buffer;
+    cJSON *manifest;
+    int64_t items_offset;
+    FR_LIST(fr_bundled_item) items;
+    fr_map written; // the keys of the items
+} writer;
+
+fr_key_chars fr_key_text(fr_key key) {
+    fr_key_chars text;
+    snprintf(text.chars, sizeof text.chars, "%016" PRIx64 "%016" PRIx64, key.high, key.low);
+    return text;
+}
+
+static fr_status append(writer *out, const fr_source *source, int64_t offset, int64_t size, fr_bundle_span *span) {
+    *span = (fr_bundle_span){fr_round_up(out->end, size >= PART_ALIGNMENT ? PART_ALIGNMENT : 8), size};
+    for (int64_t done = 0; done < size; done += COPY_BYTES) {
+        size_t count = fr_min(COPY_BYTES, size - done);
+        FR_TRY(fr_source_read(source, offset + done, count, out->buffer));
+        fr_checksum_add(&span->checksum, done, out->buffer, count);
+        FR_TRY(fr_atomic_file_write(&out->file, span->offset + done, out->buffer, count));
+    }
+    out->end = span->offset + size;
+    return NULL;
+}
+
+static fr_status append_bytes(writer *out, const void *bytes, size_t size, fr_bundle_span *span) {
+    return append(out, &(fr_source){"", "", -1, bytes, .size = (int64_t)size}, 0, (int64_t)size, span);
+}
+
+static bool add_span(cJSON *object, const fr_bundle_span *span) {
+    return object && cJSON_AddNumberToObject(object, "offset", (double)span->offset) &&
+           cJSON_AddNumberToObject(object, "size", (double)span->size) &&
+           cJSON_AddStringToObject(object, "checksum", fr_key_text(span->checksum).chars);
+}
+
+static fr_status write_sources(writer *out) {
+    const fr_model *model = out->session->model;
+    const fr_bundled *origin = fr_tier_bundle(fr_cache_tier(out->session->cache));
+    cJSON *list = cJSON_AddArrayToObject(out->manifest, "sources");
+    FR_NEED(list);
+    for (size_t i = 0; i < model->sources.count; i++) {
+        const fr_source *source = model->sources.items[i];
+        fr_bundle_span span;
+        FR_TRY(append(out, source, 0, source->size, &span));
+        FR_TRY(fr_bundled_check_source(origin, i, span.checksum));
+        cJSON *entry = cJSON_CreateObject();
+        FR_NEED(cJSON_AddItemToArray(list, entry) && cJSON_AddStringToObject(entry, "location", source->location) &&
+                add_span(entry, &span));
+    }
+    return NULL;
+}
+
+static fr_status list_item(writer *out, fr_key key, const fr_bundle_span *span) {
+    fr_bundled_item item = {key, span->checksum, span->offset - out->items_offset, span->size};
+    FR_NEED(FR_PUSH(NULL, out->items, item) && fr_map_put(&out->written, key, out));
+    return NULL;
+}
+
+static fr_status write_item(void *context, fr_key key, const void *bytes, size_t size) {
+    writer *out = context;
+    if (fr_map_get(&out->written, key)) return NULL;
+    fr_bundle_span span;
+    FR_TRY(append_bytes(out, bytes, size, &span));
+    return list_item(out, key, &span);
+}
+
+static fr_status write_forms(writer *out) {
+    fr_form_list forms = {0};
+    fr_status status = fr_prepared_list(out->session->prepared, 0, &forms);
+    for (size_t i = 0; i < forms.count && !status; i++) {
+        status = write_item(out, forms.items[i].key, forms.items[i].bytes, forms.items[i].size);
+    }
+    fr_free(forms.items);
+    return status;
+}
+
+// What the session's own bundle has, and the session has not used, goes into the new one too.
+static fr_status carry_items_over(writer *out) {
+    const fr_bundled *origin = fr_tier_bundle(fr_cache_tier(out->session->cache));
+    for (size_t i = 0; origin && i < origin->item_count; i++) {
+        const fr_bundled_item *item = &origin->items[i];
+        if (fr_map_get(&out->written, item->key)) continue;
+        fr_bundle_span span;
+        FR_TRY(append(out, &origin->part, item->offset, item->size, &span));
+        if (fr_key_equal(span.checksum, item->checksum)) FR_TRY(list_item(out, item->key, &span));
+    }
+    return NULL;
+}
+
+static fr_status write_items(writer *out) {
+    out->items_offset = out->end = fr_round_up(out->end, PART_ALIGNMENT);
+    FR_TRY(fr_cache_export(out->session->cache, write_item, out));
+    FR_TRY(write_forms(out)); // after the engines, so that none lacks its weights
+    FR_TRY(carry_items_over(out));
+    int64_t size = out->end - out->items_offset;
+    fr_bundle_span table;
+    FR_TRY(append_bytes(out, out->items.items, out->items.count * sizeof *out->items.items, &table));
+    cJSON *engines = cJSON_AddObjectToObject(out->manifest, "engines");
+    FR_NEED(engines && cJSON_AddStringToObject(engines, "library", fr_key_text(fr_library_key()).chars) &&
+            cJSON_AddNumberToObject(engines, "offset", (double)out->items_offset) &&
+            cJSON_AddNumberToObject(engines, "size", (double)size) &&
+            add_span(cJSON_AddObjectToObject(engines, "table"), &table));
+    return NULL;
+}
+
+static fr_status add_options(writer *out) {
+    const fr_setting_list *portable = &out->session->settings.portable;
+    cJSON *options = cJSON_AddObjectToObject(out->manifest, "options");
+    FR_NEED(options);
+    for (size_t i = 0; i < portable->count; i++) {
+        FR_NEED(cJSON_AddStringToObject(options, portable->items[i].name, portable->items[i].value));
+    }
+    return NULL;
+}
+
+static fr_status write_bundle(writer *out) {
+    fr_bundle_header header = {.version = FR_BUNDLE_VERSION};
+    memcpy(header.magic, FR_BUNDLE_MAGIC, sizeof header.magic);
+    out->end = sizeof header;
+    FR_NEED(out->buffer = fr_alloc_aligned(COPY_BYTES));
+    FR_NEED(out->manifest = cJSON_CreateObject());
+    FR_NEED(cJSON_AddStringToObject(out->manifest, "written_by", "ferrule " FERRULE_VERSION));
+    FR_TRY(write_sources(out));
+    FR_TRY(add_options(out));
+    FR_TRY(fr_session_write_profiles(out->session, cJSON_AddObjectToObject(out->manifest, "profiles")));
+    FR_TRY(write_items(out));
+
+    char *text = cJSON_PrintUnformatted(out->manifest);
+    FR_NEED(text);
+    fr_status status = append_bytes(out, text, strlen(text), &header.manifest);
+    cJSON_free(text);
+    FR_TRY(status);
+    header.file_size = out->end;
+    FR_TRY(fr_atomic_file_write(&out->file, 0, &header, sizeof header));
+    return fsync(out->file.descriptor) == 0 ? NULL : fr_system_error();
+}
+
+// A rename would put the bundle in the place of a device or a pipe, rather than write to it.
+static fr_status check_replaceable(int folder, const char *name) {
+    struct stat old;
+    if (name[0] && (fstatat(folder, name, &old, 0) != 0 || S_ISREG(old.st_mode))) return NULL;
+    return fr_error(FERRULE_IO_ERROR, "it is not a regular file");
+}
+
+static fr_status save_in(ferrule_session *session, int folder, const char *name) {
+    FR_TRY(check_replaceable(folder, name));
+    writer out = {.session = session};
+    FR_TRY(fr_atomic_file_begin(folder, &out.file));
+    fr_status status = write_bundle(&out);
+    if (!status) status = fr_atomic_file_publish(&out.file, name);
+    fr_atomic_file_close(&out.file);
+    fr_free(out.buffer);
+    cJSON_Delete(out.manifest);
+    fr_free(out.items.items);
+    fr_map_free(&out.written);
+    return status;
+}
+
+ferrule_status *ferrule_session_save(ferrule_session *session, const char *path) {
+    if (!session || !path) return fr_error(FERRULE_INVALID_ARGUMENT, "a session and a path are needed");
+    fr_cache_wait(session->cache);
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    char *folder_path = fr_strdup(slash ? path : ".");
+    FR_NEED(folder_path);
+    if (slash) folder_path[name - path] = '\0';
+    int folder = open(folder_path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    fr_status status = folder < 0 ? fr_system_error() : save_in(session, folder, name);
+    if (folder >= 0) close(folder);
+    fr_free(folder_path);
+    return fr_context(status, "cannot save '%s'", path);
+}

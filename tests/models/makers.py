@@ -1,0 +1,108 @@
+"""Ways to get a model. Each writes it to `path`, and returns the feeds to try it on, the one to time first."""
+
+import importlib.util
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx
+import samples
+from catalogue import MODELS_DIR, fetch
+from huggingface_hub import hf_hub_download
+from onnxruntime import quantization
+
+HERE = Path(__file__).parent
+
+
+def torch_export(path, name, exporter):
+    import torch_exports
+
+    return torch_exports.export(name, exporter, path)
+
+
+def minilm(path, file):
+    repository = "Xenova/all-MiniLM-L6-v2"
+    shutil.copyfile(hf_hub_download(repository, file), path)
+    return [samples.tokens(repository, texts) for texts in (samples.SENTENCES, samples.SENTENCES[1:2])]
+
+
+def float16(path, original):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    source, feeds = fetch(original)
+    onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), path)
+    return feeds
+
+
+def fused(path, original):
+    """With the com.microsoft operators that ONNX Runtime's transformer optimiser leaves."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    source, feeds = fetch(original)
+    optimize_model(str(source), "bert", opt_level=0).save_model_to_file(str(path))
+    return feeds
+
+
+def quantised(path, original, form):
+    class Calibration(quantization.CalibrationDataReader):
+        def get_next(self):
+            return next(remaining, None)
+
+    source, feeds = fetch(original)
+    remaining = iter(feeds)
+    quantization.quantize_static(
+        source,
+        path,
+        Calibration(),
+        quant_format=quantization.QuantFormat[form],
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
+    return feeds
+
+
+def piper(path):
+    shutil.copyfile(samples.voice_path(), path)
+    return [samples.voice_feed(samples.PHONEMES[:length]) for length in (None, 16)]
+
+
+def _copy_from_package(package, file, path):
+    shutil.copyfile(Path(importlib.util.find_spec(package).origin).parent / file, path)
+
+
+def silero(path, file, rates):
+    _copy_from_package("silero_vad", f"data/{file}", path)
+    audio = samples.speech()[8000:]
+
+    def feed(batch, rate):
+        frames = audio[: batch * 576 : 16000 // rate].reshape(batch, -1)
+        return {"input": frames, "state": np.zeros((2, batch, 128), np.float32), "sr": np.array(rate)}
+
+    return [feed(batch, rate) for batch, rate in zip((1, 3), rates, strict=True)]
+
+
+def silero_sequence(path):
+    _copy_from_package("silero_vad", "data/silero_vad_16k_sequence.onnx", path)
+    audio, state = samples.speech(), np.zeros((1, 1, 128), np.float32)
+    return [{"input": audio[: frames * 576].reshape(frames, 576), "h": state, "c": state} for frames in (64, 5)]
+
+
+def magika(path):
+    _copy_from_package("magika", "models/standard_v3_3/model.onnx", path)
+    files = [(HERE.parents[1] / name).read_bytes() for name in ("LICENSE", "include/ferrule/ferrule.h")]
+    ends = np.array([list(content[:1024] + content[-1024:]) for content in files], np.int32)
+    return [{"bytes": ends[:1]}, {"bytes": ends}]
+
+
+def rapidocr(path, file, *sizes):
+    _copy_from_package("rapidocr", f"models/{file}", path)
+    return [{"x": samples.printed_text(*size)} for size in sizes]
+
+
+def keras(path):
+    venv = MODELS_DIR / "tensorflow-venv"
+    install = [HERE.parents[1] / "scripts" / "python-packages.sh", venv, "keras-requirements.txt"]
+    subprocess.run(install, cwd=HERE, check=True)
+    subprocess.run([venv / "bin" / "python", HERE / "keras_export.py", path], check=True)
+    return [{"image": samples.photos(count, 224, 224).transpose(0, 2, 3, 1)} for count in (1, 2)]

@@ -83,8 +83,8 @@ def whisper_encoder():
 
 def whisper_decoder():
     def call(model, ids, states):
-        hidden = model.model.decoder(input_ids=ids, encoder_hidden_states=states, use_cache=False).last_hidden_state
-        return model.proj_out(hidden)
+        mask = torch.ones_like(ids)  # without one it calls torch.diff, which TorchScript's exporter lacks
+        return model.proj_out(model.model.decoder(ids, mask, states, use_cache=False).last_hidden_state)
 
     model, features = _whisper()
     ids = samples.tokens("openai/whisper-tiny", [" The quick brown fox jumps over the lazy dog."] * 2)["input_ids"]

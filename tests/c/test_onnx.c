@@ -160,7 +160,7 @@ static void damage_gives_an_error_or_a_sound_graph(void **state) {
         for (int attempt = 0; attempt < 3; attempt++) {
             random = random * 1664525 + 1013904223;
             memcpy(damaged, medley, medley_size);
-            damaged[position] ^= attempt ? 1 << (random >> 29) : random >> 24;
+            damaged[position] ^= attempt ? 1U << (random >> 29) : random >> 24;
             ferrule_code code = outcome(damaged, medley_size);
             assert_int_not_equal(code, FERRULE_INTERNAL_ERROR);
             refused += code != FERRULE_OK;

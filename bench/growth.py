@@ -98,7 +98,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="the best of this many is shown")
     options = parser.parse_args()
 
-    heads = [head for step in ("Open", "Plan") for head in (*(f"{step}, {size:,} (ms)" for size in SIZES), "Growth per node")]
+    heads = [
+        head for step in ("Open", "Plan") for head in (*(f"{step}, {size:,} (ms)" for size in SIZES), "Growth per node")
+    ]
     print("| Graph |", " | ".join(heads), "|\n|---|" + "---:|" * len(heads))
     too_slow = []
     with tempfile.TemporaryDirectory() as folder:

@@ -135,10 +135,10 @@ static void the_logger_gets_its_levels(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(statuses_gather_context), cmocka_unit_test(sizes_that_overflow_fail),
+        cmocka_unit_test(statuses_gather_context),          cmocka_unit_test(sizes_that_overflow_fail),
         cmocka_unit_test(large_pages_are_aligned_and_zero), cmocka_unit_test(arena_blocks_are_zeroed_and_apart),
-        cmocka_unit_test(a_map_agrees_with_an_array), cmocka_unit_test(keys_depend_on_order_and_boundaries),
-        cmocka_unit_test(text_remembers_a_failure), cmocka_unit_test(the_logger_gets_its_levels),
+        cmocka_unit_test(a_map_agrees_with_an_array),       cmocka_unit_test(keys_depend_on_order_and_boundaries),
+        cmocka_unit_test(text_remembers_a_failure),         cmocka_unit_test(the_logger_gets_its_levels),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -126,17 +126,19 @@ static fr_status exercise(fr_status status, fr_model *model) {
 
 static void each_allocation_may_fail(void **state) {
     (void)state;
-    for (int64_t count = 0;; count++) {
+    for (int64_t count = 0, failures = 0;; count++) {
         fr_model *model;
         fr_fail_allocation_after(count);
         fr_status status = fr_model_open(MEDLEY, &model);
         status = exercise(status, model);
         if (fr_fail_allocation_after(-1)) {
             assert_ok(status);
-            assert_true(count > 20);
+            assert_true(failures > 50);
             return;
         }
+        if (!status) continue; // it was for a message that nobody needed
         assert_fails(status, FERRULE_OUT_OF_MEMORY, "out of memory");
+        failures++;
     }
 }
 

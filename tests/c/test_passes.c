@@ -51,7 +51,8 @@ static void a_tied_weight_is_not_read_until_it_is_needed(void **state) {
     fr_builder b = start();
     fr_edge *table = fr_graph_add_constant(b.graph, "table", &ramp);
     fr_edge *rows = FR_EMIT(&b, "Gather", table, add_input(&b, FERRULE_INT64, (fr_shape){1, {FR_UNKNOWN}}));
-    fr_graph *graph = finish(&b, FR_EMIT(&b, "MatMul", rows, FR_EMIT(&b, "Transpose", table)), FR_EMIT(&b, "Size", table));
+    fr_graph *graph =
+        finish(&b, FR_EMIT(&b, "MatMul", rows, FR_EMIT(&b, "Transpose", table)), FR_EMIT(&b, "Size", table));
     fr_graph *special;
     assert_ok(fr_specialise(graph, &(fr_tensor){FERRULE_INT64, {1, {3}}}, &special));
     assert_int_equal(elements_read, 0);
@@ -77,7 +78,8 @@ static void elementwise_recipes_read_only_what_is_asked_for(void **state) {
     fr_with_int(&b, "to", FERRULE_FLOAT64);
     fr_graph *graph = finish(&b, FR_EMIT(&b, "Cast", halved), doubled);
     const fr_weight *weight = graph->outputs.items[0]->weight;
-    assert_false(fr_key_equal(fr_folded_from(graph->outputs.items[0])->inputs[0]->weight->key, graph->outputs.items[1]->weight->key));
+    assert_false(fr_key_equal(fr_folded_from(graph->outputs.items[0])->inputs[0]->weight->key,
+                              graph->outputs.items[1]->weight->key));
 
     static double elements[17000];
     assert_ok(fr_weight_read(weight, 11, FR_COUNT_OF(elements), elements));
@@ -89,7 +91,8 @@ static void elementwise_recipes_read_only_what_is_asked_for(void **state) {
 static void quantised_weights_stay_quantised(void **state) {
     (void)state;
     fr_builder b = start();
-    fr_edge *real = FR_EMIT(&b, "DequantizeLinear", fr_emit_scalar(&b, FERRULE_INT8, 3), fr_emit_scalar(&b, FERRULE_FLOAT32, 2));
+    fr_edge *real =
+        FR_EMIT(&b, "DequantizeLinear", fr_emit_scalar(&b, FERRULE_INT8, 3), fr_emit_scalar(&b, FERRULE_FLOAT32, 2));
     fr_graph *graph = finish(&b, real, NULL), *special;
     assert_ok(fr_specialise(graph, NULL, &special));
     assert_int_equal(special->nodes.count, 1);
@@ -100,7 +103,8 @@ static void quantised_weights_stay_quantised(void **state) {
 // x[batch, length, 6] becomes [batch * length, 2, 3], beside a range as long as x's second axis.
 static fr_graph *shape_arithmetic(void) {
     fr_builder b = start();
-    fr_edge *x = add_input(&b, FERRULE_FLOAT32, (fr_shape){3, {FR_UNKNOWN, FR_UNKNOWN, 6}}), *shape = FR_EMIT(&b, "Shape", x);
+    fr_edge *x = add_input(&b, FERRULE_FLOAT32, (fr_shape){3, {FR_UNKNOWN, FR_UNKNOWN, 6}}),
+            *shape = FR_EMIT(&b, "Shape", x);
     fr_edge *one = fr_emit_scalar(&b, FERRULE_INT64, 1), *length = FR_EMIT(&b, "Gather", shape, one);
     fr_edge *rows = FR_EMIT(&b, "Mul", FR_EMIT(&b, "Gather", shape, FR_INTS(&b, 0)), length);
     fr_edge *tail = FR_INTS(&b, 2, 3);
@@ -151,7 +155,8 @@ static void a_signature_folds_small_values_and_leaves_large_ones(void **state) {
     assert_ok(fr_specialise(graph, &(fr_tensor){FERRULE_FLOAT32, {3, {2, 5000, 6}}}, &special));
     assert_true(special->nodes.count == 2 && fr_node_is(special->outputs.items[1]->producer, "Range"));
     fr_graph_free(special);
-    assert_fails(fr_specialise(graph, &(fr_tensor){FERRULE_FLOAT32, {3, {2, 5, 7}}}, &special), FERRULE_INVALID_ARGUMENT, "(Reshape)");
+    assert_fails(fr_specialise(graph, &(fr_tensor){FERRULE_FLOAT32, {3, {2, 5, 7}}}, &special),
+                 FERRULE_INVALID_ARGUMENT, "(Reshape)");
     fr_graph_free(graph);
 }
 
@@ -164,7 +169,8 @@ static void whatever_decides_a_shape_is_folded(void **state) {
     fr_with_int(&b, "to", FERRULE_INT64);
     fr_graph *graph = finish(&b, FR_EMIT(&b, "ConstantOfShape", FR_EMIT(&b, "Cast", size)), NULL), *special;
     assert_int_equal(elements_read, 0);
-    assert_fails(fr_specialise(graph, &(fr_tensor){FERRULE_INT64, {1, {1}}}, &special), FERRULE_UNSUPPORTED, "do not follow");
+    assert_fails(fr_specialise(graph, &(fr_tensor){FERRULE_INT64, {1, {1}}}, &special), FERRULE_UNSUPPORTED,
+                 "do not follow");
     assert_ok(fr_specialise(graph, &(fr_tensor){FERRULE_INT64, {1, {1}}, &(int64_t){7000}}, &special));
     assert_output_shape(special, 0, "[7000]");
     assert_int_equal(special->inputs.count, 1);

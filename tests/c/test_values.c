@@ -21,9 +21,12 @@ static const struct narrow_float {
     unsigned last_code;
     double smallest, largest, overflow;
 } narrow_floats[] = {
-    {FERRULE_FLOAT16, 0x7BFF, 0x1p-24, 65504, INFINITY}, {FERRULE_BFLOAT16, 0x7F7F, 0x1p-133, 0x1.FEp127, INFINITY},
-    {FERRULE_FLOAT8_E4M3FN, 0x7E, 0x1p-9, 448, NAN},     {FERRULE_FLOAT8_E4M3FNUZ, 0x7F, 0x1p-10, 240, NAN},
-    {FERRULE_FLOAT8_E5M2, 0x7B, 0x1p-16, 57344, INFINITY}, {FERRULE_FLOAT8_E5M2FNUZ, 0x7F, 0x1p-17, 57344, NAN},
+    {FERRULE_FLOAT16, 0x7BFF, 0x1p-24, 65504, INFINITY},
+    {FERRULE_BFLOAT16, 0x7F7F, 0x1p-133, 0x1.FEp127, INFINITY},
+    {FERRULE_FLOAT8_E4M3FN, 0x7E, 0x1p-9, 448, NAN},
+    {FERRULE_FLOAT8_E4M3FNUZ, 0x7F, 0x1p-10, 240, NAN},
+    {FERRULE_FLOAT8_E5M2, 0x7B, 0x1p-16, 57344, INFINITY},
+    {FERRULE_FLOAT8_E5M2FNUZ, 0x7F, 0x1p-17, 57344, NAN},
     {FERRULE_FLOAT4_E2M1, 0x7, 0.5, 6, 6},
 };
 
@@ -53,7 +56,8 @@ static void narrow_floats_overflow_as_specified(void **state) {
         fr_tensor one = {dtype, .data = &(uint16_t){0}};
         fr_set_real_unsaturated(&one, 0, -1e300);
         assert_true(isnan(format->overflow) ? isnan(fr_get_real(&one, 0)) : fr_get_real(&one, 0) == -format->overflow);
-        assert_true(decoded(dtype, encoded(dtype, INFINITY)) == (fr_dtype_bits(dtype) <= 8 ? format->largest : INFINITY));
+        assert_true(decoded(dtype, encoded(dtype, INFINITY)) ==
+                    (fr_dtype_bits(dtype) <= 8 ? format->largest : INFINITY));
         assert_true(dtype == FERRULE_FLOAT4_E2M1 || isnan(decoded(dtype, encoded(dtype, NAN))));
     }
     assert_int_equal(encoded(FERRULE_FLOAT8_E8M0, 1.49), 127);
@@ -130,9 +134,12 @@ static void strings_are_owned(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(narrow_floats_round_to_nearest_even), cmocka_unit_test(narrow_floats_overflow_as_specified),
-        cmocka_unit_test(integers_truncate_and_keep_their_low_bits), cmocka_unit_test(shapes_broadcast_and_have_limits),
-        cmocka_unit_test(wrapped_memory_is_released_once_and_last), cmocka_unit_test(strings_are_owned),
+        cmocka_unit_test(narrow_floats_round_to_nearest_even),
+        cmocka_unit_test(narrow_floats_overflow_as_specified),
+        cmocka_unit_test(integers_truncate_and_keep_their_low_bits),
+        cmocka_unit_test(shapes_broadcast_and_have_limits),
+        cmocka_unit_test(wrapped_memory_is_released_once_and_last),
+        cmocka_unit_test(strings_are_owned),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -89,7 +89,9 @@ def test_softmax_has_its_opsets_meaning(backend, opset, axes):
 @pytest.mark.parametrize("opset", [7, 9])
 def test_upsample_has_its_opsets_meaning(backend, mode, opset):
     x, scales = random(1, 2, 3, 4), [1.0, 1.0, 2.0, 1.5]
-    upsample = node("Upsample", "x", "y", mode=mode, scales=scales) if opset == 7 else node("Upsample", "x s", "y", mode=mode)
+    upsample = (
+        node("Upsample", "x", "y", mode=mode, scales=scales) if opset == 7 else node("Upsample", "x s", "y", mode=mode)
+    )
     model = make_model([upsample], {"x": x}, "y", {"s": np.float32(scales)}, opset=opset)
     assert_close(run_ferrule(model, {"x": x}, backends=[backend]), run_onnxruntime(model, {"x": x}))
 

@@ -9,7 +9,9 @@ from support import assert_close, make_graph, make_model, node, open_session, ra
 import ferrule
 
 X = random(2, 3)
-NUMBER_TYPES = [each for each in TensorProto.DataType.values() if each not in (TensorProto.UNDEFINED, TensorProto.STRING)]
+NUMBER_TYPES = [
+    each for each in TensorProto.DataType.values() if each not in (TensorProto.UNDEFINED, TensorProto.STRING)
+]
 
 
 def output_of(tensor):
@@ -20,7 +22,12 @@ def output_of(tensor):
 
 
 def operators(session):
-    return [op for segment in session.report()["segments"] for op, count in segment["operators"].items() for _ in range(count)]
+    return [
+        op
+        for segment in session.report()["segments"]
+        for op, count in segment["operators"].items()
+        for _ in range(count)
+    ]
 
 
 # ---- Weights ----
@@ -30,7 +37,9 @@ def operators(session):
 @pytest.mark.parametrize("data_type", NUMBER_TYPES, ids=TensorProto.DataType.Name)
 def test_raw_and_listed_elements(data_type, count):
     values = (np.random.default_rng(count).integers(-8, 8, count) | 1) * (np.arange(count) % 5 + 1)
-    array = (abs(values) if data_type == TensorProto.FLOAT8E8M0 else values).astype(helper.tensor_dtype_to_np_dtype(data_type))
+    array = (abs(values) if data_type == TensorProto.FLOAT8E8M0 else values).astype(
+        helper.tensor_dtype_to_np_dtype(data_type)
+    )
     for tensor in (numpy_helper.from_array(array, "w"), helper.make_tensor("w", data_type, [count], array)):
         got, expected = output_of(tensor), numpy_helper.to_array(tensor)
         assert got.dtype == expected.dtype
@@ -39,7 +48,9 @@ def test_raw_and_listed_elements(data_type, count):
 
 def test_strings():
     words = ["", "ünï", "a b"] * 500
-    assert list(output_of(helper.make_tensor("w", TensorProto.STRING, [1500], [word.encode() for word in words]))) == words
+    assert (
+        list(output_of(helper.make_tensor("w", TensorProto.STRING, [1500], [word.encode() for word in words]))) == words
+    )
 
 
 @pytest.mark.parametrize("data_type", [TensorProto.FLOAT, TensorProto.INT64, TensorProto.STRING])
@@ -160,7 +171,12 @@ def test_large_weights_fold(backend):
         node("Split", "turned sizes", "w bias"),
         node("Gemm", "x w bias", "y"),
     ]
-    weights = {"half": random(300 * 201, dtype=np.float16), "two": np.float32(2), "shape": [300, 201], "sizes": [200, 1]}
+    weights = {
+        "half": random(300 * 201, dtype=np.float16),
+        "two": np.float32(2),
+        "shape": [300, 201],
+        "sizes": [200, 1],
+    }
     feed = {"x": random(2, 200)}
     model = make_model(nodes, feed, "y", weights)
     session = open_session(model, backends=[backend])
@@ -181,7 +197,10 @@ def test_a_huge_constant_is_not_made_at_load():
 
 def test_constant_branches_are_inlined():
     def branches(taken):
-        return {"then_branch": make_graph([taken], {}, taken.output), "else_branch": make_graph([node("Exp", "x", "e")], {}, "e")}
+        return {
+            "then_branch": make_graph([taken], {}, taken.output),
+            "else_branch": make_graph([node("Exp", "x", "e")], {}, "e"),
+        }
 
     inner = node("If", "yes", "r", **branches(node("Neg", "x", "n")))
     nodes = [node("Not", "no", "yes"), node("If", "yes", "y", **branches(inner))]
@@ -200,7 +219,10 @@ def test_a_fault_in_a_branch_waits_until_the_branch_runs():
 
 
 def test_equal_nodes_merge_but_random_ones_do_not():
-    nodes = [node(op, "x", name) for op, name in [("Exp", "a"), ("Exp", "b"), ("RandomNormalLike", "c"), ("RandomNormalLike", "d")]]
+    nodes = [
+        node(op, "x", name)
+        for op, name in [("Exp", "a"), ("Exp", "b"), ("RandomNormalLike", "c"), ("RandomNormalLike", "d")]
+    ]
     nodes += [node("LeakyRelu", "x", "e", alpha=0.1), node("LeakyRelu", "x", "f", alpha=0.2)]
     session = open_session(make_model(nodes, {"x": X}, "a b c d e f"))
     assert sorted(operators(session)) == ["Exp"] + ["LeakyRelu"] * 2 + ["RandomNormalLike"] * 2
@@ -234,7 +256,9 @@ def test_the_limit_on_nesting():
 
 
 def test_the_limit_on_inlining():
-    functions = [function(f"F{i}", "a", "c", [call(f"F{i + 1}", "a", "b"), call(f"F{i + 1}", "b", "c")]) for i in range(30)]
+    functions = [
+        function(f"F{i}", "a", "c", [call(f"F{i + 1}", "a", "b"), call(f"F{i + 1}", "b", "c")]) for i in range(30)
+    ]
     functions.append(function("F30", "a", "b", [node("Neg", "a", "b")]))
     with pytest.raises(ferrule.LimitExceededError, match="limit of 1000000 nodes"):
         open_session(with_functions([call("F0", "x", "y")], "y", *functions))

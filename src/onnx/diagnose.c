@@ -16,6 +16,9 @@ static const char pickle[] = "a Python pickle, such as an old PyTorch checkpoint
                              "model to ONNX first, with torch.onnx.export or skl2onnx";
 
 static const file_kind kinds[] = {
+    // First, because the size of its header comes before this, and can look like anything.
+    {8, "{\"",
+     "a safetensors file, which has weights but no graph; load it in its framework and export the model to ONNX"},
     {0, "PK\3\4",
      "a zip archive, such as a PyTorch checkpoint or a Keras model; export the model to ONNX first, with "
      "torch.onnx.export or tf2onnx, or unpack the archive if it holds an .onnx file"},
@@ -24,8 +27,6 @@ static const file_kind kinds[] = {
     {0, "\x80\4", pickle},
     {0, "\x80\5", pickle},
     {0, "GGUF", "a GGUF file, which is for llama.cpp; get or make an ONNX export of the original model"},
-    {8, "{\"",
-     "a safetensors file, which has weights but no graph; load it in its framework and export the model to ONNX"},
     {0, "\x89HDF", "an HDF5 file, such as a Keras model; export the model to ONNX first, with tf2onnx"},
     {4, "TFL3", "a TensorFlow Lite model; convert it to ONNX first, with tf2onnx"},
     {4, "ORTM", "in ONNX Runtime's own .ort format; use the .onnx file that it was made from"},

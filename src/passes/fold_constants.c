@@ -3,7 +3,7 @@
 #include "passes/folded_weight.h"
 #include "passes/steps.h"
 
-// A result may have this many elements, or GROWTH times as many as its inputs together.
+// A result may have this many elements, or GROWTH times as many as the weights that it comes from.
 #define FREE_ELEMENTS 65536
 #define GROWTH 4
 // Folding uses plain loops, so long sums are left to a backend.
@@ -28,15 +28,7 @@ static bool may_fold(const fr_node *node) {
         const fr_edge *output = node->outputs[i];
         if (output && (output->type.kind != FERRULE_TENSOR || !fr_type_is_known(&output->type))) return false;
     }
-    return !fr_node_is(node, "DequantizeLinear") && fr_folded_input_steps(node) < MAX_STEPS;
-}
-
-static int64_t input_elements(const fr_node *node) {
-    int64_t count = 0;
-    for (int i = 0; i < node->input_count; i++) {
-        if (node->inputs[i]) count = fr_min(count + fr_shape_count(&node->inputs[i]->shape), FR_MAX_ELEMENTS);
-    }
-    return count;
+    return !fr_node_is(node, "DequantizeLinear") && fr_fold_cost_of(node).steps < MAX_STEPS;
 }
 
 static fr_status replace(folder *state, fr_edge *edge, const fr_weight *weight) {
@@ -62,7 +54,7 @@ static fr_status fold_now(folder *state, const fr_node *node) {
 }
 
 static bool is_worth_folding(const fr_call *call) {
-    int64_t inputs = input_elements(call->node), results = 0;
+    int64_t inputs = fr_fold_cost_of(call->node).elements, results = 0;
     for (int i = 0; i < call->node->output_count; i++) {
         if (call->node->outputs[i]) results = fr_min(results + fr_shape_count(&call->out[i].shape), FR_MAX_ELEMENTS);
     }
@@ -112,7 +104,7 @@ static fr_status fold_node(folder *state, fr_node *node) {
     if (!may_fold(node)) return NULL;
     fr_arena_reset(&state->scratch);
     if (fr_node_is_static(node)) return fold_static(state, node);
-    return input_elements(node) <= FREE_ELEMENTS ? fold_now(state, node) : NULL;
+    return fr_fold_cost_of(node).elements <= FREE_ELEMENTS ? fold_now(state, node) : NULL;
 }
 
 fr_status fr_fold_constants(fr_graph *graph) {

@@ -1,7 +1,5 @@
 #include "passes/folded_weight.h"
 
-#include <string.h>
-
 #include "base/numbers.h"
 
 // An element-wise recipe is read through buffers of this many elements.
@@ -10,7 +8,7 @@
 typedef struct recipe {
     fr_node node;
     int output;
-    int64_t steps;
+    fr_fold_cost inputs;
 } recipe;
 
 fr_status fr_evaluate_constants(const fr_node *node, ferrule_value **outputs) {
@@ -126,12 +124,16 @@ const fr_node *fr_folded_from(const fr_edge *edge) {
     return recipe_of(edge) ? &recipe_of(edge)->node : NULL;
 }
 
-int64_t fr_folded_input_steps(const fr_node *node) {
-    int64_t steps = 0;
+fr_fold_cost fr_fold_cost_of(const fr_node *node) {
+    fr_fold_cost cost = {0};
     for (int i = 0; i < node->input_count; i++) {
-        if (recipe_of(node->inputs[i])) steps += recipe_of(node->inputs[i])->steps;
+        if (!node->inputs[i]) continue;
+        const recipe *how = recipe_of(node->inputs[i]);
+        int64_t elements = how ? how->inputs.elements : fr_shape_count(&node->inputs[i]->shape);
+        cost.steps += how ? how->inputs.steps + 1 : 0;
+        cost.elements = fr_min(cost.elements + elements, FR_MAX_ELEMENTS);
     }
-    return steps;
+    return cost;
 }
 
 // Copies that later rewrites of the graph cannot change.
@@ -151,7 +153,7 @@ fr_weight *fr_folded_weight_create(fr_arena *arena, const fr_node *node, int out
     recipe *how = fr_arena_alloc(arena, 1, sizeof *how);
     fr_weight *weight = fr_arena_alloc(arena, 1, sizeof *weight);
     if (!how || !weight) return NULL;
-    *how = (recipe){*node, output, fr_folded_input_steps(node) + 1};
+    *how = (recipe){*node, output, fr_fold_cost_of(node)};
     if (!detach_edges(arena, &how->node.inputs, node->input_count)) return NULL;
     if (!detach_edges(arena, &how->node.outputs, node->output_count)) return NULL;
     how->node.outputs[output]->shape = *shape;

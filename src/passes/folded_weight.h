@@ -4,8 +4,13 @@
 
 #include "passes/passes.h"
 
-// How many nodes are evaluated to get all of the node's inputs. Results are not kept, so that is the size of a tree.
-int64_t fr_folded_input_steps(const fr_node *node);
+// What it takes to get all of a node's inputs. Results are not kept, so what is shared counts each time.
+typedef struct fr_fold_cost {
+    int64_t steps;    // nodes that are evaluated
+    int64_t elements; // of the weights that it all starts from; at most FR_MAX_ELEMENTS
+} fr_fold_cost;
+
+fr_fold_cost fr_fold_cost_of(const fr_node *node);
 // `shape` is that of the node's output. The weight keeps a copy of the node. NULL if there is no memory.
 fr_weight *fr_folded_weight_create(fr_arena *arena, const fr_node *node, int output, const fr_shape *shape);
 // Evaluates a node on its constant inputs. `outputs` are as for fr_node_evaluate.

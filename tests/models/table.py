@@ -1,4 +1,4 @@
-"""Prints the table of docs/models.md: each model's error, its time beside ONNX Runtime's, and its share in `reference`."""
+"""Prints each model's error, its time beside ONNX Runtime's, and the share of that time in `reference`."""
 
 import argparse
 import collections

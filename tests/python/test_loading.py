@@ -195,6 +195,11 @@ def test_a_huge_constant_is_not_made_at_load():
     assert operators(open_session(model)) == ["ConstantOfShape"]
 
 
+def test_a_constant_cannot_grow_huge_by_steps():
+    nodes = [node("Tile", f"w{i} four", f"w{i + 1}") for i in range(16)] + [node("ReduceSum", "w16", "y")]
+    assert "ReduceSum" in operators(open_session(make_model(nodes, {}, "y", {"w0": X[0], "four": [4]})))
+
+
 def test_constant_branches_are_inlined():
     def branches(taken):
         return {

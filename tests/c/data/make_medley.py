@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 model = onnx.parser.parse_model("""
 <ir_version: 10, opset_import: ["": 21, "local": 1], metadata_props: ["purpose": "tests"]>
 medley (float[N, 4] x, int64 trips, seq(float[]) list) => (float[N, 4] y, float[] sums, seq(float[]) list,
-                                                           int4[1031] nibbles, int64[1030] listed, string[2] words, flat)
+    int4[1031] nibbles, int64[1030] listed, string[2] words, flat)
 <float[4] bias = {1, 2, 3, 4}, string[2] words = {"a", "bc"}, bool yes = {1}>
 {
     shifted = Add(x, bias)

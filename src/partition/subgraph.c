@@ -1,7 +1,7 @@
 #include "partition/subgraph.h"
 
 #include "backend/converter.h"
-#include "passes/passes.h"
+#include "passes/steps.h"
 
 // ---- Extraction ----
 
@@ -68,7 +68,7 @@ fr_status fr_subgraph_extract(const fr_graph *whole, const fr_node_list *nodes, 
 // ---- Demands ----
 
 bool fr_input_decides_shapes(const fr_node *node, int input) {
-    return node->op && input < 32 && (node->op->shape_inputs >> input & 1) && node->inputs[input];
+    return node->inputs[input] && fr_decides_shape(node, input);
 }
 
 static bool is_unusual(const fr_edge *edge) {

@@ -42,7 +42,6 @@ bool fr_device_supports(const ferrule_device *device, const fr_node *node, bool 
     if (fr_node_is_control(node)) {
         return fr_device_takes_whole(device, node) || refuse(reason, "the runtime runs it, and partitions its bodies");
     }
-    if (fr_device_is_reference(device) && fr_node_is_composite(node)) return true;
     bool is_static = fr_node_is_static(node);
     bool needs_no_converter = is_derived && is_static && fr_device_has(device, FERRULE_BACKEND_QUICK_PLANS);
     if (!needs_no_converter && !fr_device_converter(device, node, reason)) return false;

@@ -16,26 +16,22 @@ typedef struct fr_step {
     int *inputs, *outputs;          // registers that match the part's edges, or FR_NO_REGISTER
     int *last_uses;                 // registers that no later step reads
     int last_use_count;
+    _Atomic(const char *) dry_run; // how the last one went, or NULL
 } fr_step;
 
-// A constant that a control-flow node reads, or that is an output of the graph.
-typedef struct fr_plan_constant {
-    int index; // its register
-    ferrule_value *value;
-} fr_plan_constant;
-
-// The graph's inputs are in the first registers.
+// The registers hold the graph's inputs, then the constants, then what the steps compute.
 struct fr_plan {
+    const fr_partition *partition;
     const fr_graph *graph;
     fr_step *steps;
     size_t step_count;
-    int register_count;
-    int *outputs; // the register of each of the graph's outputs
-    FR_LIST(fr_plan_constant) constants;
+    FR_LIST(ferrule_value *) constants; // that control flow reads, or that are outputs of the graph
+    int first_computed, register_count;
+    int *outputs;       // the register of each of the graph's outputs
     size_t widest_step; // the most inputs and outputs that one step has
 };
 
-typedef FR_LIST(const fr_step *) fr_step_list;
+typedef FR_LIST(fr_step *) fr_step_list;
 
 // A model's graph, from normalised to ready to run.
 typedef struct fr_program {
@@ -44,12 +40,14 @@ typedef struct fr_program {
     fr_partition *partition;
     fr_plan *plan;
     fr_step_list segments; // every step that has a slot, those of bodies included, in order
+    const bool *fed;       // NULL, or which of the inputs with a default follow the others among the graph's inputs
+    _Atomic(struct fr_program *) next;
 } fr_program;
 
-// Takes `graph` over, whether or not it succeeds. The program is made, for the caller to free after the cache,
-// even when this fails, unless there is no memory for it.
-fr_status fr_program_create(fr_graph *graph, fr_device_set *devices, fr_cache *cache, const char *prefix,
-                            fr_program **program);
+// Takes `graph` over, whether or not it succeeds. For `first` and `prefix`, see fr_partition_create. Even on
+// failure the cache may refer to the program, so unless that is NULL the caller frees it, after the cache.
+fr_status fr_program_create(fr_graph *graph, fr_device_set *devices, const ferrule_device *first, fr_cache *cache,
+                            const char *prefix, fr_program **program);
 void fr_program_free(fr_program *program);
 
 #endif

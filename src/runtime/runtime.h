@@ -7,15 +7,12 @@
 
 #include "backend/device_set.h"
 
-typedef struct fr_workers fr_workers;
-
 struct ferrule_runtime {
     atomic_int references;
-    fr_pool *pool;       // computes
-    fr_workers *workers; // run asynchronous requests
+    fr_pool *pool;
     fr_registry *registry;
-    pthread_mutex_t plugin_lock;
-    FR_LIST(void *) plugins; // from dlopen
+    pthread_mutex_t plugin_lock; // recursive, since a plug-in may load another
+    FR_LIST(void *) plugins;     // from dlopen
 };
 
 // A new reference to `runtime`, or to the default one if that is NULL. ferrule_runtime_release drops it.

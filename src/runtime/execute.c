@@ -1,0 +1,125 @@
+#include "runtime/execute.h"
+
+#include "runtime/buffer.h"
+
+// One pass through a plan. Registers before `first_computed` borrow their values, and the rest own them.
+typedef struct frame {
+    const fr_plan *plan;
+    const fr_execution *execution;
+    ferrule_value **registers;
+    ferrule_value **destinations; // by register; NULL if there are none
+    ferrule_value **arguments;    // of the step in hand: its inputs, its outputs, then its destinations
+    bool *skipped;                // by step; NULL if all run
+} frame;
+
+// A backend that gave the wrong type would have the next one misread memory.
+static fr_status check_results(const fr_step *step, ferrule_value *const *results) {
+    for (size_t i = 0; i < step->part->outputs.count; i++) {
+        const fr_edge *edge = step->part->outputs.items[i];
+        if (edge->type.kind != FERRULE_TENSOR || !edge->type.dtype) continue;
+        if (results[i]->kind == FERRULE_TENSOR && results[i]->tensor.dtype == edge->type.dtype) continue;
+        return fr_error(FERRULE_BACKEND_ERROR, "%s gave '%s' as %s, not as %s", step->part->segment.name, edge->name,
+                        results[i]->kind == FERRULE_TENSOR ? ferrule_dtype_name(results[i]->tensor.dtype)
+                                                           : "a container",
+                        ferrule_dtype_name(edge->type.dtype));
+    }
+    return NULL;
+}
+
+static fr_status run_segment(const frame *now, const fr_step *step, ferrule_value **results) {
+    const fr_execution *execution = now->execution;
+    ferrule_run run = {.inputs = now->arguments,
+                       .outputs = results,
+                       .input_count = step->part->inputs.count,
+                       .output_count = step->part->outputs.count,
+                       .cancelled = execution->cancelled,
+                       .trace = execution->trace};
+    if (now->destinations) {
+        ferrule_value **destinations = results + run.output_count;
+        for (size_t i = 0; i < run.output_count; i++) destinations[i] = now->destinations[step->outputs[i]];
+        run.destinations = destinations;
+    }
+    if (run.trace) run.trace->segment = step->part->segment.name;
+    FR_TRY(execution->run_segment ? execution->run_segment(execution->context, step, &run)
+                                  : fr_slot_run(step->slot, &run));
+    return check_results(step, results);
+}
+
+static fr_status run_step(const frame *now, const fr_step *step) {
+    FR_TRY(fr_execution_check(now->execution));
+    const fr_part *part = step->part;
+    for (size_t i = 0; i < part->inputs.count; i++) {
+        now->arguments[i] = step->inputs[i] == FR_NO_REGISTER ? NULL : now->registers[step->inputs[i]];
+    }
+    ferrule_value **results = now->arguments + part->inputs.count;
+    for (size_t i = 0; i < part->outputs.count; i++) results[i] = NULL;
+    fr_status status =
+        part->control ? fr_control_run(step, now->execution, now->arguments, results) : run_segment(now, step, results);
+    for (size_t i = 0; i < part->outputs.count; i++) {
+        if (step->outputs[i] == FR_NO_REGISTER) {
+            ferrule_value_release(results[i]);
+        } else {
+            now->registers[step->outputs[i]] = results[i];
+        }
+    }
+    return status;
+}
+
+// `needed` has a flag for each register, all false.
+static void skip_unwanted_steps(const frame *now, const bool *wanted, bool *needed) {
+    const fr_plan *plan = now->plan;
+    for (size_t i = 0; i < plan->graph->outputs.count; i++) needed[plan->outputs[i]] |= wanted[i];
+    for (size_t index = plan->step_count; index-- > 0;) {
+        const fr_step *step = &plan->steps[index];
+        bool runs = false;
+        for (size_t i = 0; i < step->part->outputs.count; i++) {
+            runs |= step->outputs[i] != FR_NO_REGISTER && needed[step->outputs[i]];
+        }
+        for (size_t i = 0; runs && i < step->part->inputs.count; i++) {
+            if (step->inputs[i] != FR_NO_REGISTER) needed[step->inputs[i]] = true;
+        }
+        now->skipped[index] = !runs;
+    }
+}
+
+static fr_status run_steps(const frame *now) {
+    for (size_t index = 0; index < now->plan->step_count; index++) {
+        const fr_step *step = &now->plan->steps[index];
+        if (!now->skipped || !now->skipped[index]) FR_TRY(run_step(now, step));
+        for (int i = 0; i < step->last_use_count; i++) fr_values_clear(&now->registers[step->last_uses[i]], 1);
+    }
+    return NULL;
+}
+
+fr_status fr_plan_run(const fr_plan *plan, const fr_execution *execution, const fr_plan_call *call) {
+    size_t register_count = (size_t)plan->register_count;
+    size_t input_count = plan->graph->inputs.count, output_count = plan->graph->outputs.count;
+    size_t destination_slots = call->destinations ? register_count : 0;
+    size_t flag_slots = call->wanted ? fr_slots_for_flags(plan->step_count + register_count) : 0;
+    fr_buffer buffer;
+    ferrule_value **registers =
+        fr_buffer_open(&buffer, register_count + destination_slots + flag_slots + 2 * plan->widest_step);
+    FR_NEED(registers);
+    frame now = {plan, execution, registers, .arguments = registers + register_count + destination_slots + flag_slots};
+    for (size_t i = 0; i < input_count; i++) registers[i] = call->inputs[i];
+    for (size_t i = 0; i < plan->constants.count; i++) registers[input_count + i] = plan->constants.items[i];
+    if (call->destinations) {
+        now.destinations = registers + register_count;
+        for (size_t i = 0; i < output_count; i++) {
+            if (call->destinations[i]) now.destinations[plan->outputs[i]] = call->destinations[i];
+        }
+    }
+    if (call->wanted) {
+        now.skipped = (bool *)(registers + register_count + destination_slots);
+        skip_unwanted_steps(&now, call->wanted, now.skipped + plan->step_count);
+    }
+
+    fr_status status = run_steps(&now);
+    for (size_t i = 0; i < output_count; i++) {
+        bool given = !status && (!call->wanted || call->wanted[i]);
+        call->outputs[i] = given ? ferrule_value_retain(registers[plan->outputs[i]]) : NULL;
+    }
+    fr_values_clear(registers + plan->first_computed, register_count - (size_t)plan->first_computed);
+    fr_buffer_close(&buffer);
+    return status;
+}

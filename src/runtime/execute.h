@@ -1,0 +1,36 @@
+// Running a plan: its segments through the cache, and its control flow.
+#ifndef FR_RUNTIME_EXECUTE_H
+#define FR_RUNTIME_EXECUTE_H
+
+#include "runtime/plan.h"
+
+// What lasts for a whole run, through bodies too.
+typedef struct fr_execution {
+    const atomic_bool *cancelled; // may be NULL
+    fr_trace *trace;              // NULL unless tracing
+    // If not NULL, this runs each segment in place of its slot.
+    fr_status (*run_segment)(void *context, const fr_step *step, ferrule_run *run);
+    void *context;
+} fr_execution;
+
+// The arrays match the inputs and outputs of the plan's graph.
+typedef struct fr_plan_call {
+    ferrule_value *const *inputs;
+    ferrule_value **outputs;            // get references, which may be to inputs, constants or each other
+    ferrule_value *const *destinations; // NULL, or tensors that segments may write outputs into
+    const bool *wanted;                 // NULL if every output is
+} fr_plan_call;
+
+// On failure no output is set.
+fr_status fr_plan_run(const fr_plan *plan, const fr_execution *execution, const fr_plan_call *call);
+
+// Runs an If, a Loop or a Scan. Outputs are NULL at first, and the caller releases them even on failure.
+fr_status fr_control_run(const fr_step *step, const fr_execution *execution, ferrule_value *const *inputs,
+                         ferrule_value **outputs);
+
+static inline fr_status fr_execution_check(const fr_execution *execution) {
+    if (!execution->cancelled || !atomic_load_explicit(execution->cancelled, memory_order_relaxed)) return NULL;
+    return ferrule_run_check(&(ferrule_run){.cancelled = execution->cancelled});
+}
+
+#endif

@@ -1,0 +1,11 @@
+// What runs where and why, as a document that ferrule_session_report prints and ferrule_session_summary lays out.
+#ifndef FR_RUNTIME_REPORT_H
+#define FR_RUNTIME_REPORT_H
+
+#include "base/json.h"
+#include "runtime/session.h"
+
+// `report` starts empty, and is left so on failure.
+fr_status fr_report_create(ferrule_session *session, fr_json *report);
+
+#endif

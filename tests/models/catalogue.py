@@ -15,6 +15,7 @@ import numpy as np
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 MODELS_DIR = Path(os.environ.get("FERRULE_MODELS_DIR") or Path(__file__).parents[2] / "build" / "models").resolve()
+FEED_FILES = ("inputs.npz", "other.npz")  # as the benchmarks name them
 
 
 @dataclass
@@ -56,8 +57,8 @@ def make(name):
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     feeds = getattr(makers, MODELS[name].maker)(partial / "model.onnx", *MODELS[name].arguments)
-    for index, feed in enumerate(feeds):
-        np.savez(partial / f"feed{index}.npz", **{key: np.array(value, order="C") for key, value in feed.items()})
+    for file, feed in zip(FEED_FILES, feeds, strict=True):
+        np.savez(partial / file, **{key: np.array(value, order="C") for key, value in feed.items()})
     partial.rename(MODELS_DIR / name)
 
 
@@ -66,7 +67,7 @@ def fetch(name):
     folder = MODELS_DIR / name
     if not folder.exists():
         subprocess.run([sys.executable, __file__, name], check=True)
-    return folder / "model.onnx", [dict(np.load(file)) for file in sorted(folder.glob("feed*.npz"))]
+    return folder / "model.onnx", [dict(np.load(folder / file)) for file in FEED_FILES]
 
 
 if __name__ == "__main__":

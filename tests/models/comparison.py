@@ -10,17 +10,21 @@ TOLERANCE = 1e-4
 # How much further from its float32 original a quantised or float16 model may be than it is under ONNX Runtime.
 LOW_PRECISION_FACTOR = 1.2
 
+OUR_OPTIONS = {"backends": ["cpu", "reference"], "compile_mode": "strict"}
+# By default, ONNX Runtime's integer products saturate on CPUs without VNNI.
+EXACT_MODE = {"session.x64quantprecision": "1"}
+
 
 def open_ferrule(path, threads):
-    return ferrule.InferenceSession(path, backends=["cpu", "reference"], compile_mode="strict", threads=threads)
+    return ferrule.InferenceSession(path, threads=threads, **OUR_OPTIONS)
 
 
 def open_onnxruntime(path, threads):
-    """In its exact mode: by default its integer products saturate on CPUs without VNNI."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    for entry in EXACT_MODE.items():
+        options.add_session_config_entry(*entry)
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 

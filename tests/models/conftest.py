@@ -1,4 +1,4 @@
-"""Finds the built package and the Python tests' helpers, and leaves the user's disk cache alone."""
+"""Finds the built package and the helpers of the Python tests and benchmarks, and leaves the disk cache alone."""
 
 import os
 import sys
@@ -7,4 +7,4 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 os.environ["FERRULE_CACHE_DIR"] = ""
-sys.path += [str(ROOT / "tests" / "python"), str(ROOT / "build" / "python")]
+sys.path += [str(ROOT / "tests" / "python"), str(ROOT / "bench"), str(ROOT / "build" / "python")]

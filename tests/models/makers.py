@@ -1,4 +1,4 @@
-"""Ways to get a model. Each writes it to `path`, and returns the feeds to try it on, the one to time first."""
+"""Ways to get a model. Each writes it to `path`, and returns two feeds to try it on, the one to time first."""
 
 import importlib.util
 import shutil

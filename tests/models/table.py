@@ -2,33 +2,16 @@
 
 import argparse
 import collections
-import statistics
 import sys
-import time
 
 import conftest  # noqa: F401 (sets the import path up)
 from catalogue import MODELS, fetch
-from comparison import error_and_bound, open_ferrule, open_onnxruntime
+from comparison import EXACT_MODE, OUR_OPTIONS, error_and_bound, open_ferrule, open_onnxruntime
+from contest import Contestant, contest
 
 import ferrule
 
-ROUNDS = 7
-PAUSE = 0.2  # for the other runtime's idle threads to stop spinning
-
-
-def median_times(sessions, feed, seconds, threads):
-    """The sessions take turns, so that a change in the machine's speed falls on both."""
-    times = [[] for _ in sessions]
-    for _ in range(ROUNDS):
-        for session, own in zip(sessions, times, strict=True):
-            time.sleep(PAUSE if threads > 1 else 0)
-            turn, end = [], time.perf_counter() + seconds / ROUNDS / len(sessions)
-            while not turn or time.perf_counter() < end:
-                start = time.perf_counter()
-                session.run(None, feed)
-                turn.append(time.perf_counter() - start)
-            own.append(statistics.median(turn))
-    return [statistics.median(own) for own in times]
+CONTESTANTS = {"ours": Contestant("ferrule", OUR_OPTIONS), "theirs": Contestant("onnxruntime", EXACT_MODE)}
 
 
 def shares(session, feed):
@@ -42,13 +25,13 @@ def shares(session, feed):
 
 def row(name, options):
     path, feeds = fetch(name)
-    sessions = open_ferrule(path, options.threads), open_onnxruntime(path, options.threads)
-    error, bound = error_and_bound(name, *sessions)
-    ours, theirs = median_times(sessions, feeds[0], options.seconds, options.threads)
-    steps = shares(sessions[0], feeds[0])
-    in_reference = sum(share for (backend, _), share in steps if backend == "reference")
-    cells = [name, f"{error:.1e}", f"{bound:.1e}", f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{theirs / ours:.2f}x"]
-    cells.append(f"{in_reference:.1%}")
+    session = open_ferrule(path, options.threads)
+    error, bound = error_and_bound(name, session, open_onnxruntime(path, 1))
+    steps = shares(session, feeds[0])
+    in_reference = sum(share for (backend, kind), share in steps if backend == "reference" or kind.startswith("plain"))
+    ours, theirs = contest(CONTESTANTS, path.parent, options.threads, options.rounds).values()
+    cells = [name, f"{error:.1e}", f"{bound:.1e}", f"{ours.milliseconds():.2f}", f"{theirs.milliseconds():.2f}"]
+    cells += [f"{ours.speed_up(theirs):.2f}x", f"{in_reference:.1%}"]
     if options.steps:
         cells.append(", ".join(f"{backend} {kind} {share:.0%}" for (backend, kind), share in steps[: options.steps]))
     return cells, error <= bound
@@ -58,7 +41,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(MODELS), metavar="NAME")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=2, help="to spend timing each model")
+    parser.add_argument("--rounds", type=int, default=7, help="the turns that each runtime takes")
     parser.add_argument("--steps", type=int, default=0, help="also list this many of the slowest kinds of step")
     options = parser.parse_args()
 

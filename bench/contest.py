@@ -123,12 +123,14 @@ def compete(contestant: Contestant, folder: Path, threads: int, cache: str, refe
 
 
 @contextmanager
-def frozen_process(contestant: Contestant, folder: Path, threads: int) -> Iterator[Callable[[bool], Any]]:
+def frozen_process(
+    contestant: Contestant, folder: Path, threads: int, work: Callable[..., None] = compete
+) -> Iterator[Callable[[bool], Any]]:
     """Gives a function that thaws the process for one more turn (True) or for its result (False)."""
     context = multiprocessing.get_context("spawn")
     near, far = context.Pipe()
     with tempfile.TemporaryDirectory() as cache:
-        process = context.Process(target=compete, args=(contestant, folder, threads, cache, far))
+        process = context.Process(target=work, args=(contestant, folder, threads, cache, far))
         process.start()
         far.close()
 

@@ -69,8 +69,8 @@ static void print_facts(const cJSON *facts) {
     add_fact(&rows, "format", text_of("IR %.0f%s", json_number(facts, "ir_version"), opsets));
     add_fact(&rows, "nodes", count_text(json_number(facts, "nodes")));
     add_fact(&rows, "weights",
-             text_of("%s (%s)", count_text(json_number(facts, "weight_count")),
-                     bytes_text(json_number(facts, "weight_bytes"))));
+             text_of("%s in %s", bytes_text(json_number(facts, "weight_bytes")),
+                     plural(json_number(facts, "weight_count"), "tensor")));
     cJSON_ArrayForEach(each, json_member(facts, "custom")) {
         if (cJSON_IsString(each)) add_fact(&rows, each->string, each->valuestring);
     }

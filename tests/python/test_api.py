@@ -295,6 +295,7 @@ def test_no_references_leak(session):
 
     def counts():
         gc.collect()
+        sys._clear_type_cache()  # which holds the names of attributes that were looked up
         return np.array([sys.getallocatedblocks(), *map(sys.getrefcount, (x, name, x.dtype, session, None))])
 
     for _ in range(20):

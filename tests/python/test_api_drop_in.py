@@ -49,7 +49,7 @@ def application(ort):
         "device": ort.get_device(),
         "callback": (user_data, error),
     }
-    overridden = session.run(None, FEED | {"bias": [1, 2, 3, 4]}, ort.RunOptions())
+    overridden = session.run(None, FEED | {"bias": np.float32([1, 2, 3, 4])}, ort.RunOptions())
     return facts, session.run(None, FEED) + overridden + later
 
 

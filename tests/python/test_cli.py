@@ -161,9 +161,9 @@ def test_generated_inputs():
 def test_inspect():
     facts = run_json("inspect", "model.onnx")
     assert facts["inputs"] == [{"name": "features", "type": "tensor(float)", "shape": ["batch", 64]}]
-    assert (facts["operators"], facts["weight_count"]) == ({"MatMul": 1, "Softmax": 1}, WEIGHT.size)
+    assert (facts["operators"], facts["weight_bytes"]) == ({"MatMul": 1, "Softmax": 1}, WEIGHT.nbytes)
     text = run_cli("inspect", "model.onnx").stdout
-    assert "features  float32  [batch, 64]" in text and "3,072 (12.0 KiB)" in text
+    assert "features  float32  [batch, 64]" in text and "12.0 KiB in 1 tensor" in text
 
 
 def test_explain_gives_the_sessions_report():

@@ -11,7 +11,7 @@ typedef struct vectorizer {
     fr_tensor pool;
     const int64_t *starts, *columns; // where the n-grams of each length start in the pool; each n-gram's column
     size_t start_count, column_count, weight_count;
-    const float *weights; // by column
+    const float *weights; // one for each n-gram, or none
     int64_t width;
 } vectorizer;
 
@@ -58,8 +58,8 @@ static fr_status vectorizer_of(const fr_node *node, vectorizer *settings) {
     FR_TRY(read_pool(node, settings));
     settings->longest = fr_min(settings->longest, (int64_t)settings->start_count);
     settings->weights = ferrule_node_floats(node, "weights", &settings->weight_count);
-    FR_CHECK_MODEL(settings->weight_count == 0 || (int64_t)settings->weight_count >= settings->width,
-                   "attribute 'weights' is shorter than the output");
+    FR_CHECK_MODEL(settings->weight_count == 0 || settings->weight_count == settings->column_count,
+                   "attributes 'weights' and 'ngram_indexes' differ in length");
     return NULL;
 }
 
@@ -101,6 +101,12 @@ static fr_status index_pool(const vectorizer *settings, fr_map *grams) {
     return NULL;
 }
 
+static void add_gram(const vectorizer *settings, int64_t gram, float *counts) {
+    float weight = settings->mode != TF && settings->weight_count ? settings->weights[gram] : 1;
+    float *count = &counts[settings->columns[gram]];
+    *count = settings->mode == IDF ? weight : *count + weight;
+}
+
 static void count_row(const vectorizer *settings, const fr_map *grams, const fr_tensor *input, int64_t first,
                       int64_t end, float *counts) {
     for (int64_t skipped = 0; skipped <= fr_min(settings->most_skipped, end - first); skipped++) {
@@ -110,13 +116,9 @@ static void count_row(const vectorizer *settings, const fr_map *grams, const fr_
             for (int64_t length = 1, at = start; length <= settings->longest && at < end; length++, at += skipped + 1) {
                 key = extend_key(key, input, at);
                 const int64_t *column = length >= shortest ? fr_map_get(grams, key) : NULL;
-                if (column) counts[*column]++;
+                if (column) add_gram(settings, column - settings->columns, counts);
             }
         }
-    }
-    for (int64_t i = 0; i < settings->width && settings->mode != TF; i++) {
-        if (settings->mode == IDF) counts[i] = counts[i] > 0;
-        if (settings->weight_count) counts[i] *= settings->weights[i];
     }
 }
 

@@ -30,7 +30,7 @@ typedef struct fr_slot_state {
 fr_slot_state fr_slot_inspect(fr_slot *slot);
 
 // See ferrule_session_stats, ferrule_session_wait and ferrule_session_trim.
-fr_status fr_cache_stats(fr_cache *cache, char **json);
+fr_status fr_cache_stats(fr_cache *cache, char **text);
 void fr_cache_wait(fr_cache *cache);
 void fr_cache_trim(fr_cache *cache, size_t keep_bytes);
 

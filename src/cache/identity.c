@@ -95,14 +95,18 @@ static fr_status likeness_key(const fr_model *model, fr_key *key) {
     return NULL;
 }
 
+static bool has_note(const fr_blob_store *store, fr_key key) {
+    fr_blob note;
+    bool found = fr_blob_open(store, key, FR_BLOB_DIGEST, &(fr_effort){0}, &note);
+    fr_blob_close(&note);
+    return found;
+}
+
 static bool seen_before(const fr_model *model, const fr_blob_store *store) {
     fr_key key;
-    fr_blob mark;
     fr_status status = likeness_key(model, &key);
     ferrule_status_free(status);
-    if (status || !fr_blob_open(store, key, FR_BLOB_DIGEST, &(fr_effort){0}, &mark)) return false;
-    fr_blob_close(&mark);
-    return true;
+    return !status && has_note(store, key);
 }
 
 static fr_status compute(const fr_source *source, const fr_effort *effort, fr_digest *digest) {
@@ -141,7 +145,7 @@ bool fr_digests_recall(const fr_model *model, const fr_blob_store *store, const 
 
 // A note that cannot be written costs only time, and the folder's faults are reported by the writes that matter.
 static void note(const fr_blob_store *store, fr_key key, const void *bytes, size_t size) {
-    if (!fr_blob_exists(store, key, FR_BLOB_DIGEST)) {
+    if (!has_note(store, key)) {
         ferrule_status_free(fr_blob_put(store, key, FR_BLOB_DIGEST, bytes, size));
     }
 }

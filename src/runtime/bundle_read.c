@@ -20,7 +20,6 @@ typedef struct reader {
     fr_source *sources;
     fr_key *sums; // of the sources
     size_t source_count;
-    fr_setting_list options;
     fr_bundled *bundled; // NULL if it has no engines for this library
 } reader;
 
@@ -166,41 +165,16 @@ static fr_status read_engines(reader *in) {
     return NULL;
 }
 
-static bool names_devices(const char *option) {
-    static const char *const names[] = {"backends", "device", "placement", "require_full", "batch_split"};
-    for (size_t i = 0; i < FR_COUNT_OF(names); i++) {
-        if (strcmp(option, names[i]) == 0) return true;
-    }
-    return strchr(option, '.');
-}
-
-static fr_status create_session(reader *in, ferrule_runtime *runtime, const ferrule_options *options, bool with_devices,
+static fr_status create_session(reader *in, ferrule_runtime *runtime, const ferrule_options *options,
                                 ferrule_session **session) {
-    const cJSON *stored = fr_json_member(in->manifest, "options");
-    in->options.count = 0;
-    for (const cJSON *item = cJSON_IsObject(stored) ? stored->child : NULL; item; item = item->next) {
-        if (!cJSON_IsString(item) || (!with_devices && names_devices(item->string))) continue;
-        FR_NEED(FR_PUSH(&in->arena, in->options, ((fr_setting){item->string, item->valuestring})));
+    const cJSON *object = fr_json_member(in->manifest, "options");
+    fr_setting_list stored = {0};
+    for (const cJSON *item = cJSON_IsObject(object) ? object->child : NULL; item; item = item->next) {
+        if (cJSON_IsString(item)) FR_NEED(FR_PUSH(&in->arena, stored, ((fr_setting){item->string, item->valuestring})));
     }
     fr_model *model;
     FR_TRY(fr_model_open_sources(in->sources, in->source_count, &model));
-    return fr_session_create(runtime, model, options, &in->options, session);
-}
-
-// The devices that the bundle was made for may not be here.
-static fr_status create_session_anywhere(reader *in, ferrule_runtime *runtime, const ferrule_options *options,
-                                         ferrule_session **session) {
-    fr_status first = create_session(in, runtime, options, true, session);
-    bool has_devices = false;
-    for (size_t i = 0; i < in->options.count; i++) has_devices |= names_devices(in->options.items[i].name);
-    if (!first || !has_devices || ferrule_status_code(first) == FERRULE_OUT_OF_MEMORY) return first;
-    fr_status second = create_session(in, runtime, options, false, session);
-    if (!second) {
-        fr_log(FERRULE_LOG_WARNING, "ignoring the devices that '%s' was made for: %s", in->file->path,
-               ferrule_status_message(first));
-    }
-    ferrule_status_free(first);
-    return second;
+    return fr_context(fr_session_create(runtime, model, options, &stored, session), "%s", in->file->path);
 }
 
 static fr_status restore(reader *in, ferrule_session *session) {
@@ -224,7 +198,7 @@ static fr_status open_bundle(reader *in, ferrule_runtime *runtime, const ferrule
     FR_TRY(read_manifest(in));
     FR_TRY(read_engines(in));
     FR_TRY(read_sources(in));
-    FR_TRY(fr_context(create_session_anywhere(in, runtime, options, session), "%s", in->file->path));
+    FR_TRY(create_session(in, runtime, options, session));
     fr_status status = restore(in, *session);
     if (status) {
         ferrule_session_release(*session);

@@ -19,7 +19,7 @@ typedef struct writer {
     fr_atomic_file file;
     int64_t end;
     void *buffer;
-    cJSON *manifest;
+    fr_json manifest;
     int64_t items_offset;
     FR_LIST(fr_bundled_item) items;
     fr_map written; // the keys of the items
@@ -47,26 +47,27 @@ static fr_status append_bytes(writer *out, const void *bytes, size_t size, fr_bu
     return append(out, &(fr_source){"", "", -1, bytes, .size = (int64_t)size}, 0, (int64_t)size, span);
 }
 
-static bool add_span(cJSON *object, const fr_bundle_span *span) {
-    return object && cJSON_AddNumberToObject(object, "offset", (double)span->offset) &&
-           cJSON_AddNumberToObject(object, "size", (double)span->size) &&
-           cJSON_AddStringToObject(object, "checksum", fr_key_text(span->checksum).chars);
+static void add_span(fr_json *json, const fr_bundle_span *span) {
+    fr_json_number(json, "offset", span->offset);
+    fr_json_number(json, "size", span->size);
+    fr_json_string(json, "checksum", fr_key_text(span->checksum).chars);
 }
 
 static fr_status write_sources(writer *out) {
     const fr_model *model = out->session->model;
     const fr_bundled *origin = fr_tier_bundle(fr_cache_tier(out->session->cache));
-    cJSON *list = cJSON_AddArrayToObject(out->manifest, "sources");
-    FR_NEED(list);
+    fr_json_begin_array(&out->manifest, "sources");
     for (size_t i = 0; i < model->sources.count; i++) {
         const fr_source *source = model->sources.items[i];
         fr_bundle_span span;
         FR_TRY(append(out, source, 0, source->size, &span));
         FR_TRY(fr_bundled_check_source(origin, i, span.checksum));
-        cJSON *entry = cJSON_CreateObject();
-        FR_NEED(cJSON_AddItemToArray(list, entry) && cJSON_AddStringToObject(entry, "location", source->location) &&
-                add_span(entry, &span));
+        fr_json_begin_object(&out->manifest, NULL);
+        fr_json_string(&out->manifest, "location", source->location);
+        add_span(&out->manifest, &span);
+        fr_json_end(&out->manifest);
     }
+    fr_json_end(&out->manifest);
     return NULL;
 }
 
@@ -115,22 +116,21 @@ static fr_status write_items(writer *out) {
     int64_t size = out->end - out->items_offset;
     fr_bundle_span table;
     FR_TRY(append_bytes(out, out->items.items, out->items.count * sizeof *out->items.items, &table));
-    cJSON *engines = cJSON_AddObjectToObject(out->manifest, "engines");
-    FR_NEED(engines && cJSON_AddStringToObject(engines, "library", fr_key_text(fr_library_key()).chars) &&
-            cJSON_AddNumberToObject(engines, "offset", (double)out->items_offset) &&
-            cJSON_AddNumberToObject(engines, "size", (double)size) &&
-            add_span(cJSON_AddObjectToObject(engines, "table"), &table));
+    fr_json_begin_object(&out->manifest, "engines");
+    fr_json_string(&out->manifest, "library", fr_key_text(fr_library_key()).chars);
+    fr_json_number(&out->manifest, "offset", out->items_offset);
+    fr_json_number(&out->manifest, "size", size);
+    fr_json_begin_object(&out->manifest, "table");
+    add_span(&out->manifest, &table);
+    fr_json_end(&out->manifest);
+    fr_json_end(&out->manifest);
     return NULL;
 }
 
-static fr_status add_options(writer *out) {
-    const fr_setting_list *portable = &out->session->settings.portable;
-    cJSON *options = cJSON_AddObjectToObject(out->manifest, "options");
-    FR_NEED(options);
-    for (size_t i = 0; i < portable->count; i++) {
-        FR_NEED(cJSON_AddStringToObject(options, portable->items[i].name, portable->items[i].value));
-    }
-    return NULL;
+static void add_options(fr_json *json, const fr_setting_list *options) {
+    fr_json_begin_object(json, "options");
+    for (size_t i = 0; i < options->count; i++) fr_json_string(json, options->items[i].name, options->items[i].value);
+    fr_json_end(json);
 }
 
 static fr_status write_bundle(writer *out) {
@@ -138,17 +138,18 @@ static fr_status write_bundle(writer *out) {
     memcpy(header.magic, FR_BUNDLE_MAGIC, sizeof header.magic);
     out->end = sizeof header;
     FR_NEED(out->buffer = fr_alloc_aligned(COPY_BYTES));
-    FR_NEED(out->manifest = cJSON_CreateObject());
-    FR_NEED(cJSON_AddStringToObject(out->manifest, "written_by", "ferrule " FERRULE_VERSION));
+    fr_json_begin_object(&out->manifest, NULL);
+    fr_json_string(&out->manifest, "written_by", "ferrule " FERRULE_VERSION);
     FR_TRY(write_sources(out));
-    FR_TRY(add_options(out));
-    FR_TRY(fr_session_write_profiles(out->session, cJSON_AddObjectToObject(out->manifest, "profiles")));
+    add_options(&out->manifest, &out->session->settings.portable);
+    fr_session_write_profiles(out->session, &out->manifest, "profiles");
     FR_TRY(write_items(out));
+    fr_json_end(&out->manifest);
 
-    char *text = cJSON_PrintUnformatted(out->manifest);
-    FR_NEED(text);
+    char *text;
+    FR_TRY(fr_json_finish(&out->manifest, &text));
     fr_status status = append_bytes(out, text, strlen(text), &header.manifest);
-    cJSON_free(text);
+    fr_free(text);
     FR_TRY(status);
     header.file_size = out->end;
     FR_TRY(fr_atomic_file_write(&out->file, 0, &header, sizeof header));
@@ -170,7 +171,7 @@ static fr_status save_in(ferrule_session *session, int folder, const char *name)
     if (!status) status = fr_atomic_file_publish(&out.file, name);
     fr_atomic_file_close(&out.file);
     fr_free(out.buffer);
-    cJSON_Delete(out.manifest);
+    fr_json_free(&out.manifest);
     fr_free(out.items.items);
     fr_map_free(&out.written);
     return status;

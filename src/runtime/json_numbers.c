@@ -77,30 +77,38 @@ bool fr_json_read_dtype(const cJSON *item, ferrule_dtype *dtype) {
     return false;
 }
 
-static cJSON *int_item(int64_t value) {
-    if (value > -EXACT_LIMIT && value < EXACT_LIMIT) return cJSON_CreateNumber((double)value);
+static void add_int(fr_json *json, int64_t value) {
+    if (value > -EXACT_LIMIT && value < EXACT_LIMIT) {
+        fr_json_number(json, NULL, (double)value);
+        return;
+    }
     char text[24];
     snprintf(text, sizeof text, "%" PRId64, value);
-    return cJSON_CreateString(text);
+    fr_json_string(json, NULL, text);
 }
 
-static cJSON *real_item(double value) {
-    if (isfinite(value)) return cJSON_CreateNumber(value);
-    return cJSON_CreateString(isnan(value) ? "nan" : value > 0 ? "inf" : "-inf");
-}
-
-bool fr_json_add_shape(cJSON *object, const char *name, const fr_shape *shape) {
-    return fr_json_add_elements(object, name, &(fr_tensor){FERRULE_INT64, {1, {shape->rank}}, (void *)shape->dims});
-}
-
-bool fr_json_add_elements(cJSON *object, const char *name, const fr_tensor *tensor) {
-    cJSON *list = cJSON_AddArrayToObject(object, name);
-    for (int64_t i = 0; list && i < fr_shape_count(&tensor->shape); i++) {
-        cJSON *item =
-            fr_dtype_is_float(tensor->dtype) ? real_item(fr_get_real(tensor, i)) : int_item(fr_get_int(tensor, i));
-        if (!cJSON_AddItemToArray(list, item)) return false;
+static void add_real(fr_json *json, double value) {
+    if (isfinite(value)) {
+        fr_json_number(json, NULL, value);
+    } else {
+        fr_json_string(json, NULL, isnan(value) ? "nan" : value > 0 ? "inf" : "-inf");
     }
-    return list;
+}
+
+void fr_json_shape(fr_json *json, const char *name, const fr_shape *shape) {
+    fr_json_elements(json, name, &(fr_tensor){FERRULE_INT64, {1, {shape->rank}}, (void *)shape->dims});
+}
+
+void fr_json_elements(fr_json *json, const char *name, const fr_tensor *tensor) {
+    fr_json_begin_array(json, name);
+    for (int64_t i = 0; i < fr_shape_count(&tensor->shape); i++) {
+        if (fr_dtype_is_float(tensor->dtype)) {
+            add_real(json, fr_get_real(tensor, i));
+        } else {
+            add_int(json, fr_get_int(tensor, i));
+        }
+    }
+    fr_json_end(json);
 }
 
 fr_status fr_json_parse_object(const char *text, size_t size, cJSON **object) {

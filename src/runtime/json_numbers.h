@@ -3,8 +3,7 @@
 #ifndef FR_RUNTIME_JSON_NUMBERS_H
 #define FR_RUNTIME_JSON_NUMBERS_H
 
-#include <cJSON.h>
-
+#include "base/json.h"
 #include "graph/tensor.h"
 
 // NULL if there is none, or if `object` is NULL.
@@ -21,9 +20,8 @@ bool fr_json_read_elements(const cJSON *list, const fr_tensor *tensor);
 // A type's name, such as "float32".
 bool fr_json_read_dtype(const cJSON *item, ferrule_dtype *dtype);
 
-// These return false if there is no memory.
-bool fr_json_add_shape(cJSON *object, const char *name, const fr_shape *shape);
-bool fr_json_add_elements(cJSON *object, const char *name, const fr_tensor *tensor);
+void fr_json_shape(fr_json *json, const char *name, const fr_shape *shape);
+void fr_json_elements(fr_json *json, const char *name, const fr_tensor *tensor);
 
 // Says where the text stops being JSON, or that it is not an object.
 fr_status fr_json_parse_object(const char *text, size_t size, cJSON **object);

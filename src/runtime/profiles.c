@@ -15,50 +15,53 @@ static const fr_segment *segment_at(const ferrule_session *session, size_t index
 
 // ---- Writing ----
 
-static bool add_range(cJSON *object, const char *name, const fr_profile *profile, size_t input) {
+static void add_range(fr_json *json, const char *name, const fr_profile *profile, size_t input) {
     const fr_tensor *bounds[] = {&profile->min->tensors[input], &profile->opt->tensors[input],
                                  &profile->max->tensors[input]};
-    if (bounds[FR_OPT]->dtype == FERRULE_UNDEFINED) return cJSON_AddNullToObject(object, name);
-    cJSON *range = cJSON_AddObjectToObject(object, name);
-    bool added = range && cJSON_AddStringToObject(range, "dtype", ferrule_dtype_name(bounds[FR_OPT]->dtype));
-    for (int bound = 0; bound < FR_BOUND_COUNT && added; bound++) {
-        added = fr_json_add_shape(range, shape_names[bound], &bounds[bound]->shape);
+    if (bounds[FR_OPT]->dtype == FERRULE_UNDEFINED) {
+        fr_json_null(json, name);
+        return;
     }
-    for (int bound = 0; bound < FR_BOUND_COUNT && added && bounds[bound]->data; bound++) {
-        added = fr_json_add_elements(range, value_names[bound], bounds[bound]);
+    fr_json_begin_object(json, name);
+    fr_json_string(json, "dtype", ferrule_dtype_name(bounds[FR_OPT]->dtype));
+    for (int bound = 0; bound < FR_BOUND_COUNT; bound++) fr_json_shape(json, shape_names[bound], &bounds[bound]->shape);
+    for (int bound = 0; bound < FR_BOUND_COUNT && bounds[bound]->data; bound++) {
+        fr_json_elements(json, value_names[bound], bounds[bound]);
     }
-    return added;
+    fr_json_end(json);
 }
 
-static fr_status add_profiles(ferrule_session *session, fr_slot *slot, const fr_graph *graph, cJSON *list) {
-    FR_NEED(list);
+static void add_profiles(fr_json *json, const char *name, fr_cache *cache, fr_slot *slot, const fr_graph *graph) {
     fr_profile_list profiles = {0};
-    fr_status status = fr_cache_copy_profiles(session->cache, slot, &profiles);
-    bool added = true;
-    for (size_t i = 0; i < profiles.count && added; i++) {
-        cJSON *object = cJSON_CreateObject();
-        added = cJSON_AddItemToArray(list, object);
-        for (size_t input = 0; input < graph->inputs.count && added; input++) {
-            added = add_range(object, graph->inputs.items[input]->name, &profiles.items[i], input);
+    fr_status no_memory = fr_cache_copy_profiles(cache, slot, &profiles);
+    json->failed |= no_memory != NULL;
+    ferrule_status_free(no_memory);
+    fr_json_begin_array(json, name);
+    for (size_t i = 0; i < profiles.count; i++) {
+        fr_json_begin_object(json, NULL);
+        for (size_t input = 0; input < graph->inputs.count; input++) {
+            add_range(json, graph->inputs.items[input]->name, &profiles.items[i], input);
         }
+        fr_json_end(json);
     }
+    fr_json_end(json);
     fr_profiles_free(&profiles);
-    return status || added ? status : fr_out_of_memory();
 }
 
-fr_status fr_session_write_profiles(ferrule_session *session, cJSON *object) {
-    FR_NEED(object && cJSON_AddNumberToObject(object, "version", PROFILES_VERSION));
-    FR_TRY(add_profiles(session, NULL, session->program->graph, cJSON_AddArrayToObject(object, "inputs")));
-    cJSON *segments = cJSON_AddArrayToObject(object, "segments");
-    FR_NEED(segments);
+void fr_session_write_profiles(ferrule_session *session, fr_json *json, const char *name) {
+    fr_json_begin_object(json, name);
+    fr_json_number(json, "version", PROFILES_VERSION);
+    add_profiles(json, "inputs", session->cache, NULL, session->program->graph);
+    fr_json_begin_array(json, "segments");
     for (size_t i = 0; i < session->program->segments.count; i++) {
         const fr_segment *segment = segment_at(session, i);
-        cJSON *entry = cJSON_CreateObject();
-        FR_NEED(cJSON_AddItemToArray(segments, entry) && cJSON_AddStringToObject(entry, "name", segment->name));
-        FR_TRY(add_profiles(session, session->program->segments.items[i]->slot, segment->graph,
-                            cJSON_AddArrayToObject(entry, "profiles")));
+        fr_json_begin_object(json, NULL);
+        fr_json_string(json, "name", segment->name);
+        add_profiles(json, "profiles", session->cache, session->program->segments.items[i]->slot, segment->graph);
+        fr_json_end(json);
     }
-    return NULL;
+    fr_json_end(json);
+    fr_json_end(json);
 }
 
 // ---- Reading ----
@@ -303,11 +306,9 @@ ferrule_status *ferrule_session_build(ferrule_session *session, const char *stra
 
 ferrule_status *ferrule_session_profiles(ferrule_session *session, char **json) {
     if (!session || !json) return fr_error(FERRULE_INVALID_ARGUMENT, "a session and a place for the text are needed");
-    cJSON *root = cJSON_CreateObject();
-    fr_status status = fr_session_write_profiles(session, root);
-    *json = status ? NULL : cJSON_PrintUnformatted(root);
-    cJSON_Delete(root);
-    return status || *json ? status : fr_out_of_memory();
+    fr_json document = {0};
+    fr_session_write_profiles(session, &document, NULL);
+    return fr_json_finish(&document, json);
 }
 
 ferrule_status *ferrule_session_set_profiles(ferrule_session *session, const char *json) {

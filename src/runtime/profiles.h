@@ -2,11 +2,10 @@
 #ifndef FR_RUNTIME_PROFILES_H
 #define FR_RUNTIME_PROFILES_H
 
-#include <cJSON.h>
-
+#include "base/json.h"
 #include "runtime/session.h"
 
-fr_status fr_session_write_profiles(ferrule_session *session, cJSON *object);
+void fr_session_write_profiles(ferrule_session *session, fr_json *json, const char *name);
 // Replaces the session's profiles, or changes nothing.
 fr_status fr_session_read_profiles(ferrule_session *session, const cJSON *object);
 

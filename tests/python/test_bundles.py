@@ -93,7 +93,7 @@ def test_it_opens_where_its_backend_is_missing(tmp_path, caplog):
     assert counts(dense.serve(path, 5, cache_dir="")) == WARM
     stats = dense.serve(path, 5, openvino={"library": str(tmp_path / "missing.so")})
     assert stats["segments"][0]["backend"] == "cpu"
-    assert "ignoring the devices" in caplog.text
+    assert "not using the devices" in caplog.text
 
 
 def test_a_bundle_from_the_first_release_opens():

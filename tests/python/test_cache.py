@@ -24,13 +24,13 @@ def test_modes(mode, compiles, stand_in_runs):
 
 
 def test_values_that_decide_shapes_are_in_the_signature():
-    x, k = random(2, 9), np.array([2])
-    session = open_session(make_model([node("TopK", "x k", "values indices")], {"x": x, "k": k}, "values"))
-    for count in [2, 5, 2]:
-        assert_close(session.run(None, {"x": x, "k": np.array([count])})[0], -np.sort(-x)[:, :count])
+    x, shape = random(2, 9), np.array([9, 2])
+    session = open_session(make_model([node("Reshape", "x shape", "y")], {"x": x, "shape": shape}, "y"))
+    for rows in [9, 3, 9]:
+        assert_close(session.run(None, {"x": x, "shape": np.array([rows, -1])})[0], x.reshape(rows, -1))
     segment = session.stats()["segments"][0]
     assert counts(segment, "compiles hits") == (2, 1)
-    assert "x: float32[2, 9], k: int64[1] = (5)" in segment["last_miss"]
+    assert "x: float32[2, 9], shape: int64[2] = (3, -1)" in segment["last_miss"]
 
 
 def test_a_hot_length_gets_its_engine_after_many_seen_once():

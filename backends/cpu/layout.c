@@ -66,6 +66,43 @@ void *fr_cpu_add_pass(cpu_lowering *lowering, const fr_node *node, const char *k
                                                       .bytes = bytes_of(node->inputs[0]) + bytes_of(node->outputs[0])});
 }
 
+static void append_axis(cpu_view *view, int64_t size, int64_t stride) {
+    if (size == 1) return;
+    view->strides[view->shape.rank] = stride;
+    view->shape.dims[view->shape.rank++] = size;
+}
+
+fr_status fr_cpu_repeat(cpu_lowering *lowering, const fr_node *node, bool whole, bool *done) {
+    const fr_shape *from = &node->inputs[0]->shape, *to = &node->outputs[0]->shape;
+    int rank = 0;
+    for (int axis = 0; axis < from->rank; axis++) rank += (from->dims[axis] > 1) + (to->dims[axis] > from->dims[axis]);
+    *done = rank <= FR_MAX_RANK;
+    if (!*done) return NULL;
+    cpu_view input, result, target;
+    FR_TRY(fr_cpu_view(lowering, node->inputs[0], &input));
+    cpu_view source = {input.dtype, .buffer = input.buffer, .offset = input.offset};
+    for (int axis = 0; axis < from->rank; axis++) {
+        int64_t repeats = to->dims[axis] / from->dims[axis];
+        if (whole) append_axis(&source, repeats, 0);
+        append_axis(&source, from->dims[axis], input.strides[axis]);
+        if (!whole) append_axis(&source, repeats, 0);
+    }
+    if (fr_cpu_view_reshape(&source, to, &result)) {
+        fr_cpu_bind(lowering, node->outputs[0], &result);
+        return NULL;
+    }
+    FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &input, &result));
+    fr_cpu_view_reshape(&result, &source.shape, &target); // it only splits axes
+    return fr_cpu_copy(lowering, node, &source, &target);
+}
+
+fr_status fr_cpu_scalar_view(cpu_lowering *lowering, ferrule_dtype dtype, double value, cpu_view *view) {
+    fr_tensor scalar = {dtype, .data = fr_arena_alloc(lowering->arena, 1, ferrule_dtype_size(dtype))};
+    FR_NEED(scalar.data);
+    if (value != 0) fr_set_real(&scalar, 0, value);
+    return fr_cpu_constant_view(lowering, &scalar, view);
+}
+
 fr_status fr_cpu_read_floats(cpu_lowering *lowering, const fr_edge *edge, const float **values) {
     const void *elements;
     FR_TRY(fr_prepared_elements(lowering->device->prepared, edge->weight, &elements));

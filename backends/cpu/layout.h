@@ -21,6 +21,12 @@ bool fr_cpu_needs_first_output_only(const fr_node *node);
 void *fr_cpu_add_pass(cpu_lowering *lowering, const fr_node *node, const char *kind, cpu_step_fn run,
                       size_t params_size);
 
+// Makes the node's first output by repeating its first input along each axis: the whole of it, or else each element.
+// Clears `done`, and does nothing, if that takes too many axes.
+fr_status fr_cpu_repeat(cpu_lowering *lowering, const fr_node *node, bool whole, bool *done);
+
+// A view of one element with this value.
+fr_status fr_cpu_scalar_view(cpu_lowering *lowering, ferrule_dtype dtype, double value, cpu_view *view);
 // A constant's elements as float32, which last as long as the plan.
 fr_status fr_cpu_read_floats(cpu_lowering *lowering, const fr_edge *edge, const float **values);
 // Whether the edge, which may be NULL, is a constant with one element.

@@ -27,6 +27,17 @@ const ferrule_converter *const fr_cpu_converters[] = {
     &fr_cpu_gather_nd,
     &fr_cpu_scatter,
     &fr_cpu_recurrent,
+    &fr_cpu_pad,
+    &fr_cpu_tile,
+    &fr_cpu_block_move,
+    &fr_cpu_fill,
+    &fr_cpu_resize,
+    &fr_cpu_conv_transpose,
+    &fr_cpu_lrn,
+    &fr_cpu_top_k,
+    &fr_cpu_running_sum,
+    &fr_cpu_range,
+    &fr_cpu_triangle,
 
     NULL,
 };

@@ -7,6 +7,8 @@
 #define CPU_FLOAT32 FERRULE_BIT(FERRULE_FLOAT32)
 #define CPU_NOT_STRINGS \
     ((FERRULE_BIT(FR_DTYPE_COUNT) - 1) & ~FERRULE_BIT(FERRULE_STRING) & ~FERRULE_BIT(FERRULE_UNDEFINED))
+#define CPU_CONVERTER(names, types, function) \
+    { .size = sizeof(ferrule_converter), .ops = (names), .dtypes = (types), .convert = (function) }
 
 extern const ferrule_converter *const fr_cpu_converters[];
 
@@ -18,5 +20,8 @@ extern const ferrule_converter fr_cpu_softmax, fr_cpu_layer_norm, fr_cpu_group_n
     fr_cpu_pool, fr_cpu_concat;
 extern const ferrule_converter fr_cpu_gather, fr_cpu_gather_elements, fr_cpu_gather_nd, fr_cpu_scatter,
     fr_cpu_recurrent;
+extern const ferrule_converter fr_cpu_pad, fr_cpu_tile, fr_cpu_block_move, fr_cpu_fill, fr_cpu_resize,
+    fr_cpu_conv_transpose, fr_cpu_lrn;
+extern const ferrule_converter fr_cpu_top_k, fr_cpu_running_sum, fr_cpu_range, fr_cpu_triangle;
 
 #endif

@@ -231,10 +231,8 @@ static fr_status convert_scatter(void *builder, const fr_node *node) {
     return add_step(lowering, node, &result, &updates, &how, true);
 }
 
-#define INDEXED(names, function) \
-    { .size = sizeof(ferrule_converter), .ops = (names), .dtypes = CPU_NOT_STRINGS, .convert = (function) }
-
-const ferrule_converter fr_cpu_gather = INDEXED("Gather", convert_gather);
-const ferrule_converter fr_cpu_gather_elements = INDEXED("GatherElements", convert_gather_elements);
-const ferrule_converter fr_cpu_gather_nd = INDEXED("GatherND", convert_gather_nd);
-const ferrule_converter fr_cpu_scatter = INDEXED("ScatterND ScatterElements", convert_scatter);
+const ferrule_converter fr_cpu_gather = CPU_CONVERTER("Gather", CPU_NOT_STRINGS, convert_gather);
+const ferrule_converter fr_cpu_gather_elements =
+    CPU_CONVERTER("GatherElements", CPU_NOT_STRINGS, convert_gather_elements);
+const ferrule_converter fr_cpu_gather_nd = CPU_CONVERTER("GatherND", CPU_NOT_STRINGS, convert_gather_nd);
+const ferrule_converter fr_cpu_scatter = CPU_CONVERTER("ScatterND ScatterElements", CPU_NOT_STRINGS, convert_scatter);

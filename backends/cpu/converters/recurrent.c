@@ -226,14 +226,12 @@ static fr_status prepare_weights(cpu_lowering *lowering, recurrent_step *step) {
 // Makes the memory of a state, which is the node's output if it has that one, and fills it with its first value.
 static fr_status start_state(cpu_lowering *lowering, const recurrent_step *step, int input, int output,
                              cpu_view *state) {
-    static const float zero = 0;
     const fr_recurrence *r = &step->r;
     const fr_edge *first = fr_node_input(step->node, input), *last = fr_node_output(step->node, output);
     fr_shape shape = r->batch_first ? (fr_shape){3, {r->batch, r->directions, r->hidden}}
                                     : (fr_shape){3, {r->directions, r->batch, r->hidden}};
     cpu_view source;
-    FR_TRY(first ? fr_cpu_view(lowering, first, &source)
-                 : fr_cpu_constant_view(lowering, &(fr_tensor){FERRULE_FLOAT32, .data = (void *)&zero}, &source));
+    FR_TRY(first ? fr_cpu_view(lowering, first, &source) : fr_cpu_scalar_view(lowering, FERRULE_FLOAT32, 0, &source));
     source = fr_cpu_view_broadcast(&source, &shape);
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, &shape, NULL, state));
     if (last) fr_cpu_bind(lowering, last, state);

@@ -1,0 +1,329 @@
+// ConvTranspose in one to three dimensions. A band of input pixels is multiplied by the filter, which gives each pixel
+// a run of channels for each tap; then each row of the result gathers the runs that land on it.
+#include "base/map.h"
+#include "base/numbers.h"
+#include "cpu/converters/converters.h"
+#include "cpu/epilogue.h"
+#include "cpu/kernels/copy.h"
+#include "cpu/kernels/resample.h"
+#include "cpu/matrix.h"
+#include "cpu/weight_pieces.h"
+#include "ops/window.h"
+
+// The floats of the result that are summed at once, and the fewest pixels that repay reading the filter.
+#define PIECE_FLOATS 4096
+#define LEAST_BAND_PIXELS 192
+
+enum { DEPTH, HEIGHT, WIDTH, AXES };
+
+typedef struct spatial_axis {
+    int64_t input, output, kernel, stride, dilation, pad;
+} spatial_axis;
+
+typedef struct transposed_step {
+    const cpu_resample_kernels *kernels;
+    const cpu_copy_kernels *copier;
+    spatial_axis axes[AXES];
+    int64_t batch, groups, group_inputs, group_outputs, taps;
+    cpu_matrix filter; // of the first group, as [inputs, taps * outputs]; the others follow it
+    // With one channel to a group there is no product. The filter is [taps, channels] instead, and scales the input.
+    const float *depthwise;
+    const float *bias;
+    cpu_planned_finish finish;
+    cpu_ref input, output, products;
+    int64_t input_stride, output_stride;
+    int band_axis; // the outermost that the image has
+    int64_t band_length, band_images;
+} transposed_step;
+
+typedef struct range {
+    int64_t begin, end;
+} range;
+
+// Some images, or a part of one.
+typedef struct band {
+    const transposed_step *step;
+    range images, inputs[AXES], outputs[AXES];
+    range fresh, complete; // along the band's axis: the outputs that no earlier band reaches, and no later one
+    const float *runs;     // of the band's first pixel
+    int64_t pixel_stride;
+    int64_t piece, pieces;
+} band;
+
+static int64_t length_of(range r) {
+    return r.end - r.begin;
+}
+
+static range overlap(range a, range b) {
+    return (range){fr_max(a.begin, b.begin), fr_min(a.end, b.end)};
+}
+
+// The band's inputs from which this tap lands among `outputs`.
+static range sources_of(const band *b, int axis, int64_t tap, range outputs) {
+    const spatial_axis *a = &b->step->axes[axis];
+    int64_t shift = a->pad - tap * a->dilation;
+    range reaching = {fr_ceil_div(fr_max(outputs.begin + shift, 0), a->stride),
+                      fr_ceil_div(fr_max(outputs.end + shift, 0), a->stride)};
+    return overlap(reaching, b->inputs[axis]);
+}
+
+// Adds a row of input pixels, under a row of taps, to the pixels `xs` of a row of the result.
+static void spread_row(const band *b, int64_t input_row, int64_t tap_row, range xs, float *row) {
+    const transposed_step *step = b->step;
+    const spatial_axis *width = &step->axes[WIDTH];
+    for (int64_t t = 0; t < width->kernel; t++) {
+        range from = sources_of(b, WIDTH, t, xs);
+        if (length_of(from) <= 0) continue;
+        int64_t tap = tap_row * width->kernel + t,
+                pixel = input_row * length_of(b->inputs[WIDTH]) + from.begin - b->inputs[WIDTH].begin;
+        const float *source = b->runs + pixel * b->pixel_stride;
+        float *target = row + (from.begin * width->stride + t * width->dilation - width->pad) * step->output_stride;
+        cpu_spread runs = {
+            length_of(from), step->groups, source, NULL, target, b->pixel_stride, width->stride * step->output_stride};
+        if (step->depthwise) {
+            runs.weights = step->depthwise + tap * step->groups;
+            step->kernels->spread(&runs);
+            continue;
+        }
+        runs.length = step->group_outputs;
+        for (int64_t group = 0; group < step->groups; group++) {
+            runs.source = source + (group * step->taps + tap) * runs.length;
+            runs.target = target + group * runs.length;
+            step->kernels->spread(&runs);
+        }
+    }
+}
+
+// The pixels of a piece that lie within `wanted` along the band's axis.
+static range pixels_within(const band *b, const range piece[AXES], range wanted) {
+    range common = overlap(piece[b->step->band_axis], wanted);
+    return b->step->band_axis == WIDTH || length_of(common) <= 0 ? common : piece[WIDTH];
+}
+
+static void sum_piece(const band *b, const cpu_context *context, int64_t image, const range piece[AXES]) {
+    const transposed_step *step = b->step;
+    const spatial_axis *axes = step->axes;
+    int64_t channels = step->groups * step->group_outputs, stride = step->output_stride;
+    int64_t first = ((image * axes[DEPTH].output + piece[DEPTH].begin) * axes[HEIGHT].output + piece[HEIGHT].begin) *
+                    axes[WIDTH].output;
+    float *row = (float *)cpu_at(context, step->output) + first * stride;
+    range fresh = pixels_within(b, piece, b->fresh), complete = pixels_within(b, piece, b->complete);
+    if (length_of(fresh) > 0)
+        step->copier->plane(&(cpu_plane){length_of(fresh), channels, sizeof(float), (const char *)step->bias, 0, 1,
+                                         (char *)(row + fresh.begin * stride), stride, 1});
+    for (int64_t d = 0; d < axes[DEPTH].kernel; d++) {
+        range z = sources_of(b, DEPTH, d, piece[DEPTH]);
+        for (int64_t h = 0; length_of(z) > 0 && h < axes[HEIGHT].kernel; h++) {
+            range y = sources_of(b, HEIGHT, h, piece[HEIGHT]);
+            int64_t plane = (image - b->images.begin) * length_of(b->inputs[DEPTH]) + z.begin - b->inputs[DEPTH].begin;
+            if (length_of(y) > 0)
+                spread_row(b, plane * length_of(b->inputs[HEIGHT]) + y.begin - b->inputs[HEIGHT].begin,
+                           d * axes[HEIGHT].kernel + h, piece[WIDTH], row);
+        }
+    }
+    if (length_of(complete) <= 0) return;
+    cpu_finish finish = cpu_finish_from(cpu_finish_at(context, &step->finish), first + complete.begin, 0);
+    int64_t pixels = length_of(complete);
+    bool is_one_run = stride == channels && (!finish.residual || finish.residual_stride == channels);
+    step->filter.kernels->finish(&finish, row + complete.begin * stride, stride, is_one_run ? 1 : pixels,
+                                 is_one_run ? pixels * channels : channels);
+}
+
+static void sum_pieces(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const band *b = params;
+    int64_t height = length_of(b->outputs[HEIGHT]), depth = length_of(b->outputs[DEPTH]);
+    for (int64_t item = begin; item < end; item++) {
+        int64_t row = item / b->pieces, x = b->outputs[WIDTH].begin + item % b->pieces * b->piece;
+        int64_t y = b->outputs[HEIGHT].begin + row % height, z = b->outputs[DEPTH].begin + row / height % depth;
+        range piece[AXES] = {{z, z + 1}, {y, y + 1}, {x, fr_min(x + b->piece, b->outputs[WIDTH].end)}};
+        sum_piece(b, context, b->images.begin + row / height / depth, piece);
+    }
+}
+
+static int64_t pixels_behind(const transposed_step *step, int axis) {
+    int64_t pixels = 1;
+    while (++axis < AXES) pixels *= step->axes[axis].input;
+    return pixels;
+}
+
+static void multiply_band(band *b, const cpu_context *context) {
+    const transposed_step *step = b->step;
+    range along = b->inputs[step->band_axis];
+    int64_t inner = pixels_behind(step, step->band_axis);
+    int64_t first = (b->images.begin * step->axes[step->band_axis].input + along.begin) * inner;
+    const float *input = (const float *)cpu_at(context, step->input) + first * step->input_stride;
+    float *products = cpu_at(context, step->products);
+    cpu_matrix filter = step->filter;
+    b->runs = step->depthwise ? input : products;
+    b->pixel_stride = step->depthwise ? step->input_stride : step->groups * filter.columns;
+    for (int64_t group = 0; !step->depthwise && group < step->groups; group++) {
+        cpu_panel_product product = {.rows = length_of(b->images) * length_of(along) * inner,
+                                     .a = input + group * step->group_inputs,
+                                     .a_stride = step->input_stride,
+                                     .c = products + group * filter.columns,
+                                     .c_stride = b->pixel_stride};
+        filter.panels = (const char *)step->filter.panels + group * fr_cpu_matrix_bytes(&filter);
+        fr_cpu_multiply(context, &product, &filter);
+    }
+}
+
+// Moves on to the inputs from `start` along the band's axis.
+static void place_band(band *b, int64_t start) {
+    int axis = b->step->band_axis;
+    const spatial_axis *a = &b->step->axes[axis];
+    int64_t end = fr_min(start + b->step->band_length, a->input);
+    int64_t next = end == a->input ? a->output : fr_clamp(end * a->stride - a->pad, 0, a->output);
+    int64_t reach = fr_clamp((end - 1) * a->stride + (a->kernel - 1) * a->dilation + 1 - a->pad, next, a->output);
+    b->fresh = (range){start ? b->fresh.end : 0, reach};
+    b->complete = (range){start ? b->complete.end : 0, next};
+    b->inputs[axis] = (range){start, end};
+    b->outputs[axis] = (range){b->complete.begin, reach};
+    b->pieces = fr_ceil_div(length_of(b->outputs[WIDTH]), b->piece);
+}
+
+static fr_status run(const void *params, const cpu_context *context) {
+    const transposed_step *step = params;
+    int64_t channels = step->groups * step->group_outputs;
+    band b = {step,
+              .piece = fr_min(step->axes[WIDTH].output, fr_max(PIECE_FLOATS / channels, 8 * step->axes[WIDTH].stride))};
+    for (int axis = 0; axis < AXES; axis++) {
+        b.inputs[axis] = (range){0, step->axes[axis].input};
+        b.outputs[axis] = (range){0, step->axes[axis].output};
+    }
+    for (int64_t image = 0; image < step->batch; image += step->band_images) {
+        b.images = (range){image, fr_min(image + step->band_images, step->batch)};
+        for (int64_t start = 0; start < step->axes[step->band_axis].input; start += step->band_length) {
+            place_band(&b, start);
+            multiply_band(&b, context);
+            int64_t rows = length_of(b.images) * length_of(b.outputs[DEPTH]) * length_of(b.outputs[HEIGHT]);
+            fr_cpu_parallel(context, rows * b.pieces, 4 * b.piece * fr_max(channels, 4), sum_pieces, &b);
+        }
+    }
+    return NULL;
+}
+
+// ---- Lowering ----
+
+typedef struct packing {
+    const transposed_step *step;
+    const fr_weight *weight;
+    const float *scale;
+    bool is_depthwise;
+} packing;
+
+// Turns `rows` rows of [channels, taps] into [taps, channels].
+static void taps_first(const float *source, int64_t rows, int64_t channels, int64_t taps, const float *scale,
+                       float *target) {
+    for (int64_t row = 0; row < rows; row++, source += channels * taps, target += channels * taps)
+        for (int64_t tap = 0; tap < taps; tap++)
+            for (int64_t c = 0; c < channels; c++)
+                target[tap * channels + c] = source[c * taps + tap] * (scale ? scale[c] : 1);
+}
+
+static fr_status pack_groups(const packing *job, const float *weights, char *bytes) {
+    const transposed_step *step = job->step;
+    const cpu_matrix *filter = &step->filter;
+    float *turned = fr_alloc((size_t)(filter->depth * filter->columns), sizeof *turned);
+    FR_NEED(turned);
+    for (int64_t group = 0; group < step->groups; group++) {
+        taps_first(weights + group * filter->depth * filter->columns, filter->depth, step->group_outputs, step->taps,
+                   job->scale ? job->scale + group * step->group_outputs : NULL, turned);
+        for (int64_t panel = 0; panel < fr_cpu_panel_count(filter); panel++)
+            fr_cpu_pack_panel(filter, panel, turned, filter->columns, 1, NULL,
+                              bytes + group * fr_cpu_matrix_bytes(filter));
+    }
+    fr_free(turned);
+    return NULL;
+}
+
+static fr_status fill_filter(const void *context, void *bytes) {
+    const packing *job = context;
+    ferrule_value *loaded;
+    FR_TRY(fr_weight_load(job->weight, &loaded));
+    fr_status status = job->is_depthwise ? NULL : pack_groups(job, loaded->tensor.data, bytes);
+    if (job->is_depthwise) taps_first(loaded->tensor.data, 1, job->step->groups, job->step->taps, job->scale, bytes);
+    ferrule_value_release(loaded);
+    return status;
+}
+
+static fr_status prepare_filter(cpu_lowering *lowering, const fr_weight *weight, const float *scale,
+                                transposed_step *step) {
+    int64_t channels = step->groups * step->group_outputs;
+    step->filter = fr_cpu_matrix_layout(lowering->isa, step->group_inputs, step->taps * step->group_outputs);
+    packing job = {step, weight, scale, step->group_inputs == 1 && step->group_outputs == 1};
+    int64_t recipe[] = {step->groups, step->group_inputs, step->group_outputs, step->taps};
+    fr_key key = fr_key_bytes(fr_name_key("transposed filter"), recipe, sizeof recipe);
+    if (scale) key = fr_key_bytes(key, scale, (size_t)channels * sizeof *scale);
+    int64_t size =
+        step->groups * (job.is_depthwise ? step->taps * (int64_t)sizeof(float) : fr_cpu_matrix_bytes(&step->filter));
+    FR_TRY(fr_cpu_prepare(lowering, weight, key, size, fill_filter, &job, &step->filter.panels));
+    if (job.is_depthwise) step->depthwise = step->filter.panels;
+    return NULL;
+}
+
+// A band's products should stay in the threads' second-level caches.
+static fr_status plan_bands(cpu_lowering *lowering, transposed_step *step) {
+    int64_t length = step->axes[step->band_axis].input, inner = pixels_behind(step, step->band_axis);
+    int64_t pixel_bytes = step->groups * step->filter.columns * (int64_t)sizeof(float);
+    int64_t pixels = fr_max(LEAST_BAND_PIXELS, fr_cpu_l2_bytes() / 4 * lowering->threads / pixel_bytes);
+    if (step->depthwise) pixels = step->batch * length * inner;
+    step->band_length = fr_ceil_div(length, fr_ceil_div(length, fr_ceil_div(pixels, inner)));
+    step->band_images = fr_clamp(pixels / (length * inner), 1, step->batch);
+    if (step->depthwise) return NULL;
+    fr_shape products = {2, {step->band_images * step->band_length * inner, pixel_bytes}};
+    FR_TRY(fr_shape_check(&products));
+    return fr_cpu_temporary(lowering, fr_shape_count(&products), &step->products);
+}
+
+static transposed_step describe(const fr_node *node, const fr_window *window) {
+    const fr_shape *x = &node->inputs[0]->shape, *w = &node->inputs[1]->shape;
+    transposed_step step = {.batch = x->dims[0],
+                            .groups = ferrule_node_int(node, "group", 1),
+                            .group_outputs = w->dims[1],
+                            .taps = fr_shape_span(w, 2, w->rank),
+                            .band_axis = AXES - window->rank};
+    step.group_inputs = x->dims[1] / step.groups;
+    for (int axis = 0; axis < AXES; axis++) {
+        int i = axis - step.band_axis;
+        step.axes[axis] = i < 0 ? (spatial_axis){1, 1, 1, 1, 1, 0}
+                                : (spatial_axis){window->input[i],  window->output[i],   window->kernel[i],
+                                                 window->stride[i], window->dilation[i], window->pad_begin[i]};
+    }
+    while (step.band_axis < WIDTH && step.axes[step.band_axis].input == 1) step.band_axis++;
+    return step;
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    const fr_edge *x = node->inputs[0], *w = node->inputs[1], *bias = fr_node_input(node, 2);
+    fr_window window;
+    FR_TRY(fr_transposed_window_of(node, &x->shape, &w->shape, &window));
+    if (window.rank < 1 || window.rank > AXES || !w->weight || (bias && !bias->weight))
+        return fr_cpu_plain(lowering, node);
+    transposed_step planned = describe(node, &window);
+    cpu_epilogue epilogue = fr_cpu_epilogue_of(node->outputs[0], 1);
+    cpu_view input, output;
+    FR_TRY(fr_cpu_rows_view(lowering, x, 1, &input, &planned.input_stride));
+    if (bias) FR_TRY(fr_cpu_epilogue_add(lowering, &epilogue, bias->weight, 1));
+    FR_TRY(fr_cpu_epilogue_grow(lowering, &epilogue, true));
+    FR_TRY(prepare_filter(lowering, w->weight, epilogue.scale, &planned));
+    FR_TRY(fr_cpu_rows_output(lowering, epilogue.result, epilogue.axis, &output, &planned.output_stride));
+    FR_NEED(planned.bias = epilogue.bias ? epilogue.bias
+                                         : fr_arena_alloc(lowering->arena, (size_t)epilogue.channels, sizeof(float)));
+
+    double bytes =
+        4.0 * (double)(fr_shape_count(&x->shape) + fr_shape_count(&w->shape) + fr_shape_count(&output.shape));
+    transposed_step *step = fr_cpu_add_step(
+        lowering, &(cpu_step_info){node, "conv_transpose", run, sizeof *step, node->flops, bytes, true});
+    FR_NEED(step);
+    *step = planned;
+    step->kernels = CPU_PICK(resample, lowering->isa);
+    step->copier = CPU_PICK(copy, lowering->isa);
+    step->input = fr_cpu_use(lowering, &input);
+    step->output = fr_cpu_use(lowering, &output);
+    step->finish = fr_cpu_plan_finish(lowering, &epilogue);
+    return plan_bands(lowering, step);
+}
+
+const ferrule_converter fr_cpu_conv_transpose = CPU_CONVERTER("ConvTranspose", CPU_FLOAT32, convert);

@@ -1,0 +1,51 @@
+// LRN: an element-wise step over shifted views of the input, padded along its channels.
+#include "cpu/chain.h"
+#include "cpu/converters/converters.h"
+#include "cpu/layout.h"
+
+// A view of the input with `before` and `after` channels of zeros.
+static fr_status pad_channels(cpu_lowering *lowering, const fr_node *node, const cpu_view *x, int64_t before,
+                              int64_t after, cpu_view *padded) {
+    cpu_order order = fr_cpu_view_order(x);
+    fr_shape shape = x->shape;
+    shape.dims[1] += before + after;
+    cpu_view zero;
+    FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, &shape, &order, padded));
+    FR_TRY(fr_cpu_scalar_view(lowering, FERRULE_FLOAT32, 0, &zero));
+    zero = fr_cpu_view_broadcast(&zero, &shape);
+    FR_TRY(fr_cpu_copy(lowering, node, &zero, padded));
+    cpu_view inside = fr_cpu_view_narrow(padded, 1, before, x->shape.dims[1]);
+    return fr_cpu_copy(lowering, node, x, &inside);
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    int64_t size = ferrule_node_int(node, "size", 1), centre = (size - 1) / 2;
+    float alpha = ferrule_node_float(node, "alpha", 1e-4f), beta = ferrule_node_float(node, "beta", 0.75f);
+    float bias = ferrule_node_float(node, "bias", 1);
+    // The power is taken through a logarithm, which needs a positive base.
+    if (size >= CPU_MAX_OPERANDS || !(alpha >= 0 && bias > 0 && beta != 0)) return fr_cpu_plain(lowering, node);
+    cpu_view x, padded, result;
+    FR_TRY(fr_cpu_view(lowering, node->inputs[0], &x));
+    FR_TRY(pad_channels(lowering, node, &x, centre, size / 2, &padded));
+    FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &x, &result));
+
+    cpu_chain chain;
+    fr_cpu_chain_start(&chain, &x.shape);
+    int sum = fr_cpu_chain_constant(&chain, 0), own = sum;
+    for (int64_t i = 0; i < size; i++) {
+        cpu_view shifted = fr_cpu_view_narrow(&padded, 1, i, x.shape.dims[1]);
+        int value = fr_cpu_chain_input(&chain, &shifted);
+        sum = cpu_chain_ternary(&chain, CPU_OP_MULTIPLY_ADD, value, value, sum);
+        if (i == centre) own = value;
+    }
+    int factor = fr_cpu_chain_constant(&chain, alpha / (float)size);
+    int base = cpu_chain_ternary(&chain, CPU_OP_MULTIPLY_ADD, sum, factor, fr_cpu_chain_constant(&chain, bias));
+    int logarithm = cpu_chain_unary(&chain, CPU_OP_LOG, base);
+    int exponent = cpu_chain_binary(&chain, CPU_OP_MULTIPLY, logarithm, fr_cpu_chain_constant(&chain, -beta));
+    int power = cpu_chain_unary(&chain, CPU_OP_EXP, exponent);
+    fr_cpu_chain_output(&chain, cpu_chain_binary(&chain, CPU_OP_MULTIPLY, own, power), &result);
+    return fr_cpu_chain_add_step(lowering, node, "lrn", &chain);
+}
+
+const ferrule_converter fr_cpu_lrn = CPU_CONVERTER("LRN", CPU_FLOAT32, convert);

@@ -1,0 +1,150 @@
+// Resize and Upsample: a filter along each axis that changes, or a copy where it only repeats elements.
+#include "ops/nn/resize.h"
+
+#include "base/numbers.h"
+#include "cpu/converters/converters.h"
+#include "cpu/kernels/resample.h"
+#include "cpu/layout.h"
+#include "cpu/nest.h"
+#include "ops/parameters.h"
+
+#define TILE_ELEMENTS 4096
+
+enum { TARGET, SOURCE };
+
+// The tiling's columns are the positions along the resized axis.
+typedef struct filter_step {
+    const cpu_resample_kernels *kernels;
+    cpu_ref source, target;
+    cpu_tiling tiling;
+    cpu_blend blend;
+} filter_step;
+
+static void run_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const filter_step *step = params;
+    cpu_blend blend = step->blend;
+    cpu_tile tile;
+    fr_cpu_tile_seek(&tile, &step->tiling, begin);
+    for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, &step->tiling)) {
+        blend.positions = tile.columns;
+        blend.rows = tile.rows;
+        blend.offsets = step->blend.offsets + tile.column * blend.taps;
+        blend.weights = step->blend.weights + tile.column * blend.taps;
+        blend.source = (const float *)cpu_at(context, step->source) + cpu_tile_offset(&tile, &step->tiling, SOURCE);
+        blend.target = (float *)cpu_at(context, step->target) + cpu_tile_offset(&tile, &step->tiling, TARGET);
+        step->kernels->blend(&blend);
+    }
+}
+
+static fr_status run(const void *params, const cpu_context *context) {
+    const filter_step *step = params;
+    int64_t elements = step->tiling.tile_rows * step->tiling.tile_columns * fr_max(step->blend.length, 4);
+    fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling), elements * (step->blend.taps + 1), run_tiles, step);
+    return NULL;
+}
+
+static void plan_tiles(filter_step *step, const cpu_view *source, const cpu_view *target, int axis) {
+    cpu_tiling *tiling = &step->tiling;
+    cpu_nest *nest = &tiling->outer;
+    cpu_order order = fr_cpu_view_order(target);
+    fr_cpu_nest_make(nest, (cpu_view[]){[TARGET] = *target, [SOURCE] = *source}, 2, &order, 1U << axis);
+    const int64_t *innermost = nest->rank ? nest->loops[nest->rank - 1].strides : NULL;
+    int64_t length =
+        innermost && innermost[TARGET] == 1 && innermost[SOURCE] == 1 ? cpu_nest_take_innermost(nest).size : 1;
+    tiling->columns = (cpu_loop){target->shape.dims[axis], {[TARGET] = target->strides[axis]}};
+    tiling->rows = cpu_nest_take_innermost(nest);
+    int64_t runs = fr_ceil_div(TILE_ELEMENTS, length);
+    if (tiling->rows.strides[TARGET] < target->strides[axis]) { // the rows lie within a position
+        tiling->tile_rows = tiling->rows.size;
+        tiling->tile_columns = fr_min(tiling->columns.size, fr_ceil_div(runs, tiling->rows.size));
+    } else {
+        tiling->tile_columns = fr_min(tiling->columns.size, runs);
+        tiling->tile_rows = fr_min(tiling->rows.size, length > 1 ? 1 : fr_round_up(runs / tiling->tile_columns, 4));
+    }
+    step->blend.length = length;
+    step->blend.source_row = tiling->rows.strides[SOURCE];
+    step->blend.target_row = tiling->rows.strides[TARGET];
+    step->blend.target_step = target->strides[axis];
+}
+
+static fr_status add_filter(cpu_lowering *lowering, const fr_node *node, const fr_resize_filter *filter, int axis,
+                            const cpu_view *source, const cpu_view *target) {
+    size_t count = (size_t)(target->shape.dims[axis] * filter->taps);
+    int64_t *offsets = fr_arena_alloc(lowering->arena, count, sizeof *offsets);
+    float *weights = fr_arena_alloc(lowering->arena, count, sizeof *weights);
+    double written = (double)fr_shape_count(&target->shape), read = (double)fr_shape_count(&source->shape);
+    filter_step *step =
+        fr_cpu_add_step(lowering, &(cpu_step_info){node, "resize", run, sizeof *step,
+                                                   2 * written * (double)filter->taps, 4 * (read + written)});
+    FR_NEED(offsets && weights && step);
+    for (size_t i = 0; i < count; i++) {
+        offsets[i] = filter->sources[i] * source->strides[axis];
+        weights[i] = (float)filter->weights[i];
+    }
+    step->kernels = CPU_PICK(resample, lowering->isa);
+    step->source = fr_cpu_use(lowering, source);
+    step->target = fr_cpu_use(lowering, target);
+    step->blend = (cpu_blend){.taps = filter->taps, .offsets = offsets, .weights = weights};
+    plan_tiles(step, source, target, axis);
+    return NULL;
+}
+
+static bool only_repeats(const fr_resize_filter *filter, int64_t from, int64_t to) {
+    if (filter->taps != 1 || to % from != 0) return false;
+    for (int64_t i = 0; i < from; i++)
+        for (int64_t k = 0, repeats = to / from; k < repeats; k++)
+            if (filter->sources[i * repeats + k] != i) return false;
+    return true;
+}
+
+// The innermost axis is the slowest to filter, so it comes when the image is smallest: axes that shrink go first,
+// from the outside in, and then those that grow, from the inside out.
+static fr_status add_filters(cpu_lowering *lowering, const fr_node *node, const fr_resize_filter *filters,
+                             cpu_view source) {
+    const fr_shape *output = &node->outputs[0]->shape;
+    cpu_order order = fr_cpu_view_order(&source);
+    int rank = output->rank, axes[FR_MAX_RANK], count = 0;
+    for (int i = 0; i < 2 * rank; i++) {
+        int axis = order.axes[i < rank ? i : 2 * rank - 1 - i];
+        if (filters[axis].taps && (output->dims[axis] > source.shape.dims[axis]) == (i >= rank)) axes[count++] = axis;
+    }
+    for (int i = 0; i < count; i++) {
+        cpu_view target;
+        fr_shape shape = source.shape;
+        shape.dims[axes[i]] = output->dims[axes[i]];
+        FR_TRY(i + 1 < count ? fr_cpu_new_view(lowering, FERRULE_FLOAT32, &shape, &order, &target)
+                             : fr_cpu_ordered_output(lowering, node->outputs[0], &order, &target));
+        FR_TRY(add_filter(lowering, node, &filters[axes[i]], axes[i], &source, &target));
+        source = target;
+    }
+    return NULL;
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    fr_edge_call call;
+    fr_resize resize;
+    fr_resize_filter filters[FR_MAX_RANK] = {0}; // with no taps where the axis stays as it is
+    FR_TRY(fr_resize_of(fr_call_from_edges(&call, node), &resize));
+    bool repeats = true, changes = false, is_float32 = node->inputs[0]->type.dtype == FERRULE_FLOAT32;
+    for (int axis = 0; axis < resize.input.rank; axis++) {
+        FR_TRY(fr_resize_filter_of(&resize, axis, &lowering->work, &filters[axis]));
+        if (filters[axis].outside) return fr_cpu_plain(lowering, node);
+        repeats &= only_repeats(&filters[axis], resize.input.dims[axis], resize.output.dims[axis]);
+        if (filters[axis].identity) filters[axis].taps = 0;
+        changes |= !filters[axis].identity;
+    }
+    cpu_view source;
+    FR_TRY(fr_cpu_view(lowering, node->inputs[0], &source));
+    // A copy is slow where it would repeat single elements.
+    int innermost = source.shape.rank ? fr_cpu_view_order(&source).axes[source.shape.rank - 1] : 0;
+    if (repeats && (!is_float32 || !changes || !filters[innermost].taps)) {
+        bool done;
+        FR_TRY(fr_cpu_repeat(lowering, node, false, &done));
+        if (done) return NULL;
+    }
+    return is_float32 ? add_filters(lowering, node, filters, source) : fr_cpu_plain(lowering, node);
+}
+
+const ferrule_converter fr_cpu_resize = CPU_CONVERTER("Resize Upsample", CPU_NOT_STRINGS, convert);

@@ -1,0 +1,187 @@
+// Operators that count along an axis: CumSum, Range and Trilu.
+#include <string.h>
+
+#include "cpu/converters/converters.h"
+#include "cpu/layout.h"
+#include "cpu/nest.h"
+#include "graph/element.h"
+#include "ops/rules.h"
+
+// ---- CumSum ----
+
+// Lines that are summed together.
+#define TILE_LINES 16
+
+typedef struct running_step {
+    cpu_ref source, target;
+    cpu_tiling tiling; // its columns are the lines
+    cpu_loop along;
+    ferrule_dtype dtype;
+    bool exclusive;
+} running_step;
+
+// Floats are summed as doubles, since a phase or a position must not drift along a long line.
+static inline __attribute__((always_inline)) void sum_tile(const running_step *step, const cpu_context *context,
+                                                           const cpu_tile *tile, ferrule_dtype dtype) {
+    const void *source = cpu_at(context, step->source);
+    void *target = cpu_at(context, step->target);
+    const cpu_loop along = step->along, across = step->tiling.columns;
+    int64_t from = cpu_tile_offset(tile, &step->tiling, 0), to = cpu_tile_offset(tile, &step->tiling, 1);
+    double reals[TILE_LINES] = {0};
+    uint64_t integers[TILE_LINES] = {0};
+    for (int64_t i = 0; i < along.size; i++, from += along.strides[0], to += along.strides[1]) {
+        for (int64_t line = 0; line < tile->columns; line++) {
+            int64_t in = from + line * across.strides[0], out = to + line * across.strides[1];
+            if (dtype == FERRULE_FLOAT32) {
+                double before = reals[line];
+                reals[line] += ((const float *)source)[in];
+                ((float *)target)[out] = (float)(step->exclusive ? before : reals[line]);
+                continue;
+            }
+            uint64_t term = dtype == FERRULE_INT64 ? ((const uint64_t *)source)[in] : ((const uint32_t *)source)[in];
+            uint64_t total = step->exclusive ? integers[line] : integers[line] + term;
+            integers[line] += term;
+            if (dtype == FERRULE_INT64)
+                ((uint64_t *)target)[out] = total;
+            else
+                ((uint32_t *)target)[out] = (uint32_t)total;
+        }
+    }
+}
+
+static void sum_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const running_step *step = params;
+    cpu_tile tile;
+    fr_cpu_tile_seek(&tile, &step->tiling, begin);
+    for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, &step->tiling)) {
+        switch (step->dtype) {
+        case FERRULE_FLOAT32: sum_tile(step, context, &tile, FERRULE_FLOAT32); break;
+        case FERRULE_INT64: sum_tile(step, context, &tile, FERRULE_INT64); break;
+        default: sum_tile(step, context, &tile, FERRULE_INT32); break;
+        }
+    }
+}
+
+static fr_status run_running_sum(const void *params, const cpu_context *context) {
+    const running_step *step = params;
+    fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling), 8 * step->along.size * step->tiling.tile_columns,
+                    sum_tiles, step);
+    return NULL;
+}
+
+static fr_status convert_running_sum(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    const fr_tensor *given = fr_edge_tensor(node->inputs[1]);
+    if (!given || fr_shape_count(&given->shape) != 1) return fr_cpu_plain(lowering, node);
+    int axis = 0;
+    cpu_view views[2];
+    FR_TRY(fr_node_context(fr_axis_resolve(fr_get_int(given, 0), node->inputs[0]->shape.rank, &axis), node));
+    FR_TRY(fr_cpu_view(lowering, node->inputs[0], &views[0]));
+    FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &views[0], &views[1]));
+    running_step *step = fr_cpu_add_pass(lowering, node, "running_sum", run_running_sum, sizeof *step);
+    FR_NEED(step);
+    step->along.size = views[0].shape.dims[axis];
+    bool reverse = ferrule_node_int(node, "reverse", 0);
+    for (int i = 0; i < 2; i++) {
+        if (reverse) views[i].offset += (step->along.size - 1) * views[i].strides[axis];
+        step->along.strides[i] = reverse ? -views[i].strides[axis] : views[i].strides[axis];
+    }
+    step->source = fr_cpu_use(lowering, &views[0]);
+    step->target = fr_cpu_use(lowering, &views[1]);
+    step->dtype = views[0].dtype;
+    step->exclusive = ferrule_node_int(node, "exclusive", 0);
+    cpu_tiling *tiling = &step->tiling;
+    cpu_order order = fr_cpu_view_order(&views[0]);
+    fr_cpu_nest_make(&tiling->outer, views, 2, &order, 1U << axis);
+    tiling->columns = cpu_nest_take_innermost(&tiling->outer);
+    tiling->rows.size = tiling->tile_rows = 1;
+    tiling->tile_columns = fr_min(tiling->columns.size, tiling->columns.strides[0] == 1 ? TILE_LINES : 4);
+    return NULL;
+}
+
+// ---- Range ----
+
+typedef struct range_step {
+    cpu_ref target;
+    const fr_tensor *start, *delta;
+    int64_t count;
+} range_step;
+
+static fr_status run_range(const void *params, const cpu_context *context) {
+    const range_step *step = params;
+    void *target = cpu_at(context, step->target);
+    int64_t count = step->count;
+    double start = fr_get_real(step->start, 0), delta = fr_get_real(step->delta, 0);
+    uint64_t first = (uint64_t)fr_get_int(step->start, 0), stride = (uint64_t)fr_get_int(step->delta, 0);
+    if (step->start->dtype == FERRULE_FLOAT32)
+        for (int64_t i = 0; i < count; i++) ((float *)target)[i] = (float)(start + (double)i * delta);
+    else if (step->start->dtype == FERRULE_INT64)
+        for (int64_t i = 0; i < count; i++) ((uint64_t *)target)[i] = first + (uint64_t)i * stride;
+    else
+        for (int64_t i = 0; i < count; i++) ((uint32_t *)target)[i] = (uint32_t)(first + (uint64_t)i * stride);
+    return NULL;
+}
+
+static fr_status convert_range(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    const fr_tensor *start = fr_edge_tensor(node->inputs[0]), *delta = fr_edge_tensor(node->inputs[2]);
+    if (!start || !delta) return fr_cpu_plain(lowering, node);
+    cpu_view result;
+    FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
+    range_step *step = fr_cpu_add_pass(lowering, node, "range", run_range, sizeof *step);
+    FR_NEED(step);
+    *step = (range_step){fr_cpu_use(lowering, &result), start, delta, result.shape.dims[0]};
+    return NULL;
+}
+
+// ---- Trilu ----
+
+// Clears one side of a diagonal, in place.
+typedef struct triangle_step {
+    cpu_ref matrices;
+    int64_t count, rows, columns, element_size, diagonal;
+    bool keeps_upper;
+} triangle_step;
+
+static void clear_rows(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const triangle_step *step = params;
+    for (int64_t row = begin; row < end; row++) {
+        int64_t border = fr_clamp(row % step->rows + step->diagonal + !step->keeps_upper, 0, step->columns);
+        int64_t first = step->keeps_upper ? 0 : border, length = step->keeps_upper ? border : step->columns - border;
+        memset((char *)cpu_at(context, step->matrices) + (row * step->columns + first) * step->element_size, 0,
+               (size_t)(length * step->element_size));
+    }
+}
+
+static fr_status run_triangle(const void *params, const cpu_context *context) {
+    const triangle_step *step = params;
+    fr_cpu_parallel(context, step->count * step->rows, step->columns / 2, clear_rows, step);
+    return NULL;
+}
+
+static fr_status convert_triangle(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    const fr_tensor *given = fr_edge_tensor(fr_node_input(node, 1));
+    if (fr_node_input(node, 1) && (!given || fr_shape_count(&given->shape) != 1)) return fr_cpu_plain(lowering, node);
+    cpu_view source, result;
+    FR_TRY(fr_cpu_view(lowering, node->inputs[0], &source));
+    FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
+    FR_TRY(fr_cpu_copy(lowering, node, &source, &result));
+    triangle_step *step = fr_cpu_add_pass(lowering, node, "triangle", run_triangle, sizeof *step);
+    FR_NEED(step);
+    int rank = result.shape.rank;
+    *step = (triangle_step){.matrices = fr_cpu_use(lowering, &result),
+                            .count = fr_shape_span(&result.shape, 0, rank - 2),
+                            .rows = result.shape.dims[rank - 2],
+                            .columns = result.shape.dims[rank - 1],
+                            .element_size = (int64_t)ferrule_dtype_size(result.dtype),
+                            .diagonal = given ? fr_clamp(fr_get_int(given, 0), -FR_MAX_ELEMENTS, FR_MAX_ELEMENTS) : 0,
+                            .keeps_upper = ferrule_node_int(node, "upper", 1)};
+    return NULL;
+}
+
+const ferrule_converter fr_cpu_running_sum = CPU_CONVERTER("CumSum", CPU_FLOAT32 | FR_INDICES, convert_running_sum);
+const ferrule_converter fr_cpu_range = CPU_CONVERTER("Range", CPU_FLOAT32 | FR_INDICES, convert_range);
+const ferrule_converter fr_cpu_triangle = CPU_CONVERTER("Trilu", CPU_NOT_STRINGS, convert_triangle);

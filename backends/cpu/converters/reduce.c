@@ -11,6 +11,8 @@
 #include "ops/parameters.h"
 
 #define TILE_ELEMENTS 8192
+#define TILE_COLUMNS 128
+#define BATCH_LINES 64
 // With fewer tiles than this, lines are cut into parts for the threads to share.
 #define ENOUGH_TASKS 32
 
@@ -29,6 +31,28 @@ typedef struct reduce_step {
     bool side_by_side, locates, takes_last;
 } reduce_step;
 
+// The reduction that joins totals of parts.
+static cpu_reduction joining(cpu_reduction kind) {
+    return kind == CPU_SUM_OF_SQUARES || kind == CPU_SUM_OF_SIZES ? CPU_SUM : kind;
+}
+
+// Many lines are totalled a batch at a time, which bounds the error of a long sum.
+static void reduce_lines(const reduce_step *step, cpu_reduced_lines lines, float *totals) {
+    const float *source = lines.source;
+    int64_t count = fr_cpu_nest_count(&step->lines);
+    float batch[TILE_COLUMNS];
+    bool in_batches = count > BATCH_LINES && lines.count <= TILE_COLUMNS;
+    cpu_reduced_lines finished = {joining(step->kind), batch, lines.count, 1, 0, true};
+    cpu_cursor cursor;
+    fr_cpu_cursor_seek(&cursor, &step->lines, 0);
+    for (int64_t i = 0; i < count; i++, cpu_cursor_next(&cursor, &step->lines)) {
+        lines.source = source + cursor.offsets[SOURCE];
+        step->kernels->reduce(&lines, in_batches ? i % BATCH_LINES > 0 : i > 0, in_batches ? batch : totals);
+        if (in_batches && ((i + 1) % BATCH_LINES == 0 || i + 1 == count))
+            step->kernels->reduce(&finished, i >= BATCH_LINES, totals);
+    }
+}
+
 static void reduce_tile(const reduce_step *step, const cpu_context *context, const cpu_tile *tile, int64_t part) {
     const float *source = (const float *)cpu_at(context, step->source) + cpu_tile_offset(tile, &step->tiling, SOURCE) +
                           part * step->part_length * step->along.strides[SOURCE];
@@ -44,13 +68,7 @@ static void reduce_tile(const reduce_step *step, const cpu_context *context, con
         return;
     }
     float *totals = (float *)cpu_at(context, step->parts > 1 ? step->partial : step->target) + place;
-    cpu_cursor cursor;
-    fr_cpu_cursor_seek(&cursor, &step->lines, 0);
-    for (int64_t i = 0, count = fr_cpu_nest_count(&step->lines); i < count;
-         i++, cpu_cursor_next(&cursor, &step->lines)) {
-        lines.source = source + cursor.offsets[SOURCE];
-        step->kernels->reduce(&lines, i > 0, totals);
-    }
+    reduce_lines(step, lines, totals);
     if (step->factor != 1) step->kernels->scale(totals, tile->columns, step->factor);
 }
 
@@ -69,9 +87,8 @@ static fr_status run(const void *params, const cpu_context *context) {
     int64_t cost = step->tiling.tile_columns * step->part_length * fr_cpu_nest_count(&step->lines);
     fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling) * step->parts, cost, run_tasks, step);
     if (step->parts == 1) return NULL;
-    bool is_sum = step->kind == CPU_SUM_OF_SQUARES || step->kind == CPU_SUM_OF_SIZES;
     cpu_reduced_lines parts = {
-        is_sum ? CPU_SUM : step->kind, cpu_at(context, step->partial), step->totals, step->parts, step->totals, true};
+        joining(step->kind), cpu_at(context, step->partial), step->totals, step->parts, step->totals, true};
     step->kernels->reduce(&parts, false, cpu_at(context, step->target));
     return NULL;
 }
@@ -94,7 +111,7 @@ static bool plan_loops(reduce_step *step, const cpu_view *source, const cpu_view
 static void plan_tasks(reduce_step *step) {
     cpu_tiling *tiling = &step->tiling;
     int64_t lines = fr_cpu_nest_count(&step->lines), most = fr_ceil_div(TILE_ELEMENTS, step->along.size * lines);
-    tiling->tile_columns = fr_min(tiling->columns.size, step->side_by_side ? fr_round_up(most, 128) : most);
+    tiling->tile_columns = fr_min(tiling->columns.size, step->side_by_side ? fr_round_up(most, TILE_COLUMNS) : most);
     int64_t wanted = step->locates ? 1 : ENOUGH_TASKS / fr_cpu_tile_count(tiling);
     int64_t parts = fr_min(wanted, step->along.size * lines * tiling->tile_columns / TILE_ELEMENTS);
     step->part_length = fr_round_up(fr_ceil_div(step->along.size, fr_max(parts, 1)), 16);

@@ -5,12 +5,6 @@
 #include <stb_image.h>
 #include <stdlib.h>
 
-#if __has_include(<stb_image_resize2.h>)
-#include <stb_image_resize2.h>
-#else
-#include <stb_image_resize.h>
-#endif
-
 #include "formats/elements.h"
 
 #define MAX_PIXELS (INT64_C(1) << 27)
@@ -71,7 +65,7 @@ static ferrule_status *check_size(double width, double height) {
 }
 
 static ferrule_status *allocate(picture *image) {
-    image->pixels = malloc(sizeof(float) * (size_t)image->width * (size_t)image->height * (size_t)image->channels);
+    image->pixels = calloc((size_t)image->width * (size_t)image->height * (size_t)image->channels, sizeof(float));
     return image->pixels ? NULL : out_of_memory();
 }
 
@@ -99,17 +93,33 @@ static ferrule_status *decode(const uint8_t *data, size_t size, picture *image) 
     return status;
 }
 
-// Bilinear, with a filter that widens when shrinking.
-static bool resample(const picture *from, const picture *to) {
-#if __has_include(<stb_image_resize2.h>)
-    stbir_pixel_layout order = from->channels == 1 ? STBIR_1CHANNEL : from->channels == 3 ? STBIR_RGB : STBIR_4CHANNEL;
-    return stbir_resize(from->pixels, from->width, from->height, 0, to->pixels, to->width, to->height, 0, order,
-                        STBIR_TYPE_FLOAT, STBIR_EDGE_CLAMP, STBIR_FILTER_TRIANGLE) != NULL;
-#else
-    return stbir_resize_float_generic(from->pixels, from->width, from->height, 0, to->pixels, to->width, to->height, 0,
-                                      from->channels, STBIR_ALPHA_CHANNEL_NONE, 0, STBIR_EDGE_CLAMP,
-                                      STBIR_FILTER_TRIANGLE, STBIR_COLORSPACE_LINEAR, NULL);
-#endif
+// Turns `from` rows of `length` numbers into `to` rows, with a triangle filter that widens when shrinking. This is the
+// "bilinear" of Pillow and torchvision, which models are trained with.
+static void resample_rows(const float *source, int from, float *target, int to, size_t length) {
+    double scale = (double)from / to, radius = fmax(scale, 1);
+    for (int row = 0; row < to; row++, target += length) {
+        double centre = (row + 0.5) * scale - 0.5, total = 0;
+        int first = (int)fmax(ceil(centre - radius), 0), last = (int)fmin(floor(centre + radius), from - 1);
+        for (int near = first; near <= last; near++) total += radius - fabs(near - centre);
+        for (int near = first; near <= last; near++) {
+            float weight = (float)((radius - fabs(near - centre)) / total);
+            for (size_t i = 0; i < length; i++) target[i] += weight * source[(size_t)near * length + i];
+        }
+    }
+}
+
+// Changes the width or the height, but not both.
+static ferrule_status *resample(picture *image, int width, int height) {
+    if (width == image->width && height == image->height) return NULL;
+    picture result = {NULL, width, height, image->channels};
+    TRY(allocate(&result));
+    size_t channels = (size_t)image->channels, from = (size_t)image->width * channels, to = (size_t)width * channels;
+    if (height != image->height) resample_rows(image->pixels, image->height, result.pixels, height, to);
+    for (size_t y = 0; width != image->width && y < (size_t)height; y++)
+        resample_rows(image->pixels + y * from, image->width, result.pixels + y * to, width, channels);
+    free(image->pixels);
+    *image = result;
+    return NULL;
 }
 
 static ferrule_status *resize(picture *image, const layout *wanted, const image_recipe *recipe) {
@@ -126,13 +136,10 @@ static ferrule_status *resize(picture *image, const layout *wanted, const image_
         height = wanted->height ? wanted->height : fmax(1, round(height * wanted->width / image->width));
     }
     TRY(check_size(width, height));
-    picture resized = {NULL, (int)width, (int)height, image->channels};
-    if (resized.width == image->width && resized.height == image->height) return NULL;
-    TRY(allocate(&resized));
-    bool resampled = resample(image, &resized);
-    free(image->pixels);
-    *image = resized;
-    return resampled ? NULL : out_of_memory();
+    // Shrinking first keeps the picture in between no larger than the other two.
+    if (height < image->height) TRY(resample(image, image->width, (int)height));
+    TRY(resample(image, (int)width, image->height));
+    return resample(image, image->width, (int)height);
 }
 
 static ferrule_status *create_tensor(const layout *shape, ferrule_value **tensor) {

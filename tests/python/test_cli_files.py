@@ -243,6 +243,8 @@ def test_mean_std_and_channel_order():
     ("declared", "flags", "size", "box"),
     [
         ([12, 20], [], (20, 12), None),
+        ([37, 50], [], (50, 37), None),
+        ([1, 99], [], (99, 1), None),
         ([96, 100], [], (100, 96), None),
         ([24, "w"], [], (32, 24), None),
         (["h", "w"], ["--resize", "30x18"], (30, 18), None),
@@ -255,5 +257,4 @@ def test_resizing_agrees_with_pillow(declared, flags, size, box):
     expected = np.asarray(Image.fromarray(grey / np.float32(255)).resize(size, Image.Resampling.BILINEAR).crop(box))
     got = echo((np.float32, declared), "-i", "x.png", *flags)
     assert got.shape == expected.shape
-    inner = np.s_[1:-1, 1:-1]  # at the border, Pillow narrows its filter where stb repeats the last pixel
-    np.testing.assert_allclose(got[inner], expected[inner], atol=1e-4)
+    np.testing.assert_allclose(got, expected, atol=1e-6)

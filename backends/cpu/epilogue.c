@@ -18,17 +18,8 @@ static fr_status need_vector(cpu_lowering *lowering, const cpu_epilogue *epilogu
     return NULL;
 }
 
-// A constant's value for channel i is values[i * step].
-typedef struct channel_values {
-    const float *values;
-    int64_t step;
-} channel_values;
-
-static fr_status values_of(cpu_lowering *lowering, const fr_weight *weight, channel_values *result) {
-    const void *elements = weight->tensor.data;
-    if (!elements) FR_TRY(fr_prepared_elements(lowering->device->prepared, weight, &elements));
-    *result = (channel_values){elements, fr_shape_count(&weight->tensor.shape) > 1};
-    return NULL;
+static float value_at(cpu_constant constant, int64_t channel) {
+    return ((const float *)constant.elements)[channel * constant.step];
 }
 
 static void scale_channel(cpu_epilogue *epilogue, int64_t channel, float factor) {
@@ -43,16 +34,15 @@ fr_status fr_cpu_epilogue_scale(cpu_lowering *lowering, cpu_epilogue *epilogue, 
     return NULL;
 }
 
-fr_status fr_cpu_epilogue_add(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_weight *bias, float factor) {
-    channel_values term;
-    FR_TRY(values_of(lowering, bias, &term));
+fr_status fr_cpu_epilogue_add(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_edge *bias, float factor) {
+    cpu_constant term;
+    FR_TRY(fr_cpu_read_constant(lowering, bias, &term));
     FR_TRY(need_vector(lowering, epilogue, &epilogue->bias, 0));
-    for (int64_t i = 0; i < epilogue->channels; i++) epilogue->bias[i] += term.values[i * term.step] * factor;
+    for (int64_t i = 0; i < epilogue->channels; i++) epilogue->bias[i] += value_at(term, i) * factor;
     return NULL;
 }
 
-bool fr_cpu_is_channel_constant(const cpu_epilogue *epilogue, const fr_edge *edge) {
-    if (!edge->weight || edge->type.dtype != FERRULE_FLOAT32) return false;
+bool fr_cpu_is_per_channel(const cpu_epilogue *epilogue, const fr_edge *edge) {
     int64_t count = fr_shape_count(&edge->shape);
     int axis = epilogue->axis - (epilogue->result->shape.rank - edge->shape.rank);
     return count == 1 || (axis >= 0 && count == epilogue->channels && edge->shape.dims[axis] == count);
@@ -65,13 +55,13 @@ static bool is_tame(float factor) {
 
 static fr_status absorb_factor(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_edge *constant, bool divide,
                                bool *absorbed) {
-    channel_values factor;
-    FR_TRY(values_of(lowering, constant->weight, &factor));
+    cpu_constant factor;
+    FR_TRY(fr_cpu_read_constant(lowering, constant, &factor));
     for (int64_t i = 0; i < epilogue->channels; i++)
-        if (!is_tame(factor.values[i * factor.step])) return NULL;
+        if (!is_tame(value_at(factor, i))) return NULL;
     FR_TRY(need_vector(lowering, epilogue, &epilogue->scale, 1));
     for (int64_t i = 0; i < epilogue->channels; i++)
-        scale_channel(epilogue, i, divide ? 1 / factor.values[i * factor.step] : factor.values[i * factor.step]);
+        scale_channel(epilogue, i, divide ? 1 / value_at(factor, i) : value_at(factor, i));
     *absorbed = true;
     return NULL;
 }
@@ -79,31 +69,30 @@ static fr_status absorb_factor(cpu_lowering *lowering, cpu_epilogue *epilogue, c
 static fr_status absorb_batch_norm(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_node *node,
                                    bool *absorbed) {
     enum { SCALE, BIAS, MEAN, VARIANCE };
-    channel_values in[4];
+    cpu_constant in[4];
     for (int i = 1; i < node->output_count; i++)
         if (node->outputs[i]) return NULL;
     if (epilogue->axis != 1 || ferrule_node_int(node, "training_mode", 0)) return NULL;
     for (int i = 0; i < 4; i++) {
         const fr_edge *edge = node->inputs[i + 1];
         if (!edge->weight || edge->type.dtype != FERRULE_FLOAT32 || edge->shape.rank != 1) return NULL;
-        FR_TRY(values_of(lowering, edge->weight, &in[i]));
+        FR_TRY(fr_cpu_read_constant(lowering, edge, &in[i]));
     }
     float epsilon = ferrule_node_float(node, "epsilon", 1e-5f);
     for (int64_t i = 0; i < epilogue->channels; i++)
-        if (!(fabsf(in[SCALE].values[i] / sqrtf(in[VARIANCE].values[i] + epsilon)) < 1e12f)) return NULL;
+        if (!(fabsf(value_at(in[SCALE], i) / sqrtf(value_at(in[VARIANCE], i) + epsilon)) < 1e12f)) return NULL;
     FR_TRY(need_vector(lowering, epilogue, &epilogue->scale, 1));
     FR_TRY(need_vector(lowering, epilogue, &epilogue->bias, 0));
     for (int64_t i = 0; i < epilogue->channels; i++) {
-        epilogue->bias[i] -= in[MEAN].values[i];
-        scale_channel(epilogue, i, in[SCALE].values[i] / sqrtf(in[VARIANCE].values[i] + epsilon));
-        epilogue->bias[i] += in[BIAS].values[i];
+        epilogue->bias[i] -= value_at(in[MEAN], i);
+        scale_channel(epilogue, i, value_at(in[SCALE], i) / sqrtf(value_at(in[VARIANCE], i) + epsilon));
+        epilogue->bias[i] += value_at(in[BIAS], i);
     }
     *absorbed = true;
     return NULL;
 }
 
-// The other operand of a binary node that keeps the result's shape; NULL if there is none.
-static const fr_edge *other_operand(const cpu_epilogue *epilogue, const fr_node *node) {
+const fr_edge *fr_cpu_other_operand(const cpu_epilogue *epilogue, const fr_node *node) {
     if (node->input_count != 2 || !(node->op->flags & FR_OP_ELEMENTWISE) || node->inputs[0] == node->inputs[1])
         return NULL;
     if (!fr_shape_equal(&node->outputs[0]->shape, &epilogue->result->shape)) return NULL;
@@ -115,12 +104,12 @@ static fr_status absorb_affine(cpu_lowering *lowering, cpu_epilogue *epilogue, c
     bool first = node->inputs[0] == epilogue->result;
     if (fr_node_is(node, "BatchNormalization") && first && can_scale)
         return absorb_batch_norm(lowering, epilogue, node, absorbed);
-    const fr_edge *other = other_operand(epilogue, node);
-    if (!other || !fr_cpu_is_channel_constant(epilogue, other)) return NULL;
+    const fr_edge *other = fr_cpu_other_operand(epilogue, node);
+    if (!other || !other->weight || !fr_cpu_is_per_channel(epilogue, other)) return NULL;
     bool subtract = fr_node_is(node, "Sub") && first, divide = fr_node_is(node, "Div") && first;
     if (fr_node_is(node, "Add") || subtract) {
         *absorbed = true;
-        return fr_cpu_epilogue_add(lowering, epilogue, other->weight, subtract ? -1.0f : 1.0f);
+        return fr_cpu_epilogue_add(lowering, epilogue, other, subtract ? -1.0f : 1.0f);
     }
     if (can_scale && (fr_node_is(node, "Mul") || divide))
         return absorb_factor(lowering, epilogue, other, divide, absorbed);
@@ -135,7 +124,7 @@ bool fr_cpu_epilogue_residual(cpu_epilogue *epilogue, const cpu_view *addend) {
 }
 
 static fr_status absorb_residual(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_node *node, bool *absorbed) {
-    const fr_edge *other = other_operand(epilogue, node);
+    const fr_edge *other = fr_cpu_other_operand(epilogue, node);
     if (!other || !fr_node_is(node, "Add") || !fr_cpu_is_ready(lowering, other)) return NULL;
     cpu_view addend;
     FR_TRY(fr_cpu_view(lowering, other, &addend));

@@ -27,9 +27,11 @@ typedef struct cpu_planned_finish {
 cpu_epilogue fr_cpu_epilogue_of(const fr_edge *result, int axis);
 // Multiplies the result by a number, or adds a constant with one value or one for each channel to it.
 fr_status fr_cpu_epilogue_scale(cpu_lowering *lowering, cpu_epilogue *epilogue, float factor);
-fr_status fr_cpu_epilogue_add(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_weight *bias, float factor);
-// Whether the edge, broadcast to the result, is such a constant.
-bool fr_cpu_is_channel_constant(const cpu_epilogue *epilogue, const fr_edge *edge);
+fr_status fr_cpu_epilogue_add(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_edge *bias, float factor);
+// Whether the edge, broadcast to the result, has one value or one for each channel.
+bool fr_cpu_is_per_channel(const cpu_epilogue *epilogue, const fr_edge *edge);
+// The other operand of a binary node that reads the result and keeps its shape; NULL if there is none.
+const fr_edge *fr_cpu_other_operand(const cpu_epilogue *epilogue, const fr_node *node);
 // Makes `addend` the residual, if broadcasting it to the result gives rows.
 bool fr_cpu_epilogue_residual(cpu_epilogue *epilogue, const cpu_view *addend);
 // Absorbs what it can of the nodes that follow: arithmetic with constants for each channel, batch normalisation,

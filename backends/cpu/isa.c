@@ -21,6 +21,14 @@ fr_isa fr_cpu_choose_isa(fr_isa cap) {
 #endif
 }
 
+bool fr_cpu_has_vnni(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_supports("avx512vnni");
+#else
+    return false;
+#endif
+}
+
 const char *fr_cpu_isa_name(fr_isa isa) {
     return isa == FR_ISA_AVX512 ? "avx512" : isa == FR_ISA_AVX2 ? "avx2" : isa == FR_ISA_NEON ? "neon" : "portable";
 }

@@ -7,6 +7,8 @@
 // The best instruction set that this processor has, up to `cap`. Never FR_ISA_BEST.
 fr_isa fr_cpu_choose_isa(fr_isa cap);
 const char *fr_cpu_isa_name(fr_isa isa);
+// Whether the processor has AVX-512 VNNI.
+bool fr_cpu_has_vnni(void);
 // Bytes of second-level cache for one core.
 int64_t fr_cpu_l2_bytes(void);
 

@@ -44,6 +44,14 @@ fr_status fr_cpu_dense_view(cpu_lowering *lowering, const fr_edge *edge, const c
 // The edge as rows along `axis` (see fr_cpu_view_rows), copied if need be.
 fr_status fr_cpu_rows_view(cpu_lowering *lowering, const fr_edge *edge, int axis, cpu_view *view, int64_t *row_stride);
 
+// A constant's elements, which become resident. Read as one for each channel, channel i has element i * step.
+typedef struct cpu_constant {
+    const void *elements;
+    int64_t step;
+} cpu_constant;
+
+fr_status fr_cpu_read_constant(cpu_lowering *lowering, const fr_edge *edge, cpu_constant *constant);
+
 // ---- Outputs ----
 
 // Gives the edge a new dense buffer.

@@ -45,6 +45,8 @@ typedef struct cpu_matrix_source {
 // The source for a constant edge whose last two axes are the matrix, or its transpose, and whose others are 1.
 // It looks through a folded Transpose or Cast to the stored weight.
 cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t depth, int64_t columns, bool transposed);
+// As fr_cpu_recipe, for a form of the source.
+fr_key fr_cpu_matrix_recipe(const char *kind, int64_t variant, const cpu_matrix_source *source);
 // Packs a weight, or finds it packed.
 fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *source, cpu_matrix *matrix);
 

@@ -17,7 +17,7 @@ cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t depth, int64
         ferrule_dtype from = node->input_count ? node->inputs[0]->type.dtype : FERRULE_UNDEFINED;
         if (swaps_axes(node))
             transposed = !transposed;
-        else if (!fr_node_is(node, "Cast") || from != FERRULE_FLOAT16)
+        else if (!fr_node_is(node, "Cast") || from != FERRULE_FLOAT16 || edge->type.dtype != FERRULE_FLOAT32)
             break;
         edge = node->inputs[0];
     }
@@ -95,14 +95,17 @@ static fr_status fill_panels(const void *context, void *bytes) {
     return fr_cpu_visit_weight(job.device, &pieces);
 }
 
+fr_key fr_cpu_matrix_recipe(const char *kind, int64_t variant, const cpu_matrix_source *source) {
+    int64_t place[] = {source->first, source->depth, source->columns, source->transposed, source->taps};
+    return fr_key_bytes(fr_cpu_recipe(kind, variant, source->scale, source->columns), place, sizeof place);
+}
+
 fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *source, cpu_matrix *matrix) {
     *matrix = fr_cpu_matrix_layout(lowering->isa, source->depth, source->columns);
     // Without an instruction to widen them, small weights would cost more time than they save.
     matrix->is_half =
         source->weight->tensor.dtype == FERRULE_FLOAT16 && !source->scale && lowering->isa != FR_ISA_PORTABLE;
-    int64_t place[] = {source->first, source->depth, source->columns, source->transposed, source->taps};
-    fr_key key =
-        fr_key_bytes(fr_cpu_recipe("panels", matrix->is_half, source->scale, source->columns), place, sizeof place);
+    fr_key key = fr_cpu_matrix_recipe("panels", matrix->is_half, source);
     packing job = {lowering->device, source, *matrix};
     return fr_cpu_prepare(lowering, source->weight, key, fr_cpu_matrix_bytes(matrix), fill_panels, &job,
                           &matrix->panels);

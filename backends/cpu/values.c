@@ -36,6 +36,11 @@ bool fr_cpu_is_ready(const cpu_lowering *lowering, const fr_edge *edge) {
     return edge->weight || lowering->edges[edge->id].bound;
 }
 
+fr_status fr_cpu_read_constant(cpu_lowering *lowering, const fr_edge *edge, cpu_constant *constant) {
+    *constant = (cpu_constant){edge->weight->tensor.data, fr_shape_count(&edge->shape) > 1};
+    return constant->elements ? NULL : fr_prepared_elements(lowering->device->prepared, edge->weight, &constant->elements);
+}
+
 fr_status fr_cpu_bound_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view) {
     const cpu_edge_state *state = &lowering->edges[edge->id];
     FR_NEED(!state->lost);
@@ -44,13 +49,9 @@ fr_status fr_cpu_bound_view(cpu_lowering *lowering, const fr_edge *edge, cpu_vie
         return NULL;
     }
     if (!edge->weight) return fr_error(FERRULE_INTERNAL_ERROR, "'%s' is read before it is computed", edge->name);
-    fr_tensor tensor = edge->weight->tensor;
-    if (!tensor.data) {
-        const void *elements;
-        FR_TRY(fr_prepared_elements(lowering->device->prepared, edge->weight, &elements));
-        tensor.data = (void *)elements;
-    }
-    FR_TRY(fr_cpu_constant_view(lowering, &tensor, view));
+    cpu_constant constant;
+    FR_TRY(fr_cpu_read_constant(lowering, edge, &constant));
+    FR_TRY(fr_cpu_constant_view(lowering, &(fr_tensor){edge->type.dtype, edge->shape, (void *)constant.elements}, view));
     fr_cpu_bind(lowering, edge, view);
     return NULL;
 }

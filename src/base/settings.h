@@ -31,7 +31,7 @@ typedef struct fr_settings {
     int threads;               // at least 1
     fr_isa cpu_isa;
     const char *precision;
-    bool winograd;
+    bool winograd, vnni;
 
     int64_t min_segment_size;
     fr_name_list exclude_ops;

@@ -232,6 +232,7 @@ static const option table[] = {
      parse_choice, FIELD(precision), "f32", true},
     {ROW("winograd", "BOOL", "true", "Lets cpu use Winograd's method for convolutions, which rounds differently"),
      parse_bool, FIELD(winograd), "true", true},
+    {ROW("vnni", "BOOL", "true", "Lets cpu use VNNI instructions for 8-bit products, which give the same answers"), parse_bool, FIELD(vnni), "true", false},
     {ROW("min_segment_size", "N", "3, but 1 for cpu",
          "Segments of fewer nodes are left to a later backend, unless a node is heavy; 0 is the default"),
      parse_count, FIELD(min_segment_size), .portable = true},

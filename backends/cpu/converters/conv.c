@@ -5,7 +5,7 @@
 
 // A bias that is computed is added as a residual that every pixel shares.
 static fr_status add_bias(cpu_lowering *lowering, const fr_edge *bias, cpu_epilogue *epilogue) {
-    if (bias->weight) return fr_cpu_epilogue_add(lowering, epilogue, bias->weight, 1);
+    if (bias->weight) return fr_cpu_epilogue_add(lowering, epilogue, bias, 1);
     cpu_view view;
     FR_TRY(fr_cpu_dense_view(lowering, bias, NULL, &view));
     for (; view.shape.rank < epilogue->result->shape.rank - 1; view.shape.rank++) view.shape.dims[view.shape.rank] = 1;
@@ -13,7 +13,7 @@ static fr_status add_bias(cpu_lowering *lowering, const fr_edge *bias, cpu_epilo
     return NULL;
 }
 
-fr_status fr_cpu_conv_of(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv) {
+fr_status fr_cpu_conv_geometry(const fr_node *node, cpu_conv *conv) {
     const fr_shape *input = &node->inputs[0]->shape, *filter = &node->inputs[1]->shape;
     *conv = (cpu_conv){
         .node = node,
@@ -24,7 +24,11 @@ fr_status fr_cpu_conv_of(cpu_lowering *lowering, const fr_node *node, cpu_conv *
         .taps = fr_shape_span(filter, 2, filter->rank),
         .epilogue = fr_cpu_epilogue_of(node->outputs[0], 1),
     };
-    FR_TRY(fr_window_of(node, input, filter, &conv->window));
+    return fr_window_of(node, input, filter, &conv->window);
+}
+
+static fr_status describe(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv) {
+FR_TRY(fr_cpu_conv_geometry(node, conv));
     if (fr_node_input(node, 2)) FR_TRY(add_bias(lowering, node->inputs[2], &conv->epilogue));
     return fr_cpu_epilogue_grow(lowering, &conv->epilogue, true);
 }
@@ -47,14 +51,14 @@ fr_status fr_cpu_conv_images(cpu_lowering *lowering, const cpu_conv *conv, cpu_c
 
 static fr_status convert_dense(void *builder, const fr_node *node) {
     cpu_conv conv;
-    FR_TRY(fr_cpu_conv_of(builder, node, &conv));
+    FR_TRY(describe(builder, node, &conv));
     int size = fr_cpu_winograd_size(builder, &conv);
     return size ? fr_cpu_lower_winograd(builder, &conv, size) : fr_cpu_lower_direct_conv(builder, &conv);
 }
 
 static fr_status convert_depthwise(void *builder, const fr_node *node) {
     cpu_conv conv;
-    FR_TRY(fr_cpu_conv_of(builder, node, &conv));
+    FR_TRY(describe(builder, node, &conv));
     return fr_cpu_lower_depthwise(builder, &conv);
 }
 

@@ -13,7 +13,8 @@ typedef struct cpu_conv {
     cpu_epilogue epilogue; // with the bias, and the nodes that follow
 } cpu_conv;
 
-fr_status fr_cpu_conv_of(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv);
+// Leaves the epilogue empty.
+fr_status fr_cpu_conv_geometry(const fr_node *node, cpu_conv *conv);
 // A step's description, with the convolution's arithmetic and traffic.
 cpu_step_info fr_cpu_conv_info(const cpu_conv *conv, const char *kind, cpu_step_fn run, size_t params_size);
 
@@ -33,8 +34,9 @@ typedef struct cpu_conv_reach {
     int64_t runs, depth;
 } cpu_conv_reach;
 
-// Brings the input to channels-last with its padding, each byte of which is `fill`, if it is not so already.
-fr_status fr_cpu_conv_reach(cpu_lowering *lowering, const cpu_conv *conv, uint8_t fill, cpu_conv_reach *reach);
+// Brings the input to channels-last with its padding, if it is not so already. Bytes come dense, and are padded
+// with the one element of `fill` unless that is NULL.
+fr_status fr_cpu_conv_reach(cpu_lowering *lowering, const cpu_conv *conv, const fr_edge *fill, cpu_conv_reach *reach);
 
 // As a matrix product over the taps and channels, for any convolution.
 fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv);

@@ -129,7 +129,7 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
     cpu_conv_reach reach;
     FR_TRY(conv->node->inputs[1]->weight ? pack_constant_filters(lowering, conv, &layout, &panels)
                                          : pack_computed_filters(lowering, conv, &layout, &packed));
-    FR_TRY(fr_cpu_conv_reach(lowering, conv, 0, &reach));
+    FR_TRY(fr_cpu_conv_reach(lowering, conv, NULL, &reach));
     FR_TRY(fr_cpu_rows_output(lowering, conv->epilogue.result, 1, &output, &output_stride));
 
     cpu_step_info info =

@@ -6,40 +6,42 @@
 typedef struct border_step {
     fr_window window;
     int64_t batch, pixel_bytes;
-    uint8_t fill;
-    cpu_ref padded;
+    cpu_ref fill, padded;
 } border_step;
 
 // Fills the border of the block that starts at `at` and spans the axes from `axis` on. Returns its end.
-static char *fill_border(const border_step *step, int axis, char *at) {
+static char *fill_border(const border_step *step, uint8_t fill, int axis, char *at) {
     const fr_window *window = &step->window;
     int64_t slice = step->pixel_bytes;
     for (int i = axis + 1; i < window->rank; i++) slice *= window->pad_begin[i] + window->input[i] + window->pad_end[i];
-    at = (char *)memset(at, step->fill, window->pad_begin[axis] * slice) + window->pad_begin[axis] * slice;
+    at = (char *)memset(at, fill, window->pad_begin[axis] * slice) + window->pad_begin[axis] * slice;
     if (axis + 1 == window->rank)
         at += window->input[axis] * slice;
     else
-        for (int64_t i = 0; i < window->input[axis]; i++) at = fill_border(step, axis + 1, at);
-    return (char *)memset(at, step->fill, window->pad_end[axis] * slice) + window->pad_end[axis] * slice;
+        for (int64_t i = 0; i < window->input[axis]; i++) at = fill_border(step, fill, axis + 1, at);
+    return (char *)memset(at, fill, window->pad_end[axis] * slice) + window->pad_end[axis] * slice;
 }
 
 static fr_status run_border(const void *params, const cpu_context *context) {
     const border_step *step = params;
-    char *at = cpu_at(context, step->padded);
-    for (int64_t image = 0; image < step->batch; image++) at = fill_border(step, 0, at);
+    const uint8_t *fill = cpu_at(context, step->fill);
+char *at = cpu_at(context, step->padded);
+    for (int64_t image = 0; image < step->batch; image++) at = fill_border(step, fill ? *fill : 0, 0, at);
     return NULL;
 }
 
-static fr_status pad_input(cpu_lowering *lowering, const cpu_conv *conv, uint8_t fill, cpu_view *padded) {
+static fr_status pad_input(cpu_lowering *lowering, const cpu_conv *conv, const fr_edge *fill, cpu_view *padded) {
     const fr_edge *edge = conv->node->inputs[0];
     const fr_window *window = &conv->window;
     fr_shape shape = edge->shape;
     for (int i = 0; i < window->rank; i++) shape.dims[2 + i] += window->pad_begin[i] + window->pad_end[i];
     int64_t stride;
-    if (fr_shape_equal(&shape, &edge->shape)) return fr_cpu_rows_view(lowering, edge, 1, padded, &stride);
-
-    cpu_view source;
     cpu_order order = fr_cpu_channels_last(shape.rank);
+    if (fr_shape_equal(&shape, &edge->shape))
+        return edge->type.dtype == FERRULE_FLOAT32 ? fr_cpu_rows_view(lowering, edge, 1, padded, &stride) : fr_cpu_dense_view(lowering, edge, &order, padded);
+
+    cpu_view source, filler;
+    if (fill) FR_TRY(fr_cpu_view(lowering, fill, &filler));
     FR_TRY(fr_cpu_view(lowering, edge, &source));
     FR_TRY(fr_cpu_new_view(lowering, source.dtype, &shape, &order, padded));
     cpu_view inside = *padded;
@@ -49,11 +51,11 @@ static fr_status pad_input(cpu_lowering *lowering, const cpu_conv *conv, uint8_t
     border_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){conv->node, "border", run_border, sizeof *step});
     FR_NEED(step);
     int64_t pixel_bytes = conv->in_channels * (int64_t)ferrule_dtype_size(source.dtype);
-    *step = (border_step){*window, conv->batch, pixel_bytes, fill, fr_cpu_use(lowering, padded)};
+    *step = (border_step){*window, conv->batch, pixel_bytes, fill ? fr_cpu_use(lowering, &filler) : (cpu_ref){0}, fr_cpu_use(lowering, padded)};
     return NULL;
 }
 
-fr_status fr_cpu_conv_reach(cpu_lowering *lowering, const cpu_conv *conv, uint8_t fill, cpu_conv_reach *reach) {
+fr_status fr_cpu_conv_reach(cpu_lowering *lowering, const cpu_conv *conv, const fr_edge *fill, cpu_conv_reach *reach) {
     const fr_window *window = &conv->window;
     FR_TRY(pad_input(lowering, conv, fill, &reach->input));
     const int64_t *strides = reach->input.strides + 2;

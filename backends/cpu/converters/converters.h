@@ -4,7 +4,8 @@
 
 #include "cpu/lowering.h"
 
-#define CPU_FLOAT32 FERRULE_BIT(FERRULE_FLOAT32)
+// A converter that declares these sees only float32, since `prepare` widens float16 operators.
+#define CPU_FLOATS (FERRULE_BIT(FERRULE_FLOAT32) | FERRULE_BIT(FERRULE_FLOAT16))
 #define CPU_NOT_STRINGS \
     ((FERRULE_BIT(FR_DTYPE_COUNT) - 1) & ~FERRULE_BIT(FERRULE_STRING) & ~FERRULE_BIT(FERRULE_UNDEFINED))
 #define CPU_CONVERTER(names, types, function) \
@@ -14,6 +15,7 @@ extern const ferrule_converter *const fr_cpu_converters[];
 
 extern const ferrule_converter fr_cpu_reshape, fr_cpu_transpose, fr_cpu_expand, fr_cpu_slice, fr_cpu_split;
 extern const ferrule_converter fr_cpu_matmul, fr_cpu_gemm;
+extern const ferrule_converter fr_cpu_integer_product, fr_cpu_quantised_product, fr_cpu_lowbit;
 extern const ferrule_converter fr_cpu_dense_conv, fr_cpu_depthwise_conv;
 extern const ferrule_converter fr_cpu_real_elementwise, fr_cpu_integer_elementwise, fr_cpu_arithmetic, fr_cpu_selection;
 extern const ferrule_converter fr_cpu_softmax, fr_cpu_layer_norm, fr_cpu_group_norm, fr_cpu_reduce, fr_cpu_einsum,

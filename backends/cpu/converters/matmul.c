@@ -186,7 +186,7 @@ static fr_status add_gemm_term(cpu_lowering *lowering, const fr_node *node, cpu_
     float beta = ferrule_node_float(node, "beta", 1);
     *done = true;
     if (!term || beta == 0) return NULL;
-    if (fr_cpu_is_channel_constant(epilogue, term)) return fr_cpu_epilogue_add(lowering, epilogue, term->weight, beta);
+    if (term->weight && fr_cpu_is_per_channel(epilogue, term)) return fr_cpu_epilogue_add(lowering, epilogue, term, beta);
     cpu_view view;
     FR_TRY(fr_cpu_dense_view(lowering, term, NULL, &view));
     *done = beta == 1 && fr_cpu_epilogue_residual(epilogue, &view);

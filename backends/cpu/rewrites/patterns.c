@@ -37,3 +37,8 @@ fr_edge *fr_cpu_emit_reshape(fr_builder *builder, fr_edge *edge, fr_edge *first,
     fr_with_int(builder, "allowzero", 1);
     return FR_EMIT(builder, "Reshape", edge, shape);
 }
+
+fr_edge *fr_cpu_emit_cast(fr_builder *builder, fr_edge *edge, ferrule_dtype to) {
+    fr_with_int(builder, "to", to);
+    return FR_EMIT(builder, "Cast", edge);
+}

@@ -19,6 +19,7 @@ bool fr_cpu_match_scalar(const fr_edge *edge, double *value, int *rank);
 void fr_cpu_finish_pattern(fr_builder *builder, fr_node *node, fr_edge *edge, int rank);
 // The sizes of axes `start` to `end - 1`, either counted from the back if negative.
 fr_edge *fr_cpu_emit_sizes(fr_builder *builder, fr_edge *edge, int64_t start, int64_t end);
+fr_edge *fr_cpu_emit_cast(fr_builder *builder, fr_edge *edge, ferrule_dtype to);
 // Reshapes to several lists of sizes, joined; NULL lists are left out.
 fr_edge *fr_cpu_emit_reshape(fr_builder *builder, fr_edge *edge, fr_edge *first, fr_edge *second, fr_edge *third);
 

@@ -1,25 +1,42 @@
 #include "cpu/rewrites/rewrites.h"
 
 #include "cpu/rewrites/patterns.h"
+#include "cpu/rewrites/quantised.h"
 #include "passes/passes.h"
 
-static bool (*const patterns[])(fr_builder *builder, fr_node *node) = {
-    fr_cpu_rewrite_activation,
-    fr_cpu_rewrite_normalisation,
-    fr_cpu_rewrite_padded_conv,
-    fr_cpu_rewrite_einsum,
+typedef bool (*pattern_fn)(fr_builder *builder, fr_node *node);
+
+// Each list is one sweep over the graph, and sees the constants that the sweeps before it made.
+static const pattern_fn quantised_products[] = {fr_cpu_rewrite_integer_product, fr_cpu_rewrite_lowbit_product, NULL};
+static const pattern_fn dequantised_weights[] = {fr_cpu_fold_dequantisation, NULL};
+static const pattern_fn fusions[] = {
+    fr_cpu_rewrite_activation, fr_cpu_rewrite_normalisation, fr_cpu_rewrite_padded_conv, fr_cpu_rewrite_einsum, NULL,
 };
 
-static fr_status visit(fr_builder *builder, fr_node *node, void *changed) {
+typedef struct sweep {
+    const pattern_fn *patterns;
+    bool changed;
+} sweep;
+
+static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
+    sweep *state = context;
     bool done = false;
-    for (size_t i = 0; i < FR_COUNT_OF(patterns) && !done && node->op && fr_node_output(node, 0); i++)
-        done = patterns[i](builder, node);
-    *(bool *)changed |= done;
+    for (const pattern_fn *pattern = state->patterns; *pattern && !done && node->op && fr_node_output(node, 0); pattern++)
+        done = (*pattern)(builder, node);
+    state->changed |= done;
     return NULL;
 }
 
+static fr_status apply(fr_graph *segment, const pattern_fn *patterns) {
+    sweep state = {patterns};
+    FR_TRY(fr_graph_rewrite(segment, visit, &state));
+    return state.changed ? fr_fold_constants(segment) : NULL;
+}
+
 fr_status fr_cpu_rewrite(fr_graph *segment) {
-    bool changed = false;
-    FR_TRY(fr_graph_rewrite(segment, visit, &changed));
-    return changed ? fr_fold_constants(segment) : NULL;
+    FR_TRY(apply(segment, quantised_products));
+    FR_TRY(apply(segment, dequantised_weights));
+    
+    FR_TRY(fr_cpu_widen_halves(segment));
+    return apply(segment, fusions);
 }

@@ -1,0 +1,140 @@
+// MatMulInteger and ConvInteger, with the nodes that turn their sums into reals and into levels again. The other
+// spellings of a quantised product are rewritten into this one.
+#include "cpu/converters/integer.h"
+
+#include <math.h>
+
+#include "base/numbers.h"
+#include "cpu/converters/converters.h"
+#include "cpu/layout.h"
+
+#define BYTES (FERRULE_BIT(FERRULE_UINT8) | FERRULE_BIT(FERRULE_INT8))
+
+typedef struct integer_group {
+    const fr_node *product;
+    cpu_integer_tail tail;
+} integer_group;
+
+static void advance(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_node *node) {
+    fr_cpu_absorb(lowering, node);
+    epilogue->result = node->outputs[0];
+}
+
+static fr_status absorb_integer_bias(cpu_lowering *lowering, cpu_integer_tail *tail) {
+    cpu_epilogue *epilogue = &tail->epilogue;
+    const fr_node *node = fr_cpu_sole_reader(lowering, epilogue->result);
+    const fr_edge *bias = fr_node_is(node, "Add") ? fr_cpu_other_operand(epilogue, node) : NULL;
+    if (!bias || !bias->weight || !fr_cpu_is_per_channel(epilogue, bias)) return NULL;
+    cpu_constant given;
+    FR_TRY(fr_cpu_read_constant(lowering, bias, &given));
+    int32_t *starts = fr_arena_alloc(lowering->arena, epilogue->channels + 16, sizeof *starts);
+    FR_NEED(tail->terms.starts = starts);
+    for (int64_t n = 0; n < epilogue->channels; n++) starts[n] = ((const int32_t *)given.elements)[n * given.step];
+    advance(lowering, epilogue, node);
+    return NULL;
+}
+
+static float level_of(const cpu_integer_product *terms, float real) {
+    return fminf(fmaxf(rintf(real * terms->level_scale) + terms->level_zero, terms->lowest_level), terms->highest_level);
+}
+
+static void absorb_quantisation(cpu_lowering *lowering, cpu_integer_tail *tail) {
+    cpu_epilogue *epilogue = &tail->epilogue;
+    const fr_node *node = fr_cpu_sole_reader(lowering, epilogue->result);
+    if (!fr_node_is(node, "QuantizeLinear") || !(FERRULE_BIT(node->outputs[0]->type.dtype) & BYTES)) return;
+    double scale, zero = 0;
+    if (node->inputs[1]->type.dtype != FERRULE_FLOAT32 || !fr_cpu_scalar_of(node->inputs[1], &scale) || !(scale > 1e-30 && scale < 1e30)) return;
+    if (fr_node_input(node, 2) && !fr_cpu_scalar_of(node->inputs[2], &zero)) return;
+    cpu_integer_product *terms = &tail->terms;
+    terms->result = CPU_LEVELS;
+    terms->level_scale = (float)(1 / scale);
+    terms->level_zero = (float)zero;
+    terms->lowest_level = node->outputs[0]->type.dtype == FERRULE_INT8 ? INT8_MIN : 0;
+    terms->highest_level = terms->lowest_level + UINT8_MAX;
+    if (epilogue->activation.kind == CPU_CLAMP && !epilogue->has_residual && !tail->factor) {
+        float highest = level_of(terms, epilogue->activation.beta);
+        terms->lowest_level = level_of(terms, epilogue->activation.alpha);
+        terms->highest_level = highest;
+        epilogue->activation.kind = CPU_IDENTITY;
+    }
+    advance(lowering, epilogue, node);
+}
+
+static fr_status lower_matmul(cpu_lowering *lowering, const fr_node *node, const cpu_integer_tail *tail) {
+    const fr_edge *b = node->inputs[1];
+    cpu_conv_reach reach = {.runs = 1, .depth = b->shape.dims[0]};
+    FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &reach.input));
+    reach.rows = (cpu_view){.shape = {1, {fr_shape_count(&reach.input.shape) / reach.depth}}, .strides = {reach.depth}};
+    cpu_matrix_source source = fr_cpu_matrix_source(b, reach.depth, b->shape.dims[1], false);
+    cpu_integer_matrix *matrix = fr_arena_alloc(lowering->arena, 1, sizeof *matrix);
+    FR_NEED(matrix);
+    FR_TRY(fr_cpu_pack_integers(lowering, &source, reach.depth, matrix));
+    return fr_cpu_add_integer_step(lowering, node, &reach, matrix, 1, tail);
+}
+
+static fr_status lower_conv(cpu_lowering *lowering, const fr_node *node, const cpu_integer_tail *tail) {
+    cpu_conv conv;
+    cpu_conv_reach reach;
+    FR_TRY(fr_cpu_conv_geometry(node, &conv));
+    FR_TRY(fr_cpu_conv_reach(lowering, &conv, fr_node_input(node, 2), &reach));
+    cpu_integer_matrix *groups = fr_arena_alloc(lowering->arena, conv.groups, sizeof *groups);
+    FR_NEED(groups);
+    int64_t depth = reach.runs * reach.depth, columns = conv.out_channels / conv.groups;
+    for (int64_t i = 0; i < conv.groups; i++) {
+        cpu_matrix_source source = {node->inputs[1]->weight, i * columns * depth, depth, columns, true, conv.taps};
+        FR_TRY(fr_cpu_pack_integers(lowering, &source, reach.depth, &groups[i]));
+    }
+    return fr_cpu_add_integer_step(lowering, node, &reach, groups, conv.groups, tail);
+}
+
+static fr_status lower_group(cpu_lowering *lowering, const fr_node *last, const void *context) {
+    (void)last;
+    integer_group group = *(const integer_group *)context;
+    if (group.tail.terms.result == CPU_REALS) {
+        FR_TRY(fr_cpu_epilogue_grow(lowering, &group.tail.epilogue, true));
+        absorb_quantisation(lowering, &group.tail);
+    }
+    return (fr_node_is(group.product, "ConvInteger") ? lower_conv : lower_matmul)(lowering, group.product, &group.tail);
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    const fr_edge *out = node->outputs[0], *a_zero = fr_node_input(node, 2);
+    bool is_conv = fr_node_is(node, "ConvInteger");
+    if ((a_zero && fr_shape_count(&a_zero->shape) != 1) || (!is_conv && node->inputs[1]->shape.rank != 2)) return fr_cpu_plain(lowering, node);
+
+    integer_group group = {node, {.epilogue = fr_cpu_epilogue_of(out, is_conv ? 1 : out->shape.rank - 1)}};
+    cpu_epilogue *epilogue = &group.tail.epilogue;
+    FR_TRY(absorb_integer_bias(lowering, &group.tail));
+    const fr_node *cast = fr_cpu_sole_reader(lowering, epilogue->result);
+    if (!fr_node_is(cast, "Cast") || cast->outputs[0]->type.dtype != FERRULE_FLOAT32) return lower_group(lowering, node, &group);
+    advance(lowering, epilogue, cast);
+    group.tail.terms.result = CPU_REALS;
+
+    // Dynamic quantisation computes the scale, perhaps after this node, so the step waits for the Mul.
+    const fr_node *scaling = fr_cpu_sole_reader(lowering, epilogue->result);
+    const fr_edge *factor = fr_node_is(scaling, "Mul") ? fr_cpu_other_operand(epilogue, scaling) : NULL;
+    if (!factor || factor->weight || !fr_cpu_is_per_channel(epilogue, factor)) return lower_group(lowering, node, &group);
+    group.tail.factor = factor;
+    epilogue->result = scaling->outputs[0];
+    const integer_group *kept = fr_arena_copy(&lowering->work, &group, 1, sizeof group);
+    FR_NEED(kept);
+    fr_cpu_defer(lowering, scaling, lower_group, kept);
+    return NULL;
+}
+
+const ferrule_converter fr_cpu_integer_product = {
+    .size = sizeof(ferrule_converter),
+    .ops = "ConvInteger MatMulInteger",
+    .dtypes = BYTES,
+    .constant_inputs = FERRULE_BIT(1) | FERRULE_BIT(3),
+    .convert = convert,
+};
+
+// These are rewritten before any converter is called.
+const ferrule_converter fr_cpu_quantised_product = {
+    .size = sizeof(ferrule_converter),
+    .ops = "QLinearConv QLinearMatMul",
+    .dtypes = BYTES,
+    .constant_inputs = FERRULE_BIT(3) | FERRULE_BIT(5),
+};

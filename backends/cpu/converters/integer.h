@@ -1,0 +1,30 @@
+// Integer products with constant weights: what MatMulInteger and ConvInteger share.
+#ifndef CPU_CONVERTERS_INTEGER_H
+#define CPU_CONVERTERS_INTEGER_H
+
+#include "cpu/converters/conv.h"
+#include "cpu/kernels/integer.h"
+#include "cpu/matrix.h"
+
+// One group's weights as signed bytes. Unsigned ones, and their zero points, are lowered by 128.
+typedef struct cpu_integer_matrix {
+    cpu_matrix layout; // its depth counts words
+    const int32_t *column_sums;
+} cpu_integer_matrix;
+
+// The depth is packed as runs of `run_depth`, each padded to whole words.
+fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *source, int64_t run_depth,
+                               cpu_integer_matrix *matrix);
+
+// The nodes after the product that its step covers.
+typedef struct cpu_integer_tail {
+    cpu_integer_product terms; // those of its members that are constant
+    cpu_epilogue epilogue;
+    const fr_edge *factor; // a computed scale, for all columns or for each; or NULL
+} cpu_integer_tail;
+
+// `reach` gives the rows of the first input, which is dense.
+fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_conv_reach *reach,
+                                  const cpu_integer_matrix *groups, int64_t group_count, const cpu_integer_tail *tail);
+
+#endif

@@ -1,0 +1,178 @@
+// The step that runs an integer product.
+#include "base/numbers.h"
+#include "cpu/converters/integer.h"
+
+#define BLOCK_ROWS 132
+
+typedef struct integer_step {
+    const cpu_integer_kernels *kernels;
+    void (*multiply)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
+    const cpu_integer_matrix *groups;
+    int64_t group_count, group_inputs, panels, block_rows;
+    cpu_view rows;
+    int64_t run_depth;
+    cpu_integer_product product;
+    cpu_planned_finish finish;
+    cpu_ref input, zero, factor, output;
+    int64_t factor_step, output_bytes;
+    // Signed inputs are raised by 128. That copy also gives a last word room to reach past the input's end.
+    uint8_t flip;
+    int64_t input_bytes;
+    cpu_ref staged, row_sums;
+    cpu_upcoming upcoming;
+} integer_step;
+
+static const uint8_t *input_of(const integer_step *step, const cpu_context *context, int64_t group) {
+    return (const uint8_t *)cpu_at(context, step->staged.buffer ? step->staged : step->input) + group * step->group_inputs;
+}
+
+static int32_t zero_of(const integer_step *step, const cpu_context *context) {
+    const uint8_t *zero = cpu_at(context, step->zero);
+    return (zero ? *zero : 0) ^ step->flip;
+}
+
+static void stage_input(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const integer_step *step = params;
+    step->kernels->xor_bytes((const uint8_t *)cpu_at(context, step->input) + begin, (uint8_t *)cpu_at(context, step->staged) + begin, end - begin, step->flip);
+}
+
+// The sum of each row of each group, less its zero points.
+static void sum_rows(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const integer_step *step = params;
+    const cpu_integer_product *product = &step->product;
+    for (int64_t i = begin; i < end; i++) {
+        const uint8_t *row = input_of(step, context, i / product->rows) + fr_cpu_view_locate(&step->rows, step->rows.shape.rank, i % product->rows);
+        uint32_t sum = (uint32_t)(-product->runs * step->run_depth * zero_of(step, context));
+        for (int64_t run = 0; run < product->runs; run++) sum += (uint32_t)step->kernels->sum_bytes(row + product->run_offsets[run], step->run_depth);
+        ((int32_t *)cpu_at(context, step->row_sums))[i] = (int32_t)sum;
+    }
+}
+
+static const int8_t *panel_bytes(const cpu_matrix *layout, int64_t index) {
+    return (const int8_t *)layout->panels + fr_cpu_panel(layout, index).offset * CPU_WORD_DEPTH;
+}
+
+static void multiply_block(const integer_step *step, const cpu_context *context, int64_t row, int64_t group, int64_t index, cpu_integer_product *product) {
+    const cpu_matrix *layout = &step->groups[group].layout;
+    cpu_panel panel = fr_cpu_panel(layout, index);
+    int64_t column = group * layout->columns + panel.first;
+    product->columns = panel.columns;
+    product->a = input_of(step, context, group);
+    product->b = panel_bytes(layout, index);
+    product->prefetch = panel_bytes(layout, (index + 1) % step->panels);
+    if (index + 1 == step->panels && row + product->rows == step->product.rows && step->upcoming.weights) product->prefetch = step->upcoming.weights;
+    product->a_zero = zero_of(step, context);
+    product->column_sums = step->groups[group].column_sums + panel.first;
+    if (product->starts) product->starts += column;
+    if (product->b_zeros) {
+        product->b_zeros += column;
+        product->row_sums = (const int32_t *)cpu_at(context, step->row_sums) + group * step->product.rows + row;
+    }
+    if (product->scale) product->scale += column;
+    if (product->bias) product->bias += column;
+    float scale[CPU_MAX_PANEL_VECTORS * 16] = {0};
+    const float *factor = cpu_at(context, step->factor);
+    for (int64_t n = 0; factor && n < panel.columns; n++) scale[n] = factor[(column + n) * step->factor_step] * (product->scale ? product->scale[n] : 1);
+    if (factor) product->scale = scale;
+    product->finish = cpu_finish_from(cpu_finish_at(context, &step->finish), row, column);
+    product->c = (char *)cpu_at(context, step->output) + (row * product->c_stride + column) * step->output_bytes;
+    step->multiply(product, layout->kernels);
+}
+
+static void multiply_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const integer_step *step = params;
+    int64_t offsets[BLOCK_ROWS], across = step->group_count * step->panels;
+    for (int64_t i = begin; i < end; i++) {
+        int64_t row = i / across * step->block_rows;
+        cpu_integer_product product = step->product;
+        product.rows = fr_min(step->block_rows, product.rows - row);
+        product.row_offsets = offsets;
+        if (i == begin || i % across == 0) fr_cpu_locate_rows(&step->rows, row, product.rows, offsets);
+        multiply_block(step, context, row, i % across / step->panels, i % step->panels, &product);
+    }
+}
+
+static fr_status run_integer(const void *params, const cpu_context *context) {
+    const integer_step *step = params;
+    const cpu_matrix *layout = &step->groups[0].layout;
+    if (step->staged.buffer) fr_cpu_parallel(context, step->input_bytes, 1, stage_input, step);
+    if (step->row_sums.buffer) fr_cpu_parallel(context, step->group_count * step->product.rows, 16 + layout->depth, sum_rows, step);
+    int64_t blocks = fr_ceil_div(step->product.rows, step->block_rows) * step->group_count * step->panels;
+    fr_cpu_parallel(context, blocks, (step->block_rows + 6) * (layout->depth + 16) * layout->panel_width / 16, multiply_blocks, step);
+    return NULL;
+}
+
+// Leaves `zeros` NULL if they are all 0.
+static fr_status weight_zeros(cpu_lowering *lowering, const fr_node *node, int64_t columns, const int32_t **zeros) {
+    const fr_edge *edge = fr_node_input(node, 3);
+    cpu_constant given = {0};
+    if (edge) FR_TRY(fr_cpu_read_constant(lowering, edge, &given));
+    int32_t *values = fr_arena_alloc(lowering->arena, columns + 16, sizeof *values);
+    FR_NEED(values);
+    const uint8_t *bytes = given.elements;
+    bool is_unsigned = node->inputs[1]->type.dtype == FERRULE_UINT8;
+    for (int64_t n = 0; n < columns; n++) {
+        uint8_t byte = bytes ? bytes[n * given.step] : 0;
+        values[n] = is_unsigned ? byte - 128 : (int8_t)byte;
+        if (values[n]) *zeros = values;
+    }
+    return NULL;
+}
+
+static bool uses_vnni(const cpu_lowering *lowering, const cpu_integer_kernels *kernels) {
+    return kernels->multiply_vnni && lowering->device->settings->vnni && fr_cpu_has_vnni();
+}
+
+fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_conv_reach *reach,
+                                  const cpu_integer_matrix *groups, int64_t group_count, const cpu_integer_tail *tail) {
+    static const int64_t one_run[] = {0};
+    const cpu_epilogue *epilogue = &tail->epilogue;
+    cpu_integer_product product = tail->terms;
+    cpu_view zero, factor, output;
+    if (fr_node_input(node, 2)) FR_TRY(fr_cpu_view(lowering, node->inputs[2], &zero));
+    if (tail->factor) FR_TRY(fr_cpu_dense_view(lowering, tail->factor, NULL, &factor));
+    FR_TRY(fr_cpu_rows_output(lowering, epilogue->result, epilogue->axis, &output, &product.c_stride));
+    FR_TRY(weight_zeros(lowering, node, epilogue->channels, &product.b_zeros));
+    product.rows = fr_shape_count(&reach->rows.shape);
+    product.run_offsets = reach->run_offsets ? reach->run_offsets : one_run;
+    product.runs = reach->runs;
+    product.words = fr_ceil_div(reach->depth, CPU_WORD_DEPTH);
+    product.scale = epilogue->scale;
+    product.bias = epilogue->bias;
+
+    const cpu_integer_kernels *kernels = CPU_PICK(integer, lowering->isa);
+    int64_t weight_bytes = fr_cpu_matrix_bytes(&groups[0].layout), input_bytes = fr_shape_count(&reach->input.shape);
+    int64_t output_bytes = (int64_t)ferrule_dtype_size(output.dtype);
+    double bytes = (double)(group_count * weight_bytes + input_bytes + fr_shape_count(&output.shape) * output_bytes);
+    double flops = 2.0 * (double)fr_shape_count(&output.shape) * (double)(reach->runs * reach->depth);
+    integer_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "int8", run_integer, sizeof *step, flops, bytes});
+    FR_NEED(step);
+    *step = (integer_step){
+        .kernels = kernels,
+        .multiply = uses_vnni(lowering, kernels) ? kernels->multiply_vnni : kernels->multiply,
+        .groups = groups,
+        .group_count = group_count,
+        .group_inputs = group_count > 1 ? reach->input.shape.dims[1] / group_count : 0,
+        .panels = fr_cpu_panel_count(&groups[0].layout),
+        .block_rows = fr_min(product.rows, fr_round_up(fr_ceil_div(product.rows, fr_ceil_div(product.rows, BLOCK_ROWS)), 12)),
+        .rows = reach->rows,
+        .run_depth = reach->depth,
+        .product = product,
+        .finish = fr_cpu_plan_finish(lowering, epilogue),
+        .input = fr_cpu_use(lowering, &reach->input),
+        .zero = fr_node_input(node, 2) ? fr_cpu_use(lowering, &zero) : (cpu_ref){0},
+        .factor = tail->factor ? fr_cpu_use(lowering, &factor) : (cpu_ref){0},
+        .output = fr_cpu_use(lowering, &output),
+        .factor_step = tail->factor && fr_shape_count(&factor.shape) > 1,
+        .output_bytes = output_bytes,
+        .flip = reach->input.dtype == FERRULE_INT8 ? 0x80 : 0,
+        .input_bytes = input_bytes,
+    };
+    fr_cpu_chain_weights(lowering, groups[0].layout.panels, weight_bytes, &step->upcoming);
+    if (step->flip || reach->depth % CPU_WORD_DEPTH) FR_TRY(fr_cpu_temporary(lowering, input_bytes + CPU_WORD_DEPTH, &step->staged));
+    if (product.b_zeros) FR_TRY(fr_cpu_temporary(lowering, group_count * product.rows * (int64_t)sizeof(int32_t), &step->row_sums));
+    return NULL;
+}

@@ -1,0 +1,154 @@
+#include "cpu/kernels/integer.h"
+
+#include "base/numbers.h"
+#include "cpu/vector/bytes.h"
+#include "cpu/vector/formats.h"
+#include "cpu/vector/functions.h"
+
+#define PANEL_VECTORS (VEC_REGISTERS / 8)
+#define PANEL_WIDTH (PANEL_VECTORS * VEC_LANES)
+#define VNNI_ROWS 6
+#define WIDENING_ROWS 4 // each operand takes two registers
+
+typedef uvec tile_sums[VNNI_ROWS][PANEL_VECTORS];
+
+// What every row of the panel shares.
+typedef struct panel_terms {
+    uvec starts[PANEL_VECTORS];
+    const cpu_gemm_kernels *gemm;
+    uintptr_t prefetch, prefetch_step;
+} panel_terms;
+
+VEC_INLINE vec level_of(const cpu_integer_product *p, vec real, vec low, vec high) {
+    return vec_min(vec_max(vec_round(real * p->level_scale) + p->level_zero, low), high); // NaN gives the lowest
+}
+
+static void store_levels(const cpu_integer_product *p, int64_t row, const float *reals, int rows) {
+    vec low = vec_splat(p->lowest_level), high = vec_splat(p->highest_level);
+    for (int r = 0; r < rows; r++)
+        for (int64_t n = 0; n < p->columns; n += VEC_LANES)
+            vec_store_bytes_upto((uint8_t *)p->c + (row + r) * p->c_stride + n, level_of(p, vec_load(reals + r * PANEL_WIDTH + n), low, high), p->columns - n);
+}
+
+static __attribute__((noinline)) void store_tile(const cpu_integer_product *shared, const panel_terms *terms, int64_t row, tile_sums sums, int rows) {
+    const cpu_integer_product p = *shared; // a copy that stores of bytes cannot alias
+    cpu_finish finish = p.finish;
+    bool finishes = finish.residual || finish.activation.kind != CPU_IDENTITY;
+    bool staged = p.result == CPU_LEVELS && finishes;
+    float stage[VNNI_ROWS * PANEL_WIDTH], *reals = p.result == CPU_LEVELS ? stage : (float *)p.c + row * p.c_stride;
+    int64_t stride = p.result == CPU_LEVELS ? PANEL_WIDTH : p.c_stride;
+    vec low = vec_splat(p.lowest_level), high = vec_splat(p.highest_level);
+    for (int64_t n = 0, v = 0; n < p.columns; n += VEC_LANES, v++) {
+        vec scale = p.scale ? vec_load(p.scale + n) : vec_splat(1), bias = p.bias ? vec_load(p.bias + n) : vec_zero();
+        for (int r = 0; r < rows; r++) {
+            uvec sum = sums[r][v];
+            if (p.b_zeros) sum -= uvec_load(p.b_zeros + n) * (uint32_t)p.row_sums[row + r];
+            vec real = vec_fma(__builtin_convertvector((ivec)sum, vec), scale, bias);
+            if (p.result == CPU_LEVELS && !staged)
+                vec_store_bytes_upto((uint8_t *)p.c + (row + r) * p.c_stride + n, level_of(&p, real, low, high), p.columns - n);
+            else
+                vec_store_upto(reals + r * stride + n, p.result == CPU_SUMS ? (vec)sum : real, p.columns - n);
+        }
+    }
+    if (finish.residual) finish.residual += row * finish.residual_stride;
+    if (finishes) terms->gemm->finish(&finish, reals, stride, rows, p.columns);
+    if (staged) store_levels(&p, row, stage, rows);
+}
+
+// A short tile repeats its last row, so that one height serves for all but a single row.
+VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, int64_t row, int used, int rows, int vectors, bool vnni) {
+    tile_sums sums, stored;
+    const uint8_t *a[VNNI_ROWS];
+    VEC_UNROLL
+    for (int r = 0; r < rows; r++) {
+        a[r] = p->a + p->row_offsets[row + fr_min(r, used - 1)];
+        VEC_UNROLL
+        for (int v = 0; v < vectors; v++) sums[r][v] = terms->starts[v];
+    }
+    const int8_t *b = p->b;
+    uintptr_t prefetch = terms->prefetch, prefetch_step = terms->prefetch_step;
+    for (int64_t run = 0; run < p->runs; run++) {
+        int64_t k = p->run_offsets[run], end = k + p->words * CPU_WORD_DEPTH;
+        for (; k < end; k += CPU_WORD_DEPTH, b += vectors * sizeof(uvec), prefetch += prefetch_step) {
+            uvec words[PANEL_VECTORS];
+            wide_bytes wide[PANEL_VECTORS];
+            VEC_UNROLL
+            for (int v = 0; v < vectors; v++) wide[v] = widen_signed(words[v] = uvec_load(b + v * sizeof(uvec)));
+            vec_prefetch(prefetch);
+            VEC_UNROLL
+            for (int r = 0; r < rows; r++) {
+                uvec word = uvec_splat(a[r] + k);
+                wide_bytes x = widen_unsigned(word);
+                VEC_UNROLL
+                for (int v = 0; v < vectors; v++)
+                    sums[r][v] = vnni ? add_byte_products(sums[r][v], word, words[v])
+                                      : sums[r][v] + multiply_pairs(x.even, wide[v].even) + multiply_pairs(x.odd, wide[v].odd);
+            }
+        }
+    }
+    terms->prefetch = prefetch;
+    VEC_UNROLL
+    for (int r = 0; r < rows; r++) {
+        VEC_UNROLL
+        for (int v = 0; v < vectors; v++) stored[r][v] = sums[r][v];
+    }
+    store_tile(p, terms, row, stored, used);
+}
+
+VEC_INLINE void multiply_width(const cpu_integer_product *p, const cpu_gemm_kernels *gemm, int vectors, bool vnni) {
+    if (vectors > PANEL_VECTORS) return;
+    const int rows = vnni ? VNNI_ROWS : WIDENING_ROWS;
+    panel_terms terms = {.gemm = gemm, .prefetch = (uintptr_t)p->prefetch};
+    terms.prefetch_step = fr_min(64, fr_ceil_div(vectors * (int64_t)sizeof(uvec), fr_ceil_div(p->rows, rows)));
+    for (int v = 0; v < vectors; v++) {
+        terms.starts[v] = uvec_load(p->column_sums + v * VEC_LANES) * -(uint32_t)p->a_zero;
+        if (p->starts) terms.starts[v] += uvec_load(p->starts + v * VEC_LANES);
+    }
+    for (int64_t row = 0; row < p->rows; row += rows) {
+        int used = (int)fr_min(rows, p->rows - row);
+        if (used == 1)
+            multiply_tile(p, &terms, row, 1, 1, vectors, vnni);
+        else if (used <= rows - 2)
+            multiply_tile(p, &terms, row, used, rows - 2, vectors, vnni);
+        else
+            multiply_tile(p, &terms, row, used, rows, vectors, vnni);
+    }
+}
+
+VEC_INLINE void multiply_panel(const cpu_integer_product *p, const cpu_gemm_kernels *gemm, bool vnni) {
+    switch (fr_ceil_div(p->columns, VEC_LANES)) {
+    case 1: multiply_width(p, gemm, 1, vnni); break;
+    case 2: multiply_width(p, gemm, 2, vnni); break;
+    case 3: multiply_width(p, gemm, 3, vnni); break;
+    default: multiply_width(p, gemm, 4, vnni); break;
+    }
+}
+
+static void multiply(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
+    multiply_panel(p, gemm, false);
+}
+
+static void multiply_vnni(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
+    multiply_panel(p, gemm, true);
+}
+
+static int32_t sum_bytes(const uint8_t *bytes, int64_t count) {
+    const uvec ones = (uvec){0} + 0x01010101u;
+    uvec sums = {0};
+    int64_t i = 0;
+    for (; i + (int64_t)sizeof(uvec) <= count; i += sizeof(uvec)) {
+        wide_bytes wide = widen_unsigned(uvec_load(bytes + i));
+        sums += multiply_pairs(wide.even + wide.odd, widen_unsigned(ones).even);
+    }
+    uint32_t sum = 0;
+    for (int lane = 0; lane < VEC_LANES; lane++) sum += sums[lane];
+    for (; i < count; i++) sum += bytes[i];
+    return (int32_t)sum;
+}
+
+static void xor_bytes(const uint8_t *source, uint8_t *target, int64_t count, uint8_t mask) {
+    VEC_LOOP
+    for (int64_t i = 0; i < count; i++) target[i] = source[i] ^ mask;
+}
+
+const cpu_integer_kernels CPU_KERNELS(integer) = {multiply, VEC_HAS_VNNI ? multiply_vnni : NULL, sum_bytes, xor_bytes};

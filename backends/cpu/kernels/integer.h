@@ -1,0 +1,46 @@
+// Exact products of unsigned bytes by signed bytes, with the steps that follow one in a quantised model.
+#ifndef CPU_KERNELS_INTEGER_H
+#define CPU_KERNELS_INTEGER_H
+
+#include "cpu/kernels/gemm.h"
+
+// A panel holds each column's weights in words of this many consecutive depths.
+#define CPU_WORD_DEPTH 4
+
+typedef enum cpu_integer_result { CPU_SUMS, CPU_REALS, CPU_LEVELS } cpu_integer_result;
+
+// For some rows and one panel. The arrays with an entry for each column can be read in whole vectors.
+typedef struct cpu_integer_product {
+    int64_t rows, columns;
+    const uint8_t *a;
+    const int64_t *row_offsets, *run_offsets; // as in cpu_panel_product, but never NULL
+    int64_t runs, words;                      // the last word of a run may reach past it, where the panel has zeros
+    const int8_t *b;
+    const void *prefetch; // a panel of the same size, wanted next
+
+    // sum = A * B + starts - a_zero * column_sums - row_sums * b_zeros, wrapping round
+    int32_t a_zero;
+    const int32_t *column_sums, *starts; // `starts` may be NULL
+    const int32_t *row_sums, *b_zeros;   // both NULL, or neither
+
+    // real = finish(sum * scale + bias), and level = round(real * level_scale) + level_zero, clamped
+    cpu_integer_result result;
+    const float *scale, *bias;
+    cpu_finish finish;
+    float level_scale, level_zero, lowest_level, highest_level;
+    void *c; // int32, float32 or bytes
+    int64_t c_stride;
+} cpu_integer_product;
+
+typedef struct cpu_integer_kernels {
+    // Widens to 16 bits before multiplying, since the instruction for bytes saturates.
+    void (*multiply)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
+    // The same with VNNI; NULL where this instruction set has no form of it.
+    void (*multiply_vnni)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
+    int32_t (*sum_bytes)(const uint8_t *bytes, int64_t count);
+    void (*xor_bytes)(const uint8_t *source, uint8_t *target, int64_t count, uint8_t mask);
+} cpu_integer_kernels;
+
+CPU_DECLARE_KERNELS(integer);
+
+#endif

@@ -1,0 +1,81 @@
+#include "cpu/kernels/lowbit.h"
+
+#include "cpu/vector/bytes.h"
+
+#define PANEL_VECTORS (VEC_REGISTERS / 8)
+#define PREFETCH_AHEAD 4096
+
+// The levels are summed as they are, and each block's scale and offset are applied once to the sum.
+VEC_INLINE void add_row_as(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *result, int vectors, int bits) {
+    if (vectors > PANEL_VECTORS) return;
+    const int fields = 32 / bits, width = vectors * VEC_LANES;
+    const uint32_t *at = panel->blocks;
+    vec totals[PANEL_VECTORS];
+    VEC_UNROLL
+    for (int v = 0; v < vectors; v++) totals[v] = vec_load(result + v * VEC_LANES);
+    for (int64_t block = 0; block < blocks; block++) {
+        const float *scales = (const float *)at, *end = row + panel->block_depth;
+        vec sums[2][PANEL_VECTORS] = {0}; // two chains for each column hide the latency
+        if (panel->has_offsets) {
+            vec inputs = vec_zero();
+            for (const float *x = row; x < end; x += VEC_LANES) inputs += vec_load_upto(x, end - x);
+            inputs = vec_splat(vec_sum(inputs));
+            VEC_UNROLL
+            for (int v = 0; v < vectors; v++) totals[v] = vec_fma(inputs, vec_load(scales + width + v * VEC_LANES), totals[v]);
+        }
+        for (at += width * (1 + panel->has_offsets); row < end; row += fields, at += width) {
+            VEC_UNROLL
+            for (int v = 0; v < vectors; v++) {
+                uvec words = uvec_load(at + v * VEC_LANES);
+                if (v * VEC_LANES % 16 == 0) vec_prefetch((uintptr_t)(at + v * VEC_LANES) + PREFETCH_AHEAD);
+                VEC_UNROLL
+                for (int i = 0; i < fields; i++) sums[i % 2][v] = vec_fma(vec_splat(row[i]), vec_centred_field(words, bits, i), sums[i % 2][v]);
+            }
+        }
+        VEC_UNROLL
+        for (int v = 0; v < vectors; v++) totals[v] = vec_fma(sums[0][v] + sums[1][v], vec_load(scales + v * VEC_LANES), totals[v]);
+    }
+    VEC_UNROLL
+    for (int v = 0; v < vectors; v++) vec_store(result + v * VEC_LANES, totals[v]);
+}
+
+VEC_INLINE void add_row_of(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *sums, int bits) {
+    switch (panel->width / VEC_LANES) {
+    case 1: add_row_as(panel, blocks, row, sums, 1, bits); break;
+    case 2: add_row_as(panel, blocks, row, sums, 2, bits); break;
+    case 3: add_row_as(panel, blocks, row, sums, 3, bits); break;
+    default: add_row_as(panel, blocks, row, sums, 4, bits); break;
+    }
+}
+
+static void add_row(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *sums) {
+    if (panel->bits == 4)
+        add_row_of(panel, blocks, row, sums, 4);
+    else
+        add_row_of(panel, blocks, row, sums, 8);
+}
+
+VEC_INLINE void expand_block(const cpu_lowbit_panel *panel, const uint32_t *block, float *floats, int bits) {
+    const int64_t width = panel->width, fields = 32 / bits;
+    for (int64_t n = 0; n < width; n += VEC_LANES) {
+        vec scale = (vec)uvec_load(block + n), offset = panel->has_offsets ? (vec)uvec_load(block + width + n) : vec_zero();
+        const uint32_t *at = block + width * (1 + panel->has_offsets) + n;
+        for (int64_t k = 0; k < panel->block_depth; k += fields, at += width) {
+            uvec words = uvec_load(at);
+            VEC_UNROLL
+            for (int i = 0; i < fields; i++) vec_store(floats + (k + i) * width + n, vec_fma(vec_centred_field(words, bits, i), scale, offset));
+        }
+    }
+}
+
+static void expand(const cpu_lowbit_panel *panel, int64_t blocks, float *floats) {
+    for (int64_t i = 0; i < blocks; i++, floats += panel->block_depth * panel->width) {
+        const uint32_t *block = panel->blocks + i * cpu_lowbit_block_words(panel);
+        if (panel->bits == 4)
+            expand_block(panel, block, floats, 4);
+        else
+            expand_block(panel, block, floats, 8);
+    }
+}
+
+const cpu_lowbit_kernels CPU_KERNELS(lowbit) = {add_row, expand};

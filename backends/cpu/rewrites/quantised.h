@@ -1,0 +1,21 @@
+// Rewrites for weights and activations that are narrower than float32.
+#ifndef CPU_REWRITES_QUANTISED_H
+#define CPU_REWRITES_QUANTISED_H
+
+#include "ops/builder.h"
+
+// Each returns whether it replaced the node's output.
+// Spells a QLinear operator, or a product of two DequantizeLinear, with MatMulInteger or ConvInteger.
+bool fr_cpu_rewrite_integer_product(fr_builder *builder, fr_node *node);
+// Turns a product of floats by dequantised weights into MatMulNBits, so that they stay small.
+bool fr_cpu_rewrite_lowbit_product(fr_builder *builder, fr_node *node);
+// Folds DequantizeLinear of constants, for the consumers that the two above left.
+bool fr_cpu_fold_dequantisation(fr_builder *builder, fr_node *node);
+
+// Has float16 operators compute in float32, with casts where values enter and leave.
+fr_status fr_cpu_widen_halves(fr_graph *graph);
+
+// The node that makes `edge`, if it is DequantizeLinear to float32 with constant parameters.
+const fr_node *fr_cpu_dequantised_by(const fr_edge *edge);
+
+#endif

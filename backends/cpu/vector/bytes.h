@@ -1,0 +1,97 @@
+// Vectors whose lanes are words of four bytes.
+#ifndef CPU_VECTOR_BYTES_H
+#define CPU_VECTOR_BYTES_H
+
+#include "cpu/vector/vector.h"
+
+typedef uint32_t uvec __attribute__((vector_size(VEC_LANES * 4)));
+typedef int16_t halves_vec __attribute__((vector_size(VEC_LANES * 4)));
+typedef uint16_t unsigned_halves_vec __attribute__((vector_size(VEC_LANES * 4)));
+
+VEC_INLINE uvec uvec_load(const void *source) {
+    uvec v;
+    memcpy(&v, source, sizeof v);
+    return v;
+}
+
+// From four bytes at any address.
+VEC_INLINE uvec uvec_splat(const void *word) {
+    uint32_t bits;
+    memcpy(&bits, word, sizeof bits);
+    return (uvec){0} + bits;
+}
+
+// A word's bytes widened to 16 bits: the first and third, and the second and fourth.
+typedef struct wide_bytes {
+    halves_vec even, odd;
+} wide_bytes;
+
+VEC_INLINE wide_bytes widen_unsigned(uvec words) {
+    return (wide_bytes){(halves_vec)words & 0xff, (halves_vec)((unsigned_halves_vec)words >> 8)};
+}
+
+VEC_INLINE wide_bytes widen_signed(uvec words) {
+    return (wide_bytes){(halves_vec)((unsigned_halves_vec)words << 8) >> 8, (halves_vec)words >> 8};
+}
+
+// The sum of the two products in each lane. Each product fits in 16 bits.
+VEC_INLINE uvec multiply_pairs(halves_vec a, halves_vec b) {
+#if defined(CPU_BUILD_AVX512)
+    return (uvec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(CPU_BUILD_AVX2)
+    return (uvec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(CPU_BUILD_NEON)
+    return (uvec)vpaddlq_s16((int16x8_t)(a * b));
+#else
+    ivec products = (ivec)(a * b);
+    return (uvec)(((ivec)((uvec)products << 16) >> 16) + (products >> 16));
+#endif
+}
+
+// Adds the four products of unsigned and signed bytes in each lane. Written as assembly, it needs no compiler flag
+// that would let other VNNI instructions into code that runs without them.
+#if defined(CPU_BUILD_AVX512)
+#define VEC_HAS_VNNI 1
+VEC_INLINE uvec add_byte_products(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+    return sum;
+}
+#else
+#define VEC_HAS_VNNI 0
+VEC_INLINE uvec add_byte_products(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
+    wide_bytes a = widen_unsigned(unsigned_bytes), b = widen_signed(signed_bytes);
+    return sum + multiply_pairs(a.even, b.even) + multiply_pairs(a.odd, b.odd);
+}
+#endif
+
+// Stores the low byte of each of the first `left` whole numbers.
+VEC_INLINE void vec_store_bytes_upto(uint8_t *target, vec whole, int64_t left) {
+    ivec numbers = __builtin_convertvector(whole, ivec);
+#if defined(CPU_BUILD_AVX512)
+    __m128i bytes = _mm512_cvtepi32_epi8((__m512i)numbers);
+#elif defined(CPU_BUILD_AVX2)
+    __m256i low = (__m256i)(numbers & 0xff);
+    __m128i pairs = _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+    __m128i bytes = _mm_packus_epi16(pairs, pairs);
+#else
+    uint8_t bytes[VEC_LANES] = {(uint8_t)numbers[0], (uint8_t)numbers[1], (uint8_t)numbers[2], (uint8_t)numbers[3]};
+#endif
+    if (left >= VEC_LANES)
+        memcpy(target, &bytes, VEC_LANES);
+    else
+        memcpy(target, &bytes, (size_t)left);
+}
+
+// The field of `bits` (4 or 8) at `index` in each word, less half its range, as a float.
+VEC_INLINE vec vec_centred_field(uvec words, int bits, int index) {
+#if defined(CPU_BUILD_AVX512)
+    if (bits == 4) {
+        const vec levels = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+        return _mm512_permutexvar_ps((__m512i)(words >> (4 * index)), levels);
+    }
+#endif
+    uvec flipped = words ^ (bits == 4 ? 0x88888888u : 0x80808080u); // now two's complement
+    return __builtin_convertvector((ivec)(flipped << (32 - bits * (index + 1))) >> (32 - bits), vec);
+}
+
+#endif

@@ -28,7 +28,7 @@ fr_status fr_cpu_conv_geometry(const fr_node *node, cpu_conv *conv) {
 }
 
 static fr_status describe(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv) {
-FR_TRY(fr_cpu_conv_geometry(node, conv));
+    FR_TRY(fr_cpu_conv_geometry(node, conv));
     if (fr_node_input(node, 2)) FR_TRY(add_bias(lowering, node->inputs[2], &conv->epilogue));
     return fr_cpu_epilogue_grow(lowering, &conv->epilogue, true);
 }
@@ -71,12 +71,12 @@ static const char *check_depthwise(const ferrule_device *device, const fr_node *
 }
 
 const ferrule_converter fr_cpu_dense_conv = {
-    .size = sizeof(ferrule_converter), .ops = "Conv", .dtypes = CPU_FLOAT32, .priority = -1, .convert = convert_dense};
+    .size = sizeof(ferrule_converter), .ops = "Conv", .dtypes = CPU_FLOATS, .priority = -1, .convert = convert_dense};
 
 const ferrule_converter fr_cpu_depthwise_conv = {
     .size = sizeof(ferrule_converter),
     .ops = "Conv",
-    .dtypes = CPU_FLOAT32,
+    .dtypes = CPU_FLOATS,
     .constant_inputs = FERRULE_BIT(1),
     .check = check_depthwise,
     .convert = convert_depthwise,

@@ -9,7 +9,7 @@
 
 // Costs in multiply-adds: of fetching one weight from memory, and of transforming one value.
 #define WEIGHT_COST 16
-#define TRANSFORM_COST 70
+#define TRANSFORM_COST 12
 // Tiles that go through all three phases together, in the cache of one core.
 #define BLOCK_TILES 30
 

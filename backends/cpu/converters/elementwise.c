@@ -144,7 +144,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     return fr_cpu_has_formula(node) ? start_group(builder, (group){1, {node}}) : fr_cpu_plain(builder, node);
 }
 
-#define CHAIN_REALS (CPU_FLOAT32 | FERRULE_BIT(FERRULE_FLOAT16))
+#define CHAIN_REALS (CPU_FLOATS)
 
 const ferrule_converter fr_cpu_real_elementwise = {
     .size = sizeof(ferrule_converter),

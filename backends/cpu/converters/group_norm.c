@@ -159,6 +159,6 @@ static fr_status convert(void *builder, const fr_node *node) {
 const ferrule_converter fr_cpu_group_norm = {
     .size = sizeof(ferrule_converter),
     .ops = "InstanceNormalization GroupNormalization",
-    .dtypes = CPU_FLOAT32,
+    .dtypes = CPU_FLOATS,
     .convert = convert,
 };

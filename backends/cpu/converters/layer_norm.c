@@ -128,6 +128,6 @@ static fr_status convert(void *builder, const fr_node *node) {
 const ferrule_converter fr_cpu_layer_norm = {
     .size = sizeof(ferrule_converter),
     .ops = "LayerNormalization RMSNormalization",
-    .dtypes = CPU_FLOAT32,
+    .dtypes = CPU_FLOATS,
     .convert = convert,
 };

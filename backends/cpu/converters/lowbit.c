@@ -30,7 +30,8 @@ typedef struct lowbit_step {
     cpu_planned_finish finish;
 } lowbit_step;
 
-static void multiply_block(const lowbit_step *step, const cpu_context *context, int64_t row, cpu_panel panel, float *expanded) {
+static void multiply_block(const lowbit_step *step, const cpu_context *context, int64_t row, cpu_panel panel,
+                           float *expanded) {
     const fr_nbits *sizes = &step->weights.sizes;
     const cpu_gemm_kernels *gemm = step->weights.layout.kernels;
     cpu_lowbit_panel form = step->weights.form;
@@ -74,12 +75,14 @@ static void multiply_blocks(const void *params, const cpu_context *context, int6
     const lowbit_step *step = params;
     float *expanded = (float *)cpu_at(context, step->workspace) + thread * workspace_floats(step);
     for (int64_t i = begin; i < end; i++)
-        multiply_block(step, context, i / step->panels * BLOCK_ROWS, fr_cpu_panel(&step->weights.layout, i % step->panels), expanded);
+        multiply_block(step, context, i / step->panels * BLOCK_ROWS,
+                       fr_cpu_panel(&step->weights.layout, i % step->panels), expanded);
 }
 
 static fr_status run_lowbit(const void *params, const cpu_context *context) {
     const lowbit_step *step = params;
-    int64_t cost = (fr_min(step->product.rows, BLOCK_ROWS) + 2) * step->weights.sizes.k * step->weights.layout.panel_width / 16;
+    int64_t cost =
+        (fr_min(step->product.rows, BLOCK_ROWS) + 2) * step->weights.sizes.k * step->weights.layout.panel_width / 16;
     fr_cpu_parallel(context, fr_ceil_div(step->product.rows, BLOCK_ROWS) * step->panels, cost, multiply_blocks, step);
     return NULL;
 }
@@ -117,7 +120,8 @@ static void pack_panel(const void *context, int64_t piece, const void *elements,
                 float offset = ((float)(1 << (sizes->bits - 1)) - zero_of(job, panel.first + n, block)) * scale;
                 memcpy(to += panel.width, &offset, sizeof offset);
             }
-            for (int64_t word = 0; word < sizes->block * sizes->bits / 32; word++, from += sizeof *to) memcpy(to += panel.width, from, sizeof *to);
+            for (int64_t word = 0; word < sizes->block * sizes->bits / 32; word++, from += sizeof *to)
+                memcpy(to += panel.width, from, sizeof *to);
         }
 }
 
@@ -125,10 +129,17 @@ static fr_status fill_panels(const void *context, void *bytes) {
     packing job = *(const packing *)context;
     const fr_nbits *sizes = &job.matrix->sizes;
     int64_t column_bytes = sizes->blocks * sizes->block * sizes->bits / 8;
-    cpu_weight_pieces pieces = {job.node->inputs[FR_NBITS_B]->weight, 0, sizes->n * column_bytes, job.matrix->layout.panel_width * column_bytes, false, pack_panel, &job};
+    cpu_weight_pieces pieces = {job.node->inputs[FR_NBITS_B]->weight,
+                                0,
+                                sizes->n * column_bytes,
+                                job.matrix->layout.panel_width * column_bytes,
+                                false,
+                                pack_panel,
+                                &job};
     job.panels = bytes;
     fr_status status = fr_weight_load(job.node->inputs[FR_NBITS_SCALES]->weight, &job.scales);
-    if (!status && job.matrix->form.has_offsets) status = fr_weight_load(job.node->inputs[FR_NBITS_ZERO_POINTS]->weight, &job.zeros);
+    if (!status && job.matrix->form.has_offsets)
+        status = fr_weight_load(job.node->inputs[FR_NBITS_ZERO_POINTS]->weight, &job.zeros);
     if (!status) status = fr_cpu_visit_weight(job.device, &pieces);
     ferrule_value_release(job.scales);
     ferrule_value_release(job.zeros);
@@ -140,12 +151,14 @@ static fr_status pack(cpu_lowering *lowering, const fr_node *node, lowbit_matrix
     const fr_edge *zeros = fr_node_input(node, FR_NBITS_ZERO_POINTS);
     FR_TRY(fr_nbits_of(node, &matrix->sizes));
     matrix->form = (cpu_lowbit_panel){NULL, sizes->bits, zeros != NULL, sizes->block, 1};
-    matrix->layout = fr_cpu_matrix_layout(lowering->isa, sizes->blocks * cpu_lowbit_block_words(&matrix->form), sizes->n);
+    matrix->layout =
+        fr_cpu_matrix_layout(lowering->isa, sizes->blocks * cpu_lowbit_block_words(&matrix->form), sizes->n);
     fr_key recipe = fr_key_int(fr_key_int(fr_cpu_recipe("low bits", sizes->bits, NULL, 0), sizes->block), sizes->n);
     recipe = fr_key_join(recipe, node->inputs[FR_NBITS_SCALES]->weight->key);
     if (zeros) recipe = fr_key_join(recipe, zeros->weight->key);
     packing job = {lowering->device, node, matrix};
-    return fr_cpu_prepare(lowering, node->inputs[FR_NBITS_B]->weight, recipe, fr_cpu_matrix_bytes(&matrix->layout), fill_panels, &job, &matrix->layout.panels);
+    return fr_cpu_prepare(lowering, node->inputs[FR_NBITS_B]->weight, recipe, fr_cpu_matrix_bytes(&matrix->layout),
+                          fill_panels, &job, &matrix->layout.panels);
 }
 
 static fr_status convert(void *builder, const fr_node *node) {
@@ -163,8 +176,10 @@ static fr_status convert(void *builder, const fr_node *node) {
     product.rows = fr_shape_count(&a->shape) / weights.sizes.k;
     product.bias = epilogue.bias;
 
-    double bytes = (double)fr_cpu_matrix_bytes(&weights.layout) + 4.0 * (double)(product.rows * (weights.sizes.k + weights.sizes.n));
-    lowbit_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "low-bit dense", run_lowbit, sizeof *step, node->flops, bytes, true});
+    double bytes = (double)fr_cpu_matrix_bytes(&weights.layout) +
+                   4.0 * (double)(product.rows * (weights.sizes.k + weights.sizes.n));
+    lowbit_step *step = fr_cpu_add_step(
+        lowering, &(cpu_step_info){node, "low-bit dense", run_lowbit, sizeof *step, node->flops, bytes, true});
     FR_NEED(step);
     *step = (lowbit_step){
         .kernels = CPU_PICK(lowbit, lowering->isa),
@@ -176,7 +191,8 @@ static fr_status convert(void *builder, const fr_node *node) {
         .output = fr_cpu_use(lowering, &output),
         .finish = fr_cpu_plan_finish(lowering, &epilogue),
     };
-    return fr_cpu_temporary(lowering, lowering->threads * workspace_floats(step) * (int64_t)sizeof(float), &step->workspace);
+    return fr_cpu_temporary(lowering, lowering->threads * workspace_floats(step) * (int64_t)sizeof(float),
+                            &step->workspace);
 }
 
 static const char *check(const ferrule_device *device, const fr_node *node) {
@@ -191,8 +207,9 @@ const ferrule_converter fr_cpu_lowbit = {
     .size = sizeof(ferrule_converter),
     .ops = "MatMulNBits",
     .domain = FR_MICROSOFT,
-    .dtypes = CPU_FLOAT32,
-    .constant_inputs = FERRULE_BIT(FR_NBITS_B) | FERRULE_BIT(FR_NBITS_SCALES) | FERRULE_BIT(FR_NBITS_ZERO_POINTS) | FERRULE_BIT(FR_NBITS_BIAS),
+    .dtypes = CPU_FLOATS,
+    .constant_inputs = FERRULE_BIT(FR_NBITS_B) | FERRULE_BIT(FR_NBITS_SCALES) | FERRULE_BIT(FR_NBITS_ZERO_POINTS) |
+                       FERRULE_BIT(FR_NBITS_BIAS),
     .check = check,
     .convert = convert,
 };

@@ -186,7 +186,8 @@ static fr_status add_gemm_term(cpu_lowering *lowering, const fr_node *node, cpu_
     float beta = ferrule_node_float(node, "beta", 1);
     *done = true;
     if (!term || beta == 0) return NULL;
-    if (term->weight && fr_cpu_is_per_channel(epilogue, term)) return fr_cpu_epilogue_add(lowering, epilogue, term, beta);
+    if (term->weight && fr_cpu_is_per_channel(epilogue, term))
+        return fr_cpu_epilogue_add(lowering, epilogue, term, beta);
     cpu_view view;
     FR_TRY(fr_cpu_dense_view(lowering, term, NULL, &view));
     *done = beta == 1 && fr_cpu_epilogue_residual(epilogue, &view);
@@ -217,7 +218,7 @@ static fr_status convert_gemm(void *builder, const fr_node *node) {
 }
 
 const ferrule_converter fr_cpu_matmul = {
-    .size = sizeof(ferrule_converter), .ops = "MatMul", .dtypes = CPU_FLOAT32, .convert = convert_matmul};
+    .size = sizeof(ferrule_converter), .ops = "MatMul", .dtypes = CPU_FLOATS, .convert = convert_matmul};
 
 const ferrule_converter fr_cpu_gemm = {
-    .size = sizeof(ferrule_converter), .ops = "Gemm", .dtypes = CPU_FLOAT32, .convert = convert_gemm};
+    .size = sizeof(ferrule_converter), .ops = "Gemm", .dtypes = CPU_FLOATS, .convert = convert_gemm};

@@ -172,6 +172,6 @@ static fr_status convert(void *builder, const fr_node *node) {
 const ferrule_converter fr_cpu_pool = {
     .size = sizeof(ferrule_converter),
     .ops = "MaxPool AveragePool",
-    .dtypes = CPU_FLOAT32,
+    .dtypes = CPU_FLOATS,
     .convert = convert,
 };

@@ -317,6 +317,6 @@ static fr_status convert(void *builder, const fr_node *node) {
 const ferrule_converter fr_cpu_recurrent = {
     .size = sizeof(ferrule_converter),
     .ops = "RNN GRU LSTM",
-    .dtypes = CPU_FLOAT32,
+    .dtypes = CPU_FLOATS,
     .convert = convert,
 };

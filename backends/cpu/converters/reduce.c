@@ -280,12 +280,12 @@ static fr_status convert_einsum(void *builder, const fr_node *node) {
 }
 
 const ferrule_converter fr_cpu_einsum = {
-    .size = sizeof(ferrule_converter), .ops = "Einsum", .dtypes = CPU_FLOAT32, .convert = convert_einsum};
+    .size = sizeof(ferrule_converter), .ops = "Einsum", .dtypes = CPU_FLOATS, .convert = convert_einsum};
 
 const ferrule_converter fr_cpu_reduce = {
     .size = sizeof(ferrule_converter),
     .ops = "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum "
            "ReduceLogSumExp ArgMax ArgMin GlobalAveragePool GlobalMaxPool",
-    .dtypes = CPU_FLOAT32,
+    .dtypes = CPU_FLOATS,
     .convert = convert,
 };

@@ -56,6 +56,6 @@ static fr_status convert(void *builder, const fr_node *node) {
 const ferrule_converter fr_cpu_softmax = {
     .size = sizeof(ferrule_converter),
     .ops = "Softmax LogSoftmax",
-    .dtypes = CPU_FLOAT32,
+    .dtypes = CPU_FLOATS,
     .convert = convert,
 };

@@ -28,6 +28,15 @@ fr_status fr_partitioner_add_device(fr_partitioner *partitioner, const ferrule_d
     return NULL;
 }
 
+bool fr_partitioner_has_stand_in(const fr_partitioner *partitioner, int device) {
+    const fr_device_set *set = partitioner->set;
+    if (!set->stand_in || set->settings->require_full) return false;
+    for (int earlier = 0; device < partitioner->preferred_count && earlier < device; earlier++) {
+        if (partitioner->devices[earlier] == set->stand_in) return false;
+    }
+    return partitioner->devices[device] != set->reference && partitioner->devices[device] != set->fallback;
+}
+
 // ---- The options that name nodes ----
 
 // The first placement whose glob matches the name, or its start up to a '/'. Expansions are named so.

@@ -37,12 +37,13 @@ static const fr_node *pop(scheduler *work, queue *from) {
 }
 
 // Whether the input must be made before the reader's segment begins, because its elements decide shapes that
-// the segment is compiled for, and depend on data.
+// the segment or its stand-in is compiled for, and depend on data.
 static bool ends_segment(const fr_layout *layout, const fr_node *reader, int input) {
     int home = fr_layout_of(layout, reader)->home;
-    return home < FR_MAX_DEVICES && fr_input_decides_shapes(reader, input) &&
-           !layout->derived[reader->inputs[input]->id] &&
-           !fr_device_has(layout->shared->devices[home], FERRULE_BACKEND_ANY_SHAPE);
+    if (home >= FR_MAX_DEVICES || !fr_input_decides_shapes(reader, input)) return false;
+    if (layout->derived[reader->inputs[input]->id]) return false;
+    return !fr_device_has(layout->shared->devices[home], FERRULE_BACKEND_ANY_SHAPE) ||
+           fr_partitioner_has_stand_in(layout->shared, home);
 }
 
 static bool must_wait(const fr_layout *layout, const fr_node *node, int group) {

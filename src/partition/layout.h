@@ -60,6 +60,8 @@ typedef struct fr_layout {
 
 // The device's index, which it gets now if it has none.
 fr_status fr_partitioner_add_device(fr_partitioner *partitioner, const ferrule_device *device, int *index);
+// The stand-in serves itself, the devices that are preferred to it, and those that only `placement` names.
+bool fr_partitioner_has_stand_in(const fr_partitioner *partitioner, int device);
 // An fr_keep_fn, whose context is the partitioner.
 bool fr_partitioner_keeps(const fr_node *node, void *partitioner);
 

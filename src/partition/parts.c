@@ -102,21 +102,12 @@ static bool is_pinned(const fr_layout *layout, const fr_part *part) {
     return false;
 }
 
-// A stand-in serves itself, the devices that are preferred to it, and those that only `placement` names.
-static bool stand_in_serves(const fr_partitioner *shared, int home) {
-    if (!shared->set->stand_in || fr_device_is_reference(shared->devices[home])) return false;
-    for (int earlier = 0; home < shared->preferred_count && earlier < home; earlier++) {
-        if (shared->devices[earlier] == shared->set->stand_in) return false;
-    }
-    return shared->devices[home] != shared->set->fallback;
-}
-
 static void choose_devices(fr_layout *layout, fr_part *part, int home, fr_demands demands) {
     const fr_partitioner *shared = layout->shared;
     fr_segment *segment = &part->segment;
     segment->candidates[segment->candidate_count++] = shared->devices[home];
     if (shared->settings->require_full) return;
-    if (stand_in_serves(shared, home) && fr_demands_allow_quick_plans(demands, shared->set->stand_in)) {
+    if (fr_partitioner_has_stand_in(shared, home) && fr_demands_allow_quick_plans(demands, shared->set->stand_in)) {
         segment->stand_in = shared->set->stand_in;
     }
     if (is_pinned(layout, part)) return;

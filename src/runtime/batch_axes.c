@@ -134,8 +134,13 @@ static fr_status try_guesses(const ferrule_session *session, const fr_graph *gra
             char reason[FR_REASON_SIZE];
             fr_rows_question question = {graph, inputs, split->input_axes, split->rows, split->parts};
             FR_TRY(fr_rows_analyse(&question, split->output_axes, reason));
-            if (!*reason || !*split->reason) memcpy(split->reason, reason, sizeof reason);
-            if (!*reason) return NULL;
+            if (!*reason) {
+                *split->reason = '\0';
+                return NULL;
+            }
+            if (*split->reason) continue;
+            snprintf(split->reason, FR_REASON_SIZE, "with axis %d of '%.30s' as the batch, %.180s", axis,
+                     session->model->inputs.items[lead].name, reason);
         }
     }
     split->parts = 0;

@@ -18,15 +18,35 @@ static fr_status make_up(fr_arena *arena, const fr_edge *edge, int64_t size, fr_
     return NULL;
 }
 
+// Where a body is called from; zeroed for the model's own graph.
+typedef struct call_site {
+    const fr_node *node;
+    const fr_trial *trial;
+} call_site;
+
+// What the call site passes unchanged to an input of the body: a capture, or the first value of some state.
+static const fr_tensor *passed_in(call_site site, const fr_graph *body, size_t input) {
+    if (!site.node) return NULL;
+    size_t from_end = body->inputs.count - input, captures = (size_t)site.node->capture_count;
+    bool is_state = fr_node_is(site.node, "Loop")
+                        ? input >= 2
+                        : site.node->opset >= 9 &&
+                              (int64_t)(from_end - captures) > ferrule_node_int(site.node, "num_scan_inputs", 0);
+    if (from_end > (size_t)site.node->input_count || (from_end > captures && !is_state)) return NULL;
+    const fr_edge *edge = site.node->inputs[(size_t)site.node->input_count - from_end];
+    return edge ? site.trial->tensors[edge->id] : NULL;
+}
+
 // Follows shapes through the whole graph, making up what the shape rules cannot tell. Counts the rules that fail.
-static fr_status follow(fr_trial *trial, const fr_graph *graph, int64_t size, size_t *failures) {
+static fr_status follow(fr_trial *trial, const fr_graph *graph, call_site site, int64_t size, size_t *failures) {
     FR_TRY(fr_trial_start(trial, graph, FR_TRIAL_ESTIMATE));
     fr_tensor *made_up = fr_arena_alloc(&trial->arena, graph->edges.count, sizeof *made_up);
     FR_NEED(made_up);
     for (size_t i = 0; i < graph->inputs.count; i++) {
         const fr_edge *input = graph->inputs.items[i];
         FR_TRY(make_up(&trial->arena, input, size, &made_up[input->id]));
-        trial->tensors[input->id] = &made_up[input->id];
+        const fr_tensor *passed = passed_in(site, graph, i);
+        trial->tensors[input->id] = passed && passed->dtype == input->type.dtype ? passed : &made_up[input->id];
     }
     *failures = 0;
     for (size_t index = 0; index < graph->nodes.count; index++) {
@@ -47,10 +67,10 @@ static fr_status follow(fr_trial *trial, const fr_graph *graph, int64_t size, si
 }
 
 // Leaves the trial at the first nominal size that every shape rule accepts, or at the last.
-static fr_status follow_nominal(fr_trial *trial, const fr_graph *graph) {
+static fr_status follow_nominal(fr_trial *trial, const fr_graph *graph, call_site site) {
     for (size_t attempt = 0;; attempt++) {
         size_t failures = 0;
-        FR_TRY(follow(trial, graph, fr_nominal_sizes[attempt], &failures));
+        FR_TRY(follow(trial, graph, site, fr_nominal_sizes[attempt], &failures));
         if (!failures || attempt + 1 == FR_COUNT_OF(fr_nominal_sizes)) return NULL;
         fr_trial_free(trial);
     }
@@ -94,14 +114,14 @@ static fr_status try_segment(fr_step *step, fr_trial *trial, bool require_full) 
     return NULL;
 }
 
-static fr_status try_plan(const fr_plan *plan, bool require_full) {
+static fr_status try_plan(const fr_plan *plan, call_site site, bool require_full) {
     fr_trial trial = {0};
-    fr_status status = follow_nominal(&trial, plan->graph);
+    fr_status status = follow_nominal(&trial, plan->graph, site);
     for (size_t i = 0; !status && i < plan->step_count; i++) {
         fr_step *step = &plan->steps[i];
         if (step->slot) status = try_segment(step, &trial, require_full);
         for (int body = 0; !status && body < FR_MAX_BODIES && step->bodies[body]; body++) {
-            status = try_plan(step->bodies[body], require_full);
+            status = try_plan(step->bodies[body], (call_site){step->part->control, &trial}, require_full);
         }
     }
     fr_trial_free(&trial);
@@ -111,7 +131,7 @@ static fr_status try_plan(const fr_plan *plan, bool require_full) {
 ferrule_status *ferrule_session_dry_run(ferrule_session *session) {
     if (!session) return fr_error(FERRULE_INVALID_ARGUMENT, "the session is NULL");
     for (const fr_program *program = session->program; program; program = program->next) {
-        FR_TRY(try_plan(program->plan, session->settings.require_full));
+        FR_TRY(try_plan(program->plan, (call_site){0}, session->settings.require_full));
     }
     return NULL;
 }

@@ -97,7 +97,7 @@ static fr_status compile_tested(finding *found, const fr_tensor *signature) {
     const fr_step *step = found->step;
     const ferrule_device *device = fr_slot_inspect(step->slot).device;
     fr_status failure = compile(&found->tested, device, &step->part->segment, signature);
-    if (!failure) return NULL;
+    if (!failure || ferrule_status_code(failure) == FERRULE_OUT_OF_MEMORY) return failure;
     ferrule_status_free(fr_slot_dry_run(step->slot, signature));
     if (fr_slot_inspect(step->slot).device == device) return failure;
     ferrule_status_free(failure);

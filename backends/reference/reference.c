@@ -16,7 +16,7 @@ typedef struct interpreter {
 static const char *check_node(const ferrule_device *device, const fr_node *node) {
     (void)device;
     const fr_op *op = node->op;
-    if (!op) return "Ferrule does not know this operator";
+    if (!op) return node->unsupported ? node->unsupported : "Ferrule does not know this operator";
     if (op->evaluate || op->evaluate_values) return NULL;
     if (!op->expand || fr_node_attribute(node, "body", FR_ATTRIBUTE_GRAPH))
         return "it has a body, which only the runtime can run";

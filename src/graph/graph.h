@@ -76,6 +76,7 @@ struct ferrule_node {
     const fr_attribute *attributes;
     int attribute_count;
     double flops; // at the nominal shapes, or the real ones in a specialised graph
+    const char *unsupported; // why `op` is NULL, if Ferrule knows the operator but not this form of it
 };
 
 typedef FR_LIST(fr_edge *) fr_edge_list;

@@ -166,7 +166,7 @@ def assert_runs_like(model, feed, expected, tolerance):
         assert_close(run_ferrule(model, feed, backends=[backend]), expected, tolerance)
 
 
-@pytest.mark.parametrize(("build", "fused"), [(convolutional_model, {"FusedConv"}), (transformer_model, {"FusedMatMul", "BiasGelu"})])
+@pytest.mark.parametrize(("build", "fused"), [(convolutional_model, {"FusedConv"}), (transformer_model, {"FusedMatMul", "Gelu"})])
 def test_models_saved_by_the_graph_optimiser(build, fused, tmp_path):
     import onnxruntime
 

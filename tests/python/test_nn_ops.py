@@ -67,7 +67,7 @@ def test_pools(shape, attributes):
 
 
 def test_max_unpool_into_a_larger_output():
-    check("MaxUnpool", [f32([[[5, 6], [7, 8]]])[0], i64([[[6, 8], [16, 18]]])[0], i64(1, 1, 5, 5)], kernel_shape=[2, 2], strides=[2, 2])
+    check("MaxUnpool", [f32([[[5, 6], [7, 8]]]), i64([[[6, 8], [16, 18]]]), i64(1, 1, 5, 5)], kernel_shape=[2, 2], strides=[2, 2])
 
 
 @pytest.mark.parametrize(

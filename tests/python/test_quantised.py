@@ -120,7 +120,7 @@ def test_qlinear_family(dtype):
     x, other, y = operand(dtype, 2, 5, 6, 7), operand(dtype, 2, 5, 6, 7, seed=1), result(dtype, 0.031)
     for op in ("QLinearAdd", "QLinearMul"):
         check_levels(op, [*x, *other, *y])
-        check_levels(op, [*x, *operand(dtype, 6, 1, seed=2)[:2], None, y[0]])
+        check_levels(op, [*x, *operand(dtype, 6, 1, seed=2), *y])
     check_levels("QLinearSigmoid", [*x, *result(dtype, 0.007)])
     check_levels("QLinearLeakyRelu", [*x, *y], alpha=0.2)
     check_levels("QLinearConcat", [*y, *x, *other], axis=-2)

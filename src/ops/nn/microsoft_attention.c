@@ -256,10 +256,16 @@ static fr_edge *allowed_by_cache(fr_builder *b, const fr_node *node, const cache
     return FR_EMIT(b, "And", allowed, FR_EMIT(b, "Greater", places, FR_EMIT(b, "Sub", last, FR_INTS(b, window))));
 }
 
+// In a prompt, every row counts on from the very first position.
+static fr_edge *given_positions(fr_builder *b, const cache_layout *c, fr_edge *given) {
+    fr_edge *first = FR_EMIT(b, "Slice", given, FR_INTS(b, 0, 0), FR_INTS(b, 1, 1));
+    return FR_EMIT(b, "Where", c->is_prompt, FR_EMIT(b, "Add", first, c->positions), fr_emit_slice(b, given, 1, FR_INTS(b, 0), c->length));
+}
+
 static void rotate_queries_and_keys(fr_builder *b, const fr_node *node, const cache_layout *c, fr_edge **parts,
                                     const int64_t *heads) {
     fr_edge *positions = fr_node_input(node, G_POSITIONS);
-    fr_edge *at = positions ? fr_emit_slice(b, positions, 1, FR_INTS(b, 0), c->length) : c->positions;
+    fr_edge *at = positions ? given_positions(b, c, fr_emit_cast(b, positions, FERRULE_INT64)) : c->positions;
     fr_rotation rotation = {FR_EMIT(b, "Gather", node->inputs[G_COS], at),
                             FR_EMIT(b, "Gather", node->inputs[G_SIN], at),
                             ferrule_node_int(node, "rotary_interleaved", 0), .partial = true};

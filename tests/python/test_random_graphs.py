@@ -1,0 +1,50 @@
+"""`cpu` against `reference`, and `reference` against ONNX Runtime, on random graphs.
+
+FERRULE_RANDOM_GRAPHS=FIRST:END picks the seeds, such as 0:20000.
+"""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+from random_graphs import random_graph, size_of
+from support import CPU_ISAS, open_session, run_onnxruntime
+
+SEEDS = range(*map(int, os.environ.get("FERRULE_RANDOM_GRAPHS", "0:150").split(":")))
+TOLERANCE = 2e-4
+
+
+def difference(got, expected, poison):
+    """What is wrong with an output, or None. Errors count against its largest ordinary value."""
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return f"{got.dtype} {got.shape} instead of {expected.dtype} {expected.shape}"
+    if got.dtype.kind != "f":
+        return None if np.array_equal(got, expected) else "other values"
+    if poison == np.inf:  # which of NaN and infinity comes of it depends on the order of the arithmetic
+        got, expected = (np.where(np.isinf(each), np.nan, each) for each in (got, expected))
+    margin = TOLERANCE * max(1, size_of(expected[np.abs(expected) < 1e30]))
+    wrong = ~np.isclose(got, expected, rtol=TOLERANCE, atol=margin, equal_nan=True)
+    return f"{wrong.sum()} of {wrong.size} differ: {got[wrong][:3]} instead of {expected[wrong][:3]}" if wrong.any() else None
+
+
+def assert_same(graph, model, outputs, who):
+    for info, got in zip(model.graph.output, outputs, strict=True):
+        fault = difference(got, graph.values[info.name], graph.poison)
+        assert not fault, f"{who}: {info.name}: {fault}\n{onnx.printer.to_text(model.graph)[-4000:]}"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_graph(seed):
+    """The expected values come from `reference`, one node at a time, so they have been through no graph pass."""
+    graph = random_graph(seed)
+    model, ordinary = graph.model(), all(np.isfinite(each).all() for each in graph.values.values() if each.dtype.kind == "f")
+    assert_same(graph, model, open_session(model, backends=["reference"]).run(None, graph.feed), "reference")
+    for isa in CPU_ISAS:
+        # Winograd's method spreads a NaN over its whole tile.
+        options = {"cpu_isa": isa, "winograd": ordinary, "threads": graph.pick(1, 1, 2)}
+        session = open_session(model, backends=["cpu"], compile_mode=graph.pick("strict", "frozen"), **options)
+        assert_same(graph, model, session.run(None, graph.feed), isa)
+    # ONNX Runtime drops NaN in Max, Relu and pooling, and refuses or leaves unwritten some empty cases.
+    if ordinary and all(each.size for each in graph.values.values()):
+        assert_same(graph, model, run_onnxruntime(model, graph.feed), "onnxruntime")

@@ -31,7 +31,9 @@ static fr_status expand_node(fr_builder *builder, fr_node *node, void *context) 
     status = fr_node_context(status, node);
     if (ferrule_status_code(status) == FERRULE_UNSUPPORTED) { // another runtime may have this form of it
         fr_log(FERRULE_LOG_WARNING, "%s", ferrule_status_message(status));
+        node->unsupported = fr_arena_format(&builder->graph->arena, "%s", ferrule_status_message(status));
         ferrule_status_free(status);
+        FR_NEED(node->unsupported);
         node->op = NULL;
         return NULL;
     }

@@ -123,7 +123,9 @@ static fr_status infer_node(fr_node *node, fr_arena *arena) {
     if (ferrule_status_code(status) != FERRULE_UNSUPPORTED) return status;
     // Another runtime may have this form of the operator, so it counts as unknown.
     fr_log(FERRULE_LOG_WARNING, "%s", ferrule_status_message(status));
+    node->unsupported = fr_arena_format(arena, "%s", ferrule_status_message(status));
     ferrule_status_free(status);
+    FR_NEED(node->unsupported);
     node->op = NULL;
     return NULL;
 }

@@ -83,11 +83,15 @@ class Graph:
 
     def floats(self):
         """Earlier results that are fit to build on."""
-        return [name for name in self.results if self.values[name].dtype == np.float32 and size_of(self.values[name]) < 30]
+        return [
+            name for name in self.results if self.values[name].dtype == np.float32 and size_of(self.values[name]) < 30
+        ]
 
     def add(self, op, *inputs, outputs=1, **attributes):
         arrays = [self.values[name] if name else None for name in inputs]
-        results = run_ferrule(*single_model(op, arrays, outputs=outputs, opset=OPSET, **attributes), backends=["reference"])
+        results = run_ferrule(
+            *single_model(op, arrays, outputs=outputs, opset=OPSET, **attributes), backends=["reference"]
+        )
         names = [f"{op}{len(self.values) + i}" for i in range(outputs)]
         self.values.update(zip(names, results, strict=True))
         self.results += names
@@ -171,7 +175,9 @@ def batch_norm(g, x):
     if len(g.shape(x)) < 2:
         return x
     channels = g.shape(x)[1:2]
-    return g.add("BatchNormalization", x, *(g.parameter(channels) for _ in range(3)), g.given(g.normal(channels) ** 2 + 0.5))
+    return g.add(
+        "BatchNormalization", x, *(g.parameter(channels) for _ in range(3)), g.given(g.normal(channels) ** 2 + 0.5)
+    )
 
 
 def epilogue(g, x):
@@ -202,7 +208,11 @@ def image_of(g, x, spatial):
     if all(g.shape(x)[1:]) and g.shape(x)[1] <= 130 and g.chance(0.7):
         return x
     channels = g.pick(1, 3, 4, 8, 16, 17, 32, 48, 64)
-    return g.input((g.pick(1, 1, 2), channels, *(g.pick(1, 2, 5, 7, 14, 19)for _ in range(spatial - 1)), g.pick(3, 8, 13, 16))[: spatial + 2])
+    return g.input(
+        (g.pick(1, 1, 2), channels, *(g.pick(1, 2, 5, 7, 14, 19) for _ in range(spatial - 1)), g.pick(3, 8, 13, 16))[
+            : spatial + 2
+        ]
+    )
 
 
 def window_of(g, x, dilates=True):
@@ -215,7 +225,9 @@ def window_of(g, x, dilates=True):
         before, after = (taps // 2 if usual else g.dice.randrange(taps) for _ in range(2))
         if (taps - 1) * dilation >= size + before + after or dilation > size:
             taps, dilation, before, after = 1, 1, 0, 0
-        for key, value in zip(window, (taps, g.pick(1, 1, 1, 2) if usual else g.pick(1, 2, 3), dilation, before), strict=True):
+        for key, value in zip(
+            window, (taps, g.pick(1, 1, 1, 2) if usual else g.pick(1, 2, 3), dilation, before), strict=True
+        ):
             window[key].append(value)
         ends.append(after)
     window["pads"] += ends
@@ -227,7 +239,9 @@ def convolution(g, x):
     rank, channels = len(g.shape(x)), g.shape(x)[1]
     if g.chance(0.15):
         pads = [g.pick(0, 1, 2) * (axis % rank > 1 or g.chance(0.05)) for axis in range(2 * rank)]
-        x = g.add("Pad", x, g.ints(*pads), g.given(np.float32(g.pick(0, 0, 1))), mode=g.pick("constant", "constant", "edge"))
+        x = g.add(
+            "Pad", x, g.ints(*pads), g.given(np.float32(g.pick(0, 0, 1))), mode=g.pick("constant", "constant", "edge")
+        )
         channels = g.shape(x)[1]
     groups = g.pick(1, 1, channels, *(count for count in (2, 4) if channels % count == 0))
     filters = groups * (g.pick(1, 1, 1, 2) if groups == channels else g.pick(1, 3, 8, 16, 17, 32))
@@ -235,7 +249,9 @@ def convolution(g, x):
     scale = (channels // groups * math.prod(window["kernel_shape"])) ** -0.5
     bias = [g.parameter((filters,))] * g.pick(0, 1, 1)
     if g.chance(0.15) and g.values[x].size < 3000:
-        window["pads"] = [min(pad, (taps - 1) // 2) for pad, taps in zip(window["pads"], 2 * window["kernel_shape"], strict=True)]
+        window["pads"] = [
+            min(pad, (taps - 1) // 2) for pad, taps in zip(window["pads"], 2 * window["kernel_shape"], strict=True)
+        ]
         w = g.parameter((channels, filters // groups, *window["kernel_shape"]), scale)
         return epilogue(g, g.add("ConvTranspose", x, w, *bias, group=groups, **window))
     w = g.parameter((filters, channels // groups, *window["kernel_shape"]), scale)
@@ -247,7 +263,17 @@ def mobile_block(g, x):
     narrow, wide, taps = g.shape(x)[1], g.pick(16, 24, 72), g.pick(3, 5)
     y = epilogue(g, g.add("Conv", x, g.parameter((wide, narrow, 1, 1), narrow**-0.5)))
     stride = g.pick(1, 1, 2)
-    y = activation(g, g.add("Conv", y, g.parameter((wide, 1, taps, taps), 1 / taps), group=wide, pads=[taps // 2] * 4, strides=[stride] * 2))
+    y = activation(
+        g,
+        g.add(
+            "Conv",
+            y,
+            g.parameter((wide, 1, taps, taps), 1 / taps),
+            group=wide,
+            pads=[taps // 2] * 4,
+            strides=[stride] * 2,
+        ),
+    )
     if g.chance(0.5):
         squeezed = g.add("Conv", g.add("GlobalAveragePool", y), g.parameter((wide, wide, 1, 1), wide**-0.5))
         y = g.either_order("Mul", y, g.add("HardSigmoid", squeezed))
@@ -263,7 +289,14 @@ def pooling(g, x):
     if op == "Resize":
         factors = [1, 1, *(g.pick(1, 2, 1.5, 0.5) if size > 1 else 2 for size in g.shape(x)[2:])]
         transform = g.pick("half_pixel", "asymmetric", "align_corners")
-        return g.add(op, x, "", g.given(np.array(factors, np.float32)), mode=g.pick("nearest", "linear"), coordinate_transformation_mode=transform)
+        return g.add(
+            op,
+            x,
+            "",
+            g.given(np.array(factors, np.float32)),
+            mode=g.pick("nearest", "linear"),
+            coordinate_transformation_mode=transform,
+        )
     counts = {"count_include_pad": g.pick(0, 1)} if op == "AveragePool" else {}
     return g.add(op, x, ceil_mode=g.pick(0, 0, 1), **window_of(g, x, dilates=False), **counts)
 
@@ -283,7 +316,17 @@ def normalisation(g, x):
     if not g.values[x].size:
         return x
     x = g.either_order("Add", x, g.partner(x)) if g.chance(0.5) else x
-    shape, op = g.shape(x), g.pick("spelled", "spelled", "LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization")
+    shape, op = (
+        g.shape(x),
+        g.pick(
+            "spelled",
+            "spelled",
+            "LayerNormalization",
+            "RMSNormalization",
+            "GroupNormalization",
+            "InstanceNormalization",
+        ),
+    )
     if op == "spelled":
         return epilogue(g, g.either_order("Mul", spelled_norm(g, x), g.given(g.normal(g.broadcastable(shape)))))
     if op in ("GroupNormalization", "InstanceNormalization"):
@@ -303,9 +346,15 @@ def masked(g, scores):
     if kind == "bias":
         return g.either_order("Add", scores, g.parameter(shape))
     if kind == "penalty":
-        return g.either_order("Add", scores, g.given(np.where(keep, 0, max(fill, -5) if fill > -np.inf else fill).astype(np.float32), fed))
+        return g.either_order(
+            "Add", scores, g.given(np.where(keep, 0, max(fill, -5) if fill > -np.inf else fill).astype(np.float32), fed)
+        )
     if kind == "scale":
-        return g.add("Div", scores, g.scalar(g.pick(2, 2, -2))) if np.isfinite(g.values[scores]).all() and size_of(g.values[scores]) < 99 else scores
+        return (
+            g.add("Div", scores, g.scalar(g.pick(2, 2, -2)))
+            if np.isfinite(g.values[scores]).all() and size_of(g.values[scores]) < 99
+            else scores
+        )
     branches = [scores, g.scalar(fill)][:: 1 if kind == "keep" else -1]
     return g.add("Where", g.given(keep == (kind == "keep"), fed), *branches)
 
@@ -330,7 +379,11 @@ def attention(g, x):
         return g.reshape(y, batch, key_heads * group, *g.shape(y)[3:])
 
     past = g.pick(0, 0, 0, 1, 5, 40)
-    q, k, v = heads(key_heads * group, size), shared(heads(key_heads, size)), shared(heads(key_heads, g.pick(size, size, 5)))
+    q, k, v = (
+        heads(key_heads * group, size),
+        shared(heads(key_heads, size)),
+        shared(heads(key_heads, g.pick(size, size, 5))),
+    )
     q = g.add("Mul", q, g.scalar(size**-0.5)) if (early := g.chance(0.4)) else q
     scores = g.add("MatMul", q, g.add("Transpose", k, perm=[0, 1, 3, 2]))
     scores = scores if early else g.add("Div", scores, g.scalar(size**0.5))
@@ -345,7 +398,9 @@ def attention(g, x):
 
 def reduction(g, x):
     x = g.with_rank(x, max(len(g.shape(x)), 1))
-    op = g.pick("Softmax", "LogSoftmax", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceLogSumExp")
+    op = g.pick(
+        "Softmax", "LogSoftmax", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceLogSumExp"
+    )
     if not op.startswith("Reduce"):
         return g.add(op, x, axis=g.axis(x))
     rank = len(g.shape(x))
@@ -355,12 +410,30 @@ def reduction(g, x):
 def movement(g, x):
     x = g.with_rank(x, g.pick(max(len(g.shape(x)), 1), 2, 3, 4, 5))
     shape, axis = g.shape(x), g.axis(x)
-    op, size = g.pick("Transpose", "Transpose", "Slice", "Concat", "Concat", "Split", "Expand", "Gather", "Pad", "Tile"), shape[axis]
+    op, size = (
+        g.pick("Transpose", "Transpose", "Slice", "Concat", "Concat", "Split", "Expand", "Gather", "Pad", "Tile"),
+        shape[axis],
+    )
     if op == "Slice":
-        step, ends = g.pick(1, 1, 2, -1), (g.dice.randint(0, size // 2), g.dice.randint(size // 2 + (not g.allows_empty), size + 1))
-        return g.add(op, x, g.ints(ends[step < 0]), g.ints(ends[1] if step > 0 else ends[0] - size - 1), g.ints(axis), g.ints(step))
+        step, ends = (
+            g.pick(1, 1, 2, -1),
+            (g.dice.randint(0, size // 2), g.dice.randint(size // 2 + (not g.allows_empty), size + 1)),
+        )
+        return g.add(
+            op,
+            x,
+            g.ints(ends[step < 0]),
+            g.ints(ends[1] if step > 0 else ends[0] - size - 1),
+            g.ints(axis),
+            g.ints(step),
+        )
     if op == "Concat":
-        parts = [name for name in g.floats() if len(g.shape(name)) == len(shape) and np.array_equal(*(np.delete(each, axis) for each in (g.shape(name), shape)))]
+        parts = [
+            name
+            for name in g.floats()
+            if len(g.shape(name)) == len(shape)
+            and np.array_equal(*(np.delete(each, axis) for each in (g.shape(name), shape)))
+        ]
         fresh = g.input(tuple(g.size(17) if i == axis % len(shape) else each for i, each in enumerate(shape)))
         parts = [x, *g.dice.choices([*parts, activation(g, fresh)], k=g.pick(1, 2))]
         return g.add(op, *g.dice.sample(parts, len(parts)), axis=axis)
@@ -370,9 +443,16 @@ def movement(g, x):
     if op == "Expand":
         return g.add(op, x, g.ints(*(g.pick(1, 3) if each == 1 else 1 for each in shape)))
     if op == "Gather" and size:
-        return g.add(op, x, g.given(g.numbers.integers(-size, size, g.pick((), (1,), (5,), (2, 3))), fed=g.chance(0.5)), axis=axis)
+        return g.add(
+            op,
+            x,
+            g.given(g.numbers.integers(-size, size, g.pick((), (1,), (5,), (2, 3))), fed=g.chance(0.5)),
+            axis=axis,
+        )
     if op == "Pad" and size > 2 and g.values[x].size:
-        return g.add(op, x, g.ints(g.pick(0, 1, 2), g.pick(0, 2)), "", g.ints(axis), mode=g.pick("constant", "reflect", "edge"))
+        return g.add(
+            op, x, g.ints(g.pick(0, 1, 2), g.pick(0, 2)), "", g.ints(axis), mode=g.pick("constant", "reflect", "edge")
+        )
     if op == "Tile":
         return g.add(op, x, g.ints(*(1 + (i == axis % len(shape)) for i in range(len(shape)))))
     return g.add("Transpose", x, perm=g.dice.sample(range(len(shape)), len(shape)))
@@ -383,7 +463,11 @@ def einsum(g, x):
     sizes = dict(zip("abcd", g.shape(x), strict=False)) | {"n": g.size(17)}
     left = "".join(sizes)[:-1]
     right = g.dice.sample([*g.dice.sample(left, g.pick(1, 2)), "n"], k=g.pick(2, 2, 1))
-    output = [label for label in sizes if (label in left) != (label in right) and label in [*left, *right] or label in left and g.chance(0.3)]
+    output = [
+        label
+        for label in sizes
+        if (label in left) != (label in right) and label in [*left, *right] or label in left and g.chance(0.3)
+    ]
     g.dice.shuffle(output)
     w = g.parameter([sizes[label] for label in right], 0.3)
     return epilogue(g, g.add("Einsum", x, w, equation=f"{left},{''.join(right)}->{''.join(output)}"))
@@ -397,7 +481,10 @@ def recurrence(g, x):
     (op, gates), direction = g.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4)), g.pick("forward", "reverse", "bidirectional")
     ways, hidden = 1 + (direction == "bidirectional"), g.pick(1, 5, 16, 33)
     weights = [g.parameter((ways, gates * hidden, depth), 0.5 * depth**-0.5) for depth in (width, hidden)]
-    optional = [g.parameter((ways, 2 * gates * hidden)), g.given(g.numbers.integers(1, steps + 1, batch, np.int32), fed=True)]
+    optional = [
+        g.parameter((ways, 2 * gates * hidden)),
+        g.given(g.numbers.integers(1, steps + 1, batch, np.int32), fed=True),
+    ]
     optional += [g.parameter((ways, batch, hidden)) for _ in range(1 + (op == "LSTM"))]
     attributes = {"linear_before_reset": g.pick(0, 1)} if op == "GRU" else {}
     inputs = [x, *weights, *(name if g.chance(0.6) else "" for name in optional)]
@@ -410,7 +497,10 @@ def quantised_weights(g, shape, axis):
     middle, depth = 128 * (dtype == np.uint8), math.prod(shape) // shape[axis]
     levels = g.numbers.integers(middle - 128, middle + 128, shape).astype(dtype)
     zero = np.full(along, middle + g.pick(0, 0, 7), dtype)
-    return [g.given(each) for each in (levels, np.asarray(g.numbers.uniform(0.5, 1, along) / 60 / depth**0.5, np.float32), zero)]
+    return [
+        g.given(each)
+        for each in (levels, np.asarray(g.numbers.uniform(0.5, 1, along) / 60 / depth**0.5, np.float32), zero)
+    ]
 
 
 def quantised(g, _):

@@ -67,12 +67,24 @@ def test_pools(shape, attributes):
 
 
 def test_max_unpool_into_a_larger_output():
-    check("MaxUnpool", [f32([[[5, 6], [7, 8]]]), i64([[[6, 8], [16, 18]]]), i64(1, 1, 5, 5)], kernel_shape=[2, 2], strides=[2, 2])
+    check(
+        "MaxUnpool",
+        [f32([[[5, 6], [7, 8]]]), i64([[[6, 8], [16, 18]]]), i64(1, 1, 5, 5)],
+        kernel_shape=[2, 2],
+        strides=[2, 2],
+    )
 
 
 @pytest.mark.parametrize(
     ("a", "b"),
-    [((5,), (5,)), ((5,), (2, 5, 3)), ((2, 3, 5), (5,)), ((2, 1, 3, 131), (4, 131, 19)), ((3, 0), (0, 2)), ((0, 3), (3, 2))],
+    [
+        ((5,), (5,)),
+        ((5,), (2, 5, 3)),
+        ((2, 3, 5), (5,)),
+        ((2, 1, 3, 131), (4, 131, 19)),
+        ((3, 0), (0, 2)),
+        ((0, 3), (3, 2)),
+    ],
 )
 def test_matmul(a, b):
     for dtype, tolerance in ((np.float32, 1e-6), (np.float64, 1e-14), (np.float16, 1e-3)):
@@ -151,7 +163,14 @@ def test_recurrent_layers(op, direction):
         ("LSTM", {"input_forget": 1}),
         ("RNN", {"activations": ["Relu"]}),
         ("GRU", {"activations": ["HardSigmoid", "Softsign"], "activation_alpha": [0.3], "activation_beta": [0.4]}),
-        ("LSTM", {"activations": ["Sigmoid", "LeakyRelu", "ScaledTanh"], "activation_alpha": [0.1, 2.0], "activation_beta": [0.5]}),
+        (
+            "LSTM",
+            {
+                "activations": ["Sigmoid", "LeakyRelu", "ScaledTanh"],
+                "activation_alpha": [0.1, 2.0],
+                "activation_beta": [0.5],
+            },
+        ),
     ],
 )
 def test_recurrent_variants(op, attributes):
@@ -221,7 +240,15 @@ def test_regions():
     x, boxes = random(2, 3, 12, 14), f32([1, 2, 20, 15], [-6, -3, 8, 9], [9, 9, 9.5, 40])
     for mode, transform, samples in itertools.product(("avg", "max"), ("half_pixel", "output_half_pixel"), (0, 2)):
         attributes = {"mode": mode, "coordinate_transformation_mode": transform, "sampling_ratio": samples}
-        check("RoiAlign", [x, boxes, i64(1, 0, 1)], output_height=3, output_width=2, spatial_scale=0.5, opset=16, **attributes)
+        check(
+            "RoiAlign",
+            [x, boxes, i64(1, 0, 1)],
+            output_height=3,
+            output_width=2,
+            spatial_scale=0.5,
+            opset=16,
+            **attributes,
+        )
     check("MaxRoiPool", [x, np.hstack([f32([1], [0], [1]), boxes])], pooled_shape=[3, 2], spatial_scale=0.5, opset=13)
 
 

@@ -27,7 +27,8 @@ def result(dtype, scale):
 
 @pytest.mark.parametrize("dtype", [*BYTES, np.int16, np.uint16])
 @pytest.mark.parametrize(
-    ("parameters", "attributes"), [((), {}), ((1,), {}), ((10,), {"axis": 1}), ((7,), {"axis": -1}), ((3, 3, 7), {"block_size": 4})]
+    ("parameters", "attributes"),
+    [((), {}), ((1,), {}), ((10,), {"axis": 1}), ((7,), {"axis": -1}), ((3, 3, 7), {"block_size": 4})],
 )
 def test_quantise_and_dequantise(dtype, parameters, attributes):
     scale, zero_point = scales(*parameters), integers(dtype, *parameters, low=0, high=100)
@@ -55,7 +56,11 @@ def test_dynamic_quantise(x):
 
 @pytest.mark.parametrize(("left", "right"), list(itertools.product(BYTES, repeat=2)))
 def test_matmul_integer_is_exact(left, right):
-    cases = [((5, 70), (70, 19), (), ()), ((2, 5, 70), (70, 19), (), (19,)), ((2, 5, 9), (2, 9, 4), (2, 5, 1), (2, 1, 4))]
+    cases = [
+        ((5, 70), (70, 19), (), ()),
+        ((2, 5, 70), (70, 19), (), (19,)),
+        ((2, 5, 9), (2, 9, 4), (2, 5, 1), (2, 1, 4)),
+    ]
     for a_shape, b_shape, a_parameters, b_parameters in [*cases, ((9,), (9, 4), (), (4,)), ((5, 9), (9, 4), (5,), ())]:
         a, _, a_zero = operand(left, *a_shape, parameters=a_parameters)
         b, _, b_zero = operand(right, *b_shape, parameters=b_parameters, seed=1)
@@ -86,7 +91,10 @@ def test_conv_integer_pads_with_the_zero_point():
 @pytest.mark.parametrize("right", BYTES)
 @pytest.mark.parametrize("parameters", [(), (12,)])
 def test_products_to_float(right, parameters):
-    (a, a_scale, a_zero), (b, b_scale, b_zero) = operand(np.uint8, 2, 5, 40), operand(right, 40, 12, parameters=parameters)
+    (a, a_scale, a_zero), (b, b_scale, b_zero) = (
+        operand(np.uint8, 2, 5, 40),
+        operand(right, 40, 12, parameters=parameters),
+    )
     check("DynamicQuantizeMatMul", [random(2, 5, 40), b, b_scale, b_zero, random(12)], domain=MICROSOFT)
     check("MatMulIntegerToFloat", [a, b, a_scale, b_scale, a_zero, b_zero, random(12)], domain=MICROSOFT)
     gemm = [a[0], a_scale, a_zero, b.T, b_scale, b_zero, integers(np.int32, 12, low=-999, high=999)]
@@ -99,10 +107,18 @@ def test_products_to_float(right, parameters):
 def test_dynamic_lstm_is_the_lstm_of_its_weights():
     x, bias = random(5, 2, 6), random(2, 32)
     w, r = (operand(np.int8, 2, rows, 16, parameters=(2, 16)) for rows in (6, 4))
-    real = [((levels - zero[:, None].astype(np.float32)) * scale[:, None]).swapaxes(1, 2) for levels, scale, zero in (w, r)]
+    real = [
+        ((levels - zero[:, None].astype(np.float32)) * scale[:, None]).swapaxes(1, 2) for levels, scale, zero in (w, r)
+    ]
     keywords = {"direction": "bidirectional", "hidden_size": 4, "outputs": 3}
     expected = run_onnxruntime(*single_model("LSTM", [x, *real, bias], **keywords))
-    check("DynamicQuantizeLSTM", [x, w[0], r[0], bias, *[None] * 4, *w[1:], *r[1:]], expected, domain=MICROSOFT, **keywords)
+    check(
+        "DynamicQuantizeLSTM",
+        [x, w[0], r[0], bias, *[None] * 4, *w[1:], *r[1:]],
+        expected,
+        domain=MICROSOFT,
+        **keywords,
+    )
 
 
 def check_levels(op, inputs, **attributes):
@@ -133,7 +149,9 @@ def test_qlinear_family(dtype):
 
 @pytest.mark.parametrize("version", [12, 13])
 def test_qlinear_softmax(version):
-    model, feed = single_model("QLinearSoftmax", [*operand(np.uint8, 8, 3, 4), np.float32(1 / 256), np.uint8(0)], domain=MICROSOFT, axis=1)
+    model, feed = single_model(
+        "QLinearSoftmax", [*operand(np.uint8, 8, 3, 4), np.float32(1 / 256), np.uint8(0)], domain=MICROSOFT, axis=1
+    )
     model.graph.node[0].attribute.append(onnx.helper.make_attribute("opset", version))
     (expected,) = run_onnxruntime(model, feed)
     for backend in ("reference", "cpu"):
@@ -169,15 +187,29 @@ def test_gather_block_quantized_bytes(bits):
 
 
 def test_gather_block_quantized_int4():
-    levels, zero, scale = integers(np.int8, 20, 5, low=-8, high=7), integers(np.int8, 2, 5, low=-8, high=7), scales(2, 5)
+    levels, zero, scale = (
+        integers(np.int8, 20, 5, low=-8, high=7),
+        integers(np.int8, 2, 5, low=-8, high=7),
+        scales(2, 5),
+    )
     real = (levels - zero.repeat(16, 0)[:20]) * scale.repeat(16, 0)[:20]
     inputs = [levels.astype(ml_dtypes.int4), i32(4, 1), scale, zero.astype(ml_dtypes.int4)]
-    check("GatherBlockQuantized", inputs, [real[:, [4, 1]]], domain=MICROSOFT, block_size=16, gather_axis=1, quantize_axis=0)
+    check(
+        "GatherBlockQuantized",
+        inputs,
+        [real[:, [4, 1]]],
+        domain=MICROSOFT,
+        block_size=16,
+        gather_axis=1,
+        quantize_axis=0,
+    )
 
 
 def test_bad_parameters_are_named():
     check_refused("QuantizeLinear", [random(2, 3), scales(2)], r"scale has shape \[2\]")
-    check_refused("MatMulInteger", [integers(np.uint8, 2, 3), integers(np.int8, 3, 4), None, integers(np.int8, 3)], "column")
+    check_refused(
+        "MatMulInteger", [integers(np.uint8, 2, 3), integers(np.int8, 3, 4), None, integers(np.int8, 3)], "column"
+    )
     nbits = [random(1, 32), integers(np.uint8, 2, 2, 8), scales(4)]
     keywords = {"domain": MICROSOFT, "K": 32, "N": 2, "block_size": 16}
     check_refused("MatMulNBits", nbits, "bits", bits=3, **keywords)
@@ -198,7 +230,10 @@ def assert_as_accurate_as_onnxruntime(original, quantised, feed, operators):
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize(
     ("form", "activations", "operators"),
-    [("QDQ", "QInt8", {"QuantizeLinear", "Conv"}), ("QOperator", "QUInt8", {"QLinearConv", "QLinearAdd", "QLinearConcat", "QGemm"})],
+    [
+        ("QDQ", "QInt8", {"QuantizeLinear", "Conv"}),
+        ("QOperator", "QUInt8", {"QLinearConv", "QLinearAdd", "QLinearConcat", "QGemm"}),
+    ],
 )
 def test_statically_quantised_model(form, activations, operators, per_channel, tmp_path):
     from onnxruntime import quantization
@@ -211,11 +246,16 @@ def test_statically_quantised_model(form, activations, operators, per_channel, t
 
     (model, feed), path = convolutional_model(), tmp_path / "quantised.onnx"
     types = {"activation_type": quantization.QuantType[activations], "weight_type": quantization.QuantType.QInt8}
-    quantization.quantize_static(convolutional_model()[0], path, Samples(), quantization.QuantFormat[form], per_channel=per_channel, **types)
+    quantization.quantize_static(
+        convolutional_model()[0], path, Samples(), quantization.QuantFormat[form], per_channel=per_channel, **types
+    )
     assert_as_accurate_as_onnxruntime(model, onnx.load(path), feed, operators)
 
 
-@pytest.mark.parametrize(("build", "weights", "op"), [(transformer_model, "QInt8", "MatMulInteger"), (convolutional_model, "QUInt8", "ConvInteger")])
+@pytest.mark.parametrize(
+    ("build", "weights", "op"),
+    [(transformer_model, "QInt8", "MatMulInteger"), (convolutional_model, "QUInt8", "ConvInteger")],
+)
 def test_dynamically_quantised_model(build, weights, op, tmp_path):
     from onnxruntime import quantization
 
@@ -224,7 +264,9 @@ def test_dynamically_quantised_model(build, weights, op, tmp_path):
     assert_as_accurate_as_onnxruntime(model, onnx.load(path), feed, {op, "DynamicQuantizeLinear"})
 
 
-@pytest.mark.parametrize(("form", "operators"), [("QOperator", {"MatMulNBits", "GatherBlockQuantized"}), ("QDQ", {"DequantizeLinear"})])
+@pytest.mark.parametrize(
+    ("form", "operators"), [("QOperator", {"MatMulNBits", "GatherBlockQuantized"}), ("QDQ", {"DequantizeLinear"})]
+)
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_model_with_four_bit_weights(form, operators, symmetric):
     from onnxruntime.quantization import QuantFormat
@@ -232,7 +274,10 @@ def test_model_with_four_bit_weights(form, operators, symmetric):
 
     model, feed = transformer_model()
     quantiser = MatMulNBitsQuantizer(
-        transformer_model()[0], block_size=16, is_symmetric=symmetric, quant_format=QuantFormat[form],
+        transformer_model()[0],
+        block_size=16,
+        is_symmetric=symmetric,
+        quant_format=QuantFormat[form],
         op_types_to_quantize=("MatMul", "Gather") if form == "QOperator" else ("MatMul",),
     )
     quantiser.process()

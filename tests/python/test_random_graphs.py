@@ -25,7 +25,11 @@ def difference(got, expected, poison):
         got, expected = (np.where(np.isinf(each), np.nan, each) for each in (got, expected))
     margin = TOLERANCE * max(1, size_of(expected[np.abs(expected) < 1e30]))
     wrong = ~np.isclose(got, expected, rtol=TOLERANCE, atol=margin, equal_nan=True)
-    return f"{wrong.sum()} of {wrong.size} differ: {got[wrong][:3]} instead of {expected[wrong][:3]}" if wrong.any() else None
+    return (
+        f"{wrong.sum()} of {wrong.size} differ: {got[wrong][:3]} instead of {expected[wrong][:3]}"
+        if wrong.any()
+        else None
+    )
 
 
 def assert_same(graph, model, outputs, who):
@@ -38,7 +42,10 @@ def assert_same(graph, model, outputs, who):
 def test_random_graph(seed):
     """The expected values come from `reference`, one node at a time, so they have been through no graph pass."""
     graph = random_graph(seed)
-    model, ordinary = graph.model(), all(np.isfinite(each).all() for each in graph.values.values() if each.dtype.kind == "f")
+    model, ordinary = (
+        graph.model(),
+        all(np.isfinite(each).all() for each in graph.values.values() if each.dtype.kind == "f"),
+    )
     assert_same(graph, model, open_session(model, backends=["reference"]).run(None, graph.feed), "reference")
     for isa in CPU_ISAS:
         # Winograd's method spreads a NaN over its whole tile.

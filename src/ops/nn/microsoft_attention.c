@@ -259,7 +259,8 @@ static fr_edge *allowed_by_cache(fr_builder *b, const fr_node *node, const cache
 // In a prompt, every row counts on from the very first position.
 static fr_edge *given_positions(fr_builder *b, const cache_layout *c, fr_edge *given) {
     fr_edge *first = FR_EMIT(b, "Slice", given, FR_INTS(b, 0, 0), FR_INTS(b, 1, 1));
-    return FR_EMIT(b, "Where", c->is_prompt, FR_EMIT(b, "Add", first, c->positions), fr_emit_slice(b, given, 1, FR_INTS(b, 0), c->length));
+    return FR_EMIT(b, "Where", c->is_prompt, FR_EMIT(b, "Add", first, c->positions),
+                   fr_emit_slice(b, given, 1, FR_INTS(b, 0), c->length));
 }
 
 static void rotate_queries_and_keys(fr_builder *b, const fr_node *node, const cache_layout *c, fr_edge **parts,

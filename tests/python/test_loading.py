@@ -95,8 +95,8 @@ def function(name, inputs, outputs, nodes, defaults=None, overload=None):
     )
 
 
-def call(name, inputs, outputs, **attributes):
-    return node(name, inputs, outputs, domain="local", **attributes)
+def call(op, inputs, outputs, **attributes):
+    return node(op, inputs, outputs, domain="local", **attributes)
 
 
 def referring(caller, kind=AttributeProto.FLOAT, **references):

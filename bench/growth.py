@@ -81,15 +81,15 @@ def save(nodes: Nodes, path: Path) -> None:
 
 
 def measure(path: Path, excluded: list[str]) -> tuple[float, float]:
-    """The seconds to open and to plan."""
+    """The seconds to open and to plan, in CPU time, which a busy machine disturbs least."""
     feed = {"v0": np.ones((2, WIDTH), np.float32)}
-    start = time.perf_counter()
+    start = time.process_time()
     session = ferrule.InferenceSession(path, threads=1, compile_mode="strict", cache_dir="", exclude_ops=excluded)
-    opened = time.perf_counter()
+    opened = time.process_time()
     session.run(None, feed)
-    first = time.perf_counter()
+    first = time.process_time()
     session.run(None, feed)
-    return opened - start, (first - opened) - (time.perf_counter() - first)
+    return opened - start, (first - opened) - (time.process_time() - first)
 
 
 def main() -> None:

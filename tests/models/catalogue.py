@@ -36,7 +36,7 @@ MODELS = {
     "silero-vad-sequence": Model("silero_sequence"),
     "magika": Model("magika"),
     "rapidocr-detect": Model("rapidocr", ("PP-OCRv6_det_small.onnx", (1, 480, 640), (2, 160, 224))),
-    "rapidocr-orient": Model("rapidocr", ("ch_ppocr_mobile_v2.0_cls_mobile.onnx", (1, 48, 192), (3, 48, 192))),
+    "rapidocr-orient": Model("rapidocr", ("ch_ppocr_mobile_v2.0_cls_mobile.onnx", (1, 48, 192), (2, 48, 192))),
     "rapidocr-read": Model("rapidocr", ("PP-OCRv6_rec_small.onnx", (1, 48, 320), (2, 48, 500))),
     "resnet18": Model("torch_export", ("resnet18", "torchscript")),
     "resnet18-qdq": Model("quantised", ("resnet18", "QDQ"), "resnet18"),

@@ -95,9 +95,10 @@ def magika(path):
     return [{"bytes": ends[:1]}, {"bytes": ends}]
 
 
-def rapidocr(path, file, *sizes):
+def rapidocr(path, file, text_size, photo_size):
+    """Clear text drives the probabilities to 0 and 1, where errors vanish, so the second feed has no text."""
     _copy_from_package("rapidocr", f"models/{file}", path)
-    return [{"x": samples.printed_text(*size)} for size in sizes]
+    return [{"x": samples.printed_text(*text_size)}, {"x": samples.photos(*photo_size)}]
 
 
 def keras(path):

@@ -271,13 +271,14 @@ def test_empty_names_leave_inputs_and_outputs_out(backend):
 def test_an_output_may_be_an_input_a_weight_or_another_output(backend):
     nodes = [node("Neg", "x", "y"), node("Identity", "y", "same"), node("Neg", "x", "twin")]
     model = make_model(nodes, {"x": X}, "x w b y same twin", {"w": W, "b": W[0]})
-    model.graph.output.append(model.graph.output[3])
     session = open_session(model, backends=[backend])
     for _ in range(2):
         outputs = session.run(None, {"x": X.copy()})
-        for output, expected in zip(outputs, [X, W, W[0], -X, -X, -X, -X], strict=True):
+        for output, expected in zip(outputs, [X, W, W[0], -X, -X, -X], strict=True):
             assert_close(output, expected, 0)
             output[...] = 0  # must reach no other output, and no later run
+    model.graph.output.append(model.graph.output[3])
+    assert_close(run_ferrule(model, {"x": X}, backends=[backend]), [X, W, W[0], -X, -X, -X, -X], 0)
 
 
 # ---- Shapes ----

@@ -326,4 +326,4 @@ static fr_status convert(void *builder, const fr_node *node) {
     return plan_bands(lowering, step);
 }
 
-const ferrule_converter fr_cpu_conv_transpose = CPU_CONVERTER("ConvTranspose", CPU_FLOAT32, convert);
+const ferrule_converter fr_cpu_conv_transpose = CPU_CONVERTER("ConvTranspose", CPU_FLOATS, convert);

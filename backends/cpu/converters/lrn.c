@@ -48,4 +48,4 @@ static fr_status convert(void *builder, const fr_node *node) {
     return fr_cpu_chain_add_step(lowering, node, "lrn", &chain);
 }
 
-const ferrule_converter fr_cpu_lrn = CPU_CONVERTER("LRN", CPU_FLOAT32, convert);
+const ferrule_converter fr_cpu_lrn = CPU_CONVERTER("LRN", CPU_FLOATS, convert);

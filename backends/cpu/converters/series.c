@@ -182,6 +182,6 @@ static fr_status convert_triangle(void *builder, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_cpu_running_sum = CPU_CONVERTER("CumSum", CPU_FLOAT32 | FR_INDICES, convert_running_sum);
-const ferrule_converter fr_cpu_range = CPU_CONVERTER("Range", CPU_FLOAT32 | FR_INDICES, convert_range);
+const ferrule_converter fr_cpu_running_sum = CPU_CONVERTER("CumSum", CPU_FLOATS | FR_INDICES, convert_running_sum);
+const ferrule_converter fr_cpu_range = CPU_CONVERTER("Range", CPU_FLOATS | FR_INDICES, convert_range);
 const ferrule_converter fr_cpu_triangle = CPU_CONVERTER("Trilu", CPU_NOT_STRINGS, convert_triangle);

@@ -103,4 +103,4 @@ static fr_status convert(void *builder, const fr_node *node) {
                             &step->heaps);
 }
 
-const ferrule_converter fr_cpu_top_k = CPU_CONVERTER("TopK", CPU_FLOAT32, convert);
+const ferrule_converter fr_cpu_top_k = CPU_CONVERTER("TopK", CPU_FLOATS, convert);

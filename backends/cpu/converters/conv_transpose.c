@@ -305,7 +305,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     cpu_epilogue epilogue = fr_cpu_epilogue_of(node->outputs[0], 1);
     cpu_view input, output;
     FR_TRY(fr_cpu_rows_view(lowering, x, 1, &input, &planned.input_stride));
-    if (bias) FR_TRY(fr_cpu_epilogue_add(lowering, &epilogue, bias->weight, 1));
+    if (bias) FR_TRY(fr_cpu_epilogue_add(lowering, &epilogue, bias, 1));
     FR_TRY(fr_cpu_epilogue_grow(lowering, &epilogue, true));
     FR_TRY(prepare_filter(lowering, w->weight, epilogue.scale, &planned));
     FR_TRY(fr_cpu_rows_output(lowering, epilogue.result, epilogue.axis, &output, &planned.output_stride));

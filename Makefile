@@ -21,8 +21,7 @@ all: configure
 
 run: configure
 	@$(COMPILE) --target ferrule_cli
-	$(BUILD)/ferrule explain examples/digits/digits.onnx
-	$(BUILD)/ferrule run examples/digits/digits.onnx -i image=examples/digits/seven.png
+	$(BUILD)/ferrule run examples/digits/digits.onnx -i image=examples/digits/seven.png --segments
 
 test: build-tests
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure

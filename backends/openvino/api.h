@@ -77,6 +77,8 @@ typedef struct {
     X(infer_request_set_output_tensor_by_index, ov_status_e, ov_infer_request_t *, size_t, const ov_tensor_t *)      \
     X(infer_request_get_output_tensor_by_index, ov_status_e, const ov_infer_request_t *, size_t, ov_tensor_t **)     \
     X(infer_request_infer, ov_status_e, ov_infer_request_t *)                                                        \
+    X(infer_request_start_async, ov_status_e, ov_infer_request_t *)                                                  \
+    X(infer_request_wait, ov_status_e, ov_infer_request_t *)                                                         \
     X(infer_request_cancel, ov_status_e, ov_infer_request_t *)                                                       \
     X(infer_request_free, void, ov_infer_request_t *)                                                                \
     X(tensor_create_from_host_ptr, ov_status_e, ov_element_type_e, ov_shape_t, void *, ov_tensor_t **)               \

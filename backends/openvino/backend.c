@@ -89,8 +89,8 @@ static ferrule_status *compile(const ferrule_device *device, ferrule_job *job, v
 
 static ferrule_status *save(void *engine, ferrule_value **blob) {
     const fr_openvino_build *build = fr_vendor_first_build(engine);
-    if (build) return fr_openvino_build_export(build, blob);
-    return ferrule_tensor_create(FERRULE_UINT8, (int64_t[]){0}, 1, blob);
+    *blob = NULL;
+    return build ? fr_openvino_build_export(build, blob) : NULL;
 }
 
 const ferrule_backend fr_openvino_backend = {

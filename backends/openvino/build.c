@@ -47,17 +47,10 @@ static fr_status compile(const fr_vendor_job *job, fr_openvino_build *build) {
     return status;
 }
 
-// A blob that does not load is no error: the segment is compiled instead.
-static bool restore(const fr_vendor_job *job, fr_openvino_build *build) {
-    if (!job->blob || !job->blob_size) return false;
+static fr_status restore(const fr_vendor_job *job, fr_openvino_build *build) {
     const fr_openvino_device *state = job->device->state;
-    fr_status status = FR_OPENVINO(
+    return FR_OPENVINO(
         state->ov, core_import_model(state->core, job->blob, job->blob_size, job->device->suffix, &build->compiled));
-    if (!status) return true;
-    fr_log(FERRULE_LOG_INFO, "openvino: compiling '%s' again: %s", job->graph->name, ferrule_status_message(status));
-    ferrule_status_free(status);
-    build->compiled = NULL;
-    return false;
 }
 
 // ---- Ports ----
@@ -94,7 +87,7 @@ static fr_status describe_port(const fr_openvino_build *build, bool is_input, si
     return status;
 }
 
-static fr_status describe_ports(fr_vendor_job *job, fr_openvino_build *build, bool restored) {
+static fr_status describe_ports(fr_vendor_job *job, fr_openvino_build *build) {
     const fr_graph *graph = job->graph;
     size_t inputs, outputs;
     FR_TRY(FR_OPENVINO(build->ov, compiled_model_inputs_size(build->compiled, &inputs)));
@@ -106,7 +99,9 @@ static fr_status describe_ports(fr_vendor_job *job, fr_openvino_build *build, bo
     for (size_t i = 0; i < inputs; i++) {
         fr_range range = {0};
         FR_TRY(describe_port(build, true, i, &range));
-        if (restored) job->inputs[i].range = range;
+        fr_log(FERRULE_LOG_DEBUG, "openvino: '%s' may be from %s to %s", graph->inputs.items[i]->name,
+               fr_shape_text(&range.min).chars, fr_shape_text(&range.max).chars);
+        if (job->blob) job->inputs[i].range = range;
     }
     FR_NEED(build->output_shapes = fr_alloc(outputs, sizeof(fr_shape)));
     for (size_t i = 0; i < outputs; i++) {
@@ -124,10 +119,10 @@ fr_status fr_openvino_build_create(fr_vendor_job *job, void **handle) {
     FR_NEED(build);
     build->ov = ((const fr_openvino_device *)job->device->state)->ov;
     build->graph = job->graph;
+    build->process = fr_claim_now();
     fr_monitor_init(&build->monitor);
-    bool restored = restore(job, build);
-    fr_status status = restored ? NULL : compile(job, build);
-    if (!status) status = describe_ports(job, build, restored);
+    fr_status status = job->blob ? restore(job, build) : compile(job, build);
+    if (!status) status = describe_ports(job, build);
     if (status) {
         fr_openvino_build_free(build);
         return status;
@@ -138,7 +133,7 @@ fr_status fr_openvino_build_create(fr_vendor_job *job, void **handle) {
 
 void fr_openvino_build_free(void *handle) {
     fr_openvino_build *build = handle;
-    for (size_t i = 0; i < build->idle.count; i++) build->ov->infer_request_free(build->idle.items[i]);
+    for (size_t i = 0; i < build->idle.count; i++) build->ov->infer_request_free(build->idle.items[i].handle);
     if (build->compiled) build->ov->compiled_model_free(build->compiled);
     fr_monitor_destroy(&build->monitor);
     fr_free(build->idle.items);

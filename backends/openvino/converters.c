@@ -1,5 +1,5 @@
 // What the `openvino` backend takes. Its C API cannot be asked, so this is a table, and it leaves out the cases in
-// which OpenVINO's answer is not ONNX's. tests/python/test_openvino.py holds it against ONNX's own test cases.
+// which OpenVINO's answer is not ONNX's. tests/python/test_vendors.py holds it against ONNX's own test cases.
 #include <math.h>
 #include <string.h>
 
@@ -113,7 +113,7 @@ static const char *check_comparison(const ferrule_device *device, const fr_node 
     return exact ? check_types(device, node) : not_exact;
 }
 
-// Inputs are checked when they arrive; constants here. The open end of a slice survives, since narrowing saturates.
+// Inputs are checked when they arrive; constants here. The open end of a slice survives, since constants saturate.
 static const char *check_movement(const ferrule_device *device, const fr_node *node) {
     for (int i = 0; i < node->input_count; i++) {
         const fr_edge *input = node->inputs[i];

@@ -12,13 +12,20 @@ typedef struct fr_openvino_device {
     ov_core_t *core;
 } fr_openvino_device;
 
+typedef struct fr_openvino_request {
+    ov_infer_request_t *handle;
+    fr_key shapes;       // of the inputs of its last run
+    int64_t duration_ns; // of that run
+} fr_openvino_request;
+
 typedef struct fr_openvino_build {
     const fr_openvino *ov;
     const fr_graph *graph;
     ov_compiled_model_t *compiled;
     fr_shape *output_shapes; // with FR_UNKNOWN where only a run tells
+    fr_claim process;        // that has its threads
     fr_monitor monitor;      // guards `idle`
-    FR_LIST(ov_infer_request_t *) idle;
+    FR_LIST(fr_openvino_request) idle;
 } fr_openvino_build;
 
 extern const ferrule_converter *const fr_openvino_converters[];
@@ -28,6 +35,12 @@ bool fr_openvino_is_data_input(const fr_node *node, int input);
 
 // Has OpenVINO read the job's graph.
 fr_status fr_openvino_read_model(const fr_vendor_job *job, ov_model_t **model);
+
+// inputs.c: what OpenVINO would not notice.
+// Follows the inputs' shapes through the graph, as far as they decide it, and fails where they do not fit.
+fr_status fr_openvino_check_shapes(const fr_graph *graph, ferrule_value *const *inputs);
+// Fails if an int64 input would lose bits that matter. May point `tensor` at a copy in `arena`.
+fr_status fr_openvino_fit_integers(const fr_edge *edge, fr_tensor *tensor, fr_arena *arena);
 
 // The entries of fr_vendor.
 fr_status fr_openvino_build_create(fr_vendor_job *job, void **build);

@@ -1,54 +1,38 @@
 // Running a compiled segment. Inputs are read in place, and outputs of fixed shape are written in place.
 #include <string.h>
 
+#include "base/clock.h"
 #include "openvino/openvino.h"
 #include "vendor/watch.h"
 
+// Only an asynchronous run can be cancelled, but it costs two changes of thread. A run that is known to be over within
+// this time stays on the caller's.
+#define BRIEF_NS INT64_C(100000000)
+
 typedef struct inference {
     fr_openvino_build *build;
-    ov_infer_request_t *request;
+    fr_openvino_request request;
+    fr_arena arena;
 } inference;
-
-static bool is_read_as_data(const fr_edge *edge) {
-    for (int use = 0; use < edge->use_count; use++) {
-        const fr_node *node = edge->uses[use];
-        for (int i = 0; i < node->input_count; i++) {
-            if (node->inputs[i] == edge && fr_openvino_is_data_input(node, i)) return true;
-        }
-    }
-    return false;
-}
-
-// OpenVINO narrows int64 to 32 bits, and would change larger values without a word.
-static fr_status check_integers(const fr_edge *edge, const fr_tensor *tensor) {
-    if (tensor->dtype != FERRULE_INT64 || !is_read_as_data(edge)) return NULL;
-    const int64_t *values = tensor->data;
-    for (int64_t i = 0, count = fr_shape_count(&tensor->shape); i < count; i++) {
-        if (values[i] == (int32_t)values[i]) continue;
-        return fr_error(FERRULE_UNSUPPORTED,
-                        "'%s' holds %lld, but OpenVINO keeps only 32 bits of an int64; leave the nodes that read it to "
-                        "another backend, with `exclude_ops` or `placement`",
-                        edge->name, (long long)values[i]);
-    }
-    return NULL;
-}
 
 static fr_status bind(const inference *call, bool is_input, size_t index, fr_tensor tensor) {
     const fr_openvino *ov = call->build->ov;
     ov_tensor_t *view;
     ov_shape_t shape = {tensor.shape.rank, tensor.shape.dims};
     FR_TRY(FR_OPENVINO(ov, tensor_create_from_host_ptr(fr_openvino_type(tensor.dtype), shape, tensor.data, &view)));
-    fr_status status = is_input ? FR_OPENVINO(ov, infer_request_set_input_tensor_by_index(call->request, index, view))
-                                : FR_OPENVINO(ov, infer_request_set_output_tensor_by_index(call->request, index, view));
+    fr_status status =
+        is_input ? FR_OPENVINO(ov, infer_request_set_input_tensor_by_index(call->request.handle, index, view))
+                 : FR_OPENVINO(ov, infer_request_set_output_tensor_by_index(call->request.handle, index, view));
     ov->tensor_free(view);
     return status;
 }
 
-static fr_status bind_all(const inference *call, ferrule_run *run) {
+static fr_status bind_all(inference *call, ferrule_run *run) {
     const fr_graph *graph = call->build->graph;
     for (size_t i = 0; i < run->input_count; i++) {
-        FR_TRY(check_integers(graph->inputs.items[i], &run->inputs[i]->tensor));
-        FR_TRY(bind(call, true, i, run->inputs[i]->tensor));
+        fr_tensor input = run->inputs[i]->tensor;
+        FR_TRY(fr_openvino_fit_integers(graph->inputs.items[i], &input, &call->arena));
+        FR_TRY(bind(call, true, i, input));
     }
     for (size_t i = 0; i < run->output_count; i++) {
         fr_tensor output = {graph->outputs.items[i]->type.dtype, call->build->output_shapes[i]};
@@ -78,24 +62,54 @@ static fr_status copy_output(const inference *call, const ov_tensor_t *result, f
 
 static void interrupt(void *context) {
     const inference *call = context;
-    call->build->ov->infer_request_cancel(call->request);
+    call->build->ov->infer_request_cancel(call->request.handle);
+}
+
+static fr_status infer_watched(inference *call, const ferrule_run *run) {
+    const fr_openvino *ov = call->build->ov;
+    FR_TRY(FR_OPENVINO(ov, infer_request_start_async(call->request.handle)));
+    fr_watch watch = {.run = run, .interrupt = interrupt, .context = call};
+    fr_watch_begin(&watch);
+    fr_status status = FR_OPENVINO(ov, infer_request_wait(call->request.handle));
+    fr_watch_end(&watch);
+    return status;
+}
+
+static fr_key shapes_key(const ferrule_run *run) {
+    fr_key key = fr_key_int((fr_key){0}, (int64_t)run->input_count);
+    for (size_t i = 0; i < run->input_count; i++) {
+        const fr_shape *shape = &run->inputs[i]->tensor.shape;
+        key = fr_key_bytes(key, shape->dims, (size_t)shape->rank * sizeof *shape->dims);
+    }
+    return key;
 }
 
 static fr_status infer(inference *call, ferrule_run *run) {
-    const fr_openvino *ov = call->build->ov;
-    FR_TRY(bind_all(call, run));
-    fr_watch watch = {.run = run, .interrupt = interrupt, .context = call};
-    fr_watch_begin(&watch);
-    fr_status status = FR_OPENVINO(ov, infer_request_infer(call->request));
-    fr_watch_end(&watch);
-    for (size_t i = 0; !status && i < run->output_count; i++) {
-        if (call->build->output_shapes[i].rank != FR_UNKNOWN) continue;
-        ov_tensor_t *result;
-        FR_TRY(FR_OPENVINO(ov, infer_request_get_output_tensor_by_index(call->request, i, &result)));
-        status = copy_output(call, result, run, i);
-        ov->tensor_free(result);
+    const fr_openvino_build *build = call->build;
+    const fr_openvino *ov = build->ov;
+    fr_openvino_request *request = &call->request;
+    fr_key shapes = shapes_key(run);
+    if (!fr_key_equal(shapes, request->shapes)) {
+        FR_TRY(fr_openvino_check_shapes(build->graph, run->inputs));
+        request->shapes = shapes;
+        request->duration_ns = INT64_MAX;
     }
-    return status;
+    FR_TRY(bind_all(call, run));
+
+    bool watched = run->cancelled && request->duration_ns > BRIEF_NS && fr_claim_holds(build->process);
+    int64_t start = fr_now_ns();
+    FR_TRY(watched ? infer_watched(call, run) : FR_OPENVINO(ov, infer_request_infer(request->handle)));
+    request->duration_ns = fr_now_ns() - start;
+
+    for (size_t i = 0; i < run->output_count; i++) {
+        if (build->output_shapes[i].rank != FR_UNKNOWN) continue;
+        ov_tensor_t *result;
+        FR_TRY(FR_OPENVINO(ov, infer_request_get_output_tensor_by_index(request->handle, i, &result)));
+        fr_status status = copy_output(call, result, run, i);
+        ov->tensor_free(result);
+        FR_TRY(status);
+    }
+    return NULL;
 }
 
 fr_status fr_openvino_build_run(void *handle, ferrule_run *run) {
@@ -104,15 +118,17 @@ fr_status fr_openvino_build_run(void *handle, ferrule_run *run) {
     fr_monitor_enter(&build->monitor);
     if (build->idle.count) call.request = build->idle.items[--build->idle.count];
     fr_monitor_leave(&build->monitor);
-    if (!call.request)
-        FR_TRY(FR_OPENVINO(build->ov, compiled_model_create_infer_request(build->compiled, &call.request)));
+    if (!call.request.handle) {
+        FR_TRY(FR_OPENVINO(build->ov, compiled_model_create_infer_request(build->compiled, &call.request.handle)));
+    }
 
     fr_status status = infer(&call, run);
+    fr_arena_free(&call.arena);
 
     // A request that failed or was interrupted is not trusted again.
     fr_monitor_enter(&build->monitor);
     bool kept = !status && FR_PUSH(NULL, build->idle, call.request);
     fr_monitor_leave(&build->monitor);
-    if (!kept) build->ov->infer_request_free(call.request);
+    if (!kept) build->ov->infer_request_free(call.request.handle);
     return status;
 }

@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 import ferrule
 
 ROOT = Path(__file__).parents[2]
+BUILD = Path(ferrule.__file__).parents[2]
 CLI = Path(ferrule.__file__).parent / "bin" / "ferrule"
 
 
@@ -67,6 +68,11 @@ def open_session(model, **options):
 
 def run_ferrule(model, feed, **options):
     return open_session(model, **options).run(None, feed)
+
+
+def run_whole(backend, model, feed, **options):
+    """Fails unless that backend runs every node."""
+    return run_ferrule(model, feed, backends=[backend], require_full=True, **options)
 
 
 def run_onnxruntime(model, feed):
@@ -138,6 +144,10 @@ def require_backend(name):
 def require_package(name):
     if importlib.util.find_spec(name) is None:
         missing(f"the Python package {name} is not installed")
+
+
+def wheel_folder(name):
+    return Path(importlib.util.find_spec(name).origin).parent
 
 
 def run_cli(*arguments, expect=0, **keywords):

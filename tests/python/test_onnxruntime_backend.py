@@ -1,0 +1,219 @@
+"""The `onnxruntime` backend: as the fallback, with every kind of value, and as the way to its providers."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+from support import (
+    BUILD,
+    assert_close,
+    make_model,
+    node,
+    open_session,
+    random,
+    require_backend,
+    require_package,
+    run_onnxruntime,
+    run_whole,
+    wheel_folder,
+)
+
+import ferrule
+
+F32 = np.float32
+FLOATS = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
+ML = "ai.onnx.ml"
+
+
+@pytest.fixture(autouse=True)
+def installed():
+    require_backend("onnxruntime")
+
+
+def backends_of(session):
+    return [each["backend"] for each in session.report()["segments"]]
+
+
+def assert_same_maps(got, expected):
+    for one, other in zip(got, expected, strict=True):
+        assert one == pytest.approx(other, abs=1e-5)
+
+
+# ---- The fallback ----
+
+
+@pytest.mark.parametrize("labels", [np.array([3, 5, 8]), np.array(["low", "médium", "high"])], ids=["ints", "strings"])
+@pytest.mark.parametrize("kind", ["linear", "forest"])
+def test_a_scikit_learn_pipeline(kind, labels):
+    require_package("skl2onnx")
+    from skl2onnx import to_onnx
+    from sklearn.decomposition import PCA
+    from sklearn.ensemble import RandomForestClassifier
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    x = random(90, 6)
+    classifier = LogisticRegression() if kind == "linear" else RandomForestClassifier(5, max_depth=3, random_state=0)
+    pipeline = make_pipeline(StandardScaler(), PCA(4), classifier).fit(x, labels[x[:, :3].argmax(1)])
+    session = open_session(to_onnx(pipeline, x[:1]))
+    for rows in (7, 1):
+        sample = random(rows, 6, seed=1)
+        predicted, probabilities = session.run(None, {"X": sample})
+        assert predicted.tolist() == pipeline.predict(sample).tolist()
+        classes = pipeline.classes_.tolist()
+        assert_same_maps(probabilities, [dict(zip(classes, row, strict=True)) for row in pipeline.predict_proba(sample)])
+    assert any("ZipMap" in each["operators"] for each in session.report()["segments"] if each["backend"] == "onnxruntime")
+
+
+def test_types_that_only_a_run_tells():
+    nodes = [
+        node("Scaler", "x", "scaled", domain=ML, scale=[2.0], offset=[1.0]),
+        node("Neg", "scaled", "negative"),
+        node("Binarizer", "negative", "y", domain=ML),
+        node("ZipMap", "y", "maps", domain=ML, classlabels_int64s=[4, 2]),
+    ]
+    model = make_model(nodes, {"x": (np.int64, ["n", 2])}, "y maps")
+    session = open_session(model, exclude_ops=["Neg"])
+    y, maps = session.run(None, {"x": np.array([[0, 5], [3, -1]])})
+    assert_close(y, np.array([[1, 0], [0, 1]], F32))
+    assert maps == [{4: 1, 2: 0}, {4: 0, 2: 1}]
+    assert backends_of(session) == ["onnxruntime", "reference", "onnxruntime"]
+
+
+def test_a_foreign_operator_is_tried_first():
+    x = random(3, 3)
+    model = make_model([node("Inverse", "x", "y", domain="com.microsoft")], {"x": x}, "y")
+    assert_close(open_session(model).run(None, {"x": x}), [np.linalg.inv(x.astype(np.float64))])
+
+    model = make_model([node("Levitate", "x", "y", domain="org.example", name="trick")], {"x": x}, "y")
+    with pytest.raises(ferrule.UnsupportedError, match=r"(?s)Levitate.*trick"):
+        open_session(model)
+
+
+def test_a_type_without_a_kernel_is_refused():
+    x = random(1, 1, 5, 5, dtype=np.float64)
+    model = make_model([node("Conv", "x x", "y", name="conv")], {"x": x}, "y")
+    session = open_session(model, backends=["onnxruntime"])
+    assert "no kernel" in session.refusal("onnxruntime", "conv")
+    assert_close(session.run(None, {"x": x}), [np.sum(x * x, keepdims=True)])
+
+
+# ---- Values ----
+
+
+def test_strings():
+    a, b = np.array([["", "nul\0inside"], ["café", "x"]], object), np.array(["", "!"], object)
+    model = make_model([node("StringConcat", "a b", "y")], {"a": a, "b": b}, "y")
+    assert run_whole("onnxruntime", model, {"a": a, "b": b})[0].tolist() == (a + b).tolist()
+
+
+@pytest.mark.parametrize("length", [0, 2])
+def test_sequences(length):
+    sequence = helper.make_sequence_type_proto(FLOATS)
+    nodes = [node("SequenceInsert", "items x", "longer"), node("SequenceErase", "longer", "same")]
+    model = make_model(nodes, {"items": sequence, "x": (F32, None)}, {"longer": sequence, "same": sequence})
+    items, x = [random(size + 1) for size in range(length)], random(2, 2)
+    assert_close(run_whole("onnxruntime", model, {"items": items, "x": x}), [[*items, x], items], 0)
+
+
+def test_a_map_as_input():
+    counts = helper.make_map_type_proto(TensorProto.STRING, FLOATS)
+    vectorise = node("DictVectorizer", "counts", "y", domain=ML, string_vocabulary=["a", "b", "c"])
+    model = make_model([vectorise], {"counts": counts}, "y")
+    assert_close(run_whole("onnxruntime", model, {"counts": {"c": 2.0, "a": 1.0}}), [np.array([[1, 0, 2]], F32)])
+
+
+@pytest.mark.parametrize("value", [None, random(3)], ids=["empty", "full"])
+def test_optionals(value):
+    optional = helper.make_optional_type_proto(FLOATS)
+    nodes = [node("OptionalHasElement", "maybe", "has"), node("Optional", "x", "full")]
+    nodes.append(node("Optional", [], "empty", type=FLOATS))
+    model = make_model(nodes, {"maybe": optional, "x": (F32, [2])}, {"has": None, "full": optional, "empty": optional})
+    has, full, empty = run_whole("onnxruntime", model, {"maybe": value, "x": random(2)})
+    assert (has.item(), empty) == (value is not None, None)
+    assert_close(full, random(2), 0)
+
+
+def test_four_bit_integers():
+    x = np.array([-8, 7, -1, 0, 3], ml_dtypes.int4)
+    nodes = [node("DequantizeLinear", "x two", "real"), node("QuantizeLinear", "real two zero", "y")]
+    model = make_model(nodes, {"x": x}, "real y", {"two": F32(2), "zero": np.zeros((), ml_dtypes.int4)})
+    real, y = run_whole("onnxruntime", model, {"x": x})
+    assert (real.tolist(), y.tolist()) == ([-16, 14, -2, 0, 6], x.tolist())
+
+
+def test_integer_products_are_exact():
+    a, b = np.full((4, 64), 255, np.uint8), np.full((64, 32), 127, np.int8)
+    model = make_model([node("MatMulInteger", "a b", "y")], {"a": a}, "y", {"b": b})
+    assert_close(run_whole("onnxruntime", model, {"a": a}), [np.full((4, 32), 2_072_640)])
+
+
+# ---- Settings and providers ----
+
+
+def test_session_settings_are_passed_through(tmp_path):
+    x = np.full(8, 1e-40, F32)
+    model = make_model([node("Add", "x x", "y")], {"x": x}, "y")
+    settings = {"graph_optimization_level": "basic", "session.optimized_model_filepath": tmp_path / "unused"}
+    assert_close(run_whole("onnxruntime", model, {"x": x}, onnxruntime=settings), run_onnxruntime(model, {"x": x}), 0)
+    with pytest.raises(ferrule.Error, match="graph_optimization_level.*'most'"):
+        open_session(model, backends=["onnxruntime"], onnxruntime={"graph_optimization_level": "most"})
+    with pytest.raises(ferrule.Error, match=r"custom_ops_library.*absent\.so"):
+        open_session(model, backends=["onnxruntime"], onnxruntime={"custom_ops_library": tmp_path / "absent.so"})
+
+
+@pytest.fixture
+def double(tmp_path, monkeypatch):
+    """Opens a session on a stand-in for a GPU build, and gives with it a function that reads what was passed."""
+    (real,) = (wheel_folder("onnxruntime") / "capi").glob("libonnxruntime.so*")
+    log = tmp_path / "log"
+    monkeypatch.setenv("DOUBLE_REAL_LIBRARY", str(real))
+    monkeypatch.setenv("DOUBLE_LOG", str(log))
+
+    def last(what):
+        lines = [line.split() for line in log.read_text().splitlines()]
+        return dict(pair.split("=") for pair in [words for first, *words in lines if first == what][-1])
+
+    def open_on(provider, settings=None, **options):
+        nodes = [node("MatMul", "x w", "product"), node("Add", "product bias", "sum"), node("Mul", "sum mask", "y")]
+        inputs = {"x": (F32, ["n", "length", 8]), "bias": (F32, [4]), "mask": (F32, ["n", 1, 1])}
+        model = make_model(nodes, inputs, "y", {"w": random(8, 4)})
+        settings = {"library": BUILD / "libonnxruntime_double.so"} | (settings or {})
+        return open_session(model, device=f"onnxruntime:{provider}", onnxruntime=settings, require_full=True, **options)
+
+    return open_on, last
+
+
+def feed(n, length):
+    return {"x": random(n, length, 8), "bias": random(4), "mask": random(n, 1, 1)}
+
+
+def test_tensorrt_gets_its_profile_from_a_range(double):
+    open_on, last = double
+    session = open_on("TensorRT", {"trt_max_workspace_size": 1024}, threads=2)
+    session.build([feed(1, 4), feed(2, 16), feed(2, 16), feed(8, 64)], "range")
+    assert last("tensorrt") == {
+        "trt_profile_min_shapes": "i0:1x4x8,i2:1x1x1",
+        "trt_profile_opt_shapes": "i0:2x16x8,i2:2x1x1",
+        "trt_profile_max_shapes": "i0:8x64x8,i2:8x1x1",
+        "trt_max_workspace_size": "1024",
+    }
+    assert (last("appended"), last("session")) == ({"provider": "tensorrt"}, {"threads": "2"})
+    sample = feed(3, 9)
+    assert_close(session.run(None, sample), [(sample["x"] @ random(8, 4) + sample["bias"]) * sample["mask"]])
+
+
+@pytest.mark.parametrize(
+    ("provider", "precision", "expected"),
+    [
+        ("TensorRT", "f32", {}),
+        ("TensorRT", "f16", {"trt_fp16_enable": "1"}),
+        ("CUDA", "f32", {"use_tf32": "0"}),
+        ("CUDA", "tf32", {"use_tf32": "1"}),
+    ],
+)
+def test_providers_keep_float32_unless_precision_is_lowered(double, provider, precision, expected):
+    open_on, last = double
+    open_on(provider, {"device_id": 1}, precision=precision).run(None, feed(1, 2))
+    assert last(provider.lower()) == expected | {"device_id": "1"}

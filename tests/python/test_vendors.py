@@ -1,0 +1,170 @@
+"""What the `openvino` and `onnxruntime` backends have in common, and the two together."""
+
+import json
+import os
+import sys
+import time
+
+import numpy as np
+import onnx
+import pytest
+from support import (
+    assert_close,
+    make_model,
+    node,
+    open_session,
+    random,
+    require_backend,
+    run_cli,
+    run_onnxruntime,
+    run_whole,
+)
+
+import ferrule
+
+F32 = np.float32
+RELU = make_model([node("Relu", "x", "y")], {"x": (F32, ["n"])}, "y")
+
+
+@pytest.fixture(params=["openvino", "onnxruntime"])
+def vendor(request):
+    require_backend(request.param)
+    return request.param
+
+
+def test_one_model_over_three_backends():
+    require_backend("openvino")
+    require_backend("onnxruntime")
+    nodes = [
+        node("Conv", "x k", "features", name="conv", pads=[1, 1, 1, 1]),
+        node("Relu", "features", "active", name="relu"),
+        node("Flatten", "active", "flat", name="flatten"),
+        node("Normalizer", "flat", "unit", name="normalise", domain="ai.onnx.ml", norm="L2"),
+        node("MatMul", "unit w", "logits", name="head"),
+        node("Softmax", "logits", "y", name="head_softmax"),
+    ]
+    weights = {"k": random(16, 8, 3, 3), "w": random(16 * 16 * 16, 10)}
+    model = make_model(nodes, {"x": (F32, ["n", 8, 16, 16])}, "y", weights)
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("unit", onnx.TensorProto.FLOAT, None))
+    session = open_session(model, backends=["openvino", "cpu", "onnxruntime"], placement={"head*": "cpu"})
+    for batch in (2, 5):
+        feed = {"x": random(batch, 8, 16, 16)}
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    assert [(each["device"], each["nodes"]) for each in session.report()["segments"]] == [
+        ("openvino:CPU", ["conv", "relu", "flatten"]),
+        ("onnxruntime:CPU", ["normalise"]),
+        ("cpu", ["head", "head_softmax"]),
+    ]
+    assert session.stats()["stand_in_runs"] == 0
+    summary = session.summary()
+    for words in ["openvino:CPU", "onnxruntime:CPU", "no converter for ai.onnx.ml.Normalizer"]:
+        assert words in summary
+
+
+def test_a_missing_library_is_named_beside_what_there_is(vendor, tmp_path):
+    (tmp_path / "text.so").write_text("not a library")
+    for library in [tmp_path / "absent.so", tmp_path / "text.so", tmp_path]:
+        with pytest.raises(ferrule.UnavailableError, match=rf"'{vendor}'.*{library}.*available devices.*reference"):
+            open_session(RELU, backends=[vendor], **{vendor: {"library": library}})
+        (row,) = [each for each in ferrule.devices(**{vendor: {"library": library}}) if each["backend"] == vendor]
+        assert not row["available"]
+        assert str(library) in row["reason"]
+
+
+def test_another_library_is_refused(vendor):
+    with pytest.raises(ferrule.UnavailableError, match="its library has no function"):
+        open_session(RELU, backends=[vendor], **{vendor: {"library": "libm.so.6"}})
+
+
+def test_a_missing_device_is_named_beside_what_there_is(vendor):
+    with pytest.raises(ferrule.UnavailableError, match=rf"no device '{vendor}:9'.*{vendor}:CPU"):
+        open_session(RELU, device=f"{vendor}:9")
+
+
+def test_the_tool_finds_the_wheel_in_a_virtual_environment(vendor):
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_LIBRARY")}
+    devices = json.loads(run_cli("devices", "--json", env=environment | {"VIRTUAL_ENV": sys.prefix}).stdout)
+    assert any(each["name"] == f"{vendor}:CPU" and each["available"] for each in devices)
+
+
+def test_an_unknown_setting_is_an_error(vendor):
+    with pytest.raises(ferrule.Error, match="NO_SUCH_THING"):
+        open_session(RELU, backends=[vendor], **{vendor: {"NO_SUCH_THING": 1}})
+
+
+def test_one_engine_serves_every_shape_with_its_shape_arithmetic(vendor):
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Gather", "shape zero", "rows"),
+        node("Gather", "shape one", "columns"),
+        node("Div", "columns two", "half"),
+        node("Mul", "rows two", "double"),
+        node("Concat", "double half", "target", axis=0),
+        node("Reshape", "x target", "folded"),
+        node("Softmax", "folded", "y"),
+    ]
+    weights = {"zero": [0], "one": [1], "two": [2]}
+    model = make_model(nodes, {"x": (F32, ["n", "m"])}, "y", weights)
+    session = open_session(model, backends=[vendor], require_full=True)
+    for shape in [(2, 4), (7, 10), (1, 2)]:
+        feed = {"x": random(*shape)}
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    assert session.stats()["compiles"] == 1
+
+
+def test_a_segment_after_data_dependent_shapes(vendor):
+    nodes = [
+        node("Compress", "x keep", "kept", axis=0),
+        node("MatMul", "kept w", "product"),
+        node("Relu", "product", "y"),
+    ]
+    model = make_model(nodes, {"x": (F32, [6, 32]), "keep": (bool, [6])}, "y", {"w": random(32, 64)})
+    session = open_session(model, backends=[vendor], exclude_ops=["Compress"], min_segment_size=1)
+    for count in [0, 5, 0, 1]:
+        feed = {"x": random(6, 32), "keep": np.arange(6) < count}
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    assert [each["backend"] for each in session.report()["segments"]] == ["reference", vendor]
+
+
+def test_large_weights(vendor):
+    table, rows = random(5000, 1024), np.array([4999, 0, 77])
+    model = make_model([node("Gather", "table rows", "y")], {"rows": rows}, "y", {"table": table})
+    assert_close(run_whole(vendor, model, {"rows": rows}), [table[rows]], 0)
+
+
+def test_nodes_may_share_a_name(vendor):
+    x = random(5)
+    model = make_model([node("Neg", "x", "n", name="same"), node("Abs", "n", "y", name="same")], {"x": x}, "y")
+    assert_close(run_whole(vendor, model, {"x": x}), [abs(x)])
+
+
+@pytest.mark.parametrize("opset", [11, 13, 17, 21])
+def test_expanded_nodes_are_written_at_the_models_opset(vendor, opset):
+    """Ferrule expands SkipLayerNormalization to nodes of the newest opset, and Softmax changed its meaning at 13."""
+    nodes = [
+        node("Softmax", "x", "soft", axis=1, name="softmax"),
+        node("SkipLayerNormalization", "soft x scale", "y", domain="com.microsoft"),
+    ]
+    feed = {"x": random(2, 3, 8)}
+    model = make_model(nodes, feed, {"y": feed["x"]}, {"scale": random(8)}, opset=opset)
+    session = open_session(model, backends=[vendor], min_segment_size=1)
+    assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    segments = session.report()["segments"]
+    assert (segments[0]["backend"], segments[0]["nodes"][0]) == (vendor, "softmax")
+    assert not any(each["failures"] for each in segments)
+
+
+def test_a_run_is_cancelled_inside_the_vendors_library(vendor):
+    """The long run is minutes of arithmetic, and the next run could not start before it ended."""
+    nodes = [node("MatMul", f"x{i} x{i}", f"x{i + 1}") for i in range(400)]
+    model = make_model(nodes, {"x0": (F32, ["n", "n"])}, "x400")
+    session = open_session(model, backends=[vendor], require_full=True)
+    small = {"x0": np.eye(2, dtype=F32)}
+    session.run(None, small)
+    options = ferrule.RunOptions()
+    future = session.submit(None, {"x0": np.eye(2000, dtype=F32)}, options)
+    time.sleep(0.2)
+    options.terminate = True
+    with pytest.raises(ferrule.CancelledError):
+        future.result(30)
+    assert_close(session.run(None, small), [small["x0"]])

@@ -88,7 +88,7 @@ static ferrule_status *compile(const ferrule_device *device, ferrule_job *job, v
 }
 
 static ferrule_status *save(void *engine, ferrule_value **blob) {
-    const fr_openvino_build *build = fr_vendor_first_build(engine);
+    fr_openvino_build *build = fr_vendor_first_build(engine);
     *blob = NULL;
     return build ? fr_openvino_build_export(build, blob) : NULL;
 }

@@ -82,7 +82,7 @@ static fr_status describe_port(const fr_openvino_build *build, bool is_input, si
     FR_TRY(is_input ? FR_OPENVINO(ov, compiled_model_input_by_index(build->compiled, index, &port))
                     : FR_OPENVINO(ov, compiled_model_output_by_index(build->compiled, index, &port)));
     fr_status status =
-        read_port(ov, port, (is_input ? build->graph->inputs : build->graph->outputs).items[index], range);
+        read_port(ov, port, (is_input ? build->job.graph->inputs : build->job.graph->outputs).items[index], range);
     ov->output_const_port_free(port);
     return status;
 }
@@ -101,13 +101,16 @@ static fr_status describe_ports(fr_vendor_job *job, fr_openvino_build *build) {
         FR_TRY(describe_port(build, true, i, &range));
         fr_log(FERRULE_LOG_DEBUG, "openvino: '%s' may be from %s to %s", graph->inputs.items[i]->name,
                fr_shape_text(&range.min).chars, fr_shape_text(&range.max).chars);
+        build->is_static &= fr_shape_equal(&range.min, &range.max);
         if (job->blob) job->inputs[i].range = range;
     }
     FR_NEED(build->output_shapes = fr_alloc(outputs, sizeof(fr_shape)));
     for (size_t i = 0; i < outputs; i++) {
         fr_range range = {0};
         FR_TRY(describe_port(build, false, i, &range));
-        build->output_shapes[i] = fr_shape_equal(&range.min, &range.max) ? range.max : (fr_shape){.rank = FR_UNKNOWN};
+        bool fixed = fr_shape_equal(&range.min, &range.max) && fr_shape_is_known(&range.max);
+        build->output_shapes[i] = fixed ? range.max : (fr_shape){.rank = FR_UNKNOWN};
+        build->is_static &= fixed;
     }
     return NULL;
 }
@@ -118,8 +121,10 @@ fr_status fr_openvino_build_create(fr_vendor_job *job, void **handle) {
     fr_openvino_build *build = fr_alloc(1, sizeof *build);
     FR_NEED(build);
     build->ov = ((const fr_openvino_device *)job->device->state)->ov;
-    build->graph = job->graph;
+    build->job = (fr_vendor_job){job->device, job->graph, job->inputs};
     build->process = fr_claim_now();
+    build->is_static = true;
+    pthread_rwlock_init(&build->renewal, NULL);
     fr_monitor_init(&build->monitor);
     fr_status status = job->blob ? restore(job, build) : compile(job, build);
     if (!status) status = describe_ports(job, build);
@@ -131,10 +136,29 @@ fr_status fr_openvino_build_create(fr_vendor_job *job, void **handle) {
     return NULL;
 }
 
+static void drop_compiled(fr_openvino_build *build) {
+    while (build->idle.count) build->ov->infer_request_free(build->idle.items[--build->idle.count].handle);
+    if (build->compiled) build->ov->compiled_model_free(build->compiled);
+    build->compiled = NULL;
+}
+
+fr_status fr_openvino_build_renew(fr_openvino_build *build) {
+    fr_status status = NULL;
+    pthread_rwlock_wrlock(&build->renewal);
+    if (build->spoiled) {
+        drop_compiled(build);
+        status = compile(&build->job, build);
+        build->process = fr_claim_now();
+        build->spoiled = status != NULL;
+    }
+    pthread_rwlock_unlock(&build->renewal);
+    return status;
+}
+
 void fr_openvino_build_free(void *handle) {
     fr_openvino_build *build = handle;
-    for (size_t i = 0; i < build->idle.count; i++) build->ov->infer_request_free(build->idle.items[i].handle);
-    if (build->compiled) build->ov->compiled_model_free(build->compiled);
+    drop_compiled(build);
+    pthread_rwlock_destroy(&build->renewal);
     fr_monitor_destroy(&build->monitor);
     fr_free(build->idle.items);
     fr_free(build->output_shapes);
@@ -163,10 +187,12 @@ static fr_status export_through(const fr_openvino_build *build, int descriptor, 
     return NULL;
 }
 
-fr_status fr_openvino_build_export(const fr_openvino_build *build, ferrule_value **blob) {
+fr_status fr_openvino_build_export(fr_openvino_build *build, ferrule_value **blob) {
     int descriptor = memfd_create("openvino-blob", MFD_CLOEXEC);
     if (descriptor < 0) return fr_error(FERRULE_IO_ERROR, "cannot make a file in memory: %s", strerror(errno));
-    fr_status status = export_through(build, descriptor, blob);
+    pthread_rwlock_rdlock(&build->renewal);
+    fr_status status = build->compiled ? export_through(build, descriptor, blob) : NULL;
+    pthread_rwlock_unlock(&build->renewal);
     close(descriptor);
     return status;
 }

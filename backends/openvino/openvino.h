@@ -18,13 +18,20 @@ typedef struct fr_openvino_request {
     int64_t duration_ns; // of that run
 } fr_openvino_request;
 
+// If a run with dynamic shapes stops part of the way, OpenVINO's nodes keep some sizes from it, and later runs give
+// wrong answers. So such runs are never interrupted, and one that fails spoils the compiled model, which is made anew.
 typedef struct fr_openvino_build {
     const fr_openvino *ov;
-    const fr_graph *graph;
-    ov_compiled_model_t *compiled;
+    fr_vendor_job job;
     fr_shape *output_shapes; // with FR_UNKNOWN where only a run tells
-    fr_claim process;        // that has its threads
-    fr_monitor monitor;      // guards `idle`
+    bool is_static;
+
+    pthread_rwlock_t renewal; // held for writing to replace the next two, and for reading to use them
+    ov_compiled_model_t *compiled;
+    fr_claim process; // that has its threads
+    atomic_bool spoiled;
+
+    fr_monitor monitor; // guards `idle`
     FR_LIST(fr_openvino_request) idle;
 } fr_openvino_build;
 
@@ -47,6 +54,8 @@ fr_status fr_openvino_build_create(fr_vendor_job *job, void **build);
 fr_status fr_openvino_build_run(void *build, ferrule_run *run);
 void fr_openvino_build_free(void *build);
 
-fr_status fr_openvino_build_export(const fr_openvino_build *build, ferrule_value **blob);
+// Compiles it again if it is spoiled.
+fr_status fr_openvino_build_renew(fr_openvino_build *build);
+fr_status fr_openvino_build_export(fr_openvino_build *build, ferrule_value **blob);
 
 #endif

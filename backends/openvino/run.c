@@ -28,7 +28,7 @@ static fr_status bind(const inference *call, bool is_input, size_t index, fr_ten
 }
 
 static fr_status bind_all(inference *call, ferrule_run *run) {
-    const fr_graph *graph = call->build->graph;
+    const fr_graph *graph = call->build->job.graph;
     for (size_t i = 0; i < run->input_count; i++) {
         fr_tensor input = run->inputs[i]->tensor;
         FR_TRY(fr_openvino_fit_integers(graph->inputs.items[i], &input, &call->arena));
@@ -49,7 +49,7 @@ static fr_status copy_output(const inference *call, const ov_tensor_t *result, f
     ov_shape_t shape = {0};
     FR_TRY(FR_OPENVINO(ov, tensor_get_shape(result, &shape)));
     void *from, *to;
-    ferrule_dtype dtype = call->build->graph->outputs.items[index]->type.dtype;
+    ferrule_dtype dtype = call->build->job.graph->outputs.items[index]->type.dtype;
     fr_status status = ferrule_run_output(run, index, dtype, shape.dims, (size_t)shape.rank, &to);
     ov->shape_free(&shape);
     FR_TRY(status);
@@ -85,20 +85,23 @@ static fr_key shapes_key(const ferrule_run *run) {
 }
 
 static fr_status infer(inference *call, ferrule_run *run) {
-    const fr_openvino_build *build = call->build;
+    fr_openvino_build *build = call->build;
     const fr_openvino *ov = build->ov;
     fr_openvino_request *request = &call->request;
     fr_key shapes = shapes_key(run);
     if (!fr_key_equal(shapes, request->shapes)) {
-        FR_TRY(fr_openvino_check_shapes(build->graph, run->inputs));
+        FR_TRY(fr_openvino_check_shapes(build->job.graph, run->inputs));
         request->shapes = shapes;
         request->duration_ns = INT64_MAX;
     }
     FR_TRY(bind_all(call, run));
 
-    bool watched = run->cancelled && request->duration_ns > BRIEF_NS && fr_claim_holds(build->process);
+    bool watched =
+        run->cancelled && build->is_static && request->duration_ns > BRIEF_NS && fr_claim_holds(build->process);
     int64_t start = fr_now_ns();
-    FR_TRY(watched ? infer_watched(call, run) : FR_OPENVINO(ov, infer_request_infer(request->handle)));
+    fr_status failure = watched ? infer_watched(call, run) : FR_OPENVINO(ov, infer_request_infer(request->handle));
+    if (failure && !build->is_static) build->spoiled = true;
+    FR_TRY(failure);
     request->duration_ns = fr_now_ns() - start;
 
     for (size_t i = 0; i < run->output_count; i++) {
@@ -112,8 +115,7 @@ static fr_status infer(inference *call, ferrule_run *run) {
     return NULL;
 }
 
-fr_status fr_openvino_build_run(void *handle, ferrule_run *run) {
-    fr_openvino_build *build = handle;
+static fr_status run_on_a_request(fr_openvino_build *build, ferrule_run *run) {
     inference call = {.build = build};
     fr_monitor_enter(&build->monitor);
     if (build->idle.count) call.request = build->idle.items[--build->idle.count];
@@ -131,4 +133,17 @@ fr_status fr_openvino_build_run(void *handle, ferrule_run *run) {
     fr_monitor_leave(&build->monitor);
     if (!kept) build->ov->infer_request_free(call.request.handle);
     return status;
+}
+
+fr_status fr_openvino_build_run(void *handle, ferrule_run *run) {
+    fr_openvino_build *build = handle;
+    for (;;) {
+        pthread_rwlock_rdlock(&build->renewal);
+        fr_status status = build->spoiled ? NULL : run_on_a_request(build, run);
+        // Another run may have spoiled the model while this one waited for it.
+        bool settled = status || !build->spoiled;
+        pthread_rwlock_unlock(&build->renewal);
+        if (settled) return status;
+        FR_TRY(fr_openvino_build_renew(build));
+    }
 }

@@ -19,6 +19,7 @@ from support import (
     run_onnxruntime,
     run_whole,
 )
+from test_onnx_suite import REFUSALS, assert_same, load_suite
 
 import ferrule
 
@@ -154,17 +155,64 @@ def test_expanded_nodes_are_written_at_the_models_opset(vendor, opset):
     assert not any(each["failures"] for each in segments)
 
 
-def test_a_run_is_cancelled_inside_the_vendors_library(vendor):
-    """The long run is minutes of arithmetic, and the next run could not start before it ended."""
-    nodes = [node("MatMul", f"x{i} x{i}", f"x{i + 1}") for i in range(400)]
-    model = make_model(nodes, {"x0": (F32, ["n", "n"])}, "x400")
-    session = open_session(model, backends=[vendor], require_full=True)
-    small = {"x0": np.eye(2, dtype=F32)}
-    session.run(None, small)
+def cancel_powers(session, size):
     options = ferrule.RunOptions()
-    future = session.submit(None, {"x0": np.eye(2000, dtype=F32)}, options)
-    time.sleep(0.2)
+    future = session.submit(None, {"x0": np.eye(size, dtype=F32)}, options)
+    time.sleep(0.1)
     options.terminate = True
-    with pytest.raises(ferrule.CancelledError):
-        future.result(30)
-    assert_close(session.run(None, small), [small["x0"]])
+    return future.exception(60)
+
+
+def powers(vendor, count, shape):
+    nodes = [node("MatMul", f"x{i} x{i}", f"x{i + 1}") for i in range(count)]
+    model = make_model(nodes, {"x0": (F32, shape)}, f"x{count}")
+    session = open_session(model, backends=[vendor], require_full=True, cache_dir="")
+    if shape[0] != "n":  # compiled ahead, so that it is the run that gets cancelled
+        session.set_profiles({"inputs": {"x0": {"min": shape, "opt": shape, "max": shape}}})
+        session.build()
+    return session
+
+
+def test_a_run_is_cancelled_inside_the_vendors_library(vendor):
+    """Left alone it would take many minutes."""
+    assert isinstance(cancel_powers(powers(vendor, 600, [2500, 2500]), 2500), ferrule.CancelledError)
+
+
+def test_answers_are_right_after_a_cancelled_run(vendor):
+    session, small = powers(vendor, 40, ["n", "n"]), np.eye(2, dtype=F32)
+    assert_close(session.run(None, {"x0": small}), [small])
+    cancel_powers(session, 700)
+    assert_close(session.run(None, {"x0": small}), [small])
+
+
+def test_answers_are_right_after_a_run_that_failed_part_of_the_way(vendor):
+    nodes = [node("MatMul", "x w", "product"), node("Softmax", "product", "soft"), node("Reshape", "soft shape", "y")]
+    model = make_model(nodes, {"x": (F32, ["n", 8]), "shape": (np.int64, [2])}, "y soft", {"w": random(8, 8)})
+    session = open_session(model, backends=[vendor], require_full=True)
+    good = {"x": random(2, 8), "shape": np.array([4, 4])}
+    for _ in range(2):
+        assert_close(session.run(None, good), run_onnxruntime(model, good))
+        with pytest.raises(ferrule.Error, match=r"(?i)reshape"):
+            session.run(None, good | {"x": random(5, 8)})
+
+
+def test_onnxs_own_cases(vendor):
+    """Whatever the backend takes of one-node cases it must answer rightly. FERRULE_ALL_CASES=1 runs all the rest."""
+    cases = load_suite("node")
+    if os.environ.get("FERRULE_ALL_CASES") != "1":
+        cases = [case for case in cases if len(case[1].graph.node) == 1][::5]
+    taken, wrong = 0, []
+    for case, model, inputs, expected in cases:
+        if case.name in REFUSALS:
+            continue
+        try:
+            session = open_session(model, backends=[vendor], min_segment_size=1, cache_dir="")
+            if any(each["backend"] == vendor for each in session.report()["segments"]):
+                feed = {port.name: value for port, value in zip(session.get_inputs(), inputs, strict=True)}
+                assert_same(session.run(None, feed), expected, case)
+                assert not [each["failures"] for each in session.report()["segments"] if each["failures"]]
+                taken += 1
+        except (ferrule.Error, AssertionError) as error:
+            wrong.append(f"{case.name}: {' '.join(str(error).split())[:300]}")
+    assert not wrong, "\n".join(wrong)
+    assert taken > len(cases) / 3

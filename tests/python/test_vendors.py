@@ -19,7 +19,7 @@ from support import (
     run_onnxruntime,
     run_whole,
 )
-from test_onnx_suite import REFUSALS, assert_same, load_suite
+from test_onnx_suite import FAILURES, assert_same, load_suite
 
 import ferrule
 
@@ -203,7 +203,7 @@ def test_onnxs_own_cases(vendor):
         cases = [case for case in cases if len(case[1].graph.node) == 1][::5]
     taken, wrong = 0, []
     for case, model, inputs, expected in cases:
-        if case.name in REFUSALS:
+        if case.name in FAILURES:
             continue
         try:
             session = open_session(model, backends=[vendor], min_segment_size=1, cache_dir="")

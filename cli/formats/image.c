@@ -10,6 +10,7 @@
 #define MAX_PIXELS (INT64_C(1) << 27)
 #define MAX_SIDE (1 << 16)
 #define ALPHA 3
+#define JPEG_MAGIC "\xFF\xD8\xFF"
 
 // Channels last, from 0 to 1.
 typedef struct picture {
@@ -24,7 +25,7 @@ typedef struct layout {
 } layout;
 
 bool image_recognise(const uint8_t *data, size_t size) {
-    return bytes_start_with(data, size, "\x89PNG") || bytes_start_with(data, size, "\xFF\xD8\xFF");
+    return bytes_start_with(data, size, "\x89PNG") || bytes_start_with(data, size, JPEG_MAGIC);
 }
 
 static bool is_channel_count(int64_t size) {
@@ -74,10 +75,30 @@ static ferrule_status *undecodable(void) {
     return bad_input("the image is cut short, damaged or of a rare kind (%s)", reason ? reason : "unknown");
 }
 
+// stb_image before 2.28 writes past the end of a JPEG Huffman table that claims more than 256 codes.
+static bool huffman_tables_fit(const uint8_t *data, size_t size) {
+    enum { HUFFMAN_TABLES = 0xC4, FIRST_RESTART = 0xD0, END_OF_IMAGE = 0xD9, CODE_LENGTHS = 16, MAX_CODES = 256 };
+    for (size_t at = 0; at + 4 <= size && !(data[at] == 0xFF && data[at + 1] == END_OF_IMAGE);) {
+        uint8_t marker = data[at] == 0xFF ? data[at + 1] : 0;
+        bool has_length = marker && marker != 0xFF && (marker < FIRST_RESTART || marker > END_OF_IMAGE);
+        size_t end = has_length ? at + 2 + ((size_t)data[at + 2] << 8 | data[at + 3]) : at + 1;
+        for (size_t table = at + 4; marker == HUFFMAN_TABLES && table < end;) {
+            size_t codes = 0;
+            for (size_t i = 1; i <= CODE_LENGTHS && table + i < size; i++) codes += data[table + i];
+            if (codes > MAX_CODES) return false;
+            table += 1 + CODE_LENGTHS + codes;
+        }
+        at = end;
+    }
+    return true;
+}
+
 // Grey is ITU-R BT.601 luma. Alpha is dropped unless four channels are asked for.
 static ferrule_status *decode(const uint8_t *data, size_t size, picture *image) {
     int stored_channels;
     if (size > INT_MAX) return error_of(FERRULE_LIMIT_EXCEEDED, "an image file is at most 2 GiB");
+    if (bytes_start_with(data, size, JPEG_MAGIC) && !huffman_tables_fit(data, size))
+        return bad_input("the image is damaged (in a Huffman table)");
     if (!stbi_info_from_memory(data, (int)size, &image->width, &image->height, &stored_channels)) return undecodable();
     TRY(check_size(image->width, image->height));
     uint16_t *rgba = stbi_load_16_from_memory(data, (int)size, &image->width, &image->height, &stored_channels, 4);

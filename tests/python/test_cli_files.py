@@ -168,6 +168,7 @@ BAD_FILES = {
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
     "GIF": b"GIF89a" + bytes(20),
     "is not .npy": b"1.0,2.0\n3.0,4.0\n",
+    "Huffman": b"\xff\xd8\xff\xc4\x00\x13\x00" + b"\xff" * 16,
     "damaged or of a rare kind": b"\x89PNG\r\n\x1a\n" + bytes(20),
 }
 

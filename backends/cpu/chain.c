@@ -136,7 +136,18 @@ int fr_cpu_chain_constant(cpu_chain *chain, float value) {
     return add_value(chain, (cpu_chain_value){CPU_VALUE_CONSTANT, -1, {.alpha = value}});
 }
 
+// Quantising and dequantising take in the conversion next to them, which is then dropped if nothing else reads it.
 int fr_cpu_chain_emit(cpu_chain *chain, cpu_instruction instruction) {
+    const cpu_instruction *first = &chain->values[instruction.operands[0]].instruction;
+    if (instruction.operation == CPU_OP_TO_BYTE && first->operation == CPU_OP_QUANTISE) {
+        instruction = *first;
+        instruction.operation = CPU_OP_QUANTISE_TO_BYTE;
+    } else if (instruction.operation == CPU_OP_DEQUANTISE &&
+               (first->operation == CPU_OP_FROM_UINT8 || first->operation == CPU_OP_FROM_INT8)) {
+        instruction.operation =
+            first->operation == CPU_OP_FROM_UINT8 ? CPU_OP_DEQUANTISE_UINT8 : CPU_OP_DEQUANTISE_INT8;
+        instruction.operands[0] = first->operands[0];
+    }
     return add_value(chain, (cpu_chain_value){CPU_VALUE_COMPUTED, -1, instruction});
 }
 
@@ -148,17 +159,19 @@ void fr_cpu_chain_output(cpu_chain *chain, int value, const cpu_view *view) {
     chain->values[value].operand = chain->view_count++;
 }
 
-// Gives each value a slot. A register is used again after the last instruction that reads it.
+// Gives each value that is needed a slot. A register is used again after the last instruction that reads it.
 static fr_status assemble(fr_arena *arena, const cpu_chain *chain, chain_step *step) {
     int last_read[CPU_CHAIN_VALUES], slot_of[CPU_CHAIN_VALUES], busy_until[CPU_CHAIN_VALUES];
     int constant_count = 0, length = 0;
-    for (int i = 0; i < chain->value_count; i++) {
+    for (int i = 0; i < chain->value_count; i++) last_read[i] = 0;
+    for (int i = chain->value_count - 1; i >= 0; i--) {
         const cpu_chain_value *value = &chain->values[i];
-        last_read[i] = i;
+        if (!last_read[i] && value->operand < 0) continue;
         constant_count += value->kind == CPU_VALUE_CONSTANT;
         if (value->kind != CPU_VALUE_COMPUTED) continue;
         length++;
-        for (int k = 0; k < 3; k++) last_read[value->instruction.operands[k]] = i;
+        for (int k = 0; k < 3; k++)
+            if (!last_read[value->instruction.operands[k]]) last_read[value->instruction.operands[k]] = i;
     }
     float *constants = fr_arena_alloc(arena, (size_t)constant_count, sizeof *constants);
     cpu_instruction *program = fr_arena_alloc(arena, (size_t)length, sizeof *program);
@@ -168,6 +181,7 @@ static fr_status assemble(fr_arena *arena, const cpu_chain *chain, chain_step *s
 
     for (int i = 0; i < chain->value_count; i++) {
         const cpu_chain_value *value = &chain->values[i];
+        if (!last_read[i] && value->operand < 0) continue;
         if (value->kind == CPU_VALUE_CONSTANT) {
             slot_of[i] = chain->view_count + step->constant_count;
             constants[step->constant_count++] = value->instruction.alpha;

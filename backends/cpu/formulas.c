@@ -14,7 +14,8 @@
 #define INTEGERS (FERRULE_BIT(FERRULE_INT32) | FERRULE_BIT(FERRULE_INT64))
 #define BOOLS FERRULE_BIT(FERRULE_BOOL)
 #define NUMBERS (REALS | INTEGERS)
-#define ALL (NUMBERS | BOOLS | FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
+#define BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
+#define ALL (NUMBERS | BOOLS | BYTES)
 
 typedef struct formula formula;
 typedef int (*formula_fn)(cpu_formulas *f, const fr_node *node, const formula *rule);
@@ -246,6 +247,27 @@ static int batch_norm(cpu_formulas *f, const fr_node *node, const formula *rule)
     return cpu_chain_ternary(&f->chain, rule->on_reals, x, factor, fr_cpu_chain_input(&f->chain, &terms[1]));
 }
 
+// A quantiser's scale or zero point, which is one number or one for each place along its axis.
+static int quantiser_term(cpu_formulas *f, const fr_node *node, int index) {
+    const fr_edge *edge = fr_node_input(node, index);
+    double number = 0;
+    cpu_view view;
+    if (!edge || fr_cpu_scalar_of(edge, &number) || f->status || (f->status = fr_cpu_view(f->lowering, edge, &view)))
+        return constant(f, number);
+    int64_t axis = ferrule_node_int(node, "axis", 1), rank = f->chain.shape.rank;
+    view.shape.rank = fr_shape_count(&view.shape) == 1 ? 0 : (int)(axis < 0 ? -axis : rank - axis);
+    for (int i = 1; i < view.shape.rank; i++) view.shape.dims[i] = 1;
+    return fr_cpu_chain_input(&f->chain, &view);
+}
+
+static int quantiser(cpu_formulas *f, const fr_node *node, const formula *rule) {
+    int x = input(f, node, 0), scale = quantiser_term(f, node, 1), zero_point = quantiser_term(f, node, 2);
+    if (is_integer(node->inputs[0])) x = cpu_chain_unary(&f->chain, CPU_OP_INT_TO_REAL, x);
+    float lowest = node->outputs[0]->type.dtype == FERRULE_INT8 ? INT8_MIN : 0;
+    return fr_cpu_chain_emit(&f->chain, (cpu_instruction){rule->on_reals, .operands = {x, scale, zero_point},
+                                                          .alpha = lowest, .beta = lowest + UINT8_MAX});
+}
+
 // In the order of strcmp.
 static const formula formulas[] = {
     {"Abs", NUMBERS, unary, CPU_OP_ABS, CPU_OP_INT_ABS},
@@ -260,6 +282,7 @@ static const formula formulas[] = {
     {"Celu", REALS, elu, CPU_OP_ELU},
     {"Clip", ALL, clip},
     {"Cos", REALS, cosine, CPU_OP_SINE},
+    {"DequantizeLinear", BYTES | FERRULE_BIT(FERRULE_INT32), quantiser, CPU_OP_DEQUANTISE},
     {"Div", NUMBERS, fold, CPU_OP_DIVIDE, CPU_OP_INT_DIVIDE},
     {"Elu", REALS, elu, CPU_OP_ELU},
     {"Equal", ALL, fold, CPU_OP_EQUAL, CPU_OP_INT_EQUAL},
@@ -288,6 +311,7 @@ static const formula formulas[] = {
     {"Or", BOOLS, fold, CPU_OP_MAXIMUM},
     {"PRelu", REALS, fold, CPU_OP_PRELU},
     {"Pow", REALS, power},
+    {"QuantizeLinear", FERRULE_BIT(FERRULE_FLOAT32), quantiser, CPU_OP_QUANTISE},
     {"Reciprocal", REALS, reciprocal},
     {"Relu", REALS, activation},
     {"Round", REALS, unary, CPU_OP_ROUND},
@@ -323,6 +347,16 @@ static bool is_plain_batch_norm(const fr_node *node) {
            !ferrule_node_int(node, "training_mode", 0);
 }
 
+static bool is_plain_quantiser(const fr_node *node) {
+    const fr_edge *zero_point = fr_node_input(node, 2);
+    double number;
+    if (zero_point && is_integer(zero_point) && !(fr_cpu_scalar_of(zero_point, &number) && number == 0)) return false;
+    int64_t precision = ferrule_node_int(node, "precision", 0);
+    if (fr_node_is(node, "QuantizeLinear") && !(FERRULE_BIT(node->outputs[0]->type.dtype) & BYTES)) return false;
+    return FERRULE_BIT(node->inputs[1]->type.dtype) & REALS && !ferrule_node_int(node, "block_size", 0) &&
+           (precision == 0 || precision == FERRULE_FLOAT32);
+}
+
 // Before opset 7 some operators align their second operand in another way, unless it fills every axis or none.
 static bool broadcasts_as_numpy(const fr_node *node) {
     const fr_edge *second = fr_node_input(node, 1);
@@ -337,6 +371,7 @@ bool fr_cpu_has_formula(const fr_node *node) {
     if (!(FERRULE_BIT(node->inputs[0]->type.dtype) & rule->dtypes) || !fr_cpu_chain_takes(output->type.dtype))
         return false;
     if (rule->emit == batch_norm) return is_plain_batch_norm(node);
+    if (rule->emit == quantiser) return is_plain_quantiser(node);
     for (int i = 0; i < node->input_count; i++)
         if (node->inputs[i] && node->inputs[i]->shape.rank > output->shape.rank) return false;
     cpu_activation function;
@@ -350,10 +385,13 @@ bool fr_cpu_has_formula(const fr_node *node) {
     return broadcasts_as_numpy(node);
 }
 
-bool fr_cpu_formula_reads(const fr_node *node, int index) {
+cpu_reading fr_cpu_formula_reading(const fr_node *node, int index) {
     double number;
-    if (fr_node_is(node, "BatchNormalization") && index > 0) return index <= 2; // as its factors and offsets
-    return node->inputs[index] && !is_number(node->inputs[index], &number);
+    const fr_edge *edge = node->inputs[index];
+    formula_fn emit = index > 0 && edge ? formula_of(node)->emit : NULL;
+    if (emit == batch_norm) return index <= 2 ? CPU_READS_OWN_VIEW : CPU_READS_NO_VIEW; // as its factors and offsets
+    if (emit == quantiser) return fr_cpu_scalar_of(edge, &number) ? CPU_READS_NO_VIEW : CPU_READS_OWN_VIEW;
+    return !edge || is_number(edge, &number) ? CPU_READS_NO_VIEW : CPU_READS_SHARED_VIEW;
 }
 
 int fr_cpu_formula_size(const fr_node *node) {

@@ -18,8 +18,12 @@ typedef struct cpu_formulas {
 
 // Whether a chain can compute the node, which is in a specialised graph.
 bool fr_cpu_has_formula(const fr_node *node);
-// Whether a formula reads this input through a view, rather than as a number that it holds.
-bool fr_cpu_formula_reads(const fr_node *node, int input);
+
+// How a formula gets an input: as a number that it holds; as the edge's value, which others may read or compute too;
+// or through a view of its own, of an edge that must be ready.
+typedef enum cpu_reading { CPU_READS_NO_VIEW, CPU_READS_SHARED_VIEW, CPU_READS_OWN_VIEW } cpu_reading;
+
+cpu_reading fr_cpu_formula_reading(const fr_node *node, int input);
 // The most values that the node adds to a chain, its output included.
 int fr_cpu_formula_size(const fr_node *node);
 

@@ -124,9 +124,9 @@ def test_integer_division(dtype):
 def test_inner_values_wrap_and_round():
     x = np.array([2**30, 2**29, 3], np.int32)
     check([node("Add", "x x", "s"), node("Less", "s x", "y")], {"x": x}, expected=[x + x < x], kinds=["elementwise"])
-    x = np.array([2048, 1, 60000], np.float16)
-    nodes = [node("Add", "x one", "s"), node("Sub", "s x", "y")]
-    check(nodes, {"x": x}, {"one": np.float16(1)}, expected=[x + np.float16(1) - x], kinds=["elementwise"])
+    x = np.array([2049, 1, 70000], np.float32)
+    nodes = [node("Cast", "x", "half", to=10), node("Cast", "half", "wide", to=1), node("Sub", "wide x", "y")]
+    check(nodes, {"x": x}, expected=[np.array([-1, 0, np.inf])], kinds=["elementwise"])
 
 
 TYPES = [np.float32, np.float16, np.bool_, np.int8, np.uint8, np.int32, np.int64]
@@ -221,3 +221,36 @@ def test_random_graphs():
         model, stored = laid_out(nodes, feed, outputs, weights, layouts, 21, trial)
         got, _ = run_cpu(model, stored, CPU_ISAS[trial % len(CPU_ISAS)], 1 + trial % 2)
         assert_close(got, run_onnxruntime(model, stored), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_quantised_sum_is_one_step(dtype):
+    nodes = [
+        node("DequantizeLinear", "a scale zero", "u"),
+        node("DequantizeLinear", "b scales zeros", "v", axis=1),
+        node("Add", "u v", "sum"),
+        node("Relu", "sum", "positive"),
+        node("QuantizeLinear", "positive scale zero", "y"),
+    ]
+    feed = {name: (random(2, 19, 5, 7, seed=i) * 70).astype(int).astype(dtype) for i, name in enumerate("ab")}
+    weights = {
+        "scale": np.float32(0.3),
+        "zero": dtype(100),
+        "scales": 1 + random(19) / 4,
+        "zeros": np.arange(19, dtype=dtype),
+    }
+    check(nodes, feed, weights, kinds=["elementwise"])
+    check(nodes[:2], feed | {"scale": np.array(weights.pop("scale"))}, weights, "u v", tolerance=0)
+
+
+def test_quantising_special_values_agrees_with_reference():
+    nodes = [node("QuantizeLinear", "x scale zero", "q"), node("DequantizeLinear", "q scale zero", "y")]
+    weights = {"scale": np.float32(1), "zero": np.int8(-3)}
+    expected = run_ferrule(make_model(nodes, {"x": VALUES}, "q y", weights), {"x": VALUES}, backends=["reference"])
+    check(nodes, {"x": VALUES}, weights, "q y", expected=expected, tolerance=0)
+
+
+@pytest.mark.parametrize("x", [random(2, 19, 37, 41) + 1, np.abs(random(5)), np.zeros((3, 3), np.float32)])
+def test_dynamic_quantisation(x):
+    nodes = [node("DynamicQuantizeLinear", "x", "y scale zero")]
+    check(nodes, {"x": x}, outputs="y scale zero", kinds=["extent", "elementwise"], threads=2, tolerance=0)

@@ -26,6 +26,12 @@ def test_random_pools(op):
         check([node(op, "x", "y", **attributes)], {"x": x}, kinds=["pool"], threads=2, opset=22)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_max_pool_of_bytes(dtype):
+    x = (random(2, 70, 9, 11) * 70).astype(int).astype(dtype)
+    check([node("MaxPool", "x", "y", kernel_shape=[3, 2], strides=[2, 1], pads=[1] * 4)], {"x": x}, kinds=["pool"])
+
+
 def test_max_pool_keeps_nan():
     x = random(1, 3, 6, 6)
     x[0, 0, 0, 0] = x[0, 1, 3, 3] = np.nan

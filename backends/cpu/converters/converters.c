@@ -41,6 +41,8 @@ const ferrule_converter *const fr_cpu_converters[] = {
     &fr_cpu_running_sum,
     &fr_cpu_range,
     &fr_cpu_triangle,
+    &fr_cpu_quantiser,
+    &fr_cpu_dynamic_quantise,
 
     NULL,
 };

@@ -6,6 +6,7 @@
 
 // A converter that declares these sees only float32, since `prepare` widens float16 operators.
 #define CPU_FLOATS (FERRULE_BIT(FERRULE_FLOAT32) | FERRULE_BIT(FERRULE_FLOAT16))
+#define CPU_BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
 #define CPU_NOT_STRINGS \
     ((FERRULE_BIT(FR_DTYPE_COUNT) - 1) & ~FERRULE_BIT(FERRULE_STRING) & ~FERRULE_BIT(FERRULE_UNDEFINED))
 #define CPU_CONVERTER(names, types, function) \
@@ -25,5 +26,6 @@ extern const ferrule_converter fr_cpu_gather, fr_cpu_gather_elements, fr_cpu_gat
 extern const ferrule_converter fr_cpu_pad, fr_cpu_tile, fr_cpu_block_move, fr_cpu_fill, fr_cpu_resize,
     fr_cpu_conv_transpose, fr_cpu_lrn;
 extern const ferrule_converter fr_cpu_top_k, fr_cpu_running_sum, fr_cpu_range, fr_cpu_triangle;
+extern const ferrule_converter fr_cpu_quantiser, fr_cpu_dynamic_quantise;
 
 #endif

@@ -41,11 +41,11 @@ static bool fits(const group *g) {
             continue;
         }
         for (int i = 0; i < node->input_count; i++) {
-            if (!fr_cpu_formula_reads(node, i) || has_member(g, node->inputs[i]->producer)) continue;
-            if (i > 0 && fr_node_is(node, "BatchNormalization")) {
-                others++;
-                continue;
-            }
+            cpu_reading reading = fr_cpu_formula_reading(node, i);
+            bool is_inner = reading != CPU_READS_NO_VIEW && has_member(g, node->inputs[i]->producer);
+            if (reading == CPU_READS_OWN_VIEW && is_inner) return false;
+            others += reading == CPU_READS_OWN_VIEW;
+            if (reading != CPU_READS_SHARED_VIEW || is_inner) continue;
             int seen = 0;
             while (seen < reads && read[seen] != node->inputs[i]) seen++;
             if (seen == CPU_MAX_OPERANDS) return false;
@@ -144,14 +144,12 @@ static fr_status convert(void *builder, const fr_node *node) {
     return fr_cpu_has_formula(node) ? start_group(builder, (group){1, {node}}) : fr_cpu_plain(builder, node);
 }
 
-#define CHAIN_REALS (CPU_FLOATS)
-
 const ferrule_converter fr_cpu_real_elementwise = {
     .size = sizeof(ferrule_converter),
     .ops = "BatchNormalization Ceil Celu Cos Div Elu Erf Exp Floor Gelu HardSigmoid HardSwish IsInf IsNaN LeakyRelu "
            "Log Mean Mish PRelu Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign Sqrt Sum Swish Tanh "
            "ThresholdedRelu",
-    .dtypes = CHAIN_REALS,
+    .dtypes = CPU_FLOATS,
     .convert = convert,
 };
 
@@ -165,13 +163,16 @@ const ferrule_converter fr_cpu_integer_elementwise = {
 const ferrule_converter fr_cpu_arithmetic = {
     .size = sizeof(ferrule_converter),
     .ops = "Abs Add Mul Neg Sub",
-    .dtypes = CHAIN_REALS | FR_INDICES,
+    .dtypes = CPU_FLOATS | FR_INDICES,
     .convert = convert,
 };
+
+const ferrule_converter fr_cpu_quantiser =
+    CPU_CONVERTER("QuantizeLinear DequantizeLinear", CPU_FLOATS | CPU_BYTES | FERRULE_BIT(FERRULE_INT32), convert);
 
 const ferrule_converter fr_cpu_selection = {
     .size = sizeof(ferrule_converter),
     .ops = "And Cast Clip Equal Greater GreaterOrEqual Less LessOrEqual Max Min Not Or Where Xor",
-    .dtypes = CHAIN_REALS | FR_INDICES | FR_BOOLS | FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8),
+    .dtypes = CPU_FLOATS | FR_INDICES | FR_BOOLS | CPU_BYTES,
     .convert = convert,
 };

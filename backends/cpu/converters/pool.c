@@ -17,7 +17,8 @@ typedef struct pool_axis {
 } pool_axis;
 
 typedef struct pool_step {
-    const cpu_pool_kernels *kernels;
+    void (*kernel)(const cpu_pool_row *row);
+    int64_t element_size;
     cpu_ref source, target, joined;
     bool is_max, counts_padding;
     int64_t batch, planes, channels;              // one of the last two is 1
@@ -77,15 +78,16 @@ static void run_pieces(const void *params, const cpu_context *context, int64_t b
         row.after = covered - row.before - row.pixels;
         row.planes = deep.count;
         row.rows = down.count;
-        row.source = (const float *)cpu_at(context, step->source) + image * step->source_strides[0] +
-                     plane * step->source_strides[1] + deep.first * depth->source_stride +
-                     down.first * height->source_stride + first * width->source_stride;
-        row.target = (float *)cpu_at(context, step->target) + image * step->target_strides[0] +
-                     plane * step->target_strides[1] + z * depth->target_stride + y * height->target_stride +
-                     x * width->target_stride;
+        int64_t from = image * step->source_strides[0] + plane * step->source_strides[1] +
+                       deep.first * depth->source_stride + down.first * height->source_stride +
+                       first * width->source_stride;
+        int64_t to = image * step->target_strides[0] + plane * step->target_strides[1] + z * depth->target_stride +
+                     y * height->target_stride + x * width->target_stride;
+        row.source = (const char *)cpu_at(context, step->source) + from * step->element_size;
+        row.target = (char *)cpu_at(context, step->target) + to * step->element_size;
         row.factor = 1 / ((float)deep.divisor * (float)down.divisor);
         row.factors = step->is_max ? NULL : step->factors + x;
-        step->kernels->row(&row);
+        step->kernel(&row);
     }
 }
 
@@ -157,7 +159,11 @@ static fr_status convert(void *builder, const fr_node *node) {
 
     pool_step *step = fr_cpu_add_pass(lowering, node, "pool", run, sizeof *step);
     FR_NEED(step);
-    step->kernels = CPU_PICK(pool, lowering->isa);
+    const cpu_pool_kernels *kernels = CPU_PICK(pool, lowering->isa);
+    step->kernel = source.dtype == FERRULE_INT8    ? kernels->signed_bytes
+                   : source.dtype == FERRULE_UINT8 ? kernels->unsigned_bytes
+                                                   : kernels->floats;
+    step->element_size = (int64_t)ferrule_dtype_size(source.dtype);
     step->source = fr_cpu_use(lowering, &source);
     step->target = fr_cpu_use(lowering, &target);
     step->is_max = fr_node_is(node, "MaxPool");
@@ -172,6 +178,6 @@ static fr_status convert(void *builder, const fr_node *node) {
 const ferrule_converter fr_cpu_pool = {
     .size = sizeof(ferrule_converter),
     .ops = "MaxPool AveragePool",
-    .dtypes = CPU_FLOATS,
+    .dtypes = CPU_FLOATS | CPU_BYTES,
     .convert = convert,
 };

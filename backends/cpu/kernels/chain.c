@@ -59,26 +59,78 @@ VEC_INLINE vec real_result(cpu_operation operation, cpu_activation_kind kind, ve
     case CPU_OP_ELU: return vec_select(vec_less(a, zero), alpha * vec_expm1(beta * a), a);
     case CPU_OP_SOFTPLUS: return vec_softplus(a);
     case CPU_OP_MISH: return vec_mish(a);
+    case CPU_OP_FROM_BOOL: return vec_min(a, one);
+    case CPU_OP_QUANTISE:
+    case CPU_OP_QUANTISE_TO_BYTE: return vec_min(vec_max(vec_round(a / b) + c, alpha), beta); // NaN gives alpha
+    case CPU_OP_DEQUANTISE:
+    case CPU_OP_DEQUANTISE_UINT8:
+    case CPU_OP_DEQUANTISE_INT8: return (a - c) * b;
     default: return a;
     }
 }
 
+VEC_INLINE vec load_first(cpu_operation operation, const void *data, int64_t i, int64_t left) {
+    switch (operation) {
+    case CPU_OP_FROM_HALF: return vec_load_half_upto((const uint16_t *)data + i, left);
+    case CPU_OP_FROM_BOOL:
+    case CPU_OP_FROM_UINT8:
+    case CPU_OP_DEQUANTISE_UINT8: return vec_load_bytes_upto((const uint8_t *)data + i, false, left);
+    case CPU_OP_FROM_INT8:
+    case CPU_OP_DEQUANTISE_INT8: return vec_load_bytes_upto((const uint8_t *)data + i, true, left);
+    default: return vec_load_upto((const float *)data + i, left);
+    }
+}
+
+VEC_INLINE void store_result(cpu_operation operation, void *data, int64_t i, vec value, int64_t left) {
+    if (operation == CPU_OP_TO_HALF)
+        vec_store_half_upto((uint16_t *)data + i, value, left);
+    else if (operation == CPU_OP_TO_BYTE || operation == CPU_OP_QUANTISE_TO_BYTE)
+        vec_store_bytes_upto((uint8_t *)data + i, value, left);
+    else
+        vec_store_upto((float *)data + i, value, left);
+}
+
+// These must not load their other operands, which repeat the first and so are too short to read as reals.
+VEC_INLINE bool only_widens(cpu_operation operation) {
+    return operation == CPU_OP_FROM_HALF || operation == CPU_OP_FROM_BOOL || operation == CPU_OP_FROM_UINT8 ||
+           operation == CPU_OP_FROM_INT8;
+}
+
+// An instruction's operands, and masks that keep a uniform one's index at 0.
+typedef struct real_work {
+    const void *a;
+    const float *b, *c;
+    void *result;
+    int64_t a_mask, b_mask, c_mask;
+    vec alpha, beta;
+} real_work;
+
+VEC_INLINE void run_vector(cpu_operation operation, cpu_activation_kind kind, const real_work *w, int64_t i,
+                           int64_t left) {
+    vec a = load_first(operation, w->a, i & w->a_mask, left), b = a, c = a;
+    if (!only_widens(operation)) {
+        b = vec_load_upto(w->b + (i & w->b_mask), left);
+        c = vec_load_upto(w->c + (i & w->c_mask), left);
+    }
+    store_result(operation, w->result, i, real_result(operation, kind, a, b, c, w->alpha, w->beta), left);
+}
+
 VEC_INLINE void run_real(cpu_operation operation, cpu_activation_kind kind, const cpu_instruction *instruction,
                          const cpu_slot *slots, int64_t count) {
-    cpu_slot x = slots[instruction->operands[0]], y = slots[instruction->operands[1]];
-    cpu_slot z = slots[instruction->operands[2]];
-    const float *a = x.data, *b = y.data, *c = z.data;
-    int64_t a_step = x.is_uniform ? 0 : VEC_LANES, b_step = y.is_uniform ? 0 : VEC_LANES;
-    int64_t c_step = z.is_uniform ? 0 : VEC_LANES;
-    float *result = slots[instruction->result].data;
-    vec alpha = vec_splat(instruction->alpha), beta = vec_splat(instruction->beta);
-    for (; count >= VEC_LANES; count -= VEC_LANES, a += a_step, b += b_step, c += c_step, result += VEC_LANES)
-        vec_store(result, real_result(operation, kind, vec_load(a), vec_load(b), vec_load(c), alpha, beta));
-    int left = (int)count;
-    if (left == 0) return;
-    vec last = real_result(operation, kind, vec_load_part(a, left), vec_load_part(b, left), vec_load_part(c, left),
-                           alpha, beta);
-    vec_store_part(result, last, left);
+    cpu_slot a = slots[instruction->operands[0]], b = slots[instruction->operands[1]];
+    cpu_slot c = slots[instruction->operands[2]];
+    const real_work work = {a.data,
+                            b.data,
+                            c.data,
+                            slots[instruction->result].data,
+                            a.is_uniform - 1,
+                            b.is_uniform - 1,
+                            c.is_uniform - 1,
+                            vec_splat(instruction->alpha),
+                            vec_splat(instruction->beta)};
+    int64_t i = 0;
+    for (; i + VEC_LANES <= count; i += VEC_LANES) run_vector(operation, kind, &work, i, VEC_LANES);
+    if (i < count) run_vector(operation, kind, &work, i, count % VEC_LANES);
 }
 
 static void run_activation(const cpu_instruction *instruction, const cpu_slot *slots, int64_t count) {
@@ -153,24 +205,10 @@ VEC_INLINE void run_mixed(cpu_operation operation, const cpu_instruction *instru
         case CPU_OP_INT_SELECT: integers[i] = c[i] ^ ((b[i] ^ c[i]) & -(int64_t)real[i]); break;
         case CPU_OP_INT_TO_REAL: reals[i] = (float)a[i]; break;
         case CPU_OP_REAL_TO_INT: integers[i] = truncated(real[i]); break;
-        case CPU_OP_FROM_BOOL: reals[i] = (float)fr_min(((const uint8_t *)first)[i], 1); break;
-        case CPU_OP_FROM_UINT8: reals[i] = ((const uint8_t *)first)[i]; break;
-        case CPU_OP_FROM_INT8: reals[i] = ((const int8_t *)first)[i]; break;
         case CPU_OP_FROM_INT32: integers[i] = ((const int32_t *)first)[i]; break;
-        case CPU_OP_TO_BYTE: ((uint8_t *)result)[i] = (uint8_t)(int32_t)real[i]; break;
         default: ((int32_t *)result)[i] = (int32_t)a[i]; break;
         }
     }
-}
-
-static void from_half(const uint16_t *source, float *target, int64_t count) {
-    for (int64_t i = 0; i < count; i += VEC_LANES)
-        vec_store_upto(target + i, vec_load_half_upto(source + i, count - i), count - i);
-}
-
-static void to_half(const float *source, uint16_t *target, int64_t count) {
-    for (int64_t i = 0; i < count; i += VEC_LANES)
-        vec_store_half_upto(target + i, vec_load_upto(source + i, count - i), count - i);
 }
 
 #define REAL_CASE(name)                                                   \
@@ -186,16 +224,11 @@ static void to_half(const float *source, uint16_t *target, int64_t count) {
 
 static void run_chain(const cpu_instruction *program, int length, const cpu_slot *slots, int64_t count) {
     for (const cpu_instruction *instruction = program; instruction < program + length; instruction++) {
-        const void *first = slots[instruction->operands[0]].data;
         switch (instruction->operation) {
-        case CPU_OP_ACTIVATE: run_activation(instruction, slots, count); break;
-        case CPU_OP_FROM_HALF: from_half(first, slots[instruction->result].data, count); break;
-        case CPU_OP_TO_HALF:
-            to_half(first, slots[instruction->result].data, count);
-            break;
             CPU_REAL_OPERATIONS(REAL_CASE)
             CPU_INTEGER_OPERATIONS(INTEGER_CASE)
             CPU_MIXED_OPERATIONS(MIXED_CASE)
+        case CPU_OP_ACTIVATE: run_activation(instruction, slots, count); break;
         }
     }
 }

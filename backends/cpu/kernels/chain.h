@@ -8,11 +8,14 @@
 #include "cpu/isa.h"
 
 // clang-format off
+// Those named for a stored type read their first operand, or write their result, in that type.
 #define CPU_REAL_OPERATIONS(X)                                                                                  \
     X(MOVE) X(ADD) X(SUBTRACT) X(MULTIPLY) X(DIVIDE) X(MULTIPLY_ADD) X(MAXIMUM) X(MINIMUM) X(PRELU)             \
     X(LESS) X(LESS_OR_EQUAL) X(EQUAL) X(UNEQUAL) X(SELECT)                                                      \
     X(NEGATE) X(ABS) X(SIGN) X(FLOOR) X(CEIL) X(ROUND) X(ROUND_TO_HALF) X(SQRT) X(EXP) X(LOG) X(ERF)            \
-    X(SINE) X(POWER) X(ELU) X(SOFTPLUS) X(MISH)
+    X(SINE) X(POWER) X(ELU) X(SOFTPLUS) X(MISH) X(QUANTISE) X(DEQUANTISE)                                       \
+    X(FROM_HALF) X(FROM_BOOL) X(FROM_UINT8) X(FROM_INT8) X(DEQUANTISE_UINT8) X(DEQUANTISE_INT8)                 \
+    X(TO_HALF) X(TO_BYTE) X(QUANTISE_TO_BYTE)
 
 // They wrap round, and division by 0 gives 0.
 #define CPU_INTEGER_OPERATIONS(X)                                                                               \
@@ -22,17 +25,16 @@
 // The operands and the result are not all of one type.
 #define CPU_MIXED_OPERATIONS(X)                                                                                 \
     X(INT_LESS) X(INT_LESS_OR_EQUAL) X(INT_EQUAL) X(INT_SELECT) X(INT_TO_REAL) X(REAL_TO_INT)                   \
-    X(FROM_BOOL) X(FROM_UINT8) X(FROM_INT8) X(FROM_INT32) X(TO_BYTE) X(TO_INT32)
+    X(FROM_INT32) X(TO_INT32)
 // clang-format on
 
 #define CPU_DECLARE_OPERATION(name) CPU_OP_##name,
 
 // Most are what they are called. MULTIPLY_ADD is a * b + c, and SELECT is a ? b : c. SINE adds `alpha` quarter
 // turns, and ELU is alpha * (e^(beta * a) - 1) below 0. INT_WRAP brings a into the `beta` values from `alpha` on.
+// QUANTISE is round(a / b) + c, brought into [alpha, beta], and DEQUANTISE is (a - c) * b.
 typedef enum cpu_operation {
     CPU_OP_ACTIVATE,
-    CPU_OP_FROM_HALF,
-    CPU_OP_TO_HALF,
     CPU_REAL_OPERATIONS(CPU_DECLARE_OPERATION) CPU_INTEGER_OPERATIONS(CPU_DECLARE_OPERATION)
         CPU_MIXED_OPERATIONS(CPU_DECLARE_OPERATION)
 } cpu_operation;

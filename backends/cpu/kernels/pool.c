@@ -56,24 +56,26 @@ VEC_INLINE void pick_every(bool is_max, const cpu_pool_row *p, int64_t stride) {
 
 VEC_INLINE void pool_row_as(bool is_max, const cpu_pool_row *p) {
     int64_t channels = p->channels;
+    const float *source = p->source;
+    float *joined = p->joined, *target = p->target;
     run_grid rows = {p->planes, p->plane_stride, p->rows, p->row_stride},
              taps = {1, 0, p->kernel, p->dilation * channels};
-    float *inside = p->joined + p->before * channels;
-    pad(is_max, p->joined, p->before * channels);
+    float *inside = joined + p->before * channels;
+    pad(is_max, joined, p->before * channels);
     bool has_gaps = p->source_stride != channels;
     for (int64_t i = 0; i < (has_gaps ? p->pixels : 1); i++)
-        join_runs(is_max, p->source + i * p->source_stride, rows, has_gaps ? channels : p->pixels * channels, p->factor,
+        join_runs(is_max, source + i * p->source_stride, rows, has_gaps ? channels : p->pixels * channels, p->factor,
                   inside + i * channels);
     pad(is_max, inside + p->pixels * channels, p->after * channels);
 
     if (channels > 1 || p->target_stride != 1) {
         for (int64_t i = 0; i < p->outputs; i++)
-            join_runs(is_max, p->joined + i * p->stride * channels, taps, channels, is_max ? 1 : p->factors[i],
-                      p->target + i * p->target_stride);
+            join_runs(is_max, joined + i * p->stride * channels, taps, channels, is_max ? 1 : p->factors[i],
+                      target + i * p->target_stride);
         return;
     }
     // In a plane it is quicker to pool at every place, and then keep those that the stride lands on.
-    join_runs(is_max, p->joined, taps, (p->outputs - 1) * p->stride + 1, 1, p->joined);
+    join_runs(is_max, joined, taps, (p->outputs - 1) * p->stride + 1, 1, joined);
     if (p->stride == 1)
         pick_every(is_max, p, 1);
     else if (p->stride == 2)
@@ -90,4 +92,41 @@ static void pool_row(const cpu_pool_row *row) {
         pool_row_as(false, &p);
 }
 
-const cpu_pool_kernels CPU_KERNELS(pool) = {pool_row};
+VEC_INLINE void raise_bytes(uint8_t *greatest, const uint8_t *x, int64_t length, bool is_signed) {
+    VEC_LOOP
+    for (int64_t i = 0; i < length; i++) {
+        bool is_greater = is_signed ? (int8_t)x[i] > (int8_t)greatest[i] : x[i] > greatest[i];
+        greatest[i] = is_greater ? x[i] : greatest[i];
+    }
+}
+
+VEC_INLINE void pool_bytes(const cpu_pool_row *row, bool is_signed) {
+    const cpu_pool_row p = *row;
+    uint8_t *joined = p.joined, *inside = joined + p.before * p.channels;
+    memset(joined, is_signed ? INT8_MIN : 0, (size_t)((p.before + p.pixels + p.after) * p.channels));
+    bool has_gaps = p.source_stride != p.channels;
+    for (int64_t i = 0; i < p.planes * p.rows; i++) {
+        const uint8_t *source = (const uint8_t *)p.source + i / p.rows * p.plane_stride + i % p.rows * p.row_stride;
+        for (int64_t x = 0; x < (has_gaps ? p.pixels : 1); x++)
+            raise_bytes(inside + x * p.channels, source + x * p.source_stride,
+                        has_gaps ? p.channels : p.pixels * p.channels, is_signed);
+    }
+    for (int64_t i = 0; i < p.outputs; i++) {
+        const uint8_t *window = joined + i * p.stride * p.channels;
+        uint8_t *target = (uint8_t *)p.target + i * p.target_stride;
+        VEC_LOOP
+        for (int64_t c = 0; c < p.channels; c++) target[c] = window[c];
+        for (int64_t tap = 1; tap < p.kernel; tap++)
+            raise_bytes(target, window + tap * p.dilation * p.channels, p.channels, is_signed);
+    }
+}
+
+static void pool_signed_bytes(const cpu_pool_row *row) {
+    pool_bytes(row, true);
+}
+
+static void pool_unsigned_bytes(const cpu_pool_row *row) {
+    pool_bytes(row, false);
+}
+
+const cpu_pool_kernels CPU_KERNELS(pool) = {pool_row, pool_signed_bytes, pool_unsigned_bytes};

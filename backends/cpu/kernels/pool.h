@@ -4,29 +4,32 @@
 
 #include "cpu/isa.h"
 
-// Part of one row of the result. Pixels are `channels` contiguous floats: one, if the image is in planes.
+// Part of one row of the result. Pixels are `channels` contiguous elements: one, if the image is in planes.
 typedef struct cpu_pool_row {
     bool is_max;
     int64_t channels;
 
     // The rows under the window form a grid, and each has `pixels` inside the image.
-    const float *source;
+    const void *source;
     int64_t pixels, source_stride;
     int64_t planes, plane_stride, rows, row_stride;
     int64_t before, after; // pixels of padding
 
     int64_t outputs, kernel, stride, dilation;
-    float *target;
+    void *target;
     int64_t target_stride;
     // An average is the sum times `factor`, times the output's entry in `factors`.
     float factor;
     const float *factors;
 
-    float *joined; // room for the padded row, and a vector more
+    void *joined; // room for the padded row, and a vector more
 } cpu_pool_row;
 
 typedef struct cpu_pool_kernels {
-    void (*row)(const cpu_pool_row *row);
+    void (*floats)(const cpu_pool_row *row);
+    // These find only the greatest.
+    void (*signed_bytes)(const cpu_pool_row *row);
+    void (*unsigned_bytes)(const cpu_pool_row *row);
 } cpu_pool_kernels;
 
 CPU_DECLARE_KERNELS(pool);

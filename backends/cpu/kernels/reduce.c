@@ -144,4 +144,26 @@ static void scale(float *totals, int64_t count, float factor) {
         vec_store_upto(totals + i, vec_load_upto(totals + i, count - i) * factor, count - i);
 }
 
-const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, locate, scale};
+static void extent(const float *source, int64_t length, float extremes[2]) {
+    vec least[WAYS] = {0}, greatest[WAYS] = {0};
+    int64_t i = 0;
+    for (; i + WAYS * VEC_LANES <= length; i += WAYS * VEC_LANES) {
+        VEC_UNROLL
+        for (int k = 0; k < WAYS; k++) {
+            vec x = vec_load(source + i + k * VEC_LANES);
+            least[k] = vec_min(x, least[k]);
+            greatest[k] = vec_max(x, greatest[k]);
+        }
+    }
+    vec low = vec_min(vec_min(least[0], least[1]), vec_min(least[2], least[3]));
+    vec high = vec_max(vec_max(greatest[0], greatest[1]), vec_max(greatest[2], greatest[3]));
+    for (; i < length; i += VEC_LANES) {
+        vec x = vec_load_upto(source + i, length - i);
+        low = vec_min(x, low);
+        high = vec_max(x, high);
+    }
+    extremes[0] = -vec_largest(-low);
+    extremes[1] = vec_largest(high);
+}
+
+const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, locate, scale, extent};

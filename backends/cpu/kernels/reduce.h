@@ -30,6 +30,8 @@ typedef struct cpu_reduce_kernels {
     void (*locate)(const cpu_reduced_lines *lines, bool takes_last, int64_t *places);
     // Multiplies by `factor`.
     void (*scale)(float *totals, int64_t count, float factor);
+    // The least and the greatest of 0 and a run, passing over NaN.
+    void (*extent)(const float *source, int64_t length, float extremes[2]);
 } cpu_reduce_kernels;
 
 CPU_DECLARE_KERNELS(reduce);

@@ -2,7 +2,7 @@
 #ifndef CPU_VECTOR_BYTES_H
 #define CPU_VECTOR_BYTES_H
 
-#include "cpu/vector/vector.h"
+#include "cpu/vector/formats.h"
 
 typedef uint32_t uvec __attribute__((vector_size(VEC_LANES * 4)));
 typedef int16_t halves_vec __attribute__((vector_size(VEC_LANES * 4)));
@@ -63,24 +63,6 @@ VEC_INLINE uvec add_byte_products(uvec sum, uvec unsigned_bytes, uvec signed_byt
     return sum + multiply_pairs(a.even, b.even) + multiply_pairs(a.odd, b.odd);
 }
 #endif
-
-// Stores the low byte of each of the first `left` whole numbers.
-VEC_INLINE void vec_store_bytes_upto(uint8_t *target, vec whole, int64_t left) {
-    ivec numbers = __builtin_convertvector(whole, ivec);
-#if defined(CPU_BUILD_AVX512)
-    __m128i bytes = _mm512_cvtepi32_epi8((__m512i)numbers);
-#elif defined(CPU_BUILD_AVX2)
-    __m256i low = (__m256i)(numbers & 0xff);
-    __m128i pairs = _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
-    __m128i bytes = _mm_packus_epi16(pairs, pairs);
-#else
-    uint8_t bytes[VEC_LANES] = {(uint8_t)numbers[0], (uint8_t)numbers[1], (uint8_t)numbers[2], (uint8_t)numbers[3]};
-#endif
-    if (left >= VEC_LANES)
-        memcpy(target, &bytes, VEC_LANES);
-    else
-        memcpy(target, &bytes, (size_t)left);
-}
 
 // The field of `bits` (4 or 8) at `index` in each word, less half its range, as a float.
 VEC_INLINE vec vec_centred_field(uvec words, int bits, int index) {

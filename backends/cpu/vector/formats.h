@@ -2,6 +2,8 @@
 #ifndef CPU_VECTOR_FORMATS_H
 #define CPU_VECTOR_FORMATS_H
 
+#include <stdbool.h>
+
 #include "cpu/vector/vector.h"
 
 // Has the compiler vectorise the next loop, whose rounds are independent. It serves where lanes change width.
@@ -18,6 +20,47 @@ VEC_INLINE void vec_store_half(uint16_t *target, vec v) {
 #else
     for (int i = 0; i < VEC_LANES; i++) target[i] = fr_float_to_half(v[i]);
 #endif
+}
+
+// VEC_LANES bytes, as int8 or uint8.
+VEC_INLINE vec vec_load_bytes(const uint8_t *source, bool is_signed) {
+#if defined(CPU_BUILD_AVX512)
+    __m128i bytes = _mm_loadu_si128((const __m128i *)source);
+    return _mm512_cvtepi32_ps(is_signed ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
+#elif defined(CPU_BUILD_AVX2)
+    __m128i bytes = _mm_loadl_epi64((const __m128i *)source);
+    return _mm256_cvtepi32_ps(is_signed ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#else
+    ivec wide = {source[0], source[1], source[2], source[3]};
+    return __builtin_convertvector(is_signed ? (wide ^ 128) - 128 : wide, vec);
+#endif
+}
+
+// Stores the low byte of each lane, which is a whole number from -128 to 255.
+VEC_INLINE void vec_store_bytes(uint8_t *target, vec v) {
+    ivec wide = __builtin_convertvector(v, ivec);
+#if defined(CPU_BUILD_AVX512)
+    _mm_storeu_si128((__m128i *)target, _mm512_cvtepi32_epi8((__m512i)wide));
+#elif defined(CPU_BUILD_AVX2)
+    __m256i halves = _mm256_shuffle_epi8((__m256i)wide, _mm256_set1_epi32(0x0c080400));
+    _mm_storel_epi64((__m128i *)target,
+                     _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+#else
+    for (int i = 0; i < VEC_LANES; i++) target[i] = (uint8_t)wide[i];
+#endif
+}
+
+VEC_INLINE vec vec_load_bytes_upto(const uint8_t *source, bool is_signed, int64_t left) {
+    if (left >= VEC_LANES) return vec_load_bytes(source, is_signed);
+    uint8_t padded[VEC_LANES] = {0};
+    memcpy(padded, source, (size_t)left);
+    return vec_load_bytes(padded, is_signed);
+}
+
+VEC_INLINE void vec_store_bytes_upto(uint8_t *target, vec v, int64_t left) {
+    uint8_t padded[VEC_LANES];
+    vec_store_bytes(left >= VEC_LANES ? target : padded, v);
+    if (left < VEC_LANES) memcpy(target, padded, (size_t)left);
 }
 
 VEC_INLINE vec vec_load_half_upto(const uint16_t *source, int64_t left) {

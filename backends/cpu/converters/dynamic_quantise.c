@@ -1,0 +1,69 @@
+// DynamicQuantizeLinear: one step finds the scale and zero point, and an element-wise one applies them.
+#include "cpu/chain.h"
+#include "cpu/converters/converters.h"
+#include "cpu/kernels/reduce.h"
+#include "cpu/layout.h"
+#include "ops/nn/quantise.h"
+
+#define PART_ELEMENTS 8192
+
+typedef struct extent_step {
+    const cpu_reduce_kernels *kernels;
+    cpu_ref source, scale, zero_point;
+    cpu_ref extremes; // a pair for each part
+    int64_t count, parts;
+} extent_step;
+
+static void measure_parts(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const extent_step *step = params;
+    for (int64_t part = begin; part < end; part++)
+        step->kernels->extent((const float *)cpu_at(context, step->source) + part * PART_ELEMENTS,
+                              fr_min(PART_ELEMENTS, step->count - part * PART_ELEMENTS),
+                              (float *)cpu_at(context, step->extremes) + 2 * part);
+}
+
+static fr_status run(const void *params, const cpu_context *context) {
+    const extent_step *step = params;
+    float extremes[2];
+    fr_cpu_parallel(context, step->parts, PART_ELEMENTS, measure_parts, step);
+    step->kernels->extent(cpu_at(context, step->extremes), 2 * step->parts, extremes);
+    float scale = extremes[0] == extremes[1] ? 1 : (extremes[1] - extremes[0]) / UINT8_MAX;
+    *(float *)cpu_at(context, step->scale) = scale;
+    *(uint8_t *)cpu_at(context, step->zero_point) = (uint8_t)fr_quantised_level(-extremes[0] / scale, 0, FERRULE_UINT8);
+    return NULL;
+}
+
+static fr_status scalar_output(cpu_lowering *lowering, const fr_edge *edge, ferrule_dtype dtype, cpu_view *view) {
+    FR_TRY(fr_cpu_new_view(lowering, dtype, &(fr_shape){0}, NULL, view));
+    if (edge) fr_cpu_bind(lowering, edge, view);
+    return NULL;
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    cpu_view x, scale, zero_point, levels;
+    FR_TRY(fr_cpu_view(lowering, node->inputs[0], &x));
+    cpu_order order = fr_cpu_view_order(&x);
+    FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], &order, &x));
+    FR_TRY(scalar_output(lowering, fr_node_output(node, 1), FERRULE_FLOAT32, &scale));
+    FR_TRY(scalar_output(lowering, fr_node_output(node, 2), FERRULE_UINT8, &zero_point));
+    extent_step *step = fr_cpu_add_pass(lowering, node, "extent", run, sizeof *step);
+    FR_NEED(step);
+    *step = (extent_step){CPU_PICK(reduce, lowering->isa), fr_cpu_use(lowering, &x), fr_cpu_use(lowering, &scale),
+                          fr_cpu_use(lowering, &zero_point), .count = fr_shape_count(&x.shape)};
+    step->parts = fr_ceil_div(step->count, PART_ELEMENTS);
+    FR_TRY(fr_cpu_temporary(lowering, 2 * step->parts * (int64_t)sizeof(float), &step->extremes));
+    if (!node->outputs[0]) return NULL;
+
+    FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &x, &levels));
+    cpu_chain chain;
+    fr_cpu_chain_start(&chain, &x.shape);
+    cpu_instruction quantise = {CPU_OP_QUANTISE, .beta = UINT8_MAX};
+    const cpu_view *operands[] = {&x, &scale, &zero_point};
+    for (int i = 0; i < 3; i++) quantise.operands[i] = fr_cpu_chain_input(&chain, operands[i]);
+    fr_cpu_chain_output(&chain, fr_cpu_chain_emit(&chain, quantise), &levels);
+    return fr_cpu_chain_add_step(lowering, node, "elementwise", &chain);
+}
+
+const ferrule_converter fr_cpu_dynamic_quantise = CPU_CONVERTER("DynamicQuantizeLinear", FERRULE_BIT(FERRULE_FLOAT32), convert);

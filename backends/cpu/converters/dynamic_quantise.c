@@ -66,4 +66,5 @@ static fr_status convert(void *builder, const fr_node *node) {
     return fr_cpu_chain_add_step(lowering, node, "elementwise", &chain);
 }
 
-const ferrule_converter fr_cpu_dynamic_quantise = CPU_CONVERTER("DynamicQuantizeLinear", FERRULE_BIT(FERRULE_FLOAT32), convert);
+const ferrule_converter fr_cpu_dynamic_quantise =
+    CPU_CONVERTER("DynamicQuantizeLinear", FERRULE_BIT(FERRULE_FLOAT32), convert);

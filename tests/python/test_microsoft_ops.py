@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 
 import numpy as np
 import onnx
@@ -204,7 +205,8 @@ def test_models_saved_by_the_graph_optimiser(build, fused, tmp_path):
 
 
 @pytest.mark.parametrize("attention", ["Attention", "MultiHeadAttention"])
-def test_models_saved_by_the_transformer_optimiser(attention):
+def test_models_saved_by_the_transformer_optimiser(attention, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)  # the optimiser would spend seconds importing it, to no use
     from onnxruntime.transformers.fusion_options import FusionOptions
     from onnxruntime.transformers.onnx_model_bert import BertOnnxModel
 

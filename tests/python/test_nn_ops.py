@@ -211,6 +211,13 @@ def test_resize(transform):
         check("Resize", [x, None, *target], opset=19, coordinate_transformation_mode=transform, **mode)
 
 
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil"])
+def test_resize_finds_ties_in_spite_of_rounding(rounding):
+    for size, target in ((9, 150), (7, 18), (13, 30)):
+        attributes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+        check("Resize", [random(1, 1, 1, size), None, None, i64(1, 1, 1, target)], opset=19, **attributes)
+
+
 def test_resize_variants():
     x = random(1, 2, 9, 12)
     for mode in ("linear", "cubic"):

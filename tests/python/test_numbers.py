@@ -170,11 +170,18 @@ def test_tiny_weights_leave_the_callers_arithmetic_alone(run):
     assert np.float32(1e-40) * np.float32(1e10) > 0, "operands are taken as zero"
 
 
-@pytest.mark.parametrize(("options", "bound"), [({}, 1e-5), ({"winograd": False}, 2e-6)])
-def test_ten_convolutions_of_a_large_mean(run, options, bound):
-    expected = x = 100 + random(1, 64, 28, 28)
+@functools.cache
+def ten_convolutions():
+    """The input, the weights and the exact result."""
+    y = x = 100 + random(1, 64, 28, 28)
     weights = {f"w{i}": random(64, 64, 3, 3, seed=i) / 24 for i in range(10)}
     for w in weights.values():
-        expected = convolve(expected, w)
+        y = convolve(y, w)
+    return x, weights, y
+
+
+@pytest.mark.parametrize(("options", "bound"), [({}, 1e-5), ({"winograd": False}, 2e-6)])
+def test_ten_convolutions_of_a_large_mean(run, options, bound):
+    x, weights, expected = ten_convolutions()
     nodes = [node("Conv", f"x{i} w{i}", f"x{i + 1}", pads=[1, 1, 1, 1]) for i in range(10)]
     assert relative_error(run(nodes, {"x0": x}, weights, "x10", **options)[0], expected) <= bound

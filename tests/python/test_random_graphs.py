@@ -52,6 +52,7 @@ def test_random_graph(seed):
         options = {"cpu_isa": isa, "winograd": ordinary, "threads": graph.pick(1, 1, 2)}
         session = open_session(model, backends=["cpu"], compile_mode=graph.pick("strict", "frozen"), **options)
         assert_same(graph, model, session.run(None, graph.feed), isa)
+        assert not any(segment["failures"] for segment in session.report()["segments"]), "cpu fell back"
     # ONNX Runtime drops NaN in Max, Relu and pooling, and refuses or leaves unwritten some empty cases.
     if ordinary and all(each.size for each in graph.values.values()):
         assert_same(graph, model, run_onnxruntime(model, graph.feed), "onnxruntime")

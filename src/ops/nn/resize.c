@@ -6,6 +6,9 @@
 #include "ops/nn/checks.h"
 #include "ops/nn/reals.h"
 
+// A position this close to halfway between two elements is a tie, as in ONNX Runtime.
+#define NEAR_TIE 1e-6
+
 enum { SCALES_ONLY, WITH_SIZES };
 enum { HALF_PIXEL, SYMMETRIC_HALF_PIXEL, PYTORCH_HALF_PIXEL, ALIGN_CORNERS, ASYMMETRIC, HALF_PIXEL_FOR_NEAREST, CROP };
 enum { PREFER_FLOOR, PREFER_CEILING, FLOOR, CEILING, BY_DIRECTION };
@@ -126,8 +129,8 @@ static float source_position(const fr_resize *r, int axis, int64_t position) {
 
 static double nearest_position(const fr_resize *r, int axis, double x) {
     switch (r->rounding) {
-    case PREFER_FLOOR: return ceil(x - 0.5);
-    case PREFER_CEILING: return floor(x + 0.5);
+    case PREFER_FLOOR: return ceil(x - 0.5 - NEAR_TIE);
+    case PREFER_CEILING: return floor(x + 0.5 + NEAR_TIE);
     case FLOOR: return floor(x);
     case CEILING: return ceil(x);
     default: return r->scale[axis] < 1 ? ceil(x) : floor(x);

@@ -1,6 +1,7 @@
 """Traffic whose shapes keep changing: the first pass through them, against engines built ahead and against the peers.
 
-Every contestant serves the same requests, a few at a time and in turn. Nothing is warmed up, except by building ahead.
+Every contestant serves the same requests, a few at a time and in turn. The first request, which is where
+Ferrule packs the weights and the peers have already done so on loading, is shown apart from the rest.
 """
 
 import argparse
@@ -40,7 +41,10 @@ def decode_step(number: int, sample: Feed, last: Outputs) -> Feed:
     return dict(zip(sample, [token, *last[1:]], strict=True)) if number else sample
 
 
-WORKLOADS: dict[str, tuple[Traffic, int]] = {"minilm_1x16": (random_length, 300), "distilgpt2_decode": (decode_step, 128)}
+WORKLOADS: dict[str, tuple[Traffic, int]] = {
+    "minilm_1x16": (random_length, 300),
+    "distilgpt2_decode": (decode_step, 128),
+}
 
 
 class Server:
@@ -74,7 +78,9 @@ def build_ahead(contestant: Contestant, folder: Path, threads: int) -> Opened:
     session.wait()
     before = session.stats()
     counts = ("compiles", "stand_in_runs", "hits")
-    return Opened(rehearsal.run, facts=lambda: {"stats": {name: session.stats()[name] - before[name] for name in counts}})
+    return Opened(
+        rehearsal.run, facts=lambda: {"stats": {name: session.stats()[name] - before[name] for name in counts}}
+    )
 
 
 def serve(contestant: Contestant, folder: Path, threads: int, cache: str, referee: Connection) -> None:
@@ -105,9 +111,10 @@ def take_turns(contestants: dict[str, Contestant], folder: Path, threads: int) -
 
 
 def show(name: str, result: dict[str, Any], first_pass: float) -> None:
-    seconds, stats = result["seconds"], result["stats"]
+    (first, *seconds), stats = result["seconds"], result["stats"]
     counts = f"{stats['compiles']} | {stats['stand_in_runs']}" if stats else " | "
-    print(f"| {name} | {sum(seconds):.2f} | {first_pass / sum(seconds):.2f} | {1e3 * max(seconds):.0f} | {counts} |")
+    times = f"{1e3 * first:.0f} | {sum(seconds):.2f} | {first_pass / sum(seconds):.2f} | {1e3 * max(seconds):.0f}"
+    print(f"| {name} | {times} | {counts} |")
 
 
 def main() -> None:
@@ -119,14 +126,17 @@ def main() -> None:
         contestants = CONTESTANTS | ({"openvino, cpu": WITH_STAND_IN} if model == "minilm_1x16" else {})
         results = take_turns(contestants, args.zoo / model, args.threads)
         print(f"{model}: {WORKLOADS[model][1]} requests, {args.threads} threads\n")
-        print("| | seconds | first pass / this | slowest request, ms | compiles | stand-in runs |\n" + "|---" * 6 + "|")
+        print("| | first, ms | the rest, s | first pass / this | slowest, ms | compiles | stand-in runs |")
+        print("|---" * 7 + "|")
         expected = results["onnxruntime"]["answer"]
         for name, result in results.items():
-            show(name, result, sum(results["first pass"]["seconds"]))
+            show(name, result, sum(results["first pass"]["seconds"][1:]))
             if not np.linalg.norm(result["answer"] - expected) <= 1e-4 * np.linalg.norm(expected):
                 sys.exit(f"{name} gave a wrong answer")
         if "openvino, cpu" in results:
-            print(f"\nOpenVINO compiled for {1e3 * results['openvino, cpu']['stats']['compile_seconds']:.0f} ms meanwhile.")
+            print(
+                f"\nOpenVINO compiled for {1e3 * results['openvino, cpu']['stats']['compile_seconds']:.0f} ms meanwhile."
+            )
         print(flush=True)
 
 

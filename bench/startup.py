@@ -108,7 +108,9 @@ def measure_sharing(folder: Path, work: Path) -> list[str]:
         "bundle and an empty tier": (ferrule_with(work / "beside"), work / "model.ferrule"),
         "onnxruntime": (Contestant("onnxruntime"), model),
     }
-    lines = [f"\n| {WORKERS} processes serving {folder.name} | summed PSS, MiB | copies of the weights |\n|---|---|---|"]
+    lines = [
+        f"\n| {WORKERS} processes serving {folder.name} | summed PSS, MiB | copies of the weights |\n|---|---|---|"
+    ]
     with multiprocessing.get_context("spawn").Manager() as manager:
         for name, (contestant, path) in ways.items():
             barrier = manager.Barrier(WORKERS, timeout=300)

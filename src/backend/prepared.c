@@ -1,16 +1,15 @@
 #include "backend/prepared.h"
 
 #include <string.h>
-#include <unistd.h>
 
 #include "base/map.h"
 #include "base/monitor.h"
 #include "base/numbers.h"
 
 // Smaller forms share blocks, which grow from the first size to the last, so that a small model stays small.
-#define LARGE_FORM_BYTES ((size_t)8 << 20)
+#define LARGE_FORM_BYTES ((size_t)32 << 20)
 #define FIRST_BLOCK_BYTES ((size_t)256 << 10)
-#define LAST_BLOCK_BYTES ((size_t)64 << 20)
+#define LAST_BLOCK_BYTES ((size_t)128 << 20)
 
 typedef struct block {
     char *pages;
@@ -70,7 +69,7 @@ static void *take_room(fr_prepared *store, entry *wanted) {
 
     size_t size = wanted->form.size;
     if (size >= LARGE_FORM_BYTES) return add_block(store, size);
-    size_t start = fr_round_up(store->shared_used, size >= FR_PAGED_FORM_BYTES ? getpagesize() : FR_ALIGNMENT);
+    size_t start = fr_round_up(store->shared_used, FR_ALIGNMENT);
     if (!store->shared.pages || start + size > store->shared.bytes) {
         size_t bytes = fr_clamp(4 * store->shared.bytes, FIRST_BLOCK_BYTES, LAST_BLOCK_BYTES);
         while (bytes < size) bytes *= 2;

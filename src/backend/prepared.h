@@ -20,9 +20,7 @@ fr_status fr_prepared_elements(fr_prepared *store, const fr_weight *weight, cons
 
 // ---- For the disk tier ----
 
-// Forms of at least this size start on a page of their own.
-#define FR_PAGED_FORM_BYTES ((size_t)64 << 10)
-
+// Forms that were made one after another mostly lie end to end, each at the next multiple of FR_ALIGNMENT.
 typedef struct fr_form {
     fr_key key;
     size_t size;

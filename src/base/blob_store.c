@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -15,7 +16,8 @@
 #include "base/numbers.h"
 
 // Writes of a huge page each let the system keep, and later map, the file in huge pages.
-#define WRITE_BYTES ((size_t)2 << 20)
+#define WRITE_BYTES FR_HUGE_PAGE
+#define LEAST_PREFETCH_BYTES ((size_t)64 << 10)
 #define SECOND_NS INT64_C(1000000000)
 #define FINE_SETTLING_NS (SECOND_NS / 40)
 #define COARSE_SETTLING_NS (3 * SECOND_NS)
@@ -152,19 +154,46 @@ static bool is_sealed(const fr_blob_store *store, fr_key key, fr_key identity) {
     return sealed;
 }
 
-static fr_status map_large(const fr_blob_store *store, found_file *file, const fr_effort *effort, fr_blob *blob) {
-    fr_key identity = identity_of(&file->facts);
-    if (!is_sealed(store, file->end.key, identity)) {
-        bool settled = fr_file_settles_in(fr_timespec_ns(file->facts.st_ctim)) == 0;
-        FR_TRY(check_bytes(file->descriptor, &file->end, NULL, effort));
-        if (settled) ferrule_status_free(fr_blob_put(store, file->end.key, FR_BLOB_SEAL, &identity, sizeof identity));
+// At the start of a huge page. NULL on failure.
+static char *map_aligned(int descriptor, size_t offset, size_t size) {
+    char *room = mmap(NULL, size + FR_HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) return NULL;
+    size_t before = -(uintptr_t)room % FR_HUGE_PAGE;
+    if (mmap(room + before, size, PROT_READ, MAP_SHARED | MAP_FIXED, descriptor, offset) == MAP_FAILED) {
+        munmap(room, size + FR_HUGE_PAGE);
+        return NULL;
     }
-    void *bytes = mmap(NULL, file->end.size, PROT_READ, MAP_SHARED, file->descriptor, 0);
-    if (bytes == MAP_FAILED) return fr_system_error();
-    madvise(bytes, file->end.size, MADV_HUGEPAGE); // only advice
-    *blob = (fr_blob){bytes, file->end.size, file->descriptor};
-    file->descriptor = -1;
+    if (before) munmap(room, before);
+    munmap(room + before + fr_round_up(size, getpagesize()), FR_HUGE_PAGE - before);
+    madvise(room + before, size, MADV_HUGEPAGE); // only advice
+    return room + before;
+}
+
+static fr_status check_large(const fr_blob_store *store, const found_file *file, const fr_blob *blob,
+                             const fr_effort *effort) {
+    fr_key identity = identity_of(&file->facts);
+    if (is_sealed(store, file->end.key, identity)) return NULL;
+    bool settled = fr_file_settles_in(fr_timespec_ns(file->facts.st_ctim)) == 0;
+    // What comes from the disk through the mapping is cached in huge pages, and what comes through pread is not.
+    for (size_t offset = 0; offset < blob->size; offset += FR_HUGE_PAGE) {
+        size_t size = fr_min(FR_HUGE_PAGE, blob->size - offset);
+        FR_TRY(fr_effort_check(effort));
+        fr_blob_prefetch(blob, offset, size);
+        madvise((char *)blob->bytes + offset, size, MADV_DONTNEED);
+    }
+    FR_TRY(check_bytes(file->descriptor, &file->end, NULL, effort));
+    if (settled) ferrule_status_free(fr_blob_put(store, file->end.key, FR_BLOB_SEAL, &identity, sizeof identity));
     return NULL;
+}
+
+static fr_status map_large(const fr_blob_store *store, found_file *file, const fr_effort *effort, fr_blob *blob) {
+    fr_blob mapped = {map_aligned(file->descriptor, 0, file->end.size), file->end.size, file->descriptor};
+    if (!mapped.bytes) return fr_system_error();
+    fr_status status = check_large(store, file, &mapped, effort);
+    file->descriptor = -1;
+    *blob = mapped;
+    if (status) fr_blob_close(blob);
+    return status;
 }
 
 bool fr_blob_open(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort, fr_blob *blob) {
@@ -200,23 +229,34 @@ bool fr_blob_exists(const fr_blob_store *store, fr_key key, fr_blob_kind kind) {
 void fr_blob_prefetch(const fr_blob *blob, size_t offset, size_t size) {
 #ifdef MADV_POPULATE_READ
     size_t lead = offset % getpagesize();
-    if (is_mapped(blob)) madvise((char *)blob->bytes + offset - lead, size + lead, MADV_POPULATE_READ);
+    if (!is_mapped(blob) || size < LEAST_PREFETCH_BYTES) return;
+    madvise((char *)blob->bytes + offset - lead, size + lead, MADV_POPULATE_READ);
 #else
     (void)blob, (void)offset, (void)size;
 #endif
 }
 
-void fr_blob_share_pages(const fr_blob *blob, size_t offset, const void *pages, size_t size) {
-    size_t page = getpagesize();
-    size -= size % page;
-    if (!is_mapped(blob) || size == 0 || offset % page || (uintptr_t)pages % page) return;
-    // Mapped elsewhere first, so that readers find the pages ready, and a failure changes nothing.
-    void *shared = mmap(NULL, size, PROT_READ, MAP_SHARED | MAP_POPULATE, blob->descriptor, offset);
-    if (shared == MAP_FAILED) return;
-    if (memcmp(shared, pages, size) != 0 ||
-        mremap(shared, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, (void *)pages) == MAP_FAILED) {
-        munmap(shared, size);
-    }
+static long page_faults(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_THREAD, &usage) == 0 ? usage.ru_minflt + usage.ru_majflt : 0;
+}
+
+// A fresh mapping is one huge page if a single fault brings in both its ends.
+static bool is_one_page(const volatile char *mapping) {
+    long before = page_faults();
+    (void)mapping[0];
+    (void)mapping[FR_HUGE_PAGE - 1];
+    return page_faults() == before + 1;
+}
+
+void fr_blob_share_page(const fr_blob *blob, size_t offset, const void *page, bool if_still_huge) {
+    if (!is_mapped(blob) || offset % getpagesize() || offset + FR_HUGE_PAGE > blob->size) return;
+    // Mapped elsewhere first, so that readers find it ready, and a failure changes nothing.
+    char *shared = map_aligned(blob->descriptor, offset, FR_HUGE_PAGE);
+    if (!shared) return;
+    bool moved = (!if_still_huge || is_one_page(shared)) && memcmp(shared, page, FR_HUGE_PAGE) == 0 &&
+                 mremap(shared, FR_HUGE_PAGE, FR_HUGE_PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, (void *)page) != MAP_FAILED;
+    if (!moved) munmap(shared, FR_HUGE_PAGE);
 }
 
 // ---- Writing ----

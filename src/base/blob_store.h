@@ -51,9 +51,10 @@ void fr_blob_close(fr_blob *blob);
 bool fr_blob_exists(const fr_blob_store *store, fr_key key, fr_blob_kind kind);
 // Says that a part is about to be read, so that its pages come in one step.
 void fr_blob_prefetch(const fr_blob *blob, size_t offset, size_t size);
-// If the blob is mapped and has the same bytes at `offset`, puts its pages in the place of the whole pages of
-// `pages`, which other threads may be reading. They become read-only, and shared with other processes.
-void fr_blob_share_pages(const fr_blob *blob, size_t offset, const void *pages, size_t size);
+// If the blob is mapped and has the same bytes at `offset`, puts its pages in the place of `page`, a huge page that
+// other threads may be reading. It becomes read-only, and shared with other processes. With `if_still_huge` it is
+// left alone unless the system maps the file in huge pages too, since weights stream slower from small ones.
+void fr_blob_share_page(const fr_blob *blob, size_t offset, const void *page, bool if_still_huge);
 
 // ---- Writing ----
 

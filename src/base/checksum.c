@@ -5,7 +5,7 @@
 #include "base/numbers.h"
 
 // A task fills a whole huge page, so that threads do not wait on each other's page faults.
-#define TASK_BYTES ((size_t)2 << 20)
+#define TASK_BYTES FR_HUGE_PAGE
 
 static void add_chunk(fr_key *sum, size_t position, const void *bytes, size_t size) {
     fr_key part = fr_key_bytes((fr_key){.low = position / FR_CHECKSUM_CHUNK}, bytes, size);

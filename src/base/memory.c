@@ -8,7 +8,6 @@
 
 #include "ferrule/ferrule.h"
 
-#define HUGE_PAGE ((size_t)2 << 20)
 // No machine has more, and sums of a few such sizes cannot overflow.
 #define MAX_ALLOCATION ((size_t)1 << 46)
 
@@ -67,12 +66,12 @@ static size_t whole_pages(size_t bytes) {
 void *fr_pages_alloc(size_t bytes) {
     if (!admit(bytes, 1)) return NULL;
     bytes = whole_pages(bytes);
-    size_t slack = bytes >= HUGE_PAGE ? HUGE_PAGE : 0;
+    size_t slack = bytes >= FR_HUGE_PAGE ? FR_HUGE_PAGE : 0;
     char *mapped = mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapped == MAP_FAILED) return NULL;
     if (!slack) return mapped;
 
-    size_t before = -(uintptr_t)mapped % HUGE_PAGE;
+    size_t before = -(uintptr_t)mapped % FR_HUGE_PAGE;
     char *pages = mapped + before;
     if (before) munmap(mapped, before);
     munmap(pages + bytes, slack - before);

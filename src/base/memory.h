@@ -8,6 +8,7 @@
 #include <stdint.h>
 
 #define FR_ALIGNMENT 64
+#define FR_HUGE_PAGE ((size_t)2 << 20)
 
 // Zeroed.
 void *fr_alloc(size_t count, size_t size);

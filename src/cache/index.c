@@ -1,6 +1,6 @@
 #include "cache/index.h"
 
-#include <unistd.h>
+#include <stdlib.h>
 
 #include "base/log.h"
 #include "base/numbers.h"
@@ -52,6 +52,8 @@ typedef struct update {
     const fr_blob_store *store;
     const fr_effort *effort;
     fr_key model_key;
+    const fr_index_additions *additions;
+    fr_index_record *places; // of each form in a pack; zero if it has none
     fr_index old;
     fr_pack_list packs;
     FR_LIST(fr_blob_piece) pieces;    // of the new pack
@@ -67,23 +69,83 @@ static const fr_pack *open_pack(update *job, fr_key key) {
     return fr_packs_add(&job->packs, pack);
 }
 
-// Says whether the store has the form, and if so shares its pages.
-static bool share_form(update *job, const fr_index_record *record, const fr_form *form) {
-    const fr_pack *pack = record ? open_pack(job, record->pack) : NULL;
-    if (!fr_pack_holds(pack, record, form->size)) return false;
-    if (form->size >= FR_PAGED_FORM_BYTES) fr_blob_share_pages(&pack->blob, record->offset, form->bytes, form->size);
-    return true;
+static int by_address(const void *a, const void *b) {
+    uintptr_t first = (uintptr_t)((const fr_form *)a)->bytes, second = (uintptr_t)((const fr_form *)b)->bytes;
+    if (first != second) return first < second ? -1 : 1;
+    return (((const fr_form *)a)->size > 0) - (((const fr_form *)b)->size > 0);
 }
 
-static fr_status lay_out_pack(update *job, const fr_form *forms, size_t form_count) {
+// Whether nothing but padding lies between the two in memory.
+static bool adjoins(const fr_form *form, const fr_form *next) {
+    return (uintptr_t)next->bytes - (uintptr_t)form->bytes == (uintptr_t)fr_round_up(form->size, FR_ALIGNMENT);
+}
+
+static bool is_unplaced(const update *job, size_t index) {
+    return !job->additions->forms.items[index].mapped && !fr_record_has_pack(&job->places[index]);
+}
+
+static fr_status find_places(update *job) {
+    const fr_form_list *forms = &job->additions->forms;
+    if (forms->count) qsort(forms->items, forms->count, sizeof *forms->items, by_address);
+    FR_NEED(job->places = fr_alloc(forms->count, sizeof *job->places));
+    for (size_t i = 0; i < forms->count; i++) {
+        const fr_index_record *record = forms->items[i].mapped ? NULL : fr_index_find(&job->old, forms->items[i].key);
+        if (record && fr_pack_holds(open_pack(job, record->pack), record, forms->items[i].size))
+            job->places[i] = *record;
+    }
+    return fr_effort_check(job->effort);
+}
+
+// The pack mirrors memory: forms that adjoin there adjoin here, and their huge pages line up with the file's.
+static fr_status lay_out_pack(update *job) {
+    const fr_form_list *forms = &job->additions->forms;
     size_t end = 0;
-    for (const fr_form *form = forms; form < forms + form_count; form++) {
+    for (size_t first = 0, last; first < forms->count; first = last + 1) {
+        last = first;
+        if (!is_unplaced(job, first)) continue;
+        while (last + 1 < forms->count && is_unplaced(job, last + 1) &&
+               adjoins(&forms->items[last], &forms->items[last + 1]))
+            last++;
+        uintptr_t start = (uintptr_t)forms->items[first].bytes;
+        size_t size = (uintptr_t)forms->items[last].bytes + forms->items[last].size - start;
+        size_t offset = end + (start - end) % (size >= FR_HUGE_PAGE ? FR_HUGE_PAGE : FR_ALIGNMENT);
+        FR_NEED(FR_PUSH(NULL, job->pieces, ((fr_blob_piece){offset, size, forms->items[first].bytes})));
+        for (const fr_form *form = &forms->items[first]; form <= &forms->items[last]; form++) {
+            fr_index_record record = {form->key, {0}, offset + ((uintptr_t)form->bytes - start), form->size};
+            FR_NEED(FR_PUSH(NULL, job->added, record));
+        }
+        end = offset + size;
+    }
+    return NULL;
+}
+
+// Swaps the huge pages that lie wholly within `piece` for the pack's.
+static fr_status share_piece(update *job, fr_key key, const fr_blob_piece *piece, bool always) {
+    const fr_pack *pack = piece->size >= FR_HUGE_PAGE ? open_pack(job, key) : NULL;
+    for (size_t at = -(uintptr_t)piece->bytes % FR_HUGE_PAGE; pack && at + FR_HUGE_PAGE <= piece->size;
+         at += FR_HUGE_PAGE) {
         FR_TRY(fr_effort_check(job->effort));
-        if (form->mapped || share_form(job, fr_index_find(&job->old, form->key), form)) continue;
-        size_t offset = fr_round_up(end, form->size >= FR_PAGED_FORM_BYTES ? getpagesize() : FR_ALIGNMENT);
-        FR_NEED(FR_PUSH(NULL, job->pieces, ((fr_blob_piece){offset, form->size, form->bytes})));
-        FR_NEED(FR_PUSH(NULL, job->added, ((fr_index_record){form->key, {0}, offset, form->size})));
-        end = offset + form->size;
+        fr_blob_share_page(&pack->blob, piece->offset + at, (const char *)piece->bytes + at, !always);
+    }
+    return NULL;
+}
+
+// Another process made these forms too, and most likely laid them out as this one did.
+static fr_status share_others_packs(update *job) {
+    const fr_form_list *forms = &job->additions->forms;
+    for (size_t first = 0, last; first < forms->count; first = last + 1) {
+        const fr_index_record *place = &job->places[first];
+        const char *start = forms->items[first].bytes;
+        last = first;
+        if (!fr_record_has_pack(place)) continue;
+        while (last + 1 < forms->count && adjoins(&forms->items[last], &forms->items[last + 1]) &&
+               fr_key_equal(job->places[last + 1].pack, place->pack) &&
+               job->places[last + 1].offset - place->offset ==
+                   (uintptr_t)forms->items[last + 1].bytes - (uintptr_t)start) {
+            last++;
+        }
+        size_t size = job->places[last].offset + job->places[last].size - place->offset;
+        FR_TRY(share_piece(job, place->pack, &(fr_blob_piece){place->offset, size, start}, true));
     }
     return NULL;
 }
@@ -94,7 +156,6 @@ static fr_status write_pack(update *job) {
     int64_t bytes = last->offset + last->size;
     if (bytes >= job->store->limit) {
         fr_log(FERRULE_LOG_INFO, "%lld bytes of prepared weights do not fit cache_dir_bytes", (long long)bytes);
-        job->pieces.count = job->added.count = 0;
         return fr_error(FERRULE_LIMIT_EXCEEDED, "the weights are too large for the disk tier");
     }
     fr_key key = fr_key_bytes(job->model_key, job->added.items, job->added.count * sizeof *job->added.items);
@@ -106,11 +167,11 @@ static fr_status write_pack(update *job) {
 // The old records, less those of packs that are gone and the oldest of too many engines, then the new ones.
 static fr_status write_index(update *job, size_t new_engines) {
     size_t engines = new_engines;
-    for (size_t i = 0; i < job->old.count; i++) engines += fr_record_is_engine(&job->old.records[i]);
+    for (size_t i = 0; i < job->old.count; i++) engines += !fr_record_has_pack(&job->old.records[i]);
     fr_key pack = {0};
     bool pack_exists = false;
     for (const fr_index_record *record = job->old.records; record < job->old.records + job->old.count; record++) {
-        if (fr_record_is_engine(record)) {
+        if (!fr_record_has_pack(record)) {
             if (engines-- > MAX_ENGINE_RECORDS) continue;
         } else {
             if (!fr_key_equal(pack, record->pack)) {
@@ -129,35 +190,36 @@ static fr_status write_index(update *job, size_t new_engines) {
     return fr_blob_store_make_room(job->store, 0);
 }
 
-static fr_status run_update(update *job, const fr_form *forms, size_t form_count, const fr_key *engines,
-                            size_t engine_count) {
-    FR_TRY(lay_out_pack(job, forms, form_count));
+static fr_status run_update(update *job) {
+    FR_TRY(find_places(job));
+    FR_TRY(share_others_packs(job));
+    FR_TRY(lay_out_pack(job));
     FR_TRY(write_pack(job));
-    for (size_t i = 0; i < engine_count; i++) {
-        if (fr_index_find(&job->old, engines[i])) continue;
-        FR_NEED(FR_PUSH(NULL, job->added, ((fr_index_record){engines[i]})));
+    size_t new_forms = job->added.count;
+    for (size_t i = 0; i < job->additions->engine_count; i++) {
+        fr_key key = job->additions->engines[i];
+        if (!fr_index_find(&job->old, key)) FR_NEED(FR_PUSH(NULL, job->added, (fr_index_record){key}));
     }
     if (job->added.count == 0) return NULL;
-    FR_TRY(write_index(job, job->added.count - job->pieces.count));
+    FR_TRY(write_index(job, job->added.count - new_forms));
 
     fr_packs_free(&job->packs); // one that was missing may be there now
     for (size_t i = 0; i < job->pieces.count; i++) {
-        FR_TRY(fr_effort_check(job->effort));
-        const fr_blob_piece *piece = &job->pieces.items[i];
-        share_form(job, &job->added.items[i], &(fr_form){.size = piece->size, .bytes = piece->bytes});
+        FR_TRY(share_piece(job, job->added.items[0].pack, &job->pieces.items[i], job->additions->always_share));
     }
     return NULL;
 }
 
-fr_status fr_index_update(const fr_blob_store *store, fr_key model_key, const fr_form *forms, size_t form_count,
-                          const fr_key *engines, size_t engine_count, const fr_effort *effort) {
-    update job = {.store = store, .effort = effort, .model_key = model_key};
+fr_status fr_index_update(const fr_blob_store *store, fr_key model_key, const fr_index_additions *additions,
+                          const fr_effort *effort) {
+    update job = {.store = store, .effort = effort, .model_key = model_key, .additions = additions};
     int lock = fr_blob_store_lock(store, model_key, effort);
     fr_index_load(store, model_key, &job.old);
-    fr_status status = run_update(&job, forms, form_count, engines, engine_count);
+    fr_status status = run_update(&job);
     fr_blob_store_unlock(lock);
     fr_index_free(&job.old);
     fr_packs_free(&job.packs);
+    fr_free(job.places);
     fr_free(job.pieces.items);
     fr_free(job.added.items);
     fr_free(job.records.items);

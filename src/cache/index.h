@@ -28,8 +28,8 @@ static inline const fr_index_record *fr_index_find(const fr_index *index, fr_key
     return fr_map_get(&index->by_key, key);
 }
 
-static inline bool fr_record_is_engine(const fr_index_record *record) {
-    return fr_key_equal(record->pack, (fr_key){0});
+static inline bool fr_record_has_pack(const fr_index_record *record) {
+    return !fr_key_equal(record->pack, (fr_key){0});
 }
 
 // The packs that have been asked for, each checked once. A zeroed struct is empty. Not thread-safe.
@@ -48,9 +48,17 @@ void fr_packs_free(fr_pack_list *packs);
 // Whether the pack, which may be NULL, has the record's bytes, and they are of this size.
 bool fr_pack_holds(const fr_pack *pack, const fr_index_record *record, size_t size);
 
+typedef struct fr_index_additions {
+    fr_form_list forms; // they get sorted
+    const fr_key *engines;
+    size_t engine_count;
+    bool always_share;
+} fr_index_additions;
+
 // Adds to the model's index the forms and engines that it lacks, with the forms in a new pack. Then the forms'
-// memory gives way to the packs' pages. Forms that would not fit the store's limit are left out.
-fr_status fr_index_update(const fr_blob_store *store, fr_key model_key, const fr_form *forms, size_t form_count,
-                          const fr_key *engines, size_t engine_count, const fr_effort *effort);
+// memory gives way to the packs' pages: where that costs no speed, or another process wrote them, or always.
+// FERRULE_LIMIT_EXCEEDED if the forms cannot fit the store.
+fr_status fr_index_update(const fr_blob_store *store, fr_key model_key, const fr_index_additions *additions,
+                          const fr_effort *effort);
 
 #endif

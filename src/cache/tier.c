@@ -92,7 +92,7 @@ static const void *map_form(void *context, fr_key key, size_t size) {
     if (!record) return NULL;
     fr_pack pack = open_pack(tier, record->pack);
     if (!fr_pack_holds(&pack, record, size)) return NULL;
-    if (size >= FR_PAGED_FORM_BYTES) fr_blob_prefetch(&pack.blob, record->offset, size);
+    fr_blob_prefetch(&pack.blob, record->offset, size);
     return (const char *)pack.blob.bytes + record->offset;
 }
 
@@ -198,14 +198,14 @@ void fr_tier_write_engine(fr_tier *tier, fr_key key, const void *bytes, size_t s
 
 void fr_tier_write_plans(fr_tier *tier, const fr_key *engines, size_t count, const atomic_bool *stopping) {
     if (tier->writing_ended) return;
-    fr_form_list forms = {0};
-    fr_status status = fr_prepared_list(tier->prepared, tier->forms_written, &forms);
-    if (!status && forms.count + count > 0) {
-        status = fr_index_update(&tier->store, tier->model_key, forms.items, forms.count, engines, count,
-                                 &(fr_effort){.stopping = stopping});
+    // A bundle is for deployment, where several processes are likely to start at once.
+    fr_index_additions new = {.engines = engines, .engine_count = count, .always_share = tier->bundled};
+    fr_status status = fr_prepared_list(tier->prepared, tier->forms_written, &new.forms);
+    if (!status && new.forms.count + count > 0) {
+        status = fr_index_update(&tier->store, tier->model_key, &new, &(fr_effort){.stopping = stopping});
     }
-    if (!status) tier->forms_written += forms.count;
-    fr_free(forms.items);
+    if (!status) tier->forms_written += new.forms.count;
+    fr_free(new.forms.items);
     end_writing_on(tier, status);
 }
 

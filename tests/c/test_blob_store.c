@@ -47,7 +47,8 @@ static void pieces_come_back_with_zeros_between(void **state) {
     assert_true(fr_blob_open(&store, (fr_key){1}, FR_BLOB_WEIGHTS, &alone, &blob));
     assert_int_equal(blob.size, 2 * LARGE);
     assert_int_equal(memcmp(blob.bytes, expected, blob.size), 0);
-    fr_blob_share_pages(&blob, 4096, bytes, LARGE);
+    fr_blob_share_page(&blob, 4096, bytes, false);
+    fr_blob_share_page(&blob, 4096, bytes + FR_HUGE_PAGE, false); // where the bytes differ
     fr_blob_close(&blob);
     assert_ok(fr_blob_store_clear(&store));
     assert_int_equal(memcmp(bytes, expected + 4096, LARGE), 0);
@@ -144,7 +145,7 @@ static void a_form_is_filled_once_and_a_failed_fill_is_tried_again(void **state)
     (void)state;
     fr_prepared *store;
     assert_ok(fr_prepared_create(&store));
-    const size_t sizes[] = {0, 1, 100000, 300000, 9 << 20};
+    const size_t sizes[] = {0, 1, 100000, 300000, 33 << 20};
     for (size_t i = 0; i < FR_COUNT_OF(sizes); i++) {
         const void *first, *second;
         assert_fails(fr_prepared_get(store, (fr_key){i}, sizes[i], fill_and_fail, &sizes[i], &first), FERRULE_IO_ERROR,

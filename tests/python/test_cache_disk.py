@@ -109,7 +109,9 @@ DIES_WRITING = "import signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)"
 
 
 def start_worker(model, output, rows, prelude="", file_limit=resource.RLIM_INFINITY):
-    limits = f"import resource as r; r.setrlimit(r.RLIMIT_CORE, (0, 0)); r.setrlimit(r.RLIMIT_FSIZE, ({file_limit},) * 2)"
+    limits = (
+        f"import resource as r; r.setrlimit(r.RLIMIT_CORE, (0, 0)); r.setrlimit(r.RLIMIT_FSIZE, ({file_limit},) * 2)"
+    )
     return subprocess.Popen(
         [sys.executable, "-B", "-c", "\n".join([limits, prelude, WORKER]), model, output, str(rows)],
         env=os.environ | {"PYTHONPATH": str(Path(ferrule.__file__).parents[1])},
@@ -163,16 +165,18 @@ def test_the_folder_keeps_to_its_size(cache_dir):
     assert len(files(cache_dir, "weights")) == 2
 
 
-def test_weights_are_mapped_from_the_folder_even_by_the_session_that_wrote_them(cache_dir):
+def test_weights_are_mapped_from_the_folder(cache_dir):
     dense = Dense(LARGE)
-    for _ in range(2):
-        session = ferrule.InferenceSession(dense.model())
-        dense.check(session, 3)
-        session.wait()
-        assert str(files(cache_dir, "weights")[0]) in Path("/proc/self/maps").read_text()
+    early = ferrule.InferenceSession(dense.model())
+    dense.check(early, 3)
+    dense.serve(dense.model())
+    early.wait()  # it made its own weights, and now finds that another session has stored them
+    for session in [early, ferrule.InferenceSession(dense.model())]:
         dense.check(session, 3, 4)
-        del session
-        assert str(cache_dir) not in Path("/proc/self/maps").read_text()
+    del early
+    assert str(files(cache_dir, "weights")[0]) in Path("/proc/self/maps").read_text()
+    del session
+    assert str(cache_dir) not in Path("/proc/self/maps").read_text()
 
 
 def test_listing_and_clearing_touch_only_the_caches_files(cache_dir):
@@ -197,27 +201,32 @@ def test_no_folder_is_made_when_the_tier_is_off_or_nothing_ran(cache_dir):
     assert not cache_dir.exists()
 
 
-@pytest.mark.parametrize("ran_before", [False, True])
-@pytest.mark.parametrize("fate", ["overwritten", "cut", "replaced", "deleted"])
-@pytest.mark.parametrize("name", ["model.onnx", "model.ferrule"])
-def test_the_file_changes_under_a_session(tmp_path, name, fate, ran_before):
-    old, new = Dense(LARGE), Dense(LARGE, seed=1)
-    (tmp_path / "new").mkdir()
-    for dense, folder in [(old, tmp_path), (new, tmp_path / "new")]:
+@pytest.fixture(scope="module")
+def two_versions(tmp_path_factory):
+    versions = [(Dense(LARGE, seed), tmp_path_factory.mktemp("version")) for seed in range(2)]
+    for dense, folder in versions:
         session = ferrule.InferenceSession(dense.save(folder / "model.onnx"), cache_dir="")
         session.build(dense.feed(3))
         session.save(folder / "model.ferrule")
-    path = tmp_path / name
+    return versions
+
+
+@pytest.mark.parametrize("ran_before", [False, True])
+@pytest.mark.parametrize("fate", ["overwritten", "cut", "replaced", "deleted"])
+@pytest.mark.parametrize("name", ["model.onnx", "model.ferrule"])
+def test_the_file_changes_under_a_session(tmp_path, two_versions, name, fate, ran_before):
+    (old, old_folder), (new, new_folder) = two_versions
+    path = Path(shutil.copy(old_folder / name, tmp_path))
     session = ferrule.InferenceSession(path)
     if ran_before:
         old.check(session, 3)
 
     if fate == "overwritten":
-        path.write_bytes((tmp_path / "new" / name).read_bytes())
+        path.write_bytes((new_folder / name).read_bytes())
     elif fate == "cut":
         os.truncate(path, 100)
     elif fate == "replaced":
-        (tmp_path / "new" / name).replace(path)
+        Path(shutil.copy(new_folder / name, tmp_path / "next")).replace(path)
     else:
         path.unlink()
     if ran_before or fate in ("replaced", "deleted"):
@@ -226,8 +235,8 @@ def test_the_file_changes_under_a_session(tmp_path, name, fate, ran_before):
         with pytest.raises(ferrule.FileError, match="has changed"):
             old.check(session, 3)
     session.wait()
-    new.serve(new.model())
-    old.serve(old.model())
+    new.serve(new_folder / name)
+    old.serve(old_folder / name)
 
 
 def test_openvino_engines_are_loaded():

@@ -15,12 +15,17 @@ def frozen(model, **options):
 def ranges(session):
     """For each segment, each profile's (min, opt, max) by input."""
     return [
-        [{name: (each["min"], each["opt"], each["max"]) for name, each in profile.items()} for profile in one["profiles"]]
+        [
+            {name: (each["min"], each["opt"], each["max"]) for name, each in profile.items()}
+            for profile in one["profiles"]
+        ]
         for one in session.profiles()["segments"]
     ]
 
 
-@pytest.mark.parametrize(("strategy", "engines", "between"), [("range", 1, 0), ("optimal", 3, 1), ("range+optimal", 3, 0)])
+@pytest.mark.parametrize(
+    ("strategy", "engines", "between"), [("range", 1, 0), ("optimal", 3, 1), ("range+optimal", 3, 0)]
+)
 def test_strategies(strategy, engines, between):
     dense = Dense()
     session = frozen(dense.model())
@@ -88,8 +93,12 @@ def test_stated_ranges_reach_into_bodies():
 
 def test_values_that_decide_shapes_have_ranges():
     x = random(2, 9)
-    model = make_model([node("Slice", "x starts ends axes", "y")], {"x": x, "ends": np.array([1])}, "y",
-                       {"starts": np.array([0]), "axes": np.array([1])})
+    model = make_model(
+        [node("Slice", "x starts ends axes", "y")],
+        {"x": x, "ends": np.array([1])},
+        "y",
+        {"starts": np.array([0]), "axes": np.array([1])},
+    )
     first, second = frozen(model), frozen(model, cache_dir="")
     first.build([{"x": x, "ends": np.array([end])} for end in [3, 2**63 - 1]], "range")
     second.set_profiles(first.profiles())

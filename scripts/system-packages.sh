@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian packages that the named groups (build, python, test, lint) lack, or prints the command that does.
+# Installs the Debian packages that the named groups (build, python, test, arm, lint) lack, or prints the command that does.
 set -euo pipefail
 
 missing=()
@@ -39,6 +39,11 @@ for group in "$@"; do
         ;;
     test)
         need libcmocka-dev pkg-config --exists cmocka
+        ;;
+    arm)
+        need gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc
+        need libc6-dev-arm64-cross test -f /usr/aarch64-linux-gnu/include/stdio.h
+        need qemu-user command -v qemu-aarch64
         ;;
     lint)
         need clang-format command -v clang-format

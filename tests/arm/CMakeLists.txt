@@ -1,0 +1,28 @@
+# The layers under the runtime, with the cpu and reference backends: what can be cross-built with no library for the
+# target but libc. See scripts/test-arm.sh.
+cmake_minimum_required(VERSION 3.20)
+project(ferrule_arm_test LANGUAGES C)
+get_filename_component(PROJECT_SOURCE_DIR ../.. ABSOLUTE)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -Werror -fno-math-errno)
+
+# xxHash is all in its header, which is copied so that the build machine's other headers stay out of sight.
+find_path(XXHASH_INCLUDE_DIR xxhash.h PATHS /usr/include /usr/local/include REQUIRED)
+configure_file(${XXHASH_INCLUDE_DIR}/xxhash.h borrowed/xxhash.h COPYONLY)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/*.c)
+list(FILTER sources INCLUDE REGEX "/src/(base|graph|ops|passes|backend)/")
+list(FILTER sources EXCLUDE REGEX "/(json|builtin)\\.c$")
+add_library(ferrule_objects STATIC ${sources})
+target_include_directories(ferrule_objects PUBLIC ../../include ../../src ../../backends
+                           PRIVATE ${PROJECT_BINARY_DIR}/borrowed)
+add_subdirectory(../../backends/cpu cpu)
+add_subdirectory(../../backends/reference reference)
+target_compile_options(cpu_kernels_neon PRIVATE -O2)
+
+get_property(kernels GLOBAL PROPERTY FERRULE_EXTRA_OBJECTS)
+add_executable(compare compare.c ${kernels})
+target_link_libraries(compare PRIVATE ferrule_objects m pthread ${CMAKE_DL_LIBS})

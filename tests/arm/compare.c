@@ -1,0 +1,324 @@
+// Runs graphs that reach every family of kernels on `cpu` and on `reference`, and compares the answers. It needs
+// nothing but libc, so that it can be cross-built.
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/device_set.h"
+#include "backend/engine.h"
+#include "backend/prepared.h"
+#include "graph/element.h"
+#include "passes/passes.h"
+
+#define TOLERANCE 2e-5
+#define SHAPE(...) ((fr_shape){(int)FR_COUNT_OF(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
+#define WITH_INTS(b, name, ...) fr_with_ints(b, name, SHAPE(__VA_ARGS__).dims, (size_t)SHAPE(__VA_ARGS__).rank)
+
+extern const ferrule_backend fr_cpu_backend, fr_reference_backend;
+const ferrule_backend *const fr_builtin_backends[] = {&fr_cpu_backend, &fr_reference_backend, NULL};
+
+static void require(fr_status status) {
+    if (!status) return;
+    printf("FAILED: %s\n", ferrule_status_message(status));
+    exit(EXIT_FAILURE);
+}
+
+// Floats from -1 to 1, or any bytes.
+static ferrule_value *random_value(ferrule_dtype dtype, fr_shape shape) {
+    static uint32_t state = 1;
+    ferrule_value *value;
+    require(fr_value_create(dtype, &shape, &value));
+    for (int64_t i = 0; i < fr_shape_count(&shape); i++) {
+        state = state * 1664525 + 1013904223;
+        fr_set_real(&value->tensor, i, fr_dtype_is_float(dtype) ? state / 0x1p31 - 1 : state >> 24);
+    }
+    return value;
+}
+
+static fr_edge *typed_weight(fr_builder *b, ferrule_dtype dtype, fr_shape shape) {
+    ferrule_value *value = random_value(dtype, shape);
+    fr_edge *edge = fr_emit_constant(b, &value->tensor);
+    ferrule_value_release(value);
+    return edge;
+}
+
+#define WEIGHT(b, ...) typed_weight(b, FERRULE_FLOAT32, SHAPE(__VA_ARGS__))
+
+static fr_edge *number(fr_builder *b, double value) {
+    return fr_emit_scalar(b, FERRULE_FLOAT32, value);
+}
+
+static fr_edge *cast(fr_builder *b, fr_edge *x, ferrule_dtype dtype) {
+    fr_with_int(b, "to", dtype);
+    return FR_EMIT(b, "Cast", x);
+}
+
+// ---- Graphs, each of one input of INPUT_SHAPE ----
+
+#define CHANNELS 35
+#define SIDE 19
+#define INPUT_SHAPE SHAPE(2, CHANNELS, SIDE, SIDE)
+
+static fr_edge *convolved(fr_builder *b, fr_edge *x, int64_t kernel, int64_t stride, int64_t groups) {
+    fr_edge *w = WEIGHT(b, CHANNELS, CHANNELS / groups, kernel, kernel), *bias = WEIGHT(b, CHANNELS);
+    fr_with_int(b, "group", groups);
+    WITH_INTS(b, "strides", stride, stride);
+    WITH_INTS(b, "pads", kernel / 2, kernel / 2, kernel / 2, kernel / 2);
+    return FR_EMIT(b, "Conv", x, w, bias);
+}
+
+// The same shape, with the channels last in memory.
+static fr_edge *pointwise(fr_builder *b, fr_edge *x) {
+    return convolved(b, x, 1, 1, 1);
+}
+
+static fr_edge *direct(fr_builder *b, fr_edge *x) {
+    return FR_EMIT(b, "HardSwish", convolved(b, x, 3, 2, 1));
+}
+
+static fr_edge *winograd(fr_builder *b, fr_edge *x) {
+    return FR_EMIT(b, "Relu", convolved(b, x, 3, 1, 1));
+}
+
+static fr_edge *depthwise(fr_builder *b, fr_edge *x) {
+    return convolved(b, convolved(b, x, 3, 1, CHANNELS), 5, 2, CHANNELS);
+}
+
+static fr_edge *transposed_conv(fr_builder *b, fr_edge *x) {
+    fr_edge *w = WEIGHT(b, CHANNELS, 7, 3, 3);
+    WITH_INTS(b, "strides", 2, 2);
+    return FR_EMIT(b, "ConvTranspose", x, w);
+}
+
+static fr_edge *dense(fr_builder *b, fr_edge *x) {
+    fr_edge *narrow = cast(b, typed_weight(b, FERRULE_FLOAT16, SHAPE(71, 23)), FERRULE_FLOAT32);
+    return FR_EMIT(b, "MatMul", FR_EMIT(b, "Gelu", FR_EMIT(b, "MatMul", x, WEIGHT(b, SIDE, 71))), narrow);
+}
+
+static fr_edge *batched(fr_builder *b, fr_edge *x) {
+    return FR_EMIT(b, "MatMul", x, x);
+}
+
+static fr_edge *attention(fr_builder *b, fr_edge *x) {
+    WITH_INTS(b, "perm", 0, 1, 3, 2);
+    fr_edge *keys = FR_EMIT(b, "Transpose", x);
+    fr_edge *scores = FR_EMIT(b, "Add", FR_EMIT(b, "MatMul", x, keys), WEIGHT(b, SIDE, SIDE));
+    return FR_EMIT(b, "MatMul", FR_EMIT(b, "Softmax", scores), x);
+}
+
+static fr_edge *integer_product(fr_builder *b, fr_edge *x) {
+    fr_node *levels = fr_emit_node(b, "DynamicQuantizeLinear", &x, 1, 3);
+    require(b->status);
+    return FR_EMIT(b, "MatMulInteger", levels->outputs[0], typed_weight(b, FERRULE_INT8, SHAPE(SIDE, 37)),
+                   levels->outputs[2]);
+}
+
+static fr_edge *four_bit_product(fr_builder *b, fr_edge *x) {
+    fr_edge *wide = FR_EMIT(b, "MatMul", x, WEIGHT(b, SIDE, 64)), *scales = WEIGHT(b, 21 * 2);
+    fr_edge *levels = typed_weight(b, FERRULE_UINT8, SHAPE(21, 2, 16));
+    fr_with_int(b, "K", 64);
+    fr_with_int(b, "N", 21);
+    fr_with_int(b, "bits", 4);
+    fr_with_int(b, "block_size", 32);
+    return FR_EMIT(b, FR_MICROSOFT ".MatMulNBits", wide, levels, scales);
+}
+
+static fr_edge *functions(fr_builder *b, fr_edge *x) {
+    static const char *const names[] = {"Exp",      "Log",  "Sin", "Cos",   "Erf",   "Tanh", "Sigmoid",
+                                        "Softplus", "Mish", "Elu", "Floor", "Round", "Sqrt"};
+    fr_edge *wide = FR_EMIT(b, "Mul", x, number(b, 5)), *size = FR_EMIT(b, "Abs", wide), *all[FR_COUNT_OF(names)];
+    for (size_t i = 0; i < FR_COUNT_OF(names); i++)
+        all[i] = FR_EMIT(b, names[i], strcmp(names[i], "Log") == 0 || strcmp(names[i], "Sqrt") == 0 ? size : wide);
+    all[0] = FR_EMIT(b, "Mul", all[0], number(b, 0.01));
+    fr_with_int(b, "axis", 0);
+    return fr_emit_edge(b, "Concat", all, FR_COUNT_OF(all));
+}
+
+// The logarithm of a negative number is NaN, which both operators keep.
+static fr_edge *not_numbers(fr_builder *b, fr_edge *x) {
+    fr_edge *logarithm = FR_EMIT(b, "Log", x);
+    return FR_EMIT(b, "IsNaN", FR_EMIT(b, "Relu", FR_EMIT(b, "Max", logarithm, x)));
+}
+
+static fr_edge *casts(fr_builder *b, fr_edge *x) {
+    fr_edge *halves = cast(b, FR_EMIT(b, "Mul", x, number(b, 3000)), FERRULE_FLOAT16);
+    fr_edge *whole = cast(b, halves, FERRULE_INT64);
+    return cast(b, FR_EMIT(b, "Mul", whole, whole), FERRULE_INT8);
+}
+
+static fr_edge *max_pool(fr_builder *b, fr_edge *x) {
+    WITH_INTS(b, "kernel_shape", 3, 3);
+    WITH_INTS(b, "strides", 2, 2);
+    return FR_EMIT(b, "MaxPool", x);
+}
+
+static fr_edge *byte_pool(fr_builder *b, fr_edge *x) {
+    fr_edge *scale = number(b, 0.01), *zero = fr_emit_scalar(b, FERRULE_INT8, 3);
+    return FR_EMIT(b, "DequantizeLinear", max_pool(b, FR_EMIT(b, "QuantizeLinear", x, scale, zero)), scale, zero);
+}
+
+static fr_edge *pools(fr_builder *b, fr_edge *x) {
+    fr_edge *image = pointwise(b, max_pool(b, x));
+    WITH_INTS(b, "kernel_shape", 2, 3);
+    return FR_EMIT(b, "AveragePool", image);
+}
+
+static fr_edge *softmax(fr_builder *b, fr_edge *x) {
+    fr_edge *rows = FR_EMIT(b, "LogSoftmax", x);
+    fr_with_int(b, "axis", 1);
+    return FR_EMIT(b, "Softmax", rows);
+}
+
+static fr_edge *norms(fr_builder *b, fr_edge *x) {
+    fr_edge *rows = FR_EMIT(b, "LayerNormalization", x, WEIGHT(b, SIDE), WEIGHT(b, SIDE));
+    return FR_EMIT(b, "InstanceNormalization", pointwise(b, rows), WEIGHT(b, CHANNELS), WEIGHT(b, CHANNELS));
+}
+
+static fr_edge *reductions(fr_builder *b, fr_edge *x) {
+    return FR_EMIT(b, "ReduceL2", FR_EMIT(b, "ReduceMax", x, FR_INTS(b, 3)), FR_INTS(b, 1));
+}
+
+static fr_edge *places(fr_builder *b, fr_edge *x) {
+    fr_edge *down = FR_EMIT(b, "ArgMin", x);
+    fr_with_int(b, "axis", 3);
+    fr_edge *across = FR_EMIT(b, "ArgMax", x);
+    return FR_EMIT(b, "Add", down, across);
+}
+
+static fr_edge *resize(fr_builder *b, fr_edge *x) {
+    fr_with_string(b, "mode", "linear");
+    return FR_EMIT(b, "Resize", x, NULL, NULL, FR_INTS(b, 2, CHANNELS, 30, 11));
+}
+
+static fr_edge *recurrent(fr_builder *b, fr_edge *x, const char *op, int64_t gates, int64_t batch) {
+    fr_edge *steps = FR_EMIT(b, "Reshape", x, FR_INTS(b, -1, batch, SIDE * SIDE));
+    fr_edge *w = FR_EMIT(b, "Mul", WEIGHT(b, 2, gates * 21, SIDE * SIDE), number(b, 0.1));
+    fr_edge *r = FR_EMIT(b, "Mul", WEIGHT(b, 2, gates * 21, 21), number(b, 0.2));
+    fr_with_string(b, "direction", "bidirectional");
+    return FR_EMIT(b, op, steps, w, r);
+}
+
+static fr_edge *lstm(fr_builder *b, fr_edge *x) {
+    return recurrent(b, x, "LSTM", 4, 1);
+}
+
+static fr_edge *gru(fr_builder *b, fr_edge *x) {
+    return recurrent(b, x, "GRU", 3, 7);
+}
+
+typedef struct example {
+    const char *name;
+    fr_edge *(*make)(fr_builder *b, fr_edge *x);
+    const char *kind; // begins the kind of a step that it must have
+} example;
+
+#define EXAMPLE(name, kind) \
+    { #name, name, kind }
+
+static const example examples[] = {
+    EXAMPLE(pointwise, "pointwise"),
+    EXAMPLE(direct, "conv"),
+    EXAMPLE(winograd, "winograd"),
+    EXAMPLE(depthwise, "depthwise"),
+    EXAMPLE(transposed_conv, "conv_transpose"),
+    EXAMPLE(dense, "dense"),
+    EXAMPLE(batched, "matmul"),
+    EXAMPLE(attention, "attention"),
+    EXAMPLE(integer_product, "int8"),
+    EXAMPLE(four_bit_product, "low-bit"),
+    EXAMPLE(functions, "elementwise"),
+    EXAMPLE(not_numbers, "elementwise"),
+    EXAMPLE(casts, "elementwise"),
+    EXAMPLE(byte_pool, "pool"),
+    EXAMPLE(pools, "pool"),
+    EXAMPLE(softmax, "softmax"),
+    EXAMPLE(norms, "group_statistics"),
+    EXAMPLE(reductions, "reduce"),
+    EXAMPLE(places, "reduce"),
+    EXAMPLE(resize, "resize"),
+    EXAMPLE(lstm, "recurrent"),
+    EXAMPLE(gru, "recurrent"),
+};
+
+// ---- Running them ----
+
+static fr_graph *build(const example *e) {
+    fr_graph *graph = fr_graph_create(e->name, FR_NEWEST_OPSET);
+    fr_edge *x = graph ? fr_graph_add_edge(graph, "x") : NULL;
+    require(x && FR_PUSH(&graph->arena, graph->inputs, x) ? NULL : fr_out_of_memory());
+    x->type = (fr_type){FERRULE_TENSOR, FERRULE_FLOAT32};
+    fr_builder builder = {graph, e->name};
+    fr_edge *y = e->make(&builder, x);
+    require(builder.status);
+    require(FR_PUSH(&graph->arena, graph->outputs, y) ? NULL : fr_out_of_memory());
+    require(fr_graph_tidy(graph));
+    require(fr_normalise(graph, NULL, NULL));
+    return graph;
+}
+
+// Sets `has_kind` if some step's kind begins with `kind`.
+static ferrule_value *run_on(const ferrule_device *device, const fr_graph *graph, ferrule_value *input,
+                             const char *kind, bool *has_kind) {
+    fr_graph *prepared;
+    fr_engine engine;
+    fr_scratch scratch = {0};
+    fr_trace trace = {.segment = graph->name};
+    ferrule_value *output = NULL;
+    require(fr_engine_prepare(device, graph, &prepared));
+    require(fr_engine_compile(&(ferrule_job){device, prepared}, &(fr_tensor){FERRULE_FLOAT32, INPUT_SHAPE}, &engine));
+    require(fr_engine_run(&engine, &(ferrule_run){.inputs = &input,
+                                                  .outputs = &output,
+                                                  .input_count = 1,
+                                                  .output_count = 1,
+                                                  .scratch = &scratch,
+                                                  .trace = &trace}));
+    for (size_t i = 0; i < trace.steps.count; i++)
+        *has_kind |= strncmp(trace.steps.items[i].kind, kind, strlen(kind)) == 0;
+    fr_arena_free(&trace.arena);
+    fr_scratch_free(&scratch);
+    fr_engine_release(&engine);
+    return output; // `prepared` stays, since the device's store may refer to its weights
+}
+
+static double relative_error(const fr_tensor *got, const fr_tensor *expected) {
+    if (got->dtype != expected->dtype || !fr_shape_equal(&got->shape, &expected->shape)) return INFINITY;
+    double errors = 0, squares = 0;
+    for (int64_t i = 0; i < fr_shape_count(&got->shape); i++) {
+        errors += pow(fr_get_real(got, i) - fr_get_real(expected, i), 2);
+        squares += pow(fr_get_real(expected, i), 2);
+    }
+    return sqrt(errors / squares);
+}
+
+static bool passes(const example *e, const ferrule_device *cpu, const ferrule_device *reference) {
+    const fr_graph *graph = build(e);
+    bool has_kind = false;
+    ferrule_value *input = random_value(FERRULE_FLOAT32, INPUT_SHAPE);
+    ferrule_value *got = run_on(cpu, graph, input, e->kind, &has_kind);
+    ferrule_value *expected = run_on(reference, graph, input, "", &(bool){false});
+    double error = relative_error(&got->tensor, &expected->tensor);
+    bool is_right = error <= (fr_dtype_is_float(got->tensor.dtype) ? TOLERANCE : 0);
+    printf("%-18s error %.1e  %s\n", e->name, error,
+           !is_right  ? "FAILED"
+           : has_kind ? "ok"
+                      : "FAILED: its kernel was not used");
+    ferrule_value_release(input);
+    ferrule_value_release(got);
+    ferrule_value_release(expected);
+    return is_right && has_kind;
+}
+
+int main(void) {
+    const fr_settings settings = {.threads = 2, .cpu_isa = FR_ISA_NEON, .precision = "f32", .winograd = true};
+    fr_device_set devices = {.settings = &settings};
+    const ferrule_device *cpu;
+    require(fr_registry_create(&devices.registry));
+    require(fr_pool_create(&devices.pool));
+    require(fr_prepared_create(&devices.prepared));
+    require(fr_device_set_open(&devices));
+    require(fr_device_set_get(&devices, "cpu", &cpu));
+    int failures = 0;
+    for (size_t i = 0; i < FR_COUNT_OF(examples); i++) failures += !passes(&examples[i], cpu, devices.reference);
+    return failures ? EXIT_FAILURE : EXIT_SUCCESS;
+}

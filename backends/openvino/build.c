@@ -128,6 +128,7 @@ fr_status fr_openvino_build_create(fr_vendor_job *job, void **handle) {
     fr_monitor_init(&build->monitor);
     fr_status status = job->blob ? restore(job, build) : compile(job, build);
     if (!status) status = describe_ports(job, build);
+    if (!status) status = fr_openvino_find_deciding_inputs(build);
     if (status) {
         fr_openvino_build_free(build);
         return status;
@@ -162,6 +163,7 @@ void fr_openvino_build_free(void *handle) {
     fr_monitor_destroy(&build->monitor);
     fr_free(build->idle.items);
     fr_free(build->output_shapes);
+    fr_free(build->deciding_inputs);
     fr_free(build);
 }
 

@@ -24,6 +24,7 @@ typedef struct fr_openvino_build {
     const fr_openvino *ov;
     fr_vendor_job job;
     fr_shape *output_shapes; // with FR_UNKNOWN where only a run tells
+    bool *deciding_inputs;   // those whose elements decide shapes
     bool is_static;
 
     pthread_rwlock_t renewal; // held for writing to replace the next two, and for reading to use them
@@ -44,8 +45,11 @@ bool fr_openvino_is_data_input(const fr_node *node, int input);
 fr_status fr_openvino_read_model(const fr_vendor_job *job, ov_model_t **model);
 
 // inputs.c: what OpenVINO would not notice.
+fr_status fr_openvino_find_deciding_inputs(fr_openvino_build *build);
+// Names all that fr_openvino_check_shapes looks at.
+fr_key fr_openvino_shapes_key(const fr_openvino_build *build, ferrule_value *const *inputs);
 // Follows the inputs' shapes through the graph, as far as they decide it, and fails where they do not fit.
-fr_status fr_openvino_check_shapes(const fr_graph *graph, ferrule_value *const *inputs);
+fr_status fr_openvino_check_shapes(const fr_openvino_build *build, ferrule_value *const *inputs);
 // Fails if an int64 input would lose bits that matter. May point `tensor` at a copy in `arena`.
 fr_status fr_openvino_fit_integers(const fr_edge *edge, fr_tensor *tensor, fr_arena *arena);
 

@@ -75,22 +75,13 @@ static fr_status infer_watched(inference *call, const ferrule_run *run) {
     return status;
 }
 
-static fr_key shapes_key(const ferrule_run *run) {
-    fr_key key = fr_key_int((fr_key){0}, (int64_t)run->input_count);
-    for (size_t i = 0; i < run->input_count; i++) {
-        const fr_shape *shape = &run->inputs[i]->tensor.shape;
-        key = fr_key_bytes(key, shape->dims, (size_t)shape->rank * sizeof *shape->dims);
-    }
-    return key;
-}
-
 static fr_status infer(inference *call, ferrule_run *run) {
     fr_openvino_build *build = call->build;
     const fr_openvino *ov = build->ov;
     fr_openvino_request *request = &call->request;
-    fr_key shapes = shapes_key(run);
+    fr_key shapes = fr_openvino_shapes_key(build, run->inputs);
     if (!fr_key_equal(shapes, request->shapes)) {
-        FR_TRY(fr_openvino_check_shapes(build->job.graph, run->inputs));
+        FR_TRY(fr_openvino_check_shapes(build, run->inputs));
         request->shapes = shapes;
         request->duration_ns = INT64_MAX;
     }

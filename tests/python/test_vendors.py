@@ -175,13 +175,13 @@ def powers(vendor, count, shape):
 
 def test_a_run_is_cancelled_inside_the_vendors_library(vendor):
     """Left alone it would take many minutes."""
-    assert isinstance(cancel_powers(powers(vendor, 600, [2500, 2500]), 2500), ferrule.CancelledError)
+    assert isinstance(cancel_powers(powers(vendor, 300, [3000, 3000]), 3000), ferrule.CancelledError)
 
 
 def test_answers_are_right_after_a_cancelled_run(vendor):
-    session, small = powers(vendor, 40, ["n", "n"]), np.eye(2, dtype=F32)
+    session, small = powers(vendor, 20, ["n", "n"]), np.eye(2, dtype=F32)
     assert_close(session.run(None, {"x0": small}), [small])
-    cancel_powers(session, 700)
+    cancel_powers(session, 600)
     assert_close(session.run(None, {"x0": small}), [small])
 
 

@@ -17,20 +17,33 @@
 // Every release that we load has all the float32 kernels of this opset.
 #define SETTLED_OPSET 20
 
+// Cases for which it makes a kernel, and then fails or answers otherwise than ONNX does.
+static const char *check_known_faults(const fr_node *node) {
+    if (fr_node_is(node, "Attention") && (fr_node_output(node, 3) || fr_node_input(node, 6))) {
+        return "ONNX Runtime treats qk_matmul_output and nonpad_kv_seqlen otherwise";
+    }
+    const fr_edge *zero = fr_node_is(node, "ConvInteger") ? fr_node_input(node, 3) : NULL;
+    if (zero && zero->shape.rank == 1 && zero->shape.dims[0] > 1) return "ONNX Runtime takes only one zero point here";
+    return NULL;
+}
+
 static const char *check_by_trial(const ferrule_device *device, const fr_node *node) {
     const char *reason = fr_vendor_check_opset(device, node);
+    if (!reason) reason = check_known_faults(node);
     return reason ? reason : fr_ort_try_node(device, node);
 }
 
-static bool is_tensor_of(const fr_edge *edge, ferrule_dtype dtype) {
-    return edge && edge->type.kind == FERRULE_TENSOR && edge->type.dtype == dtype;
+static bool is_tensor_of(const fr_edge *edge, uint64_t dtypes) {
+    return edge && edge->type.kind == FERRULE_TENSOR && FERRULE_BIT(edge->type.dtype) & dtypes;
 }
 
 // Which other types have kernels varies with the release and the opset, so those nodes are tried.
 static const char *check_listed(const ferrule_device *device, const fr_node *node) {
-    bool certain = fr_vendor_opset(device, node) <= SETTLED_OPSET &&
-                   is_tensor_of(fr_node_input(node, 0), FERRULE_FLOAT32) &&
-                   is_tensor_of(fr_node_output(node, 0), FERRULE_FLOAT32);
+    bool certain = fr_vendor_opset(device, node) <= SETTLED_OPSET && is_tensor_of(fr_node_input(node, 0), FLOAT32) &&
+                   is_tensor_of(fr_node_output(node, 0), FLOAT32);
+    for (int i = 1; i < node->input_count; i++) {
+        certain &= !node->inputs[i] || is_tensor_of(node->inputs[i], FLOAT32 | INDICES);
+    }
     return certain ? fr_vendor_check_opset(device, node) : check_by_trial(device, node);
 }
 

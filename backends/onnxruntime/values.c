@@ -1,7 +1,23 @@
-// Values on their way to and from ONNX Runtime. Its element types are numbered as ours are.
+// Values on their way to and from ONNX Runtime.
 #include <string.h>
 
 #include "onnxruntime/onnxruntime.h"
+
+// Its element types are numbered as ONNX's and ours are, but for these three, which are 24, 25 and 26 there.
+#define FIRST_REORDERED 24
+static const ferrule_dtype reordered[] = {FERRULE_UINT2, FERRULE_INT2, FERRULE_FLOAT8_E8M0};
+
+static ONNXTensorElementDataType their_type(ferrule_dtype dtype) {
+    for (size_t i = 0; i < FR_COUNT_OF(reordered); i++) {
+        if (reordered[i] == dtype) return (ONNXTensorElementDataType)(FIRST_REORDERED + i);
+    }
+    return (ONNXTensorElementDataType)dtype;
+}
+
+static ferrule_dtype our_type(ONNXTensorElementDataType type) {
+    size_t index = (size_t)type - FIRST_REORDERED;
+    return index < FR_COUNT_OF(reordered) ? reordered[index] : (ferrule_dtype)type;
+}
 
 // ---- To ONNX Runtime ----
 
@@ -35,7 +51,7 @@ static bool is_packed(ferrule_dtype dtype) {
 }
 
 static fr_status tensor_from(const fr_ort *ort, const fr_tensor *tensor, OrtValue **converted) {
-    ONNXTensorElementDataType type = (ONNXTensorElementDataType)tensor->dtype;
+    ONNXTensorElementDataType type = their_type(tensor->dtype);
     const int64_t *dims = tensor->shape.dims;
     size_t rank = (size_t)tensor->shape.rank;
     if (tensor->dtype != FERRULE_STRING && !is_packed(tensor->dtype)) {
@@ -89,11 +105,11 @@ static fr_status read_layout(const fr_ort *ort, const OrtTensorTypeAndShapeInfo 
     size_t rank;
     FR_TRY(FR_ORT(ort, GetTensorElementType(info, &type)));
     FR_TRY(FR_ORT(ort, GetDimensionsCount(info, &rank)));
-    if (rank > FR_MAX_RANK || !ferrule_dtype_size((ferrule_dtype)type)) {
+    if (rank > FR_MAX_RANK || !ferrule_dtype_size(our_type(type))) {
         return fr_error(FERRULE_LIMIT_EXCEEDED, "ONNX Runtime gave a tensor of element type %d and rank %zu", type,
                         rank);
     }
-    tensor->dtype = (ferrule_dtype)type;
+    tensor->dtype = our_type(type);
     tensor->shape.rank = (int)rank;
     return FR_ORT(ort, GetDimensions(info, tensor->shape.dims, rank));
 }

@@ -81,10 +81,9 @@ static fr_status start(void *handle, void *api) {
     set_log_callback(forward_log);
 
     // Asking for devices loads every device's plug-in, so it is done once.
-    ov_core_t *core;
-    FR_TRY(FR_OPENVINO(ov, core_create(&core)));
-    fr_status status = find_devices(ov, core);
-    ov->core_free(core);
+    FR_TRY(FR_OPENVINO(ov, core_create(&ov->first_core)));
+    fr_status status = find_devices(ov, ov->first_core);
+    if (status) ov->core_free(ov->first_core);
     return status;
 }
 

@@ -102,6 +102,7 @@ typedef struct {
 typedef struct fr_openvino {
 #define FR_OPENVINO_MEMBER(name, result, ...) result (*name)(__VA_ARGS__); // NOLINT(bugprone-macro-parentheses)
     FR_OPENVINO_FUNCTIONS(FR_OPENVINO_MEMBER)
+    ov_core_t *first_core; // kept, because the devices' plug-ins are unloaded with the last core that used them
     char version[64];
     struct {
         char name[32], description[128];

@@ -27,36 +27,42 @@ static fr_status bind(const inference *call, bool is_input, size_t index, fr_ten
     return status;
 }
 
+// Inputs come last: where OpenVINO has found that an output is an input, the two are one port.
 static fr_status bind_all(inference *call, ferrule_run *run) {
     const fr_graph *graph = call->build->job.graph;
-    for (size_t i = 0; i < run->input_count; i++) {
-        fr_tensor input = run->inputs[i]->tensor;
-        FR_TRY(fr_openvino_fit_integers(graph->inputs.items[i], &input, &call->arena));
-        FR_TRY(bind(call, true, i, input));
-    }
     for (size_t i = 0; i < run->output_count; i++) {
         fr_tensor output = {graph->outputs.items[i]->type.dtype, call->build->output_shapes[i]};
         if (output.shape.rank == FR_UNKNOWN) continue;
         FR_TRY(ferrule_run_output(run, i, output.dtype, output.shape.dims, (size_t)output.shape.rank, &output.data));
         FR_TRY(bind(call, false, i, output));
     }
+    for (size_t i = 0; i < run->input_count; i++) {
+        fr_tensor input = run->inputs[i]->tensor;
+        FR_TRY(fr_openvino_fit_integers(graph->inputs.items[i], &input, &call->arena));
+        FR_TRY(bind(call, true, i, input));
+    }
     return NULL;
 }
 
-// The request writes over its own outputs on its next run, so they cannot be handed on.
-static fr_status copy_output(const inference *call, const ov_tensor_t *result, ferrule_run *run, size_t index) {
+static fr_status make_output(const inference *call, const ov_tensor_t *result, ferrule_run *run, size_t index) {
     const fr_openvino *ov = call->build->ov;
     ov_shape_t shape = {0};
     FR_TRY(FR_OPENVINO(ov, tensor_get_shape(result, &shape)));
-    void *from, *to;
+    void *data;
     ferrule_dtype dtype = call->build->job.graph->outputs.items[index]->type.dtype;
-    fr_status status = ferrule_run_output(run, index, dtype, shape.dims, (size_t)shape.rank, &to);
+    fr_status status = ferrule_run_output(run, index, dtype, shape.dims, (size_t)shape.rank, &data);
     ov->shape_free(&shape);
-    FR_TRY(status);
-    size_t bytes = fr_tensor_bytes(&run->outputs[index]->tensor);
-    if (!bytes) return NULL;
-    FR_TRY(FR_OPENVINO(ov, tensor_data(result, &from)));
-    memcpy(to, from, bytes);
+    return status;
+}
+
+// The request writes over its own outputs on its next run, so those that are not in our memory are copied.
+static fr_status take_output(const inference *call, const ov_tensor_t *result, ferrule_run *run, size_t index) {
+    if (call->build->output_shapes[index].rank == FR_UNKNOWN) FR_TRY(make_output(call, result, run, index));
+    const fr_tensor *output = &run->outputs[index]->tensor;
+    if (!fr_tensor_bytes(output)) return NULL;
+    void *data;
+    FR_TRY(FR_OPENVINO(call->build->ov, tensor_data(result, &data)));
+    if (data != output->data) memcpy(output->data, data, fr_tensor_bytes(output));
     return NULL;
 }
 
@@ -96,10 +102,9 @@ static fr_status infer(inference *call, ferrule_run *run) {
     request->duration_ns = fr_now_ns() - start;
 
     for (size_t i = 0; i < run->output_count; i++) {
-        if (build->output_shapes[i].rank != FR_UNKNOWN) continue;
         ov_tensor_t *result;
         FR_TRY(FR_OPENVINO(ov, infer_request_get_output_tensor_by_index(request->handle, i, &result)));
-        fr_status status = copy_output(call, result, run, i);
+        fr_status status = take_output(call, result, run, i);
         ov->tensor_free(result);
         FR_TRY(status);
     }

@@ -62,8 +62,12 @@ def test_a_scikit_learn_pipeline(kind, labels):
         predicted, probabilities = session.run(None, {"X": sample})
         assert predicted.tolist() == pipeline.predict(sample).tolist()
         classes = pipeline.classes_.tolist()
-        assert_same_maps(probabilities, [dict(zip(classes, row, strict=True)) for row in pipeline.predict_proba(sample)])
-    assert any("ZipMap" in each["operators"] for each in session.report()["segments"] if each["backend"] == "onnxruntime")
+        assert_same_maps(
+            probabilities, [dict(zip(classes, row, strict=True)) for row in pipeline.predict_proba(sample)]
+        )
+    assert any(
+        "ZipMap" in each["operators"] for each in session.report()["segments"] if each["backend"] == "onnxruntime"
+    )
 
 
 def test_types_that_only_a_run_tells():

@@ -2,10 +2,23 @@
 #include "cpu/converters/converters.h"
 #include "cpu/plan.h"
 #include "cpu/rewrites/rewrites.h"
+#include "cpu/tables.h"
 
 static fr_status list_devices(const ferrule_device *device, ferrule_device_list *list) {
     const char *isa = fr_cpu_isa_name(fr_cpu_choose_isa(device->settings->cpu_isa));
     return ferrule_device_list_add(list, NULL, isa);
+}
+
+static fr_status open_device(const ferrule_device *device, void **state) {
+    (void)device;
+    cpu_tables *tables;
+    FR_TRY(fr_cpu_tables_create(&tables));
+    *state = tables;
+    return NULL;
+}
+
+static void close_device(void *state) {
+    fr_cpu_tables_free(state);
 }
 
 static fr_status prepare(const ferrule_device *device, fr_graph *segment) {
@@ -37,6 +50,8 @@ const ferrule_backend fr_cpu_backend = {
     .flags = FERRULE_BACKEND_QUICK_PLANS,
     .converters = fr_cpu_converters,
     .list_devices = list_devices,
+    .open = open_device,
+    .close = close_device,
     .prepare = prepare,
     .compile = compile,
     .run = run,

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/numbers.h"
+#include "base/recycler.h"
 
 static fr_status check_dtype(ferrule_dtype dtype) {
     return ferrule_dtype_size(dtype) ? NULL : fr_error(FERRULE_INVALID_ARGUMENT, "%d is not an element type", dtype);
@@ -26,12 +27,14 @@ fr_status fr_value_create(ferrule_dtype dtype, const fr_shape *shape, ferrule_va
     FR_TRY(fr_shape_check(shape));
     size_t header = (size_t)fr_round_up(sizeof(ferrule_value), FR_ALIGNMENT);
     size_t bytes = (size_t)fr_shape_count(shape) * ferrule_dtype_size(dtype);
-    ferrule_value *created = fr_alloc_aligned(header + bytes);
+    size_t capacity;
+    ferrule_value *created = fr_recycler_take(header + bytes, &capacity);
     if (!created) {
         return fr_context(fr_out_of_memory(), "%s tensor of shape %s", ferrule_dtype_name(dtype),
                           fr_shape_text(shape).chars);
     }
-    *created = (ferrule_value){.references = 1, .tensor = {dtype, *shape, (char *)created + header}};
+    *created =
+        (ferrule_value){.references = 1, .tensor = {dtype, *shape, (char *)created + header}, .capacity = capacity};
     if (dtype == FERRULE_STRING) memset(created->tensor.data, 0, bytes);
     *value = created;
     return NULL;
@@ -209,5 +212,5 @@ void ferrule_value_release(ferrule_value *value) {
     for (size_t i = 0; i < value->item_count; i++) ferrule_value_release(value->items[i]);
     if (value->release) value->release(value->release_context);
     fr_arena_free(&value->strings);
-    fr_free(value);
+    fr_recycler_give(value, value->capacity);
 }

@@ -13,6 +13,7 @@ struct ferrule_value {
     fr_tensor tensor;      // of a tensor
     ferrule_value **items; // of a container
     size_t item_count;
+    size_t capacity;                // of its block, for the recycler
     fr_arena strings;               // the bytes of a string tensor
     bool borrowed;                  // the data belongs to someone else
     void (*release)(void *context); // may be NULL

@@ -1,4 +1,5 @@
 // The public calls that look at and look after a session's engines.
+#include "base/recycler.h"
 #include "runtime/session.h"
 
 ferrule_status *ferrule_session_stats(ferrule_session *session, char **json) {
@@ -12,4 +13,5 @@ void ferrule_session_wait(ferrule_session *session) {
 
 void ferrule_session_trim(ferrule_session *session, size_t keep_bytes) {
     if (session) fr_cache_trim(session->cache, keep_bytes);
+    fr_recycler_drain();
 }

@@ -5,6 +5,7 @@
 #include "cpu/chain.h"
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
+#include "cpu/tables.h"
 #include "graph/element.h"
 #include "ops/rules.h"
 #include "passes/passes.h"
@@ -13,6 +14,8 @@
 typedef struct indexed_step {
     const fr_node *node;
     cpu_ref data, indices, dense, offsets;
+    cpu_table *table; // whose rows are the slices, or NULL
+    const fr_weight *table_weight;
     bool wide_indices, scatters;
     // A tuple has `depth` indices, each along an axis of the data. `bases` adds an offset for each tuple's own place.
     int depth;
@@ -70,6 +73,8 @@ static fr_status run(const void *params, const cpu_context *context) {
     const indexed_step *step = params;
     FR_TRY(fr_node_context(find_offsets(step, cpu_at(context, step->indices), cpu_at(context, step->offsets)),
                            step->node));
+    if (step->table)
+        FR_TRY(fr_cpu_table_fetch(step->table, step->table_weight, cpu_at(context, step->offsets), step->tuples));
     if (step->scatters) // in order, since an index may come twice
         move_slices(step, context, 0, step->tuples, 0);
     else
@@ -83,6 +88,8 @@ typedef struct indexing {
     int repeat_rank; // the same tuples are used at each place among the data's first axes, or
     int tuple_rank;  // the indices' first axes number the tuples, and
     uint32_t shared; // these of them (a bit for each) are also the data's
+    cpu_table *table;
+    const fr_weight *table_weight;
 } indexing;
 
 static bool suits(const cpu_view *data, const indexing *how) {
@@ -110,6 +117,8 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const cpu
     step->dense = fr_cpu_use(lowering, dense);
     step->wide_indices = indices.dtype == FERRULE_INT64;
     step->scatters = scatters;
+    step->table = how->table;
+    step->table_weight = how->table_weight;
     step->depth = how->depth;
     for (int k = 0; k < how->depth; k++) {
         step->sizes[k] = data->shape.dims[how->axis + k];
@@ -134,30 +143,36 @@ static const fr_edge *stored_table(const fr_edge *table) {
     return fr_node_is(cast, "Cast") && cast->inputs[0]->type.dtype == FERRULE_FLOAT16 ? cast->inputs[0] : NULL;
 }
 
-static fr_status gather_and_widen(cpu_lowering *lowering, const fr_node *node, const fr_weight *table,
-                                  const indexing *how) {
-    const void *elements;
+// A constant whose rows are gathered may be read a row at a time, as they are needed.
+static fr_status data_view(cpu_lowering *lowering, const fr_edge *edge, indexing *how, cpu_view *data) {
+    fr_tensor tensor = {edge->type.dtype, edge->shape};
+    if (how->axis == 0 && how->slice_axis == 1 && fr_cpu_is_table(edge->weight)) {
+        how->table_weight = edge->weight;
+        FR_TRY(fr_cpu_table_of(lowering->device->state, edge->weight, &how->table, &tensor.data));
+        return fr_cpu_constant_view(lowering, &tensor, data);
+    }
+    if (edge->weight) { // which may be no edge of the graph
+        cpu_constant constant;
+        FR_TRY(fr_cpu_read_constant(lowering, edge, &constant));
+        tensor.data = (void *)constant.elements;
+        return fr_cpu_constant_view(lowering, &tensor, data);
+    }
+    FR_TRY(fr_cpu_view(lowering, edge, data));
+    return suits(data, how) ? NULL : fr_cpu_dense_view(lowering, edge, NULL, data);
+}
+
+static fr_status gather(cpu_lowering *lowering, const fr_node *node, indexing *how) {
+    const fr_edge *stored = stored_table(node->inputs[0]);
     cpu_view data, narrow, result;
-    FR_TRY(fr_prepared_elements(lowering->device->prepared, table, &elements));
-    FR_TRY(fr_cpu_constant_view(lowering, &(fr_tensor){table->tensor.dtype, table->tensor.shape, (void *)elements},
-                                &data));
-    FR_TRY(fr_cpu_new_view(lowering, data.dtype, &node->outputs[0]->shape, NULL, &narrow));
-    FR_TRY(add_step(lowering, node, &data, &narrow, how, false));
+    FR_TRY(data_view(lowering, stored ? stored : node->inputs[0], how, &data));
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
+    if (!stored) return add_step(lowering, node, &data, &result, how, false);
+    FR_TRY(fr_cpu_new_view(lowering, data.dtype, &result.shape, NULL, &narrow));
+    FR_TRY(add_step(lowering, node, &data, &narrow, how, false));
     cpu_chain chain;
     fr_cpu_chain_start(&chain, &narrow.shape);
     fr_cpu_chain_output(&chain, fr_cpu_chain_input(&chain, &narrow), &result);
     return fr_cpu_chain_add_step(lowering, node, "elementwise", &chain);
-}
-
-static fr_status gather(cpu_lowering *lowering, const fr_node *node, const indexing *how) {
-    const fr_edge *stored = stored_table(node->inputs[0]);
-    if (stored) return gather_and_widen(lowering, node, stored->weight, how);
-    cpu_view data, result;
-    FR_TRY(fr_cpu_view(lowering, node->inputs[0], &data));
-    if (!suits(&data, how)) FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &data));
-    FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
-    return add_step(lowering, node, &data, &result, how, false);
 }
 
 // Whether constant indices are in range and evenly spaced, so that gathering them is slicing.
@@ -181,7 +196,8 @@ static fr_status convert_gather(void *builder, const fr_node *node) {
     int axis = 0;
     FR_TRY(fr_node_axis(node, 0, data->shape.rank, &axis));
     int64_t first = 0, step = 0;
-    if (stored_table(data) || !is_progression(fr_edge_tensor(indices), data->shape.dims[axis], &first, &step))
+    if (stored_table(data) || fr_cpu_is_table(data->weight) ||
+        !is_progression(fr_edge_tensor(indices), data->shape.dims[axis], &first, &step))
         return gather(lowering, node, &(indexing){axis, 1, axis + 1, axis, indices->shape.rank});
     cpu_view view;
     FR_TRY(fr_cpu_view(lowering, data, &view));

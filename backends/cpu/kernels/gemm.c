@@ -8,6 +8,8 @@
 #define TILE_ROWS 6
 #define MAX_TILE_ROWS 8 // more would run out of registers for the rows' addresses
 #define LINE_BYTES 64
+// Packing asks for rows this far ahead, since the processor does not follow long strides by itself.
+#define PACK_AHEAD 32
 
 VEC_INLINE int rows_for(int vectors) {
     return vectors == PANEL_VECTORS ? TILE_ROWS : MAX_TILE_ROWS;
@@ -224,8 +226,10 @@ static void pack_transposed(const float *source, int64_t n_stride, int64_t depth
     for (int64_t k = 0; k < depth; k += VEC_LANES) {
         vec block[VEC_LANES];
         VEC_UNROLL
-        for (int n = 0; n < VEC_LANES; n++)
+        for (int n = 0; n < VEC_LANES; n++) {
+            vec_prefetch((uintptr_t)(source + k) + (n + PACK_AHEAD) * n_stride * sizeof(float));
             block[n] = n < columns ? vec_load_upto(source + n * n_stride + k, depth - k) : vec_zero();
+        }
         vec_transpose(block);
         VEC_UNROLL
         for (int i = 0; i < VEC_LANES; i++)
@@ -240,9 +244,11 @@ static void pack(const float *source, int64_t k_stride, int64_t n_stride, int64_
         scales[n / VEC_LANES] = scale ? vec_load_upto(scale + n, columns - n) : vec_splat(1);
     if (n_stride == 1) {
         for (int64_t k = 0; k < depth; k++)
-            for (int64_t n = 0; n < width; n += VEC_LANES)
+            for (int64_t n = 0; n < width; n += VEC_LANES) {
+                vec_prefetch((uintptr_t)(source + n) + (k + PACK_AHEAD) * k_stride * sizeof(float));
                 vec_store(panel + k * width + n,
                           vec_load_upto(source + k * k_stride + n, columns - n) * scales[n / VEC_LANES]);
+            }
     } else if (k_stride == 1) {
         for (int64_t n = 0; n < width; n += VEC_LANES)
             pack_transposed(source + n * n_stride, n_stride, depth, columns - n, scales[n / VEC_LANES], panel + n,

@@ -8,7 +8,7 @@ import math
 import random as python_random
 
 import numpy as np
-from single_op import single_model
+from single_op import MICROSOFT, single_model
 from support import make_model, node, run_ferrule
 
 OPSET = 23
@@ -22,6 +22,7 @@ class Graph:
         self.nodes, self.feed, self.weights, self.values, self.results = [], {}, {}, {}, []
         self.poison = self.pick(*[None] * 10, np.nan, np.inf)
         self.allows_empty = self.chance(0.08)
+        self.needs_exact_sums = False
 
     def pick(self, *choices):
         return self.dice.choice(choices)
@@ -466,7 +467,7 @@ def einsum(g, x):
     output = [
         label
         for label in sizes
-        if (label in left) != (label in right) and label in [*left, *right] or label in left and g.chance(0.3)
+        if ((label in left) != (label in right) and label in [*left, *right]) or (label in left and g.chance(0.3))
     ]
     g.dice.shuffle(output)
     w = g.parameter([sizes[label] for label in right], 0.3)
@@ -519,11 +520,81 @@ def quantised(g, _):
     return epilogue(g, g.add("Conv" if convolves else "MatMul", x, real, **window))
 
 
+def exact_parameters(g, scale):
+    """With scales that are powers of 2 every runtime's arithmetic is exact, so even ties must round alike."""
+    return [
+        g.given(np.float32(scale)),
+        g.given(g.pick(np.uint8(128), np.uint8(0), np.uint8(77), np.int8(0), np.int8(-5))),
+    ]
+
+
+def requantised(g, x):
+    parameters = exact_parameters(g, g.pick(1 / 16, 1 / 32))
+    levels = g.add("QuantizeLinear", x, *parameters)
+    return g.add(
+        "DequantizeLinear", levels, *(parameters if g.chance(0.9) else [g.given(np.float32(1 / 16)), parameters[1]])
+    )
+
+
+def exact_layer(g, x):
+    channels, convolves = g.shape(x)[1], g.chance(0.7)
+    groups = g.pick(1, 1, channels, 2 - channels % 2) if convolves else 1
+    columns, window = groups * g.pick(1, 1, 2) if groups > 2 else g.pick(2, 8, 16, 50), window_of(g, x)
+    shape, axis = (
+        ((columns, channels // groups, *window["kernel_shape"]), 0) if convolves else ((g.shape(x)[-1], columns), 1)
+    )
+    levels, scale, zero = quantised_weights(g, shape, axis)
+    exact = 2 ** np.round(np.log2(g.values[scale]))
+    w = g.add("DequantizeLinear", levels, g.given(exact), zero, axis=axis)
+    bias = g.add(
+        "DequantizeLinear", g.given(g.numbers.integers(-999, 999, columns, np.int32)), g.given(exact / 16), axis=0
+    )
+    if not convolves:
+        return g.either_order("Add", g.add("MatMul", x, w), bias)
+    return g.add("Conv", x, w, g.pick(bias, bias, ""), group=groups, **window)
+
+
+def quantised_network(g, _):
+    g.needs_exact_sums = True
+    x = requantised(g, g.given(g.normal((g.pick(1, 2), g.pick(1, 3, 16, 33), g.pick(1, 6), g.pick(3, 9))), fed=True))
+    for _ in range(g.pick(1, 2, 3)):
+        before, kind = x, g.pick("layer", "layer", "layer", "MaxPool", "Transpose", "Concat")
+        if kind == "layer":
+            x = exact_layer(g, x)
+            x = g.pick(x, requantised(g, x)) if g.chance(0.3) else x
+            x = g.either_order("Add", x, before) if g.shape(x) == g.shape(before) and g.chance(0.7) else x
+            x = g.add("Relu", x) if g.chance(0.5) else x
+        elif kind == "Concat":
+            x = g.add(kind, x, requantised(g, g.add("Neg", x)), axis=1)
+        else:
+            x = g.add(kind, x, **(window_of(g, x, dilates=False) if kind == "MaxPool" else {"perm": [0, 3, 1, 2]}))
+        x = requantised(g, x)
+    return x
+
+
+def packed_product(g, x):
+    x = g.with_rank(x, g.pick(2, 3))
+    if not g.values[x].size:
+        return x
+    depth, columns, bits, block = g.shape(x)[-1], g.pick(1, 5, 16, 50, 130), g.pick(4, 4, 8), g.pick(16, 32, 128)
+    blocks = -(-depth // block)
+    levels, zero_points = (
+        g.given(g.numbers.integers(0, 256, shape, np.uint8))
+        for shape in ((columns, blocks, block * bits // 8), (columns, -(-blocks * bits // 8)))
+    )
+    scales = g.given(g.normal((columns, blocks), 2 ** (1 - bits) / depth**0.5))
+    optional = [g.pick(zero_points, ""), "", g.pick(g.given(g.normal((columns,))), "")]
+    layout = {"K": depth, "N": columns, "bits": bits, "block_size": block}
+    return epilogue(g, g.add("MatMulNBits", x, levels, scales, *optional, domain=MICROSOFT, **layout))
+
+
 MOTIFS = [product, convolution, normalisation, movement, movement, attention, epilogue] * 2
-MOTIFS += [mobile_block, pooling, pooling, reduction, reduction, spelled_activation, einsum, recurrence, quantised]
+MOTIFS += [mobile_block, pooling, pooling, reduction, reduction, spelled_activation, einsum, recurrence]
+MOTIFS += [packed_product]
 
 
-def random_graph(seed):
+def random_graph(seed, quantises=True):
+    motifs = MOTIFS + [quantised, quantised_network] * quantises
     g, x = Graph(seed), None
     while len(g.nodes) < 3 or (len(g.nodes) < 60 and g.chance(0.7)):
         if x is not None and g.floats() and g.chance(0.2):
@@ -531,7 +602,7 @@ def random_graph(seed):
         while x is None or g.values[x].size > MOST_ELEMENTS:
             shape = [g.size(g.pick(5, 33, 130)) for _ in range(g.pick(1, 2, 3, 4))]
             x = g.input(shape) if math.prod(shape) <= MOST_ELEMENTS else None
-        x = g.pick(*MOTIFS)(g, x)
+        x = g.pick(*motifs)(g, x)
         if (size := size_of(g.values[x])) > 8:
             x = g.add("Mul", x, g.scalar(4 / size))
     return g

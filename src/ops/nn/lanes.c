@@ -26,7 +26,7 @@ static fr_status lanes_shapes(fr_call *call) {
     return fr_lanes_of(call->node, &call->in[0]->shape, &lanes);
 }
 
-void fr_log_softmax(double *values, int64_t count) {
+static void log_softmax(double *values, int64_t count) {
     double greatest = -INFINITY, sum = 0;
     for (int64_t i = 0; i < count; i++) greatest = values[i] > greatest ? values[i] : greatest;
     for (int64_t i = 0; i < count; i++) sum += exp(values[i] - greatest);
@@ -35,7 +35,7 @@ void fr_log_softmax(double *values, int64_t count) {
 }
 
 static void softmax(double *values, int64_t count) {
-    fr_log_softmax(values, count);
+    log_softmax(values, count);
     for (int64_t i = 0; i < count; i++) values[i] = exp(values[i]);
 }
 
@@ -63,7 +63,7 @@ static fr_status lanes_evaluate(fr_call *call) {
         fr_load_reals(call->in[0], first, lanes.inner, lanes.length, values);
         switch (call->node->op->variant) {
         case SOFTMAX: softmax(values, lanes.length); break;
-        case LOG_SOFTMAX: fr_log_softmax(values, lanes.length); break;
+        case LOG_SOFTMAX: log_softmax(values, lanes.length); break;
         case HARDMAX: hardmax(values, lanes.length); break;
         default: lp_normalise(values, lanes.length, ferrule_node_int(call->node, "p", 2) == 2);
         }

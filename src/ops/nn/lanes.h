@@ -11,7 +11,5 @@ typedef struct fr_lanes {
 } fr_lanes;
 
 fr_status fr_lanes_of(const fr_node *node, const fr_shape *input, fr_lanes *lanes);
-// In place.
-void fr_log_softmax(double *values, int64_t count);
 
 #endif

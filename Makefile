@@ -54,7 +54,7 @@ install: all
 	cmake --install $(BUILD) --prefix $(PREFIX)
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan
+	rm -rf $(BUILD) build-asan build-arm
 
 configure:
 	@scripts/system-packages.sh build

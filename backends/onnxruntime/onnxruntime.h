@@ -57,9 +57,9 @@ fr_status fr_ort_value_to(const fr_ort *ort, OrtValue *source, ferrule_value **v
 
 // ---- session.c: the entries of fr_vendor ----
 
-fr_status fr_ort_build_create(fr_vendor_job *job, void **build);
-fr_status fr_ort_build_run(void *build, ferrule_run *run);
-void fr_ort_build_free(void *build);
+fr_status fr_ort_build_create(fr_vendor_job *job, void **handle);
+fr_status fr_ort_build_run(void *handle, ferrule_run *run);
+void fr_ort_build_free(void *handle);
 
 // ---- converters.c ----
 

@@ -54,9 +54,9 @@ fr_status fr_openvino_check_shapes(const fr_openvino_build *build, ferrule_value
 fr_status fr_openvino_fit_integers(const fr_edge *edge, fr_tensor *tensor, fr_arena *arena);
 
 // The entries of fr_vendor.
-fr_status fr_openvino_build_create(fr_vendor_job *job, void **build);
-fr_status fr_openvino_build_run(void *build, ferrule_run *run);
-void fr_openvino_build_free(void *build);
+fr_status fr_openvino_build_create(fr_vendor_job *job, void **handle);
+fr_status fr_openvino_build_run(void *handle, ferrule_run *run);
+void fr_openvino_build_free(void *handle);
 
 // Compiles it again if it is spoiled.
 fr_status fr_openvino_build_renew(fr_openvino_build *build);

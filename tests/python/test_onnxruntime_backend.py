@@ -161,7 +161,7 @@ def test_session_settings_are_passed_through(tmp_path):
     model = make_model([node("Add", "x x", "y")], {"x": x}, "y")
     settings = {"graph_optimization_level": "basic", "session.optimized_model_filepath": tmp_path / "unused"}
     assert_close(run_whole("onnxruntime", model, {"x": x}, onnxruntime=settings), run_onnxruntime(model, {"x": x}), 0)
-    with pytest.raises(ferrule.Error, match="graph_optimization_level.*'most'"):
+    with pytest.raises(ferrule.Error, match=r"graph_optimization_level.*'most'"):
         open_session(model, backends=["onnxruntime"], onnxruntime={"graph_optimization_level": "most"})
     with pytest.raises(ferrule.Error, match=r"custom_ops_library.*absent\.so"):
         open_session(model, backends=["onnxruntime"], onnxruntime={"custom_ops_library": tmp_path / "absent.so"})

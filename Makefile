@@ -41,7 +41,7 @@ lint: configure-tests
 	clang-format --dry-run --Werror $(C_FILES)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
-	$(PYTHON) -m mypy python bench examples
+	$(PYTHON) -m mypy
 	@scripts/tidy.sh $(BUILD) $(JOBS)
 
 format:

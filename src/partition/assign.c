@@ -11,7 +11,7 @@
 #include "passes/passes.h"
 
 // Shape arithmetic of more nodes than this is computed once and passed on, which keeps the repetition linear.
-#define MOST_REPEATED_NODES 256
+#define MOST_REPEATED_NODES 64
 #define DEFAULT_MIN_SEGMENT_SIZE 3
 // A node is heavy, and pays for a segment alone, with this much arithmetic in all and for each element it writes.
 #define HEAVY_FLOPS 1e6

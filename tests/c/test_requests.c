@@ -97,23 +97,25 @@ static void wrong_calls_leave_the_session_usable(void **state) {
     ferrule_session_release(session);
 }
 
-// Each allocation of a report, a dry run and a split run fails in turn.
+// Each allocation of an opening, a report, a dry run and a split run fails in turn.
 static void a_failed_allocation_is_an_error_and_nothing_more(void **state) {
     (void)state;
     ferrule_value *input = offload_vector(5);
-    for (int64_t count = 0, reached = 1; reached; count++) {
-        ferrule_session *session = offload_open("x: s = Shape x; a = Neg x; b = Reshape a s: b",
-                                                "backends=rigid exclude_ops=Neg min_segment_size=1 batch_split=2");
+    for (bool reached = true; reached;) {
+        ferrule_session *session;
         ferrule_value *output = NULL;
         char *summary = NULL, *verdict = NULL;
-        fr_fail_allocation_after(count);
-        ferrule_status *status = ferrule_session_summary(session, &summary);
+        offload.failing_allocation++;
+        ferrule_status *status =
+            offload_try_open("x: s = Shape x; a = Neg x; b = Reshape a s: b",
+                             "backends=rigid exclude_ops=Neg min_segment_size=1 batch_split=rigid,loose", &session);
+        if (!status) status = ferrule_session_summary(session, &summary);
         if (!status) status = ferrule_session_verify(session, NULL, &input, 1, 0, &verdict);
         if (!status) status = ferrule_session_dry_run(session);
         if (!status) status = ferrule_session_run(session, NULL, &input, 1, NULL, &output, 1);
         reached = !fr_fail_allocation_after(-1);
         assert_true(status ? ferrule_status_code(status) == FERRULE_OUT_OF_MEMORY && !output : is_negated(output, 5));
-        assert_string_equal(offload_answer(session, 3), "1.5 0.5 -0.5");
+        if (session) assert_string_equal(offload_answer(session, 3), "1.5 0.5 -0.5");
         ferrule_status_free(status);
         ferrule_string_free(summary);
         ferrule_string_free(verdict);

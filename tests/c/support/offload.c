@@ -204,6 +204,7 @@ ferrule_status *offload_try_open(const char *script, const char *options, ferrul
     }
     fr_written_model model;
     write_script(script, &model);
+    fr_fail_allocation_after(offload.failing_allocation - 1);
     ferrule_status *status = ferrule_session_open_memory(offload.runtime, model.bytes, model.size, parsed, session);
     fr_written_model_free(&model);
     ferrule_options_free(parsed);

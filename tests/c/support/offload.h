@@ -15,9 +15,10 @@ typedef struct offload_state {
     bool (*refuses)(const char *backend, const ferrule_node *node); // NULL takes everything
     const char *fails_to_build;                                     // an operator that "loose" accepts in vain
     bool gives_zeros;                                               // "loose" does
-    atomic_bool holds_runs;                                         // they wait in "loose", but can be cancelled
-    atomic_int held;                                                // how many are waiting so
-    atomic_int calls[2];                                            // of any kind, on each device of "loose"
+    int64_t failing_allocation; // counted from 1, from the start of the next opening; 0 for none
+    atomic_bool holds_runs;     // they wait in "loose", but can be cancelled
+    atomic_int held;            // how many are waiting so
+    atomic_int calls[2];        // of any kind, on each device of "loose"
     atomic_int compiles, runs, open_devices;
 } offload_state;
 

@@ -84,11 +84,26 @@ void fr_load_ints(const fr_tensor *tensor, int64_t first, int64_t step, int64_t 
     }
 }
 
+// Goes through float32, rounding to odd there, so that the two roundings give the result of one.
+static uint16_t double_to_half(double value) {
+    float single = (float)value;
+    if (single != value && isfinite(single)) {
+        uint32_t bits;
+        memcpy(&bits, &single, sizeof bits);
+        bits = (bits - (fabsf(single) > fabs(value))) | 1;
+        memcpy(&single, &bits, sizeof bits);
+    }
+    return fr_float_to_half(single);
+}
+
 void fr_store_reals(const fr_tensor *tensor, int64_t first, int64_t count, const double *values) {
     switch (tensor->dtype) {
     case FERRULE_FLOAT32: STORE(float); break;
     case FERRULE_FLOAT64: STORE(double); break;
     case FERRULE_BOOL: STORE(bool); break;
+    case FERRULE_FLOAT16:
+        for (int64_t i = 0; i < count; i++) ((uint16_t *)tensor->data)[first + i] = double_to_half(values[i]);
+        break;
     default:
         for (int64_t i = 0; i < count; i++) fr_set_real(tensor, first + i, values[i]);
     }

@@ -169,6 +169,14 @@ def test_integers_past_the_precision_of_double():
     assert shifted.tolist() == [2**63, 0, 0]
 
 
+def test_float16_is_rounded_once():
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float64)
+    ties = (halves + np.append(halves[1:], 65536)) / 2
+    x = np.concatenate([ties, -np.nextafter(ties, 0), np.nextafter(ties, np.inf), [1e300, -1e-300]])
+    with np.errstate(over="ignore"):
+        assert evaluate("Cast", x, to=TensorProto.FLOAT16).tobytes() == x.astype(np.float16).tobytes()
+
+
 def test_nan_is_kept():
     x = floats(1, np.nan, -2)
     assert_close(evaluate("Relu", x), floats(1, np.nan, 0))

@@ -9,6 +9,7 @@ typedef struct ort_build {
     const ferrule_device *device;
     const fr_graph *graph;
     OrtSession *session;
+    fr_claim process; // that has its threads
     fr_arena arena;
     const char **input_names, **output_names;
     bool *optional_outputs; // a full optional comes back as what it holds
@@ -89,6 +90,7 @@ fr_status fr_ort_build_create(fr_vendor_job *job, void **handle) {
     ort_build *build = fr_alloc(1, sizeof *build);
     FR_NEED(build);
     *build = (ort_build){((const fr_ort_device *)job->device->state)->ort, job->device, job->graph};
+    build->process = fr_claim_now();
     fr_status status = open_session(build, job);
     if (!status) status = describe_ports(build);
     if (status) {
@@ -101,7 +103,8 @@ fr_status fr_ort_build_create(fr_vendor_job *job, void **handle) {
 
 void fr_ort_build_free(void *handle) {
     ort_build *build = handle;
-    if (build->session) build->ort->api->ReleaseSession(build->session);
+    // In the child of a fork it would wait for ever for threads that are not there.
+    if (build->session && fr_claim_holds(build->process)) build->ort->api->ReleaseSession(build->session);
     fr_arena_free(&build->arena);
     fr_free(build);
 }

@@ -52,12 +52,13 @@ static fr_status configure(const fr_openvino_device *state, const ferrule_device
 
 static void close_device(void *handle) {
     fr_openvino_device *state = handle;
-    if (state->core) state->ov->core_free(state->core);
+    if (state->core && fr_claim_holds(state->process)) state->ov->core_free(state->core);
     fr_free(state);
 }
 
 static fr_status start_core(fr_openvino_device *state, const ferrule_device *device) {
     FR_TRY(fr_openvino_load(device, &state->ov));
+    state->process = fr_claim_now();
     FR_TRY(FR_OPENVINO(state->ov, core_create(&state->core)));
     // A core checks settings only once it has loaded the device's plug-in, which a question makes it do.
     char *full_name;

@@ -138,8 +138,12 @@ fr_status fr_openvino_build_create(fr_vendor_job *job, void **handle) {
 }
 
 static void drop_compiled(fr_openvino_build *build) {
-    while (build->idle.count) build->ov->infer_request_free(build->idle.items[--build->idle.count].handle);
-    if (build->compiled) build->ov->compiled_model_free(build->compiled);
+    // In the child of a fork, freeing them would join threads that are not there.
+    if (fr_claim_holds(build->process)) {
+        for (size_t i = 0; i < build->idle.count; i++) build->ov->infer_request_free(build->idle.items[i].handle);
+        if (build->compiled) build->ov->compiled_model_free(build->compiled);
+    }
+    build->idle.count = 0;
     build->compiled = NULL;
 }
 

@@ -10,6 +10,7 @@
 typedef struct fr_openvino_device {
     const fr_openvino *ov;
     ov_core_t *core;
+    fr_claim process; // that may free the core
 } fr_openvino_device;
 
 typedef struct fr_openvino_request {

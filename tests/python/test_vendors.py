@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 
@@ -165,6 +166,24 @@ def test_expanded_nodes_are_written_at_the_models_opset(vendor, opset):
     segments = session.report()["segments"]
     assert (segments[0]["backend"], segments[0]["nodes"][0]) == (vendor, "softmax")
     assert not any(each["failures"] for each in segments)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_the_child_of_a_fork_runs_and_closes(vendor):
+    feed = {"x": random(1 << 18)}
+    session = open_session(RELU, backends=[vendor], require_full=True, threads=2, cache_dir="")
+    session.run(None, feed)
+    child = os.fork()
+    if not child:
+        right = False
+        try:
+            signal.alarm(60)
+            right = np.array_equal(session.run(None, feed)[0], np.maximum(feed["x"], 0))
+            del session
+        finally:
+            os._exit(not right)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_close(session.run(None, feed), [np.maximum(feed["x"], 0)])
 
 
 def cancel_powers(session, size):

@@ -10,7 +10,7 @@ import pytest
 import single_op
 from single_op import MICROSOFT, i32, i64, integers, scales
 from small_models import convolutional_model, operators_of, transformer_model
-from support import assert_close, random, relative_error, run_ferrule, run_onnxruntime
+from support import assert_close, make_model, node, open_session, random, relative_error, run_ferrule, run_onnxruntime
 
 check = functools.partial(single_op.check, domain=MICROSOFT)
 BATCH, LENGTH, HEADS, SIZE = 2, 5, 4, 16
@@ -149,6 +149,32 @@ def test_group_query_attention_rotated_packed_and_biased(step):
         [*inputs, None, None, None, random(batch, 1, length, inputs[6]), random(HEADS)],
         **keywords,
     )
+
+
+def test_decoding_step_is_one_segment_with_fused_attention():
+    """Published decoders derive both lengths from the attention mask."""
+    feed = dict(zip(["q", "k", "v", "past_k", "past_v"], grouped_inputs(1, [6, 6]), strict=False))
+    feed["mask"] = (np.arange(7) < [[7], [4]]).astype(np.int32)
+    nodes = [
+        node("ReduceSum", "mask axis", "count", keepdims=0),
+        node("Sub", "count one", "last"),
+        node("Shape", "mask", "shape"),
+        node("Gather", "shape one", "length"),
+        node("Cast", "length", "total", to=onnx.TensorProto.INT32),
+        node(
+            "GroupQueryAttention",
+            "q k v past_k past_v last total",
+            "y present_k present_v",
+            domain=MICROSOFT,
+            num_heads=HEADS,
+            kv_num_heads=2,
+        ),
+    ]
+    model = make_model(nodes, feed, "y present_k present_v", {"axis": i64(1), "one": np.int32(1)})
+    session = open_session(model, backends=["cpu"])
+    assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    assert sum("GroupQueryAttention" in "".join(each["nodes"]) for each in session.report()["segments"]) == 1
+    assert "attention" in {step["kind"] for step in session.trace(feed)}
 
 
 @pytest.mark.parametrize("interleaved", [0, 1])

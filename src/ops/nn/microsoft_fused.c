@@ -72,9 +72,9 @@ static fr_edge *mask_lengths(fr_builder *b, const fr_node *node) {
     if (!mask)
         return FR_EMIT(b, "Expand", fr_emit_scalar(b, FERRULE_INT32, 0), fr_emit_size(b, node->inputs[E_WORDS], 0));
     fr_edge *kept = FR_EMIT(b, "Equal", mask, fr_emit_scalar(b, mask->type.dtype, 1)), *axis = FR_INTS(b, 1);
-    fr_edge *ones = fr_emit_cast(b, kept, FERRULE_INT32);
+    fr_edge *ones = fr_emit_cast(b, kept, FERRULE_FLOAT32); // more backends sum floats than integers
     fr_with_int(b, "keepdims", 0);
-    return FR_EMIT(b, "ReduceSum", ones, axis);
+    return fr_emit_cast(b, FR_EMIT(b, "ReduceSum", ones, axis), FERRULE_INT32);
 }
 
 static fr_status embed_expand(fr_builder *b, fr_node *node) {

@@ -87,7 +87,7 @@ class Result:
             np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) or 1) if got.shape == wanted.shape else np.inf
             for got, wanted in zip(self.answers, expected.answers, strict=False)
         ]
-        return float(np.nan_to_num(np.max(errors), nan=np.inf))
+        return float(np.nan_to_num(np.max(np.array(errors)), nan=np.inf))
 
 
 def status_mib(name: str) -> float:

@@ -74,7 +74,7 @@ FORMS: list[tuple[str, str, Callable[[Path, Path], None]]] = [
 
 
 def quantised_folder(original: Path, quantise: Callable[[Path, Path], None]) -> Path:
-    folder = original.parent / "quantised" / original.name
+    folder = original.parent.with_name(f"{original.parent.name}-quantised") / original.name
     if not (folder / "inputs.npz").exists():
         folder.mkdir(parents=True, exist_ok=True)
         quantise(original / "model.onnx", folder / "model.onnx")

@@ -42,7 +42,7 @@ void fr_cpu_tables_free(cpu_tables *tables) {
 }
 
 bool fr_cpu_is_table(const fr_weight *weight) {
-    if (!weight || weight->tensor.data || !weight->read) return false;
+    if (!weight || weight->tensor.data || !weight->is_external) return false;
     int64_t bytes = (int64_t)fr_tensor_bytes(&weight->tensor);
     if (bytes < LEAST_TABLE_BYTES) return false;
     int64_t row_bytes = bytes / weight->tensor.shape.dims[0];

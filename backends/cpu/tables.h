@@ -1,4 +1,4 @@
-// Large lookup tables, such as word embeddings, of which a session reads from the model's file only the rows that
+// Large lookup tables, such as word embeddings, of which a session reads from their data file only the rows that
 // are asked for. Most of a vocabulary is never used, so this saves both memory and time to the first answer.
 #ifndef CPU_TABLES_H
 #define CPU_TABLES_H
@@ -11,7 +11,8 @@ typedef struct cpu_table cpu_table;
 fr_status fr_cpu_tables_create(cpu_tables **tables);
 void fr_cpu_tables_free(cpu_tables *tables);
 
-// Whether the weight is worth keeping as a table of rows along its first axis.
+// Whether the weight is worth keeping as a table of rows along its first axis. One that is stored inside the model's
+// own file is not: people overwrite that file while a session lives, and other runtimes let them.
 bool fr_cpu_is_table(const fr_weight *weight);
 // The session's table for the weight, and the memory where its rows will lie. Any thread may call these two.
 fr_status fr_cpu_table_of(cpu_tables *tables, const fr_weight *weight, cpu_table **table, void **elements);

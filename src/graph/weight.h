@@ -20,6 +20,7 @@ struct fr_weight {
     fr_status (*read)(const fr_weight *weight, int64_t first, int64_t count, void *elements);
     fr_status (*compute)(const fr_weight *weight, void *elements);
     const void *origin; // for `read` or `compute`
+    bool is_external;   // `read` gets it from a data file beside the model
 };
 
 // A resident weight with a copy of the tensor's elements, keyed by content. NULL if there is no memory.

@@ -15,6 +15,7 @@ typedef struct fr_source {
     int64_t offset, size;
     int64_t file_size, modified_ns, changed_ns; // the file's, when it was opened
     uint64_t file_device, file_inode;
+    fr_key file_access; // names its owner, permissions and number of links
 } fr_source;
 
 // Fails, rather than mix old and new bytes, if the file has been written to since it was opened.

@@ -145,6 +145,7 @@ static fr_status locate(fr_parser *parser, const tensor_fields *fields, fr_weigh
     if (tensor->dtype == FERRULE_STRING) return fields->list_pieces == count ? NULL : count_error(tensor);
     if (fields->is_external) {
         weight->read = read_raw;
+        weight->is_external = true;
         return locate_external(parser, fields, size, where);
     }
     uint32_t list = list_field_of(tensor->dtype);

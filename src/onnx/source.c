@@ -26,12 +26,24 @@ static fr_status changed_error(const fr_source *source) {
                     source->path);
 }
 
+static fr_key access_of(const struct stat *file) {
+    uint64_t facts[] = {file->st_mode, file->st_uid, file->st_gid, file->st_nlink};
+    return fr_key_bytes((fr_key){0}, facts, sizeof facts);
+}
+
+// Deleting, linking, renaming, chmod and chown move a file's change time but leave its bytes. Where none of them
+// explains it, the file was written and its modification time put back.
+static bool only_metadata_changed(const fr_source *source, const struct stat *now) {
+    struct stat named;
+    return !fr_key_equal(access_of(now), source->file_access) || stat(source->path, &named) != 0 ||
+           named.st_ino != now->st_ino;
+}
+
 static fr_status check_unchanged(const fr_source *source) {
     struct stat now;
     if (fstat(source->descriptor, &now) != 0) return system_error("read", source->path);
-    // Deleting a file moves its change time, but leaves its bytes to those who have it open.
     bool same = now.st_size == source->file_size && nanoseconds(now.st_mtim) == source->modified_ns &&
-                (nanoseconds(now.st_ctim) == source->changed_ns || now.st_nlink == 0);
+                (nanoseconds(now.st_ctim) == source->changed_ns || only_metadata_changed(source, &now));
     return same ? NULL : changed_error(source);
 }
 
@@ -100,6 +112,7 @@ fr_status fr_source_add_file(fr_model *model, const char *location, const char *
     source->changed_ns = nanoseconds(file.st_ctim);
     source->file_device = file.st_dev;
     source->file_inode = file.st_ino;
+    source->file_access = access_of(&file);
     wait_for_next_tick(source->changed_ns);
     return NULL;
 }

@@ -202,12 +202,16 @@ def test_a_changed_file_gives_the_old_answers_or_an_error(tmp_path, backend, ext
 
 
 @on_own_backends
-@pytest.mark.parametrize("change", ["delete", "replace"])
+@pytest.mark.parametrize("change", ["delete", "replace", "rename", "chmod"])
 def test_a_deleted_or_replaced_file_gives_the_old_answers(tmp_path, backend, change):
     path = save(product_model(), tmp_path / "model.onnx")
     session = open_session(path, backends=[backend])
     if change == "delete":
         path.unlink()
+    elif change == "rename":
+        path.rename(tmp_path / "moved.onnx")
+    elif change == "chmod":
+        path.chmod(0o400)
     else:
         save(product_model(-W), tmp_path / "new.onnx").replace(path)
     assert_multiplies(session)

@@ -134,9 +134,8 @@ def main() -> None:
             if not np.linalg.norm(result["answer"] - expected) <= 1e-4 * np.linalg.norm(expected):
                 sys.exit(f"{name} gave a wrong answer")
         if "openvino, cpu" in results:
-            print(
-                f"\nOpenVINO compiled for {1e3 * results['openvino, cpu']['stats']['compile_seconds']:.0f} ms meanwhile."
-            )
+            seconds = results["openvino, cpu"]["stats"]["compile_seconds"]
+            print(f"\nOpenVINO's compile took {seconds:.1f} s, counting the other contestants' turns.")
         print(flush=True)
 
 

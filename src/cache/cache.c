@@ -78,6 +78,7 @@ static void free_slot(fr_slot *slot) {
 
 void fr_cache_free(fr_cache *cache) {
     if (!cache) return;
+    cache->vendor_work.stopping = true; // so that it begins no compile while the other is awaited
     fr_worker_stop(&cache->own_work);
     fr_worker_stop(&cache->vendor_work);
     fr_worker_destroy(&cache->own_work);

@@ -125,7 +125,7 @@ def test_processes_fill_one_folder_after_one_died_writing(tmp_path, cache_dir):
     path = dense.save(tmp_path / "model.onnx")
     doomed = start_worker(path, tmp_path / "0.npy", 1, DIES_WRITING, 3 << 20)
     doomed.communicate(timeout=60)
-    assert doomed.returncode in (-signal.SIGXFSZ, 0)  # the cache's own thread takes no signals
+    assert doomed.returncode in (-signal.SIGXFSZ, 0)  # 0 if the cache's own thread wrote, which takes no signals
     assert not files(cache_dir, "weights")
 
     workers = {rows: start_worker(path, tmp_path / f"{rows}.npy", rows) for rows in [1, 2, 3, 4]}

@@ -73,7 +73,7 @@ def test_segments_that_run_many_times_or_never():
     session = frozen(model)
     session.build(feed, "range")
     by_operator = {
-        next(iter(segment["operators"])): [list(profile.values())[0][::2] for profile in profiles]
+        next(iter(segment["operators"])): [next(iter(profile.values()))[::2] for profile in profiles]
         for segment, profiles in zip(session.report()["segments"], ranges(session), strict=True)
     }
     assert by_operator == {"Concat": [([2, 4], [6, 4])], "Relu": [([3, 4], [7, 4])], "Neg": []}

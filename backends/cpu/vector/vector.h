@@ -19,12 +19,18 @@
 #include <stdint.h>
 #include <string.h>
 
+// VEC_UNROLL fully unrolls the next loop, whose trip count is a small constant, so that arrays of vectors stay in
+// registers. Under the sanitizers, instrumenting all those copies would take the compiler many minutes.
+#if defined(CPU_BUILD_COMPACT)
+#define VEC_INLINE static inline
+#define VEC_UNROLL
+#else
 #define VEC_INLINE static inline __attribute__((always_inline))
-// Fully unrolls the next loop, whose trip count is a small constant, so that arrays of vectors stay in registers.
 #if defined(__clang__)
 #define VEC_UNROLL _Pragma("unroll")
 #else
 #define VEC_UNROLL _Pragma("GCC unroll 32")
+#endif
 #endif
 
 #if defined(CPU_BUILD_AVX512)

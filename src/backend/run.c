@@ -51,9 +51,11 @@ void fr_scratch_free(fr_scratch *scratch) {
 ferrule_status *ferrule_run_scratch(ferrule_run *run, size_t bytes, void **data) {
     fr_scratch *scratch = run->scratch;
     if (!scratch->data || bytes > scratch->bytes) {
+        // A decoder asks for a little more at each step, and fresh pages are slow to come by.
+        size_t room = bytes - scratch->bytes < scratch->bytes / 4 ? scratch->bytes + scratch->bytes / 4 : bytes;
         fr_scratch_free(scratch);
-        FR_NEED(scratch->data = bytes >= PAGED_SCRATCH_BYTES ? fr_pages_alloc(bytes) : fr_alloc_aligned(bytes));
-        scratch->bytes = bytes;
+        FR_NEED(scratch->data = room >= PAGED_SCRATCH_BYTES ? fr_pages_alloc(room) : fr_alloc_aligned(room));
+        scratch->bytes = room;
     }
     scratch->asked = bytes;
     *data = scratch->data;

@@ -3,8 +3,9 @@
 #include "base/log.h"
 #include "cache/state.h"
 
-// Long enough for the first requests to go undisturbed, and for their engines' weights to go into the same pack.
-#define WRITE_DELAY_NS 1000000000
+// Even at low priority a write takes memory bandwidth from requests, so it waits for a lull, though not for ever.
+#define LULL_NS 500000000
+#define MAX_WAITS 12
 
 typedef struct exportable {
     fr_target *target;
@@ -93,6 +94,8 @@ fr_status fr_cache_export(fr_cache *cache, fr_export_fn visit, void *context) {
 typedef struct write_task {
     fr_task task;
     fr_cache *cache;
+    uint64_t clock; // the cache's, when this wait began
+    int waits;
     FR_LIST(fr_key) plans;
 } write_task;
 
@@ -119,8 +122,21 @@ static void write_to_tier(write_task *writing) {
     fr_tier_write_plans(cache->tier, writing->plans.items, writing->plans.count, &cache->own_work.stopping);
 }
 
+// Returns whether the task has gone back into the queue. A thread that is waiting for it never puts it off.
+static bool put_off_while_busy(write_task *writing) {
+    fr_cache *cache = writing->cache;
+    if (!fr_thread_is_background() || ++writing->waits == MAX_WAITS) return false;
+    fr_monitor_enter(&cache->monitor);
+    bool busy = writing->clock != cache->clock;
+    writing->clock = cache->clock;
+    fr_monitor_leave(&cache->monitor);
+    writing->task.due_ns = fr_now_ns() + LULL_NS;
+    return busy && fr_worker_submit(&cache->own_work, &writing->task, SIZE_MAX);
+}
+
 static void finish_write_task(fr_task *task, bool dropped) {
     write_task *writing = (write_task *)task;
+    if (!dropped && put_off_while_busy(writing)) return;
     if (!dropped) write_to_tier(writing);
     fr_free(writing->plans.items);
     fr_free(writing);
@@ -129,7 +145,7 @@ static void finish_write_task(fr_task *task, bool dropped) {
 static bool submit_write(fr_cache *cache) {
     write_task *writing = fr_alloc(1, sizeof *writing);
     if (!writing) return false;
-    *writing = (write_task){{finish_write_task, fr_now_ns() + WRITE_DELAY_NS}, cache};
+    *writing = (write_task){{finish_write_task, fr_now_ns() + LULL_NS}, cache};
     if (fr_worker_submit(&cache->own_work, &writing->task, SIZE_MAX)) return true;
     fr_free(writing);
     return false;

@@ -9,7 +9,7 @@
 #include "base/monitor.h"
 
 typedef struct fr_task {
-    // Does the work, unless the task is `dropped`, and frees the task.
+    // Does the work, unless the task is `dropped`, and frees the task or submits it again.
     void (*finish)(struct fr_task *task, bool dropped);
     int64_t due_ns; // it does not start before this, unless someone waits for it
     struct fr_task *next;

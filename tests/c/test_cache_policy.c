@@ -317,7 +317,8 @@ static void the_child_of_a_fork_compiles_what_its_parent_was_compiling(void **st
     if (child == 0) {
         alarm(30);
         mock_forget_gate();
-        bool right = !mock_run(session, 3) && !mock_run(session, 3);
+        bool right = true;
+        for (int i = 0; i < 2; i++) right &= !mock_run(session, 3);
         ferrule_session_wait(session);
         mock.runs = 0;
         right = right && !mock_run(session, 3) && mock.runs == 1;

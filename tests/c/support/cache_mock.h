@@ -33,9 +33,9 @@ void mock_open_gate(void);
 // For the child of a fork, where the threads at the gate are gone.
 void mock_forget_gate(void);
 
-// `options` is "name=value name=value".
-ferrule_session *mock_session(const char *options);
-ferrule_session *mock_open_bundle(const char *path, const char *options);
+// `text` has options, as "name=value name=value".
+ferrule_session *mock_session(const char *text);
+ferrule_session *mock_open_bundle(const char *path, const char *text);
 // Runs a vector of `length`. A wrong answer is an error too. Any thread may call it.
 ferrule_status *mock_run(ferrule_session *session, int64_t length);
 int64_t mock_stat(ferrule_session *session, const char *name);

@@ -6,6 +6,7 @@
 
 #define TILE_ELEMENTS 8192
 #define TRANSPOSED_SIDE 64
+#define SMALL_PLANE 256
 
 enum { TARGET, SOURCE };
 
@@ -52,7 +53,13 @@ static void plan_tiles(cpu_tiling *tiling, const cpu_view *source, const cpu_vie
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
     int64_t along = tiling->columns.strides[SOURCE], widest = TILE_ELEMENTS;
     int across = along == 0 || along == 1 ? -1 : fr_cpu_nest_find_contiguous(&tiling->outer, SOURCE);
-    tiling->rows = across < 0 ? cpu_nest_take_innermost(&tiling->outer) : fr_cpu_nest_take(&tiling->outer, across);
+    int chosen = across < 0 ? tiling->outer.rank - 1 : across;
+    // A tiny plane would cost more to start than to copy, so a longer loop takes its place.
+    const cpu_loop *loops = tiling->outer.loops;
+    for (int level = tiling->outer.rank - 1; level >= 0 && loops[chosen].size * tiling->columns.size < SMALL_PLANE;
+         level--)
+        if (loops[level].size > 4 * loops[chosen].size) chosen = level;
+    tiling->rows = fr_cpu_nest_take(&tiling->outer, chosen);
     if (across >= 0) widest /= fr_round_up(fr_min(tiling->rows.size, TRANSPOSED_SIDE), 16);
     tiling->tile_columns = fr_min(tiling->columns.size, widest / 16 * 16);
     int64_t rows = TILE_ELEMENTS / tiling->tile_columns;

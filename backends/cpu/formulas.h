@@ -23,7 +23,7 @@ bool fr_cpu_has_formula(const fr_node *node);
 // or through a view of its own, of an edge that must be ready.
 typedef enum cpu_reading { CPU_READS_NO_VIEW, CPU_READS_SHARED_VIEW, CPU_READS_OWN_VIEW } cpu_reading;
 
-cpu_reading fr_cpu_formula_reading(const fr_node *node, int input);
+cpu_reading fr_cpu_formula_reading(const fr_node *node, int index);
 // The most values that the node adds to a chain, its output included.
 int fr_cpu_formula_size(const fr_node *node);
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from cpu_support import check, ints
-from support import node, random
+from support import make_model, node, open_session, random
 
 SHAPES = [(3, 1, 5), (2, 19, 3, 37), (1, 70, 9, 16)]
 
@@ -148,3 +148,9 @@ def test_places_of_extremes(op, last):
         y = x.shape[axis] - 1 - find(np.flip(x, axis), axis) if last else find(x, axis)
         nodes = [node(op, "x", "y", axis=axis, keepdims=0, select_last_index=last)]
         check(nodes, {"x": x}, expected=[y], kinds=["reduce"])
+
+
+def test_counting_a_mask_does_not_end_the_segment():
+    feed = {"mask": np.array([[1, 1, 0], [1, 0, 0]])}
+    model = make_model([node("ReduceSum", "mask axes", "y", keepdims=0)], feed, "y", {"axes": ints(1)})
+    assert open_session(model, require_full=True).run(None, feed)[0].tolist() == [2, 1]

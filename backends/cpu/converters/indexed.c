@@ -25,20 +25,23 @@ typedef struct indexed_step {
 } indexed_step;
 
 static fr_status find_offsets(const indexed_step *step, const void *indices, int64_t *offsets) {
+    const int64_t element_size = step->element_size;
+    const bool is_wide = step->wide_indices;
+    const int depth = step->depth;
     cpu_nest outer = step->bases;
     cpu_loop inner = cpu_nest_take_innermost(&outer);
     cpu_cursor cursor;
     fr_cpu_cursor_seek(&cursor, &outer, 0);
     for (int64_t first = 0; first < step->tuples; first += inner.size, cpu_cursor_next(&cursor, &outer)) {
-        for (int64_t i = 0; i < inner.size; i++) {
-            int64_t offset = cursor.offsets[0] + i * inner.strides[0];
-            for (int k = 0; k < step->depth; k++) {
-                int64_t at = (first + i) * step->depth + k;
-                int64_t index = step->wide_indices ? ((const int64_t *)indices)[at] : ((const int32_t *)indices)[at];
-                if (index < 0 || index >= step->sizes[k]) FR_TRY(fr_index_resolve(&index, step->sizes[k]));
-                offset += index * step->strides[k];
+        for (int k = 0; k < depth; k++) {
+            const int64_t size = step->sizes[k], stride = step->strides[k] * element_size;
+            int64_t base = cursor.offsets[0] * element_size;
+            for (int64_t i = first; i < first + inner.size; i++, base += inner.strides[0] * element_size) {
+                int64_t index =
+                    is_wide ? ((const int64_t *)indices)[i * depth + k] : ((const int32_t *)indices)[i * depth + k];
+                if (index < -size || index >= size) return fr_index_resolve(&(int64_t){index}, size);
+                offsets[i] = (k ? offsets[i] : base) + (index < 0 ? index + size : index) * stride;
             }
-            offsets[first + i] = offset * step->element_size;
         }
     }
     return NULL;

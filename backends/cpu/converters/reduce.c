@@ -9,6 +9,7 @@
 #include "cpu/layout.h"
 #include "ops/nn/einsum.h"
 #include "ops/parameters.h"
+#include "ops/rules.h"
 
 #define TILE_ELEMENTS 8192
 #define TILE_COLUMNS 128
@@ -230,6 +231,8 @@ static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const 
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_edge *x = node->inputs[0], *y = node->outputs[0];
+    // Integers are reduced to count a mask or find a length, which is too little work to end a segment for.
+    if (x->type.dtype != FERRULE_FLOAT32) return fr_cpu_plain(lowering, node);
     uint32_t axes = (1U << x->shape.rank) - 4;
     fr_edge_call call;
     if (!fr_node_is(node, "GlobalAveragePool") && !fr_node_is(node, "GlobalMaxPool"))
@@ -286,6 +289,6 @@ const ferrule_converter fr_cpu_reduce = {
     .size = sizeof(ferrule_converter),
     .ops = "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum "
            "ReduceLogSumExp ArgMax ArgMin GlobalAveragePool GlobalMaxPool",
-    .dtypes = CPU_FLOATS,
+    .dtypes = CPU_FLOATS | FR_INDICES,
     .convert = convert,
 };

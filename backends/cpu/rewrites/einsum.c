@@ -70,7 +70,7 @@ static bool read_equation(const fr_node *node, operand *operands, term *output) 
     bool ellipsis = count_uses(operands, count, '.') > 0;
     if (!*cursor) {
         *output = (term){{ellipsis ? '.' : 0}};
-        for (char label = 'A'; label <= 'z' && length(output) <= FR_MAX_RANK; label++)
+        for (int label = 'A'; label <= 'z' && length(output) <= FR_MAX_RANK; label++)
             if (count_uses(operands, count, label) == 1) append(output, label);
         return length(output) <= FR_MAX_RANK;
     }
@@ -168,7 +168,7 @@ bool fr_cpu_rewrite_einsum(fr_builder *builder, fr_node *node) {
     term output, all = {0};
     if (!fr_node_is(node, "Einsum") || count < 2 || count > MOST_OPERANDS) return false;
     if (node->outputs[0]->type.dtype != FERRULE_FLOAT32 || !read_equation(node, operands, &output)) return false;
-    for (char label = 'A'; label <= 'z'; label++) {
+    for (int label = 'A'; label <= 'z'; label++) {
         if (length(&all) == FR_MAX_RANK - 2) return false; // leaves room for axes that a product adds
         if (count_uses(operands, count, label)) append(&all, label);
     }

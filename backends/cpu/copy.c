@@ -7,6 +7,7 @@
 #define TILE_ELEMENTS 8192
 #define TRANSPOSED_SIDE 64
 #define SMALL_PLANE 256
+#define SMALL_TRANSPOSED_PLANE 48
 
 enum { TARGET, SOURCE };
 
@@ -56,8 +57,8 @@ static void plan_tiles(cpu_tiling *tiling, const cpu_view *source, const cpu_vie
     int chosen = across < 0 ? tiling->outer.rank - 1 : across;
     // A tiny plane would cost more to start than to copy, so a longer loop takes its place.
     const cpu_loop *loops = tiling->outer.loops;
-    for (int level = tiling->outer.rank - 1; level >= 0 && loops[chosen].size * tiling->columns.size < SMALL_PLANE;
-         level--)
+    int64_t least = across < 0 ? SMALL_PLANE : SMALL_TRANSPOSED_PLANE;
+    for (int level = tiling->outer.rank - 1; level >= 0 && loops[chosen].size * tiling->columns.size < least; level--)
         if (loops[level].size > 4 * loops[chosen].size) chosen = level;
     tiling->rows = fr_cpu_nest_take(&tiling->outer, chosen);
     if (across >= 0) widest /= fr_round_up(fr_min(tiling->rows.size, TRANSPOSED_SIDE), 16);

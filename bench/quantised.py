@@ -100,7 +100,9 @@ def main() -> None:
         "ferrule": Contestant("ferrule", {"backends": ["cpu"]}),
         "onnxruntime": Contestant("onnxruntime", {"session.x64quantprecision": "1"}),
     }
-    print("| Model | Form | Ferrule ms | ONNX Runtime ms | Speed-up | Error (ONNX Runtime) |\n|---|---|--:|--:|--:|--:|")
+    print(
+        "| Model | Form | Ferrule ms | ONNX Runtime ms | Speed-up | Error (ONNX Runtime) |\n|---|---|--:|--:|--:|--:|"
+    )
     for name, form, quantise in FORMS:
         if args.names and name not in args.names:
             continue

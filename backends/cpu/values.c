@@ -38,7 +38,8 @@ bool fr_cpu_is_ready(const cpu_lowering *lowering, const fr_edge *edge) {
 
 fr_status fr_cpu_read_constant(cpu_lowering *lowering, const fr_edge *edge, cpu_constant *constant) {
     *constant = (cpu_constant){edge->weight->tensor.data, fr_shape_count(&edge->shape) > 1};
-    return constant->elements ? NULL : fr_prepared_elements(lowering->device->prepared, edge->weight, &constant->elements);
+    return constant->elements ? NULL
+                              : fr_prepared_elements(lowering->device->prepared, edge->weight, &constant->elements);
 }
 
 fr_status fr_cpu_bound_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view) {
@@ -51,7 +52,8 @@ fr_status fr_cpu_bound_view(cpu_lowering *lowering, const fr_edge *edge, cpu_vie
     if (!edge->weight) return fr_error(FERRULE_INTERNAL_ERROR, "'%s' is read before it is computed", edge->name);
     cpu_constant constant;
     FR_TRY(fr_cpu_read_constant(lowering, edge, &constant));
-    FR_TRY(fr_cpu_constant_view(lowering, &(fr_tensor){edge->type.dtype, edge->shape, (void *)constant.elements}, view));
+    FR_TRY(
+        fr_cpu_constant_view(lowering, &(fr_tensor){edge->type.dtype, edge->shape, (void *)constant.elements}, view));
     fr_cpu_bind(lowering, edge, view);
     return NULL;
 }

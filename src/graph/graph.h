@@ -75,7 +75,7 @@ struct ferrule_node {
     int capture_count; // how many of the last inputs its bodies capture
     const fr_attribute *attributes;
     int attribute_count;
-    double flops; // at the nominal shapes, or the real ones in a specialised graph
+    double flops;            // at the nominal shapes, or the real ones in a specialised graph
     const char *unsupported; // why `op` is NULL, if Ferrule knows the operator but not this form of it
 };
 

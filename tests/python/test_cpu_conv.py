@@ -45,7 +45,7 @@ def test_random_geometry(isa, form):
 
 
 def batch_norm_weights(channels):
-    return {name: random(channels, seed=i) for i, name in enumerate("scale shift mean".split())} | {
+    return {name: random(channels, seed=i) for i, name in enumerate(["scale", "shift", "mean"])} | {
         "variance": random(channels) ** 2 + 0.5
     }
 

@@ -25,7 +25,7 @@ static char *fill_border(const border_step *step, uint8_t fill, int axis, char *
 static fr_status run_border(const void *params, const cpu_context *context) {
     const border_step *step = params;
     const uint8_t *fill = cpu_at(context, step->fill);
-char *at = cpu_at(context, step->padded);
+    char *at = cpu_at(context, step->padded);
     for (int64_t image = 0; image < step->batch; image++) at = fill_border(step, fill ? *fill : 0, 0, at);
     return NULL;
 }
@@ -38,7 +38,8 @@ static fr_status pad_input(cpu_lowering *lowering, const cpu_conv *conv, const f
     int64_t stride;
     cpu_order order = fr_cpu_channels_last(shape.rank);
     if (fr_shape_equal(&shape, &edge->shape))
-        return edge->type.dtype == FERRULE_FLOAT32 ? fr_cpu_rows_view(lowering, edge, 1, padded, &stride) : fr_cpu_dense_view(lowering, edge, &order, padded);
+        return edge->type.dtype == FERRULE_FLOAT32 ? fr_cpu_rows_view(lowering, edge, 1, padded, &stride)
+                                                   : fr_cpu_dense_view(lowering, edge, &order, padded);
 
     cpu_view source, filler;
     if (fill) FR_TRY(fr_cpu_view(lowering, fill, &filler));
@@ -51,7 +52,8 @@ static fr_status pad_input(cpu_lowering *lowering, const cpu_conv *conv, const f
     border_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){conv->node, "border", run_border, sizeof *step});
     FR_NEED(step);
     int64_t pixel_bytes = conv->in_channels * (int64_t)ferrule_dtype_size(source.dtype);
-    *step = (border_step){*window, conv->batch, pixel_bytes, fill ? fr_cpu_use(lowering, &filler) : (cpu_ref){0}, fr_cpu_use(lowering, padded)};
+    *step = (border_step){*window, conv->batch, pixel_bytes, fill ? fr_cpu_use(lowering, &filler) : (cpu_ref){0},
+                          fr_cpu_use(lowering, padded)};
     return NULL;
 }
 

@@ -35,7 +35,8 @@ static fr_status absorb_integer_bias(cpu_lowering *lowering, cpu_integer_tail *t
 }
 
 static float level_of(const cpu_integer_product *terms, float real) {
-    return fminf(fmaxf(rintf(real * terms->level_scale) + terms->level_zero, terms->lowest_level), terms->highest_level);
+    return fminf(fmaxf(rintf(real * terms->level_scale) + terms->level_zero, terms->lowest_level),
+                 terms->highest_level);
 }
 
 static void absorb_quantisation(cpu_lowering *lowering, cpu_integer_tail *tail) {
@@ -43,7 +44,9 @@ static void absorb_quantisation(cpu_lowering *lowering, cpu_integer_tail *tail) 
     const fr_node *node = fr_cpu_sole_reader(lowering, epilogue->result);
     if (!fr_node_is(node, "QuantizeLinear") || !(FERRULE_BIT(node->outputs[0]->type.dtype) & BYTES)) return;
     double scale, zero = 0;
-    if (node->inputs[1]->type.dtype != FERRULE_FLOAT32 || !fr_cpu_scalar_of(node->inputs[1], &scale) || !(scale > 1e-30 && scale < 1e30)) return;
+    if (node->inputs[1]->type.dtype != FERRULE_FLOAT32 || !fr_cpu_scalar_of(node->inputs[1], &scale) ||
+        !(scale > 1e-30 && scale < 1e30))
+        return;
     if (fr_node_input(node, 2) && !fr_cpu_scalar_of(node->inputs[2], &zero)) return;
     cpu_integer_product *terms = &tail->terms;
     terms->result = CPU_LEVELS;
@@ -101,20 +104,23 @@ static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_edge *out = node->outputs[0], *a_zero = fr_node_input(node, 2);
     bool is_conv = fr_node_is(node, "ConvInteger");
-    if ((a_zero && fr_shape_count(&a_zero->shape) != 1) || (!is_conv && node->inputs[1]->shape.rank != 2)) return fr_cpu_plain(lowering, node);
+    if ((a_zero && fr_shape_count(&a_zero->shape) != 1) || (!is_conv && node->inputs[1]->shape.rank != 2))
+        return fr_cpu_plain(lowering, node);
 
     integer_group group = {node, {.epilogue = fr_cpu_epilogue_of(out, is_conv ? 1 : out->shape.rank - 1)}};
     cpu_epilogue *epilogue = &group.tail.epilogue;
     FR_TRY(absorb_integer_bias(lowering, &group.tail));
     const fr_node *cast = fr_cpu_sole_reader(lowering, epilogue->result);
-    if (!fr_node_is(cast, "Cast") || cast->outputs[0]->type.dtype != FERRULE_FLOAT32) return lower_group(lowering, node, &group);
+    if (!fr_node_is(cast, "Cast") || cast->outputs[0]->type.dtype != FERRULE_FLOAT32)
+        return lower_group(lowering, node, &group);
     advance(lowering, epilogue, cast);
     group.tail.terms.result = CPU_REALS;
 
     // Dynamic quantisation computes the scale, perhaps after this node, so the step waits for the Mul.
     const fr_node *scaling = fr_cpu_sole_reader(lowering, epilogue->result);
     const fr_edge *factor = fr_node_is(scaling, "Mul") ? fr_cpu_other_operand(epilogue, scaling) : NULL;
-    if (!factor || factor->weight || !fr_cpu_is_per_channel(epilogue, factor)) return lower_group(lowering, node, &group);
+    if (!factor || factor->weight || !fr_cpu_is_per_channel(epilogue, factor))
+        return lower_group(lowering, node, &group);
     group.tail.factor = factor;
     epilogue->result = scaling->outputs[0];
     const integer_group *kept = fr_arena_copy(&lowering->work, &group, 1, sizeof group);

@@ -24,7 +24,8 @@ static void pack_panel(const void *context, int64_t index, int thread) {
     for (int64_t k = 0; k < source->depth; k++) {
         int64_t padded = k / job->run_depth * fr_round_up(job->run_depth, CPU_WORD_DEPTH) + k % job->run_depth;
         const uint8_t *from = job->elements + (k % channels * taps + k / channels) * k_stride + panel.first * n_stride;
-        int8_t *to = job->panels + (panel.offset + padded / CPU_WORD_DEPTH * panel.width) * CPU_WORD_DEPTH + padded % CPU_WORD_DEPTH;
+        int8_t *to = job->panels + (panel.offset + padded / CPU_WORD_DEPTH * panel.width) * CPU_WORD_DEPTH +
+                     padded % CPU_WORD_DEPTH;
         for (int64_t n = 0; n < panel.columns; n++) {
             int8_t level = (int8_t)(from[n * n_stride] ^ flip);
             to[n * CPU_WORD_DEPTH] = level;
@@ -40,7 +41,8 @@ static fr_status fill_panels(const void *context, void *bytes) {
     FR_NEED(job.elements = elements);
     job.panels = bytes;
     fr_status status = fr_weight_read(job.source->weight, job.source->first, count, elements);
-    if (!status) fr_pool_for(job.device->pool, job.device->settings->threads, fr_cpu_panel_count(&job.layout), pack_panel, &job);
+    if (!status)
+        fr_pool_for(job.device->pool, job.device->settings->threads, fr_cpu_panel_count(&job.layout), pack_panel, &job);
     fr_free(elements);
     return status;
 }
@@ -49,9 +51,11 @@ fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *
                                cpu_integer_matrix *matrix) {
     int64_t words = source->depth / run_depth * fr_ceil_div(run_depth, CPU_WORD_DEPTH);
     matrix->layout = fr_cpu_matrix_layout(lowering->isa, words, source->columns);
-    int64_t bytes = fr_cpu_matrix_bytes(&matrix->layout), sum_bytes = fr_round_up(source->columns, 16) * (int64_t)sizeof(int32_t);
+    int64_t bytes = fr_cpu_matrix_bytes(&matrix->layout),
+            sum_bytes = fr_round_up(source->columns, 16) * (int64_t)sizeof(int32_t);
     packing job = {lowering->device, source, matrix->layout, run_depth};
-    FR_TRY(fr_cpu_prepare(lowering, source->weight, fr_cpu_matrix_recipe("bytes", run_depth, source), bytes + sum_bytes, fill_panels, &job, &matrix->layout.panels));
+    FR_TRY(fr_cpu_prepare(lowering, source->weight, fr_cpu_matrix_recipe("bytes", run_depth, source), bytes + sum_bytes,
+                          fill_panels, &job, &matrix->layout.panels));
     matrix->column_sums = (const int32_t *)((const char *)matrix->layout.panels + bytes);
     return NULL;
 }

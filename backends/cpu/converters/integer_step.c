@@ -23,7 +23,8 @@ typedef struct integer_step {
 } integer_step;
 
 static const uint8_t *input_of(const integer_step *step, const cpu_context *context, int64_t group) {
-    return (const uint8_t *)cpu_at(context, step->staged.buffer ? step->staged : step->input) + group * step->group_inputs;
+    return (const uint8_t *)cpu_at(context, step->staged.buffer ? step->staged : step->input) +
+           group * step->group_inputs;
 }
 
 static int32_t zero_of(const integer_step *step, const cpu_context *context) {
@@ -34,7 +35,8 @@ static int32_t zero_of(const integer_step *step, const cpu_context *context) {
 static void stage_input(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const integer_step *step = params;
-    step->kernels->xor_bytes((const uint8_t *)cpu_at(context, step->input) + begin, (uint8_t *)cpu_at(context, step->staged) + begin, end - begin, step->flip);
+    step->kernels->xor_bytes((const uint8_t *)cpu_at(context, step->input) + begin,
+                             (uint8_t *)cpu_at(context, step->staged) + begin, end - begin, step->flip);
 }
 
 // The sum of each row of each group, less its zero points.
@@ -43,9 +45,11 @@ static void sum_rows(const void *params, const cpu_context *context, int64_t beg
     const integer_step *step = params;
     const cpu_integer_product *product = &step->product;
     for (int64_t i = begin; i < end; i++) {
-        const uint8_t *row = input_of(step, context, i / product->rows) + fr_cpu_view_locate(&step->rows, step->rows.shape.rank, i % product->rows);
+        const uint8_t *row = input_of(step, context, i / product->rows) +
+                             fr_cpu_view_locate(&step->rows, step->rows.shape.rank, i % product->rows);
         uint32_t sum = (uint32_t)(-product->runs * step->run_depth * zero_of(step, context));
-        for (int64_t run = 0; run < product->runs; run++) sum += (uint32_t)step->kernels->sum_bytes(row + product->run_offsets[run], step->run_depth);
+        for (int64_t run = 0; run < product->runs; run++)
+            sum += (uint32_t)step->kernels->sum_bytes(row + product->run_offsets[run], step->run_depth);
         ((int32_t *)cpu_at(context, step->row_sums))[i] = (int32_t)sum;
     }
 }
@@ -54,7 +58,8 @@ static const int8_t *panel_bytes(const cpu_matrix *layout, int64_t index) {
     return (const int8_t *)layout->panels + fr_cpu_panel(layout, index).offset * CPU_WORD_DEPTH;
 }
 
-static void multiply_block(const integer_step *step, const cpu_context *context, int64_t row, int64_t group, int64_t index, cpu_integer_product *product) {
+static void multiply_block(const integer_step *step, const cpu_context *context, int64_t row, int64_t group,
+                           int64_t index, cpu_integer_product *product) {
     const cpu_matrix *layout = &step->groups[group].layout;
     cpu_panel panel = fr_cpu_panel(layout, index);
     int64_t column = group * layout->columns + panel.first;
@@ -62,7 +67,8 @@ static void multiply_block(const integer_step *step, const cpu_context *context,
     product->a = input_of(step, context, group);
     product->b = panel_bytes(layout, index);
     product->prefetch = panel_bytes(layout, (index + 1) % step->panels);
-    if (index + 1 == step->panels && row + product->rows == step->product.rows && step->upcoming.weights) product->prefetch = step->upcoming.weights;
+    if (index + 1 == step->panels && row + product->rows == step->product.rows && step->upcoming.weights)
+        product->prefetch = step->upcoming.weights;
     product->a_zero = zero_of(step, context);
     product->column_sums = step->groups[group].column_sums + panel.first;
     if (product->starts) product->starts += column;
@@ -74,7 +80,8 @@ static void multiply_block(const integer_step *step, const cpu_context *context,
     if (product->bias) product->bias += column;
     float scale[CPU_MAX_PANEL_VECTORS * 16] = {0};
     const float *factor = cpu_at(context, step->factor);
-    for (int64_t n = 0; factor && n < panel.columns; n++) scale[n] = factor[(column + n) * step->factor_step] * (product->scale ? product->scale[n] : 1);
+    for (int64_t n = 0; factor && n < panel.columns; n++)
+        scale[n] = factor[(column + n) * step->factor_step] * (product->scale ? product->scale[n] : 1);
     if (factor) product->scale = scale;
     product->finish = cpu_finish_from(cpu_finish_at(context, &step->finish), row, column);
     product->c = (char *)cpu_at(context, step->output) + (row * product->c_stride + column) * step->output_bytes;
@@ -99,9 +106,11 @@ static fr_status run_integer(const void *params, const cpu_context *context) {
     const integer_step *step = params;
     const cpu_matrix *layout = &step->groups[0].layout;
     if (step->staged.buffer) fr_cpu_parallel(context, step->input_bytes, 1, stage_input, step);
-    if (step->row_sums.buffer) fr_cpu_parallel(context, step->group_count * step->product.rows, 16 + layout->depth, sum_rows, step);
+    if (step->row_sums.buffer)
+        fr_cpu_parallel(context, step->group_count * step->product.rows, 16 + layout->depth, sum_rows, step);
     int64_t blocks = fr_ceil_div(step->product.rows, step->block_rows) * step->group_count * step->panels;
-    fr_cpu_parallel(context, blocks, (step->block_rows + 6) * (layout->depth + 16) * layout->panel_width / 16, multiply_blocks, step);
+    fr_cpu_parallel(context, blocks, (step->block_rows + 6) * (layout->depth + 16) * layout->panel_width / 16,
+                    multiply_blocks, step);
     return NULL;
 }
 
@@ -148,7 +157,8 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
     int64_t output_bytes = (int64_t)ferrule_dtype_size(output.dtype);
     double bytes = (double)(group_count * weight_bytes + input_bytes + fr_shape_count(&output.shape) * output_bytes);
     double flops = 2.0 * (double)fr_shape_count(&output.shape) * (double)(reach->runs * reach->depth);
-    integer_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "int8", run_integer, sizeof *step, flops, bytes});
+    integer_step *step =
+        fr_cpu_add_step(lowering, &(cpu_step_info){node, "int8", run_integer, sizeof *step, flops, bytes});
     FR_NEED(step);
     *step = (integer_step){
         .kernels = kernels,
@@ -157,7 +167,8 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
         .group_count = group_count,
         .group_inputs = group_count > 1 ? reach->input.shape.dims[1] / group_count : 0,
         .panels = fr_cpu_panel_count(&groups[0].layout),
-        .block_rows = fr_min(product.rows, fr_round_up(fr_ceil_div(product.rows, fr_ceil_div(product.rows, BLOCK_ROWS)), 12)),
+        .block_rows =
+            fr_min(product.rows, fr_round_up(fr_ceil_div(product.rows, fr_ceil_div(product.rows, BLOCK_ROWS)), 12)),
         .rows = reach->rows,
         .run_depth = reach->depth,
         .product = product,
@@ -172,7 +183,9 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
         .input_bytes = input_bytes,
     };
     fr_cpu_chain_weights(lowering, groups[0].layout.panels, weight_bytes, &step->upcoming);
-    if (step->flip || reach->depth % CPU_WORD_DEPTH) FR_TRY(fr_cpu_temporary(lowering, input_bytes + CPU_WORD_DEPTH, &step->staged));
-    if (product.b_zeros) FR_TRY(fr_cpu_temporary(lowering, group_count * product.rows * (int64_t)sizeof(int32_t), &step->row_sums));
+    if (step->flip || reach->depth % CPU_WORD_DEPTH)
+        FR_TRY(fr_cpu_temporary(lowering, input_bytes + CPU_WORD_DEPTH, &step->staged));
+    if (product.b_zeros)
+        FR_TRY(fr_cpu_temporary(lowering, group_count * product.rows * (int64_t)sizeof(int32_t), &step->row_sums));
     return NULL;
 }

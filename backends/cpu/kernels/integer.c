@@ -27,10 +27,12 @@ static void store_levels(const cpu_integer_product *p, int64_t row, const float 
     vec low = vec_splat(p->lowest_level), high = vec_splat(p->highest_level);
     for (int r = 0; r < rows; r++)
         for (int64_t n = 0; n < p->columns; n += VEC_LANES)
-            vec_store_bytes_upto((uint8_t *)p->c + (row + r) * p->c_stride + n, level_of(p, vec_load(reals + r * PANEL_WIDTH + n), low, high), p->columns - n);
+            vec_store_bytes_upto((uint8_t *)p->c + (row + r) * p->c_stride + n,
+                                 level_of(p, vec_load(reals + r * PANEL_WIDTH + n), low, high), p->columns - n);
 }
 
-static __attribute__((noinline)) void store_tile(const cpu_integer_product *shared, const panel_terms *terms, int64_t row, tile_sums sums, int rows) {
+static __attribute__((noinline)) void store_tile(const cpu_integer_product *shared, const panel_terms *terms,
+                                                 int64_t row, tile_sums sums, int rows) {
     const cpu_integer_product p = *shared; // a copy that stores of bytes cannot alias
     cpu_finish finish = p.finish;
     bool finishes = finish.residual || finish.activation.kind != CPU_IDENTITY;
@@ -45,7 +47,8 @@ static __attribute__((noinline)) void store_tile(const cpu_integer_product *shar
             if (p.b_zeros) sum -= uvec_load(p.b_zeros + n) * (uint32_t)p.row_sums[row + r];
             vec real = vec_fma(__builtin_convertvector((ivec)sum, vec), scale, bias);
             if (p.result == CPU_LEVELS && !staged)
-                vec_store_bytes_upto((uint8_t *)p.c + (row + r) * p.c_stride + n, level_of(&p, real, low, high), p.columns - n);
+                vec_store_bytes_upto((uint8_t *)p.c + (row + r) * p.c_stride + n, level_of(&p, real, low, high),
+                                     p.columns - n);
             else
                 vec_store_upto(reals + r * stride + n, p.result == CPU_SUMS ? (vec)sum : real, p.columns - n);
         }
@@ -56,7 +59,8 @@ static __attribute__((noinline)) void store_tile(const cpu_integer_product *shar
 }
 
 // A short tile repeats its last row, so that one height serves for all but a single row.
-VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, int64_t row, int used, int rows, int vectors, bool vnni) {
+VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, int64_t row, int used, int rows,
+                              int vectors, bool vnni) {
     tile_sums sums, stored;
     const uint8_t *a[VNNI_ROWS];
     VEC_UNROLL
@@ -81,8 +85,9 @@ VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, 
                 wide_bytes x = widen_unsigned(word);
                 VEC_UNROLL
                 for (int v = 0; v < vectors; v++)
-                    sums[r][v] = vnni ? add_byte_products(sums[r][v], word, words[v])
-                                      : sums[r][v] + multiply_pairs(x.even, wide[v].even) + multiply_pairs(x.odd, wide[v].odd);
+                    sums[r][v] =
+                        vnni ? add_byte_products(sums[r][v], word, words[v])
+                             : sums[r][v] + multiply_pairs(x.even, wide[v].even) + multiply_pairs(x.odd, wide[v].odd);
             }
         }
     }

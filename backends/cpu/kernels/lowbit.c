@@ -6,7 +6,8 @@
 #define PREFETCH_AHEAD 4096
 
 // The levels are summed as they are, and each block's scale and offset are applied once to the sum.
-VEC_INLINE void add_row_as(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *result, int vectors, int bits) {
+VEC_INLINE void add_row_as(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *result, int vectors,
+                           int bits) {
     if (vectors > PANEL_VECTORS) return;
     const int fields = 32 / bits, width = vectors * VEC_LANES;
     const uint32_t *at = panel->blocks;
@@ -21,7 +22,8 @@ VEC_INLINE void add_row_as(const cpu_lowbit_panel *panel, int64_t blocks, const 
             for (const float *x = row; x < end; x += VEC_LANES) inputs += vec_load_upto(x, end - x);
             inputs = vec_splat(vec_sum(inputs));
             VEC_UNROLL
-            for (int v = 0; v < vectors; v++) totals[v] = vec_fma(inputs, vec_load(scales + width + v * VEC_LANES), totals[v]);
+            for (int v = 0; v < vectors; v++)
+                totals[v] = vec_fma(inputs, vec_load(scales + width + v * VEC_LANES), totals[v]);
         }
         for (at += width * (1 + panel->has_offsets); row < end; row += fields, at += width) {
             VEC_UNROLL
@@ -29,11 +31,13 @@ VEC_INLINE void add_row_as(const cpu_lowbit_panel *panel, int64_t blocks, const 
                 uvec words = uvec_load(at + v * VEC_LANES);
                 if (v * VEC_LANES % 16 == 0) vec_prefetch((uintptr_t)(at + v * VEC_LANES) + PREFETCH_AHEAD);
                 VEC_UNROLL
-                for (int i = 0; i < fields; i++) sums[i % 2][v] = vec_fma(vec_splat(row[i]), vec_centred_field(words, bits, i), sums[i % 2][v]);
+                for (int i = 0; i < fields; i++)
+                    sums[i % 2][v] = vec_fma(vec_splat(row[i]), vec_centred_field(words, bits, i), sums[i % 2][v]);
             }
         }
         VEC_UNROLL
-        for (int v = 0; v < vectors; v++) totals[v] = vec_fma(sums[0][v] + sums[1][v], vec_load(scales + v * VEC_LANES), totals[v]);
+        for (int v = 0; v < vectors; v++)
+            totals[v] = vec_fma(sums[0][v] + sums[1][v], vec_load(scales + v * VEC_LANES), totals[v]);
     }
     VEC_UNROLL
     for (int v = 0; v < vectors; v++) vec_store(result + v * VEC_LANES, totals[v]);
@@ -58,12 +62,14 @@ static void add_row(const cpu_lowbit_panel *panel, int64_t blocks, const float *
 VEC_INLINE void expand_block(const cpu_lowbit_panel *panel, const uint32_t *block, float *floats, int bits) {
     const int64_t width = panel->width, fields = 32 / bits;
     for (int64_t n = 0; n < width; n += VEC_LANES) {
-        vec scale = (vec)uvec_load(block + n), offset = panel->has_offsets ? (vec)uvec_load(block + width + n) : vec_zero();
+        vec scale = (vec)uvec_load(block + n),
+            offset = panel->has_offsets ? (vec)uvec_load(block + width + n) : vec_zero();
         const uint32_t *at = block + width * (1 + panel->has_offsets) + n;
         for (int64_t k = 0; k < panel->block_depth; k += fields, at += width) {
             uvec words = uvec_load(at);
             VEC_UNROLL
-            for (int i = 0; i < fields; i++) vec_store(floats + (k + i) * width + n, vec_fma(vec_centred_field(words, bits, i), scale, offset));
+            for (int i = 0; i < fields; i++)
+                vec_store(floats + (k + i) * width + n, vec_fma(vec_centred_field(words, bits, i), scale, offset));
         }
     }
 }

@@ -39,8 +39,11 @@ static fr_status compute_parameters(const fr_weight *weight, void *elements) {
     if (how->source) FR_TRY(fr_weight_load(how->source, &source));
     for (int64_t n = 0; n < how->n; n++)
         for (int64_t block = 0; block < how->blocks; block++) {
-            int64_t index = how->layout.granularity == FR_PER_BLOCK ? block * how->n + n : how->layout.granularity == FR_PER_AXIS ? n : 0;
-            ((float *)elements)[n * how->blocks + block] = (float)((source ? fr_get_real(&source->tensor, index) : 0) + how->bias);
+            int64_t index = how->layout.granularity == FR_PER_BLOCK  ? block * how->n + n
+                            : how->layout.granularity == FR_PER_AXIS ? n
+                                                                     : 0;
+            ((float *)elements)[n * how->blocks + block] =
+                (float)((source ? fr_get_real(&source->tensor, index) : 0) + how->bias);
         }
     ferrule_value_release(source);
     return NULL;
@@ -61,7 +64,8 @@ static fr_edge *emit_repacked(fr_builder *builder, const fr_node *dequantise, in
     fr_weight *weight = repacked.origin ? fr_arena_copy(arena, &repacked, 1, sizeof repacked) : NULL;
     fr_edge *edge = weight ? fr_graph_add_constant(builder->graph, dequantise->name, weight) : NULL;
     if (!builder->status && !edge) builder->status = fr_out_of_memory();
-    if (!builder->status && fr_shape_count(&weight->tensor.shape) <= FR_SMALL_ELEMENTS) builder->status = fr_weight_make_resident(arena, weight);
+    if (!builder->status && fr_shape_count(&weight->tensor.shape) <= FR_SMALL_ELEMENTS)
+        builder->status = fr_weight_make_resident(arena, weight);
     return edge;
 }
 
@@ -69,7 +73,8 @@ static bool plan_repacking(const fr_node *dequantise, repacking *how) {
     const fr_edge *levels = dequantise->inputs[0], *scale = dequantise->inputs[1], *zero = fr_node_input(dequantise, 2);
     if (!levels->weight || levels->shape.rank != 2 || fr_shape_count(&levels->shape) <= FR_SMALL_ELEMENTS) return false;
     if (zero && fr_shape_count(&zero->shape) != fr_shape_count(&scale->shape)) return false;
-    *how = (repacking){.k = levels->shape.dims[0], .n = levels->shape.dims[1], .bits = fr_dtype_bits(levels->type.dtype)};
+    *how =
+        (repacking){.k = levels->shape.dims[0], .n = levels->shape.dims[1], .bits = fr_dtype_bits(levels->type.dtype)};
     if (!fr_dtype_is_integer(levels->type.dtype) || (how->bits != 4 && how->bits != 8)) return false;
     fr_status status = fr_quantisation_of(dequantise, &levels->shape, &scale->shape, &how->layout);
     bool valid = !status, blocked = how->layout.granularity == FR_PER_BLOCK;
@@ -91,7 +96,8 @@ bool fr_cpu_rewrite_lowbit_product(fr_builder *builder, fr_node *node) {
     fr_with_int(builder, "N", how.n);
     fr_with_int(builder, "bits", how.bits);
     fr_with_int(builder, "block_size", how.block);
-    fr_emit_result(builder, node, 0, FR_EMIT(builder, FR_MICROSOFT ".MatMulNBits", node->inputs[0], levels, scales, zeros));
+    fr_emit_result(builder, node, 0,
+                   FR_EMIT(builder, FR_MICROSOFT ".MatMulNBits", node->inputs[0], levels, scales, zeros));
     return true;
 }
 
@@ -103,7 +109,8 @@ bool fr_cpu_fold_dequantisation(fr_builder *builder, fr_node *node) {
     fr_weight *weight = fr_folded_weight_create(arena, node, 0, &node->inputs[0]->shape);
     fr_edge *edge = weight ? fr_graph_add_constant(builder->graph, node->outputs[0]->name, weight) : NULL;
     if (!edge) builder->status = fr_out_of_memory();
-    if (edge && fr_shape_count(&edge->shape) <= FR_SMALL_ELEMENTS) builder->status = fr_node_context(fr_weight_make_resident(arena, weight), node);
+    if (edge && fr_shape_count(&edge->shape) <= FR_SMALL_ELEMENTS)
+        builder->status = fr_node_context(fr_weight_make_resident(arena, weight), node);
     fr_emit_result(builder, node, 0, edge);
     return true;
 }

@@ -8,7 +8,7 @@
 typedef struct widening {
     // From a float16 edge to the float32 edge that it was narrowed from, or that was widened from it.
     fr_map computed, converted;
-    
+
 } widening;
 
 static bool is_half(const fr_edge *edge) {
@@ -38,7 +38,8 @@ static bool is_one_of(const fr_node *node, const char *const *names) {
 
 static bool needs_widening(const widening *state, const fr_node *node) {
     // The first have results that depend on the type itself. The others only move data, in any type.
-    static const char *const typed[] = {"BitCast", "CastLike", "DequantizeLinear", "QuantizeLinear", "EyeLike", "Range", NULL};
+    static const char *const typed[] = {"BitCast", "CastLike", "DequantizeLinear", "QuantizeLinear", "EyeLike",
+                                        "Range",   NULL};
     static const char *const moving[] = {"Cast", "Concat", "Expand", "Gather", "Slice", "Split", "Transpose", NULL};
     if (!fr_node_is_static(node) || node->op->flags & FR_OP_RANDOM || is_one_of(node, typed)) return false;
     bool moves = node->op->flags & (FR_OP_RESHAPE | FR_OP_SHAPE_ONLY) || is_one_of(node, moving);
@@ -50,7 +51,7 @@ static bool needs_widening(const widening *state, const fr_node *node) {
 static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
     widening *state = context;
     if (!needs_widening(state, node)) return NULL;
-    
+
     if (fr_node_is(node, "Cast") && node->outputs[0]->type.dtype == FERRULE_FLOAT32) {
         fr_emit_result(builder, node, 0, widened(builder, state, node->inputs[0]));
         return NULL;
@@ -61,7 +62,8 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
 
     fr_node *twin = fr_graph_add_node(builder->graph, node);
     FR_NEED(twin);
-    for (int i = 0; i < node->input_count; i++) twin->inputs[i] = is_half(node->inputs[i]) ? widened(builder, state, node->inputs[i]) : node->inputs[i];
+    for (int i = 0; i < node->input_count; i++)
+        twin->inputs[i] = is_half(node->inputs[i]) ? widened(builder, state, node->inputs[i]) : node->inputs[i];
     for (int i = 0; i < node->output_count; i++) {
         if (!node->outputs[i]) continue;
         FR_NEED(twin->outputs[i] = fr_graph_add_edge(builder->graph, node->outputs[i]->name));

@@ -42,7 +42,10 @@ static void with_attributes_of(fr_builder *builder, const fr_node *node) {
 
 static fr_edge *centred_reals(fr_builder *builder, levels operand, int rank) {
     fr_edge *reals = fr_cpu_emit_cast(builder, operand.values, FERRULE_FLOAT32);
-    return operand.zero ? FR_EMIT(builder, "Sub", reals, along_axis(builder, fr_cpu_emit_cast(builder, operand.zero, FERRULE_FLOAT32), 0, rank)) : reals;
+    return operand.zero
+               ? FR_EMIT(builder, "Sub", reals,
+                         along_axis(builder, fr_cpu_emit_cast(builder, operand.zero, FERRULE_FLOAT32), 0, rank))
+               : reals;
 }
 
 static bool is_exact_in_floats(const fr_node *conv, const fr_edge *filters) {
@@ -70,11 +73,14 @@ static bool rewrite_qlinear(fr_builder *builder, fr_node *node, bool is_conv) {
     if (!is_per_tensor(x) || !is_per_tensor(y) || !is_bytes(w.values) || !has_rank(w.values, is_conv)) return false;
     if (!w.scale->weight || w.scale->shape.rank > 1) return false;
     int rank = w.values->shape.rank;
-    fr_edge *sums = is_conv ? emit_conv_sums(builder, node, x, w) : FR_EMIT(builder, "MatMulInteger", x.values, w.values, x.zero, w.zero);
+    fr_edge *sums = is_conv ? emit_conv_sums(builder, node, x, w)
+                            : FR_EMIT(builder, "MatMulInteger", x.values, w.values, x.zero, w.zero);
     if (fr_node_input(node, 8)) sums = FR_EMIT(builder, "Add", sums, along_axis(builder, in[8], 1, rank));
     fr_edge *factor = FR_EMIT(builder, "Div", FR_EMIT(builder, "Mul", x.scale, w.scale), y.scale);
-    fr_edge *reals = FR_EMIT(builder, "Mul", fr_cpu_emit_cast(builder, sums, FERRULE_FLOAT32), along_axis(builder, factor, 1, rank));
-    fr_emit_result(builder, node, 0, FR_EMIT(builder, "QuantizeLinear", reals, fr_emit_scalar(builder, FERRULE_FLOAT32, 1), y.zero));
+    fr_edge *reals =
+        FR_EMIT(builder, "Mul", fr_cpu_emit_cast(builder, sums, FERRULE_FLOAT32), along_axis(builder, factor, 1, rank));
+    fr_emit_result(builder, node, 0,
+                   FR_EMIT(builder, "QuantizeLinear", reals, fr_emit_scalar(builder, FERRULE_FLOAT32, 1), y.zero));
     return true;
 }
 
@@ -94,7 +100,8 @@ static bool scales_channels(const fr_node *dequantise, int axis) {
     const fr_edge *scale = dequantise->inputs[1];
     fr_quantisation layout;
     fr_status status = fr_quantisation_of(dequantise, &dequantise->inputs[0]->shape, &scale->shape, &layout);
-    bool fits = !status && (layout.granularity == FR_PER_TENSOR || (layout.granularity == FR_PER_AXIS && layout.axis == axis));
+    bool fits =
+        !status && (layout.granularity == FR_PER_TENSOR || (layout.granularity == FR_PER_AXIS && layout.axis == axis));
     ferrule_status_free(status);
     return fits && scale->type.dtype == FERRULE_FLOAT32;
 }
@@ -109,14 +116,18 @@ static bool rewrite_dequantised(fr_builder *builder, fr_node *node, bool is_conv
     if (!left || !right) return false;
     levels x = levels_of(left), w = levels_of(right);
     int channel_axis = is_conv || ferrule_node_int(node, "transB", 0) ? 0 : 1, rank = w.values->shape.rank;
-    if (!is_per_tensor(x) || !is_bytes(w.values) || !has_rank(w.values, is_conv) || !scales_channels(right, channel_axis)) return false;
+    if (!is_per_tensor(x) || !is_bytes(w.values) || !has_rank(w.values, is_conv) ||
+        !scales_channels(right, channel_axis))
+        return false;
     if (fr_shape_count(&w.values->shape) > MAX_INTEGER_DEPTH * w.values->shape.dims[channel_axis]) return false;
     if (is_conv && is_depthwise(node, w.values)) return false;
 
     if (!is_conv && channel_axis == 0) w.values = FR_EMIT(builder, "Transpose", w.values);
-    fr_edge *sums = is_conv ? emit_conv_sums(builder, node, x, w) : FR_EMIT(builder, "MatMulInteger", x.values, w.values, x.zero, w.zero);
+    fr_edge *sums = is_conv ? emit_conv_sums(builder, node, x, w)
+                            : FR_EMIT(builder, "MatMulInteger", x.values, w.values, x.zero, w.zero);
     fr_edge *factor = along_axis(builder, FR_EMIT(builder, "Mul", x.scale, w.scale), 1, rank);
-    fr_edge *result = FR_EMIT(builder, "Mul", fr_cpu_emit_cast(builder, sums, FERRULE_FLOAT32), factor), *bias = fr_node_input(node, 2);
+    fr_edge *result = FR_EMIT(builder, "Mul", fr_cpu_emit_cast(builder, sums, FERRULE_FLOAT32), factor),
+            *bias = fr_node_input(node, 2);
     if (bias) result = FR_EMIT(builder, "Add", result, is_conv ? along_axis(builder, bias, 1, rank) : bias);
     fr_emit_result(builder, node, 0, result);
     return true;

@@ -21,7 +21,8 @@ typedef struct sweep {
 static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
     sweep *state = context;
     bool done = false;
-    for (const pattern_fn *pattern = state->patterns; *pattern && !done && node->op && fr_node_output(node, 0); pattern++)
+    for (const pattern_fn *pattern = state->patterns; *pattern && !done && node->op && fr_node_output(node, 0);
+         pattern++)
         done = (*pattern)(builder, node);
     state->changed |= done;
     return NULL;
@@ -36,7 +37,7 @@ static fr_status apply(fr_graph *segment, const pattern_fn *patterns) {
 fr_status fr_cpu_rewrite(fr_graph *segment) {
     FR_TRY(apply(segment, quantised_products));
     FR_TRY(apply(segment, dequantised_weights));
-    
+
     FR_TRY(fr_cpu_widen_halves(segment));
     return apply(segment, fusions);
 }

@@ -1,0 +1,134 @@
+// What the GPU backends' shared code asks of a vendor's API. `cuda` and `opencl` each fill in one gpu_driver.
+//
+// Any entry may be called from any thread, and a driver makes its device current itself. A queue is used by one
+// thread at a time; everything else may be used by many at once. Nothing is freed while a queue may still use it.
+// A lack of device memory is FERRULE_OUT_OF_MEMORY.
+#ifndef GPU_DRIVER_H
+#define GPU_DRIVER_H
+
+#include "backend/device.h"
+
+#define GPU_ALIGNMENT 256 // of what `allocate` gives, and of every buffer that is cut from it
+#define GPU_KERNEL_NAME "fused"
+#define GPU_MAX_BUFFERS 16 // of one launch
+#define GPU_MAX_WORDS 176  // of one launch; with the buffers, that is within OpenCL's least limit of 1024 bytes
+#define GPU_MAX_SPATIAL 3
+
+// Each driver defines these for itself, and casts.
+typedef struct gpu_context gpu_context;     // one device, opened for one session
+typedef struct gpu_queue gpu_queue;         // work that runs in order: a stream
+typedef struct gpu_kernel gpu_kernel;       // loaded and ready to launch
+typedef struct gpu_routine gpu_routine;     // a library's product or convolution, planned for fixed sizes
+typedef struct gpu_recording gpu_recording; // launches and calls that can be replayed: a CUDA graph
+
+// A place in device memory. `memory` is a cl_mem or a CUdeviceptr, and NULL for an operand that is absent.
+typedef struct gpu_address {
+    void *memory;
+    size_t offset; // in bytes
+} gpu_address;
+
+typedef struct gpu_traits {
+    int group_size;   // the threads in each group of every launch: a power of two from 16 to 256
+    int64_t threads;  // about how many it takes to keep the whole device busy
+    size_t max_bytes; // of one allocation
+} gpu_traits;
+
+// The kernel's parameters are one pointer for each buffer, then one struct of `word_count` 32-bit words by value.
+// In CUDA the driver adds a buffer's offset to its pointer; in OpenCL the offset follows it as a ulong.
+// The grid has one dimension, and shared memory is static.
+typedef struct gpu_launch {
+    const gpu_kernel *kernel;
+    uint32_t groups; // at least 1, and below 2^31
+    const gpu_address *buffers;
+    const int32_t *words;
+    int buffer_count, word_count; // at least 1 each
+} gpu_launch;
+
+// ---- Library routines ----
+//
+// Their operands are float32 in memory whatever the `precision`, which only says how a driver may multiply.
+
+// result = activation(product + bias + residual). A driver that plans a routine does all of its epilogue.
+typedef struct gpu_epilogue {
+    bool bias;     // one for each column of a product, or for each output channel of a convolution
+    bool residual; // laid out as the result is, and never in the same memory
+    bool relu;
+} gpu_epilogue;
+
+// Element (i, j) of matrix b is at b * batch_stride + i * leading + j, or with i and j swapped if `transposed`.
+typedef struct gpu_matrix {
+    bool transposed;
+    int64_t leading;      // at least the length of the contiguous side
+    int64_t batch_stride; // 0 if one matrix serves the whole batch
+    int alignment;        // of its address, in bytes: a power of two from 4 to GPU_ALIGNMENT
+} gpu_matrix;
+
+// result[batch, rows, columns] = alpha * a[batch, rows, depth] * b[batch, depth, columns], with no size 0. The
+// result is dense and row-major. It, the bias and the residual are aligned to GPU_ALIGNMENT.
+typedef struct gpu_product {
+    int64_t batch, rows, columns, depth;
+    gpu_matrix a, b;
+    float alpha;
+    gpu_epilogue epilogue;
+} gpu_product;
+
+// ONNX's Conv with 2 or 3 spatial axes (one of 1 comes with a height of 1) and no size 0. Every operand is dense,
+// row-major (NCHW and OIHW) and aligned to GPU_ALIGNMENT.
+typedef struct gpu_convolution {
+    int spatial;
+    int64_t batch, groups, input_channels, output_channels; // channels of all groups together
+    int64_t input[GPU_MAX_SPATIAL], output[GPU_MAX_SPATIAL], kernel[GPU_MAX_SPATIAL];
+    int64_t strides[GPU_MAX_SPATIAL], dilations[GPU_MAX_SPATIAL];
+    int64_t pads[GPU_MAX_SPATIAL]; // the same at both ends
+    gpu_epilogue epilogue;
+} gpu_convolution;
+
+// Indices into a call's operands. A convolution's input is A, and its weights are B.
+enum { GPU_A, GPU_B, GPU_BIAS, GPU_RESIDUAL, GPU_RESULT, GPU_WORKSPACE, GPU_OPERAND_COUNT };
+
+typedef struct gpu_driver {
+    // `device` is the session's: its suffix is the ordinal, and it has the settings and the precision.
+    fr_status (*open)(const ferrule_device *device, gpu_context **context, gpu_traits *traits);
+    void (*close)(gpu_context *context);
+
+    fr_status (*allocate)(gpu_context *context, size_t bytes, void **memory); // never of 0 bytes
+    void (*free)(gpu_context *context, void *memory);
+
+    fr_status (*create_queue)(gpu_context *context, gpu_queue **queue);
+    void (*destroy_queue)(gpu_queue *queue);
+    // Copies of at least one byte. The host's memory is ordinary, and is left alone until `finish` has returned.
+    fr_status (*upload)(gpu_queue *queue, gpu_address target, const void *source, size_t bytes);
+    fr_status (*download)(gpu_queue *queue, void *target, gpu_address source, size_t bytes);
+    fr_status (*copy)(gpu_queue *queue, gpu_address target, gpu_address source, size_t bytes);
+    // Waits for all that was queued. It is called after a failure too.
+    fr_status (*finish)(gpu_queue *queue);
+
+    // The source is whole, includes nothing, needs no option, and has one kernel, named GPU_KERNEL_NAME. It tells
+    // the dialects apart by __OPENCL_VERSION__. No fast-math option may be used.
+    fr_status (*compile)(gpu_context *context, const char *source, gpu_kernel **kernel);
+    // What `load` can make the kernel from, on the heap for fr_free.
+    fr_status (*binary)(gpu_context *context, const gpu_kernel *kernel, void **bytes, size_t *size);
+    // If it fails, as for another device's binary, the source is compiled instead. It keeps no pointer to `bytes`.
+    fr_status (*load)(gpu_context *context, const void *bytes, size_t size, gpu_kernel **kernel);
+    void (*free_kernel)(gpu_context *context, gpu_kernel *kernel);
+    fr_status (*launch)(gpu_queue *queue, const gpu_launch *launch);
+
+    // Either may decline by setting `*routine` to NULL, and generated kernels then do the work. The workspace that
+    // they ask for is given to each call, aligned to GPU_ALIGNMENT.
+    fr_status (*plan_product)(gpu_context *context, const gpu_product *product, gpu_routine **routine,
+                              size_t *workspace_bytes);
+    fr_status (*plan_convolution)(gpu_context *context, const gpu_convolution *convolution, gpu_routine **routine,
+                                  size_t *workspace_bytes);
+    void (*free_routine)(gpu_context *context, gpu_routine *routine);
+    fr_status (*call)(gpu_queue *queue, const gpu_routine *routine, const gpu_address operands[GPU_OPERAND_COUNT]);
+
+    // NULL if the driver cannot record. Only `launch` and `call` come between the first two, and they then run
+    // nothing. The same calls have run on that queue before, so libraries have done their lazy set-up.
+    // `end_recording` is called after a failure too. A recording is replayed only on the queue that made it.
+    fr_status (*begin_recording)(gpu_queue *queue);
+    fr_status (*end_recording)(gpu_queue *queue, gpu_recording **recording);
+    fr_status (*replay)(gpu_queue *queue, const gpu_recording *recording);
+    void (*free_recording)(gpu_context *context, gpu_recording *recording);
+} gpu_driver;
+
+#endif

@@ -31,6 +31,8 @@ typedef struct gpu_traits {
     int group_size;   // the threads in each group of every launch: a power of two from 16 to 256
     int64_t threads;  // about how many it takes to keep the whole device busy
     size_t max_bytes; // of one allocation
+    // Contexts that give the same one can use each other's memory: a CUcontext or a cl_context. May be NULL.
+    const void *domain;
 } gpu_traits;
 
 // The kernel's parameters are one pointer for each buffer, then one struct of `word_count` 32-bit words by value.
@@ -87,12 +89,15 @@ typedef struct gpu_convolution {
 enum { GPU_A, GPU_B, GPU_BIAS, GPU_RESIDUAL, GPU_RESULT, GPU_WORKSPACE, GPU_OPERAND_COUNT };
 
 typedef struct gpu_driver {
-    // `device` is the session's: its suffix is the ordinal, and it has the settings and the precision.
+    // `device` is the session's: its suffix is the ordinal, and it has the settings and the precision. The context
+    // keeps no pointer into it, since tensors on the device may keep the context open after the session is gone.
     fr_status (*open)(const ferrule_device *device, gpu_context **context, gpu_traits *traits);
     void (*close)(gpu_context *context);
 
     fr_status (*allocate)(gpu_context *context, size_t bytes, void **memory); // never of 0 bytes
     void (*free)(gpu_context *context, void *memory);
+    // May be NULL. Checks that memory which the user has had is this device's, and waits for the user's work on it.
+    fr_status (*adopt)(gpu_context *context, void *memory, size_t bytes);
 
     fr_status (*create_queue)(gpu_context *context, gpu_queue **queue);
     void (*destroy_queue)(gpu_queue *queue);

@@ -121,7 +121,7 @@ FERRULE_API ferrule_dtype ferrule_tensor_dtype(const ferrule_value *tensor);
 FERRULE_API size_t ferrule_tensor_rank(const ferrule_value *tensor);
 FERRULE_API const int64_t *ferrule_tensor_dims(const ferrule_value *tensor);
 FERRULE_API size_t ferrule_tensor_count(const ferrule_value *tensor);
-// The elements of a tensor of numbers; NULL for any other value.
+// The elements of a tensor of numbers in host memory; NULL for any other value.
 FERRULE_API void *ferrule_tensor_data(const ferrule_value *tensor);
 FERRULE_API ferrule_status *ferrule_tensor_set_string(ferrule_value *tensor, size_t index, const char *bytes,
                                                       size_t length);
@@ -285,6 +285,33 @@ FERRULE_API ferrule_status *ferrule_request_output(ferrule_request *request, con
 FERRULE_API void ferrule_request_set_tracing(ferrule_request *request, bool on);
 // The last run's steps: [{"segment", "backend", "name", "kind", "start_ns", "duration_ns", "flops", "bytes"}]
 FERRULE_API ferrule_status *ferrule_request_trace(ferrule_request *request, char **json);
+
+// ---- Device memory ----
+//
+// A tensor of numbers may lie in the memory of a `cuda` or `opencl` device. Any session takes it as an input, or as the
+// tensor for an output, and copies it if need be. It may outlive the session that made it, and cannot be put in a
+// container. Ferrule's work on it is over when the call or the run is.
+
+// As ferrule_tensor_create, on a device such as "cuda:1". A device with no memory of its own gives a host tensor.
+FERRULE_API ferrule_status *ferrule_device_tensor_create(ferrule_session *session, const char *device,
+                                                         ferrule_dtype dtype, const int64_t *dims, size_t rank,
+                                                         ferrule_value **tensor);
+// As ferrule_tensor_wrap. `memory` is a device pointer of CUDA's primary context, or a cl_mem of the context that
+// Ferrule's own tensors have. This waits for CUDA's legacy default stream; other work must be over before a run.
+FERRULE_API ferrule_status *ferrule_device_tensor_wrap(ferrule_session *session, const char *device,
+                                                       ferrule_dtype dtype, const int64_t *dims, size_t rank,
+                                                       void *memory, size_t bytes, void (*release)(void *context),
+                                                       void *context, ferrule_value **tensor);
+// The name of the device whose memory it is in; NULL for the host.
+FERRULE_API const char *ferrule_tensor_device(const ferrule_value *tensor);
+// Its device pointer or cl_mem; NULL on the host, and perhaps if it is empty. Work on it that is not on CUDA's legacy
+// default stream must be over before the tensor is released.
+FERRULE_API void *ferrule_tensor_device_memory(ferrule_value *tensor);
+// Copies between tensors of numbers of one type and shape, wherever they are. On a device they must not overlap.
+FERRULE_API ferrule_status *ferrule_tensor_copy(ferrule_value *target, const ferrule_value *source);
+// Has each run make this output on a device, unless it is given a tensor. NULL goes back to the host.
+FERRULE_API ferrule_status *ferrule_request_set_output_device(ferrule_request *request, const char *name,
+                                                              const char *device);
 
 // What this machine can do under `options` (threads, cpu_isa), measured now: {"isa", "threads", "gflops", "gbytes"}
 FERRULE_API ferrule_status *ferrule_runtime_measure_limits(ferrule_runtime *runtime, const ferrule_options *options,

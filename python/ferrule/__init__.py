@@ -21,6 +21,7 @@ from ._compat import (
     get_device,
     set_default_logger_severity,
 )
+from ._device import DeviceTensor
 from ._errors import (
     BackendError,
     CancelledError,
@@ -46,6 +47,7 @@ __version__ = _native.version()
 __all__ = [
     "BackendError",
     "CancelledError",
+    "DeviceTensor",
     "Error",
     "ExecutionMode",
     "FileError",

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, Protocol, Self, get_args
 
-from . import _compat, _native, _options, _requests, _values
+from . import _compat, _device, _native, _options, _requests, _values
 from ._compat import ModelMetadata, NodeArg, Provider, RunOptions, SessionOptions
+from ._device import OutputDevice
 from ._errors import InvalidArgumentError
 
 _PATH, _BYTES, _OPERATOR = range(3)
@@ -104,27 +105,41 @@ class InferenceSession(_native.Session):
         if name not in self._input_types:
             return _values.to_value(0, "", _values.UNDEFINED)  # the library refuses the name, and suggests another
         try:
-            return _values.to_value(value, *self._input_types[name])
+            return _device.borrow(self, value) or _values.to_value(value, *self._input_types[name])
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"input {name!r}: {error}") from error.__cause__
 
-    def _prepare_run(self, output_names: Sequence[str] | None, feed: Feed) -> _requests.Run:
+    def _prepare_run(
+        self, output_names: Sequence[str] | None, feed: Feed, output_device: OutputDevice = None
+    ) -> _requests.Run:
         names = () if output_names is None else _values.output_names(output_names)
         for name in names:
             if name not in self._output_names:
                 known = ", ".join(map(repr, self._output_names))
                 raise InvalidArgumentError(f"the model has no output {name!r}; its outputs are {known}")
         inputs = {name: self._convert_input(name, value) for name, value in _values.feed_dict(feed).items()}
-        return _requests.Run(self, inputs, names or self._output_names)
+        run = _requests.Run(self, inputs, names or self._output_names)
+        _device.place_outputs(run.request, names or self._output_names, output_device)
+        return run
+
+    def to_device(self, tensor: Any, device: str) -> Any:
+        """A copy of an array or of a GPU's tensor: a DeviceTensor, or an array if the device uses the host's memory."""
+        source = _device.borrow(self, tensor) or _values.to_value(tensor, "", _values.UNDEFINED)
+        return _native.copy_tensor(source, self, device)
 
     def submit(
-        self, output_names: Sequence[str] | None, input_feed: Feed, run_options: RunOptions | None = None
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Feed,
+        run_options: RunOptions | None = None,
+        *,
+        output_device: OutputDevice = None,
     ) -> Future[list[Any]]:
         """Starts a run and returns at once. The arrays are not copied, so leave them alone until it is done.
 
         Cancelling the future stops the run. Callbacks of all futures share one thread, so they must not block.
         """
-        run = self._prepare_run(output_names, input_feed)
+        run = self._prepare_run(output_names, input_feed, output_device)
         if run_options is None:
             return _requests.start(run)
         request = run.request
@@ -134,8 +149,17 @@ class InferenceSession(_native.Session):
         future.add_done_callback(lambda _: run_options._forget(request))
         return future
 
-    def _run_with_options(self, output_names: Sequence[str] | None, feed: Feed, run_options: RunOptions) -> list[Any]:
-        run = self._prepare_run(output_names, feed)
+    def _run_with_options(
+        self,
+        output_names: Sequence[str] | None,
+        feed: Feed,
+        run_options: RunOptions | None,
+        output_device: OutputDevice,
+    ) -> list[Any]:
+        run = self._prepare_run(output_names, feed, output_device)
+        if run_options is None:
+            run.request.run()
+            return run.results()
         run_options._check()
         try:
             return run.start_and_wait(run_options._watch)

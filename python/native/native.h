@@ -68,17 +68,25 @@ typedef struct native_value {
     PyObject ob_base;
     ferrule_value *value;
     Py_buffer view;  // of a tensor over an array
-    PyObject *items; // of a container
+    PyObject *items; // of a container; or the DLPack capsule of a borrowed tensor
 } native_value;
 
 extern PyType_Spec native_value_spec;
 extern PyTypeObject *native_value_type;
 extern PyMethodDef native_value_functions[];
 
+// Takes over the reference to `value`, even when it fails.
+native_value *native_value_create(ferrule_value *value);
 // The value inside a Value object.
 ferrule_value *native_value_of(PyObject *object);
-// An array, list, dict or None. Takes over the reference to `value`.
+// A list.
+PyObject *native_tensor_shape(const ferrule_value *tensor);
+// An array, DeviceTensor, list, dict or None. Takes over the reference to `value`.
 PyObject *native_value_to_python(ferrule_value *value);
+
+// ---- device.c ----
+
+extern PyMethodDef native_device_functions[];
 
 // ---- session.c, run.c and request.c ----
 

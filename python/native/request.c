@@ -37,10 +37,24 @@ static PyObject *request_set_input(PyObject *self, PyObject *args) {
     return value ? native_none(ferrule_request_set_input(request_of(self), name, value)) : NULL;
 }
 
+static PyObject *request_set_output_device(PyObject *self, PyObject *args) {
+    const char *name, *device;
+    if (!PyArg_ParseTuple(args, "ss", &name, &device)) return NULL;
+    ferrule_status *status;
+    WITHOUT_GIL(status = ferrule_request_set_output_device(request_of(self), name, device));
+    return native_none(status);
+}
+
 static PyObject *request_run(PyObject *self, PyObject *Py_UNUSED(args)) {
     ferrule_status *status;
     WITHOUT_GIL(status = ferrule_request_run(request_of(self)));
     return native_none(status);
+}
+
+// For a request that nothing else cancels. Ctrl-C stops it.
+static PyObject *request_run_alone(PyObject *self, PyObject *args) {
+    if (!native_can_interrupt()) return request_run(self, args);
+    return native_run_interruptibly(request_of(self)) ? Py_NewRef(Py_None) : NULL;
 }
 
 // Runs on one of the library's threads, which never enter Python. A write this small is atomic.
@@ -88,7 +102,8 @@ static PyObject *request_trace(PyObject *self, PyObject *Py_UNUSED(args)) {
 
 static PyMethodDef methods[] = {
     {"set_input", request_set_input, METH_VARARGS, NULL},
-    {"run", request_run, METH_NOARGS, NULL},
+    {"set_output_device", request_set_output_device, METH_VARARGS, NULL},
+    {"run", request_run_alone, METH_NOARGS, NULL},
     {"start", request_start, METH_VARARGS, NULL},
     {"wait", request_wait, METH_NOARGS, NULL},
     {"cancel", request_cancel, METH_NOARGS, NULL},

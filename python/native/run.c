@@ -200,28 +200,28 @@ static PyObject *run(PyObject *self, PyObject *output_names, PyObject *feed) {
     return result;
 }
 
-// Sorts the arguments into `named`, which starts as {NULL, NULL, None}.
-static bool parse_run_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords, PyObject *named[3]) {
-    static const char *const names[] = {"output_names", "input_feed", "run_options"};
+// Sorts the arguments into `named`, which starts as {NULL, NULL, None, None}.
+static bool parse_run_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords, PyObject *named[4]) {
+    static const char *const names[] = {"output_names", "input_feed", "run_options", "output_device"};
     bool ok = count <= 3;
     for (Py_ssize_t i = 0; ok && i < count; i++) named[i] = args[i];
     for (Py_ssize_t k = 0; ok && keywords && k < PyTuple_Size(keywords); k++) {
         Py_ssize_t i = count;
-        while (i < 3 && PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, k), names[i]) != 0) i++;
-        ok = i < 3;
+        while (i < 4 && PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, k), names[i]) != 0) i++;
+        ok = i < 4;
         if (ok) named[i] = args[count + k];
     }
     if (ok && named[0] && named[1]) return true;
-    PyErr_SetString(PyExc_TypeError, "expected run(output_names, input_feed, run_options=None), where output_names "
-                                     "may be None");
+    PyErr_SetString(PyExc_TypeError, "expected run(output_names, input_feed, run_options=None, *, output_device=None), "
+                                     "where output_names may be None");
     return false;
 }
 
 PyObject *native_session_run(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
-    PyObject *named[3] = {NULL, NULL, Py_None};
+    PyObject *named[4] = {NULL, NULL, Py_None, Py_None};
     if (!parse_run_arguments(args, count, keywords, named)) return NULL;
-    if (named[2] == Py_None) return run(self, named[0], named[1]);
-    return PyObject_CallMethod(self, "_run_with_options", "OOO", named[0], named[1], named[2]);
+    if (named[2] == Py_None && named[3] == Py_None) return run(self, named[0], named[1]);
+    return PyObject_CallMethod(self, "_run_with_options", "OOOO", named[0], named[1], named[2], named[3]);
 }
 
 PyObject *native_session_verify(PyObject *self, PyObject *args) {

@@ -3,8 +3,7 @@
 
 PyTypeObject *native_value_type;
 
-// Takes over the reference to `value`, even when it fails.
-static native_value *value_create(ferrule_value *value) {
+native_value *native_value_create(ferrule_value *value) {
     native_value *self = PyObject_New(native_value, native_value_type);
     if (!self) {
         ferrule_value_release(value);
@@ -41,7 +40,7 @@ ferrule_value *native_value_of(PyObject *object) {
 // ---- From the library to Python ----
 
 static PyObject *numbers_to_python(ferrule_value *tensor) {
-    PyObject *owner = (PyObject *)value_create(tensor);
+    PyObject *owner = (PyObject *)native_value_create(tensor);
     PyObject *array = owner ? native_array_create(tensor, owner) : NULL;
     Py_XDECREF(owner);
     return array;
@@ -52,11 +51,17 @@ static void put_item(PyObject **list, size_t index, PyObject *item) {
     if (!item || PyList_SetItem(*list, (Py_ssize_t)index, item) < 0) Py_CLEAR(*list);
 }
 
-static PyObject *strings_to_python(const ferrule_value *tensor) {
-    size_t rank = ferrule_tensor_rank(tensor), count = ferrule_tensor_count(tensor);
+PyObject *native_tensor_shape(const ferrule_value *tensor) {
+    size_t rank = ferrule_tensor_rank(tensor);
     PyObject *shape = PyList_New((Py_ssize_t)rank);
     for (size_t axis = 0; shape && axis < rank; axis++)
         put_item(&shape, axis, PyLong_FromLongLong(ferrule_tensor_dims(tensor)[axis]));
+    return shape;
+}
+
+static PyObject *strings_to_python(const ferrule_value *tensor) {
+    size_t count = ferrule_tensor_count(tensor);
+    PyObject *shape = native_tensor_shape(tensor);
     PyObject *strings = shape ? PyList_New((Py_ssize_t)count) : NULL;
     for (size_t i = 0; strings && i < count; i++) {
         size_t length = 0;
@@ -80,6 +85,7 @@ static PyObject *container_to_python(const ferrule_value *container) {
 }
 
 PyObject *native_value_to_python(ferrule_value *value) {
+    if (ferrule_tensor_device(value)) return native_call("_device", "DeviceTensor", "(N)", native_value_create(value));
     bool is_tensor = ferrule_value_kind(value) == FERRULE_TENSOR;
     if (is_tensor && ferrule_tensor_dtype(value) != FERRULE_STRING) return numbers_to_python(value);
     PyObject *result = is_tensor ? strings_to_python(value) : container_to_python(value);
@@ -93,7 +99,7 @@ static PyObject *make_tensor(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *array;
     int dtype;
     if (!PyArg_ParseTuple(args, "Oi", &array, &dtype)) return NULL;
-    native_value *self = value_create(NULL);
+    native_value *self = native_value_create(NULL);
     if (!self) return NULL;
     int wrapped = native_array_wrap(array, (ferrule_dtype)dtype, &self->view, &self->value);
     if (wrapped > 0) return (PyObject *)self;
@@ -111,7 +117,7 @@ static PyObject *make_strings(PyObject *Py_UNUSED(module), PyObject *args) {
     ferrule_value *tensor = NULL;
     if (PyErr_Occurred() || !native_check(ferrule_tensor_create(FERRULE_STRING, dims, (size_t)rank, &tensor)))
         return NULL;
-    PyObject *self = (PyObject *)value_create(tensor);
+    PyObject *self = (PyObject *)native_value_create(tensor);
     for (Py_ssize_t i = 0; self && i < PyList_Size(strings); i++) {
         char *bytes;
         Py_ssize_t length;
@@ -142,7 +148,7 @@ static PyObject *make_container(PyObject *Py_UNUSED(module), PyObject *args) {
     else if (ok)
         ok = native_check(ferrule_optional_create(values[0], &container));
     PyMem_Free(values);
-    native_value *self = ok ? value_create(container) : NULL;
+    native_value *self = ok ? native_value_create(container) : NULL;
     if (self) self->items = Py_NewRef(items);
     return (PyObject *)self;
 }

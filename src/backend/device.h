@@ -5,6 +5,7 @@
 #include "base/pool.h"
 #include "base/settings.h"
 #include "graph/graph.h"
+#include "graph/space.h"
 
 #define FR_REFERENCE_BACKEND "reference"
 
@@ -22,7 +23,13 @@ struct ferrule_device {
     const fr_converter_set *converters;
     fr_pool *pool;
     fr_prepared *prepared;
+    fr_space *space; // NULL if the backend knows only host memory
 };
+
+// For a backend's `open`. The space must last until its `close`.
+static inline void fr_device_set_space(const ferrule_device *device, fr_space *space) {
+    ((ferrule_device *)device)->space = space;
+}
 
 typedef struct fr_listed_device {
     const char *name, *suffix, *description;

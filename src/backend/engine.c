@@ -98,8 +98,32 @@ static fr_status run_traced(const fr_engine *engine, ferrule_run *run) {
     return fr_trace_add(trace, trace->segment ? trace->segment : trace->backend, "segment", start, 0, 0);
 }
 
+static bool is_out_of_reach(const ferrule_value *input, const ferrule_device *device) {
+    return input && input->place.space && !fr_value_is_in(input, device->space);
+}
+
+static fr_status run_on_host_copies(const fr_engine *engine, ferrule_run *run) {
+    ferrule_value *const *given = run->inputs;
+    ferrule_value **inputs = fr_alloc(run->input_count, sizeof *inputs);
+    FR_NEED(inputs);
+    fr_status status = NULL;
+    for (size_t i = 0; !status && i < run->input_count; i++) {
+        inputs[i] = ferrule_value_retain(given[i]);
+        if (is_out_of_reach(given[i], engine->device)) status = fr_value_move_to(NULL, &inputs[i]);
+    }
+    run->inputs = inputs;
+    if (!status) status = fr_engine_run(engine, run);
+    run->inputs = given;
+    for (size_t i = 0; i < run->input_count; i++) ferrule_value_release(inputs[i]);
+    fr_free(inputs);
+    return status;
+}
+
 fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run) {
     const ferrule_device *device = engine->device;
+    for (size_t i = 0; i < run->input_count; i++) {
+        if (is_out_of_reach(run->inputs[i], device)) return run_on_host_copies(engine, run);
+    }
     FR_TRY(run->trace ? run_traced(engine, run) : device->backend.run(engine->handle, run));
     for (size_t i = 0; i < run->output_count; i++) {
         if (!run->outputs[i]) return fr_error(FERRULE_BACKEND_ERROR, "%s did not give output %zu", device->name, i);

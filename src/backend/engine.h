@@ -50,11 +50,16 @@ struct ferrule_run {
     ferrule_value **outputs;
     // NULL, or for each output NULL or a tensor that ferrule_run_output uses if its type and shape fit.
     ferrule_value *const *destinations;
+    // NULL, or for each output whether it is better left in the device's memory.
+    const bool *stays;
     size_t input_count, output_count;
     fr_scratch *scratch;
     const atomic_bool *cancelled; // may be NULL
     fr_trace *trace;              // NULL unless tracing; a backend that adds no step gets one for the whole run
 };
+
+// As ferrule_run_output, for a tensor in `space`, which is then run->outputs[index].
+fr_status fr_run_output_in(fr_space *space, ferrule_run *run, size_t index, ferrule_dtype dtype, const fr_shape *shape);
 
 typedef struct fr_engine {
     const ferrule_device *device;
@@ -68,7 +73,7 @@ fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segmen
 // The job has its device, its prepared graph and any options set. Unless the backend serves any shape, the
 // graph is specialised for `inputs` first (see fr_specialise).
 fr_status fr_engine_compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine);
-// Also checks that the backend gave every output.
+// Inputs in another device's memory are copied to the host for it. Also checks that the backend gave every output.
 fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run);
 void fr_engine_release(fr_engine *engine);
 

@@ -20,6 +20,19 @@ void ferrule_run_set_output(ferrule_run *run, size_t index, ferrule_value *value
     run->outputs[index] = value;
 }
 
+fr_status fr_run_output_in(fr_space *space, ferrule_run *run, size_t index, ferrule_dtype dtype,
+                           const fr_shape *shape) {
+    ferrule_value *value = run->destinations ? run->destinations[index] : NULL;
+    if (value && dtype != FERRULE_STRING && value->tensor.dtype == dtype && fr_value_is_in(value, space) &&
+        fr_shape_equal(&value->tensor.shape, shape)) {
+        ferrule_value_retain(value);
+    } else {
+        FR_TRY(fr_value_create_in(space, dtype, shape, &value));
+    }
+    ferrule_run_set_output(run, index, value);
+    return NULL;
+}
+
 ferrule_status *ferrule_run_output(ferrule_run *run, size_t index, ferrule_dtype dtype, const int64_t *dims,
                                    size_t rank, void **data) {
     if (index >= run->output_count) {
@@ -27,15 +40,8 @@ ferrule_status *ferrule_run_output(ferrule_run *run, size_t index, ferrule_dtype
     }
     fr_shape shape;
     FR_TRY(fr_shape_make(dims, rank, &shape));
-    ferrule_value *value = run->destinations ? run->destinations[index] : NULL;
-    if (value && dtype != FERRULE_STRING && value->tensor.dtype == dtype &&
-        fr_shape_equal(&value->tensor.shape, &shape)) {
-        ferrule_value_retain(value);
-    } else {
-        FR_TRY(fr_value_create(dtype, &shape, &value));
-    }
-    ferrule_run_set_output(run, index, value);
-    *data = value->tensor.data;
+    FR_TRY(fr_run_output_in(NULL, run, index, dtype, &shape));
+    *data = run->outputs[index]->tensor.data;
     return NULL;
 }
 

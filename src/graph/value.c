@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "base/recycler.h"
+#include "graph/space.h"
 
 static fr_status check_dtype(ferrule_dtype dtype) {
     return ferrule_dtype_size(dtype) ? NULL : fr_error(FERRULE_INVALID_ARGUMENT, "%d is not an element type", dtype);
@@ -49,8 +50,7 @@ fr_status fr_value_own_strings(ferrule_value *value) {
     return NULL;
 }
 
-// Passes `status` through; if it is an error, releases the half-made value.
-static fr_status drop_on_failure(fr_status status, ferrule_value **value) {
+fr_status fr_value_drop_on_failure(fr_status status, ferrule_value **value) {
     if (status) {
         ferrule_value_release(*value);
         *value = NULL;
@@ -62,7 +62,7 @@ fr_status fr_value_from_tensor(const fr_tensor *tensor, ferrule_value **value) {
     FR_TRY(fr_value_create(tensor->dtype, &tensor->shape, value));
     size_t bytes = fr_tensor_bytes(tensor);
     if (bytes) memcpy((*value)->tensor.data, tensor->data, bytes);
-    return drop_on_failure(fr_value_own_strings(*value), value);
+    return fr_value_drop_on_failure(fr_value_own_strings(*value), value);
 }
 
 // With room for `count` items, and none yet.
@@ -73,12 +73,13 @@ static ferrule_value *allocate_container(ferrule_kind kind, size_t count) {
 }
 
 fr_status fr_value_copy(const ferrule_value *source, ferrule_value **copy) {
+    if (source->place.space) return fr_value_copy_to(source->place.space, source, copy);
     if (is_tensor(source)) return fr_value_from_tensor(&source->tensor, copy);
     ferrule_value *container = *copy = allocate_container(source->kind, source->item_count);
     FR_NEED(container);
     container->tensor.dtype = source->tensor.dtype;
     for (size_t i = 0; i < source->item_count; i++) {
-        FR_TRY(drop_on_failure(fr_value_copy(source->items[i], &container->items[i]), copy));
+        FR_TRY(fr_value_drop_on_failure(fr_value_copy(source->items[i], &container->items[i]), copy));
         container->item_count++;
     }
     return NULL;
@@ -90,6 +91,10 @@ static fr_status create_container(ferrule_kind kind, ferrule_value *const *items
     *container = NULL;
     for (size_t i = 0; i < count; i++) {
         if (!items || !items[i]) return fr_error(FERRULE_INVALID_ARGUMENT, "item %zu is NULL", i);
+        if (items[i]->place.space) {
+            return fr_error(FERRULE_INVALID_ARGUMENT, "item %zu is on %s, but containers hold only host memory", i,
+                            items[i]->place.space->name);
+        }
     }
     FR_NEED(*container = allocate_container(kind, count));
     for (size_t i = 0; i < count; i++) (*container)->items[i] = ferrule_value_retain(items[i]);
@@ -121,6 +126,15 @@ ferrule_status *ferrule_tensor_create(ferrule_dtype dtype, const int64_t *dims, 
     return fr_value_create(dtype, &shape, tensor);
 }
 
+fr_status fr_tensor_check_memory(const fr_tensor *form, const void *data, size_t bytes) {
+    size_t needed = fr_tensor_bytes(form);
+    if (bytes < needed) {
+        return fr_error(FERRULE_INVALID_ARGUMENT, "a %s tensor of shape %s needs %zu bytes, but got %zu",
+                        ferrule_dtype_name(form->dtype), fr_shape_text(&form->shape).chars, needed, bytes);
+    }
+    return needed && !data ? null_argument("data") : NULL;
+}
+
 ferrule_status *ferrule_tensor_wrap(ferrule_dtype dtype, const int64_t *dims, size_t rank, void *data, size_t bytes,
                                     void (*release)(void *context), void *context, ferrule_value **tensor) {
     if (!tensor) return null_argument("tensor");
@@ -130,11 +144,7 @@ ferrule_status *ferrule_tensor_wrap(ferrule_dtype dtype, const int64_t *dims, si
     FR_TRY(fr_shape_make(dims, rank, &view.shape));
     if (dtype == FERRULE_STRING) return fr_error(FERRULE_INVALID_ARGUMENT, "a string tensor cannot wrap memory");
     size_t needed = fr_tensor_bytes(&view);
-    if (bytes < needed) {
-        return fr_error(FERRULE_INVALID_ARGUMENT, "a %s tensor of shape %s needs %zu bytes, but got %zu",
-                        ferrule_dtype_name(dtype), fr_shape_text(&view.shape).chars, needed, bytes);
-    }
-    if (needed && !data) return null_argument("data");
+    FR_TRY(fr_tensor_check_memory(&view, data, bytes));
     size_t alignment = ferrule_dtype_size(dtype) / (dtype == FERRULE_COMPLEX64 || dtype == FERRULE_COMPLEX128 ? 2 : 1);
     if (needed && (uintptr_t)data % alignment) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "%s data must be aligned to %zu bytes", ferrule_dtype_name(dtype),
@@ -211,6 +221,7 @@ void ferrule_value_release(ferrule_value *value) {
     if (!value || atomic_fetch_sub_explicit(&value->references, 1, memory_order_acq_rel) != 1) return;
     for (size_t i = 0; i < value->item_count; i++) ferrule_value_release(value->items[i]);
     if (value->release) value->release(value->release_context);
+    if (value->place.space) fr_space_release(value->place.space);
     fr_arena_free(&value->strings);
     fr_recycler_give(value, value->capacity);
 }

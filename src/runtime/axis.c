@@ -26,10 +26,27 @@ static fr_status own_strings(ferrule_value **value) {
     return status;
 }
 
+static fr_status slice_on_device(ferrule_value *tensor, int axis, int64_t first, const fr_shape *shape,
+                                 ferrule_value **slice) {
+    if (fr_shape_span(shape, 0, axis) == 1) {
+        fr_place place = tensor->place;
+        place.offset += (size_t)first * position_bytes(&tensor->tensor, axis);
+        FR_TRY(fr_value_wrap_place(place, tensor->tensor.dtype, shape, release_value, tensor, slice));
+        ferrule_value_retain(tensor);
+        return NULL;
+    }
+    ferrule_value *on_host;
+    FR_TRY(fr_value_copy_to(NULL, tensor, &on_host));
+    fr_status status = fr_axis_slice(on_host, axis, first, shape->dims[axis], slice);
+    ferrule_value_release(on_host);
+    return status;
+}
+
 fr_status fr_axis_slice(ferrule_value *tensor, int axis, int64_t first, int64_t count, ferrule_value **slice) {
     const fr_tensor *whole = &tensor->tensor;
     fr_shape shape = whole->shape;
     shape.dims[axis] = count;
+    if (tensor->place.space) return slice_on_device(tensor, axis, first, &shape, slice);
     size_t step = position_bytes(whole, axis), bytes = (size_t)count * step;
     int64_t rows = fr_shape_span(&shape, 0, axis);
     char *start = (char *)whole->data + (rows ? (size_t)first * step : 0);

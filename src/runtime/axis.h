@@ -1,8 +1,8 @@
-// Cutting and joining tensors along one axis, for scans and for batches.
+// Cutting and joining tensors along one axis, for scans and for batches. What is joined must be on the host.
 #ifndef FR_RUNTIME_AXIS_H
 #define FR_RUNTIME_AXIS_H
 
-#include "graph/value.h"
+#include "graph/space.h"
 
 // Positions `first` to `first + count - 1` of the axis. The result may share the tensor's memory.
 fr_status fr_axis_slice(ferrule_value *tensor, int axis, int64_t first, int64_t count, ferrule_value **slice);

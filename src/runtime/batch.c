@@ -260,10 +260,14 @@ static fr_status join(const split_run *run, const fr_model *model, fr_arena *are
     FR_NEED(pieces);
     for (size_t output = 0; output < model->outputs.count; output++) {
         int axis = run->split.output_axes[output];
-        for (size_t i = 0; i < count; i++) pieces[i] = run->parts[i].outputs[output];
-        if (!pieces[0] || axis == FR_NO_AXIS) {
-            run->call->outputs[output] = ferrule_value_retain(pieces[0]);
+        ferrule_value *first = run->parts[0].outputs[output];
+        if (!first || axis == FR_NO_AXIS) {
+            run->call->outputs[output] = ferrule_value_retain(first);
             continue;
+        }
+        for (size_t i = 0; i < count; i++) {
+            FR_TRY(fr_value_move_to(NULL, &run->parts[i].outputs[output]));
+            pieces[i] = run->parts[i].outputs[output];
         }
         FR_TRY(fr_context(fr_axis_concatenate(pieces, count, axis, &run->call->outputs[output]),
                           "joining the parts of output '%s' as batch_axes says", model->outputs.items[output].name));

@@ -17,6 +17,15 @@ static bool feeds_are_plain(const fr_model *model, ferrule_value *const *feeds) 
     return true;
 }
 
+// Swaps a reference, or NULL, for an optional that holds it.
+static fr_status make_optional(ferrule_value **value) {
+    if (*value) FR_TRY(fr_value_move_to(NULL, value));
+    ferrule_value *item = *value;
+    fr_status status = ferrule_optional_create(item, value);
+    ferrule_value_release(item);
+    return status;
+}
+
 // Finds the program for the feeds, and gives a reference to each of its inputs. `fed` is room for flags.
 static fr_status gather_inputs(ferrule_session *session, ferrule_value *const *feeds, bool *fed,
                                const fr_program **program, ferrule_value **inputs) {
@@ -26,11 +35,8 @@ static fr_status gather_inputs(ferrule_session *session, ferrule_value *const *f
         ferrule_value *feed = feeds[count];
         bool is_optional = model->inputs.items[count].kind == FERRULE_OPTIONAL;
         if (!feed && !is_optional) return fr_missing_inputs(model, feeds);
-        if (is_optional && ferrule_value_kind(feed) != FERRULE_OPTIONAL) {
-            FR_TRY(ferrule_optional_create(feed, &inputs[count]));
-        } else {
-            inputs[count] = ferrule_value_retain(feed);
-        }
+        inputs[count] = ferrule_value_retain(feed);
+        if (is_optional && ferrule_value_kind(feed) != FERRULE_OPTIONAL) FR_TRY(make_optional(&inputs[count]));
     }
     ferrule_value *const *overrides = feeds + model->inputs.count;
     for (size_t i = 0; i < model->default_inputs.count; i++) {
@@ -91,13 +97,18 @@ static fr_status make_unshared(ferrule_value **value) {
     return NULL;
 }
 
+static uintptr_t start_of(const ferrule_value *tensor) {
+    return tensor->place.space ? (uintptr_t)tensor->place.memory + tensor->place.offset
+                               : (uintptr_t)tensor->tensor.data;
+}
+
 static bool overlaps(const ferrule_value *tensor, const ferrule_value *other) {
     if (!other) return false;
     for (size_t i = 0; i < other->item_count; i++) {
         if (overlaps(tensor, other->items[i])) return true;
     }
-    if (other->kind != FERRULE_TENSOR) return false;
-    uintptr_t a = (uintptr_t)tensor->tensor.data, b = (uintptr_t)other->tensor.data;
+    if (other->kind != FERRULE_TENSOR || !fr_value_is_in(other, tensor->place.space)) return false;
+    uintptr_t a = start_of(tensor), b = start_of(other);
     return a < b + fr_tensor_bytes(&other->tensor) && b < a + fr_tensor_bytes(&tensor->tensor);
 }
 
@@ -133,7 +144,7 @@ static fr_status fill(ferrule_value *destination, ferrule_value **result) {
                 ferrule_tensor_set_string(destination, i, strings[i].bytes, strings[i].bytes ? strings[i].length : 0));
         }
     } else {
-        memmove(destination->tensor.data, from->data, fr_tensor_bytes(from));
+        FR_TRY(fr_value_transfer(destination, *result));
     }
     ferrule_value_release(*result);
     *result = ferrule_value_retain(destination);
@@ -144,7 +155,11 @@ static fr_status deliver(const fr_model *model, const fr_plan_call *call, bool o
     for (size_t i = 0; i < model->outputs.count; i++) {
         const ferrule_value *destination = call->destinations ? call->destinations[i] : NULL;
         if (!call->outputs[i]) continue;
-        if (destination) FR_TRY(check_destination(model->outputs.items[i].name, call->outputs[i], destination));
+        const char *name = model->outputs.items[i].name;
+        fr_space *space = call->spaces ? call->spaces[i] : NULL;
+        if (destination) FR_TRY(check_destination(name, call->outputs[i], destination));
+        if (!destination && !fr_value_is_in(call->outputs[i], space))
+            FR_TRY(fr_context(fr_value_move_to(space, &call->outputs[i]), "output '%s'", name));
         if (!destination || over_inputs) FR_TRY(make_unshared(&call->outputs[i]));
     }
     for (size_t i = 0; call->destinations && i < model->outputs.count; i++) {
@@ -153,11 +168,29 @@ static fr_status deliver(const fr_model *model, const fr_plan_call *call, bool o
     return NULL;
 }
 
+static fr_status run_to_devices(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call,
+                                fr_plan_call *safe) {
+    size_t count = session->model->outputs.count;
+    fr_buffer buffer;
+    bool *stays = (bool *)fr_buffer_open(&buffer, fr_slots_for_flags(count));
+    FR_NEED(stays);
+    for (size_t i = 0; i < count; i++) {
+        const ferrule_value *destination = call->destinations ? call->destinations[i] : NULL;
+        stays[i] = destination ? destination->place.space != NULL : call->spaces && call->spaces[i];
+    }
+    safe->stays = stays;
+    fr_status status = run_feeds(session, execution, safe);
+    safe->stays = NULL;
+    fr_buffer_close(&buffer);
+    return status;
+}
+
 fr_status fr_session_call(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call) {
     bool over_inputs = call->destinations && writes_over_inputs(session, call);
     fr_plan_call safe = *call;
     if (over_inputs) safe.destinations = NULL;
-    FR_TRY(run_feeds(session, execution, &safe));
+    FR_TRY(call->destinations || call->spaces ? run_to_devices(session, execution, call, &safe)
+                                              : run_feeds(session, execution, &safe));
     fr_status status = deliver(session->model, call, over_inputs);
     if (status) fr_values_clear(call->outputs, session->model->outputs.count);
     return status;

@@ -17,6 +17,7 @@ typedef struct iteration {
     ferrule_value **state;                         // within `inputs`
     size_t own_count, state_count, gathered_count; // `own_count` leaves out the captures, which are borrowed
     value_list *gathered;
+    bool *stays; // NULL, or which outputs the next trip can read in device memory
 } iteration;
 
 // Optionals and what they hold stand for each other at the edges of a body.
@@ -25,6 +26,8 @@ static fr_status conform(ferrule_value **value, const fr_edge *edge) {
     if (!edge || given->kind == edge->type.kind || !fr_type_is_known(&edge->type)) return NULL;
     ferrule_value *changed = NULL;
     if (edge->type.kind == FERRULE_OPTIONAL) {
+        FR_TRY(fr_value_move_to(NULL, value));
+        given = *value;
         FR_TRY(ferrule_optional_create(given, &changed));
     } else if (given->kind == FERRULE_OPTIONAL && given->item_count && given->items[0]->kind == edge->type.kind) {
         changed = ferrule_value_retain(given->items[0]);
@@ -72,6 +75,10 @@ static fr_status open_iteration(iteration *loop, const fr_node *node, ferrule_va
     loop->state = loop->inputs + first_state;
     loop->own_count = body->inputs.count - captures;
     loop->gathered_count = body->outputs.count - loop->state_count;
+    if (loop->body->stays) {
+        FR_NEED(loop->stays = fr_alloc(body->outputs.count, sizeof *loop->stays));
+        memcpy(loop->stays, loop->body->stays + first_state, loop->state_count * sizeof *loop->stays);
+    }
     for (size_t i = 0; i < captures; i++) {
         loop->inputs[loop->own_count + i] = node_inputs[(size_t)node->input_count - captures + i];
     }
@@ -84,6 +91,7 @@ static void close_iteration(iteration *loop) {
         fr_values_clear(loop->gathered[i].items, loop->gathered[i].count);
         fr_free(loop->gathered[i].items);
     }
+    fr_free(loop->stays);
     fr_free(loop->gathered);
     fr_free(loop->inputs);
 }
@@ -95,7 +103,8 @@ static fr_status iterate(iteration *loop) {
         if (!loop->inputs[i]) return fr_error(FERRULE_INVALID_MODEL, "nothing feeds '%s'", edges->items[i]->name);
         FR_TRY(conform(&loop->inputs[i], edges->items[i]));
     }
-    FR_TRY(fr_plan_run(loop->body, loop->execution, &(fr_plan_call){loop->inputs, loop->outputs}));
+    FR_TRY(
+        fr_plan_run(loop->body, loop->execution, &(fr_plan_call){loop->inputs, loop->outputs, .stays = loop->stays}));
     for (size_t i = 0; i < loop->state_count; i++) {
         ferrule_value_release(loop->state[i]);
         loop->state[i] = loop->outputs[i];
@@ -107,6 +116,9 @@ static fr_status iterate(iteration *loop) {
         if (!kept) ferrule_value_release(item);
     }
     FR_NEED(kept);
+    for (value_list *list = loop->gathered; list < loop->gathered + loop->gathered_count; list++) {
+        FR_TRY(fr_value_move_to(NULL, &list->items[list->count - 1]));
+    }
     return NULL;
 }
 
@@ -135,10 +147,11 @@ static fr_status stack_gathered(const iteration *loop, size_t index, int64_t axi
 // ---- If ----
 
 static fr_status run_if(const fr_step *step, const fr_execution *execution, ferrule_value *const *inputs,
-                        ferrule_value **outputs) {
+                        ferrule_value **outputs, const bool *stays) {
     int64_t condition = 0;
     FR_TRY(read_scalar(inputs[0], "condition", &condition));
-    return fr_plan_run(step->bodies[condition ? 0 : 1], execution, &(fr_plan_call){inputs + 1, outputs});
+    return fr_plan_run(step->bodies[condition ? 0 : 1], execution,
+                       &(fr_plan_call){inputs + 1, outputs, .stays = stays});
 }
 
 // ---- Loop: the condition is the first of its state ----
@@ -156,6 +169,7 @@ static fr_status run_loop(iteration *loop, const fr_node *node, ferrule_value *c
     for (int64_t trip = 0; trip < trips && going; trip++) {
         FR_TRY(write_scalar(&loop->inputs[0], edges[0], FERRULE_INT64, trip));
         fr_status status = iterate(loop);
+        if (!status) status = fr_value_move_to(NULL, &loop->state[0]);
         if (!status) status = read_scalar(loop->state[0], "body's condition", &going);
         if (status) return fr_context(status, "trip %lld", (long long)trip);
     }
@@ -272,6 +286,7 @@ static fr_status scan_row(iteration *loop, const fr_node *node, ferrule_value *c
     }
     FR_TRY(scan(loop, node, batch->sequences, length));
     for (size_t i = 0; i < loop->state_count; i++) {
+        FR_TRY(fr_value_move_to(NULL, &loop->state[i]));
         batch->finals[i * (size_t)batch->rows + (size_t)row] = ferrule_value_retain(loop->state[i]);
     }
     for (size_t i = 0; i < loop->gathered_count; i++) {
@@ -330,12 +345,12 @@ static fr_status run_batched_scan(iteration *loop, const fr_node *node, ferrule_
 }
 
 fr_status fr_control_run(const fr_step *step, const fr_execution *execution, ferrule_value *const *inputs,
-                         ferrule_value **outputs) {
+                         ferrule_value **outputs, const bool *stays) {
     const fr_node *node = step->part->control;
     iteration loop = {.body = step->bodies[0], .execution = execution};
     fr_status status;
     if (step->bodies[1]) {
-        status = run_if(step, execution, inputs, outputs);
+        status = run_if(step, execution, inputs, outputs, stays);
     } else if (fr_node_is(node, "Loop")) {
         status = run_loop(&loop, node, inputs, outputs);
     } else {

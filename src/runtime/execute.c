@@ -10,6 +10,7 @@ typedef struct frame {
     ferrule_value **destinations; // by register; NULL if there are none
     ferrule_value **arguments;    // of the step in hand: its inputs, its outputs, then its destinations
     bool *skipped;                // by step; NULL if all run
+    bool *stays, *results_stay;   // by register, and for the step in hand; NULL if all is to be on the host
 } frame;
 
 // A backend that gave the wrong type would have the next one misread memory.
@@ -30,6 +31,7 @@ static fr_status run_segment(const frame *now, const fr_step *step, ferrule_valu
     const fr_execution *execution = now->execution;
     ferrule_run run = {.inputs = now->arguments,
                        .outputs = results,
+                       .stays = now->results_stay,
                        .input_count = step->part->inputs.count,
                        .output_count = step->part->outputs.count,
                        .cancelled = execution->cancelled,
@@ -45,6 +47,23 @@ static fr_status run_segment(const frame *now, const fr_step *step, ferrule_valu
     return check_results(step, results);
 }
 
+// Swaps host copies in for the arguments that need them. Those that then differ from their registers are references.
+static fr_status fetch_arguments(const frame *now, const fr_step *step) {
+    for (size_t i = 0; i < step->part->inputs.count; i++) {
+        const ferrule_value *argument = now->arguments[i];
+        if (!argument || !argument->place.space || !fr_step_reads_on_host(step, i)) continue;
+        FR_TRY(fr_value_copy_to(NULL, argument, &now->arguments[i]));
+    }
+    return NULL;
+}
+
+static void drop_fetched_arguments(const frame *now, const fr_step *step) {
+    for (size_t i = 0; i < step->part->inputs.count; i++) {
+        ferrule_value *argument = now->arguments[i];
+        if (argument && argument != now->registers[step->inputs[i]]) ferrule_value_release(argument);
+    }
+}
+
 static fr_status run_step(const frame *now, const fr_step *step) {
     FR_TRY(fr_execution_check(now->execution));
     const fr_part *part = step->part;
@@ -53,8 +72,15 @@ static fr_status run_step(const frame *now, const fr_step *step) {
     }
     ferrule_value **results = now->arguments + part->inputs.count;
     for (size_t i = 0; i < part->outputs.count; i++) results[i] = NULL;
-    fr_status status =
-        part->control ? fr_control_run(step, now->execution, now->arguments, results) : run_segment(now, step, results);
+    for (size_t i = 0; now->stays && i < part->outputs.count; i++) {
+        now->results_stay[i] = step->outputs[i] != FR_NO_REGISTER && now->stays[step->outputs[i]];
+    }
+    fr_status status = fetch_arguments(now, step);
+    if (!status) {
+        status = part->control ? fr_control_run(step, now->execution, now->arguments, results, now->results_stay)
+                               : run_segment(now, step, results);
+    }
+    drop_fetched_arguments(now, step);
     for (size_t i = 0; i < part->outputs.count; i++) {
         if (step->outputs[i] == FR_NO_REGISTER) {
             ferrule_value_release(results[i]);
@@ -91,11 +117,21 @@ static fr_status run_steps(const frame *now) {
     return NULL;
 }
 
+// `flags` is room for one for each register, and then for a step's.
+static void choose_what_stays(frame *now, const bool *outputs_stay, bool *flags) {
+    const fr_plan *plan = now->plan;
+    now->stays = memcpy(flags, plan->stays, (size_t)plan->register_count * sizeof *flags);
+    now->results_stay = flags + plan->register_count;
+    for (size_t i = 0; outputs_stay && i < plan->graph->outputs.count; i++) flags[plan->outputs[i]] |= outputs_stay[i];
+}
+
 fr_status fr_plan_run(const fr_plan *plan, const fr_execution *execution, const fr_plan_call *call) {
     size_t register_count = (size_t)plan->register_count;
     size_t input_count = plan->graph->inputs.count, output_count = plan->graph->outputs.count;
     size_t destination_slots = call->destinations ? register_count : 0;
-    size_t flag_slots = call->wanted ? fr_slots_for_flags(plan->step_count + register_count) : 0;
+    // Whatever stands in for the slots reads their results.
+    size_t stay_flags = plan->stays && !execution->run_segment ? register_count + plan->widest_step : 0;
+    size_t flag_slots = fr_slots_for_flags(stay_flags + (call->wanted ? plan->step_count + register_count : 0));
     fr_buffer buffer;
     ferrule_value **registers =
         fr_buffer_open(&buffer, register_count + destination_slots + flag_slots + 2 * plan->widest_step);
@@ -109,8 +145,10 @@ fr_status fr_plan_run(const fr_plan *plan, const fr_execution *execution, const 
             if (call->destinations[i]) now.destinations[plan->outputs[i]] = call->destinations[i];
         }
     }
+    bool *flags = (bool *)(registers + register_count + destination_slots);
+    if (stay_flags) choose_what_stays(&now, call->stays, flags);
     if (call->wanted) {
-        now.skipped = (bool *)(registers + register_count + destination_slots);
+        now.skipped = flags + stay_flags;
         skip_unwanted_steps(&now, call->wanted, now.skipped + plan->step_count);
     }
 

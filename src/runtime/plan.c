@@ -54,6 +54,41 @@ static fr_status find_last_uses(fr_arena *arena, fr_plan *plan) {
     return NULL;
 }
 
+bool fr_step_reads_on_host(const fr_step *step, size_t input) {
+    const fr_node *control = step->part->control;
+    if (!control) return step->part->segment.keyed_inputs[input];
+    if (step->bodies[1]) return input == 0;
+    return input < (size_t)(fr_node_is(control, "Loop") ? 2 : control->input_count - control->capture_count);
+}
+
+static bool has_device_memory(const fr_step *step) {
+    if (!step->part->control) return step->part->segment.candidates[0]->space;
+    return step->bodies[0]->stays || (step->bodies[1] && step->bodies[1]->stays);
+}
+
+// The last inputs of control flow are the last inputs of its bodies.
+static bool reads_on_device(const fr_step *step, size_t input) {
+    if (!has_device_memory(step) || fr_step_reads_on_host(step, input)) return false;
+    size_t from_end = step->part->inputs.count - input;
+    for (int i = 0; i < FR_MAX_BODIES && step->bodies[i]; i++) {
+        const fr_plan *body = step->bodies[i];
+        size_t count = body->graph->inputs.count;
+        if (body->stays && from_end <= count && body->stays[count - from_end]) return true;
+    }
+    return !step->part->control;
+}
+
+static fr_status find_what_stays(fr_arena *arena, fr_plan *plan) {
+    for (const fr_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+        if (!has_device_memory(step)) continue;
+        if (!plan->stays) FR_NEED(plan->stays = fr_arena_alloc(arena, (size_t)plan->register_count, sizeof(bool)));
+        for (size_t i = 0; i < step->part->inputs.count; i++) {
+            if (step->inputs[i] != FR_NO_REGISTER && reads_on_device(step, i)) plan->stays[step->inputs[i]] = true;
+        }
+    }
+    return NULL;
+}
+
 static fr_status make_step(planner *work, fr_step *step) {
     const fr_part *part = step->part;
     FR_TRY(assign_registers(work, &part->inputs, &step->inputs));
@@ -85,6 +120,7 @@ static fr_status fill_plan(planner *work) {
         FR_TRY(make_step(work, &plan->steps[i]));
     }
     FR_TRY(assign_registers(work, &plan->graph->outputs, &plan->outputs));
+    FR_TRY(find_what_stays(arena, plan));
     return find_last_uses(arena, plan);
 }
 

@@ -29,7 +29,12 @@ struct fr_plan {
     int first_computed, register_count;
     int *outputs;       // the register of each of the graph's outputs
     size_t widest_step; // the most inputs and outputs that one step has
+    // For each register, whether a step can read it in device memory. NULL if no segment, bodies included, has any.
+    bool *stays;
 };
+
+// Whether the step reads the elements of this input on the host, whatever device it runs on.
+bool fr_step_reads_on_host(const fr_step *step, size_t input);
 
 typedef FR_LIST(fr_step *) fr_step_list;
 

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "runtime/buffer.h"
 #include "runtime/call.h"
+#include "runtime/device_memory.h"
 #include "runtime/ports.h"
 #include "runtime/workers.h"
 
@@ -25,6 +26,7 @@ struct ferrule_request {
     fr_trace trace;
     int64_t start_ns;
     ferrule_value **destinations, **outputs;
+    fr_space **spaces; // NULL, or where each output is wanted
     ferrule_value *feeds[];
 };
 
@@ -63,6 +65,7 @@ static void leave_and_release(ferrule_request *request) {
     ferrule_status_free(request->status);
     fr_arena_free(&request->trace.arena);
     fr_monitor_destroy(&request->monitor);
+    fr_free(request->spaces);
     fr_free(request);
     ferrule_session_release(session);
 }
@@ -120,6 +123,21 @@ ferrule_status *ferrule_request_set_output(ferrule_request *request, const char 
     return replace(request, &request->destinations[index], tensor);
 }
 
+ferrule_status *ferrule_request_set_output_device(ferrule_request *request, const char *name, const char *device) {
+    if (!request) return no_request();
+    size_t index = 0;
+    fr_space *space = NULL;
+    FR_TRY(fr_find_output(request->session->model, name, 0, &index));
+    if (device) FR_TRY(fr_session_space(request->session, device, &space));
+    FR_TRY(enter_idle(request));
+    if (!request->spaces) request->spaces = fr_alloc(request->session->model->outputs.count, sizeof *request->spaces);
+    bool has_room = request->spaces;
+    if (has_room) request->spaces[index] = space;
+    fr_monitor_leave(&request->monitor);
+    FR_NEED(has_room);
+    return NULL;
+}
+
 ferrule_status *ferrule_request_output(ferrule_request *request, const char *name, ferrule_value **value) {
     if (!request || !value) return fr_error(FERRULE_INVALID_ARGUMENT, "a request and a place for the value are needed");
     *value = NULL;
@@ -159,7 +177,7 @@ static fr_status compute(ferrule_request *request) {
     fr_arena_reset(&request->trace.arena);
     request->trace = (fr_trace){.arena = request->trace.arena};
     if (request->execution.trace) request->start_ns = fr_now_ns();
-    fr_plan_call call = {.inputs = request->feeds, .outputs = request->outputs};
+    fr_plan_call call = {.inputs = request->feeds, .outputs = request->outputs, .spaces = request->spaces};
     for (size_t i = 0; i < output_count; i++) {
         if (request->destinations[i]) call.destinations = request->destinations;
     }

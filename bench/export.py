@@ -67,7 +67,7 @@ def recurrent(folder: Path) -> None:
     write(folder, model, {"x": torch.randn(100, 1, 64)}, {"x": torch.randn(37, 1, 64)})
 
 
-def convolutional(architecture: str, folder: Path) -> None:
+def make_classifier(architecture: str) -> nn.Module:
     model = torchvision.models.get_model(architecture)
     norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
     with torch.no_grad():
@@ -76,7 +76,16 @@ def convolutional(architecture: str, folder: Path) -> None:
             norm.weight.fill_(0.5)
             norm.bias.normal_(std=0.3)
         model.train()(torch.randn(4, 3, 224, 224))
-    write_batched(folder, model, [3, 224, 224])
+    return model
+
+
+def convolutional(architecture: str, folder: Path) -> None:
+    write_batched(folder, make_classifier(architecture), [3, 224, 224])
+
+
+def make_text_encoder(width: int, layers: int) -> nn.Module:
+    config = transformers.BertConfig(hidden_size=width, num_hidden_layers=layers, intermediate_size=4 * width)
+    return Call(transformers.BertModel(config), first_output)
 
 
 def text_encoder(width: int, layers: int, batch: int, length: int, folder: Path) -> None:
@@ -85,8 +94,7 @@ def text_encoder(width: int, layers: int, batch: int, length: int, folder: Path)
         mask[-1, -max(1, tokens // 8) :] = 0
         return {"input_ids": torch.randint(1000, 20000, (rows, tokens)), "attention_mask": mask}
 
-    config = transformers.BertConfig(hidden_size=width, num_hidden_layers=layers, intermediate_size=4 * width)
-    model = Call(transformers.BertModel(config), first_output)
+    model = make_text_encoder(width, layers)
     write(folder, model, padded(batch, length), padded(batch + 1, length - 3), dynamo=True)
 
 

@@ -14,6 +14,7 @@ BENCHMARKS = {
     "shapes": True,
     "startup": True,
     "vendors": True,
+    "torch_compile": True,
     "growth": False,
     "partition_overhead": False,
     "threads": True,

@@ -17,14 +17,17 @@ target_link_libraries(ferrule_native PRIVATE ferrule Python::Module)
 set_target_properties(ferrule_native PROPERTIES PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so
                                                 LIBRARY_OUTPUT_DIRECTORY ${stage} INSTALL_RPATH $ORIGIN/lib)
 
-file(GLOB package_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ferrule
+file(GLOB_RECURSE package_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ferrule
      ferrule/*.py ferrule/*.pyi ferrule/py.typed)
-file(MAKE_DIRECTORY ${stage}/bin)
+file(MAKE_DIRECTORY ${stage}/bin ${stage}/torch)
 foreach(name ${package_files})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/ferrule/${name} ${stage}/${name} SYMBOLIC)
 endforeach()
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/ferrule ${stage}/bin/ferrule SYMBOLIC)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/include ${stage}/include SYMBOLIC)
+# The entry point of pyproject.toml, under a name that pip does not take for an installed Ferrule.
+file(WRITE ${stage}_staged-0.dist-info/METADATA "Metadata-Version: 2.1\nName: ferrule-staged\nVersion: 0\n")
+file(WRITE ${stage}_staged-0.dist-info/entry_points.txt "[torch_dynamo_backends]\nferrule = ferrule.torch:backend\n")
 
 add_custom_target(ferrule_python ALL)
 add_dependencies(ferrule_python ferrule_native)

@@ -1,5 +1,6 @@
 """InferenceSession. Its `run` is inherited from the extension, so that a call passes through no Python code."""
 
+import contextvars
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ from . import _compat, _device, _native, _options, _requests, _values
 from ._compat import ModelMetadata, NodeArg, Provider, RunOptions, SessionOptions
 from ._device import OutputDevice
 from ._errors import InvalidArgumentError
+from ._pickling import Origin
 
 _PATH, _BYTES, _OPERATOR = range(3)
 _INPUTS, _DEFAULT_INPUTS, _OUTPUTS = range(3)
@@ -60,11 +62,23 @@ class InferenceSession(_native.Session):
         return session
 
     def _load(self, kind: int, source: bytes | bytearray | memoryview, options: Mapping[str, Any]) -> None:
-        self._open(kind, source, _options.to_pairs(_options.with_current_device(options)))
+        pairs = _options.to_pairs(_options.with_current_device(options))
+        self._origin = Origin.note(bytes(source) if kind == _PATH else None, pairs)
+        self._open(kind, source, pairs)
         inputs = self._ports(_INPUTS) + self._ports(_DEFAULT_INPUTS)
         self._input_types = {name: (onnx_type, code) for name, onnx_type, _, code in inputs}
         self._output_names = tuple(name for name, *_ in self._ports(_OUTPUTS))
         self._recording = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A session pickles as its options and its file's path, or as a bundle if it has no such file."""
+        model, options = self._origin.model(self.save), self._origin.portable_options()
+        return {"model": model, "options": options, "sess_options": self._session_options}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        # In a context of its own, where no `ferrule.device` block applies.
+        contextvars.Context().run(InferenceSession.__init__, self, state["model"], **state["options"])
+        self._session_options = state["sess_options"]
 
     # ---- What the model declares ----
 

@@ -1,0 +1,117 @@
+"""A group of nodes as an ONNX model, made once and opened with whichever weights there are at the time."""
+
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from onnx import helper
+from torch import fx
+
+from .._session import InferenceSession
+from . import _internals, _tensors
+from ._partition import Group, value_of
+
+_WEIGHTS_FILE = "weights"
+_ALIGNMENT = 64
+
+
+class Export:
+    """The model's inputs and outputs have their axes in the order of PyTorch's memory, so that neither is copied."""
+
+    def __init__(self, group: Group, weights: Collection[fx.Node]) -> None:
+        inputs = group.inputs
+        traced = [value_of(node) for node in inputs]
+        self.input_names = [f"input:{node.name}" for node in inputs]
+        self.input_orders = [_tensors.axis_order(value) for value in traced]
+        self.output_orders = [_tensors.axis_order(value_of(node)) for node in group.outputs]
+        self._weight_bytes = {
+            index: value.numel() * value.element_size()
+            for index, (node, value) in enumerate(zip(inputs, traced, strict=True))
+            if node in weights and isinstance(value, torch.Tensor) and all(type(size) is int for size in value.shape)
+        }
+        self.weights = list(self._weight_bytes)  # positions among the inputs
+        self._model = _internals.translate(group.to_module())
+        _guard_attention(self._model.graph, group)
+        self._add_ports(self._model.graph, group)
+
+    def _add_ports(self, graph: onnx.GraphProto, group: Group) -> None:
+        for port, name, order in zip(graph.input, self.input_names, self.input_orders, strict=True):
+            graph.node.insert(0, _reorder(name, port.name, order and _tensors.inverse(order)))
+            sizes = [dim.dim_value if dim.HasField("dim_value") else None for dim in port.type.tensor_type.shape.dim]
+            sizes = sizes if order is None else [sizes[axis] for axis in order]
+            port.CopyFrom(helper.make_tensor_value_info(name, port.type.tensor_type.elem_type, sizes))
+        for port, node, order in zip(graph.output, group.outputs, self.output_orders, strict=True):
+            name, element_type = f"output:{node.name}", _internals.onnx_type(value_of(node).dtype)
+            graph.node.append(_reorder(port.name, name, order))
+            port.CopyFrom(helper.make_tensor_value_info(name, element_type, None))
+        del graph.value_info[:]
+
+    def open(self, constants: Mapping[int, torch.Tensor | None], settings: Mapping[str, Any]) -> InferenceSession:
+        """A session in which the inputs at these positions are weights. None stands for zeros.
+
+        The weights go through a nameless file, which costs no memory and has no limit of 2 GiB.
+        """
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
+            with Path(folder, _WEIGHTS_FILE).open("wb") as file:
+                offset = 0
+                for index in sorted(constants, reverse=True):
+                    size = self._weight_bytes[index]
+                    model.graph.initializer.append(_external(model.graph.input.pop(index), offset, size))
+                    if (tensor := constants[index]) is not None:
+                        file.seek(offset)
+                        file.write(_tensors.to_array(tensor, self.input_orders[index]).ravel().data)
+                    offset += size + -size % _ALIGNMENT
+                file.truncate(offset)
+            path = Path(folder, "model.onnx")
+            path.write_bytes(model.SerializeToString())
+            return InferenceSession(path, **settings)
+
+    def left_to_reference(self, settings: Mapping[str, Any]) -> dict[str, str]:
+        """The nodes, by name, for which Ferrule has only plain loops, and why. PyTorch's kernels are faster."""
+        report = self.open(dict.fromkeys(self.weights), {**settings, "require_full": False}).report()
+        slow = {name for each in report["segments"] if each["backend"] == "reference" for name in each["nodes"]}
+        return {
+            each["node"].partition("/")[0]: f"{each['device']} refuses its {each['op']}: {each['reason']}"
+            for each in report["refusals"]
+            if each["node"] in slow
+        }
+
+
+def _reorder(source: str, target: str, order: _tensors.AxisOrder) -> onnx.NodeProto:
+    if not order:
+        return helper.make_node("Identity", [source], [target])
+    return helper.make_node("Transpose", [source], [target], perm=order)
+
+
+def _external(port: onnx.ValueInfoProto, offset: int, size: int) -> onnx.TensorProto:
+    declared = port.type.tensor_type
+    tensor = onnx.TensorProto(name=port.name, data_type=declared.elem_type)
+    tensor.dims.extend(dim.dim_value for dim in declared.shape.dim)
+    if size:
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in ("location", _WEIGHTS_FILE), ("offset", offset), ("length", size):
+            tensor.external_data.add(key=key, value=str(value))
+    return tensor
+
+
+def _guard_attention(graph: onnx.GraphProto, group: Group) -> None:
+    """In PyTorch, a row that is masked entirely gives zeros. The exporter sees to that only for Boolean masks."""
+    dtypes = {}
+    for node in group.nodes:
+        if node.target is _internals.aten.scaled_dot_product_attention.default:
+            mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+            if mask is not None and value_of(mask).is_floating_point():
+                dtypes[node.name] = _internals.onnx_type(value_of(node).dtype)
+    for position, softmax in reversed(list(enumerate(graph.node))):
+        if softmax.op_type != "Softmax" or (source := softmax.name.partition("/")[0]) not in dtypes:
+            continue
+        result, raw, masked, zero = (softmax.output[0] + suffix for suffix in ("", ":raw", ":masked", ":zero"))
+        softmax.output[0] = raw
+        graph.initializer.append(helper.make_tensor(zero, dtypes[source], [], [0]))
+        graph.node.insert(position + 1, helper.make_node("IsNaN", [raw], [masked], f"{source}/IsNaN"))
+        graph.node.insert(position + 2, helper.make_node("Where", [masked, zero, raw], [result], f"{source}/Where"))

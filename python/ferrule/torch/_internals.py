@@ -1,0 +1,139 @@
+"""All that depends on PyTorch's private modules: functionalising a graph, and its ONNX exporter's translations.
+
+The public `torch.onnx.export` would trace each graph a second time, and refuses a graph whole for one operator.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .._errors import UnavailableError
+
+try:
+    import onnx
+    import onnx_ir
+    from onnx_ir.passes import common as ir_passes
+    from onnxscript import opset18
+    from torch._decomp import core_aten_decompositions
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._export.utils import _special_op_to_preserve_cia
+    from torch._functorch.aot_autograd import make_boxed_func
+    from torch._guards import TracingContext
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+    from torch.export.exported_program import _override_composite_implicit_decomp
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+    from torch.onnx._internal.exporter import _core, _fx_passes, _ir_passes, _registration
+except ImportError as error:
+    raise UnavailableError(
+        f"the torch.compile backend cannot start with PyTorch {torch.__version__} ({error}): "
+        "pip install 'ferrule[torch]'"
+    ) from error
+
+aten = torch.ops.aten
+OPSET = 18
+IR_VERSION = 10
+
+# PyTorch would spell these out in smaller operators, from which less can be fused.
+_KEPT_WHOLE = [
+    aten.linear.default,
+    aten.matmul.default,
+    aten.max_pool2d.default,
+    aten.scaled_dot_product_attention.default,
+    aten.upsample_bilinear2d.vec,
+    aten.upsample_nearest2d.vec,
+]
+
+
+class TranslationError(Exception):
+    """PyTorch's exporter failed."""
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    """The exporter's own rounds towards zero."""
+    return opset18.Div(opset18.Sub(a, opset18.Mod(a, b)), b)
+
+
+@functools.cache
+def _registry() -> Any:
+    registry = _registration.ONNXRegistry.from_torchlib(OPSET)
+    registry.functions.pop(operator.floordiv, None)
+    registry.register_op(operator.floordiv, _floor_divide)
+    return registry
+
+
+def has_translation(target: Any) -> bool:
+    return bool(_registry().is_registered(target))
+
+
+def is_random(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def sizes_from_data(value: Any) -> set[Any]:
+    """The symbols in a traced value that stand for numbers known only once tensors are computed."""
+    return set(free_unbacked_symbols(value))
+
+
+def onnx_type(dtype: torch.dtype) -> int:
+    return int(_core.torch_dtype_to_onnx_dtype(dtype))
+
+
+def compile_functional(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    convert: Callable[[fx.GraphModule, Collection[fx.Node]], fx.GraphModule],
+) -> Callable[..., Any]:
+    """Gives `convert` the graph in ATen operators that mutate nothing, and its nodes that are weights.
+
+    The function that comes back also applies the mutations, and restores aliases among inputs and outputs.
+    """
+
+    def compiler(functional: fx.GraphModule, _inputs: Sequence[Any]) -> Any:
+        inputs = functional.graph.find_nodes(op="placeholder")
+        facts = TracingContext.get().fw_metadata
+        weights = {inputs[i] for i in facts.static_input_indices if not facts.input_info[i].mutates_data}
+        weights |= set(functional.graph.find_nodes(op="get_attr"))
+        with unset_fake_temporarily():
+            return make_boxed_func(convert(functional, weights).forward)
+
+    table = core_aten_decompositions()
+    decompositions = {op: rule for op, rule in table.items() if not has_translation(op) and not is_random(op)}
+    with _override_composite_implicit_decomp(dict.fromkeys(_KEPT_WHOLE, _special_op_to_preserve_cia)):
+        compiled: Callable[..., Any] = aot_autograd(fw_compiler=compiler, decompositions=decompositions)(
+            module, example_inputs
+        )
+    return compiled
+
+
+def translate(module: fx.GraphModule) -> onnx.ModelProto:
+    """Changes `module`. Each ONNX node's name starts with that of the node that it came from, and a slash."""
+    model = onnx_ir.Model(onnx_ir.Graph([], [], nodes=[], name="graph"), ir_version=IR_VERSION)
+    try:
+        _fx_passes.insert_type_promotion_nodes(module)
+        for source in module.graph.nodes:
+            source.meta["nn_module_stack"] = {}  # the exporter warns of each node that has none
+        _core._translate_fx_graph(
+            module.graph, model, graph_like=model.graph, owned_graphs={}, lower="at_conversion", registry=_registry()
+        )
+        _ir_passes.add_opset_imports(model)
+        model.opset_imports[""] = OPSET
+        for index, node in enumerate(model.graph):
+            node.name = f"{node.meta['node'].name}/{node.op_type}_{index}"
+            node.metadata_props.clear()
+        ir_passes.NameFixPass()(model)
+        proto: onnx.ModelProto = onnx_ir.to_proto(model)
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        first_line = str(cause).partition("\n")[0] or type(cause).__name__
+        raise TranslationError(f"PyTorch's ONNX exporter failed: {first_line}") from error
+    return proto

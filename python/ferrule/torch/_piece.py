@@ -1,0 +1,145 @@
+"""Running one exported group."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .._errors import Error, UnsupportedError
+from .._session import InferenceSession
+from . import _tensors
+from ._export import Export
+from ._partition import Group, is_free
+from ._weights import Snapshot, can_watch
+
+# After this many calls with no change, weights that were being fed are prepared again.
+_SETTLED_CALLS = 16
+# The first call is held against PyTorch. This is far above rounding, and below what a wrong translation gives.
+_MISTRANSLATED = 0.02
+
+
+class _Instance:
+    """The session for one module's weights. Those that change from call to call are fed to it like inputs."""
+
+    def __init__(self, export: Export, settings: Mapping[str, Any]) -> None:
+        self._export, self._settings = export, settings
+        self._snapshot: Snapshot | None = None
+        self._restless: set[int] = set()  # positions among the weights
+        self._quiet_calls = 1
+        self.session: InferenceSession | None = None
+        self.fed: list[int] = []  # positions among the inputs
+        self.references: list[weakref.ref[torch.Tensor]] = []
+
+    def update(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Makes the session right for the weights as they are now, and says whether that took a new one."""
+        if self._snapshot is None:
+            stale = True
+        elif changed := self._snapshot.changed(weights):
+            stale = not changed <= self._restless
+            if not self._quiet_calls:
+                self._restless |= changed
+            self._quiet_calls = 0
+        else:
+            self._quiet_calls += 1
+            if not self._restless or self._quiet_calls < _SETTLED_CALLS:
+                return False
+            self._restless, stale = set(), True
+        self._snapshot, snapshot = None, Snapshot(weights)  # if opening fails, the next call tries again
+        if stale:
+            positions = self._export.weights
+<<<<<<< Updated upstream
+            constants = {positions[i]: each for i, each in enumerate(weights) if i not in self._restless and can_watch(each)}
+=======
+            constants = {
+                positions[i]: each for i, each in enumerate(weights) if i not in self._restless and can_watch(each)
+            }
+>>>>>>> Stashed changes
+            self.session = None  # frees the old weights first
+            self.session = self._export.open(constants, self._settings)
+            self.fed = [index for index in range(len(self._export.input_names)) if index not in constants]
+        self._snapshot = snapshot
+        return stale
+
+
+class Piece:
+    """Dynamo runs one graph for all modules of a kind, so there is a session for each set of weights that is alive."""
+
+    def __init__(self, group: Group, export: Export, settings: Mapping[str, Any]) -> None:
+        self.node_count = sum(not is_free(node) and hasattr(node.target, "tags") for node in group.nodes)
+        self.failure: str | None = None  # why PyTorch runs it after all
+        self.runs = self.loads = 0
+        self._export, self._settings = export, settings
+        self._in_pytorch = group.to_module()
+        self._instances: dict[tuple[int, ...], _Instance] = {}
+        self._checked = False
+        self._lock = threading.Lock()
+
+    def sessions(self) -> list[InferenceSession]:
+        return [session for each in list(self._instances.values()) if (session := each.session) is not None]
+
+    def run(self, *inputs: Any) -> Sequence[torch.Tensor]:
+        if self.failure:
+            return self._run_in_pytorch(inputs)
+        try:
+            outputs = self._run_session(inputs)
+        except (OSError, MemoryError):
+            raise
+        except Error as error:
+            reason: str | None = f"a run failed: {error}"
+        else:
+            if self._checked:
+                return outputs
+            reason = None
+        expected = self._run_in_pytorch(inputs)  # where the inputs are at fault, this raises what the caller expects
+        if reason := reason or _difference(outputs, expected):
+            self._give_up(reason)
+            return expected
+        self._checked = True
+        return outputs
+
+    def _run_in_pytorch(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+        outputs: Sequence[torch.Tensor] = self._in_pytorch.forward(*inputs)
+        return outputs
+
+    def _run_session(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        export = self._export
+        weights = [inputs[index] for index in export.weights]
+        with self._lock:
+            instance = self._instance_for(weights)
+            self.loads += instance.update(weights)
+            self.runs += 1
+            session, fed = instance.session, instance.fed
+        assert session is not None
+        feed = {export.input_names[i]: _tensors.to_array(inputs[i], export.input_orders[i]) for i in fed}
+        return list(map(_tensors.to_tensor, session.run(None, feed), export.output_orders))
+
+    def _instance_for(self, weights: Sequence[torch.Tensor]) -> _Instance:
+        key, instances = tuple(map(id, weights)), self._instances
+        if (instance := instances.get(key)) is None:
+            instance = instances[key] = _Instance(self._export, self._settings)
+            instance.references = [weakref.ref(tensor, lambda _: instances.pop(key, None)) for tensor in weights]
+        return instance
+
+    def _give_up(self, reason: str) -> None:
+        if self._settings.get("require_full"):
+            raise UnsupportedError(f"require_full is set, but {reason}")
+        self.failure = reason
+        self._instances.clear()
+        warnings.warn(f"{self.node_count} nodes go back from Ferrule to PyTorch, because {reason}", stacklevel=1)
+
+
+def _difference(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> str | None:
+    for got, wanted in zip(outputs, expected, strict=True):
+        if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+            return f"it gave {got.dtype}{list(got.shape)} where PyTorch gives {wanted.dtype}{list(wanted.shape)}"
+        got, wanted = got.double(), wanted.double()
+        finite = wanted.isfinite()
+        if not torch.equal(got[~finite].nan_to_num(), wanted[~finite].nan_to_num()):
+            return "its first answer has other NaNs or infinities than PyTorch's"
+        error, size = torch.dist(got[finite], wanted[finite]), wanted[finite].norm()
+        if not error <= _MISTRANSLATED * size + 1e-5:
+            return f"its first answer is off PyTorch's by {error / size:.1e}"
+    return None

@@ -1,0 +1,371 @@
+"""torch.compile(backend="ferrule"), held against eager PyTorch."""
+
+import gc
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import entry_points
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ROOT
+from torch import nn
+
+import ferrule
+import ferrule.torch
+from ferrule.torch import _internals
+
+pytestmark = pytest.mark.filterwarnings("error:.*go back from Ferrule")
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def graphs():
+    """Reports the graphs that this test compiled."""
+    earlier = {graph["name"] for graph in ferrule.torch.report()["graphs"]}
+    return lambda: [graph for graph in ferrule.torch.report()["graphs"] if graph["name"] not in earlier]
+
+
+def compiled(model, dynamic=None, **options):
+    return torch.compile(model, backend="ferrule", dynamic=dynamic, options=options)
+
+
+def check(fast, model, *inputs):
+    torch.testing.assert_close(fast(*inputs), model(*inputs), rtol=1e-4, atol=1e-5, check_stride=True)
+
+
+def only_piece(graphs):
+    (graph,) = graphs()
+    (piece,) = graph["pieces"]
+    assert graph["refusals"] == []
+    assert graph["converted_nodes"] == graph["node_count"] > 0
+    return piece
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.head = nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Linear(8, 5)
+        self.norm.running_mean.normal_()
+        self.eval()
+
+    def forward(self, x):
+        y = self.norm(self.conv(x))
+        y += x
+        y = F.max_pool2d(y.relu_(), 3, 2, 1)
+        return self.head(F.adaptive_avg_pool2d(y, 1).flatten(1)), y
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.qkv, self.norm = nn.Embedding(50, 32), nn.Linear(32, 96), nn.LayerNorm(32)
+
+    def forward(self, ids, mask):
+        batch, length = ids.shape
+        x = self.embed(ids) + self.embed(torch.arange(length))
+        q, k, v = self.qkv(x).view(batch, length, 3, 4, 8).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, mask[:, None, None])
+        return F.gelu(self.norm(x + mixed.transpose(1, 2).reshape(batch * length, 32).view_as(x)))
+
+
+def tokens(batch, length):
+    return torch.randint(50, (batch, length)), torch.arange(length) < torch.randint(1, length, (batch, 1))
+
+
+@torch.library.custom_op("ferrule_tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+twice.register_fake(torch.empty_like)
+
+
+def test_the_entry_point_is_the_one_that_the_wheel_declares():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["torch_dynamo_backends"]
+    (found,) = entry_points(group="torch_dynamo_backends", name="ferrule")
+    assert declared == {"ferrule": found.value}
+    assert "ferrule" in torch.compiler.list_backends()
+
+
+# ---- Answers ----
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_convolutional_network_is_one_piece(layout, graphs):
+    model = Residual().to(memory_format=layout)
+    fast = compiled(model)
+    for _ in range(2):
+        check(fast, model, torch.randn(2, 8, 9, 7).to(memory_format=layout))
+    piece = only_piece(graphs)
+    assert (piece["runs"], piece["loads"]) == (2, 1)
+    assert [segment["backend"] for segment in piece["sessions"][0]["segments"]] == ["cpu"]
+
+
+@pytest.mark.parametrize(("dynamic", "exports"), [(True, 1), (None, 2)])
+def test_new_sizes_export_nothing(dynamic, exports, graphs):
+    model = Attention()
+    fast = compiled(model, dynamic)
+    with torch.inference_mode():
+        for batch, length in (2, 7), (3, 9), (5, 3), (2, 40), (4, 4), (7, 11):
+            check(fast, model, *tokens(batch, length))
+    assert len(graphs()) == exports
+    (piece,) = graphs()[-1]["pieces"]
+    assert graphs()[-1]["refusals"] == []
+    assert piece["loads"] == len(piece["sessions"][0]["segments"]) == 1
+
+
+def test_arithmetic_on_sizes_is_pythons(graphs):
+    def model(x, n):
+        rows = x.shape[0]
+        return x[: rows // 2] * ((3 - rows) // 2) + n, x.sum(0) / rows**0.5, rows * 2
+
+    fast = compiled(model, True)
+    for rows, n in (6, 4), (9, 5), (12, -7):
+        check(fast, model, torch.randn(rows, 5), n)
+    assert [len(graph["pieces"]) for graph in graphs()] == [1]
+
+
+def test_a_row_that_a_float_mask_hides_gives_zeros(graphs):
+    def model(x, mask):
+        return F.scaled_dot_product_attention(x, x, x, mask)
+
+    fast, x, mask = compiled(model), torch.randn(1, 2, 4, 8), torch.zeros(4, 4)
+    check(fast, model, x, mask)
+    mask[1] = -torch.inf
+    check(fast, model, x, mask)
+    only_piece(graphs)
+
+
+def test_mixed_types_and_constants(graphs):
+    def model(x, n):
+        return x * n + torch.tensor([1.0, 2.0, 3.0]), n / 2, (x > 0) & (n < 3), x.sum(), x.argmax(1)
+
+    check(compiled(model), model, torch.randn(4, 3), torch.randint(-5, 5, (4, 3)))
+    only_piece(graphs)
+
+
+def test_threads_share_a_compiled_model():
+    model = Residual()
+    fast, inputs = compiled(model), torch.randn(16, 1, 8, 6, 6).unbind()
+    fast(inputs[0])
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(torch.no_grad()(lambda x: check(fast, model, x)), inputs))
+
+
+# ---- Memory ----
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_tensors_are_not_copied(layout, monkeypatch):
+    seen, run = [], ferrule.InferenceSession.run
+
+    def spy(session, names, feed):
+        seen[:] = *feed.values(), *(outputs := run(session, names, feed))
+        return outputs
+
+    monkeypatch.setattr(ferrule.InferenceSession, "run", spy)
+    x = torch.randn(2, 8, 5, 5).to(memory_format=layout)
+    y = compiled(nn.Conv2d(8, 8, 1))(x)
+    assert [array.ctypes.data for array in seen] == [x.data_ptr(), y.data_ptr()]
+    assert all(array.flags.c_contiguous for array in seen)
+    assert x.untyped_storage().resizable()
+
+
+def test_views_and_mutations_behave_as_in_pytorch():
+    def model(x, counter):
+        counter.add_(1)
+        y = x.exp()
+        return y, y.t()[1:], x[:, ::2], (y.t() + counter).sum(0)
+
+    x, counter = torch.randn(4, 6)[:, 1:], torch.zeros(())
+    got = compiled(model)(x, counter)
+    torch.testing.assert_close(got, model(x, torch.zeros(())), check_stride=True)
+    assert counter == 1
+    got[0].zero_()
+    assert not got[1].any()
+    assert got[2].data_ptr() == x.data_ptr()
+
+
+# ---- Weights ----
+
+CHANGES = {
+    "one element": lambda model: model.conv.weight[3, 1, 2, 0].add_(5),
+    "through data": lambda model: model.head.weight.data.mul_(2),
+    "new data": lambda model: setattr(model.head.weight, "data", torch.randn(5, 8)),
+    "new parameter": lambda model: setattr(model.head, "bias", nn.Parameter(torch.randn(5))),
+    "state dict": lambda model: model.load_state_dict(Residual().state_dict()),
+    "statistics": lambda model: (model.norm.train()(torch.randn(2, 8, 3, 3) + 4), model.eval()),
+}
+
+
+def test_changed_weights_are_noticed(graphs):
+    model, x = Residual(), torch.randn(1, 8, 6, 6)
+    fast = compiled(model)
+    for count, (name, change) in enumerate(CHANGES.items(), 2):
+        before = fast(x)[0]
+        change(model)
+        check(fast, model, x)
+        assert not torch.equal(before, fast(x)[0]), name
+        assert only_piece(graphs)["loads"] == count, name
+
+
+def test_weights_made_in_inference_mode_are_watched_too():
+    class Cached(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.small.sum() + self.large.sum()
+
+    with torch.inference_mode():
+        model, x = Cached(4, 4), torch.randn(2, 4)
+        model.register_buffer("small", torch.zeros(1000))
+        model.register_buffer("large", torch.zeros(100_000))
+        fast = compiled(model)
+        for written in model.weight, model.small[123], model.large[12345]:
+            fast(x)
+            written += 1
+            check(fast, model, x)
+
+
+def test_weights_that_change_at_every_call_are_fed_until_they_settle(graphs):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(2, 4)
+    fast = compiled(model)
+
+    def fed():
+        return len(only_piece(graphs)["sessions"][0]["segments"][0]["inputs"])
+
+    for _ in range(10):
+        model[1].weight += 1
+        check(fast, model, x)
+    assert (only_piece(graphs)["loads"], fed()) == (3, 2)
+    for _ in range(20):
+        check(fast, model, x)
+    assert (only_piece(graphs)["loads"], fed()) == (4, 1)
+
+
+def test_modules_that_share_a_graph_have_a_session_each_while_they_live(graphs):
+    models, x = [Residual() for _ in range(3)], torch.randn(1, 8, 6, 6)
+    for index in 0, 1, 2, 0, 1, 2:
+        check(compiled(models[index]), models[index], x)
+    assert only_piece(graphs)["loads"] == len(only_piece(graphs)["sessions"]) == 3
+    del models[1:]
+    gc.collect()
+    assert len(only_piece(graphs)["sessions"]) == 1
+
+
+# ---- What stays in PyTorch ----
+
+
+@pytest.mark.parametrize(
+    ("foreign", "op", "reason"),
+    [
+        (twice, "ferrule_tests.twice", "no translation"),
+        (lambda x: x + torch.rand_like(x), "aten.rand_like", "random generator"),
+        (lambda x: torch.fft.fft(x).real, "aten._fft_r2c", "torch.complex64"),
+        (lambda x: (x.bfloat16() * 3).float(), "aten.mul", "torch.bfloat16"),
+        (torch.atan, "aten.atan", "cpu refuses its Atan"),
+    ],
+)
+def test_the_rest_stays_in_pytorch_with_its_reason(foreign, op, reason, graphs):
+    def model(x):
+        early = (x @ x.t()).t()
+        return (foreign(early).t().reshape(-1) * early.reshape(-1)).tanh()
+
+    fast, x = compiled(model), torch.randint(-2, 3, (4, 6)) / 4
+    torch.manual_seed(1)
+    got = fast(x)
+    torch.manual_seed(1)
+    torch.testing.assert_close(got, model(x))
+    (graph,) = graphs()
+    assert [piece["runs"] for piece in graph["pieces"]] == [1, 1]
+    assert any(each["op"].startswith(op) and reason in each["reason"] for each in graph["refusals"])
+    assert all(text in ferrule.torch.summary() for text in (op, reason, __file__))
+
+
+def test_sizes_that_depend_on_data(graphs):
+    def model(x):
+        return x[x.sum(1) > 0].exp().sum(0)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        fast = compiled(model)
+        for x in torch.randn(6, 3), -torch.ones(6, 3), torch.ones(6, 3):
+            check(fast, model, x)
+    assert "contents" in graphs()[0]["refusals"][0]["reason"]
+
+
+@pytest.fixture
+def translate_sin_as(monkeypatch):
+    registry = _internals._registry.__wrapped__()
+    monkeypatch.setattr(_internals, "_registry", lambda: registry)
+    del registry.functions["aten::sin"]
+    return lambda function: registry.register_op(torch.ops.aten.sin.default, function)
+
+
+def sine(x):
+    return (x + 1).sin() * 2
+
+
+def test_a_translation_that_fails_costs_one_node(translate_sin_as, graphs):
+    def broken(x):
+        raise NotImplementedError("not today")
+
+    translate_sin_as(broken)
+    check(compiled(sine), sine, torch.randn(5))
+    (graph,) = graphs()
+<<<<<<< Updated upstream
+    assert [(each["op"], each["reason"].endswith("not today")) for each in graph["refusals"]] == [("aten.sin.default", True)]
+=======
+    assert [(each["op"], each["reason"].endswith("not today")) for each in graph["refusals"]] == [
+        ("aten.sin.default", True)
+    ]
+>>>>>>> Stashed changes
+    assert graph["converted_nodes"] == 2
+
+
+def test_a_wrong_translation_never_reaches_the_caller(translate_sin_as):
+    translate_sin_as(lambda x: _internals.opset18.Cos(x))
+    fast = compiled(sine)
+    with pytest.warns(UserWarning, match="off PyTorch's"):
+        check(fast, sine, torch.randn(5))
+    check(fast, sine, torch.randn(5))
+    assert "back in PyTorch" in ferrule.torch.summary()
+
+
+def test_a_bad_input_gets_pytorchs_error_and_changes_nothing(graphs):
+    model = nn.Embedding(5, 3)
+    fast = compiled(model)
+    with pytest.raises(IndexError):
+        fast(torch.tensor([1, 5]))
+    check(fast, model, torch.tensor([1, 4]))
+    assert only_piece(graphs)["failure"] is None
+
+
+def test_a_call_that_needs_gradients_gets_them():
+    model, x = nn.Linear(3, 1), torch.randn(1, 3)
+    with torch.enable_grad(), pytest.warns(UserWarning, match="inference_mode"):
+        compiled(model)(x).sum().backward()
+    torch.testing.assert_close(model.weight.grad, x)
+    assert "gradients are needed" in ferrule.torch.summary()
+
+
+# ---- Options ----
+
+
+def test_options_reach_the_sessions(graphs):
+    check(compiled(sine, backends=["reference"]), sine, torch.randn(5))
+    assert only_piece(graphs)["sessions"][0]["segments"][0]["backend"] == "reference"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"thraeds": 1}, "threads"), ({"device": "cpu:9"}, "cpu:9"), ({"require_full": True}, "ferrule_tests.twice")],
+)
+def test_options_that_cannot_be_met_are_errors(options, message):
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
+        compiled(lambda x: twice(x) + 1, **options)(torch.randn(3))

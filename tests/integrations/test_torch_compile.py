@@ -318,13 +318,9 @@ def test_a_translation_that_fails_costs_one_node(translate_sin_as, graphs):
     translate_sin_as(broken)
     check(compiled(sine), sine, torch.randn(5))
     (graph,) = graphs()
-<<<<<<< Updated upstream
-    assert [(each["op"], each["reason"].endswith("not today")) for each in graph["refusals"]] == [("aten.sin.default", True)]
-=======
     assert [(each["op"], each["reason"].endswith("not today")) for each in graph["refusals"]] == [
         ("aten.sin.default", True)
     ]
->>>>>>> Stashed changes
     assert graph["converted_nodes"] == 2
 
 

@@ -50,12 +50,8 @@ def _settings(options: Mapping[str, Any]) -> dict[str, Any]:
     if settings.get("placement"):
         raise InvalidArgumentError("`placement` names ONNX nodes, so it does not apply to torch.compile; use `device`")
     # A wrong option is an error now, and never a reason to stay in PyTorch.
-<<<<<<< Updated upstream
-    Operator("Relu", **settings | {"require_full": False}).session(torch.zeros(1, dtype=torch.float32, device="cpu"))
-=======
     lenient: dict[str, Any] = {**settings, "require_full": False}
     Operator("Relu", **lenient).session(torch.zeros(1, dtype=torch.float32, device="cpu"))
->>>>>>> Stashed changes
     return settings
 
 

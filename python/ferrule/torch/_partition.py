@@ -168,13 +168,9 @@ def find_groups(graph: fx.Graph, refused: Collection[fx.Node]) -> list[Group]:
         if not _is_repeatable(node, refused):
             by_stage[stage].add(node)
     members = {stage: _with_repeated(nodes, refused) for stage, nodes in by_stage.items()}
-<<<<<<< Updated upstream
-    crossing = {each for nodes in members.values() for node in nodes for each in node.all_input_nodes if each not in nodes}
-=======
     crossing = {
         each for nodes in members.values() for node in nodes for each in node.all_input_nodes if each not in nodes
     }
->>>>>>> Stashed changes
     groups = [
         Group(sorted(members[stage]), sorted(by_stage[stage] & crossing), stage)
         for stage in sorted(members)

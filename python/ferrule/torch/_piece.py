@@ -50,13 +50,9 @@ class _Instance:
         self._snapshot, snapshot = None, Snapshot(weights)  # if opening fails, the next call tries again
         if stale:
             positions = self._export.weights
-<<<<<<< Updated upstream
-            constants = {positions[i]: each for i, each in enumerate(weights) if i not in self._restless and can_watch(each)}
-=======
             constants = {
                 positions[i]: each for i, each in enumerate(weights) if i not in self._restless and can_watch(each)
             }
->>>>>>> Stashed changes
             self.session = None  # frees the old weights first
             self.session = self._export.open(constants, self._settings)
             self.fed = [index for index in range(len(self._export.input_names)) if index not in constants]

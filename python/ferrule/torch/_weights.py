@@ -41,13 +41,9 @@ class Snapshot:
         same_facts = addresses == self._addresses and versions == self._versions
         if same_facts and b"".join(self._all_windows) == self._all_samples:
             return set()
-<<<<<<< Updated upstream
-        written = {index for index, now, then in zip(self._versioned, versions, self._versions, strict=True) if now != then}
-=======
         written = {
             index for index, now, then in zip(self._versioned, versions, self._versions, strict=True) if now != then
         }
->>>>>>> Stashed changes
         return written | {
             index
             for index, address in enumerate(addresses)

@@ -114,6 +114,11 @@ FERRULE_API ferrule_status *ferrule_tensor_create(ferrule_dtype dtype, const int
 FERRULE_API ferrule_status *ferrule_tensor_wrap(ferrule_dtype dtype, const int64_t *dims, size_t rank, void *data,
                                                 size_t bytes, void (*release)(void *context), void *context,
                                                 ferrule_value **tensor);
+// Gives memory for a tensor of this type and shape, or NULL if there is none. An empty tensor needs none.
+typedef void *(*ferrule_allocate_fn)(void *context, ferrule_dtype dtype, const int64_t *dims, size_t rank);
+// A tensor to give for an output of numbers whose shape is not known beforehand. The run calls `allocate` once, on its
+// own thread, when it knows the shape. From then on the tensor is like one that wraps that memory.
+FERRULE_API ferrule_status *ferrule_tensor_defer(ferrule_allocate_fn allocate, void *context, ferrule_value **tensor);
 // Reads a serialised ONNX TensorProto (a .pb file). `name` may be NULL.
 FERRULE_API ferrule_status *ferrule_tensor_from_onnx(const void *bytes, size_t size, ferrule_value **tensor,
                                                      char **name);
@@ -195,6 +200,11 @@ FERRULE_API ferrule_status *ferrule_session_open(ferrule_runtime *runtime, const
 // The same from memory. The bytes are copied.
 FERRULE_API ferrule_status *ferrule_session_open_memory(ferrule_runtime *runtime, const void *bytes, size_t size,
                                                         const ferrule_options *options, ferrule_session **session);
+// The same for an ONNX model with external data: what it has at `locations[i]` is in the file `paths[i]`.
+FERRULE_API ferrule_status *ferrule_session_open_with_data(ferrule_runtime *runtime, const void *bytes, size_t size,
+                                                           const char *const *locations, const char *const *paths,
+                                                           size_t count, const ferrule_options *options,
+                                                           ferrule_session **session);
 // A session of one operator, with no model file. `description` is JSON:
 // {"op": "Softmax", "domain": "", "opset": 13, "inputs": ["float32"], "outputs": 1, "attributes": {"axis": -1}}
 FERRULE_API ferrule_status *ferrule_session_open_operator(ferrule_runtime *runtime, const char *description,

@@ -23,6 +23,7 @@ void ferrule_run_set_output(ferrule_run *run, size_t index, ferrule_value *value
 fr_status fr_run_output_in(fr_space *space, ferrule_run *run, size_t index, ferrule_dtype dtype,
                            const fr_shape *shape) {
     ferrule_value *value = run->destinations ? run->destinations[index] : NULL;
+    if (value) FR_TRY(fr_value_place(value, dtype, shape));
     if (value && dtype != FERRULE_STRING && value->tensor.dtype == dtype && fr_value_is_in(value, space) &&
         fr_shape_equal(&value->tensor.shape, shape)) {
         ferrule_value_retain(value);

@@ -41,6 +41,28 @@ fr_status fr_value_create(ferrule_dtype dtype, const fr_shape *shape, ferrule_va
     return NULL;
 }
 
+ferrule_status *ferrule_tensor_defer(ferrule_allocate_fn allocate, void *context, ferrule_value **tensor) {
+    if (!tensor) return null_argument("tensor");
+    *tensor = NULL;
+    if (!allocate) return null_argument("allocate");
+    FR_NEED(*tensor = fr_alloc(1, sizeof **tensor));
+    **tensor = (ferrule_value){
+        .references = 1, .tensor.shape.rank = 1, .borrowed = true, .release_context = context, .allocate = allocate};
+    return NULL;
+}
+
+fr_status fr_value_place(ferrule_value *value, ferrule_dtype dtype, const fr_shape *shape) {
+    if (!value->allocate) return NULL;
+    if (dtype == FERRULE_STRING) return fr_error(FERRULE_INVALID_ARGUMENT, "a deferred tensor cannot hold strings");
+    FR_TRY(check_dtype(dtype));
+    FR_TRY(fr_shape_check(shape));
+    void *data = value->allocate(value->release_context, dtype, shape->dims, (size_t)shape->rank);
+    FR_NEED(data || fr_shape_count(shape) == 0);
+    value->tensor = (fr_tensor){dtype, *shape, data ? data : value}; // no tensor's data is NULL
+    value->allocate = NULL;
+    return NULL;
+}
+
 fr_status fr_value_own_strings(ferrule_value *value) {
     if (ferrule_tensor_dtype(value) != FERRULE_STRING) return NULL;
     fr_string *strings = value->tensor.data;

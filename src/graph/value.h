@@ -28,13 +28,16 @@ struct ferrule_value {
     bool borrowed;                  // the data belongs to someone else
     atomic_bool lent;               // the user has seen its device memory
     void (*release)(void *context); // may be NULL
-    void *release_context;
+    void *release_context;          // also that of `allocate`
+    ferrule_allocate_fn allocate;   // of a deferred tensor that has no memory yet
 };
 
 // One allocation, with the data aligned to FR_ALIGNMENT. Checks the shape.
 fr_status fr_value_create(ferrule_dtype dtype, const fr_shape *shape, ferrule_value **value);
 // A new value with a copy of the elements, strings included.
 fr_status fr_value_from_tensor(const fr_tensor *tensor, ferrule_value **value);
+// Gives a deferred tensor its type, shape and memory. Any other value is left as it is.
+fr_status fr_value_place(ferrule_value *value, ferrule_dtype dtype, const fr_shape *shape);
 // A copy that shares nothing with `source`, and is where that is.
 fr_status fr_value_copy(const ferrule_value *source, ferrule_value **copy);
 // Copies the bytes that a string tensor's elements point at into the value's own storage.

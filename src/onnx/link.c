@@ -373,7 +373,7 @@ static void describe(linker *state, const fr_value_proto_list *values, const sco
         fr_edge *edge = own_value(state, here, value->name);
         if (!edge || edge->weight) continue;
         if (fr_type_is_known(&value->type) || !fr_type_is_known(&edge->type)) edge->type = value->type;
-        edge->shape = value->shape;
+        if (value->shape.rank != FR_UNKNOWN) edge->shape = value->shape;
     }
 }
 

@@ -122,6 +122,16 @@ fr_status fr_model_open_sources(const fr_source *sources, size_t count, fr_model
     return drop_on_failure(read_model(*model, false), model);
 }
 
+fr_status fr_model_open_with_data(const void *bytes, size_t size, const char *const *locations,
+                                  const char *const *paths, size_t count, fr_model **model) {
+    FR_NEED(*model = fr_alloc(1, sizeof **model));
+    fr_status status = fr_source_add_copy(*model, &(fr_source){"", "<bytes>", -1, bytes, .size = (int64_t)size});
+    for (size_t i = 0; !status && i < count; i++) {
+        status = fr_source_add_data(*model, locations[i], paths[i], "the model's external data");
+    }
+    return drop_on_failure(status ? status : read_model(*model, false), model);
+}
+
 fr_status fr_model_open_memory(const void *bytes, size_t size, fr_model **model) {
-    return fr_model_open_sources(&(fr_source){"", "<bytes>", -1, bytes, .size = (int64_t)size}, 1, model);
+    return fr_model_open_with_data(bytes, size, NULL, NULL, 0, model);
 }

@@ -46,6 +46,9 @@ typedef struct fr_model {
 fr_status fr_model_open(const char *path, fr_model **model);
 // Copies the bytes. Such a model cannot have external data.
 fr_status fr_model_open_memory(const void *bytes, size_t size, fr_model **model);
+// The same with external data: what the model has at `locations[i]` is in the file `paths[i]`.
+fr_status fr_model_open_with_data(const void *bytes, size_t size, const char *const *locations,
+                                  const char *const *paths, size_t count, fr_model **model);
 // From sources that are already open, as in a bundle: the model first, then its external data by location.
 // Descriptors are duplicated and memory is copied.
 fr_status fr_model_open_sources(const fr_source *sources, size_t count, fr_model **model);

@@ -174,10 +174,8 @@ static const char *external_path(fr_model *model, const char *location) {
     return !other || access(other, F_OK) == 0 ? other : path;
 }
 
-static fr_status open_external(fr_model *model, const char *location) {
-    const char *path = external_path(model, location);
-    FR_NEED(path);
-    FR_TRY(fr_context(fr_source_add_file(model, location, path), "the model needs its external data file beside it"));
+fr_status fr_source_add_data(fr_model *model, const char *location, const char *path, const char *advice) {
+    FR_TRY(fr_context(fr_source_add_file(model, location, path), "%s", advice));
     fr_source *source = model->sources.items[model->sources.count - 1];
     if (source->size <= SMALL_FILE_BYTES) FR_TRY(hold_in_memory(source, source));
     const char *diagnosis = fr_source_diagnose_download(source);
@@ -206,7 +204,9 @@ fr_status fr_source_find(fr_source_finder *finder, const char *location, const f
         return fr_error(FERRULE_INVALID_MODEL,
                         "its elements are in the external data file '%s', so open the model by its path", location);
     }
-    FR_TRY(open_external(finder->model, location));
+    const char *path = external_path(finder->model, location);
+    FR_NEED(path);
+    FR_TRY(fr_source_add_data(finder->model, location, path, "the model needs its external data file beside it"));
     *source = finder->model->sources.items[finder->model->sources.count - 1];
     return NULL;
 }

@@ -8,6 +8,8 @@
 // These add a source to the model, which owns it whether or not they succeed.
 fr_status fr_source_add_file(fr_model *model, const char *location, const char *path);
 fr_status fr_source_add_copy(fr_model *model, const fr_source *source);
+// A file of external data. `advice` leads the message if it cannot be opened.
+fr_status fr_source_add_data(fr_model *model, const char *location, const char *path, const char *advice);
 void fr_source_close(fr_source *source);
 
 // Finds a model's external data by location.

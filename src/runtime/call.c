@@ -122,11 +122,12 @@ static bool writes_over_inputs(const ferrule_session *session, const fr_plan_cal
     return false;
 }
 
-static fr_status check_destination(const char *name, const ferrule_value *result, const ferrule_value *destination) {
+static fr_status check_destination(const char *name, const ferrule_value *result, ferrule_value *destination) {
     if (result->kind != FERRULE_TENSOR || destination->kind != FERRULE_TENSOR) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "output '%s': only a tensor can be written into a tensor", name);
     }
     const fr_tensor *from = &result->tensor, *to = &destination->tensor;
+    FR_TRY(fr_context(fr_value_place(destination, from->dtype, &from->shape), "output '%s'", name));
     if (from->dtype == to->dtype && fr_shape_equal(&from->shape, &to->shape)) return NULL;
     return fr_error(FERRULE_INVALID_ARGUMENT, "output '%s' is %s %s, but the tensor given for it is %s %s", name,
                     ferrule_dtype_name(from->dtype), fr_shape_text(&from->shape).chars, ferrule_dtype_name(to->dtype),
@@ -153,7 +154,7 @@ static fr_status fill(ferrule_value *destination, ferrule_value **result) {
 
 static fr_status deliver(const fr_model *model, const fr_plan_call *call, bool over_inputs) {
     for (size_t i = 0; i < model->outputs.count; i++) {
-        const ferrule_value *destination = call->destinations ? call->destinations[i] : NULL;
+        ferrule_value *destination = call->destinations ? call->destinations[i] : NULL;
         if (!call->outputs[i]) continue;
         const char *name = model->outputs.items[i].name;
         fr_space *space = call->spaces ? call->spaces[i] : NULL;

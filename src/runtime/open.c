@@ -1,4 +1,6 @@
 // Opening a session from a model or a bundle, in a file or in memory.
+#include <string.h>
+
 #include "onnx/source.h"
 #include "runtime/bundle.h"
 
@@ -32,5 +34,29 @@ ferrule_status *ferrule_session_open_memory(ferrule_runtime *runtime, const void
     if (fr_source_is_bundle(&memory)) return fr_bundle_open(runtime, &memory, options, session);
     fr_model *model;
     FR_TRY(fr_model_open_memory(bytes, size, &model));
+    return fr_session_create(runtime, model, options, NULL, session);
+}
+
+static fr_status check_data_files(const char *const *locations, const char *const *paths, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (!locations || !paths || !locations[i] || !paths[i]) {
+            return fr_error(FERRULE_INVALID_ARGUMENT, "data file %zu needs a location and a path", i);
+        }
+        for (size_t earlier = 0; earlier < i; earlier++) {
+            if (strcmp(locations[earlier], locations[i]) != 0) continue;
+            return fr_error(FERRULE_INVALID_ARGUMENT, "the location '%s' is given twice", locations[i]);
+        }
+    }
+    return NULL;
+}
+
+ferrule_status *ferrule_session_open_with_data(ferrule_runtime *runtime, const void *bytes, size_t size,
+                                               const char *const *locations, const char *const *paths, size_t count,
+                                               const ferrule_options *options, ferrule_session **session) {
+    if (!count || !bytes || !session) return ferrule_session_open_memory(runtime, bytes, size, options, session);
+    *session = NULL;
+    FR_TRY(check_data_files(locations, paths, count));
+    fr_model *model;
+    FR_TRY(fr_model_open_with_data(bytes, size, locations, paths, count, &model));
     return fr_session_create(runtime, model, options, NULL, session);
 }

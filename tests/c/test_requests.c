@@ -37,6 +37,38 @@ static void outputs_share_no_memory(void **state) {
     ferrule_session_release(session);
 }
 
+typedef struct lender {
+    float memory[4];
+    int calls;
+} lender;
+
+static void *lend(void *context, ferrule_dtype dtype, const int64_t *dims, size_t rank) {
+    lender *from = context;
+    from->calls++;
+    return dtype == FERRULE_FLOAT32 && rank == 1 && dims[0] && dims[0] <= 4 ? from->memory : NULL;
+}
+
+static void a_deferred_tensor_asks_for_memory_once(void **state) {
+    (void)state;
+    ferrule_session *session = offload_open("x: a = Neg x: a a x", "");
+    for (int64_t length = 0; length <= 5; length++) {
+        lender lenders[3] = {0};
+        ferrule_value *input = offload_vector(length), *outputs[3];
+        for (int i = 0; i < 3; i++) assert_ok(ferrule_tensor_defer(lend, &lenders[i], &outputs[i]));
+        ferrule_status *status = ferrule_session_run(session, NULL, &input, 1, NULL, outputs, 3);
+        assert_int_equal(ferrule_status_code(status), length <= 4 ? FERRULE_OK : FERRULE_OUT_OF_MEMORY);
+        assert_true(status || (is_negated(outputs[0], length) && is_negated(outputs[1], length)));
+        for (int i = 0; i < 3; i++) {
+            assert_true(status || (lenders[i].calls == 1 && (!length || floats(outputs[i]) == lenders[i].memory)));
+            ferrule_value_release(outputs[i]);
+        }
+        if (!status) assert_memory_equal(lenders[2].memory, floats(input), length * sizeof(float));
+        ferrule_status_free(status);
+        ferrule_value_release(input);
+    }
+    ferrule_session_release(session);
+}
+
 static void the_callers_tensors_are_filled(void **state) {
     (void)state;
     ferrule_session *session = offload_open("x: a = Neg x: a x", "");
@@ -306,6 +338,7 @@ static void a_trace_has_a_step_for_each_segment(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         OFFLOAD_TEST(outputs_share_no_memory),
+        OFFLOAD_TEST(a_deferred_tensor_asks_for_memory_once),
         OFFLOAD_TEST(the_callers_tensors_are_filled),
         OFFLOAD_TEST(a_warm_run_into_the_callers_tensor_allocates_nothing),
         OFFLOAD_TEST(wrong_calls_leave_the_session_usable),

@@ -72,7 +72,7 @@ if(NOT SKBUILD)
   include(cmake/install.cmake)
 endif()
 
-foreach(folder cli python examples)
+foreach(folder cli python integrations/onnxruntime examples)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

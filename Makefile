@@ -12,7 +12,7 @@ PYTHON := $(CURDIR)/$(VENV)/bin/python
 RUN_PYTHON := PYTHONPATH=$(abspath $(BUILD))/python CI=true ORT_DISABLE_TELEMETRY=1 $(PYTHON)
 CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
-C_FILES = $(shell find include src backends cli python examples tests bench -name '*.[ch]')
+C_FILES = $(shell find include src backends cli python integrations examples tests bench -name '*.[ch]')
 
 .PHONY: all run test test-models bench lint format install clean configure configure-tests build-tests
 

@@ -8,7 +8,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import _native
+from . import _native, ort
 from ._compat import (
     ExecutionMode,
     GraphOptimizationLevel,
@@ -71,6 +71,7 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "operators",
+    "ort",
     "set_default_logger_severity",
 ]
 

@@ -1,0 +1,110 @@
+#include "host.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define MESSAGE_SIZE 4096
+
+const OrtApi *ep_ort;
+
+OrtStatus *ep_error(OrtErrorCode code, const char *format, ...) {
+    char message[MESSAGE_SIZE] = "Ferrule: ";
+    size_t start = strlen(message);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message + start, sizeof message - start, format, arguments);
+    va_end(arguments);
+    return ep_ort->CreateStatus(code, message);
+}
+
+static OrtErrorCode host_code(ferrule_code code) {
+    switch (code) {
+    case FERRULE_INVALID_ARGUMENT: return ORT_INVALID_ARGUMENT;
+    case FERRULE_INVALID_MODEL: return ORT_INVALID_GRAPH;
+    case FERRULE_UNSUPPORTED:
+    case FERRULE_LIMIT_EXCEEDED: return ORT_NOT_IMPLEMENTED;
+    default: return ORT_FAIL;
+    }
+}
+
+OrtStatus *ep_status(ferrule_status *status) {
+    if (!status) return NULL;
+    OrtStatus *error = ep_error(host_code(ferrule_status_code(status)), "%s", ferrule_status_message(status));
+    ferrule_status_free(status);
+    return error;
+}
+
+void ep_log(const OrtLogger *logger, const char *format, ...) {
+    char message[MESSAGE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    ep_ort->ReleaseStatus(ep_ort->Logger_LogMessage(logger, ORT_LOGGING_LEVEL_INFO, message, "ferrule", 0, EP_NAME));
+}
+
+OrtStatus *ep_parse_json(char *text, cJSON **json) {
+    *json = cJSON_Parse(text);
+    ferrule_string_free(text);
+    EP_NEED(*json);
+    return NULL;
+}
+
+// ---- Pools ----
+
+union ep_block {
+    union ep_block *older;
+    max_align_t alignment;
+};
+
+void *ep_alloc(ep_pool *pool, size_t count, size_t size) {
+    union ep_block *block = count <= SIZE_MAX / 2 / size ? calloc(1, sizeof *block + count * size) : NULL;
+    if (!block) return NULL;
+    block->older = pool->newest;
+    pool->newest = block;
+    return block + 1;
+}
+
+char *ep_format(ep_pool *pool, const char *format, ...) {
+    char *text;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    if (length < 0) return NULL;
+    char *kept = ep_alloc(pool, (size_t)length + 1, 1);
+    if (kept) memcpy(kept, text, (size_t)length + 1);
+    free(text);
+    return kept;
+}
+
+void ep_pool_free(ep_pool *pool) {
+    while (pool->newest) {
+        union ep_block *block = pool->newest;
+        pool->newest = block->older;
+        free(block);
+    }
+}
+
+// ---- Tensors ----
+
+OrtStatus *ep_shape_read(const OrtTensorTypeAndShapeInfo *info, ferrule_dtype *dtype, ep_shape *shape) {
+    ONNXTensorElementDataType type;
+    EP_TRY(ep_ort->GetTensorElementType(info, &type));
+    *dtype = (ferrule_dtype)type; // both have ONNX's numbers
+    EP_TRY(ep_ort->GetDimensionsCount(info, &shape->rank));
+    if (shape->rank > EP_MAX_RANK) return ep_error(ORT_NOT_IMPLEMENTED, "a tensor has rank %zu", shape->rank);
+    return ep_ort->GetDimensions(info, shape->dims, shape->rank);
+}
+
+OrtStatus *ep_tensor_read(const OrtValue *value, ep_tensor *tensor) {
+    OrtTensorTypeAndShapeInfo *info;
+    EP_TRY(ep_ort->GetTensorTypeAndShape(value, &info));
+    OrtStatus *status = ep_shape_read(info, &tensor->dtype, &tensor->shape);
+    ep_ort->ReleaseTensorTypeAndShapeInfo(info);
+    EP_TRY(status);
+    if (tensor->dtype == FERRULE_STRING) return ep_error(ORT_NOT_IMPLEMENTED, "a tensor holds strings");
+    EP_TRY(ep_ort->GetTensorSizeInBytes(value, &tensor->bytes));
+    return ep_ort->GetTensorData(value, &tensor->data);
+}

@@ -1,0 +1,65 @@
+// What every part of the plug-in needs: the host's functions, its errors and log, and memory that is freed at once.
+#ifndef EP_HOST_H
+#define EP_HOST_H
+
+#include <cJSON.h>
+#include <onnxruntime_c_api.h>
+
+#include "ferrule/ferrule.h"
+
+// The version of the host's interface that the plug-in uses, whichever headers it is built with.
+#define EP_API_VERSION 23
+#define EP_NAME "FerruleExecutionProvider"
+
+// Set when the host loads the plug-in.
+extern const OrtApi *ep_ort;
+
+#define EP_TRY(call)                     \
+    do {                                 \
+        OrtStatus *ep_failed = (call);   \
+        if (ep_failed) return ep_failed; \
+    } while (0)
+
+#define EP_NEED(pointer)                                            \
+    do {                                                            \
+        if (!(pointer)) return ep_error(ORT_FAIL, "out of memory"); \
+    } while (0)
+
+OrtStatus *ep_error(OrtErrorCode code, const char *format, ...) __attribute__((format(printf, 2, 3), returns_nonnull));
+// The host's form of a status, which is freed.
+OrtStatus *ep_status(ferrule_status *status);
+void ep_log(const OrtLogger *logger, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+// Takes over a text that Ferrule handed back.
+OrtStatus *ep_parse_json(char *text, cJSON **json);
+
+// A zeroed struct is empty.
+typedef struct ep_pool {
+    union ep_block *newest;
+} ep_pool;
+
+// Zeroed, and NULL only if there is no memory.
+void *ep_alloc(ep_pool *pool, size_t count, size_t size);
+char *ep_format(ep_pool *pool, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void ep_pool_free(ep_pool *pool);
+
+// Past Ferrule's limit on ranks, so that Ferrule is the one to word the refusal.
+#define EP_MAX_RANK 32
+
+typedef struct ep_shape {
+    size_t rank;
+    int64_t dims[EP_MAX_RANK];
+} ep_shape;
+
+typedef struct ep_tensor {
+    ferrule_dtype dtype;
+    ep_shape shape;
+    const void *data; // as ONNX stores it, and borrowed
+    size_t bytes;
+} ep_tensor;
+
+OrtStatus *ep_shape_read(const OrtTensorTypeAndShapeInfo *info, ferrule_dtype *dtype, ep_shape *shape);
+// For a tensor of numbers.
+OrtStatus *ep_tensor_read(const OrtValue *value, ep_tensor *tensor);
+
+#endif

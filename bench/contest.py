@@ -4,6 +4,7 @@ Each contestant has a process of its own, frozen except on its turn, so that no 
 Turns are short and rotate, and a speed-up is the median of the ratios within each round.
 """
 
+import argparse
 import multiprocessing
 import os
 import signal
@@ -169,3 +170,16 @@ def contest(contestants: dict[str, Contestant], folder: Path, threads: int, roun
     for name, result in results.items():
         result.turns = turns[name]
     return results
+
+
+def parse_contest(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds the arguments that contests share: `zoo`, the `names` of models in it, `threads` and `rounds`."""
+    parser.add_argument("zoo", type=Path)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    args.names = args.names or sorted(path.parent.name for path in args.zoo.glob("*/inputs.npz"))
+    if not args.names:
+        parser.error(f"there is no model in {args.zoo}")
+    return args

@@ -14,6 +14,7 @@ BENCHMARKS = {
     "shapes": True,
     "startup": True,
     "vendors": True,
+    "plugin": True,
     "torch_compile": True,
     "growth": False,
     "partition_overhead": False,

@@ -5,11 +5,10 @@ differs, or if anything ran on a stand-in.
 """
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
-from contest import Contestant, contest
+from contest import Contestant, contest, parse_contest
 
 TOLERANCE = 1e-4
 
@@ -32,23 +31,15 @@ def compare(backend: str, folder: Path, threads: int, rounds: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("zoo", type=Path)
-    parser.add_argument("names", nargs="*")
     parser.add_argument("--backends", default="openvino,onnxruntime")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=7)
-    args = parser.parse_args()
-    names = args.names or sorted(path.parent.name for path in args.zoo.glob("*/inputs.npz"))
-    if not names:
-        parser.error(f"there is no model in {args.zoo}")
-
+    args = parse_contest(parser)
     print(
         f"{'model':22}{'backend':13}{'ms':>10}{'direct':>10}{'ratio':>7}{'error':>9}{'nodes':>10}"
         f"{'segments':>10}{'stand-in':>10}"
     )
     wrong = [
         f"{backend} on {name}"
-        for name in names
+        for name in args.names
         for backend in args.backends.split(",")
         if not compare(backend, args.zoo / name, args.threads, args.rounds)
     ]

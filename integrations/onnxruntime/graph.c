@@ -71,6 +71,7 @@ static OrtStatus *read_node(reader *state, const OrtNode *host, ep_node *node) {
     EP_TRY(ep_ort->Node_GetName(host, &node->name));
     EP_TRY(ep_ort->Node_GetDomain(host, &node->domain));
     EP_TRY(ep_ort->Node_GetOperatorType(host, &node->op));
+    EP_TRY(ep_ort->Node_GetSinceVersion(host, &node->since));
     EP_TRY(ep_ort->Node_GetEpName(host, &provider));
     EP_TRY(ep_ort->Node_GetNumSubgraphs(host, &body_count));
     node->is_taken = provider && *provider;

@@ -9,7 +9,7 @@ typedef struct ep_node ep_node;
 typedef struct ep_value {
     const char *name;
     const OrtValueInfo *info;
-    ferrule_dtype dtype; // undefined unless it is a tensor of a known type
+    ferrule_dtype dtype; // undefined unless it is a tensor of a known type, and within the limit on ranks
     ep_shape shape;      // a hint, with -1 for unknown sizes; rank 0 is also what an unknown rank looks like
     bool is_constant, is_output;
     ep_node *producer;              // NULL unless it is in this graph
@@ -27,6 +27,7 @@ struct ep_node {
     const char *name, *domain, *op;
     ep_values inputs; // then the values that its bodies read
     ep_values outputs;
+    int since;                 // the opset that gave the operator its meaning
     bool has_bodies, is_taken; // by an execution provider
     bool is_left;              // to the host
 };

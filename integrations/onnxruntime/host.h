@@ -43,8 +43,7 @@ void *ep_alloc(ep_pool *pool, size_t count, size_t size);
 char *ep_format(ep_pool *pool, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void ep_pool_free(ep_pool *pool);
 
-// Past Ferrule's limit on ranks, so that Ferrule is the one to word the refusal.
-#define EP_MAX_RANK 32
+#define EP_MAX_RANK 12 // Ferrule's limit
 
 typedef struct ep_shape {
     size_t rank;

@@ -18,8 +18,25 @@ static const char *provider_name(const OrtEp *self) {
     return EP_NAME;
 }
 
+// The host rewrites a SequenceMap as a Loop, which fails if a group has been made in its body. It then asks again.
+static OrtStatus *is_in_sequence_map(const OrtGraph *graph, bool *inside) {
+    for (*inside = false; graph && !*inside;) {
+        const OrtNode *parent;
+        const char *op;
+        EP_TRY(ep_ort->Graph_GetParentNode(graph, &parent));
+        if (!parent) break;
+        EP_TRY(ep_ort->Node_GetOperatorType(parent, &op));
+        EP_TRY(ep_ort->Node_GetGraph(parent, &graph));
+        *inside = !strcmp(op, "SequenceMap");
+    }
+    return NULL;
+}
+
 static OrtStatus *get_capability(OrtEp *self, const OrtGraph *host, OrtEpGraphSupportInfo *claims) {
     const ep_settings *settings = &((provider *)self)->settings;
+    bool is_too_soon;
+    EP_TRY(is_in_sequence_map(host, &is_too_soon));
+    if (is_too_soon) return NULL;
     ep_graph graph;
     OrtStatus *status = ep_graph_read(host, &graph);
     if (!status) status = ep_leave_unsupported(&graph, settings);

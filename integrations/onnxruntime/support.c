@@ -4,6 +4,9 @@
 #include "claim.h"
 #include "model.h"
 
+// Ferrule would give a later version of an operator the meaning that it had in this opset. The host knows better.
+#define NEWEST_OPSET 26
+
 void ep_leave(const ep_settings *settings, ep_node *node, const char *reason) {
     if (node->is_left) return;
     node->is_left = true;
@@ -46,7 +49,10 @@ static void screen(ep_graph *graph, const ep_settings *settings) {
         node->is_left = node->is_taken;
         if (node->has_bodies) ep_leave(settings, node, "it runs control flow, and offers the bodies separately");
         if (!can_pass(&node->inputs) || !can_pass(&node->outputs)) {
-            ep_leave(settings, node, "only tensors of numbers of a byte or more pass between the two");
+            ep_leave(settings, node, "it has a string, a container, elements of under a byte, or a rank over 12");
+        }
+        if (!*node->domain && node->since > NEWEST_OPSET) {
+            ep_leave(settings, node, "Ferrule does not know this version of the operator");
         }
         if (!node->is_left && !is_registered(settings->registry, node)) {
             ep_leave(settings, node, "Ferrule does not know the operator");

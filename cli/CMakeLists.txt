@@ -12,8 +12,15 @@ target_link_libraries(ferrule_formats PUBLIC PkgConfig::CJSON PRIVATE ZLIB::ZLIB
 set_source_files_properties(formats/stb.c PROPERTIES COMPILE_OPTIONS "-fwrapv;-fno-sanitize=shift,nonnull-attribute")
 
 # It links the shared library, so that plug-ins resolve the same symbols.
-file(GLOB cli_sources CONFIGURE_DEPENDS *.c commands/*.c)
+file(GLOB cli_sources CONFIGURE_DEPENDS *.c commands/*.c page/*.c)
 add_executable(ferrule_cli ${cli_sources})
+
+# The style sheet of `explain --html`, as a list of bytes.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/page.css)
+file(READ page/page.css style_sheet HEX)
+string(REGEX REPLACE "(..)" "0x\\1," style_sheet "${style_sheet}")
+file(CONFIGURE OUTPUT page_css.inc CONTENT "${style_sheet}\n")
+target_include_directories(ferrule_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(ferrule_cli PRIVATE ferrule_formats ferrule m)
 set_target_properties(ferrule_cli PROPERTIES OUTPUT_NAME ferrule)
 

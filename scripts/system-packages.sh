@@ -39,6 +39,7 @@ for group in "$@"; do
         ;;
     test)
         need libcmocka-dev pkg-config --exists cmocka
+        need chromium command -v chromium
         ;;
     arm)
         need gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc

@@ -1,16 +1,13 @@
 #include <string.h>
 
 #include "commands/commands.h"
-#include "feed.h"
 #include "steps.h"
+#include "timing.h"
 
 #define DEFAULT_SECONDS 2
 #define DEFAULT_STEPS_SHOWN 15
 #define MIN_RUNS 5
 #define MAX_RUNS 1000000
-#define MAX_TRACES 15
-#define MAX_TRACED_STEPS 200000
-#define WARM_UP_RUNS 3
 
 static const struct {
     const char *name;
@@ -22,18 +19,10 @@ typedef struct measurements {
     double *times, mean; // sorted
     size_t runs;
     double stand_in_runs; // among them
-    cJSON *traces[MAX_TRACES];
-    size_t trace_count;
     cJSON *machine;
 } measurements;
 
 // ---- Measuring ----
-
-static double time_run(ferrule_request *request) {
-    double start = seconds_now();
-    check(ferrule_request_run(request));
-    return seconds_now() - start;
-}
 
 static double count_stand_in_runs(ferrule_session *session) {
     char *json = NULL;
@@ -41,14 +30,6 @@ static double count_stand_in_runs(ferrule_session *session) {
     double count = json_number(stats, "stand_in_runs");
     cJSON_Delete(stats);
     return count;
-}
-
-// Asks often enough for the engines to be compiled, waits for them, and runs them once.
-static void warm_up(ferrule_session *session, ferrule_request *request, double seconds) {
-    double end = seconds_now() + seconds;
-    for (size_t runs = 1; runs < WARM_UP_RUNS || seconds_now() < end; runs++) time_run(request);
-    ferrule_session_wait(session);
-    time_run(request);
 }
 
 // Makes `runs` runs, or if that is 0, as many as fit in `seconds`.
@@ -60,21 +41,6 @@ static void time_runs(ferrule_request *request, size_t runs, double seconds, mea
         total += result->times[result->runs] = time_run(request);
     result->mean = total / (double)result->runs;
     sort_numbers(result->times, result->runs);
-}
-
-// Tracing costs time, so these runs are apart from those that the percentiles come from.
-static void trace_runs(ferrule_request *request, double seconds, measurements *result) {
-    ferrule_request_set_tracing(request, true);
-    double end = seconds_now() + seconds;
-    int steps = 0;
-    do {
-        time_run(request);
-        char *json = NULL;
-        cJSON *trace = json_take(ferrule_request_trace(request, &json), &json);
-        result->traces[result->trace_count++] = trace;
-        steps += cJSON_GetArraySize(trace);
-    } while (result->trace_count < MAX_TRACES && result->trace_count < result->runs && steps < MAX_TRACED_STEPS &&
-             seconds_now() < end);
 }
 
 // ---- Reporting ----
@@ -145,29 +111,28 @@ static exit_code bench(const arguments *args) {
     ferrule_session *session = open_model(args);
     result.load_seconds = seconds_now() - start;
     feed given = feed_gather(session, args, NULL);
-    ferrule_request *request = NULL;
-    check(ferrule_request_create(session, &request));
-    for (size_t i = 0; i < given.count; i++) check(ferrule_request_set_input(request, given.names[i], given.values[i]));
+    ferrule_request *request = request_with_inputs(session, &given);
     result.first_seconds = time_run(request);
     warm_up(session, request, runs ? 0 : seconds / 10);
     double stand_in_runs = count_stand_in_runs(session);
     time_runs(request, runs, seconds, &result);
     result.stand_in_runs = count_stand_in_runs(session) - stand_in_runs;
-    trace_runs(request, seconds / 2, &result);
+    // Tracing costs time, so these runs are apart from those that the percentiles come from.
+    trace_list traces = trace_runs(request, result.runs, seconds / 2);
     char *json = NULL;
     result.machine = json_take(ferrule_runtime_measure_limits(NULL, args->options, &json), &json);
 
-    step_list steps = steps_from_traces(result.traces, result.trace_count);
+    step_list steps = steps_from_traces(traces.items, traces.count);
     if (flag_value(args, "json"))
         print_as_json(&result, &given, steps);
     else
         print_as_tables(&result, &given, steps, most_steps);
     if (trace_path) {
-        trace_save(trace_path, result.traces[result.trace_count - 1], args->operands[0]);
+        trace_save(trace_path, traces.items[traces.count - 1], args->operands[0]);
         note("saved the trace of one run to %s; ui.perfetto.dev opens it", trace_path);
     }
 
-    for (size_t i = 0; i < result.trace_count; i++) cJSON_Delete(result.traces[i]);
+    traces_free(&traces);
     cJSON_Delete(result.machine);
     ferrule_request_release(request);
     feed_release(&given);

@@ -233,6 +233,8 @@ FERRULE_API ferrule_status *ferrule_session_run(ferrule_session *session, const 
 FERRULE_API ferrule_status *ferrule_session_metadata(ferrule_session *session, char **json);
 // What runs where and why: {"segments": [{"name", "backend", "device", "nodes", ...}], "refusals": [...], ...}
 FERRULE_API ferrule_status *ferrule_session_report(ferrule_session *session, char **json);
+// The graph as it was partitioned, then its bodies: {"graphs": [{"values", "nodes", "parts", "refusals", ...}]}
+FERRULE_API ferrule_status *ferrule_session_graph(ferrule_session *session, char **json);
 // The report, laid out for reading.
 FERRULE_API ferrule_status *ferrule_session_summary(ferrule_session *session, char **text);
 // Does `backend` support the node? Sets `reason` to NULL if so, and to why not otherwise.

@@ -19,22 +19,24 @@ static void visit_plans(const fr_plan *plan, plan_visitor visit, void *context) 
 
 // ---- Segments ----
 
+void fr_report_describe_edge(fr_json *out, const fr_edge *edge) {
+    bool is_tensor = edge->type.kind == FERRULE_TENSOR;
+    fr_json_string(out, "name", edge->name);
+    fr_json_string(out, "type", is_tensor ? ferrule_dtype_name(edge->type.dtype) : fr_type_text(&edge->type).chars);
+    if (!is_tensor || edge->shape.rank < 0) {
+        fr_json_null(out, "shape");
+        return;
+    }
+    fr_json_begin_array(out, "shape");
+    for (int axis = 0; axis < edge->shape.rank; axis++) fr_json_number(out, NULL, (double)edge->shape.dims[axis]);
+    fr_json_end(out);
+}
+
 static void add_edges(fr_json *out, const char *name, const fr_edge_list *edges, const bool *keyed) {
     fr_json_begin_array(out, name);
     for (size_t i = 0; i < edges->count; i++) {
-        const fr_edge *edge = edges->items[i];
-        bool is_tensor = edge->type.kind == FERRULE_TENSOR;
         fr_json_begin_object(out, NULL);
-        fr_json_string(out, "name", edge->name);
-        fr_json_string(out, "type", is_tensor ? ferrule_dtype_name(edge->type.dtype) : fr_type_text(&edge->type).chars);
-        if (is_tensor && edge->shape.rank >= 0) {
-            fr_json_begin_array(out, "shape");
-            for (int axis = 0; axis < edge->shape.rank; axis++)
-                fr_json_number(out, NULL, (double)edge->shape.dims[axis]);
-            fr_json_end(out);
-        } else {
-            fr_json_null(out, "shape");
-        }
+        fr_report_describe_edge(out, edges->items[i]);
         if (keyed) fr_json_bool(out, "keyed", keyed[i]);
         fr_json_end(out);
     }

@@ -7,5 +7,7 @@
 
 // `report` starts empty, and is left so on failure.
 fr_status fr_report_create(ferrule_session *session, fr_json *report);
+// Adds the name, type and shape to the open object.
+void fr_report_describe_edge(fr_json *out, const fr_edge *edge);
 
 #endif

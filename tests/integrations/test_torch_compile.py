@@ -269,6 +269,7 @@ def test_modules_that_share_a_graph_have_a_session_each_while_they_live(graphs):
         (lambda x: x + torch.rand_like(x), "aten.rand_like", "random generator"),
         (lambda x: torch.fft.fft(x).real, "aten._fft_r2c", "torch.complex64"),
         (lambda x: (x.bfloat16() * 3).float(), "aten.mul", "torch.bfloat16"),
+        (lambda x: F.interpolate(x[None, None], 4, mode="bicubic", antialias=True)[0, 0], "aten._upsample", "numbers"),
         (torch.atan, "aten.atan", "cpu refuses its Atan"),
     ],
 )
@@ -308,7 +309,7 @@ def translate_sin_as(monkeypatch):
 
 
 def sine(x):
-    return (x + 1).sin() * 2
+    return (x + 1).sin() * (2 * len(x))
 
 
 def test_a_translation_that_fails_costs_one_node(translate_sin_as, graphs):
@@ -316,7 +317,7 @@ def test_a_translation_that_fails_costs_one_node(translate_sin_as, graphs):
         raise NotImplementedError("not today")
 
     translate_sin_as(broken)
-    check(compiled(sine), sine, torch.randn(5))
+    check(compiled(sine, True), sine, torch.randn(5))
     (graph,) = graphs()
     assert [(each["op"], each["reason"].endswith("not today")) for each in graph["refusals"]] == [
         ("aten.sin.default", True)

@@ -44,7 +44,8 @@ class Export:
             sizes = sizes if order is None else [sizes[axis] for axis in order]
             port.CopyFrom(helper.make_tensor_value_info(name, port.type.tensor_type.elem_type, sizes))
         for port, node, order in zip(graph.output, group.outputs, self.output_orders, strict=True):
-            name, element_type = f"output:{node.name}", _internals.onnx_type(value_of(node).dtype)
+            name = f"output:{node.name}"
+            element_type = _internals.onnx_type(getattr(value_of(node), "dtype", torch.int64))  # a size has none
             graph.node.append(_reorder(port.name, name, order))
             port.CopyFrom(helper.make_tensor_value_info(name, element_type, None))
         del graph.value_info[:]

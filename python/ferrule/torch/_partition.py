@@ -18,6 +18,11 @@ from ._internals import aten
 from ._tensors import DTYPES
 
 _SIZE_ARITHMETIC = {aten.sym_size.int, operator.add, operator.sub, operator.mul, operator.floordiv}
+_INEXACT = {
+    aten._native_batch_norm_legit_functional.default,
+    aten._upsample_bicubic2d_aa.default,
+    aten._upsample_bilinear2d_aa.default,
+}
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 
@@ -95,6 +100,8 @@ def refusal(node: fx.Node) -> str | None:
         return "it is there for its effect"
     if "strided" in str(node.target):
         return "it depends on how memory is laid out"
+    if node.target in _INEXACT:
+        return "PyTorch's translation of it to ONNX gives other numbers"
     if node.target is aten.view.dtype:
         return "it reads a tensor's bytes as another type"
     return None if _internals.has_translation(node.target) else "PyTorch has no translation of it to ONNX"

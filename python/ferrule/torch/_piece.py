@@ -1,5 +1,6 @@
 """Running one exported group."""
 
+import os
 import threading
 import warnings
 import weakref
@@ -12,13 +13,13 @@ from .._errors import Error, UnsupportedError
 from .._session import InferenceSession
 from . import _tensors
 from ._export import Export
-from ._partition import Group, is_free
+from ._partition import Group, is_free, value_of
 from ._weights import Snapshot, can_watch
 
 # After this many calls with no change, weights that were being fed are prepared again.
 _SETTLED_CALLS = 16
-# The first call is held against PyTorch. This is far above rounding, and below what a wrong translation gives.
-_MISTRANSLATED = 0.02
+# The first call is held against PyTorch. These relative errors are far above rounding, in float32 and in less.
+_MISTRANSLATED, _MISTRANSLATED_IN_LOW_PRECISION = 1e-3, 5e-2
 
 
 class _Instance:
@@ -71,6 +72,9 @@ class Piece:
         self._in_pytorch = group.to_module()
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._checked = False
+        lowered = (settings.get("precision") or os.environ.get("FERRULE_PRECISION") or "f32") != "f32"
+        lowered |= any(getattr(value_of(node), "dtype", None) == torch.float16 for node in group.nodes)
+        self._tolerance = _MISTRANSLATED_IN_LOW_PRECISION if lowered else _MISTRANSLATED
         self._lock = threading.Lock()
 
     def sessions(self) -> list[InferenceSession]:
@@ -90,7 +94,7 @@ class Piece:
                 return outputs
             reason = None
         expected = self._run_in_pytorch(inputs)  # where the inputs are at fault, this raises what the caller expects
-        if reason := reason or _difference(outputs, expected):
+        if reason := reason or _difference(outputs, expected, self._tolerance):
             self._give_up(reason)
             return expected
         self._checked = True
@@ -127,7 +131,7 @@ class Piece:
         warnings.warn(f"{self.node_count} nodes go back from Ferrule to PyTorch, because {reason}", stacklevel=1)
 
 
-def _difference(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> str | None:
+def _difference(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerance: float) -> str | None:
     for got, wanted in zip(outputs, expected, strict=True):
         if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
             return f"it gave {got.dtype}{list(got.shape)} where PyTorch gives {wanted.dtype}{list(wanted.shape)}"
@@ -136,6 +140,6 @@ def _difference(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor
         if not torch.equal(got[~finite].nan_to_num(), wanted[~finite].nan_to_num()):
             return "its first answer has other NaNs or infinities than PyTorch's"
         error, size = torch.dist(got[finite], wanted[finite]), wanted[finite].norm()
-        if not error <= _MISTRANSLATED * size + 1e-5:
+        if not error <= tolerance * size + 1e-5:
             return f"its first answer is off PyTorch's by {error / size:.1e}"
     return None

@@ -14,7 +14,7 @@ CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
 C_FILES = $(shell find include src backends cli python integrations examples tests bench -name '*.[ch]')
 
-.PHONY: all run test test-models bench lint format install clean configure configure-tests build-tests
+.PHONY: all run test test-integrations test-models bench lint format install clean configure configure-tests build-tests
 
 all: configure
 	@$(COMPILE)
@@ -26,6 +26,10 @@ run: configure
 test: build-tests
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
 	$(RUN_PYTHON) -m pytest tests/python $(ARGS)
+
+test-integrations: build-tests
+	@scripts/python-packages.sh $(VENV) tests/integrations/requirements.txt
+	$(RUN_PYTHON) -m pytest tests/integrations $(ARGS)
 
 test-models: build-tests
 	@scripts/python-packages.sh $(VENV) tests/models/requirements.txt

@@ -11,6 +11,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import manual
 import numpy as np
 import pytest
 from PIL import Image
@@ -128,3 +129,8 @@ def test_service(ray, bundle, images):
         {"digit": expected.argmax(), "probability": pytest.approx(expected.max(), abs=1e-5)}
         for expected in images.values()
     ]
+
+
+@pytest.mark.parametrize("page", manual.pages_needing("ray"), ids=lambda page: page.name)
+def test_the_manuals_examples(ray, page, tmp_path):
+    manual.run_page(page, tmp_path, "ray")

@@ -5,6 +5,7 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import entry_points
 
+import manual
 import pytest
 import torch
 import torch.nn.functional as F
@@ -366,3 +367,8 @@ def test_options_reach_the_sessions(graphs):
 def test_options_that_cannot_be_met_are_errors(options, message):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
         compiled(lambda x: twice(x) + 1, **options)(torch.randn(3))
+
+
+@pytest.mark.parametrize("page", manual.pages_needing("torch"), ids=lambda page: page.name)
+def test_the_manuals_examples(page, tmp_path):
+    manual.run_page(page, tmp_path, "torch")

@@ -101,9 +101,13 @@ def rapidocr(path, file, text_size, photo_size):
     return [{"x": samples.printed_text(*text_size)}, {"x": samples.photos(*photo_size)}]
 
 
-def keras(path):
+def tensorflow_python():
     venv = MODELS_DIR / "tensorflow-venv"
     install = [HERE.parents[1] / "scripts" / "python-packages.sh", venv, "keras-requirements.txt"]
     subprocess.run(install, cwd=HERE, check=True)
-    subprocess.run([venv / "bin" / "python", HERE / "keras_export.py", path], check=True)
+    return venv / "bin" / "python"
+
+
+def keras(path):
+    subprocess.run([tensorflow_python(), HERE / "keras_export.py", path], check=True)
     return [{"image": samples.photos(count, 224, 224).transpose(0, 2, 3, 1)} for count in (1, 2)]

@@ -15,6 +15,10 @@ has_header() {
     echo "#include <$1>" | "${CC:-cc}" -E -x c -
 }
 
+has_library() {
+    /sbin/ldconfig -p | grep -F "$1"
+}
+
 has_python_headers() {
     python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
 }
@@ -32,6 +36,7 @@ for group in "$@"; do
         need libxxhash-dev has_header xxhash.h
         need zlib1g-dev has_header zlib.h
         need libstb-dev has_header stb/stb_image.h
+        need opencl-c-headers has_header CL/cl.h
         ;;
     python)
         need python3-dev has_python_headers
@@ -40,6 +45,9 @@ for group in "$@"; do
     test)
         need libcmocka-dev pkg-config --exists cmocka
         need chromium command -v chromium
+        need ocl-icd-libopencl1 has_library libOpenCL.so.1
+        need pocl-opencl-icd test -f /etc/OpenCL/vendors/pocl.icd
+        need libclblast1 has_library libclblast.so.1
         ;;
     arm)
         need gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc

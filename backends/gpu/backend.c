@@ -1,0 +1,43 @@
+// The entries that make, save and release an engine.
+#include "gpu/backend.h"
+
+#include "cpu/rewrites/patterns.h"
+#include "cpu/rewrites/quantised.h"
+#include "gpu/plan.h"
+#include "passes/passes.h"
+
+static fr_status rewrite_node(fr_builder *builder, fr_node *node, void *context) {
+    bool *changed = context;
+    if (!node->op || !fr_node_output(node, 0)) return NULL;
+    *changed |= fr_cpu_rewrite_activation(builder, node) || fr_cpu_rewrite_normalisation(builder, node) ||
+                fr_cpu_rewrite_padded_conv(builder, node) || fr_cpu_rewrite_einsum(builder, node);
+    return NULL;
+}
+
+fr_status fr_gpu_prepare(const ferrule_device *device, fr_graph *segment) {
+    (void)device;
+    bool changed = false;
+    FR_TRY(fr_cpu_widen_halves(segment));
+    FR_TRY(fr_graph_rewrite(segment, rewrite_node, &changed));
+    return changed ? fr_fold_constants(segment) : NULL;
+}
+
+fr_status fr_gpu_compile(const ferrule_device *device, ferrule_job *job, void **engine) {
+    gpu_plan *plan;
+    FR_TRY(fr_gpu_check_process(device->state));
+    FR_TRY(fr_gpu_plan_create(job, &plan));
+    job->engine_bytes = sizeof *plan + plan->arena.bytes + plan->steps.capacity * sizeof(gpu_step) +
+                        plan->buffers.capacity * sizeof(gpu_buffer) + (size_t)plan->constant_bytes;
+    *engine = plan;
+    return NULL;
+}
+
+void fr_gpu_release(void *engine) {
+    fr_gpu_plan_free(engine);
+}
+
+fr_status fr_gpu_save(void *engine, ferrule_value **blob) {
+    const gpu_plan *plan = engine;
+    FR_TRY(fr_gpu_check_process(plan->device));
+    return fr_gpu_programs_save(plan->device, plan->programs.items, plan->programs.count, blob);
+}

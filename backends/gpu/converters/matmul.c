@@ -1,0 +1,138 @@
+// MatMul and Gemm. Their operands are read where they lie, with any strides.
+#include "ops/nn/matmul.h"
+#include "gpu/converters/product.h"
+#include "gpu/library.h"
+#include "passes/passes.h"
+
+static const int swapped[] = {1, 0};
+
+typedef struct operand {
+    gpu_expression *memory;
+    gpu_view view; // the batch's axes, then the rows and the columns
+} operand;
+
+// Moves the factors of a value that is only scaled into `alpha`.
+static gpu_expression *unscaled(gpu_expression *value, float *alpha) {
+    if (value->role != GPU_ROLE_SCALED || value->lowering->status) return value;
+    gpu_expression *inner = fr_gpu_operand_at(value, 0);
+    if (inner->kind != GPU_MEMORY && inner->kind != GPU_VIEW) return value;
+    *alpha *= (float)value->number;
+    return inner;
+}
+
+static operand read_operand(gpu_lowering *lowering, const fr_edge *edge, const fr_shape *shape, float *alpha) {
+    operand result;
+    result.memory = fr_gpu_strided(unscaled(fr_gpu_value(lowering, edge), alpha), shape, &result.view);
+    return result;
+}
+
+// A matrix of weights on the right is kept with each column contiguous, which suits one row as well as many. If it was
+// folded from a transposition it is so already, and the device may have it for another use.
+static operand read_right(gpu_lowering *lowering, const fr_edge *edge, const fr_shape *shape, float *alpha) {
+    if (!edge->weight || edge->shape.rank != 2 || fr_shape_count(shape) <= FR_SMALL_ELEMENTS ||
+        fr_key_equal(edge->weight->key, (fr_key){0}))
+        return read_operand(lowering, edge, shape, alpha);
+    const fr_node *fold = fr_folded_from(edge);
+    int axes[FR_MAX_RANK] = {0};
+    if (fr_node_is(fold, "Transpose")) fr_gpu_try(lowering, fr_permutation_of(fold, 2, axes));
+    gpu_expression *columns = axes[0] == 1 ? fr_gpu_constant(lowering, fold->inputs[0]->weight, false)
+                                           : fr_gpu_constant(lowering, edge->weight, true);
+    return (operand){columns, {.shape = *shape, .strides = {1, shape->dims[0]}, .buffer = columns->buffer}};
+}
+
+static bool describe(const gpu_view *view, gpu_matrix *matrix, gpu_reference *reference) {
+    int last = view->shape.rank - 1;
+    *reference = (gpu_reference){view->buffer, (size_t)view->offset * sizeof(float)};
+    size_t bits = reference->offset | GPU_ALIGNMENT;
+    matrix->alignment = (int)(bits & -bits);
+    matrix->transposed = view->shape.dims[last] > 1 && view->strides[last] != 1;
+    int inner = last - matrix->transposed, outer = last - !matrix->transposed;
+    int64_t length = view->shape.dims[inner];
+    matrix->leading = view->shape.dims[outer] > 1 ? view->strides[outer] : length;
+    return (length == 1 || view->strides[inner] == 1) && matrix->leading >= length &&
+           fr_cpu_view_merge(view, 0, last - 1, &matrix->batch_stride) && matrix->batch_stride >= 0;
+}
+
+static gpu_expression *multiply(gpu_lowering *lowering, gpu_matrices m, operand left, operand right) {
+    int rank = left.view.shape.rank;
+    int64_t stride;
+    gpu_view tall;
+    if (m.batch > 1 && fr_cpu_view_merge(&right.view, 0, rank - 2, &stride) && !stride &&
+        fr_cpu_view_reshape(&left.view, &FR_SHAPE(m.batch * m.rows, m.depth), &tall)) {
+        left.view = tall;
+        right.view = (gpu_view){.shape = FR_SHAPE(m.depth, m.columns),
+                                .strides = {right.view.strides[rank - 2], right.view.strides[rank - 1]},
+                                .buffer = right.view.buffer,
+                                .offset = right.view.offset};
+        m.rows *= m.batch;
+        m.batch = 1;
+    }
+    m.left = fr_gpu_stack(left.memory, &left.view);
+    m.right = fr_gpu_stack(right.memory, &right.view);
+    gpu_expression *y = fr_gpu_multiply(lowering, &m);
+    gpu_library_call call = {.product = {m.batch, m.rows, m.columns, m.depth, .alpha = m.alpha},
+                             .bias = {.shape = FR_SHAPE(m.batch * m.rows, m.columns), .strides = {0, 1}}};
+    if (y->matrices && describe(&left.view, &call.product.a, &call.a) &&
+        describe(&right.view, &call.product.b, &call.b))
+        y->library = fr_gpu_keep(lowering, &call, sizeof call);
+    return y;
+}
+
+// The first axes of `batch`, and then two more.
+static fr_shape stacked(fr_shape batch, int rank, int64_t rows, int64_t columns) {
+    batch.rank = rank + 2;
+    batch.dims[rank] = rows;
+    batch.dims[rank + 1] = columns;
+    return batch;
+}
+
+static fr_status convert_matmul(void *lowering, const fr_node *node) {
+    const fr_edge *a = node->inputs[0], *b = node->inputs[1], *output = node->outputs[0];
+    fr_product p;
+    FR_TRY(fr_product_of(&a->shape, &b->shape, &p));
+    if (!p.k) {
+        fr_gpu_bind(lowering, output, fr_gpu_fill(lowering, FERRULE_FLOAT32, 0, fr_shape_count(&output->shape)));
+        return NULL;
+    }
+    gpu_matrices m = {fr_shape_count(&p.batch), p.m, p.n, p.k, .alpha = 1};
+    fr_shape own = stacked(b->shape, (int)fr_max(b->shape.rank - 2, 0), p.k, p.n);
+    fr_shape whole = stacked(p.batch, p.batch.rank, p.k, p.n);
+    operand right = read_right(lowering, b, &own, &m.alpha);
+    right.view = fr_cpu_view_broadcast(&right.view, &whole);
+    m.right = fr_gpu_stack(right.memory, &right.view);
+    gpu_expression *y = fr_gpu_attention(fr_gpu_value(lowering, a), &m);
+    if (!y) {
+        own = stacked(a->shape, (int)fr_max(a->shape.rank - 2, 0), p.m, p.k);
+        whole = stacked(p.batch, p.batch.rank, p.m, p.k);
+        operand left = read_operand(lowering, a, &own, &m.alpha);
+        left.view = fr_cpu_view_broadcast(&left.view, &whole);
+        y = multiply(lowering, m, left, right);
+    }
+    fr_gpu_bind(lowering, output, y);
+    return NULL;
+}
+
+const ferrule_converter fr_gpu_matmul = {GPU_CONVERTER(GPU_FLOATS, convert_matmul), .ops = "MatMul"};
+
+static fr_status convert_gemm(void *lowering, const fr_node *node) {
+    const fr_edge *a = node->inputs[0], *b = node->inputs[1];
+    const fr_shape *shape = &node->outputs[0]->shape;
+    bool turns_a = ferrule_node_int(node, "transA", 0), turns_b = ferrule_node_int(node, "transB", 0);
+    gpu_matrices m = {1, shape->dims[0], shape->dims[1], a->shape.dims[!turns_a],
+                      .alpha = ferrule_node_float(node, "alpha", 1)};
+    gpu_expression *y = fr_gpu_fill(lowering, FERRULE_FLOAT32, 0, m.rows * m.columns);
+    if (m.depth) {
+        operand left = read_operand(lowering, a, &a->shape, &m.alpha);
+        operand right = (turns_b ? read_operand : read_right)(lowering, b, &b->shape, &m.alpha);
+        if (turns_a) left.view = fr_cpu_view_permute(&left.view, swapped);
+        if (turns_b) right.view = fr_cpu_view_permute(&right.view, swapped);
+        y = multiply(lowering, m, left, right);
+    }
+    gpu_expression *addend = fr_gpu_value_as(lowering, fr_node_input(node, 2), shape);
+    float beta = ferrule_node_float(node, "beta", 1);
+    if (addend && beta != 1) addend = fr_gpu_combine(FR_MUL, addend, fr_gpu_number(addend, beta));
+    fr_gpu_bind(lowering, node->outputs[0], addend ? fr_gpu_combine(FR_ADD, y, addend) : y);
+    return NULL;
+}
+
+const ferrule_converter fr_gpu_gemm = {GPU_CONVERTER(GPU_FLOATS, convert_gemm), .ops = "Gemm"};

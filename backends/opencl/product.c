@@ -1,0 +1,91 @@
+// Matrix products by CLBlast, which is optional: without it, generated kernels do them.
+#include <dlfcn.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "opencl/opencl.h"
+#include "vendor/library.h"
+
+// With a smaller matrix on the right, a generated kernel that does the epilogue too saves more than CLBlast would.
+#define LEAST_RIGHT_ELEMENTS (128 * 128)
+#define FIRST_CLBLAST_ERROR (-1000) // those above are OpenCL's own
+
+// From clblast_c.h, so that building needs no part of CLBlast.
+enum { ROW_MAJOR = 101, AS_IT_IS = 111, TRANSPOSED = 112 };
+typedef int (*strided_batched_sgemm)(int layout, int a_transpose, int b_transpose, size_t m, size_t n, size_t k,
+                                     float alpha, cl_mem a, size_t a_offset, size_t a_leading, size_t a_stride,
+                                     cl_mem b, size_t b_offset, size_t b_leading, size_t b_stride, float beta, cl_mem c,
+                                     size_t c_offset, size_t c_leading, size_t c_stride, size_t batch_count,
+                                     cl_command_queue *queue, cl_event *event);
+
+fr_status fr_opencl_find_clblast(opencl_context *context, const char *setting) {
+    if (setting && !strcmp(setting, "off")) return NULL;
+    void *library = dlopen(setting ? setting : "libclblast.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (library)
+        return fr_context(fr_vendor_symbol(library, "CLBlastSgemmStridedBatched", &context->multiply), "CLBlast");
+    if (setting) return fr_error(FERRULE_UNAVAILABLE, "cannot load CLBlast: %s", dlerror());
+    fr_log(FERRULE_LOG_INFO, "opencl multiplies matrices without CLBlast: %s", dlerror());
+    return NULL;
+}
+
+fr_status fr_opencl_call(gpu_queue *handle, const gpu_routine *routine, const gpu_address operands[GPU_OPERAND_COUNT]) {
+    opencl_queue *queue = (opencl_queue *)handle;
+    const gpu_product *p = (const gpu_product *)routine;
+    gpu_address a = operands[GPU_A], b = operands[GPU_B], c = operands[GPU_RESULT];
+    strided_batched_sgemm multiply;
+    memcpy(&multiply, &queue->context->multiply, sizeof multiply);
+    int code =
+        multiply(ROW_MAJOR, p->a.transposed ? TRANSPOSED : AS_IT_IS, p->b.transposed ? TRANSPOSED : AS_IT_IS, p->rows,
+                 p->columns, p->depth, p->alpha, a.memory, a.offset / sizeof(float), p->a.leading, p->a.batch_stride,
+                 b.memory, b.offset / sizeof(float), p->b.leading, p->b.batch_stride, 0, c.memory,
+                 c.offset / sizeof(float), p->columns, p->rows * p->columns, p->batch, &queue->handle, NULL);
+    if (code <= FIRST_CLBLAST_ERROR) return fr_error(FERRULE_BACKEND_ERROR, "CLBlast failed with error %d", code);
+    return fr_opencl_status(code, "CLBlast");
+}
+
+// CLBlast compiles its kernels in its first call, which had better not be a request's.
+static fr_status try_clblast(gpu_context *context) {
+    const gpu_product one = {1, 1, 1, 1, {.leading = 1}, {.leading = 1}, .alpha = 1};
+    void *memory;
+    gpu_queue *queue = NULL;
+    FR_TRY(fr_opencl_allocate(context, 2 * GPU_ALIGNMENT, &memory));
+    gpu_address operands[GPU_OPERAND_COUNT] = {
+        [GPU_A] = {memory}, [GPU_B] = {memory}, [GPU_RESULT] = {memory, GPU_ALIGNMENT}};
+    fr_status status = fr_opencl_create_queue(context, &queue);
+    if (!status) status = fr_opencl_call(queue, (const gpu_routine *)&one, operands);
+    if (!status) status = fr_opencl_finish(queue);
+    if (queue) fr_opencl_destroy_queue(queue);
+    fr_opencl_free(context, memory);
+    return status;
+}
+
+static fr_status clblast_works(gpu_context *context, bool *works) {
+    opencl_device *device = ((opencl_context *)context)->device;
+    pthread_mutex_lock(&device->mutex);
+    fr_status status = device->clblast == OPENCL_UNTRIED ? try_clblast(context) : NULL;
+    bool is_passing = ferrule_status_code(status) == FERRULE_OUT_OF_MEMORY;
+    if (device->clblast == OPENCL_UNTRIED && !is_passing) device->clblast = status ? OPENCL_FAILS : OPENCL_WORKS;
+    *works = device->clblast == OPENCL_WORKS;
+    pthread_mutex_unlock(&device->mutex);
+    if (!status || is_passing) return status;
+    fr_log(FERRULE_LOG_WARNING, "%s multiplies matrices without CLBlast: %s", device->name,
+           ferrule_status_message(status));
+    ferrule_status_free(status);
+    return NULL;
+}
+
+fr_status fr_opencl_plan_product(gpu_context *context, const gpu_product *product, gpu_routine **routine,
+                                 size_t *workspace_bytes) {
+    const gpu_epilogue *epilogue = &product->epilogue;
+    *routine = NULL;
+    *workspace_bytes = 0;
+    bool works = ((opencl_context *)context)->multiply && product->columns * product->depth >= LEAST_RIGHT_ELEMENTS &&
+                 !epilogue->bias && !epilogue->residual && !epilogue->relu;
+    if (works) FR_TRY(clblast_works(context, &works));
+    if (!works) return NULL;
+    gpu_product *kept = fr_alloc(1, sizeof *kept);
+    FR_NEED(kept);
+    *kept = *product;
+    *routine = (gpu_routine *)kept;
+    return NULL;
+}

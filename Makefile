@@ -5,6 +5,7 @@ PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 ARGS ?=
+GPU_PYTHON ?= python3
 
 VENV := .venv
 PYTHON := $(CURDIR)/$(VENV)/bin/python
@@ -15,6 +16,7 @@ COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
 C_FILES = $(shell find include src backends cli python integrations examples tests bench -name '*.[ch]')
 
 .PHONY: all run test test-integrations test-models bench lint format install clean configure configure-tests build-tests
+.PHONY: gpu-kit gpu-check
 
 all: configure
 	@$(COMPILE)
@@ -39,6 +41,16 @@ bench: configure-tests
 	@scripts/python-packages.sh $(VENV) bench/requirements.txt
 	@$(COMPILE)
 	$(RUN_PYTHON) bench/run.py $(ARGS)
+
+gpu-kit: configure-tests
+	@$(COMPILE)
+	@scripts/gpu-kit.sh pack $(BUILD)
+
+# With a kit that was packed from these sources, on this machine or another, it builds and installs nothing.
+gpu-check:
+	@scripts/gpu-kit.sh is-fresh $(BUILD) || { echo "$(BUILD)/gpu-kit is missing or stale"; $(MAKE) gpu-kit; }
+	@kit=$(abspath $(BUILD))/gpu-kit; LD_LIBRARY_PATH=$$kit/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
+		PYTHONPATH=$$kit/python$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) bench/gpu.py $(ARGS)
 
 lint: configure-tests
 	@scripts/system-packages.sh lint
@@ -68,6 +80,7 @@ configure-tests:
 	@scripts/system-packages.sh build python test
 	@scripts/python-packages.sh $(VENV) requirements-dev.txt
 	@scripts/onnxruntime-headers.sh
+	@scripts/cuda-headers.sh
 	@$(CONFIGURE) -DFERRULE_BUILD_TESTS=ON -DPython_EXECUTABLE=$(PYTHON)
 
 build-tests: configure-tests

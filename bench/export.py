@@ -17,6 +17,7 @@ import transformers
 from torch import Tensor, nn
 
 Request = dict[str, Tensor]
+Exported = tuple[nn.Module, Request]  # the network that was written, and its timed request
 
 
 class Call(nn.Module):  # type: ignore[misc, unused-ignore]
@@ -34,7 +35,7 @@ def first_output(model: nn.Module, *tensors: Tensor) -> Any:
     return model(*tensors)[0]
 
 
-def write(folder: Path, model: nn.Module, timed: Request, other: Request, dynamo: bool = False) -> None:
+def write(folder: Path, model: nn.Module, timed: Request, other: Request, dynamo: bool = False) -> Exported:
     """Axes on which the two requests differ are left dynamic."""
     with torch.no_grad():
         for parameter in model.parameters():
@@ -52,19 +53,22 @@ def write(folder: Path, model: nn.Module, timed: Request, other: Request, dynamo
     for file, request in ("other.npz", other), ("inputs.npz", timed):
         arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in request.items()}
         np.savez(folder / file, **arrays)
+    return model, timed
 
 
-def write_batched(folder: Path, model: nn.Module, shape: Sequence[int], dynamo: bool = False) -> None:
-    write(folder, model, {"x": torch.randn(1, *shape)}, {"x": torch.randn(2, *shape)}, dynamo)
+def write_batched(folder: Path, model: nn.Module, shape: Sequence[int], dynamo: bool = False) -> Exported:
+    return write(folder, model, {"x": torch.randn(1, *shape)}, {"x": torch.randn(2, *shape)}, dynamo)
 
 
-def perceptron(folder: Path) -> None:
-    write_batched(folder, nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10), nn.Softmax(1)), [784])
+def perceptron(folder: Path) -> Exported:
+    return write_batched(
+        folder, nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10), nn.Softmax(1)), [784]
+    )
 
 
-def recurrent(folder: Path) -> None:
+def recurrent(folder: Path) -> Exported:
     model = Call(nn.LSTM(input_size=64, hidden_size=128, num_layers=2, bidirectional=True), first_output)
-    write(folder, model, {"x": torch.randn(100, 1, 64)}, {"x": torch.randn(37, 1, 64)})
+    return write(folder, model, {"x": torch.randn(100, 1, 64)}, {"x": torch.randn(37, 1, 64)})
 
 
 def make_classifier(architecture: str) -> nn.Module:
@@ -79,8 +83,8 @@ def make_classifier(architecture: str) -> nn.Module:
     return model
 
 
-def convolutional(architecture: str, folder: Path) -> None:
-    write_batched(folder, make_classifier(architecture), [3, 224, 224])
+def convolutional(architecture: str, folder: Path) -> Exported:
+    return write_batched(folder, make_classifier(architecture), [3, 224, 224])
 
 
 def make_text_encoder(width: int, layers: int) -> nn.Module:
@@ -88,24 +92,24 @@ def make_text_encoder(width: int, layers: int) -> nn.Module:
     return Call(transformers.BertModel(config), first_output)
 
 
-def text_encoder(width: int, layers: int, batch: int, length: int, folder: Path) -> None:
+def text_encoder(width: int, layers: int, batch: int, length: int, folder: Path) -> Exported:
     def padded(rows: int, tokens: int) -> Request:
         mask = torch.ones(rows, tokens, dtype=torch.int64)
         mask[-1, -max(1, tokens // 8) :] = 0
         return {"input_ids": torch.randint(1000, 20000, (rows, tokens)), "attention_mask": mask}
 
     model = make_text_encoder(width, layers)
-    write(folder, model, padded(batch, length), padded(batch + 1, length - 3), dynamo=True)
+    return write(folder, model, padded(batch, length), padded(batch + 1, length - 3), dynamo=True)
 
 
-def vision_transformer(folder: Path) -> None:
+def vision_transformer(folder: Path) -> Exported:
     config = transformers.ViTConfig(hidden_size=384, intermediate_size=1536, num_attention_heads=6)
-    write_batched(folder, Call(transformers.ViTModel(config), first_output), [3, 224, 224], dynamo=True)
+    return write_batched(folder, Call(transformers.ViTModel(config), first_output), [3, 224, 224], dynamo=True)
 
 
-def speech_encoder(folder: Path) -> None:
+def speech_encoder(folder: Path) -> Exported:
     encoder = transformers.WhisperModel(transformers.WhisperConfig()).get_encoder()
-    write_batched(folder, Call(encoder, first_output), [80, 3000], dynamo=True)
+    return write_batched(folder, Call(encoder, first_output), [80, 3000], dynamo=True)
 
 
 def decode_one_token(model: nn.Module, token: Tensor, *past: Tensor) -> list[Tensor]:
@@ -119,16 +123,16 @@ def decode_one_token(model: nn.Module, token: Tensor, *past: Tensor) -> list[Ten
     return outputs
 
 
-def text_decoder(folder: Path) -> None:
+def text_decoder(folder: Path) -> Exported:
     def after(tokens: int) -> Request:
         past = {f"past_{kind}_{i}": torch.randn(1, 12, tokens, 64) for i in range(6) for kind in ("key", "value")}
         return {"input_ids": torch.randint(1000, 20000, (1, 1)), **past}
 
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
-    write(folder, Call(model, decode_one_token), after(128), after(90))
+    return write(folder, Call(model, decode_one_token), after(128), after(90))
 
 
-MODELS: dict[str, Callable[[Path], None]] = {
+MODELS: dict[str, Callable[[Path], Exported]] = {
     "mlp": perceptron,
     "lstm": recurrent,
     "mobilenet_v3": partial(convolutional, "mobilenet_v3_large"),
@@ -142,15 +146,19 @@ MODELS: dict[str, Callable[[Path], None]] = {
 }
 
 
-def export(zoo: Path, name: str) -> None:
+def export_afresh(folder: Path, name: str) -> Exported:
     """Any other name is taken as one of torchvision's classifiers."""
-    if (zoo / name / "inputs.npz").exists():
-        return
-    print(f"exporting {name}", flush=True)
-    (zoo / name).mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
+    make = MODELS[name] if name in MODELS else partial(convolutional, name)
     with warnings.catch_warnings(action="ignore"):
-        MODELS.get(name, partial(convolutional, name))(zoo / name)
+        return make(folder)
+
+
+def export(zoo: Path, name: str) -> None:
+    if not (zoo / name / "inputs.npz").exists():
+        print(f"exporting {name}", flush=True)
+        export_afresh(zoo / name, name)
 
 
 if __name__ == "__main__":

@@ -15,4 +15,4 @@ ctest --test-dir build-asan --parallel "$(nproc)" --output-on-failure
 runtimes="$("${CC:-cc}" -print-file-name=libasan.so) $("${CC:-cc}" -print-file-name=libstdc++.so.6)"
 LD_PRELOAD=$runtimes ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=build-asan/python \
     FERRULE_OPENVINO_LIBRARY=/dev/null ORT_DISABLE_TELEMETRY=1 \
-    .venv/bin/python -m pytest --capture=sys -k 'not openvino' "$@"
+    .venv/bin/python -m pytest --capture=sys -k 'not openvino and not cuda' "$@"

@@ -43,6 +43,7 @@ for group in "$@"; do
         need python3-venv python3 -c 'import ensurepip'
         ;;
     test)
+        need g++ command -v c++
         need libcmocka-dev pkg-config --exists cmocka
         need chromium command -v chromium
         need ocl-icd-libopencl1 has_library libOpenCL.so.1

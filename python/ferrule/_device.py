@@ -62,7 +62,7 @@ class DeviceTensor:
     ) -> Any:
         own = self.__dlpack_device__()
         if dl_device == (_CPU, 0) and copy is not False:
-            return self.numpy().__dlpack__(**({"max_version": max_version} if max_version else {}))
+            return self.numpy().__dlpack__()
         if copy or dl_device not in (None, own):
             raise BufferError(f"a tensor on {self.device} is lent as it is, or as a copy on the host")
         return _native.to_dlpack(self._value, own, max_version is not None and max_version[0] >= 1)

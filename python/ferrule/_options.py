@@ -14,7 +14,7 @@ from . import _log, _native
 from ._errors import InvalidArgumentError
 
 _PAIR_OPTIONS = {"placement", "batch_axes"}  # any other dict holds one backend's settings
-_WHEEL_FOLDERS = {"openvino": "libs", "onnxruntime": "capi"}
+_WHEEL_FOLDERS = {"openvino": "openvino/libs", "onnxruntime": "onnxruntime/capi", "cuda": "nvidia"}
 _current_device: contextvars.ContextVar[str | None] = contextvars.ContextVar("device", default=None)
 
 
@@ -36,9 +36,10 @@ def with_current_device(options: Mapping[str, Any]) -> dict[str, Any]:
 def wheel_libraries() -> dict[str, str]:
     """The folder of each vendor's shared library, where its wheel is installed. Nothing is imported."""
     folders = {}
-    for backend, subfolder in _WHEEL_FOLDERS.items():
+    for backend, path in _WHEEL_FOLDERS.items():
+        package, _, subfolder = path.partition("/")
         # Not importlib.util.find_spec, which would follow sys.modules["onnxruntime"] = ferrule.
-        spec = importlib.machinery.PathFinder.find_spec(backend)
+        spec = importlib.machinery.PathFinder.find_spec(package)
         for location in (spec and spec.submodule_search_locations) or ():
             if (folder := Path(location, subfolder)).is_dir():
                 folders[backend] = str(folder)

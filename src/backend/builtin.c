@@ -6,7 +6,14 @@ extern const ferrule_backend fr_reference_backend;
 extern const ferrule_backend fr_openvino_backend;
 extern const ferrule_backend fr_onnxruntime_backend;
 extern const ferrule_backend fr_opencl_backend;
+extern const ferrule_backend fr_cuda_backend;
 
 const ferrule_backend *const fr_builtin_backends[] = {
-    &fr_cpu_backend, &fr_reference_backend, &fr_openvino_backend, &fr_onnxruntime_backend, &fr_opencl_backend, NULL,
+    &fr_cpu_backend,
+    &fr_reference_backend,
+    &fr_openvino_backend,
+    &fr_onnxruntime_backend,
+    &fr_opencl_backend,
+    &fr_cuda_backend,
+    NULL,
 };

@@ -10,6 +10,7 @@ import contextlib
 import numpy as np
 import onnx
 import pytest
+from cuda_double import double_or_gpu
 from support import BUILD, assert_close, make_model, node, open_session, random, require_backend
 
 import ferrule
@@ -19,6 +20,7 @@ BACKENDS = {
     "cpu": {},
     "openvino": {},
     "onnxruntime": {},
+    "cuda": {},
     "simple": {"plugins": [BUILD / "examples" / "libsimple.so"]},
 }
 F32 = np.float32
@@ -26,10 +28,11 @@ W, B = random(48, 40), random(40)
 
 
 @pytest.fixture(params=BACKENDS)
-def backend(request):
-    if not BACKENDS[request.param]:
+def backend(request, monkeypatch):
+    if request.param != "cuda" and not BACKENDS[request.param]:
         require_backend(request.param)
-    return request.param
+    with double_or_gpu(monkeypatch) if request.param == "cuda" else contextlib.nullcontext():
+        yield request.param
 
 
 @contextlib.contextmanager

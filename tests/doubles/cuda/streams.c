@@ -1,0 +1,158 @@
+// Streams, and the graphs that are captured from them.
+#include <stdlib.h>
+#include <string.h>
+
+#include "double.h"
+
+typedef struct work {
+    struct work *next;
+    work_fn run;
+    size_t size;
+    max_align_t arguments[];
+} work;
+
+typedef struct work_list {
+    work *first, *last;
+} work_list;
+
+typedef struct stream {
+    object base;
+    work_list pending, captured;
+    bool capturing;
+} stream;
+
+typedef struct graph {
+    object base;
+    work_list nodes;
+} graph, executable_graph;
+
+static stream legacy_streams[DEVICE_COUNT];
+static _Thread_local const stream *captured_here;
+
+static void append(work_list *list, work_fn run, const void *arguments, size_t size) {
+    work *added = malloc(sizeof *added + size);
+    if (!added) abort();
+    *added = (work){.run = run, .size = size};
+    memcpy(added->arguments, arguments, size);
+    *(list->last ? &list->last->next : &list->first) = added;
+    list->last = added;
+}
+
+static void run_all(const work_list *list, int device) {
+    for (const work *each = list->first; each; each = each->next) each->run(each->arguments, device);
+}
+
+static void clear(work_list *list) {
+    for (work *each = list->first, *next; each; each = next) {
+        next = each->next;
+        free(each);
+    }
+    *list = (work_list){0};
+}
+
+// Stream 0 is refused, since a null handle is more often a mistake than a choice.
+static stream *stream_of(CUstream handle) {
+    if (handle == CU_STREAM_LEGACY && current_device() != ANY_DEVICE) return &legacy_streams[current_device()];
+    return handle != CU_STREAM_LEGACY && USABLE(stream, handle) ? (stream *)handle : NULL;
+}
+
+bool is_capturing(CUstream handle) {
+    const stream *found = stream_of(handle);
+    return found && found->capturing;
+}
+
+bool thread_is_capturing(void) {
+    return captured_here;
+}
+
+CUresult enqueue(CUstream handle, work_fn run, const void *arguments, size_t size) {
+    stream *found = stream_of(handle);
+    REQUIRE(found, CUDA_ERROR_INVALID_HANDLE);
+    append(found->capturing ? &found->captured : &found->pending, run, arguments, size);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream *handle, unsigned flags) {
+    ENTER();
+    REQUIRE(current_device() != ANY_DEVICE, CUDA_ERROR_INVALID_CONTEXT);
+    REQUIRE(flags == CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE);
+    *handle = (CUstream)CREATE(stream, current_device());
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream handle) {
+    ENTER();
+    REQUIRE(DESTROY(stream, handle), CUDA_ERROR_INVALID_HANDLE);
+    REQUIRE(!((stream *)handle)->pending.first && !((stream *)handle)->capturing, CUDA_ERROR_ILLEGAL_STATE);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream handle) {
+    ENTER();
+    stream *found = stream_of(handle);
+    REQUIRE(found, CUDA_ERROR_INVALID_HANDLE);
+    REQUIRE(!found->capturing && !captured_here, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    run_all(&found->pending, current_device());
+    clear(&found->pending);
+    return CUDA_SUCCESS;
+}
+
+// ---- Graphs ----
+
+CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
+    ENTER();
+    stream *found = stream_of(handle);
+    REQUIRE(found && handle != CU_STREAM_LEGACY && !found->capturing && !captured_here, CUDA_ERROR_ILLEGAL_STATE);
+    REQUIRE(mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, CUDA_ERROR_INVALID_VALUE);
+    found->capturing = true;
+    captured_here = found;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream handle, CUgraph *result) {
+    ENTER();
+    stream *found = stream_of(handle);
+    REQUIRE(found && found == captured_here, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
+    graph *created = CREATE(graph, current_device());
+    created->nodes = found->captured;
+    found->captured = (work_list){0};
+    found->capturing = false;
+    captured_here = NULL;
+    *result = (CUgraph)created;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *result, CUgraph handle, unsigned long long flags) {
+    ENTER();
+    REQUIRE(USABLE(graph, handle) && flags == 0, CUDA_ERROR_INVALID_VALUE);
+    executable_graph *created = CREATE(executable_graph, current_device());
+    for (const work *each = ((graph *)handle)->nodes.first; each; each = each->next)
+        append(&created->nodes, each->run, each->arguments, each->size);
+    *result = (CUgraphExec)created;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph handle) {
+    ENTER();
+    REQUIRE(DESTROY(graph, handle), CUDA_ERROR_INVALID_VALUE);
+    clear(&((graph *)handle)->nodes);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec handle) {
+    ENTER();
+    REQUIRE(DESTROY(executable_graph, handle), CUDA_ERROR_INVALID_VALUE);
+    clear(&((executable_graph *)handle)->nodes);
+    return CUDA_SUCCESS;
+}
+
+static void run_graph(const void *arguments, int device) {
+    const executable_graph *launched = *(executable_graph *const *)arguments;
+    if (is_usable(launched, "executable_graph", device)) run_all(&launched->nodes, device);
+}
+
+CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream_handle) {
+    ENTER();
+    REQUIRE(USABLE(executable_graph, handle), CUDA_ERROR_INVALID_VALUE);
+    return enqueue(stream_handle, run_graph, &handle, sizeof(CUgraphExec));
+}

@@ -10,6 +10,10 @@
 
 #define FR_CHECKSUM_CHUNK ((size_t)256 << 10)
 
+static inline size_t fr_checksum_chunk_count(int64_t size) {
+    return ((size_t)size + FR_CHECKSUM_CHUNK - 1) / FR_CHECKSUM_CHUNK;
+}
+
 // Adds the bytes at `position`, a multiple of the chunk size, to a sum that starts as zero. Only the last part of
 // the whole may end within a chunk.
 void fr_checksum_add(fr_key *sum, size_t position, const void *bytes, size_t size);

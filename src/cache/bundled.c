@@ -12,15 +12,6 @@ fr_status fr_bundled_read(const fr_bundled *bundled, const fr_bundled_item *item
     return fr_error(FERRULE_INVALID_MODEL, "a checksum is wrong");
 }
 
-fr_status fr_bundle_damaged(const char *path, const char *how) {
-    return fr_error(FERRULE_INVALID_MODEL, "the bundle '%s' is damaged: %s; copy or build it again", path, how);
-}
-
-fr_status fr_bundled_check_source(const fr_bundled *bundled, size_t index, fr_key sum) {
-    if (!bundled || !bundled->unchecked_sums || fr_key_equal(sum, bundled->unchecked_sums[index])) return NULL;
-    return fr_bundle_damaged(bundled->part.path, "its model does not match its checksum");
-}
-
 void fr_bundled_free(fr_bundled *bundled) {
     if (!bundled) return;
     if (bundled->part.descriptor >= 0) close(bundled->part.descriptor);
@@ -28,6 +19,5 @@ void fr_bundled_free(fr_bundled *bundled) {
     fr_free((void *)bundled->part.path);
     fr_free(bundled->items);
     fr_map_free(&bundled->by_key);
-    fr_free(bundled->unchecked_sums);
     fr_free(bundled);
 }

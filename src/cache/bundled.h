@@ -18,15 +18,10 @@ typedef struct fr_bundled {
     fr_bundled_item *items;
     size_t item_count;
     fr_map by_key;
-    fr_key *unchecked_sums; // what the model's sources should sum to; NULL if that was checked on opening
 } fr_bundled;
 
 // Fails if the bytes do not match the item's checksum.
 fr_status fr_bundled_read(const fr_bundled *bundled, const fr_bundled_item *item, const fr_effort *effort, void *bytes);
 void fr_bundled_free(fr_bundled *bundled);
-// The error for a bundle that cannot be used.
-fr_status fr_bundle_damaged(const char *path, const char *how);
-// Holds the sum of one of the model's sources against the bundle's, which may be NULL, if that is still to be done.
-fr_status fr_bundled_check_source(const fr_bundled *bundled, size_t index, fr_key sum);
 
 #endif

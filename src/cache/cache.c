@@ -87,7 +87,6 @@ void fr_cache_free(fr_cache *cache) {
     for (size_t i = 0; i < cache->slots.count; i++) free_slot(cache->slots.items[i]);
     fr_free(cache->slots.items);
     free_shapes(&cache->model_shapes);
-    ferrule_status_free(cache->damage);
     fr_tier_free(cache->tier);
     fr_monitor_destroy(&cache->monitor);
     fr_free(cache);

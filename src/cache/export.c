@@ -111,11 +111,9 @@ static fr_status write_engine(void *context, fr_key key, const void *blob, size_
 
 static void write_to_tier(write_task *writing) {
     fr_cache *cache = writing->cache;
-    fr_status damage;
-    bool writable = fr_tier_begin_writing(cache->tier, &cache->own_work.stopping, &damage);
+    bool writable = fr_tier_begin_writing(cache->tier, &cache->own_work.stopping);
     fr_monitor_enter(&cache->monitor);
     cache->write_queued = 0;
-    if (damage) cache->damage = damage;
     fr_monitor_leave(&cache->monitor);
     if (!writable) return;
     ferrule_status_free(export_engines(cache, true, write_engine, writing));

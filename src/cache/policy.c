@@ -259,8 +259,6 @@ static void end_search(search *seek, bool succeeded) {
 }
 
 static fr_status begin_run(search *seek) {
-    fr_cache *cache = seek->slot->cache;
-    if (cache->damage) return fr_status_copy(cache->damage);
     fr_status status = find_engine(seek);
     count_run(seek);
     return status;

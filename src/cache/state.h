@@ -103,8 +103,7 @@ struct fr_cache {
     atomic_bool recording;
     fr_shapes model_shapes;
     fr_claim write_queued;
-    size_t forms_seen;      // how many prepared forms there were when a write was last queued
-    ferrule_status *damage; // why nothing may run any more
+    size_t forms_seen; // how many prepared forms there were when a write was last queued
 };
 
 static inline fr_inputs fr_slot_inputs(const fr_slot *slot, ferrule_value *const *values, const fr_tensor *tensors) {

@@ -164,10 +164,8 @@ static fr_status complete_digests(fr_tier *tier, const fr_effort *effort) {
     return NULL;
 }
 
-bool fr_tier_begin_writing(fr_tier *tier, const atomic_bool *stopping, fr_status *damage) {
-    bool must_check = tier->bundled && tier->bundled->unchecked_sums;
-    *damage = NULL;
-    if (tier->writing_ended || (!tier->store.folder && !must_check)) return false;
+bool fr_tier_begin_writing(fr_tier *tier, const atomic_bool *stopping) {
+    if (tier->writing_ended || !tier->store.folder) return false;
     disk_is_ready(tier);
     if (!tier->digests_complete) {
         fr_status status = complete_digests(tier, &(fr_effort){.stopping = stopping});
@@ -177,12 +175,8 @@ bool fr_tier_begin_writing(fr_tier *tier, const atomic_bool *stopping, fr_status
             ferrule_status_free(status);
             return false;
         }
-        for (size_t i = 0; i < tier->model->sources.count && !*damage; i++) {
-            *damage = fr_bundled_check_source(tier->bundled, i, tier->digests[i].sum);
-        }
-        tier->writing_ended = *damage != NULL;
     }
-    return tier->store.folder && !tier->writing_ended;
+    return true;
 }
 
 void fr_tier_write_engine(fr_tier *tier, fr_key key, const void *bytes, size_t size, const atomic_bool *stopping) {

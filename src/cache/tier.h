@@ -27,9 +27,8 @@ bool fr_tier_load_engine(fr_tier *tier, fr_key key, fr_blob *blob);
 
 // ---- Writing: by one thread at a time, off the request path. The first fault is logged, and ends all writing. ----
 
-// Hashes the model if need be, and says whether to go on and write. Sets `damage` if the model came from a bundle
-// and does not match its checksums.
-bool fr_tier_begin_writing(fr_tier *tier, const atomic_bool *stopping, fr_status *damage);
+// Hashes the model if need be, and says whether to go on and write.
+bool fr_tier_begin_writing(fr_tier *tier, const atomic_bool *stopping);
 void fr_tier_write_engine(fr_tier *tier, fr_key key, const void *bytes, size_t size, const atomic_bool *stopping);
 // Writes the prepared weights that are new, and notes engines that can be planned again from them.
 void fr_tier_write_plans(fr_tier *tier, const fr_key *engines, size_t count, const atomic_bool *stopping);

@@ -59,6 +59,7 @@ void fr_worker_init(fr_worker *worker, bool low_priority) {
 static void finish_first_task(fr_worker *worker, bool dropped) {
     fr_task *task = worker->tasks;
     worker->tasks = task->next;
+    if (worker->last_added == task) worker->last_added = NULL;
     worker->task_count--;
     worker->running = fr_claim_now();
     fr_monitor_leave(&worker->monitor);
@@ -118,10 +119,11 @@ bool fr_worker_submit(fr_worker *worker, fr_task *task, size_t capacity) {
     fr_monitor_enter(&worker->monitor);
     bool accepted = !worker->stopping && worker->task_count < capacity;
     if (accepted) {
-        fr_task **place = &worker->tasks;
+        fr_task *last = worker->last_added;
+        fr_task **place = last && last->due_ns <= task->due_ns ? &last->next : &worker->tasks;
         while (*place && (*place)->due_ns <= task->due_ns) place = &(*place)->next;
         task->next = *place;
-        *place = task;
+        *place = worker->last_added = task;
         worker->task_count++;
         fr_monitor_notify(&worker->monitor);
     }

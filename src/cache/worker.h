@@ -20,6 +20,7 @@ typedef struct fr_worker {
     bool low_priority;
     atomic_bool stopping; // long tasks look at it now and then
     fr_task *tasks;       // the earliest due first
+    fr_task *last_added;  // if it is still waiting; most tasks go right after it
     size_t task_count;
     fr_claim running; // a task is
     fr_claim serving; // the thread still takes tasks

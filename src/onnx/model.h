@@ -2,6 +2,8 @@
 #ifndef FR_ONNX_MODEL_H
 #define FR_ONNX_MODEL_H
 
+#include <stdatomic.h>
+
 #include "base/settings.h"
 #include "graph/graph.h"
 
@@ -16,9 +18,13 @@ typedef struct fr_source {
     int64_t file_size, modified_ns, changed_ns; // the file's, when it was opened
     uint64_t file_device, file_inode;
     fr_key file_access; // names its owner, permissions and number of links
+    // For part of a bundle, or else NULL: each chunk's checksum, and whether a read has found that it matches.
+    const fr_key *chunk_sums;
+    atomic_bool *chunk_is_sound;
 } fr_source;
 
-// Fails, rather than mix old and new bytes, if the file has been written to since it was opened.
+// Fails, rather than mix old and new bytes, if the file has been written to since it was opened, and if a
+// chunk that it reads from does not match its checksum.
 fr_status fr_source_read(const fr_source *source, int64_t offset, size_t size, void *bytes);
 
 typedef FR_LIST(ferrule_port) fr_port_list;

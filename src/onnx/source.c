@@ -8,6 +8,9 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/checksum.h"
+#include "base/numbers.h"
+
 // External files up to this size are held in memory, as a model may have one for each of thousands of tensors.
 #define SMALL_FILE_BYTES (256 << 10)
 
@@ -47,7 +50,7 @@ static fr_status check_unchanged(const fr_source *source) {
     return same ? NULL : changed_error(source);
 }
 
-fr_status fr_source_read(const fr_source *source, int64_t offset, size_t size, void *bytes) {
+static fr_status read_unchecked(const fr_source *source, int64_t offset, size_t size, void *bytes) {
     if (offset < 0 || offset > source->size || size > (uint64_t)(source->size - offset)) {
         return fr_error(FERRULE_INVALID_MODEL, "a read goes past the end of '%s'", source->path);
     }
@@ -64,6 +67,47 @@ fr_status fr_source_read(const fr_source *source, int64_t offset, size_t size, v
         if (got > 0) done += (size_t)got;
     }
     return check_unchanged(source);
+}
+
+fr_status fr_source_damaged(const fr_source *source, const char *how) {
+    return fr_error(FERRULE_INVALID_MODEL, "the bundle '%s' is damaged: %s; copy or build it again", source->path, how);
+}
+
+// `bytes` were just read from `offset`. They are used if they hold the whole chunk.
+static fr_status check_chunk(const fr_source *source, size_t chunk, size_t offset, size_t size, const char *bytes) {
+    size_t begin = chunk * FR_CHECKSUM_CHUNK, length = fr_min(FR_CHECKSUM_CHUNK, source->size - begin);
+    fr_key sum = {0};
+    if (begin >= offset && begin + length <= offset + size) {
+        fr_checksum_add(&sum, begin, bytes + (begin - offset), length);
+    } else {
+        void *whole = fr_alloc_aligned(length);
+        FR_NEED(whole);
+        fr_status status = read_unchecked(source, (int64_t)begin, length, whole);
+        if (!status) fr_checksum_add(&sum, begin, whole, length);
+        fr_free(whole);
+        FR_TRY(status);
+    }
+    if (!fr_key_equal(sum, source->chunk_sums[chunk])) {
+        return fr_source_damaged(source, "its model does not match its checksum");
+    }
+    source->chunk_is_sound[chunk] = true;
+    return NULL;
+}
+
+fr_status fr_source_read(const fr_source *source, int64_t offset, size_t size, void *bytes) {
+    FR_TRY(read_unchecked(source, offset, size, bytes));
+    if (!source->chunk_sums || size == 0) return NULL;
+    for (size_t chunk = offset / FR_CHECKSUM_CHUNK; chunk * FR_CHECKSUM_CHUNK < offset + size; chunk++) {
+        if (!source->chunk_is_sound[chunk]) FR_TRY(check_chunk(source, chunk, offset, size, bytes));
+    }
+    return NULL;
+}
+
+fr_status fr_source_expect_sums(fr_source *source, const fr_key *chunk_sums, fr_arena *arena) {
+    size_t count = fr_checksum_chunk_count(source->size);
+    FR_NEED(source->chunk_is_sound = fr_arena_alloc(arena, count, sizeof *source->chunk_is_sound));
+    FR_NEED(source->chunk_sums = fr_arena_copy(arena, chunk_sums, count, sizeof *chunk_sums));
+    return NULL;
 }
 
 void fr_source_close(fr_source *source) {
@@ -137,7 +181,8 @@ fr_status fr_source_add_copy(fr_model *model, const fr_source *source) {
     duplicate.memory = NULL;
     duplicate.descriptor = fcntl(source->descriptor, F_DUPFD_CLOEXEC, 0);
     *copy = duplicate;
-    return copy->descriptor < 0 ? system_error("open", copy->path) : NULL;
+    if (copy->descriptor < 0) return system_error("open", copy->path);
+    return source->chunk_sums ? fr_source_expect_sums(copy, source->chunk_sums, &model->arena) : NULL;
 }
 
 // ---- External data ----

@@ -9,6 +9,10 @@
 fr_status fr_source_add_file(fr_model *model, const char *location, const char *path);
 fr_status fr_source_add_copy(fr_model *model, const fr_source *source);
 void fr_source_close(fr_source *source);
+// Has each chunk checked when it is first read from. The sums are copied into the arena.
+fr_status fr_source_expect_sums(fr_source *source, const fr_key *chunk_sums, fr_arena *arena);
+// The error for a bundle, or a part of one, that cannot be used.
+fr_status fr_source_damaged(const fr_source *source, const char *how);
 
 // Finds a model's external data by location.
 typedef struct fr_source_finder {

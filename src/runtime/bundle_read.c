@@ -5,11 +5,12 @@
 
 #include "base/log.h"
 #include "cache/identity.h"
+#include "onnx/source.h"
 #include "runtime/bundle.h"
 #include "runtime/json_numbers.h"
 #include "runtime/profiles.h"
 
-// A larger model is checked in the background, since its engines' weights have checksums of their own.
+// A larger source is checked a chunk at a time as it is read, since engines that fit need little of it.
 #define CHECKED_AT_ONCE_BYTES ((int64_t)16 << 20)
 #define MAX_MANIFEST_BYTES ((int64_t)256 << 20)
 
@@ -18,7 +19,6 @@ typedef struct reader {
     fr_arena arena;
     cJSON *manifest;
     fr_source *sources;
-    fr_key *sums; // of the sources
     size_t source_count;
     fr_bundled *bundled; // NULL if it has no engines for this library
 } reader;
@@ -32,7 +32,7 @@ bool fr_source_is_bundle(const fr_source *file) {
 }
 
 static fr_status damaged(const reader *in, const char *how) {
-    return fr_bundle_damaged(in->file->path, how);
+    return fr_source_damaged(in->file, how);
 }
 
 static bool lies_within(int64_t offset, int64_t size, int64_t whole) {
@@ -88,11 +88,25 @@ static fr_source part_of(const fr_source *file, const fr_bundle_span *span, cons
     return part;
 }
 
+// Has the source checked as it is read, if the entry has a sound list of its chunks' checksums.
+static fr_status defer_check(reader *in, const cJSON *entry, fr_source *source) {
+    fr_bundle_span list;
+    size_t count = fr_checksum_chunk_count(source->size);
+    if (!read_span(in, fr_json_member(entry, "chunks"), &list) || (size_t)list.size != count * sizeof(fr_key)) {
+        return NULL;
+    }
+    fr_key *sums = fr_arena_alloc(&in->arena, count, sizeof *sums);
+    FR_NEED(sums);
+    fr_status status = check_span(in, &list, sums, "its list of checksums is wrong");
+    if (!status) return fr_source_expect_sums(source, sums, &in->arena);
+    ferrule_status_free(status);
+    return NULL;
+}
+
 static fr_status read_sources(reader *in) {
     const cJSON *list = fr_json_member(in->manifest, "sources");
     if (!cJSON_IsArray(list) || !list->child) return damaged(in, "it has no model");
     FR_NEED(in->sources = fr_arena_alloc(&in->arena, cJSON_GetArraySize(list), sizeof *in->sources));
-    FR_NEED(in->sums = fr_arena_alloc(&in->arena, cJSON_GetArraySize(list), sizeof *in->sums));
     int64_t bytes = 0;
     for (const cJSON *entry = list->child; entry; entry = entry->next, in->source_count++) {
         const char *location = cJSON_GetStringValue(fr_json_member(entry, "location"));
@@ -100,17 +114,10 @@ static fr_status read_sources(reader *in) {
         if (!location || !read_span(in, entry, &span) || (bytes += span.size) > in->file->size) {
             return damaged(in, "its list of sources is wrong");
         }
-        in->sources[in->source_count] = part_of(in->file, &span, location);
-        in->sums[in->source_count] = span.checksum;
-    }
-    if (in->bundled && bytes > CHECKED_AT_ONCE_BYTES) {
-        FR_NEED(in->bundled->unchecked_sums = fr_alloc(in->source_count, sizeof *in->sums));
-        memcpy(in->bundled->unchecked_sums, in->sums, in->source_count * sizeof *in->sums);
-        return NULL;
-    }
-    for (size_t i = 0; i < in->source_count; i++) {
-        fr_bundle_span span = {in->sources[i].offset - in->file->offset, in->sources[i].size, in->sums[i]};
-        FR_TRY(check_span(in, &span, NULL, "its model does not match its checksum"));
+        fr_source *source = &in->sources[in->source_count];
+        *source = part_of(in->file, &span, location);
+        if (span.size > CHECKED_AT_ONCE_BYTES) FR_TRY(defer_check(in, entry, source));
+        if (!source->chunk_sums) FR_TRY(check_span(in, &span, NULL, "its model does not match its checksum"));
     }
     return NULL;
 }

@@ -12,7 +12,6 @@
 #include "runtime/profiles.h"
 
 #define PART_ALIGNMENT 4096
-#define COPY_BYTES (8 * FR_CHECKSUM_CHUNK)
 
 typedef struct writer {
     ferrule_session *session;
@@ -31,12 +30,15 @@ fr_key_chars fr_key_text(fr_key key) {
     return text;
 }
 
-static fr_status append(writer *out, const fr_source *source, int64_t offset, int64_t size, fr_bundle_span *span) {
+// `chunk_sums` is NULL, or zeroed room for the checksum of each chunk.
+static fr_status append(writer *out, const fr_source *source, int64_t offset, int64_t size, fr_bundle_span *span,
+                        fr_key *chunk_sums) {
     *span = (fr_bundle_span){fr_round_up(out->end, size >= PART_ALIGNMENT ? PART_ALIGNMENT : 8), size};
-    for (int64_t done = 0; done < size; done += COPY_BYTES) {
-        size_t count = fr_min(COPY_BYTES, size - done);
+    for (int64_t done = 0; done < size; done += FR_CHECKSUM_CHUNK) {
+        size_t count = fr_min(FR_CHECKSUM_CHUNK, size - done);
         FR_TRY(fr_source_read(source, offset + done, count, out->buffer));
         fr_checksum_add(&span->checksum, done, out->buffer, count);
+        if (chunk_sums) fr_checksum_add(chunk_sums++, done, out->buffer, count);
         FR_TRY(fr_atomic_file_write(&out->file, span->offset + done, out->buffer, count));
     }
     out->end = span->offset + size;
@@ -44,7 +46,7 @@ static fr_status append(writer *out, const fr_source *source, int64_t offset, in
 }
 
 static fr_status append_bytes(writer *out, const void *bytes, size_t size, fr_bundle_span *span) {
-    return append(out, &(fr_source){"", "", -1, bytes, .size = (int64_t)size}, 0, (int64_t)size, span);
+    return append(out, &(fr_source){"", "", -1, bytes, .size = (int64_t)size}, 0, (int64_t)size, span, NULL);
 }
 
 static void add_span(fr_json *json, const fr_bundle_span *span) {
@@ -53,20 +55,29 @@ static void add_span(fr_json *json, const fr_bundle_span *span) {
     fr_json_string(json, "checksum", fr_key_text(span->checksum).chars);
 }
 
+static fr_status write_source(writer *out, const fr_source *source) {
+    size_t count = fr_checksum_chunk_count(source->size);
+    fr_key *chunk_sums = fr_alloc(count, sizeof *chunk_sums);
+    FR_NEED(chunk_sums);
+    fr_bundle_span span, chunks;
+    fr_status status = append(out, source, 0, source->size, &span, chunk_sums);
+    if (!status) status = append_bytes(out, chunk_sums, count * sizeof *chunk_sums, &chunks);
+    fr_free(chunk_sums);
+    FR_TRY(status);
+    fr_json_begin_object(&out->manifest, NULL);
+    fr_json_string(&out->manifest, "location", source->location);
+    add_span(&out->manifest, &span);
+    fr_json_begin_object(&out->manifest, "chunks");
+    add_span(&out->manifest, &chunks);
+    fr_json_end(&out->manifest);
+    fr_json_end(&out->manifest);
+    return NULL;
+}
+
 static fr_status write_sources(writer *out) {
     const fr_model *model = out->session->model;
-    const fr_bundled *origin = fr_tier_bundle(fr_cache_tier(out->session->cache));
     fr_json_begin_array(&out->manifest, "sources");
-    for (size_t i = 0; i < model->sources.count; i++) {
-        const fr_source *source = model->sources.items[i];
-        fr_bundle_span span;
-        FR_TRY(append(out, source, 0, source->size, &span));
-        FR_TRY(fr_bundled_check_source(origin, i, span.checksum));
-        fr_json_begin_object(&out->manifest, NULL);
-        fr_json_string(&out->manifest, "location", source->location);
-        add_span(&out->manifest, &span);
-        fr_json_end(&out->manifest);
-    }
+    for (size_t i = 0; i < model->sources.count; i++) FR_TRY(write_source(out, model->sources.items[i]));
     fr_json_end(&out->manifest);
     return NULL;
 }
@@ -102,7 +113,7 @@ static fr_status carry_items_over(writer *out) {
         const fr_bundled_item *item = &origin->items[i];
         if (fr_map_get(&out->written, item->key)) continue;
         fr_bundle_span span;
-        FR_TRY(append(out, &origin->part, item->offset, item->size, &span));
+        FR_TRY(append(out, &origin->part, item->offset, item->size, &span, NULL));
         if (fr_key_equal(span.checksum, item->checksum)) FR_TRY(list_item(out, item->key, &span));
     }
     return NULL;
@@ -137,7 +148,7 @@ static fr_status write_bundle(writer *out) {
     fr_bundle_header header = {.version = FR_BUNDLE_VERSION};
     memcpy(header.magic, FR_BUNDLE_MAGIC, sizeof header.magic);
     out->end = sizeof header;
-    FR_NEED(out->buffer = fr_alloc_aligned(COPY_BYTES));
+    FR_NEED(out->buffer = fr_alloc_aligned(FR_CHECKSUM_CHUNK));
     fr_json_begin_object(&out->manifest, NULL);
     fr_json_string(&out->manifest, "written_by", "ferrule " FERRULE_VERSION);
     FR_TRY(write_sources(out));
@@ -156,15 +167,26 @@ static fr_status write_bundle(writer *out) {
     return fsync(out->file.descriptor) == 0 ? NULL : fr_system_error();
 }
 
+static bool is_onnx_file_of(const fr_model *model, const struct stat *file) {
+    for (size_t i = 0; i < model->sources.count; i++) {
+        const fr_source *source = model->sources.items[i];
+        bool is_whole_file = source->descriptor >= 0 && source->offset == 0; // and so not part of a bundle
+        if (is_whole_file && source->file_device == file->st_dev && source->file_inode == file->st_ino) return true;
+    }
+    return false;
+}
+
 // A rename would put the bundle in the place of a device or a pipe, rather than write to it.
-static fr_status check_replaceable(int folder, const char *name) {
+static fr_status check_replaceable(const fr_model *model, int folder, const char *name) {
     struct stat old;
-    if (name[0] && (fstatat(folder, name, &old, 0) != 0 || S_ISREG(old.st_mode))) return NULL;
-    return fr_error(FERRULE_IO_ERROR, "it is not a regular file");
+    if (name[0] && fstatat(folder, name, &old, 0) != 0) return NULL;
+    if (!name[0] || !S_ISREG(old.st_mode)) return fr_error(FERRULE_IO_ERROR, "it is not a regular file");
+    if (!is_onnx_file_of(model, &old)) return NULL;
+    return fr_error(FERRULE_INVALID_ARGUMENT, "that is the model's own file; give the bundle another name");
 }
 
 static fr_status save_in(ferrule_session *session, int folder, const char *name) {
-    FR_TRY(check_replaceable(folder, name));
+    FR_TRY(check_replaceable(session->model, folder, name));
     writer out = {.session = session};
     FR_TRY(fr_atomic_file_begin(folder, &out.file));
     fr_status status = write_bundle(&out);

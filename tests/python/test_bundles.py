@@ -127,16 +127,36 @@ def test_damaged_engines_are_rebuilt_with_a_warning(tmp_path, caplog):
     assert "rebuilding what cannot be read" in caplog.text
 
 
-def test_damage_to_a_large_model_is_found_in_the_background(tmp_path, cache_dir):
+def test_damage_to_a_large_model_is_an_error_once_that_part_is_needed(tmp_path, cache_dir):
     dense = Dense(2100)
     path = save_bundle(dense, tmp_path / "dense.ferrule")
     flip_byte(path, 1 << 20)
-    session = ferrule.InferenceSession(path)
-    dense.check(session, 3)
-    session.wait()
-    with pytest.raises(ferrule.InvalidModelError, match="is damaged"):
-        dense.check(session, 3)
+    dense.serve(path)  # its prepared weights are sound
     assert not list(cache_dir.glob("*.weights"))
+    with pytest.raises(ferrule.InvalidModelError, match="is damaged"):
+        dense.serve(path, backends=["reference"])
+    with pytest.raises(ferrule.InvalidModelError, match="is damaged"):
+        ferrule.InferenceSession(path).save(tmp_path / "copy.ferrule")
+
+
+def test_damage_to_the_graph_of_a_large_model_is_found_on_opening(tmp_path):
+    dense = Dense(2100)
+    path = save_bundle(dense, tmp_path / "dense.ferrule")
+    flip_byte(path, path.read_bytes().index(struct.pack("<f", dense.alpha)) + 2)
+    with pytest.raises(ferrule.InvalidModelError, match="does not match its checksum"):
+        ferrule.InferenceSession(path)
+
+
+def test_a_bundle_may_replace_itself_but_not_its_model(tmp_path):
+    dense = Dense(512)
+    model = dense.save(tmp_path / "dense.onnx", external=True)
+    for path in (model, model.with_suffix(".data")):
+        with pytest.raises(ferrule.InvalidArgumentError, match="the model's own file"):
+            ferrule.InferenceSession(model).save(path)
+    bundle = tmp_path / "dense.ferrule"
+    ferrule.InferenceSession(model).save(bundle)
+    ferrule.InferenceSession(bundle).save(bundle)
+    dense.serve(bundle)
 
 
 def test_a_later_format_is_named(tmp_path):

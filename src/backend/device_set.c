@@ -124,6 +124,11 @@ fr_status fr_device_set_open(fr_device_set *set) {
         const char *name = settings->backend_settings.items[i].name;
         fr_registered registered;
         FR_TRY(fr_context(find_backend(set, name, '.', &registered), "option %s", name));
+        const char *backend = registered.backend.name;
+        if (!strcmp(backend, DEFAULT_BACKEND) || !strcmp(backend, FR_REFERENCE_BACKEND)) {
+            return fr_error(FERRULE_INVALID_ARGUMENT, "option %s: backend '%s' has no settings of its own", name,
+                            backend);
+        }
     }
     if (settings->device) FR_TRY(prefer_next(set, settings->device));
     for (size_t i = 0; i < settings->backends.count; i++) FR_TRY(prefer_next(set, settings->backends.items[i]));

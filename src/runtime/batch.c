@@ -165,6 +165,25 @@ fr_status fr_batching_inspect(ferrule_session *session, fr_batch_state *state) {
     return status;
 }
 
+fr_status fr_batch_narrow_range(const ferrule_session *session, fr_tensor *min, fr_tensor *opt, fr_tensor *max) {
+    const fr_graph *graph = session->program->graph;
+    fr_arena arena = {0};
+    fr_tensor *unused;
+    fr_split split;
+    fr_status status = allocate_split(&arena, graph, &unused, &split);
+    if (!status) status = fr_split_decide(session, session->program, max, &split);
+    for (size_t i = 0; !status && split.parts && i < graph->inputs.count; i++) {
+        int axis = split.input_axes[i];
+        if (axis == FR_NO_AXIS) continue;
+        int64_t parts = session->settings.batch_split, *least = &min[i].shape.dims[axis];
+        *least = fr_max(fr_min(*least, 1), *least / parts);
+        opt[i].shape.dims[axis] = fr_ceil_div(opt[i].shape.dims[axis], parts);
+        max[i].shape.dims[axis] = fr_ceil_div(max[i].shape.dims[axis], parts);
+    }
+    fr_arena_free(&arena);
+    return status;
+}
+
 // ---- Running ----
 
 typedef struct part {

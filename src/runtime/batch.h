@@ -13,6 +13,9 @@ void fr_batching_free(fr_batching *batching);
 fr_status fr_batch_run(ferrule_session *session, const fr_program *program, const fr_execution *execution,
                        const fr_plan_call *call);
 
+// Narrows a range of the model's inputs, in place, to the range of the parts that its batches are cut into.
+fr_status fr_batch_narrow_range(const ferrule_session *session, fr_tensor *min, fr_tensor *opt, fr_tensor *max);
+
 typedef struct fr_batch_state {
     bool splits;                 // the last batch of more than one row, or before any, one of nominal shapes
     char reason[FR_REASON_SIZE]; // why not

@@ -125,6 +125,14 @@ static fr_status parse_text(const option *row, const char *text, fr_settings *se
     return NULL;
 }
 
+// No shell has expanded "~" in a program's argument or in a service's environment.
+static fr_status parse_folder(const option *row, const char *text, fr_settings *settings, void *field) {
+    const char *home = secure_getenv("HOME");
+    if (text[0] != '~' || (text[1] && text[1] != '/') || !home || !*home) return parse_text(row, text, settings, field);
+    FR_NEED(*(const char **)field = fr_arena_format(&settings->arena, "%s%s", home, text + 1));
+    return NULL;
+}
+
 static fr_status parse_device(const option *row, const char *text, fr_settings *settings, void *field) {
     *(const char **)field = NULL;
     return *text ? parse_text(row, text, settings, field) : NULL;
@@ -248,7 +256,7 @@ static const option table[] = {
     {ROW("cache_bytes", "BYTES", "1GiB", "Memory budget for engines and their scratch"), parse_bytes,
      FIELD(cache_bytes), "1GiB"},
     {ROW("cache_dir", "PATH", "ferrule in the XDG cache folder", "The disk tier's folder; an empty name turns it off"),
-     parse_text, FIELD(cache_dir)},
+     parse_folder, FIELD(cache_dir)},
     {ROW("cache_dir_bytes", "BYTES", "2GiB", "Size limit of the disk tier"), parse_bytes, FIELD(cache_dir_bytes),
      "2GiB"},
     {ROW("batch_split", "N or DEVICE,...", "off",
@@ -342,7 +350,7 @@ static fr_status resolve_row(const option *row, const ferrule_options *options, 
     const fr_setting *given = find_setting(options ? &options->set : NULL, name);
     const char *text = given ? given->value : secure_getenv(variable);
     // Only a folder's name means something when it is empty.
-    if (!given && text && !*text && row->parse != parse_text) text = NULL;
+    if (!given && text && !*text && row->parse != parse_folder) text = NULL;
     const fr_setting *kept = !text && row->portable ? find_setting(stored, name) : NULL;
     if (kept) {
         fr_status fault = try_value(row, kept->value);

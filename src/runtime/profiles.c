@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "runtime/batch.h"
 #include "runtime/json_numbers.h"
 
 #define PROFILES_VERSION 1
@@ -70,9 +71,15 @@ typedef struct reading {
     ferrule_session *session;
     fr_arena arena;
     fr_profile_list inputs;
-    fr_profile_list *segments; // by segment
-    bool derived;              // the segments' lists are those that follow from the inputs'
+    fr_profile_list *segments; // by segment, for one ordinary program after another
+    bool derived;              // the first program's lists follow from the inputs', as the others' always do
 } reading;
+
+// Those for batch_split's devices come after the first, and before any for fed defaults.
+static const fr_program *next_ordinary(const fr_program *program) {
+    const fr_program *next = program->next;
+    return next && !next->fed ? next : NULL;
+}
 
 static fr_status read_values(reading *work, const cJSON *list, fr_tensor *tensor) {
     if (!fr_dtype_can_be_keyed(tensor->dtype) || cJSON_GetArraySize(list) != fr_shape_count(&tensor->shape)) {
@@ -185,6 +192,20 @@ static fr_status read_model_input(reading *work, const cJSON *object, fr_bounds 
     return NULL;
 }
 
+static fr_status derive_segments(reading *work, fr_bounds *bounds) {
+    const ferrule_session *session = work->session;
+    if (session->batching) {
+        FR_TRY(
+            fr_batch_narrow_range(session, bounds->tensors[FR_MIN], bounds->tensors[FR_OPT], bounds->tensors[FR_MAX]));
+    }
+    fr_profile_list *lists = work->segments;
+    for (const fr_program *program = session->program; program; program = next_ordinary(program)) {
+        if (work->derived || program != session->program) FR_TRY(fr_derive_profiles(program, bounds, lists));
+        lists += program->segments.count;
+    }
+    return NULL;
+}
+
 static fr_status read_model_profile(reading *work, const cJSON *object) {
     const ferrule_session *session = work->session;
     fr_bounds bounds;
@@ -195,7 +216,7 @@ static fr_status read_model_profile(reading *work, const cJSON *object) {
             fr_context(read_model_input(work, object, &bounds, i), "input '%s'", session->model->inputs.items[i].name));
     }
     FR_TRY(add_bounds(&bounds, session->model->inputs.count, NULL, &work->inputs));
-    return work->derived ? fr_derive_profiles(session->program, &bounds, work->segments) : NULL;
+    return derive_segments(work, &bounds);
 }
 
 // Another partition may have a segment of the same name, but it fits only if it has the same inputs.
@@ -268,14 +289,19 @@ static fr_status read_all(reading *work, const cJSON *root) {
 }
 
 fr_status fr_session_read_profiles(ferrule_session *session, const cJSON *object) {
-    const fr_step_list *steps = &session->program->segments;
-    reading work = {.session = session, .segments = fr_alloc(steps->count, sizeof *work.segments)};
+    size_t count = 0;
+    for (const fr_program *program = session->program; program; program = next_ordinary(program))
+        count += program->segments.count;
+    reading work = {.session = session, .segments = fr_alloc(count, sizeof *work.segments)};
     FR_NEED(work.segments);
     fr_status status = read_all(&work, object);
     if (!status) fr_cache_set_profiles(session->cache, NULL, &work.inputs);
-    for (size_t i = 0; i < steps->count; i++) {
-        if (!status) fr_cache_set_profiles(session->cache, steps->items[i]->slot, &work.segments[i]);
-        fr_profiles_free(&work.segments[i]);
+    fr_profile_list *list = work.segments;
+    for (const fr_program *program = session->program; program; program = next_ordinary(program)) {
+        for (size_t i = 0; i < program->segments.count; i++, list++) {
+            if (!status) fr_cache_set_profiles(session->cache, program->segments.items[i]->slot, list);
+            fr_profiles_free(list);
+        }
     }
     fr_profiles_free(&work.inputs);
     fr_free(work.segments);

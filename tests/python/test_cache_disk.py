@@ -245,3 +245,12 @@ def test_openvino_engines_are_loaded():
     options = {"backends": ["openvino"], "min_segment_size": 1}
     assert counts(dense.serve(dense.model(), **options)) == (1, 0, 0)
     assert counts(dense.serve(dense.model(), **options)) == WARM
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    dense = Dense(512)
+    dense.serve(dense.save(tmp_path / "dense.onnx"), cache_dir="~/engines")
+    assert list((tmp_path / "engines").iterdir())
+    assert not (tmp_path / "~").exists()

@@ -181,3 +181,15 @@ def test_wrong_profiles_change_nothing(profiles, words):
     with pytest.raises(ferrule.Error, match=words):
         session.set_profiles(profiles)
     assert session.profiles() == before
+
+
+@pytest.mark.parametrize(("split", "part"), [(4, ([1, 64], [2, 64], [3, 64])), ("reference,cpu", None)])
+def test_a_stated_range_covers_the_parts_of_split_batches(split, part):
+    dense = Dense()
+    session = frozen(dense.model(), batch_split=split, backends=["reference", "cpu"] if part is None else ["cpu"])
+    session.set_profiles({"inputs": {"x": {"min": [4, 64], "opt": [8, 64], "max": [9, 64]}}})
+    session.build()
+    assert misses_of(session, lambda: dense.check(session, 4, 7, 9)) == 0
+    assert session.report()["batch_split"]["split_runs"] == 3
+    if part:
+        assert ranges(session) == [[{"x": part}]]

@@ -127,3 +127,10 @@ def test_the_manuals_table_of_operators_is_the_generated_one():
     command = ["ops", "--markdown", "--backends", "cpu,reference"]
     page = (ROOT / "docs" / "operators.md").read_text()
     assert page[page.index("\n| Operator") + 1 :] == run_cli(*command).stdout, "run scripts/update-operator-table"
+
+
+@pytest.mark.parametrize("name", ["cpu.threads", "reference.exact"])
+def test_a_setting_for_a_backend_that_has_none_is_refused(name):
+    model = make_model([node("Relu", "x", "y")], {"x": (np.float32, [2])}, "y")
+    with pytest.raises(ferrule.InvalidArgumentError, match="no settings of its own"):
+        ferrule.InferenceSession(model, **{name: "1"})

@@ -53,6 +53,11 @@ static bool is_tame(float factor) {
     return fabsf(factor) > 1e-12f && fabsf(factor) < 1e12f;
 }
 
+// A factor that came from the signature would have the weights packed again, and kept, for each of its values.
+static bool is_fixed(const fr_edge *edge) {
+    return edge->weight && !fr_key_equal(edge->weight->key, (fr_key){0});
+}
+
 static fr_status absorb_factor(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_edge *constant, bool divide,
                                bool *absorbed) {
     cpu_constant factor;
@@ -75,7 +80,7 @@ static fr_status absorb_batch_norm(cpu_lowering *lowering, cpu_epilogue *epilogu
     if (epilogue->axis != 1 || ferrule_node_int(node, "training_mode", 0)) return NULL;
     for (int i = 0; i < 4; i++) {
         const fr_edge *edge = node->inputs[i + 1];
-        if (!edge->weight || edge->type.dtype != FERRULE_FLOAT32 || edge->shape.rank != 1) return NULL;
+        if (!is_fixed(edge) || edge->type.dtype != FERRULE_FLOAT32 || edge->shape.rank != 1) return NULL;
         FR_TRY(fr_cpu_read_constant(lowering, edge, &in[i]));
     }
     float epsilon = ferrule_node_float(node, "epsilon", 1e-5f);
@@ -111,7 +116,7 @@ static fr_status absorb_affine(cpu_lowering *lowering, cpu_epilogue *epilogue, c
         *absorbed = true;
         return fr_cpu_epilogue_add(lowering, epilogue, other, subtract ? -1.0f : 1.0f);
     }
-    if (can_scale && (fr_node_is(node, "Mul") || divide))
+    if (can_scale && is_fixed(other) && (fr_node_is(node, "Mul") || divide))
         return absorb_factor(lowering, epilogue, other, divide, absorbed);
     return NULL;
 }

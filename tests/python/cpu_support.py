@@ -1,5 +1,8 @@
 """Running a few nodes on `cpu`, with their inputs laid out in memory in several ways."""
 
+import ctypes
+import mmap
+
 import numpy as np
 from support import CPU_ISAS, assert_close, make_model, node, open_session, run_onnxruntime
 
@@ -8,6 +11,20 @@ LAYOUTS = ["row_major", "channels_last", "gaps", "scrambled"]
 
 def ints(*values):
     return np.array(values, np.int64)
+
+
+def guarded(feed):
+    """A copy in which each array ends where unreadable memory begins, so that reading past it is a crash."""
+
+    def copy(array):
+        end = -(-max(array.nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+        memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + end), mmap.PAGESIZE, 0) == 0
+        placed = memory[end - array.nbytes : end].view(array.dtype).reshape(array.shape)
+        placed[...] = array
+        return placed
+
+    return {name: copy(np.asarray(array)) for name, array in feed.items()}
 
 
 def stored_as(name, array, layout, rng):
@@ -44,12 +61,12 @@ def laid_out(nodes, feed, outputs, weights, layouts, opset, seed=0):
     return make_model(before + nodes, stored, outputs, weights, opset), stored
 
 
-def run_cpu(model, feed, isa=CPU_ISAS[-1], threads=1):
+def run_cpu(model, feed, isa=CPU_ISAS[-1], threads=1, **options):
     """The outputs, and the kinds of the steps other than copies. Nothing may leave `cpu` or be evaluated plainly."""
-    session = open_session(model, cpu_isa=isa, threads=threads, require_full=True)
+    session = open_session(model, cpu_isa=isa, threads=threads, require_full=True, **options)
     kinds = [step["kind"] for step in session.trace(feed)]
     assert not [kind for kind in kinds if kind.startswith("plain")], kinds
-    return session.run(None, feed), [kind for kind in kinds if kind != "copy"]
+    return session.run(None, guarded(feed)), [kind for kind in kinds if kind != "copy"]
 
 
 def check(nodes, feed, weights=None, outputs="y", *, layouts=LAYOUTS, kinds=None, expected=None, **settings):

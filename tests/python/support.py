@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from unsigned_weights import with_unsigned_weights
 
 import ferrule
 
@@ -83,8 +84,7 @@ def run_onnxruntime(model, feed):
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    source = with_unsigned_weights(model).SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feed)
 
 

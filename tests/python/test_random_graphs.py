@@ -8,7 +8,9 @@ import os
 import numpy as np
 import onnx
 import pytest
-from random_graphs import OPSET, random_graph, size_of
+from cpu_support import guarded
+from graph_builder import OPSET, size_of
+from random_graphs import random_graph
 from support import CPU_ISAS, make_model, open_session, run_onnxruntime
 
 SEEDS = range(*map(int, os.environ.get("FERRULE_RANDOM_GRAPHS", "0:120").split(":")))
@@ -56,7 +58,7 @@ def test_random_graph(seed):
             "vnni": graph.chance(0.5),
         }
         session = open_session(model, backends=["cpu"], compile_mode=graph.pick("strict", "frozen"), **options)
-        assert_same(graph, model, session.run(None, graph.feed), isa)
+        assert_same(graph, model, session.run(None, guarded(graph.feed)), isa)
         assert not any(segment["failures"] for segment in session.report()["segments"]), "cpu fell back"
     # ONNX Runtime drops NaN in Max, Relu and pooling, and refuses or leaves unwritten some empty cases.
     if ordinary and all(each.size for each in graph.values.values()):
@@ -84,6 +86,6 @@ def test_random_graph_in_float16(seed):
         (wide, wide_feed), (narrow, feed) = (retyped(graph, outputs, dtype) for dtype in (np.float32, np.float16))
     expected = open_session(wide, backends=["reference"]).run(None, wide_feed)
     session = open_session(narrow, backends=["cpu"], cpu_isa=graph.pick(*CPU_ISAS), winograd=False)
-    for name, got, exact in zip(outputs, session.run(None, feed), expected, strict=True):
+    for name, got, exact in zip(outputs, session.run(None, guarded(feed)), expected, strict=True):
         fault = difference(got.astype(exact.dtype), exact, graph.poison, 0.02)
         assert not fault, f"{name}: {fault}"

@@ -67,11 +67,23 @@ static bool has_rank(const fr_edge *weights, bool is_conv) {
     return weights->weight && (is_conv ? weights->shape.rank >= 3 : weights->shape.rank == 2);
 }
 
+// The rewrites broadcast these parameters, so a wrong length is left for the operator itself to refuse.
+static bool has_length(const fr_edge *vector, int64_t length) {
+    return !vector || (vector->shape.rank == 1 && vector->shape.dims[0] == length);
+}
+
+static bool suits_channels(const fr_edge *parameter, int64_t channels) {
+    return has_length(parameter, channels) || has_length(parameter, 1) || parameter->shape.rank == 0;
+}
+
 static bool rewrite_qlinear(fr_builder *builder, fr_node *node, bool is_conv) {
     fr_edge **in = node->inputs;
     levels x = {in[0], in[1], in[2]}, w = {in[3], in[4], in[5]}, y = {node->outputs[0], in[6], in[7]};
     if (!is_per_tensor(x) || !is_per_tensor(y) || !is_bytes(w.values) || !has_rank(w.values, is_conv)) return false;
-    if (!w.scale->weight || w.scale->shape.rank > 1) return false;
+    int64_t channels = w.values->shape.dims[is_conv ? 0 : 1];
+    if (!w.scale->weight || !suits_channels(w.scale, channels) || !suits_channels(w.zero, channels) ||
+        !has_length(fr_node_input(node, 8), channels))
+        return false;
     int rank = w.values->shape.rank;
     fr_edge *sums = is_conv ? emit_conv_sums(builder, node, x, w)
                             : FR_EMIT(builder, "MatMulInteger", x.values, w.values, x.zero, w.zero);
@@ -120,7 +132,11 @@ static bool rewrite_dequantised(fr_builder *builder, fr_node *node, bool is_conv
         !scales_channels(right, channel_axis))
         return false;
     if (fr_shape_count(&w.values->shape) > MAX_INTEGER_DEPTH * w.values->shape.dims[channel_axis]) return false;
-    if (is_conv && is_depthwise(node, w.values)) return false;
+    if (w.zero && !fr_shape_equal(&w.zero->shape, &w.scale->shape) &&
+        !(is_one_constant(w.zero) && is_one_constant(w.scale)))
+        return false;
+    if (is_conv && (is_depthwise(node, w.values) || !has_length(fr_node_input(node, 2), w.values->shape.dims[0])))
+        return false;
 
     if (!is_conv && channel_axis == 0) w.values = FR_EMIT(builder, "Transpose", w.values);
     fr_edge *sums = is_conv ? emit_conv_sums(builder, node, x, w)
@@ -136,6 +152,7 @@ static bool rewrite_dequantised(fr_builder *builder, fr_node *node, bool is_conv
 static bool rewrite_depthwise_sums(fr_builder *builder, fr_node *node) {
     levels x = {node->inputs[0], NULL, fr_node_input(node, 2)}, w = {node->inputs[1], NULL, fr_node_input(node, 3)};
     if (!has_rank(w.values, true) || !is_exact_in_floats(node, w.values)) return false;
+    if (!suits_channels(x.zero, 1) || !suits_channels(w.zero, w.values->shape.dims[0])) return false;
     fr_emit_result(builder, node, 0, emit_conv_sums(builder, node, x, w));
     return true;
 }

@@ -98,3 +98,23 @@ def test_channel_shuffle_is_one_copy(isa):
     ]
     weights = {"w": random(12, 12, 1, 1), "split": np.array([2, 3, 4, 5, 6]), "joined": np.array([2, 12, 5, 6])}
     assert len(check(nodes, {"x": random(2, 12, 5, 6)}, weights, isa)) == 5
+
+
+def test_expansion_fused_with_its_depthwise_convolution(isa):
+    rng = np.random.default_rng(3)
+    for case in range(12):
+        inputs, channels, width = (int(rng.choice(each)) for each in ([3, 16], [7, 24, 50], [19, 33]))
+        batch, height = 1 + case % 3, 300_000 // (channels * width)
+        kernel = rng.choice([1, 2, 3, 3, 5], 2).tolist()
+        window = {"strides": rng.choice([1, 2, 3], 2).tolist(), "dilations": rng.choice([1, 1, 2], 2).tolist()}
+        nodes = [
+            node("Conv", "x w0 b0", "wide"),
+            node(rng.choice(["Relu", "HardSwish", "Tanh"]), "wide", "active"),
+            node("Conv", "active w1", "c", group=channels, pads=rng.integers(0, 6, 4).tolist(), **window),
+            node("BatchNormalization", "c scale shift mean variance", "n"),
+            node(rng.choice(["Relu", "Sigmoid"]), "n", "y"),
+        ]
+        weights = {"w0": random(channels, inputs, 1, 1), "b0": random(channels), "w1": random(channels, 1, *kernel)}
+        feed = {"x": random(batch, inputs, height, width)}
+        kinds = check(nodes, feed, weights | batch_norm_weights(channels), isa, threads=1 + case % 4)
+        assert "expand depthwise" in kinds

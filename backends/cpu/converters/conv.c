@@ -49,17 +49,33 @@ fr_status fr_cpu_conv_images(cpu_lowering *lowering, const cpu_conv *conv, cpu_c
     return fr_cpu_rows_output(lowering, conv->epilogue.result, 1, &images->output_view, &images->output.pixel_stride);
 }
 
-static fr_status convert_dense(void *builder, const fr_node *node) {
-    cpu_conv conv;
-    FR_TRY(describe(builder, node, &conv));
-    int size = fr_cpu_winograd_size(builder, &conv);
-    return size ? fr_cpu_lower_winograd(builder, &conv, size) : fr_cpu_lower_direct_conv(builder, &conv);
-}
-
 static fr_status convert_depthwise(void *builder, const fr_node *node) {
     cpu_conv conv;
     FR_TRY(describe(builder, node, &conv));
     return fr_cpu_lower_depthwise(builder, &conv);
+}
+
+// The depthwise convolution that alone reads the edge, if it reads only constants besides; else NULL.
+static const fr_node *depthwise_reader(const cpu_lowering *lowering, const fr_edge *edge) {
+    const fr_node *node = fr_cpu_sole_reader(lowering, edge);
+    if (!fr_node_is(node, "Conv") || !node->outputs[0] || !fr_shape_count(&node->outputs[0]->shape)) return NULL;
+    const ferrule_converter *converter = fr_device_converter(lowering->device, node, NULL);
+    const fr_edge *bias = fr_node_input(node, 2);
+    return converter && converter->convert == convert_depthwise && (!bias || bias->weight) ? node : NULL;
+}
+
+static fr_status convert_dense(void *builder, const fr_node *node) {
+    cpu_conv conv, next;
+    FR_TRY(describe(builder, node, &conv));
+    const fr_node *reader = depthwise_reader(builder, conv.epilogue.result);
+    if (reader) FR_TRY(fr_cpu_conv_geometry(reader, &next));
+    if (reader && fr_cpu_expansion_pays(builder, &conv, &next)) {
+        fr_cpu_absorb(builder, reader);
+        FR_TRY(describe(builder, reader, &next));
+        return fr_cpu_lower_expanded(builder, &conv, &next);
+    }
+    int size = fr_cpu_winograd_size(builder, &conv);
+    return size ? fr_cpu_lower_winograd(builder, &conv, size) : fr_cpu_lower_direct_conv(builder, &conv);
 }
 
 static const char *check_depthwise(const ferrule_device *device, const fr_node *node) {

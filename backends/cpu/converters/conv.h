@@ -44,5 +44,8 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
 int fr_cpu_winograd_size(const cpu_lowering *lowering, const cpu_conv *conv);
 fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size);
 fr_status fr_cpu_lower_depthwise(cpu_lowering *lowering, const cpu_conv *conv);
+// Whether `expansion` is pointwise, and its result so large that it is best fused with the depthwise one after it.
+bool fr_cpu_expansion_pays(const cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise);
+fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise);
 
 #endif

@@ -1,42 +1,47 @@
 // Depthwise convolution, a row of the result at a time.
+#include "cpu/converters/conv_depthwise.h"
+
 #include "base/numbers.h"
-#include "cpu/converters/conv.h"
-#include "cpu/kernels/depthwise.h"
 #include "cpu/weight_pieces.h"
 
 // A long signal is one row, so it is cut into pieces of this many pixels to be shared among threads.
 #define PIECE_PIXELS 224
 
 typedef struct depthwise_step {
-    const cpu_depthwise_kernels *kernels;
-    const cpu_gemm_kernels *gemm;
-    cpu_depthwise conv;
+    cpu_planned_depthwise planned;
     int64_t batch, pieces;
-    cpu_ref input, output;
-    cpu_planned_finish finish; // what the kernel cannot do itself
+    cpu_ref input;
 } depthwise_step;
+
+void fr_cpu_depthwise_row(const cpu_planned_depthwise *planned, const cpu_context *context, cpu_image input,
+                          int64_t first_input_row, int64_t row, int64_t x, int64_t pixels) {
+    cpu_depthwise conv = planned->conv;
+    int64_t y = row % conv.output.height;
+    conv.input = input;
+    conv.pad[0] += first_input_row;
+    conv.output.data = cpu_at(context, planned->output);
+    conv.output = cpu_image_at(conv.output, row / conv.output.height);
+    planned->kernels->row(&conv, y, x, x + pixels);
+    cpu_finish finish = cpu_finish_from(cpu_finish_at(context, &planned->finish), row * conv.output.width + x, 0);
+    planned->gemm->finish(&finish, cpu_pixel(&conv.output, y, x), conv.output.pixel_stride, pixels,
+                          conv.output.channels);
+}
 
 static void convolve_rows(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const depthwise_step *step = params;
-    cpu_depthwise conv = step->conv;
-    cpu_image input = conv.input, output = conv.output;
+    cpu_image input = step->planned.conv.input, output = step->planned.conv.output;
     input.data = cpu_at(context, step->input);
-    output.data = cpu_at(context, step->output);
     for (int64_t i = begin; i < end; i++) {
-        int64_t row = i / step->pieces, image = row / output.height, y = row % output.height;
-        int64_t x = i % step->pieces * PIECE_PIXELS, pixels = fr_min(PIECE_PIXELS, output.width - x);
-        conv.input = cpu_image_at(input, image);
-        conv.output = cpu_image_at(output, image);
-        step->kernels->row(&conv, y, x, x + pixels);
-        cpu_finish finish = cpu_finish_from(cpu_finish_at(context, &step->finish), row * output.width + x, 0);
-        step->gemm->finish(&finish, cpu_pixel(&conv.output, y, x), output.pixel_stride, pixels, output.channels);
+        int64_t row = i / step->pieces, x = i % step->pieces * PIECE_PIXELS;
+        fr_cpu_depthwise_row(&step->planned, context, cpu_image_at(input, row / output.height), 0, row, x,
+                             fr_min(PIECE_PIXELS, output.width - x));
     }
 }
 
 static fr_status run_depthwise(const void *params, const cpu_context *context) {
     const depthwise_step *step = params;
-    const cpu_depthwise *conv = &step->conv;
+    const cpu_depthwise *conv = &step->planned.conv;
     int64_t cost =
         fr_min(conv->output.width, PIECE_PIXELS) * conv->output.channels * (2 + conv->kernel[0] * conv->kernel[1] / 16);
     fr_cpu_parallel(context, step->batch * conv->output.height * step->pieces, cost, convolve_rows, step);
@@ -61,40 +66,44 @@ static fr_status fill_filters(const void *context, void *bytes) {
     return NULL;
 }
 
-fr_status fr_cpu_lower_depthwise(cpu_lowering *lowering, const cpu_conv *conv) {
+fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, const cpu_conv_images *images,
+                                cpu_planned_depthwise *planned) {
+    const cpu_epilogue *epilogue = &conv->epilogue;
     filter_packing packing = {conv, fr_round_up(conv->out_channels, 16)};
-    fr_key recipe = fr_cpu_recipe("depthwise", conv->taps, conv->epilogue.scale, conv->out_channels);
+    fr_key recipe = fr_cpu_recipe("depthwise", conv->taps, epilogue->scale, conv->out_channels);
     const void *weights;
-    cpu_conv_images images;
     FR_TRY(fr_cpu_prepare(lowering, conv->node->inputs[1]->weight, recipe,
                           conv->taps * packing.stride * (int64_t)sizeof(float), fill_filters, &packing, &weights));
-    FR_TRY(fr_cpu_conv_images(lowering, conv, &images));
-
-    cpu_step_info info = fr_cpu_conv_info(conv, "depthwise", run_depthwise, sizeof(depthwise_step));
-    depthwise_step *step = fr_cpu_add_step(lowering, &info);
-    FR_NEED(step);
-    *step = (depthwise_step){
+    *planned = (cpu_planned_depthwise){
         .kernels = CPU_PICK(depthwise, lowering->isa),
         .gemm = CPU_PICK(gemm, lowering->isa),
         .conv =
-            {images.input, images.output, {1, 1}, {1, 1}, {1, 1}, {0, 0}, weights, packing.stride, conv->epilogue.bias},
-        .batch = conv->batch,
-        .pieces = fr_ceil_div(images.output.width, PIECE_PIXELS),
-        .input = fr_cpu_use(lowering, &images.input_view),
-        .output = fr_cpu_use(lowering, &images.output_view),
-        .finish = fr_cpu_plan_finish(lowering, &conv->epilogue),
+            {images->input, images->output, {1, 1}, {1, 1}, {1, 1}, {0, 0}, weights, packing.stride, epilogue->bias},
+        .output = fr_cpu_use(lowering, &images->output_view),
+        .finish = fr_cpu_plan_finish(lowering, epilogue),
     };
     const fr_window *window = &conv->window;
     for (int from = 0, to = 2 - window->rank; to < 2; from++, to++) {
-        step->conv.kernel[to] = window->kernel[from];
-        step->conv.stride[to] = window->stride[from];
-        step->conv.dilation[to] = window->dilation[from];
-        step->conv.pad[to] = window->pad_begin[from];
+        planned->conv.kernel[to] = window->kernel[from];
+        planned->conv.stride[to] = window->stride[from];
+        planned->conv.dilation[to] = window->dilation[from];
+        planned->conv.pad[to] = window->pad_begin[from];
     }
-    const cpu_epilogue *epilogue = &conv->epilogue;
     if (cpu_depthwise_applies(epilogue->activation.kind) && (!epilogue->has_residual || epilogue->residual_last)) {
-        step->conv.activation = epilogue->activation;
-        step->finish.finish.activation.kind = CPU_IDENTITY;
+        planned->conv.activation = epilogue->activation;
+        planned->finish.finish.activation.kind = CPU_IDENTITY;
     }
     return NULL;
+}
+
+fr_status fr_cpu_lower_depthwise(cpu_lowering *lowering, const cpu_conv *conv) {
+    cpu_conv_images images;
+    FR_TRY(fr_cpu_conv_images(lowering, conv, &images));
+    cpu_step_info info = fr_cpu_conv_info(conv, "depthwise", run_depthwise, sizeof(depthwise_step));
+    depthwise_step *step = fr_cpu_add_step(lowering, &info);
+    FR_NEED(step);
+    step->batch = conv->batch;
+    step->pieces = fr_ceil_div(images.output.width, PIECE_PIXELS);
+    step->input = fr_cpu_use(lowering, &images.input_view);
+    return fr_cpu_plan_depthwise(lowering, conv, &images, &step->planned);
 }

@@ -65,10 +65,11 @@ typedef struct depth_blocks {
 
 static depth_blocks block_depth(const cpu_panel_product *whole, const cpu_matrix *matrix) {
     depth_blocks blocks = {whole->run_offsets ? whole->depth : 1, whole->run_offsets ? whole->runs : matrix->depth};
-    int64_t limit = fr_cpu_l2_bytes() / 2048;
+    int64_t limit =
+        fr_cpu_l2_bytes() / 5 / (matrix->kernels->panel_vectors * matrix->kernels->lanes * (int64_t)sizeof(float));
     bool reused = whole->rows > matrix->kernels->tile_rows;
-    blocks.step =
-        reused && matrix->depth > limit ? fr_ceil_div(blocks.units, fr_ceil_div(matrix->depth, limit)) : blocks.units;
+    int64_t parts = reused && matrix->depth > limit ? fr_ceil_div(matrix->depth, limit) : 1;
+    blocks.step = fr_round_up(fr_ceil_div(blocks.units, parts), parts > 1 && !whole->run_offsets ? 16 : 1);
     return blocks;
 }
 
@@ -176,7 +177,7 @@ void fr_cpu_multiply_rows(const cpu_context *context, const cpu_panel_product *w
         (double)(whole->rows + WORK_PER_WEIGHT) * (double)(matrix->depth * matrix->columns) / WORK_PER_THREAD;
     int threads = worth < context->threads ? (int)fr_max(1, (int)worth) : context->threads;
     product_job job = {whole, matrix, rows, .panels = fr_cpu_panel_count(matrix)};
-    job.group_panels = fr_max(1, TASK_COLUMNS / matrix->panel_width);
+    job.group_panels = fr_ceil_div(TASK_COLUMNS, matrix->panel_width);
     job.groups = fr_ceil_div(job.panels, job.group_panels);
     job.block_rows = fr_round_up(fr_ceil_div(whole->rows, count_row_blocks(&job, threads)), matrix->kernels->tile_rows);
     job.row_blocks = fr_ceil_div(whole->rows, job.block_rows);

@@ -61,14 +61,25 @@ static float row_maximum(float *row, int64_t keys) {
     return vec_largest(vec_max(even, odd));
 }
 
+VEC_INLINE vec exponentiate(float *scores, int vectors, float maximum, float scale) {
+    vec weights[VEC_MAX_BATCH];
+    VEC_UNROLL
+    for (int v = 0; v < vectors; v++) weights[v] = (vec_load(scores + v * VEC_LANES) - maximum) * (scale * VEC_LOG2E);
+    vec_exp2_each(weights, vectors);
+    VEC_UNROLL
+    for (int v = 0; v < vectors; v++) vec_store(scores + v * VEC_LANES, weights[v]);
+    VEC_UNROLL
+    for (int v = 1; v < vectors; v++) weights[0] += weights[v];
+    return weights[0];
+}
+
 static float exponentiate_row(float *row, int64_t keys, float maximum, float scale) {
+    enum { BATCH = 4 };
     vec sum = vec_zero();
-#pragma GCC unroll 4
-    for (int64_t k = 0; k < keys; k += VEC_LANES) {
-        vec weight = vec_exp2((vec_load(row + k) - maximum) * (scale * VEC_LOG2E));
-        vec_store(row + k, weight);
-        sum += weight;
-    }
+    int64_t k = 0;
+    for (; k + (BATCH - 1) * VEC_LANES < keys; k += BATCH * VEC_LANES)
+        sum += exponentiate(row + k, BATCH, maximum, scale);
+    for (; k < keys; k += VEC_LANES) sum += exponentiate(row + k, 1, maximum, scale);
     return vec_sum(sum);
 }
 

@@ -3,31 +3,45 @@
 #include "base/numbers.h"
 #include "cpu/vector/functions.h"
 
-// The widest tile is 6 rows by PANEL_VECTORS: its sums, one row of the panel and one broadcast fill the registers.
-#define PANEL_VECTORS (VEC_REGISTERS / 8)
-#define TILE_ROWS 6
+// The widest tile's sums, one row of the panel and one broadcast fill the registers.
+#define PANEL_VECTORS (VEC_REGISTERS >= 32 ? 4 : 3)
+#define TILE_ROWS (VEC_REGISTERS >= 32 ? 6 : 4)
 #define MAX_TILE_ROWS 8 // more would run out of registers for the rows' addresses
+#define THIN_SUMS 4     // rows of sums that a product of one or two rows keeps
+// Steps of depth for two prefetches. With four tiles or more, that is enough to fetch the whole of the next panel.
+#define PLAIN_UNROLL (VEC_LANES == 16 ? 2 : 4)
 #define LINE_BYTES 64
 // Packing asks for rows this far ahead, since the processor does not follow long strides by itself.
 #define PACK_AHEAD 32
 
 VEC_INLINE int rows_for(int vectors) {
-    return vectors == PANEL_VECTORS ? TILE_ROWS : MAX_TILE_ROWS;
+    int rows = TILE_ROWS * PANEL_VECTORS / vectors;
+    return rows < MAX_TILE_ROWS ? rows : MAX_TILE_ROWS;
+}
+
+// `rows` by `vectors` whole vectors at once, since one function's chain of dependent steps leaves the processor idle.
+VEC_INLINE void activate_block(cpu_activation_kind kind, vec alpha, vec beta, float *c, int64_t c_stride, int rows,
+                               int vectors) {
+    vec x[VEC_MAX_BATCH];
+    VEC_UNROLL
+    for (int i = 0; i < rows * vectors; i++) x[i] = vec_load(c + i / vectors * c_stride + i % vectors * VEC_LANES);
+    vec_activate_each(x, rows * vectors, kind, alpha, beta);
+    VEC_UNROLL
+    for (int i = 0; i < rows * vectors; i++) vec_store(c + i / vectors * c_stride + i % vectors * VEC_LANES, x[i]);
 }
 
 VEC_INLINE void finish_as(cpu_activation_kind kind, const cpu_finish *finish, float *c, int64_t c_stride, int64_t rows,
                           int64_t columns) {
+    enum { WIDTH = PANEL_VECTORS * VEC_LANES };
     vec alpha = vec_splat(finish->activation.alpha), beta = vec_splat(finish->activation.beta);
-    for (int64_t row = 0; row < rows; row++, c += c_stride) {
+    int64_t row = 0;
+    if (!finish->residual && columns == WIDTH)
+        for (; row + 2 <= rows; row += 2, c += 2 * c_stride)
+            activate_block(kind, alpha, beta, c, c_stride, 2, PANEL_VECTORS);
+    for (; row < rows; row++, c += c_stride) {
         int64_t n = 0;
-        if (!finish->residual) {
-            // Several vectors at once, since one function's chain of dependent steps leaves the processor idle.
-            for (; n + PANEL_VECTORS * VEC_LANES <= columns; n += PANEL_VECTORS * VEC_LANES) {
-                VEC_UNROLL
-                for (int v = 0; v < PANEL_VECTORS; v++)
-                    vec_store(c + n + v * VEC_LANES, vec_activate(vec_load(c + n + v * VEC_LANES), kind, alpha, beta));
-            }
-        }
+        if (!finish->residual)
+            for (; n + WIDTH <= columns; n += WIDTH) activate_block(kind, alpha, beta, c + n, 0, 1, PANEL_VECTORS);
         for (; n < columns; n += VEC_LANES) {
             vec x = vec_load_upto(c + n, columns - n), residual = vec_zero();
             if (finish->residual)
@@ -61,163 +75,244 @@ typedef vec tile_sums[MAX_TILE_ROWS][PANEL_VECTORS];
 // A run of tiles of one height, and the prefetching that is spread over their depth.
 typedef struct tile_run {
     int64_t row, count;
-    uintptr_t prefetch, prefetch_step;
+    uintptr_t prefetch, prefetch_step; // the step is for each element of the depth
 } tile_run;
 
+// What is known of a tile when its code is compiled.
+typedef struct tile_form {
+    int rows, vectors;
+    bool half;
+    // The panel is dense, its vectors are whole, and the rows of A are evenly spaced runs of whole unrolled steps.
+    // Such tiles have half the overhead, which counts when the depth is small.
+    bool plain;
+} tile_form;
+
 // Only a panel's last vector can be partly used.
-VEC_INLINE vec load_column(const float *row, int v, int vectors, int64_t columns) {
-    return v < vectors - 1 ? vec_load(row + v * VEC_LANES)
-                           : vec_load_upto(row + v * VEC_LANES, columns - v * VEC_LANES);
+VEC_INLINE vec load_column(const float *row, int v, tile_form form, int64_t columns) {
+    return form.plain || v < form.vectors - 1 ? vec_load(row + v * VEC_LANES)
+                                              : vec_load_upto(row + v * VEC_LANES, columns - v * VEC_LANES);
 }
 
-VEC_INLINE void start_tile(const cpu_panel_product *p, int64_t row, tile_sums sums, int rows, int vectors) {
+VEC_INLINE void start_tile(const cpu_panel_product *p, const float *c, tile_sums sums, tile_form form) {
+    static const float zeros[PANEL_VECTORS * VEC_LANES];
+    const float *bias = p->bias ? p->bias : zeros;
     VEC_UNROLL
-    for (int v = 0; v < vectors; v++) {
-        vec bias = p->bias ? vec_load(p->bias + v * VEC_LANES) : vec_zero();
+    for (int r = 0; r < form.rows; r++) {
         VEC_UNROLL
-        for (int r = 0; r < rows; r++) sums[r][v] = bias;
+        for (int v = 0; v < form.vectors; v++) sums[r][v] = vec_load(bias + v * VEC_LANES);
     }
     if (!p->accumulate) return;
-    const float *c = p->c + row * p->c_stride;
     VEC_UNROLL
-    for (int r = 0; r < rows; r++, c += p->c_stride) {
+    for (int r = 0; r < form.rows; r++, c += p->c_stride) {
         VEC_UNROLL
-        for (int v = 0; v < vectors; v++) sums[r][v] = load_column(c, v, vectors, p->columns);
+        for (int v = 0; v < form.vectors; v++) sums[r][v] = load_column(c, v, form, p->columns);
     }
 }
 
 // Asks for the lines that the tile will end on, while there is a whole product's time for them to come.
-VEC_INLINE void prefetch_tile(const float *first, int64_t stride, int rows, int vectors) {
-    for (int r = 0; r < rows; r++, first += stride) {
+VEC_INLINE void prefetch_tile(const float *first, int64_t stride, tile_form form) {
+    VEC_UNROLL
+    for (int r = 0; r < form.rows; r++, first += stride) {
         VEC_UNROLL
-        for (int n = 0; n < vectors * VEC_LANES; n += LINE_BYTES / (int)sizeof(float)) __builtin_prefetch(first + n);
+        for (int n = 0; n < form.vectors * VEC_LANES; n += LINE_BYTES / (int)sizeof(float))
+            __builtin_prefetch(first + n);
     }
 }
 
-VEC_INLINE void sum_tile(const cpu_panel_product *p, tile_run *run, tile_sums sums, int rows, int vectors, bool half) {
+VEC_INLINE void add_step(const float *const *a, int64_t k, const char *b, tile_sums sums, tile_form form) {
+    vec weights[PANEL_VECTORS];
+    VEC_UNROLL
+    for (int v = 0; v < form.vectors; v++) {
+        weights[v] =
+            form.half ? vec_load_half((const uint16_t *)b + v * VEC_LANES) : vec_load((const float *)b + v * VEC_LANES);
+    }
+    VEC_UNROLL
+    for (int r = 0; r < form.rows; r++) {
+        vec x = vec_splat(a[r][k]);
+        VEC_UNROLL
+        for (int v = 0; v < form.vectors; v++)
+            sums[r][v] = form.plain && form.vectors > 1 ? vec_add_product(sums[r][v], x, weights[v])
+                                                        : vec_fma(x, weights[v], sums[r][v]);
+    }
+}
+
+VEC_INLINE void sum_plain_tile(const cpu_panel_product *p, tile_run *run, tile_sums sums, tile_form form) {
+    const float *a[MAX_TILE_ROWS], *b = p->b;
+    VEC_UNROLL
+    for (int r = 0; r < form.rows; r++) a[r] = p->a + (run->row + r) * p->a_stride;
+    const uintptr_t prefetch_step = fr_min(run->prefetch_step * (PLAIN_UNROLL / 2), LINE_BYTES);
+    for (int64_t k = 0; k < p->depth; k += PLAIN_UNROLL, run->prefetch += 2 * prefetch_step) {
+        vec_prefetch(run->prefetch);
+        vec_prefetch(run->prefetch + prefetch_step);
+        VEC_UNROLL
+        for (int u = 0; u < PLAIN_UNROLL; u++, b += form.vectors * VEC_LANES)
+            add_step(a, k + u, (const char *)b, sums, form);
+    }
+}
+
+VEC_INLINE void sum_tile(const cpu_panel_product *p, tile_run *run, tile_sums sums, tile_form form) {
     const float *a[MAX_TILE_ROWS];
     VEC_UNROLL
-    for (int r = 0; r < rows; r++)
+    for (int r = 0; r < form.rows; r++)
         a[r] = p->a + (p->row_offsets ? p->row_offsets[run->row + r] : (run->row + r) * p->a_stride);
     const char *b = p->b;
-    const int64_t b_step = p->b_stride * (half ? 2 : 4), runs = p->run_offsets ? p->runs : 1;
+    const int64_t b_step = p->b_stride * (form.half ? 2 : 4), runs = p->run_offsets ? p->runs : 1;
     uintptr_t prefetch = run->prefetch, prefetch_step = run->prefetch_step;
     for (int64_t i = 0; i < runs; i++) {
         int64_t k = p->run_offsets ? p->run_offsets[i] : 0, end = k + p->depth;
 #pragma GCC unroll 2
         for (; k < end; k++, b += b_step, prefetch += prefetch_step) {
-            vec weights[PANEL_VECTORS];
-            VEC_UNROLL
-            for (int v = 0; v < vectors; v++)
-                weights[v] = half ? vec_load_half((const uint16_t *)b + v * VEC_LANES)
-                                  : vec_load((const float *)b + v * VEC_LANES);
             vec_prefetch(prefetch);
-            VEC_UNROLL
-            for (int r = 0; r < rows; r++) {
-                vec x = vec_splat(a[r][k]);
-                VEC_UNROLL
-                for (int v = 0; v < vectors; v++) sums[r][v] = vec_fma(x, weights[v], sums[r][v]);
-            }
+            add_step(a, k, b, sums, form);
         }
     }
     run->prefetch = prefetch;
 }
 
-// The residual and a clamp are applied in registers. Other activations go over the tile again while it is in L1.
-VEC_INLINE void store_tile(const cpu_panel_product *p, int64_t row, tile_sums sums, int rows, int vectors) {
-    cpu_finish rest = p->finish;
-    const int64_t columns = p->columns, c_stride = p->c_stride;
-    if (rest.residual) rest.residual += row * rest.residual_stride;
-    if (rest.residual && (!rest.residual_last || rest.activation.kind == CPU_IDENTITY)) {
-        VEC_UNROLL
-        for (int r = 0; r < rows; r++) {
-            VEC_UNROLL
-            for (int v = 0; v < vectors; v++)
-                sums[r][v] += load_column(rest.residual + r * rest.residual_stride, v, vectors, columns);
-        }
-        rest.residual = NULL;
-    }
-    if (rest.activation.kind == CPU_CLAMP) {
-        vec low = vec_splat(rest.activation.alpha), high = vec_splat(rest.activation.beta);
-        VEC_UNROLL
-        for (int r = 0; r < rows; r++) {
-            VEC_UNROLL
-            for (int v = 0; v < vectors; v++) sums[r][v] = vec_clamp(sums[r][v], low, high);
-        }
-        rest.activation.kind = CPU_IDENTITY;
-    }
-    float *c = p->c + row * c_stride;
+// So few rows wait for memory, which is faster when it is read in several places at once. So each part of the depth
+// has sums of its own, in the registers that more rows would have had.
+VEC_INLINE void sum_thin_tile(const cpu_panel_product *p, tile_sums sums, tile_form form) {
+    const int parts = THIN_SUMS / form.rows;
+    const int64_t length = p->depth / parts, b_step = p->b_stride * (form.half ? 2 : 4);
+    const float *a[THIN_SUMS];
     VEC_UNROLL
-    for (int r = 0; r < rows; r++) {
+    for (int r = 0; r < form.rows; r++) a[r] = p->a + (p->row_offsets ? p->row_offsets[r] : r * p->a_stride);
+    VEC_UNROLL
+    for (int i = form.rows * form.vectors; i < THIN_SUMS * form.vectors; i++)
+        sums[i / form.vectors][i % form.vectors] = vec_zero();
+    for (int64_t k = 0; k < length; k++) {
         VEC_UNROLL
-        for (int v = 0; v < vectors - 1; v++) vec_store(c + r * c_stride + v * VEC_LANES, sums[r][v]);
-        vec_store_upto(c + r * c_stride + (vectors - 1) * VEC_LANES, sums[r][vectors - 1],
-                       columns - (vectors - 1) * VEC_LANES);
+        for (int part = 0; part < parts; part++)
+            add_step(a, part * length + k, (const char *)p->b + (part * length + k) * b_step, sums + part * form.rows,
+                     form);
     }
-    if (rest.residual || rest.activation.kind != CPU_IDENTITY) finish_rows(&rest, c, c_stride, rows, columns);
+    for (int64_t k = parts * length; k < p->depth; k++) add_step(a, k, (const char *)p->b + k * b_step, sums, form);
+    VEC_UNROLL
+    for (int r = form.rows; r < THIN_SUMS; r++) {
+        VEC_UNROLL
+        for (int v = 0; v < form.vectors; v++) sums[r % form.rows][v] += sums[r][v];
+    }
 }
 
-VEC_INLINE void multiply_tiles(const cpu_panel_product *p, tile_run *run, int rows, int vectors, bool half) {
-    if (rows > rows_for(vectors)) return;
-    for (int64_t i = 0; i < run->count; i++, run->row += rows) {
-        tile_sums sums;
-        prefetch_tile(p->c + run->row * p->c_stride, p->c_stride, rows, vectors);
-        if (p->finish.residual)
-            prefetch_tile(p->finish.residual + run->row * p->finish.residual_stride, p->finish.residual_stride, rows,
-                          vectors);
-        start_tile(p, run->row, sums, rows, vectors);
-        sum_tile(p, run, sums, rows, vectors, half);
-        store_tile(p, run->row, sums, rows, vectors);
+// The residual and a clamp are applied in registers. Other activations go over the tile again while it is in L1.
+VEC_INLINE void store_tile(const cpu_panel_product *p, float *c, const float *residual, tile_sums sums,
+                           tile_form form) {
+    const cpu_finish *finish = &p->finish;
+    const cpu_activation_kind kind = finish->activation.kind;
+    const int64_t columns = form.plain ? form.vectors * VEC_LANES : p->columns, last = (form.vectors - 1) * VEC_LANES;
+    if (residual && (!finish->residual_last || kind == CPU_IDENTITY)) {
+        VEC_UNROLL
+        for (int r = 0; r < form.rows; r++) {
+            VEC_UNROLL
+            for (int v = 0; v < form.vectors; v++)
+                sums[r][v] += load_column(residual + r * finish->residual_stride, v, form, columns);
+        }
+        residual = NULL;
     }
+    if (kind == CPU_CLAMP) {
+        vec low = vec_splat(finish->activation.alpha), high = vec_splat(finish->activation.beta);
+        VEC_UNROLL
+        for (int r = 0; r < form.rows; r++) {
+            VEC_UNROLL
+            for (int v = 0; v < form.vectors; v++) sums[r][v] = vec_clamp(sums[r][v], low, high);
+        }
+    }
+    float *row = c;
+    VEC_UNROLL
+    for (int r = 0; r < form.rows; r++, row += p->c_stride) {
+        VEC_UNROLL
+        for (int v = 0; v < form.vectors - 1; v++) vec_store(row + v * VEC_LANES, sums[r][v]);
+        vec_store_upto(row + last, sums[r][form.vectors - 1], columns - last);
+    }
+    if (!residual && (kind == CPU_IDENTITY || kind == CPU_CLAMP)) return;
+    cpu_finish rest = {finish->activation, residual, finish->residual_stride, finish->residual_last};
+    if (kind == CPU_CLAMP) rest.activation.kind = CPU_IDENTITY;
+    finish_rows(&rest, c, p->c_stride, form.rows, columns);
+}
+
+VEC_INLINE void multiply_tiles(const cpu_panel_product *p, tile_run *run, tile_form form) {
+    if (form.vectors > PANEL_VECTORS || form.rows > rows_for(form.vectors)) return;
+    for (int64_t end = run->row + run->count * form.rows; run->row < end; run->row += form.rows) {
+        tile_sums sums;
+        float *c = p->c + run->row * p->c_stride;
+        const float *residual = p->finish.residual ? p->finish.residual + run->row * p->finish.residual_stride : NULL;
+        prefetch_tile(c, p->c_stride, form);
+        if (residual) prefetch_tile(residual, p->finish.residual_stride, form);
+        start_tile(p, c, sums, form);
+        if (form.plain)
+            sum_plain_tile(p, run, sums, form);
+        else if (form.rows <= THIN_SUMS / 2 && p->rows == form.rows && !p->run_offsets)
+            sum_thin_tile(p, sums, form);
+        else
+            sum_tile(p, run, sums, form);
+        store_tile(p, c, residual, sums, form);
+    }
+}
+
+// It works on copies, which its stores cannot alias, so that what all tiles share is worked out once.
+VEC_INLINE void multiply_plain(const cpu_panel_product *product, tile_run *shared, int vectors) {
+    const cpu_panel_product p = *product;
+    tile_run run = *shared;
+    multiply_tiles(&p, &run, (tile_form){rows_for(vectors), vectors, .plain = true});
+    *shared = run;
 }
 
 VEC_INLINE void multiply_width(const cpu_panel_product *p, tile_run *run, int rows, int vectors, bool half) {
-    if (vectors > PANEL_VECTORS) return;
     switch (rows) {
-    case 1: multiply_tiles(p, run, 1, vectors, half); break;
-    case 2: multiply_tiles(p, run, 2, vectors, half); break;
-    case 3: multiply_tiles(p, run, 3, vectors, half); break;
-    case 4: multiply_tiles(p, run, 4, vectors, half); break;
-    case 5: multiply_tiles(p, run, 5, vectors, half); break;
-    case 6: multiply_tiles(p, run, 6, vectors, half); break;
-    case 7: multiply_tiles(p, run, 7, vectors, half); break;
-    default: multiply_tiles(p, run, 8, vectors, half); break;
+    case 1: multiply_tiles(p, run, (tile_form){1, vectors, half}); break;
+    case 2: multiply_tiles(p, run, (tile_form){2, vectors, half}); break;
+    case 3: multiply_tiles(p, run, (tile_form){3, vectors, half}); break;
+    case 4: multiply_tiles(p, run, (tile_form){4, vectors, half}); break;
+    case 5: multiply_tiles(p, run, (tile_form){5, vectors, half}); break;
+    case 6: multiply_tiles(p, run, (tile_form){6, vectors, half}); break;
+    case 7: multiply_tiles(p, run, (tile_form){7, vectors, half}); break;
+    default: multiply_tiles(p, run, (tile_form){8, vectors, half}); break;
     }
 }
 
-// One function for each width and type, which keeps each small enough for good register allocation.
-#define DEFINE_WIDTH(name, vectors, half)                                   \
-    static void name(const cpu_panel_product *p, tile_run *run, int rows) { \
-        multiply_width(p, run, rows, vectors, half);                        \
+// One function for each width and kind, which keeps each small enough for good register allocation.
+#define DEFINE_WIDTH(vectors)                                                          \
+    static void float_##vectors(const cpu_panel_product *p, tile_run *run, int rows) { \
+        multiply_width(p, run, rows, vectors, false);                                  \
+    }                                                                                  \
+    static void half_##vectors(const cpu_panel_product *p, tile_run *run, int rows) {  \
+        multiply_width(p, run, rows, vectors, true);                                   \
+    }                                                                                  \
+    static void plain_##vectors(const cpu_panel_product *p, tile_run *run, int rows) { \
+        (void)rows;                                                                    \
+        multiply_plain(p, run, vectors);                                               \
     }
-DEFINE_WIDTH(float_1, 1, false)
-DEFINE_WIDTH(float_2, 2, false)
-DEFINE_WIDTH(float_3, 3, false)
-DEFINE_WIDTH(float_4, 4, false)
-DEFINE_WIDTH(half_1, 1, true)
-DEFINE_WIDTH(half_2, 2, true)
-DEFINE_WIDTH(half_3, 3, true)
-DEFINE_WIDTH(half_4, 4, true)
+DEFINE_WIDTH(1)
+DEFINE_WIDTH(2)
+DEFINE_WIDTH(3)
+DEFINE_WIDTH(4)
 
-static void (*const widths[2][CPU_MAX_PANEL_VECTORS])(const cpu_panel_product *, tile_run *, int) = {
-    {float_1, float_2, float_3, float_4},
-    {half_1, half_2, half_3, half_4},
-};
+static void multiply_run(const cpu_panel_product *p, tile_run *run, int rows, int vectors) {
+    enum { FLOAT, HALF, PLAIN };
+    static void (*const kinds[][CPU_MAX_PANEL_VECTORS])(const cpu_panel_product *, tile_run *, int) = {
+        [FLOAT] = {float_1, float_2, float_3, float_4},
+        [HALF] = {half_1, half_2, half_3, half_4},
+        [PLAIN] = {plain_1, plain_2, plain_3, plain_4},
+    };
+    bool plain = rows == rows_for(vectors) && p->columns == vectors * VEC_LANES && p->b_stride == p->columns &&
+                 p->depth % PLAIN_UNROLL == 0 && !p->row_offsets && !p->run_offsets;
+    if (run->count) kinds[p->b_is_half ? HALF : plain ? PLAIN : FLOAT][vectors - 1](p, run, rows);
+}
 
 // The rows are shared evenly among the fewest tiles, so that none is thin.
 static void multiply(const cpu_panel_product *p) {
     int vectors = (int)fr_ceil_div(p->columns, VEC_LANES);
     int64_t tiles = fr_ceil_div(p->rows, rows_for(vectors)), tall_tiles = p->rows % tiles;
     int rows = (int)(p->rows / tiles);
-    int64_t steps = tiles * p->depth * (p->run_offsets ? p->runs : 1);
-    tile_run run = {.prefetch = (uintptr_t)p->b};
+    int64_t steps = tiles * (p->run_offsets ? p->runs : 1) * p->depth;
+    tile_run run = {.count = tall_tiles, .prefetch = (uintptr_t)p->b};
     if (p->prefetch_bytes && steps) {
         run.prefetch = (uintptr_t)p->prefetch;
         run.prefetch_step = fr_min(fr_ceil_div(p->prefetch_bytes, steps), LINE_BYTES);
     }
-    if ((run.count = tall_tiles)) widths[p->b_is_half][vectors - 1](p, &run, rows + 1);
+    multiply_run(p, &run, rows + 1, vectors);
     run.count = tiles - tall_tiles;
-    widths[p->b_is_half][vectors - 1](p, &run, rows);
+    multiply_run(p, &run, rows, vectors);
 }
 
 // Packs one vector's width of columns whose elements are contiguous along the depth.

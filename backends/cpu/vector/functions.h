@@ -8,20 +8,45 @@
 
 #define VEC_LOG2E 1.44269504f
 
+// Functions named "each" work on up to this many vectors, a step of all at a time, so that their chains overlap.
+#define VEC_MAX_BATCH 8
+
 // The coefficients go from the highest power to the lowest.
-VEC_INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
-    vec sum = vec_splat(coefficients[0]);
+VEC_INLINE void vec_polynomial_each(vec *x, int n, const float *coefficients, int count) {
+    vec sums[VEC_MAX_BATCH];
     VEC_UNROLL
-    for (int i = 1; i < count; i++) sum = vec_fma(sum, x, vec_splat(coefficients[i]));
-    return sum;
+    for (int i = 0; i < count; i++) {
+        vec coefficient = vec_splat(coefficients[i]);
+        VEC_UNROLL
+        for (int v = 0; v < n; v++) sums[v] = i ? vec_fma(sums[v], x[v], coefficient) : coefficient;
+    }
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) x[v] = sums[v];
+}
+
+VEC_INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
+    vec_polynomial_each(&x, 1, coefficients, count);
+    return x;
 }
 
 // 2^x for x up to 127. Results below the normal range may be 0.
-VEC_INLINE vec vec_exp2(vec x) {
+VEC_INLINE void vec_exp2_each(vec *x, int n) {
     static const float terms[] = {0.00132647271f, 0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
-    x = vec_max(vec_splat(VEC_SCALE_FLOOR), x);
-    vec whole = vec_round(x);
-    return vec_scale2(vec_polynomial(x - whole, terms, 6), whole);
+    vec whole[VEC_MAX_BATCH];
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) {
+        x[v] = vec_max(vec_splat(VEC_SCALE_FLOOR), x[v]);
+        whole[v] = vec_round(x[v]);
+        x[v] -= whole[v];
+    }
+    vec_polynomial_each(x, n, terms, 6);
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) x[v] = vec_scale2(x[v], whole[v]);
+}
+
+VEC_INLINE vec vec_exp2(vec x) {
+    vec_exp2_each(&x, 1);
+    return x;
 }
 
 VEC_INLINE vec vec_exp(vec x) {
@@ -49,24 +74,36 @@ VEC_INLINE vec vec_tanh(vec x) {
 
 // The chance that a standard normal variable exceeds x >= 0, with an absolute error below 1e-7. The polynomial
 // is its logarithm, and keeps falling beyond the range that it was fitted on.
-VEC_INLINE vec vec_normal_tail(vec x) {
+VEC_INLINE void vec_normal_tail_each(vec *x, int n) {
     static const float terms[] = {-9.93280852e-07f, 1.7348432e-05f, -8.43097769e-05f,
                                   -0.000369666408f, 0.00734154924f, -0.0526650727f,
                                   -0.459162106f,    -1.15110923f,   -1.0f};
-    return vec_exp2(vec_polynomial(x, terms, 9));
+    vec_polynomial_each(x, n, terms, 9);
+    vec_exp2_each(x, n);
 }
 
 VEC_INLINE vec vec_erf(vec x) {
     static const float terms[] = {0.00471800185f, -0.026757191f, 0.112828229f, -0.376126086f, 1.12837917f};
     vec size = vec_abs(x);
     vec near_zero = vec_polynomial(x * x, terms, 5) * size;
-    vec far = vec_fma(vec_normal_tail(size * 1.41421356f), vec_splat(-2.0f), vec_splat(1.0f));
+    vec tail = size * 1.41421356f;
+    vec_normal_tail_each(&tail, 1);
+    vec far = vec_fma(tail, vec_splat(-2.0f), vec_splat(1.0f));
     return vec_with_sign(vec_select(vec_less(size, vec_splat(0.5f)), near_zero, far), x);
 }
 
+VEC_INLINE void vec_gelu_each(vec *x, int n) {
+    vec tails[VEC_MAX_BATCH];
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) tails[v] = vec_abs(x[v]);
+    vec_normal_tail_each(tails, n);
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) x[v] *= vec_select(vec_less(x[v], vec_zero()), tails[v], 1.0f - tails[v]);
+}
+
 VEC_INLINE vec vec_gelu(vec x) {
-    vec tail = vec_normal_tail(vec_abs(x));
-    return x * vec_select(vec_less(x, vec_zero()), tail, 1.0f - tail);
+    vec_gelu_each(&x, 1);
+    return x;
 }
 
 // (1 + tanh u) / 2 is the sigmoid of 2u.
@@ -93,6 +130,15 @@ VEC_INLINE vec vec_activate(vec x, cpu_activation_kind kind, vec alpha, vec beta
     case CPU_GELU_TANH: return vec_gelu_tanh(x);
     }
     return x;
+}
+
+VEC_INLINE void vec_activate_each(vec *x, int n, cpu_activation_kind kind, vec alpha, vec beta) {
+    if (kind == CPU_GELU) {
+        vec_gelu_each(x, n);
+        return;
+    }
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) x[v] = vec_activate(x[v], kind, alpha, beta);
 }
 
 #endif

@@ -82,6 +82,17 @@ VEC_INLINE vec_mask vec_first_lanes(int64_t count) {
     return vec_less(vec_load(lanes), vec_splat((float)count));
 }
 
+// vec_fma(a, b, sum), kept in the register of `sum`. Left to choose among x86's three forms in an unrolled loop that
+// needs every register, the compiler moves sums about and spills some.
+VEC_INLINE vec vec_add_product(vec sum, vec a, vec b) {
+#if defined(CPU_BUILD_AVX2)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return vec_fma(a, b, sum);
+#endif
+}
+
 // Starts to bring a line into the second-level cache. Any address will do.
 VEC_INLINE void vec_prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2);

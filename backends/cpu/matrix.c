@@ -11,11 +11,15 @@
 // Fetching a weight takes about as long as this many multiply-adds.
 #define WORK_PER_WEIGHT 6
 
-cpu_matrix fr_cpu_matrix_layout(fr_isa isa, int64_t depth, int64_t columns) {
+cpu_matrix fr_cpu_narrow_layout(fr_isa isa, int64_t depth, int64_t columns, int panel_vectors) {
     const cpu_gemm_kernels *kernels = CPU_PICK(gemm, isa);
     int64_t vectors = fr_max(1, fr_ceil_div(columns, kernels->lanes));
-    int64_t panels = fr_ceil_div(vectors, kernels->panel_vectors); // of even width: 5 vectors are 3 and 2
+    int64_t panels = fr_ceil_div(vectors, panel_vectors); // of even width: 5 vectors are 3 and 2
     return (cpu_matrix){kernels, NULL, depth, columns, fr_ceil_div(vectors, panels) * kernels->lanes};
+}
+
+cpu_matrix fr_cpu_matrix_layout(fr_isa isa, int64_t depth, int64_t columns) {
+    return fr_cpu_narrow_layout(isa, depth, columns, CPU_PICK(gemm, isa)->panel_vectors);
 }
 
 static int64_t element_bytes(const cpu_matrix *matrix) {

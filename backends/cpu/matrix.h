@@ -16,6 +16,8 @@ typedef struct cpu_matrix {
 
 // The layout for these sizes, with no panels yet.
 cpu_matrix fr_cpu_matrix_layout(fr_isa isa, int64_t depth, int64_t columns);
+// The same for kernels whose panels are at most this wide.
+cpu_matrix fr_cpu_narrow_layout(fr_isa isa, int64_t depth, int64_t columns, int panel_vectors);
 int64_t fr_cpu_matrix_bytes(const cpu_matrix *matrix);
 int64_t fr_cpu_panel_count(const cpu_matrix *matrix);
 

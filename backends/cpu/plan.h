@@ -33,7 +33,7 @@ typedef struct cpu_plan {
 } cpu_plan;
 
 // The graph is specialised, and outlives the plan.
-fr_status fr_cpu_plan_create(const ferrule_device *device, const fr_graph *graph, bool quick, cpu_plan **plan);
+fr_status fr_cpu_plan_create(const ferrule_device *device, const fr_graph *graph, bool quick, cpu_plan **result);
 fr_status fr_cpu_plan_run(const cpu_plan *plan, ferrule_run *run);
 void fr_cpu_plan_free(cpu_plan *plan);
 

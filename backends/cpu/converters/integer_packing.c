@@ -50,7 +50,8 @@ static fr_status fill_panels(const void *context, void *bytes) {
 fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *source, int64_t run_depth,
                                cpu_integer_matrix *matrix) {
     int64_t words = source->depth / run_depth * fr_ceil_div(run_depth, CPU_WORD_DEPTH);
-    matrix->layout = fr_cpu_matrix_layout(lowering->isa, words, source->columns);
+    matrix->layout =
+        fr_cpu_narrow_layout(lowering->isa, words, source->columns, CPU_PICK(integer, lowering->isa)->panel_vectors);
     int64_t bytes = fr_cpu_matrix_bytes(&matrix->layout),
             sum_bytes = fr_round_up(source->columns, 16) * (int64_t)sizeof(int32_t);
     packing job = {lowering->device, source, matrix->layout, run_depth};

@@ -4,12 +4,12 @@
 #include "cpu/vector/functions.h"
 
 // The widest tile's sums, one row of the panel and one broadcast fill the registers.
-#define PANEL_VECTORS (VEC_REGISTERS >= 32 ? 4 : 3)
 #define TILE_ROWS (VEC_REGISTERS >= 32 ? 6 : 4)
 #define MAX_TILE_ROWS 8 // more would run out of registers for the rows' addresses
 #define THIN_SUMS 4     // rows of sums that a product of one or two rows keeps
-// Steps of depth for two prefetches. With four tiles or more, that is enough to fetch the whole of the next panel.
-#define PLAIN_UNROLL (VEC_LANES == 16 ? 2 : 4)
+// Steps of depth for each prefetch. With four tiles or more, that is enough to fetch the whole of the next panel.
+#define PREFETCH_PERIOD (VEC_LANES == 16 ? 1 : 2)
+#define PLAIN_STEPS (VEC_LANES == 16 ? 1 : 4) // of depth, unrolled
 #define LINE_BYTES 64
 // Packing asks for rows this far ahead, since the processor does not follow long strides by itself.
 #define PACK_AHEAD 32
@@ -82,7 +82,7 @@ typedef struct tile_run {
 typedef struct tile_form {
     int rows, vectors;
     bool half;
-    // The panel is dense, its vectors are whole, and the rows of A are evenly spaced runs of whole unrolled steps.
+    // The panel is dense, its vectors are whole, and the rows of A are evenly spaced runs of whole PLAIN_STEPS.
     // Such tiles have half the overhead, which counts when the depth is small.
     bool plain;
 } tile_form;
@@ -140,13 +140,14 @@ VEC_INLINE void sum_plain_tile(const cpu_panel_product *p, tile_run *run, tile_s
     const float *a[MAX_TILE_ROWS], *b = p->b;
     VEC_UNROLL
     for (int r = 0; r < form.rows; r++) a[r] = p->a + (run->row + r) * p->a_stride;
-    const uintptr_t prefetch_step = fr_min(run->prefetch_step * (PLAIN_UNROLL / 2), LINE_BYTES);
-    for (int64_t k = 0; k < p->depth; k += PLAIN_UNROLL, run->prefetch += 2 * prefetch_step) {
-        vec_prefetch(run->prefetch);
-        vec_prefetch(run->prefetch + prefetch_step);
+    const uintptr_t prefetch_step = fr_min(run->prefetch_step * PREFETCH_PERIOD, LINE_BYTES);
+    for (int64_t k = 0; k < p->depth;
+         k += PLAIN_STEPS, run->prefetch += PLAIN_STEPS / PREFETCH_PERIOD * prefetch_step) {
         VEC_UNROLL
-        for (int u = 0; u < PLAIN_UNROLL; u++, b += form.vectors * VEC_LANES)
+        for (int u = 0; u < PLAIN_STEPS; u++, b += form.vectors * VEC_LANES) {
+            if (u % PREFETCH_PERIOD == 0) vec_prefetch(run->prefetch + u / PREFETCH_PERIOD * prefetch_step);
             add_step(a, k + u, (const char *)b, sums, form);
+        }
     }
 }
 
@@ -295,7 +296,7 @@ static void multiply_run(const cpu_panel_product *p, tile_run *run, int rows, in
         [PLAIN] = {plain_1, plain_2, plain_3, plain_4},
     };
     bool plain = rows == rows_for(vectors) && p->columns == vectors * VEC_LANES && p->b_stride == p->columns &&
-                 p->depth % PLAIN_UNROLL == 0 && !p->row_offsets && !p->run_offsets;
+                 p->depth % PLAIN_STEPS == 0 && !p->row_offsets && !p->run_offsets;
     if (run->count) kinds[p->b_is_half ? HALF : plain ? PLAIN : FLOAT][vectors - 1](p, run, rows);
 }
 

@@ -5,16 +5,16 @@
 #include "cpu/vector/formats.h"
 #include "cpu/vector/functions.h"
 
-#define PANEL_VECTORS (VEC_REGISTERS / 8)
-#define PANEL_WIDTH (PANEL_VECTORS * VEC_LANES)
+#define WORD_VECTORS (VEC_REGISTERS / 8) // in the widest panel
+#define PANEL_WIDTH (WORD_VECTORS * VEC_LANES)
 #define VNNI_ROWS 6
 #define WIDENING_ROWS 4 // each operand takes two registers
 
-typedef uvec tile_sums[VNNI_ROWS][PANEL_VECTORS];
+typedef uvec tile_sums[VNNI_ROWS][WORD_VECTORS];
 
 // What every row of the panel shares.
 typedef struct panel_terms {
-    uvec starts[PANEL_VECTORS];
+    uvec starts[WORD_VECTORS];
     const cpu_gemm_kernels *gemm;
     uintptr_t prefetch, prefetch_step;
 } panel_terms;
@@ -74,8 +74,8 @@ VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, 
     for (int64_t run = 0; run < p->runs; run++) {
         int64_t k = p->run_offsets[run], end = k + p->words * CPU_WORD_DEPTH;
         for (; k < end; k += CPU_WORD_DEPTH, b += vectors * sizeof(uvec), prefetch += prefetch_step) {
-            uvec words[PANEL_VECTORS];
-            wide_bytes wide[PANEL_VECTORS];
+            uvec words[WORD_VECTORS];
+            wide_bytes wide[WORD_VECTORS];
             VEC_UNROLL
             for (int v = 0; v < vectors; v++) wide[v] = widen_signed(words[v] = uvec_load(b + v * sizeof(uvec)));
             vec_prefetch(prefetch);
@@ -101,7 +101,7 @@ VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, 
 }
 
 VEC_INLINE void multiply_width(const cpu_integer_product *p, const cpu_gemm_kernels *gemm, int vectors, bool vnni) {
-    if (vectors > PANEL_VECTORS) return;
+    if (vectors > WORD_VECTORS) return;
     const int rows = vnni ? VNNI_ROWS : WIDENING_ROWS;
     panel_terms terms = {.gemm = gemm, .prefetch = (uintptr_t)p->prefetch};
     terms.prefetch_step = fr_min(64, fr_ceil_div(vectors * (int64_t)sizeof(uvec), fr_ceil_div(p->rows, rows)));
@@ -156,4 +156,5 @@ static void xor_bytes(const uint8_t *source, uint8_t *target, int64_t count, uin
     for (int64_t i = 0; i < count; i++) target[i] = source[i] ^ mask;
 }
 
-const cpu_integer_kernels CPU_KERNELS(integer) = {multiply, VEC_HAS_VNNI ? multiply_vnni : NULL, sum_bytes, xor_bytes};
+const cpu_integer_kernels CPU_KERNELS(integer) = {WORD_VECTORS, multiply, VEC_HAS_VNNI ? multiply_vnni : NULL,
+                                                  sum_bytes, xor_bytes};

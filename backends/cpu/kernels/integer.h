@@ -33,6 +33,7 @@ typedef struct cpu_integer_product {
 } cpu_integer_product;
 
 typedef struct cpu_integer_kernels {
+    int panel_vectors; // the widest panel
     // Widens to 16 bits before multiplying, since the instruction for bytes saturates.
     void (*multiply)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
     // The same with VNNI; NULL where this instruction set has no form of it.

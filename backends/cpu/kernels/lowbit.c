@@ -2,7 +2,6 @@
 
 #include "cpu/vector/bytes.h"
 
-#define PANEL_VECTORS (VEC_REGISTERS / 8)
 #define PREFETCH_AHEAD 4096
 
 // The levels are summed as they are, and each block's scale and offset are applied once to the sum.

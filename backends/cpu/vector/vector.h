@@ -43,6 +43,9 @@
 #include "cpu/vector/portable.h"
 #endif
 
+// The width of the widest panel of floats.
+#define PANEL_VECTORS (VEC_REGISTERS >= 32 ? 4 : 3)
+
 // The same bits as 32-bit integers, with C's operators.
 typedef int32_t ivec __attribute__((vector_size(VEC_LANES * 4)));
 

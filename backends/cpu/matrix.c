@@ -11,11 +11,15 @@
 // Fetching a weight takes about as long as this many multiply-adds.
 #define WORK_PER_WEIGHT 6
 
-cpu_matrix fr_cpu_matrix_layout(fr_isa isa, int64_t depth, int64_t columns) {
+cpu_matrix fr_cpu_narrow_layout(fr_isa isa, int64_t depth, int64_t columns, int panel_vectors) {
     const cpu_gemm_kernels *kernels = CPU_PICK(gemm, isa);
     int64_t vectors = fr_max(1, fr_ceil_div(columns, kernels->lanes));
-    int64_t panels = fr_ceil_div(vectors, kernels->panel_vectors); // of even width: 5 vectors are 3 and 2
+    int64_t panels = fr_ceil_div(vectors, panel_vectors); // of even width: 5 vectors are 3 and 2
     return (cpu_matrix){kernels, NULL, depth, columns, fr_ceil_div(vectors, panels) * kernels->lanes};
+}
+
+cpu_matrix fr_cpu_matrix_layout(fr_isa isa, int64_t depth, int64_t columns) {
+    return fr_cpu_narrow_layout(isa, depth, columns, CPU_PICK(gemm, isa)->panel_vectors);
 }
 
 static int64_t element_bytes(const cpu_matrix *matrix) {
@@ -65,10 +69,11 @@ typedef struct depth_blocks {
 
 static depth_blocks block_depth(const cpu_panel_product *whole, const cpu_matrix *matrix) {
     depth_blocks blocks = {whole->run_offsets ? whole->depth : 1, whole->run_offsets ? whole->runs : matrix->depth};
-    int64_t limit = fr_cpu_l2_bytes() / 2048;
+    int64_t limit =
+        fr_cpu_l2_bytes() / 5 / (matrix->kernels->panel_vectors * matrix->kernels->lanes * (int64_t)sizeof(float));
     bool reused = whole->rows > matrix->kernels->tile_rows;
-    blocks.step =
-        reused && matrix->depth > limit ? fr_ceil_div(blocks.units, fr_ceil_div(matrix->depth, limit)) : blocks.units;
+    int64_t parts = reused && matrix->depth > limit ? fr_ceil_div(matrix->depth, limit) : 1;
+    blocks.step = fr_round_up(fr_ceil_div(blocks.units, parts), parts > 1 && !whole->run_offsets ? 16 : 1);
     return blocks;
 }
 
@@ -176,7 +181,7 @@ void fr_cpu_multiply_rows(const cpu_context *context, const cpu_panel_product *w
         (double)(whole->rows + WORK_PER_WEIGHT) * (double)(matrix->depth * matrix->columns) / WORK_PER_THREAD;
     int threads = worth < context->threads ? (int)fr_max(1, (int)worth) : context->threads;
     product_job job = {whole, matrix, rows, .panels = fr_cpu_panel_count(matrix)};
-    job.group_panels = fr_max(1, TASK_COLUMNS / matrix->panel_width);
+    job.group_panels = fr_ceil_div(TASK_COLUMNS, matrix->panel_width);
     job.groups = fr_ceil_div(job.panels, job.group_panels);
     job.block_rows = fr_round_up(fr_ceil_div(whole->rows, count_row_blocks(&job, threads)), matrix->kernels->tile_rows);
     job.row_blocks = fr_ceil_div(whole->rows, job.block_rows);

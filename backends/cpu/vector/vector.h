@@ -43,6 +43,9 @@
 #include "cpu/vector/portable.h"
 #endif
 
+// The width of the widest panel of floats.
+#define PANEL_VECTORS (VEC_REGISTERS >= 32 ? 4 : 3)
+
 // The same bits as 32-bit integers, with C's operators.
 typedef int32_t ivec __attribute__((vector_size(VEC_LANES * 4)));
 
@@ -80,6 +83,17 @@ VEC_INLINE void vec_store_upto(float *target, vec v, int64_t left) {
 VEC_INLINE vec_mask vec_first_lanes(int64_t count) {
     static const float lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return vec_less(vec_load(lanes), vec_splat((float)count));
+}
+
+// vec_fma(a, b, sum), kept in the register of `sum`. Left to choose among x86's three forms in an unrolled loop that
+// needs every register, the compiler moves sums about and spills some.
+VEC_INLINE vec vec_add_product(vec sum, vec a, vec b) {
+#if defined(CPU_BUILD_AVX2)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return vec_fma(a, b, sum);
+#endif
 }
 
 // Starts to bring a line into the second-level cache. Any address will do.

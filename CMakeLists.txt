@@ -29,10 +29,7 @@ if(FERRULE_SANITIZE)
 endif()
 
 include(GNUInstallDirs)
-find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(CJSON REQUIRED IMPORTED_TARGET libcjson)
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+include(cmake/dependencies.cmake)
 
 # The library's objects, which the shared and the static library are both made of.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
@@ -67,16 +64,17 @@ foreach(library ferrule ferrule_static)
                                            Threads::Threads m ${CMAKE_DL_LIBS})
 endforeach()
 
-# A wheel lays its files out in its own way; see python/CMakeLists.txt.
-if(NOT SKBUILD)
-  include(cmake/install.cmake)
-endif()
-
 foreach(folder cli python integrations/onnxruntime examples)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()
 endforeach()
+
+if(SKBUILD)
+  include(cmake/wheel.cmake)
+else()
+  include(cmake/install.cmake)
+endif()
 
 # Each tests/c/test_*.c is one cmocka program, which may use the library's inner headers.
 if(FERRULE_BUILD_TESTS)

@@ -17,6 +17,7 @@ C_FILES = $(shell find include src backends cli python integrations examples tes
 
 .PHONY: all run test test-integrations test-models bench lint format install clean configure configure-tests build-tests
 .PHONY: gpu-kit gpu-check
+.PHONY: wheel test-packages
 
 all: configure
 	@$(COMPILE)
@@ -36,6 +37,13 @@ test-integrations: build-tests
 test-models: build-tests
 	@scripts/python-packages.sh $(VENV) tests/models/requirements.txt
 	$(RUN_PYTHON) -m pytest tests/models $(ARGS)
+
+wheel:
+	scripts/wheel.sh
+
+test-packages: wheel
+	@scripts/python-packages.sh $(VENV) requirements-dev.txt
+	$(PYTHON) -m pytest tests/packages $(ARGS)
 
 bench: configure-tests
 	@scripts/python-packages.sh $(VENV) bench/requirements.txt

@@ -1,6 +1,3 @@
-find_package(ZLIB REQUIRED)
-find_path(STB_INCLUDE_DIR stb_image.h PATH_SUFFIXES stb REQUIRED)
-
 # The readers and writers of files. They never print or exit, so tests and fuzzers can link them.
 file(GLOB format_sources CONFIGURE_DEPENDS formats/*.c)
 add_library(ferrule_formats STATIC ${format_sources})
@@ -23,11 +20,3 @@ file(CONFIGURE OUTPUT page_css.inc CONTENT "${style_sheet}\n")
 target_include_directories(ferrule_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(ferrule_cli PRIVATE ferrule_formats ferrule m)
 set_target_properties(ferrule_cli PROPERTIES OUTPUT_NAME ferrule)
-
-if(SKBUILD)
-  set_target_properties(ferrule_cli PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
-else()
-  file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-  set_target_properties(ferrule_cli PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
-  install(TARGETS ferrule_cli)
-endif()

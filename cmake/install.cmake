@@ -1,8 +1,14 @@
-# The C package: headers, both libraries, a CMake package and a pkg-config file. It can be moved once installed.
+# The C package: headers, libraries, the tool, a CMake package and a pkg-config file. It can be moved once installed.
 include(CMakePackageConfigHelpers)
 
 set_target_properties(ferrule_static PROPERTIES EXPORT_NAME static)
 install(TARGETS ferrule ferrule_static EXPORT ferrule INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(ferrule_cli PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
+install(TARGETS ferrule_cli)
+if(TARGET ferrule_ort)
+  install(TARGETS ferrule_ort LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
 install(DIRECTORY include/ferrule TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)
 

@@ -31,13 +31,3 @@ file(WRITE ${stage}_staged-0.dist-info/entry_points.txt "[torch_dynamo_backends]
 
 add_custom_target(ferrule_python ALL)
 add_dependencies(ferrule_python ferrule_native)
-
-# A wheel cannot hold links, so the library goes in once, under the name that the loader looks for.
-if(SKBUILD)
-  add_dependencies(ferrule_python ferrule_cli)
-  install(TARGETS ferrule_native LIBRARY DESTINATION ferrule COMPONENT wheel)
-  install(TARGETS ferrule_cli RUNTIME DESTINATION ferrule/bin COMPONENT wheel)
-  install(PROGRAMS $<TARGET_FILE:ferrule> DESTINATION ferrule/lib RENAME $<TARGET_SONAME_FILE_NAME:ferrule>
-          COMPONENT wheel)
-  install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION ferrule COMPONENT wheel)
-endif()

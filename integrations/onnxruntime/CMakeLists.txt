@@ -18,8 +18,3 @@ if(TARGET ferrule_python)
   file(CREATE_LINK ${PROJECT_BINARY_DIR}/libferrule_ort.so ${PROJECT_BINARY_DIR}/python/ferrule/lib/libferrule_ort.so
        SYMBOLIC)
 endif()
-if(SKBUILD)
-  install(TARGETS ferrule_ort LIBRARY DESTINATION ferrule/lib COMPONENT wheel)
-else()
-  install(TARGETS ferrule_ort LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
-endif()

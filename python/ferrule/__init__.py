@@ -9,17 +9,23 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import _native, ort
+from ._binding import IOBinding, OrtValue
 from ._compat import (
     ExecutionMode,
+    ExecutionOrder,
     GraphOptimizationLevel,
     ModelMetadata,
     NodeArg,
     RunOptions,
     SessionOptions,
     disable_telemetry_events,
+    enable_telemetry_events,
+    get_all_providers,
     get_available_providers,
     get_device,
+    preload_dlls,
     set_default_logger_severity,
+    set_default_logger_verbosity,
 )
 from ._device import DeviceTensor
 from ._errors import (
@@ -50,8 +56,10 @@ __all__ = [
     "DeviceTensor",
     "Error",
     "ExecutionMode",
+    "ExecutionOrder",
     "FileError",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InvalidArgumentError",
     "InvalidModelError",
@@ -59,6 +67,7 @@ __all__ = [
     "ModelMetadata",
     "NodeArg",
     "Operator",
+    "OrtValue",
     "OutOfMemoryError",
     "RunOptions",
     "SessionOptions",
@@ -68,11 +77,15 @@ __all__ = [
     "device",
     "devices",
     "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
     "get_available_providers",
     "get_device",
     "operators",
     "ort",
+    "preload_dlls",
     "set_default_logger_severity",
+    "set_default_logger_verbosity",
 ]
 
 if not TYPE_CHECKING:

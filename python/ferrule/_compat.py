@@ -6,15 +6,20 @@ import logging
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _log, _native, _options
-from ._errors import CancelledError, InvalidArgumentError
+from ._errors import CancelledError, InvalidArgumentError, UnsupportedError
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
 CPU_PROVIDER = "CPUExecutionProvider"
+CUDA_PROVIDER = "CUDAExecutionProvider"
 OPENVINO_PROVIDER = "OpenVINOExecutionProvider"
+# The backend of each provider. That of OpenVINO comes last, so that passing the whole list on does not choose it.
+_BACKENDS = {CUDA_PROVIDER: "cuda", CPU_PROVIDER: "cpu", OPENVINO_PROVIDER: "openvino"}
+# Keywords of onnxruntime.InferenceSession that tune only what Ferrule has not.
+IGNORED_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
 
 
 @dataclasses.dataclass
@@ -50,6 +55,12 @@ class ExecutionMode(enum.IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
 @dataclasses.dataclass(slots=True, kw_only=True)
 class SessionOptions:
     """`intra_op_num_threads` is the option `threads`. The rest tune ONNX Runtime, and change nothing here."""
@@ -58,6 +69,7 @@ class SessionOptions:
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
@@ -84,6 +96,14 @@ class SessionOptions:
 
     add_free_dimension_override_by_denotation = add_free_dimension_override_by_name
 
+    def register_custom_ops_library(self, *arguments: Any) -> NoReturn:
+        raise UnsupportedError(
+            "ONNX Runtime's custom operators and replaced initializers need ONNX Runtime itself; "
+            "ferrule.ort has the plug-in with which it runs the rest of a model on Ferrule"
+        )
+
+    add_initializer = add_external_initializers = register_custom_ops_library
+
 
 class RunOptions:
     """Setting `terminate`, from any thread, stops the runs that were given these options and refuses new ones."""
@@ -92,6 +112,8 @@ class RunOptions:
         self.log_severity_level = -1
         self.log_verbosity_level = 0
         self.logid = ""
+        self.only_execute_path_to_fetches = False
+        self._entries: dict[str, str] = {}
         self._terminate = False
         self._lock = threading.RLock()
         self._requests: set[_native.Request] = set()
@@ -109,6 +131,12 @@ class RunOptions:
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         """These tune ONNX Runtime, and change nothing here."""
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise InvalidArgumentError(f"the run options have no entry {key!r}")
+        return self._entries[key]
 
     def _check(self) -> None:
         if self._terminate:
@@ -145,8 +173,9 @@ def translate(
     for name, settings in _with_settings(providers or (), provider_options):
         if name == CPU_PROVIDER:
             break  # it takes every node, so nothing after it matters
-        if name == OPENVINO_PROVIDER and name in get_available_providers():
-            options["device"] = f"openvino:{settings.get('device_type', 'CPU')}"
+        if name in _BACKENDS and name in get_available_providers():
+            device = settings.get("device_id", 0) if name == CUDA_PROVIDER else settings.get("device_type", "CPU")
+            options["device"] = f"{_BACKENDS[name]}:{device}"
             break
         _warn(f"provider {name!r} is skipped; there are {', '.join(get_available_providers())}")
     return options
@@ -166,17 +195,40 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=4)
 
 
+def providers_of(devices: Sequence[str]) -> list[str]:
+    """The providers that stand for a session's devices."""
+    backends = [device.partition(":")[0] for device in devices]
+    names = {backend: name for name, backend in _BACKENDS.items() if name != CPU_PROVIDER}
+    return [*dict.fromkeys(names[backend] for backend in backends if backend in names), CPU_PROVIDER]
+
+
+def get_all_providers() -> list[str]:
+    return list(_BACKENDS)
+
+
 def get_available_providers() -> list[str]:
-    has_openvino = any(each["backend"] == "openvino" and each["available"] for each in _options.devices())
-    return [CPU_PROVIDER, OPENVINO_PROVIDER] if has_openvino else [CPU_PROVIDER]
+    available = {each["backend"] for each in _options.devices(backends=_BACKENDS.values()) if each["available"]}
+    return [name for name, backend in _BACKENDS.items() if backend in available]
 
 
 def get_device() -> str:
-    return "CPU"
+    return "GPU" if CUDA_PROVIDER in get_available_providers() else "CPU"
 
 
 def disable_telemetry_events() -> None:
     """Ferrule has none."""
+
+
+def enable_telemetry_events() -> None:
+    """Ferrule has none."""
+
+
+def preload_dlls(*arguments: Any, **keywords: Any) -> None:
+    """Not needed: a backend finds its libraries when it is first used."""
+
+
+def set_default_logger_verbosity(level: int) -> None:
+    """Ferrule's log has severities only."""
 
 
 def set_default_logger_severity(severity: int) -> None:

@@ -9,9 +9,10 @@ from concurrent.futures import Future
 from typing import Any, Literal, Protocol, Self, get_args
 
 from . import _compat, _device, _native, _options, _requests, _values
+from ._binding import IOBinding, OrtValue
 from ._compat import ModelMetadata, NodeArg, Provider, RunOptions, SessionOptions
 from ._device import OutputDevice
-from ._errors import InvalidArgumentError
+from ._errors import InvalidArgumentError, UnsupportedError
 from ._pickling import Origin
 
 _PATH, _BYTES, _OPERATOR = range(3)
@@ -42,7 +43,7 @@ class InferenceSession(_native.Session):
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> None:
-        given = {name: value for name, value in options.items() if value is not None}
+        given = {k: v for k, v in options.items() if v is not None and k not in _compat.IGNORED_KEYWORDS}
         options = _compat.translate(sess_options, providers, provider_options) | given
         if isinstance(path_or_bytes, str | os.PathLike):
             self._load(_PATH, _options.encode(path_or_bytes), options)
@@ -107,17 +108,30 @@ class InferenceSession(_native.Session):
         return self._session_options
 
     def get_providers(self) -> list[str]:
-        has_openvino = any(name.partition(":")[0] == "openvino" for name in self.report()["backends"])
-        return [_compat.OPENVINO_PROVIDER, _compat.CPU_PROVIDER] if has_openvino else [_compat.CPU_PROVIDER]
+        return _compat.providers_of(self.report()["backends"])
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: {} for name in self.get_providers()}
+
+    def set_providers(
+        self, providers: Sequence[Provider] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
+        """A session's devices are fixed, so this accepts only providers that come to the device that it has."""
+        wanted, now = _compat.translate(None, providers, provider_options).get("device"), self.report()["backends"][0]
+        if not (wanted.lower() == now.lower() if wanted else self.get_providers() == [_compat.CPU_PROVIDER]):
+            raise UnsupportedError(f"this session stays on {now}; give the providers to a new one")
+
+    def disable_fallback(self) -> None:
+        """Not needed: a failed run is never tried again on other providers."""
+
+    enable_fallback = disable_fallback
 
     # ---- Running ----
 
     def _convert_input(self, name: str, value: Any) -> _native.Value:
         if name not in self._input_types:
             return _values.to_value(0, "", _values.UNDEFINED)  # the library refuses the name, and suggests another
+        value = value._value if isinstance(value, OrtValue) else value
         try:
             return _device.borrow(self, value) or _values.to_value(value, *self._input_types[name])
         except InvalidArgumentError as error:
@@ -195,6 +209,17 @@ class InferenceSession(_native.Session):
             callback([] if error else future.result(), user_data, error)
 
         self.submit(output_names, input_feed, run_options).add_done_callback(deliver)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        iobinding._run(self, run_options)
+
+    def run_with_ort_values(
+        self, output_names: Sequence[str] | None, input_dict_ort_values: Feed, run_options: RunOptions | None = None
+    ) -> list[OrtValue]:
+        return [OrtValue(output) for output in self.run(output_names, input_dict_ort_values, run_options)]
 
     def trace(self, input_feed: Feed) -> list[dict[str, Any]]:
         """Runs once, and returns each step's segment, backend, name, kind, start_ns, duration_ns, flops and bytes."""

@@ -92,18 +92,8 @@ static void add_known_operators(fr_json *out) {
     }
 }
 
-static bool is_listed(const fr_settings *settings, const char *backend) {
-    size_t length = strlen(backend);
-    for (size_t i = 0; i < settings->backends.count; i++) {
-        const char *name = settings->backends.items[i];
-        if (!strncmp(name, backend, length) && (!name[length] || name[length] == ':')) return true;
-    }
-    return !settings->backends.count;
-}
-
 static fr_status list_operators(catalogue *list, const fr_registered *registered) {
     const char *backend = registered->backend.name;
-    if (!is_listed(&list->settings, backend)) return NULL;
     for (size_t i = 0; i < registered->converter_count; i++) {
         const ferrule_converter *converter = &registered->converters[i];
         if (i == 0 && !strcmp(backend, FR_REFERENCE_BACKEND)) {
@@ -122,6 +112,15 @@ static fr_status list_operators(catalogue *list, const fr_registered *registered
 
 // ---- Both ----
 
+static bool is_listed(const fr_settings *settings, const char *backend) {
+    size_t length = strlen(backend);
+    for (size_t i = 0; i < settings->backends.count; i++) {
+        const char *name = settings->backends.items[i];
+        if (!strncmp(name, backend, length) && (!name[length] || name[length] == ':')) return true;
+    }
+    return !settings->backends.count;
+}
+
 static fr_status fill(catalogue *list, ferrule_runtime *runtime, list_fn add) {
     FR_TRY(fr_runtime_load_plugins(runtime, &list->settings));
     fr_registered backend;
@@ -131,7 +130,9 @@ static fr_status fill(catalogue *list, ferrule_runtime *runtime, list_fn add) {
         FR_TRY(fr_registry_find(runtime->registry, name, &backend));
     }
     fr_json_begin_array(&list->out, NULL);
-    for (size_t i = 0; fr_registry_at(runtime->registry, i, &backend); i++) FR_TRY(add(list, &backend));
+    for (size_t i = 0; fr_registry_at(runtime->registry, i, &backend); i++) {
+ if (is_listed(&list->settings, backend.backend.name)) FR_TRY(add(list, &backend));
+}
     fr_json_end(&list->out);
     return NULL;
 }

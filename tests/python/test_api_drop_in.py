@@ -3,6 +3,7 @@
 import queue
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import helper
@@ -33,9 +34,13 @@ def application(ort):
     options.enable_cpu_mem_arena = False
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    ort.set_default_logger_verbosity(0)
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     providers = [("CPUExecutionProvider", {"arena_extend_strategy": "kSameAsRequested"})]
-    session = ort.InferenceSession(model(), sess_options=options, providers=providers)
+    session = ort.InferenceSession(model(), sess_options=options, providers=providers, disabled_optimizers=[])
+    session.set_providers(["CPUExecutionProvider"])
+    session.disable_fallback()
     ports = [session.get_inputs(), session.get_overridable_initializers(), session.get_outputs()]
     names = "producer_name graph_name graph_description domain description version custom_metadata_map"
     done = queue.Queue()
@@ -46,17 +51,56 @@ def application(ort):
         "metadata": [getattr(session.get_modelmeta(), name) for name in names.split()],
         "providers": session.get_providers(),
         "threads": session.get_session_options().intra_op_num_threads,
-        "device": ort.get_device(),
         "callback": (user_data, error),
     }
     overridden = session.run(None, FEED | {"bias": np.float32([1, 2, 3, 4])}, ort.RunOptions())
     return facts, session.run(None, FEED) + overridden + later
 
 
-def test_an_application_sees_no_difference():
+def binding_application(ort):
+    session, x = ort.InferenceSession(model()), FEED["x"].copy()
+    value, y = ort.OrtValue.ortvalue_from_numpy(x), np.zeros_like(x)
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", value)
+    binding.bind_output("best")
+    binding.bind_output("y", "cpu", 0, np.float32, y.shape, y.ctypes.data)
+    session.run_with_iobinding(binding)
+    outputs = [*binding.copy_outputs_to_cpu(), y.copy()]
+    value.update_inplace(-x)
+    session.run_with_iobinding(binding)
+    outputs += [each.numpy().copy() for each in binding.get_outputs()]
+
+    place = ort.OrtValue.ortvalue_from_shape_and_type([1, 3, 4], np.float32)
+    binding.clear_binding_inputs()
+    binding.clear_binding_outputs()
+    binding.bind_input("x", "cpu", 0, onnx.TensorProto.FLOAT, [1, 3, 4], value.data_ptr())
+    binding.bind_ortvalue_output("y", place)
+    session.run_with_iobinding(binding, ort.RunOptions())
+    values = [place, *session.run_with_ort_values(None, {"x": value})]
+    facts = [(v.shape(), v.data_type(), v.device_name(), v.is_tensor(), v.tensor_size_in_bytes()) for v in values]
+    return facts, outputs + [each.numpy().copy() for each in values] + session.run(None, {"x": value})
+
+
+@pytest.mark.parametrize("application", [application, binding_application])
+def test_an_application_sees_no_difference(application):
     (facts, outputs), (expected_facts, expected_outputs) = application(ferrule), application(onnxruntime)
     assert facts == expected_facts
     assert_close(outputs, expected_outputs)
+
+
+def test_a_wrong_binding_is_an_error():
+    session = ferrule.InferenceSession(model())
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", FEED["x"])
+    with pytest.raises(ferrule.InvalidArgumentError, match="no output is bound"):
+        session.run_with_iobinding(binding)
+    binding.bind_ortvalue_output("y", ferrule.OrtValue.ortvalue_from_shape_and_type([5, 2, 3, 4], np.float32))
+    with pytest.raises(ferrule.InvalidArgumentError, match=r"output 'y' is float32 \[2, 3, 4\], but its place"):
+        session.run_with_iobinding(binding)
+    with pytest.raises(ferrule.InvalidArgumentError, match="null"):
+        binding.bind_input("x", "cpu", 0, np.float32, [1, 3, 4], 0)
+    with pytest.raises(ferrule.UnsupportedError, match="output_device"):
+        binding.bind_input("x", "cuda", 0, np.float32, [1, 3, 4], 4096)
 
 
 def test_run_async_reports_an_error_as_text():
@@ -77,18 +121,36 @@ def test_the_thread_count_is_passed_on_and_a_keyword_beats_it():
 
 
 def test_what_cannot_be_honoured_gets_a_warning():
-    with pytest.warns(UserWarning, match="CUDAExecutionProvider") as caught:
-        session = ferrule.InferenceSession(model(), None, ["CUDAExecutionProvider", "CPUExecutionProvider"], [{}, {}])
+    with pytest.warns(UserWarning, match="DmlExecutionProvider") as caught:
+        session = ferrule.InferenceSession(model(), None, ["DmlExecutionProvider", "CPUExecutionProvider"], [{}, {}])
     assert caught[0].filename == __file__
     assert session.get_providers() == ["CPUExecutionProvider"]
     with pytest.warns(UserWarning, match="enable_profiling"):
         ferrule.InferenceSession(model(), ferrule.SessionOptions(enable_profiling=True))
+    with pytest.raises(ferrule.UnsupportedError, match="plug-in"):
+        ferrule.SessionOptions().register_custom_ops_library("libcustom.so")
     with pytest.raises(AttributeError):
         ferrule.SessionOptions().intra_op_threads = 1
 
 
 def test_the_openvino_provider_is_the_openvino_backend():
     require_backend("openvino")
-    assert ferrule.get_available_providers() == ["CPUExecutionProvider", "OpenVINOExecutionProvider"]
+    assert ferrule.get_available_providers()[-2:] == ["CPUExecutionProvider", "OpenVINOExecutionProvider"]
     session = ferrule.InferenceSession(model(), providers=["OpenVINOExecutionProvider"])
     assert session.get_providers() == ["OpenVINOExecutionProvider", "CPUExecutionProvider"]
+    session.set_providers(["OpenVINOExecutionProvider"])
+    with pytest.raises(ferrule.UnsupportedError, match="stays on openvino:CPU"):
+        session.set_providers(["CPUExecutionProvider"])
+
+
+def test_the_cuda_provider_is_the_cuda_backend_if_there_is_a_gpu():
+    providers = [("CUDAExecutionProvider", {"device_id": 0}), "CPUExecutionProvider"]
+    if any(each["backend"] == "cuda" and each["available"] for each in ferrule.devices()):
+        session = ferrule.InferenceSession(model(), providers=providers)
+        assert (session.report()["backends"][0], ferrule.get_device()) == ("cuda:0", "GPU")
+        assert session.get_providers() == ferrule.get_available_providers()[:2]
+    else:
+        with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
+            session = ferrule.InferenceSession(model(), providers=providers)
+        assert (session.get_providers(), ferrule.get_device()) == (["CPUExecutionProvider"], "CPU")
+    assert_close(session.run(None, FEED), onnxruntime.InferenceSession(model()).run(None, FEED))

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Builds the sdist in dist/, and the wheel from that. auditwheel gives the wheel the oldest manylinux tag that fits.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+scripts/system-packages.sh build python
+scripts/python-packages.sh .venv scripts/wheel-requirements.txt
+scripts/onnxruntime-headers.sh
+headers=$PWD/.deps/onnxruntime/include/onnxruntime/core/session
+[[ -d $headers ]] && export CMAKE_ARGS="-DONNXRUNTIME_INCLUDE_DIR=$headers ${CMAKE_ARGS:-}"
+
+built=$(mktemp -d)
+trap 'rm -rf "$built"' EXIT
+.venv/bin/python -m build --quiet --outdir "$built"
+mkdir -p dist
+rm -f dist/ferrule-*
+PATH=$PWD/.venv/bin:$PATH auditwheel repair --wheel-dir dist "$built"/*.whl
+mv "$built"/*.tar.gz dist
+ls dist/ferrule-*

@@ -6,11 +6,15 @@
 
 #define VENDOR "Ferrule"
 
+// Before 1.24.4, the host numbers groups from zero each time that it asks for some, and fails if two names clash.
+static bool host_repeats_names;
+
 // ---- The provider ----
 
 typedef struct provider {
     OrtEp host; // first, so that the host's pointer is to the whole
     ep_settings settings;
+    bool has_compiled;
 } provider;
 
 static const char *provider_name(const OrtEp *self) {
@@ -32,11 +36,19 @@ static OrtStatus *is_in_sequence_map(const OrtGraph *graph, bool *inside) {
     return NULL;
 }
 
+static OrtStatus *must_decline(const provider *self, const OrtGraph *graph, bool *declines) {
+    if (!host_repeats_names) return is_in_sequence_map(graph, declines);
+    const OrtNode *parent;
+    EP_TRY(ep_ort->Graph_GetParentNode(graph, &parent));
+    *declines = parent || self->has_compiled;
+    return NULL;
+}
+
 static OrtStatus *get_capability(OrtEp *self, const OrtGraph *host, OrtEpGraphSupportInfo *claims) {
     const ep_settings *settings = &((provider *)self)->settings;
-    bool is_too_soon;
-    EP_TRY(is_in_sequence_map(host, &is_too_soon));
-    if (is_too_soon) return NULL;
+    bool declines;
+    EP_TRY(must_decline((provider *)self, host, &declines));
+    if (declines) return NULL;
     ep_graph graph;
     OrtStatus *status = ep_graph_read(host, &graph);
     if (!status) status = ep_leave_unsupported(&graph, settings);
@@ -56,6 +68,7 @@ static void release_kernels(OrtEp *self, OrtNodeComputeInfo **kernels, size_t co
 static OrtStatus *compile(OrtEp *self, const OrtGraph **groups, const OrtNode **fused, size_t count,
                           OrtNodeComputeInfo **kernels, OrtNode **context_nodes) {
     (void)context_nodes;
+    ((provider *)self)->has_compiled = true;
     for (size_t i = 0; i < count; i++) {
         OrtStatus *status = ep_kernel_create(groups[i], fused[i], &((provider *)self)->settings, &kernels[i]);
         if (!status) continue;
@@ -171,6 +184,7 @@ OrtStatus *CreateEpFactories(const char *registered_name, const OrtApiBase *base
     // An older host has other arguments after `base`, so they are not touched.
     if (!api) return base->GetApi(1)->CreateStatus(ORT_FAIL, "Ferrule's plug-in needs ONNX Runtime 1.23 or later");
     ep_ort = api;
+    host_repeats_names = strverscmp(base->GetVersionString(), "1.24.4") < 0;
     *count = 0;
     if (!room) return ep_error(ORT_INVALID_ARGUMENT, "there is no room for a factory");
     EP_NEED(factories[0] = malloc(sizeof **factories));

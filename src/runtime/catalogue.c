@@ -131,8 +131,8 @@ static fr_status fill(catalogue *list, ferrule_runtime *runtime, list_fn add) {
     }
     fr_json_begin_array(&list->out, NULL);
     for (size_t i = 0; fr_registry_at(runtime->registry, i, &backend); i++) {
- if (is_listed(&list->settings, backend.backend.name)) FR_TRY(add(list, &backend));
-}
+        if (is_listed(&list->settings, backend.backend.name)) FR_TRY(add(list, &backend));
+    }
     fr_json_end(&list->out);
     return NULL;
 }

@@ -43,4 +43,6 @@ def printed_lines(lines):
 runtime.InferenceSession = WatchedSession
 answers = {"magika": file_types(), "rapidocr": printed_lines(sys.argv[2:])}
 runs = [session.stats()["runs"] for session in sessions if hasattr(session, "stats")]
-print(json.dumps(answers | {"runs": runs, "loaded_onnxruntime": "/onnxruntime/" in Path("/proc/self/maps").read_text()}))
+print(
+    json.dumps(answers | {"runs": runs, "loaded_onnxruntime": "/onnxruntime/" in Path("/proc/self/maps").read_text()})
+)

@@ -49,6 +49,12 @@ def test_the_installed_tool_reads_the_sample_digit(prefix, tmp_path):
     assert np.load(tmp_path / "out.npz")["probabilities"][0, 7] > 0.99
 
 
+def test_the_installed_plugin_for_onnxruntime_finds_the_installed_library(prefix):
+    require_backend("onnxruntime")  # it is built from the same headers
+    (plugin,) = prefix.glob("lib*/**/libferrule_ort.so")
+    assert f"libferrule.so.0 => {plugin.parent}/" in call("ldd", plugin)
+
+
 @pytest.mark.parametrize("static", [False, True])
 def test_the_c_example_builds_with_pkg_config(prefix, tmp_path, static):
     (library,) = prefix.glob("lib*/**/libferrule.a")

@@ -25,7 +25,8 @@ LANGUAGES = {"python", "sh", "console", "c", "json"}
 LARGE_PACKAGES = {"torch", "ray", "tensorflow"}
 BLOCK = re.compile(
     r"^<!-- setup\n(?P<setup>.*?)^-->$"
-    r"|^(?:<!-- (?:not run: (?P<reason>[^\n]+)|needs: (?P<needs>[^\n]+)) -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```$",
+    r"|^(?:<!-- (?:not run: (?P<reason>[^\n]+)|needs: (?P<needs>[^\n]+)) -->\n)?"
+    r"```(?P<language>\w*)\n(?P<code>.*?)^```$",
     re.MULTILINE | re.DOTALL,
 )
 

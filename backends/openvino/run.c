@@ -93,8 +93,8 @@ static fr_status infer(inference *call, ferrule_run *run) {
     }
     FR_TRY(bind_all(call, run));
 
-    bool watched =
-        run->cancelled && build->is_static && request->duration_ns > BRIEF_NS && fr_claim_holds(build->process);
+    bool watched = fr_stop_is_possible(run->stop) && build->is_static && request->duration_ns > BRIEF_NS &&
+                   fr_claim_holds(build->process);
     int64_t start = fr_now_ns();
     fr_status failure = watched ? infer_watched(call, run) : FR_OPENVINO(ov, infer_request_infer(request->handle));
     if (failure && !build->is_static) build->spoiled = true;

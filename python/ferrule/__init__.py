@@ -37,7 +37,6 @@ from ._errors import (
     InvalidModelError,
     LimitExceededError,
     OutOfMemoryError,
-    TimedOutError,
     UnavailableError,
     UnsupportedError,
 )
@@ -71,7 +70,6 @@ __all__ = [
     "OutOfMemoryError",
     "RunOptions",
     "SessionOptions",
-    "TimedOutError",
     "UnavailableError",
     "UnsupportedError",
     "device",

@@ -44,10 +44,6 @@ class CancelledError(Error, concurrent.futures.CancelledError):
     """The run was stopped on request."""
 
 
-class TimedOutError(Error, TimeoutError):
-    """The run passed its deadline."""
-
-
 _BY_CODE: dict[int, type[Error]] = {
     1: InvalidArgumentError,
     2: InvalidModelError,
@@ -58,7 +54,6 @@ _BY_CODE: dict[int, type[Error]] = {
     7: UnavailableError,
     8: BackendError,
     9: CancelledError,
-    10: TimedOutError,
 }
 
 for _class in (Error, *_BY_CODE.values()):

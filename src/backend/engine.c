@@ -124,7 +124,9 @@ fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run) {
     for (size_t i = 0; i < run->input_count; i++) {
         if (is_out_of_reach(run->inputs[i], device)) return run_on_host_copies(engine, run);
     }
-    FR_TRY(run->trace ? run_traced(engine, run) : device->backend.run(engine->handle, run));
+    fr_status status = run->trace ? run_traced(engine, run) : device->backend.run(engine->handle, run);
+    fr_budget_refund(&run->scratch_charge);
+    FR_TRY(status);
     for (size_t i = 0; i < run->output_count; i++) {
         if (!run->outputs[i]) return fr_error(FERRULE_BACKEND_ERROR, "%s did not give output %zu", device->name, i);
     }

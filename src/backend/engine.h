@@ -3,6 +3,8 @@
 #define FR_BACKEND_ENGINE_H
 
 #include "backend/device.h"
+#include "base/budget.h"
+#include "base/stop.h"
 
 typedef struct fr_range {
     fr_shape min, opt, max;
@@ -54,8 +56,9 @@ struct ferrule_run {
     const bool *stays;
     size_t input_count, output_count;
     fr_scratch *scratch;
-    const atomic_bool *cancelled; // may be NULL
-    fr_trace *trace;              // NULL unless tracing; a backend that adds no step gets one for the whole run
+    fr_charge scratch_charge; // refunded by fr_engine_run
+    fr_stop stop;
+    fr_trace *trace; // NULL unless tracing; a backend that adds no step gets one for the whole run
 };
 
 // As ferrule_run_output, for a tensor in `space`, which is then run->outputs[index].

@@ -57,6 +57,9 @@ void fr_scratch_free(fr_scratch *scratch) {
 
 ferrule_status *ferrule_run_scratch(ferrule_run *run, size_t bytes, void **data) {
     fr_scratch *scratch = run->scratch;
+    fr_budget_refund(&run->scratch_charge);
+    if (!fr_budget_charge(bytes, &run->scratch_charge))
+        return fr_context(fr_out_of_memory(), "%zu bytes of scratch", bytes);
     if (!scratch->data || bytes > scratch->bytes) {
         // A decoder asks for a little more at each step, and fresh pages are slow to come by.
         size_t room = bytes - scratch->bytes < scratch->bytes / 4 ? scratch->bytes + scratch->bytes / 4 : bytes;
@@ -70,8 +73,7 @@ ferrule_status *ferrule_run_scratch(ferrule_run *run, size_t bytes, void **data)
 }
 
 ferrule_status *ferrule_run_check(const ferrule_run *run) {
-    if (!run->cancelled || !atomic_load_explicit(run->cancelled, memory_order_relaxed)) return NULL;
-    return fr_error(FERRULE_CANCELLED, "the run was cancelled");
+    return fr_stop_check(run->stop);
 }
 
 fr_status fr_trace_add(fr_trace *trace, const char *name, const char *kind, int64_t start_ns, double flops,

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/budget.h"
 #include "base/memory.h"
 
 #define FIRST_BLOCK ((size_t)1 << 10)
@@ -17,7 +18,7 @@ typedef struct fr_arena_block {
 } fr_arena_block;
 
 static fr_arena_block *add_block(fr_arena *arena, fr_arena_block **link, size_t size) {
-    fr_arena_block *block = fr_realloc(NULL, 1, sizeof *block + size);
+    fr_arena_block *block = fr_budget_allows(arena->bytes + size) ? fr_realloc(NULL, 1, sizeof *block + size) : NULL;
     if (!block) return NULL;
     block->older = *link;
     block->size = size;

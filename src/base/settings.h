@@ -43,6 +43,8 @@ typedef struct fr_settings {
     const char *cache_dir; // "" if the disk tier is off
     int64_t cache_dir_bytes;
 
+    int64_t run_bytes, run_ns; // 0 for no limit
+
     int64_t batch_split;        // 0 or 1 if off
     fr_name_list batch_devices; // empty unless a batch is spread over devices
     fr_setting_list batch_axes; // the name of an input or output, and its batch axis

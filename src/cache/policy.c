@@ -14,7 +14,7 @@ typedef struct search {
     fr_inputs inputs;
     fr_key signature_key;
     bool has_key;
-    const atomic_bool *cancelled; // may be NULL
+    fr_stop stop;
     const fr_profile *deliberate; // the profile that is being built, or NULL for a run
     bool unless_stored;
 
@@ -62,7 +62,7 @@ static bool is_stale(search *seek, const fr_entry *entry) {
 
 static fr_status await_change(const search *seek) {
     fr_monitor_wait_until(&seek->slot->cache->monitor, fr_now_ns() + CANCEL_POLL_NS);
-    return seek->cancelled && *seek->cancelled ? fr_error(FERRULE_CANCELLED, "the run was cancelled") : NULL;
+    return fr_stop_check(seek->stop);
 }
 
 // ---- Stand-ins ----
@@ -259,14 +259,16 @@ static void end_search(search *seek, bool succeeded) {
 }
 
 static fr_status begin_run(search *seek) {
+    fr_budget *budget = fr_budget_swap(NULL); // engines and prepared weights are the session's
     fr_status status = find_engine(seek);
+    fr_budget_swap(budget);
     count_run(seek);
     return status;
 }
 
 fr_status fr_slot_run(fr_slot *slot, ferrule_run *run) {
     fr_cache *cache = slot->cache;
-    search seek = {.slot = slot, .inputs = fr_slot_inputs(slot, run->inputs, NULL), .cancelled = run->cancelled};
+    search seek = {.slot = slot, .inputs = fr_slot_inputs(slot, run->inputs, NULL), .stop = run->stop};
     if (!slot->targets[0].any_shape) signature_key(&seek); // outside the monitor
 
     fr_monitor_enter(&cache->monitor);

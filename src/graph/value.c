@@ -29,13 +29,16 @@ fr_status fr_value_create(ferrule_dtype dtype, const fr_shape *shape, ferrule_va
     size_t header = (size_t)fr_round_up(sizeof(ferrule_value), FR_ALIGNMENT);
     size_t bytes = (size_t)fr_shape_count(shape) * ferrule_dtype_size(dtype);
     size_t capacity;
-    ferrule_value *created = fr_recycler_take(header + bytes, &capacity);
+    fr_charge charge;
+    ferrule_value *created =
+        fr_budget_charge(header + bytes, &charge) ? fr_recycler_take(header + bytes, &capacity) : NULL;
     if (!created) {
+        fr_budget_refund(&charge);
         return fr_context(fr_out_of_memory(), "%s tensor of shape %s", ferrule_dtype_name(dtype),
                           fr_shape_text(shape).chars);
     }
-    *created =
-        (ferrule_value){.references = 1, .tensor = {dtype, *shape, (char *)created + header}, .capacity = capacity};
+    *created = (ferrule_value){
+        .references = 1, .tensor = {dtype, *shape, (char *)created + header}, .capacity = capacity, .charge = charge};
     if (dtype == FERRULE_STRING) memset(created->tensor.data, 0, bytes);
     *value = created;
     return NULL;
@@ -89,8 +92,13 @@ fr_status fr_value_from_tensor(const fr_tensor *tensor, ferrule_value **value) {
 
 // With room for `count` items, and none yet.
 static ferrule_value *allocate_container(ferrule_kind kind, size_t count) {
-    ferrule_value *container = fr_alloc(1, sizeof *container + count * sizeof(ferrule_value *));
-    if (container) *container = (ferrule_value){.references = 1, .kind = kind, .items = (void *)(container + 1)};
+    size_t bytes = sizeof(ferrule_value) + count * sizeof(ferrule_value *);
+    fr_charge charge;
+    ferrule_value *container = fr_budget_charge(bytes, &charge) ? fr_alloc(1, bytes) : NULL;
+    if (container)
+        *container = (ferrule_value){.references = 1, .kind = kind, .items = (void *)(container + 1), .charge = charge};
+    else
+        fr_budget_refund(&charge);
     return container;
 }
 
@@ -244,6 +252,7 @@ void ferrule_value_release(ferrule_value *value) {
     for (size_t i = 0; i < value->item_count; i++) ferrule_value_release(value->items[i]);
     if (value->release) value->release(value->release_context);
     if (value->place.space) fr_space_release(value->place.space);
+    fr_budget_refund(&value->charge);
     fr_arena_free(&value->strings);
     fr_recycler_give(value, value->capacity);
 }

@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "base/budget.h"
 #include "base/memory.h"
 #include "graph/tensor.h"
 
@@ -24,6 +25,7 @@ struct ferrule_value {
     ferrule_value **items; // of a container
     size_t item_count;
     size_t capacity;                // of its block, for the recycler
+    fr_charge charge;               // to the run that made it
     fr_arena strings;               // the bytes of a string tensor
     bool borrowed;                  // the data belongs to someone else
     atomic_bool lent;               // the user has seen its device memory

@@ -221,8 +221,11 @@ static fr_status run_part(const split_run *run, int64_t index) {
     fr_execution execution = *run->execution;
     if (execution.trace) execution.trace = &own->trace;
     const fr_program *program = run->batching->programs ? run->batching->programs[index] : run->program;
-    return fr_plan_run(program->plan, &execution,
-                       &(fr_plan_call){own->inputs, own->outputs, .wanted = run->call->wanted});
+    fr_budget *outer = fr_budget_swap(execution.budget);
+    fr_status status =
+        fr_plan_run(program->plan, &execution, &(fr_plan_call){own->inputs, own->outputs, .wanted = run->call->wanted});
+    fr_budget_swap(outer);
+    return status;
 }
 
 static void take_parts(split_run *run) {

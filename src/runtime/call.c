@@ -186,7 +186,7 @@ static fr_status run_to_devices(ferrule_session *session, const fr_execution *ex
     return status;
 }
 
-fr_status fr_session_call(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call) {
+static fr_status run_and_deliver(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call) {
     bool over_inputs = call->destinations && writes_over_inputs(session, call);
     fr_plan_call safe = *call;
     if (over_inputs) safe.destinations = NULL;
@@ -194,6 +194,24 @@ fr_status fr_session_call(ferrule_session *session, const fr_execution *executio
                                               : run_feeds(session, execution, &safe));
     fr_status status = deliver(session->model, call, over_inputs);
     if (status) fr_values_clear(call->outputs, session->model->outputs.count);
+    return status;
+}
+
+fr_status fr_session_call(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call) {
+    const fr_settings *settings = &session->settings;
+    fr_execution limited = *execution;
+    if (settings->run_ns) limited.stop.deadline_ns = fr_now_ns() + settings->run_ns;
+    if (settings->run_bytes) FR_NEED(limited.budget = fr_budget_create((size_t)settings->run_bytes));
+    fr_budget *outer = fr_budget_swap(limited.budget);
+    fr_status status = run_and_deliver(session, &limited, call);
+    fr_budget_swap(outer);
+    if (status && fr_budget_ran_out(limited.budget)) {
+        fr_status cause = status;
+        status = fr_error(FERRULE_LIMIT_EXCEEDED, "the run needs more than the option run_bytes allows (%lld): %s",
+                          (long long)settings->run_bytes, ferrule_status_message(cause));
+        ferrule_status_free(cause);
+    }
+    fr_budget_release(limited.budget);
     return status;
 }
 

@@ -97,7 +97,7 @@ static void close_iteration(iteration *loop) {
 }
 
 static fr_status iterate(iteration *loop) {
-    FR_TRY(fr_execution_check(loop->execution));
+    FR_TRY(fr_stop_check(loop->execution->stop));
     const fr_edge_list *edges = &loop->body->graph->inputs;
     for (size_t i = 0; i < loop->own_count; i++) {
         if (!loop->inputs[i]) return fr_error(FERRULE_INVALID_MODEL, "nothing feeds '%s'", edges->items[i]->name);

@@ -34,7 +34,7 @@ static fr_status run_segment(const frame *now, const fr_step *step, ferrule_valu
                        .stays = now->results_stay,
                        .input_count = step->part->inputs.count,
                        .output_count = step->part->outputs.count,
-                       .cancelled = execution->cancelled,
+                       .stop = execution->stop,
                        .trace = execution->trace};
     if (now->destinations) {
         ferrule_value **destinations = results + run.output_count;
@@ -65,7 +65,7 @@ static void drop_fetched_arguments(const frame *now, const fr_step *step) {
 }
 
 static fr_status run_step(const frame *now, const fr_step *step) {
-    FR_TRY(fr_execution_check(now->execution));
+    FR_TRY(fr_stop_check(now->execution->stop));
     const fr_part *part = step->part;
     for (size_t i = 0; i < part->inputs.count; i++) {
         now->arguments[i] = step->inputs[i] == FR_NO_REGISTER ? NULL : now->registers[step->inputs[i]];

@@ -6,8 +6,9 @@
 
 // What lasts for a whole run, through bodies too.
 typedef struct fr_execution {
-    const atomic_bool *cancelled; // may be NULL
-    fr_trace *trace;              // NULL unless tracing
+    fr_stop stop;
+    fr_budget *budget; // NULL unless the run's memory is capped
+    fr_trace *trace;   // NULL unless tracing
     // If not NULL, this runs each segment in place of its slot.
     fr_status (*run_segment)(void *context, const fr_step *step, ferrule_run *run);
     void *context;
@@ -30,10 +31,5 @@ fr_status fr_plan_run(const fr_plan *plan, const fr_execution *execution, const 
 // `stays` is as in fr_plan_call.
 fr_status fr_control_run(const fr_step *step, const fr_execution *execution, ferrule_value *const *inputs,
                          ferrule_value **outputs, const bool *stays);
-
-static inline fr_status fr_execution_check(const fr_execution *execution) {
-    if (!execution->cancelled || !atomic_load_explicit(execution->cancelled, memory_order_relaxed)) return NULL;
-    return ferrule_run_check(&(ferrule_run){.cancelled = execution->cancelled});
-}
 
 #endif

@@ -2,6 +2,8 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <locale.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -83,6 +85,19 @@ static fr_status parse_threads(const option *row, const char *text, fr_settings 
         return fr_error(FERRULE_INVALID_ARGUMENT, "%s is more than the limit of %d", text, FR_MAX_THREADS);
     }
     *(int *)field = (int)count;
+    return NULL;
+}
+
+// Digits with an optional fraction and exponent, whatever the locale.
+static fr_status parse_seconds(const option *row, const char *text, fr_settings *settings, void *field) {
+    (void)row, (void)settings;
+    locale_t plain = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0);
+    FR_NEED(plain);
+    char *rest;
+    double seconds = strtod_l(text, &rest, plain);
+    freelocale(plain);
+    if (rest == text || *rest || !(seconds >= 0)) return bad_value(text, "a number of seconds, such as 30 or 0.25");
+    *(int64_t *)field = seconds < 1e9 ? (int64_t)ceil(seconds * 1e9) : 0;
     return NULL;
 }
 
@@ -260,6 +275,11 @@ static const option table[] = {
      parse_folder, FIELD(cache_dir)},
     {ROW("cache_dir_bytes", "BYTES", "2GiB", "Size limit of the disk tier"), parse_bytes, FIELD(cache_dir_bytes),
      "2GiB"},
+    {ROW("run_bytes", "BYTES", "no limit",
+         "The most host memory that one run's tensors and scratch may hold; 0 is no limit"),
+     parse_bytes, FIELD(run_bytes)},
+    {ROW("run_seconds", "SECONDS", "no limit", "A run that has taken this long stops with an error; 0 is no limit"),
+     parse_seconds, FIELD(run_ns)},
     {ROW("batch_split", "N or DEVICE,...", "off",
          "Most requests that one batch is spread over, or the devices for them"),
      parse_batch_split, FIELD(batch_split), .portable = true},

@@ -166,7 +166,7 @@ static fr_status begin(ferrule_request *request, ferrule_done_fn done, void *con
     request->status = NULL;
     atomic_store_explicit(&request->cancelled, false, memory_order_relaxed);
     request->execution =
-        (fr_execution){.cancelled = &request->cancelled, .trace = request->tracing ? &request->trace : NULL};
+        (fr_execution){.stop = {&request->cancelled}, .trace = request->tracing ? &request->trace : NULL};
     fr_monitor_leave(&request->monitor);
     return NULL;
 }
@@ -181,7 +181,7 @@ static fr_status compute(ferrule_request *request) {
     for (size_t i = 0; i < output_count; i++) {
         if (request->destinations[i]) call.destinations = request->destinations;
     }
-    FR_TRY(fr_execution_check(&request->execution));
+    FR_TRY(fr_stop_check(request->execution.stop));
     return fr_session_call(request->session, &request->execution, &call);
 }
 

@@ -66,6 +66,7 @@ def prepare(name: str, folder: Path, args: argparse.Namespace, row: Row) -> dict
 
     torch.set_num_threads(2)
     torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
     network, request = export.export_afresh(folder, name)
     place = "cpu" if args.rehearse else args.device
     tensors = [tensor.to(place) for tensor in request.values()]
@@ -185,13 +186,13 @@ def check(args: argparse.Namespace, folder: Path) -> tuple[bool, dict[str, Row]]
     with contextlib.ExitStack() as stack:
         tests = start_tests(folder / "tests.log", args.rehearse)
         stack.callback(end_group, tests.pid)
-        lines, leaders = {}, {}
+        lines, processes = {}, {}
         for name in args.names:
             lines[name], theirs = spawn.Pipe()
             process = spawn.Process(target=serve, args=(name, folder / name, args, theirs))
             process.start()
             theirs.close()
-            leaders[name] = process.pid
+            processes[name] = process
             stack.callback(process.kill)
             stack.callback(end_group, process.pid)
         rows = {name: receive(line, ready_by, {"notes": []}) for name, line in lines.items()}
@@ -203,12 +204,14 @@ def check(args: argparse.Namespace, folder: Path) -> tuple[bool, dict[str, Row]]
         print((folder / "tests.log").read_text()[-6000:], flush=True)
         for name, row in rows.items():
             if "failure" in row:
-                end_group(leaders[name])
+                end_group(processes[name].pid)
         for name, row in rows.items():
             if "failure" not in row:
                 with contextlib.suppress(BrokenPipeError):
                     lines[name].send("your turn")
                 rows[name] = receive(lines[name], args.start + args.seconds, row)
+        for process in processes.values():
+            process.join(max(0.0, min(5.0, args.start + args.seconds - time.monotonic())))
         return tests.returncode == 0, rows
 
 

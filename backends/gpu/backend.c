@@ -4,6 +4,7 @@
 #include "cpu/rewrites/patterns.h"
 #include "cpu/rewrites/quantised.h"
 #include "gpu/plan.h"
+#include "gpu/sibling_products.h"
 #include "passes/passes.h"
 
 static fr_status rewrite_node(fr_builder *builder, fr_node *node, void *context) {
@@ -19,6 +20,7 @@ fr_status fr_gpu_prepare(const ferrule_device *device, fr_graph *segment) {
     bool changed = false;
     FR_TRY(fr_cpu_widen_halves(segment));
     FR_TRY(fr_graph_rewrite(segment, rewrite_node, &changed));
+    FR_TRY(fr_gpu_merge_sibling_products(segment, &changed));
     return changed ? fr_fold_constants(segment) : NULL;
 }
 

@@ -18,9 +18,9 @@ fr_status fr_gpu_run(void *engine, ferrule_run *run);
 void fr_gpu_release(void *engine);
 fr_status fr_gpu_save(void *engine, ferrule_value **blob);
 
-#define GPU_BACKEND_ENTRIES                                                                         \
-    .size = sizeof(ferrule_backend), .abi = FERRULE_BACKEND_ABI, .converters = fr_gpu_converters,   \
-    .close = fr_gpu_close, .prepare = fr_gpu_prepare, .compile = fr_gpu_compile, .run = fr_gpu_run, \
-    .release = fr_gpu_release, .save = fr_gpu_save
+#define GPU_BACKEND_ENTRIES                                                                                       \
+    .size = sizeof(ferrule_backend), .abi = FERRULE_BACKEND_ABI, .flags = FR_BACKEND_REPLANS,                     \
+    .converters = fr_gpu_converters, .close = fr_gpu_close, .prepare = fr_gpu_prepare, .compile = fr_gpu_compile, \
+    .run = fr_gpu_run, .release = fr_gpu_release, .save = fr_gpu_save
 
 #endif

@@ -37,7 +37,8 @@ typedef struct gpu_device {
     fr_space *space;
     const char *name;
     const char *dump_folder; // may be NULL
-    fr_claim process;        // a driver does not survive a fork
+    atomic_size_t plan_count;
+    fr_claim process; // a driver does not survive a fork
 
     pthread_mutex_t making; // held while a weight or a program is made, so that it is made once
     fr_monitor monitor;     // guards the rest
@@ -64,6 +65,8 @@ typedef struct gpu_saved {
     size_t size;
 } gpu_saved;
 
+// The part that is one program's binary, which is empty if it is not there.
+gpu_saved fr_gpu_saved_binary(gpu_saved saved, fr_key key);
 // NULL if the device does not have it yet.
 const gpu_program *fr_gpu_program_find(gpu_device *device, fr_key key);
 // Loads the program if it is among those saved, and compiles it otherwise.

@@ -246,6 +246,7 @@ fr_status fr_gpu_plan_create(const ferrule_job *job, gpu_plan **result) {
     gpu_plan *plan = fr_alloc(1, sizeof *plan);
     FR_NEED(plan);
     plan->device = job->device->state;
+    plan->device->plan_count++;
     plan->graph = job->graph;
     gpu_lowering lowering = {.job = job, .plan = plan, .traits = plan->device->traits};
     fr_status status = lower_graph(&lowering);
@@ -258,7 +259,7 @@ fr_status fr_gpu_plan_create(const ferrule_job *job, gpu_plan **result) {
 }
 
 void fr_gpu_plan_free(gpu_plan *plan) {
-    const gpu_device *device = plan->device;
+    gpu_device *device = plan->device;
     bool has_driver = fr_claim_holds(device->process);
     for (gpu_replay *replay = plan->replays, *next; replay; replay = next) {
         next = replay->next;
@@ -269,6 +270,7 @@ void fr_gpu_plan_free(gpu_plan *plan) {
         if (plan->steps.items[i].routine) device->driver->free_routine(device->context, plan->steps.items[i].routine);
     }
     if (has_driver && plan->constants) device->driver->free(device->context, plan->constants);
+    if (--device->plan_count == 0 && has_driver) fr_gpu_lanes_trim(device, 0);
     fr_free(plan->steps.items);
     fr_free(plan->buffers.items);
     fr_arena_free(&plan->arena);

@@ -18,7 +18,7 @@ typedef struct saved_header {
     uint64_t size;
 } saved_header;
 
-static gpu_saved find_binary(gpu_saved saved, fr_key key) {
+gpu_saved fr_gpu_saved_binary(gpu_saved saved, fr_key key) {
     for (saved_header header; saved.size >= sizeof header;) {
         memcpy(&header, saved.bytes, sizeof header);
         saved = (gpu_saved){saved.bytes + sizeof header, saved.size - sizeof header};
@@ -49,7 +49,7 @@ static fr_status dump(const char *path, fr_key key, const char *source) {
 
 static fr_status build(gpu_device *device, fr_key key, const char *source, gpu_saved saved, gpu_kernel **kernel) {
     if (device->dump_folder) FR_TRY(dump(device->dump_folder, key, source));
-    gpu_saved binary = find_binary(saved, key);
+    gpu_saved binary = fr_gpu_saved_binary(saved, key);
     if (binary.size) {
         fr_status status = device->driver->load(device->context, binary.bytes, binary.size, kernel);
         if (!status) return NULL;

@@ -180,12 +180,14 @@ static fr_status find_program(const gpu_lowering *lowering, const char *declarat
     fr_key key = fr_key_string(fr_key_int((fr_key){0}, device->traits.group_size), fr_gpu_prelude);
     key = fr_key_string(fr_key_string(key, declarations), functions);
     if ((*program = fr_gpu_program_find(device, key))) return NULL;
-    if (job->quick) return fr_error(FERRULE_UNAVAILABLE, "it needs a kernel that has not been compiled");
+    gpu_saved saved = {job->blob, job->blob_size};
+    if (job->quick && !fr_gpu_saved_binary(saved, key).size)
+        return fr_error(FERRULE_UNAVAILABLE, "it needs a kernel that has not been compiled");
     fr_text text = {0};
     char *source;
     fr_text_add(&text, "#define GROUP %d\n%s%s%s", device->traits.group_size, fr_gpu_prelude, declarations, functions);
     FR_TRY(fr_text_finish(&text, &source));
-    fr_status status = fr_gpu_program_make(device, key, source, (gpu_saved){job->blob, job->blob_size}, program);
+    fr_status status = fr_gpu_program_make(device, key, source, saved, program);
     fr_free(source);
     return status;
 }

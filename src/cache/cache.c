@@ -34,6 +34,7 @@ static fr_target *add_target(fr_slot *slot, const ferrule_device *device) {
                           .index = slot->target_count++,
                           .any_shape = fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE),
                           .has_quick_plans = has_quick_plans(device),
+                          .replans = device->backend.flags & FR_BACKEND_REPLANS,
                           .salt = fr_key_int((fr_key){0}, (intptr_t)target)};
     return target;
 }

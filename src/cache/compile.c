@@ -37,16 +37,18 @@ fr_key fr_target_stored_key(fr_target *target, fr_key variant) {
 void fr_entry_ask_tier(fr_entry *entry, const fr_key *profile) {
     fr_target *target = entry->target;
     fr_cache *cache = target->slot->cache;
-    bool saved = target->device->backend.save, has = false;
+    bool saved = target->device->backend.save, has = false, range_has = false;
     if (fr_tier_is_on(cache->tier) && (saved || target->has_quick_plans)) {
         fr_key key = fr_target_stored_key(target, entry->variant);
-        fr_key range_key = profile && !saved ? fr_target_stored_key(target, *profile) : key;
+        fr_key range_key = profile && (!saved || target->replans) ? fr_target_stored_key(target, *profile) : key;
         fr_monitor_leave(&cache->monitor);
-        has = fr_tier_has_engine(cache->tier, key, saved) ||
-              (!fr_key_equal(range_key, key) && fr_tier_has_engine(cache->tier, range_key, false));
+        has = fr_tier_has_engine(cache->tier, key, saved);
+        range_has = !has && !fr_key_equal(range_key, key) && fr_tier_has_engine(cache->tier, range_key, saved);
         fr_monitor_enter(&cache->monitor);
     }
-    if (entry->in_tier == FR_TIER_UNASKED) entry->in_tier = has ? FR_TIER_HAS : FR_TIER_LACKS;
+    if (entry->in_tier != FR_TIER_UNASKED) return;
+    entry->in_tier = has || range_has ? FR_TIER_HAS : FR_TIER_LACKS;
+    entry->stored_variant = range_has && target->replans ? *profile : entry->variant;
 }
 
 // ---- Failures ----
@@ -129,6 +131,12 @@ static void log_build(const fr_entry *entry, const order *work, bool compiled, i
     fr_text_free(&text);
 }
 
+// Whether the engine is to be made from kernels that were compiled for another signature.
+static bool is_replanned(const fr_entry *entry, const order *work) {
+    bool borrows = work->motive == FR_FROM_TIER && !fr_key_equal(entry->stored_variant, entry->variant);
+    return entry->target->replans && (borrows || work->motive == FR_WITHIN_PROFILE);
+}
+
 // Without the monitor. An engine that is planned again counts as loaded only if its weights were at hand.
 static fr_status make_engine(const fr_entry *entry, const order *work, fr_key stored_key, fr_engine *engine,
                              bool *compiled) {
@@ -141,7 +149,7 @@ static fr_status make_engine(const fr_entry *entry, const order *work, fr_key st
     }
     ferrule_job job = {.device = target->device,
                        .graph = target->prepared,
-                       .quick = entry->quick,
+                       .quick = entry->quick || is_replanned(entry, work),
                        .ranges = work->ranges,
                        .blob = blob.bytes,
                        .blob_size = blob.size};
@@ -157,7 +165,7 @@ static void note_success(fr_entry *entry, const order *work, bool compiled, int6
     fr_slot *slot = entry->target->slot;
     entry->target->succeeded = true;
     if (entry->quick) return;
-    entry->incidental = work->motive == FR_WITHIN_PROFILE;
+    entry->incidental = work->motive == FR_WITHIN_PROFILE || is_replanned(entry, work);
     entry->exported = work->motive == FR_FROM_TIER && entry->target->device->backend.save;
     slot->counts.compiles += compiled;
     slot->counts.compile_ns += compiled ? ns : 0;
@@ -172,7 +180,7 @@ static fr_status carry_out(fr_entry *entry, const order *work, bool *compiled) {
     entry->building = fr_claim_now();
     target->tried |= !entry->quick;
     bool loading = work->motive == FR_FROM_TIER;
-    fr_key stored_key = loading ? fr_target_stored_key(target, entry->variant) : (fr_key){0};
+    fr_key stored_key = loading ? fr_target_stored_key(target, entry->stored_variant) : (fr_key){0};
 
     int64_t start = fr_now_ns(), ns = 0;
     fr_engine engine;
@@ -193,6 +201,10 @@ static fr_status carry_out(fr_entry *entry, const order *work, bool *compiled) {
         status = NULL;
         entry->in_tier = FR_TIER_LACKS;
         target->tried = target->succeeded;
+    } else if (is_replanned(entry, work)) {
+        ferrule_status_free(status);
+        status = NULL;
+        entry->needs_compile = true;
     } else {
         status = remember_failure(entry, status);
     }

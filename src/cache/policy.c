@@ -39,7 +39,7 @@ static const fr_profile *profile_for(const search *seek, const fr_target *target
     if (target->any_shape && target->has_quick_plans) return NULL; // a range gives it nothing
     const fr_profile *profile = seek->deliberate;
     if (!profile) profile = fr_profiles_find(&seek->slot->shapes.profiles, &seek->inputs);
-    if (!profile || target->any_shape || target->has_quick_plans) return profile;
+    if (!profile || target->any_shape || target->has_quick_plans || target->replans) return profile;
     // Each of its engines is slow to make and serves one signature, so a range is only its `opt`.
     return fr_key_equal(fr_signature_key(&profile->opt->inputs), fr_signature_key(&seek->inputs)) ? profile : NULL;
 }
@@ -122,7 +122,8 @@ static decision decide_by_mode(const search *seek, const fr_entry *entry, bool i
     const char *reason = entry->target->tried ? "there is no engine" : "it is the segment's first run";
     if (!has_stand_in) return (decision){BUILD, reason, motive};
     if (fr_claim_holds(entry->queued)) return (decision){STAND_IN, "an engine is being compiled"};
-    if (entry->target->tried && entry->requests < (in_profile ? 1 : settings->compile_threshold)) {
+    bool serves_others = in_profile || entry->needs_compile; // new kernels will, as a decoder's next step shows
+    if (entry->target->tried && entry->requests < (serves_others ? 1 : settings->compile_threshold)) {
         return (decision){STAND_IN, "compile_threshold has not been reached"};
     }
     if (!in_profile && fr_slot_is_megamorphic(seek->slot) && entry->requests < RUNS_TO_REPAY) {
@@ -138,6 +139,8 @@ static decision decide(const search *seek, const fr_entry *entry, const fr_profi
     }
     bool plans_ranges = entry->target->has_quick_plans && !seek->deliberate;
     if (profile && profile->built && plans_ranges) return (decision){BUILD, NULL, FR_WITHIN_PROFILE};
+    bool replans = entry->target->replans && entry->target->succeeded && !seek->deliberate;
+    if (replans && !entry->needs_compile) return (decision){BUILD, NULL, FR_WITHIN_PROFILE};
     if (entry->in_tier == FR_TIER_UNASKED) return (decision){ASK_TIER};
     if (entry->in_tier == FR_TIER_HAS) return (decision){seek->unless_stored ? PASS_OVER : BUILD, NULL, FR_FROM_TIER};
     if (seek->deliberate) return (decision){BUILD, NULL, FR_FOR_PROFILE};
@@ -166,6 +169,7 @@ static fr_status act(search *seek, fr_entry *entry, fr_target **stand_in, bool *
     case PASS_OVER: *passed_over = true; return NULL;
     case ASK_TIER: {
         fr_key profile_key = profile ? profile->key : (fr_key){0};
+        if (profile && entry->target->replans) profile_key = fr_signature_key(&profile->opt->inputs);
         fr_entry_ask_tier(entry, profile ? &profile_key : NULL);
         return NULL;
     }

@@ -14,7 +14,7 @@ typedef struct fr_target {
     fr_slot *slot;
     const ferrule_device *device;
     int index; // in the slot's targets
-    bool any_shape, has_quick_plans;
+    bool any_shape, has_quick_plans, replans;
     fr_key salt; // tells its entries from other targets'
 
     fr_graph *prepared; // made on first use
@@ -47,8 +47,11 @@ struct fr_entry {
     bool passes_on; // the failure is the backend's, so the next candidate should try
 
     enum { FR_TIER_UNASKED, FR_TIER_LACKS, FR_TIER_HAS } in_tier;
-    bool exported;   // the tier has been given it
-    bool incidental; // it is one shape of a range, and not worth storing
+    fr_key
+        stored_variant; // whose engine the tier has: its own, or for a target that replans, that of its range's `opt`
+    bool needs_compile; // an attempt to replan it has failed
+    bool exported;      // the tier has been given it
+    bool incidental;    // it is one shape of a range, and not worth storing
 };
 
 typedef struct fr_entry_list {
@@ -131,7 +134,7 @@ void fr_cache_free_entries(fr_cache *cache);
 typedef enum fr_motive {
     FR_FOR_REQUESTS,   // counts towards being megamorphic
     FR_FOR_PROFILE,    // is deliberate
-    FR_WITHIN_PROFILE, // one more shape of a range whose engine is built, and so not a compile
+    FR_WITHIN_PROFILE, // one more shape of a range whose engine is built, or of a target that replans: not a compile
     FR_FROM_TIER,
 } fr_motive;
 
@@ -142,7 +145,7 @@ fr_status fr_entry_build(fr_entry *entry, const fr_inputs *inputs, const fr_prof
                          bool *compiled);
 // Has the entry built in the background, unless the queue is full.
 void fr_entry_queue(fr_entry *entry, const fr_inputs *inputs, const fr_profile *profile, fr_motive motive);
-// Sets `in_tier`. `profile` is NULL, or the key of a range that would do as well.
+// Sets `in_tier`. `profile` is NULL, or the key of a range (of its `opt`, if the target replans) that would do as well.
 void fr_entry_ask_tier(fr_entry *entry, const fr_key *profile);
 // The key that the tier has the target's engine under.
 fr_key fr_target_stored_key(fr_target *target, fr_key variant);

@@ -9,6 +9,7 @@ import pytest
 
 os.environ["CI"] = "true"  # switches OpenVINO's usage reporting off
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two OpenCL devices
 
 # The package on PYTHONPATH, or the installed one, or else the one in build/; in child processes too.
 sys.path.append(str(Path(__file__).parents[2] / "build" / "python"))

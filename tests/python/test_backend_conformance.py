@@ -20,6 +20,7 @@ BACKENDS = {
     "cpu": {},
     "openvino": {},
     "onnxruntime": {},
+    "opencl": {},
     "cuda": {},
     "simple": {"plugins": [BUILD / "examples" / "libsimple.so"]},
 }

@@ -5,7 +5,8 @@
 #define WARP 32
 #define LEAST_TERMS_PER_LANE 4
 #define MOST_TERMS_PER_LANE 64
-#define LEAST_NEIGHBOURS 16 // rows that are read side by side
+#define MOST_TERMS_IN_TURN 256 // even on a full device, since a longer sum loses accuracy
+#define LEAST_NEIGHBOURS 16    // rows that are read side by side
 
 static int lane_bits_for(const gpu_lowering *lowering, gpu_rows rows) {
     int64_t most = lowering->traits.group_size;
@@ -37,8 +38,7 @@ gpu_expression *fr_gpu_rows_anchor(gpu_lowering *lowering, const char *label, fe
 static int64_t pieces_for(const gpu_lowering *lowering, gpu_rows rows) {
     int64_t lanes = INT64_C(1) << lane_bits_for(lowering, rows);
     int64_t to_fill = fr_max(lowering->traits.threads / (rows.count * lanes), 1);
-    // Sums of very many floats in turn would lose accuracy too.
-    int64_t for_accuracy = rows.length / (lanes * MOST_TERMS_PER_LANE * MOST_TERMS_PER_LANE);
+    int64_t for_accuracy = rows.length / (lanes * MOST_TERMS_IN_TURN);
     return fr_max(fr_min(to_fill, rows.length / (lanes * MOST_TERMS_PER_LANE)), for_accuracy);
 }
 

@@ -1,0 +1,100 @@
+#include "gpu/sibling_products.h"
+
+#include "ops/builder.h"
+
+#define MOST_SIBLINGS 4
+
+typedef struct family {
+    int count;
+    fr_node *products[MOST_SIBLINGS];
+    fr_node *sums[MOST_SIBLINGS]; // that add their biases; NULL for one that has none
+} family;
+
+// A weight that something else reads would be on the device twice.
+static bool is_private_matrix(const fr_edge *edge) {
+    return edge->weight && edge->use_count == 1 && edge->type.dtype == FERRULE_FLOAT32 && edge->shape.rank == 2 &&
+           fr_shape_count(&edge->shape) > FR_SMALL_ELEMENTS;
+}
+
+static fr_edge *bias_of(const fr_node *sum) {
+    return sum->inputs[sum->inputs[1]->weight != NULL];
+}
+
+static fr_node *sum_after(const fr_node *product) {
+    const fr_edge *result = product->outputs[0];
+    fr_node *sum = result->use_count == 1 && !result->is_output ? result->uses[0] : NULL;
+    if (!fr_node_is(sum, "Add") || !(sum->op->flags & FR_OP_ELEMENTWISE)) return NULL;
+    const fr_edge *bias = bias_of(sum);
+    return bias->weight && bias->shape.rank == 1 && bias->shape.dims[0] == product->inputs[1]->shape.dims[1] ? sum
+                                                                                                             : NULL;
+}
+
+static family family_of(const fr_edge *edge) {
+    family found = {0};
+    for (int use = 0; use < edge->use_count && found.count < MOST_SIBLINGS; use++) {
+        fr_node *reader = edge->uses[use];
+        if (!fr_node_is(reader, "MatMul") || reader->inputs[0] != edge || !is_private_matrix(reader->inputs[1]))
+            continue;
+        if (found.count && reader->inputs[1]->shape.dims[0] != found.products[0]->inputs[1]->shape.dims[0]) continue;
+        found.products[found.count] = reader;
+        found.sums[found.count++] = sum_after(reader);
+    }
+    return found;
+}
+
+static fr_edge *emit_zeros(fr_builder *builder, int64_t count) {
+    fr_tensor zeros = {FERRULE_FLOAT32, {1, {count}}, fr_alloc((size_t)count, sizeof(float))};
+    if (!zeros.data && !builder->status) builder->status = fr_out_of_memory();
+    fr_edge *edge = fr_emit_constant(builder, &zeros);
+    fr_free(zeros.data);
+    return edge;
+}
+
+static fr_edge *emit_joined(fr_builder *builder, fr_edge *const *parts, int count) {
+    fr_with_int(builder, "axis", -1);
+    return fr_emit_edge(builder, "Concat", parts, count);
+}
+
+static fr_status merge(fr_builder *builder, fr_node *node, void *context) {
+    family *const *families = context;
+    const family *siblings = families[node->id];
+    if (!siblings) return NULL;
+    fr_edge *weights[MOST_SIBLINGS], *biases[MOST_SIBLINGS];
+    int64_t widths[MOST_SIBLINGS];
+    bool any_bias = false;
+    for (int i = 0; i < siblings->count; i++) {
+        weights[i] = siblings->products[i]->inputs[1];
+        widths[i] = weights[i]->shape.dims[1];
+        biases[i] = siblings->sums[i] ? bias_of(siblings->sums[i]) : emit_zeros(builder, widths[i]);
+        any_bias |= siblings->sums[i] != NULL;
+    }
+    fr_edge *whole = FR_EMIT(builder, "MatMul", node->inputs[0], emit_joined(builder, weights, siblings->count));
+    if (any_bias) whole = FR_EMIT(builder, "Add", whole, emit_joined(builder, biases, siblings->count));
+    fr_edge *inputs[] = {whole, fr_emit_ints(builder, widths, (size_t)siblings->count)};
+    fr_with_int(builder, "axis", -1);
+    const fr_node *split = fr_emit_node(builder, "Split", inputs, 2, siblings->count);
+    for (int i = 0; split && i < siblings->count; i++)
+        fr_emit_result(builder, siblings->sums[i] ? siblings->sums[i] : siblings->products[i], 0, split->outputs[i]);
+    return NULL;
+}
+
+// `families` are by the id of their first product.
+static fr_status find_and_merge(fr_graph *graph, fr_arena *arena, bool *changed) {
+    family **families = fr_arena_alloc(arena, graph->nodes.count, sizeof *families);
+    FR_NEED(families);
+    bool any = false;
+    for (size_t i = 0; i < graph->edges.count; i++) {
+        family found = family_of(graph->edges.items[i]);
+        if (found.count < 2) continue;
+        FR_NEED(families[found.products[0]->id] = fr_arena_copy(arena, &found, 1, sizeof found));
+        any = *changed = true;
+    }
+    return any ? fr_graph_rewrite(graph, merge, families) : NULL;
+}
+
+fr_status fr_gpu_merge_sibling_products(fr_graph *graph, bool *changed) {
+    fr_arena arena = {0};
+    fr_status status = find_and_merge(graph, &arena, changed);
+    fr_arena_free(&arena);
+    return status;
+}

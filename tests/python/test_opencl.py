@@ -1,0 +1,129 @@
+"""The `opencl` backend's devices and settings. conftest.py has PoCL offer two devices."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+from cache_models import Dense
+from support import assert_close, make_model, missing, node, open_session, random, require_backend
+
+import ferrule
+
+DENSE = Dense(48)
+W = random(48, 48) / 7
+
+
+@pytest.fixture
+def two_devices():
+    require_backend("opencl")
+    if "opencl:1" not in [device["name"] for device in ferrule.devices()]:
+        missing("OpenCL has only one device")
+
+
+def run_script(script, tmp_path, **environment):
+    """In a new process, which has `dense.onnx` and its `feed`."""
+    require_backend("opencl")
+    DENSE.save(tmp_path / "dense.onnx")
+    start = "import os, ferrule, numpy as np\nfeed = {'x': np.ones((4, 48), np.float32)}\n"
+    command = [sys.executable, "-c", start + textwrap.dedent(script)]
+    result = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def layers():
+    nodes = []
+    for part, source, result in [("first", "x", "a"), ("second", "a", "b"), ("third", "b", "y")]:
+        nodes.append(node("MatMul", [source, "w"], f"{result}_product", name=f"/{part}/MatMul"))
+        nodes.append(node("LeakyRelu", f"{result}_product", result, alpha=0.1, name=f"/{part}/LeakyRelu"))
+    return make_model(nodes, {"x": (np.float32, ["batch", 48])}, "y", {"w": W})
+
+
+def check_layers(session, rows):
+    y = x = random(rows, 48)
+    for _ in range(3):
+        y = np.maximum(y @ W.astype(np.float64), 0.1 * y @ W)
+    assert_close(session.run(None, {"x": x}), [y])
+    assert session.stats()["stand_in_runs"] == 0
+
+
+def test_placement_over_two_devices(two_devices):
+    session = open_session(layers(), device="opencl:1", placement={"/second/*": "opencl:0"}, require_full=True)
+    check_layers(session, 9)
+    assert [segment["device"] for segment in session.report()["segments"]] == ["opencl:1", "opencl:0", "opencl:1"]
+    assert "opencl:0" in session.summary()
+    assert "opencl:1" in session.summary()
+
+
+def test_a_batch_is_split_over_two_devices(two_devices):
+    session = open_session(layers(), batch_split="opencl:0,opencl:1")
+    check_layers(session, 9)
+    report = session.report()
+    assert report["batch_split"]["split_runs"] == 1
+    assert {each["device"] for each in report["segments"] if each["engines"]} == {"opencl:0", "opencl:1"}
+
+
+def test_a_device_that_is_not_there(two_devices):
+    with pytest.raises(ferrule.Error, match=r"opencl:99.*opencl:0.*opencl:1"):
+        open_session(DENSE.model(), device="opencl:99")
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "message"),
+    [
+        ("library", "/no/such/libOpenCL.so", "cannot load its library: /no/such"),
+        ("clblast", "/no/such/libclblast.so", "cannot load CLBlast: /no/such"),
+        ("group_size", "48", "not a power of two from 16"),
+        ("group", "16", "no option opencl.group, only"),
+    ],
+)
+def test_a_bad_setting(setting, value, message):
+    require_backend("opencl")
+    with pytest.raises(ferrule.Error, match=message):
+        open_session(DENSE.model(), device="opencl", **{f"opencl.{setting}": value})
+
+
+def test_no_driver(tmp_path):
+    script = """
+        try:
+            ferrule.InferenceSession("dense.onnx", device="opencl")
+        except ferrule.UnavailableError as error:
+            print(error)
+        ferrule.InferenceSession("dense.onnx").run(None, feed)"""
+    (tmp_path / "vendors").mkdir()
+    assert "no OpenCL driver is installed" in run_script(script, tmp_path, OCL_ICD_VENDORS=str(tmp_path / "vendors"))
+
+
+def test_running_out_of_memory_is_a_clear_error_and_passes():
+    require_backend("opencl")
+    names = [f"y{i}" for i in range(200)]
+    nodes = [node("Expand", "x shape", "wide"), *(node("Add", ["wide", f"{name}_term"], name) for name in names)]
+    terms = {f"{name}_term": np.float32(i) for i, name in enumerate(names)}
+    model = make_model(nodes, {"x": random(1), "shape": np.array([1])}, names, terms)
+    session = open_session(model, device="opencl", require_full=True)
+    x = random(1)
+    with pytest.raises(ferrule.OutOfMemoryError, match=r"opencl:0 is out of memory: \d{13} bytes"):
+        session.run(None, {"x": x, "shape": np.array([2 * 10**9])})
+    assert_close(session.run(None, {"x": x, "shape": np.array([3])}), [(x + term).repeat(3) for term in terms.values()])
+
+
+def test_the_child_of_a_fork_gets_an_error_and_can_close(tmp_path):
+    script = """
+        session = ferrule.InferenceSession("dense.onnx", device="opencl", require_full=True, cache_dir="")
+        before = session.run(None, feed)
+        if not (child := os.fork()):
+            for attempt in (lambda: session.run(None, feed), lambda: ferrule.InferenceSession("dense.onnx", device="opencl")):
+                try:
+                    attempt()
+                except ferrule.UnavailableError as error:
+                    print(error, flush=True)
+            del session
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        assert np.array_equal(session.run(None, feed), before)"""
+    assert run_script(script, tmp_path).count("before a fork") == 2

@@ -153,6 +153,15 @@ def test_mixed_types_and_constants(graphs):
     only_piece(graphs)
 
 
+def test_splits_and_adaptive_pooling_stay_in_one_piece(graphs):
+    def model(x):
+        (a, b, c), (d, e), rest = x.exp().chunk(3, 1), x.split([2, 4], -1), x.split(4, 2)[-1]
+        return a * b + c, d.sum() + e, sum(rest.unbind(1)), F.adaptive_avg_pool2d(x, (3, 2))
+
+    check(compiled(model), model, torch.randn(2, 6, 6))
+    only_piece(graphs)
+
+
 def test_threads_share_a_compiled_model():
     model = Residual()
     fast, inputs = compiled(model), torch.randn(16, 1, 8, 6, 6).unbind()

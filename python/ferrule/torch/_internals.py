@@ -4,6 +4,7 @@ The public `torch.onnx.export` would trace each graph a second time, and refuses
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -57,6 +58,37 @@ def _floor_divide(a: Any, b: Any) -> Any:
     return opset18.Div(opset18.Sub(a, opset18.Mod(a, b)), b)
 
 
+def _split_with_sizes(tensor: torch.Tensor, sizes: Sequence[int], dim: int = 0) -> list[torch.Tensor]:
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [aten.slice.Tensor(tensor, dim, start, end) for start, end in bounds]
+
+
+def _split(tensor: torch.Tensor, size: int, dim: int = 0) -> list[torch.Tensor]:
+    count = int((tensor.shape[dim] + size - 1) // size) if tensor.shape[dim] else 1
+    return [aten.slice.Tensor(tensor, dim, index * size, (index + 1) * size) for index in range(count)]
+
+
+def _unbind(tensor: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
+    return [aten.select.int(tensor, dim, index) for index in range(tensor.shape[dim])]
+
+
+def _adaptive_average(tensor: torch.Tensor, target: Sequence[int]) -> Any:
+    """Only for fixed sizes, since asking whether a dynamic one divides would capture a graph for each."""
+    pairs = list(zip(tensor.shape[-2:], target, strict=True))
+    if not all(type(size) is type(parts) is int and parts and size % parts == 0 for size, parts in pairs):
+        return NotImplemented
+    window = [size // parts for size, parts in pairs]
+    return aten.avg_pool2d.default(tensor, window, window)
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """Simpler operators for those that have no translation, or whose translation would make an ONNX sequence."""
+    table = {**core_aten_decompositions(), aten._adaptive_avg_pool2d.default: _adaptive_average}
+    slices = {aten.split.Tensor: _split, aten.split_with_sizes.default: _split_with_sizes, aten.unbind.int: _unbind}
+    return {op: rule for op, rule in table.items() if not has_translation(op) and not is_random(op)} | slices
+
+
 @functools.cache
 def _registry() -> Any:
     registry = _registration.ONNXRegistry.from_torchlib(OPSET)
@@ -104,12 +136,9 @@ def compile_functional(
         with unset_fake_temporarily():
             return make_boxed_func(convert(functional, weights).forward)
 
-    table = core_aten_decompositions()
-    decompositions = {op: rule for op, rule in table.items() if not has_translation(op) and not is_random(op)}
+    trace = aot_autograd(fw_compiler=compiler, decompositions=dict(_decompositions()))
     with _override_composite_implicit_decomp(dict.fromkeys(_KEPT_WHOLE, _special_op_to_preserve_cia)):
-        compiled: Callable[..., Any] = aot_autograd(fw_compiler=compiler, decompositions=decompositions)(
-            module, example_inputs
-        )
+        compiled: Callable[..., Any] = trace(module, example_inputs)
     return compiled
 
 

@@ -23,6 +23,7 @@ _INEXACT = {
     aten._upsample_bicubic2d_aa.default,
     aten._upsample_bilinear2d_aa.default,
 }
+_FAST_PATHS = {aten._native_multi_head_attention.default, aten._transformer_encoder_layer_fwd.default}
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 
@@ -63,6 +64,10 @@ def is_free(node: fx.Node) -> bool:
         return is_free(node.all_input_nodes[0])
     if _internals.is_operator(node.target) and node.target.is_view:
         return True
+    return is_arithmetic(node)
+
+
+def is_arithmetic(node: fx.Node) -> bool:
     return isinstance(value_of(node), _NUMBERS) and node.target is not aten._local_scalar_dense.default
 
 
@@ -98,6 +103,10 @@ def refusal(node: fx.Node) -> str | None:
         return None if whole and node.target in _SIZE_ARITHMETIC else "it is Python's arithmetic"
     if value_of(node) is None:
         return "it is there for its effect"
+    if not _internals.is_operator(node.target):
+        return "it is control flow, or wraps another graph"
+    if node.target in _FAST_PATHS:
+        return "it is PyTorch's fused fast path, which torch.backends.mha.set_fastpath_enabled(False) turns off"
     if "strided" in str(node.target):
         return "it depends on how memory is laid out"
     if node.target in _INEXACT:

@@ -11,7 +11,7 @@ import torch
 
 from .._errors import Error, UnsupportedError
 from .._session import InferenceSession
-from . import _tensors
+from . import _internals, _tensors
 from ._export import Export
 from ._partition import Group, is_free, value_of
 from ._weights import Snapshot, can_watch
@@ -65,7 +65,7 @@ class Piece:
     """Dynamo runs one graph for all modules of a kind, so there is a session for each set of weights that is alive."""
 
     def __init__(self, group: Group, export: Export, settings: Mapping[str, Any]) -> None:
-        self.node_count = sum(not is_free(node) and hasattr(node.target, "tags") for node in group.nodes)
+        self.node_count = sum(not is_free(node) and _internals.is_operator(node.target) for node in group.nodes)
         self.failure: str | None = None  # why PyTorch runs it after all
         self.runs = self.loads = 0
         self._export, self._settings = export, settings

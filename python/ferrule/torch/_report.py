@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from ._partition import is_free
+from ._partition import is_arithmetic
 from ._piece import Piece
 
 # Dynamo keeps each graph's function, and the function keeps its record.
@@ -42,7 +42,7 @@ class Graph:
         self.refusals = [
             {"node": node.name, "op": str(node.target), "source": _source(node), "reason": reason}
             for node, reason in sorted(reasons.items())
-            if not is_free(node)
+            if not is_arithmetic(node)
         ]
 
     def attach(self, function: Callable[..., Any]) -> Callable[..., Any]:

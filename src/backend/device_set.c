@@ -84,6 +84,10 @@ fr_status fr_device_set_get(fr_device_set *set, const char *name, const ferrule_
         *device = set->opened.items[i];
         if (!strcmp((*device)->name, name)) return NULL;
     }
+    for (size_t i = 0; i < set->aliases.count; i++) {
+        *device = set->aliases.items[i].device;
+        if (!strcmp(set->aliases.items[i].glob, name)) return NULL;
+    }
     *device = NULL;
     fr_registered registered = {0};
     FR_TRY(find_backend(set, name, ':', &registered));
@@ -93,7 +97,10 @@ fr_status fr_device_set_get(fr_device_set *set, const char *name, const ferrule_
     for (size_t i = 0; i < list.devices.count; i++) {
         const fr_listed_device *listed = &list.devices.items[i];
         if (!strchr(name, ':') || !strcasecmp(name, listed->name)) {
-            return open_listed(set, &registered, &list, listed, device);
+            FR_TRY(open_listed(set, &registered, &list, listed, device));
+            fr_placement alias = {fr_arena_string(&set->arena, name, strlen(name)), *device};
+            FR_NEED(alias.glob && (!strcmp(name, listed->name) || FR_PUSH(&set->arena, set->aliases, alias)));
+            return NULL;
         }
     }
     return unknown_device(name, &list);

@@ -22,7 +22,8 @@ typedef struct fr_device_set {
     int model_opset;
 
     FR_LIST(ferrule_device *) opened;
-    fr_device_list order; // `reference` is always among them
+    FR_LIST(fr_placement) aliases; // other names by which devices have been asked for, such as "cuda"
+    fr_device_list order;          // `reference` is always among them
     FR_LIST(fr_placement) placements;
     const ferrule_device *reference;
     const ferrule_device *stand_in; // the first in `order` with quick plans, or NULL

@@ -108,6 +108,13 @@ def test_a_batch_is_split_over_three_devices(double):
     assert all(f"cuda:{device}" in session.summary() for device in range(3))
 
 
+def test_a_backends_name_is_looked_up_once(double):
+    session = on_cuda(network())
+    for _ in range(3):
+        assert session.run(None, {"x": random(40, 48)}, output_device="cuda")[0].device == "cuda:0"
+    assert double.calls("cuDeviceGetCount") == 2
+
+
 def test_a_device_that_is_not_there():
     with pytest.raises(ferrule.UnavailableError, match="no device 'cuda:9'; backend 'cuda' has cuda:0, cuda:1, cuda:2"):
         on_cuda(network(), "cuda:9")

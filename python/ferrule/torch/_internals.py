@@ -82,7 +82,7 @@ def _adaptive_average(tensor: torch.Tensor, target: Sequence[int]) -> Any:
 
 
 @functools.cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
+def _decompositions() -> dict[Any, Any]:
     """Simpler operators for those that have no translation, or whose translation would make an ONNX sequence."""
     table = {**core_aten_decompositions(), aten._adaptive_avg_pool2d.default: _adaptive_average}
     slices = {aten.split.Tensor: _split, aten.split_with_sizes.default: _split_with_sizes, aten.unbind.int: _unbind}

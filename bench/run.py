@@ -19,6 +19,7 @@ BENCHMARKS = {
     "growth": False,
     "partition_overhead": False,
     "threads": True,
+    "soak": False,
 }
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian packages that the named groups (build, python, test, arm, lint) lack, or prints the command that does.
+# Installs the Debian packages that the named groups (build, python, test, arm, fuzz, lint) lack, or prints the command that does.
 set -euo pipefail
 
 missing=()
@@ -17,6 +17,10 @@ has_header() {
 
 has_library() {
     /sbin/ldconfig -p | grep -F "$1"
+}
+
+has_libfuzzer() {
+    compgen -G "$(clang -print-resource-dir)/lib/*/libclang_rt.fuzzer*.a"
 }
 
 has_python_headers() {
@@ -54,6 +58,12 @@ for group in "$@"; do
         need gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc
         need libc6-dev-arm64-cross test -f /usr/aarch64-linux-gnu/include/stdio.h
         need qemu-user command -v qemu-aarch64
+        ;;
+    fuzz)
+        need clang command -v clang
+        need libclang-rt-dev has_libfuzzer
+        need g++ command -v c++
+        need llvm compgen -G '/usr/bin/llvm-symbolizer*'
         ;;
     lint)
         need clang-format command -v clang-format

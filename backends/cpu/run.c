@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/float_mode.h"
 #include "base/numbers.h"
+#include "cpu/guarded.h"
 #include "cpu/plan.h"
 
 // The least work, in the units of `item_cost`, that repays handing it to another core.
@@ -69,12 +70,33 @@ static fr_status run_steps(const cpu_plan *plan, ferrule_run *run, const cpu_con
     return NULL;
 }
 
+#ifdef FR_ADDRESS_SANITIZER
+static bool is_in_arena(const cpu_buffer *buffer) {
+    return buffer->kind == CPU_IN_ARENA && buffer->steps_through;
+}
+
+static fr_status run_guarded(const cpu_plan *plan, ferrule_run *run, const cpu_context *context, char **addresses) {
+    const cpu_buffer *buffers = plan->buffers.items;
+    bool complete = true;
+    for (size_t i = 1; i < plan->buffers.count; i++)
+        if (is_in_arena(&buffers[i])) complete &= (addresses[i] = fr_cpu_guarded_alloc(buffers[i].bytes)) != NULL;
+    fr_status status = complete ? run_steps(plan, run, context) : fr_out_of_memory();
+    for (size_t i = 1; i < plan->buffers.count; i++)
+        if (is_in_arena(&buffers[i])) fr_cpu_guarded_free(addresses[i], buffers[i].bytes);
+    return status;
+}
+#endif
+
 fr_status fr_cpu_plan_run(const cpu_plan *plan, ferrule_run *run) {
     char **addresses;
     FR_TRY(locate_buffers(plan, run, &addresses));
     cpu_context context = {addresses, plan->device->pool, plan->device->settings->threads};
     fr_float_mode callers = fr_float_mode_get();
+#ifdef FR_ADDRESS_SANITIZER
+    fr_status status = run_guarded(plan, run, &context, addresses);
+#else
     fr_status status = run_steps(plan, run, &context);
+#endif
     fr_float_mode_set(callers);
     return status;
 }

@@ -29,7 +29,7 @@ static void *remove_kept(size_t index) {
 
 void *fr_recycler_take(size_t bytes, size_t *capacity) {
     *capacity = 0;
-#ifndef __SANITIZE_ADDRESS__ // which must see each block's true size and end of life
+#ifndef FR_ADDRESS_SANITIZER // which must see each block's true size and end of life
     if (bytes >= SMALLEST && bytes <= LARGEST) {
         size_t grain = ((size_t)1 << (63 - __builtin_clzll(bytes))) / 8; // so that a slowly growing tensor finds a fit
         bytes = *capacity = (bytes + grain - 1) / grain * grain;

@@ -1,0 +1,37 @@
+#include "cpu/guarded.h"
+
+#ifdef FR_ADDRESS_SANITIZER
+
+#include <sanitizer/asan_interface.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "base/numbers.h"
+
+// Before the guard page.
+static size_t usable_bytes(size_t bytes) {
+    return fr_round_up((int64_t)bytes + FR_ALIGNMENT, getpagesize());
+}
+
+static size_t offset_of(size_t bytes) {
+    return usable_bytes(bytes) - fr_round_up((int64_t)bytes, FR_ALIGNMENT);
+}
+
+void *fr_cpu_guarded_alloc(size_t bytes) {
+    char *pages = fr_pages_alloc(usable_bytes(bytes) + getpagesize());
+    if (!pages) return NULL;
+    mprotect(pages + usable_bytes(bytes), getpagesize(), PROT_NONE);
+    ASAN_POISON_MEMORY_REGION(pages, usable_bytes(bytes));
+    ASAN_UNPOISON_MEMORY_REGION(pages + offset_of(bytes), bytes);
+    return pages + offset_of(bytes);
+}
+
+void fr_cpu_guarded_free(void *buffer, size_t bytes) {
+    if (!buffer) return;
+    char *pages = (char *)buffer - offset_of(bytes);
+    ASAN_UNPOISON_MEMORY_REGION(pages, usable_bytes(bytes));
+    fr_pages_free(pages, usable_bytes(bytes) + getpagesize());
+}
+
+#endif

@@ -1,0 +1,12 @@
+// The arena would hide a kernel's overrun from AddressSanitizer. So in a build with it, each buffer has a mapping of
+// its own, which ends at a guard page and is poisoned around the buffer.
+#ifndef CPU_GUARDED_H
+#define CPU_GUARDED_H
+
+#include <stddef.h>
+
+// Aligned to FR_ALIGNMENT. NULL if there is no memory.
+void *fr_cpu_guarded_alloc(size_t bytes);
+void fr_cpu_guarded_free(void *buffer, size_t bytes);
+
+#endif

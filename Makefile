@@ -16,7 +16,7 @@ COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
 C_FILES = $(shell find include src backends cli python integrations examples tests bench -name '*.[ch]')
 
 .PHONY: all run test test-integrations test-models bench lint format install clean configure configure-tests build-tests
-.PHONY: gpu-kit gpu-check
+.PHONY: test-gpu-suite gpu-kit gpu-check
 .PHONY: wheel test-packages
 
 all: configure
@@ -33,6 +33,11 @@ test: build-tests
 test-integrations: build-tests
 	@scripts/python-packages.sh $(VENV) tests/integrations/requirements.txt
 	$(RUN_PYTHON) -m pytest tests/integrations $(ARGS)
+
+test-gpu-suite: build-tests
+	@scripts/python-packages.sh $(VENV) tests/gpu/requirements.txt
+	$(RUN_PYTHON) -m pytest --numprocesses $(JOBS) --dist worksteal tests/gpu/test_onnx_cases.py
+	$(RUN_PYTHON) -m pytest tests/gpu/test_zoo.py
 
 test-models: build-tests
 	@scripts/python-packages.sh $(VENV) tests/models/requirements.txt

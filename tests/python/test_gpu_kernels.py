@@ -39,7 +39,7 @@ def test_a_chain_with_broadcasts_and_layout_changes_is_one_kernel():
     ]
     weights = {"start": ints(-1), "end": ints(0), "axes": ints(0), "step": ints(-2), "pads": ints(1, 2, 0, 1)}
     check(
-        nodes[:-1] + [node("Neg", "q", "y")],
+        [*nodes[:-1], node("Neg", "q", "y")],
         feeds((3, 37, 11), (3, 300, 8)),
         weights | {"column": random(3, 1)},
         kinds=["elements"],
@@ -180,9 +180,15 @@ def test_layer_norm_with_a_residual(width):
 
 def test_products_of_any_shape():
     shapes = [
-        ((70, 33), (33, 131)), ((3, 1), (1, 3)), ((2, 1, 65, 17), (3, 17, 5)), ((4, 9, 16), (16, 64)), ((1, 300), (300, 70)),
-        ((40,), (3, 40, 7)), ((5, 40), (40,)), ((3, 0), (0, 4)),
-    ]  # fmt: skip
+        ((70, 33), (33, 131)),
+        ((3, 1), (1, 3)),
+        ((2, 1, 65, 17), (3, 17, 5)),
+        ((4, 9, 16), (16, 64)),
+        ((1, 300), (300, 70)),
+        ((40,), (3, 40, 7)),
+        ((5, 40), (40,)),
+        ((3, 0), (0, 4)),
+    ]
     check(
         [node("MatMul", "a b", "y")],
         [{"a": random(*a), "b": random(*b, seed=1)} for a, b in shapes],

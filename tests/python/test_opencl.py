@@ -117,7 +117,8 @@ def test_the_child_of_a_fork_gets_an_error_and_can_close(tmp_path):
         session = ferrule.InferenceSession("dense.onnx", device="opencl", require_full=True, cache_dir="")
         before = session.run(None, feed)
         if not (child := os.fork()):
-            for attempt in (lambda: session.run(None, feed), lambda: ferrule.InferenceSession("dense.onnx", device="opencl")):
+            reopen = lambda: ferrule.InferenceSession("dense.onnx", device="opencl")
+            for attempt in (lambda: session.run(None, feed), reopen):
                 try:
                     attempt()
                 except ferrule.UnavailableError as error:

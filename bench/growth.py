@@ -1,4 +1,4 @@
-"""Checks that the time to open and to plan a model is linear in its number of nodes.
+"""Checks that the time to open and to plan a model is linear in its nodes, and attention's memory in its length.
 
 Opening is loading, normalising and partitioning. Planning is what a first run costs beyond a warm one.
 """
@@ -18,6 +18,7 @@ from onnx import helper, numpy_helper
 import ferrule
 
 SIZES = (5_000, 50_000)
+LENGTHS = (1_000, 10_000)
 WIDTH = 8
 # Caches make the larger graph somewhat slower for each node, but quadratic work would make it ten times slower.
 MOST_GROWTH = 3.0
@@ -92,6 +93,23 @@ def measure(path: Path, excluded: list[str]) -> tuple[float, float]:
     return opened - start, (first - opened) - (time.process_time() - first)
 
 
+def attention_bytes(length: int) -> int:
+    """The scratch memory for spelled-out attention with two heads."""
+    nodes = [
+        helper.make_node("Transpose", ["x"], ["keys"], perm=[0, 2, 1]),
+        helper.make_node("MatMul", ["x", "keys"], ["scores"]),
+        helper.make_node("Softmax", ["scores"], ["weights"]),
+        helper.make_node("MatMul", ["weights", "x"], ["y"]),
+    ]
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [2, "length", 64]) for name in "xy")
+    model = helper.make_model(
+        helper.make_graph(nodes, "attention", [x], [y]), opset_imports=[helper.make_opsetid("", 21)]
+    )
+    session = ferrule.InferenceSession(model, threads=1, compile_mode="strict", cache_dir="")
+    session.run(None, {"x": np.ones((2, length, 64), np.float32)})
+    return int(session.stats()["scratch_bytes"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE")
@@ -117,6 +135,12 @@ def main() -> None:
             print(f"| {name} |", " | ".join(cells), "|", flush=True)
             if growth.max() > MOST_GROWTH or large[0] > MOST_SECONDS_TO_OPEN:
                 too_slow.append(name)
+    short, long = map(attention_bytes, LENGTHS)
+    print(
+        f"\nAttention's scratch: {short / 2**20:.2f} MiB at length {LENGTHS[0]}, {long / 2**20:.2f} MiB at {LENGTHS[1]}"
+    )
+    if long / LENGTHS[1] > 1.1 * short / LENGTHS[0]:
+        too_slow.append("attention's memory")
     if too_slow:
         sys.exit(f"past the limits: {'; '.join(too_slow)}")
 

@@ -1,4 +1,4 @@
-"""Writes each fuzzer's seeds into a folder of its own: ONNX's test cases, random graphs, and arrays as NumPy saves them."""
+"""Writes each fuzzer's seeds into a folder of its own: ONNX's test cases, random graphs, and NumPy's files."""
 
 import io
 import sys

@@ -28,6 +28,7 @@ from contest import Opened, take_turn
 import ferrule
 
 ROOT = Path(__file__).parents[1]
+KIT = Path(ferrule.__file__).parents[2]
 MODELS = ["mlp", "mobilenet_v3", "resnet50", "minilm_1x16", "bert_1x128", "vit_small", "distilgpt2_decode"]
 TOLERANCES = {"f32": 1e-4, "tf32": 1e-2, "f16": 1e-2, "bf16": 5e-2}
 COMPILE_MODES = {"compile": "default", "compile_graphs": "reduce-overhead"}
@@ -155,12 +156,16 @@ def serve(name: str, folder: Path, args: argparse.Namespace, referee: Connection
 
 def start_tests(log: Path, rehearse: bool) -> subprocess.Popen[bytes]:
     tests = ROOT / "tests" / "python"
-    files = [tests / "test_gpu_libraries.py"] if rehearse else sorted(tests.glob("test_gpu_*.py"))
+    files = [ROOT / "tests" / "gpu" / "test_onnx_cases.py", *sorted(tests.glob("test_gpu_*.py"))]
+    subprocess.run(["tar", "-xzf", KIT / "onnx-cases.tar.gz", "-C", log.parent], check=True)
+    # The double is slow, so a rehearsal takes a sample.
+    chosen = "test_cases[3] or test_gpu_libraries" if rehearse else "not test_backend_conformance or cuda"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *map(str, files)]
-    command += [str(tests / "test_backend_conformance.py"), "-k", "test_gpu_ or cuda"]
+    command += [str(tests / "test_backend_conformance.py"), "-k", chosen]
     if importlib.util.find_spec("xdist"):
-        command += ["-n", str(max(1, min(8, len(os.sched_getaffinity(0)) // 2)))]
+        command += ["-n", str(max(1, min(8, len(os.sched_getaffinity(0)) // 2))), "--dist", "worksteal"]
     environment = os.environ | {"FERRULE_TEST_GPU": "cuda", "FERRULE_REQUIRE_BACKENDS": "1"}
+    environment["FERRULE_ONNX_CASES"] = str(log.parent)
     with log.open("wb") as output:
         return subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True)
 
@@ -250,7 +255,7 @@ def main() -> None:
     args = parser.parse_args()
     args.start, args.names = time.monotonic(), args.names or (["mlp"] if args.rehearse else MODELS)
     if args.rehearse:
-        os.environ["FERRULE_CUDA_LIBRARY"] = str(Path(ferrule.__file__).parents[2] / "cuda_double")
+        os.environ["FERRULE_CUDA_LIBRARY"] = str(KIT / "cuda_double")
         print("This is a rehearsal, and its times mean nothing.")
     needed = ["onnx", "onnxruntime", "onnxscript", "pytest", "torch", "torchvision", "transformers"]
     if absent := [package for package in needed if not importlib.util.find_spec(package)]:

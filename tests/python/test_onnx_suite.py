@@ -1,13 +1,14 @@
 """ONNX's own backend tests, through `ferrule.backend`, with no fallback backend."""
 
 import functools
+import os
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx.backend.test.loader import load_model_tests
 from support import assert_close, run_onnxruntime
 
 import ferrule
@@ -36,6 +37,19 @@ READERS = {
 }
 
 
+class Case(NamedTuple):
+    name: str
+    model_dir: Path
+    rtol: float = 1e-3  # ONNX's own, which none of the cases changes
+    atol: float = 1e-7
+
+
+def list_cases(suite):
+    """gpu-check brings the cases with it, since its machine may have another release of onnx."""
+    data = Path(os.environ.get("FERRULE_ONNX_CASES") or Path(onnx.__file__).parent / "backend" / "test" / "data")
+    return [Case(path.parent.name, path.parent) for path in data.glob(f"{suite}/*/model.onnx")]
+
+
 def read_values(folder, prefix, ports):
     values = []
     for index in range(len(list(folder.glob(f"{prefix}_*.pb")))):
@@ -53,7 +67,7 @@ def fed_inputs(model):
 def load_suite(suite):
     """Gives (case, model, inputs, outputs) for each case."""
     loaded = []
-    for case in sorted(load_model_tests(kind=suite), key=lambda case: case.name):
+    for case in sorted(list_cases(suite), key=lambda case: case.name):
         model = onnx.load(Path(case.model_dir) / "model.onnx")
         (folder,) = Path(case.model_dir).glob("test_data_set_*")
         inputs = read_values(folder, "input", fed_inputs(model))
@@ -151,4 +165,4 @@ def test_suite(suite, backend, inputs_as, capsys):
 
 
 def test_every_listed_failure_is_a_case():
-    assert set(FAILURES) <= {case.name for suite in CASE_COUNTS for case in load_model_tests(kind=suite)}
+    assert set(FAILURES) <= {case.name for suite in CASE_COUNTS for case in list_cases(suite)}

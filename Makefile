@@ -83,7 +83,7 @@ install: all
 	cmake --install $(BUILD) --prefix $(PREFIX)
 
 clean:
-	rm -rf $(BUILD) build-asan build-arm
+	rm -rf $(BUILD) build-asan build-tsan build-fuzz build-arm
 
 configure:
 	@scripts/system-packages.sh build

@@ -15,7 +15,7 @@ cmake -S . -B $build -G Ninja --log-level=WARNING -DCMAKE_C_COMPILER=clang -DFER
     -DFERRULE_SANITIZE=address,undefined -DFERRULE_BUILD_PYTHON=OFF
 cmake --build $build --target fuzzers --parallel "$(nproc)"
 if [[ ! -d $build/seeds ]]; then
-    make build-tests
+    [[ -f build/test_base ]] || make build-tests
     PYTHONPATH=build/python ORT_DISABLE_TELEMETRY=1 .venv/bin/python tests/fuzz/seeds.py $build/seeds
 fi
 

@@ -32,7 +32,7 @@ test: build-tests
 
 test-integrations: build-tests
 	@scripts/python-packages.sh $(VENV) tests/integrations/requirements.txt
-	$(RUN_PYTHON) -m pytest tests/integrations $(ARGS)
+	scripts/loopback-only.sh env $(RUN_PYTHON) -m pytest tests/integrations $(ARGS)
 
 test-gpu-suite: build-tests
 	@scripts/python-packages.sh $(VENV) tests/gpu/requirements.txt

@@ -50,6 +50,7 @@ for group in "$@"; do
         need g++ command -v c++
         need libcmocka-dev pkg-config --exists cmocka
         need chromium command -v chromium
+        need iproute2 command -v ip
         need ocl-icd-libopencl1 has_library libOpenCL.so.1
         need pocl-opencl-icd test -f /etc/OpenCL/vendors/pocl.icd
         need libclblast1 has_library libclblast.so.1

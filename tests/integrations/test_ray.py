@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
-from support import ROOT, assert_close, make_model, node, random, run_cli, run_onnxruntime
+from support import ROOT, assert_close, make_model, missing, node, random, run_cli, run_onnxruntime
 
 import ferrule
 
@@ -25,6 +25,9 @@ MODEL = ROOT / "examples" / "digits" / "digits.onnx"
 
 @pytest.fixture(scope="module")
 def ray():
+    # Serve's replicas listen on every interface, and no setting stops that.
+    if Path("/proc/net/route").read_text().splitlines()[1:]:
+        missing("Ray is started only where there is no network: use scripts/loopback-only.sh, as the Makefile does")
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(prefix="ray") as folder:
         # Without this file Ray asks three clouds' metadata services where it is, even with usage reporting off.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

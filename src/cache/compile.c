@@ -233,6 +233,16 @@ typedef struct compile_task {
     order work;
 } compile_task;
 
+// With the monitor held, which it lets go of meanwhile.
+static void warn_of_delay(fr_target *target, const ferrule_status *status) {
+    if (target->delayed || ferrule_status_code(status) == FERRULE_CANCELLED) return;
+    target->delayed = true;
+    fr_monitor_leave(&target->slot->cache->monitor);
+    fr_log(FERRULE_LOG_WARNING, "%s cannot build %s for now, so the stand-in goes on running it: %s",
+           target->device->name, target->slot->segment->name, ferrule_status_message(status));
+    fr_monitor_enter(&target->slot->cache->monitor);
+}
+
 static void compile_queued(const compile_task *queued) {
     fr_cache *cache = queued->target->slot->cache;
     fr_monitor_enter(&cache->monitor);
@@ -244,7 +254,10 @@ static void compile_queued(const compile_task *queued) {
             bool compiled;
             entry->in_background = true;
             fr_status status = carry_out(entry, &queued->work, &compiled);
-            if (status) entry->requests = -RETRY_AFTER_REQUESTS;
+            if (status) {
+                entry->requests = -RETRY_AFTER_REQUESTS;
+                warn_of_delay(queued->target, status);
+            }
             ferrule_status_free(status);
         }
         entry->users--;

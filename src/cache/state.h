@@ -22,6 +22,7 @@ typedef struct fr_target {
     fr_key stored_key; // see fr_target_key; zero until first needed
 
     bool tried, succeeded;   // a compile or load has been begun, and one has come off
+    bool delayed;            // a passing fault in the background has been warned of
     ferrule_status *failure; // the first that was the backend's fault
     const fr_entry *latest;  // the engine that was used last
 } fr_target;

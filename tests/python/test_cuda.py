@@ -213,7 +213,7 @@ def test_idle_blocks_are_reused_and_given_back(double):
     assert double.calls("cuMemFree") == double.calls("cuMemAlloc") - 1 == 2  # one try found no room
 
 
-def test_weights_that_do_not_fit_are_an_error_or_left_to_the_stand_in(double):
+def test_weights_that_do_not_fit_are_an_error_or_left_to_the_stand_in(double, caplog):
     double.limit_memory(0, 4000)
     with pytest.raises(ferrule.OutOfMemoryError, match="cuda:0 is out of memory"):
         check_network(on_cuda(network()))
@@ -222,6 +222,7 @@ def test_weights_that_do_not_fit_are_an_error_or_left_to_the_stand_in(double):
         check_network(session)
         session.wait()
     assert session.stats()["stand_in_runs"] == 3
+    assert caplog.text.count("cuda:0 is out of memory") == 1
 
 
 def test_a_kernel_that_will_not_compile_is_a_reported_fallback(double):

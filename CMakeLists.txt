@@ -32,7 +32,7 @@ if(FERRULE_SANITIZE MATCHES address)
   add_compile_definitions(FR_ADDRESS_SANITIZER)
 endif()
 if(FERRULE_FUZZ)
-  add_compile_options(-fsanitize=fuzzer-no-link -O1)
+  add_compile_options(-fsanitize=fuzzer-no-link -O1 -Wno-pass-failed)
 endif()
 
 include(GNUInstallDirs)

@@ -13,6 +13,7 @@ PYTHON := $(CURDIR)/$(VENV)/bin/python
 RUN_PYTHON := PYTHONPATH=$(abspath $(BUILD))/python CI=true ORT_DISABLE_TELEMETRY=1 $(PYTHON)
 CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
+IN_PARALLEL := --numprocesses $(JOBS) --maxprocesses 8
 C_FILES = $(shell find include src backends cli python integrations examples tests bench -name '*.[ch]')
 
 .PHONY: all run test test-integrations test-models bench lint format install clean configure configure-tests build-tests
@@ -28,15 +29,15 @@ run: configure
 
 test: build-tests
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
-	$(RUN_PYTHON) -m pytest tests/python $(ARGS)
+	$(RUN_PYTHON) -m pytest $(IN_PARALLEL) --dist loadfile tests/python $(ARGS)
 
 test-integrations: build-tests
 	@scripts/python-packages.sh $(VENV) tests/integrations/requirements.txt
 	scripts/loopback-only.sh env $(RUN_PYTHON) -m pytest tests/integrations $(ARGS)
 
 test-gpu-suite: build-tests
-	@scripts/python-packages.sh $(VENV) tests/gpu/requirements.txt
-	$(RUN_PYTHON) -m pytest --numprocesses $(JOBS) --dist worksteal tests/gpu/test_onnx_cases.py
+	@scripts/python-packages.sh $(VENV) bench/requirements.txt
+	$(RUN_PYTHON) -m pytest $(IN_PARALLEL) --dist worksteal tests/gpu/test_onnx_cases.py
 	$(RUN_PYTHON) -m pytest tests/gpu/test_zoo.py
 
 test-models: build-tests

@@ -18,9 +18,11 @@ static size_t offset_of(size_t bytes) {
     return usable_bytes(bytes) - fr_round_up((int64_t)bytes, FR_ALIGNMENT);
 }
 
+// It goes round Ferrule's allocator, so that tests count and fail the same allocations in every build.
 void *fr_cpu_guarded_alloc(size_t bytes) {
-    char *pages = fr_pages_alloc(usable_bytes(bytes) + getpagesize());
-    if (!pages) return NULL;
+    char *pages =
+        mmap(NULL, usable_bytes(bytes) + getpagesize(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) return NULL;
     mprotect(pages + usable_bytes(bytes), getpagesize(), PROT_NONE);
     ASAN_POISON_MEMORY_REGION(pages, usable_bytes(bytes));
     ASAN_UNPOISON_MEMORY_REGION(pages + offset_of(bytes), bytes);
@@ -31,7 +33,7 @@ void fr_cpu_guarded_free(void *buffer, size_t bytes) {
     if (!buffer) return;
     char *pages = (char *)buffer - offset_of(bytes);
     ASAN_UNPOISON_MEMORY_REGION(pages, usable_bytes(bytes));
-    fr_pages_free(pages, usable_bytes(bytes) + getpagesize());
+    munmap(pages, usable_bytes(bytes) + getpagesize());
 }
 
 #endif

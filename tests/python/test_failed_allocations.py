@@ -18,9 +18,11 @@ SEEDS = range(*map(int, os.environ.get("FERRULE_FAILING_GRAPHS", "0:4").split(":
 def test_each_allocation_may_fail(seed, tmp_path):
     graph = random_graph(seed, quantises=False)
     model = graph.model()
-    for port in list(model.graph.input):  # only floats can be made up
-        if graph.feed[port.name].dtype.kind != "f":
-            model.graph.initializer.append(onnx.numpy_helper.from_array(graph.feed[port.name], port.name))
+    for port in model.graph.input:  # the C test can make up only floats, and only of a declared shape
+        array = graph.feed[port.name]
+        port.type.CopyFrom(onnx.helper.make_tensor_type_proto(port.type.tensor_type.elem_type, array.shape))
+        if array.dtype.kind != "f":
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array, port.name))
     onnx.save(model, tmp_path / "model.onnx")
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=1", "FERRULE_CACHE_DIR": ""}
     result = subprocess.run(

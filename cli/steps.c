@@ -87,7 +87,8 @@ step_list steps_from_traces(cJSON *const *traces, size_t count) {
     for (size_t run = 0; run < count; run++) runs[run] = read_trace(traces[run]);
     step_list steps = sorted(runs[count - 1], by_position);
     double *times = keep(count, sizeof *times);
-    for (step *each = steps.items; each < steps.items + steps.count; each++) {
+    for (size_t at = 0; at < steps.count; at++) {
+        step *each = &steps.items[at];
         size_t found = 0;
         for (size_t run = 0; run < count; run++) {
             const step *same = bsearch(each, runs[run].items, runs[run].count, sizeof(step), by_identity);
@@ -158,7 +159,8 @@ void steps_print(step_list steps, size_t most, machine_limits limits) {
     if (most < steps.count) shown = (step_list){longest.items, most};
     table rows = {"ll" FIGURE_ALIGNMENT};
     table_add_titles(&rows, "step|kind|" FIGURE_TITLES);
-    for (const step *each = shown.items; each < shown.items + shown.count; each++) {
+    for (size_t at = 0; at < shown.count; at++) {
+        const step *each = &shown.items[at];
         const char *trips = each->count > 1 ? text_of(" x%zu", each->count) : "";
         table_add(&rows, STYLE_NAME, "%s%s", shortened(*each->name ? each->name : each->segment, NAME_WIDTH), trips);
         table_add(&rows, STYLE_PLAIN, "%s", kind_text(steps, each));
@@ -173,7 +175,8 @@ void kinds_print(step_list kinds, machine_limits limits) {
     step total = total_of(kinds);
     table rows = {"lr" FIGURE_ALIGNMENT};
     table_add_titles(&rows, "kind|steps|" FIGURE_TITLES);
-    for (const step *each = kinds.items; each < kinds.items + kinds.count; each++) {
+    for (size_t at = 0; at < kinds.count; at++) {
+        const step *each = &kinds.items[at];
         table_add(&rows, STYLE_NAME, "%s", kind_text(kinds, each));
         table_add(&rows, STYLE_PLAIN, "%zu", each->count);
         add_figures(&rows, each, total.seconds, kinds.items[0].seconds, limits);
@@ -187,7 +190,8 @@ void kinds_print(step_list kinds, machine_limits limits) {
 
 cJSON *steps_json(step_list steps, machine_limits limits) {
     cJSON *list = cJSON_CreateArray();
-    for (const step *each = steps.items; each < steps.items + steps.count; each++) {
+    for (size_t at = 0; at < steps.count; at++) {
+        const step *each = &steps.items[at];
         cJSON *json = cJSON_CreateObject();
         const char *limit;
         if (each->name) cJSON_AddStringToObject(json, "name", each->name);

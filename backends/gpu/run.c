@@ -28,7 +28,8 @@ static fr_status queue_step(const gpu_plan *plan, const gpu_lane *lane, const gp
 }
 
 static fr_status queue_steps(const gpu_plan *plan, const gpu_lane *lane, const ferrule_run *run) {
-    for (const gpu_step *step = plan->steps.items; step < plan->steps.items + plan->steps.count; step++) {
+    for (size_t at = 0; at < plan->steps.count; at++) {
+        const gpu_step *step = &plan->steps.items[at];
         FR_TRY(ferrule_run_check(run));
         FR_TRY(fr_context(queue_step(plan, lane, step), "step '%s' (%s)", step->name, step->kind));
     }

@@ -8,13 +8,16 @@
 #include "base/monitor.h"
 #include "gpu/driver.h"
 
-#define OPENCL_FUNCTIONS(X)                                                                                          \
-    X(clGetPlatformIDs)                                                                                              \
-    X(clGetDeviceIDs) X(clGetDeviceInfo) X(clCreateContext) X(clCreateCommandQueue) X(clReleaseCommandQueue)         \
-        X(clCreateBuffer) X(clGetMemObjectInfo) X(clReleaseMemObject) X(clEnqueueWriteBuffer) X(clEnqueueReadBuffer) \
-            X(clEnqueueCopyBuffer) X(clFinish) X(clCreateProgramWithSource) X(clCreateProgramWithBinary)             \
-                X(clBuildProgram) X(clGetProgramBuildInfo) X(clGetProgramInfo) X(clReleaseProgram) X(clCreateKernel) \
-                    X(clGetKernelWorkGroupInfo) X(clReleaseKernel) X(clSetKernelArg) X(clEnqueueNDRangeKernel)
+// clang-format off
+#define OPENCL_FUNCTIONS(X) \
+    X(clGetPlatformIDs) X(clGetDeviceIDs) X(clGetDeviceInfo) X(clCreateContext) \
+    X(clCreateCommandQueue) X(clReleaseCommandQueue) X(clFinish) \
+    X(clCreateBuffer) X(clGetMemObjectInfo) X(clReleaseMemObject) \
+    X(clEnqueueWriteBuffer) X(clEnqueueReadBuffer) X(clEnqueueCopyBuffer) \
+    X(clCreateProgramWithSource) X(clCreateProgramWithBinary) X(clBuildProgram) X(clGetProgramBuildInfo) \
+    X(clGetProgramInfo) X(clReleaseProgram) \
+    X(clCreateKernel) X(clGetKernelWorkGroupInfo) X(clReleaseKernel) X(clSetKernelArg) X(clEnqueueNDRangeKernel)
+// clang-format on
 
 #define OPENCL_MAX_DEVICES 32
 

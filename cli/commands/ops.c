@@ -54,7 +54,8 @@ static const char *opsets_text(int min, int max) {
 static const char *coverage_text(const declaration *items, size_t count, const char *backend) {
     const char *earlier = "";
     int min = -1, max = 0;
-    for (const declaration *item = items; item < items + count; item++) {
+    for (size_t at = 0; at < count; at++) {
+        const declaration *item = &items[at];
         if (strcmp(item->backend, backend) != 0) continue;
         if (min >= 0 && (!max || item->min_opset <= max + 1)) {
             if (max && (!item->max_opset || item->max_opset > max)) max = item->max_opset;
@@ -145,7 +146,8 @@ static support select_operators(const support *all, const arguments *args) {
 static void print_declarations(const support *chosen) {
     table rows = {"llll"};
     table_add_titles(&rows, "operator|backend|opsets|conditions");
-    for (const declaration *item = chosen->items; item < chosen->items + chosen->count; item++) {
+    for (size_t at = 0; at < chosen->count; at++) {
+        const declaration *item = &chosen->items[at];
         table_add(&rows, STYLE_NAME, "%s", item->op);
         table_add(&rows, STYLE_PLAIN, "%s", item->backend);
         table_add(&rows, STYLE_PLAIN, "%s", opsets_text(item->min_opset, item->max_opset));

@@ -27,7 +27,8 @@ static bool list_engines(fr_cache *cache, bool only_new, exportable_list *list) 
 
 // A range that is planned on arrival has no entry of its own.
 static bool list_ranges(fr_slot *slot, exportable_list *list) {
-    for (fr_target *target = slot->targets; target < slot->targets + slot->target_count; target++) {
+    for (int at = 0; at < slot->target_count; at++) {
+        fr_target *target = &slot->targets[at];
         if (!target->has_quick_plans || target->any_shape || !target->tried || !target->succeeded) continue;
         for (size_t i = 0; i < slot->shapes.profiles.count; i++) {
             const fr_profile *profile = &slot->shapes.profiles.items[i];
@@ -70,7 +71,8 @@ static fr_status export_engines(fr_cache *cache, bool only_new, fr_export_fn vis
     }
 
     fr_status status = listed ? NULL : fr_out_of_memory();
-    for (exportable *item = list.items; item < list.items + list.count; item++) {
+    for (size_t at = 0; at < list.count; at++) {
+        exportable *item = &list.items[at];
         if (!status && !cache->own_work.stopping) {
             item->key = fr_target_stored_key(item->target, item->key);
             fr_monitor_leave(&cache->monitor);

@@ -170,7 +170,8 @@ static fr_status write_index(update *job, size_t new_engines) {
     for (size_t i = 0; i < job->old.count; i++) engines += !fr_record_has_pack(&job->old.records[i]);
     fr_key pack = {0};
     bool pack_exists = false;
-    for (const fr_index_record *record = job->old.records; record < job->old.records + job->old.count; record++) {
+    for (size_t i = 0; i < job->old.count; i++) {
+        const fr_index_record *record = &job->old.records[i];
         if (!fr_record_has_pack(record)) {
             if (engines-- > MAX_ENGINE_RECORDS) continue;
         } else {

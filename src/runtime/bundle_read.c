@@ -145,7 +145,8 @@ static fr_status read_table(reader *in, const cJSON *engines, fr_bundled *bundle
     FR_NEED(bundled->items = fr_alloc(table.size, 1));
     FR_TRY(check_span(in, &table, bundled->items, "its table of engines does not match its checksum"));
     bundled->item_count = table.size / sizeof *bundled->items;
-    for (fr_bundled_item *item = bundled->items; item < bundled->items + bundled->item_count; item++) {
+    for (size_t at = 0; at < bundled->item_count; at++) {
+        fr_bundled_item *item = &bundled->items[at];
         if (!lies_within(item->offset, item->size, part.size)) return damaged(in, "its table of engines is wrong");
         FR_NEED(fr_map_put(&bundled->by_key, item->key, item));
     }

@@ -11,7 +11,9 @@ from test_random_graphs import assert_same
 
 import ferrule
 
-PARTS = 12
+# How many the backend takes in each part of the cases. The third part is mostly casts to types that it lacks.
+TAKEN = [135, 107, 10, 87, 123, 123, 109, 104, 142, 132, 100, 131]
+PARTS = len(TAKEN)
 SEEDS = range(*map(int, os.environ.get("FERRULE_RANDOM_GRAPHS", "0:12").split(":")))
 # These are converted in another way, or only, when their later inputs are constant.
 WITH_CONSTANTS = ("test_cumsum", "test_gather_", "test_gemm", "test_matmul_", "test_pow_bcast")
@@ -40,7 +42,7 @@ def test_cases(part):
             failures.append(f"{case.name}: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
-    assert taken >= 30
+    assert taken >= TAKEN[part]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

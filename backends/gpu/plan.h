@@ -71,7 +71,7 @@ typedef struct gpu_plan {
 } gpu_plan;
 
 // The job's graph is specialised, and outlives the plan. A quick job fails rather than compile a kernel.
-fr_status fr_gpu_plan_create(const ferrule_job *job, gpu_plan **plan);
+fr_status fr_gpu_plan_create(const ferrule_job *job, gpu_plan **result);
 void fr_gpu_plan_free(gpu_plan *plan);
 
 #endif

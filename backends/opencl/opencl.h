@@ -68,27 +68,27 @@ fr_status fr_opencl_status(cl_int code, const char *function);
 
 // The driver's entries, which gpu_driver describes: context.c, kernel.c and product.c.
 
-fr_status fr_opencl_open(const ferrule_device *device, gpu_context **context, gpu_traits *traits);
+fr_status fr_opencl_open(const ferrule_device *device, gpu_context **opened, gpu_traits *traits);
 void fr_opencl_close(gpu_context *context);
-fr_status fr_opencl_allocate(gpu_context *context, size_t bytes, void **memory);
-void fr_opencl_free(gpu_context *context, void *memory);
-fr_status fr_opencl_create_queue(gpu_context *context, gpu_queue **queue);
-void fr_opencl_destroy_queue(gpu_queue *queue);
-fr_status fr_opencl_upload(gpu_queue *queue, gpu_address target, const void *source, size_t bytes);
-fr_status fr_opencl_download(gpu_queue *queue, void *target, gpu_address source, size_t bytes);
-fr_status fr_opencl_copy(gpu_queue *queue, gpu_address target, gpu_address source, size_t bytes);
-fr_status fr_opencl_finish(gpu_queue *queue);
+fr_status fr_opencl_allocate(gpu_context *opened, size_t bytes, void **memory);
+void fr_opencl_free(gpu_context *opened, void *memory);
+fr_status fr_opencl_create_queue(gpu_context *opened, gpu_queue **created);
+void fr_opencl_destroy_queue(gpu_queue *handle);
+fr_status fr_opencl_upload(gpu_queue *handle, gpu_address target, const void *source, size_t bytes);
+fr_status fr_opencl_download(gpu_queue *handle, void *target, gpu_address source, size_t bytes);
+fr_status fr_opencl_copy(gpu_queue *handle, gpu_address target, gpu_address source, size_t bytes);
+fr_status fr_opencl_finish(gpu_queue *handle);
 
-fr_status fr_opencl_compile(gpu_context *context, const char *source, gpu_kernel **kernel);
-fr_status fr_opencl_binary(gpu_context *context, const gpu_kernel *kernel, void **bytes, size_t *size);
-fr_status fr_opencl_load_kernel(gpu_context *context, const void *bytes, size_t size, gpu_kernel **kernel);
-void fr_opencl_free_kernel(gpu_context *context, gpu_kernel *kernel);
+fr_status fr_opencl_compile(gpu_context *opened, const char *source, gpu_kernel **kernel);
+fr_status fr_opencl_binary(gpu_context *opened, const gpu_kernel *kernel, void **bytes, size_t *size);
+fr_status fr_opencl_load_kernel(gpu_context *opened, const void *bytes, size_t size, gpu_kernel **kernel);
+void fr_opencl_free_kernel(gpu_context *opened, gpu_kernel *handle);
 fr_status fr_opencl_launch(gpu_queue *queue, const gpu_launch *launch);
 
 // `setting` is a path, "off", or NULL for the system's copy if there is one.
 fr_status fr_opencl_find_clblast(opencl_context *context, const char *setting);
 fr_status fr_opencl_plan_product(gpu_context *context, const gpu_product *product, gpu_routine **routine,
                                  size_t *workspace_bytes);
-fr_status fr_opencl_call(gpu_queue *queue, const gpu_routine *routine, const gpu_address operands[GPU_OPERAND_COUNT]);
+fr_status fr_opencl_call(gpu_queue *handle, const gpu_routine *routine, const gpu_address operands[GPU_OPERAND_COUNT]);
 
 #endif

@@ -46,11 +46,13 @@ const ferrule_converter fr_gpu_concat = {GPU_CONVERTER(GPU_DTYPES, convert_conca
 // ---- Pad, CenterCropPad and Tile ----
 
 // `j` is counted from the first of the `kept` elements, which is element `skipped` of the input.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is text
 #define PADDING_CODE(rule) \
     GPU_CODE(const int within = take(&i, inner);                       \
              int j = take(&i, padded) - before;                        \
              rule                                                      \
              return x((i * size + skipped + j) * inner.size + within);)
+// NOLINTEND(bugprone-macro-parentheses)
 
 static const char *const padding_codes[] = {
     [FR_PAD_CONSTANT] = PADDING_CODE(if (j < 0 || j >= kept) return filler(0);),

@@ -19,6 +19,7 @@ typedef struct gpu_rows {
              const int end = row < rows ? row_length : 0;)
 
 // Leaves in each lane's `total` the join of those of all the row's lanes. Two rounds need fewer barriers than a tree.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are text
 #define GPU_JOIN_LANES(total, join) \
     GPU_CODE(partial[THREAD] = total;                                                      \
              BARRIER;                                                                      \
@@ -32,6 +33,7 @@ typedef struct gpu_rows {
              for (int l = 1; l < lanes && l < 16; l++)                                     \
                  total = join(total, partial[first_lane + (l << lane_shift)]);             \
              BARRIER;)
+// NOLINTEND(bugprone-macro-parentheses)
 
 // An anchor whose code begins with GPU_START_ROWS, and that gives `count` elements.
 gpu_expression *fr_gpu_rows_anchor(gpu_lowering *lowering, const char *label, ferrule_dtype dtype, int64_t count,

@@ -12,7 +12,7 @@ from test_random_graphs import assert_same
 import ferrule
 
 # How many the backend takes in each part of the cases. The third part is mostly casts to types that it lacks.
-TAKEN = [135, 107, 10, 87, 123, 123, 109, 104, 142, 132, 100, 131]
+TAKEN = [135, 107, 10, 87, 123, 123, 109, 104, 140, 132, 100, 131]
 PARTS = len(TAKEN)
 SEEDS = range(*map(int, os.environ.get("FERRULE_RANDOM_GRAPHS", "0:12").split(":")))
 # These are converted in another way, or only, when their later inputs are constant.

@@ -1,4 +1,5 @@
 // The `openvino` backend: its devices and their settings.
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -56,14 +57,24 @@ static void close_device(void *handle) {
     fr_free(state);
 }
 
+// A question makes the core load it. The CPU's gives this thread a stack for signals, and unmaps that with the core. If
+// cores were then freed in another order or on another thread, the next signal would kill the process.
+static fr_status load_plugin(const fr_openvino_device *state, const ferrule_device *device) {
+    stack_t before, none = {.ss_flags = SS_DISABLE};
+    sigaltstack(NULL, &before);
+    char *full_name;
+    fr_status status =
+        FR_OPENVINO(state->ov, core_get_property(state->core, device->suffix, "FULL_DEVICE_NAME", &full_name));
+    if (!status) state->ov->free(full_name);
+    if (sigaltstack(&before, NULL) != 0) sigaltstack(&none, NULL); // it may be too small, now that AMX is in use
+    return status;
+}
+
 static fr_status start_core(fr_openvino_device *state, const ferrule_device *device) {
     FR_TRY(fr_openvino_load(device, &state->ov));
     state->process = fr_claim_now();
     FR_TRY(FR_OPENVINO(state->ov, core_create(&state->core)));
-    // A core checks settings only once it has loaded the device's plug-in, which a question makes it do.
-    char *full_name;
-    FR_TRY(FR_OPENVINO(state->ov, core_get_property(state->core, device->suffix, "FULL_DEVICE_NAME", &full_name)));
-    state->ov->free(full_name);
+    FR_TRY(load_plugin(state, device)); // a core checks no setting before that
     return configure(state, device);
 }
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -165,3 +166,15 @@ def test_a_bundle_holds_the_blob(tmp_path):
     assert_close(session.run(None, {"x": random(7, 64)}), [random(7, 64) @ W])
     assert [each["backend"] for each in session.report()["segments"]] == ["openvino"]
     assert (session.stats()["compiles"], session.stats()["stand_in_runs"]) == (0, 0)
+
+
+def test_signals_are_handled_after_sessions_close_in_the_order_that_they_opened():
+    script = """if True:
+        import ferrule, signal, sys
+        model = sys.stdin.buffer.read()
+        first, second = (ferrule.InferenceSession(model, backends=["openvino"], require_full=True) for _ in range(2))
+        del first, second
+        signal.signal(signal.SIGINT, lambda *_: print("heard"))
+        signal.raise_signal(signal.SIGINT)"""
+    result = subprocess.run([sys.executable, "-c", script], input=PRODUCT.SerializeToString(), capture_output=True)
+    assert (result.returncode, result.stdout) == (0, b"heard\n"), result.stderr

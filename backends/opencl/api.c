@@ -20,6 +20,18 @@ fr_status fr_opencl_status(cl_int code, const char *function) {
     }
 }
 
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+
+void fr_opencl_begin_turn(const opencl_context *context) {
+    if (context->device->takes_turns) pthread_mutex_lock(&turn);
+}
+
+void fr_opencl_end_turn(const opencl_context *context, cl_command_queue queue) {
+    if (!context->device->takes_turns) return;
+    if (queue) context->cl->clFinish(queue);
+    pthread_mutex_unlock(&turn);
+}
+
 static void read_text(const opencl_api *cl, cl_device_id id, cl_device_info name, char *text, size_t size) {
     char whole[1024] = "";
     cl->clGetDeviceInfo(id, name, sizeof whole - 1, whole, NULL);
@@ -38,6 +50,7 @@ static void add_device(opencl_api *cl, cl_platform_id platform, cl_device_id id,
     read_text(cl, id, CL_DEVICE_PROFILE, profile, sizeof profile);
     bool is_usable = strcmp(version, "OpenCL 1.2") >= 0 && !strcmp(profile, "FULL_PROFILE");
     if (!is_usable || !(device.type & CL_DEVICE_TYPE_GPU) == gpus || cl->device_count == OPENCL_MAX_DEVICES) return;
+    device.takes_turns = (device.type & CL_DEVICE_TYPE_CPU) && strcasestr(version, "pocl");
     memcpy(&cl->devices[cl->device_count], &device, sizeof device);
     pthread_mutex_init(&cl->devices[cl->device_count++].mutex, NULL);
 }

@@ -43,7 +43,9 @@ static fr_status make_kernel(gpu_context *opened, cl_program program, gpu_kernel
     FR_NEED(kernel);
     kernel->program = program;
     pthread_mutex_init(&kernel->launching, NULL);
+    fr_opencl_begin_turn(context);
     fr_status status = build(context, kernel);
+    fr_opencl_end_turn(context, NULL);
     if (status)
         fr_opencl_free_kernel(opened, (gpu_kernel *)kernel);
     else
@@ -69,13 +71,19 @@ fr_status fr_opencl_load_kernel(gpu_context *opened, const void *bytes, size_t s
     return make_kernel(opened, program, kernel);
 }
 
-fr_status fr_opencl_binary(gpu_context *opened, const gpu_kernel *kernel, void **bytes, size_t *size) {
-    const opencl_api *cl = ((opencl_context *)opened)->cl;
-    cl_program program = ((const opencl_kernel *)kernel)->program;
+static fr_status read_binary(const opencl_api *cl, cl_program program, void **bytes, size_t *size) {
     FR_TRY(OPENCL_CALL(cl, clGetProgramInfo, program, CL_PROGRAM_BINARY_SIZES, sizeof *size, size, NULL));
     FR_NEED(*bytes = fr_alloc(*size, 1));
     fr_status status = OPENCL_CALL(cl, clGetProgramInfo, program, CL_PROGRAM_BINARIES, sizeof *bytes, bytes, NULL);
     if (status) fr_free(*bytes);
+    return status;
+}
+
+fr_status fr_opencl_binary(gpu_context *opened, const gpu_kernel *kernel, void **bytes, size_t *size) {
+    const opencl_context *context = (opencl_context *)opened;
+    fr_opencl_begin_turn(context);
+    fr_status status = read_binary(context->cl, ((const opencl_kernel *)kernel)->program, bytes, size);
+    fr_opencl_end_turn(context, NULL);
     return status;
 }
 
@@ -102,10 +110,13 @@ static fr_status enqueue(const opencl_queue *queue, cl_kernel kernel, const gpu_
     return OPENCL_CALL(cl, clEnqueueNDRangeKernel, queue->handle, kernel, 1, NULL, &threads, &group, 0, NULL, NULL);
 }
 
-fr_status fr_opencl_launch(gpu_queue *queue, const gpu_launch *launch) {
+fr_status fr_opencl_launch(gpu_queue *handle, const gpu_launch *launch) {
+    const opencl_queue *queue = (opencl_queue *)handle;
     opencl_kernel *kernel = (opencl_kernel *)launch->kernel;
+    fr_opencl_begin_turn(queue->context);
     pthread_mutex_lock(&kernel->launching);
-    fr_status status = enqueue((opencl_queue *)queue, kernel->handle, launch);
+    fr_status status = enqueue(queue, kernel->handle, launch);
     pthread_mutex_unlock(&kernel->launching);
+    fr_opencl_end_turn(queue->context, queue->handle);
     return status;
 }

@@ -30,6 +30,7 @@ typedef struct opencl_device {
     cl_device_type type;
     cl_ulong memory_bytes;
     char name[128], driver_version[64];
+    bool takes_turns; // see fr_opencl_begin_turn
     atomic_size_t used_bytes;
 
     pthread_mutex_t mutex; // guards the rest
@@ -65,6 +66,11 @@ fr_status fr_opencl_load(const ferrule_device *device, const opencl_api **api);
 // NULL for CL_SUCCESS.
 fr_status fr_opencl_status(cl_int code, const char *function);
 #define OPENCL_CALL(cl, function, ...) fr_opencl_status((cl)->function(__VA_ARGS__), #function)
+
+// PoCL may crash if one kernel runs on two queues at once, or if its binary is read while it is being specialised for a
+// launch. So on its CPU devices these take turns, across the process. A turn ends once `queue`, if given, is idle.
+void fr_opencl_begin_turn(const opencl_context *context);
+void fr_opencl_end_turn(const opencl_context *context, cl_command_queue queue);
 
 // The driver's entries, which gpu_driver describes: context.c, kernel.c and product.c.
 

@@ -34,11 +34,13 @@ fr_status fr_opencl_call(gpu_queue *handle, const gpu_routine *routine, const gp
     gpu_address a = operands[GPU_A], b = operands[GPU_B], c = operands[GPU_RESULT];
     strided_batched_sgemm multiply;
     memcpy(&multiply, &queue->context->multiply, sizeof multiply);
+    fr_opencl_begin_turn(queue->context);
     int code =
         multiply(ROW_MAJOR, p->a.transposed ? TRANSPOSED : AS_IT_IS, p->b.transposed ? TRANSPOSED : AS_IT_IS, p->rows,
                  p->columns, p->depth, p->alpha, a.memory, a.offset / sizeof(float), p->a.leading, p->a.batch_stride,
                  b.memory, b.offset / sizeof(float), p->b.leading, p->b.batch_stride, 0, c.memory,
                  c.offset / sizeof(float), p->columns, p->rows * p->columns, p->batch, &queue->handle, NULL);
+    fr_opencl_end_turn(queue->context, queue->handle);
     if (code <= FIRST_CLBLAST_ERROR) return fr_error(FERRULE_BACKEND_ERROR, "CLBlast failed with error %d", code);
     return fr_opencl_status(code, "CLBlast");
 }

@@ -19,6 +19,9 @@ ROOT = Path(__file__).parents[2]
 BUILD = Path(ferrule.__file__).parents[2]
 CLI = Path(ferrule.__file__).parent / "bin" / "ferrule"
 
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):  # PoCL can crash when two processes compile one kernel in one cache
+    os.environ.setdefault("POCL_CACHE_DIR", str(BUILD / f"pocl-{worker}"))
+
 
 def node(op, inputs, outputs, **attributes):
     """`node("Add", "a b", "c")`. Names come as a list or separated by spaces; `name` and `domain` may be given."""

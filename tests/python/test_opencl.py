@@ -128,3 +128,16 @@ def test_the_child_of_a_fork_gets_an_error_and_can_close(tmp_path):
         assert os.waitpid(child, 0)[1] == 0
         assert np.array_equal(session.run(None, feed), before)"""
     assert run_script(script, tmp_path).count("before a fork") == 2
+
+
+def test_threads_launch_one_kernel_over_ever_larger_grids(tmp_path):
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        session = ferrule.InferenceSession("dense.onnx", device="opencl", require_full=True, compile_mode="strict")
+        (expected,) = ferrule.InferenceSession("dense.onnx", backends=["reference"]).run(None, feed)
+        def is_right(rows):
+            (got,) = session.run(None, {"x": np.ones((rows, 48), np.float32)})
+            return np.allclose(got, expected[0], atol=1e-4)
+        with ThreadPoolExecutor(6) as threads:
+            print(all(threads.map(is_right, range(16, 4096, 16))))"""
+    assert run_script(script, tmp_path) == "True\n"

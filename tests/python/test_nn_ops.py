@@ -334,6 +334,7 @@ X = random(1, 4, 6, 6)
         ("Softmax", [X], {"axis": 4}, "axis"),
         ("GRU", recurrent_inputs("GRU", 1, i32(1, 7, 1)), {"hidden_size": 5}, "sequence length"),
         ("Einsum", [X], {"equation": "ab->a"}, "does not fit"),
+        ("Einsum", [random(2, 3, 4), random(4, 5)], {"equation": "ij,jk->ik"}, "does not fit|perm"),
         ("Einsum", [X], {"equation": "abcd->e"}, "new one"),
         ("Resize", [X, None, f32(1, 1, np.nan, 1)], {}, "scale"),
         ("RoiAlign", [X, f32([0, 0, 1, 1]), i64(1)], {}, "batch index"),

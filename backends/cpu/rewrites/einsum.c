@@ -16,6 +16,7 @@ typedef struct term {
 typedef struct operand {
     term axes;
     fr_edge *edge;
+    bool rank_is_unchecked;
 } operand;
 
 static bool has(const term *t, char label) {
@@ -66,6 +67,9 @@ static bool read_equation(const fr_node *node, operand *operands, term *output) 
     for (int i = 0; i < count; i++) {
         operands[i].edge = node->inputs[i];
         if ((i > 0 && *cursor++ != ',') || !node->inputs[i] || !read_term(&cursor, &operands[i].axes)) return false;
+        const fr_edge *edge = node->inputs[i];
+        const term *axes = &operands[i].axes;
+        operands[i].rank_is_unchecked = !has(axes, '.') && (!edge->weight || edge->shape.rank != length(axes));
     }
     bool ellipsis = count_uses(operands, count, '.') > 0;
     if (!*cursor) {
@@ -90,8 +94,8 @@ static char *spell(char *text, const term *t) {
     return text;
 }
 
-static fr_edge *rearrange(fr_builder *builder, const operand *from, const term *to) {
-    if (strcmp(from->axes.labels, to->labels) == 0) return from->edge;
+// An operand of the wrong rank is an error when it runs.
+static fr_edge *move_axes(fr_builder *builder, const operand *from, const term *to) {
     if (!has(to, '.') && length(to) == length(&from->axes)) {
         int64_t permutation[TERM_SIZE];
         for (int i = 0; i < length(to); i++)
@@ -105,6 +109,11 @@ static fr_edge *rearrange(fr_builder *builder, const operand *from, const term *
     spell(arrow + 2, to);
     fr_with_string(builder, "equation", equation);
     return FR_EMIT(builder, "Einsum", from->edge);
+}
+
+static fr_edge *rearrange(fr_builder *builder, const operand *from, const term *to) {
+    bool is_in_place = !from->rank_is_unchecked && strcmp(from->axes.labels, to->labels) == 0;
+    return is_in_place ? from->edge : move_axes(builder, from, to);
 }
 
 // The sizes of `count` axes that have `after` more behind them; NULL if `count` is 0.

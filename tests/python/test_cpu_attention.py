@@ -97,3 +97,16 @@ def test_one_head_broadcast_to_all(isa):
 def test_near_misses_are_not_fused(isa, nodes, outputs):
     feed = {name: abs(value) for name, value in heads().items()}
     assert "attention" not in check([*SCORES, *nodes], feed, isa, outputs=outputs)
+
+
+@pytest.mark.parametrize("axes", ["bh{}d", "b{}hd"])
+def test_spelled_with_einsum(axes, isa):
+    rows, others = axes.format("i"), axes.format("j")
+    nodes = [
+        node("Einsum", "q k", "s", equation=f"{rows},{others}->bhij"),
+        node("Div", "s four", "t"),
+        node("Softmax", "t", "p", axis=-1),
+        node("Einsum", "p v", "y", equation=f"bhij,{others}->{rows}"),
+    ]
+    feed = {name: random(2, 5, 9, 16, seed=seed) for seed, name in enumerate("qkv")}
+    assert "attention" in check(nodes, feed, isa)

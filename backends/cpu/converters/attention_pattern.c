@@ -35,8 +35,19 @@ static bool keeps_shape(const fr_node *node, int input) {
            fr_shape_equal(&node->inputs[input]->shape, &node->outputs[0]->shape);
 }
 
-// A reshape that only regroups the axes before the last two.
+// An Expand or a Transpose that changes nothing, as the rewrite of an Einsum leaves.
+static bool is_idle(const fr_node *node) {
+    if (fr_node_is(node, "Expand")) return fr_shape_equal(&node->inputs[0]->shape, &node->outputs[0]->shape);
+    size_t count = 0;
+    const int64_t *axes = fr_node_is(node, "Transpose") ? ferrule_node_ints(node, "perm", &count) : NULL;
+    for (size_t i = 0; i < count; i++)
+        if (axes[i] != (int64_t)i) return false;
+    return count > 0;
+}
+
+// Whether the node at most regroups the axes before the last two.
 static bool regroups_batch(const fr_node *node) {
+    if (is_idle(node)) return true;
     if (!node || !(node->op->flags & FR_OP_RESHAPE) || node->output_count != 1) return false;
     const fr_shape *a = &node->inputs[0]->shape, *b = &node->outputs[0]->shape;
     return a->rank >= 2 && b->rank >= 2 && a->dims[a->rank - 1] == b->dims[b->rank - 1] &&

@@ -89,7 +89,7 @@ fr_status fr_opencl_compile(gpu_context *opened, const char *source, gpu_kernel 
 fr_status fr_opencl_binary(gpu_context *opened, const gpu_kernel *kernel, void **bytes, size_t *size);
 fr_status fr_opencl_load_kernel(gpu_context *opened, const void *bytes, size_t size, gpu_kernel **kernel);
 void fr_opencl_free_kernel(gpu_context *opened, gpu_kernel *handle);
-fr_status fr_opencl_launch(gpu_queue *queue, const gpu_launch *launch);
+fr_status fr_opencl_launch(gpu_queue *handle, const gpu_launch *launch);
 
 // `setting` is a path, "off", or NULL for the system's copy if there is one.
 fr_status fr_opencl_find_clblast(opencl_context *context, const char *setting);

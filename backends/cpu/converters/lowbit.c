@@ -117,7 +117,7 @@ static void pack_panel(const void *context, int64_t piece, const void *elements,
             float scale = (float)fr_get_real(&job->scales->tensor, (panel.first + n) * sizes->blocks + block);
             memcpy(to, &scale, sizeof scale);
             if (job->zeros) {
-                float offset = ((float)(1 << (sizes->bits - 1)) - zero_of(job, panel.first + n, block)) * scale;
+                float offset = (float)(1 << (sizes->bits - 1)) - zero_of(job, panel.first + n, block);
                 memcpy(to += panel.width, &offset, sizeof offset);
             }
             for (int64_t word = 0; word < sizes->block * sizes->bits / 32; word++, from += sizeof *to)

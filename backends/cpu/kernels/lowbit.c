@@ -21,8 +21,7 @@ VEC_INLINE void add_row_as(const cpu_lowbit_panel *panel, int64_t blocks, const 
             for (const float *x = row; x < end; x += VEC_LANES) inputs += vec_load_upto(x, end - x);
             inputs = vec_splat(vec_sum(inputs));
             VEC_UNROLL
-            for (int v = 0; v < vectors; v++)
-                totals[v] = vec_fma(inputs, vec_load(scales + width + v * VEC_LANES), totals[v]);
+            for (int v = 0; v < vectors; v++) sums[1][v] = inputs * vec_load(scales + width + v * VEC_LANES);
         }
         for (at += width * (1 + panel->has_offsets); row < end; row += fields, at += width) {
             VEC_UNROLL
@@ -68,7 +67,7 @@ VEC_INLINE void expand_block(const cpu_lowbit_panel *panel, const uint32_t *bloc
             uvec words = uvec_load(at);
             VEC_UNROLL
             for (int i = 0; i < fields; i++)
-                vec_store(floats + (k + i) * width + n, vec_fma(vec_centred_field(words, bits, i), scale, offset));
+                vec_store(floats + (k + i) * width + n, (vec_centred_field(words, bits, i) + offset) * scale);
         }
     }
 }

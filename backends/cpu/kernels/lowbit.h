@@ -6,7 +6,7 @@
 
 // A panel is a run of blocks along the depth. Each is a row of scales, a row of offsets if it has them, and then
 // rows of 32-bit words that hold consecutive depths from the low bits up.
-// weight = (level - 2^(bits - 1)) * scale + offset
+// weight = (level - 2^(bits - 1) + offset) * scale, which is exactly 0 at the zero point
 typedef struct cpu_lowbit_panel {
     const uint32_t *blocks;
     int bits;

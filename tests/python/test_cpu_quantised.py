@@ -45,7 +45,7 @@ def quantise(reals, zero):
 @pytest.mark.parametrize(("left", "right"), SIGNS)
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [((), 1, 1), ((1,), 7, 17), ((2, 3), 64, 80), ((5,), 130, 33), ((9,), 2, 130), ((275,), 67, 70)],
+    [((), 1, 1), ((1,), 7, 17), ((2, 3), 64, 80), ((5,), 130, 33), ((9,), 2, 130), ((275,), 67, 70), ((139,), 68, 71)],
 )
 def test_matmul_integer(left, right, rows, depth, columns):
     a, b, a_zero = integers(left, *rows, depth), integers(right, depth, columns), integers(left)
@@ -58,14 +58,16 @@ def test_matmul_integer(left, right, rows, depth, columns):
 
 @pytest.mark.parametrize("level", [-128, 127])
 def test_extreme_levels_do_not_saturate(level):
-    a, b = np.full((7, 4096), 255, np.uint8), np.full((4096, 20), level, np.int8)
-    expected = np.full((7, 20), 4096 * 255 * level, np.int32)
+    a, b = np.full((7, 4096), 255, np.uint8), np.full((4096, 70), level, np.int8)
+    expected = np.full((7, 70), 4096 * 255 * level, np.int32)
     check([node("MatMulInteger", "a b", "y")], {"a": a}, {"b": b}, expected, "int8")
 
 
 CONVOLUTIONS = [
     ((2, 3, 9, 8), (5, 3, 3, 3), {"pads": [1, 2, 0, 1]}, "int8"),
     ((1, 16, 13, 12), (70, 16, 1, 1), {}, "int8"),
+    ((2, 6, 9, 8), (66, 6, 3, 2), {"pads": [1, 0, 1, 1]}, "int8"),
+    ((1, 3, 6, 8), (66, 3, 2, 4), {}, "int8"),
     ((1, 5, 7, 7), (17, 5, 1, 1), {"strides": [2, 2]}, "int8"),
     ((1, 3, 4, 3), (4, 3, 2, 3), {}, "int8"),
     ((2, 6, 11), (34, 3, 3), {"group": 2, "dilations": [2], "pads": [3, 1]}, "int8"),

@@ -3,6 +3,9 @@
 #include "cpu/converters/integer.h"
 
 #define BLOCK_ROWS 132
+// From these sizes on, it pays to widen the input once rather than for each panel.
+#define LEAST_SPLIT_ROWS 6
+#define LEAST_SPLIT_COLUMNS 64
 
 typedef struct integer_step {
     const cpu_integer_kernels *kernels;
@@ -19,6 +22,7 @@ typedef struct integer_step {
     uint8_t flip;
     int64_t input_bytes;
     cpu_ref staged, row_sums;
+    cpu_ref planes; // for multiply_split
     cpu_upcoming upcoming;
 } integer_step;
 
@@ -37,6 +41,13 @@ static void stage_input(const void *params, const cpu_context *context, int64_t 
     const integer_step *step = params;
     step->kernels->xor_bytes((const uint8_t *)cpu_at(context, step->input) + begin,
                              (uint8_t *)cpu_at(context, step->staged) + begin, end - begin, step->flip);
+}
+
+static void split_input(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const integer_step *step = params;
+    uint16_t *even = cpu_at(context, step->planes), *odd = even + step->product.odd_plane / 2;
+    step->kernels->split_bytes(input_of(step, context, 0) + 2 * begin, even + begin, odd + begin, end - begin);
 }
 
 // The sum of each row of each group, less its zero points.
@@ -64,7 +75,7 @@ static void multiply_block(const integer_step *step, const cpu_context *context,
     cpu_panel panel = fr_cpu_panel(layout, index);
     int64_t column = group * layout->columns + panel.first;
     product->columns = panel.columns;
-    product->a = input_of(step, context, group);
+    product->a = step->planes.buffer ? cpu_at(context, step->planes) : input_of(step, context, group);
     product->b = panel_bytes(layout, index);
     product->prefetch = panel_bytes(layout, (index + 1) % step->panels);
     if (index + 1 == step->panels && row + product->rows == step->product.rows && step->upcoming.weights)
@@ -106,6 +117,7 @@ static fr_status run_integer(const void *params, const cpu_context *context) {
     const integer_step *step = params;
     const cpu_matrix *layout = &step->groups[0].layout;
     if (step->staged.buffer) fr_cpu_parallel(context, step->input_bytes, 1, stage_input, step);
+    if (step->planes.buffer) fr_cpu_parallel(context, step->input_bytes / 2, 1, split_input, step);
     if (step->row_sums.buffer)
         fr_cpu_parallel(context, step->group_count * step->product.rows, 16 + layout->depth, sum_rows, step);
     int64_t blocks = fr_ceil_div(step->product.rows, step->block_rows) * step->group_count * step->panels;
@@ -133,6 +145,16 @@ static fr_status weight_zeros(cpu_lowering *lowering, const fr_node *node, int64
 
 static bool uses_vnni(const cpu_lowering *lowering, const cpu_integer_kernels *kernels) {
     return kernels->multiply_vnni && lowering->device->settings->vnni && fr_cpu_has_vnni();
+}
+
+static bool should_split(const integer_step *step) {
+    const cpu_integer_product *product = &step->product;
+    int64_t offset_bits = step->input_bytes | fr_cpu_view_locate(&step->rows, step->rows.shape.rank, 0);
+    for (int axis = 0; axis < step->rows.shape.rank; axis++) offset_bits |= step->rows.strides[axis];
+    for (int64_t run = 0; run < product->runs; run++) offset_bits |= product->run_offsets[run];
+    return step->multiply == step->kernels->multiply && step->group_count == 1 && product->rows >= LEAST_SPLIT_ROWS &&
+           step->groups[0].layout.columns >= LEAST_SPLIT_COLUMNS && step->run_depth % CPU_WORD_DEPTH == 0 &&
+           offset_bits % 2 == 0;
 }
 
 fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_conv_reach *reach,
@@ -185,6 +207,11 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
     fr_cpu_chain_weights(lowering, groups[0].layout.panels, weight_bytes, &step->upcoming);
     if (step->flip || reach->depth % CPU_WORD_DEPTH)
         FR_TRY(fr_cpu_temporary(lowering, input_bytes + CPU_WORD_DEPTH, &step->staged));
+    if (should_split(step)) {
+        step->multiply = kernels->multiply_split;
+        step->product.odd_plane = input_bytes;
+        FR_TRY(fr_cpu_temporary(lowering, 2 * input_bytes, &step->planes));
+    }
     if (product.b_zeros)
         FR_TRY(fr_cpu_temporary(lowering, group_count * product.rows * (int64_t)sizeof(int32_t), &step->row_sums));
     return NULL;

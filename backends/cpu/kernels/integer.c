@@ -7,10 +7,13 @@
 
 #define WORD_VECTORS (VEC_REGISTERS / 8) // in the widest panel
 #define PANEL_WIDTH (WORD_VECTORS * VEC_LANES)
-#define VNNI_ROWS 6
+#define MOST_ROWS 6
 #define WIDENING_ROWS 4 // each operand takes two registers
 
-typedef uvec tile_sums[VNNI_ROWS][WORD_VECTORS];
+// A split input takes two passes over the depth, the second of them for the odd bytes.
+typedef enum method { WIDENING, VNNI, EVEN_BYTES, ODD_BYTES } method;
+
+typedef uvec tile_sums[MOST_ROWS][WORD_VECTORS];
 
 // What every row of the panel shares.
 typedef struct panel_terms {
@@ -37,7 +40,7 @@ static __attribute__((noinline)) void store_tile(const cpu_integer_product *shar
     cpu_finish finish = p.finish;
     bool finishes = finish.residual || finish.activation.kind != CPU_IDENTITY;
     bool staged = p.result == CPU_LEVELS && finishes;
-    float stage[VNNI_ROWS * PANEL_WIDTH], *reals = p.result == CPU_LEVELS ? stage : (float *)p.c + row * p.c_stride;
+    float stage[MOST_ROWS * PANEL_WIDTH], *reals = p.result == CPU_LEVELS ? stage : (float *)p.c + row * p.c_stride;
     int64_t stride = p.result == CPU_LEVELS ? PANEL_WIDTH : p.c_stride;
     vec low = vec_splat(p.lowest_level), high = vec_splat(p.highest_level);
     for (int64_t n = 0, v = 0; n < p.columns; n += VEC_LANES, v++) {
@@ -58,40 +61,70 @@ static __attribute__((noinline)) void store_tile(const cpu_integer_product *shar
     if (staged) store_levels(&p, row, stage, rows);
 }
 
+VEC_INLINE void add_words(tile_sums sums, const uint8_t *const *a, int64_t k, const int8_t *b, int rows, int vectors,
+                          bool vnni) {
+    uvec words[WORD_VECTORS];
+    wide_bytes wide[WORD_VECTORS];
+    VEC_UNROLL
+    for (int v = 0; v < vectors; v++) wide[v] = widen_signed(words[v] = uvec_load(b + v * sizeof(uvec)));
+    VEC_UNROLL
+    for (int r = 0; r < rows; r++) {
+        uvec word = uvec_splat(a[r] + k);
+        wide_bytes x = widen_unsigned(word);
+        VEC_UNROLL
+        for (int v = 0; v < vectors; v++)
+            sums[r][v] = vnni ? add_byte_products(sums[r][v], word, words[v])
+                              : sums[r][v] + multiply_pairs(x.even, wide[v].even) + multiply_pairs(x.odd, wide[v].odd);
+    }
+}
+
+// The even or the odd bytes of each word, with A's from the plane that holds them.
+VEC_INLINE void add_half_words(tile_sums sums, const uint8_t *const *a, int64_t k, const int8_t *b, int rows,
+                               int vectors, bool odd) {
+    halves_vec weights[WORD_VECTORS];
+    VEC_UNROLL
+    for (int v = 0; v < vectors; v++) {
+        wide_bytes wide = widen_signed(uvec_load(b + v * sizeof(uvec)));
+        weights[v] = odd ? wide.odd : wide.even;
+    }
+    VEC_UNROLL
+    for (int r = 0; r < rows; r++) {
+        halves_vec x = (halves_vec)uvec_splat(a[r] + k);
+        VEC_UNROLL
+        for (int v = 0; v < vectors; v++) sums[r][v] = add_pair_products(sums[r][v], x, weights[v]);
+    }
+}
+
+VEC_INLINE void add_depth(const cpu_integer_product *p, panel_terms *terms, tile_sums sums, const uint8_t *const *a,
+                          int rows, int vectors, method how) {
+    const int8_t *b = p->b;
+    uintptr_t prefetch = terms->prefetch, prefetch_step = how == ODD_BYTES ? 0 : terms->prefetch_step;
+    for (int64_t run = 0; run < p->runs; run++) {
+        int64_t k = p->run_offsets[run] + (how == ODD_BYTES ? p->odd_plane : 0), end = k + p->words * CPU_WORD_DEPTH;
+        for (; k < end; k += CPU_WORD_DEPTH, b += vectors * sizeof(uvec), prefetch += prefetch_step) {
+            if (how != ODD_BYTES) vec_prefetch(prefetch);
+            if (how == WIDENING || how == VNNI)
+                add_words(sums, a, k, b, rows, vectors, how == VNNI);
+            else
+                add_half_words(sums, a, k, b, rows, vectors, how == ODD_BYTES);
+        }
+    }
+    terms->prefetch = prefetch;
+}
+
 // A short tile repeats its last row, so that one height serves for all but a single row.
 VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, int64_t row, int used, int rows,
-                              int vectors, bool vnni) {
+                              int vectors, method how) {
     tile_sums sums, stored;
-    const uint8_t *a[VNNI_ROWS];
+    const uint8_t *a[MOST_ROWS];
     VEC_UNROLL
     for (int r = 0; r < rows; r++) {
         a[r] = p->a + p->row_offsets[row + fr_min(r, used - 1)];
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) sums[r][v] = terms->starts[v];
     }
-    const int8_t *b = p->b;
-    uintptr_t prefetch = terms->prefetch, prefetch_step = terms->prefetch_step;
-    for (int64_t run = 0; run < p->runs; run++) {
-        int64_t k = p->run_offsets[run], end = k + p->words * CPU_WORD_DEPTH;
-        for (; k < end; k += CPU_WORD_DEPTH, b += vectors * sizeof(uvec), prefetch += prefetch_step) {
-            uvec words[WORD_VECTORS];
-            wide_bytes wide[WORD_VECTORS];
-            VEC_UNROLL
-            for (int v = 0; v < vectors; v++) wide[v] = widen_signed(words[v] = uvec_load(b + v * sizeof(uvec)));
-            vec_prefetch(prefetch);
-            VEC_UNROLL
-            for (int r = 0; r < rows; r++) {
-                uvec word = uvec_splat(a[r] + k);
-                wide_bytes x = widen_unsigned(word);
-                VEC_UNROLL
-                for (int v = 0; v < vectors; v++)
-                    sums[r][v] =
-                        vnni ? add_byte_products(sums[r][v], word, words[v])
-                             : sums[r][v] + multiply_pairs(x.even, wide[v].even) + multiply_pairs(x.odd, wide[v].odd);
-            }
-        }
-    }
-    terms->prefetch = prefetch;
+    add_depth(p, terms, sums, a, rows, vectors, how);
+    if (how == EVEN_BYTES) add_depth(p, terms, sums, a, rows, vectors, ODD_BYTES);
     VEC_UNROLL
     for (int r = 0; r < rows; r++) {
         VEC_UNROLL
@@ -100,9 +133,9 @@ VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, 
     store_tile(p, terms, row, stored, used);
 }
 
-VEC_INLINE void multiply_width(const cpu_integer_product *p, const cpu_gemm_kernels *gemm, int vectors, bool vnni) {
+VEC_INLINE void multiply_width(const cpu_integer_product *p, const cpu_gemm_kernels *gemm, int vectors, method how) {
     if (vectors > WORD_VECTORS) return;
-    const int rows = vnni ? VNNI_ROWS : WIDENING_ROWS;
+    const int rows = how == WIDENING ? WIDENING_ROWS : MOST_ROWS;
     panel_terms terms = {.gemm = gemm, .prefetch = (uintptr_t)p->prefetch};
     terms.prefetch_step = fr_min(64, fr_ceil_div(vectors * (int64_t)sizeof(uvec), fr_ceil_div(p->rows, rows)));
     for (int v = 0; v < vectors; v++) {
@@ -112,29 +145,42 @@ VEC_INLINE void multiply_width(const cpu_integer_product *p, const cpu_gemm_kern
     for (int64_t row = 0; row < p->rows; row += rows) {
         int used = (int)fr_min(rows, p->rows - row);
         if (used == 1)
-            multiply_tile(p, &terms, row, 1, 1, vectors, vnni);
+            multiply_tile(p, &terms, row, 1, 1, vectors, how);
         else if (used <= rows - 2)
-            multiply_tile(p, &terms, row, used, rows - 2, vectors, vnni);
+            multiply_tile(p, &terms, row, used, rows - 2, vectors, how);
         else
-            multiply_tile(p, &terms, row, used, rows, vectors, vnni);
+            multiply_tile(p, &terms, row, used, rows, vectors, how);
     }
 }
 
-VEC_INLINE void multiply_panel(const cpu_integer_product *p, const cpu_gemm_kernels *gemm, bool vnni) {
+VEC_INLINE void multiply_panel(const cpu_integer_product *p, const cpu_gemm_kernels *gemm, method how) {
     switch (fr_ceil_div(p->columns, VEC_LANES)) {
-    case 1: multiply_width(p, gemm, 1, vnni); break;
-    case 2: multiply_width(p, gemm, 2, vnni); break;
-    case 3: multiply_width(p, gemm, 3, vnni); break;
-    default: multiply_width(p, gemm, 4, vnni); break;
+    case 1: multiply_width(p, gemm, 1, how); break;
+    case 2: multiply_width(p, gemm, 2, how); break;
+    case 3: multiply_width(p, gemm, 3, how); break;
+    default: multiply_width(p, gemm, 4, how); break;
     }
 }
 
 static void multiply(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
-    multiply_panel(p, gemm, false);
+    multiply_panel(p, gemm, WIDENING);
 }
 
 static void multiply_vnni(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
-    multiply_panel(p, gemm, true);
+    multiply_panel(p, gemm, VNNI);
+}
+
+static void multiply_split(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
+    multiply_panel(p, gemm, EVEN_BYTES);
+}
+
+static void split_bytes(const uint8_t *restrict source, uint16_t *restrict even, uint16_t *restrict odd,
+                        int64_t pairs) {
+    VEC_LOOP
+    for (int64_t i = 0; i < pairs; i++) {
+        even[i] = source[2 * i];
+        odd[i] = source[2 * i + 1];
+    }
 }
 
 static int32_t sum_bytes(const uint8_t *bytes, int64_t count) {
@@ -156,5 +202,5 @@ static void xor_bytes(const uint8_t *source, uint8_t *target, int64_t count, uin
     for (int64_t i = 0; i < count; i++) target[i] = source[i] ^ mask;
 }
 
-const cpu_integer_kernels CPU_KERNELS(integer) = {WORD_VECTORS, multiply, VEC_HAS_VNNI ? multiply_vnni : NULL,
-                                                  sum_bytes, xor_bytes};
+const cpu_integer_kernels CPU_KERNELS(integer) = {
+    WORD_VECTORS, multiply, VEC_HAS_VNNI ? multiply_vnni : NULL, multiply_split, split_bytes, sum_bytes, xor_bytes};

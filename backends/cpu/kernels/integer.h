@@ -13,6 +13,7 @@ typedef enum cpu_integer_result { CPU_SUMS, CPU_REALS, CPU_LEVELS } cpu_integer_
 typedef struct cpu_integer_product {
     int64_t rows, columns;
     const uint8_t *a;
+    int64_t odd_plane;                        // for multiply_split: how far after `a` the second plane is
     const int64_t *row_offsets, *run_offsets; // as in cpu_panel_product, but never NULL
     int64_t runs, words;                      // the last word of a run may reach past it, where the panel has zeros
     const int8_t *b;
@@ -38,6 +39,10 @@ typedef struct cpu_integer_kernels {
     void (*multiply)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
     // The same with VNNI; NULL where this instruction set has no form of it.
     void (*multiply_vnni)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
+    // The same for an A that split_bytes has widened already. Its offsets must be even.
+    void (*multiply_split)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
+    // Widens the first byte of each pair into `even`, and the second into `odd`.
+    void (*split_bytes)(const uint8_t *source, uint16_t *even, uint16_t *odd, int64_t pairs);
     int32_t (*sum_bytes)(const uint8_t *bytes, int64_t count);
     void (*xor_bytes)(const uint8_t *source, uint8_t *target, int64_t count, uint8_t mask);
 } cpu_integer_kernels;

@@ -48,6 +48,17 @@ VEC_INLINE uvec multiply_pairs(halves_vec a, halves_vec b) {
 #endif
 }
 
+// As assembly on x86, where the compiler would regroup the sums and run out of registers.
+VEC_INLINE uvec add_pair_products(uvec sum, halves_vec a, halves_vec b) {
+#if defined(CPU_BUILD_AVX512) || defined(CPU_BUILD_AVX2)
+    uvec products;
+    __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + multiply_pairs(a, b);
+#endif
+}
+
 // Adds the four products of unsigned and signed bytes in each lane. Written as assembly, it needs no compiler flag
 // that would let other VNNI instructions into code that runs without them.
 #if defined(CPU_BUILD_AVX512)

@@ -56,11 +56,19 @@ def test_matmul_integer(left, right, rows, depth, columns):
         check(nodes, {"a": a, "a_zero": a_zero}, {"b": b, "b_zero": b_zero}, expected, "int8", layout=layout)
 
 
-@pytest.mark.parametrize("level", [-128, 127])
+@pytest.mark.parametrize("level", [-128, -65, -64, 64, 65, 127])
 def test_extreme_levels_do_not_saturate(level):
     a, b = np.full((7, 4096), 255, np.uint8), np.full((4096, 70), level, np.int8)
     expected = np.full((7, 70), 4096 * 255 * level, np.int32)
     check([node("MatMulInteger", "a b", "y")], {"a": a}, {"b": b}, expected, "int8")
+
+
+@pytest.mark.parametrize("rows", [1, 3, 139])
+@pytest.mark.parametrize("last_pair", [64, 65])
+def test_weights_of_reduced_range(rows, last_pair):
+    a, b = integers(np.uint8, rows, 66), integers(np.int8, 66, 71, low=-64, high=64)
+    a[:, -2:], b[-2:, -1] = 255, last_pair
+    check([node("MatMulInteger", "a b", "y")], {"a": a}, {"b": b}, a.astype(np.int32) @ b.astype(np.int32), "int8")
 
 
 CONVOLUTIONS = [

@@ -10,6 +10,7 @@
 typedef struct cpu_integer_matrix {
     cpu_matrix layout; // its depth counts words
     const int32_t *column_sums;
+    bool is_small; // no weight is further from 0 than CPU_SMALL_WEIGHT
 } cpu_integer_matrix;
 
 // The depth is packed as runs of `run_depth`, each padded to whole words.

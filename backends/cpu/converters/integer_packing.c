@@ -1,4 +1,7 @@
-// Packing 8-bit weights into panels of words.
+// Packing 8-bit weights into panels of words. After those come each column's sum, and whether its weights are small.
+#include <stdlib.h>
+#include <string.h>
+
 #include "base/numbers.h"
 #include "cpu/converters/integer.h"
 #include "cpu/weight_pieces.h"
@@ -12,12 +15,17 @@ typedef struct packing {
     int8_t *panels;
 } packing;
 
+static int64_t small_flags_offset(const cpu_matrix *layout) {
+    return fr_cpu_matrix_bytes(layout) + fr_round_up(layout->columns, 16) * (int64_t)sizeof(int32_t);
+}
+
 static void pack_panel(const void *context, int64_t index, int thread) {
     (void)thread;
     const packing *job = context;
     const cpu_matrix_source *source = job->source;
     cpu_panel panel = fr_cpu_panel(&job->layout, index);
     int32_t *sums = (int32_t *)(job->panels + fr_cpu_matrix_bytes(&job->layout)) + panel.first;
+    int8_t *is_small = memset(job->panels + small_flags_offset(&job->layout) + panel.first, 1, panel.columns);
     uint8_t flip = source->weight->tensor.dtype == FERRULE_UINT8 ? 0x80 : 0;
     int64_t taps = fr_max(source->taps, 1), channels = source->depth / taps;
     int64_t k_stride = source->transposed ? 1 : source->columns, n_stride = source->transposed ? source->depth : 1;
@@ -30,6 +38,7 @@ static void pack_panel(const void *context, int64_t index, int thread) {
             int8_t level = (int8_t)(from[n * n_stride] ^ flip);
             to[n * CPU_WORD_DEPTH] = level;
             sums[n] = (int32_t)((uint32_t)sums[n] + (uint32_t)level);
+            if (abs(level) > CPU_SMALL_WEIGHT) is_small[n] = 0;
         }
     }
 }
@@ -52,11 +61,12 @@ fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *
     int64_t words = source->depth / run_depth * fr_ceil_div(run_depth, CPU_WORD_DEPTH);
     matrix->layout =
         fr_cpu_narrow_layout(lowering->isa, words, source->columns, CPU_PICK(integer, lowering->isa)->panel_vectors);
-    int64_t bytes = fr_cpu_matrix_bytes(&matrix->layout),
-            sum_bytes = fr_round_up(source->columns, 16) * (int64_t)sizeof(int32_t);
+    int64_t flags = small_flags_offset(&matrix->layout);
     packing job = {lowering->device, source, matrix->layout, run_depth};
-    FR_TRY(fr_cpu_prepare(lowering, source->weight, fr_cpu_matrix_recipe("bytes", run_depth, source), bytes + sum_bytes,
-                          fill_panels, &job, &matrix->layout.panels));
-    matrix->column_sums = (const int32_t *)((const char *)matrix->layout.panels + bytes);
+    FR_TRY(fr_cpu_prepare(lowering, source->weight, fr_cpu_matrix_recipe("bytes", run_depth, source),
+                          flags + source->columns, fill_panels, &job, &matrix->layout.panels));
+    const char *packed = (const char *)matrix->layout.panels;
+    matrix->column_sums = (const int32_t *)(packed + fr_cpu_matrix_bytes(&matrix->layout));
+    matrix->is_small = !memchr(packed + flags, 0, source->columns);
     return NULL;
 }

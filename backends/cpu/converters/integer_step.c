@@ -147,12 +147,18 @@ static bool uses_vnni(const cpu_lowering *lowering, const cpu_integer_kernels *k
     return kernels->multiply_vnni && lowering->device->settings->vnni && fr_cpu_has_vnni();
 }
 
+static bool can_multiply_as_small(const integer_step *step) {
+    for (int64_t i = 0; i < step->group_count; i++)
+        if (!step->groups[i].is_small) return false;
+    return step->kernels->multiply_small != NULL;
+}
+
 static bool should_split(const integer_step *step) {
     const cpu_integer_product *product = &step->product;
     int64_t offset_bits = step->input_bytes | fr_cpu_view_locate(&step->rows, step->rows.shape.rank, 0);
     for (int axis = 0; axis < step->rows.shape.rank; axis++) offset_bits |= step->rows.strides[axis];
     for (int64_t run = 0; run < product->runs; run++) offset_bits |= product->run_offsets[run];
-    return step->multiply == step->kernels->multiply && step->group_count == 1 && product->rows >= LEAST_SPLIT_ROWS &&
+    return step->group_count == 1 && product->rows >= LEAST_SPLIT_ROWS &&
            step->groups[0].layout.columns >= LEAST_SPLIT_COLUMNS && step->run_depth % CPU_WORD_DEPTH == 0 &&
            offset_bits % 2 == 0;
 }
@@ -184,7 +190,7 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
     FR_NEED(step);
     *step = (integer_step){
         .kernels = kernels,
-        .multiply = uses_vnni(lowering, kernels) ? kernels->multiply_vnni : kernels->multiply,
+        .multiply = kernels->multiply,
         .groups = groups,
         .group_count = group_count,
         .group_inputs = group_count > 1 ? reach->input.shape.dims[1] / group_count : 0,
@@ -207,7 +213,11 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
     fr_cpu_chain_weights(lowering, groups[0].layout.panels, weight_bytes, &step->upcoming);
     if (step->flip || reach->depth % CPU_WORD_DEPTH)
         FR_TRY(fr_cpu_temporary(lowering, input_bytes + CPU_WORD_DEPTH, &step->staged));
-    if (should_split(step)) {
+    if (uses_vnni(lowering, kernels)) {
+        step->multiply = kernels->multiply_vnni;
+    } else if (can_multiply_as_small(step)) {
+        step->multiply = kernels->multiply_small;
+    } else if (should_split(step)) {
         step->multiply = kernels->multiply_split;
         step->product.odd_plane = input_bytes;
         FR_TRY(fr_cpu_temporary(lowering, 2 * input_bytes, &step->planes));

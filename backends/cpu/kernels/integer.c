@@ -11,7 +11,7 @@
 #define WIDENING_ROWS 4 // each operand takes two registers
 
 // A split input takes two passes over the depth, the second of them for the odd bytes.
-typedef enum method { WIDENING, VNNI, EVEN_BYTES, ODD_BYTES } method;
+typedef enum method { WIDENING, VNNI, SMALL, EVEN_BYTES, ODD_BYTES } method;
 
 typedef uvec tile_sums[MOST_ROWS][WORD_VECTORS];
 
@@ -62,7 +62,7 @@ static __attribute__((noinline)) void store_tile(const cpu_integer_product *shar
 }
 
 VEC_INLINE void add_words(tile_sums sums, const uint8_t *const *a, int64_t k, const int8_t *b, int rows, int vectors,
-                          bool vnni) {
+                          method how) {
     uvec words[WORD_VECTORS];
     wide_bytes wide[WORD_VECTORS];
     VEC_UNROLL
@@ -72,9 +72,14 @@ VEC_INLINE void add_words(tile_sums sums, const uint8_t *const *a, int64_t k, co
         uvec word = uvec_splat(a[r] + k);
         wide_bytes x = widen_unsigned(word);
         VEC_UNROLL
-        for (int v = 0; v < vectors; v++)
-            sums[r][v] = vnni ? add_byte_products(sums[r][v], word, words[v])
-                              : sums[r][v] + multiply_pairs(x.even, wide[v].even) + multiply_pairs(x.odd, wide[v].odd);
+        for (int v = 0; v < vectors; v++) {
+            if (how == VNNI)
+                sums[r][v] = add_byte_products(sums[r][v], word, words[v]);
+            else if (how == SMALL)
+                sums[r][v] = add_small_byte_products(sums[r][v], word, words[v]);
+            else
+                sums[r][v] += multiply_pairs(x.even, wide[v].even) + multiply_pairs(x.odd, wide[v].odd);
+        }
     }
 }
 
@@ -103,10 +108,10 @@ VEC_INLINE void add_depth(const cpu_integer_product *p, panel_terms *terms, tile
         int64_t k = p->run_offsets[run] + (how == ODD_BYTES ? p->odd_plane : 0), end = k + p->words * CPU_WORD_DEPTH;
         for (; k < end; k += CPU_WORD_DEPTH, b += vectors * sizeof(uvec), prefetch += prefetch_step) {
             if (how != ODD_BYTES) vec_prefetch(prefetch);
-            if (how == WIDENING || how == VNNI)
-                add_words(sums, a, k, b, rows, vectors, how == VNNI);
-            else
+            if (how == EVEN_BYTES || how == ODD_BYTES)
                 add_half_words(sums, a, k, b, rows, vectors, how == ODD_BYTES);
+            else
+                add_words(sums, a, k, b, rows, vectors, how);
         }
     }
     terms->prefetch = prefetch;
@@ -170,6 +175,10 @@ static void multiply_vnni(const cpu_integer_product *p, const cpu_gemm_kernels *
     multiply_panel(p, gemm, VNNI);
 }
 
+static void multiply_small(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
+    multiply_panel(p, gemm, SMALL);
+}
+
 static void multiply_split(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
     multiply_panel(p, gemm, EVEN_BYTES);
 }
@@ -203,4 +212,12 @@ static void xor_bytes(const uint8_t *source, uint8_t *target, int64_t count, uin
 }
 
 const cpu_integer_kernels CPU_KERNELS(integer) = {
-    WORD_VECTORS, multiply, VEC_HAS_VNNI ? multiply_vnni : NULL, multiply_split, split_bytes, sum_bytes, xor_bytes};
+    .panel_vectors = WORD_VECTORS,
+    .multiply = multiply,
+    .multiply_vnni = VEC_HAS_VNNI ? multiply_vnni : NULL,
+    .multiply_small = VEC_HAS_SMALL_PRODUCTS ? multiply_small : NULL,
+    .multiply_split = multiply_split,
+    .split_bytes = split_bytes,
+    .sum_bytes = sum_bytes,
+    .xor_bytes = xor_bytes,
+};

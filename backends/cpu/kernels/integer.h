@@ -6,6 +6,8 @@
 
 // A panel holds each column's weights in words of this many consecutive depths.
 #define CPU_WORD_DEPTH 4
+// Up to this size, two weights times 255 fit in 16 bits. Quantisers keep to it when told to reduce the range.
+#define CPU_SMALL_WEIGHT 64
 
 typedef enum cpu_integer_result { CPU_SUMS, CPU_REALS, CPU_LEVELS } cpu_integer_result;
 
@@ -39,6 +41,8 @@ typedef struct cpu_integer_kernels {
     void (*multiply)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
     // The same with VNNI; NULL where this instruction set has no form of it.
     void (*multiply_vnni)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
+    // The same for small weights, with which the instruction for bytes cannot saturate; NULL where there is none.
+    void (*multiply_small)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
     // The same for an A that split_bytes has widened already. Its offsets must be even.
     void (*multiply_split)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
     // Widens the first byte of each pair into `even`, and the second into `odd`.

@@ -75,6 +75,25 @@ VEC_INLINE uvec add_byte_products(uvec sum, uvec unsigned_bytes, uvec signed_byt
 }
 #endif
 
+// The same, if the products of each pair of bytes add up within 16 bits.
+#if defined(CPU_BUILD_AVX512) || defined(CPU_BUILD_AVX2)
+#define VEC_HAS_SMALL_PRODUCTS 1
+#define FOUR_ONES 0x0001000100010001
+VEC_INLINE uvec add_small_byte_products(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
+    // Read from memory, to spare a register.
+    static const uint64_t ones[8] = {FOUR_ONES, FOUR_ONES, FOUR_ONES, FOUR_ONES,
+                                     FOUR_ONES, FOUR_ONES, FOUR_ONES, FOUR_ONES};
+    uvec products;
+    __asm__ volatile("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+                     : "+v"(sum), "=&v"(products)
+                     : "v"(unsigned_bytes), "v"(signed_bytes), "m"(ones));
+    return sum;
+}
+#else
+#define VEC_HAS_SMALL_PRODUCTS 0
+#define add_small_byte_products add_byte_products
+#endif
+
 // The field of `bits` (4 or 8) at `index` in each word, less half its range, as a float.
 VEC_INLINE vec vec_centred_field(uvec words, int bits, int index) {
 #if defined(CPU_BUILD_AVX512)

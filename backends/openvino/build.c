@@ -47,10 +47,13 @@ static fr_status compile(const fr_vendor_job *job, fr_openvino_build *build) {
     return status;
 }
 
+// An imported model goes on reading its weights from the bytes that it was given, and the job's do not last.
 static fr_status restore(const fr_vendor_job *job, fr_openvino_build *build) {
     const fr_openvino_device *state = job->device->state;
+    FR_NEED(build->blob = fr_alloc_aligned(job->blob_size));
+    memcpy(build->blob, job->blob, job->blob_size);
     return FR_OPENVINO(
-        state->ov, core_import_model(state->core, job->blob, job->blob_size, job->device->suffix, &build->compiled));
+        state->ov, core_import_model(state->core, build->blob, job->blob_size, job->device->suffix, &build->compiled));
 }
 
 // ---- Ports ----
@@ -145,6 +148,8 @@ static void drop_compiled(fr_openvino_build *build) {
     }
     build->idle.count = 0;
     build->compiled = NULL;
+    fr_free(build->blob);
+    build->blob = NULL;
 }
 
 fr_status fr_openvino_build_renew(fr_openvino_build *build) {

@@ -28,8 +28,9 @@ typedef struct fr_openvino_build {
     bool *deciding_inputs;   // those whose elements decide shapes
     bool is_static;
 
-    pthread_rwlock_t renewal; // held for writing to replace the next two, and for reading to use them
+    pthread_rwlock_t renewal; // held for writing to replace the next three, and for reading to use them
     ov_compiled_model_t *compiled;
+    char *blob;       // that it was imported from, if it was
     fr_claim process; // that has its threads
     atomic_bool spoiled;
 

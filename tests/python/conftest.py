@@ -1,5 +1,6 @@
 """Every test runs against the built package, with no settings or cache from the user's environment."""
 
+import ctypes
 import importlib.util
 import os
 import sys
@@ -10,6 +11,12 @@ import pytest
 os.environ["CI"] = "true"  # switches OpenVINO's usage reporting off
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two OpenCL devices
+
+# The vendors' libraries cannot run under AddressSanitizer. With glibc scribbling on memory as it is allocated and
+# freed, here and in child processes, reading either kind at least gives a wrong answer every time.
+M_PERTURB, SCRIBBLE = -6, 0xC1
+ctypes.CDLL(None).mallopt(M_PERTURB, SCRIBBLE)
+os.environ["MALLOC_PERTURB_"] = str(SCRIBBLE)
 
 # The package on PYTHONPATH, or the installed one, or else the one in build/; in child processes too.
 sys.path.append(str(Path(__file__).parents[2] / "build" / "python"))

@@ -239,9 +239,11 @@ def test_the_file_changes_under_a_session(tmp_path, two_versions, name, fate, ra
     old.serve(old_folder / name)
 
 
-def test_openvino_engines_are_loaded():
+@pytest.mark.parametrize("width", [64, LARGE])
+def test_openvino_engines_are_loaded(width):
+    """A small engine is read into the heap and a large one is mapped. Neither lasts as long as the session."""
     require_backend("openvino")
-    dense = Dense()
+    dense = Dense(width)
     options = {"backends": ["openvino"], "min_segment_size": 1}
     assert counts(dense.serve(dense.model(), **options)) == (1, 0, 0)
     assert counts(dense.serve(dense.model(), **options)) == WARM

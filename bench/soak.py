@@ -1,7 +1,8 @@
 """Serves changing shapes for ten minutes, from C and from Python, and checks that memory, threads and files stay flat.
 
-Besides runs there are cancellations, profiles, bundles, and sessions that come and go. The most that the process holds
-in the last third of the time is set against the most in the middle third.
+Besides runs there are cancellations, profiles, bundles, and sessions that come and go. Nothing calls `trim`, which
+would hide what the allocator keeps. The most that the process holds in the last third of the time is set against the
+most in the middle third.
 """
 
 import argparse
@@ -43,6 +44,7 @@ def serve(folder: str, seconds: float) -> None:
             rows, turn, runner = dice.randint(1, dice.choice([4, LARGEST])), dice.randrange(40), session
             feed = {port.name: images[:rows]}
             if turn == 0:
+                session.set_profiles({"inputs": []})  # since a build adds to those that the session has
                 session.build([feed], "range")
             elif turn == 1:
                 session.save(bundle)

@@ -6,7 +6,8 @@
 
 static void withstand(const char *model, const char *mode) {
     char *text;
-    assert_ok(send_traffic(&(traffic){model, 48, mock_folder(), mode, .callers = 6, .turns = 150}, &text));
+    traffic plan = {model, 48, mock_folder(), mode, .callers = 6, .turns = 150, .trims = true};
+    assert_ok(send_traffic(&plan, &text));
     cJSON *stats = cJSON_Parse(text);
     assert_true(cJSON_GetNumberValue(cJSON_GetObjectItem(stats, "evictions")) > 0);
     assert_true(cJSON_GetNumberValue(cJSON_GetObjectItem(stats, "hits")) > 0);

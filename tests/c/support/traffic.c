@@ -86,7 +86,9 @@ static fr_status take_turn(caller *self) {
     switch (rand_r(&self->seed) % 40) {
     case 0: ferrule_session_record(session, size % 2); return NULL;
     case 1: return ferrule_session_build(session, "range", NULL, NULL);
-    case 2: ferrule_session_trim(session, 0); return NULL;
+    case 2:
+        if (shared->plan->trims) ferrule_session_trim(session, 0);
+        return NULL;
     case 3: return ask(ferrule_session_stats, session);
     case 4: return ask(ferrule_session_report, session);
     case 5: return ask(ferrule_session_profiles, session);

@@ -2,6 +2,8 @@
 #ifndef TESTS_TRAFFIC_H
 #define TESTS_TRAFFIC_H
 
+#include <stdbool.h>
+
 #include "ferrule/ferrule.h"
 
 typedef struct traffic {
@@ -13,6 +15,7 @@ typedef struct traffic {
     int64_t turns;  // for each caller, unless
     double seconds; // this is not 0
     int pause_us;   // after each turn
+    bool trims;
 } traffic;
 
 // Gives the first error, or answer that differs from `reference`'s. `stats` gets the session's at the end.

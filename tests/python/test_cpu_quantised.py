@@ -85,6 +85,25 @@ CONVOLUTIONS = [
 ]
 
 
+def bell_shaped(spread, *shape):
+    """As trained weights are. A pair passes 128 one time in 400 at a spread of 30, and one in 14 at 50."""
+    return np.clip(np.random.default_rng(0).normal(0, 1, shape) * spread, -128, 127).astype(np.int8)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 7, 139])
+@pytest.mark.parametrize("spread", [30, 40, np.linspace(20, 70, 301)], ids=["few", "many", "too many in some panels"])
+def test_outlying_weights_do_not_saturate(rows, spread):
+    a, b = integers(np.uint8, rows, 260, low=250, high=255), bell_shaped(spread, 260, 301)
+    check([node("MatMulInteger", "a b", "y")], {"a": a}, {"b": b}, a.astype(np.int32) @ b.astype(np.int32), "int8")
+
+
+@pytest.mark.parametrize(("channels", "group"), [(7, 1), (24, 1), (24, 2)])
+def test_outlying_filter_weights_do_not_saturate(channels, group):
+    x, w = integers(np.uint8, 1, channels, 6, 7, low=250, high=255), bell_shaped(36, 70, channels // group, 3, 3)
+    nodes = [node("ConvInteger", "x w", "y", group=group)]
+    check(nodes, {"x": x}, {"w": w}, convolve(x, w, group=group), "int8")
+
+
 @pytest.mark.parametrize(("left", "right"), SIGNS)
 @pytest.mark.parametrize(("image", "filters", "window", "kind"), CONVOLUTIONS)
 def test_integer_and_qlinear_conv(left, right, image, filters, window, kind):

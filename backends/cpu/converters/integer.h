@@ -10,12 +10,19 @@
 typedef struct cpu_integer_matrix {
     cpu_matrix layout; // its depth counts words
     const int32_t *column_sums;
-    bool is_small; // no weight is further from 0 than CPU_SMALL_WEIGHT
+    // NULL unless it is packed for multiply_safe_pairs. Each panel has room for `outlier_room` outliers.
+    const struct cpu_outlier_tally *tallies;
+    const cpu_outlier *outliers;
+    int64_t outlier_room;
 } cpu_integer_matrix;
+
+bool fr_cpu_multiplies_with_vnni(const cpu_lowering *lowering);
 
 // The depth is packed as runs of `run_depth`, each padded to whole words.
 fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *source, int64_t run_depth,
                                cpu_integer_matrix *matrix);
+// Whether a panel is for multiply_safe_pairs. If so, the product is told of its outliers.
+bool fr_cpu_panel_has_safe_pairs(const cpu_integer_matrix *matrix, int64_t index, cpu_integer_product *product);
 
 // The nodes after the product that its step covers.
 typedef struct cpu_integer_tail {

@@ -1,22 +1,61 @@
-// Packing 8-bit weights into panels of words. After those come each column's sum, and whether its weights are small.
+// Packing 8-bit weights into panels of words. After those come each column's sum, then each panel's tally of
+// outliers, then the outliers.
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/numbers.h"
 #include "cpu/converters/integer.h"
 #include "cpu/weight_pieces.h"
+
+// An outlier costs as much as a vector of words. With more than one to this many, it is quicker to widen the panel.
+#define VECTORS_PER_OUTLIER 3
+
+typedef struct cpu_outlier_tally {
+    int32_t pairs_are_safe; // or else the panel has all its weights
+    int32_t counts[CPU_MAX_PANEL_VECTORS];
+} cpu_outlier_tally;
 
 typedef struct packing {
     const ferrule_device *device;
     const cpu_matrix_source *source;
     cpu_matrix layout;
     int64_t run_depth;
+    bool takes_outliers;
+    int64_t outlier_room, tallies_offset, outliers_offset;
     const uint8_t *elements;
     int8_t *panels;
 } packing;
 
-static int64_t small_flags_offset(const cpu_matrix *layout) {
-    return fr_cpu_matrix_bytes(layout) + fr_round_up(layout->columns, 16) * (int64_t)sizeof(int32_t);
+// Lists the second weight of each unsafe pair. Returns false if there are too many.
+static bool find_outliers(const packing *job, const int8_t *words, int64_t width, cpu_outlier *outliers,
+                          int32_t *counts) {
+    int64_t lanes = job->layout.kernels->lanes, run_words = fr_ceil_div(job->run_depth, CPU_WORD_DEPTH);
+    int64_t room = job->layout.depth * (width / lanes) / VECTORS_PER_OUTLIER;
+    for (int64_t v = 0; v < width / lanes; v++) {
+        for (int64_t word = 0; word < job->layout.depth; word++) {
+            const int8_t *vector = words + (word * width + v * lanes) * CPU_WORD_DEPTH;
+            for (int byte = 1; byte < lanes * CPU_WORD_DEPTH; byte += 2) {
+                if (abs(vector[byte - 1] + vector[byte]) <= CPU_SAFE_PAIR_SUM) continue;
+                if (room-- == 0) return false;
+                *outliers++ = (cpu_outlier){word / run_words, word % run_words, byte, vector[byte]};
+                counts[v]++;
+            }
+        }
+    }
+    return true;
+}
+
+static void take_outliers(const packing *job, int64_t index, const cpu_panel *panel) {
+    int8_t *words = job->panels + panel->offset * CPU_WORD_DEPTH;
+    cpu_outlier_tally *tally = (cpu_outlier_tally *)(job->panels + job->tallies_offset) + index;
+    cpu_outlier *outlier = (cpu_outlier *)(job->panels + job->outliers_offset) + index * job->outlier_room;
+    tally->pairs_are_safe = find_outliers(job, words, panel->width, outlier, tally->counts);
+    int64_t lanes = job->layout.kernels->lanes, run_words = fr_ceil_div(job->run_depth, CPU_WORD_DEPTH);
+    for (int64_t v = 0; v < CPU_MAX_PANEL_VECTORS && tally->pairs_are_safe; v++) {
+        for (int32_t i = 0; i < tally->counts[v]; i++, outlier++) {
+            int64_t word = outlier->run * run_words + outlier->word;
+            words[(word * panel->width + v * lanes) * CPU_WORD_DEPTH + outlier->byte] = 0;
+        }
+    }
 }
 
 static void pack_panel(const void *context, int64_t index, int thread) {
@@ -25,7 +64,6 @@ static void pack_panel(const void *context, int64_t index, int thread) {
     const cpu_matrix_source *source = job->source;
     cpu_panel panel = fr_cpu_panel(&job->layout, index);
     int32_t *sums = (int32_t *)(job->panels + fr_cpu_matrix_bytes(&job->layout)) + panel.first;
-    int8_t *is_small = memset(job->panels + small_flags_offset(&job->layout) + panel.first, 1, panel.columns);
     uint8_t flip = source->weight->tensor.dtype == FERRULE_UINT8 ? 0x80 : 0;
     int64_t taps = fr_max(source->taps, 1), channels = source->depth / taps;
     int64_t k_stride = source->transposed ? 1 : source->columns, n_stride = source->transposed ? source->depth : 1;
@@ -38,9 +76,9 @@ static void pack_panel(const void *context, int64_t index, int thread) {
             int8_t level = (int8_t)(from[n * n_stride] ^ flip);
             to[n * CPU_WORD_DEPTH] = level;
             sums[n] = (int32_t)((uint32_t)sums[n] + (uint32_t)level);
-            if (abs(level) > CPU_SMALL_WEIGHT) is_small[n] = 0;
         }
     }
+    if (job->takes_outliers) take_outliers(job, index, &panel);
 }
 
 static fr_status fill_panels(const void *context, void *bytes) {
@@ -56,17 +94,42 @@ static fr_status fill_panels(const void *context, void *bytes) {
     return status;
 }
 
+bool fr_cpu_multiplies_with_vnni(const cpu_lowering *lowering) {
+    return CPU_PICK(integer, lowering->isa)->multiply_vnni && lowering->device->settings->vnni && fr_cpu_has_vnni();
+}
+
 fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *source, int64_t run_depth,
                                cpu_integer_matrix *matrix) {
-    int64_t words = source->depth / run_depth * fr_ceil_div(run_depth, CPU_WORD_DEPTH);
-    matrix->layout =
-        fr_cpu_narrow_layout(lowering->isa, words, source->columns, CPU_PICK(integer, lowering->isa)->panel_vectors);
-    int64_t flags = small_flags_offset(&matrix->layout);
-    packing job = {lowering->device, source, matrix->layout, run_depth};
-    FR_TRY(fr_cpu_prepare(lowering, source->weight, fr_cpu_matrix_recipe("bytes", run_depth, source),
-                          flags + source->columns, fill_panels, &job, &matrix->layout.panels));
-    const char *packed = (const char *)matrix->layout.panels;
-    matrix->column_sums = (const int32_t *)(packed + fr_cpu_matrix_bytes(&matrix->layout));
-    matrix->is_small = !memchr(packed + flags, 0, source->columns);
+    const cpu_integer_kernels *kernels = CPU_PICK(integer, lowering->isa);
+    int64_t runs = source->depth / run_depth, run_words = fr_ceil_div(run_depth, CPU_WORD_DEPTH);
+    cpu_matrix layout = fr_cpu_narrow_layout(lowering->isa, runs * run_words, source->columns, kernels->panel_vectors);
+    packing job = {lowering->device, source, layout, run_depth};
+    job.takes_outliers =
+        kernels->multiply_safe_pairs && !fr_cpu_multiplies_with_vnni(lowering) && fr_max(runs, run_words) <= UINT16_MAX;
+    int64_t tallies = job.takes_outliers ? fr_cpu_panel_count(&layout) : 0;
+    job.outlier_room = layout.depth * (layout.panel_width / layout.kernels->lanes) / VECTORS_PER_OUTLIER;
+    job.tallies_offset = fr_cpu_matrix_bytes(&layout) + fr_round_up(layout.columns, 16) * (int64_t)sizeof(int32_t);
+    job.outliers_offset = job.tallies_offset + tallies * (int64_t)sizeof(cpu_outlier_tally);
+    int64_t bytes = job.outliers_offset + tallies * job.outlier_room * (int64_t)sizeof(cpu_outlier);
+    fr_key recipe = fr_cpu_matrix_recipe(job.takes_outliers ? "safe pairs" : "bytes", run_depth, source);
+    FR_TRY(fr_cpu_prepare(lowering, source->weight, recipe, bytes, fill_panels, &job, &layout.panels));
+
+    const char *packed = (const char *)layout.panels;
+    *matrix = (cpu_integer_matrix){
+        .layout = layout,
+        .column_sums = (const int32_t *)(packed + fr_cpu_matrix_bytes(&layout)),
+        .tallies = job.takes_outliers ? (const cpu_outlier_tally *)(packed + job.tallies_offset) : NULL,
+        .outliers = (const cpu_outlier *)(packed + job.outliers_offset),
+        .outlier_room = job.outlier_room,
+    };
     return NULL;
+}
+
+bool fr_cpu_panel_has_safe_pairs(const cpu_integer_matrix *matrix, int64_t index, cpu_integer_product *product) {
+    if (!matrix->tallies || !matrix->tallies[index].pairs_are_safe) return false;
+    product->outliers = matrix->outliers + index * matrix->outlier_room;
+    int64_t room = matrix->outlier_room; // the tally may have come from a file
+    for (int v = 0; v < CPU_MAX_PANEL_VECTORS; v++)
+        room -= product->outlier_counts[v] = (int32_t)fr_clamp(matrix->tallies[index].counts[v], 0, room);
+    return true;
 }

@@ -9,7 +9,7 @@
 
 typedef struct integer_step {
     const cpu_integer_kernels *kernels;
-    void (*multiply)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
+    void (*multiply)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm); // unless pairs are safe
     const cpu_integer_matrix *groups;
     int64_t group_count, group_inputs, panels, block_rows;
     cpu_view rows;
@@ -75,7 +75,8 @@ static void multiply_block(const integer_step *step, const cpu_context *context,
     cpu_panel panel = fr_cpu_panel(layout, index);
     int64_t column = group * layout->columns + panel.first;
     product->columns = panel.columns;
-    product->a = step->planes.buffer ? cpu_at(context, step->planes) : input_of(step, context, group);
+    bool safe = fr_cpu_panel_has_safe_pairs(&step->groups[group], index, product);
+    product->a = step->planes.buffer && !safe ? cpu_at(context, step->planes) : input_of(step, context, group);
     product->b = panel_bytes(layout, index);
     product->prefetch = panel_bytes(layout, (index + 1) % step->panels);
     if (index + 1 == step->panels && row + product->rows == step->product.rows && step->upcoming.weights)
@@ -96,7 +97,7 @@ static void multiply_block(const integer_step *step, const cpu_context *context,
     if (factor) product->scale = scale;
     product->finish = cpu_finish_from(cpu_finish_at(context, &step->finish), row, column);
     product->c = (char *)cpu_at(context, step->output) + (row * product->c_stride + column) * step->output_bytes;
-    step->multiply(product, layout->kernels);
+    (safe ? step->kernels->multiply_safe_pairs : step->multiply)(product, layout->kernels);
 }
 
 static void multiply_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -143,14 +144,12 @@ static fr_status weight_zeros(cpu_lowering *lowering, const fr_node *node, int64
     return NULL;
 }
 
-static bool uses_vnni(const cpu_lowering *lowering, const cpu_integer_kernels *kernels) {
-    return kernels->multiply_vnni && lowering->device->settings->vnni && fr_cpu_has_vnni();
-}
-
-static bool can_multiply_as_small(const integer_step *step) {
-    for (int64_t i = 0; i < step->group_count; i++)
-        if (!step->groups[i].is_small) return false;
-    return step->kernels->multiply_small != NULL;
+static int64_t columns_to_widen(const cpu_integer_matrix *matrix) {
+    int64_t columns = 0;
+    cpu_integer_product unused;
+    for (int64_t i = 0; i < fr_cpu_panel_count(&matrix->layout); i++)
+        if (!fr_cpu_panel_has_safe_pairs(matrix, i, &unused)) columns += fr_cpu_panel(&matrix->layout, i).columns;
+    return columns;
 }
 
 static bool should_split(const integer_step *step) {
@@ -159,7 +158,7 @@ static bool should_split(const integer_step *step) {
     for (int axis = 0; axis < step->rows.shape.rank; axis++) offset_bits |= step->rows.strides[axis];
     for (int64_t run = 0; run < product->runs; run++) offset_bits |= product->run_offsets[run];
     return step->group_count == 1 && product->rows >= LEAST_SPLIT_ROWS &&
-           step->groups[0].layout.columns >= LEAST_SPLIT_COLUMNS && step->run_depth % CPU_WORD_DEPTH == 0 &&
+           columns_to_widen(&step->groups[0]) >= LEAST_SPLIT_COLUMNS && step->run_depth % CPU_WORD_DEPTH == 0 &&
            offset_bits % 2 == 0;
 }
 
@@ -213,10 +212,8 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
     fr_cpu_chain_weights(lowering, groups[0].layout.panels, weight_bytes, &step->upcoming);
     if (step->flip || reach->depth % CPU_WORD_DEPTH)
         FR_TRY(fr_cpu_temporary(lowering, input_bytes + CPU_WORD_DEPTH, &step->staged));
-    if (uses_vnni(lowering, kernels)) {
+    if (fr_cpu_multiplies_with_vnni(lowering)) {
         step->multiply = kernels->multiply_vnni;
-    } else if (can_multiply_as_small(step)) {
-        step->multiply = kernels->multiply_small;
     } else if (should_split(step)) {
         step->multiply = kernels->multiply_split;
         step->product.odd_plane = input_bytes;

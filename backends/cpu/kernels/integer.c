@@ -11,7 +11,7 @@
 #define WIDENING_ROWS 4 // each operand takes two registers
 
 // A split input takes two passes over the depth, the second of them for the odd bytes.
-typedef enum method { WIDENING, VNNI, SMALL, EVEN_BYTES, ODD_BYTES } method;
+typedef enum method { WIDENING, VNNI, SAFE_PAIRS, EVEN_BYTES, ODD_BYTES } method;
 
 typedef uvec tile_sums[MOST_ROWS][WORD_VECTORS];
 
@@ -75,7 +75,7 @@ VEC_INLINE void add_words(tile_sums sums, const uint8_t *const *a, int64_t k, co
         for (int v = 0; v < vectors; v++) {
             if (how == VNNI)
                 sums[r][v] = add_byte_products(sums[r][v], word, words[v]);
-            else if (how == SMALL)
+            else if (how == SAFE_PAIRS)
                 sums[r][v] = add_small_byte_products(sums[r][v], word, words[v]);
             else
                 sums[r][v] += multiply_pairs(x.even, wide[v].even) + multiply_pairs(x.odd, wide[v].odd);
@@ -117,6 +117,23 @@ VEC_INLINE void add_depth(const cpu_integer_product *p, panel_terms *terms, tile
     terms->prefetch = prefetch;
 }
 
+// Places are clamped because they may have come from a file.
+VEC_INLINE void add_outliers(const cpu_integer_product *p, tile_sums sums, const uint8_t *const *a, int rows,
+                             int vectors) {
+    const cpu_outlier *outlier = p->outliers;
+    VEC_UNROLL
+    for (int v = 0; v < vectors; v++) {
+        for (const cpu_outlier *end = outlier + p->outlier_counts[v]; outlier < end; outlier++) {
+            int64_t k = p->run_offsets[fr_min(outlier->run, p->runs - 1)] +
+                        fr_min(outlier->word, p->words - 1) * CPU_WORD_DEPTH;
+            uvec words = uvec_of_one_byte(outlier->byte % sizeof(uvec), (uint8_t)outlier->level);
+            VEC_UNROLL
+            for (int r = 0; r < rows; r++)
+                sums[r][v] = add_small_byte_products(sums[r][v], uvec_splat(a[r] + k), words);
+        }
+    }
+}
+
 // A short tile repeats its last row, so that one height serves for all but a single row.
 VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, int64_t row, int used, int rows,
                               int vectors, method how) {
@@ -130,6 +147,7 @@ VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, 
     }
     add_depth(p, terms, sums, a, rows, vectors, how);
     if (how == EVEN_BYTES) add_depth(p, terms, sums, a, rows, vectors, ODD_BYTES);
+    if (how == SAFE_PAIRS) add_outliers(p, sums, a, rows, vectors);
     VEC_UNROLL
     for (int r = 0; r < rows; r++) {
         VEC_UNROLL
@@ -175,8 +193,8 @@ static void multiply_vnni(const cpu_integer_product *p, const cpu_gemm_kernels *
     multiply_panel(p, gemm, VNNI);
 }
 
-static void multiply_small(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
-    multiply_panel(p, gemm, SMALL);
+static void multiply_safe_pairs(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
+    multiply_panel(p, gemm, SAFE_PAIRS);
 }
 
 static void multiply_split(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
@@ -215,7 +233,7 @@ const cpu_integer_kernels CPU_KERNELS(integer) = {
     .panel_vectors = WORD_VECTORS,
     .multiply = multiply,
     .multiply_vnni = VEC_HAS_VNNI ? multiply_vnni : NULL,
-    .multiply_small = VEC_HAS_SMALL_PRODUCTS ? multiply_small : NULL,
+    .multiply_safe_pairs = VEC_HAS_SMALL_PRODUCTS ? multiply_safe_pairs : NULL,
     .multiply_split = multiply_split,
     .split_bytes = split_bytes,
     .sum_bytes = sum_bytes,

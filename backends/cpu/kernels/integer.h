@@ -6,8 +6,16 @@
 
 // A panel holds each column's weights in words of this many consecutive depths.
 #define CPU_WORD_DEPTH 4
-// Up to this size, two weights times 255 fit in 16 bits. Quantisers keep to it when told to reduce the range.
-#define CPU_SMALL_WEIGHT 64
+// Without VNNI, the fastest instruction adds each pair of products in 16 bits, and saturates. It is exact while the
+// pair's weights add up to no more than this, either way, as nearly all pairs of a trained model do.
+#define CPU_SAFE_PAIR_SUM 128
+
+// A weight that was taken out of its panel to make its pair safe, and is multiplied by itself.
+typedef struct cpu_outlier {
+    uint16_t run, word;
+    uint8_t byte; // within the vector of words
+    int8_t level;
+} cpu_outlier;
 
 typedef enum cpu_integer_result { CPU_SUMS, CPU_REALS, CPU_LEVELS } cpu_integer_result;
 
@@ -20,6 +28,9 @@ typedef struct cpu_integer_product {
     int64_t runs, words;                      // the last word of a run may reach past it, where the panel has zeros
     const int8_t *b;
     const void *prefetch; // a panel of the same size, wanted next
+    // For multiply_safe_pairs: those of each vector of the panel in turn, and how many each has.
+    const cpu_outlier *outliers;
+    int32_t outlier_counts[CPU_MAX_PANEL_VECTORS];
 
     // sum = A * B + starts - a_zero * column_sums - row_sums * b_zeros, wrapping round
     int32_t a_zero;
@@ -41,8 +52,8 @@ typedef struct cpu_integer_kernels {
     void (*multiply)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
     // The same with VNNI; NULL where this instruction set has no form of it.
     void (*multiply_vnni)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
-    // The same for small weights, with which the instruction for bytes cannot saturate; NULL where there is none.
-    void (*multiply_small)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
+    // The same for a panel whose pairs are all safe, and its outliers; NULL where that is no faster.
+    void (*multiply_safe_pairs)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
     // The same for an A that split_bytes has widened already. Its offsets must be even.
     void (*multiply_split)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
     // Widens the first byte of each pair into `even`, and the second into `odd`.

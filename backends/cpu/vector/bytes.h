@@ -21,6 +21,12 @@ VEC_INLINE uvec uvec_splat(const void *word) {
     return (uvec){0} + bits;
 }
 
+// Zeros but for that byte.
+VEC_INLINE uvec uvec_of_one_byte(size_t index, uint8_t byte) {
+    static const uint8_t window[2 * sizeof(uvec)] = {[sizeof(uvec)] = 0xff};
+    return uvec_load(window + sizeof(uvec) - index) & (byte * 0x01010101u);
+}
+
 // A word's bytes widened to 16 bits: the first and third, and the second and fourth.
 typedef struct wide_bytes {
     halves_vec even, odd;

@@ -38,6 +38,8 @@ VEC_INLINE void finish_as(cpu_activation_kind kind, const cpu_finish *finish, fl
     if (!finish->residual && columns == WIDTH)
         for (; row + 2 <= rows; row += 2, c += 2 * c_stride)
             activate_block(kind, alpha, beta, c, c_stride, 2, PANEL_VECTORS);
+    if (!finish->residual && columns == 2 * VEC_LANES) // as the tiles of integer products often are
+        for (; row + 3 <= rows; row += 3, c += 3 * c_stride) activate_block(kind, alpha, beta, c, c_stride, 3, 2);
     for (; row < rows; row++, c += c_stride) {
         int64_t n = 0;
         if (!finish->residual)

@@ -86,12 +86,6 @@ fr_status fr_padding_of(const fr_call *call, fr_padding *padding) {
     return NULL;
 }
 
-fr_status fr_pad_value_of(const fr_call *call, double *value) {
-    const fr_tensor *given = fr_call_input(call, 2);
-    *value = ferrule_node_float(call->node, "value", 0);
-    return given && fr_shape_count(&given->shape) > 0 ? fr_call_real(call, 2, value) : NULL;
-}
-
 static fr_status pad_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_set_output_dtype(node, 0, fr_input_dtype(node, 0));

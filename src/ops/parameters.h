@@ -51,8 +51,6 @@ typedef struct fr_padding {
 
 // Of Pad, CenterCropPad, or Tile (which wraps round).
 fr_status fr_padding_of(const fr_call *call, fr_padding *padding);
-// What Pad fills with in constant mode.
-fr_status fr_pad_value_of(const fr_call *call, double *value);
 
 // Clip gives min(max(x, low), high), and keeps NaN. A bound that is not given is infinite.
 fr_status fr_clip_bounds_of(const fr_call *call, double *low, double *high);

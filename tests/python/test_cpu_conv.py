@@ -76,6 +76,40 @@ def test_winograd_with_its_epilogue(isa, threads, tail, shape, pads, kind):
     assert check(nodes, feed, weights, isa, winograd=False)[-2] == "conv"
 
 
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "window"),
+    [
+        *(((2, 67, 150), [taps], {"pads": [taps // 2, 1]}) for taps in (3, 4, 5, 7, 11)),
+        ((1, 64, 301), [7], {"dilations": [5], "pads": [15, 15]}),
+        ((1, 64, 203), [3], {"dilations": [27], "pads": [54, 0]}),
+        ((1, 400, 803), [3], {"strides": [2], "pads": [1, 1]}),
+        ((1, 130, 700), [10], {"strides": [3]}),
+        ((1, 64, 17, 18), [1, 7], {"pads": [0, 3, 0, 3]}),
+        ((1, 64, 17, 18), [7, 1], {"pads": [3, 0, 3, 0]}),
+        ((2, 45, 15, 14), [5, 5], {"pads": [2, 0, 1, 6]}),
+        ((1, 64, 23, 24), [3, 3], {"dilations": [2, 3], "pads": [2, 3, 2, 3]}),
+        ((1, 64, 23, 40), [3, 3], {"strides": [1, 2], "dilations": [1, 2], "pads": [1] * 4}),
+        ((1, 48, 5, 6, 12), [3, 2, 3], {"pads": [1, 0, 1, 1, 1, 1]}),
+    ],
+)
+def test_winograd_along_one_axis(isa, threads, shape, kernel, window):
+    filters = 150
+    feed = {"x": random(*shape)}
+    weights = {"w": random(filters, shape[1], *kernel) / 20} | batch_norm_weights(filters)
+    nodes = [node("Conv", "x w", "c", **window), node("BatchNormalization", "c scale shift mean variance", "n")]
+    batch, _, *image = run_onnxruntime(make_model(nodes, feed, "n", weights), feed)[0].shape
+    feed["channels_last"] = random(batch, *image, filters)
+    nodes.insert(0, node("Transpose", "channels_last", "r", perm=[0, len(shape) - 1, *range(1, len(shape) - 1)]))
+    for tail in (
+        [node("Add", "n r", "s"), node("Relu", "s", "y")],
+        [node("LeakyRelu", "n", "s"), node("Add", "s r", "y")],
+    ):
+        kinds = check(nodes + tail, feed, weights, isa, threads=threads)
+        assert [kind for kind in kinds if kind != "copy"] == ["winograd 1x4"]
+    assert "conv" in check(nodes + tail, feed, weights, isa, winograd=False)
+
+
 def test_concat_of_convolutions_moves_nothing(isa):
     nodes = [
         node("Conv", "x w0", "a"),

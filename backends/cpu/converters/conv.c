@@ -75,7 +75,9 @@ static fr_status convert_dense(void *builder, const fr_node *node) {
         return fr_cpu_lower_expanded(builder, &conv, &next);
     }
     int size = fr_cpu_winograd_size(builder, &conv);
-    return size ? fr_cpu_lower_winograd(builder, &conv, size) : fr_cpu_lower_direct_conv(builder, &conv);
+    if (size) return fr_cpu_lower_winograd(builder, &conv, size);
+    int axis = fr_cpu_winograd_axis(builder, &conv);
+    return axis < 0 ? fr_cpu_lower_direct_conv(builder, &conv) : fr_cpu_lower_winograd_lines(builder, &conv, axis);
 }
 
 static const char *check_depthwise(const ferrule_device *device, const fr_node *node) {

@@ -7,8 +7,7 @@
 #include "cpu/matrix.h"
 #include "cpu/weight_pieces.h"
 
-// Costs in multiply-adds: of fetching one weight from memory, and of transforming one value.
-#define WEIGHT_COST 16
+// The cost of transforming one value, in multiply-adds.
 #define TRANSFORM_COST 12
 // Tiles that go through all three phases together, in the cache of one core.
 #define BLOCK_TILES 30
@@ -97,8 +96,7 @@ static void transform_outputs(const winograd_step *step, const cpu_context *cont
     cpu_image first = step->output;
     first.data = cpu_at(context, step->output_ref);
     cpu_finish finish = cpu_finish_at(context, &step->finish), none = {0};
-    bool inline_finish =
-        finish.activation.kind == CPU_IDENTITY || (finish.activation.kind == CPU_CLAMP && !finish.residual_last);
+    bool inline_finish = cpu_winograd_can_finish(&finish);
     for (int64_t i = begin; i < end; i++) {
         tile_place at = place_of(step, block->first + i);
         cpu_image image = cpu_image_at(first, at.image);
@@ -160,21 +158,22 @@ typedef struct filter_transform {
     const cpu_conv *conv;
     cpu_matrix layout;
     int side;
-    double rows[6][3]; // the filter's value at each point, over the product of that point's distances to the others
+    double rows[6][3];
     float *panels;
 } filter_transform;
 
-static void set_transform_rows(filter_transform *job) {
-    const double near = job->side == 4 ? 1 : CPU_WINOGRAD_NEAR,
+// The filter's value at each point, over the product of that point's distances to the others.
+void fr_cpu_winograd_rows(int positions, double rows[][3]) {
+    const double near = positions == 4 ? 1 : CPU_WINOGRAD_NEAR,
                  points[] = {0, near, -near, CPU_WINOGRAD_FAR, -CPU_WINOGRAD_FAR};
-    for (int i = 0; i < job->side - 1; i++) {
+    for (int i = 0; i < positions - 1; i++) {
         double distances = 1;
-        for (int j = 0; j < job->side - 1; j++) distances *= j == i ? 1 : points[i] - points[j];
-        job->rows[i][0] = 1 / distances;
-        job->rows[i][1] = points[i] / distances;
-        job->rows[i][2] = points[i] * points[i] / distances;
+        for (int j = 0; j < positions - 1; j++) distances *= j == i ? 1 : points[i] - points[j];
+        rows[i][0] = 1 / distances;
+        rows[i][1] = points[i] / distances;
+        rows[i][2] = points[i] * points[i] / distances;
     }
-    job->rows[job->side - 1][2] = 1;
+    memcpy(rows[positions - 1], (double[]){0, 0, 1}, sizeof *rows); // at infinity
 }
 
 static void transform_filter(const filter_transform *job, const float filter[9], double scale, float *target,
@@ -211,7 +210,7 @@ static void transform_panel(const void *context, int64_t piece, const void *elem
 static fr_status fill_filters(const void *context, void *bytes) {
     filter_transform job = *(const filter_transform *)context;
     job.panels = bytes;
-    set_transform_rows(&job);
+    fr_cpu_winograd_rows(job.side, job.rows);
     int64_t filter = job.layout.depth * 9;
     cpu_weight_pieces pieces = {job.conv->node->inputs[1]->weight,
                                 0,
@@ -227,22 +226,32 @@ static int64_t count_tiles(const cpu_conv *conv, int size) {
     return conv->batch * fr_ceil_div(conv->window.output[0], size) * fr_ceil_div(conv->window.output[1], size);
 }
 
+bool fr_cpu_may_use_winograd(const cpu_lowering *lowering, const cpu_conv *conv) {
+    return !lowering->quick && lowering->device->settings->winograd && conv->node->inputs[1]->weight &&
+           conv->groups == 1;
+}
+
+double fr_cpu_cost_to_beat(const cpu_conv *conv) {
+    int64_t pixels = fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
+    return 0.9 * (double)(conv->taps * conv->in_channels) * (double)fr_round_up(conv->out_channels, 16) *
+           (double)fr_max(pixels, CPU_WINOGRAD_WEIGHT_COST);
+}
+
 int fr_cpu_winograd_size(const cpu_lowering *lowering, const cpu_conv *conv) {
     const fr_window *window = &conv->window;
-    if (lowering->quick || !lowering->device->settings->winograd || !conv->node->inputs[1]->weight) return 0;
-    if (window->rank != 2 || conv->groups != 1) return 0;
+    if (!fr_cpu_may_use_winograd(lowering, conv) || window->rank != 2) return 0;
     for (int i = 0; i < 2; i++)
         if (window->kernel[i] != 3 || window->stride[i] != 1 || window->dilation[i] != 1) return 0;
 
     double inputs = (double)fr_round_up(conv->in_channels, 16), outputs = (double)fr_round_up(conv->out_channels, 16);
     double weights = (double)conv->in_channels * outputs;
-    double best = 0.9 * 9 * weights * (double)fr_max(count_tiles(conv, 1), WEIGHT_COST); // it must win clearly
+    double best = fr_cpu_cost_to_beat(conv);
     int best_size = 0;
     for (int size = 2; size <= 4; size += 2) {
         int64_t tiles = count_tiles(conv, size);
-        double cost =
-            (size + 2) * (size + 2) *
-            (weights * (double)fr_max(tiles, WEIGHT_COST) + (double)tiles * (inputs + outputs) * TRANSFORM_COST);
+        double cost = (size + 2) * (size + 2) *
+                      (weights * (double)fr_max(tiles, CPU_WINOGRAD_WEIGHT_COST) +
+                       (double)tiles * (inputs + outputs) * TRANSFORM_COST);
         if (cost < best) best_size = size;
         if (cost < best) best = cost;
     }

@@ -140,4 +140,52 @@ static void transform_output(int size, const float *tile, int64_t position_strid
         output_tile(4, tile, position_stride, bias, *finish, *image, y, x);
 }
 
-const cpu_winograd_kernels CPU_KERNELS(winograd) = {transform_input, transform_output};
+VEC_INLINE void input_line_vector(cpu_line line, int64_t channel, int64_t lanes, bool at_edge, float *tile,
+                                  int64_t position_stride) {
+    vec pixels[MAX_SIDE], result[MAX_SIDE];
+    VEC_UNROLL
+    for (int i = 0; i < CPU_LINE_POSITIONS; i++) {
+        if (at_edge && (i < line.begin || i >= line.end))
+            pixels[i] = vec_zero();
+        else
+            pixels[i] = vec_load_upto(line.data + (at_edge ? i - line.begin : i) * line.step + channel, lanes);
+    }
+    input_line(CPU_LINE_OUTPUTS, pixels, result);
+    VEC_UNROLL
+    for (int i = 0; i < CPU_LINE_POSITIONS; i++) vec_store(tile + i * position_stride + channel, result[i]);
+}
+
+static void transform_input_line(const cpu_line *shared, float *tile, int64_t position_stride) {
+    const cpu_line line = *shared; // a copy that the stores cannot alias
+    int64_t channel = 0;
+    for (; line.end - line.begin == CPU_LINE_POSITIONS && channel + VEC_LANES <= line.channels; channel += VEC_LANES)
+        input_line_vector(line, channel, VEC_LANES, false, tile, position_stride);
+    for (; channel < line.channels; channel += VEC_LANES)
+        input_line_vector(line, channel, line.channels - channel, true, tile, position_stride);
+}
+
+static void transform_output_line(const float *tile, int64_t position_stride, const float *bias,
+                                  const cpu_finish *shared_finish, const cpu_line *shared_line) {
+    const cpu_finish finish = *shared_finish;
+    const cpu_line line = *shared_line;
+    bool clamps = finish.activation.kind == CPU_CLAMP;
+    vec low = vec_splat(clamps ? finish.activation.alpha : -INFINITY),
+        high = vec_splat(clamps ? finish.activation.beta : INFINITY);
+    for (int64_t channel = 0; channel < line.channels; channel += VEC_LANES) {
+        vec products[MAX_SIDE], result[MAX_SIDE], offset = bias ? vec_load(bias + channel) : vec_zero();
+        VEC_UNROLL
+        for (int i = 0; i < CPU_LINE_POSITIONS; i++) products[i] = vec_load(tile + i * position_stride + channel);
+        output_line(CPU_LINE_OUTPUTS, products, result);
+        int64_t lanes = line.channels - channel;
+        VEC_UNROLL
+        for (int i = 0; i < CPU_LINE_OUTPUTS; i++) {
+            if (i >= line.end) continue;
+            vec value = result[i] + offset;
+            if (finish.residual) value += vec_load_upto(finish.residual + i * finish.residual_stride + channel, lanes);
+            vec_store_upto(line.data + i * line.step + channel, vec_clamp(value, low, high), lanes);
+        }
+    }
+}
+
+const cpu_winograd_kernels CPU_KERNELS(winograd) = {transform_input, transform_output, transform_input_line,
+                                                    transform_output_line};

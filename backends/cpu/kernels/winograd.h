@@ -1,4 +1,4 @@
-// The transforms of Winograd's F(2x2, 3x3) and F(4x4, 3x3), on channels-last images.
+// The transforms of Winograd's F(2x2, 3x3), F(4x4, 3x3) and F(4, 3), on channels-last images.
 //
 // A tile of `size` by `size` outputs comes from (size + 2)^2 products, at as many positions. Its interpolation
 // points are 0, +-1 and infinity for size 2, and 0, +-5/8, +-3/2 and infinity for size 4, where they give less
@@ -11,16 +11,34 @@
 
 #define CPU_WINOGRAD_NEAR 0.625f
 #define CPU_WINOGRAD_FAR 1.5f
+// A tile of F(4, 3), which works along one axis.
+#define CPU_LINE_OUTPUTS 4
+#define CPU_LINE_POSITIONS 6
+
+// Pixels that are `step` floats apart. Only numbers `begin` to `end - 1` are in the image, and `data` is the first.
+typedef struct cpu_line {
+    float *data;
+    int64_t step, channels;
+    int begin, end;
+} cpu_line;
+
+// Whether an output transform can apply it.
+static inline bool cpu_winograd_can_finish(const cpu_finish *finish) {
+    return finish->activation.kind == CPU_IDENTITY || (finish->activation.kind == CPU_CLAMP && !finish->residual_last);
+}
 
 // A transformed tile holds each position's channels `position_stride` apart, padded to whole vectors.
 typedef struct cpu_winograd_kernels {
     // (y, x) is the corner of the input patch, which is taken as zero outside the image.
     void (*transform_input)(int size, const cpu_image *image, int64_t y, int64_t x, float *tile,
                             int64_t position_stride);
-    // Stores the part of the tile at (y, x) that is inside the image. `finish` is for the image's first pixel, and
-    // its activation is a clamp or none.
+    // Stores the part of the tile at (y, x) that is inside the image. `finish` is for the image's first pixel.
     void (*transform_output)(int size, const float *tile, int64_t position_stride, const float *bias,
                              const cpu_finish *finish, const cpu_image *image, int64_t y, int64_t x);
+    // The same for a line. One of outputs begins at 0, and the rows of `finish` are its pixels.
+    void (*transform_input_line)(const cpu_line *line, float *tile, int64_t position_stride);
+    void (*transform_output_line)(const float *tile, int64_t position_stride, const float *bias,
+                                  const cpu_finish *finish, const cpu_line *line);
 } cpu_winograd_kernels;
 
 CPU_DECLARE_KERNELS(winograd);

@@ -1,0 +1,264 @@
+// The step that convolves by Winograd's method along one axis, and when it pays.
+#include <string.h>
+
+#include "base/numbers.h"
+#include "cpu/converters/winograd_lines.h"
+
+// Costs in multiply-adds: of transforming one value, and of finding one part's inputs.
+#define TRANSFORM_COST 5
+#define PART_COST 600
+// Tiles that go through all phases together, in the cache of one core.
+#define BLOCK_TILES 24
+
+typedef struct lines_step {
+    const cpu_winograd_kernels *kernels;
+    fr_window window;
+    int axis;
+    int64_t in_channels, out_channels;
+    cpu_line_filters filters;
+    const float *bias;
+    int64_t tile_counts[FR_MAX_SPATIAL], tiles, block_tiles;
+    int64_t panels, slices;        // where there are few blocks, a task takes only a slice of the panels
+    int64_t in_stride, out_stride; // between transformed tiles
+    // Between neighbours along each axis, with the batch last: in floats for the input, and in pixels for the output.
+    int64_t input_steps[FR_MAX_SPATIAL + 1], output_steps[FR_MAX_SPATIAL + 1], pixel_stride;
+    cpu_ref input, output, workspace;
+    cpu_planned_finish finish;
+    cpu_upcoming upcoming;
+} lines_step;
+
+typedef struct tile_place {
+    int64_t image, at[FR_MAX_SPATIAL]; // of its first output
+} tile_place;
+
+typedef struct tile_block {
+    tile_place places[BLOCK_TILES];
+    int64_t count, first_panel, end_panel;
+    bool is_last;
+    float *inputs, *products; // by position, then by tile
+} tile_block;
+
+// A tile's outputs are a dilation apart, so that many tiles interleave.
+static int64_t tiles_along(const fr_window *window, int axis) {
+    int64_t dilation = window->dilation[axis], span = CPU_LINE_OUTPUTS * dilation;
+    return window->output[axis] / span * dilation + fr_min(dilation, window->output[axis] % span);
+}
+
+static int64_t count_tiles(const cpu_conv *conv, int axis) {
+    int64_t tiles = conv->batch;
+    for (int i = 0; i < conv->window.rank; i++)
+        tiles *= i == axis ? tiles_along(&conv->window, axis) : conv->window.output[i];
+    return tiles;
+}
+
+static tile_place place_of(const lines_step *step, int64_t tile) {
+    tile_place place = {0};
+    for (int i = step->window.rank - 1; i >= 0; tile /= step->tile_counts[i--])
+        place.at[i] = tile % step->tile_counts[i];
+    place.image = tile;
+    int64_t dilation = step->window.dilation[step->axis], along = place.at[step->axis];
+    place.at[step->axis] = along / dilation * CPU_LINE_OUTPUTS * dilation + along % dilation;
+    return place;
+}
+
+static cpu_line inputs_of(const lines_step *step, const float *input, const tile_place *place,
+                          const cpu_line_part *part) {
+    const fr_window *window = &step->window;
+    int64_t offset = place->image * step->input_steps[window->rank], along = 0;
+    for (int i = 0; i < window->rank; i++) {
+        int64_t at = place->at[i] * window->stride[i] + part->reach[i];
+        if (i == step->axis)
+            along = at;
+        else if (at < 0 || at >= window->input[i])
+            return (cpu_line){.channels = step->in_channels};
+        offset += at * step->input_steps[i];
+    }
+    int64_t spacing = window->stride[step->axis] * window->dilation[step->axis];
+    cpu_line line = {NULL, spacing * step->input_steps[step->axis], step->in_channels, 0, CPU_LINE_POSITIONS};
+    while (line.begin < line.end && along + line.begin * spacing < 0) line.begin++;
+    while (line.begin < line.end && along + (line.end - 1) * spacing >= window->input[step->axis]) line.end--;
+    if (line.begin < line.end) line.data = (float *)input + (offset + line.begin * line.step);
+    return line;
+}
+
+static void transform_inputs(const lines_step *step, const cpu_context *context, const tile_block *block,
+                             int64_t chunk) {
+    const cpu_line_filters *filters = &step->filters;
+    const float *input = cpu_at(context, step->input);
+    int64_t first = chunk * filters->chunk_parts, parts = fr_min(filters->chunk_parts, filters->part_count - first);
+    for (int64_t i = 0; i < block->count; i++) {
+        for (int64_t part = 0; part < parts; part++) {
+            cpu_line line = inputs_of(step, input, &block->places[i], &filters->parts[first + part]);
+            step->kernels->transform_input_line(&line, block->inputs + i * step->in_stride + part * step->in_channels,
+                                                (step->block_tiles + 1) * step->in_stride);
+        }
+    }
+}
+
+// Aims the product's prefetching at the weights that follow matrix `index`.
+static void prefetch_next(const lines_step *step, const tile_block *block, int64_t index, cpu_panel_product *product) {
+    const cpu_line_filters *filters = &step->filters;
+    int64_t count = filters->chunks * CPU_LINE_POSITIONS;
+    do index++;
+    while (index < count && !filters->matrices[index].depth);
+    if (index == count && block->is_last) {
+        product->prefetch = step->upcoming.weights;
+        product->prefetch_bytes = step->upcoming.bytes;
+        return;
+    }
+    const cpu_matrix *next = &filters->matrices[index % count];
+    cpu_panel panel = fr_cpu_panel(next, block->first_panel);
+    product->prefetch = (const float *)next->panels + panel.offset;
+    product->prefetch_bytes = next->depth * panel.width * (int64_t)sizeof(float);
+}
+
+static void multiply_positions(const lines_step *step, const tile_block *block, int64_t chunk) {
+    for (int64_t position = 0; position < CPU_LINE_POSITIONS; position++) {
+        int64_t index = chunk * CPU_LINE_POSITIONS + position, row = position * (step->block_tiles + 1);
+        cpu_matrix matrix = step->filters.matrices[index];
+        matrix.columns = fr_round_up(matrix.columns, matrix.kernels->lanes); // the output transform reads whole vectors
+        cpu_panel_product product = {
+            .rows = block->count,
+            .a = block->inputs + row * step->in_stride,
+            .a_stride = step->in_stride,
+            .c = block->products + row * step->out_stride,
+            .c_stride = step->out_stride,
+            .accumulate = chunk > 0,
+        };
+        prefetch_next(step, block, index, &product);
+        if (matrix.depth)
+            fr_cpu_multiply_panels(&product, &matrix, block->first_panel, block->end_panel);
+        else if (chunk == 0)
+            memset(product.c, 0, block->count * step->out_stride * sizeof(float));
+    }
+}
+
+static void transform_outputs(const lines_step *step, const cpu_context *context, const tile_block *block) {
+    const fr_window *window = &step->window;
+    const cpu_matrix *layout = &step->filters.matrices[0];
+    int64_t channel = block->first_panel * layout->panel_width, dilation = window->dilation[step->axis];
+    int64_t pixel_step = dilation * step->output_steps[step->axis];
+    cpu_line line = {.step = pixel_step * step->pixel_stride,
+                     .channels = fr_min(block->end_panel * layout->panel_width, step->out_channels) - channel};
+    cpu_finish finish = cpu_finish_at(context, &step->finish), none = {0};
+    bool inline_finish = cpu_winograd_can_finish(&finish);
+    for (int64_t i = 0; i < block->count; i++) {
+        const tile_place *place = &block->places[i];
+        int64_t pixel = place->image * step->output_steps[window->rank];
+        for (int axis = 0; axis < window->rank; axis++) pixel += place->at[axis] * step->output_steps[axis];
+        line.data = (float *)cpu_at(context, step->output) + pixel * step->pixel_stride + channel;
+        line.end = CPU_LINE_OUTPUTS;
+        while (place->at[step->axis] + (line.end - 1) * dilation >= window->output[step->axis]) line.end--;
+        cpu_finish own = cpu_finish_from(finish, pixel, channel);
+        own.residual_stride *= pixel_step;
+        step->kernels->transform_output_line(
+            block->products + i * step->out_stride + channel, (step->block_tiles + 1) * step->out_stride,
+            step->bias ? step->bias + channel : NULL, inline_finish ? &own : &none, &line);
+        if (!inline_finish) layout->kernels->finish(&own, line.data, line.step, line.end, line.channels);
+    }
+}
+
+// A spare row at each position keeps the positions in different sets of the cache.
+static int64_t block_rows(const lines_step *step) {
+    return CPU_LINE_POSITIONS * (step->block_tiles + 1);
+}
+
+static void run_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    const lines_step *step = params;
+    tile_block block;
+    block.inputs =
+        (float *)cpu_at(context, step->workspace) + thread * block_rows(step) * (step->in_stride + step->out_stride);
+    block.products = block.inputs + block_rows(step) * step->in_stride;
+    for (int64_t task = begin; task < end; task++) {
+        int64_t first = task / step->slices * step->block_tiles, slice = task % step->slices;
+        block.count = fr_min(step->block_tiles, step->tiles - first);
+        block.first_panel = slice * step->panels / step->slices;
+        block.end_panel = (slice + 1) * step->panels / step->slices;
+        block.is_last = first + block.count == step->tiles;
+        for (int64_t i = 0; i < block.count; i++) block.places[i] = place_of(step, first + i);
+        for (int64_t chunk = 0; chunk < step->filters.chunks; chunk++) {
+            transform_inputs(step, context, &block, chunk);
+            multiply_positions(step, &block, chunk);
+        }
+        transform_outputs(step, context, &block);
+    }
+}
+
+static fr_status run_lines(const void *params, const cpu_context *context) {
+    const lines_step *step = params;
+    fr_cpu_parallel(context, fr_ceil_div(step->tiles, step->block_tiles) * step->slices,
+                    step->block_tiles * step->filters.bytes / 64 / step->slices, run_blocks, step);
+    return NULL;
+}
+
+int fr_cpu_winograd_axis(const cpu_lowering *lowering, const cpu_conv *conv) {
+    const fr_window *window = &conv->window;
+    if (!fr_cpu_may_use_winograd(lowering, conv)) return -1;
+    // The choice among axes hardly depends on sizes, so that one form of the weights serves most shapes.
+    int axis = -1;
+    for (int i = 0; i < window->rank; i++) {
+        if (window->stride[i] > 1 && window->dilation[i] > 1) continue;
+        if (window->kernel[i] <= window->stride[i] || window->output[i] <= window->dilation[i]) continue;
+        if (axis < 0 || fr_cpu_line_products(conv, i) <= fr_cpu_line_products(conv, axis)) axis = i;
+    }
+    if (axis < 0) return -1;
+
+    double inputs = (double)fr_round_up(conv->in_channels, 16), outputs = (double)fr_round_up(conv->out_channels, 16);
+    double weights = (double)conv->in_channels * outputs, tiles = (double)count_tiles(conv, axis);
+    double parts = (double)fr_cpu_line_part_count(conv, axis);
+    double transforms = CPU_LINE_POSITIONS * TRANSFORM_COST * (parts * inputs + outputs) + (parts + 1) * PART_COST;
+    double cost = (double)fr_cpu_line_products(conv, axis) * weights * (tiles + CPU_WINOGRAD_WEIGHT_COST / 2.0);
+    return cost + tiles * transforms < fr_cpu_cost_to_beat(conv) ? axis : -1;
+}
+
+static fr_status size_blocks(cpu_lowering *lowering, lines_step *step) {
+    int64_t blocks = fr_ceil_div(step->tiles, BLOCK_TILES), tile_rows = step->filters.matrices[0].kernels->tile_rows;
+    step->panels = fr_cpu_panel_count(&step->filters.matrices[0]);
+    step->slices = fr_clamp(lowering->threads / blocks, 1, step->panels);
+    if (step->slices == 1) blocks = fr_round_up(blocks, lowering->threads);
+    step->block_tiles = fr_min(BLOCK_TILES, fr_round_up(fr_ceil_div(step->tiles, blocks), tile_rows));
+    int64_t floats = lowering->threads * block_rows(step) * (step->in_stride + step->out_stride);
+    return fr_cpu_temporary(lowering, floats * (int64_t)sizeof(float), &step->workspace);
+}
+
+fr_status fr_cpu_lower_winograd_lines(cpu_lowering *lowering, const cpu_conv *conv, int axis) {
+    const fr_window *window = &conv->window;
+    cpu_line_filters filters;
+    cpu_view input, output;
+    int64_t input_step, pixel_stride;
+    FR_TRY(fr_cpu_prepare_line_filters(lowering, conv, axis, &filters));
+    FR_TRY(fr_cpu_rows_view(lowering, conv->node->inputs[0], 1, &input, &input_step));
+    FR_TRY(fr_cpu_rows_output(lowering, conv->epilogue.result, 1, &output, &pixel_stride));
+
+    cpu_step_info info = fr_cpu_conv_info(conv, "winograd 1x4", run_lines, sizeof(lines_step));
+    lines_step *step = fr_cpu_add_step(lowering, &info);
+    FR_NEED(step);
+    *step = (lines_step){
+        .kernels = CPU_PICK(winograd, lowering->isa),
+        .window = *window,
+        .axis = axis,
+        .in_channels = conv->in_channels,
+        .out_channels = conv->out_channels,
+        .filters = filters,
+        .bias = conv->epilogue.bias,
+        .tiles = count_tiles(conv, axis),
+        // An odd number of cache lines. The last part's last vector may reach past its channels.
+        .in_stride =
+            fr_round_up((filters.chunk_parts - 1) * conv->in_channels + fr_round_up(conv->in_channels, 16), 16) | 16,
+        .out_stride = fr_round_up(conv->out_channels, 16) | 16,
+        .pixel_stride = pixel_stride,
+        .input = fr_cpu_use(lowering, &input),
+        .output = fr_cpu_use(lowering, &output),
+        .finish = fr_cpu_plan_finish(lowering, &conv->epilogue),
+    };
+    int64_t output_step = 1;
+    for (int i = window->rank - 1; i >= 0; input_step *= window->input[i], output_step *= window->output[i--]) {
+        step->tile_counts[i] = i == axis ? tiles_along(window, axis) : window->output[i];
+        step->input_steps[i] = input_step;
+        step->output_steps[i] = output_step;
+    }
+    step->input_steps[window->rank] = input_step;
+    step->output_steps[window->rank] = output_step;
+    fr_cpu_chain_weights(lowering, filters.matrices[0].panels, filters.bytes, &step->upcoming);
+    return size_blocks(lowering, step);
+}

@@ -44,6 +44,19 @@ def test_random_geometry(isa, form):
         assert form != "depthwise" or "depthwise" in kinds
 
 
+def test_random_geometry_with_many_channels(isa):
+    """These are wide enough for Winograd's method to pay on most."""
+    rng, kinds = np.random.default_rng(8), []
+    for _ in range(40):
+        attributes, x, weights = random_convolution(rng, False)
+        inputs, outputs = rng.choice([33, 48, 67]), rng.choice([61, 96])
+        x = random(x.shape[0], inputs, *x.shape[2:-1], x.shape[-1] + 200 // (x.ndim - 2) ** 3)
+        weights = {"w": random(outputs, inputs, *weights["w"].shape[2:]), "b": random(outputs)}
+        nodes = [node("Conv", "x w b", "y", **attributes | {"group": 1})]
+        kinds += check(nodes, {"x": x}, weights, isa, threads=3)
+    assert kinds.count("winograd 1x4") >= 15
+
+
 def batch_norm_weights(channels):
     return {name: random(channels, seed=i) for i, name in enumerate(["scale", "shift", "mean"])} | {
         "variance": random(channels) ** 2 + 0.5

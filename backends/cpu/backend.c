@@ -22,8 +22,8 @@ static void close_device(void *state) {
 }
 
 static fr_status prepare(const ferrule_device *device, fr_graph *segment) {
-    (void)device;
-    return fr_cpu_rewrite(segment);
+    FR_TRY(fr_cpu_rewrite(segment));
+    return fr_cpu_fold_products(segment, fr_cpu_choose_isa(device->settings->cpu_isa));
 }
 
 static fr_status compile(const ferrule_device *device, ferrule_job *job, void **engine) {

@@ -123,6 +123,31 @@ def test_winograd_along_one_axis(isa, threads, shape, kernel, window):
     assert "conv" in check(nodes + tail, feed, weights, isa, winograd=False)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("bias", ["", "b"])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "window"),
+    [
+        ((1, 70, 1, 1), [3, 3], {"pads": [1] * 4}),
+        ((9, 530, 2, 2), [3, 3], {"pads": [1] * 4}),
+        ((2, 64, 11, 10), [3, 3], {"dilations": [8, 12], "pads": [8, 12, 8, 12]}),
+        ((3, 64, 9, 7), [3, 2], {"dilations": [6, 5], "strides": [2, 3], "pads": [6, 9, 7, 4]}),
+        ((5, 67, 30), [5], {"dilations": [20], "pads": [40, 45]}),
+        ((8, 64, 1, 2, 3), [3, 3, 3], {"pads": [1] * 6}),
+    ],
+)
+def test_taps_in_the_padding_are_left_out(isa, threads, bias, shape, kernel, window):
+    weights = {"w": random(75, shape[1], *kernel) / 20, "w0": random(75, shape[1], *kernel, seed=1) / 20}
+    nodes = [
+        node("Conv", "x w0", "r", **window),
+        node("Conv", f"x w {bias}", "c", **window),
+        node("Add", "c r", "s"),
+        node("Tanh", "s", "y"),
+    ]
+    kinds = check(nodes, {"x": random(*shape)}, weights | {"b": random(75)}, isa, threads=threads, winograd=False)
+    assert [kind for kind in kinds if kind != "copy"] == ["clipped conv"] * 2
+
+
 def test_concat_of_convolutions_moves_nothing(isa):
     nodes = [
         node("Conv", "x w0", "a"),

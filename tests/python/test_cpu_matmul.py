@@ -118,3 +118,17 @@ def test_gemm_forms(isa, transposes, term, constant):
 def test_weights_are_packed_through_transpose_and_cast(isa, dtype):
     nodes = [node("Cast", "w", "wide", to=1), node("Transpose", "wide", "t"), node("MatMul", "x t", "y")]
     assert check(nodes, {"x": random(9, 70)}, {"w": random(90, 70, dtype=dtype)}, isa) == ["dense"]
+
+
+@pytest.mark.parametrize("form", ["MatMul", "Gemm"])
+def test_a_long_product_of_constants_is_computed_once(isa, form):
+    table, w, b, x = random(515, 490), random(490, 403, seed=1), random(403), random(3, 515)
+    if form == "MatMul":
+        nodes = [node("MatMul", "table w", "p"), node("Add", "p b", "keys")]
+        weights, x = {"table": table[None], "w": w, "b": b}, x[None]
+    else:
+        nodes, weights = [node("Gemm", "table w b", "keys", transB=1)], {"table": table, "w": w.T.copy(), "b": b}
+    model = make_model([*nodes, node("MatMul", "x keys", "y")], {"x": x}, "y", weights)
+    session = open_session(model, cpu_isa=isa)
+    assert_close(session.run(None, {"x": x})[0], x.astype(float) @ (table.astype(float) @ w + b))
+    assert [step["kind"] for step in session.trace({"x": x})] == ["dense"]

@@ -1,7 +1,12 @@
 // Conv: its geometry and epilogue, and the choice of method.
 #include "cpu/converters/conv.h"
 
+#include "base/numbers.h"
 #include "cpu/converters/converters.h"
+
+// A method is chosen over a simpler one only below this share of its cost.
+#define WINOGRAD_MARGIN 0.9
+#define CLIPPING_MARGIN 0.85
 
 // A bias that is computed is added as a residual that every pixel shares.
 static fr_status add_bias(cpu_lowering *lowering, const fr_edge *bias, cpu_epilogue *epilogue) {
@@ -64,6 +69,23 @@ static const fr_node *depthwise_reader(const cpu_lowering *lowering, const fr_ed
     return converter && converter->convert == convert_depthwise && (!bias || bias->weight) ? node : NULL;
 }
 
+static fr_status lower_by_cheapest_method(cpu_lowering *lowering, const cpu_conv *conv) {
+    int64_t pixels = fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
+    double direct = (double)(conv->taps * conv->in_channels) * (double)fr_round_up(conv->out_channels, 16) *
+                    (double)fr_max(pixels, CPU_CONV_WEIGHT_COST);
+    double clipped = fr_cpu_clipped_cost(conv);
+    bool clips = clipped < CLIPPING_MARGIN * direct;
+    if (!lowering->quick && lowering->device->settings->winograd && conv->node->inputs[1]->weight &&
+        conv->groups == 1) {
+        double to_beat = WINOGRAD_MARGIN * (clips ? clipped : direct);
+        int size = fr_cpu_winograd_size(conv, to_beat);
+        if (size) return fr_cpu_lower_winograd(lowering, conv, size);
+        int axis = fr_cpu_winograd_axis(conv, to_beat);
+        if (axis >= 0) return fr_cpu_lower_winograd_lines(lowering, conv, axis);
+    }
+    return clips ? fr_cpu_lower_clipped_conv(lowering, conv) : fr_cpu_lower_direct_conv(lowering, conv);
+}
+
 static fr_status convert_dense(void *builder, const fr_node *node) {
     cpu_conv conv, next;
     FR_TRY(describe(builder, node, &conv));
@@ -74,10 +96,7 @@ static fr_status convert_dense(void *builder, const fr_node *node) {
         FR_TRY(describe(builder, reader, &next));
         return fr_cpu_lower_expanded(builder, &conv, &next);
     }
-    int size = fr_cpu_winograd_size(builder, &conv);
-    if (size) return fr_cpu_lower_winograd(builder, &conv, size);
-    int axis = fr_cpu_winograd_axis(builder, &conv);
-    return axis < 0 ? fr_cpu_lower_direct_conv(builder, &conv) : fr_cpu_lower_winograd_lines(builder, &conv, axis);
+    return lower_by_cheapest_method(builder, &conv);
 }
 
 static const char *check_depthwise(const ferrule_device *device, const fr_node *node) {

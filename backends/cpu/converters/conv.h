@@ -38,22 +38,24 @@ typedef struct cpu_conv_reach {
 // with the one element of `fill` unless that is NULL.
 fr_status fr_cpu_conv_reach(cpu_lowering *lowering, const cpu_conv *conv, const fr_edge *fill, cpu_conv_reach *reach);
 
+// The methods reckon their costs in multiply-adds. This is that of fetching one weight from memory.
+#define CPU_CONV_WEIGHT_COST 16
+
 // As a matrix product over the taps and channels, for any convolution.
 fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv);
 
-// Winograd's methods reckon their costs in multiply-adds. This is that of fetching one weight from memory.
-#define CPU_WINOGRAD_WEIGHT_COST 16
-bool fr_cpu_may_use_winograd(const cpu_lowering *lowering, const cpu_conv *conv);
-// A little under the direct method's cost, since they must win clearly.
-double fr_cpu_cost_to_beat(const cpu_conv *conv);
+// Without the products with padding. The cost is infinite where that does not apply.
+double fr_cpu_clipped_cost(const cpu_conv *conv);
+fr_status fr_cpu_lower_clipped_conv(cpu_lowering *lowering, const cpu_conv *conv);
+
+// The side of the square Winograd tile that would be fastest, or 0 if none applies or costs less than `to_beat`.
+int fr_cpu_winograd_size(const cpu_conv *conv, double to_beat);
+fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size);
+// Likewise the axis for tiles of one line, or -1.
+int fr_cpu_winograd_axis(const cpu_conv *conv, double to_beat);
+fr_status fr_cpu_lower_winograd_lines(cpu_lowering *lowering, const cpu_conv *conv, int axis);
 // For each of 4 or 6 positions, the factors of three taps.
 void fr_cpu_winograd_rows(int positions, double rows[][3]);
-// The side of the square tile that would be fastest, or 0 if none applies or pays.
-int fr_cpu_winograd_size(const cpu_lowering *lowering, const cpu_conv *conv);
-fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size);
-// The axis along which tiles of one line would be fastest, or -1.
-int fr_cpu_winograd_axis(const cpu_lowering *lowering, const cpu_conv *conv);
-fr_status fr_cpu_lower_winograd_lines(cpu_lowering *lowering, const cpu_conv *conv, int axis);
 
 fr_status fr_cpu_lower_depthwise(cpu_lowering *lowering, const cpu_conv *conv);
 // Whether `expansion` is pointwise, and its result so large that it is best fused with the depthwise one after it.

@@ -226,31 +226,20 @@ static int64_t count_tiles(const cpu_conv *conv, int size) {
     return conv->batch * fr_ceil_div(conv->window.output[0], size) * fr_ceil_div(conv->window.output[1], size);
 }
 
-bool fr_cpu_may_use_winograd(const cpu_lowering *lowering, const cpu_conv *conv) {
-    return !lowering->quick && lowering->device->settings->winograd && conv->node->inputs[1]->weight &&
-           conv->groups == 1;
-}
-
-double fr_cpu_cost_to_beat(const cpu_conv *conv) {
-    int64_t pixels = fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
-    return 0.9 * (double)(conv->taps * conv->in_channels) * (double)fr_round_up(conv->out_channels, 16) *
-           (double)fr_max(pixels, CPU_WINOGRAD_WEIGHT_COST);
-}
-
-int fr_cpu_winograd_size(const cpu_lowering *lowering, const cpu_conv *conv) {
+int fr_cpu_winograd_size(const cpu_conv *conv, double to_beat) {
     const fr_window *window = &conv->window;
-    if (!fr_cpu_may_use_winograd(lowering, conv) || window->rank != 2) return 0;
+    if (window->rank != 2) return 0;
     for (int i = 0; i < 2; i++)
         if (window->kernel[i] != 3 || window->stride[i] != 1 || window->dilation[i] != 1) return 0;
 
     double inputs = (double)fr_round_up(conv->in_channels, 16), outputs = (double)fr_round_up(conv->out_channels, 16);
     double weights = (double)conv->in_channels * outputs;
-    double best = fr_cpu_cost_to_beat(conv);
+    double best = to_beat;
     int best_size = 0;
     for (int size = 2; size <= 4; size += 2) {
         int64_t tiles = count_tiles(conv, size);
         double cost = (size + 2) * (size + 2) *
-                      (weights * (double)fr_max(tiles, CPU_WINOGRAD_WEIGHT_COST) +
+                      (weights * (double)fr_max(tiles, CPU_CONV_WEIGHT_COST) +
                        (double)tiles * (inputs + outputs) * TRANSFORM_COST);
         if (cost < best) best_size = size;
         if (cost < best) best = cost;

@@ -191,9 +191,8 @@ static fr_status run_lines(const void *params, const cpu_context *context) {
     return NULL;
 }
 
-int fr_cpu_winograd_axis(const cpu_lowering *lowering, const cpu_conv *conv) {
+int fr_cpu_winograd_axis(const cpu_conv *conv, double to_beat) {
     const fr_window *window = &conv->window;
-    if (!fr_cpu_may_use_winograd(lowering, conv)) return -1;
     // The choice among axes hardly depends on sizes, so that one form of the weights serves most shapes.
     int axis = -1;
     for (int i = 0; i < window->rank; i++) {
@@ -207,8 +206,8 @@ int fr_cpu_winograd_axis(const cpu_lowering *lowering, const cpu_conv *conv) {
     double weights = (double)conv->in_channels * outputs, tiles = (double)count_tiles(conv, axis);
     double parts = (double)fr_cpu_line_part_count(conv, axis);
     double transforms = CPU_LINE_POSITIONS * TRANSFORM_COST * (parts * inputs + outputs) + (parts + 1) * PART_COST;
-    double cost = (double)fr_cpu_line_products(conv, axis) * weights * (tiles + CPU_WINOGRAD_WEIGHT_COST / 2.0);
-    return cost + tiles * transforms < fr_cpu_cost_to_beat(conv) ? axis : -1;
+    double cost = (double)fr_cpu_line_products(conv, axis) * weights * (tiles + CPU_CONV_WEIGHT_COST / 2.0);
+    return cost + tiles * transforms < to_beat ? axis : -1;
 }
 
 static fr_status size_blocks(cpu_lowering *lowering, lines_step *step) {

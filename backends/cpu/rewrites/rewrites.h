@@ -2,8 +2,11 @@
 #ifndef CPU_REWRITES_REWRITES_H
 #define CPU_REWRITES_REWRITES_H
 
+#include "cpu/isa.h"
 #include "ops/builder.h"
 
 fr_status fr_cpu_rewrite(fr_graph *segment);
+// Turns products of constants into weights.
+fr_status fr_cpu_fold_products(fr_graph *segment, fr_isa isa);
 
 #endif

@@ -6,6 +6,7 @@ Start-up is the time from the model's path to the first answer, less one warm ru
 import argparse
 import multiprocessing
 import os
+import shutil
 import statistics
 import sys
 import tempfile
@@ -78,13 +79,16 @@ def time_start_ups(folder: Path, work: Path, threads: int, rounds: int) -> None:
         "onnxruntime": (Contestant("onnxruntime"), model),
         "warm tier": (ferrule_with(work / "warm"), model),
         "bundle": (ferrule_with(work / "warm"), bundle),
+        "bundle, empty tier": (ferrule_with(work / "new"), bundle),
         "bundle, no tier": (ferrule_with(""), bundle),
     }
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in ways}
     for _ in range(rounds):
+        shutil.rmtree(work / "new", ignore_errors=True)
         for name, (contestant, path) in ways.items():
             with in_new_processes(1) as pool:
                 results[name].append(pool.submit(start, contestant, path, folder, threads).result())
+            os.sync()  # so that writing back does not compete with what is timed
     expected = results["onnxruntime"][0]["answer"]
     theirs = statistics.median(result["ms"] for result in results.pop("onnxruntime"))
     cells = []
@@ -125,17 +129,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("zoo", type=Path)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     print(f"Start-up in ms on {args.threads} threads, with its share of ONNX Runtime's\n")
-    print("| model | onnxruntime | warm tier | bundle, warm tier | bundle, no tier |\n" + "|---" * 5 + "|")
+    print("| model | onnxruntime | warm tier | bundle, warm tier | bundle, empty tier | bundle, no tier |")
+    print("|---" * 6 + "|")
     sharing = []
     for name in MODELS:
         with tempfile.TemporaryDirectory() as temporary:
             folder, work = args.zoo / name, Path(temporary)
             with in_new_processes(1) as pool:
                 pool.submit(prepare, folder, args.threads, work / "warm", work / "model.ferrule").result()
-            os.sync()  # so that writing back does not compete with what is timed
+            os.sync()
             time_start_ups(folder, work, args.threads, args.rounds)
             if name == MODELS[0]:
                 sharing = measure_sharing(folder, work)

@@ -131,4 +131,4 @@ def test_a_long_product_of_constants_is_computed_once(isa, form):
     model = make_model([*nodes, node("MatMul", "x keys", "y")], {"x": x}, "y", weights)
     session = open_session(model, cpu_isa=isa)
     assert_close(session.run(None, {"x": x})[0], x.astype(float) @ (table.astype(float) @ w + b))
-    assert [step["kind"] for step in session.trace({"x": x})] == ["dense"]
+    assert [step["kind"] for step in session.trace({"x": x})] == ["elementwise", "matmul"]

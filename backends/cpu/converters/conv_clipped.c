@@ -47,7 +47,7 @@ static void add_tap(const clipped_step *step, const cpu_context *context, const 
     const cpu_gemm_kernels *kernels = step->filters.kernels;
     cpu_panel panel = fr_cpu_panel(&step->filters, index),
               next = fr_cpu_panel(&step->filters, (index + 1) % step->panels);
-    const float *panels = step->filters.panels;
+    const float *panels = step->filters.panels; // a Conv's weight has been widened to float32
     cpu_panel_product product = {.rows = rows->count,
                                  .columns = panel.width,
                                  .row_offsets = rows->offsets,

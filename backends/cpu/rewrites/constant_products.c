@@ -3,7 +3,6 @@
 #include "base/numbers.h"
 #include "cpu/matrix.h"
 #include "cpu/rewrites/rewrites.h"
-#include "passes/passes.h"
 
 // The result may have this many times the operands' elements, and cost this many multiply-adds for each of those.
 #define GROWTH 4
@@ -72,31 +71,23 @@ static bool plan_product(const fr_node *node, fr_isa isa, constant_product *how,
            results * (double)depth <= WORK_PER_ELEMENT * operands;
 }
 
-typedef struct sweep {
-    fr_isa isa;
-    bool changed;
-} sweep;
-
 static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
-    sweep *state = context;
+    fr_isa isa = *(const fr_isa *)context;
     constant_product how;
     fr_weight product = {.tensor.dtype = FERRULE_FLOAT32, .compute = compute_product};
-    if (!node->op || !fr_node_output(node, 0) || !plan_product(node, state->isa, &how, &product.tensor.shape))
-        return NULL;
+    if (!node->op || !fr_node_output(node, 0) || !plan_product(node, isa, &how, &product.tensor.shape)) return NULL;
     fr_arena *arena = &builder->graph->arena;
-    product.key = fr_key_int(fr_key_string(fr_node_key(node), "product"), state->isa);
+    product.key = fr_key_int(fr_key_string(fr_node_key(node), "product"), isa);
     FR_NEED(product.origin = fr_arena_copy(arena, &how, 1, sizeof how));
     const fr_weight *weight = fr_arena_copy(arena, &product, 1, sizeof product);
     fr_edge *result = weight ? fr_graph_add_constant(builder->graph, node->outputs[0]->name, weight) : NULL;
     FR_NEED(result);
     fr_emit_result(builder, node, 0,
                    fr_node_input(node, 2) ? FR_EMIT(builder, "Add", result, node->inputs[2]) : result);
-    state->changed = true;
     return NULL;
 }
 
+// The nodes that read a product are not folded in turn, since each would compute all of it again.
 fr_status fr_cpu_fold_products(fr_graph *segment, fr_isa isa) {
-    sweep state = {isa};
-    FR_TRY(fr_graph_rewrite(segment, visit, &state));
-    return state.changed ? fr_fold_constants(segment) : NULL;
+    return fr_graph_rewrite(segment, visit, &isa);
 }

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import time
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import numpy as np
@@ -69,8 +70,10 @@ def standing_in(monkeypatch):
     double.take_violations()
     before = double.live()
     yield double
-    if double.live() != before:
+    deadline = time.monotonic() + 30  # another thread lets go of a submitted run, just after its future is done
+    while double.live() > before and time.monotonic() < deadline:
         gc.collect()
+        time.sleep(0.001)
     assert double.current_context() is None
     assert double.take_violations() == ""
     assert double.live() <= before

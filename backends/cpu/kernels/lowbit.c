@@ -2,6 +2,7 @@
 
 #include "cpu/vector/bytes.h"
 
+// In bytes, and into the first-level cache: asked for the second only, Zen 4 still waits for each line.
 #define PREFETCH_AHEAD 4096
 
 // The levels are summed as they are, and each block's scale and offset are applied once to the sum.
@@ -27,7 +28,7 @@ VEC_INLINE void add_row_as(const cpu_lowbit_panel *panel, int64_t blocks, const 
             VEC_UNROLL
             for (int v = 0; v < vectors; v++) {
                 uvec words = uvec_load(at + v * VEC_LANES);
-                if (v * VEC_LANES % 16 == 0) vec_prefetch((uintptr_t)(at + v * VEC_LANES) + PREFETCH_AHEAD);
+                if (v * VEC_LANES % 16 == 0) vec_prefetch_near((uintptr_t)(at + v * VEC_LANES) + PREFETCH_AHEAD);
                 VEC_UNROLL
                 for (int i = 0; i < fields; i++)
                     sums[i % 2][v] = vec_fma(vec_splat(row[i]), vec_centred_field(words, bits, i), sums[i % 2][v]);

@@ -101,4 +101,9 @@ VEC_INLINE void vec_prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2);
 }
 
+// The same into the first-level cache.
+VEC_INLINE void vec_prefetch_near(uintptr_t address) {
+    __builtin_prefetch((const void *)address, 0, 3);
+}
+
 #endif

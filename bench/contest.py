@@ -138,14 +138,15 @@ def frozen_process(
         def ask(another_turn: bool | None) -> Any:
             assert process.pid is not None
             os.kill(process.pid, signal.SIGCONT)
-            if another_turn is not None:
-                near.send(another_turn)
             try:
-                return near.recv()
-            except EOFError:
-                raise SystemExit(f"{contestant.runtime} failed on {folder.name}") from None
-            finally:
-                os.kill(process.pid, signal.SIGSTOP)
+                if another_turn is not None:
+                    near.send(another_turn)
+                answer = near.recv()
+            except (EOFError, ConnectionError):
+                process.join(10)
+                raise SystemExit(f"{contestant.runtime} ended with {process.exitcode} on {folder.name}") from None
+            os.kill(process.pid, signal.SIGSTOP)
+            return answer
 
         try:
             ask(None)

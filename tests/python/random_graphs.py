@@ -437,8 +437,12 @@ def quantised_network(g, _):
     g.needs_exact_sums = True
     x = requantised(g, g.given(g.normal((g.pick(1, 2), g.pick(1, 3, 16, 33), g.pick(1, 6), g.pick(3, 9))), fed=True))
     for _ in range(g.pick(1, 2, 3)):
-        before, kind = x, g.pick("layer", "layer", "layer", "MaxPool", "Transpose", "Concat")
-        if kind == "layer":
+        before, kind = x, g.pick("layer", "layer", "layer", "residual", "MaxPool", "Transpose", "Concat")
+        if kind == "residual":
+            x = requantised(g, exact_layer(g, x))
+            x = g.either_order("Add", x, requantised(g, g.given(g.normal(g.shape(x)), fed=True)))
+            x = g.add("Relu", x) if g.chance(0.5) else x
+        elif kind == "layer":
             x = exact_layer(g, x)
             x = g.pick(x, requantised(g, x)) if g.chance(0.3) else x
             x = g.either_order("Add", x, before) if g.shape(x) == g.shape(before) and g.chance(0.7) else x

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cpu_support import laid_out, run_cpu
+from onnx.reference import ReferenceEvaluator
 from single_op import MICROSOFT, integers, scales
 from support import CPU_ISAS, assert_close, make_model, node, open_session, random, run_ferrule, run_onnxruntime
 
@@ -171,6 +172,63 @@ def test_dequantised_product(left, right, ending, op):
     if ending != "reals":
         nodes.append(node("QuantizeLinear", [nodes[-1].output[0], "ys", "yz"], "y"))
     check(nodes, feed, weights, run_onnxruntime(make_model(nodes, feed, "y", weights), feed)[0], "int8", 0)
+
+
+def residual_block(op, own, other, last):
+    """A product up to its dequantised result `a`, and a dequantised input `b`. The scales are powers of 2."""
+    x_shape, w_shape, axis, y_shape = {
+        "MatMul": ((2, 70, 21), (21, 83), 1, (2, 70, 83)),
+        "Conv": ((1, 5, 13, 11), (83, 5, 1, 1), 0, (1, 83, 13, 11)),
+    }[op]
+    feed = {"x": integers(np.uint8, *x_shape), "r": integers(other, *y_shape)}
+    weights = {"xs": np.float32(1 / 32), "xz": np.uint8(120), "w": integers(np.int8, *w_shape)}
+    weights |= {"ws": np.full(83, 1 / 256, np.float32), "ps": np.float32(1 / 32), "pz": own(101), "pz2": own(97)}
+    weights |= {"rs": np.float32(1 / 64), "rz": other(7), "ys": np.float32(1 / 16), "yz": last(33)}
+    weights |= {"low": np.float32(-1.3), "high": np.float32(2)}
+    nodes = [
+        node("DequantizeLinear", "r rs rz", "b"),
+        node("DequantizeLinear", "x xs xz", "xr"),
+        node("DequantizeLinear", "w ws", "wr", axis=axis),
+        node(op, "xr wr", "p"),
+        node("QuantizeLinear", "p ps pz", "levels"),
+        node("DequantizeLinear", "levels ps pz2", "a"),
+    ]
+    return nodes, feed, weights
+
+
+def check_exactly(nodes, feed, weights, outputs, kinds=None):
+    expected = ReferenceEvaluator(make_model(nodes, feed, outputs, weights)).run(None, feed)
+    for layout in "row_major", "gaps":
+        model, stored = laid_out(nodes, feed, outputs, weights, layout, 21)
+        for isa, threads, vnni in MACHINES:
+            got, used = run_cpu(model, stored, isa, threads, vnni=vnni)
+            assert kinds is None or used == kinds
+            assert_close(got, expected, 0)
+
+
+@pytest.mark.parametrize(("own", "other", "last"), list(itertools.product(BYTES, repeat=3)))
+@pytest.mark.parametrize(("op", "operands"), [("MatMul", "a b"), ("Conv", "b a")])
+@pytest.mark.parametrize("clamp", [None, "Relu", "Clip"])
+def test_a_quantised_residual_is_added_in_the_product(own, other, last, op, operands, clamp):
+    nodes, feed, weights = residual_block(op, own, other, last)
+    nodes.append(node("Add", operands, "s"))
+    if clamp:
+        nodes.append(node(clamp, "s low high" if clamp == "Clip" else "s", "t"))
+    nodes.append(node("QuantizeLinear", "t ys yz" if clamp else "s ys yz", "y"))
+    check_exactly(nodes, feed, weights, "y", ["int8"])
+
+
+@pytest.mark.parametrize("case", ["levels", "a", "b", "s", "broadcast", "twice", "Sub", "Abs", "later"])
+def test_near_misses_of_a_quantised_residual(case):
+    nodes, feed, weights = residual_block("Conv", np.int8, np.int8, np.uint8)
+    if case == "broadcast":
+        feed["r"] = feed["r"][:, :, :1].copy()
+    if case == "later":
+        nodes += [node("Neg", "b", "n"), node("QuantizeLinear", "n rs rz", "nq")]
+        nodes.append(node("DequantizeLinear", "nq rs rz", "c"))
+    nodes.append(node("Sub" if case == "Sub" else "Add", {"twice": "a a", "later": "a c"}.get(case, "a b"), "s"))
+    nodes += [node("Abs" if case == "Abs" else "Relu", "s", "t"), node("QuantizeLinear", "t ys yz", "y")]
+    check_exactly(nodes, feed, weights, f"y {case}" if case in ("levels", "a", "b", "s") else "y")
 
 
 @pytest.mark.parametrize("columns", [(), (70,)])

@@ -34,33 +34,97 @@ static fr_status absorb_integer_bias(cpu_lowering *lowering, cpu_integer_tail *t
     return NULL;
 }
 
-static float level_of(const cpu_integer_product *terms, float real) {
-    return fminf(fmaxf(rintf(real * terms->level_scale) + terms->level_zero, terms->lowest_level),
-                 terms->highest_level);
+// Whether the node is `op`, between bytes and float32, with one zero point and one scale that is safe to invert.
+static bool is_plain_quantiser(const fr_node *node, const char *op, double *scale, double *zero) {
+    if (!fr_node_is(node, op)) return false;
+    uint64_t dtypes = FERRULE_BIT(node->inputs[0]->type.dtype) | FERRULE_BIT(node->outputs[0]->type.dtype);
+    *zero = 0;
+    return dtypes & BYTES && dtypes & FERRULE_BIT(FERRULE_FLOAT32) && node->inputs[1]->type.dtype == FERRULE_FLOAT32 &&
+           fr_cpu_scalar_of(node->inputs[1], scale) && *scale > 1e-30 && *scale < 1e30 &&
+           (!fr_node_input(node, 2) || fr_cpu_scalar_of(node->inputs[2], zero));
+}
+
+static bool quantiser_of(const fr_node *node, cpu_quantiser *quantiser) {
+    double scale, zero;
+    if (!is_plain_quantiser(node, "QuantizeLinear", &scale, &zero)) return false;
+    float lowest = node->outputs[0]->type.dtype == FERRULE_INT8 ? INT8_MIN : 0;
+    *quantiser = (cpu_quantiser){(float)(1 / scale), (float)zero, lowest, lowest + UINT8_MAX};
+    return true;
+}
+
+static float level_of(cpu_quantiser q, float real) {
+    return fminf(fmaxf(rintf(real * q.scale) + q.zero, q.lowest), q.highest);
+}
+
+// The quantiser that does the work of a clamp before it as well.
+static cpu_quantiser with_clamp(cpu_quantiser q, cpu_activation clamp) {
+    return (cpu_quantiser){q.scale, q.zero, level_of(q, clamp.alpha), level_of(q, clamp.beta)};
 }
 
 static void absorb_quantisation(cpu_lowering *lowering, cpu_integer_tail *tail) {
     cpu_epilogue *epilogue = &tail->epilogue;
     const fr_node *node = fr_cpu_sole_reader(lowering, epilogue->result);
-    if (!fr_node_is(node, "QuantizeLinear") || !(FERRULE_BIT(node->outputs[0]->type.dtype) & BYTES)) return;
-    double scale, zero = 0;
-    if (node->inputs[1]->type.dtype != FERRULE_FLOAT32 || !fr_cpu_scalar_of(node->inputs[1], &scale) ||
-        !(scale > 1e-30 && scale < 1e30))
-        return;
-    if (fr_node_input(node, 2) && !fr_cpu_scalar_of(node->inputs[2], &zero)) return;
-    cpu_integer_product *terms = &tail->terms;
-    terms->result = CPU_LEVELS;
-    terms->level_scale = (float)(1 / scale);
-    terms->level_zero = (float)zero;
-    terms->lowest_level = node->outputs[0]->type.dtype == FERRULE_INT8 ? INT8_MIN : 0;
-    terms->highest_level = terms->lowest_level + UINT8_MAX;
+    if (!quantiser_of(node, &tail->terms.quantiser)) return;
+    tail->terms.result = CPU_LEVELS;
     if (epilogue->activation.kind == CPU_CLAMP && !epilogue->has_residual && !tail->factor) {
-        float highest = level_of(terms, epilogue->activation.beta);
-        terms->lowest_level = level_of(terms, epilogue->activation.alpha);
-        terms->highest_level = highest;
+        tail->terms.quantiser = with_clamp(tail->terms.quantiser, epilogue->activation);
         epilogue->activation.kind = CPU_IDENTITY;
     }
     advance(lowering, epilogue, node);
+}
+
+// The nodes of a quantised residual connection. Only `clamp` may be missing.
+typedef struct addition_nodes {
+    const fr_node *own, *other; // each dequantises an operand
+    const fr_node *add, *clamp, *quantise;
+} addition_nodes;
+
+static const fr_node *next_node(const cpu_lowering *lowering, const fr_node *node) {
+    return fr_cpu_sole_reader(lowering, node->outputs[0]);
+}
+
+// `own_zero` is what the first operand's levels are dequantised with.
+static bool match_addition(const cpu_lowering *lowering, const fr_edge *levels, addition_nodes *nodes,
+                           cpu_level_addition *addition, double *own_zero) {
+    double own_scale, scale, zero;
+    *nodes = (addition_nodes){fr_cpu_sole_reader(lowering, levels)};
+    if (!is_plain_quantiser(nodes->own, "DequantizeLinear", &own_scale, own_zero)) return false;
+    nodes->add = next_node(lowering, nodes->own);
+    if (!fr_node_is(nodes->add, "Add")) return false;
+    const fr_edge *other = nodes->add->inputs[nodes->add->inputs[0] == nodes->own->outputs[0]];
+    nodes->other = other->producer;
+    if (!is_plain_quantiser(nodes->other, "DequantizeLinear", &scale, &zero) ||
+        !fr_shape_equal(&other->shape, &levels->shape) || !fr_cpu_is_ready(lowering, nodes->other->inputs[0]) ||
+        fr_cpu_is_absorbed(lowering, nodes->other) || next_node(lowering, nodes->other) != nodes->add)
+        return false;
+    *addition = (cpu_level_addition){.is_signed = nodes->other->inputs[0]->type.dtype == FERRULE_INT8,
+                                     .own_scale = (float)own_scale,
+                                     .zero = (float)zero,
+                                     .scale = (float)scale};
+    cpu_activation function;
+    const fr_node *next = next_node(lowering, nodes->add);
+    if (next && fr_cpu_activation_of(next, &function) && function.kind == CPU_CLAMP) nodes->clamp = next;
+    nodes->quantise = nodes->clamp ? next_node(lowering, next) : next;
+    if (!quantiser_of(nodes->quantise, &addition->quantiser)) return false;
+    if (nodes->clamp) addition->quantiser = with_clamp(addition->quantiser, function);
+    return true;
+}
+
+static fr_status absorb_addition(cpu_lowering *lowering, cpu_integer_tail *tail) {
+    cpu_integer_product *terms = &tail->terms;
+    addition_nodes nodes;
+    double own_zero;
+    if (!match_addition(lowering, tail->epilogue.result, &nodes, &terms->addition, &own_zero)) return NULL;
+    FR_TRY(fr_cpu_rows_view(lowering, nodes.other->inputs[0], tail->epilogue.axis, &tail->addend,
+                            &terms->addition.stride));
+    terms->result = CPU_ADDED_LEVELS;
+    terms->quantiser.zero -= (float)own_zero;
+    terms->quantiser.lowest -= (float)own_zero;
+    terms->quantiser.highest -= (float)own_zero;
+    const fr_node *covered[] = {nodes.other, nodes.own, nodes.add, nodes.clamp, nodes.quantise};
+    for (size_t i = 0; i < FR_COUNT_OF(covered); i++)
+        if (covered[i]) advance(lowering, &tail->epilogue, covered[i]);
+    return NULL;
 }
 
 static fr_status lower_matmul(cpu_lowering *lowering, const fr_node *node, const cpu_integer_tail *tail) {
@@ -97,6 +161,7 @@ static fr_status lower_group(cpu_lowering *lowering, const fr_node *last, const 
         FR_TRY(fr_cpu_epilogue_grow(lowering, &group.tail.epilogue, true));
         absorb_quantisation(lowering, &group.tail);
     }
+    if (group.tail.terms.result == CPU_LEVELS) FR_TRY(absorb_addition(lowering, &group.tail));
     return (fr_node_is(group.product, "ConvInteger") ? lower_conv : lower_matmul)(lowering, group.product, &group.tail);
 }
 

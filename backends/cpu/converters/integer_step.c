@@ -16,7 +16,7 @@ typedef struct integer_step {
     int64_t run_depth;
     cpu_integer_product product;
     cpu_planned_finish finish;
-    cpu_ref input, zero, factor, output;
+    cpu_ref input, zero, factor, addend, output;
     int64_t factor_step, output_bytes;
     // Signed inputs are raised by 128. That copy also gives a last word room to reach past the input's end.
     uint8_t flip;
@@ -96,6 +96,9 @@ static void multiply_block(const integer_step *step, const cpu_context *context,
         scale[n] = factor[(column + n) * step->factor_step] * (product->scale ? product->scale[n] : 1);
     if (factor) product->scale = scale;
     product->finish = cpu_finish_from(cpu_finish_at(context, &step->finish), row, column);
+    if (product->result == CPU_ADDED_LEVELS)
+        product->addition.addend =
+            (const uint8_t *)cpu_at(context, step->addend) + row * product->addition.stride + column;
     product->c = (char *)cpu_at(context, step->output) + (row * product->c_stride + column) * step->output_bytes;
     (safe ? step->kernels->multiply_safe_pairs : step->multiply)(product, layout->kernels);
 }
@@ -203,6 +206,7 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
         .input = fr_cpu_use(lowering, &reach->input),
         .zero = fr_node_input(node, 2) ? fr_cpu_use(lowering, &zero) : (cpu_ref){0},
         .factor = tail->factor ? fr_cpu_use(lowering, &factor) : (cpu_ref){0},
+        .addend = product.result == CPU_ADDED_LEVELS ? fr_cpu_use(lowering, &tail->addend) : (cpu_ref){0},
         .output = fr_cpu_use(lowering, &output),
         .factor_step = tail->factor && fr_shape_count(&factor.shape) > 1,
         .output_bytes = output_bytes,

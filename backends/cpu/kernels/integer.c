@@ -22,43 +22,90 @@ typedef struct panel_terms {
     uintptr_t prefetch, prefetch_step;
 } panel_terms;
 
-VEC_INLINE vec level_of(const cpu_integer_product *p, vec real, vec low, vec high) {
-    return vec_min(vec_max(vec_round(real * p->level_scale) + p->level_zero, low), high); // NaN gives the lowest
+VEC_INLINE vec level_of(cpu_quantiser q, vec real) { // NaN gives the lowest
+    return vec_min(vec_max(vec_round(real * q.scale) + q.zero, vec_splat(q.lowest)), vec_splat(q.highest));
 }
 
-static void store_levels(const cpu_integer_product *p, int64_t row, const float *reals, int rows) {
-    vec low = vec_splat(p->lowest_level), high = vec_splat(p->highest_level);
-    for (int r = 0; r < rows; r++)
-        for (int64_t n = 0; n < p->columns; n += VEC_LANES)
-            vec_store_bytes_upto((uint8_t *)p->c + (row + r) * p->c_stride + n,
-                                 level_of(p, vec_load(reals + r * PANEL_WIDTH + n), low, high), p->columns - n);
-}
+// A tile's values on their way out: its sums, or else reals that are finished already.
+typedef struct tile_source {
+    uvec (*sums)[WORD_VECTORS];
+    const float *reals;
+    int64_t row;
+    int rows;
+} tile_source;
 
-static __attribute__((noinline)) void store_tile(const cpu_integer_product *shared, const panel_terms *terms,
-                                                 int64_t row, tile_sums sums, int rows) {
-    const cpu_integer_product p = *shared; // a copy that stores of bytes cannot alias
-    cpu_finish finish = p.finish;
-    bool finishes = finish.residual || finish.activation.kind != CPU_IDENTITY;
-    bool staged = p.result == CPU_LEVELS && finishes;
-    float stage[MOST_ROWS * PANEL_WIDTH], *reals = p.result == CPU_LEVELS ? stage : (float *)p.c + row * p.c_stride;
-    int64_t stride = p.result == CPU_LEVELS ? PANEL_WIDTH : p.c_stride;
-    vec low = vec_splat(p.lowest_level), high = vec_splat(p.highest_level);
-    for (int64_t n = 0, v = 0; n < p.columns; n += VEC_LANES, v++) {
-        vec scale = p.scale ? vec_load(p.scale + n) : vec_splat(1), bias = p.bias ? vec_load(p.bias + n) : vec_zero();
-        for (int r = 0; r < rows; r++) {
-            uvec sum = sums[r][v];
-            if (p.b_zeros) sum -= uvec_load(p.b_zeros + n) * (uint32_t)p.row_sums[row + r];
-            vec real = vec_fma(__builtin_convertvector((ivec)sum, vec), scale, bias);
-            if (p.result == CPU_LEVELS && !staged)
-                vec_store_bytes_upto((uint8_t *)p.c + (row + r) * p.c_stride + n, level_of(&p, real, low, high),
-                                     p.columns - n);
-            else
-                vec_store_upto(reals + r * stride + n, p.result == CPU_SUMS ? (vec)sum : real, p.columns - n);
+// One vector's width of the tile, from column `n` on.
+VEC_INLINE void store_strip(const cpu_integer_product *p, tile_source tile, int64_t n, int64_t left,
+                            cpu_integer_result result) {
+    const cpu_level_addition *addition = &p->addition;
+    vec scale = p->scale ? vec_load(p->scale + n) : vec_splat(1), bias = p->bias ? vec_load(p->bias + n) : vec_zero();
+    for (int r = 0; r < tile.rows; r++) {
+        int64_t at = (tile.row + r) * p->c_stride + n;
+        uvec sum = tile.sums[r][n / VEC_LANES];
+        vec x = tile.reals ? vec_load(tile.reals + r * PANEL_WIDTH + n)
+                           : vec_fma(__builtin_convertvector((ivec)sum, vec), scale, bias);
+        if (result == CPU_SUMS || result == CPU_REALS) {
+            vec_store_upto((float *)p->c + at, result == CPU_SUMS ? (vec)sum : x, left);
+            continue;
         }
+        x = level_of(p->quantiser, x);
+        if (result == CPU_ADDED_LEVELS) {
+            const uint8_t *addend = addition->addend + (tile.row + r) * addition->stride + n;
+            vec other = (vec_load_bytes_upto(addend, addition->is_signed, left) - addition->zero) * addition->scale;
+            x = level_of(addition->quantiser, vec_fma(x, vec_splat(addition->own_scale), other));
+        }
+        vec_store_bytes_upto((uint8_t *)p->c + at, x, left);
     }
+}
+
+VEC_INLINE void store_as(const cpu_integer_product *shared, tile_source tile, cpu_integer_result result) {
+    const cpu_integer_product p = *shared; // a copy that stores of bytes cannot alias
+    int64_t n = 0;
+    for (; n + VEC_LANES <= p.columns; n += VEC_LANES) store_strip(&p, tile, n, VEC_LANES, result);
+    if (n < p.columns) store_strip(&p, tile, n, p.columns - n, result);
+}
+
+VEC_INLINE void store_levels(const cpu_integer_product *p, tile_source tile) {
+    if (p->result == CPU_LEVELS)
+        store_as(p, tile, CPU_LEVELS);
+    else
+        store_as(p, tile, CPU_ADDED_LEVELS);
+}
+
+// Where there is an activation or a residual, the reals make a stop in the cache before they become levels.
+static void store_finished_levels(const cpu_integer_product *p, const cpu_gemm_kernels *gemm, const cpu_finish *finish,
+                                  tile_source tile) {
+    float stage[MOST_ROWS * PANEL_WIDTH];
+    cpu_integer_product staging = {.columns = fr_round_up(p->columns, VEC_LANES),
+                                   .scale = p->scale,
+                                   .bias = p->bias,
+                                   .c = stage,
+                                   .c_stride = PANEL_WIDTH};
+    store_as(&staging, (tile_source){tile.sums, .rows = tile.rows}, CPU_REALS);
+    gemm->finish(finish, stage, PANEL_WIDTH, tile.rows, p->columns);
+    tile.reals = stage;
+    store_levels(p, tile);
+}
+
+static __attribute__((noinline)) void store_tile(const cpu_integer_product *p, const panel_terms *terms, int64_t row,
+                                                 tile_sums sums, int rows) {
+    for (int64_t n = 0; p->b_zeros && n < p->columns; n += VEC_LANES)
+        for (int r = 0; r < rows; r++)
+            sums[r][n / VEC_LANES] -= uvec_load(p->b_zeros + n) * (uint32_t)p->row_sums[row + r];
+    const tile_source tile = {sums, NULL, row, rows};
+    cpu_finish finish = p->finish;
+    bool finishes = finish.residual || finish.activation.kind != CPU_IDENTITY;
     if (finish.residual) finish.residual += row * finish.residual_stride;
-    if (finishes) terms->gemm->finish(&finish, reals, stride, rows, p.columns);
-    if (staged) store_levels(&p, row, stage, rows);
+    if (p->result == CPU_SUMS) {
+        store_as(p, tile, CPU_SUMS);
+    } else if (p->result == CPU_REALS) {
+        store_as(p, tile, CPU_REALS);
+        if (finishes) terms->gemm->finish(&finish, (float *)p->c + row * p->c_stride, p->c_stride, rows, p->columns);
+    } else if (finishes) {
+        store_finished_levels(p, terms->gemm, &finish, tile);
+    } else {
+        store_levels(p, tile);
+    }
 }
 
 VEC_INLINE void add_words(tile_sums sums, const uint8_t *const *a, int64_t k, const int8_t *b, int rows, int vectors,

@@ -17,7 +17,21 @@ typedef struct cpu_outlier {
     int8_t level;
 } cpu_outlier;
 
-typedef enum cpu_integer_result { CPU_SUMS, CPU_REALS, CPU_LEVELS } cpu_integer_result;
+typedef enum cpu_integer_result { CPU_SUMS, CPU_REALS, CPU_LEVELS, CPU_ADDED_LEVELS } cpu_integer_result;
+
+// level = round(real * scale) + zero, clamped
+typedef struct cpu_quantiser {
+    float scale, zero, lowest, highest;
+} cpu_quantiser;
+
+// A quantised residual connection: level * own_scale + (addend - zero) * scale is quantised again.
+typedef struct cpu_level_addition {
+    const uint8_t *addend; // laid out as the result, with its own stride
+    int64_t stride;
+    bool is_signed;
+    float own_scale, zero, scale;
+    cpu_quantiser quantiser;
+} cpu_level_addition;
 
 // For some rows and one panel. The arrays with an entry for each column can be read in whole vectors.
 typedef struct cpu_integer_product {
@@ -37,11 +51,12 @@ typedef struct cpu_integer_product {
     const int32_t *column_sums, *starts; // `starts` may be NULL
     const int32_t *row_sums, *b_zeros;   // both NULL, or neither
 
-    // real = finish(sum * scale + bias), and level = round(real * level_scale) + level_zero, clamped
+    // real = finish(sum * scale + bias), and `result` says how far beyond the sum to go
     cpu_integer_result result;
     const float *scale, *bias;
     cpu_finish finish;
-    float level_scale, level_zero, lowest_level, highest_level;
+    cpu_quantiser quantiser;
+    cpu_level_addition addition;
     void *c; // int32, float32 or bytes
     int64_t c_stride;
 } cpu_integer_product;

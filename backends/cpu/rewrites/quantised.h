@@ -5,6 +5,10 @@
 #include "ops/builder.h"
 
 // Each returns whether it replaced the node's output.
+// Turns int8 levels that are only dequantised again into uint8, and replaces their readers' outputs instead.
+bool fr_cpu_make_levels_unsigned(fr_builder *builder, fr_node *node);
+// Gives an Add of two dequantised tensors DequantizeLinear nodes of its own, so that no reals are stored for it.
+bool fr_cpu_dequantise_beside_addition(fr_builder *builder, fr_node *node);
 // Spells a QLinear operator, or a product of two DequantizeLinear, with MatMulInteger or ConvInteger.
 bool fr_cpu_rewrite_integer_product(fr_builder *builder, fr_node *node);
 // Turns a product of floats by dequantised weights into MatMulNBits, so that they stay small.

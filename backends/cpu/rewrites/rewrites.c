@@ -7,11 +7,13 @@
 typedef bool (*pattern_fn)(fr_builder *builder, fr_node *node);
 
 // Each list is one sweep over the graph, and sees the constants that the sweeps before it made.
+static const pattern_fn signed_levels[] = {fr_cpu_make_levels_unsigned, NULL};
 static const pattern_fn quantised_products[] = {fr_cpu_rewrite_integer_product, fr_cpu_rewrite_lowbit_product, NULL};
 static const pattern_fn dequantised_weights[] = {fr_cpu_fold_dequantisation, NULL};
 static const pattern_fn fusions[] = {
     fr_cpu_rewrite_activation, fr_cpu_rewrite_normalisation, fr_cpu_rewrite_padded_conv, fr_cpu_rewrite_einsum, NULL,
 };
+static const pattern_fn quantised_additions[] = {fr_cpu_dequantise_beside_addition, NULL};
 
 typedef struct sweep {
     const pattern_fn *patterns;
@@ -35,9 +37,11 @@ static fr_status apply(fr_graph *segment, const pattern_fn *patterns) {
 }
 
 fr_status fr_cpu_rewrite(fr_graph *segment) {
+    FR_TRY(apply(segment, signed_levels));
     FR_TRY(apply(segment, quantised_products));
     FR_TRY(apply(segment, dequantised_weights));
 
     FR_TRY(fr_cpu_widen_halves(segment));
-    return apply(segment, fusions);
+    FR_TRY(apply(segment, fusions));
+    return apply(segment, quantised_additions);
 }

@@ -1,4 +1,6 @@
-"""Times quantised models beside ONNX Runtime in its exact mode, in which 8-bit sums do not saturate.
+"""Times quantised models beside OpenVINO, and ONNX Runtime in its exact mode and by default.
+
+Without VNNI, 8-bit sums can saturate by default. With it they cannot, and the exact mode is only slower.
 
 The models are made from the float32 ones by ONNX Runtime's own quantisers, and kept beside them. `Error` is the
 relative distance from the float32 model's answer.
@@ -98,19 +100,22 @@ def main() -> None:
     logging.disable(logging.WARNING)
     contestants = {
         "ferrule": Contestant("ferrule", {"backends": ["cpu"]}),
-        "onnxruntime": Contestant("onnxruntime", {"session.x64quantprecision": "1"}),
+        "exact": Contestant("onnxruntime", {"session.x64quantprecision": "1"}),
+        "onnxruntime": Contestant("onnxruntime"),
+        "openvino": Contestant("openvino", static=True),
     }
     print(
-        "| Model | Form | Ferrule ms | ONNX Runtime ms | Speed-up | Error (ONNX Runtime) |\n|---|---|--:|--:|--:|--:|"
+        "| Model | Form | Ferrule ms | Over ONNX Runtime, exact | Over ONNX Runtime | Over OpenVINO "
+        "| Error (ONNX Runtime, exact) |\n|---|---|--:|--:|--:|--:|--:|"
     )
     for name, form, quantise in FORMS:
         if args.names and name not in args.names:
             continue
         folder = quantised_folder(args.zoo / name, quantise)
-        ours, theirs = contest(contestants, folder, args.threads, args.rounds).values()
+        ours, *peers = contest(contestants, folder, args.threads, args.rounds).values()
         exact = float_answers(args.zoo / name)
-        times = f"{ours.milliseconds():.3g} | {theirs.milliseconds():.3g} | {ours.speed_up(theirs):.2f}x"
-        print(f"| {name} | {form} | {times} | {ours.error(exact):.1e} ({theirs.error(exact):.1e}) |", flush=True)
+        times = " | ".join([f"{ours.milliseconds():.3g}", *(f"{ours.speed_up(peer):.2f}x" for peer in peers)])
+        print(f"| {name} | {form} | {times} | {ours.error(exact):.1e} ({peers[0].error(exact):.1e}) |", flush=True)
 
 
 if __name__ == "__main__":

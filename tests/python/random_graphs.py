@@ -125,6 +125,8 @@ def convolution(g, x):
         channels = g.shape(x)[1]
     groups = g.pick(1, 1, channels, *(count for count in (2, 4) if channels % count == 0))
     filters = groups * (g.pick(1, 1, 1, 2) if groups == channels else g.pick(1, 3, 8, 16, 17, 32))
+    if channels % 4 == 0 and g.chance(0.15):
+        groups, filters = channels // g.pick(2, 4), channels
     window = window_of(g, x)
     scale = (channels // groups * math.prod(window["kernel_shape"])) ** -0.5
     bias = [g.parameter((filters,))] * g.pick(0, 1, 1)

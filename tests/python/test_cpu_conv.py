@@ -44,6 +44,24 @@ def test_random_geometry(isa, form):
         assert form != "depthwise" or "depthwise" in kinds
 
 
+def test_narrow_groups(isa):
+    rng, lanes = np.random.default_rng(9), {"avx512": 16, "avx2": 8}.get(isa, 1)
+    for _ in range(80):
+        width, groups = int(rng.choice([2, 3, 4, 4, 8, 8, 16])), int(rng.choice([2, 3, 5, 9]))
+        kernel = [*rng.choice([1, 3, 4], rng.integers(2)), 3]
+        strides, dilations = (rng.choice(values, len(kernel)).tolist() for values in ([1, 1, 2, 2, 3], [1, 1, 1, 2]))
+        size = (np.array(kernel) - 1) * dilations + rng.integers(1, 30, len(kernel))
+        window = {"strides": strides, "dilations": dilations, "pads": rng.integers(0, 4, 2 * len(kernel)).tolist()}
+        channels = groups * width
+        weights = {"w": random(channels, width, *kernel), "b": random(channels)}
+        weights["s"] = random(channels, *[1] * len(kernel))
+        nodes = [node("Conv", "x w b", "c", group=groups, **window), node("Mul", "c s", "m")]
+        nodes.append(node(rng.choice(["Relu", "Tanh"]), "m", "y"))
+        kinds = check(nodes, {"x": random(2, channels, *size)}, weights, isa, threads=2)
+        fits = width != 3 and width < lanes <= channels and strides[-1] < 3 and dilations[-1] == 1
+        assert ("narrow groups" in kinds) == fits
+
+
 def test_random_geometry_with_many_channels(isa):
     """These are wide enough for Winograd's method to pay on most."""
     rng, kinds = np.random.default_rng(8), []

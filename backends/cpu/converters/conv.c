@@ -70,6 +70,7 @@ static const fr_node *depthwise_reader(const cpu_lowering *lowering, const fr_ed
 }
 
 static fr_status lower_by_cheapest_method(cpu_lowering *lowering, const cpu_conv *conv) {
+    if (fr_cpu_has_narrow_groups(lowering, conv)) return fr_cpu_lower_depthwise(lowering, conv);
     int64_t pixels = fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
     double direct = (double)(conv->taps * conv->in_channels) * (double)fr_round_up(conv->out_channels, 16) *
                     (double)fr_max(pixels, CPU_CONV_WEIGHT_COST);

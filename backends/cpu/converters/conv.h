@@ -57,6 +57,8 @@ fr_status fr_cpu_lower_winograd_lines(cpu_lowering *lowering, const cpu_conv *co
 // For each of 4 or 6 positions, the factors of three taps.
 void fr_cpu_winograd_rows(int positions, double rows[][3]);
 
+// Whether a convolution that is not depthwise can be lowered as one all the same.
+bool fr_cpu_has_narrow_groups(const cpu_lowering *lowering, const cpu_conv *conv);
 fr_status fr_cpu_lower_depthwise(cpu_lowering *lowering, const cpu_conv *conv);
 // Whether `expansion` is pointwise, and its result so large that it is best fused with the depthwise one after it.
 bool fr_cpu_expansion_pays(const cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise);

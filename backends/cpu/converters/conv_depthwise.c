@@ -1,4 +1,4 @@
-// Depthwise convolution, a row of the result at a time.
+// Convolution that is depthwise or in narrow groups, a row of the result at a time.
 #include "cpu/converters/conv_depthwise.h"
 
 #include "base/numbers.h"
@@ -42,15 +42,15 @@ static void convolve_rows(const void *params, const cpu_context *context, int64_
 static fr_status run_depthwise(const void *params, const cpu_context *context) {
     const depthwise_step *step = params;
     const cpu_depthwise *conv = &step->planned.conv;
-    int64_t cost =
-        fr_min(conv->output.width, PIECE_PIXELS) * conv->output.channels * (2 + conv->kernel[0] * conv->kernel[1] / 16);
+    int64_t depth = conv->kernel[0] * conv->kernel[1] * conv->group;
+    int64_t cost = fr_min(conv->output.width, PIECE_PIXELS) * conv->output.channels * (2 + depth / 16);
     fr_cpu_parallel(context, step->batch * conv->output.height * step->pieces, cost, convolve_rows, step);
     return NULL;
 }
 
 typedef struct filter_packing {
     const cpu_conv *conv;
-    int64_t stride;
+    int64_t stride, group;
 } filter_packing;
 
 static fr_status fill_filters(const void *context, void *bytes) {
@@ -59,9 +59,14 @@ static fr_status fill_filters(const void *context, void *bytes) {
     ferrule_value *filters;
     FR_TRY(fr_weight_load(conv->node->inputs[1]->weight, &filters));
     const float *source = filters->tensor.data, *scale = conv->epilogue.scale;
+    const int64_t group = packing->group, width = conv->window.kernel[conv->window.rank - 1];
     for (int64_t channel = 0; channel < conv->out_channels; channel++)
-        for (int64_t tap = 0; tap < conv->taps; tap++)
-            ((float *)bytes)[tap * packing->stride + channel] = *source++ * (scale ? scale[channel] : 1);
+        for (int64_t input = 0; input < group; input++)
+            for (int64_t row = 0; row < conv->taps / width; row++) {
+                int64_t first = (row * group + (input ^ channel % group)) * width;
+                for (int64_t tap = first; tap < first + width; tap++)
+                    ((float *)bytes)[tap * packing->stride + channel] = *source++ * (scale ? scale[channel] : 1);
+            }
     ferrule_value_release(filters);
     return NULL;
 }
@@ -69,11 +74,12 @@ static fr_status fill_filters(const void *context, void *bytes) {
 fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, const cpu_conv_images *images,
                                 cpu_planned_depthwise *planned) {
     const cpu_epilogue *epilogue = &conv->epilogue;
-    filter_packing packing = {conv, fr_round_up(conv->out_channels, 16)};
+    filter_packing packing = {conv, fr_round_up(conv->out_channels, 16), conv->in_channels / conv->groups};
     fr_key recipe = fr_cpu_recipe("depthwise", conv->taps, epilogue->scale, conv->out_channels);
     const void *weights;
     FR_TRY(fr_cpu_prepare(lowering, conv->node->inputs[1]->weight, recipe,
-                          conv->taps * packing.stride * (int64_t)sizeof(float), fill_filters, &packing, &weights));
+                          conv->taps * packing.group * packing.stride * (int64_t)sizeof(float), fill_filters, &packing,
+                          &weights));
     *planned = (cpu_planned_depthwise){
         .kernels = CPU_PICK(depthwise, lowering->isa),
         .gemm = CPU_PICK(gemm, lowering->isa),
@@ -82,6 +88,7 @@ fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, co
         .output = fr_cpu_use(lowering, &images->output_view),
         .finish = fr_cpu_plan_finish(lowering, epilogue),
     };
+    planned->conv.group = (int)packing.group;
     const fr_window *window = &conv->window;
     for (int from = 0, to = 2 - window->rank; to < 2; from++, to++) {
         planned->conv.kernel[to] = window->kernel[from];
@@ -96,10 +103,21 @@ fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, co
     return NULL;
 }
 
+// A group that fills a vector is as fast as a matrix product.
+bool fr_cpu_has_narrow_groups(const cpu_lowering *lowering, const cpu_conv *conv) {
+    const fr_window *window = &conv->window;
+    int64_t group = conv->in_channels / conv->groups, lanes = CPU_PICK(depthwise, lowering->isa)->group_lanes;
+    int x = window->rank - 1;
+    return conv->node->inputs[1]->weight && conv->groups > 1 && conv->in_channels == conv->out_channels && group > 1 &&
+           group < lanes && lanes % group == 0 && conv->in_channels >= lanes && window->rank <= 2 &&
+           window->kernel[x] == 3 && window->dilation[x] == 1 && window->stride[x] <= 2;
+}
+
 fr_status fr_cpu_lower_depthwise(cpu_lowering *lowering, const cpu_conv *conv) {
     cpu_conv_images images;
     FR_TRY(fr_cpu_conv_images(lowering, conv, &images));
-    cpu_step_info info = fr_cpu_conv_info(conv, "depthwise", run_depthwise, sizeof(depthwise_step));
+    cpu_step_info info = fr_cpu_conv_info(conv, conv->groups == conv->in_channels ? "depthwise" : "narrow groups",
+                                          run_depthwise, sizeof(depthwise_step));
     depthwise_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     step->batch = conv->batch;

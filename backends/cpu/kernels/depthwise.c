@@ -38,45 +38,69 @@ VEC_INLINE void store_tile(const cpu_depthwise *conv, const tile_span *span, int
         if (i < pixels) vec_store_upto(output + i * stride, sums[i], left);
 }
 
+// What is known of a tile when its code is compiled.
+typedef struct tile_form {
+    int taps, stride;
+    bool grouped, at_edge;
+} tile_form;
+
+VEC_INLINE int reach_of(tile_form form) {
+    return (TILE - 1) * form.stride + form.taps;
+}
+
+// One row of the filter. `at` is the input under its first tap, and `inside` has a bit for each pixel that exists.
+VEC_INLINE void add_taps(const cpu_depthwise *conv, vec sums[TILE], const float *filter, int64_t at, uint32_t inside,
+                         int distance, tile_form form) {
+    vec weights[MAX_TAPS];
+    VEC_UNROLL
+    for (int tap = 0; tap < form.taps; tap++) weights[tap] = vec_load(filter + tap * conv->weight_stride);
+    VEC_UNROLL
+    for (int x = 0; x < reach_of(form); x++, at += conv->input.pixel_stride) {
+        if (form.at_edge && !(inside >> x & 1)) continue;
+        vec value = vec_load(conv->input.data + at);
+        if (form.grouped) value = vec_exchange(value, distance);
+        VEC_UNROLL
+        for (int tap = 0; tap < form.taps; tap++) {
+            int i = (x - tap) / form.stride;
+            if (x >= tap && (x - tap) % form.stride == 0 && i < TILE) sums[i] = vec_fma(value, weights[tap], sums[i]);
+        }
+    }
+}
+
 // For at least a vector of channels. The last vector overlaps the one before it rather than be partial.
-VEC_INLINE void fixed_tiles(const cpu_depthwise *conv, const tile_span *span, int taps, int stride, bool at_edge) {
-    const int64_t channels = conv->input.channels, step = conv->input.pixel_stride, weight_stride = conv->weight_stride;
+VEC_INLINE void fixed_tiles(const cpu_depthwise *conv, const tile_span *span, tile_form form) {
+    const int64_t channels = conv->input.channels, step = conv->input.pixel_stride;
     const int64_t row_step = conv->dilation[0] * conv->input.width * step;
     const int64_t corner = (span->y * conv->input.width + span->x) * step;
-    const int reach = (TILE - 1) * stride + taps;
-    const int inside_from = (int)fr_clamp(-span->x, 0, reach),
-              inside_to = (int)fr_clamp(conv->input.width - span->x, 0, reach);
+    const int inside_from = (int)fr_clamp(-span->x, 0, reach_of(form)),
+              inside_to = (int)fr_clamp(conv->input.width - span->x, 0, reach_of(form));
     const uint32_t inside = ((1u << inside_to) - 1) & ~((1u << inside_from) - 1);
+    const int group = form.grouped ? conv->group : 1;
     for (int64_t next = 0; next < channels; next += VEC_LANES) {
         int64_t channel = fr_min(next, channels - VEC_LANES);
-        vec sums[TILE], weights[MAX_TAPS];
+        vec sums[TILE];
         start_tile(conv, channel, sums);
-        for (int64_t row = span->first_row; row < span->end_row; row++) {
-            VEC_UNROLL
-            for (int tap = 0; tap < taps; tap++)
-                weights[tap] = vec_load(conv->weights + (row * taps + tap) * weight_stride + channel);
-            int64_t at = corner + row * row_step + channel;
-            VEC_UNROLL
-            for (int x = 0; x < reach; x++, at += step) {
-                if (at_edge && !(inside >> x & 1)) continue;
-                vec value = vec_load(conv->input.data + at);
-                VEC_UNROLL
-                for (int tap = 0; tap < taps; tap++) {
-                    int i = (x - tap) / stride;
-                    if (x >= tap && (x - tap) % stride == 0 && i < TILE)
-                        sums[i] = vec_fma(value, weights[tap], sums[i]);
-                }
+        for (int64_t row = span->first_row; row < span->end_row; row++)
+            for (int distance = 0; distance < group; distance++) {
+                const float *filter = conv->weights + (row * group + distance) * form.taps * conv->weight_stride;
+                add_taps(conv, sums, filter + channel, corner + row * row_step + channel, inside, distance, form);
             }
-        }
         store_tile(conv, span, channel, sums, VEC_LANES);
     }
 }
 
-VEC_INLINE void fixed_filter(const cpu_depthwise *conv, const tile_span *span, int taps, int stride) {
-    if (span->x >= 0 && span->x + (TILE - 1) * stride + taps <= conv->input.width)
-        fixed_tiles(conv, span, taps, stride, false);
+VEC_INLINE void fixed_filter(const cpu_depthwise *conv, const tile_span *span, tile_form form) {
+    if (span->x >= 0 && span->x + reach_of(form) <= conv->input.width)
+        fixed_tiles(conv, span, form);
     else
-        fixed_tiles(conv, span, taps, stride, true);
+        fixed_tiles(conv, span, (tile_form){form.taps, form.stride, form.grouped, .at_edge = true});
+}
+
+static __attribute__((noinline)) void grouped_filter(const cpu_depthwise conv, const tile_span *span) {
+    if (conv.stride[1] == 1)
+        fixed_filter(&conv, span, (tile_form){3, 1, .grouped = true});
+    else
+        fixed_filter(&conv, span, (tile_form){3, 2, .grouped = true});
 }
 
 static void any_filter(const cpu_depthwise *conv, const tile_span *span) {
@@ -111,19 +135,21 @@ static void depthwise_row(const cpu_depthwise *shared, int64_t y, int64_t begin,
         span.x = x * stride - conv.pad[1];
         span.output = cpu_pixel(&conv.output, y, x);
         span.pixels = end - x;
-        if (taps == 3 && stride == 1)
-            fixed_filter(&conv, &span, 3, 1);
+        if (conv.group > 1)
+            grouped_filter(conv, &span);
+        else if (taps == 3 && stride == 1)
+            fixed_filter(&conv, &span, (tile_form){3, 1});
         else if (taps == 3 && stride == 2)
-            fixed_filter(&conv, &span, 3, 2);
+            fixed_filter(&conv, &span, (tile_form){3, 2});
         else if (taps == 5 && stride == 1)
-            fixed_filter(&conv, &span, 5, 1);
+            fixed_filter(&conv, &span, (tile_form){5, 1});
         else if (taps == 5 && stride == 2)
-            fixed_filter(&conv, &span, 5, 2);
+            fixed_filter(&conv, &span, (tile_form){5, 2});
         else if (taps == 7 && stride == 1)
-            fixed_filter(&conv, &span, 7, 1);
+            fixed_filter(&conv, &span, (tile_form){7, 1});
         else
             any_filter(&conv, &span);
     }
 }
 
-const cpu_depthwise_kernels CPU_KERNELS(depthwise) = {depthwise_row};
+const cpu_depthwise_kernels CPU_KERNELS(depthwise) = {VEC_EXCHANGE_LANES, depthwise_row};

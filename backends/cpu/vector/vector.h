@@ -85,6 +85,23 @@ VEC_INLINE vec_mask vec_first_lanes(int64_t count) {
     return vec_less(vec_load(lanes), vec_splat((float)count));
 }
 
+// Lane i of the result is lane i ^ distance of `v`, for a distance below VEC_EXCHANGE_LANES.
+#if defined(CPU_BUILD_AVX512) || defined(CPU_BUILD_AVX2)
+#define VEC_EXCHANGE_LANES VEC_LANES
+#else
+#define VEC_EXCHANGE_LANES 1
+#endif
+VEC_INLINE vec vec_exchange(vec v, int distance) {
+#if defined(CPU_BUILD_AVX512)
+    return _mm512_permutexvar_ps((__m512i)((ivec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} ^ distance), v);
+#elif defined(CPU_BUILD_AVX2)
+    return _mm256_permutevar8x32_ps(v, (__m256i)((ivec){0, 1, 2, 3, 4, 5, 6, 7} ^ distance));
+#else
+    (void)distance;
+    return v;
+#endif
+}
+
 // vec_fma(a, b, sum), kept in the register of `sum`. Left to choose among x86's three forms in an unrolled loop that
 // needs every register, the compiler moves sums about and spills some.
 VEC_INLINE vec vec_add_product(vec sum, vec a, vec b) {

@@ -87,5 +87,7 @@ def test_random_graph_in_float16(seed):
     expected = open_session(wide, backends=["reference"]).run(None, wide_feed)
     session = open_session(narrow, backends=["cpu"], cpu_isa=graph.pick(*CPU_ISAS), winograd=False)
     for name, got, exact in zip(outputs, session.run(None, guarded(feed)), expected, strict=True):
-        fault = difference(got.astype(exact.dtype), exact, graph.poison, 0.02)
+        with np.errstate(over="ignore"):  # a result beyond float16's range is an infinity
+            nearest = exact.astype(got.dtype).astype(exact.dtype)
+        fault = difference(got.astype(exact.dtype), nearest, graph.poison, 0.02)
         assert not fault, f"{name}: {fault}"

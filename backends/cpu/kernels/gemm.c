@@ -7,6 +7,9 @@
 #define TILE_ROWS (VEC_REGISTERS >= 32 ? 6 : 4)
 #define MAX_TILE_ROWS 8 // more would run out of registers for the rows' addresses
 #define THIN_SUMS 4     // rows of sums that a product of one or two rows keeps
+// Whether such a product reads a panel in several places at once. That is faster on Zen 3, but on Zen 4 it can take
+// twice as long when other cores keep the memory busy.
+#define THIN_STREAMS (VEC_LANES < 16)
 // Steps of depth for each prefetch. With four tiles or more, that is enough to fetch the whole of the next panel.
 #define PREFETCH_PERIOD (VEC_LANES == 16 ? 1 : 2)
 #define PLAIN_STEPS (VEC_LANES == 16 ? 1 : 4) // of depth, unrolled
@@ -172,8 +175,8 @@ VEC_INLINE void sum_tile(const cpu_panel_product *p, tile_run *run, tile_sums su
     run->prefetch = prefetch;
 }
 
-// So few rows wait for memory, which is faster when it is read in several places at once. So each part of the depth
-// has sums of its own, in the registers that more rows would have had.
+// So few rows wait for memory. Each part of the depth has sums of its own, in the registers that more rows would have
+// had, so that the parts can be read at once.
 VEC_INLINE void sum_thin_tile(const cpu_panel_product *p, tile_sums sums, tile_form form) {
     const int parts = THIN_SUMS / form.rows;
     const int64_t length = p->depth / parts, b_step = p->b_stride * (form.half ? 2 : 4);
@@ -185,9 +188,10 @@ VEC_INLINE void sum_thin_tile(const cpu_panel_product *p, tile_sums sums, tile_f
         sums[i / form.vectors][i % form.vectors] = vec_zero();
     for (int64_t k = 0; k < length; k++) {
         VEC_UNROLL
-        for (int part = 0; part < parts; part++)
-            add_step(a, part * length + k, (const char *)p->b + (part * length + k) * b_step, sums + part * form.rows,
-                     form);
+        for (int part = 0; part < parts; part++) {
+            int64_t at = THIN_STREAMS ? part * length + k : k * parts + part;
+            add_step(a, at, (const char *)p->b + at * b_step, sums + part * form.rows, form);
+        }
     }
     for (int64_t k = parts * length; k < p->depth; k++) add_step(a, k, (const char *)p->b + k * b_step, sums, form);
     VEC_UNROLL

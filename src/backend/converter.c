@@ -233,7 +233,13 @@ static bool matches(const ferrule_device *device, const ferrule_converter *conve
         if (!input || input->weight || !allows(converter->constant_inputs, i)) continue;
         return refuse(best, AT_CONSTANTS, "its input %d ('%s') is not constant", i, input->name);
     }
-    const char *objection = converter->check ? converter->check(device, node) : NULL;
+    if (!converter->check) return true;
+    // Without a descriptor, nothing has counted the node's inputs. A backend for exact shapes never takes such a node,
+    // so its checks need not expect one.
+    if (!node->op && !fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) {
+        return refuse(best, AT_CHECK, "Ferrule has no shape rule for it, and the backend compiles for exact shapes");
+    }
+    const char *objection = converter->check(device, node);
     return !objection || refuse(best, AT_CHECK, "%s", objection);
 }
 

@@ -4,6 +4,7 @@
 
 #include "backend/converter.h"
 #include "ops/builder.h"
+#include "ops/op.h"
 #include "runtime/runtime.h"
 #include "support/offload.h"
 
@@ -44,6 +45,7 @@ static const char *choice(const char *version, int opset, ferrule_dtype dtype, f
     fr_edge edge = {.name = "x", .type = {.dtype = dtype}, .shape = shape};
     fr_node node = {
         .domain = "", .op_type = "Div", .opset = opset, .inputs = (fr_edge *[]){&edge, &edge}, .input_count = 2};
+    node.op = fr_op_find("", "Div", opset);
     fr_registered registered;
     fr_converter_set *set;
     assert_ok(fr_registry_find(offload.runtime->registry, "table", &registered));

@@ -194,3 +194,18 @@ def test_external_data_above_4_gib(backend, tmp_path):
     x = random(3, 48)
     with running(backend, tmp_path / "model.onnx") as session:
         assert_close(session.run(None, {"x": x}), layer_answer(x))
+
+
+@pytest.mark.parametrize("inputs", [[], ["x"], ["x", ""]], ids=str)
+def test_a_node_older_than_its_operator_is_refused_whatever_inputs_it_lacks(backend, inputs):
+    first_opsets = {}
+    for schema in onnx.defs.get_all_schemas_with_history():
+        if not schema.domain:
+            first_opsets[schema.name] = min(schema.since_version, first_opsets.get(schema.name, schema.since_version))
+    if backend == "onnxruntime":  # it has forms of its own from before the standard's
+        first_opsets.update(MeanVarianceNormalization=1, ThresholdedRelu=1)
+    for op, first in first_opsets.items():
+        for opset in {0, first - 1}:
+            model = make_model([onnx.helper.make_node(op, inputs, ["y"])], {"x": (F32, [1, 4, 1])}, "y", opset=opset)
+            with pytest.raises((ferrule.UnsupportedError, ferrule.InvalidModelError), match=op):
+                open_session(model, backends=[backend], **BACKENDS[backend])

@@ -37,10 +37,18 @@ static fr_status find_body(const fr_node *node, const char *name, int inputs, in
     return NULL;
 }
 
+// A branch writes straight into the node's outputs, so it may not have more.
+static fr_status find_branch(const fr_node *node, const char *name, fr_graph **body) {
+    FR_TRY(find_body(node, name, 0, node->output_count, body));
+    int has = (int)(*body)->outputs.count;
+    FR_CHECK_MODEL(has == node->output_count, "its '%s' has %d outputs, but needs %d", name, has, node->output_count);
+    return NULL;
+}
+
 static fr_status infer_if(fr_node *node) {
     fr_graph *then_body, *else_body;
-    FR_TRY(find_body(node, "then_branch", 0, node->output_count, &then_body));
-    FR_TRY(find_body(node, "else_branch", 0, node->output_count, &else_body));
+    FR_TRY(find_branch(node, "then_branch", &then_body));
+    FR_TRY(find_branch(node, "else_branch", &else_body));
     FR_TRY(infer_body(node, then_body));
     FR_TRY(infer_body(node, else_body));
     for (int i = 0; i < node->output_count; i++) {

@@ -169,3 +169,14 @@ def test_an_endless_loop_with_an_empty_body_can_be_cancelled():
         future.result(0.02)
     assert future.cancel()
     assert future.cancelled()
+
+
+@pytest.mark.parametrize("wide", ["then_branch", "else_branch"])
+def test_a_branch_with_more_outputs_than_its_if_is_refused(wide):
+    branches = {name: make_graph([node("Neg", "x", "a")], {}, {"a": ANY}) for name in ("then_branch", "else_branch")}
+    branches[wide] = make_graph([node("Neg", "x", "a"), node("Abs", "x", "b")], {}, {"a": ANY, "b": ANY})
+    model = make_model([node("If", "c", "y", **branches)], {"c": FLAG, "x": (F32, [2])}, {"y": ANY})
+    with pytest.raises(Exception, match="outputs"):
+        run_onnxruntime(model, {"c": np.array(True), "x": random(2)})
+    with pytest.raises(ferrule.InvalidModelError, match=f"'{wide}' has 2 outputs, but needs 1"):
+        open_session(model)

@@ -23,6 +23,16 @@ import ferrule
 MODEL = ROOT / "examples" / "digits" / "digits.onnx"
 
 
+def tolerate_a_busy_machine(patch, folder):
+    """Serve kills a proxy that takes 15 s to start, which it can when a build runs beside these tests."""
+    patch.setenv("RAY_worker_niceness", "0")  # at Ray's 15, a worker gets a thirtieth of a compiler's share of a core
+    # Ray is installed without bytecode. Let its first process compile it for the others.
+    patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    patch.setenv("PYTHONPYCACHEPREFIX", str(Path(folder, "bytecode")))
+    patch.setenv("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
+    patch.setenv("RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S", "60")
+
+
 @pytest.fixture(scope="module")
 def ray():
     # Serve's replicas listen on every interface, and no setting stops that.
@@ -36,6 +46,7 @@ def ray():
         # On any system, this makes Ray use the loopback address rather than find the one that faces the internet.
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("no_proxy", "*")
+        tolerate_a_busy_machine(patch, folder)
         import ray
 
         cluster = ray.init(

@@ -237,7 +237,7 @@ static bool matches(const ferrule_device *device, const ferrule_converter *conve
     // Without a descriptor, nothing has counted the node's inputs. A backend for exact shapes never takes such a node,
     // so its checks need not expect one.
     if (!node->op && !fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) {
-        return refuse(best, AT_CHECK, "Ferrule has no shape rule for it, and the backend compiles for exact shapes");
+        return refuse(best, AT_CHECK, FR_REASON_NO_SHAPE_RULE);
     }
     const char *objection = converter->check(device, node);
     return !objection || refuse(best, AT_CHECK, "%s", objection);

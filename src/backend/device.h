@@ -57,6 +57,9 @@ static inline bool fr_device_has(const ferrule_device *device, enum ferrule_back
 // Whether it is the last resort, which runs every operator that Ferrule can evaluate or expand.
 bool fr_device_is_reference(const ferrule_device *device);
 
+// Why a backend without FERRULE_BACKEND_ANY_SHAPE refuses a node that has no descriptor.
+#define FR_REASON_NO_SHAPE_RULE "Ferrule has no shape rule for it, and the backend compiles for exact shapes"
+
 // The converter that takes the node, by declaration and by its own check. Shapes that are unknown count as
 // fitting. If there is none it returns NULL, and writes why to `reason` unless that is NULL.
 #define FR_REASON_SIZE 256

@@ -31,7 +31,7 @@ static bool has_known_types(const fr_node *node) {
 
 // Why a backend that compiles for exact shapes cannot have the node.
 static const char *why_not_static(const fr_node *node) {
-    if (!node->op) return "Ferrule has no shape rule for it, and the backend compiles for exact shapes";
+    if (!node->op) return FR_REASON_NO_SHAPE_RULE;
     if (!has_known_types(node)) return "the type of an input is not known until the model runs";
     if (fr_node_is_composite(node)) return "it was kept whole for another backend";
     return "its shapes depend on data, and the backend compiles for exact shapes";

@@ -66,7 +66,7 @@ const command verify_command = {
             {0},
         },
     .takes_inputs = true,
-    .options = PLACEMENT_OPTIONS "cpu_isa precision winograd ",
+    .options = PLACEMENT_OPTIONS "cpu_isa precision winograd flush_subnormals ",
     .examples = "ferrule verify model.onnx -i inputs.npz\n"
                 "ferrule verify model.onnx --device openvino:CPU --precision bf16 --tolerance 1e-2",
     .run = verify,

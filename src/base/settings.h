@@ -31,7 +31,7 @@ typedef struct fr_settings {
     int threads;               // at least 1
     fr_isa cpu_isa;
     const char *precision;
-    bool winograd, vnni;
+    bool winograd, vnni, flush_subnormals;
 
     int64_t min_segment_size;
     fr_name_list exclude_ops;
@@ -40,7 +40,8 @@ typedef struct fr_settings {
     fr_compile_mode compile_mode;
     int64_t compile_threshold;
     int64_t cache_bytes;
-    const char *cache_dir; // "" if the disk tier is off
+    const char *cache_dir;   // "" if the disk tier is off
+    bool cache_dir_is_named; // by an argument or the environment, so it is not just the default
     int64_t cache_dir_bytes;
 
     int64_t run_bytes, run_ns; // 0 for no limit

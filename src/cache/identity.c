@@ -50,6 +50,7 @@ fr_key fr_target_key(const fr_segment *segment, const ferrule_device *device) {
     const char *names[] = {segment->name, device->name, device->version, settings->precision};
     for (size_t i = 0; i < FR_COUNT_OF(names); i++) key = fr_key_string(key, names[i]);
     key = fr_key_int(fr_key_int(key, settings->cpu_isa), settings->winograd);
+    key = fr_key_int(key, settings->flush_subnormals);
 
     // In any order. Where the library was found does not matter, since its version is there.
     fr_key all = {0};

@@ -256,6 +256,9 @@ static const option table[] = {
     {ROW("winograd", "BOOL", "true",
          "Lets cpu and cuda use Winograd's method for convolutions, which rounds differently"),
      parse_bool, FIELD(winograd), "true", true},
+    {ROW("flush_subnormals", "BOOL", "false",
+         "Lets products treat subnormal numbers as zero, which some processors do much faster"),
+     parse_bool, FIELD(flush_subnormals), .portable = true},
     {ROW("vnni", "BOOL", "true", "Lets cpu use VNNI instructions for 8-bit products, which give the same answers"),
      parse_bool, FIELD(vnni), "true"},
     {ROW("min_segment_size", "N", "3, but 1 for cpu",
@@ -271,7 +274,8 @@ static const option table[] = {
      FIELD(compile_threshold), "2", true},
     {ROW("cache_bytes", "BYTES", "1GiB", "Memory budget for engines and their scratch"), parse_bytes,
      FIELD(cache_bytes), "1GiB"},
-    {ROW("cache_dir", "PATH", "ferrule in the XDG cache folder", "The disk tier's folder; an empty name turns it off"),
+    {ROW("cache_dir", "PATH", "ferrule in the XDG cache folder, for a model in a file",
+         "The disk tier's folder; an empty name turns it off"),
      parse_folder, FIELD(cache_dir)},
     {ROW("cache_dir_bytes", "BYTES", "2GiB", "Size limit of the disk tier"), parse_bytes, FIELD(cache_dir_bytes),
      "2GiB"},
@@ -430,6 +434,7 @@ static fr_status resolve(const ferrule_options *options, const fr_setting_list *
     FR_TRY(resolve_backend_settings(options, settings));
     if (!settings->threads) settings->threads = fr_available_cpus();
     if (settings->threads > FR_MAX_THREADS) settings->threads = FR_MAX_THREADS;
+    settings->cache_dir_is_named = settings->cache_dir != NULL;
     if (!settings->cache_dir) FR_NEED(settings->cache_dir = default_cache_dir(&settings->arena));
     return NULL;
 }

@@ -29,7 +29,7 @@ cp -P "$build"/cuda_double/lib* "$kit/cuda_double"
 cp -L "$build/libferrule.so.0" "$kit/lib"
 # The other machine may lack this one library.
 cp -L "$(ldd "$build/libferrule.so.0" | awk '/libcjson/ { print $3 }')" "$kit/lib"
-cases=$(.venv/bin/python -c 'import onnx; print(onnx.__path__[0])')/backend/test/data
-tar -czf "$kit/onnx-cases.tar.gz" -C "$cases" node pytorch-converted pytorch-operator simple
+cases=$(.venv/bin/python tests/python/onnx_cases.py)
+tar -czf "$kit/onnx-cases.tar.gz" -C "${cases%/*}" "${cases##*/}"
 digest >"$kit/digest"
 echo "Packed $kit ($(du -sh "$kit" | cut -f1)). Copy it, with the sources, to the machine that has the GPU."

@@ -11,9 +11,9 @@ from onnx import numpy_helper
 TESTS = Path(__file__).parents[1]
 sys.path.insert(0, str(TESTS / "python"))
 
+from onnx_cases import CASE_COUNTS, load_suite, with_constant_inputs  # noqa: E402
 from random_graphs import random_graph  # noqa: E402
 from small_models import convolutional_model, transformer_model  # noqa: E402
-from test_onnx_suite import CASE_COUNTS, load_suite, with_constant_inputs  # noqa: E402
 
 MAX_BYTES = 12_000
 ARRAYS = [

@@ -4,9 +4,10 @@ import os
 
 import pytest
 from gpu_support import GPU, open_on_gpu
+from onnx_cases import CASE_COUNTS, load_suite, with_constant_inputs
 from random_graphs import random_graph
 from support import require_backend
-from test_onnx_suite import CASE_COUNTS, load_suite, run_case, with_constant_inputs
+from test_onnx_suite import run_case
 from test_random_graphs import assert_same
 
 import ferrule

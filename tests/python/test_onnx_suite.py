@@ -1,21 +1,15 @@
 """ONNX's own backend tests, through `ferrule.backend`, with no fallback backend."""
 
-import functools
-import os
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import onnx
 import pytest
-from onnx import numpy_helper
+from onnx_cases import CASE_COUNTS, fed_inputs, load_suite, with_constant_inputs
 from support import assert_close, run_onnxruntime
 
 import ferrule
 import ferrule.backend
 
-# For the release of onnx in requirements-dev.txt.
-CASE_COUNTS = {"node": 1678, "pytorch-converted": 82, "pytorch-operator": 35, "simple": 23}
 BACKENDS = {"reference": ["reference"], "cpu": ["cpu", "reference"]}
 
 # Their stored outputs are one draw from a generator that nothing seeds. test_operators.py tests the distribution.
@@ -29,65 +23,6 @@ def read_failures():
 
 
 FAILURES = read_failures()
-
-READERS = {
-    "tensor_type": (onnx.TensorProto, numpy_helper.to_array),
-    "sequence_type": (onnx.SequenceProto, numpy_helper.to_list),
-    "optional_type": (onnx.OptionalProto, numpy_helper.to_optional),
-}
-
-
-class Case(NamedTuple):
-    name: str
-    model_dir: Path
-    rtol: float = 1e-3  # ONNX's own, which none of the cases changes
-    atol: float = 1e-7
-
-
-def list_cases(suite):
-    """gpu-check brings the cases with it, since its machine may have another release of onnx."""
-    data = Path(os.environ.get("FERRULE_ONNX_CASES") or Path(onnx.__file__).parent / "backend" / "test" / "data")
-    return [Case(path.parent.name, path.parent) for path in data.glob(f"{suite}/*/model.onnx")]
-
-
-def read_values(folder, prefix, ports):
-    values = []
-    for index in range(len(list(folder.glob(f"{prefix}_*.pb")))):
-        message, convert = READERS[ports[index].type.WhichOneof("value")]
-        values.append(convert(message.FromString((folder / f"{prefix}_{index}.pb").read_bytes())))
-    return values
-
-
-def fed_inputs(model):
-    weights = {weight.name for weight in model.graph.initializer}
-    return [port for port in model.graph.input if port.name not in weights]
-
-
-@functools.cache
-def load_suite(suite):
-    """Gives (case, model, inputs, outputs) for each case."""
-    loaded = []
-    for case in sorted(list_cases(suite), key=lambda case: case.name):
-        model = onnx.load(Path(case.model_dir) / "model.onnx")
-        (folder,) = Path(case.model_dir).glob("test_data_set_*")
-        inputs = read_values(folder, "input", fed_inputs(model))
-        loaded.append((case, model, inputs, read_values(folder, "output", model.graph.output)))
-    return loaded
-
-
-def with_constant_inputs(model, inputs):
-    """Makes each tensor input but the first a weight."""
-    changed = onnx.ModelProto()
-    changed.CopyFrom(model)
-    del changed.graph.input[:]
-    fed = []
-    for index, (port, value) in enumerate(zip(fed_inputs(model), inputs, strict=True)):
-        if index > 0 and port.type.HasField("tensor_type"):
-            changed.graph.initializer.append(numpy_helper.from_array(value, port.name))
-        else:
-            changed.graph.input.append(port)
-            fed.append(value)
-    return changed, fed
 
 
 def assert_same(got, expected, case):
@@ -165,4 +100,4 @@ def test_suite(suite, backend, inputs_as, capsys):
 
 
 def test_every_listed_failure_is_a_case():
-    assert set(FAILURES) <= {case.name for suite in CASE_COUNTS for case in list_cases(suite)}
+    assert set(FAILURES) <= {case.name for suite in CASE_COUNTS for case, *_ in load_suite(suite)}

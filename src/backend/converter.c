@@ -249,7 +249,8 @@ const ferrule_converter *fr_device_converter(const ferrule_device *device, const
     const bucket *named =
         fr_map_get(&device->converters->by_op, op_key((fr_string){node->op_type, strlen(node->op_type)}));
     const bucket *any = &device->converters->wildcards;
-    if (!named) named = &none;
+    // A converter that names an operator was written for the forms that Ferrule knows, and would pass over the rest.
+    if (!named || node->unsupported) named = &none;
     refusal best = {reason, AT_DOMAIN};
     // Both lists by priority, with named converters ahead of wildcards on a tie.
     for (size_t i = 0, j = 0; i < named->converters.count || j < any->converters.count;) {
@@ -259,7 +260,9 @@ const ferrule_converter *fr_device_converter(const ferrule_device *device, const
         const ferrule_converter *converter = take_named ? named->converters.items[i++] : any->converters.items[j++];
         if (matches(device, converter, node, &best)) return converter;
     }
-    if (reason && best.furthest == AT_DOMAIN) {
+    if (reason && best.furthest == AT_DOMAIN && node->unsupported) {
+        snprintf(reason, FR_REASON_SIZE, "%s", node->unsupported);
+    } else if (reason && best.furthest == AT_DOMAIN) {
         snprintf(reason, FR_REASON_SIZE, "no converter for %s%s%s", node->domain, *node->domain ? "." : "",
                  node->op_type);
     }

@@ -85,9 +85,12 @@ static void describe_missing_op(fr_text *text, const fr_partitioner *shared, con
         fr_text_add(text, "%s'%s'", i ? ", " : "", nodes->items[nodes->count - 1 - i]->name);
     }
     if (nodes->count > MOST_NODES_NAMED) fr_text_add(text, " and %zu more", nodes->count - MOST_NODES_NAMED);
+    const fr_node *named = nodes->items[nodes->count - 1];
+    if (named->unsupported) fr_text_add(text, "; %s", named->unsupported);
+    if (named->unsupported && !shared->set->fallback) return;
     char reason[FR_REASON_SIZE];
     const ferrule_device *last = shared->set->fallback ? shared->set->fallback : shared->set->reference;
-    if (!fr_device_supports(last, first, false, reason)) fr_text_add(text, "; %s: %s", last->name, reason);
+    if (!fr_device_supports(last, named, false, reason)) fr_text_add(text, "; %s: %s", last->name, reason);
 }
 
 static fr_status group_by_operator(fr_partitioner *shared, fr_map *by_operator, fr_text *text) {

@@ -1,5 +1,4 @@
 // Replacing composite operators by the simpler ones that define them.
-#include "base/log.h"
 #include "passes/steps.h"
 
 // Expansions may emit composites, but not without end.
@@ -28,17 +27,8 @@ static fr_status expand_node(fr_builder *builder, fr_node *node, void *context) 
         status = builder->status;
         builder->status = NULL;
     }
-    status = fr_node_context(status, node);
-    if (ferrule_status_code(status) == FERRULE_UNSUPPORTED) { // another runtime may have this form of it
-        fr_log(FERRULE_LOG_WARNING, "%s", ferrule_status_message(status));
-        node->unsupported = fr_arena_format(&builder->graph->arena, "%s", ferrule_status_message(status));
-        ferrule_status_free(status);
-        FR_NEED(node->unsupported);
-        node->op = NULL;
-        return NULL;
-    }
-    state->changed = true;
-    return status;
+    if (!status) state->changed = true;
+    return fr_leave_if_unsupported(fr_node_context(status, node), node, &builder->graph->arena);
 }
 
 static bool has_work(const expansion *state, const fr_graph *graph) {

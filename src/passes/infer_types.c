@@ -1,6 +1,7 @@
 // Finding descriptors and inferring types, through the bodies of control flow too.
 #include "base/log.h"
 #include "ops/rules.h"
+#include "ops/schema.h"
 #include "passes/steps.h"
 
 static bool is_known_tensor(const fr_type *type) {
@@ -124,18 +125,27 @@ static fr_status infer_bodies(fr_node *node) {
     return NULL;
 }
 
-static fr_status infer_node(fr_node *node, fr_arena *arena) {
-    if (!node->op) node->op = fr_op_find(node->domain, node->op_type, node->opset);
-    FR_TRY(fr_node_context(infer_bodies(node), node));
-    fr_status status = node->op ? fr_node_infer_types(node, arena) : NULL;
+fr_status fr_leave_if_unsupported(fr_status status, fr_node *node, fr_arena *arena) {
     if (ferrule_status_code(status) != FERRULE_UNSUPPORTED) return status;
-    // Another runtime may have this form of the operator, so it counts as unknown.
     fr_log(FERRULE_LOG_WARNING, "%s", ferrule_status_message(status));
     node->unsupported = fr_arena_format(arena, "%s", ferrule_status_message(status));
     ferrule_status_free(status);
-    FR_NEED(node->unsupported);
     node->op = NULL;
+    FR_NEED(node->unsupported);
     return NULL;
+}
+
+// Only nodes from the model are held against their schemas. Those that Ferrule emits already have a descriptor.
+static fr_status find_descriptor(fr_node *node, fr_arena *arena) {
+    if (node->op || node->unsupported) return NULL;
+    node->op = fr_op_find(node->domain, node->op_type, node->opset);
+    return node->op ? fr_leave_if_unsupported(fr_node_context(fr_schema_check(node), node), node, arena) : NULL;
+}
+
+static fr_status infer_node(fr_node *node, fr_arena *arena) {
+    FR_TRY(find_descriptor(node, arena));
+    FR_TRY(fr_node_context(infer_bodies(node), node));
+    return node->op ? fr_leave_if_unsupported(fr_node_infer_types(node, arena), node, arena) : NULL;
 }
 
 fr_status fr_infer_types(fr_graph *graph) {

@@ -10,6 +10,10 @@ fr_status fr_infer_types(fr_graph *graph);
 // Sets `changed` if it expands anything.
 fr_status fr_expand_composites(fr_graph *graph, fr_keep_fn keep, void *context, bool *changed);
 
+// If the status is FERRULE_UNSUPPORTED, frees it, and has the node count as an unknown operator from here on, since
+// another runtime may have this form of it. Passes any other status through.
+fr_status fr_leave_if_unsupported(fr_status status, fr_node *node, fr_arena *arena);
+
 fr_status fr_remove_identities(fr_graph *graph);
 // Puts the chosen branch in the place of each If whose condition is constant, and then sets `changed`.
 fr_status fr_inline_branches(fr_graph *graph, bool *changed);

@@ -3,7 +3,7 @@
 
 #include "backend/converter.h"
 #include "base/json.h"
-#include "ops/op.h"
+#include "ops/schema.h"
 #include "runtime/options.h"
 #include "runtime/runtime.h"
 
@@ -62,7 +62,8 @@ static void add_restriction(fr_json *out, const char *name, uint64_t mask, bool 
     if (!mask) fr_json_null(out, name);
 }
 
-static void add_row(fr_json *out, const char *backend, const char *op, const ferrule_converter *converter) {
+// The caller ends the row.
+static void begin_row(fr_json *out, const char *backend, const char *op, const ferrule_converter *converter) {
     fr_json_begin_object(out, NULL);
     fr_json_string(out, "backend", backend);
     fr_json_string(out, "domain", converter->domain ? converter->domain : "");
@@ -78,18 +79,47 @@ static void add_row(fr_json *out, const char *backend, const char *op, const fer
     fr_json_string(out, "max_version", converter->max_version);
     fr_json_number(out, "priority", converter->priority);
     fr_json_bool(out, "checked", converter->check);
-    fr_json_end(out);
+}
+
+static fr_status add_attributes(catalogue *list, const fr_schema *schema) {
+    fr_json_begin_object(&list->out, "attributes");
+    fr_schema_attribute attribute;
+    for (const char *cursor = schema->attributes; fr_schema_next_attribute(&cursor, &attribute);) {
+        const char *name = fr_arena_string(&list->arena, attribute.name.bytes, attribute.name.length);
+        const char *kind = fr_arena_string(&list->arena, attribute.kind.bytes, attribute.kind.length);
+        FR_NEED(name && kind);
+        fr_json_string(&list->out, name, kind);
+    }
+    fr_json_end(&list->out);
+    return NULL;
+}
+
+static fr_status add_schemas(catalogue *list, const fr_op *op) {
+    size_t count;
+    const fr_schema *versions = fr_schema_versions(op->domain ? op->domain : "", op->name, &count);
+    fr_json_begin_array(&list->out, "schemas");
+    for (size_t i = 0; i < count; i++) {
+        fr_json_begin_object(&list->out, NULL);
+        fr_json_number(&list->out, "min_opset", versions[i].since);
+        FR_TRY(add_attributes(list, &versions[i]));
+        fr_json_end(&list->out);
+    }
+    fr_json_end(&list->out);
+    return NULL;
 }
 
 // The wildcard of `reference` stands for every operator that has a descriptor, from the earliest of them on.
-static void add_known_operators(fr_json *out) {
+static fr_status add_known_operators(catalogue *list) {
     const fr_op *op;
     for (size_t i = 0; (op = fr_op_at(i)); i++) {
         const fr_op *earlier = fr_op_find(op->domain ? op->domain : "", op->name, op->since - 1);
         if (earlier && earlier->since < op->since) continue;
-        add_row(out, FR_REFERENCE_BACKEND, op->name,
-                &(ferrule_converter){.domain = op->domain, .min_opset = op->since});
+        begin_row(&list->out, FR_REFERENCE_BACKEND, op->name,
+                  &(ferrule_converter){.domain = op->domain, .min_opset = op->since});
+        FR_TRY(add_schemas(list, op));
+        fr_json_end(&list->out);
     }
+    return NULL;
 }
 
 static fr_status list_operators(catalogue *list, const fr_registered *registered) {
@@ -97,14 +127,15 @@ static fr_status list_operators(catalogue *list, const fr_registered *registered
     for (size_t i = 0; i < registered->converter_count; i++) {
         const ferrule_converter *converter = &registered->converters[i];
         if (i == 0 && !strcmp(backend, FR_REFERENCE_BACKEND)) {
-            add_known_operators(&list->out);
+            FR_TRY(add_known_operators(list));
             continue;
         }
         fr_string name;
         for (const char *cursor = converter->ops; fr_converter_next_op(&cursor, &name);) {
             const char *op = fr_arena_string(&list->arena, name.bytes, name.length);
             FR_NEED(op);
-            add_row(&list->out, backend, op, converter);
+            begin_row(&list->out, backend, op, converter);
+            fr_json_end(&list->out);
         }
     }
     return NULL;

@@ -9,12 +9,19 @@
 #include "onnx/encoder.h"
 #include "onnx/fields.h"
 #include "ops/builder.h"
+#include "ops/schema.h"
 #include "runtime/json_numbers.h"
 #include "runtime/session.h"
 
 #define MAX_OUTPUTS 4096
 
-// JSON does not tell 1.0 from 1, so the attributes that are floats are known by name.
+typedef struct operator_description {
+    const char *op, *domain;
+    int64_t opset, outputs;
+    const cJSON *inputs, *attributes;
+} operator_description;
+
+// The names of float attributes, for operators that are left to the fallback and so have no schema here.
 static const char float_attributes[] =
     " activation_alpha activation_beta alpha base_values beta bias class_weights clip coefficients cubic_coeff_a"
     " default_float epsilon extrapolation_value gamma high imputed_value_floats intercepts kernel_params keys_floats"
@@ -22,9 +29,13 @@ static const char float_attributes[] =
     " replaced_value_float rho scale scales seed softcap spatial_scale support_vectors target_weights threshold value"
     " value_float value_floats values_floats weights ";
 
-static bool is_float_attribute(const char *op, const char *name) {
+// JSON does not tell 1.0 from 1.
+static bool is_float_attribute(const operator_description *what, const char *name, bool is_list) {
+    if (fr_op_find(what->domain, what->op, (int)what->opset)) {
+        return fr_schema_has(what->domain, what->op, (int)what->opset, name,
+                             is_list ? FR_ATTRIBUTE_FLOATS : FR_ATTRIBUTE_FLOAT);
+    }
     char word[64];
-    if (strcmp(op, "Dropout") == 0 && strcmp(name, "seed") == 0) return false;
     return snprintf(word, sizeof word, " %s ", name) < (int)sizeof word && strstr(float_attributes, word);
 }
 
@@ -51,10 +62,10 @@ static fr_status encode_tensor(fr_text *out, const cJSON *object) {
     return fr_error(FERRULE_INVALID_ARGUMENT, "a tensor is written as {\"dtype\": \"int64\", \"values\": [7]}");
 }
 
-static fr_status encode_values(fr_text *out, const char *op, const cJSON *attribute) {
+static fr_status encode_values(fr_text *out, const operator_description *what, const cJSON *attribute) {
     bool is_list = cJSON_IsArray(attribute);
     const cJSON *first = is_list ? attribute->child : attribute, *end = is_list ? NULL : attribute->next;
-    bool strings = cJSON_IsString(first), floats = is_float_attribute(op, attribute->string);
+    bool strings = cJSON_IsString(first), floats = is_float_attribute(what, attribute->string, is_list);
     for (const cJSON *item = first; item != end; item = item->next) {
         floats |= cJSON_IsNumber(item) && item->valuedouble != floor(item->valuedouble);
     }
@@ -81,12 +92,6 @@ static void encode_name(fr_text *out, int field, const char *stem, int64_t index
     fr_encode_text(out, field, name);
 }
 
-typedef struct operator_description {
-    const char *op, *domain;
-    int64_t opset, outputs;
-    const cJSON *inputs, *attributes;
-} operator_description;
-
 static fr_status encode_node(fr_text *out, const operator_description *what) {
     size_t node = fr_encode_open(out, GRAPH_NODE);
     int index = 0;
@@ -104,7 +109,7 @@ static fr_status encode_node(fr_text *out, const operator_description *what) {
     for (const cJSON *item = what->attributes ? what->attributes->child : NULL; item; item = item->next) {
         size_t attribute = fr_encode_open(out, NODE_ATTRIBUTE);
         fr_encode_text(out, ATTRIBUTE_NAME, item->string);
-        FR_TRY(fr_context(cJSON_IsObject(item) ? encode_tensor(out, item) : encode_values(out, what->op, item),
+        FR_TRY(fr_context(cJSON_IsObject(item) ? encode_tensor(out, item) : encode_values(out, what, item),
                           "attribute '%s'", item->string));
         fr_encode_close(out, attribute);
     }

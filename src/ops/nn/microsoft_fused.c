@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "ops/nn/checks.h"
-#include "ops/nn/emit.h"
+#include "ops/nn/normalise.h"
 
 enum { ERF, TANH };
 enum { CENTRED, UNCENTRED };
@@ -35,17 +35,28 @@ static fr_status skip_types(fr_node *node, fr_arena *arena) {
     return NULL;
 }
 
+// They are computed beside the norm, which backends can then still fuse. Without centring, the mean is 0.
+static void emit_statistics(fr_builder *b, fr_node *node, fr_edge *sum, float epsilon) {
+    bool centred = node->op->variant == CENTRED;
+    fr_edge *mean = centred ? FR_EMIT(b, "ReduceMean", sum, FR_INTS(b, -1))
+                            : FR_EMIT(b, "Expand", fr_emit_scalar(b, FERRULE_FLOAT32, 0),
+                                      FR_CONCAT(b, 0, fr_emit_dims(b, sum, 0, -1), FR_INTS(b, 1)));
+    fr_edge *factors = fr_emit_inverse_rms(b, centred ? FR_EMIT(b, "Sub", sum, mean) : sum, epsilon);
+    fr_emit_result(b, node, 1, fr_emit_cast(b, mean, FERRULE_FLOAT32));
+    fr_emit_result(b, node, 2, fr_emit_cast(b, factors, FERRULE_FLOAT32));
+}
+
 static fr_status skip_expand(fr_builder *b, fr_node *node) {
     enum { INPUT, SKIP, GAMMA, BETA };
-    FR_CHECK_SUPPORT(!fr_output_is_used(node, 1) && !fr_output_is_used(node, 2),
-                     "the outputs 'mean' and 'inv_std_var' are not supported");
     bool centred = node->op->variant == CENTRED;
     ferrule_dtype dtype = fr_input_dtype(node, INPUT);
     fr_edge *biased =
         fr_emit_add_optional(b, working_input(b, node, INPUT, dtype), working_input(b, node, BETA + centred, dtype));
     fr_edge *sum = FR_EMIT(b, "Add", biased, working_input(b, node, SKIP, dtype));
     fr_edge *operands[] = {sum, working_input(b, node, GAMMA, dtype), working_input(b, node, BETA, dtype)};
-    fr_with_float(b, "epsilon", ferrule_node_float(node, "epsilon", 1e-12f));
+    float epsilon = ferrule_node_float(node, "epsilon", 1e-12f);
+    if (fr_output_is_used(node, 1) || fr_output_is_used(node, 2)) emit_statistics(b, node, sum, epsilon);
+    fr_with_float(b, "epsilon", epsilon);
     fr_edge *y = fr_emit_edge(b, centred ? "LayerNormalization" : "RMSNormalization", operands, 2 + centred);
     fr_emit_result(b, node, 0, fr_emit_cast(b, y, dtype));
     fr_emit_result(b, node, 3, fr_emit_cast(b, sum, dtype));

@@ -1,9 +1,10 @@
 // Normalisation by layer, batch, instance, group and neighbouring channels.
+#include "ops/nn/normalise.h"
+
 #include <math.h>
 
 #include "base/numbers.h"
 #include "ops/nn/checks.h"
-#include "ops/nn/emit.h"
 #include "ops/nn/reals.h"
 
 enum { CENTRED, UNCENTRED };
@@ -25,11 +26,20 @@ static double inverse_deviation(const fr_node *node, double variance) {
     return 1 / sqrt(variance + ferrule_node_float(node, "epsilon", 1e-5f));
 }
 
+// The type of the statistics. Exporters also write 0, for the default.
+static fr_status stash_of(const fr_node *node, ferrule_dtype *stash) {
+    int64_t number = ferrule_node_int(node, "stash_type", 0);
+    *stash = FERRULE_FLOAT32;
+    FR_CHECK_SUPPORT(!number || fr_dtype_in(number, FR_FLOATS), "'stash_type' is %" PRId64 ", which is not a float type", number);
+    if (number) *stash = (ferrule_dtype)number;
+    return NULL;
+}
+
 static fr_status layer_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     ferrule_dtype stash;
-    FR_TRY(fr_dtype_attribute(node, "stash_type", FERRULE_FLOAT32, FR_FLOATS, &stash));
     fr_set_output_dtype(node, 0, fr_input_dtype(node, node->op->variant == CENTRED ? 0 : 1));
+    FR_TRY(stash_of(node, &stash));
     fr_set_output_dtype(node, 1, stash);
     fr_set_output_dtype(node, 2, stash);
     return fr_inputs_among(node, FR_ALL_INPUTS, FR_FLOATS);
@@ -74,11 +84,24 @@ static fr_status layer_evaluate(fr_call *call) {
     return NULL;
 }
 
+fr_edge *fr_emit_inverse_rms(fr_builder *b, fr_edge *x, float epsilon) {
+    fr_edge *square = FR_EMIT(b, "ReduceMean", FR_EMIT(b, "Mul", x, x), FR_INTS(b, -1));
+    fr_edge *floor = fr_emit_scalar(b, x ? x->type.dtype : FERRULE_FLOAT32, epsilon);
+    return FR_EMIT(b, "Reciprocal", FR_EMIT(b, "Sqrt", FR_EMIT(b, "Add", square, floor)));
+}
+
 // RMSNormalization under ONNX Runtime's older name, which can also give the inverse deviation.
-static fr_status simplified_expand(fr_builder *builder, fr_node *node) {
-    FR_CHECK_SUPPORT(!fr_output_is_used(node, 1), "the output 'inv_std_var' is not supported");
-    FR_WITH_ATTRIBUTES_OF(builder, node, "axis", "epsilon", "stash_type");
-    fr_emit_result(builder, node, 0, FR_EMIT(builder, "RMSNormalization", node->inputs[0], node->inputs[1]));
+static fr_status simplified_expand(fr_builder *b, fr_node *node) {
+    fr_edge *x = node->inputs[0];
+    FR_WITH_ATTRIBUTES_OF(b, node, "axis", "epsilon", "stash_type");
+    fr_emit_result(b, node, 0, FR_EMIT(b, "RMSNormalization", x, node->inputs[1]));
+    if (!fr_output_is_used(node, 1)) return NULL;
+    int64_t axis = ferrule_node_int(node, "axis", -1);
+    fr_edge *outer = fr_emit_dims(b, x, 0, axis), *inner_rank = FR_EMIT(b, "Shape", fr_emit_dims(b, x, axis, FR_TO_END));
+    fr_edge *rows = FR_RESHAPE(b, fr_emit_cast(b, x, fr_working_dtype(x->type.dtype)), outer, fr_emit_span(b, x, axis, FR_TO_END));
+    fr_edge *factors = fr_emit_inverse_rms(b, rows, ferrule_node_float(node, "epsilon", 1e-5f));
+    factors = FR_RESHAPE(b, factors, outer, FR_EMIT(b, "Expand", FR_INTS(b, 1), inner_rank));
+    fr_emit_result(b, node, 1, fr_emit_cast(b, factors, node->outputs[1]->type.dtype));
     return NULL;
 }
 
@@ -146,6 +169,12 @@ static fr_status batch_evaluate(fr_call *call) {
             fr_store_reals(&call->out[0], (n * features + f) * plane, plane, values + n * plane);
     }
     return NULL;
+}
+
+static fr_status group_types(fr_node *node, fr_arena *arena) {
+    ferrule_dtype stash;
+    FR_TRY(fr_types_all_floats(node, arena));
+    return stash_of(node, &stash);
 }
 
 static int64_t groups_of(const fr_call *call) {
@@ -221,7 +250,7 @@ static fr_status lrn_evaluate(fr_call *call) {
 }
 
 #define GROUPED(kind)                                                                                          \
-    .min_inputs = 3, .max_inputs = 3, .variant = (kind), .types = fr_types_all_floats, .shapes = group_shapes, \
+    .min_inputs = 3, .max_inputs = 3, .variant = (kind), .types = group_types, .shapes = group_shapes, \
     .evaluate = group_evaluate
 #define SIMPLIFIED                                                                                              \
     .since = 1, .min_inputs = 2, .max_inputs = 2, .max_outputs = 2, .variant = UNCENTRED, .types = layer_types, \

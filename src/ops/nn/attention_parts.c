@@ -1,0 +1,161 @@
+#include <math.h>
+
+#include "ops/nn/attention.h"
+#include "ops/nn/checks.h"
+
+// ---- Attributes ----
+
+fr_status fr_heads_attribute(const fr_node *node, const char *name, bool required, int64_t *heads) {
+    *heads = ferrule_node_int(node, name, 0);
+    FR_CHECK_MODEL(*heads >= required && *heads <= INT32_MAX, "'%s' is missing or out of range", name);
+    return NULL;
+}
+
+fr_status fr_expect_flag(const fr_node *node, const char *name) {
+    int64_t value = ferrule_node_int(node, name, 0);
+    FR_CHECK_SUPPORT(value == 0 || value == 1, "'%s' is %" PRId64 ", not 0 or 1", name, value);
+    return NULL;
+}
+
+fr_status fr_refuse_flag(const fr_node *node, const char *name) {
+    FR_CHECK_SUPPORT(!ferrule_node_int(node, name, 0), "'%s' is not supported", name);
+    return NULL;
+}
+
+fr_status fr_refuse_input(const fr_node *node, int input, const char *name) {
+    FR_CHECK_SUPPORT(!fr_node_input(node, input), "the input '%s' is not supported", name);
+    return NULL;
+}
+
+fr_status fr_softmax_precision(const fr_node *node, ferrule_dtype otherwise, ferrule_dtype *dtype) {
+    int64_t number = ferrule_node_int(node, "softmax_precision", 0);
+    *dtype = otherwise;
+    FR_CHECK_SUPPORT(!number || fr_dtype_in(number, FR_FLOATS),
+                     "'softmax_precision' is %" PRId64 ", which is not a float type", number);
+    if (number) *dtype = (ferrule_dtype)number;
+    return NULL;
+}
+
+void fr_attention_take_scale(fr_attention *a, const fr_node *node) {
+    a->scale = ferrule_node_float(node, "scale", 0);
+    a->has_scale = a->scale != 0;
+}
+
+// ---- Requirements ----
+
+// A check is made of ONNX's own operators, so that every backend can keep it within a segment. Errors name the node.
+static fr_edge *named_after(fr_builder *b, fr_edge *checked, const char *need) {
+    if (!checked) return NULL;
+    const char *name = fr_arena_format(&b->graph->arena, "%s/needs %s", b->name, need);
+    if (name) checked->producer->name = name;
+    if (!name) b->status = fr_out_of_memory();
+    return name ? checked : NULL;
+}
+
+fr_edge *fr_emit_requirement(fr_builder *b, fr_edge *size, fr_edge *condition, const char *need) {
+    return named_after(b, fr_emit_reshape(b, size, fr_emit_cast(b, condition, FERRULE_INT64)), need);
+}
+
+fr_edge *fr_emit_checked(fr_builder *b, fr_edge *x, fr_edge *condition, const char *need) {
+    fr_edge *index = FR_EMIT(b, "Where", condition, FR_INTS(b, 0), FR_INTS(b, 1));
+    return FR_EMIT(b, "Add", x, named_after(b, FR_EMIT(b, "Gather", FR_INTS(b, 0), index), need));
+}
+
+// ---- Heads ----
+
+fr_edge *fr_emit_inner_heads(fr_builder *b, fr_edge *x, int64_t heads) {
+    return FR_EMIT(b, "Div", FR_INTS(b, heads), fr_emit_span(b, x, 1, -2));
+}
+
+fr_edge *fr_emit_expose_heads(fr_builder *b, fr_edge *x, fr_edge *inner_heads) {
+    fr_edge *size = FR_EMIT(b, "Div", fr_emit_size(b, x, -1), inner_heads);
+    return FR_RESHAPE(b, x, fr_emit_size(b, x, 0), fr_emit_span(b, x, 1, -2), fr_emit_size(b, x, -2), inner_heads,
+                      size);
+}
+
+fr_edge *fr_emit_split_heads(fr_builder *b, fr_edge *x, int64_t heads) {
+    fr_edge *moved = FR_TRANSPOSE(b, fr_emit_expose_heads(b, x, fr_emit_inner_heads(b, x, heads)), 0, 1, 3, 2, 4);
+    return FR_RESHAPE(b, moved, fr_emit_size(b, x, 0), FR_INTS(b, heads), fr_emit_dims(b, moved, 3, 5));
+}
+
+fr_edge *fr_emit_join_heads(fr_builder *b, fr_edge *x) {
+    fr_edge *moved = FR_TRANSPOSE(b, x, 0, 2, 1, 3);
+    return FR_RESHAPE(b, moved, fr_emit_dims(b, moved, 0, 2), fr_emit_span(b, moved, 2, 4));
+}
+
+fr_edge *fr_emit_repeat_heads(fr_builder *b, fr_edge *x, fr_edge *heads) {
+    fr_edge *group = FR_EMIT(b, "Div", heads, fr_emit_size(b, x, 1));
+    fr_edge *repeated =
+        FR_EMIT(b, "Expand", FR_EMIT(b, "Unsqueeze", x, FR_INTS(b, 2)), FR_CONCAT(b, 0, group, FR_INTS(b, 1, 1)));
+    return FR_RESHAPE(b, repeated, fr_emit_size(b, x, 0), heads, fr_emit_dims(b, x, 2, 4));
+}
+
+void fr_emit_split_projection(fr_builder *b, fr_edge *x, fr_edge *first, fr_edge *second, fr_edge *parts[3]) {
+    fr_edge *cuts[] = {FR_INTS(b, 0), first, second, FR_INTS(b, FR_TO_END)};
+    for (int i = 0; i < 3; i++) parts[i] = fr_emit_slice(b, x, -1, cuts[i], cuts[i + 1]);
+}
+
+// ---- Attention ----
+
+fr_edge *fr_emit_query_places(fr_builder *b, fr_edge *queries, fr_edge *offset) {
+    return FR_EMIT(b, "Add", FR_EMIT(b, "Unsqueeze", fr_emit_range(b, queries), FR_INTS(b, 1)), offset);
+}
+
+static fr_edge *softmax_with_sinks(fr_builder *b, fr_edge *scores, fr_edge *sinks) {
+    fr_edge *shape = FR_CONCAT(b, 0, fr_emit_dims(b, scores, 0, 3), FR_INTS(b, 1));
+    fr_edge *column = FR_EMIT(b, "Expand", fr_emit_reshape(b, sinks, FR_INTS(b, -1, 1, 1)), shape);
+    fr_edge *weights = FR_EMIT(b, "Softmax", FR_CONCAT(b, 3, scores, column));
+    return fr_emit_slice(b, weights, 3, FR_INTS(b, 0), FR_INTS(b, -1));
+}
+
+static fr_edge *scale_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
+    if (a->has_scale) return fr_emit_scalar(b, work, a->scale);
+    fr_edge *size = FR_EMIT(b, "Squeeze", fr_emit_size(b, a->q, 3));
+    return FR_EMIT(b, "Reciprocal", FR_EMIT(b, "Sqrt", fr_emit_cast(b, size, work)));
+}
+
+// Keys or values, with a head for each of the queries'.
+static fr_edge *operand(fr_builder *b, const fr_attention *a, fr_edge *x, ferrule_dtype work) {
+    x = fr_emit_cast(b, x, work);
+    return a->grouped ? fr_emit_repeat_heads(b, x, fr_emit_size(b, a->q, 1)) : x;
+}
+
+fr_edge *fr_emit_scores(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
+    fr_edge *q = fr_emit_cast(b, a->q, work), *k = operand(b, a, a->k, work);
+    return FR_EMIT(b, "Mul", FR_EMIT(b, "MatMul", q, FR_TRANSPOSE(b, k, 0, 1, 3, 2)), scale_of(b, a, work));
+}
+
+// The bias and the mask as one addend; NULL if there is neither.
+static fr_edge *addend_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
+    fr_edge *bias = fr_emit_cast(b, a->bias, work);
+    if (!a->allowed) return bias;
+    return FR_EMIT(b, "Where", a->allowed, bias ? bias : fr_emit_scalar(b, work, 0), fr_emit_scalar(b, work, -INFINITY));
+}
+
+static fr_edge *weights_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
+    if (a->sinks) return softmax_with_sinks(b, a->masked, fr_emit_cast(b, a->sinks, work));
+    fr_edge *scores = fr_emit_cast(b, a->masked, a->double_softmax ? FERRULE_FLOAT64 : work);
+    return fr_emit_cast(b, FR_EMIT(b, "Softmax", scores), work);
+}
+
+fr_edge *fr_emit_attention(fr_builder *b, fr_attention *a, ferrule_dtype dtype) {
+    ferrule_dtype work = fr_working_dtype(dtype);
+    a->capped = a->scaled = fr_emit_scores(b, a, work);
+    if (a->softcap > 0) {
+        fr_edge *cap = fr_emit_scalar(b, work, a->softcap);
+        a->capped = FR_EMIT(b, "Mul", FR_EMIT(b, "Tanh", FR_EMIT(b, "Div", a->scaled, cap)), cap);
+    }
+    fr_edge *addend = addend_of(b, a, work);
+    a->masked = fr_emit_add_optional(b, a->capped, addend);
+    a->weights = weights_of(b, a, work);
+    fr_edge *y = FR_EMIT(b, "MatMul", a->weights, operand(b, a, a->v, work));
+    if (a->zeroes_masked) {
+        // The addend decides, so a NaN that comes from the inputs stays. The result is zeroed after the product,
+        // which leaves the pattern that backends fuse.
+        fr_edge *largest = FR_EMIT(b, "ReduceMax", addend, FR_INTS(b, -1)), *zero = fr_emit_scalar(b, work, 0);
+        fr_edge *is_masked = FR_EMIT(b, "Equal", largest, fr_emit_scalar(b, work, -INFINITY));
+        a->weights = FR_EMIT(b, "Where", is_masked, zero, a->weights);
+        y = FR_EMIT(b, "Where", is_masked, zero, y);
+    }
+    return fr_emit_cast(b, y, dtype);
+}

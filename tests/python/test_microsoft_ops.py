@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -35,6 +36,50 @@ def test_skip_norms(dtype, tolerance):
         check("SkipLayerNormalization", [x, skip, gamma, beta, bias], **keywords)
         check("SkipLayerNormalization", [x, skip, gamma], **keywords)
         check("SkipSimplifiedLayerNormalization", [x, skip, gamma, bias], **keywords)
+
+
+@pytest.mark.parametrize("op", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_skip_norms_give_their_statistics(op):
+    check(op, [3 + random(2, 3, 8), random(3, 8), random(8), random(8, seed=1)], outputs=4, epsilon=0.1)
+    check(op, [random(5, 8), random(5, 8, seed=1), random(8)], outputs=["y", "", "factors"])
+
+
+@pytest.mark.parametrize("axis", [-1, 1, 0])
+def test_simplified_norm_gives_its_statistic(axis):
+    x = random(2, 3, 8)
+    check("SimplifiedLayerNormalization", [x, random(*x.shape[axis:])], outputs=2, axis=axis, domain="")
+
+
+@pytest.mark.parametrize("padding", [{}, {"pads": [1, 0, 1, 1]}, {"auto_pad": "VALID"}, {"auto_pad": "SAME_UPPER"}])
+@pytest.mark.parametrize("channels_last", [0, 1])
+def test_quantised_average_counts_all_of_an_overhanging_window(padding, channels_last):
+    """The levels are multiples of the window's area, so no average is rounded."""
+    scale, zero = np.float32(0.5), np.uint8(90)
+    inputs = [9 * integers(np.uint8, 1, 6, 8, 6, low=0, high=28), scale, zero, scale, zero]
+    window = {"kernel_shape": [3, 3], "strides": [2, 3], "ceil_mode": 1, "count_include_pad": 1}
+    check("QLinearAveragePool", inputs, channels_last=channels_last, **window, **padding)
+
+
+def test_quantised_table_gives_zeros_outside_its_rows():
+    check("GatherBlockQuantized", [integers(np.uint8, 4, 32), i64(0, 4, -1, -5), scales(4, 2)], block_size=16, bits=8)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn])
+@pytest.mark.parametrize(("shape", "block"), [((4, 2), 16), ((1, 2), 16), ((4, 1), 0), ((1, 1), 0)])
+def test_quantised_table_of_floats(dtype, shape, block):
+    nodes = [node("GatherBlockQuantized", "table rows scales", "y", domain=MICROSOFT, block_size=block)]
+    feed = {"rows": i64([3, 0], [-2, 1])}
+    model = make_model(nodes, feed, "y", {"table": random(4, 32).astype(dtype), "scales": scales(*shape)}, opset=23)
+    assert_close(run_ferrule(model, feed, backends=["cpu"]), run_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_low_bit_product_with_its_projection_left_out(constant):
+    nodes = [node("MatMulNBits", ["a", "b", "s", "", "", "bias"], "y", domain=MICROSOFT, K=32, N=3, block_size=16)]
+    empty = {"b": np.zeros((0, 2, 8), np.uint8), "s": np.zeros(0, np.float32)}
+    feed = {"a": random(2, 32)} | ({} if constant else empty)
+    model = make_model(nodes, feed, "y", {"bias": random(3)} | (empty if constant else {}))
+    assert_close(run_ferrule(model, feed), run_onnxruntime(model, feed))
 
 
 def test_embed_layer_normalization():
@@ -196,6 +241,7 @@ def test_rotary_embedding(interleaved):
     ("op", "inputs", "attributes", "name"),
     [
         ("Attention", [random(1, 2, 4), random(4, 12), random(12)], {"num_heads": 2, "do_rotary": 1}, "do_rotary"),
+        ("RotaryEmbedding", [random(1, 2, 16), i64(0), *rotary_tables(8)], {"scale": 2.0}, "scale"),
         ("FusedConv", [random(1, 1, 2, 2), random(1, 1, 1, 1)], {"activation": "Mish"}, "Mish"),
         (
             "GroupQueryAttention",

@@ -1,5 +1,7 @@
 // com.microsoft's quantised operators, as ONNX's own: integer products, or a float operator between
 // DequantizeLinear and QuantizeLinear.
+#include <string.h>
+
 #include "ops/nn/checks.h"
 #include "ops/nn/emit.h"
 
@@ -186,10 +188,27 @@ static fr_edge *emit_windowed(fr_builder *b, const fr_node *node, const char *op
     return channels_last ? move_channels(b, y, 2) : y;
 }
 
+// With ceil_mode, a last window may reach past the padding. ONNX's AveragePool does not count that part even with
+// count_include_pad, but this operator does, so the input is extended with zeros.
+static fr_edge *average_whole_windows(fr_builder *b, const fr_node *node, fr_edge *x, const int64_t *strides, size_t rank) {
+    fr_edge *count = FR_INTS(b, (int64_t)rank), *zeros = FR_EMIT(b, "Expand", FR_INTS(b, 0), count);
+    fr_edge *axes = FR_EMIT(b, "Add", fr_emit_range(b, count), FR_INTS(b, 2));
+    fr_edge *extended = FR_EMIT(b, "Pad", x, FR_CONCAT(b, 0, zeros, fr_emit_ints(b, strides, rank)), NULL, axes);
+    fr_edge *sizes = fr_emit_dims(b, emit_windowed(b, node, "AveragePool", &x, 1, false), 2, FR_TO_END);
+    return FR_EMIT(b, "Slice", emit_windowed(b, node, "AveragePool", &extended, 1, false), zeros, sizes, axes);
+}
+
 static fr_status average_expand(fr_builder *b, fr_node *node) {
+    size_t rank = 0;
+    const int64_t *strides = ferrule_node_ints(node, "strides", &rank);
+    bool channels_last = ferrule_node_int(node, "channels_last", 0);
+    bool overhangs = rank && ferrule_node_int(node, "ceil_mode", 0) && ferrule_node_int(node, "count_include_pad", 0) &&
+                     strncmp(ferrule_node_string(node, "auto_pad", ""), "SAME", 4) != 0;
     fr_edge *x = dequantised(b, node, 0);
-    fr_edge *y = emit_windowed(b, node, float_op_of(node), &x, 1, ferrule_node_int(node, "channels_last", 0));
-    return emit_quantised(b, node, y, 3, fr_input_dtype(node, 0));
+    if (channels_last) x = move_channels(b, x, -1);
+    fr_edge *y = overhangs ? average_whole_windows(b, node, x, strides, rank)
+                           : emit_windowed(b, node, float_op_of(node), &x, 1, false);
+    return emit_quantised(b, node, channels_last ? move_channels(b, y, 2) : y, 3, fr_input_dtype(node, 0));
 }
 
 static fr_status max_pool_expand(fr_builder *b, fr_node *node) {

@@ -24,6 +24,8 @@ fr_status fr_nbits_of(const fr_node *node, fr_nbits *layout) {
     FR_CHECK_MODEL(block >= 16 && block <= 1 << 30 && (block & (block - 1)) == 0,
                    "'block_size' must be a power of 2, and at least 16");
     FR_CHECK_SUPPORT(!ferrule_node_int(node, "weight_prepacked", 0), "'weight_prepacked' is not supported");
+    int64_t accuracy = ferrule_node_int(node, "accuracy_level", 0); // the least that is allowed, so any is met
+    FR_CHECK_SUPPORT(accuracy >= 0 && accuracy <= 4, "'accuracy_level' is %" PRId64 ", not from 0 to 4", accuracy);
     *layout = (fr_nbits){.n = n, .k = k, .block = block, .blocks = fr_ceil_div(k, block)};
     FR_TRY(read_bits(node, &layout->bits));
     layout->zero_point_bytes = fr_ceil_div(layout->blocks * layout->bits, 8);
@@ -35,6 +37,8 @@ static fr_status matmul_types(fr_node *node, fr_arena *arena) {
     fr_nbits layout;
     fr_type_outputs_as_input(node);
     FR_TRY(fr_nbits_of(node, &layout));
+    const fr_edge *levels = node->inputs[FR_NBITS_B];
+    FR_CHECK_SUPPORT(!levels->weight || fr_shape_count(&levels->shape) > 0, "a constant, empty 'B' is not supported");
     FR_TRY(fr_inputs_alike(node, 1 << FR_NBITS_A | 1 << FR_NBITS_SCALES | 1 << FR_NBITS_BIAS, FR_FLOATS));
     FR_TRY(fr_expect_dtype(node, FR_NBITS_B, FERRULE_BIT(FERRULE_UINT8)));
     FR_TRY(fr_expect_dtype(node, FR_NBITS_ZERO_POINTS, FERRULE_BIT(FERRULE_UINT8) | FR_FLOATS));
@@ -52,19 +56,26 @@ static bool zero_points_are_packed(const fr_call *call) {
     return fr_input_dtype(call->node, FR_NBITS_ZERO_POINTS) == FERRULE_UINT8;
 }
 
+// An empty B stands for a projection that is left out, such as an adapter that is not in use.
+static bool is_omitted(const fr_call *call) {
+    return call->in[FR_NBITS_B]->shape.rank == 3 && fr_shape_count(&call->in[FR_NBITS_B]->shape) == 0;
+}
+
 static fr_status matmul_shapes(fr_call *call) {
     fr_nbits w;
     fr_product product;
     FR_TRY(fr_nbits_of(call->node, &w));
     FR_TRY(fr_product_of(&call->in[0]->shape, &FR_SHAPE(w.k, w.n), &product));
     call->out[0].shape = product.output;
+    FR_TRY(fr_input_has_shape(call, FR_NBITS_BIAS, FR_SHAPE(w.n)));
+    if (is_omitted(call)) return NULL;
     FR_TRY(input_has_rows(call, FR_NBITS_B, w.n, w.blocks * w.block * w.bits / 8));
     FR_TRY(input_has_rows(call, FR_NBITS_SCALES, w.n, w.blocks));
     FR_TRY(
         input_has_rows(call, FR_NBITS_ZERO_POINTS, w.n, zero_points_are_packed(call) ? w.zero_point_bytes : w.blocks));
     const fr_tensor *groups = fr_call_input(call, FR_NBITS_GROUPS);
     FR_CHECK_INPUT(!groups || fr_shape_count(&groups->shape) >= w.k, "'g_idx' has fewer than K elements");
-    return fr_input_has_shape(call, FR_NBITS_BIAS, FR_SHAPE(w.n));
+    return NULL;
 }
 
 static float zero_point_at(const fr_call *call, const fr_nbits *w, int64_t column, int64_t block) {
@@ -92,10 +103,15 @@ static fr_status matmul_evaluate(fr_call *call) {
     fr_nbits w;
     FR_TRY(fr_nbits_of(call->node, &w));
     int64_t rows = fr_shape_count(&call->in[0]->shape) / w.k;
-    double *a = fr_reals(call, call->in[0]), *sums = fr_zeros(call, rows * STRIP);
     double *bias = fr_reals_or_zeros(call, FR_NBITS_BIAS, w.n);
+    FR_NEED(bias);
+    if (is_omitted(call)) {
+        for (int64_t i = 0; i < rows; i++) fr_store_reals(&call->out[0], i * w.n, w.n, bias);
+        return NULL;
+    }
+    double *a = fr_reals(call, call->in[0]), *sums = fr_zeros(call, rows * STRIP);
     float *weights = fr_arena_alloc(call->scratch, STRIP * w.k, sizeof *weights);
-    FR_NEED(a && sums && bias && weights);
+    FR_NEED(a && sums && weights);
     fr_tensor strip = {.dtype = FERRULE_FLOAT32, .data = weights};
     for (int64_t first = 0; first < w.n; first += STRIP) {
         int64_t width = fr_min(STRIP, w.n - first);
@@ -116,11 +132,23 @@ typedef struct quantised_table {
     fr_shape shape, scales, zero_points; // the first as if unpacked
 } quantised_table;
 
+#define INTEGER_TABLES (FERRULE_BIT(FERRULE_UINT8) | FERRULE_BIT(FERRULE_UINT4) | FERRULE_BIT(FERRULE_INT4))
+#define FLOAT_TABLES (FR_FLOAT8S | FERRULE_BIT(FERRULE_FLOAT4_E2M1))
+
+static bool has_float_table(const fr_node *node) {
+    return fr_dtype_in(fr_input_dtype(node, TABLE), FLOAT_TABLES);
+}
+
 static fr_status gather_types(fr_node *node, fr_arena *arena) {
     (void)arena;
+    int bits;
     fr_set_output_dtype(node, 0, fr_input_dtype(node, SCALES));
-    FR_TRY(fr_inputs_alike(node, 1 << TABLE | 1 << ZERO_POINTS,
-                           FERRULE_BIT(FERRULE_UINT8) | FERRULE_BIT(FERRULE_UINT4) | FERRULE_BIT(FERRULE_INT4)));
+    FR_TRY(fr_inputs_alike(node, 1 << TABLE | 1 << ZERO_POINTS, INTEGER_TABLES | FLOAT_TABLES));
+    FR_CHECK_MODEL(!has_float_table(node) || !fr_node_input(node, ZERO_POINTS), "a table of floats takes no zero points");
+    if (!has_float_table(node)) {
+        FR_TRY(read_bits(node, &bits));
+        FR_CHECK_SUPPORT(bits == 4 || fr_input_dtype(node, TABLE) == FERRULE_UINT8, "'bits' is %d for a 4-bit table", bits);
+    }
     FR_TRY(fr_expect_dtype(node, INDICES, FR_INDICES));
     return fr_expect_dtype(node, SCALES, FR_FLOATS);
 }
@@ -128,6 +156,7 @@ static fr_status gather_types(fr_node *node, fr_arena *arena) {
 static fr_status table_of(const fr_call *call, quantised_table *t) {
     const fr_node *node = call->node;
     *t = (quantised_table){8, .block = ferrule_node_int(node, "block_size", 128), .shape = call->in[TABLE]->shape};
+    if (t->block == 0 && has_float_table(node)) t->block = FR_MAX_ELEMENTS; // one block for the whole axis
     FR_CHECK_MODEL(t->block >= 1 && t->block <= FR_MAX_ELEMENTS, "'block_size' is out of range");
     if (call->in[TABLE]->dtype == FERRULE_UINT8) FR_TRY(read_bits(node, &t->bits));
     FR_TRY(fr_axis_resolve(ferrule_node_int(node, "gather_axis", 0), t->shape.rank, &t->gather_axis));
@@ -137,6 +166,9 @@ static fr_status table_of(const fr_call *call, quantised_table *t) {
     t->shape.dims[last] *= 8 / t->bits;
     t->scales = t->shape;
     t->scales.dims[t->quantise_axis] = fr_ceil_div(t->shape.dims[t->quantise_axis], t->block);
+    const fr_shape *given = &call->in[SCALES]->shape;
+    for (int axis = 0; has_float_table(node) && given->rank == t->shape.rank && axis <= last; axis++)
+        if (axis != t->quantise_axis && given->dims[axis] == 1) t->scales.dims[axis] = 1;
     t->zero_points = t->scales;
     t->zero_points.dims[last] = fr_ceil_div(t->scales.dims[last] * t->bits, 8);
     return NULL;
@@ -161,11 +193,23 @@ static int64_t level_at(const fr_tensor *tensor, int bits, int64_t width, int64_
     return fr_packed_level(row, bits, index % width);
 }
 
+// The index of the scale of an element. A float table's scales may be shared along any axis.
+static int64_t scale_index(const quantised_table *t, int64_t index) {
+    int64_t scale = 0, stride = 1;
+    for (int axis = t->shape.rank - 1; axis >= 0; axis--) {
+        int64_t place = index % t->shape.dims[axis];
+        index /= t->shape.dims[axis];
+        if (t->scales.dims[axis] > 1) scale += stride * (axis == t->quantise_axis ? place / t->block : place);
+        stride *= t->scales.dims[axis];
+    }
+    return scale;
+}
+
 static float table_element(const fr_call *call, const quantised_table *t, int64_t index) {
-    int last = t->shape.rank - 1, axis = t->quantise_axis;
-    int64_t inner = fr_shape_span(&t->shape, axis + 1, last + 1), length = t->shape.dims[axis];
-    int64_t line = index / inner;
-    int64_t scale = (line / length * t->scales.dims[axis] + line % length / t->block) * inner + index % inner;
+    int last = t->shape.rank - 1;
+    int64_t scale = scale_index(t, index);
+    if (has_float_table(call->node))
+        return (float)fr_get_real(call->in[TABLE], index) * (float)fr_get_real(call->in[SCALES], scale);
     int64_t zero_point = call->in[TABLE]->dtype == FERRULE_UINT8 ? 1 << (t->bits - 1) : 0;
     if (fr_call_input(call, ZERO_POINTS))
         zero_point = level_at(call->in[ZERO_POINTS], t->bits, t->scales.dims[last], scale);
@@ -181,8 +225,10 @@ static fr_status gather_evaluate(fr_call *call) {
     int64_t inner = fr_shape_span(&t.shape, t.gather_axis + 1, t.shape.rank);
     for (int64_t row = 0; row < outer * count; row++) {
         int64_t index = fr_get_int(call->in[INDICES], row % count);
-        FR_CHECK_INPUT(index >= -size && index < size, "index %" PRId64 " is outside an axis of size %" PRId64, index,
-                       size);
+        if (index < -size || index >= size) { // unlike Gather, this operator defines zeros for it
+            for (int64_t i = 0; i < inner; i++) fr_set_real(&call->out[0], row * inner + i, 0);
+            continue;
+        }
         int64_t first = (row / count * size + (index < 0 ? index + size : index)) * inner;
         for (int64_t i = 0; i < inner; i++)
             fr_set_real(&call->out[0], row * inner + i, table_element(call, &t, first + i));

@@ -214,11 +214,14 @@ static fr_status group_evaluate(fr_call *call) {
 static fr_status mean_variance_expand(fr_builder *b, fr_node *node) {
     size_t count = 0;
     const int64_t *listed = ferrule_node_ints(node, "axes", &count);
-    fr_edge *x = node->inputs[0], *axes = listed ? fr_emit_ints(b, listed, count) : FR_INTS(b, 0, 2, 3);
+    ferrule_dtype dtype = fr_input_dtype(node, 0), work = fr_working_dtype(dtype);
+    fr_edge *x = fr_emit_cast(b, node->inputs[0], work), *axes = NULL; // an empty list means every axis
+    if (!fr_node_attribute(node, "axes", FR_ATTRIBUTE_INTS)) axes = FR_INTS(b, 0, 2, 3);
+    if (count) axes = fr_emit_ints(b, listed, count);
     fr_edge *centred = FR_EMIT(b, "Sub", x, FR_EMIT(b, "ReduceMean", x, axes));
     fr_edge *deviation = FR_EMIT(b, "Sqrt", FR_EMIT(b, "ReduceMean", FR_EMIT(b, "Mul", centred, centred), axes));
-    fr_edge *divisor = FR_EMIT(b, "Add", deviation, fr_emit_scalar(b, x->type.dtype, 1e-9));
-    fr_emit_result(b, node, 0, FR_EMIT(b, "Div", centred, divisor));
+    fr_edge *divisor = FR_EMIT(b, "Add", deviation, fr_emit_scalar(b, work, ferrule_node_float(node, "epsilon", 1e-9f)));
+    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, "Div", centred, divisor), dtype));
     return NULL;
 }
 

@@ -73,7 +73,8 @@ fr_status fr_rotary_expand(fr_builder *b, fr_node *node) {
     fr_edge *inner_heads = heads ? fr_emit_inner_heads(b, x, heads) : FR_INTS(b, 1);
     if (!heads && !turned && microsoft) {
         fr_edge *half = fr_emit_size(b, tables[0], -1);
-        inner_heads = FR_EMIT(b, "Div", fr_emit_size(b, x, -1), FR_EMIT(b, "Add", half, half));
+        inner_heads = FR_EMIT(b, "Where", fr_emit_has_rank(b, x, 4), inner_heads,
+                              FR_EMIT(b, "Div", fr_emit_size(b, x, -1), FR_EMIT(b, "Add", half, half)));
     }
     fr_rotation rotation = {tables[0], tables[1], ferrule_node_int(node, "interleaved", 0), turned > 0};
     fr_emit_result(b, node, 0, fr_emit_rotation(b, x, inner_heads, &rotation));

@@ -86,7 +86,7 @@ def test_multi_head_attention(seed):
     for _ in range(DRAWS):
         form = draw("plain", "split", "past", "buffer", "beams")
         batch, heads, queries, causal = 4 if form == "beams" else draw(1, 3), 2, draw(1, 1, 4), draw(0, 1)
-        added = queries if form in ("buffer", "beams") else draw(1, 4) if causal and queries > 1 else draw(1, 4, 6)
+        added = queries if form in ("buffer", "beams") else draw(1, 4, 6)
         added = min(added, queries) if causal and queries > 1 else added
         held = 0 if form in ("plain", "split") else draw(0, 1, 5)
         new = [draw.reals(batch, length, heads * SIZE) for length in (queries, added, added)]
@@ -95,7 +95,7 @@ def test_multi_head_attention(seed):
         inputs = [*new, draw(None, draw.reals(3 * heads * SIZE))]
         mask = draw.mask(batch, queries, held + added)
         inputs += [mask if form != "beams" or np.ndim(mask) == 2 else None]
-        inputs += [draw.bias(batch, heads, queries, held + added)]
+        inputs += [None if form == "beams" else draw.bias(batch, heads, queries, held + added)]
         room = held if form == "past" else held + added + draw(0, 2)
         if form in ("past", "buffer", "beams"):
             inputs += [draw.reals(batch, heads, room, SIZE) for _ in "kv"]

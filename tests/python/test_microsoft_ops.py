@@ -75,10 +75,11 @@ def test_quantised_table_of_floats(dtype, shape, block):
 
 @pytest.mark.parametrize("constant", [False, True])
 def test_low_bit_product_with_its_projection_left_out(constant):
-    nodes = [node("MatMulNBits", ["a", "b", "s", "", "", "bias"], "y", domain=MICROSOFT, K=32, N=3, block_size=16)]
+    inputs = ["a", "b", "s"] if constant else ["a", "b", "s", "", "", "bias"]
+    nodes = [node("MatMulNBits", inputs, "y", domain=MICROSOFT, K=32, N=3, block_size=16)]
     empty = {"b": np.zeros((0, 2, 8), np.uint8), "s": np.zeros(0, np.float32)}
     feed = {"a": random(2, 32)} | ({} if constant else empty)
-    model = make_model(nodes, feed, "y", {"bias": random(3)} | (empty if constant else {}))
+    model = make_model(nodes, feed, "y", empty if constant else {"bias": random(3)})
     assert_close(run_ferrule(model, feed), run_onnxruntime(model, feed))
 
 

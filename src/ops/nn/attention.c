@@ -71,7 +71,8 @@ static void add_place_masks(fr_builder *b, const fr_node *node, fr_attention *a)
     int64_t left = window_of(node, "left_window_size");
     int64_t right = ferrule_node_int(node, "is_causal", 0) ? 0 : window_of(node, "right_window_size");
     if (right != UNBOUNDED)
-        allow_only(b, a, FR_EMIT(b, "LessOrEqual", keys, right ? FR_EMIT(b, "Add", places, FR_INTS(b, right)) : places));
+        allow_only(b, a,
+                   FR_EMIT(b, "LessOrEqual", keys, right ? FR_EMIT(b, "Add", places, FR_INTS(b, right)) : places));
     if (left != UNBOUNDED)
         allow_only(b, a, FR_EMIT(b, "GreaterOrEqual", keys, FR_EMIT(b, "Sub", places, FR_INTS(b, left))));
     if (counts && right != 0) allow_only(b, a, FR_EMIT(b, "Less", keys, counts));
@@ -118,7 +119,9 @@ static fr_status attention_expand(fr_builder *b, fr_node *node) {
 
 #define ATTENTION .min_inputs = 3, .max_outputs = 4, .types = attention_types, .expand = attention_expand
 #define ROTARY .max_inputs = 4, .types = fr_rotary_types, .expand = fr_rotary_expand
-#define LINEAR .min_inputs = 3, .max_inputs = 6, .types = fr_linear_attention_types, .shapes = fr_linear_attention_shapes, .evaluate = fr_linear_attention_evaluate, .flops = fr_linear_attention_flops
+#define LINEAR                                                                                                  \
+    .min_inputs = 3, .max_inputs = 6, .types = fr_linear_attention_types, .shapes = fr_linear_attention_shapes, \
+    .evaluate = fr_linear_attention_evaluate, .flops = fr_linear_attention_flops
 
 const fr_op fr_attention_ops[] = {
     {"Attention", .since = 23, .max_inputs = 6, ATTENTION},

@@ -37,8 +37,8 @@ fr_edge *fr_emit_query_places(fr_builder *b, fr_edge *queries, fr_edge *offset);
 // softmax(cap(q k' * scale) + bias) v. All are [batch, heads, length, size] or broadcast to the scores.
 typedef struct fr_attention {
     fr_edge *q, *k, *v;
-    bool grouped;        // k and v may have fewer heads than q
-    bool has_scale;      // if not, the scale is 1 / sqrt(size)
+    bool grouped;   // k and v may have fewer heads than q
+    bool has_scale; // if not, the scale is 1 / sqrt(size)
     float scale;
     float softcap;       // 0 for none
     fr_edge *bias;       // may be NULL

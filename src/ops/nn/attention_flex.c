@@ -50,7 +50,8 @@ static fr_status modify(fr_builder *b, const fr_node *node, const char *name, fr
     FR_NEED(inputs);
     inputs[0] = fr_emit_scalar(b, FERRULE_BOOL, 1);
     inputs[1] = *x;
-    for (int i = 0; i < node->capture_count; i++) inputs[2 + i] = node->inputs[node->input_count - node->capture_count + i];
+    for (int i = 0; i < node->capture_count; i++)
+        inputs[2 + i] = node->inputs[node->input_count - node->capture_count + i];
     fr_with_attribute(b, &(fr_attribute){"then_branch", FR_ATTRIBUTE_GRAPH, 1, .graph = body});
     fr_with_attribute(b, &(fr_attribute){"else_branch", FR_ATTRIBUTE_GRAPH, 1, .graph = body});
     fr_node *choice = fr_emit_node(b, "If", inputs, 1, 1);

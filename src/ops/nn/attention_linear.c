@@ -33,8 +33,10 @@ static fr_status check_rule(const fr_node *node) {
     bool both = strcmp(rule, "gated_delta") == 0;
     bool gated = both || strcmp(rule, "gated") == 0, delta = both || strcmp(rule, "delta") == 0;
     FR_CHECK_SUPPORT(gated || delta || strcmp(rule, "linear") == 0, "the 'update_rule' \"%s\" is not supported", rule);
-    FR_CHECK_MODEL(gated == !!fr_node_input(node, DECAY), "the rule \"%s\" %s 'decay'", rule, gated ? "needs" : "takes no");
-    FR_CHECK_MODEL(delta == !!fr_node_input(node, BETA), "the rule \"%s\" %s 'beta'", rule, delta ? "needs" : "takes no");
+    FR_CHECK_MODEL(gated == !!fr_node_input(node, DECAY), "the rule \"%s\" %s 'decay'", rule,
+                   gated ? "needs" : "takes no");
+    FR_CHECK_MODEL(delta == !!fr_node_input(node, BETA), "the rule \"%s\" %s 'beta'", rule,
+                   delta ? "needs" : "takes no");
     return NULL;
 }
 
@@ -147,7 +149,8 @@ static void answer_queries(const recurrence *r, double scale) {
         load_head(r, QUERY, head / (g->output_heads / g->query_heads), g->key_size, r->query);
         read_state(r, r->query);
         for (int64_t j = 0; j < g->value_size; j++) r->read[j] *= scale;
-        fr_store_reals(&r->call->out[OUTPUT], (r->token * g->output_heads + head) * g->value_size, g->value_size, r->read);
+        fr_store_reals(&r->call->out[OUTPUT], (r->token * g->output_heads + head) * g->value_size, g->value_size,
+                       r->read);
     }
 }
 

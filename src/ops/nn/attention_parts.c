@@ -129,7 +129,8 @@ fr_edge *fr_emit_scores(fr_builder *b, const fr_attention *a, ferrule_dtype work
 static fr_edge *addend_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
     fr_edge *bias = fr_emit_cast(b, a->bias, work);
     if (!a->allowed) return bias;
-    return FR_EMIT(b, "Where", a->allowed, bias ? bias : fr_emit_scalar(b, work, 0), fr_emit_scalar(b, work, -INFINITY));
+    return FR_EMIT(b, "Where", a->allowed, bias ? bias : fr_emit_scalar(b, work, 0),
+                   fr_emit_scalar(b, work, -INFINITY));
 }
 
 static fr_edge *weights_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {

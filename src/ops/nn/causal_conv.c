@@ -29,8 +29,8 @@ static fr_edge *zeros_like(fr_builder *b, fr_edge *x, fr_edge *length, ferrule_d
 
 // Conv needs the number of channels as an attribute, so this is for a constant weight. It also needs room for one
 // window, so an empty input gets a column of zeros.
-static fr_edge *convolve(fr_builder *b, fr_edge *samples, fr_edge *weight, fr_edge *bias, fr_edge *length, int64_t channels,
-                         int64_t dilation) {
+static fr_edge *convolve(fr_builder *b, fr_edge *samples, fr_edge *weight, fr_edge *bias, fr_edge *length,
+                         int64_t channels, int64_t dilation) {
     ferrule_dtype dtype = samples ? samples->type.dtype : FERRULE_FLOAT32;
     fr_edge *missing = FR_EMIT(b, "Max", FR_EMIT(b, "Sub", FR_INTS(b, 1), length), FR_INTS(b, 0));
     fr_edge *padded = FR_CONCAT(b, 2, samples, zeros_like(b, samples, missing, dtype));

@@ -141,6 +141,9 @@ static fr_status multi_head_types(fr_node *node, fr_arena *arena) {
     FR_TRY(fr_expect_flag(node, "unidirectional"));
     FR_CHECK_SUPPORT(!fr_node_input(node, M_BEAMS) || fr_node_input(node, M_PAST_LENGTH),
                      "'cache_indirection' is not supported without 'past_sequence_length'");
+    // The schema gives the bias a row for each beam, and ONNX Runtime reads one for each sequence.
+    FR_CHECK_SUPPORT(!fr_node_input(node, M_BEAMS) || !fr_node_input(node, M_SCORE_BIAS),
+                     "'attention_bias' has no agreed meaning together with 'cache_indirection'");
     FR_CHECK_MODEL(!fr_node_input(node, M_PAST_KEY) == !fr_node_input(node, M_PAST_VALUE),
                    "it needs both past inputs, or neither");
     FR_CHECK_MODEL(fr_node_input(node, M_KEY) || !fr_node_input(node, M_VALUE), "it has a value but no key");
@@ -171,7 +174,8 @@ static fr_edge *rows_of_beams(fr_builder *b, fr_edge *beams, fr_edge *q, fr_edge
     fr_edge *own_beam = FR_EMIT(b, "Mod", own, width);
     fr_edge *beam = FR_EMIT(b, "Where", FR_EMIT(b, "Equal", fr_emit_size(b, q, 2), one),
                             FR_RESHAPE(b, named, rows, one, held), own_beam);
-    fr_edge *exists = FR_EMIT(b, "And", FR_EMIT(b, "GreaterOrEqual", beam, FR_INTS(b, 0)), FR_EMIT(b, "Less", beam, width));
+    fr_edge *exists =
+        FR_EMIT(b, "And", FR_EMIT(b, "GreaterOrEqual", beam, FR_INTS(b, 0)), FR_EMIT(b, "Less", beam, width));
     beam = fr_emit_checked(b, beam, exists, "a cache_indirection within the beam width");
     fr_edge *source = FR_EMIT(b, "Add", FR_EMIT(b, "Sub", own, own_beam), beam);
     fr_edge *head = fr_emit_query_places(b, heads, FR_EMIT(b, "Mul", source, heads));
@@ -180,13 +184,18 @@ static fr_edge *rows_of_beams(fr_builder *b, fr_edge *beams, fr_edge *q, fr_edge
 
 // With 'past_sequence_length' the past inputs are buffers that hold so many keys. Gives them back with the new keys
 // and values written after those, and leaves in `past` what the queries see of them.
-static void update_buffers(fr_builder *b, const fr_node *node, const fr_attention *a, fr_edge **past, fr_edge **present) {
+static void update_buffers(fr_builder *b, const fr_node *node, const fr_attention *a, fr_edge **past,
+                           fr_edge **present) {
     fr_edge *zero = FR_INTS(b, 0), *added[] = {a->k, a->v}, *beams = fr_node_input(node, M_BEAMS);
     fr_edge *held = fr_emit_reshape(b, fr_emit_cast(b, node->inputs[M_PAST_LENGTH], FERRULE_INT64), FR_INTS(b, 1));
     fr_edge *total = FR_EMIT(b, "Add", held, fr_emit_size(b, a->k, 2));
     fr_edge *fits = FR_EMIT(b, "And", FR_EMIT(b, "GreaterOrEqual", held, zero),
                             FR_EMIT(b, "LessOrEqual", total, fr_emit_size(b, past[0], 2)));
     held = fr_emit_requirement(b, held, fits, "room in past_key for past_sequence_length and the new keys");
+    if (beams && node->inputs[M_MASK]) {
+        held = fr_emit_requirement(b, held, fr_emit_has_rank(b, node->inputs[M_MASK], 2),
+                                   "a key_padding_mask with 2 axes, having a cache_indirection");
+    }
     fr_edge *rows = beams ? rows_of_beams(b, beams, a->q, held) : NULL;
     for (int i = 0; i < 2; i++) {
         fr_edge *rest = fr_emit_slice(b, past[i], 2, total, FR_INTS(b, FR_TO_END));

@@ -34,7 +34,8 @@ static fr_status check_form(const fr_node *node) {
         FR_CHECK_SUPPORT(strcmp(ferrule_node_string(node, quantisations[i], "NONE"), "NONE") == 0,
                          "'%s' is not supported", quantisations[i]);
     // Exporters write -1 as well as 0 for no smoothing.
-    int64_t smooth = ferrule_node_int(node, "smooth_softmax", 0), window = ferrule_node_int(node, "local_window_size", -1);
+    int64_t smooth = ferrule_node_int(node, "smooth_softmax", 0),
+            window = ferrule_node_int(node, "local_window_size", -1);
     FR_CHECK_SUPPORT(smooth >= -1 && smooth <= 1, "'smooth_softmax' is %" PRId64 ", not 0 or 1", smooth);
     FR_CHECK_SUPPORT(window == -1 || (window > 0 && window <= INT32_MAX && ferrule_node_int(node, "causal", 1)),
                      "'local_window_size' must be -1, or positive and causal");
@@ -53,11 +54,9 @@ fr_status fr_grouped_attention_types(fr_node *node, fr_arena *arena) {
     FR_TRY(check_form(node));
     FR_CHECK_MODEL(fr_node_input(node, LAST_KEYS) && fr_node_input(node, TOTAL),
                    "it needs 'seqlens_k' and 'total_sequence_length'");
-    FR_CHECK_MODEL(!node->inputs[KEY] == !node->inputs[VALUE] &&
-                       !node->inputs[PAST_KEY] == !node->inputs[PAST_VALUE],
+    FR_CHECK_MODEL(!node->inputs[KEY] == !node->inputs[VALUE] && !node->inputs[PAST_KEY] == !node->inputs[PAST_VALUE],
                    "keys and values must come in pairs");
-    FR_CHECK_MODEL(!ferrule_node_int(node, "do_rotary", 0) ||
-                       (fr_node_input(node, COS) && fr_node_input(node, SIN)),
+    FR_CHECK_MODEL(!ferrule_node_int(node, "do_rotary", 0) || (fr_node_input(node, COS) && fr_node_input(node, SIN)),
                    "'do_rotary' needs 'cos_cache' and 'sin_cache'");
     uint32_t integers = 1 << LAST_KEYS | 1 << TOTAL | 1 << POSITIONS;
     FR_TRY(fr_inputs_among(node, integers, FR_INDICES));
@@ -95,7 +94,8 @@ static cache_layout cache_layout_of(fr_builder *b, const fr_node *node) {
     c.is_prompt = FR_EMIT(b, "Equal", c.length, total);
     fr_edge *last = FR_RESHAPE(b, fr_emit_cast(b, in[LAST_KEYS], FERRULE_INT64), fr_emit_size(b, in[QUERY], 0), one);
     fr_edge *least = FR_EMIT(b, "Where", c.is_prompt, zero, FR_EMIT(b, "Sub", c.length, one));
-    fr_edge *is_inside = FR_EMIT(b, "And", FR_EMIT(b, "GreaterOrEqual", last, least), FR_EMIT(b, "Less", last, c.capacity));
+    fr_edge *is_inside =
+        FR_EMIT(b, "And", FR_EMIT(b, "GreaterOrEqual", last, least), FR_EMIT(b, "Less", last, c.capacity));
     c.last = fr_emit_checked(b, last, is_inside, "seqlens_k within the cache, with room for the queries");
     fr_edge *start = FR_EMIT(b, "Where", c.is_prompt, zero, FR_EMIT(b, "Sub", c.last, least));
     c.kept = FR_EMIT(b, "Where", FR_EMIT(b, "Equal", c.added, zero), FR_EMIT(b, "Add", c.last, one), start);
@@ -138,7 +138,8 @@ static void rotate_queries_and_keys(fr_builder *b, const fr_node *node, const ca
                                     const int64_t *heads) {
     fr_edge *positions = fr_node_input(node, POSITIONS);
     fr_edge *at = positions ? given_positions(b, c, fr_emit_cast(b, positions, FERRULE_INT64)) : c->positions;
-    fr_edge *cosines = FR_EMIT(b, "Gather", node->inputs[COS], at), *sines = FR_EMIT(b, "Gather", node->inputs[SIN], at);
+    fr_edge *cosines = FR_EMIT(b, "Gather", node->inputs[COS], at),
+            *sines = FR_EMIT(b, "Gather", node->inputs[SIN], at);
     fr_rotation rotation = {cosines, sines, ferrule_node_int(node, "rotary_interleaved", 0), .partial = true};
     parts[0] = fr_emit_rotation(b, parts[0], FR_INTS(b, heads[0]), &rotation);
     rotation.cos = fr_emit_slice(b, cosines, 1, FR_INTS(b, 0), c->added);
@@ -156,7 +157,7 @@ fr_status fr_grouped_attention_expand(fr_builder *b, fr_node *node) {
     if (!in[KEY]) {
         fr_edge *size = FR_EMIT(b, "Div", fr_emit_size(b, in[QUERY], -1), FR_INTS(b, heads[0] + 2 * heads[1]));
         fr_emit_split_projection(b, in[QUERY], FR_EMIT(b, "Mul", size, FR_INTS(b, heads[0])),
-                         FR_EMIT(b, "Mul", size, FR_INTS(b, heads[0] + heads[1])), parts);
+                                 FR_EMIT(b, "Mul", size, FR_INTS(b, heads[0] + heads[1])), parts);
     }
     cache_layout c = cache_layout_of(b, node);
     if (ferrule_node_int(node, "do_rotary", 0)) rotate_queries_and_keys(b, node, &c, parts, heads);

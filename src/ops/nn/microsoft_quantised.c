@@ -190,7 +190,8 @@ static fr_edge *emit_windowed(fr_builder *b, const fr_node *node, const char *op
 
 // With ceil_mode, a last window may reach past the padding. ONNX's AveragePool does not count that part even with
 // count_include_pad, but this operator does, so the input is extended with zeros.
-static fr_edge *average_whole_windows(fr_builder *b, const fr_node *node, fr_edge *x, const int64_t *strides, size_t rank) {
+static fr_edge *average_whole_windows(fr_builder *b, const fr_node *node, fr_edge *x, const int64_t *strides,
+                                      size_t rank) {
     fr_edge *count = FR_INTS(b, (int64_t)rank), *zeros = FR_EMIT(b, "Expand", FR_INTS(b, 0), count);
     fr_edge *axes = FR_EMIT(b, "Add", fr_emit_range(b, count), FR_INTS(b, 2));
     fr_edge *extended = FR_EMIT(b, "Pad", x, FR_CONCAT(b, 0, zeros, fr_emit_ints(b, strides, rank)), NULL, axes);

@@ -144,10 +144,12 @@ static fr_status gather_types(fr_node *node, fr_arena *arena) {
     int bits;
     fr_set_output_dtype(node, 0, fr_input_dtype(node, SCALES));
     FR_TRY(fr_inputs_alike(node, 1 << TABLE | 1 << ZERO_POINTS, INTEGER_TABLES | FLOAT_TABLES));
-    FR_CHECK_MODEL(!has_float_table(node) || !fr_node_input(node, ZERO_POINTS), "a table of floats takes no zero points");
+    FR_CHECK_MODEL(!has_float_table(node) || !fr_node_input(node, ZERO_POINTS),
+                   "a table of floats takes no zero points");
     if (!has_float_table(node)) {
         FR_TRY(read_bits(node, &bits));
-        FR_CHECK_SUPPORT(bits == 4 || fr_input_dtype(node, TABLE) == FERRULE_UINT8, "'bits' is %d for a 4-bit table", bits);
+        FR_CHECK_SUPPORT(bits == 4 || fr_input_dtype(node, TABLE) == FERRULE_UINT8, "'bits' is %d for a 4-bit table",
+                         bits);
     }
     FR_TRY(fr_expect_dtype(node, INDICES, FR_INDICES));
     return fr_expect_dtype(node, SCALES, FR_FLOATS);

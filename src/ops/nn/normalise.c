@@ -30,7 +30,8 @@ static double inverse_deviation(const fr_node *node, double variance) {
 static fr_status stash_of(const fr_node *node, ferrule_dtype *stash) {
     int64_t number = ferrule_node_int(node, "stash_type", 0);
     *stash = FERRULE_FLOAT32;
-    FR_CHECK_SUPPORT(!number || fr_dtype_in(number, FR_FLOATS), "'stash_type' is %" PRId64 ", which is not a float type", number);
+    FR_CHECK_SUPPORT(!number || fr_dtype_in(number, FR_FLOATS),
+                     "'stash_type' is %" PRId64 ", which is not a float type", number);
     if (number) *stash = (ferrule_dtype)number;
     return NULL;
 }
@@ -97,8 +98,10 @@ static fr_status simplified_expand(fr_builder *b, fr_node *node) {
     fr_emit_result(b, node, 0, FR_EMIT(b, "RMSNormalization", x, node->inputs[1]));
     if (!fr_output_is_used(node, 1)) return NULL;
     int64_t axis = ferrule_node_int(node, "axis", -1);
-    fr_edge *outer = fr_emit_dims(b, x, 0, axis), *inner_rank = FR_EMIT(b, "Shape", fr_emit_dims(b, x, axis, FR_TO_END));
-    fr_edge *rows = FR_RESHAPE(b, fr_emit_cast(b, x, fr_working_dtype(x->type.dtype)), outer, fr_emit_span(b, x, axis, FR_TO_END));
+    fr_edge *outer = fr_emit_dims(b, x, 0, axis),
+            *inner_rank = FR_EMIT(b, "Shape", fr_emit_dims(b, x, axis, FR_TO_END));
+    fr_edge *rows =
+        FR_RESHAPE(b, fr_emit_cast(b, x, fr_working_dtype(x->type.dtype)), outer, fr_emit_span(b, x, axis, FR_TO_END));
     fr_edge *factors = fr_emit_inverse_rms(b, rows, ferrule_node_float(node, "epsilon", 1e-5f));
     factors = FR_RESHAPE(b, factors, outer, FR_EMIT(b, "Expand", FR_INTS(b, 1), inner_rank));
     fr_emit_result(b, node, 1, fr_emit_cast(b, factors, node->outputs[1]->type.dtype));
@@ -220,7 +223,8 @@ static fr_status mean_variance_expand(fr_builder *b, fr_node *node) {
     if (count) axes = fr_emit_ints(b, listed, count);
     fr_edge *centred = FR_EMIT(b, "Sub", x, FR_EMIT(b, "ReduceMean", x, axes));
     fr_edge *deviation = FR_EMIT(b, "Sqrt", FR_EMIT(b, "ReduceMean", FR_EMIT(b, "Mul", centred, centred), axes));
-    fr_edge *divisor = FR_EMIT(b, "Add", deviation, fr_emit_scalar(b, work, ferrule_node_float(node, "epsilon", 1e-9f)));
+    fr_edge *divisor =
+        FR_EMIT(b, "Add", deviation, fr_emit_scalar(b, work, ferrule_node_float(node, "epsilon", 1e-9f)));
     fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, "Div", centred, divisor), dtype));
     return NULL;
 }
@@ -252,7 +256,7 @@ static fr_status lrn_evaluate(fr_call *call) {
     return NULL;
 }
 
-#define GROUPED(kind)                                                                                          \
+#define GROUPED(kind)                                                                                  \
     .min_inputs = 3, .max_inputs = 3, .variant = (kind), .types = group_types, .shapes = group_shapes, \
     .evaluate = group_evaluate
 #define SIMPLIFIED                                                                                              \

@@ -7,7 +7,8 @@
 
 fr_edge *fr_emit_rotation(fr_builder *b, fr_edge *x, fr_edge *heads, const fr_rotation *rotation) {
     ferrule_dtype dtype = x ? x->type.dtype : FERRULE_FLOAT32, work = fr_working_dtype(dtype);
-    fr_edge *exposed = fr_emit_expose_heads(b, fr_emit_cast(b, x, work), heads), *last = FR_INTS(b, 4), *zero = FR_INTS(b, 0);
+    fr_edge *exposed = fr_emit_expose_heads(b, fr_emit_cast(b, x, work), heads), *last = FR_INTS(b, 4),
+            *zero = FR_INTS(b, 0);
     fr_edge *cosine = FR_EMIT(b, "Unsqueeze", fr_emit_cast(b, rotation->cos, work), FR_INTS(b, 1, 3));
     fr_edge *sine = FR_EMIT(b, "Unsqueeze", fr_emit_cast(b, rotation->sin, work), FR_INTS(b, 1, 3));
     fr_edge *half = fr_emit_size(b, cosine, 4), *turned = FR_EMIT(b, "Add", half, half), *two = FR_INTS(b, 2);

@@ -15,7 +15,8 @@ def complaint(path, architecture):
     """NVRTC's log if it refuses the kernel, or if the cubin lacks the entry; else None."""
     nvrtc, program, size = ctypes.CDLL(LIBRARY), ctypes.c_void_p(), ctypes.c_size_t()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), path.read_bytes(), os.fsencode(path), 0, None, None) == 0
-    failed = nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(f"--gpu-architecture={architecture}".encode()))
+    options = [f"--gpu-architecture={architecture}".encode(), b"--fmad=false", b"--ftz=false"]  # as `cuda` passes
+    failed = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
     what = "ProgramLog" if failed else "CUBIN"
     assert nvrtc[f"nvrtcGet{what}Size"](program, ctypes.byref(size)) == 0
     content = ctypes.create_string_buffer(size.value)

@@ -90,7 +90,7 @@ static fr_status load_driver(const char *folders, cuda_api *table, int *major) {
         return fr_error(FERRULE_UNAVAILABLE, "NVIDIA's driver is for CUDA %d.%d, and %d.0 or later is needed", *major,
                         version % 1000 / 10, OLDEST_MAJOR);
     }
-    return CUDA_CALL(table, cuInit, 0);
+    return NULL;
 }
 
 // NVRTC opens this part of itself by name, which fails in some wheels unless it is loaded already.

@@ -14,7 +14,7 @@
 #define CUDA_DRIVER_FUNCTIONS(X) \
     X(cuInit) X(cuDriverGetVersion) X(cuGetErrorName) X(cuGetErrorString) \
     X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute) X(cuDeviceTotalMem) \
-    X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
+    X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuThreadExchangeStreamCaptureMode) \
     X(cuMemAlloc) X(cuMemFree) X(cuMemGetInfo) X(cuPointerGetAttribute) \
     X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyDtoDAsync) \
     X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamBeginCapture) X(cuStreamEndCapture) \
@@ -42,7 +42,7 @@
     X(cudnnSetConvolutionGroupCount) X(cudnnSetConvolutionMathType) \
     X(cudnnCreateActivationDescriptor) X(cudnnDestroyActivationDescriptor) X(cudnnSetActivationDescriptor) \
     X(cudnnGetConvolutionForwardAlgorithm_v7) X(cudnnGetConvolutionForwardWorkspaceSize) \
-    X(cudnnConvolutionForward) X(cudnnConvolutionBiasActivationForward) X(cudnnAddTensor) X(cudnnActivationForward)
+    X(cudnnConvolutionForward) X(cudnnConvolutionBiasActivationForward) X(cudnnAddTensor)
 // clang-format on
 
 #define CUDA_POINTER_TO(function) __typeof__(function) *(function);
@@ -63,7 +63,7 @@ typedef struct cuda_dnn_api {
 } cuda_dnn_api;
 
 // `folders` is NULL, or where to look first, separated by colons. The libraries stay for the life of the process.
-// The first loads the driver and NVRTC, and starts the driver; no device is touched.
+// The first loads the driver and NVRTC, but does not start the driver.
 fr_status fr_cuda_load(const char *folders, cuda_api *table);
 fr_status fr_cuda_load_blas(const char *folders, const cuda_api *api, cuda_blas_api *table);
 fr_status fr_cuda_load_dnn(const char *folders, cuda_dnn_api *table);

@@ -1,8 +1,10 @@
 // The `cuda` backend: the GPU backends' shared entries, over NVIDIA's driver and libraries.
 #include "gpu/backend.h"
 
+#include <stdlib.h>
+
 #include "cuda/context.h"
-#include "vendor/library.h"
+#include "cuda/settings.h"
 
 // ---- Routines ----
 
@@ -53,7 +55,8 @@ static const gpu_driver driver = {
     .close = fr_cuda_close,
     .allocate = fr_cuda_allocate,
     .free = fr_cuda_free,
-    .adopt = fr_cuda_adopt,
+    .check_memory = fr_cuda_check_memory,
+    .wait_for_user = fr_cuda_wait_for_user,
     .create_queue = fr_cuda_create_queue,
     .destroy_queue = fr_cuda_destroy_queue,
     .upload = fr_cuda_upload,
@@ -92,12 +95,29 @@ static fr_status list_device(const cuda_api *api, int ordinal, ferrule_device_li
     return ferrule_device_list_add(list, suffix, description);
 }
 
-static fr_status list_devices(const ferrule_device *device, ferrule_device_list *list) {
-    cuda_api api = {0};
+static fr_status list_all(const cuda_api *api, ferrule_device_list *list) {
     int count = 0;
-    FR_TRY(fr_cuda_load(fr_vendor_named_library(device), &api));
-    FR_TRY(CUDA_CALL(&api, cuDeviceGetCount, &count));
-    for (int ordinal = 0; ordinal < count; ordinal++) FR_TRY(list_device(&api, ordinal, list));
+    FR_TRY(CUDA_CALL(api, cuInit, 0));
+    FR_TRY(CUDA_CALL(api, cuDeviceGetCount, &count));
+    for (int ordinal = 0; ordinal < count; ordinal++) FR_TRY(list_device(api, ordinal, list));
+    return NULL;
+}
+
+// Once cuInit has been called, no child of a later fork can use CUDA. Without it the devices cannot be counted, so the
+// first is presumed, unless the environment hides them all.
+static fr_status presume_first(ferrule_device_list *list) {
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (visible && (!*visible || *visible == '-'))
+        return fr_error(FERRULE_UNAVAILABLE, "CUDA_VISIBLE_DEVICES hides every device");
+    return ferrule_device_list_add(list, "0", "presumed, since the driver was not started");
+}
+
+static fr_status list_devices(const ferrule_device *device, ferrule_device_list *list) {
+    cuda_settings settings;
+    cuda_api api = {0};
+    FR_TRY(fr_cuda_read_settings(device, &settings));
+    FR_TRY(fr_cuda_load(settings.folders, &api));
+    FR_TRY(settings.start_driver ? list_all(&api, list) : presume_first(list));
     char version[32];
     snprintf(version, sizeof version, "%d.%d", api.major, api.minor);
     return ferrule_device_list_set_version(list, version);

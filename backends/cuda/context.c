@@ -5,18 +5,29 @@
 #include <string.h>
 
 #include "base/log.h"
-#include "vendor/library.h"
+#include "cuda/settings.h"
+
+static _Thread_local CUstreamCaptureMode callers_mode;
+
+static CUresult enter(const cuda_context *context, CUstreamCaptureMode mode) {
+    CUresult result = context->api.cuCtxPushCurrent(context->primary);
+    if (result != CUDA_SUCCESS) return result;
+    callers_mode = mode;
+    context->api.cuThreadExchangeStreamCaptureMode(&callers_mode);
+    return CUDA_SUCCESS;
+}
 
 fr_status fr_cuda_enter(const cuda_context *context) {
-    return CUDA_CALL(&context->api, cuCtxPushCurrent, context->primary);
+    return fr_cuda_check(&context->api, "cuCtxPushCurrent", enter(context, CU_STREAM_CAPTURE_MODE_RELAXED));
 }
 
 bool fr_cuda_try_enter(const cuda_context *context) {
-    return context->api.cuCtxPushCurrent(context->primary) == CUDA_SUCCESS;
+    return enter(context, CU_STREAM_CAPTURE_MODE_RELAXED) == CUDA_SUCCESS;
 }
 
 fr_status fr_cuda_leave(const cuda_context *context, fr_status status) {
     CUcontext popped;
+    context->api.cuThreadExchangeStreamCaptureMode(&callers_mode);
     context->api.cuCtxPopCurrent(&popped);
     return status;
 }
@@ -48,15 +59,17 @@ static cuda_precision precision_on(int architecture, const char *wanted) {
 }
 
 static fr_status open_context(const ferrule_device *device, cuda_context *context, gpu_traits *traits) {
-    const char *folders = fr_vendor_named_library(device);
-    if (folders) FR_NEED(context->folders = fr_strdup(folders));
+    cuda_settings settings;
+    FR_TRY(fr_cuda_read_settings(device, &settings));
+    if (settings.folders) FR_NEED(context->folders = fr_strdup(settings.folders));
     const cuda_api *api = &context->api;
-    FR_TRY(fr_cuda_load(folders, &context->api));
+    FR_TRY(fr_cuda_load(settings.folders, &context->api));
+    FR_TRY(CUDA_CALL(api, cuInit, 0));
     context->ordinal = (int)strtol(device->suffix, NULL, 10);
     FR_TRY(CUDA_CALL(api, cuDeviceGet, &context->device, context->ordinal));
     FR_TRY(fr_cuda_architecture(api, context->device, &context->architecture));
     context->precision = precision_on(context->architecture, ferrule_device_precision(device));
-    context->winograd = device->settings->winograd;
+    context->flushes_subnormals = device->settings->flush_subnormals;
 
     int processors = 0, threads = 0;
     size_t bytes = 0;
@@ -70,8 +83,11 @@ static fr_status open_context(const ferrule_device *device, cuda_context *contex
     CUcontext primary = NULL;
     FR_TRY(CUDA_CALL(api, cuDevicePrimaryCtxRetain, &primary, context->device));
     context->primary = primary;
-    *traits = (gpu_traits){
-        .group_size = CUDA_GROUP_SIZE, .threads = (int64_t)processors * threads, .max_bytes = bytes, .domain = primary};
+    *traits = (gpu_traits){.group_size = CUDA_GROUP_SIZE,
+                           .threads = (int64_t)processors * threads,
+                           .max_bytes = bytes,
+                           .domain = primary,
+                           .records = settings.graphs};
     return NULL;
 }
 
@@ -123,7 +139,7 @@ void fr_cuda_free(gpu_context *opened, void *memory) {
     fr_cuda_leave(context, NULL);
 }
 
-static fr_status adopt(const cuda_context *context, CUdeviceptr pointer, size_t bytes) {
+static fr_status check_memory(const cuda_context *context, CUdeviceptr pointer, size_t bytes) {
     // Both ends are asked about, since a caching allocator may have mapped them in separate pieces.
     const CUdeviceptr ends[] = {pointer, pointer + bytes - 1};
     for (size_t i = 0; i < FR_COUNT_OF(ends); i++) {
@@ -135,11 +151,19 @@ static fr_status adopt(const cuda_context *context, CUdeviceptr pointer, size_t 
                             pointer, context->ordinal);
         }
     }
-    return CUDA_CALL(&context->api, cuStreamSynchronize, CU_STREAM_LEGACY);
+    return NULL;
 }
 
-fr_status fr_cuda_adopt(gpu_context *opened, void *memory, size_t bytes) {
+fr_status fr_cuda_check_memory(gpu_context *opened, void *memory, size_t bytes) {
     const cuda_context *context = (cuda_context *)opened;
     FR_TRY(fr_cuda_enter(context));
-    return fr_cuda_leave(context, adopt(context, (uintptr_t)memory, bytes));
+    return fr_cuda_leave(context, check_memory(context, (uintptr_t)memory, bytes));
+}
+
+// This fails if the calling thread is capturing. Its graph would not hold our work on the tensor, and would replay
+// wrongly.
+fr_status fr_cuda_wait_for_user(gpu_context *opened) {
+    const cuda_context *context = (cuda_context *)opened;
+    FR_TRY(fr_cuda_check(&context->api, "cuCtxPushCurrent", enter(context, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)));
+    return fr_cuda_leave(context, CUDA_CALL(&context->api, cuStreamSynchronize, CU_STREAM_LEGACY));
 }

@@ -19,7 +19,7 @@ typedef struct cuda_context {
     CUdevice device;
     CUcontext primary;
     cuda_precision precision;
-    bool winograd;
+    bool flushes_subnormals;
 
     // cuBLASLt and cuDNN are large, so each is loaded when a routine first needs it.
     pthread_mutex_t planning; // guards the states, and the use of `dnn_handle`
@@ -44,7 +44,8 @@ typedef struct cuda_routine {
 
 #define CUDA_GROUP_SIZE 256
 
-// Makes the context current, and then restores the thread's own. Leaving passes `status` through.
+// Makes the context current, and relaxes the thread's capture mode, so that allocating or freeing voids no capture of
+// the user's. Leaving restores the thread's own context and mode, and passes `status` through. These do not nest.
 fr_status fr_cuda_enter(const cuda_context *context);
 fr_status fr_cuda_leave(const cuda_context *context, fr_status status);
 // The same for freeing, which cannot report that the driver is gone, as it is after a fork or during exit.
@@ -65,7 +66,8 @@ fr_status fr_cuda_open(const ferrule_device *device, gpu_context **opened, gpu_t
 void fr_cuda_close(gpu_context *opened);
 fr_status fr_cuda_allocate(gpu_context *opened, size_t bytes, void **memory);
 void fr_cuda_free(gpu_context *opened, void *memory);
-fr_status fr_cuda_adopt(gpu_context *opened, void *memory, size_t bytes);
+fr_status fr_cuda_check_memory(gpu_context *opened, void *memory, size_t bytes);
+fr_status fr_cuda_wait_for_user(gpu_context *opened);
 fr_status fr_cuda_architecture(const cuda_api *api, CUdevice device, int *architecture);
 
 // ---- queue.c ----

@@ -82,8 +82,7 @@ static fr_status call_in_steps(const cuda_queue *queue, const convolution_routin
         FR_TRY(CALL(dnn, cudnnAddTensor, handle, &one, routine->bias, operands[GPU_BIAS], &one, output, result));
     if (routine->epilogue.residual)
         FR_TRY(CALL(dnn, cudnnAddTensor, handle, &one, output, operands[GPU_RESIDUAL], &one, output, result));
-    if (!routine->epilogue.relu) return NULL;
-    return CALL(dnn, cudnnActivationForward, handle, routine->activation, &one, output, result, &zero, output, result);
+    return NULL;
 }
 
 static fr_status call(cuda_queue *queue, cuda_routine *base, const gpu_address *addresses) {
@@ -172,19 +171,16 @@ static fr_status describe(const cuda_context *context, const gpu_convolution *pr
     FR_TRY(CALL(dnn, cudnnSetConvolutionGroupCount, routine->operation, (int)problem->groups));
     FR_TRY(CALL(dnn, cudnnSetConvolutionMathType, routine->operation, math_for(context->precision)));
     FR_TRY(CALL(dnn, cudnnCreateActivationDescriptor, &routine->activation));
-    return CALL(dnn, cudnnSetActivationDescriptor, routine->activation,
-                problem->epilogue.relu ? CUDNN_ACTIVATION_RELU : CUDNN_ACTIVATION_IDENTITY, CUDNN_PROPAGATE_NAN, 0.0);
+    return CALL(dnn, cudnnSetActivationDescriptor, routine->activation, CUDNN_ACTIVATION_IDENTITY, CUDNN_PROPAGATE_NAN,
+                0.0);
 }
 
-// An FFT spreads one NaN, or the rounding of one large value, over a whole image.
-static bool is_allowed(const cuda_context *context, cudnnConvolutionFwdAlgo_t algorithm) {
-    switch (algorithm) {
-    case CUDNN_CONVOLUTION_FWD_ALGO_FFT:
-    case CUDNN_CONVOLUTION_FWD_ALGO_FFT_TILING: return false;
-    case CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD:
-    case CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED: return context->winograd;
-    default: return true;
-    }
+// The others transform the input. Winograd's spread one NaN, or the rounding of one huge value, over a tile, and an FFT
+// spreads it over a whole image.
+static bool is_direct(cudnnConvolutionFwdAlgo_t algorithm) {
+    return algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM || algorithm == CUDNN_CONVOLUTION_FWD_ALGO_GEMM ||
+           algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM ||
+           algorithm == CUDNN_CONVOLUTION_FWD_ALGO_DIRECT;
 }
 
 // The candidates come fastest first. The descriptor keeps its own math type, under which each is asked about again.
@@ -199,7 +195,7 @@ static fr_status choose_algorithm(const cuda_context *context, convolution_routi
     FR_TRY(check(dnn, "cudnnGetConvolutionForwardAlgorithm_v7", listed));
     for (int i = 0; i < count && !*usable; i++) {
         routine->algorithm = candidates[i].algo;
-        if (candidates[i].status != CUDNN_STATUS_SUCCESS || !is_allowed(context, routine->algorithm)) continue;
+        if (candidates[i].status != CUDNN_STATUS_SUCCESS || !is_direct(routine->algorithm)) continue;
         cudnnStatus_t sized = dnn->cudnnGetConvolutionForwardWorkspaceSize(
             context->dnn_handle, routine->input, routine->filter, routine->operation, routine->output,
             routine->algorithm, &routine->workspace_bytes);
@@ -221,8 +217,7 @@ fr_status fr_cuda_plan_convolution(cuda_context *context, const gpu_convolution 
     FR_TRY(describe(context, problem, routine, &fits));
     if (fits) FR_TRY(choose_algorithm(context, routine, usable));
     // The fused function needs a bias, and does without an activation for one algorithm only.
-    routine->fuses = problem->epilogue.bias &&
-                     (problem->epilogue.relu || routine->algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM);
+    routine->fuses = problem->epilogue.bias && routine->algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM;
     *workspace_bytes = routine->workspace_bytes;
     return NULL;
 }

@@ -107,7 +107,9 @@ static fr_status build(const cuda_context *context, nvrtcProgram program, gpu_ke
     bool native = architecture == context->architecture;
     char target[48];
     snprintf(target, sizeof target, "--gpu-architecture=%s_%d", native ? "sm" : "compute", architecture);
-    nvrtcResult compiled = api->nvrtcCompileProgram(program, 1, (const char *[]){target});
+    // The prelude says why the compiler may not choose where to fuse a multiply with an add.
+    const char *options[] = {target, "--fmad=false", context->flushes_subnormals ? "--ftz=true" : "--ftz=false"};
+    nvrtcResult compiled = api->nvrtcCompileProgram(program, FR_COUNT_OF(options), options);
     if (compiled != NVRTC_SUCCESS) return failure_with_log(api, program, compiled);
     size_t size = 0;
     FR_TRY(check(api, (native ? api->nvrtcGetCUBINSize : api->nvrtcGetPTXSize)(program, &size)));

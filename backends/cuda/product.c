@@ -92,8 +92,6 @@ static fr_status describe_operation(const cuda_context *context, const gpu_produ
                                                 [CUDA_TF32] = CUBLAS_COMPUTE_32F_FAST_TF32,
                                                 [CUDA_F16] = CUBLAS_COMPUTE_32F_FAST_16F,
                                                 [CUDA_BF16] = CUBLAS_COMPUTE_32F_FAST_16BF};
-    static const uint32_t epilogues[2][2] = {{CUBLASLT_EPILOGUE_DEFAULT, CUBLASLT_EPILOGUE_RELU},
-                                             {CUBLASLT_EPILOGUE_BIAS, CUBLASLT_EPILOGUE_RELU_BIAS}};
     const cuda_blas_api *blas = &context->blas;
     FR_TRY(CALL(blas, cublasLtMatmulDescCreate, operation, types[context->precision], CUDA_R_32F));
     FR_TRY(SET(blas, MatmulDesc, *operation, CUBLASLT_MATMUL_DESC_TRANSA, int32_t,
@@ -101,7 +99,7 @@ static fr_status describe_operation(const cuda_context *context, const gpu_produ
     FR_TRY(SET(blas, MatmulDesc, *operation, CUBLASLT_MATMUL_DESC_TRANSB, int32_t,
                product->a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
     FR_TRY(SET(blas, MatmulDesc, *operation, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t,
-               epilogues[product->epilogue.bias][product->epilogue.relu]));
+               product->epilogue.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT));
     if (!product->epilogue.bias) return NULL;
     // The heuristic reads no more than the alignment of this address.
     return SET(blas, MatmulDesc, *operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, uintptr_t, GPU_ALIGNMENT);

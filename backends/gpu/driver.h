@@ -33,6 +33,7 @@ typedef struct gpu_traits {
     size_t max_bytes; // of one allocation
     // Contexts that give the same one can use each other's memory: a CUcontext or a cl_context. May be NULL.
     const void *domain;
+    bool records; // whether hot plans are recorded and replayed
 } gpu_traits;
 
 // The kernel's parameters are one pointer for each buffer, then one struct of `word_count` 32-bit words by value.
@@ -50,11 +51,11 @@ typedef struct gpu_launch {
 //
 // Their operands are float32 in memory whatever the `precision`, which only says how a driver may multiply.
 
-// result = activation(product + bias + residual). A driver that plans a routine does all of its epilogue.
+// result = product + bias + residual. A driver that plans a routine does all of its epilogue. It has no activation,
+// because NVIDIA's fused ReLU may turn a NaN into 0.
 typedef struct gpu_epilogue {
     bool bias;     // one for each column of a product, or for each output channel of a convolution
     bool residual; // laid out as the result is, and never in the same memory
-    bool relu;
 } gpu_epilogue;
 
 // Element (i, j) of matrix b is at b * batch_stride + i * leading + j, or with i and j swapped if `transposed`.
@@ -96,8 +97,10 @@ typedef struct gpu_driver {
 
     fr_status (*allocate)(gpu_context *context, size_t bytes, void **memory); // never of 0 bytes
     void (*free)(gpu_context *context, void *memory);
-    // May be NULL. Checks that memory which the user has had is this device's, and waits for the user's work on it.
-    fr_status (*adopt)(gpu_context *context, void *memory, size_t bytes);
+    // Both may be NULL. The first checks that the user's memory is this device's. The second waits for the work that
+    // the user has queued on the device's default stream.
+    fr_status (*check_memory)(gpu_context *context, void *memory, size_t bytes);
+    fr_status (*wait_for_user)(gpu_context *context);
 
     fr_status (*create_queue)(gpu_context *context, gpu_queue **queue);
     void (*destroy_queue)(gpu_queue *queue);
@@ -109,7 +112,8 @@ typedef struct gpu_driver {
     fr_status (*finish)(gpu_queue *queue);
 
     // The source is whole, includes nothing, needs no option, and has one kernel, named GPU_KERNEL_NAME. It tells
-    // the dialects apart by __OPENCL_VERSION__. No fast-math option may be used.
+    // the dialects apart by __OPENCL_VERSION__. No fast-math option may be used, and a multiply may be fused with
+    // an add only where the source asks. Subnormal numbers are kept unless the session has `flush_subnormals`.
     fr_status (*compile)(gpu_context *context, const char *source, gpu_kernel **kernel);
     // What `load` can make the kernel from, on the heap for fr_free.
     fr_status (*binary)(gpu_context *context, const gpu_kernel *kernel, void **bytes, size_t *size);
@@ -127,7 +131,7 @@ typedef struct gpu_driver {
     void (*free_routine)(gpu_context *context, gpu_routine *routine);
     fr_status (*call)(gpu_queue *queue, const gpu_routine *routine, const gpu_address operands[GPU_OPERAND_COUNT]);
 
-    // NULL if the driver cannot record. Only `launch` and `call` come between the first two, and they then run
+    // Needed only if the traits say `records`. Only `launch` and `call` come between the first two, and they then run
     // nothing. The same calls have run on that queue before, so libraries have done their lazy set-up.
     // `end_recording` is called after a failure too. A recording is replayed only on the queue that made it.
     fr_status (*begin_recording)(gpu_queue *queue);

@@ -40,7 +40,6 @@ typedef enum gpu_kind {
 typedef enum gpu_role {
     GPU_ROLE_NONE,
     GPU_ROLE_SUM,       // of two float32 operands
-    GPU_ROLE_RELU,      // of one
     GPU_ROLE_SCALED,    // its first operand times `number`, which is positive and moderate
     GPU_ROLE_SOFTMAX,   // of runs of `number` elements of its `pending` operand
     GPU_ROLE_IS_NAN,    // of its operand

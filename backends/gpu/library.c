@@ -41,8 +41,7 @@ bool fr_gpu_call_library(gpu_expression *anchor, gpu_expression *value, const gp
     gpu_lowering *lowering = anchor->lowering;
     const gpu_library_call *call = anchor->library;
     match m = {anchor, .operands = {[GPU_A] = call->a, [GPU_B] = call->b, [GPU_RESULT] = {memory->buffer}}};
-    m.epilogue.relu = value->role == GPU_ROLE_RELU;
-    if (lowering->status || !match_sum(&m, m.epilogue.relu ? fr_gpu_operand_at(value, 0) : value)) return false;
+    if (lowering->status || !match_sum(&m, value)) return false;
 
     gpu_routine *routine = NULL;
     size_t workspace = 0;

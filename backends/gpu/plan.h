@@ -51,7 +51,8 @@ typedef struct gpu_replay {
     struct gpu_replay *next;
     const gpu_lane *lane;
     uint64_t generation;
-    int runs;
+    int runs;                 // since it was last recorded in vain, or else since its arena was made
+    int failures;             // of attempts to record it
     gpu_recording *recording; // NULL until the plan is hot
 } gpu_replay;
 

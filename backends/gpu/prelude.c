@@ -1,4 +1,8 @@
 // The dialect of the kernels: what both CUDA C and OpenCL C 1.2 accept, with these names for the rest.
+//
+// The compiler may not fuse a multiply with an add of its own accord. A kernel often computes one expression twice, as
+// softmax does for the maximum and again for the exponential, and both must round alike. The inner loops of products
+// ask for a fused multiply-add by name.
 #include "gpu/source.h"
 
 const char fr_gpu_prelude[] =
@@ -8,6 +12,7 @@ const char fr_gpu_prelude[] =
     "typedef unsigned short u16;\n"
     "typedef unsigned int u32;\n"
     "#ifdef __OPENCL_VERSION__\n"
+    "#pragma OPENCL FP_CONTRACT OFF\n"
     "typedef long i64;\n"
     "typedef unsigned long u64;\n"
     "#define FUNCTION static inline __attribute__((always_inline))\n"
@@ -25,6 +30,10 @@ const char fr_gpu_prelude[] =
     "#define bits_of_real(x) as_int(x)\n"
     "FUNCTION float from_half(u16 bits) { return vload_half(0, (const half *)&bits); }\n"
     "FUNCTION u16 to_half(float x) { u16 bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }\n"
+    "FUNCTION float multiply_add(float a, float b, float c) {\n"
+    "#pragma OPENCL FP_CONTRACT ON\n" // and not fma, which is emulated where the hardware lacks it
+    "    return a * b + c;\n"
+    "}\n"
     "#else\n"
     "typedef long long i64;\n"
     "typedef unsigned long long u64;\n"
@@ -44,6 +53,7 @@ const char fr_gpu_prelude[] =
     "FUNCTION float from_half(u16 bits) { float x; asm(\"cvt.f32.f16 %0, %1;\" : \"=f\"(x) : \"h\"(bits)); return x; "
     "}\n"
     "FUNCTION u16 to_half(float x) { u16 b; asm(\"cvt.rn.f16.f32 %0, %1;\" : \"=h\"(b) : \"f\"(x)); return b; }\n"
+    "FUNCTION float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }\n"
     "#endif\n"
     "#define UNROLL _Pragma(\"unroll\")\n"
     "#define ENDLESS real_of_bits(0x7f800000)\n"

@@ -2,12 +2,15 @@
 // have the same addresses, and can be replayed.
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/numbers.h"
 #include "gpu/backend.h"
 #include "gpu/plan.h"
 #include "ops/rules.h"
 
 // A plan is recorded on the run after this many on one lane.
 #define RUNS_BEFORE_RECORDING 2
+// Another thread can void a recording by synchronising the device, so each failure only doubles the wait.
+#define MOST_DOUBLINGS 10
 
 static gpu_address locate(const gpu_plan *plan, const gpu_lane *lane, gpu_reference reference) {
     const gpu_buffer *buffer = &plan->buffers.items[reference.buffer];
@@ -86,21 +89,23 @@ static fr_status record(const gpu_plan *plan, const gpu_lane *lane, gpu_recordin
 
 static fr_status queue_or_replay(gpu_plan *plan, const gpu_lane *lane, const ferrule_run *run) {
     const gpu_driver *driver = plan->device->driver;
-    if (!driver->begin_recording || plan->steps.count < 2) return queue_steps(plan, lane, run);
+    if (!plan->device->traits.records || plan->steps.count < 2) return queue_steps(plan, lane, run);
     gpu_replay *replay = replay_for(plan, lane);
     FR_NEED(replay);
-    if (replay->runs == RUNS_BEFORE_RECORDING) {
-        replay->runs++;
+    if (!replay->recording && replay->runs >= RUNS_BEFORE_RECORDING << fr_min(replay->failures, MOST_DOUBLINGS)) {
         fr_status status = record(plan, lane, &replay->recording);
         if (status) {
-            fr_log(FERRULE_LOG_WARNING, "%s launches step by step, because it cannot record: %s", plan->device->name,
+            fr_log(replay->failures ? FERRULE_LOG_DEBUG : FERRULE_LOG_WARNING,
+                   "%s launches step by step for now, because it cannot record: %s", plan->device->name,
                    ferrule_status_message(status));
+            replay->failures++;
+            replay->runs = 0;
         }
         ferrule_status_free(status);
     }
     if (replay->recording) return driver->replay(lane->queue, replay->recording);
     FR_TRY(queue_steps(plan, lane, run));
-    replay->runs += replay->runs < RUNS_BEFORE_RECORDING;
+    replay->runs++;
     return NULL;
 }
 

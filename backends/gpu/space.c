@@ -68,9 +68,15 @@ static void trim(fr_space *base) {
     keep_within((gpu_space *)base, (block){0}, 0);
 }
 
+// Our queues are not ordered after any of the user's.
+static fr_status wait_for_user(const gpu_space *space) {
+    return space->driver->wait_for_user ? space->driver->wait_for_user(space->context) : NULL;
+}
+
 static fr_status adopt(fr_space *base, void *memory, size_t bytes) {
     gpu_space *space = (gpu_space *)base;
-    return space->driver->adopt ? space->driver->adopt(space->context, memory, bytes) : NULL;
+    if (space->driver->check_memory) FR_TRY(space->driver->check_memory(space->context, memory, bytes));
+    return wait_for_user(space);
 }
 
 static block take_idle(gpu_space *space, size_t bytes) {
@@ -88,7 +94,7 @@ static fr_status allocate(fr_space *base, size_t bytes, void **memory) {
     bytes = block_bytes(space, bytes);
     block found = take_idle(space, bytes);
     if (found.memory) {
-        fr_status status = found.lent ? adopt(base, found.memory, bytes) : NULL;
+        fr_status status = found.lent ? wait_for_user(space) : NULL;
         if (status) space->driver->free(space->context, found.memory);
         *memory = status ? NULL : found.memory;
         return status;
@@ -112,7 +118,9 @@ static void free_block(fr_space *base, void *memory, size_t bytes, bool lent) {
 
 // ---- Copies outside a run ----
 
+// Like cudaMemcpy, such a copy comes after the user's work, which may be on either of its tensors.
 static fr_status take_queue(gpu_space *space, gpu_queue **queue) {
+    FR_TRY(wait_for_user(space));
     fr_monitor_enter(&space->monitor);
     *queue = space->idle_queues.count ? space->idle_queues.items[--space->idle_queues.count] : NULL;
     fr_monitor_leave(&space->monitor);
@@ -189,10 +197,16 @@ fr_status fr_gpu_space_create(const gpu_driver *driver, gpu_context *context, co
 
 // ---- In and out of a run ----
 
+// The user may have queued work on memory that either side has lent to the other, at any time since the loan.
+static fr_status wait_if_shared(const fr_space *space, const ferrule_value *value) {
+    return value->place.space && (value->lent || value->borrowed) ? wait_for_user((const gpu_space *)space) : NULL;
+}
+
 fr_status fr_gpu_read_input(fr_space *space, gpu_queue *queue, const ferrule_value *input, gpu_address target) {
     const gpu_driver *driver = ((gpu_space *)space)->driver;
     size_t bytes = fr_tensor_bytes(&input->tensor);
     if (!bytes) return NULL;
+    FR_TRY(wait_if_shared(space, input));
     return input->place.space ? driver->copy(queue, target, address_of(input->place), bytes)
                               : driver->upload(queue, target, input->tensor.data, bytes);
 }
@@ -204,6 +218,7 @@ fr_status fr_gpu_write_output(fr_space *space, gpu_queue *queue, ferrule_run *ru
     const ferrule_value *output = run->outputs[index];
     size_t bytes = fr_tensor_bytes(&output->tensor);
     if (!bytes) return NULL;
+    FR_TRY(wait_if_shared(space, output));
     return output->place.space ? driver->copy(queue, address_of(output->place), source, bytes)
                                : driver->download(queue, output->tensor.data, source, bytes);
 }

@@ -1,4 +1,5 @@
 // A session's use of a device: its settings, memory and queues.
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -61,9 +62,12 @@ fr_status fr_opencl_open(const ferrule_device *device, gpu_context **opened, gpu
     while (context.group_size > most_threads) context.group_size /= 2;
     if (context.group_size < LEAST_GROUP)
         return fr_error(FERRULE_UNSUPPORTED, "its work-groups hold fewer than %d threads", LEAST_GROUP);
-    context.build_options = floats & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT
-                                ? "-cl-std=CL1.2 -w -cl-fp32-correctly-rounded-divide-sqrt"
-                                : "-cl-std=CL1.2 -w";
+    bool flushes = device->settings->flush_subnormals;
+    if (!(floats & CL_FP_DENORM) && !flushes)
+        return fr_error(FERRULE_UNSUPPORTED, "it treats subnormal numbers as zero; set flush_subnormals to allow that");
+    snprintf(context.build_options, sizeof context.build_options, "-cl-std=CL1.2 -w%s%s",
+             floats & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT ? " -cl-fp32-correctly-rounded-divide-sqrt" : "",
+             flushes ? " -cl-denorms-are-zero" : "");
     FR_TRY(read_settings(device, &context, context.group_size));
     FR_TRY(start_device(cl, context.device));
 

@@ -51,7 +51,7 @@ typedef struct opencl_context {
     const opencl_api *cl;
     opencl_device *device;
     size_t group_size;
-    const char *build_options;
+    char build_options[96];
     void *multiply; // CLBlast's function, or NULL
 } opencl_context;
 

@@ -8,38 +8,56 @@
 
 // With a smaller matrix on the right, a generated kernel that does the epilogue too saves more than CLBlast would.
 #define LEAST_RIGHT_ELEMENTS (128 * 128)
+// CLBlast gets one call for each matrix of a batch, so a generated kernel takes a batch of smaller products at once.
+#define LEAST_BATCHED_MULTIPLIES (1 << 24)
 #define FIRST_CLBLAST_ERROR (-1000) // those above are OpenCL's own
 
-// From clblast_c.h, so that building needs no part of CLBlast.
+// From clblast_c.h, so that building needs no part of CLBlast. Its batched GEMMs are not used: where a large matrix
+// needs no padding, they ignore its offset and its batch stride.
 enum { ROW_MAJOR = 101, AS_IT_IS = 111, TRANSPOSED = 112 };
-typedef int (*strided_batched_sgemm)(int layout, int a_transpose, int b_transpose, size_t m, size_t n, size_t k,
-                                     float alpha, cl_mem a, size_t a_offset, size_t a_leading, size_t a_stride,
-                                     cl_mem b, size_t b_offset, size_t b_leading, size_t b_stride, float beta, cl_mem c,
-                                     size_t c_offset, size_t c_leading, size_t c_stride, size_t batch_count,
-                                     cl_command_queue *queue, cl_event *event);
+typedef int (*sgemm_fn)(int layout, int a_transpose, int b_transpose, size_t m, size_t n, size_t k, float alpha,
+                        cl_mem a, size_t a_offset, size_t a_leading, cl_mem b, size_t b_offset, size_t b_leading,
+                        float beta, cl_mem c, size_t c_offset, size_t c_leading, cl_command_queue *queue,
+                        cl_event *event);
 
 fr_status fr_opencl_find_clblast(opencl_context *context, const char *setting) {
     if (setting && !strcmp(setting, "off")) return NULL;
     void *library = dlopen(setting ? setting : "libclblast.so.1", RTLD_NOW | RTLD_LOCAL);
-    if (library)
-        return fr_context(fr_vendor_symbol(library, "CLBlastSgemmStridedBatched", &context->multiply), "CLBlast");
+    if (library) return fr_context(fr_vendor_symbol(library, "CLBlastSgemm", &context->multiply), "CLBlast");
     if (setting) return fr_error(FERRULE_UNAVAILABLE, "cannot load CLBlast: %s", dlerror());
     fr_log(FERRULE_LOG_INFO, "opencl multiplies matrices without CLBlast: %s", dlerror());
     return NULL;
+}
+
+// In elements, from the start of the buffer.
+static size_t start_of(gpu_address address, int64_t batch_stride, int64_t index) {
+    return address.offset / sizeof(float) + (size_t)(batch_stride * index);
+}
+
+// CLBlast's kernels index a buffer with an int, and it does not check that one is enough.
+static bool is_in_reach(gpu_address address, const gpu_matrix *matrix, int64_t batch, int64_t rows, int64_t columns) {
+    size_t span = (size_t)(matrix->leading * (matrix->transposed ? columns : rows));
+    return start_of(address, matrix->batch_stride, batch - 1) + span <= INT32_MAX;
 }
 
 fr_status fr_opencl_call(gpu_queue *handle, const gpu_routine *routine, const gpu_address operands[GPU_OPERAND_COUNT]) {
     opencl_queue *queue = (opencl_queue *)handle;
     const gpu_product *p = (const gpu_product *)routine;
     gpu_address a = operands[GPU_A], b = operands[GPU_B], c = operands[GPU_RESULT];
-    strided_batched_sgemm multiply;
-    memcpy(&multiply, &queue->context->multiply, sizeof multiply);
+    const gpu_matrix result = {.leading = p->columns, .batch_stride = p->rows * p->columns};
+    if (!is_in_reach(a, &p->a, p->batch, p->rows, p->depth) || !is_in_reach(b, &p->b, p->batch, p->depth, p->columns) ||
+        !is_in_reach(c, &result, p->batch, p->rows, p->columns))
+        return fr_error(FERRULE_BACKEND_ERROR, "CLBlast cannot reach past 8 GiB of a buffer; set opencl.clblast=off");
+    sgemm_fn sgemm;
+    memcpy(&sgemm, &queue->context->multiply, sizeof sgemm);
+    int code = 0;
     fr_opencl_begin_turn(queue->context);
-    int code =
-        multiply(ROW_MAJOR, p->a.transposed ? TRANSPOSED : AS_IT_IS, p->b.transposed ? TRANSPOSED : AS_IT_IS, p->rows,
-                 p->columns, p->depth, p->alpha, a.memory, a.offset / sizeof(float), p->a.leading, p->a.batch_stride,
-                 b.memory, b.offset / sizeof(float), p->b.leading, p->b.batch_stride, 0, c.memory,
-                 c.offset / sizeof(float), p->columns, p->rows * p->columns, p->batch, &queue->handle, NULL);
+    for (int64_t i = 0; i < p->batch && !code; i++) {
+        code = sgemm(ROW_MAJOR, p->a.transposed ? TRANSPOSED : AS_IT_IS, p->b.transposed ? TRANSPOSED : AS_IT_IS,
+                     p->rows, p->columns, p->depth, p->alpha, a.memory, start_of(a, p->a.batch_stride, i), p->a.leading,
+                     b.memory, start_of(b, p->b.batch_stride, i), p->b.leading, 0, c.memory,
+                     start_of(c, result.batch_stride, i), result.leading, &queue->handle, NULL);
+    }
     fr_opencl_end_turn(queue->context, queue->handle);
     if (code <= FIRST_CLBLAST_ERROR) return fr_error(FERRULE_BACKEND_ERROR, "CLBlast failed with error %d", code);
     return fr_opencl_status(code, "CLBlast");
@@ -81,8 +99,10 @@ fr_status fr_opencl_plan_product(gpu_context *context, const gpu_product *produc
     const gpu_epilogue *epilogue = &product->epilogue;
     *routine = NULL;
     *workspace_bytes = 0;
-    bool works = ((opencl_context *)context)->multiply && product->columns * product->depth >= LEAST_RIGHT_ELEMENTS &&
-                 !epilogue->bias && !epilogue->residual && !epilogue->relu;
+    int64_t right_elements = product->columns * product->depth;
+    bool is_large = right_elements >= LEAST_RIGHT_ELEMENTS &&
+                    (product->batch == 1 || product->rows * right_elements >= LEAST_BATCHED_MULTIPLIES);
+    bool works = ((opencl_context *)context)->multiply && is_large && !epilogue->bias && !epilogue->residual;
     if (works) FR_TRY(clblast_works(context, &works));
     if (!works) return NULL;
     gpu_product *kept = fr_alloc(1, sizeof *kept);

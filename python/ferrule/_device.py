@@ -21,10 +21,19 @@ _LEGACY_DEFAULT_STREAM = 1
 class DeviceTensor:
     """A tensor in a GPU's memory. Any session takes it as an input, and `torch.from_dlpack` shares its memory."""
 
-    __slots__ = ("_value",)
+    __slots__ = ("_is_lent", "_value")
 
     def __init__(self, value: _native.Value) -> None:
         self._value = value
+        self._is_lent = False
+
+    def _for_reading(self) -> _native.Value:
+        """The library waits for CUDA's default stream before it reads a lent tensor. PyTorch may be writing on another,
+        which the default stream is made to wait for, as it is when PyTorch lends a tensor of its own."""
+        torch = sys.modules.get("torch")
+        if self._is_lent and torch and self.device.startswith("cuda:") and torch.cuda.is_initialized():
+            torch.cuda.default_stream(self.device).wait_stream(torch.cuda.current_stream(self.device))
+        return self._value
 
     @property
     def device(self) -> str:
@@ -40,7 +49,7 @@ class DeviceTensor:
 
     def numpy(self) -> _values.Array:
         """A copy on the host."""
-        array: _values.Array = _native.copy_tensor(self._value)
+        array: _values.Array = _native.copy_tensor(self._for_reading())
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> _values.Array:
@@ -55,7 +64,7 @@ class DeviceTensor:
     def __dlpack__(
         self,
         *,
-        stream: Any = None,  # it need not wait, since nothing is still writing the tensor
+        stream: Any = None,  # it need not wait, since Ferrule has finished writing the tensor
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
@@ -65,6 +74,7 @@ class DeviceTensor:
             return self.numpy().__dlpack__()
         if copy or dl_device not in (None, own):
             raise BufferError(f"a tensor on {self.device} is lent as it is, or as a copy on the host")
+        self._is_lent = True
         return _native.to_dlpack(self._value, own, max_version is not None and max_version[0] >= 1)
 
     def __repr__(self) -> str:
@@ -74,7 +84,7 @@ class DeviceTensor:
 def borrow(session: _native.Session, tensor: Any) -> _native.Value | None:
     """A Value over the tensor's device memory, or None if it is not in any."""
     if isinstance(tensor, DeviceTensor):
-        return tensor._value
+        return tensor._for_reading()
     if isinstance(tensor, np.ndarray) or not hasattr(tensor, "__dlpack_device__"):
         return None
     try:

@@ -3,9 +3,9 @@
 import contextlib
 import contextvars
 import functools
-import importlib.machinery
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -34,16 +34,14 @@ def with_current_device(options: Mapping[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def wheel_libraries() -> dict[str, str]:
-    """The folder of each vendor's shared library, where its wheel is installed. Nothing is imported."""
-    folders = {}
+    """Where each vendor's shared libraries are, if its wheels are installed. Nothing is imported."""
+    libraries = {}
     for backend, path in _WHEEL_FOLDERS.items():
-        package, _, subfolder = path.partition("/")
-        # Not importlib.util.find_spec, which would follow sys.modules["onnxruntime"] = ferrule.
-        spec = importlib.machinery.PathFinder.find_spec(package)
-        for location in (spec and spec.submodule_search_locations) or ():
-            if (folder := Path(location, subfolder)).is_dir():
-                folders[backend] = str(folder)
-    return folders
+        found = (Path(entry, path).absolute() for entry in sys.path if isinstance(entry, str))
+        if folders := [str(folder) for folder in dict.fromkeys(found) if os.path.isdir(folder)]:
+            # NVIDIA's libraries come in many wheels, which may be installed in different places.
+            libraries[backend] = os.pathsep.join(folders) if backend == "cuda" else folders[0]
+    return libraries
 
 
 def _text(value: Any) -> str:
@@ -84,6 +82,13 @@ def to_pairs(options: Mapping[str, Any]) -> list[tuple[bytes, bytes]]:
 def devices(**options: Any) -> list[dict[str, Any]]:
     """Every device, as {"name", "backend", "available", and "description" or the "reason" why it is unavailable}."""
     return list(json.loads(_native.devices(to_pairs(options))))
+
+
+def available_backends(backends: Iterable[str], *, start_drivers: bool) -> set[str]:
+    """Those that can be used. Starting NVIDIA's driver takes CUDA from every child of a later fork, so without
+    `start_drivers` it is enough that the driver is installed."""
+    listed = devices(backends=backends, cuda={"start_driver": start_drivers})
+    return {each["backend"] for each in listed if each["available"]}
 
 
 def operators(**options: Any) -> list[dict[str, Any]]:

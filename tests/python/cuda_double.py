@@ -14,6 +14,7 @@ FOLDER = BUILD / "cuda_double"
 ON_REAL_GPU = os.environ.get("FERRULE_TEST_GPU") == "cuda"
 ANY_DEVICE = -1
 LEGACY_STREAM = c_void_p(1)
+NON_BLOCKING, GLOBAL_CAPTURE = 1, 0
 
 
 class Double:
@@ -58,6 +59,49 @@ class Double:
             yield
         finally:
             self.library.cuCtxPopCurrent_v2(byref(context))
+
+    @contextlib.contextmanager
+    def capturing(self):
+        """Captures a stream of this thread in global mode, as torch.cuda.graph does. Fails if the capture is voided."""
+        stream, graph = c_void_p(), c_void_p()
+        with self.context(0):
+            assert self.library.cuStreamCreate(byref(stream), NON_BLOCKING) == 0
+            assert self.library.cuStreamBeginCapture_v2(stream, GLOBAL_CAPTURE) == 0
+            try:
+                yield
+            finally:
+                voided = self.library.cuStreamEndCapture(stream, byref(graph))
+                if not voided:
+                    self.library.cuGraphDestroy(graph)
+                self.library.cuStreamDestroy_v2(stream)
+        assert not voided, "the capture was voided"
+
+    def run_kernel(self, source, options, words, result):
+        """Compiles a kernel of one pointer and one struct, and runs one thread of it."""
+        library, program, module, function = self.library, c_void_p(), c_void_p(), c_void_p()
+        size, address, options = c_size_t(), c_uint64(), [b"--gpu-architecture=sm_80", *options]
+        library.nvrtcCreateProgram(byref(program), source, b"kernel.cu", 0, None, None)
+        assert library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)) == 0
+        library.nvrtcGetCUBINSize(program, byref(size))
+        library.nvrtcGetCUBIN(program, image := ctypes.create_string_buffer(size.value))
+        library.nvrtcDestroyProgram(byref(program))
+        with self.context(0):
+            library.cuModuleLoadData(byref(module), image)
+            library.cuModuleGetFunction(byref(function), module, b"fused")
+            library.cuMemAlloc_v2(byref(address), c_size_t(result.nbytes))
+            parameters = (c_void_p * 2)(ctypes.addressof(address), words.ctypes.data)
+            library.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, LEGACY_STREAM, parameters, None)
+            library.cuMemcpyDtoHAsync_v2(c_void_p(result.ctypes.data), address, c_size_t(result.nbytes), LEGACY_STREAM)
+            library.cuStreamSynchronize(LEGACY_STREAM)
+            library.cuMemFree_v2(address)
+            library.cuModuleUnload(module)
+
+    def write_later(self, tensor, array):
+        """Borrows a DeviceTensor, and queues a write to it on the default stream. The array must outlive that."""
+        capsule = tensor.__dlpack__(stream=1)
+        address, source = c_uint64(tensor_fields(capsule)[0].value), c_void_p(array.ctypes.data)
+        with self.context(tensor.__dlpack_device__()[1]):
+            assert self.library.cuMemcpyHtoDAsync_v2(address, source, c_size_t(array.nbytes), LEGACY_STREAM) == 0
 
 
 @contextlib.contextmanager

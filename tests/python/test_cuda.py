@@ -5,13 +5,15 @@ import ctypes
 import gc
 import logging
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 from cuda_double import FOLDER, LEGACY_STREAM, ForeignTensor, borrow_with_numpy, standing_in, tensor_fields
-from support import ROOT, assert_close, make_model, missing, node, open_session, random, run_cli, run_onnxruntime
+from support import CPU_ISAS, ROOT, assert_close, make_model, missing, node, open_session, random, run_cli, run_onnxruntime
 
 import ferrule
+from ferrule import _options
 
 F32 = np.float32
 W, V, B = random(48, 40), random(40, 24), random(40)
@@ -126,6 +128,38 @@ def test_a_driver_that_finds_no_device(double):
         on_cuda(network())
 
 
+def test_asking_whether_cuda_is_installed_does_not_start_the_driver(double, monkeypatch):
+    """No child of a later fork could use CUDA if it did."""
+    assert _options.available_backends(["cuda", "cpu"], start_drivers=False) == {"cuda", "cpu"}
+    for nothing in ["", "-1"]:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", nothing)
+        assert _options.available_backends(["cuda", "cpu"], start_drivers=False) == {"cpu"}
+    assert double.calls("cuInit") == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"graph": False}, "no option cuda.graph, only"), ({"graphs": 7}, "not true or false")]
+)
+def test_a_bad_setting(settings, message):
+    with pytest.raises(ferrule.Error, match=message):
+        on_cuda(network(), cuda=settings)
+
+
+@pytest.mark.parametrize("are_packages", [False, True])
+def test_every_nvidia_folder_on_the_path_is_searched(double, monkeypatch, tmp_path, caplog, are_packages):
+    for place, name in enumerate(["libcuda.so.1", "libnvrtc.so.12", "libcublasLt.so.12"]):
+        nvidia = tmp_path / str(place) / "nvidia"
+        (nvidia / "wheel" / "lib").mkdir(parents=True)
+        folder_of(nvidia / "wheel" / "lib", FOLDER / name)
+        if are_packages:
+            (nvidia / "__init__.py").touch()
+        monkeypatch.syspath_prepend(nvidia.parent)
+    monkeypatch.delenv("FERRULE_CUDA_LIBRARY")
+    monkeypatch.setattr(_options, "wheel_libraries", _options.wheel_libraries.__wrapped__)
+    check_network(on_cuda(network()))
+    assert (double.calls("cublasLtMatmul"), caplog.text) == (2, "")
+
+
 def test_a_missing_driver(monkeypatch, tmp_path):
     (tmp_path / "libcuda.so.1").write_text("what a container has when the driver was not mounted")
     monkeypatch.setenv("FERRULE_CUDA_LIBRARY", str(tmp_path))
@@ -180,6 +214,47 @@ def test_a_graph_that_cannot_be_made_is_done_without(double, caplog, function):
     for seed in range(5):
         check_network(session, seed=seed)
     assert (double.calls("cuGraphLaunch"), caplog.text.count("cannot record")) == (0, 1)
+
+
+def test_a_capture_that_another_thread_voids_is_tried_again(double):
+    session = on_cuda(network())
+    double.library.double_void_next_capture()
+    for seed in range(8):
+        check_network(session, seed=seed)
+    assert (double.calls("cuStreamBeginCapture"), double.calls("cuGraphLaunch")) == (2, 2)
+
+
+def test_graphs_can_be_turned_off(double):
+    session = on_cuda(network(), cuda={"graphs": False})
+    for seed in range(5):
+        check_network(session, seed=seed)
+    assert double.calls("cuStreamBeginCapture") == 0
+
+
+def test_a_compile_in_the_background_spares_the_callers_capture(double):
+    session = open_session(network(), device="cuda:0", compile_mode="background")
+    with double.capturing():
+        check_network(session)
+        session.wait()
+    assert double.calls("cuMemAlloc") > 0
+    check_network(session)
+    assert session.stats()["stand_in_runs"] == 1
+
+
+def test_runs_spare_another_threads_capture_and_frees_spare_any(double):
+    with concurrent.futures.ThreadPoolExecutor(1) as thread, double.capturing():
+        session = thread.submit(on_cuda, network()).result()
+        for seed in range(4):
+            thread.submit(check_network, session, seed=seed).result()
+        del session
+        gc.collect()
+    assert double.calls("cuMemFree") > 0
+
+
+@pytest.mark.parametrize(("flushes", "expected"), [(False, 2 * F32(1e-40)), (True, 0)])
+def test_flush_subnormals_reaches_nvrtc(flushes, expected):
+    (y,) = on_cuda(doubling(), flush_subnormals=flushes).run(None, {"x": np.full(3, 1e-40, F32)})
+    assert y.tolist() == [expected] * 3
 
 
 def test_kernels_come_from_the_disk_tier_unless_they_are_for_another_architecture(double, tmp_path):
@@ -257,18 +332,19 @@ def test_a_call_that_fails_is_named_and_leaks_nothing(double, function, code):
 # ---- cuBLASLt and cuDNN. test_gpu_libraries.py checks their answers. ----
 
 
-def check_convolution(**options):
-    nodes = [node("Conv", "x w b", "c", pads=[1] * 4), node("Add", "c skip", "sum"), node("Relu", "sum", "y")]
+def check_convolution():
+    nodes = [node("Conv", "x w b", "c", pads=[1] * 4), node("Add", "c skip", "y")]
     feed = {"x": random(1, 16, 9, 8), "skip": random(1, 32, 9, 8)}
     model = make_model(nodes, feed, "y", {"w": random(32, 16, 3, 3), "b": random(32)})
-    session = on_cuda(model, **options)
+    session = on_cuda(model)
     for _ in range(4):
         assert_close(session.run(None, feed), run_onnxruntime(model, feed))
 
 
-def test_a_bias_and_a_relu_are_in_the_products_epilogue(double):
-    check_network(on_cuda(network()))
-    assert (double.calls("cublasLtMatmul"), double.calls("cuLaunchKernel")) == (2, 1)
+def test_a_bias_is_in_the_products_epilogue(double):
+    model = make_model([node("Gemm", "x w b", "y")], {"x": random(9, 48)}, "y", {"w": W, "b": B})
+    assert_close(on_cuda(model).run(None, {"x": random(9, 48)}), [random(9, 48) @ W + B])
+    assert (double.calls("cublasLtMatmul"), double.calls("cuLaunchKernel")) == (1, 0)
 
 
 def test_a_product_that_cublaslt_has_no_algorithm_for(double):
@@ -277,12 +353,11 @@ def test_a_product_that_cublaslt_has_no_algorithm_for(double):
     assert double.calls("cublasLtMatmul") == 0
 
 
-@pytest.mark.parametrize("winograd", [True, False])
-def test_a_convolution_with_its_epilogue_is_one_call(double, winograd):
-    check_convolution(winograd=winograd)
+def test_a_convolution_with_its_epilogue_is_one_call_and_never_winograds(double):
+    check_convolution()
     assert double.calls("cudnnConvolutionBiasActivationForward") == 4  # one for each run
     assert double.calls("cuLaunchKernel") == double.calls("cudnnAddTensor") == 0
-    assert (double.calls("Winograd") > 0) == winograd
+    assert double.calls("Winograd") == 0
 
 
 def test_an_epilogue_that_cudnn_refuses_is_done_in_steps(double):
@@ -376,6 +451,41 @@ def test_lent_memory_is_not_reused_before_the_borrowers_work_is_over(double):
     assert seen.tolist() == [0] * 4
 
 
+@pytest.mark.parametrize("reader", ["cuda:0", "cuda:1", "cpu", "numpy", "to_device", "split"])
+def test_a_borrowers_write_comes_before_every_later_read(double, reader):
+    model = make_model([node("Neg", "x", "y")], {"x": (F32, ["n", 4])}, "y")
+    options = {"batch_split": "cuda:0,cuda:1"} if reader == "split" else {"device": "cuda:0"}
+    session = open_session(model, **({"device": reader} if reader.startswith("c") else options))
+    tensor = session.to_device(np.zeros((64, 4), F32), "cuda:0")
+    for seed in range(4):
+        double.write_later(tensor, new := random(64, 4, seed=seed))
+        if reader in ("numpy", "to_device"):
+            seen = (tensor if reader == "numpy" else session.to_device(tensor, "cuda:0")).numpy()
+        else:
+            seen = -session.run(None, {"x": tensor})[0]
+        np.testing.assert_array_equal(seen, new)
+
+
+def test_the_default_stream_is_made_to_wait_for_pytorchs_current_one(monkeypatch):
+    torch = mock.Mock()
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    session = on_cuda(doubling())
+    tensor = session.to_device(random(4), "cuda:0")
+    session.run(None, {"x": tensor})
+    torch.cuda.default_stream.assert_not_called()
+    tensor.__dlpack__(stream=7)
+    session.run(None, {"x": tensor})
+    torch.cuda.default_stream("cuda:0").wait_stream.assert_called_once_with(torch.cuda.current_stream("cuda:0"))
+
+
+def test_a_run_on_the_callers_tensors_cannot_slip_past_its_capture(double):
+    session = on_cuda(doubling())
+    tensor = ForeignTensor(double, random(4), 0)
+    with pytest.raises(AssertionError, match="voided"), double.capturing(), pytest.raises(ferrule.Error):
+        session.run(None, {"x": tensor})
+    assert "cuStreamSynchronize" in double.take_violations()
+
+
 def test_tensors_that_cannot_be_borrowed(double):
     session = on_cuda(doubling())
     with pytest.raises(ferrule.InvalidArgumentError, match=r"input 'x'.*not contiguous"):
@@ -405,3 +515,24 @@ def test_the_double_notices_broken_rules(double):
         library.cuMemFree_v2(address)
         library.cuStreamSynchronize(LEGACY_STREAM)
     assert "has been freed" in double.take_violations()
+
+
+def test_the_double_voids_a_capture_that_another_thread_allocates_during(double):
+    def allocate():
+        with double.context(0):
+            return double.library.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(8))
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread, pytest.raises(AssertionError, match="voided"), double.capturing():
+        thread.submit(allocate).result()
+    assert "spares_captures" in double.take_violations()
+
+
+@pytest.mark.parametrize(("options", "fuses"), [([], True), ([b"--fmad=false"], False)])
+def test_the_double_fuses_multiply_and_add_as_nvrtc_does(double, options, fuses):
+    if CPU_ISAS == ["portable"]:
+        missing("this processor has no fused multiply-add")
+    source = b"""struct terms { float a, b, c; };
+        extern "C" __global__ void fused(float *y, const terms t) { *y = t.a * t.b + t.c; }"""
+    terms, y = F32([1 + 2**-12, 1 + 2**-12, -1]), np.zeros(1, F32)
+    double.run_kernel(source, options, terms, y)
+    assert y[0] == 2**-11 + fuses * 2**-24

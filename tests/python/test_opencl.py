@@ -88,6 +88,26 @@ def test_a_bad_setting(setting, value, message):
         open_session(DENSE.model(), device="opencl", **{f"opencl.{setting}": value})
 
 
+def test_a_device_without_subnormal_numbers_needs_leave_to_flush_them(tmp_path):
+    (tmp_path / "loader.c").write_text("""
+        #define CL_TARGET_OPENCL_VERSION 120
+        #include <CL/cl.h>
+        #include <dlfcn.h>
+        cl_int clGetDeviceInfo(cl_device_id id, cl_device_info name, size_t size, void *value, size_t *written) {
+            __typeof__(clGetDeviceInfo) *real = dlsym(dlopen("libOpenCL.so.1", RTLD_NOW), "clGetDeviceInfo");
+            cl_int code = real(id, name, size, value, written);
+            if (name == CL_DEVICE_SINGLE_FP_CONFIG) *(cl_device_fp_config *)value &= ~CL_FP_DENORM;
+            return code;
+        }""")
+    require_backend("opencl")
+    command = ["cc", "-shared", "-fPIC", "loader.c", "-o", "loader.so", "-Wl,--no-as-needed", "-l:libOpenCL.so.1"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    options = {"device": "opencl", "opencl.library": tmp_path / "loader.so", "require_full": True}
+    with pytest.raises(ferrule.Error, match="subnormal numbers as zero; set flush_subnormals"):
+        open_session(layers(), **options)
+    check_layers(open_session(layers(), flush_subnormals=True, **options), 9)
+
+
 def test_no_driver(tmp_path):
     script = """
         try:

@@ -37,7 +37,7 @@ static const char attention_code[] = GPU_CODE(
             BARRIER;
             UNROLL_SOME for (int d = 0; d < min(BLOCK, depth - slab); d++) {
                 UNROLL for (int s = 0; s < TALL * WIDE; s++)
-                    scores[s] += near[top + s / WIDE][d] * far[d][s % WIDE * ACROSS + across];
+                    scores[s] = multiply_add(near[top + s / WIDE][d], far[d][s % WIDE * ACROSS + across], scores[s]);
             }
             BARRIER;
         }
@@ -73,7 +73,7 @@ static const char attention_code[] = GPU_CODE(
         BARRIER;
         UNROLL_SOME for (int k = 0; k < min(BLOCK, key_count - first_key); k++) {
             UNROLL for (int s = 0; s < TALL * WIDE; s++)
-                sums[s] += near[top + s / WIDE][k] * far[k][s % WIDE * ACROSS + across];
+                sums[s] = multiply_add(near[top + s / WIDE][k], far[k][s % WIDE * ACROSS + across], sums[s]);
         }
         BARRIER;
     }
@@ -84,7 +84,7 @@ static const char attention_code[] = GPU_CODE(
         for (int other = 0; other < ACROSS; other++) total += partial[top + u][other];
         UNROLL for (int v = 0; v < WIDE; v++) {
             const int r = first_query + top + u, c = first_column + v * ACROSS + across;
-            own = guards_nan && !(total > 0) ? 0.0f : result_scale(0) * sums[u * WIDE + v] / total;
+            own = guards_nan && !(total > 0) ? 0.0f : sums[u * WIDE + v] / total;
             if (r < rows && c < columns) store((b * rows + r) * columns + c);
         }
     });
@@ -123,7 +123,6 @@ gpu_expression *fr_gpu_attention(gpu_expression *weights, const gpu_matrices *pr
     fr_gpu_int(y, "depth", first->depth);
     fr_gpu_int(y, "guards_nan", guards_nan);
     fr_gpu_operand(y, "score_scale", fr_gpu_number(y, first->alpha));
-    fr_gpu_operand(y, "result_scale", fr_gpu_number(y, product->alpha));
     fr_gpu_operand(y, "query", first->left.elements);
     fr_gpu_operand(y, "key", first->right.elements);
     fr_gpu_operand(y, "value", product->right.elements);

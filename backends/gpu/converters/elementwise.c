@@ -88,7 +88,6 @@ static fr_status convert_function(void *lowering, const fr_node *node) {
     bool is_real = fr_dtype_is_float(x->dtype);
     gpu_expression *y = fr_gpu_formula(node->outputs[0]->type.dtype, is_real ? f.real_code : f.integer_code, x,
                                        attributes[0], attributes[1]);
-    if (is_real && fr_node_is(node, "Relu")) y->role = GPU_ROLE_RELU;
     if (fr_node_is(node, "IsNaN")) y->role = GPU_ROLE_IS_NAN;
     fr_gpu_bind(lowering, node->outputs[0], y);
     return NULL;

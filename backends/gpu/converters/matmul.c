@@ -7,31 +7,30 @@
 static const int swapped[] = {1, 0};
 
 typedef struct operand {
-    gpu_expression *memory;
-    gpu_view view; // the batch's axes, then the rows and the columns
+    gpu_expression *elements; // in memory, or those in memory times a constant
+    gpu_view view;            // the batch's axes, then the rows and the columns
+    bool is_scaled;
 } operand;
 
-// Moves the factors of a value that is only scaled into `alpha`.
-static gpu_expression *unscaled(gpu_expression *value, float *alpha) {
-    if (value->role != GPU_ROLE_SCALED || value->lowering->status) return value;
-    gpu_expression *inner = fr_gpu_operand_at(value, 0);
-    if (inner->kind != GPU_MEMORY && inner->kind != GPU_VIEW) return value;
-    *alpha *= (float)value->number;
-    return inner;
-}
-
-static operand read_operand(gpu_lowering *lowering, const fr_edge *edge, const fr_shape *shape, float *alpha) {
-    operand result;
-    result.memory = fr_gpu_strided(unscaled(fr_gpu_value(lowering, edge), alpha), shape, &result.view);
+// A value that is only scaled, as attention's queries are, is scaled as it is loaded. Scaling the result instead would
+// let a sum overflow or underflow where the graph's does not.
+static operand read_operand(gpu_lowering *lowering, const fr_edge *edge, const fr_shape *shape) {
+    gpu_expression *value = fr_gpu_value(lowering, edge);
+    gpu_expression *inner = value->role == GPU_ROLE_SCALED && !lowering->status ? fr_gpu_operand_at(value, 0) : NULL;
+    operand result = {.is_scaled = inner && (inner->kind == GPU_MEMORY || inner->kind == GPU_VIEW)};
+    double scale = value->number;
+    result.elements = fr_gpu_strided(result.is_scaled ? inner : value, shape, &result.view);
+    if (result.is_scaled)
+        result.elements = fr_gpu_combine(FR_MUL, result.elements, fr_gpu_number(result.elements, scale));
     return result;
 }
 
 // A matrix of weights on the right is kept with each column contiguous, which suits one row as well as many. If it was
 // folded from a transposition it is so already, and the device may have it for another use.
-static operand read_right(gpu_lowering *lowering, const fr_edge *edge, const fr_shape *shape, float *alpha) {
+static operand read_right(gpu_lowering *lowering, const fr_edge *edge, const fr_shape *shape) {
     if (!edge->weight || edge->shape.rank != 2 || fr_shape_count(shape) <= FR_SMALL_ELEMENTS ||
         fr_key_equal(edge->weight->key, (fr_key){0}))
-        return read_operand(lowering, edge, shape, alpha);
+        return read_operand(lowering, edge, shape);
     const fr_node *fold = fr_folded_from(edge);
     int axes[FR_MAX_RANK] = {0};
     if (fr_node_is(fold, "Transpose")) fr_gpu_try(lowering, fr_permutation_of(fold, 2, axes));
@@ -67,12 +66,12 @@ static gpu_expression *multiply(gpu_lowering *lowering, gpu_matrices m, operand 
         m.rows *= m.batch;
         m.batch = 1;
     }
-    m.left = fr_gpu_stack(left.memory, &left.view);
-    m.right = fr_gpu_stack(right.memory, &right.view);
+    m.left = fr_gpu_stack(left.elements, &left.view);
+    m.right = fr_gpu_stack(right.elements, &right.view);
     gpu_expression *y = fr_gpu_multiply(lowering, &m);
     gpu_library_call call = {.product = {m.batch, m.rows, m.columns, m.depth, .alpha = m.alpha},
                              .bias = {.shape = FR_SHAPE(m.batch * m.rows, m.columns), .strides = {0, 1}}};
-    if (y->matrices && describe(&left.view, &call.product.a, &call.a) &&
+    if (y->matrices && !left.is_scaled && !right.is_scaled && describe(&left.view, &call.product.a, &call.a) &&
         describe(&right.view, &call.product.b, &call.b))
         y->library = fr_gpu_keep(lowering, &call, sizeof call);
     return y;
@@ -97,14 +96,14 @@ static fr_status convert_matmul(void *lowering, const fr_node *node) {
     gpu_matrices m = {fr_shape_count(&p.batch), p.m, p.n, p.k, .alpha = 1};
     fr_shape own = stacked(b->shape, (int)fr_max(b->shape.rank - 2, 0), p.k, p.n);
     fr_shape whole = stacked(p.batch, p.batch.rank, p.k, p.n);
-    operand right = read_right(lowering, b, &own, &m.alpha);
+    operand right = read_right(lowering, b, &own);
     right.view = fr_cpu_view_broadcast(&right.view, &whole);
-    m.right = fr_gpu_stack(right.memory, &right.view);
+    m.right = fr_gpu_stack(right.elements, &right.view);
     gpu_expression *y = fr_gpu_attention(fr_gpu_value(lowering, a), &m);
     if (!y) {
         own = stacked(a->shape, (int)fr_max(a->shape.rank - 2, 0), p.m, p.k);
         whole = stacked(p.batch, p.batch.rank, p.m, p.k);
-        operand left = read_operand(lowering, a, &own, &m.alpha);
+        operand left = read_operand(lowering, a, &own);
         left.view = fr_cpu_view_broadcast(&left.view, &whole);
         y = multiply(lowering, m, left, right);
     }
@@ -122,8 +121,8 @@ static fr_status convert_gemm(void *lowering, const fr_node *node) {
                       .alpha = ferrule_node_float(node, "alpha", 1)};
     gpu_expression *y = fr_gpu_fill(lowering, FERRULE_FLOAT32, 0, m.rows * m.columns);
     if (m.depth) {
-        operand left = read_operand(lowering, a, &a->shape, &m.alpha);
-        operand right = (turns_b ? read_operand : read_right)(lowering, b, &b->shape, &m.alpha);
+        operand left = read_operand(lowering, a, &a->shape);
+        operand right = (turns_b ? read_operand : read_right)(lowering, b, &b->shape);
         if (turns_a) left.view = fr_cpu_view_permute(&left.view, swapped);
         if (turns_b) right.view = fr_cpu_view_permute(&right.view, swapped);
         y = multiply(lowering, m, left, right);

@@ -75,7 +75,8 @@ static const char tile_code[] = GPU_CODE(
         if (slab > 0) {
             UNROLL_SOME for (int k = 0; k < STEP; k++) {
                 UNROLL for (int s = 0; s < SIDE * SIDE; s++)
-                    sums[s] += lefts[k][down * SIDE + s / SIDE] * rights[k][s % SIDE * ACROSS + across];
+                    sums[s] = multiply_add(lefts[k][down * SIDE + s / SIDE],
+                                           rights[k][s % SIDE * ACROSS + across], sums[s]);
             }
         }
         BARRIER;

@@ -34,7 +34,7 @@ void fr_gpu_define_grid(gpu_expression *anchor);
 bool fr_gpu_groups_fill(const gpu_lowering *lowering, int64_t groups);
 
 // If `weights` is the softmax of an adjusted product, and attention is worth a kernel: the anchor that multiplies it
-// by `product->right`. Else NULL. `product->left` is not read.
+// by `product->right`. Else NULL. `product->left` and `product->alpha` are not read.
 gpu_expression *fr_gpu_attention(gpu_expression *weights, const gpu_matrices *product);
 
 #endif

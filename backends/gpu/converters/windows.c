@@ -124,11 +124,11 @@ static gpu_stack patches_of(const convolution *c, bool fixes_taps) {
 }
 
 static gpu_expression *convolve_directly(const convolution *c) {
-    static const char code[] =
-        GPU_CODE(
+    static const char code[] = GPU_CODE(
         const int position = take(&i, positions), channel = take(&i, channels);
         float sum = 0;
-        UNROLL_TAPS for (int k = 0; k < depth; k++) sum += filter(i, channel, k) * patch(i, k, position);
+        UNROLL_TAPS for (int k = 0; k < depth; k++)
+            sum = multiply_add(filter(i, channel, k), patch(i, k, position), sum);
         return sum;);
     const gpu_matrices *m = &c->m;
     bool unrolls = m->depth <= MOST_UNROLLED_TAPS;

@@ -39,7 +39,7 @@ const char *cublasLtGetStatusName(cublasStatus_t status) {
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
     ENTER();
-    REQUIRE(current_device() != ANY_DEVICE && !thread_is_capturing(), CUBLAS_STATUS_NOT_INITIALIZED);
+    REQUIRE(current_device() != ANY_DEVICE && spares_captures(), CUBLAS_STATUS_NOT_INITIALIZED);
     *handle = (cublasLtHandle_t)CREATE(blas_handle, current_device());
     return CUBLAS_STATUS_SUCCESS;
 }
@@ -247,7 +247,7 @@ static void run_product(const void *arguments, int device) {
         int64_t batch = i / result->rows / result->columns;
         float number = element_of(call, data, batch, row, column) + (bias ? bias[row] : 0);
         data[D][index_of(result, false, batch, row, column)] =
-            epilogue & CUBLASLT_EPILOGUE_RELU && number < 0 ? 0 : number;
+            epilogue & CUBLASLT_EPILOGUE_RELU && !(number > 0) ? 0 : number; // which may lose a NaN
     }
 }
 

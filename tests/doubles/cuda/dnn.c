@@ -37,7 +37,7 @@ const char *cudnnGetErrorString(cudnnStatus_t status) {
 
 cudnnStatus_t cudnnCreate(cudnnHandle_t *handle) {
     ENTER();
-    REQUIRE(current_device() != ANY_DEVICE && !thread_is_capturing(), CUDNN_STATUS_NOT_INITIALIZED);
+    REQUIRE(current_device() != ANY_DEVICE && spares_captures(), CUDNN_STATUS_NOT_INITIALIZED);
     *handle = (cudnnHandle_t)CREATE(dnn_handle, current_device());
     return CUDNN_STATUS_SUCCESS;
 }
@@ -192,7 +192,7 @@ static void run_step(const void *arguments, int device) {
         int64_t channel = i / plane % channels;
         if (z && call->z_scale != 0) number += call->z_scale * z[call->z.count == call->y.count ? i : channel];
         if (bias) number += bias[channel];
-        if (call->relu && number < 0) number = 0;
+        if (call->relu && !(number > 0)) number = 0; // NVIDIA does not promise to keep a NaN
         y[i] = call->y_scale != 0 ? number + call->y_scale * y[i] : number;
     }
 }
@@ -315,32 +315,16 @@ cudnnStatus_t cudnnConvolutionBiasActivationForward(
     return queue_step(handle, &call);
 }
 
-// y = function(alpha * z) + beta * y
-static cudnnStatus_t queue_pointwise(cudnnHandle_t handle, const void *alpha, cudnnTensorDescriptor_t z_form,
-                                     const void *z, const void *beta, cudnnTensorDescriptor_t y_form, void *y,
-                                     bool relu) {
+cudnnStatus_t cudnnAddTensor(cudnnHandle_t handle, const void *alpha, cudnnTensorDescriptor_t z_form, const void *z,
+                             const void *beta, cudnnTensorDescriptor_t y_form, void *y) {
+    ENTER();
     REQUIRE(z && USABLE(tensor, z_form) && USABLE(tensor, y_form), BAD);
     step call = {.z = *(tensor *)z_form,
                  .y = *(tensor *)y_form,
                  .z_address = (uintptr_t)z,
                  .y_address = (uintptr_t)y,
                  .z_scale = *(const float *)alpha,
-                 .y_scale = *(const float *)beta,
-                 .relu = relu};
-    REQUIRE(same_sizes(&call.z, &call.y) || (!relu && is_bias_of(&call.z, &call.y)), BAD);
+                 .y_scale = *(const float *)beta};
+    REQUIRE(same_sizes(&call.z, &call.y) || is_bias_of(&call.z, &call.y), BAD);
     return queue_step(handle, &call);
-}
-
-cudnnStatus_t cudnnAddTensor(cudnnHandle_t handle, const void *alpha, cudnnTensorDescriptor_t z_form, const void *z,
-                             const void *beta, cudnnTensorDescriptor_t y_form, void *y) {
-    ENTER();
-    return queue_pointwise(handle, alpha, z_form, z, beta, y_form, y, false);
-}
-
-cudnnStatus_t cudnnActivationForward(cudnnHandle_t handle, cudnnActivationDescriptor_t function, const void *alpha,
-                                     cudnnTensorDescriptor_t z_form, const void *z, const void *beta,
-                                     cudnnTensorDescriptor_t y_form, void *y) {
-    ENTER();
-    REQUIRE(USABLE(activation, function) && ((activation *)function)->mode == CUDNN_ACTIVATION_RELU, BAD);
-    return queue_pointwise(handle, alpha, z_form, z, beta, y_form, y, true);
 }

@@ -30,6 +30,8 @@ long double_live(const char *kind);
 void double_fail(const char *function, int code, int count);
 // 0 is all of DEVICE_BYTES.
 void double_limit_memory(int device, size_t bytes);
+// During the next capture, another thread synchronises the device, which voids it.
+void double_void_next_capture(void);
 // Where the host can see `bytes` of a device's memory; NULL, and a violation, if they are not in one allocation.
 void *double_resolve(CUdeviceptr address, size_t bytes, int device);
 
@@ -78,8 +80,9 @@ bool destroy_object(void *handle, const char *kind);
 typedef void (*work_fn)(const void *arguments, int device);
 CUresult enqueue(CUstream handle, work_fn run, const void *arguments, size_t size);
 bool is_capturing(CUstream handle);
-// What CU_STREAM_CAPTURE_MODE_THREAD_LOCAL forbids, such as allocating, asks this.
-bool thread_is_capturing(void);
+// A call that is unsafe during a capture, such as allocating, asks this. Where the thread's capture mode forbids the
+// call, it voids the captures concerned and gives false.
+bool spares_captures(void);
 
 // Fills a workspace with NaNs, as a library may.
 void scribble(CUdeviceptr workspace, size_t bytes, int device);

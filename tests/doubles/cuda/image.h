@@ -9,6 +9,7 @@ typedef struct image_header {
     char magic[8];
     int architecture;
     int is_virtual; // as PTX is, and so runs on later devices too
+    int flushes;    // subnormal numbers to zero
     unsigned long library_bytes;
 } image_header;
 

@@ -56,7 +56,7 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
     int device = current_device();
     REQUIRE(device != ANY_DEVICE, CUDA_ERROR_INVALID_CONTEXT);
     REQUIRE(bytes > 0, CUDA_ERROR_INVALID_VALUE);
-    REQUIRE(!thread_is_capturing(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(spares_captures(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     if (used[device] + bytes > limit_of(device)) return CUDA_ERROR_OUT_OF_MEMORY;
     size_t page = (size_t)getpagesize(), padded = round_up(bytes, ALIGNMENT), room = round_up(padded, page);
     unsigned char *mapping = mmap(NULL, room + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -76,7 +76,7 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
 CUresult cuMemFree(CUdeviceptr address) {
     ENTER();
     allocation **link = find(address), *freed = *link;
-    REQUIRE(!thread_is_capturing(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(spares_captures(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     REQUIRE(freed && freed->address == address && DESTROY(allocation, freed), CUDA_ERROR_INVALID_VALUE);
     for (size_t i = freed->bytes; i % ALIGNMENT; i++) REQUIRE(freed->data[i] == FRESH_BYTE, CUDA_ERROR_ILLEGAL_ADDRESS);
     *link = freed->next_live;

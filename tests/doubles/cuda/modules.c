@@ -7,6 +7,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include "../../../src/base/float_mode.h"
 #include "double.h"
 #include "image.h"
 
@@ -19,6 +20,7 @@ typedef struct module {
     object base;
     void *library;
     kernel_entry *entry;
+    bool flushes;
 } module;
 
 // ---- Loading ----
@@ -45,11 +47,12 @@ static bool is_real_image_for(const char *image, int architecture) {
 
 CUresult cuModuleLoadData(CUmodule *handle, const void *image) {
     ENTER();
-    REQUIRE(current_device() != ANY_DEVICE && !thread_is_capturing(), CUDA_ERROR_INVALID_CONTEXT);
+    REQUIRE(current_device() != ANY_DEVICE, CUDA_ERROR_INVALID_CONTEXT);
+    REQUIRE(spares_captures(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     int architecture = architecture_of(current_device());
     void *library = NULL;
+    image_header header = {0};
     if (!strcmp(image, IMAGE_MAGIC)) {
-        image_header header;
         memcpy(&header, image, sizeof header);
         if (header.is_virtual ? header.architecture > architecture : header.architecture != architecture)
             return CUDA_ERROR_NO_BINARY_FOR_GPU;
@@ -60,6 +63,7 @@ CUresult cuModuleLoadData(CUmodule *handle, const void *image) {
     }
     module *created = CREATE(module, current_device());
     created->library = library;
+    created->flushes = header.flushes;
     created->entry = library ? dlsym(library, "entry") : NULL;
     *handle = (CUmodule)created;
     return CUDA_SUCCESS;
@@ -76,7 +80,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *
 
 CUresult cuModuleUnload(CUmodule handle) {
     ENTER();
-    REQUIRE(!thread_is_capturing() && DESTROY(module, handle), CUDA_ERROR_INVALID_HANDLE);
+    REQUIRE(spares_captures() && DESTROY(module, handle), CUDA_ERROR_INVALID_HANDLE);
     if (((module *)handle)->library) dlclose(((module *)handle)->library);
     return CUDA_SUCCESS;
 }
@@ -159,8 +163,11 @@ static void run_launch(const void *arguments, int device) {
     }
     block.entry->block_size.x = call->threads;
     block.entry->grid_size.x = call->blocks;
+    fr_float_mode callers = fr_float_mode_get();
+    fr_float_mode_set(call->code->flushes ? FR_FLOAT_FLUSH : FR_FLOAT_STANDARD);
     for (block.entry->block.x = 0; block.entry->block.x < call->blocks; block.entry->block.x++)
         run_block(call->threads);
+    fr_float_mode_set(callers);
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,

@@ -15,17 +15,19 @@
 
 static const int architectures[] = {80, 90};
 
-// Each source is compiled once in a process.
+// Each source is compiled once in a process, for each way of contracting.
 typedef struct build {
     struct build *next;
     char *source, *library, *log;
     size_t library_bytes, log_bytes;
+    bool contracts;
 } build;
 
 typedef struct program {
     object base;
-    build *result;
-    image_header header; // zeroed until it has been compiled
+    char *source;
+    const build *result; // NULL until it has been compiled
+    image_header header; // zeroed unless that went well
 } program;
 
 static build *builds;
@@ -56,6 +58,14 @@ static char *read_whole(int file, size_t *bytes) {
     return content;
 }
 
+// The instruction is optional only on x86-64.
+static char *host_fma_option(void) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("fma")) return "-mfma";
+#endif
+    return "-w";
+}
+
 static void compile_for_host(build *result) {
     char path[] = P_tmpdir "/cuda-double-XXXXXX", dialect[] = DOUBLE_DIR "/dialect.hpp";
     int source = memfd_create("source", MFD_CLOEXEC), log = memfd_create("log", MFD_CLOEXEC), status = -1;
@@ -66,6 +76,9 @@ static void compile_for_host(build *result) {
     char *arguments[] = {"c++",
                          "-std=c++17",
                          "-O1",
+                         "-fexpensive-optimizations", // of which contraction is one
+                         result->contracts ? "-ffp-contract=fast" : "-ffp-contract=off",
+                         host_fma_option(),
                          "-w",
                          "-pipe",
                          "-fPIC",
@@ -100,6 +113,17 @@ static void compile_for_host(build *result) {
     unlink(path);
 }
 
+static const build *build_of(const char *source, bool contracts) {
+    for (const build *each = builds; each; each = each->next) {
+        if (each->contracts == contracts && !strcmp(each->source, source)) return each;
+    }
+    build *added = malloc(sizeof *added);
+    if (!added) abort();
+    *added = (build){builds, strdup(source), .contracts = contracts};
+    compile_for_host(added);
+    return builds = added;
+}
+
 // ---- The interface ----
 
 #define INVALID NVRTC_ERROR_INVALID_PROGRAM
@@ -129,37 +153,51 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram *handle, const char *source, const c
     ENTER();
     REQUIRE(source && name && !header_count && !headers && !header_names, NVRTC_ERROR_INVALID_INPUT);
     program *created = CREATE(program, ANY_DEVICE);
-    created->result = builds;
-    while (created->result && strcmp(created->result->source, source) != 0) created->result = created->result->next;
-    if (!created->result) {
-        created->result = malloc(sizeof(build));
-        if (!created->result) abort();
-        *created->result = (build){builds, strdup(source)};
-        builds = created->result;
-    }
+    created->source = strdup(source);
     *handle = (nvrtcProgram)created;
     return NVRTC_SUCCESS;
 }
 
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram *handle) {
     ENTER();
-    return DESTROY(program, *handle) ? NVRTC_SUCCESS : INVALID;
+    REQUIRE(DESTROY(program, *handle), INVALID);
+    free(((program *)*handle)->source);
+    return NVRTC_SUCCESS;
 }
 
-// Any other option, such as one for fast arithmetic, is refused.
+static bool read_architecture(const char *option, image_header *header) {
+    for (size_t i = 0; i < 2 * sizeof architectures / sizeof *architectures; i++) {
+        char known[64];
+        snprintf(known, sizeof known, "--gpu-architecture=%s_%d", i % 2 ? "compute" : "sm", architectures[i / 2]);
+        if (strcmp(option, known) != 0) continue;
+        header->architecture = architectures[i / 2];
+        header->is_virtual = (int)(i % 2);
+        return true;
+    }
+    return false;
+}
+
+static bool read_switch(const char *option, const char *name, int *on) {
+    const char *value = option + strlen(name);
+    if (strncmp(option, name, strlen(name)) != 0) return false;
+    *on = !strcmp(value, "true");
+    return *on || !strcmp(value, "false");
+}
+
+// As NVRTC does, it fuses multiplies with adds and keeps subnormal numbers unless told otherwise. Any other option,
+// such as one for fast arithmetic, is refused.
 nvrtcResult nvrtcCompileProgram(nvrtcProgram handle, int option_count, const char *const *options) {
     ENTER();
     REQUIRE(USABLE(program, handle), INVALID);
-    REQUIRE(option_count == 1, NVRTC_ERROR_INVALID_OPTION);
     image_header header = {IMAGE_MAGIC};
-    for (size_t i = 0; i < 2 * sizeof architectures / sizeof *architectures; i++) {
-        char option[64];
-        snprintf(option, sizeof option, "--gpu-architecture=%s_%d", i % 2 ? "compute" : "sm", architectures[i / 2]);
-        if (!strcmp(option, options[0])) header = (image_header){IMAGE_MAGIC, architectures[i / 2], (int)(i % 2)};
+    int contracts = true;
+    for (int i = 0; i < option_count; i++) {
+        REQUIRE(read_architecture(options[i], &header) || read_switch(options[i], "--fmad=", &contracts) ||
+                    read_switch(options[i], "--ftz=", &header.flushes),
+                NVRTC_ERROR_INVALID_OPTION);
     }
     REQUIRE(header.architecture, NVRTC_ERROR_INVALID_OPTION);
-    build *result = ((program *)handle)->result;
-    if (!result->log) compile_for_host(result);
+    const build *result = ((program *)handle)->result = build_of(((program *)handle)->source, contracts);
     if (!result->library) return NVRTC_ERROR_COMPILATION;
     header.library_bytes = result->library_bytes;
     ((program *)handle)->header = header;
@@ -169,7 +207,8 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram handle, int option_count, const cha
 nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram handle, size_t *size) {
     ENTER();
     REQUIRE(USABLE(program, handle), INVALID);
-    *size = ((program *)handle)->result->log_bytes + 1;
+    const build *result = ((program *)handle)->result;
+    *size = result ? result->log_bytes + 1 : 1;
     return NVRTC_SUCCESS;
 }
 
@@ -177,7 +216,7 @@ nvrtcResult nvrtcGetProgramLog(nvrtcProgram handle, char *log) {
     ENTER();
     REQUIRE(USABLE(program, handle), INVALID);
     const build *result = ((program *)handle)->result;
-    memcpy(log, result->log ? result->log : "", result->log_bytes + 1);
+    memcpy(log, result ? result->log : "", result ? result->log_bytes + 1 : 1);
     return NVRTC_SUCCESS;
 }
 

@@ -18,7 +18,7 @@ typedef struct work_list {
 typedef struct stream {
     object base;
     work_list pending, captured;
-    bool capturing;
+    bool capturing, voided;
 } stream;
 
 typedef struct graph {
@@ -27,7 +27,10 @@ typedef struct graph {
 } graph, executable_graph;
 
 static stream legacy_streams[DEVICE_COUNT];
-static _Thread_local const stream *captured_here;
+static stream *captured_globally; // by whichever thread
+static bool voids_next_capture;
+static _Thread_local stream *captured_here;
+static _Thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 static void append(work_list *list, work_fn run, const void *arguments, size_t size) {
     work *added = malloc(sizeof *added + size);
@@ -61,13 +64,17 @@ bool is_capturing(CUstream handle) {
     return found && found->capturing;
 }
 
-bool thread_is_capturing(void) {
-    return captured_here;
+bool spares_captures(void) {
+    if (thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return true;
+    stream *harmed = captured_here || thread_mode != CU_STREAM_CAPTURE_MODE_GLOBAL ? captured_here : captured_globally;
+    if (harmed) harmed->voided = true;
+    return !harmed;
 }
 
 CUresult enqueue(CUstream handle, work_fn run, const void *arguments, size_t size) {
     stream *found = stream_of(handle);
     REQUIRE(found, CUDA_ERROR_INVALID_HANDLE);
+    if (found->voided) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
     append(found->capturing ? &found->captured : &found->pending, run, arguments, size);
     return CUDA_SUCCESS;
 }
@@ -91,7 +98,7 @@ CUresult cuStreamSynchronize(CUstream handle) {
     ENTER();
     stream *found = stream_of(handle);
     REQUIRE(found, CUDA_ERROR_INVALID_HANDLE);
-    REQUIRE(!found->capturing && !captured_here, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(!found->capturing && spares_captures(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     run_all(&found->pending, current_device());
     clear(&found->pending);
     return CUDA_SUCCESS;
@@ -99,12 +106,28 @@ CUresult cuStreamSynchronize(CUstream handle) {
 
 // ---- Graphs ----
 
+void double_void_next_capture(void) {
+    voids_next_capture = true;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode previous = thread_mode;
+    thread_mode = *mode;
+    *mode = previous;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
     ENTER();
     stream *found = stream_of(handle);
     REQUIRE(found && handle != CU_STREAM_LEGACY && !found->capturing && !captured_here, CUDA_ERROR_ILLEGAL_STATE);
-    REQUIRE(mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL ||
+                (mode == CU_STREAM_CAPTURE_MODE_GLOBAL && !captured_globally),
+            CUDA_ERROR_INVALID_VALUE);
+    if (mode == CU_STREAM_CAPTURE_MODE_GLOBAL) captured_globally = found;
     found->capturing = true;
+    found->voided = voids_next_capture;
+    voids_next_capture = false;
     captured_here = found;
     return CUDA_SUCCESS;
 }
@@ -113,11 +136,17 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph *result) {
     ENTER();
     stream *found = stream_of(handle);
     REQUIRE(found && found == captured_here, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
+    found->capturing = false;
+    captured_here = NULL;
+    if (found == captured_globally) captured_globally = NULL;
+    if (found->voided) {
+        found->voided = false;
+        clear(&found->captured);
+        return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+    }
     graph *created = CREATE(graph, current_device());
     created->nodes = found->captured;
     found->captured = (work_list){0};
-    found->capturing = false;
-    captured_here = NULL;
     *result = (CUgraph)created;
     return CUDA_SUCCESS;
 }

@@ -18,4 +18,5 @@ if(FERRULE_BUILD_TESTS)
   add_library(onnxruntime_double MODULE ${PROJECT_SOURCE_DIR}/tests/doubles/onnxruntime.c)
   target_include_directories(onnxruntime_double SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
   target_link_libraries(onnxruntime_double PRIVATE ${CMAKE_DL_LIBS})
+  target_link_options(onnxruntime_double PRIVATE LINKER:-z,relro,-z,now) # its imports are read-only, as the real ones are
 endif()

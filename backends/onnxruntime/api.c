@@ -4,10 +4,12 @@
 
 #include "base/log.h"
 #include "onnxruntime/onnxruntime.h"
+#include "vendor/imports.h"
 #include "vendor/library.h"
 
 // The newest entries that we call are from 1.18.
 #define API_VERSION 18
+#define NO_TELEMETRY "ORT_DISABLE_TELEMETRY"
 
 fr_status fr_ort_status(const fr_ort *ort, OrtStatus *status) {
     if (!status) return NULL;
@@ -26,12 +28,9 @@ static void forward_log(void *context, OrtLoggingLevel level, const char *catego
     fr_log(FERRULE_LOG_DEBUG, "onnxruntime: %s", message);
 }
 
-static fr_status start(void *handle, void *api) {
-    fr_ort *ort = api;
+static fr_status create_environment(void *handle, fr_ort *ort) {
     const OrtApiBase *(*get_base)(void);
     FR_TRY(fr_vendor_symbol(handle, "OrtGetApiBase", &get_base));
-    // This is the only switch that stops the event that it sends on starting.
-    setenv("ORT_DISABLE_TELEMETRY", "1", 0);
 
     // Asking for a version of the API that it lacks would make it print.
     ort->version = get_base()->GetVersionString();
@@ -45,6 +44,23 @@ static fr_status start(void *handle, void *api) {
     FR_TRY(FR_ORT(ort, AllocatorGetInfo(ort->allocator, &ort->host_memory)));
     FR_TRY(FR_ORT(ort, CreateEnvWithCustomLogger(forward_log, NULL, ORT_LOGGING_LEVEL_WARNING, "ferrule", &ort->env)));
     return FR_ORT(ort, DisableTelemetryEvents(ort->env));
+}
+
+static char *getenv_without_telemetry(const char *name) {
+    static char on[] = "1";
+    return strcmp(name, NO_TELEMETRY) != 0 ? getenv(name) : on;
+}
+
+// DisableTelemetryEvents comes too late for the event that ONNX Runtime uploads as it starts, and for the device
+// identifier that it stores. Only a variable stops those, and setenv is unsafe in a host that has threads. So while it
+// starts, this one library is given a getenv in which the variable is set.
+static fr_status start(void *handle, void *api) {
+    if (getenv(NO_TELEMETRY)) return create_environment(handle, api);
+    fr_any_function reader = (fr_any_function)getenv_without_telemetry;
+    FR_TRY(fr_context(fr_vendor_swap_import(handle, "getenv", &reader), "set " NO_TELEMETRY "=1 to use it"));
+    fr_status status = create_environment(handle, api);
+    ferrule_status_free(fr_vendor_swap_import(handle, "getenv", &reader));
+    return status;
 }
 
 fr_status fr_ort_load(const ferrule_device *device, const fr_ort **ort) {

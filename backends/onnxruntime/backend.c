@@ -37,7 +37,7 @@ static ferrule_status *open_device(const ferrule_device *device, void **handle) 
     // A wrong setting, or a provider that cannot start, is an error now rather than a fallback later.
     OrtSessionOptions *options;
     static const fr_graph nothing;
-    FR_TRY(fr_ort_options_create(ort, device, &(fr_vendor_job){.device = device, .graph = &nothing}, &options));
+    FR_TRY(fr_ort_options_create(ort, device, &(fr_vendor_job){.device = device, .graph = &nothing}, false, &options));
     ort->api->ReleaseSessionOptions(options);
 
     fr_ort_device *state = *handle = fr_alloc(1, sizeof *state);

@@ -27,8 +27,20 @@ static const char *check_known_faults(const fr_node *node) {
     return NULL;
 }
 
+// A seeded stream belongs to our session. One inside an engine would start again whenever that was built again.
+static const char *check_seed(const fr_node *node) {
+    static const char *const draws[] = {"Bernoulli",        "Multinomial",   "RandomNormal",
+                                        "RandomNormalLike", "RandomUniform", "RandomUniformLike"};
+    bool is_seeded =
+        fr_node_is(node, "Dropout") && fr_node_input(node, 2) && fr_node_attribute(node, "seed", FR_ATTRIBUTE_INT);
+    for (size_t i = 0; i < FR_COUNT_OF(draws); i++)
+        is_seeded |= fr_node_is(node, draws[i]) && fr_node_attribute(node, "seed", FR_ATTRIBUTE_FLOAT);
+    return is_seeded && node->op ? "it draws from a seeded stream, which the session keeps" : NULL;
+}
+
 static const char *check_by_trial(const ferrule_device *device, const fr_node *node) {
     const char *reason = fr_vendor_check_opset(device, node);
+    if (!reason) reason = check_seed(node);
     if (!reason) reason = check_known_faults(node);
     return reason ? reason : fr_ort_try_node(device, node);
 }

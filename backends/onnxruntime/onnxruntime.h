@@ -36,9 +36,9 @@ typedef struct fr_ort_device {
 // ---- options.c ----
 
 // The options for a build, with the device's provider. Without a job, those for a trial on the CPU, which neither
-// optimises nor starts threads.
+// optimises nor starts threads. `with_profile` gives TensorRT the job's ranges.
 fr_status fr_ort_options_create(const fr_ort *ort, const ferrule_device *device, const fr_vendor_job *job,
-                                OrtSessionOptions **options);
+                                bool with_profile, OrtSessionOptions **options);
 
 // ---- trial.c: models of one node ----
 

@@ -1,5 +1,5 @@
 // Turning our options, the backend's settings and a profile into ONNX Runtime's session and provider options.
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/text.h"
@@ -10,6 +10,7 @@ typedef struct setup {
     const fr_ort *ort;
     const ferrule_device *device;
     const fr_vendor_job *job; // NULL for a trial
+    bool with_profile;
     OrtSessionOptions *options;
     fr_arena arena;
     fr_name_list keys, values; // for the provider
@@ -104,30 +105,55 @@ static fr_status append_dnnl(setup *s) {
     return status;
 }
 
+// Older releases know a provider only by its short name, which is not always the start of its full one.
+static const char *short_name(const setup *s) {
+    static const char *const names[][2] = {
+        {"Azure", "AZURE"},   {"Dml", "DML"},     {"Js", "JS"},          {"NvTensorRTRTX", "NvTensorRtRtx"},
+        {"WebGpu", "WebGPU"}, {"WebNN", "WEBNN"}, {"Xnnpack", "XNNPACK"}};
+    for (size_t i = 0; i < FR_COUNT_OF(names); i++) {
+        if (is_provider(s, names[i][0])) return names[i][1];
+    }
+    return s->device->suffix;
+}
+
 static fr_status append_provider(setup *s) {
     if (is_provider(s, "Tensorrt")) return append_tensorrt(s);
     if (is_provider(s, "CUDA")) return append_cuda(s);
     if (is_provider(s, "Dnnl")) return append_dnnl(s);
     if (!is_provider(s, "CPU")) {
-        char name[96];
-        snprintf(name, sizeof name, "%sExecutionProvider", s->device->suffix);
-        return FR_ORT(s->ort, SessionOptionsAppendExecutionProvider(s->options, name, s->keys.items, s->values.items,
-                                                                    s->keys.count));
+        return FR_ORT(s->ort, SessionOptionsAppendExecutionProvider(s->options, short_name(s), s->keys.items,
+                                                                    s->values.items, s->keys.count));
     }
     if (!s->keys.count) return NULL;
     return fr_error(FERRULE_INVALID_ARGUMENT,
                     "the CPU provider has no option '%s'; the settings are " FR_LIBRARY_SETTING ", custom_ops_library, "
-                    "graph_optimization_level, and session entries such as session.set_denormal_as_zero",
+                    "graph_optimization_level, and session entries such as session.disable_prepacking",
                     s->keys.items[0]);
 }
 
+static fr_status set_cuda_defaults(setup *s) {
+    if (!is_precision(s, "f32")) return set_for_provider(s, "use_tf32", "1");
+    // A search may pick Winograd or an FFT, which spread a NaN or a huge value to outputs that do not depend on it.
+    FR_TRY(set_for_provider(s, "cudnn_conv_algo_search", "DEFAULT"));
+    return set_for_provider(s, "use_tf32", "0");
+}
+
+// TensorRT rounds to tf32 by default. Its providers have no option against that, and only this variable stops it.
+static fr_status check_tensorrt_precision(const setup *s) {
+    const char *override = getenv("NVIDIA_TF32_OVERRIDE");
+    if (!is_precision(s, "f32") || (override && !strcmp(override, "0"))) return NULL;
+    return fr_error(FERRULE_UNSUPPORTED, "TensorRT would round float32 to tf32; start the process with "
+                                         "NVIDIA_TF32_OVERRIDE=0, or accept that with precision=tf32");
+}
+
 static fr_status set_provider_defaults(setup *s) {
-    if (is_provider(s, "CUDA")) return set_for_provider(s, "use_tf32", is_precision(s, "f32") ? "0" : "1");
+    if (is_provider(s, "CUDA")) return set_cuda_defaults(s);
+    if (is_provider(s, "Tensorrt") || is_provider(s, "NvTensorRTRTX")) FR_TRY(check_tensorrt_precision(s));
     if (is_provider(s, "OpenVINO")) return set_for_provider(s, "precision", is_precision(s, "f16") ? "FP16" : "FP32");
     if (!is_provider(s, "Tensorrt")) return NULL;
     if (is_precision(s, "f16")) FR_TRY(set_for_provider(s, "trt_fp16_enable", "1"));
     if (is_precision(s, "bf16")) FR_TRY(set_for_provider(s, "trt_bf16_enable", "1"));
-    return set_profile(s);
+    return s->with_profile ? set_profile(s) : NULL;
 }
 
 // ---- Sessions ----
@@ -163,6 +189,8 @@ static fr_status configure(setup *s) {
     FR_TRY(FR_ORT(ort, AddSessionConfigEntry(s->options, "session.force_spinning_stop", "1")));
     // Without this, 8-bit products saturate on processors that lack VNNI.
     FR_TRY(FR_ORT(ort, AddSessionConfigEntry(s->options, "session.x64quantprecision", "1")));
+    if (s->device->settings->flush_subnormals)
+        FR_TRY(FR_ORT(ort, AddSessionConfigEntry(s->options, "session.set_denormal_as_zero", "1")));
     FR_TRY(s->job ? set_provider_defaults(s) : set_optimisation_level(s, "disable"));
     const char *name, *value;
     for (size_t i = 0; ferrule_device_setting(s->device, i, &name, &value); i++) {
@@ -172,8 +200,8 @@ static fr_status configure(setup *s) {
 }
 
 fr_status fr_ort_options_create(const fr_ort *ort, const ferrule_device *device, const fr_vendor_job *job,
-                                OrtSessionOptions **options) {
-    setup s = {.ort = ort, .device = device, .job = job};
+                                bool with_profile, OrtSessionOptions **options) {
+    setup s = {.ort = ort, .device = device, .job = job, .with_profile = with_profile};
     FR_TRY(FR_ORT(ort, CreateSessionOptions(&s.options)));
     fr_status status = configure(&s);
     fr_arena_free(&s.arena);

@@ -1,4 +1,8 @@
 // A segment as an ONNX Runtime session. Tensors of numbers go in and out without a copy.
+#include <string.h>
+
+#include "base/float_mode.h"
+#include "base/log.h"
 #include "onnxruntime/onnxruntime.h"
 #include "vendor/watch.h"
 
@@ -46,14 +50,27 @@ static fr_status create_session(ort_build *build, const fr_written_model *writte
     return status;
 }
 
+static fr_status try_session(ort_build *build, const fr_vendor_job *job, const fr_written_model *written,
+                             bool with_profile) {
+    OrtSessionOptions *options;
+    FR_TRY(fr_ort_options_create(build->ort, job->device, job, with_profile, &options));
+    fr_status status = create_session(build, written, options);
+    build->ort->api->ReleaseSessionOptions(options);
+    return status;
+}
+
+// Given any profile, TensorRT's provider wants one for each dynamic value at which it cuts the graph, and we cannot
+// know where that will be. Given none, it widens its engines as shapes arrive.
 static fr_status open_session(ort_build *build, const fr_vendor_job *job) {
     fr_written_model written;
     FR_TRY(fr_vendor_write(job, WEIGHTS_FILE, &written));
-    OrtSessionOptions *options;
-    fr_status status = fr_ort_options_create(build->ort, job->device, job, &options);
-    if (!status) {
-        status = create_session(build, &written, options);
-        build->ort->api->ReleaseSessionOptions(options);
+    fr_status status = try_session(build, job, &written, true);
+    if (status && strstr(ferrule_status_message(status), "associated shape profiles")) {
+        fr_log(FERRULE_LOG_WARNING,
+               "%s cuts '%s' at a dynamic value, so it builds without the profile, as shapes arrive", job->device->name,
+               job->graph->name);
+        ferrule_status_free(status);
+        status = try_session(build, job, &written, false);
     }
     fr_written_model_free(&written);
     return status;
@@ -154,10 +171,12 @@ static fr_status make_call(call *c, ferrule_run *run) {
     }
     FR_TRY(FR_ORT(build->ort, CreateRunOptions(&c->options)));
     fr_watch watch = {.run = run, .interrupt = interrupt, .context = c};
+    if (build->device->settings->flush_subnormals) fr_float_mode_set(FR_FLOAT_FLUSH); // its own threads have the option
     fr_watch_begin(&watch);
     fr_status status = FR_ORT(build->ort, Run(build->session, c->options, c->names, (const OrtValue *const *)c->inputs,
                                               c->fed_count, build->output_names, run->output_count, c->outputs));
     fr_watch_end(&watch);
+    fr_float_mode_set(FR_FLOAT_STANDARD);
     for (size_t i = 0; !status && i < run->output_count; i++) {
         OrtValue *result = c->outputs[i];
         c->outputs[i] = NULL;

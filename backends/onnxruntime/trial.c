@@ -1,6 +1,7 @@
 // Models of one node: to learn whether ONNX Runtime has a kernel for it, and to make what its C API cannot.
 #include <string.h>
 
+#include "base/float_mode.h"
 #include "onnxruntime/onnxruntime.h"
 #include "vendor/opset.h"
 
@@ -35,14 +36,18 @@ static fr_status lone_graph(const fr_node *like, int opset, int model_opset, fr_
     return fill_lone_graph(*graph, like, opset);
 }
 
-static fr_status open_session(const ferrule_device *device, const fr_graph *graph, OrtSession **session) {
+// `shapes` may be NULL, or has one for each input.
+static fr_status open_session(const ferrule_device *device, const fr_graph *graph, const fr_shape *shapes,
+                              OrtSession **session) {
     const fr_ort *ort = ((const fr_ort_device *)device->state)->ort;
     fr_written_model written;
-    FR_TRY(fr_onnx_write(graph, NULL, &written));
+    FR_TRY(fr_onnx_write(graph, &(fr_write_options){shapes}, &written));
     OrtSessionOptions *options;
-    fr_status status = fr_ort_options_create(ort, device, NULL, &options);
+    fr_status status = fr_ort_options_create(ort, device, NULL, false, &options);
     if (!status) {
+        fr_float_mode callers = fr_float_mode_get(); // which the first session of a process overwrites
         status = FR_ORT(ort, CreateSessionFromArray(ort->env, written.bytes, written.size, options, session));
+        fr_float_mode_set(callers);
         ort->api->ReleaseSessionOptions(options);
     }
     fr_written_model_free(&written);
@@ -72,16 +77,19 @@ static const char *verdict_of(const fr_node *node, const ferrule_status *status,
 }
 
 // Nodes that differ only in their names and their inputs' values share one trial.
-static const char *try_graph(const ferrule_device *device, const fr_node *node, const fr_graph *graph) {
+static const char *try_graph(const ferrule_device *device, const fr_node *node, const fr_graph *graph,
+                             const fr_shape *shapes) {
     fr_ort_device *state = device->state;
     fr_key key = fr_key_int(fr_graph_key(graph), inputs_are_typed(node));
+    for (size_t i = 0; shapes && i < graph->inputs.count; i++)
+        key = fr_key_string(key, fr_shape_text(&shapes[i]).chars);
     fr_monitor_enter(&state->monitor);
     const char *verdict = fr_map_get(&state->verdicts, key);
     fr_monitor_leave(&state->monitor);
     if (verdict) return verdict;
 
     OrtSession *session = NULL;
-    fr_status status = open_session(device, graph, &session);
+    fr_status status = open_session(device, graph, shapes, &session);
     if (!status) state->ort->api->ReleaseSession(session);
     fr_monitor_enter(&state->monitor);
     verdict = verdict_of(node, status, &state->arena);
@@ -91,11 +99,24 @@ static const char *try_graph(const ferrule_device *device, const fr_node *node, 
     return verdict ? verdict : no_memory;
 }
 
+// Where ONNX Runtime has no kernel it runs the operator's function body, and some bodies can be made only from shapes.
+// The trial without them comes first, since layers of every size share it.
+static const char *try_without_and_with_shapes(const ferrule_device *device, const fr_node *node, fr_graph *graph) {
+    const char *verdict = try_graph(device, node, graph, NULL);
+    if (!*verdict) return verdict;
+    fr_shape *shapes = fr_arena_alloc(&graph->arena, (size_t)node->input_count, sizeof *shapes), *next = shapes;
+    if (!shapes) return no_memory;
+    for (int i = 0; i < node->input_count; i++) {
+        if (node->inputs[i]) *next++ = node->inputs[i]->shape;
+    }
+    return try_graph(device, node, graph, shapes);
+}
+
 const char *fr_ort_try_node(const ferrule_device *device, const fr_node *node) {
     if (!device->state) return NULL;
     fr_graph *graph;
     fr_status status = lone_graph(node, fr_vendor_opset(device, node), device->model_opset, &graph);
-    const char *verdict = status ? no_memory : try_graph(device, node, graph);
+    const char *verdict = status ? no_memory : try_without_and_with_shapes(device, node, graph);
     ferrule_status_free(status);
     fr_graph_free(graph);
     return *verdict ? verdict : NULL;
@@ -117,7 +138,7 @@ fr_status fr_ort_empty_sequence(const ferrule_device *device, ferrule_dtype dtyp
     fr_graph *graph;
     OrtSession *session = NULL;
     fr_status status = lone_graph(&node, OPSET, OPSET, &graph);
-    if (!status) status = open_session(device, graph, &session);
+    if (!status) status = open_session(device, graph, NULL, &session);
     fr_graph_free(graph);
     FR_TRY(status);
     *sequence = NULL;

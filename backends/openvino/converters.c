@@ -3,7 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "graph/element.h"
 #include "openvino/openvino.h"
 #include "ops/op.h"
 #include "vendor/opset.h"
@@ -21,33 +20,17 @@
 #define EXACT_IN_FLOAT32 16777216.0
 #define MOST_EDGES_VISITED 512
 
-static bool is_one_of(const fr_node *node, const char *const *ops) {
-    while (*ops && !fr_node_is(node, *ops)) ops++;
-    return *ops;
-}
-
 bool fr_openvino_is_data_input(const fr_node *node, int input) {
     static const char *const first_only[] = {"CumSum",    "Expand",    "Gather",     "GatherElements", "GatherND",
                                              "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum",      "Reshape",
                                              "Slice",     "Split",     "Squeeze",    "Tile",           "Trilu",
                                              "Unsqueeze", NULL};
     static const char *const none[] = {"ConstantOfShape", "Shape", "Size", NULL};
-    return !is_one_of(node, none) && (input == 0 || !is_one_of(node, first_only));
+    return !fr_openvino_is_one_of(node, none) && (input == 0 || !fr_openvino_is_one_of(node, first_only));
 }
 
 static double largest_in(const fr_weight *weight) {
-    ferrule_value *value;
-    fr_status status = fr_weight_load(weight, &value);
-    if (status) {
-        ferrule_status_free(status);
-        return INFINITY;
-    }
-    double largest = 0;
-    for (int64_t i = 0, count = fr_shape_count(&value->tensor.shape); i < count; i++) {
-        largest = fmax(largest, fabs(fr_get_real(&value->tensor, i)));
-    }
-    ferrule_value_release(value);
-    return largest;
+    return fr_openvino_extremes(weight).largest;
 }
 
 // A bound on the edge's values if they follow from constants, truth values and sizes, with every size counted as 1.
@@ -60,7 +43,7 @@ static double magnitude(const fr_edge *edge, int *visits_left) {
         "Range", "ReduceMax", "ReduceMin",      "ReduceProd", "ReduceSum", "Reshape",   "Round", "Slice",  "Split",
         "Sqrt",  "Squeeze",   "Tile",           "Transpose",  "Trilu",     "Unsqueeze", "Where", NULL};
     const fr_node *node = edge->producer;
-    if (edge->type.dtype == FERRULE_BOOL || is_one_of(node, counts)) return 1;
+    if (edge->type.dtype == FERRULE_BOOL || fr_openvino_is_one_of(node, counts)) return 1;
     if (!fr_openvino_type(edge->type.dtype) || --*visits_left < 0) return INFINITY;
     if (edge->weight) return largest_in(edge->weight);
     if (fr_node_is(node, "ConstantOfShape")) {
@@ -68,7 +51,7 @@ static double magnitude(const fr_edge *edge, int *visits_left) {
         return value ? largest_in(value->tensor) : 0;
     }
     bool multiplies = fr_node_is(node, "Mul"), adds = fr_node_is(node, "Add") || fr_node_is(node, "Sub");
-    if (!multiplies && !adds && !is_one_of(node, never_grow)) return INFINITY;
+    if (!multiplies && !adds && !fr_openvino_is_one_of(node, never_grow)) return INFINITY;
     double bound = multiplies;
     for (int i = 0; i < node->input_count && isfinite(bound); i++) {
         if (!node->inputs[i] || !fr_openvino_is_data_input(node, i)) continue;
@@ -100,7 +83,8 @@ static const char *check_edges(fr_edge *const *edges, int count) {
 static const char *check_types(const ferrule_device *device, const fr_node *node) {
     const char *reason = check_edges(node->inputs, node->input_count);
     if (!reason) reason = check_edges(node->outputs, node->output_count);
-    return reason ? reason : fr_vendor_check_opset(device, node);
+    if (!reason) reason = fr_vendor_check_opset(device, node);
+    return reason ? reason : fr_openvino_check_constants(device, node);
 }
 
 static const char *check_arithmetic(const ferrule_device *device, const fr_node *node) {

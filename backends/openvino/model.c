@@ -1,5 +1,6 @@
 // Handing a graph to OpenVINO. From memory it takes only a whole ONNX file, of under 2 GiB, and copies it several
 // times over. From disk it maps the weights, so large ones go through temporary files that are unlinked once mapped.
+// A session without a disk tier, as for a model from memory, keeps even those files off the disk.
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
@@ -15,7 +16,9 @@
 #define WEIGHTS_FILE "weights"
 
 static fr_status cannot_write(const char *path) {
-    return fr_error(FERRULE_IO_ERROR, "cannot write %s: %s; set TMPDIR to a folder with room", path, strerror(errno));
+    return fr_error(FERRULE_IO_ERROR,
+                    "cannot write %s: %s; make room there, or name both cache_dir and a TMPDIR with room", path,
+                    strerror(errno));
 }
 
 static fr_status write_weights(const fr_written_model *written, FILE *file, const char *path) {
@@ -45,11 +48,17 @@ static fr_status write_file(const fr_written_model *written, const char *path,
     return status;
 }
 
-static fr_status read_through_files(const fr_openvino_device *state, const fr_written_model *written,
-                                    ov_model_t **model) {
-    const char *temporary = secure_getenv("TMPDIR");
+static const char *temporary_folder(const ferrule_device *device) {
+    if (!*device->settings->cache_dir) return "/dev/shm";
+    const char *named = secure_getenv("TMPDIR");
+    return named && *named ? named : "/tmp";
+}
+
+// Only its owner can enter the folder that mkdtemp makes.
+static fr_status read_through_files(const ferrule_device *device, const fr_written_model *written, ov_model_t **model) {
+    const fr_openvino_device *state = device->state;
     char folder[PATH_MAX - 16], graph_path[PATH_MAX], weights_path[PATH_MAX];
-    snprintf(folder, sizeof folder, "%s/ferrule-XXXXXX", temporary && *temporary ? temporary : "/tmp");
+    snprintf(folder, sizeof folder, "%s/ferrule-XXXXXX", temporary_folder(device));
     if (!mkdtemp(folder)) return cannot_write(folder);
     snprintf(graph_path, sizeof graph_path, "%s/model.onnx", folder);
     snprintf(weights_path, sizeof weights_path, "%s/" WEIGHTS_FILE, folder);
@@ -68,7 +77,7 @@ static fr_status read_model(const fr_vendor_job *job, bool through_files, ov_mod
     fr_written_model written;
     FR_TRY(fr_vendor_write(job, through_files ? WEIGHTS_FILE : NULL, &written));
     fr_status status =
-        through_files ? read_through_files(state, &written, model)
+        through_files ? read_through_files(job->device, &written, model)
                       : FR_OPENVINO(state->ov, core_read_model_from_memory_buffer(state->core, (char *)written.bytes,
                                                                                   written.size, NULL, model));
     fr_written_model_free(&written);

@@ -40,6 +40,21 @@ typedef struct fr_openvino_build {
 
 extern const ferrule_converter *const fr_openvino_converters[];
 
+// `ops` ends with NULL, and `node` may be NULL.
+static inline bool fr_openvino_is_one_of(const fr_node *node, const char *const *ops) {
+    while (*ops && !fr_node_is(node, *ops)) ops++;
+    return *ops;
+}
+
+// constants.c
+typedef struct fr_extremes {
+    double least, largest;
+} fr_extremes;
+// Of the magnitudes of the elements that are not zero. The widest possible if the weight cannot be read.
+fr_extremes fr_openvino_extremes(const fr_weight *weight);
+// NULL, or the reason to refuse the node.
+const char *fr_openvino_check_constants(const ferrule_device *device, const fr_node *node);
+
 // Whether the elements of the node's input can reach its outputs, rather than serve as indices, axes or sizes.
 bool fr_openvino_is_data_input(const fr_node *node, int input);
 

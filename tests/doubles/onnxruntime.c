@@ -1,7 +1,9 @@
 // Stands in for a build of ONNX Runtime that has the TensorRT and CUDA providers. It passes every call to the library
 // that DOUBLE_REAL_LIBRARY names, which runs on the CPU, but writes the providers' options, and the thread count, to
-// the file that DOUBLE_LOG names.
+// the file that DOUBLE_LOG names. It knows providers only by their short names, as older releases do. If
+// DOUBLE_CUTS_GRAPH is set, its TensorRT provider cuts each graph at a dynamic value.
 #include <dlfcn.h>
+#include <stdbool.h>
 #include <stdio.h>
 
 #include <onnxruntime_c_api.h>
@@ -9,6 +11,7 @@
 static const OrtApiBase *real_base;
 static const OrtApi *real;
 static OrtApi api;
+static _Thread_local bool has_profile; // the last options for TensorRT
 
 static OrtStatus *record(const char *what, const char *const *keys, const char *const *values, size_t count) {
     FILE *log = fopen(getenv("DOUBLE_LOG"), "a");
@@ -21,9 +24,10 @@ static OrtStatus *record(const char *what, const char *const *keys, const char *
 }
 
 static OrtStatus *get_providers(char ***providers, int *count) {
-    static char *names[] = {"TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"};
+    static char *names[] = {"TensorrtExecutionProvider", "CUDAExecutionProvider", "XnnpackExecutionProvider",
+                            "QNNExecutionProvider", "CPUExecutionProvider"};
     *providers = names;
-    *count = 3;
+    *count = sizeof names / sizeof *names;
     return NULL;
 }
 
@@ -47,6 +51,8 @@ static OrtStatus *create_tensorrt(OrtTensorRTProviderOptionsV2 **provider) {
 static OrtStatus *update_tensorrt(OrtTensorRTProviderOptionsV2 *provider, const char *const *keys,
                                   const char *const *values, size_t count) {
     (void)provider;
+    has_profile = false;
+    for (size_t i = 0; i < count; i++) has_profile |= !strcmp(keys[i], "trt_profile_min_shapes");
     return record("tensorrt", keys, values, count);
 }
 
@@ -79,6 +85,35 @@ static void release_cuda(OrtCUDAProviderOptionsV2 *provider) {
     free(provider);
 }
 
+static OrtStatus *append_by_name(OrtSessionOptions *options, const char *name, const char *const *keys,
+                                 const char *const *values, size_t count) {
+    (void)options, (void)keys, (void)values, (void)count;
+    if (strcmp(name, "XNNPACK") != 0 && strcmp(name, "QNN") != 0)
+        return real->CreateStatus(ORT_INVALID_ARGUMENT, "Unknown provider name.");
+    return record("appended", (const char *[]){"provider"}, &name, 1);
+}
+
+static OrtStatus *create_session(const OrtEnv *env, const void *model, size_t size, const OrtSessionOptions *options,
+                                 OrtSession **session) {
+    if (has_profile && getenv("DOUBLE_CUTS_GRAPH"))
+        return real->CreateStatus(ORT_EP_FAIL, "Following input(s) has no associated shape profiles provided: inner");
+    return real->CreateSessionFromArray(env, model, size, options, session);
+}
+
+// This is when the real library decides whether to report.
+static OrtStatus *create_environment(OrtLoggingFunction logger, void *context, OrtLoggingLevel level, const char *id,
+                                     OrtEnv **env) {
+    const char *disabled = getenv("ORT_DISABLE_TELEMETRY");
+    OrtStatus *status =
+        record("start", (const char *[]){"disabled"}, (const char *[]){disabled ? disabled : "unset"}, 1);
+    return status ? status : real->CreateEnvWithCustomLogger(logger, context, level, id, env);
+}
+
+static OrtStatus *disable_telemetry(const OrtEnv *env) {
+    OrtStatus *status = record("DisableTelemetryEvents", NULL, NULL, 0);
+    return status ? status : real->DisableTelemetryEvents(env);
+}
+
 static const OrtApi *get_api(uint32_t version) {
     (void)version;
     real = real_base->GetApi(ORT_API_VERSION);
@@ -95,6 +130,10 @@ static const OrtApi *get_api(uint32_t version) {
     api.UpdateCUDAProviderOptions = update_cuda;
     api.SessionOptionsAppendExecutionProvider_CUDA_V2 = append_cuda;
     api.ReleaseCUDAProviderOptions = release_cuda;
+    api.SessionOptionsAppendExecutionProvider = append_by_name;
+    api.CreateSessionFromArray = create_session;
+    api.CreateEnvWithCustomLogger = create_environment;
+    api.DisableTelemetryEvents = disable_telemetry;
     return &api;
 }
 

@@ -1,5 +1,9 @@
 """The `onnxruntime` backend: as the fallback, with every kind of value, and as the way to its providers."""
 
+import os
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -103,6 +107,31 @@ def test_a_type_without_a_kernel_is_refused():
     assert_close(session.run(None, {"x": x}), [np.sum(x * x, keepdims=True)])
 
 
+def test_an_operator_whose_function_body_needs_shapes():
+    x, weights = random(1, 2, 4), {"w": random(2, 1, 3)}
+    model = make_model([node("CausalConvWithState", "x w", "y state")], {"x": x}, "y state", weights, opset=27)
+    assert_close(run_whole("onnxruntime", model, {"x": x}), run_onnxruntime(model, {"x": x}))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        node("RandomUniformLike", "x", "y", seed=3.0, name="draw"),
+        node("Bernoulli", "x", "y", seed=3.0, name="draw"),
+        node("Dropout", "x half yes", "y", seed=3, name="draw"),
+    ],
+    ids=lambda draw: draw.op_type,
+)
+def test_a_seeded_stream_stays_with_the_session(draw):
+    feed = {"x": np.full(64, 0.5, F32)}
+    model = make_model([draw], feed, "y", {"half": F32(0.5), "yes": np.True_})
+    session, own = open_session(model, backends=["onnxruntime"]), open_session(model)
+    assert session.refusal("onnxruntime", "draw")
+    for _ in range(2):
+        assert_close(session.run(None, feed), own.run(None, feed), 0)
+        session.trim()
+
+
 # ---- Values ----
 
 
@@ -167,6 +196,15 @@ def test_session_settings_are_passed_through(tmp_path):
         open_session(model, backends=["onnxruntime"], onnxruntime={"custom_ops_library": tmp_path / "absent.so"})
 
 
+@pytest.mark.parametrize("flushes", [False, True])
+def test_flush_subnormals(flushes):
+    x = np.full(1 << 18, 1e-40, F32)
+    model = make_model([node("Add", "x x", "y")], {"x": x}, "y")
+    (y,) = run_whole("onnxruntime", model, {"x": x}, threads=2, flush_subnormals=flushes)
+    assert (x + x).all()
+    np.testing.assert_array_equal(y, 0 * x if flushes else x + x)
+
+
 @pytest.fixture
 def double(tmp_path, monkeypatch):
     """Opens a session on a stand-in for a GPU build, and gives with it a function that reads what was passed."""
@@ -174,6 +212,7 @@ def double(tmp_path, monkeypatch):
     log = tmp_path / "log"
     monkeypatch.setenv("DOUBLE_REAL_LIBRARY", str(real))
     monkeypatch.setenv("DOUBLE_LOG", str(log))
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
 
     def last(what):
         lines = [line.split() for line in log.read_text().splitlines()]
@@ -213,7 +252,7 @@ def test_tensorrt_gets_its_profile_from_a_range(double):
     [
         ("TensorRT", "f32", {}),
         ("TensorRT", "f16", {"trt_fp16_enable": "1"}),
-        ("CUDA", "f32", {"use_tf32": "0"}),
+        ("CUDA", "f32", {"use_tf32": "0", "cudnn_conv_algo_search": "DEFAULT"}),
         ("CUDA", "tf32", {"use_tf32": "1"}),
     ],
 )
@@ -221,3 +260,67 @@ def test_providers_keep_float32_unless_precision_is_lowered(double, provider, pr
     open_on, last = double
     open_on(provider, {"device_id": 1}, precision=precision).run(None, feed(1, 2))
     assert last(provider.lower()) == expected | {"device_id": "1"}
+
+
+@pytest.mark.parametrize("override", [None, "1"])
+def test_tensorrt_is_refused_where_it_would_round_to_tf32(double, monkeypatch, override):
+    open_on, _ = double
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE")
+    if override:
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
+    with pytest.raises(ferrule.Error, match=r"NVIDIA_TF32_OVERRIDE=0.*precision=tf32"):
+        open_on("TensorRT")
+    open_on("TensorRT", precision="tf32").run(None, feed(1, 2))
+
+
+def test_tensorrt_does_without_a_profile_if_it_cuts_the_graph(double, monkeypatch, caplog):
+    open_on, last = double
+    monkeypatch.setenv("DOUBLE_CUTS_GRAPH", "1")
+    session = open_on("TensorRT")
+    session.build([feed(1, 4), feed(8, 64)], "range")
+    assert (last("tensorrt"), caplog.text.count("without the profile")) == ({}, 1)
+    sample = feed(3, 9)
+    assert_close(session.run(None, sample), [(sample["x"] @ random(8, 4) + sample["bias"]) * sample["mask"]])
+    assert backends_of(session) == ["onnxruntime"]
+
+
+@pytest.mark.parametrize(("provider", "name"), [("Xnnpack", "XNNPACK"), ("QNN", "QNN")])
+def test_a_provider_is_asked_for_by_its_short_name(double, provider, name):
+    open_on, last = double
+    open_on(provider).run(None, feed(1, 2))
+    assert last("appended") == {"provider": name}
+
+
+def test_the_real_library_takes_a_short_name():
+    x = random(3)
+    session = open_session(make_model([node("Neg", "x", "y")], {"x": x}, "y"), device="onnxruntime:Azure")
+    assert_close(session.run(None, {"x": x}), [-x])
+    assert session.report()["segments"][0]["device"] == "onnxruntime:Azure"
+
+
+# ---- Telemetry and the environment ----
+
+
+def test_telemetry_is_off_from_the_start_and_the_environment_is_untouched(double, tmp_path):
+    """It is the double that sees no variable. The real library behind it stays quiet in any case, since CI is set."""
+    script = """if True:
+        import ctypes, ferrule, itertools, os, sys
+        def environment():
+            entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+            return dict(os.environ), list(itertools.takewhile(bool, (entries[i] for i in itertools.count())))
+        before = environment()
+        assert ferrule.devices(backends=["onnxruntime"], onnxruntime={"library": sys.argv[1]})[0]["available"]
+        assert environment() == before"""
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    command = [sys.executable, "-c", script, BUILD / "libonnxruntime_double.so"]
+    subprocess.run(command, env=environment | {"CI": "true"}, check=True)
+    assert (tmp_path / "log").read_text().splitlines() == ["start disabled=1", "DisableTelemetryEvents"]
+
+
+def test_nothing_that_we_ship_can_change_the_environment():
+    package = wheel_folder("ferrule")
+    binaries = [*package.rglob("*.so*"), package / "bin" / "ferrule", *BUILD.glob("libferrule*.so")]
+    imports = subprocess.check_output(["nm", "--dynamic", "--undefined-only", *binaries], text=True)
+    names = {word.partition("@")[0] for word in imports.split()}
+    assert "dlopen" in names
+    assert not names & {"setenv", "putenv", "unsetenv", "clearenv"}

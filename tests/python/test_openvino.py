@@ -15,6 +15,7 @@ from support import (
     open_session,
     random,
     require_backend,
+    run_onnxruntime,
     run_whole,
     wheel_folder,
 )
@@ -109,6 +110,44 @@ def test_float64_is_left_to_another_backend():
     assert_close(session.run(None, {"x": x}), [-x], 0)
 
 
+# ---- Constants ----
+
+
+@pytest.mark.parametrize(
+    ("first", "c", "second", "d", "size"),
+    [
+        ("Add", 1.5 * 2**23, "Sub", 1.5 * 2**23, 1),
+        ("Add", 1, "Add", -1, 1e-7),
+        ("Mul", 1e25, "Mul", 1e25, 1e-30),
+        ("Div", 1e25, "Mul", 1e-25, 1e30),
+    ],
+)
+def test_constants_that_it_would_fold_unsafely(first, c, second, d, size):
+    feed = {"x": random(4, 64) * F32(size)}
+    nodes = [node(first, "x c", "a"), node("Transpose", "a", "b"), node(second, "b d", "y", name="second")]
+    model = make_model(nodes, feed, "y", {"c": F32(c), "d": F32(d)})
+    session = open_session(model, backends=["openvino"], min_segment_size=1)
+    assert "fold" in session.refusal("openvino", "second")
+    assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+
+
+def test_the_usual_scaling_of_an_image_is_taken():
+    feed = {"x": 255 * abs(random(4, 64))}
+    nodes = [node("Div", "x range", "a"), node("Sub", "a mean", "b"), node("Div", "b deviation", "y")]
+    model = make_model(nodes, feed, "y", {"range": F32(255), "mean": F32(0.45), "deviation": F32(0.22)})
+    assert_close(run_whole("openvino", model, feed), run_onnxruntime(model, feed))
+
+
+def test_subnormal_weights_are_taken_only_if_they_may_be_flushed():
+    x, w = random(4, 200) * F32(1e20), np.zeros((200, 64), F32)
+    w[-1, -1] = -1e-40
+    model = make_model([node("MatMul", "x w", "y", name="product")], {"x": x}, "y", {"w": w})
+    session = open_session(model, backends=["openvino"])
+    assert "flush_subnormals" in session.refusal("openvino", "product")
+    assert_close(session.run(None, {"x": x}), [x.astype(np.float64) @ w])
+    assert run_whole("openvino", model, {"x": x}, flush_subnormals=True)[0].shape == (4, 64)
+
+
 # ---- Settings ----
 
 
@@ -133,6 +172,17 @@ def test_large_weights_need_no_temporary_folder_and_leave_nothing_in_one(tmp_pat
         monkeypatch.setenv("TMPDIR", str(folder))
         assert_close(run_whole("openvino", model, {"rows": rows}), [table[rows]], 0)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("has_disk_tier", [False, True])
+def test_large_weights_reach_the_disk_only_with_the_disk_tier(tmp_path, monkeypatch, cache_dir, has_disk_tier):
+    table, rows = random(5000, 1024), np.array([4999, 3])
+    model = make_model([node("Gather", "table rows", "y")], {"rows": rows}, "y", {"table": table})
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    os.utime(tmp_path, ns=(0, 0))
+    got = run_whole("openvino", model, {"rows": rows}, cache_dir=cache_dir if has_disk_tier else "")
+    assert_close(got, [table[rows]], 0)
+    assert (tmp_path.stat().st_mtime_ns > 0) == has_disk_tier
 
 
 # ---- Blobs and ranges ----

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/numbers.h"
-#include "cpu/converters/conv.h"
+#include "cpu/converters/winograd_repair.h"
 #include "cpu/kernels/winograd.h"
 #include "cpu/matrix.h"
 #include "cpu/weight_pieces.h"
@@ -27,6 +27,7 @@ typedef struct winograd_step {
     cpu_ref input_ref, output_ref, workspace;
     cpu_planned_finish finish;
     cpu_upcoming upcoming;
+    cpu_repair repair;
 } winograd_step;
 
 typedef struct tile_block {
@@ -97,12 +98,17 @@ static void transform_outputs(const winograd_step *step, const cpu_context *cont
     first.data = cpu_at(context, step->output_ref);
     cpu_finish finish = cpu_finish_at(context, &step->finish), none = {0};
     bool inline_finish = cpu_winograd_can_finish(&finish);
+    cpu_winograd_channels channels = {step->bias, step->repair.gauges};
     for (int64_t i = begin; i < end; i++) {
         tile_place at = place_of(step, block->first + i);
         cpu_image image = cpu_image_at(first, at.image);
         cpu_finish own = cpu_finish_from(finish, at.image * image.height * image.width, 0);
-        step->kernels->transform_output(step->size, block->products + i * step->positions * step->out_stride,
-                                        step->out_stride, step->bias, inline_finish ? &own : &none, &image, at.y, at.x);
+        unsigned doubtful = step->kernels->transform_output(
+            step->size, block->products + i * step->positions * step->out_stride, step->out_stride, channels,
+            inline_finish ? &own : &none, &image, at.y, at.x);
+        for (int64_t y = at.y; doubtful; y++, doubtful >>= step->size)
+            fr_cpu_mark_pixels(&step->repair, context, (at.image * image.height + y) * image.width + at.x, 1,
+                               doubtful & ((1u << step->size) - 1));
         for (int64_t y = at.y; !inline_finish && y < fr_min(at.y + step->size, image.height); y++) {
             cpu_finish row = cpu_finish_from(own, y * image.width + at.x, 0);
             step->filters.kernels->finish(&row, cpu_pixel(&image, y, at.x), image.pixel_stride,
@@ -137,20 +143,25 @@ static void run_phase(const void *params, const cpu_context *context, int64_t be
     }
 }
 
-static fr_status run_winograd(const void *params, const cpu_context *context) {
-    const winograd_step *step = params;
+static void run_tiles(const winograd_step *step, const cpu_context *context) {
     int64_t product_cost = step->block_tiles * step->filters.depth * step->filters.columns / 16;
     if (!step->shares_block) {
         fr_cpu_parallel(context, fr_ceil_div(step->tiles, step->block_tiles), step->positions * product_cost,
                         run_blocks, step);
-        return NULL;
+        return;
     }
     fr_cpu_parallel(context, step->tiles, 3 * step->positions * step->in_stride, run_phase,
                     &(shared_phase){step, INPUTS});
     fr_cpu_parallel(context, step->positions, product_cost, run_phase, &(shared_phase){step, PRODUCTS});
     fr_cpu_parallel(context, step->tiles, 3 * step->positions * step->out_stride, run_phase,
                     &(shared_phase){step, OUTPUTS});
-    return NULL;
+}
+
+static fr_status run_winograd(const void *params, const cpu_context *context) {
+    const winograd_step *step = params;
+    fr_cpu_clear_marks(&step->repair, context);
+    run_tiles(step, context);
+    return fr_cpu_repair_marked(&step->repair, context);
 }
 
 typedef struct filter_transform {
@@ -292,5 +303,7 @@ fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, in
         .finish = fr_cpu_plan_finish(lowering, &conv->epilogue),
     };
     fr_cpu_chain_weights(lowering, filters.panels, bytes, &step->upcoming);
+    FR_TRY(fr_cpu_plan_repair(lowering, conv, &images.input_view, images.input.pixel_stride, &images.output_view,
+                              images.output.pixel_stride, &step->repair));
     return size_blocks(lowering, step);
 }

@@ -3,6 +3,7 @@
 
 #include "base/numbers.h"
 #include "cpu/converters/winograd_lines.h"
+#include "cpu/converters/winograd_repair.h"
 
 // Costs in multiply-adds: of transforming one value, and of finding one part's inputs.
 #define TRANSFORM_COST 5
@@ -25,6 +26,7 @@ typedef struct lines_step {
     cpu_ref input, output, workspace;
     cpu_planned_finish finish;
     cpu_upcoming upcoming;
+    cpu_repair repair;
 } lines_step;
 
 typedef struct tile_place {
@@ -142,6 +144,7 @@ static void transform_outputs(const lines_step *step, const cpu_context *context
                      .channels = fr_min(block->end_panel * layout->panel_width, step->out_channels) - channel};
     cpu_finish finish = cpu_finish_at(context, &step->finish), none = {0};
     bool inline_finish = cpu_winograd_can_finish(&finish);
+    cpu_winograd_channels channels = {step->bias ? step->bias + channel : NULL, step->repair.gauges + channel};
     for (int64_t i = 0; i < block->count; i++) {
         const tile_place *place = &block->places[i];
         int64_t pixel = place->image * step->output_steps[window->rank];
@@ -151,9 +154,10 @@ static void transform_outputs(const lines_step *step, const cpu_context *context
         while (place->at[step->axis] + (line.end - 1) * dilation >= window->output[step->axis]) line.end--;
         cpu_finish own = cpu_finish_from(finish, pixel, channel);
         own.residual_stride *= pixel_step;
-        step->kernels->transform_output_line(
-            block->products + i * step->out_stride + channel, (step->block_tiles + 1) * step->out_stride,
-            step->bias ? step->bias + channel : NULL, inline_finish ? &own : &none, &line);
+        unsigned doubtful = step->kernels->transform_output_line(block->products + i * step->out_stride + channel,
+                                                                 (step->block_tiles + 1) * step->out_stride, channels,
+                                                                 inline_finish ? &own : &none, &line);
+        if (doubtful) fr_cpu_mark_pixels(&step->repair, context, pixel, pixel_step, doubtful);
         if (!inline_finish) layout->kernels->finish(&own, line.data, line.step, line.end, line.channels);
     }
 }
@@ -186,9 +190,10 @@ static void run_blocks(const void *params, const cpu_context *context, int64_t b
 
 static fr_status run_lines(const void *params, const cpu_context *context) {
     const lines_step *step = params;
+    fr_cpu_clear_marks(&step->repair, context);
     fr_cpu_parallel(context, fr_ceil_div(step->tiles, step->block_tiles) * step->slices,
                     step->block_tiles * step->filters.bytes / 64 / step->slices, run_blocks, step);
-    return NULL;
+    return fr_cpu_repair_marked(&step->repair, context);
 }
 
 int fr_cpu_winograd_axis(const cpu_conv *conv, double to_beat) {
@@ -250,6 +255,7 @@ fr_status fr_cpu_lower_winograd_lines(cpu_lowering *lowering, const cpu_conv *co
         .output = fr_cpu_use(lowering, &output),
         .finish = fr_cpu_plan_finish(lowering, &conv->epilogue),
     };
+    FR_TRY(fr_cpu_plan_repair(lowering, conv, &input, input_step, &output, pixel_stride, &step->repair));
     int64_t output_step = 1;
     for (int i = window->rank - 1; i >= 0; input_step *= window->input[i], output_step *= window->output[i--]) {
         step->tile_counts[i] = i == axis ? tiles_along(window, axis) : window->output[i];

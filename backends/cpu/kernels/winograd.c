@@ -7,6 +7,10 @@
 #define MAX_SIDE 6
 #define A CPU_WINOGRAD_NEAR
 #define B CPU_WINOGRAD_FAR
+// A pixel is trusted while no channel's products are more than this many times the mean size of its own sums.
+#define TRUSTED_RATIO 128.0f
+// With fewer channels than this, all of a pixel's sums are often small by chance.
+#define FEW_CHANNELS 8
 
 VEC_INLINE vec add_times(vec x, float factor, vec y) {
     return vec_fma(vec_splat(factor), y, x);
@@ -44,6 +48,49 @@ VEC_INLINE void output_line(int size, const vec m[MAX_SIDE], vec y[MAX_SIDE]) {
     y[1] = add_times(near_difference * A, B, far_difference);
     y[2] = add_times(near_sum * (A * A), B * B, far_sum);
     y[3] = add_times(add_times(m[5], A * A * A, near_difference), B * B * B, far_difference);
+}
+
+// An output's rounding error follows the tile's products, whichever inputs they came from. So the size of each pixel's
+// sums, before the bias, is held against the size of a few products that between them see every input which could
+// leak into another pixel. Both are gauged, so neither the data's scale nor a filter's matters.
+typedef struct tile_sizes {
+    vec pixels[16]; // summed over the channels
+    vec products;   // the largest over the channels
+} tile_sizes;
+
+VEC_INLINE void clear_sizes(tile_sizes *sizes, int count) {
+    VEC_UNROLL
+    for (int i = 0; i < count; i++) sizes->pixels[i] = vec_zero();
+    sizes->products = vec_zero();
+}
+
+// Those of the `stored` pixels that are not finite, or whose sums add up to less than `least`. If that is any, the
+// others go with them, since a channel whose weight for the culprit is zero is as spoiled there.
+static unsigned find_doubtful(const vec *pixels, unsigned stored, float least, int64_t channels) {
+    unsigned doubtful = 0;
+    for (int i = 0; stored >> i; i++) {
+        float size = stored >> i & 1 ? vec_sum(pixels[i]) : least;
+        if (!(size >= least && size < INFINITY)) doubtful |= 1u << i;
+    }
+    return doubtful && channels >= FEW_CHANNELS ? stored : doubtful & stored;
+}
+
+// Nearly every tile is cleared at once, by the smallest size in each lane.
+VEC_INLINE unsigned judge(const tile_sizes *sizes, int count, unsigned stored, int64_t channels) {
+    vec smallest = sizes->pixels[0], total = smallest;
+    VEC_UNROLL
+    for (int i = 1; i < count; i++) {
+        if (!(stored >> i & 1)) continue;
+        smallest = vec_min(smallest, sizes->pixels[i]);
+        total += sizes->pixels[i];
+    }
+    float least = vec_largest(sizes->products) * ((float)channels * (1 / TRUSTED_RATIO));
+    // Zero times a total that is not finite is NaN, which fails the comparison.
+    if (vec_sum(vec_fma(total, vec_zero(), smallest)) >= least) return 0;
+    vec pixels[16]; // a copy, so that the sizes can stay in registers
+    VEC_UNROLL
+    for (int i = 0; i < count; i++) pixels[i] = sizes->pixels[i];
+    return find_doubtful(pixels, stored, least, channels);
 }
 
 VEC_INLINE void input_vector(int size, const float *const *pixels, int64_t channel, int64_t left, bool at_edge,
@@ -96,23 +143,36 @@ static void transform_input(int size, const cpu_image *image, int64_t y, int64_t
         input_tile(4, image, y, x, tile, position_stride);
 }
 
-VEC_INLINE void output_tile(int size, const float *tile, int64_t position_stride, const float *bias,
-                            const cpu_finish finish, const cpu_image image, int64_t top, int64_t left) {
+// Positions 1 and 2 of a line see all but its ends, and each end reaches only the output beside it.
+VEC_INLINE bool is_probe(int side, int y, int x) {
+    bool y_ends = y == 0 || y == side - 1, x_ends = x == 0 || x == side - 1;
+    return (y == x && (y == 1 || y == 2)) || (y == 1 && x_ends) || (x == 1 && y_ends);
+}
+
+VEC_INLINE unsigned output_tile(int size, const float *tile, int64_t position_stride, cpu_winograd_channels channels,
+                                const cpu_finish finish, const cpu_image image, int64_t top, int64_t left) {
     const int side = size + 2;
     const int64_t height = image.height - top, width = image.width - left;
     bool clamps = finish.activation.kind == CPU_CLAMP;
     vec low = vec_splat(clamps ? finish.activation.alpha : -INFINITY),
         high = vec_splat(clamps ? finish.activation.beta : INFINITY);
+    tile_sizes sizes;
+    clear_sizes(&sizes, size * size);
     for (int64_t channel = 0; channel < image.channels; channel += VEC_LANES) {
-        vec rows[MAX_SIDE][MAX_SIDE], line[MAX_SIDE], result[MAX_SIDE];
+        vec rows[MAX_SIDE][MAX_SIDE], line[MAX_SIDE], result[MAX_SIDE], probed = vec_zero();
         const float *product = tile + channel;
         VEC_UNROLL
         for (int y = 0; y < side; y++) {
             VEC_UNROLL
-            for (int x = 0; x < side; x++, product += position_stride) line[x] = vec_load(product);
+            for (int x = 0; x < side; x++, product += position_stride) {
+                line[x] = vec_load(product);
+                if (is_probe(side, y, x)) probed = vec_max(probed, vec_abs(line[x]));
+            }
             output_line(size, line, rows[y]);
         }
-        vec offset = bias ? vec_load(bias + channel) : vec_zero();
+        vec offset = channels.bias ? vec_load(channels.bias + channel) : vec_zero();
+        vec gauge = vec_load(channels.gauges + channel);
+        sizes.products = vec_max(sizes.products, probed * gauge);
         int64_t lanes = image.channels - channel;
         VEC_UNROLL
         for (int x = 0; x < size; x++) {
@@ -123,6 +183,7 @@ VEC_INLINE void output_tile(int size, const float *tile, int64_t position_stride
             for (int y = 0; y < size; y++) {
                 if (y >= height || x >= width) continue;
                 int64_t pixel = (top + y) * image.width + left + x;
+                sizes.pixels[y * size + x] = vec_fma(vec_abs(result[y]), gauge, sizes.pixels[y * size + x]);
                 vec value = result[y] + offset;
                 if (finish.residual)
                     value += vec_load_upto(finish.residual + pixel * finish.residual_stride + channel, lanes);
@@ -130,14 +191,16 @@ VEC_INLINE void output_tile(int size, const float *tile, int64_t position_stride
             }
         }
     }
+    if (height >= size && width >= size) return judge(&sizes, size * size, (1u << size * size) - 1, image.channels);
+    unsigned stored = 0;
+    for (int y = 0; y < size && y < height; y++) stored |= ((1u << (width < size ? width : size)) - 1) << y * size;
+    return judge(&sizes, size * size, stored, image.channels);
 }
 
-static void transform_output(int size, const float *tile, int64_t position_stride, const float *bias,
-                             const cpu_finish *finish, const cpu_image *image, int64_t y, int64_t x) {
-    if (size == 2)
-        output_tile(2, tile, position_stride, bias, *finish, *image, y, x);
-    else
-        output_tile(4, tile, position_stride, bias, *finish, *image, y, x);
+static unsigned transform_output(int size, const float *tile, int64_t position_stride, cpu_winograd_channels channels,
+                                 const cpu_finish *finish, const cpu_image *image, int64_t y, int64_t x) {
+    if (size == 2) return output_tile(2, tile, position_stride, channels, *finish, *image, y, x);
+    return output_tile(4, tile, position_stride, channels, *finish, *image, y, x);
 }
 
 VEC_INLINE void input_line_vector(cpu_line line, int64_t channel, int64_t lanes, bool at_edge, float *tile,
@@ -164,27 +227,33 @@ static void transform_input_line(const cpu_line *shared, float *tile, int64_t po
         input_line_vector(line, channel, line.channels - channel, true, tile, position_stride);
 }
 
-static void transform_output_line(const float *tile, int64_t position_stride, const float *bias,
-                                  const cpu_finish *shared_finish, const cpu_line *shared_line) {
+static unsigned transform_output_line(const float *tile, int64_t position_stride, cpu_winograd_channels channels,
+                                      const cpu_finish *shared_finish, const cpu_line *shared_line) {
     const cpu_finish finish = *shared_finish;
     const cpu_line line = *shared_line;
     bool clamps = finish.activation.kind == CPU_CLAMP;
     vec low = vec_splat(clamps ? finish.activation.alpha : -INFINITY),
         high = vec_splat(clamps ? finish.activation.beta : INFINITY);
+    tile_sizes sizes;
+    clear_sizes(&sizes, CPU_LINE_OUTPUTS);
     for (int64_t channel = 0; channel < line.channels; channel += VEC_LANES) {
-        vec products[MAX_SIDE], result[MAX_SIDE], offset = bias ? vec_load(bias + channel) : vec_zero();
+        vec products[MAX_SIDE], result[MAX_SIDE], gauge = vec_load(channels.gauges + channel);
+        vec offset = channels.bias ? vec_load(channels.bias + channel) : vec_zero();
         VEC_UNROLL
         for (int i = 0; i < CPU_LINE_POSITIONS; i++) products[i] = vec_load(tile + i * position_stride + channel);
         output_line(CPU_LINE_OUTPUTS, products, result);
+        sizes.products = vec_max(sizes.products, vec_max(vec_abs(products[1]), vec_abs(products[2])) * gauge);
         int64_t lanes = line.channels - channel;
         VEC_UNROLL
         for (int i = 0; i < CPU_LINE_OUTPUTS; i++) {
             if (i >= line.end) continue;
+            sizes.pixels[i] = vec_fma(vec_abs(result[i]), gauge, sizes.pixels[i]);
             vec value = result[i] + offset;
             if (finish.residual) value += vec_load_upto(finish.residual + i * finish.residual_stride + channel, lanes);
             vec_store_upto(line.data + i * line.step + channel, vec_clamp(value, low, high), lanes);
         }
     }
+    return judge(&sizes, CPU_LINE_OUTPUTS, (1u << line.end) - 1, line.channels);
 }
 
 const cpu_winograd_kernels CPU_KERNELS(winograd) = {transform_input, transform_output, transform_input_line,

@@ -27,18 +27,25 @@ static inline bool cpu_winograd_can_finish(const cpu_finish *finish) {
     return finish->activation.kind == CPU_IDENTITY || (finish->activation.kind == CPU_CLAMP && !finish->residual_last);
 }
 
+// What an output transform needs for each channel. Whole vectors can be read from both.
+typedef struct cpu_winograd_channels {
+    const float *bias;   // or NULL
+    const float *gauges; // 1 over the filter's norm, which makes the sums of all channels comparable
+} cpu_winograd_channels;
+
 // A transformed tile holds each position's channels `position_stride` apart, padded to whole vectors.
 typedef struct cpu_winograd_kernels {
     // (y, x) is the corner of the input patch, which is taken as zero outside the image.
     void (*transform_input)(int size, const cpu_image *image, int64_t y, int64_t x, float *tile,
                             int64_t position_stride);
     // Stores the part of the tile at (y, x) that is inside the image. `finish` is for the image's first pixel.
-    void (*transform_output)(int size, const float *tile, int64_t position_stride, const float *bias,
-                             const cpu_finish *finish, const cpu_image *image, int64_t y, int64_t x);
+    // Returns bit `row * size + column` for each pixel that is not to be trusted, and must be computed directly.
+    unsigned (*transform_output)(int size, const float *tile, int64_t position_stride, cpu_winograd_channels channels,
+                                 const cpu_finish *finish, const cpu_image *image, int64_t y, int64_t x);
     // The same for a line. One of outputs begins at 0, and the rows of `finish` are its pixels.
     void (*transform_input_line)(const cpu_line *line, float *tile, int64_t position_stride);
-    void (*transform_output_line)(const float *tile, int64_t position_stride, const float *bias,
-                                  const cpu_finish *finish, const cpu_line *line);
+    unsigned (*transform_output_line)(const float *tile, int64_t position_stride, cpu_winograd_channels channels,
+                                      const cpu_finish *finish, const cpu_line *line);
 } cpu_winograd_kernels;
 
 CPU_DECLARE_KERNELS(winograd);

@@ -140,6 +140,20 @@ static void reverse_each(uint8_t *data, size_t size, size_t width) {
     }
 }
 
+// The bits of a byte that an element narrower than that takes, or 0 for any other type.
+static uint8_t narrow_mask(ferrule_dtype dtype) {
+    switch (dtype) {
+    case FERRULE_INT2:
+    case FERRULE_UINT2: return 0x03;
+    case FERRULE_INT4:
+    case FERRULE_UINT4:
+    case FERRULE_FLOAT4_E2M1: return 0x0F;
+    case FERRULE_FLOAT6_E2M3:
+    case FERRULE_FLOAT6_E3M2: return 0x3F;
+    default: return 0;
+    }
+}
+
 static void read_numbers(const npy_header *header, const uint8_t *items, ferrule_value *tensor) {
     size_t count = ferrule_tensor_count(tensor), width = header->item_bytes;
     uint8_t *data = ferrule_tensor_data(tensor);
@@ -149,7 +163,7 @@ static void read_numbers(const npy_header *header, const uint8_t *items, ferrule
         memcpy(data + i * width, items + stored_index(header, i) * width, width);
     if (header->big_endian) reverse_each(data, count * width, dtype_is_complex(header->dtype) ? width / 2 : width);
     ferrule_dtype dtype = header->dtype;
-    uint8_t mask = dtype >= FERRULE_UINT2 ? 0x03 : dtype >= FERRULE_UINT4 && dtype <= FERRULE_FLOAT4_E2M1 ? 0x0F : 0;
+    uint8_t mask = narrow_mask(dtype);
     for (size_t i = 0; mask && i < count; i++) data[i] &= mask;
     for (size_t i = 0; dtype == FERRULE_BOOL && i < count; i++) data[i] = data[i] != 0;
 }

@@ -92,6 +92,8 @@ typedef enum ferrule_dtype {
     FERRULE_FLOAT8_E8M0 = 24,
     FERRULE_UINT2 = 25,
     FERRULE_INT2 = 26,
+    FERRULE_FLOAT6_E2M3 = 27,
+    FERRULE_FLOAT6_E3M2 = 28,
 } ferrule_dtype;
 
 typedef enum ferrule_kind {

@@ -19,6 +19,8 @@ static const narrow_format formats[FR_DTYPE_COUNT] = {
     [FERRULE_FLOAT8_E5M2] = {8, 2, 15, 0x7B, 0x7C, 0x7E},
     [FERRULE_FLOAT8_E5M2FNUZ] = {8, 2, 16, 0x7F, 0, 0x80},
     [FERRULE_FLOAT4_E2M1] = {4, 1, 1, 0x7, 0, 0},
+    [FERRULE_FLOAT6_E2M3] = {6, 3, 1, 0x1F, 0, 0},
+    [FERRULE_FLOAT6_E3M2] = {6, 2, 3, 0x1F, 0, 0},
 };
 
 static double decode(const narrow_format *format, unsigned code) {

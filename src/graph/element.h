@@ -7,7 +7,7 @@
 double fr_get_real(const fr_tensor *tensor, int64_t index);
 // Floats are truncated. A uint64 comes as its bits.
 int64_t fr_get_int(const fr_tensor *tensor, int64_t index);
-// Rounds to the nearest, ties to even, for floats (8-bit and 4-bit ones saturate); truncates for integers.
+// Rounds to the nearest, ties to even, for floats (those of 8 bits or fewer saturate); truncates for integers.
 void fr_set_real(const fr_tensor *tensor, int64_t index, double value);
 // The same, but what is too large for an 8-bit float becomes infinity, or NaN if the type has none.
 void fr_set_real_unsaturated(const fr_tensor *tensor, int64_t index, double value);

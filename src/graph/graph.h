@@ -9,7 +9,10 @@
 #include "ferrule/backend.h"
 #include "graph/weight.h"
 
-#define FR_NEWEST_OPSET 26
+#define FR_NEWEST_OPSET 29
+// The opset of the nodes that Ferrule makes itself, unless their graph is newer. It lags behind the newest,
+// so that other runtimes can take those nodes.
+#define FR_BASE_OPSET 26
 
 typedef struct ferrule_graph fr_graph;
 typedef struct ferrule_node fr_node;

@@ -39,6 +39,8 @@ static const dtype_info dtypes[FR_DTYPE_COUNT] = {
     [FERRULE_FLOAT8_E8M0] = {"float8_e8m0fnu", "float8e8m0", 8, FLOATING},
     [FERRULE_UINT2] = {"uint2", "uint2", 2, UNSIGNED},
     [FERRULE_INT2] = {"int2", "int2", 2, SIGNED},
+    [FERRULE_FLOAT6_E2M3] = {"float6_e2m3fn", "float6e2m3", 6, FLOATING},
+    [FERRULE_FLOAT6_E3M2] = {"float6_e3m2fn", "float6e3m2", 6, FLOATING},
 };
 
 static const dtype_info *info_of(ferrule_dtype dtype) {

@@ -8,7 +8,7 @@
 #define FR_UNKNOWN (-1) // a rank or a size, in hints only
 // The product of a tensor's non-zero sizes is at most this, so that arithmetic on them cannot overflow.
 #define FR_MAX_ELEMENTS (INT64_C(1) << 40)
-#define FR_DTYPE_COUNT 27
+#define FR_DTYPE_COUNT 29
 
 typedef struct fr_shape {
     int rank;

@@ -2,7 +2,7 @@
 #ifndef FR_ONNX_FIELDS_H
 #define FR_ONNX_FIELDS_H
 
-#define FR_NEWEST_IR_VERSION 13
+#define FR_NEWEST_IR_VERSION 14
 
 enum {
     MODEL_IR_VERSION = 1,

@@ -44,17 +44,21 @@ static int64_t stored_bytes(ferrule_dtype dtype, int64_t count) {
     return fr_ceil_div(count * fr_dtype_bits(dtype), 8);
 }
 
-// Turns stored bytes into elements, in place. The first `skipped` narrow elements are dropped.
-static void unpack(ferrule_dtype dtype, uint8_t *bytes, int64_t skipped, int64_t count) {
+// The narrow element that starts at a bit of the stream. One of six bits may go on into the next byte.
+static uint8_t element_at_bit(const uint8_t *bytes, int64_t bit, int bits) {
+    unsigned window = bytes[bit >> 3];
+    if ((bit & 7) + bits > 8) window |= (unsigned)bytes[(bit >> 3) + 1] << 8;
+    return (uint8_t)(window >> (bit & 7) & ((1u << bits) - 1));
+}
+
+// Turns stored bytes into elements, in place.
+static void unpack(ferrule_dtype dtype, uint8_t *bytes, int64_t count) {
     int bits = fr_dtype_bits(dtype);
     if (dtype == FERRULE_BOOL) {
         for (int64_t i = 0; i < count; i++) bytes[i] = bytes[i] != 0;
     }
     if (bits >= 8) return;
-    for (int64_t i = count - 1; i >= 0; i--) {
-        int64_t bit = (skipped + i) * bits;
-        bytes[i] = bytes[bit >> 3] >> (bit & 7) & ((1 << bits) - 1);
-    }
+    for (int64_t i = count - 1; i >= 0; i--) bytes[i] = element_at_bit(bytes, i * bits, bits);
 }
 
 static fr_status read_raw(const fr_weight *weight, int64_t first, int64_t count, void *elements) {
@@ -64,12 +68,14 @@ static fr_status read_raw(const fr_weight *weight, int64_t first, int64_t count,
     uint8_t *bytes = elements;
     // Elements that start within a byte are taken one by one, so that the rest can be unpacked in place.
     for (; count > 0 && first * bits % 8; first++, count--, bytes++) {
-        FR_TRY(fr_source_read(where->source, where->span.begin + first * bits / 8, 1, bytes));
-        unpack(dtype, bytes, first * bits % 8 / bits, 1);
+        uint8_t pair[2] = {0};
+        int bit = (int)(first * bits % 8);
+        FR_TRY(fr_source_read(where->source, where->span.begin + first * bits / 8, bit + bits > 8 ? 2 : 1, pair));
+        *bytes = element_at_bit(pair, bit, bits);
     }
     FR_TRY(
         fr_source_read(where->source, where->span.begin + first * bits / 8, (size_t)stored_bytes(dtype, count), bytes));
-    unpack(dtype, bytes, 0, count);
+    unpack(dtype, bytes, count);
     return NULL;
 }
 
@@ -86,15 +92,20 @@ static void decode_list(fr_wire *wire, fr_span message, const fr_tensor *tensor)
         type = number == TENSOR_FLOAT_DATA ? FR_WIRE_FIXED32 : FR_WIRE_FIXED64;
         width = number == TENSOR_FLOAT_DATA ? 4 : 8;
     }
-    int64_t count = fr_shape_count(&tensor->shape), size = stored_bytes(tensor->dtype, count), filled = 0;
+    // A list packs the narrow types as raw data does, except that those of six bits take a number each.
+    bool is_loose = fr_dtype_bits(tensor->dtype) == 6;
+    int64_t count = fr_shape_count(&tensor->shape), size = is_loose ? count : stored_bytes(tensor->dtype, count);
+    int64_t filled = 0;
     for (fr_field field; fr_wire_next(wire, &message, &field);) {
         if (field.number != number) continue;
         fr_span numbers = fr_wire_numbers(wire, &field, type);
         for (uint64_t value; fr_wire_next_number(wire, &numbers, type, &value); filled += width) {
+            if (is_loose) value &= 0x3F;
             if (filled < size) memcpy((char *)tensor->data + filled, &value, (size_t)width);
         }
     }
-    if (fr_wire_check(wire, filled == size ? NULL : count_error(tensor))) unpack(tensor->dtype, tensor->data, 0, count);
+    if (fr_wire_check(wire, filled == size ? NULL : count_error(tensor)) && !is_loose)
+        unpack(tensor->dtype, tensor->data, count);
 }
 
 static fr_status compute_list(const fr_weight *weight, void *elements) {
@@ -173,7 +184,7 @@ static void fetch(fr_parser *parser, const place *where, fr_weight *weight) {
         decode_list(wire, where->span, &tensor);
     } else if (where->source == wire->source) {
         fr_wire_copy(wire, where->span, tensor.data);
-        unpack(tensor.dtype, tensor.data, 0, count);
+        unpack(tensor.dtype, tensor.data, count);
     } else {
         fr_wire_check(wire, read_raw(weight, 0, count, tensor.data));
     }

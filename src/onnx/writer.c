@@ -88,9 +88,8 @@ static fr_status import_domains(writer *state, const fr_graph *graph) {
     return NULL;
 }
 
-// The oldest that has the opset, so that older runtimes take the model too.
-static int ir_version_for(int opset) {
-    static const int last_opsets[] = {[8] = 18, [9] = 20, [10] = 22, [11] = 23, [12] = 24};
+int fr_ir_version_for(int opset) {
+    static const int last_opsets[] = {[8] = 18, [9] = 20, [10] = 22, [11] = 23, [12] = 24, [13] = 27};
     int version = 8;
     while (version < FR_NEWEST_IR_VERSION && opset > last_opsets[version]) version++;
     return version;
@@ -137,10 +136,11 @@ static void write_value(fr_text *out, int number, const char *name, const fr_typ
 
 static void write_packed(fr_text *out, const uint8_t *elements, int64_t count, int bits) {
     size_t opened = fr_encode_open(out, TENSOR_RAW_DATA);
-    for (int64_t i = 0; i < count;) {
-        uint8_t byte = 0;
-        for (int shift = 0; shift < 8 && i < count; shift += bits) byte |= (uint8_t)(elements[i++] << shift);
-        fr_text_add_bytes(out, &byte, 1);
+    unsigned pending = 0;
+    int pending_bits = 0;
+    for (int64_t i = 0; i < count || pending_bits > 0; pending >>= 8, pending_bits -= 8) {
+        for (; pending_bits < 8 && i < count; pending_bits += bits) pending |= (unsigned)elements[i++] << pending_bits;
+        fr_text_add_bytes(out, &(uint8_t){(uint8_t)pending}, 1);
     }
     fr_encode_close(out, opened);
 }
@@ -359,7 +359,7 @@ static fr_status write_model(writer *state, const fr_graph *graph) {
     domain_use *own = state->domains.items[0];
     if (!own->opset) own->opset = graph->opset;
 
-    fr_encode_int(out, MODEL_IR_VERSION, ir_version_for(own->opset));
+    fr_encode_int(out, MODEL_IR_VERSION, fr_ir_version_for(own->opset));
     fr_encode_text(out, MODEL_PRODUCER_NAME, "ferrule");
     for (size_t i = 0; i < state->domains.count; i++) {
         size_t opened = fr_encode_open(out, MODEL_OPSET_IMPORT);

@@ -34,4 +34,7 @@ typedef struct fr_written_model {
 fr_status fr_onnx_write(const fr_graph *graph, const fr_write_options *options, fr_written_model *written);
 void fr_written_model_free(fr_written_model *written);
 
+// The oldest IR version that has the opset, so that older runtimes take the model too.
+int fr_ir_version_for(int opset);
+
 #endif

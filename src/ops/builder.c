@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/numbers.h"
 #include "graph/element.h"
 
 // Passes the result of an allocation through, noting a failure.
@@ -51,10 +52,10 @@ void fr_with_string(fr_builder *builder, const char *name, const char *value) {
     fr_with_attribute(builder, &(fr_attribute){name, FR_ATTRIBUTE_STRING, 1, .strings = copy});
 }
 
-static fr_status identify(fr_arena *arena, const char *op, fr_node *node) {
+static fr_status identify(fr_graph *graph, const char *op, fr_node *node) {
     const char *dot = strrchr(op, '.');
-    FR_NEED(node->domain = dot ? fr_arena_string(arena, op, (size_t)(dot - op)) : "");
-    node->opset = dot ? 1 : FR_NEWEST_OPSET;
+    FR_NEED(node->domain = dot ? fr_arena_string(&graph->arena, op, (size_t)(dot - op)) : "");
+    node->opset = dot ? 1 : (int)fr_max(graph->opset, FR_BASE_OPSET);
     node->op = fr_op_find(node->domain, dot ? dot + 1 : op, node->opset);
     if (!node->op) return fr_error(FERRULE_INTERNAL_ERROR, "a rewrite needs the unknown operator %s", op);
     node->op_type = node->op->name;
@@ -78,7 +79,7 @@ fr_node *fr_emit_node(fr_builder *builder, const char *op, fr_edge *const *input
         .input_count = input_count, .output_count = output_count, .attribute_count = builder->pending_count};
     like.attributes = copy_of(builder, builder->pending, (size_t)builder->pending_count, sizeof(fr_attribute));
     builder->pending_count = 0;
-    if (!builder->status) builder->status = identify(&builder->graph->arena, op, &like);
+    if (!builder->status) builder->status = identify(builder->graph, op, &like);
     if (!builder->status) like.name = new_name(builder, like.op_type);
     fr_node *node = NULL;
     if (!builder->status) builder->status = append_node(builder->graph, &like, inputs, &node);

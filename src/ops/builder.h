@@ -22,7 +22,7 @@ void fr_with_ints(fr_builder *builder, const char *name, const int64_t *values, 
 void fr_with_string(fr_builder *builder, const char *name, const char *value);
 void fr_with_attribute(fr_builder *builder, const fr_attribute *attribute);
 
-// Appends a node at FR_NEWEST_OPSET (1 in other domains), and infers its outputs' types. `op` is "Add", or
+// Appends a node at FR_BASE_OPSET or later (1 in other domains), and infers its outputs' types. `op` is "Add", or
 // "com.microsoft.Gelu". Inputs may be NULL where optional.
 fr_node *fr_emit_node(fr_builder *builder, const char *op, fr_edge *const *inputs, int input_count, int output_count);
 // The same with one output, which it returns.

@@ -72,20 +72,25 @@ fr_status fr_types_data_and_indices(fr_node *node, fr_arena *arena) {
 fr_status fr_dtype_attribute(const fr_node *node, const char *name, ferrule_dtype otherwise, uint64_t set,
                              ferrule_dtype *dtype) {
     int64_t number = ferrule_node_int(node, name, otherwise);
-    FR_CHECK_MODEL(number != FERRULE_UNDEFINED, "attribute '%s' is missing", name);
-    FR_CHECK_MODEL(fr_dtype_in(number, set), "attribute '%s' is %" PRId64 ", which is not an element type allowed here",
-                   name, number);
+    FR_CHECK_MODEL(number != FERRULE_UNDEFINED || fr_node_attribute(node, name, FR_ATTRIBUTE_INT),
+                   "attribute '%s' is missing", name);
+    FR_CHECK_SUPPORT(fr_dtype_in(number, set),
+                     "attribute '%s' is %" PRId64 ", which is not an element type supported here", name, number);
     *dtype = (ferrule_dtype)number;
     return NULL;
 }
 
 fr_status fr_choice_attribute(const fr_node *node, const char *name, const char *const *choices, int *choice) {
-    const char *value = ferrule_node_string(node, name, choices[0]);
-    for (*choice = 0; choices[*choice]; ++*choice) {
-        if (strcmp(value, choices[*choice]) == 0) return NULL;
-    }
+    const fr_attribute *given = fr_node_attribute(node, name, FR_ATTRIBUTE_STRING);
     *choice = 0;
-    return fr_error(FERRULE_INVALID_MODEL, "attribute '%s' cannot be '%s'", name, value);
+    if (!given) return NULL;
+    fr_string value = given->strings[0];
+    for (int i = 0; choices[i]; i++) {
+        if (strlen(choices[i]) != value.length || strcmp(value.bytes, choices[i]) != 0) continue;
+        *choice = i;
+        return NULL;
+    }
+    return fr_error(FERRULE_UNSUPPORTED, "attribute '%s' is '%.60s', which is not supported", name, value.bytes);
 }
 
 fr_status fr_shapes_like_input(fr_call *call) {

@@ -16,6 +16,12 @@
         if (!(condition)) return fr_error(FERRULE_INVALID_ARGUMENT, __VA_ARGS__); \
     } while (0)
 
+// For what is not implemented, or not known. From a type rule, this leaves the node to the fallback.
+#define FR_CHECK_SUPPORT(condition, ...)                                     \
+    do {                                                                     \
+        if (!(condition)) return fr_error(FERRULE_UNSUPPORTED, __VA_ARGS__); \
+    } while (0)
+
 // ---- Types ----
 
 // Sets of element types.
@@ -58,11 +64,16 @@ fr_status fr_types_all_numbers(fr_node *node, fr_arena *arena);
 // Every output gets the first input's type, and the other inputs are int32 or int64.
 fr_status fr_types_data_and_indices(fr_node *node, fr_arena *arena);
 
+// These give FERRULE_UNSUPPORTED for a value that they do not know, so a type rule must call them.
 // An attribute that names an element type from `set`. If `otherwise` is FERRULE_UNDEFINED it is required.
 fr_status fr_dtype_attribute(const fr_node *node, const char *name, ferrule_dtype otherwise, uint64_t set,
                              ferrule_dtype *dtype);
 // The position of a string attribute's value in `choices`, which ends with NULL and begins with the default.
 fr_status fr_choice_attribute(const fr_node *node, const char *name, const char *const *choices, int *choice);
+#define FR_CHOICE(node, name, choice, ...) \
+    fr_choice_attribute(node, name, (const char *const[]){__VA_ARGS__, NULL}, choice)
+// Checks those attributes of any operator that are switches, and so must be 0 or 1. Runtimes disagree about 2.
+fr_status fr_check_switches(const fr_node *node);
 
 // ---- Shapes ----
 

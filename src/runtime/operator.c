@@ -8,6 +8,7 @@
 #include "cache/signature.h"
 #include "onnx/encoder.h"
 #include "onnx/fields.h"
+#include "onnx/writer.h"
 #include "ops/builder.h"
 #include "ops/schema.h"
 #include "runtime/json_numbers.h"
@@ -149,16 +150,21 @@ static void encode_opset(fr_text *out, const char *domain, int64_t version) {
 }
 
 static fr_status encode_model(fr_text *out, const operator_description *what) {
-    fr_encode_int(out, MODEL_IR_VERSION, FR_NEWEST_IR_VERSION);
+    fr_encode_int(out, MODEL_IR_VERSION, fr_ir_version_for(what->domain[0] ? FR_BASE_OPSET : (int)what->opset));
     size_t graph = fr_encode_open(out, MODEL_GRAPH);
     FR_TRY(encode_node(out, what));
     fr_encode_text(out, GRAPH_NAME, what->op);
     FR_TRY(encode_ports(out, what));
     fr_encode_close(out, graph);
     encode_opset(out, what->domain, what->opset);
-    if (what->domain[0]) encode_opset(out, "", FR_NEWEST_OPSET);
+    if (what->domain[0]) encode_opset(out, "", FR_BASE_OPSET);
     FR_NEED(!out->failed);
     return NULL;
+}
+
+static int default_opset(const char *op) {
+    bool is_newer = !fr_op_find("", op, FR_BASE_OPSET) && fr_op_find("", op, FR_NEWEST_OPSET);
+    return is_newer ? FR_NEWEST_OPSET : FR_BASE_OPSET;
 }
 
 static fr_status read_description(const cJSON *root, operator_description *what) {
@@ -187,7 +193,7 @@ static fr_status read_description(const cJSON *root, operator_description *what)
     }
     if (!what->op || !what->op[0]) return fr_error(FERRULE_INVALID_ARGUMENT, "\"op\" is missing");
     if (strcmp(what->domain, "ai.onnx") == 0) what->domain = "";
-    if (!what->opset) what->opset = what->domain[0] ? 1 : FR_NEWEST_OPSET;
+    if (!what->opset) what->opset = what->domain[0] ? 1 : default_opset(what->op);
     return NULL;
 }
 

@@ -6,15 +6,7 @@
 
 #include "ops/rules.h"
 
-// As FR_CHECK_MODEL, for what is well-formed but not implemented.
-#define FR_CHECK_SUPPORT(condition, ...)                                     \
-    do {                                                                     \
-        if (!(condition)) return fr_error(FERRULE_UNSUPPORTED, __VA_ARGS__); \
-    } while (0)
-
 #define FR_SHAPE(...) ((fr_shape){(int)FR_COUNT_OF(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
-#define FR_CHOICE(node, name, choice, ...) \
-    fr_choice_attribute(node, name, (const char *const[]){__VA_ARGS__, NULL}, choice)
 
 #define FR_BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
 #define FR_ALL_INPUTS UINT32_MAX

@@ -9,7 +9,8 @@
 #define LEVEL_TYPES                                                                                                 \
     (FR_BYTES | FR_FLOAT8S | FERRULE_BIT(FERRULE_INT16) | FERRULE_BIT(FERRULE_UINT16) | FERRULE_BIT(FERRULE_INT4) | \
      FERRULE_BIT(FERRULE_UINT4) | FERRULE_BIT(FERRULE_INT2) | FERRULE_BIT(FERRULE_UINT2) |                          \
-     FERRULE_BIT(FERRULE_FLOAT4_E2M1) | FERRULE_BIT(FERRULE_INT32))
+     FERRULE_BIT(FERRULE_FLOAT4_E2M1) | FERRULE_BIT(FERRULE_FLOAT6_E2M3) | FERRULE_BIT(FERRULE_FLOAT6_E3M2) |       \
+     FERRULE_BIT(FERRULE_INT32))
 #define SCALE_TYPES (FR_FLOATS | FERRULE_BIT(FERRULE_INT32) | FERRULE_BIT(FERRULE_FLOAT8_E8M0))
 
 fr_status fr_quantisation_of(const fr_node *node, const fr_shape *x, const fr_shape *scale, fr_quantisation *layout) {
@@ -43,8 +44,8 @@ static fr_status quantise_types(fr_node *node, fr_arena *arena) {
     ferrule_dtype dtype = fr_node_input(node, 2) ? fr_input_dtype(node, 2) : FERRULE_UINT8;
     if (ferrule_node_int(node, "output_dtype", 0))
         FR_TRY(fr_dtype_attribute(node, "output_dtype", dtype, LEVEL_TYPES, &dtype));
-    int64_t precision = ferrule_node_int(node, "precision", 0);
-    FR_CHECK_MODEL(precision == 0 || fr_dtype_in(precision, FR_FLOATS), "'precision' must be a float type");
+    if (ferrule_node_int(node, "precision", 0))
+        FR_TRY(fr_dtype_attribute(node, "precision", FERRULE_FLOAT32, FR_FLOATS, &(ferrule_dtype){0}));
     fr_set_output_dtype(node, 0, dtype);
     return fr_expect_dtype(node, 2, LEVEL_TYPES & FERRULE_BIT(dtype));
 }

@@ -143,7 +143,7 @@ class RunOptions:
             raise CancelledError("the run was cancelled, because its RunOptions have `terminate` set")
 
     def _watch(self, request: _native.Request) -> None:
-        """Takes a request that has started."""
+        """Takes a request that has been started, or is about to be run."""
         with self._lock:
             self._requests.add(request)
             if self._terminate:

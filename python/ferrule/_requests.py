@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import os
-import select
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +10,14 @@ from concurrent.futures import Future
 from typing import Any
 
 from . import _native
+from ._errors import CancelledError
+
+# How long exit waits for the callbacks of the runs that it cancels. One may be blocked for good, as on a full queue.
+_EXIT_SECONDS = 2
+
+
+class _Exiting(CancelledError):
+    """A run was submitted while the interpreter exits."""
 
 
 class Run:
@@ -22,21 +29,6 @@ class Run:
         self._outputs = outputs
         for name, value in inputs.items():
             self.request.set_input(name, value)
-
-    def start_and_wait(self, on_start: Callable[[_native.Request], None]) -> list[Any]:
-        """Waits in Python, where signals are heard. If one interrupts it, the run is stopped."""
-        reader, writer = os.pipe()
-        with open(reader, "rb", buffering=0) as done, open(writer, "wb", buffering=0):
-            self.request.start(writer)
-            try:
-                on_start(self.request)
-                poll = select.poll()
-                poll.register(done, select.POLLIN)
-                poll.poll()
-            finally:
-                self.request.cancel()
-                done.read(8)
-        return self.results()
 
     def results(self) -> list[Any]:
         self.request.wait()
@@ -58,6 +50,13 @@ class RunFuture(Future[list[Any]]):
     def running(self) -> bool:
         return not self.done()
 
+    def add_done_callback(self, fn: Callable[[Future[list[Any]]], object]) -> None:
+        def call(future: Future[list[Any]]) -> None:
+            with contextlib.suppress(_Exiting):  # which is how a chain of callbacks ends
+                fn(future)
+
+        super().add_done_callback(call)
+
 
 class _Completions:
     """Completes futures on a thread of Python's own. The library's threads only write to a pipe, and so never need
@@ -70,20 +69,24 @@ class _Completions:
         self._changed = threading.Condition()
         self._in_flight: dict[int, tuple[Run, RunFuture]] = {}
         self._pipe: tuple[int, int] | None = None
+        self._exiting_thread: int | None = None
+        self._abandoned: set[RunFuture] = set()
 
     def start(self, run: Run) -> RunFuture:
         future = RunFuture(run.request)
-        with self._changed:
+        with self._changed:  # until it has started, since only then can exit cancel it
+            if self._exiting_thread not in (None, threading.get_ident()):
+                raise _Exiting("the run was cancelled, because the interpreter is exiting")
             if self._pipe is None:
                 pipe = os.pipe()
                 threading.Thread(target=self._serve, args=(pipe[0],), name="ferrule-futures", daemon=True).start()
                 self._pipe = pipe
             self._in_flight[id(run.request)] = run, future
-        try:
-            run.request.start(self._pipe[1])
-        except Exception:
-            self._forget(id(run.request))
-            raise
+            try:
+                run.request.start(self._pipe[1])
+            except Exception:
+                self._forget(id(run.request))
+                raise
         return future
 
     def _serve(self, pipe: int) -> None:
@@ -91,17 +94,19 @@ class _Completions:
             self._complete(*self._in_flight[key])
             self._forget(key)
 
-    @staticmethod
-    def _complete(run: Run, future: RunFuture) -> None:
+    def _complete(self, run: Run, future: RunFuture) -> None:
         future.request = None
         outcome: list[Any] | Exception
         try:
             outcome = run.results()
         except Exception as error:
             outcome = error.with_traceback(None)  # whose frames would keep the inputs alive
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):  # a callback cannot end this thread
+            if future in self._abandoned:
+                future.cancel()
         if not future.set_running_or_notify_cancel():
             return
-        with contextlib.suppress(SystemExit, KeyboardInterrupt):  # a callback cannot end this thread
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
             if isinstance(outcome, Exception):
                 future.set_exception(outcome)
             else:
@@ -113,14 +118,17 @@ class _Completions:
             self._changed.notify_all()
         del finished  # outside the lock, since closing a session can take a while
 
-    def cancel_all(self) -> None:
-        """No run may still be reading its inputs when the interpreter frees them."""
+    def shut_down(self) -> None:
+        """Cancels the runs in flight. From now on only this thread, with its other exit handlers, may start one.
+
+        A run that outlasts the wait keeps its inputs, because the interpreter frees nothing that a daemon thread holds.
+        """
         with self._changed:
-            futures = [future for _, future in self._in_flight.values()]
-        for future in futures:
-            future.cancel()
-        with self._changed:
-            self._changed.wait_for(lambda: not self._in_flight)
+            self._exiting_thread = threading.get_ident()
+            for run, future in list(self._in_flight.values()):
+                self._abandoned.add(future)
+                run.request.cancel()
+            self._changed.wait_for(lambda: not self._in_flight, _EXIT_SECONDS)
 
     def after_fork(self) -> None:
         """The child has neither the thread nor the runs. Their requests are kept, as they can never finish."""
@@ -133,5 +141,5 @@ class _Completions:
 _orphans: list[object] = []
 _completions = _Completions()
 start = _completions.start
-atexit.register(_completions.cancel_all)
+atexit.register(_completions.shut_down)
 os.register_at_fork(after_in_child=_completions.after_fork)

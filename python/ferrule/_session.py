@@ -190,9 +190,11 @@ class InferenceSession(_native.Session):
             return run.results()
         run_options._check()
         try:
-            return run.start_and_wait(run_options._watch)
+            run_options._watch(run.request)
+            run.request.run()
         finally:
             run_options._forget(run.request)
+        return run.results()
 
     def run_async(
         self,

@@ -42,10 +42,18 @@ void native_log_flush(void);
 
 // ---- interrupt.c ----
 
+// Lets any thread stop a run on another, even one that is about to begin. A zeroed struct has not been pulled.
+typedef struct native_brake {
+    bool pulled;
+    _Atomic pid_t running_in; // the process, from just before a run until it is over
+} native_brake;
+
 // Only the main thread hears Ctrl-C.
 bool native_can_interrupt(void);
-// Runs a request that nothing else cancels, on the main thread.
-bool native_run_interruptibly(ferrule_request *request);
+// Runs a request on this thread, unless `brake` has been pulled.
+bool native_run_interruptibly(ferrule_request *request, native_brake *brake);
+// Cancels the request's run, and refuses its later ones.
+void native_pull_brake(ferrule_request *request, native_brake *brake);
 
 // ---- array.c: NumPy arrays in and out ----
 

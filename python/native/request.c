@@ -8,6 +8,7 @@
 typedef struct native_request {
     PyObject ob_base;
     ferrule_request *request;
+    native_brake brake;
     int done_pipe;
 } native_request;
 
@@ -46,15 +47,7 @@ static PyObject *request_set_output_device(PyObject *self, PyObject *args) {
 }
 
 static PyObject *request_run(PyObject *self, PyObject *Py_UNUSED(args)) {
-    ferrule_status *status;
-    WITHOUT_GIL(status = ferrule_request_run(request_of(self)));
-    return native_none(status);
-}
-
-// For a request that nothing else cancels. Ctrl-C stops it.
-static PyObject *request_run_alone(PyObject *self, PyObject *args) {
-    if (!native_can_interrupt()) return request_run(self, args);
-    return native_run_interruptibly(request_of(self)) ? Py_NewRef(Py_None) : NULL;
+    return native_run_interruptibly(request_of(self), &((native_request *)self)->brake) ? Py_NewRef(Py_None) : NULL;
 }
 
 // Runs on one of the library's threads, which never enter Python. A write this small is atomic.
@@ -78,7 +71,7 @@ static PyObject *request_wait(PyObject *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyObject *request_cancel(PyObject *self, PyObject *Py_UNUSED(args)) {
-    WITHOUT_GIL(ferrule_request_cancel(request_of(self)));
+    native_pull_brake(request_of(self), &((native_request *)self)->brake);
     Py_RETURN_NONE;
 }
 
@@ -103,7 +96,7 @@ static PyObject *request_trace(PyObject *self, PyObject *Py_UNUSED(args)) {
 static PyMethodDef methods[] = {
     {"set_input", request_set_input, METH_VARARGS, NULL},
     {"set_output_device", request_set_output_device, METH_VARARGS, NULL},
-    {"run", request_run_alone, METH_NOARGS, NULL},
+    {"run", request_run, METH_NOARGS, NULL},
     {"start", request_start, METH_VARARGS, NULL},
     {"wait", request_wait, METH_NOARGS, NULL},
     {"cancel", request_cancel, METH_NOARGS, NULL},

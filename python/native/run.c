@@ -157,7 +157,7 @@ static bool run_as_request(ferrule_session *session, const run_inputs *inputs, r
     bool ok = native_check(ferrule_request_create(session, &request));
     for (size_t i = 0; ok && i < inputs->count; i++)
         ok = native_check(ferrule_request_set_input(request, inputs->names[i], inputs->values[i]));
-    ok = ok && native_run_interruptibly(request);
+    ok = ok && native_run_interruptibly(request, &(native_brake){0});
     for (size_t i = 0; ok && i < outputs->count; i++) {
         const char *name = outputs->names ? outputs->names[i] : ferrule_session_output(session, i)->name;
         ok = native_check(ferrule_request_output(request, name, &outputs->values[i]));

@@ -249,7 +249,7 @@ static void run_parts(split_run *run) {
     // Whatever stands in for the slots is not made for several threads.
     int64_t wanted = run->execution->run_segment ? 0 : run->split.parts - 1, submitted = 0, begun = 0;
     for (; submitted < wanted; submitted++) {
-        run->parts[submitted].helper = (fr_task){.run = help, .context = run};
+        run->parts[submitted].helper = (fr_task){.run = help, .context = run, .owner = run->batching};
         fr_status no_worker = fr_workers_submit(&run->parts[submitted].helper);
         ferrule_status_free(no_worker);
         if (no_worker) break;

@@ -48,7 +48,7 @@ ferrule_status *ferrule_request_create(ferrule_session *session, ferrule_request
     atomic_fetch_add(&session->references, 1);
     created->session = session;
     created->references = 1;
-    created->task = (fr_task){.run = run_task, .context = created};
+    created->task = (fr_task){.run = run_task, .context = created, .owner = session};
     created->destinations = created->feeds + feed_count;
     created->outputs = created->destinations + output_count;
     fr_monitor_init(&created->monitor);

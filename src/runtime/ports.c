@@ -63,8 +63,10 @@ static bool has_type(const ferrule_value *value, const fr_type *type) {
     return true;
 }
 
+// As in ONNX Runtime, an input that is declared a scalar takes any shape, and keeps it. Some exporters write an unknown
+// shape that way, and many clients feed a scalar as [1].
 static bool has_shape(const fr_shape *shape, const ferrule_port *port) {
-    if (port->rank < 0) return true;
+    if (port->rank <= 0) return true;
     if (shape->rank != port->rank) return false;
     for (int axis = 0; axis < port->rank; axis++) {
         if (port->dims[axis] >= 0 && port->dims[axis] != shape->dims[axis]) return false;

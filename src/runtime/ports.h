@@ -9,7 +9,8 @@ const ferrule_port *fr_input_port(const fr_model *model, size_t index);
 // `likely` is the index to try first. The errors list the names that there are.
 fr_status fr_find_input(const fr_model *model, const char *name, size_t likely, size_t *index);
 fr_status fr_find_output(const fr_model *model, const char *name, size_t likely, size_t *index);
-// Types, ranks and fixed sizes must be as declared. What an optional holds may stand for it.
+// Types, ranks and fixed sizes must be as declared, except that a scalar may have any shape. What an optional holds may
+// stand for it.
 fr_status fr_check_input(const fr_model *model, size_t index, const ferrule_value *value);
 // Names each input that must be fed but is NULL in `inputs`.
 fr_status fr_missing_inputs(const fr_model *model, ferrule_value *const *inputs);

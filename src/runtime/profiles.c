@@ -179,7 +179,7 @@ static fr_status read_model_input(reading *work, const cJSON *object, fr_bounds 
         return NULL;
     }
     FR_TRY(read_range(work, range, work->session->program->graph->inputs.items[input], bounds, input));
-    for (int bound = 0; bound < FR_BOUND_COUNT && port->rank >= 0; bound++) {
+    for (int bound = 0; bound < FR_BOUND_COUNT && port->rank > 0; bound++) {
         const fr_shape *shape = &bounds->tensors[bound][input].shape;
         bool fits = shape->rank == port->rank;
         for (int axis = 0; fits && axis < port->rank; axis++) {

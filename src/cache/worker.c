@@ -1,5 +1,6 @@
 #include "cache/worker.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -12,8 +13,8 @@
 // Beside a busy thread this leaves about 3% of a core: little enough to go unnoticed, and enough to finish.
 #define LOW_NICE 15
 
-// A vendor's library must not be torn down by `exit` under a compile, so `exit` waits for the tasks that run at
-// normal priority. Those at low priority run only our own code, and can be cut off anywhere.
+// A vendor's library must not be torn down by `exit` under a compile, so `exit` waits for the tasks of workers of
+// normal priority. Those of low priority run only our own code, and can be cut off anywhere.
 static struct {
     fr_monitor monitor;
     bool closed;
@@ -38,11 +39,14 @@ static void init_exit_gate(void) {
 static void finish_before_exit(fr_task *task) {
     fr_monitor_enter(&exit_gate.monitor);
     bool closed = exit_gate.closed;
-    exit_gate.tasks = fr_claim_holds(exit_gate.counted) ? exit_gate.tasks + 1 : 1;
-    exit_gate.counted = fr_claim_now();
+    if (!closed) {
+        exit_gate.tasks = fr_claim_holds(exit_gate.counted) ? exit_gate.tasks + 1 : 1;
+        exit_gate.counted = fr_claim_now();
+    }
     fr_monitor_leave(&exit_gate.monitor);
 
     task->finish(task, closed);
+    if (closed) return;
 
     fr_monitor_enter(&exit_gate.monitor);
     exit_gate.tasks--;
@@ -73,10 +77,30 @@ static void finish_first_task(fr_worker *worker, bool dropped) {
     fr_monitor_notify(&worker->monitor);
 }
 
+// Linux lets most users lower a thread's priority but never raise it again, and then whoever waited for the thread on a
+// busy machine would be starved with it. So it is lowered only if it can first be raised.
+static void lower_priority(const fr_worker *worker) {
+    setpriority(PRIO_PROCESS, worker->thread_id, worker->normal_nice - 1);
+    if (getpriority(PRIO_PROCESS, worker->thread_id) >= worker->normal_nice) return;
+    setpriority(PRIO_PROCESS, worker->thread_id, fr_max(LOW_NICE, worker->normal_nice));
+}
+
+// A batch thread has its full share of the processor, but does not take a core from the request that wakes it.
+static void become_background(void) {
+    fr_thread_set_background();
+    if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
+}
+
+static void restore_priority(const fr_worker *worker) {
+    if (worker->low_priority && fr_claim_holds(worker->serving) && worker->thread_id) {
+        setpriority(PRIO_PROCESS, worker->thread_id, worker->normal_nice);
+    }
+}
+
 static void *serve(void *argument) {
     fr_worker *worker = argument;
     pthread_setname_np(pthread_self(), "ferrule-cache");
-    if (worker->low_priority) fr_thread_set_background();
+    if (worker->low_priority) become_background();
     fr_monitor_enter(&worker->monitor);
     worker->thread_id = gettid();
     worker->normal_nice = getpriority(PRIO_PROCESS, worker->thread_id);
@@ -90,9 +114,9 @@ static void *serve(void *argument) {
         } else if (fr_now_ns() < worker->tasks->due_ns) {
             fr_monitor_wait_until(&worker->monitor, worker->tasks->due_ns);
         } else {
-            if (worker->low_priority)
-                setpriority(PRIO_PROCESS, worker->thread_id, fr_max(LOW_NICE, worker->normal_nice));
+            if (worker->low_priority) lower_priority(worker);
             finish_first_task(worker, false);
+            restore_priority(worker); // now, in case the process gives its privileges up later
             leave_ns = fr_now_ns() + IDLE_NS;
         }
     }
@@ -132,11 +156,10 @@ bool fr_worker_submit(fr_worker *worker, fr_task *task, size_t capacity) {
     return accepted;
 }
 
-// Someone is about to wait for the thread. The system allows this only to some users.
-static void restore_priority(const fr_worker *worker) {
-    if (worker->low_priority && fr_claim_holds(worker->serving) && worker->thread_id) {
-        setpriority(PRIO_PROCESS, worker->thread_id, worker->normal_nice);
-    }
+void fr_worker_hurry(fr_worker *worker) {
+    fr_monitor_enter(&worker->monitor);
+    restore_priority(worker);
+    fr_monitor_leave(&worker->monitor);
 }
 
 static void finish_all(fr_worker *worker, bool dropped) {

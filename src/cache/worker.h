@@ -30,10 +30,12 @@ typedef struct fr_worker {
     int normal_nice;
 } fr_worker;
 
-// Takes a zeroed struct.
+// Takes a zeroed struct. A worker has `low_priority` only as far as that can be undone for someone who waits for it.
 void fr_worker_init(fr_worker *worker, bool low_priority);
 // Returns false, and leaves the task to the caller, if `capacity` tasks are waiting or the worker has stopped.
 bool fr_worker_submit(fr_worker *worker, fr_task *task, size_t capacity);
+// The caller is about to wait for the task that has begun, which goes on at normal priority.
+void fr_worker_hurry(fr_worker *worker);
 // Returns when no task is left. The caller runs those that have not begun.
 void fr_worker_drain(fr_worker *worker);
 // Drops the tasks that have not begun, and waits for the one that has.

@@ -5,6 +5,8 @@
 #include <stdatomic.h>
 #include <stdio.h>
 
+#include "base/escape.h"
+
 // The sink and its context change together under a sequence lock, which is odd during a change. No lock is held
 // while the sink runs, so it may call the library, and the process may fork.
 static atomic_uint sequence;
@@ -29,11 +31,12 @@ bool fr_log_enabled(ferrule_log_level level) {
 
 void fr_log(ferrule_log_level level, const char *format, ...) {
     if (!fr_log_enabled(level)) return;
-    char message[2048];
+    char raw[2048], message[sizeof raw];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
+    vsnprintf(raw, sizeof raw, format, arguments);
     va_end(arguments);
+    fr_escape(message, sizeof message, raw);
 
     ferrule_log_fn sink;
     void *context;

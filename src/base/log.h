@@ -1,4 +1,4 @@
-// Log lines, for the sink that the user set.
+// Log lines, for the sink that the user set. Each is escaped (see fr_escape), and so stays one line.
 #ifndef FR_BASE_LOG_H
 #define FR_BASE_LOG_H
 

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/escape.h"
 #include "base/memory.h"
 #include "ferrule/backend.h"
 
@@ -18,21 +19,57 @@ fr_status fr_out_of_memory(void) {
     return &out_of_memory;
 }
 
-// The formatted text, then ": " and `cause` unless that is NULL. NULL if there is no memory.
+// The message has room for `length` bytes and a NUL, and is zeroed. NULL if there is no memory.
+static fr_status allocate(ferrule_code code, size_t length, char **message) {
+    ferrule_status *status = fr_alloc(1, sizeof *status + length + 1);
+    if (!status) return NULL;
+    *message = (char *)(status + 1);
+    *status = (ferrule_status){code, *message};
+    return status;
+}
+
+// `text` with its escapes, then ": " and `cause`, which has them already, unless that is NULL.
+static fr_status join(ferrule_code code, const char *text, const char *cause) {
+    size_t length = fr_escape(NULL, 0, text), rest = cause ? strlen(cause) + 2 : 0;
+    char *message;
+    fr_status status = allocate(code, length + rest, &message);
+    if (!status) return NULL;
+    fr_escape(message, length + 1, text);
+    if (cause) snprintf(message + length, rest + 1, ": %s", cause);
+    return status;
+}
+
+// NULL if there is no memory.
 static fr_status compose(ferrule_code code, const char *cause, const char *format, va_list arguments) {
+    char usual[256];
     va_list again;
     va_copy(again, arguments);
-    int length = vsnprintf(NULL, 0, format, again);
+    int length = vsnprintf(usual, sizeof usual, format, again);
     va_end(again);
     if (length < 0) return NULL;
+    if ((size_t)length < sizeof usual) return join(code, usual, cause);
 
-    size_t size = (size_t)length + (cause ? strlen(cause) + 2 : 0) + 1;
-    ferrule_status *status = fr_alloc(1, sizeof *status + size);
-    if (!status) return NULL;
-    char *message = (char *)(status + 1);
-    vsnprintf(message, size, format, arguments);
-    if (cause) snprintf(message + length, size - (size_t)length, ": %s", cause);
-    *status = (ferrule_status){code, message};
+    char *text = fr_alloc((size_t)length + 1, 1);
+    if (!text) return NULL;
+    vsnprintf(text, (size_t)length + 1, format, arguments);
+    fr_status status = join(code, text, cause);
+    fr_free(text);
+    return status;
+}
+
+fr_status fr_error_of_lines(ferrule_code code, const char *lines, size_t size) {
+    size_t length = 0;
+    for (const char *line = lines; line <= lines + size; line += strlen(line) + 1) {
+        length += (line > lines) + fr_escape(NULL, 0, line);
+    }
+    char *message;
+    fr_status status = allocate(code, length, &message);
+    FR_NEED(status);
+    size_t written = 0;
+    for (const char *line = lines; line <= lines + size; line += strlen(line) + 1) {
+        if (line > lines) message[written++] = '\n';
+        written += fr_escape(message + written, length + 1 - written, line);
+    }
     return status;
 }
 
@@ -56,7 +93,13 @@ fr_status fr_context(fr_status status, const char *format, ...) {
 }
 
 fr_status fr_status_copy(const ferrule_status *status) {
-    return status ? fr_error(status->code, "%s", status->message) : NULL;
+    if (!status) return NULL;
+    size_t length = strlen(status->message);
+    char *message;
+    fr_status copy = allocate(status->code, length, &message);
+    FR_NEED(copy);
+    memcpy(message, status->message, length + 1);
+    return copy;
 }
 
 ferrule_status *ferrule_status_create(ferrule_code code, const char *message) {

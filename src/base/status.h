@@ -1,4 +1,5 @@
-// Errors that gather context on their way up. NULL is success.
+// Errors that gather context on their way up. NULL is success. Messages are escaped as they are made (see fr_escape), so
+// names from a model and messages from a vendor may be put in as they are.
 #ifndef FR_BASE_STATUS_H
 #define FR_BASE_STATUS_H
 
@@ -24,6 +25,8 @@ typedef ferrule_status *fr_status;
 
 // Never NULL: if there is no memory for the message, it gives fr_out_of_memory().
 fr_status fr_error(ferrule_code code, const char *format, ...) FR_PRINTF(2, 3) __attribute__((returns_nonnull));
+// The only way to a message of several lines. Each ends with a NUL, and `size` leaves the last NUL out.
+fr_status fr_error_of_lines(ferrule_code code, const char *lines, size_t size) __attribute__((returns_nonnull));
 // Allocates nothing.
 fr_status fr_out_of_memory(void) __attribute__((returns_nonnull));
 // Puts "context: " before the message. Takes `status` over, and passes NULL through.

@@ -30,10 +30,14 @@ static inline void fr_text_add_suggestion(fr_text *text, const fr_suggestion *su
     if (fr_suggestion_is_close(suggestion)) fr_text_add(text, " (did you mean '%s'?)", suggestion->nearest);
 }
 
+// Starts a new line of a message for fr_text_error, which escapes every other line break.
+static inline void fr_text_break_line(fr_text *text) {
+    fr_text_add_bytes(text, "", 1);
+}
+
 // An error whose message is the text, which it frees.
 static inline fr_status fr_text_error(ferrule_code code, fr_text *text) {
-    fr_status status =
-        text->failed || !text->chars ? fr_out_of_memory() : fr_error(code, "%.*s", (int)text->length, text->chars);
+    fr_status status = text->failed || !text->chars ? fr_out_of_memory() : fr_error_of_lines(code, text->chars, text->length);
     fr_text_free(text);
     return status;
 }

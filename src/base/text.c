@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/escape.h"
 #include "base/memory.h"
 #include "base/numbers.h"
 
@@ -39,6 +40,11 @@ void fr_text_add_bytes(fr_text *text, const void *bytes, size_t size) {
     if (size) memcpy(text->chars + text->length, bytes, size);
     text->length += size;
     text->chars[text->length] = '\0';
+}
+
+void fr_text_add_escaped(fr_text *text, const char *string) {
+    size_t length = fr_escape(NULL, 0, string);
+    if (reserve(text, length)) text->length += fr_escape(text->chars + text->length, length + 1, string);
 }
 
 fr_status fr_text_finish(fr_text *text, char **string) {

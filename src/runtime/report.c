@@ -270,7 +270,11 @@ ferrule_status *ferrule_session_supports(ferrule_session *session, const char *b
     const fr_node *subject = found ? found : find_refused_piece(session->program->graph, node, device);
     char why[FR_REASON_SIZE];
     if (!subject || fr_device_supports(device, subject, false, why)) return NULL;
-    if (!found) fr_text_add(&text, "it expands to '%s' (%s): ", subject->name, subject->op_type);
-    fr_text_add(&text, "%s", why);
+    if (!found) {
+        fr_text_add(&text, "it expands to '");
+        fr_text_add_escaped(&text, subject->name);
+        fr_text_add(&text, "' (%s): ", subject->op_type);
+    }
+    fr_text_add_escaped(&text, why);
     return fr_text_finish(&text, reason);
 }

@@ -1,4 +1,4 @@
-// The report, laid out for reading.
+// The report, laid out for reading. Whatever may come from the model is escaped.
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,13 +20,6 @@ static double number_of(const cJSON *object, const char *name) {
     return cJSON_GetNumberValue(member(object, name));
 }
 
-// Names come from the model, and must not be able to move a terminal's cursor.
-static void add_plain(fr_text *text, const char *string) {
-    for (const unsigned char *c = (const unsigned char *)string; *c; c++) {
-        fr_text_add_bytes(text, *c < ' ' || *c == 0x7f ? " " : (const char *)c, 1);
-    }
-}
-
 static void add_count(fr_text *text, double count, const char *noun) {
     fr_text_add(text, "%.0f %s%s", count, noun, count == 1 ? "" : "s");
 }
@@ -40,7 +33,7 @@ static void add_edges(fr_text *text, const char *label, const cJSON *edges) {
             return;
         }
         fr_text_add(text, "  %-10s ", index++ ? "" : label);
-        add_plain(text, string_of(edge, "name"));
+        fr_text_add_escaped(text, string_of(edge, "name"));
         fr_text_add(text, ": %s", string_of(edge, "type"));
         const cJSON *shape = member(edge, "shape");
         if (cJSON_IsArray(shape)) fr_text_add(text, " [");
@@ -72,7 +65,7 @@ static void add_operators(fr_text *text, const cJSON *operators) {
         bool wraps = text->length - line_start > 72;
         if (i) fr_text_add(text, wraps ? ",\n             " : ", ");
         if (wraps) line_start = text->length;
-        add_plain(text, sorted[i]->string);
+        fr_text_add_escaped(text, sorted[i]->string);
         fr_text_add(text, " x%.0f", sorted[i]->valuedouble);
     }
     fr_text_add(text, "\n");
@@ -81,7 +74,8 @@ static void add_operators(fr_text *text, const cJSON *operators) {
 
 static void add_segment(fr_text *text, const cJSON *segment) {
     const char *backend = string_of(segment, "backend"), *device = string_of(segment, "device");
-    fr_text_add(text, "%s on %s", string_of(segment, "name"), backend);
+    fr_text_add_escaped(text, string_of(segment, "name"));
+    fr_text_add(text, " on %s", backend);
     if (strcmp(backend, device) != 0) fr_text_add(text, " (%s)", device);
     fr_text_add(text, ": ");
     add_count(text, number_of(segment, "node_count"), "node");
@@ -93,11 +87,15 @@ static void add_segment(fr_text *text, const cJSON *segment) {
     add_edges(text, "inputs", member(segment, "inputs"));
     add_edges(text, "outputs", member(segment, "outputs"));
     add_operators(text, member(segment, "operators"));
-    if (string_of(segment, "dry_run")) fr_text_add(text, "  %-10s %s\n", "dry run", string_of(segment, "dry_run"));
+    if (string_of(segment, "dry_run")) {
+        fr_text_add(text, "  %-10s ", "dry run");
+        fr_text_add_escaped(text, string_of(segment, "dry_run"));
+        fr_text_add(text, "\n");
+    }
     const cJSON *failure;
     cJSON_ArrayForEach(failure, member(segment, "failures")) {
         fr_text_add(text, "  %-10s %s could not build it: ", "failure", string_of(failure, "device"));
-        add_plain(text, string_of(failure, "reason"));
+        fr_text_add_escaped(text, string_of(failure, "reason"));
         fr_text_add(text, "\n");
     }
     fr_text_add(text, "\n");
@@ -105,11 +103,13 @@ static void add_segment(fr_text *text, const cJSON *segment) {
 
 static void add_control_flow(fr_text *text, const cJSON *control) {
     fr_text_add(text, "%s '", string_of(control, "op"));
-    add_plain(text, string_of(control, "node"));
+    fr_text_add_escaped(text, string_of(control, "node"));
     fr_text_add(text, "' is run by the runtime");
     const cJSON *segments = member(control, "segments"), *name;
-    cJSON_ArrayForEach(name, segments)
-        fr_text_add(text, "%s%s", name == segments->child ? ", with " : ", ", name->valuestring);
+    cJSON_ArrayForEach(name, segments) {
+        fr_text_add(text, name == segments->child ? ", with " : ", ");
+        fr_text_add_escaped(text, name->valuestring);
+    }
     fr_text_add(text, control->next ? "\n" : "\n\n");
 }
 
@@ -125,7 +125,7 @@ static void add_totals(fr_text *text, const cJSON *report) {
         fr_text_add(text, "Batches are split into at most %.0f parts.\n", number_of(batch, "parts"));
     } else if (cJSON_IsObject(batch)) {
         fr_text_add(text, "Batches are not split: ");
-        add_plain(text, string_of(batch, "reason"));
+        fr_text_add_escaped(text, string_of(batch, "reason"));
         fr_text_add(text, "\n");
     }
 }
@@ -136,15 +136,15 @@ typedef FR_LIST(const cJSON *) refusal_group;
 static void add_refusal_group(fr_text *text, const refusal_group *group) {
     const cJSON *first = group->items[0];
     fr_text_add(text, "  %s does not take ", string_of(first, "device"));
-    add_plain(text, string_of(first, "op"));
+    fr_text_add_escaped(text, string_of(first, "op"));
     for (size_t i = 0; i < group->count && i < MOST_LISTED; i++) {
         fr_text_add(text, i ? ", '" : " '");
-        add_plain(text, string_of(group->items[i], "node"));
+        fr_text_add_escaped(text, string_of(group->items[i], "node"));
         fr_text_add(text, "'");
     }
     if (group->count > MOST_LISTED) fr_text_add(text, " and %zu more", group->count - MOST_LISTED);
     fr_text_add(text, ": ");
-    add_plain(text, string_of(first, "reason"));
+    fr_text_add_escaped(text, string_of(first, "reason"));
     fr_text_add(text, "\n");
 }
 

@@ -95,8 +95,8 @@ def test_the_report_gives_shares_and_reasons():
 def test_a_summary_cannot_move_the_cursor():
     model = make_model([node("Neg", ["x\x1b[2J"], "y", name="a\rb")], {"x\x1b[2J": (F32, [1])}, "y")
     summary = open_session(model, exclude_ops=["Neg"]).summary()
-    assert "x [2J" in summary
-    assert "'a b'" in summary
+    assert r"x\u001b[2J" in summary
+    assert r"'a\rb'" in summary
 
 
 def composite():

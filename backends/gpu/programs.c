@@ -1,9 +1,7 @@
 // Compiled kernels, which a device keeps by their source, and the form in which an engine saves them.
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/atomic_file.h"
 #include "base/clock.h"
@@ -29,22 +27,16 @@ gpu_saved fr_gpu_saved_binary(gpu_saved saved, fr_key key) {
     return (gpu_saved){0};
 }
 
-static fr_status write_file(int folder, const char *name, const char *text) {
-    fr_atomic_file file;
-    FR_TRY(fr_atomic_file_begin(folder, &file));
-    fr_status status = fr_atomic_file_write(&file, 0, text, strlen(text));
-    if (!status) status = fr_atomic_file_publish(&file, name);
-    fr_atomic_file_close(&file);
-    return status;
+static fr_status write_text(fr_atomic_file *file, void *text) {
+    return fr_atomic_file_write(file, 0, text, strlen(text));
 }
 
-static fr_status dump(const char *path, fr_key key, const char *source) {
-    char name[40];
-    snprintf(name, sizeof name, "%016" PRIx64 "%016" PRIx64 ".cl", key.high, key.low);
-    int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    fr_status status = folder < 0 ? fr_system_error() : write_file(folder, name, source);
-    if (folder >= 0) close(folder);
-    return fr_context(status, GPU_DUMP_SETTING " cannot write to '%s'", path);
+static fr_status dump(const char *folder, fr_key key, const char *source) {
+    fr_arena arena = {0};
+    const char *path = fr_arena_format(&arena, "%s/%016" PRIx64 "%016" PRIx64 ".cl", folder, key.high, key.low);
+    fr_status status = path ? fr_atomic_file_save(path, write_text, (void *)source) : fr_out_of_memory();
+    fr_arena_free(&arena);
+    return fr_context(status, GPU_DUMP_SETTING " cannot write to '%s'", folder);
 }
 
 static fr_status build(gpu_device *device, fr_key key, const char *source, gpu_saved saved, gpu_kernel **kernel) {

@@ -3,11 +3,18 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/memory.h"
+
+#define ACCESS_ACL "system.posix_acl_access"
+#define MAX_LINKS 40
 
 fr_status fr_system_error(void) {
     char buffer[128];
@@ -19,14 +26,14 @@ static void choose_temporary_name(fr_atomic_file *file) {
              (uint64_t)gettid(), (uint64_t)fr_now_ns());
 }
 
-fr_status fr_atomic_file_begin(int folder, fr_atomic_file *file) {
+fr_status fr_atomic_file_begin(int folder, mode_t mode, fr_atomic_file *file) {
     *file = (fr_atomic_file){.folder = folder, .descriptor = -1};
     // A file without a name gets one through /proc.
     if (access("/proc/self/fd", X_OK) == 0)
-        file->descriptor = openat(folder, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
+        file->descriptor = openat(folder, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, mode);
     if (file->descriptor >= 0) return NULL;
     choose_temporary_name(file);
-    file->descriptor = openat(folder, file->temporary, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
+    file->descriptor = openat(folder, file->temporary, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, mode);
     return file->descriptor < 0 ? fr_system_error() : NULL;
 }
 
@@ -57,4 +64,75 @@ void fr_atomic_file_close(fr_atomic_file *file) {
     if (file->temporary[0]) unlinkat(file->folder, file->temporary, 0);
     close(file->descriptor);
     file->descriptor = -1;
+}
+
+// ---- Files that the user named ----
+
+// Replaces `path` until its last part is no link. Unlike realpath, it also follows a link to a file that is yet to be.
+static fr_status follow_links(fr_arena *arena, const char **path) {
+    for (int links = 0; links < MAX_LINKS; links++) {
+        char target[PATH_MAX];
+        ssize_t length = readlink(*path, target, sizeof target);
+        if (length <= 0) return NULL;
+        const char *slash = target[0] == '/' ? NULL : strrchr(*path, '/');
+        int folder_length = slash ? (int)(slash + 1 - *path) : 0;
+        FR_NEED(*path = fr_arena_format(arena, "%.*s%.*s", folder_length, *path, (int)length, target));
+    }
+    errno = ELOOP;
+    return fr_system_error();
+}
+
+static fr_status copy_acl(fr_arena *arena, const char *path, int descriptor) {
+    ssize_t size = getxattr(path, ACCESS_ACL, NULL, 0);
+    if (size <= 0) {
+        fremovexattr(descriptor, ACCESS_ACL); // the folder's default may have given it one
+        return NULL;
+    }
+    void *acl = fr_arena_alloc(arena, size, 1);
+    FR_NEED(acl);
+    size = getxattr(path, ACCESS_ACL, acl, size);
+    return size < 0 || fsetxattr(descriptor, ACCESS_ACL, acl, size, 0) != 0 ? fr_system_error() : NULL;
+}
+
+static fr_status copy_access(fr_arena *arena, const char *path, const struct stat *old, int descriptor) {
+    mode_t mode = old->st_mode & ACCESSPERMS;
+    bool same_group = fchown(descriptor, old->st_uid, old->st_gid) == 0 || fchown(descriptor, -1, old->st_gid) == 0;
+    // The members of another group get what they had before, which is what everyone has.
+    if (!same_group) mode &= ~S_IRWXG | (mode & S_IRWXO) << 3;
+    FR_TRY(copy_acl(arena, path, descriptor));
+    fchmod(descriptor, mode); // where the file system has no modes, there is none to keep
+    return NULL;
+}
+
+static fr_status save(fr_arena *arena, const char *path, fr_file_filler fill, void *context) {
+    // The kernel follows the links first, so that its rules against those planted in a shared folder apply.
+    struct stat old;
+    bool exists = stat(path, &old) == 0;
+    if (!exists && errno != ENOENT) return fr_system_error();
+    FR_TRY(follow_links(arena, &path));
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    // A rename would put the file in the place of a device or a pipe, rather than write to it.
+    if (!name[0] || (exists && !S_ISREG(old.st_mode))) return fr_error(FERRULE_IO_ERROR, "it is not a regular file");
+
+    const char *folder_path = slash ? fr_arena_string(arena, path, name - path) : ".";
+    FR_NEED(folder_path);
+    int folder = open(folder_path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (folder < 0) return fr_system_error();
+    fr_atomic_file file;
+    fr_status status = fr_atomic_file_begin(folder, exists ? 0600 : 0666, &file);
+    if (!status) {
+        status = fill(&file, context);
+        if (!status && exists) status = copy_access(arena, path, &old, file.descriptor);
+        if (!status) status = fr_atomic_file_publish(&file, name);
+        fr_atomic_file_close(&file);
+    }
+    close(folder);
+    return status;
+}
+
+fr_status fr_atomic_file_save(const char *path, fr_file_filler fill, void *context) {
+    fr_arena arena = {0};
+    fr_status status = save(&arena, path, fill, context);
+    fr_arena_free(&arena);
+    return status;
 }

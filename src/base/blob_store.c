@@ -7,8 +7,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -17,7 +16,6 @@
 
 // Writes of a huge page each let the system keep, and later map, the file in huge pages.
 #define WRITE_BYTES FR_HUGE_PAGE
-#define LEAST_PREFETCH_BYTES ((size_t)64 << 10)
 #define SECOND_NS INT64_C(1000000000)
 #define FINE_SETTLING_NS (SECOND_NS / 40)
 #define COARSE_SETTLING_NS (3 * SECOND_NS)
@@ -43,16 +41,12 @@ static void read_boot_key(void) {
     close(descriptor);
 }
 
-fr_key fr_file_identity(uint64_t device, uint64_t inode, int64_t size, int64_t modified_ns, int64_t changed_ns) {
+fr_key fr_file_identity(const struct stat *file) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, read_boot_key);
-    uint64_t facts[] = {device, inode, size, modified_ns, changed_ns};
+    uint64_t facts[] = {file->st_dev, file->st_ino, file->st_size, fr_timespec_ns(file->st_mtim),
+                        fr_timespec_ns(file->st_ctim)};
     return fr_key_bytes(boot_key, facts, sizeof facts);
-}
-
-static fr_key identity_of(const struct stat *file) {
-    return fr_file_identity(file->st_dev, file->st_ino, file->st_size, fr_timespec_ns(file->st_mtim),
-                            fr_timespec_ns(file->st_ctim));
 }
 
 int64_t fr_file_settles_in(int64_t changed_ns) {
@@ -80,41 +74,25 @@ static bool path_of(const fr_blob_store *store, fr_key key, fr_blob_kind kind, c
 
 // ---- Reading ----
 
-static fr_status read_exactly(const void *descriptor, int64_t offset, size_t size, void *bytes) {
-    for (size_t done = 0; done < size;) {
-        ssize_t got = pread(*(const int *)descriptor, (char *)bytes + done, size - done, offset + done);
-        if (got == 0) return fr_error(FERRULE_INVALID_MODEL, "it is cut short");
-        if (got < 0 && errno != EINTR) return fr_system_error();
-        if (got > 0) done += got;
-    }
-    return NULL;
-}
-
 // Damage is FERRULE_INVALID_MODEL, here and below.
 static fr_status read_trailer(int descriptor, const struct stat *file, fr_key key, trailer *end) {
     if (file->st_size < (off_t)sizeof *end) return fr_error(FERRULE_INVALID_MODEL, "it is cut short");
     size_t size = file->st_size - sizeof *end;
-    FR_TRY(read_exactly(&descriptor, size, sizeof *end, end));
+    FR_TRY(fr_blob_read_exactly(&descriptor, size, sizeof *end, end));
     if (memcmp(end->magic, magic, sizeof magic) == 0 && end->size == size && fr_key_equal(end->key, key)) return NULL;
     return fr_error(FERRULE_INVALID_MODEL, "its ending is wrong");
-}
-
-static fr_status check_bytes(int descriptor, const trailer *end, void *into, const fr_effort *effort) {
-    fr_key sum;
-    FR_TRY(fr_checksum_read(read_exactly, &descriptor, 0, end->size, into, effort, &sum));
-    return fr_key_equal(sum, end->checksum) ? NULL : fr_error(FERRULE_INVALID_MODEL, "its checksum is wrong");
 }
 
 static fr_status read_small(int descriptor, const trailer *end, fr_blob *blob) {
     void *bytes = fr_alloc_aligned(end->size);
     FR_NEED(bytes);
-    fr_status status = check_bytes(descriptor, end, bytes, &(fr_effort){0});
+    fr_status status = fr_blob_check_bytes(descriptor, end->size, end->checksum, bytes, &(fr_effort){0});
     if (status) {
         fr_free(bytes);
         return status;
     }
     futimens(descriptor, NULL); // marks it as used
-    *blob = (fr_blob){bytes, end->size, -1};
+    *blob = (fr_blob){bytes, end->size};
     return NULL;
 }
 
@@ -154,67 +132,65 @@ static bool is_sealed(const fr_blob_store *store, fr_key key, fr_key identity) {
     return sealed;
 }
 
-// At the start of a huge page. NULL on failure.
-static char *map_aligned(int descriptor, size_t offset, size_t size) {
-    char *room = mmap(NULL, size + FR_HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (room == MAP_FAILED) return NULL;
-    size_t before = -(uintptr_t)room % FR_HUGE_PAGE;
-    if (mmap(room + before, size, PROT_READ, MAP_SHARED | MAP_FIXED, descriptor, offset) == MAP_FAILED) {
-        munmap(room, size + FR_HUGE_PAGE);
-        return NULL;
-    }
-    if (before) munmap(room, before);
-    munmap(room + before + fr_round_up(size, getpagesize()), FR_HUGE_PAGE - before);
-    madvise(room + before, size, MADV_HUGEPAGE); // only advice
-    return room + before;
-}
-
-static fr_status check_large(const fr_blob_store *store, const found_file *file, const fr_blob *blob,
+// `descriptor` is the mapping's.
+static fr_status check_large(const fr_blob_store *store, const found_file *file, int descriptor, fr_mapping *mapping,
                              const fr_effort *effort) {
-    fr_key identity = identity_of(&file->facts);
-    if (is_sealed(store, file->end.key, identity)) return NULL;
-    bool settled = fr_file_settles_in(fr_timespec_ns(file->facts.st_ctim)) == 0;
-    // What comes from the disk through the mapping is cached in huge pages, and what comes through pread is not.
-    for (size_t offset = 0; offset < blob->size; offset += FR_HUGE_PAGE) {
-        size_t size = fr_min(FR_HUGE_PAGE, blob->size - offset);
-        FR_TRY(fr_effort_check(effort));
-        fr_blob_prefetch(blob, offset, size);
-        madvise((char *)blob->bytes + offset, size, MADV_DONTNEED);
+    struct stat leased; // nothing has kept writers out until now
+    if (fstat(descriptor, &leased) != 0) return fr_system_error();
+    fr_key identity = fr_file_identity(&leased);
+    if (!fr_key_equal(identity, fr_file_identity(&file->facts))) return fr_error(FERRULE_IO_ERROR, "it is changing");
+    bool sealed = is_sealed(store, file->end.key, identity);
+    bool settled = fr_file_settles_in(fr_timespec_ns(leased.st_ctim)) == 0;
+    if (fr_mapping_view(mapping) && !fr_mapping_is_leased(mapping)) {
+        fr_log(FERRULE_LOG_INFO, "reading the cache file %s into memory, since it cannot be leased", file->path);
+        FR_TRY(fr_mapping_make_private(mapping, effort));
+    } else if (!sealed) {
+        FR_TRY(fr_mapping_check_file(mapping, effort));
     }
-    FR_TRY(check_bytes(file->descriptor, &file->end, NULL, effort));
-    if (settled) ferrule_status_free(fr_blob_put(store, file->end.key, FR_BLOB_SEAL, &identity, sizeof identity));
-    return NULL;
+    if (!sealed && settled)
+        ferrule_status_free(fr_blob_put(store, file->end.key, FR_BLOB_SEAL, &identity, sizeof identity));
+    return fr_mapping_check(mapping);
 }
 
-static fr_status map_large(const fr_blob_store *store, found_file *file, const fr_effort *effort, fr_blob *blob) {
-    fr_blob mapped = {map_aligned(file->descriptor, 0, file->end.size), file->end.size, file->descriptor};
-    if (!mapped.bytes) return fr_system_error();
-    fr_status status = check_large(store, file, &mapped, effort);
+static fr_status map_large(const fr_blob_store *store, found_file *file, bool viewed, const fr_effort *effort,
+                           fr_blob *blob) {
+    int descriptor = file->descriptor;
     file->descriptor = -1;
-    *blob = mapped;
+    FR_TRY(fr_mapping_create(descriptor, file->end.size, file->end.checksum, viewed, &blob->mapping));
+    blob->bytes = fr_mapping_view(blob->mapping);
+    blob->size = file->end.size;
+    fr_status status = check_large(store, file, descriptor, blob->mapping, effort);
     if (status) fr_blob_close(blob);
     return status;
 }
 
-bool fr_blob_open(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort, fr_blob *blob) {
+static bool open_blob(const fr_blob_store *store, fr_key key, fr_blob_kind kind, bool viewed, const fr_effort *effort,
+                      fr_blob *blob) {
     found_file file = {0};
     *blob = (fr_blob){0};
     fr_status status = find_file(store, key, kind, &file);
     if (!status) {
         status = file.end.size < FR_MAPPED_BLOB_BYTES ? read_small(file.descriptor, &file.end, blob)
-                                                      : map_large(store, &file, effort, blob);
+                                                      : map_large(store, &file, viewed, effort, blob);
     }
     return conclude(&file, status);
 }
 
-static bool is_mapped(const fr_blob *blob) {
-    return blob->bytes && blob->descriptor >= 0;
+bool fr_blob_open(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort, fr_blob *blob) {
+    return open_blob(store, key, kind, true, effort, blob);
+}
+
+bool fr_blob_open_to_share(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort,
+                           fr_blob *blob) {
+    bool sound = open_blob(store, key, kind, false, effort, blob);
+    fr_free((void *)blob->bytes);
+    blob->bytes = NULL;
+    return sound;
 }
 
 void fr_blob_close(fr_blob *blob) {
-    if (is_mapped(blob)) {
-        munmap((void *)blob->bytes, blob->size);
-        close(blob->descriptor);
+    if (blob->mapping) {
+        fr_mapping_free(blob->mapping);
     } else {
         fr_free((void *)blob->bytes);
     }
@@ -224,39 +200,6 @@ void fr_blob_close(fr_blob *blob) {
 bool fr_blob_exists(const fr_blob_store *store, fr_key key, fr_blob_kind kind) {
     char path[PATH_MAX];
     return path_of(store, key, kind, path) && access(path, R_OK) == 0;
-}
-
-void fr_blob_prefetch(const fr_blob *blob, size_t offset, size_t size) {
-#ifdef MADV_POPULATE_READ
-    size_t lead = offset % getpagesize();
-    if (!is_mapped(blob) || size < LEAST_PREFETCH_BYTES) return;
-    madvise((char *)blob->bytes + offset - lead, size + lead, MADV_POPULATE_READ);
-#else
-    (void)blob, (void)offset, (void)size;
-#endif
-}
-
-static long page_faults(void) {
-    struct rusage usage;
-    return getrusage(RUSAGE_THREAD, &usage) == 0 ? usage.ru_minflt + usage.ru_majflt : 0;
-}
-
-// A fresh mapping is one huge page if a single fault brings in both its ends.
-static bool is_one_page(const volatile char *mapping) {
-    long before = page_faults();
-    (void)mapping[0];
-    (void)mapping[FR_HUGE_PAGE - 1];
-    return page_faults() == before + 1;
-}
-
-void fr_blob_share_page(const fr_blob *blob, size_t offset, const void *page, bool if_still_huge) {
-    if (!is_mapped(blob) || offset % getpagesize() || offset + FR_HUGE_PAGE > blob->size) return;
-    // Mapped elsewhere first, so that readers find it ready, and a failure changes nothing.
-    char *shared = map_aligned(blob->descriptor, offset, FR_HUGE_PAGE);
-    if (!shared) return;
-    bool moved = (!if_still_huge || is_one_page(shared)) && memcmp(shared, page, FR_HUGE_PAGE) == 0 &&
-                 mremap(shared, FR_HUGE_PAGE, FR_HUGE_PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, (void *)page) != MAP_FAILED;
-    if (!moved) munmap(shared, FR_HUGE_PAGE);
 }
 
 // ---- Writing ----
@@ -273,6 +216,20 @@ static int open_folder(const char *folder) {
         *slash = '/';
     }
     return open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+}
+
+// Files are for their owner alone, unless the folder is set up for sharing. One with a default ACL passes that on, and
+// one with the setgid bit gives its group the access that it has to the folder. The umask, which few choose with a
+// cache in mind, neither opens nor closes them.
+static fr_status begin_file(int folder, fr_atomic_file *file) {
+    struct stat facts;
+    if (fstat(folder, &facts) != 0) return fr_system_error();
+    bool has_acl = fgetxattr(folder, "system.posix_acl_default", NULL, 0) > 0;
+    mode_t shared = has_acl ? 0066 : facts.st_mode & S_ISGID ? 0060 : 0;
+    mode_t mode = 0600 | (facts.st_mode & shared);
+    FR_TRY(fr_atomic_file_begin(folder, mode, file));
+    if (shared && !has_acl) fchmod(file->descriptor, mode);
+    return NULL;
 }
 
 // Fills `buffer` with the blob's bytes from `position`, and moves `piece` past the pieces that end there.
@@ -321,7 +278,7 @@ static fr_status publish(fr_atomic_file *file, const trailer *end, fr_blob_kind 
     FR_TRY(fr_atomic_file_publish(file, name));
     if (fstat(file->descriptor, &after) == 0 && fr_timespec_ns(after.st_mtim) == fr_timespec_ns(before.st_mtim)) {
         fr_file_await_settling(fr_timespec_ns(after.st_ctim));
-        *identity = identity_of(&after);
+        *identity = fr_file_identity(&after);
     }
     return NULL;
 }
@@ -331,7 +288,7 @@ static fr_status write_file(int folder, fr_key key, fr_blob_kind kind, const fr_
     trailer end = {.key = key, .size = piece_count ? pieces[piece_count - 1].offset + pieces[piece_count - 1].size : 0};
     memcpy(end.magic, magic, sizeof magic);
     fr_atomic_file file;
-    FR_TRY(fr_atomic_file_begin(folder, &file));
+    FR_TRY(begin_file(folder, &file));
     fr_status status = write_pieces(&file, pieces, piece_count, effort, &end);
     if (!status) status = publish(&file, &end, kind, identity);
     fr_atomic_file_close(&file);

@@ -1,15 +1,16 @@
 // A folder of checksummed files, named by keys, that any number of threads and processes may share. A file is
-// never rewritten, only replaced or removed, so it is safe to map. A file that fails its check is removed.
+// never rewritten, only replaced or removed. A file that fails its check is removed.
 #ifndef FR_BASE_BLOB_STORE_H
 #define FR_BASE_BLOB_STORE_H
 
 #include <sys/stat.h>
 
 #include "base/atomic_file.h"
-#include "base/checksum.h"
+#include "base/blob_mapping.h"
 #include "base/memory.h"
 
-// Smaller blobs are read and checked every time. Larger ones are mapped, and checked once for each identity.
+// Smaller blobs are read and checked every time. Larger ones are mapped where that is safe, and then checked
+// once for each identity.
 #define FR_MAPPED_BLOB_BYTES ((size_t)4 << 20)
 
 typedef enum fr_blob_kind {
@@ -30,7 +31,7 @@ typedef struct fr_blob_store {
 
 // Changes whenever a file's bytes do, given that it had settled. It also changes when the machine restarts, after
 // which the bytes come from the disk again and deserve another look.
-fr_key fr_file_identity(uint64_t device, uint64_t inode, int64_t size, int64_t modified_ns, int64_t changed_ns);
+fr_key fr_file_identity(const struct stat *file);
 // Timestamps are coarse, so a file that changed a moment ago could change again and keep them. This gives the
 // nanoseconds until that is ruled out, or 0.
 int64_t fr_file_settles_in(int64_t changed_ns);
@@ -42,19 +43,17 @@ bool fr_file_await_settling(int64_t changed_ns);
 typedef struct fr_blob {
     const void *bytes; // aligned to FR_ALIGNMENT; NULL in an empty struct
     size_t size;
-    int descriptor; // of a mapped blob; -1 if the bytes are on the heap
+    fr_mapping *mapping; // of a large blob; NULL if the bytes are on the heap
 } fr_blob;
 
 bool fr_blob_open(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort, fr_blob *blob);
+// Checks the blob likewise, but gives no `bytes`. It is for fr_mapping_share_page.
+bool fr_blob_open_to_share(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort,
+                           fr_blob *blob);
+// Not within a monitor.
 void fr_blob_close(fr_blob *blob);
 // Without checking it.
 bool fr_blob_exists(const fr_blob_store *store, fr_key key, fr_blob_kind kind);
-// Says that a part is about to be read, so that its pages come in one step.
-void fr_blob_prefetch(const fr_blob *blob, size_t offset, size_t size);
-// If the blob is mapped and has the same bytes at `offset`, puts its pages in the place of `page`, a huge page that
-// other threads may be reading. It becomes read-only, and shared with other processes. With `if_still_huge` it is
-// left alone unless the system maps the file in huge pages too, since weights stream slower from small ones.
-void fr_blob_share_page(const fr_blob *blob, size_t offset, const void *page, bool if_still_huge);
 
 // ---- Writing ----
 
@@ -64,7 +63,7 @@ typedef struct fr_blob_piece {
     const void *bytes;
 } fr_blob_piece;
 
-// The pieces are in order. Makes the folder if need be.
+// The pieces are in order. Makes the folder if need be. The file is private unless the folder is set up for sharing.
 fr_status fr_blob_write(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_blob_piece *pieces,
                         size_t piece_count, const fr_effort *effort);
 fr_status fr_blob_put(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const void *bytes, size_t size);
@@ -96,7 +95,7 @@ fr_status fr_blob_store_make_room(const fr_blob_store *store, int64_t incoming);
 fr_status fr_blob_store_clear(const fr_blob_store *store);
 
 static inline int64_t fr_timespec_ns(struct timespec time) {
-    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec); // a file's time can be anything
 }
 
 #endif

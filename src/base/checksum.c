@@ -7,15 +7,24 @@
 // A task fills a whole huge page, so that threads do not wait on each other's page faults.
 #define TASK_BYTES FR_HUGE_PAGE
 
-static void add_chunk(fr_key *sum, size_t position, const void *bytes, size_t size) {
-    fr_key part = fr_key_bytes((fr_key){.low = position / FR_CHECKSUM_CHUNK}, bytes, size);
+static void add_sum(fr_key *sum, fr_key part) {
     sum->low += part.low;
     sum->high += part.high;
 }
 
+static fr_key sum_of_chunk(size_t position, const void *bytes, size_t size) {
+    return fr_key_bytes((fr_key){.low = position / FR_CHECKSUM_CHUNK}, bytes, size);
+}
+
+fr_key fr_checksum_total(const fr_key *chunk_sums, size_t count) {
+    fr_key sum = {0};
+    for (size_t i = 0; i < count; i++) add_sum(&sum, chunk_sums[i]);
+    return sum;
+}
+
 void fr_checksum_add(fr_key *sum, size_t position, const void *bytes, size_t size) {
     for (size_t done = 0; done < size; done += FR_CHECKSUM_CHUNK) {
-        add_chunk(sum, position + done, (const char *)bytes + done, fr_min(FR_CHECKSUM_CHUNK, size - done));
+        add_sum(sum, sum_of_chunk(position + done, (const char *)bytes + done, fr_min(FR_CHECKSUM_CHUNK, size - done)));
     }
 }
 
@@ -36,7 +45,8 @@ typedef struct reading {
     size_t size;
     char *into;
     const fr_effort *effort;
-    lane *lanes; // one for each thread
+    fr_key *chunk_sums; // may be NULL
+    lane *lanes;        // one for each thread
 } reading;
 
 static fr_status read_chunk(const reading *job, lane *own, size_t position) {
@@ -45,7 +55,9 @@ static fr_status read_chunk(const reading *job, lane *own, size_t position) {
     if (!job->into && !own->buffer) FR_NEED(own->buffer = fr_alloc_aligned(fr_min(FR_CHECKSUM_CHUNK, job->size)));
     void *bytes = job->into ? job->into + position : own->buffer;
     FR_TRY(job->read(job->context, job->offset + position, size, bytes));
-    add_chunk(&own->sum, position, bytes, size);
+    fr_key sum = sum_of_chunk(position, bytes, size);
+    add_sum(&own->sum, sum);
+    if (job->chunk_sums) job->chunk_sums[position / FR_CHECKSUM_CHUNK] = sum;
     return NULL;
 }
 
@@ -58,12 +70,11 @@ static void read_task(const void *context, int64_t task, int thread) {
     }
 }
 
-fr_status fr_checksum_read(fr_read_fn read, const void *context, int64_t offset, size_t size, void *into,
-                           const fr_effort *effort, fr_key *sum) {
-    int64_t tasks = fr_ceil_div(size, TASK_BYTES);
+static fr_status run_job(reading job, fr_key *sum) {
+    const fr_effort *effort = job.effort;
+    int64_t tasks = fr_ceil_div(job.size, TASK_BYTES);
     int threads = effort->pool && !fr_thread_is_background() ? fr_clamp(tasks, 1, effort->threads) : 1;
-    reading job = {read, context, offset, size, into, effort, fr_alloc(threads, sizeof(lane))};
-    FR_NEED(job.lanes);
+    FR_NEED(job.lanes = fr_alloc(threads, sizeof(lane)));
     if (threads > 1) {
         fr_pool_for(effort->pool, threads, tasks, read_task, &job);
     } else {
@@ -73,8 +84,7 @@ fr_status fr_checksum_read(fr_read_fn read, const void *context, int64_t offset,
     fr_status status = NULL;
     *sum = (fr_key){0};
     for (int thread = 0; thread < threads; thread++) {
-        sum->low += job.lanes[thread].sum.low;
-        sum->high += job.lanes[thread].sum.high;
+        add_sum(sum, job.lanes[thread].sum);
         if (job.lanes[thread].status) {
             ferrule_status_free(status);
             status = job.lanes[thread].status;
@@ -83,4 +93,15 @@ fr_status fr_checksum_read(fr_read_fn read, const void *context, int64_t offset,
     }
     fr_free(job.lanes);
     return status;
+}
+
+fr_status fr_checksum_read(fr_read_fn read, const void *context, int64_t offset, size_t size, void *into,
+                           const fr_effort *effort, fr_key *sum) {
+    return run_job((reading){read, context, offset, size, into, effort}, sum);
+}
+
+fr_status fr_checksum_chunks(fr_read_fn read, const void *context, size_t size, const fr_effort *effort,
+                             fr_key *chunk_sums) {
+    fr_key sum;
+    return run_job((reading){read, context, 0, size, NULL, effort, chunk_sums}, &sum);
 }

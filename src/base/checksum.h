@@ -34,5 +34,10 @@ typedef fr_status (*fr_read_fn)(const void *context, int64_t offset, size_t size
 // Reads `size` bytes from `offset` and sums them. They are kept in `into`, unless that is NULL.
 fr_status fr_checksum_read(fr_read_fn read, const void *context, int64_t offset, size_t size, void *into,
                            const fr_effort *effort, fr_key *sum);
+// Reads the first `size` bytes, and gives each chunk's sum.
+fr_status fr_checksum_chunks(fr_read_fn read, const void *context, size_t size, const fr_effort *effort,
+                             fr_key *chunk_sums);
+// The sum of the whole, from those of its chunks.
+fr_key fr_checksum_total(const fr_key *chunk_sums, size_t count);
 
 #endif

@@ -1,8 +1,6 @@
 #include "cache/bundled.h"
 
-#include <unistd.h>
-
-#include "cache/identity.h"
+#include "onnx/source.h"
 
 fr_status fr_bundled_read(const fr_bundled *bundled, const fr_bundled_item *item, const fr_effort *effort,
                           void *bytes) {
@@ -14,8 +12,7 @@ fr_status fr_bundled_read(const fr_bundled *bundled, const fr_bundled_item *item
 
 void fr_bundled_free(fr_bundled *bundled) {
     if (!bundled) return;
-    if (bundled->part.descriptor >= 0) close(bundled->part.descriptor);
-    fr_free((void *)bundled->part.memory);
+    fr_source_close(&bundled->part);
     fr_free((void *)bundled->part.path);
     fr_free(bundled->items);
     fr_map_free(&bundled->by_key);

@@ -14,7 +14,7 @@ typedef struct fr_bundled_item {
 } fr_bundled_item;
 
 typedef struct fr_bundled {
-    fr_source part; // owns its descriptor or memory
+    fr_source part; // owns its path, and its memory or a reference to its file
     fr_bundled_item *items;
     size_t item_count;
     fr_map by_key;

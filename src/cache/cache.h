@@ -13,6 +13,8 @@ typedef struct fr_slot fr_slot; // one segment's engines, profiles and statistic
 // Everything passed to these two must outlive the cache. Free it before closing the devices.
 fr_status fr_cache_create(const fr_settings *settings, const fr_model *model, fr_prepared *prepared, fr_cache **cache);
 fr_status fr_cache_add_segment(fr_cache *cache, const fr_segment *segment, fr_slot **slot);
+// Once, before any run: sees to it that the model's files can be told from others if they are written to.
+fr_status fr_cache_guard_model(fr_cache *cache);
 void fr_cache_free(fr_cache *cache);
 
 // Finds or compiles the engine for the inputs' signature, or takes the stand-in, and runs it. It supplies

@@ -155,6 +155,7 @@ static fr_status make_engine(const fr_entry *entry, const order *work, fr_key st
                        .blob_size = blob.size};
     size_t fills = fr_prepared_count(cache->prepared).fills;
     fr_status status = fr_engine_compile(&job, work->signature->tensors, engine);
+    if (!status && (status = fr_mapping_check(blob.mapping))) fr_engine_release(engine);
     fr_blob_close(&blob);
     bool refilled = !from_blob && fr_prepared_count(cache->prepared).fills > fills;
     *compiled = !entry->quick && work->motive != FR_WITHIN_PROFILE && (!loading || refilled);

@@ -1,4 +1,4 @@
-// Handing engines to the disk tier, off the request path, and to bundles.
+// Handing engines to the disk tier and to bundles, and hashing the model, all off the request path.
 #include "base/clock.h"
 #include "base/log.h"
 #include "cache/state.h"
@@ -44,6 +44,7 @@ static fr_status visit_saved(fr_cache *cache, const exportable *item, bool only_
     fr_blob stored;
     if (!only_new && fr_tier_load_engine(cache->tier, item->key, &stored)) {
         fr_status status = visit(context, item->key, stored.bytes, stored.size);
+        if (!status) status = fr_mapping_check(stored.mapping);
         fr_blob_close(&stored);
         return status;
     }
@@ -98,6 +99,7 @@ typedef struct write_task {
     fr_cache *cache;
     uint64_t clock; // the cache's, when this wait began
     int waits;
+    bool only_hashes; // the model's files, and writes nothing
     FR_LIST(fr_key) plans;
 } write_task;
 
@@ -125,7 +127,7 @@ static void write_to_tier(write_task *writing) {
 // Returns whether the task has gone back into the queue. A thread that is waiting for it never puts it off.
 static bool put_off_while_busy(write_task *writing) {
     fr_cache *cache = writing->cache;
-    if (!fr_thread_is_background() || ++writing->waits == MAX_WAITS) return false;
+    if (!fr_thread_is_background() || ++writing->waits >= MAX_WAITS) return false;
     fr_monitor_enter(&cache->monitor);
     bool busy = writing->clock != cache->clock;
     writing->clock = cache->clock;
@@ -137,18 +139,33 @@ static bool put_off_while_busy(write_task *writing) {
 static void finish_write_task(fr_task *task, bool dropped) {
     write_task *writing = (write_task *)task;
     if (!dropped && put_off_while_busy(writing)) return;
-    if (!dropped) write_to_tier(writing);
+    if (!dropped && writing->only_hashes) {
+        fr_effort effort = {.stopping = &writing->cache->own_work.stopping};
+        ferrule_status_free(fr_digests_learn(writing->cache->model, &effort));
+    } else if (!dropped) {
+        write_to_tier(writing);
+    }
     fr_free(writing->plans.items);
     fr_free(writing);
 }
 
-static bool submit_write(fr_cache *cache) {
+static bool submit_write(fr_cache *cache, bool only_hashes, bool at_once) {
     write_task *writing = fr_alloc(1, sizeof *writing);
     if (!writing) return false;
-    *writing = (write_task){{finish_write_task, fr_now_ns() + LULL_NS}, cache};
+    *writing = (write_task){.task = {finish_write_task, fr_now_ns() + (at_once ? 0 : LULL_NS)},
+                            .cache = cache,
+                            .waits = at_once ? MAX_WAITS : 0,
+                            .only_hashes = only_hashes};
     if (fr_worker_submit(&cache->own_work, &writing->task, SIZE_MAX)) return true;
     fr_free(writing);
     return false;
+}
+
+fr_status fr_cache_guard_model(fr_cache *cache) {
+    fr_digests_due due;
+    FR_TRY(fr_tier_begin_digests(cache->tier, &due));
+    if (due != FR_DIGESTS_NONE) FR_NEED(submit_write(cache, true, due == FR_DIGESTS_NOW));
+    return NULL;
 }
 
 void fr_cache_queue_write(fr_cache *cache, bool new_engine) {
@@ -161,7 +178,7 @@ void fr_cache_queue_write(fr_cache *cache, bool new_engine) {
     cache->write_queued = fr_claim_now();
     cache->forms_seen = forms;
     fr_monitor_leave(&cache->monitor);
-    bool submitted = submit_write(cache);
+    bool submitted = submit_write(cache, false, false);
     fr_monitor_enter(&cache->monitor);
     if (!submitted) cache->write_queued = 0;
 }

@@ -25,26 +25,46 @@ void fr_index_free(fr_index *index) {
     *index = (fr_index){0};
 }
 
-const fr_pack *fr_packs_find(const fr_pack_list *packs, fr_key key) {
-    for (size_t i = 0; i < packs->count; i++) {
-        if (fr_key_equal(packs->items[i].key, key)) return &packs->items[i];
+static const fr_pack *find_pack(const fr_pack *first, fr_key key) {
+    while (first && !fr_key_equal(first->key, key)) first = first->next;
+    return first;
+}
+
+static void free_pack(fr_pack *pack) {
+    fr_blob_close(&pack->blob);
+    fr_free(pack);
+}
+
+const fr_pack *fr_packs_open(fr_pack_list *packs, const fr_blob_store *store, fr_key key, bool to_read,
+                             const fr_effort *effort) {
+    fr_pack *first = packs->first;
+    const fr_pack *known = find_pack(first, key);
+    fr_pack *pack = known ? NULL : fr_alloc(1, sizeof *pack);
+    if (!pack) return known;
+    pack->key = key;
+    pack->is_sound = (to_read ? fr_blob_open : fr_blob_open_to_share)(store, key, FR_BLOB_WEIGHTS, effort, &pack->blob);
+    for (; !known; known = find_pack(first, key)) {
+        pack->next = first;
+        if (atomic_compare_exchange_strong(&packs->first, &first, pack)) return pack;
     }
+    free_pack(pack); // another thread was quicker
+    return known;
+}
+
+fr_status fr_packs_check(const fr_pack_list *packs) {
+    for (const fr_pack *pack = packs->first; pack; pack = pack->next) FR_TRY(fr_mapping_check(pack->blob.mapping));
     return NULL;
 }
 
-const fr_pack *fr_packs_add(fr_pack_list *packs, fr_pack pack) {
-    if (fr_packs_find(packs, pack.key) || !FR_PUSH(NULL, *packs, pack)) fr_blob_close(&pack.blob);
-    return fr_packs_find(packs, pack.key);
-}
-
 void fr_packs_free(fr_pack_list *packs) {
-    for (size_t i = 0; i < packs->count; i++) fr_blob_close(&packs->items[i].blob);
-    fr_free(packs->items);
-    *packs = (fr_pack_list){0};
+    for (fr_pack *pack = atomic_exchange(&packs->first, NULL), *next; pack; pack = next) {
+        next = pack->next;
+        free_pack(pack);
+    }
 }
 
 bool fr_pack_holds(const fr_pack *pack, const fr_index_record *record, size_t size) {
-    return pack && pack->blob.bytes && record->size == size && record->offset % FR_ALIGNMENT == 0 &&
+    return pack && pack->is_sound && record->size == size && record->offset % FR_ALIGNMENT == 0 &&
            record->offset <= pack->blob.size && size <= pack->blob.size - record->offset;
 }
 
@@ -62,11 +82,7 @@ typedef struct update {
 } update;
 
 static const fr_pack *open_pack(update *job, fr_key key) {
-    const fr_pack *known = fr_packs_find(&job->packs, key);
-    if (known) return known;
-    fr_pack pack = {key};
-    fr_blob_open(job->store, key, FR_BLOB_WEIGHTS, job->effort, &pack.blob);
-    return fr_packs_add(&job->packs, pack);
+    return fr_packs_open(&job->packs, job->store, key, false, job->effort);
 }
 
 static int by_address(const void *a, const void *b) {
@@ -119,13 +135,15 @@ static fr_status lay_out_pack(update *job) {
     return NULL;
 }
 
-// Swaps the huge pages that lie wholly within `piece` for the pack's.
+// Swaps the huge pages that lie wholly within `piece` for the pack's. The pack is listed before its first page is
+// taken, so that runs check it from then on.
 static fr_status share_piece(update *job, fr_key key, const fr_blob_piece *piece, bool always) {
-    const fr_pack *pack = piece->size >= FR_HUGE_PAGE ? open_pack(job, key) : NULL;
-    for (size_t at = -(uintptr_t)piece->bytes % FR_HUGE_PAGE; pack && at + FR_HUGE_PAGE <= piece->size;
-         at += FR_HUGE_PAGE) {
+    if (piece->size < FR_HUGE_PAGE) return NULL;
+    const fr_pack *pack = fr_packs_open(job->additions->sharing, job->store, key, false, job->effort);
+    if (!pack || !pack->blob.mapping) return NULL;
+    for (size_t at = -(uintptr_t)piece->bytes % FR_HUGE_PAGE; at + FR_HUGE_PAGE <= piece->size; at += FR_HUGE_PAGE) {
         FR_TRY(fr_effort_check(job->effort));
-        fr_blob_share_page(&pack->blob, piece->offset + at, (const char *)piece->bytes + at, !always);
+        fr_mapping_share_page(pack->blob.mapping, piece->offset + at, (const char *)piece->bytes + at, !always);
     }
     return NULL;
 }
@@ -204,7 +222,6 @@ static fr_status run_update(update *job) {
     if (job->added.count == 0) return NULL;
     FR_TRY(write_index(job, job->added.count - new_forms));
 
-    fr_packs_free(&job->packs); // one that was missing may be there now
     for (size_t i = 0; i < job->pieces.count; i++) {
         FR_TRY(share_piece(job, job->added.items[0].pack, &job->pieces.items[i], job->additions->always_share));
     }

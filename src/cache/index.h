@@ -32,18 +32,25 @@ static inline bool fr_record_has_pack(const fr_index_record *record) {
     return !fr_key_equal(record->pack, (fr_key){0});
 }
 
-// The packs that have been asked for, each checked once. A zeroed struct is empty. Not thread-safe.
 typedef struct fr_pack {
     fr_key key;
-    fr_blob blob; // empty if the pack is missing or damaged
+    bool is_sound; // false if it is missing or damaged
+    fr_blob blob;
+    struct fr_pack *next;
 } fr_pack;
 
-typedef FR_LIST(fr_pack) fr_pack_list;
+// The packs that have been asked for, each checked once. A zeroed struct is empty. It only grows, and any number of
+// threads may read it and add to it at once.
+typedef struct fr_pack_list {
+    _Atomic(fr_pack *) first;
+} fr_pack_list;
 
-// NULL if it has not been asked for.
-const fr_pack *fr_packs_find(const fr_pack_list *packs, fr_key key);
-// Takes the pack over. Gives the one that the list then has for its key, or NULL if there is no memory.
-const fr_pack *fr_packs_add(fr_pack_list *packs, fr_pack pack);
+// The list's pack for the key, which is opened if it is new: to be read, or else only to share its pages. NULL if
+// there is no memory.
+const fr_pack *fr_packs_open(fr_pack_list *packs, const fr_blob_store *store, fr_key key, bool to_read,
+                             const fr_effort *effort);
+// As fr_mapping_check, for them all.
+fr_status fr_packs_check(const fr_pack_list *packs);
 void fr_packs_free(fr_pack_list *packs);
 // Whether the pack, which may be NULL, has the record's bytes, and they are of this size.
 bool fr_pack_holds(const fr_pack *pack, const fr_index_record *record, size_t size);
@@ -53,6 +60,7 @@ typedef struct fr_index_additions {
     const fr_key *engines;
     size_t engine_count;
     bool always_share;
+    fr_pack_list *sharing; // gets the packs that pages were taken from, which must stay open while those are read
 } fr_index_additions;
 
 // Adds to the model's index the forms and engines that it lacks, with the forms in a new pack. Then the forms'

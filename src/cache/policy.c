@@ -274,6 +274,7 @@ fr_status fr_slot_run(fr_slot *slot, ferrule_run *run) {
     fr_cache *cache = slot->cache;
     search seek = {.slot = slot, .inputs = fr_slot_inputs(slot, run->inputs, NULL), .stop = run->stop};
     if (!slot->targets[0].any_shape) signature_key(&seek); // outside the monitor
+    FR_TRY(fr_tier_check(cache->tier));
 
     fr_monitor_enter(&cache->monitor);
     fr_status status = begin_run(&seek);
@@ -285,6 +286,7 @@ fr_status fr_slot_run(fr_slot *slot, ferrule_run *run) {
         run->scratch = &scratch;
         status = fr_engine_run(&seek.found->engine, run);
         run->scratch = NULL;
+        if (!status) status = fr_tier_check(cache->tier);
         fr_monitor_enter(&cache->monitor);
         surplus = fr_scratch_pool_give(&cache->scratch, scratch, taken_bytes, cache->slots.count);
     }

@@ -4,9 +4,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/lease.h"
 #include "base/log.h"
 #include "base/monitor.h"
-#include "cache/identity.h"
 #include "cache/index.h"
 
 struct fr_tier {
@@ -21,11 +21,13 @@ struct fr_tier {
     // Files are read outside the monitor. Threads that race repeat the work, so that none waits for another.
     fr_monitor monitor;
     bool opened;
-    fr_digest *digests;
     bool named; // `model_key` is known
     fr_key model_key;
     fr_index index; // as it was when the tier was opened
-    fr_pack_list packs;
+
+    fr_pack_list packs;   // that forms were found in
+    fr_pack_list sharing; // whose pages have replaced those of forms that were made here
+    fr_lease reservation;
 
     // The writer's own.
     bool digests_complete, writing_ended;
@@ -35,9 +37,8 @@ struct fr_tier {
 // ---- Reading ----
 
 static void open_tier(fr_tier *tier) {
-    fr_digest *digests = fr_alloc(tier->model->sources.count, sizeof *digests);
-    bool named = digests && fr_digests_recall(tier->model, &tier->store, &tier->effort, digests);
-    fr_key model_key = named ? fr_digests_key(tier->model, digests) : (fr_key){0};
+    bool named = fr_digests_recall(tier->model, &tier->store, &tier->effort);
+    fr_key model_key = named ? fr_digests_key(tier->model) : (fr_key){0};
     fr_index index = {0};
     if (named) fr_index_load(&tier->store, model_key, &index);
 
@@ -45,15 +46,12 @@ static void open_tier(fr_tier *tier) {
     bool first = !tier->opened;
     if (first) {
         tier->opened = true;
-        tier->digests = digests;
         tier->named = named;
         tier->model_key = model_key;
         tier->index = index;
     }
     fr_monitor_leave(&tier->monitor);
-    if (first) return;
-    fr_free(digests);
-    fr_index_free(&index);
+    if (!first) fr_index_free(&index);
 }
 
 // Whether the disk tier can be asked. If so, the index and the model's key no longer change.
@@ -70,30 +68,19 @@ static bool disk_is_ready(fr_tier *tier) {
     return named;
 }
 
-// A copy of the list's entry, whose bytes last as long as the tier.
-static fr_pack open_pack(fr_tier *tier, fr_key key) {
-    fr_pack pack = {key};
-    fr_monitor_enter(&tier->monitor);
-    const fr_pack *known = fr_packs_find(&tier->packs, key);
-    if (!known) {
-        fr_monitor_leave(&tier->monitor);
-        fr_blob_open(&tier->store, key, FR_BLOB_WEIGHTS, &tier->effort, &pack.blob);
-        fr_monitor_enter(&tier->monitor);
-        known = fr_packs_add(&tier->packs, pack);
-    }
-    pack = known ? *known : (fr_pack){key};
-    fr_monitor_leave(&tier->monitor);
-    return pack;
-}
-
 static const void *map_form(void *context, fr_key key, size_t size) {
     fr_tier *tier = context;
     const fr_index_record *record = disk_is_ready(tier) ? fr_index_find(&tier->index, key) : NULL;
     if (!record) return NULL;
-    fr_pack pack = open_pack(tier, record->pack);
-    if (!fr_pack_holds(&pack, record, size)) return NULL;
-    fr_blob_prefetch(&pack.blob, record->offset, size);
-    return (const char *)pack.blob.bytes + record->offset;
+    const fr_pack *pack = fr_packs_open(&tier->packs, &tier->store, record->pack, true, &tier->effort);
+    if (!fr_pack_holds(pack, record, size)) return NULL;
+    if (pack->blob.mapping) fr_mapping_prefetch(pack->blob.mapping, record->offset, size);
+    return (const char *)pack->blob.bytes + record->offset;
+}
+
+fr_status fr_tier_check(const fr_tier *tier) {
+    FR_TRY(fr_packs_check(&tier->packs));
+    return fr_packs_check(&tier->sharing);
 }
 
 static const fr_bundled_item *find_bundled(const fr_tier *tier, fr_key key) {
@@ -132,7 +119,7 @@ bool fr_tier_load_engine(fr_tier *tier, fr_key key, fr_blob *blob) {
     }
     const fr_bundled_item *item = find_bundled(tier, key);
     void *bytes = item ? fr_alloc_aligned(item->size) : NULL;
-    *blob = (fr_blob){bytes, bytes ? item->size : 0, -1};
+    *blob = (fr_blob){bytes, bytes ? item->size : 0};
     if (bytes && read_bundled(tier, item, bytes)) return true;
     fr_blob_close(blob);
     return false;
@@ -153,19 +140,26 @@ static void end_writing_on(fr_tier *tier, fr_status status) {
 }
 
 static fr_status complete_digests(fr_tier *tier, const fr_effort *effort) {
-    const fr_blob_store *store = tier->store.folder ? &tier->store : NULL;
-    if (!tier->digests) FR_NEED(tier->digests = fr_alloc(tier->model->sources.count, sizeof *tier->digests));
-    FR_TRY(fr_digests_complete(tier->model, store, effort, tier->digests));
+    FR_TRY(fr_digests_complete(tier->model, &tier->store, effort));
+    fr_key model_key = fr_digests_key(tier->model);
     fr_monitor_enter(&tier->monitor);
-    if (!tier->named) tier->model_key = fr_digests_key(tier->model, tier->digests);
+    if (!tier->named) tier->model_key = model_key;
     tier->named = true;
     fr_monitor_leave(&tier->monitor);
     tier->digests_complete = true;
     return NULL;
 }
 
+// What was made from weights that have since been lost must not reach other processes.
+static bool may_write(fr_tier *tier) {
+    fr_status status = fr_tier_check(tier);
+    if (status) tier->writing_ended = true;
+    ferrule_status_free(status);
+    return !tier->writing_ended;
+}
+
 bool fr_tier_begin_writing(fr_tier *tier, const atomic_bool *stopping) {
-    if (tier->writing_ended || !tier->store.folder) return false;
+    if (!may_write(tier) || !tier->store.folder) return false;
     disk_is_ready(tier);
     if (!tier->digests_complete) {
         fr_status status = complete_digests(tier, &(fr_effort){.stopping = stopping});
@@ -180,7 +174,7 @@ bool fr_tier_begin_writing(fr_tier *tier, const atomic_bool *stopping) {
 }
 
 void fr_tier_write_engine(fr_tier *tier, fr_key key, const void *bytes, size_t size, const atomic_bool *stopping) {
-    if (tier->writing_ended || (int64_t)size >= tier->store.limit) return;
+    if (!may_write(tier) || (int64_t)size >= tier->store.limit) return;
     fr_status status = fr_blob_store_make_room(&tier->store, size);
     if (!status) {
         status = fr_blob_write(&tier->store, fr_key_join(tier->model_key, key), FR_BLOB_ENGINE,
@@ -193,9 +187,10 @@ void fr_tier_write_engine(fr_tier *tier, fr_key key, const void *bytes, size_t s
 void fr_tier_write_plans(fr_tier *tier, const fr_key *engines, size_t count, const atomic_bool *stopping) {
     if (tier->writing_ended) return;
     // A bundle is for deployment, where several processes are likely to start at once.
-    fr_index_additions new = {.engines = engines, .engine_count = count, .always_share = tier->bundled};
+    fr_index_additions new = {
+        .engines = engines, .engine_count = count, .always_share = tier->bundled, .sharing = &tier->sharing};
     fr_status status = fr_prepared_list(tier->prepared, tier->forms_written, &new.forms);
-    if (!status && new.forms.count + count > 0) {
+    if (!status && may_write(tier) && new.forms.count + count > 0) {
         status = fr_index_update(&tier->store, tier->model_key, &new, &(fr_effort){.stopping = stopping});
     }
     if (!status) tier->forms_written += new.forms.count;
@@ -222,6 +217,8 @@ fr_status fr_tier_create(const fr_settings *settings, const fr_model *model, fr_
     // Without a file's bytes, nothing tells one model's weights from another's.
     if (model && model->sources.count && settings->cache_dir[0] && settings->cache_dir_bytes > 0) {
         made->store.folder = absolute_path(&made->arena, settings->cache_dir);
+        // The writer leases the packs whose pages it shares, and runs at low priority.
+        if (fr_model_bytes(model) > FR_SMALL_MODEL_BYTES) fr_lease_reserve(&made->reservation);
     }
     fr_prepared_set_backing(prepared, (fr_prepared_backing){made, map_form, read_form});
     return NULL;
@@ -231,8 +228,9 @@ void fr_tier_free(fr_tier *tier) {
     if (!tier) return;
     fr_prepared_set_backing(tier->prepared, (fr_prepared_backing){0});
     fr_packs_free(&tier->packs);
+    fr_packs_free(&tier->sharing);
+    fr_lease_drop(&tier->reservation);
     fr_index_free(&tier->index);
-    fr_free(tier->digests);
     fr_bundled_free(tier->bundled);
     fr_arena_free(&tier->arena);
     fr_monitor_destroy(&tier->monitor);
@@ -241,6 +239,10 @@ void fr_tier_free(fr_tier *tier) {
 
 void fr_tier_set_pool(fr_tier *tier, fr_pool *pool) {
     tier->effort.pool = pool;
+}
+
+fr_status fr_tier_begin_digests(fr_tier *tier, fr_digests_due *due) {
+    return fr_digests_begin(tier->model, tier->store.folder ? &tier->store : NULL, &tier->effort, due);
 }
 
 void fr_tier_set_bundle(fr_tier *tier, fr_bundled *bundled) {

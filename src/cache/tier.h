@@ -1,11 +1,12 @@
 // What outlasts a process: the disk tier, and the bundle that the session came from. It backs the store of
-// prepared weights, and looks at nothing until it is asked for something. Any fault is a miss.
+// prepared weights, and looks for none until it is asked. Any fault is a miss.
 #ifndef FR_CACHE_TIER_H
 #define FR_CACHE_TIER_H
 
 #include "backend/prepared.h"
 #include "base/blob_store.h"
 #include "cache/bundled.h"
+#include "cache/digests.h"
 
 typedef struct fr_tier fr_tier;
 
@@ -15,14 +16,19 @@ void fr_tier_free(fr_tier *tier);
 // These two come before any lookup. The first lends threads for reading; the second takes `bundled` over.
 void fr_tier_set_pool(fr_tier *tier, fr_pool *pool);
 void fr_tier_set_bundle(fr_tier *tier, fr_bundled *bundled);
+// fr_digests_begin, with the tier's folder and threads.
+fr_status fr_tier_begin_digests(fr_tier *tier, fr_digests_due *due);
 // NULL if there is none.
 const fr_bundled *fr_tier_bundle(const fr_tier *tier);
 // False if there is neither a folder nor a bundle.
 bool fr_tier_is_on(const fr_tier *tier);
 
+// Fails if prepared weights that were mapped have been lost; see fr_mapping_check. Call it before and after using them.
+fr_status fr_tier_check(const fr_tier *tier);
+
 // Whether there seems to be an engine: as the backend saved it, or else as a note that it can be planned again.
 bool fr_tier_has_engine(fr_tier *tier, fr_key key, bool saved);
-// The caller closes the blob.
+// The caller checks the blob's mapping once it has read the bytes, and closes it.
 bool fr_tier_load_engine(fr_tier *tier, fr_key key, fr_blob *blob);
 
 // ---- Writing: by one thread at a time, off the request path. The first fault is logged, and ends all writing. ----

@@ -95,7 +95,7 @@ static fr_status read_model(fr_model *model, bool may_open_files) {
     if (!status) status = fr_link_model(&proto, model);
     if (!status) status = add_ports(model, proto.graph);
     if (!status) warn_if_newer(model);
-    fr_map_free(&finder.by_location);
+    fr_source_finder_free(&finder);
     fr_arena_free(&parser.scratch);
     return explain(status, source);
 }
@@ -125,9 +125,9 @@ fr_status fr_model_open_sources(const fr_source *sources, size_t count, fr_model
 fr_status fr_model_open_with_data(const void *bytes, size_t size, const char *const *locations,
                                   const char *const *paths, size_t count, fr_model **model) {
     FR_NEED(*model = fr_alloc(1, sizeof **model));
-    fr_status status = fr_source_add_copy(*model, &(fr_source){"", "<bytes>", -1, bytes, .size = (int64_t)size});
+    fr_status status = fr_source_add_copy(*model, &(fr_source){"", "<bytes>", NULL, bytes, .size = (int64_t)size});
     for (size_t i = 0; !status && i < count; i++) {
-        status = fr_source_add_data(*model, locations[i], paths[i], "the model's external data");
+        status = fr_source_add_data(*model, locations[i], paths[i]);
     }
     return drop_on_failure(status ? status : read_model(*model, false), model);
 }

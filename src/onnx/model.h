@@ -4,27 +4,31 @@
 
 #include <stdatomic.h>
 
+#include "base/input_file.h"
+#include "base/lease.h"
 #include "base/settings.h"
 #include "graph/graph.h"
 
-// A run of bytes that holds a model or its external data: part of an open file, which is read with pread and
-// never mapped, or memory.
+typedef struct fr_learned_sums fr_learned_sums;
+
+// A run of bytes that holds a model or its external data: part of a file, or memory.
 typedef struct fr_source {
     const char *location; // as the model names it; "" for the model itself
     const char *path;     // for messages
-    int descriptor;       // -1 for memory
+    fr_input_file *file;  // NULL for memory
     const void *memory;
     int64_t offset, size;
-    int64_t file_size, modified_ns, changed_ns; // the file's, when it was opened
-    uint64_t file_device, file_inode;
-    fr_key file_access; // names its owner, permissions and number of links
-    // For part of a bundle, or else NULL: each chunk's checksum, and whether a read has found that it matches.
-    const fr_key *chunk_sums;
+    bool reader_checks; // its reader has checksums of its own, so a file that may have changed is read as it is
+    // For part of a bundle, or else NULL: each chunk's checksum, and whether a read has found that it matches. The
+    // second is also NULL if they were all checked on opening.
+    const fr_key *stated_sums;
     atomic_bool *chunk_is_sound;
+    _Atomic(fr_learned_sums *) learned_sums; // for any other source, once it has been hashed
+    fr_lease lease;                          // until then
+    atomic_bool lease_vouches;               // the file had not changed when the lease was taken
 } fr_source;
 
-// Fails, rather than mix old and new bytes, if the file has been written to since it was opened, and if a
-// chunk that it reads from does not match its checksum.
+// Gives the bytes that the source had when it was opened, or fails. It never mixes old and new.
 fr_status fr_source_read(const fr_source *source, int64_t offset, size_t size, void *bytes);
 
 typedef FR_LIST(ferrule_port) fr_port_list;
@@ -38,6 +42,7 @@ typedef struct fr_model {
     fr_port_list default_inputs;  // weights that are also listed as inputs,
     fr_edge_list default_edges;   // and their edges, which are in the graph if anything reads them
     FR_LIST(fr_source *) sources; // the model's own first
+    int open_data_files;
 
     int64_t ir_version, version;
     const char *producer_name, *producer_version, *domain, *description, *graph_description; // never NULL
@@ -56,7 +61,7 @@ fr_status fr_model_open_memory(const void *bytes, size_t size, fr_model **model)
 fr_status fr_model_open_with_data(const void *bytes, size_t size, const char *const *locations,
                                   const char *const *paths, size_t count, fr_model **model);
 // From sources that are already open, as in a bundle: the model first, then its external data by location.
-// Descriptors are duplicated and memory is copied.
+// Files are shared and memory is copied.
 fr_status fr_model_open_sources(const fr_source *sources, size_t count, fr_model **model);
 void fr_model_free(fr_model *model);
 

@@ -291,7 +291,7 @@ ferrule_status *ferrule_tensor_from_onnx(const void *bytes, size_t size, ferrule
     if (name) *name = NULL;
     if (!tensor || (size && !bytes)) return fr_error(FERRULE_INVALID_ARGUMENT, "'bytes' or 'tensor' is NULL");
     *tensor = NULL;
-    fr_source source = {"", "the tensor", -1, bytes, .size = (int64_t)size};
+    fr_source source = {"", "the tensor", NULL, bytes, .size = (int64_t)size};
     fr_parser parser = {.wire = {&source}, .lasting = &parser.scratch};
     fr_status status = parse_value(&parser, tensor, name);
     fr_arena_free(&parser.scratch);

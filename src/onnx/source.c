@@ -1,257 +1,262 @@
+// Reading a model's files while they may change. A file's times say that it may have changed, and only checksums can
+// say that it has not: `touch` and a second export of the same bytes look like any other write.
 #include "onnx/source.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <time.h>
-#include <unistd.h>
 
-#include "base/checksum.h"
+#include "base/blob_store.h"
+#include "base/clock.h"
 #include "base/numbers.h"
 
-// External files up to this size are held in memory, as a model may have one for each of thousands of tensors.
-#define SMALL_FILE_BYTES (256 << 10)
+#define SECOND_NS INT64_C(1000000000)
+// A file that is shorter than it was, and was written to this recently, is taken to be in the middle of a copy.
+#define WRITER_PAUSE_NS SECOND_NS
+#define WRITER_PATIENCE_NS (10 * SECOND_NS)
+#define RETRY_NS (SECOND_NS / 500)
 
-static int64_t nanoseconds(struct timespec time) {
-    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec);
-}
-
-static fr_status system_error(const char *action, const char *path) {
-    char buffer[128];
-    const char *reason = strerror_r(errno, buffer, sizeof buffer);
-    return fr_error(FERRULE_IO_ERROR, "cannot %s '%s': %s", action, path, reason);
-}
+struct fr_learned_sums {
+    bool are_settled;
+    fr_key chunks[];
+};
 
 static fr_status changed_error(const fr_source *source) {
     return fr_error(FERRULE_IO_ERROR, "'%s' has changed since the model was opened; open the model again",
                     source->path);
 }
 
-static fr_key access_of(const struct stat *file) {
-    uint64_t facts[] = {file->st_mode, file->st_uid, file->st_gid, file->st_nlink};
-    return fr_key_bytes((fr_key){0}, facts, sizeof facts);
-}
-
-// Deleting, linking, renaming, chmod and chown move a file's change time but leave its bytes. Where none of them
-// explains it, the file was written and its modification time put back.
-static bool only_metadata_changed(const fr_source *source, const struct stat *now) {
-    struct stat named;
-    return !fr_key_equal(access_of(now), source->file_access) || stat(source->path, &named) != 0 ||
-           named.st_ino != now->st_ino;
-}
-
-static fr_status check_unchanged(const fr_source *source) {
-    struct stat now;
-    if (fstat(source->descriptor, &now) != 0) return system_error("read", source->path);
-    bool same = now.st_size == source->file_size && nanoseconds(now.st_mtim) == source->modified_ns &&
-                (nanoseconds(now.st_ctim) == source->changed_ns || only_metadata_changed(source, &now));
-    return same ? NULL : changed_error(source);
-}
-
-static fr_status read_unchecked(const fr_source *source, int64_t offset, size_t size, void *bytes) {
-    if (offset < 0 || offset > source->size || size > (uint64_t)(source->size - offset)) {
-        return fr_error(FERRULE_INVALID_MODEL, "a read goes past the end of '%s'", source->path);
-    }
-    if (size == 0) return NULL;
-    if (source->descriptor < 0) {
-        memcpy(bytes, (const char *)source->memory + source->offset + offset, size);
-        return NULL;
-    }
-    for (size_t done = 0; done < size;) {
-        ssize_t got =
-            pread(source->descriptor, (char *)bytes + done, size - done, source->offset + offset + (off_t)done);
-        if (got == 0) return changed_error(source);
-        if (got < 0 && errno != EINTR) return system_error("read", source->path);
-        if (got > 0) done += (size_t)got;
-    }
-    return check_unchanged(source);
-}
-
 fr_status fr_source_damaged(const fr_source *source, const char *how) {
     return fr_error(FERRULE_INVALID_MODEL, "the bundle '%s' is damaged: %s; copy or build it again", source->path, how);
 }
 
-// `bytes` were just read from `offset`. They are used if they hold the whole chunk.
-static fr_status check_chunk(const fr_source *source, size_t chunk, size_t offset, size_t size, const char *bytes) {
+// ---- Checksums ----
+
+const fr_key *fr_source_sums(const fr_source *source) {
+    const fr_learned_sums *learned = source->learned_sums;
+    return learned ? learned->chunks : source->stated_sums;
+}
+
+bool fr_source_sums_are_settled(const fr_source *source) {
+    const fr_learned_sums *learned = source->learned_sums;
+    return learned && learned->are_settled;
+}
+
+fr_status fr_source_expect_sums(fr_source *source, const fr_key *chunk_sums, bool are_checked, fr_arena *arena) {
+    size_t count = fr_checksum_chunk_count(source->size);
+    source->chunk_is_sound = NULL;
+    if (!are_checked) FR_NEED(source->chunk_is_sound = fr_arena_alloc(arena, count, sizeof *source->chunk_is_sound));
+    FR_NEED(source->stated_sums = fr_arena_copy(arena, chunk_sums, count, sizeof *chunk_sums));
+    return NULL;
+}
+
+static fr_learned_sums *allocate_sums(const fr_source *source) {
+    return fr_alloc(1, sizeof(fr_learned_sums) + fr_checksum_chunk_count(source->size) * sizeof(fr_key));
+}
+
+static void keep_sums(fr_source *source, fr_learned_sums *sums) {
+    fr_learned_sums *none = NULL;
+    if (!atomic_compare_exchange_strong(&source->learned_sums, &none, sums)) fr_free(sums);
+}
+
+fr_status fr_source_recall_sums(fr_source *source, const fr_key *chunk_sums) {
+    fr_learned_sums *sums = allocate_sums(source);
+    FR_NEED(sums);
+    memcpy(sums->chunks, chunk_sums, fr_checksum_chunk_count(source->size) * sizeof *chunk_sums);
+    keep_sums(source, sums);
+    return NULL;
+}
+
+fr_status fr_read_source(const void *source, int64_t offset, size_t size, void *bytes) {
+    return fr_source_read(source, offset, size, bytes);
+}
+
+static fr_status compute_sums(fr_source *source, const fr_effort *effort) {
+    if (fr_source_sums(source)) return NULL;
+    fr_learned_sums *sums = allocate_sums(source);
+    FR_NEED(sums);
+    sums->are_settled = source->file && fr_file_settles_in(fr_timespec_ns(source->file->opened.st_ctim)) == 0;
+    fr_status status = fr_checksum_chunks(fr_read_source, source, source->size, effort, sums->chunks);
+    if (status) {
+        fr_free(sums);
+        return status;
+    }
+    keep_sums(source, sums);
+    return NULL;
+}
+
+fr_status fr_source_learn_sums(fr_source *source, const fr_effort *effort) {
+    FR_TRY(compute_sums(source, effort));
+    fr_lease_drop(&source->lease);
+    return NULL;
+}
+
+static void learn_before_the_writer(void *source) {
+    ferrule_status_free(compute_sums(source, &(fr_effort){0}));
+}
+
+bool fr_source_lease(fr_source *source) {
+    const fr_input_file *file = source->file;
+    if (file->descriptor < 0) return false;
+    if (!fr_lease_take(&source->lease, file->descriptor, learn_before_the_writer, source)) return false;
+    // The lease vouches for the bytes only if nothing happened between the opening and now.
+    fr_file_change change = FR_FILE_CUT;
+    ferrule_status_free(fr_input_file_read(file, source->path, 0, 0, NULL, &change));
+    source->lease_vouches = change == FR_FILE_UNCHANGED;
+    if (!source->lease_vouches) fr_lease_drop(&source->lease);
+    return source->lease_vouches;
+}
+
+// ---- Reading ----
+
+// Sets `intact` if the bytes are those that the source had when it was opened, as far as that is known without sums.
+static fr_status read_bytes(const fr_source *source, int64_t offset, size_t size, void *bytes, bool *intact) {
+    *intact = true;
+    if (!source->file) {
+        memcpy(bytes, (const char *)source->memory + source->offset + offset, size);
+        return NULL;
+    }
+    fr_file_change change;
+    FR_TRY(fr_context(fr_input_file_read(source->file, source->path, source->offset + offset, size, bytes, &change),
+                      "cannot read '%s'", source->path));
+    if (change == FR_FILE_CUT) return changed_error(source);
+    // The lease is asked first, because the sums are there before it ends.
+    *intact = change == FR_FILE_UNCHANGED || (source->lease_vouches && fr_lease_holds(&source->lease)) ||
+              (change == FR_FILE_LIKELY_UNCHANGED && !fr_source_sums(source));
+    return NULL;
+}
+
+// `bytes` were just read from `offset`. If they hold only part of the chunk, that part is replaced from a reading of
+// the whole, so that what is checked is what is used.
+static fr_status check_chunk(const fr_source *source, size_t chunk, size_t offset, size_t size, char *bytes,
+                             bool intact) {
     size_t begin = chunk * FR_CHECKSUM_CHUNK, length = fr_min(FR_CHECKSUM_CHUNK, source->size - begin);
     fr_key sum = {0};
     if (begin >= offset && begin + length <= offset + size) {
         fr_checksum_add(&sum, begin, bytes + (begin - offset), length);
     } else {
-        void *whole = fr_alloc_aligned(length);
+        char *whole = fr_alloc_aligned(length);
         FR_NEED(whole);
-        fr_status status = read_unchecked(source, (int64_t)begin, length, whole);
-        if (!status) fr_checksum_add(&sum, begin, whole, length);
+        fr_status status = read_bytes(source, (int64_t)begin, length, whole, &intact);
+        size_t from = fr_max(begin, offset), to = fr_min(begin + length, offset + size);
+        if (!status) {
+            fr_checksum_add(&sum, begin, whole, length);
+            memcpy(bytes + (from - offset), whole + (from - begin), to - from);
+        }
         fr_free(whole);
         FR_TRY(status);
     }
-    if (!fr_key_equal(sum, source->chunk_sums[chunk])) {
-        return fr_source_damaged(source, "its model does not match its checksum");
+    if (!fr_key_equal(sum, fr_source_sums(source)[chunk])) {
+        bool is_damaged = intact && source->stated_sums;
+        return is_damaged ? fr_source_damaged(source, "its model does not match its checksum") : changed_error(source);
     }
-    source->chunk_is_sound[chunk] = true;
+    if (source->chunk_is_sound) source->chunk_is_sound[chunk] = true;
     return NULL;
+}
+
+// A file that has changed once is checked in every read, since a write that is under way leaves its times alone.
+static fr_status read_checked(const fr_source *source, int64_t offset, size_t size, void *bytes) {
+    bool intact;
+    FR_TRY(read_bytes(source, offset, size, bytes, &intact));
+    if (source->reader_checks || (intact && !source->chunk_is_sound)) return NULL;
+    if (!fr_source_sums(source)) return changed_error(source);
+    for (size_t chunk = offset / FR_CHECKSUM_CHUNK; chunk * FR_CHECKSUM_CHUNK < offset + size; chunk++) {
+        if (!intact || !source->chunk_is_sound[chunk]) FR_TRY(check_chunk(source, chunk, offset, size, bytes, intact));
+    }
+    return NULL;
+}
+
+static bool is_at_rest(const fr_input_file *file, const struct stat *now) {
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    int64_t changed_ns = fr_timespec_ns(now->st_ctim), age_ns = fr_timespec_ns(time) - changed_ns;
+    if (age_ns > WRITER_PAUSE_NS || age_ns < -WRITER_PAUSE_NS) return true; // a server's clock may be ahead
+    return now->st_size >= file->opened.st_size && fr_file_settles_in(changed_ns) == 0;
+}
+
+// Saving over a file cuts it first, and the bytes may be about to come back. So a read has failed only once it has
+// failed on a file that nobody is writing. Takes `status` over.
+static fr_status read_after_writer(const fr_source *source, int64_t offset, size_t size, void *bytes,
+                                   fr_status status) {
+    int64_t deadline_ns = fr_now_ns() + WRITER_PATIENCE_NS;
+    for (struct stat before, after; fr_input_file_stat(source->file, &before) && fr_now_ns() < deadline_ns;) {
+        bool at_rest = is_at_rest(source->file, &before);
+        ferrule_status_free(status);
+        status = read_checked(source, offset, size, bytes);
+        if (ferrule_status_code(status) != FERRULE_IO_ERROR) break;
+        if (at_rest && fr_input_file_stat(source->file, &after) &&
+            fr_timespec_ns(after.st_ctim) == fr_timespec_ns(before.st_ctim)) {
+            break;
+        }
+        nanosleep(&(struct timespec){.tv_nsec = RETRY_NS}, NULL);
+    }
+    return status;
 }
 
 fr_status fr_source_read(const fr_source *source, int64_t offset, size_t size, void *bytes) {
-    FR_TRY(read_unchecked(source, offset, size, bytes));
-    if (!source->chunk_sums || size == 0) return NULL;
-    for (size_t chunk = offset / FR_CHECKSUM_CHUNK; chunk * FR_CHECKSUM_CHUNK < offset + size; chunk++) {
-        if (!source->chunk_is_sound[chunk]) FR_TRY(check_chunk(source, chunk, offset, size, bytes));
+    if (offset < 0 || offset > source->size || size > (uint64_t)(source->size - offset)) {
+        return fr_error(FERRULE_INVALID_MODEL, "a read goes past the end of '%s'", source->path);
     }
-    return NULL;
+    if (size == 0) return NULL;
+    fr_status status = read_checked(source, offset, size, bytes);
+    bool may_mend = ferrule_status_code(status) == FERRULE_IO_ERROR && source->file &&
+                    (source->reader_checks || fr_source_sums(source));
+    return may_mend ? read_after_writer(source, offset, size, bytes, status) : status;
 }
 
-fr_status fr_source_expect_sums(fr_source *source, const fr_key *chunk_sums, fr_arena *arena) {
-    size_t count = fr_checksum_chunk_count(source->size);
-    FR_NEED(source->chunk_is_sound = fr_arena_alloc(arena, count, sizeof *source->chunk_is_sound));
-    FR_NEED(source->chunk_sums = fr_arena_copy(arena, chunk_sums, count, sizeof *chunk_sums));
-    return NULL;
-}
+// ---- Life ----
 
 void fr_source_close(fr_source *source) {
-    if (source->descriptor >= 0) close(source->descriptor);
+    fr_lease_drop(&source->lease);
+    fr_input_file_release(source->file);
     fr_free((void *)source->memory);
-    source->descriptor = -1;
-    source->memory = NULL;
+    fr_free(source->learned_sums);
+    *source = (fr_source){source->location, source->path};
 }
 
-// NULL if there is no memory.
-static fr_source *add_source(fr_model *model, const char *location, const char *path) {
+fr_source *fr_source_add(fr_model *model, const char *location, const char *path, fr_input_file *file) {
     fr_source *source = fr_arena_alloc(&model->arena, 1, sizeof *source);
-    if (!source) return NULL;
-    source->descriptor = -1;
-    source->location = fr_arena_string(&model->arena, location, strlen(location));
-    source->path = fr_arena_string(&model->arena, path, strlen(path));
-    return source->location && source->path && FR_PUSH(&model->arena, model->sources, source) ? source : NULL;
-}
-
-// File times advance in ticks of a few milliseconds, so a write in the same tick as the last one would leave no
-// trace. Reading only once that tick is over closes the gap.
-static void wait_for_next_tick(int64_t changed_ns) {
-    enum { MILLISECOND = 1000000, LONGEST_TICK_MS = 20 };
-    for (int waited = 0; waited < LONGEST_TICK_MS; waited++) {
-        struct timespec now;
-        clock_gettime(CLOCK_REALTIME_COARSE, &now);
-        if (nanoseconds(now) > changed_ns || nanoseconds(now) + (int64_t)LONGEST_TICK_MS * MILLISECOND < changed_ns) {
-            return;
-        }
-        nanosleep(&(struct timespec){0, MILLISECOND}, NULL);
+    if (source) {
+        source->location = fr_arena_string(&model->arena, location, strlen(location));
+        source->path = fr_arena_string(&model->arena, path, strlen(path));
     }
+    if (!source || !source->location || !source->path || !FR_PUSH(&model->arena, model->sources, source)) {
+        fr_input_file_release(file);
+        return NULL;
+    }
+    source->file = file;
+    source->size = file ? file->opened.st_size : 0;
+    return source;
 }
 
 fr_status fr_source_add_file(fr_model *model, const char *location, const char *path) {
-    fr_source *source = add_source(model, location, path);
-    FR_NEED(source);
-    source->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a named pipe must not block
-    struct stat file;
-    if (source->descriptor < 0 || fstat(source->descriptor, &file) != 0) return system_error("open", path);
-    if (!S_ISREG(file.st_mode)) {
-        return fr_error(FERRULE_IO_ERROR, "cannot open '%s': it is %s", path,
-                        S_ISDIR(file.st_mode) ? "a folder, not a file" : "not a regular file");
-    }
-    source->size = source->file_size = file.st_size;
-    source->modified_ns = nanoseconds(file.st_mtim);
-    source->changed_ns = nanoseconds(file.st_ctim);
-    source->file_device = file.st_dev;
-    source->file_inode = file.st_ino;
-    source->file_access = access_of(&file);
-    wait_for_next_tick(source->changed_ns);
+    fr_input_file *file = NULL;
+    FR_TRY(fr_context(fr_input_file_open(path, &file), "cannot open '%s'", path));
+    FR_NEED(fr_source_add(model, location, path, file));
     return NULL;
 }
 
-// Makes `copy`, which may be `source` itself, hold the source's bytes in memory of its own.
-static fr_status hold_in_memory(const fr_source *source, fr_source *copy) {
-    void *memory = fr_alloc_aligned((size_t)source->size);
+fr_status fr_source_hold_in_memory(const fr_source *source, fr_source *copy) {
+    int64_t size = source->size;
+    void *memory = fr_alloc_aligned((size_t)size);
     FR_NEED(memory);
-    fr_status status = fr_source_read(source, 0, (size_t)source->size, memory);
+    fr_status status = fr_source_read(source, 0, (size_t)size, memory);
     fr_source_close(copy);
-    *copy = (fr_source){copy->location, copy->path, -1, memory, .size = source->size};
+    copy->memory = memory;
+    copy->size = size;
     return status;
 }
 
 fr_status fr_source_add_copy(fr_model *model, const fr_source *source) {
-    fr_source *copy = add_source(model, source->location ? source->location : "", source->path ? source->path : "");
+    fr_source *copy = fr_source_add(model, source->location ? source->location : "", source->path ? source->path : "",
+                                    fr_input_file_retain(source->file));
     FR_NEED(copy);
-    if (source->descriptor < 0) return hold_in_memory(source, copy);
-    fr_source duplicate = *source;
-    duplicate.location = copy->location;
-    duplicate.path = copy->path;
-    duplicate.memory = NULL;
-    duplicate.descriptor = fcntl(source->descriptor, F_DUPFD_CLOEXEC, 0);
-    *copy = duplicate;
-    if (copy->descriptor < 0) return system_error("open", copy->path);
-    return source->chunk_sums ? fr_source_expect_sums(copy, source->chunk_sums, &model->arena) : NULL;
+    if (!source->file) return fr_source_hold_in_memory(source, copy);
+    copy->offset = source->offset;
+    copy->size = source->size;
+    if (!source->stated_sums) return NULL;
+    return fr_source_expect_sums(copy, source->stated_sums, !source->chunk_is_sound, &model->arena);
 }
 
-// ---- External data ----
-
-static bool stays_inside_folder(const char *location) {
-    if (location[0] == '/') return false;
-    int depth = 0;
-    for (const char *part = location; *part; part += strspn(part, "/")) {
-        size_t length = strcspn(part, "/");
-        if (length == 2 && part[0] == '.' && part[1] == '.') {
-            if (--depth < 0) return false;
-        } else if (length != 1 || part[0] != '.') {
-            depth++;
-        }
-        part += length;
-    }
-    return true;
-}
-
-static const char *path_beside(fr_arena *arena, const char *file, const char *location) {
-    const char *slash = strrchr(file, '/');
-    return fr_arena_format(arena, "%.*s%s", slash ? (int)(slash + 1 - file) : 0, file, location);
-}
-
-// Beside the model as it was named, which is how a download cache lays out its links; or else beside the file
-// that the model's name is a link to.
-static const char *external_path(fr_model *model, const char *location) {
-    const char *model_path = model->sources.items[0]->path, *path = path_beside(&model->arena, model_path, location);
-    if (!path || access(path, F_OK) == 0) return path;
-    char *target = realpath(model_path, NULL);
-    if (!target) return path;
-    const char *other = path_beside(&model->arena, target, location);
-    free(target);
-    return !other || access(other, F_OK) == 0 ? other : path;
-}
-
-fr_status fr_source_add_data(fr_model *model, const char *location, const char *path, const char *advice) {
-    FR_TRY(fr_context(fr_source_add_file(model, location, path), "%s", advice));
-    fr_source *source = model->sources.items[model->sources.count - 1];
-    if (source->size <= SMALL_FILE_BYTES) FR_TRY(hold_in_memory(source, source));
-    const char *diagnosis = fr_source_diagnose_download(source);
-    return diagnosis ? fr_error(FERRULE_INVALID_MODEL, "the external data file '%s' is %s", path, diagnosis) : NULL;
-}
-
-// Indexes the sources that were added since the last call. The first is the model itself.
-static fr_status index_sources(fr_source_finder *finder) {
-    for (size_t i = finder->by_location.count + 1; i < finder->model->sources.count; i++) {
-        fr_source *source = finder->model->sources.items[i];
-        FR_NEED(fr_map_put(&finder->by_location, fr_name_key(source->location), source));
-    }
-    return NULL;
-}
-
-fr_status fr_source_find(fr_source_finder *finder, const char *location, const fr_source **source) {
-    if (!location[0]) return fr_error(FERRULE_INVALID_MODEL, "its external data has no location");
-    if (!stays_inside_folder(location)) {
-        return fr_error(FERRULE_INVALID_MODEL, "the external data location '%s' is outside the model's folder",
-                        location);
-    }
-    FR_TRY(index_sources(finder));
-    *source = fr_map_get(&finder->by_location, fr_name_key(location));
-    if (*source) return NULL;
-    if (!finder->may_open_files) {
-        return fr_error(FERRULE_INVALID_MODEL,
-                        "its elements are in the external data file '%s', so open the model by its path", location);
-    }
-    const char *path = external_path(finder->model, location);
-    FR_NEED(path);
-    FR_TRY(fr_source_add_data(finder->model, location, path, "the model needs its external data file beside it"));
-    *source = finder->model->sources.items[finder->model->sources.count - 1];
-    return NULL;
+bool fr_source_has_name(const fr_source *source) {
+    return source->file && source->file->opened.st_nlink > 0;
 }

@@ -46,7 +46,7 @@ static bool overrun(fr_wire *wire, fr_span span, int64_t offset) {
 
 static bool slide(fr_wire *wire, int64_t begin, int64_t needed) {
     const fr_source *source = wire->source;
-    if (source->descriptor < 0) {
+    if (!source->file) {
         wire->window = (const uint8_t *)source->memory + source->offset;
         wire->visible = (fr_span){0, source->size};
         return true;

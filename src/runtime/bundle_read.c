@@ -1,4 +1,3 @@
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -51,7 +50,6 @@ static bool read_span(const reader *in, const cJSON *object, fr_bundle_span *spa
            sscanf(digits, "%16" SCNx64 "%16" SCNx64, &span->checksum.high, &span->checksum.low) == 2;
 }
 
-// `into` may be NULL.
 static fr_status check_span(const reader *in, const fr_bundle_span *span, void *into, const char *complaint) {
     fr_key sum;
     FR_TRY(fr_checksum_read(fr_read_source, in->file, span->offset, span->size, into, &(fr_effort){0}, &sum));
@@ -98,9 +96,20 @@ static fr_status defer_check(reader *in, const cJSON *entry, fr_source *source) 
     fr_key *sums = fr_arena_alloc(&in->arena, count, sizeof *sums);
     FR_NEED(sums);
     fr_status status = check_span(in, &list, sums, "its list of checksums is wrong");
-    if (!status) return fr_source_expect_sums(source, sums, &in->arena);
+    if (!status) return fr_source_expect_sums(source, sums, false, &in->arena);
     ferrule_status_free(status);
     return NULL;
+}
+
+static fr_status check_at_once(reader *in, const fr_bundle_span *span, fr_source *source) {
+    size_t count = fr_checksum_chunk_count(source->size);
+    fr_key *sums = fr_arena_alloc(&in->arena, count, sizeof *sums);
+    FR_NEED(sums);
+    FR_TRY(fr_checksum_chunks(fr_read_source, source, source->size, &(fr_effort){0}, sums));
+    if (!fr_key_equal(fr_checksum_total(sums, count), span->checksum)) {
+        return damaged(in, "its model does not match its checksum");
+    }
+    return fr_source_expect_sums(source, sums, true, &in->arena);
 }
 
 static fr_status read_sources(reader *in) {
@@ -117,21 +126,19 @@ static fr_status read_sources(reader *in) {
         fr_source *source = &in->sources[in->source_count];
         *source = part_of(in->file, &span, location);
         if (span.size > CHECKED_AT_ONCE_BYTES) FR_TRY(defer_check(in, entry, source));
-        if (!source->chunk_sums) FR_TRY(check_span(in, &span, NULL, "its model does not match its checksum"));
+        if (!source->stated_sums) FR_TRY(check_at_once(in, &span, source));
     }
     return NULL;
 }
 
-// Gives the part a descriptor, or memory, of its own.
+// Gives the part a share of the file, or memory of its own.
 static fr_status keep_part(const fr_source *file, const fr_bundle_span *span, fr_source *part) {
     *part = part_of(file, span, "");
-    part->descriptor = -1;
+    part->file = fr_input_file_retain(file->file);
     part->memory = NULL;
+    part->reader_checks = true;
     FR_NEED(part->path = fr_strdup(file->path));
-    if (file->descriptor >= 0) {
-        part->descriptor = fcntl(file->descriptor, F_DUPFD_CLOEXEC, 0);
-        return part->descriptor < 0 ? fr_system_error() : NULL;
-    }
+    if (part->file) return NULL;
     part->offset = 0;
     FR_NEED(part->memory = fr_alloc_aligned(span->size));
     return fr_source_read(file, span->offset, span->size, (void *)part->memory);
@@ -162,7 +169,6 @@ static fr_status read_engines(reader *in) {
         return NULL;
     }
     FR_NEED(in->bundled = fr_alloc(1, sizeof *in->bundled));
-    in->bundled->part.descriptor = -1;
     fr_status status = read_table(in, engines, in->bundled);
     if (!status && in->bundled->item_count > 0) return NULL;
     fr_bundled_free(in->bundled);

@@ -1,4 +1,3 @@
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -8,6 +7,7 @@
 #include "base/atomic_file.h"
 #include "base/numbers.h"
 #include "cache/identity.h"
+#include "onnx/source.h"
 #include "runtime/bundle.h"
 #include "runtime/profiles.h"
 
@@ -15,7 +15,7 @@
 
 typedef struct writer {
     ferrule_session *session;
-    fr_atomic_file file;
+    fr_atomic_file *file;
     int64_t end;
     void *buffer;
     fr_json manifest;
@@ -39,14 +39,14 @@ static fr_status append(writer *out, const fr_source *source, int64_t offset, in
         FR_TRY(fr_source_read(source, offset + done, count, out->buffer));
         fr_checksum_add(&span->checksum, done, out->buffer, count);
         if (chunk_sums) fr_checksum_add(chunk_sums++, done, out->buffer, count);
-        FR_TRY(fr_atomic_file_write(&out->file, span->offset + done, out->buffer, count));
+        FR_TRY(fr_atomic_file_write(out->file, span->offset + done, out->buffer, count));
     }
     out->end = span->offset + size;
     return NULL;
 }
 
 static fr_status append_bytes(writer *out, const void *bytes, size_t size, fr_bundle_span *span) {
-    return append(out, &(fr_source){"", "", -1, bytes, .size = (int64_t)size}, 0, (int64_t)size, span, NULL);
+    return append(out, &(fr_source){"", "", NULL, bytes, .size = (int64_t)size}, 0, (int64_t)size, span, NULL);
 }
 
 static void add_span(fr_json *json, const fr_bundle_span *span) {
@@ -123,6 +123,7 @@ static fr_status write_items(writer *out) {
     out->items_offset = out->end = fr_round_up(out->end, PART_ALIGNMENT);
     FR_TRY(fr_cache_export(out->session->cache, write_item, out));
     FR_TRY(write_forms(out)); // after the engines, so that none lacks its weights
+    FR_TRY(fr_tier_check(fr_cache_tier(out->session->cache)));
     FR_TRY(carry_items_over(out));
     int64_t size = out->end - out->items_offset;
     fr_bundle_span table;
@@ -163,35 +164,22 @@ static fr_status write_bundle(writer *out) {
     fr_free(text);
     FR_TRY(status);
     header.file_size = out->end;
-    FR_TRY(fr_atomic_file_write(&out->file, 0, &header, sizeof header));
-    return fsync(out->file.descriptor) == 0 ? NULL : fr_system_error();
+    FR_TRY(fr_atomic_file_write(out->file, 0, &header, sizeof header));
+    return fsync(out->file->descriptor) == 0 ? NULL : fr_system_error();
 }
 
 static bool is_onnx_file_of(const fr_model *model, const struct stat *file) {
     for (size_t i = 0; i < model->sources.count; i++) {
         const fr_source *source = model->sources.items[i];
-        bool is_whole_file = source->descriptor >= 0 && source->offset == 0; // and so not part of a bundle
-        if (is_whole_file && source->file_device == file->st_dev && source->file_inode == file->st_ino) return true;
+        if (!source->file || source->offset != 0) continue; // it is in memory, or part of a bundle
+        if (source->file->opened.st_dev == file->st_dev && source->file->opened.st_ino == file->st_ino) return true;
     }
     return false;
 }
 
-// A rename would put the bundle in the place of a device or a pipe, rather than write to it.
-static fr_status check_replaceable(const fr_model *model, int folder, const char *name) {
-    struct stat old;
-    if (name[0] && fstatat(folder, name, &old, 0) != 0) return NULL;
-    if (!name[0] || !S_ISREG(old.st_mode)) return fr_error(FERRULE_IO_ERROR, "it is not a regular file");
-    if (!is_onnx_file_of(model, &old)) return NULL;
-    return fr_error(FERRULE_INVALID_ARGUMENT, "that is the model's own file; give the bundle another name");
-}
-
-static fr_status save_in(ferrule_session *session, int folder, const char *name) {
-    FR_TRY(check_replaceable(session->model, folder, name));
-    writer out = {.session = session};
-    FR_TRY(fr_atomic_file_begin(folder, &out.file));
+static fr_status fill_file(fr_atomic_file *file, void *session) {
+    writer out = {session, file};
     fr_status status = write_bundle(&out);
-    if (!status) status = fr_atomic_file_publish(&out.file, name);
-    fr_atomic_file_close(&out.file);
     fr_free(out.buffer);
     fr_json_free(&out.manifest);
     fr_free(out.items.items);
@@ -199,16 +187,17 @@ static fr_status save_in(ferrule_session *session, int folder, const char *name)
     return status;
 }
 
+static fr_status save(ferrule_session *session, const char *path) {
+    struct stat old;
+    if (stat(path, &old) == 0 && is_onnx_file_of(session->model, &old)) {
+        return fr_error(FERRULE_INVALID_ARGUMENT, "that is the model's own file; give the bundle another name");
+    }
+    fr_cache_wait(session->cache);
+    FR_TRY(fr_tier_check(fr_cache_tier(session->cache)));
+    return fr_atomic_file_save(path, fill_file, session);
+}
+
 ferrule_status *ferrule_session_save(ferrule_session *session, const char *path) {
     if (!session || !path) return fr_error(FERRULE_INVALID_ARGUMENT, "a session and a path are needed");
-    fr_cache_wait(session->cache);
-    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
-    char *folder_path = fr_strdup(slash ? path : ".");
-    FR_NEED(folder_path);
-    if (slash) folder_path[name - path] = '\0';
-    int folder = open(folder_path, O_PATH | O_DIRECTORY | O_CLOEXEC);
-    fr_status status = folder < 0 ? fr_system_error() : save_in(session, folder, name);
-    if (folder >= 0) close(folder);
-    fr_free(folder_path);
-    return fr_context(status, "cannot save '%s'", path);
+    return fr_context(save(session, path), "cannot save '%s'", path);
 }

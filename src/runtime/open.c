@@ -30,7 +30,7 @@ ferrule_status *ferrule_session_open_memory(ferrule_runtime *runtime, const void
         return fr_error(FERRULE_INVALID_ARGUMENT, "the model's bytes and a place for the session are needed");
     }
     *session = NULL;
-    fr_source memory = {"", "<bytes>", -1, bytes, .size = (int64_t)size};
+    fr_source memory = {"", "<bytes>", NULL, bytes, .size = (int64_t)size};
     if (fr_source_is_bundle(&memory)) return fr_bundle_open(runtime, &memory, options, session);
     fr_model *model;
     FR_TRY(fr_model_open_memory(bytes, size, &model));

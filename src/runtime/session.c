@@ -5,6 +5,7 @@
 
 #include "backend/prepared.h"
 #include "base/log.h"
+#include "onnx/source.h"
 #include "runtime/batch.h"
 
 // Past this many programs for different sets of fed defaults, one that takes them all serves the rest.
@@ -114,6 +115,10 @@ fr_status fr_session_program_for(ferrule_session *session, const bool *fed, cons
 
 static fr_status open_devices(ferrule_session *session, const ferrule_options *options, const fr_setting_list *stored) {
     FR_TRY(fr_settings_resolve(options, stored, &session->settings));
+    // A model that comes from memory may have been decrypted there, so its weights go to disk only on request.
+    if (!session->settings.cache_dir_is_named && !fr_source_has_name(session->model->sources.items[0])) {
+        session->settings.cache_dir = "";
+    }
     FR_TRY(fr_runtime_load_plugins(session->runtime, &session->settings));
     session->devices = (fr_device_set){.registry = session->runtime->registry,
                                        .settings = &session->settings,
@@ -165,6 +170,7 @@ static fr_status start_session(ferrule_session *session, ferrule_runtime *runtim
     FR_TRY(fr_cache_create(&session->settings, session->model, session->prepared, &session->cache));
     fr_program *program;
     FR_TRY(fr_session_add_program(session, NULL, NULL, "", &program));
+    FR_TRY(fr_cache_guard_model(session->cache));
     return fr_batching_create(session, &session->batching);
 }
 

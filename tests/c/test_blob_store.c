@@ -47,11 +47,13 @@ static void pieces_come_back_with_zeros_between(void **state) {
     assert_true(fr_blob_open(&store, (fr_key){1}, FR_BLOB_WEIGHTS, &alone, &blob));
     assert_int_equal(blob.size, 2 * LARGE);
     assert_int_equal(memcmp(blob.bytes, expected, blob.size), 0);
-    fr_blob_share_page(&blob, 4096, bytes, false);
-    fr_blob_share_page(&blob, 4096, bytes + FR_HUGE_PAGE, false); // where the bytes differ
     fr_blob_close(&blob);
+    assert_true(fr_blob_open_to_share(&store, (fr_key){1}, FR_BLOB_WEIGHTS, &alone, &blob));
+    fr_mapping_share_page(blob.mapping, 4096, bytes + FR_HUGE_PAGE, false); // where the bytes differ
+    fr_mapping_share_page(blob.mapping, 4096, bytes, false);
     assert_ok(fr_blob_store_clear(&store));
     assert_int_equal(memcmp(bytes, expected + 4096, LARGE), 0);
+    fr_blob_close(&blob);
     fr_pages_free(bytes, LARGE);
     fr_free(expected);
 }

@@ -91,8 +91,8 @@ static void what_is_written_reads_back(void **state) {
     int64_t beside[1030];
     assert_int_equal(written.external_size, sizeof beside);
     assert_ok(fr_weight_read(written.externals.items[0].weight, 0, 1030, beside));
-    fr_source sources[] = {{"", "model", -1, written.bytes, .size = (int64_t)written.size},
-                           {"weights", "weights", -1, beside, .size = sizeof beside}};
+    fr_source sources[] = {{"", "model", NULL, written.bytes, .size = (int64_t)written.size},
+                           {"weights", "weights", NULL, beside, .size = sizeof beside}};
     assert_ok(fr_model_open_sources(sources, 2, &again));
     assert_ok(fr_normalise(again->graph, NULL, NULL));
     assert_string_equal(again->inputs.items[1].name, "i1");
@@ -171,7 +171,7 @@ static void damage_gives_an_error_or_a_sound_graph(void **state) {
     assert_true(refused > 1000);
 }
 
-// As in a bundle: part of a larger file, whose descriptor the caller closes.
+// As in a bundle: part of a larger file, which the caller closes.
 static void a_model_may_be_part_of_a_file(void **state) {
     (void)state;
     fr_model *whole, *part;

@@ -10,6 +10,7 @@
 // The linker's --wrap gives these names their meaning.
 __typeof__(fr_checksum_add) __wrap_fr_checksum_add;
 __typeof__(fr_checksum_read) __wrap_fr_checksum_read, __real_fr_checksum_read;
+__typeof__(fr_checksum_chunks) __wrap_fr_checksum_chunks, __real_fr_checksum_chunks;
 
 void __wrap_fr_checksum_add(fr_key *sum, size_t position, const void *bytes, size_t size) {
     (void)sum, (void)position, (void)bytes, (void)size;
@@ -19,6 +20,13 @@ fr_status __wrap_fr_checksum_read(fr_read_fn read, const void *context, int64_t 
                                   const fr_effort *effort, fr_key *sum) {
     fr_status status = __real_fr_checksum_read(read, context, offset, size, into, effort, sum);
     *sum = (fr_key){0};
+    return status;
+}
+
+fr_status __wrap_fr_checksum_chunks(fr_read_fn read, const void *context, size_t size, const fr_effort *effort,
+                                    fr_key *chunk_sums) {
+    fr_status status = __real_fr_checksum_chunks(read, context, size, effort, chunk_sums);
+    for (size_t i = 0; i < fr_checksum_chunk_count(size); i++) chunk_sums[i] = (fr_key){0};
     return status;
 }
 

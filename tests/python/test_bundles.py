@@ -127,12 +127,11 @@ def test_damaged_engines_are_rebuilt_with_a_warning(tmp_path, caplog):
     assert "rebuilding what cannot be read" in caplog.text
 
 
-def test_damage_to_a_large_model_is_an_error_once_that_part_is_needed(tmp_path, cache_dir):
+def test_damage_to_a_large_model_is_an_error_once_that_part_is_needed(tmp_path):
     dense = Dense(2100)
     path = save_bundle(dense, tmp_path / "dense.ferrule")
     flip_byte(path, 1 << 20)
     dense.serve(path)  # its prepared weights are sound
-    assert not list(cache_dir.glob("*.weights"))
     with pytest.raises(ferrule.InvalidModelError, match="is damaged"):
         dense.serve(path, backends=["reference"])
     with pytest.raises(ferrule.InvalidModelError, match="is damaged"):

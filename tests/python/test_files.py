@@ -119,6 +119,54 @@ def test_data_is_found_beside_the_target_of_a_link_to_the_model(tmp_path):
     assert_multiplies(open_session(tmp_path / "link.onnx"))
 
 
+@pytest.mark.parametrize("location", ["w.bin", "parts/w.bin"])
+def test_a_download_cache_may_keep_the_model_in_a_subfolder(tmp_path, location):
+    folder = tmp_path / "snapshots" / "abc" / "onnx"
+    (folder / "parts").mkdir(parents=True)
+    save(external_model(location), tmp_path / "blobs" / "aaa")
+    (tmp_path / "blobs" / "bbb").write_bytes(W.tobytes())
+    for link, blob in [(folder / "model.onnx", "aaa"), (folder / location, "bbb")]:
+        link.symlink_to(os.path.relpath(tmp_path / "blobs" / blob, link.parent))
+    assert_multiplies(open_session(folder / "model.onnx"))
+
+
+def test_links_that_end_within_the_folder_are_followed(tmp_path):
+    folder = save(external_model("w.bin"), tmp_path / "model" / "model.onnx").parent
+    (folder / "inner").mkdir()
+    (folder / "inner" / "real.bin").write_bytes(W.tobytes())
+    (tmp_path / "alias").symlink_to(folder)
+    (folder / "w.bin").symlink_to(tmp_path / "alias" / "inner" / "real.bin")
+    assert_multiplies(open_session(tmp_path / "alias" / "model.onnx"))
+
+
+@pytest.mark.parametrize(
+    ("location", "links"),
+    [
+        ("w.bin", {"w.bin": "../model-private/w.bin"}),
+        ("w.bin", {"w.bin": "next", "next": "{}/model-private/w.bin"}),
+        ("data/w.bin", {"data": "../model-private"}),
+        ("here/../model-private/w.bin", {"here": "."}),
+        ("w.bin", {"w.bin": "/dev/zero"}),
+    ],
+    ids=["file", "chain", "folder", "up from a link", "device"],
+)
+def test_a_link_that_leaves_the_folder_is_refused(tmp_path, location, links):
+    (tmp_path / "model-private").mkdir()
+    (tmp_path / "model-private" / "w.bin").write_bytes(W.tobytes())
+    path = save(external_model(location), tmp_path / "model" / "model.onnx")
+    for name, target in links.items():
+        (path.parent / name).symlink_to(target.format(tmp_path))
+    with pytest.raises(ferrule.InvalidModelError, match=r"w\.bin' leads to '.*', which is outside the model's folder"):
+        open_session(path)
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
+def test_external_data_must_be_a_regular_file(tmp_path, make):
+    make(tmp_path / "w.bin")
+    with pytest.raises(ferrule.FileError, match=r"w\.bin': it is .*not a (regular )?file"):
+        open_session(save(external_model("w.bin"), tmp_path / "model.onnx"))
+
+
 @pytest.mark.parametrize("location", ["../w.bin", "./../w.bin", "inner/../../w.bin", "inner//..//../w.bin", "{}/w.bin"])
 def test_a_location_outside_the_models_folder_is_refused(tmp_path, location):
     (tmp_path / "w.bin").write_bytes(W.tobytes())

@@ -1,0 +1,167 @@
+#include "cache/digests.h"
+
+#include "cache/identity.h"
+
+// Hashing this much costs about as much as looking a note up.
+#define SMALL_SOURCE_BYTES ((int64_t)256 << 10)
+// Of files that cannot be leased, up to this much is hashed on opening.
+#define HASHED_ON_OPENING_BYTES ((int64_t)32 << 20)
+#define SAMPLE_COUNT 8
+#define SAMPLE_BYTES 1024
+
+int64_t fr_model_bytes(const fr_model *model) {
+    int64_t bytes = 0;
+    for (size_t i = 0; i < model->sources.count; i++) bytes += model->sources.items[i]->size;
+    return bytes;
+}
+
+static bool is_small(const fr_source *source) {
+    return source->size <= SMALL_SOURCE_BYTES;
+}
+
+// Someone could change the file, and nothing would then tell whether its bytes are the same.
+static bool is_exposed(const fr_source *source) {
+    return fr_source_has_name(source) && !fr_source_sums(source);
+}
+
+// ---- Notes ----
+
+static bool can_be_noted(const fr_source *source) {
+    return fr_source_has_name(source) && !source->stated_sums && !is_small(source);
+}
+
+static fr_key note_key(const fr_source *source) {
+    return fr_key_string(fr_file_identity(&source->file->opened), "chunks");
+}
+
+static size_t note_bytes(const fr_source *source) {
+    return fr_checksum_chunk_count(source->size) * sizeof(fr_key);
+}
+
+static fr_status look_up(fr_source *source, const fr_blob_store *store) {
+    fr_blob note;
+    if (!fr_blob_open(store, note_key(source), FR_BLOB_DIGEST, &(fr_effort){0}, &note)) return NULL;
+    fr_status status = note.size == note_bytes(source) ? fr_source_recall_sums(source, note.bytes) : NULL;
+    fr_blob_close(&note);
+    return status;
+}
+
+static bool has_note(const fr_blob_store *store, fr_key key) {
+    fr_blob note;
+    bool found = fr_blob_open(store, key, FR_BLOB_DIGEST, &(fr_effort){0}, &note);
+    fr_blob_close(&note);
+    return found;
+}
+
+// A note that cannot be written costs only time, and the folder's faults are reported by the writes that matter.
+static void note(const fr_blob_store *store, fr_key key, const void *bytes, size_t size) {
+    if (!has_note(store, key)) ferrule_status_free(fr_blob_put(store, key, FR_BLOB_DIGEST, bytes, size));
+}
+
+// Equal for equal models, and seldom for others. It decides only whether to hash the whole.
+static fr_status likeness_key(const fr_model *model, fr_key *key) {
+    *key = fr_key_string(fr_library_key(), "likeness");
+    for (size_t i = 0; i < model->sources.count; i++) {
+        const fr_source *source = model->sources.items[i];
+        *key = fr_key_int(*key, source->size);
+        for (int sample = 0; sample < SAMPLE_COUNT && !is_small(source); sample++) {
+            char bytes[SAMPLE_BYTES];
+            FR_TRY(fr_source_read(source, source->size / SAMPLE_COUNT * sample, sizeof bytes, bytes));
+            *key = fr_key_bytes(*key, bytes, sizeof bytes);
+        }
+    }
+    return NULL;
+}
+
+static bool seen_before(const fr_model *model, const fr_blob_store *store) {
+    fr_key key;
+    fr_status status = likeness_key(model, &key);
+    ferrule_status_free(status);
+    return !status && has_note(store, key);
+}
+
+// ---- Hashing ----
+
+fr_status fr_digests_begin(const fr_model *model, const fr_blob_store *store, const fr_effort *effort,
+                           fr_digests_due *due) {
+    int64_t exposed_bytes = 0, budget = HASHED_ON_OPENING_BYTES;
+    *due = FR_DIGESTS_NONE;
+    for (size_t i = 0; i < model->sources.count; i++) {
+        fr_source *source = model->sources.items[i];
+        if (store && can_be_noted(source)) FR_TRY(look_up(source, store));
+        if (is_exposed(source)) exposed_bytes += source->size;
+    }
+    for (size_t i = 0; i < model->sources.count; i++) {
+        fr_source *source = model->sources.items[i];
+        if (!is_exposed(source)) continue;
+        if (exposed_bytes > FR_SMALL_MODEL_BYTES && !is_small(source) && fr_source_lease(source)) {
+            if (*due == FR_DIGESTS_NONE) *due = FR_DIGESTS_LATER;
+        } else if (source->size <= budget) {
+            budget -= source->size;
+            FR_TRY(fr_source_learn_sums(source, effort));
+        } else {
+            *due = FR_DIGESTS_NOW;
+        }
+    }
+    return NULL;
+}
+
+static fr_status learn_settled(fr_source *source, const fr_effort *effort) {
+    if (can_be_noted(source) && !fr_source_sums(source)) {
+        fr_file_await_settling(fr_timespec_ns(source->file->opened.st_ctim));
+    }
+    return fr_source_learn_sums(source, effort);
+}
+
+fr_status fr_digests_learn(const fr_model *model, const fr_effort *effort) {
+    fr_status first_failure = NULL; // one file that has gone is no reason to leave the others exposed
+    for (size_t i = 0; i < model->sources.count; i++) {
+        fr_source *source = model->sources.items[i];
+        fr_status status = fr_source_has_name(source) ? learn_settled(source, effort) : NULL;
+        if (first_failure) {
+            ferrule_status_free(status);
+        } else {
+            first_failure = status;
+        }
+    }
+    return first_failure;
+}
+
+bool fr_digests_recall(const fr_model *model, const fr_blob_store *store, const fr_effort *effort) {
+    int64_t unknown_bytes = 0;
+    for (size_t i = 0; i < model->sources.count; i++) {
+        if (!fr_source_sums(model->sources.items[i])) unknown_bytes += model->sources.items[i]->size;
+    }
+    if (unknown_bytes > FR_SMALL_MODEL_BYTES && !seen_before(model, store)) return false;
+    for (size_t i = 0; i < model->sources.count; i++) {
+        fr_status status = fr_source_learn_sums(model->sources.items[i], effort);
+        ferrule_status_free(status);
+        if (status) return false;
+    }
+    return true;
+}
+
+fr_status fr_digests_complete(const fr_model *model, const fr_blob_store *store, const fr_effort *effort) {
+    for (size_t i = 0; i < model->sources.count; i++) {
+        fr_source *source = model->sources.items[i];
+        FR_TRY(learn_settled(source, effort));
+        if (can_be_noted(source) && fr_source_sums_are_settled(source)) {
+            note(store, note_key(source), fr_source_sums(source), note_bytes(source));
+        }
+    }
+    if (fr_model_bytes(model) <= FR_SMALL_MODEL_BYTES) return NULL;
+    fr_key likeness;
+    FR_TRY(likeness_key(model, &likeness));
+    note(store, likeness, "", 0);
+    return NULL;
+}
+
+fr_key fr_digests_key(const fr_model *model) {
+    fr_key key = fr_library_key();
+    for (size_t i = 0; i < model->sources.count; i++) {
+        const fr_source *source = model->sources.items[i];
+        fr_key sum = fr_checksum_total(fr_source_sums(source), fr_checksum_chunk_count(source->size));
+        key = fr_key_join(fr_key_string(key, source->location), sum);
+    }
+    return key;
+}

@@ -1,0 +1,162 @@
+// Finding and opening the files of a model's external data.
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/atomic_file.h"
+#include "onnx/source.h"
+
+// A model may have a file for each of thousands of tensors. Those up to this size are held in memory.
+#define SMALL_FILE_BYTES (256 << 10)
+// This many of the larger ones stay open, and so outlive their names. The others are opened again for each read.
+#define MAX_OPEN_FILES 24
+#define MISSING_ADVICE "the model needs its external data file beside it"
+
+// Takes `file` over. It can be found again as `name`, beneath `folder`, unless `name` is NULL.
+static fr_status add_data(fr_model *model, const char *location, const char *path, fr_input_file *file,
+                          fr_input_file *folder, const char *name) {
+    fr_source *source = fr_source_add(model, location, path, file);
+    FR_NEED(source);
+    const char *diagnosis = fr_source_diagnose_download(source);
+    if (diagnosis) return fr_error(FERRULE_INVALID_MODEL, "the external data file '%s' is %s", path, diagnosis);
+    if (source->size <= SMALL_FILE_BYTES) return fr_source_hold_in_memory(source, source);
+    if (name && model->open_data_files >= MAX_OPEN_FILES) return fr_input_file_park(file, folder, name);
+    model->open_data_files++;
+    return NULL;
+}
+
+static bool names_file(int folder, const char *name, const fr_input_file *file) {
+    struct stat named;
+    return fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW) == 0 && named.st_dev == file->opened.st_dev &&
+           named.st_ino == file->opened.st_ino;
+}
+
+fr_status fr_source_add_data(fr_model *model, const char *location, const char *path) {
+    fr_input_file *file = NULL;
+    FR_TRY(fr_context(fr_input_file_open(path, &file), "the model's external data: cannot open '%s'", path));
+    char real[PATH_MAX];
+    bool has_name = realpath(path, real) && names_file(AT_FDCWD, real, file);
+    return add_data(model, location, path, file, NULL, has_name ? real : NULL);
+}
+
+// ---- Beside the model ----
+
+static bool stays_inside_folder(const char *location) {
+    if (location[0] == '/') return false;
+    int depth = 0;
+    for (const char *part = location; *part; part += strspn(part, "/")) {
+        size_t length = strcspn(part, "/");
+        if (length == 2 && part[0] == '.' && part[1] == '.') {
+            if (--depth < 0) return false;
+        } else if (length != 1 || part[0] != '.') {
+            depth++;
+        }
+        part += length;
+    }
+    return true;
+}
+
+static const char *path_beside(fr_arena *arena, const char *file, const char *location) {
+    const char *slash = strrchr(file, '/');
+    return fr_arena_format(arena, "%.*s%s", slash ? (int)(slash + 1 - file) : 0, file, location);
+}
+
+static fr_status open_root(fr_arena *arena, const char *file, fr_data_root *root) {
+    char real[PATH_MAX];
+    const char *folder = path_beside(arena, file, ".");
+    FR_NEED(folder);
+    if (!realpath(folder, real)) return fr_system_error();
+    FR_NEED(root->path = fr_arena_format(arena, "%s/", strcmp(real, "/") == 0 ? "" : real));
+    return fr_input_folder_open(real, &root->folder);
+}
+
+// The second root counts only if the file that was opened is in it. Otherwise a link that was changed after the
+// opening could name any folder.
+static fr_status open_roots(fr_source_finder *finder) {
+    const fr_source *own = finder->model->sources.items[0];
+    fr_arena *arena = &finder->model->arena;
+    fr_data_root *linked = &finder->roots[1];
+    FR_TRY(open_root(arena, own->path, &finder->roots[0]));
+    char real[PATH_MAX];
+    if (!realpath(own->path, real)) return NULL;
+    FR_TRY(open_root(arena, real, linked));
+    if (names_file(linked->folder->descriptor, strrchr(real, '/') + 1, own->file)) return NULL;
+    fr_input_file_release(linked->folder);
+    *linked = (fr_data_root){0};
+    return NULL;
+}
+
+// Beside the model as it was named, which is how a download cache lays out its links; or else beside the file
+// that the model's name is a link to.
+static fr_status resolve(fr_source_finder *finder, const char *location, const char **path, char real[PATH_MAX]) {
+    fr_arena *arena = &finder->model->arena;
+    FR_NEED(*path = path_beside(arena, finder->model->sources.items[0]->path, location));
+    if (realpath(*path, real)) return NULL;
+    int error = errno;
+    if (finder->roots[1].folder) {
+        const char *other = path_beside(arena, finder->roots[1].path, location);
+        FR_NEED(other);
+        if (realpath(other, real)) {
+            *path = other;
+            return NULL;
+        }
+    }
+    errno = error;
+    return fr_context(fr_system_error(), MISSING_ADVICE ": cannot open '%s'", *path);
+}
+
+// The resolved path only proposes a name. It is opened from the root without following links, so a link that is put
+// in after the check leads nowhere.
+static fr_status add_beside_model(fr_source_finder *finder, const char *location) {
+    if (!finder->roots[0].folder) FR_TRY(fr_context(open_roots(finder), "cannot open the model's folder"));
+    const char *path;
+    char real[PATH_MAX];
+    FR_TRY(resolve(finder, location, &path, real));
+    for (size_t i = 0; i < FR_COUNT_OF(finder->roots); i++) {
+        const fr_data_root *root = &finder->roots[i];
+        if (!root->folder || strncmp(real, root->path, strlen(root->path)) != 0) continue;
+        const char *name = real + strlen(root->path);
+        fr_input_file *file = NULL;
+        FR_TRY(fr_context(fr_input_file_open_beneath(root->folder, name, &file), MISSING_ADVICE ": cannot open '%s'",
+                          path));
+        return add_data(finder->model, location, path, file, root->folder, name);
+    }
+    return fr_error(FERRULE_INVALID_MODEL,
+                    "the external data file '%s' leads to '%s', which is outside the model's folder; if that is the "
+                    "model's data, move, copy or hard-link it into the folder",
+                    path, real);
+}
+
+// Indexes the sources that were added since the last call. The first is the model itself.
+static fr_status index_sources(fr_source_finder *finder) {
+    for (size_t i = finder->by_location.count + 1; i < finder->model->sources.count; i++) {
+        fr_source *source = finder->model->sources.items[i];
+        FR_NEED(fr_map_put(&finder->by_location, fr_name_key(source->location), source));
+    }
+    return NULL;
+}
+
+fr_status fr_source_find(fr_source_finder *finder, const char *location, const fr_source **source) {
+    if (!location[0]) return fr_error(FERRULE_INVALID_MODEL, "its external data has no location");
+    if (!stays_inside_folder(location)) {
+        return fr_error(FERRULE_INVALID_MODEL, "the external data location '%s' is outside the model's folder",
+                        location);
+    }
+    FR_TRY(index_sources(finder));
+    *source = fr_map_get(&finder->by_location, fr_name_key(location));
+    if (*source) return NULL;
+    if (!finder->may_open_files) {
+        return fr_error(FERRULE_INVALID_MODEL,
+                        "its elements are in the external data file '%s', so open the model by its path", location);
+    }
+    FR_TRY(add_beside_model(finder, location));
+    *source = finder->model->sources.items[finder->model->sources.count - 1];
+    return NULL;
+}
+
+void fr_source_finder_free(fr_source_finder *finder) {
+    fr_map_free(&finder->by_location);
+    for (size_t i = 0; i < FR_COUNT_OF(finder->roots); i++) fr_input_file_release(finder->roots[i].folder);
+}

@@ -18,8 +18,8 @@ CORES = len(os.sched_getaffinity(0))
 ROUNDS = 15
 
 
-def warm(model: Path | bytes, feed: dict[str, np.ndarray], threads: int) -> Run:
-    session = ferrule.InferenceSession(model, threads=threads, compile_mode="strict", cache_dir="")
+def warm(model: Path | bytes, feed: dict[str, np.ndarray], threads: int, flush: bool = False) -> Run:
+    session = ferrule.InferenceSession(model, threads=threads, compile_mode="strict", cache_dir="", flush_subnormals=flush)
     session.run(None, feed)
     return lambda: session.run(None, feed)
 
@@ -29,7 +29,7 @@ def from_zoo(folder: Path, threads: int) -> Run:
 
 
 def convolution(weight_size: float, threads: int) -> Run:
-    """A layer that takes about a millisecond."""
+    """A layer that takes about a millisecond, with `flush_subnormals`."""
     rng = np.random.default_rng(0)
     image = rng.standard_normal((1, 64, 56, 56), np.float32)
     weights = (weight_size * rng.standard_normal((64, 64, 3, 3))).astype(np.float32)
@@ -40,7 +40,7 @@ def convolution(weight_size: float, threads: int) -> Run:
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
         [numpy_helper.from_array(weights, "w")],
     )
-    return warm(helper.make_model(graph).SerializeToString(), {"x": image}, threads)
+    return warm(helper.make_model(graph).SerializeToString(), {"x": image}, threads, flush=True)
 
 
 def slowdown(runs: list[Run], baseline: list[Run]) -> float:
@@ -71,7 +71,7 @@ def main() -> None:
         ("A 1 ms model five times a second: share of a core", share_of_a_core(convolution(1, CORES)), 0.05),
         ("Three sessions in turn, over each alone", slowdown(20 * three, [r for r in three for _ in range(20)]), 1.15),
         ("Four threads a core, over one a core", slowdown(10 * [crowded], 10 * [fitting]), 1.15),
-        ("Weights near 1e-40, over ordinary ones", slowdown(*(20 * [convolution(w, 1)] for w in (1e-40, 1))), 1.3),
+        ("Weights near 1e-40, flushed, over ordinary ones", slowdown(*(20 * [convolution(w, 1)] for w in (1e-40, 1))), 1.3),
     ]
     print("| Case | Measured | Bound |\n|---|--:|--:|")
     for name, measured, bound in cases:

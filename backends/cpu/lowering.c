@@ -5,7 +5,8 @@
 
 void *fr_cpu_add_step(cpu_lowering *lowering, const cpu_step_info *info) {
     void *params = fr_arena_alloc(lowering->arena, 1, info->params_size);
-    cpu_step step = {info->run, params, info->flush_subnormals, info->node, info->kind, info->flops, info->bytes};
+    bool flush = info->is_product && lowering->device->settings->flush_subnormals;
+    cpu_step step = {info->run, params, flush, info->node, info->kind, info->flops, info->bytes};
     return params && FR_PUSH(NULL, lowering->plan->steps, step) ? params : NULL;
 }
 

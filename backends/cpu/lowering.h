@@ -81,9 +81,7 @@ typedef struct cpu_step_info {
     cpu_step_fn run;
     size_t params_size;
     double flops, bytes;
-    // Subnormal numbers count as zero. That keeps products of tiny weights at full speed, and is wrong for a
-    // step whose result could turn on one.
-    bool flush_subnormals;
+    bool is_product; // of floats, in which `flush_subnormals` counts subnormal numbers as zero
 } cpu_step_info;
 
 // Appends a step, and returns its zeroed parameters; NULL if there is no memory.

@@ -55,10 +55,11 @@ static fr_status locate_buffers(const cpu_plan *plan, ferrule_run *run, char ***
     return NULL;
 }
 
+// fr_engine_run has set the standard floating-point mode, and puts the caller's back.
 static fr_status run_steps(const cpu_plan *plan, ferrule_run *run, const cpu_context *context) {
     for (size_t i = 0; i < plan->steps.count; i++) {
         const cpu_step *step = &plan->steps.items[i];
-        if (i == 0 || step->flush_subnormals != step[-1].flush_subnormals)
+        if (step->flush_subnormals != (i > 0 && step[-1].flush_subnormals))
             fr_float_mode_set(step->flush_subnormals ? FR_FLOAT_FLUSH : FR_FLOAT_STANDARD);
         FR_TRY(ferrule_run_check(run));
         int64_t start = run->trace ? fr_now_ns() : 0;
@@ -91,12 +92,9 @@ fr_status fr_cpu_plan_run(const cpu_plan *plan, ferrule_run *run) {
     char **addresses;
     FR_TRY(locate_buffers(plan, run, &addresses));
     cpu_context context = {addresses, plan->device->pool, plan->device->settings->threads};
-    fr_float_mode callers = fr_float_mode_get();
 #ifdef FR_ADDRESS_SANITIZER
-    fr_status status = run_guarded(plan, run, &context, addresses);
+    return run_guarded(plan, run, &context, addresses);
 #else
-    fr_status status = run_steps(plan, run, &context);
+    return run_steps(plan, run, &context);
 #endif
-    fr_float_mode_set(callers);
-    return status;
 }

@@ -2,6 +2,7 @@
 
 #include "backend/converter.h"
 #include "base/clock.h"
+#include "base/float_mode.h"
 #include "passes/passes.h"
 
 // ---- Jobs ----
@@ -54,8 +55,10 @@ static bool takes_whole(const fr_node *node, void *context) {
 
 fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segment, fr_graph **prepared) {
     FR_TRY(fr_graph_clone(segment, prepared));
+    fr_float_mode callers = fr_float_mode_enter();
     fr_status status = fr_graph_has_composites(*prepared) ? fr_expand(*prepared, takes_whole, (void *)device) : NULL;
     if (!status && device->backend.prepare) status = device->backend.prepare(device, *prepared);
+    fr_float_mode_set(callers);
     if (status) {
         fr_graph_free(*prepared);
         *prepared = NULL;
@@ -63,7 +66,7 @@ fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segmen
     return status;
 }
 
-fr_status fr_engine_compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine) {
+static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine) {
     const ferrule_device *device = job->device;
     const fr_graph *general = job->graph;
     *engine = (fr_engine){0};
@@ -86,6 +89,13 @@ fr_status fr_engine_compile(ferrule_job *job, const fr_tensor *inputs, fr_engine
                           .handle = handle,
                           .bytes = job->engine_bytes + (specialised ? specialised->arena.bytes : 0)};
     return NULL;
+}
+
+fr_status fr_engine_compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine) {
+    fr_float_mode callers = fr_float_mode_enter();
+    fr_status status = compile(job, inputs, engine);
+    fr_float_mode_set(callers);
+    return status;
 }
 
 static fr_status run_traced(const fr_engine *engine, ferrule_run *run) {
@@ -124,7 +134,9 @@ fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run) {
     for (size_t i = 0; i < run->input_count; i++) {
         if (is_out_of_reach(run->inputs[i], device)) return run_on_host_copies(engine, run);
     }
+    fr_float_mode callers = fr_float_mode_enter();
     fr_status status = run->trace ? run_traced(engine, run) : device->backend.run(engine->handle, run);
+    fr_float_mode_set(callers);
     fr_budget_refund(&run->scratch_charge);
     FR_TRY(status);
     for (size_t i = 0; i < run->output_count; i++) {

@@ -44,4 +44,12 @@ static inline void fr_float_mode_set(fr_float_mode mode) {
 }
 #endif
 
+// Sets FR_FLOAT_STANDARD, and returns the mode to put back. A host may flush subnormal numbers or round another way,
+// and threads inherit that, but it must change neither an answer nor a weight that is cached for other processes.
+static inline fr_float_mode fr_float_mode_enter(void) {
+    fr_float_mode callers = fr_float_mode_get();
+    fr_float_mode_set(FR_FLOAT_STANDARD);
+    return callers;
+}
+
 #endif

@@ -1,5 +1,6 @@
 #include "passes/folded_weight.h"
 
+#include "base/float_mode.h"
 #include "base/numbers.h"
 
 // An element-wise recipe is read through buffers of this many elements.
@@ -46,7 +47,10 @@ static fr_status finish_call(const recipe *how, fr_call *call, void *elements) {
         fr_tensor *out = &call->out[i];
         FR_NEED(out->data = i == how->output ? elements : fr_arena_alloc(call->scratch, 1, fr_tensor_bytes(out)));
     }
-    return fr_call_evaluate(call);
+    fr_float_mode callers = fr_float_mode_enter(); // any thread may be the first to read the weight
+    fr_status status = fr_call_evaluate(call);
+    fr_float_mode_set(callers);
+    return status;
 }
 
 static fr_status compute_whole(const recipe *how, fr_arena *scratch, void *elements) {

@@ -1,4 +1,5 @@
 // The pipeline that a graph goes through when it is loaded.
+#include "base/float_mode.h"
 #include "passes/steps.h"
 
 // An If whose condition becomes constant only after this many rounds of inlining is left to the runtime.
@@ -38,7 +39,10 @@ fr_status fr_expand(fr_graph *graph, fr_keep_fn keep, void *context) {
 }
 
 fr_status fr_normalise(fr_graph *graph, fr_keep_fn keep, void *context) {
-    FR_TRY(fr_infer_types(graph));
-    FR_TRY(fr_expand(graph, keep, context));
-    return fr_estimate_shapes(graph, NULL);
+    fr_float_mode callers = fr_float_mode_enter();
+    fr_status status = fr_infer_types(graph);
+    if (!status) status = fr_expand(graph, keep, context);
+    if (!status) status = fr_estimate_shapes(graph, NULL);
+    fr_float_mode_set(callers);
+    return status;
 }

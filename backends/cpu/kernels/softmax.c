@@ -15,7 +15,7 @@ VEC_INLINE vec greatest_of(const float *x, int64_t whole, int left) {
 }
 
 VEC_INLINE vec raised(vec x, vec greatest) {
-    return vec_exp2((x - greatest) * VEC_LOG2E);
+    return vec_exp2_gradual((x - greatest) * VEC_LOG2E);
 }
 
 VEC_INLINE void contiguous_line(const float *x, float *y, int64_t length, bool is_log) {

@@ -1,5 +1,6 @@
 // Products of two constants that are too long to fold in plain loops, such as the projections of a table of relative
 // positions. They become weights, which the fast kernel computes when they are first read.
+#include "base/float_mode.h"
 #include "base/numbers.h"
 #include "cpu/matrix.h"
 #include "cpu/rewrites/rewrites.h"
@@ -35,7 +36,9 @@ static fr_status compute_product(const fr_weight *weight, void *elements) {
     ferrule_value *left = NULL, *right = NULL;
     fr_status status = fr_weight_load(how->left, &left);
     if (!status) status = fr_weight_load(how->right, &right);
+    fr_float_mode callers = fr_float_mode_enter(); // any thread may be the first to read the weight
     if (!status) status = multiply(how, left->tensor.data, right->tensor.data, elements);
+    fr_float_mode_set(callers);
     ferrule_value_release(left);
     ferrule_value_release(right);
     return status;

@@ -7,7 +7,6 @@
 #define CPU_ISA avx512
 #define VEC_LANES 16
 #define VEC_REGISTERS 32
-#define VEC_SCALE_FLOOR (-160.0f)
 
 typedef float vec __attribute__((vector_size(64)));
 typedef __mmask16 vec_mask;
@@ -69,7 +68,7 @@ VEC_INLINE vec vec_round(vec v) {
 }
 
 VEC_INLINE vec vec_scale2(vec v, vec n) {
-    return _mm512_scalef_ps(v, n);
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, vec_splat(VEC_SCALE_FLOOR), _CMP_NEQ_UQ), v, n);
 }
 
 VEC_INLINE float vec_sum(vec v) {

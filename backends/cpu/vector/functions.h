@@ -29,23 +29,37 @@ VEC_INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
     return x;
 }
 
-// 2^x for x up to 127. Results below the normal range may be 0.
-VEC_INLINE void vec_exp2_each(vec *x, int n) {
-    static const float terms[] = {0.00132647271f, 0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
+// 2^x for x up to 127 - `extra`, where 0 <= extra < 32. It is 0 below 2^(-126.5 - extra).
+VEC_INLINE void vec_exp2_reaching(vec *x, int n, int extra) {
+    const float unit = 1 / (float)(1U << extra);
+    const float terms[] = {0.00132647271f * unit, 0.00967151286f * unit, 0.0555073375f * unit,
+                           0.240222421f * unit,   0.693146978f * unit,   unit};
     vec whole[VEC_MAX_BATCH];
     VEC_UNROLL
     for (int v = 0; v < n; v++) {
-        x[v] = vec_max(vec_splat(VEC_SCALE_FLOOR), x[v]);
+        x[v] = vec_max(vec_splat(VEC_SCALE_FLOOR - (float)extra), x[v]);
         whole[v] = vec_round(x[v]);
         x[v] -= whole[v];
     }
     vec_polynomial_each(x, n, terms, 6);
     VEC_UNROLL
-    for (int v = 0; v < n; v++) x[v] = vec_scale2(x[v], whole[v]);
+    for (int v = 0; v < n; v++) x[v] = vec_scale2(x[v], extra ? whole[v] + (float)extra : whole[v]);
+}
+
+// 2^x for x up to 127, with 0 for nearly all results below the normal range. It is for a term that is lost beside 1
+// anyway. Some processors take a hundred times as long over a subnormal number, in each product that reads it.
+VEC_INLINE void vec_exp2_each(vec *x, int n) {
+    vec_exp2_reaching(x, n, 0);
 }
 
 VEC_INLINE vec vec_exp2(vec x) {
     vec_exp2_each(&x, 1);
+    return x;
+}
+
+// 2^x for x up to 103, with subnormal results.
+VEC_INLINE vec vec_exp2_gradual(vec x) {
+    vec_exp2_reaching(&x, 1, 24);
     return x;
 }
 
@@ -59,10 +73,15 @@ VEC_INLINE vec vec_exp(vec x) {
     return vec_scale2(vec_scale2(vec_polynomial(rest, terms, 7), half), whole - half);
 }
 
+// The sigmoid of x, where `small` is e^-|x|.
+VEC_INLINE vec vec_sigmoid_from(vec x, vec small) {
+    vec one = vec_splat(1.0f);
+    return vec_select(vec_less(x, vec_zero()), small, one) / (one + small);
+}
+
 // The relative error grows with -x, to 2e-6 at -30.
 VEC_INLINE vec vec_sigmoid(vec x) {
-    vec small = vec_exp2(vec_abs(x) * -VEC_LOG2E), one = vec_splat(1.0f);
-    return vec_select(vec_less(x, vec_zero()), small, one) / (one + small);
+    return vec_sigmoid_from(x, vec_exp2_gradual(vec_abs(x) * -VEC_LOG2E));
 }
 
 VEC_INLINE vec vec_tanh(vec x) {
@@ -108,7 +127,8 @@ VEC_INLINE vec vec_gelu(vec x) {
 
 // (1 + tanh u) / 2 is the sigmoid of 2u.
 VEC_INLINE vec vec_gelu_tanh(vec x) {
-    return x * vec_sigmoid(x * vec_fma(x * x, vec_splat(2 * 0.797884561f * 0.044715f), vec_splat(2 * 0.797884561f)));
+    vec twice = x * vec_fma(x * x, vec_splat(2 * 0.797884561f * 0.044715f), vec_splat(2 * 0.797884561f));
+    return x * vec_sigmoid_from(twice, vec_exp2(vec_abs(twice) * -VEC_LOG2E));
 }
 
 VEC_INLINE vec vec_clamp(vec x, vec low, vec high) {

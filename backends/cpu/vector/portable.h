@@ -9,7 +9,6 @@
 #define CPU_ISA portable
 #define VEC_LANES 4
 #define VEC_REGISTERS 16
-#define VEC_SCALE_FLOOR (-127.0f)
 
 typedef float vec __attribute__((vector_size(16)));
 typedef int32_t vec_mask __attribute__((vector_size(16)));

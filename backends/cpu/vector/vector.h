@@ -33,6 +33,8 @@
 #endif
 #endif
 
+#define VEC_SCALE_FLOOR (-127.0f)
+
 #if defined(CPU_BUILD_AVX512)
 #include "cpu/vector/avx512.h"
 #elif defined(CPU_BUILD_AVX2)

@@ -11,8 +11,11 @@ typedef struct cpu_epilogue {
     int axis;              // its channel axis
     int64_t channels;
     float *scale, *bias; // NULL for none. They live as long as the plan, and whole vectors can be read past their end.
+    // The scale is multiplied into `factors`, the product's second operand, unless the caller sets `scales_sums`.
+    const fr_edge *factors;
+    bool scales_sums;
     cpu_activation activation;
-    bool has_residual, residual_last;
+    bool has_residual, residual_last, residual_is_constant;
     cpu_view residual; // as rows along `axis`
     int64_t residual_stride;
 } cpu_epilogue;
@@ -23,20 +26,26 @@ typedef struct cpu_planned_finish {
     cpu_ref residual;
 } cpu_planned_finish;
 
-// An empty epilogue for a float32 edge.
+// An empty epilogue for the output of a product.
 cpu_epilogue fr_cpu_epilogue_of(const fr_edge *result, int axis);
-// Multiplies the result by a number, or adds a constant with one value or one for each channel to it.
+// Zeros for a scale or a bias; NULL if there is no memory.
+float *fr_cpu_channel_vector(cpu_lowering *lowering, const cpu_epilogue *epilogue);
+// These give an empty epilogue the operator's own factor, and then its own bias, which is a constant with one value or
+// one for each channel. A large bias becomes the residual, so that it is added after the sum.
 fr_status fr_cpu_epilogue_scale(cpu_lowering *lowering, cpu_epilogue *epilogue, float factor);
 fr_status fr_cpu_epilogue_add(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_edge *bias, float factor);
 // Whether the edge, broadcast to the result, has one value or one for each channel.
 bool fr_cpu_is_per_channel(const cpu_epilogue *epilogue, const fr_edge *edge);
 // The other operand of a binary node that reads the result and keeps its shape; NULL if there is none.
 const fr_edge *fr_cpu_other_operand(const cpu_epilogue *epilogue, const fr_node *node);
+// Whether the node is a reshape of the result that keeps the channels as its last axis.
+bool fr_cpu_keeps_rows(const cpu_epilogue *epilogue, const fr_node *node);
+// Makes the output of a node that reads the result the new result.
+void fr_cpu_epilogue_pass(cpu_epilogue *epilogue, const fr_node *node);
 // Makes `addend` the residual, if broadcasting it to the result gives rows.
 bool fr_cpu_epilogue_residual(cpu_epilogue *epilogue, const cpu_view *addend);
-// Absorbs what it can of the nodes that follow: arithmetic with constants for each channel, batch normalisation,
-// one activation, one residual addition, and reshapes that keep the last axis. The caller folds `scale` into its
-// weights; without `can_scale`, nothing that needs one is absorbed.
+// Absorbs what it can of the nodes that follow: arithmetic with constants (see affine.h), one activation, one
+// residual addition, and reshapes that keep the last axis. Without `can_scale`, nothing that needs a scale is absorbed.
 fr_status fr_cpu_epilogue_grow(cpu_lowering *lowering, cpu_epilogue *epilogue, bool can_scale);
 
 // For the step that was added last.

@@ -8,6 +8,8 @@
 #include "ops/op.h"
 
 #define MOST_INPUTS 8
+// A mean within this many standard deviations of 0 costs at most four bits when it is folded into an offset.
+#define NEAR_DEVIATIONS 16
 
 // The sets of types that an operator's data may have.
 #define REALS (FERRULE_BIT(FERRULE_FLOAT32) | FERRULE_BIT(FERRULE_FLOAT16))
@@ -217,8 +219,9 @@ static int cast(cpu_formulas *f, const fr_node *node, const formula *rule) {
     return to == FERRULE_BOOL ? cpu_chain_binary(chain, CPU_OP_UNEQUAL, x, constant(f, 0)) : x;
 }
 
-// Gives batch normalisation's factor and offset for each channel, as views that broadcast over the chain.
-static fr_status channel_terms(cpu_formulas *f, const fr_node *node, cpu_view terms[2]) {
+// Gives batch normalisation's factor, offset and mean for each channel, as views that broadcast over the chain. The
+// mean is taken into the offset, unless it is so far from 0 that the two would cancel: then `centres` is set.
+static fr_status channel_terms(cpu_formulas *f, const fr_node *node, cpu_view terms[3], bool *centres) {
     const float *scale, *bias, *mean_of, *variance;
     FR_TRY(fr_cpu_read_floats(f->lowering, node->inputs[1], &scale));
     FR_TRY(fr_cpu_read_floats(f->lowering, node->inputs[2], &bias));
@@ -228,21 +231,28 @@ static fr_status channel_terms(cpu_formulas *f, const fr_node *node, cpu_view te
     float *factors = fr_arena_alloc(f->lowering->arena, 2 * (size_t)channels, sizeof *factors);
     FR_NEED(factors);
     double epsilon = ferrule_node_float(node, "epsilon", 1e-5f);
+    *centres = false;
     for (int64_t i = 0; i < channels; i++) {
-        factors[i] = (float)(scale[i] / sqrt(variance[i] + epsilon));
+        double deviation = sqrt(variance[i] + epsilon);
+        factors[i] = (float)(scale[i] / deviation);
         factors[channels + i] = (float)(bias[i] - (double)mean_of[i] * factors[i]);
+        *centres |= !(fabsf(mean_of[i]) <= NEAR_DEVIATIONS * deviation);
     }
     fr_tensor tensor = {FERRULE_FLOAT32, {f->chain.shape.rank - 1, {channels}}, factors};
     for (int axis = 1; axis < tensor.shape.rank; axis++) tensor.shape.dims[axis] = 1;
     FR_TRY(fr_cpu_constant_view(f->lowering, &tensor, &terms[0]));
-    tensor.data = factors + channels;
-    return fr_cpu_constant_view(f->lowering, &tensor, &terms[1]);
+    tensor.data = *centres ? (void *)bias : factors + channels;
+    FR_TRY(fr_cpu_constant_view(f->lowering, &tensor, &terms[1]));
+    tensor.data = (void *)mean_of;
+    return fr_cpu_constant_view(f->lowering, &tensor, &terms[2]);
 }
 
 static int batch_norm(cpu_formulas *f, const fr_node *node, const formula *rule) {
     int x = input(f, node, 0);
-    cpu_view terms[2];
-    if (f->status || (f->status = channel_terms(f, node, terms))) return x;
+    cpu_view terms[3];
+    bool centres;
+    if (f->status || (f->status = channel_terms(f, node, terms, &centres))) return x;
+    if (centres) x = cpu_chain_binary(&f->chain, CPU_OP_SUBTRACT, x, fr_cpu_chain_input(&f->chain, &terms[2]));
     int factor = fr_cpu_chain_input(&f->chain, &terms[0]);
     return cpu_chain_ternary(&f->chain, rule->on_reals, x, factor, fr_cpu_chain_input(&f->chain, &terms[1]));
 }
@@ -389,7 +399,7 @@ cpu_reading fr_cpu_formula_reading(const fr_node *node, int index) {
     double number;
     const fr_edge *edge = node->inputs[index];
     formula_fn emit = index > 0 && edge ? formula_of(node)->emit : NULL;
-    if (emit == batch_norm) return index <= 2 ? CPU_READS_OWN_VIEW : CPU_READS_NO_VIEW; // as its factors and offsets
+    if (emit == batch_norm) return index <= 3 ? CPU_READS_OWN_VIEW : CPU_READS_NO_VIEW; // see channel_terms
     if (emit == quantiser) return fr_cpu_scalar_of(edge, &number) ? CPU_READS_NO_VIEW : CPU_READS_OWN_VIEW;
     return !edge || is_number(edge, &number) ? CPU_READS_NO_VIEW : CPU_READS_SHARED_VIEW;
 }

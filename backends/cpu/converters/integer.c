@@ -2,6 +2,8 @@
 // spellings of a quantised product are rewritten into this one.
 #include "cpu/converters/integer.h"
 
+#include <float.h>
+#include <limits.h>
 #include <math.h>
 
 #include "base/numbers.h"
@@ -44,21 +46,29 @@ static bool is_plain_quantiser(const fr_node *node, const char *op, double *scal
            (!fr_node_input(node, 2) || fr_cpu_scalar_of(node->inputs[2], zero));
 }
 
+// A value can lie exactly between two levels only if the scale has few digits. Such a tie needs a true division,
+// unless the scale is a power of two.
+static bool needs_division(double scale) {
+    double digits = ldexp(frexp(scale, &(int){0}), FLT_MANT_DIG - CHAR_BIT);
+    return digits == floor(digits) && frexp(scale, &(int){0}) != 0.5;
+}
+
 static bool quantiser_of(const fr_node *node, cpu_quantiser *quantiser) {
     double scale, zero;
     if (!is_plain_quantiser(node, "QuantizeLinear", &scale, &zero)) return false;
     float lowest = node->outputs[0]->type.dtype == FERRULE_INT8 ? INT8_MIN : 0;
-    *quantiser = (cpu_quantiser){(float)(1 / scale), (float)zero, lowest, lowest + UINT8_MAX};
+    *quantiser = (cpu_quantiser){(float)scale, (float)zero, lowest, lowest + UINT8_MAX,
+                                 needs_division(scale) ? 0 : (float)(1 / scale)};
     return true;
 }
 
 static float level_of(cpu_quantiser q, float real) {
-    return fminf(fmaxf(rintf(real * q.scale) + q.zero, q.lowest), q.highest);
+    return fminf(fmaxf(rintf(real / q.scale) + q.zero, q.lowest), q.highest);
 }
 
 // The quantiser that does the work of a clamp before it as well.
 static cpu_quantiser with_clamp(cpu_quantiser q, cpu_activation clamp) {
-    return (cpu_quantiser){q.scale, q.zero, level_of(q, clamp.alpha), level_of(q, clamp.beta)};
+    return (cpu_quantiser){q.scale, q.zero, level_of(q, clamp.alpha), level_of(q, clamp.beta), q.inverse};
 }
 
 static void absorb_quantisation(cpu_lowering *lowering, cpu_integer_tail *tail) {
@@ -106,6 +116,7 @@ static bool match_addition(const cpu_lowering *lowering, const fr_edge *levels, 
     if (next && fr_cpu_activation_of(next, &function) && function.kind == CPU_CLAMP) nodes->clamp = next;
     nodes->quantise = nodes->clamp ? next_node(lowering, next) : next;
     if (!quantiser_of(nodes->quantise, &addition->quantiser)) return false;
+    addition->quantiser.inverse = 0;
     if (nodes->clamp) addition->quantiser = with_clamp(addition->quantiser, function);
     return true;
 }
@@ -174,6 +185,7 @@ static fr_status convert(void *builder, const fr_node *node) {
 
     integer_group group = {node, {.epilogue = fr_cpu_epilogue_of(out, is_conv ? 1 : out->shape.rank - 1)}};
     cpu_epilogue *epilogue = &group.tail.epilogue;
+    epilogue->scales_sums = true;
     FR_TRY(absorb_integer_bias(lowering, &group.tail));
     const fr_node *cast = fr_cpu_sole_reader(lowering, epilogue->result);
     if (!fr_node_is(cast, "Cast") || cast->outputs[0]->type.dtype != FERRULE_FLOAT32)

@@ -1,7 +1,7 @@
 // MatMul and Gemm: with packed weights on the right, or else as a batch of products that pack as they go.
 #include "base/numbers.h"
+#include "cpu/affine.h"
 #include "cpu/converters/converters.h"
-#include "cpu/epilogue.h"
 #include "cpu/matrix.h"
 #include "cpu/stack.h"
 
@@ -69,30 +69,33 @@ static void multiply_block(const batched_step *step, const cpu_context *context,
     int64_t k_stride = cpu_row_stride(&step->right.view), n_stride = cpu_column_stride(&step->right.view);
     const float *left = cpu_stack_row(context, &step->left, matrix, row);
     const float *right = (const float *)cpu_stack_row(context, &step->right, matrix, 0) + panel.first * n_stride;
+    const float *bias = step->bias ? step->bias + panel.first : NULL;
     cpu_panel_product product = {
         .rows = fr_min(BLOCK_ROWS, step->rows - row),
         .columns = panel.columns,
         .a_stride = cpu_row_stride(&step->left.view),
         .c = (float *)cpu_stack_row(context, &step->result, matrix, row) + panel.first,
         .c_stride = cpu_row_stride(&step->result.view),
-        .bias = step->bias ? step->bias + panel.first : NULL,
+        .bias = step->scale ? NULL : bias,
     };
-    bool in_place =
-        product.rows <= 2 * kernels->tile_rows && n_stride == 1 && panel.columns == panel.width && !step->scale;
+    cpu_finish finish = cpu_finish_from(cpu_finish_at(context, &step->finish), matrix * step->rows + row, panel.first);
+    bool in_place = product.rows <= 2 * kernels->tile_rows && n_stride == 1 && panel.columns == panel.width;
     for (int64_t k = 0; k < step->layout.depth; k += BLOCK_DEPTH) {
         product.a = left + k;
         product.depth = fr_min(BLOCK_DEPTH, step->layout.depth - k);
         product.b = in_place ? right + k * k_stride : packed;
         product.b_stride = in_place ? k_stride : panel.width;
         product.accumulate = k > 0;
-        if (k + product.depth == step->layout.depth)
-            product.finish =
-                cpu_finish_from(cpu_finish_at(context, &step->finish), matrix * step->rows + row, panel.first);
+        if (k + product.depth == step->layout.depth && !step->scale) product.finish = finish;
         if (!in_place)
-            kernels->pack(right + k * k_stride, k_stride, n_stride, product.depth, panel.columns,
-                          step->scale ? step->scale + panel.first : NULL, packed, panel.width);
+            kernels->pack(right + k * k_stride, k_stride, n_stride, product.depth, panel.columns, NULL, packed,
+                          panel.width);
         kernels->multiply(&product);
     }
+    if (!step->scale) return;
+    // The range of a computed operand is not known, so it is the sums that are scaled.
+    kernels->scale(step->scale + panel.first, bias, product.c, product.c_stride, product.rows, panel.columns);
+    kernels->finish(&finish, product.c, product.c_stride, product.rows, panel.columns);
 }
 
 static void multiply_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -176,6 +179,7 @@ static fr_status convert_matmul(void *builder, const fr_node *node) {
     shape.dims[shape.rank - 1] = columns;
     FR_TRY(operand_view(lowering, a, &shape, true, &left));
     FR_TRY(operand_view(lowering, b, &shape, false, &right));
+    epilogue.scales_sums = true;
     if (b->shape.rank > 1) FR_TRY(fr_cpu_epilogue_grow(lowering, &epilogue, true));
     return lower_batched(lowering, node, &left, &right, &shape, &epilogue);
 }
@@ -208,11 +212,14 @@ static fr_status convert_gemm(void *builder, const fr_node *node) {
     int64_t stride;
     FR_TRY(fr_cpu_rows_view(lowering, node->inputs[0], !transpose_a, &left, &stride));
     if (transpose_a) left = fr_cpu_view_permute(&left, swapped.axes);
-    if (b->weight)
+    bool takes_alpha;
+    FR_TRY(fr_cpu_weights_take_scale(lowering, &epilogue, &takes_alpha));
+    if (b->weight && takes_alpha)
         return lower_dense(lowering, node, &left, stride,
                            fr_cpu_matrix_source(b, left.shape.dims[1], epilogue.channels, transpose_b), &epilogue);
     FR_TRY(fr_cpu_view(lowering, b, &right));
     if (transpose_b) right = fr_cpu_view_permute(&right, swapped.axes);
+    epilogue.scales_sums = true;
     FR_TRY(fr_cpu_epilogue_grow(lowering, &epilogue, true));
     return lower_batched(lowering, node, &left, &right, &out->shape, &epilogue);
 }

@@ -26,7 +26,7 @@ typedef struct pool_step {
     pool_axis axes[AXES];
     int64_t piece, pieces; // a row of the result is made in pieces of so many pixels
     int64_t joined_floats;
-    const float *factors;
+    const float *divisors;
 } pool_step;
 
 // The taps of one output's window along an axis.
@@ -85,8 +85,8 @@ static void run_pieces(const void *params, const cpu_context *context, int64_t b
                      y * height->target_stride + x * width->target_stride;
         row.source = (const char *)cpu_at(context, step->source) + from * step->element_size;
         row.target = (char *)cpu_at(context, step->target) + to * step->element_size;
-        row.factor = 1 / ((float)deep.divisor * (float)down.divisor);
-        row.factors = step->is_max ? NULL : step->factors + x;
+        row.divisor = (float)deep.divisor * (float)down.divisor;
+        row.divisors = step->is_max ? NULL : step->divisors + x;
         step->kernel(&row);
     }
 }
@@ -128,10 +128,10 @@ static fr_status plan_rows(cpu_lowering *lowering, pool_step *step) {
     step->pieces = fr_ceil_div(width->output, step->piece);
     step->joined_floats = fr_round_up(pixels_under(width, step->piece) * step->channels, 16) + 16;
     if (!step->is_max) {
-        float *factors = fr_arena_alloc(lowering->arena, (size_t)width->output, sizeof *factors);
-        FR_NEED(step->factors = factors);
+        float *divisors = fr_arena_alloc(lowering->arena, (size_t)width->output, sizeof *divisors);
+        FR_NEED(step->divisors = divisors);
         for (int64_t x = 0; x < width->output; x++)
-            factors[x] = 1 / (float)span_of(width, x, step->counts_padding).divisor;
+            divisors[x] = (float)span_of(width, x, step->counts_padding).divisor;
     }
     return fr_cpu_temporary(lowering, lowering->threads * step->joined_floats * (int64_t)sizeof(float), &step->joined);
 }

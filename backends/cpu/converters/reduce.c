@@ -28,7 +28,7 @@ typedef struct reduce_step {
     cpu_nest lines; // that go into one total
     cpu_loop along;
     int64_t parts, part_length, totals;
-    float factor;
+    float divisor; // of a mean, or 0. A reciprocal would not give 1 as the mean of 41 ones.
     bool side_by_side, locates, takes_last;
 } reduce_step;
 
@@ -70,7 +70,7 @@ static void reduce_tile(const reduce_step *step, const cpu_context *context, con
     }
     float *totals = (float *)cpu_at(context, step->parts > 1 ? step->partial : step->target) + place;
     reduce_lines(step, lines, totals);
-    if (step->factor != 1) step->kernels->scale(totals, tile->columns, step->factor);
+    if (step->divisor != 0 && step->parts == 1) step->kernels->divide(totals, tile->columns, step->divisor);
 }
 
 static void run_tasks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -91,6 +91,7 @@ static fr_status run(const void *params, const cpu_context *context) {
     cpu_reduced_lines parts = {
         joining(step->kind), cpu_at(context, step->partial), step->totals, step->parts, step->totals, true};
     step->kernels->reduce(&parts, false, cpu_at(context, step->target));
+    if (step->divisor != 0) step->kernels->divide(cpu_at(context, step->target), step->totals, step->divisor);
     return NULL;
 }
 
@@ -174,12 +175,12 @@ static fr_status add_log_sum_exp(cpu_lowering *lowering, const fr_node *node, co
                                  cpu_view *result) {
     cpu_view greatest, powers, sums;
     cpu_chain chain;
-    FR_TRY(add_reduction(lowering, node, source, axes, &(reduce_step){.kind = CPU_GREATEST, .factor = 1}, &greatest));
+    FR_TRY(add_reduction(lowering, node, source, axes, &(reduce_step){.kind = CPU_GREATEST}, &greatest));
     fr_cpu_chain_start(&chain, &source->shape);
     int x = fr_cpu_chain_input(&chain, source);
     int shifted = cpu_chain_binary(&chain, CPU_OP_SUBTRACT, x, finite_shift(&chain, &greatest));
     FR_TRY(finish_chain(lowering, node, &chain, cpu_chain_unary(&chain, CPU_OP_EXP, shifted), source, &powers));
-    FR_TRY(add_reduction(lowering, node, &powers, axes, &(reduce_step){.kind = CPU_SUM, .factor = 1}, &sums));
+    FR_TRY(add_reduction(lowering, node, &powers, axes, &(reduce_step){.kind = CPU_SUM}, &sums));
     fr_cpu_chain_start(&chain, &sums.shape);
     int logarithm = cpu_chain_unary(&chain, CPU_OP_LOG, fr_cpu_chain_input(&chain, &sums));
     return finish_chain(lowering, node, &chain,
@@ -215,7 +216,7 @@ static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const 
     while (!fr_node_is(node, rule->op)) rule++;
     double terms = (double)fr_shape_count(&source->shape) / (double)fr_shape_count(&node->outputs[0]->shape);
     reduce_step settings = {.kind = rule->kind,
-                            .factor = rule->then == THEN_AVERAGE ? (float)(1 / terms) : 1,
+                            .divisor = rule->then == THEN_AVERAGE ? (float)terms : 0,
                             .locates = rule->then == THEN_LOCATE,
                             .takes_last = ferrule_node_int(node, "select_last_index", 0)};
     FR_TRY(add_reduction(lowering, node, source, axes, &settings, result));
@@ -276,8 +277,7 @@ static fr_status convert_einsum(void *builder, const fr_node *node) {
     uint32_t summed = (1U << view.shape.rank) - (1U << labelled->rank);
     cpu_view result = view;
     if (summed) FR_TRY(make_reducible(lowering, node, summed, &view));
-    if (summed)
-        FR_TRY(add_reduction(lowering, node, &view, summed, &(reduce_step){.kind = CPU_SUM, .factor = 1}, &result));
+    if (summed) FR_TRY(add_reduction(lowering, node, &view, summed, &(reduce_step){.kind = CPU_SUM}, &result));
     fr_cpu_bind(lowering, node->outputs[0], &result);
     return NULL;
 }

@@ -362,6 +362,15 @@ static void pack(const float *source, int64_t k_stride, int64_t n_stride, int64_
     }
 }
 
+static void scale_rows(const float *scale, const float *bias, float *c, int64_t stride, int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < rows; row++, c += stride) {
+        for (int64_t n = 0; n < columns; n += VEC_LANES) {
+            vec x = vec_load_upto(c + n, columns - n) * vec_load(scale + n);
+            vec_store_upto(c + n, bias ? x + vec_load(bias + n) : x, columns - n);
+        }
+    }
+}
+
 static double peak(int64_t count, float *sink) {
     enum { CHAINS = TILE_ROWS * PANEL_VECTORS };
     vec sums[CHAINS], factor = vec_splat(*sink), total = vec_zero();
@@ -377,4 +386,5 @@ static double peak(int64_t count, float *sink) {
     return 2.0 * (double)count * CHAINS * VEC_LANES;
 }
 
-const cpu_gemm_kernels CPU_KERNELS(gemm) = {VEC_LANES, PANEL_VECTORS, TILE_ROWS, multiply, pack, finish_rows, peak};
+const cpu_gemm_kernels CPU_KERNELS(gemm) = {VEC_LANES, PANEL_VECTORS, TILE_ROWS,   multiply,
+                                            pack,      scale_rows,    finish_rows, peak};

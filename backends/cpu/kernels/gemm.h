@@ -52,6 +52,9 @@ typedef struct cpu_gemm_kernels {
     // source[k * k_stride + n * n_stride], and is multiplied by scale[n] unless `scale` is NULL.
     void (*pack)(const float *source, int64_t k_stride, int64_t n_stride, int64_t depth, int64_t columns,
                  const float *scale, float *panel, int64_t width);
+    // Multiplies stored rows by a scale for each column, and then adds a bias unless it is NULL. Both are read in whole
+    // vectors.
+    void (*scale)(const float *scale, const float *bias, float *c, int64_t c_stride, int64_t rows, int64_t columns);
     // Applies `finish` to rows that are already stored.
     void (*finish)(const cpu_finish *finish, float *c, int64_t c_stride, int64_t rows, int64_t columns);
     // Runs `count` rounds of multiply-adds in registers, and returns the operations done. `sink` is written.

@@ -23,7 +23,13 @@ typedef struct panel_terms {
 } panel_terms;
 
 VEC_INLINE vec level_of(cpu_quantiser q, vec real) { // NaN gives the lowest
-    return vec_min(vec_max(vec_round(real * q.scale) + q.zero, vec_splat(q.lowest)), vec_splat(q.highest));
+    vec quotient = q.inverse != 0 ? real * q.inverse : real / q.scale;
+    return vec_min(vec_max(vec_round(quotient) + q.zero, vec_splat(q.lowest)), vec_splat(q.highest));
+}
+
+// The compiler cannot fuse this with an addition that follows.
+VEC_INLINE vec rounded_product(vec a, float b) {
+    return vec_fma(a, vec_splat(b), vec_zero());
 }
 
 // A tile's values on their way out: its sums, or else reals that are finished already.
@@ -51,8 +57,9 @@ VEC_INLINE void store_strip(const cpu_integer_product *p, tile_source tile, int6
         x = level_of(p->quantiser, x);
         if (result == CPU_ADDED_LEVELS) {
             const uint8_t *addend = addition->addend + (tile.row + r) * addition->stride + n;
-            vec other = (vec_load_bytes_upto(addend, addition->is_signed, left) - addition->zero) * addition->scale;
-            x = level_of(addition->quantiser, vec_fma(x, vec_splat(addition->own_scale), other));
+            vec other = vec_load_bytes_upto(addend, addition->is_signed, left) - addition->zero;
+            x = level_of(addition->quantiser,
+                         rounded_product(x, addition->own_scale) + rounded_product(other, addition->scale));
         }
         vec_store_bytes_upto((uint8_t *)p->c + at, x, left);
     }

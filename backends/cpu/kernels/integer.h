@@ -19,12 +19,14 @@ typedef struct cpu_outlier {
 
 typedef enum cpu_integer_result { CPU_SUMS, CPU_REALS, CPU_LEVELS, CPU_ADDED_LEVELS } cpu_integer_result;
 
-// level = round(real * scale) + zero, clamped
+// level = round(real / scale) + zero, clamped
 typedef struct cpu_quantiser {
     float scale, zero, lowest, highest;
+    float inverse; // if not 0, the real is multiplied by this instead, which is faster
 } cpu_quantiser;
 
 // A quantised residual connection: level * own_scale + (addend - zero) * scale is quantised again.
+// Each operation is rounded as in the graph, since sums of levels often land on ties.
 typedef struct cpu_level_addition {
     const uint8_t *addend; // laid out as the result, with its own stride
     int64_t stride;

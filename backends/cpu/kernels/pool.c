@@ -15,7 +15,7 @@ typedef struct run_grid {
     int64_t outer, outer_stride, inner, inner_stride;
 } run_grid;
 
-VEC_INLINE void join_vectors(bool is_max, const float *source, run_grid grid, float factor, float *target, int vectors,
+VEC_INLINE void join_vectors(bool is_max, const float *source, run_grid grid, float divisor, float *target, int vectors,
                              int64_t left) {
     vec totals[WAYS];
     VEC_UNROLL
@@ -31,16 +31,16 @@ VEC_INLINE void join_vectors(bool is_max, const float *source, run_grid grid, fl
     }
     VEC_UNROLL
     for (int k = 0; k < vectors; k++)
-        vec_store_upto(target + k * VEC_LANES, is_max ? totals[k] : totals[k] * factor, left);
+        vec_store_upto(target + k * VEC_LANES, divisor == 1 ? totals[k] : totals[k] / divisor, left);
 }
 
 // `target` may be `source`.
-VEC_INLINE void join_runs(bool is_max, const float *source, run_grid grid, int64_t length, float factor,
+VEC_INLINE void join_runs(bool is_max, const float *source, run_grid grid, int64_t length, float divisor,
                           float *target) {
     int64_t i = 0;
     for (; i + WAYS * VEC_LANES <= length; i += WAYS * VEC_LANES)
-        join_vectors(is_max, source + i, grid, factor, target + i, WAYS, VEC_LANES);
-    for (; i < length; i += VEC_LANES) join_vectors(is_max, source + i, grid, factor, target + i, 1, length - i);
+        join_vectors(is_max, source + i, grid, divisor, target + i, WAYS, VEC_LANES);
+    for (; i < length; i += VEC_LANES) join_vectors(is_max, source + i, grid, divisor, target + i, 1, length - i);
 }
 
 VEC_INLINE void pad(bool is_max, float *target, int64_t length) {
@@ -48,10 +48,11 @@ VEC_INLINE void pad(bool is_max, float *target, int64_t length) {
 }
 
 VEC_INLINE void pick_every(bool is_max, const cpu_pool_row *p, int64_t stride) {
-    const float *joined = p->joined, *factors = p->factors;
+    const float *joined = p->joined, *divisors = p->divisors;
     float *target = p->target;
     VEC_LOOP
-    for (int64_t i = 0; i < p->outputs; i++) target[i] = is_max ? joined[i * stride] : joined[i * stride] * factors[i];
+    for (int64_t i = 0; i < p->outputs; i++)
+        target[i] = is_max ? joined[i * stride] : joined[i * stride] / (p->divisor * divisors[i]);
 }
 
 VEC_INLINE void pool_row_as(bool is_max, const cpu_pool_row *p) {
@@ -64,14 +65,14 @@ VEC_INLINE void pool_row_as(bool is_max, const cpu_pool_row *p) {
     pad(is_max, joined, p->before * channels);
     bool has_gaps = p->source_stride != channels;
     for (int64_t i = 0; i < (has_gaps ? p->pixels : 1); i++)
-        join_runs(is_max, source + i * p->source_stride, rows, has_gaps ? channels : p->pixels * channels, p->factor,
+        join_runs(is_max, source + i * p->source_stride, rows, has_gaps ? channels : p->pixels * channels, 1,
                   inside + i * channels);
     pad(is_max, inside + p->pixels * channels, p->after * channels);
 
     if (channels > 1 || p->target_stride != 1) {
         for (int64_t i = 0; i < p->outputs; i++)
-            join_runs(is_max, joined + i * p->stride * channels, taps, channels, is_max ? 1 : p->factors[i],
-                      target + i * p->target_stride);
+            join_runs(is_max, joined + i * p->stride * channels, taps, channels,
+                      is_max ? 1 : p->divisor * p->divisors[i], target + i * p->target_stride);
         return;
     }
     // In a plane it is quicker to pool at every place, and then keep those that the stride lands on.

@@ -18,9 +18,9 @@ typedef struct cpu_pool_row {
     int64_t outputs, kernel, stride, dilation;
     void *target;
     int64_t target_stride;
-    // An average is the sum times `factor`, times the output's entry in `factors`.
-    float factor;
-    const float *factors;
+    // An average is the sum divided by the product of `divisor` and the output's entry in `divisors`.
+    float divisor;
+    const float *divisors;
 
     void *joined; // room for the padded row, and a vector more
 } cpu_pool_row;

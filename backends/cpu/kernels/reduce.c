@@ -139,9 +139,9 @@ static void locate(const cpu_reduced_lines *lines, bool takes_last, int64_t *pla
     }
 }
 
-static void scale(float *totals, int64_t count, float factor) {
+static void divide(float *totals, int64_t count, float divisor) {
     for (int64_t i = 0; i < count; i += VEC_LANES)
-        vec_store_upto(totals + i, vec_load_upto(totals + i, count - i) * factor, count - i);
+        vec_store_upto(totals + i, vec_load_upto(totals + i, count - i) / divisor, count - i);
 }
 
 static void extent(const float *source, int64_t length, float extremes[2]) {
@@ -166,4 +166,15 @@ static void extent(const float *source, int64_t length, float extremes[2]) {
     extremes[1] = vec_largest(high);
 }
 
-const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, locate, scale, extent};
+static void magnitudes(const float *source, int64_t length, float *smallest, float *largest) {
+    vec least = vec_splat(INFINITY), greatest = vec_zero();
+    for (int64_t i = 0; i < length; i += VEC_LANES) {
+        vec size = vec_abs(vec_load_upto(source + i, length - i));
+        least = vec_min(vec_select(vec_equal(size, vec_zero()), vec_splat(INFINITY), size), least);
+        greatest = vec_max(size, greatest);
+    }
+    *smallest = -vec_largest(-least);
+    *largest = vec_largest(greatest);
+}
+
+const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, locate, divide, extent, magnitudes};

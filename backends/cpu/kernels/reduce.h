@@ -28,10 +28,11 @@ typedef struct cpu_reduce_kernels {
     void (*reduce)(const cpu_reduced_lines *lines, bool accumulate, float *totals);
     // Where each line's greatest or least element is, first or last. NaN wins. Lines are shorter than 2^24.
     void (*locate)(const cpu_reduced_lines *lines, bool takes_last, int64_t *places);
-    // Multiplies by `factor`.
-    void (*scale)(float *totals, int64_t count, float factor);
+    void (*divide)(float *totals, int64_t count, float divisor);
     // The least and the greatest of 0 and a run, passing over NaN.
     void (*extent)(const float *source, int64_t length, float extremes[2]);
+    // The least and the greatest absolute value in a run, passing over 0 and NaN; infinity and 0 if none is left.
+    void (*magnitudes)(const float *source, int64_t length, float *smallest, float *largest);
 } cpu_reduce_kernels;
 
 CPU_DECLARE_KERNELS(reduce);

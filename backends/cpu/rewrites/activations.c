@@ -1,5 +1,6 @@
 // Activations that are spelled out. Each is a polynomial in x and one gate, such as Erf, of a polynomial in x, so
-// multiplying the arithmetic out finds it however it is ordered and bracketed.
+// multiplying the arithmetic out finds it however it is ordered and bracketed. Arithmetic that is idle
+// on paper can round, overflow or make a NaN in float32, so terms may not cancel, and coefficients must be moderate.
 #include <math.h>
 
 #include "cpu/activation.h"
@@ -9,6 +10,7 @@
 #define DEEPEST 6
 // Constants are written to about six digits.
 #define TOLERANCE 5e-6
+#define LARGEST_COEFFICIENT 256.0
 
 // terms[g][p] multiplies gate^g * x^p.
 typedef struct polynomial {
@@ -31,6 +33,13 @@ static arithmetic arithmetic_of(const fr_edge *edge) {
     return NOT_ARITHMETIC;
 }
 
+static bool accumulate(double *sum, double term) {
+    if (term == 0) return true;
+    bool cancels = *sum * term < 0;
+    *sum += term;
+    return !cancels && fabs(*sum) <= LARGEST_COEFFICIENT && fabs(*sum) >= 1 / LARGEST_COEFFICIENT;
+}
+
 static bool multiply(polynomial a, polynomial b, polynomial *product) {
     *product = (polynomial){0};
     for (int i = 0; i < 2 * X_POWERS; i++) {
@@ -38,8 +47,7 @@ static bool multiply(polynomial a, polynomial b, polynomial *product) {
             double term = a.terms[i / X_POWERS][i % X_POWERS] * b.terms[j / X_POWERS][j % X_POWERS];
             int gates = i / X_POWERS + j / X_POWERS, power = i % X_POWERS + j % X_POWERS;
             if (term == 0) continue;
-            if (gates > 1 || power >= X_POWERS) return false;
-            product->terms[gates][power] += term;
+            if (gates > 1 || power >= X_POWERS || !accumulate(&product->terms[gates][power], term)) return false;
         }
     }
     return true;
@@ -47,22 +55,25 @@ static bool multiply(polynomial a, polynomial b, polynomial *product) {
 
 static bool expand(const fr_edge *edge, unknowns *in, int depth, polynomial *result) {
     *result = (polynomial){.terms = {{0, edge == in->x}, {edge == in->gate}}};
-    if (edge == in->x || edge == in->gate || fr_cpu_match_scalar(edge, &result->terms[0][0], &in->rank)) return true;
+    if (edge == in->x || edge == in->gate) return true;
+    if (fr_cpu_match_scalar(edge, &result->terms[0][0], &in->rank)) return result->terms[0][0] != 0;
     arithmetic kind = arithmetic_of(edge);
     polynomial a, b = {0};
     if (!kind || depth == 0 || !expand(edge->producer->inputs[0], in, depth - 1, &a)) return false;
     const fr_edge *second = edge->producer->inputs[1];
     if (kind == DIVIDE || kind == POWER) {
         double number;
-        if (!fr_cpu_match_scalar(second, &number, &in->rank)) return false;
+        if (!fr_cpu_match_scalar(second, &number, &in->rank) || isinf(number)) return false;
         b.terms[0][0] = 1 / number;
         if (kind == DIVIDE) return multiply(a, b, result);
         return (number == 2 || number == 3) && multiply(a, a, result) && (number == 2 || multiply(a, *result, result));
     }
     if (!expand(second, in, depth - 1, &b)) return false;
     if (kind == MULTIPLY) return multiply(a, b, result);
+    *result = a;
     for (int g = 0; g < 2; g++)
-        for (int p = 0; p < X_POWERS; p++) result->terms[g][p] = a.terms[g][p] + (kind == ADD ? 1 : -1) * b.terms[g][p];
+        for (int p = 0; p < X_POWERS; p++)
+            if (!accumulate(&result->terms[g][p], (kind == ADD ? 1 : -1) * b.terms[g][p])) return false;
     return true;
 }
 

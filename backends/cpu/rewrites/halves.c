@@ -8,7 +8,6 @@
 typedef struct widening {
     // From a float16 edge to the float32 edge that it was narrowed from, or that was widened from it.
     fr_map computed, converted;
-
 } widening;
 
 static bool is_half(const fr_edge *edge) {
@@ -48,6 +47,17 @@ static bool needs_widening(const widening *state, const fr_node *node) {
     return false;
 }
 
+static bool adds_constant(const fr_node *node) {
+    return (fr_node_is(node, "Add") || fr_node_is(node, "Sub")) && (node->inputs[0]->weight || node->inputs[1]->weight);
+}
+
+// Adding a constant and taking it away again is a way to round, so the value between the two is narrowed.
+static bool is_rounded_on_purpose(const fr_edge *half) {
+    for (int i = 0; i < half->use_count && adds_constant(half->producer); i++)
+        if (adds_constant(half->uses[i])) return true;
+    return false;
+}
+
 static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
     widening *state = context;
     if (!needs_widening(state, node)) return NULL;
@@ -74,7 +84,7 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
         fr_edge *result = twin->outputs[i];
         if (is_half(node->outputs[i]) && !is_half(result)) {
             result = fr_cpu_emit_cast(builder, result, FERRULE_FLOAT16);
-            remember(builder, &state->computed, result, twin->outputs[i]);
+            if (!is_rounded_on_purpose(node->outputs[i])) remember(builder, &state->computed, result, twin->outputs[i]);
         }
         fr_emit_result(builder, node, i, result);
     }

@@ -1,6 +1,10 @@
 // Every spelling of a product of 8-bit values becomes one: an integer product, a cast, and arithmetic on reals.
+#include <float.h>
+#include <math.h>
+
 #include "cpu/rewrites/patterns.h"
 #include "cpu/rewrites/quantised.h"
+#include "graph/element.h"
 #include "ops/nn/quantise.h"
 
 // Longer sums of products of bytes could overflow int32, or for the second limit be rounded in float32.
@@ -123,6 +127,19 @@ static bool is_plain_gemm(const fr_node *node) {
            ferrule_node_float(node, "alpha", 1) == 1 && ferrule_node_float(node, "beta", 1) == 1;
 }
 
+// Whether the two scales can be multiplied together first, with no product leaving the normal range.
+static bool scales_combine(fr_builder *builder, levels x, levels w) {
+    ferrule_value *scales;
+    if (builder->status || (builder->status = fr_weight_load(w.scale->weight, &scales))) return false;
+    bool fits = true;
+    for (int64_t i = 0; i < fr_shape_count(&scales->tensor.shape); i++) {
+        double product = fabs(fr_get_real(fr_edge_tensor(x.scale), 0) * fr_get_real(&scales->tensor, i));
+        fits &= product == 0 || (product >= FLT_MIN && product <= FLT_MAX);
+    }
+    ferrule_value_release(scales);
+    return fits;
+}
+
 static bool rewrite_dequantised(fr_builder *builder, fr_node *node, bool is_conv) {
     const fr_node *left = fr_cpu_dequantised_by(node->inputs[0]), *right = fr_cpu_dequantised_by(node->inputs[1]);
     if (!left || !right) return false;
@@ -137,6 +154,7 @@ static bool rewrite_dequantised(fr_builder *builder, fr_node *node, bool is_conv
         return false;
     if (is_conv && (is_depthwise(node, w.values) || !has_length(fr_node_input(node, 2), w.values->shape.dims[0])))
         return false;
+    if (!scales_combine(builder, x, w)) return false;
 
     if (!is_conv && channel_axis == 0) w.values = FR_EMIT(builder, "Transpose", w.values);
     fr_edge *sums = is_conv ? emit_conv_sums(builder, node, x, w)

@@ -1,0 +1,225 @@
+#include "cpu/affine.h"
+
+#include <float.h>
+#include <math.h>
+
+#include "cpu/magnitudes.h"
+#include "ops/op.h"
+
+#define MOST_NODES 12
+// Beyond these, a value on the way could overflow or fade in the graph although not in the folded form.
+#define LARGEST_SCALE 0x1p40
+#define SMALLEST_SCALE 0x1p-40
+// Scaled weights keep this much room for the transforms of a fast convolution.
+#define LARGEST_WEIGHT 0x1p120
+// A faded weight loses up to 2^-150 of its input. Beside a bias of this size that is below the last place, for any
+// input up to 1e25. Trained models have such weights in the channels that died.
+#define MASKING_BIAS 0x1p-40
+// Terms cancel if the bias was once this many times its final size. The graph then rounds at the larger size.
+#define CANCELLATION 64
+// Batch normalisation is meant to take an offset away, if that is no more than this many standard deviations.
+#define USUAL_DEVIATIONS 1024
+// How many nodes ahead a step function is looked for.
+#define LOOK_AHEAD 3
+
+typedef enum link_kind { RESHAPE, ADD, SUBTRACT, MULTIPLY, DIVIDE, NORMALISE } link_kind;
+
+typedef struct affine_link {
+    link_kind kind;
+    const fr_node *node;
+    cpu_constant operands[4];
+    float epsilon;
+} affine_link;
+
+typedef struct affine_run {
+    int count;
+    affine_link links[MOST_NODES];
+} affine_run;
+
+// ---- Finding a run ----
+
+// A factor that came from the signature would have the weights packed again, and kept, for each of its values.
+static bool is_fixed(const fr_edge *edge) {
+    return edge->weight && !fr_key_equal(edge->weight->key, (fr_key){0});
+}
+
+static bool is_plain_batch_norm(const cpu_epilogue *epilogue, const fr_node *node) {
+    for (int i = 1; i < 5; i++) {
+        const fr_edge *edge = node->inputs[i];
+        if (fr_node_output(node, i) || !is_fixed(edge) || edge->type.dtype != FERRULE_FLOAT32 || edge->shape.rank != 1)
+            return false;
+    }
+    return epilogue->axis == 1 && !ferrule_node_int(node, "training_mode", 0);
+}
+
+// Whether the node, which reads the epilogue's result, can be a link of a run.
+static bool kind_of(const cpu_epilogue *epilogue, const fr_node *node, link_kind *kind) {
+    bool first = node->inputs[0] == epilogue->result;
+    *kind = fr_node_is(node, "Add")                  ? ADD
+            : fr_node_is(node, "Sub")                ? SUBTRACT
+            : fr_node_is(node, "Mul")                ? MULTIPLY
+            : fr_node_is(node, "Div")                ? DIVIDE
+            : fr_node_is(node, "BatchNormalization") ? NORMALISE
+                                                     : RESHAPE;
+    if (*kind == RESHAPE) return fr_cpu_keeps_rows(epilogue, node);
+    if (*kind == NORMALISE) return first && is_plain_batch_norm(epilogue, node);
+    const fr_edge *other = fr_cpu_other_operand(epilogue, node);
+    if (!other || !other->weight || !fr_cpu_is_per_channel(epilogue, other)) return false;
+    return (first || *kind == ADD || *kind == MULTIPLY) && (*kind < MULTIPLY || is_fixed(other));
+}
+
+static bool is_step_function(const fr_node *node) {
+    static const char *const names[] = {"Ceil", "Equal",       "Floor", "Greater", "GreaterOrEqual",
+                                        "Less", "LessOrEqual", "Mod",   "Round"};
+    for (size_t i = 0; i < FR_COUNT_OF(names); i++)
+        if (fr_node_is(node, names[i])) return true;
+    return fr_node_is(node, "Cast") && fr_dtype_is_integer(node->outputs[0]->type.dtype);
+}
+
+// Such a reader turns an error in the last place into a whole step: Floor(sum / 7) needs the quotient itself.
+static bool feeds_step_function(const fr_edge *edge, int depth) {
+    for (int i = 0; i < edge->use_count; i++) {
+        const fr_node *node = edge->uses[i];
+        if (!node->outputs[0]) continue;
+        bool passes = node->op->flags & (FR_OP_ELEMENTWISE | FR_OP_RESHAPE) || fr_node_is(node, "Transpose");
+        if (is_step_function(node) || (passes && depth > 1 && feeds_step_function(node->outputs[0], depth - 1)))
+            return true;
+    }
+    return false;
+}
+
+static fr_status find_run(cpu_lowering *lowering, cpu_epilogue ahead, bool can_scale, affine_run *run) {
+    for (run->count = 0; run->count < MOST_NODES; run->count++) {
+        affine_link *link = &run->links[run->count];
+        const fr_node *node = link->node = fr_cpu_sole_reader(lowering, ahead.result);
+        if (!node || !node->outputs[0] || !kind_of(&ahead, node, &link->kind)) break;
+        if (link->kind >= MULTIPLY && (!can_scale || feeds_step_function(node->outputs[0], LOOK_AHEAD))) break;
+        if (link->kind == NORMALISE) {
+            link->epsilon = ferrule_node_float(node, "epsilon", 1e-5f);
+            for (int i = 0; i < 4; i++) FR_TRY(fr_cpu_read_constant(lowering, node->inputs[i + 1], &link->operands[i]));
+        } else if (link->kind != RESHAPE) {
+            FR_TRY(fr_cpu_read_constant(lowering, fr_cpu_other_operand(&ahead, node), link->operands));
+        }
+        fr_cpu_epilogue_pass(&ahead, node);
+    }
+    return NULL;
+}
+
+// ---- Folding it ----
+
+// One channel's sum * scale + bias. `peak` is the largest that the bias has been, in the units of the present value.
+typedef struct channel_terms {
+    double scale, bias, peak;
+} channel_terms;
+
+static double operand(const affine_link *link, int index, int64_t channel) {
+    return ((const float *)link->operands[index].elements)[channel * link->operands[index].step];
+}
+
+// These two return whether the terms are still moderate, which NaN is not.
+static bool add_term(channel_terms *terms, double term) {
+    terms->bias += term;
+    if (fabs(terms->bias) > terms->peak) terms->peak = fabs(terms->bias);
+    return fabs(terms->bias) <= CPU_LARGEST_BIAS;
+}
+
+static bool multiply_terms(channel_terms *terms, double factor) {
+    bool revives = fabs(terms->scale) < SMALLEST_SCALE && fabs(factor) > 1;
+    *terms = (channel_terms){terms->scale * factor, terms->bias * factor, terms->peak * fabs(factor)};
+    return !revives && fabs(terms->scale) <= LARGEST_SCALE && fabs(terms->bias) <= CPU_LARGEST_BIAS;
+}
+
+static bool apply_link(const affine_link *link, int64_t channel, channel_terms *terms) {
+    enum { SCALE, BIAS, MEAN, VARIANCE };
+    if (link->kind == RESHAPE) return true;
+    double value = operand(link, 0, channel);
+    if (link->kind == ADD || link->kind == SUBTRACT) return add_term(terms, link->kind == ADD ? value : -value);
+    if (link->kind != NORMALISE) return value != 0 && multiply_terms(terms, link->kind == DIVIDE ? 1 / value : value);
+    double deviation = sqrt(operand(link, VARIANCE, channel) + link->epsilon);
+    if (terms->peak <= USUAL_DEVIATIONS * deviation) terms->peak = 0;
+    terms->bias -= operand(link, MEAN, channel);
+    return multiply_terms(terms, operand(link, SCALE, channel) / deviation) &&
+           add_term(terms, operand(link, BIAS, channel));
+}
+
+// Whether a number of this size, times the scale, falls below the normal range where that could show.
+static bool fades(double size, double scale, double bias) {
+    return scale != 0 && fabs(scale) < 1 && size * fabs(scale) < FLT_MIN && fabs(bias) < MASKING_BIAS;
+}
+
+typedef enum verdict { SAFE, IMMODERATE, CANCELS } verdict;
+
+// Fills the vectors that `folded` has. Among many channels a bias is often near 0 by chance, so a peak is also held
+// against their mean.
+static verdict combine(const cpu_epilogue *epilogue, const affine_run *run, const cpu_epilogue *folded) {
+    double total = 0, cancelled = 0;
+    for (int64_t i = 0; i < epilogue->channels; i++) {
+        double bias = epilogue->bias ? epilogue->bias[i] : 0;
+        channel_terms terms = {epilogue->scale ? epilogue->scale[i] : 1, bias, fabs(bias)};
+        for (int k = 0; k < run->count; k++)
+            if (!apply_link(&run->links[k], i, &terms)) return IMMODERATE;
+        if (fades(1, terms.scale, terms.bias)) return IMMODERATE;
+        if (terms.peak > CANCELLATION * fabs(terms.bias) && terms.peak > cancelled) cancelled = terms.peak;
+        total += fabs(terms.bias);
+        if (folded->scale) folded->scale[i] = (float)terms.scale;
+        if (folded->bias) folded->bias[i] = (float)terms.bias;
+    }
+    return cancelled > CANCELLATION * total / (double)epilogue->channels ? CANCELS : SAFE;
+}
+
+fr_status fr_cpu_weights_take_scale(cpu_lowering *lowering, const cpu_epilogue *epilogue, bool *safe) {
+    *safe = !epilogue->scale || epilogue->factors->weight;
+    if (!epilogue->scale || !*safe) return NULL;
+    cpu_magnitudes weights;
+    FR_TRY(fr_cpu_weight_magnitudes(lowering, epilogue->factors, &weights));
+    for (int64_t i = 0; i < epilogue->channels && *safe; i++) {
+        double scale = fabsf(epilogue->scale[i]);
+        *safe = (scale <= 1 || weights.largest * scale <= LARGEST_WEIGHT) &&
+                !fades(weights.smallest, scale, epilogue->bias ? epilogue->bias[i] : 0);
+    }
+    return NULL;
+}
+
+// The place of the first link whose kind is in this set, or the run's length.
+static int first_of(const affine_run *run, unsigned kinds) {
+    int place = 0;
+    while (place < run->count && !(kinds >> run->links[place].kind & 1)) place++;
+    return place;
+}
+
+// Shortens the run until it is safe, and gives its scale and bias.
+static fr_status fold_safe_part(cpu_lowering *lowering, const cpu_epilogue *epilogue, affine_run *run,
+                                cpu_epilogue *folded) {
+    const unsigned terms = 1 << ADD | 1 << SUBTRACT | 1 << NORMALISE;
+    const unsigned factors = 1 << MULTIPLY | 1 << DIVIDE | 1 << NORMALISE;
+    float *scale = NULL, *bias = NULL;
+    while (first_of(run, terms | factors) < run->count) {
+        bool scales = first_of(run, factors) < run->count, safe = true;
+        bool has_scale = scales || epilogue->scale, has_bias = first_of(run, terms) < run->count || epilogue->bias;
+        if (has_scale && !scale) FR_NEED(scale = fr_cpu_channel_vector(lowering, epilogue));
+        if (has_bias && !bias) FR_NEED(bias = fr_cpu_channel_vector(lowering, epilogue));
+        folded->scale = has_scale ? scale : NULL;
+        folded->bias = has_bias ? bias : NULL;
+        verdict found = combine(epilogue, run, folded);
+        if (found == SAFE && scales && !epilogue->scales_sums)
+            FR_TRY(fr_cpu_weights_take_scale(lowering, folded, &safe));
+        if (found == SAFE && safe) return NULL;
+        // Neither of two terms that cancel is taken, so that each is rounded once, as in the graph.
+        run->count = found == CANCELS ? first_of(run, terms) : run->count - 1;
+    }
+    *folded = *epilogue;
+    return NULL;
+}
+
+fr_status fr_cpu_fold_affine(cpu_lowering *lowering, cpu_epilogue *epilogue, bool can_scale) {
+    affine_run run;
+    cpu_epilogue folded = *epilogue;
+    FR_TRY(find_run(lowering, *epilogue, can_scale, &run));
+    FR_TRY(fold_safe_part(lowering, epilogue, &run, &folded));
+    *epilogue = folded;
+    for (int i = 0; i < run.count; i++) {
+        fr_cpu_absorb(lowering, run.links[i].node);
+        fr_cpu_epilogue_pass(epilogue, run.links[i].node);
+    }
+    return NULL;
+}

@@ -267,16 +267,43 @@ static bool is_constant(const linker *state, const fr_node_proto *node) {
     return !node->domain[0] && strcmp(node->op_type, "Constant") == 0 && !function_of(state, node);
 }
 
+static bool is_constant_value(const char *name, fr_attribute_kind kind) {
+    static const char *const names[] = {
+        [FR_ATTRIBUTE_FLOAT] = "value_float",   [FR_ATTRIBUTE_FLOATS] = "value_floats",
+        [FR_ATTRIBUTE_INT] = "value_int",       [FR_ATTRIBUTE_INTS] = "value_ints",
+        [FR_ATTRIBUTE_STRING] = "value_string", [FR_ATTRIBUTE_STRINGS] = "value_strings",
+        [FR_ATTRIBUTE_TENSOR] = "value",
+    };
+    if (kind == FR_ATTRIBUTE_TENSOR && !strcmp(name, "sparse_value")) return true;
+    return names[kind] && !strcmp(name, names[kind]);
+}
+
+// Leaves `value` NULL if the node has none. Names that start with two underscores are tools' notes.
+static fr_status find_constant_value(const fr_node_proto *node, const scope *here, const fr_attribute **value) {
+    for (size_t i = 0; i < node->inputs.count + node->outputs.count; i++) {
+        bool is_input = i < node->inputs.count;
+        const char *name = is_input ? node->inputs.items[i] : node->outputs.items[i - node->inputs.count];
+        if (!name[0] || i == node->inputs.count) continue;
+        return fr_error(FERRULE_UNSUPPORTED, "Ferrule does not know its %s '%s'", is_input ? "input" : "output", name);
+    }
+    for (size_t i = 0; i < node->attributes.count; i++) {
+        const char *name = node->attributes.items[i].value.name;
+        const fr_attribute_proto *given = bind_attribute(&node->attributes.items[i], here).proto;
+        if (!given || !strncmp(name, "__", 2)) continue;
+        if (!is_constant_value(name, given->value.kind))
+            return fr_error(FERRULE_UNSUPPORTED, "Ferrule does not know its attribute '%s', or not with this type",
+                            name);
+        if (*value) return fr_error(FERRULE_INVALID_MODEL, "its attribute '%s' is a second value", name);
+        *value = &given->value;
+    }
+    return NULL;
+}
+
 static fr_status constant_weight(linker *state, const fr_node_proto *node, const scope *here,
                                  const fr_weight **weight) {
-    const fr_attribute_proto *given = NULL;
-    for (size_t i = 0; i < node->attributes.count && !given; i++) {
-        given = bind_attribute(&node->attributes.items[i], here).proto;
-    }
-    if (!given || given->body || given->value.kind == FR_ATTRIBUTE_TYPE) {
-        return fr_error(FERRULE_INVALID_MODEL, "the Constant node '%s' has no value", node->name);
-    }
-    const fr_attribute *value = &given->value;
+    const fr_attribute *value = NULL;
+    FR_TRY(fr_context(find_constant_value(node, here, &value), "node '%s' (Constant)", node->name));
+    if (!value) return fr_error(FERRULE_INVALID_MODEL, "the Constant node '%s' has no value", node->name);
     fr_tensor tensor = {
         FERRULE_STRING, {value->kind >= FR_ATTRIBUTE_FLOATS, {(int64_t)value->count}}, (void *)value->strings};
     if (value->kind == FR_ATTRIBUTE_FLOAT || value->kind == FR_ATTRIBUTE_FLOATS) tensor.dtype = FERRULE_FLOAT32;

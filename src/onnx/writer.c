@@ -43,6 +43,7 @@ static const struct {
          "Split "},
     {20, " DFT GridSample "},
     {21, " GroupNormalization "},
+    {29, " HammingWindow "},
 };
 
 static bool is_listed(const char *list, const char *word) {

@@ -38,7 +38,7 @@ static inline __attribute__((always_inline)) double fr_combine_reals(fr_operatio
     case FR_DIV: return a / b;
     case FR_MOD: {
         double rest = fmod(a, b);
-        return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+        return rest == 0 ? copysign(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
     }
     case FR_FMOD: return fmod(a, b);
     case FR_POW: return b == 2 ? a * a : pow(a, b);

@@ -32,8 +32,19 @@ static double round_to_power_of_two(double value, int mode) {
     return mode == ROUND_UP && below < fabs(value) ? 2 * below : below;
 }
 
+// The standard leaves a real that is out of range undefined. Its tests have 0 for the integers narrower than a byte.
+static void store_narrow_integers(const fr_tensor *to, int64_t first, int64_t count, const double *values) {
+    double levels = 1 << fr_dtype_bits(to->dtype), lowest = fr_dtype_is_signed(to->dtype) ? -levels / 2 : 0;
+    for (int64_t i = 0; i < count; i++)
+        fr_set_real(to, first + i, values[i] > lowest - 1 && values[i] < lowest + levels ? values[i] : 0);
+}
+
 static void store_rounded(const fr_tensor *to, const rounding *rule, int64_t first, int64_t count,
                           const double *values) {
+    if (fr_dtype_is_integer(to->dtype) && fr_dtype_bits(to->dtype) < 8) {
+        store_narrow_integers(to, first, count, values);
+        return;
+    }
     if (!fr_dtype_in(to->dtype, FR_FLOAT8S | FERRULE_BIT(FERRULE_FLOAT8_E8M0))) {
         fr_store_reals(to, first, count, values);
         return;

@@ -7,6 +7,14 @@
 
 // ---- Range ----
 
+// Reals are computed in double, which serves either `stash_type`.
+static fr_status range_types(fr_node *node, fr_arena *arena) {
+    bool is_narrow = fr_dtype_is_float(fr_input_dtype(node, 0)) && fr_dtype_bits(fr_input_dtype(node, 0)) == 16;
+    uint64_t stashes = is_narrow ? FERRULE_BIT(FERRULE_FLOAT32) | FERRULE_BIT(FERRULE_FLOAT64) : FR_ANY_DTYPE;
+    FR_TRY(fr_dtype_attribute(node, "stash_type", FERRULE_FLOAT32, stashes, &(ferrule_dtype){0}));
+    return fr_types_all_numbers(node, arena);
+}
+
 static fr_status range_of_ints(const fr_call *call, int64_t *start, int64_t *delta, double *count) {
     int64_t limit = 0;
     FR_TRY(fr_call_int(call, 0, start));
@@ -160,7 +168,7 @@ const fr_op fr_generate_ops[] = {
      .min_inputs = 3,
      .max_inputs = 3,
      .shape_inputs = 0x7,
-     .types = fr_types_all_numbers,
+     .types = range_types,
      .shapes = range_shapes,
      .evaluate = range_evaluate},
     {.name = "ConstantOfShape",

@@ -41,17 +41,27 @@ static fr_status gather_evaluate(fr_call *call) {
 
 // ---- Moving a run between `data`, where indices place it, and a dense tensor ----
 
-typedef enum transfer_kind { ASSIGN, ADD, MULTIPLY, MAXIMUM, MINIMUM, GATHER } transfer_kind;
+typedef enum transfer_kind { ASSIGN, ADD, MULTIPLY, MAXIMUM, MINIMUM, MEAN, GATHER } transfer_kind;
+
+// What a mean has received for one element. The sums are wide enough not to overflow.
+typedef struct tally {
+    int64_t updates;
+    union {
+        long double real;
+        __extension__ __int128 whole;
+    };
+} tally;
 
 typedef struct transfer {
     transfer_kind kind;
     const fr_tensor *data, *dense;
     size_t element_size;
+    tally *tallies; // for MEAN, one for each element of `data`
 } transfer;
 
 static fr_status reduction_of(const fr_node *node, transfer_kind *kind) {
     int choice = 0;
-    FR_TRY(fr_choice_attribute(node, "reduction", (const char *[]){"none", "add", "mul", "max", "min", NULL}, &choice));
+    FR_TRY(FR_CHOICE(node, "reduction", &choice, "none", "add", "mul", "max", "min", "mean"));
     *kind = (transfer_kind)choice;
     return NULL;
 }
@@ -63,7 +73,33 @@ static fr_status start_transfer(fr_call *call, transfer *move) {
     move->data = &call->out[0];
     move->dense = call->in[2];
     FR_TRY(reduction_of(call->node, &move->kind));
+    if (move->kind == MEAN)
+        FR_NEED(move->tallies =
+                    fr_arena_alloc(call->scratch, (size_t)fr_shape_count(&move->data->shape), sizeof(tally)));
     return fr_evaluate_copy(call);
+}
+
+static void add_to_tally(tally *total, const fr_tensor *from, int64_t index) {
+    if (fr_dtype_is_float(from->dtype))
+        total->real += fr_get_real(from, index);
+    else if (from->dtype == FERRULE_UINT64)
+        total->whole += (uint64_t)fr_get_int(from, index);
+    else
+        total->whole += fr_get_int(from, index);
+}
+
+// A mean counts the element's own value too. That of integers is rounded down.
+static void finish_transfer(const transfer *move) {
+    for (int64_t i = 0, count = move->tallies ? fr_shape_count(&move->data->shape) : 0; i < count; i++) {
+        tally *total = &move->tallies[i];
+        if (total->updates == 0) continue;
+        add_to_tally(total, move->data, i);
+        int64_t terms = total->updates + 1;
+        if (fr_dtype_is_float(move->data->dtype))
+            fr_set_real(move->data, i, (double)(total->real / terms));
+        else
+            fr_set_int(move->data, i, (int64_t)(total->whole / terms - (total->whole % terms < 0)));
+    }
 }
 
 static void transfer_run(const transfer *move, int64_t place, int64_t position, int64_t count) {
@@ -77,6 +113,11 @@ static void transfer_run(const transfer *move, int64_t place, int64_t position, 
         fr_copy_element(listed, placed, count * size);
     } else if (move->kind == ASSIGN) {
         fr_copy_element(placed, listed, count * size);
+    } else if (move->tallies) {
+        for (int64_t i = 0; i < count; i++) {
+            add_to_tally(&move->tallies[place + i], dense, position + i);
+            move->tallies[place + i].updates++;
+        }
     } else if (fr_dtype_is_float(data->dtype)) {
         for (int64_t i = 0; i < count; i++) {
             double old = fr_get_real(data, place + i), update = fr_get_real(dense, position + i);
@@ -96,7 +137,7 @@ static fr_status scatter_types(fr_node *node, fr_arena *arena) {
     transfer_kind kind;
     FR_TRY(reduction_of(node, &kind));
     fr_set_output_dtype(node, 0, fr_input_dtype(node, 0));
-    FR_TRY(fr_expect_dtype(node, 0, kind == ASSIGN ? FR_ANY_DTYPE : FR_REALS));
+    FR_TRY(fr_expect_dtype(node, 0, kind == ASSIGN ? FR_ANY_DTYPE : kind == MEAN ? FR_NUMBERS : FR_REALS));
     FR_TRY(fr_expect_dtype(node, 1, FR_INDICES));
     return fr_expect_dtype_of(node, 2, 0);
 }
@@ -141,6 +182,7 @@ static fr_status elements_evaluate(fr_call *call) {
             transfer_run(&move, walk.offset[0] + i * walk.step[0] + index * axis_stride, walk.position + i, 1);
         }
     }
+    finish_transfer(&move);
     return NULL;
 }
 
@@ -181,6 +223,7 @@ static fr_status slices_evaluate(fr_call *call) {
             transfer_run(&move, slice * length, tuple * length, length);
         }
     }
+    finish_transfer(&move);
     return NULL;
 }
 

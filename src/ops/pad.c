@@ -16,10 +16,13 @@ static fr_status padded_axes(const fr_call *call, int input, int count, fr_int_l
     return fr_axes_resolve(axes, rank, NULL);
 }
 
+static fr_status pad_mode_of(const fr_node *node, int *mode) {
+    return FR_CHOICE(node, "mode", mode, "constant", "reflect", "edge", "wrap");
+}
+
 static fr_status pad_amounts(const fr_call *call, fr_padding *padding) {
     int mode = 0;
-    FR_TRY(
-        fr_choice_attribute(call->node, "mode", (const char *[]){"constant", "reflect", "edge", "wrap", NULL}, &mode));
+    FR_TRY(pad_mode_of(call->node, &mode));
     padding->mode = (fr_pad_mode)mode;
     fr_int_list pads, axes;
     FR_TRY(fr_call_required_ints(call, call->node->opset < 2 ? "paddings" : "pads", 1, &pads));
@@ -88,6 +91,7 @@ fr_status fr_padding_of(const fr_call *call, fr_padding *padding) {
 
 static fr_status pad_types(fr_node *node, fr_arena *arena) {
     (void)arena;
+    FR_TRY(pad_mode_of(node, &(int){0}));
     fr_set_output_dtype(node, 0, fr_input_dtype(node, 0));
     FR_TRY(fr_expect_dtype(node, 1, FR_INDICES));
     FR_TRY(fr_expect_dtype_of(node, 2, 0));

@@ -63,10 +63,18 @@ typedef struct reducing {
     int64_t total_count, terms;      // `terms` go into each total
 } reducing;
 
-// `shifts` is for LOG_SUM_EXP: what to take from each total's terms before raising them.
-static void total_reals(reducing *work, reduction kind, const double *shifts, double *totals) {
+// log(exp(a) + exp(b)), which neither overflows nor loses a term that is tiny beside the other.
+static double log_add_exp(double a, double b) {
+    if (a == b) return a + M_LN2; // which two like infinities need
+    return (a > b ? a : b) + log1p(exp(-fabs(a - b)));
+}
+
+static void total_reals(reducing *work, reduction kind, double *totals) {
     fr_operation operation = operation_of(kind);
-    double neutral = kind == PRODUCT ? 1 : kind == MAXIMUM ? -INFINITY : kind == MINIMUM ? INFINITY : 0;
+    double neutral = kind == PRODUCT                          ? 1
+                     : kind == MAXIMUM || kind == LOG_SUM_EXP ? -INFINITY
+                     : kind == MINIMUM                        ? INFINITY
+                                                              : 0;
     for (int64_t i = 0; i < work->total_count; i++) totals[i] = neutral;
     fr_walk walk;
     for (fr_walk_start(&walk, &work->input->shape, work->strides, 1, FR_RUN); walk.length > 0; fr_walk_next(&walk)) {
@@ -78,23 +86,17 @@ static void total_reals(reducing *work, reduction kind, const double *shifts, do
                 term = fabs(term);
             else if (kind == SUM_SQUARE || kind == L2)
                 term *= term;
-            else if (shifts)
-                term = exp(term - shifts[at]);
-            totals[at] = fr_combine_reals(operation, totals[at], term);
+            totals[at] =
+                kind == LOG_SUM_EXP ? log_add_exp(totals[at], term) : fr_combine_reals(operation, totals[at], term);
         }
     }
 }
 
 static fr_status reduce_reals(fr_call *call, reducing *work, reduction kind) {
-    double few[FEW_TOTALS], *totals = few, *shifts = NULL;
+    double few[FEW_TOTALS], *totals = few;
     size_t count = (size_t)work->total_count;
     if (count > FEW_TOTALS) FR_NEED(totals = fr_arena_alloc(call->scratch, count, sizeof *totals));
-    if (kind == LOG_SUM_EXP) {
-        FR_NEED(shifts = fr_arena_alloc(call->scratch, count, sizeof *shifts));
-        total_reals(work, MAXIMUM, NULL, shifts);
-        for (size_t i = 0; i < count; i++) shifts[i] = isfinite(shifts[i]) ? shifts[i] : 0;
-    }
-    total_reals(work, kind, shifts, totals);
+    total_reals(work, kind, totals);
     for (size_t i = 0; i < count; i++) {
         if (kind == MEAN)
             totals[i] /= (double)work->terms;
@@ -102,8 +104,6 @@ static fr_status reduce_reals(fr_call *call, reducing *work, reduction kind) {
             totals[i] = sqrt(totals[i]);
         else if (kind == LOG_SUM)
             totals[i] = log(totals[i]);
-        else if (shifts)
-            totals[i] = log(totals[i]) + shifts[i];
     }
     fr_store_reals(&call->out[0], 0, work->total_count, totals);
     return NULL;
@@ -196,15 +196,17 @@ static fr_status arg_evaluate(fr_call *call) {
     return NULL;
 }
 
-// ---- CumSum and CumProd ----
+// ---- CumSum, CumProd and LogCumSumExp ----
 
 static void accumulate_line(const fr_call *call, int64_t at, int64_t step, int64_t count, bool exclusive) {
     const fr_tensor *input = call->in[0], *output = &call->out[0];
-    fr_operation operation = operation_of((reduction)call->node->op->variant);
+    reduction kind = (reduction)call->node->op->variant;
+    fr_operation operation = operation_of(kind);
     if (fr_dtype_is_float(input->dtype)) {
-        double total = operation == FR_MUL;
+        double total = kind == LOG_SUM_EXP ? -INFINITY : (double)(kind == PRODUCT);
         for (int64_t i = 0; i < count; i++, at += step) {
-            double next = fr_combine_reals(operation, total, fr_get_real(input, at));
+            double term = fr_get_real(input, at);
+            double next = kind == LOG_SUM_EXP ? log_add_exp(total, term) : fr_combine_reals(operation, total, term);
             fr_set_real(output, at, exclusive ? total : next);
             total = next;
         }
@@ -219,7 +221,7 @@ static void accumulate_line(const fr_call *call, int64_t at, int64_t step, int64
 }
 
 static fr_status cumulative_evaluate(fr_call *call) {
-    int64_t given_axis = 0;
+    int64_t given_axis = ferrule_node_int(call->node, "axis", 0);
     int axis = 0;
     FR_TRY(fr_call_int(call, 1, &given_axis));
     FR_TRY(fr_axis_resolve(given_axis, call->in[0]->shape.rank, &axis));
@@ -265,5 +267,13 @@ const fr_op fr_reduce_ops[] = {
     ARG("ArgMin", MINIMUM),
     CUMULATIVE("CumSum", 11, SUM),
     CUMULATIVE("CumProd", 26, PRODUCT),
+    {.name = "LogCumSumExp",
+     .since = 29,
+     .min_inputs = 1,
+     .max_inputs = 1,
+     .variant = LOG_SUM_EXP,
+     .types = fr_types_all_floats,
+     .shapes = fr_shapes_like_input,
+     .evaluate = cumulative_evaluate},
     {0},
 };

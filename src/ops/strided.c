@@ -115,6 +115,15 @@ static fr_status transpose_evaluate(fr_call *call) {
 
 enum { TO_SPACE, TO_DEPTH };
 
+static fr_status is_channels_first(const fr_node *node, int *channels_first) {
+    return FR_CHOICE(node, "mode", channels_first, "DCR", "CRD");
+}
+
+static fr_status block_move_types(fr_node *node, fr_arena *arena) {
+    FR_TRY(is_channels_first(node, &(int){0}));
+    return fr_types_data_and_indices(node, arena);
+}
+
 fr_status fr_block_move_of(const fr_call *call, fr_block_move *move) {
     const fr_shape *input = &call->in[0]->shape;
     int64_t block = ferrule_node_int(call->node, "blocksize", 0);
@@ -124,14 +133,15 @@ fr_status fr_block_move_of(const fr_call *call, fr_block_move *move) {
     bool to_depth = call->node->op->variant == TO_DEPTH;
     FR_CHECK_INPUT(to_depth ? height % block == 0 && width % block == 0 : channels % (block * block) == 0,
                    "shape %s does not divide into blocks of %" PRId64, fr_shape_text(input).chars, block);
+    int channels_first = 0;
+    FR_TRY(is_channels_first(call->node, &channels_first));
     if (to_depth) {
-        *move = (fr_block_move){{6, {batch, channels, height / block, block, width / block, block}},
-                                {0, 3, 5, 1, 2, 4},
-                                {4, {batch, channels * block * block, height / block, width / block}}};
+        fr_shape split = {6, {batch, channels, height / block, block, width / block, block}};
+        fr_shape output = {4, {batch, channels * block * block, height / block, width / block}};
+        *move = channels_first ? (fr_block_move){split, {0, 1, 3, 5, 2, 4}, output}
+                               : (fr_block_move){split, {0, 3, 5, 1, 2, 4}, output};
         return NULL;
     }
-    int channels_first = 0;
-    FR_TRY(fr_choice_attribute(call->node, "mode", (const char *[]){"DCR", "CRD", NULL}, &channels_first));
     channels /= block * block;
     fr_shape output = {4, {batch, channels, height * block, width * block}};
     if (channels_first) {
@@ -191,6 +201,7 @@ const fr_op fr_strided_ops[] = {
      .min_inputs = 1,
      .max_inputs = 1,
      .variant = TO_SPACE,
+     .types = block_move_types,
      .shapes = block_move_shapes,
      .evaluate = block_move_evaluate},
     {.name = "SpaceToDepth",
@@ -198,6 +209,7 @@ const fr_op fr_strided_ops[] = {
      .min_inputs = 1,
      .max_inputs = 1,
      .variant = TO_DEPTH,
+     .types = block_move_types,
      .shapes = block_move_shapes,
      .evaluate = block_move_evaluate},
     {.name = "Expand",

@@ -157,15 +157,37 @@ static fr_status normalize(const fr_node *node, const fr_tensor *input, normaliz
     return fr_value_from_tensor(&result, output);
 }
 
+static fr_status action_of(const fr_node *node, int *action) {
+    return FR_CHOICE(node, "case_change_action", action, "NONE", "LOWER", "UPPER");
+}
+
+// Whether a name such as "de_DE.UTF-8" is that of a locale with Unicode's own case mapping. Those with a dotless i
+// have another.
+static bool has_usual_case(const char *locale) {
+    static const char *const dotless[] = {"az", "crh", "ku", "tr", "tt"};
+    size_t length = strcspn(locale, "_-.@");
+    if (!*locale || !strcmp(locale, "POSIX") || (length == 1 && *locale == 'C')) return true;
+    for (size_t i = 0; i < FR_COUNT_OF(dotless); i++) {
+        if (strlen(dotless[i]) == length && !strncmp(locale, dotless[i], length)) return false;
+    }
+    return length >= 2 && length <= 3 && strspn(locale, "abcdefghijklmnopqrstuvwxyz") == length;
+}
+
+static fr_status normalizer_types(fr_node *node, fr_arena *arena) {
+    const char *locale = ferrule_node_string(node, "locale", "");
+    FR_CHECK_SUPPORT(has_usual_case(locale), "attribute 'locale' is '%.60s', which is not supported", locale);
+    FR_TRY(action_of(node, &(int){0}));
+    return string_types(node, arena);
+}
+
 static fr_status normalizer_values(const fr_node *node, ferrule_value *const *inputs, ferrule_value **outputs) {
     const fr_shape *shape = &inputs[0]->tensor.shape;
     FR_CHECK_INPUT(shape->rank == 1 || (shape->rank == 2 && shape->dims[0] == 1),
                    "the input must be [C] or [1, C], not %s", fr_shape_text(shape).chars);
     normalizer work = {.comparison = ferrule_node_int(node, "is_case_sensitive", 0) ? KEEP_CASE : LOWER_CASE};
-    FR_TRY(fr_choice_attribute(node, "case_change_action", (const char *[]){"NONE", "LOWER", "UPPER", NULL},
-                               &work.action));
+    FR_TRY(action_of(node, &work.action));
 
-    // Unicode's own case mapping, whatever the attribute "locale" says, so that every machine agrees.
+    // Unicode's own case mapping, which needs no locale to be installed, so that every machine agrees.
     locale_t unicode = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
     if (!unicode) return fr_error(FERRULE_UNAVAILABLE, "the system has no C.UTF-8 locale");
     locale_t previous = uselocale(unicode);
@@ -197,7 +219,7 @@ const fr_op fr_strings_ops[] = {
      .since = 10,
      .min_inputs = 1,
      .max_inputs = 1,
-     .types = string_types,
+     .types = normalizer_types,
      .evaluate_values = normalizer_values},
     {0},
 };

@@ -19,7 +19,9 @@ typedef enum unary {
     RECIPROCAL,
     SQRT,
     EXP,
+    EXPM1,
     LOG,
+    LOG1P,
     ERF,
     SIN,
     COS,
@@ -121,7 +123,9 @@ static double apply_real(const function *f, double x) {
     case RECIPROCAL: return 1 / x;
     case SQRT: return sqrt(x);
     case EXP: return exp(x);
+    case EXPM1: return expm1(x);
     case LOG: return log(x);
+    case LOG1P: return log1p(x);
     case ERF: return erf(x);
     case SIN: return sin(x);
     case COS: return cos(x);
@@ -233,6 +237,7 @@ const fr_op fr_unary_ops[] = {
     UNARY("Elu", 1, ELU),
     UNARY("Erf", 9, ERF),
     UNARY("Exp", 1, EXP),
+    UNARY("Expm1", 29, EXPM1),
     UNARY("Floor", 1, FLOOR),
     UNARY("Gelu", 20, GELU),
     UNARY("HardSigmoid", 1, HARD_SIGMOID),
@@ -241,6 +246,7 @@ const fr_op fr_unary_ops[] = {
     UNARY("IsNaN", 9, IS_NAN),
     UNARY("LeakyRelu", 1, LEAKY_RELU),
     UNARY("Log", 1, LOG),
+    UNARY("Log1p", 29, LOG1P),
     UNARY("Mish", 18, MISH),
     UNARY("Neg", 1, NEG),
     UNARY("Not", 1, NOT),

@@ -19,6 +19,10 @@ static fr_status read_auto_pad(const fr_node *node, auto_pad *mode) {
     return NULL;
 }
 
+fr_status fr_check_auto_pad(const fr_node *node) {
+    return read_auto_pad(node, &(auto_pad){0});
+}
+
 // Reads a list of `count` values of at least `least`, which is also what they are when it is absent.
 static fr_status read_list(const fr_node *node, const char *name, int count, int64_t least, int64_t *values) {
     size_t given = 0;

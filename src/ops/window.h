@@ -13,6 +13,9 @@ typedef struct fr_window {
     int64_t pad_begin[FR_MAX_SPATIAL], pad_end[FR_MAX_SPATIAL]; // without what ceil_mode adds
 } fr_window;
 
+// For a type rule: refuses an `auto_pad` that is not known.
+fr_status fr_check_auto_pad(const fr_node *node);
+
 // `input` is [batch, channels, spatial...]. `weights` is the filter's shape, or NULL for pooling.
 fr_status fr_window_of(const fr_node *node, const fr_shape *input, const fr_shape *weights, fr_window *window);
 // For ConvTranspose: output position = input position * stride + tap * dilation - pad_begin.

@@ -126,6 +126,14 @@ static const char *matrix_product(fr_row_case *at) {
     return give_all(at, result);
 }
 
+// The rows of the tokens and of their chosen groups go together.
+static const char *grouped_product(fr_row_case *at) {
+    if (at->in[1].kind != FR_ROWS_SAME || !is_split(at, 0)) return rows_as_weights;
+    if (at->in[0].axis != 0 || !rows_equal(at->in[0], at->in[2])) return mixes_rows;
+    const char *fault = shared_from(at, 3);
+    return fault ? fault : give_all(at, at->in[0]);
+}
+
 static const char *gemm(fr_row_case *at) {
     if (at->in[1].kind != FR_ROWS_SAME || !is_split(at, 0)) return rows_as_weights;
     if (at->in[0].axis != (ferrule_node_int(at->node, "transA", 0) ? 1 : 0)) return mixes_rows;
@@ -264,7 +272,7 @@ static uint32_t last_axis(const fr_row_case *at) {
     return only_axis(attribute_axis(at, -1));
 }
 
-static uint32_t split_axis(const fr_row_case *at) {
+static uint32_t first_axis(const fr_row_case *at) {
     return only_axis(attribute_axis(at, 0));
 }
 
@@ -369,6 +377,7 @@ static const rule rules[] = {
     {" Expand Tile ConstantOfShape ", repeat},
     {" MatMul MatMulInteger QLinearMatMul ", matrix_product},
     {" Gemm ", gemm},
+    {" GroupedMatMul ", grouped_product},
     {" Transpose ", transpose},
     {" Concat ", concatenate},
     {" Slice ", slice},
@@ -387,8 +396,8 @@ static const rule rules[] = {
      .axes = image_axes},
     {" Softmax LogSoftmax Hardmax ", .axes = softmax_axes},
     {" LayerNormalization RMSNormalization SimplifiedLayerNormalization ", .axes = trailing_axes},
-    {" LpNormalization TopK ", .axes = last_axis},
-    {" Split ", .axes = split_axis},
+    {" LpNormalization TopK Pack Unpack ", .axes = last_axis},
+    {" Split LogCumSumExp ", .axes = first_axis},
     {" Trilu ", .axes = matrix_axes},
     {" CumSum ", .axes = summed_axis},
     {" QuantizeLinear DequantizeLinear ", .axes = quantised_axis},

@@ -84,6 +84,11 @@ double fr_conv_flops(const fr_call *call, int weights) {
     return 2.0 * (double)fr_shape_count(&call->out[0].shape) * (double)fr_shape_span(w, 1, w->rank);
 }
 
+static fr_status conv_types(fr_node *node, fr_arena *arena) {
+    FR_TRY(fr_check_auto_pad(node));
+    return fr_types_all_floats(node, arena);
+}
+
 static fr_status conv_shapes(fr_call *call) {
     return fr_conv_shapes(call, 1, 2);
 }
@@ -209,10 +214,10 @@ static fr_status col2im_evaluate(fr_call *call) {
 }
 
 const fr_op fr_conv_ops[] = {
-    {"Conv", .since = 1, .min_inputs = 2, .max_inputs = 3, .types = fr_types_all_floats, .shapes = conv_shapes,
+    {"Conv", .since = 1, .min_inputs = 2, .max_inputs = 3, .types = conv_types, .shapes = conv_shapes,
      .evaluate = conv_evaluate, .flops = conv_flops},
-    {"ConvTranspose", .since = 1, .min_inputs = 2, .max_inputs = 3, .types = fr_types_all_floats,
-     .shapes = transposed_shapes, .evaluate = transposed_evaluate, .flops = transposed_flops},
+    {"ConvTranspose", .since = 1, .min_inputs = 2, .max_inputs = 3, .types = conv_types, .shapes = transposed_shapes,
+     .evaluate = transposed_evaluate, .flops = transposed_flops},
     {"Col2Im", .since = 18, .min_inputs = 3, .max_inputs = 3, .shape_inputs = 1 << 1 | 1 << 2, .types = col2im_types,
      .shapes = col2im_shapes, .evaluate = col2im_evaluate},
     {0},

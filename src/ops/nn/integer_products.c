@@ -27,6 +27,7 @@ static operands operands_of(const fr_node *node) {
 static fr_status integer_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     operands at = operands_of(node);
+    FR_TRY(fr_check_auto_pad(node));
     fr_set_output_dtype(node, 0, requantises(node) ? fr_input_dtype(node, Y_ZERO) : FERRULE_INT32);
     FR_TRY(fr_inputs_alike(node, 1 | 1 << at.x_zero, FR_BYTES));
     FR_TRY(fr_inputs_alike(node, 1 << at.w | 1 << at.w_zero, FR_BYTES));

@@ -18,19 +18,31 @@ fr_status fr_lanes_of(const fr_node *node, const fr_shape *input, fr_lanes *lane
     return NULL;
 }
 
+static fr_status lanes_types(fr_node *node, fr_arena *arena) {
+    int64_t p = ferrule_node_int(node, "p", 2);
+    FR_CHECK_SUPPORT(p == 1 || p == 2, "attribute 'p' is %" PRId64 ", but only 1 and 2 are supported", p);
+    return fr_types_all_floats(node, arena);
+}
+
 static fr_status lanes_shapes(fr_call *call) {
-    int64_t p = ferrule_node_int(call->node, "p", 2);
-    FR_CHECK_MODEL(p == 1 || p == 2, "'p' must be 1 or 2");
     fr_lanes lanes;
     call->out[0].shape = call->in[0]->shape;
     return fr_lanes_of(call->node, &call->in[0]->shape, &lanes);
 }
 
+static int64_t first_greatest(const double *values, int64_t count) {
+    int64_t best = 0;
+    for (int64_t i = 1; i < count; i++)
+        if (values[i] > values[best]) best = i;
+    return best;
+}
+
+// The greatest element's term, which is 1, stays out of the sum so that it does not swallow tiny ones.
 static void log_softmax(double *values, int64_t count) {
-    double greatest = -INFINITY, sum = 0;
-    for (int64_t i = 0; i < count; i++) greatest = values[i] > greatest ? values[i] : greatest;
-    for (int64_t i = 0; i < count; i++) sum += exp(values[i] - greatest);
-    double logarithm = log(sum);
+    int64_t best = first_greatest(values, count);
+    double greatest = values[best], others = 0;
+    for (int64_t i = 0; i < count; i++) others += i == best ? 0 : exp(values[i] - greatest);
+    double logarithm = isfinite(greatest) ? log1p(others) : NAN;
     for (int64_t i = 0; i < count; i++) values[i] = values[i] - greatest - logarithm;
 }
 
@@ -40,9 +52,7 @@ static void softmax(double *values, int64_t count) {
 }
 
 static void hardmax(double *values, int64_t count) {
-    int64_t best = 0;
-    for (int64_t i = 1; i < count; i++)
-        if (values[i] > values[best]) best = i;
+    int64_t best = first_greatest(values, count);
     for (int64_t i = 0; i < count; i++) values[i] = i == best;
 }
 
@@ -72,9 +82,9 @@ static fr_status lanes_evaluate(fr_call *call) {
     return NULL;
 }
 
-#define LANES(kind)                                                                                \
-    .since = 1, .min_inputs = 1, .max_inputs = 1, .variant = (kind), .types = fr_types_all_floats, \
-    .shapes = lanes_shapes, .evaluate = lanes_evaluate
+#define LANES(kind)                                                                                                \
+    .since = 1, .min_inputs = 1, .max_inputs = 1, .variant = (kind), .types = lanes_types, .shapes = lanes_shapes, \
+    .evaluate = lanes_evaluate
 
 const fr_op fr_lane_ops[] = {
     {"Softmax", LANES(SOFTMAX)},

@@ -1,6 +1,6 @@
 // NegativeLogLikelihoodLoss and SoftmaxCrossEntropyLoss.
-#include "ops/builder.h"
 #include "ops/nn/checks.h"
+#include "ops/nn/emit.h"
 #include "ops/nn/reals.h"
 
 enum { MEAN, SUM, NONE };
@@ -11,6 +11,7 @@ static fr_status reduction_of(const fr_node *node, int *reduction) {
 
 static fr_status loss_types(fr_node *node, fr_arena *arena) {
     (void)arena;
+    FR_TRY(reduction_of(node, &(int){0}));
     fr_type_outputs_as_input(node);
     FR_TRY(fr_inputs_alike(node, 1 << 0 | 1 << 2, FR_FLOATS));
     return fr_expect_dtype(node, 1, FR_INDICES);
@@ -54,13 +55,16 @@ static fr_status likelihood_evaluate(fr_call *call) {
 }
 
 static fr_status cross_entropy_expand(fr_builder *b, fr_node *node) {
+    ferrule_dtype dtype = fr_input_dtype(node, 0), working = fr_working_dtype(dtype);
+    fr_edge *scores = fr_emit_cast(b, node->inputs[0], working),
+            *weights = fr_emit_cast(b, fr_node_input(node, 2), working);
     fr_with_int(b, "axis", 1);
-    fr_edge *logarithms = FR_EMIT(b, "LogSoftmax", node->inputs[0]);
+    fr_edge *logarithms = FR_EMIT(b, "LogSoftmax", scores);
     fr_with_attribute(b, fr_node_attribute(node, "reduction", FR_ATTRIBUTE_STRING));
     fr_with_attribute(b, fr_node_attribute(node, "ignore_index", FR_ATTRIBUTE_INT));
-    fr_emit_result(b, node, 0,
-                   FR_EMIT(b, "NegativeLogLikelihoodLoss", logarithms, node->inputs[1], fr_node_input(node, 2)));
-    fr_emit_result(b, node, 1, logarithms);
+    fr_edge *loss = FR_EMIT(b, "NegativeLogLikelihoodLoss", logarithms, node->inputs[1], weights);
+    fr_emit_result(b, node, 0, fr_emit_cast(b, loss, dtype));
+    fr_emit_result(b, node, 1, fr_emit_cast(b, logarithms, dtype));
     return NULL;
 }
 

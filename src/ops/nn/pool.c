@@ -14,6 +14,7 @@ static fr_status pool_types(fr_node *node, fr_arena *arena) {
     fr_set_output_dtype(node, 0, fr_input_dtype(node, 0));
     fr_set_output_dtype(node, 1, FERRULE_INT64);
     FR_CHECK_MODEL(ferrule_node_int(node, "p", 2) >= 1, "'p' must be at least 1");
+    FR_TRY(fr_check_auto_pad(node));
     return fr_inputs_among(node, 1, FR_FLOATS | (node->op->variant == POOL_MAX ? FR_BYTES : 0));
 }
 

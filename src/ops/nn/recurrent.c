@@ -28,6 +28,18 @@ static const struct {
     [FR_GATE_SOFTPLUS] = {"Softplus"},
 };
 
+static fr_status direction_of(const fr_node *node, int *direction) {
+    return FR_CHOICE(node, "direction", direction, "forward", "reverse", "bidirectional");
+}
+
+static fr_status function_named(const char *name, size_t *f) {
+    for (*f = 0; *f < FR_COUNT_OF(functions); ++*f) {
+        if (strcasecmp(name, functions[*f].name) == 0) return NULL;
+    }
+    *f = 0;
+    return fr_error(FERRULE_UNSUPPORTED, "attribute 'activations' has '%.60s', which is not supported", name);
+}
+
 // Each function that has an alpha or a beta takes the next one listed.
 static fr_status read_activations(const fr_node *node, fr_recurrence *r) {
     const fr_attribute *names = fr_node_attribute(node, "activations", FR_ATTRIBUTE_STRINGS);
@@ -41,8 +53,7 @@ static fr_status read_activations(const fr_node *node, fr_recurrence *r) {
         const char *usual = i % each == 0 && r->cell != FR_CELL_RNN ? "Sigmoid" : "Tanh";
         const char *name = given ? names->strings[i].bytes : usual;
         size_t f = 0;
-        while (f < FR_COUNT_OF(functions) && strcasecmp(name, functions[f].name) != 0) f++;
-        FR_CHECK_SUPPORT(f < FR_COUNT_OF(functions), "the activation \"%s\" is not supported", name);
+        FR_TRY(function_named(name, &f));
         fr_gate_activation *activation = &r->activations[i / each][i % each];
         *activation = (fr_gate_activation){(fr_gate_function)f, functions[f].alpha, functions[f].beta};
         if (functions[f].parameters >= 1 && next_alpha < alpha_count) activation->alpha = alphas[next_alpha++];
@@ -55,7 +66,7 @@ fr_status fr_recurrence_of(const fr_node *node, const fr_shape *x, const fr_shap
     FR_CHECK_INPUT(x->rank == 3 && r->rank == 3, "X %s and R %s need 3 axes each", fr_shape_text(x).chars,
                    fr_shape_text(r).chars);
     int direction;
-    FR_TRY(FR_CHOICE(node, "direction", &direction, "forward", "reverse", "bidirectional"));
+    FR_TRY(direction_of(node, &direction));
     bool batch_first = ferrule_node_int(node, "layout", 0);
     *recurrence = (fr_recurrence){
         .cell = node->op->variant,
@@ -79,6 +90,9 @@ fr_status fr_recurrence_of(const fr_node *node, const fr_shape *x, const fr_shap
 
 static fr_status recurrent_types(fr_node *node, fr_arena *arena) {
     (void)arena;
+    const fr_attribute *names = fr_node_attribute(node, "activations", FR_ATTRIBUTE_STRINGS);
+    for (size_t i = 0; names && i < names->count; i++) FR_TRY(function_named(names->strings[i].bytes, &(size_t){0}));
+    FR_TRY(direction_of(node, &(int){0}));
     fr_type_outputs_as_input(node);
     FR_TRY(fr_inputs_among(node, 1 << IN_LENGTHS, FERRULE_BIT(FERRULE_INT32)));
     return fr_inputs_alike(node, ~(1u << IN_LENGTHS), FR_FLOATS);

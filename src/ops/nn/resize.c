@@ -63,9 +63,13 @@ static fr_status apply_scale_attributes(const fr_node *node, fr_resize *r) {
     return NULL;
 }
 
+static fr_status policy_of(const fr_node *node, int *policy) {
+    return FR_CHOICE(node, "keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller");
+}
+
 static fr_status apply_sizes(const fr_node *node, const fr_int_list *axes, const fr_tensor *sizes, fr_resize *r) {
     int policy;
-    FR_TRY(FR_CHOICE(node, "keep_aspect_ratio_policy", &policy, "stretch", "not_larger", "not_smaller"));
+    FR_TRY(policy_of(node, &policy));
     float common = 1;
     for (int i = 0; i < axes->count; i++) {
         int64_t axis = axes->items[i], size = fr_get_int(sizes, i), from = r->input.dims[axis];
@@ -197,6 +201,7 @@ static fr_status resize_types(fr_node *node, fr_arena *arena) {
     fr_resize r = {0};
     fr_type_outputs_as_input(node);
     FR_TRY(read_modes(node, &r));
+    FR_TRY(policy_of(node, &(int){0}));
     FR_TRY(fr_expect_dtype(node, 0, r.transform == CROP ? FR_REALS : FR_ANY_DTYPE));
     if (r.mode != FR_RESIZE_NEAREST) FR_TRY(fr_expect_dtype(node, 0, FR_NUMBERS));
     FR_TRY(fr_inputs_among(node, 1 << IN_ROI | 1 << IN_SCALES, FR_FLOATS));

@@ -222,6 +222,8 @@ static fr_status window_evaluate(fr_call *call) {
     static const double terms[][3] = {
         [HANN] = {0.5, 0.5}, [HAMMING] = {25 / 46.0, 21 / 46.0}, [BLACKMAN] = {0.42, 0.5, 0.08}};
     const double *a = terms[call->node->op->variant];
+    double given[3] = {ferrule_node_float(call->node, "alpha", 0.54f), ferrule_node_float(call->node, "beta", 0.46f)};
+    if (call->node->op->variant == HAMMING && call->node->opset >= 29) a = given;
     int64_t size = call->out[0].shape.dims[0], period = ferrule_node_int(call->node, "periodic", 1) ? size : size - 1;
     for (int64_t i = 0; i < size; i++) {
         double angle = 2 * M_PI * (double)i / (double)period;

@@ -201,6 +201,29 @@ static void a_lone_tensor_is_read(void **state) {
     assert_fails(ferrule_tensor_from_onnx(bytes, sizeof bytes - 5, &tensor, NULL), FERRULE_INVALID_MODEL, "shape [2]");
 }
 
+// Four elements take three bytes, from the low bits up, and the last byte is padded.
+static void six_bit_floats_are_written_packed(void **state) {
+    (void)state;
+    uint8_t elements[] = {0x01, 0x22, 0x3F, 0x14, 0x2B};
+    static const uint8_t packed[] = {0x81, 0xF8, 0x53, 0x2B};
+    fr_graph *graph = fr_graph_create("graph", FR_NEWEST_OPSET);
+    fr_weight *weight = fr_weight_create(&graph->arena, &(fr_tensor){FERRULE_FLOAT6_E3M2, {1, {5}}, elements});
+    fr_edge *constant = fr_graph_add_constant(graph, "w", weight);
+    assert_true(FR_PUSH(&graph->arena, graph->outputs, constant));
+    assert_ok(fr_graph_tidy(graph));
+    fr_written_model written;
+    assert_ok(fr_onnx_write(graph, NULL, &written));
+    assert_non_null(memmem(written.bytes, written.size, packed, sizeof packed));
+
+    fr_model *model;
+    assert_ok(fr_model_open_memory(written.bytes, written.size, &model));
+    assert_ok(fr_normalise(model->graph, NULL, NULL));
+    assert_true(fr_key_equal(model->graph->outputs.items[0]->weight->key, weight->key));
+    fr_model_free(model);
+    fr_written_model_free(&written);
+    fr_graph_free(graph);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_model_is_read_without_its_large_weights),
@@ -210,6 +233,7 @@ int main(void) {
         cmocka_unit_test(damage_gives_an_error_or_a_sound_graph),
         cmocka_unit_test(a_model_may_be_part_of_a_file),
         cmocka_unit_test(a_lone_tensor_is_read),
+        cmocka_unit_test(six_bit_floats_are_written_packed),
     };
     return cmocka_run_group_tests(tests, read_medley, NULL);
 }

@@ -28,6 +28,8 @@ static const struct narrow_float {
     {FERRULE_FLOAT8_E5M2, 0x7B, 0x1p-16, 57344, INFINITY},
     {FERRULE_FLOAT8_E5M2FNUZ, 0x7F, 0x1p-17, 57344, NAN},
     {FERRULE_FLOAT4_E2M1, 0x7, 0.5, 6, 6},
+    {FERRULE_FLOAT6_E2M3, 0x1F, 0.125, 7.5, 7.5},
+    {FERRULE_FLOAT6_E3M2, 0x1F, 0.0625, 28, 28},
 };
 
 static void narrow_floats_round_to_nearest_even(void **state) {
@@ -58,7 +60,7 @@ static void narrow_floats_overflow_as_specified(void **state) {
         assert_true(isnan(format->overflow) ? isnan(fr_get_real(&one, 0)) : fr_get_real(&one, 0) == -format->overflow);
         assert_true(decoded(dtype, encoded(dtype, INFINITY)) ==
                     (fr_dtype_bits(dtype) <= 8 ? format->largest : INFINITY));
-        assert_true(dtype == FERRULE_FLOAT4_E2M1 || isnan(decoded(dtype, encoded(dtype, NAN))));
+        assert_true(fr_dtype_bits(dtype) < 8 || isnan(decoded(dtype, encoded(dtype, NAN))));
     }
     assert_int_equal(encoded(FERRULE_FLOAT8_E8M0, 1.49), 127);
     assert_int_equal(encoded(FERRULE_FLOAT8_E8M0, 1.5), 128);

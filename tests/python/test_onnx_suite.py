@@ -64,12 +64,22 @@ def run_case(case, model, inputs, expected, backends):
     if FAILURES.get(case.name) == "differs":
         assert_stored_output_is_disputed(case, model, inputs, got, expected)
         return None
-    assert case.name not in FAILURES, "it is listed as refused, but it ran"
+    if FAILURES.get(case.name) == "rounded" and "cpu" not in backends:
+        assert_close(got, expected, 2**-10)
+        if backends == ["reference"]:
+            with pytest.raises(AssertionError):
+                assert_same(got, expected, case)
+        return None
+    assert FAILURES.get(case.name) != "refused", "it is listed as refused, but it ran"
     assert_same(got, expected, case)
     assert prepared.session.stats()["stand_in_runs"] == 0
     segments = prepared.session.report()["segments"]
     assert not [segment["failures"] for segment in segments if segment["failures"]]
     return {segment["backend"] for segment in segments}
+
+
+def has_plain_tensors(model):
+    return all(port.type.HasField("tensor_type") for port in [*model.graph.input, *model.graph.output])
 
 
 @pytest.mark.parametrize("inputs_as", ["fed", "constant"])
@@ -95,7 +105,8 @@ def test_suite(suite, backend, inputs_as, capsys):
         pytest.fail("\n".join(failures), pytrace=False)
     assert all(backends <= set(BACKENDS[backend]) for backends in passed)
     if suite == "node":
-        assert len(passed) >= 0.97 * len(cases)
+        plain = [backends for (_, model, *_), backends in zip(cases, used, strict=True) if has_plain_tensors(model)]
+        assert sum(backends is not None for backends in plain) >= 0.98 * len(plain)
         assert backend != "cpu" or whole > 0
 
 

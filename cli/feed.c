@@ -17,7 +17,10 @@ const flag feed_flags[] = {
      "model's size)"},
     {"mean", 0, "M[,M,M]", "Subtract this from each channel of an image (0)"},
     {"std", 0, "S[,S,S]", "Then divide by this (1)"},
-    {"white", 0, "VALUE", "The value of a white pixel, before --mean (1, or 255 for an input of integers)"},
+    {"white", 0, "VALUE",
+     "The value of a white pixel, before --mean (1; for an input of integers 255, or 65535 from a 16-bit PNG)"},
+    {"background", 0, "V|R,G,B|none",
+     "Lay a transparent image on this colour, from 0 to 255, or ignore its alpha (white; black under a white drawing)"},
     {"bgr", 0, NULL, "Order an image's channels blue, green, red"},
     {0},
 };

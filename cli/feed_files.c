@@ -25,8 +25,23 @@ static int parse_channel_numbers(const arguments *args, const char *name, double
     return count;
 }
 
+static backdrop read_backdrop(const arguments *args) {
+    const char *text = flag_value(args, "background");
+    if (!text || !strcasecmp(text, "none")) return (backdrop){text ? BACKDROP_NONE : BACKDROP_CONTRASTING};
+    double values[IMAGE_MAX_CHANNELS] = {strcasecmp(text, "white") ? 0 : UINT8_MAX};
+    int count = values[0] || !strcasecmp(text, "black") ? 1 : parse_channel_numbers(args, "background", values);
+    backdrop behind = {BACKDROP_COLOUR};
+    for (int c = 0; c < 3; c++) {
+        behind.colour[c] = values[count == 1 ? 0 : c] / UINT8_MAX;
+        if ((count != 1 && count != 3) || behind.colour[c] < 0 || behind.colour[c] > 1)
+            fail(EXIT_USAGE, "--background takes one number or three, from 0 to 255, or none; not '%s'", text);
+    }
+    return behind;
+}
+
 static image_recipe read_recipe(const arguments *args) {
     image_recipe recipe = {.bgr = flag_value(args, "bgr"), .white = flag_number(args, "white", 0, 1e-30, 1e30)};
+    recipe.behind = read_backdrop(args);
     recipe.mean_count = parse_channel_numbers(args, "mean", recipe.mean);
     recipe.std_count = parse_channel_numbers(args, "std", recipe.std);
     for (int c = 0; c < recipe.std_count; c++)
@@ -70,11 +85,19 @@ static const char **member_names(const npz_archive *archive) {
     return names;
 }
 
+// An array's name may be an input's as it stands, as numpy.savez writes it, or percent-encoded.
+static feed_input *input_for(const feed *given, const npz_archive *archive, const npz_member *member) {
+    feed_input *as_it_stands = feed_find(given, member->name), *decoded = feed_find(given, member->decoded_name);
+    return decoded && (archive->encoded || !as_it_stands) ? decoded : as_it_stands;
+}
+
 // The array of the input's name, or else the only one.
-static const npz_member *member_for(const npz_archive *archive, const char *name, const char *path) {
+static const npz_member *member_for(const feed *given, const npz_archive *archive, const feed_input *input,
+                                    const char *path) {
     for (size_t i = 0; i < archive->count; i++)
-        if (archive->count == 1 || !strcmp(archive->members[i].name, name)) return &archive->members[i];
-    fail(EXIT_BAD_INPUT, "%s has no array '%s'; it has %s", path, name,
+        if (archive->count == 1 || input_for(given, archive, &archive->members[i]) == input)
+            return &archive->members[i];
+    fail(EXIT_BAD_INPUT, "%s has no array '%s'; it has %s", path, input->port->name,
          join_names(member_names(archive), archive->count));
 }
 
@@ -85,7 +108,7 @@ static void read_every_member(const feed *given, const npz_archive *archive, con
     size_t unused_count = 0;
     for (size_t i = 0; i < archive->count; i++) {
         const npz_member *member = &archive->members[i];
-        feed_input *input = feed_find(given, member->name);
+        feed_input *input = input_for(given, archive, member);
         if (!input && !strcmp(member->name, text_of("arr_%zu", i))) input = next_unfed(given, path);
         if (input)
             read_member(input, member, path);
@@ -106,10 +129,26 @@ static void read_archive(const feed *given, feed_input *input, bytes file, const
     npz_archive archive;
     check(error_context(npz_open(file.data, file.size, &archive), "%s", path));
     if (input)
-        read_member(input, member_for(&archive, input->port->name, path), path);
+        read_member(input, member_for(given, &archive, input, path), path);
     else
         read_every_member(given, &archive, path);
     npz_close(&archive);
+}
+
+static void read_image(feed_input *input, const arguments *args, bytes file, const char *path) {
+    const ferrule_port *port = input->port;
+    image_recipe recipe = read_recipe(args);
+    ferrule_value *tensor = NULL;
+    image_findings found = {0};
+    check(error_context(image_decode(file.data, file.size, port, &recipe, &tensor, &found), "%s, for input '%s' %s",
+                        path, port->name, shape_text(port->dims, port->dim_names, port->rank)));
+    if (found.file.laid_on)
+        note("%s is partly transparent, and was laid on %s; --background chooses another colour", path,
+             found.file.laid_on);
+    if (found.file.colour_dropped) note("%s was turned grey, since input '%s' has one channel", path, port->name);
+    if (found.file.sixteen_bits && !recipe.white && found.white != UINT16_MAX)
+        note("%s has 16 bits, and was scaled so that 65535 is %g; --white sets that", path, found.white);
+    feed_assign(input, tensor, path);
 }
 
 static const char *name_other_format(bytes file) {
@@ -119,12 +158,15 @@ static const char *name_other_format(bytes file) {
         {"RIFF", "a WebP, WAV or AVI file; save an image as PNG or JPEG, and anything else with numpy.save"},
         {"BM", "a BMP image; save it as PNG or JPEG"},
         {"II*", "a TIFF image; save it as PNG or JPEG"},
+        {"MM", "a TIFF image; save it as PNG or JPEG"},
         {"\x1F\x8B", "compressed with gzip; unpack it first"},
         {"\x80", "a Python pickle; save the array with numpy.save"},
         {"<", "a web page or XML, perhaps from a failed download"},
     };
     for (size_t i = 0; i < COUNT_OF(formats); i++)
         if (bytes_start_with(file.data, file.size, formats[i][0])) return formats[i][1];
+    if (file.size > 4 && bytes_start_with(file.data + 4, file.size - 4, "ftyp"))
+        return "a HEIC, AVIF or MP4 file; save an image as PNG or JPEG";
     return file.size ? NULL : "empty";
 }
 
@@ -170,13 +212,8 @@ void feed_from_file(const feed *given, const arguments *args, const char *source
         input = input ? input : next_unfed(given, path);
         check(error_context(npy_decode(file.data, file.size, input->port->dtype, &tensor), "%s", path));
         assign_with_note(input, tensor, path);
-    } else if (image_recognise(file.data, file.size)) {
-        input = input ? input : next_unfed(given, path);
-        const ferrule_port *port = input->port;
-        image_recipe recipe = read_recipe(args);
-        check(error_context(image_decode(file.data, file.size, port, &recipe, &tensor), "%s, for input '%s' %s", path,
-                            printable(port->name), shape_text(port->dims, port->dim_names, port->rank)));
-        feed_assign(input, tensor, path);
+    } else if (picture_recognise(file.data, file.size)) {
+        read_image(input ? input : next_unfed(given, path), args, file, path);
     } else {
         read_proto(given, input, file, path);
     }

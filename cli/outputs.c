@@ -4,27 +4,18 @@
 #include <string.h>
 
 #include "formats/elements.h"
-#include "formats/npz.h"
 
 #define MAX_ITEMS_SHOWN 3
 #define BAR_WIDTH 24
 #define INDENT "    "
 
-typedef struct named_tensors {
-    const char **names;
-    ferrule_value **tensors;
-    size_t name_count, count;
-} named_tensors;
-
-static const char *item_name(const char *name, const ferrule_value *container, size_t index) {
+const char *output_item_name(const char *name, const ferrule_value *container, size_t index) {
     switch (ferrule_value_kind(container)) {
     case FERRULE_OPTIONAL: return name;
     case FERRULE_MAP: return text_of("%s.%s", name, index ? "values" : "keys");
     default: return text_of("%s.%zu", name, index);
     }
 }
-
-// ---- Showing ----
 
 static const char *position_text(const ferrule_value *tensor, size_t index) {
     int64_t position[MAX_RANK];
@@ -126,27 +117,6 @@ void output_print(const char *name, ferrule_value *value, size_t top) {
     case FERRULE_OPTIONAL: print(STYLE_PLAIN, "%s", count ? "" : "  none\n"); break;
     }
     for (size_t i = 0; i < count && i < MAX_ITEMS_SHOWN; i++)
-        output_print(item_name(name, value, i), ferrule_value_item(value, i), top);
+        output_print(output_item_name(name, value, i), ferrule_value_item(value, i), top);
     if (count > MAX_ITEMS_SHOWN) print(STYLE_DIM, "  and %zu more\n", count - MAX_ITEMS_SHOWN);
-}
-
-// ---- Saving ----
-
-static void collect_tensors(const char *name, ferrule_value *value, named_tensors *found) {
-    if (ferrule_value_kind(value) != FERRULE_TENSOR) {
-        for (size_t i = 0; i < ferrule_value_item_count(value); i++)
-            collect_tensors(item_name(name, value, i), ferrule_value_item(value, i), found);
-        return;
-    }
-    ferrule_dtype dtype = ferrule_tensor_dtype(value);
-    if (dtype >= FERRULE_BFLOAT16)
-        note("'%s' is saved as float32, since NumPy has no %s", name, ferrule_dtype_name(dtype));
-    APPEND(found->names, found->name_count, name);
-    APPEND(found->tensors, found->count, value);
-}
-
-void outputs_save(const char *path, const char *const *names, ferrule_value *const *values, size_t count) {
-    named_tensors found = {0};
-    for (size_t i = 0; i < count; i++) collect_tensors(names[i], values[i], &found);
-    check(npz_write(path, found.names, found.tensors, found.count));
 }

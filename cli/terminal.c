@@ -36,26 +36,28 @@ void terminal_start(void) {
     unicode = setlocale(LC_CTYPE, "") && !strcmp(nl_langinfo(CODESET), "UTF-8");
 }
 
+void terminal_print_to_stderr(void) {
+    fflush(stdout);
+    dup2(STDERR_FILENO, STDOUT_FILENO);
+    colour_stdout = colour_stderr;
+}
+
 bool terminal_finish(void) {
     return fflush(stdout) == 0 && !ferror(stdout);
 }
 
 // ---- Escaping ----
 
-// Controls, the marks that reorder text, and bytes that are not UTF-8.
-static bool is_unsafe(uint32_t c) {
-    return c < 0x20 || (c >= 0x7F && c <= 0x9F) || c == 0x61C || c == 0x200E || c == 0x200F ||
-           (c >= 0x2028 && c <= 0x202E) || (c >= 0x2066 && c <= 0x2069) || c == UTF8_REPLACEMENT;
-}
-
 // Consumes a character, and gives what stands for it: itself, or an escape that JSON reads too.
 static const char *next_safe(const char **text, const char *passed, char piece[ESCAPE_BYTES]) {
     uint32_t character;
     size_t length = utf8_decode(*text, strnlen(*text, 4), &character);
-    if (is_unsafe(character) && !strchr(passed, **text))
-        snprintf(piece, ESCAPE_BYTES, "\\u%04x", character & 0xFFFF);
-    else
+    if (!utf8_is_unsafe(character) || strchr(passed, **text))
         snprintf(piece, ESCAPE_BYTES, "%.*s", (int)length, *text);
+    else if (strchr("\n\r\t", **text))
+        snprintf(piece, ESCAPE_BYTES, "\\%c", character == '\n' ? 'n' : character == '\r' ? 'r' : 't');
+    else
+        snprintf(piece, ESCAPE_BYTES, "\\u%04x", character & 0xFFFF);
     *text += length;
     return piece;
 }

@@ -8,6 +8,8 @@ typedef enum style { STYLE_PLAIN, STYLE_BOLD, STYLE_DIM, STYLE_NAME, STYLE_GOOD,
 
 // Colours only a terminal, and not under NO_COLOR or TERM=dumb.
 void terminal_start(void);
+// From now on, what is meant for standard output goes to standard error, because the former carries a file.
+void terminal_print_to_stderr(void);
 // False if something could not be written.
 bool terminal_finish(void);
 

@@ -12,7 +12,7 @@ install(DIRECTORY include DESTINATION ferrule COMPONENT wheel)
 # A wheel cannot hold links, so each library goes in once, under the name that the loader looks for.
 install(PROGRAMS $<TARGET_FILE:ferrule> DESTINATION ferrule/lib RENAME $<TARGET_SONAME_FILE_NAME:ferrule>
         COMPONENT wheel)
-foreach(library ${CJSON_LINK_LIBRARIES} ${ZLIB_LIBRARIES})
+foreach(library ${CJSON_LINK_LIBRARIES} ${EXIF_LINK_LIBRARIES} ${ZLIB_LIBRARIES})
   file(REAL_PATH ${library} file)
   if(file MATCHES "/([^/]+\\.so\\.[0-9]+)[^/]*$")
     install(PROGRAMS ${file} DESTINATION ferrule/lib RENAME ${CMAKE_MATCH_1} COMPONENT wheel)
@@ -20,8 +20,9 @@ foreach(library ${CJSON_LINK_LIBRARIES} ${ZLIB_LIBRARIES})
 endforeach()
 
 # The notices of what is bundled or compiled in, where the system keeps them.
-foreach(package libcjson-dev libxxhash-dev libstb-dev zlib1g-dev)
+foreach(package libcjson-dev libxxhash-dev libstb-dev libexif-dev zlib1g-dev)
   file(REAL_PATH /usr/share/doc/${package}/copyright notice)
   string(REGEX REPLACE "(1g)?-dev$" ".txt" name ${package})
   install(FILES ${notice} DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${name} COMPONENT wheel OPTIONAL)
 endforeach()
+install(FILES /usr/share/common-licenses/LGPL-2.1 DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT wheel OPTIONAL)

@@ -40,6 +40,7 @@ for group in "$@"; do
         need libxxhash-dev has_header xxhash.h
         need zlib1g-dev has_header zlib.h
         need libstb-dev has_header stb/stb_image.h
+        need libexif-dev pkg-config --exists libexif
         need opencl-c-headers has_header CL/cl.h
         ;;
     python)

@@ -85,13 +85,13 @@ static void save_profiles(ferrule_session *session, const char *path) {
     check(ferrule_session_profiles(session, &json));
     check(file_write_text(path, json));
     ferrule_string_free(json);
-    print(STYLE_PLAIN, "Saved the profiles to %s\n", path);
+    print(STYLE_PLAIN, "Saved the profiles to %s\n", printable(path));
 }
 
 static void save_bundle(ferrule_session *session, const char *path) {
     check(ferrule_session_save(session, path));
     struct stat facts;
-    print(STYLE_PLAIN, "Saved the bundle to %s (%s)\n", path,
+    print(STYLE_PLAIN, "Saved the bundle to %s (%s)\n", printable(path),
           bytes_text(stat(path, &facts) ? 0 : (double)facts.st_size));
 }
 

@@ -31,7 +31,7 @@ static void print_listing(const cJSON *listing) {
     }
     table_print(&rows);
     print(STYLE_PLAIN, "%s%s in %s, using %s of %s\n", rows.count ? "\n" : "",
-          entries_text(cJSON_GetArraySize(entries)), json_text(listing, "directory"),
+          entries_text(cJSON_GetArraySize(entries)), printable(json_text(listing, "directory")),
           bytes_text(json_number(listing, "bytes")), bytes_text(json_number(listing, "limit")));
 }
 
@@ -51,7 +51,7 @@ static exit_code manage_cache(const arguments *args) {
     } else if (clear) {
         print(STYLE_PLAIN, "Removed %s (%s) from %s\n",
               entries_text(cJSON_GetArraySize(json_member(listing, "entries"))),
-              bytes_text(json_number(listing, "bytes")), json_text(listing, "directory"));
+              bytes_text(json_number(listing, "bytes")), printable(json_text(listing, "directory")));
     } else {
         print_listing(listing);
     }

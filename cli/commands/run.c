@@ -1,6 +1,8 @@
 #include "commands/commands.h"
 #include "feed.h"
+#include "formats/file.h"
 #include "outputs.h"
+#include "saving.h"
 
 #define DEFAULT_TOP 5
 #define MAX_OUTPUTS_WITH_VALUES 4
@@ -11,6 +13,7 @@ static exit_code run(const arguments *args) {
     double start = seconds_now();
     ferrule_session *session = open_model(args);
     double load_seconds = seconds_now() - start;
+    if (path) saving_check(path, session);
     feed given = feed_gather(session, args, NULL);
 
     size_t count = ferrule_session_output_count(session);
@@ -20,7 +23,9 @@ static exit_code run(const arguments *args) {
     start = seconds_now();
     check(ferrule_session_run(session, given.names, given.values, given.count, NULL, outputs, count));
     double run_seconds = seconds_now() - start;
-    if (path) outputs_save(path, names, outputs, count);
+    bool takes_stdout = path && file_is_same(path, "/dev/stdout");
+    if (path) saving_write(path, names, outputs, count);
+    if (takes_stdout) terminal_print_to_stderr();
 
     if (flag_value(args, "segments")) print_segments(session);
     feed_print(&given);
@@ -31,7 +36,7 @@ static exit_code run(const arguments *args) {
     print(STYLE_BOLD, "%s", duration_text(run_seconds));
     print(STYLE_DIM, " (the first run, which also compiles; loading took %s)", duration_text(load_seconds));
     print(STYLE_PLAIN, "\n");
-    if (path) print(STYLE_PLAIN, "Saved %s to %s\n", plural((double)count, "output"), path);
+    if (path) print(STYLE_PLAIN, "Saved %s to %s\n", plural((double)count, "output"), printable(path));
     terminal_finish();
 
     for (size_t i = 0; i < count; i++) ferrule_value_release(outputs[i]);
@@ -50,7 +55,7 @@ const command run_command = {
     .description = "Runs an ONNX model or a bundle once, and shows each output's shape and top values, and the time.",
     .flags =
         (const flag[]){
-            {"output", 'o', "OUT.npz", "Save the outputs"},
+            {"output", 'o', "OUT.npz", "Save the outputs; or the only one, as OUT.npy"},
             {"top", 0, "N",
              "Show this many values of every output: the largest, or the first of integers and strings (5, of the "
              "first 4 outputs)"},

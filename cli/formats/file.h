@@ -12,11 +12,18 @@ typedef struct bytes {
     size_t size;
 } bytes;
 
+// A part of some bytes.
+typedef struct span {
+    const uint8_t *data;
+    size_t size;
+} span;
+
 // Reads a file or a pipe. A NUL, which `size` leaves out, follows the contents.
 ferrule_status *file_read(const char *path, bytes *contents);
 
 typedef ferrule_status *(*file_writer)(FILE *stream, const void *context);
 // `path` ends up with all that `write` wrote, or stays as it was. A pipe or a device is written directly.
+// A symbolic link is written through, and a file that is replaced passes on its owner, group and permissions.
 ferrule_status *file_write(const char *path, file_writer write, const void *context);
 ferrule_status *file_write_text(const char *path, const char *text);
 

@@ -7,6 +7,7 @@
 #include <zlib.h>
 
 #include "formats/npy.h"
+#include "formats/npz_names.h"
 
 #define LOCAL_SIGNATURE "PK\x03\x04"
 #define CENTRAL_SIGNATURE "PK\x01\x02"
@@ -20,11 +21,6 @@ enum { METHOD_STORED = 0, METHOD_DEFLATED = 8, FLAG_ENCRYPTED = 1, FLAG_UTF8 = 0
 enum { ZIP64_VERSION = 45, FIRST_OF_1980 = 0x21, MAX_DEFLATE_RATIO = 1032 };
 
 // ---- Reading ----
-
-typedef struct span {
-    const uint8_t *data;
-    size_t size;
-} span;
 
 // NULL unless that many bytes lie at `offset` and start with `signature`.
 static const uint8_t *record_at(span file, uint64_t offset, uint64_t size, const char *signature) {
@@ -100,8 +96,18 @@ static bool ends_with(span name, const char *suffix) {
     return name.size >= strlen(suffix) && !memcmp(name.data + name.size - strlen(suffix), suffix, strlen(suffix));
 }
 
+static ferrule_status *name_member(npz_archive *archive, npz_member *member, span path) {
+    member->name = strndup((const char *)path.data, path.size - SUFFIX_BYTES);
+    member->decoded_name = member->name ? npz_name_decode(member->name) : NULL;
+    char *again = member->decoded_name ? npz_name_encode(member->decoded_name) : NULL;
+    if (!again) return out_of_memory();
+    archive->encoded &= !strcmp(again, member->name);
+    free(again);
+    return NULL;
+}
+
 ferrule_status *npz_open(const uint8_t *data, size_t size, npz_archive *archive) {
-    *archive = (npz_archive){0};
+    *archive = (npz_archive){.encoded = true};
     span file = {data, size};
     uint64_t offset = 0, count = 0;
     TRY(find_directory(file, &offset, &count));
@@ -117,17 +123,21 @@ ferrule_status *npz_open(const uint8_t *data, size_t size, npz_archive *archive)
         offset += entry_size;
         if (ends_with(name, "data.pkl"))
             return bad_input("it is a PyTorch file; save the tensors with numpy.savez(path, name=tensor.numpy())");
-        if (!ends_with(name, SUFFIX) || bytes_start_with(name.data, name.size, "__MACOSX/")) continue;
+        bool is_resource_fork =
+            bytes_start_with(name.data, name.size, "__MACOSX/") && memmem(name.data, name.size, "/._", 3);
+        if (!ends_with(name, SUFFIX) || is_resource_fork) continue;
         npz_member *member = &archive->members[archive->count++];
-        member->name = strndup((const char *)name.data, name.size - SUFFIX_BYTES);
-        if (!member->name) return out_of_memory();
+        TRY(name_member(archive, member, name));
         TRY(locate_member(file, entry, (span){name.data + name.size, extra_size}, member));
     }
     return archive->count ? NULL : bad_input("it is a zip archive with no .npy arrays in it");
 }
 
 void npz_close(npz_archive *archive) {
-    for (size_t i = 0; i < archive->count; i++) free(archive->members[i].name);
+    for (size_t i = 0; i < archive->count; i++) {
+        free(archive->members[i].name);
+        free(archive->members[i].decoded_name);
+    }
     free(archive->members);
     *archive = (npz_archive){0};
 }

@@ -5,7 +5,8 @@
 #include "formats/file.h"
 
 typedef struct npz_member {
-    char *name; // without ".npy"
+    char *name;         // without ".npy"
+    char *decoded_name; // see npz_name_decode
     const uint8_t *stored;
     uint64_t stored_size, size;
     uint32_t crc;
@@ -15,6 +16,7 @@ typedef struct npz_member {
 typedef struct npz_archive {
     npz_member *members;
     size_t count;
+    bool encoded; // every name is one that npz_name_encode could have given
 } npz_archive;
 
 bool npz_recognise(const uint8_t *data, size_t size);
@@ -24,6 +26,7 @@ void npz_close(npz_archive *archive);
 // `expected` is as for npy_decode.
 ferrule_status *npz_decode(const npz_member *member, ferrule_dtype expected, ferrule_value **tensor);
 
+// The names are all different, and come from npz_name_encode.
 ferrule_status *npz_write(const char *path, const char *const *names, ferrule_value *const *tensors, size_t count);
 
 #endif

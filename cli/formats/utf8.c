@@ -28,3 +28,8 @@ size_t utf8_encode(uint32_t character, char text[4]) {
     text[0] = (char)(lead[length] | character);
     return length;
 }
+
+bool utf8_is_unsafe(uint32_t c) {
+    return c < 0x20 || (c >= 0x7F && c <= 0x9F) || c == 0x61C || c == 0x200E || c == 0x200F ||
+           (c >= 0x2028 && c <= 0x202E) || (c >= 0x2066 && c <= 0x2069) || c == UTF8_REPLACEMENT;
+}

@@ -1,19 +1,21 @@
-"""The files that the command-line tool reads and writes, checked against NumPy, Pillow and onnx."""
+"""The files of arrays that the command-line tool reads and writes, checked against NumPy and onnx."""
 
 import io
+import os
+import subprocess
+import urllib.parse
 import zipfile
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from cli_echo import BAD_INPUT, assert_same, echo, refusal, save_echo_model
 from onnx import helper, numpy_helper
-from PIL import Image
-from support import make_model, node, random, run_cli
+from support import CLI, make_model, node, random, run_cli
 
-BAD_INPUT = 3
 X = random(2, 3, 4)
-PIXELS = np.random.default_rng(0).integers(0, 256, (6, 10, 4), np.uint8)
+SEQUENCE = helper.make_sequence_type_proto(helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
 
 
 @pytest.fixture(autouse=True)
@@ -21,34 +23,10 @@ def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def save_echo_model(inputs):
-    nodes = [node("Identity", [name], [f"{name}_out"]) for name in inputs]
-    onnx.save(make_model(nodes, inputs, [f"{name}_out" for name in inputs], opset=25), "echo.onnx")
-
-
-def echo(like, *arguments):
-    """What a model's only input received."""
-    save_echo_model({"x": like})
-    run_cli("run", "echo.onnx", "-o", "out.npz", *arguments)
-    return np.load("out.npz")["x_out"]
-
-
-def refusal(like, *arguments, expect=BAD_INPUT):
-    save_echo_model({"x": like})
-    return run_cli("run", "echo.onnx", *arguments, expect=expect).stderr
-
-
-def assert_same(got, expected):
-    assert (got.dtype, got.shape, got.tolist()) == (expected.dtype, expected.shape, expected.tolist())
-
-
 def npy_bytes(array, version=None):
     stream = io.BytesIO()
     np.lib.format.write_array(stream, array, version)
     return stream.getvalue()
-
-
-# ---- .npy, .npz and .pb ----
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -86,6 +64,7 @@ def test_zip64_with_a_comment_and_other_files(monkeypatch):
         patch.setattr(zipfile, "ZIP64_LIMIT", 8)
         archive.comment = b"a comment"
         archive.writestr("README", "not an array")
+        archive.writestr("__MACOSX/._x.npy", "nor is this")
         archive.writestr("x.npy", npy_bytes(X))
         archive.close()
     assert_same(echo(X, "-i", "in.npz"), X)
@@ -166,6 +145,7 @@ BAD_FILES = {
     "checksum": zipped("x.npy", npy_bytes(X)).replace(X.tobytes(), X[::-1].tobytes()),
     "PyTorch": zipped("archive/data.pkl", b""),
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
+    "HEIC": b"\0\0\0\x18ftypheic" + bytes(20),
     "GIF": b"GIF89a" + bytes(20),
     "is not .npy": b"1.0,2.0\n3.0,4.0\n",
     "Huffman": b"\xff\xd8\xff\xc4\x00\x13\x00" + b"\xff" * 16,
@@ -181,8 +161,7 @@ def test_a_bad_file_is_named_with_its_fault(cause, tmp_path):
 
 
 def test_containers_are_saved_item_by_item():
-    sequence = helper.make_sequence_type_proto(helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
-    onnx.save(make_model([node("SplitToSequence", "x", "parts")], {"x": X}, {"parts": sequence}), "split.onnx")
+    onnx.save(make_model([node("SplitToSequence", "x", "parts")], {"x": X}, {"parts": SEQUENCE}), "split.onnx")
     np.save("x.npy", X)
     assert "sequence of 2" in run_cli("run", "split.onnx", "-i", "x.npy", "-o", "out.npz").stdout
     assert_same(np.load("out.npz")["parts.1"], X[1:])
@@ -202,60 +181,71 @@ def test_saving_destroys_nothing(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"echo.onnx", "in.npz", "link.npz", "real.npz"}
 
 
-# ---- Images ----
+def test_a_saved_file_keeps_its_links_and_its_permissions(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "link.npz").symlink_to("sub/next")
+    (tmp_path / "sub/next").symlink_to("new.npz")
+    real = tmp_path / "sub/new.npz"
+    save_echo_model({"x": X})
+    run_cli("run", "echo.onnx", "-o", "link.npz", umask=0o027)
+    assert real.stat().st_mode & 0o777 == 0o640
+    owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(real, *owner)
+    real.chmod(0o604)
+    run_cli("run", "echo.onnx", "-o", "link.npz", "--fill", "x=7")
+    assert (real.stat().st_mode & 0o777, real.stat().st_uid, real.stat().st_gid) == (0o604, *owner)
+    assert (tmp_path / "link.npz").is_symlink() and (np.load(real)["x_out"] == 7).all()
+    assert {path.name for path in real.parent.iterdir()} == {"next", "new.npz"}
 
 
-@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "LA", "P", "1"])
-def test_every_kind_of_png(mode):
-    image = Image.fromarray(PIXELS)
-    image = (image if "A" in mode else image.convert("RGB")).convert(mode)
-    image.save("x.png")
-    rgb = np.asarray(image.convert("RGB"))
-    np.testing.assert_allclose(
-        echo((np.float32, [1, 3, "h", "w"]), "-i", "x.png")[0], rgb.transpose(2, 0, 1) / 255, 1e-6
-    )
-    assert_same(echo((np.uint8, ["n", 6, 10, 3]), "-i", "x.png"), rgb[None])
-    assert_same(echo((np.uint8, ["h", "w", 4]), "-i", "x.png"), np.asarray(image.convert("RGBA")))
-    np.testing.assert_allclose(echo((np.float32, [1, 6, 10]), "-i", "x.png")[0] * 255, image.convert("L"), atol=0.51)
+@pytest.mark.parametrize("name", ["out.npy", "OUT.NPY", "a.npz.npy"])
+def test_one_output_is_saved_as_npy(name):
+    np.save("x.npy", X)
+    refusal(X, "-i", "x.npy", "-o", name, expect=0)
+    assert_same(np.load(name, mmap_mode="r"), X)
 
 
-def test_sixteen_bits_are_kept():
-    grey = np.uint16([[0, 1, 257], [30001, 65534, 65535]])
-    Image.fromarray(grey).save("x.png")
-    assert_same(echo((np.uint16, [2, 3]), "-i", "x.png", "--white", "65535"), grey)
+def test_an_output_file_that_cannot_be_is_refused_before_the_inputs_are_read(tmp_path):
+    assert "writes .npz or .npy" in refusal(X, "-i", "missing.npy", "-o", "out.png", expect=2)
+    save_echo_model({"a": X, "b": X})
+    assert "has 2 outputs" in run_cli("run", "echo.onnx", "-i", "missing.npy", "-o", "out.npy", expect=2).stderr
+    onnx.save(make_model([node("SplitToSequence", "x", "parts")], {"x": X}, {"parts": SEQUENCE}), "echo.onnx")
+    assert "seq(tensor(float))" in run_cli("run", "echo.onnx", "-i", "missing.npy", "-o", "out.npy", expect=2).stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["echo.onnx"]
 
 
-@pytest.mark.parametrize(("mode", "progressive"), [("RGB", False), ("RGB", True), ("L", False), ("CMYK", False)])
-def test_jpeg(mode, progressive):
-    Image.fromarray(PIXELS[..., :3]).convert(mode).save("x.jpg", progressive=progressive, subsampling=0)
-    expected = np.asarray(Image.open("x.jpg").convert("RGB"), float)
-    np.testing.assert_allclose(echo((np.uint8, ["h", "w", 3]), "-i", "x.jpg"), expected, atol=3)
+def test_standard_output_carries_only_the_file():
+    save_echo_model({"x": X})
+    result = subprocess.run([CLI, "run", "echo.onnx", "--fill", "x=7", "-o", "/dev/stdout"], capture_output=True)
+    assert (np.load(io.BytesIO(result.stdout))["x_out"] == 7).all()
+    assert b"Outputs" in result.stderr and b"Outputs" not in result.stdout
 
 
-def test_mean_std_and_channel_order():
-    Image.fromarray(PIXELS).save("x.png")
-    got = echo((np.float32, ["h", "w", 3]), "-i", "x.png", "--bgr", "--mean", "[0.1, 0.2, 0.3]", "--std", "0.5")
-    np.testing.assert_allclose(got, (PIXELS[..., 2::-1] / 255 - [0.1, 0.2, 0.3]) / 0.5, atol=1e-6)
-    assert "input has 3" in refusal((np.float32, ["h", "w", 3]), "-i", "x.png", "--mean", "1,2")
-    assert "no axes for" in refusal((np.float32, [60]), "-i", "x.png")
+PLAIN_NAMES = ["a", "a/b:0", "y:0", "layer.0.out", "50% off", "né 字", ".hidden"]
+ODD_NAMES = ["../up", "a/../../b", "..", ".", "./a", "/model/out", "%2Fmodel/out", "a//b", "..\\up", "C:\\x", "C:/x"]
+ODD_NAMES += ["a\nb\x1b\x9b\u202e", "a.npy", "__MACOSX/x", "%", "%%41"]
 
 
-@pytest.mark.parametrize(
-    ("declared", "flags", "size", "box"),
-    [
-        ([12, 20], [], (20, 12), None),
-        ([37, 50], [], (50, 37), None),
-        ([1, 99], [], (99, 1), None),
-        ([96, 100], [], (100, 96), None),
-        ([24, "w"], [], (32, 24), None),
-        (["h", "w"], ["--resize", "30x18"], (30, 18), None),
-        ([20, 20], ["--resize", "24"], (32, 24), (6, 2, 26, 22)),
-    ],
-)
-def test_resizing_agrees_with_pillow(declared, flags, size, box):
-    grey = np.random.default_rng(0).integers(0, 256, (48, 64), np.uint8)
-    Image.fromarray(grey).save("x.png")
-    expected = np.asarray(Image.fromarray(grey / np.float32(255)).resize(size, Image.Resampling.BILINEAR).crop(box))
-    got = echo((np.float32, declared), "-i", "x.png", *flags)
-    assert got.shape == expected.shape
-    np.testing.assert_allclose(got, expected, atol=1e-6)
+def test_names_are_safe_paths_that_lose_nothing_and_are_read_back():
+    arrays = {name: np.float32([number]) for number, name in enumerate(PLAIN_NAMES + ODD_NAMES)}
+    onnx.save(make_model([], arrays, list(arrays)), "same.onnx")
+    np.savez("raw.npz", **arrays)
+    assert "is saved as" in run_cli("run", "same.onnx", "-i", "raw.npz", "-o", "once.npz").stderr
+    run_cli("run", "same.onnx", "-i", "once.npz", "-o", "twice.npz")
+    run_cli("run", "same.onnx", *(f"--input={name}=once.npz" for name in arrays), "-o", "singly.npz")
+    for path in ("once.npz", "twice.npz", "singly.npz"):
+        with np.load(path) as saved:
+            assert saved.files[: len(PLAIN_NAMES)] == PLAIN_NAMES and "%2Fmodel/out" in saved.files
+            assert {urllib.parse.unquote(key): saved[key] for key in saved.files} == arrays
+    for member in zipfile.ZipFile("once.npz").namelist():
+        assert member.isprintable() and "\\" not in member and not member.startswith("C:")
+        assert not {"", ".", ".."} & set(member.split("/"))
+
+
+def test_arrays_of_one_name_are_all_saved():
+    nodes = [node("SplitToSequence", "x", "parts"), node("Neg", "x", ["parts.1"])]
+    onnx.save(make_model(nodes, {"x": X}, {"parts": SEQUENCE, "parts.1": X}), "split.onnx")
+    np.save("x.npy", X)
+    assert "saved as 'parts.1~2'" in run_cli("run", "split.onnx", "-i", "x.npy", "-o", "out.npz").stderr
+    assert_same(np.load("out.npz")["parts.1"], -X)
+    assert_same(np.load("out.npz")["parts.1~2"], X[1:])

@@ -53,7 +53,7 @@ const char fr_gpu_prelude[] =
     "FUNCTION float from_half(u16 bits) { float x; asm(\"cvt.f32.f16 %0, %1;\" : \"=f\"(x) : \"h\"(bits)); return x; "
     "}\n"
     "FUNCTION u16 to_half(float x) { u16 b; asm(\"cvt.rn.f16.f32 %0, %1;\" : \"=h\"(b) : \"f\"(x)); return b; }\n"
-    "FUNCTION float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }\n"
+    "FUNCTION float multiply_add(float a, float b, float c) { return fma(a, b, c); }\n"
     "#endif\n"
     "#define UNROLL _Pragma(\"unroll\")\n"
     "#define ENDLESS real_of_bits(0x7f800000)\n"

@@ -8,7 +8,7 @@ if(NOT ONNXRUNTIME_INCLUDE_DIR)
   return()
 endif()
 
-set(sources api.c backend.c converters.c options.c session.c trial.c values.c)
+set(sources api.c backend.c converters.c opset.c options.c session.c trial.c values.c)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 target_sources(ferrule_objects PRIVATE ${sources})
 set_source_files_properties(${sources} TARGET_DIRECTORY ferrule_objects

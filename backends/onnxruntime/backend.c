@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "onnxruntime/onnxruntime.h"
-#include "vendor/opset.h"
 
 #define CPU_PROVIDER "CPUExecutionProvider"
 
@@ -39,10 +38,13 @@ static ferrule_status *open_device(const ferrule_device *device, void **handle) 
     static const fr_graph nothing;
     FR_TRY(fr_ort_options_create(ort, device, &(fr_vendor_job){.device = device, .graph = &nothing}, false, &options));
     ort->api->ReleaseSessionOptions(options);
+    int opset;
+    FR_TRY(fr_ort_find_opset(ort, device, &opset));
 
     fr_ort_device *state = *handle = fr_alloc(1, sizeof *state);
     FR_NEED(state);
     state->ort = ort;
+    state->opset = opset;
     fr_monitor_init(&state->monitor);
     return NULL;
 }
@@ -71,7 +73,7 @@ const ferrule_backend fr_onnxruntime_backend = {
     .list_devices = list_devices,
     .open = open_device,
     .close = close_device,
-    .prepare = fr_vendor_prepare,
+    .prepare = fr_ort_prepare,
     .compile = compile,
     .run = fr_vendor_run,
     .release = fr_vendor_release,

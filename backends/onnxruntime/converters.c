@@ -1,8 +1,9 @@
 // What the `onnxruntime` backend takes: a table of the common cases, and a trial of anything else. The table is that
 // of the CPU provider, which runs whatever another provider leaves.
+#include <string.h>
+
 #include "onnxruntime/onnxruntime.h"
 #include "ops/op.h"
-#include "vendor/opset.h"
 
 #define FLOAT32 FERRULE_BIT(FERRULE_FLOAT32)
 #define FLOATS (FLOAT32 | FERRULE_BIT(FERRULE_FLOAT16))
@@ -17,13 +18,51 @@
 // Every release that we load has all the float32 kernels of this opset.
 #define SETTLED_OPSET 20
 
+static bool has_narrow_type(fr_edge *const *edges, int count, int least_bits, int most_bits) {
+    for (int i = 0; i < count; i++) {
+        if (!edges[i]) continue;
+        const fr_type *type = &edges[i]->type;
+        while (type->item) type = type->item;
+        int bits = type->dtype && type->dtype != FERRULE_STRING ? fr_dtype_bits(type->dtype) : 0;
+        if (bits >= least_bits && bits <= most_bits) return true;
+    }
+    return false;
+}
+
+static bool has_dilations(const fr_node *node) {
+    size_t count;
+    const int64_t *dilations = ferrule_node_ints(node, "dilations", &count);
+    while (count && dilations[count - 1] == 1) count--;
+    return count;
+}
+
+static const char *check_pool(const fr_node *node) {
+    if (!has_dilations(node)) return NULL;
+    if (!strncmp(ferrule_node_string(node, "auto_pad", ""), "SAME", 4))
+        return "ONNX Runtime pads as if it had no dilations";
+    bool counts_past_end = ferrule_node_int(node, "ceil_mode", 0) && ferrule_node_int(node, "count_include_pad", 0);
+    return counts_past_end ? "with dilations and ceil_mode, ONNX Runtime counts the padding otherwise" : NULL;
+}
+
 // Cases for which it makes a kernel, and then fails or answers otherwise than ONNX does.
 static const char *check_known_faults(const fr_node *node) {
-    if (fr_node_is(node, "Attention") && (fr_node_output(node, 3) || fr_node_input(node, 6))) {
+    if (has_narrow_type(node->inputs, node->input_count, 6, 6) ||
+        has_narrow_type(node->outputs, node->output_count, 6, 6))
+        return "ONNX Runtime's C API has no 6-bit floats";
+    const fr_edge *input = fr_node_input(node, 0), *output = fr_node_output(node, 0);
+    if (!input || !output) return NULL;
+    if (fr_node_is(node, "Attention") && (fr_node_output(node, 3) || fr_node_input(node, 6)))
         return "ONNX Runtime treats qk_matmul_output and nonpad_kv_seqlen otherwise";
-    }
     const fr_edge *zero = fr_node_is(node, "ConvInteger") ? fr_node_input(node, 3) : NULL;
     if (zero && zero->shape.rank == 1 && zero->shape.dims[0] > 1) return "ONNX Runtime takes only one zero point here";
+    if (fr_node_is(node, "AveragePool") || fr_node_is(node, "LpPool") || fr_node_is(node, "MaxPool"))
+        return check_pool(node);
+    if ((fr_node_is(node, "Cast") || fr_node_is(node, "CastLike")) && fr_dtype_is_float(input->type.dtype) &&
+        fr_dtype_is_integer(output->type.dtype) && has_narrow_type(node->outputs, 1, 2, 4))
+        return "ONNX Runtime rounds otherwise to integers of 2 and 4 bits";
+    if (fr_node_is(node, "MaxUnpool") && input->shape.rank > 5) return "ONNX Runtime unpools at most 3 axes";
+    if ((fr_node_is(node, "ReduceMax") || fr_node_is(node, "ReduceMin")) && input->type.dtype == FERRULE_BOOL)
+        return "ONNX Runtime cannot reduce an empty set of truth values";
     return NULL;
 }
 
@@ -38,10 +77,14 @@ static const char *check_seed(const fr_node *node) {
     return is_seeded && node->op ? "it draws from a seeded stream, which the session keeps" : NULL;
 }
 
-static const char *check_by_trial(const ferrule_device *device, const fr_node *node) {
-    const char *reason = fr_vendor_check_opset(device, node);
+static const char *check_without_trial(const ferrule_device *device, const fr_node *node) {
+    const char *reason = fr_ort_check_opset(device, node);
     if (!reason) reason = check_seed(node);
-    if (!reason) reason = check_known_faults(node);
+    return reason ? reason : check_known_faults(node);
+}
+
+static const char *check_by_trial(const ferrule_device *device, const fr_node *node) {
+    const char *reason = check_without_trial(device, node);
     return reason ? reason : fr_ort_try_node(device, node);
 }
 
@@ -51,12 +94,12 @@ static bool is_tensor_of(const fr_edge *edge, uint64_t dtypes) {
 
 // Which other types have kernels varies with the release and the opset, so those nodes are tried.
 static const char *check_listed(const ferrule_device *device, const fr_node *node) {
-    bool certain = fr_vendor_opset(device, node) <= SETTLED_OPSET && is_tensor_of(fr_node_input(node, 0), FLOAT32) &&
+    bool certain = fr_ort_opset(device, node) <= SETTLED_OPSET && is_tensor_of(fr_node_input(node, 0), FLOAT32) &&
                    is_tensor_of(fr_node_output(node, 0), FLOAT32);
     for (int i = 1; i < node->input_count; i++) {
         certain &= !node->inputs[i] || is_tensor_of(node->inputs[i], FLOAT32 | INDICES);
     }
-    return certain ? fr_vendor_check_opset(device, node) : check_by_trial(device, node);
+    return certain ? check_without_trial(device, node) : check_by_trial(device, node);
 }
 
 #define CONVERTER(since, types, names)                                                                         \

@@ -28,10 +28,18 @@ fr_status fr_ort_status(const fr_ort *ort, OrtStatus *status);
 
 typedef struct fr_ort_device {
     const fr_ort *ort;
+    int opset;          // the model's, or the library's newest if that is older
     fr_monitor monitor; // guards the rest
     fr_map verdicts;    // of trials: a reason, or "" for a node that was accepted
     fr_arena arena;
 } fr_ort_device;
+
+// ---- opset.c: as vendor/opset.h, but no newer than the library ----
+
+int fr_ort_model_opset(const ferrule_device *device);
+int fr_ort_opset(const ferrule_device *device, const fr_node *node);
+const char *fr_ort_check_opset(const ferrule_device *device, const fr_node *node);
+ferrule_status *fr_ort_prepare(const ferrule_device *device, ferrule_graph *segment);
 
 // ---- options.c ----
 
@@ -44,6 +52,8 @@ fr_status fr_ort_options_create(const fr_ort *ort, const ferrule_device *device,
 
 // NULL if ONNX Runtime can make a kernel for the node, else a reason that lives as long as the device.
 const char *fr_ort_try_node(const ferrule_device *device, const fr_node *node);
+// The newest opset that the library takes, up to the model's.
+fr_status fr_ort_find_opset(const fr_ort *ort, const ferrule_device *device, int *opset);
 // The C API cannot make an empty sequence, but a model can.
 fr_status fr_ort_empty_sequence(const ferrule_device *device, ferrule_dtype dtype, OrtValue **sequence);
 

@@ -2,8 +2,11 @@
 #include <string.h>
 
 #include "base/float_mode.h"
+#include "base/numbers.h"
 #include "onnxruntime/onnxruntime.h"
-#include "vendor/opset.h"
+
+// Every release that we load knows this opset.
+#define KNOWN_OPSET 21
 
 static const char no_memory[] = "there was no memory to try it";
 
@@ -37,9 +40,8 @@ static fr_status lone_graph(const fr_node *like, int opset, int model_opset, fr_
 }
 
 // `shapes` may be NULL, or has one for each input.
-static fr_status open_session(const ferrule_device *device, const fr_graph *graph, const fr_shape *shapes,
-                              OrtSession **session) {
-    const fr_ort *ort = ((const fr_ort_device *)device->state)->ort;
+static fr_status open_session(const fr_ort *ort, const ferrule_device *device, const fr_graph *graph,
+                              const fr_shape *shapes, OrtSession **session) {
     fr_written_model written;
     FR_TRY(fr_onnx_write(graph, &(fr_write_options){shapes}, &written));
     OrtSessionOptions *options;
@@ -89,7 +91,7 @@ static const char *try_graph(const ferrule_device *device, const fr_node *node, 
     if (verdict) return verdict;
 
     OrtSession *session = NULL;
-    fr_status status = open_session(device, graph, shapes, &session);
+    fr_status status = open_session(state->ort, device, graph, shapes, &session);
     if (!status) state->ort->api->ReleaseSession(session);
     fr_monitor_enter(&state->monitor);
     verdict = verdict_of(node, status, &state->arena);
@@ -115,11 +117,36 @@ static const char *try_without_and_with_shapes(const ferrule_device *device, con
 const char *fr_ort_try_node(const ferrule_device *device, const fr_node *node) {
     if (!device->state) return NULL;
     fr_graph *graph;
-    fr_status status = lone_graph(node, fr_vendor_opset(device, node), device->model_opset, &graph);
+    fr_status status = lone_graph(node, fr_ort_opset(device, node), fr_ort_model_opset(device), &graph);
     const char *verdict = status ? no_memory : try_without_and_with_shapes(device, node, graph);
     ferrule_status_free(status);
     fr_graph_free(graph);
     return *verdict ? verdict : NULL;
+}
+
+// ---- The library's opset ----
+
+static fr_status try_opset(const fr_ort *ort, const ferrule_device *device, int opset) {
+    fr_edge edge = {.type = {FERRULE_TENSOR, FERRULE_FLOAT32}}, *edges[] = {&edge};
+    fr_node node = {
+        .domain = "", .op_type = "Neg", .inputs = edges, .input_count = 1, .outputs = edges, .output_count = 1};
+    fr_graph *graph;
+    OrtSession *session = NULL;
+    fr_status status = lone_graph(&node, opset, opset, &graph);
+    if (!status) status = open_session(ort, device, graph, NULL, &session);
+    if (!status) ort->api->ReleaseSession(session);
+    fr_graph_free(graph);
+    return status;
+}
+
+// The C API cannot be asked.
+fr_status fr_ort_find_opset(const fr_ort *ort, const ferrule_device *device, int *opset) {
+    for (*opset = device->model_opset; *opset > KNOWN_OPSET; *opset = (int)fr_min(*opset - 1, FR_NEWEST_OPSET)) {
+        fr_status status = try_opset(ort, device, *opset);
+        if (ferrule_status_code(status) != FERRULE_BACKEND_ERROR) return status;
+        ferrule_status_free(status);
+    }
+    return NULL;
 }
 
 // ---- Empty sequences ----
@@ -138,7 +165,7 @@ fr_status fr_ort_empty_sequence(const ferrule_device *device, ferrule_dtype dtyp
     fr_graph *graph;
     OrtSession *session = NULL;
     fr_status status = lone_graph(&node, OPSET, OPSET, &graph);
-    if (!status) status = open_session(device, graph, NULL, &session);
+    if (!status) status = open_session(ort, device, graph, NULL, &session);
     fr_graph_free(graph);
     FR_TRY(status);
     *sequence = NULL;

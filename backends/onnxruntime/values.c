@@ -16,7 +16,8 @@ static ONNXTensorElementDataType their_type(ferrule_dtype dtype) {
 
 static ferrule_dtype our_type(ONNXTensorElementDataType type) {
     size_t index = (size_t)type - FIRST_REORDERED;
-    return index < FR_COUNT_OF(reordered) ? reordered[index] : (ferrule_dtype)type;
+    if (index < FR_COUNT_OF(reordered)) return reordered[index];
+    return type < FIRST_REORDERED ? (ferrule_dtype)type : FERRULE_UNDEFINED;
 }
 
 // ---- To ONNX Runtime ----
@@ -52,6 +53,8 @@ static bool is_packed(ferrule_dtype dtype) {
 
 static fr_status tensor_from(const fr_ort *ort, const fr_tensor *tensor, OrtValue **converted) {
     ONNXTensorElementDataType type = their_type(tensor->dtype);
+    if (our_type(type) != tensor->dtype)
+        return fr_error(FERRULE_UNSUPPORTED, "ONNX Runtime takes no tensor of %s", ferrule_dtype_name(tensor->dtype));
     const int64_t *dims = tensor->shape.dims;
     size_t rank = (size_t)tensor->shape.rank;
     if (tensor->dtype != FERRULE_STRING && !is_packed(tensor->dtype)) {

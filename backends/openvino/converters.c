@@ -3,11 +3,13 @@
 #include <math.h>
 #include <string.h>
 
+#include "graph/element.h"
 #include "openvino/openvino.h"
 #include "ops/op.h"
 #include "vendor/opset.h"
 
-#define FLOATS (FERRULE_BIT(FERRULE_FLOAT32) | FERRULE_BIT(FERRULE_FLOAT16))
+#define FLOAT32 FERRULE_BIT(FERRULE_FLOAT32)
+#define FLOATS (FLOAT32 | FERRULE_BIT(FERRULE_FLOAT16))
 #define INDICES (FERRULE_BIT(FERRULE_INT32) | FERRULE_BIT(FERRULE_INT64))
 #define BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
 #define BOOLS FERRULE_BIT(FERRULE_BOOL)
@@ -135,6 +137,8 @@ static const char *check_pool(const ferrule_device *device, const fr_node *node)
     const int64_t *kernel = ferrule_node_ints(node, "kernel_shape", &rank);
     const int64_t *strides = ferrule_node_ints(node, "strides", &stride_count);
     const int64_t *pads = ferrule_node_ints(node, "pads", &pad_count);
+    if (ferrule_node_int(node, "ceil_mode", 0) && ferrule_node_int(node, "count_include_pad", 0))
+        return "with ceil_mode, OpenVINO counts the padding otherwise";
     for (size_t axis = 0; ferrule_node_int(node, "ceil_mode", 0) && axis < rank; axis++) {
         double reach = (axis < stride_count ? (double)strides[axis] : 1) +
                        (rank + axis < pad_count ? (double)pads[rank + axis] : 0);
@@ -173,7 +177,15 @@ static const char *check_recurrent(const ferrule_device *device, const fr_node *
 }
 
 static const char *check_pad(const ferrule_device *device, const fr_node *node) {
-    return has_text(node, "mode", "wrap") ? "OpenVINO cannot pad by wrapping" : check_movement(device, node);
+    if (has_text(node, "mode", "wrap")) return "OpenVINO cannot pad by wrapping";
+    const fr_edge *given = fr_node_input(node, 1);
+    const fr_tensor *pads = given ? fr_edge_tensor(given) : NULL;
+    bool may_crop = given && !pads;
+    for (int64_t i = 0; pads && i < fr_shape_count(&pads->shape); i++) may_crop |= fr_get_int(pads, i) < 0;
+    size_t count;
+    const int64_t *listed = ferrule_node_ints(node, "pads", &count);
+    for (size_t i = 0; i < count; i++) may_crop |= listed[i] < 0;
+    return may_crop ? "OpenVINO writes out of bounds if a pad is negative" : check_movement(device, node);
 }
 
 static const char *check_inference_only(const ferrule_device *device, const fr_node *node) {
@@ -182,33 +194,55 @@ static const char *check_inference_only(const ferrule_device *device, const fr_n
 }
 
 static const char *check_attention(const ferrule_device *device, const fr_node *node) {
+    if (ferrule_node_int(node, "left_window_size", -1) != -1 || ferrule_node_int(node, "right_window_size", -1) != -1)
+        return "OpenVINO ignores windows";
     return fr_node_output(node, 3) ? "OpenVINO computes qk_matmul_output otherwise" : check_types(device, node);
+}
+
+// For operators to which opsets 28 and 29 added what OpenVINO ignores or lacks.
+static const char *check_older_form(const ferrule_device *device, const fr_node *node) {
+    if (fr_node_is(node, "SpaceToDepth") && has_text(node, "mode", "CRD")) return "OpenVINO ignores its mode";
+    if (has_text(node, "reduction", "mean")) return "OpenVINO lacks this reduction";
+    if (fr_node_is(node, "Mod") && !ferrule_node_int(node, "fmod", 0)) return "OpenVINO has only fmod for floats";
+    if (fr_node_is(node, "Gemm") && fr_node_input(node, 2) && ferrule_node_float(node, "beta", 1) == 0)
+        return "OpenVINO may read C although beta is 0";
+    return check_types(device, node);
 }
 
 // ---- The table ----
 
 #define CONVERTER(since, types, checked_by, ...)                                                           \
     &(const ferrule_converter) {                                                                           \
-        .size = sizeof(ferrule_converter), .min_opset = (since), .max_opset = 26, .min_version = "2026.0", \
+        .size = sizeof(ferrule_converter), .min_opset = (since), .max_opset = 29, .min_version = "2026.0", \
         .dtypes = (types), .check = (checked_by), .ops = __VA_ARGS__                                       \
     }
 
-#define ARITHMETIC "Abs Add Clip CumSum Div Max Min Mod Mul Neg Range Sub"
-#define REDUCTIONS "ReduceMax ReduceMin ReduceProd ReduceSum"
+#define ARITHMETIC "Abs Add Clip CumSum Div Max Min Mul Neg Range Sub"
+#define REDUCTIONS "ReduceProd ReduceSum"
 #define COMPARISONS "Equal Greater GreaterOrEqual Less LessOrEqual"
 #define SECOND_INPUT FERRULE_BIT(1)
 
 const ferrule_converter *const fr_openvino_converters[] = {
     CONVERTER(
         7, FLOATS, check_types,
-        "Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid HardSwish IsInf "
+        "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid HardSwish IsInf "
         "IsNaN LeakyRelu Log Mean Mish Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus "
         "Softsign Sqrt Sum Swish Tan Tanh ThresholdedRelu " ARITHMETIC " " COMPARISONS),
     CONVERTER(7, FLOATS, check_types,
-              "ArgMax ArgMin Conv ConvTranspose DepthToSpace Einsum Gemm GlobalAveragePool GlobalMaxPool Hardmax "
+              "ArgMax ArgMin Conv ConvTranspose DepthToSpace Einsum GlobalAveragePool Hardmax "
               "InstanceNormalization LayerNormalization LogSoftmax LpNormalization LRN MatMul "
-              "MeanVarianceNormalization RMSNormalization RotaryEmbedding ScatterElements ScatterND Softmax "
-              "SpaceToDepth"),
+              "RMSNormalization RotaryEmbedding Softmax"),
+    CONVERTER(7, FLOATS, check_older_form, "Gemm Mod ScatterElements ScatterND SpaceToDepth"),
+    CONVERTER(7, FLOAT32, check_types, "Celu"),
+    &(const ferrule_converter){.size = sizeof(ferrule_converter),
+                               .ops = "MeanVarianceNormalization",
+                               .min_opset = 9,
+                               .max_opset = 28,
+                               .min_version = "2026.0",
+                               .dtypes = FLOATS,
+                               .check = check_types},
+    // ReduceMax, ReduceMin and GlobalMaxPool of floats are left out: OpenVINO gives a finite value where infinity is
+    // due.
     CONVERTER(7, FLOATS, check_types,
               "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceSumSquare TopK " REDUCTIONS,
               .constant_inputs = SECOND_INPUT),
@@ -220,8 +254,8 @@ const ferrule_converter *const fr_openvino_converters[] = {
     CONVERTER(7, FLOATS, check_recurrent, "GRU LSTM RNN"),
     CONVERTER(23, FLOATS, check_attention, "Attention"),
 
-    CONVERTER(7, INDICES, check_arithmetic, ARITHMETIC),
-    CONVERTER(7, INDICES, check_arithmetic, REDUCTIONS, .constant_inputs = SECOND_INPUT),
+    CONVERTER(7, INDICES, check_arithmetic, "Mod " ARITHMETIC),
+    CONVERTER(7, INDICES, check_arithmetic, "ReduceMax ReduceMin " REDUCTIONS, .constant_inputs = SECOND_INPUT),
     CONVERTER(7, INDICES, check_comparison, COMPARISONS),
     CONVERTER(7, BOOLS, check_types, "And Equal Not Or Xor"),
     CONVERTER(9, INDICES, check_constant_of_shape, "ConstantOfShape"),

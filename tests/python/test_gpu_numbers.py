@@ -65,6 +65,17 @@ def test_a_constant_that_is_added_and_taken_away(run):
 # ---- Special values ----
 
 
+def test_a_real_range(run):
+    y = run([node("Range", "start limit step", "y")], {"start": np.array(1, F32)}, {"limit": F32(3), "step": F32(0.5)})
+    assert y.tolist() == [1, 1.5, 2, 2.5]
+
+
+def test_log_softmax_keeps_a_tiny_log_probability(run):
+    x = F32([[0, -20, -30], [5, 5, -np.inf], [-np.inf] * 3])
+    expected = [-np.exp(-20) - np.exp(-30), -np.log(2), np.nan]
+    np.testing.assert_allclose(run([node("LogSoftmax", "x", "y")], {"x": x})[:, 0], expected, rtol=1e-5)
+
+
 def test_subnormal_numbers_are_kept_unless_they_may_be_flushed(run):
     feed = {"x": np.full(8, 1e-40, F32), "w": np.full(8, 2**40, F32)}
     np.testing.assert_array_equal(run([node("Mul", "x w", "y")], feed), feed["x"] * feed["w"])

@@ -107,6 +107,18 @@ def test_a_type_without_a_kernel_is_refused():
     assert_close(session.run(None, {"x": x}), [np.sum(x * x, keepdims=True)])
 
 
+@pytest.mark.parametrize("opset", [29, 30])
+@pytest.mark.parametrize("backends", [None, ["onnxruntime"]])
+def test_a_model_that_is_newer_than_the_library(opset, backends):
+    x = random(3, 3)
+    nodes = [node("Relu", "x", "r"), node("Add", "r x", "s"), node("Inverse", "s", "y", domain="com.microsoft")]
+    model = make_model(nodes, {"x": x}, "y")
+    next(each for each in model.opset_import if not each.domain).version = opset
+    session = open_session(model, backends=backends)
+    assert_close(session.run(None, {"x": x}), [np.linalg.inv(np.maximum(x, 0).astype(np.float64) + x)])
+    assert not backends or backends_of(session) == backends
+
+
 def test_an_operator_whose_function_body_needs_shapes():
     x, weights = random(1, 2, 4), {"w": random(2, 1, 3)}
     model = make_model([node("CausalConvWithState", "x w", "y state")], {"x": x}, "y state", weights, opset=27)

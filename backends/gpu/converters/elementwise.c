@@ -28,7 +28,9 @@ static const function functions[] = {
     {"Reciprocal", "1.0f / a"},
     {"Sqrt", "sqrt(a)"},
     {"Exp", "exp(a)"},
+    {"Expm1", "expm1(a)"},
     {"Log", "log(a)"},
+    {"Log1p", "log1p(a)"},
     {"Erf", "erf(a)"},
     {"Sin", "sin(a)"},
     {"Cos", "cos(a)"},
@@ -97,7 +99,7 @@ const ferrule_converter fr_gpu_real_function = {
     GPU_CONVERTER(GPU_FLOATS, convert_function),
     .ops = "Ceil Floor Round Reciprocal Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh "
            "Sigmoid HardSigmoid HardSwish Swish LeakyRelu ThresholdedRelu Elu Selu Celu Gelu Mish Softplus Softsign "
-           "Shrink IsNaN IsInf"};
+           "Shrink IsNaN IsInf Expm1 Log1p"};
 
 const ferrule_converter fr_gpu_number_function = {GPU_CONVERTER(GPU_DTYPES, convert_function),
                                                   .ops = "Abs Neg Sign Relu Not BitwiseNot"};
@@ -110,7 +112,7 @@ static const char *const operations[][3] = {
     [FR_SUB] = {"a - b", "(u64)a - (u64)b"},
     [FR_MUL] = {"a * b", "(u64)a * (u64)b"},
     [FR_DIV] = {"a / b", "b == 0 ? 0 : b == -1 ? (T)(0 - (u64)a) : a / b", "b == 0 ? 0 : a / b"},
-    [FR_MOD] = {"fmod(a, b) != 0 && (a < 0) != (b < 0) ? fmod(a, b) + b : fmod(a, b)",
+    [FR_MOD] = {"fmod(a, b) == 0 ? copysign(0.0f, b) : (a < 0) != (b < 0) ? fmod(a, b) + b : fmod(a, b)",
                 "b == 0 || b == -1 ? 0 : a % b != 0 && (a < 0) != (b < 0) ? a % b + b : a % b", "b == 0 ? 0 : a % b"},
     [FR_FMOD] = {"fmod(a, b)", "b == 0 || b == -1 ? 0 : a % b", "b == 0 ? 0 : a % b"},
     [FR_PRELU] = {"a < 0 ? a * b : a", "a < 0 ? (T)((u64)a * (u64)b) : a", "a"},

@@ -127,8 +127,8 @@ static fr_status convert_gemm(void *lowering, const fr_node *node) {
         if (turns_b) right.view = fr_cpu_view_permute(&right.view, swapped);
         y = multiply(lowering, m, left, right);
     }
-    gpu_expression *addend = fr_gpu_value_as(lowering, fr_node_input(node, 2), shape);
     float beta = ferrule_node_float(node, "beta", 1);
+    gpu_expression *addend = beta == 0 ? NULL : fr_gpu_value_as(lowering, fr_node_input(node, 2), shape);
     if (addend && beta != 1) addend = fr_gpu_combine(FR_MUL, addend, fr_gpu_number(addend, beta));
     fr_gpu_bind(lowering, node->outputs[0], addend ? fr_gpu_combine(FR_ADD, y, addend) : y);
     return NULL;

@@ -3,17 +3,28 @@
 
 // ---- Softmax ----
 
+// For the logarithm, the greatest terms, which are each exactly 1, are counted apart from the rest. Otherwise a tiny
+// log-probability would be lost in rounding 1 plus the rest.
 static gpu_expression *softmax(gpu_expression *x, fr_around around, bool takes_log) {
     static const char code[] = GPU_START_ROWS GPU_CODE(
         int outer = row < rows ? row : 0;
         const int within = take(&outer, inner), first = outer * row_length * inner.size + within;
         float greatest = -ENDLESS;
         float sum = 0;
+        float ones = 0;
         UNROLL_SOME for (int j = lane; j < end; j += lanes) greatest = fmax(greatest, x(first + j * inner.size));
     ) GPU_JOIN_LANES(greatest, fmax) GPU_CODE(
-        UNROLL_SOME for (int j = lane; j < end; j += lanes) sum += exp(x(first + j * inner.size) - greatest);
+        UNROLL_SOME for (int j = lane; j < end; j += lanes) {
+            const float below = x(first + j * inner.size) - greatest;
+            const int is_one = TAKES_LOG && below == 0;
+            ones += is_one;
+            sum += is_one ? 0.0f : exp(below);
+        }
     ) GPU_JOIN_LANES(sum, plus) GPU_CODE(
-        const float last_step = TAKES_LOG ? log(sum) : 1.0f / sum;
+        if (TAKES_LOG) {
+    ) GPU_JOIN_LANES(ones, plus) GPU_CODE(
+        }
+        const float last_step = TAKES_LOG ? log1p(ones - 1.0f + sum) : 1.0f / sum;
         for (int j = lane; j < end; j += lanes) {
             const int at = first + j * inner.size;
             own = TAKES_LOG ? x(at) - greatest - last_step : exp(x(at) - greatest) * last_step;

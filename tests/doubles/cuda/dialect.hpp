@@ -31,7 +31,7 @@ BINARY(pow) BINARY(fmod) BINARY(fmin) BINARY(fmax) BINARY(copysign)
 #undef UNARY
 #undef BINARY
 inline float rsqrt(float x) { return 1 / sqrt(x); }
-inline float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 inline bool isnan(float x) { return x != x; }
 inline bool isinf(float x) { return __builtin_isinf(x); }
 template <class T> T min(T x, T y) { return y < x ? y : x; }

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from single_op import MICROSOFT, check_refused, i32, single_model
-from support import assert_close, open_session, random, run_ferrule, run_onnxruntime
+from support import assert_close, make_model, node, open_session, random, run_ferrule, run_onnxruntime
 
 import ferrule
 
@@ -128,7 +128,7 @@ def test_causal_attention_to_more_new_keys_than_queries_is_refused():
 
 @pytest.mark.parametrize(
     ("held", "beams", "message"),
-    [(4, None, "room in past_key"), (-1, None, "room in past_key"), (2, i32([[0, 1, 0, 0]]), "cache_indirection")],
+    [(4, None, "room for"), (-1, None, "room for"), (2, i32([[0, 1, 0, 0]]), "cache_indirection")],
 )
 def test_lengths_and_beams_outside_a_buffer_are_errors(held, beams, message):
     inputs = [*[random(1, 1, 8)] * 3, None, None, None, *[random(1, 1, 4, 8)] * 2, i32(held), beams]
@@ -146,7 +146,7 @@ GROUPED = {"domain": MICROSOFT, "num_heads": 1, "kv_num_heads": 1}
     ("sizes", "message"),
     [
         ({"added": 2}, "a new key for each query"),
-        ({"total": 6}, "total_sequence_length"),
+        ({"last": 5, "total": 6}, "seqlens_k"),
         ({"last": 4}, "seqlens_k"),
         ({"last": -1}, "seqlens_k"),
     ],
@@ -173,6 +173,27 @@ def test_other_forms_are_unsupported_at_load(attribute):
     model, _ = single_model("GroupQueryAttention", grouped_inputs(), outputs=3, **GROUPED, **attribute)
     with pytest.raises(ferrule.UnsupportedError, match=next(iter(attribute))):
         open_session(model, backends=["cpu"])
+
+
+@pytest.mark.parametrize("op", ["GroupQueryAttention", "MultiHeadAttention"])
+def test_a_fed_length_does_not_cut_every_layer(op):
+    def segments(layers):
+        feed = {"x0": random(1, 1, 16), "last": i32(2), "length": i32(3)}
+        nodes, outputs = [], [f"x{layers}"]
+        for i in range(layers):
+            feed |= {f"k{i}": random(1, 1, 5, 16), f"v{i}": random(1, 1, 5, 16)}
+            outputs += [f"new_k{i}", f"new_v{i}"]
+            new, past, results = [f"x{i}"] * 3, [f"k{i}", f"v{i}"], [f"x{i + 1}", *outputs[-2:]]
+            if op == "GroupQueryAttention":
+                nodes.append(node(op, [*new, *past, "last", "length"], results, **GROUPED))
+            else:
+                nodes.append(node(op, [*new, "", "", "", *past, "length"], results, domain=MICROSOFT, num_heads=1))
+        model = make_model(nodes, feed, outputs)
+        session = open_session(model, backends=["cpu"])
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+        return len(session.report()["segments"])
+
+    assert segments(4) == segments(1) <= 2
 
 
 def test_an_unsupported_form_reaches_the_fallback():

@@ -14,7 +14,7 @@ fr_status fr_refuse_input(const fr_node *node, int input, const char *name);
 fr_status fr_softmax_precision(const fr_node *node, ferrule_dtype otherwise, ferrule_dtype *dtype);
 
 // Gives `size` back if `condition`, one bool, holds. Otherwise the run fails at a node that is named after `need`.
-// The condition decides a shape, so it must follow from sizes, or from values that decide shapes anyway.
+// The condition must follow from sizes alone. It then costs a run nothing, where one on data would cut the segment.
 fr_edge *fr_emit_requirement(fr_builder *b, fr_edge *size, fr_edge *condition, const char *need);
 // The same for an int64 tensor of data, with a condition on each element. It is checked in every run.
 fr_edge *fr_emit_checked(fr_builder *b, fr_edge *x, fr_edge *condition, const char *need);

@@ -133,6 +133,14 @@ static fr_edge *addend_of(fr_builder *b, const fr_attention *a, ferrule_dtype wo
                    fr_emit_scalar(b, work, -INFINITY));
 }
 
+// Whether each row is -infinity throughout, with a last axis of 1. Some runtimes' ReduceMax never gives -infinity, and
+// more of them reduce floats than bools.
+static fr_edge *rows_masked_by(fr_builder *b, fr_edge *addend) {
+    fr_with_int(b, "detect_positive", 0);
+    fr_edge *masked = fr_emit_cast(b, FR_EMIT(b, "IsInf", addend), FERRULE_FLOAT32);
+    return FR_EMIT(b, "Greater", FR_EMIT(b, "ReduceMin", masked, FR_INTS(b, -1)), fr_emit_scalar(b, FERRULE_FLOAT32, 0));
+}
+
 static fr_edge *weights_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
     if (a->sinks) return softmax_with_sinks(b, a->masked, fr_emit_cast(b, a->sinks, work));
     fr_edge *scores = fr_emit_cast(b, a->masked, a->double_softmax ? FERRULE_FLOAT64 : work);
@@ -153,8 +161,7 @@ fr_edge *fr_emit_attention(fr_builder *b, fr_attention *a, ferrule_dtype dtype) 
     if (a->zeroes_masked) {
         // The addend decides, so a NaN that comes from the inputs stays. The result is zeroed after the product,
         // which leaves the pattern that backends fuse.
-        fr_edge *largest = FR_EMIT(b, "ReduceMax", addend, FR_INTS(b, -1)), *zero = fr_emit_scalar(b, work, 0);
-        fr_edge *is_masked = FR_EMIT(b, "Equal", largest, fr_emit_scalar(b, work, -INFINITY));
+        fr_edge *is_masked = rows_masked_by(b, addend), *zero = fr_emit_scalar(b, work, 0);
         a->weights = FR_EMIT(b, "Where", is_masked, zero, a->weights);
         y = FR_EMIT(b, "Where", is_masked, zero, y);
     }

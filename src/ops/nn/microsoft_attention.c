@@ -164,10 +164,12 @@ static fr_edge *add_projection_bias(fr_builder *b, fr_edge *x, fr_edge *bias, fe
     return FR_EMIT(b, "Add", x, fr_emit_slice(b, due, 0, FR_INTS(b, 0), fr_emit_size(b, x, -1)));
 }
 
-// In a step of a beam search, `beams` is [batch, width, capacity], and names for each row and place the beam whose
+// In a step of a beam search, the indirection is [batch, width, capacity], and names for each row and place the beam whose
 // past it continues. Gives the rows of [batch * width * heads * held, size] to read, as [batch * width, heads, held].
 // A prompt of several tokens reads its own rows.
-static fr_edge *rows_of_beams(fr_builder *b, fr_edge *beams, fr_edge *q, fr_edge *held) {
+static fr_edge *rows_of_beams(fr_builder *b, const fr_node *node, fr_edge *q, fr_edge *held) {
+    fr_edge *beams = node->inputs[M_BEAMS], *mask = node->inputs[M_MASK];
+    if (mask) held = fr_emit_requirement(b, held, fr_emit_has_rank(b, mask, 2), "a mask with 2 axes, having beams");
     fr_edge *one = FR_INTS(b, 1), *rows = fr_emit_size(b, q, 0), *heads = fr_emit_size(b, q, 1);
     fr_edge *width = fr_emit_size(b, beams, 1), *own = FR_RESHAPE(b, fr_emit_range(b, rows), rows, one, one);
     fr_edge *named = fr_emit_cast(b, fr_emit_slice(b, beams, 2, FR_INTS(b, 0), held), FERRULE_INT64);
@@ -186,22 +188,20 @@ static fr_edge *rows_of_beams(fr_builder *b, fr_edge *beams, fr_edge *q, fr_edge
 // and values written after those, and leaves in `past` what the queries see of them.
 static void update_buffers(fr_builder *b, const fr_node *node, const fr_attention *a, fr_edge **past,
                            fr_edge **present) {
-    fr_edge *zero = FR_INTS(b, 0), *added[] = {a->k, a->v}, *beams = fr_node_input(node, M_BEAMS);
-    fr_edge *held = fr_emit_reshape(b, fr_emit_cast(b, node->inputs[M_PAST_LENGTH], FERRULE_INT64), FR_INTS(b, 1));
-    fr_edge *total = FR_EMIT(b, "Add", held, fr_emit_size(b, a->k, 2));
-    fr_edge *fits = FR_EMIT(b, "And", FR_EMIT(b, "GreaterOrEqual", held, zero),
-                            FR_EMIT(b, "LessOrEqual", total, fr_emit_size(b, past[0], 2)));
-    held = fr_emit_requirement(b, held, fits, "room in past_key for past_sequence_length and the new keys");
-    if (beams && node->inputs[M_MASK]) {
-        held = fr_emit_requirement(b, held, fr_emit_has_rank(b, node->inputs[M_MASK], 2),
-                                   "a key_padding_mask with 2 axes, having a cache_indirection");
-    }
-    fr_edge *rows = beams ? rows_of_beams(b, beams, a->q, held) : NULL;
+    fr_edge *zero = FR_INTS(b, 0), *end = FR_INTS(b, FR_TO_END), *beams = fr_node_input(node, M_BEAMS);
+    fr_edge *given = fr_emit_reshape(b, fr_emit_cast(b, node->inputs[M_PAST_LENGTH], FERRULE_INT64), FR_INTS(b, 1));
+    // A negative length leaves no room. The length meets no size of this layer, which would cut the segment here.
+    fr_edge *held = FR_EMIT(b, "Where", FR_EMIT(b, "Less", given, zero), end, given);
+    fr_edge *added[] = {a->k, a->v}, *rows = NULL;
     for (int i = 0; i < 2; i++) {
-        fr_edge *rest = fr_emit_slice(b, past[i], 2, total, FR_INTS(b, FR_TO_END));
+        fr_edge *room = fr_emit_slice(b, past[i], 2, held, end), *count = fr_emit_size(b, added[i], 2);
+        count = fr_emit_requirement(b, count, FR_EMIT(b, "LessOrEqual", count, fr_emit_size(b, room, 2)),
+                                    "room for the new keys after past_sequence_length");
         past[i] = fr_emit_slice(b, past[i], 2, zero, held);
+        fr_edge *rest = fr_emit_slice(b, room, 2, count, end);
         present[i] = FR_CONCAT(b, 2, past[i], added[i], rest);
         if (!beams) continue;
+        if (!rows) rows = rows_of_beams(b, node, a->q, fr_emit_size(b, past[i], 2));
         fr_edge *flat = FR_RESHAPE(b, past[i], fr_emit_span(b, past[i], 0, 3), fr_emit_size(b, past[i], 3));
         past[i] = FR_EMIT(b, "Gather", flat, rows);
     }

@@ -72,31 +72,27 @@ typedef struct cache_layout {
     fr_edge *positions;                 // [batch, length]: the places of the queries
 } cache_layout;
 
-static void size_cache(fr_builder *b, const fr_node *node, cache_layout *c, fr_edge *total, fr_edge *room) {
-    fr_edge *const *in = node->inputs;
-    c->added = c->length = fr_emit_size(b, in[QUERY], 1);
-    if (in[KEY]) {
-        fr_edge *keys = fr_emit_size(b, in[KEY], 1), *agree = FR_EMIT(b, "Equal", keys, c->length);
-        if (in[PAST_KEY]) agree = FR_EMIT(b, "Or", agree, FR_EMIT(b, "Equal", keys, FR_INTS(b, 0)));
-        c->added = fr_emit_requirement(b, keys, agree, "a new key for each query, or none and a past");
-    }
-    fr_edge *fits = FR_EMIT(b, "LessOrEqual", total, FR_EMIT(b, "Add", room, c->added));
-    c->capacity = fr_emit_requirement(b, FR_EMIT(b, "Max", total, room), fits,
-                                      "a total_sequence_length within the past and new keys");
+static fr_edge *count_new_keys(fr_builder *b, const fr_node *node, fr_edge *queries) {
+    if (!node->inputs[KEY]) return queries;
+    fr_edge *keys = fr_emit_size(b, node->inputs[KEY], 1), *agree = FR_EMIT(b, "Equal", keys, queries);
+    if (node->inputs[PAST_KEY]) agree = FR_EMIT(b, "Or", agree, FR_EMIT(b, "Equal", keys, FR_INTS(b, 0)));
+    return fr_emit_requirement(b, keys, agree, "a new key for each query, or none and a past");
 }
 
 static cache_layout cache_layout_of(fr_builder *b, const fr_node *node) {
     fr_edge *const *in = node->inputs;
     fr_edge *zero = FR_INTS(b, 0), *one = FR_INTS(b, 1);
     fr_edge *total = fr_emit_reshape(b, fr_emit_cast(b, in[TOTAL], FERRULE_INT64), one);
-    cache_layout c;
-    size_cache(b, node, &c, total, in[PAST_KEY] ? fr_emit_size(b, in[PAST_KEY], 2) : zero);
+    fr_edge *room = in[PAST_KEY] ? fr_emit_size(b, in[PAST_KEY], 2) : zero;
+    cache_layout c = {fr_emit_size(b, in[QUERY], 1)};
+    c.added = count_new_keys(b, node, c.length);
+    c.capacity = FR_EMIT(b, "Max", total, room);
     c.is_prompt = FR_EMIT(b, "Equal", c.length, total);
     fr_edge *last = FR_RESHAPE(b, fr_emit_cast(b, in[LAST_KEYS], FERRULE_INT64), fr_emit_size(b, in[QUERY], 0), one);
     fr_edge *least = FR_EMIT(b, "Where", c.is_prompt, zero, FR_EMIT(b, "Sub", c.length, one));
-    fr_edge *is_inside =
-        FR_EMIT(b, "And", FR_EMIT(b, "GreaterOrEqual", last, least), FR_EMIT(b, "Less", last, c.capacity));
-    c.last = fr_emit_checked(b, last, is_inside, "seqlens_k within the cache, with room for the queries");
+    fr_edge *end = FR_EMIT(b, "Min", c.capacity, FR_EMIT(b, "Add", room, c.added));
+    fr_edge *is_inside = FR_EMIT(b, "And", FR_EMIT(b, "GreaterOrEqual", last, least), FR_EMIT(b, "Less", last, end));
+    c.last = fr_emit_checked(b, last, is_inside, "seqlens_k within the past and new keys");
     fr_edge *start = FR_EMIT(b, "Where", c.is_prompt, zero, FR_EMIT(b, "Sub", c.last, least));
     c.kept = FR_EMIT(b, "Where", FR_EMIT(b, "Equal", c.added, zero), FR_EMIT(b, "Add", c.last, one), start);
     c.positions = FR_EMIT(b, "Add", start, fr_emit_range(b, c.length));

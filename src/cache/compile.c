@@ -9,8 +9,15 @@
 // After a passing fault, such as a lack of memory, this many requests go by before the background tries again.
 #define RETRY_AFTER_REQUESTS 50
 
+void fr_cache_hurry(fr_cache *cache) {
+    fr_monitor_leave(&cache->monitor);
+    fr_worker_hurry(&cache->own_work);
+    fr_monitor_enter(&cache->monitor);
+}
+
 static fr_status prepare_target(fr_target *target) {
     fr_monitor *monitor = &target->slot->cache->monitor;
+    if (fr_claim_holds(target->preparing)) fr_cache_hurry(target->slot->cache);
     while (fr_claim_holds(target->preparing)) fr_monitor_wait(monitor);
     if (target->prepared) return NULL;
     target->preparing = fr_claim_now();

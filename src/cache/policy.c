@@ -164,7 +164,9 @@ static fr_status act(search *seek, fr_entry *entry, fr_target **stand_in, bool *
     decision next = decide(seek, entry, profile, *stand_in);
     if (next.reason) seek->miss_reason = next.reason;
     switch (next.action) {
-    case WAIT: return await_change(seek);
+    case WAIT:
+        if (entry->in_background && entry->target->has_quick_plans) fr_cache_hurry(seek->slot->cache);
+        return fr_claim_holds(entry->building) ? await_change(seek) : NULL;
     case REFUSE: return frozen_error(seek, entry->target);
     case PASS_OVER: *passed_over = true; return NULL;
     case ASK_TIER: {

@@ -72,7 +72,9 @@ void fr_signature_print(const fr_inputs *inputs, const fr_graph *graph, fr_text 
     if (inputs->count == 0) fr_text_add(text, "no inputs");
     for (size_t i = 0; i < inputs->count; i++) {
         const fr_tensor *tensor = fr_inputs_at(inputs, i);
-        fr_text_add(text, "%s%s: ", i ? ", " : "", graph->inputs.items[i]->name);
+        if (i) fr_text_add(text, ", ");
+        fr_text_add_escaped(text, graph->inputs.items[i]->name);
+        fr_text_add(text, ": ");
         if (tensor->dtype == FERRULE_UNDEFINED) {
             fr_text_add(text, "not a tensor");
             continue;

@@ -144,6 +144,8 @@ typedef enum fr_motive {
 // be NULL. Sets `compiled` if that was more than a load or a plan.
 fr_status fr_entry_build(fr_entry *entry, const fr_inputs *inputs, const fr_profile *profile, fr_motive motive,
                          bool *compiled);
+// The caller is about to wait for what the background has begun, which then goes on at normal priority.
+void fr_cache_hurry(fr_cache *cache);
 // Has the entry built in the background, unless the queue is full.
 void fr_entry_queue(fr_entry *entry, const fr_inputs *inputs, const fr_profile *profile, fr_motive motive);
 // Sets `in_tier`. `profile` is NULL, or the key of a range (of its `opt`, if the target replans) that would do as well.

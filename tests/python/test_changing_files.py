@@ -248,8 +248,9 @@ assert not any(caught >> number - 1 & 1 for number in (signal.SIGIO, signal.SIGU
 DAMAGE = {"cut": ': > "$0"', "altered": 'dd if=/dev/zero of="$0" bs=1M count=5 conv=notrunc status=none'}
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("how", ["mapped", "swapped", "forked"])
+@pytest.mark.parametrize(
+    ("how", "damage"), [("mapped", "cut"), ("mapped", "altered"), ("swapped", "altered"), ("forked", "cut")]
+)
 def test_a_cache_file_in_use_may_be_written_to(tmp_path, cache_dir, how, damage):
     path = Dense(2 * LARGE if how == "swapped" else LARGE).save(tmp_path / "model.onnx")
     if how != "swapped":

@@ -13,7 +13,11 @@ set(stage ${PROJECT_BINARY_DIR}/python/ferrule)
 file(GLOB native_sources CONFIGURE_DEPENDS native/*.c)
 add_library(ferrule_native MODULE ${native_sources})
 target_compile_definitions(ferrule_native PRIVATE Py_LIMITED_API=0x030b0000)
+target_include_directories(ferrule_native PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(ferrule_native PRIVATE ferrule Python::Module)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_source_files_properties(native/digest_avx2.c PROPERTIES COMPILE_OPTIONS -mavx2)
+endif()
 set_target_properties(ferrule_native PROPERTIES PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so
                                                 LIBRARY_OUTPUT_DIRECTORY ${stage} INSTALL_RPATH $ORIGIN/lib)
 

@@ -62,10 +62,20 @@ class InferenceSession(_native.Session):
         session._session_options = SessionOptions()
         return session
 
-    def _load(self, kind: int, source: bytes | bytearray | memoryview, options: Mapping[str, Any]) -> None:
+    @classmethod
+    def _with_data(cls, model: bytes, location: str, path: str, options: Mapping[str, Any]) -> Self:
+        """A model in memory, whose external data at `location` is in the file `path`."""
+        session = cls.__new__(cls)
+        session._load(_BYTES, model, options, _options.encode(location), _options.encode(path))
+        session._session_options = SessionOptions()
+        return session
+
+    def _load(
+        self, kind: int, source: bytes | bytearray | memoryview, options: Mapping[str, Any], *data: bytes
+    ) -> None:
         pairs = _options.to_pairs(_options.with_current_device(options))
         self._origin = Origin.note(bytes(source) if kind == _PATH else None, pairs)
-        self._open(kind, source, pairs)
+        self._open(kind, source, pairs, *data)
         inputs = self._ports(_INPUTS) + self._ports(_DEFAULT_INPUTS)
         self._input_types = {name: (onnx_type, code) for name, onnx_type, _, code in inputs}
         self._output_names = tuple(name for name, *_ in self._ports(_OUTPUTS))

@@ -134,6 +134,7 @@ static PyMethodDef functions[] = {
     {"register_dtype", register_dtype, METH_VARARGS, NULL},
     {"set_log_level", set_log_level, METH_VARARGS, NULL},
     {"flush_log", flush_log, METH_NOARGS, NULL},
+    {"digest", native_digest, METH_VARARGS, NULL},
     {0},
 };
 

@@ -92,6 +92,12 @@ PyObject *native_tensor_shape(const ferrule_value *tensor);
 // An array, DeviceTensor, list, dict or None. Takes over the reference to `value`.
 PyObject *native_value_to_python(ferrule_value *value);
 
+// ---- digest.c and digest_avx2.c ----
+
+PyObject *native_digest(PyObject *module, PyObject *args);
+// This one does not need the GIL.
+uint64_t native_hash_avx2(const void *bytes, size_t size, uint64_t seed);
+
 // ---- device.c ----
 
 extern PyMethodDef native_device_functions[];

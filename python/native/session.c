@@ -46,11 +46,14 @@ static bool has_loop(ferrule_session *session) {
 }
 
 // A path or a description comes as bytes, which always end with a NUL.
-static ferrule_status *open_source(int kind, const Py_buffer *source, const ferrule_options *options,
-                                   ferrule_session **session) {
+// A model in memory may have one file of external data: what it has at `location` is in `path`.
+static ferrule_status *open_source(int kind, const Py_buffer *source, const char *location, const char *path,
+                                   const ferrule_options *options, ferrule_session **session) {
     if (kind == SOURCE_PATH) return ferrule_session_open(NULL, source->buf, options, session);
     if (kind == SOURCE_OPERATOR) return ferrule_session_open_operator(NULL, source->buf, options, session);
-    return ferrule_session_open_memory(NULL, source->buf, (size_t)source->len, options, session);
+    size_t size = (size_t)source->len;
+    if (path) return ferrule_session_open_with_data(NULL, source->buf, size, &location, &path, 1, options, session);
+    return ferrule_session_open_memory(NULL, source->buf, size, options, session);
 }
 
 static PyObject *session_open(PyObject *object, PyObject *args) {
@@ -58,11 +61,12 @@ static PyObject *session_open(PyObject *object, PyObject *args) {
     int kind;
     Py_buffer source;
     PyObject *pairs;
-    if (!PyArg_ParseTuple(args, "iy*O", &kind, &source, &pairs)) return NULL;
+    const char *location = NULL, *path = NULL;
+    if (!PyArg_ParseTuple(args, "iy*O|yy", &kind, &source, &pairs, &location, &path)) return NULL;
     ferrule_options *options = native_options(pairs);
     ferrule_status *status = NULL;
     ferrule_session *session = NULL;
-    if (options) WITHOUT_GIL(status = open_source(kind, &source, options, &session));
+    if (options) WITHOUT_GIL(status = open_source(kind, &source, location, path, options, &session));
     PyBuffer_Release(&source);
     ferrule_options_free(options);
     if (!options || !native_check(status)) return NULL;

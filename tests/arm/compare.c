@@ -81,6 +81,20 @@ static fr_edge *winograd(fr_builder *b, fr_edge *x) {
     return FR_EMIT(b, "Relu", convolved(b, x, 3, 1, 1));
 }
 
+// About one element in a thousand is replaced.
+static fr_edge *with_special_values(fr_builder *b, fr_edge *x) {
+    fr_edge *high = FR_EMIT(b, "Greater", x, number(b, 0.999)), *low = FR_EMIT(b, "Less", x, number(b, -0.9995));
+    return FR_EMIT(b, "Where", high, number(b, 1e30), FR_EMIT(b, "Where", low, number(b, NAN), x));
+}
+
+static fr_edge *spoiled_squares(fr_builder *b, fr_edge *x) {
+    return convolved(b, with_special_values(b, x), 3, 1, 1);
+}
+
+static fr_edge *spoiled_lines(fr_builder *b, fr_edge *x) {
+    return FR_EMIT(b, "Conv", with_special_values(b, x), WEIGHT(b, 96, CHANNELS, 1, 6));
+}
+
 static fr_edge *depthwise(fr_builder *b, fr_edge *x) {
     return convolved(b, convolved(b, x, 3, 1, CHANNELS), 5, 2, CHANNELS);
 }
@@ -220,6 +234,8 @@ static const example examples[] = {
     EXAMPLE(pointwise, "pointwise"),
     EXAMPLE(direct, "conv"),
     EXAMPLE(winograd, "winograd"),
+    EXAMPLE(spoiled_squares, "winograd 4x4"),
+    EXAMPLE(spoiled_lines, "winograd 1x4"),
     EXAMPLE(depthwise, "depthwise"),
     EXAMPLE(transposed_conv, "conv_transpose"),
     EXAMPLE(dense, "dense"),
@@ -281,12 +297,15 @@ static ferrule_value *run_on(const ferrule_device *device, const fr_graph *graph
     return output; // `prepared` stays, since the device's store may refer to its weights
 }
 
+// NaN must come where it is expected. Huge values are scaled down, so that they hide no error in the others.
 static double relative_error(const fr_tensor *got, const fr_tensor *expected) {
     if (got->dtype != expected->dtype || !fr_shape_equal(&got->shape, &expected->shape)) return INFINITY;
     double errors = 0, squares = 0;
     for (int64_t i = 0; i < fr_shape_count(&got->shape); i++) {
-        errors += pow(fr_get_real(got, i) - fr_get_real(expected, i), 2);
-        squares += pow(fr_get_real(expected, i), 2);
+        double value = fr_get_real(got, i), wanted = fr_get_real(expected, i), unit = fabs(wanted) > 1e20 ? 1e30 : 1;
+        if (isnan(value) && isnan(wanted)) continue;
+        errors += pow((value - wanted) / unit, 2);
+        squares += pow(wanted / unit, 2);
     }
     return sqrt(errors / squares);
 }

@@ -17,7 +17,7 @@ class Graph:
         self.nodes, self.feed, self.weights, self.values, self.results = [], {}, {}, {}, []
         self.poison = self.pick(*[None] * 10, np.nan, np.inf)
         self.allows_empty = self.chance(0.08)
-        self.needs_exact_sums = False
+        self.data, self.evaluators = [], []  # the names that `input` gave, and a function for each node
 
     def pick(self, *choices):
         return self.dice.choice(choices)
@@ -53,7 +53,8 @@ class Graph:
         array = self.normal(shape)
         if self.poison is not None and array.size and self.chance(0.5):
             array.flat[self.dice.randrange(array.size)] = self.poison * self.pick(1, -1)
-        return self.given(array, fed=True)
+        self.data.append(self.given(array, fed=True))
+        return self.data[-1]
 
     def parameter(self, shape, scale=1.0):
         """A weight, or now and then an input."""
@@ -84,15 +85,25 @@ class Graph:
         ]
 
     def add(self, op, *inputs, outputs=1, **attributes):
-        arrays = [self.values[name] if name else None for name in inputs]
-        results = run_ferrule(
-            *single_model(op, arrays, outputs=outputs, opset=OPSET, **attributes), backends=["reference"]
-        )
+        def evaluate(values):
+            arrays = [values[name] if name else None for name in inputs]
+            return run_ferrule(
+                *single_model(op, arrays, outputs=outputs, opset=OPSET, **attributes), backends=["reference"]
+            )
+
+        self.evaluators.append(evaluate)
         names = [f"{op}{len(self.values) + i}" for i in range(outputs)]
-        self.values.update(zip(names, results, strict=True))
+        self.values.update(zip(names, evaluate(self.values), strict=True))
         self.results += names
         self.nodes.append(node(op, list(inputs), names, name=names[0], **attributes))
         return names[0] if outputs == 1 else names
+
+    def evaluated(self, disturb=lambda op, array: array):
+        """Every value, computed again from the feed. Each input and each result goes through `disturb`."""
+        values = self.weights | {name: disturb("", array) for name, array in self.feed.items()}
+        for each, evaluate in zip(self.nodes, self.evaluators, strict=True):
+            values.update(zip(each.output, [disturb(each.op_type, array) for array in evaluate(values)], strict=True))
+        return values
 
     def either_order(self, op, a, b):
         return self.add(op, a, b) if self.chance(0.6) else self.add(op, b, a)

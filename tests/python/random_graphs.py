@@ -140,6 +140,24 @@ def convolution(g, x):
     return epilogue(g, g.add("Conv", x, w, *bias, group=groups, **window))
 
 
+def wide_convolution(g, x):
+    """One with enough channels and pixels for Winograd's method, in any of its geometries."""
+    if len(g.shape(x)) < 3 or not 32 <= g.shape(x)[1] <= 130 or not 30 <= math.prod(g.shape(x)[2:]) <= 400:
+        image = g.pick((90,), (131,), (7, 7), (9, 14), (13, 12), (16, 17), (3, 4, 12))
+        x = g.input((g.pick(1, 1, 2), g.pick(47, 48, 64), *image))
+    channels, rank, filters = g.shape(x)[1], len(g.shape(x)) - 2, g.pick(g.shape(x)[1], g.shape(x)[1], 50, 64)
+    kernel, strides, dilations = [3] * rank, [1] * rank, [1] * rank
+    if rank == 1 or g.chance(0.4):
+        kernel[-1], strides[-1], dilations[-1] = g.pick((3, 1, 1), (5, 1, 1), (6, 1, 1), (3, 1, 2), (6, 2, 1))
+    reach = [(taps - 1) * dilation for taps, dilation in zip(kernel, dilations, strict=True)]
+    before = g.pick(reach, *[[each // 2 for each in reach]] * 2)
+    pads = before + [each - pad for each, pad in zip(reach, before, strict=True)]
+    w = g.given(g.normal((filters, channels, *kernel), (channels * math.prod(kernel)) ** -0.5))
+    bias = [g.parameter((filters,))] * g.pick(0, 1, 1)
+    y = epilogue(g, g.add("Conv", x, w, *bias, strides=strides, dilations=dilations, pads=pads))
+    return g.either_order("Add", y, x) if g.shape(y) == g.shape(x) and g.chance(0.3) else y
+
+
 def mobile_block(g, x):
     x = image_of(g, x, 2)
     narrow, wide, taps = g.shape(x)[1], g.pick(16, 24, 72), g.pick(3, 5)
@@ -436,7 +454,6 @@ def exact_layer(g, x):
 
 
 def quantised_network(g, _):
-    g.needs_exact_sums = True
     x = requantised(g, g.given(g.normal((g.pick(1, 2), g.pick(1, 3, 16, 33), g.pick(1, 6), g.pick(3, 9))), fed=True))
     for _ in range(g.pick(1, 2, 3)):
         before, kind = x, g.pick("layer", "layer", "layer", "residual", "MaxPool", "Transpose", "Concat")
@@ -478,10 +495,8 @@ MOTIFS += [mobile_block, pooling, pooling, reduction, reduction, spelled_activat
 MOTIFS += [packed_product]
 
 
-def random_graph(seed, quantises=True):
-    motifs = MOTIFS + [quantised, quantised_network] * quantises
-    g, x = Graph(seed), None
-    while len(g.nodes) < 3 or (len(g.nodes) < 60 and g.chance(0.7)):
+def grown(g, x, motifs, most_nodes):
+    while len(g.nodes) < 3 or (len(g.nodes) < most_nodes and g.chance(0.7)):
         if x is not None and g.floats() and g.chance(0.2):
             x = g.pick(*g.floats())
         while x is None or g.values[x].size > MOST_ELEMENTS:
@@ -491,3 +506,15 @@ def random_graph(seed, quantises=True):
         if (size := size_of(g.values[x])) > 8:
             x = g.add("Mul", x, g.scalar(4 / size))
     return g
+
+
+def random_graph(seed, quantises=True):
+    return grown(Graph(seed), None, MOTIFS + [quantised, quantised_network] * quantises, 60)
+
+
+def convolutional_graph(seed):
+    """Its first node is a wide convolution, and all its inputs are ordinary."""
+    g = Graph(seed)
+    g.poison, g.allows_empty = None, False
+    motifs = [wide_convolution, convolution, convolution, mobile_block, pooling, movement, epilogue]
+    return grown(g, wide_convolution(g, g.given(np.float32(0))), motifs, 15)

@@ -166,6 +166,37 @@ def test_taps_in_the_padding_are_left_out(isa, threads, bias, shape, kernel, win
     assert [kind for kind in kinds if kind != "copy"] == ["clipped conv"] * 2
 
 
+@pytest.mark.parametrize(
+    ("kind", "shape", "filters", "window"),
+    [
+        ("conv", (2, 5, 9, 11), (19, 5, 3, 2), {"pads": [1] * 4}),
+        ("conv", (1, 21, 30), (15, 7, 3), {"group": 3, "strides": [4]}),
+        ("pointwise", (1, 18, 5, 7), (6, 3, 1, 1), {"group": 6}),
+        ("clipped conv", (2, 64, 11, 10), (75, 64, 3, 3), {"dilations": [8, 12], "pads": [8, 12, 8, 12]}),
+        ("depthwise", (1, 19, 9, 16), (19, 1, 5, 5), {"group": 19, "strides": [2, 2], "pads": [2] * 4}),
+        ("depthwise", (1, 3, 40), (3, 1, 4), {"group": 3, "dilations": [2], "pads": [6, 0]}),
+        ("narrow groups", (1, 20, 8, 17), (20, 4, 3, 3), {"group": 5, "pads": [1] * 4}),
+        ("narrow groups", (1, 18, 41), (18, 2, 3), {"group": 9, "strides": [2]}),
+        ("conv_transpose", (1, 10, 6, 7), (10, 3, 3, 2), {"group": 2, "strides": [2, 3], "pads": [1, 0, 0, 1]}),
+        ("conv_transpose", (1, 19, 23), (19, 1, 4), {"group": 19, "strides": [2], "dilations": [2]}),
+        ("expand depthwise", (1, 3, 400, 33), (50, 1, 3, 3), {"group": 50, "pads": [1] * 4}),
+    ],
+)
+def test_special_values_reach_only_what_depends_on_them(isa, kind, shape, filters, window):
+    nodes = [node("ConvTranspose" if kind == "conv_transpose" else "Conv", "x w", "y", **window)]
+    x, weights = random(*shape), {"w": random(*filters)}
+    if kind == "expand depthwise":
+        nodes = [node("Conv", "x w0", "wide"), node("Conv", "wide w", "y", **window)]
+        weights["w0"] = random(filters[0], shape[1], 1, 1)
+    x.flat[np.linspace(0, x.size - 1, 8, dtype=int)] = [np.nan, np.inf, -np.inf, 1e30] * 2
+    model = make_model(nodes, {"x": x}, "y", weights)
+    session = open_session(model, cpu_isa=isa, threads=2)
+    (expected,) = open_session(model, backends=["reference"]).run(None, {"x": x})
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], expected, rtol=1e-4, atol=1e-4)
+    lacks_exchange = kind == "narrow groups" and not isa.startswith("avx")
+    assert ("conv" if lacks_exchange else kind) in [step["kind"] for step in session.trace({"x": x})]
+
+
 def test_concat_of_convolutions_moves_nothing(isa):
     nodes = [
         node("Conv", "x w0", "a"),

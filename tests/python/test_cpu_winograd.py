@@ -196,6 +196,33 @@ def test_the_epilogue_is_applied_once(name, tail):
             assert_each_right(y[:, channels:], expected, margins * weights["s"], isa)
 
 
+def test_a_huge_bias_in_one_channel_hides_nothing():
+    x, w, window, kind = layer("3x3")
+    x, bias = spoiled(x, -9999, "one channel"), np.zeros(len(w), np.float32)
+    bias[0] = 1e6
+    sums, margins = sums_and_margins(x, w, window)
+    sums[:, 0] += 1e6
+    margins[:, 0] += 1
+    for isa, session in sessions_for(
+        [node("Conv", "x w b", "y", **window)], {"x": x}, {"w": w, "b": bias}, kind
+    ).items():
+        assert_each_right(session.run(None, {"x": x})[0], sums, margins, isa)
+
+
+@pytest.mark.parametrize("name", SOME_LAYERS)
+def test_only_special_values_need_the_plain_filters(name):
+    """Their arrival in the store shows that a tile was computed directly."""
+    x, w, window, kind = layer(name)
+    ordinary = [x, np.maximum(x, 0), x + 100, x * 1e-20, x * 1e20, np.zeros_like(x), spoiled(x, 0.3, "region")]
+    for session in sessions_for([node("Conv", "x w", "y", **window)], {"x": x}, {"w": w}, kind).values():
+        before = session.stats()["prepared_bytes"]
+        for each in ordinary:
+            session.run(None, {"x": each})
+        assert session.stats()["prepared_bytes"] == before
+        session.run(None, {"x": spoiled(x, np.nan, "pixels")})
+        assert session.stats()["prepared_bytes"] >= before + w.nbytes
+
+
 def test_filters_that_follow_from_the_shape():
     x, w, window, kind = layer("3x3")
     nodes = [
@@ -214,7 +241,10 @@ def test_every_run_agrees_under_default_options(name):
     x, w, window, kind = layer(name)
     feed = {"x": spoiled(spoiled(x, 65535, "region"), np.nan, "one channel")}
     session = ferrule.InferenceSession(make_model([node("Conv", "x w", "y", **window)], feed, "y", {"w": w}))
+    sizes = []
     for _ in range(3):
         assert_each_right(session.run(None, feed)[0], *sums_and_margins(feed["x"], w, window))
         session.wait()
+        sizes.append(session.stats()["prepared_bytes"])
+    assert len(set(sizes)) == 1, "the stand-in's filters serve"
     assert kind in [step["kind"] for step in session.trace(feed)]

@@ -69,7 +69,6 @@ static fr_status run_direct(const void *params, const cpu_context *context) {
 typedef struct pack_step {
     cpu_matrix layout;
     int64_t groups;
-    const float *scale;
     cpu_ref filters, packed;
 } pack_step;
 
@@ -80,7 +79,7 @@ static void pack_panels(const void *params, const cpu_context *context, int64_t 
     for (int64_t i = begin, panels = fr_cpu_panel_count(layout); i < end; i++) {
         int64_t group = i / panels, column = group * layout->columns;
         fr_cpu_pack_panel(layout, i % panels, (const float *)cpu_at(context, step->filters) + column * layout->depth, 1,
-                          layout->depth, step->scale ? step->scale + column : NULL,
+                          layout->depth, NULL,
                           (char *)cpu_at(context, step->packed) + group * fr_cpu_matrix_bytes(layout));
     }
 }
@@ -101,8 +100,7 @@ static fr_status pack_computed_filters(cpu_lowering *lowering, const cpu_conv *c
                            packed));
     pack_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){conv->node, "pack", run_pack, sizeof *step});
     FR_NEED(step);
-    *step = (pack_step){*layout, conv->groups, conv->epilogue.scale, fr_cpu_use(lowering, &filters),
-                        fr_cpu_use(lowering, packed)};
+    *step = (pack_step){*layout, conv->groups, fr_cpu_use(lowering, &filters), fr_cpu_use(lowering, packed)};
     return NULL;
 }
 

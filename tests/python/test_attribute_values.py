@@ -1,4 +1,4 @@
-"""An attribute's value that Ferrule does not know is refused by name at load, so that the fallback can have the node."""
+"""A value of an attribute that Ferrule does not know is refused by name at load, or left to the fallback."""
 
 import functools
 
@@ -15,8 +15,8 @@ import ferrule
 FREE_TEXT = "default_string delimiter equation keys_strings pattern pool_strings stopwords values_strings"
 QUANTITIES = """axis batch_dims block_size blocksize chunk_size default_int64 dilation end group group_size hidden_size
     ignore_index k kv_num_heads left_window_size max_gram_length max_skip_count maxsplit min_gram_length num_groups
-    num_heads num_outputs num_scan_inputs offset_group output_height output_width q_num_heads right_window_size
-    rotary_embedding_dim sample_size sampling_ratio size start v_num_heads"""
+    num_heads num_outputs num_scan_inputs offset_group output_height output_width q_num_heads radix
+    right_window_size rotary_embedding_dim sample_size sampling_ratio size start v_num_heads"""
 ON_UNLESS_ZERO = "linear_before_reset transA transB"
 OPEN_ENDED = {*FREE_TEXT.split(), *QUANTITIES.split(), *ON_UNLESS_ZERO.split(), "LpPool.p", "GlobalLpPool.p"}
 UNKNOWN = {"INT": 777, "STRING": "unheard_of", "STRINGS": ["unheard_of"]}
@@ -40,6 +40,8 @@ def examples():
             ("SequenceEmpty", "", {}),
         ]
     }
+    sequence = helper.make_sequence_type_proto(helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
+    found["ConcatFromSequence"] = make_model([node("ConcatFromSequence", "s", "y", axis=0)], {"s": sequence}, "y")
     for case, model, _, _ in load_suite("node"):
         if len(model.graph.node) == 1 and "expanded" not in case.name:
             op = model.graph.node[0].op_type
@@ -77,7 +79,7 @@ def outcome(model):
 
 
 def test_every_choice_refuses_a_value_that_it_does_not_know():
-    wrong, tried = [], [each for each in choices() if each[:2] not in {("Pack", "radix"), ("Unpack", "radix")}]
+    wrong, tried = [], list(choices())
     for op, name, kind in tried:
         assert outcome(examples()[op]) is None, op
         error = outcome(with_attribute(examples()[op], name, UNKNOWN[kind]))

@@ -6,7 +6,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from support import make_model, node, open_session, random, run_cli, run_ferrule
-from test_new_operators import by_onnx
+from test_opset_29 import by_onnx
 from test_operators import evaluate
 
 import ferrule

@@ -291,3 +291,48 @@ def test_array_feature_extractor(x):
     assert_close(run_whole("reference", model, feed), run_onnxruntime(model, feed), 0)
     with pytest.raises(ferrule.InvalidArgumentError, match="index 3 is out of range"):
         run_whole("reference", model, feed | {"i": feed["i"] + 1})
+
+
+# ---- Errata: what onnx 1.22 to 1.24 settled about older operators ----
+
+ERRATA = {
+    "Einsum sorts capitals first": ("Einsum", [random(2, 3), random(3, 4)], {"equation": "ab,bZ"}),
+    "DynamicQuantizeLinear of zeros": ("DynamicQuantizeLinear", [np.zeros(3, np.float32)], {"outputs": 3}),
+    "NonZero of a scalar": ("NonZero", [np.float32(2)], {}),
+    "OneHot out of range": ("OneHot", [ints(-4, -3, 2, 3), np.int64(3), floats(-np.inf, 1)], {}),
+    "Pad crops first": ("Pad", [random(5), ints(-2, 2)], {"mode": "wrap"}),
+    "Pad crops more than there is": ("Pad", [random(2), ints(-3, 4)], {}),
+    "Shape clamps its end": ("Shape", [random(2, 3)], {"end": -5}),
+    "ReduceMax of no booleans": ("ReduceMax", [np.zeros((2, 0), bool), ints(1)], {}),
+    "Gather of no indices": ("Gather", [random(2, 3), ints()], {"axis": 1}),
+    "TensorScatter wraps one axis": (
+        "TensorScatter",
+        [random(4, 3, 2), random(4, 2, 2), ints(0, 1, 2, 5)],
+        {"mode": "circular"},
+    ),
+    "Unique along an axis, unsorted": ("Unique", [floats(3, 1, 3, 2)[None]], {"axis": 1, "sorted": 0, "outputs": 4}),
+    "ScatterND of whole tensors": ("ScatterND", [random(3), np.zeros((2, 0), int), random(2, 3)], {"reduction": "add"}),
+    "Resize to one element": (
+        "Resize",
+        [random(1, 4), None, floats(1, 0.3)],
+        {"mode": "linear", "coordinate_transformation_mode": "pytorch_half_pixel"},
+    ),
+    "MaxPool pads for its dilation": (
+        "MaxPool",
+        [random(1, 1, 7, 6)],
+        {"kernel_shape": [2, 3], "dilations": [2, 2], "auto_pad": "SAME_UPPER"},
+    ),
+    "RMSNormalization has the scale's type": ("RMSNormalization", [random(2, 4, dtype=np.float16), random(4)], {}),
+    "BitShift by too much": ("BitShift", [np.int8([-5, 5, -5, -5]), np.int8([8, 8, -1, 1])], {"direction": "RIGHT"}),
+}
+
+
+@pytest.mark.parametrize("case", ERRATA)
+def test_errata(case):
+    op, inputs, attributes = ERRATA[case]
+    model, feed = one_node(op, inputs, opset=29, **attributes)
+    expected = ReferenceEvaluator(model).run(None, feed)
+    for backends in ["reference"], ["cpu", "reference"]:
+        got = run_ferrule(model, feed, backends=backends)
+        assert [each.dtype for each in got] == [each.dtype for each in expected]
+        assert_close(got, expected)

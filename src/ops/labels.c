@@ -1,4 +1,6 @@
 // The two operators of ai.onnx.ml that exporters put round a network to turn labels into numbers and back.
+#include <math.h>
+
 #include "base/map.h"
 #include "ops/loops.h"
 #include "ops/rules.h"
@@ -39,6 +41,11 @@ static fr_status encoder_types(fr_node *node, fr_arena *arena) {
     FR_TRY(read_column(node, &value_names, &values));
     FR_CHECK_MODEL(fr_shape_count(&keys.tensor.shape) == fr_shape_count(&values.tensor.shape),
                    "its keys and its values differ in number");
+    // Before version 4, the standard has a NaN match a NaN and ONNX Runtime does not.
+    size_t count = 0;
+    const float *reals = ferrule_node_floats(node, key_names.floats, &count);
+    for (size_t i = 0; node->opset < 4 && i < count; i++)
+        FR_CHECK_SUPPORT(!isnan(reals[i]), "attribute '%s' has a NaN, on which runtimes disagree", key_names.floats);
     const fr_attribute *given = fr_node_attribute(node, "default_tensor", FR_ATTRIBUTE_TENSOR);
     const fr_tensor *otherwise = given ? &given->tensor->tensor : NULL;
     FR_CHECK_MODEL(!otherwise || (otherwise->dtype == values.tensor.dtype && fr_shape_count(&otherwise->shape) == 1),
@@ -78,7 +85,8 @@ static void fill_with_default(const fr_node *node, const fr_tensor *output) {
     fr_fill(output, tensor ? tensor->tensor->tensor.data : scalar.data);
 }
 
-// Of repeated keys the last counts, as the standard says since version 4. Before that ONNX Runtime takes the first.
+// Of repeated keys the last counts, as the standard says since version 4. Before that the first does, as in
+// ONNX Runtime.
 static fr_status encode(fr_call *call, fr_map *table) {
     const fr_tensor *input = call->in[0], *output = &call->out[0];
     fr_tensor keys, values;

@@ -10,6 +10,7 @@ static const char *const switches[] = {
     "align_corners",
     "allowzero",
     "antialias",
+    "batch_axis",
     "broadcast",
     "ceil_mode",
     "center_point_box",
@@ -40,6 +41,7 @@ static const char *const switches[] = {
     "sorted",
     "spatial",
     "storage_order",
+    "time_axis",
     "training_mode",
     "upper",
 };

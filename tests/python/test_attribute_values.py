@@ -16,7 +16,7 @@ FREE_TEXT = "default_string delimiter equation keys_strings pattern pool_strings
 QUANTITIES = """axis batch_dims block_size blocksize chunk_size default_int64 dilation end group group_size hidden_size
     ignore_index k kv_num_heads left_window_size max_gram_length max_skip_count maxsplit min_gram_length num_groups
     num_heads num_outputs num_scan_inputs offset_group output_height output_width q_num_heads radix
-    right_window_size rotary_embedding_dim sample_size sampling_ratio size start v_num_heads"""
+    right_window_size rotary_embedding_dim sample_size sampling_ratio seed size start v_num_heads"""
 ON_UNLESS_ZERO = "linear_before_reset transA transB"
 OPEN_ENDED = {*FREE_TEXT.split(), *QUANTITIES.split(), *ON_UNLESS_ZERO.split(), "LpPool.p", "GlobalLpPool.p"}
 UNKNOWN = {"INT": 777, "STRING": "unheard_of", "STRINGS": ["unheard_of"]}

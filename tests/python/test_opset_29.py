@@ -263,7 +263,8 @@ def tensor(values, dtype):
     [
         (2, strings("a", "", "é", "z"), {"keys_strings": ["é", "", "a", "a"], "values_int64s": [1, 2, 3, 4]}),
         (2, ints(5, -(2**62), 0), {"keys_int64s": [-(2**62), 5], "values_strings": ["low", "five"]}),
-        (2, floats(np.nan, -0.0, 2), {"keys_floats": [0.0, np.nan], "values_floats": [7.0, 8.0], "default_float": 9.0}),
+        (4, floats(np.nan, -0.0, 2), {"keys_floats": [0.0, np.nan], "values_floats": [7.0, 8.0], "default_float": 9.0}),
+        (4, ints(1, 2), {"keys_int64s": [1], "values_floats": [3.0]}),
         (4, ints(1, 2, 3), {"keys_int64s": [2], "values_strings": ["two"], "default_string": "other"}),
         (
             4,
@@ -280,6 +281,18 @@ def test_label_encoder(version, x, attributes):
     model = make_model([node("LabelEncoder", "x", "y", domain=ML, **attributes)], {"x": x}, "y", opsets={ML: version})
     (got,), (expected,) = run_whole("reference", model, {"x": x}), run_onnxruntime(model, {"x": x})
     np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def test_the_last_of_repeated_keys_counts_since_version_4():
+    encoder = node("LabelEncoder", "x", "y", domain=ML, keys_int64s=[1, 1], values_int64s=[3, 4])
+    model, feed = make_model([encoder], {"x": ints(1)}, "y", opsets={ML: 4}), {"x": ints(1)}
+    assert_close(run_whole("reference", model, feed), ReferenceEvaluator(model).run(None, feed))
+
+
+def test_an_old_label_encoder_with_a_nan_key_is_left_to_the_fallback():
+    encoder = node("LabelEncoder", "x", "y", domain=ML, keys_floats=[np.nan], values_int64s=[1])
+    with pytest.raises(ferrule.UnsupportedError, match="'keys_floats' has a NaN"):
+        open_session(make_model([encoder], {"x": floats(1)}, "y", opsets={ML: 2}), backends=["reference"])
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,8 @@ static fr_edge *addend_of(fr_builder *b, const fr_attention *a, ferrule_dtype wo
 static fr_edge *rows_masked_by(fr_builder *b, fr_edge *addend) {
     fr_with_int(b, "detect_positive", 0);
     fr_edge *masked = fr_emit_cast(b, FR_EMIT(b, "IsInf", addend), FERRULE_FLOAT32);
-    return FR_EMIT(b, "Greater", FR_EMIT(b, "ReduceMin", masked, FR_INTS(b, -1)), fr_emit_scalar(b, FERRULE_FLOAT32, 0));
+    return FR_EMIT(b, "Greater", FR_EMIT(b, "ReduceMin", masked, FR_INTS(b, -1)),
+                   fr_emit_scalar(b, FERRULE_FLOAT32, 0));
 }
 
 static fr_edge *weights_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {

@@ -164,9 +164,9 @@ static fr_edge *add_projection_bias(fr_builder *b, fr_edge *x, fr_edge *bias, fe
     return FR_EMIT(b, "Add", x, fr_emit_slice(b, due, 0, FR_INTS(b, 0), fr_emit_size(b, x, -1)));
 }
 
-// In a step of a beam search, the indirection is [batch, width, capacity], and names for each row and place the beam whose
-// past it continues. Gives the rows of [batch * width * heads * held, size] to read, as [batch * width, heads, held].
-// A prompt of several tokens reads its own rows.
+// In a step of a beam search, the indirection is [batch, width, capacity], and names for each row and place the beam
+// whose past it continues. Gives the rows of [batch * width * heads * held, size] to read, as [batch * width, heads,
+// held]. A prompt of several tokens reads its own rows.
 static fr_edge *rows_of_beams(fr_builder *b, const fr_node *node, fr_edge *q, fr_edge *held) {
     fr_edge *beams = node->inputs[M_BEAMS], *mask = node->inputs[M_MASK];
     if (mask) held = fr_emit_requirement(b, held, fr_emit_has_rank(b, mask, 2), "a mask with 2 axes, having beams");

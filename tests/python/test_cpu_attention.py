@@ -1,5 +1,7 @@
 """Attention on `cpu`, as different exporters spell it, against ONNX Runtime's unfused graph."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support import CPU_ISAS, assert_close, make_model, node, open_session, random, run_onnxruntime
@@ -97,6 +99,14 @@ def test_one_head_broadcast_to_all(isa):
 def test_near_misses_are_not_fused(isa, nodes, outputs):
     feed = {name: abs(value) for name, value in heads().items()}
     assert "attention" not in check([*SCORES, *nodes], feed, isa, outputs=outputs)
+
+
+def test_scales_whose_product_would_overflow(isa):
+    names = ["s", *(f"s{i}" for i in range(7)), "t"]
+    nodes = [node("Mul", [name, "large"], [result]) for name, result in itertools.pairwise(names)]
+    feed = {name: value * np.float32(1 if name == "v" else 1e-19) for name, value in heads().items()}
+    feed["q"], feed["k"] = abs(feed["q"]) + np.float32(2e-19), abs(feed["k"]) + np.float32(2e-19)
+    check([*SCORES, *nodes, *WEIGH], feed, isa, {"large": np.float32(2**17)})
 
 
 @pytest.mark.parametrize("axes", ["bh{}d", "b{}hd"])

@@ -168,6 +168,8 @@ fr_status fr_cpu_find_attention(cpu_lowering *lowering) {
         match m = {lowering, {.scale = 1}, {softmax}, 1};
         const fr_node *last = match_product(&m, softmax->outputs[0]);
         if (!last || !match_scores(&m, softmax->inputs[0], 0)) continue;
+        // The scales are applied as one, which must not overflow or vanish where the graph's steps would not.
+        if (!(m.attention.scale > 1e-12f && m.attention.scale < 1e12f)) continue;
         const cpu_attention *attention = fr_arena_copy(&lowering->work, &m.attention, 1, sizeof m.attention);
         FR_NEED(attention);
         for (int j = 0; j < m.node_count; j++) fr_cpu_absorb(lowering, m.nodes[j]);

@@ -47,14 +47,15 @@ def _overwrite(target: Array, source: Array, what: str) -> None:
 
 
 class OrtValue:
-    """An input or an output, which shares the memory of the array that it was made from."""
+    """An input or an output."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
 
     @classmethod
     def ortvalue_from_numpy(cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0) -> Self:
-        return cls(np.asarray(numpy_obj, order="C"))
+        """For any device but "cpu" it is a copy, as it would be there."""
+        return cls(np.asarray(numpy_obj, order="C") if device_type == "cpu" else np.array(numpy_obj, order="C"))
 
     @classmethod
     def ortvalue_from_shape_and_type(

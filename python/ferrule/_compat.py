@@ -20,6 +20,8 @@ OPENVINO_PROVIDER = "OpenVINOExecutionProvider"
 _BACKENDS = {CUDA_PROVIDER: "cuda", CPU_PROVIDER: "cpu", OPENVINO_PROVIDER: "openvino"}
 # Keywords of onnxruntime.InferenceSession that tune only what Ferrule has not.
 IGNORED_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
+_DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
+_FLUSH_ENTRY = "session.set_denormal_as_zero"
 
 
 @dataclasses.dataclass
@@ -63,7 +65,7 @@ class ExecutionOrder(enum.IntEnum):
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class SessionOptions:
-    """`intra_op_num_threads` is the option `threads`. The rest tune ONNX Runtime, and change nothing here."""
+    """What bears on answers or threads becomes an option. The rest tunes ONNX Runtime, and is ignored."""
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
@@ -84,6 +86,8 @@ class SessionOptions:
     _entries: dict[str, str] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        if key == _DATA_FOLDER_ENTRY:
+            raise UnsupportedError(f"{key} is not supported; open the model by its path, with its data beside it")
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
@@ -103,6 +107,7 @@ class SessionOptions:
         )
 
     add_initializer = add_external_initializers = register_custom_ops_library
+    add_external_initializers_from_files_in_memory = register_custom_ops_library
 
 
 class RunOptions:
@@ -138,6 +143,9 @@ class RunOptions:
             raise InvalidArgumentError(f"the run options have no entry {key!r}")
         return self._entries[key]
 
+    def add_active_adapter(self, adapter: Any) -> NoReturn:
+        raise UnsupportedError("LoRA adapters need ONNX Runtime itself; feed their weights as inputs instead")
+
     def _check(self) -> None:
         if self._terminate:
             raise CancelledError("the run was cancelled, because its RunOptions have `terminate` set")
@@ -160,24 +168,37 @@ def translate(
     provider_options: Sequence[Mapping[str, Any]] | None,
 ) -> dict[str, Any]:
     """The options that ONNX Runtime's arguments come to. What cannot be honoured gets a warning."""
-    options: dict[str, Any] = {}
-    if sess_options is not None:
-        if not hasattr(sess_options, "intra_op_num_threads"):
-            raise InvalidArgumentError("the second argument takes SessionOptions; Ferrule's own options are keywords")
-        if sess_options.intra_op_num_threads > 0:
-            options["threads"] = sess_options.intra_op_num_threads
-        if sess_options.enable_profiling:
-            _warn("enable_profiling writes no file here: use session.trace() or `ferrule bench --trace`")
-        if sess_options.optimized_model_filepath:
-            _warn("optimized_model_filepath writes no file here: use session.save()")
+    options = {} if sess_options is None else _translate_session_options(sess_options)
     for name, settings in _with_settings(providers or (), provider_options):
         if name == CPU_PROVIDER:
             break  # it takes every node, so nothing after it matters
-        if name in _BACKENDS and name in get_available_providers():
+        if name in _BACKENDS and _options.available_backends([_BACKENDS[name]], start_drivers=True):
             device = settings.get("device_id", 0) if name == CUDA_PROVIDER else settings.get("device_type", "CPU")
             options["device"] = f"{_BACKENDS[name]}:{device}"
             break
-        _warn(f"provider {name!r} is skipped; there are {', '.join(get_available_providers())}")
+        others = [each for each in get_available_providers() if each != name]
+        _warn(f"provider {name!r} is skipped; there are {', '.join(others)}")
+    return options
+
+
+def _translate_session_options(given: object) -> dict[str, Any]:
+    if not isinstance(given, SessionOptions):
+        # ONNX Runtime's own class does not tell whether it holds initializers, so taking it could change the answer.
+        raise InvalidArgumentError(
+            "the second argument takes ferrule.SessionOptions, which has the fields of onnxruntime.SessionOptions; "
+            "Ferrule's own options are keywords"
+        )
+    options: dict[str, Any] = {}
+    if given.intra_op_num_threads > 0:
+        options["threads"] = given.intra_op_num_threads
+    if given.use_deterministic_compute:
+        options["compile_mode"] = "strict"  # a stand-in may round differently from the engine that follows it
+    if given._entries.get(_FLUSH_ENTRY) == "1":
+        options["flush_subnormals"] = True
+    if given.enable_profiling:
+        _warn("enable_profiling writes no file here: use session.trace() or `ferrule bench --trace`", depth=1)
+    if given.optimized_model_filepath:
+        _warn("optimized_model_filepath writes no file here: use session.save()", depth=1)
     return options
 
 
@@ -191,8 +212,9 @@ def _with_settings(
         yield (provider, settings) if isinstance(provider, str) else provider
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
+def _warn(message: str, depth: int = 0) -> None:
+    """Blames the session's caller. `depth` is how far below `translate` this is called."""
+    warnings.warn(message, stacklevel=4 + depth)
 
 
 def providers_of(devices: Sequence[str]) -> list[str]:
@@ -207,7 +229,7 @@ def get_all_providers() -> list[str]:
 
 
 def get_available_providers() -> list[str]:
-    available = {each["backend"] for each in _options.devices(backends=_BACKENDS.values()) if each["available"]}
+    available = _options.available_backends(_BACKENDS.values(), start_drivers=False)
     return [name for name, backend in _BACKENDS.items() if backend in available]
 
 

@@ -47,9 +47,30 @@ PyObject *native_text(ferrule_status *status, char *text) {
     return result;
 }
 
+PyObject *native_decode_name(const char *name) {
+    return PyUnicode_DecodeUTF8(name, (Py_ssize_t)strlen(name), "surrogateescape");
+}
+
+// A str has no room for these bytes, so they are kept for good. Only a damaged model has such a name.
+static const char *encode_odd_name(PyObject *name, Py_ssize_t *length) {
+    static PyObject *kept;
+    PyErr_Clear();
+    if (!kept && !(kept = PyDict_New())) return NULL;
+    PyObject *bytes = PyDict_GetItem(kept, name);
+    if (!bytes) {
+        bytes = PyUnicode_AsEncodedString(name, "utf-8", "surrogateescape");
+        bool stored = bytes && PyDict_SetItem(kept, name, bytes) == 0;
+        Py_XDECREF(bytes);
+        if (!stored) return NULL;
+    }
+    *length = PyBytes_Size(bytes);
+    return PyBytes_AsString(bytes);
+}
+
 const char *native_name(PyObject *name) {
     Py_ssize_t length = 0;
     const char *text = PyUnicode_AsUTF8AndSize(name, &length);
+    if (!text && PyUnicode_CheckExact(name)) text = encode_odd_name(name, &length);
     if (text && strlen(text) == (size_t)length) return text;
     PyErr_Clear();
     Py_XDECREF(native_call("_errors", "refuse_name", "(O)", name));

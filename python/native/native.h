@@ -27,6 +27,8 @@ PyObject *native_none(ferrule_status *status);
 // Takes over `text`, which may be NULL.
 PyObject *native_text(ferrule_status *status, char *text);
 PyObject *native_decode(const char *text);
+// An input's or an output's. Bytes that are not UTF-8 become lone surrogates, which native_name turns back.
+PyObject *native_decode_name(const char *name);
 // The UTF-8 of a str with no NUL in it, which lives as long as the str.
 const char *native_name(PyObject *name);
 // `pairs` is a list of (name, value), as bytes.

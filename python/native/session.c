@@ -100,8 +100,8 @@ static PyObject *session_ports(PyObject *self, PyObject *args) {
     PyObject *ports = PyList_New((Py_ssize_t)count);
     for (size_t i = 0; ports && i < count; i++) {
         const ferrule_port *port = port_lists[which].at(session, i);
-        PyObject *row = Py_BuildValue("NNNi", native_decode(port->name), native_decode(port->type), port_shape(port),
-                                      (int)port->dtype);
+        PyObject *row = Py_BuildValue("NNNi", native_decode_name(port->name), native_decode(port->type),
+                                      port_shape(port), (int)port->dtype);
         if (!row || PyList_SetItem(ports, (Py_ssize_t)i, row) < 0) Py_CLEAR(ports);
     }
     return ports;

@@ -1,5 +1,5 @@
-// Errors that gather context on their way up. NULL is success. Messages are escaped as they are made (see fr_escape), so
-// names from a model and messages from a vendor may be put in as they are.
+// Errors that gather context on their way up. NULL is success. Messages are escaped as they are made (see fr_escape),
+// so names from a model and messages from a vendor may be put in as they are.
 #ifndef FR_BASE_STATUS_H
 #define FR_BASE_STATUS_H
 

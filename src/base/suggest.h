@@ -37,7 +37,8 @@ static inline void fr_text_break_line(fr_text *text) {
 
 // An error whose message is the text, which it frees.
 static inline fr_status fr_text_error(ferrule_code code, fr_text *text) {
-    fr_status status = text->failed || !text->chars ? fr_out_of_memory() : fr_error_of_lines(code, text->chars, text->length);
+    fr_status status =
+        text->failed || !text->chars ? fr_out_of_memory() : fr_error_of_lines(code, text->chars, text->length);
     fr_text_free(text);
     return status;
 }

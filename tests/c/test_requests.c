@@ -266,16 +266,23 @@ static void a_released_request_still_completes(void **state) {
     assert_true(seen.calls == 1 && seen.right == 1);
 }
 
-static void a_request_that_is_waited_for_passes_busy_workers(void **state) {
+static void a_full_queue_holds_up_neither_another_session_nor_a_wait(void **state) {
     (void)state;
     enum { COUNT = 300 };
     offload.holds_runs = true;
     ferrule_session *held = offload_open(NEGATE, "backends=loose"), *free_running = offload_open(NEGATE, "");
-    ferrule_request *requests[COUNT], *urgent = request_for(free_running, 2);
+    ferrule_request *requests[COUNT], *urgent = request_for(held, 2), *other = request_for(free_running, 2);
     for (int i = 0; i < COUNT; i++) assert_ok(ferrule_request_start(requests[i] = request_for(held, 2), NULL, NULL));
     await_held(8);
+    outcome seen = {2};
+    assert_ok(ferrule_request_start(other, note_outcome, &seen));
+    while (!seen.calls) usleep(200); // nobody waits for it
+    assert_ok(ferrule_request_wait(other, -1));
+    assert_int_equal(seen.right, 1);
+    ferrule_request_release(other);
     assert_ok(ferrule_request_start(urgent, NULL, NULL));
-    assert_ok(ferrule_request_wait(urgent, -1));
+    ferrule_request_cancel(urgent);
+    assert_fails(ferrule_request_wait(urgent, -1), FERRULE_CANCELLED, "");
     offload.holds_runs = false;
     for (int i = 0; i < COUNT; i++) {
         assert_ok(ferrule_request_wait(requests[i], -1));
@@ -347,7 +354,7 @@ int main(void) {
         OFFLOAD_TEST(a_callback_may_restart_its_request),
         OFFLOAD_TEST(eight_requests_share_room_for_one_engine),
         OFFLOAD_TEST(a_released_request_still_completes),
-        OFFLOAD_TEST(a_request_that_is_waited_for_passes_busy_workers),
+        OFFLOAD_TEST(a_full_queue_holds_up_neither_another_session_nor_a_wait),
         OFFLOAD_TEST(both_sides_of_a_fork_work),
         OFFLOAD_TEST(a_trace_has_a_step_for_each_segment),
     };

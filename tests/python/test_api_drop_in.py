@@ -2,6 +2,7 @@
 
 import queue
 
+import cuda_double
 import numpy as np
 import onnx
 import onnxruntime
@@ -131,6 +132,53 @@ def test_what_cannot_be_honoured_gets_a_warning():
         ferrule.SessionOptions().register_custom_ops_library("libcustom.so")
     with pytest.raises(AttributeError):
         ferrule.SessionOptions().intra_op_threads = 1
+
+
+def test_what_would_change_an_answer_is_refused():
+    bias = np.float32([1, 2, 3, 4])
+    with pytest.raises(ferrule.UnsupportedError):
+        ferrule.SessionOptions().add_initializer("bias", ferrule.OrtValue.ortvalue_from_numpy(bias))
+    with pytest.raises(ferrule.UnsupportedError, match="by its path"):
+        ferrule.SessionOptions().add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", "data"
+        )
+    with pytest.raises(ferrule.UnsupportedError, match="LoRA"):
+        ferrule.RunOptions().add_active_adapter(None)
+    theirs, value = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(bias)
+    theirs.add_initializer("bias", value)
+    with pytest.raises(ferrule.InvalidArgumentError, match=r"takes ferrule\.SessionOptions"):
+        ferrule.InferenceSession(model(), theirs)
+
+
+def test_deterministic_compute_gives_the_same_bits_from_the_first_run():
+    feed = {"x": random(1, 32, 32, 32)}
+    conv = make_model([node("Conv", "x w", "y", pads=[1] * 4)], feed, "y", {"w": random(32, 32, 3, 3)})
+    session = ferrule.InferenceSession(conv, ferrule.SessionOptions(use_deterministic_compute=True))
+    first = session.run(None, feed)[0]
+    session.wait()
+    assert np.array_equal(first, session.run(None, feed)[0]) and session.stats()["stand_in_runs"] == 0
+
+
+def test_denormals_can_be_asked_to_be_zero():
+    feed, options = {"x": np.full((8, 8), 1e-40, np.float32)}, ferrule.SessionOptions()
+    product = make_model([node("MatMul", "x w", "y")], feed, "y", {"w": np.eye(8, dtype=np.float32)})
+    assert ferrule.InferenceSession(product, options).run(None, feed)[0].all()
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    assert not ferrule.InferenceSession(product, options).run(None, feed)[0].any()
+
+
+def test_a_value_for_a_gpu_is_a_copy():
+    x = np.float32([1, 2])
+    shared, copied = (ferrule.OrtValue.ortvalue_from_numpy(x, device, 0) for device in ("cpu", "cuda"))
+    x[0] = 3
+    assert (shared.numpy()[0], copied.numpy()[0]) == (3, 1)
+
+
+def test_listing_providers_does_not_start_the_cuda_driver(monkeypatch):
+    with cuda_double.standing_in(monkeypatch) as double:
+        before = double.calls("cuInit")
+        assert "CUDAExecutionProvider" in ferrule.get_available_providers() and ferrule.get_device() == "GPU"
+        assert double.calls("cuInit") == before
 
 
 def test_the_openvino_provider_is_the_openvino_backend():

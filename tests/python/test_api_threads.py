@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -102,6 +103,42 @@ def test_terminate_stops_a_run_from_another_thread():
     assert session.run(None, {"trips": 3}, options)[0] == 3
 
 
+def test_terminate_stops_a_run_however_close_to_its_start():
+    session = open_session(counter())
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for delay in range(200):
+            options = ferrule.RunOptions()
+            running = pool.submit(session.run, None, FOR_EVER, options)
+            for _ in range(delay % 8):
+                time.sleep(0)
+            options.terminate = True
+            assert isinstance(running.exception(60), ferrule.CancelledError)
+
+
+def test_endless_runs_hold_up_neither_another_session_nor_a_run_on_the_callers_thread():
+    busy, other = open_session(counter()), open_session(counter())
+    endless = [busy.submit(None, FOR_EVER) for _ in range(max(8, os.cpu_count()) + 1)]
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    try:
+        assert other.submit(None, {"trips": 3}).result(60)[0] == 3
+        assert pool.submit(busy.run, None, {"trips": 3}, ferrule.RunOptions()).result(60)[0] == 3
+    finally:
+        for future in endless:
+            future.cancel()
+    assert not concurrent.futures.wait(endless, timeout=60).not_done
+
+
+def test_a_handler_of_ctrl_c_may_terminate_the_run():
+    session, options = open_session(counter()), ferrule.RunOptions()
+    previous = signal.signal(signal.SIGINT, lambda *_: setattr(options, "terminate", True))
+    try:
+        with pytest.raises(ferrule.CancelledError):
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            session.run(None, FOR_EVER, options)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
 @pytest.mark.parametrize("options", [None, ferrule.RunOptions()], ids=["plain", "with options"])
 def test_ctrl_c_interrupts_a_run_which_does_not_hold_the_gil(options):
     session = open_session(counter())
@@ -151,6 +188,55 @@ def test_the_interpreter_exits_cleanly_with_work_in_flight(tmp_path):
             session.submit(None, {"trips": 2**62}).add_done_callback(lambda future: print(future.cancelled()))"""
     result = run_script(script, counter(), tmp_path)
     assert (result.returncode, result.stdout, result.stderr) == (0, "True\n" * 4, "")
+
+
+BUSY_AT_EXIT = {
+    "threads that submit": """
+        def serve():
+            while True:
+                with contextlib.suppress(Exception):
+                    future = session.submit(None, {"trips": 2**62})
+                    begun.set()
+                    future.result()
+        for _ in range(3):
+            threading.Thread(target=serve, daemon=True).start()""",
+    "threads that run": """
+        def serve(options):
+            while True:
+                session.run(None, {"trips": 50}, options)
+                begun.set()
+        for options in (None, ferrule.RunOptions()):
+            threading.Thread(target=serve, args=[options], daemon=True).start()""",
+    "a chain of callbacks": """
+        def again(*_):
+            session.run_async(None, {"trips": 2**62 if begun.is_set() else 50}, again, None)
+            begun.set()
+        again()""",
+    "a callback that never returns": """
+        session.submit(None, {"trips": 2**62}).add_done_callback(lambda _: threading.Event().wait())
+        begun.set()""",
+}
+
+
+@pytest.mark.parametrize("case", BUSY_AT_EXIT)
+def test_the_interpreter_exits_while_more_work_keeps_coming(case, tmp_path):
+    start = """
+        import contextlib
+        session, begun = ferrule.InferenceSession(sys.argv[1], threads=1), threading.Event()"""
+    result = run_script(start + BUSY_AT_EXIT[case] + "\n        begun.wait()", counter(), tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_later_exit_handler_may_still_run(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(counter().SerializeToString())
+    script = """if True:
+        import atexit, sys
+        atexit.register(lambda: print(*session.run(None, {"trips": 2}), *session.submit(None, {"trips": 3}).result()))
+        import ferrule
+        session = ferrule.InferenceSession(sys.argv[1])
+        session.submit(None, {"trips": 2**62})"""
+    result = subprocess.run([sys.executable, "-c", script, tmp_path / "model.onnx"], capture_output=True, timeout=60)
+    assert (result.stdout, result.stderr) == (b"2 3\n", b"")
 
 
 def test_futures_work_on_both_sides_of_a_fork(tmp_path):

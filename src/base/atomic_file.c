@@ -104,11 +104,20 @@ static fr_status copy_access(fr_arena *arena, const char *path, const struct sta
     return NULL;
 }
 
+static fr_status write_in_place(const char *path, fr_file_filler fill, void *context) {
+    fr_atomic_file file = {.folder = -1, .descriptor = open(path, O_RDWR | O_TRUNC | O_CLOEXEC)};
+    if (file.descriptor < 0) return fr_system_error();
+    fr_status status = fill(&file, context);
+    fr_atomic_file_close(&file);
+    return status;
+}
+
 static fr_status save(fr_arena *arena, const char *path, fr_file_filler fill, void *context) {
     // The kernel follows the links first, so that its rules against those planted in a shared folder apply.
     struct stat old;
     bool exists = stat(path, &old) == 0;
     if (!exists && errno != ENOENT) return fr_system_error();
+    if (exists && S_ISREG(old.st_mode) && old.st_nlink == 0) return write_in_place(path, fill, context);
     FR_TRY(follow_links(arena, &path));
     const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
     // A rename would put the file in the place of a device or a pipe, rather than write to it.

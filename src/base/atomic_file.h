@@ -30,6 +30,8 @@ typedef fr_status (*fr_file_filler)(fr_atomic_file *file, void *context);
 
 // Writes a file that the user named. Symbolic links are followed, and stay. A file that is there already gives the new
 // one its mode and ACL, and its owner and group as far as the process may; nobody gains access by the change.
+// A file that is in no folder, such as a memfd that is reached through /proc, cannot be replaced, and is written in
+// place.
 fr_status fr_atomic_file_save(const char *path, fr_file_filler fill, void *context);
 
 // An FERRULE_IO_ERROR that says what errno means.

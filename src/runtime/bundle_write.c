@@ -168,10 +168,12 @@ static fr_status write_bundle(writer *out) {
     return fsync(out->file->descriptor) == 0 ? NULL : fr_system_error();
 }
 
-static bool is_onnx_file_of(const fr_model *model, const struct stat *file) {
+// A bundle may replace itself, since the session keeps the old file. One with no name would be overwritten instead.
+static bool would_destroy_model(const fr_model *model, const struct stat *file) {
     for (size_t i = 0; i < model->sources.count; i++) {
         const fr_source *source = model->sources.items[i];
-        if (!source->file || source->offset != 0) continue; // it is in memory, or part of a bundle
+        bool is_in_bundle = source->offset != 0;
+        if (!source->file || (is_in_bundle && file->st_nlink > 0)) continue;
         if (source->file->opened.st_dev == file->st_dev && source->file->opened.st_ino == file->st_ino) return true;
     }
     return false;
@@ -189,7 +191,7 @@ static fr_status fill_file(fr_atomic_file *file, void *session) {
 
 static fr_status save(ferrule_session *session, const char *path) {
     struct stat old;
-    if (stat(path, &old) == 0 && is_onnx_file_of(session->model, &old)) {
+    if (stat(path, &old) == 0 && would_destroy_model(session->model, &old)) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "that is the model's own file; give the bundle another name");
     }
     fr_cache_wait(session->cache);

@@ -129,6 +129,16 @@ def test_saving_writes_through_links(tmp_path, session, exists):
     Dense().check(ferrule.InferenceSession(target), 3)
 
 
+def test_a_bundle_may_be_saved_to_memory_but_not_over_itself_there(session):
+    with open(os.memfd_create("bundle"), "rb") as file:
+        path = f"/proc/self/fd/{file.fileno()}"
+        session.save(path)
+        reopened = ferrule.InferenceSession(path)
+        with pytest.raises(ferrule.Error, match="the model's own file"):
+            reopened.save(path)
+    Dense().check(reopened, 3)
+
+
 def test_saving_to_a_loop_of_links_is_an_error(tmp_path, session):
     (tmp_path / "loop").symlink_to("loop")
     with pytest.raises(ferrule.FileError, match="symbolic links"):

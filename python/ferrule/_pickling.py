@@ -2,9 +2,7 @@
 
 import dataclasses
 import os
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from . import _options
 
@@ -31,13 +29,13 @@ class Origin:
             return cls(None, None, options)
         return cls(path if os.path.isabs(path) else os.path.join(os.getcwdb(), path), _identity(path), options)
 
-    def model(self, save: Callable[[Path], None]) -> str | bytes:
+    def model(self, save: Callable[[str], None]) -> str | bytes:
         """The path, while it still names the file that was opened; or else the bundle that `save` writes."""
         if self.path is not None and _identity(self.path) == self.identity:
             return os.fsdecode(self.path)
-        with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
-            save(bundle := Path(folder, "model.ferrule"))
-            return bundle.read_bytes()
+        with open(os.memfd_create("ferrule"), "rb") as bundle:  # in memory, so that no weight reaches the disk
+            save(f"/proc/self/fd/{bundle.fileno()}")
+            return bundle.read()
 
     def portable_options(self) -> dict[str, str]:
         """Without the folders of vendors' wheels, which each machine finds for itself."""

@@ -57,6 +57,15 @@ def test_a_model_from_memory_travels_whole(source, tmp_path):
         assert_close(answer(session), expected)
 
 
+def test_a_model_from_memory_is_pickled_without_a_file_on_disk(monkeypatch):
+    model, expected = product()
+    session, targets = ferrule.InferenceSession(model), []
+    save = session.save
+    monkeypatch.setattr(session, "save", lambda path: targets.append(os.path.realpath(path)) or save(path))
+    assert_close(answer(pickle.loads(pickle.dumps(session))), expected)
+    assert [target.partition(":")[0] for target in targets] == ["/memfd"]
+
+
 @pytest.mark.parametrize("fate", ["deleted", "replaced"])
 def test_the_copy_has_the_model_that_was_opened_whatever_became_of_its_file(fate, tmp_path):
     (model, expected), path = product(), tmp_path / "model.onnx"

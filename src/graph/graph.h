@@ -18,6 +18,7 @@ typedef struct ferrule_graph fr_graph;
 typedef struct ferrule_node fr_node;
 typedef struct ferrule_edge fr_edge;
 typedef struct fr_op fr_op;
+typedef struct fr_random_stream fr_random_stream;
 
 typedef struct fr_type {
     ferrule_kind kind;
@@ -78,8 +79,9 @@ struct ferrule_node {
     int capture_count; // how many of the last inputs its bodies capture
     const fr_attribute *attributes;
     int attribute_count;
-    double flops;            // at the nominal shapes, or the real ones in a specialised graph
-    const char *unsupported; // why `op` is NULL, if Ferrule knows the operator but not this form of it
+    double flops;             // at the nominal shapes, or the real ones in a specialised graph
+    const char *unsupported;  // why `op` is NULL, if Ferrule knows the operator but not this form of it
+    fr_random_stream *stream; // of a random operator, in a session
 };
 
 typedef FR_LIST(fr_edge *) fr_edge_list;

@@ -1,12 +1,14 @@
 // Random operators, and Dropout.
 //
-// The generator is MT19937, drawn as NumPy's legacy interface draws it, so a `seed` gives the uniform numbers that
-// ONNX's reference implementation gives, in every run. Without one, each evaluation is seeded afresh.
+// The generator is MT19937, drawn as NumPy's legacy interface draws it. A node with a `seed` gives the same sequence of
+// results in every session, and the first has the uniform numbers that ONNX's reference implementation gives.
+#include "ops/random.h"
+
 #include <math.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "ops/builder.h"
 #include "ops/loops.h"
 #include "ops/rules.h"
@@ -14,28 +16,61 @@
 enum { UNIFORM, NORMAL, BERNOULLI };
 enum { STATE_WORDS = 624, TWIST_DISTANCE = 397 };
 
+// Each evaluation of a node takes the next number of its stream, and seeds a generator of its own with that. So runs on
+// several threads need no lock, and never share a draw.
+struct fr_random_stream {
+    atomic_uint_least64_t evaluations;
+    uint64_t entropy; // stands in for the `seed` of a node that has none
+};
+
 typedef struct generator {
     uint32_t state[STATE_WORDS];
     int next;
 } generator;
 
-static uint32_t seed_of(const fr_node *node) {
-    static atomic_uint evaluations;
-    const fr_attribute *whole = fr_node_attribute(node, "seed", FR_ATTRIBUTE_INT);
-    if (whole) return (uint32_t)whole->ints[0];
-    const fr_attribute *real = fr_node_attribute(node, "seed", FR_ATTRIBUTE_FLOAT);
-    if (real) return (uint32_t)fr_get_int(&(fr_tensor){.dtype = FERRULE_FLOAT32, .data = (void *)real->floats}, 0);
-    int64_t entropy[] = {fr_now_ns(), getpid(), atomic_fetch_add(&evaluations, 1)};
-    return (uint32_t)fr_key_bytes((fr_key){0}, entropy, sizeof entropy).low;
+fr_status fr_start_random_streams(fr_graph *graph) {
+    for (size_t index = 0; index < graph->nodes.count; index++) {
+        fr_node *node = graph->nodes.items[index];
+        for (int i = 0; i < node->attribute_count; i++) {
+            if (node->attributes[i].kind == FR_ATTRIBUTE_GRAPH)
+                FR_TRY(fr_start_random_streams(node->attributes[i].graph));
+        }
+        const fr_op *op = fr_op_find(node->domain, node->op_type, node->opset);
+        if (!op || !(op->flags & FR_OP_RANDOM)) continue;
+        FR_NEED(node->stream = fr_arena_alloc(&graph->arena, 1, sizeof *node->stream));
+        if (getentropy(&node->stream->entropy, sizeof node->stream->entropy) != 0) {
+            return fr_error(FERRULE_IO_ERROR, "the system gave no seed for random numbers: %m");
+        }
+    }
+    return NULL;
 }
 
-static void start_generator(generator *source, const fr_node *node) {
-    uint32_t word = seed_of(node);
+static void seed_as_numpy_does(generator *source, uint32_t word) {
     for (uint32_t i = 0; i < STATE_WORDS; i++) {
         source->state[i] = word;
         word = 1812433253U * (word ^ word >> 30) + i + 1;
     }
+}
+
+// With only NumPy's 32 bits of seed, a whole draw would come again within about 2^16 evaluations.
+static void seed_from_key(generator *source, fr_key key) {
+    for (int i = 0; i < STATE_WORDS; i += sizeof key / sizeof *source->state) {
+        fr_key words = fr_key_int(key, i);
+        memcpy(&source->state[i], &words, sizeof words);
+    }
+}
+
+static void start_generator(generator *source, const fr_node *node) {
+    uint64_t evaluation = atomic_fetch_add(&node->stream->evaluations, 1);
+    const fr_attribute *given = fr_node_attribute(node, "seed", FR_ATTRIBUTE_FLOAT);
     source->next = 0;
+    if (!given) { // a forked child must not repeat its parent's numbers
+        seed_from_key(source, fr_key_int((fr_key){node->stream->entropy, evaluation}, getpid()));
+        return;
+    }
+    int64_t seed = fr_get_int(&(fr_tensor){.dtype = FERRULE_FLOAT32, .data = (void *)given->floats}, 0);
+    if (evaluation == 0) seed_as_numpy_does(source, (uint32_t)seed);
+    if (evaluation > 0) seed_from_key(source, (fr_key){(uint64_t)seed, evaluation});
 }
 
 static uint32_t next_word(generator *source) {
@@ -174,6 +209,7 @@ static void expand_training_dropout(fr_builder *builder, fr_node *node) {
     if (seed) fr_with_float(builder, "seed", (float)(seed->ints[0] % (1 << 24)));
     fr_with_int(builder, "dtype", FERRULE_FLOAT64);
     fr_edge *drawn = FR_EMIT(builder, "RandomUniformLike", data);
+    if (drawn) drawn->producer->stream = node->stream;
     fr_edge *mask = FR_EMIT(builder, "GreaterOrEqual", drawn, ratio);
     fr_edge *kept =
         FR_EMIT(builder, "Mul", emit_cast(builder, data, FERRULE_FLOAT64), emit_cast(builder, mask, FERRULE_FLOAT64));

@@ -6,6 +6,7 @@
 #include "backend/prepared.h"
 #include "base/log.h"
 #include "onnx/source.h"
+#include "ops/random.h"
 #include "runtime/batch.h"
 
 // Past this many programs for different sets of fed defaults, one that takes them all serves the rest.
@@ -168,6 +169,7 @@ static fr_status start_session(ferrule_session *session, ferrule_runtime *runtim
     }
     FR_TRY(status);
     FR_TRY(fr_cache_create(&session->settings, session->model, session->prepared, &session->cache));
+    FR_TRY(fr_start_random_streams(session->model->graph));
     fr_program *program;
     FR_TRY(fr_session_add_program(session, NULL, NULL, "", &program));
     FR_TRY(fr_cache_guard_model(session->cache));

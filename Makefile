@@ -38,7 +38,7 @@ test-integrations: build-tests
 test-gpu-suite: build-tests
 	@scripts/python-packages.sh $(VENV) bench/requirements.txt
 	$(RUN_PYTHON) -m pytest $(IN_PARALLEL) --dist worksteal tests/gpu/test_onnx_cases.py
-	$(RUN_PYTHON) -m pytest tests/gpu/test_zoo.py
+	$(RUN_PYTHON) -m pytest tests/gpu/test_clblast.py tests/gpu/test_zoo.py
 
 test-models: build-tests
 	@scripts/python-packages.sh $(VENV) tests/models/requirements.txt

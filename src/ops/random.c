@@ -189,6 +189,7 @@ static fr_status dropout_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_set_output_dtype(node, 0, fr_input_dtype(node, 0));
     fr_set_output_dtype(node, 1, node->opset < 10 ? fr_input_dtype(node, 0) : FERRULE_BOOL);
+    FR_CHECK_SUPPORT(ferrule_node_int(node, "is_test", 1), "'is_test' is 0, which is for training");
     FR_TRY(fr_expect_dtype(node, 0, FR_FLOATS | FR_FLOAT8S));
     FR_TRY(fr_expect_dtype(node, 1, FR_FLOATS | FR_FLOAT8S));
     return fr_expect_dtype(node, 2, FR_BOOLS);

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "ops/rules.h"
+
 // Until this opset many operators had `consumed_inputs`, a hint about memory that changes no result.
 #define FIRST_OPSET_WITHOUT_HINTS 6
 
@@ -104,6 +106,7 @@ fr_status fr_schema_check(const fr_node *node) {
     const fr_op *op = node->op;
     const fr_schema *schema = find_schema(node->domain, node->op_type, node->opset);
     for (int i = 0; i < node->attribute_count; i++) FR_TRY(check_attribute(schema, node, &node->attributes[i]));
+    FR_TRY(fr_check_switches(node));
 
     int inputs = node->input_count - node->capture_count;
     if (schema->max_inputs) FR_TRY(check_count(node, "input", node->inputs, inputs, schema->max_inputs));

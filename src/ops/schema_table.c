@@ -288,6 +288,13 @@ const fr_schema fr_schemas[] = {
     {"Upsample", 9, "string mode"},
     {"Xor", 1, "int axis, int broadcast"},
     {"Xor", 7, ""},
+    {"ai.onnx.ml.LabelEncoder", 2,
+     "float default_float, int default_int64, string default_string, floats keys_floats, ints keys_int64s, strings "
+     "keys_strings, floats values_floats, ints values_int64s, strings values_strings"},
+    {"ai.onnx.ml.LabelEncoder", 4,
+     "float default_float, int default_int64, string default_string, tensor default_tensor, floats keys_floats, ints "
+     "keys_int64s, strings keys_strings, tensor keys_tensor, floats values_floats, ints values_int64s, strings "
+     "values_strings, tensor values_tensor"},
     {"ai.onnx.preview.FlexAttention", 1, "graph prob_mod, float scale, graph score_mod, int softmax_precision"},
     {"com.microsoft.Attention", 1,
      "int do_rotary, float mask_filter_value, int num_heads, int past_present_share_buffer, ints qkv_hidden_sizes, int "

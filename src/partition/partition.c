@@ -79,7 +79,8 @@ static fr_status partition_graph(fr_partitioner *shared, const fr_graph *graph, 
 
 static void describe_missing_op(fr_text *text, const fr_partitioner *shared, const fr_node_list *nodes) {
     const fr_node *first = nodes->items[0];
-    fr_text_add(text, "\n  %s (domain %s, version %d) in node%s ", first->op_type,
+    fr_text_break_line(text);
+    fr_text_add(text, "  %s (domain %s, version %d) in node%s ", first->op_type,
                 *first->domain ? first->domain : "ai.onnx", first->opset, nodes->count > 1 ? "s" : "");
     for (size_t i = 0; i < nodes->count && i < MOST_NODES_NAMED; i++) {
         fr_text_add(text, "%s'%s'", i ? ", " : "", nodes->items[nodes->count - 1 - i]->name);
@@ -87,10 +88,15 @@ static void describe_missing_op(fr_text *text, const fr_partitioner *shared, con
     if (nodes->count > MOST_NODES_NAMED) fr_text_add(text, " and %zu more", nodes->count - MOST_NODES_NAMED);
     const fr_node *named = nodes->items[nodes->count - 1];
     if (named->unsupported) fr_text_add(text, "; %s", named->unsupported);
-    if (named->unsupported && !shared->set->fallback) return;
-    char reason[FR_REASON_SIZE];
-    const ferrule_device *last = shared->set->fallback ? shared->set->fallback : shared->set->reference;
-    if (!fr_device_supports(last, named, false, reason)) fr_text_add(text, "; %s: %s", last->name, reason);
+    // Only backends that take any shape can take an operator that Ferrule does not know.
+    for (int i = 0; i < shared->device_count; i++) {
+        const ferrule_device *device = shared->devices[i];
+        char reason[FR_REASON_SIZE];
+        if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE) || fr_device_supports(device, named, false, reason))
+            continue;
+        bool is_repeat = named->unsupported && !strncmp(named->unsupported, reason, strlen(reason));
+        if (!is_repeat) fr_text_add(text, "; %s: %s", device->name, reason);
+    }
 }
 
 static fr_status group_by_operator(fr_partitioner *shared, fr_map *by_operator, fr_text *text) {
@@ -117,7 +123,10 @@ static fr_status unsupported_error(fr_partitioner *shared) {
     fr_status status = group_by_operator(shared, &by_operator, &text);
     fr_map_free(&by_operator);
     FR_TRY(status);
-    if (shared->set->fallback_failure) fr_text_add(&text, "\n%s", shared->set->fallback_failure);
+    if (shared->set->fallback_failure) {
+        fr_text_break_line(&text);
+        fr_text_add(&text, "%s", shared->set->fallback_failure);
+    }
     return fr_text_error(FERRULE_UNSUPPORTED, &text);
 }
 
@@ -128,9 +137,13 @@ static fr_status shortfall_error(const fr_partitioner *shared) {
                 count > 1 ? "s" : "");
     for (size_t i = 0; i < count && i < MOST_NODES_NAMED; i++) {
         const fr_refusal *refusal = &shared->shortfall.items[i];
-        fr_text_add(&text, "\n  '%s' (%s): %s", refusal->node->name, refusal->node->op_type, refusal->reason);
+        fr_text_break_line(&text);
+        fr_text_add(&text, "  '%s' (%s): %s", refusal->node->name, refusal->node->op_type, refusal->reason);
     }
-    if (count > MOST_NODES_NAMED) fr_text_add(&text, "\n  and %zu more", count - MOST_NODES_NAMED);
+    if (count > MOST_NODES_NAMED) {
+        fr_text_break_line(&text);
+        fr_text_add(&text, "  and %zu more", count - MOST_NODES_NAMED);
+    }
     return fr_text_error(FERRULE_UNSUPPORTED, &text);
 }
 

@@ -118,9 +118,7 @@ static fr_status infer_bodies(fr_node *node) {
     if (fr_node_is(node, "Scan")) return infer_scan(node);
     if (fr_node_is(node, "SequenceMap")) return infer_sequence_map(node);
     for (int i = 0; i < node->attribute_count; i++) {
-        if (!fr_body_at(node, i)) continue;
-        FR_CHECK_MODEL(!node->op, "'%s' is a graph, but this operator takes none", node->attributes[i].name);
-        FR_TRY(infer_body(node, fr_body_at(node, i)));
+        if (fr_body_at(node, i)) FR_TRY(infer_body(node, fr_body_at(node, i)));
     }
     return NULL;
 }

@@ -92,6 +92,8 @@ UNKNOWN_FORMS = {
         21,
         "attribute 'gain'",
     ),
+    "dropout's old training mode": (node("Dropout", "x", "y", is_test=0), 6, "'is_test' is 0"),
+    "batch norm's old training mode": (node("BatchNormalization", "x w w w w", "y", is_test=0), 6, "'is_test' is 0"),
     "in a newer opset": (node("Softmax", "x", "y", temperature=2.0), onnx.defs.onnx_opset_version() + 1, "temperature"),
 }
 

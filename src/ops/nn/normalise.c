@@ -116,6 +116,8 @@ static bool batch_is_training(const fr_node *node) {
 static fr_status batch_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     FR_TRY(fr_inputs_among(node, FR_ALL_INPUTS, FR_FLOATS));
+    FR_CHECK_SUPPORT(ferrule_node_int(node, "is_test", 1) || batch_is_training(node),
+                     "'is_test' is 0, which is for training, but the outputs of training are missing");
     fr_type_outputs_as_input(node);
     for (int i = 1; i < node->output_count; i++) {
         FR_CHECK_MODEL(!node->outputs[i] || batch_is_training(node), "only training gives more than one output");

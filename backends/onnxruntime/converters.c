@@ -36,14 +36,6 @@ static bool has_dilations(const fr_node *node) {
     return count;
 }
 
-static const char *check_pool(const fr_node *node) {
-    if (!has_dilations(node)) return NULL;
-    if (!strncmp(ferrule_node_string(node, "auto_pad", ""), "SAME", 4))
-        return "ONNX Runtime pads as if it had no dilations";
-    bool counts_past_end = ferrule_node_int(node, "ceil_mode", 0) && ferrule_node_int(node, "count_include_pad", 0);
-    return counts_past_end ? "with dilations and ceil_mode, ONNX Runtime counts the padding otherwise" : NULL;
-}
-
 // Cases for which it makes a kernel, and then fails or answers otherwise than ONNX does.
 static const char *check_known_faults(const fr_node *node) {
     if (has_narrow_type(node->inputs, node->input_count, 6, 6) ||
@@ -55,8 +47,9 @@ static const char *check_known_faults(const fr_node *node) {
         return "ONNX Runtime treats qk_matmul_output and nonpad_kv_seqlen otherwise";
     const fr_edge *zero = fr_node_is(node, "ConvInteger") ? fr_node_input(node, 3) : NULL;
     if (zero && zero->shape.rank == 1 && zero->shape.dims[0] > 1) return "ONNX Runtime takes only one zero point here";
-    if (fr_node_is(node, "AveragePool") || fr_node_is(node, "LpPool") || fr_node_is(node, "MaxPool"))
-        return check_pool(node);
+    bool pools = fr_node_is(node, "AveragePool") || fr_node_is(node, "LpPool") || fr_node_is(node, "MaxPool");
+    if (pools && has_dilations(node) && !strncmp(ferrule_node_string(node, "auto_pad", ""), "SAME", 4))
+        return "ONNX Runtime pads as if it had no dilations";
     if ((fr_node_is(node, "Cast") || fr_node_is(node, "CastLike")) && fr_dtype_is_float(input->type.dtype) &&
         fr_dtype_is_integer(output->type.dtype) && has_narrow_type(node->outputs, 1, 2, 4))
         return "ONNX Runtime rounds otherwise to integers of 2 and 4 bits";

@@ -189,6 +189,9 @@ static fr_status configure(setup *s) {
     FR_TRY(FR_ORT(ort, AddSessionConfigEntry(s->options, "session.force_spinning_stop", "1")));
     // Without this, 8-bit products saturate on processors that lack VNNI.
     FR_TRY(FR_ORT(ort, AddSessionConfigEntry(s->options, "session.x64quantprecision", "1")));
+    // That rewrite drops an Expand from a size of 1 to a size of 0.
+    FR_TRY(FR_ORT(ort,
+                  AddSessionConfigEntry(s->options, "optimization.disable_specified_optimizers", "ExpandElimination")));
     if (s->device->settings->flush_subnormals)
         FR_TRY(FR_ORT(ort, AddSessionConfigEntry(s->options, "session.set_denormal_as_zero", "1")));
     FR_TRY(s->job ? set_provider_defaults(s) : set_optimisation_level(s, "disable"));

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/numbers.h"
 #include "graph/element.h"
 #include "openvino/openvino.h"
 #include "ops/op.h"
@@ -89,7 +90,19 @@ static const char *check_types(const ferrule_device *device, const fr_node *node
     return reason ? reason : fr_openvino_check_constants(device, node);
 }
 
+// OpenVINO fuses the two, and then gets all but the first row wrong.
+static bool follows_reduction_of_rows(const fr_node *node) {
+    static const char *const reductions[] = {"ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", NULL};
+    for (int i = 0; i < node->input_count; i++) {
+        const fr_node *producer = node->inputs[i] ? node->inputs[i]->producer : NULL;
+        const fr_edge *reduced = fr_openvino_is_one_of(producer, reductions) ? fr_node_input(producer, 0) : NULL;
+        if (reduced && reduced->shape.rank != 1) return true;
+    }
+    return false;
+}
+
 static const char *check_arithmetic(const ferrule_device *device, const fr_node *node) {
+    if (follows_reduction_of_rows(node)) return "OpenVINO miscomputes integer arithmetic straight after a reduction";
     return is_small(node->outputs[0]) ? check_types(device, node) : not_exact;
 }
 
@@ -137,8 +150,6 @@ static const char *check_pool(const ferrule_device *device, const fr_node *node)
     const int64_t *kernel = ferrule_node_ints(node, "kernel_shape", &rank);
     const int64_t *strides = ferrule_node_ints(node, "strides", &stride_count);
     const int64_t *pads = ferrule_node_ints(node, "pads", &pad_count);
-    if (ferrule_node_int(node, "ceil_mode", 0) && ferrule_node_int(node, "count_include_pad", 0))
-        return "with ceil_mode, OpenVINO counts the padding otherwise";
     for (size_t axis = 0; ferrule_node_int(node, "ceil_mode", 0) && axis < rank; axis++) {
         double reach = (axis < stride_count ? (double)strides[axis] : 1) +
                        (rank + axis < pad_count ? (double)pads[rank + axis] : 0);
@@ -176,12 +187,22 @@ static const char *check_recurrent(const ferrule_device *device, const fr_node *
     return check_types(device, node);
 }
 
+static int64_t least_in(const fr_tensor *integers) {
+    int64_t least = INT64_MAX;
+    for (int64_t i = 0; i < fr_shape_count(&integers->shape); i++) least = fr_min(least, fr_get_int(integers, i));
+    return least;
+}
+
+static const char *check_expand(const ferrule_device *device, const fr_node *node) {
+    const fr_tensor *shape = fr_node_input(node, 1) ? fr_edge_tensor(node->inputs[1]) : NULL;
+    return shape && !least_in(shape) ? "OpenVINO does not expand a size of 1 to 0" : check_movement(device, node);
+}
+
 static const char *check_pad(const ferrule_device *device, const fr_node *node) {
     if (has_text(node, "mode", "wrap")) return "OpenVINO cannot pad by wrapping";
     const fr_edge *given = fr_node_input(node, 1);
     const fr_tensor *pads = given ? fr_edge_tensor(given) : NULL;
-    bool may_crop = given && !pads;
-    for (int64_t i = 0; pads && i < fr_shape_count(&pads->shape); i++) may_crop |= fr_get_int(pads, i) < 0;
+    bool may_crop = given && (!pads || least_in(pads) < 0);
     size_t count;
     const int64_t *listed = ferrule_node_ints(node, "pads", &count);
     for (size_t i = 0; i < count; i++) may_crop |= listed[i] < 0;
@@ -262,9 +283,10 @@ const ferrule_converter *const fr_openvino_converters[] = {
     CONVERTER(7, ANY_TYPE, check_cast, "Cast"),
 
     CONVERTER(7, ANY_TYPE, check_movement,
-              "Concat Expand Flatten Gather GatherElements GatherND Identity NonZero Reshape Shape Size Slice Split "
+              "Concat Flatten Gather GatherElements GatherND Identity NonZero Reshape Shape Size Slice Split "
               "Transpose Trilu Where"),
     CONVERTER(7, ANY_TYPE, check_movement, "Squeeze Tile Unsqueeze", .constant_inputs = SECOND_INPUT),
+    CONVERTER(8, ANY_TYPE, check_expand, "Expand"),
     CONVERTER(7, ANY_TYPE, check_pad, "Pad", .constant_inputs = FERRULE_BIT(3)),
 
     CONVERTER(10, BYTES | FERRULE_BIT(FERRULE_INT32), check_types, "DequantizeLinear"),

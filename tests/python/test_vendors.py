@@ -6,9 +6,11 @@ import signal
 import sys
 import time
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from onnx_cases import load_suite
 from support import (
     assert_close,
     make_model,
@@ -20,7 +22,7 @@ from support import (
     run_onnxruntime,
     run_whole,
 )
-from test_onnx_suite import FAILURES, assert_same, load_suite
+from test_onnx_suite import FAILURES, assert_same
 
 import ferrule
 
@@ -29,6 +31,23 @@ RELU = make_model([node("Relu", "x", "y")], {"x": (F32, ["n"])}, "y")
 
 # Random outputs, and Fourier transforms whose stored zeros are held to a tolerance that only float64 meets.
 NOT_COMPARABLE = ("test_training_dropout", "test_dft", "test_stft")
+# These ask for a relative bound on an output that is near 0 because terms near 1 cancel, or for the very float16 that
+# NumPy gives. Both runtimes are right to within the rounding of those terms.
+WITHIN_ROUNDING = ("test_logsoftmax_small_log", "test_sce_small_loss", "test_geglu", "test_attention_4d_causal_fp16")
+# A runtime ignores, misreads or crashes on something in each of these, so the sample always has them.
+PITFALLS = (
+    "test_attention_23_fullymasked_qk",
+    "test_attention_bidirectional_window",
+    "test_averagepool_1d_dilations_same",
+    "test_cast_FLOAT_to_INT4",
+    "test_celu_float16",
+    "test_constant_pad_negative_pads",
+    "test_logsoftmax_axis_1_expanded_ver29",
+    "test_maxunpool_export_4d",
+    "test_mod_float32_mixed_sign_fmod_0",
+    "test_reduce_max_empty_set_bool",
+    "test_spacetodepth_crd_mode",
+)
 
 
 @pytest.fixture(params=["openvino", "onnxruntime"])
@@ -140,6 +159,13 @@ def test_outputs_that_the_vendor_finds_to_be_an_input_or_each_other(vendor, shap
         assert_close(session.run(None, {"x": x}), [x, -x, -x, x], 0)
 
 
+def test_a_size_of_one_is_expanded_to_nothing(vendor):
+    nodes = [node("Neg", "x", "n"), node("Expand", "n shape", "e"), node("Neg", "e", "y")]
+    model = make_model(nodes, {"x": random(2, 1, 3)}, "y", {"shape": [2, 0, 3]})
+    (y,) = open_session(model, backends=[vendor], min_segment_size=1).run(None, {"x": random(2, 1, 3)})
+    assert y.shape == (2, 0, 3)
+
+
 def test_large_weights(vendor):
     table, rows = random(5000, 1024), np.array([4999, 0, 77])
     model = make_model([node("Gather", "table rows", "y")], {"rows": rows}, "y", {"table": table})
@@ -227,11 +253,17 @@ def test_answers_are_right_after_a_run_that_failed_part_of_the_way(vendor):
             session.run(None, good | {"x": random(5, 8)})
 
 
+def assert_within_rounding(got, expected):
+    for one, other in zip(got, expected, strict=True):
+        rounding = 16 * float(ml_dtypes.finfo(other.dtype).eps) if other.itemsize > 2 else 2e-3
+        np.testing.assert_allclose(one.astype(np.float64), other.astype(np.float64), rounding, rounding)
+
+
 def test_onnxs_own_cases(vendor):
     """What the backend takes, it must answer rightly. This is a sample; FERRULE_ALL_CASES=1 runs them all."""
     cases = [case for case in load_suite("node") if not case[0].name.startswith(NOT_COMPARABLE)]
     if os.environ.get("FERRULE_ALL_CASES") != "1":
-        cases = [case for case in cases if len(case[1].graph.node) == 1][::7]
+        cases = [case for case in cases if len(case[1].graph.node) == 1][::9] + load_suite("node", PITFALLS)
     taken, wrong = 0, []
     for case, model, inputs, expected in cases:
         if case.name in FAILURES:
@@ -239,10 +271,14 @@ def test_onnxs_own_cases(vendor):
         try:
             session = open_session(model, backends=[vendor], min_segment_size=1, cache_dir="")
             if any(each["backend"] == vendor for each in session.report()["segments"]):
-                feed = {port.name: value for port, value in zip(session.get_inputs(), inputs, strict=True)}
-                assert_same(session.run(None, feed), expected, case)
-                failed = any(each["failures"] for each in session.report()["segments"])
-                assert not failed or len(model.graph.node) > 1, "it took the node, and then could not build it"
+                got = session.run(None, {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)})
+                if case.name.startswith(WITHIN_ROUNDING):
+                    assert_within_rounding(got, expected)
+                else:
+                    assert_same(got, expected, case)
+                segments = session.report()["segments"]
+                is_one_node = len(model.graph.node) == sum(len(each["nodes"]) for each in segments) == 1
+                assert not (is_one_node and segments[0]["failures"]), "it took the node, and then could not build it"
                 taken += 1
         except (ferrule.Error, AssertionError) as error:
             wrong.append(f"{case.name}: {' '.join(str(error).split())[:300]}")

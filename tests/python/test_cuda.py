@@ -10,7 +10,18 @@ from unittest import mock
 import numpy as np
 import pytest
 from cuda_double import FOLDER, LEGACY_STREAM, ForeignTensor, borrow_with_numpy, standing_in, tensor_fields
-from support import CPU_ISAS, ROOT, assert_close, make_model, missing, node, open_session, random, run_cli, run_onnxruntime
+from support import (
+    CPU_ISAS,
+    ROOT,
+    assert_close,
+    make_model,
+    missing,
+    node,
+    open_session,
+    random,
+    run_cli,
+    run_onnxruntime,
+)
 
 import ferrule
 from ferrule import _options
@@ -522,7 +533,11 @@ def test_the_double_voids_a_capture_that_another_thread_allocates_during(double)
         with double.context(0):
             return double.library.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(8))
 
-    with concurrent.futures.ThreadPoolExecutor(1) as thread, pytest.raises(AssertionError, match="voided"), double.capturing():
+    with (
+        concurrent.futures.ThreadPoolExecutor(1) as thread,
+        pytest.raises(AssertionError, match="voided"),
+        double.capturing(),
+    ):
         thread.submit(allocate).result()
     assert "spares_captures" in double.take_violations()
 

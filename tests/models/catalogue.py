@@ -23,12 +23,13 @@ class Model:
     maker: str  # a function in makers.py
     arguments: tuple = ()
     original: str | None = None  # of a quantised or float16 model
+    quantised: bool = False
 
 
 MODELS = {
     "minilm": Model("minilm", ("onnx/model.onnx",)),
     "minilm-fused": Model("fused", ("minilm",)),
-    "minilm-quantised": Model("minilm", ("onnx/model_quantized.onnx",), "minilm"),
+    "minilm-quantised": Model("minilm", ("onnx/model_quantized.onnx",), "minilm", quantised=True),
     "minilm-float16": Model("float16", ("minilm",), "minilm"),
     "piper": Model("piper"),
     "silero-vad": Model("silero", ("silero_vad.onnx", (16000, 8000))),
@@ -39,8 +40,8 @@ MODELS = {
     "rapidocr-orient": Model("rapidocr", ("ch_ppocr_mobile_v2.0_cls_mobile.onnx", (1, 48, 192), (2, 48, 192))),
     "rapidocr-read": Model("rapidocr", ("PP-OCRv6_rec_small.onnx", (1, 48, 320), (2, 48, 500))),
     "resnet18": Model("torch_export", ("resnet18", "torchscript")),
-    "resnet18-qdq": Model("quantised", ("resnet18", "QDQ"), "resnet18"),
-    "resnet18-qlinear": Model("quantised", ("resnet18", "QOperator"), "resnet18"),
+    "resnet18-qdq": Model("quantised", ("resnet18", "QDQ"), "resnet18", quantised=True),
+    "resnet18-qlinear": Model("quantised", ("resnet18", "QOperator"), "resnet18", quantised=True),
     "distilgpt2": Model("torch_export", ("distilgpt2", "torchscript")),
     "keras-mobilenet": Model("keras"),
 } | {
@@ -48,6 +49,8 @@ MODELS = {
     for exporter in ("torchscript", "dynamo")
     for name in ("bert", "t5_encoder", "t5_decoder", "whisper_encoder", "whisper_decoder", "wav2vec2", "vit", "detr")
 }
+# Those that CI runs, as `pytest -m small`.
+SMALL = ("minilm", "minilm-quantised", "resnet18", "resnet18-qdq", "resnet18-qlinear", "silero-vad")
 
 
 def make(name):

@@ -1,14 +1,17 @@
 """Ferrule's answers beside ONNX Runtime's."""
 
+import numpy as np
+import onnx
 import onnxruntime
+import stages
 from catalogue import MODELS, fetch
 from support import relative_error
 
 import ferrule
 
 TOLERANCE = 1e-4
-# How much further from its float32 original a quantised or float16 model may be than it is under ONNX Runtime.
-LOW_PRECISION_FACTOR = 1.2
+# How much further from its float32 original a float16 model may be than it is under ONNX Runtime.
+FLOAT16_FACTOR = 1.2
 
 OUR_OPTIONS = {"backends": ["cpu", "reference"], "compile_mode": "strict"}
 # By default, ONNX Runtime's integer products saturate on CPUs without VNNI.
@@ -33,10 +36,30 @@ def worst_error(session, oracle, feeds):
     return max(relative_error(got, expected) for outputs in pairs for got, expected in outputs)
 
 
+def staged_error(name):
+    """The largest relative error of a real, or the share of levels that differ; infinite if one is two levels away."""
+    path, feeds = fetch(name)
+    model = onnx.load(path)
+    names = stages.rounded_values(model)
+    oracle = open_onnxruntime(stages.with_outputs(model, names).SerializeToString(), 1)
+    errors = []
+    for feed in feeds:
+        expected = oracle.run(None, feed)
+        staged, given = stages.cut(model, dict(zip(names, expected[-len(names) :], strict=True)))
+        pairs = list(zip(open_ferrule(staged, 2).run(None, feed | given), expected, strict=True))
+        errors += [relative_error(ours, theirs) for ours, theirs in pairs if theirs.dtype.kind == "f"]
+        steps = [(ours.astype(np.int16) - theirs).ravel() for ours, theirs in pairs if theirs.dtype.kind != "f"]
+        steps = np.abs(np.concatenate(steps))
+        errors.append(steps.mean() if steps.max() <= 1 else np.inf)
+    return max(errors)
+
+
 def error_and_bound(name, ours, theirs):
-    """The largest relative error over every output and feed, and the most that is allowed."""
-    feeds = fetch(name)[1]
-    if not MODELS[name].original:
+    """The largest error over every output and feed, and the most that is allowed."""
+    model, feeds = MODELS[name], fetch(name)[1]
+    if model.quantised:
+        return staged_error(name), TOLERANCE
+    if not model.original:
         return worst_error(ours, theirs, feeds), TOLERANCE
-    original = open_onnxruntime(fetch(MODELS[name].original)[0], 1)
-    return worst_error(ours, original, feeds), LOW_PRECISION_FACTOR * worst_error(theirs, original, feeds)
+    original = open_onnxruntime(fetch(model.original)[0], 1)
+    return worst_error(ours, original, feeds), FLOAT16_FACTOR * worst_error(theirs, original, feeds)

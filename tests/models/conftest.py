@@ -8,3 +8,7 @@ ROOT = Path(__file__).parents[2]
 
 os.environ["FERRULE_CACHE_DIR"] = ""
 sys.path += [str(ROOT / "tests" / "python"), str(ROOT / "bench"), str(ROOT / "build" / "python")]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "small: needs only the few small models that CI runs")

@@ -9,7 +9,6 @@ from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw
 from scipy.signal import resample_poly
 from sklearn.datasets import load_sample_image
-from transformers import AutoTokenizer
 
 SENTENCES = [
     "The ferry leaves the harbour at seven, crosses the bay in under an hour, and turns back before the tide does.",
@@ -22,6 +21,8 @@ VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
 def tokens(repository, sentences):
+    from transformers import AutoTokenizer  # which takes seconds, and most models do without
+
     return dict(AutoTokenizer.from_pretrained(repository)(sentences, padding=True, return_tensors="np"))
 
 

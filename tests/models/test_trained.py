@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from catalogue import MODELS, fetch
-from comparison import TOLERANCE, error_and_bound, open_ferrule, open_onnxruntime
-from support import assert_close
+import samples
+from catalogue import MODELS, SMALL, fetch
+from comparison import TOLERANCE, error_and_bound, open_ferrule, open_onnxruntime, worst_error
+from support import assert_close, relative_error
 
 THREADS = 2
 
@@ -14,10 +15,31 @@ def both_sessions(name):
     return open_ferrule(path, THREADS), open_onnxruntime(path, THREADS)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.small] * (name in SMALL)) for name in MODELS])
 def test_agrees_with_onnxruntime(name):
     error, bound = error_and_bound(name, *both_sessions(name))
     assert error <= bound
+
+
+@pytest.mark.small
+def test_quantised_minilm_gives_the_same_answers_for_text():
+    """The whole file, uncut. In most short texts no value is nearly a tie, and then nothing but rounding may differ."""
+    ours, theirs = both_sessions("minilm-quantised")
+    words = " ".join(samples.SENTENCES).split()
+    batch = samples.tokens("Xenova/all-MiniLM-L6-v2", [" ".join(words[i : i + 3]) for i in range(len(words) - 2)])
+    errors = []
+    for row, length in enumerate(batch["attention_mask"].sum(1)):
+        feed = {name: value[row : row + 1, :length] for name, value in batch.items()}
+        errors.append(relative_error(ours.run(None, feed)[0], theirs.run(None, feed)[0]))
+    assert np.quantile(errors, 0.75) <= 1e-5
+    assert np.mean(errors) <= 0.025  # the float32 original is 0.15 away
+
+
+@pytest.mark.small
+@pytest.mark.parametrize("name", ["resnet18-qdq", "resnet18-qlinear"])
+def test_quantised_resnet_gives_the_same_answers_for_photographs(name):
+    """The whole file, uncut. The float32 original is 0.03 away."""
+    assert worst_error(*both_sessions(name), fetch(name)[1]) <= 0.01
 
 
 def generate(session, prompt, count):
@@ -41,6 +63,7 @@ def test_distilgpt2_gives_the_same_32_tokens():
     assert_close(scores, expected_scores, TOLERANCE)
 
 
+@pytest.mark.small
 def test_silero_follows_speech_with_its_state():
     def probabilities(session):
         state, found = np.zeros((2, 1, 128), np.float32), []

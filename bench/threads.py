@@ -19,7 +19,9 @@ ROUNDS = 15
 
 
 def warm(model: Path | bytes, feed: dict[str, np.ndarray], threads: int, flush: bool = False) -> Run:
-    session = ferrule.InferenceSession(model, threads=threads, compile_mode="strict", cache_dir="", flush_subnormals=flush)
+    session = ferrule.InferenceSession(
+        model, threads=threads, compile_mode="strict", cache_dir="", flush_subnormals=flush
+    )
     session.run(None, feed)
     return lambda: session.run(None, feed)
 
@@ -71,7 +73,11 @@ def main() -> None:
         ("A 1 ms model five times a second: share of a core", share_of_a_core(convolution(1, CORES)), 0.05),
         ("Three sessions in turn, over each alone", slowdown(20 * three, [r for r in three for _ in range(20)]), 1.15),
         ("Four threads a core, over one a core", slowdown(10 * [crowded], 10 * [fitting]), 1.15),
-        ("Weights near 1e-40, flushed, over ordinary ones", slowdown(*(20 * [convolution(w, 1)] for w in (1e-40, 1))), 1.3),
+        (
+            "Flushed weights near 1e-40, over ordinary",
+            slowdown(*(20 * [convolution(w, 1)] for w in (1e-40, 1))),
+            1.3,
+        ),
     ]
     print("| Case | Measured | Bound |\n|---|--:|--:|")
     for name, measured, bound in cases:

@@ -42,8 +42,10 @@ FUNCTIONS = {
     "Cos": np.cos,
     "Elu": lambda x: np.where(x > 0, x, np.expm1(x)),
     "Exp": np.exp,
+    "Expm1": np.expm1,
     "Floor": np.floor,
     "Log": np.log,
+    "Log1p": np.log1p,
     "Mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
     "Neg": np.negative,
     "Reciprocal": np.reciprocal,
@@ -67,7 +69,7 @@ def check_each_element(nodes, function, weights=None, absolute=1e-37):
     with np.errstate(all="ignore"):
         expected = function(VALUES.astype(np.float64)).astype(np.float32)
     for isa in CPU_ISAS:
-        [got], kinds = run_cpu(make_model(nodes, {"x": VALUES}, "y", weights), {"x": VALUES}, isa)
+        [got], kinds = run_cpu(make_model(nodes, {"x": VALUES}, "y", weights, 29), {"x": VALUES}, isa)
         assert kinds == ["elementwise"]
         np.testing.assert_allclose(got, expected, rtol=3e-6, atol=absolute, err_msg=isa)
 

@@ -89,6 +89,15 @@ def test_functions_reach_them(target):
         check(node(op, "x", "y"), tiny, expected)
 
 
+@pytest.mark.parametrize("isa", CPU_ISAS)
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_the_tail_of_gelu_makes_none(form, isa):
+    """Its formula gives 0 there in float32, and subnormal numbers would slow the next product down."""
+    feed = {"x": np.linspace(-20, -6, 5000, dtype=np.float32)}
+    (y,) = run_ferrule(make_model([node("Gelu", "x", "y", approximate=form)], feed, "y"), feed, **TARGETS[isa])
+    assert (np.abs(y[y != 0]) >= np.finfo(np.float32).tiny).all()
+
+
 # In glibc's fenv_t, the word that controls vector arithmetic, and its bits that flush and that round towards zero.
 CONTROL_WORD, ODD_MODE = {"x86_64": (7, 0x8040 | 0x6000), "aarch64": (0, 1 << 24 | 3 << 22)}[platform.machine()]
 

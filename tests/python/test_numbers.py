@@ -142,6 +142,14 @@ def test_add_then_layer_norm(run, spelling, shape):
     assert_close(run(nodes, feed, weights, "y x"), [layer_norm(total, scale, bias), total])
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_log_softmax_keeps_a_small_loss(run, axis):
+    x = np.moveaxis(random(19, 37) - np.linspace(10, 60, 19, dtype=np.float32)[:, None], 1, axis).copy()
+    np.moveaxis(x, axis, 0)[np.arange(19), np.arange(19)] = 0
+    expected = x - np.log1p(np.where(x == 0, 0, np.exp(x.astype(np.float64))).sum(axis, keepdims=True))
+    np.testing.assert_allclose(run([node("LogSoftmax", "x", "y", axis=axis)], {"x": x})[0], expected, 1e-5)
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 def test_integer_products_do_not_saturate(run, rows):
     a, b = np.full((rows, 64), 255, np.uint8), np.full((64, 40), 127, np.int8)

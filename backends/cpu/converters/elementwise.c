@@ -146,9 +146,9 @@ static fr_status convert(void *builder, const fr_node *node) {
 
 const ferrule_converter fr_cpu_real_elementwise = {
     .size = sizeof(ferrule_converter),
-    .ops = "BatchNormalization Ceil Celu Cos Div Elu Erf Exp Floor Gelu HardSigmoid HardSwish IsInf IsNaN LeakyRelu "
-           "Log Mean Mish PRelu Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign Sqrt Sum Swish Tanh "
-           "ThresholdedRelu",
+    .ops = "BatchNormalization Ceil Celu Cos Div Elu Erf Exp Expm1 Floor Gelu HardSigmoid HardSwish IsInf IsNaN "
+           "LeakyRelu Log Log1p Mean Mish PRelu Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign Sqrt "
+           "Sum Swish Tanh ThresholdedRelu",
     .dtypes = CPU_FLOATS,
     .convert = convert,
 };

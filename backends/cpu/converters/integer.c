@@ -169,7 +169,8 @@ static fr_status lower_group(cpu_lowering *lowering, const fr_node *last, const 
     (void)last;
     integer_group group = *(const integer_group *)context;
     if (group.tail.terms.result == CPU_REALS) {
-        FR_TRY(fr_cpu_epilogue_grow(lowering, &group.tail.epilogue, true));
+        // A computed factor has no known range, so no constant one is multiplied into it.
+        FR_TRY(fr_cpu_epilogue_grow(lowering, &group.tail.epilogue, !group.tail.factor));
         absorb_quantisation(lowering, &group.tail);
     }
     if (group.tail.terms.result == CPU_LEVELS) FR_TRY(absorb_addition(lowering, &group.tail));

@@ -53,6 +53,8 @@ VEC_INLINE vec real_result(cpu_operation operation, cpu_activation_kind kind, ve
     case CPU_OP_SQRT: return vec_sqrt(a);
     case CPU_OP_EXP: return vec_exp(a);
     case CPU_OP_LOG: return vec_log(a);
+    case CPU_OP_EXPM1: return vec_expm1(a);
+    case CPU_OP_LOG1P: return vec_log1p(a);
     case CPU_OP_ERF: return vec_erf(a);
     case CPU_OP_SINE: return sine(a, alpha[0]);
     case CPU_OP_POWER: return power(a, b);

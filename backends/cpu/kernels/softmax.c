@@ -14,26 +14,40 @@ VEC_INLINE vec greatest_of(const float *x, int64_t whole, int left) {
     return vec_splat(vec_largest(vec_max(even, odd)));
 }
 
-VEC_INLINE vec raised(vec x, vec greatest) {
-    return vec_exp2_gradual((x - greatest) * VEC_LOG2E);
+// A sum of powers. For the logarithm, the greatest elements' powers of 1 are counted apart, since the others would be
+// lost beside them, and with those the small loss of a confident answer.
+typedef struct powers {
+    vec sum, ones;
+} powers;
+
+VEC_INLINE vec add_power(powers *total, vec difference, bool is_log) {
+    vec power = vec_exp2_gradual(difference * VEC_LOG2E);
+    vec one = vec_truth(vec_equal(difference, vec_zero()));
+    total->sum += is_log ? power - one : power;
+    if (is_log) total->ones += one;
+    return power;
+}
+
+VEC_INLINE vec logarithm_of(powers total) {
+    return vec_log1p(total.sum + (total.ones - 1.0f));
 }
 
 VEC_INLINE void contiguous_line(const float *x, float *y, int64_t length, bool is_log) {
     int64_t whole = (length - 1) / VEC_LANES * VEC_LANES;
     int left = (int)(length - whole);
-    vec greatest = greatest_of(x, whole, left), last = vec_load_part(x + whole, left);
-    vec last_power = vec_select(vec_first_lanes(left), raised(last, greatest), vec_zero()), sums = last_power;
+    vec greatest = greatest_of(x, whole, left), last = vec_load_part(x + whole, left) - greatest;
+    powers total = {vec_zero(), vec_zero()};
+    vec last_power = add_power(&total, vec_select(vec_first_lanes(left), last, vec_splat(-INFINITY)), is_log);
     for (int64_t i = 0; i < whole; i += VEC_LANES) {
-        vec power = raised(vec_load(x + i), greatest);
+        vec power = add_power(&total, vec_load(x + i) - greatest, is_log);
         if (!is_log) vec_store(y + i, power);
-        sums += power;
     }
     if (is_log) {
-        vec logarithm = vec_log(vec_splat(vec_sum(sums)));
+        vec logarithm = logarithm_of((powers){vec_splat(vec_sum(total.sum)), vec_splat(vec_sum(total.ones))});
         for (int64_t i = 0; i < whole; i += VEC_LANES) vec_store(y + i, vec_load(x + i) - greatest - logarithm);
-        vec_store_part(y + whole, last - greatest - logarithm, left);
+        vec_store_part(y + whole, last - logarithm, left);
     } else {
-        vec factor = vec_splat(1 / vec_sum(sums));
+        vec factor = vec_splat(1 / vec_sum(total.sum));
         for (int64_t i = 0; i < whole; i += VEC_LANES) vec_store(y + i, vec_load(y + i) * factor);
         vec_store_part(y + whole, last_power * factor, left);
     }
@@ -53,15 +67,16 @@ static void contiguous(const cpu_softmax_lines *lines) {
 VEC_INLINE void strip(cpu_softmax_lines lines, int64_t first, int64_t count) {
     const float *x = lines.source + first;
     float *y = lines.target + first;
-    vec greatest = vec_splat(-INFINITY), sum = vec_zero();
+    vec greatest = vec_splat(-INFINITY);
+    powers total = {vec_zero(), vec_zero()};
     for (int64_t i = 0; i < lines.length; i++)
         greatest = vec_max(greatest, vec_load_upto(x + i * lines.source_stride, count));
     for (int64_t i = 0; i < lines.length; i++) {
-        vec value = vec_load_upto(x + i * lines.source_stride, count), power = raised(value, greatest);
-        vec_store_upto(y + i * lines.target_stride, lines.is_log ? value - greatest : power, count);
-        sum += power;
+        vec difference = vec_load_upto(x + i * lines.source_stride, count) - greatest;
+        vec power = add_power(&total, difference, lines.is_log);
+        vec_store_upto(y + i * lines.target_stride, lines.is_log ? difference : power, count);
     }
-    vec term = lines.is_log ? vec_log(sum) : 1.0f / sum;
+    vec term = lines.is_log ? logarithm_of(total) : 1.0f / total.sum;
     for (int64_t i = 0; i < lines.length; i++) {
         vec value = vec_load_upto(y + i * lines.target_stride, count);
         vec_store_upto(y + i * lines.target_stride, lines.is_log ? value - term : value * term, count);

@@ -45,10 +45,15 @@ VEC_INLINE vec vec_expm1(vec x) {
     return vec_select(vec_less(vec_abs(x), vec_splat(0.4f)), vec_polynomial(x, terms, 7) * x, vec_exp(x) - 1.0f);
 }
 
-// The second term gives back what rounding 1 + small lost.
+// log(1 + x). The second term gives back what rounding 1 + x lost; it is NaN at -1 and at infinity.
+VEC_INLINE vec vec_log1p(vec x) {
+    vec sum = 1.0f + x, lost = (x - (sum - 1.0f)) / sum;
+    vec result = vec_log(sum) + vec_select(vec_equal(lost, lost), lost, vec_zero());
+    return vec_select(vec_equal(sum, vec_splat(1.0f)), x, result);
+}
+
 VEC_INLINE vec vec_softplus(vec x) {
-    vec small = vec_exp(-vec_abs(x)), sum = 1.0f + small;
-    return vec_max(vec_zero(), x) + (vec_log(sum) + (small - (sum - 1.0f)) / sum);
+    return vec_max(vec_zero(), x) + vec_log1p(vec_exp(-vec_abs(x)));
 }
 
 // x * tanh(softplus(x)), where tanh(log(1 + e)) = n / (n + 2) for n = e * (e + 2).

@@ -13,7 +13,7 @@ from test_random_graphs import assert_same
 import ferrule
 
 # How many the backend takes in each part of the cases. The third part is mostly casts to types that it lacks.
-TAKEN = [177, 146, 59, 111, 198, 134, 136, 105, 177, 167, 135, 160]
+TAKEN = [177, 146, 59, 111, 203, 134, 136, 105, 177, 167, 135, 160]
 PARTS = len(TAKEN)
 SEEDS = range(*map(int, os.environ.get("FERRULE_RANDOM_GRAPHS", "0:12").split(":")))
 # These are converted in another way, or only, when their later inputs are constant.

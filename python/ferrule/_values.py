@@ -18,7 +18,15 @@ _SEQUENCE, _MAP, _OPTIONAL = 1, 2, 3
 _FIRST_ML_DTYPE = 16  # bfloat16; NumPy itself has every type before it
 _CODES = {name: code for code in range(1, 64) if (name := _native.dtype_name(code))}
 _ONNX_SPELLINGS = {"float": "float32", "double": "float64"}
-_NARROW_BITS = {"float6_e2m3fn": 6, "float6_e3m2fn": 6, "int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
+_NARROW_BITS = {
+    "float6_e2m3fn": 6,
+    "float6_e3m2fn": 6,
+    "int4": 4,
+    "uint4": 4,
+    "float4_e2m1fn": 4,
+    "int2": 2,
+    "uint2": 2,
+}
 
 
 @functools.cache

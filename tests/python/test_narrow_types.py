@@ -6,8 +6,8 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from support import make_model, node, open_session, random, run_cli, run_ferrule
-from test_opset_29 import by_onnx
 from test_operators import evaluate
+from test_opset_29 import by_onnx
 
 import ferrule
 

@@ -12,6 +12,7 @@ typedef struct ep_value {
     ferrule_dtype dtype; // undefined unless it is a tensor of a known type, and within the limit on ranks
     ep_shape shape;      // a hint, with -1 for unknown sizes; rank 0 is also what an unknown rank looks like
     bool is_constant, is_output;
+    bool is_supplied;               // by the application, in place of the weight that the graph shows
     ep_node *producer;              // NULL unless it is in this graph
     struct ep_value *next;          // in order of first mention
     bool read_inside, read_outside; // of the nodes that are being written as a model

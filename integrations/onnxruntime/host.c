@@ -89,10 +89,18 @@ void ep_pool_free(ep_pool *pool) {
 
 // ---- Tensors ----
 
+// The host has ONNX's numbers up to float4, and then numbers types in the order in which it gained them.
+static ferrule_dtype dtype_of(ONNXTensorElementDataType type) {
+    static const ferrule_dtype later[] = {FERRULE_UINT2, FERRULE_INT2, FERRULE_FLOAT8_E8M0};
+    if ((unsigned)type <= FERRULE_FLOAT4_E2M1) return (ferrule_dtype)type;
+    size_t place = (unsigned)type - FERRULE_FLOAT4_E2M1 - 1;
+    return place < sizeof later / sizeof *later ? later[place] : FERRULE_UNDEFINED;
+}
+
 OrtStatus *ep_shape_read(const OrtTensorTypeAndShapeInfo *info, ferrule_dtype *dtype, ep_shape *shape) {
     ONNXTensorElementDataType type;
     EP_TRY(ep_ort->GetTensorElementType(info, &type));
-    *dtype = (ferrule_dtype)type; // both have ONNX's numbers
+    *dtype = dtype_of(type);
     EP_TRY(ep_ort->GetDimensionsCount(info, &shape->rank));
     if (shape->rank > EP_MAX_RANK) {
         return ep_error(ORT_NOT_IMPLEMENTED, "a tensor's rank of %zu is past the limit of %d", shape->rank,
@@ -108,6 +116,7 @@ OrtStatus *ep_tensor_read(const OrtValue *value, ep_tensor *tensor) {
     ep_ort->ReleaseTensorTypeAndShapeInfo(info);
     EP_TRY(status);
     if (tensor->dtype == FERRULE_STRING) return ep_error(ORT_NOT_IMPLEMENTED, "a tensor holds strings");
+    if (!tensor->dtype) return ep_error(ORT_NOT_IMPLEMENTED, "a tensor has an element type that is not known");
     EP_TRY(ep_ort->GetTensorSizeInBytes(value, &tensor->bytes));
     return ep_ort->GetTensorData(value, &tensor->data);
 }

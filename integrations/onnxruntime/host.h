@@ -57,6 +57,7 @@ typedef struct ep_tensor {
     size_t bytes;
 } ep_tensor;
 
+// Gives FERRULE_UNDEFINED for an element type that the plug-in does not know.
 OrtStatus *ep_shape_read(const OrtTensorTypeAndShapeInfo *info, ferrule_dtype *dtype, ep_shape *shape);
 // For a tensor of numbers.
 OrtStatus *ep_tensor_read(const OrtValue *value, ep_tensor *tensor);

@@ -65,6 +65,9 @@ static OrtStatus *put_weight(writer *state, const ep_value *value) {
     EP_TRY(ep_ort->ValueInfo_GetInitializerValue(value->info, &host));
     if (!host) return ep_error(ORT_NOT_IMPLEMENTED, "ONNX Runtime does not give the weight '%s'", value->name);
     EP_TRY(ep_tensor_read(host, &tensor));
+    if (tensor.dtype != value->dtype) {
+        return ep_error(ORT_NOT_IMPLEMENTED, "ONNX Runtime gives two types for the weight '%s'", value->name);
+    }
     size_t start = out->size;
     ep_put_text(out, TENSOR_NAME, value->name);
     put_type_and_dims(out, &tensor);
@@ -105,6 +108,8 @@ static OrtStatus *put_plain_attribute(writer *state, const OrtOpAttr *attribute,
     ep_message *out = &state->out;
     size_t size = 0;
     ep_ort->ReleaseStatus(ep_ort->ReadOpAttr(attribute, type, NULL, 0, &size)); // it fails, but gives the size
+    bool is_number = type == ORT_OP_ATTR_INT || type == ORT_OP_ATTR_FLOAT;
+    if (is_number && !size) return ep_error(ORT_NOT_IMPLEMENTED, "ONNX Runtime does not give an attribute's number");
     void *data = ep_alloc(&state->pool, size + 1, 1);
     EP_NEED(data);
     if (size) EP_TRY(ep_ort->ReadOpAttr(attribute, type, data, size, &size));
@@ -244,7 +249,7 @@ static OrtStatus *open_session(writer *state, const ep_settings *settings, ferru
     OrtStatus *status =
         ep_weights_begin(weights, &state->pool, state->graph, settings->may_use_host_files && !state->is_probe);
     if (!status) status = put_model(state);
-    if (!status) status = ep_weights_write(weights, state->is_probe);
+    if (!status) status = ep_weights_write(weights, state->is_probe, settings->may_use_disk);
     if (!status) {
         status = ep_status(ferrule_session_open_with_data(
             NULL, state->out.bytes, state->out.size, weights->locations, weights->paths, weights->file_count,

@@ -13,6 +13,7 @@ static OrtStatus *set_option(ep_settings *settings, const char *name, const char
     }
     EP_TRY(ep_status(ferrule_options_set(settings->options, name, value)));
     if (!strcmp(name, "min_segment_size")) settings->min_group_size = strtoul(value, NULL, 10);
+    if (!strcmp(name, "cache_dir")) settings->may_use_disk = *value != 0;
     return ep_status(ferrule_options_set(settings->probe_options, name, value));
 }
 
@@ -59,7 +60,9 @@ static OrtStatus *read_registry(ep_settings *settings) {
 }
 
 OrtStatus *ep_settings_read(const OrtSessionOptions *host, const OrtLogger *logger, ep_settings *settings) {
-    *settings = (ep_settings){.logger = logger, .may_use_host_files = true};
+    const char *cache_dir = getenv("FERRULE_CACHE_DIR");
+    *settings = (ep_settings){.logger = logger, .may_use_host_files = true, .may_use_disk = cache_dir && *cache_dir};
+    EP_TRY(ep_ort->CloneSessionOptions(host, &settings->host));
     EP_TRY(ep_status(ferrule_options_create(&settings->options)));
     EP_TRY(ep_status(ferrule_options_create(&settings->probe_options)));
     // Naming the backends keeps Ferrule from falling back on ONNX Runtime itself.
@@ -73,6 +76,7 @@ OrtStatus *ep_settings_read(const OrtSessionOptions *host, const OrtLogger *logg
 }
 
 void ep_settings_free(ep_settings *settings) {
+    ep_ort->ReleaseSessionOptions(settings->host);
     cJSON_Delete(settings->registry);
     ferrule_options_free(settings->options);
     ferrule_options_free(settings->probe_options);

@@ -3,6 +3,7 @@
 
 #include "claim.h"
 #include "model.h"
+#include "supplied.h"
 
 // Ferrule would give a later version of an operator the meaning that it had in this opset. The host knows better.
 #define NEWEST_OPSET 26
@@ -36,6 +37,13 @@ static bool can_pass(const ep_values *values) {
     return true;
 }
 
+static bool any_supplied(const ep_values *values) {
+    for (size_t i = 0; i < values->count; i++) {
+        if (values->items[i] && values->items[i]->is_supplied) return true;
+    }
+    return false;
+}
+
 static bool is_registered(const cJSON *registry, const ep_node *node) {
     const cJSON *row;
     cJSON_ArrayForEach(row, registry) {
@@ -49,8 +57,9 @@ static void screen(ep_graph *graph, const ep_settings *settings) {
         node->is_left = node->is_taken;
         if (node->has_bodies) ep_leave(settings, node, "it runs control flow, and offers the bodies separately");
         if (!can_pass(&node->inputs) || !can_pass(&node->outputs)) {
-            ep_leave(settings, node, "it has a string, a container, elements of under a byte, or a rank over 12");
+            ep_leave(settings, node, "it has a container, a rank over 12, or elements of a type that cannot pass");
         }
+        if (any_supplied(&node->inputs)) ep_leave(settings, node, "it reads a weight given to AddInitializer");
         if (!*node->domain && node->since > NEWEST_OPSET) {
             ep_leave(settings, node, "Ferrule does not know this version of the operator");
         }
@@ -114,6 +123,7 @@ static OrtStatus *leave_refused(ep_graph *graph, const ep_settings *settings, fe
 
 OrtStatus *ep_leave_unsupported(ep_graph *graph, const ep_settings *settings) {
     size_t end = graph->node_count;
+    EP_TRY(ep_mark_supplied(graph, settings->host));
     screen(graph, settings);
     if (!any_remain(graph, 0, end)) return NULL;
     ferrule_session *probe;

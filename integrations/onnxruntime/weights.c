@@ -90,13 +90,13 @@ static int open_temporary(void) {
     return open(folder && *folder ? folder : "/tmp", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
 }
 
-OrtStatus *ep_weights_write(ep_weights *weights, bool hollow) {
+OrtStatus *ep_weights_write(ep_weights *weights, bool hollow, bool may_use_disk) {
     if (!weights->copied) return NULL;
     // The system can drop a file's pages once they are packed. Memory serves where there is no room for one.
-    bool on_disk = !hollow && fill(weights, open_temporary(), false);
+    bool on_disk = may_use_disk && !hollow && fill(weights, open_temporary(), false);
     if (!on_disk && !fill(weights, memfd_create("ferrule-weights", MFD_CLOEXEC), hollow)) {
         char buffer[128];
-        return ep_error(ORT_FAIL, "cannot keep %zu bytes of weights in TMPDIR or in memory: %s", weights->copied_bytes,
+        return ep_error(ORT_FAIL, "cannot keep a copy of %zu bytes of weights: %s", weights->copied_bytes,
                         strerror_r(errno, buffer, sizeof buffer));
     }
     weights->locations[weights->file_count] = COPIES_LOCATION;

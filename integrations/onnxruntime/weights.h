@@ -1,5 +1,6 @@
 // The files that hold a model's large weights. Ferrule reads each weight when it packs it, and keeps no other copy,
 // so a weight is named in the host's own data file if it has one, and is otherwise put in a file without a name.
+// The application may have decrypted those, so that file is in memory unless the user lets weights go to disk.
 #ifndef EP_WEIGHTS_H
 #define EP_WEIGHTS_H
 
@@ -20,7 +21,7 @@ OrtStatus *ep_weights_begin(ep_weights *weights, ep_pool *pool, const ep_graph *
 OrtStatus *ep_weights_add(ep_weights *weights, const ep_value *value, const ep_tensor *tensor, const char **location,
                           int64_t *offset);
 // Completes the list of files. With `hollow`, what would be copied reads as zeros and takes no room.
-OrtStatus *ep_weights_write(ep_weights *weights, bool hollow);
+OrtStatus *ep_weights_write(ep_weights *weights, bool hollow, bool may_use_disk);
 void ep_weights_end(ep_weights *weights);
 
 #endif

@@ -22,7 +22,7 @@ static OrtStatus *read_entry(ep_settings *settings, const char *key, const char 
     if (!strncmp(key, OPTION_PREFIX, prefix_length)) return set_option(settings, key + prefix_length, value);
     if (!strcmp(key, "session.model_external_initializers_file_folder_path")) settings->may_use_host_files = false;
     if (!strcmp(key, "ep.context_enable") && !strcmp(value, "1")) {
-        return ep_error(ORT_NOT_IMPLEMENTED, "the plug-in writes no EPContext model; it keeps engines in cache_dir");
+        return ep_error(ORT_NOT_IMPLEMENTED, "the plug-in writes no EPContext model; name a cache_dir instead");
     }
     return NULL;
 }
@@ -37,6 +37,14 @@ static OrtStatus *read_entries(const OrtSessionOptions *host, ep_settings *setti
     for (size_t i = 0; i < count && !status; i++) status = read_entry(settings, keys[i], values[i]);
     ep_ort->ReleaseKeyValuePairs(entries);
     return status;
+}
+
+static OrtStatus *follow_subnormals(const OrtSessionOptions *host, ep_settings *settings) {
+    char value[2] = "";
+    size_t size = sizeof value;
+    // This fails if the entry is missing, or is too long to be "1".
+    ep_ort->ReleaseStatus(ep_ort->GetSessionConfigEntry(host, "session.set_denormal_as_zero", value, &size));
+    return !strcmp(value, "1") ? set_option(settings, "flush_subnormals", "true") : NULL;
 }
 
 // Later on, the host would take a failure to mean that Ferrule supports nothing, and carry on without it.
@@ -69,6 +77,7 @@ OrtStatus *ep_settings_read(const OrtSessionOptions *host, const OrtLogger *logg
     const char *backends = getenv("FERRULE_BACKENDS"), *least = getenv("FERRULE_MIN_SEGMENT_SIZE");
     EP_TRY(set_option(settings, "backends", backends && *backends ? backends : "cpu"));
     if (least && *least) EP_TRY(set_option(settings, "min_segment_size", least));
+    EP_TRY(follow_subnormals(host, settings));
     EP_TRY(read_entries(host, settings));
     EP_TRY(ep_status(ferrule_options_set(settings->probe_options, "cache_dir", "")));
     EP_TRY(try_options(settings));

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "claim.h"
+#include "disputes.h"
 #include "model.h"
 #include "supplied.h"
 
@@ -66,6 +67,8 @@ static void screen(ep_graph *graph, const ep_settings *settings) {
         if (!node->is_left && !is_registered(settings->registry, node)) {
             ep_leave(settings, node, "Ferrule does not know the operator");
         }
+        const char *dispute = node->is_left ? NULL : ep_dispute(node);
+        if (dispute) ep_leave(settings, node, dispute);
     }
 }
 

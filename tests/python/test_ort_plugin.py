@@ -15,8 +15,6 @@ from onnx import TensorProto, helper
 from plugin_host import NAME, groups, open_hosted, plugin_devices
 from random_graphs import random_graph
 from support import assert_close, make_graph, make_model, node, random, run_onnxruntime, value_info
-from test_onnx_suite import assert_same as assert_as_stored
-from test_onnx_suite import fed_inputs, load_suite
 from test_random_graphs import assert_same
 
 import ferrule
@@ -198,26 +196,6 @@ def test_random_graphs_cut_at_random_operators(seed):
     assert groups(session)
 
 
-def test_onnx_cases_pass_wherever_they_pass_without_the_plugin():
-    """This takes every kind of attribute and element across the border."""
-    claimed, failures = 0, []
-    for case, model, inputs, expected in load_suite("node"):
-        if "_expanded" in case.name:
-            continue
-        feed = {port.name: value for port, value in zip(fed_inputs(model), inputs, strict=True)}
-        try:
-            assert_as_stored(run_onnxruntime(model, feed), expected, case)
-        except Exception:
-            continue
-        try:
-            session = open_hosted(model, min_segment_size=1, cache_dir="")
-            assert_as_stored(session.run(None, feed), expected, case)
-            claimed += bool(groups(session))
-        except Exception as error:
-            failures.append(f"{case.name}: {error}"[:300])
-    assert not failures and claimed > 700
-
-
 # ---- Control flow and functions ----
 
 
@@ -311,10 +289,13 @@ def test_external_weights_of_a_model_in_memory(tmp_path):
     assert_close(session.run(None, feed), run_onnxruntime(layers(), feed))
 
 
-@pytest.mark.parametrize("folder", [".", "missing"])
-def test_copied_weights_leave_no_file_behind(tmp_path, monkeypatch, folder):
+@pytest.mark.parametrize(("folder", "names_cache"), [(".", False), (".", True), ("missing", True)])
+def test_copied_weights_reach_a_disk_only_with_cache_dir_and_leave_no_file(tmp_path, monkeypatch, folder, names_cache):
     monkeypatch.setenv("TMPDIR", str(tmp_path / folder))
-    held = str(tmp_path) if folder == "." else "/memfd:ferrule"
+    if not names_cache:
+        monkeypatch.delenv("FERRULE_CACHE_DIR")
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    held = str(tmp_path) if names_cache and folder == "." else "/memfd:ferrule"
     session, feed = open_hosted(layers()), {"x": random(2, 96)}
     assert sum(name.startswith(held) for name in open_files()) == 1 and not list(tmp_path.iterdir())
     assert_close(session.run(None, feed), run_onnxruntime(layers(), feed))

@@ -1,0 +1,166 @@
+#include "disputes.h"
+
+// ---- Reading a node ----
+
+// Gives the size of the value, or 0 if the node has no such attribute or it does not fit.
+static size_t read_attribute(const ep_node *node, const char *name, OrtOpAttrType type, void *data, size_t room) {
+    const OrtOpAttr *attribute = NULL;
+    size_t size = 0;
+    OrtStatus *status = ep_ort->Node_GetAttributeByName(node->host, name, &attribute);
+    if (!status && attribute) status = ep_ort->ReadOpAttr(attribute, type, data, room, &size);
+    if (status) size = 0;
+    ep_ort->ReleaseStatus(status);
+    return size;
+}
+
+static int64_t int_of(const ep_node *node, const char *name, int64_t otherwise) {
+    int64_t value;
+    return read_attribute(node, name, ORT_OP_ATTR_INT, &value, sizeof value) ? value : otherwise;
+}
+
+static ep_shape ints_of(const ep_node *node, const char *name) {
+    ep_shape list = {0};
+    list.rank = read_attribute(node, name, ORT_OP_ATTR_INTS, list.dims, sizeof list.dims) / sizeof *list.dims;
+    return list;
+}
+
+static bool starts_with(const ep_node *node, const char *name, const char *start) {
+    char text[64];
+    size_t length = strlen(start);
+    return read_attribute(node, name, ORT_OP_ATTR_STRING, text, sizeof text) >= length && !memcmp(text, start, length);
+}
+
+static const ep_value *at(const ep_values *values, size_t index) {
+    return index < values->count ? values->items[index] : NULL;
+}
+
+static bool read_weight(const ep_value *value, ep_tensor *tensor) {
+    const OrtValue *host = NULL;
+    OrtStatus *status = value->is_constant ? ep_ort->ValueInfo_GetInitializerValue(value->info, &host) : NULL;
+    if (!status && host) status = ep_tensor_read(host, tensor);
+    bool found = !status && host;
+    ep_ort->ReleaseStatus(status);
+    return found;
+}
+
+static bool is_float(const ep_value *value) {
+    return value && strstr(ferrule_dtype_name(value->dtype), "float");
+}
+
+// ---- The forms ----
+
+static bool always(const ep_node *node) {
+    (void)node;
+    return true;
+}
+
+static bool may_train(const ep_node *node) {
+    const ep_value *mode = at(&node->inputs, 2);
+    ep_tensor flag;
+    return mode && !(read_weight(mode, &flag) && flag.bytes == 1 && !*(const uint8_t *)flag.data);
+}
+
+// A size that is not known counts as 1.
+static int64_t window_size(const ep_node *node, size_t axis) {
+    ep_shape window = ints_of(node, "kernel_shape");
+    if (axis < window.rank) return window.dims[axis];
+    const ep_value *filter = at(&node->inputs, strcmp(node->op, "QLinearConv") ? 1 : 3);
+    return filter && filter->is_constant && axis + 2 < filter->shape.rank ? filter->shape.dims[axis + 2] : 1;
+}
+
+// Halving a total of -1 still gives no padding at the start.
+static bool may_pad_negatively(const ep_node *node) {
+    if (!starts_with(node, "auto_pad", "SAME")) return false;
+    ep_shape strides = ints_of(node, "strides");
+    for (size_t axis = 0; axis < strides.rank; axis++) {
+        if (strides.dims[axis] > 2 && strides.dims[axis] - 1 > window_size(node, axis)) return true;
+    }
+    return false;
+}
+
+static bool pads_dilated_window(const ep_node *node) {
+    if (!starts_with(node, "auto_pad", "SAME")) return false;
+    ep_shape dilations = ints_of(node, "dilations");
+    for (size_t axis = 0; axis < dilations.rank; axis++) {
+        if (dilations.dims[axis] > 1) return true;
+    }
+    return false;
+}
+
+// Whether scales other than 1 could leave every size as it is, since sizes are rounded down.
+static bool barely_grow(const float *scales, size_t count) {
+    bool any_grows = false;
+    for (size_t i = 0; i < count; i++) {
+        if (scales[i] < 1 || scales[i] >= 2) return false;
+        any_grows |= scales[i] > 1;
+    }
+    return any_grows;
+}
+
+static bool may_scale_to_same_shape(const ep_node *node) {
+    if (at(&node->inputs, 3)) return starts_with(node, "keep_aspect_ratio_policy", "not_");
+    const ep_value *input = at(&node->inputs, node->since < 11 ? 1 : 2);
+    if (input) {
+        ep_tensor scales;
+        return !read_weight(input, &scales) || barely_grow(scales.data, scales.bytes / sizeof(float));
+    }
+    float scales[EP_MAX_RANK];
+    size_t size = read_attribute(node, "scales", ORT_OP_ATTR_FLOATS, scales, sizeof scales);
+    return barely_grow(scales, size / sizeof *scales);
+}
+
+static bool interpolates_integers(const ep_node *node) {
+    return !is_float(at(&node->inputs, 0)) && !starts_with(node, "mode", "nearest");
+}
+
+static bool lacks_bound(const ep_node *node) {
+    return node->since >= 11 && is_float(at(&node->inputs, 0)) && !(at(&node->inputs, 1) && at(&node->inputs, 2));
+}
+
+static bool is_unsorted(const ep_node *node) {
+    return !int_of(node, "sorted", 1);
+}
+
+static bool gives_scores(const ep_node *node) {
+    return at(&node->outputs, 3) != NULL;
+}
+
+static bool may_round_to_bytes(const ep_node *node) {
+    return int_of(node, "accuracy_level", 0) == 4;
+}
+
+static const struct {
+    const char *ops; // each between spaces
+    bool (*applies)(const ep_node *node);
+    const char *reason;
+} disputes[] = {
+    {" Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike ", always,
+     "it draws from ONNX Runtime's generator"},
+    {" Dropout ", may_train, "in training mode it draws from ONNX Runtime's generator"},
+    {" AveragePool Conv ConvInteger FusedConv LpPool MaxPool NhwcMaxPool QLinearAveragePool QLinearConv ",
+     may_pad_negatively, "ONNX Runtime shifts the windows where SAME padding would be negative"},
+    {" AveragePool LpPool MaxPool NhwcMaxPool ", pads_dilated_window,
+     "ONNX Runtime leaves dilations out of SAME padding"},
+    {" Resize Upsample ", may_scale_to_same_shape, "ONNX Runtime ignores scales that leave the shape as it is"},
+    {" Resize Upsample ", interpolates_integers, "ONNX Runtime rounds interpolated integers in its own way"},
+    {" Clip ", lacks_bound, "ONNX Runtime makes infinities finite where a bound is left out"},
+    {" TopK ", is_unsorted, "ONNX Runtime has its own order for unsorted results"},
+    {" Attention ", gives_scores, "ONNX Runtime gives masked scores a finite value"},
+    {" MatMulNBits ", may_round_to_bytes, "ONNX Runtime rounds its input to 8 bits"},
+    {" DynamicQuantizeLSTM ", always, "ONNX Runtime rounds its states to 8 bits"},
+};
+
+static bool lists(const char *ops, const char *op) {
+    size_t length = strlen(op);
+    for (const char *space = ops; space[1]; space = strchr(space + 1, ' ')) {
+        if (!strncmp(space + 1, op, length) && space[1 + length] == ' ') return true;
+    }
+    return false;
+}
+
+const char *ep_dispute(const ep_node *node) {
+    for (size_t i = 0; i < sizeof disputes / sizeof *disputes; i++) {
+        if (lists(disputes[i].ops, node->op) && disputes[i].applies(node)) return disputes[i].reason;
+    }
+    return NULL;
+}

@@ -1,6 +1,6 @@
 """Times torch.compile's backends beside eager PyTorch in float32, and checks their answers against its.
 
-Inductor runs as it comes, and with freezing, which lets it fold and pack the weights as Ferrule does.
+Inductor and Ferrule each run as they come, when they see every change to a weight, and with freezing.
 """
 
 import argparse
@@ -22,12 +22,20 @@ MODELS: dict[str, Callable[[], torch.nn.Module]] = {
     "minilm_1x16": partial(make_text_encoder, 384, 6),
     "minilm_8x128": partial(make_text_encoder, 384, 6),
 }
+WHOLE = {"require_full": True, "compile_mode": "strict"}
 # The arguments of torch.compile.
 COMPILERS: dict[str, dict[str, Any]] = {
     "Eager": {"disable": True},
     "Inductor": {},
     "Inductor, freezing": {},
-    "Ferrule": {"backend": "ferrule", "options": {"require_full": True, "compile_mode": "strict"}},
+    "Ferrule": {"backend": "ferrule", "options": WHOLE},
+    "Ferrule, freezing": {"backend": "ferrule", "options": WHOLE | {"freezing": True}},
+}
+# Each column holds one of Ferrule's modes against a rival that makes the same promise.
+SPEED_UPS = {
+    "Over Eager": ("Ferrule", "Eager"),
+    "Over Inductor": ("Ferrule", "Inductor"),
+    "Over Inductor, both freezing": ("Ferrule, freezing", "Inductor, freezing"),
 }
 
 
@@ -50,7 +58,7 @@ def contestants(cache: Path) -> dict[str, Contestant]:
             "torch",
             arguments,
             {
-                "TORCHINDUCTOR_FREEZING": str(int("freezing" in name)),
+                "TORCHINDUCTOR_FREEZING": str(int(name == "Inductor, freezing")),
                 "TORCHINDUCTOR_CACHE_DIR": str(cache / str(index)),
                 "TORCHINDUCTOR_COMPILE_THREADS": "1",  # so that no helper process outlives a contestant
             },
@@ -68,8 +76,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
 
-    rivals = [name for name in COMPILERS if name != "Ferrule"]
-    columns = ["Model", *(f"{name} ms" for name in COMPILERS), *(f"Over {name}" for name in rivals)]
+    columns = ["Model", *(f"{name} ms" for name in COMPILERS), *SPEED_UPS]
     columns += ["Error", "First answer s (Inductor)"]
     print(f"| {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) - 1)}")
     for name in args.names:
@@ -81,7 +88,7 @@ def main() -> None:
                 sys.exit(f"{name}: {compiler}'s answer is off by {error:.0e}")
         ours = results["Ferrule"]
         cells = [name, *(f"{result.milliseconds():.3g}" for result in results.values())]
-        cells += [f"{ours.speed_up(results[rival]):.2f}x" for rival in rivals]
+        cells += [f"{results[mode].speed_up(results[rival]):.2f}x" for mode, rival in SPEED_UPS.values()]
         cells += [f"{errors['Ferrule']:.0e}", f"{ours.first_seconds:.0f} ({results['Inductor'].first_seconds:.0f})"]
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -7,7 +7,7 @@
 #include "supplied.h"
 
 // Ferrule would give a later version of an operator the meaning that it had in this opset. The host knows better.
-#define NEWEST_OPSET 26
+#define NEWEST_OPSET 29
 
 void ep_leave(const ep_settings *settings, ep_node *node, const char *reason) {
     if (node->is_left) return;

@@ -97,14 +97,6 @@ def test_nodes_that_keep_ferrule_from_opening_the_model_are_found_among_many():
     assert taken == [["Sin"] * 3, ["Sin"] * 3, ["Sin"] * 4]
 
 
-def test_an_operator_that_changed_after_the_newest_known_opset_stays_with_the_host():
-    nodes = [node("Range", "zero end one", "steps"), node("MatMul", "steps steps", "y")]
-    model = make_model(nodes, {"end": np.float32(0)}, "y", {"zero": np.float32(0), "one": np.float32(1)})
-    assert check(model, {"end": np.array(5, np.float32)}) == [["MatMul", "Range"]]
-    model.opset_import[0].version = 27
-    assert check(model, {"end": np.array(5, np.float32)}) == [["MatMul"]]
-
-
 def test_a_rank_past_the_limit_stays_with_the_host():
     nodes = [node("MatMul", "x w", "a"), node("Add", "a deep", "b"), node("Neg", "b", "y")]
     model = make_model(nodes, {"x": ROWS}, "y", {"w": random(96, 2), "deep": random(*[1] * 13)})

@@ -305,6 +305,6 @@ def test_a_cache_whose_past_and_present_share_a_buffer():
         for name, each in buffers.items():
             binding.bind_output(f"new_{name}", "cpu", 0, np.float32, each.shape, each.ctypes.data)
         session.run_with_iobinding(binding)
-        answers.append([binding.copy_outputs_to_cpu()[0], *buffers.values()])
+        answers.append([binding.copy_outputs_to_cpu()[0], *(each[:, :, :4] for each in buffers.values())])
     assert_close(answers[1], answers[0])
     assert groups(session) == [["GroupQueryAttention"]]

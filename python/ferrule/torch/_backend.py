@@ -1,6 +1,5 @@
 """From the graph that Dynamo captured to a function in which sessions do what they can, and PyTorch the rest."""
 
-import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._errors import Error, InvalidArgumentError, UnsupportedError
-from .._operator import Operator
-from .._options import with_current_device
-from . import _internals, _partition, _report
+from .._errors import Error, UnsupportedError
+from . import _internals, _partition, _report, _settings
 from ._export import Export
 from ._piece import Piece
+from ._settings import Settings
+from ._weights import is_cheaper_in_place
 
 _NEEDS_GRADIENTS = "gradients are needed, and Ferrule is for inference: call the model under torch.inference_mode()"
 
@@ -25,8 +24,8 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are a session's. `mode` names Inductor's presets, and changes nothing here."""
-    settings = _settings(options or {})
+    """`options` are a session's, and `freezing`. `mode` names Inductor's presets, and changes nothing here."""
+    settings = _settings.read(options or {})
     record = _report.Graph(module)
     if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in example_inputs):
         record.refuse_whole(_NEEDS_GRADIENTS)
@@ -42,31 +41,19 @@ def backend(
     return record.attach(compiled)
 
 
-def _settings(options: Mapping[str, Any]) -> dict[str, Any]:
-    # The disk tier would keep a copy of every version of the weights, and save no more than packing them.
-    defaults = {"threads": torch.get_num_threads(), "cache_dir": ""}
-    settings = {name: value for name, value in defaults.items() if f"FERRULE_{name.upper()}" not in os.environ}
-    settings = with_current_device(settings | dict(options))
-    if settings.get("placement"):
-        raise InvalidArgumentError("`placement` names ONNX nodes, so it does not apply to torch.compile; use `device`")
-    # A wrong option is an error now, and never a reason to stay in PyTorch.
-    lenient: dict[str, Any] = {**settings, "require_full": False}
-    Operator("Relu", **lenient).session(torch.zeros(1, dtype=torch.float32, device="cpu"))
-    return settings
-
-
-def _check_full(record: _report.Graph, settings: Mapping[str, Any]) -> None:
-    if settings.get("require_full") and record.refusals:
+def _check_full(record: _report.Graph, settings: Settings) -> None:
+    if settings.options.get("require_full") and record.refusals:
         raise UnsupportedError(f"require_full is set, but some nodes stay in PyTorch:\n{record.describe_refusals()}")
 
 
 def _convert(
-    module: fx.GraphModule, weights: Collection[fx.Node], settings: Mapping[str, Any], record: _report.Graph
+    module: fx.GraphModule, weights: Collection[fx.Node], settings: Settings, record: _report.Graph
 ) -> fx.GraphModule:
     """Each round either converts every group or finds more nodes to leave out."""
     graph = module.graph
     _partition.read_sizes_from_tensors(graph)
     _partition.drop_idle_restriding(graph)
+    weights = {node for node in weights if not (settings.on_cpu and is_cheaper_in_place(node, settings.frozen))}
     reasons = {node: reason for node in graph.nodes if (reason := _partition.refusal(node))}
     while True:
         groups = _partition.find_groups(graph, reasons)
@@ -82,9 +69,7 @@ def _convert(
     return _partition.replace_groups(module, reasons, groups, pieces)
 
 
-def _attempt(
-    group: _partition.Group, weights: Collection[fx.Node], settings: Mapping[str, Any]
-) -> Export | dict[fx.Node, str]:
+def _attempt(group: _partition.Group, weights: Collection[fx.Node], settings: Settings) -> Export | dict[fx.Node, str]:
     """The group as ONNX, or some of its nodes with the reasons why they cannot be in it."""
     try:
         export = Export(group, weights)
@@ -94,7 +79,7 @@ def _attempt(
     return {node: slow[node.name] for node in group.nodes if node.name in slow} or export
 
 
-def _culprits(group: _partition.Group, weights: Collection[fx.Node], settings: Mapping[str, Any]) -> dict[fx.Node, str]:
+def _culprits(group: _partition.Group, weights: Collection[fx.Node], settings: Settings) -> dict[fx.Node, str]:
     reasons = {}
     for alone in _partition.single_nodes(group):
         try:

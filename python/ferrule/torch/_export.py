@@ -1,9 +1,10 @@
 """A group of nodes as an ONNX model, made once and opened with whichever weights there are at the time."""
 
+import dataclasses
+import os
 import tempfile
 from collections.abc import Collection, Mapping
-from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import onnx
 import torch
@@ -13,6 +14,7 @@ from torch import fx
 from .._session import InferenceSession
 from . import _internals, _tensors
 from ._partition import Group, value_of
+from ._settings import Settings
 
 _WEIGHTS_FILE = "weights"
 _ALIGNMENT = 64
@@ -50,37 +52,41 @@ class Export:
             port.CopyFrom(helper.make_tensor_value_info(name, element_type, None))
         del graph.value_info[:]
 
-    def open(self, constants: Mapping[int, torch.Tensor | None], settings: Mapping[str, Any]) -> InferenceSession:
-        """A session in which the inputs at these positions are weights. None stands for zeros.
-
-        The weights go through a nameless file, which costs no memory and has no limit of 2 GiB.
-        """
+    def open(self, constants: Mapping[int, torch.Tensor | None], settings: Settings) -> InferenceSession:
+        """A session in which the inputs at these positions are weights. None stands for zeros."""
         model = onnx.ModelProto()
         model.CopyFrom(self._model)
-        with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
-            with Path(folder, _WEIGHTS_FILE).open("wb") as file:
-                offset = 0
-                for index in sorted(constants, reverse=True):
-                    size = self._weight_bytes[index]
-                    model.graph.initializer.append(_external(model.graph.input.pop(index), offset, size))
-                    if (tensor := constants[index]) is not None:
-                        file.seek(offset)
-                        file.write(_tensors.to_array(tensor, self.input_orders[index]).ravel().data)
-                    offset += size + -size % _ALIGNMENT
-                file.truncate(offset)
-            path = Path(folder, "model.onnx")
-            path.write_bytes(model.SerializeToString())
-            return InferenceSession(path, **settings)
+        with _nameless_file(settings) as file:
+            offset = 0
+            for index in sorted(constants, reverse=True):
+                size = self._weight_bytes[index]
+                model.graph.initializer.append(_external(model.graph.input.pop(index), offset, size))
+                if (tensor := constants[index]) is not None:
+                    file.seek(offset)
+                    file.write(_tensors.to_array(tensor, self.input_orders[index]).ravel().data)
+                offset += size + -size % _ALIGNMENT
+            file.truncate(offset)
+            file.flush()
+            path = f"/proc/self/fd/{file.fileno()}"
+            return InferenceSession._with_data(model.SerializeToString(), _WEIGHTS_FILE, path, settings.options)
 
-    def left_to_reference(self, settings: Mapping[str, Any]) -> dict[str, str]:
+    def left_to_reference(self, settings: Settings) -> dict[str, str]:
         """The nodes, by name, for which Ferrule has only plain loops, and why. PyTorch's kernels are faster."""
-        report = self.open(dict.fromkeys(self.weights), {**settings, "require_full": False}).report()
+        lenient = dataclasses.replace(settings, options={**settings.options, "require_full": False, "cache_dir": ""})
+        report = self.open(dict.fromkeys(self.weights), lenient).report()
         slow = {name for each in report["segments"] if each["backend"] == "reference" for name in each["nodes"]}
         return {
             each["node"].partition("/")[0]: f"{each['device']} refuses its {each['op']}: {each['reason']}"
             for each in report["refusals"]
             if each["node"] in slow
         }
+
+
+def _nameless_file(settings: Settings) -> BinaryIO:
+    """Unlike a model, a file has no limit of 2 GiB. It is on a disk only if the user lets weights go to one."""
+    if settings.option("cache_dir"):
+        return tempfile.TemporaryFile(prefix="ferrule-")
+    return os.fdopen(os.memfd_create("ferrule-weights"), "wb")
 
 
 def _reorder(source: str, target: str, order: _tensors.AxisOrder) -> onnx.NodeProto:

@@ -24,6 +24,7 @@ try:
     from torch._export.utils import _special_op_to_preserve_cia
     from torch._functorch.aot_autograd import make_boxed_func
     from torch._guards import TracingContext
+    from torch._inductor import config as inductor_config
     from torch._subclasses.fake_tensor import unset_fake_temporarily
     from torch.export.exported_program import _override_composite_implicit_decomp
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -99,6 +100,10 @@ def _registry() -> Any:
 
 def has_translation(target: Any) -> bool:
     return bool(_registry().is_registered(target))
+
+
+def inductor_freezes() -> bool:
+    return bool(inductor_config.freezing)
 
 
 def is_random(target: Any) -> bool:

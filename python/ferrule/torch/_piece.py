@@ -1,10 +1,9 @@
 """Running one exported group."""
 
-import os
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from .._session import InferenceSession
 from . import _internals, _tensors
 from ._export import Export
 from ._partition import Group, is_free, value_of
-from ._weights import Snapshot, can_watch
+from ._settings import Settings
+from ._weights import Watch
 
 # After this many calls with no change, weights that were being fed are prepared again.
 _SETTLED_CALLS = 16
@@ -25,9 +25,10 @@ _MISTRANSLATED, _MISTRANSLATED_IN_LOW_PRECISION = 1e-3, 5e-2
 class _Instance:
     """The session for one module's weights. Those that change from call to call are fed to it like inputs."""
 
-    def __init__(self, export: Export, settings: Mapping[str, Any]) -> None:
+    def __init__(self, export: Export, settings: Settings, weights: Sequence[torch.Tensor]) -> None:
         self._export, self._settings = export, settings
-        self._snapshot: Snapshot | None = None
+        self._watch = Watch(weights, settings.frozen, settings.threads)
+        self._marks: Sequence[object] | None = None
         self._restless: set[int] = set()  # positions among the weights
         self._quiet_calls = 1
         self.session: InferenceSession | None = None
@@ -36,9 +37,11 @@ class _Instance:
 
     def update(self, weights: Sequence[torch.Tensor]) -> bool:
         """Makes the session right for the weights as they are now, and says whether that took a new one."""
-        if self._snapshot is None:
+        marks = self._watch.marks(weights)
+        if self._marks is None:
             stale = True
-        elif changed := self._snapshot.changed(weights):
+        elif marks != self._marks:
+            changed = {i for i, mark in enumerate(marks) if mark != self._marks[i]}
             stale = not changed <= self._restless
             if not self._quiet_calls:
                 self._restless |= changed
@@ -48,23 +51,21 @@ class _Instance:
             if not self._restless or self._quiet_calls < _SETTLED_CALLS:
                 return False
             self._restless, stale = set(), True
-        self._snapshot, snapshot = None, Snapshot(weights)  # if opening fails, the next call tries again
+        self._marks = None  # if opening fails, the next call tries again
         if stale:
             positions = self._export.weights
-            constants = {
-                positions[i]: each for i, each in enumerate(weights) if i not in self._restless and can_watch(each)
-            }
+            constants = {positions[i]: each for i, each in enumerate(weights) if i not in self._restless}
             self.session = None  # frees the old weights first
             self.session = self._export.open(constants, self._settings)
             self.fed = [index for index in range(len(self._export.input_names)) if index not in constants]
-        self._snapshot = snapshot
+        self._marks = marks
         return stale
 
 
 class Piece:
     """Dynamo runs one graph for all modules of a kind, so there is a session for each set of weights that is alive."""
 
-    def __init__(self, group: Group, export: Export, settings: Mapping[str, Any]) -> None:
+    def __init__(self, group: Group, export: Export, settings: Settings) -> None:
         self.node_count = sum(not is_free(node) and _internals.is_operator(node.target) for node in group.nodes)
         self.failure: str | None = None  # why PyTorch runs it after all
         self.runs = self.loads = 0
@@ -72,7 +73,7 @@ class Piece:
         self._in_pytorch = group.to_module()
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._checked = False
-        lowered = (settings.get("precision") or os.environ.get("FERRULE_PRECISION") or "f32") != "f32"
+        lowered = (settings.option("precision") or "f32") != "f32"
         lowered |= any(getattr(value_of(node), "dtype", None) == torch.float16 for node in group.nodes)
         self._tolerance = _MISTRANSLATED_IN_LOW_PRECISION if lowered else _MISTRANSLATED
         self._lock = threading.Lock()
@@ -119,12 +120,12 @@ class Piece:
     def _instance_for(self, weights: Sequence[torch.Tensor]) -> _Instance:
         key, instances = tuple(map(id, weights)), self._instances
         if (instance := instances.get(key)) is None:
-            instance = instances[key] = _Instance(self._export, self._settings)
+            instance = instances[key] = _Instance(self._export, self._settings, weights)
             instance.references = [weakref.ref(tensor, lambda _: instances.pop(key, None)) for tensor in weights]
         return instance
 
     def _give_up(self, reason: str) -> None:
-        if self._settings.get("require_full"):
+        if self._settings.options.get("require_full"):
             raise UnsupportedError(f"require_full is set, but {reason}")
         self.failure = reason
         self._instances.clear()

@@ -1,62 +1,73 @@
-"""Noticing that weights have changed, in a few microseconds for each hundred of them."""
+"""Which weights are prepared ahead of time, and noticing when one of those has changed.
 
-import ctypes
-from collections.abc import Sequence
+A write through `.data`, NumPy or another process leaves no trace but the bytes themselves. So every call hashes each
+prepared weight in full, unless the user has frozen the weights.
+"""
+
+from array import array
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import fx
 
-_SAMPLE_BYTES = 32
-_MOST_COMPARED_BYTES = 16 << 10
+from .. import _native
+from ._internals import aten
+from ._partition import is_free, value_of
+
+# A smaller weight costs less to hash than to feed.
+_LEAST_FED_BYTES = 64 << 10
+_LOOKUPS = {aten.embedding.default, aten.index.Tensor, aten.index_select.default, aten.gather.default}
+# The position of the left operand, which the matrix follows.
+_PRODUCTS = {aten.linear.default: 0, aten.matmul.default: 0, aten.mm.default: 0, aten.addmm.default: 1}
 
 
-def _is_unversioned_buffer(tensor: torch.Tensor) -> bool:
-    return tensor.is_inference() and not isinstance(tensor, torch.nn.Parameter)
+def _readers(node: fx.Node) -> Iterator[tuple[fx.Node, fx.Node]]:
+    """The nodes that compute with this tensor, each with the view of it that they read."""
+    for user in node.users:
+        yield from _readers(user) if is_free(user) else [(user, node)]
 
 
-def can_watch(tensor: torch.Tensor) -> bool:
-    """A buffer made in inference mode, such as a cache, has no version and may be written anywhere."""
-    return not _is_unversioned_buffer(tensor) or tensor.nbytes <= _MOST_COMPARED_BYTES
+def _is_lookup(reader: fx.Node, table: fx.Node) -> bool:
+    return reader.target in _LOOKUPS and reader.args[0] is table
 
 
-class Snapshot:
-    """Each tensor's address, version and a sample of its bytes. It keeps no tensor alive.
+def _multiplies_one_row(reader: fx.Node, matrix: fx.Node) -> bool:
+    place = _PRODUCTS.get(reader.target)
+    if place is None or reader.args[place + 1] is not matrix or value_of(matrix).dtype != torch.float32:
+        return False
+    return all(type(size) is int and size == 1 for size in value_of(reader.args[place]).shape[:-1])
 
-    The sample is for writes that leave the version alone: those through `.data` or NumPy, to tensors made in inference
-    mode, and to a batch norm's statistics.
+
+def is_cheaper_in_place(weight: fx.Node, frozen: bool) -> bool:
+    """Whether `cpu` runs faster if it reads the weight where PyTorch keeps it, like an input.
+
+    A lookup reads only a few rows. A product with one row waits for memory, so packing saves less than a hash costs.
     """
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._versioned = [index for index, tensor in enumerate(tensors) if not tensor.is_inference()]
-        self._addresses = list(map(torch.Tensor.data_ptr, tensors))
-        self._versions = [tensors[index]._version for index in self._versioned]
-        self._windows = [_windows(tensor) for tensor in tensors]
-        self._all_windows = [window for windows in self._windows for window in windows]
-        self._samples = [b"".join(windows) for windows in self._windows]
-        self._all_samples = b"".join(self._samples)
-
-    def changed(self, tensors: Sequence[torch.Tensor]) -> set[int]:
-        """The positions of those that differ now. A window is read only if its tensor is still at that address."""
-        addresses = list(map(torch.Tensor.data_ptr, tensors))
-        versions = [tensors[index]._version for index in self._versioned]
-        same_facts = addresses == self._addresses and versions == self._versions
-        if same_facts and b"".join(self._all_windows) == self._all_samples:
-            return set()
-        written = {
-            index for index, now, then in zip(self._versioned, versions, self._versions, strict=True) if now != then
-        }
-        return written | {
-            index
-            for index, address in enumerate(addresses)
-            if address != self._addresses[index] or b"".join(self._windows[index]) != self._samples[index]
-        }
+    value = value_of(weight)
+    if not isinstance(value, torch.Tensor) or not all(type(size) is int for size in (*value.shape, *value.stride())):
+        return False
+    if value.numel() * value.element_size() < _LEAST_FED_BYTES or not value.is_contiguous():
+        return False
+    return all(_is_lookup(*each) or (not frozen and _multiplies_one_row(*each)) for each in _readers(weight))
 
 
-def _windows(tensor: torch.Tensor) -> list[memoryview]:
-    """Views of the start, the middle and the end of the tensor's memory, or of all of a small unversioned buffer."""
+def _extent(tensor: torch.Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
     if not tensor.numel():
-        return []
+        return 0
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    extent = (last + 1) * tensor.element_size()
-    size = extent if _is_unversioned_buffer(tensor) and can_watch(tensor) else min(extent, _SAMPLE_BYTES)
-    starts = sorted({0, (extent - size) // 2, extent - size})
-    return [memoryview((ctypes.c_char * size).from_address(tensor.data_ptr() + start)) for start in starts]
+    return (last + 1) * tensor.element_size()
+
+
+class Watch:
+    """Gives each weight a mark that changes when the weight does. Dynamo's guards keep shapes and strides the same."""
+
+    def __init__(self, weights: Sequence[torch.Tensor], frozen: bool, threads: int) -> None:
+        self._frozen, self._threads = frozen, threads
+        self._spans = array("Q", (number for tensor in weights for number in (0, _extent(tensor))))
+
+    def marks(self, weights: Sequence[torch.Tensor]) -> list[int] | list[tuple[int, int]]:
+        if self._frozen:
+            return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in weights]
+        self._spans[::2] = array("Q", map(torch.Tensor.data_ptr, weights))
+        return array("Q", _native.digest(memoryview(self._spans), self._threads)).tolist()

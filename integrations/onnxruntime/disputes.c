@@ -121,6 +121,10 @@ static bool is_unsorted(const ep_node *node) {
     return !int_of(node, "sorted", 1);
 }
 
+static bool takes_mean(const ep_node *node) {
+    return starts_with(node, "reduction", "mean");
+}
+
 static bool gives_scores(const ep_node *node) {
     return at(&node->outputs, 3) != NULL;
 }
@@ -145,6 +149,8 @@ static const struct {
     {" Resize Upsample ", interpolates_integers, "ONNX Runtime rounds interpolated integers in its own way"},
     {" Clip ", lacks_bound, "ONNX Runtime makes infinities finite where a bound is left out"},
     {" TopK ", is_unsorted, "ONNX Runtime has its own order for unsorted results"},
+    {" ScatterElements ScatterND ", takes_mean, "ONNX Runtime takes the reduction `mean` for `none`"},
+    {" MeanVarianceNormalization ", always, "ONNX Runtime gives NaN where the variance is zero"},
     {" Attention ", gives_scores, "ONNX Runtime gives masked scores a finite value"},
     {" MatMulNBits ", may_round_to_bytes, "ONNX Runtime rounds its input to 8 bits"},
     {" DynamicQuantizeLSTM ", always, "ONNX Runtime rounds its states to 8 bits"},

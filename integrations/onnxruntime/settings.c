@@ -56,15 +56,21 @@ static OrtStatus *try_options(const ep_settings *settings) {
     return NULL;
 }
 
-// Of all backends, since an operator that only `reference` lists may expand to those of another.
-static OrtStatus *read_registry(ep_settings *settings) {
-    ferrule_options *all;
+static OrtStatus *list_operators(const ferrule_options *options, cJSON **rows) {
     char *text;
-    EP_TRY(ep_status(ferrule_options_create(&all)));
-    ferrule_status *status = ferrule_options_set(all, "backends", "");
-    if (!status) status = ferrule_runtime_operators(NULL, all, &text);
-    ferrule_options_free(all);
-    return status ? ep_status(status) : ep_parse_json(text, &settings->registry);
+    EP_TRY(ep_status(ferrule_runtime_operators(NULL, options, &text)));
+    return ep_parse_json(text, rows);
+}
+
+// An operator that only `reference` lists may expand to those of another backend.
+static OrtStatus *read_registry(ep_settings *settings) {
+    ferrule_options *options;
+    EP_TRY(list_operators(settings->probe_options, &settings->chosen_ops));
+    EP_TRY(ep_status(ferrule_options_create(&options)));
+    OrtStatus *status = ep_status(ferrule_options_set(options, "backends", "reference"));
+    if (!status) status = list_operators(options, &settings->reference_ops);
+    ferrule_options_free(options);
+    return status;
 }
 
 OrtStatus *ep_settings_read(const OrtSessionOptions *host, const OrtLogger *logger, ep_settings *settings) {
@@ -86,7 +92,8 @@ OrtStatus *ep_settings_read(const OrtSessionOptions *host, const OrtLogger *logg
 
 void ep_settings_free(ep_settings *settings) {
     ep_ort->ReleaseSessionOptions(settings->host);
-    cJSON_Delete(settings->registry);
+    cJSON_Delete(settings->chosen_ops);
+    cJSON_Delete(settings->reference_ops);
     ferrule_options_free(settings->options);
     ferrule_options_free(settings->probe_options);
 }

@@ -64,7 +64,8 @@ static void screen(ep_graph *graph, const ep_settings *settings) {
         if (!*node->domain && node->since > NEWEST_OPSET) {
             ep_leave(settings, node, "Ferrule does not know this version of the operator");
         }
-        if (!node->is_left && !is_registered(settings->registry, node)) {
+        if (!node->is_left && !is_registered(settings->reference_ops, node) &&
+            !is_registered(settings->chosen_ops, node)) {
             ep_leave(settings, node, "Ferrule does not know the operator");
         }
         const char *dispute = node->is_left ? NULL : ep_dispute(node);

@@ -182,7 +182,7 @@ def test_random_graphs_cut_at_random_operators(seed):
     model = graph.model()
     ops = sorted({each.op_type for each in model.graph.node})
     excluded = np.random.default_rng(seed).choice(ops, 1 + len(ops) // 5)
-    options = {"exclude_ops": ",".join(excluded), "min_segment_size": 1, "winograd": not graph.needs_exact_sums}
+    options = {"exclude_ops": ",".join(excluded), "min_segment_size": 1}
     session = open_hosted(model, entries={"session.x64quantprecision": "1"}, **options)
     assert_same(graph, model, session.run(None, graph.feed), "the plug-in")
     assert groups(session)

@@ -214,6 +214,7 @@ def test_views_and_mutations_behave_as_in_pytorch():
 VERSIONED_CHANGES = {
     "one element": lambda model: model.conv.weight[3, 1, 2, 0].add_(5),
     "new data": lambda model: setattr(model.head.weight, "data", torch.randn(5, 8)),
+    "new strides": lambda model: setattr(model.conv.weight, "data", model.conv.weight.data.transpose(0, 1)),
     "new parameter": lambda model: setattr(model.head, "bias", nn.Parameter(torch.randn(5))),
     "state dict": lambda model: model.load_state_dict(Residual().state_dict()),
 }
@@ -249,6 +250,16 @@ def test_frozen_weights_are_not_read_again_until_their_version_changes(option, c
     assert torch.equal(fast(x), before) == option.get("freezing", config)
     torch.autograd.graph.increment_version(model.weight)
     check(fast, model, x)
+
+
+@pytest.mark.parametrize("freezing", [False, True])
+def test_a_weight_of_a_new_shape_is_not_read_as_the_old_one(freezing):
+    model, x = nn.Linear(64, 512, bias=False), torch.randn(2, 64)
+    fast = compiled(model, freezing=freezing)
+    fast(x)
+    model.weight.data = torch.randn(3, 64)
+    with pytest.warns(UserWarning, match="another shape"):
+        check(fast, model, x)
 
 
 def test_a_write_by_another_process_is_noticed(tmp_path):

@@ -4,6 +4,7 @@ A write through `.data`, NumPy or another process leaves no trace but the bytes 
 prepared weight in full, unless the user has frozen the weights.
 """
 
+import operator
 from array import array
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +12,7 @@ import torch
 from torch import fx
 
 from .. import _native
+from .._errors import InvalidArgumentError
 from ._internals import aten
 from ._partition import is_free, value_of
 
@@ -19,6 +21,8 @@ _LEAST_FED_BYTES = 64 << 10
 _LOOKUPS = {aten.embedding.default, aten.index.Tensor, aten.index_select.default, aten.gather.default}
 # The position of the left operand, which the matrix follows.
 _PRODUCTS = {aten.linear.default: 0, aten.matmul.default: 0, aten.mm.default: 0, aten.addmm.default: 1}
+
+_form = operator.attrgetter("shape", "dtype", "is_cpu")
 
 
 def _readers(node: fx.Node) -> Iterator[tuple[fx.Node, fx.Node]]:
@@ -56,18 +60,30 @@ def _extent(tensor: torch.Tensor) -> int:
     if not tensor.numel():
         return 0
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
+    return int((last + 1) * tensor.element_size())
 
 
 class Watch:
-    """Gives each weight a mark that changes when the weight does. Dynamo's guards keep shapes and strides the same."""
+    """Gives each weight a mark that changes when the weight does.
+
+    Dynamo's guards miss an assignment to a parameter's `.data`, so its layout and even its shape are checked here.
+    """
 
     def __init__(self, weights: Sequence[torch.Tensor], frozen: bool, threads: int) -> None:
         self._frozen, self._threads = frozen, threads
-        self._spans = array("Q", (number for tensor in weights for number in (0, _extent(tensor))))
+        self._forms = list(map(_form, weights))
+        self._strides: list[tuple[int, ...]] | None = None
+        self._spans = array("Q", [0, 0] * len(weights))  # an address and a size for each
 
-    def marks(self, weights: Sequence[torch.Tensor]) -> list[int] | list[tuple[int, int]]:
+    def marks(self, weights: Sequence[torch.Tensor]) -> Sequence[object]:
+        if list(map(_form, weights)) != self._forms:
+            raise InvalidArgumentError("a weight has another shape, type or device now; call torch.compiler.reset()")
+        strides = [each.stride() for each in weights]
+        addresses = array("Q", map(torch.Tensor.data_ptr, weights))
         if self._frozen:
-            return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in weights]
-        self._spans[::2] = array("Q", map(torch.Tensor.data_ptr, weights))
-        return array("Q", _native.digest(memoryview(self._spans), self._threads)).tolist()
+            versions = (0 if each.is_inference() else each._version for each in weights)
+            return list(zip(strides, addresses, versions, strict=True))
+        if strides != self._strides:
+            self._spans[1::2], self._strides = array("Q", map(_extent, weights)), strides
+        self._spans[::2] = addresses
+        return list(zip(strides, array("Q", _native.digest(memoryview(self._spans), self._threads)), strict=True))

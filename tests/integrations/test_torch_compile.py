@@ -139,15 +139,19 @@ def test_arithmetic_on_sizes_is_pythons(graphs):
     assert [len(graph["pieces"]) for graph in graphs()] == [1]
 
 
-def test_a_row_that_a_float_mask_hides_gives_zeros(graphs):
-    def model(x, mask):
-        return F.scaled_dot_product_attention(x, x, x, mask)
-
-    fast, x, mask = compiled(model), torch.randn(1, 2, 4, 8), torch.zeros(4, 4)
-    check(fast, model, x, mask)
-    mask[1] = -torch.inf
-    check(fast, model, x, mask)
-    only_piece(graphs)
+@pytest.mark.parametrize(("shown", "hidden"), [(0.0, -torch.inf), (True, False)])
+def test_attention_gives_zeros_for_a_hidden_row_but_keeps_a_nan(shown, hidden, graphs):
+    fast, mask = compiled(F.scaled_dot_product_attention), torch.full((4, 4), shown)
+    queries, keys, values = (torch.randn(1, 3, 4, 8) for _ in range(3))
+    check(fast, F.scaled_dot_product_attention, queries, keys, values, mask)
+    mask[1] = hidden
+    check(fast, F.scaled_dot_product_attention, queries, keys, values, mask)
+    mask[1] = shown
+    queries[0, 0, 2, 5] = keys[0, 1, 3, 0] = torch.nan
+    expected = F.scaled_dot_product_attention(queries, keys, values, mask)
+    torch.testing.assert_close(fast(queries, keys, values, mask), expected, equal_nan=True)
+    (session,) = only_piece(graphs)["sessions"]
+    assert [segment["backend"] for segment in session["segments"]] == ["cpu"]
 
 
 def test_mixed_types_and_constants(graphs):
@@ -457,12 +461,18 @@ def test_a_wrong_translation_never_reaches_the_caller(translate_sin_as):
     assert "back in PyTorch" in ferrule.torch.summary()
 
 
-def test_a_bad_input_gets_pytorchs_error_and_changes_nothing(graphs):
-    model = nn.Embedding(5, 3)
-    fast = compiled(model)
-    with pytest.raises(IndexError):
-        fast(torch.tensor([1, 5]))
-    check(fast, model, torch.tensor([1, 4]))
+@pytest.mark.parametrize("index", [5, -1])
+@pytest.mark.parametrize(
+    "model",
+    [F.embedding, lambda ids, table: table.index_select(0, ids), lambda ids, table: table.gather(0, ids[:, None])],
+    ids=["embedding", "index_select", "gather"],
+)
+def test_a_bad_input_gets_pytorchs_error_and_changes_nothing(model, index, graphs):
+    fast, table = compiled(model), torch.randn(5, 3)
+    for _ in range(2):
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
+            fast(torch.tensor([1, index]), table)
+        check(fast, model, torch.tensor([1, 4]), table)
     assert only_piece(graphs)["failure"] is None
 
 

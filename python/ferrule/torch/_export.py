@@ -12,7 +12,7 @@ from onnx import helper
 from torch import fx
 
 from .._session import InferenceSession
-from . import _internals, _tensors
+from . import _internals, _mends, _tensors
 from ._partition import Group, value_of
 from ._settings import Settings
 
@@ -36,7 +36,7 @@ class Export:
         }
         self.weights = list(self._weight_bytes)  # positions among the inputs
         self._model = _internals.translate(group.to_module())
-        _guard_attention(self._model.graph, group)
+        _mends.mend(self._model.graph, group)
         self._add_ports(self._model.graph, group)
 
     def _add_ports(self, graph: onnx.GraphProto, group: Group) -> None:
@@ -104,21 +104,3 @@ def _external(port: onnx.ValueInfoProto, offset: int, size: int) -> onnx.TensorP
         for key, value in ("location", _WEIGHTS_FILE), ("offset", offset), ("length", size):
             tensor.external_data.add(key=key, value=str(value))
     return tensor
-
-
-def _guard_attention(graph: onnx.GraphProto, group: Group) -> None:
-    """In PyTorch, a row that is masked entirely gives zeros. The exporter sees to that only for Boolean masks."""
-    dtypes = {}
-    for node in group.nodes:
-        if node.target is _internals.aten.scaled_dot_product_attention.default:
-            mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
-            if mask is not None and value_of(mask).is_floating_point():
-                dtypes[node.name] = _internals.onnx_type(value_of(node).dtype)
-    for position, softmax in reversed(list(enumerate(graph.node))):
-        if softmax.op_type != "Softmax" or (source := softmax.name.partition("/")[0]) not in dtypes:
-            continue
-        result, raw, masked, zero = (softmax.output[0] + suffix for suffix in ("", ":raw", ":masked", ":zero"))
-        softmax.output[0] = raw
-        graph.initializer.append(helper.make_tensor(zero, dtypes[source], [], [0]))
-        graph.node.insert(position + 1, helper.make_node("IsNaN", [raw], [masked], f"{source}/IsNaN"))
-        graph.node.insert(position + 2, helper.make_node("Where", [masked, zero, raw], [result], f"{source}/Where"))

@@ -1,0 +1,89 @@
+"""Mending translations that agree with PyTorch on ordinary inputs, and so pass the first call's check, but not on all."""
+
+import math
+from collections import defaultdict
+
+import onnx
+from onnx import helper
+from torch import fx
+
+from . import _internals
+from ._internals import aten
+from ._partition import Group, value_of
+
+_LOOKUPS = {aten.embedding.default, aten.index_select.default, aten.gather.default}
+_PAST_ANY_END = 2**62
+
+
+class _Translation:
+    """The ONNX nodes that one of PyTorch's became."""
+
+    def __init__(self, source: fx.Node, nodes: list[onnx.NodeProto]) -> None:
+        self.source, self.nodes = source, nodes
+
+    def last(self, *ops: str) -> onnx.NodeProto | None:
+        return next((node for node in reversed(self.nodes) if node.op_type in ops), None)
+
+    def make(self, op: str, role: str, *inputs: str) -> onnx.NodeProto:
+        name = f"{self.source.name}/{role}"
+        return helper.make_node(op, inputs, [name], name)
+
+    def constant(self, role: str, element_type: int, *values: float, dims: tuple[int, ...] = ()) -> onnx.NodeProto:
+        node = self.make("Constant", role)
+        node.attribute.append(helper.make_attribute("value", helper.make_tensor(role, element_type, dims, values)))
+        return node
+
+    def insert(self, reader: onnx.NodeProto, offset: int, *nodes: onnx.NodeProto) -> None:
+        position = self.nodes.index(reader) + offset
+        self.nodes[position:position] = nodes
+
+
+def mend(graph: onnx.GraphProto, group: Group) -> None:
+    by_source = defaultdict(list)
+    for node in graph.node:
+        by_source[node.name.partition("/")[0]].append(node)
+    for source in group.nodes:
+        translation = _Translation(source, by_source[source.name])
+        if source.target is aten.scaled_dot_product_attention.default:
+            _zero_masked_rows(translation)
+        elif source.target in _LOOKUPS:
+            _refuse_negative_indices(translation)
+    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for each in by_source.values() for node in each]
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
+def _zero_masked_rows(attention: _Translation) -> None:
+    """In PyTorch, a row that is masked entirely gives zeros.
+
+    The exporter gives NaN under a float mask. Under a Boolean one it zeroes every NaN, even one from a query or a key.
+    """
+    source = attention.source
+    if (source.args[3] if len(source.args) > 3 else source.kwargs.get("attn_mask")) is None:
+        return
+    masking, softmax, product = map(attention.last, ("Add", "Softmax", "MatMul"))
+    if not (masking and softmax and product and masking.output[0] == softmax.input[0]):
+        raise _internals.TranslationError("PyTorch's ONNX exporter masks attention in a way that is not known")
+    element_type = _internals.onnx_type(value_of(source).dtype)
+    zero, hidden = attention.constant("zero", element_type, 0), attention.constant("hidden", element_type, -math.inf)
+    axes = attention.constant("axes", onnx.TensorProto.INT64, -1, dims=(1,))
+    highest = attention.make("ReduceMax", "highest", masking.input[1], axes.name)
+    is_hidden = attention.make("Equal", "is_hidden", highest.name, hidden.name)
+    raw = f"{source.name}/raw"
+    choice = attention.make("Where", "choice", is_hidden.name, zero.name, raw)
+    choice.output[0], product.output[0], product.input[0] = product.output[0], raw, softmax.output[0]
+    attention.insert(product, 1, zero, hidden, axes, highest, is_hidden, choice)
+
+
+def _refuse_negative_indices(lookup: _Translation) -> None:
+    """ONNX counts them from the end, where PyTorch raises an error. An index past the end is an error to both."""
+    if (gather := lookup.last("Gather", "GatherElements")) is None:
+        return
+    indices = lookup.make("Cast", "indices", gather.input[1])
+    indices.attribute.append(helper.make_attribute("to", onnx.TensorProto.INT64))
+    zero = lookup.constant("zero", onnx.TensorProto.INT64, 0)
+    past = lookup.constant("past", onnx.TensorProto.INT64, _PAST_ANY_END)
+    is_negative = lookup.make("Less", "is_negative", indices.name, zero.name)
+    checked = lookup.make("Where", "checked", is_negative.name, past.name, indices.name)
+    gather.input[1] = checked.name
+    lookup.insert(gather, 0, indices, zero, past, is_negative, checked)

@@ -464,7 +464,11 @@ def test_a_wrong_translation_never_reaches_the_caller(translate_sin_as):
 @pytest.mark.parametrize("index", [5, -1])
 @pytest.mark.parametrize(
     "model",
-    [F.embedding, lambda ids, table: table.index_select(0, ids), lambda ids, table: table.gather(0, ids[:, None])],
+    [
+        lambda ids, table: F.embedding(ids, table),
+        lambda ids, table: table.index_select(0, ids),
+        lambda ids, table: table.gather(0, ids[:, None]),
+    ],
     ids=["embedding", "index_select", "gather"],
 )
 def test_a_bad_input_gets_pytorchs_error_and_changes_nothing(model, index, graphs):

@@ -1,4 +1,4 @@
-"""Mending translations that agree with PyTorch on ordinary inputs, and so pass the first call's check, but not on all."""
+"""Mending translations that differ from PyTorch only on unusual inputs, and so would pass the first call's check."""
 
 import math
 from collections import defaultdict

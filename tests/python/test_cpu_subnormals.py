@@ -71,6 +71,16 @@ def test_attention_and_recurrence_keep_them(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("gap", "values"), [(95, [0, 1e30]), (90, [0, 1]), (0, [3e38, 3e38]), (1, [1e33, -1e32])])
+def test_attention_spans_the_range_of_float32(gap, values, target):
+    scores = np.float32([0, -gap])
+    feed = {"q": ones(1, 1, 3, 1), "k": scores.reshape(1, 1, 2, 1), "v": np.float32(values).reshape(1, 1, 2, 1)}
+    (y,) = run_ferrule(make_model([node("Attention", "q k v", "y")], feed, "y", opset=23), feed, **TARGETS[target])
+    weights = np.exp(scores.astype(np.float64))
+    np.testing.assert_allclose(y, weights @ values / weights.sum(), 1e-3)
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_functions_reach_them(target):
     x = np.linspace(-110, -80, 121, dtype=np.float32)
     rows, small = np.stack([x, 0 * x]), np.exp(x.astype(np.float64))

@@ -88,8 +88,13 @@ static void attend_block(const attention_step *step, const cpu_context *context,
         .c = cpu_stack_row(context, &step->result, head, row),
         .c_stride = cpu_row_stride(&step->result.view),
     };
-    weigh_values(step, &weighing, cpu_stack_row(context, &step->values, head, 0), workspace);
-    step->kernels->scale_rows(weighing.c, weighing.c_stride, block.rows, step->value_matrix.columns, factors);
+    const float *values = cpu_stack_row(context, &step->values, head, 0);
+    weigh_values(step, &weighing, values, workspace);
+    if (step->kernels->scale_rows(weighing.c, weighing.c_stride, block.rows, step->value_matrix.columns, factors))
+        return;
+    // Huge values may have overflowed only because the weights sum to more than 1, so those are scaled first.
+    step->kernels->scale_rows(block.scores, block.stride, block.rows, block.keys, factors);
+    weigh_values(step, &weighing, values, workspace);
 }
 
 static void attend_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {

@@ -65,7 +65,7 @@ VEC_INLINE vec exponentiate(float *scores, int vectors, float maximum, float sca
     vec weights[VEC_MAX_BATCH];
     VEC_UNROLL
     for (int v = 0; v < vectors; v++) weights[v] = (vec_load(scores + v * VEC_LANES) - maximum) * (scale * VEC_LOG2E);
-    vec_exp2_each(weights, vectors);
+    vec_exp2_lifted_each(weights, vectors);
     VEC_UNROLL
     for (int v = 0; v < vectors; v++) vec_store(scores + v * VEC_LANES, weights[v]);
     VEC_UNROLL
@@ -103,10 +103,18 @@ static void weigh(const cpu_score_block *block) {
     }
 }
 
-static void scale_rows(float *rows, int64_t stride, int64_t count, int64_t length, const float *factors) {
-    for (int64_t i = 0; i < count; i++, rows += stride)
-        for (int64_t n = 0; n < length; n += VEC_LANES)
-            vec_store_upto(rows + n, vec_load_upto(rows + n, length - n) * factors[i], length - n);
+static bool scale_rows(float *rows, int64_t stride, int64_t count, int64_t length, const float *factors) {
+    vec zeros = vec_zero(); // NaN once an element is not finite
+    for (int64_t i = 0; i < count; i++, rows += stride) {
+        vec row_zeros = vec_zero();
+        for (int64_t n = 0; n < length; n += VEC_LANES) {
+            vec x = vec_load_upto(rows + n, length - n);
+            row_zeros = vec_fma(x, vec_zero(), row_zeros);
+            vec_store_upto(rows + n, x * factors[i], length - n);
+        }
+        if (!isnan(factors[i])) zeros += row_zeros;
+    }
+    return vec_sum(zeros) == 0;
 }
 
 const cpu_attention_kernels CPU_KERNELS(attention) = {weigh, scale_rows};

@@ -254,7 +254,7 @@ static const option table[] = {
          "The least precision for float32 arithmetic, where the device has it"),
      parse_choice, FIELD(precision), "f32", true},
     {ROW("winograd", "BOOL", "true",
-         "Lets cpu and cuda use Winograd's method for convolutions, which rounds differently"),
+         "Lets cpu use Winograd's method for convolutions, which rounds differently"),
      parse_bool, FIELD(winograd), "true", true},
     {ROW("flush_subnormals", "BOOL", "false",
          "Lets products treat subnormal numbers as zero, which some processors do much faster"),

@@ -21,7 +21,6 @@ static fr_status check_attributes(const fr_node *node) {
     FR_CHECK_SUPPORT(ferrule_node_float(node, "softcap", 0) >= 0, "a negative 'softcap' is not supported");
     FR_CHECK_SUPPORT(window_of(node, "left_window_size") >= UNBOUNDED, "'left_window_size' is below -1");
     FR_CHECK_SUPPORT(window_of(node, "right_window_size") >= UNBOUNDED, "'right_window_size' is below -1");
-    FR_TRY(fr_expect_flag(node, "is_causal"));
     return fr_softmax_precision(node, FERRULE_FLOAT32, &precision);
 }
 

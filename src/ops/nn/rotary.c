@@ -41,7 +41,6 @@ static int positions_input(const fr_node *node) {
 fr_status fr_rotary_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_type_outputs_as_input(node);
-    FR_TRY(fr_expect_flag(node, "interleaved"));
     FR_TRY(fr_refuse_flag(node, "is_packed_batching"));
     // com.microsoft's schema has a scale, but does not say what it multiplies.
     float scale = ferrule_node_float(node, "scale", 1);

@@ -266,6 +266,16 @@ def test_a_weight_of_a_new_shape_is_not_read_as_the_old_one(freezing):
         check(fast, model, x)
 
 
+def test_a_weight_that_becomes_a_negated_view_of_itself():
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    pairs = torch.randn(4, 4, dtype=torch.complex64)
+    model.weight.data = pairs.imag
+    fast = compiled(model)
+    check(fast, model, x)
+    model.weight.data = pairs.conj().imag
+    check(fast, model, x)
+
+
 def test_a_write_by_another_process_is_noticed(tmp_path):
     model, x, path = nn.Linear(64, 64), torch.randn(2, 64), tmp_path / "shared"
     model.weight.data = torch.from_file(str(path), shared=True, size=64 * 64).view(64, 64).normal_()
@@ -461,6 +471,42 @@ def test_a_wrong_translation_never_reaches_the_caller(translate_sin_as):
     assert "back in PyTorch" in ferrule.torch.summary()
 
 
+def test_unusual_numbers_after_an_ordinary_first_call():
+    unary = torch.log1p, torch.expm1, torch.erfc, torch.special.erfcx, torch.special.log_ndtr, F.logsigmoid, torch.sign
+    binary = torch.logaddexp, torch.logaddexp2, torch.remainder, torch.floor_divide, torch.heaviside, torch.xlogy
+
+    def model(x, y, n):
+        quotients = [torch.div(a, b, rounding_mode=mode) for a, b in [(x, y), (n, 3)] for mode in ("floor", "trunc")]
+        return [f(x) for f in unary] + [f(x, y) for f in binary] + quotients + [torch.stack([x, y]).logcumsumexp(0)]
+
+    values = torch.tensor([0, 1e-9, -1e-9, 0.1, 1, 6, -7, 30, -30, 100, -120, torch.inf, -torch.inf, torch.nan])
+    x, y = torch.cartesian_prod(values, values).T.contiguous()
+    fast, n = compiled(model), torch.arange(-50, 50)
+    fast(torch.ones_like(x), torch.ones_like(y), n)
+    inputs = x, y, n * (2**40 + 1)
+    torch.testing.assert_close(fast(*inputs), model(*inputs), rtol=1e-4, atol=1e-30, equal_nan=True)
+
+
+def test_other_sizes_and_values_after_a_warm_up_with_zeros():
+    def model(x):
+        row, ids = x[0, 0, 0], torch.arange(x.shape[3]) % 2
+        shrunk = F.interpolate(x, size=(1, 4), mode="bilinear"), F.interpolate(x, size=(3, 1), mode="bicubic")
+        mean = row.scatter_reduce(0, ids, row + row, "mean")
+        return *shrunk, mean, x.roll(11, 2), x.roll(-11, 3), F.avg_pool2d(x, 2, divisor_override=3)
+
+    fast = compiled(model, True)
+    check(fast, model, torch.zeros(1, 2, 12, 16))
+    check(fast, model, torch.randn(1, 2, 5, 6))
+
+
+def test_a_roll_within_fixed_sizes_is_taken(graphs):
+    def model(x):
+        return x.roll((2, -3), (0, 1)) + x.roll(5)
+
+    check(compiled(model), model, torch.randn(4, 3))
+    only_piece(graphs)
+
+
 @pytest.mark.parametrize("index", [5, -1])
 @pytest.mark.parametrize(
     "model",
@@ -468,8 +514,10 @@ def test_a_wrong_translation_never_reaches_the_caller(translate_sin_as):
         lambda ids, table: F.embedding(ids, table),
         lambda ids, table: table.index_select(0, ids),
         lambda ids, table: table.gather(0, ids[:, None]),
+        lambda ids, table: table.scatter(0, ids[:, None], 7.0),
+        lambda ids, table: table.scatter_add(0, ids[:, None], table[:2, :1]),
     ],
-    ids=["embedding", "index_select", "gather"],
+    ids=["embedding", "index_select", "gather", "scatter", "scatter_add"],
 )
 def test_a_bad_input_gets_pytorchs_error_and_changes_nothing(model, index, graphs):
     fast, table = compiled(model), torch.randn(5, 3)

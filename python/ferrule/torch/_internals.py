@@ -114,6 +114,14 @@ def is_operator(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
 
+def argument(node: fx.Node, name: str) -> Any:
+    """An ATen operator's argument, however it was passed, or its default. None if this overload has no such one."""
+    for position, declared in enumerate(node.target._schema.arguments):
+        if declared.name == name:
+            return node.args[position] if position < len(node.args) else node.kwargs.get(name, declared.default_value)
+    return None
+
+
 def sizes_from_data(value: Any) -> set[Any]:
     """The symbols in a traced value that stand for numbers known only once tensors are computed."""
     return set(free_unbacked_symbols(value))

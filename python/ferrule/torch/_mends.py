@@ -11,7 +11,7 @@ from . import _internals
 from ._internals import aten
 from ._partition import Group, value_of
 
-_LOOKUPS = {aten.embedding.default, aten.index_select.default, aten.gather.default}
+_INDEXED = {aten.embedding, aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce}
 _PAST_ANY_END = 2**62
 
 
@@ -46,8 +46,10 @@ def mend(graph: onnx.GraphProto, group: Group) -> None:
         translation = _Translation(source, by_source[source.name])
         if source.target is aten.scaled_dot_product_attention.default:
             _zero_masked_rows(translation)
-        elif source.target in _LOOKUPS:
+        elif getattr(source.target, "overloadpacket", None) in _INDEXED:
             _refuse_negative_indices(translation)
+        elif resize := translation.last("Resize"):
+            _sample_the_middle(resize)
     nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for each in by_source.values() for node in each]
     del graph.node[:]
     graph.node.extend(nodes)
@@ -59,7 +61,7 @@ def _zero_masked_rows(attention: _Translation) -> None:
     The exporter gives NaN under a float mask. Under a Boolean one it zeroes every NaN, even one from a query or a key.
     """
     source = attention.source
-    if (source.args[3] if len(source.args) > 3 else source.kwargs.get("attn_mask")) is None:
+    if _internals.argument(source, "attn_mask") is None:
         return
     masking, softmax, product = map(attention.last, ("Add", "Softmax", "MatMul"))
     if not (masking and softmax and product and masking.output[0] == softmax.input[0]):
@@ -77,13 +79,20 @@ def _zero_masked_rows(attention: _Translation) -> None:
 
 def _refuse_negative_indices(lookup: _Translation) -> None:
     """ONNX counts them from the end, where PyTorch raises an error. An index past the end is an error to both."""
-    if (gather := lookup.last("Gather", "GatherElements")) is None:
+    if (reader := lookup.last("ScatterElements") or lookup.last("Gather", "GatherElements")) is None:
         return
-    indices = lookup.make("Cast", "indices", gather.input[1])
+    indices = lookup.make("Cast", "indices", reader.input[1])
     indices.attribute.append(helper.make_attribute("to", onnx.TensorProto.INT64))
     zero = lookup.constant("zero", onnx.TensorProto.INT64, 0)
     past = lookup.constant("past", onnx.TensorProto.INT64, _PAST_ANY_END)
     is_negative = lookup.make("Less", "is_negative", indices.name, zero.name)
     checked = lookup.make("Where", "checked", is_negative.name, past.name, indices.name)
-    gather.input[1] = checked.name
-    lookup.insert(gather, 0, indices, zero, past, is_negative, checked)
+    reader.input[1] = checked.name
+    lookup.insert(reader, 0, indices, zero, past, is_negative, checked)
+
+
+def _sample_the_middle(resize: onnx.NodeProto) -> None:
+    """Where an axis shrinks to one element, PyTorch takes its middle, and ONNX's `pytorch_half_pixel` its start."""
+    for attribute in resize.attribute:
+        if attribute.s == b"pytorch_half_pixel":
+            attribute.s = b"half_pixel"

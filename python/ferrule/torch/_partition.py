@@ -15,14 +15,10 @@ from torch import fx
 
 from . import _internals
 from ._internals import aten
+from ._mistranslations import is_mistranslated
 from ._tensors import DTYPES
 
 _SIZE_ARITHMETIC = {aten.sym_size.int, operator.add, operator.sub, operator.mul, operator.floordiv}
-_INEXACT = {
-    aten._native_batch_norm_legit_functional.default,
-    aten._upsample_bicubic2d_aa.default,
-    aten._upsample_bilinear2d_aa.default,
-}
 _FAST_PATHS = {aten._native_multi_head_attention.default, aten._transformer_encoder_layer_fwd.default}
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
@@ -78,7 +74,7 @@ def _values(nodes: Sequence[fx.Node]) -> Iterator[Any]:
 
 def _draws_numbers(node: fx.Node) -> bool:
     if node.target is aten.scaled_dot_product_attention.default:
-        return bool(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"))
+        return bool(_internals.argument(node, "dropout_p"))
     return _internals.is_random(node.target)
 
 
@@ -109,8 +105,8 @@ def refusal(node: fx.Node) -> str | None:
         return "it is PyTorch's fused fast path, which torch.backends.mha.set_fastpath_enabled(False) turns off"
     if "strided" in str(node.target):
         return "it depends on how memory is laid out"
-    if node.target in _INEXACT:
-        return "PyTorch's translation of it to ONNX gives other numbers"
+    if is_mistranslated(node):
+        return "PyTorch's translation of it to ONNX can give other numbers"
     if node.target is aten.view.dtype:
         return "it reads a tensor's bytes as another type"
     return None if _internals.has_translation(node.target) else "PyTorch has no translation of it to ONNX"

@@ -45,6 +45,8 @@ def to_array(value: Any, order: AxisOrder = None) -> Array:
     """Not through `Tensor.numpy`, after which the caller could never resize the tensor."""
     if not isinstance(value, torch.Tensor):
         return np.array(value, np.float32 if isinstance(value, float) else None)
+    if value.is_neg():  # DLPack would drop the sign that such a view applies as it is read
+        value = value.resolve_neg()
     array: Array = np.from_dlpack(value.detach() if value.requires_grad else value)
     return array if order is None else array.transpose(order)
 

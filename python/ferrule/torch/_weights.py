@@ -72,18 +72,18 @@ class Watch:
     def __init__(self, weights: Sequence[torch.Tensor], frozen: bool, threads: int) -> None:
         self._frozen, self._threads = frozen, threads
         self._forms = list(map(_form, weights))
-        self._strides: list[tuple[int, ...]] | None = None
+        self._layouts: list[tuple[tuple[int, ...], bool]] | None = None
         self._spans = array("Q", [0, 0] * len(weights))  # an address and a size for each
 
     def marks(self, weights: Sequence[torch.Tensor]) -> Sequence[object]:
         if list(map(_form, weights)) != self._forms:
             raise InvalidArgumentError("a weight has another shape, type or device now; call torch.compiler.reset()")
-        strides = [each.stride() for each in weights]
+        layouts = [(each.stride(), each.is_neg()) for each in weights]
         addresses = array("Q", map(torch.Tensor.data_ptr, weights))
         if self._frozen:
             versions = (0 if each.is_inference() else each._version for each in weights)
-            return list(zip(strides, addresses, versions, strict=True))
-        if strides != self._strides:
-            self._spans[1::2], self._strides = array("Q", map(_extent, weights)), strides
+            return list(zip(layouts, addresses, versions, strict=True))
+        if layouts != self._layouts:
+            self._spans[1::2], self._layouts = array("Q", map(_extent, weights)), layouts
         self._spans[::2] = addresses
-        return list(zip(strides, array("Q", _native.digest(memoryview(self._spans), self._threads)), strict=True))
+        return list(zip(layouts, array("Q", _native.digest(memoryview(self._spans), self._threads)), strict=True))

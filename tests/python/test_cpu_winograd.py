@@ -155,6 +155,32 @@ def test_masked_taps_read_nothing(name):
     check([(seed, spoiled(x, 1e30, "one channel", seed)) for seed in range(6)], w, *rest)
 
 
+@pytest.mark.parametrize("filters", ["pruned", "shifts", "differences of channels"])
+@pytest.mark.parametrize("name", [*SOME_LAYERS, "seven taps", "3x3 to one channel"])
+def test_no_data_values_that_the_products_do_not_show(name, filters):
+    """Each pixel of a tile may have channels that read one and channels that do not, or their terms may cancel."""
+    x, w, window, kind = layer(name)
+    rng = np.random.default_rng(0)
+    if filters == "pruned":
+        w *= 3 * (rng.random(w.shape) < 0.1)
+    elif filters == "shifts":
+        w[...] = 0
+        w.reshape(len(w), -1)[range(len(w)), rng.integers(w[0].size, size=len(w))] = 1
+    else:
+        w -= w.mean(1, keepdims=True)
+    rows, dense = np.zeros(x.shape, bool), rng.random(x[:, :1].shape) < 0.3
+    rows[:, :, 1::3] = True
+    places = [rows, spoiled(np.zeros_like(rows), True, "pixels"), rows | dense, np.zeros_like(rows)]
+    places[-1][:, :3] = dense
+    expected = convolve(x, w, window)
+    sessions = sessions_for([node("Conv", "x w", "y", **window)], {"x": x}, {"w": w}, kind)
+    for missing, value in zip(places, [65535, -9999, -9999, 65535], strict=True):
+        free = convolve(missing, w != 0, window) == 0
+        for isa, session in sessions.items():
+            (y,) = session.run(None, guarded({"x": np.where(missing, np.float32(value), x)}))
+            assert np.abs(y - expected)[free].max(initial=0) < 1e-3, isa
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e4, 3e38])
 @pytest.mark.parametrize("name", SOME_LAYERS)
 def test_special_weights(name, value):

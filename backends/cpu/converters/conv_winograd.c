@@ -57,6 +57,14 @@ static tile_place place_of(const winograd_step *step, int64_t tile) {
                         within % step->tiles_across * step->size};
 }
 
+// Marks those pixels that have their bit, row by row, and are inside the image.
+static void mark_tile(const winograd_step *step, const cpu_context *context, tile_place at, unsigned bits) {
+    int64_t height = step->output.height, width = step->output.width;
+    for (int64_t y = at.y; y < fr_min(at.y + step->size, height); y++, bits >>= step->size)
+        fr_cpu_mark_pixels(&step->repair, context, (at.image * height + y) * width + at.x, 1,
+                           bits & ((1u << fr_min(step->size, width - at.x)) - 1));
+}
+
 static void transform_inputs(const winograd_step *step, const cpu_context *context, const tile_block *block,
                              int64_t begin, int64_t end) {
     cpu_image first = step->input;
@@ -64,8 +72,9 @@ static void transform_inputs(const winograd_step *step, const cpu_context *conte
     for (int64_t i = begin; i < end; i++) {
         tile_place at = place_of(step, block->first + i);
         cpu_image image = cpu_image_at(first, at.image);
-        step->kernels->transform_input(step->size, &image, at.y - step->pad_y, at.x - step->pad_x,
-                                       block->inputs + i * step->positions * step->in_stride, step->in_stride);
+        if (step->kernels->transform_input(step->size, &image, at.y - step->pad_y, at.x - step->pad_x,
+                                           block->inputs + i * step->positions * step->in_stride, step->in_stride))
+            mark_tile(step, context, at, ~0u);
     }
 }
 
@@ -106,9 +115,7 @@ static void transform_outputs(const winograd_step *step, const cpu_context *cont
         unsigned doubtful = step->kernels->transform_output(
             step->size, block->products + i * step->positions * step->out_stride, step->out_stride, channels,
             inline_finish ? &own : &none, &image, at.y, at.x);
-        for (int64_t y = at.y; doubtful; y++, doubtful >>= step->size)
-            fr_cpu_mark_pixels(&step->repair, context, (at.image * image.height + y) * image.width + at.x, 1,
-                               doubtful & ((1u << step->size) - 1));
+        if (doubtful) mark_tile(step, context, at, doubtful);
         for (int64_t y = at.y; !inline_finish && y < fr_min(at.y + step->size, image.height); y++) {
             cpu_finish row = cpu_finish_from(own, y * image.width + at.x, 0);
             step->filters.kernels->finish(&row, cpu_pixel(&image, y, at.x), image.pixel_stride,

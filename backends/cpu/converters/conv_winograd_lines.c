@@ -31,6 +31,7 @@ typedef struct lines_step {
 
 typedef struct tile_place {
     int64_t image, at[FR_MAX_SPATIAL]; // of its first output
+    bool has_outliers;
 } tile_place;
 
 typedef struct tile_block {
@@ -83,16 +84,16 @@ static cpu_line inputs_of(const lines_step *step, const float *input, const tile
     return line;
 }
 
-static void transform_inputs(const lines_step *step, const cpu_context *context, const tile_block *block,
-                             int64_t chunk) {
+static void transform_inputs(const lines_step *step, const cpu_context *context, tile_block *block, int64_t chunk) {
     const cpu_line_filters *filters = &step->filters;
     const float *input = cpu_at(context, step->input);
     int64_t first = chunk * filters->chunk_parts, parts = fr_min(filters->chunk_parts, filters->part_count - first);
     for (int64_t i = 0; i < block->count; i++) {
         for (int64_t part = 0; part < parts; part++) {
             cpu_line line = inputs_of(step, input, &block->places[i], &filters->parts[first + part]);
-            step->kernels->transform_input_line(&line, block->inputs + i * step->in_stride + part * step->in_channels,
-                                                (step->block_tiles + 1) * step->in_stride);
+            block->places[i].has_outliers |= step->kernels->transform_input_line(
+                &line, block->inputs + i * step->in_stride + part * step->in_channels,
+                (step->block_tiles + 1) * step->in_stride);
         }
     }
 }
@@ -157,6 +158,7 @@ static void transform_outputs(const lines_step *step, const cpu_context *context
         unsigned doubtful = step->kernels->transform_output_line(block->products + i * step->out_stride + channel,
                                                                  (step->block_tiles + 1) * step->out_stride, channels,
                                                                  inline_finish ? &own : &none, &line);
+        if (place->has_outliers) doubtful = (1u << line.end) - 1;
         if (doubtful) fr_cpu_mark_pixels(&step->repair, context, pixel, pixel_step, doubtful);
         if (!inline_finish) layout->kernels->finish(&own, line.data, line.step, line.end, line.channels);
     }

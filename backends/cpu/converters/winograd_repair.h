@@ -1,7 +1,7 @@
 // Computing directly the pixels that Winograd's method got wrong.
 //
 // Its rounding errors follow the largest value in a tile, so a NaN, an infinity or a huge input spoils outputs that do
-// not depend on it. The output transforms find such tiles, the step marks their pixels, and a second pass replaces
+// not depend on it. The transforms find such tiles, the step marks their pixels, and a second pass replaces
 // them by plain sums.
 #ifndef CPU_CONVERTERS_WINOGRAD_REPAIR_H
 #define CPU_CONVERTERS_WINOGRAD_REPAIR_H

@@ -11,6 +11,13 @@
 #define TRUSTED_RATIO 128.0f
 // With fewer channels than this, all of a pixel's sums are often small by chance.
 #define FEW_CHANNELS 8
+// Smaller inputs leave errors below 1e-3 beside values near 1, and so are not taken for outliers.
+#define LEAST_OUTLIER 512.0f
+// Transformed inputs of this size have their tile searched for outliers.
+#define SUSPECT_SIZE 256.0f
+// Outliers are within the first of these factors of a tile's largest input, and what they spoil is beyond the second.
+#define PEER_RATIO 16.0f
+#define LESSER_RATIO 512.0f
 
 VEC_INLINE vec add_times(vec x, float factor, vec y) {
     return vec_fma(vec_splat(factor), y, x);
@@ -93,10 +100,42 @@ VEC_INLINE unsigned judge(const tile_sizes *sizes, int count, unsigned stored, i
     return find_doubtful(pixels, stored, least, channels);
 }
 
-VEC_INLINE void input_vector(int size, const float *const *pixels, int64_t channel, int64_t left, bool at_edge,
-                             float *tile, int64_t position_stride) {
+// Positions 1 and 2 of a line see all but its ends, and each end reaches only the output beside it.
+VEC_INLINE bool is_probe(int side, int y, int x) {
+    bool y_ends = y == 0 || y == side - 1, x_ends = x == 0 || x == side - 1;
+    return (y == x && (y == 1 || y == 2)) || (y == 1 && x_ends) || (x == 1 && y_ends);
+}
+
+// The products cannot show an outlier that a filter's zeros keep from some channels of a pixel, or whose terms cancel.
+// The inputs do: they fall into a large and a small kind with little between, which ordinary data of any scale does
+// not. A pixel that is NULL is padding.
+static bool has_outliers(const float *const *pixels, int count, int64_t channels) {
+    vec greatest = vec_zero(), one = vec_splat(1);
+    for (int i = 0; i < count; i++)
+        for (int64_t channel = 0; pixels[i] && channel < channels; channel += VEC_LANES)
+            greatest = vec_max(vec_abs(vec_load_upto(pixels[i] + channel, channels - channel)), greatest);
+    float largest = vec_largest(greatest);
+    if (largest < LEAST_OUTLIER) return false;
+    vec peer_size = vec_splat(largest / PEER_RATIO), middling_size = vec_splat(largest / LESSER_RATIO);
+    vec peers = vec_zero(), not_lesser = vec_zero(), not_zero = vec_zero();
+    for (int i = 0; i < count; i++) {
+        for (int64_t channel = 0; pixels[i] && channel < channels; channel += VEC_LANES) {
+            vec size = vec_abs(vec_load_upto(pixels[i] + channel, channels - channel));
+            peers += vec_select(vec_less(size, peer_size), vec_zero(), one);
+            not_lesser += vec_select(vec_less(size, middling_size), vec_zero(), one);
+            not_zero += vec_select(vec_equal(size, vec_zero()), vec_zero(), one);
+        }
+    }
+    // Zeros are common at any scale, so they count as the small kind only if there is nothing between at all.
+    float middling = vec_sum(not_lesser - peers);
+    return middling > 0 ? vec_sum(not_zero - not_lesser) > middling : vec_sum(peers) < (float)(count * channels);
+}
+
+// Returns the size of the probes.
+VEC_INLINE vec input_vector(int size, const float *const *pixels, int64_t channel, int64_t left, bool at_edge,
+                            float *tile, int64_t position_stride) {
     const int side = size + 2;
-    vec columns[MAX_SIDE][MAX_SIDE], line[MAX_SIDE], result[MAX_SIDE];
+    vec columns[MAX_SIDE][MAX_SIDE], line[MAX_SIDE], result[MAX_SIDE], probed = vec_zero();
     VEC_UNROLL
     for (int x = 0; x < side; x++) {
         VEC_UNROLL
@@ -113,11 +152,15 @@ VEC_INLINE void input_vector(int size, const float *const *pixels, int64_t chann
         for (int x = 0; x < side; x++) line[x] = columns[x][y];
         input_line(size, line, result);
         VEC_UNROLL
-        for (int x = 0; x < side; x++, tile += position_stride) vec_store(tile, result[x]);
+        for (int x = 0; x < side; x++, tile += position_stride) {
+            vec_store(tile, result[x]);
+            if (is_probe(side, y, x)) probed = vec_max(vec_abs(result[x]), probed);
+        }
     }
+    return probed;
 }
 
-VEC_INLINE void input_tile(int size, const cpu_image *image, int64_t top, int64_t left, float *tile,
+VEC_INLINE bool input_tile(int size, const cpu_image *image, int64_t top, int64_t left, float *tile,
                            int64_t position_stride) {
     const int side = size + 2;
     const float *pixels[MAX_SIDE * MAX_SIDE]; // NULL outside the image
@@ -129,24 +172,18 @@ VEC_INLINE void input_tile(int size, const cpu_image *image, int64_t top, int64_
             at_edge |= !inside;
         }
     int64_t channel = 0, channels = image->channels;
+    vec probed = vec_zero();
     for (; !at_edge && channel + VEC_LANES <= channels; channel += VEC_LANES)
-        input_vector(size, pixels, channel, VEC_LANES, false, tile, position_stride);
+        probed = vec_max(input_vector(size, pixels, channel, VEC_LANES, false, tile, position_stride), probed);
     for (; channel < channels; channel += VEC_LANES)
-        input_vector(size, pixels, channel, channels - channel, true, tile, position_stride);
+        probed = vec_max(input_vector(size, pixels, channel, channels - channel, true, tile, position_stride), probed);
+    return vec_largest(probed) >= SUSPECT_SIZE && has_outliers(pixels, side * side, channels);
 }
 
-static void transform_input(int size, const cpu_image *image, int64_t y, int64_t x, float *tile,
+static bool transform_input(int size, const cpu_image *image, int64_t y, int64_t x, float *tile,
                             int64_t position_stride) {
-    if (size == 2)
-        input_tile(2, image, y, x, tile, position_stride);
-    else
-        input_tile(4, image, y, x, tile, position_stride);
-}
-
-// Positions 1 and 2 of a line see all but its ends, and each end reaches only the output beside it.
-VEC_INLINE bool is_probe(int side, int y, int x) {
-    bool y_ends = y == 0 || y == side - 1, x_ends = x == 0 || x == side - 1;
-    return (y == x && (y == 1 || y == 2)) || (y == 1 && x_ends) || (x == 1 && y_ends);
+    if (size == 2) return input_tile(2, image, y, x, tile, position_stride);
+    return input_tile(4, image, y, x, tile, position_stride);
 }
 
 VEC_INLINE unsigned output_tile(int size, const float *tile, int64_t position_stride, cpu_winograd_channels channels,
@@ -203,8 +240,8 @@ static unsigned transform_output(int size, const float *tile, int64_t position_s
     return output_tile(4, tile, position_stride, channels, *finish, *image, y, x);
 }
 
-VEC_INLINE void input_line_vector(cpu_line line, int64_t channel, int64_t lanes, bool at_edge, float *tile,
-                                  int64_t position_stride) {
+VEC_INLINE vec input_line_vector(cpu_line line, int64_t channel, int64_t lanes, bool at_edge, float *tile,
+                                 int64_t position_stride) {
     vec pixels[MAX_SIDE], result[MAX_SIDE];
     VEC_UNROLL
     for (int i = 0; i < CPU_LINE_POSITIONS; i++) {
@@ -216,15 +253,22 @@ VEC_INLINE void input_line_vector(cpu_line line, int64_t channel, int64_t lanes,
     input_line(CPU_LINE_OUTPUTS, pixels, result);
     VEC_UNROLL
     for (int i = 0; i < CPU_LINE_POSITIONS; i++) vec_store(tile + i * position_stride + channel, result[i]);
+    return vec_max(vec_abs(result[1]), vec_abs(result[2]));
 }
 
-static void transform_input_line(const cpu_line *shared, float *tile, int64_t position_stride) {
+static bool transform_input_line(const cpu_line *shared, float *tile, int64_t position_stride) {
     const cpu_line line = *shared; // a copy that the stores cannot alias
     int64_t channel = 0;
+    vec probed = vec_zero();
     for (; line.end - line.begin == CPU_LINE_POSITIONS && channel + VEC_LANES <= line.channels; channel += VEC_LANES)
-        input_line_vector(line, channel, VEC_LANES, false, tile, position_stride);
+        probed = vec_max(input_line_vector(line, channel, VEC_LANES, false, tile, position_stride), probed);
     for (; channel < line.channels; channel += VEC_LANES)
-        input_line_vector(line, channel, line.channels - channel, true, tile, position_stride);
+        probed =
+            vec_max(input_line_vector(line, channel, line.channels - channel, true, tile, position_stride), probed);
+    if (vec_largest(probed) < SUSPECT_SIZE) return false;
+    const float *pixels[CPU_LINE_POSITIONS] = {NULL};
+    for (int i = line.begin; i < line.end; i++) pixels[i] = line.data + (i - line.begin) * line.step;
+    return has_outliers(pixels, CPU_LINE_POSITIONS, line.channels);
 }
 
 static unsigned transform_output_line(const float *tile, int64_t position_stride, cpu_winograd_channels channels,

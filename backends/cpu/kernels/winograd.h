@@ -35,15 +35,16 @@ typedef struct cpu_winograd_channels {
 
 // A transformed tile holds each position's channels `position_stride` apart, padded to whole vectors.
 typedef struct cpu_winograd_kernels {
-    // (y, x) is the corner of the input patch, which is taken as zero outside the image.
-    void (*transform_input)(int size, const cpu_image *image, int64_t y, int64_t x, float *tile,
+    // (y, x) is the corner of the input patch, which is taken as zero outside the image. Returns whether it
+    // holds values so far above its others that the whole tile must be computed directly.
+    bool (*transform_input)(int size, const cpu_image *image, int64_t y, int64_t x, float *tile,
                             int64_t position_stride);
     // Stores the part of the tile at (y, x) that is inside the image. `finish` is for the image's first pixel.
     // Returns bit `row * size + column` for each pixel that is not to be trusted, and must be computed directly.
     unsigned (*transform_output)(int size, const float *tile, int64_t position_stride, cpu_winograd_channels channels,
                                  const cpu_finish *finish, const cpu_image *image, int64_t y, int64_t x);
     // The same for a line. One of outputs begins at 0, and the rows of `finish` are its pixels.
-    void (*transform_input_line)(const cpu_line *line, float *tile, int64_t position_stride);
+    bool (*transform_input_line)(const cpu_line *line, float *tile, int64_t position_stride);
     unsigned (*transform_output_line)(const float *tile, int64_t position_stride, cpu_winograd_channels channels,
                                       const cpu_finish *finish, const cpu_line *line);
 } cpu_winograd_kernels;

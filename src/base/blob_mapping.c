@@ -22,7 +22,9 @@ struct fr_mapping {
     int descriptor;
     size_t size;
     fr_key checksum;
-    char *view; // NULL if it only shares pages
+    fr_inode inode;
+    char *view;
+    bool only_shares; // then the view is read only if the descriptor has been closed
     FR_LIST(shared_page) shared;
     fr_lease lease;
     bool is_leased;
@@ -39,10 +41,15 @@ fr_status fr_blob_read_exactly(const void *descriptor, int64_t offset, size_t si
     return NULL;
 }
 
-fr_status fr_blob_check_bytes(int descriptor, size_t size, fr_key checksum, void *into, const fr_effort *effort) {
+static fr_status check_bytes(fr_read_fn read, const void *context, size_t size, fr_key checksum, void *into,
+                             const fr_effort *effort) {
     fr_key sum;
-    FR_TRY(fr_checksum_read(fr_blob_read_exactly, &descriptor, 0, size, into, effort, &sum));
+    FR_TRY(fr_checksum_read(read, context, 0, size, into, effort, &sum));
     return fr_key_equal(sum, checksum) ? NULL : fr_error(FERRULE_INVALID_MODEL, "its checksum is wrong");
+}
+
+fr_status fr_blob_check_bytes(int descriptor, size_t size, fr_key checksum, void *into, const fr_effort *effort) {
+    return check_bytes(fr_blob_read_exactly, &descriptor, size, checksum, into, effort);
 }
 
 // At the start of a huge page. NULL on failure.
@@ -82,12 +89,20 @@ static fr_status unshare_pages(const fr_mapping *mapping, char *copy) {
     return NULL;
 }
 
-// The copy comes through pread, since the file may have been cut already.
+// The file may have been cut already, so the view cannot simply be read.
+static fr_status read_file(const void *context, int64_t offset, size_t size, void *bytes) {
+    const fr_mapping *mapping = context;
+    if (fr_descriptor_is_on(mapping->descriptor, mapping->inode))
+        return fr_blob_read_exactly(&mapping->descriptor, offset, size, bytes);
+    return fr_copy_mapped(bytes, mapping->view + offset, size) ? NULL : fr_system_error();
+}
+
 fr_status fr_mapping_make_private(fr_mapping *mapping, const fr_effort *effort) {
     char *copy = fr_pages_alloc(mapping->size);
     FR_NEED(copy);
-    fr_status status = fr_blob_check_bytes(mapping->descriptor, mapping->size, mapping->checksum, copy, effort);
-    if (!status && mapping->view) return move_pages(copy, mapping->size, mapping->view) ? NULL : fr_out_of_memory();
+    fr_status status = check_bytes(read_file, mapping, mapping->size, mapping->checksum, copy, effort);
+    if (!status && !mapping->only_shares)
+        return move_pages(copy, mapping->size, mapping->view) ? NULL : fr_out_of_memory();
     if (!status) status = unshare_pages(mapping, copy);
     fr_pages_free(copy, mapping->size);
     return status;
@@ -100,12 +115,12 @@ static void blank(void *pages, size_t size) {
 // If there is no copy, runs that are under way read zeros rather than a cut file, and fr_mapping_check fails them.
 static void rescue(void *context) {
     fr_mapping *mapping = context;
-    if (!mapping->view && !mapping->shared.count) return;
-    fr_status status = fr_mapping_make_private(mapping, &(fr_effort){0});
-    if (!status) return;
+    bool is_used = !mapping->only_shares || mapping->shared.count;
+    fr_status status = is_used ? fr_mapping_make_private(mapping, &(fr_effort){0}) : NULL;
+    if (status) mapping->is_lost = true;
+    if (status || mapping->only_shares) blank(mapping->view, mapping->size);
     ferrule_status_free(status);
-    mapping->is_lost = true;
-    if (mapping->view) blank(mapping->view, mapping->size);
+    if (!status) return;
     for (size_t i = 0; i < mapping->shared.count; i++) blank(mapping->shared.items[i].page, FR_HUGE_PAGE);
 }
 
@@ -125,8 +140,9 @@ fr_status fr_mapping_create(int descriptor, size_t size, fr_key checksum, bool v
         close(descriptor);
         return fr_out_of_memory();
     }
-    *made = (fr_mapping){descriptor, size, checksum, viewed ? map_aligned(descriptor, 0, size) : NULL};
-    if (viewed && !made->view) {
+    *made = (fr_mapping){descriptor, size, checksum, fr_descriptor_inode(descriptor), .only_shares = !viewed};
+    made->view = map_aligned(descriptor, 0, size);
+    if (!made->view) {
         fr_status status = fr_system_error();
         fr_mapping_free(made);
         *mapping = NULL;
@@ -136,11 +152,16 @@ fr_status fr_mapping_create(int descriptor, size_t size, fr_key checksum, bool v
     return NULL;
 }
 
+void fr_mapping_close_file(fr_mapping *mapping) {
+    fr_descriptor_close(mapping->descriptor, mapping->inode);
+    mapping->descriptor = -1;
+}
+
 void fr_mapping_free(fr_mapping *mapping) {
     if (!mapping) return;
     fr_lease_drop(&mapping->lease);
     if (mapping->view) munmap(mapping->view, mapping->size);
-    close(mapping->descriptor);
+    fr_mapping_close_file(mapping);
     fr_free(mapping->shared.items);
     fr_free(mapping);
 }
@@ -150,7 +171,7 @@ bool fr_mapping_is_leased(const fr_mapping *mapping) {
 }
 
 const void *fr_mapping_view(const fr_mapping *mapping) {
-    return mapping->view;
+    return mapping->only_shares ? NULL : mapping->view;
 }
 
 // Unlike a read, this raises no signal if the file has been cut.
@@ -222,6 +243,6 @@ static void share_page(void *context) {
 }
 
 void fr_mapping_share_page(fr_mapping *mapping, size_t offset, const void *page, bool if_still_huge) {
-    if (mapping->view || offset % getpagesize() || offset + FR_HUGE_PAGE > mapping->size) return;
+    if (!mapping->only_shares || offset % getpagesize() || offset + FR_HUGE_PAGE > mapping->size) return;
     fr_lease_while_held(&mapping->lease, share_page, &(sharing){mapping, {(void *)page, offset}, if_still_huge});
 }

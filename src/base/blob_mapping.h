@@ -20,6 +20,8 @@ bool fr_mapping_is_leased(const fr_mapping *mapping);
 fr_status fr_mapping_make_private(fr_mapping *mapping, const fr_effort *effort);
 // Checks the file's bytes, and keeps none. FERRULE_INVALID_MODEL if they are damaged.
 fr_status fr_mapping_check_file(const fr_mapping *mapping, const fr_effort *effort);
+// For a mapping with no lease, which needs its file no more once that has been read or checked.
+void fr_mapping_close_file(fr_mapping *mapping);
 // At the start of a huge page.
 const void *fr_mapping_view(const fr_mapping *mapping);
 // Says that a part of the view is about to be read, so that its pages come in one step.

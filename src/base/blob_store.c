@@ -147,6 +147,7 @@ static fr_status check_large(const fr_blob_store *store, const found_file *file,
     } else if (!sealed) {
         FR_TRY(fr_mapping_check_file(mapping, effort));
     }
+    if (!fr_mapping_is_leased(mapping)) fr_mapping_close_file(mapping);
     if (!sealed && settled)
         ferrule_status_free(fr_blob_put(store, file->end.key, FR_BLOB_SEAL, &identity, sizeof identity));
     return fr_mapping_check(mapping);

@@ -3,16 +3,24 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "base/atomic_file.h"
 #include "base/blob_store.h"
+#include "base/descriptor.h"
 
 // A named pipe must not block, and a terminal must not become the process's.
 #define READ_FLAGS (O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY)
 #define FOLDER_FLAGS (O_PATH | O_DIRECTORY | O_CLOEXEC)
+// Files that stay open may take this fraction of the limit on descriptors.
+#define SHARE_OF_DESCRIPTORS 8
+
+static atomic_size_t open_count;
 
 // ---- Opening ----
 
@@ -56,6 +64,7 @@ static fr_status adopt(int descriptor, fr_input_file **file) {
         close(descriptor);
         return status ? status : fr_out_of_memory();
     }
+    open_count++;
     **file = (fr_input_file){.references = 1, .descriptor = descriptor, .opened = opened};
     return NULL;
 }
@@ -73,9 +82,11 @@ static void wait_for_next_tick(int64_t changed_ns) {
     }
 }
 
-static fr_status adopt_regular(int descriptor, fr_input_file **file) {
+static fr_status adopt_regular(int descriptor, const char *real, fr_input_file **file) {
     FR_TRY(adopt(descriptor, file));
     fr_status status = check_regular(&(*file)->opened);
+    if (!status && real && fr_input_file_is_at(*file, AT_FDCWD, real) && !((*file)->name = fr_strdup(real)))
+        status = fr_out_of_memory();
     if (status) {
         fr_input_file_release(*file);
         *file = NULL;
@@ -88,13 +99,15 @@ static fr_status adopt_regular(int descriptor, fr_input_file **file) {
 fr_status fr_input_file_open(const char *path, fr_input_file **file) {
     int descriptor = -1;
     FR_TRY(open_regular(AT_FDCWD, path, true, &descriptor));
-    return adopt_regular(descriptor, file);
+    char real[PATH_MAX];
+    return adopt_regular(descriptor, realpath(path, real), file);
 }
 
-fr_status fr_input_file_open_beneath(const fr_input_file *folder, const char *name, fr_input_file **file) {
+fr_status fr_input_file_open_beneath(const fr_input_file *folder, const char *name, const char *real,
+                                     fr_input_file **file) {
     int descriptor = -1;
     FR_TRY(open_beneath(folder->descriptor, name, &descriptor));
-    return adopt_regular(descriptor, file);
+    return adopt_regular(descriptor, real, file);
 }
 
 fr_status fr_input_folder_open(const char *path, fr_input_file **folder) {
@@ -107,44 +120,57 @@ fr_input_file *fr_input_file_retain(fr_input_file *file) {
     return file;
 }
 
+static bool is_open(const fr_input_file *file) {
+    return file->descriptor >= 0 && fr_descriptor_is_on(file->descriptor, fr_inode_of(&file->opened));
+}
+
+static void close_descriptor(fr_input_file *file) {
+    fr_descriptor_close(file->descriptor, fr_inode_of(&file->opened));
+    file->descriptor = -1;
+    open_count--;
+}
+
 void fr_input_file_release(fr_input_file *file) {
     if (!file || --file->references > 0) return;
-    if (file->descriptor >= 0) close(file->descriptor);
-    fr_input_file_release(file->folder);
+    if (file->descriptor >= 0) close_descriptor(file);
+    if (file->pin) munmap(file->pin, file->opened.st_size);
     fr_free(file->name);
     fr_free(file);
 }
 
-fr_status fr_input_file_park(fr_input_file *file, fr_input_file *folder, const char *name) {
-    FR_NEED(file->name = fr_strdup(name));
-    file->folder = fr_input_file_retain(folder);
-    close(file->descriptor);
-    file->descriptor = -1;
-    return NULL;
+// ---- Parking ----
+
+static bool is_same_file(const struct stat *a, const struct stat *b) {
+    return fr_inode_equal(fr_inode_of(a), fr_inode_of(b));
+}
+
+bool fr_input_file_is_at(const fr_input_file *file, int folder, const char *name) {
+    struct stat named;
+    return fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW) == 0 && is_same_file(&named, &file->opened);
+}
+
+bool fr_input_files_are_many(void) {
+    struct rlimit limit;
+    return getrlimit(RLIMIT_NOFILE, &limit) == 0 && open_count > limit.rlim_cur / SHARE_OF_DESCRIPTORS;
+}
+
+void fr_input_file_park(fr_input_file *file) {
+    if (!file->name) return;
+    void *pin = mmap(NULL, file->opened.st_size, PROT_READ, MAP_SHARED, file->descriptor, 0);
+    file->pin = pin == MAP_FAILED ? NULL : pin;
+    close_descriptor(file);
 }
 
 // ---- Reading ----
 
-static bool is_same_file(const struct stat *a, const struct stat *b) {
-    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+static bool is_unchanged(const struct stat *now, const struct stat *then) {
+    return is_same_file(now, then) && now->st_size == then->st_size &&
+           fr_timespec_ns(now->st_mtim) == fr_timespec_ns(then->st_mtim) &&
+           fr_timespec_ns(now->st_ctim) == fr_timespec_ns(then->st_ctim);
 }
 
-static fr_file_change compare(const fr_input_file *file, const char *path, const struct stat *now) {
-    const struct stat *then = &file->opened;
-    if (!is_same_file(now, then) || now->st_size != then->st_size ||
-        fr_timespec_ns(now->st_mtim) != fr_timespec_ns(then->st_mtim)) {
-        return FR_FILE_MAYBE_CHANGED;
-    }
-    if (fr_timespec_ns(now->st_ctim) == fr_timespec_ns(then->st_ctim)) return FR_FILE_UNCHANGED;
-    struct stat named;
-    bool explained = now->st_mode != then->st_mode || now->st_uid != then->st_uid || now->st_gid != then->st_gid ||
-                     now->st_nlink != then->st_nlink ||
-                     (!file->name && (stat(path, &named) != 0 || !is_same_file(&named, now)));
-    return explained ? FR_FILE_LIKELY_UNCHANGED : FR_FILE_MAYBE_CHANGED;
-}
-
-static fr_status read_from(int descriptor, const fr_input_file *file, const char *path, int64_t offset, size_t size,
-                           void *bytes, fr_file_change *change) {
+static fr_status read_from(int descriptor, const fr_input_file *file, int64_t offset, size_t size, void *bytes,
+                           fr_file_change *change) {
     *change = FR_FILE_CUT;
     for (size_t done = 0; done < size;) {
         ssize_t got = pread(descriptor, (char *)bytes + done, size - done, offset + (off_t)done);
@@ -154,22 +180,31 @@ static fr_status read_from(int descriptor, const fr_input_file *file, const char
     }
     struct stat now;
     if (fstat(descriptor, &now) != 0) return fr_system_error();
-    *change = compare(file, path, &now);
+    *change = is_unchanged(&now, &file->opened) ? FR_FILE_UNCHANGED : FR_FILE_MAYBE_CHANGED;
     return NULL;
 }
 
-fr_status fr_input_file_read(const fr_input_file *file, const char *path, int64_t offset, size_t size, void *bytes,
-                             fr_file_change *change) {
-    if (!file->name) return read_from(file->descriptor, file, path, offset, size, bytes, change);
+static fr_status read_by_name(const fr_input_file *file, int64_t offset, size_t size, void *bytes,
+                              fr_file_change *change) {
     int descriptor = -1;
-    FR_TRY(file->folder ? open_beneath(file->folder->descriptor, file->name, &descriptor)
-                        : open_regular(AT_FDCWD, file->name, false, &descriptor));
-    fr_status status = read_from(descriptor, file, path, offset, size, bytes, change);
+    FR_TRY(open_regular(AT_FDCWD, file->name, false, &descriptor));
+    fr_status status = read_from(descriptor, file, offset, size, bytes, change);
     close(descriptor);
     return status;
 }
 
+fr_status fr_input_file_read(const fr_input_file *file, int64_t offset, size_t size, void *bytes,
+                             fr_file_change *change) {
+    fr_status status = file->descriptor >= 0 ? read_from(file->descriptor, file, offset, size, bytes, change)
+                                             : read_by_name(file, offset, size, bytes, change);
+    if ((!status && *change == FR_FILE_UNCHANGED) || !file->name || is_open(file)) return status;
+    ferrule_status_free(status);
+    *change = FR_FILE_MAYBE_CHANGED;
+    if (file->pin && fr_copy_mapped(bytes, (const char *)file->pin + offset, size)) return NULL;
+    return read_by_name(file, offset, size, bytes, change);
+}
+
 bool fr_input_file_stat(const fr_input_file *file, struct stat *now) {
-    if (!file->name) return fstat(file->descriptor, now) == 0;
-    return fstatat(file->folder ? file->folder->descriptor : AT_FDCWD, file->name, now, AT_SYMLINK_NOFOLLOW) == 0;
+    if (!file->name || is_open(file)) return fstat(file->descriptor, now) == 0;
+    return lstat(file->name, now) == 0;
 }

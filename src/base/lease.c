@@ -1,5 +1,6 @@
 #include "base/lease.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <pthread.h>
@@ -51,7 +52,7 @@ static bool aim_at_watcher(int descriptor) {
 }
 
 // A lease belongs to an open file description, which mappings and forks share. So each gets a new one, and closing
-// that ends it even in a process that has since given up the right to unlock it. Gives -1 on failure.
+// that ends it even in a process that has since given up the right to unlock it. Gives -1, and sets errno, on failure.
 static int open_leased(int descriptor) {
     char path[40];
     snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
@@ -59,13 +60,18 @@ static int open_leased(int descriptor) {
     if (leased < 0) return -1;
     if (aim_at_watcher(leased) && fcntl(leased, F_SETSIG, BREAK_SIGNAL) == 0 && fcntl(leased, F_SETLEASE, F_RDLCK) == 0)
         return leased;
+    int error = errno;
     close(leased);
+    errno = error;
     return -1;
 }
 
+// The application may have closed the descriptor. A lapse resets its signal, and overlayfs may change its inode.
 static void release(fr_lease *lease) {
+    bool is_ours = fr_lease_holds(lease) || fr_descriptor_is_on(lease->descriptor, lease->inode);
     lease->is_held = false;
     leases.held_count--;
+    if (!is_ours) return;
     fcntl(lease->descriptor, F_SETLEASE, F_UNLCK);
     close(lease->descriptor);
 }
@@ -139,7 +145,7 @@ static void before_fork(void) {
     pthread_mutex_lock(&leases.mutex);
     for (fr_lease *lease = leases.first; lease; lease = lease->next) {
         if (!lease->is_held) continue;
-        lease->for_child = open_leased(lease->descriptor);
+        lease->for_child = fr_lease_holds(lease) ? open_leased(lease->descriptor) : -1;
         if (lease->for_child >= 0 && fr_lease_holds(lease)) continue;
         if (lease->for_child >= 0) close(lease->for_child);
         give_way(lease);
@@ -188,10 +194,13 @@ bool fr_lease_take(fr_lease *lease, int descriptor, fr_rescue_fn rescue, void *c
     struct rlimit limit;
     if (!is_on_local_disk(descriptor) || getrlimit(RLIMIT_NOFILE, &limit) != 0) return false;
     enter();
+    give_way_to_writers(); // which also ends any lease whose descriptor was closed, before its number is used again
     bool possible = leases.held_count < limit.rlim_cur / SHARE_OF_DESCRIPTORS && have_watcher();
     int leased = possible ? open_leased(descriptor) : -1;
+    lease->met_writer = possible && leased < 0 && errno == EAGAIN;
     if (leased >= 0) {
         lease->descriptor = leased;
+        lease->inode = fr_descriptor_inode(leased);
         lease->rescue = rescue;
         lease->context = context;
         lease->is_held = true;

@@ -10,6 +10,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+#include "base/descriptor.h"
+
 // Called at most once, on any thread, under the lock of all leases. It must not log, since the writer may be a thread
 // that holds what the log's callback needs, and must not enter a monitor.
 typedef void (*fr_rescue_fn)(void *context);
@@ -18,7 +20,9 @@ typedef void (*fr_rescue_fn)(void *context);
 typedef struct fr_lease {
     atomic_bool is_held; // until the rescue has returned, or the lease is dropped
     atomic_bool is_listed;
+    bool met_writer; // it could not be taken, because the file was open for writing
     int descriptor, for_child;
+    fr_inode inode;
     fr_rescue_fn rescue;
     void *context;
     struct fr_lease *next;

@@ -4,8 +4,6 @@
 
 // Hashing this much costs about as much as looking a note up.
 #define SMALL_SOURCE_BYTES ((int64_t)256 << 10)
-// Of files that cannot be leased, up to this much is hashed on opening.
-#define HASHED_ON_OPENING_BYTES ((int64_t)32 << 20)
 #define SAMPLE_COUNT 8
 #define SAMPLE_BYTES 1024
 
@@ -82,35 +80,34 @@ static bool seen_before(const fr_model *model, const fr_blob_store *store) {
 
 // ---- Hashing ----
 
-fr_status fr_digests_begin(const fr_model *model, const fr_blob_store *store, const fr_effort *effort,
-                           fr_digests_due *due) {
-    int64_t exposed_bytes = 0, budget = HASHED_ON_OPENING_BYTES;
-    *due = FR_DIGESTS_NONE;
-    for (size_t i = 0; i < model->sources.count; i++) {
-        fr_source *source = model->sources.items[i];
-        if (store && can_be_noted(source)) FR_TRY(look_up(source, store));
-        if (is_exposed(source)) exposed_bytes += source->size;
-    }
-    for (size_t i = 0; i < model->sources.count; i++) {
-        fr_source *source = model->sources.items[i];
-        if (!is_exposed(source)) continue;
-        if (exposed_bytes > FR_SMALL_MODEL_BYTES && !is_small(source) && fr_source_lease(source)) {
-            if (*due == FR_DIGESTS_NONE) *due = FR_DIGESTS_LATER;
-        } else if (source->size <= budget) {
-            budget -= source->size;
-            FR_TRY(fr_source_learn_sums(source, effort));
-        } else {
-            *due = FR_DIGESTS_NOW;
-        }
-    }
-    return NULL;
-}
-
 static fr_status learn_settled(fr_source *source, const fr_effort *effort) {
     if (can_be_noted(source) && !fr_source_sums(source)) {
         fr_file_await_settling(fr_timespec_ns(source->file->opened.st_ctim));
     }
     return fr_source_learn_sums(source, effort);
+}
+
+fr_status fr_digests_begin(const fr_model *model, const fr_blob_store *store, const fr_effort *effort, bool *leased) {
+    int64_t exposed_bytes = 0;
+    for (size_t i = 0; i < model->sources.count; i++) {
+        fr_source *source = model->sources.items[i];
+        if (store && can_be_noted(source)) FR_TRY(look_up(source, store));
+        FR_TRY(fr_source_borrow_sums(source));
+        if (is_exposed(source)) exposed_bytes += source->size;
+    }
+    bool is_little = exposed_bytes <= FR_SMALL_MODEL_BYTES;
+    *leased = false;
+    for (size_t i = 0; i < model->sources.count; i++) {
+        fr_source *source = model->sources.items[i];
+        if (!is_exposed(source)) continue;
+        // Asking for the lease also finds out whether the file has a writer, which bars a note.
+        if (!is_small(source) && fr_source_lease(source) && !is_little) {
+            *leased = true;
+        } else {
+            FR_TRY(store && !is_little ? learn_settled(source, effort) : fr_source_learn_sums(source, effort));
+        }
+    }
+    return NULL;
 }
 
 fr_status fr_digests_learn(const fr_model *model, const fr_effort *effort) {

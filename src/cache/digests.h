@@ -11,17 +11,9 @@
 
 int64_t fr_model_bytes(const fr_model *model);
 
-// What is left for fr_digests_learn to do.
-typedef enum fr_digests_due {
-    FR_DIGESTS_NONE,
-    FR_DIGESTS_LATER, // the files are leased meanwhile
-    FR_DIGESTS_NOW,   // a write to one of them would fail the session
-} fr_digests_due;
-
-// On opening: finds the notes, and leases the other files or hashes as much of them as takes no time to speak of.
-// `store` may be NULL.
-fr_status fr_digests_begin(const fr_model *model, const fr_blob_store *store, const fr_effort *effort,
-                           fr_digests_due *due);
+// On opening: finds the notes, and leases the other files, or hashes those that are small or cannot be leased. Sets
+// `leased` if that leaves work for fr_digests_learn. `store` may be NULL.
+fr_status fr_digests_begin(const fr_model *model, const fr_blob_store *store, const fr_effort *effort, bool *leased);
 // Hashes the files that someone could change, and ends their leases.
 fr_status fr_digests_learn(const fr_model *model, const fr_effort *effort);
 // For the request path: hashes what is left if that is little, or if the store has seen a model like this one, so that

@@ -149,22 +149,20 @@ static void finish_write_task(fr_task *task, bool dropped) {
     fr_free(writing);
 }
 
-static bool submit_write(fr_cache *cache, bool only_hashes, bool at_once) {
+static bool submit_write(fr_cache *cache, bool only_hashes) {
     write_task *writing = fr_alloc(1, sizeof *writing);
     if (!writing) return false;
-    *writing = (write_task){.task = {finish_write_task, fr_now_ns() + (at_once ? 0 : LULL_NS)},
-                            .cache = cache,
-                            .waits = at_once ? MAX_WAITS : 0,
-                            .only_hashes = only_hashes};
+    *writing =
+        (write_task){.task = {finish_write_task, fr_now_ns() + LULL_NS}, .cache = cache, .only_hashes = only_hashes};
     if (fr_worker_submit(&cache->own_work, &writing->task, SIZE_MAX)) return true;
     fr_free(writing);
     return false;
 }
 
 fr_status fr_cache_guard_model(fr_cache *cache) {
-    fr_digests_due due;
-    FR_TRY(fr_tier_begin_digests(cache->tier, &due));
-    if (due != FR_DIGESTS_NONE) FR_NEED(submit_write(cache, true, due == FR_DIGESTS_NOW));
+    bool leased;
+    FR_TRY(fr_tier_begin_digests(cache->tier, &leased));
+    if (leased) FR_NEED(submit_write(cache, true));
     return NULL;
 }
 
@@ -178,7 +176,7 @@ void fr_cache_queue_write(fr_cache *cache, bool new_engine) {
     cache->write_queued = fr_claim_now();
     cache->forms_seen = forms;
     fr_monitor_leave(&cache->monitor);
-    bool submitted = submit_write(cache, false, false);
+    bool submitted = submit_write(cache, false);
     fr_monitor_enter(&cache->monitor);
     if (!submitted) cache->write_queued = 0;
 }

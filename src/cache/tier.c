@@ -241,8 +241,8 @@ void fr_tier_set_pool(fr_tier *tier, fr_pool *pool) {
     tier->effort.pool = pool;
 }
 
-fr_status fr_tier_begin_digests(fr_tier *tier, fr_digests_due *due) {
-    return fr_digests_begin(tier->model, tier->store.folder ? &tier->store : NULL, &tier->effort, due);
+fr_status fr_tier_begin_digests(fr_tier *tier, bool *leased) {
+    return fr_digests_begin(tier->model, tier->store.folder ? &tier->store : NULL, &tier->effort, leased);
 }
 
 void fr_tier_set_bundle(fr_tier *tier, fr_bundled *bundled) {

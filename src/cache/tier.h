@@ -17,7 +17,7 @@ void fr_tier_free(fr_tier *tier);
 void fr_tier_set_pool(fr_tier *tier, fr_pool *pool);
 void fr_tier_set_bundle(fr_tier *tier, fr_bundled *bundled);
 // fr_digests_begin, with the tier's folder and threads.
-fr_status fr_tier_begin_digests(fr_tier *tier, fr_digests_due *due);
+fr_status fr_tier_begin_digests(fr_tier *tier, bool *leased);
 // NULL if there is none.
 const fr_bundled *fr_tier_bundle(const fr_tier *tier);
 // False if there is neither a folder nor a bundle.

@@ -10,35 +10,25 @@
 
 // A model may have a file for each of thousands of tensors. Those up to this size are held in memory.
 #define SMALL_FILE_BYTES (256 << 10)
-// This many of the larger ones stay open, and so outlive their names. The others are opened again for each read.
+// Up to this many of the larger ones stay open. The others are parked.
 #define MAX_OPEN_FILES 24
 #define MISSING_ADVICE "the model needs its external data file beside it"
 
-// Takes `file` over. It can be found again as `name`, beneath `folder`, unless `name` is NULL.
-static fr_status add_data(fr_model *model, const char *location, const char *path, fr_input_file *file,
-                          fr_input_file *folder, const char *name) {
+// Takes `file` over.
+static fr_status add_data(fr_model *model, const char *location, const char *path, fr_input_file *file) {
     fr_source *source = fr_source_add(model, location, path, file);
     FR_NEED(source);
     const char *diagnosis = fr_source_diagnose_download(source);
     if (diagnosis) return fr_error(FERRULE_INVALID_MODEL, "the external data file '%s' is %s", path, diagnosis);
     if (source->size <= SMALL_FILE_BYTES) return fr_source_hold_in_memory(source, source);
-    if (name && model->open_data_files >= MAX_OPEN_FILES) return fr_input_file_park(file, folder, name);
-    model->open_data_files++;
+    if (model->open_data_files++ >= MAX_OPEN_FILES || fr_input_files_are_many()) fr_input_file_park(file);
     return NULL;
-}
-
-static bool names_file(int folder, const char *name, const fr_input_file *file) {
-    struct stat named;
-    return fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW) == 0 && named.st_dev == file->opened.st_dev &&
-           named.st_ino == file->opened.st_ino;
 }
 
 fr_status fr_source_add_data(fr_model *model, const char *location, const char *path) {
     fr_input_file *file = NULL;
     FR_TRY(fr_context(fr_input_file_open(path, &file), "the model's external data: cannot open '%s'", path));
-    char real[PATH_MAX];
-    bool has_name = realpath(path, real) && names_file(AT_FDCWD, real, file);
-    return add_data(model, location, path, file, NULL, has_name ? real : NULL);
+    return add_data(model, location, path, file);
 }
 
 // ---- Beside the model ----
@@ -82,7 +72,7 @@ static fr_status open_roots(fr_source_finder *finder) {
     char real[PATH_MAX];
     if (!realpath(own->path, real)) return NULL;
     FR_TRY(open_root(arena, real, linked));
-    if (names_file(linked->folder->descriptor, strrchr(real, '/') + 1, own->file)) return NULL;
+    if (fr_input_file_is_at(own->file, linked->folder->descriptor, strrchr(real, '/') + 1)) return NULL;
     fr_input_file_release(linked->folder);
     *linked = (fr_data_root){0};
     return NULL;
@@ -119,9 +109,9 @@ static fr_status add_beside_model(fr_source_finder *finder, const char *location
         if (!root->folder || strncmp(real, root->path, strlen(root->path)) != 0) continue;
         const char *name = real + strlen(root->path);
         fr_input_file *file = NULL;
-        FR_TRY(fr_context(fr_input_file_open_beneath(root->folder, name, &file), MISSING_ADVICE ": cannot open '%s'",
-                          path));
-        return add_data(finder->model, location, path, file, root->folder, name);
+        FR_TRY(fr_context(fr_input_file_open_beneath(root->folder, name, real, &file),
+                          MISSING_ADVICE ": cannot open '%s'", path));
+        return add_data(finder->model, location, path, file);
     }
     return fr_error(FERRULE_INVALID_MODEL,
                     "the external data file '%s' leads to '%s', which is outside the model's folder; if that is the "

@@ -26,6 +26,7 @@ typedef struct fr_source {
     _Atomic(fr_learned_sums *) learned_sums; // for any other source, once it has been hashed
     fr_lease lease;                          // until then
     atomic_bool lease_vouches;               // the file had not changed when the lease was taken
+    bool has_writer; // it was open for writing, perhaps mapped, so its bytes may change while its times do not
 } fr_source;
 
 // Gives the bytes that the source had when it was opened, or fails. It never mixes old and new.

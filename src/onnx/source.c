@@ -7,6 +7,7 @@
 
 #include "base/blob_store.h"
 #include "base/clock.h"
+#include "base/monitor.h"
 #include "base/numbers.h"
 
 #define SECOND_NS INT64_C(1000000000)
@@ -14,15 +15,28 @@
 #define WRITER_PAUSE_NS SECOND_NS
 #define WRITER_PATIENCE_NS (10 * SECOND_NS)
 #define RETRY_NS (SECOND_NS / 500)
+#define CHANGED "has changed since the model was opened; open the model again"
 
 struct fr_learned_sums {
     bool are_settled;
+    bool are_lent; // and so in the list of `lending`
+    fr_key identity;
+    fr_learned_sums *next;
     fr_key chunks[];
 };
 
+// The sums of large files that are open in this process, for other sessions of the same files.
+static struct {
+    fr_monitor monitor;
+    fr_learned_sums *first;
+} lending;
+
 static fr_status changed_error(const fr_source *source) {
-    return fr_error(FERRULE_IO_ERROR, "'%s' has changed since the model was opened; open the model again",
-                    source->path);
+    return fr_error(FERRULE_IO_ERROR, "'%s' " CHANGED, source->path);
+}
+
+bool fr_status_says_changed(fr_status status) {
+    return ferrule_status_code(status) == FERRULE_IO_ERROR && strstr(ferrule_status_message(status), CHANGED);
 }
 
 fr_status fr_source_damaged(const fr_source *source, const char *how) {
@@ -66,6 +80,57 @@ fr_status fr_source_recall_sums(fr_source *source, const fr_key *chunk_sums) {
     return NULL;
 }
 
+static void init_lending(void) {
+    fr_monitor_init(&lending.monitor);
+}
+
+static void enter_lending(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, init_lending);
+    fr_monitor_enter(&lending.monitor);
+}
+
+static bool is_worth_lending(const fr_source *source) {
+    return fr_source_has_name(source) && fr_checksum_chunk_count(source->size) > 1;
+}
+
+static void lend_sums(const fr_source *source) {
+    if (!fr_source_sums_are_settled(source) || !is_worth_lending(source)) return;
+    fr_learned_sums *sums = source->learned_sums;
+    enter_lending();
+    if (!sums->are_lent) {
+        sums->are_lent = true;
+        sums->identity = fr_file_identity(&source->file->opened);
+        sums->next = lending.first;
+        lending.first = sums;
+    }
+    fr_monitor_leave(&lending.monitor);
+}
+
+static void free_sums(fr_learned_sums *sums) {
+    if (sums && sums->are_lent) {
+        enter_lending();
+        fr_learned_sums **place = &lending.first;
+        while (*place != sums) place = &(*place)->next;
+        *place = sums->next;
+        fr_monitor_leave(&lending.monitor);
+    }
+    fr_free(sums);
+}
+
+fr_status fr_source_borrow_sums(fr_source *source) {
+    if (fr_source_sums(source) || !is_worth_lending(source)) return NULL;
+    fr_key identity = fr_file_identity(&source->file->opened);
+    enter_lending();
+    const fr_learned_sums *lent = lending.first;
+    while (lent && !fr_key_equal(lent->identity, identity)) lent = lent->next;
+    fr_status status = lent ? fr_source_recall_sums(source, lent->chunks) : NULL;
+    fr_monitor_leave(&lending.monitor);
+    if (lent && !status) source->learned_sums->are_settled = true;
+    lend_sums(source);
+    return status;
+}
+
 fr_status fr_read_source(const void *source, int64_t offset, size_t size, void *bytes) {
     return fr_source_read(source, offset, size, bytes);
 }
@@ -74,7 +139,8 @@ static fr_status compute_sums(fr_source *source, const fr_effort *effort) {
     if (fr_source_sums(source)) return NULL;
     fr_learned_sums *sums = allocate_sums(source);
     FR_NEED(sums);
-    sums->are_settled = source->file && fr_file_settles_in(fr_timespec_ns(source->file->opened.st_ctim)) == 0;
+    sums->are_settled =
+        source->file && !source->has_writer && fr_file_settles_in(fr_timespec_ns(source->file->opened.st_ctim)) == 0;
     fr_status status = fr_checksum_chunks(fr_read_source, source, source->size, effort, sums->chunks);
     if (status) {
         fr_free(sums);
@@ -87,6 +153,7 @@ static fr_status compute_sums(fr_source *source, const fr_effort *effort) {
 fr_status fr_source_learn_sums(fr_source *source, const fr_effort *effort) {
     FR_TRY(compute_sums(source, effort));
     fr_lease_drop(&source->lease);
+    lend_sums(source);
     return NULL;
 }
 
@@ -97,10 +164,13 @@ static void learn_before_the_writer(void *source) {
 bool fr_source_lease(fr_source *source) {
     const fr_input_file *file = source->file;
     if (file->descriptor < 0) return false;
-    if (!fr_lease_take(&source->lease, file->descriptor, learn_before_the_writer, source)) return false;
+    if (!fr_lease_take(&source->lease, file->descriptor, learn_before_the_writer, source)) {
+        source->has_writer = source->lease.met_writer;
+        return false;
+    }
     // The lease vouches for the bytes only if nothing happened between the opening and now.
     fr_file_change change = FR_FILE_CUT;
-    ferrule_status_free(fr_input_file_read(file, source->path, 0, 0, NULL, &change));
+    ferrule_status_free(fr_input_file_read(file, 0, 0, NULL, &change));
     source->lease_vouches = change == FR_FILE_UNCHANGED;
     if (!source->lease_vouches) fr_lease_drop(&source->lease);
     return source->lease_vouches;
@@ -116,12 +186,12 @@ static fr_status read_bytes(const fr_source *source, int64_t offset, size_t size
         return NULL;
     }
     fr_file_change change;
-    FR_TRY(fr_context(fr_input_file_read(source->file, source->path, source->offset + offset, size, bytes, &change),
+    FR_TRY(fr_context(fr_input_file_read(source->file, source->offset + offset, size, bytes, &change),
                       "cannot read '%s'", source->path));
     if (change == FR_FILE_CUT) return changed_error(source);
     // The lease is asked first, because the sums are there before it ends.
-    *intact = change == FR_FILE_UNCHANGED || (source->lease_vouches && fr_lease_holds(&source->lease)) ||
-              (change == FR_FILE_LIKELY_UNCHANGED && !fr_source_sums(source));
+    *intact = change == FR_FILE_UNCHANGED || (source->lease_vouches && fr_lease_holds(&source->lease));
+    if (source->has_writer && fr_source_sums(source)) *intact = false;
     return NULL;
 }
 
@@ -209,7 +279,7 @@ void fr_source_close(fr_source *source) {
     fr_lease_drop(&source->lease);
     fr_input_file_release(source->file);
     fr_free((void *)source->memory);
-    fr_free(source->learned_sums);
+    free_sums(source->learned_sums);
     *source = (fr_source){source->location, source->path};
 }
 
@@ -232,6 +302,7 @@ fr_status fr_source_add_file(fr_model *model, const char *location, const char *
     fr_input_file *file = NULL;
     FR_TRY(fr_context(fr_input_file_open(path, &file), "cannot open '%s'", path));
     FR_NEED(fr_source_add(model, location, path, file));
+    if (fr_input_files_are_many()) fr_input_file_park(file);
     return NULL;
 }
 

@@ -22,6 +22,8 @@ void fr_source_close(fr_source *source);
 bool fr_source_has_name(const fr_source *source);
 // An fr_read_fn whose context is an fr_source.
 fr_status fr_read_source(const void *source, int64_t offset, size_t size, void *bytes);
+// Whether a read failed because the file was not as it had been on opening.
+bool fr_status_says_changed(fr_status status);
 // The error for a bundle, or a part of one, that cannot be used.
 fr_status fr_source_damaged(const fr_source *source, const char *how);
 
@@ -34,9 +36,12 @@ const fr_key *fr_source_sums(const fr_source *source);
 fr_status fr_source_expect_sums(fr_source *source, const fr_key *chunk_sums, bool are_checked, fr_arena *arena);
 // Takes a copy of the sums that were noted for a file of this identity.
 fr_status fr_source_recall_sums(fr_source *source, const fr_key *chunk_sums);
+// Takes a copy of those of another source in this process, if one has the same file. Only before the source is shared.
+fr_status fr_source_borrow_sums(fr_source *source);
 // Computes them if need be, and then gives up the lease. Any thread may call it.
 fr_status fr_source_learn_sums(fr_source *source, const fr_effort *effort);
-// Whether they were computed here, and late enough to hold for any file of this identity; see fr_file_settles_in.
+// Whether they were computed in this process, and late enough to hold for any file of this identity; see
+// fr_file_settles_in.
 bool fr_source_sums_are_settled(const fr_source *source);
 // Until they are known, has them computed before any writer is let in. False if the file cannot be leased.
 bool fr_source_lease(fr_source *source);

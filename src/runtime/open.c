@@ -4,6 +4,9 @@
 #include "onnx/source.h"
 #include "runtime/bundle.h"
 
+// Until a file's checksums are known, a touch cannot be told from a write, and opening starts again after either.
+#define OPENING_ATTEMPTS 4
+
 static fr_status open_file(ferrule_runtime *runtime, const fr_source *file, const ferrule_options *options,
                            ferrule_session **session) {
     if (fr_source_is_bundle(file)) return fr_bundle_open(runtime, file, options, session);
@@ -12,16 +15,25 @@ static fr_status open_file(ferrule_runtime *runtime, const fr_source *file, cons
     return fr_context(fr_session_create(runtime, model, options, NULL, session), "%s", file->path);
 }
 
-ferrule_status *ferrule_session_open(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
-                                     ferrule_session **session) {
-    if (!path || !session) return fr_error(FERRULE_INVALID_ARGUMENT, "a path and a place for the session are needed");
-    *session = NULL;
+static fr_status open_path(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
+                           ferrule_session **session) {
     fr_model *holder = fr_alloc(1, sizeof *holder); // of the open file, and nothing else
     FR_NEED(holder);
     fr_status status = fr_source_add_file(holder, "", path);
     if (!status) status = open_file(runtime, holder->sources.items[0], options, session);
     fr_model_free(holder);
     return status;
+}
+
+ferrule_status *ferrule_session_open(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
+                                     ferrule_session **session) {
+    if (!path || !session) return fr_error(FERRULE_INVALID_ARGUMENT, "a path and a place for the session are needed");
+    *session = NULL;
+    for (int attempt = 1;; attempt++) {
+        fr_status status = open_path(runtime, path, options, session);
+        if (attempt == OPENING_ATTEMPTS || !fr_status_says_changed(status)) return status;
+        ferrule_status_free(status);
+    }
 }
 
 ferrule_status *ferrule_session_open_memory(ferrule_runtime *runtime, const void *bytes, size_t size,

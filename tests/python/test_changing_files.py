@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -89,14 +90,50 @@ def test_a_file_that_keeps_its_bytes_goes_on_working(tmp_path, caplog, originals
     shutil.rmtree(tmp_path)
 
 
-def test_a_large_file_with_no_lease_is_hashed_in_the_background(tmp_path):
+def test_a_large_file_with_no_lease_is_known_from_the_start(tmp_path):
     model, data = save_table(tmp_path)
-    os.truncate(data, 40 << 20)
+    os.truncate(data, 200 << 20)
     with without_lease(data):
         session = ferrule.InferenceSession(model, cache_dir="")
-    session.wait()
-    os.utime(data)
+    flip_byte(data, 4000 * TABLE[0].nbytes)
+    data.chmod(0o640)
     assert_looks_up(session, 5, 8999)
+    with pytest.raises(ferrule.FileError, match="has changed"):
+        assert_looks_up(session, 4000)
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def test_sessions_of_one_file_hash_it_once(tmp_path):
+    model, data = save_table(tmp_path)
+    time.sleep(0.05)  # a file that is any younger might change again within one tick of the clock
+    first = ferrule.InferenceSession(model, cache_dir="")
+    first.wait()
+    before = bytes_read()
+    second = ferrule.InferenceSession(model, cache_dir="")
+    del first
+    subprocess.run(["truncate", "--size=+1", data], check=True)  # which a lease would turn away
+    assert_looks_up(second, 5)
+    second.wait()
+    assert bytes_read() - before < TABLE.nbytes // 2
+
+
+@pytest.mark.parametrize("width", [400, LARGE])
+def test_a_write_through_a_mapping_is_seen_though_it_leaves_the_times_alone(tmp_path, width):
+    dense = Dense(width)
+    path = dense.save(tmp_path / "model.onnx", external=True)
+    mapped = np.memmap(path.with_suffix(".data"), np.float32, "r+")
+    mapped *= 1  # only the first write to a page sets the file's times
+    time.sleep(0.05)  # a file that is any younger gets no note
+    dense.serve(path)
+    waiting = ferrule.InferenceSession(path, cache_dir="")
+    mapped *= -1
+    dense.weight = -dense.weight
+    dense.serve(path)
+    with pytest.raises(ferrule.FileError, match="has changed"):
+        dense.check(waiting, 3)
 
 
 @pytest.mark.parametrize("hashed", [False, True])
@@ -162,17 +199,37 @@ def descriptors():
     return len(os.listdir("/proc/self/fd"))
 
 
-def test_a_thousand_files_need_few_descriptors(many_files):
-    limits, before = resource.getrlimit(resource.RLIMIT_NOFILE), descriptors()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+@contextlib.contextmanager
+def descriptor_limit(count):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, limits[1]))
     try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_thousand_files_need_few_descriptors(many_files):
+    before = descriptors()
+    with descriptor_limit(1024):
         session = many_files(COUNT)
         assert descriptors() < before + 60
         assert_counts_up(session)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     del session
     assert descriptors() <= before
+
+
+@pytest.mark.parametrize("name", ["inline.onnx", "external.onnx", "model.ferrule"])
+def test_a_process_may_have_more_sessions_than_descriptors(tmp_path, originals, name):
+    dense, folder = originals
+    path = shutil.copytree(folder, tmp_path / "models") / name
+    dense.serve(path)
+    count = descriptors() + 40
+    with descriptor_limit(count):
+        sessions = [ferrule.InferenceSession(path, threads=1, cache_dir_bytes=0) for _ in range(count)]
+        shutil.rmtree(path.parent)
+        for session in (sessions[0], sessions[-1]):
+            dense.check(session, 3)
 
 
 def test_a_bundle_of_many_files_needs_one_descriptor(tmp_path, many_files):
@@ -183,8 +240,8 @@ def test_a_bundle_of_many_files_needs_one_descriptor(tmp_path, many_files):
     assert_counts_up(session)
 
 
-@pytest.mark.parametrize("fate", ["folder moved", "same bytes", "other bytes", "deleted", "linked elsewhere"])
-def test_a_file_that_is_not_kept_open_is_known_again_or_missed(tmp_path, many_files, fate):
+@pytest.mark.parametrize("fate", ["folder moved", "same bytes", "other bytes", "deleted", "linked elsewhere", "cut"])
+def test_a_file_that_is_not_kept_open_is_missed_only_if_its_bytes_are_gone(tmp_path, many_files, fate):
     session = many_files(40)
     last, other = tmp_path / "model" / "data" / "w39", tmp_path / "other"
     shutil.copy2(last, other)
@@ -194,15 +251,14 @@ def test_a_file_that_is_not_kept_open_is_known_again_or_missed(tmp_path, many_fi
         if fate == "other bytes":
             flip_byte(other, 1)
         other.replace(last)
+    elif fate == "cut":
+        os.truncate(last, 0)
     else:
         last.unlink()
         if fate == "linked elsewhere":
             last.symlink_to(other)
-    if fate in ("folder moved", "same bytes"):
+    with pytest.raises(ferrule.FileError, match="w39' has changed") if fate == "cut" else contextlib.nullcontext():
         assert_counts_up(session)
-    else:
-        with pytest.raises(ferrule.FileError, match=r"w39'(: No such file|: it is not a regular file| has changed)"):
-            assert_counts_up(session)
 
 
 # ---- Cache files ----
@@ -213,9 +269,9 @@ from pathlib import Path
 from cache_models import LARGE, Dense
 
 how, damage, path, cache = sys.argv[1:]
-dense = Dense(2 * LARGE if how == "swapped" else LARGE)
+dense = Dense(2 * LARGE if "swapped" in how else LARGE)
 session = ferrule.InferenceSession(path, threads=2)
-if how == "swapped":  # it makes its own weights, and then takes the pages of those that another session has stored
+if "swapped" in how:  # it makes its own weights, and then takes the pages of those that another session has stored
     dense.check(session, 3)
 dense.serve(path)
 dense.check(session, 3)
@@ -226,7 +282,13 @@ assert str(pack) in Path("/proc/self/maps").read_text()
 def spoil():
     subprocess.run(["sh", "-c", damage, pack], check=True, timeout=30)
 
-if how == "forked":  # the child is idle meanwhile, and its parent has let go
+if how.endswith("daemon"):
+    os.closerange(3, 1024)
+    own_files = [open(os.devnull) for _ in range(20)]
+    dense.check(session, 3)
+    spoil()
+    session.save(path + ".ferrule")  # which reads the model's file
+elif how == "forked":  # the child is idle meanwhile, and its parent has let go
     reading, writing = os.pipe()
     if child := os.fork():
         del session
@@ -244,16 +306,27 @@ dense.check(session, 3, 4)
 assert str(pack) not in Path("/proc/self/maps").read_text()
 caught = next(int(line.split()[1], 16) for line in open("/proc/self/status") if line.startswith("SigCgt"))
 assert not any(caught >> number - 1 & 1 for number in (signal.SIGIO, signal.SIGURG, signal.SIGBUS))
+if how.endswith("daemon"):
+    del session
+    assert all(file.read() == "" for file in own_files)
 """
 DAMAGE = {"cut": ': > "$0"', "altered": 'dd if=/dev/zero of="$0" bs=1M count=5 conv=notrunc status=none'}
 
 
 @pytest.mark.parametrize(
-    ("how", "damage"), [("mapped", "cut"), ("mapped", "altered"), ("swapped", "altered"), ("forked", "cut")]
+    ("how", "damage"),
+    [
+        ("mapped", "cut"),
+        ("mapped", "altered"),
+        ("swapped", "altered"),
+        ("forked", "cut"),
+        ("daemon", "cut"),
+        ("swapped daemon", "altered"),
+    ],
 )
 def test_a_cache_file_in_use_may_be_written_to(tmp_path, cache_dir, how, damage):
-    path = Dense(2 * LARGE if how == "swapped" else LARGE).save(tmp_path / "model.onnx")
-    if how != "swapped":
+    path = Dense(2 * LARGE if "swapped" in how else LARGE).save(tmp_path / "model.onnx")
+    if "swapped" not in how:
         Dense(LARGE).serve(path)
     search_path = os.pathsep.join([str(Path(ferrule.__file__).parents[1]), str(Path(__file__).parent)])
     command = [sys.executable, "-c", SERVER, how, DAMAGE[damage], path, cache_dir]

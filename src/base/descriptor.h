@@ -1,0 +1,32 @@
+// Descriptors and mappings that are kept for long. A program that turns itself into a daemon closes every descriptor,
+// after which a number may be another file's; and any program may cut a mapped file.
+#ifndef FR_BASE_DESCRIPTOR_H
+#define FR_BASE_DESCRIPTOR_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/stat.h>
+
+typedef struct fr_inode {
+    dev_t device;
+    ino_t number;
+} fr_inode;
+
+static inline fr_inode fr_inode_of(const struct stat *file) {
+    return (fr_inode){file->st_dev, file->st_ino};
+}
+
+static inline bool fr_inode_equal(fr_inode a, fr_inode b) {
+    return a.device == b.device && a.number == b.number;
+}
+
+// Zero if the descriptor is not open.
+fr_inode fr_descriptor_inode(int descriptor);
+bool fr_descriptor_is_on(int descriptor, fr_inode inode);
+// Leaves it alone if it is on another file now.
+void fr_descriptor_close(int descriptor, fr_inode inode);
+
+// Copies from a file's mapping. If the file has been cut it gives false, where memcpy would raise SIGBUS.
+bool fr_copy_mapped(void *to, const void *mapped, size_t size);
+
+#endif

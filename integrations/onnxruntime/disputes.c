@@ -151,6 +151,7 @@ static const struct {
     {" TopK ", is_unsorted, "ONNX Runtime has its own order for unsorted results"},
     {" ScatterElements ScatterND ", takes_mean, "ONNX Runtime takes the reduction `mean` for `none`"},
     {" MeanVarianceNormalization ", always, "ONNX Runtime gives NaN where the variance is zero"},
+    {" ReduceLogSumExp ", always, "ONNX Runtime can underflow beside an element that is minus infinity"},
     {" Attention ", gives_scores, "ONNX Runtime gives masked scores a finite value"},
     {" MatMulNBits ", may_round_to_bytes, "ONNX Runtime rounds its input to 8 bits"},
     {" DynamicQuantizeLSTM ", always, "ONNX Runtime rounds its states to 8 bits"},

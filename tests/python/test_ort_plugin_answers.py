@@ -236,6 +236,9 @@ FORMS = {
     "a missing bound": [
         form("Clip", np.float32([np.inf, -np.inf, 2]), np.float32(0), top) for top in (None, np.float32(6))
     ],
+    "minus infinity in a sum of exponentials": [
+        form(op, np.float32([[-np.inf, 1], [-120, 2]]), np.int64([0])) for op in ("ReduceLogSumExp", "ReduceMax")
+    ],
     "unsorted": [form("TopK", random(4, 50), np.int64([20]), outputs="y i", sorted=order) for order in (0, 1)],
     "scores": [
         form("Attention", IMAGE, IMAGE, IMAGE, outputs=outputs, is_causal=1, qk_matmul_output_mode=2)

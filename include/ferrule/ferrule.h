@@ -199,7 +199,7 @@ typedef struct ferrule_port {
 // Opens an ONNX model or a bundle. Nothing is compiled yet.
 FERRULE_API ferrule_status *ferrule_session_open(ferrule_runtime *runtime, const char *path,
                                                  const ferrule_options *options, ferrule_session **session);
-// The same from memory. The bytes are copied.
+// The same from memory. The bytes are copied, and reach the disk tier only if the option cache_dir is set.
 FERRULE_API ferrule_status *ferrule_session_open_memory(ferrule_runtime *runtime, const void *bytes, size_t size,
                                                         const ferrule_options *options, ferrule_session **session);
 // The same for an ONNX model with external data: what it has at `locations[i]` is in the file `paths[i]`.
@@ -311,7 +311,7 @@ FERRULE_API ferrule_status *ferrule_device_tensor_create(ferrule_session *sessio
                                                          ferrule_dtype dtype, const int64_t *dims, size_t rank,
                                                          ferrule_value **tensor);
 // As ferrule_tensor_wrap. `memory` is a device pointer of CUDA's primary context, or a cl_mem of the context that
-// Ferrule's own tensors have. This waits for CUDA's legacy default stream; other work must be over before a run.
+// Ferrule's own tensors have. Each use of it waits for CUDA's legacy default stream; other work must be over by then.
 FERRULE_API ferrule_status *ferrule_device_tensor_wrap(ferrule_session *session, const char *device,
                                                        ferrule_dtype dtype, const int64_t *dims, size_t rank,
                                                        void *memory, size_t bytes, void (*release)(void *context),
@@ -319,7 +319,7 @@ FERRULE_API ferrule_status *ferrule_device_tensor_wrap(ferrule_session *session,
 // The name of the device whose memory it is in; NULL for the host.
 FERRULE_API const char *ferrule_tensor_device(const ferrule_value *tensor);
 // Its device pointer or cl_mem; NULL on the host, and perhaps if it is empty. Work on it that is not on CUDA's legacy
-// default stream must be over before the tensor is released.
+// default stream must be over before Ferrule uses the tensor again, and before it is released.
 FERRULE_API void *ferrule_tensor_device_memory(ferrule_value *tensor);
 // Copies between tensors of numbers of one type and shape, wherever they are. On a device they must not overlap.
 FERRULE_API ferrule_status *ferrule_tensor_copy(ferrule_value *target, const ferrule_value *source);

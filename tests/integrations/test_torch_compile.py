@@ -471,6 +471,18 @@ def test_a_wrong_translation_never_reaches_the_caller(translate_sin_as):
     assert "back in PyTorch" in ferrule.torch.summary()
 
 
+def test_a_warm_up_with_zeros_does_not_vouch_for_a_translation(translate_sin_as):
+    def model(x, mask):
+        return x.sin() * mask
+
+    translate_sin_as(lambda x: _internals.opset18.Tanh(x))
+    fast = compiled(model)
+    check(fast, model, torch.zeros(5), torch.zeros(5, dtype=torch.bool))
+    check(fast, model, torch.randn(5), torch.zeros(5, dtype=torch.bool))
+    with pytest.warns(UserWarning, match="off PyTorch's"):
+        check(fast, model, torch.randn(5), torch.arange(5) > 0)
+
+
 def test_unusual_numbers_after_an_ordinary_first_call():
     unary = torch.log1p, torch.expm1, torch.erfc, torch.special.erfcx, torch.special.log_ndtr, F.logsigmoid, torch.sign
     binary = torch.logaddexp, torch.logaddexp2, torch.remainder, torch.floor_divide, torch.heaviside, torch.xlogy
@@ -482,7 +494,7 @@ def test_unusual_numbers_after_an_ordinary_first_call():
     values = torch.tensor([0, 1e-9, -1e-9, 0.1, 1, 6, -7, 30, -30, 100, -120, torch.inf, -torch.inf, torch.nan])
     x, y = torch.cartesian_prod(values, values).T.contiguous()
     fast, n = compiled(model), torch.arange(-50, 50)
-    fast(torch.ones_like(x), torch.ones_like(y), n)
+    fast(torch.rand_like(x) + 1, torch.rand_like(y) + 1, n)
     inputs = x, y, n * (2**40 + 1)
     torch.testing.assert_close(fast(*inputs), model(*inputs), rtol=1e-4, atol=1e-30, equal_nan=True)
 

@@ -1,6 +1,6 @@
 """Operators whose translation to ONNX gives other numbers than PyTorch, and which therefore stay there.
 
-Most agree on ordinary inputs, or on the zeros of a warm-up, so the check of the first call would not catch them.
+Most agree on ordinary inputs, so the check of the first call would not catch them.
 """
 
 from collections.abc import Callable

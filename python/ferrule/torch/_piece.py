@@ -18,7 +18,7 @@ from ._weights import Watch
 
 # After this many calls with no change, weights that were being fed are prepared again.
 _SETTLED_CALLS = 16
-# The first call is held against PyTorch. These relative errors are far above rounding, in float32 and in less.
+# Early calls are held against PyTorch. These relative errors are far above rounding, in float32 and in less.
 _MISTRANSLATED, _MISTRANSLATED_IN_LOW_PRECISION = 1e-3, 5e-2
 
 
@@ -72,7 +72,8 @@ class Piece:
         self._export, self._settings = export, settings
         self._in_pytorch = group.to_module()
         self._instances: dict[tuple[int, ...], _Instance] = {}
-        self._checked = False
+        # Inputs that held one value throughout at every check so far, as a warm-up's zeros do. None before the first.
+        self._blank: list[int] | None = None
         lowered = (settings.option("precision") or "f32") != "f32"
         lowered |= any(getattr(value_of(node), "dtype", None) == torch.float16 for node in group.nodes)
         self._tolerance = _MISTRANSLATED_IN_LOW_PRECISION if lowered else _MISTRANSLATED
@@ -91,14 +92,15 @@ class Piece:
         except Error as error:
             reason: str | None = f"a run failed: {error}"
         else:
-            if self._checked:
+            if self._blank is not None and all(_is_blank(inputs[index]) for index in self._blank):
                 return outputs
             reason = None
         expected = self._run_in_pytorch(inputs)  # where the inputs are at fault, this raises what the caller expects
         if reason := reason or _difference(outputs, expected, self._tolerance):
             self._give_up(reason)
             return expected
-        self._checked = True
+        untried = set(range(len(inputs))).difference(self._export.weights) if self._blank is None else self._blank
+        self._blank = [index for index in untried if _is_blank(inputs[index])]
         return outputs
 
     def _run_in_pytorch(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -132,6 +134,11 @@ class Piece:
         warnings.warn(f"{self.node_count} nodes go back from Ferrule to PyTorch, because {reason}", stacklevel=1)
 
 
+def _is_blank(value: Any) -> bool:
+    """Whether it is a tensor of several elements that are all the same. A wrong translation often agrees on those."""
+    return isinstance(value, torch.Tensor) and value.numel() > 1 and torch.equal(*value.detach().aminmax())
+
+
 def _difference(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerance: float) -> str | None:
     for got, wanted in zip(outputs, expected, strict=True):
         if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
@@ -139,8 +146,8 @@ def _difference(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor
         got, wanted = got.double(), wanted.double()
         finite = wanted.isfinite()
         if not torch.equal(got[~finite].nan_to_num(), wanted[~finite].nan_to_num()):
-            return "its first answer has other NaNs or infinities than PyTorch's"
+            return "its answer has other NaNs or infinities than PyTorch's"
         error, size = torch.dist(got[finite], wanted[finite]), wanted[finite].norm()
         if not error <= tolerance * size + 1e-5:
-            return f"its first answer is off PyTorch's by {error / size:.1e}"
+            return f"its answer is off PyTorch's by {error / size:.1e}"
     return None

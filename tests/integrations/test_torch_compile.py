@@ -486,6 +486,7 @@ def test_a_warm_up_with_zeros_does_not_vouch_for_a_translation(translate_sin_as)
 def test_unusual_numbers_after_an_ordinary_first_call():
     unary = torch.log1p, torch.expm1, torch.erfc, torch.special.erfcx, torch.special.log_ndtr, F.logsigmoid, torch.sign
     binary = torch.logaddexp, torch.logaddexp2, torch.remainder, torch.floor_divide, torch.heaviside, torch.xlogy
+    binary += (lambda x, _: x.logit(1e-3),)
 
     def model(x, y, n):
         quotients = [torch.div(a, b, rounding_mode=mode) for a, b in [(x, y), (n, 3)] for mode in ("floor", "trunc")]
@@ -509,6 +510,18 @@ def test_other_sizes_and_values_after_a_warm_up_with_zeros():
     fast = compiled(model, True)
     check(fast, model, torch.zeros(1, 2, 12, 16))
     check(fast, model, torch.randn(1, 2, 5, 6))
+
+
+def test_a_beta_of_zero_hides_the_addend(graphs):
+    def model(addend, x):
+        batched = torch.baddbmm(addend, x, x, beta=0, alpha=0.5), torch.addbmm(addend, x, x, beta=0)
+        row = addend[0], x[0], x[0, 0]
+        return *batched, torch.addmm(addend, x[0], x[1], beta=0), torch.addmv(*row, beta=0), torch.baddbmm(x, x, x)
+
+    fast, x = compiled(model), torch.randn(2, 3, 3)
+    check(fast, model, torch.randn(3, 3), x)
+    check(fast, model, torch.full((3, 3), torch.nan), x)
+    assert {each["op"] for each in graphs()[0]["refusals"]} == {"aten.addbmm.default", "aten.addmv.default"}
 
 
 def test_a_roll_within_fixed_sizes_is_taken(graphs):

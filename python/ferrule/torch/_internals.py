@@ -82,12 +82,18 @@ def _adaptive_average(tensor: torch.Tensor, target: Sequence[int]) -> Any:
     return aten.avg_pool2d.default(tensor, window, window)
 
 
+def _baddbmm(_addend: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """With a beta of 0 the addend is often uninitialised. The exporter would multiply its NaNs by 0, and keep them."""
+    return aten.bmm.default(left, right) * alpha if beta == 0 else NotImplemented
+
+
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
-    """Simpler operators for those that have no translation, or whose translation would make an ONNX sequence."""
+    """Simpler operators for those that have no translation, or whose translation is wrong or makes a sequence."""
     table = {**core_aten_decompositions(), aten._adaptive_avg_pool2d.default: _adaptive_average}
     slices = {aten.split.Tensor: _split, aten.split_with_sizes.default: _split_with_sizes, aten.unbind.int: _unbind}
-    return {op: rule for op, rule in table.items() if not has_translation(op) and not is_random(op)} | slices
+    missing = {op: rule for op, rule in table.items() if not has_translation(op) and not is_random(op)}
+    return missing | slices | {aten.baddbmm.default: _baddbmm}
 
 
 @functools.cache

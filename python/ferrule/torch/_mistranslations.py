@@ -35,6 +35,8 @@ _CASES: list[tuple[list[Any], Callable[[fx.Node], bool]]] = [
     ([aten.div], lambda node: argument(node, "rounding_mode") is not None),
     # These answer otherwise for a NaN.
     ([aten.sign, aten.heaviside, aten.xlogy], _gives_floats),
+    ([aten.logit], lambda node: argument(node, "eps") is not None),
+    ([aten.addbmm, aten.addmv, aten.addr], lambda node: argument(node, "beta") == 0),
     # The exporter ignores these arguments.
     ([aten.avg_pool2d, aten.avg_pool3d], lambda node: argument(node, "divisor_override") is not None),
     ([aten.scatter_reduce], lambda node: argument(node, "reduce") == "mean"),

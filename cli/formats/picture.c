@@ -2,12 +2,15 @@
 
 #include <libexif/exif-data.h>
 #include <limits.h>
+#include <math.h>
 #include <stb_image.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define MAX_PIXELS (INT64_C(1) << 27)
 #define FULL 65535
+// A drawing that differs from its backdrop by less than this share of the range is as good as blank.
+#define LEAST_CONTRAST 0.125
 #define JPEG_MAGIC "\xFF\xD8\xFF"
 #define EXIF_HEADER "Exif\0"
 
@@ -129,19 +132,25 @@ static ferrule_status *load(span file, stored_image *stored) {
 
 // Gives the backdrop a colour if it has none, and notes what a picture of this many channels loses.
 static void survey(const stored_image *stored, int channels, backdrop *behind, picture_findings *findings) {
-    bool shows_through = false, all_white = true, coloured = false;
+    bool shows_through = false, coloured = false;
+    double on_white = 0, on_black = 0; // the greatest contrast
     for (size_t i = 0; i < (size_t)stored->width * (size_t)stored->height; i++) {
         const uint16_t *pixel = stored->pixels + 4 * i;
         shows_through |= pixel[PICTURE_ALPHA] != FULL;
         if (!pixel[PICTURE_ALPHA]) continue;
-        all_white &= (pixel[0] & pixel[1] & pixel[2]) == FULL;
+        for (int c = 0; c < PICTURE_ALPHA && on_white < LEAST_CONTRAST; c++) {
+            double opacity = (double)pixel[PICTURE_ALPHA] / FULL, value = (double)pixel[c] / FULL;
+            on_white = fmax(on_white, opacity * (1 - value));
+            on_black = fmax(on_black, opacity * value);
+        }
         coloured |= pixel[0] != pixel[1] || pixel[1] != pixel[2];
     }
     findings->colour_dropped = coloured && channels == 1;
     if (!shows_through || channels > PICTURE_ALPHA) behind->kind = BACKDROP_NONE;
     if (behind->kind != BACKDROP_CONTRASTING) return;
-    *behind = (backdrop){BACKDROP_COLOUR, {!all_white, !all_white, !all_white}};
-    findings->laid_on = all_white ? "black" : "white";
+    bool is_pale = on_white < LEAST_CONTRAST && on_black >= on_white;
+    *behind = (backdrop){BACKDROP_COLOUR, {!is_pale, !is_pale, !is_pale}};
+    findings->laid_on = is_pale ? "black" : "white";
 }
 
 static void convert_pixel(const uint16_t *pixel, const backdrop *behind, int channels, float *result) {

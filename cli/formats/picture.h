@@ -16,7 +16,7 @@ typedef struct picture {
 // What lies behind the transparent parts of a picture that has no alpha channel.
 typedef struct backdrop {
     enum {
-        BACKDROP_CONTRASTING, // white, or black if all that is drawn is white
+        BACKDROP_CONTRASTING, // white, or black if all that is drawn is nearly white
         BACKDROP_COLOUR,
         BACKDROP_NONE, // alpha is ignored
     } kind;

@@ -66,7 +66,7 @@ def test_every_kind_of_png(mode, transparency):
     )
 
 
-@pytest.mark.parametrize(("ink", "paper"), [(0, "white"), (255, "black")])
+@pytest.mark.parametrize(("ink", "paper"), [(0, "white"), (200, "white"), (250, "black"), (255, "black")])
 def test_a_drawing_on_a_transparent_canvas_can_be_seen(ink, paper):
     drawing = Image.new("LA", (10, 6), ink)
     drawing.putalpha(Image.fromarray(PIXELS[..., 3]))

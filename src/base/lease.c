@@ -145,7 +145,7 @@ static void before_fork(void) {
     pthread_mutex_lock(&leases.mutex);
     for (fr_lease *lease = leases.first; lease; lease = lease->next) {
         if (!lease->is_held) continue;
-        lease->for_child = fr_lease_holds(lease) ? open_leased(lease->descriptor) : -1;
+        lease->for_child = !lease->ends_at_fork && fr_lease_holds(lease) ? open_leased(lease->descriptor) : -1;
         if (lease->for_child >= 0 && fr_lease_holds(lease)) continue;
         if (lease->for_child >= 0) close(lease->for_child);
         give_way(lease);

@@ -20,7 +20,8 @@ typedef void (*fr_rescue_fn)(void *context);
 typedef struct fr_lease {
     atomic_bool is_held; // until the rescue has returned, or the lease is dropped
     atomic_bool is_listed;
-    bool met_writer; // it could not be taken, because the file was open for writing
+    bool ends_at_fork; // the holder's choice: the rescue comes before a fork, and the child has no lease
+    bool met_writer;   // it could not be taken, because the file was open for writing
     int descriptor, for_child;
     fr_inode inode;
     fr_rescue_fn rescue;

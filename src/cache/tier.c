@@ -13,7 +13,8 @@ struct fr_tier {
     const fr_model *model;
     fr_prepared *prepared;
     fr_arena arena;
-    fr_blob_store store; // `folder` is NULL if the disk tier is off
+    fr_blob_store store;  // `folder` is NULL if the disk tier is off
+    bool folder_is_named; // by the user
     fr_bundled *bundled;
     fr_effort effort; // for the request path
     atomic_bool warned_of_bundle;
@@ -150,10 +151,19 @@ static fr_status complete_digests(fr_tier *tier, const fr_effort *effort) {
     return NULL;
 }
 
+// A model that was decrypted into a temporary file must not outlive it here, unless the user asked for the tier.
+static bool was_temporary(const fr_tier *tier) {
+    if (!tier->store.folder || tier->folder_is_named) return false;
+    for (size_t i = 0; i < tier->model->sources.count; i++) {
+        if (fr_source_is_deleted(tier->model->sources.items[i])) return true;
+    }
+    return false;
+}
+
 // What was made from weights that have since been lost must not reach other processes.
 static bool may_write(fr_tier *tier) {
     fr_status status = fr_tier_check(tier);
-    if (status) tier->writing_ended = true;
+    if (status || was_temporary(tier)) tier->writing_ended = true;
     ferrule_status_free(status);
     return !tier->writing_ended;
 }
@@ -213,6 +223,7 @@ fr_status fr_tier_create(const fr_settings *settings, const fr_model *model, fr_
     made->model = model;
     made->prepared = prepared;
     made->effort.threads = settings->threads;
+    made->folder_is_named = settings->cache_dir_is_named;
     made->store.limit = settings->cache_dir_bytes;
     // Without a file's bytes, nothing tells one model's weights from another's.
     if (model && model->sources.count && settings->cache_dir[0] && settings->cache_dir_bytes > 0) {

@@ -164,6 +164,7 @@ static void learn_before_the_writer(void *source) {
 bool fr_source_lease(fr_source *source) {
     const fr_input_file *file = source->file;
     if (file->descriptor < 0) return false;
+    source->lease.ends_at_fork = true; // an idle child would never hash the file, and so would keep writers waiting
     if (!fr_lease_take(&source->lease, file->descriptor, learn_before_the_writer, source)) {
         source->has_writer = source->lease.met_writer;
         return false;
@@ -330,4 +331,9 @@ fr_status fr_source_add_copy(fr_model *model, const fr_source *source) {
 
 bool fr_source_has_name(const fr_source *source) {
     return source->file && source->file->opened.st_nlink > 0;
+}
+
+bool fr_source_is_deleted(const fr_source *source) {
+    struct stat now;
+    return source->file && (!fr_input_file_stat(source->file, &now) || now.st_nlink == 0);
 }

@@ -20,6 +20,8 @@ fr_status fr_source_hold_in_memory(const fr_source *source, fr_source *copy);
 void fr_source_close(fr_source *source);
 // False for memory, and for a file that was in no folder when it was opened, such as a memfd.
 bool fr_source_has_name(const fr_source *source);
+// Whether its file is in no folder now.
+bool fr_source_is_deleted(const fr_source *source);
 // An fr_read_fn whose context is an fr_source.
 fr_status fr_read_source(const void *source, int64_t offset, size_t size, void *bytes);
 // Whether a read failed because the file was not as it had been on opening.

@@ -120,6 +120,25 @@ def test_sessions_of_one_file_hash_it_once(tmp_path):
     assert bytes_read() - before < TABLE.nbytes // 2
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_an_idle_child_keeps_no_lease_on_the_model(tmp_path):
+    model, data = save_table(tmp_path)
+    session = ferrule.InferenceSession(model)
+    reading, writing = os.pipe()
+    child = os.fork()
+    if not child:
+        os.read(reading, 1)
+        os._exit(0)
+    try:
+        session.wait()
+        os.close(os.open(data, os.O_WRONLY | os.O_NONBLOCK))
+    finally:
+        os.write(writing, b"!")
+        os.waitpid(child, 0)
+        os.close(reading)
+        os.close(writing)
+
+
 @pytest.mark.parametrize("width", [400, LARGE])
 def test_a_write_through_a_mapping_is_seen_though_it_leaves_the_times_alone(tmp_path, width):
     dense = Dense(width)

@@ -143,3 +143,13 @@ def test_saving_to_a_loop_of_links_is_an_error(tmp_path, session):
     (tmp_path / "loop").symlink_to("loop")
     with pytest.raises(ferrule.FileError, match="symbolic links"):
         session.save(tmp_path / "loop")
+
+
+@pytest.mark.parametrize("deleted", ["model.onnx", "model.data"])
+def test_a_model_from_a_temporary_file_is_not_stored(tmp_path, default_folder, deleted):
+    dense = Dense(400)
+    session = ferrule.InferenceSession(dense.save(tmp_path / "model.onnx", external=True))
+    (tmp_path / deleted).unlink()
+    dense.check(session, 3)
+    session.wait()
+    assert not default_folder.exists()

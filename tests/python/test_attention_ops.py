@@ -58,6 +58,17 @@ def test_attention_with_any_options(seed):
         check_by_evaluator("Attention", inputs, opset=25, **attributes)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("rubbish", [np.nan, np.inf, 3e38])
+def test_keys_that_a_cache_does_not_hold_may_be_anything(rubbish, backend):
+    feed = {"q": random(2, 2, 3, 16), "k": random(2, 2, 21, 16), "v": random(2, 2, 21, 8), "n": np.array([4, 6])}
+    feed["k"][:, :, 6:] = rubbish
+    model = make_model([node("Attention", ["q", "k", "v", "", "", "", "n"], "y")], feed, "y", opset=24)
+    (expected,) = run_onnxruntime(model, feed)
+    assert np.isfinite(expected).all()
+    assert_close(run_ferrule(model, feed, backends=[backend])[0], expected)
+
+
 def test_only_a_masked_row_is_zeroed_and_a_nan_query_stays_nan():
     q, k, v = (random(1, 1, 3, 4, seed=seed) for seed in range(3))
     q[0, 0, 1:, 0] = np.nan

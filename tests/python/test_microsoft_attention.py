@@ -121,6 +121,18 @@ def test_attention(seed):
         compare("Attention", inputs, outputs=outputs, num_heads=heads, unidirectional=draw(0, 1), **attributes)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_nan_key_does_not_reach_earlier_grouped_queries(backend):
+    feed = {name: random(1, 5, 16, seed=seed) for seed, name in enumerate("qkv")}
+    feed |= {"last": np.array([4], np.int32), "total": np.array(5, np.int32)}
+    feed["k"][:, 4] = np.nan
+    inputs, heads = ["q", "k", "v", "", "", "last", "total"], {"num_heads": 1, "kv_num_heads": 1}
+    model = make_model([node("GroupQueryAttention", inputs, "y a b", domain="com.microsoft", **heads)], feed, "y")
+    (expected,) = run_onnxruntime(model, feed)
+    assert np.isfinite(expected[:, :4]).all()
+    assert_close(run_ferrule(model, feed, backends=[backend])[0], expected)
+
+
 def test_causal_attention_to_more_new_keys_than_queries_is_refused():
     inputs = [random(1, 2, 8), random(1, 4, 8), random(1, 4, 8)]
     check_refused("MultiHeadAttention", inputs, "unidirectional", domain=MICROSOFT, num_heads=1, unidirectional=1)

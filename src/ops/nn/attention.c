@@ -75,6 +75,7 @@ static void add_place_masks(fr_builder *b, const fr_node *node, fr_attention *a)
     if (left != UNBOUNDED)
         allow_only(b, a, FR_EMIT(b, "GreaterOrEqual", keys, FR_EMIT(b, "Sub", places, FR_INTS(b, left))));
     if (counts && right != 0) allow_only(b, a, FR_EMIT(b, "Less", keys, counts));
+    a->hides_keys = counts;
     a->zeroes_masked = fr_node_input(node, MASK) || counts || left != UNBOUNDED;
 }
 

@@ -43,6 +43,7 @@ typedef struct fr_attention {
     float softcap;       // 0 for none
     fr_edge *bias;       // may be NULL
     fr_edge *allowed;    // where false, the bias is -infinity; may be NULL
+    bool hides_keys;     // `allowed` replaces the scores, so that a key which it rules out may hold anything
     bool zeroes_masked;  // a row whose bias is -infinity throughout gives 0, not NaN
     bool double_softmax; // the softmax is in float64, whatever the working type
     fr_edge *sinks;      // for each head, a score that takes part in the softmax but has no value; may be NULL

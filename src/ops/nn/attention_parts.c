@@ -156,7 +156,8 @@ fr_edge *fr_emit_attention(fr_builder *b, fr_attention *a, ferrule_dtype dtype) 
         a->capped = FR_EMIT(b, "Mul", FR_EMIT(b, "Tanh", FR_EMIT(b, "Div", a->scaled, cap)), cap);
     }
     fr_edge *addend = addend_of(b, a, work);
-    a->masked = fr_emit_add_optional(b, a->capped, addend);
+    a->masked = fr_emit_add_optional(b, a->capped, a->hides_keys ? fr_emit_cast(b, a->bias, work) : addend);
+    if (a->hides_keys) a->masked = FR_EMIT(b, "Where", a->allowed, a->masked, fr_emit_scalar(b, work, -INFINITY));
     a->weights = weights_of(b, a, work);
     fr_edge *y = FR_EMIT(b, "MatMul", a->weights, operand(b, a, a->v, work));
     if (a->zeroes_masked) {

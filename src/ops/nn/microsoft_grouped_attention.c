@@ -164,6 +164,7 @@ fr_status fr_grouped_attention_expand(fr_builder *b, fr_node *node) {
                       .grouped = heads[0] != heads[1],
                       .softcap = ferrule_node_float(node, "softcap", 0),
                       .allowed = allowed_by_cache(b, node, &c),
+                      .hides_keys = true,
                       .sinks = fr_node_input(node, SINKS)};
     fr_attention_take_scale(&a, node);
     if (!a.sinks && ferrule_node_int(node, "smooth_softmax", 0) == 1) a.sinks = fr_emit_scalar(b, dtype, 0);

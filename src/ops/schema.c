@@ -45,7 +45,7 @@ bool fr_schema_next_attribute(const char **cursor, fr_schema_attribute *attribut
     return attribute->name.length > 0;
 }
 
-const char *fr_attribute_kind_name(fr_attribute_kind kind) {
+static const char *kind_name(fr_attribute_kind kind) {
     static const char *const names[] = {
         [FR_ATTRIBUTE_FLOAT] = "float",   [FR_ATTRIBUTE_INT] = "int",     [FR_ATTRIBUTE_STRING] = "string",
         [FR_ATTRIBUTE_TENSOR] = "tensor", [FR_ATTRIBUTE_GRAPH] = "graph", [FR_ATTRIBUTE_TYPE] = "type_proto",
@@ -67,8 +67,7 @@ static bool find_attribute(const fr_schema *schema, const char *name, fr_schema_
 
 bool fr_schema_has(const char *domain, const char *name, int opset, const char *attribute, fr_attribute_kind kind) {
     fr_schema_attribute found;
-    return find_attribute(find_schema(domain, name, opset), attribute, &found) &&
-           spells(found.kind, fr_attribute_kind_name(kind));
+    return find_attribute(find_schema(domain, name, opset), attribute, &found) && spells(found.kind, kind_name(kind));
 }
 
 // ONNX's checker leaves names that start with two underscores to tools, for notes of their own.
@@ -84,7 +83,7 @@ static fr_status check_attribute(const fr_schema *schema, const fr_node *node, c
         return fr_error(FERRULE_UNSUPPORTED, "Ferrule does not know its attribute '%s' in opset %d", attribute->name,
                         node->opset);
     }
-    const char *kind = fr_attribute_kind_name(attribute->kind);
+    const char *kind = kind_name(attribute->kind);
     if (!spells(known.kind, kind)) {
         return fr_error(FERRULE_UNSUPPORTED, "its attribute '%s' has the type %s, but Ferrule knows it only as %.*s",
                         attribute->name, kind, (int)known.kind.length, known.kind.bytes);

@@ -9,7 +9,7 @@
 typedef struct fr_schema {
     const char *name; // "Conv", or with its domain "com.microsoft.Gelu"
     int since;        // it holds from this opset until the operator's next row
-    // Pairs of a type and a name, such as "int axis, floats scales". The types are those of fr_attribute_kind_name.
+    // Pairs of a type and a name, such as "int axis, floats scales". The types are ONNX's, in lower case.
     const char *attributes;
     int max_inputs, max_outputs; // 0 where the descriptor's limit holds
 } fr_schema;
@@ -26,8 +26,6 @@ typedef struct fr_schema_attribute {
 const fr_schema *fr_schema_versions(const char *domain, const char *name, size_t *count);
 // Steps through a row's `attributes`. False at the end.
 bool fr_schema_next_attribute(const char **cursor, fr_schema_attribute *attribute);
-// "float", "ints" and so on.
-const char *fr_attribute_kind_name(fr_attribute_kind kind);
 // Whether this version of the operator is known to have such an attribute.
 bool fr_schema_has(const char *domain, const char *name, int opset, const char *attribute, fr_attribute_kind kind);
 

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/atomic_file.h"
 #include "onnx/source.h"
@@ -57,9 +58,9 @@ static fr_status open_root(fr_arena *arena, const char *file, fr_data_root *root
     char real[PATH_MAX];
     const char *folder = path_beside(arena, file, ".");
     FR_NEED(folder);
-    if (!realpath(folder, real)) return fr_system_error();
-    FR_NEED(root->path = fr_arena_format(arena, "%s/", strcmp(real, "/") == 0 ? "" : real));
-    return fr_input_folder_open(real, &root->folder);
+    if (realpath(folder, real) && faccessat(AT_FDCWD, real, F_OK, AT_EACCESS) == 0)
+        FR_NEED(root->path = fr_arena_format(arena, "%s/", strcmp(real, "/") == 0 ? "" : real));
+    return fr_input_folder_open(folder, &root->folder);
 }
 
 // The second root counts only if the file that was opened is in it. Otherwise a link that was changed after the
@@ -85,7 +86,7 @@ static fr_status resolve(fr_source_finder *finder, const char *location, const c
     FR_NEED(*path = path_beside(arena, finder->model->sources.items[0]->path, location));
     if (realpath(*path, real)) return NULL;
     int error = errno;
-    if (finder->roots[1].folder) {
+    if (finder->roots[1].path) {
         const char *other = path_beside(arena, finder->roots[1].path, location);
         FR_NEED(other);
         if (realpath(other, real)) {
@@ -97,21 +98,27 @@ static fr_status resolve(fr_source_finder *finder, const char *location, const c
     return fr_context(fr_system_error(), MISSING_ADVICE ": cannot open '%s'", *path);
 }
 
-// The resolved path only proposes a name. It is opened from the root without following links, so a link that is put
-// in after the check leads nowhere.
+// It follows no link, so one that is put in after a check leads nowhere. `real` may be NULL.
+static fr_status add_beneath(fr_model *model, const fr_data_root *root, const char *name, const char *location,
+                             const char *path, const char *real) {
+    fr_input_file *file = NULL;
+    FR_TRY(fr_context(fr_input_file_open_beneath(root->folder, name, real, &file), MISSING_ADVICE ": cannot open '%s'",
+                      path));
+    return add_data(model, location, path, file);
+}
+
 static fr_status add_beside_model(fr_source_finder *finder, const char *location) {
     if (!finder->roots[0].folder) FR_TRY(fr_context(open_roots(finder), "cannot open the model's folder"));
+    // A user who may not search the folders above the model's cannot resolve links, but can still open plain files.
+    if (!finder->roots[0].path)
+        return add_beneath(finder->model, &finder->roots[0], location, location, location, NULL);
     const char *path;
     char real[PATH_MAX];
     FR_TRY(resolve(finder, location, &path, real));
     for (size_t i = 0; i < FR_COUNT_OF(finder->roots); i++) {
         const fr_data_root *root = &finder->roots[i];
-        if (!root->folder || strncmp(real, root->path, strlen(root->path)) != 0) continue;
-        const char *name = real + strlen(root->path);
-        fr_input_file *file = NULL;
-        FR_TRY(fr_context(fr_input_file_open_beneath(root->folder, name, real, &file),
-                          MISSING_ADVICE ": cannot open '%s'", path));
-        return add_data(finder->model, location, path, file);
+        if (!root->path || strncmp(real, root->path, strlen(root->path)) != 0) continue;
+        return add_beneath(finder->model, root, real + strlen(root->path), location, path, real);
     }
     return fr_error(FERRULE_INVALID_MODEL,
                     "the external data file '%s' leads to '%s', which is outside the model's folder; if that is the "

@@ -52,7 +52,7 @@ bool fr_source_lease(fr_source *source);
 
 // A folder that external data may lie within.
 typedef struct fr_data_root {
-    const char *path; // has no links, and ends in a slash
+    const char *path; // has no links, and ends in a slash; NULL if it cannot be found
     fr_input_file *folder;
 } fr_data_root;
 

@@ -4,9 +4,14 @@ import os
 import pickle
 import stat
 import struct
+import subprocess
+import sys
 
+import numpy as np
+import onnx
 import pytest
 from cache_models import Dense
+from support import make_model, node
 
 import ferrule
 
@@ -153,3 +158,28 @@ def test_a_model_from_a_temporary_file_is_not_stored(tmp_path, default_folder, d
     dense.check(session, 3)
     session.wait()
     assert not default_folder.exists()
+
+
+def test_external_data_is_found_below_a_folder_that_the_user_cannot_search(tmp_path):
+    """As after `sudo -u` in a private home. A link is still not followed there."""
+    folder, weight = tmp_path / "private" / "app", np.arange(4096, dtype=np.float32)
+    folder.mkdir(parents=True)
+    for name in "plain", "linked":
+        model = make_model([node("Neg", "w", "y")], {}, "y", {"w": weight})
+        onnx.save(model, folder / f"{name}.onnx", save_as_external_data=True, location=f"{name}.data")
+    (folder / "linked.data").rename(tmp_path / "outside.data")
+    (folder / "linked.data").symlink_to(tmp_path / "outside.data")
+    for path in folder, *folder.iterdir():
+        path.chmod(0o755)
+    program = """
+import os, ferrule, pytest
+os.chmod("..", 0)
+if os.getuid() == 0:
+    os.setuid(65534)
+print(ferrule.InferenceSession("plain.onnx", cache_dir="").run(None, {})[0][-1])
+with pytest.raises(ferrule.Error, match="linked.data"):
+    ferrule.InferenceSession("linked.onnx", cache_dir="")
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=folder, capture_output=True, text=True)
+    folder.parent.chmod(0o700)
+    assert (done.returncode, done.stdout.strip()) == (0, "-4095.0"), done.stderr

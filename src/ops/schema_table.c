@@ -299,9 +299,6 @@ const fr_schema fr_schemas[] = {
     {"com.microsoft.Attention", 1,
      "int do_rotary, float mask_filter_value, int num_heads, int past_present_share_buffer, ints qkv_hidden_sizes, int "
      "rotary_embedding_dim, float scale, int unidirectional"},
-    {"com.microsoft.CausalConvWithState", 1,
-     "string activation, int channels_last, int dilation, int input_channel_offset, int input_channels, int ndim, int "
-     "state_channels_last, int state_length, int state_update_capacity, int state_window"},
     {"com.microsoft.DequantizeLinear", 1, "int axis"},
     {"com.microsoft.DynamicQuantizeLSTM", 1,
      "floats activation_alpha, floats activation_beta, strings activations, float clip, string direction, int "
@@ -320,8 +317,6 @@ const fr_schema fr_schemas[] = {
      "int local_window_size, int num_heads, float q_norm_epsilon, float qk_norm_epsilon, int qk_output, int "
      "rotary_interleaved, float scale, int sliding_window_cache, int smooth_softmax, float softcap, string "
      "v_quant_type"},
-    {"com.microsoft.LinearAttention", 1,
-     "int chunk_size, int kv_num_heads, int q_num_heads, float scale, int state_window, string update_rule"},
     {"com.microsoft.MatMulNBits", 1,
      "int K, int N, int accuracy_level, int bits, int block_size, int weight_prepacked"},
     {"com.microsoft.MultiHeadAttention", 1, "float mask_filter_value, int num_heads, float scale, int unidirectional"},

@@ -37,21 +37,22 @@ endif()
 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
+include(cmake/generated.cmake)
 
 # The library's objects, which the shared and the static library are both made of.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
 add_library(ferrule_objects OBJECT ${core_sources})
 target_include_directories(ferrule_objects PUBLIC include src backends PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(ferrule_objects PUBLIC PkgConfig::CJSON)
+add_dependencies(ferrule_objects opcode_list)
 
 # Stored weights and engines are valid only for the source text that made them.
 file(GLOB_RECURSE digested_sources CONFIGURE_DEPENDS src/*.[ch] backends/*.[ch] backends/*.inc)
-set(digest_header ${PROJECT_BINARY_DIR}/generated/source_digest.h)
+set(digest_header ${generated_dir}/source_digest.h)
 add_custom_command(OUTPUT ${digest_header} DEPENDS ${digested_sources}
                    COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=${digest_header}
                            -P ${PROJECT_SOURCE_DIR}/cmake/source_digest.cmake)
 target_sources(ferrule_objects PRIVATE ${digest_header})
-set_source_files_properties(src/cache/identity.c PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/generated)
 
 # Each backend's folder adds its own sources to ferrule_objects, or objects to FERRULE_EXTRA_OBJECTS.
 file(GLOB backend_lists CONFIGURE_DEPENDS backends/*/CMakeLists.txt)

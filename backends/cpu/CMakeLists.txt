@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c converters/*.c rewrites/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c converters/*.c)
 target_sources(ferrule_objects PRIVATE ${sources})
 
 # Kernels are compiled once for each instruction set, and the choice is made when a session opens.
@@ -15,6 +15,7 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.c)
 foreach(isa ${isas})
   string(TOUPPER ${isa} upper)
   add_library(cpu_kernels_${isa} OBJECT ${kernel_sources})
+  add_dependencies(cpu_kernels_${isa} opcode_list)
   target_include_directories(cpu_kernels_${isa} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ..)
   target_compile_definitions(cpu_kernels_${isa} PRIVATE CPU_BUILD_${upper})
   target_compile_options(cpu_kernels_${isa} PRIVATE ${${isa}_flags} -fopenmp-simd)

@@ -55,12 +55,12 @@ static bool is_plain_batch_norm(const cpu_epilogue *epilogue, const fr_node *nod
 // Whether the node, which reads the epilogue's result, can be a link of a run.
 static bool kind_of(const cpu_epilogue *epilogue, const fr_node *node, link_kind *kind) {
     bool first = node->inputs[0] == epilogue->result;
-    *kind = fr_node_is(node, "Add")                  ? ADD
-            : fr_node_is(node, "Sub")                ? SUBTRACT
-            : fr_node_is(node, "Mul")                ? MULTIPLY
-            : fr_node_is(node, "Div")                ? DIVIDE
-            : fr_node_is(node, "BatchNormalization") ? NORMALISE
-                                                     : RESHAPE;
+    *kind = fr_node_is(node, OP_Add)                  ? ADD
+            : fr_node_is(node, OP_Sub)                ? SUBTRACT
+            : fr_node_is(node, OP_Mul)                ? MULTIPLY
+            : fr_node_is(node, OP_Div)                ? DIVIDE
+            : fr_node_is(node, OP_BatchNormalization) ? NORMALISE
+                                                      : RESHAPE;
     if (*kind == RESHAPE) return fr_cpu_keeps_rows(epilogue, node);
     if (*kind == NORMALISE) return first && is_plain_batch_norm(epilogue, node);
     const fr_edge *other = fr_cpu_other_operand(epilogue, node);
@@ -69,11 +69,11 @@ static bool kind_of(const cpu_epilogue *epilogue, const fr_node *node, link_kind
 }
 
 static bool is_step_function(const fr_node *node) {
-    static const char *const names[] = {"Ceil", "Equal",       "Floor", "Greater", "GreaterOrEqual",
-                                        "Less", "LessOrEqual", "Mod",   "Round"};
+    static const fr_opcode names[] = {OP_Ceil, OP_Equal,       OP_Floor, OP_Greater, OP_GreaterOrEqual,
+                                      OP_Less, OP_LessOrEqual, OP_Mod,   OP_Round};
     for (size_t i = 0; i < FR_COUNT_OF(names); i++)
         if (fr_node_is(node, names[i])) return true;
-    return fr_node_is(node, "Cast") && fr_dtype_is_integer(node->outputs[0]->type.dtype);
+    return fr_node_is(node, OP_Cast) && fr_dtype_is_integer(node->outputs[0]->type.dtype);
 }
 
 // Such a reader turns an error in the last place into a whole step: Floor(sum / 7) needs the quotient itself.
@@ -81,7 +81,7 @@ static bool feeds_step_function(const fr_edge *edge, int depth) {
     for (int i = 0; i < edge->use_count; i++) {
         const fr_node *node = edge->uses[i];
         if (!node->outputs[0]) continue;
-        bool passes = node->op->flags & (FR_OP_ELEMENTWISE | FR_OP_RESHAPE) || fr_node_is(node, "Transpose");
+        bool passes = node->op->flags & (FR_OP_ELEMENTWISE | FR_OP_RESHAPE) || fr_node_is(node, OP_Transpose);
         if (is_step_function(node) || (passes && depth > 1 && feeds_step_function(node->outputs[0], depth - 1)))
             return true;
     }

@@ -1,8 +1,9 @@
 // The cpu backend's entries.
+#include "cpu/constant_products.h"
 #include "cpu/converters/converters.h"
 #include "cpu/plan.h"
-#include "cpu/rewrites/rewrites.h"
 #include "cpu/tables.h"
+#include "rewrites/rewrites.h"
 
 static fr_status list_devices(const ferrule_device *device, ferrule_device_list *list) {
     const char *isa = fr_cpu_isa_name(fr_cpu_choose_isa(device->settings->cpu_isa));
@@ -22,7 +23,7 @@ static void close_device(void *state) {
 }
 
 static fr_status prepare(const ferrule_device *device, fr_graph *segment) {
-    FR_TRY(fr_cpu_rewrite(segment));
+    FR_TRY(fr_rewrite(segment));
     return fr_cpu_fold_products(segment, fr_cpu_choose_isa(device->settings->cpu_isa));
 }
 

@@ -126,8 +126,8 @@ void fr_cpu_chain_start(cpu_chain *chain, const fr_shape *shape) {
     chain->view_count = chain->value_count = 0;
 }
 
-int fr_cpu_chain_input(cpu_chain *chain, const cpu_view *view) {
-    chain->views[chain->view_count] = fr_cpu_view_broadcast(view, &chain->shape);
+int fr_cpu_chain_input(cpu_chain *chain, const fr_view *view) {
+    chain->views[chain->view_count] = fr_view_broadcast(view, &chain->shape);
     int stored = add_value(chain, (cpu_chain_value){CPU_VALUE_INPUT, chain->view_count++});
     return is_stored_as_held(view->dtype) ? stored : cpu_chain_unary(chain, conversions[view->dtype].from, stored);
 }
@@ -151,7 +151,7 @@ int fr_cpu_chain_emit(cpu_chain *chain, cpu_instruction instruction) {
     return add_value(chain, (cpu_chain_value){CPU_VALUE_COMPUTED, -1, instruction});
 }
 
-void fr_cpu_chain_output(cpu_chain *chain, int value, const cpu_view *view) {
+void fr_cpu_chain_output(cpu_chain *chain, int value, const fr_view *view) {
     const cpu_chain_value *made = &chain->values[value];
     if (!is_stored_as_held(view->dtype) || made->kind != CPU_VALUE_COMPUTED || made->operand >= 0)
         value = cpu_chain_unary(chain, conversions[view->dtype].to, value);
@@ -214,7 +214,7 @@ static int64_t widest_element(const cpu_chain *chain) {
 
 // A tile is part of a long row, several short rows, or a block that an operand can be transposed into.
 static void plan_tiles(const cpu_chain *chain, int64_t block, cpu_tiling *tiling) {
-    cpu_order order = fr_cpu_view_order(&chain->views[chain->view_count - 1]);
+    fr_order order = fr_view_order(&chain->views[chain->view_count - 1]);
     fr_cpu_nest_make(&tiling->outer, chain->views, chain->view_count, &order, 0);
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
     int across = -1;

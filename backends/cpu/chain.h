@@ -20,7 +20,7 @@ typedef struct cpu_chain_value {
 typedef struct cpu_chain {
     fr_shape shape;
     int view_count, value_count;
-    cpu_view views[CPU_MAX_OPERANDS];
+    fr_view views[CPU_MAX_OPERANDS];
     cpu_chain_value values[CPU_CHAIN_VALUES];
 } cpu_chain;
 
@@ -34,11 +34,11 @@ static inline bool cpu_chain_is_integer(ferrule_dtype dtype) {
 // and each other call at most one.
 void fr_cpu_chain_start(cpu_chain *chain, const fr_shape *shape);
 // The view is broadcast to the chain's shape.
-int fr_cpu_chain_input(cpu_chain *chain, const cpu_view *view);
+int fr_cpu_chain_input(cpu_chain *chain, const fr_view *view);
 int fr_cpu_chain_constant(cpu_chain *chain, float value);
 int fr_cpu_chain_emit(cpu_chain *chain, cpu_instruction instruction);
 // `value` is a computed one.
-void fr_cpu_chain_output(cpu_chain *chain, int value, const cpu_view *view);
+void fr_cpu_chain_output(cpu_chain *chain, int value, const fr_view *view);
 // The step walks memory in the order of the last output.
 fr_status fr_cpu_chain_add_step(cpu_lowering *lowering, const fr_node *node, const char *kind, const cpu_chain *chain);
 
@@ -60,7 +60,7 @@ static inline int cpu_chain_with(cpu_chain *chain, cpu_operation operation, int 
         chain, (cpu_instruction){.operation = operation, .operands = {a, a, a}, .alpha = alpha, .beta = beta});
 }
 
-static inline int cpu_chain_activate(cpu_chain *chain, int a, cpu_activation activation) {
+static inline int cpu_chain_activate(cpu_chain *chain, int a, fr_activation activation) {
     int result = cpu_chain_with(chain, CPU_OP_ACTIVATE, a, activation.alpha, activation.beta);
     chain->values[result].instruction.activation = activation.kind;
     return result;

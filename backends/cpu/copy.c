@@ -48,9 +48,9 @@ static fr_status run_copy(const void *params, const cpu_context *context) {
 }
 
 // Columns run along the target. Where the source runs another way, rows follow it.
-static void plan_tiles(cpu_tiling *tiling, const cpu_view *source, const cpu_view *target) {
-    cpu_order order = fr_cpu_view_order(target);
-    fr_cpu_nest_make(&tiling->outer, (cpu_view[]){[TARGET] = *target, [SOURCE] = *source}, 2, &order, 0);
+static void plan_tiles(cpu_tiling *tiling, const fr_view *source, const fr_view *target) {
+    fr_order order = fr_view_order(target);
+    fr_cpu_nest_make(&tiling->outer, (fr_view[]){[TARGET] = *target, [SOURCE] = *source}, 2, &order, 0);
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
     int64_t along = tiling->columns.strides[SOURCE], widest = TILE_ELEMENTS;
     int across = along == 0 || along == 1 ? -1 : fr_cpu_nest_find_contiguous(&tiling->outer, SOURCE);
@@ -67,7 +67,7 @@ static void plan_tiles(cpu_tiling *tiling, const cpu_view *source, const cpu_vie
     tiling->tile_rows = fr_min(tiling->rows.size, rows > 16 ? rows / 16 * 16 : rows);
 }
 
-fr_status fr_cpu_copy(cpu_lowering *lowering, const fr_node *node, const cpu_view *source, const cpu_view *target) {
+fr_status fr_cpu_copy(cpu_lowering *lowering, const fr_node *node, const fr_view *source, const fr_view *target) {
     int64_t count = fr_shape_count(&target->shape), size = (int64_t)ferrule_dtype_size(target->dtype);
     if (count == 0) return NULL;
     copy_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){.node = node,

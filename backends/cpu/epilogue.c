@@ -39,7 +39,7 @@ fr_status fr_cpu_epilogue_add(cpu_lowering *lowering, cpu_epilogue *epilogue, co
     }
     fr_tensor tensor = {FERRULE_FLOAT32, {epilogue->result->shape.rank - epilogue->axis, {epilogue->channels}}, terms};
     for (int axis = 1; axis < tensor.shape.rank; axis++) tensor.shape.dims[axis] = 1;
-    cpu_view view;
+    fr_view view;
     FR_TRY(fr_cpu_constant_view(lowering, &tensor, &view));
     epilogue->residual_is_constant = fr_cpu_epilogue_residual(epilogue, &view);
     return NULL;
@@ -58,17 +58,17 @@ const fr_edge *fr_cpu_other_operand(const cpu_epilogue *epilogue, const fr_node 
     return node->inputs[node->inputs[0] == epilogue->result];
 }
 
-bool fr_cpu_epilogue_residual(cpu_epilogue *epilogue, const cpu_view *addend) {
-    epilogue->residual = fr_cpu_view_broadcast(addend, &epilogue->result->shape);
-    epilogue->has_residual = fr_cpu_view_rows(&epilogue->residual, epilogue->axis, &epilogue->residual_stride);
-    epilogue->residual_last = epilogue->has_residual && epilogue->activation.kind != CPU_IDENTITY;
+bool fr_cpu_epilogue_residual(cpu_epilogue *epilogue, const fr_view *addend) {
+    epilogue->residual = fr_view_broadcast(addend, &epilogue->result->shape);
+    epilogue->has_residual = fr_view_rows(&epilogue->residual, epilogue->axis, &epilogue->residual_stride);
+    epilogue->residual_last = epilogue->has_residual && epilogue->activation.kind != FR_ACT_IDENTITY;
     return epilogue->has_residual;
 }
 
 static fr_status absorb_residual(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_node *node, bool *absorbed) {
     const fr_edge *other = fr_cpu_other_operand(epilogue, node);
-    if (!other || !fr_node_is(node, "Add") || !fr_cpu_is_ready(lowering, other)) return NULL;
-    cpu_view addend;
+    if (!other || !fr_node_is(node, OP_Add) || !fr_cpu_is_ready(lowering, other)) return NULL;
+    fr_view addend;
     FR_TRY(fr_cpu_view(lowering, other, &addend));
     *absorbed = fr_cpu_epilogue_residual(epilogue, &addend);
     epilogue->residual_is_constant = *absorbed && other->weight;
@@ -88,14 +88,14 @@ void fr_cpu_epilogue_pass(cpu_epilogue *epilogue, const fr_node *node) {
 
 fr_status fr_cpu_epilogue_grow(cpu_lowering *lowering, cpu_epilogue *epilogue, bool can_scale) {
     for (;;) {
-        bool activated = epilogue->activation.kind != CPU_IDENTITY;
+        bool activated = epilogue->activation.kind != FR_ACT_IDENTITY;
         // A constant that was kept out of the bias must not be passed by a later one, which it might cancel.
         if (!activated && !epilogue->residual_is_constant)
             FR_TRY(fr_cpu_fold_affine(lowering, epilogue, can_scale && !epilogue->has_residual));
         const fr_node *node = fr_cpu_sole_reader(lowering, epilogue->result);
         if (!node || !node->outputs[0]) return NULL;
         bool absorbed =
-            fr_cpu_keeps_rows(epilogue, node) || (!activated && fr_cpu_activation_of(node, &epilogue->activation));
+            fr_cpu_keeps_rows(epilogue, node) || (!activated && fr_activation_of(node, &epilogue->activation));
         if (!absorbed && !epilogue->has_residual) FR_TRY(absorb_residual(lowering, epilogue, node, &absorbed));
         if (!absorbed) return NULL;
         fr_cpu_absorb(lowering, node);

@@ -14,9 +14,9 @@ typedef struct cpu_epilogue {
     // The scale is multiplied into `factors`, the product's second operand, unless the caller sets `scales_sums`.
     const fr_edge *factors;
     bool scales_sums;
-    cpu_activation activation;
+    fr_activation activation;
     bool has_residual, residual_last, residual_is_constant;
-    cpu_view residual; // as rows along `axis`
+    fr_view residual; // as rows along `axis`
     int64_t residual_stride;
 } cpu_epilogue;
 
@@ -43,7 +43,7 @@ bool fr_cpu_keeps_rows(const cpu_epilogue *epilogue, const fr_node *node);
 // Makes the output of a node that reads the result the new result.
 void fr_cpu_epilogue_pass(cpu_epilogue *epilogue, const fr_node *node);
 // Makes `addend` the residual, if broadcasting it to the result gives rows.
-bool fr_cpu_epilogue_residual(cpu_epilogue *epilogue, const cpu_view *addend);
+bool fr_cpu_epilogue_residual(cpu_epilogue *epilogue, const fr_view *addend);
 // Absorbs what it can of the nodes that follow: arithmetic with constants (see affine.h), one activation, one
 // residual addition, and reshapes that keep the last axis. Without `can_scale`, nothing that needs a scale is absorbed.
 fr_status fr_cpu_epilogue_grow(cpu_lowering *lowering, cpu_epilogue *epilogue, bool can_scale);

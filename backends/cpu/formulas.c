@@ -32,7 +32,7 @@ struct formula {
 // ---- Inputs ----
 
 static bool is_number(const fr_edge *edge, double *value) {
-    return (FERRULE_BIT(edge->type.dtype) & REALS) && fr_cpu_scalar_of(edge, value);
+    return (FERRULE_BIT(edge->type.dtype) & REALS) && fr_edge_scalar(edge, value);
 }
 
 static int remember(cpu_formulas *f, const fr_edge *edge, int value) {
@@ -45,7 +45,7 @@ static int input(cpu_formulas *f, const fr_node *node, int index) {
     for (int i = 0; i < f->edge_count; i++)
         if (f->edges[i] == edge) return f->values[i];
     double number = 0;
-    cpu_view view;
+    fr_view view;
     if (is_number(edge, &number) || f->status || (f->status = fr_cpu_view(f->lowering, edge, &view)))
         return remember(f, edge, fr_cpu_chain_constant(&f->chain, (float)number));
     int64_t weight = edge->weight ? 0 : fr_cpu_view_distinct(&view);
@@ -90,15 +90,15 @@ static int swapped(cpu_formulas *f, const fr_node *node, const formula *rule) {
 
 static int activation(cpu_formulas *f, const fr_node *node, const formula *rule) {
     (void)rule;
-    cpu_activation function = {0};
-    fr_cpu_activation_of(node, &function);
+    fr_activation function = {0};
+    fr_activation_of(node, &function);
     return cpu_chain_activate(&f->chain, input(f, node, 0), function);
 }
 
 static int clip(cpu_formulas *f, const fr_node *node, const formula *rule) {
-    cpu_activation function;
+    fr_activation function;
     bool integer = is_integer(node->inputs[0]);
-    if (!integer && fr_cpu_activation_of(node, &function)) return activation(f, node, rule);
+    if (!integer && fr_activation_of(node, &function)) return activation(f, node, rule);
     int value = input(f, node, 0);
     if (fr_node_input(node, 1))
         value = cpu_chain_binary(&f->chain, integer ? CPU_OP_INT_MAXIMUM : CPU_OP_MAXIMUM, value, input(f, node, 1));
@@ -140,8 +140,7 @@ static int power(cpu_formulas *f, const fr_node *node, const formula *rule) {
     cpu_chain *chain = &f->chain;
     int x = input(f, node, 0);
     double exponent;
-    if (!fr_cpu_scalar_of(node->inputs[1], &exponent))
-        return cpu_chain_binary(chain, CPU_OP_POWER, x, input(f, node, 1));
+    if (!fr_edge_scalar(node->inputs[1], &exponent)) return cpu_chain_binary(chain, CPU_OP_POWER, x, input(f, node, 1));
     double size = fabs(exponent);
     if (size == 0.5) return exponent < 0 ? inverse_of(f, half_power(f, x)) : half_power(f, x);
     if (size != 1 && size != 2 && size != 3 && size != 4)
@@ -159,7 +158,7 @@ static int cosine(cpu_formulas *f, const fr_node *node, const formula *rule) {
 static int elu(cpu_formulas *f, const fr_node *node, const formula *rule) {
     float alpha = ferrule_node_float(node, "alpha", 1);
     return cpu_chain_with(&f->chain, rule->on_reals, input(f, node, 0), alpha,
-                          fr_node_is(node, "Celu") ? 1 / alpha : 1);
+                          fr_node_is(node, OP_Celu) ? 1 / alpha : 1);
 }
 
 static int selu(cpu_formulas *f, const fr_node *node, const formula *rule) {
@@ -221,7 +220,7 @@ static int cast(cpu_formulas *f, const fr_node *node, const formula *rule) {
 
 // Gives batch normalisation's factor, offset and mean for each channel, as views that broadcast over the chain. The
 // mean is taken into the offset, unless it is so far from 0 that the two would cancel: then `centres` is set.
-static fr_status channel_terms(cpu_formulas *f, const fr_node *node, cpu_view terms[3], bool *centres) {
+static fr_status channel_terms(cpu_formulas *f, const fr_node *node, fr_view terms[3], bool *centres) {
     const float *scale, *bias, *mean_of, *variance;
     FR_TRY(fr_cpu_read_floats(f->lowering, node->inputs[1], &scale));
     FR_TRY(fr_cpu_read_floats(f->lowering, node->inputs[2], &bias));
@@ -249,7 +248,7 @@ static fr_status channel_terms(cpu_formulas *f, const fr_node *node, cpu_view te
 
 static int batch_norm(cpu_formulas *f, const fr_node *node, const formula *rule) {
     int x = input(f, node, 0);
-    cpu_view terms[3];
+    fr_view terms[3];
     bool centres;
     if (f->status || (f->status = channel_terms(f, node, terms, &centres))) return x;
     if (centres) x = cpu_chain_binary(&f->chain, CPU_OP_SUBTRACT, x, fr_cpu_chain_input(&f->chain, &terms[2]));
@@ -261,8 +260,8 @@ static int batch_norm(cpu_formulas *f, const fr_node *node, const formula *rule)
 static int quantiser_term(cpu_formulas *f, const fr_node *node, int index) {
     const fr_edge *edge = fr_node_input(node, index);
     double number = 0;
-    cpu_view view;
-    if (!edge || fr_cpu_scalar_of(edge, &number) || f->status || (f->status = fr_cpu_view(f->lowering, edge, &view)))
+    fr_view view;
+    if (!edge || fr_edge_scalar(edge, &number) || f->status || (f->status = fr_cpu_view(f->lowering, edge, &view)))
         return constant(f, number);
     int64_t axis = ferrule_node_int(node, "axis", 1), rank = f->chain.shape.rank;
     view.shape.rank = fr_shape_count(&view.shape) == 1 ? 0 : (int)(axis < 0 ? -axis : rank - axis);
@@ -362,9 +361,9 @@ static bool is_plain_batch_norm(const fr_node *node) {
 static bool is_plain_quantiser(const fr_node *node) {
     const fr_edge *zero_point = fr_node_input(node, 2);
     double number;
-    if (zero_point && is_integer(zero_point) && !(fr_cpu_scalar_of(zero_point, &number) && number == 0)) return false;
+    if (zero_point && is_integer(zero_point) && !(fr_edge_scalar(zero_point, &number) && number == 0)) return false;
     int64_t precision = ferrule_node_int(node, "precision", 0);
-    if (fr_node_is(node, "QuantizeLinear") && !(FERRULE_BIT(node->outputs[0]->type.dtype) & BYTES)) return false;
+    if (fr_node_is(node, OP_QuantizeLinear) && !(FERRULE_BIT(node->outputs[0]->type.dtype) & BYTES)) return false;
     return FERRULE_BIT(node->inputs[1]->type.dtype) & REALS && !ferrule_node_int(node, "block_size", 0) &&
            (precision == 0 || precision == FERRULE_FLOAT32);
 }
@@ -386,13 +385,13 @@ bool fr_cpu_has_formula(const fr_node *node) {
     if (rule->emit == quantiser) return is_plain_quantiser(node);
     for (int i = 0; i < node->input_count; i++)
         if (node->inputs[i] && node->inputs[i]->shape.rank > output->shape.rank) return false;
-    cpu_activation function;
+    fr_activation function;
     double exponent;
     if (rule->emit == activation || (rule->emit == clip && node->opset < 11))
-        return !is_integer(output) && fr_cpu_activation_of(node, &function);
+        return !is_integer(output) && fr_activation_of(node, &function);
     if (rule->emit == selu) return node->opset >= 6;
     if (rule->emit == power && !(FERRULE_BIT(node->inputs[1]->type.dtype) & REALS) &&
-        !fr_cpu_scalar_of(node->inputs[1], &exponent))
+        !fr_edge_scalar(node->inputs[1], &exponent))
         return false;
     return broadcasts_as_numpy(node);
 }
@@ -402,7 +401,7 @@ cpu_reading fr_cpu_formula_reading(const fr_node *node, int index) {
     const fr_edge *edge = node->inputs[index];
     formula_fn emit = index > 0 && edge ? formula_of(node)->emit : NULL;
     if (emit == batch_norm) return index <= 3 ? CPU_READS_OWN_VIEW : CPU_READS_NO_VIEW; // see channel_terms
-    if (emit == quantiser) return fr_cpu_scalar_of(edge, &number) ? CPU_READS_NO_VIEW : CPU_READS_OWN_VIEW;
+    if (emit == quantiser) return fr_edge_scalar(edge, &number) ? CPU_READS_NO_VIEW : CPU_READS_OWN_VIEW;
     return !edge || is_number(edge, &number) ? CPU_READS_NO_VIEW : CPU_READS_SHARED_VIEW;
 }
 
@@ -413,8 +412,8 @@ int fr_cpu_formula_size(const fr_node *node) {
 void fr_cpu_formulas_start(cpu_formulas *f, cpu_lowering *lowering, const fr_shape *shape) {
     f->lowering = lowering;
     f->edge_count = 0;
-    f->main = (cpu_view){.shape = *shape};
-    fr_cpu_view_lay_out(&f->main, NULL);
+    f->main = (fr_view){.shape = *shape};
+    fr_view_lay_out(&f->main, NULL);
     f->main_weight = 0;
     f->status = NULL;
     fr_cpu_chain_start(&f->chain, shape);

@@ -11,7 +11,7 @@ typedef struct cpu_formulas {
     int edge_count;
     const fr_edge *edges[CPU_CHAIN_VALUES];
     int values[CPU_CHAIN_VALUES];
-    cpu_view main; // the input whose layout the results should keep
+    fr_view main; // the input whose layout the results should keep
     int64_t main_weight;
     fr_status status; // the first failure; after it, the chain is of no use
 } cpu_formulas;
@@ -33,7 +33,7 @@ int fr_cpu_formulas_add(cpu_formulas *formulas, const fr_node *node);
 
 // (x - mean) * factor + offset, all float32.
 typedef struct cpu_standardising {
-    cpu_view x, mean, factor, offset;
+    fr_view x, mean, factor, offset;
 } cpu_standardising;
 
 // Appends that as the value of `result`.

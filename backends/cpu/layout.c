@@ -4,45 +4,45 @@
 
 #include "graph/element.h"
 
-int64_t fr_cpu_view_distinct(const cpu_view *view) {
+int64_t fr_cpu_view_distinct(const fr_view *view) {
     int64_t count = 1;
     for (int axis = 0; axis < view->shape.rank; axis++)
         if (view->strides[axis] != 0) count *= view->shape.dims[axis];
     return count;
 }
 
-bool fr_cpu_is_channels_last(const cpu_view *view) {
+bool fr_cpu_is_channels_last(const fr_view *view) {
     if (view->shape.dims[1] == 1) return false;
     for (int axis = 2; axis < view->shape.rank; axis++)
         if (view->shape.dims[axis] > 1 && llabs(view->strides[axis]) < llabs(view->strides[1])) return false;
     return true;
 }
 
-fr_status fr_cpu_image_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view) {
+fr_status fr_cpu_image_view(cpu_lowering *lowering, const fr_edge *edge, fr_view *view) {
     FR_TRY(fr_cpu_view(lowering, edge, view));
     bool channels_last = fr_cpu_is_channels_last(view);
     int axis = channels_last ? 1 : view->shape.rank - 1;
     while (axis > 2 && view->shape.dims[axis] == 1) axis--;
     if (view->strides[axis] == 1 || view->shape.dims[axis] == 1) return NULL;
-    cpu_order order = fr_cpu_channels_last(view->shape.rank);
+    fr_order order = fr_order_channels_last(view->shape.rank);
     return fr_cpu_dense_view(lowering, edge, channels_last ? &order : NULL, view);
 }
 
-fr_status fr_cpu_ordered_output(cpu_lowering *lowering, const fr_edge *edge, const cpu_order *order, cpu_view *view) {
-    cpu_view dense = {.shape = edge->shape};
-    fr_cpu_view_lay_out(&dense, order);
+fr_status fr_cpu_ordered_output(cpu_lowering *lowering, const fr_edge *edge, const fr_order *order, fr_view *view) {
+    fr_view dense = {.shape = edge->shape};
+    fr_view_lay_out(&dense, order);
     int rank = edge->shape.rank;
     int64_t row_stride;
-    if (rank > 2 && edge->shape.dims[1] > 1 && fr_cpu_view_rows(&dense, 1, &row_stride))
+    if (rank > 2 && edge->shape.dims[1] > 1 && fr_view_rows(&dense, 1, &row_stride))
         return fr_cpu_rows_output(lowering, edge, 1, view, &row_stride);
-    if (rank > 0 && fr_cpu_view_is_dense(&dense, NULL))
+    if (rank > 0 && fr_view_is_dense(&dense, NULL))
         return fr_cpu_rows_output(lowering, edge, rank - 1, view, &row_stride);
     return fr_cpu_output(lowering, edge, order, view);
 }
 
-fr_status fr_cpu_output_like(cpu_lowering *lowering, const fr_edge *edge, const cpu_view *like, cpu_view *view) {
+fr_status fr_cpu_output_like(cpu_lowering *lowering, const fr_edge *edge, const fr_view *like, fr_view *view) {
     if (edge->is_output) return fr_cpu_output(lowering, edge, NULL, view);
-    cpu_order order = fr_cpu_view_order(like);
+    fr_order order = fr_view_order(like);
     return fr_cpu_ordered_output(lowering, edge, &order, view);
 }
 
@@ -66,7 +66,7 @@ void *fr_cpu_add_pass(cpu_lowering *lowering, const fr_node *node, const char *k
                                                       .bytes = bytes_of(node->inputs[0]) + bytes_of(node->outputs[0])});
 }
 
-static void append_axis(cpu_view *view, int64_t size, int64_t stride) {
+static void append_axis(fr_view *view, int64_t size, int64_t stride) {
     if (size == 1) return;
     view->strides[view->shape.rank] = stride;
     view->shape.dims[view->shape.rank++] = size;
@@ -78,25 +78,25 @@ fr_status fr_cpu_repeat(cpu_lowering *lowering, const fr_node *node, bool whole,
     for (int axis = 0; axis < from->rank; axis++) rank += (from->dims[axis] > 1) + (to->dims[axis] > from->dims[axis]);
     *done = rank <= FR_MAX_RANK;
     if (!*done) return NULL;
-    cpu_view input, result, target;
+    fr_view input, result, target;
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &input));
-    cpu_view source = {input.dtype, .buffer = input.buffer, .offset = input.offset};
+    fr_view source = {input.dtype, .buffer = input.buffer, .offset = input.offset};
     for (int axis = 0; axis < from->rank; axis++) {
         int64_t repeats = to->dims[axis] / from->dims[axis];
         if (whole) append_axis(&source, repeats, 0);
         append_axis(&source, from->dims[axis], input.strides[axis]);
         if (!whole) append_axis(&source, repeats, 0);
     }
-    if (fr_cpu_view_reshape(&source, to, &result)) {
+    if (fr_view_reshape(&source, to, &result)) {
         fr_cpu_bind(lowering, node->outputs[0], &result);
         return NULL;
     }
     FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &input, &result));
-    fr_cpu_view_reshape(&result, &source.shape, &target); // it only splits axes
+    fr_view_reshape(&result, &source.shape, &target); // it only splits axes
     return fr_cpu_copy(lowering, node, &source, &target);
 }
 
-fr_status fr_cpu_scalar_view(cpu_lowering *lowering, ferrule_dtype dtype, double value, cpu_view *view) {
+fr_status fr_cpu_scalar_view(cpu_lowering *lowering, ferrule_dtype dtype, double value, fr_view *view) {
     fr_tensor scalar = {dtype, .data = fr_arena_alloc(lowering->arena, 1, ferrule_dtype_size(dtype))};
     FR_NEED(scalar.data);
     if (value != 0) fr_set_real(&scalar, 0, value);
@@ -114,11 +114,4 @@ fr_status fr_cpu_read_floats(cpu_lowering *lowering, const fr_edge *edge, const 
     FR_NEED(*values = converted);
     for (int64_t i = 0; i < count; i++) converted[i] = (float)fr_get_real(&tensor, i);
     return NULL;
-}
-
-bool fr_cpu_scalar_of(const fr_edge *edge, double *value) {
-    const fr_tensor *tensor = fr_edge_tensor(edge);
-    if (!tensor || tensor->dtype == FERRULE_STRING || fr_shape_count(&tensor->shape) != 1) return false;
-    *value = fr_get_real(tensor, 0);
-    return true;
 }

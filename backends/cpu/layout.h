@@ -5,15 +5,15 @@
 #include "cpu/lowering.h"
 
 // How many elements the view has, not counting repeats along axes of stride 0.
-int64_t fr_cpu_view_distinct(const cpu_view *view);
+int64_t fr_cpu_view_distinct(const fr_view *view);
 // Whether an image's channels lie closer together than its pixels. With one pixel they do, with one channel not.
-bool fr_cpu_is_channels_last(const cpu_view *view);
+bool fr_cpu_is_channels_last(const fr_view *view);
 // An image as it lies, if its channels (when they come last) or else its rows are contiguous. Otherwise a dense copy.
-fr_status fr_cpu_image_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view);
+fr_status fr_cpu_image_view(cpu_lowering *lowering, const fr_edge *edge, fr_view *view);
 // Gives the edge memory in this order: inside a Concat's result where that can be done, so perhaps with gaps.
-fr_status fr_cpu_ordered_output(cpu_lowering *lowering, const fr_edge *edge, const cpu_order *order, cpu_view *view);
+fr_status fr_cpu_ordered_output(cpu_lowering *lowering, const fr_edge *edge, const fr_order *order, fr_view *view);
 // The same in the order of `like`, which has the edge's rank; but row-major for an output of the segment.
-fr_status fr_cpu_output_like(cpu_lowering *lowering, const fr_edge *edge, const cpu_view *like, cpu_view *view);
+fr_status fr_cpu_output_like(cpu_lowering *lowering, const fr_edge *edge, const fr_view *like, fr_view *view);
 
 // Whether the node has a first output, and nothing reads its others.
 bool fr_cpu_needs_first_output_only(const fr_node *node);
@@ -26,10 +26,8 @@ void *fr_cpu_add_pass(cpu_lowering *lowering, const fr_node *node, const char *k
 fr_status fr_cpu_repeat(cpu_lowering *lowering, const fr_node *node, bool whole, bool *done);
 
 // A view of one element with this value.
-fr_status fr_cpu_scalar_view(cpu_lowering *lowering, ferrule_dtype dtype, double value, cpu_view *view);
+fr_status fr_cpu_scalar_view(cpu_lowering *lowering, ferrule_dtype dtype, double value, fr_view *view);
 // A constant's elements as float32, which last as long as the plan.
 fr_status fr_cpu_read_floats(cpu_lowering *lowering, const fr_edge *edge, const float **values);
-// Whether the edge, which may be NULL, is a constant with one element.
-bool fr_cpu_scalar_of(const fr_edge *edge, double *value);
 
 #endif

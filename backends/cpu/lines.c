@@ -5,14 +5,14 @@
 
 #define TILE_ELEMENTS 2048
 
-bool fr_cpu_lines_plan(cpu_lines *lines, const cpu_view *views, int count, int from, int to) {
+bool fr_cpu_lines_plan(cpu_lines *lines, const fr_view *views, int count, int from, int to) {
     lines->along = (cpu_loop){.size = fr_shape_span(&views[0].shape, from, to)};
     for (int i = 0; i < count; i++)
-        if (!fr_cpu_view_merge(&views[i], from, to, &lines->along.strides[i])) return false;
+        if (!fr_view_merge(&views[i], from, to, &lines->along.strides[i])) return false;
     lines->side_by_side = lines->along.size > 1 && lines->along.strides[0] != 1;
 
     cpu_tiling *tiling = &lines->tiling;
-    cpu_order order = fr_cpu_view_order(&views[0]);
+    fr_order order = fr_view_order(&views[0]);
     fr_cpu_nest_make(&tiling->outer, views, count, &order, (1U << to) - (1U << from));
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
     tiling->rows = (cpu_loop){.size = 1};
@@ -27,11 +27,11 @@ bool fr_cpu_lines_plan(cpu_lines *lines, const cpu_view *views, int count, int f
 }
 
 fr_status fr_cpu_lines_through(cpu_lowering *lowering, const fr_edge *input, const fr_edge *output, int from, int to,
-                               bool allow_side_by_side, cpu_view views[2], cpu_lines *lines) {
+                               bool allow_side_by_side, fr_view views[2], cpu_lines *lines) {
     FR_TRY(fr_cpu_view(lowering, input, &views[0]));
-    cpu_order order = fr_cpu_view_order(&views[0]);
+    fr_order order = fr_view_order(&views[0]);
     views[1] = views[0];
-    fr_cpu_view_lay_out(&views[1], &order);
+    fr_view_lay_out(&views[1], &order);
     bool suits = fr_cpu_lines_plan(lines, views, 2, from, to) && (allow_side_by_side || !lines->side_by_side);
     if (!suits) FR_TRY(fr_cpu_dense_view(lowering, input, NULL, &views[0]));
     // Gaps, which a place in a Concat's result has, could split lines that span several axes.

@@ -14,11 +14,11 @@ typedef struct cpu_lines {
 
 // Plans the walk along axes `from` to `to - 1` of views of one shape. False unless in all of them the lines are
 // contiguous, or in all of them they lie side by side. Row-major views always do.
-bool fr_cpu_lines_plan(cpu_lines *lines, const cpu_view *views, int count, int from, int to);
+bool fr_cpu_lines_plan(cpu_lines *lines, const fr_view *views, int count, int from, int to);
 // Gives an input and an output of one shape as views[0] and views[1], and plans the walk over
 // them. The input's layout is kept if it suits; otherwise it is copied to row-major.
 fr_status fr_cpu_lines_through(cpu_lowering *lowering, const fr_edge *input, const fr_edge *output, int from, int to,
-                               bool allow_side_by_side, cpu_view views[2], cpu_lines *lines);
+                               bool allow_side_by_side, fr_view views[2], cpu_lines *lines);
 // Runs `range` over the tiles.
 void fr_cpu_lines_run(const cpu_lines *lines, const cpu_context *context, int64_t element_cost, cpu_range_fn range,
                       const void *params);

@@ -16,7 +16,7 @@ static void keep_alive(cpu_lowering *lowering, int index) {
     buffer->steps_through = lowering->plan->steps.count;
 }
 
-cpu_ref fr_cpu_use(cpu_lowering *lowering, const cpu_view *view) {
+cpu_ref fr_cpu_use(cpu_lowering *lowering, const fr_view *view) {
     keep_alive(lowering, view->buffer);
     return (cpu_ref){view->buffer, view->offset * (int64_t)ferrule_dtype_size(view->dtype)};
 }
@@ -56,7 +56,7 @@ static fr_status lower_node(cpu_lowering *lowering, const fr_node *node) {
     bool any_output = false;
     for (int i = 0; i < node->output_count; i++) any_output |= has_elements(node->outputs[i]);
     if (!any_output) {
-        cpu_view view;
+        fr_view view;
         for (int i = 0; i < node->output_count; i++)
             if (node->outputs[i]) FR_TRY(fr_cpu_output(lowering, node->outputs[i], NULL, &view));
         return NULL;
@@ -69,8 +69,8 @@ static fr_status lower_node(cpu_lowering *lowering, const fr_node *node) {
 static fr_status bind_inputs(cpu_lowering *lowering) {
     for (size_t i = 0; i < lowering->graph->inputs.count; i++) {
         const fr_edge *edge = lowering->graph->inputs.items[i];
-        cpu_view view = {.dtype = edge->type.dtype, .shape = edge->shape};
-        fr_cpu_view_lay_out(&view, NULL);
+        fr_view view = {.dtype = edge->type.dtype, .shape = edge->shape};
+        fr_view_lay_out(&view, NULL);
         FR_TRY(fr_cpu_add_buffer(lowering, (cpu_buffer){.kind = CPU_INPUT, .place = (int64_t)i}, &view.buffer));
         fr_cpu_bind(lowering, edge, &view);
     }
@@ -80,11 +80,11 @@ static fr_status bind_inputs(cpu_lowering *lowering) {
 // An output that fills a buffer of the arena in row-major order is computed straight into the caller's memory.
 static fr_status bind_output(cpu_lowering *lowering, size_t index) {
     const fr_edge *edge = lowering->graph->outputs.items[index];
-    cpu_view view;
+    fr_view view;
     FR_TRY(fr_cpu_bound_view(lowering, edge, &view));
     const cpu_buffer *own = &lowering->plan->buffers.items[view.buffer];
     int64_t bytes = fr_shape_count(&edge->shape) * (int64_t)ferrule_dtype_size(view.dtype);
-    if (own->kind != CPU_IN_ARENA || own->bytes != bytes || view.offset || !fr_cpu_view_is_dense(&view, NULL)) {
+    if (own->kind != CPU_IN_ARENA || own->bytes != bytes || view.offset || !fr_view_is_dense(&view, NULL)) {
         FR_TRY(fr_cpu_new_view(lowering, view.dtype, &edge->shape, NULL, &view));
         FR_TRY(fr_cpu_copy_edge(lowering, edge, &view));
     }

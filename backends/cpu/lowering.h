@@ -10,7 +10,7 @@
 #include "backend/prepared.h"
 #include "cpu/isa.h"
 #include "cpu/step.h"
-#include "cpu/view.h"
+#include "graph/view.h"
 
 typedef struct cpu_plan cpu_plan;
 typedef struct cpu_lowering cpu_lowering;
@@ -38,11 +38,11 @@ struct cpu_lowering {
 // Whether the edge can be read already: it is a constant or an input, or its producer has been lowered.
 bool fr_cpu_is_ready(const cpu_lowering *lowering, const fr_edge *edge);
 // The edge as it lies, with any strides. A constant becomes resident, so do not ask for one that you pack.
-fr_status fr_cpu_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view);
+fr_status fr_cpu_view(cpu_lowering *lowering, const fr_edge *edge, fr_view *view);
 // The edge with no gaps, in this order. If that takes a copy, later consumers share it.
-fr_status fr_cpu_dense_view(cpu_lowering *lowering, const fr_edge *edge, const cpu_order *order, cpu_view *view);
-// The edge as rows along `axis` (see fr_cpu_view_rows), copied if need be.
-fr_status fr_cpu_rows_view(cpu_lowering *lowering, const fr_edge *edge, int axis, cpu_view *view, int64_t *row_stride);
+fr_status fr_cpu_dense_view(cpu_lowering *lowering, const fr_edge *edge, const fr_order *order, fr_view *view);
+// The edge as rows along `axis` (see fr_view_rows), copied if need be.
+fr_status fr_cpu_rows_view(cpu_lowering *lowering, const fr_edge *edge, int axis, fr_view *view, int64_t *row_stride);
 
 // A constant's elements, which become resident. Read as one for each channel, channel i has element i * step.
 typedef struct cpu_constant {
@@ -55,23 +55,22 @@ fr_status fr_cpu_read_constant(cpu_lowering *lowering, const fr_edge *edge, cpu_
 // ---- Outputs ----
 
 // Gives the edge a new dense buffer.
-fr_status fr_cpu_output(cpu_lowering *lowering, const fr_edge *edge, const cpu_order *order, cpu_view *view);
+fr_status fr_cpu_output(cpu_lowering *lowering, const fr_edge *edge, const fr_order *order, fr_view *view);
 // Gives the edge rows along `axis`, which may have gaps: where a Concat reads it, it is placed inside the result.
-fr_status fr_cpu_rows_output(cpu_lowering *lowering, const fr_edge *edge, int axis, cpu_view *view,
-                             int64_t *row_stride);
+fr_status fr_cpu_rows_output(cpu_lowering *lowering, const fr_edge *edge, int axis, fr_view *view, int64_t *row_stride);
 // Makes the edge a view of memory that is already there. The view need not have the edge's shape: it is enough
 // that walking it in row-major order gives the edge's elements in that order.
-void fr_cpu_bind(cpu_lowering *lowering, const fr_edge *edge, const cpu_view *view);
+void fr_cpu_bind(cpu_lowering *lowering, const fr_edge *edge, const fr_view *view);
 // What was bound to a ready edge, which may have another shape, with no copy.
-fr_status fr_cpu_bound_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view);
+fr_status fr_cpu_bound_view(cpu_lowering *lowering, const fr_edge *edge, fr_view *view);
 // The memory already set aside for a Concat's result, if a producer has been placed in it.
-bool fr_cpu_placed_view(const cpu_lowering *lowering, const fr_edge *edge, cpu_view *view);
+bool fr_cpu_placed_view(const cpu_lowering *lowering, const fr_edge *edge, fr_view *view);
 
 // A dense buffer that belongs to no edge.
-fr_status fr_cpu_new_view(cpu_lowering *lowering, ferrule_dtype dtype, const fr_shape *shape, const cpu_order *order,
-                          cpu_view *view);
+fr_status fr_cpu_new_view(cpu_lowering *lowering, ferrule_dtype dtype, const fr_shape *shape, const fr_order *order,
+                          fr_view *view);
 // A row-major view of memory that outlives the plan.
-fr_status fr_cpu_constant_view(cpu_lowering *lowering, const fr_tensor *tensor, cpu_view *view);
+fr_status fr_cpu_constant_view(cpu_lowering *lowering, const fr_tensor *tensor, fr_view *view);
 
 // ---- Steps ----
 
@@ -87,12 +86,12 @@ typedef struct cpu_step_info {
 // Appends a step, and returns its zeroed parameters; NULL if there is no memory.
 void *fr_cpu_add_step(cpu_lowering *lowering, const cpu_step_info *info);
 // The view's first element, for the step that was added last.
-cpu_ref fr_cpu_use(cpu_lowering *lowering, const cpu_view *view);
+cpu_ref fr_cpu_use(cpu_lowering *lowering, const fr_view *view);
 // Working memory for the step that was added last.
 fr_status fr_cpu_temporary(cpu_lowering *lowering, int64_t bytes, cpu_ref *ref);
 
 // Adds a step that copies between two views of one shape and type. `target` has no stride of 0.
-fr_status fr_cpu_copy(cpu_lowering *lowering, const fr_node *node, const cpu_view *source, const cpu_view *target);
+fr_status fr_cpu_copy(cpu_lowering *lowering, const fr_node *node, const fr_view *source, const fr_view *target);
 // Adds a step that runs the operator's plain evaluation, for a case that no kernel covers.
 fr_status fr_cpu_plain(cpu_lowering *lowering, const fr_node *node);
 

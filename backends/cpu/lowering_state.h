@@ -6,10 +6,10 @@
 #include "cpu/plan.h"
 
 typedef struct cpu_edge_state {
-    const cpu_view *bound;  // NULL until the edge is ready
-    const cpu_view *copy;   // the latest in another layout
-    const cpu_view *placed; // of a Concat's result, before the Concat is lowered
-    bool lost;              // there was no memory to bind it
+    const fr_view *bound;  // NULL until the edge is ready
+    const fr_view *copy;   // the latest in another layout
+    const fr_view *placed; // of a Concat's result, before the Concat is lowered
+    bool lost;             // there was no memory to bind it
 } cpu_edge_state;
 
 typedef struct cpu_node_state {
@@ -20,6 +20,6 @@ typedef struct cpu_node_state {
 
 fr_status fr_cpu_add_buffer(cpu_lowering *lowering, cpu_buffer buffer, int *index);
 // Makes `target`, which has the edge's shape, a copy of the edge.
-fr_status fr_cpu_copy_edge(cpu_lowering *lowering, const fr_edge *edge, const cpu_view *target);
+fr_status fr_cpu_copy_edge(cpu_lowering *lowering, const fr_edge *edge, const fr_view *target);
 
 #endif

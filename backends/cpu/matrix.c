@@ -118,15 +118,15 @@ void fr_cpu_multiply_panels(const cpu_panel_product *whole, const cpu_matrix *ma
 typedef struct product_job {
     const cpu_panel_product *whole;
     const cpu_matrix *matrix;
-    const cpu_view *rows;
+    const fr_view *rows;
     int64_t block_rows, row_blocks;
     int64_t panels, group_panels, groups;
 } product_job;
 
-void fr_cpu_locate_rows(const cpu_view *rows, int64_t first, int64_t count, int64_t *offsets) {
+void fr_cpu_locate_rows(const fr_view *rows, int64_t first, int64_t count, int64_t *offsets) {
     int last = rows->shape.rank - 1;
     for (int64_t done = 0; done < count;) {
-        int64_t offset = fr_cpu_view_locate(rows, last + 1, first + done);
+        int64_t offset = fr_view_locate(rows, last + 1, first + done);
         int64_t end = fr_min(count, done + rows->shape.dims[last] - (first + done) % rows->shape.dims[last]);
         for (; done < end; done++, offset += rows->strides[last]) offsets[done] = offset;
     }
@@ -176,7 +176,7 @@ static int64_t count_row_blocks(const product_job *job, int threads) {
 }
 
 void fr_cpu_multiply_rows(const cpu_context *context, const cpu_panel_product *whole, const cpu_matrix *matrix,
-                          const cpu_view *rows) {
+                          const fr_view *rows) {
     double worth =
         (double)(whole->rows + WORK_PER_WEIGHT) * (double)(matrix->depth * matrix->columns) / WORK_PER_THREAD;
     int threads = worth < context->threads ? (int)fr_max(1, (int)worth) : context->threads;

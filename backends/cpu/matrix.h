@@ -61,9 +61,9 @@ void fr_cpu_multiply_panels(const cpu_panel_product *whole, const cpu_matrix *ma
 void fr_cpu_multiply(const cpu_context *context, const cpu_panel_product *whole, const cpu_matrix *matrix);
 // The same where the rows of A start at the elements of `rows`, in row-major order, counted from whole->a.
 void fr_cpu_multiply_rows(const cpu_context *context, const cpu_panel_product *whole, const cpu_matrix *matrix,
-                          const cpu_view *rows);
+                          const fr_view *rows);
 // The offsets of `count` elements of such a view, from its element number `first` on.
-void fr_cpu_locate_rows(const cpu_view *rows, int64_t first, int64_t count, int64_t *offsets);
+void fr_cpu_locate_rows(const fr_view *rows, int64_t first, int64_t count, int64_t *offsets);
 
 // The weights that a later step starts with, for a step to prefetch as it ends.
 typedef struct cpu_upcoming {

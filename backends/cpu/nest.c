@@ -2,13 +2,13 @@
 
 #include "base/numbers.h"
 
-static bool continues(const cpu_loop *outer, const cpu_view *views, int count, int axis) {
+static bool continues(const cpu_loop *outer, const fr_view *views, int count, int axis) {
     for (int i = 0; i < count; i++)
         if (outer->strides[i] != views[i].strides[axis] * views[0].shape.dims[axis]) return false;
     return true;
 }
 
-void fr_cpu_nest_make(cpu_nest *nest, const cpu_view *views, int count, const cpu_order *order, uint32_t skipped) {
+void fr_cpu_nest_make(cpu_nest *nest, const fr_view *views, int count, const fr_order *order, uint32_t skipped) {
     nest->rank = 0;
     nest->operands = count;
     for (int position = 0; position < views[0].shape.rank; position++) {

@@ -2,7 +2,7 @@
 #ifndef CPU_NEST_H
 #define CPU_NEST_H
 
-#include "cpu/view.h"
+#include "graph/view.h"
 
 #define CPU_MAX_OPERANDS 10
 
@@ -19,7 +19,7 @@ typedef struct cpu_nest {
 
 // Loops over the first view's axes in `order`, leaving out those with a bit in `skipped`. Axes of size 1 are
 // dropped, and neighbours that every view can walk as one are merged.
-void fr_cpu_nest_make(cpu_nest *nest, const cpu_view *views, int count, const cpu_order *order, uint32_t skipped);
+void fr_cpu_nest_make(cpu_nest *nest, const fr_view *views, int count, const fr_order *order, uint32_t skipped);
 // Takes a loop out of the nest. An index below 0 gives a loop of one round.
 cpu_loop fr_cpu_nest_take(cpu_nest *nest, int index);
 // The innermost loop along which an operand is contiguous, or -1.

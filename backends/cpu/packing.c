@@ -8,8 +8,8 @@
 
 static bool swaps_axes(const fr_node *node) {
     size_t count;
-    const int64_t *axes = fr_node_is(node, "Transpose") ? ferrule_node_ints(node, "perm", &count) : NULL;
-    return axes ? count == 2 && axes[0] == 1 : fr_node_is(node, "Transpose") && node->inputs[0]->shape.rank == 2;
+    const int64_t *axes = fr_node_is(node, OP_Transpose) ? ferrule_node_ints(node, "perm", &count) : NULL;
+    return axes ? count == 2 && axes[0] == 1 : fr_node_is(node, OP_Transpose) && node->inputs[0]->shape.rank == 2;
 }
 
 cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t depth, int64_t columns, bool transposed) {
@@ -17,7 +17,7 @@ cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t depth, int64
         ferrule_dtype from = node->input_count ? node->inputs[0]->type.dtype : FERRULE_UNDEFINED;
         if (swaps_axes(node))
             transposed = !transposed;
-        else if (!fr_node_is(node, "Cast") || from != FERRULE_FLOAT16 || edge->type.dtype != FERRULE_FLOAT32)
+        else if (!fr_node_is(node, OP_Cast) || from != FERRULE_FLOAT16 || edge->type.dtype != FERRULE_FLOAT32)
             break;
         edge = node->inputs[0];
     }

@@ -35,7 +35,7 @@ static fr_status run_plain(const void *params, const cpu_context *context) {
 
 fr_status fr_cpu_plain(cpu_lowering *lowering, const fr_node *node) {
     int count = node->input_count + node->output_count;
-    cpu_view *views = fr_arena_alloc(&lowering->work, count, sizeof *views);
+    fr_view *views = fr_arena_alloc(&lowering->work, count, sizeof *views);
     cpu_ref *operands = fr_arena_alloc(lowering->arena, count, sizeof *operands);
     const char *kind = fr_arena_format(lowering->arena, "plain %s", node->op_type);
     FR_NEED(views && operands && kind);

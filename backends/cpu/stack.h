@@ -6,33 +6,33 @@
 
 // The last two axes of the view are a matrix. The others, however many, number the matrices in row-major order.
 typedef struct cpu_stack {
-    cpu_view view;
+    fr_view view;
     cpu_ref first;
 } cpu_stack;
 
 // The edge as one matrix for each of `like`'s, broadcast if need be. With `unit_columns`, each row is contiguous.
 // Heads that are repeated by Expand and Reshape are not copied.
 fr_status fr_cpu_stack_view(cpu_lowering *lowering, const fr_edge *edge, const fr_shape *like, bool unit_columns,
-                            cpu_view *view);
+                            fr_view *view);
 // Gives the edge contiguous rows, laid out so that a Transpose that follows leaves it dense.
-fr_status fr_cpu_stack_output(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view);
+fr_status fr_cpu_stack_output(cpu_lowering *lowering, const fr_edge *edge, fr_view *view);
 
-static inline cpu_stack cpu_use_stack(cpu_lowering *lowering, const cpu_view *view) {
+static inline cpu_stack cpu_use_stack(cpu_lowering *lowering, const fr_view *view) {
     return (cpu_stack){*view, fr_cpu_use(lowering, view)};
 }
 
-static inline int64_t cpu_row_stride(const cpu_view *view) {
+static inline int64_t cpu_row_stride(const fr_view *view) {
     return view->strides[view->shape.rank - 2];
 }
 
-static inline int64_t cpu_column_stride(const cpu_view *view) {
+static inline int64_t cpu_column_stride(const fr_view *view) {
     return view->shape.dims[view->shape.rank - 1] > 1 ? view->strides[view->shape.rank - 1] : 1;
 }
 
 // The start of a row of one matrix.
 static inline void *cpu_stack_row(const cpu_context *context, const cpu_stack *stack, int64_t matrix, int64_t row) {
-    const cpu_view *view = &stack->view;
-    int64_t offset = fr_cpu_view_locate(view, view->shape.rank - 2, matrix) + row * cpu_row_stride(view);
+    const fr_view *view = &stack->view;
+    int64_t offset = fr_view_locate(view, view->shape.rank - 2, matrix) + row * cpu_row_stride(view);
     return (char *)cpu_at(context, stack->first) + offset * (int64_t)ferrule_dtype_size(view->dtype);
 }
 

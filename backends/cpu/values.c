@@ -7,26 +7,26 @@ fr_status fr_cpu_add_buffer(cpu_lowering *lowering, cpu_buffer buffer, int *inde
     return NULL;
 }
 
-fr_status fr_cpu_new_view(cpu_lowering *lowering, ferrule_dtype dtype, const fr_shape *shape, const cpu_order *order,
-                          cpu_view *view) {
+fr_status fr_cpu_new_view(cpu_lowering *lowering, ferrule_dtype dtype, const fr_shape *shape, const fr_order *order,
+                          fr_view *view) {
     FR_TRY(fr_shape_check(shape));
-    *view = (cpu_view){.dtype = dtype, .shape = *shape};
-    fr_cpu_view_lay_out(view, order);
+    *view = (fr_view){.dtype = dtype, .shape = *shape};
+    fr_view_lay_out(view, order);
     int64_t bytes = fr_shape_count(&view->shape) * (int64_t)ferrule_dtype_size(dtype);
     return fr_cpu_add_buffer(lowering, (cpu_buffer){.kind = CPU_IN_ARENA, .bytes = bytes}, &view->buffer);
 }
 
-fr_status fr_cpu_constant_view(cpu_lowering *lowering, const fr_tensor *tensor, cpu_view *view) {
-    *view = (cpu_view){.dtype = tensor->dtype, .shape = tensor->shape};
-    fr_cpu_view_lay_out(view, NULL);
+fr_status fr_cpu_constant_view(cpu_lowering *lowering, const fr_tensor *tensor, fr_view *view) {
+    *view = (fr_view){.dtype = tensor->dtype, .shape = tensor->shape};
+    fr_view_lay_out(view, NULL);
     return fr_cpu_add_buffer(lowering, (cpu_buffer){.kind = CPU_CONSTANT, .constant = tensor->data}, &view->buffer);
 }
 
-static const cpu_view *keep(cpu_lowering *lowering, const cpu_view *view) {
+static const fr_view *keep(cpu_lowering *lowering, const fr_view *view) {
     return fr_arena_copy(&lowering->work, view, 1, sizeof *view);
 }
 
-void fr_cpu_bind(cpu_lowering *lowering, const fr_edge *edge, const cpu_view *view) {
+void fr_cpu_bind(cpu_lowering *lowering, const fr_edge *edge, const fr_view *view) {
     cpu_edge_state *state = &lowering->edges[edge->id];
     state->bound = keep(lowering, view);
     state->lost = !state->bound;
@@ -42,7 +42,7 @@ fr_status fr_cpu_read_constant(cpu_lowering *lowering, const fr_edge *edge, cpu_
                               : fr_prepared_elements(lowering->device->prepared, edge->weight, &constant->elements);
 }
 
-fr_status fr_cpu_bound_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view) {
+fr_status fr_cpu_bound_view(cpu_lowering *lowering, const fr_edge *edge, fr_view *view) {
     const cpu_edge_state *state = &lowering->edges[edge->id];
     FR_NEED(!state->lost);
     if (state->bound) {
@@ -58,24 +58,22 @@ fr_status fr_cpu_bound_view(cpu_lowering *lowering, const fr_edge *edge, cpu_vie
     return NULL;
 }
 
-fr_status fr_cpu_copy_edge(cpu_lowering *lowering, const fr_edge *edge, const cpu_view *target) {
-    cpu_view source, other;
+fr_status fr_cpu_copy_edge(cpu_lowering *lowering, const fr_edge *edge, const fr_view *target) {
+    fr_view source, other;
     FR_TRY(fr_cpu_bound_view(lowering, edge, &source));
     if (!fr_shape_count(&edge->shape)) return NULL;
-    if (fr_cpu_view_reshape(&source, &edge->shape, &other))
-        return fr_cpu_copy(lowering, edge->producer, &other, target);
-    if (fr_cpu_view_reshape(target, &source.shape, &other))
-        return fr_cpu_copy(lowering, edge->producer, &source, &other);
+    if (fr_view_reshape(&source, &edge->shape, &other)) return fr_cpu_copy(lowering, edge->producer, &other, target);
+    if (fr_view_reshape(target, &source.shape, &other)) return fr_cpu_copy(lowering, edge->producer, &source, &other);
     FR_TRY(fr_cpu_new_view(lowering, source.dtype, &source.shape, NULL, &other));
     FR_TRY(fr_cpu_copy(lowering, edge->producer, &source, &other));
     other.shape = edge->shape;
-    fr_cpu_view_lay_out(&other, NULL);
+    fr_view_lay_out(&other, NULL);
     return fr_cpu_copy(lowering, edge->producer, &other, target);
 }
 
-static fr_status shared_copy(cpu_lowering *lowering, const fr_edge *edge, const cpu_order *order, cpu_view *view) {
+static fr_status shared_copy(cpu_lowering *lowering, const fr_edge *edge, const fr_order *order, fr_view *view) {
     cpu_edge_state *state = &lowering->edges[edge->id];
-    if (state->copy && fr_cpu_view_is_dense(state->copy, order)) {
+    if (state->copy && fr_view_is_dense(state->copy, order)) {
         *view = *state->copy;
         return NULL;
     }
@@ -85,85 +83,85 @@ static fr_status shared_copy(cpu_lowering *lowering, const fr_edge *edge, const 
 }
 
 // Sets `exact` if the edge's own memory can be given the edge's shape.
-static fr_status own_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view, bool *exact) {
+static fr_status own_view(cpu_lowering *lowering, const fr_edge *edge, fr_view *view, bool *exact) {
     FR_TRY(fr_cpu_bound_view(lowering, edge, view));
-    *exact = fr_shape_equal(&view->shape, &edge->shape) || fr_cpu_view_reshape(view, &edge->shape, view);
+    *exact = fr_shape_equal(&view->shape, &edge->shape) || fr_view_reshape(view, &edge->shape, view);
     return NULL;
 }
 
-fr_status fr_cpu_view(cpu_lowering *lowering, const fr_edge *edge, cpu_view *view) {
+fr_status fr_cpu_view(cpu_lowering *lowering, const fr_edge *edge, fr_view *view) {
     bool exact;
     FR_TRY(own_view(lowering, edge, view, &exact));
     if (exact) return NULL;
-    const cpu_view *copy = lowering->edges[edge->id].copy;
-    cpu_order order = copy ? fr_cpu_view_order(copy) : fr_cpu_view_reshaped_order(view, &edge->shape);
+    const fr_view *copy = lowering->edges[edge->id].copy;
+    fr_order order = copy ? fr_view_order(copy) : fr_view_reshaped_order(view, &edge->shape);
     return shared_copy(lowering, edge, &order, view);
 }
 
-fr_status fr_cpu_dense_view(cpu_lowering *lowering, const fr_edge *edge, const cpu_order *order, cpu_view *view) {
+fr_status fr_cpu_dense_view(cpu_lowering *lowering, const fr_edge *edge, const fr_order *order, fr_view *view) {
     bool exact;
     FR_TRY(own_view(lowering, edge, view, &exact));
-    if (!exact || !fr_cpu_view_is_dense(view, order)) return shared_copy(lowering, edge, order, view);
-    fr_cpu_view_lay_out(view, order); // for the axes of size 1
+    if (!exact || !fr_view_is_dense(view, order)) return shared_copy(lowering, edge, order, view);
+    fr_view_lay_out(view, order); // for the axes of size 1
     return NULL;
 }
 
-fr_status fr_cpu_rows_view(cpu_lowering *lowering, const fr_edge *edge, int axis, cpu_view *view, int64_t *row_stride) {
+fr_status fr_cpu_rows_view(cpu_lowering *lowering, const fr_edge *edge, int axis, fr_view *view, int64_t *row_stride) {
     bool exact;
     FR_TRY(own_view(lowering, edge, view, &exact));
-    if (exact && fr_cpu_view_rows(view, axis, row_stride)) return NULL;
-    cpu_order order = fr_cpu_axis_last(edge->shape.rank, axis);
+    if (exact && fr_view_rows(view, axis, row_stride)) return NULL;
+    fr_order order = fr_order_axis_last(edge->shape.rank, axis);
     *row_stride = edge->shape.dims[axis];
     return shared_copy(lowering, edge, &order, view);
 }
 
-fr_status fr_cpu_output(cpu_lowering *lowering, const fr_edge *edge, const cpu_order *order, cpu_view *view) {
+fr_status fr_cpu_output(cpu_lowering *lowering, const fr_edge *edge, const fr_order *order, fr_view *view) {
     FR_TRY(fr_cpu_new_view(lowering, edge->type.dtype, &edge->shape, order, view));
     fr_cpu_bind(lowering, edge, view);
     return NULL;
 }
 
-bool fr_cpu_placed_view(const cpu_lowering *lowering, const fr_edge *edge, cpu_view *view) {
-    const cpu_view *placed = lowering->edges[edge->id].placed;
+bool fr_cpu_placed_view(const cpu_lowering *lowering, const fr_edge *edge, fr_view *view) {
+    const fr_view *placed = lowering->edges[edge->id].placed;
     if (placed) *view = *placed;
     return placed;
 }
 
 // Tries to place the edge, as rows along `axis`, inside the result of a Concat that reads it.
 static fr_status place_in_concat(cpu_lowering *lowering, const fr_edge *edge, const fr_node *concat, int axis,
-                                 cpu_view *view, int64_t *row_stride, bool *placed) {
+                                 fr_view *view, int64_t *row_stride, bool *placed) {
     const fr_edge *result = concat->outputs[0];
     int64_t along = ferrule_node_int(concat, "axis", 1), start = 0;
     if (along < 0) along += edge->shape.rank;
     for (int i = 0; concat->inputs[i] != edge; i++) {
         if (concat->inputs[i]->shape.rank == edge->shape.rank) start += concat->inputs[i]->shape.dims[along];
     }
-    cpu_order order = fr_cpu_axis_last(edge->shape.rank, axis);
-    cpu_view whole = {.shape = result->shape};
+    fr_order order = fr_order_axis_last(edge->shape.rank, axis);
+    fr_view whole = {.shape = result->shape};
     bool exists = fr_cpu_placed_view(lowering, result, &whole);
-    if (!exists) fr_cpu_view_lay_out(&whole, &order);
-    *view = fr_cpu_view_narrow(&whole, (int)along, start, edge->shape.dims[along]);
-    *placed = fr_cpu_view_rows(view, axis, row_stride);
+    if (!exists) fr_view_lay_out(&whole, &order);
+    *view = fr_view_narrow(&whole, (int)along, start, edge->shape.dims[along]);
+    *placed = fr_view_rows(view, axis, row_stride);
     if (!*placed || exists) return NULL;
     FR_TRY(fr_cpu_new_view(lowering, edge->type.dtype, &result->shape, &order, &whole));
     FR_NEED(lowering->edges[result->id].placed = keep(lowering, &whole));
-    *view = fr_cpu_view_narrow(&whole, (int)along, start, edge->shape.dims[along]);
+    *view = fr_view_narrow(&whole, (int)along, start, edge->shape.dims[along]);
     return NULL;
 }
 
-fr_status fr_cpu_rows_output(cpu_lowering *lowering, const fr_edge *edge, int axis, cpu_view *view,
+fr_status fr_cpu_rows_output(cpu_lowering *lowering, const fr_edge *edge, int axis, fr_view *view,
                              int64_t *row_stride) {
     bool placed = false;
     for (int i = 0; i < edge->use_count && !placed && !edge->is_output; i++) {
         const fr_node *reader = edge->uses[i];
-        if (fr_node_is(reader, "Concat") && !fr_cpu_is_absorbed(lowering, reader))
+        if (fr_node_is(reader, OP_Concat) && !fr_cpu_is_absorbed(lowering, reader))
             FR_TRY(place_in_concat(lowering, edge, reader, axis, view, row_stride, &placed));
     }
     if (placed) {
         fr_cpu_bind(lowering, edge, view);
         return NULL;
     }
-    cpu_order order = fr_cpu_axis_last(edge->shape.rank, axis);
+    fr_order order = fr_order_axis_last(edge->shape.rank, axis);
     *row_stride = edge->shape.dims[axis];
     return fr_cpu_output(lowering, edge, &order, view);
 }

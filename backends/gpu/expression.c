@@ -214,13 +214,12 @@ gpu_expression *fr_gpu_formula(ferrule_dtype dtype, const char *text, gpu_expres
 
 gpu_view fr_gpu_dense_view(const fr_shape *shape) {
     gpu_view view = {.shape = *shape};
-    fr_cpu_view_lay_out(&view, NULL);
+    fr_view_lay_out(&view, NULL);
     return view;
 }
 
 gpu_expression *fr_gpu_view_of(gpu_expression *expression, const fr_shape *shape, gpu_view *view) {
-    if (expression->kind == GPU_VIEW && !expression->lowering->status &&
-        fr_cpu_view_reshape(expression->view, shape, view))
+    if (expression->kind == GPU_VIEW && !expression->lowering->status && fr_view_reshape(expression->view, shape, view))
         return fr_gpu_operand_at(expression, 0);
     *view = fr_gpu_dense_view(shape);
     return expression;
@@ -229,7 +228,7 @@ gpu_expression *fr_gpu_view_of(gpu_expression *expression, const fr_shape *shape
 gpu_expression *fr_gpu_viewed(gpu_expression *base, const gpu_view *view) {
     gpu_lowering *lowering = base->lowering;
     int64_t count = fr_shape_count(&view->shape);
-    if (count == base->count && !view->offset && fr_cpu_view_is_dense(view, NULL)) return base;
+    if (count == base->count && !view->offset && fr_view_is_dense(view, NULL)) return base;
     if (base->kind == GPU_SCALAR) {
         gpu_expression *scalar = fr_gpu_expression(lowering, GPU_SCALAR, base->dtype, count, base->code);
         scalar->number = base->number;
@@ -247,14 +246,14 @@ gpu_expression *fr_gpu_broadcast(gpu_expression *expression, const fr_shape *fro
     if (fr_shape_count(from) == fr_shape_count(to)) return expression;
     gpu_view view;
     gpu_expression *base = fr_gpu_view_of(expression, from, &view);
-    view = fr_cpu_view_broadcast(&view, to);
+    view = fr_view_broadcast(&view, to);
     return fr_gpu_viewed(base, &view);
 }
 
 gpu_expression *fr_gpu_permute(gpu_expression *expression, const fr_shape *shape, const int *axes) {
     gpu_view view;
     gpu_expression *base = fr_gpu_view_of(expression, shape, &view);
-    view = fr_cpu_view_permute(&view, axes);
+    view = fr_view_permute(&view, axes);
     return fr_gpu_viewed(base, &view);
 }
 

@@ -11,8 +11,8 @@
 #ifndef GPU_EXPRESSION_H
 #define GPU_EXPRESSION_H
 
-#include "cpu/view.h"
 #include "gpu/plan.h"
+#include "graph/view.h"
 
 // Kernel code, as a string. See prelude.c for what it may use.
 #define GPU_CODE(...) #__VA_ARGS__
@@ -23,7 +23,7 @@
 typedef struct gpu_lowering gpu_lowering;
 typedef struct gpu_expression gpu_expression;
 // Where the elements of one expression lie among those of another, or in a buffer.
-typedef cpu_view gpu_view;
+typedef fr_view gpu_view;
 
 typedef enum gpu_kind {
     GPU_MEMORY,  // the elements of a buffer

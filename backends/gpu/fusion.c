@@ -115,7 +115,7 @@ static void launch(gpu_expression *writer) {
 
 void fr_gpu_store(gpu_expression *value, const gpu_expression *memory, const gpu_view *view) {
     if (!value->count || value->lowering->status) return;
-    bool is_plain = !view->offset && fr_cpu_view_is_dense(view, NULL);
+    bool is_plain = !view->offset && fr_view_is_dense(view, NULL);
     gpu_expression *anchor = fr_gpu_anchor_of(value);
     if (is_plain && anchor && anchor->library && fr_gpu_call_library(anchor, value, memory)) return;
     gpu_expression *writer = start_writer(value, memory);
@@ -144,10 +144,10 @@ gpu_expression *fr_gpu_in_memory(gpu_expression *expression) {
 }
 
 void fr_gpu_in_memory_as(gpu_expression *expression, const fr_shape *shape, const int *axes) {
-    cpu_order order;
+    fr_order order;
     for (int i = 0; i < shape->rank; i++) order.axes[i] = axes[i];
     gpu_view view = {.shape = *shape};
-    fr_cpu_view_lay_out(&view, &order);
+    fr_view_lay_out(&view, &order);
     gpu_expression *memory = fr_gpu_new_memory(expression->lowering, expression->dtype, expression->count);
     fr_gpu_store(expression, memory, &view);
     become(expression, fr_gpu_viewed(memory, &view));

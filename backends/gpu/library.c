@@ -14,7 +14,7 @@ static bool match_addend(match *m, const gpu_expression *addend) {
     bool is_view = addend->kind == GPU_VIEW;
     const gpu_expression *memory = is_view ? fr_gpu_operand_at(addend, 0) : addend;
     if (memory->kind != GPU_MEMORY || (is_view && !fr_gpu_maps_agree(addend->view, bias))) return false;
-    int role = is_view || (!m->epilogue.bias && fr_cpu_view_is_dense(bias, NULL)) ? GPU_BIAS : GPU_RESIDUAL;
+    int role = is_view || (!m->epilogue.bias && fr_view_is_dense(bias, NULL)) ? GPU_BIAS : GPU_RESIDUAL;
     if (m->operands[role].buffer) return false;
     m->operands[role].buffer = memory->buffer;
     *(role == GPU_BIAS ? &m->epilogue.bias : &m->epilogue.residual) = true;

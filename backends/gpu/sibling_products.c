@@ -23,7 +23,7 @@ static fr_edge *bias_of(const fr_node *sum) {
 static fr_node *sum_after(const fr_node *product) {
     const fr_edge *result = product->outputs[0];
     fr_node *sum = result->use_count == 1 && !result->is_output ? result->uses[0] : NULL;
-    if (!fr_node_is(sum, "Add") || !(sum->op->flags & FR_OP_ELEMENTWISE)) return NULL;
+    if (!fr_node_is(sum, OP_Add) || !(sum->op->flags & FR_OP_ELEMENTWISE)) return NULL;
     const fr_edge *bias = bias_of(sum);
     return bias->weight && bias->shape.rank == 1 && bias->shape.dims[0] == product->inputs[1]->shape.dims[1] ? sum
                                                                                                              : NULL;
@@ -33,7 +33,7 @@ static family family_of(const fr_edge *edge) {
     family found = {0};
     for (int use = 0; use < edge->use_count && found.count < MOST_SIBLINGS; use++) {
         fr_node *reader = edge->uses[use];
-        if (!fr_node_is(reader, "MatMul") || reader->inputs[0] != edge || !is_private_matrix(reader->inputs[1]))
+        if (!fr_node_is(reader, OP_MatMul) || reader->inputs[0] != edge || !is_private_matrix(reader->inputs[1]))
             continue;
         if (found.count && reader->inputs[1]->shape.dims[0] != found.products[0]->inputs[1]->shape.dims[0]) continue;
         found.products[found.count] = reader;
@@ -52,7 +52,7 @@ static fr_edge *emit_zeros(fr_builder *builder, int64_t count) {
 
 static fr_edge *emit_joined(fr_builder *builder, fr_edge *const *parts, int count) {
     fr_with_int(builder, "axis", -1);
-    return fr_emit_edge(builder, "Concat", parts, count);
+    return fr_emit_edge(builder, OP_Concat, parts, count);
 }
 
 static fr_status merge(fr_builder *builder, fr_node *node, void *context) {
@@ -68,11 +68,11 @@ static fr_status merge(fr_builder *builder, fr_node *node, void *context) {
         biases[i] = siblings->sums[i] ? bias_of(siblings->sums[i]) : emit_zeros(builder, widths[i]);
         any_bias |= siblings->sums[i] != NULL;
     }
-    fr_edge *whole = FR_EMIT(builder, "MatMul", node->inputs[0], emit_joined(builder, weights, siblings->count));
-    if (any_bias) whole = FR_EMIT(builder, "Add", whole, emit_joined(builder, biases, siblings->count));
+    fr_edge *whole = FR_EMIT(builder, OP_MatMul, node->inputs[0], emit_joined(builder, weights, siblings->count));
+    if (any_bias) whole = FR_EMIT(builder, OP_Add, whole, emit_joined(builder, biases, siblings->count));
     fr_edge *inputs[] = {whole, fr_emit_ints(builder, widths, (size_t)siblings->count)};
     fr_with_int(builder, "axis", -1);
-    const fr_node *split = fr_emit_node(builder, "Split", inputs, 2, siblings->count);
+    const fr_node *split = fr_emit_node(builder, OP_Split, inputs, 2, siblings->count);
     for (int i = 0; split && i < siblings->count; i++)
         fr_emit_result(builder, siblings->sums[i] ? siblings->sums[i] : siblings->products[i], 0, split->outputs[i]);
     return NULL;

@@ -43,28 +43,28 @@ static const char *check_known_faults(const fr_node *node) {
         return "ONNX Runtime's C API has no 6-bit floats";
     const fr_edge *input = fr_node_input(node, 0), *output = fr_node_output(node, 0);
     if (!input || !output) return NULL;
-    if (fr_node_is(node, "Attention") && (fr_node_output(node, 3) || fr_node_input(node, 6)))
+    if (fr_node_is(node, OP_Attention) && (fr_node_output(node, 3) || fr_node_input(node, 6)))
         return "ONNX Runtime treats qk_matmul_output and nonpad_kv_seqlen otherwise";
-    const fr_edge *zero = fr_node_is(node, "ConvInteger") ? fr_node_input(node, 3) : NULL;
+    const fr_edge *zero = fr_node_is(node, OP_ConvInteger) ? fr_node_input(node, 3) : NULL;
     if (zero && zero->shape.rank == 1 && zero->shape.dims[0] > 1) return "ONNX Runtime takes only one zero point here";
-    bool pools = fr_node_is(node, "AveragePool") || fr_node_is(node, "LpPool") || fr_node_is(node, "MaxPool");
+    bool pools = fr_node_is(node, OP_AveragePool) || fr_node_is(node, OP_LpPool) || fr_node_is(node, OP_MaxPool);
     if (pools && has_dilations(node) && !strncmp(ferrule_node_string(node, "auto_pad", ""), "SAME", 4))
         return "ONNX Runtime pads as if it had no dilations";
-    if ((fr_node_is(node, "Cast") || fr_node_is(node, "CastLike")) && fr_dtype_is_float(input->type.dtype) &&
+    if ((fr_node_is(node, OP_Cast) || fr_node_is(node, OP_CastLike)) && fr_dtype_is_float(input->type.dtype) &&
         fr_dtype_is_integer(output->type.dtype) && has_narrow_type(node->outputs, 1, 2, 4))
         return "ONNX Runtime rounds otherwise to integers of 2 and 4 bits";
-    if (fr_node_is(node, "MaxUnpool") && input->shape.rank > 5) return "ONNX Runtime unpools at most 3 axes";
-    if ((fr_node_is(node, "ReduceMax") || fr_node_is(node, "ReduceMin")) && input->type.dtype == FERRULE_BOOL)
+    if (fr_node_is(node, OP_MaxUnpool) && input->shape.rank > 5) return "ONNX Runtime unpools at most 3 axes";
+    if ((fr_node_is(node, OP_ReduceMax) || fr_node_is(node, OP_ReduceMin)) && input->type.dtype == FERRULE_BOOL)
         return "ONNX Runtime cannot reduce an empty set of truth values";
     return NULL;
 }
 
 // A seeded stream belongs to our session. One inside an engine would start again whenever that was built again.
 static const char *check_seed(const fr_node *node) {
-    static const char *const draws[] = {"Bernoulli",        "Multinomial",   "RandomNormal",
-                                        "RandomNormalLike", "RandomUniform", "RandomUniformLike"};
+    static const fr_opcode draws[] = {OP_Bernoulli,        OP_Multinomial,   OP_RandomNormal,
+                                      OP_RandomNormalLike, OP_RandomUniform, OP_RandomUniformLike};
     bool is_seeded =
-        fr_node_is(node, "Dropout") && fr_node_input(node, 2) && fr_node_attribute(node, "seed", FR_ATTRIBUTE_INT);
+        fr_node_is(node, OP_Dropout) && fr_node_input(node, 2) && fr_node_attribute(node, "seed", FR_ATTRIBUTE_INT);
     for (size_t i = 0; i < FR_COUNT_OF(draws); i++)
         is_seeded |= fr_node_is(node, draws[i]) && fr_node_attribute(node, "seed", FR_ATTRIBUTE_FLOAT);
     return is_seeded && node->op ? "it draws from a seeded stream, which the session keeps" : NULL;
@@ -130,8 +130,8 @@ const ferrule_converter *const fr_ort_converters[] = {
 
     CONVERTER(7, NUMBERS,
               "Abs Add ArgMax ArgMin Clip Div Equal Greater Less MatMul Max Min Mul Neg Pad Pow ReduceL1 ReduceL2 "
-              "ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Sub "
-              "TopK"),
+              "ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare "
+              "Sub TopK"),
     CONVERTER(9, NUMBERS, "ConstantOfShape EyeLike NonZero OneHot Sign TfIdfVectorizer"),
     CONVERTER(10, NUMBERS, "Mod Resize"),
     CONVERTER(11, NUMBERS, "CumSum Range Unique"),

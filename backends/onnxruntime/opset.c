@@ -7,18 +7,18 @@
 // change, such as a new attribute.
 static const struct {
     int opset;
-    const char *op;
+    fr_opcode op;
 } redefined[] = {
-    {24, "Attention"},
-    {27, "Range"},
-    {28, "BitShift"},
-    {28, "Mod"},
-    {29, "Gemm"},
-    {29, "HammingWindow"},
-    {29, "LinearAttention"},
-    {29, "MeanVarianceNormalization"},
-    {29, "ScatterElements"},
-    {29, "ScatterND"},
+    {24, OP_Attention},
+    {27, OP_Range},
+    {28, OP_BitShift},
+    {28, OP_Mod},
+    {29, OP_Gemm},
+    {29, OP_HammingWindow},
+    {29, OP_LinearAttention},
+    {29, OP_MeanVarianceNormalization},
+    {29, OP_ScatterElements},
+    {29, OP_ScatterND},
 };
 
 int fr_ort_model_opset(const ferrule_device *device) {

@@ -61,9 +61,9 @@ typedef struct linear_step {
 } linear_step;
 
 static linear_step step_of(const fr_node *node) {
-    linear_step step = {.adds = fr_node_is(node, "Add") || fr_node_is(node, "Sub") || fr_node_is(node, "Sum"),
-                        .divides = fr_node_is(node, "Div")};
-    if ((!step.adds && !step.divides && !fr_node_is(node, "Mul")) || node->input_count != 2) return step;
+    linear_step step = {.adds = fr_node_is(node, OP_Add) || fr_node_is(node, OP_Sub) || fr_node_is(node, OP_Sum),
+                        .divides = fr_node_is(node, OP_Div)};
+    if ((!step.adds && !step.divides && !fr_node_is(node, OP_Mul)) || node->input_count != 2) return step;
     const fr_edge *left = node->inputs[0], *right = node->inputs[1];
     if (!left || !right || !fr_dtype_is_float(left->type.dtype)) return step;
     step.constant = right->weight ? right->weight : step.divides ? NULL : left->weight;
@@ -73,7 +73,8 @@ static linear_step step_of(const fr_node *node) {
 
 // It first moves arithmetic past these.
 static const fr_node *producer_past_movement(const fr_edge *edge) {
-    static const char *const moves[] = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze", NULL};
+    static const fr_opcode moves[] = {OP_Flatten,   OP_Identity,  OP_Reshape, OP_Squeeze,
+                                      OP_Transpose, OP_Unsqueeze, OP_UNKNOWN};
     while (fr_openvino_is_one_of(edge->producer, moves) && fr_node_input(edge->producer, 0))
         edge = edge->producer->inputs[0];
     return edge->producer;

@@ -24,11 +24,11 @@
 #define MOST_EDGES_VISITED 512
 
 bool fr_openvino_is_data_input(const fr_node *node, int input) {
-    static const char *const first_only[] = {"CumSum",    "Expand",    "Gather",     "GatherElements", "GatherND",
-                                             "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum",      "Reshape",
-                                             "Slice",     "Split",     "Squeeze",    "Tile",           "Trilu",
-                                             "Unsqueeze", NULL};
-    static const char *const none[] = {"ConstantOfShape", "Shape", "Size", NULL};
+    static const fr_opcode first_only[] = {OP_CumSum,    OP_Expand,    OP_Gather,     OP_GatherElements, OP_GatherND,
+                                           OP_ReduceMax, OP_ReduceMin, OP_ReduceProd, OP_ReduceSum,      OP_Reshape,
+                                           OP_Slice,     OP_Split,     OP_Squeeze,    OP_Tile,           OP_Trilu,
+                                           OP_Unsqueeze, OP_UNKNOWN};
+    static const fr_opcode none[] = {OP_ConstantOfShape, OP_Shape, OP_Size, OP_UNKNOWN};
     return !fr_openvino_is_one_of(node, none) && (input == 0 || !fr_openvino_is_one_of(node, first_only));
 }
 
@@ -39,21 +39,22 @@ static double largest_in(const fr_weight *weight) {
 // A bound on the edge's values if they follow from constants, truth values and sizes, with every size counted as 1.
 // Infinite if they may come from the caller's data.
 static double magnitude(const fr_edge *edge, int *visits_left) {
-    static const char *const counts[] = {"ArgMax", "ArgMin", "NonZero", "Shape", "Size", NULL};
-    static const char *const never_grow[] = {
-        "Abs",   "Cast",      "Ceil",           "Clip",       "Concat",    "CumSum",    "Div",   "Expand", "Flatten",
-        "Floor", "Gather",    "GatherElements", "GatherND",   "Identity",  "Max",       "Min",   "Mod",    "Neg",
-        "Range", "ReduceMax", "ReduceMin",      "ReduceProd", "ReduceSum", "Reshape",   "Round", "Slice",  "Split",
-        "Sqrt",  "Squeeze",   "Tile",           "Transpose",  "Trilu",     "Unsqueeze", "Where", NULL};
+    static const fr_opcode counts[] = {OP_ArgMax, OP_ArgMin, OP_NonZero, OP_Shape, OP_Size, OP_UNKNOWN};
+    static const fr_opcode never_grow[] = {
+        OP_Abs,        OP_Cast,      OP_Ceil,      OP_Clip,   OP_Concat,         OP_CumSum,    OP_Div,
+        OP_Expand,     OP_Flatten,   OP_Floor,     OP_Gather, OP_GatherElements, OP_GatherND,  OP_Identity,
+        OP_Max,        OP_Min,       OP_Mod,       OP_Neg,    OP_Range,          OP_ReduceMax, OP_ReduceMin,
+        OP_ReduceProd, OP_ReduceSum, OP_Reshape,   OP_Round,  OP_Slice,          OP_Split,     OP_Sqrt,
+        OP_Squeeze,    OP_Tile,      OP_Transpose, OP_Trilu,  OP_Unsqueeze,      OP_Where,     OP_UNKNOWN};
     const fr_node *node = edge->producer;
     if (edge->type.dtype == FERRULE_BOOL || fr_openvino_is_one_of(node, counts)) return 1;
     if (!fr_openvino_type(edge->type.dtype) || --*visits_left < 0) return INFINITY;
     if (edge->weight) return largest_in(edge->weight);
-    if (fr_node_is(node, "ConstantOfShape")) {
+    if (fr_node_is(node, OP_ConstantOfShape)) {
         const fr_attribute *value = fr_node_attribute(node, "value", FR_ATTRIBUTE_TENSOR);
         return value ? largest_in(value->tensor) : 0;
     }
-    bool multiplies = fr_node_is(node, "Mul"), adds = fr_node_is(node, "Add") || fr_node_is(node, "Sub");
+    bool multiplies = fr_node_is(node, OP_Mul), adds = fr_node_is(node, OP_Add) || fr_node_is(node, OP_Sub);
     if (!multiplies && !adds && !fr_openvino_is_one_of(node, never_grow)) return INFINITY;
     double bound = multiplies;
     for (int i = 0; i < node->input_count && isfinite(bound); i++) {
@@ -92,7 +93,7 @@ static const char *check_types(const ferrule_device *device, const fr_node *node
 
 // OpenVINO fuses the two, and then gets all but the first row wrong.
 static bool follows_reduction_of_rows(const fr_node *node) {
-    static const char *const reductions[] = {"ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", NULL};
+    static const fr_opcode reductions[] = {OP_ReduceMax, OP_ReduceMin, OP_ReduceProd, OP_ReduceSum, OP_UNKNOWN};
     for (int i = 0; i < node->input_count; i++) {
         const fr_node *producer = node->inputs[i] ? node->inputs[i]->producer : NULL;
         const fr_edge *reduced = fr_openvino_is_one_of(producer, reductions) ? fr_node_input(producer, 0) : NULL;
@@ -222,10 +223,10 @@ static const char *check_attention(const ferrule_device *device, const fr_node *
 
 // For operators to which opsets 28 and 29 added what OpenVINO ignores or lacks.
 static const char *check_older_form(const ferrule_device *device, const fr_node *node) {
-    if (fr_node_is(node, "SpaceToDepth") && has_text(node, "mode", "CRD")) return "OpenVINO ignores its mode";
+    if (fr_node_is(node, OP_SpaceToDepth) && has_text(node, "mode", "CRD")) return "OpenVINO ignores its mode";
     if (has_text(node, "reduction", "mean")) return "OpenVINO lacks this reduction";
-    if (fr_node_is(node, "Mod") && !ferrule_node_int(node, "fmod", 0)) return "OpenVINO has only fmod for floats";
-    if (fr_node_is(node, "Gemm") && fr_node_input(node, 2) && ferrule_node_float(node, "beta", 1) == 0)
+    if (fr_node_is(node, OP_Mod) && !ferrule_node_int(node, "fmod", 0)) return "OpenVINO has only fmod for floats";
+    if (fr_node_is(node, OP_Gemm) && fr_node_input(node, 2) && ferrule_node_float(node, "beta", 1) == 0)
         return "OpenVINO may read C although beta is 0";
     return check_types(device, node);
 }

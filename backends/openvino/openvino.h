@@ -41,7 +41,7 @@ typedef struct fr_openvino_build {
 extern const ferrule_converter *const fr_openvino_converters[];
 
 // `ops` ends with NULL, and `node` may be NULL.
-static inline bool fr_openvino_is_one_of(const fr_node *node, const char *const *ops) {
+static inline bool fr_openvino_is_one_of(const fr_node *node, const fr_opcode *ops) {
     while (*ops && !fr_node_is(node, *ops)) ops++;
     return *ops;
 }

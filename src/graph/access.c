@@ -1,6 +1,7 @@
 // Reading graphs, nodes and edges, for plug-ins and for the library itself.
 #include <string.h>
 
+#include "graph/element.h"
 #include "graph/graph.h"
 
 size_t ferrule_graph_node_count(const ferrule_graph *graph) {
@@ -63,8 +64,11 @@ const ferrule_edge *ferrule_node_output(const ferrule_node *node, size_t index) 
     return index < (size_t)node->output_count ? node->outputs[index] : NULL;
 }
 
-bool fr_node_is(const fr_node *node, const char *op_type) {
-    return node && !node->domain[0] && strcmp(node->op_type, op_type) == 0;
+bool fr_edge_scalar(const fr_edge *edge, double *value) {
+    const fr_tensor *tensor = fr_edge_tensor(edge);
+    if (!tensor || tensor->dtype == FERRULE_STRING || fr_shape_count(&tensor->shape) != 1) return false;
+    *value = fr_get_real(tensor, 0);
+    return true;
 }
 
 fr_status fr_node_context(fr_status status, const fr_node *node) {

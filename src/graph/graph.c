@@ -41,6 +41,7 @@ fr_node *fr_graph_add_node(fr_graph *graph, const fr_node *like) {
     fr_node *node = fr_arena_alloc(&graph->arena, 1, sizeof *node + edge_count * sizeof(fr_edge *));
     if (!node) return NULL;
     *node = *like;
+    if (!node->opcode) node->opcode = fr_opcode_find(node->domain, node->op_type);
     node->id = graph->nodes.count;
     node->inputs = (fr_edge **)(node + 1);
     node->outputs = node->inputs + node->input_count;

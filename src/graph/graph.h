@@ -7,6 +7,7 @@
 #define FR_GRAPH_GRAPH_H
 
 #include "ferrule/backend.h"
+#include "graph/opcode.h"
 #include "graph/weight.h"
 
 #define FR_NEWEST_OPSET 29
@@ -72,6 +73,7 @@ struct ferrule_node {
     const char *name;   // never empty
     const char *domain; // "" for ONNX's own
     const char *op_type;
+    fr_opcode opcode;            // follows from the two above; fr_graph_add_node sets it if it is left zero
     int opset;                   // the version of `domain` that gives the node its meaning
     const fr_op *op;             // NULL if Ferrule does not know the operator
     fr_edge **inputs, **outputs; // NULL where one is left out
@@ -151,8 +153,13 @@ typedef struct fr_type_chars {
 } fr_type_chars;
 fr_type_chars fr_type_text(const fr_type *type);
 
-// Whether the node (which may be NULL) is this operator of ONNX's own domain.
-bool fr_node_is(const fr_node *node, const char *op_type);
+// `node` may be NULL.
+static inline bool fr_node_is(const fr_node *node, fr_opcode opcode) {
+    return node && node->opcode == opcode;
+}
+
+// Whether the edge, which may be NULL, is a constant with one element.
+bool fr_edge_scalar(const fr_edge *edge, double *value);
 // NULL if absent or of another kind. For plain values see ferrule_node_int and its kin.
 const fr_attribute *fr_node_attribute(const fr_node *node, const char *name, fr_attribute_kind kind);
 // Puts "node 'name' (Op): " before the message. Passes NULL through.

@@ -353,7 +353,7 @@ static fr_status add_node(linker *state, const fr_node_proto *proto, const char 
     node_bodies bodies = {0};
     FR_TRY(link_attributes(state, proto, here, &like, &bodies));
     size_t explicit_count = proto->inputs.count;
-    if (explicit_count < 2 && fr_node_is(&like, "Loop")) explicit_count = 2; // its optional inputs keep their places
+    if (explicit_count < 2 && fr_node_is(&like, OP_Loop)) explicit_count = 2; // its optional inputs keep their places
     like.opset = opset_of(state, here, proto->domain);
     like.capture_count = (int)bodies.captured.count;
     like.input_count = (int)explicit_count + like.capture_count;

@@ -319,7 +319,7 @@ static fr_status name_edges(writer *state, const fr_graph *graph, owner outer, c
 static const fr_shape *declared_shape(const writer *state, const fr_graph *graph, size_t input, owner outer) {
     if (!outer.node) return state->options->input_shapes ? &state->options->input_shapes[input] : NULL;
     // Runtimes take the ranks of a loop's counter and condition from their declarations.
-    return fr_node_is(outer.node, "Loop") && input < 2 ? &graph->inputs.items[input]->shape : NULL;
+    return fr_node_is(outer.node, OP_Loop) && input < 2 ? &graph->inputs.items[input]->shape : NULL;
 }
 
 static fr_status write_graph(writer *state, int number, const fr_graph *graph, owner outer) {

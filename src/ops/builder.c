@@ -52,13 +52,14 @@ void fr_with_string(fr_builder *builder, const char *name, const char *value) {
     fr_with_attribute(builder, &(fr_attribute){name, FR_ATTRIBUTE_STRING, 1, .strings = copy});
 }
 
-static fr_status identify(fr_graph *graph, const char *op, fr_node *node) {
-    const char *dot = strrchr(op, '.');
-    FR_NEED(node->domain = dot ? fr_arena_string(&graph->arena, op, (size_t)(dot - op)) : "");
-    node->opset = dot ? 1 : (int)fr_max(graph->opset, FR_BASE_OPSET);
-    node->op = fr_op_find(node->domain, dot ? dot + 1 : op, node->opset);
-    if (!node->op) return fr_error(FERRULE_INTERNAL_ERROR, "a rewrite needs the unknown operator %s", op);
-    node->op_type = node->op->name;
+static fr_status identify(fr_graph *graph, fr_opcode op, fr_node *node) {
+    node->opcode = op;
+    node->domain = fr_opcode_domain(op);
+    node->op_type = fr_opcode_name(op);
+    node->opset = *node->domain ? 1 : (int)fr_max(graph->opset, FR_BASE_OPSET);
+    node->op = fr_op_find(node->domain, node->op_type, node->opset);
+    if (!node->op)
+        return fr_error(FERRULE_INTERNAL_ERROR, "a rewrite needs %s at opset %d", node->op_type, node->opset);
     return NULL;
 }
 
@@ -74,7 +75,7 @@ static fr_status append_node(fr_graph *graph, const fr_node *like, fr_edge *cons
     return fr_node_infer_types(node, &graph->arena);
 }
 
-fr_node *fr_emit_node(fr_builder *builder, const char *op, fr_edge *const *inputs, int input_count, int output_count) {
+fr_node *fr_emit_node(fr_builder *builder, fr_opcode op, fr_edge *const *inputs, int input_count, int output_count) {
     fr_node like = {
         .input_count = input_count, .output_count = output_count, .attribute_count = builder->pending_count};
     like.attributes = copy_of(builder, builder->pending, (size_t)builder->pending_count, sizeof(fr_attribute));
@@ -86,7 +87,7 @@ fr_node *fr_emit_node(fr_builder *builder, const char *op, fr_edge *const *input
     return builder->status ? NULL : node;
 }
 
-fr_edge *fr_emit_edge(fr_builder *builder, const char *op, fr_edge *const *inputs, int input_count) {
+fr_edge *fr_emit_edge(fr_builder *builder, fr_opcode op, fr_edge *const *inputs, int input_count) {
     fr_node *node = fr_emit_node(builder, op, inputs, input_count, 1);
     return node ? node->outputs[0] : NULL;
 }

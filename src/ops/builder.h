@@ -22,11 +22,11 @@ void fr_with_ints(fr_builder *builder, const char *name, const int64_t *values, 
 void fr_with_string(fr_builder *builder, const char *name, const char *value);
 void fr_with_attribute(fr_builder *builder, const fr_attribute *attribute);
 
-// Appends a node at FR_BASE_OPSET or later (1 in other domains), and infers its outputs' types. `op` is "Add", or
-// "com.microsoft.Gelu". Inputs may be NULL where optional.
-fr_node *fr_emit_node(fr_builder *builder, const char *op, fr_edge *const *inputs, int input_count, int output_count);
+// Appends a node at FR_BASE_OPSET or later (1 in other domains), and infers its outputs' types. Inputs
+// may be NULL where optional.
+fr_node *fr_emit_node(fr_builder *builder, fr_opcode op, fr_edge *const *inputs, int input_count, int output_count);
 // The same with one output, which it returns.
-fr_edge *fr_emit_edge(fr_builder *builder, const char *op, fr_edge *const *inputs, int input_count);
+fr_edge *fr_emit_edge(fr_builder *builder, fr_opcode op, fr_edge *const *inputs, int input_count);
 #define FR_EMIT(builder, op, ...) \
     fr_emit_edge(builder, op, (fr_edge *[]){__VA_ARGS__}, (int)FR_COUNT_OF(((fr_edge *[]){__VA_ARGS__})))
 

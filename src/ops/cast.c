@@ -158,7 +158,7 @@ static fr_status cast_types(fr_node *node, fr_arena *arena) {
 static fr_status cast_like_expand(fr_builder *builder, fr_node *node) {
     for (int i = 0; i < node->attribute_count; i++) fr_with_attribute(builder, &node->attributes[i]);
     fr_with_int(builder, "to", fr_input_dtype(node, 1));
-    fr_node *cast = fr_emit_node(builder, "Cast", node->inputs, 1, 1);
+    fr_node *cast = fr_emit_node(builder, OP_Cast, node->inputs, 1, 1);
     if (!cast) return NULL;
     cast->opset = node->opset;
     fr_emit_result(builder, node, 0, cast->outputs[0]);

@@ -197,7 +197,7 @@ static fr_status dropout_types(fr_node *node, fr_arena *arena) {
 
 static fr_edge *emit_cast(fr_builder *builder, fr_edge *edge, ferrule_dtype dtype) {
     fr_with_int(builder, "to", dtype);
-    return FR_EMIT(builder, "Cast", edge);
+    return FR_EMIT(builder, OP_Cast, edge);
 }
 
 // Outside training mode the ratio counts as zero, which keeps everything.
@@ -205,17 +205,17 @@ static void expand_training_dropout(fr_builder *builder, fr_node *node) {
     fr_edge *data = node->inputs[0];
     fr_edge *given = node->inputs[1] ? emit_cast(builder, node->inputs[1], FERRULE_FLOAT64)
                                      : fr_emit_scalar(builder, FERRULE_FLOAT64, 0.5);
-    fr_edge *ratio = FR_EMIT(builder, "Where", node->inputs[2], given, fr_emit_scalar(builder, FERRULE_FLOAT64, 0));
+    fr_edge *ratio = FR_EMIT(builder, OP_Where, node->inputs[2], given, fr_emit_scalar(builder, FERRULE_FLOAT64, 0));
     const fr_attribute *seed = fr_node_attribute(node, "seed", FR_ATTRIBUTE_INT);
     if (seed) fr_with_float(builder, "seed", (float)(seed->ints[0] % (1 << 24)));
     fr_with_int(builder, "dtype", FERRULE_FLOAT64);
-    fr_edge *drawn = FR_EMIT(builder, "RandomUniformLike", data);
+    fr_edge *drawn = FR_EMIT(builder, OP_RandomUniformLike, data);
     if (drawn) drawn->producer->stream = node->stream;
-    fr_edge *mask = FR_EMIT(builder, "GreaterOrEqual", drawn, ratio);
+    fr_edge *mask = FR_EMIT(builder, OP_GreaterOrEqual, drawn, ratio);
     fr_edge *kept =
-        FR_EMIT(builder, "Mul", emit_cast(builder, data, FERRULE_FLOAT64), emit_cast(builder, mask, FERRULE_FLOAT64));
-    fr_edge *share = FR_EMIT(builder, "Sub", fr_emit_scalar(builder, FERRULE_FLOAT64, 1), ratio);
-    fr_emit_result(builder, node, 0, emit_cast(builder, FR_EMIT(builder, "Div", kept, share), data->type.dtype));
+        FR_EMIT(builder, OP_Mul, emit_cast(builder, data, FERRULE_FLOAT64), emit_cast(builder, mask, FERRULE_FLOAT64));
+    fr_edge *share = FR_EMIT(builder, OP_Sub, fr_emit_scalar(builder, FERRULE_FLOAT64, 1), ratio);
+    fr_emit_result(builder, node, 0, emit_cast(builder, FR_EMIT(builder, OP_Div, kept, share), data->type.dtype));
     fr_emit_result(builder, node, 1, mask);
 }
 
@@ -226,11 +226,11 @@ static fr_status dropout_expand(fr_builder *builder, fr_node *node) {
         expand_training_dropout(builder, node);
         return NULL;
     }
-    fr_emit_result(builder, node, 0, FR_EMIT(builder, "Identity", node->inputs[0]));
+    fr_emit_result(builder, node, 0, FR_EMIT(builder, OP_Identity, node->inputs[0]));
     if (mask) {
-        fr_edge *shape = FR_EMIT(builder, "Shape", node->inputs[0]);
+        fr_edge *shape = FR_EMIT(builder, OP_Shape, node->inputs[0]);
         fr_emit_result(builder, node, 1,
-                       FR_EMIT(builder, "Expand", fr_emit_scalar(builder, mask->type.dtype, 1), shape));
+                       FR_EMIT(builder, OP_Expand, fr_emit_scalar(builder, mask->type.dtype, 1), shape));
     }
     return NULL;
 }

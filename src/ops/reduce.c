@@ -17,7 +17,7 @@ fr_status fr_reduced_axes_of(const fr_call *call, uint32_t *axes) {
     const fr_node *node = call->node;
     int rank = call->in[0]->shape.rank;
     fr_int_list list = {true, 1, {ferrule_node_int(node, "axis", 0)}};
-    if (!fr_node_is(node, "ArgMax") && !fr_node_is(node, "ArgMin")) FR_TRY(fr_call_ints(call, "axes", 1, &list));
+    if (!fr_node_is(node, OP_ArgMax) && !fr_node_is(node, OP_ArgMin)) FR_TRY(fr_call_ints(call, "axes", 1, &list));
     *axes = list.count > 0 || ferrule_node_int(node, "noop_with_empty_axes", 0) ? 0 : (1u << rank) - 1;
     for (int i = 0; i < list.count; i++) {
         int axis = 0;

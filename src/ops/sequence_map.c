@@ -47,14 +47,14 @@ static fr_status wrap_body(fr_builder *inner, const fr_node *node, fr_edge *cons
             continue;
         }
         FR_TRY(add_input(body, outer->name, outer->type, &edge));
-        fr_edge *item = FR_EMIT(inner, "SequenceAt", edge, iteration);
+        fr_edge *item = FR_EMIT(inner, OP_SequenceAt, edge, iteration);
         if (item) fr_edge_replace(parameters.items[i], item);
     }
     for (size_t i = 0; i < nodes.count; i++) FR_NEED(FR_PUSH(&body->arena, body->nodes, nodes.items[i]));
 
     FR_NEED(FR_PUSH(&body->arena, body->outputs, condition));
     for (int i = 0; i < node->output_count; i++) {
-        fr_edge *grown = FR_EMIT(inner, "SequenceInsert", body->inputs.items[2 + i], results.items[i]);
+        fr_edge *grown = FR_EMIT(inner, OP_SequenceInsert, body->inputs.items[2 + i], results.items[i]);
         FR_NEED(FR_PUSH(&body->arena, body->outputs, grown));
     }
     return inner->status ? NULL : fr_graph_tidy(body);
@@ -77,13 +77,13 @@ static fr_status expand(fr_builder *builder, fr_node *node) {
     int input_count = 2 + node->output_count + node->input_count;
     fr_edge **inputs = fr_arena_alloc(&builder->graph->arena, (size_t)input_count, sizeof *inputs);
     FR_NEED(inputs);
-    inputs[0] = FR_EMIT(builder, "SequenceLength", node->inputs[0]);
+    inputs[0] = FR_EMIT(builder, OP_SequenceLength, node->inputs[0]);
     for (int i = 0; i < node->output_count; i++) {
         const fr_type *item = &body_of(node)->outputs.items[i]->type;
         if (!fr_type_is_known(item))
             return fr_error(FERRULE_UNSUPPORTED, "the type of its body's output %d is not known", i);
         fr_with_int(builder, "dtype", item->dtype);
-        inputs[2 + i] = fr_emit_edge(builder, "SequenceEmpty", NULL, 0);
+        inputs[2 + i] = fr_emit_edge(builder, OP_SequenceEmpty, NULL, 0);
     }
     for (int i = 0; i < node->input_count; i++) inputs[2 + node->output_count + i] = node->inputs[i];
     if (builder->status) return NULL;
@@ -91,7 +91,7 @@ static fr_status expand(fr_builder *builder, fr_node *node) {
     fr_graph *body = NULL;
     FR_TRY(make_body(builder->graph, node, inputs + 2, &body));
     fr_with_attribute(builder, &(fr_attribute){"body", FR_ATTRIBUTE_GRAPH, 1, .graph = body});
-    fr_node *loop = fr_emit_node(builder, "Loop", inputs, input_count, node->output_count);
+    fr_node *loop = fr_emit_node(builder, OP_Loop, inputs, input_count, node->output_count);
     if (!loop) return NULL;
     loop->capture_count = node->input_count;
     for (int i = 0; i < node->output_count; i++) {

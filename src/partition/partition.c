@@ -14,7 +14,7 @@ static fr_status partition_graph(fr_partitioner *shared, const fr_graph *graph, 
 
 static fr_status partition_bodies(fr_layout *layout, const fr_node *node, fr_partition *bodies[FR_MAX_BODIES]) {
     static const char *const branches[] = {"then_branch", "else_branch"};
-    bool is_branch = fr_node_is(node, "If");
+    bool is_branch = fr_node_is(node, OP_If);
     for (int i = 0; i < (is_branch ? 2 : 1); i++) {
         const char *name = is_branch ? branches[i] : "body";
         const fr_attribute *body = fr_node_attribute(node, name, FR_ATTRIBUTE_GRAPH);

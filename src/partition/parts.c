@@ -35,7 +35,7 @@ static void stamp_edges(builder *work, fr_edge *const *edges, int count) {
 // The part that should compute a Shape or Size for this one, so that a large tensor need not be kept for it.
 static fr_part *find_host(builder *work, const fr_node *node) {
     const fr_edge *input = fr_node_input(node, 0);
-    if (!node->op || !(fr_node_is(node, "Shape") || fr_node_is(node, "Size")) || !input->producer) return NULL;
+    if (!node->op || !(fr_node_is(node, OP_Shape) || fr_node_is(node, OP_Size)) || !input->producer) return NULL;
     const fr_node_layout *source = fr_layout_of(work->layout, input->producer);
     if (work->edge_in[input->id] == work->stamp || source->home >= FR_MAX_DEVICES) return NULL;
     return fr_layout_supports(work->layout, node, source->home) ? &work->partition->parts.items[source->group] : NULL;

@@ -88,16 +88,17 @@ static fr_shape guess_broadcast(const fr_node *node) {
 }
 
 static fr_shape guess_output(const fr_node *node) {
-    static const char *const keep_rank[] = {"Concat", "Pad", "Resize", "Slice", "Split", "Tile", "TopK", "Upsample"};
+    static const fr_opcode keep_rank[] = {OP_Concat, OP_Pad,  OP_Resize, OP_Slice,
+                                          OP_Split,  OP_Tile, OP_TopK,   OP_Upsample};
     if (!node->op) return unknown_shape;
     const fr_edge *first = fr_node_input(node, 0);
     if (node->op->flags & FR_OP_ELEMENTWISE) return guess_broadcast(node);
-    if (fr_node_is(node, "Reshape")) return sized_by(fr_node_input(node, 1));
-    if (fr_node_is(node, "ConstantOfShape")) return sized_by(first);
-    if (fr_node_is(node, "Range")) return any_sizes(1);
-    if (fr_node_is(node, "NonZero")) return (fr_shape){2, {hint_of(first).rank, FR_UNKNOWN}};
-    if (fr_node_is(node, "NonMaxSuppression")) return (fr_shape){2, {FR_UNKNOWN, 3}};
-    if (fr_node_is(node, "Expand")) {
+    if (fr_node_is(node, OP_Reshape)) return sized_by(fr_node_input(node, 1));
+    if (fr_node_is(node, OP_ConstantOfShape)) return sized_by(first);
+    if (fr_node_is(node, OP_Range)) return any_sizes(1);
+    if (fr_node_is(node, OP_NonZero)) return (fr_shape){2, {hint_of(first).rank, FR_UNKNOWN}};
+    if (fr_node_is(node, OP_NonMaxSuppression)) return (fr_shape){2, {FR_UNKNOWN, 3}};
+    if (fr_node_is(node, OP_Expand)) {
         int own = hint_of(first).rank, target = sized_by(fr_node_input(node, 1)).rank;
         return own == FR_UNKNOWN || target == FR_UNKNOWN ? unknown_shape : any_sizes(fr_max(own, target));
     }
@@ -124,7 +125,7 @@ static fr_status estimate_body(const fr_trial *trial, const fr_node *node, fr_gr
     fr_shape *shapes = fr_alloc(body->inputs.count, sizeof *shapes);
     FR_NEED(shapes);
     size_t first_capture = body->inputs.count - (size_t)node->capture_count;
-    bool is_loop = node->op && fr_node_is(node, "Loop");
+    bool is_loop = node->op && fr_node_is(node, OP_Loop);
     for (size_t i = 0; i < body->inputs.count; i++) {
         fr_edge *inner = body->inputs.items[i];
         const fr_edge *outer = NULL;
@@ -143,11 +144,11 @@ static fr_status estimate_body(const fr_trial *trial, const fr_node *node, fr_gr
 }
 
 static fr_shape guess_from_bodies(const fr_node *node, int output) {
-    if (fr_node_is(node, "If")) {
+    if (fr_node_is(node, OP_If)) {
         return in_common(&fr_body_named(node, "then_branch")->outputs.items[output]->shape,
                          &fr_body_named(node, "else_branch")->outputs.items[output]->shape);
     }
-    if (!fr_node_is(node, "Loop")) return unknown_shape;
+    if (!fr_node_is(node, OP_Loop)) return unknown_shape;
     const fr_shape *step = &fr_body_named(node, "body")->outputs.items[1 + output]->shape;
     if (2 + output < node->input_count - node->capture_count) return in_common(step, &node->inputs[2 + output]->shape);
     fr_shape stacked = step->rank == FR_UNKNOWN ? unknown_shape : any_sizes(step->rank + 1);

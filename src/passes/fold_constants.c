@@ -28,7 +28,7 @@ static bool may_fold(const fr_node *node) {
         const fr_edge *output = node->outputs[i];
         if (output && (output->type.kind != FERRULE_TENSOR || !fr_type_is_known(&output->type))) return false;
     }
-    return !fr_node_is(node, "DequantizeLinear") && fr_fold_cost_of(node).steps < MAX_STEPS;
+    return !fr_node_is(node, OP_DequantizeLinear) && fr_fold_cost_of(node).steps < MAX_STEPS;
 }
 
 static fr_status replace(folder *state, fr_edge *edge, const fr_weight *weight) {

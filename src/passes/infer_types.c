@@ -113,10 +113,10 @@ static fr_status infer_sequence_map(const fr_node *node) {
 }
 
 static fr_status infer_bodies(fr_node *node) {
-    if (fr_node_is(node, "If")) return infer_if(node);
-    if (fr_node_is(node, "Loop")) return infer_loop(node);
-    if (fr_node_is(node, "Scan")) return infer_scan(node);
-    if (fr_node_is(node, "SequenceMap")) return infer_sequence_map(node);
+    if (fr_node_is(node, OP_If)) return infer_if(node);
+    if (fr_node_is(node, OP_Loop)) return infer_loop(node);
+    if (fr_node_is(node, OP_Scan)) return infer_scan(node);
+    if (fr_node_is(node, OP_SequenceMap)) return infer_sequence_map(node);
     for (int i = 0; i < node->attribute_count; i++) {
         if (fr_body_at(node, i)) FR_TRY(infer_body(node, fr_body_at(node, i)));
     }

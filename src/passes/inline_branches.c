@@ -4,7 +4,7 @@
 
 // NULL unless the node is such an If.
 static const fr_graph *chosen_branch(const fr_node *node) {
-    if (!node->op || !fr_node_is(node, "If")) return NULL;
+    if (!node->op || !fr_node_is(node, OP_If)) return NULL;
     const fr_tensor *condition = fr_edge_tensor(node->inputs[0]);
     if (!condition || condition->dtype != FERRULE_BOOL || fr_shape_count(&condition->shape) != 1) return NULL;
     const fr_graph *branch = fr_body_named(node, fr_get_int(condition, 0) ? "then_branch" : "else_branch");

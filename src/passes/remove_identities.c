@@ -13,10 +13,10 @@ static bool is_identity(const fr_node *node) {
     if (!node->op || !fr_node_input(node, 0) || !fr_node_output(node, 0)) return false;
     const fr_type *type = &node->inputs[0]->type;
     if (!fr_type_equal(type, &node->outputs[0]->type)) return false;
-    if (fr_node_is(node, "Identity")) return true;
-    if (fr_node_is(node, "Dropout")) return is_idle_dropout(node);
+    if (fr_node_is(node, OP_Identity)) return true;
+    if (fr_node_is(node, OP_Dropout)) return is_idle_dropout(node);
     // A cast to this one type also makes infinities finite.
-    return fr_node_is(node, "Cast") && fr_type_is_known(type) && type->dtype != FERRULE_FLOAT8_E5M2;
+    return fr_node_is(node, OP_Cast) && fr_type_is_known(type) && type->dtype != FERRULE_FLOAT8_E5M2;
 }
 
 fr_status fr_remove_identities(fr_graph *graph) {

@@ -79,7 +79,7 @@ static bool should_evaluate(const fr_trial *trial, const fr_call *call) {
     if (node->op->flags & FR_OP_RANDOM) return false;
     for (int i = 0; i < node->output_count; i++) all_small &= !node->outputs[i] || is_small(&call->out[i]);
     if (trial->purpose == FR_TRIAL_ESTIMATE) return all_small && feeds_shape(trial, node);
-    return feeds_shape(trial, node) || (all_small && !fr_node_is(node, "DequantizeLinear"));
+    return feeds_shape(trial, node) || (all_small && !fr_node_is(node, OP_DequantizeLinear));
 }
 
 static fr_status evaluate(fr_trial *trial, fr_call *call) {

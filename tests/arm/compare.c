@@ -51,7 +51,7 @@ static fr_edge *number(fr_builder *b, double value) {
 
 static fr_edge *cast(fr_builder *b, fr_edge *x, ferrule_dtype dtype) {
     fr_with_int(b, "to", dtype);
-    return FR_EMIT(b, "Cast", x);
+    return FR_EMIT(b, OP_Cast, x);
 }
 
 // ---- Graphs, each of one input of INPUT_SHAPE ----
@@ -65,7 +65,7 @@ static fr_edge *convolved(fr_builder *b, fr_edge *x, int64_t kernel, int64_t str
     fr_with_int(b, "group", groups);
     WITH_INTS(b, "strides", stride, stride);
     WITH_INTS(b, "pads", kernel / 2, kernel / 2, kernel / 2, kernel / 2);
-    return FR_EMIT(b, "Conv", x, w, bias);
+    return FR_EMIT(b, OP_Conv, x, w, bias);
 }
 
 // The same shape, with the channels last in memory.
@@ -74,17 +74,17 @@ static fr_edge *pointwise(fr_builder *b, fr_edge *x) {
 }
 
 static fr_edge *direct(fr_builder *b, fr_edge *x) {
-    return FR_EMIT(b, "HardSwish", convolved(b, x, 3, 2, 1));
+    return FR_EMIT(b, OP_HardSwish, convolved(b, x, 3, 2, 1));
 }
 
 static fr_edge *winograd(fr_builder *b, fr_edge *x) {
-    return FR_EMIT(b, "Relu", convolved(b, x, 3, 1, 1));
+    return FR_EMIT(b, OP_Relu, convolved(b, x, 3, 1, 1));
 }
 
 // About one element in a thousand is replaced.
 static fr_edge *with_special_values(fr_builder *b, fr_edge *x) {
-    fr_edge *high = FR_EMIT(b, "Greater", x, number(b, 0.999)), *low = FR_EMIT(b, "Less", x, number(b, -0.9995));
-    return FR_EMIT(b, "Where", high, number(b, 1e30), FR_EMIT(b, "Where", low, number(b, NAN), x));
+    fr_edge *high = FR_EMIT(b, OP_Greater, x, number(b, 0.999)), *low = FR_EMIT(b, OP_Less, x, number(b, -0.9995));
+    return FR_EMIT(b, OP_Where, high, number(b, 1e30), FR_EMIT(b, OP_Where, low, number(b, NAN), x));
 }
 
 static fr_edge *spoiled_squares(fr_builder *b, fr_edge *x) {
@@ -92,7 +92,7 @@ static fr_edge *spoiled_squares(fr_builder *b, fr_edge *x) {
 }
 
 static fr_edge *spoiled_lines(fr_builder *b, fr_edge *x) {
-    return FR_EMIT(b, "Conv", with_special_values(b, x), WEIGHT(b, 96, CHANNELS, 1, 6));
+    return FR_EMIT(b, OP_Conv, with_special_values(b, x), WEIGHT(b, 96, CHANNELS, 1, 6));
 }
 
 static fr_edge *depthwise(fr_builder *b, fr_edge *x) {
@@ -102,113 +102,113 @@ static fr_edge *depthwise(fr_builder *b, fr_edge *x) {
 static fr_edge *transposed_conv(fr_builder *b, fr_edge *x) {
     fr_edge *w = WEIGHT(b, CHANNELS, 7, 3, 3);
     WITH_INTS(b, "strides", 2, 2);
-    return FR_EMIT(b, "ConvTranspose", x, w);
+    return FR_EMIT(b, OP_ConvTranspose, x, w);
 }
 
 static fr_edge *dense(fr_builder *b, fr_edge *x) {
     fr_edge *narrow = cast(b, typed_weight(b, FERRULE_FLOAT16, SHAPE(71, 23)), FERRULE_FLOAT32);
-    return FR_EMIT(b, "MatMul", FR_EMIT(b, "Gelu", FR_EMIT(b, "MatMul", x, WEIGHT(b, SIDE, 71))), narrow);
+    return FR_EMIT(b, OP_MatMul, FR_EMIT(b, OP_Gelu, FR_EMIT(b, OP_MatMul, x, WEIGHT(b, SIDE, 71))), narrow);
 }
 
 static fr_edge *batched(fr_builder *b, fr_edge *x) {
-    return FR_EMIT(b, "MatMul", x, x);
+    return FR_EMIT(b, OP_MatMul, x, x);
 }
 
 static fr_edge *attention(fr_builder *b, fr_edge *x) {
     WITH_INTS(b, "perm", 0, 1, 3, 2);
-    fr_edge *keys = FR_EMIT(b, "Transpose", x);
-    fr_edge *scores = FR_EMIT(b, "Add", FR_EMIT(b, "MatMul", x, keys), WEIGHT(b, SIDE, SIDE));
-    return FR_EMIT(b, "MatMul", FR_EMIT(b, "Softmax", scores), x);
+    fr_edge *keys = FR_EMIT(b, OP_Transpose, x);
+    fr_edge *scores = FR_EMIT(b, OP_Add, FR_EMIT(b, OP_MatMul, x, keys), WEIGHT(b, SIDE, SIDE));
+    return FR_EMIT(b, OP_MatMul, FR_EMIT(b, OP_Softmax, scores), x);
 }
 
 static fr_edge *integer_product(fr_builder *b, fr_edge *x) {
-    fr_node *levels = fr_emit_node(b, "DynamicQuantizeLinear", &x, 1, 3);
+    fr_node *levels = fr_emit_node(b, OP_DynamicQuantizeLinear, &x, 1, 3);
     require(b->status);
-    return FR_EMIT(b, "MatMulInteger", levels->outputs[0], typed_weight(b, FERRULE_INT8, SHAPE(SIDE, 37)),
+    return FR_EMIT(b, OP_MatMulInteger, levels->outputs[0], typed_weight(b, FERRULE_INT8, SHAPE(SIDE, 37)),
                    levels->outputs[2]);
 }
 
 static fr_edge *four_bit_product(fr_builder *b, fr_edge *x) {
-    fr_edge *wide = FR_EMIT(b, "MatMul", x, WEIGHT(b, SIDE, 64)), *scales = WEIGHT(b, 21 * 2);
+    fr_edge *wide = FR_EMIT(b, OP_MatMul, x, WEIGHT(b, SIDE, 64)), *scales = WEIGHT(b, 21 * 2);
     fr_edge *levels = typed_weight(b, FERRULE_UINT8, SHAPE(21, 2, 16));
     fr_with_int(b, "K", 64);
     fr_with_int(b, "N", 21);
     fr_with_int(b, "bits", 4);
     fr_with_int(b, "block_size", 32);
-    return FR_EMIT(b, FR_MICROSOFT ".MatMulNBits", wide, levels, scales);
+    return FR_EMIT(b, OP_MS_MatMulNBits, wide, levels, scales);
 }
 
 static fr_edge *functions(fr_builder *b, fr_edge *x) {
     static const char *const names[] = {"Exp",      "Log",  "Sin", "Cos",   "Erf",   "Tanh", "Sigmoid",
                                         "Softplus", "Mish", "Elu", "Floor", "Round", "Sqrt"};
-    fr_edge *wide = FR_EMIT(b, "Mul", x, number(b, 5)), *size = FR_EMIT(b, "Abs", wide), *all[FR_COUNT_OF(names)];
+    fr_edge *wide = FR_EMIT(b, OP_Mul, x, number(b, 5)), *size = FR_EMIT(b, OP_Abs, wide), *all[FR_COUNT_OF(names)];
     for (size_t i = 0; i < FR_COUNT_OF(names); i++)
         all[i] = FR_EMIT(b, names[i], strcmp(names[i], "Log") == 0 || strcmp(names[i], "Sqrt") == 0 ? size : wide);
-    all[0] = FR_EMIT(b, "Mul", all[0], number(b, 0.01));
+    all[0] = FR_EMIT(b, OP_Mul, all[0], number(b, 0.01));
     fr_with_int(b, "axis", 0);
-    return fr_emit_edge(b, "Concat", all, FR_COUNT_OF(all));
+    return fr_emit_edge(b, OP_Concat, all, FR_COUNT_OF(all));
 }
 
 // The logarithm of a negative number is NaN, which both operators keep.
 static fr_edge *not_numbers(fr_builder *b, fr_edge *x) {
-    fr_edge *logarithm = FR_EMIT(b, "Log", x);
-    return FR_EMIT(b, "IsNaN", FR_EMIT(b, "Relu", FR_EMIT(b, "Max", logarithm, x)));
+    fr_edge *logarithm = FR_EMIT(b, OP_Log, x);
+    return FR_EMIT(b, OP_IsNaN, FR_EMIT(b, OP_Relu, FR_EMIT(b, OP_Max, logarithm, x)));
 }
 
 static fr_edge *casts(fr_builder *b, fr_edge *x) {
-    fr_edge *halves = cast(b, FR_EMIT(b, "Mul", x, number(b, 3000)), FERRULE_FLOAT16);
+    fr_edge *halves = cast(b, FR_EMIT(b, OP_Mul, x, number(b, 3000)), FERRULE_FLOAT16);
     fr_edge *whole = cast(b, halves, FERRULE_INT64);
-    return cast(b, FR_EMIT(b, "Mul", whole, whole), FERRULE_INT8);
+    return cast(b, FR_EMIT(b, OP_Mul, whole, whole), FERRULE_INT8);
 }
 
 static fr_edge *max_pool(fr_builder *b, fr_edge *x) {
     WITH_INTS(b, "kernel_shape", 3, 3);
     WITH_INTS(b, "strides", 2, 2);
-    return FR_EMIT(b, "MaxPool", x);
+    return FR_EMIT(b, OP_MaxPool, x);
 }
 
 static fr_edge *byte_pool(fr_builder *b, fr_edge *x) {
     fr_edge *scale = number(b, 0.01), *zero = fr_emit_scalar(b, FERRULE_INT8, 3);
-    return FR_EMIT(b, "DequantizeLinear", max_pool(b, FR_EMIT(b, "QuantizeLinear", x, scale, zero)), scale, zero);
+    return FR_EMIT(b, OP_DequantizeLinear, max_pool(b, FR_EMIT(b, OP_QuantizeLinear, x, scale, zero)), scale, zero);
 }
 
 static fr_edge *pools(fr_builder *b, fr_edge *x) {
     fr_edge *image = pointwise(b, max_pool(b, x));
     WITH_INTS(b, "kernel_shape", 2, 3);
-    return FR_EMIT(b, "AveragePool", image);
+    return FR_EMIT(b, OP_AveragePool, image);
 }
 
 static fr_edge *softmax(fr_builder *b, fr_edge *x) {
-    fr_edge *rows = FR_EMIT(b, "LogSoftmax", x);
+    fr_edge *rows = FR_EMIT(b, OP_LogSoftmax, x);
     fr_with_int(b, "axis", 1);
-    return FR_EMIT(b, "Softmax", rows);
+    return FR_EMIT(b, OP_Softmax, rows);
 }
 
 static fr_edge *norms(fr_builder *b, fr_edge *x) {
-    fr_edge *rows = FR_EMIT(b, "LayerNormalization", x, WEIGHT(b, SIDE), WEIGHT(b, SIDE));
-    return FR_EMIT(b, "InstanceNormalization", pointwise(b, rows), WEIGHT(b, CHANNELS), WEIGHT(b, CHANNELS));
+    fr_edge *rows = FR_EMIT(b, OP_LayerNormalization, x, WEIGHT(b, SIDE), WEIGHT(b, SIDE));
+    return FR_EMIT(b, OP_InstanceNormalization, pointwise(b, rows), WEIGHT(b, CHANNELS), WEIGHT(b, CHANNELS));
 }
 
 static fr_edge *reductions(fr_builder *b, fr_edge *x) {
-    return FR_EMIT(b, "ReduceL2", FR_EMIT(b, "ReduceMax", x, FR_INTS(b, 3)), FR_INTS(b, 1));
+    return FR_EMIT(b, OP_ReduceL2, FR_EMIT(b, OP_ReduceMax, x, FR_INTS(b, 3)), FR_INTS(b, 1));
 }
 
 static fr_edge *places(fr_builder *b, fr_edge *x) {
-    fr_edge *down = FR_EMIT(b, "ArgMin", x);
+    fr_edge *down = FR_EMIT(b, OP_ArgMin, x);
     fr_with_int(b, "axis", 3);
-    fr_edge *across = FR_EMIT(b, "ArgMax", x);
-    return FR_EMIT(b, "Add", down, across);
+    fr_edge *across = FR_EMIT(b, OP_ArgMax, x);
+    return FR_EMIT(b, OP_Add, down, across);
 }
 
 static fr_edge *resize(fr_builder *b, fr_edge *x) {
     fr_with_string(b, "mode", "linear");
-    return FR_EMIT(b, "Resize", x, NULL, NULL, FR_INTS(b, 2, CHANNELS, 30, 11));
+    return FR_EMIT(b, OP_Resize, x, NULL, NULL, FR_INTS(b, 2, CHANNELS, 30, 11));
 }
 
 static fr_edge *recurrent(fr_builder *b, fr_edge *x, const char *op, int64_t gates, int64_t batch) {
-    fr_edge *steps = FR_EMIT(b, "Reshape", x, FR_INTS(b, -1, batch, SIDE * SIDE));
-    fr_edge *w = FR_EMIT(b, "Mul", WEIGHT(b, 2, gates * 21, SIDE * SIDE), number(b, 0.1));
-    fr_edge *r = FR_EMIT(b, "Mul", WEIGHT(b, 2, gates * 21, 21), number(b, 0.2));
+    fr_edge *steps = FR_EMIT(b, OP_Reshape, x, FR_INTS(b, -1, batch, SIDE * SIDE));
+    fr_edge *w = FR_EMIT(b, OP_Mul, WEIGHT(b, 2, gates * 21, SIDE * SIDE), number(b, 0.1));
+    fr_edge *r = FR_EMIT(b, OP_Mul, WEIGHT(b, 2, gates * 21, 21), number(b, 0.2));
     fr_with_string(b, "direction", "bidirectional");
     return FR_EMIT(b, op, steps, w, r);
 }

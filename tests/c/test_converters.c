@@ -5,7 +5,7 @@
 #include "backend/converter.h"
 #include "ops/builder.h"
 #include "ops/op.h"
-#include "runtime/runtime.h"
+#include "session/runtime.h"
 #include "support/offload.h"
 
 #define CONVERTER(...) (&(ferrule_converter){sizeof(ferrule_converter), __VA_ARGS__})
@@ -43,8 +43,12 @@ static ferrule_status *add(const ferrule_converter *converter) {
 static const char *choice(const char *version, int opset, ferrule_dtype dtype, fr_shape shape) {
     static char reason[FR_REASON_SIZE];
     fr_edge edge = {.name = "x", .type = {.dtype = dtype}, .shape = shape};
-    fr_node node = {
-        .domain = "", .op_type = "Div", .opset = opset, .inputs = (fr_edge *[]){&edge, &edge}, .input_count = 2};
+    fr_node node = {.domain = "",
+                    .op_type = "Div",
+                    .opcode = OP_Div,
+                    .opset = opset,
+                    .inputs = (fr_edge *[]){&edge, &edge},
+                    .input_count = 2};
     node.op = fr_op_find("", "Div", opset);
     fr_registered registered;
     fr_converter_set *set;

@@ -62,7 +62,7 @@ static void bodies_get_types_hints_and_only_the_captures_they_need(void **state)
     assert_true(ferrule_node_float(loop->inputs[2]->producer, "alpha", 0) == 0.25F);
     const fr_edge *sum = fr_node_attribute(loop, "body", FR_ATTRIBUTE_GRAPH)->graph->outputs.items[2];
     assert_int_equal(sum->type.dtype, FERRULE_FLOAT32);
-    assert_true(fr_node_is(graph->outputs.items[6]->producer, "Flatten"));
+    assert_true(fr_node_is(graph->outputs.items[6]->producer, OP_Flatten));
     assert_string_equal(fr_shape_text(&graph->outputs.items[6]->shape).chars, "[1, ?]");
     fr_model_free(model);
 }

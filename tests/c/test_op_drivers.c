@@ -28,8 +28,8 @@ static void unknown_types_come_from_the_values(void **state) {
     (void)state;
     fr_builder builder = {.graph = fr_graph_create("graph", FR_NEWEST_OPSET)};
     fr_edge *unknown = fr_graph_add_edge(builder.graph, "unknown");
-    fr_node *square = FR_EMIT(&builder, "Mul", unknown, unknown)->producer;
-    fr_node *mixed = FR_EMIT(&builder, "Mul", unknown, fr_emit_scalar(&builder, FERRULE_FLOAT32, 2))->producer;
+    fr_node *square = FR_EMIT(&builder, OP_Mul, unknown, unknown)->producer;
+    fr_node *mixed = FR_EMIT(&builder, OP_Mul, unknown, fr_emit_scalar(&builder, FERRULE_FLOAT32, 2))->producer;
     assert_ok(builder.status);
     assert_false(fr_node_is_static(square));
     assert_int_equal(square->outputs[0]->type.dtype, FERRULE_UNDEFINED);
@@ -74,12 +74,12 @@ static void shape_arithmetic_needs_no_scratch(void **state) {
     (void)state;
     fr_builder builder = {.graph = fr_graph_create("graph", FR_NEWEST_OPSET)}, *b = &builder;
     fr_edge *dims = FR_INTS(b, 2, 3, 5), *one = FR_INTS(b, 1), *two = FR_INTS(b, 2);
-    assert_int_equal(evaluate_in_place(FR_EMIT(b, "Shape", dims)), 3);
-    assert_int_equal(evaluate_in_place(FR_EMIT(b, "Gather", dims, two)), 5);
-    assert_int_equal(evaluate_in_place(FR_EMIT(b, "Slice", dims, one, two)), 3);
-    assert_int_equal(evaluate_in_place(FR_EMIT(b, "Mul", dims, two)), 4);
-    assert_int_equal(evaluate_in_place(FR_EMIT(b, "Min", dims, two, one)), 1);
-    assert_int_equal(evaluate_in_place(FR_EMIT(b, "ReduceProd", dims)), 30);
+    assert_int_equal(evaluate_in_place(FR_EMIT(b, OP_Shape, dims)), 3);
+    assert_int_equal(evaluate_in_place(FR_EMIT(b, OP_Gather, dims, two)), 5);
+    assert_int_equal(evaluate_in_place(FR_EMIT(b, OP_Slice, dims, one, two)), 3);
+    assert_int_equal(evaluate_in_place(FR_EMIT(b, OP_Mul, dims, two)), 4);
+    assert_int_equal(evaluate_in_place(FR_EMIT(b, OP_Min, dims, two, one)), 1);
+    assert_int_equal(evaluate_in_place(FR_EMIT(b, OP_ReduceProd, dims)), 30);
     fr_graph_free(builder.graph);
 }
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/options.h"
+#include "session/options.h"
 #include "support/check.h"
 
 static ferrule_status *resolve(const char *name, const char *value, const fr_setting_list *stored,

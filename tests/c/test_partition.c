@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "runtime/session.h"
+#include "session/session.h"
 #include "support/offload.h"
 
 // A node whose name starts with a capital is refused.

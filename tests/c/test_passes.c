@@ -50,9 +50,9 @@ static void a_tied_weight_is_not_read_until_it_is_needed(void **state) {
     (void)state;
     fr_builder b = start();
     fr_edge *table = fr_graph_add_constant(b.graph, "table", &ramp);
-    fr_edge *rows = FR_EMIT(&b, "Gather", table, add_input(&b, FERRULE_INT64, (fr_shape){1, {FR_UNKNOWN}}));
+    fr_edge *rows = FR_EMIT(&b, OP_Gather, table, add_input(&b, FERRULE_INT64, (fr_shape){1, {FR_UNKNOWN}}));
     fr_graph *graph =
-        finish(&b, FR_EMIT(&b, "MatMul", rows, FR_EMIT(&b, "Transpose", table)), FR_EMIT(&b, "Size", table));
+        finish(&b, FR_EMIT(&b, OP_MatMul, rows, FR_EMIT(&b, OP_Transpose, table)), FR_EMIT(&b, OP_Size, table));
     fr_graph *special;
     assert_ok(fr_specialise(graph, &(fr_tensor){FERRULE_INT64, {1, {3}}}, &special));
     assert_int_equal(elements_read, 0);
@@ -60,7 +60,7 @@ static void a_tied_weight_is_not_read_until_it_is_needed(void **state) {
     assert_true(special->nodes.items[1]->flops == 2.0 * 3 * ROWS * COLUMNS);
 
     const fr_edge *turned = special->nodes.items[1]->inputs[1];
-    assert_true(fr_node_is(fr_folded_from(turned), "Transpose"));
+    assert_true(fr_node_is(fr_folded_from(turned), OP_Transpose));
     assert_ptr_equal(fr_folded_from(turned)->inputs[0]->weight, &ramp);
     float pair[2];
     assert_ok(fr_weight_read(turned->weight, ROWS + 2, 2, pair));
@@ -72,11 +72,11 @@ static void a_tied_weight_is_not_read_until_it_is_needed(void **state) {
 static void elementwise_recipes_read_only_what_is_asked_for(void **state) {
     (void)state;
     fr_builder b = start();
-    fr_edge *flat = FR_EMIT(&b, "Reshape", fr_graph_add_constant(b.graph, "w", &ramp), FR_INTS(&b, -1));
-    fr_edge *halved = FR_EMIT(&b, "Mul", flat, fr_emit_scalar(&b, FERRULE_FLOAT32, 0.5));
-    fr_edge *doubled = FR_EMIT(&b, "Mul", flat, fr_emit_scalar(&b, FERRULE_FLOAT32, 2));
+    fr_edge *flat = FR_EMIT(&b, OP_Reshape, fr_graph_add_constant(b.graph, "w", &ramp), FR_INTS(&b, -1));
+    fr_edge *halved = FR_EMIT(&b, OP_Mul, flat, fr_emit_scalar(&b, FERRULE_FLOAT32, 0.5));
+    fr_edge *doubled = FR_EMIT(&b, OP_Mul, flat, fr_emit_scalar(&b, FERRULE_FLOAT32, 2));
     fr_with_int(&b, "to", FERRULE_FLOAT64);
-    fr_graph *graph = finish(&b, FR_EMIT(&b, "Cast", halved), doubled);
+    fr_graph *graph = finish(&b, FR_EMIT(&b, OP_Cast, halved), doubled);
     const fr_weight *weight = graph->outputs.items[0]->weight;
     assert_false(fr_key_equal(fr_folded_from(graph->outputs.items[0])->inputs[0]->weight->key,
                               graph->outputs.items[1]->weight->key));
@@ -92,7 +92,7 @@ static void quantised_weights_stay_quantised(void **state) {
     (void)state;
     fr_builder b = start();
     fr_edge *real =
-        FR_EMIT(&b, "DequantizeLinear", fr_emit_scalar(&b, FERRULE_INT8, 3), fr_emit_scalar(&b, FERRULE_FLOAT32, 2));
+        FR_EMIT(&b, OP_DequantizeLinear, fr_emit_scalar(&b, FERRULE_INT8, 3), fr_emit_scalar(&b, FERRULE_FLOAT32, 2));
     fr_graph *graph = finish(&b, real, NULL), *special;
     assert_ok(fr_specialise(graph, NULL, &special));
     assert_int_equal(special->nodes.count, 1);
@@ -104,13 +104,13 @@ static void quantised_weights_stay_quantised(void **state) {
 static fr_graph *shape_arithmetic(void) {
     fr_builder b = start();
     fr_edge *x = add_input(&b, FERRULE_FLOAT32, (fr_shape){3, {FR_UNKNOWN, FR_UNKNOWN, 6}}),
-            *shape = FR_EMIT(&b, "Shape", x);
-    fr_edge *one = fr_emit_scalar(&b, FERRULE_INT64, 1), *length = FR_EMIT(&b, "Gather", shape, one);
-    fr_edge *rows = FR_EMIT(&b, "Mul", FR_EMIT(&b, "Gather", shape, FR_INTS(&b, 0)), length);
+            *shape = FR_EMIT(&b, OP_Shape, x);
+    fr_edge *one = fr_emit_scalar(&b, FERRULE_INT64, 1), *length = FR_EMIT(&b, OP_Gather, shape, one);
+    fr_edge *rows = FR_EMIT(&b, OP_Mul, FR_EMIT(&b, OP_Gather, shape, FR_INTS(&b, 0)), length);
     fr_edge *tail = FR_INTS(&b, 2, 3);
     fr_with_int(&b, "axis", 0);
-    fr_edge *y = FR_EMIT(&b, "Reshape", x, FR_EMIT(&b, "Concat", rows, tail));
-    return finish(&b, y, FR_EMIT(&b, "Range", fr_emit_scalar(&b, FERRULE_INT64, 0), length, one));
+    fr_edge *y = FR_EMIT(&b, OP_Reshape, x, FR_EMIT(&b, OP_Concat, rows, tail));
+    return finish(&b, y, FR_EMIT(&b, OP_Range, fr_emit_scalar(&b, FERRULE_INT64, 0), length, one));
 }
 
 static void hints_tell_dynamic_sizes_from_fixed_ones(void **state) {
@@ -132,9 +132,9 @@ static void hints_tell_dynamic_sizes_from_fixed_ones(void **state) {
 static void hints_go_on_past_sizes_that_data_decides(void **state) {
     (void)state;
     fr_builder b = start();
-    fr_edge *found = FR_EMIT(&b, "NonZero", add_input(&b, FERRULE_BOOL, (fr_shape){2, {3, 4}}));
-    fr_edge *anything = FR_EMIT(&b, "Relu", add_input(&b, FERRULE_FLOAT32, (fr_shape){FR_UNKNOWN}));
-    fr_graph *graph = finish(&b, FR_EMIT(&b, "Transpose", found), anything);
+    fr_edge *found = FR_EMIT(&b, OP_NonZero, add_input(&b, FERRULE_BOOL, (fr_shape){2, {3, 4}}));
+    fr_edge *anything = FR_EMIT(&b, OP_Relu, add_input(&b, FERRULE_FLOAT32, (fr_shape){FR_UNKNOWN}));
+    fr_graph *graph = finish(&b, FR_EMIT(&b, OP_Transpose, found), anything);
     assert_output_shape(graph, 0, "[?, 2]");
     assert_output_shape(graph, 1, "[...]");
     fr_graph_free(graph);
@@ -153,7 +153,7 @@ static void a_signature_folds_small_values_and_leaves_large_ones(void **state) {
     fr_graph_free(special);
 
     assert_ok(fr_specialise(graph, &(fr_tensor){FERRULE_FLOAT32, {3, {2, 5000, 6}}}, &special));
-    assert_true(special->nodes.count == 2 && fr_node_is(special->outputs.items[1]->producer, "Range"));
+    assert_true(special->nodes.count == 2 && fr_node_is(special->outputs.items[1]->producer, OP_Range));
     fr_graph_free(special);
     assert_fails(fr_specialise(graph, &(fr_tensor){FERRULE_FLOAT32, {3, {2, 5, 7}}}, &special),
                  FERRULE_INVALID_ARGUMENT, "(Reshape)");
@@ -164,10 +164,10 @@ static void whatever_decides_a_shape_is_folded(void **state) {
     (void)state;
     fr_builder b = start();
     fr_edge *index = add_input(&b, FERRULE_INT64, (fr_shape){1, {1}});
-    fr_edge *flat = FR_EMIT(&b, "Reshape", fr_graph_add_constant(b.graph, "w", &ramp), FR_INTS(&b, -1));
-    fr_edge *size = FR_EMIT(&b, "Gather", flat, index);
+    fr_edge *flat = FR_EMIT(&b, OP_Reshape, fr_graph_add_constant(b.graph, "w", &ramp), FR_INTS(&b, -1));
+    fr_edge *size = FR_EMIT(&b, OP_Gather, flat, index);
     fr_with_int(&b, "to", FERRULE_INT64);
-    fr_graph *graph = finish(&b, FR_EMIT(&b, "ConstantOfShape", FR_EMIT(&b, "Cast", size)), NULL), *special;
+    fr_graph *graph = finish(&b, FR_EMIT(&b, OP_ConstantOfShape, FR_EMIT(&b, OP_Cast, size)), NULL), *special;
     assert_int_equal(elements_read, 0);
     assert_fails(fr_specialise(graph, &(fr_tensor){FERRULE_INT64, {1, {1}}}, &special), FERRULE_UNSUPPORTED,
                  "do not follow");

@@ -25,7 +25,7 @@ typedef struct packed_head {
     const float *keys, *values;
 } packed_head;
 
-static void pack_once(cpu_matrix *matrix, const cpu_view *view, const float *source, const float **packed,
+static void pack_once(cpu_matrix *matrix, const fr_view *view, const float *source, const float **packed,
                       void *panels) {
     matrix->panels = panels;
     if (*packed == source) return;
@@ -115,11 +115,11 @@ static fr_status run_attention(const void *params, const cpu_context *context) {
 }
 
 // A mask's elements are contiguous along the keys, or the same for all of them.
-static fr_status mask_view(cpu_lowering *lowering, const fr_edge *mask, const fr_shape *shape, cpu_view *view) {
+static fr_status mask_view(cpu_lowering *lowering, const fr_edge *mask, const fr_shape *shape, fr_view *view) {
     FR_TRY(fr_cpu_view(lowering, mask, view));
     int64_t stride = view->shape.rank ? cpu_column_stride(view) : 0;
     if (stride != 0 && stride != 1) FR_TRY(fr_cpu_dense_view(lowering, mask, NULL, view));
-    *view = fr_cpu_view_broadcast(view, shape);
+    *view = fr_view_broadcast(view, shape);
     return NULL;
 }
 
@@ -142,7 +142,7 @@ static fr_status size_blocks(cpu_lowering *lowering, attention_step *step) {
 fr_status fr_cpu_lower_attention(cpu_lowering *lowering, const fr_node *last, const void *group) {
     const cpu_attention *attention = group;
     const fr_shape *scores = &attention->scores->shape, *out = &last->outputs[0]->shape;
-    cpu_view queries, keys, values, result, masks[CPU_MAX_ADJUSTMENTS];
+    fr_view queries, keys, values, result, masks[CPU_MAX_ADJUSTMENTS];
     FR_TRY(fr_cpu_stack_view(lowering, attention->queries, scores, true, &queries));
     FR_TRY(fr_cpu_stack_view(lowering, attention->keys, scores, false, &keys));
     FR_TRY(fr_cpu_stack_view(lowering, attention->values, out, false, &values));

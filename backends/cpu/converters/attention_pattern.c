@@ -37,9 +37,9 @@ static bool keeps_shape(const fr_node *node, int input) {
 
 // An Expand or a Transpose that changes nothing, as the rewrite of an Einsum leaves.
 static bool is_idle(const fr_node *node) {
-    if (fr_node_is(node, "Expand")) return fr_shape_equal(&node->inputs[0]->shape, &node->outputs[0]->shape);
+    if (fr_node_is(node, OP_Expand)) return fr_shape_equal(&node->inputs[0]->shape, &node->outputs[0]->shape);
     size_t count = 0;
-    const int64_t *axes = fr_node_is(node, "Transpose") ? ferrule_node_ints(node, "perm", &count) : NULL;
+    const int64_t *axes = fr_node_is(node, OP_Transpose) ? ferrule_node_ints(node, "perm", &count) : NULL;
     for (size_t i = 0; i < count; i++)
         if (axes[i] != (int64_t)i) return false;
     return count > 0;
@@ -56,8 +56,8 @@ static bool regroups_batch(const fr_node *node) {
 
 // If the node multiplies or divides one input by a moderate positive number, that input.
 static const fr_edge *scaled_operand(const fr_node *node, float *factor) {
-    bool divide = fr_node_is(node, "Div");
-    if (!divide && !fr_node_is(node, "Mul")) return NULL;
+    bool divide = fr_node_is(node, OP_Div);
+    if (!divide && !fr_node_is(node, OP_Mul)) return NULL;
     for (int i = 0; i < (divide ? 1 : 2); i++) {
         if (!keeps_shape(node, i) || !scalar_of(node->inputs[1 - i], factor) || !(*factor > 1e-6f && *factor < 1e6f))
             continue;
@@ -101,7 +101,7 @@ static bool match_scores(match *m, const fr_edge *edge, int adjustments_after) {
     const fr_node *node = private_producer(m, edge);
     if (!node || !take(m, node)) return false;
     fr_edge *const *in = node->inputs;
-    if (fr_node_is(node, "MatMul")) {
+    if (fr_node_is(node, OP_MatMul)) {
         if (in[0]->shape.rank < 2 || in[1]->shape.rank < 2 || in[1]->weight || !fr_shape_count(&in[0]->shape))
             return false;
         m->attention.scores = edge;
@@ -115,11 +115,11 @@ static bool match_scores(match *m, const fr_edge *edge, int adjustments_after) {
     if (operand)
         return match_adjusted(m, node, operand, (cpu_adjustment){CPU_SCALE_SCORES, value}, NULL, adjustments_after);
     for (int i = 0; i < 2; i++) {
-        if (fr_node_is(node, "Add") && keeps_shape(node, i) &&
+        if (fr_node_is(node, OP_Add) && keeps_shape(node, i) &&
             match_adjusted(m, node, in[i], (cpu_adjustment){CPU_ADD_MASK}, in[1 - i], adjustments_after))
             return true;
         cpu_adjustment_kind fill = i ? CPU_FILL_WHERE_TRUE : CPU_FILL_WHERE_FALSE;
-        if (fr_node_is(node, "Where") && keeps_shape(node, 1 + i) && scalar_of(in[2 - i], &value))
+        if (fr_node_is(node, OP_Where) && keeps_shape(node, 1 + i) && scalar_of(in[2 - i], &value))
             return match_adjusted(m, node, in[1 + i], (cpu_adjustment){fill, value}, in[0], adjustments_after);
     }
     return false;
@@ -130,7 +130,7 @@ static const fr_edge *past_nan_guard(match *m, const fr_edge *weights) {
     if (weights->is_output || weights->use_count != 2) return weights;
     const fr_node *test = weights->uses[0], *choice = weights->uses[1];
     float zero;
-    if (!fr_node_is(test, "IsNaN") || !fr_node_is(choice, "Where") || choice->inputs[2] != weights ||
+    if (!fr_node_is(test, OP_IsNaN) || !fr_node_is(choice, OP_Where) || choice->inputs[2] != weights ||
         private_producer(m, choice->inputs[0]) != test || !keeps_shape(choice, 2) ||
         !scalar_of(choice->inputs[1], &zero) || zero != 0 || !take(m, test) || !take(m, choice))
         return weights;
@@ -146,7 +146,7 @@ static const fr_node *match_product(match *m, const fr_edge *weights) {
         weights = node->outputs[0];
         node = fr_cpu_sole_reader(m->lowering, weights);
     }
-    if (!fr_node_is(node, "MatMul") || node->inputs[1] == weights || node->inputs[1]->shape.rank < 2) return NULL;
+    if (!fr_node_is(node, OP_MatMul) || node->inputs[1] == weights || node->inputs[1]->shape.rank < 2) return NULL;
     const fr_shape *in = &weights->shape, *out = &node->outputs[0]->shape;
     if (!fr_shape_count(out) || fr_shape_span(in, 0, in->rank - 1) != fr_shape_span(out, 0, out->rank - 1)) return NULL;
     m->attention.values = node->inputs[1];
@@ -154,7 +154,7 @@ static const fr_node *match_product(match *m, const fr_edge *weights) {
 }
 
 static bool is_softmax_of_rows(const fr_node *node) {
-    if (!fr_node_is(node, "Softmax")) return false;
+    if (!fr_node_is(node, OP_Softmax)) return false;
     const fr_edge *input = node->inputs[0];
     int64_t axis = ferrule_node_int(node, "axis", node->opset < 13 ? 1 : -1);
     return input->type.dtype == FERRULE_FLOAT32 && input->shape.rank >= 2 && fr_shape_count(&input->shape) &&

@@ -4,21 +4,21 @@
 #include "cpu/lowering_state.h"
 #include "ops/rules.h"
 
-static bool is_same_place(const cpu_view *a, const cpu_view *b) {
+static bool is_same_place(const fr_view *a, const fr_view *b) {
     for (int axis = 0; axis < a->shape.rank; axis++)
         if (a->shape.dims[axis] > 1 && a->strides[axis] != b->strides[axis]) return false;
     return a->buffer == b->buffer && a->offset == b->offset;
 }
 
 // The result takes the layout of the largest input.
-static fr_status place_result(cpu_lowering *lowering, const fr_node *node, cpu_view *result) {
-    cpu_view main = {.shape = node->outputs[0]->shape}, bound, view;
-    fr_cpu_view_lay_out(&main, NULL);
+static fr_status place_result(cpu_lowering *lowering, const fr_node *node, fr_view *result) {
+    fr_view main = {.shape = node->outputs[0]->shape}, bound, view;
+    fr_view_lay_out(&main, NULL);
     int64_t largest = 0;
     for (int i = 0; i < node->input_count; i++) {
         if (node->inputs[i]->weight || fr_shape_count(&node->inputs[i]->shape) == 0) continue;
         FR_TRY(fr_cpu_bound_view(lowering, node->inputs[i], &bound));
-        if (fr_cpu_view_distinct(&bound) <= largest || !fr_cpu_view_reshape(&bound, &node->inputs[i]->shape, &view))
+        if (fr_cpu_view_distinct(&bound) <= largest || !fr_view_reshape(&bound, &node->inputs[i]->shape, &view))
             continue;
         largest = fr_cpu_view_distinct(&view);
         main = view;
@@ -31,7 +31,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     const fr_edge *output = node->outputs[0];
     int axis = 0;
     FR_TRY(fr_node_axis(node, 1, output->shape.rank, &axis));
-    cpu_view result;
+    fr_view result;
     if (fr_cpu_placed_view(lowering, output, &result))
         fr_cpu_bind(lowering, output, &result);
     else
@@ -40,10 +40,10 @@ static fr_status convert(void *builder, const fr_node *node) {
     int64_t start = 0;
     for (int i = 0; i < node->input_count; i++) {
         if (fr_shape_count(&node->inputs[i]->shape) == 0) continue;
-        cpu_view source, target = fr_cpu_view_narrow(&result, axis, start, node->inputs[i]->shape.dims[axis]);
+        fr_view source, target = fr_view_narrow(&result, axis, start, node->inputs[i]->shape.dims[axis]);
         start += target.shape.dims[axis];
         FR_TRY(fr_cpu_bound_view(lowering, node->inputs[i], &source));
-        if (!fr_cpu_view_reshape(&source, &target.shape, &source))
+        if (!fr_view_reshape(&source, &target.shape, &source))
             FR_TRY(fr_cpu_copy_edge(lowering, node->inputs[i], &target));
         else if (!is_same_place(&source, &target))
             FR_TRY(fr_cpu_copy(lowering, node, &source, &target));
@@ -53,7 +53,7 @@ static fr_status convert(void *builder, const fr_node *node) {
 
 const ferrule_converter fr_cpu_concat = {
     .size = sizeof(ferrule_converter),
-    .ops = "Concat",
+    .ops = FR_OPS(Concat),
     .dtypes = CPU_NOT_STRINGS,
     .convert = convert,
 };

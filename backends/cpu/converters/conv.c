@@ -11,7 +11,7 @@
 // A bias that is computed is added as a residual that every pixel shares.
 static fr_status add_bias(cpu_lowering *lowering, const fr_edge *bias, cpu_epilogue *epilogue) {
     if (bias->weight) return fr_cpu_epilogue_add(lowering, epilogue, bias, 1);
-    cpu_view view;
+    fr_view view;
     FR_TRY(fr_cpu_dense_view(lowering, bias, NULL, &view));
     for (; view.shape.rank < epilogue->result->shape.rank - 1; view.shape.rank++) view.shape.dims[view.shape.rank] = 1;
     fr_cpu_epilogue_residual(epilogue, &view);
@@ -63,7 +63,7 @@ static fr_status convert_depthwise(void *builder, const fr_node *node) {
 // The depthwise convolution that alone reads the edge, if it reads only constants besides; else NULL.
 static const fr_node *depthwise_reader(const cpu_lowering *lowering, const fr_edge *edge) {
     const fr_node *node = fr_cpu_sole_reader(lowering, edge);
-    if (!fr_node_is(node, "Conv") || !node->outputs[0] || !fr_shape_count(&node->outputs[0]->shape)) return NULL;
+    if (!fr_node_is(node, OP_Conv) || !node->outputs[0] || !fr_shape_count(&node->outputs[0]->shape)) return NULL;
     const ferrule_converter *converter = fr_device_converter(lowering->device, node, NULL);
     const fr_edge *bias = fr_node_input(node, 2);
     return converter && converter->convert == convert_depthwise && (!bias || bias->weight) ? node : NULL;
@@ -108,12 +108,15 @@ static const char *check_depthwise(const ferrule_device *device, const fr_node *
     return depthwise ? NULL : "it is not a depthwise convolution in one or two dimensions";
 }
 
-const ferrule_converter fr_cpu_dense_conv = {
-    .size = sizeof(ferrule_converter), .ops = "Conv", .dtypes = CPU_FLOATS, .priority = -1, .convert = convert_dense};
+const ferrule_converter fr_cpu_dense_conv = {.size = sizeof(ferrule_converter),
+                                             .ops = FR_OPS(Conv),
+                                             .dtypes = CPU_FLOATS,
+                                             .priority = -1,
+                                             .convert = convert_dense};
 
 const ferrule_converter fr_cpu_depthwise_conv = {
     .size = sizeof(ferrule_converter),
-    .ops = "Conv",
+    .ops = FR_OPS(Conv),
     .dtypes = CPU_FLOATS,
     .constant_inputs = FERRULE_BIT(1),
     .check = check_depthwise,

@@ -21,15 +21,15 @@ cpu_step_info fr_cpu_conv_info(const cpu_conv *conv, const char *kind, cpu_step_
 // The first image of the input and of the result, in one or two dimensions, without their addresses.
 typedef struct cpu_conv_images {
     cpu_image input, output;
-    cpu_view input_view, output_view;
+    fr_view input_view, output_view;
 } cpu_conv_images;
 
 fr_status fr_cpu_conv_images(cpu_lowering *lowering, const cpu_conv *conv, cpu_conv_images *images);
 
 // Where a product finds each output pixel's inputs: at an element of `rows`, in runs of `depth` channels.
 typedef struct cpu_conv_reach {
-    cpu_view input; // with its padding
-    cpu_view rows;
+    fr_view input; // with its padding
+    fr_view rows;
     const int64_t *run_offsets;
     int64_t runs, depth;
 } cpu_conv_reach;

@@ -136,7 +136,7 @@ fr_status fr_cpu_lower_clipped_conv(cpu_lowering *lowering, const cpu_conv *conv
         conv->node->inputs[1]->weight, 0, conv->in_channels * conv->taps, conv->out_channels, true, conv->taps,
         conv->epilogue.scale};
     cpu_matrix filters;
-    cpu_view input, output;
+    fr_view input, output;
     int64_t input_stride, output_stride;
     FR_TRY(fr_cpu_pack_weight(lowering, &source, &filters));
     FR_TRY(fr_cpu_rows_view(lowering, conv->node->inputs[0], 1, &input, &input_stride));

@@ -98,7 +98,7 @@ fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, co
     }
     if (cpu_depthwise_applies(epilogue->activation.kind) && (!epilogue->has_residual || epilogue->residual_last)) {
         planned->conv.activation = epilogue->activation;
-        planned->finish.finish.activation.kind = CPU_IDENTITY;
+        planned->finish.finish.activation.kind = FR_ACT_IDENTITY;
     }
     return NULL;
 }

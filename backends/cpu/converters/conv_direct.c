@@ -10,7 +10,7 @@ typedef struct direct_step {
     cpu_matrix layout;   // of one group's filters
     const void **panels; // for each group; NULL if the filters are computed, and so are in `packed`
     cpu_ref packed;
-    cpu_view rows;
+    fr_view rows;
     bool rows_are_even; // `product.a_stride` apart
     cpu_panel_product product;
     int64_t groups, group_inputs;
@@ -92,9 +92,9 @@ static fr_status run_pack(const void *params, const cpu_context *context) {
 }
 
 static fr_status pack_computed_filters(cpu_lowering *lowering, const cpu_conv *conv, const cpu_matrix *layout,
-                                       cpu_view *packed) {
-    cpu_view filters;
-    cpu_order order = fr_cpu_channels_last(conv->window.rank + 2);
+                                       fr_view *packed) {
+    fr_view filters;
+    fr_order order = fr_order_channels_last(conv->window.rank + 2);
     FR_TRY(fr_cpu_dense_view(lowering, conv->node->inputs[1], &order, &filters));
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_UINT8, &(fr_shape){2, {conv->groups, fr_cpu_matrix_bytes(layout)}}, NULL,
                            packed));
@@ -123,7 +123,7 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
     cpu_matrix layout =
         fr_cpu_matrix_layout(lowering->isa, group_inputs * conv->taps, conv->out_channels / conv->groups);
     const void **panels = NULL;
-    cpu_view packed, output;
+    fr_view packed, output;
     cpu_conv_reach reach;
     FR_TRY(conv->node->inputs[1]->weight ? pack_constant_filters(lowering, conv, &layout, &panels)
                                          : pack_computed_filters(lowering, conv, &layout, &packed));
@@ -151,7 +151,7 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
         .output = fr_cpu_use(lowering, &output),
         .finish = fr_cpu_plan_finish(lowering, &conv->epilogue),
     };
-    step->rows_are_even = fr_cpu_view_merge(&reach.rows, 0, reach.rows.shape.rank, &step->product.a_stride);
+    step->rows_are_even = fr_view_merge(&reach.rows, 0, reach.rows.shape.rank, &step->product.a_stride);
     if (panels) fr_cpu_chain_weights(lowering, panels[0], fr_cpu_matrix_bytes(&layout), &step->upcoming);
     return NULL;
 }

@@ -30,24 +30,24 @@ static fr_status run_border(const void *params, const cpu_context *context) {
     return NULL;
 }
 
-static fr_status pad_input(cpu_lowering *lowering, const cpu_conv *conv, const fr_edge *fill, cpu_view *padded) {
+static fr_status pad_input(cpu_lowering *lowering, const cpu_conv *conv, const fr_edge *fill, fr_view *padded) {
     const fr_edge *edge = conv->node->inputs[0];
     const fr_window *window = &conv->window;
     fr_shape shape = edge->shape;
     for (int i = 0; i < window->rank; i++) shape.dims[2 + i] += window->pad_begin[i] + window->pad_end[i];
     int64_t stride;
-    cpu_order order = fr_cpu_channels_last(shape.rank);
+    fr_order order = fr_order_channels_last(shape.rank);
     if (fr_shape_equal(&shape, &edge->shape))
         return edge->type.dtype == FERRULE_FLOAT32 ? fr_cpu_rows_view(lowering, edge, 1, padded, &stride)
                                                    : fr_cpu_dense_view(lowering, edge, &order, padded);
 
-    cpu_view source, filler;
+    fr_view source, filler;
     if (fill) FR_TRY(fr_cpu_view(lowering, fill, &filler));
     FR_TRY(fr_cpu_view(lowering, edge, &source));
     FR_TRY(fr_cpu_new_view(lowering, source.dtype, &shape, &order, padded));
-    cpu_view inside = *padded;
+    fr_view inside = *padded;
     for (int i = 0; i < window->rank; i++)
-        inside = fr_cpu_view_narrow(&inside, 2 + i, window->pad_begin[i], window->input[i]);
+        inside = fr_view_narrow(&inside, 2 + i, window->pad_begin[i], window->input[i]);
     FR_TRY(fr_cpu_copy(lowering, conv->node, &source, &inside));
     border_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){conv->node, "border", run_border, sizeof *step});
     FR_NEED(step);
@@ -61,8 +61,8 @@ fr_status fr_cpu_conv_reach(cpu_lowering *lowering, const cpu_conv *conv, const 
     const fr_window *window = &conv->window;
     FR_TRY(pad_input(lowering, conv, fill, &reach->input));
     const int64_t *strides = reach->input.strides + 2;
-    cpu_view taps = {.shape.rank = window->rank};
-    reach->rows = (cpu_view){.shape = {1 + window->rank, {conv->batch}}, .strides = {reach->input.strides[0]}};
+    fr_view taps = {.shape.rank = window->rank};
+    reach->rows = (fr_view){.shape = {1 + window->rank, {conv->batch}}, .strides = {reach->input.strides[0]}};
     for (int i = 0; i < window->rank; i++) {
         reach->rows.shape.dims[1 + i] = window->output[i];
         reach->rows.strides[1 + i] = window->output[i] > 1 ? strides[i] * window->stride[i] : 0;
@@ -79,6 +79,6 @@ fr_status fr_cpu_conv_reach(cpu_lowering *lowering, const cpu_conv *conv, const 
     if (reach->runs == 1) return NULL;
     int64_t *offsets = fr_arena_alloc(lowering->arena, reach->runs, sizeof *offsets);
     FR_NEED(reach->run_offsets = offsets);
-    for (int64_t i = 0; i < reach->runs; i++) offsets[i] = fr_cpu_view_locate(&taps, taps.shape.rank, i);
+    for (int64_t i = 0; i < reach->runs; i++) offsets[i] = fr_view_locate(&taps, taps.shape.rank, i);
     return NULL;
 }

@@ -303,7 +303,7 @@ static fr_status convert(void *builder, const fr_node *node) {
         return fr_cpu_plain(lowering, node);
     transposed_step planned = describe(node, &window);
     cpu_epilogue epilogue = fr_cpu_epilogue_of(node->outputs[0], 1);
-    cpu_view input, output;
+    fr_view input, output;
     FR_TRY(fr_cpu_rows_view(lowering, x, 1, &input, &planned.input_stride));
     if (bias) FR_TRY(fr_cpu_epilogue_add(lowering, &epilogue, bias, 1));
     FR_TRY(fr_cpu_epilogue_grow(lowering, &epilogue, true));

@@ -230,7 +230,7 @@ static fr_status size_blocks(cpu_lowering *lowering, lines_step *step) {
 fr_status fr_cpu_lower_winograd_lines(cpu_lowering *lowering, const cpu_conv *conv, int axis) {
     const fr_window *window = &conv->window;
     cpu_line_filters filters;
-    cpu_view input, output;
+    fr_view input, output;
     int64_t input_step, pixel_stride;
     FR_TRY(fr_cpu_prepare_line_filters(lowering, conv, axis, &filters));
     FR_TRY(fr_cpu_rows_view(lowering, conv->node->inputs[0], 1, &input, &input_step));

@@ -34,7 +34,7 @@ static fr_status run(const void *params, const cpu_context *context) {
     return NULL;
 }
 
-static fr_status scalar_output(cpu_lowering *lowering, const fr_edge *edge, ferrule_dtype dtype, cpu_view *view) {
+static fr_status scalar_output(cpu_lowering *lowering, const fr_edge *edge, ferrule_dtype dtype, fr_view *view) {
     FR_TRY(fr_cpu_new_view(lowering, dtype, &(fr_shape){0}, NULL, view));
     if (edge) fr_cpu_bind(lowering, edge, view);
     return NULL;
@@ -42,9 +42,9 @@ static fr_status scalar_output(cpu_lowering *lowering, const fr_edge *edge, ferr
 
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
-    cpu_view x, scale, zero_point, levels;
+    fr_view x, scale, zero_point, levels;
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &x));
-    cpu_order order = fr_cpu_view_order(&x);
+    fr_order order = fr_view_order(&x);
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], &order, &x));
     FR_TRY(scalar_output(lowering, fr_node_output(node, 1), FERRULE_FLOAT32, &scale));
     FR_TRY(scalar_output(lowering, fr_node_output(node, 2), FERRULE_UINT8, &zero_point));
@@ -60,7 +60,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     cpu_chain chain;
     fr_cpu_chain_start(&chain, &x.shape);
     cpu_instruction quantise = {CPU_OP_QUANTISE, .beta = UINT8_MAX};
-    const cpu_view *operands[] = {&x, &scale, &zero_point};
+    const fr_view *operands[] = {&x, &scale, &zero_point};
     for (int i = 0; i < 3; i++) quantise.operands[i] = fr_cpu_chain_input(&chain, operands[i]);
     fr_cpu_chain_output(&chain, fr_cpu_chain_emit(&chain, quantise), &levels);
     return fr_cpu_chain_add_step(lowering, node, "elementwise", &chain);

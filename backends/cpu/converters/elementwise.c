@@ -7,7 +7,7 @@
 #include "ops/rules.h"
 
 #define MOST_MEMBERS 24
-#define HEAD_VIEWS ((int)(sizeof(cpu_standardising) / sizeof(cpu_view)))
+#define HEAD_VIEWS ((int)(sizeof(cpu_standardising) / sizeof(fr_view)))
 
 // In the graph's order. Whatever else reads a member's result comes after the last member.
 typedef struct group {
@@ -59,9 +59,9 @@ static bool fits(const group *g) {
 static bool awaits_product(const cpu_lowering *lowering, const group *g, const fr_edge *edge, int depth) {
     if (!edge || fr_cpu_is_ready(lowering, edge) || has_member(g, edge->producer)) return false;
     const fr_node *node = edge->producer;
-    if (fr_node_is(node, "Conv") || fr_node_is(node, "MatMul") || fr_node_is(node, "Gemm")) return true;
+    if (fr_node_is(node, OP_Conv) || fr_node_is(node, OP_MatMul) || fr_node_is(node, OP_Gemm)) return true;
     if (depth == 0 ||
-        !(node->op->flags & (FR_OP_ELEMENTWISE | FR_OP_RESHAPE) || fr_node_is(node, "BatchNormalization")))
+        !(node->op->flags & (FR_OP_ELEMENTWISE | FR_OP_RESHAPE) || fr_node_is(node, OP_BatchNormalization)))
         return false;
     return awaits_product(lowering, g, node->inputs[0], depth - 1) ||
            awaits_product(lowering, g, fr_node_input(node, 1), depth - 1);
@@ -118,7 +118,7 @@ static fr_status lower_group(cpu_lowering *lowering, const fr_node *last, const 
     for (int m = 0; m < g->count; m++) {
         const fr_edge *edge = g->members[m]->outputs[0];
         if (g->members[m] != last && !leaves_group(g, edge)) continue;
-        cpu_view view;
+        fr_view view;
         FR_TRY(fr_cpu_output_like(lowering, edge, &formulas.main, &view));
         fr_cpu_chain_output(&formulas.chain, values[m], &view);
     }
@@ -146,23 +146,24 @@ static fr_status convert(void *builder, const fr_node *node) {
 
 const ferrule_converter fr_cpu_real_elementwise = {
     .size = sizeof(ferrule_converter),
-    .ops = "BatchNormalization Ceil Celu Cos Div Elu Erf Exp Expm1 Floor Gelu HardSigmoid HardSwish IsInf IsNaN "
-           "LeakyRelu Log Log1p Mean Mish PRelu Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign Sqrt "
-           "Sum Swish Tanh ThresholdedRelu",
+    .ops = FR_OPS(BatchNormalization, Ceil, Celu, Cos, Div, Elu, Erf, Exp, Expm1, Floor, Gelu, HardSigmoid, HardSwish,
+                  IsInf, IsNaN, LeakyRelu) FR_OPS(Log, Log1p, Mean, Mish, PRelu, Pow, Reciprocal, Relu, Round, Selu,
+                                                  Sigmoid, Sign, Sin, Softplus, Softsign, Sqrt)
+        FR_OPS(Sum, Swish, Tanh, ThresholdedRelu),
     .dtypes = CPU_FLOATS,
     .convert = convert,
 };
 
 const ferrule_converter fr_cpu_integer_elementwise = {
     .size = sizeof(ferrule_converter),
-    .ops = "BitwiseAnd BitwiseOr BitwiseXor Div Mod",
+    .ops = FR_OPS(BitwiseAnd, BitwiseOr, BitwiseXor, Div, Mod),
     .dtypes = FR_INDICES,
     .convert = convert,
 };
 
 const ferrule_converter fr_cpu_arithmetic = {
     .size = sizeof(ferrule_converter),
-    .ops = "Abs Add Mul Neg Sub",
+    .ops = FR_OPS(Abs, Add, Mul, Neg, Sub),
     .dtypes = CPU_FLOATS | FR_INDICES,
     .convert = convert,
 };
@@ -172,7 +173,7 @@ const ferrule_converter fr_cpu_quantiser =
 
 const ferrule_converter fr_cpu_selection = {
     .size = sizeof(ferrule_converter),
-    .ops = "And Cast Clip Equal Greater GreaterOrEqual Less LessOrEqual Max Min Not Or Where Xor",
+    .ops = FR_OPS(And, Cast, Clip, Equal, Greater, GreaterOrEqual, Less, LessOrEqual, Max, Min, Not, Or, Where, Xor),
     .dtypes = CPU_FLOATS | FR_INDICES | FR_BOOLS | CPU_BYTES,
     .convert = convert,
 };

@@ -91,10 +91,10 @@ static fr_status lower(cpu_lowering *lowering, const fr_node *node, const fr_edg
                        const fr_node *last) {
     const fr_shape *shape = &image->shape;
     cpu_standardising terms;
-    cpu_view scale, bias;
+    fr_view scale, bias;
     int64_t pixel_stride = 0;
     FR_TRY(fr_cpu_image_view(lowering, image, &terms.x));
-    if (!fr_cpu_view_merge(&terms.x, 2, shape->rank, &pixel_stride)) {
+    if (!fr_view_merge(&terms.x, 2, shape->rank, &pixel_stride)) {
         FR_TRY(fr_cpu_dense_view(lowering, image, NULL, &terms.x));
         pixel_stride = 1;
     }
@@ -136,7 +136,7 @@ static fr_status lower(cpu_lowering *lowering, const fr_node *node, const fr_edg
 // the second reshape, if that is what surrounds the node.
 static const fr_node *reshape_back(const cpu_lowering *lowering, const fr_node *node) {
     const fr_node *before = node->inputs[0]->producer, *after = fr_cpu_sole_reader(lowering, node->outputs[0]);
-    if (!fr_node_is(before, "Reshape") || !fr_node_is(after, "Reshape") || after->inputs[0] != node->outputs[0])
+    if (!fr_node_is(before, OP_Reshape) || !fr_node_is(after, OP_Reshape) || after->inputs[0] != node->outputs[0])
         return NULL;
     const fr_shape *image = &before->inputs[0]->shape, *grouped = &node->inputs[0]->shape;
     bool fits = image->rank >= 2 && image->dims[0] == grouped->dims[0] && image->dims[1] % grouped->dims[1] == 0;
@@ -148,7 +148,7 @@ static const fr_node *reshape_back(const cpu_lowering *lowering, const fr_node *
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_edge *x = node->inputs[0];
-    if (fr_node_is(node, "GroupNormalization"))
+    if (fr_node_is(node, OP_GroupNormalization))
         return lower(lowering, node, x, ferrule_node_int(node, "num_groups", 1), node);
     const fr_node *last = reshape_back(lowering, node);
     if (!last) return lower(lowering, node, x, x->shape.dims[1], node);
@@ -158,7 +158,7 @@ static fr_status convert(void *builder, const fr_node *node) {
 
 const ferrule_converter fr_cpu_group_norm = {
     .size = sizeof(ferrule_converter),
-    .ops = "InstanceNormalization GroupNormalization",
+    .ops = FR_OPS(InstanceNormalization, GroupNormalization),
     .dtypes = CPU_FLOATS,
     .convert = convert,
 };

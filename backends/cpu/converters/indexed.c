@@ -95,16 +95,16 @@ typedef struct indexing {
     const fr_weight *table_weight;
 } indexing;
 
-static bool suits(const cpu_view *data, const indexing *how) {
+static bool suits(const fr_view *data, const indexing *how) {
     int64_t stride;
-    return fr_cpu_view_merge(data, 0, how->repeat_rank, &stride) &&
-           fr_cpu_view_merge(data, how->slice_axis, data->shape.rank, &stride) &&
+    return fr_view_merge(data, 0, how->repeat_rank, &stride) &&
+           fr_view_merge(data, how->slice_axis, data->shape.rank, &stride) &&
            (stride == 1 || fr_shape_span(&data->shape, how->slice_axis, data->shape.rank) == 1);
 }
 
-static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const cpu_view *data, const cpu_view *dense,
+static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_view *data, const fr_view *dense,
                           const indexing *how, bool scatters) {
-    cpu_view indices;
+    fr_view indices;
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[1], NULL, &indices));
     int64_t size = (int64_t)ferrule_dtype_size(data->dtype);
     indexed_step *step =
@@ -127,14 +127,14 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const cpu
         step->sizes[k] = data->shape.dims[how->axis + k];
         step->strides[k] = data->strides[how->axis + k];
     }
-    cpu_view bases = {.shape = indices.shape};
+    fr_view bases = {.shape = indices.shape};
     bases.shape.rank = how->tuple_rank;
     for (int axis = 0; axis < how->tuple_rank; axis++)
         bases.strides[axis] = how->shared >> axis & 1 ? data->strides[axis] : 0;
     fr_cpu_nest_make(&step->bases, &bases, 1, NULL, 0);
     step->tuples = fr_shape_count(&bases.shape);
     step->repeats = fr_shape_span(&data->shape, 0, how->repeat_rank);
-    fr_cpu_view_merge(data, 0, how->repeat_rank, &step->repeat_stride);
+    fr_view_merge(data, 0, how->repeat_rank, &step->repeat_stride);
     step->slice_length = fr_shape_span(&data->shape, how->slice_axis, data->shape.rank);
     step->element_size = size;
     return fr_cpu_temporary(lowering, step->tuples * (int64_t)sizeof(int64_t), &step->offsets);
@@ -143,11 +143,11 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const cpu
 // The narrower constant that a table was cast from, if there is one: only the rows that are gathered need widening.
 static const fr_edge *stored_table(const fr_edge *table) {
     const fr_node *cast = table->type.dtype == FERRULE_FLOAT32 ? fr_folded_from(table) : NULL;
-    return fr_node_is(cast, "Cast") && cast->inputs[0]->type.dtype == FERRULE_FLOAT16 ? cast->inputs[0] : NULL;
+    return fr_node_is(cast, OP_Cast) && cast->inputs[0]->type.dtype == FERRULE_FLOAT16 ? cast->inputs[0] : NULL;
 }
 
 // A constant whose rows are gathered may be read a row at a time, as they are needed.
-static fr_status data_view(cpu_lowering *lowering, const fr_edge *edge, indexing *how, cpu_view *data) {
+static fr_status data_view(cpu_lowering *lowering, const fr_edge *edge, indexing *how, fr_view *data) {
     fr_tensor tensor = {edge->type.dtype, edge->shape};
     if (how->axis == 0 && how->slice_axis == 1 && fr_cpu_is_table(edge->weight)) {
         how->table_weight = edge->weight;
@@ -166,7 +166,7 @@ static fr_status data_view(cpu_lowering *lowering, const fr_edge *edge, indexing
 
 static fr_status gather(cpu_lowering *lowering, const fr_node *node, indexing *how) {
     const fr_edge *stored = stored_table(node->inputs[0]);
-    cpu_view data, narrow, result;
+    fr_view data, narrow, result;
     FR_TRY(data_view(lowering, stored ? stored : node->inputs[0], how, &data));
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
     if (!stored) return add_step(lowering, node, &data, &result, how, false);
@@ -202,7 +202,7 @@ static fr_status convert_gather(void *builder, const fr_node *node) {
     if (stored_table(data) || fr_cpu_is_table(data->weight) ||
         !is_progression(fr_edge_tensor(indices), data->shape.dims[axis], &first, &step))
         return gather(lowering, node, &(indexing){axis, 1, axis + 1, axis, indices->shape.rank});
-    cpu_view view;
+    fr_view view;
     FR_TRY(fr_cpu_view(lowering, data, &view));
     view.offset += first * view.strides[axis];
     view.strides[axis] *= step;
@@ -236,13 +236,13 @@ static fr_status convert_scatter(void *builder, const fr_node *node) {
         return fr_cpu_plain(lowering, node);
     int rank = node->inputs[0]->shape.rank, axis = 0;
     indexing how;
-    if (fr_node_is(node, "ScatterND")) {
+    if (fr_node_is(node, OP_ScatterND)) {
         how = by_tuples(node, 0);
     } else {
         FR_TRY(fr_node_axis(node, 0, rank, &axis));
         how = (indexing){axis, 1, rank, 0, rank, ~(1U << axis)};
     }
-    cpu_view data, updates, result;
+    fr_view data, updates, result;
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &data));
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[2], NULL, &updates));
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));

@@ -25,7 +25,7 @@ static void advance(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_nod
 static fr_status absorb_integer_bias(cpu_lowering *lowering, cpu_integer_tail *tail) {
     cpu_epilogue *epilogue = &tail->epilogue;
     const fr_node *node = fr_cpu_sole_reader(lowering, epilogue->result);
-    const fr_edge *bias = fr_node_is(node, "Add") ? fr_cpu_other_operand(epilogue, node) : NULL;
+    const fr_edge *bias = fr_node_is(node, OP_Add) ? fr_cpu_other_operand(epilogue, node) : NULL;
     if (!bias || !bias->weight || !fr_cpu_is_per_channel(epilogue, bias)) return NULL;
     cpu_constant given;
     FR_TRY(fr_cpu_read_constant(lowering, bias, &given));
@@ -37,13 +37,13 @@ static fr_status absorb_integer_bias(cpu_lowering *lowering, cpu_integer_tail *t
 }
 
 // Whether the node is `op`, between bytes and float32, with one zero point and one scale that is safe to invert.
-static bool is_plain_quantiser(const fr_node *node, const char *op, double *scale, double *zero) {
+static bool is_plain_quantiser(const fr_node *node, fr_opcode op, double *scale, double *zero) {
     if (!fr_node_is(node, op)) return false;
     uint64_t dtypes = FERRULE_BIT(node->inputs[0]->type.dtype) | FERRULE_BIT(node->outputs[0]->type.dtype);
     *zero = 0;
     return dtypes & BYTES && dtypes & FERRULE_BIT(FERRULE_FLOAT32) && node->inputs[1]->type.dtype == FERRULE_FLOAT32 &&
-           fr_cpu_scalar_of(node->inputs[1], scale) && *scale > 1e-30 && *scale < 1e30 &&
-           (!fr_node_input(node, 2) || fr_cpu_scalar_of(node->inputs[2], zero));
+           fr_edge_scalar(node->inputs[1], scale) && *scale > 1e-30 && *scale < 1e30 &&
+           (!fr_node_input(node, 2) || fr_edge_scalar(node->inputs[2], zero));
 }
 
 // A value can lie exactly between two levels only if the scale has few digits. Such a tie needs a true division,
@@ -55,7 +55,7 @@ static bool needs_division(double scale) {
 
 static bool quantiser_of(const fr_node *node, cpu_quantiser *quantiser) {
     double scale, zero;
-    if (!is_plain_quantiser(node, "QuantizeLinear", &scale, &zero)) return false;
+    if (!is_plain_quantiser(node, OP_QuantizeLinear, &scale, &zero)) return false;
     float lowest = node->outputs[0]->type.dtype == FERRULE_INT8 ? INT8_MIN : 0;
     *quantiser = (cpu_quantiser){(float)scale, (float)zero, lowest, lowest + UINT8_MAX,
                                  needs_division(scale) ? 0 : (float)(1 / scale)};
@@ -67,7 +67,7 @@ static float level_of(cpu_quantiser q, float real) {
 }
 
 // The quantiser that does the work of a clamp before it as well.
-static cpu_quantiser with_clamp(cpu_quantiser q, cpu_activation clamp) {
+static cpu_quantiser with_clamp(cpu_quantiser q, fr_activation clamp) {
     return (cpu_quantiser){q.scale, q.zero, level_of(q, clamp.alpha), level_of(q, clamp.beta), q.inverse};
 }
 
@@ -76,9 +76,9 @@ static void absorb_quantisation(cpu_lowering *lowering, cpu_integer_tail *tail) 
     const fr_node *node = fr_cpu_sole_reader(lowering, epilogue->result);
     if (!quantiser_of(node, &tail->terms.quantiser)) return;
     tail->terms.result = CPU_LEVELS;
-    if (epilogue->activation.kind == CPU_CLAMP && !epilogue->has_residual && !tail->factor) {
+    if (epilogue->activation.kind == FR_ACT_CLAMP && !epilogue->has_residual && !tail->factor) {
         tail->terms.quantiser = with_clamp(tail->terms.quantiser, epilogue->activation);
-        epilogue->activation.kind = CPU_IDENTITY;
+        epilogue->activation.kind = FR_ACT_IDENTITY;
     }
     advance(lowering, epilogue, node);
 }
@@ -98,12 +98,12 @@ static bool match_addition(const cpu_lowering *lowering, const fr_edge *levels, 
                            cpu_level_addition *addition, double *own_zero) {
     double own_scale, scale, zero;
     *nodes = (addition_nodes){fr_cpu_sole_reader(lowering, levels)};
-    if (!is_plain_quantiser(nodes->own, "DequantizeLinear", &own_scale, own_zero)) return false;
+    if (!is_plain_quantiser(nodes->own, OP_DequantizeLinear, &own_scale, own_zero)) return false;
     nodes->add = next_node(lowering, nodes->own);
-    if (!fr_node_is(nodes->add, "Add")) return false;
+    if (!fr_node_is(nodes->add, OP_Add)) return false;
     const fr_edge *other = nodes->add->inputs[nodes->add->inputs[0] == nodes->own->outputs[0]];
     nodes->other = other->producer;
-    if (!is_plain_quantiser(nodes->other, "DequantizeLinear", &scale, &zero) ||
+    if (!is_plain_quantiser(nodes->other, OP_DequantizeLinear, &scale, &zero) ||
         !fr_shape_equal(&other->shape, &levels->shape) || !fr_cpu_is_ready(lowering, nodes->other->inputs[0]) ||
         fr_cpu_is_absorbed(lowering, nodes->other) || next_node(lowering, nodes->other) != nodes->add)
         return false;
@@ -111,9 +111,9 @@ static bool match_addition(const cpu_lowering *lowering, const fr_edge *levels, 
                                      .own_scale = (float)own_scale,
                                      .zero = (float)zero,
                                      .scale = (float)scale};
-    cpu_activation function;
+    fr_activation function;
     const fr_node *next = next_node(lowering, nodes->add);
-    if (next && fr_cpu_activation_of(next, &function) && function.kind == CPU_CLAMP) nodes->clamp = next;
+    if (next && fr_activation_of(next, &function) && function.kind == FR_ACT_CLAMP) nodes->clamp = next;
     nodes->quantise = nodes->clamp ? next_node(lowering, next) : next;
     if (!quantiser_of(nodes->quantise, &addition->quantiser)) return false;
     addition->quantiser.inverse = 0;
@@ -142,7 +142,7 @@ static fr_status lower_matmul(cpu_lowering *lowering, const fr_node *node, const
     const fr_edge *b = node->inputs[1];
     cpu_conv_reach reach = {.runs = 1, .depth = b->shape.dims[0]};
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &reach.input));
-    reach.rows = (cpu_view){.shape = {1, {fr_shape_count(&reach.input.shape) / reach.depth}}, .strides = {reach.depth}};
+    reach.rows = (fr_view){.shape = {1, {fr_shape_count(&reach.input.shape) / reach.depth}}, .strides = {reach.depth}};
     cpu_matrix_source source = fr_cpu_matrix_source(b, reach.depth, b->shape.dims[1], false);
     cpu_integer_matrix *matrix = fr_arena_alloc(lowering->arena, 1, sizeof *matrix);
     FR_NEED(matrix);
@@ -174,13 +174,14 @@ static fr_status lower_group(cpu_lowering *lowering, const fr_node *last, const 
         absorb_quantisation(lowering, &group.tail);
     }
     if (group.tail.terms.result == CPU_LEVELS) FR_TRY(absorb_addition(lowering, &group.tail));
-    return (fr_node_is(group.product, "ConvInteger") ? lower_conv : lower_matmul)(lowering, group.product, &group.tail);
+    return (fr_node_is(group.product, OP_ConvInteger) ? lower_conv : lower_matmul)(lowering, group.product,
+                                                                                   &group.tail);
 }
 
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_edge *out = node->outputs[0], *a_zero = fr_node_input(node, 2);
-    bool is_conv = fr_node_is(node, "ConvInteger");
+    bool is_conv = fr_node_is(node, OP_ConvInteger);
     if ((a_zero && fr_shape_count(&a_zero->shape) != 1) || (!is_conv && node->inputs[1]->shape.rank != 2))
         return fr_cpu_plain(lowering, node);
 
@@ -189,14 +190,14 @@ static fr_status convert(void *builder, const fr_node *node) {
     epilogue->scales_sums = true;
     FR_TRY(absorb_integer_bias(lowering, &group.tail));
     const fr_node *cast = fr_cpu_sole_reader(lowering, epilogue->result);
-    if (!fr_node_is(cast, "Cast") || cast->outputs[0]->type.dtype != FERRULE_FLOAT32)
+    if (!fr_node_is(cast, OP_Cast) || cast->outputs[0]->type.dtype != FERRULE_FLOAT32)
         return lower_group(lowering, node, &group);
     advance(lowering, epilogue, cast);
     group.tail.terms.result = CPU_REALS;
 
     // Dynamic quantisation computes the scale, perhaps after this node, so the step waits for the Mul.
     const fr_node *scaling = fr_cpu_sole_reader(lowering, epilogue->result);
-    const fr_edge *factor = fr_node_is(scaling, "Mul") ? fr_cpu_other_operand(epilogue, scaling) : NULL;
+    const fr_edge *factor = fr_node_is(scaling, OP_Mul) ? fr_cpu_other_operand(epilogue, scaling) : NULL;
     if (!factor || factor->weight || !fr_cpu_is_per_channel(epilogue, factor))
         return lower_group(lowering, node, &group);
     group.tail.factor = factor;
@@ -209,7 +210,7 @@ static fr_status convert(void *builder, const fr_node *node) {
 
 const ferrule_converter fr_cpu_integer_product = {
     .size = sizeof(ferrule_converter),
-    .ops = "ConvInteger MatMulInteger",
+    .ops = FR_OPS(ConvInteger, MatMulInteger),
     .dtypes = BYTES,
     .constant_inputs = FERRULE_BIT(1) | FERRULE_BIT(3),
     .convert = convert,
@@ -218,7 +219,7 @@ const ferrule_converter fr_cpu_integer_product = {
 // These are rewritten before any converter is called.
 const ferrule_converter fr_cpu_quantised_product = {
     .size = sizeof(ferrule_converter),
-    .ops = "QLinearConv QLinearMatMul",
+    .ops = FR_OPS(QLinearConv, QLinearMatMul),
     .dtypes = BYTES,
     .constant_inputs = FERRULE_BIT(3) | FERRULE_BIT(5),
 };

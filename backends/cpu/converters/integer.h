@@ -29,7 +29,7 @@ typedef struct cpu_integer_tail {
     cpu_integer_product terms; // those of its members that are constant
     cpu_epilogue epilogue;
     const fr_edge *factor; // a computed scale, for all columns or for each; or NULL
-    cpu_view addend;       // for CPU_ADDED_LEVELS
+    fr_view addend;        // for CPU_ADDED_LEVELS
 } cpu_integer_tail;
 
 // `reach` gives the rows of the first input, which is dense.

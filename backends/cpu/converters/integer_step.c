@@ -12,7 +12,7 @@ typedef struct integer_step {
     void (*multiply)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm); // unless pairs are safe
     const cpu_integer_matrix *groups;
     int64_t group_count, group_inputs, panels, block_rows;
-    cpu_view rows;
+    fr_view rows;
     int64_t run_depth;
     cpu_integer_product product;
     cpu_planned_finish finish;
@@ -57,7 +57,7 @@ static void sum_rows(const void *params, const cpu_context *context, int64_t beg
     const cpu_integer_product *product = &step->product;
     for (int64_t i = begin; i < end; i++) {
         const uint8_t *row = input_of(step, context, i / product->rows) +
-                             fr_cpu_view_locate(&step->rows, step->rows.shape.rank, i % product->rows);
+                             fr_view_locate(&step->rows, step->rows.shape.rank, i % product->rows);
         uint32_t sum = (uint32_t)(-product->runs * step->run_depth * zero_of(step, context));
         for (int64_t run = 0; run < product->runs; run++)
             sum += (uint32_t)step->kernels->sum_bytes(row + product->run_offsets[run], step->run_depth);
@@ -157,7 +157,7 @@ static int64_t columns_to_widen(const cpu_integer_matrix *matrix) {
 
 static bool should_split(const integer_step *step) {
     const cpu_integer_product *product = &step->product;
-    int64_t offset_bits = step->input_bytes | fr_cpu_view_locate(&step->rows, step->rows.shape.rank, 0);
+    int64_t offset_bits = step->input_bytes | fr_view_locate(&step->rows, step->rows.shape.rank, 0);
     for (int axis = 0; axis < step->rows.shape.rank; axis++) offset_bits |= step->rows.strides[axis];
     for (int64_t run = 0; run < product->runs; run++) offset_bits |= product->run_offsets[run];
     return step->group_count == 1 && product->rows >= LEAST_SPLIT_ROWS &&
@@ -170,7 +170,7 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
     static const int64_t one_run[] = {0};
     const cpu_epilogue *epilogue = &tail->epilogue;
     cpu_integer_product product = tail->terms;
-    cpu_view zero, factor, output;
+    fr_view zero, factor, output;
     if (fr_node_input(node, 2)) FR_TRY(fr_cpu_view(lowering, node->inputs[2], &zero));
     if (tail->factor) FR_TRY(fr_cpu_dense_view(lowering, tail->factor, NULL, &factor));
     FR_TRY(fr_cpu_rows_output(lowering, epilogue->result, epilogue->axis, &output, &product.c_stride));

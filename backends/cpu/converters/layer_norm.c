@@ -41,9 +41,9 @@ static fr_status run(const void *params, const cpu_context *context) {
 }
 
 // `scale` and `bias` may be NULL.
-static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const cpu_view views[2], const cpu_lines *lines,
-                          const cpu_view *scale, const cpu_view *bias) {
-    bool centred = fr_node_is(node, "LayerNormalization");
+static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_view views[2], const cpu_lines *lines,
+                          const fr_view *scale, const fr_view *bias) {
+    bool centred = fr_node_is(node, OP_LayerNormalization);
     layer_norm_step *step = fr_cpu_add_pass(lowering, node, centred ? "layer_norm" : "rms_norm", run, sizeof *step);
     FR_NEED(step);
     step->kernels = CPU_PICK(normalise, lowering->isa);
@@ -69,7 +69,7 @@ static bool fills_one_row(const fr_edge *edge, const fr_shape *shape, int axis) 
 // A scale or bias of any other shape is applied in a pass of its own.
 static fr_status convert_in_two(cpu_lowering *lowering, const fr_node *node, int axis) {
     const fr_shape *shape = &node->inputs[0]->shape;
-    cpu_view views[2], terms[2], result;
+    fr_view views[2], terms[2], result;
     cpu_lines lines;
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &views[0]));
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, shape, NULL, &views[1]));
@@ -90,7 +90,7 @@ static fr_status convert_in_two(cpu_lowering *lowering, const fr_node *node, int
 }
 
 // If only this operator reads `result`, with one row's worth that is ready, absorbs it and returns that row.
-static const fr_edge *absorb_term(cpu_lowering *lowering, const char *op, int axis, const fr_edge **result) {
+static const fr_edge *absorb_term(cpu_lowering *lowering, fr_opcode op, int axis, const fr_edge **result) {
     const fr_node *reader = fr_cpu_sole_reader(lowering, *result);
     if (!fr_node_is(reader, op) || reader->opset < 7) return NULL;
     const fr_edge *term = reader->inputs[reader->inputs[0] == *result];
@@ -111,13 +111,13 @@ static fr_status convert(void *builder, const fr_node *node) {
     int axis = 0;
     double number;
     FR_TRY(fr_node_axis(node, -1, shape->rank, &axis));
-    if (fr_cpu_scalar_of(scale, &number) && number == 1) scale = NULL;
+    if (fr_edge_scalar(scale, &number) && number == 1) scale = NULL;
     if (!fills_one_row(scale, shape, axis) || !fills_one_row(bias, shape, axis))
         return convert_in_two(lowering, node, axis);
-    if (!scale && !bias) scale = absorb_term(lowering, "Mul", axis, &result);
-    if (!bias) bias = absorb_term(lowering, "Add", axis, &result);
+    if (!scale && !bias) scale = absorb_term(lowering, OP_Mul, axis, &result);
+    if (!bias) bias = absorb_term(lowering, OP_Add, axis, &result);
 
-    cpu_view views[2], scale_view, bias_view;
+    fr_view views[2], scale_view, bias_view;
     cpu_lines lines;
     if (scale) FR_TRY(fr_cpu_dense_view(lowering, scale, NULL, &scale_view));
     if (bias) FR_TRY(fr_cpu_dense_view(lowering, bias, NULL, &bias_view));
@@ -127,7 +127,7 @@ static fr_status convert(void *builder, const fr_node *node) {
 
 const ferrule_converter fr_cpu_layer_norm = {
     .size = sizeof(ferrule_converter),
-    .ops = "LayerNormalization RMSNormalization",
+    .ops = FR_OPS(LayerNormalization, RMSNormalization),
     .dtypes = CPU_FLOATS,
     .convert = convert,
 };

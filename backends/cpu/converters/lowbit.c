@@ -165,7 +165,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_edge *a = node->inputs[FR_NBITS_A], *out = node->outputs[0], *bias = fr_node_input(node, FR_NBITS_BIAS);
     lowbit_matrix weights;
-    cpu_view input, output;
+    fr_view input, output;
     cpu_panel_product product = {0};
     cpu_epilogue epilogue = fr_cpu_epilogue_of(out, out->shape.rank - 1);
     FR_TRY(pack(lowering, node, &weights));
@@ -205,7 +205,7 @@ static const char *check(const ferrule_device *device, const fr_node *node) {
 
 const ferrule_converter fr_cpu_lowbit = {
     .size = sizeof(ferrule_converter),
-    .ops = "MatMulNBits",
+    .ops = FR_OPS(MS_MatMulNBits),
     .domain = FR_MICROSOFT,
     .dtypes = CPU_FLOATS,
     .constant_inputs = FERRULE_BIT(FR_NBITS_B) | FERRULE_BIT(FR_NBITS_SCALES) | FERRULE_BIT(FR_NBITS_ZERO_POINTS) |

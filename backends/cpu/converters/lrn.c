@@ -4,17 +4,17 @@
 #include "cpu/layout.h"
 
 // A view of the input with `before` and `after` channels of zeros.
-static fr_status pad_channels(cpu_lowering *lowering, const fr_node *node, const cpu_view *x, int64_t before,
-                              int64_t after, cpu_view *padded) {
-    cpu_order order = fr_cpu_view_order(x);
+static fr_status pad_channels(cpu_lowering *lowering, const fr_node *node, const fr_view *x, int64_t before,
+                              int64_t after, fr_view *padded) {
+    fr_order order = fr_view_order(x);
     fr_shape shape = x->shape;
     shape.dims[1] += before + after;
-    cpu_view zero;
+    fr_view zero;
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, &shape, &order, padded));
     FR_TRY(fr_cpu_scalar_view(lowering, FERRULE_FLOAT32, 0, &zero));
-    zero = fr_cpu_view_broadcast(&zero, &shape);
+    zero = fr_view_broadcast(&zero, &shape);
     FR_TRY(fr_cpu_copy(lowering, node, &zero, padded));
-    cpu_view inside = fr_cpu_view_narrow(padded, 1, before, x->shape.dims[1]);
+    fr_view inside = fr_view_narrow(padded, 1, before, x->shape.dims[1]);
     return fr_cpu_copy(lowering, node, x, &inside);
 }
 
@@ -25,7 +25,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     float bias = ferrule_node_float(node, "bias", 1);
     // The power is taken through a logarithm, which needs a positive base.
     if (size >= CPU_MAX_OPERANDS || !(alpha >= 0 && bias > 0 && beta != 0)) return fr_cpu_plain(lowering, node);
-    cpu_view x, padded, result;
+    fr_view x, padded, result;
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &x));
     FR_TRY(pad_channels(lowering, node, &x, centre, size / 2, &padded));
     FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &x, &result));
@@ -34,7 +34,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     fr_cpu_chain_start(&chain, &x.shape);
     int sum = fr_cpu_chain_constant(&chain, 0), own = sum;
     for (int64_t i = 0; i < size; i++) {
-        cpu_view shifted = fr_cpu_view_narrow(&padded, 1, i, x.shape.dims[1]);
+        fr_view shifted = fr_view_narrow(&padded, 1, i, x.shape.dims[1]);
         int value = fr_cpu_chain_input(&chain, &shifted);
         sum = cpu_chain_ternary(&chain, CPU_OP_MULTIPLY_ADD, value, value, sum);
         if (i == centre) own = value;

@@ -30,12 +30,12 @@ static fr_status run_dense(const void *params, const cpu_context *context) {
 }
 
 // The rows of `input` are `input_stride` apart.
-static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const cpu_view *input, int64_t input_stride,
+static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const fr_view *input, int64_t input_stride,
                              cpu_matrix_source source, cpu_epilogue *epilogue) {
     FR_TRY(fr_cpu_epilogue_grow(lowering, epilogue, source.weight->tensor.dtype == FERRULE_FLOAT32));
     source.scale = epilogue->scale;
     cpu_matrix weights;
-    cpu_view output;
+    fr_view output;
     int64_t output_stride, rows = fr_shape_count(&input->shape) / source.depth;
     FR_TRY(fr_cpu_pack_weight(lowering, &source, &weights));
     FR_TRY(fr_cpu_rows_output(lowering, epilogue->result, epilogue->axis, &output, &output_stride));
@@ -116,9 +116,9 @@ static fr_status run_batched(const void *params, const cpu_context *context) {
 }
 
 // `shape` is the result's as a stack of matrices, whose rows on the left are contiguous.
-static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, const cpu_view *left, const cpu_view *right,
+static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, const fr_view *left, const fr_view *right,
                                const fr_shape *shape, const cpu_epilogue *epilogue) {
-    cpu_view result;
+    fr_view result;
     if (fr_shape_equal(shape, &epilogue->result->shape)) {
         FR_TRY(fr_cpu_stack_output(lowering, epilogue->result, &result));
     } else {
@@ -150,14 +150,14 @@ static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, cons
 
 // A vector is a matrix of one row on the left of a product, and of one column on the right.
 static fr_status operand_view(cpu_lowering *lowering, const fr_edge *edge, const fr_shape *result, bool left,
-                              cpu_view *view) {
+                              fr_view *view) {
     if (edge->shape.rank > 1) return fr_cpu_stack_view(lowering, edge, result, left, view);
     FR_TRY(fr_cpu_dense_view(lowering, edge, NULL, view));
     view->shape = (fr_shape){2, {left ? 1 : edge->shape.dims[0], left ? edge->shape.dims[0] : 1}};
-    fr_cpu_view_lay_out(view, NULL);
+    fr_view_lay_out(view, NULL);
     fr_shape shape = *result;
     for (int back = 1; back <= 2; back++) shape.dims[shape.rank - back] = view->shape.dims[2 - back];
-    *view = fr_cpu_view_broadcast(view, &shape);
+    *view = fr_view_broadcast(view, &shape);
     return NULL;
 }
 
@@ -167,7 +167,7 @@ static fr_status convert_matmul(void *builder, const fr_node *node) {
     int64_t depth = a->shape.dims[a->shape.rank - 1],
             columns = b->shape.rank > 1 ? b->shape.dims[b->shape.rank - 1] : 1;
     cpu_epilogue epilogue = b->shape.rank > 1 ? fr_cpu_epilogue_of(out, out->shape.rank - 1) : (cpu_epilogue){out};
-    cpu_view left, right;
+    fr_view left, right;
     if (b->weight && b->shape.rank > 1 && fr_shape_count(&b->shape) == depth * columns) {
         int64_t stride;
         FR_TRY(fr_cpu_rows_view(lowering, a, a->shape.rank - 1, &left, &stride));
@@ -192,14 +192,14 @@ static fr_status add_gemm_term(cpu_lowering *lowering, const fr_node *node, cpu_
     if (!term || beta == 0) return NULL;
     if (term->weight && fr_cpu_is_per_channel(epilogue, term))
         return fr_cpu_epilogue_add(lowering, epilogue, term, beta);
-    cpu_view view;
+    fr_view view;
     FR_TRY(fr_cpu_dense_view(lowering, term, NULL, &view));
     *done = beta == 1 && fr_cpu_epilogue_residual(epilogue, &view);
     return NULL;
 }
 
 static fr_status convert_gemm(void *builder, const fr_node *node) {
-    static const cpu_order swapped = {{1, 0}};
+    static const fr_order swapped = {{1, 0}};
     cpu_lowering *lowering = builder;
     const fr_edge *b = node->inputs[1], *out = node->outputs[0];
     bool transpose_a = ferrule_node_int(node, "transA", 0), transpose_b = ferrule_node_int(node, "transB", 0), done;
@@ -208,24 +208,24 @@ static fr_status convert_gemm(void *builder, const fr_node *node) {
     FR_TRY(add_gemm_term(lowering, node, &epilogue, &done));
     if (!done) return fr_cpu_plain(lowering, node);
 
-    cpu_view left, right;
+    fr_view left, right;
     int64_t stride;
     FR_TRY(fr_cpu_rows_view(lowering, node->inputs[0], !transpose_a, &left, &stride));
-    if (transpose_a) left = fr_cpu_view_permute(&left, swapped.axes);
+    if (transpose_a) left = fr_view_permute(&left, swapped.axes);
     bool takes_alpha;
     FR_TRY(fr_cpu_weights_take_scale(lowering, &epilogue, &takes_alpha));
     if (b->weight && takes_alpha)
         return lower_dense(lowering, node, &left, stride,
                            fr_cpu_matrix_source(b, left.shape.dims[1], epilogue.channels, transpose_b), &epilogue);
     FR_TRY(fr_cpu_view(lowering, b, &right));
-    if (transpose_b) right = fr_cpu_view_permute(&right, swapped.axes);
+    if (transpose_b) right = fr_view_permute(&right, swapped.axes);
     epilogue.scales_sums = true;
     FR_TRY(fr_cpu_epilogue_grow(lowering, &epilogue, true));
     return lower_batched(lowering, node, &left, &right, &out->shape, &epilogue);
 }
 
 const ferrule_converter fr_cpu_matmul = {
-    .size = sizeof(ferrule_converter), .ops = "MatMul", .dtypes = CPU_FLOATS, .convert = convert_matmul};
+    .size = sizeof(ferrule_converter), .ops = FR_OPS(MatMul), .dtypes = CPU_FLOATS, .convert = convert_matmul};
 
 const ferrule_converter fr_cpu_gemm = {
-    .size = sizeof(ferrule_converter), .ops = "Gemm", .dtypes = CPU_FLOATS, .convert = convert_gemm};
+    .size = sizeof(ferrule_converter), .ops = FR_OPS(Gemm), .dtypes = CPU_FLOATS, .convert = convert_gemm};

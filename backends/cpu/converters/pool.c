@@ -101,7 +101,7 @@ static fr_status run(const void *params, const cpu_context *context) {
 }
 
 // Axes that the window lacks come first. So do trailing axes of one pixel, which would make rows of one.
-static void read_axes(pool_step *step, const fr_window *window, const cpu_view *source, const cpu_view *target) {
+static void read_axes(pool_step *step, const fr_window *window, const fr_view *source, const fr_view *target) {
     int rank = window->rank;
     while (rank > 1 && window->input[rank - 1] == 1 && window->kernel[rank - 1] == 1 && window->output[rank - 1] == 1 &&
            window->pad_begin[rank - 1] == 0)
@@ -151,10 +151,10 @@ static fr_status convert(void *builder, const fr_node *node) {
     FR_TRY(fr_window_of(node, shape, NULL, &window));
     if (!fr_cpu_needs_first_output_only(node) || !is_within_limits(&window, shape->dims[1]))
         return fr_cpu_plain(lowering, node);
-    cpu_view source, target;
+    fr_view source, target;
     FR_TRY(fr_cpu_image_view(lowering, node->inputs[0], &source));
     bool channels_last = fr_cpu_is_channels_last(&source);
-    cpu_order order = fr_cpu_channels_last(shape->rank);
+    fr_order order = fr_order_channels_last(shape->rank);
     FR_TRY(fr_cpu_ordered_output(lowering, node->outputs[0], channels_last ? &order : NULL, &target));
 
     pool_step *step = fr_cpu_add_pass(lowering, node, "pool", run, sizeof *step);
@@ -166,7 +166,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     step->element_size = (int64_t)ferrule_dtype_size(source.dtype);
     step->source = fr_cpu_use(lowering, &source);
     step->target = fr_cpu_use(lowering, &target);
-    step->is_max = fr_node_is(node, "MaxPool");
+    step->is_max = fr_node_is(node, OP_MaxPool);
     step->counts_padding = ferrule_node_int(node, "count_include_pad", 0);
     step->batch = shape->dims[0];
     step->channels = channels_last ? shape->dims[1] : 1;
@@ -177,7 +177,7 @@ static fr_status convert(void *builder, const fr_node *node) {
 
 const ferrule_converter fr_cpu_pool = {
     .size = sizeof(ferrule_converter),
-    .ops = "MaxPool AveragePool",
+    .ops = FR_OPS(MaxPool, AveragePool),
     .dtypes = CPU_FLOATS | CPU_BYTES,
     .convert = convert,
 };

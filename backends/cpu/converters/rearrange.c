@@ -10,18 +10,17 @@ typedef struct margin {
 } margin;
 
 // `region` is the result, narrowed to what is filled so far along the axes that are still to come.
-static fr_status fill_margin(cpu_lowering *lowering, const fr_node *node, const cpu_view *region, int axis, margin m,
-                             const cpu_view *value) {
+static fr_status fill_margin(cpu_lowering *lowering, const fr_node *node, const fr_view *region, int axis, margin m,
+                             const fr_view *value) {
     if (m.length == 0) return NULL;
-    cpu_view target = fr_cpu_view_narrow(region, axis, m.start, m.length);
-    cpu_view source =
-        value ? fr_cpu_view_broadcast(value, &target.shape) : fr_cpu_view_narrow(region, axis, m.source, m.length);
+    fr_view target = fr_view_narrow(region, axis, m.start, m.length);
+    fr_view source = value ? fr_view_broadcast(value, &target.shape) : fr_view_narrow(region, axis, m.source, m.length);
     source.strides[axis] *= m.step;
     return fr_cpu_copy(lowering, node, &source, &target);
 }
 
-static fr_status fill_margins(cpu_lowering *lowering, const fr_node *node, const cpu_view *region, int axis,
-                              const fr_padding *padding, const cpu_view *value) {
+static fr_status fill_margins(cpu_lowering *lowering, const fr_node *node, const fr_view *region, int axis,
+                              const fr_padding *padding, const fr_view *value) {
     int64_t before = padding->before[axis], after = padding->after[axis], end = region->shape.dims[axis] - after;
     margin first = {0, before, before, 0}, second = {end, after, end - 1, 0};
     if (padding->mode == FR_PAD_REFLECT) {
@@ -36,7 +35,7 @@ static fr_status fill_margins(cpu_lowering *lowering, const fr_node *node, const
 }
 
 // Takes the negative amounts off the view. False if a margin would repeat what is left more than once.
-static bool crop(cpu_view *view, fr_padding *padding) {
+static bool crop(fr_view *view, fr_padding *padding) {
     for (int axis = 0; axis < view->shape.rank; axis++) {
         int64_t start = fr_max(-padding->before[axis], 0);
         int64_t size = view->shape.dims[axis] - start - fr_max(-padding->after[axis], 0);
@@ -46,12 +45,12 @@ static bool crop(cpu_view *view, fr_padding *padding) {
         if (size <= 0 || (padding->mode == FR_PAD_REFLECT && widest >= size) ||
             (padding->mode == FR_PAD_WRAP && widest > size))
             return false;
-        *view = fr_cpu_view_narrow(view, axis, start, size);
+        *view = fr_view_narrow(view, axis, start, size);
     }
     return true;
 }
 
-static fr_status pad_value(cpu_lowering *lowering, const fr_node *node, cpu_view *value) {
+static fr_status pad_value(cpu_lowering *lowering, const fr_node *node, fr_view *value) {
     const fr_edge *given = fr_node_input(node, 2);
     if (!given || fr_shape_count(&given->shape) == 0)
         return fr_cpu_scalar_view(lowering, node->inputs[0]->type.dtype, ferrule_node_float(node, "value", 0), value);
@@ -64,7 +63,7 @@ static fr_status convert_pad(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     fr_edge_call call;
     fr_padding padding;
-    cpu_view source, result, value;
+    fr_view source, result, value;
     FR_TRY(fr_padding_of(fr_call_from_edges(&call, node), &padding));
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &source));
     if (!crop(&source, &padding)) return fr_cpu_plain(lowering, node);
@@ -74,12 +73,12 @@ static fr_status convert_pad(void *builder, const fr_node *node) {
     }
     if (padding.mode == FR_PAD_CONSTANT) FR_TRY(pad_value(lowering, node, &value));
     FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &source, &result));
-    cpu_view region = result;
+    fr_view region = result;
     int rank = source.shape.rank;
     for (int axis = 0; axis < rank; axis++)
-        region = fr_cpu_view_narrow(&region, axis, padding.before[axis], source.shape.dims[axis]);
+        region = fr_view_narrow(&region, axis, padding.before[axis], source.shape.dims[axis]);
     FR_TRY(fr_cpu_copy(lowering, node, &source, &region));
-    cpu_order order = fr_cpu_view_order(&result);
+    fr_order order = fr_view_order(&result);
     for (int position = rank - 1; position >= 0; position--) {
         int axis = order.axes[position];
         region.offset -= padding.before[axis] * region.strides[axis];
@@ -99,24 +98,24 @@ static fr_status convert_block_move(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     fr_edge_call call;
     fr_block_move move;
-    cpu_view image, source, result, target;
+    fr_view image, source, result, target;
     FR_TRY(fr_block_move_of(fr_call_from_edges(&call, node), &move));
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &image));
     FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &image, &result));
     // Strides can always express the splitting of axes.
-    fr_cpu_view_reshape(&image, &move.split, &source);
-    source = fr_cpu_view_permute(&source, move.permutation);
-    fr_cpu_view_reshape(&result, &source.shape, &target);
+    fr_view_reshape(&image, &move.split, &source);
+    source = fr_view_permute(&source, move.permutation);
+    fr_view_reshape(&result, &source.shape, &target);
     return fr_cpu_copy(lowering, node, &source, &target);
 }
 
 static fr_status convert_fill(void *builder, const fr_node *node) {
     const fr_attribute *given = fr_node_attribute(node, "value", FR_ATTRIBUTE_TENSOR);
-    cpu_view view;
+    fr_view view;
     FR_TRY(given ? fr_cpu_constant_view(builder, &given->tensor->tensor, &view)
                  : fr_cpu_scalar_view(builder, FERRULE_FLOAT32, 0, &view));
     view.shape.rank = 0;
-    view = fr_cpu_view_broadcast(&view, &node->outputs[0]->shape);
+    view = fr_view_broadcast(&view, &node->outputs[0]->shape);
     fr_cpu_bind(builder, node->outputs[0], &view);
     return NULL;
 }

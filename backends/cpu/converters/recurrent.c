@@ -152,13 +152,13 @@ static fr_status run(const void *params, const cpu_context *context) {
 
 // ---- Lowering ----
 
-static bool function_of(const fr_gate_activation *gate, cpu_activation *function) {
+static bool function_of(const fr_gate_activation *gate, fr_activation *function) {
     switch (gate->function) {
-    case FR_GATE_SIGMOID: *function = (cpu_activation){CPU_SIGMOID}; return true;
-    case FR_GATE_TANH: *function = (cpu_activation){CPU_TANH}; return true;
-    case FR_GATE_RELU: *function = (cpu_activation){CPU_CLAMP, 0, INFINITY}; return true;
-    case FR_GATE_LEAKY_RELU: *function = (cpu_activation){CPU_LEAKY_RELU, gate->alpha}; return true;
-    case FR_GATE_HARD_SIGMOID: *function = (cpu_activation){CPU_HARD_SIGMOID, gate->alpha, gate->beta}; return true;
+    case FR_GATE_SIGMOID: *function = (fr_activation){FR_ACT_SIGMOID}; return true;
+    case FR_GATE_TANH: *function = (fr_activation){FR_ACT_TANH}; return true;
+    case FR_GATE_RELU: *function = (fr_activation){FR_ACT_CLAMP, 0, INFINITY}; return true;
+    case FR_GATE_LEAKY_RELU: *function = (fr_activation){FR_ACT_LEAKY_RELU, gate->alpha}; return true;
+    case FR_GATE_HARD_SIGMOID: *function = (fr_activation){FR_ACT_HARD_SIGMOID, gate->alpha, gate->beta}; return true;
     default: return false;
     }
 }
@@ -172,7 +172,7 @@ static bool describe_cell(const fr_node *node, const fr_recurrence *r, int index
     int functions = r->cell == FR_CELL_LSTM ? 3 : r->cell == FR_CELL_GRU ? 2 : 1;
     for (int i = 0; i < functions; i++) {
         if (!function_of(&r->activations[index][i], &cell->functions[i])) return false;
-        cell->is_usual &= cell->functions[i].kind == (i == 0 && functions > 1 ? CPU_SIGMOID : CPU_TANH);
+        cell->is_usual &= cell->functions[i].kind == (i == 0 && functions > 1 ? FR_ACT_SIGMOID : FR_ACT_TANH);
     }
     return true;
 }
@@ -225,27 +225,27 @@ static fr_status prepare_weights(cpu_lowering *lowering, recurrent_step *step) {
 
 // Makes the memory of a state, which is the node's output if it has that one, and fills it with its first value.
 static fr_status start_state(cpu_lowering *lowering, const recurrent_step *step, int input, int output,
-                             cpu_view *state) {
+                             fr_view *state) {
     const fr_recurrence *r = &step->r;
     const fr_edge *first = fr_node_input(step->node, input), *last = fr_node_output(step->node, output);
     fr_shape shape = r->batch_first ? (fr_shape){3, {r->batch, r->directions, r->hidden}}
                                     : (fr_shape){3, {r->directions, r->batch, r->hidden}};
-    cpu_view source;
+    fr_view source;
     FR_TRY(first ? fr_cpu_view(lowering, first, &source) : fr_cpu_scalar_view(lowering, FERRULE_FLOAT32, 0, &source));
-    source = fr_cpu_view_broadcast(&source, &shape);
+    source = fr_view_broadcast(&source, &shape);
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, &shape, NULL, state));
     if (last) fr_cpu_bind(lowering, last, state);
     return fr_cpu_copy(lowering, step->node, &source, state);
 }
 
-static row_layout state_layout(cpu_lowering *lowering, const fr_recurrence *r, const cpu_view *state) {
+static row_layout state_layout(cpu_lowering *lowering, const fr_recurrence *r, const fr_view *state) {
     return (row_layout){fr_cpu_use(lowering, state), 0, state->strides[r->batch_first],
                         state->strides[!r->batch_first]};
 }
 
 // Directions go beside each other in a row, which is how the next layer reads them.
-static fr_status place_sequence(cpu_lowering *lowering, const recurrent_step *step, cpu_view *y) {
-    static const cpu_order directions_inside = {{0, 2, 1, 3}};
+static fr_status place_sequence(cpu_lowering *lowering, const recurrent_step *step, fr_view *y) {
+    static const fr_order directions_inside = {{0, 2, 1, 3}};
     const fr_edge *edge = fr_node_output(step->node, 0);
     return fr_cpu_output(lowering, edge, step->r.batch_first || edge->is_output ? NULL : &directions_inside, y);
 }
@@ -264,7 +264,7 @@ static fr_status add_step(cpu_lowering *lowering, const recurrent_step *prepared
     const fr_node *node = prepared->node;
     const fr_recurrence *r = &prepared->r;
     bool has_lengths = fr_node_input(node, IN_LENGTHS), has_y = fr_node_output(node, 0);
-    cpu_view x, lengths, h, c, y;
+    fr_view x, lengths, h, c, y;
     int64_t x_stride = 0, width = r->directions * r->gates * r->hidden, size = sizeof(float);
     FR_TRY(fr_cpu_rows_view(lowering, node->inputs[IN_X], 2, &x, &x_stride));
     if (has_lengths) FR_TRY(fr_cpu_dense_view(lowering, node->inputs[IN_LENGTHS], NULL, &lengths));
@@ -316,7 +316,7 @@ static fr_status convert(void *builder, const fr_node *node) {
 
 const ferrule_converter fr_cpu_recurrent = {
     .size = sizeof(ferrule_converter),
-    .ops = "RNN GRU LSTM",
+    .ops = FR_OPS(RNN, GRU, LSTM),
     .dtypes = CPU_FLOATS,
     .convert = convert,
 };

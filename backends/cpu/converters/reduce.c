@@ -96,9 +96,9 @@ static fr_status run(const void *params, const cpu_context *context) {
 }
 
 // False if the source is contiguous along neither its innermost reduced axis nor its innermost kept one.
-static bool plan_loops(reduce_step *step, const cpu_view *source, const cpu_view *target, uint32_t axes) {
-    cpu_view views[] = {[SOURCE] = *source, [TARGET] = fr_cpu_view_broadcast(target, &source->shape)};
-    cpu_order order = fr_cpu_view_order(source);
+static bool plan_loops(reduce_step *step, const fr_view *source, const fr_view *target, uint32_t axes) {
+    fr_view views[] = {[SOURCE] = *source, [TARGET] = fr_view_broadcast(target, &source->shape)};
+    fr_order order = fr_view_order(source);
     cpu_tiling *tiling = &step->tiling;
     fr_cpu_nest_make(&tiling->outer, views, 2, &order, axes);
     fr_cpu_nest_make(&step->lines, views, 1, &order, ~axes);
@@ -122,26 +122,26 @@ static void plan_tasks(reduce_step *step) {
 }
 
 // A buffer for the totals, with the source's rank and order.
-static fr_status new_totals(cpu_lowering *lowering, const cpu_view *source, uint32_t axes, ferrule_dtype dtype,
-                            cpu_view *totals) {
+static fr_status new_totals(cpu_lowering *lowering, const fr_view *source, uint32_t axes, ferrule_dtype dtype,
+                            fr_view *totals) {
     fr_shape shape = source->shape;
     for (int axis = 0; axis < shape.rank; axis++)
         if (axes >> axis & 1) shape.dims[axis] = 1;
-    cpu_order order = fr_cpu_view_order(source);
+    fr_order order = fr_view_order(source);
     return fr_cpu_new_view(lowering, dtype, &shape, &order, totals);
 }
 
 // Replaces the view with a dense copy if the kernels cannot walk it.
-static fr_status make_reducible(cpu_lowering *lowering, const fr_node *node, uint32_t axes, cpu_view *view) {
+static fr_status make_reducible(cpu_lowering *lowering, const fr_node *node, uint32_t axes, fr_view *view) {
     reduce_step trial;
     if (plan_loops(&trial, view, view, axes)) return NULL;
-    cpu_view source = *view;
+    fr_view source = *view;
     FR_TRY(new_totals(lowering, &source, 0, FERRULE_FLOAT32, view));
     return fr_cpu_copy(lowering, node, &source, view);
 }
 
-static fr_status add_reduction(cpu_lowering *lowering, const fr_node *node, const cpu_view *source, uint32_t axes,
-                               const reduce_step *settings, cpu_view *totals) {
+static fr_status add_reduction(cpu_lowering *lowering, const fr_node *node, const fr_view *source, uint32_t axes,
+                               const reduce_step *settings, fr_view *totals) {
     FR_TRY(new_totals(lowering, source, axes, settings->locates ? FERRULE_INT64 : FERRULE_FLOAT32, totals));
     reduce_step *step = fr_cpu_add_pass(lowering, node, "reduce", run, sizeof *step);
     FR_NEED(step);
@@ -158,22 +158,22 @@ static fr_status add_reduction(cpu_lowering *lowering, const fr_node *node, cons
 
 // Ends the chain in a new buffer that is laid out as `like` is.
 static fr_status finish_chain(cpu_lowering *lowering, const fr_node *node, cpu_chain *chain, int value,
-                              const cpu_view *like, cpu_view *result) {
+                              const fr_view *like, fr_view *result) {
     FR_TRY(new_totals(lowering, like, 0, FERRULE_FLOAT32, result));
     fr_cpu_chain_output(chain, value, result);
     return fr_cpu_chain_add_step(lowering, node, "elementwise", chain);
 }
 
 // The greatest term, or 0 if that is not finite.
-static int finite_shift(cpu_chain *chain, const cpu_view *greatest) {
+static int finite_shift(cpu_chain *chain, const fr_view *greatest) {
     int value = fr_cpu_chain_input(chain, greatest), size = cpu_chain_unary(chain, CPU_OP_ABS, value);
     int is_finite = cpu_chain_binary(chain, CPU_OP_LESS, size, fr_cpu_chain_constant(chain, INFINITY));
     return cpu_chain_ternary(chain, CPU_OP_SELECT, is_finite, value, fr_cpu_chain_constant(chain, 0));
 }
 
-static fr_status add_log_sum_exp(cpu_lowering *lowering, const fr_node *node, const cpu_view *source, uint32_t axes,
-                                 cpu_view *result) {
-    cpu_view greatest, powers, sums;
+static fr_status add_log_sum_exp(cpu_lowering *lowering, const fr_node *node, const fr_view *source, uint32_t axes,
+                                 fr_view *result) {
+    fr_view greatest, powers, sums;
     cpu_chain chain;
     FR_TRY(add_reduction(lowering, node, source, axes, &(reduce_step){.kind = CPU_GREATEST}, &greatest));
     fr_cpu_chain_start(&chain, &source->shape);
@@ -189,29 +189,29 @@ static fr_status add_log_sum_exp(cpu_lowering *lowering, const fr_node *node, co
 }
 
 typedef struct reduce_rule {
-    const char *op;
+    fr_opcode op;
     cpu_reduction kind;
     enum { THEN_NOTHING, THEN_AVERAGE, THEN_ROOT, THEN_LOG, THEN_LOCATE } then;
 } reduce_rule;
 
 static const reduce_rule rules[] = {
-    {"GlobalAveragePool", CPU_SUM, THEN_AVERAGE},
-    {"GlobalMaxPool", CPU_GREATEST},
-    {"ReduceMean", CPU_SUM, THEN_AVERAGE},
-    {"ReduceSum", CPU_SUM},
-    {"ReduceMax", CPU_GREATEST},
-    {"ReduceMin", CPU_LEAST},
-    {"ReduceProd", CPU_PRODUCT},
-    {"ReduceL1", CPU_SUM_OF_SIZES},
-    {"ReduceL2", CPU_SUM_OF_SQUARES, THEN_ROOT},
-    {"ReduceSumSquare", CPU_SUM_OF_SQUARES},
-    {"ReduceLogSum", CPU_SUM, THEN_LOG},
-    {"ArgMax", CPU_GREATEST, THEN_LOCATE},
-    {"ArgMin", CPU_LEAST, THEN_LOCATE},
+    {OP_GlobalAveragePool, CPU_SUM, THEN_AVERAGE},
+    {OP_GlobalMaxPool, CPU_GREATEST},
+    {OP_ReduceMean, CPU_SUM, THEN_AVERAGE},
+    {OP_ReduceSum, CPU_SUM},
+    {OP_ReduceMax, CPU_GREATEST},
+    {OP_ReduceMin, CPU_LEAST},
+    {OP_ReduceProd, CPU_PRODUCT},
+    {OP_ReduceL1, CPU_SUM_OF_SIZES},
+    {OP_ReduceL2, CPU_SUM_OF_SQUARES, THEN_ROOT},
+    {OP_ReduceSumSquare, CPU_SUM_OF_SQUARES},
+    {OP_ReduceLogSum, CPU_SUM, THEN_LOG},
+    {OP_ArgMax, CPU_GREATEST, THEN_LOCATE},
+    {OP_ArgMin, CPU_LEAST, THEN_LOCATE},
 };
 
-static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const cpu_view *source, uint32_t axes,
-                             cpu_view *result) {
+static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const fr_view *source, uint32_t axes,
+                             fr_view *result) {
     const reduce_rule *rule = rules;
     while (!fr_node_is(node, rule->op)) rule++;
     double terms = (double)fr_shape_count(&source->shape) / (double)fr_shape_count(&node->outputs[0]->shape);
@@ -221,7 +221,7 @@ static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const 
                             .takes_last = ferrule_node_int(node, "select_last_index", 0)};
     FR_TRY(add_reduction(lowering, node, source, axes, &settings, result));
     if (rule->then != THEN_ROOT && rule->then != THEN_LOG) return NULL;
-    cpu_view totals = *result;
+    fr_view totals = *result;
     cpu_chain chain;
     fr_cpu_chain_start(&chain, &totals.shape);
     int value = cpu_chain_unary(&chain, rule->then == THEN_ROOT ? CPU_OP_SQRT : CPU_OP_LOG,
@@ -236,15 +236,15 @@ static fr_status convert(void *builder, const fr_node *node) {
     if (x->type.dtype != FERRULE_FLOAT32) return fr_cpu_plain(lowering, node);
     uint32_t axes = (1U << x->shape.rank) - 4;
     fr_edge_call call;
-    if (!fr_node_is(node, "GlobalAveragePool") && !fr_node_is(node, "GlobalMaxPool"))
+    if (!fr_node_is(node, OP_GlobalAveragePool) && !fr_node_is(node, OP_GlobalMaxPool))
         FR_TRY(fr_reduced_axes_of(fr_call_from_edges(&call, node), &axes));
     if (y->type.dtype == FERRULE_INT64 && fr_shape_count(&x->shape) / fr_shape_count(&y->shape) >= 1 << 24)
         return fr_cpu_plain(lowering, node);
 
-    cpu_view source, result;
+    fr_view source, result;
     FR_TRY(fr_cpu_view(lowering, x, &source));
     FR_TRY(make_reducible(lowering, node, axes, &source));
-    if (fr_node_is(node, "ReduceLogSumExp"))
+    if (fr_node_is(node, OP_ReduceLogSumExp))
         FR_TRY(add_log_sum_exp(lowering, node, &source, axes, &result));
     else
         FR_TRY(add_by_rule(lowering, node, &source, axes, &result));
@@ -258,11 +258,11 @@ static fr_status convert_einsum(void *builder, const fr_node *node) {
     if (node->input_count > 1) return fr_cpu_plain(lowering, node);
     fr_edge_call call;
     fr_einsum einsum;
-    cpu_view input;
+    fr_view input;
     FR_TRY(fr_einsum_of(fr_call_from_edges(&call, node), &einsum));
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &input));
     fr_einsum_term *labelled = &einsum.output;
-    cpu_view view = {input.dtype, node->outputs[0]->shape, .buffer = input.buffer, .offset = input.offset};
+    fr_view view = {input.dtype, node->outputs[0]->shape, .buffer = input.buffer, .offset = input.offset};
     for (int axis = 0; axis < input.shape.rank; axis++) {
         uint8_t label = einsum.operands[0].labels[axis];
         if (input.shape.dims[axis] == 1) continue;
@@ -275,7 +275,7 @@ static fr_status convert_einsum(void *builder, const fr_node *node) {
         view.strides[place] += input.strides[axis];
     }
     uint32_t summed = (1U << view.shape.rank) - (1U << labelled->rank);
-    cpu_view result = view;
+    fr_view result = view;
     if (summed) FR_TRY(make_reducible(lowering, node, summed, &view));
     if (summed) FR_TRY(add_reduction(lowering, node, &view, summed, &(reduce_step){.kind = CPU_SUM}, &result));
     fr_cpu_bind(lowering, node->outputs[0], &result);
@@ -283,12 +283,12 @@ static fr_status convert_einsum(void *builder, const fr_node *node) {
 }
 
 const ferrule_converter fr_cpu_einsum = {
-    .size = sizeof(ferrule_converter), .ops = "Einsum", .dtypes = CPU_FLOATS, .convert = convert_einsum};
+    .size = sizeof(ferrule_converter), .ops = FR_OPS(Einsum), .dtypes = CPU_FLOATS, .convert = convert_einsum};
 
 const ferrule_converter fr_cpu_reduce = {
     .size = sizeof(ferrule_converter),
-    .ops = "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum "
-           "ReduceLogSumExp ArgMax ArgMin GlobalAveragePool GlobalMaxPool",
+    .ops = FR_OPS(ReduceSum, ReduceMean, ReduceMax, ReduceMin, ReduceProd, ReduceL1, ReduceL2, ReduceSumSquare,
+                  ReduceLogSum, ReduceLogSumExp, ArgMax, ArgMin, GlobalAveragePool, GlobalMaxPool),
     .dtypes = CPU_FLOATS | FR_INDICES,
     .convert = convert,
 };

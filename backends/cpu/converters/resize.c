@@ -44,11 +44,11 @@ static fr_status run(const void *params, const cpu_context *context) {
     return NULL;
 }
 
-static void plan_tiles(filter_step *step, const cpu_view *source, const cpu_view *target, int axis) {
+static void plan_tiles(filter_step *step, const fr_view *source, const fr_view *target, int axis) {
     cpu_tiling *tiling = &step->tiling;
     cpu_nest *nest = &tiling->outer;
-    cpu_order order = fr_cpu_view_order(target);
-    fr_cpu_nest_make(nest, (cpu_view[]){[TARGET] = *target, [SOURCE] = *source}, 2, &order, 1U << axis);
+    fr_order order = fr_view_order(target);
+    fr_cpu_nest_make(nest, (fr_view[]){[TARGET] = *target, [SOURCE] = *source}, 2, &order, 1U << axis);
     const int64_t *innermost = nest->rank ? nest->loops[nest->rank - 1].strides : NULL;
     int64_t length =
         innermost && innermost[TARGET] == 1 && innermost[SOURCE] == 1 ? cpu_nest_take_innermost(nest).size : 1;
@@ -69,7 +69,7 @@ static void plan_tiles(filter_step *step, const cpu_view *source, const cpu_view
 }
 
 static fr_status add_filter(cpu_lowering *lowering, const fr_node *node, const fr_resize_filter *filter, int axis,
-                            const cpu_view *source, const cpu_view *target) {
+                            const fr_view *source, const fr_view *target) {
     size_t count = (size_t)(target->shape.dims[axis] * filter->taps);
     int64_t *offsets = fr_arena_alloc(lowering->arena, count, sizeof *offsets);
     float *weights = fr_arena_alloc(lowering->arena, count, sizeof *weights);
@@ -101,16 +101,16 @@ static bool only_repeats(const fr_resize_filter *filter, int64_t from, int64_t t
 // The innermost axis is the slowest to filter, so it comes when the image is smallest: axes that shrink go first,
 // from the outside in, and then those that grow, from the inside out.
 static fr_status add_filters(cpu_lowering *lowering, const fr_node *node, const fr_resize_filter *filters,
-                             cpu_view source) {
+                             fr_view source) {
     const fr_shape *output = &node->outputs[0]->shape;
-    cpu_order order = fr_cpu_view_order(&source);
+    fr_order order = fr_view_order(&source);
     int rank = output->rank, axes[FR_MAX_RANK], count = 0;
     for (int i = 0; i < 2 * rank; i++) {
         int axis = order.axes[i < rank ? i : 2 * rank - 1 - i];
         if (filters[axis].taps && (output->dims[axis] > source.shape.dims[axis]) == (i >= rank)) axes[count++] = axis;
     }
     for (int i = 0; i < count; i++) {
-        cpu_view target;
+        fr_view target;
         fr_shape shape = source.shape;
         shape.dims[axes[i]] = output->dims[axes[i]];
         FR_TRY(i + 1 < count ? fr_cpu_new_view(lowering, FERRULE_FLOAT32, &shape, &order, &target)
@@ -135,10 +135,10 @@ static fr_status convert(void *builder, const fr_node *node) {
         if (filters[axis].identity) filters[axis].taps = 0;
         changes |= !filters[axis].identity;
     }
-    cpu_view source;
+    fr_view source;
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &source));
     // A copy is slow where it would repeat single elements.
-    int innermost = source.shape.rank ? fr_cpu_view_order(&source).axes[source.shape.rank - 1] : 0;
+    int innermost = source.shape.rank ? fr_view_order(&source).axes[source.shape.rank - 1] : 0;
     if (repeats && (!is_float32 || !changes || !filters[innermost].taps)) {
         bool done;
         FR_TRY(fr_cpu_repeat(lowering, node, false, &done));

@@ -75,7 +75,7 @@ static fr_status convert_running_sum(void *builder, const fr_node *node) {
     const fr_tensor *given = fr_edge_tensor(node->inputs[1]);
     if (!given || fr_shape_count(&given->shape) != 1) return fr_cpu_plain(lowering, node);
     int axis = 0;
-    cpu_view views[2];
+    fr_view views[2];
     FR_TRY(fr_node_context(fr_axis_resolve(fr_get_int(given, 0), node->inputs[0]->shape.rank, &axis), node));
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &views[0]));
     FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &views[0], &views[1]));
@@ -92,7 +92,7 @@ static fr_status convert_running_sum(void *builder, const fr_node *node) {
     step->dtype = views[0].dtype;
     step->exclusive = ferrule_node_int(node, "exclusive", 0);
     cpu_tiling *tiling = &step->tiling;
-    cpu_order order = fr_cpu_view_order(&views[0]);
+    fr_order order = fr_view_order(&views[0]);
     fr_cpu_nest_make(&tiling->outer, views, 2, &order, 1U << axis);
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
     tiling->rows.size = tiling->tile_rows = 1;
@@ -127,7 +127,7 @@ static fr_status convert_range(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_tensor *start = fr_edge_tensor(node->inputs[0]), *delta = fr_edge_tensor(node->inputs[2]);
     if (!start || !delta) return fr_cpu_plain(lowering, node);
-    cpu_view result;
+    fr_view result;
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
     range_step *step = fr_cpu_add_pass(lowering, node, "range", run_range, sizeof *step);
     FR_NEED(step);
@@ -165,7 +165,7 @@ static fr_status convert_triangle(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_tensor *given = fr_edge_tensor(fr_node_input(node, 1));
     if (fr_node_input(node, 1) && (!given || fr_shape_count(&given->shape) != 1)) return fr_cpu_plain(lowering, node);
-    cpu_view source, result;
+    fr_view source, result;
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &source));
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
     FR_TRY(fr_cpu_copy(lowering, node, &source, &result));

@@ -37,7 +37,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     bool flattens = node->opset < 13; // all the axes from `axis` on count as one
     int rank = node->inputs[0]->shape.rank, axis = 0;
     FR_TRY(fr_node_axis(node, flattens ? 1 : -1, rank, &axis));
-    cpu_view views[2];
+    fr_view views[2];
     cpu_lines lines;
     FR_TRY(fr_cpu_lines_through(lowering, node->inputs[0], node->outputs[0], axis, flattens ? rank : axis + 1, true,
                                 views, &lines));
@@ -49,13 +49,13 @@ static fr_status convert(void *builder, const fr_node *node) {
     step->source = fr_cpu_use(lowering, &views[0]);
     step->target = fr_cpu_use(lowering, &views[1]);
     step->lines = lines;
-    step->is_log = fr_node_is(node, "LogSoftmax");
+    step->is_log = fr_node_is(node, OP_LogSoftmax);
     return NULL;
 }
 
 const ferrule_converter fr_cpu_softmax = {
     .size = sizeof(ferrule_converter),
-    .ops = "Softmax LogSoftmax",
+    .ops = FR_OPS(Softmax, LogSoftmax),
     .dtypes = CPU_FLOATS,
     .convert = convert,
 };

@@ -82,7 +82,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     int axis = 0;
     FR_TRY(fr_node_axis(node, -1, x->shape.rank, &axis));
     if (x->shape.dims[axis] > UINT32_MAX) return fr_cpu_plain(lowering, node);
-    cpu_view views[3];
+    fr_view views[3];
     FR_TRY(fr_cpu_view(lowering, x, &views[SOURCE]));
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, shape, NULL, &views[VALUES]));
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_INT64, shape, NULL, &views[INDICES]));

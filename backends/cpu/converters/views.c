@@ -3,7 +3,7 @@
 #include "ops/parameters.h"
 
 static fr_status convert_reshape(void *builder, const fr_node *node) {
-    cpu_view view;
+    fr_view view;
     FR_TRY(fr_cpu_bound_view(builder, node->inputs[0], &view));
     fr_cpu_bind(builder, node->outputs[0], &view);
     return NULL;
@@ -12,21 +12,21 @@ static fr_status convert_reshape(void *builder, const fr_node *node) {
 static fr_status convert_transpose(void *builder, const fr_node *node) {
     const fr_edge *input = node->inputs[0];
     int axes[FR_MAX_RANK];
-    cpu_view view;
+    fr_view view;
     FR_TRY(fr_permutation_of(node, input->shape.rank, axes));
     FR_TRY(fr_cpu_bound_view(builder, input, &view));
-    if (!fr_cpu_view_reshape_permute(&view, &input->shape, axes, &view)) {
+    if (!fr_view_reshape_permute(&view, &input->shape, axes, &view)) {
         FR_TRY(fr_cpu_view(builder, input, &view));
-        view = fr_cpu_view_permute(&view, axes);
+        view = fr_view_permute(&view, axes);
     }
     fr_cpu_bind(builder, node->outputs[0], &view);
     return NULL;
 }
 
 static fr_status convert_expand(void *builder, const fr_node *node) {
-    cpu_view view;
+    fr_view view;
     FR_TRY(fr_cpu_view(builder, node->inputs[0], &view));
-    view = fr_cpu_view_broadcast(&view, &node->outputs[0]->shape);
+    view = fr_view_broadcast(&view, &node->outputs[0]->shape);
     fr_cpu_bind(builder, node->outputs[0], &view);
     return NULL;
 }
@@ -34,7 +34,7 @@ static fr_status convert_expand(void *builder, const fr_node *node) {
 static fr_status convert_slice(void *builder, const fr_node *node) {
     fr_edge_call call;
     fr_slice slice;
-    cpu_view view;
+    fr_view view;
     FR_TRY(fr_slice_of(fr_call_from_edges(&call, node), &slice));
     FR_TRY(fr_cpu_view(builder, node->inputs[0], &view));
     view.shape = slice.shape;
@@ -56,7 +56,7 @@ static fr_status split_lengths(cpu_lowering *lowering, const fr_node *node, fr_t
 }
 
 static fr_status convert_split(void *builder, const fr_node *node) {
-    cpu_view view;
+    fr_view view;
     fr_tensor *parts;
     int axis;
     FR_TRY(fr_cpu_view(builder, node->inputs[0], &view));
@@ -65,7 +65,7 @@ static fr_status convert_split(void *builder, const fr_node *node) {
     int64_t start = 0;
     for (int i = 0; i < node->output_count; i++) {
         int64_t length = parts[i].shape.dims[axis];
-        cpu_view part = fr_cpu_view_narrow(&view, axis, length ? start : 0, length);
+        fr_view part = fr_view_narrow(&view, axis, length ? start : 0, length);
         if (node->outputs[i]) fr_cpu_bind(builder, node->outputs[i], &part);
         start += length;
     }
@@ -74,19 +74,21 @@ static fr_status convert_split(void *builder, const fr_node *node) {
 
 const ferrule_converter fr_cpu_reshape = {
     .size = sizeof(ferrule_converter),
-    .ops = "Reshape Flatten Squeeze Unsqueeze Identity",
+    .ops = FR_OPS(Reshape, Flatten, Squeeze, Unsqueeze, Identity),
     .dtypes = CPU_NOT_STRINGS,
     .convert = convert_reshape,
 };
 
-const ferrule_converter fr_cpu_transpose = {
-    .size = sizeof(ferrule_converter), .ops = "Transpose", .dtypes = CPU_NOT_STRINGS, .convert = convert_transpose};
+const ferrule_converter fr_cpu_transpose = {.size = sizeof(ferrule_converter),
+                                            .ops = FR_OPS(Transpose),
+                                            .dtypes = CPU_NOT_STRINGS,
+                                            .convert = convert_transpose};
 
 const ferrule_converter fr_cpu_expand = {
-    .size = sizeof(ferrule_converter), .ops = "Expand", .dtypes = CPU_NOT_STRINGS, .convert = convert_expand};
+    .size = sizeof(ferrule_converter), .ops = FR_OPS(Expand), .dtypes = CPU_NOT_STRINGS, .convert = convert_expand};
 
 const ferrule_converter fr_cpu_slice = {
-    .size = sizeof(ferrule_converter), .ops = "Slice", .dtypes = CPU_NOT_STRINGS, .convert = convert_slice};
+    .size = sizeof(ferrule_converter), .ops = FR_OPS(Slice), .dtypes = CPU_NOT_STRINGS, .convert = convert_slice};
 
 const ferrule_converter fr_cpu_split = {
-    .size = sizeof(ferrule_converter), .ops = "Split", .dtypes = CPU_NOT_STRINGS, .convert = convert_split};
+    .size = sizeof(ferrule_converter), .ops = FR_OPS(Split), .dtypes = CPU_NOT_STRINGS, .convert = convert_split};

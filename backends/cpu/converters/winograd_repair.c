@@ -171,8 +171,8 @@ static fr_status fill_gauges(const void *context, void *bytes) {
     return fr_cpu_visit_weight(repair->device, &pieces);
 }
 
-fr_status fr_cpu_plan_repair(cpu_lowering *lowering, const cpu_conv *conv, const cpu_view *input, int64_t input_stride,
-                             const cpu_view *output, int64_t output_stride, cpu_repair *repair) {
+fr_status fr_cpu_plan_repair(cpu_lowering *lowering, const cpu_conv *conv, const fr_view *input, int64_t input_stride,
+                             const fr_view *output, int64_t output_stride, cpu_repair *repair) {
     const fr_shape *in = &conv->node->inputs[0]->shape, *out = &conv->node->outputs[0]->shape;
     const fr_weight *weight = conv->node->inputs[1]->weight;
     int64_t depth = conv->in_channels * conv->taps;

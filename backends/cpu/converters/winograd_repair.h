@@ -25,8 +25,8 @@ typedef struct cpu_repair {
 } cpu_repair;
 
 // For the step that was added last. The views are rows of channels, and the output must not overlap what is read.
-fr_status fr_cpu_plan_repair(cpu_lowering *lowering, const cpu_conv *conv, const cpu_view *input, int64_t input_stride,
-                             const cpu_view *output, int64_t output_stride, cpu_repair *repair);
+fr_status fr_cpu_plan_repair(cpu_lowering *lowering, const cpu_conv *conv, const fr_view *input, int64_t input_stride,
+                             const fr_view *output, int64_t output_stride, cpu_repair *repair);
 
 void fr_cpu_clear_marks(const cpu_repair *repair, const cpu_context *context);
 // Marks pixel `first + i * step` of the result for each bit i of `bits`. Any thread may.

@@ -25,8 +25,7 @@ VEC_INLINE vec round_to_half(vec x) {
     return vec_load_half(halves);
 }
 
-VEC_INLINE vec real_result(cpu_operation operation, cpu_activation_kind kind, vec a, vec b, vec c, vec alpha,
-                           vec beta) {
+VEC_INLINE vec real_result(cpu_operation operation, fr_activation_kind kind, vec a, vec b, vec c, vec alpha, vec beta) {
     vec zero = vec_zero(), one = vec_splat(1.0f);
     switch (operation) {
     case CPU_OP_ACTIVATE: return vec_activate(a, kind, alpha, beta);
@@ -107,7 +106,7 @@ typedef struct real_work {
     vec alpha, beta;
 } real_work;
 
-VEC_INLINE void run_vector(cpu_operation operation, cpu_activation_kind kind, const real_work *w, int64_t i,
+VEC_INLINE void run_vector(cpu_operation operation, fr_activation_kind kind, const real_work *w, int64_t i,
                            int64_t left) {
     vec a = load_first(operation, w->a, i & w->a_mask, left), b = a, c = a;
     if (!only_widens(operation)) {
@@ -117,7 +116,7 @@ VEC_INLINE void run_vector(cpu_operation operation, cpu_activation_kind kind, co
     store_result(operation, w->result, i, real_result(operation, kind, a, b, c, w->alpha, w->beta), left);
 }
 
-VEC_INLINE void run_real(cpu_operation operation, cpu_activation_kind kind, const cpu_instruction *instruction,
+VEC_INLINE void run_real(cpu_operation operation, fr_activation_kind kind, const cpu_instruction *instruction,
                          const cpu_slot *slots, int64_t count) {
     cpu_slot a = slots[instruction->operands[0]], b = slots[instruction->operands[1]];
     cpu_slot c = slots[instruction->operands[2]];
@@ -138,15 +137,15 @@ VEC_INLINE void run_real(cpu_operation operation, cpu_activation_kind kind, cons
 static void run_activation(const cpu_instruction *instruction, const cpu_slot *slots, int64_t count) {
     const cpu_operation activate = CPU_OP_ACTIVATE;
     switch (instruction->activation) {
-    case CPU_CLAMP: run_real(activate, CPU_CLAMP, instruction, slots, count); break;
-    case CPU_LEAKY_RELU: run_real(activate, CPU_LEAKY_RELU, instruction, slots, count); break;
-    case CPU_HARD_SIGMOID: run_real(activate, CPU_HARD_SIGMOID, instruction, slots, count); break;
-    case CPU_HARD_SWISH: run_real(activate, CPU_HARD_SWISH, instruction, slots, count); break;
-    case CPU_SIGMOID: run_real(activate, CPU_SIGMOID, instruction, slots, count); break;
-    case CPU_SWISH: run_real(activate, CPU_SWISH, instruction, slots, count); break;
-    case CPU_TANH: run_real(activate, CPU_TANH, instruction, slots, count); break;
-    case CPU_GELU: run_real(activate, CPU_GELU, instruction, slots, count); break;
-    case CPU_GELU_TANH: run_real(activate, CPU_GELU_TANH, instruction, slots, count); break;
+    case FR_ACT_CLAMP: run_real(activate, FR_ACT_CLAMP, instruction, slots, count); break;
+    case FR_ACT_LEAKY_RELU: run_real(activate, FR_ACT_LEAKY_RELU, instruction, slots, count); break;
+    case FR_ACT_HARD_SIGMOID: run_real(activate, FR_ACT_HARD_SIGMOID, instruction, slots, count); break;
+    case FR_ACT_HARD_SWISH: run_real(activate, FR_ACT_HARD_SWISH, instruction, slots, count); break;
+    case FR_ACT_SIGMOID: run_real(activate, FR_ACT_SIGMOID, instruction, slots, count); break;
+    case FR_ACT_SWISH: run_real(activate, FR_ACT_SWISH, instruction, slots, count); break;
+    case FR_ACT_TANH: run_real(activate, FR_ACT_TANH, instruction, slots, count); break;
+    case FR_ACT_GELU: run_real(activate, FR_ACT_GELU, instruction, slots, count); break;
+    case FR_ACT_GELU_TANH: run_real(activate, FR_ACT_GELU_TANH, instruction, slots, count); break;
     default: run_real(activate, instruction->activation, instruction, slots, count); break;
     }
 }
@@ -213,9 +212,9 @@ VEC_INLINE void run_mixed(cpu_operation operation, const cpu_instruction *instru
     }
 }
 
-#define REAL_CASE(name)                                                   \
-    case CPU_OP_##name:                                                   \
-        run_real(CPU_OP_##name, CPU_IDENTITY, instruction, slots, count); \
+#define REAL_CASE(name)                                                      \
+    case CPU_OP_##name:                                                      \
+        run_real(CPU_OP_##name, FR_ACT_IDENTITY, instruction, slots, count); \
         break;
 #define INTEGER_CASE(name)                                     \
     case CPU_OP_##name:                                        \

@@ -4,8 +4,8 @@
 #ifndef CPU_KERNELS_CHAIN_H
 #define CPU_KERNELS_CHAIN_H
 
-#include "cpu/activation.h"
 #include "cpu/isa.h"
+#include "ops/activation.h"
 
 // clang-format off
 // Those named for a stored type read their first operand, or write their result, in that type.
@@ -43,7 +43,7 @@ typedef enum cpu_operation {
 typedef struct cpu_instruction {
     cpu_operation operation;
     int result, operands[3];
-    cpu_activation_kind activation;
+    fr_activation_kind activation;
     float alpha, beta;
 } cpu_instruction;
 

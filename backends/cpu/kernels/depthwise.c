@@ -24,12 +24,12 @@ VEC_INLINE void start_tile(const cpu_depthwise *conv, int64_t channel, vec sums[
 VEC_INLINE void store_tile(const cpu_depthwise *conv, const tile_span *span, int64_t channel, vec sums[TILE],
                            int64_t left) {
     vec alpha = vec_splat(conv->activation.alpha), beta = vec_splat(conv->activation.beta);
-    if (conv->activation.kind == CPU_CLAMP) {
+    if (conv->activation.kind == FR_ACT_CLAMP) {
         VEC_UNROLL
-        for (int i = 0; i < TILE; i++) sums[i] = vec_activate(sums[i], CPU_CLAMP, alpha, beta);
-    } else if (conv->activation.kind == CPU_HARD_SWISH) {
+        for (int i = 0; i < TILE; i++) sums[i] = vec_activate(sums[i], FR_ACT_CLAMP, alpha, beta);
+    } else if (conv->activation.kind == FR_ACT_HARD_SWISH) {
         VEC_UNROLL
-        for (int i = 0; i < TILE; i++) sums[i] = vec_activate(sums[i], CPU_HARD_SWISH, alpha, beta);
+        for (int i = 0; i < TILE; i++) sums[i] = vec_activate(sums[i], FR_ACT_HARD_SWISH, alpha, beta);
     }
     float *output = span->output + channel;
     const int64_t stride = conv->output.pixel_stride, pixels = span->pixels;

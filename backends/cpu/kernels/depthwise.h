@@ -2,9 +2,9 @@
 #ifndef CPU_KERNELS_DEPTHWISE_H
 #define CPU_KERNELS_DEPTHWISE_H
 
-#include "cpu/activation.h"
 #include "cpu/isa.h"
 #include "cpu/kernels/image.h"
+#include "ops/activation.h"
 
 typedef struct cpu_depthwise {
     cpu_image input, output;
@@ -13,16 +13,16 @@ typedef struct cpu_depthwise {
     // vectors. The one for channel c multiplies input channel c ^ distance.
     const float *weights;
     int64_t weight_stride;
-    const float *bias;         // NULL, or readable in whole vectors
-    cpu_activation activation; // see cpu_depthwise_applies
+    const float *bias;        // NULL, or readable in whole vectors
+    fr_activation activation; // see cpu_depthwise_applies
     // The channels in a group, a power of 2. Above 1 there must be a vector of channels, and along x three taps, no
     // dilation and a stride of 1 or 2.
     int group;
 } cpu_depthwise;
 
 // Whether the kernel can apply this activation itself.
-static inline bool cpu_depthwise_applies(cpu_activation_kind kind) {
-    return kind == CPU_IDENTITY || kind == CPU_CLAMP || kind == CPU_HARD_SWISH;
+static inline bool cpu_depthwise_applies(fr_activation_kind kind) {
+    return kind == FR_ACT_IDENTITY || kind == FR_ACT_CLAMP || kind == FR_ACT_HARD_SWISH;
 }
 
 typedef struct cpu_depthwise_kernels {

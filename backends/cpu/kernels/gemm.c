@@ -23,7 +23,7 @@ VEC_INLINE int rows_for(int vectors) {
 }
 
 // `rows` by `vectors` whole vectors at once, since one function's chain of dependent steps leaves the processor idle.
-VEC_INLINE void activate_block(cpu_activation_kind kind, vec alpha, vec beta, float *c, int64_t c_stride, int rows,
+VEC_INLINE void activate_block(fr_activation_kind kind, vec alpha, vec beta, float *c, int64_t c_stride, int rows,
                                int vectors) {
     vec x[VEC_MAX_BATCH];
     VEC_UNROLL
@@ -33,7 +33,7 @@ VEC_INLINE void activate_block(cpu_activation_kind kind, vec alpha, vec beta, fl
     for (int i = 0; i < rows * vectors; i++) vec_store(c + i / vectors * c_stride + i % vectors * VEC_LANES, x[i]);
 }
 
-VEC_INLINE void finish_as(cpu_activation_kind kind, const cpu_finish *finish, float *c, int64_t c_stride, int64_t rows,
+VEC_INLINE void finish_as(fr_activation_kind kind, const cpu_finish *finish, float *c, int64_t c_stride, int64_t rows,
                           int64_t columns) {
     enum { WIDTH = PANEL_VECTORS * VEC_LANES };
     vec alpha = vec_splat(finish->activation.alpha), beta = vec_splat(finish->activation.beta);
@@ -60,18 +60,18 @@ VEC_INLINE void finish_as(cpu_activation_kind kind, const cpu_finish *finish, fl
 static __attribute__((noinline)) void finish_rows(const cpu_finish *finish, float *c, int64_t stride, int64_t rows,
                                                   int64_t columns) {
     switch (finish->activation.kind) {
-    case CPU_IDENTITY:
-        if (finish->residual) finish_as(CPU_IDENTITY, finish, c, stride, rows, columns);
+    case FR_ACT_IDENTITY:
+        if (finish->residual) finish_as(FR_ACT_IDENTITY, finish, c, stride, rows, columns);
         break;
-    case CPU_CLAMP: finish_as(CPU_CLAMP, finish, c, stride, rows, columns); break;
-    case CPU_LEAKY_RELU: finish_as(CPU_LEAKY_RELU, finish, c, stride, rows, columns); break;
-    case CPU_HARD_SIGMOID: finish_as(CPU_HARD_SIGMOID, finish, c, stride, rows, columns); break;
-    case CPU_HARD_SWISH: finish_as(CPU_HARD_SWISH, finish, c, stride, rows, columns); break;
-    case CPU_SIGMOID: finish_as(CPU_SIGMOID, finish, c, stride, rows, columns); break;
-    case CPU_SWISH: finish_as(CPU_SWISH, finish, c, stride, rows, columns); break;
-    case CPU_TANH: finish_as(CPU_TANH, finish, c, stride, rows, columns); break;
-    case CPU_GELU: finish_as(CPU_GELU, finish, c, stride, rows, columns); break;
-    case CPU_GELU_TANH: finish_as(CPU_GELU_TANH, finish, c, stride, rows, columns); break;
+    case FR_ACT_CLAMP: finish_as(FR_ACT_CLAMP, finish, c, stride, rows, columns); break;
+    case FR_ACT_LEAKY_RELU: finish_as(FR_ACT_LEAKY_RELU, finish, c, stride, rows, columns); break;
+    case FR_ACT_HARD_SIGMOID: finish_as(FR_ACT_HARD_SIGMOID, finish, c, stride, rows, columns); break;
+    case FR_ACT_HARD_SWISH: finish_as(FR_ACT_HARD_SWISH, finish, c, stride, rows, columns); break;
+    case FR_ACT_SIGMOID: finish_as(FR_ACT_SIGMOID, finish, c, stride, rows, columns); break;
+    case FR_ACT_SWISH: finish_as(FR_ACT_SWISH, finish, c, stride, rows, columns); break;
+    case FR_ACT_TANH: finish_as(FR_ACT_TANH, finish, c, stride, rows, columns); break;
+    case FR_ACT_GELU: finish_as(FR_ACT_GELU, finish, c, stride, rows, columns); break;
+    case FR_ACT_GELU_TANH: finish_as(FR_ACT_GELU_TANH, finish, c, stride, rows, columns); break;
     }
 }
 
@@ -205,9 +205,9 @@ VEC_INLINE void sum_thin_tile(const cpu_panel_product *p, tile_sums sums, tile_f
 VEC_INLINE void store_tile(const cpu_panel_product *p, float *c, const float *residual, tile_sums sums,
                            tile_form form) {
     const cpu_finish *finish = &p->finish;
-    const cpu_activation_kind kind = finish->activation.kind;
+    const fr_activation_kind kind = finish->activation.kind;
     const int64_t columns = form.plain ? form.vectors * VEC_LANES : p->columns, last = (form.vectors - 1) * VEC_LANES;
-    if (residual && (!finish->residual_last || kind == CPU_IDENTITY)) {
+    if (residual && (!finish->residual_last || kind == FR_ACT_IDENTITY)) {
         VEC_UNROLL
         for (int r = 0; r < form.rows; r++) {
             VEC_UNROLL
@@ -216,7 +216,7 @@ VEC_INLINE void store_tile(const cpu_panel_product *p, float *c, const float *re
         }
         residual = NULL;
     }
-    if (kind == CPU_CLAMP) {
+    if (kind == FR_ACT_CLAMP) {
         vec low = vec_splat(finish->activation.alpha), high = vec_splat(finish->activation.beta);
         VEC_UNROLL
         for (int r = 0; r < form.rows; r++) {
@@ -231,9 +231,9 @@ VEC_INLINE void store_tile(const cpu_panel_product *p, float *c, const float *re
         for (int v = 0; v < form.vectors - 1; v++) vec_store(row + v * VEC_LANES, sums[r][v]);
         vec_store_upto(row + last, sums[r][form.vectors - 1], columns - last);
     }
-    if (!residual && (kind == CPU_IDENTITY || kind == CPU_CLAMP)) return;
+    if (!residual && (kind == FR_ACT_IDENTITY || kind == FR_ACT_CLAMP)) return;
     cpu_finish rest = {finish->activation, residual, finish->residual_stride, finish->residual_last};
-    if (kind == CPU_CLAMP) rest.activation.kind = CPU_IDENTITY;
+    if (kind == FR_ACT_CLAMP) rest.activation.kind = FR_ACT_IDENTITY;
     finish_rows(&rest, c, p->c_stride, form.rows, columns);
 }
 

@@ -5,14 +5,14 @@
 #ifndef CPU_KERNELS_GEMM_H
 #define CPU_KERNELS_GEMM_H
 
-#include "cpu/activation.h"
 #include "cpu/isa.h"
+#include "ops/activation.h"
 
 #define CPU_MAX_PANEL_VECTORS 4
 
 // What happens to a finished sum before it is stored.
 typedef struct cpu_finish {
-    cpu_activation activation;
+    fr_activation activation;
     const float *residual; // added to it, or NULL; laid out as the result, with its own stride
     int64_t residual_stride;
     bool residual_last; // after the activation rather than before

@@ -101,7 +101,7 @@ static __attribute__((noinline)) void store_tile(const cpu_integer_product *p, c
             sums[r][n / VEC_LANES] -= uvec_load(p->b_zeros + n) * (uint32_t)p->row_sums[row + r];
     const tile_source tile = {sums, NULL, row, rows};
     cpu_finish finish = p->finish;
-    bool finishes = finish.residual || finish.activation.kind != CPU_IDENTITY;
+    bool finishes = finish.residual || finish.activation.kind != FR_ACT_IDENTITY;
     if (finish.residual) finish.residual += row * finish.residual_stride;
     if (p->result == CPU_SUMS) {
         store_as(p, tile, CPU_SUMS);

@@ -68,15 +68,15 @@ typedef struct lanes {
     bool is_usual;
 } lanes;
 
-static __attribute__((noinline)) vec apply_any(const cpu_activation *function, vec x) {
+static __attribute__((noinline)) vec apply_any(const fr_activation *function, vec x) {
     return vec_activate(x, function->kind, vec_splat(function->alpha), vec_splat(function->beta));
 }
 
-VEC_INLINE vec apply(lanes at, int function, cpu_activation_kind usual, vec x) {
+VEC_INLINE vec apply(lanes at, int function, fr_activation_kind usual, vec x) {
     return at.is_usual ? vec_activate(x, usual, x, x) : apply_any(&at.cell->functions[function], x);
 }
 
-VEC_INLINE vec gate(lanes at, int function, cpu_activation_kind usual, vec sum) {
+VEC_INLINE vec gate(lanes at, int function, fr_activation_kind usual, vec sum) {
     if (!at.is_usual) sum = vec_clamp(sum, vec_splat(-at.cell->clip), vec_splat(at.cell->clip));
     return apply(at, function, usual, sum);
 }
@@ -92,35 +92,35 @@ VEC_INLINE void store_state(lanes at, vec h) {
 }
 
 VEC_INLINE void rnn_lanes(lanes at) {
-    store_state(at, gate(at, 0, CPU_TANH, load(at, at.row->gates, 0)));
+    store_state(at, gate(at, 0, FR_ACT_TANH, load(at, at.row->gates, 0)));
 }
 
 VEC_INLINE void gru_reset_lanes(lanes at) {
-    vec reset = gate(at, 0, CPU_SIGMOID, load(at, at.row->gates, 1));
+    vec reset = gate(at, 0, FR_ACT_SIGMOID, load(at, at.row->gates, 1));
     vec_store_upto(at.row->extra + at.first, reset * load(at, at.row->h, 0), at.count);
 }
 
 VEC_INLINE void gru_lanes(lanes at) {
     const float *gates = at.row->gates;
-    vec update = gate(at, 0, CPU_SIGMOID, load(at, gates, 0)), sum = load(at, gates, 2);
+    vec update = gate(at, 0, FR_ACT_SIGMOID, load(at, gates, 0)), sum = load(at, gates, 2);
     if (at.cell->linear_before_reset)
-        sum = vec_fma(gate(at, 0, CPU_SIGMOID, load(at, gates, 1)), load(at, at.row->extra, 0), sum);
-    store_state(at, vec_fma(1.0f - update, gate(at, 1, CPU_TANH, sum), update * load(at, at.row->h, 0)));
+        sum = vec_fma(gate(at, 0, FR_ACT_SIGMOID, load(at, gates, 1)), load(at, at.row->extra, 0), sum);
+    store_state(at, vec_fma(1.0f - update, gate(at, 1, FR_ACT_TANH, sum), update * load(at, at.row->h, 0)));
 }
 
 VEC_INLINE vec lstm_gate(lanes at, int index, vec c) {
     vec sum = load(at, at.row->gates, index);
     if (!at.is_usual && at.cell->peepholes) sum = vec_fma(load(at, at.cell->peepholes, index), c, sum);
-    return gate(at, 0, CPU_SIGMOID, sum);
+    return gate(at, 0, FR_ACT_SIGMOID, sum);
 }
 
 VEC_INLINE void lstm_lanes(lanes at) {
     enum { INPUT, OUTPUT, FORGET, CANDIDATE };
     vec c = load(at, at.row->c, 0), input = lstm_gate(at, INPUT, c);
     vec forget = !at.is_usual && at.cell->input_forget ? 1.0f - input : lstm_gate(at, FORGET, c);
-    c = vec_fma(forget, c, input * gate(at, 1, CPU_TANH, load(at, at.row->gates, CANDIDATE)));
+    c = vec_fma(forget, c, input * gate(at, 1, FR_ACT_TANH, load(at, at.row->gates, CANDIDATE)));
     vec_store_upto(at.row->c + at.first, c, at.count);
-    store_state(at, lstm_gate(at, OUTPUT, c) * apply(at, 2, CPU_TANH, c));
+    store_state(at, lstm_gate(at, OUTPUT, c) * apply(at, 2, FR_ACT_TANH, c));
 }
 
 // Whole vectors of a usual cell get code of their own, and all else shares the general form.

@@ -2,14 +2,14 @@
 #ifndef CPU_KERNELS_RECURRENT_H
 #define CPU_KERNELS_RECURRENT_H
 
-#include "cpu/activation.h"
 #include "cpu/isa.h"
+#include "ops/activation.h"
 
 typedef struct cpu_cell {
     int64_t hidden;
     // The functions are the operator's defaults, with no clip, peepholes or coupled gates.
     bool is_usual;
-    cpu_activation functions[3];
+    fr_activation functions[3];
     float clip;
     bool input_forget, linear_before_reset;
     const float *peepholes; // or NULL

@@ -190,7 +190,7 @@ VEC_INLINE unsigned output_tile(int size, const float *tile, int64_t position_st
                                 const cpu_finish finish, const cpu_image image, int64_t top, int64_t left) {
     const int side = size + 2;
     const int64_t height = image.height - top, width = image.width - left;
-    bool clamps = finish.activation.kind == CPU_CLAMP;
+    bool clamps = finish.activation.kind == FR_ACT_CLAMP;
     vec low = vec_splat(clamps ? finish.activation.alpha : -INFINITY),
         high = vec_splat(clamps ? finish.activation.beta : INFINITY);
     tile_sizes sizes;
@@ -275,7 +275,7 @@ static unsigned transform_output_line(const float *tile, int64_t position_stride
                                       const cpu_finish *shared_finish, const cpu_line *shared_line) {
     const cpu_finish finish = *shared_finish;
     const cpu_line line = *shared_line;
-    bool clamps = finish.activation.kind == CPU_CLAMP;
+    bool clamps = finish.activation.kind == FR_ACT_CLAMP;
     vec low = vec_splat(clamps ? finish.activation.alpha : -INFINITY),
         high = vec_splat(clamps ? finish.activation.beta : INFINITY);
     tile_sizes sizes;

@@ -24,7 +24,8 @@ typedef struct cpu_line {
 
 // Whether an output transform can apply it.
 static inline bool cpu_winograd_can_finish(const cpu_finish *finish) {
-    return finish->activation.kind == CPU_IDENTITY || (finish->activation.kind == CPU_CLAMP && !finish->residual_last);
+    return finish->activation.kind == FR_ACT_IDENTITY ||
+           (finish->activation.kind == FR_ACT_CLAMP && !finish->residual_last);
 }
 
 // What an output transform needs for each channel. Whole vectors can be read from both.

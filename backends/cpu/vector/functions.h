@@ -3,8 +3,8 @@
 #ifndef CPU_VECTOR_FUNCTIONS_H
 #define CPU_VECTOR_FUNCTIONS_H
 
-#include "cpu/activation.h"
 #include "cpu/vector/vector.h"
+#include "ops/activation.h"
 
 #define VEC_LOG2E 1.44269504f
 
@@ -140,24 +140,24 @@ VEC_INLINE vec vec_clamp(vec x, vec low, vec high) {
 }
 
 // With a constant `kind` this compiles to that case alone.
-VEC_INLINE vec vec_activate(vec x, cpu_activation_kind kind, vec alpha, vec beta) {
+VEC_INLINE vec vec_activate(vec x, fr_activation_kind kind, vec alpha, vec beta) {
     switch (kind) {
-    case CPU_IDENTITY: return x;
-    case CPU_CLAMP: return vec_clamp(x, alpha, beta);
-    case CPU_LEAKY_RELU: return vec_select(vec_less(x, vec_zero()), x * alpha, x);
-    case CPU_HARD_SIGMOID: return vec_clamp(vec_fma(x, alpha, beta), vec_zero(), vec_splat(1.0f));
-    case CPU_HARD_SWISH: return x * vec_clamp(vec_fma(x, alpha, beta), vec_zero(), vec_splat(1.0f));
-    case CPU_SIGMOID: return vec_sigmoid(x);
-    case CPU_SWISH: return x * vec_sigmoid(x * alpha);
-    case CPU_TANH: return vec_tanh(x);
-    case CPU_GELU: return vec_gelu(x);
-    case CPU_GELU_TANH: return vec_gelu_tanh(x);
+    case FR_ACT_IDENTITY: return x;
+    case FR_ACT_CLAMP: return vec_clamp(x, alpha, beta);
+    case FR_ACT_LEAKY_RELU: return vec_select(vec_less(x, vec_zero()), x * alpha, x);
+    case FR_ACT_HARD_SIGMOID: return vec_clamp(vec_fma(x, alpha, beta), vec_zero(), vec_splat(1.0f));
+    case FR_ACT_HARD_SWISH: return x * vec_clamp(vec_fma(x, alpha, beta), vec_zero(), vec_splat(1.0f));
+    case FR_ACT_SIGMOID: return vec_sigmoid(x);
+    case FR_ACT_SWISH: return x * vec_sigmoid(x * alpha);
+    case FR_ACT_TANH: return vec_tanh(x);
+    case FR_ACT_GELU: return vec_gelu(x);
+    case FR_ACT_GELU_TANH: return vec_gelu_tanh(x);
     }
     return x;
 }
 
-VEC_INLINE void vec_activate_each(vec *x, int n, cpu_activation_kind kind, vec alpha, vec beta) {
-    if (kind == CPU_GELU) {
+VEC_INLINE void vec_activate_each(vec *x, int n, fr_activation_kind kind, vec alpha, vec beta) {
+    if (kind == FR_ACT_GELU) {
         vec_gelu_each(x, n);
         return;
     }

@@ -41,7 +41,7 @@ static fr_status convert_concat(void *lowering, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_gpu_concat = {GPU_CONVERTER(GPU_DTYPES, convert_concat), .ops = "Concat"};
+const ferrule_converter fr_gpu_concat = {GPU_CONVERTER(GPU_DTYPES, convert_concat), .ops = FR_OPS(Concat)};
 
 // ---- Pad, CenterCropPad and Tile ----
 
@@ -98,7 +98,7 @@ static fr_status convert_pad(void *lowering, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_gpu_pad = {GPU_CONVERTER(GPU_DTYPES, convert_pad), .ops = "Pad CenterCropPad Tile"};
+const ferrule_converter fr_gpu_pad = {GPU_CONVERTER(GPU_DTYPES, convert_pad), .ops = FR_OPS(Pad, CenterCropPad, Tile)};
 
 // ---- Range and ConstantOfShape ----
 
@@ -108,7 +108,7 @@ static fr_status convert_generate(void *lowering, const fr_node *node) {
     int64_t count = fr_shape_count(&output->shape);
     const fr_attribute *value = fr_node_attribute(node, "value", FR_ATTRIBUTE_TENSOR);
     gpu_expression *y;
-    if (fr_node_is(node, "Range")) {
+    if (fr_node_is(node, OP_Range)) {
         const char *code = fr_dtype_is_float(dtype) ? "return fma((float)i, delta(0), start(0));"
                                                     : "return (T)((u64)start(0) + (u64)i * (u64)delta(0));";
         y = fr_gpu_expression(lowering, GPU_LOOKUP, dtype, count, code);
@@ -121,7 +121,8 @@ static fr_status convert_generate(void *lowering, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_gpu_generate = {GPU_CONVERTER(GPU_DTYPES, convert_generate), .ops = "Range ConstantOfShape"};
+const ferrule_converter fr_gpu_generate = {GPU_CONVERTER(GPU_DTYPES, convert_generate),
+                                           .ops = FR_OPS(Range, ConstantOfShape)};
 
 // ---- Trilu ----
 
@@ -143,4 +144,4 @@ static fr_status convert_triangle(void *lowering, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_gpu_triangle = {GPU_CONVERTER(GPU_DTYPES, convert_triangle), .ops = "Trilu"};
+const ferrule_converter fr_gpu_triangle = {GPU_CONVERTER(GPU_DTYPES, convert_triangle), .ops = FR_OPS(Trilu)};

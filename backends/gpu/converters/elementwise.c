@@ -69,9 +69,9 @@ static function function_of(const fr_node *node) {
     const function *listed = functions;
     while (strcmp(listed->op, node->op_type) != 0) listed++;
     function found = *listed;
-    if (fr_node_is(node, "Gelu") && !strcmp(ferrule_node_string(node, "approximate", "none"), "tanh"))
+    if (fr_node_is(node, OP_Gelu) && !strcmp(ferrule_node_string(node, "approximate", "none"), "tanh"))
         found.real_code = "a / (1.0f + exp(-1.59576912f * (a + 0.044715f * a * a * a)))";
-    if (fr_node_is(node, "Selu") && node->opset < 6) {
+    if (fr_node_is(node, OP_Selu) && node->opset < 6) {
         found.attributes[0].otherwise = 1.6732f;
         found.attributes[1].otherwise = 1.0507f;
     }
@@ -84,25 +84,25 @@ static fr_status convert_function(void *lowering, const fr_node *node) {
     for (int i = 0; i < 2 && f.attributes[i].name; i++) {
         const char *name = f.attributes[i].name;
         attributes[i] =
-            fr_gpu_number(x, fr_node_is(node, "IsInf") ? (float)(ferrule_node_int(node, name, 1) != 0)
-                                                       : ferrule_node_float(node, name, f.attributes[i].otherwise));
+            fr_gpu_number(x, fr_node_is(node, OP_IsInf) ? (float)(ferrule_node_int(node, name, 1) != 0)
+                                                        : ferrule_node_float(node, name, f.attributes[i].otherwise));
     }
     bool is_real = fr_dtype_is_float(x->dtype);
     gpu_expression *y = fr_gpu_formula(node->outputs[0]->type.dtype, is_real ? f.real_code : f.integer_code, x,
                                        attributes[0], attributes[1]);
-    if (fr_node_is(node, "IsNaN")) y->role = GPU_ROLE_IS_NAN;
+    if (fr_node_is(node, OP_IsNaN)) y->role = GPU_ROLE_IS_NAN;
     fr_gpu_bind(lowering, node->outputs[0], y);
     return NULL;
 }
 
 const ferrule_converter fr_gpu_real_function = {
     GPU_CONVERTER(GPU_FLOATS, convert_function),
-    .ops = "Ceil Floor Round Reciprocal Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh "
-           "Sigmoid HardSigmoid HardSwish Swish LeakyRelu ThresholdedRelu Elu Selu Celu Gelu Mish Softplus Softsign "
-           "Shrink IsNaN IsInf Expm1 Log1p"};
+    .ops = FR_OPS(Ceil, Floor, Round, Reciprocal, Sqrt, Exp, Log, Erf, Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh)
+        FR_OPS(Tanh, Asinh, Acosh, Atanh, Sigmoid, HardSigmoid, HardSwish, Swish, LeakyRelu, ThresholdedRelu, Elu, Selu,
+               Celu, Gelu, Mish, Softplus) FR_OPS(Softsign, Shrink, IsNaN, IsInf, Expm1, Log1p)};
 
 const ferrule_converter fr_gpu_number_function = {GPU_CONVERTER(GPU_DTYPES, convert_function),
-                                                  .ops = "Abs Neg Sign Relu Not BitwiseNot"};
+                                                  .ops = FR_OPS(Abs, Neg, Sign, Relu, Not, BitwiseNot)};
 
 // ---- Operations on two or more ----
 
@@ -172,15 +172,15 @@ static fr_status convert_binary(void *lowering, const fr_node *node) {
         y = compares ? fr_gpu_formula(FERRULE_BOOL, fr_gpu_operation_code(operation, y->dtype), y, next, NULL)
                      : fr_gpu_combine(operation, y, next);
     }
-    if (fr_node_is(node, "Mean")) y = fr_gpu_combine(FR_DIV, y, fr_gpu_number(y, node->input_count));
+    if (fr_node_is(node, OP_Mean)) y = fr_gpu_combine(FR_DIV, y, fr_gpu_number(y, node->input_count));
     fr_gpu_bind(lowering, node->outputs[0], y);
     return NULL;
 }
 
-const ferrule_converter fr_gpu_binary = {
-    GPU_CONVERTER(GPU_DTYPES, convert_binary),
-    .ops = "Add Sub Mul Div Mod PRelu Equal Less Greater LessOrEqual GreaterOrEqual And Or Xor BitwiseAnd BitwiseOr "
-           "BitwiseXor BitShift Max Min Sum Mean"};
+const ferrule_converter fr_gpu_binary = {GPU_CONVERTER(GPU_DTYPES, convert_binary),
+                                         .ops = FR_OPS(Add, Sub, Mul, Div, Mod, PRelu, Equal, Less, Greater,
+                                                       LessOrEqual, GreaterOrEqual, And, Or, Xor, BitwiseAnd, BitwiseOr)
+                                             FR_OPS(BitwiseXor, BitShift, Max, Min, Sum, Mean)};
 
 static const char *check_power(const ferrule_device *device, const fr_node *node) {
     if (!fr_dtype_is_float(node->inputs[0]->type.dtype) && fr_dtype_is_float(node->inputs[1]->type.dtype))
@@ -202,7 +202,7 @@ static fr_status convert_power(void *lowering, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_power = {.size = sizeof(ferrule_converter),
-                                        .ops = "Pow",
+                                        .ops = FR_OPS(Pow),
                                         .dtypes = GPU_NUMBERS,
                                         .check = check_power,
                                         .convert = convert_power};
@@ -232,14 +232,14 @@ static gpu_expression *clip(gpu_lowering *lowering, const fr_node *node) {
 
 static fr_status convert_selection(void *lowering, const fr_node *node) {
     gpu_expression *operands[3];
-    bool is_where = fr_node_is(node, "Where");
+    bool is_where = fr_node_is(node, OP_Where);
     for (int i = 0; is_where && i < 3; i++) operands[i] = operand_of(lowering, node, i);
     fr_gpu_bind(lowering, node->outputs[0],
                 is_where ? where(operands[0], operands[1], operands[2]) : clip(lowering, node));
     return NULL;
 }
 
-const ferrule_converter fr_gpu_selection = {GPU_CONVERTER(GPU_DTYPES, convert_selection), .ops = "Where Clip"};
+const ferrule_converter fr_gpu_selection = {GPU_CONVERTER(GPU_DTYPES, convert_selection), .ops = FR_OPS(Where, Clip)};
 
 // ---- Cast ----
 
@@ -259,7 +259,7 @@ static fr_status convert_cast(void *lowering, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_gpu_cast_converter = {GPU_CONVERTER(GPU_DTYPES, convert_cast), .ops = "Cast"};
+const ferrule_converter fr_gpu_cast_converter = {GPU_CONVERTER(GPU_DTYPES, convert_cast), .ops = FR_OPS(Cast)};
 
 // ---- BatchNormalization ----
 
@@ -283,7 +283,7 @@ static fr_status convert_batch_norm(void *lowering, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_batch_norm = {.size = sizeof(ferrule_converter),
-                                             .ops = "BatchNormalization",
+                                             .ops = FR_OPS(BatchNormalization),
                                              .dtypes = GPU_FLOATS,
                                              .check = check_batch_norm,
                                              .convert = convert_batch_norm};

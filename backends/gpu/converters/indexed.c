@@ -69,7 +69,7 @@ static fr_status element_places(gpu_lowering *lowering, const fr_node *node, gpu
 
 static gpu_expression *slice_places(gpu_lowering *lowering, const fr_node *node) {
     const fr_shape *data = &node->inputs[0]->shape, *listed = &node->inputs[1]->shape;
-    int batch_axes = fr_node_is(node, "GatherND") ? (int)ferrule_node_int(node, "batch_dims", 0) : 0;
+    int batch_axes = fr_node_is(node, OP_GatherND) ? (int)ferrule_node_int(node, "batch_dims", 0) : 0;
     int last = listed->rank - 1, depth = (int)listed->dims[last], end = batch_axes + depth;
     int64_t batches = fr_shape_span(data, 0, batch_axes), tuples = fr_shape_span(listed, batch_axes, last);
     gpu_expression *indices = fr_gpu_value(lowering, node->inputs[1]);
@@ -84,7 +84,8 @@ static gpu_expression *slice_places(gpu_lowering *lowering, const fr_node *node)
 }
 
 static fr_status places_of(gpu_lowering *lowering, const fr_node *node, gpu_expression **places) {
-    if (!fr_node_is(node, "GatherND") && !fr_node_is(node, "ScatterND")) return element_places(lowering, node, places);
+    if (!fr_node_is(node, OP_GatherND) && !fr_node_is(node, OP_ScatterND))
+        return element_places(lowering, node, places);
     *places = slice_places(lowering, node);
     return NULL;
 }
@@ -108,7 +109,7 @@ static fr_status convert_gather(void *lowering, const fr_node *node) {
         FR_TRY(fr_index_resolve(&index, shape->dims[axis]));
         gpu_view view;
         data = fr_gpu_view_of(data, shape, &view);
-        view = fr_cpu_view_narrow(&view, axis, index, 1);
+        view = fr_view_narrow(&view, axis, index, 1);
         y = fr_gpu_viewed(data, &view);
     } else {
         gpu_expression *picks = checked(fr_gpu_value(lowering, node->inputs[1]), shape->dims[axis]);
@@ -118,7 +119,7 @@ static fr_status convert_gather(void *lowering, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_gpu_gather = {GPU_CONVERTER(GPU_DTYPES, convert_gather), .ops = "Gather"};
+const ferrule_converter fr_gpu_gather = {GPU_CONVERTER(GPU_DTYPES, convert_gather), .ops = FR_OPS(Gather)};
 
 static fr_status convert_gather_places(void *lowering, const fr_node *node) {
     gpu_expression *places;
@@ -128,7 +129,7 @@ static fr_status convert_gather_places(void *lowering, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_gather_places = {GPU_CONVERTER(GPU_DTYPES, convert_gather_places),
-                                                .ops = "GatherElements GatherND"};
+                                                .ops = FR_OPS(GatherElements, GatherND)};
 
 static const char *check_scatter(const ferrule_device *device, const fr_node *node) {
     if (strcmp(ferrule_node_string(node, "reduction", "none"), "none") != 0) return "it has a reduction";
@@ -147,7 +148,7 @@ static fr_status convert_scatter(void *lowering, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_scatter_places = {.size = sizeof(ferrule_converter),
-                                                 .ops = "Scatter ScatterElements ScatterND",
+                                                 .ops = FR_OPS(Scatter, ScatterElements, ScatterND),
                                                  .dtypes = GPU_DTYPES,
                                                  .check = check_scatter,
                                                  .convert = convert_scatter};

@@ -33,7 +33,7 @@ static operand read_right(gpu_lowering *lowering, const fr_edge *edge, const fr_
         return read_operand(lowering, edge, shape);
     const fr_node *fold = fr_folded_from(edge);
     int axes[FR_MAX_RANK] = {0};
-    if (fr_node_is(fold, "Transpose")) fr_gpu_try(lowering, fr_permutation_of(fold, 2, axes));
+    if (fr_node_is(fold, OP_Transpose)) fr_gpu_try(lowering, fr_permutation_of(fold, 2, axes));
     gpu_expression *columns = axes[0] == 1 ? fr_gpu_constant(lowering, fold->inputs[0]->weight, false)
                                            : fr_gpu_constant(lowering, edge->weight, true);
     return (operand){columns, {.shape = *shape, .strides = {1, shape->dims[0]}, .buffer = columns->buffer}};
@@ -49,15 +49,15 @@ static bool describe(const gpu_view *view, gpu_matrix *matrix, gpu_reference *re
     int64_t length = view->shape.dims[inner];
     matrix->leading = view->shape.dims[outer] > 1 ? view->strides[outer] : length;
     return (length == 1 || view->strides[inner] == 1) && matrix->leading >= length &&
-           fr_cpu_view_merge(view, 0, last - 1, &matrix->batch_stride) && matrix->batch_stride >= 0;
+           fr_view_merge(view, 0, last - 1, &matrix->batch_stride) && matrix->batch_stride >= 0;
 }
 
 static gpu_expression *multiply(gpu_lowering *lowering, gpu_matrices m, operand left, operand right) {
     int rank = left.view.shape.rank;
     int64_t stride;
     gpu_view tall;
-    if (m.batch > 1 && fr_cpu_view_merge(&right.view, 0, rank - 2, &stride) && !stride &&
-        fr_cpu_view_reshape(&left.view, &FR_SHAPE(m.batch * m.rows, m.depth), &tall)) {
+    if (m.batch > 1 && fr_view_merge(&right.view, 0, rank - 2, &stride) && !stride &&
+        fr_view_reshape(&left.view, &FR_SHAPE(m.batch * m.rows, m.depth), &tall)) {
         left.view = tall;
         right.view = (gpu_view){.shape = FR_SHAPE(m.depth, m.columns),
                                 .strides = {right.view.strides[rank - 2], right.view.strides[rank - 1]},
@@ -97,21 +97,21 @@ static fr_status convert_matmul(void *lowering, const fr_node *node) {
     fr_shape own = stacked(b->shape, (int)fr_max(b->shape.rank - 2, 0), p.k, p.n);
     fr_shape whole = stacked(p.batch, p.batch.rank, p.k, p.n);
     operand right = read_right(lowering, b, &own);
-    right.view = fr_cpu_view_broadcast(&right.view, &whole);
+    right.view = fr_view_broadcast(&right.view, &whole);
     m.right = fr_gpu_stack(right.elements, &right.view);
     gpu_expression *y = fr_gpu_attention(fr_gpu_value(lowering, a), &m);
     if (!y) {
         own = stacked(a->shape, (int)fr_max(a->shape.rank - 2, 0), p.m, p.k);
         whole = stacked(p.batch, p.batch.rank, p.m, p.k);
         operand left = read_operand(lowering, a, &own);
-        left.view = fr_cpu_view_broadcast(&left.view, &whole);
+        left.view = fr_view_broadcast(&left.view, &whole);
         y = multiply(lowering, m, left, right);
     }
     fr_gpu_bind(lowering, output, y);
     return NULL;
 }
 
-const ferrule_converter fr_gpu_matmul = {GPU_CONVERTER(GPU_FLOATS, convert_matmul), .ops = "MatMul"};
+const ferrule_converter fr_gpu_matmul = {GPU_CONVERTER(GPU_FLOATS, convert_matmul), .ops = FR_OPS(MatMul)};
 
 static fr_status convert_gemm(void *lowering, const fr_node *node) {
     const fr_edge *a = node->inputs[0], *b = node->inputs[1];
@@ -123,8 +123,8 @@ static fr_status convert_gemm(void *lowering, const fr_node *node) {
     if (m.depth) {
         operand left = read_operand(lowering, a, &a->shape);
         operand right = (turns_b ? read_operand : read_right)(lowering, b, &b->shape);
-        if (turns_a) left.view = fr_cpu_view_permute(&left.view, swapped);
-        if (turns_b) right.view = fr_cpu_view_permute(&right.view, swapped);
+        if (turns_a) left.view = fr_view_permute(&left.view, swapped);
+        if (turns_b) right.view = fr_view_permute(&right.view, swapped);
         y = multiply(lowering, m, left, right);
     }
     float beta = ferrule_node_float(node, "beta", 1);
@@ -134,4 +134,4 @@ static fr_status convert_gemm(void *lowering, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_gpu_gemm = {GPU_CONVERTER(GPU_FLOATS, convert_gemm), .ops = "Gemm"};
+const ferrule_converter fr_gpu_gemm = {GPU_CONVERTER(GPU_FLOATS, convert_gemm), .ops = FR_OPS(Gemm)};

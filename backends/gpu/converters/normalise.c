@@ -51,11 +51,12 @@ static fr_status convert_softmax(void *lowering, const fr_node *node) {
     fr_around around = fr_around_axis(shape, axis);
     if (node->opset < 13) around = (fr_around){around.outer, around.size * around.inner, 1};
     gpu_expression *x = fr_gpu_value(lowering, node->inputs[0]);
-    fr_gpu_bind(lowering, node->outputs[0], softmax(x, around, fr_node_is(node, "LogSoftmax")));
+    fr_gpu_bind(lowering, node->outputs[0], softmax(x, around, fr_node_is(node, OP_LogSoftmax)));
     return NULL;
 }
 
-const ferrule_converter fr_gpu_softmax = {GPU_CONVERTER(GPU_FLOATS, convert_softmax), .ops = "Softmax LogSoftmax"};
+const ferrule_converter fr_gpu_softmax = {GPU_CONVERTER(GPU_FLOATS, convert_softmax),
+                                          .ops = FR_OPS(Softmax, LogSoftmax)};
 
 // ---- Layer, RMS, instance and group normalisation ----
 
@@ -115,7 +116,7 @@ static gpu_expression *normalise_by_reductions(gpu_expression *x, normalising *n
 static gpu_expression *normalise(gpu_lowering *lowering, const fr_node *node, int64_t rows, normalising *n) {
     gpu_expression *x = fr_gpu_read_often(fr_gpu_value(lowering, node->inputs[0]));
     *n = (normalising){{rows, x->count / rows, true},
-                       !fr_node_is(node, "RMSNormalization"),
+                       !fr_node_is(node, OP_RMSNormalization),
                        ferrule_node_float(node, "epsilon", 1e-5f)};
     bool gives_moments = fr_node_output(node, 1) || fr_node_output(node, 2);
     return gives_moments || fr_gpu_rows_are_too_long(lowering, n->rows) ? normalise_by_reductions(x, n)
@@ -143,12 +144,12 @@ static fr_status convert_layer_norm(void *lowering, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_layer_norm = {GPU_CONVERTER(GPU_FLOATS, convert_layer_norm),
-                                             .ops = "LayerNormalization RMSNormalization"};
+                                             .ops = FR_OPS(LayerNormalization, RMSNormalization)};
 
 static fr_status convert_group_norm(void *lowering, const fr_node *node) {
     const fr_shape *shape = &node->inputs[0]->shape;
     int64_t groups =
-        fr_node_is(node, "InstanceNormalization") ? shape->dims[1] : ferrule_node_int(node, "num_groups", 0);
+        fr_node_is(node, OP_InstanceNormalization) ? shape->dims[1] : ferrule_node_int(node, "num_groups", 0);
     normalising n;
     gpu_expression *y = normalise(lowering, node, shape->dims[0] * groups, &n);
     int64_t count = fr_shape_count(shape), inner = count / shape->dims[0] / node->inputs[1]->shape.dims[0];
@@ -159,7 +160,7 @@ static fr_status convert_group_norm(void *lowering, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_group_norm = {GPU_CONVERTER(GPU_FLOATS, convert_group_norm),
-                                             .ops = "InstanceNormalization GroupNormalization"};
+                                             .ops = FR_OPS(InstanceNormalization, GroupNormalization)};
 
 // ---- LRN ----
 
@@ -191,4 +192,4 @@ static fr_status convert_lrn(void *lowering, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_gpu_lrn = {GPU_CONVERTER(GPU_FLOATS, convert_lrn), .ops = "LRN"};
+const ferrule_converter fr_gpu_lrn = {GPU_CONVERTER(GPU_FLOATS, convert_lrn), .ops = FR_OPS(LRN)};

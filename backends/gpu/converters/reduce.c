@@ -43,18 +43,18 @@ static gpu_expression *log_sum_exp(gpu_expression *x, fr_around around) {
 }
 
 static gpu_expression *reduced(const fr_node *node, gpu_expression *x, fr_around around) {
-    if (fr_node_is(node, "ReduceMean")) return mean(x, around);
-    if (fr_node_is(node, "ReduceLogSumExp")) return log_sum_exp(x, around);
-    if (fr_node_is(node, "ReduceProd")) return fr_gpu_reduce(FR_MUL, x, around);
-    if (fr_node_is(node, "ReduceMax")) return fr_gpu_reduce(FR_MAX, x, around);
-    if (fr_node_is(node, "ReduceMin")) return fr_gpu_reduce(FR_MIN, x, around);
-    if (fr_node_is(node, "ReduceL1"))
+    if (fr_node_is(node, OP_ReduceMean)) return mean(x, around);
+    if (fr_node_is(node, OP_ReduceLogSumExp)) return log_sum_exp(x, around);
+    if (fr_node_is(node, OP_ReduceProd)) return fr_gpu_reduce(FR_MUL, x, around);
+    if (fr_node_is(node, OP_ReduceMax)) return fr_gpu_reduce(FR_MAX, x, around);
+    if (fr_node_is(node, OP_ReduceMin)) return fr_gpu_reduce(FR_MIN, x, around);
+    if (fr_node_is(node, OP_ReduceL1))
         x = apply(fr_dtype_is_float(x->dtype) ? "fabs(a)" : "a > 0 ? (u64)a : 0 - (u64)a", x);
-    if (fr_node_is(node, "ReduceSumSquare") || fr_node_is(node, "ReduceL2")) x = fr_gpu_combine(FR_MUL, x, x);
+    if (fr_node_is(node, OP_ReduceSumSquare) || fr_node_is(node, OP_ReduceL2)) x = fr_gpu_combine(FR_MUL, x, x);
     gpu_expression *sum = fr_gpu_reduce(FR_ADD, x, around);
-    return fr_node_is(node, "ReduceL2")       ? apply("sqrt(a)", sum)
-           : fr_node_is(node, "ReduceLogSum") ? apply("log(a)", sum)
-                                              : sum;
+    return fr_node_is(node, OP_ReduceL2)       ? apply("sqrt(a)", sum)
+           : fr_node_is(node, OP_ReduceLogSum) ? apply("log(a)", sum)
+                                               : sum;
 }
 
 static fr_status convert_reduce(void *lowering, const fr_node *node) {
@@ -68,11 +68,11 @@ static fr_status convert_reduce(void *lowering, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_reduce_reals = {GPU_CONVERTER(GPU_FLOATS, convert_reduce),
-                                               .ops = "ReduceL2 ReduceLogSum ReduceLogSumExp"};
+                                               .ops = FR_OPS(ReduceL2, ReduceLogSum, ReduceLogSumExp)};
 
 const ferrule_converter fr_gpu_reduce_numbers = {
     GPU_CONVERTER(GPU_DTYPES, convert_reduce),
-    .ops = "ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin ReduceL1 ReduceSumSquare"};
+    .ops = FR_OPS(ReduceSum, ReduceMean, ReduceProd, ReduceMax, ReduceMin, ReduceL1, ReduceSumSquare)};
 
 // ---- ArgMax and ArgMin ----
 
@@ -85,7 +85,7 @@ static fr_status convert_arg_extreme(void *lowering, const fr_node *node) {
     FR_TRY(fr_node_axis(node, 0, shape->rank, &axis));
     fr_around around = fr_around_axis(shape, axis);
     FR_CHECK_INPUT(around.size > 0, "axis %d of shape %s is empty", axis, fr_shape_text(shape).chars);
-    double rank_flip = fr_node_is(node, "ArgMin") ? UINT32_MAX : 0;
+    double rank_flip = fr_node_is(node, OP_ArgMin) ? UINT32_MAX : 0;
     double index_flip = ferrule_node_int(node, "select_last_index", 0) ? 0 : UINT32_MAX;
 
     gpu_expression *x = fr_gpu_value(lowering, node->inputs[0]);
@@ -103,7 +103,8 @@ static fr_status convert_arg_extreme(void *lowering, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_arg_extreme = {
-    GPU_CONVERTER(GPU_FLOATS | FR_BYTES | FERRULE_BIT(FERRULE_INT32), convert_arg_extreme), .ops = "ArgMax ArgMin"};
+    GPU_CONVERTER(GPU_FLOATS | FR_BYTES | FERRULE_BIT(FERRULE_INT32), convert_arg_extreme),
+    .ops = FR_OPS(ArgMax, ArgMin)};
 
 // ---- Global pooling ----
 
@@ -112,12 +113,12 @@ static fr_status convert_global_pool(void *lowering, const fr_node *node) {
     fr_around around = {fr_shape_span(shape, 0, 2), fr_shape_span(shape, 2, shape->rank), 1};
     gpu_expression *x = fr_gpu_value(lowering, node->inputs[0]);
     fr_gpu_bind(lowering, node->outputs[0],
-                fr_node_is(node, "GlobalMaxPool") ? fr_gpu_reduce(FR_MAX, x, around) : mean(x, around));
+                fr_node_is(node, OP_GlobalMaxPool) ? fr_gpu_reduce(FR_MAX, x, around) : mean(x, around));
     return NULL;
 }
 
 const ferrule_converter fr_gpu_global_pool = {GPU_CONVERTER(GPU_FLOATS, convert_global_pool),
-                                              .ops = "GlobalAveragePool GlobalMaxPool"};
+                                              .ops = FR_OPS(GlobalAveragePool, GlobalMaxPool)};
 
 // ---- Einsum ----
 
@@ -152,7 +153,7 @@ static fr_status convert_einsum(void *lowering, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_gpu_einsum = {GPU_CONVERTER(GPU_NUMBERS, convert_einsum), .ops = "Einsum"};
+const ferrule_converter fr_gpu_einsum = {GPU_CONVERTER(GPU_NUMBERS, convert_einsum), .ops = FR_OPS(Einsum)};
 
 // ---- CumSum and CumProd ----
 
@@ -176,7 +177,7 @@ static fr_status convert_running_total(void *builder, const fr_node *node) {
     FR_TRY(fr_call_int(fr_call_from_edges(&call, node), 1, &given));
     FR_TRY(fr_axis_resolve(given, node->inputs[0]->shape.rank, &axis));
     fr_around around = fr_around_axis(&node->inputs[0]->shape, axis);
-    fr_operation operation = fr_node_is(node, "CumSum") ? FR_ADD : FR_MUL;
+    fr_operation operation = fr_node_is(node, OP_CumSum) ? FR_ADD : FR_MUL;
     int64_t lines = around.outer * around.inner, groups = fr_ceil_div(lines, lowering->traits.group_size);
     gpu_expression *x = fr_gpu_read_once(fr_gpu_value(lowering, node->inputs[0]));
     gpu_expression *y = fr_gpu_anchor(lowering, "running total", x->dtype, x->count, groups, code);
@@ -194,4 +195,4 @@ static fr_status convert_running_total(void *builder, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_running_total = {GPU_CONVERTER(GPU_NUMBERS, convert_running_total),
-                                                .ops = "CumSum CumProd", .constant_inputs = FERRULE_BIT(1)};
+                                                .ops = FR_OPS(CumSum, CumProd), .constant_inputs = FERRULE_BIT(1)};

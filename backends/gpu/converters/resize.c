@@ -76,7 +76,7 @@ static const char *check_resize(const ferrule_device *device, const fr_node *nod
 }
 
 const ferrule_converter fr_gpu_resize = {.size = sizeof(ferrule_converter),
-                                         .ops = "Resize Upsample",
+                                         .ops = FR_OPS(Resize, Upsample),
                                          .dtypes = GPU_DTYPES,
                                          .check = check_resize,
                                          .convert = convert_resize};

@@ -2,7 +2,7 @@
 #include "gpu/converters/converters.h"
 
 // These are always folded when a segment is specialised.
-const ferrule_converter fr_gpu_shape = {.size = sizeof(ferrule_converter), .ops = "Shape Size"};
+const ferrule_converter fr_gpu_shape = {.size = sizeof(ferrule_converter), .ops = FR_OPS(Shape, Size)};
 
 static fr_status convert_reshape(void *lowering, const fr_node *node) {
     fr_gpu_bind(lowering, node->outputs[0], fr_gpu_value(lowering, node->inputs[0]));
@@ -10,12 +10,12 @@ static fr_status convert_reshape(void *lowering, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_reshape = {GPU_CONVERTER(GPU_DTYPES, convert_reshape),
-                                          .ops = "Reshape Flatten Squeeze Unsqueeze Identity"};
+                                          .ops = FR_OPS(Reshape, Flatten, Squeeze, Unsqueeze, Identity)};
 
 static bool moves_elements(const fr_shape *shape, const int *axes) {
     gpu_view view = fr_gpu_dense_view(shape);
-    view = fr_cpu_view_permute(&view, axes);
-    return !fr_cpu_view_is_dense(&view, NULL);
+    view = fr_view_permute(&view, axes);
+    return !fr_view_is_dense(&view, NULL);
 }
 
 static fr_status convert_transpose(void *lowering, const fr_node *node) {
@@ -30,14 +30,14 @@ static fr_status convert_transpose(void *lowering, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_gpu_transpose = {GPU_CONVERTER(GPU_DTYPES, convert_transpose), .ops = "Transpose"};
+const ferrule_converter fr_gpu_transpose = {GPU_CONVERTER(GPU_DTYPES, convert_transpose), .ops = FR_OPS(Transpose)};
 
 static fr_status convert_expand(void *lowering, const fr_node *node) {
     fr_gpu_bind(lowering, node->outputs[0], fr_gpu_value_as(lowering, node->inputs[0], &node->outputs[0]->shape));
     return NULL;
 }
 
-const ferrule_converter fr_gpu_expand = {GPU_CONVERTER(GPU_DTYPES, convert_expand), .ops = "Expand"};
+const ferrule_converter fr_gpu_expand = {GPU_CONVERTER(GPU_DTYPES, convert_expand), .ops = FR_OPS(Expand)};
 
 static fr_status convert_slice(void *lowering, const fr_node *node) {
     fr_edge_call call;
@@ -54,7 +54,7 @@ static fr_status convert_slice(void *lowering, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_gpu_slice = {GPU_CONVERTER(GPU_DTYPES, convert_slice), .ops = "Slice"};
+const ferrule_converter fr_gpu_slice = {GPU_CONVERTER(GPU_DTYPES, convert_slice), .ops = FR_OPS(Slice)};
 
 static fr_status convert_split(void *builder, const fr_node *node) {
     gpu_lowering *lowering = builder;
@@ -69,13 +69,13 @@ static fr_status convert_split(void *builder, const fr_node *node) {
     FR_TRY(fr_node_axis(node, 0, call.in[0]->shape.rank, &axis));
     gpu_expression *base = fr_gpu_view_of(fr_gpu_value(lowering, node->inputs[0]), &call.in[0]->shape, &whole);
     for (int64_t i = 0, start = 0; i < node->output_count; start += call.out[i++].shape.dims[axis]) {
-        gpu_view part = fr_cpu_view_narrow(&whole, axis, start, call.out[i].shape.dims[axis]);
+        gpu_view part = fr_view_narrow(&whole, axis, start, call.out[i].shape.dims[axis]);
         if (node->outputs[i]) fr_gpu_bind(lowering, node->outputs[i], fr_gpu_viewed(base, &part));
     }
     return NULL;
 }
 
-const ferrule_converter fr_gpu_split = {GPU_CONVERTER(GPU_DTYPES, convert_split), .ops = "Split"};
+const ferrule_converter fr_gpu_split = {GPU_CONVERTER(GPU_DTYPES, convert_split), .ops = FR_OPS(Split)};
 
 static fr_status convert_block_move(void *lowering, const fr_node *node) {
     fr_edge_call call;
@@ -87,4 +87,4 @@ static fr_status convert_block_move(void *lowering, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_block_move = {GPU_CONVERTER(GPU_DTYPES, convert_block_move),
-                                             .ops = "DepthToSpace SpaceToDepth"};
+                                             .ops = FR_OPS(DepthToSpace, SpaceToDepth)};

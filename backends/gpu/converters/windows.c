@@ -179,7 +179,7 @@ static gpu_expression *convolve(convolution *c) {
 
 static fr_status convert_convolution(void *lowering, const fr_node *node) {
     const fr_shape *input = &node->inputs[0]->shape, *output = &node->outputs[0]->shape;
-    convolution c = {.is_transposed = fr_node_is(node, "ConvTranspose"),
+    convolution c = {.is_transposed = fr_node_is(node, OP_ConvTranspose),
                      .images = input->dims[0],
                      .groups = ferrule_node_int(node, "group", 1),
                      .x = fr_gpu_value(lowering, node->inputs[0]),
@@ -198,7 +198,7 @@ static fr_status convert_convolution(void *lowering, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_convolution = {GPU_CONVERTER(GPU_FLOATS, convert_convolution),
-                                              .ops = "Conv ConvTranspose", .ranks = IMAGE_RANKS};
+                                              .ops = FR_OPS(Conv, ConvTranspose), .ranks = IMAGE_RANKS};
 
 // ---- Pooling ----
 
@@ -236,7 +236,7 @@ static fr_status convert_pool(void *lowering, const fr_node *node) {
         }
         return sum / count;);
     const fr_edge *output = node->outputs[0];
-    bool averages = fr_node_is(node, "AveragePool");
+    bool averages = fr_node_is(node, OP_AveragePool);
     fr_window w;
     FR_TRY(fr_window_of(node, &node->inputs[0]->shape, NULL, &w));
     w = at_least_2d(w);
@@ -256,7 +256,7 @@ static fr_status convert_pool(void *lowering, const fr_node *node) {
 }
 
 const ferrule_converter fr_gpu_pool = {.size = sizeof(ferrule_converter),
-                                       .ops = "MaxPool AveragePool",
+                                       .ops = FR_OPS(MaxPool, AveragePool),
                                        .dtypes = GPU_FLOATS | FR_BYTES,
                                        .ranks = IMAGE_RANKS,
                                        .check = check_pool,

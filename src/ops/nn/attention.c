@@ -40,7 +40,7 @@ static fr_status attention_types(fr_node *node, fr_arena *arena) {
 }
 
 static void allow_only(fr_builder *b, fr_attention *a, fr_edge *allowed) {
-    a->allowed = a->allowed ? FR_EMIT(b, "And", a->allowed, allowed) : allowed;
+    a->allowed = a->allowed ? FR_EMIT(b, OP_And, a->allowed, allowed) : allowed;
 }
 
 static void add_given_mask(fr_builder *b, const fr_node *node, fr_attention *a) {
@@ -51,7 +51,7 @@ static void add_given_mask(fr_builder *b, const fr_node *node, fr_attention *a) 
     if (node->opset >= 24) {
         mask = fr_emit_pad_to(b, mask, fr_emit_size(b, a->k, 2), fr_emit_scalar(b, dtype, boolean ? 0 : -INFINITY));
     } else {
-        mask = FR_EMIT(b, "Expand", mask, FR_INTS(b, 1)); // a scalar needs an axis to reduce
+        mask = FR_EMIT(b, OP_Expand, mask, FR_INTS(b, 1)); // a scalar needs an axis to reduce
     }
     *(boolean ? &a->allowed : &a->bias) = mask;
 }
@@ -64,17 +64,17 @@ static void add_place_masks(fr_builder *b, const fr_node *node, fr_attention *a)
     fr_edge *offset = past ? fr_emit_size(b, past, 2) : FR_INTS(b, 0);
     if (counts) {
         counts = fr_emit_reshape(b, counts, FR_INTS(b, -1, 1, 1, 1));
-        offset = FR_EMIT(b, "Sub", counts, queries);
+        offset = FR_EMIT(b, OP_Sub, counts, queries);
     }
     fr_edge *places = fr_emit_query_places(b, queries, offset);
     int64_t left = window_of(node, "left_window_size");
     int64_t right = ferrule_node_int(node, "is_causal", 0) ? 0 : window_of(node, "right_window_size");
     if (right != UNBOUNDED)
         allow_only(b, a,
-                   FR_EMIT(b, "LessOrEqual", keys, right ? FR_EMIT(b, "Add", places, FR_INTS(b, right)) : places));
+                   FR_EMIT(b, OP_LessOrEqual, keys, right ? FR_EMIT(b, OP_Add, places, FR_INTS(b, right)) : places));
     if (left != UNBOUNDED)
-        allow_only(b, a, FR_EMIT(b, "GreaterOrEqual", keys, FR_EMIT(b, "Sub", places, FR_INTS(b, left))));
-    if (counts && right != 0) allow_only(b, a, FR_EMIT(b, "Less", keys, counts));
+        allow_only(b, a, FR_EMIT(b, OP_GreaterOrEqual, keys, FR_EMIT(b, OP_Sub, places, FR_INTS(b, left))));
+    if (counts && right != 0) allow_only(b, a, FR_EMIT(b, OP_Less, keys, counts));
     a->hides_keys = counts;
     a->zeroes_masked = fr_node_input(node, MASK) || counts || left != UNBOUNDED;
 }

@@ -54,7 +54,7 @@ static fr_status modify(fr_builder *b, const fr_node *node, const char *name, fr
         inputs[2 + i] = node->inputs[node->input_count - node->capture_count + i];
     fr_with_attribute(b, &(fr_attribute){"then_branch", FR_ATTRIBUTE_GRAPH, 1, .graph = body});
     fr_with_attribute(b, &(fr_attribute){"else_branch", FR_ATTRIBUTE_GRAPH, 1, .graph = body});
-    fr_node *choice = fr_emit_node(b, "If", inputs, 1, 1);
+    fr_node *choice = fr_emit_node(b, OP_If, inputs, 1, 1);
     if (!choice) return NULL;
     for (int i = 1; i < count; i++) inputs[i] = fr_edge_resolve(inputs[i]);
     choice->inputs = inputs;
@@ -75,9 +75,9 @@ fr_status fr_flex_attention_expand(fr_builder *b, fr_node *node) {
                       .scale = ferrule_node_float(node, "scale", 0)};
     fr_edge *scores = fr_emit_cast(b, fr_emit_scores(b, &a, work), precision);
     FR_TRY(modify(b, node, "score_mod", &scores));
-    fr_edge *weights = FR_EMIT(b, "Softmax", scores);
+    fr_edge *weights = FR_EMIT(b, OP_Softmax, scores);
     FR_TRY(modify(b, node, "prob_mod", &weights));
     fr_edge *values = fr_emit_repeat_heads(b, fr_emit_cast(b, in[VALUE], work), fr_emit_size(b, in[QUERY], 1));
-    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, "MatMul", fr_emit_cast(b, weights, work), values), dtype));
+    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, OP_MatMul, fr_emit_cast(b, weights, work), values), dtype));
     return NULL;
 }

@@ -57,18 +57,18 @@ fr_edge *fr_emit_requirement(fr_builder *b, fr_edge *size, fr_edge *condition, c
 }
 
 fr_edge *fr_emit_checked(fr_builder *b, fr_edge *x, fr_edge *condition, const char *need) {
-    fr_edge *index = FR_EMIT(b, "Where", condition, FR_INTS(b, 0), FR_INTS(b, 1));
-    return FR_EMIT(b, "Add", x, named_after(b, FR_EMIT(b, "Gather", FR_INTS(b, 0), index), need));
+    fr_edge *index = FR_EMIT(b, OP_Where, condition, FR_INTS(b, 0), FR_INTS(b, 1));
+    return FR_EMIT(b, OP_Add, x, named_after(b, FR_EMIT(b, OP_Gather, FR_INTS(b, 0), index), need));
 }
 
 // ---- Heads ----
 
 fr_edge *fr_emit_inner_heads(fr_builder *b, fr_edge *x, int64_t heads) {
-    return FR_EMIT(b, "Div", FR_INTS(b, heads), fr_emit_span(b, x, 1, -2));
+    return FR_EMIT(b, OP_Div, FR_INTS(b, heads), fr_emit_span(b, x, 1, -2));
 }
 
 fr_edge *fr_emit_expose_heads(fr_builder *b, fr_edge *x, fr_edge *inner_heads) {
-    fr_edge *size = FR_EMIT(b, "Div", fr_emit_size(b, x, -1), inner_heads);
+    fr_edge *size = FR_EMIT(b, OP_Div, fr_emit_size(b, x, -1), inner_heads);
     return FR_RESHAPE(b, x, fr_emit_size(b, x, 0), fr_emit_span(b, x, 1, -2), fr_emit_size(b, x, -2), inner_heads,
                       size);
 }
@@ -84,9 +84,9 @@ fr_edge *fr_emit_join_heads(fr_builder *b, fr_edge *x) {
 }
 
 fr_edge *fr_emit_repeat_heads(fr_builder *b, fr_edge *x, fr_edge *heads) {
-    fr_edge *group = FR_EMIT(b, "Div", heads, fr_emit_size(b, x, 1));
+    fr_edge *group = FR_EMIT(b, OP_Div, heads, fr_emit_size(b, x, 1));
     fr_edge *repeated =
-        FR_EMIT(b, "Expand", FR_EMIT(b, "Unsqueeze", x, FR_INTS(b, 2)), FR_CONCAT(b, 0, group, FR_INTS(b, 1, 1)));
+        FR_EMIT(b, OP_Expand, FR_EMIT(b, OP_Unsqueeze, x, FR_INTS(b, 2)), FR_CONCAT(b, 0, group, FR_INTS(b, 1, 1)));
     return FR_RESHAPE(b, repeated, fr_emit_size(b, x, 0), heads, fr_emit_dims(b, x, 2, 4));
 }
 
@@ -98,20 +98,20 @@ void fr_emit_split_projection(fr_builder *b, fr_edge *x, fr_edge *first, fr_edge
 // ---- Attention ----
 
 fr_edge *fr_emit_query_places(fr_builder *b, fr_edge *queries, fr_edge *offset) {
-    return FR_EMIT(b, "Add", FR_EMIT(b, "Unsqueeze", fr_emit_range(b, queries), FR_INTS(b, 1)), offset);
+    return FR_EMIT(b, OP_Add, FR_EMIT(b, OP_Unsqueeze, fr_emit_range(b, queries), FR_INTS(b, 1)), offset);
 }
 
 static fr_edge *softmax_with_sinks(fr_builder *b, fr_edge *scores, fr_edge *sinks) {
     fr_edge *shape = FR_CONCAT(b, 0, fr_emit_dims(b, scores, 0, 3), FR_INTS(b, 1));
-    fr_edge *column = FR_EMIT(b, "Expand", fr_emit_reshape(b, sinks, FR_INTS(b, -1, 1, 1)), shape);
-    fr_edge *weights = FR_EMIT(b, "Softmax", FR_CONCAT(b, 3, scores, column));
+    fr_edge *column = FR_EMIT(b, OP_Expand, fr_emit_reshape(b, sinks, FR_INTS(b, -1, 1, 1)), shape);
+    fr_edge *weights = FR_EMIT(b, OP_Softmax, FR_CONCAT(b, 3, scores, column));
     return fr_emit_slice(b, weights, 3, FR_INTS(b, 0), FR_INTS(b, -1));
 }
 
 static fr_edge *scale_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
     if (a->has_scale) return fr_emit_scalar(b, work, a->scale);
-    fr_edge *size = FR_EMIT(b, "Squeeze", fr_emit_size(b, a->q, 3));
-    return FR_EMIT(b, "Reciprocal", FR_EMIT(b, "Sqrt", fr_emit_cast(b, size, work)));
+    fr_edge *size = FR_EMIT(b, OP_Squeeze, fr_emit_size(b, a->q, 3));
+    return FR_EMIT(b, OP_Reciprocal, FR_EMIT(b, OP_Sqrt, fr_emit_cast(b, size, work)));
 }
 
 // Keys or values, with a head for each of the queries'.
@@ -122,14 +122,14 @@ static fr_edge *operand(fr_builder *b, const fr_attention *a, fr_edge *x, ferrul
 
 fr_edge *fr_emit_scores(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
     fr_edge *q = fr_emit_cast(b, a->q, work), *k = operand(b, a, a->k, work);
-    return FR_EMIT(b, "Mul", FR_EMIT(b, "MatMul", q, FR_TRANSPOSE(b, k, 0, 1, 3, 2)), scale_of(b, a, work));
+    return FR_EMIT(b, OP_Mul, FR_EMIT(b, OP_MatMul, q, FR_TRANSPOSE(b, k, 0, 1, 3, 2)), scale_of(b, a, work));
 }
 
 // The bias and the mask as one addend; NULL if there is neither.
 static fr_edge *addend_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
     fr_edge *bias = fr_emit_cast(b, a->bias, work);
     if (!a->allowed) return bias;
-    return FR_EMIT(b, "Where", a->allowed, bias ? bias : fr_emit_scalar(b, work, 0),
+    return FR_EMIT(b, OP_Where, a->allowed, bias ? bias : fr_emit_scalar(b, work, 0),
                    fr_emit_scalar(b, work, -INFINITY));
 }
 
@@ -137,15 +137,15 @@ static fr_edge *addend_of(fr_builder *b, const fr_attention *a, ferrule_dtype wo
 // more of them reduce floats than bools.
 static fr_edge *rows_masked_by(fr_builder *b, fr_edge *addend) {
     fr_with_int(b, "detect_positive", 0);
-    fr_edge *masked = fr_emit_cast(b, FR_EMIT(b, "IsInf", addend), FERRULE_FLOAT32);
-    return FR_EMIT(b, "Greater", FR_EMIT(b, "ReduceMin", masked, FR_INTS(b, -1)),
+    fr_edge *masked = fr_emit_cast(b, FR_EMIT(b, OP_IsInf, addend), FERRULE_FLOAT32);
+    return FR_EMIT(b, OP_Greater, FR_EMIT(b, OP_ReduceMin, masked, FR_INTS(b, -1)),
                    fr_emit_scalar(b, FERRULE_FLOAT32, 0));
 }
 
 static fr_edge *weights_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
     if (a->sinks) return softmax_with_sinks(b, a->masked, fr_emit_cast(b, a->sinks, work));
     fr_edge *scores = fr_emit_cast(b, a->masked, a->double_softmax ? FERRULE_FLOAT64 : work);
-    return fr_emit_cast(b, FR_EMIT(b, "Softmax", scores), work);
+    return fr_emit_cast(b, FR_EMIT(b, OP_Softmax, scores), work);
 }
 
 fr_edge *fr_emit_attention(fr_builder *b, fr_attention *a, ferrule_dtype dtype) {
@@ -153,19 +153,19 @@ fr_edge *fr_emit_attention(fr_builder *b, fr_attention *a, ferrule_dtype dtype) 
     a->capped = a->scaled = fr_emit_scores(b, a, work);
     if (a->softcap > 0) {
         fr_edge *cap = fr_emit_scalar(b, work, a->softcap);
-        a->capped = FR_EMIT(b, "Mul", FR_EMIT(b, "Tanh", FR_EMIT(b, "Div", a->scaled, cap)), cap);
+        a->capped = FR_EMIT(b, OP_Mul, FR_EMIT(b, OP_Tanh, FR_EMIT(b, OP_Div, a->scaled, cap)), cap);
     }
     fr_edge *addend = addend_of(b, a, work);
     a->masked = fr_emit_add_optional(b, a->capped, a->hides_keys ? fr_emit_cast(b, a->bias, work) : addend);
-    if (a->hides_keys) a->masked = FR_EMIT(b, "Where", a->allowed, a->masked, fr_emit_scalar(b, work, -INFINITY));
+    if (a->hides_keys) a->masked = FR_EMIT(b, OP_Where, a->allowed, a->masked, fr_emit_scalar(b, work, -INFINITY));
     a->weights = weights_of(b, a, work);
-    fr_edge *y = FR_EMIT(b, "MatMul", a->weights, operand(b, a, a->v, work));
+    fr_edge *y = FR_EMIT(b, OP_MatMul, a->weights, operand(b, a, a->v, work));
     if (a->zeroes_masked) {
         // The addend decides, so a NaN that comes from the inputs stays. The result is zeroed after the product,
         // which leaves the pattern that backends fuse.
         fr_edge *is_masked = rows_masked_by(b, addend), *zero = fr_emit_scalar(b, work, 0);
-        a->weights = FR_EMIT(b, "Where", is_masked, zero, a->weights);
-        y = FR_EMIT(b, "Where", is_masked, zero, y);
+        a->weights = FR_EMIT(b, OP_Where, is_masked, zero, a->weights);
+        y = FR_EMIT(b, OP_Where, is_masked, zero, y);
     }
     return fr_emit_cast(b, y, dtype);
 }

@@ -24,7 +24,7 @@ fr_status fr_causal_conv_types(fr_node *node, fr_arena *arena) {
 
 // [batch, channels, length] like `x`, with `length` a size.
 static fr_edge *zeros_like(fr_builder *b, fr_edge *x, fr_edge *length, ferrule_dtype dtype) {
-    return FR_EMIT(b, "Expand", fr_emit_scalar(b, dtype, 0), FR_CONCAT(b, 0, fr_emit_dims(b, x, 0, 2), length));
+    return FR_EMIT(b, OP_Expand, fr_emit_scalar(b, dtype, 0), FR_CONCAT(b, 0, fr_emit_dims(b, x, 0, 2), length));
 }
 
 // Conv needs the number of channels as an attribute, so this is for a constant weight. It also needs room for one
@@ -32,11 +32,11 @@ static fr_edge *zeros_like(fr_builder *b, fr_edge *x, fr_edge *length, ferrule_d
 static fr_edge *convolve(fr_builder *b, fr_edge *samples, fr_edge *weight, fr_edge *bias, fr_edge *length,
                          int64_t channels, int64_t dilation) {
     ferrule_dtype dtype = samples ? samples->type.dtype : FERRULE_FLOAT32;
-    fr_edge *missing = FR_EMIT(b, "Max", FR_EMIT(b, "Sub", FR_INTS(b, 1), length), FR_INTS(b, 0));
+    fr_edge *missing = FR_EMIT(b, OP_Max, FR_EMIT(b, OP_Sub, FR_INTS(b, 1), length), FR_INTS(b, 0));
     fr_edge *padded = FR_CONCAT(b, 2, samples, zeros_like(b, samples, missing, dtype));
     fr_with_int(b, "group", channels);
     fr_with_ints(b, "dilations", &dilation, 1);
-    fr_edge *y = FR_EMIT(b, "Conv", padded, weight, bias);
+    fr_edge *y = FR_EMIT(b, OP_Conv, padded, weight, bias);
     return fr_emit_slice(b, y, 2, FR_INTS(b, 0), length);
 }
 
@@ -44,23 +44,23 @@ static fr_edge *convolve(fr_builder *b, fr_edge *samples, fr_edge *weight, fr_ed
 static fr_edge *weigh_windows(fr_builder *b, fr_edge *samples, fr_edge *weight, fr_edge *bias, fr_edge *length,
                               int64_t dilation) {
     fr_edge *channels = fr_emit_size(b, samples, 1), *taps = fr_emit_size(b, weight, 2), *one = FR_INTS(b, 1);
-    fr_edge *places = fr_emit_query_places(b, length, FR_EMIT(b, "Mul", fr_emit_range(b, taps), FR_INTS(b, dilation)));
+    fr_edge *places = fr_emit_query_places(b, length, FR_EMIT(b, OP_Mul, fr_emit_range(b, taps), FR_INTS(b, dilation)));
     fr_edge *columns = FR_RESHAPE(b, weight, channels, taps, one);
     fr_with_int(b, "axis", 2);
-    fr_edge *windows = FR_EMIT(b, "Gather", samples, places);
-    fr_edge *y = FR_EMIT(b, "Squeeze", FR_EMIT(b, "MatMul", windows, columns), FR_INTS(b, 3));
-    return bias ? FR_EMIT(b, "Add", y, FR_RESHAPE(b, bias, channels, one)) : y;
+    fr_edge *windows = FR_EMIT(b, OP_Gather, samples, places);
+    fr_edge *y = FR_EMIT(b, OP_Squeeze, FR_EMIT(b, OP_MatMul, windows, columns), FR_INTS(b, 3));
+    return bias ? FR_EMIT(b, OP_Add, y, FR_RESHAPE(b, bias, channels, one)) : y;
 }
 
 fr_status fr_causal_conv_expand(fr_builder *b, fr_node *node) {
     ferrule_dtype dtype = fr_input_dtype(node, INPUT), work = fr_working_dtype(dtype);
     int64_t dilation = ferrule_node_int(node, "dilation", 1);
     fr_edge *x = node->inputs[INPUT], *given = node->inputs[WEIGHT], *past = fr_node_input(node, PAST_STATE);
-    fr_edge *gaps = FR_EMIT(b, "Sub", fr_emit_size(b, given, 2), FR_INTS(b, 1));
-    fr_edge *history = FR_EMIT(b, "Mul", gaps, FR_INTS(b, dilation));
+    fr_edge *gaps = FR_EMIT(b, OP_Sub, fr_emit_size(b, given, 2), FR_INTS(b, 1));
+    fr_edge *history = FR_EMIT(b, OP_Mul, gaps, FR_INTS(b, dilation));
     fr_edge *length = fr_emit_requirement(b, fr_emit_size(b, x, -1), fr_emit_has_rank(b, x, 3), "an input with 3 axes");
     if (past) {
-        length = fr_emit_requirement(b, length, FR_EMIT(b, "Equal", fr_emit_size(b, past, -1), history),
+        length = fr_emit_requirement(b, length, FR_EMIT(b, OP_Equal, fr_emit_size(b, past, -1), history),
                                      "a past_state of (taps - 1) * dilation samples");
     }
     fr_edge *samples = FR_CONCAT(b, 2, past ? past : zeros_like(b, x, history, dtype), x);
@@ -71,7 +71,7 @@ fr_status fr_causal_conv_expand(fr_builder *b, fr_node *node) {
     bool has_channels = given->weight && given->shape.rank == 3 && given->shape.dims[0] > 0;
     fr_edge *y = has_channels ? convolve(b, samples, weight, bias, length, given->shape.dims[0], dilation)
                               : weigh_windows(b, samples, weight, bias, length, dilation);
-    if (is_activated(node)) y = FR_EMIT(b, "Mul", y, FR_EMIT(b, "Sigmoid", y));
+    if (is_activated(node)) y = FR_EMIT(b, OP_Mul, y, FR_EMIT(b, OP_Sigmoid, y));
     fr_emit_result(b, node, 0, fr_emit_cast(b, y, dtype));
     return NULL;
 }

@@ -13,8 +13,8 @@ static fr_status gated_expand(fr_builder *b, fr_node *node) {
     ferrule_dtype dtype = fr_input_dtype(node, 0), working = fr_working_dtype(dtype);
     fr_edge *gate = fr_emit_cast(b, node->inputs[0], working), *value = fr_emit_cast(b, node->inputs[1], working);
     FR_WITH_ATTRIBUTES_OF(b, node, "approximate", "alpha");
-    gate = FR_EMIT(b, node->op->variant == GELU ? "Gelu" : "Swish", gate);
-    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, "Mul", gate, value), dtype));
+    gate = FR_EMIT(b, node->op->variant == GELU ? OP_Gelu : OP_Swish, gate);
+    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, OP_Mul, gate, value), dtype));
     return NULL;
 }
 

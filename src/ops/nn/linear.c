@@ -20,7 +20,7 @@ static fr_edge *swap_last_axes(fr_builder *b, fr_edge *a) {
 
 static fr_edge *scaled(fr_builder *b, fr_edge *x, float factor, ferrule_dtype dtype) {
     x = fr_emit_cast(b, x, dtype);
-    return factor == 1 ? x : FR_EMIT(b, "Mul", x, fr_emit_scalar(b, dtype, factor));
+    return factor == 1 ? x : FR_EMIT(b, OP_Mul, x, fr_emit_scalar(b, dtype, factor));
 }
 
 // It becomes MatMul and Add, as exporters wrote such a layer before, which is the form that backends fuse.
@@ -42,14 +42,14 @@ static fr_status gemm_expand(fr_builder *b, fr_node *node) {
         multiplied = summed = fr_working_dtype(dtype);
     else if (alpha != 1 || (term && beta != 1))
         summed = FERRULE_FLOAT64;
-    fr_edge *product = FR_EMIT(b, "MatMul", fr_emit_cast(b, left, multiplied), fr_emit_cast(b, right, multiplied));
+    fr_edge *product = FR_EMIT(b, OP_MatMul, fr_emit_cast(b, left, multiplied), fr_emit_cast(b, right, multiplied));
     fr_edge *y = scaled(b, product, alpha, summed);
     if (term) {
-        y = FR_EMIT(b, "Add", y, scaled(b, term, beta, summed));
+        y = FR_EMIT(b, OP_Add, y, scaled(b, term, beta, summed));
         // The term may not make the result larger. A constant row cannot, unless there is only one column.
         bool is_row = term->weight && term->shape.rank <= 1 && node->inputs[1]->weight &&
                       node->inputs[1]->shape.dims[!ferrule_node_int(node, "transB", 0)] != 1;
-        if (!is_row) y = fr_emit_reshape(b, y, FR_EMIT(b, "Shape", product));
+        if (!is_row) y = fr_emit_reshape(b, y, FR_EMIT(b, OP_Shape, product));
     }
     fr_emit_result(b, node, 0, fr_emit_cast(b, y, dtype));
     return NULL;

@@ -59,10 +59,10 @@ static fr_status cross_entropy_expand(fr_builder *b, fr_node *node) {
     fr_edge *scores = fr_emit_cast(b, node->inputs[0], working),
             *weights = fr_emit_cast(b, fr_node_input(node, 2), working);
     fr_with_int(b, "axis", 1);
-    fr_edge *logarithms = FR_EMIT(b, "LogSoftmax", scores);
+    fr_edge *logarithms = FR_EMIT(b, OP_LogSoftmax, scores);
     fr_with_attribute(b, fr_node_attribute(node, "reduction", FR_ATTRIBUTE_STRING));
     fr_with_attribute(b, fr_node_attribute(node, "ignore_index", FR_ATTRIBUTE_INT));
-    fr_edge *loss = FR_EMIT(b, "NegativeLogLikelihoodLoss", logarithms, node->inputs[1], weights);
+    fr_edge *loss = FR_EMIT(b, OP_NegativeLogLikelihoodLoss, logarithms, node->inputs[1], weights);
     fr_emit_result(b, node, 0, fr_emit_cast(b, loss, dtype));
     fr_emit_result(b, node, 1, fr_emit_cast(b, logarithms, dtype));
     return NULL;

@@ -8,36 +8,37 @@
 // Reads `mask` as each row's end, followed, if it is twice as long as the batch, by each row's start.
 static fr_edge *allowed_by_bounds(fr_builder *b, fr_edge *mask, fr_edge *batch, fr_edge *keys) {
     fr_edge *flat = fr_emit_cast(b, fr_emit_reshape(b, mask, FR_INTS(b, -1)), FERRULE_INT64);
-    fr_edge *twice = FR_EMIT(b, "Add", batch, batch), *column = FR_INTS(b, -1, 1, 1, 1), *zero = FR_INTS(b, 0);
-    fr_edge *has_starts = FR_EMIT(b, "Equal", FR_EMIT(b, "Shape", flat), twice);
+    fr_edge *twice = FR_EMIT(b, OP_Add, batch, batch), *column = FR_INTS(b, -1, 1, 1, 1), *zero = FR_INTS(b, 0);
+    fr_edge *has_starts = FR_EMIT(b, OP_Equal, FR_EMIT(b, OP_Shape, flat), twice);
     fr_edge *ends = fr_emit_reshape(b, fr_emit_slice(b, flat, 0, zero, batch), column);
-    fr_edge *tail = fr_emit_slice(b, flat, 0, FR_EMIT(b, "Neg", batch), FR_INTS(b, FR_TO_END));
-    fr_edge *starts = FR_EMIT(b, "Where", has_starts, fr_emit_reshape(b, tail, column), zero);
+    fr_edge *tail = fr_emit_slice(b, flat, 0, FR_EMIT(b, OP_Neg, batch), FR_INTS(b, FR_TO_END));
+    fr_edge *starts = FR_EMIT(b, OP_Where, has_starts, fr_emit_reshape(b, tail, column), zero);
     fr_edge *places = fr_emit_range(b, keys);
-    return FR_EMIT(b, "And", FR_EMIT(b, "Less", places, ends), FR_EMIT(b, "GreaterOrEqual", places, starts));
+    return FR_EMIT(b, OP_And, FR_EMIT(b, OP_Less, places, ends), FR_EMIT(b, OP_GreaterOrEqual, places, starts));
 }
 
 // A mask with one axis holds bounds, and one that is [batch, keys] or [batch, queries, keys] holds flags. Both
 // readings are emitted, in ways that fit every rank, and the rank picks one. One flag for a whole row masks nothing.
 static fr_edge *allowed_by_mask(fr_builder *b, fr_edge *mask, fr_edge *batch, fr_edge *keys) {
     fr_edge *holds_bounds = fr_emit_has_rank(b, mask, 1), *one = FR_INTS(b, 1);
-    fr_edge *width = FR_EMIT(b, "Where", holds_bounds, one, fr_emit_size(b, mask, -1));
+    fr_edge *width = FR_EMIT(b, OP_Where, holds_bounds, one, fr_emit_size(b, mask, -1));
     fr_edge *flags = FR_RESHAPE(b, mask, fr_emit_size(b, mask, 0), one, fr_emit_span(b, mask, 1, -1), width);
     flags =
-        FR_EMIT(b, "Greater", fr_emit_slice(b, flags, 0, FR_INTS(b, 0), batch), fr_emit_scalar(b, FERRULE_INT32, 0));
-    flags = FR_EMIT(b, "Or", flags, FR_EMIT(b, "And", fr_emit_has_rank(b, mask, 2), FR_EMIT(b, "Equal", width, one)));
-    return FR_EMIT(b, "Or", FR_EMIT(b, "And", holds_bounds, allowed_by_bounds(b, mask, batch, keys)),
-                   FR_EMIT(b, "And", FR_EMIT(b, "Not", holds_bounds), flags));
+        FR_EMIT(b, OP_Greater, fr_emit_slice(b, flags, 0, FR_INTS(b, 0), batch), fr_emit_scalar(b, FERRULE_INT32, 0));
+    flags =
+        FR_EMIT(b, OP_Or, flags, FR_EMIT(b, OP_And, fr_emit_has_rank(b, mask, 2), FR_EMIT(b, OP_Equal, width, one)));
+    return FR_EMIT(b, OP_Or, FR_EMIT(b, OP_And, holds_bounds, allowed_by_bounds(b, mask, batch, keys)),
+                   FR_EMIT(b, OP_And, FR_EMIT(b, OP_Not, holds_bounds), flags));
 }
 
 // A single query sees every key. Several start after the past keys, and then more new keys than queries have no agreed
 // meaning: ONNX Runtime's providers differ on where the queries stand among them.
 static fr_edge *allowed_by_order(fr_builder *b, fr_edge *queries, fr_edge *new_keys, fr_edge *keys) {
-    fr_edge *is_single = FR_EMIT(b, "LessOrEqual", queries, FR_INTS(b, 1));
-    fr_edge *offset = FR_EMIT(b, "Where", is_single, keys, FR_EMIT(b, "Sub", keys, new_keys));
-    offset = fr_emit_requirement(b, offset, FR_EMIT(b, "Or", is_single, FR_EMIT(b, "LessOrEqual", new_keys, queries)),
+    fr_edge *is_single = FR_EMIT(b, OP_LessOrEqual, queries, FR_INTS(b, 1));
+    fr_edge *offset = FR_EMIT(b, OP_Where, is_single, keys, FR_EMIT(b, OP_Sub, keys, new_keys));
+    offset = fr_emit_requirement(b, offset, FR_EMIT(b, OP_Or, is_single, FR_EMIT(b, OP_LessOrEqual, new_keys, queries)),
                                  "no more new keys than queries, being unidirectional");
-    return FR_EMIT(b, "LessOrEqual", fr_emit_range(b, keys), fr_emit_query_places(b, queries, offset));
+    return FR_EMIT(b, OP_LessOrEqual, fr_emit_range(b, keys), fr_emit_query_places(b, queries, offset));
 }
 
 // Appends the keys and values to the past ones, if any, and attends under a mask that may be NULL.
@@ -53,10 +54,10 @@ static fr_edge *attend(fr_builder *b, const fr_node *node, fr_attention *a, fr_e
     fr_attention_take_scale(a, node);
     if (mask) {
         fr_edge *penalty = fr_emit_scalar(b, work, ferrule_node_float(node, "mask_filter_value", -10000));
-        penalties = FR_EMIT(b, "Where", allowed_by_mask(b, mask, fr_emit_size(b, a->q, 0), keys), zero, penalty);
+        penalties = FR_EMIT(b, OP_Where, allowed_by_mask(b, mask, fr_emit_size(b, a->q, 0), keys), zero, penalty);
     }
     if (ferrule_node_int(node, "unidirectional", 0)) {
-        penalties = FR_EMIT(b, "Where", allowed_by_order(b, fr_emit_size(b, a->q, 2), new_keys, keys),
+        penalties = FR_EMIT(b, OP_Where, allowed_by_order(b, fr_emit_size(b, a->q, 2), new_keys, keys),
                             penalties ? penalties : zero, fr_emit_scalar(b, work, -FLT_MAX));
     }
     if (penalties) a->bias = fr_emit_add_optional(b, penalties, fr_emit_cast(b, a->bias, work));
@@ -78,9 +79,9 @@ static fr_status attend_to_projection(fr_builder *b, fr_node *node, fr_edge *pro
     FR_TRY(fr_heads_attribute(node, "num_heads", true, &heads));
     FR_CHECK_MODEL(count == 0 || (count == 3 && widths[0] > 0 && widths[0] == widths[1]),
                    "'qkv_hidden_sizes' needs 3 values, the first two equal");
-    fr_edge *width = count ? FR_INTS(b, widths[0]) : FR_EMIT(b, "Div", fr_emit_size(b, projection, -1), FR_INTS(b, 3));
+    fr_edge *width = count ? FR_INTS(b, widths[0]) : FR_EMIT(b, OP_Div, fr_emit_size(b, projection, -1), FR_INTS(b, 3));
     fr_edge *parts[3];
-    fr_emit_split_projection(b, projection, width, FR_EMIT(b, "Add", width, width), parts);
+    fr_emit_split_projection(b, projection, width, FR_EMIT(b, OP_Add, width, width), parts);
     for (int i = 0; i < 3; i++) parts[i] = fr_emit_split_heads(b, parts[i], heads);
     fr_attention a = {parts[0], parts[1], parts[2], .bias = bias};
     fr_edge *past_key = past ? fr_emit_pick(b, past, 0, 0) : NULL,
@@ -88,7 +89,7 @@ static fr_status attend_to_projection(fr_builder *b, fr_node *node, fr_edge *pro
     fr_emit_result(b, node, 0, attend(b, node, &a, mask, past_key, past_value, dtype));
     fr_edge *front = FR_INTS(b, 0);
     fr_emit_result(b, node, 1,
-                   FR_CONCAT(b, 0, FR_EMIT(b, "Unsqueeze", a.k, front), FR_EMIT(b, "Unsqueeze", a.v, front)));
+                   FR_CONCAT(b, 0, FR_EMIT(b, OP_Unsqueeze, a.k, front), FR_EMIT(b, OP_Unsqueeze, a.v, front)));
     return NULL;
 }
 
@@ -102,7 +103,7 @@ static fr_status attention_types(fr_node *node, fr_arena *arena) {
 
 static fr_status attention_expand(fr_builder *b, fr_node *node) {
     enum { INPUT, WEIGHTS, BIAS, MASK, PAST, SCORE_BIAS };
-    fr_edge *product = FR_EMIT(b, "MatMul", node->inputs[INPUT], node->inputs[WEIGHTS]);
+    fr_edge *product = FR_EMIT(b, OP_MatMul, node->inputs[INPUT], node->inputs[WEIGHTS]);
     return attend_to_projection(b, node, fr_emit_add_optional(b, product, fr_node_input(node, BIAS)),
                                 fr_node_input(node, MASK), fr_node_input(node, PAST), fr_node_input(node, SCORE_BIAS),
                                 fr_input_dtype(node, INPUT));
@@ -124,8 +125,8 @@ static fr_status quantised_expand(fr_builder *b, fr_node *node) {
     fr_edge *const *in = node->inputs;
     fr_edge *product = fr_emit_integer_product(b, in[Q_INPUT], fr_node_input(node, Q_INPUT_ZERO), in[Q_WEIGHTS],
                                                fr_node_input(node, Q_WEIGHT_ZERO),
-                                               FR_EMIT(b, "Mul", in[Q_INPUT_SCALE], in[Q_WEIGHT_SCALE]));
-    return attend_to_projection(b, node, FR_EMIT(b, "Add", product, in[Q_BIAS]), fr_node_input(node, Q_MASK),
+                                               FR_EMIT(b, OP_Mul, in[Q_INPUT_SCALE], in[Q_WEIGHT_SCALE]));
+    return attend_to_projection(b, node, FR_EMIT(b, OP_Add, product, in[Q_BIAS]), fr_node_input(node, Q_MASK),
                                 fr_node_input(node, Q_PAST), NULL, FERRULE_FLOAT32);
 }
 
@@ -160,8 +161,8 @@ static fr_edge *unpack(fr_builder *b, fr_edge *packed, int part) {
 
 // Keys and values that come already split into heads have had their bias.
 static fr_edge *add_projection_bias(fr_builder *b, fr_edge *x, fr_edge *bias, ferrule_dtype dtype) {
-    fr_edge *due = FR_EMIT(b, "Where", fr_emit_has_rank(b, x, 3), bias, fr_emit_scalar(b, dtype, 0));
-    return FR_EMIT(b, "Add", x, fr_emit_slice(b, due, 0, FR_INTS(b, 0), fr_emit_size(b, x, -1)));
+    fr_edge *due = FR_EMIT(b, OP_Where, fr_emit_has_rank(b, x, 3), bias, fr_emit_scalar(b, dtype, 0));
+    return FR_EMIT(b, OP_Add, x, fr_emit_slice(b, due, 0, FR_INTS(b, 0), fr_emit_size(b, x, -1)));
 }
 
 // In a step of a beam search, the indirection is [batch, width, capacity], and names for each row and place the beam
@@ -173,15 +174,15 @@ static fr_edge *rows_of_beams(fr_builder *b, const fr_node *node, fr_edge *q, fr
     fr_edge *one = FR_INTS(b, 1), *rows = fr_emit_size(b, q, 0), *heads = fr_emit_size(b, q, 1);
     fr_edge *width = fr_emit_size(b, beams, 1), *own = FR_RESHAPE(b, fr_emit_range(b, rows), rows, one, one);
     fr_edge *named = fr_emit_cast(b, fr_emit_slice(b, beams, 2, FR_INTS(b, 0), held), FERRULE_INT64);
-    fr_edge *own_beam = FR_EMIT(b, "Mod", own, width);
-    fr_edge *beam = FR_EMIT(b, "Where", FR_EMIT(b, "Equal", fr_emit_size(b, q, 2), one),
+    fr_edge *own_beam = FR_EMIT(b, OP_Mod, own, width);
+    fr_edge *beam = FR_EMIT(b, OP_Where, FR_EMIT(b, OP_Equal, fr_emit_size(b, q, 2), one),
                             FR_RESHAPE(b, named, rows, one, held), own_beam);
     fr_edge *exists =
-        FR_EMIT(b, "And", FR_EMIT(b, "GreaterOrEqual", beam, FR_INTS(b, 0)), FR_EMIT(b, "Less", beam, width));
+        FR_EMIT(b, OP_And, FR_EMIT(b, OP_GreaterOrEqual, beam, FR_INTS(b, 0)), FR_EMIT(b, OP_Less, beam, width));
     beam = fr_emit_checked(b, beam, exists, "a cache_indirection within the beam width");
-    fr_edge *source = FR_EMIT(b, "Add", FR_EMIT(b, "Sub", own, own_beam), beam);
-    fr_edge *head = fr_emit_query_places(b, heads, FR_EMIT(b, "Mul", source, heads));
-    return FR_EMIT(b, "Add", FR_EMIT(b, "Mul", head, held), fr_emit_range(b, held));
+    fr_edge *source = FR_EMIT(b, OP_Add, FR_EMIT(b, OP_Sub, own, own_beam), beam);
+    fr_edge *head = fr_emit_query_places(b, heads, FR_EMIT(b, OP_Mul, source, heads));
+    return FR_EMIT(b, OP_Add, FR_EMIT(b, OP_Mul, head, held), fr_emit_range(b, held));
 }
 
 // With 'past_sequence_length' the past inputs are buffers that hold so many keys. Gives them back with the new keys
@@ -191,11 +192,11 @@ static void update_buffers(fr_builder *b, const fr_node *node, const fr_attentio
     fr_edge *zero = FR_INTS(b, 0), *end = FR_INTS(b, FR_TO_END), *beams = fr_node_input(node, M_BEAMS);
     fr_edge *given = fr_emit_reshape(b, fr_emit_cast(b, node->inputs[M_PAST_LENGTH], FERRULE_INT64), FR_INTS(b, 1));
     // A negative length leaves no room. The length meets no size of this layer, which would cut the segment here.
-    fr_edge *held = FR_EMIT(b, "Where", FR_EMIT(b, "Less", given, zero), end, given);
+    fr_edge *held = FR_EMIT(b, OP_Where, FR_EMIT(b, OP_Less, given, zero), end, given);
     fr_edge *added[] = {a->k, a->v}, *rows = NULL;
     for (int i = 0; i < 2; i++) {
         fr_edge *room = fr_emit_slice(b, past[i], 2, held, end), *count = fr_emit_size(b, added[i], 2);
-        count = fr_emit_requirement(b, count, FR_EMIT(b, "LessOrEqual", count, fr_emit_size(b, room, 2)),
+        count = fr_emit_requirement(b, count, FR_EMIT(b, OP_LessOrEqual, count, fr_emit_size(b, room, 2)),
                                     "room for the new keys after past_sequence_length");
         past[i] = fr_emit_slice(b, past[i], 2, zero, held);
         fr_edge *rest = fr_emit_slice(b, room, 2, count, end);
@@ -203,7 +204,7 @@ static void update_buffers(fr_builder *b, const fr_node *node, const fr_attentio
         if (!beams) continue;
         if (!rows) rows = rows_of_beams(b, node, a->q, fr_emit_size(b, past[i], 2));
         fr_edge *flat = FR_RESHAPE(b, past[i], fr_emit_span(b, past[i], 0, 3), fr_emit_size(b, past[i], 3));
-        past[i] = FR_EMIT(b, "Gather", flat, rows);
+        past[i] = FR_EMIT(b, OP_Gather, flat, rows);
     }
 }
 
@@ -216,7 +217,7 @@ static fr_status multi_head_expand(fr_builder *b, fr_node *node) {
     for (int i = key ? 1 : 0; !value && i < 3; i++) parts[i] = key ? unpack(b, key, i - 1) : unpack(b, query, i);
     if (fr_node_input(node, M_BIAS)) {
         fr_edge *width = fr_emit_size(b, parts[0], -1);
-        fr_emit_split_projection(b, node->inputs[M_BIAS], width, FR_EMIT(b, "Add", width, width), biases);
+        fr_emit_split_projection(b, node->inputs[M_BIAS], width, FR_EMIT(b, OP_Add, width, width), biases);
     }
     for (int i = 0; i < 3; i++)
         parts[i] =

@@ -12,7 +12,7 @@ enum { CENTRED, UNCENTRED };
 static fr_status gelu_expand(fr_builder *b, fr_node *node) {
     fr_edge *x = fr_emit_add_optional(b, node->inputs[0], fr_node_input(node, 1));
     if (node->op->variant == TANH) fr_with_string(b, "approximate", "tanh");
-    fr_emit_result(b, node, 0, FR_EMIT(b, "Gelu", x));
+    fr_emit_result(b, node, 0, FR_EMIT(b, OP_Gelu, x));
     return NULL;
 }
 
@@ -20,8 +20,8 @@ static fr_status quick_gelu_expand(fr_builder *b, fr_node *node) {
     ferrule_dtype dtype = fr_input_dtype(node, 0), work = fr_working_dtype(dtype);
     float alpha = ferrule_node_float(node, "alpha", 1.702f);
     fr_edge *x = fr_emit_cast(b, node->inputs[0], work);
-    fr_edge *gate = FR_EMIT(b, "Sigmoid", alpha == 1 ? x : FR_EMIT(b, "Mul", x, fr_emit_scalar(b, work, alpha)));
-    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, "Mul", x, gate), dtype));
+    fr_edge *gate = FR_EMIT(b, OP_Sigmoid, alpha == 1 ? x : FR_EMIT(b, OP_Mul, x, fr_emit_scalar(b, work, alpha)));
+    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, OP_Mul, x, gate), dtype));
     return NULL;
 }
 
@@ -38,10 +38,10 @@ static fr_status skip_types(fr_node *node, fr_arena *arena) {
 // They are computed beside the norm, which backends can then still fuse. Without centring, the mean is 0.
 static void emit_statistics(fr_builder *b, fr_node *node, fr_edge *sum, float epsilon) {
     bool centred = node->op->variant == CENTRED;
-    fr_edge *mean = centred ? FR_EMIT(b, "ReduceMean", sum, FR_INTS(b, -1))
-                            : FR_EMIT(b, "Expand", fr_emit_scalar(b, FERRULE_FLOAT32, 0),
+    fr_edge *mean = centred ? FR_EMIT(b, OP_ReduceMean, sum, FR_INTS(b, -1))
+                            : FR_EMIT(b, OP_Expand, fr_emit_scalar(b, FERRULE_FLOAT32, 0),
                                       FR_CONCAT(b, 0, fr_emit_dims(b, sum, 0, -1), FR_INTS(b, 1)));
-    fr_edge *factors = fr_emit_inverse_rms(b, centred ? FR_EMIT(b, "Sub", sum, mean) : sum, epsilon);
+    fr_edge *factors = fr_emit_inverse_rms(b, centred ? FR_EMIT(b, OP_Sub, sum, mean) : sum, epsilon);
     fr_emit_result(b, node, 1, fr_emit_cast(b, mean, FERRULE_FLOAT32));
     fr_emit_result(b, node, 2, fr_emit_cast(b, factors, FERRULE_FLOAT32));
 }
@@ -52,12 +52,12 @@ static fr_status skip_expand(fr_builder *b, fr_node *node) {
     ferrule_dtype dtype = fr_input_dtype(node, INPUT);
     fr_edge *biased =
         fr_emit_add_optional(b, working_input(b, node, INPUT, dtype), working_input(b, node, BETA + centred, dtype));
-    fr_edge *sum = FR_EMIT(b, "Add", biased, working_input(b, node, SKIP, dtype));
+    fr_edge *sum = FR_EMIT(b, OP_Add, biased, working_input(b, node, SKIP, dtype));
     fr_edge *operands[] = {sum, working_input(b, node, GAMMA, dtype), working_input(b, node, BETA, dtype)};
     float epsilon = ferrule_node_float(node, "epsilon", 1e-12f);
     if (fr_output_is_used(node, 1) || fr_output_is_used(node, 2)) emit_statistics(b, node, sum, epsilon);
     fr_with_float(b, "epsilon", epsilon);
-    fr_edge *y = fr_emit_edge(b, centred ? "LayerNormalization" : "RMSNormalization", operands, 2 + centred);
+    fr_edge *y = fr_emit_edge(b, centred ? OP_LayerNormalization : OP_RMSNormalization, operands, 2 + centred);
     fr_emit_result(b, node, 0, fr_emit_cast(b, y, dtype));
     fr_emit_result(b, node, 3, fr_emit_cast(b, sum, dtype));
     return NULL;
@@ -81,11 +81,11 @@ static fr_status embed_types(fr_node *node, fr_arena *arena) {
 static fr_edge *mask_lengths(fr_builder *b, const fr_node *node) {
     fr_edge *mask = fr_node_input(node, E_MASK);
     if (!mask)
-        return FR_EMIT(b, "Expand", fr_emit_scalar(b, FERRULE_INT32, 0), fr_emit_size(b, node->inputs[E_WORDS], 0));
-    fr_edge *kept = FR_EMIT(b, "Equal", mask, fr_emit_scalar(b, mask->type.dtype, 1)), *axis = FR_INTS(b, 1);
+        return FR_EMIT(b, OP_Expand, fr_emit_scalar(b, FERRULE_INT32, 0), fr_emit_size(b, node->inputs[E_WORDS], 0));
+    fr_edge *kept = FR_EMIT(b, OP_Equal, mask, fr_emit_scalar(b, mask->type.dtype, 1)), *axis = FR_INTS(b, 1);
     fr_edge *ones = fr_emit_cast(b, kept, FERRULE_FLOAT32); // more backends sum floats than integers
     fr_with_int(b, "keepdims", 0);
-    return fr_emit_cast(b, FR_EMIT(b, "ReduceSum", ones, axis), FERRULE_INT32);
+    return fr_emit_cast(b, FR_EMIT(b, OP_ReduceSum, ones, axis), FERRULE_INT32);
 }
 
 static fr_status embed_expand(fr_builder *b, fr_node *node) {
@@ -95,12 +95,12 @@ static fr_status embed_expand(fr_builder *b, fr_node *node) {
     fr_edge *indices[] = {in[E_WORDS], positions ? positions : fr_emit_range(b, fr_emit_size(b, in[E_WORDS], 1)),
                           in[E_SEGMENTS]};
     for (int i = 0; i < 3 && indices[i]; i++) {
-        fr_edge *rows = fr_emit_cast(b, FR_EMIT(b, "Gather", in[E_WORD_TABLE + i], indices[i]), work);
-        sum = sum ? FR_EMIT(b, "Add", sum, rows) : rows;
+        fr_edge *rows = fr_emit_cast(b, FR_EMIT(b, OP_Gather, in[E_WORD_TABLE + i], indices[i]), work);
+        sum = sum ? FR_EMIT(b, OP_Add, sum, rows) : rows;
     }
     fr_edge *gamma = fr_emit_cast(b, in[E_GAMMA], work), *beta = fr_emit_cast(b, in[E_BETA], work);
     fr_with_float(b, "epsilon", ferrule_node_float(node, "epsilon", 1e-12f));
-    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, "LayerNormalization", sum, gamma, beta), dtype));
+    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, OP_LayerNormalization, sum, gamma, beta), dtype));
     fr_emit_result(b, node, 1, mask_lengths(b, node));
     fr_emit_result(b, node, 2, fr_emit_cast(b, sum, dtype));
     return NULL;
@@ -134,8 +134,8 @@ static fr_status matmul_expand(fr_builder *b, fr_node *node) {
         if (ferrule_node_int(node, i ? "transBatchB" : "transBatchA", 0)) operands[i] = batch_to_front(b, operands[i]);
         if (ferrule_node_int(node, i ? "transB" : "transA", 0)) operands[i] = swap_last_axes(b, operands[i]);
     }
-    fr_edge *y = fr_emit_edge(b, "MatMul", operands, 2);
-    if (alpha != 1) y = FR_EMIT(b, "Mul", y, fr_emit_scalar(b, work, alpha));
+    fr_edge *y = fr_emit_edge(b, OP_MatMul, operands, 2);
+    if (alpha != 1) y = FR_EMIT(b, OP_Mul, y, fr_emit_scalar(b, work, alpha));
     fr_emit_result(b, node, 0, fr_emit_cast(b, y, dtype));
     return NULL;
 }
@@ -162,7 +162,7 @@ static fr_status emit_activated(fr_builder *b, fr_node *node, fr_edge *x) {
     const float *listed = ferrule_node_floats(node, "activation_params", &count);
     if (strcmp(op, "Clip") == 0 && count == 2) {
         ferrule_dtype dtype = fr_input_dtype(node, 0);
-        x = FR_EMIT(b, "Clip", x, fr_emit_scalar(b, dtype, listed[0]), fr_emit_scalar(b, dtype, listed[1]));
+        x = FR_EMIT(b, OP_Clip, x, fr_emit_scalar(b, dtype, listed[0]), fr_emit_scalar(b, dtype, listed[1]));
     } else if (*op) {
         while (which < FR_COUNT_OF(activations) && strcmp(op, activations[which].op) != 0) which++;
         FR_CHECK_SUPPORT(which < FR_COUNT_OF(activations), "the activation \"%s\" is not supported", op);
@@ -173,7 +173,7 @@ static fr_status emit_activated(fr_builder *b, fr_node *node, fr_edge *x) {
             float value = i < count ? listed[i] : ferrule_node_float(node, attribute, NAN);
             if (!isnan(value)) fr_with_float(b, name, value);
         }
-        x = FR_EMIT(b, activations[which].op, x);
+        x = FR_EMIT(b, fr_opcode_find("", activations[which].op), x);
     }
     fr_emit_result(b, node, 0, x);
     return NULL;
@@ -181,12 +181,12 @@ static fr_status emit_activated(fr_builder *b, fr_node *node, fr_edge *x) {
 
 static fr_status gemm_expand(fr_builder *b, fr_node *node) {
     FR_WITH_ATTRIBUTES_OF(b, node, "alpha", "beta", "transA", "transB");
-    return emit_activated(b, node, fr_emit_edge(b, "Gemm", node->inputs, node->input_count));
+    return emit_activated(b, node, fr_emit_edge(b, OP_Gemm, node->inputs, node->input_count));
 }
 
 static fr_status conv_expand(fr_builder *b, fr_node *node) {
     FR_WITH_ATTRIBUTES_OF(b, node, FR_WINDOW_ATTRIBUTES);
-    fr_edge *y = FR_EMIT(b, "Conv", node->inputs[0], node->inputs[1], fr_node_input(node, 2));
+    fr_edge *y = FR_EMIT(b, OP_Conv, node->inputs[0], node->inputs[1], fr_node_input(node, 2));
     return emit_activated(b, node, fr_emit_add_optional(b, y, fr_node_input(node, 3)));
 }
 

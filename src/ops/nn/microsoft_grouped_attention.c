@@ -74,8 +74,8 @@ typedef struct cache_layout {
 
 static fr_edge *count_new_keys(fr_builder *b, const fr_node *node, fr_edge *queries) {
     if (!node->inputs[KEY]) return queries;
-    fr_edge *keys = fr_emit_size(b, node->inputs[KEY], 1), *agree = FR_EMIT(b, "Equal", keys, queries);
-    if (node->inputs[PAST_KEY]) agree = FR_EMIT(b, "Or", agree, FR_EMIT(b, "Equal", keys, FR_INTS(b, 0)));
+    fr_edge *keys = fr_emit_size(b, node->inputs[KEY], 1), *agree = FR_EMIT(b, OP_Equal, keys, queries);
+    if (node->inputs[PAST_KEY]) agree = FR_EMIT(b, OP_Or, agree, FR_EMIT(b, OP_Equal, keys, FR_INTS(b, 0)));
     return fr_emit_requirement(b, keys, agree, "a new key for each query, or none and a past");
 }
 
@@ -86,47 +86,47 @@ static cache_layout cache_layout_of(fr_builder *b, const fr_node *node) {
     fr_edge *room = in[PAST_KEY] ? fr_emit_size(b, in[PAST_KEY], 2) : zero;
     cache_layout c = {fr_emit_size(b, in[QUERY], 1)};
     c.added = count_new_keys(b, node, c.length);
-    c.capacity = FR_EMIT(b, "Max", total, room);
-    c.is_prompt = FR_EMIT(b, "Equal", c.length, total);
+    c.capacity = FR_EMIT(b, OP_Max, total, room);
+    c.is_prompt = FR_EMIT(b, OP_Equal, c.length, total);
     fr_edge *last = FR_RESHAPE(b, fr_emit_cast(b, in[LAST_KEYS], FERRULE_INT64), fr_emit_size(b, in[QUERY], 0), one);
-    fr_edge *least = FR_EMIT(b, "Where", c.is_prompt, zero, FR_EMIT(b, "Sub", c.length, one));
-    fr_edge *end = FR_EMIT(b, "Min", c.capacity, FR_EMIT(b, "Add", room, c.added));
-    fr_edge *is_inside = FR_EMIT(b, "And", FR_EMIT(b, "GreaterOrEqual", last, least), FR_EMIT(b, "Less", last, end));
+    fr_edge *least = FR_EMIT(b, OP_Where, c.is_prompt, zero, FR_EMIT(b, OP_Sub, c.length, one));
+    fr_edge *end = FR_EMIT(b, OP_Min, c.capacity, FR_EMIT(b, OP_Add, room, c.added));
+    fr_edge *is_inside = FR_EMIT(b, OP_And, FR_EMIT(b, OP_GreaterOrEqual, last, least), FR_EMIT(b, OP_Less, last, end));
     c.last = fr_emit_checked(b, last, is_inside, "seqlens_k within the past and new keys");
-    fr_edge *start = FR_EMIT(b, "Where", c.is_prompt, zero, FR_EMIT(b, "Sub", c.last, least));
-    c.kept = FR_EMIT(b, "Where", FR_EMIT(b, "Equal", c.added, zero), FR_EMIT(b, "Add", c.last, one), start);
-    c.positions = FR_EMIT(b, "Add", start, fr_emit_range(b, c.length));
+    fr_edge *start = FR_EMIT(b, OP_Where, c.is_prompt, zero, FR_EMIT(b, OP_Sub, c.last, least));
+    c.kept = FR_EMIT(b, OP_Where, FR_EMIT(b, OP_Equal, c.added, zero), FR_EMIT(b, OP_Add, c.last, one), start);
+    c.positions = FR_EMIT(b, OP_Add, start, fr_emit_range(b, c.length));
     return c;
 }
 
 // What each row keeps of the past, then the new part, then zeros: gathered from rows of [past, new, zero].
 static fr_edge *update_cache(fr_builder *b, const cache_layout *c, fr_edge *past, fr_edge *added, ferrule_dtype dtype) {
     fr_edge *one = FR_INTS(b, 1), *outer = fr_emit_dims(b, added, 0, 2), *size = fr_emit_size(b, added, 3);
-    fr_edge *blank = FR_EMIT(b, "Expand", fr_emit_scalar(b, dtype, 0), FR_CONCAT(b, 0, outer, one, size));
+    fr_edge *blank = FR_EMIT(b, OP_Expand, fr_emit_scalar(b, dtype, 0), FR_CONCAT(b, 0, outer, one, size));
     fr_edge *all = past ? FR_CONCAT(b, 2, past, added, blank) : FR_CONCAT(b, 2, added, blank);
-    fr_edge *places = fr_emit_range(b, c->capacity), *into_new = FR_EMIT(b, "Sub", places, c->kept);
+    fr_edge *places = fr_emit_range(b, c->capacity), *into_new = FR_EMIT(b, OP_Sub, places, c->kept);
     fr_edge *new_rows =
-        FR_EMIT(b, "Add", FR_EMIT(b, "Min", into_new, c->added), past ? fr_emit_size(b, past, 2) : FR_INTS(b, 0));
-    fr_edge *rows = FR_EMIT(b, "Where", FR_EMIT(b, "Less", places, c->kept), places, new_rows);
-    fr_edge *head_starts = FR_EMIT(b, "Mul", fr_emit_range(b, fr_emit_span(b, added, 0, 2)), fr_emit_size(b, all, 2));
-    fr_edge *indices = FR_EMIT(b, "Add", FR_RESHAPE(b, head_starts, outer, one), FR_EMIT(b, "Unsqueeze", rows, one));
-    return FR_EMIT(b, "Gather", FR_RESHAPE(b, all, fr_emit_span(b, all, 0, 3), size), indices);
+        FR_EMIT(b, OP_Add, FR_EMIT(b, OP_Min, into_new, c->added), past ? fr_emit_size(b, past, 2) : FR_INTS(b, 0));
+    fr_edge *rows = FR_EMIT(b, OP_Where, FR_EMIT(b, OP_Less, places, c->kept), places, new_rows);
+    fr_edge *head_starts = FR_EMIT(b, OP_Mul, fr_emit_range(b, fr_emit_span(b, added, 0, 2)), fr_emit_size(b, all, 2));
+    fr_edge *indices = FR_EMIT(b, OP_Add, FR_RESHAPE(b, head_starts, outer, one), FR_EMIT(b, OP_Unsqueeze, rows, one));
+    return FR_EMIT(b, OP_Gather, FR_RESHAPE(b, all, fr_emit_span(b, all, 0, 3), size), indices);
 }
 
 static fr_edge *allowed_by_cache(fr_builder *b, const fr_node *node, const cache_layout *c) {
-    fr_edge *places = fr_emit_range(b, c->capacity), *last = FR_EMIT(b, "Unsqueeze", c->last, FR_INTS(b, 1, 3));
-    if (!ferrule_node_int(node, "causal", 1)) return FR_EMIT(b, "LessOrEqual", places, last);
-    last = FR_EMIT(b, "Min", last, FR_EMIT(b, "Unsqueeze", c->positions, FR_INTS(b, 1, 3)));
-    fr_edge *allowed = FR_EMIT(b, "LessOrEqual", places, last);
+    fr_edge *places = fr_emit_range(b, c->capacity), *last = FR_EMIT(b, OP_Unsqueeze, c->last, FR_INTS(b, 1, 3));
+    if (!ferrule_node_int(node, "causal", 1)) return FR_EMIT(b, OP_LessOrEqual, places, last);
+    last = FR_EMIT(b, OP_Min, last, FR_EMIT(b, OP_Unsqueeze, c->positions, FR_INTS(b, 1, 3)));
+    fr_edge *allowed = FR_EMIT(b, OP_LessOrEqual, places, last);
     int64_t window = ferrule_node_int(node, "local_window_size", -1);
     if (window <= 0) return allowed;
-    return FR_EMIT(b, "And", allowed, FR_EMIT(b, "Greater", places, FR_EMIT(b, "Sub", last, FR_INTS(b, window))));
+    return FR_EMIT(b, OP_And, allowed, FR_EMIT(b, OP_Greater, places, FR_EMIT(b, OP_Sub, last, FR_INTS(b, window))));
 }
 
 // In a prompt, every row counts on from the very first position.
 static fr_edge *given_positions(fr_builder *b, const cache_layout *c, fr_edge *given) {
-    fr_edge *first = FR_EMIT(b, "Slice", given, FR_INTS(b, 0, 0), FR_INTS(b, 1, 1));
-    return FR_EMIT(b, "Where", c->is_prompt, FR_EMIT(b, "Add", first, c->positions),
+    fr_edge *first = FR_EMIT(b, OP_Slice, given, FR_INTS(b, 0, 0), FR_INTS(b, 1, 1));
+    return FR_EMIT(b, OP_Where, c->is_prompt, FR_EMIT(b, OP_Add, first, c->positions),
                    fr_emit_slice(b, given, 1, FR_INTS(b, 0), c->length));
 }
 
@@ -134,8 +134,8 @@ static void rotate_queries_and_keys(fr_builder *b, const fr_node *node, const ca
                                     const int64_t *heads) {
     fr_edge *positions = fr_node_input(node, POSITIONS);
     fr_edge *at = positions ? given_positions(b, c, fr_emit_cast(b, positions, FERRULE_INT64)) : c->positions;
-    fr_edge *cosines = FR_EMIT(b, "Gather", node->inputs[COS], at),
-            *sines = FR_EMIT(b, "Gather", node->inputs[SIN], at);
+    fr_edge *cosines = FR_EMIT(b, OP_Gather, node->inputs[COS], at),
+            *sines = FR_EMIT(b, OP_Gather, node->inputs[SIN], at);
     fr_rotation rotation = {cosines, sines, ferrule_node_int(node, "rotary_interleaved", 0), .partial = true};
     parts[0] = fr_emit_rotation(b, parts[0], FR_INTS(b, heads[0]), &rotation);
     rotation.cos = fr_emit_slice(b, cosines, 1, FR_INTS(b, 0), c->added);
@@ -151,9 +151,9 @@ fr_status fr_grouped_attention_expand(fr_builder *b, fr_node *node) {
     ferrule_dtype dtype = fr_input_dtype(node, QUERY);
     fr_edge *parts[] = {in[QUERY], in[KEY], in[VALUE]};
     if (!in[KEY]) {
-        fr_edge *size = FR_EMIT(b, "Div", fr_emit_size(b, in[QUERY], -1), FR_INTS(b, heads[0] + 2 * heads[1]));
-        fr_emit_split_projection(b, in[QUERY], FR_EMIT(b, "Mul", size, FR_INTS(b, heads[0])),
-                                 FR_EMIT(b, "Mul", size, FR_INTS(b, heads[0] + heads[1])), parts);
+        fr_edge *size = FR_EMIT(b, OP_Div, fr_emit_size(b, in[QUERY], -1), FR_INTS(b, heads[0] + 2 * heads[1]));
+        fr_emit_split_projection(b, in[QUERY], FR_EMIT(b, OP_Mul, size, FR_INTS(b, heads[0])),
+                                 FR_EMIT(b, OP_Mul, size, FR_INTS(b, heads[0] + heads[1])), parts);
     }
     cache_layout c = cache_layout_of(b, node);
     if (ferrule_node_int(node, "do_rotary", 0)) rotate_queries_and_keys(b, node, &c, parts, heads);

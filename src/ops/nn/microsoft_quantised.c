@@ -23,9 +23,9 @@ static fr_status dynamic_matmul_types(fr_node *node, fr_arena *arena) {
 
 static fr_status dynamic_matmul_expand(fr_builder *b, fr_node *node) {
     enum { A, B, B_SCALE, B_ZERO, BIAS };
-    fr_node *quantise = fr_emit_node(b, "DynamicQuantizeLinear", node->inputs, 1, 3);
+    fr_node *quantise = fr_emit_node(b, OP_DynamicQuantizeLinear, node->inputs, 1, 3);
     if (!quantise) return NULL;
-    fr_edge *scale = FR_EMIT(b, "Mul", quantise->outputs[1], node->inputs[B_SCALE]);
+    fr_edge *scale = FR_EMIT(b, OP_Mul, quantise->outputs[1], node->inputs[B_SCALE]);
     fr_edge *y = fr_emit_integer_product(b, quantise->outputs[0], quantise->outputs[2], node->inputs[B],
                                          fr_node_input(node, B_ZERO), scale);
     fr_emit_result(b, node, 0, fr_emit_add_optional(b, y, fr_node_input(node, BIAS)));
@@ -41,8 +41,8 @@ static fr_status matmul_to_float_types(fr_node *node, fr_arena *arena) {
 static fr_status matmul_to_float_expand(fr_builder *b, fr_node *node) {
     enum { A, B, A_SCALE, B_SCALE, A_ZERO, B_ZERO, BIAS };
     fr_edge *const *in = node->inputs;
-    fr_edge *scale =
-        FR_EMIT(b, "Mul", fr_emit_cast(b, in[A_SCALE], FERRULE_FLOAT32), fr_emit_cast(b, in[B_SCALE], FERRULE_FLOAT32));
+    fr_edge *scale = FR_EMIT(b, OP_Mul, fr_emit_cast(b, in[A_SCALE], FERRULE_FLOAT32),
+                             fr_emit_cast(b, in[B_SCALE], FERRULE_FLOAT32));
     fr_edge *y =
         fr_emit_integer_product(b, in[A], fr_node_input(node, A_ZERO), in[B], fr_node_input(node, B_ZERO), scale);
     y = fr_emit_add_optional(b, y, fr_emit_cast(b, fr_node_input(node, BIAS), FERRULE_FLOAT32));
@@ -64,14 +64,14 @@ static fr_status gemm_expand(fr_builder *b, fr_node *node) {
     fr_edge *const *in = node->inputs;
     fr_edge *left = ferrule_node_int(node, "transA", 0) ? FR_TRANSPOSE(b, in[G_A], 1, 0) : in[G_A];
     fr_edge *right = ferrule_node_int(node, "transB", 0) ? FR_TRANSPOSE(b, in[G_B], 1, 0) : in[G_B];
-    fr_edge *sums = fr_emit_add_optional(b, FR_EMIT(b, "MatMulInteger", left, right, in[G_A_ZERO], in[G_B_ZERO]),
+    fr_edge *sums = fr_emit_add_optional(b, FR_EMIT(b, OP_MatMulInteger, left, right, in[G_A_ZERO], in[G_B_ZERO]),
                                          fr_node_input(node, G_C));
     fr_edge *alpha = fr_emit_scalar(b, FERRULE_FLOAT32, ferrule_node_float(node, "alpha", 1));
-    fr_edge *scale = FR_EMIT(b, "Mul", FR_EMIT(b, "Mul", alpha, in[G_A_SCALE]), in[G_B_SCALE]);
+    fr_edge *scale = FR_EMIT(b, OP_Mul, FR_EMIT(b, OP_Mul, alpha, in[G_A_SCALE]), in[G_B_SCALE]);
     bool quantises = fr_node_input(node, G_Y_SCALE);
-    if (quantises) scale = FR_EMIT(b, "Div", scale, in[G_Y_SCALE]);
-    fr_edge *y = FR_EMIT(b, "Mul", fr_emit_cast(b, sums, FERRULE_FLOAT32), scale);
-    if (quantises) y = FR_EMIT(b, "QuantizeLinear", y, fr_emit_scalar(b, FERRULE_FLOAT32, 1), in[G_Y_ZERO]);
+    if (quantises) scale = FR_EMIT(b, OP_Div, scale, in[G_Y_SCALE]);
+    fr_edge *y = FR_EMIT(b, OP_Mul, fr_emit_cast(b, sums, FERRULE_FLOAT32), scale);
+    if (quantises) y = FR_EMIT(b, OP_QuantizeLinear, y, fr_emit_scalar(b, FERRULE_FLOAT32, 1), in[G_Y_ZERO]);
     fr_emit_result(b, node, 0, y);
     return NULL;
 }
@@ -90,8 +90,8 @@ static fr_status lstm_types(fr_node *node, fr_arena *arena) {
 static fr_edge *lstm_weights(fr_builder *b, fr_edge *levels, fr_edge *scale, fr_edge *zero_point) {
     fr_edge *shape = FR_CONCAT(b, 0, fr_emit_size(b, levels, 0), FR_INTS(b, 1, -1));
     fr_edge *zero = fr_emit_reshape(b, fr_emit_cast(b, zero_point, FERRULE_FLOAT32), shape);
-    fr_edge *centred = FR_EMIT(b, "Sub", fr_emit_cast(b, levels, FERRULE_FLOAT32), zero);
-    return FR_TRANSPOSE(b, FR_EMIT(b, "Mul", centred, fr_emit_reshape(b, scale, shape)), 0, 2, 1);
+    fr_edge *centred = FR_EMIT(b, OP_Sub, fr_emit_cast(b, levels, FERRULE_FLOAT32), zero);
+    return FR_TRANSPOSE(b, FR_EMIT(b, OP_Mul, centred, fr_emit_reshape(b, scale, shape)), 0, 2, 1);
 }
 
 // The inputs and states stay in float32, where ONNX Runtime rounds them to 8 bits at each step.
@@ -103,7 +103,7 @@ static fr_status lstm_expand(fr_builder *b, fr_node *node) {
     operands[L_R] = lstm_weights(b, in[L_R], in[L_R_SCALE], in[L_R_ZERO]);
     FR_WITH_ATTRIBUTES_OF(b, node, "activation_alpha", "activation_beta", "activations", "clip", "direction",
                           "hidden_size", "input_forget");
-    fr_node *lstm = fr_emit_node(b, "LSTM", operands, L_FLOAT_INPUTS, 3);
+    fr_node *lstm = fr_emit_node(b, OP_LSTM, operands, L_FLOAT_INPUTS, 3);
     for (int i = 0; lstm && i < 3; i++) fr_emit_result(b, node, i, lstm->outputs[i]);
     return NULL;
 }
@@ -112,7 +112,8 @@ static fr_status lstm_expand(fr_builder *b, fr_node *node) {
 
 // An operand is three inputs from `first`: levels, scale and zero point.
 static fr_edge *dequantised(fr_builder *b, const fr_node *node, int first) {
-    return FR_EMIT(b, "DequantizeLinear", node->inputs[first], node->inputs[first + 1], fr_node_input(node, first + 2));
+    return FR_EMIT(b, OP_DequantizeLinear, node->inputs[first], node->inputs[first + 1],
+                   fr_node_input(node, first + 2));
 }
 
 // Input `scale` is followed by the zero point.
@@ -120,7 +121,7 @@ static fr_status emit_quantised(fr_builder *b, fr_node *node, fr_edge *y, int sc
     FR_TRY(require_inputs(node, 1u << scale));
     FR_TRY(fr_expect_dtype(node, scale + 1, FERRULE_BIT(dtype)));
     fr_edge *zero_point = fr_node_input(node, scale + 1) ? node->inputs[scale + 1] : fr_emit_scalar(b, dtype, 0);
-    fr_emit_result(b, node, 0, FR_EMIT(b, "QuantizeLinear", y, node->inputs[scale], zero_point));
+    fr_emit_result(b, node, 0, FR_EMIT(b, OP_QuantizeLinear, y, node->inputs[scale], zero_point));
     return NULL;
 }
 
@@ -131,8 +132,8 @@ static fr_status linear_types(fr_node *node, fr_arena *arena) {
     return fr_expect_dtype(node, node->op->variant, FR_BYTES);
 }
 
-static const char *float_op_of(const fr_node *node) {
-    return node->op->name + sizeof "QLinear" - 1;
+static fr_opcode float_op_of(const fr_node *node) {
+    return fr_opcode_find("", node->op_type + sizeof "QLinear" - 1);
 }
 
 static fr_status binary_expand(fr_builder *b, fr_node *node) {
@@ -151,14 +152,14 @@ static fr_status softmax_expand(fr_builder *b, fr_node *node) {
     bool flattens = ferrule_node_int(node, "opset", 13) < 13;
     fr_edge *x = dequantised(b, node, 0);
     fr_with_int(b, "axis", ferrule_node_int(node, "axis", -1));
-    fr_edge *y = FR_EMIT(b, flattens ? "Flatten" : "Softmax", x);
-    if (flattens) y = fr_emit_reshape(b, FR_EMIT(b, "Softmax", y), FR_EMIT(b, "Shape", x));
+    fr_edge *y = FR_EMIT(b, flattens ? OP_Flatten : OP_Softmax, x);
+    if (flattens) y = fr_emit_reshape(b, FR_EMIT(b, OP_Softmax, y), FR_EMIT(b, OP_Shape, x));
     return emit_quantised(b, node, y, 3, fr_input_dtype(node, 0));
 }
 
 static fr_status where_expand(fr_builder *b, fr_node *node) {
     fr_edge *chosen = dequantised(b, node, 1), *other = dequantised(b, node, 4);
-    return emit_quantised(b, node, FR_EMIT(b, "Where", node->inputs[0], chosen, other), 7, fr_input_dtype(node, 1));
+    return emit_quantised(b, node, FR_EMIT(b, OP_Where, node->inputs[0], chosen, other), 7, fr_input_dtype(node, 1));
 }
 
 static fr_status concat_expand(fr_builder *b, fr_node *node) {
@@ -168,7 +169,7 @@ static fr_status concat_expand(fr_builder *b, fr_node *node) {
     FR_NEED(parts);
     for (int i = 0; i < count; i++) parts[i] = dequantised(b, node, 2 + 3 * i);
     FR_WITH_ATTRIBUTES_OF(b, node, "axis");
-    return emit_quantised(b, node, fr_emit_edge(b, "Concat", parts, count), 0, fr_input_dtype(node, 1));
+    return emit_quantised(b, node, fr_emit_edge(b, OP_Concat, parts, count), 0, fr_input_dtype(node, 1));
 }
 
 // Axes 1 to `cut` - 1 change places with the rest: a `cut` of -1 brings the channels first, and one of 2 last.
@@ -180,7 +181,7 @@ static fr_edge *move_channels(fr_builder *b, fr_edge *x, int cut) {
 }
 
 // Applies an operator over windows, with the node's geometry, to operands of which the first may have channels last.
-static fr_edge *emit_windowed(fr_builder *b, const fr_node *node, const char *op, fr_edge **operands, int count,
+static fr_edge *emit_windowed(fr_builder *b, const fr_node *node, fr_opcode op, fr_edge **operands, int count,
                               bool channels_last) {
     if (channels_last) operands[0] = move_channels(b, operands[0], -1);
     FR_WITH_ATTRIBUTES_OF(b, node, FR_WINDOW_ATTRIBUTES);
@@ -192,11 +193,11 @@ static fr_edge *emit_windowed(fr_builder *b, const fr_node *node, const char *op
 // count_include_pad, but this operator does, so the input is extended with zeros.
 static fr_edge *average_whole_windows(fr_builder *b, const fr_node *node, fr_edge *x, const int64_t *strides,
                                       size_t rank) {
-    fr_edge *count = FR_INTS(b, (int64_t)rank), *zeros = FR_EMIT(b, "Expand", FR_INTS(b, 0), count);
-    fr_edge *axes = FR_EMIT(b, "Add", fr_emit_range(b, count), FR_INTS(b, 2));
-    fr_edge *extended = FR_EMIT(b, "Pad", x, FR_CONCAT(b, 0, zeros, fr_emit_ints(b, strides, rank)), NULL, axes);
-    fr_edge *sizes = fr_emit_dims(b, emit_windowed(b, node, "AveragePool", &x, 1, false), 2, FR_TO_END);
-    return FR_EMIT(b, "Slice", emit_windowed(b, node, "AveragePool", &extended, 1, false), zeros, sizes, axes);
+    fr_edge *count = FR_INTS(b, (int64_t)rank), *zeros = FR_EMIT(b, OP_Expand, FR_INTS(b, 0), count);
+    fr_edge *axes = FR_EMIT(b, OP_Add, fr_emit_range(b, count), FR_INTS(b, 2));
+    fr_edge *extended = FR_EMIT(b, OP_Pad, x, FR_CONCAT(b, 0, zeros, fr_emit_ints(b, strides, rank)), NULL, axes);
+    fr_edge *sizes = fr_emit_dims(b, emit_windowed(b, node, OP_AveragePool, &x, 1, false), 2, FR_TO_END);
+    return FR_EMIT(b, OP_Slice, emit_windowed(b, node, OP_AveragePool, &extended, 1, false), zeros, sizes, axes);
 }
 
 static fr_status average_expand(fr_builder *b, fr_node *node) {
@@ -214,7 +215,7 @@ static fr_status average_expand(fr_builder *b, fr_node *node) {
 
 static fr_status max_pool_expand(fr_builder *b, fr_node *node) {
     fr_edge *x = node->inputs[0];
-    fr_emit_result(b, node, 0, emit_windowed(b, node, "MaxPool", &x, 1, true));
+    fr_emit_result(b, node, 0, emit_windowed(b, node, OP_MaxPool, &x, 1, true));
     return NULL;
 }
 
@@ -222,7 +223,7 @@ static fr_status conv_expand(fr_builder *b, fr_node *node) {
     fr_edge *operands[9];
     for (int i = 0; i < 9; i++) operands[i] = fr_node_input(node, i);
     fr_emit_result(b, node, 0,
-                   emit_windowed(b, node, "QLinearConv", operands, 9, ferrule_node_int(node, "channels_last", 0)));
+                   emit_windowed(b, node, OP_QLinearConv, operands, 9, ferrule_node_int(node, "channels_last", 0)));
     return NULL;
 }
 

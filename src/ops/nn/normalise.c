@@ -86,24 +86,24 @@ static fr_status layer_evaluate(fr_call *call) {
 }
 
 fr_edge *fr_emit_inverse_rms(fr_builder *b, fr_edge *x, float epsilon) {
-    fr_edge *square = FR_EMIT(b, "ReduceMean", FR_EMIT(b, "Mul", x, x), FR_INTS(b, -1));
+    fr_edge *square = FR_EMIT(b, OP_ReduceMean, FR_EMIT(b, OP_Mul, x, x), FR_INTS(b, -1));
     fr_edge *floor = fr_emit_scalar(b, x ? x->type.dtype : FERRULE_FLOAT32, epsilon);
-    return FR_EMIT(b, "Reciprocal", FR_EMIT(b, "Sqrt", FR_EMIT(b, "Add", square, floor)));
+    return FR_EMIT(b, OP_Reciprocal, FR_EMIT(b, OP_Sqrt, FR_EMIT(b, OP_Add, square, floor)));
 }
 
 // RMSNormalization under ONNX Runtime's older name, which can also give the inverse deviation.
 static fr_status simplified_expand(fr_builder *b, fr_node *node) {
     fr_edge *x = node->inputs[0];
     FR_WITH_ATTRIBUTES_OF(b, node, "axis", "epsilon", "stash_type");
-    fr_emit_result(b, node, 0, FR_EMIT(b, "RMSNormalization", x, node->inputs[1]));
+    fr_emit_result(b, node, 0, FR_EMIT(b, OP_RMSNormalization, x, node->inputs[1]));
     if (!fr_output_is_used(node, 1)) return NULL;
     int64_t axis = ferrule_node_int(node, "axis", -1);
     fr_edge *outer = fr_emit_dims(b, x, 0, axis),
-            *inner_rank = FR_EMIT(b, "Shape", fr_emit_dims(b, x, axis, FR_TO_END));
+            *inner_rank = FR_EMIT(b, OP_Shape, fr_emit_dims(b, x, axis, FR_TO_END));
     fr_edge *rows =
         FR_RESHAPE(b, fr_emit_cast(b, x, fr_working_dtype(x->type.dtype)), outer, fr_emit_span(b, x, axis, FR_TO_END));
     fr_edge *factors = fr_emit_inverse_rms(b, rows, ferrule_node_float(node, "epsilon", 1e-5f));
-    factors = FR_RESHAPE(b, factors, outer, FR_EMIT(b, "Expand", FR_INTS(b, 1), inner_rank));
+    factors = FR_RESHAPE(b, factors, outer, FR_EMIT(b, OP_Expand, FR_INTS(b, 1), inner_rank));
     fr_emit_result(b, node, 1, fr_emit_cast(b, factors, node->outputs[1]->type.dtype));
     return NULL;
 }
@@ -223,11 +223,11 @@ static fr_status mean_variance_expand(fr_builder *b, fr_node *node) {
     fr_edge *x = fr_emit_cast(b, node->inputs[0], work), *axes = NULL; // an empty list means every axis
     if (!fr_node_attribute(node, "axes", FR_ATTRIBUTE_INTS)) axes = FR_INTS(b, 0, 2, 3);
     if (count) axes = fr_emit_ints(b, listed, count);
-    fr_edge *centred = FR_EMIT(b, "Sub", x, FR_EMIT(b, "ReduceMean", x, axes));
-    fr_edge *deviation = FR_EMIT(b, "Sqrt", FR_EMIT(b, "ReduceMean", FR_EMIT(b, "Mul", centred, centred), axes));
+    fr_edge *centred = FR_EMIT(b, OP_Sub, x, FR_EMIT(b, OP_ReduceMean, x, axes));
+    fr_edge *deviation = FR_EMIT(b, OP_Sqrt, FR_EMIT(b, OP_ReduceMean, FR_EMIT(b, OP_Mul, centred, centred), axes));
     fr_edge *divisor =
-        FR_EMIT(b, "Add", deviation, fr_emit_scalar(b, work, ferrule_node_float(node, "epsilon", 1e-9f)));
-    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, "Div", centred, divisor), dtype));
+        FR_EMIT(b, OP_Add, deviation, fr_emit_scalar(b, work, ferrule_node_float(node, "epsilon", 1e-9f)));
+    fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, OP_Div, centred, divisor), dtype));
     return NULL;
 }
 

@@ -164,7 +164,7 @@ static void parse_node(fr_builder *builder, fr_map *edges, char *statement) {
     for (const char *input; (input = strtok_r(NULL, " ", &rest));) {
         assert_non_null(inputs[count++] = fr_map_get(edges, fr_name_key(input)));
     }
-    fr_node *node = fr_emit_node(builder, op, inputs, count, 1);
+    fr_node *node = fr_emit_node(builder, fr_opcode_find("", op), inputs, count, 1);
     assert_ok(builder->status);
     node->name = name;
     assert_true(fr_map_put(edges, fr_name_key(name), node->outputs[0]));

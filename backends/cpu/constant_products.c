@@ -1,0 +1,96 @@
+// Products of two constants that are too long to fold in plain loops, such as the projections of a table of relative
+// positions. They become weights, which the fast kernel computes when they are first read.
+#include "cpu/constant_products.h"
+#include "base/float_mode.h"
+#include "base/numbers.h"
+#include "cpu/matrix.h"
+
+// The result may have this many times the operands' elements, and cost this many multiply-adds for each of those.
+#define GROWTH 4
+#define WORK_PER_ELEMENT 2048
+
+typedef struct constant_product {
+    const fr_weight *left, *right;
+    bool transposed; // the right one
+    int64_t rows;
+    cpu_matrix layout;
+} constant_product;
+
+static fr_status multiply(const constant_product *how, const float *left, const float *right, float *result) {
+    cpu_matrix matrix = how->layout;
+    void *panels = fr_alloc_aligned(fr_cpu_matrix_bytes(&matrix));
+    FR_NEED(matrix.panels = panels);
+    int64_t count = fr_cpu_panel_count(&matrix);
+    for (int64_t i = 0; i < count; i++)
+        fr_cpu_pack_panel(&matrix, i, right, how->transposed ? 1 : matrix.columns, how->transposed ? matrix.depth : 1,
+                          NULL, panels);
+    cpu_panel_product product = {
+        .rows = how->rows, .a = left, .a_stride = matrix.depth, .c = result, .c_stride = matrix.columns};
+    fr_cpu_multiply_panels(&product, &matrix, 0, count);
+    fr_free(panels);
+    return NULL;
+}
+
+static fr_status compute_product(const fr_weight *weight, void *elements) {
+    const constant_product *how = weight->origin;
+    ferrule_value *left = NULL, *right = NULL;
+    fr_status status = fr_weight_load(how->left, &left);
+    if (!status) status = fr_weight_load(how->right, &right);
+    fr_float_mode callers = fr_float_mode_enter(); // any thread may be the first to read the weight
+    if (!status) status = multiply(how, left->tensor.data, right->tensor.data, elements);
+    fr_float_mode_set(callers);
+    ferrule_value_release(left);
+    ferrule_value_release(right);
+    return status;
+}
+
+// One product is never made of another, since results are not kept and each would be computed many times.
+static bool is_operand(const fr_edge *edge) {
+    return edge->weight && edge->weight->compute != compute_product && edge->type.dtype == FERRULE_FLOAT32 &&
+           edge->shape.rank >= 2 && fr_shape_count(&edge->shape) > 0;
+}
+
+static bool is_plain_gemm(const fr_node *node) {
+    return fr_node_is(node, OP_Gemm) && node->inputs[0]->shape.rank == 2 && !ferrule_node_int(node, "transA", 0) &&
+           ferrule_node_float(node, "alpha", 1) == 1 && ferrule_node_float(node, "beta", 1) == 1;
+}
+
+// Gives the result's shape too.
+static bool plan_product(const fr_node *node, fr_isa isa, constant_product *how, fr_shape *shape) {
+    if (!fr_node_is(node, OP_MatMul) && !is_plain_gemm(node)) return false;
+    const fr_edge *a = node->inputs[0], *b = node->inputs[1], *term = fr_node_input(node, 2);
+    if (!is_operand(a) || !is_operand(b) || b->shape.rank != 2) return false;
+    bool transposed = fr_node_is(node, OP_Gemm) && ferrule_node_int(node, "transB", 0);
+    int64_t depth = b->shape.dims[transposed], columns = b->shape.dims[!transposed];
+    if (a->shape.dims[a->shape.rank - 1] != depth) return false;
+    if (term && !(term->weight && term->shape.rank == 1 && term->shape.dims[0] == columns)) return false;
+    *how = (constant_product){a->weight, b->weight, transposed, fr_shape_count(&a->shape) / depth,
+                              fr_cpu_matrix_layout(isa, depth, columns)};
+    *shape = a->shape;
+    shape->dims[shape->rank - 1] = columns;
+    double operands = (double)(fr_shape_count(&a->shape) + fr_shape_count(&b->shape));
+    double results = (double)how->rows * (double)columns;
+    return results > FR_SMALL_ELEMENTS && results <= GROWTH * operands &&
+           results * (double)depth <= WORK_PER_ELEMENT * operands;
+}
+
+static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
+    fr_isa isa = *(const fr_isa *)context;
+    constant_product how;
+    fr_weight product = {.tensor.dtype = FERRULE_FLOAT32, .compute = compute_product};
+    if (!node->op || !fr_node_output(node, 0) || !plan_product(node, isa, &how, &product.tensor.shape)) return NULL;
+    fr_arena *arena = &builder->graph->arena;
+    product.key = fr_key_int(fr_key_string(fr_node_key(node), "product"), isa);
+    FR_NEED(product.origin = fr_arena_copy(arena, &how, 1, sizeof how));
+    const fr_weight *weight = fr_arena_copy(arena, &product, 1, sizeof product);
+    fr_edge *result = weight ? fr_graph_add_constant(builder->graph, node->outputs[0]->name, weight) : NULL;
+    FR_NEED(result);
+    fr_emit_result(builder, node, 0,
+                   fr_node_input(node, 2) ? FR_EMIT(builder, OP_Add, result, node->inputs[2]) : result);
+    return NULL;
+}
+
+// The nodes that read a product are not folded in turn, since each would compute all of it again.
+fr_status fr_cpu_fold_products(fr_graph *segment, fr_isa isa) {
+    return fr_graph_rewrite(segment, visit, &isa);
+}

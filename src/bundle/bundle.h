@@ -1,0 +1,36 @@
+// Bundles: a model with its options, profiles and engines in one file. docs/bundle-format.md has the layout.
+#ifndef FR_BUNDLE_BUNDLE_H
+#define FR_BUNDLE_BUNDLE_H
+
+#include "session/session.h"
+
+#define FR_BUNDLE_MAGIC "\211FERRULE"
+#define FR_BUNDLE_VERSION 1
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a bundle's structs are written as they lie in memory");
+
+// A checksummed run of the file's bytes.
+typedef struct fr_bundle_span {
+    int64_t offset, size;
+    fr_key checksum;
+} fr_bundle_span;
+
+typedef struct fr_bundle_header {
+    char magic[8];
+    uint32_t version, reserved;
+    int64_t file_size;
+    fr_bundle_span manifest;
+} fr_bundle_header;
+
+// A key in the manifest: 32 hex digits, the high half first.
+typedef struct fr_key_chars {
+    char chars[33];
+} fr_key_chars;
+
+fr_key_chars fr_key_text(fr_key key);
+
+bool fr_source_is_bundle(const fr_source *file);
+fr_status fr_bundle_open(ferrule_runtime *runtime, const fr_source *file, const ferrule_options *options,
+                         ferrule_session **session);
+
+#endif

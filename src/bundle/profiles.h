@@ -1,0 +1,22 @@
+// A session's profiles as JSON, and segments' profiles that follow from ranges of the model's inputs.
+#ifndef FR_BUNDLE_PROFILES_H
+#define FR_BUNDLE_PROFILES_H
+
+#include "base/json.h"
+#include "session/session.h"
+
+void fr_session_write_profiles(ferrule_session *session, fr_json *json, const char *name);
+// Replaces the session's profiles, or changes nothing.
+fr_status fr_session_read_profiles(ferrule_session *session, const cJSON *object);
+
+// A range, as tensors for each of a graph's inputs. Elements are there where they are known.
+enum { FR_MIN, FR_OPT, FR_MAX, FR_BOUND_COUNT };
+typedef struct fr_bounds {
+    fr_tensor *tensors[FR_BOUND_COUNT];
+} fr_bounds;
+
+// Follows a range of the model's inputs through the program, without running it. `profiles` has a list for each
+// of the program's segments; those whose inputs' shapes depend on data, or on unknown operators, get nothing.
+fr_status fr_derive_profiles(const fr_program *program, const fr_bounds *inputs, fr_profile_list *profiles);
+
+#endif

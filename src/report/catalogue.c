@@ -1,0 +1,192 @@
+// What a runtime offers before any model is open: its devices, and its backends' operators.
+#include <string.h>
+
+#include "backend/converter.h"
+#include "base/json.h"
+#include "ops/schema.h"
+#include "session/options.h"
+#include "session/runtime.h"
+
+typedef struct catalogue {
+    fr_settings settings;
+    fr_arena arena;
+    fr_json out;
+} catalogue;
+
+typedef fr_status (*list_fn)(catalogue *list, const fr_registered *backend);
+
+// ---- Devices ----
+
+static void begin_device(fr_json *out, const char *name, const char *backend, bool available) {
+    fr_json_begin_object(out, NULL);
+    fr_json_string(out, "name", name);
+    fr_json_string(out, "backend", backend);
+    fr_json_bool(out, "available", available);
+}
+
+static fr_status list_devices(catalogue *list, const fr_registered *registered) {
+    const char *backend = registered->backend.name;
+    ferrule_device_list found;
+    fr_status missing = fr_list_devices(&registered->backend, &list->settings, &list->arena, &found);
+    if (ferrule_status_code(missing) == FERRULE_OUT_OF_MEMORY) return missing;
+    if (missing) {
+        begin_device(&list->out, backend, backend, false);
+        fr_json_string(&list->out, "reason", ferrule_status_message(missing));
+        fr_json_end(&list->out);
+        ferrule_status_free(missing);
+        return NULL;
+    }
+    for (size_t i = 0; i < found.devices.count; i++) {
+        begin_device(&list->out, found.devices.items[i].name, backend, true);
+        fr_json_string(&list->out, "description", found.devices.items[i].description);
+        fr_json_string(&list->out, "version", found.version);
+        fr_json_end(&list->out);
+    }
+    return NULL;
+}
+
+// ---- Operators ----
+
+static void add_bits(fr_json *out, const char *name, uint64_t mask, bool are_dtypes) {
+    fr_json_begin_array(out, name);
+    for (int bit = 0; bit < (are_dtypes ? FR_DTYPE_COUNT : 64); bit++) {
+        if (!(mask & FERRULE_BIT(bit))) continue;
+        if (are_dtypes) fr_json_string(out, NULL, ferrule_dtype_name((ferrule_dtype)bit));
+        if (!are_dtypes) fr_json_number(out, NULL, bit);
+    }
+    fr_json_end(out);
+}
+
+static void add_restriction(fr_json *out, const char *name, uint64_t mask, bool are_dtypes) {
+    if (mask) add_bits(out, name, mask, are_dtypes);
+    if (!mask) fr_json_null(out, name);
+}
+
+// The caller ends the row.
+static void begin_row(fr_json *out, const char *backend, const char *op, const ferrule_converter *converter) {
+    fr_json_begin_object(out, NULL);
+    fr_json_string(out, "backend", backend);
+    fr_json_string(out, "domain", converter->domain ? converter->domain : "");
+    fr_json_string(out, "op", op);
+    fr_json_number(out, "min_opset", converter->min_opset ? converter->min_opset : 1);
+    if (converter->max_opset) fr_json_number(out, "max_opset", converter->max_opset);
+    if (!converter->max_opset) fr_json_null(out, "max_opset");
+    add_restriction(out, "dtypes", converter->dtypes, true);
+    add_restriction(out, "ranks", converter->ranks, false);
+    add_restriction(out, "dynamic_dims", converter->dynamic_dims, false);
+    add_bits(out, "constant_inputs", converter->constant_inputs, false);
+    fr_json_string(out, "min_version", converter->min_version);
+    fr_json_string(out, "max_version", converter->max_version);
+    fr_json_number(out, "priority", converter->priority);
+    fr_json_bool(out, "checked", converter->check);
+}
+
+static fr_status add_attributes(catalogue *list, const fr_schema *schema) {
+    fr_json_begin_object(&list->out, "attributes");
+    fr_schema_attribute attribute;
+    for (const char *cursor = schema->attributes; fr_schema_next_attribute(&cursor, &attribute);) {
+        const char *name = fr_arena_string(&list->arena, attribute.name.bytes, attribute.name.length);
+        const char *kind = fr_arena_string(&list->arena, attribute.kind.bytes, attribute.kind.length);
+        FR_NEED(name && kind);
+        fr_json_string(&list->out, name, kind);
+    }
+    fr_json_end(&list->out);
+    return NULL;
+}
+
+static fr_status add_schemas(catalogue *list, const fr_op *op) {
+    size_t count;
+    const fr_schema *versions = fr_schema_versions(op->domain ? op->domain : "", op->name, &count);
+    fr_json_begin_array(&list->out, "schemas");
+    for (size_t i = 0; i < count; i++) {
+        fr_json_begin_object(&list->out, NULL);
+        fr_json_number(&list->out, "min_opset", versions[i].since);
+        FR_TRY(add_attributes(list, &versions[i]));
+        fr_json_end(&list->out);
+    }
+    fr_json_end(&list->out);
+    return NULL;
+}
+
+// The wildcard of `reference` stands for every operator that has a descriptor, from the earliest of them on.
+static fr_status add_known_operators(catalogue *list) {
+    const fr_op *op;
+    for (size_t i = 0; (op = fr_op_at(i)); i++) {
+        const fr_op *earlier = fr_op_find(op->domain ? op->domain : "", op->name, op->since - 1);
+        if (earlier && earlier->since < op->since) continue;
+        begin_row(&list->out, FR_REFERENCE_BACKEND, op->name,
+                  &(ferrule_converter){.domain = op->domain, .min_opset = op->since});
+        FR_TRY(add_schemas(list, op));
+        fr_json_end(&list->out);
+    }
+    return NULL;
+}
+
+static fr_status list_operators(catalogue *list, const fr_registered *registered) {
+    const char *backend = registered->backend.name;
+    for (size_t i = 0; i < registered->converter_count; i++) {
+        const ferrule_converter *converter = &registered->converters[i];
+        if (i == 0 && !strcmp(backend, FR_REFERENCE_BACKEND)) {
+            FR_TRY(add_known_operators(list));
+            continue;
+        }
+        fr_string name;
+        for (const char *cursor = converter->ops; fr_converter_next_op(&cursor, &name);) {
+            const char *op = fr_arena_string(&list->arena, name.bytes, name.length);
+            FR_NEED(op);
+            begin_row(&list->out, backend, op, converter);
+            fr_json_end(&list->out);
+        }
+    }
+    return NULL;
+}
+
+// ---- Both ----
+
+static bool is_listed(const fr_settings *settings, const char *backend) {
+    size_t length = strlen(backend);
+    for (size_t i = 0; i < settings->backends.count; i++) {
+        const char *name = settings->backends.items[i];
+        if (!strncmp(name, backend, length) && (!name[length] || name[length] == ':')) return true;
+    }
+    return !settings->backends.count;
+}
+
+static fr_status fill(catalogue *list, ferrule_runtime *runtime, list_fn add) {
+    FR_TRY(fr_runtime_load_plugins(runtime, &list->settings));
+    fr_registered backend;
+    for (size_t i = 0; i < list->settings.backends.count; i++) {
+        const char *name = list->settings.backends.items[i];
+        FR_NEED(name = fr_arena_string(&list->arena, name, strcspn(name, ":")));
+        FR_TRY(fr_registry_find(runtime->registry, name, &backend));
+    }
+    fr_json_begin_array(&list->out, NULL);
+    for (size_t i = 0; fr_registry_at(runtime->registry, i, &backend); i++) {
+        if (is_listed(&list->settings, backend.backend.name)) FR_TRY(add(list, &backend));
+    }
+    fr_json_end(&list->out);
+    return NULL;
+}
+
+static fr_status make_catalogue(ferrule_runtime *runtime, const ferrule_options *options, list_fn add, char **json) {
+    if (!json) return fr_error(FERRULE_INVALID_ARGUMENT, "a place for the text is needed");
+    *json = NULL;
+    FR_TRY(fr_runtime_acquire(runtime, &runtime));
+    catalogue list = {0};
+    fr_status status = fr_settings_resolve(options, NULL, &list.settings);
+    if (!status) status = fill(&list, runtime, add);
+    if (!status) status = fr_json_finish(&list.out, json);
+    fr_json_free(&list.out);
+    fr_arena_free(&list.arena);
+    fr_settings_free(&list.settings);
+    ferrule_runtime_release(runtime);
+    return status;
+}
+
+ferrule_status *ferrule_runtime_devices(ferrule_runtime *runtime, const ferrule_options *options, char **json) {
+    return make_catalogue(runtime, options, list_devices, json);
+}
+
+ferrule_status *ferrule_runtime_operators(ferrule_runtime *runtime, const ferrule_options *options, char **json) {
+    return make_catalogue(runtime, options, list_operators, json);
+}

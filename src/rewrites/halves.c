@@ -1,0 +1,105 @@
+// float16 operators compute in float32, and values between them stay wide, which is more exact and faster than
+// rounding each. Weights are widened by a folded Cast, which packing looks through, so they stay small.
+#include "base/map.h"
+#include "passes/passes.h"
+#include "rewrites/patterns.h"
+#include "rewrites/quantised.h"
+
+typedef struct widening {
+    // From a float16 edge to the float32 edge that it was narrowed from, or that was widened from it.
+    fr_map computed, converted;
+} widening;
+
+static bool is_half(const fr_edge *edge) {
+    return edge && edge->type.kind == FERRULE_TENSOR && edge->type.dtype == FERRULE_FLOAT16;
+}
+
+static fr_key key_of(const fr_edge *edge) {
+    return fr_key_int((fr_key){0}, (int64_t)edge->id);
+}
+
+static void remember(fr_builder *builder, fr_map *map, const fr_edge *half, fr_edge *wide) {
+    if (!builder->status && !fr_map_put(map, key_of(half), wide)) builder->status = fr_out_of_memory();
+}
+
+static fr_edge *widened(fr_builder *builder, widening *state, fr_edge *half) {
+    fr_edge *wide = fr_map_get(&state->computed, key_of(half));
+    if (!wide) wide = fr_map_get(&state->converted, key_of(half));
+    if (!wide) remember(builder, &state->converted, half, wide = fr_pattern_cast(builder, half, FERRULE_FLOAT32));
+    return wide;
+}
+
+static bool is_one_of(const fr_node *node, const fr_opcode *names) {
+    for (; *names; names++)
+        if (fr_node_is(node, *names)) return true;
+    return false;
+}
+
+static bool needs_widening(const widening *state, const fr_node *node) {
+    // The first have results that depend on the type itself. The others only move data, in any type.
+    static const fr_opcode typed[] = {OP_BitCast, OP_CastLike, OP_DequantizeLinear, OP_QuantizeLinear,
+                                      OP_EyeLike, OP_Range,    OP_UNKNOWN};
+    static const fr_opcode moving[] = {OP_Cast,  OP_Concat, OP_Expand,    OP_Gather,
+                                       OP_Slice, OP_Split,  OP_Transpose, OP_UNKNOWN};
+    if (!fr_node_is_static(node) || node->op->flags & FR_OP_RANDOM || is_one_of(node, typed)) return false;
+    bool moves = node->op->flags & (FR_OP_RESHAPE | FR_OP_SHAPE_ONLY) || is_one_of(node, moving);
+    for (int i = 0; i < node->input_count; i++)
+        if (is_half(node->inputs[i]) && (!moves || fr_map_get(&state->computed, key_of(node->inputs[i])))) return true;
+    return false;
+}
+
+static bool adds_constant(const fr_node *node) {
+    return (fr_node_is(node, OP_Add) || fr_node_is(node, OP_Sub)) &&
+           (node->inputs[0]->weight || node->inputs[1]->weight);
+}
+
+// Adding a constant and taking it away again is a way to round, so the value between the two is narrowed.
+static bool is_rounded_on_purpose(const fr_edge *half) {
+    for (int i = 0; i < half->use_count && adds_constant(half->producer); i++)
+        if (adds_constant(half->uses[i])) return true;
+    return false;
+}
+
+static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
+    widening *state = context;
+    if (!needs_widening(state, node)) return NULL;
+
+    if (fr_node_is(node, OP_Cast) && node->outputs[0]->type.dtype == FERRULE_FLOAT32) {
+        fr_emit_result(builder, node, 0, widened(builder, state, node->inputs[0]));
+        return NULL;
+    }
+    for (int i = 0; i < node->input_count; i++)
+        if (is_half(node->inputs[i])) widened(builder, state, node->inputs[i]);
+    if (builder->status) return NULL;
+
+    fr_node *twin = fr_graph_add_node(builder->graph, node);
+    FR_NEED(twin);
+    for (int i = 0; i < node->input_count; i++)
+        twin->inputs[i] = is_half(node->inputs[i]) ? widened(builder, state, node->inputs[i]) : node->inputs[i];
+    for (int i = 0; i < node->output_count; i++) {
+        if (!node->outputs[i]) continue;
+        FR_NEED(twin->outputs[i] = fr_graph_add_edge(builder->graph, node->outputs[i]->name));
+        twin->outputs[i]->producer = twin;
+    }
+    FR_TRY(fr_node_infer_types(twin, &builder->graph->arena));
+    for (int i = 0; i < node->output_count; i++) {
+        fr_edge *result = twin->outputs[i];
+        if (is_half(node->outputs[i]) && !is_half(result)) {
+            result = fr_pattern_cast(builder, result, FERRULE_FLOAT16);
+            if (!is_rounded_on_purpose(node->outputs[i])) remember(builder, &state->computed, result, twin->outputs[i]);
+        }
+        fr_emit_result(builder, node, i, result);
+    }
+    return NULL;
+}
+
+fr_status fr_widen_halves(fr_graph *graph) {
+    bool any = false;
+    for (size_t i = 0; i < graph->edges.count; i++) any |= is_half(graph->edges.items[i]);
+    if (!any) return NULL;
+    widening state = {0};
+    fr_status status = fr_graph_rewrite(graph, visit, &state);
+    fr_map_free(&state.computed);
+    fr_map_free(&state.converted);
+    return status ? status : fr_fold_constants(graph);
+}

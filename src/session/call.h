@@ -1,0 +1,23 @@
+// One run of a session, from the caller's values to the caller's results.
+#ifndef FR_SESSION_CALL_H
+#define FR_SESSION_CALL_H
+
+#include "session/execute.h"
+#include "session/session.h"
+
+// How many inputs may be fed: see fr_input_port.
+static inline size_t fr_feed_count(const ferrule_session *session) {
+    return session->model->inputs.count + session->model->default_inputs.count;
+}
+
+// `call->inputs` has a checked value or NULL for each input. The other arrays match the model's outputs.
+// `outputs` gets the wanted results: the caller's tensor from `destinations`, filled, or a value that shares no
+// memory. On failure none is set.
+fr_status fr_session_call(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call);
+
+// As ferrule_session_run, which it is once `execution` is zeroed.
+fr_status fr_session_run_named(ferrule_session *session, const fr_execution *execution, const char *const *input_names,
+                               ferrule_value *const *inputs, size_t input_count, const char *const *output_names,
+                               ferrule_value **outputs, size_t output_count);
+
+#endif

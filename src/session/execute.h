@@ -1,0 +1,35 @@
+// Running a plan: its segments through the cache, and its control flow.
+#ifndef FR_SESSION_EXECUTE_H
+#define FR_SESSION_EXECUTE_H
+
+#include "session/plan.h"
+
+// What lasts for a whole run, through bodies too.
+typedef struct fr_execution {
+    fr_stop stop;
+    fr_budget *budget; // NULL unless the run's memory is capped
+    fr_trace *trace;   // NULL unless tracing
+    // If not NULL, this runs each segment in place of its slot.
+    fr_status (*run_segment)(void *context, const fr_step *step, ferrule_run *run);
+    void *context;
+} fr_execution;
+
+// The arrays match the inputs and outputs of the plan's graph.
+typedef struct fr_plan_call {
+    ferrule_value *const *inputs;
+    ferrule_value **outputs;            // get references, which may be to inputs, constants or each other
+    ferrule_value *const *destinations; // NULL, or tensors that segments may write outputs into
+    const bool *wanted;                 // NULL if every output is
+    const bool *stays;       // NULL, or which outputs are better left in device memory. Any may be there, or not
+    fr_space *const *spaces; // NULL, or where fr_session_call is to put outputs that have no destination
+} fr_plan_call;
+
+// On failure no output is set.
+fr_status fr_plan_run(const fr_plan *plan, const fr_execution *execution, const fr_plan_call *call);
+
+// Runs an If, a Loop or a Scan. Outputs are NULL at first, and the caller releases them even on failure.
+// `stays` is as in fr_plan_call.
+fr_status fr_control_run(const fr_step *step, const fr_execution *execution, ferrule_value *const *inputs,
+                         ferrule_value **outputs, const bool *stays);
+
+#endif

@@ -1,0 +1,19 @@
+// Shapes to try a graph at before any real input has come.
+#ifndef FR_SESSION_NOMINAL_H
+#define FR_SESSION_NOMINAL_H
+
+#include "graph/tensor.h"
+
+// Sizes for dynamic axes, in the order to try them: a short sequence, an image, and so on.
+static const int64_t fr_nominal_sizes[] = {16, 224, 1, 3};
+
+// The hint with `size` for each unknown size, but 1 for an unknown first one. An unknown rank is taken to be 1.
+static inline fr_shape fr_nominal_shape(const fr_shape *hint, int64_t size) {
+    fr_shape shape = hint->rank < 0 ? (fr_shape){1, {size}} : *hint;
+    for (int axis = 0; axis < shape.rank; axis++) {
+        if (shape.dims[axis] < 0) shape.dims[axis] = axis ? size : 1;
+    }
+    return shape;
+}
+
+#endif

@@ -1,0 +1,45 @@
+// A loaded model.
+#ifndef FR_SESSION_SESSION_H
+#define FR_SESSION_SESSION_H
+
+#include "base/monitor.h"
+#include "session/options.h"
+#include "session/plan.h"
+#include "session/runtime.h"
+
+typedef struct fr_batching fr_batching;
+
+struct ferrule_session {
+    atomic_int references;
+    ferrule_runtime *runtime;
+    fr_settings settings;
+    fr_model *model; // its graph stays as the file has it
+    fr_prepared *prepared;
+    fr_device_set devices;
+    fr_cache *cache;
+    // The one for ordinary runs. After it come those for other devices' shares of a batch, and those made on
+    // demand for runs that feed inputs with a default. The chain only grows.
+    fr_program *program;
+    fr_batching *batching; // NULL unless `batch_split` is on
+
+    fr_monitor monitor;
+    fr_claim changing;                // see fr_session_lock
+    FR_LIST(fr_program *) unfinished; // kept because the cache refers to them
+};
+
+// Takes `model` over, whether or not it succeeds. `stored` is NULL, or the `portable` settings that a bundle kept.
+// Nothing is compiled, and no weight is prepared.
+fr_status fr_session_create(ferrule_runtime *runtime, fr_model *model, const ferrule_options *options,
+                            const fr_setting_list *stored, ferrule_session **session);
+
+// Held while adding a device or a program to an open session. Runs go on meanwhile.
+void fr_session_lock(ferrule_session *session);
+void fr_session_unlock(ferrule_session *session);
+
+// Adds a program to the chain, under the lock. `fed` is copied; it and `first` may be NULL.
+fr_status fr_session_add_program(ferrule_session *session, const bool *fed, const ferrule_device *first,
+                                 const char *prefix, fr_program **program);
+// A program that takes at least the inputs with a default that `fed` marks.
+fr_status fr_session_program_for(ferrule_session *session, const bool *fed, const fr_program **program);
+
+#endif

@@ -1,0 +1,185 @@
+#include "session/workers.h"
+
+#include <signal.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "base/pool.h"
+
+#define IDLE_NS INT64_C(2000000000)
+// For each owner: enough that a few long runs do not hold up short ones, and few enough to bound the scratch memory
+// in use.
+#define LEAST_TASK_LIMIT 8
+
+typedef struct queue {
+    fr_task *first, *last;
+    int count;
+} queue;
+
+// One owner's tasks. It exists while there are any.
+typedef struct fr_lane {
+    const void *owner;
+    int admitted; // those that run, or are ready to
+    queue held;   // the rest
+    struct fr_lane *next;
+} fr_lane;
+
+static struct {
+    fr_monitor monitor;
+    fr_claim process; // lapses in the child of a fork, which has none of the threads
+    fr_lane *lanes;
+    queue ready;
+    int idle, threads, limit;
+} workers;
+
+static void init_workers(void) {
+    fr_monitor_init(&workers.monitor);
+    workers.limit = (int)fr_max(LEAST_TASK_LIMIT, fr_available_cpus());
+}
+
+static void remove_lane(fr_lane *lane) {
+    fr_lane **link = &workers.lanes;
+    while (*link != lane) link = &(*link)->next;
+    *link = lane->next;
+    fr_free(lane);
+}
+
+static void enter(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, init_workers);
+    fr_monitor_enter(&workers.monitor);
+    if (fr_claim_holds(workers.process)) return;
+    workers.process = fr_claim_now();
+    while (workers.lanes) remove_lane(workers.lanes);
+    workers.ready = (queue){0};
+    workers.idle = workers.threads = 0;
+}
+
+// NULL if there is no memory.
+static fr_lane *lane_of(const void *owner) {
+    fr_lane *lane = workers.lanes;
+    while (lane && lane->owner != owner) lane = lane->next;
+    if (lane) return lane;
+    lane = fr_alloc(1, sizeof *lane);
+    if (!lane) return NULL;
+    *lane = (fr_lane){.owner = owner, .next = workers.lanes};
+    return workers.lanes = lane;
+}
+
+static queue *queue_of(const fr_task *task) {
+    return task->admitted ? &workers.ready : &task->lane->held;
+}
+
+static void link_task(fr_task *task, bool admitted) {
+    task->admitted = admitted;
+    queue *tasks = queue_of(task);
+    task->previous = tasks->last;
+    task->next = NULL;
+    *(tasks->last ? &tasks->last->next : &tasks->first) = task;
+    tasks->last = task;
+    tasks->count++;
+    task->queued = workers.process;
+}
+
+static void unlink_task(fr_task *task) {
+    queue *tasks = queue_of(task);
+    *(task->previous ? &task->previous->next : &tasks->first) = task->next;
+    *(task->next ? &task->next->previous : &tasks->last) = task->previous;
+    tasks->count--;
+    task->queued = 0;
+}
+
+static void *work(void *unused);
+
+// The thread leaves signals to the application's own.
+static int start_worker(void) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    int error = pthread_create(&thread, NULL, work, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error) return error;
+    pthread_detach(thread);
+    workers.threads++;
+    workers.idle++;
+    return 0;
+}
+
+// Makes a held task ready, and finds it a thread. If none can be started, it waits for one that there is, and the
+// error number is returned.
+static int admit(fr_task *task) {
+    unlink_task(task);
+    link_task(task, true);
+    task->lane->admitted++;
+    pthread_cond_signal(&workers.monitor.changed);
+    return workers.ready.count > workers.idle ? start_worker() : 0;
+}
+
+// One of the lane's admitted tasks is over, or was taken back.
+static void give_place_up(fr_lane *lane) {
+    lane->admitted--;
+    if (lane->held.first && lane->admitted < workers.limit) admit(lane->held.first);
+    if (!lane->admitted) remove_lane(lane);
+}
+
+// A new thread counts as idle from the moment that it is started.
+static void *work(void *unused) {
+    (void)unused;
+    fr_claim process = fr_claim_now();
+    enter();
+    for (;;) {
+        int64_t deadline = fr_now_ns() + IDLE_NS;
+        while (!workers.ready.first && fr_now_ns() < deadline) fr_monitor_wait_until(&workers.monitor, deadline);
+        workers.idle--;
+        if (!workers.ready.first) break;
+        fr_task task = *workers.ready.first;
+        unlink_task(workers.ready.first);
+        fr_monitor_leave(&workers.monitor);
+        task.run(task.context);
+        if (!fr_claim_holds(process)) return NULL; // the task forked, and this is the child
+        enter();
+        workers.idle++;
+        give_place_up(task.lane);
+    }
+    workers.threads--;
+    fr_monitor_leave(&workers.monitor);
+    return NULL;
+}
+
+static void take_back(fr_task *task) {
+    unlink_task(task);
+    if (task->admitted) give_place_up(task->lane);
+}
+
+static fr_status enqueue(fr_task *task) {
+    FR_NEED(task->lane = lane_of(task->owner));
+    link_task(task, false);
+    int error = task->lane->admitted < workers.limit ? admit(task) : 0;
+    if (workers.threads) return NULL;
+    take_back(task);
+    return fr_error(FERRULE_OUT_OF_MEMORY, "cannot start a thread: %s", strerror(error));
+}
+
+fr_status fr_workers_submit(fr_task *task) {
+    enter();
+    fr_status status = enqueue(task);
+    fr_monitor_leave(&workers.monitor);
+    return status;
+}
+
+bool fr_workers_withdraw(fr_task *task) {
+    enter();
+    bool waiting = fr_claim_holds(task->queued);
+    if (waiting) take_back(task);
+    fr_monitor_leave(&workers.monitor);
+    return waiting;
+}
+
+void fr_workers_hurry(fr_task *task) {
+    enter();
+    if (fr_claim_holds(task->queued) && !task->admitted) admit(task);
+    fr_monitor_leave(&workers.monitor);
+}

@@ -2,6 +2,7 @@
 #ifndef FR_BASE_SETTINGS_H
 #define FR_BASE_SETTINGS_H
 
+#include "base/hash.h"
 #include "base/memory.h"
 
 typedef enum fr_isa { FR_ISA_BEST, FR_ISA_PORTABLE, FR_ISA_AVX2, FR_ISA_AVX512, FR_ISA_NEON } fr_isa;
@@ -20,11 +21,19 @@ typedef struct fr_setting {
 typedef FR_LIST(const char *) fr_name_list;
 typedef FR_LIST(fr_setting) fr_setting_list;
 
+typedef struct fr_option fr_option;
+
+typedef struct fr_option_value {
+    const fr_option *option;
+    int number;
+} fr_option_value;
+
 typedef struct fr_settings {
     fr_arena arena; // holds the strings and lists
 
-    fr_name_list backends;            // empty for the default order
-    fr_setting_list backend_settings; // "BACKEND.NAME" and its value
+    fr_name_list backends;                    // empty for the default order
+    fr_setting_list backend_settings;         // "BACKEND.NAME" and its value
+    FR_LIST(fr_option_value) backend_options; // see fr_backend_option
     fr_name_list plugins;
     const char *device;        // NULL if none was named
     fr_setting_list placement; // a glob of node names and its device
@@ -51,6 +60,7 @@ typedef struct fr_settings {
     fr_setting_list batch_axes; // the name of an input or output, and its batch axis
 
     fr_setting_list portable; // the options that were set and that a bundle stores, by name
+    fr_key key;               // of the options that enter cache keys, apart from `backend_settings`
 } fr_settings;
 
 #endif

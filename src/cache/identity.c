@@ -17,7 +17,8 @@ fr_key fr_library_key(void) {
 
 static fr_key processor_key;
 
-// From its instruction sets, and not its model, so that a fleet of similar machines can share a bundle.
+// The key follows from the processor's instruction sets, and not its model, so that a fleet of similar machines can
+// share a bundle.
 static void name_processor(void) {
 #if defined(__x86_64__)
     unsigned a = 0, b = 0, c = 0, d = 0;
@@ -37,14 +38,12 @@ static void name_processor(void) {
 fr_key fr_target_key(const fr_segment *segment, const ferrule_device *device) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, name_processor);
-    const fr_settings *settings = device->settings;
-    fr_key key = fr_key_join(processor_key, fr_graph_key(segment->graph));
-    const char *names[] = {segment->name, device->name, device->version, settings->precision};
+    fr_key key = fr_key_join(fr_key_join(processor_key, device->settings->key), fr_graph_key(segment->graph));
+    const char *names[] = {segment->name, device->name, device->version};
     for (size_t i = 0; i < FR_COUNT_OF(names); i++) key = fr_key_string(key, names[i]);
-    key = fr_key_int(fr_key_int(key, settings->cpu_isa), settings->winograd);
-    key = fr_key_int(key, settings->flush_subnormals);
 
-    // In any order. Where the library was found does not matter, since its version is there.
+    // The backend's own settings count in any order. Where the library was found does not matter, since its version is
+    // there.
     fr_key all = {0};
     const char *name, *value;
     for (size_t i = 0; ferrule_device_setting(device, i, &name, &value); i++) {

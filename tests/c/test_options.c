@@ -85,6 +85,30 @@ static void a_bundle_cannot_name_code_to_load_or_a_folder(void **state) {
     fr_settings_free(&settings);
 }
 
+static bool changes_the_key(const char *name, const char *value) {
+    fr_settings plain = {0}, changed = {0};
+    assert_ok(resolve(NULL, NULL, NULL, &plain));
+    assert_ok(resolve(name, value, NULL, &changed));
+    bool differs = !fr_key_equal(plain.key, changed.key);
+    fr_settings_free(&plain);
+    fr_settings_free(&changed);
+    return differs;
+}
+
+static void only_options_that_change_engines_enter_cache_keys(void **state) {
+    (void)state;
+    assert_true(changes_the_key("precision", "f16"));
+    assert_true(changes_the_key("flush_subnormals", "on"));
+    assert_true(changes_the_key("winograd", "no"));
+    assert_true(changes_the_key("cpu_isa", "portable"));
+    assert_false(changes_the_key("threads", "7"));
+    assert_false(changes_the_key("compile_mode", "strict"));
+    // A default gives the same key however it is spelled.
+    assert_false(changes_the_key("precision", "F32"));
+    assert_false(changes_the_key("flush_subnormals", "0"));
+    assert_false(changes_the_key("winograd", "yes"));
+}
+
 static void the_manual_has_every_row(void **state) {
     (void)state;
     static char page[1 << 14];
@@ -108,6 +132,7 @@ int main(void) {
         cmocka_unit_test(sizes_take_suffixes),
         cmocka_unit_test(an_argument_beats_the_environment_which_beats_a_bundle),
         cmocka_unit_test(a_bundle_cannot_name_code_to_load_or_a_folder),
+        cmocka_unit_test(only_options_that_change_engines_enter_cache_keys),
         cmocka_unit_test(the_manual_has_every_row),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

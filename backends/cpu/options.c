@@ -1,0 +1,16 @@
+#include "cpu/options.h"
+
+const fr_option fr_cpu_isa_option = {FR_OPTION("cpu_isa", FR_IN_CACHE_KEYS, "best|portable|avx2|avx512|neon", "best",
+                                               "The widest instruction set that cpu may use"),
+                                     fr_parse_enum};
+
+const fr_option fr_cpu_winograd_option = {
+    FR_OPTION("winograd", FR_IN_CACHE_KEYS, "BOOL", "true",
+              "Lets cpu use Winograd's method for convolutions, which rounds differently"),
+    fr_parse_bool, .initial = "true", .portable = true};
+
+// The answers are the same either way, and the keys of packed weights name their layout.
+const fr_option fr_cpu_vnni_option = {
+    FR_OPTION("vnni", FR_NOT_IN_CACHE_KEYS, "BOOL", "true",
+              "Lets cpu use VNNI instructions for 8-bit products, which give the same answers"),
+    fr_parse_bool, .initial = "true"};

@@ -16,15 +16,56 @@ extern "C" {
 typedef struct ferrule_graph ferrule_graph;
 typedef struct ferrule_node ferrule_node;
 typedef struct ferrule_edge ferrule_edge;
+typedef struct ferrule_weight ferrule_weight;           // a constant, whose elements may still be in the model's file
 typedef struct ferrule_device ferrule_device;           // a backend opened on one device for one session
 typedef struct ferrule_device_list ferrule_device_list; // what `list_devices` fills
 typedef struct ferrule_job ferrule_job;                 // one compilation
 typedef struct ferrule_run ferrule_run;                 // one execution of an engine
 
 FERRULE_API ferrule_status *ferrule_status_create(ferrule_code code, const char *message);
+// Sends one line to the user's logger, with control characters escaped.
+FERRULE_API void ferrule_log(ferrule_log_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 // ---- Reading a graph: nodes come in an order in which they can run ----
 
+typedef struct ferrule_type {
+    ferrule_kind kind;
+    ferrule_dtype dtype;             // of a tensor, or of a map's keys; FERRULE_UNDEFINED if it is not known
+    const struct ferrule_type *item; // of a sequence or an optional, or of a map's values
+} ferrule_type;
+
+typedef struct ferrule_string {
+    const char *bytes;
+    size_t length;
+} ferrule_string;
+
+typedef enum ferrule_attribute_kind {
+    FERRULE_ATTRIBUTE_FLOAT = 0,
+    FERRULE_ATTRIBUTE_INT = 1,
+    FERRULE_ATTRIBUTE_STRING = 2,
+    FERRULE_ATTRIBUTE_TENSOR = 3,
+    FERRULE_ATTRIBUTE_GRAPH = 4,
+    FERRULE_ATTRIBUTE_TYPE = 5,
+    FERRULE_ATTRIBUTE_FLOATS = 6,
+    FERRULE_ATTRIBUTE_INTS = 7,
+    FERRULE_ATTRIBUTE_STRINGS = 8,
+} ferrule_attribute_kind;
+
+typedef struct ferrule_attribute {
+    const char *name;
+    ferrule_attribute_kind kind;
+    size_t count; // 1 unless it is a list
+    union {
+        const float *floats;
+        const int64_t *ints;
+        const ferrule_string *strings; // each ends with a NUL
+        const ferrule_weight *tensor;
+        ferrule_graph *graph; // a body: the values that it captures are the last inputs of both it and its node
+        const ferrule_type *type;
+    };
+} ferrule_attribute;
+
+FERRULE_API const char *ferrule_graph_name(const ferrule_graph *graph);
 FERRULE_API size_t ferrule_graph_node_count(const ferrule_graph *graph);
 FERRULE_API const ferrule_node *ferrule_graph_node(const ferrule_graph *graph, size_t index);
 FERRULE_API size_t ferrule_graph_input_count(const ferrule_graph *graph);
@@ -43,6 +84,8 @@ FERRULE_API size_t ferrule_node_output_count(const ferrule_node *node);
 // NULL for an input or output that is left out.
 FERRULE_API const ferrule_edge *ferrule_node_input(const ferrule_node *node, size_t index);
 FERRULE_API const ferrule_edge *ferrule_node_output(const ferrule_node *node, size_t index);
+// The node's attributes, one at a time; NULL past the end.
+FERRULE_API const ferrule_attribute *ferrule_node_attribute(const ferrule_node *node, size_t index);
 FERRULE_API int64_t ferrule_node_int(const ferrule_node *node, const char *attribute, int64_t otherwise);
 FERRULE_API float ferrule_node_float(const ferrule_node *node, const char *attribute, float otherwise);
 FERRULE_API const char *ferrule_node_string(const ferrule_node *node, const char *attribute, const char *otherwise);
@@ -52,6 +95,12 @@ FERRULE_API const float *ferrule_node_floats(const ferrule_node *node, const cha
 
 FERRULE_API size_t ferrule_edge_id(const ferrule_edge *edge);
 FERRULE_API const char *ferrule_edge_name(const ferrule_edge *edge);
+// NULL for an input of the graph or a constant.
+FERRULE_API const ferrule_node *ferrule_edge_producer(const ferrule_edge *edge);
+// The nodes that read the edge, in the graph's order and once for each input that it feeds; NULL past the end.
+FERRULE_API const ferrule_node *ferrule_edge_reader(const ferrule_edge *edge, size_t index);
+FERRULE_API bool ferrule_edge_is_output(const ferrule_edge *edge);
+FERRULE_API const ferrule_type *ferrule_edge_type(const ferrule_edge *edge);
 FERRULE_API ferrule_kind ferrule_edge_kind(const ferrule_edge *edge);
 FERRULE_API ferrule_dtype ferrule_edge_dtype(const ferrule_edge *edge);
 // Exact in a graph specialised for a signature. Elsewhere these are hints, with -1 for unknown.
@@ -60,6 +109,16 @@ FERRULE_API const int64_t *ferrule_edge_dims(const ferrule_edge *edge);
 FERRULE_API bool ferrule_edge_is_constant(const ferrule_edge *edge);
 // A constant's value, which the caller releases and must not change.
 FERRULE_API ferrule_status *ferrule_edge_constant(const ferrule_edge *edge, ferrule_value **value);
+// NULL unless the edge, which may be NULL, is a constant.
+FERRULE_API const ferrule_weight *ferrule_edge_weight(const ferrule_edge *edge);
+
+FERRULE_API ferrule_dtype ferrule_weight_dtype(const ferrule_weight *weight);
+FERRULE_API size_t ferrule_weight_count(const ferrule_weight *weight);
+// Copies `count` numbers out, starting at element `first`, without making the whole weight resident.
+FERRULE_API ferrule_status *ferrule_weight_read(const ferrule_weight *weight, int64_t first, int64_t count,
+                                                void *elements);
+// The whole tensor, which the caller must not change, and releases while the weight's graph still lives.
+FERRULE_API ferrule_status *ferrule_weight_load(const ferrule_weight *weight, ferrule_value **value);
 
 // ---- Converters ----
 
@@ -130,6 +189,10 @@ FERRULE_API ferrule_status *ferrule_device_list_add(ferrule_device_list *list, c
 FERRULE_API ferrule_status *ferrule_device_list_set_version(ferrule_device_list *list, const char *version);
 
 FERRULE_API void *ferrule_device_state(const ferrule_device *device);
+// "cuda:1", for messages.
+FERRULE_API const char *ferrule_device_name(const ferrule_device *device);
+// The version of ONNX's own domain that the session's model imports; 0 if there is no model.
+FERRULE_API int ferrule_device_model_opset(const ferrule_device *device);
 FERRULE_API const char *ferrule_device_suffix(const ferrule_device *device);
 FERRULE_API int ferrule_device_threads(const ferrule_device *device);
 // "f32", unless the user lowered it.
@@ -151,6 +214,26 @@ FERRULE_API const void *ferrule_job_blob(const ferrule_job *job, size_t *size);
 // Reports the memory that the engine holds.
 FERRULE_API void ferrule_job_set_bytes(ferrule_job *job, size_t bytes);
 
+// Writes a prepared weight into `bytes`, which starts zeroed. What it writes must hold no pointers.
+typedef ferrule_status *(*ferrule_fill_fn)(const void *context, void *bytes);
+
+// Something that a backend derives from weights alone, such as a matrix packed for its GEMM kernel.
+typedef struct ferrule_recipe {
+    size_t size;
+    const ferrule_weight *const *sources;
+    size_t source_count;
+    const void *parameters; // bytes that name everything else that the result depends on
+    size_t parameter_bytes;
+    size_t result_bytes;
+    ferrule_fill_fn fill;
+    const void *context;
+} ferrule_recipe;
+
+// Gives the result, aligned to 64 bytes, for as long as the engine lives. A session's engines share it, and the disk
+// cache and bundles store it, so `fill` is called only if none of them has it.
+FERRULE_API ferrule_status *ferrule_job_prepare_weight(ferrule_job *job, const ferrule_recipe *recipe,
+                                                       const void **bytes);
+
 // Inputs and outputs are numbered as the graph's are.
 FERRULE_API ferrule_value *ferrule_run_input(const ferrule_run *run, size_t index);
 // Reports an output's shape, and gives the memory to write it to.
@@ -162,6 +245,11 @@ FERRULE_API void ferrule_run_set_output(ferrule_run *run, size_t index, ferrule_
 FERRULE_API ferrule_status *ferrule_run_scratch(ferrule_run *run, size_t bytes, void **data);
 // An error if the run should stop. Long runs ask now and then, and return what they get.
 FERRULE_API ferrule_status *ferrule_run_check(const ferrule_run *run);
+// Starts timing a step, and returns true, if the request is traced. A run with no steps is traced as a single one.
+FERRULE_API bool ferrule_run_begin_step(ferrule_run *run);
+// Adds the step to the trace, if there is one. The strings are copied.
+FERRULE_API ferrule_status *ferrule_run_end_step(ferrule_run *run, const char *name, const char *kind, double flops,
+                                                 double bytes);
 
 // ---- Plug-ins ----
 

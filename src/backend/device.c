@@ -41,6 +41,14 @@ void *ferrule_device_state(const ferrule_device *device) {
     return device->state;
 }
 
+const char *ferrule_device_name(const ferrule_device *device) {
+    return device->name;
+}
+
+int ferrule_device_model_opset(const ferrule_device *device) {
+    return device->model_opset;
+}
+
 const char *ferrule_device_suffix(const ferrule_device *device) {
     return device->suffix;
 }

@@ -1,6 +1,7 @@
 #include "backend/engine.h"
 
 #include "backend/converter.h"
+#include "backend/prepared.h"
 #include "base/clock.h"
 #include "base/float_mode.h"
 #include "passes/passes.h"
@@ -45,6 +46,26 @@ void ferrule_job_set_bytes(ferrule_job *job, size_t bytes) {
     job->engine_bytes = bytes;
 }
 
+// A weight that was folded from a signature has no key, so what is made of it belongs to the one engine.
+static fr_status prepare_for_engine(ferrule_job *job, const ferrule_recipe *recipe, const void **bytes) {
+    char *memory = fr_arena_alloc(job->arena, recipe->result_bytes + FR_ALIGNMENT, 1);
+    FR_NEED(memory);
+    memory += -(uintptr_t)memory % FR_ALIGNMENT;
+    *bytes = memory;
+    return recipe->fill(recipe->context, memory);
+}
+
+ferrule_status *ferrule_job_prepare_weight(ferrule_job *job, const ferrule_recipe *recipe, const void **bytes) {
+    const ferrule_device *device = job->device;
+    fr_key key = fr_key_string(fr_key_string((fr_key){0}, device->backend.name), device->version);
+    key = fr_key_bytes(key, recipe->parameters, recipe->parameter_bytes);
+    for (size_t i = 0; i < recipe->source_count; i++) {
+        if (fr_key_equal(recipe->sources[i]->key, (fr_key){0})) return prepare_for_engine(job, recipe, bytes);
+        key = fr_key_join(key, recipe->sources[i]->key);
+    }
+    return fr_prepared_get(device->prepared, key, recipe->result_bytes, recipe->fill, recipe->context, bytes);
+}
+
 // ---- Engines ----
 
 // A composite operator may have been kept whole for another device, which then failed to build it.
@@ -74,12 +95,14 @@ static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *e
     if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) {
         FR_TRY(fr_specialise(general, inputs, &specialised));
         job->graph = specialised;
+        job->arena = &specialised->arena;
     }
     void *handle = NULL;
     job->inputs = inputs;
     job->engine_bytes = 0;
     fr_status status = device->backend.compile(device, job, &handle);
     job->graph = general;
+    job->arena = NULL;
     if (status) {
         fr_graph_free(specialised);
         return status;

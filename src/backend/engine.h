@@ -19,6 +19,7 @@ struct ferrule_job {
     const void *blob;
     size_t blob_size;
     size_t engine_bytes; // set by the backend
+    fr_arena *arena;     // lives as long as the engine; NULL unless the graph is specialised
 };
 
 typedef struct fr_trace_step {
@@ -30,6 +31,7 @@ typedef struct fr_trace_step {
 typedef struct fr_trace {
     fr_arena arena;
     const char *segment, *backend; // that are running now
+    int64_t step_start_ns;
     FR_LIST(fr_trace_step) steps;
 } fr_trace;
 

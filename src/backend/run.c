@@ -76,6 +76,15 @@ ferrule_status *ferrule_run_check(const ferrule_run *run) {
     return fr_stop_check(run->stop);
 }
 
+bool ferrule_run_begin_step(ferrule_run *run) {
+    if (run->trace) run->trace->step_start_ns = fr_now_ns();
+    return run->trace;
+}
+
+ferrule_status *ferrule_run_end_step(ferrule_run *run, const char *name, const char *kind, double flops, double bytes) {
+    return run->trace ? fr_trace_add(run->trace, name, kind, run->trace->step_start_ns, flops, bytes) : NULL;
+}
+
 fr_status fr_trace_add(fr_trace *trace, const char *name, const char *kind, int64_t start_ns, double flops,
                        double bytes) {
     int64_t duration_ns = fr_now_ns() - start_ns;

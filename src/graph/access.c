@@ -4,6 +4,10 @@
 #include "graph/element.h"
 #include "graph/graph.h"
 
+const char *ferrule_graph_name(const ferrule_graph *graph) {
+    return graph->name;
+}
+
 size_t ferrule_graph_node_count(const ferrule_graph *graph) {
     return graph->nodes.count;
 }
@@ -83,6 +87,10 @@ const fr_attribute *fr_node_attribute(const fr_node *node, const char *name, fr_
     return NULL;
 }
 
+const ferrule_attribute *ferrule_node_attribute(const ferrule_node *node, size_t index) {
+    return index < (size_t)node->attribute_count ? (const ferrule_attribute *)&node->attributes[index] : NULL;
+}
+
 int64_t ferrule_node_int(const ferrule_node *node, const char *attribute, int64_t otherwise) {
     const fr_attribute *found = fr_node_attribute(node, attribute, FR_ATTRIBUTE_INT);
     return found ? found->ints[0] : otherwise;
@@ -118,6 +126,22 @@ const char *ferrule_edge_name(const ferrule_edge *edge) {
     return edge->name;
 }
 
+const ferrule_node *ferrule_edge_producer(const ferrule_edge *edge) {
+    return edge->producer;
+}
+
+const ferrule_node *ferrule_edge_reader(const ferrule_edge *edge, size_t index) {
+    return index < (size_t)edge->use_count ? edge->uses[index] : NULL;
+}
+
+bool ferrule_edge_is_output(const ferrule_edge *edge) {
+    return edge->is_output;
+}
+
+const ferrule_type *ferrule_edge_type(const ferrule_edge *edge) {
+    return (const ferrule_type *)&edge->type;
+}
+
 ferrule_kind ferrule_edge_kind(const ferrule_edge *edge) {
     return edge->type.kind;
 }
@@ -138,10 +162,14 @@ bool ferrule_edge_is_constant(const ferrule_edge *edge) {
     return edge && edge->weight;
 }
 
+const ferrule_weight *ferrule_edge_weight(const ferrule_edge *edge) {
+    return edge ? edge->weight : NULL;
+}
+
 ferrule_status *ferrule_edge_constant(const ferrule_edge *edge, ferrule_value **value) {
     *value = NULL;
     if (!ferrule_edge_is_constant(edge)) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "'%s' is not a constant", edge ? edge->name : "");
     }
-    return fr_weight_load(edge->weight, value);
+    return ferrule_weight_load(edge->weight, value);
 }

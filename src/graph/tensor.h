@@ -3,6 +3,7 @@
 #define FR_GRAPH_TENSOR_H
 
 #include "base/status.h"
+#include "ferrule/backend.h"
 
 #define FR_MAX_RANK 12
 #define FR_UNKNOWN (-1) // a rank or a size, in hints only
@@ -16,10 +17,7 @@ typedef struct fr_shape {
 } fr_shape;
 
 // An element of a string tensor. NULL bytes are the empty string.
-typedef struct fr_string {
-    const char *bytes;
-    size_t length;
-} fr_string;
+typedef ferrule_string fr_string;
 
 // Dense and row-major. It does not own `data`.
 typedef struct fr_tensor {

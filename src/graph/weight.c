@@ -28,12 +28,20 @@ fr_weight *fr_weight_create(fr_arena *arena, const fr_tensor *tensor) {
     return weight;
 }
 
+ferrule_dtype ferrule_weight_dtype(const ferrule_weight *weight) {
+    return weight->tensor.dtype;
+}
+
+size_t ferrule_weight_count(const ferrule_weight *weight) {
+    return (size_t)fr_shape_count(&weight->tensor.shape);
+}
+
 static void copy_run(const fr_tensor *tensor, int64_t first, int64_t count, void *elements) {
     size_t size = ferrule_dtype_size(tensor->dtype);
     memcpy(elements, (const char *)tensor->data + (size_t)first * size, (size_t)count * size);
 }
 
-fr_status fr_weight_read(const fr_weight *weight, int64_t first, int64_t count, void *elements) {
+ferrule_status *ferrule_weight_read(const fr_weight *weight, int64_t first, int64_t count, void *elements) {
     int64_t total = fr_shape_count(&weight->tensor.shape);
     if (first < 0 || count < 0 || count > total - first) {
         return fr_error(FERRULE_INTERNAL_ERROR, "a read goes past the end of a weight");
@@ -47,7 +55,7 @@ fr_status fr_weight_read(const fr_weight *weight, int64_t first, int64_t count, 
     if (count == total) return weight->compute(weight, elements);
 
     ferrule_value *whole;
-    FR_TRY(fr_weight_load(weight, &whole));
+    FR_TRY(ferrule_weight_load(weight, &whole));
     copy_run(&whole->tensor, first, count, elements);
     ferrule_value_release(whole);
     return NULL;
@@ -57,12 +65,12 @@ fr_status fr_weight_make_resident(fr_arena *arena, fr_weight *weight) {
     if (weight->tensor.data) return NULL;
     fr_tensor tensor = weight->tensor;
     FR_NEED(tensor.data = fr_arena_alloc(arena, 1, fr_tensor_bytes(&tensor)));
-    FR_TRY(fr_weight_read(weight, 0, fr_shape_count(&tensor.shape), tensor.data));
+    FR_TRY(ferrule_weight_read(weight, 0, fr_shape_count(&tensor.shape), tensor.data));
     *weight = (fr_weight){tensor, fr_tensor_key(&tensor)};
     return NULL;
 }
 
-fr_status fr_weight_load(const fr_weight *weight, ferrule_value **value) {
+ferrule_status *ferrule_weight_load(const fr_weight *weight, ferrule_value **value) {
     const fr_tensor *tensor = &weight->tensor;
     if (tensor->data) {
         FR_NEED(*value = fr_alloc(1, sizeof **value));
@@ -70,7 +78,7 @@ fr_status fr_weight_load(const fr_weight *weight, ferrule_value **value) {
         return NULL;
     }
     FR_TRY(fr_value_create(tensor->dtype, &tensor->shape, value));
-    fr_status status = fr_weight_read(weight, 0, fr_shape_count(&tensor->shape), (*value)->tensor.data);
+    fr_status status = ferrule_weight_read(weight, 0, fr_shape_count(&tensor->shape), (*value)->tensor.data);
     if (status) {
         ferrule_value_release(*value);
         *value = NULL;

@@ -9,9 +9,9 @@
 // Constants of up to this many elements are always resident, and are folded at once.
 #define FR_SMALL_ELEMENTS 1024
 
-typedef struct fr_weight fr_weight;
+typedef ferrule_weight fr_weight;
 
-struct fr_weight {
+struct ferrule_weight {
     fr_tensor tensor; // `data` is NULL unless the weight is resident
     // Names the elements within this model, the same in every process: by content if small, else by their
     // place in the model's files, or by their sources and recipe. Zero if folded from a signature.
@@ -29,11 +29,10 @@ fr_weight *fr_weight_create(fr_arena *arena, const fr_tensor *tensor);
 fr_status fr_weight_make_resident(fr_arena *arena, fr_weight *weight);
 // A key for the tensor's type, shape and elements.
 fr_key fr_tensor_key(const fr_tensor *tensor);
-// Copies a run of elements out. That is cheap if fr_weight_reads_in_parts, and computes the whole otherwise.
-fr_status fr_weight_read(const fr_weight *weight, int64_t first, int64_t count, void *elements);
-// All the elements, not to be changed. A resident weight is borrowed, so the value must not outlive it.
-fr_status fr_weight_load(const fr_weight *weight, ferrule_value **value);
+#define fr_weight_read ferrule_weight_read
+#define fr_weight_load ferrule_weight_load
 
+// Whether ferrule_weight_read is cheap. Otherwise it computes the whole weight each time.
 static inline bool fr_weight_reads_in_parts(const fr_weight *weight) {
     return weight->tensor.data || weight->read;
 }

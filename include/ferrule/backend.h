@@ -12,6 +12,7 @@ extern "C" {
 #endif
 
 #define FERRULE_BACKEND_ABI 1
+#define FERRULE_MAX_RANK 12
 
 typedef struct ferrule_graph ferrule_graph;
 typedef struct ferrule_node ferrule_node;
@@ -22,9 +23,26 @@ typedef struct ferrule_device_list ferrule_device_list; // what `list_devices` f
 typedef struct ferrule_job ferrule_job;                 // one compilation
 typedef struct ferrule_run ferrule_run;                 // one execution of an engine
 
+// ---- Errors and logging: control characters are escaped, so a model's names may be put in as they are ----
+
+#define FERRULE_PRINTF __attribute__((format(printf, 2, 3)))
+
+// Returns the call's error, if any, from the enclosing function.
+#define FERRULE_TRY(call)                            \
+    do {                                             \
+        ferrule_status *ferrule_failure = (call);    \
+        if (ferrule_failure) return ferrule_failure; \
+    } while (0)
+
 FERRULE_API ferrule_status *ferrule_status_create(ferrule_code code, const char *message);
-// Sends one line to the user's logger, with control characters escaped.
-FERRULE_API void ferrule_log(ferrule_log_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));
+FERRULE_API ferrule_status *ferrule_status_format(ferrule_code code, const char *format, ...) FERRULE_PRINTF
+    __attribute__((returns_nonnull));
+// Puts "context: " before the message. Takes `status` over, and passes NULL through.
+FERRULE_API ferrule_status *ferrule_status_context(ferrule_status *status, const char *format, ...) FERRULE_PRINTF;
+// Sends one line to the user's logger.
+FERRULE_API void ferrule_log(ferrule_log_level level, const char *format, ...) FERRULE_PRINTF;
+// A number that changes in the child of a fork, where a library's threads are gone and must not be joined.
+FERRULE_API unsigned ferrule_fork_generation(void);
 
 // ---- Reading a graph: nodes come in an order in which they can run ----
 
@@ -65,6 +83,9 @@ typedef struct ferrule_attribute {
     };
 } ferrule_attribute;
 
+// The width of an element in an ONNX file: 4 for int4, and 0 for an unknown type. Not for strings.
+FERRULE_API int ferrule_dtype_bits(ferrule_dtype dtype);
+
 FERRULE_API const char *ferrule_graph_name(const ferrule_graph *graph);
 FERRULE_API size_t ferrule_graph_node_count(const ferrule_graph *graph);
 FERRULE_API const ferrule_node *ferrule_graph_node(const ferrule_graph *graph, size_t index);
@@ -74,11 +95,20 @@ FERRULE_API size_t ferrule_graph_output_count(const ferrule_graph *graph);
 FERRULE_API const ferrule_edge *ferrule_graph_output(const ferrule_graph *graph, size_t index);
 // Every edge's id is below this.
 FERRULE_API size_t ferrule_graph_edge_count(const ferrule_graph *graph);
+FERRULE_API const ferrule_edge *ferrule_graph_edge(const ferrule_graph *graph, size_t id);
+
+typedef enum ferrule_meaning {
+    FERRULE_MEANING_SAME = 0,
+    FERRULE_MEANING_UNKNOWN = 1, // that opset lacks the operator or this form of it, or Ferrule does not know it
+    FERRULE_MEANING_CHANGED = 2, // the operator was redefined in between, so a runtime might silently differ
+} ferrule_meaning;
 
 FERRULE_API const char *ferrule_node_name(const ferrule_node *node);
 FERRULE_API const char *ferrule_node_op(const ferrule_node *node);
 FERRULE_API const char *ferrule_node_domain(const ferrule_node *node);
 FERRULE_API int ferrule_node_opset(const ferrule_node *node);
+// What the node would mean if it were written unchanged at another opset of its domain.
+FERRULE_API ferrule_meaning ferrule_node_meaning_at(const ferrule_node *node, int opset);
 FERRULE_API size_t ferrule_node_input_count(const ferrule_node *node);
 FERRULE_API size_t ferrule_node_output_count(const ferrule_node *node);
 // NULL for an input or output that is left out.
@@ -86,6 +116,9 @@ FERRULE_API const ferrule_edge *ferrule_node_input(const ferrule_node *node, siz
 FERRULE_API const ferrule_edge *ferrule_node_output(const ferrule_node *node, size_t index);
 // The node's attributes, one at a time; NULL past the end.
 FERRULE_API const ferrule_attribute *ferrule_node_attribute(const ferrule_node *node, size_t index);
+// NULL if it is absent or of another kind.
+FERRULE_API const ferrule_attribute *ferrule_node_find_attribute(const ferrule_node *node, const char *name,
+                                                                 ferrule_attribute_kind kind);
 FERRULE_API int64_t ferrule_node_int(const ferrule_node *node, const char *attribute, int64_t otherwise);
 FERRULE_API float ferrule_node_float(const ferrule_node *node, const char *attribute, float otherwise);
 FERRULE_API const char *ferrule_node_string(const ferrule_node *node, const char *attribute, const char *otherwise);
@@ -154,10 +187,24 @@ enum ferrule_backend_flags {
     // It has a quick form of compilation (see ferrule_job_is_quick), and so can be a stand-in. It must then be
     // able to run any of Ferrule's operators on tensors of numbers, with or without a converter.
     FERRULE_BACKEND_QUICK_PLANS = 1 << 2,
+    // With ANY_SHAPE, for a compiler that gains from knowing its inputs. What the job's graph says of its inputs is
+    // then a promise and not a hint: their types are known, and a rank or size that is not -1 holds in every run.
+    // Inputs that break the promise get another engine.
+    FERRULE_BACKEND_RANGES = 1 << 3,
+    // With RANGES: the rank of every input tensor is promised too, so inputs of another rank get another engine.
+    FERRULE_BACKEND_FIXED_RANKS = 1 << 4,
+    // Its library does not notice sizes that do not fit together, so Ferrule checks them before each run.
+    FERRULE_BACKEND_CHECK_SHAPES = 1 << 5,
+    // Under the option flush_subnormals, `run` is entered with the processor flushing subnormal numbers to zero.
+    FERRULE_BACKEND_FLUSHES_SUBNORMALS = 1 << 6,
+    // Its engines are plans over kernels that they share. Once a segment has one engine, a new signature is planned on
+    // arrival by a quick job, which must fail rather than compile a kernel.
+    FERRULE_BACKEND_REPLANS = 1 << 7,
 };
 
 // Only `name`, `converters`, `compile` and `run` are needed. Every entry may be called from any thread, and
-// `run` from many at once on one engine.
+// `run` from many at once on one engine. `prepare`, `compile` and `run` are entered in the standard floating-point
+// mode, and the caller's mode is put back afterwards.
 typedef struct ferrule_backend {
     size_t size;
     int abi; // FERRULE_BACKEND_ABI
@@ -197,6 +244,10 @@ FERRULE_API const char *ferrule_device_suffix(const ferrule_device *device);
 FERRULE_API int ferrule_device_threads(const ferrule_device *device);
 // "f32", unless the user lowered it.
 FERRULE_API const char *ferrule_device_precision(const ferrule_device *device);
+// Whether the option flush_subnormals is on.
+FERRULE_API bool ferrule_device_flushes_subnormals(const ferrule_device *device);
+// False if the user turned the disk cache off, in which case weights must not be put in temporary files either.
+FERRULE_API bool ferrule_device_may_use_disk(const ferrule_device *device);
 // The options named "BACKEND.NAME", without the prefix, one at a time. Returns false past the end.
 FERRULE_API bool ferrule_device_setting(const ferrule_device *device, size_t index, const char **name,
                                         const char **value);
@@ -241,10 +292,21 @@ FERRULE_API ferrule_status *ferrule_run_output(ferrule_run *run, size_t index, f
                                                size_t rank, void **data);
 // Or hands over a finished value, with the caller's reference to it.
 FERRULE_API void ferrule_run_set_output(ferrule_run *run, size_t index, ferrule_value *value);
+// As ferrule_tensor_wrap, for a result whose memory nothing else refers to. It can reach the user without a copy.
+FERRULE_API ferrule_status *ferrule_tensor_adopt(ferrule_dtype dtype, const int64_t *dims, size_t rank, void *data,
+                                                 size_t bytes, void (*release)(void *context), void *context,
+                                                 ferrule_value **tensor);
 // Memory for this run alone, aligned to 64 bytes. A second call replaces the first one's.
 FERRULE_API ferrule_status *ferrule_run_scratch(ferrule_run *run, size_t bytes, void **data);
 // An error if the run should stop. Long runs ask now and then, and return what they get.
 FERRULE_API ferrule_status *ferrule_run_check(const ferrule_run *run);
+// Whether anything can stop this run: a request that may be cancelled, or a deadline.
+FERRULE_API bool ferrule_run_can_stop(const ferrule_run *run);
+// For a library call that blocks. Calls `work` on this thread. If the run should stop meanwhile, another thread calls
+// `interrupt`, which must not block, every few milliseconds until `work` returns. A failure of `work` is then replaced
+// by the reason to stop.
+FERRULE_API ferrule_status *ferrule_run_interruptible(const ferrule_run *run, ferrule_status *(*work)(void *context),
+                                                      void (*interrupt)(void *context), void *context);
 // Starts timing a step, and returns true, if the request is traced. A run with no steps is traced as a single one.
 FERRULE_API bool ferrule_run_begin_step(ferrule_run *run);
 // Adds the step to the trace, if there is one. The strings are copied.

@@ -215,6 +215,14 @@ static bool first_input_fits(const ferrule_converter *converter, const fr_edge *
                   dynamic, dynamic == 1 ? "" : "s");
 }
 
+// A generator inside an engine would start its sequence again each time that the engine was rebuilt.
+static bool draws_from_seeded_stream(const fr_node *node) {
+    if (!node->op || !(node->op->flags & FR_OP_RANDOM)) return false;
+    if (fr_node_is(node, OP_Dropout))
+        return fr_node_input(node, 2) && fr_node_attribute(node, "seed", FR_ATTRIBUTE_INT);
+    return fr_node_attribute(node, "seed", FR_ATTRIBUTE_FLOAT);
+}
+
 static bool matches(const ferrule_device *device, const ferrule_converter *converter, const fr_node *node,
                     refusal *best) {
     if (!serves_domain(converter, node->domain)) return false;
@@ -232,6 +240,10 @@ static bool matches(const ferrule_device *device, const ferrule_converter *conve
         const fr_edge *input = node->inputs[i];
         if (!input || input->weight || !allows(converter->constant_inputs, i)) continue;
         return refuse(best, AT_CONSTANTS, "its input %d ('%s') is not constant", i, input->name);
+    }
+    if (draws_from_seeded_stream(node) && !fr_device_has(device, FERRULE_BACKEND_QUICK_PLANS) &&
+        !fr_device_is_reference(device)) {
+        return refuse(best, AT_CHECK, "it draws from a seeded stream, which the session keeps");
     }
     if (!converter->check) return true;
     // Without a descriptor, nothing has counted the node's inputs. A backend for exact shapes never takes such a node,

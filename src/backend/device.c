@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "base/monitor.h"
+
 static const char *keep(fr_arena *arena, const char *text) {
     return text ? fr_arena_string(arena, text, strlen(text)) : "";
 }
@@ -59,6 +61,18 @@ int ferrule_device_threads(const ferrule_device *device) {
 
 const char *ferrule_device_precision(const ferrule_device *device) {
     return device->settings->precision;
+}
+
+bool ferrule_device_flushes_subnormals(const ferrule_device *device) {
+    return device->settings->flush_subnormals;
+}
+
+bool ferrule_device_may_use_disk(const ferrule_device *device) {
+    return *device->settings->cache_dir;
+}
+
+unsigned ferrule_fork_generation(void) {
+    return fr_claim_now();
 }
 
 bool ferrule_device_setting(const ferrule_device *device, size_t index, const char **name, const char **value) {

@@ -9,9 +9,7 @@
 
 #define FR_REFERENCE_BACKEND "reference"
 
-// A flag of built-in backends. Its engines are plans over kernels that they share, so once it has one engine, another
-// signature is planned on arrival, by a quick job that fails if it would have to compile a kernel.
-#define FR_BACKEND_REPLANS (1u << 31)
+#define FR_BACKEND_REPLANS FERRULE_BACKEND_REPLANS
 
 typedef struct fr_prepared fr_prepared;
 typedef struct fr_converter_set fr_converter_set;

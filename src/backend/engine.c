@@ -100,16 +100,21 @@ static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *e
     void *handle = NULL;
     job->inputs = inputs;
     job->engine_bytes = 0;
-    fr_status status = device->backend.compile(device, job, &handle);
+    fr_shape_checker *shape_check = NULL;
+    fr_status status =
+        fr_device_has(device, FERRULE_BACKEND_CHECK_SHAPES) ? fr_shape_check_create(job->graph, &shape_check) : NULL;
+    if (!status) status = device->backend.compile(device, job, &handle);
     job->graph = general;
     job->arena = NULL;
     if (status) {
+        fr_free(shape_check);
         fr_graph_free(specialised);
         return status;
     }
     *engine = (fr_engine){.device = device,
                           .specialised = specialised,
                           .handle = handle,
+                          .shape_check = shape_check,
                           .bytes = job->engine_bytes + (specialised ? specialised->arena.bytes : 0)};
     return NULL;
 }
@@ -157,7 +162,10 @@ fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run) {
     for (size_t i = 0; i < run->input_count; i++) {
         if (is_out_of_reach(run->inputs[i], device)) return run_on_host_copies(engine, run);
     }
+    if (engine->shape_check) FR_TRY(fr_shape_check_run(engine->shape_check, run->inputs));
     fr_float_mode callers = fr_float_mode_enter();
+    if (fr_device_has(device, FERRULE_BACKEND_FLUSHES_SUBNORMALS) && device->settings->flush_subnormals)
+        fr_float_mode_set(FR_FLOAT_FLUSH);
     fr_status status = run->trace ? run_traced(engine, run) : device->backend.run(engine->handle, run);
     fr_float_mode_set(callers);
     fr_budget_refund(&run->scratch_charge);
@@ -170,6 +178,7 @@ fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run) {
 
 void fr_engine_release(fr_engine *engine) {
     if (engine->device && engine->device->backend.release) engine->device->backend.release(engine->handle);
+    fr_free(engine->shape_check);
     fr_graph_free(engine->specialised);
     *engine = (fr_engine){0};
 }

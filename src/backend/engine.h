@@ -3,6 +3,7 @@
 #define FR_BACKEND_ENGINE_H
 
 #include "backend/device.h"
+#include "backend/shape_check.h"
 #include "base/budget.h"
 #include "base/stop.h"
 
@@ -68,8 +69,9 @@ fr_status fr_run_output_in(fr_space *space, ferrule_run *run, size_t index, ferr
 
 typedef struct fr_engine {
     const ferrule_device *device;
-    fr_graph *specialised; // NULL if it serves any shape
-    void *handle;          // the backend's
+    fr_graph *specialised;         // NULL if it serves any shape
+    void *handle;                  // the backend's
+    fr_shape_checker *shape_check; // NULL without FERRULE_BACKEND_CHECK_SHAPES
     size_t bytes;
 } fr_engine;
 

@@ -36,6 +36,10 @@ size_t ferrule_graph_edge_count(const ferrule_graph *graph) {
     return graph->edges.count;
 }
 
+const ferrule_edge *ferrule_graph_edge(const ferrule_graph *graph, size_t id) {
+    return id < graph->edges.count ? graph->edges.items[id] : NULL;
+}
+
 const char *ferrule_node_name(const ferrule_node *node) {
     return node->name;
 }
@@ -77,6 +81,11 @@ bool fr_edge_scalar(const fr_edge *edge, double *value) {
 
 fr_status fr_node_context(fr_status status, const fr_node *node) {
     return status ? fr_context(status, "node '%s' (%s)", node->name, node->op_type) : NULL;
+}
+
+const ferrule_attribute *ferrule_node_find_attribute(const ferrule_node *node, const char *name,
+                                                     ferrule_attribute_kind kind) {
+    return (const ferrule_attribute *)fr_node_attribute(node, name, (fr_attribute_kind)kind);
 }
 
 const fr_attribute *fr_node_attribute(const fr_node *node, const char *name, fr_attribute_kind kind) {

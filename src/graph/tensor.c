@@ -59,7 +59,7 @@ size_t ferrule_dtype_size(ferrule_dtype dtype) {
     return ((size_t)info_of(dtype)->bits + 7) / 8;
 }
 
-int fr_dtype_bits(ferrule_dtype dtype) {
+int ferrule_dtype_bits(ferrule_dtype dtype) {
     return info_of(dtype)->bits;
 }
 

@@ -5,7 +5,7 @@
 #include "base/status.h"
 #include "ferrule/backend.h"
 
-#define FR_MAX_RANK 12
+#define FR_MAX_RANK FERRULE_MAX_RANK
 #define FR_UNKNOWN (-1) // a rank or a size, in hints only
 // The product of a tensor's non-zero sizes is at most this, so that arithmetic on them cannot overflow.
 #define FR_MAX_ELEMENTS (INT64_C(1) << 40)
@@ -29,8 +29,7 @@ typedef struct fr_tensor {
 bool fr_dtype_is_float(ferrule_dtype dtype);   // of any width
 bool fr_dtype_is_integer(ferrule_dtype dtype); // not bool
 bool fr_dtype_is_signed(ferrule_dtype dtype);
-// The width of an element in an ONNX file: 4 for int4.
-int fr_dtype_bits(ferrule_dtype dtype);
+#define fr_dtype_bits ferrule_dtype_bits
 // "float", "double", "int64": ONNX's spelling.
 const char *fr_dtype_onnx_name(ferrule_dtype dtype);
 

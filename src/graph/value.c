@@ -190,6 +190,13 @@ ferrule_status *ferrule_tensor_wrap(ferrule_dtype dtype, const int64_t *dims, si
     return NULL;
 }
 
+ferrule_status *ferrule_tensor_adopt(ferrule_dtype dtype, const int64_t *dims, size_t rank, void *data, size_t bytes,
+                                     void (*release)(void *context), void *context, ferrule_value **tensor) {
+    FR_TRY(ferrule_tensor_wrap(dtype, dims, rank, data, bytes, release, context, tensor));
+    (*tensor)->borrowed = false;
+    return NULL;
+}
+
 ferrule_dtype ferrule_tensor_dtype(const ferrule_value *tensor) {
     return is_tensor(tensor) ? tensor->tensor.dtype : FERRULE_UNDEFINED;
 }

@@ -43,28 +43,28 @@ static bool is_fixed(const fr_edge *edge) {
     return edge->weight && !fr_key_equal(edge->weight->key, (fr_key){0});
 }
 
-static bool is_plain_batch_norm(const cpu_epilogue *epilogue, const fr_node *node) {
+static bool is_inference_batch_norm(const cpu_fusion *fusion, const fr_node *node) {
     for (int i = 1; i < 5; i++) {
         const fr_edge *edge = node->inputs[i];
         if (fr_node_output(node, i) || !is_fixed(edge) || edge->type.dtype != FERRULE_FLOAT32 || edge->shape.rank != 1)
             return false;
     }
-    return epilogue->axis == 1 && !ferrule_node_int(node, "training_mode", 0);
+    return fusion->axis == 1 && !ferrule_node_int(node, "training_mode", 0);
 }
 
 // Whether the node, which reads the epilogue's result, can be a link of a run.
-static bool kind_of(const cpu_epilogue *epilogue, const fr_node *node, link_kind *kind) {
-    bool first = node->inputs[0] == epilogue->result;
+static bool kind_of(const cpu_fusion *fusion, const fr_node *node, link_kind *kind) {
+    bool first = node->inputs[0] == fusion->result;
     *kind = fr_node_is(node, OP_Add)                  ? ADD
             : fr_node_is(node, OP_Sub)                ? SUBTRACT
             : fr_node_is(node, OP_Mul)                ? MULTIPLY
             : fr_node_is(node, OP_Div)                ? DIVIDE
             : fr_node_is(node, OP_BatchNormalization) ? NORMALISE
                                                       : RESHAPE;
-    if (*kind == RESHAPE) return fr_cpu_keeps_rows(epilogue, node);
-    if (*kind == NORMALISE) return first && is_plain_batch_norm(epilogue, node);
-    const fr_edge *other = fr_cpu_other_operand(epilogue, node);
-    if (!other || !other->weight || !fr_cpu_is_per_channel(epilogue, other)) return false;
+    if (*kind == RESHAPE) return fr_cpu_keeps_rows(fusion, node);
+    if (*kind == NORMALISE) return first && is_inference_batch_norm(fusion, node);
+    const fr_edge *other = fr_cpu_other_operand(fusion, node);
+    if (!other || !other->weight || !fr_cpu_is_per_channel(fusion, other)) return false;
     return (first || *kind == ADD || *kind == MULTIPLY) && (*kind < MULTIPLY || is_fixed(other));
 }
 
@@ -88,7 +88,7 @@ static bool feeds_step_function(const fr_edge *edge, int depth) {
     return false;
 }
 
-static fr_status find_run(cpu_lowering *lowering, cpu_epilogue ahead, bool can_scale, affine_run *run) {
+static fr_status find_run(cpu_lowering *lowering, cpu_fusion ahead, bool can_scale, affine_run *run) {
     for (run->count = 0; run->count < MOST_NODES; run->count++) {
         affine_link *link = &run->links[run->count];
         const fr_node *node = link->node = fr_cpu_sole_reader(lowering, ahead.result);
@@ -100,7 +100,7 @@ static fr_status find_run(cpu_lowering *lowering, cpu_epilogue ahead, bool can_s
         } else if (link->kind != RESHAPE) {
             FR_TRY(fr_cpu_read_constant(lowering, fr_cpu_other_operand(&ahead, node), link->operands));
         }
-        fr_cpu_epilogue_pass(&ahead, node);
+        fr_cpu_fusion_advance(&ahead, node);
     }
     return NULL;
 }
@@ -151,11 +151,11 @@ typedef enum verdict { SAFE, IMMODERATE, CANCELS } verdict;
 
 // Fills the vectors that `folded` has. Among many channels a bias is often near 0 by chance, so a peak is also held
 // against their mean.
-static verdict combine(const cpu_epilogue *epilogue, const affine_run *run, const cpu_epilogue *folded) {
+static verdict combine(const cpu_fusion *fusion, const affine_run *run, const cpu_fusion *folded) {
     double total = 0, cancelled = 0;
-    for (int64_t i = 0; i < epilogue->channels; i++) {
-        double bias = epilogue->bias ? epilogue->bias[i] : 0;
-        channel_terms terms = {epilogue->scale ? epilogue->scale[i] : 1, bias, fabs(bias)};
+    for (int64_t i = 0; i < fusion->channels; i++) {
+        double bias = fusion->bias ? fusion->bias[i] : 0;
+        channel_terms terms = {fusion->scale ? fusion->scale[i] : 1, bias, fabs(bias)};
         for (int k = 0; k < run->count; k++)
             if (!apply_link(&run->links[k], i, &terms)) return IMMODERATE;
         if (fades(1, terms.scale, terms.bias)) return IMMODERATE;
@@ -164,18 +164,18 @@ static verdict combine(const cpu_epilogue *epilogue, const affine_run *run, cons
         if (folded->scale) folded->scale[i] = (float)terms.scale;
         if (folded->bias) folded->bias[i] = (float)terms.bias;
     }
-    return cancelled > CANCELLATION * total / (double)epilogue->channels ? CANCELS : SAFE;
+    return cancelled > CANCELLATION * total / (double)fusion->channels ? CANCELS : SAFE;
 }
 
-fr_status fr_cpu_weights_take_scale(cpu_lowering *lowering, const cpu_epilogue *epilogue, bool *safe) {
-    *safe = !epilogue->scale || epilogue->factors->weight;
-    if (!epilogue->scale || !*safe) return NULL;
+fr_status fr_cpu_weights_take_scale(cpu_lowering *lowering, const cpu_fusion *fusion, bool *safe) {
+    *safe = !fusion->scale || fusion->factors->weight;
+    if (!fusion->scale || !*safe) return NULL;
     cpu_magnitudes weights;
-    FR_TRY(fr_cpu_weight_magnitudes(lowering, epilogue->factors, &weights));
-    for (int64_t i = 0; i < epilogue->channels && *safe; i++) {
-        double scale = fabsf(epilogue->scale[i]);
+    FR_TRY(fr_cpu_weight_magnitudes(lowering, fusion->factors, &weights));
+    for (int64_t i = 0; i < fusion->channels && *safe; i++) {
+        double scale = fabsf(fusion->scale[i]);
         *safe = (scale <= 1 || weights.largest * scale <= LARGEST_WEIGHT) &&
-                !fades(weights.smallest, scale, epilogue->bias ? epilogue->bias[i] : 0);
+                !fades(weights.smallest, scale, fusion->bias ? fusion->bias[i] : 0);
     }
     return NULL;
 }
@@ -188,38 +188,36 @@ static int first_of(const affine_run *run, unsigned kinds) {
 }
 
 // Shortens the run until it is safe, and gives its scale and bias.
-static fr_status fold_safe_part(cpu_lowering *lowering, const cpu_epilogue *epilogue, affine_run *run,
-                                cpu_epilogue *folded) {
+static fr_status fold_safe_part(cpu_lowering *lowering, const cpu_fusion *fusion, affine_run *run, cpu_fusion *folded) {
     const unsigned terms = 1 << ADD | 1 << SUBTRACT | 1 << NORMALISE;
     const unsigned factors = 1 << MULTIPLY | 1 << DIVIDE | 1 << NORMALISE;
     float *scale = NULL, *bias = NULL;
     while (first_of(run, terms | factors) < run->count) {
         bool scales = first_of(run, factors) < run->count, safe = true;
-        bool has_scale = scales || epilogue->scale, has_bias = first_of(run, terms) < run->count || epilogue->bias;
-        if (has_scale && !scale) FR_NEED(scale = fr_cpu_channel_vector(lowering, epilogue));
-        if (has_bias && !bias) FR_NEED(bias = fr_cpu_channel_vector(lowering, epilogue));
+        bool has_scale = scales || fusion->scale, has_bias = first_of(run, terms) < run->count || fusion->bias;
+        if (has_scale && !scale) FR_NEED(scale = fr_cpu_channel_vector(lowering, fusion));
+        if (has_bias && !bias) FR_NEED(bias = fr_cpu_channel_vector(lowering, fusion));
         folded->scale = has_scale ? scale : NULL;
         folded->bias = has_bias ? bias : NULL;
-        verdict found = combine(epilogue, run, folded);
-        if (found == SAFE && scales && !epilogue->scales_sums)
-            FR_TRY(fr_cpu_weights_take_scale(lowering, folded, &safe));
+        verdict found = combine(fusion, run, folded);
+        if (found == SAFE && scales && !fusion->scales_sums) FR_TRY(fr_cpu_weights_take_scale(lowering, folded, &safe));
         if (found == SAFE && safe) return NULL;
         // Neither of two terms that cancel is taken, so that each is rounded once, as in the graph.
         run->count = found == CANCELS ? first_of(run, terms) : run->count - 1;
     }
-    *folded = *epilogue;
+    *folded = *fusion;
     return NULL;
 }
 
-fr_status fr_cpu_fold_affine(cpu_lowering *lowering, cpu_epilogue *epilogue, bool can_scale) {
+fr_status fr_cpu_fold_affine(cpu_lowering *lowering, cpu_fusion *fusion, bool can_scale) {
     affine_run run;
-    cpu_epilogue folded = *epilogue;
-    FR_TRY(find_run(lowering, *epilogue, can_scale, &run));
-    FR_TRY(fold_safe_part(lowering, epilogue, &run, &folded));
-    *epilogue = folded;
+    cpu_fusion folded = *fusion;
+    FR_TRY(find_run(lowering, *fusion, can_scale, &run));
+    FR_TRY(fold_safe_part(lowering, fusion, &run, &folded));
+    *fusion = folded;
     for (int i = 0; i < run.count; i++) {
         fr_cpu_absorb(lowering, run.links[i].node);
-        fr_cpu_epilogue_pass(epilogue, run.links[i].node);
+        fr_cpu_fusion_advance(fusion, run.links[i].node);
     }
     return NULL;
 }

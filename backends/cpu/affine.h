@@ -12,8 +12,8 @@
 
 // Absorbs a run of Add, Sub, Mul, Div and BatchNormalization nodes, and the reshapes between them, into the
 // epilogue's scale and bias. Without `can_scale`, the run ends before the first that would change the scale.
-fr_status fr_cpu_fold_affine(cpu_lowering *lowering, cpu_epilogue *epilogue, bool can_scale);
+fr_status fr_cpu_fold_affine(cpu_lowering *lowering, cpu_fusion *fusion, bool can_scale);
 // Whether the epilogue's scale can be multiplied into the product's weights, with none overflowing or fading.
-fr_status fr_cpu_weights_take_scale(cpu_lowering *lowering, const cpu_epilogue *epilogue, bool *safe);
+fr_status fr_cpu_weights_take_scale(cpu_lowering *lowering, const cpu_fusion *fusion, bool *safe);
 
 #endif

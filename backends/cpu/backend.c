@@ -1,8 +1,8 @@
 // The cpu backend's entries.
-#include "cpu/constant_products.h"
+#include "cpu/constant_matmul.h"
 #include "cpu/converters/converters.h"
+#include "cpu/embedding_tables.h"
 #include "cpu/plan.h"
-#include "cpu/tables.h"
 #include "rewrites/rewrites.h"
 
 static fr_status list_devices(const ferrule_device *device, ferrule_device_list *list) {
@@ -24,7 +24,7 @@ static void close_device(void *state) {
 
 static fr_status prepare(const ferrule_device *device, fr_graph *segment) {
     FR_TRY(fr_rewrite(segment));
-    return fr_cpu_fold_products(segment, fr_cpu_choose_isa(device->settings->cpu_isa));
+    return fr_cpu_fold_constant_matmuls(segment, fr_cpu_choose_isa(device->settings->cpu_isa));
 }
 
 static fr_status compile(const ferrule_device *device, ferrule_job *job, void **engine) {

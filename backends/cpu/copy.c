@@ -1,8 +1,8 @@
 // The step that copies between two views.
 #include "cpu/kernels/copy.h"
 #include "base/numbers.h"
+#include "cpu/loop_nest.h"
 #include "cpu/lowering.h"
-#include "cpu/nest.h"
 
 #define TILE_ELEMENTS 8192
 #define TRANSPOSED_SIDE 64

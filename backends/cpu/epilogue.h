@@ -6,7 +6,7 @@
 #include "cpu/lowering.h"
 
 // result = finish(sum * scale + bias), with one scale and bias for each channel.
-typedef struct cpu_epilogue {
+typedef struct cpu_fusion {
     const fr_edge *result; // the last absorbed node's output
     int axis;              // its channel axis
     int64_t channels;
@@ -18,49 +18,49 @@ typedef struct cpu_epilogue {
     bool has_residual, residual_last, residual_is_constant;
     fr_view residual; // as rows along `axis`
     int64_t residual_stride;
-} cpu_epilogue;
+} cpu_fusion;
 
 // The part of an epilogue that a step keeps.
-typedef struct cpu_planned_finish {
-    cpu_finish finish; // without its residual
+typedef struct cpu_planned_epilogue {
+    cpu_epilogue epilogue; // without its residual
     cpu_ref residual;
-} cpu_planned_finish;
+} cpu_planned_epilogue;
 
 // An empty epilogue for the output of a product.
-cpu_epilogue fr_cpu_epilogue_of(const fr_edge *result, int axis);
+cpu_fusion fr_cpu_fusion_start(const fr_edge *result, int axis);
 // Zeros for a scale or a bias; NULL if there is no memory.
-float *fr_cpu_channel_vector(cpu_lowering *lowering, const cpu_epilogue *epilogue);
+float *fr_cpu_channel_vector(cpu_lowering *lowering, const cpu_fusion *fusion);
 // These give an empty epilogue the operator's own factor, and then its own bias, which is a constant with one value or
 // one for each channel. A large bias becomes the residual, so that it is added after the sum.
-fr_status fr_cpu_epilogue_scale(cpu_lowering *lowering, cpu_epilogue *epilogue, float factor);
-fr_status fr_cpu_epilogue_add(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_edge *bias, float factor);
+fr_status fr_cpu_fuse_scale(cpu_lowering *lowering, cpu_fusion *fusion, float factor);
+fr_status fr_cpu_fuse_bias(cpu_lowering *lowering, cpu_fusion *fusion, const fr_edge *bias, float factor);
 // Whether the edge, broadcast to the result, has one value or one for each channel.
-bool fr_cpu_is_per_channel(const cpu_epilogue *epilogue, const fr_edge *edge);
+bool fr_cpu_is_per_channel(const cpu_fusion *fusion, const fr_edge *edge);
 // The other operand of a binary node that reads the result and keeps its shape; NULL if there is none.
-const fr_edge *fr_cpu_other_operand(const cpu_epilogue *epilogue, const fr_node *node);
+const fr_edge *fr_cpu_other_operand(const cpu_fusion *fusion, const fr_node *node);
 // Whether the node is a reshape of the result that keeps the channels as its last axis.
-bool fr_cpu_keeps_rows(const cpu_epilogue *epilogue, const fr_node *node);
+bool fr_cpu_keeps_rows(const cpu_fusion *fusion, const fr_node *node);
 // Makes the output of a node that reads the result the new result.
-void fr_cpu_epilogue_pass(cpu_epilogue *epilogue, const fr_node *node);
+void fr_cpu_fusion_advance(cpu_fusion *fusion, const fr_node *node);
 // Makes `addend` the residual, if broadcasting it to the result gives rows.
-bool fr_cpu_epilogue_residual(cpu_epilogue *epilogue, const fr_view *addend);
+bool fr_cpu_fuse_residual(cpu_fusion *fusion, const fr_view *addend);
 // Absorbs what it can of the nodes that follow: arithmetic with constants (see affine.h), one activation, one
 // residual addition, and reshapes that keep the last axis. Without `can_scale`, nothing that needs a scale is absorbed.
-fr_status fr_cpu_epilogue_grow(cpu_lowering *lowering, cpu_epilogue *epilogue, bool can_scale);
+fr_status fr_cpu_fuse_readers(cpu_lowering *lowering, cpu_fusion *fusion, bool can_scale);
 
 // For the step that was added last.
-cpu_planned_finish fr_cpu_plan_finish(cpu_lowering *lowering, const cpu_epilogue *epilogue);
+cpu_planned_epilogue fr_cpu_plan_epilogue(cpu_lowering *lowering, const cpu_fusion *fusion);
 
-static inline cpu_finish cpu_finish_at(const cpu_context *context, const cpu_planned_finish *planned) {
-    cpu_finish finish = planned->finish;
-    finish.residual = cpu_at(context, planned->residual);
-    return finish;
+static inline cpu_epilogue cpu_epilogue_at(const cpu_context *context, const cpu_planned_epilogue *planned) {
+    cpu_epilogue epilogue = planned->epilogue;
+    epilogue.residual = cpu_at(context, planned->residual);
+    return epilogue;
 }
 
 // The same finish for the part of the result that starts at this row and column.
-static inline cpu_finish cpu_finish_from(cpu_finish finish, int64_t row, int64_t column) {
-    if (finish.residual) finish.residual += row * finish.residual_stride + column;
-    return finish;
+static inline cpu_epilogue cpu_epilogue_from(cpu_epilogue epilogue, int64_t row, int64_t column) {
+    if (epilogue.residual) epilogue.residual += row * epilogue.residual_stride + column;
+    return epilogue;
 }
 
 #endif

@@ -56,8 +56,8 @@ static double bytes_of(const fr_edge *edge) {
     return edge ? (double)fr_shape_count(&edge->shape) * (double)ferrule_dtype_size(edge->type.dtype) : 0;
 }
 
-void *fr_cpu_add_pass(cpu_lowering *lowering, const fr_node *node, const char *kind, cpu_step_fn run,
-                      size_t params_size) {
+void *fr_cpu_add_node_step(cpu_lowering *lowering, const fr_node *node, const char *kind, cpu_step_fn run,
+                           size_t params_size) {
     return fr_cpu_add_step(lowering, &(cpu_step_info){.node = node,
                                                       .kind = kind,
                                                       .run = run,

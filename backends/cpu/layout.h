@@ -18,8 +18,8 @@ fr_status fr_cpu_output_like(cpu_lowering *lowering, const fr_edge *edge, const 
 // Whether the node has a first output, and nothing reads its others.
 bool fr_cpu_needs_first_output_only(const fr_node *node);
 // fr_cpu_add_step for a step that passes once over the node's first input and first output.
-void *fr_cpu_add_pass(cpu_lowering *lowering, const fr_node *node, const char *kind, cpu_step_fn run,
-                      size_t params_size);
+void *fr_cpu_add_node_step(cpu_lowering *lowering, const fr_node *node, const char *kind, cpu_step_fn run,
+                           size_t params_size);
 
 // Makes the node's first output by repeating its first input along each axis: the whole of it, or else each element.
 // Clears `done`, and does nothing, if that takes too many axes.

@@ -5,7 +5,7 @@
 
 void *fr_cpu_add_step(cpu_lowering *lowering, const cpu_step_info *info) {
     void *params = fr_arena_alloc(lowering->arena, 1, info->params_size);
-    bool flush = info->is_product && lowering->device->settings->flush_subnormals;
+    bool flush = info->is_float_gemm && lowering->device->settings->flush_subnormals;
     cpu_step step = {info->run, params, flush, info->node, info->kind, info->flops, info->bytes};
     return params && FR_PUSH(NULL, lowering->plan->steps, step) ? params : NULL;
 }
@@ -62,7 +62,8 @@ static fr_status lower_node(cpu_lowering *lowering, const fr_node *node) {
         return NULL;
     }
     const ferrule_converter *converter = fr_device_converter(lowering->device, node, NULL);
-    if (!converter || !converter->convert || !has_elements(fr_node_input(node, 0))) return fr_cpu_plain(lowering, node);
+    if (!converter || !converter->convert || !has_elements(fr_node_input(node, 0)))
+        return fr_cpu_generic_step(lowering, node);
     return converter->convert(lowering, node);
 }
 

@@ -30,7 +30,7 @@ struct cpu_lowering {
     cpu_plan *plan;
     struct cpu_edge_state *edges;
     struct cpu_node_state *nodes;
-    struct cpu_upcoming *upcoming; // see fr_cpu_chain_weights
+    struct cpu_next_weights *next_weights; // see fr_cpu_link_prefetch
 };
 
 // ---- Inputs ----
@@ -80,7 +80,7 @@ typedef struct cpu_step_info {
     cpu_step_fn run;
     size_t params_size;
     double flops, bytes;
-    bool is_product; // of floats, in which `flush_subnormals` counts subnormal numbers as zero
+    bool is_float_gemm; // of floats, in which `flush_subnormals` counts subnormal numbers as zero
 } cpu_step_info;
 
 // Appends a step, and returns its zeroed parameters; NULL if there is no memory.
@@ -93,7 +93,7 @@ fr_status fr_cpu_temporary(cpu_lowering *lowering, int64_t bytes, cpu_ref *ref);
 // Adds a step that copies between two views of one shape and type. `target` has no stride of 0.
 fr_status fr_cpu_copy(cpu_lowering *lowering, const fr_node *node, const fr_view *source, const fr_view *target);
 // Adds a step that runs the operator's plain evaluation, for a case that no kernel covers.
-fr_status fr_cpu_plain(cpu_lowering *lowering, const fr_node *node);
+fr_status fr_cpu_generic_step(cpu_lowering *lowering, const fr_node *node);
 
 // ---- Fusion ----
 

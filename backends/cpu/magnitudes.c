@@ -9,20 +9,20 @@
 
 #define PIECE_ELEMENTS (64 << 10)
 
-typedef struct survey {
+typedef struct magnitudes_job {
     const cpu_lowering *lowering;
     const fr_weight *weight;
     cpu_magnitudes *pieces;
-} survey;
+} magnitudes_job;
 
 static void measure_piece(const void *context, int64_t piece, const void *elements, int64_t count) {
-    const survey *job = context;
+    const magnitudes_job *job = context;
     cpu_magnitudes *found = &job->pieces[piece];
     CPU_PICK(reduce, job->lowering->isa)->magnitudes(elements, count, &found->smallest, &found->largest);
 }
 
 static fr_status measure_weight(const void *context, void *bytes) {
-    survey job = *(const survey *)context;
+    magnitudes_job job = *(const magnitudes_job *)context;
     int64_t elements = fr_shape_count(&job.weight->tensor.shape), count = fr_ceil_div(elements, PIECE_ELEMENTS);
     FR_NEED(job.pieces = fr_alloc((size_t)count, sizeof *job.pieces));
     cpu_weight_pieces pieces = {job.weight, 0, elements, PIECE_ELEMENTS, true, measure_piece, &job};
@@ -37,7 +37,7 @@ static fr_status measure_weight(const void *context, void *bytes) {
 }
 
 fr_status fr_cpu_weight_magnitudes(cpu_lowering *lowering, const fr_edge *edge, cpu_magnitudes *magnitudes) {
-    survey job = {lowering, fr_cpu_matrix_source(edge, 0, 0, false).weight}; // as it is stored
+    magnitudes_job job = {lowering, fr_cpu_matrix_source(edge, 0, 0, false).weight}; // as it is stored
     const void *bytes;
     FR_TRY(fr_cpu_prepare(lowering, job.weight, fr_cpu_recipe("magnitudes", 0, NULL, 0), sizeof *magnitudes,
                           measure_weight, &job, &bytes));

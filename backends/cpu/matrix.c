@@ -11,15 +11,15 @@
 // Fetching a weight takes about as long as this many multiply-adds.
 #define WORK_PER_WEIGHT 6
 
-cpu_matrix fr_cpu_narrow_layout(fr_isa isa, int64_t depth, int64_t columns, int panel_vectors) {
+cpu_matrix fr_cpu_narrow_layout(fr_isa isa, int64_t K, int64_t N, int panel_vectors) {
     const cpu_gemm_kernels *kernels = CPU_PICK(gemm, isa);
-    int64_t vectors = fr_max(1, fr_ceil_div(columns, kernels->lanes));
+    int64_t vectors = fr_max(1, fr_ceil_div(N, kernels->lanes));
     int64_t panels = fr_ceil_div(vectors, panel_vectors); // of even width: 5 vectors are 3 and 2
-    return (cpu_matrix){kernels, NULL, depth, columns, fr_ceil_div(vectors, panels) * kernels->lanes};
+    return (cpu_matrix){kernels, NULL, K, N, fr_ceil_div(vectors, panels) * kernels->lanes};
 }
 
-cpu_matrix fr_cpu_matrix_layout(fr_isa isa, int64_t depth, int64_t columns) {
-    return fr_cpu_narrow_layout(isa, depth, columns, CPU_PICK(gemm, isa)->panel_vectors);
+cpu_matrix fr_cpu_matrix_layout(fr_isa isa, int64_t K, int64_t N) {
+    return fr_cpu_narrow_layout(isa, K, N, CPU_PICK(gemm, isa)->panel_vectors);
 }
 
 static int64_t element_bytes(const cpu_matrix *matrix) {
@@ -27,101 +27,100 @@ static int64_t element_bytes(const cpu_matrix *matrix) {
 }
 
 int64_t fr_cpu_matrix_bytes(const cpu_matrix *matrix) {
-    return matrix->depth * fr_round_up(matrix->columns, matrix->kernels->lanes) * element_bytes(matrix);
+    return matrix->K * fr_round_up(matrix->N, matrix->kernels->lanes) * element_bytes(matrix);
 }
 
 int64_t fr_cpu_panel_count(const cpu_matrix *matrix) {
-    return fr_ceil_div(matrix->columns, matrix->panel_width);
+    return fr_ceil_div(matrix->N, matrix->panel_width);
 }
 
 cpu_panel fr_cpu_panel(const cpu_matrix *matrix, int64_t index) {
-    int64_t first = index * matrix->panel_width, columns = fr_min(matrix->panel_width, matrix->columns - first);
-    int64_t width = (columns + matrix->kernels->lanes - 1) & -matrix->kernels->lanes;
-    return (cpu_panel){first, columns, width, first * matrix->depth};
+    int64_t first = index * matrix->panel_width, N = fr_min(matrix->panel_width, matrix->N - first);
+    int64_t width = (N + matrix->kernels->lanes - 1) & -matrix->kernels->lanes;
+    return (cpu_panel){first, N, width, first * matrix->K};
 }
 
 void fr_cpu_pack_panel(const cpu_matrix *matrix, int64_t index, const float *source, int64_t k_stride, int64_t n_stride,
                        const float *scale, void *panels) {
     cpu_panel panel = fr_cpu_panel(matrix, index);
-    matrix->kernels->pack(source + panel.first * n_stride, k_stride, n_stride, matrix->depth, panel.columns,
+    matrix->kernels->pack(source + panel.first * n_stride, k_stride, n_stride, matrix->K, panel.N,
                           scale ? scale + panel.first : NULL, (float *)panels + panel.offset, panel.width);
 }
 
-cpu_panel_product fr_cpu_panel_product(const cpu_panel_product *whole, const cpu_matrix *matrix, int64_t index) {
+cpu_gemm fr_cpu_panel_gemm(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t index) {
     cpu_panel panel = fr_cpu_panel(matrix, index);
-    cpu_panel_product product = *whole;
-    if (!product.run_offsets) product.depth = matrix->depth;
-    product.columns = panel.columns;
-    product.b = (const char *)matrix->panels + panel.offset * element_bytes(matrix);
-    product.b_stride = panel.width;
-    product.b_is_half = matrix->is_half;
-    product.c += panel.first;
-    if (product.bias) product.bias += panel.first;
-    if (product.finish.residual) product.finish.residual += panel.first;
-    return product;
+    cpu_gemm gemm = *whole;
+    if (!gemm.run_offsets) gemm.K = matrix->K;
+    gemm.N = panel.N;
+    gemm.b = (const char *)matrix->panels + panel.offset * element_bytes(matrix);
+    gemm.b_stride = panel.width;
+    gemm.b_is_half = matrix->is_half;
+    gemm.c += panel.first;
+    if (gemm.bias) gemm.bias += panel.first;
+    if (gemm.epilogue.residual) gemm.epilogue.residual += panel.first;
+    return gemm;
 }
 
 // The depth is cut into blocks, so that a block of the panel, the next one and the rows of A stay in L2 together.
 // It is counted in units: the runs of a convolution, or else single elements.
-typedef struct depth_blocks {
+typedef struct k_blocks {
     int64_t unit, units, step;
-} depth_blocks;
+} k_blocks;
 
-static depth_blocks block_depth(const cpu_panel_product *whole, const cpu_matrix *matrix) {
-    depth_blocks blocks = {whole->run_offsets ? whole->depth : 1, whole->run_offsets ? whole->runs : matrix->depth};
+static k_blocks block_k(const cpu_gemm *whole, const cpu_matrix *matrix) {
+    k_blocks blocks = {whole->run_offsets ? whole->K : 1, whole->run_offsets ? whole->runs : matrix->K};
     int64_t limit =
         fr_cpu_l2_bytes() / 5 / (matrix->kernels->panel_vectors * matrix->kernels->lanes * (int64_t)sizeof(float));
-    bool reused = whole->rows > matrix->kernels->tile_rows;
-    int64_t parts = reused && matrix->depth > limit ? fr_ceil_div(matrix->depth, limit) : 1;
+    bool reused = whole->M > matrix->kernels->tile_rows;
+    int64_t parts = reused && matrix->K > limit ? fr_ceil_div(matrix->K, limit) : 1;
     blocks.step = fr_round_up(fr_ceil_div(blocks.units, parts), parts > 1 && !whole->run_offsets ? 16 : 1);
     return blocks;
 }
 
-static void narrow_depth(cpu_panel_product *product, const cpu_matrix *matrix, const depth_blocks *blocks,
-                         int64_t first) {
+static void narrow_to_k_block(cpu_gemm *gemm, const cpu_matrix *matrix, const k_blocks *blocks, int64_t first) {
     int64_t count = fr_min(blocks->step, blocks->units - first);
-    product->b = (const char *)product->b + first * blocks->unit * product->b_stride * element_bytes(matrix);
-    if (product->run_offsets) {
-        product->run_offsets += first;
-        product->runs = count;
+    gemm->b = (const char *)gemm->b + first * blocks->unit * gemm->b_stride * element_bytes(matrix);
+    if (gemm->run_offsets) {
+        gemm->run_offsets += first;
+        gemm->runs = count;
     } else {
-        product->a += first;
-        product->depth = count;
+        gemm->a += first;
+        gemm->K = count;
     }
-    if (first > 0) product->accumulate = true;
-    if (first + count < blocks->units) product->finish = (cpu_finish){0};
+    if (first > 0) gemm->accumulate = true;
+    if (first + count < blocks->units) gemm->epilogue = (cpu_epilogue){0};
 }
 
-void fr_cpu_multiply_panels(const cpu_panel_product *whole, const cpu_matrix *matrix, int64_t begin, int64_t end) {
-    depth_blocks blocks = block_depth(whole, matrix);
+void fr_cpu_gemm_panels(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t begin, int64_t end) {
+    k_blocks blocks = block_k(whole, matrix);
     int64_t row_bytes = matrix->panel_width * element_bytes(matrix),
             block_bytes = blocks.step * blocks.unit * row_bytes;
     for (int64_t first = 0; first < blocks.units; first += blocks.step) {
         for (int64_t panel = begin; panel < end; panel++) {
-            cpu_panel_product product = fr_cpu_panel_product(whole, matrix, panel);
-            if (blocks.step < blocks.units) narrow_depth(&product, matrix, &blocks, first);
+            cpu_gemm gemm = fr_cpu_panel_gemm(whole, matrix, panel);
+            if (blocks.step < blocks.units) narrow_to_k_block(&gemm, matrix, &blocks, first);
             int64_t next_panel = panel + 1 < end ? panel + 1 : begin;
             int64_t next_first = panel + 1 < end ? first : first + blocks.step;
-            product.prefetch_bytes = fr_min(whole->prefetch_bytes, block_bytes);
+            gemm.prefetch_bytes = fr_min(whole->prefetch_bytes, block_bytes);
             if (next_first < blocks.units) {
                 cpu_panel next = fr_cpu_panel(matrix, next_panel);
-                product.prefetch = (const char *)matrix->panels +
-                                   (next.offset + next_first * blocks.unit * next.width) * element_bytes(matrix);
-                product.prefetch_bytes = block_bytes;
+                gemm.prefetch = (const char *)matrix->panels +
+                                (next.offset + next_first * blocks.unit * next.width) * element_bytes(matrix);
+                gemm.prefetch_bytes = block_bytes;
             }
-            matrix->kernels->multiply(&product);
+            matrix->kernels->multiply(&gemm);
         }
     }
 }
 
 // Tasks are numbered by row block and then by group of panels, so a thread's share walks the weights in order.
-typedef struct product_job {
-    const cpu_panel_product *whole;
+typedef struct gemm_job {
+    const cpu_gemm *whole;
     const cpu_matrix *matrix;
     const fr_view *rows;
     int64_t block_rows, row_blocks;
     int64_t panels, group_panels, groups;
-} product_job;
+} gemm_job;
 
 void fr_cpu_locate_rows(const fr_view *rows, int64_t first, int64_t count, int64_t *offsets) {
     int last = rows->shape.rank - 1;
@@ -134,17 +133,17 @@ void fr_cpu_locate_rows(const fr_view *rows, int64_t first, int64_t count, int64
 
 static void multiply_block(const void *context, int64_t task, int thread) {
     (void)thread;
-    const product_job *job = context;
+    const gemm_job *job = context;
     const cpu_matrix *matrix = job->matrix;
     int64_t block = task / job->groups, row = block * job->block_rows, offsets[MAX_BLOCK_ROWS];
     int64_t begin = task % job->groups * job->group_panels, end = fr_min(begin + job->group_panels, job->panels);
 
-    cpu_panel_product part = *job->whole;
-    part.rows = fr_min(job->block_rows, part.rows - row);
+    cpu_gemm part = *job->whole;
+    part.M = fr_min(job->block_rows, part.M - row);
     part.c += row * part.c_stride;
-    if (part.finish.residual) part.finish.residual += row * part.finish.residual_stride;
+    if (part.epilogue.residual) part.epilogue.residual += row * part.epilogue.residual_stride;
     if (job->rows) {
-        fr_cpu_locate_rows(job->rows, row, part.rows, offsets);
+        fr_cpu_locate_rows(job->rows, row, part.M, offsets);
         part.row_offsets = offsets;
     } else if (part.row_offsets) {
         part.row_offsets += row;
@@ -156,16 +155,16 @@ static void multiply_block(const void *context, int64_t task, int thread) {
         part.prefetch = (const char *)matrix->panels + offset;
         part.prefetch_bytes = fr_cpu_matrix_bytes(matrix) - offset;
     }
-    fr_cpu_multiply_panels(&part, matrix, begin, end);
+    fr_cpu_gemm_panels(&part, matrix, begin, end);
 }
 
 // Weights that stay in L2 are best met by short blocks of rows, which then pass through the cache once. Larger
 // ones are fetched again for each block, so there the blocks are tall.
-static int64_t count_row_blocks(const product_job *job, int threads) {
+static int64_t count_row_blocks(const gemm_job *job, int threads) {
     const cpu_matrix *matrix = job->matrix;
-    int64_t rows = job->whole->rows, tile_rows = matrix->kernels->tile_rows;
+    int64_t rows = job->whole->M, tile_rows = matrix->kernels->tile_rows;
     bool resident = fr_cpu_matrix_bytes(matrix) <= fr_cpu_l2_bytes() / 4;
-    int64_t limit = resident ? fr_clamp(8192 / matrix->depth, 96, MAX_BLOCK_ROWS) : 264;
+    int64_t limit = resident ? fr_clamp(8192 / matrix->K, 96, MAX_BLOCK_ROWS) : 264;
     int64_t blocks = fr_ceil_div(rows, limit);
     if (threads == 1) return blocks;
     // Enough tasks to share evenly, while each block keeps a few tiles.
@@ -175,24 +174,23 @@ static int64_t count_row_blocks(const product_job *job, int threads) {
     return blocks;
 }
 
-void fr_cpu_multiply_rows(const cpu_context *context, const cpu_panel_product *whole, const cpu_matrix *matrix,
+void fr_cpu_gemm_indirect(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,
                           const fr_view *rows) {
-    double worth =
-        (double)(whole->rows + WORK_PER_WEIGHT) * (double)(matrix->depth * matrix->columns) / WORK_PER_THREAD;
+    double worth = (double)(whole->M + WORK_PER_WEIGHT) * (double)(matrix->K * matrix->N) / WORK_PER_THREAD;
     int threads = worth < context->threads ? (int)fr_max(1, (int)worth) : context->threads;
-    product_job job = {whole, matrix, rows, .panels = fr_cpu_panel_count(matrix)};
+    gemm_job job = {whole, matrix, rows, .panels = fr_cpu_panel_count(matrix)};
     job.group_panels = fr_ceil_div(TASK_COLUMNS, matrix->panel_width);
     job.groups = fr_ceil_div(job.panels, job.group_panels);
-    job.block_rows = fr_round_up(fr_ceil_div(whole->rows, count_row_blocks(&job, threads)), matrix->kernels->tile_rows);
-    job.row_blocks = fr_ceil_div(whole->rows, job.block_rows);
+    job.block_rows = fr_round_up(fr_ceil_div(whole->M, count_row_blocks(&job, threads)), matrix->kernels->tile_rows);
+    job.row_blocks = fr_ceil_div(whole->M, job.block_rows);
     fr_pool_for(context->pool, threads, job.row_blocks * job.groups, multiply_block, &job);
 }
 
-void fr_cpu_multiply(const cpu_context *context, const cpu_panel_product *whole, const cpu_matrix *matrix) {
-    fr_cpu_multiply_rows(context, whole, matrix, NULL);
+void fr_cpu_gemm_parallel(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix) {
+    fr_cpu_gemm_indirect(context, whole, matrix, NULL);
 }
 
-void fr_cpu_chain_weights(cpu_lowering *lowering, const void *weights, int64_t bytes, cpu_upcoming *upcoming) {
-    if (lowering->upcoming) *lowering->upcoming = (cpu_upcoming){weights, bytes};
-    lowering->upcoming = upcoming;
+void fr_cpu_link_prefetch(cpu_lowering *lowering, const void *weights, int64_t bytes, cpu_next_weights *next_weights) {
+    if (lowering->next_weights) *lowering->next_weights = (cpu_next_weights){weights, bytes};
+    lowering->next_weights = next_weights;
 }

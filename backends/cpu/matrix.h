@@ -5,26 +5,26 @@
 #include "cpu/kernels/gemm.h"
 #include "cpu/lowering.h"
 
-// Panel p holds columns from p * panel_width on, as `depth` rows. The last panel may be narrower, and is padded
+// Panel p holds columns from p * panel_width on, as `K` rows. The last panel may be narrower, and is padded
 // with zeros to whole vectors. This one form serves any number of rows on the left.
 typedef struct cpu_matrix {
     const cpu_gemm_kernels *kernels;
     const void *panels;
-    int64_t depth, columns, panel_width;
+    int64_t K, N, panel_width;
     bool is_half;
 } cpu_matrix;
 
 // The layout for these sizes, with no panels yet.
-cpu_matrix fr_cpu_matrix_layout(fr_isa isa, int64_t depth, int64_t columns);
+cpu_matrix fr_cpu_matrix_layout(fr_isa isa, int64_t K, int64_t N);
 // The same for kernels whose panels are at most this wide.
-cpu_matrix fr_cpu_narrow_layout(fr_isa isa, int64_t depth, int64_t columns, int panel_vectors);
+cpu_matrix fr_cpu_narrow_layout(fr_isa isa, int64_t K, int64_t N, int panel_vectors);
 int64_t fr_cpu_matrix_bytes(const cpu_matrix *matrix);
 int64_t fr_cpu_panel_count(const cpu_matrix *matrix);
 
 typedef struct cpu_panel {
-    int64_t first, columns; // of the matrix
-    int64_t width;          // with its padding
-    int64_t offset;         // in elements, from the first panel
+    int64_t first, N; // of the matrix
+    int64_t width;    // with its padding
+    int64_t offset;   // in elements, from the first panel
 } cpu_panel;
 
 cpu_panel fr_cpu_panel(const cpu_matrix *matrix, int64_t index);
@@ -36,7 +36,7 @@ void fr_cpu_pack_panel(const cpu_matrix *matrix, int64_t index, const float *sou
 typedef struct cpu_matrix_source {
     const fr_weight *weight;
     int64_t first; // element
-    int64_t depth, columns;
+    int64_t K, N;
     bool transposed; // it is stored as [columns, depth]
     // If above 1, the matrix is transposed and each stored row is [depth / taps, taps], as a filter's is. It is
     // packed with the taps outermost.
@@ -46,33 +46,33 @@ typedef struct cpu_matrix_source {
 
 // The source for a constant edge whose last two axes are the matrix, or its transpose, and whose others are 1.
 // It looks through a folded Transpose or Cast to the stored weight.
-cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t depth, int64_t columns, bool transposed);
+cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t K, int64_t N, bool transposed);
 // As fr_cpu_recipe, for a form of the source.
 fr_key fr_cpu_matrix_recipe(const char *kind, int64_t variant, const cpu_matrix_source *source);
 // Packs a weight, or finds it packed.
 fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *source, cpu_matrix *matrix);
 
 // Describes the product with one panel: `whole` has the fields for A, C, bias and finish at column 0.
-cpu_panel_product fr_cpu_panel_product(const cpu_panel_product *whole, const cpu_matrix *matrix, int64_t index);
+cpu_gemm fr_cpu_panel_gemm(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t index);
 // Multiplies by panels `begin` to `end - 1` on the calling thread, prefetching each during the one before, and
 // `whole->prefetch` during the last. If `whole` has no runs, its depth is the matrix's.
-void fr_cpu_multiply_panels(const cpu_panel_product *whole, const cpu_matrix *matrix, int64_t begin, int64_t end);
+void fr_cpu_gemm_panels(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t begin, int64_t end);
 // The whole product, blocked for the caches and spread over the threads.
-void fr_cpu_multiply(const cpu_context *context, const cpu_panel_product *whole, const cpu_matrix *matrix);
+void fr_cpu_gemm_parallel(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix);
 // The same where the rows of A start at the elements of `rows`, in row-major order, counted from whole->a.
-void fr_cpu_multiply_rows(const cpu_context *context, const cpu_panel_product *whole, const cpu_matrix *matrix,
+void fr_cpu_gemm_indirect(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,
                           const fr_view *rows);
 // The offsets of `count` elements of such a view, from its element number `first` on.
 void fr_cpu_locate_rows(const fr_view *rows, int64_t first, int64_t count, int64_t *offsets);
 
 // The weights that a later step starts with, for a step to prefetch as it ends.
-typedef struct cpu_upcoming {
+typedef struct cpu_next_weights {
     const void *weights;
     int64_t bytes;
-} cpu_upcoming;
+} cpu_next_weights;
 
-// Tells the last step that called this about `weights`. The next call fills in `upcoming`, which is a part of the
+// Tells the last step that called this about `weights`. The next call fills in `next_weights`, which is a part of the
 // calling step's parameters.
-void fr_cpu_chain_weights(cpu_lowering *lowering, const void *weights, int64_t bytes, cpu_upcoming *upcoming);
+void fr_cpu_link_prefetch(cpu_lowering *lowering, const void *weights, int64_t bytes, cpu_next_weights *next_weights);
 
 #endif

@@ -12,7 +12,7 @@ static bool swaps_axes(const fr_node *node) {
     return axes ? count == 2 && axes[0] == 1 : fr_node_is(node, OP_Transpose) && node->inputs[0]->shape.rank == 2;
 }
 
-cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t depth, int64_t columns, bool transposed) {
+cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t K, int64_t N, bool transposed) {
     for (const fr_node *node; (node = fr_folded_from(edge));) {
         ferrule_dtype from = node->input_count ? node->inputs[0]->type.dtype : FERRULE_UNDEFINED;
         if (swaps_axes(node))
@@ -21,7 +21,7 @@ cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t depth, int64
             break;
         edge = node->inputs[0];
     }
-    return (cpu_matrix_source){edge->weight, 0, depth, columns, transposed};
+    return (cpu_matrix_source){edge->weight, 0, K, N, transposed};
 }
 
 typedef struct packing {
@@ -36,7 +36,7 @@ typedef struct packing {
 typedef struct block {
     const void *elements;
     int64_t from, k_stride, n_stride;
-    int64_t first_k, depth;
+    int64_t first_k, K;
 } block;
 
 static void pack_block(const packing *job, int64_t index, block b) {
@@ -44,49 +44,46 @@ static void pack_block(const packing *job, int64_t index, block b) {
     int64_t to = panel.offset + b.first_k * panel.width;
     if (!job->matrix.is_half) {
         const float *scale = job->source->scale ? job->source->scale + panel.first : NULL;
-        job->matrix.kernels->pack((const float *)b.elements + b.from, b.k_stride, b.n_stride, b.depth, panel.columns,
-                                  scale, (float *)job->panels + to, panel.width);
+        job->matrix.kernels->pack((const float *)b.elements + b.from, b.k_stride, b.n_stride, b.K, panel.N, scale,
+                                  (float *)job->panels + to, panel.width);
         return;
     }
     const uint16_t *source = (const uint16_t *)b.elements + b.from;
     uint16_t *target = (uint16_t *)job->panels + to;
-    for (int64_t k = 0; k < b.depth; k++)
-        for (int64_t n = 0; n < panel.columns; n++)
-            target[k * panel.width + n] = source[k * b.k_stride + n * b.n_stride];
+    for (int64_t k = 0; k < b.K; k++)
+        for (int64_t n = 0; n < panel.N; n++) target[k * panel.width + n] = source[k * b.k_stride + n * b.n_stride];
 }
 
 // A piece is some rows of the depth, across every panel.
 static void pack_rows(const void *context, int64_t piece, const void *elements, int64_t count) {
     const packing *job = context;
-    int64_t columns = job->matrix.columns;
+    int64_t N = job->matrix.N;
     for (int64_t i = 0; i < fr_cpu_panel_count(&job->matrix); i++)
-        pack_block(
-            job, i,
-            (block){elements, i * job->matrix.panel_width, columns, 1, piece * job->piece_rows, count / columns});
+        pack_block(job, i, (block){elements, i * job->matrix.panel_width, N, 1, piece * job->piece_rows, count / N});
 }
 
 // A piece is whole panels.
 static void pack_columns(const void *context, int64_t piece, const void *elements, int64_t count) {
     const packing *job = context;
-    int64_t depth = job->matrix.depth, width = job->matrix.panel_width;
-    int64_t taps = fr_max(job->source->taps, 1), channels = depth / taps;
-    for (int64_t n = 0; n * depth < count; n += width)
+    int64_t K = job->matrix.K, width = job->matrix.panel_width;
+    int64_t taps = fr_max(job->source->taps, 1), channels = K / taps;
+    for (int64_t n = 0; n * K < count; n += width)
         for (int64_t tap = 0; tap < taps; tap++)
             pack_block(job, (piece * job->piece_rows + n) / width,
-                       (block){elements, n * depth + tap, taps, depth, tap * channels, channels});
+                       (block){elements, n * K + tap, taps, K, tap * channels, channels});
 }
 
 static fr_status fill_panels(const void *context, void *bytes) {
     packing job = *(const packing *)context;
     const cpu_matrix_source *source = job.source;
-    int64_t row = source->transposed ? source->depth : source->columns;
+    int64_t row = source->transposed ? source->K : source->N;
     job.panels = bytes;
     job.piece_rows = fr_max(1, PIECE_ELEMENTS / row);
     if (source->transposed) job.piece_rows = fr_round_up(job.piece_rows, job.matrix.panel_width);
     cpu_weight_pieces pieces = {
         .weight = source->weight,
         .first = source->first,
-        .count = source->depth * source->columns,
+        .count = source->K * source->N,
         .piece = job.piece_rows * row,
         .widen = !job.matrix.is_half,
         .visit = source->transposed ? pack_columns : pack_rows,
@@ -96,12 +93,12 @@ static fr_status fill_panels(const void *context, void *bytes) {
 }
 
 fr_key fr_cpu_matrix_recipe(const char *kind, int64_t variant, const cpu_matrix_source *source) {
-    int64_t place[] = {source->first, source->depth, source->columns, source->transposed, source->taps};
-    return fr_key_bytes(fr_cpu_recipe(kind, variant, source->scale, source->columns), place, sizeof place);
+    int64_t place[] = {source->first, source->K, source->N, source->transposed, source->taps};
+    return fr_key_bytes(fr_cpu_recipe(kind, variant, source->scale, source->N), place, sizeof place);
 }
 
 fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *source, cpu_matrix *matrix) {
-    *matrix = fr_cpu_matrix_layout(lowering->isa, source->depth, source->columns);
+    *matrix = fr_cpu_matrix_layout(lowering->isa, source->K, source->N);
     // Without an instruction to widen them, small weights would cost more time than they save.
     matrix->is_half =
         source->weight->tensor.dtype == FERRULE_FLOAT16 && !source->scale && lowering->isa != FR_ISA_PORTABLE;

@@ -6,20 +6,20 @@
 #include "base/numbers.h"
 #include "cpu/kernels/gemm.h"
 
-#define TRIALS 5
+#define REPEATS 5
 #define PEAK_ROUNDS 400000
 #define STREAM_BYTES (256 << 20) // more than the caches hold
 
-typedef struct trial {
+typedef struct benchmark {
     const cpu_gemm_kernels *kernels;
     const char *memory;
     int64_t share; // of it, in bytes, for each thread
     double *done;  // by each thread
-} trial;
+} benchmark;
 
 static void multiply_in_registers(const void *context, int64_t task, int thread) {
     (void)thread;
-    const trial *work = context;
+    const benchmark *work = context;
     float sink = 0.5f;
     work->done[task] = work->kernels->peak(PEAK_ROUNDS, &sink);
 }
@@ -27,23 +27,24 @@ static void multiply_in_registers(const void *context, int64_t task, int thread)
 // Memory is read as a layer with one row reads its weights.
 static void stream_weights(const void *context, int64_t task, int thread) {
     (void)thread;
-    enum { DEPTH = 1024 };
-    static const float row[DEPTH];
-    const trial *work = context;
+    enum { K_STEPS = 1024 };
+    static const float row[K_STEPS];
+    const benchmark *work = context;
     float result[CPU_MAX_PANEL_VECTORS * 16];
-    int64_t width = work->kernels->panel_vectors * work->kernels->lanes, bytes = DEPTH * width * (int64_t)sizeof(float);
-    cpu_panel_product product = {.rows = 1, .columns = width, .a = row, .depth = DEPTH, .b_stride = width, .c = result};
+    int64_t width = work->kernels->panel_vectors * work->kernels->lanes,
+            bytes = K_STEPS * width * (int64_t)sizeof(float);
+    cpu_gemm gemm = {.M = 1, .N = width, .a = row, .K = K_STEPS, .b_stride = width, .c = result};
     for (int64_t i = 0; i < work->share / bytes; i++) {
-        product.b = work->memory + task * work->share + i * bytes;
-        work->kernels->multiply(&product);
+        gemm.b = work->memory + task * work->share + i * bytes;
+        work->kernels->multiply(&gemm);
     }
     work->done[task] = (double)(work->share - work->share % bytes);
 }
 
 // In billions a second.
-static double best_rate(fr_pool *pool, int threads, fr_task_fn task, const trial *work) {
+static double best_rate(fr_pool *pool, int threads, fr_task_fn task, const benchmark *work) {
     double best = 0;
-    for (int i = 0; i < TRIALS; i++) {
+    for (int i = 0; i < REPEATS; i++) {
         int64_t start = fr_now_ns();
         fr_pool_for(pool, threads, threads, task, work);
         double rate = work->done[0] * threads / (double)(fr_now_ns() - start);
@@ -59,7 +60,7 @@ fr_status fr_measure_roofline(fr_pool *pool, const fr_settings *settings, fr_roo
     FR_NEED(memory);
     memset(memory, 0x3c, STREAM_BYTES); // untouched pages would all be one page
     double done[FR_MAX_THREADS];
-    trial work = {CPU_PICK(gemm, isa), memory, STREAM_BYTES / threads / FR_ALIGNMENT * FR_ALIGNMENT, done};
+    benchmark work = {CPU_PICK(gemm, isa), memory, STREAM_BYTES / threads / FR_ALIGNMENT * FR_ALIGNMENT, done};
     limits->isa = fr_cpu_isa_name(isa);
     limits->gflops = best_rate(pool, threads, multiply_in_registers, &work);
     limits->gbytes = best_rate(pool, threads, stream_weights, &work);

@@ -2,7 +2,7 @@
 #include "base/clock.h"
 #include "base/float_mode.h"
 #include "base/numbers.h"
-#include "cpu/guarded.h"
+#include "cpu/guard_pages.h"
 #include "cpu/plan.h"
 
 // The least work, in the units of `item_cost`, that repays handing it to another core.

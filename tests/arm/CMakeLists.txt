@@ -14,7 +14,7 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h PATHS /usr/include /usr/local/include REQU
 configure_file(${XXHASH_INCLUDE_DIR}/xxhash.h borrowed/xxhash.h COPYONLY)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/*.c)
-list(FILTER sources INCLUDE REGEX "/src/(base|graph|ops|passes|rewrites|backend)/")
+list(FILTER sources INCLUDE REGEX "/src/((base|graph|ops|passes|rewrites|backend)/|onnx/encoder)")
 list(FILTER sources EXCLUDE REGEX "/(json|json_numbers|builtin)\\.c$")
 include(../../cmake/generated.cmake)
 add_library(ferrule_objects STATIC ${sources})

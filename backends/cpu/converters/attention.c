@@ -3,14 +3,14 @@
 
 #include "base/numbers.h"
 #include "cpu/matrix.h"
-#include "cpu/stack.h"
+#include "cpu/matrix_batch.h"
 
 #define MAX_BLOCK_ROWS 48
 
 typedef struct attention_step {
     const cpu_attention_kernels *kernels;
-    cpu_stack queries, keys, values, result;
-    cpu_stack *masks; // one for each adjustment
+    cpu_matrix_batch queries, keys, values, result;
+    cpu_matrix_batch *masks; // one for each adjustment
     cpu_adjustment adjustments[CPU_MAX_ADJUSTMENTS];
     cpu_score_block block;
     cpu_matrix key_matrix, value_matrix;
@@ -34,19 +34,18 @@ static void pack_once(cpu_matrix *matrix, const fr_view *view, const float *sour
         fr_cpu_pack_panel(matrix, i, source, cpu_row_stride(view), cpu_column_stride(view), NULL, panels);
 }
 
-static void weigh_values(const attention_step *step, const cpu_panel_product *product, const float *values,
-                         char *workspace) {
+static void multiply_values(const attention_step *step, const cpu_gemm *gemm, const float *values, char *workspace) {
     cpu_matrix matrix = step->value_matrix;
     int64_t panels = fr_cpu_panel_count(&matrix);
     if (!step->values_in_place) {
         pack_once(&matrix, &step->values.view, values, &((packed_head *)workspace)->values,
                   workspace + step->values_at);
-        fr_cpu_multiply_panels(product, &matrix, 0, panels);
+        fr_cpu_gemm_panels(gemm, &matrix, 0, panels);
         return;
     }
     matrix.panels = values;
     for (int64_t i = 0; i < panels; i++) {
-        cpu_panel_product part = fr_cpu_panel_product(product, &matrix, i);
+        cpu_gemm part = fr_cpu_panel_gemm(gemm, &matrix, i);
         part.b = values + i * matrix.panel_width;
         part.b_stride = cpu_row_stride(&step->values.view);
         matrix.kernels->multiply(&part);
@@ -65,36 +64,35 @@ static void attend_block(const attention_step *step, const cpu_context *context,
     for (int i = 0; i < block.adjustment_count; i++) {
         adjustments[i] = step->adjustments[i];
         if (adjustments[i].kind != CPU_SCALE_SCORES)
-            adjustments[i].mask = cpu_stack_row(context, &step->masks[i], head, row);
+            adjustments[i].mask = cpu_batch_row(context, &step->masks[i], head, row);
     }
 
     cpu_matrix keys = step->key_matrix;
-    pack_once(&keys, &step->keys.view, cpu_stack_row(context, &step->keys, head, 0), &((packed_head *)workspace)->keys,
+    pack_once(&keys, &step->keys.view, cpu_batch_row(context, &step->keys, head, 0), &((packed_head *)workspace)->keys,
               workspace + FR_ALIGNMENT);
-    keys.columns = fr_round_up(block.keys, keys.kernels->lanes); // the padding too, so that whole vectors are stored
-    cpu_panel_product scoring = {
-        .rows = block.rows,
-        .a = cpu_stack_row(context, &step->queries, head, row),
+    keys.N = fr_round_up(block.keys, keys.kernels->lanes); // the padding too, so that whole vectors are stored
+    cpu_gemm by_keys = {
+        .M = block.rows,
+        .a = cpu_batch_row(context, &step->queries, head, row),
         .a_stride = cpu_row_stride(&step->queries.view),
         .c = block.scores,
         .c_stride = block.stride,
     };
-    fr_cpu_multiply_panels(&scoring, &keys, 0, fr_cpu_panel_count(&keys));
-    step->kernels->weigh(&block);
-    cpu_panel_product weighing = {
-        .rows = block.rows,
+    fr_cpu_gemm_panels(&by_keys, &keys, 0, fr_cpu_panel_count(&keys));
+    step->kernels->softmax(&block);
+    cpu_gemm by_values = {
+        .M = block.rows,
         .a = block.scores,
         .a_stride = block.stride,
-        .c = cpu_stack_row(context, &step->result, head, row),
+        .c = cpu_batch_row(context, &step->result, head, row),
         .c_stride = cpu_row_stride(&step->result.view),
     };
-    const float *values = cpu_stack_row(context, &step->values, head, 0);
-    weigh_values(step, &weighing, values, workspace);
-    if (step->kernels->scale_rows(weighing.c, weighing.c_stride, block.rows, step->value_matrix.columns, factors))
-        return;
+    const float *values = cpu_batch_row(context, &step->values, head, 0);
+    multiply_values(step, &by_values, values, workspace);
+    if (step->kernels->scale_rows(by_values.c, by_values.c_stride, block.rows, step->value_matrix.N, factors)) return;
     // Huge values may have overflowed only because the weights sum to more than 1, so those are scaled first.
     step->kernels->scale_rows(block.scores, block.stride, block.rows, block.keys, factors);
-    weigh_values(step, &weighing, values, workspace);
+    multiply_values(step, &by_values, values, workspace);
 }
 
 static void attend_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -108,7 +106,7 @@ static fr_status run_attention(const void *params, const cpu_context *context) {
     const attention_step *step = params;
     for (int thread = 0; thread < context->threads; thread++)
         *(packed_head *)((char *)cpu_at(context, step->workspace) + thread * step->workspace_bytes) = (packed_head){0};
-    int64_t width = step->key_matrix.depth + step->value_matrix.columns;
+    int64_t width = step->key_matrix.K + step->value_matrix.N;
     fr_cpu_parallel(context, step->heads * step->blocks, (step->block_rows + 16) * step->block.keys * width / 16,
                     attend_blocks, step);
     return NULL;
@@ -124,12 +122,12 @@ static fr_status mask_view(cpu_lowering *lowering, const fr_edge *mask, const fr
 }
 
 static fr_status size_blocks(cpu_lowering *lowering, attention_step *step) {
-    const cpu_gemm_kernels *gemm = step->key_matrix.kernels;
+    const cpu_gemm_kernels *floats = step->key_matrix.kernels;
     step->blocks = fr_ceil_div(step->rows, MAX_BLOCK_ROWS);
-    step->block_rows = fr_min(step->rows, fr_round_up(fr_ceil_div(step->rows, step->blocks), gemm->tile_rows));
+    step->block_rows = fr_min(step->rows, fr_round_up(fr_ceil_div(step->rows, step->blocks), floats->tile_rows));
     step->blocks = fr_ceil_div(step->rows, step->block_rows);
-    step->values_in_place = step->rows <= 3 * gemm->tile_rows && cpu_column_stride(&step->values.view) == 1 &&
-                            step->value_matrix.columns % gemm->lanes == 0;
+    step->values_in_place = step->rows <= 3 * floats->tile_rows && cpu_column_stride(&step->values.view) == 1 &&
+                            step->value_matrix.N % floats->lanes == 0;
     step->block.stride =
         fr_round_up(step->block.keys, 16) | 16; // an odd number of lines spreads rows over the cache's sets
     step->values_at = FR_ALIGNMENT + fr_round_up(fr_cpu_matrix_bytes(&step->key_matrix), FR_ALIGNMENT);
@@ -143,18 +141,18 @@ fr_status fr_cpu_lower_attention(cpu_lowering *lowering, const fr_node *last, co
     const cpu_attention *attention = group;
     const fr_shape *scores = &attention->scores->shape, *out = &last->outputs[0]->shape;
     fr_view queries, keys, values, result, masks[CPU_MAX_ADJUSTMENTS];
-    FR_TRY(fr_cpu_stack_view(lowering, attention->queries, scores, true, &queries));
-    FR_TRY(fr_cpu_stack_view(lowering, attention->keys, scores, false, &keys));
-    FR_TRY(fr_cpu_stack_view(lowering, attention->values, out, false, &values));
+    FR_TRY(fr_cpu_batch_view(lowering, attention->queries, scores, true, &queries));
+    FR_TRY(fr_cpu_batch_view(lowering, attention->keys, scores, false, &keys));
+    FR_TRY(fr_cpu_batch_view(lowering, attention->values, out, false, &values));
     for (int i = 0; i < attention->adjustment_count; i++)
         if (attention->masks[i])
             FR_TRY(mask_view(lowering, attention->masks[i], &attention->masked[i]->shape, &masks[i]));
-    FR_TRY(fr_cpu_stack_output(lowering, last->outputs[0], &result));
+    FR_TRY(fr_cpu_batch_output(lowering, last->outputs[0], &result));
 
-    int64_t key_count = scores->dims[scores->rank - 1], depth = queries.shape.dims[queries.shape.rank - 1];
+    int64_t key_count = scores->dims[scores->rank - 1], K = queries.shape.dims[queries.shape.rank - 1];
     int64_t width = out->dims[out->rank - 1], rows = out->dims[out->rank - 2],
             heads = fr_shape_span(out, 0, out->rank - 2);
-    double per_token = (double)heads * (double)(depth + width);
+    double per_token = (double)heads * (double)(K + width);
     attention_step *step =
         fr_cpu_add_step(lowering, &(cpu_step_info){last, "attention", run_attention, sizeof *step,
                                                    2 * per_token * (double)rows * (double)key_count,
@@ -162,16 +160,16 @@ fr_status fr_cpu_lower_attention(cpu_lowering *lowering, const fr_node *last, co
     FR_NEED(step);
     *step = (attention_step){
         .kernels = CPU_PICK(attention, lowering->isa),
-        .queries = cpu_use_stack(lowering, &queries),
-        .keys = cpu_use_stack(lowering, &keys),
-        .values = cpu_use_stack(lowering, &values),
-        .result = cpu_use_stack(lowering, &result),
-        .masks = fr_arena_alloc(lowering->arena, attention->adjustment_count, sizeof(cpu_stack)),
+        .queries = cpu_use_batch(lowering, &queries),
+        .keys = cpu_use_batch(lowering, &keys),
+        .values = cpu_use_batch(lowering, &values),
+        .result = cpu_use_batch(lowering, &result),
+        .masks = fr_arena_alloc(lowering->arena, attention->adjustment_count, sizeof(cpu_matrix_batch)),
         .block = {.keys = key_count,
                   .scale = attention->scale,
                   .adjustment_count = attention->adjustment_count,
                   .zero_nan_rows = attention->zero_nan_rows},
-        .key_matrix = fr_cpu_matrix_layout(lowering->isa, depth, key_count),
+        .key_matrix = fr_cpu_matrix_layout(lowering->isa, K, key_count),
         .value_matrix = fr_cpu_matrix_layout(lowering->isa, key_count, width),
         .heads = heads,
         .rows = rows,
@@ -180,7 +178,7 @@ fr_status fr_cpu_lower_attention(cpu_lowering *lowering, const fr_node *last, co
     for (int i = 0; i < attention->adjustment_count; i++) {
         step->adjustments[i] = attention->adjustments[i];
         if (!attention->masks[i]) continue;
-        step->masks[i] = cpu_use_stack(lowering, &masks[i]);
+        step->masks[i] = cpu_use_batch(lowering, &masks[i]);
         step->adjustments[i].row_stride = cpu_row_stride(&masks[i]);
         step->adjustments[i].key_stride = cpu_column_stride(&masks[i]);
     }

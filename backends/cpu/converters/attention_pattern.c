@@ -139,7 +139,7 @@ static const fr_edge *past_nan_guard(match *m, const fr_edge *weights) {
 }
 
 // The second product, if the weights lead to one that does not broadcast them.
-static const fr_node *match_product(match *m, const fr_edge *weights) {
+static const fr_node *match_second_matmul(match *m, const fr_edge *weights) {
     weights = past_nan_guard(m, weights);
     const fr_node *node = fr_cpu_sole_reader(m->lowering, weights);
     while (regroups_batch(node) && take(m, node)) {
@@ -166,7 +166,7 @@ fr_status fr_cpu_find_attention(cpu_lowering *lowering) {
         const fr_node *softmax = lowering->graph->nodes.items[i];
         if (!is_softmax_of_rows(softmax)) continue;
         match m = {lowering, {.scale = 1}, {softmax}, 1};
-        const fr_node *last = match_product(&m, softmax->outputs[0]);
+        const fr_node *last = match_second_matmul(&m, softmax->outputs[0]);
         if (!last || !match_scores(&m, softmax->inputs[0], 0)) continue;
         // The scales are applied as one, which must not overflow or vanish where the graph's steps would not.
         if (!(m.attention.scale > 1e-12f && m.attention.scale < 1e12f)) continue;

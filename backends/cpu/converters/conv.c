@@ -9,12 +9,12 @@
 #define CLIPPING_MARGIN 0.85
 
 // A bias that is computed is added as a residual that every pixel shares.
-static fr_status add_bias(cpu_lowering *lowering, const fr_edge *bias, cpu_epilogue *epilogue) {
-    if (bias->weight) return fr_cpu_epilogue_add(lowering, epilogue, bias, 1);
+static fr_status add_bias(cpu_lowering *lowering, const fr_edge *bias, cpu_fusion *fusion) {
+    if (bias->weight) return fr_cpu_fuse_bias(lowering, fusion, bias, 1);
     fr_view view;
     FR_TRY(fr_cpu_dense_view(lowering, bias, NULL, &view));
-    for (; view.shape.rank < epilogue->result->shape.rank - 1; view.shape.rank++) view.shape.dims[view.shape.rank] = 1;
-    fr_cpu_epilogue_residual(epilogue, &view);
+    for (; view.shape.rank < fusion->result->shape.rank - 1; view.shape.rank++) view.shape.dims[view.shape.rank] = 1;
+    fr_cpu_fuse_residual(fusion, &view);
     return NULL;
 }
 
@@ -27,21 +27,21 @@ fr_status fr_cpu_conv_geometry(const fr_node *node, cpu_conv *conv) {
         .in_channels = input->dims[1],
         .out_channels = filter->dims[0],
         .taps = fr_shape_span(filter, 2, filter->rank),
-        .epilogue = fr_cpu_epilogue_of(node->outputs[0], 1),
+        .fusion = fr_cpu_fusion_start(node->outputs[0], 1),
     };
     return fr_window_of(node, input, filter, &conv->window);
 }
 
 static fr_status describe(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv) {
     FR_TRY(fr_cpu_conv_geometry(node, conv));
-    if (fr_node_input(node, 2)) FR_TRY(add_bias(lowering, node->inputs[2], &conv->epilogue));
-    return fr_cpu_epilogue_grow(lowering, &conv->epilogue, true);
+    if (fr_node_input(node, 2)) FR_TRY(add_bias(lowering, node->inputs[2], &conv->fusion));
+    return fr_cpu_fuse_readers(lowering, &conv->fusion, true);
 }
 
 cpu_step_info fr_cpu_conv_info(const cpu_conv *conv, const char *kind, cpu_step_fn run, size_t params_size) {
     const fr_node *node = conv->node;
     int64_t elements = fr_shape_count(&node->inputs[0]->shape) + fr_shape_count(&node->inputs[1]->shape) +
-                       fr_shape_count(&node->outputs[0]->shape) * (conv->epilogue.has_residual ? 2 : 1);
+                       fr_shape_count(&node->outputs[0]->shape) * (conv->fusion.has_residual ? 2 : 1);
     return (cpu_step_info){node, kind, run, params_size, node->flops, 4.0 * (double)elements, true};
 }
 
@@ -51,7 +51,7 @@ fr_status fr_cpu_conv_images(cpu_lowering *lowering, const cpu_conv *conv, cpu_c
     images->input = (cpu_image){NULL, x ? window->input[0] : 1, window->input[x], conv->in_channels};
     images->output = (cpu_image){NULL, x ? window->output[0] : 1, window->output[x], conv->out_channels};
     FR_TRY(fr_cpu_rows_view(lowering, conv->node->inputs[0], 1, &images->input_view, &images->input.pixel_stride));
-    return fr_cpu_rows_output(lowering, conv->epilogue.result, 1, &images->output_view, &images->output.pixel_stride);
+    return fr_cpu_rows_output(lowering, conv->fusion.result, 1, &images->output_view, &images->output.pixel_stride);
 }
 
 static fr_status convert_depthwise(void *builder, const fr_node *node) {
@@ -82,7 +82,7 @@ static fr_status lower_by_cheapest_method(cpu_lowering *lowering, const cpu_conv
         int size = fr_cpu_winograd_size(conv, to_beat);
         if (size) return fr_cpu_lower_winograd(lowering, conv, size);
         int axis = fr_cpu_winograd_axis(conv, to_beat);
-        if (axis >= 0) return fr_cpu_lower_winograd_lines(lowering, conv, axis);
+        if (axis >= 0) return fr_cpu_lower_winograd_1d(lowering, conv, axis);
     }
     return clips ? fr_cpu_lower_clipped_conv(lowering, conv) : fr_cpu_lower_direct_conv(lowering, conv);
 }
@@ -90,7 +90,7 @@ static fr_status lower_by_cheapest_method(cpu_lowering *lowering, const cpu_conv
 static fr_status convert_dense(void *builder, const fr_node *node) {
     cpu_conv conv, next;
     FR_TRY(describe(builder, node, &conv));
-    const fr_node *reader = depthwise_reader(builder, conv.epilogue.result);
+    const fr_node *reader = depthwise_reader(builder, conv.fusion.result);
     if (reader) FR_TRY(fr_cpu_conv_geometry(reader, &next));
     if (reader && fr_cpu_expansion_pays(builder, &conv, &next)) {
         fr_cpu_absorb(builder, reader);

@@ -10,7 +10,7 @@ typedef struct cpu_conv {
     const fr_node *node;
     fr_window window;
     int64_t batch, groups, in_channels, out_channels, taps;
-    cpu_epilogue epilogue; // with the bias, and the nodes that follow
+    cpu_fusion fusion; // with the bias, and the nodes that follow
 } cpu_conv;
 
 // Leaves the epilogue empty.
@@ -26,17 +26,17 @@ typedef struct cpu_conv_images {
 
 fr_status fr_cpu_conv_images(cpu_lowering *lowering, const cpu_conv *conv, cpu_conv_images *images);
 
-// Where a product finds each output pixel's inputs: at an element of `rows`, in runs of `depth` channels.
-typedef struct cpu_conv_reach {
+// Where a product finds each output pixel's inputs: at an element of `rows`, in runs of `K` channels.
+typedef struct cpu_im2col {
     fr_view input; // with its padding
     fr_view rows;
     const int64_t *run_offsets;
-    int64_t runs, depth;
-} cpu_conv_reach;
+    int64_t runs, run_length;
+} cpu_im2col;
 
 // Brings the input to channels-last with its padding, if it is not so already. Bytes come dense, and are padded
 // with the one element of `fill` unless that is NULL.
-fr_status fr_cpu_conv_reach(cpu_lowering *lowering, const cpu_conv *conv, const fr_edge *fill, cpu_conv_reach *reach);
+fr_status fr_cpu_implicit_im2col(cpu_lowering *lowering, const cpu_conv *conv, const fr_edge *fill, cpu_im2col *im2col);
 
 // The methods reckon their costs in multiply-adds. This is that of fetching one weight from memory.
 #define CPU_CONV_WEIGHT_COST 16
@@ -53,7 +53,7 @@ int fr_cpu_winograd_size(const cpu_conv *conv, double to_beat);
 fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size);
 // Likewise the axis for tiles of one line, or -1.
 int fr_cpu_winograd_axis(const cpu_conv *conv, double to_beat);
-fr_status fr_cpu_lower_winograd_lines(cpu_lowering *lowering, const cpu_conv *conv, int axis);
+fr_status fr_cpu_lower_winograd_1d(cpu_lowering *lowering, const cpu_conv *conv, int axis);
 // For each of 4 or 6 positions, the factors of three taps.
 void fr_cpu_winograd_rows(int positions, double rows[][3]);
 

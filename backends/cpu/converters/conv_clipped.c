@@ -8,7 +8,7 @@
 #include "cpu/matrix.h"
 
 #define BLOCK_PIXELS 96
-#define BLOCK_DEPTH 512
+#define BLOCK_K 512
 #define MOST_TAPS 128
 // Costs in multiply-adds: of finding where a tap of a pixel reads, and of adding one of its sums to the result.
 #define FINDING_COST 1000
@@ -23,7 +23,7 @@ typedef struct clipped_step {
     int64_t input_stride, output_stride;
     const float *bias;
     cpu_ref input, output, workspace;
-    cpu_planned_finish finish;
+    cpu_planned_epilogue epilogue;
 } clipped_step;
 
 // The pixels of a block that one tap reaches.
@@ -48,28 +48,28 @@ static void add_tap(const clipped_step *step, const cpu_context *context, const 
     cpu_panel panel = fr_cpu_panel(&step->filters, index),
               next = fr_cpu_panel(&step->filters, (index + 1) % step->panels);
     const float *panels = step->filters.panels; // a Conv's weight has been widened to float32
-    cpu_panel_product product = {.rows = rows->count,
-                                 .columns = panel.width,
-                                 .row_offsets = rows->offsets,
-                                 .b_stride = panel.width,
-                                 .c = sums,
-                                 .c_stride = panel.width};
-    for (int64_t k = 0; k < step->channels; k += BLOCK_DEPTH) {
+    cpu_gemm gemm = {.M = rows->count,
+                     .N = panel.width,
+                     .row_offsets = rows->offsets,
+                     .b_stride = panel.width,
+                     .c = sums,
+                     .c_stride = panel.width};
+    for (int64_t k = 0; k < step->channels; k += BLOCK_K) {
         int64_t row = tap * step->channels + k;
-        product.a = (const float *)cpu_at(context, step->input) + k;
-        product.depth = fr_min(BLOCK_DEPTH, step->channels - k);
-        product.b = panels + panel.offset + row * panel.width;
-        product.accumulate = k > 0;
-        product.prefetch = panels + next.offset + row * next.width;
-        product.prefetch_bytes = product.depth * next.width * (int64_t)sizeof(float);
-        kernels->multiply(&product);
+        gemm.a = (const float *)cpu_at(context, step->input) + k;
+        gemm.K = fr_min(BLOCK_K, step->channels - k);
+        gemm.b = panels + panel.offset + row * panel.width;
+        gemm.accumulate = k > 0;
+        gemm.prefetch = panels + next.offset + row * next.width;
+        gemm.prefetch_bytes = gemm.K * next.width * (int64_t)sizeof(float);
+        kernels->multiply(&gemm);
     }
     float *output = (float *)cpu_at(context, step->output) + panel.first;
     for (int64_t begin = 0, end = 1; begin < rows->count; begin = end++) {
         while (end < rows->count && rows->pixels[end] == rows->pixels[end - 1] + 1) end++;
-        kernels->finish(&(cpu_finish){.residual = sums + begin * panel.width, .residual_stride = panel.width},
-                        output + rows->pixels[begin] * step->output_stride, step->output_stride, end - begin,
-                        panel.columns);
+        kernels->epilogue(&(cpu_epilogue){.residual = sums + begin * panel.width, .residual_stride = panel.width},
+                          output + rows->pixels[begin] * step->output_stride, step->output_stride, end - begin,
+                          panel.N);
     }
 }
 
@@ -77,7 +77,7 @@ static void convolve_block(const clipped_step *step, const cpu_context *context,
     int64_t first = task / step->slices * step->block_pixels, end = fr_min(first + step->block_pixels, step->pixels);
     int64_t slice = task % step->slices, width = step->filters.panel_width;
     int64_t first_panel = slice * step->panels / step->slices, end_panel = (slice + 1) * step->panels / step->slices;
-    int64_t column = first_panel * width, columns = fr_min(end_panel * width, step->filters.columns) - column;
+    int64_t column = first_panel * width, columns = fr_min(end_panel * width, step->filters.N) - column;
     float *output = (float *)cpu_at(context, step->output) + first * step->output_stride + column;
     for (int64_t i = 0; i < end - first; i++) {
         if (step->bias)
@@ -90,8 +90,8 @@ static void convolve_block(const clipped_step *step, const cpu_context *context,
         find_rows(step, first, end, tap, &rows);
         for (int64_t i = first_panel; rows.count && i < end_panel; i++) add_tap(step, context, &rows, tap, i, sums);
     }
-    cpu_finish finish = cpu_finish_from(cpu_finish_at(context, &step->finish), first, column);
-    step->filters.kernels->finish(&finish, output, step->output_stride, end - first, columns);
+    cpu_epilogue epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), first, column);
+    step->filters.kernels->epilogue(&epilogue, output, step->output_stride, end - first, columns);
 }
 
 static void convolve_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -109,7 +109,7 @@ static fr_status run_clipped(const void *params, const cpu_context *context) {
 }
 
 // The outputs along an axis for which the tap falls inside the input.
-static int64_t outputs_reached(const fr_window *window, int axis, int64_t tap) {
+static int64_t outputs_in_range(const fr_window *window, int axis, int64_t tap) {
     int64_t shift = window->pad_begin[axis] - tap * window->dilation[axis], stride = window->stride[axis];
     int64_t begin = fr_ceil_div(fr_max(shift, 0), stride);
     int64_t end = fr_min(fr_ceil_div(fr_max(window->input[axis] + shift, 0), stride), window->output[axis]);
@@ -125,22 +125,26 @@ double fr_cpu_clipped_cost(const cpu_conv *conv) {
     for (int64_t tap = 0; tap < conv->taps; tap++) {
         int64_t pixels = conv->batch, rest = tap;
         for (int i = window->rank - 1; i >= 0; rest /= window->kernel[i--])
-            pixels *= outputs_reached(window, i, rest % window->kernel[i]);
+            pixels *= outputs_in_range(window, i, rest % window->kernel[i]);
         rows += pixels ? (double)fr_max(pixels, CPU_CONV_WEIGHT_COST) : 0;
     }
     return finding + rows * (double)(conv->in_channels + ADDING_COST) * (double)fr_round_up(conv->out_channels, 16);
 }
 
 fr_status fr_cpu_lower_clipped_conv(cpu_lowering *lowering, const cpu_conv *conv) {
-    cpu_matrix_source source = {
-        conv->node->inputs[1]->weight, 0, conv->in_channels * conv->taps, conv->out_channels, true, conv->taps,
-        conv->epilogue.scale};
+    cpu_matrix_source source = {conv->node->inputs[1]->weight,
+                                0,
+                                conv->in_channels * conv->taps,
+                                conv->out_channels,
+                                true,
+                                conv->taps,
+                                conv->fusion.scale};
     cpu_matrix filters;
     fr_view input, output;
     int64_t input_stride, output_stride;
     FR_TRY(fr_cpu_pack_weight(lowering, &source, &filters));
     FR_TRY(fr_cpu_rows_view(lowering, conv->node->inputs[0], 1, &input, &input_stride));
-    FR_TRY(fr_cpu_rows_output(lowering, conv->epilogue.result, 1, &output, &output_stride));
+    FR_TRY(fr_cpu_rows_output(lowering, conv->fusion.result, 1, &output, &output_stride));
 
     cpu_step_info info = fr_cpu_conv_info(conv, "clipped conv", run_clipped, sizeof(clipped_step));
     clipped_step *step = fr_cpu_add_step(lowering, &info);
@@ -157,10 +161,10 @@ fr_status fr_cpu_lower_clipped_conv(cpu_lowering *lowering, const cpu_conv *conv
         .panels = fr_cpu_panel_count(&filters),
         .input_stride = input_stride,
         .output_stride = output_stride,
-        .bias = conv->epilogue.bias,
+        .bias = conv->fusion.bias,
         .input = fr_cpu_use(lowering, &input),
         .output = fr_cpu_use(lowering, &output),
-        .finish = fr_cpu_plan_finish(lowering, &conv->epilogue),
+        .epilogue = fr_cpu_plan_epilogue(lowering, &conv->fusion),
     };
     int64_t blocks = fr_ceil_div(step->pixels, BLOCK_PIXELS);
     step->block_pixels = fr_ceil_div(step->pixels, blocks);

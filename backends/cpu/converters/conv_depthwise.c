@@ -22,9 +22,10 @@ void fr_cpu_depthwise_row(const cpu_planned_depthwise *planned, const cpu_contex
     conv.output.data = cpu_at(context, planned->output);
     conv.output = cpu_image_at(conv.output, row / conv.output.height);
     planned->kernels->row(&conv, y, x, x + pixels);
-    cpu_finish finish = cpu_finish_from(cpu_finish_at(context, &planned->finish), row * conv.output.width + x, 0);
-    planned->gemm->finish(&finish, cpu_pixel(&conv.output, y, x), conv.output.pixel_stride, pixels,
-                          conv.output.channels);
+    cpu_epilogue epilogue =
+        cpu_epilogue_from(cpu_epilogue_at(context, &planned->epilogue), row * conv.output.width + x, 0);
+    planned->floats->epilogue(&epilogue, cpu_pixel(&conv.output, y, x), conv.output.pixel_stride, pixels,
+                              conv.output.channels);
 }
 
 static void convolve_rows(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -58,7 +59,7 @@ static fr_status fill_filters(const void *context, void *bytes) {
     const cpu_conv *conv = packing->conv;
     ferrule_value *filters;
     FR_TRY(fr_weight_load(conv->node->inputs[1]->weight, &filters));
-    const float *source = filters->tensor.data, *scale = conv->epilogue.scale;
+    const float *source = filters->tensor.data, *scale = conv->fusion.scale;
     const int64_t group = packing->group, width = conv->window.kernel[conv->window.rank - 1];
     for (int64_t channel = 0; channel < conv->out_channels; channel++)
         for (int64_t input = 0; input < group; input++)
@@ -73,20 +74,19 @@ static fr_status fill_filters(const void *context, void *bytes) {
 
 fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, const cpu_conv_images *images,
                                 cpu_planned_depthwise *planned) {
-    const cpu_epilogue *epilogue = &conv->epilogue;
+    const cpu_fusion *fusion = &conv->fusion;
     filter_packing packing = {conv, fr_round_up(conv->out_channels, 16), conv->in_channels / conv->groups};
-    fr_key recipe = fr_cpu_recipe("depthwise", conv->taps, epilogue->scale, conv->out_channels);
+    fr_key recipe = fr_cpu_recipe("depthwise", conv->taps, fusion->scale, conv->out_channels);
     const void *weights;
     FR_TRY(fr_cpu_prepare(lowering, conv->node->inputs[1]->weight, recipe,
                           conv->taps * packing.group * packing.stride * (int64_t)sizeof(float), fill_filters, &packing,
                           &weights));
     *planned = (cpu_planned_depthwise){
         .kernels = CPU_PICK(depthwise, lowering->isa),
-        .gemm = CPU_PICK(gemm, lowering->isa),
-        .conv =
-            {images->input, images->output, {1, 1}, {1, 1}, {1, 1}, {0, 0}, weights, packing.stride, epilogue->bias},
+        .floats = CPU_PICK(gemm, lowering->isa),
+        .conv = {images->input, images->output, {1, 1}, {1, 1}, {1, 1}, {0, 0}, weights, packing.stride, fusion->bias},
         .output = fr_cpu_use(lowering, &images->output_view),
-        .finish = fr_cpu_plan_finish(lowering, epilogue),
+        .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
     };
     planned->conv.group = (int)packing.group;
     const fr_window *window = &conv->window;
@@ -96,9 +96,9 @@ fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, co
         planned->conv.dilation[to] = window->dilation[from];
         planned->conv.pad[to] = window->pad_begin[from];
     }
-    if (cpu_depthwise_applies(epilogue->activation.kind) && (!epilogue->has_residual || epilogue->residual_last)) {
-        planned->conv.activation = epilogue->activation;
-        planned->finish.finish.activation.kind = FR_ACT_IDENTITY;
+    if (cpu_depthwise_applies(fusion->activation.kind) && (!fusion->has_residual || fusion->residual_last)) {
+        planned->conv.activation = fusion->activation;
+        planned->epilogue.epilogue.activation.kind = FR_ACT_IDENTITY;
     }
     return NULL;
 }

@@ -7,10 +7,10 @@
 
 typedef struct cpu_planned_depthwise {
     const cpu_depthwise_kernels *kernels;
-    const cpu_gemm_kernels *gemm;
+    const cpu_gemm_kernels *floats;
     cpu_depthwise conv; // without its images' addresses
     cpu_ref output;
-    cpu_planned_finish finish; // what the kernel cannot do itself
+    cpu_planned_epilogue epilogue; // what the kernel cannot do itself
 } cpu_planned_depthwise;
 
 // For the step that was added last.

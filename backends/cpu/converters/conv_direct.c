@@ -12,25 +12,24 @@ typedef struct direct_step {
     cpu_ref packed;
     fr_view rows;
     bool rows_are_even; // `product.a_stride` apart
-    cpu_panel_product product;
+    cpu_gemm gemm;
     int64_t groups, group_inputs;
     cpu_ref input, output;
-    cpu_planned_finish finish;
-    cpu_upcoming upcoming;
+    cpu_planned_epilogue epilogue;
+    cpu_next_weights next_weights;
 } direct_step;
 
-static cpu_panel_product group_product(const direct_step *step, const cpu_context *context, int64_t group,
-                                       cpu_matrix *filters) {
+static cpu_gemm group_gemm(const direct_step *step, const cpu_context *context, int64_t group, cpu_matrix *filters) {
     *filters = step->layout;
     filters->panels = step->panels ? step->panels[group]
                                    : (char *)cpu_at(context, step->packed) + group * fr_cpu_matrix_bytes(filters);
-    cpu_panel_product product = step->product;
-    int64_t column = group * filters->columns;
-    product.a = (const float *)cpu_at(context, step->input) + group * step->group_inputs;
-    product.c = (float *)cpu_at(context, step->output) + column;
-    if (product.bias) product.bias += column;
-    product.finish = cpu_finish_from(cpu_finish_at(context, &step->finish), 0, column);
-    return product;
+    cpu_gemm gemm = step->gemm;
+    int64_t column = group * filters->N;
+    gemm.a = (const float *)cpu_at(context, step->input) + group * step->group_inputs;
+    gemm.c = (float *)cpu_at(context, step->output) + column;
+    if (gemm.bias) gemm.bias += column;
+    gemm.epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), 0, column);
+    return gemm;
 }
 
 static void convolve_groups(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -40,13 +39,13 @@ static void convolve_groups(const void *params, const cpu_context *context, int6
     for (int64_t i = begin; i < end; i++) {
         int64_t row = i / step->groups * GROUP_BLOCK_ROWS, group = i % step->groups;
         cpu_matrix filters;
-        cpu_panel_product product = group_product(step, context, group, &filters);
-        product.rows = fr_min(GROUP_BLOCK_ROWS, product.rows - row);
-        if (i == begin || group == 0) fr_cpu_locate_rows(&step->rows, row, product.rows, offsets);
-        product.row_offsets = offsets;
-        product.c += row * product.c_stride;
-        product.finish = cpu_finish_from(product.finish, row, 0);
-        fr_cpu_multiply_panels(&product, &filters, 0, fr_cpu_panel_count(&filters));
+        cpu_gemm gemm = group_gemm(step, context, group, &filters);
+        gemm.M = fr_min(GROUP_BLOCK_ROWS, gemm.M - row);
+        if (i == begin || group == 0) fr_cpu_locate_rows(&step->rows, row, gemm.M, offsets);
+        gemm.row_offsets = offsets;
+        gemm.c += row * gemm.c_stride;
+        gemm.epilogue = cpu_epilogue_from(gemm.epilogue, row, 0);
+        fr_cpu_gemm_panels(&gemm, &filters, 0, fr_cpu_panel_count(&filters));
     }
 }
 
@@ -54,15 +53,15 @@ static fr_status run_direct(const void *params, const cpu_context *context) {
     const direct_step *step = params;
     if (step->groups > 1) {
         int64_t cost = GROUP_BLOCK_ROWS * fr_cpu_matrix_bytes(&step->layout) / 64;
-        fr_cpu_parallel(context, fr_ceil_div(step->product.rows, GROUP_BLOCK_ROWS) * step->groups, cost,
-                        convolve_groups, step);
+        fr_cpu_parallel(context, fr_ceil_div(step->gemm.M, GROUP_BLOCK_ROWS) * step->groups, cost, convolve_groups,
+                        step);
         return NULL;
     }
     cpu_matrix filters;
-    cpu_panel_product product = group_product(step, context, 0, &filters);
-    product.prefetch = step->upcoming.weights;
-    product.prefetch_bytes = step->upcoming.bytes;
-    fr_cpu_multiply_rows(context, &product, &filters, step->rows_are_even ? NULL : &step->rows);
+    cpu_gemm gemm = group_gemm(step, context, 0, &filters);
+    gemm.prefetch = step->next_weights.weights;
+    gemm.prefetch_bytes = step->next_weights.bytes;
+    fr_cpu_gemm_indirect(context, &gemm, &filters, step->rows_are_even ? NULL : &step->rows);
     return NULL;
 }
 
@@ -77,17 +76,16 @@ static void pack_panels(const void *params, const cpu_context *context, int64_t 
     const pack_step *step = params;
     const cpu_matrix *layout = &step->layout;
     for (int64_t i = begin, panels = fr_cpu_panel_count(layout); i < end; i++) {
-        int64_t group = i / panels, column = group * layout->columns;
-        fr_cpu_pack_panel(layout, i % panels, (const float *)cpu_at(context, step->filters) + column * layout->depth, 1,
-                          layout->depth, NULL,
-                          (char *)cpu_at(context, step->packed) + group * fr_cpu_matrix_bytes(layout));
+        int64_t group = i / panels, column = group * layout->N;
+        fr_cpu_pack_panel(layout, i % panels, (const float *)cpu_at(context, step->filters) + column * layout->K, 1,
+                          layout->K, NULL, (char *)cpu_at(context, step->packed) + group * fr_cpu_matrix_bytes(layout));
     }
 }
 
 static fr_status run_pack(const void *params, const cpu_context *context) {
     const pack_step *step = params;
     fr_cpu_parallel(context, step->groups * fr_cpu_panel_count(&step->layout),
-                    2 * step->layout.depth * step->layout.panel_width, pack_panels, step);
+                    2 * step->layout.K * step->layout.panel_width, pack_panels, step);
     return NULL;
 }
 
@@ -107,10 +105,10 @@ static fr_status pack_computed_filters(cpu_lowering *lowering, const cpu_conv *c
 static fr_status pack_constant_filters(cpu_lowering *lowering, const cpu_conv *conv, const cpu_matrix *layout,
                                        const void ***panels) {
     FR_NEED(*panels = fr_arena_alloc(lowering->arena, conv->groups, sizeof **panels));
-    for (int64_t group = 0, column = 0; group < conv->groups; group++, column += layout->columns) {
+    for (int64_t group = 0, column = 0; group < conv->groups; group++, column += layout->N) {
         cpu_matrix_source source = {
-            conv->node->inputs[1]->weight, column * layout->depth, layout->depth, layout->columns, true, conv->taps};
-        if (conv->epilogue.scale) source.scale = conv->epilogue.scale + column;
+            conv->node->inputs[1]->weight, column * layout->K, layout->K, layout->N, true, conv->taps};
+        if (conv->fusion.scale) source.scale = conv->fusion.scale + column;
         cpu_matrix packed;
         FR_TRY(fr_cpu_pack_weight(lowering, &source, &packed));
         (*panels)[group] = packed.panels;
@@ -124,11 +122,11 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
         fr_cpu_matrix_layout(lowering->isa, group_inputs * conv->taps, conv->out_channels / conv->groups);
     const void **panels = NULL;
     fr_view packed, output;
-    cpu_conv_reach reach;
+    cpu_im2col im2col;
     FR_TRY(conv->node->inputs[1]->weight ? pack_constant_filters(lowering, conv, &layout, &panels)
                                          : pack_computed_filters(lowering, conv, &layout, &packed));
-    FR_TRY(fr_cpu_conv_reach(lowering, conv, NULL, &reach));
-    FR_TRY(fr_cpu_rows_output(lowering, conv->epilogue.result, 1, &output, &output_stride));
+    FR_TRY(fr_cpu_implicit_im2col(lowering, conv, NULL, &im2col));
+    FR_TRY(fr_cpu_rows_output(lowering, conv->fusion.result, 1, &output, &output_stride));
 
     cpu_step_info info =
         fr_cpu_conv_info(conv, conv->taps == 1 ? "pointwise" : "conv", run_direct, sizeof(direct_step));
@@ -138,20 +136,20 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
         .layout = layout,
         .panels = panels,
         .packed = panels ? (cpu_ref){0} : fr_cpu_use(lowering, &packed),
-        .rows = reach.rows,
-        .product = {.rows = fr_shape_count(&reach.rows.shape),
-                    .run_offsets = reach.run_offsets,
-                    .runs = reach.runs,
-                    .depth = reach.depth,
-                    .c_stride = output_stride,
-                    .bias = conv->epilogue.bias},
+        .rows = im2col.rows,
+        .gemm = {.M = fr_shape_count(&im2col.rows.shape),
+                 .run_offsets = im2col.run_offsets,
+                 .runs = im2col.runs,
+                 .K = im2col.run_length,
+                 .c_stride = output_stride,
+                 .bias = conv->fusion.bias},
         .groups = conv->groups,
         .group_inputs = group_inputs,
-        .input = fr_cpu_use(lowering, &reach.input),
+        .input = fr_cpu_use(lowering, &im2col.input),
         .output = fr_cpu_use(lowering, &output),
-        .finish = fr_cpu_plan_finish(lowering, &conv->epilogue),
+        .epilogue = fr_cpu_plan_epilogue(lowering, &conv->fusion),
     };
-    step->rows_are_even = fr_view_merge(&reach.rows, 0, reach.rows.shape.rank, &step->product.a_stride);
-    if (panels) fr_cpu_chain_weights(lowering, panels[0], fr_cpu_matrix_bytes(&layout), &step->upcoming);
+    step->rows_are_even = fr_view_merge(&im2col.rows, 0, im2col.rows.shape.rank, &step->gemm.a_stride);
+    if (panels) fr_cpu_link_prefetch(lowering, panels[0], fr_cpu_matrix_bytes(&layout), &step->next_weights);
     return NULL;
 }

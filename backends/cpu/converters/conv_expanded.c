@@ -9,12 +9,12 @@
 typedef struct expanded_step {
     cpu_planned_depthwise depthwise;
     cpu_matrix filters;
-    cpu_panel_product product;
+    cpu_gemm gemm;
     cpu_image input;
     cpu_ref input_ref, bands; // one for each thread
     int64_t band_rows, band_floats;
     int64_t batch, strips; // each image is cut into strips, which each compute the rows that they share
-    cpu_upcoming upcoming;
+    cpu_next_weights next_weights;
 } expanded_step;
 
 // The rows of the wide image that are held.
@@ -31,15 +31,15 @@ static void advance(const expanded_step *step, const cpu_image *input, band *hel
                 kept * held->image.width * held->image.pixel_stride * sizeof(float));
     held->first = first;
     held->image.height = end - first;
-    cpu_panel_product product = step->product;
-    product.rows = (end - first - kept) * input->width;
-    product.a = cpu_pixel(input, first + kept, 0);
-    product.c = cpu_pixel(&held->image, kept, 0);
+    cpu_gemm gemm = step->gemm;
+    gemm.M = (end - first - kept) * input->width;
+    gemm.a = cpu_pixel(input, first + kept, 0);
+    gemm.c = cpu_pixel(&held->image, kept, 0);
     if (end == input->height) {
-        product.prefetch = step->upcoming.weights;
-        product.prefetch_bytes = step->upcoming.bytes;
+        gemm.prefetch = step->next_weights.weights;
+        gemm.prefetch_bytes = step->next_weights.bytes;
     }
-    fr_cpu_multiply(&(cpu_context){.threads = 1}, &product, &step->filters);
+    fr_cpu_gemm_parallel(&(cpu_context){.threads = 1}, &gemm, &step->filters);
 }
 
 static void run_strips(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -82,7 +82,7 @@ static int64_t extent_of(const fr_window *window) {
 
 bool fr_cpu_expansion_pays(const cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise) {
     const fr_window *window = &expansion->window;
-    if (window->rank != 2 || expansion->taps != 1 || expansion->groups != 1 || expansion->epilogue.has_residual)
+    if (window->rank != 2 || expansion->taps != 1 || expansion->groups != 1 || expansion->fusion.has_residual)
         return false;
     for (int i = 0; i < 2; i++)
         if (window->stride[i] != 1 || window->pad_begin[i] || window->pad_end[i]) return false;
@@ -100,16 +100,15 @@ fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansio
     const fr_window *window = &depthwise->window;
     const int64_t channels = expansion->out_channels;
     cpu_matrix filters;
-    cpu_matrix_source source = {node->inputs[1]->weight,  0, expansion->in_channels, channels, true, 1,
-                                expansion->epilogue.scale};
+    cpu_matrix_source source = {node->inputs[1]->weight, 0, expansion->in_channels, channels, true, 1,
+                                expansion->fusion.scale};
     FR_TRY(fr_cpu_pack_weight(lowering, &source, &filters));
 
     cpu_conv_images images = {.input = {NULL, window->input[0], window->input[1], channels, channels},
                               .output = {NULL, window->output[0], window->output[1], channels}};
     cpu_image input = {NULL, window->input[0], window->input[1], expansion->in_channels};
     FR_TRY(fr_cpu_rows_view(lowering, node->inputs[0], 1, &images.input_view, &input.pixel_stride));
-    FR_TRY(
-        fr_cpu_rows_output(lowering, depthwise->epilogue.result, 1, &images.output_view, &images.output.pixel_stride));
+    FR_TRY(fr_cpu_rows_output(lowering, depthwise->fusion.result, 1, &images.output_view, &images.output.pixel_stride));
 
     cpu_step_info info = fr_cpu_conv_info(depthwise, "expand depthwise", run_expanded, sizeof(expanded_step));
     info.flops += node->flops;
@@ -119,10 +118,10 @@ fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansio
     int64_t row = input.width * channels;
     *step = (expanded_step){
         .filters = filters,
-        .product = {.a_stride = input.pixel_stride,
-                    .c_stride = channels,
-                    .bias = expansion->epilogue.bias,
-                    .finish = {expansion->epilogue.activation}},
+        .gemm = {.a_stride = input.pixel_stride,
+                 .c_stride = channels,
+                 .bias = expansion->fusion.bias,
+                 .epilogue = {expansion->fusion.activation}},
         .input = input,
         .input_ref = fr_cpu_use(lowering, &images.input_view),
         .band_rows = fr_max(extent_of(window), fr_cpu_l2_bytes() / 3 / (row * (int64_t)sizeof(float))),
@@ -130,7 +129,7 @@ fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansio
         .strips = count_strips(lowering, depthwise),
     };
     step->band_floats = fr_round_up(step->band_rows * row, FR_ALIGNMENT);
-    fr_cpu_chain_weights(lowering, filters.panels, fr_cpu_matrix_bytes(&filters), &step->upcoming);
+    fr_cpu_link_prefetch(lowering, filters.panels, fr_cpu_matrix_bytes(&filters), &step->next_weights);
     FR_TRY(fr_cpu_plan_depthwise(lowering, depthwise, &images, &step->depthwise));
     return fr_cpu_temporary(lowering, lowering->threads * step->band_floats * (int64_t)sizeof(float), &step->bands);
 }

@@ -29,7 +29,7 @@ typedef struct transposed_step {
     // With one channel to a group there is no product. The filter is [taps, channels] instead, and scales the input.
     const float *depthwise;
     const float *bias;
-    cpu_planned_finish finish;
+    cpu_planned_epilogue epilogue;
     cpu_ref input, output, products;
     int64_t input_stride, output_stride;
     int band_axis; // the outermost that the image has
@@ -62,13 +62,13 @@ static range overlap(range a, range b) {
 static range sources_of(const band *b, int axis, int64_t tap, range outputs) {
     const spatial_axis *a = &b->step->axes[axis];
     int64_t shift = a->pad - tap * a->dilation;
-    range reaching = {fr_ceil_div(fr_max(outputs.begin + shift, 0), a->stride),
-                      fr_ceil_div(fr_max(outputs.end + shift, 0), a->stride)};
-    return overlap(reaching, b->inputs[axis]);
+    range sources = {fr_ceil_div(fr_max(outputs.begin + shift, 0), a->stride),
+                     fr_ceil_div(fr_max(outputs.end + shift, 0), a->stride)};
+    return overlap(sources, b->inputs[axis]);
 }
 
 // Adds a row of input pixels, under a row of taps, to the pixels `xs` of a row of the result.
-static void spread_row(const band *b, int64_t input_row, int64_t tap_row, range xs, float *row) {
+static void scatter_row(const band *b, int64_t input_row, int64_t tap_row, range xs, float *row) {
     const transposed_step *step = b->step;
     const spatial_axis *width = &step->axes[WIDTH];
     for (int64_t t = 0; t < width->kernel; t++) {
@@ -78,18 +78,18 @@ static void spread_row(const band *b, int64_t input_row, int64_t tap_row, range 
                 pixel = input_row * length_of(b->inputs[WIDTH]) + from.begin - b->inputs[WIDTH].begin;
         const float *source = b->runs + pixel * b->pixel_stride;
         float *target = row + (from.begin * width->stride + t * width->dilation - width->pad) * step->output_stride;
-        cpu_spread runs = {
+        cpu_scatter_add runs = {
             length_of(from), step->groups, source, NULL, target, b->pixel_stride, width->stride * step->output_stride};
         if (step->depthwise) {
             runs.weights = step->depthwise + tap * step->groups;
-            step->kernels->spread(&runs);
+            step->kernels->scatter_add(&runs);
             continue;
         }
         runs.length = step->group_outputs;
         for (int64_t group = 0; group < step->groups; group++) {
             runs.source = source + (group * step->taps + tap) * runs.length;
             runs.target = target + group * runs.length;
-            step->kernels->spread(&runs);
+            step->kernels->scatter_add(&runs);
         }
     }
 }
@@ -117,16 +117,16 @@ static void sum_piece(const band *b, const cpu_context *context, int64_t image, 
             range y = sources_of(b, HEIGHT, h, piece[HEIGHT]);
             int64_t plane = (image - b->images.begin) * length_of(b->inputs[DEPTH]) + z.begin - b->inputs[DEPTH].begin;
             if (length_of(y) > 0)
-                spread_row(b, plane * length_of(b->inputs[HEIGHT]) + y.begin - b->inputs[HEIGHT].begin,
-                           d * axes[HEIGHT].kernel + h, piece[WIDTH], row);
+                scatter_row(b, plane * length_of(b->inputs[HEIGHT]) + y.begin - b->inputs[HEIGHT].begin,
+                            d * axes[HEIGHT].kernel + h, piece[WIDTH], row);
         }
     }
     if (length_of(complete) <= 0) return;
-    cpu_finish finish = cpu_finish_from(cpu_finish_at(context, &step->finish), first + complete.begin, 0);
+    cpu_epilogue epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), first + complete.begin, 0);
     int64_t pixels = length_of(complete);
-    bool is_one_run = stride == channels && (!finish.residual || finish.residual_stride == channels);
-    step->filter.kernels->finish(&finish, row + complete.begin * stride, stride, is_one_run ? 1 : pixels,
-                                 is_one_run ? pixels * channels : channels);
+    bool is_one_run = stride == channels && (!epilogue.residual || epilogue.residual_stride == channels);
+    step->filter.kernels->epilogue(&epilogue, row + complete.begin * stride, stride, is_one_run ? 1 : pixels,
+                                   is_one_run ? pixels * channels : channels);
 }
 
 static void sum_pieces(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -156,15 +156,15 @@ static void multiply_band(band *b, const cpu_context *context) {
     float *products = cpu_at(context, step->products);
     cpu_matrix filter = step->filter;
     b->runs = step->depthwise ? input : products;
-    b->pixel_stride = step->depthwise ? step->input_stride : step->groups * filter.columns;
+    b->pixel_stride = step->depthwise ? step->input_stride : step->groups * filter.N;
     for (int64_t group = 0; !step->depthwise && group < step->groups; group++) {
-        cpu_panel_product product = {.rows = length_of(b->images) * length_of(along) * inner,
-                                     .a = input + group * step->group_inputs,
-                                     .a_stride = step->input_stride,
-                                     .c = products + group * filter.columns,
-                                     .c_stride = b->pixel_stride};
+        cpu_gemm gemm = {.M = length_of(b->images) * length_of(along) * inner,
+                         .a = input + group * step->group_inputs,
+                         .a_stride = step->input_stride,
+                         .c = products + group * filter.N,
+                         .c_stride = b->pixel_stride};
         filter.panels = (const char *)step->filter.panels + group * fr_cpu_matrix_bytes(&filter);
-        fr_cpu_multiply(context, &product, &filter);
+        fr_cpu_gemm_parallel(context, &gemm, &filter);
     }
 }
 
@@ -174,11 +174,11 @@ static void place_band(band *b, int64_t start) {
     const spatial_axis *a = &b->step->axes[axis];
     int64_t end = fr_min(start + b->step->band_length, a->input);
     int64_t next = end == a->input ? a->output : fr_clamp(end * a->stride - a->pad, 0, a->output);
-    int64_t reach = fr_clamp((end - 1) * a->stride + (a->kernel - 1) * a->dilation + 1 - a->pad, next, a->output);
-    b->fresh = (range){start ? b->fresh.end : 0, reach};
+    int64_t touched = fr_clamp((end - 1) * a->stride + (a->kernel - 1) * a->dilation + 1 - a->pad, next, a->output);
+    b->fresh = (range){start ? b->fresh.end : 0, touched};
     b->complete = (range){start ? b->complete.end : 0, next};
     b->inputs[axis] = (range){start, end};
-    b->outputs[axis] = (range){b->complete.begin, reach};
+    b->outputs[axis] = (range){b->complete.begin, touched};
     b->pieces = fr_ceil_div(length_of(b->outputs[WIDTH]), b->piece);
 }
 
@@ -224,14 +224,13 @@ static void taps_first(const float *source, int64_t rows, int64_t channels, int6
 static fr_status pack_groups(const packing *job, const float *weights, char *bytes) {
     const transposed_step *step = job->step;
     const cpu_matrix *filter = &step->filter;
-    float *turned = fr_alloc((size_t)(filter->depth * filter->columns), sizeof *turned);
+    float *turned = fr_alloc((size_t)(filter->K * filter->N), sizeof *turned);
     FR_NEED(turned);
     for (int64_t group = 0; group < step->groups; group++) {
-        taps_first(weights + group * filter->depth * filter->columns, filter->depth, step->group_outputs, step->taps,
+        taps_first(weights + group * filter->K * filter->N, filter->K, step->group_outputs, step->taps,
                    job->scale ? job->scale + group * step->group_outputs : NULL, turned);
         for (int64_t panel = 0; panel < fr_cpu_panel_count(filter); panel++)
-            fr_cpu_pack_panel(filter, panel, turned, filter->columns, 1, NULL,
-                              bytes + group * fr_cpu_matrix_bytes(filter));
+            fr_cpu_pack_panel(filter, panel, turned, filter->N, 1, NULL, bytes + group * fr_cpu_matrix_bytes(filter));
     }
     fr_free(turned);
     return NULL;
@@ -265,7 +264,7 @@ static fr_status prepare_filter(cpu_lowering *lowering, const fr_weight *weight,
 // A band's products should stay in the threads' second-level caches.
 static fr_status plan_bands(cpu_lowering *lowering, transposed_step *step) {
     int64_t length = step->axes[step->band_axis].input, inner = pixels_behind(step, step->band_axis);
-    int64_t pixel_bytes = step->groups * step->filter.columns * (int64_t)sizeof(float);
+    int64_t pixel_bytes = step->groups * step->filter.N * (int64_t)sizeof(float);
     int64_t pixels = fr_max(LEAST_BAND_PIXELS, fr_cpu_l2_bytes() / 4 * lowering->threads / pixel_bytes);
     if (step->depthwise) pixels = step->batch * length * inner;
     step->band_length = fr_ceil_div(length, fr_ceil_div(length, fr_ceil_div(pixels, inner)));
@@ -300,17 +299,17 @@ static fr_status convert(void *builder, const fr_node *node) {
     fr_window window;
     FR_TRY(fr_transposed_window_of(node, &x->shape, &w->shape, &window));
     if (window.rank < 1 || window.rank > AXES || !w->weight || (bias && !bias->weight))
-        return fr_cpu_plain(lowering, node);
+        return fr_cpu_generic_step(lowering, node);
     transposed_step planned = describe(node, &window);
-    cpu_epilogue epilogue = fr_cpu_epilogue_of(node->outputs[0], 1);
+    cpu_fusion fusion = fr_cpu_fusion_start(node->outputs[0], 1);
     fr_view input, output;
     FR_TRY(fr_cpu_rows_view(lowering, x, 1, &input, &planned.input_stride));
-    if (bias) FR_TRY(fr_cpu_epilogue_add(lowering, &epilogue, bias, 1));
-    FR_TRY(fr_cpu_epilogue_grow(lowering, &epilogue, true));
-    FR_TRY(prepare_filter(lowering, w->weight, epilogue.scale, &planned));
-    FR_TRY(fr_cpu_rows_output(lowering, epilogue.result, epilogue.axis, &output, &planned.output_stride));
-    FR_NEED(planned.bias = epilogue.bias ? epilogue.bias
-                                         : fr_arena_alloc(lowering->arena, (size_t)epilogue.channels, sizeof(float)));
+    if (bias) FR_TRY(fr_cpu_fuse_bias(lowering, &fusion, bias, 1));
+    FR_TRY(fr_cpu_fuse_readers(lowering, &fusion, true));
+    FR_TRY(prepare_filter(lowering, w->weight, fusion.scale, &planned));
+    FR_TRY(fr_cpu_rows_output(lowering, fusion.result, fusion.axis, &output, &planned.output_stride));
+    FR_NEED(planned.bias =
+                fusion.bias ? fusion.bias : fr_arena_alloc(lowering->arena, (size_t)fusion.channels, sizeof(float)));
 
     double bytes =
         4.0 * (double)(fr_shape_count(&x->shape) + fr_shape_count(&w->shape) + fr_shape_count(&output.shape));
@@ -322,7 +321,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     step->copier = CPU_PICK(copy, lowering->isa);
     step->input = fr_cpu_use(lowering, &input);
     step->output = fr_cpu_use(lowering, &output);
-    step->finish = fr_cpu_plan_finish(lowering, &epilogue);
+    step->epilogue = fr_cpu_plan_epilogue(lowering, &fusion);
     return plan_bands(lowering, step);
 }
 

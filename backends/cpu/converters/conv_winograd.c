@@ -25,8 +25,8 @@ typedef struct winograd_step {
     int64_t block_tiles;
     bool shares_block; // there are too few tiles for a block on each thread, so the threads share each phase of one
     cpu_ref input_ref, output_ref, workspace;
-    cpu_planned_finish finish;
-    cpu_upcoming upcoming;
+    cpu_planned_epilogue epilogue;
+    cpu_next_weights next_weights;
     cpu_repair repair;
 } winograd_step;
 
@@ -81,11 +81,11 @@ static void transform_inputs(const winograd_step *step, const cpu_context *conte
 static void multiply_positions(const winograd_step *step, const tile_block *block, int64_t begin, int64_t end) {
     cpu_matrix filters = step->filters;
     int64_t bytes = fr_cpu_matrix_bytes(&filters);
-    filters.columns = fr_round_up(filters.columns, filters.kernels->lanes); // the output transform reads whole vectors
+    filters.N = fr_round_up(filters.N, filters.kernels->lanes); // the output transform reads whole vectors
     for (int64_t position = begin; position < end; position++) {
         filters.panels = (const char *)step->filters.panels + position * bytes;
-        cpu_panel_product product = {
-            .rows = block->count,
+        cpu_gemm gemm = {
+            .M = block->count,
             .a = block->inputs + position * step->in_stride,
             .a_stride = step->positions * step->in_stride,
             .c = block->products + position * step->out_stride,
@@ -94,10 +94,10 @@ static void multiply_positions(const winograd_step *step, const tile_block *bloc
             .prefetch_bytes = bytes,
         };
         if (position + 1 == step->positions && block->first + block->count == step->tiles) {
-            product.prefetch = step->upcoming.weights;
-            product.prefetch_bytes = step->upcoming.bytes;
+            gemm.prefetch = step->next_weights.weights;
+            gemm.prefetch_bytes = step->next_weights.bytes;
         }
-        fr_cpu_multiply_panels(&product, &filters, 0, fr_cpu_panel_count(&filters));
+        fr_cpu_gemm_panels(&gemm, &filters, 0, fr_cpu_panel_count(&filters));
     }
 }
 
@@ -105,21 +105,21 @@ static void transform_outputs(const winograd_step *step, const cpu_context *cont
                               int64_t begin, int64_t end) {
     cpu_image first = step->output;
     first.data = cpu_at(context, step->output_ref);
-    cpu_finish finish = cpu_finish_at(context, &step->finish), none = {0};
-    bool inline_finish = cpu_winograd_can_finish(&finish);
-    cpu_winograd_channels channels = {step->bias, step->repair.gauges};
+    cpu_epilogue epilogue = cpu_epilogue_at(context, &step->epilogue), none = {0};
+    bool is_applied = cpu_winograd_applies(&epilogue);
+    cpu_winograd_channels channels = {step->bias, step->repair.inverse_norms};
     for (int64_t i = begin; i < end; i++) {
         tile_place at = place_of(step, block->first + i);
         cpu_image image = cpu_image_at(first, at.image);
-        cpu_finish own = cpu_finish_from(finish, at.image * image.height * image.width, 0);
-        unsigned doubtful = step->kernels->transform_output(
-            step->size, block->products + i * step->positions * step->out_stride, step->out_stride, channels,
-            inline_finish ? &own : &none, &image, at.y, at.x);
+        cpu_epilogue own = cpu_epilogue_from(epilogue, at.image * image.height * image.width, 0);
+        unsigned doubtful =
+            step->kernels->transform_output(step->size, block->products + i * step->positions * step->out_stride,
+                                            step->out_stride, channels, is_applied ? &own : &none, &image, at.y, at.x);
         if (doubtful) mark_tile(step, context, at, doubtful);
-        for (int64_t y = at.y; !inline_finish && y < fr_min(at.y + step->size, image.height); y++) {
-            cpu_finish row = cpu_finish_from(own, y * image.width + at.x, 0);
-            step->filters.kernels->finish(&row, cpu_pixel(&image, y, at.x), image.pixel_stride,
-                                          fr_min(step->size, image.width - at.x), image.channels);
+        for (int64_t y = at.y; !is_applied && y < fr_min(at.y + step->size, image.height); y++) {
+            cpu_epilogue row = cpu_epilogue_from(own, y * image.width + at.x, 0);
+            step->filters.kernels->epilogue(&row, cpu_pixel(&image, y, at.x), image.pixel_stride,
+                                            fr_min(step->size, image.width - at.x), image.channels);
         }
     }
 }
@@ -151,15 +151,15 @@ static void run_phase(const void *params, const cpu_context *context, int64_t be
 }
 
 static void run_tiles(const winograd_step *step, const cpu_context *context) {
-    int64_t product_cost = step->block_tiles * step->filters.depth * step->filters.columns / 16;
+    int64_t gemm_cost = step->block_tiles * step->filters.K * step->filters.N / 16;
     if (!step->shares_block) {
-        fr_cpu_parallel(context, fr_ceil_div(step->tiles, step->block_tiles), step->positions * product_cost,
-                        run_blocks, step);
+        fr_cpu_parallel(context, fr_ceil_div(step->tiles, step->block_tiles), step->positions * gemm_cost, run_blocks,
+                        step);
         return;
     }
     fr_cpu_parallel(context, step->tiles, 3 * step->positions * step->in_stride, run_phase,
                     &(shared_phase){step, INPUTS});
-    fr_cpu_parallel(context, step->positions, product_cost, run_phase, &(shared_phase){step, PRODUCTS});
+    fr_cpu_parallel(context, step->positions, gemm_cost, run_phase, &(shared_phase){step, PRODUCTS});
     fr_cpu_parallel(context, step->tiles, 3 * step->positions * step->out_stride, run_phase,
                     &(shared_phase){step, OUTPUTS});
 }
@@ -211,17 +211,17 @@ static void transform_panel(const void *context, int64_t piece, const void *elem
     (void)count;
     enum { WIDEST = CPU_MAX_PANEL_VECTORS * 16 };
     const filter_transform *job = context;
-    const float *scale = job->conv->epilogue.scale;
+    const float *scale = job->conv->fusion.scale;
     cpu_panel panel = fr_cpu_panel(&job->layout, piece);
-    int64_t depth = job->layout.depth, position_stride = fr_cpu_matrix_bytes(&job->layout) / (int64_t)sizeof(float);
+    int64_t K = job->layout.K, position_stride = fr_cpu_matrix_bytes(&job->layout) / (int64_t)sizeof(float);
     float staged[36][WIDEST];
-    for (int64_t k = 0; k < depth; k++) {
-        for (int64_t n = 0; n < panel.columns; n++)
-            transform_filter(job, (const float *)elements + (n * depth + k) * 9, scale ? scale[panel.first + n] : 1,
+    for (int64_t k = 0; k < K; k++) {
+        for (int64_t n = 0; n < panel.N; n++)
+            transform_filter(job, (const float *)elements + (n * K + k) * 9, scale ? scale[panel.first + n] : 1,
                              &staged[0][n], WIDEST);
         for (int position = 0; position < job->side * job->side; position++)
             memcpy(job->panels + position * position_stride + panel.offset + k * panel.width, staged[position],
-                   panel.columns * sizeof(float));
+                   panel.N * sizeof(float));
     }
 }
 
@@ -229,10 +229,10 @@ static fr_status fill_filters(const void *context, void *bytes) {
     filter_transform job = *(const filter_transform *)context;
     job.panels = bytes;
     fr_cpu_winograd_rows(job.side, job.rows);
-    int64_t filter = job.layout.depth * 9;
+    int64_t filter = job.layout.K * 9;
     cpu_weight_pieces pieces = {job.conv->node->inputs[1]->weight,
                                 0,
-                                job.layout.columns * filter,
+                                job.layout.N * filter,
                                 job.layout.panel_width * filter,
                                 true,
                                 transform_panel,
@@ -280,7 +280,7 @@ fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, in
     filter_transform job = {lowering->device, conv, filters, size + 2};
     int64_t positions = job.side * job.side, bytes = positions * fr_cpu_matrix_bytes(&filters);
     fr_key recipe =
-        fr_key_int(fr_cpu_recipe("winograd", size, conv->epilogue.scale, conv->out_channels), conv->in_channels);
+        fr_key_int(fr_cpu_recipe("winograd", size, conv->fusion.scale, conv->out_channels), conv->in_channels);
     cpu_conv_images images;
     FR_TRY(fr_cpu_prepare(lowering, conv->node->inputs[1]->weight, recipe, bytes, fill_filters, &job, &filters.panels));
     FR_TRY(fr_cpu_conv_images(lowering, conv, &images));
@@ -294,7 +294,7 @@ fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, in
         .size = size,
         .positions = positions,
         .filters = filters,
-        .bias = conv->epilogue.bias,
+        .bias = conv->fusion.bias,
         .input = images.input,
         .output = images.output,
         .pad_y = conv->window.pad_begin[0],
@@ -307,9 +307,9 @@ fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, in
         .out_stride = fr_round_up(conv->out_channels, 16) | 16,
         .input_ref = fr_cpu_use(lowering, &images.input_view),
         .output_ref = fr_cpu_use(lowering, &images.output_view),
-        .finish = fr_cpu_plan_finish(lowering, &conv->epilogue),
+        .epilogue = fr_cpu_plan_epilogue(lowering, &conv->fusion),
     };
-    fr_cpu_chain_weights(lowering, filters.panels, bytes, &step->upcoming);
+    fr_cpu_link_prefetch(lowering, filters.panels, bytes, &step->next_weights);
     FR_TRY(fr_cpu_plan_repair(lowering, conv, &images.input_view, images.input.pixel_stride, &images.output_view,
                               images.output.pixel_stride, &step->repair));
     return size_blocks(lowering, step);

@@ -1,8 +1,8 @@
 // DynamicQuantizeLinear: one step finds the scale and zero point, and an element-wise one applies them.
-#include "cpu/chain.h"
 #include "cpu/converters/converters.h"
 #include "cpu/kernels/reduce.h"
 #include "cpu/layout.h"
+#include "cpu/program.h"
 #include "ops/nn/quantise.h"
 
 #define PART_ELEMENTS 8192
@@ -42,13 +42,13 @@ static fr_status scalar_output(cpu_lowering *lowering, const fr_edge *edge, ferr
 
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
-    fr_view x, scale, zero_point, levels;
+    fr_view x, scale, zero_point, quantised;
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &x));
     fr_order order = fr_view_order(&x);
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], &order, &x));
     FR_TRY(scalar_output(lowering, fr_node_output(node, 1), FERRULE_FLOAT32, &scale));
     FR_TRY(scalar_output(lowering, fr_node_output(node, 2), FERRULE_UINT8, &zero_point));
-    extent_step *step = fr_cpu_add_pass(lowering, node, "extent", run, sizeof *step);
+    extent_step *step = fr_cpu_add_node_step(lowering, node, "extent", run, sizeof *step);
     FR_NEED(step);
     *step = (extent_step){CPU_PICK(reduce, lowering->isa), fr_cpu_use(lowering, &x), fr_cpu_use(lowering, &scale),
                           fr_cpu_use(lowering, &zero_point), .count = fr_shape_count(&x.shape)};
@@ -56,14 +56,14 @@ static fr_status convert(void *builder, const fr_node *node) {
     FR_TRY(fr_cpu_temporary(lowering, 2 * step->parts * (int64_t)sizeof(float), &step->extremes));
     if (!node->outputs[0]) return NULL;
 
-    FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &x, &levels));
-    cpu_chain chain;
-    fr_cpu_chain_start(&chain, &x.shape);
+    FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &x, &quantised));
+    cpu_program program;
+    fr_cpu_program_start(&program, &x.shape);
     cpu_instruction quantise = {CPU_OP_QUANTISE, .beta = UINT8_MAX};
     const fr_view *operands[] = {&x, &scale, &zero_point};
-    for (int i = 0; i < 3; i++) quantise.operands[i] = fr_cpu_chain_input(&chain, operands[i]);
-    fr_cpu_chain_output(&chain, fr_cpu_chain_emit(&chain, quantise), &levels);
-    return fr_cpu_chain_add_step(lowering, node, "elementwise", &chain);
+    for (int i = 0; i < 3; i++) quantise.operands[i] = fr_cpu_program_input(&program, operands[i]);
+    fr_cpu_program_output(&program, fr_cpu_program_emit(&program, quantise), &quantised);
+    return fr_cpu_program_add_step(lowering, node, "elementwise", &program);
 }
 
 const ferrule_converter fr_cpu_dynamic_quantise =

@@ -34,14 +34,14 @@ static bool fits(const group *g) {
     int values = 0, reads = 0, others = 0;
     for (int m = 0; m < g->count; m++) {
         const fr_node *node = g->members[m];
-        values += fr_cpu_formula_size(node);
+        values += fr_cpu_emitted_values(node);
         others += leaves_group(g, node->outputs[0]);
         if (m == 0 && g->head) {
             others += HEAD_VIEWS;
             continue;
         }
         for (int i = 0; i < node->input_count; i++) {
-            cpu_reading reading = fr_cpu_formula_reading(node, i);
+            cpu_reading reading = fr_cpu_input_reading(node, i);
             bool is_inner = reading != CPU_READS_NO_VIEW && has_member(g, node->inputs[i]->producer);
             if (reading == CPU_READS_OWN_VIEW && is_inner) return false;
             others += reading == CPU_READS_OWN_VIEW;
@@ -52,26 +52,26 @@ static bool fits(const group *g) {
             if (seen == reads) read[reads++] = node->inputs[i];
         }
     }
-    return values <= CPU_CHAIN_VALUES && reads + others <= CPU_MAX_OPERANDS;
+    return values <= CPU_PROGRAM_VALUES && reads + others <= CPU_MAX_OPERANDS;
 }
 
 // Whether the edge will come from a product that is still to be lowered, which may absorb its readers for free.
-static bool awaits_product(const cpu_lowering *lowering, const group *g, const fr_edge *edge, int depth) {
+static bool awaits_gemm(const cpu_lowering *lowering, const group *g, const fr_edge *edge, int depth) {
     if (!edge || fr_cpu_is_ready(lowering, edge) || has_member(g, edge->producer)) return false;
     const fr_node *node = edge->producer;
     if (fr_node_is(node, OP_Conv) || fr_node_is(node, OP_MatMul) || fr_node_is(node, OP_Gemm)) return true;
     if (depth == 0 ||
         !(node->op->flags & (FR_OP_ELEMENTWISE | FR_OP_RESHAPE) || fr_node_is(node, OP_BatchNormalization)))
         return false;
-    return awaits_product(lowering, g, node->inputs[0], depth - 1) ||
-           awaits_product(lowering, g, fr_node_input(node, 1), depth - 1);
+    return awaits_gemm(lowering, g, node->inputs[0], depth - 1) ||
+           awaits_gemm(lowering, g, fr_node_input(node, 1), depth - 1);
 }
 
 static bool try_to_add(const cpu_lowering *lowering, group *g, const fr_node *node) {
-    if (g->count == MOST_MEMBERS || fr_cpu_is_absorbed(lowering, node) || !fr_cpu_has_formula(node)) return false;
+    if (g->count == MOST_MEMBERS || fr_cpu_is_absorbed(lowering, node) || !fr_cpu_can_emit(node)) return false;
     if (!fr_shape_equal(&node->outputs[0]->shape, &g->members[0]->outputs[0]->shape)) return false;
     for (int i = 0; i < node->input_count; i++)
-        if (awaits_product(lowering, g, node->inputs[i], 3)) return false;
+        if (awaits_gemm(lowering, g, node->inputs[i], 3)) return false;
     group larger = *g;
     int place = larger.count++;
     for (; larger.members[place - 1]->id > node->id; place--) larger.members[place] = larger.members[place - 1];
@@ -109,20 +109,20 @@ static void grow(const cpu_lowering *lowering, group *g) {
 
 static fr_status lower_group(cpu_lowering *lowering, const fr_node *last, const void *members) {
     const group *g = members;
-    cpu_formulas formulas;
+    cpu_emitter emitter;
     int values[MOST_MEMBERS];
-    fr_cpu_formulas_start(&formulas, lowering, &last->outputs[0]->shape);
-    if (g->head) values[0] = fr_cpu_formulas_standardise(&formulas, g->members[0]->outputs[0], g->head);
-    for (int m = g->head != NULL; m < g->count; m++) values[m] = fr_cpu_formulas_add(&formulas, g->members[m]);
-    FR_TRY(formulas.status);
+    fr_cpu_emitter_start(&emitter, lowering, &last->outputs[0]->shape);
+    if (g->head) values[0] = fr_cpu_emit_standardising(&emitter, g->members[0]->outputs[0], g->head);
+    for (int m = g->head != NULL; m < g->count; m++) values[m] = fr_cpu_emit_node(&emitter, g->members[m]);
+    FR_TRY(emitter.status);
     for (int m = 0; m < g->count; m++) {
         const fr_edge *edge = g->members[m]->outputs[0];
         if (g->members[m] != last && !leaves_group(g, edge)) continue;
         fr_view view;
-        FR_TRY(fr_cpu_output_like(lowering, edge, &formulas.main, &view));
-        fr_cpu_chain_output(&formulas.chain, values[m], &view);
+        FR_TRY(fr_cpu_output_like(lowering, edge, &emitter.main, &view));
+        fr_cpu_program_output(&emitter.program, values[m], &view);
     }
-    return fr_cpu_chain_add_step(lowering, last, "elementwise", &formulas.chain);
+    return fr_cpu_program_add_step(lowering, last, "elementwise", &emitter.program);
 }
 
 static fr_status start_group(cpu_lowering *lowering, group g) {
@@ -141,7 +141,7 @@ fr_status fr_cpu_standardise(cpu_lowering *lowering, const fr_node *node, const 
 }
 
 static fr_status convert(void *builder, const fr_node *node) {
-    return fr_cpu_has_formula(node) ? start_group(builder, (group){1, {node}}) : fr_cpu_plain(builder, node);
+    return fr_cpu_can_emit(node) ? start_group(builder, (group){1, {node}}) : fr_cpu_generic_step(builder, node);
 }
 
 const ferrule_converter fr_cpu_real_elementwise = {

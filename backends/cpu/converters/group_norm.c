@@ -106,7 +106,7 @@ static fr_status lower(cpu_lowering *lowering, const fr_node *node, const fr_edg
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, &per_channel, NULL, &terms.factor));
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, &per_channel, NULL, &terms.offset));
 
-    statistics_step *step = fr_cpu_add_pass(lowering, node, "group_statistics", run, sizeof *step);
+    statistics_step *step = fr_cpu_add_node_step(lowering, node, "group_statistics", run, sizeof *step);
     FR_NEED(step);
     *step = (statistics_step){.kernels = CPU_PICK(normalise, lowering->isa),
                               .source = fr_cpu_use(lowering, &terms.x),

@@ -13,31 +13,31 @@
 #define BYTES (FERRULE_BIT(FERRULE_UINT8) | FERRULE_BIT(FERRULE_INT8))
 
 typedef struct integer_group {
-    const fr_node *product;
-    cpu_integer_tail tail;
+    const fr_node *node;
+    cpu_integer_fusion tail;
 } integer_group;
 
-static void advance(cpu_lowering *lowering, cpu_epilogue *epilogue, const fr_node *node) {
+static void advance(cpu_lowering *lowering, cpu_fusion *fusion, const fr_node *node) {
     fr_cpu_absorb(lowering, node);
-    epilogue->result = node->outputs[0];
+    fusion->result = node->outputs[0];
 }
 
-static fr_status absorb_integer_bias(cpu_lowering *lowering, cpu_integer_tail *tail) {
-    cpu_epilogue *epilogue = &tail->epilogue;
-    const fr_node *node = fr_cpu_sole_reader(lowering, epilogue->result);
-    const fr_edge *bias = fr_node_is(node, OP_Add) ? fr_cpu_other_operand(epilogue, node) : NULL;
-    if (!bias || !bias->weight || !fr_cpu_is_per_channel(epilogue, bias)) return NULL;
+static fr_status absorb_integer_bias(cpu_lowering *lowering, cpu_integer_fusion *tail) {
+    cpu_fusion *fusion = &tail->fusion;
+    const fr_node *node = fr_cpu_sole_reader(lowering, fusion->result);
+    const fr_edge *bias = fr_node_is(node, OP_Add) ? fr_cpu_other_operand(fusion, node) : NULL;
+    if (!bias || !bias->weight || !fr_cpu_is_per_channel(fusion, bias)) return NULL;
     cpu_constant given;
     FR_TRY(fr_cpu_read_constant(lowering, bias, &given));
-    int32_t *starts = fr_arena_alloc(lowering->arena, epilogue->channels + 16, sizeof *starts);
+    int32_t *starts = fr_arena_alloc(lowering->arena, fusion->channels + 16, sizeof *starts);
     FR_NEED(tail->terms.starts = starts);
-    for (int64_t n = 0; n < epilogue->channels; n++) starts[n] = ((const int32_t *)given.elements)[n * given.step];
-    advance(lowering, epilogue, node);
+    for (int64_t n = 0; n < fusion->channels; n++) starts[n] = ((const int32_t *)given.elements)[n * given.step];
+    advance(lowering, fusion, node);
     return NULL;
 }
 
 // Whether the node is `op`, between bytes and float32, with one zero point and one scale that is safe to invert.
-static bool is_plain_quantiser(const fr_node *node, fr_opcode op, double *scale, double *zero) {
+static bool is_simple_quantiser(const fr_node *node, fr_opcode op, double *scale, double *zero) {
     if (!fr_node_is(node, op)) return false;
     uint64_t dtypes = FERRULE_BIT(node->inputs[0]->type.dtype) | FERRULE_BIT(node->outputs[0]->type.dtype);
     *zero = 0;
@@ -55,32 +55,32 @@ static bool needs_division(double scale) {
 
 static bool quantiser_of(const fr_node *node, cpu_quantiser *quantiser) {
     double scale, zero;
-    if (!is_plain_quantiser(node, OP_QuantizeLinear, &scale, &zero)) return false;
+    if (!is_simple_quantiser(node, OP_QuantizeLinear, &scale, &zero)) return false;
     float lowest = node->outputs[0]->type.dtype == FERRULE_INT8 ? INT8_MIN : 0;
     *quantiser = (cpu_quantiser){(float)scale, (float)zero, lowest, lowest + UINT8_MAX,
                                  needs_division(scale) ? 0 : (float)(1 / scale)};
     return true;
 }
 
-static float level_of(cpu_quantiser q, float real) {
-    return fminf(fmaxf(rintf(real / q.scale) + q.zero, q.lowest), q.highest);
+static float quantise_value(cpu_quantiser q, float value) {
+    return fminf(fmaxf(rintf(value / q.scale) + q.zero, q.lowest), q.highest);
 }
 
 // The quantiser that does the work of a clamp before it as well.
 static cpu_quantiser with_clamp(cpu_quantiser q, fr_activation clamp) {
-    return (cpu_quantiser){q.scale, q.zero, level_of(q, clamp.alpha), level_of(q, clamp.beta), q.inverse};
+    return (cpu_quantiser){q.scale, q.zero, quantise_value(q, clamp.alpha), quantise_value(q, clamp.beta), q.inverse};
 }
 
-static void absorb_quantisation(cpu_lowering *lowering, cpu_integer_tail *tail) {
-    cpu_epilogue *epilogue = &tail->epilogue;
-    const fr_node *node = fr_cpu_sole_reader(lowering, epilogue->result);
+static void absorb_quantisation(cpu_lowering *lowering, cpu_integer_fusion *tail) {
+    cpu_fusion *fusion = &tail->fusion;
+    const fr_node *node = fr_cpu_sole_reader(lowering, fusion->result);
     if (!quantiser_of(node, &tail->terms.quantiser)) return;
-    tail->terms.result = CPU_LEVELS;
-    if (epilogue->activation.kind == FR_ACT_CLAMP && !epilogue->has_residual && !tail->factor) {
-        tail->terms.quantiser = with_clamp(tail->terms.quantiser, epilogue->activation);
-        epilogue->activation.kind = FR_ACT_IDENTITY;
+    tail->terms.result = CPU_OUT_QUANTISED;
+    if (fusion->activation.kind == FR_ACT_CLAMP && !fusion->has_residual && !tail->factor) {
+        tail->terms.quantiser = with_clamp(tail->terms.quantiser, fusion->activation);
+        fusion->activation.kind = FR_ACT_IDENTITY;
     }
-    advance(lowering, epilogue, node);
+    advance(lowering, fusion, node);
 }
 
 // The nodes of a quantised residual connection. Only `clamp` may be missing.
@@ -94,23 +94,23 @@ static const fr_node *next_node(const cpu_lowering *lowering, const fr_node *nod
 }
 
 // `own_zero` is what the first operand's levels are dequantised with.
-static bool match_addition(const cpu_lowering *lowering, const fr_edge *levels, addition_nodes *nodes,
-                           cpu_level_addition *addition, double *own_zero) {
+static bool match_addition(const cpu_lowering *lowering, const fr_edge *quantised, addition_nodes *nodes,
+                           cpu_quantised_add *addition, double *own_zero) {
     double own_scale, scale, zero;
-    *nodes = (addition_nodes){fr_cpu_sole_reader(lowering, levels)};
-    if (!is_plain_quantiser(nodes->own, OP_DequantizeLinear, &own_scale, own_zero)) return false;
+    *nodes = (addition_nodes){fr_cpu_sole_reader(lowering, quantised)};
+    if (!is_simple_quantiser(nodes->own, OP_DequantizeLinear, &own_scale, own_zero)) return false;
     nodes->add = next_node(lowering, nodes->own);
     if (!fr_node_is(nodes->add, OP_Add)) return false;
     const fr_edge *other = nodes->add->inputs[nodes->add->inputs[0] == nodes->own->outputs[0]];
     nodes->other = other->producer;
-    if (!is_plain_quantiser(nodes->other, OP_DequantizeLinear, &scale, &zero) ||
-        !fr_shape_equal(&other->shape, &levels->shape) || !fr_cpu_is_ready(lowering, nodes->other->inputs[0]) ||
+    if (!is_simple_quantiser(nodes->other, OP_DequantizeLinear, &scale, &zero) ||
+        !fr_shape_equal(&other->shape, &quantised->shape) || !fr_cpu_is_ready(lowering, nodes->other->inputs[0]) ||
         fr_cpu_is_absorbed(lowering, nodes->other) || next_node(lowering, nodes->other) != nodes->add)
         return false;
-    *addition = (cpu_level_addition){.is_signed = nodes->other->inputs[0]->type.dtype == FERRULE_INT8,
-                                     .own_scale = (float)own_scale,
-                                     .zero = (float)zero,
-                                     .scale = (float)scale};
+    *addition = (cpu_quantised_add){.is_signed = nodes->other->inputs[0]->type.dtype == FERRULE_INT8,
+                                    .own_scale = (float)own_scale,
+                                    .zero = (float)zero,
+                                    .scale = (float)scale};
     fr_activation function;
     const fr_node *next = next_node(lowering, nodes->add);
     if (next && fr_activation_of(next, &function) && function.kind == FR_ACT_CLAMP) nodes->clamp = next;
@@ -121,61 +121,61 @@ static bool match_addition(const cpu_lowering *lowering, const fr_edge *levels, 
     return true;
 }
 
-static fr_status absorb_addition(cpu_lowering *lowering, cpu_integer_tail *tail) {
-    cpu_integer_product *terms = &tail->terms;
+static fr_status absorb_addition(cpu_lowering *lowering, cpu_integer_fusion *tail) {
+    cpu_integer_gemm *terms = &tail->terms;
     addition_nodes nodes;
     double own_zero;
-    if (!match_addition(lowering, tail->epilogue.result, &nodes, &terms->addition, &own_zero)) return NULL;
-    FR_TRY(fr_cpu_rows_view(lowering, nodes.other->inputs[0], tail->epilogue.axis, &tail->addend,
-                            &terms->addition.stride));
-    terms->result = CPU_ADDED_LEVELS;
+    if (!match_addition(lowering, tail->fusion.result, &nodes, &terms->addition, &own_zero)) return NULL;
+    FR_TRY(
+        fr_cpu_rows_view(lowering, nodes.other->inputs[0], tail->fusion.axis, &tail->addend, &terms->addition.stride));
+    terms->result = CPU_OUT_QUANTISED_SUM;
     terms->quantiser.zero -= (float)own_zero;
     terms->quantiser.lowest -= (float)own_zero;
     terms->quantiser.highest -= (float)own_zero;
     const fr_node *covered[] = {nodes.other, nodes.own, nodes.add, nodes.clamp, nodes.quantise};
     for (size_t i = 0; i < FR_COUNT_OF(covered); i++)
-        if (covered[i]) advance(lowering, &tail->epilogue, covered[i]);
+        if (covered[i]) advance(lowering, &tail->fusion, covered[i]);
     return NULL;
 }
 
-static fr_status lower_matmul(cpu_lowering *lowering, const fr_node *node, const cpu_integer_tail *tail) {
+static fr_status lower_matmul(cpu_lowering *lowering, const fr_node *node, const cpu_integer_fusion *tail) {
     const fr_edge *b = node->inputs[1];
-    cpu_conv_reach reach = {.runs = 1, .depth = b->shape.dims[0]};
-    FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &reach.input));
-    reach.rows = (fr_view){.shape = {1, {fr_shape_count(&reach.input.shape) / reach.depth}}, .strides = {reach.depth}};
-    cpu_matrix_source source = fr_cpu_matrix_source(b, reach.depth, b->shape.dims[1], false);
+    cpu_im2col im2col = {.runs = 1, .run_length = b->shape.dims[0]};
+    FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &im2col.input));
+    im2col.rows = (fr_view){.shape = {1, {fr_shape_count(&im2col.input.shape) / im2col.run_length}},
+                            .strides = {im2col.run_length}};
+    cpu_matrix_source source = fr_cpu_matrix_source(b, im2col.run_length, b->shape.dims[1], false);
     cpu_integer_matrix *matrix = fr_arena_alloc(lowering->arena, 1, sizeof *matrix);
     FR_NEED(matrix);
-    FR_TRY(fr_cpu_pack_integers(lowering, &source, reach.depth, matrix));
-    return fr_cpu_add_integer_step(lowering, node, &reach, matrix, 1, tail);
+    FR_TRY(fr_cpu_pack_integers(lowering, &source, im2col.run_length, matrix));
+    return fr_cpu_add_integer_step(lowering, node, &im2col, matrix, 1, tail);
 }
 
-static fr_status lower_conv(cpu_lowering *lowering, const fr_node *node, const cpu_integer_tail *tail) {
+static fr_status lower_conv(cpu_lowering *lowering, const fr_node *node, const cpu_integer_fusion *tail) {
     cpu_conv conv;
-    cpu_conv_reach reach;
+    cpu_im2col im2col;
     FR_TRY(fr_cpu_conv_geometry(node, &conv));
-    FR_TRY(fr_cpu_conv_reach(lowering, &conv, fr_node_input(node, 2), &reach));
+    FR_TRY(fr_cpu_implicit_im2col(lowering, &conv, fr_node_input(node, 2), &im2col));
     cpu_integer_matrix *groups = fr_arena_alloc(lowering->arena, conv.groups, sizeof *groups);
     FR_NEED(groups);
-    int64_t depth = reach.runs * reach.depth, columns = conv.out_channels / conv.groups;
+    int64_t K = im2col.runs * im2col.run_length, columns = conv.out_channels / conv.groups;
     for (int64_t i = 0; i < conv.groups; i++) {
-        cpu_matrix_source source = {node->inputs[1]->weight, i * columns * depth, depth, columns, true, conv.taps};
-        FR_TRY(fr_cpu_pack_integers(lowering, &source, reach.depth, &groups[i]));
+        cpu_matrix_source source = {node->inputs[1]->weight, i * columns * K, K, columns, true, conv.taps};
+        FR_TRY(fr_cpu_pack_integers(lowering, &source, im2col.run_length, &groups[i]));
     }
-    return fr_cpu_add_integer_step(lowering, node, &reach, groups, conv.groups, tail);
+    return fr_cpu_add_integer_step(lowering, node, &im2col, groups, conv.groups, tail);
 }
 
 static fr_status lower_group(cpu_lowering *lowering, const fr_node *last, const void *context) {
     (void)last;
     integer_group group = *(const integer_group *)context;
-    if (group.tail.terms.result == CPU_REALS) {
+    if (group.tail.terms.result == CPU_OUT_FLOAT) {
         // A computed factor has no known range, so no constant one is multiplied into it.
-        FR_TRY(fr_cpu_epilogue_grow(lowering, &group.tail.epilogue, !group.tail.factor));
+        FR_TRY(fr_cpu_fuse_readers(lowering, &group.tail.fusion, !group.tail.factor));
         absorb_quantisation(lowering, &group.tail);
     }
-    if (group.tail.terms.result == CPU_LEVELS) FR_TRY(absorb_addition(lowering, &group.tail));
-    return (fr_node_is(group.product, OP_ConvInteger) ? lower_conv : lower_matmul)(lowering, group.product,
-                                                                                   &group.tail);
+    if (group.tail.terms.result == CPU_OUT_QUANTISED) FR_TRY(absorb_addition(lowering, &group.tail));
+    return (fr_node_is(group.node, OP_ConvInteger) ? lower_conv : lower_matmul)(lowering, group.node, &group.tail);
 }
 
 static fr_status convert(void *builder, const fr_node *node) {
@@ -183,25 +183,24 @@ static fr_status convert(void *builder, const fr_node *node) {
     const fr_edge *out = node->outputs[0], *a_zero = fr_node_input(node, 2);
     bool is_conv = fr_node_is(node, OP_ConvInteger);
     if ((a_zero && fr_shape_count(&a_zero->shape) != 1) || (!is_conv && node->inputs[1]->shape.rank != 2))
-        return fr_cpu_plain(lowering, node);
+        return fr_cpu_generic_step(lowering, node);
 
-    integer_group group = {node, {.epilogue = fr_cpu_epilogue_of(out, is_conv ? 1 : out->shape.rank - 1)}};
-    cpu_epilogue *epilogue = &group.tail.epilogue;
-    epilogue->scales_sums = true;
+    integer_group group = {node, {.fusion = fr_cpu_fusion_start(out, is_conv ? 1 : out->shape.rank - 1)}};
+    cpu_fusion *fusion = &group.tail.fusion;
+    fusion->scales_sums = true;
     FR_TRY(absorb_integer_bias(lowering, &group.tail));
-    const fr_node *cast = fr_cpu_sole_reader(lowering, epilogue->result);
+    const fr_node *cast = fr_cpu_sole_reader(lowering, fusion->result);
     if (!fr_node_is(cast, OP_Cast) || cast->outputs[0]->type.dtype != FERRULE_FLOAT32)
         return lower_group(lowering, node, &group);
-    advance(lowering, epilogue, cast);
-    group.tail.terms.result = CPU_REALS;
+    advance(lowering, fusion, cast);
+    group.tail.terms.result = CPU_OUT_FLOAT;
 
     // Dynamic quantisation computes the scale, perhaps after this node, so the step waits for the Mul.
-    const fr_node *scaling = fr_cpu_sole_reader(lowering, epilogue->result);
-    const fr_edge *factor = fr_node_is(scaling, OP_Mul) ? fr_cpu_other_operand(epilogue, scaling) : NULL;
-    if (!factor || factor->weight || !fr_cpu_is_per_channel(epilogue, factor))
-        return lower_group(lowering, node, &group);
+    const fr_node *scaling = fr_cpu_sole_reader(lowering, fusion->result);
+    const fr_edge *factor = fr_node_is(scaling, OP_Mul) ? fr_cpu_other_operand(fusion, scaling) : NULL;
+    if (!factor || factor->weight || !fr_cpu_is_per_channel(fusion, factor)) return lower_group(lowering, node, &group);
     group.tail.factor = factor;
-    epilogue->result = scaling->outputs[0];
+    fusion->result = scaling->outputs[0];
     const integer_group *kept = fr_arena_copy(&lowering->work, &group, 1, sizeof group);
     FR_NEED(kept);
     fr_cpu_defer(lowering, scaling, lower_group, kept);

@@ -9,18 +9,18 @@
 // An outlier costs as much as a vector of words. With more than one to this many, it is quicker to widen the panel.
 #define VECTORS_PER_OUTLIER 3
 
-typedef struct cpu_outlier_tally {
+typedef struct cpu_outlier_counts {
     int32_t pairs_are_safe; // or else the panel has all its weights
     int32_t counts[CPU_MAX_PANEL_VECTORS];
-} cpu_outlier_tally;
+} cpu_outlier_counts;
 
 typedef struct packing {
     const ferrule_device *device;
     const cpu_matrix_source *source;
     cpu_matrix layout;
-    int64_t run_depth;
+    int64_t run_length;
     bool takes_outliers;
-    int64_t outlier_room, tallies_offset, outliers_offset;
+    int64_t outlier_room, counts_offset, outliers_offset;
     const uint8_t *elements;
     int8_t *panels;
 } packing;
@@ -28,12 +28,12 @@ typedef struct packing {
 // Lists the second weight of each unsafe pair. Returns false if there are too many.
 static bool find_outliers(const packing *job, const int8_t *words, int64_t width, cpu_outlier *outliers,
                           int32_t *counts) {
-    int64_t lanes = job->layout.kernels->lanes, run_words = fr_ceil_div(job->run_depth, CPU_WORD_DEPTH);
-    int64_t room = job->layout.depth * (width / lanes) / VECTORS_PER_OUTLIER;
+    int64_t lanes = job->layout.kernels->lanes, run_words = fr_ceil_div(job->run_length, CPU_WORD_BYTES);
+    int64_t room = job->layout.K * (width / lanes) / VECTORS_PER_OUTLIER;
     for (int64_t v = 0; v < width / lanes; v++) {
-        for (int64_t word = 0; word < job->layout.depth; word++) {
-            const int8_t *vector = words + (word * width + v * lanes) * CPU_WORD_DEPTH;
-            for (int byte = 1; byte < lanes * CPU_WORD_DEPTH; byte += 2) {
+        for (int64_t word = 0; word < job->layout.K; word++) {
+            const int8_t *vector = words + (word * width + v * lanes) * CPU_WORD_BYTES;
+            for (int byte = 1; byte < lanes * CPU_WORD_BYTES; byte += 2) {
                 if (abs(vector[byte - 1] + vector[byte]) <= CPU_SAFE_PAIR_SUM) continue;
                 if (room-- == 0) return false;
                 *outliers++ = (cpu_outlier){word / run_words, word % run_words, byte, vector[byte]};
@@ -45,15 +45,15 @@ static bool find_outliers(const packing *job, const int8_t *words, int64_t width
 }
 
 static void take_outliers(const packing *job, int64_t index, const cpu_panel *panel) {
-    int8_t *words = job->panels + panel->offset * CPU_WORD_DEPTH;
-    cpu_outlier_tally *tally = (cpu_outlier_tally *)(job->panels + job->tallies_offset) + index;
+    int8_t *words = job->panels + panel->offset * CPU_WORD_BYTES;
+    cpu_outlier_counts *found = (cpu_outlier_counts *)(job->panels + job->counts_offset) + index;
     cpu_outlier *outlier = (cpu_outlier *)(job->panels + job->outliers_offset) + index * job->outlier_room;
-    tally->pairs_are_safe = find_outliers(job, words, panel->width, outlier, tally->counts);
-    int64_t lanes = job->layout.kernels->lanes, run_words = fr_ceil_div(job->run_depth, CPU_WORD_DEPTH);
-    for (int64_t v = 0; v < CPU_MAX_PANEL_VECTORS && tally->pairs_are_safe; v++) {
-        for (int32_t i = 0; i < tally->counts[v]; i++, outlier++) {
+    found->pairs_are_safe = find_outliers(job, words, panel->width, outlier, found->counts);
+    int64_t lanes = job->layout.kernels->lanes, run_words = fr_ceil_div(job->run_length, CPU_WORD_BYTES);
+    for (int64_t v = 0; v < CPU_MAX_PANEL_VECTORS && found->pairs_are_safe; v++) {
+        for (int32_t i = 0; i < found->counts[v]; i++, outlier++) {
             int64_t word = outlier->run * run_words + outlier->word;
-            words[(word * panel->width + v * lanes) * CPU_WORD_DEPTH + outlier->byte] = 0;
+            words[(word * panel->width + v * lanes) * CPU_WORD_BYTES + outlier->byte] = 0;
         }
     }
 }
@@ -65,17 +65,17 @@ static void pack_panel(const void *context, int64_t index, int thread) {
     cpu_panel panel = fr_cpu_panel(&job->layout, index);
     int32_t *sums = (int32_t *)(job->panels + fr_cpu_matrix_bytes(&job->layout)) + panel.first;
     uint8_t flip = source->weight->tensor.dtype == FERRULE_UINT8 ? 0x80 : 0;
-    int64_t taps = fr_max(source->taps, 1), channels = source->depth / taps;
-    int64_t k_stride = source->transposed ? 1 : source->columns, n_stride = source->transposed ? source->depth : 1;
-    for (int64_t k = 0; k < source->depth; k++) {
-        int64_t padded = k / job->run_depth * fr_round_up(job->run_depth, CPU_WORD_DEPTH) + k % job->run_depth;
+    int64_t taps = fr_max(source->taps, 1), channels = source->K / taps;
+    int64_t k_stride = source->transposed ? 1 : source->N, n_stride = source->transposed ? source->K : 1;
+    for (int64_t k = 0; k < source->K; k++) {
+        int64_t padded = k / job->run_length * fr_round_up(job->run_length, CPU_WORD_BYTES) + k % job->run_length;
         const uint8_t *from = job->elements + (k % channels * taps + k / channels) * k_stride + panel.first * n_stride;
-        int8_t *to = job->panels + (panel.offset + padded / CPU_WORD_DEPTH * panel.width) * CPU_WORD_DEPTH +
-                     padded % CPU_WORD_DEPTH;
-        for (int64_t n = 0; n < panel.columns; n++) {
-            int8_t level = (int8_t)(from[n * n_stride] ^ flip);
-            to[n * CPU_WORD_DEPTH] = level;
-            sums[n] = (int32_t)((uint32_t)sums[n] + (uint32_t)level);
+        int8_t *to = job->panels + (panel.offset + padded / CPU_WORD_BYTES * panel.width) * CPU_WORD_BYTES +
+                     padded % CPU_WORD_BYTES;
+        for (int64_t n = 0; n < panel.N; n++) {
+            int8_t weight = (int8_t)(from[n * n_stride] ^ flip);
+            to[n * CPU_WORD_BYTES] = weight;
+            sums[n] = (int32_t)((uint32_t)sums[n] + (uint32_t)weight);
         }
     }
     if (job->takes_outliers) take_outliers(job, index, &panel);
@@ -83,7 +83,7 @@ static void pack_panel(const void *context, int64_t index, int thread) {
 
 static fr_status fill_panels(const void *context, void *bytes) {
     packing job = *(const packing *)context;
-    int64_t count = job.source->depth * job.source->columns;
+    int64_t count = job.source->K * job.source->N;
     uint8_t *elements = fr_alloc_aligned(count);
     FR_NEED(job.elements = elements);
     job.panels = bytes;
@@ -98,38 +98,38 @@ bool fr_cpu_multiplies_with_vnni(const cpu_lowering *lowering) {
     return CPU_PICK(integer, lowering->isa)->multiply_vnni && lowering->device->settings->vnni && fr_cpu_has_vnni();
 }
 
-fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *source, int64_t run_depth,
+fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *source, int64_t run_length,
                                cpu_integer_matrix *matrix) {
     const cpu_integer_kernels *kernels = CPU_PICK(integer, lowering->isa);
-    int64_t runs = source->depth / run_depth, run_words = fr_ceil_div(run_depth, CPU_WORD_DEPTH);
-    cpu_matrix layout = fr_cpu_narrow_layout(lowering->isa, runs * run_words, source->columns, kernels->panel_vectors);
-    packing job = {lowering->device, source, layout, run_depth};
+    int64_t runs = source->K / run_length, run_words = fr_ceil_div(run_length, CPU_WORD_BYTES);
+    cpu_matrix layout = fr_cpu_narrow_layout(lowering->isa, runs * run_words, source->N, kernels->panel_vectors);
+    packing job = {lowering->device, source, layout, run_length};
     job.takes_outliers =
         kernels->multiply_safe_pairs && !fr_cpu_multiplies_with_vnni(lowering) && fr_max(runs, run_words) <= UINT16_MAX;
-    int64_t tallies = job.takes_outliers ? fr_cpu_panel_count(&layout) : 0;
-    job.outlier_room = layout.depth * (layout.panel_width / layout.kernels->lanes) / VECTORS_PER_OUTLIER;
-    job.tallies_offset = fr_cpu_matrix_bytes(&layout) + fr_round_up(layout.columns, 16) * (int64_t)sizeof(int32_t);
-    job.outliers_offset = job.tallies_offset + tallies * (int64_t)sizeof(cpu_outlier_tally);
-    int64_t bytes = job.outliers_offset + tallies * job.outlier_room * (int64_t)sizeof(cpu_outlier);
-    fr_key recipe = fr_cpu_matrix_recipe(job.takes_outliers ? "safe pairs" : "bytes", run_depth, source);
+    int64_t panel_counts = job.takes_outliers ? fr_cpu_panel_count(&layout) : 0;
+    job.outlier_room = layout.K * (layout.panel_width / layout.kernels->lanes) / VECTORS_PER_OUTLIER;
+    job.counts_offset = fr_cpu_matrix_bytes(&layout) + fr_round_up(layout.N, 16) * (int64_t)sizeof(int32_t);
+    job.outliers_offset = job.counts_offset + panel_counts * (int64_t)sizeof(cpu_outlier_counts);
+    int64_t bytes = job.outliers_offset + panel_counts * job.outlier_room * (int64_t)sizeof(cpu_outlier);
+    fr_key recipe = fr_cpu_matrix_recipe(job.takes_outliers ? "safe pairs" : "bytes", run_length, source);
     FR_TRY(fr_cpu_prepare(lowering, source->weight, recipe, bytes, fill_panels, &job, &layout.panels));
 
     const char *packed = (const char *)layout.panels;
     *matrix = (cpu_integer_matrix){
         .layout = layout,
         .column_sums = (const int32_t *)(packed + fr_cpu_matrix_bytes(&layout)),
-        .tallies = job.takes_outliers ? (const cpu_outlier_tally *)(packed + job.tallies_offset) : NULL,
+        .panel_counts = job.takes_outliers ? (const cpu_outlier_counts *)(packed + job.counts_offset) : NULL,
         .outliers = (const cpu_outlier *)(packed + job.outliers_offset),
         .outlier_room = job.outlier_room,
     };
     return NULL;
 }
 
-bool fr_cpu_panel_has_safe_pairs(const cpu_integer_matrix *matrix, int64_t index, cpu_integer_product *product) {
-    if (!matrix->tallies || !matrix->tallies[index].pairs_are_safe) return false;
-    product->outliers = matrix->outliers + index * matrix->outlier_room;
+bool fr_cpu_panel_has_safe_pairs(const cpu_integer_matrix *matrix, int64_t index, cpu_integer_gemm *gemm) {
+    if (!matrix->panel_counts || !matrix->panel_counts[index].pairs_are_safe) return false;
+    gemm->outliers = matrix->outliers + index * matrix->outlier_room;
     int64_t room = matrix->outlier_room; // the tally may have come from a file
     for (int v = 0; v < CPU_MAX_PANEL_VECTORS; v++)
-        room -= product->outlier_counts[v] = (int32_t)fr_clamp(matrix->tallies[index].counts[v], 0, room);
+        room -= gemm->outlier_counts[v] = (int32_t)fr_clamp(matrix->panel_counts[index].counts[v], 0, room);
     return true;
 }

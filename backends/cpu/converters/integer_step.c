@@ -9,13 +9,13 @@
 
 typedef struct integer_step {
     const cpu_integer_kernels *kernels;
-    void (*multiply)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm); // unless pairs are safe
+    void (*multiply)(const cpu_integer_gemm *gemm, const cpu_gemm_kernels *floats); // unless pairs are safe
     const cpu_integer_matrix *groups;
     int64_t group_count, group_inputs, panels, block_rows;
     fr_view rows;
-    int64_t run_depth;
-    cpu_integer_product product;
-    cpu_planned_finish finish;
+    int64_t run_length;
+    cpu_integer_gemm gemm;
+    cpu_planned_epilogue epilogue;
     cpu_ref input, zero, factor, addend, output;
     int64_t factor_step, output_bytes;
     // Signed inputs are raised by 128. That copy also gives a last word room to reach past the input's end.
@@ -23,7 +23,7 @@ typedef struct integer_step {
     int64_t input_bytes;
     cpu_ref staged, row_sums;
     cpu_ref planes; // for multiply_split
-    cpu_upcoming upcoming;
+    cpu_next_weights next_weights;
 } integer_step;
 
 static const uint8_t *input_of(const integer_step *step, const cpu_context *context, int64_t group) {
@@ -46,7 +46,7 @@ static void stage_input(const void *params, const cpu_context *context, int64_t 
 static void split_input(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const integer_step *step = params;
-    uint16_t *even = cpu_at(context, step->planes), *odd = even + step->product.odd_plane / 2;
+    uint16_t *even = cpu_at(context, step->planes), *odd = even + step->gemm.odd_plane / 2;
     step->kernels->split_bytes(input_of(step, context, 0) + 2 * begin, even + begin, odd + begin, end - begin);
 }
 
@@ -54,53 +54,52 @@ static void split_input(const void *params, const cpu_context *context, int64_t 
 static void sum_rows(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const integer_step *step = params;
-    const cpu_integer_product *product = &step->product;
+    const cpu_integer_gemm *gemm = &step->gemm;
     for (int64_t i = begin; i < end; i++) {
-        const uint8_t *row = input_of(step, context, i / product->rows) +
-                             fr_view_locate(&step->rows, step->rows.shape.rank, i % product->rows);
-        uint32_t sum = (uint32_t)(-product->runs * step->run_depth * zero_of(step, context));
-        for (int64_t run = 0; run < product->runs; run++)
-            sum += (uint32_t)step->kernels->sum_bytes(row + product->run_offsets[run], step->run_depth);
+        const uint8_t *row =
+            input_of(step, context, i / gemm->M) + fr_view_locate(&step->rows, step->rows.shape.rank, i % gemm->M);
+        uint32_t sum = (uint32_t)(-gemm->runs * step->run_length * zero_of(step, context));
+        for (int64_t run = 0; run < gemm->runs; run++)
+            sum += (uint32_t)step->kernels->sum_bytes(row + gemm->run_offsets[run], step->run_length);
         ((int32_t *)cpu_at(context, step->row_sums))[i] = (int32_t)sum;
     }
 }
 
 static const int8_t *panel_bytes(const cpu_matrix *layout, int64_t index) {
-    return (const int8_t *)layout->panels + fr_cpu_panel(layout, index).offset * CPU_WORD_DEPTH;
+    return (const int8_t *)layout->panels + fr_cpu_panel(layout, index).offset * CPU_WORD_BYTES;
 }
 
 static void multiply_block(const integer_step *step, const cpu_context *context, int64_t row, int64_t group,
-                           int64_t index, cpu_integer_product *product) {
+                           int64_t index, cpu_integer_gemm *gemm) {
     const cpu_matrix *layout = &step->groups[group].layout;
     cpu_panel panel = fr_cpu_panel(layout, index);
-    int64_t column = group * layout->columns + panel.first;
-    product->columns = panel.columns;
-    bool safe = fr_cpu_panel_has_safe_pairs(&step->groups[group], index, product);
-    product->a = step->planes.buffer && !safe ? cpu_at(context, step->planes) : input_of(step, context, group);
-    product->b = panel_bytes(layout, index);
-    product->prefetch = panel_bytes(layout, (index + 1) % step->panels);
-    if (index + 1 == step->panels && row + product->rows == step->product.rows && step->upcoming.weights)
-        product->prefetch = step->upcoming.weights;
-    product->a_zero = zero_of(step, context);
-    product->column_sums = step->groups[group].column_sums + panel.first;
-    if (product->starts) product->starts += column;
-    if (product->b_zeros) {
-        product->b_zeros += column;
-        product->row_sums = (const int32_t *)cpu_at(context, step->row_sums) + group * step->product.rows + row;
+    int64_t column = group * layout->N + panel.first;
+    gemm->N = panel.N;
+    bool safe = fr_cpu_panel_has_safe_pairs(&step->groups[group], index, gemm);
+    gemm->a = step->planes.buffer && !safe ? cpu_at(context, step->planes) : input_of(step, context, group);
+    gemm->b = panel_bytes(layout, index);
+    gemm->prefetch = panel_bytes(layout, (index + 1) % step->panels);
+    if (index + 1 == step->panels && row + gemm->M == step->gemm.M && step->next_weights.weights)
+        gemm->prefetch = step->next_weights.weights;
+    gemm->a_zero = zero_of(step, context);
+    gemm->column_sums = step->groups[group].column_sums + panel.first;
+    if (gemm->starts) gemm->starts += column;
+    if (gemm->b_zeros) {
+        gemm->b_zeros += column;
+        gemm->row_sums = (const int32_t *)cpu_at(context, step->row_sums) + group * step->gemm.M + row;
     }
-    if (product->scale) product->scale += column;
-    if (product->bias) product->bias += column;
+    if (gemm->scale) gemm->scale += column;
+    if (gemm->bias) gemm->bias += column;
     float scale[CPU_MAX_PANEL_VECTORS * 16] = {0};
     const float *factor = cpu_at(context, step->factor);
-    for (int64_t n = 0; factor && n < panel.columns; n++)
-        scale[n] = factor[(column + n) * step->factor_step] * (product->scale ? product->scale[n] : 1);
-    if (factor) product->scale = scale;
-    product->finish = cpu_finish_from(cpu_finish_at(context, &step->finish), row, column);
-    if (product->result == CPU_ADDED_LEVELS)
-        product->addition.addend =
-            (const uint8_t *)cpu_at(context, step->addend) + row * product->addition.stride + column;
-    product->c = (char *)cpu_at(context, step->output) + (row * product->c_stride + column) * step->output_bytes;
-    (safe ? step->kernels->multiply_safe_pairs : step->multiply)(product, layout->kernels);
+    for (int64_t n = 0; factor && n < panel.N; n++)
+        scale[n] = factor[(column + n) * step->factor_step] * (gemm->scale ? gemm->scale[n] : 1);
+    if (factor) gemm->scale = scale;
+    gemm->epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), row, column);
+    if (gemm->result == CPU_OUT_QUANTISED_SUM)
+        gemm->addition.addend = (const uint8_t *)cpu_at(context, step->addend) + row * gemm->addition.stride + column;
+    gemm->c = (char *)cpu_at(context, step->output) + (row * gemm->c_stride + column) * step->output_bytes;
+    (safe ? step->kernels->multiply_safe_pairs : step->multiply)(gemm, layout->kernels);
 }
 
 static void multiply_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -109,11 +108,11 @@ static void multiply_blocks(const void *params, const cpu_context *context, int6
     int64_t offsets[BLOCK_ROWS], across = step->group_count * step->panels;
     for (int64_t i = begin; i < end; i++) {
         int64_t row = i / across * step->block_rows;
-        cpu_integer_product product = step->product;
-        product.rows = fr_min(step->block_rows, product.rows - row);
-        product.row_offsets = offsets;
-        if (i == begin || i % across == 0) fr_cpu_locate_rows(&step->rows, row, product.rows, offsets);
-        multiply_block(step, context, row, i % across / step->panels, i % step->panels, &product);
+        cpu_integer_gemm gemm = step->gemm;
+        gemm.M = fr_min(step->block_rows, gemm.M - row);
+        gemm.row_offsets = offsets;
+        if (i == begin || i % across == 0) fr_cpu_locate_rows(&step->rows, row, gemm.M, offsets);
+        multiply_block(step, context, row, i % across / step->panels, i % step->panels, &gemm);
     }
 }
 
@@ -123,9 +122,9 @@ static fr_status run_integer(const void *params, const cpu_context *context) {
     if (step->staged.buffer) fr_cpu_parallel(context, step->input_bytes, 1, stage_input, step);
     if (step->planes.buffer) fr_cpu_parallel(context, step->input_bytes / 2, 1, split_input, step);
     if (step->row_sums.buffer)
-        fr_cpu_parallel(context, step->group_count * step->product.rows, 16 + layout->depth, sum_rows, step);
-    int64_t blocks = fr_ceil_div(step->product.rows, step->block_rows) * step->group_count * step->panels;
-    fr_cpu_parallel(context, blocks, (step->block_rows + 6) * (layout->depth + 16) * layout->panel_width / 16,
+        fr_cpu_parallel(context, step->group_count * step->gemm.M, 16 + layout->K, sum_rows, step);
+    int64_t blocks = fr_ceil_div(step->gemm.M, step->block_rows) * step->group_count * step->panels;
+    fr_cpu_parallel(context, blocks, (step->block_rows + 6) * (layout->K + 16) * layout->panel_width / 16,
                     multiply_blocks, step);
     return NULL;
 }
@@ -149,44 +148,45 @@ static fr_status weight_zeros(cpu_lowering *lowering, const fr_node *node, int64
 
 static int64_t columns_to_widen(const cpu_integer_matrix *matrix) {
     int64_t columns = 0;
-    cpu_integer_product unused;
+    cpu_integer_gemm unused;
     for (int64_t i = 0; i < fr_cpu_panel_count(&matrix->layout); i++)
-        if (!fr_cpu_panel_has_safe_pairs(matrix, i, &unused)) columns += fr_cpu_panel(&matrix->layout, i).columns;
+        if (!fr_cpu_panel_has_safe_pairs(matrix, i, &unused)) columns += fr_cpu_panel(&matrix->layout, i).N;
     return columns;
 }
 
 static bool should_split(const integer_step *step) {
-    const cpu_integer_product *product = &step->product;
+    const cpu_integer_gemm *gemm = &step->gemm;
     int64_t offset_bits = step->input_bytes | fr_view_locate(&step->rows, step->rows.shape.rank, 0);
     for (int axis = 0; axis < step->rows.shape.rank; axis++) offset_bits |= step->rows.strides[axis];
-    for (int64_t run = 0; run < product->runs; run++) offset_bits |= product->run_offsets[run];
-    return step->group_count == 1 && product->rows >= LEAST_SPLIT_ROWS &&
-           columns_to_widen(&step->groups[0]) >= LEAST_SPLIT_COLUMNS && step->run_depth % CPU_WORD_DEPTH == 0 &&
+    for (int64_t run = 0; run < gemm->runs; run++) offset_bits |= gemm->run_offsets[run];
+    return step->group_count == 1 && gemm->M >= LEAST_SPLIT_ROWS &&
+           columns_to_widen(&step->groups[0]) >= LEAST_SPLIT_COLUMNS && step->run_length % CPU_WORD_BYTES == 0 &&
            offset_bits % 2 == 0;
 }
 
-fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_conv_reach *reach,
-                                  const cpu_integer_matrix *groups, int64_t group_count, const cpu_integer_tail *tail) {
+fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_im2col *im2col,
+                                  const cpu_integer_matrix *groups, int64_t group_count,
+                                  const cpu_integer_fusion *tail) {
     static const int64_t one_run[] = {0};
-    const cpu_epilogue *epilogue = &tail->epilogue;
-    cpu_integer_product product = tail->terms;
+    const cpu_fusion *fusion = &tail->fusion;
+    cpu_integer_gemm gemm = tail->terms;
     fr_view zero, factor, output;
     if (fr_node_input(node, 2)) FR_TRY(fr_cpu_view(lowering, node->inputs[2], &zero));
     if (tail->factor) FR_TRY(fr_cpu_dense_view(lowering, tail->factor, NULL, &factor));
-    FR_TRY(fr_cpu_rows_output(lowering, epilogue->result, epilogue->axis, &output, &product.c_stride));
-    FR_TRY(weight_zeros(lowering, node, epilogue->channels, &product.b_zeros));
-    product.rows = fr_shape_count(&reach->rows.shape);
-    product.run_offsets = reach->run_offsets ? reach->run_offsets : one_run;
-    product.runs = reach->runs;
-    product.words = fr_ceil_div(reach->depth, CPU_WORD_DEPTH);
-    product.scale = epilogue->scale;
-    product.bias = epilogue->bias;
+    FR_TRY(fr_cpu_rows_output(lowering, fusion->result, fusion->axis, &output, &gemm.c_stride));
+    FR_TRY(weight_zeros(lowering, node, fusion->channels, &gemm.b_zeros));
+    gemm.M = fr_shape_count(&im2col->rows.shape);
+    gemm.run_offsets = im2col->run_offsets ? im2col->run_offsets : one_run;
+    gemm.runs = im2col->runs;
+    gemm.words = fr_ceil_div(im2col->run_length, CPU_WORD_BYTES);
+    gemm.scale = fusion->scale;
+    gemm.bias = fusion->bias;
 
     const cpu_integer_kernels *kernels = CPU_PICK(integer, lowering->isa);
-    int64_t weight_bytes = fr_cpu_matrix_bytes(&groups[0].layout), input_bytes = fr_shape_count(&reach->input.shape);
+    int64_t weight_bytes = fr_cpu_matrix_bytes(&groups[0].layout), input_bytes = fr_shape_count(&im2col->input.shape);
     int64_t output_bytes = (int64_t)ferrule_dtype_size(output.dtype);
     double bytes = (double)(group_count * weight_bytes + input_bytes + fr_shape_count(&output.shape) * output_bytes);
-    double flops = 2.0 * (double)fr_shape_count(&output.shape) * (double)(reach->runs * reach->depth);
+    double flops = 2.0 * (double)fr_shape_count(&output.shape) * (double)(im2col->runs * im2col->run_length);
     integer_step *step =
         fr_cpu_add_step(lowering, &(cpu_step_info){node, "int8", run_integer, sizeof *step, flops, bytes});
     FR_NEED(step);
@@ -195,35 +195,34 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
         .multiply = kernels->multiply,
         .groups = groups,
         .group_count = group_count,
-        .group_inputs = group_count > 1 ? reach->input.shape.dims[1] / group_count : 0,
+        .group_inputs = group_count > 1 ? im2col->input.shape.dims[1] / group_count : 0,
         .panels = fr_cpu_panel_count(&groups[0].layout),
-        .block_rows =
-            fr_min(product.rows, fr_round_up(fr_ceil_div(product.rows, fr_ceil_div(product.rows, BLOCK_ROWS)), 12)),
-        .rows = reach->rows,
-        .run_depth = reach->depth,
-        .product = product,
-        .finish = fr_cpu_plan_finish(lowering, epilogue),
-        .input = fr_cpu_use(lowering, &reach->input),
+        .block_rows = fr_min(gemm.M, fr_round_up(fr_ceil_div(gemm.M, fr_ceil_div(gemm.M, BLOCK_ROWS)), 12)),
+        .rows = im2col->rows,
+        .run_length = im2col->run_length,
+        .gemm = gemm,
+        .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
+        .input = fr_cpu_use(lowering, &im2col->input),
         .zero = fr_node_input(node, 2) ? fr_cpu_use(lowering, &zero) : (cpu_ref){0},
         .factor = tail->factor ? fr_cpu_use(lowering, &factor) : (cpu_ref){0},
-        .addend = product.result == CPU_ADDED_LEVELS ? fr_cpu_use(lowering, &tail->addend) : (cpu_ref){0},
+        .addend = gemm.result == CPU_OUT_QUANTISED_SUM ? fr_cpu_use(lowering, &tail->addend) : (cpu_ref){0},
         .output = fr_cpu_use(lowering, &output),
         .factor_step = tail->factor && fr_shape_count(&factor.shape) > 1,
         .output_bytes = output_bytes,
-        .flip = reach->input.dtype == FERRULE_INT8 ? 0x80 : 0,
+        .flip = im2col->input.dtype == FERRULE_INT8 ? 0x80 : 0,
         .input_bytes = input_bytes,
     };
-    fr_cpu_chain_weights(lowering, groups[0].layout.panels, weight_bytes, &step->upcoming);
-    if (step->flip || reach->depth % CPU_WORD_DEPTH)
-        FR_TRY(fr_cpu_temporary(lowering, input_bytes + CPU_WORD_DEPTH, &step->staged));
+    fr_cpu_link_prefetch(lowering, groups[0].layout.panels, weight_bytes, &step->next_weights);
+    if (step->flip || im2col->run_length % CPU_WORD_BYTES)
+        FR_TRY(fr_cpu_temporary(lowering, input_bytes + CPU_WORD_BYTES, &step->staged));
     if (fr_cpu_multiplies_with_vnni(lowering)) {
         step->multiply = kernels->multiply_vnni;
     } else if (should_split(step)) {
         step->multiply = kernels->multiply_split;
-        step->product.odd_plane = input_bytes;
+        step->gemm.odd_plane = input_bytes;
         FR_TRY(fr_cpu_temporary(lowering, 2 * input_bytes, &step->planes));
     }
-    if (product.b_zeros)
-        FR_TRY(fr_cpu_temporary(lowering, group_count * product.rows * (int64_t)sizeof(int32_t), &step->row_sums));
+    if (gemm.b_zeros)
+        FR_TRY(fr_cpu_temporary(lowering, group_count * gemm.M * (int64_t)sizeof(int32_t), &step->row_sums));
     return NULL;
 }

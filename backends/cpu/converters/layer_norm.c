@@ -1,15 +1,15 @@
 // LayerNormalization and RMSNormalization.
-#include "cpu/chain.h"
 #include "cpu/converters/converters.h"
 #include "cpu/kernels/normalise.h"
 #include "cpu/layout.h"
-#include "cpu/lines.h"
+#include "cpu/program.h"
+#include "cpu/slices.h"
 #include "ops/rules.h"
 
 typedef struct layer_norm_step {
     const cpu_normalise_kernels *kernels;
     cpu_ref source, target, scale, bias;
-    cpu_lines lines;
+    cpu_slices slices;
     float epsilon;
     bool centred;
 } layer_norm_step;
@@ -17,8 +17,8 @@ typedef struct layer_norm_step {
 static void run_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const layer_norm_step *step = params;
-    const cpu_tiling *tiling = &step->lines.tiling;
-    cpu_norm_rows rows = {.length = step->lines.along.size,
+    const cpu_tiling *tiling = &step->slices.tiling;
+    cpu_norm_rows rows = {.length = step->slices.along.size,
                           .scale = cpu_at(context, step->scale),
                           .bias = cpu_at(context, step->bias),
                           .source_stride = tiling->columns.strides[0],
@@ -36,22 +36,23 @@ static void run_tiles(const void *params, const cpu_context *context, int64_t be
 }
 
 static fr_status run(const void *params, const cpu_context *context) {
-    fr_cpu_lines_run(&((const layer_norm_step *)params)->lines, context, 4, run_tiles, params);
+    fr_cpu_slices_run(&((const layer_norm_step *)params)->slices, context, 4, run_tiles, params);
     return NULL;
 }
 
 // `scale` and `bias` may be NULL.
-static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_view views[2], const cpu_lines *lines,
+static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_view views[2], const cpu_slices *slices,
                           const fr_view *scale, const fr_view *bias) {
     bool centred = fr_node_is(node, OP_LayerNormalization);
-    layer_norm_step *step = fr_cpu_add_pass(lowering, node, centred ? "layer_norm" : "rms_norm", run, sizeof *step);
+    layer_norm_step *step =
+        fr_cpu_add_node_step(lowering, node, centred ? "layer_norm" : "rms_norm", run, sizeof *step);
     FR_NEED(step);
     step->kernels = CPU_PICK(normalise, lowering->isa);
     step->source = fr_cpu_use(lowering, &views[0]);
     step->target = fr_cpu_use(lowering, &views[1]);
     if (scale) step->scale = fr_cpu_use(lowering, scale);
     if (bias) step->bias = fr_cpu_use(lowering, bias);
-    step->lines = *lines;
+    step->slices = *slices;
     step->epsilon = ferrule_node_float(node, "epsilon", 1e-5f);
     step->centred = centred;
     return NULL;
@@ -70,23 +71,23 @@ static bool fills_one_row(const fr_edge *edge, const fr_shape *shape, int axis) 
 static fr_status convert_in_two(cpu_lowering *lowering, const fr_node *node, int axis) {
     const fr_shape *shape = &node->inputs[0]->shape;
     fr_view views[2], terms[2], result;
-    cpu_lines lines;
+    cpu_slices slices;
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &views[0]));
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, shape, NULL, &views[1]));
-    fr_cpu_lines_plan(&lines, views, 2, axis, shape->rank);
-    FR_TRY(add_step(lowering, node, views, &lines, NULL, NULL));
+    fr_cpu_slices_plan(&slices, views, 2, axis, shape->rank);
+    FR_TRY(add_step(lowering, node, views, &slices, NULL, NULL));
 
-    cpu_chain chain;
-    fr_cpu_chain_start(&chain, shape);
-    int value = fr_cpu_chain_input(&chain, &views[1]);
+    cpu_program program;
+    fr_cpu_program_start(&program, shape);
+    int value = fr_cpu_program_input(&program, &views[1]);
     for (int i = 0; i < 2 && fr_node_input(node, i + 1); i++) {
         FR_TRY(fr_cpu_view(lowering, node->inputs[i + 1], &terms[i]));
-        value =
-            cpu_chain_binary(&chain, i ? CPU_OP_ADD : CPU_OP_MULTIPLY, value, fr_cpu_chain_input(&chain, &terms[i]));
+        value = cpu_program_binary(&program, i ? CPU_OP_ADD : CPU_OP_MULTIPLY, value,
+                                   fr_cpu_program_input(&program, &terms[i]));
     }
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
-    fr_cpu_chain_output(&chain, value, &result);
-    return fr_cpu_chain_add_step(lowering, node, "elementwise", &chain);
+    fr_cpu_program_output(&program, value, &result);
+    return fr_cpu_program_add_step(lowering, node, "elementwise", &program);
 }
 
 // If only this operator reads `result`, with one row's worth that is ready, absorbs it and returns that row.
@@ -106,7 +107,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_edge *scale = node->inputs[1], *bias = fr_node_input(node, 2), *result = node->outputs[0];
     bool all_float32 = scale->type.dtype == FERRULE_FLOAT32 && (!bias || bias->type.dtype == FERRULE_FLOAT32);
-    if (!all_float32 || !fr_cpu_needs_first_output_only(node)) return fr_cpu_plain(lowering, node);
+    if (!all_float32 || !fr_cpu_needs_first_output_only(node)) return fr_cpu_generic_step(lowering, node);
     const fr_shape *shape = &node->inputs[0]->shape;
     int axis = 0;
     double number;
@@ -118,11 +119,11 @@ static fr_status convert(void *builder, const fr_node *node) {
     if (!bias) bias = absorb_term(lowering, OP_Add, axis, &result);
 
     fr_view views[2], scale_view, bias_view;
-    cpu_lines lines;
+    cpu_slices slices;
     if (scale) FR_TRY(fr_cpu_dense_view(lowering, scale, NULL, &scale_view));
     if (bias) FR_TRY(fr_cpu_dense_view(lowering, bias, NULL, &bias_view));
-    FR_TRY(fr_cpu_lines_through(lowering, node->inputs[0], result, axis, shape->rank, false, views, &lines));
-    return add_step(lowering, node, views, &lines, scale ? &scale_view : NULL, bias ? &bias_view : NULL);
+    FR_TRY(fr_cpu_slices_views(lowering, node->inputs[0], result, axis, shape->rank, false, views, &slices));
+    return add_step(lowering, node, views, &slices, scale ? &scale_view : NULL, bias ? &bias_view : NULL);
 }
 
 const ferrule_converter fr_cpu_layer_norm = {

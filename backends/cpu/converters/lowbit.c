@@ -13,7 +13,7 @@
 
 #define FEW_ROWS 3
 #define BLOCK_ROWS 264
-#define EXPANDED_DEPTH 256
+#define EXPANDED_K 256
 
 typedef struct lowbit_matrix {
     cpu_matrix layout; // its depth counts the words of one column
@@ -24,47 +24,47 @@ typedef struct lowbit_matrix {
 typedef struct lowbit_step {
     const cpu_lowbit_kernels *kernels;
     lowbit_matrix weights;
-    cpu_panel_product product;
+    cpu_gemm gemm;
     int64_t panels, expanded_blocks;
     cpu_ref input, output, workspace;
-    cpu_planned_finish finish;
+    cpu_planned_epilogue epilogue;
 } lowbit_step;
 
 static void multiply_block(const lowbit_step *step, const cpu_context *context, int64_t row, cpu_panel panel,
                            float *expanded) {
     const fr_nbits *sizes = &step->weights.sizes;
-    const cpu_gemm_kernels *gemm = step->weights.layout.kernels;
+    const cpu_gemm_kernels *floats = step->weights.layout.kernels;
     cpu_lowbit_panel form = step->weights.form;
     form.blocks = (const uint32_t *)step->weights.layout.panels + panel.offset;
     form.width = panel.width;
-    cpu_panel_product product = step->product;
-    product.rows = fr_min(BLOCK_ROWS, product.rows - row);
-    product.columns = panel.columns;
-    product.b = expanded;
-    product.b_stride = panel.width;
-    product.c = (float *)cpu_at(context, step->output) + row * product.c_stride + panel.first;
-    if (product.bias) product.bias += panel.first;
-    const float *input = (const float *)cpu_at(context, step->input) + row * product.a_stride;
+    cpu_gemm gemm = step->gemm;
+    gemm.M = fr_min(BLOCK_ROWS, gemm.M - row);
+    gemm.N = panel.N;
+    gemm.b = expanded;
+    gemm.b_stride = panel.width;
+    gemm.c = (float *)cpu_at(context, step->output) + row * gemm.c_stride + panel.first;
+    if (gemm.bias) gemm.bias += panel.first;
+    const float *input = (const float *)cpu_at(context, step->input) + row * gemm.a_stride;
 
-    int64_t block = product.rows <= FEW_ROWS ? sizes->k / sizes->block : 0; // a partial one is left to be expanded
-    for (int64_t r = 0; block && r < product.rows; r++) {
+    int64_t block = gemm.M <= FEW_ROWS ? sizes->k / sizes->block : 0; // a partial one is left to be expanded
+    for (int64_t r = 0; block && r < gemm.M; r++) {
         float sums[CPU_MAX_PANEL_VECTORS * 16] = {0};
-        if (product.bias) memcpy(sums, product.bias, panel.width * sizeof *sums);
-        step->kernels->add_row(&form, block, input + r * product.a_stride, sums);
-        memcpy(product.c + r * product.c_stride, sums, panel.columns * sizeof *sums);
+        if (gemm.bias) memcpy(sums, gemm.bias, panel.width * sizeof *sums);
+        step->kernels->add_row(&form, block, input + r * gemm.a_stride, sums);
+        memcpy(gemm.c + r * gemm.c_stride, sums, panel.N * sizeof *sums);
     }
     for (form.blocks += block * cpu_lowbit_block_words(&form); block < sizes->blocks; block += step->expanded_blocks) {
         int64_t count = fr_min(step->expanded_blocks, sizes->blocks - block);
         step->kernels->expand(&form, count, expanded);
-        product.a = input + block * sizes->block;
-        product.depth = fr_min(count * sizes->block, sizes->k - block * sizes->block);
-        product.accumulate = block > 0;
-        product.prefetch = form.blocks += count * cpu_lowbit_block_words(&form);
-        product.prefetch_bytes = count * cpu_lowbit_block_words(&form) * (int64_t)sizeof(uint32_t);
-        gemm->multiply(&product);
+        gemm.a = input + block * sizes->block;
+        gemm.K = fr_min(count * sizes->block, sizes->k - block * sizes->block);
+        gemm.accumulate = block > 0;
+        gemm.prefetch = form.blocks += count * cpu_lowbit_block_words(&form);
+        gemm.prefetch_bytes = count * cpu_lowbit_block_words(&form) * (int64_t)sizeof(uint32_t);
+        floats->multiply(&gemm);
     }
-    cpu_finish finish = cpu_finish_from(cpu_finish_at(context, &step->finish), row, panel.first);
-    gemm->finish(&finish, product.c, product.c_stride, product.rows, panel.columns);
+    cpu_epilogue epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), row, panel.first);
+    floats->epilogue(&epilogue, gemm.c, gemm.c_stride, gemm.M, panel.N);
 }
 
 static int64_t workspace_floats(const lowbit_step *step) {
@@ -82,8 +82,8 @@ static void multiply_blocks(const void *params, const cpu_context *context, int6
 static fr_status run_lowbit(const void *params, const cpu_context *context) {
     const lowbit_step *step = params;
     int64_t cost =
-        (fr_min(step->product.rows, BLOCK_ROWS) + 2) * step->weights.sizes.k * step->weights.layout.panel_width / 16;
-    fr_cpu_parallel(context, fr_ceil_div(step->product.rows, BLOCK_ROWS) * step->panels, cost, multiply_blocks, step);
+        (fr_min(step->gemm.M, BLOCK_ROWS) + 2) * step->weights.sizes.k * step->weights.layout.panel_width / 16;
+    fr_cpu_parallel(context, fr_ceil_div(step->gemm.M, BLOCK_ROWS) * step->panels, cost, multiply_blocks, step);
     return NULL;
 }
 
@@ -111,7 +111,7 @@ static void pack_panel(const void *context, int64_t piece, const void *elements,
     cpu_lowbit_panel form = job->matrix->form;
     form.width = panel.width;
     const char *from = elements;
-    for (int64_t n = 0; n < panel.columns; n++)
+    for (int64_t n = 0; n < panel.N; n++)
         for (int64_t block = 0; block < sizes->blocks; block++) {
             uint32_t *to = job->panels + panel.offset + block * cpu_lowbit_block_words(&form) + n;
             float scale = (float)fr_get_real(&job->scales->tensor, (panel.first + n) * sizes->blocks + block);
@@ -166,30 +166,30 @@ static fr_status convert(void *builder, const fr_node *node) {
     const fr_edge *a = node->inputs[FR_NBITS_A], *out = node->outputs[0], *bias = fr_node_input(node, FR_NBITS_BIAS);
     lowbit_matrix weights;
     fr_view input, output;
-    cpu_panel_product product = {0};
-    cpu_epilogue epilogue = fr_cpu_epilogue_of(out, out->shape.rank - 1);
+    cpu_gemm gemm = {0};
+    cpu_fusion fusion = fr_cpu_fusion_start(out, out->shape.rank - 1);
     FR_TRY(pack(lowering, node, &weights));
-    FR_TRY(fr_cpu_rows_view(lowering, a, a->shape.rank - 1, &input, &product.a_stride));
-    if (bias) FR_TRY(fr_cpu_epilogue_add(lowering, &epilogue, bias, 1));
-    FR_TRY(fr_cpu_epilogue_grow(lowering, &epilogue, false));
-    FR_TRY(fr_cpu_rows_output(lowering, epilogue.result, epilogue.axis, &output, &product.c_stride));
-    product.rows = fr_shape_count(&a->shape) / weights.sizes.k;
-    product.bias = epilogue.bias;
+    FR_TRY(fr_cpu_rows_view(lowering, a, a->shape.rank - 1, &input, &gemm.a_stride));
+    if (bias) FR_TRY(fr_cpu_fuse_bias(lowering, &fusion, bias, 1));
+    FR_TRY(fr_cpu_fuse_readers(lowering, &fusion, false));
+    FR_TRY(fr_cpu_rows_output(lowering, fusion.result, fusion.axis, &output, &gemm.c_stride));
+    gemm.M = fr_shape_count(&a->shape) / weights.sizes.k;
+    gemm.bias = fusion.bias;
 
-    double bytes = (double)fr_cpu_matrix_bytes(&weights.layout) +
-                   4.0 * (double)(product.rows * (weights.sizes.k + weights.sizes.n));
+    double bytes =
+        (double)fr_cpu_matrix_bytes(&weights.layout) + 4.0 * (double)(gemm.M * (weights.sizes.k + weights.sizes.n));
     lowbit_step *step = fr_cpu_add_step(
         lowering, &(cpu_step_info){node, "low-bit dense", run_lowbit, sizeof *step, node->flops, bytes, true});
     FR_NEED(step);
     *step = (lowbit_step){
         .kernels = CPU_PICK(lowbit, lowering->isa),
         .weights = weights,
-        .product = product,
+        .gemm = gemm,
         .panels = fr_cpu_panel_count(&weights.layout),
-        .expanded_blocks = fr_max(1, EXPANDED_DEPTH / weights.sizes.block),
+        .expanded_blocks = fr_max(1, EXPANDED_K / weights.sizes.block),
         .input = fr_cpu_use(lowering, &input),
         .output = fr_cpu_use(lowering, &output),
-        .finish = fr_cpu_plan_finish(lowering, &epilogue),
+        .epilogue = fr_cpu_plan_epilogue(lowering, &fusion),
     };
     return fr_cpu_temporary(lowering, lowering->threads * workspace_floats(step) * (int64_t)sizeof(float),
                             &step->workspace);

@@ -3,63 +3,63 @@
 #include "cpu/affine.h"
 #include "cpu/converters/converters.h"
 #include "cpu/matrix.h"
-#include "cpu/stack.h"
+#include "cpu/matrix_batch.h"
 
 // The block of a batched product that one task computes, and the depth that it packs at once.
 #define BLOCK_ROWS 192
-#define BLOCK_DEPTH 256
+#define BLOCK_K 256
 
 typedef struct dense_step {
     cpu_matrix weights;
-    cpu_panel_product product;
+    cpu_gemm gemm;
     cpu_ref input, output;
-    cpu_planned_finish finish;
-    cpu_upcoming upcoming;
+    cpu_planned_epilogue epilogue;
+    cpu_next_weights next_weights;
 } dense_step;
 
 static fr_status run_dense(const void *params, const cpu_context *context) {
     const dense_step *step = params;
-    cpu_panel_product product = step->product;
-    product.a = cpu_at(context, step->input);
-    product.c = cpu_at(context, step->output);
-    product.finish = cpu_finish_at(context, &step->finish);
-    product.prefetch = step->upcoming.weights;
-    product.prefetch_bytes = step->upcoming.bytes;
-    fr_cpu_multiply(context, &product, &step->weights);
+    cpu_gemm gemm = step->gemm;
+    gemm.a = cpu_at(context, step->input);
+    gemm.c = cpu_at(context, step->output);
+    gemm.epilogue = cpu_epilogue_at(context, &step->epilogue);
+    gemm.prefetch = step->next_weights.weights;
+    gemm.prefetch_bytes = step->next_weights.bytes;
+    fr_cpu_gemm_parallel(context, &gemm, &step->weights);
     return NULL;
 }
 
 // The rows of `input` are `input_stride` apart.
 static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const fr_view *input, int64_t input_stride,
-                             cpu_matrix_source source, cpu_epilogue *epilogue) {
-    FR_TRY(fr_cpu_epilogue_grow(lowering, epilogue, source.weight->tensor.dtype == FERRULE_FLOAT32));
-    source.scale = epilogue->scale;
+                             cpu_matrix_source source, cpu_fusion *fusion) {
+    FR_TRY(fr_cpu_fuse_readers(lowering, fusion, source.weight->tensor.dtype == FERRULE_FLOAT32));
+    source.scale = fusion->scale;
     cpu_matrix weights;
     fr_view output;
-    int64_t output_stride, rows = fr_shape_count(&input->shape) / source.depth;
+    int64_t output_stride, rows = fr_shape_count(&input->shape) / source.K;
     FR_TRY(fr_cpu_pack_weight(lowering, &source, &weights));
-    FR_TRY(fr_cpu_rows_output(lowering, epilogue->result, epilogue->axis, &output, &output_stride));
-    double bytes = (double)fr_cpu_matrix_bytes(&weights) + 4.0 * (double)rows * (double)(source.depth + source.columns);
+    FR_TRY(fr_cpu_rows_output(lowering, fusion->result, fusion->axis, &output, &output_stride));
+    double bytes = (double)fr_cpu_matrix_bytes(&weights) + 4.0 * (double)rows * (double)(source.K + source.N);
     dense_step *step =
         fr_cpu_add_step(lowering, &(cpu_step_info){node, "dense", run_dense, sizeof *step, node->flops, bytes, true});
     FR_NEED(step);
     *step = (dense_step){
         .weights = weights,
-        .product = {.rows = rows, .a_stride = input_stride, .c_stride = output_stride, .bias = epilogue->bias},
+        .gemm = {.M = rows, .a_stride = input_stride, .c_stride = output_stride, .bias = fusion->bias},
         .input = fr_cpu_use(lowering, input),
         .output = fr_cpu_use(lowering, &output),
-        .finish = fr_cpu_plan_finish(lowering, epilogue),
+        .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
     };
-    fr_cpu_chain_weights(lowering, weights.panels, fr_cpu_matrix_bytes(&weights), &step->upcoming);
+    fr_cpu_link_prefetch(lowering, weights.panels, fr_cpu_matrix_bytes(&weights), &step->next_weights);
     return NULL;
 }
 
 typedef struct batched_step {
-    cpu_stack left, right, result;
+    cpu_matrix_batch left, right, result;
     cpu_matrix layout; // of one matrix on the right
     int64_t batch, rows, row_blocks, panels;
     const float *scale, *bias;
-    cpu_planned_finish finish;
+    cpu_planned_epilogue epilogue;
     cpu_ref workspace; // a block of a panel for each thread
 } batched_step;
 
@@ -67,40 +67,40 @@ static void multiply_block(const batched_step *step, const cpu_context *context,
                            cpu_panel panel, float *packed) {
     const cpu_gemm_kernels *kernels = step->layout.kernels;
     int64_t k_stride = cpu_row_stride(&step->right.view), n_stride = cpu_column_stride(&step->right.view);
-    const float *left = cpu_stack_row(context, &step->left, matrix, row);
-    const float *right = (const float *)cpu_stack_row(context, &step->right, matrix, 0) + panel.first * n_stride;
+    const float *left = cpu_batch_row(context, &step->left, matrix, row);
+    const float *right = (const float *)cpu_batch_row(context, &step->right, matrix, 0) + panel.first * n_stride;
     const float *bias = step->bias ? step->bias + panel.first : NULL;
-    cpu_panel_product product = {
-        .rows = fr_min(BLOCK_ROWS, step->rows - row),
-        .columns = panel.columns,
+    cpu_gemm gemm = {
+        .M = fr_min(BLOCK_ROWS, step->rows - row),
+        .N = panel.N,
         .a_stride = cpu_row_stride(&step->left.view),
-        .c = (float *)cpu_stack_row(context, &step->result, matrix, row) + panel.first,
+        .c = (float *)cpu_batch_row(context, &step->result, matrix, row) + panel.first,
         .c_stride = cpu_row_stride(&step->result.view),
         .bias = step->scale ? NULL : bias,
     };
-    cpu_finish finish = cpu_finish_from(cpu_finish_at(context, &step->finish), matrix * step->rows + row, panel.first);
-    bool in_place = product.rows <= 2 * kernels->tile_rows && n_stride == 1 && panel.columns == panel.width;
-    for (int64_t k = 0; k < step->layout.depth; k += BLOCK_DEPTH) {
-        product.a = left + k;
-        product.depth = fr_min(BLOCK_DEPTH, step->layout.depth - k);
-        product.b = in_place ? right + k * k_stride : packed;
-        product.b_stride = in_place ? k_stride : panel.width;
-        product.accumulate = k > 0;
-        if (k + product.depth == step->layout.depth && !step->scale) product.finish = finish;
+    cpu_epilogue epilogue =
+        cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), matrix * step->rows + row, panel.first);
+    bool in_place = gemm.M <= 2 * kernels->tile_rows && n_stride == 1 && panel.N == panel.width;
+    for (int64_t k = 0; k < step->layout.K; k += BLOCK_K) {
+        gemm.a = left + k;
+        gemm.K = fr_min(BLOCK_K, step->layout.K - k);
+        gemm.b = in_place ? right + k * k_stride : packed;
+        gemm.b_stride = in_place ? k_stride : panel.width;
+        gemm.accumulate = k > 0;
+        if (k + gemm.K == step->layout.K && !step->scale) gemm.epilogue = epilogue;
         if (!in_place)
-            kernels->pack(right + k * k_stride, k_stride, n_stride, product.depth, panel.columns, NULL, packed,
-                          panel.width);
-        kernels->multiply(&product);
+            kernels->pack(right + k * k_stride, k_stride, n_stride, gemm.K, panel.N, NULL, packed, panel.width);
+        kernels->multiply(&gemm);
     }
     if (!step->scale) return;
     // The range of a computed operand is not known, so it is the sums that are scaled.
-    kernels->scale(step->scale + panel.first, bias, product.c, product.c_stride, product.rows, panel.columns);
-    kernels->finish(&finish, product.c, product.c_stride, product.rows, panel.columns);
+    kernels->scale(step->scale + panel.first, bias, gemm.c, gemm.c_stride, gemm.M, panel.N);
+    kernels->epilogue(&epilogue, gemm.c, gemm.c_stride, gemm.M, panel.N);
 }
 
 static void multiply_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     const batched_step *step = params;
-    float *packed = (float *)cpu_at(context, step->workspace) + thread * BLOCK_DEPTH * step->layout.panel_width;
+    float *packed = (float *)cpu_at(context, step->workspace) + thread * BLOCK_K * step->layout.panel_width;
     for (int64_t i = begin; i < end; i++) {
         int64_t block = i / step->panels;
         multiply_block(step, context, block / step->row_blocks, block % step->row_blocks * BLOCK_ROWS,
@@ -110,48 +110,47 @@ static void multiply_blocks(const void *params, const cpu_context *context, int6
 
 static fr_status run_batched(const void *params, const cpu_context *context) {
     const batched_step *step = params;
-    int64_t cost = (fr_min(step->rows, BLOCK_ROWS) + 16) * step->layout.depth * step->layout.panel_width / 16;
+    int64_t cost = (fr_min(step->rows, BLOCK_ROWS) + 16) * step->layout.K * step->layout.panel_width / 16;
     fr_cpu_parallel(context, step->batch * step->row_blocks * step->panels, cost, multiply_blocks, step);
     return NULL;
 }
 
 // `shape` is the result's as a stack of matrices, whose rows on the left are contiguous.
 static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, const fr_view *left, const fr_view *right,
-                               const fr_shape *shape, const cpu_epilogue *epilogue) {
+                               const fr_shape *shape, const cpu_fusion *fusion) {
     fr_view result;
-    if (fr_shape_equal(shape, &epilogue->result->shape)) {
-        FR_TRY(fr_cpu_stack_output(lowering, epilogue->result, &result));
+    if (fr_shape_equal(shape, &fusion->result->shape)) {
+        FR_TRY(fr_cpu_batch_output(lowering, fusion->result, &result));
     } else {
         FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, shape, NULL, &result));
-        fr_cpu_bind(lowering, epilogue->result, &result);
+        fr_cpu_bind(lowering, fusion->result, &result);
     }
     double bytes = 4.0 * (double)(fr_shape_count(&left->shape) + fr_shape_count(&right->shape) + fr_shape_count(shape));
     batched_step *step = fr_cpu_add_step(
         lowering, &(cpu_step_info){node, "matmul", run_batched, sizeof *step, node->flops, bytes, true});
     FR_NEED(step);
     *step = (batched_step){
-        .left = cpu_use_stack(lowering, left),
-        .right = cpu_use_stack(lowering, right),
-        .result = cpu_use_stack(lowering, &result),
+        .left = cpu_use_batch(lowering, left),
+        .right = cpu_use_batch(lowering, right),
+        .result = cpu_use_batch(lowering, &result),
         .layout =
             fr_cpu_matrix_layout(lowering->isa, left->shape.dims[left->shape.rank - 1], shape->dims[shape->rank - 1]),
         .batch = fr_shape_span(shape, 0, shape->rank - 2),
         .rows = shape->dims[shape->rank - 2],
-        .scale = epilogue->scale,
-        .bias = epilogue->bias,
-        .finish = fr_cpu_plan_finish(lowering, epilogue),
+        .scale = fusion->scale,
+        .bias = fusion->bias,
+        .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
     };
     step->row_blocks = fr_ceil_div(step->rows, BLOCK_ROWS);
     step->panels = fr_cpu_panel_count(&step->layout);
-    return fr_cpu_temporary(lowering,
-                            lowering->threads * BLOCK_DEPTH * step->layout.panel_width * (int64_t)sizeof(float),
+    return fr_cpu_temporary(lowering, lowering->threads * BLOCK_K * step->layout.panel_width * (int64_t)sizeof(float),
                             &step->workspace);
 }
 
 // A vector is a matrix of one row on the left of a product, and of one column on the right.
 static fr_status operand_view(cpu_lowering *lowering, const fr_edge *edge, const fr_shape *result, bool left,
                               fr_view *view) {
-    if (edge->shape.rank > 1) return fr_cpu_stack_view(lowering, edge, result, left, view);
+    if (edge->shape.rank > 1) return fr_cpu_batch_view(lowering, edge, result, left, view);
     FR_TRY(fr_cpu_dense_view(lowering, edge, NULL, view));
     view->shape = (fr_shape){2, {left ? 1 : edge->shape.dims[0], left ? edge->shape.dims[0] : 1}};
     fr_view_lay_out(view, NULL);
@@ -164,14 +163,13 @@ static fr_status operand_view(cpu_lowering *lowering, const fr_edge *edge, const
 static fr_status convert_matmul(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_edge *a = node->inputs[0], *b = node->inputs[1], *out = node->outputs[0];
-    int64_t depth = a->shape.dims[a->shape.rank - 1],
-            columns = b->shape.rank > 1 ? b->shape.dims[b->shape.rank - 1] : 1;
-    cpu_epilogue epilogue = b->shape.rank > 1 ? fr_cpu_epilogue_of(out, out->shape.rank - 1) : (cpu_epilogue){out};
+    int64_t K = a->shape.dims[a->shape.rank - 1], columns = b->shape.rank > 1 ? b->shape.dims[b->shape.rank - 1] : 1;
+    cpu_fusion fusion = b->shape.rank > 1 ? fr_cpu_fusion_start(out, out->shape.rank - 1) : (cpu_fusion){out};
     fr_view left, right;
-    if (b->weight && b->shape.rank > 1 && fr_shape_count(&b->shape) == depth * columns) {
+    if (b->weight && b->shape.rank > 1 && fr_shape_count(&b->shape) == K * columns) {
         int64_t stride;
         FR_TRY(fr_cpu_rows_view(lowering, a, a->shape.rank - 1, &left, &stride));
-        return lower_dense(lowering, node, &left, stride, fr_cpu_matrix_source(b, depth, columns, false), &epilogue);
+        return lower_dense(lowering, node, &left, stride, fr_cpu_matrix_source(b, K, columns, false), &fusion);
     }
     fr_shape shape = out->shape;
     shape.rank += (a->shape.rank == 1) + (b->shape.rank == 1);
@@ -179,22 +177,21 @@ static fr_status convert_matmul(void *builder, const fr_node *node) {
     shape.dims[shape.rank - 1] = columns;
     FR_TRY(operand_view(lowering, a, &shape, true, &left));
     FR_TRY(operand_view(lowering, b, &shape, false, &right));
-    epilogue.scales_sums = true;
-    if (b->shape.rank > 1) FR_TRY(fr_cpu_epilogue_grow(lowering, &epilogue, true));
-    return lower_batched(lowering, node, &left, &right, &shape, &epilogue);
+    fusion.scales_sums = true;
+    if (b->shape.rank > 1) FR_TRY(fr_cpu_fuse_readers(lowering, &fusion, true));
+    return lower_batched(lowering, node, &left, &right, &shape, &fusion);
 }
 
 // Gemm's third operand becomes the bias or the residual. Sets `done` unless it can be neither.
-static fr_status add_gemm_term(cpu_lowering *lowering, const fr_node *node, cpu_epilogue *epilogue, bool *done) {
+static fr_status add_gemm_term(cpu_lowering *lowering, const fr_node *node, cpu_fusion *fusion, bool *done) {
     const fr_edge *term = fr_node_input(node, 2);
     float beta = ferrule_node_float(node, "beta", 1);
     *done = true;
     if (!term || beta == 0) return NULL;
-    if (term->weight && fr_cpu_is_per_channel(epilogue, term))
-        return fr_cpu_epilogue_add(lowering, epilogue, term, beta);
+    if (term->weight && fr_cpu_is_per_channel(fusion, term)) return fr_cpu_fuse_bias(lowering, fusion, term, beta);
     fr_view view;
     FR_TRY(fr_cpu_dense_view(lowering, term, NULL, &view));
-    *done = beta == 1 && fr_cpu_epilogue_residual(epilogue, &view);
+    *done = beta == 1 && fr_cpu_fuse_residual(fusion, &view);
     return NULL;
 }
 
@@ -203,25 +200,25 @@ static fr_status convert_gemm(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_edge *b = node->inputs[1], *out = node->outputs[0];
     bool transpose_a = ferrule_node_int(node, "transA", 0), transpose_b = ferrule_node_int(node, "transB", 0), done;
-    cpu_epilogue epilogue = fr_cpu_epilogue_of(out, 1);
-    FR_TRY(fr_cpu_epilogue_scale(lowering, &epilogue, ferrule_node_float(node, "alpha", 1)));
-    FR_TRY(add_gemm_term(lowering, node, &epilogue, &done));
-    if (!done) return fr_cpu_plain(lowering, node);
+    cpu_fusion fusion = fr_cpu_fusion_start(out, 1);
+    FR_TRY(fr_cpu_fuse_scale(lowering, &fusion, ferrule_node_float(node, "alpha", 1)));
+    FR_TRY(add_gemm_term(lowering, node, &fusion, &done));
+    if (!done) return fr_cpu_generic_step(lowering, node);
 
     fr_view left, right;
     int64_t stride;
     FR_TRY(fr_cpu_rows_view(lowering, node->inputs[0], !transpose_a, &left, &stride));
     if (transpose_a) left = fr_view_permute(&left, swapped.axes);
     bool takes_alpha;
-    FR_TRY(fr_cpu_weights_take_scale(lowering, &epilogue, &takes_alpha));
+    FR_TRY(fr_cpu_weights_take_scale(lowering, &fusion, &takes_alpha));
     if (b->weight && takes_alpha)
         return lower_dense(lowering, node, &left, stride,
-                           fr_cpu_matrix_source(b, left.shape.dims[1], epilogue.channels, transpose_b), &epilogue);
+                           fr_cpu_matrix_source(b, left.shape.dims[1], fusion.channels, transpose_b), &fusion);
     FR_TRY(fr_cpu_view(lowering, b, &right));
     if (transpose_b) right = fr_view_permute(&right, swapped.axes);
-    epilogue.scales_sums = true;
-    FR_TRY(fr_cpu_epilogue_grow(lowering, &epilogue, true));
-    return lower_batched(lowering, node, &left, &right, &out->shape, &epilogue);
+    fusion.scales_sums = true;
+    FR_TRY(fr_cpu_fuse_readers(lowering, &fusion, true));
+    return lower_batched(lowering, node, &left, &right, &out->shape, &fusion);
 }
 
 const ferrule_converter fr_cpu_matmul = {

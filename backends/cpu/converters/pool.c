@@ -122,8 +122,8 @@ static void read_axes(pool_step *step, const fr_window *window, const fr_view *s
 
 static fr_status plan_rows(cpu_lowering *lowering, pool_step *step) {
     const pool_axis *width = &step->axes[WIDTH];
-    int64_t reach = pixels_under(width, 1), wanted = fr_max(JOINED_FLOATS / step->channels, 4 * reach);
-    step->pieces = fr_ceil_div(width->output, (wanted - reach) / width->stride + 1);
+    int64_t extent = pixels_under(width, 1), wanted = fr_max(JOINED_FLOATS / step->channels, 4 * extent);
+    step->pieces = fr_ceil_div(width->output, (wanted - extent) / width->stride + 1);
     step->piece = fr_ceil_div(width->output, step->pieces);
     step->pieces = fr_ceil_div(width->output, step->piece);
     step->joined_floats = fr_round_up(pixels_under(width, step->piece) * step->channels, 16) + 16;
@@ -138,8 +138,8 @@ static fr_status plan_rows(cpu_lowering *lowering, pool_step *step) {
 
 static bool is_within_limits(const fr_window *window, int64_t channels) {
     for (int i = 0; i < window->rank; i++) {
-        double reach = (double)window->kernel[i] * (double)window->dilation[i];
-        if (4 * reach * (double)channels > MOST_JOINED_FLOATS) return false;
+        double extent = (double)window->kernel[i] * (double)window->dilation[i];
+        if (4 * extent * (double)channels > MOST_JOINED_FLOATS) return false;
     }
     return window->rank >= 1 && window->rank <= AXES;
 }
@@ -150,14 +150,14 @@ static fr_status convert(void *builder, const fr_node *node) {
     fr_window window;
     FR_TRY(fr_window_of(node, shape, NULL, &window));
     if (!fr_cpu_needs_first_output_only(node) || !is_within_limits(&window, shape->dims[1]))
-        return fr_cpu_plain(lowering, node);
+        return fr_cpu_generic_step(lowering, node);
     fr_view source, target;
     FR_TRY(fr_cpu_image_view(lowering, node->inputs[0], &source));
     bool channels_last = fr_cpu_is_channels_last(&source);
     fr_order order = fr_order_channels_last(shape->rank);
     FR_TRY(fr_cpu_ordered_output(lowering, node->outputs[0], channels_last ? &order : NULL, &target));
 
-    pool_step *step = fr_cpu_add_pass(lowering, node, "pool", run, sizeof *step);
+    pool_step *step = fr_cpu_add_node_step(lowering, node, "pool", run, sizeof *step);
     FR_NEED(step);
     const cpu_pool_kernels *kernels = CPU_PICK(pool, lowering->isa);
     step->kernel = source.dtype == FERRULE_INT8    ? kernels->signed_bytes

@@ -66,7 +66,7 @@ static fr_status convert_pad(void *builder, const fr_node *node) {
     fr_view source, result, value;
     FR_TRY(fr_padding_of(fr_call_from_edges(&call, node), &padding));
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &source));
-    if (!crop(&source, &padding)) return fr_cpu_plain(lowering, node);
+    if (!crop(&source, &padding)) return fr_cpu_generic_step(lowering, node);
     if (fr_shape_equal(&source.shape, &node->outputs[0]->shape)) {
         fr_cpu_bind(lowering, node->outputs[0], &source);
         return NULL;
@@ -91,7 +91,7 @@ static fr_status convert_pad(void *builder, const fr_node *node) {
 static fr_status convert_tile(void *builder, const fr_node *node) {
     bool done;
     FR_TRY(fr_cpu_repeat(builder, node, true, &done));
-    return done ? NULL : fr_cpu_plain(builder, node);
+    return done ? NULL : fr_cpu_generic_step(builder, node);
 }
 
 static fr_status convert_block_move(void *builder, const fr_node *node) {

@@ -38,7 +38,7 @@ typedef struct recurrent_step {
     int64_t x_stride;
     row_layout gates, y, h, c, extra;
     int64_t block_rows, blocks;
-    bool shares_products; // the weights are so large that every thread should take part of each product
+    bool shares_gemms; // the weights are so large that every thread should take part of each product
 } recurrent_step;
 
 // Some rows of the batch, in one direction.
@@ -54,18 +54,17 @@ static float *row_at(const walk *w, const row_layout *layout, int64_t t, int64_t
     return base ? base + t * layout->step + w->direction * layout->direction + (w->first + row) * layout->row : NULL;
 }
 
-static void add_product(const walk *w, const row_layout *left, const cpu_matrix *matrix, float *sums, int64_t stride,
-                        bool backwards) {
+static void add_gemm(const walk *w, const row_layout *left, const cpu_matrix *matrix, float *sums, int64_t stride,
+                     bool backwards) {
     const float *rows = row_at(w, left, 0, 0);
-    cpu_panel_product product = {
-        .rows = w->rows, .a = rows, .a_stride = left->row, .c = sums, .c_stride = stride, .accumulate = true};
-    if (w->step->shares_products)
-        fr_cpu_multiply(w->context, &product, matrix);
+    cpu_gemm gemm = {.M = w->rows, .a = rows, .a_stride = left->row, .c = sums, .c_stride = stride, .accumulate = true};
+    if (w->step->shares_gemms)
+        fr_cpu_gemm_parallel(w->context, &gemm, matrix);
     else if (w->rows > 1)
-        fr_cpu_multiply_panels(&product, matrix, 0, fr_cpu_panel_count(matrix));
+        fr_cpu_gemm_panels(&gemm, matrix, 0, fr_cpu_panel_count(matrix));
     else
-        w->step->kernels->add_product(&(cpu_row_product){rows, matrix->panels, matrix->depth, matrix->columns,
-                                                         matrix->panel_width, sums, backwards});
+        w->step->kernels->gemv(
+            &(cpu_gemv){rows, matrix->panels, matrix->K, matrix->N, matrix->panel_width, sums, backwards});
 }
 
 // Past a row's length, its result is 0 and its state stays.
@@ -94,13 +93,13 @@ static void add_new_gate(const walk *w, int64_t t, bool backwards) {
     int64_t hidden = step->r.hidden;
     if (!step->r.linear_before_reset) {
         run_cells(w, step->kernels->gru_reset, t);
-        add_product(w, &step->extra, &d->new_weights, row_at(w, &step->gates, t, 0) + 2 * hidden, step->gates.row,
-                    backwards);
+        add_gemm(w, &step->extra, &d->new_weights, row_at(w, &step->gates, t, 0) + 2 * hidden, step->gates.row,
+                 backwards);
         return;
     }
     for (int64_t i = 0; i < w->rows; i++)
         memcpy(row_at(w, &step->extra, 0, i), d->new_bias, (size_t)hidden * sizeof(float));
-    add_product(w, &step->h, &d->new_weights, row_at(w, &step->extra, 0, 0), step->extra.row, backwards);
+    add_gemm(w, &step->h, &d->new_weights, row_at(w, &step->extra, 0, 0), step->extra.row, backwards);
 }
 
 static void run_walks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -115,8 +114,8 @@ static void run_walks(const void *params, const cpu_context *context, int64_t be
         walk w = {step, context, (int)(item / step->blocks), first, fr_min(step->block_rows, r->batch - first)};
         for (int64_t i = 0; i < r->steps; i++) {
             int64_t t = r->reverse || w.direction == 1 ? r->steps - 1 - i : i;
-            add_product(&w, &step->h, &step->directions[w.direction].weights, row_at(&w, &step->gates, t, 0),
-                        step->gates.row, i % 2);
+            add_gemm(&w, &step->h, &step->directions[w.direction].weights, row_at(&w, &step->gates, t, 0),
+                     step->gates.row, i % 2);
             if (r->cell == FR_CELL_GRU) add_new_gate(&w, t, i % 2);
             run_cells(&w, cell, t);
         }
@@ -134,15 +133,15 @@ static fr_status run(const void *params, const cpu_context *context) {
                                         r->steps),
                                step->node);
     }
-    cpu_panel_product fed = {.rows = r->steps * r->batch,
-                             .a = cpu_at(context, step->x),
-                             .a_stride = step->x_stride,
-                             .c = cpu_at(context, step->gates.ref),
-                             .c_stride = step->input_weights.columns,
-                             .bias = step->bias};
-    fr_cpu_multiply(context, &fed, &step->input_weights);
+    cpu_gemm input_gemm = {.M = r->steps * r->batch,
+                           .a = cpu_at(context, step->x),
+                           .a_stride = step->x_stride,
+                           .c = cpu_at(context, step->gates.ref),
+                           .c_stride = step->input_weights.N,
+                           .bias = step->bias};
+    fr_cpu_gemm_parallel(context, &input_gemm, &step->input_weights);
     int64_t walks = r->directions * step->blocks;
-    if (step->shares_products)
+    if (step->shares_gemms)
         run_walks(step, context, 0, walks, 0);
     else
         fr_cpu_parallel(context, walks, r->steps * r->gates * r->hidden * (r->hidden * (step->block_rows + 3) / 16 + 4),
@@ -165,14 +164,14 @@ static bool function_of(const fr_gate_activation *gate, fr_activation *function)
 
 static bool describe_cell(const fr_node *node, const fr_recurrence *r, int index, cpu_cell *cell) {
     *cell = (cpu_cell){.hidden = r->hidden,
-                       .is_usual = isinf(r->clip) && !r->input_forget && !fr_node_input(node, IN_PEEPHOLES),
+                       .is_default = isinf(r->clip) && !r->input_forget && !fr_node_input(node, IN_PEEPHOLES),
                        .clip = r->clip,
                        .input_forget = r->input_forget,
                        .linear_before_reset = r->linear_before_reset};
     int functions = r->cell == FR_CELL_LSTM ? 3 : r->cell == FR_CELL_GRU ? 2 : 1;
     for (int i = 0; i < functions; i++) {
         if (!function_of(&r->activations[index][i], &cell->functions[i])) return false;
-        cell->is_usual &= cell->functions[i].kind == (i == 0 && functions > 1 ? FR_ACT_SIGMOID : FR_ACT_TANH);
+        cell->is_default &= cell->functions[i].kind == (i == 0 && functions > 1 ? FR_ACT_SIGMOID : FR_ACT_TANH);
     }
     return true;
 }
@@ -187,8 +186,8 @@ static bool has_constant_weights(const fr_node *node) {
 // Packs `count` rows of a stored [rows, depth] weight, from row `first` on.
 static fr_status pack_rows(cpu_lowering *lowering, const fr_edge *edge, int64_t first, int64_t count,
                            cpu_matrix *matrix) {
-    int64_t depth = edge->shape.dims[2];
-    return fr_cpu_pack_weight(lowering, &(cpu_matrix_source){edge->weight, first * depth, depth, count, true}, matrix);
+    int64_t K = edge->shape.dims[2];
+    return fr_cpu_pack_weight(lowering, &(cpu_matrix_source){edge->weight, first * K, K, count, true}, matrix);
 }
 
 static fr_status prepare_biases(cpu_lowering *lowering, recurrent_step *step) {
@@ -255,8 +254,8 @@ static void share_work(recurrent_step *step, int threads) {
     int64_t blocks =
         fr_clamp(threads / r->directions, 1, fr_ceil_div(r->batch, step->input_weights.kernels->tile_rows));
     int64_t bytes = r->gates * r->hidden * r->hidden * (int64_t)sizeof(float);
-    step->shares_products = threads > blocks * r->directions && bytes > fr_cpu_l2_bytes();
-    step->block_rows = step->shares_products ? r->batch : fr_ceil_div(r->batch, blocks);
+    step->shares_gemms = threads > blocks * r->directions && bytes > fr_cpu_l2_bytes();
+    step->block_rows = step->shares_gemms ? r->batch : fr_ceil_div(r->batch, blocks);
     step->blocks = fr_ceil_div(r->batch, step->block_rows);
 }
 
@@ -308,7 +307,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     FR_TRY(fr_recurrence_of(node, &node->inputs[IN_X]->shape, &node->inputs[IN_R]->shape, &step.r));
     bool is_covered = has_constant_weights(node);
     for (int i = 0; i < step.r.directions; i++) is_covered &= describe_cell(node, &step.r, i, &step.directions[i].cell);
-    if (!is_covered) return fr_cpu_plain(lowering, node);
+    if (!is_covered) return fr_cpu_generic_step(lowering, node);
     FR_TRY(prepare_weights(lowering, &step));
     share_work(&step, lowering->threads);
     return add_step(lowering, &step);

@@ -4,16 +4,16 @@
 #include <math.h>
 
 #include "base/numbers.h"
-#include "cpu/chain.h"
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
+#include "cpu/program.h"
 #include "ops/nn/einsum.h"
 #include "ops/parameters.h"
 #include "ops/rules.h"
 
 #define TILE_ELEMENTS 8192
 #define TILE_COLUMNS 128
-#define BATCH_LINES 64
+#define BATCH_SLICES 64
 // With fewer tiles than this, lines are cut into parts for the threads to share.
 #define ENOUGH_TASKS 32
 
@@ -25,51 +25,51 @@ typedef struct reduce_step {
     cpu_reduction kind;
     cpu_ref source, target, partial; // the last has the totals of each part
     cpu_tiling tiling;
-    cpu_nest lines; // that go into one total
+    cpu_loop_nest slices; // that go into one total
     cpu_loop along;
     int64_t parts, part_length, totals;
     float divisor; // of a mean, or 0. A reciprocal would not give 1 as the mean of 41 ones.
-    bool side_by_side, locates, takes_last;
+    bool interleaved, locates, takes_last;
 } reduce_step;
 
 // The reduction that joins totals of parts.
 static cpu_reduction joining(cpu_reduction kind) {
-    return kind == CPU_SUM_OF_SQUARES || kind == CPU_SUM_OF_SIZES ? CPU_SUM : kind;
+    return kind == CPU_SUM_OF_SQUARES || kind == CPU_SUM_OF_ABS ? CPU_SUM : kind;
 }
 
 // Many lines are totalled a batch at a time, which bounds the error of a long sum.
-static void reduce_lines(const reduce_step *step, cpu_reduced_lines lines, float *totals) {
-    const float *source = lines.source;
-    int64_t count = fr_cpu_nest_count(&step->lines);
+static void reduce_slices(const reduce_step *step, cpu_reduced_slices slices, float *totals) {
+    const float *source = slices.source;
+    int64_t count = fr_cpu_nest_count(&step->slices);
     float batch[TILE_COLUMNS];
-    bool in_batches = count > BATCH_LINES && lines.count <= TILE_COLUMNS;
-    cpu_reduced_lines finished = {joining(step->kind), batch, lines.count, 1, 0, true};
+    bool in_batches = count > BATCH_SLICES && slices.count <= TILE_COLUMNS;
+    cpu_reduced_slices joined = {joining(step->kind), batch, slices.count, 1, 0, true};
     cpu_cursor cursor;
-    fr_cpu_cursor_seek(&cursor, &step->lines, 0);
-    for (int64_t i = 0; i < count; i++, cpu_cursor_next(&cursor, &step->lines)) {
-        lines.source = source + cursor.offsets[SOURCE];
-        step->kernels->reduce(&lines, in_batches ? i % BATCH_LINES > 0 : i > 0, in_batches ? batch : totals);
-        if (in_batches && ((i + 1) % BATCH_LINES == 0 || i + 1 == count))
-            step->kernels->reduce(&finished, i >= BATCH_LINES, totals);
+    fr_cpu_cursor_seek(&cursor, &step->slices, 0);
+    for (int64_t i = 0; i < count; i++, cpu_cursor_next(&cursor, &step->slices)) {
+        slices.source = source + cursor.offsets[SOURCE];
+        step->kernels->reduce(&slices, in_batches ? i % BATCH_SLICES > 0 : i > 0, in_batches ? batch : totals);
+        if (in_batches && ((i + 1) % BATCH_SLICES == 0 || i + 1 == count))
+            step->kernels->reduce(&joined, i >= BATCH_SLICES, totals);
     }
 }
 
 static void reduce_tile(const reduce_step *step, const cpu_context *context, const cpu_tile *tile, int64_t part) {
     const float *source = (const float *)cpu_at(context, step->source) + cpu_tile_offset(tile, &step->tiling, SOURCE) +
                           part * step->part_length * step->along.strides[SOURCE];
-    cpu_reduced_lines lines = {.kind = step->kind,
-                               .source = source,
-                               .count = tile->columns,
-                               .length = fr_min(step->part_length, step->along.size - part * step->part_length),
-                               .stride = (step->side_by_side ? &step->along : &step->tiling.columns)->strides[SOURCE],
-                               .side_by_side = step->side_by_side};
+    cpu_reduced_slices slices = {.kind = step->kind,
+                                 .source = source,
+                                 .count = tile->columns,
+                                 .length = fr_min(step->part_length, step->along.size - part * step->part_length),
+                                 .stride = (step->interleaved ? &step->along : &step->tiling.columns)->strides[SOURCE],
+                                 .interleaved = step->interleaved};
     int64_t place = part * step->totals + cpu_tile_offset(tile, &step->tiling, TARGET);
     if (step->locates) {
-        step->kernels->locate(&lines, step->takes_last, (int64_t *)cpu_at(context, step->target) + place);
+        step->kernels->locate(&slices, step->takes_last, (int64_t *)cpu_at(context, step->target) + place);
         return;
     }
     float *totals = (float *)cpu_at(context, step->parts > 1 ? step->partial : step->target) + place;
-    reduce_lines(step, lines, totals);
+    reduce_slices(step, slices, totals);
     if (step->divisor != 0 && step->parts == 1) step->kernels->divide(totals, tile->columns, step->divisor);
 }
 
@@ -85,10 +85,10 @@ static void run_tasks(const void *params, const cpu_context *context, int64_t be
 
 static fr_status run(const void *params, const cpu_context *context) {
     const reduce_step *step = params;
-    int64_t cost = step->tiling.tile_columns * step->part_length * fr_cpu_nest_count(&step->lines);
+    int64_t cost = step->tiling.tile_columns * step->part_length * fr_cpu_nest_count(&step->slices);
     fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling) * step->parts, cost, run_tasks, step);
     if (step->parts == 1) return NULL;
-    cpu_reduced_lines parts = {
+    cpu_reduced_slices parts = {
         joining(step->kind), cpu_at(context, step->partial), step->totals, step->parts, step->totals, true};
     step->kernels->reduce(&parts, false, cpu_at(context, step->target));
     if (step->divisor != 0) step->kernels->divide(cpu_at(context, step->target), step->totals, step->divisor);
@@ -101,21 +101,21 @@ static bool plan_loops(reduce_step *step, const fr_view *source, const fr_view *
     fr_order order = fr_view_order(source);
     cpu_tiling *tiling = &step->tiling;
     fr_cpu_nest_make(&tiling->outer, views, 2, &order, axes);
-    fr_cpu_nest_make(&step->lines, views, 1, &order, ~axes);
+    fr_cpu_nest_make(&step->slices, views, 1, &order, ~axes);
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
     tiling->rows = (cpu_loop){.size = 1};
     tiling->tile_rows = 1;
-    step->along = cpu_nest_take_innermost(&step->lines);
-    step->side_by_side = tiling->columns.strides[SOURCE] == 1;
-    return step->side_by_side || step->along.size == 1 || step->along.strides[SOURCE] == 1;
+    step->along = cpu_nest_take_innermost(&step->slices);
+    step->interleaved = tiling->columns.strides[SOURCE] == 1;
+    return step->interleaved || step->along.size == 1 || step->along.strides[SOURCE] == 1;
 }
 
 static void plan_tasks(reduce_step *step) {
     cpu_tiling *tiling = &step->tiling;
-    int64_t lines = fr_cpu_nest_count(&step->lines), most = fr_ceil_div(TILE_ELEMENTS, step->along.size * lines);
-    tiling->tile_columns = fr_min(tiling->columns.size, step->side_by_side ? fr_round_up(most, TILE_COLUMNS) : most);
+    int64_t slices = fr_cpu_nest_count(&step->slices), most = fr_ceil_div(TILE_ELEMENTS, step->along.size * slices);
+    tiling->tile_columns = fr_min(tiling->columns.size, step->interleaved ? fr_round_up(most, TILE_COLUMNS) : most);
     int64_t wanted = step->locates ? 1 : ENOUGH_TASKS / fr_cpu_tile_count(tiling);
-    int64_t parts = fr_min(wanted, step->along.size * lines * tiling->tile_columns / TILE_ELEMENTS);
+    int64_t parts = fr_min(wanted, step->along.size * slices * tiling->tile_columns / TILE_ELEMENTS);
     step->part_length = fr_round_up(fr_ceil_div(step->along.size, fr_max(parts, 1)), 16);
     step->parts = fr_ceil_div(step->along.size, step->part_length);
     step->part_length = fr_min(step->part_length, step->along.size);
@@ -133,8 +133,8 @@ static fr_status new_totals(cpu_lowering *lowering, const fr_view *source, uint3
 
 // Replaces the view with a dense copy if the kernels cannot walk it.
 static fr_status make_reducible(cpu_lowering *lowering, const fr_node *node, uint32_t axes, fr_view *view) {
-    reduce_step trial;
-    if (plan_loops(&trial, view, view, axes)) return NULL;
+    reduce_step unused;
+    if (plan_loops(&unused, view, view, axes)) return NULL;
     fr_view source = *view;
     FR_TRY(new_totals(lowering, &source, 0, FERRULE_FLOAT32, view));
     return fr_cpu_copy(lowering, node, &source, view);
@@ -143,7 +143,7 @@ static fr_status make_reducible(cpu_lowering *lowering, const fr_node *node, uin
 static fr_status add_reduction(cpu_lowering *lowering, const fr_node *node, const fr_view *source, uint32_t axes,
                                const reduce_step *settings, fr_view *totals) {
     FR_TRY(new_totals(lowering, source, axes, settings->locates ? FERRULE_INT64 : FERRULE_FLOAT32, totals));
-    reduce_step *step = fr_cpu_add_pass(lowering, node, "reduce", run, sizeof *step);
+    reduce_step *step = fr_cpu_add_node_step(lowering, node, "reduce", run, sizeof *step);
     FR_NEED(step);
     *step = *settings;
     step->kernels = CPU_PICK(reduce, lowering->isa);
@@ -157,35 +157,35 @@ static fr_status add_reduction(cpu_lowering *lowering, const fr_node *node, cons
 }
 
 // Ends the chain in a new buffer that is laid out as `like` is.
-static fr_status finish_chain(cpu_lowering *lowering, const fr_node *node, cpu_chain *chain, int value,
-                              const fr_view *like, fr_view *result) {
+static fr_status store_program(cpu_lowering *lowering, const fr_node *node, cpu_program *program, int value,
+                               const fr_view *like, fr_view *result) {
     FR_TRY(new_totals(lowering, like, 0, FERRULE_FLOAT32, result));
-    fr_cpu_chain_output(chain, value, result);
-    return fr_cpu_chain_add_step(lowering, node, "elementwise", chain);
+    fr_cpu_program_output(program, value, result);
+    return fr_cpu_program_add_step(lowering, node, "elementwise", program);
 }
 
 // The greatest term, or 0 if that is not finite.
-static int finite_shift(cpu_chain *chain, const fr_view *greatest) {
-    int value = fr_cpu_chain_input(chain, greatest), size = cpu_chain_unary(chain, CPU_OP_ABS, value);
-    int is_finite = cpu_chain_binary(chain, CPU_OP_LESS, size, fr_cpu_chain_constant(chain, INFINITY));
-    return cpu_chain_ternary(chain, CPU_OP_SELECT, is_finite, value, fr_cpu_chain_constant(chain, 0));
+static int finite_shift(cpu_program *program, const fr_view *greatest) {
+    int value = fr_cpu_program_input(program, greatest), size = cpu_program_unary(program, CPU_OP_ABS, value);
+    int is_finite = cpu_program_binary(program, CPU_OP_LESS, size, fr_cpu_program_constant(program, INFINITY));
+    return cpu_program_ternary(program, CPU_OP_SELECT, is_finite, value, fr_cpu_program_constant(program, 0));
 }
 
 static fr_status add_log_sum_exp(cpu_lowering *lowering, const fr_node *node, const fr_view *source, uint32_t axes,
                                  fr_view *result) {
     fr_view greatest, powers, sums;
-    cpu_chain chain;
-    FR_TRY(add_reduction(lowering, node, source, axes, &(reduce_step){.kind = CPU_GREATEST}, &greatest));
-    fr_cpu_chain_start(&chain, &source->shape);
-    int x = fr_cpu_chain_input(&chain, source);
-    int shifted = cpu_chain_binary(&chain, CPU_OP_SUBTRACT, x, finite_shift(&chain, &greatest));
-    FR_TRY(finish_chain(lowering, node, &chain, cpu_chain_unary(&chain, CPU_OP_EXP, shifted), source, &powers));
+    cpu_program program;
+    FR_TRY(add_reduction(lowering, node, source, axes, &(reduce_step){.kind = CPU_MAX}, &greatest));
+    fr_cpu_program_start(&program, &source->shape);
+    int x = fr_cpu_program_input(&program, source);
+    int shifted = cpu_program_binary(&program, CPU_OP_SUBTRACT, x, finite_shift(&program, &greatest));
+    FR_TRY(store_program(lowering, node, &program, cpu_program_unary(&program, CPU_OP_EXP, shifted), source, &powers));
     FR_TRY(add_reduction(lowering, node, &powers, axes, &(reduce_step){.kind = CPU_SUM}, &sums));
-    fr_cpu_chain_start(&chain, &sums.shape);
-    int logarithm = cpu_chain_unary(&chain, CPU_OP_LOG, fr_cpu_chain_input(&chain, &sums));
-    return finish_chain(lowering, node, &chain,
-                        cpu_chain_binary(&chain, CPU_OP_ADD, logarithm, finite_shift(&chain, &greatest)), &sums,
-                        result);
+    fr_cpu_program_start(&program, &sums.shape);
+    int logarithm = cpu_program_unary(&program, CPU_OP_LOG, fr_cpu_program_input(&program, &sums));
+    return store_program(lowering, node, &program,
+                         cpu_program_binary(&program, CPU_OP_ADD, logarithm, finite_shift(&program, &greatest)), &sums,
+                         result);
 }
 
 typedef struct reduce_rule {
@@ -196,18 +196,18 @@ typedef struct reduce_rule {
 
 static const reduce_rule rules[] = {
     {OP_GlobalAveragePool, CPU_SUM, THEN_AVERAGE},
-    {OP_GlobalMaxPool, CPU_GREATEST},
+    {OP_GlobalMaxPool, CPU_MAX},
     {OP_ReduceMean, CPU_SUM, THEN_AVERAGE},
     {OP_ReduceSum, CPU_SUM},
-    {OP_ReduceMax, CPU_GREATEST},
-    {OP_ReduceMin, CPU_LEAST},
+    {OP_ReduceMax, CPU_MAX},
+    {OP_ReduceMin, CPU_MIN},
     {OP_ReduceProd, CPU_PRODUCT},
-    {OP_ReduceL1, CPU_SUM_OF_SIZES},
+    {OP_ReduceL1, CPU_SUM_OF_ABS},
     {OP_ReduceL2, CPU_SUM_OF_SQUARES, THEN_ROOT},
     {OP_ReduceSumSquare, CPU_SUM_OF_SQUARES},
     {OP_ReduceLogSum, CPU_SUM, THEN_LOG},
-    {OP_ArgMax, CPU_GREATEST, THEN_LOCATE},
-    {OP_ArgMin, CPU_LEAST, THEN_LOCATE},
+    {OP_ArgMax, CPU_MAX, THEN_LOCATE},
+    {OP_ArgMin, CPU_MIN, THEN_LOCATE},
 };
 
 static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const fr_view *source, uint32_t axes,
@@ -222,24 +222,24 @@ static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const 
     FR_TRY(add_reduction(lowering, node, source, axes, &settings, result));
     if (rule->then != THEN_ROOT && rule->then != THEN_LOG) return NULL;
     fr_view totals = *result;
-    cpu_chain chain;
-    fr_cpu_chain_start(&chain, &totals.shape);
-    int value = cpu_chain_unary(&chain, rule->then == THEN_ROOT ? CPU_OP_SQRT : CPU_OP_LOG,
-                                fr_cpu_chain_input(&chain, &totals));
-    return finish_chain(lowering, node, &chain, value, &totals, result);
+    cpu_program program;
+    fr_cpu_program_start(&program, &totals.shape);
+    int value = cpu_program_unary(&program, rule->then == THEN_ROOT ? CPU_OP_SQRT : CPU_OP_LOG,
+                                  fr_cpu_program_input(&program, &totals));
+    return store_program(lowering, node, &program, value, &totals, result);
 }
 
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_edge *x = node->inputs[0], *y = node->outputs[0];
     // Integers are reduced to count a mask or find a length, which is too little work to end a segment for.
-    if (x->type.dtype != FERRULE_FLOAT32) return fr_cpu_plain(lowering, node);
+    if (x->type.dtype != FERRULE_FLOAT32) return fr_cpu_generic_step(lowering, node);
     uint32_t axes = (1U << x->shape.rank) - 4;
     fr_edge_call call;
     if (!fr_node_is(node, OP_GlobalAveragePool) && !fr_node_is(node, OP_GlobalMaxPool))
         FR_TRY(fr_reduced_axes_of(fr_call_from_edges(&call, node), &axes));
     if (y->type.dtype == FERRULE_INT64 && fr_shape_count(&x->shape) / fr_shape_count(&y->shape) >= 1 << 24)
-        return fr_cpu_plain(lowering, node);
+        return fr_cpu_generic_step(lowering, node);
 
     fr_view source, result;
     FR_TRY(fr_cpu_view(lowering, x, &source));
@@ -255,7 +255,7 @@ static fr_status convert(void *builder, const fr_node *node) {
 // Einsum of one operand is a view, with the output's labels first, and then a sum over the others.
 static fr_status convert_einsum(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
-    if (node->input_count > 1) return fr_cpu_plain(lowering, node);
+    if (node->input_count > 1) return fr_cpu_generic_step(lowering, node);
     fr_edge_call call;
     fr_einsum einsum;
     fr_view input;

@@ -5,7 +5,7 @@
 #include "cpu/converters/converters.h"
 #include "cpu/kernels/resample.h"
 #include "cpu/layout.h"
-#include "cpu/nest.h"
+#include "cpu/loop_nest.h"
 #include "ops/parameters.h"
 
 #define TILE_ELEMENTS 4096
@@ -17,36 +17,36 @@ typedef struct filter_step {
     const cpu_resample_kernels *kernels;
     cpu_ref source, target;
     cpu_tiling tiling;
-    cpu_blend blend;
+    cpu_resample resample;
 } filter_step;
 
 static void run_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const filter_step *step = params;
-    cpu_blend blend = step->blend;
+    cpu_resample resample = step->resample;
     cpu_tile tile;
     fr_cpu_tile_seek(&tile, &step->tiling, begin);
     for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, &step->tiling)) {
-        blend.positions = tile.columns;
-        blend.rows = tile.rows;
-        blend.offsets = step->blend.offsets + tile.column * blend.taps;
-        blend.weights = step->blend.weights + tile.column * blend.taps;
-        blend.source = (const float *)cpu_at(context, step->source) + cpu_tile_offset(&tile, &step->tiling, SOURCE);
-        blend.target = (float *)cpu_at(context, step->target) + cpu_tile_offset(&tile, &step->tiling, TARGET);
-        step->kernels->blend(&blend);
+        resample.positions = tile.columns;
+        resample.rows = tile.rows;
+        resample.offsets = step->resample.offsets + tile.column * resample.taps;
+        resample.weights = step->resample.weights + tile.column * resample.taps;
+        resample.source = (const float *)cpu_at(context, step->source) + cpu_tile_offset(&tile, &step->tiling, SOURCE);
+        resample.target = (float *)cpu_at(context, step->target) + cpu_tile_offset(&tile, &step->tiling, TARGET);
+        step->kernels->resample(&resample);
     }
 }
 
 static fr_status run(const void *params, const cpu_context *context) {
     const filter_step *step = params;
-    int64_t elements = step->tiling.tile_rows * step->tiling.tile_columns * fr_max(step->blend.length, 4);
-    fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling), elements * (step->blend.taps + 1), run_tiles, step);
+    int64_t elements = step->tiling.tile_rows * step->tiling.tile_columns * fr_max(step->resample.length, 4);
+    fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling), elements * (step->resample.taps + 1), run_tiles, step);
     return NULL;
 }
 
 static void plan_tiles(filter_step *step, const fr_view *source, const fr_view *target, int axis) {
     cpu_tiling *tiling = &step->tiling;
-    cpu_nest *nest = &tiling->outer;
+    cpu_loop_nest *nest = &tiling->outer;
     fr_order order = fr_view_order(target);
     fr_cpu_nest_make(nest, (fr_view[]){[TARGET] = *target, [SOURCE] = *source}, 2, &order, 1U << axis);
     const int64_t *innermost = nest->rank ? nest->loops[nest->rank - 1].strides : NULL;
@@ -62,10 +62,10 @@ static void plan_tiles(filter_step *step, const fr_view *source, const fr_view *
         tiling->tile_columns = fr_min(tiling->columns.size, runs);
         tiling->tile_rows = fr_min(tiling->rows.size, length > 1 ? 1 : fr_round_up(runs / tiling->tile_columns, 4));
     }
-    step->blend.length = length;
-    step->blend.source_row = tiling->rows.strides[SOURCE];
-    step->blend.target_row = tiling->rows.strides[TARGET];
-    step->blend.target_step = target->strides[axis];
+    step->resample.length = length;
+    step->resample.source_row = tiling->rows.strides[SOURCE];
+    step->resample.target_row = tiling->rows.strides[TARGET];
+    step->resample.target_step = target->strides[axis];
 }
 
 static fr_status add_filter(cpu_lowering *lowering, const fr_node *node, const fr_resize_filter *filter, int axis,
@@ -85,7 +85,7 @@ static fr_status add_filter(cpu_lowering *lowering, const fr_node *node, const f
     step->kernels = CPU_PICK(resample, lowering->isa);
     step->source = fr_cpu_use(lowering, source);
     step->target = fr_cpu_use(lowering, target);
-    step->blend = (cpu_blend){.taps = filter->taps, .offsets = offsets, .weights = weights};
+    step->resample = (cpu_resample){.taps = filter->taps, .offsets = offsets, .weights = weights};
     plan_tiles(step, source, target, axis);
     return NULL;
 }
@@ -130,7 +130,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     bool repeats = true, changes = false, is_float32 = node->inputs[0]->type.dtype == FERRULE_FLOAT32;
     for (int axis = 0; axis < resize.input.rank; axis++) {
         FR_TRY(fr_resize_filter_of(&resize, axis, &lowering->work, &filters[axis]));
-        if (filters[axis].outside) return fr_cpu_plain(lowering, node);
+        if (filters[axis].outside) return fr_cpu_generic_step(lowering, node);
         repeats &= only_repeats(&filters[axis], resize.input.dims[axis], resize.output.dims[axis]);
         if (filters[axis].identity) filters[axis].taps = 0;
         changes |= !filters[axis].identity;
@@ -144,7 +144,7 @@ static fr_status convert(void *builder, const fr_node *node) {
         FR_TRY(fr_cpu_repeat(lowering, node, false, &done));
         if (done) return NULL;
     }
-    return is_float32 ? add_filters(lowering, node, filters, source) : fr_cpu_plain(lowering, node);
+    return is_float32 ? add_filters(lowering, node, filters, source) : fr_cpu_generic_step(lowering, node);
 }
 
 const ferrule_converter fr_cpu_resize = CPU_CONVERTER("Resize Upsample", CPU_NOT_STRINGS, convert);

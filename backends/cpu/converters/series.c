@@ -3,44 +3,44 @@
 
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
-#include "cpu/nest.h"
+#include "cpu/loop_nest.h"
 #include "graph/element.h"
 #include "ops/rules.h"
 
 // ---- CumSum ----
 
 // Lines that are summed together.
-#define TILE_LINES 16
+#define TILE_SLICES 16
 
-typedef struct running_step {
+typedef struct cumsum_step {
     cpu_ref source, target;
     cpu_tiling tiling; // its columns are the lines
     cpu_loop along;
     ferrule_dtype dtype;
     bool exclusive;
-} running_step;
+} cumsum_step;
 
 // Floats are summed as doubles, since a phase or a position must not drift along a long line.
-static inline __attribute__((always_inline)) void sum_tile(const running_step *step, const cpu_context *context,
+static inline __attribute__((always_inline)) void sum_tile(const cumsum_step *step, const cpu_context *context,
                                                            const cpu_tile *tile, ferrule_dtype dtype) {
     const void *source = cpu_at(context, step->source);
     void *target = cpu_at(context, step->target);
     const cpu_loop along = step->along, across = step->tiling.columns;
     int64_t from = cpu_tile_offset(tile, &step->tiling, 0), to = cpu_tile_offset(tile, &step->tiling, 1);
-    double reals[TILE_LINES] = {0};
-    uint64_t integers[TILE_LINES] = {0};
+    double floats[TILE_SLICES] = {0};
+    uint64_t integers[TILE_SLICES] = {0};
     for (int64_t i = 0; i < along.size; i++, from += along.strides[0], to += along.strides[1]) {
-        for (int64_t line = 0; line < tile->columns; line++) {
-            int64_t in = from + line * across.strides[0], out = to + line * across.strides[1];
+        for (int64_t slice = 0; slice < tile->columns; slice++) {
+            int64_t in = from + slice * across.strides[0], out = to + slice * across.strides[1];
             if (dtype == FERRULE_FLOAT32) {
-                double before = reals[line];
-                reals[line] += ((const float *)source)[in];
-                ((float *)target)[out] = (float)(step->exclusive ? before : reals[line]);
+                double before = floats[slice];
+                floats[slice] += ((const float *)source)[in];
+                ((float *)target)[out] = (float)(step->exclusive ? before : floats[slice]);
                 continue;
             }
             uint64_t term = dtype == FERRULE_INT64 ? ((const uint64_t *)source)[in] : ((const uint32_t *)source)[in];
-            uint64_t total = step->exclusive ? integers[line] : integers[line] + term;
-            integers[line] += term;
+            uint64_t total = step->exclusive ? integers[slice] : integers[slice] + term;
+            integers[slice] += term;
             if (dtype == FERRULE_INT64)
                 ((uint64_t *)target)[out] = total;
             else
@@ -51,7 +51,7 @@ static inline __attribute__((always_inline)) void sum_tile(const running_step *s
 
 static void sum_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
-    const running_step *step = params;
+    const cumsum_step *step = params;
     cpu_tile tile;
     fr_cpu_tile_seek(&tile, &step->tiling, begin);
     for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, &step->tiling)) {
@@ -63,23 +63,23 @@ static void sum_tiles(const void *params, const cpu_context *context, int64_t be
     }
 }
 
-static fr_status run_running_sum(const void *params, const cpu_context *context) {
-    const running_step *step = params;
+static fr_status run_cumsum(const void *params, const cpu_context *context) {
+    const cumsum_step *step = params;
     fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling), 8 * step->along.size * step->tiling.tile_columns,
                     sum_tiles, step);
     return NULL;
 }
 
-static fr_status convert_running_sum(void *builder, const fr_node *node) {
+static fr_status convert_cumsum(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_tensor *given = fr_edge_tensor(node->inputs[1]);
-    if (!given || fr_shape_count(&given->shape) != 1) return fr_cpu_plain(lowering, node);
+    if (!given || fr_shape_count(&given->shape) != 1) return fr_cpu_generic_step(lowering, node);
     int axis = 0;
     fr_view views[2];
     FR_TRY(fr_node_context(fr_axis_resolve(fr_get_int(given, 0), node->inputs[0]->shape.rank, &axis), node));
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &views[0]));
     FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &views[0], &views[1]));
-    running_step *step = fr_cpu_add_pass(lowering, node, "running_sum", run_running_sum, sizeof *step);
+    cumsum_step *step = fr_cpu_add_node_step(lowering, node, "running_sum", run_cumsum, sizeof *step);
     FR_NEED(step);
     step->along.size = views[0].shape.dims[axis];
     bool reverse = ferrule_node_int(node, "reverse", 0);
@@ -96,7 +96,7 @@ static fr_status convert_running_sum(void *builder, const fr_node *node) {
     fr_cpu_nest_make(&tiling->outer, views, 2, &order, 1U << axis);
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
     tiling->rows.size = tiling->tile_rows = 1;
-    tiling->tile_columns = fr_min(tiling->columns.size, tiling->columns.strides[0] == 1 ? TILE_LINES : 4);
+    tiling->tile_columns = fr_min(tiling->columns.size, tiling->columns.strides[0] == 1 ? TILE_SLICES : 4);
     return NULL;
 }
 
@@ -126,10 +126,10 @@ static fr_status run_range(const void *params, const cpu_context *context) {
 static fr_status convert_range(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_tensor *start = fr_edge_tensor(node->inputs[0]), *delta = fr_edge_tensor(node->inputs[2]);
-    if (!start || !delta) return fr_cpu_plain(lowering, node);
+    if (!start || !delta) return fr_cpu_generic_step(lowering, node);
     fr_view result;
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
-    range_step *step = fr_cpu_add_pass(lowering, node, "range", run_range, sizeof *step);
+    range_step *step = fr_cpu_add_node_step(lowering, node, "range", run_range, sizeof *step);
     FR_NEED(step);
     *step = (range_step){fr_cpu_use(lowering, &result), start, delta, result.shape.dims[0]};
     return NULL;
@@ -138,15 +138,15 @@ static fr_status convert_range(void *builder, const fr_node *node) {
 // ---- Trilu ----
 
 // Clears one side of a diagonal, in place.
-typedef struct triangle_step {
+typedef struct trilu_step {
     cpu_ref matrices;
     int64_t count, rows, columns, element_size, diagonal;
     bool keeps_upper;
-} triangle_step;
+} trilu_step;
 
 static void clear_rows(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
-    const triangle_step *step = params;
+    const trilu_step *step = params;
     for (int64_t row = begin; row < end; row++) {
         int64_t border = fr_clamp(row % step->rows + step->diagonal + !step->keeps_upper, 0, step->columns);
         int64_t first = step->keeps_upper ? 0 : border, length = step->keeps_upper ? border : step->columns - border;
@@ -155,33 +155,34 @@ static void clear_rows(const void *params, const cpu_context *context, int64_t b
     }
 }
 
-static fr_status run_triangle(const void *params, const cpu_context *context) {
-    const triangle_step *step = params;
+static fr_status run_trilu(const void *params, const cpu_context *context) {
+    const trilu_step *step = params;
     fr_cpu_parallel(context, step->count * step->rows, step->columns / 2, clear_rows, step);
     return NULL;
 }
 
-static fr_status convert_triangle(void *builder, const fr_node *node) {
+static fr_status convert_trilu(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_tensor *given = fr_edge_tensor(fr_node_input(node, 1));
-    if (fr_node_input(node, 1) && (!given || fr_shape_count(&given->shape) != 1)) return fr_cpu_plain(lowering, node);
+    if (fr_node_input(node, 1) && (!given || fr_shape_count(&given->shape) != 1))
+        return fr_cpu_generic_step(lowering, node);
     fr_view source, result;
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &source));
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
     FR_TRY(fr_cpu_copy(lowering, node, &source, &result));
-    triangle_step *step = fr_cpu_add_pass(lowering, node, "triangle", run_triangle, sizeof *step);
+    trilu_step *step = fr_cpu_add_node_step(lowering, node, "triangle", run_trilu, sizeof *step);
     FR_NEED(step);
     int rank = result.shape.rank;
-    *step = (triangle_step){.matrices = fr_cpu_use(lowering, &result),
-                            .count = fr_shape_span(&result.shape, 0, rank - 2),
-                            .rows = result.shape.dims[rank - 2],
-                            .columns = result.shape.dims[rank - 1],
-                            .element_size = (int64_t)ferrule_dtype_size(result.dtype),
-                            .diagonal = given ? fr_clamp(fr_get_int(given, 0), -FR_MAX_ELEMENTS, FR_MAX_ELEMENTS) : 0,
-                            .keeps_upper = ferrule_node_int(node, "upper", 1)};
+    *step = (trilu_step){.matrices = fr_cpu_use(lowering, &result),
+                         .count = fr_shape_span(&result.shape, 0, rank - 2),
+                         .rows = result.shape.dims[rank - 2],
+                         .columns = result.shape.dims[rank - 1],
+                         .element_size = (int64_t)ferrule_dtype_size(result.dtype),
+                         .diagonal = given ? fr_clamp(fr_get_int(given, 0), -FR_MAX_ELEMENTS, FR_MAX_ELEMENTS) : 0,
+                         .keeps_upper = ferrule_node_int(node, "upper", 1)};
     return NULL;
 }
 
-const ferrule_converter fr_cpu_running_sum = CPU_CONVERTER("CumSum", CPU_FLOATS | FR_INDICES, convert_running_sum);
+const ferrule_converter fr_cpu_running_sum = CPU_CONVERTER("CumSum", CPU_FLOATS | FR_INDICES, convert_cumsum);
 const ferrule_converter fr_cpu_range = CPU_CONVERTER("Range", CPU_FLOATS | FR_INDICES, convert_range);
-const ferrule_converter fr_cpu_triangle = CPU_CONVERTER("Trilu", CPU_NOT_STRINGS, convert_triangle);
+const ferrule_converter fr_cpu_triangle = CPU_CONVERTER("Trilu", CPU_NOT_STRINGS, convert_trilu);

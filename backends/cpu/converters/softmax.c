@@ -2,33 +2,33 @@
 #include "cpu/kernels/softmax.h"
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
-#include "cpu/lines.h"
+#include "cpu/slices.h"
 #include "ops/rules.h"
 
 typedef struct softmax_step {
-    void (*kernel)(const cpu_softmax_lines *lines);
+    void (*kernel)(const cpu_softmax_slices *slices);
     cpu_ref source, target;
-    cpu_lines lines;
+    cpu_slices slices;
     bool is_log;
 } softmax_step;
 
 static void run_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const softmax_step *step = params;
-    const cpu_tiling *tiling = &step->lines.tiling;
-    const int64_t *strides = step->lines.side_by_side ? step->lines.along.strides : tiling->columns.strides;
+    const cpu_tiling *tiling = &step->slices.tiling;
+    const int64_t *strides = step->slices.interleaved ? step->slices.along.strides : tiling->columns.strides;
     const float *source = cpu_at(context, step->source);
     float *target = cpu_at(context, step->target);
     cpu_tile tile;
     fr_cpu_tile_seek(&tile, tiling, begin);
     for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, tiling))
-        step->kernel(&(cpu_softmax_lines){source + cpu_tile_offset(&tile, tiling, 0),
-                                          target + cpu_tile_offset(&tile, tiling, 1), tile.columns,
-                                          step->lines.along.size, strides[0], strides[1], step->is_log});
+        step->kernel(&(cpu_softmax_slices){source + cpu_tile_offset(&tile, tiling, 0),
+                                           target + cpu_tile_offset(&tile, tiling, 1), tile.columns,
+                                           step->slices.along.size, strides[0], strides[1], step->is_log});
 }
 
 static fr_status run(const void *params, const cpu_context *context) {
-    fr_cpu_lines_run(&((const softmax_step *)params)->lines, context, 6, run_tiles, params);
+    fr_cpu_slices_run(&((const softmax_step *)params)->slices, context, 6, run_tiles, params);
     return NULL;
 }
 
@@ -38,17 +38,17 @@ static fr_status convert(void *builder, const fr_node *node) {
     int rank = node->inputs[0]->shape.rank, axis = 0;
     FR_TRY(fr_node_axis(node, flattens ? 1 : -1, rank, &axis));
     fr_view views[2];
-    cpu_lines lines;
-    FR_TRY(fr_cpu_lines_through(lowering, node->inputs[0], node->outputs[0], axis, flattens ? rank : axis + 1, true,
-                                views, &lines));
+    cpu_slices slices;
+    FR_TRY(fr_cpu_slices_views(lowering, node->inputs[0], node->outputs[0], axis, flattens ? rank : axis + 1, true,
+                               views, &slices));
 
-    softmax_step *step = fr_cpu_add_pass(lowering, node, "softmax", run, sizeof *step);
+    softmax_step *step = fr_cpu_add_node_step(lowering, node, "softmax", run, sizeof *step);
     FR_NEED(step);
     const cpu_softmax_kernels *kernels = CPU_PICK(softmax, lowering->isa);
-    step->kernel = lines.side_by_side ? kernels->side_by_side : kernels->contiguous;
+    step->kernel = slices.interleaved ? kernels->interleaved : kernels->contiguous;
     step->source = fr_cpu_use(lowering, &views[0]);
     step->target = fr_cpu_use(lowering, &views[1]);
-    step->lines = lines;
+    step->slices = slices;
     step->is_log = fr_node_is(node, OP_LogSoftmax);
     return NULL;
 }

@@ -4,14 +4,14 @@
 
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
-#include "cpu/nest.h"
+#include "cpu/loop_nest.h"
 #include "ops/rules.h"
 
 enum { SOURCE, VALUES, INDICES };
 
 typedef struct top_step {
     cpu_ref refs[3], heaps;
-    cpu_nest lines;
+    cpu_loop_nest slices;
     cpu_loop along; // the source's length
     int64_t k;
     bool largest;
@@ -40,7 +40,7 @@ static int64_t index_of(uint64_t rank) {
     return (uint32_t)~rank;
 }
 
-static void select_line(const top_step *step, const float *x, uint64_t *heap, float *values, int64_t *indices) {
+static void select_slice(const top_step *step, const float *x, uint64_t *heap, float *values, int64_t *indices) {
     int64_t k = step->k, stride = step->along.strides[SOURCE], length = step->along.size;
     for (int64_t i = k - 1; i >= 0; i--) sink(heap, k, i, rank_of(x[i * stride], i, step->largest));
     float sign = step->largest ? 1 : -1, worst = sign * x[index_of(heap[0]) * stride];
@@ -58,20 +58,21 @@ static void select_line(const top_step *step, const float *x, uint64_t *heap, fl
     }
 }
 
-static void select_lines(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+static void select_slices(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     const top_step *step = params;
     cpu_cursor cursor;
-    fr_cpu_cursor_seek(&cursor, &step->lines, begin);
-    for (int64_t line = begin; line < end; line++, cpu_cursor_next(&cursor, &step->lines))
-        select_line(step, (const float *)cpu_at(context, step->refs[SOURCE]) + cursor.offsets[SOURCE],
-                    (uint64_t *)cpu_at(context, step->heaps) + thread * fr_round_up(step->k, 8),
-                    (float *)cpu_at(context, step->refs[VALUES]) + cursor.offsets[VALUES],
-                    (int64_t *)cpu_at(context, step->refs[INDICES]) + cursor.offsets[INDICES]);
+    fr_cpu_cursor_seek(&cursor, &step->slices, begin);
+    for (int64_t slice = begin; slice < end; slice++, cpu_cursor_next(&cursor, &step->slices))
+        select_slice(step, (const float *)cpu_at(context, step->refs[SOURCE]) + cursor.offsets[SOURCE],
+                     (uint64_t *)cpu_at(context, step->heaps) + thread * fr_round_up(step->k, 8),
+                     (float *)cpu_at(context, step->refs[VALUES]) + cursor.offsets[VALUES],
+                     (int64_t *)cpu_at(context, step->refs[INDICES]) + cursor.offsets[INDICES]);
 }
 
 static fr_status run(const void *params, const cpu_context *context) {
     const top_step *step = params;
-    fr_cpu_parallel(context, fr_cpu_nest_count(&step->lines), 4 * step->along.size + 100 * step->k, select_lines, step);
+    fr_cpu_parallel(context, fr_cpu_nest_count(&step->slices), 4 * step->along.size + 100 * step->k, select_slices,
+                    step);
     return NULL;
 }
 
@@ -81,7 +82,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     const fr_shape *shape = values ? &values->shape : &indices->shape;
     int axis = 0;
     FR_TRY(fr_node_axis(node, -1, x->shape.rank, &axis));
-    if (x->shape.dims[axis] > UINT32_MAX) return fr_cpu_plain(lowering, node);
+    if (x->shape.dims[axis] > UINT32_MAX) return fr_cpu_generic_step(lowering, node);
     fr_view views[3];
     FR_TRY(fr_cpu_view(lowering, x, &views[SOURCE]));
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, shape, NULL, &views[VALUES]));
@@ -89,7 +90,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     if (values) fr_cpu_bind(lowering, values, &views[VALUES]);
     if (indices) fr_cpu_bind(lowering, indices, &views[INDICES]);
 
-    top_step *step = fr_cpu_add_pass(lowering, node, "top_k", run, sizeof *step);
+    top_step *step = fr_cpu_add_node_step(lowering, node, "top_k", run, sizeof *step);
     FR_NEED(step);
     for (int i = 0; i < 3; i++) {
         step->refs[i] = fr_cpu_use(lowering, &views[i]);
@@ -98,7 +99,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     step->along.size = x->shape.dims[axis];
     step->k = shape->dims[axis];
     step->largest = ferrule_node_int(node, "largest", 1);
-    fr_cpu_nest_make(&step->lines, views, 3, NULL, 1U << axis);
+    fr_cpu_nest_make(&step->slices, views, 3, NULL, 1U << axis);
     return fr_cpu_temporary(lowering, lowering->threads * fr_round_up(step->k, 8) * (int64_t)sizeof(uint64_t),
                             &step->heaps);
 }

@@ -11,7 +11,7 @@
 #define BLOCK_PIXELS 48
 // A filter with a smaller norm is gauged as if it had this one, so that its gauge is finite.
 #define LEAST_NORM 1e-30
-#define GAUGED_AT_ONCE 16
+#define FILTERS_PER_PIECE 16
 // A weight stands out if it is larger than this, and nearly all others in its filter are this many times smaller.
 #define LARGE_WEIGHT 16
 #define OUTSTANDING_RATIO 512
@@ -38,7 +38,7 @@ typedef struct repair_job {
 } repair_job;
 
 static int64_t block_floats(const cpu_repair *repair) {
-    return BLOCK_PIXELS * (repair->channels + repair->filters.columns);
+    return BLOCK_PIXELS * (repair->channels + repair->filters.N);
 }
 
 // Copies what one tap of each pixel reads into a row of its own.
@@ -61,27 +61,23 @@ static void repair_block(const repair_job *job, const cpu_context *context, cons
     const cpu_repair *repair = job->repair;
     const cpu_matrix *filters = &job->filters;
     float *sums = rows + BLOCK_PIXELS * repair->channels;
-    cpu_panel_product whole = {.rows = count,
-                               .a = rows,
-                               .a_stride = repair->channels,
-                               .c = sums,
-                               .c_stride = filters->columns,
-                               .bias = repair->bias};
+    cpu_gemm whole = {
+        .M = count, .a = rows, .a_stride = repair->channels, .c = sums, .c_stride = filters->N, .bias = repair->bias};
     for (int64_t tap = 0; tap < repair->taps; tap++) {
         gather_tap(repair, context, pixels, count, tap, rows);
         for (int64_t i = 0; i < fr_cpu_panel_count(filters); i++) {
-            cpu_panel_product product = fr_cpu_panel_product(&whole, filters, i);
-            product.depth = repair->channels;
-            product.b = (const float *)product.b + tap * repair->channels * product.b_stride;
-            product.accumulate = tap > 0;
-            filters->kernels->multiply(&product);
+            cpu_gemm gemm = fr_cpu_panel_gemm(&whole, filters, i);
+            gemm.K = repair->channels;
+            gemm.b = (const float *)gemm.b + tap * repair->channels * gemm.b_stride;
+            gemm.accumulate = tap > 0;
+            filters->kernels->multiply(&gemm);
         }
     }
     for (int64_t i = 0; i < count; i++) {
         float *output = (float *)cpu_at(context, repair->output) + pixels[i] * repair->output_stride;
-        cpu_finish finish = cpu_finish_from(cpu_finish_at(context, &repair->finish), pixels[i], 0);
-        memcpy(output, sums + i * filters->columns, filters->columns * sizeof(float));
-        filters->kernels->finish(&finish, output, repair->output_stride, 1, filters->columns);
+        cpu_epilogue epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &repair->epilogue), pixels[i], 0);
+        memcpy(output, sums + i * filters->N, filters->N * sizeof(float));
+        filters->kernels->epilogue(&epilogue, output, repair->output_stride, 1, filters->N);
     }
 }
 
@@ -122,16 +118,16 @@ fr_status fr_cpu_repair_marked(const cpu_repair *repair, const cpu_context *cont
 
 // ---- Lowering ----
 
-typedef struct gauging {
+typedef struct norm_job {
     const cpu_repair *repair;
-    float *gauges;
-} gauging;
+    float *inverse_norms;
+} norm_job;
 
 // Such a weight spoils the sums in which it meets a zero. That is one channel of a pixel, which no tile would show.
-static bool has_outstanding_weight(const float *filter, int64_t depth, float largest, float scale) {
+static bool has_outstanding_weight(const float *filter, int64_t K, float largest, float scale) {
     if (!(largest * scale > LARGE_WEIGHT)) return false;
     int64_t peers = 0, lesser = 0;
-    for (int64_t k = 0; k < depth; k++) {
+    for (int64_t k = 0; k < K; k++) {
         bool is_peer = fabsf(filter[k]) >= largest / OUTSTANDING_RATIO;
         peers += is_peer;
         lesser += !is_peer && filter[k] != 0;
@@ -140,34 +136,34 @@ static bool has_outstanding_weight(const float *filter, int64_t depth, float lar
 }
 
 // A gauge of NaN has every tile computed directly.
-static float gauge_of(const float *filter, int64_t depth, float scale) {
+static float inverse_norm_of(const float *filter, int64_t K, float scale) {
     double squares = 0;
     float largest = 0;
-    for (int64_t k = 0; k < depth; k++) {
+    for (int64_t k = 0; k < K; k++) {
         squares += (double)filter[k] * filter[k];
         if (fabsf(filter[k]) > largest) largest = fabsf(filter[k]);
     }
-    if (has_outstanding_weight(filter, depth, largest, scale)) return NAN;
+    if (has_outstanding_weight(filter, K, largest, scale)) return NAN;
     return (float)(1 / fmax(sqrt(squares) * scale, LEAST_NORM));
 }
 
-static void gauge_filters(const void *context, int64_t piece, const void *elements, int64_t count) {
-    const gauging *job = context;
+static void measure_filters(const void *context, int64_t piece, const void *elements, int64_t count) {
+    const norm_job *job = context;
     const cpu_matrix_source *source = &job->repair->source;
-    for (int64_t i = 0, channel = piece * GAUGED_AT_ONCE; i < count; i += source->depth, channel++)
-        job->gauges[channel] =
-            gauge_of((const float *)elements + i, source->depth, source->scale ? fabsf(source->scale[channel]) : 1);
+    for (int64_t i = 0, channel = piece * FILTERS_PER_PIECE; i < count; i += source->K, channel++)
+        job->inverse_norms[channel] =
+            inverse_norm_of((const float *)elements + i, source->K, source->scale ? fabsf(source->scale[channel]) : 1);
 }
 
-static fr_status fill_gauges(const void *context, void *bytes) {
+static fr_status fill_inverse_norms(const void *context, void *bytes) {
     const cpu_repair *repair = context;
     const cpu_matrix_source *source = &repair->source;
     cpu_weight_pieces pieces = {.weight = source->weight,
-                                .count = source->depth * source->columns,
-                                .piece = source->depth * GAUGED_AT_ONCE,
+                                .count = source->K * source->N,
+                                .piece = source->K * FILTERS_PER_PIECE,
                                 .widen = true,
-                                .visit = gauge_filters,
-                                .context = &(gauging){repair, bytes}};
+                                .visit = measure_filters,
+                                .context = &(norm_job){repair, bytes}};
     return fr_cpu_visit_weight(repair->device, &pieces);
 }
 
@@ -175,12 +171,12 @@ fr_status fr_cpu_plan_repair(cpu_lowering *lowering, const cpu_conv *conv, const
                              const fr_view *output, int64_t output_stride, cpu_repair *repair) {
     const fr_shape *in = &conv->node->inputs[0]->shape, *out = &conv->node->outputs[0]->shape;
     const fr_weight *weight = conv->node->inputs[1]->weight;
-    int64_t depth = conv->in_channels * conv->taps;
+    int64_t K = conv->in_channels * conv->taps;
     *repair = (cpu_repair){
         .device = lowering->device,
         .isa = lowering->isa,
-        .source = {weight, 0, depth, conv->out_channels, true, conv->taps, conv->epilogue.scale},
-        .filters = fr_cpu_matrix_layout(lowering->isa, depth, conv->out_channels),
+        .source = {weight, 0, K, conv->out_channels, true, conv->taps, conv->fusion.scale},
+        .filters = fr_cpu_matrix_layout(lowering->isa, K, conv->out_channels),
         .window = conv->window,
         .channels = conv->in_channels,
         .taps = conv->taps,
@@ -189,15 +185,16 @@ fr_status fr_cpu_plan_repair(cpu_lowering *lowering, const cpu_conv *conv, const
         .pixels = fr_shape_count(out) / conv->out_channels,
         .input_stride = input_stride,
         .output_stride = output_stride,
-        .bias = conv->epilogue.bias,
+        .bias = conv->fusion.bias,
         .input = fr_cpu_use(lowering, input),
         .output = fr_cpu_use(lowering, output),
-        .finish = fr_cpu_plan_finish(lowering, &conv->epilogue),
+        .epilogue = fr_cpu_plan_epilogue(lowering, &conv->fusion),
     };
-    const void *gauges;
+    const void *inverse_norms;
     FR_TRY(fr_cpu_prepare(lowering, weight, fr_cpu_matrix_recipe("gauges", 0, &repair->source),
-                          fr_round_up(conv->out_channels, 16) * (int64_t)sizeof(float), fill_gauges, repair, &gauges));
-    repair->gauges = gauges;
+                          fr_round_up(conv->out_channels, 16) * (int64_t)sizeof(float), fill_inverse_norms, repair,
+                          &inverse_norms));
+    repair->inverse_norms = inverse_norms;
     // The forms of a constant that came from the signature belong to the plan, which a run cannot add to.
     if (fr_key_equal(weight->key, (fr_key){0})) FR_TRY(fr_cpu_pack_weight(lowering, &repair->source, &repair->filters));
     FR_TRY(fr_cpu_temporary(lowering, repair->pixels, &repair->marks));

@@ -10,7 +10,7 @@
 #include "cpu/matrix.h"
 
 typedef struct cpu_repair {
-    const float *gauges; // see cpu_winograd_channels
+    const float *inverse_norms; // see cpu_winograd_channels
     const ferrule_device *device;
     fr_isa isa;
     cpu_matrix_source source;
@@ -21,7 +21,7 @@ typedef struct cpu_repair {
     int64_t input_stride, output_stride;
     const float *bias;
     cpu_ref input, output, marks, marked, workspace;
-    cpu_planned_finish finish;
+    cpu_planned_epilogue epilogue;
 } cpu_repair;
 
 // For the step that was added last. The views are rows of channels, and the output must not overlap what is read.

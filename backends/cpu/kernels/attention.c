@@ -84,7 +84,7 @@ static float exponentiate_row(float *row, int64_t keys, float maximum, float sca
 }
 
 // Rows go in small groups: long enough to overlap their reductions, and short enough to stay in L1.
-static void weigh(const cpu_score_block *block) {
+static void softmax(const cpu_score_block *block) {
     int64_t group = block->keys > 1024 ? 1 : 4;
     for (int64_t first = 0; first < block->rows; first += group) {
         int64_t end = first + group < block->rows ? first + group : block->rows;
@@ -117,4 +117,4 @@ static bool scale_rows(float *rows, int64_t stride, int64_t count, int64_t lengt
     return vec_sum(zeros) == 0;
 }
 
-const cpu_attention_kernels CPU_KERNELS(attention) = {weigh, scale_rows};
+const cpu_attention_kernels CPU_KERNELS(attention) = {softmax, scale_rows};

@@ -33,7 +33,7 @@ typedef struct cpu_score_block {
 typedef struct cpu_attention_kernels {
     // Turns scores into weights that lack only their row's factor. The greatest is 2^24, so that the
     // smallest that float32 could hold is still a normal number, which multiplies at full speed.
-    void (*weigh)(const cpu_score_block *block);
+    void (*softmax)(const cpu_score_block *block);
     // Returns whether all the elements were finite, leaving out rows whose factor is NaN.
     bool (*scale_rows)(float *rows, int64_t stride, int64_t count, int64_t length, const float *factors);
 } cpu_attention_kernels;

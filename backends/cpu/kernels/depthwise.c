@@ -44,7 +44,7 @@ typedef struct tile_form {
     bool grouped, at_edge;
 } tile_form;
 
-VEC_INLINE int reach_of(tile_form form) {
+VEC_INLINE int input_width(tile_form form) {
     return (TILE - 1) * form.stride + form.taps;
 }
 
@@ -55,7 +55,7 @@ VEC_INLINE void add_taps(const cpu_depthwise *conv, vec sums[TILE], const float 
     VEC_UNROLL
     for (int tap = 0; tap < form.taps; tap++) weights[tap] = vec_load(filter + tap * conv->weight_stride);
     VEC_UNROLL
-    for (int x = 0; x < reach_of(form); x++, at += conv->input.pixel_stride) {
+    for (int x = 0; x < input_width(form); x++, at += conv->input.pixel_stride) {
         if (form.at_edge && !(inside >> x & 1)) continue;
         vec value = vec_load(conv->input.data + at);
         if (form.grouped) value = vec_exchange(value, distance);
@@ -72,8 +72,8 @@ VEC_INLINE void fixed_tiles(const cpu_depthwise *conv, const tile_span *span, ti
     const int64_t channels = conv->input.channels, step = conv->input.pixel_stride;
     const int64_t row_step = conv->dilation[0] * conv->input.width * step;
     const int64_t corner = (span->y * conv->input.width + span->x) * step;
-    const int inside_from = (int)fr_clamp(-span->x, 0, reach_of(form)),
-              inside_to = (int)fr_clamp(conv->input.width - span->x, 0, reach_of(form));
+    const int inside_from = (int)fr_clamp(-span->x, 0, input_width(form)),
+              inside_to = (int)fr_clamp(conv->input.width - span->x, 0, input_width(form));
     const uint32_t inside = ((1u << inside_to) - 1) & ~((1u << inside_from) - 1);
     const int group = form.grouped ? conv->group : 1;
     for (int64_t next = 0; next < channels; next += VEC_LANES) {
@@ -90,7 +90,7 @@ VEC_INLINE void fixed_tiles(const cpu_depthwise *conv, const tile_span *span, ti
 }
 
 VEC_INLINE void fixed_filter(const cpu_depthwise *conv, const tile_span *span, tile_form form) {
-    if (span->x >= 0 && span->x + reach_of(form) <= conv->input.width)
+    if (span->x >= 0 && span->x + input_width(form) <= conv->input.width)
         fixed_tiles(conv, span, form);
     else
         fixed_tiles(conv, span, (tile_form){form.taps, form.stride, form.grouped, .at_edge = true});

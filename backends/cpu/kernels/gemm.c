@@ -6,13 +6,13 @@
 // The widest tile's sums, one row of the panel and one broadcast fill the registers.
 #define TILE_ROWS (VEC_REGISTERS >= 32 ? 6 : 4)
 #define MAX_TILE_ROWS 8 // more would run out of registers for the rows' addresses
-#define THIN_SUMS 4     // rows of sums that a product of one or two rows keeps
+#define GEMV_SUMS 4     // rows of sums that a product of one or two rows keeps
 // Whether such a product reads a panel in several places at once. That is faster on Zen 3, but on Zen 4 it can take
 // twice as long when other cores keep the memory busy.
-#define THIN_STREAMS (VEC_LANES < 16)
+#define GEMV_STREAMS (VEC_LANES < 16)
 // Steps of depth for each prefetch. With four tiles or more, that is enough to fetch the whole of the next panel.
 #define PREFETCH_PERIOD (VEC_LANES == 16 ? 1 : 2)
-#define PLAIN_STEPS (VEC_LANES == 16 ? 1 : 4) // of depth, unrolled
+#define K_UNROLL (VEC_LANES == 16 ? 1 : 4) // of depth, unrolled
 #define LINE_BYTES 64
 // Packing asks for rows this far ahead, since the processor does not follow long strides by itself.
 #define PACK_AHEAD 32
@@ -33,45 +33,45 @@ VEC_INLINE void activate_block(fr_activation_kind kind, vec alpha, vec beta, flo
     for (int i = 0; i < rows * vectors; i++) vec_store(c + i / vectors * c_stride + i % vectors * VEC_LANES, x[i]);
 }
 
-VEC_INLINE void finish_as(fr_activation_kind kind, const cpu_finish *finish, float *c, int64_t c_stride, int64_t rows,
-                          int64_t columns) {
+VEC_INLINE void apply_epilogue_as(fr_activation_kind kind, const cpu_epilogue *epilogue, float *c, int64_t c_stride,
+                                  int64_t rows, int64_t columns) {
     enum { WIDTH = PANEL_VECTORS * VEC_LANES };
-    vec alpha = vec_splat(finish->activation.alpha), beta = vec_splat(finish->activation.beta);
+    vec alpha = vec_splat(epilogue->activation.alpha), beta = vec_splat(epilogue->activation.beta);
     int64_t row = 0;
-    if (!finish->residual && columns == WIDTH)
+    if (!epilogue->residual && columns == WIDTH)
         for (; row + 2 <= rows; row += 2, c += 2 * c_stride)
             activate_block(kind, alpha, beta, c, c_stride, 2, PANEL_VECTORS);
-    if (!finish->residual && columns == 2 * VEC_LANES) // as the tiles of integer products often are
+    if (!epilogue->residual && columns == 2 * VEC_LANES) // as the tiles of integer products often are
         for (; row + 3 <= rows; row += 3, c += 3 * c_stride) activate_block(kind, alpha, beta, c, c_stride, 3, 2);
     for (; row < rows; row++, c += c_stride) {
         int64_t n = 0;
-        if (!finish->residual)
+        if (!epilogue->residual)
             for (; n + WIDTH <= columns; n += WIDTH) activate_block(kind, alpha, beta, c + n, 0, 1, PANEL_VECTORS);
         for (; n < columns; n += VEC_LANES) {
             vec x = vec_load_upto(c + n, columns - n), residual = vec_zero();
-            if (finish->residual)
-                residual = vec_load_upto(finish->residual + row * finish->residual_stride + n, columns - n);
-            x = vec_activate(finish->residual && !finish->residual_last ? x + residual : x, kind, alpha, beta);
-            vec_store_upto(c + n, finish->residual && finish->residual_last ? x + residual : x, columns - n);
+            if (epilogue->residual)
+                residual = vec_load_upto(epilogue->residual + row * epilogue->residual_stride + n, columns - n);
+            x = vec_activate(epilogue->residual && !epilogue->residual_last ? x + residual : x, kind, alpha, beta);
+            vec_store_upto(c + n, epilogue->residual && epilogue->residual_last ? x + residual : x, columns - n);
         }
     }
 }
 
-static __attribute__((noinline)) void finish_rows(const cpu_finish *finish, float *c, int64_t stride, int64_t rows,
-                                                  int64_t columns) {
-    switch (finish->activation.kind) {
+static __attribute__((noinline)) void apply_epilogue(const cpu_epilogue *epilogue, float *c, int64_t stride,
+                                                     int64_t rows, int64_t columns) {
+    switch (epilogue->activation.kind) {
     case FR_ACT_IDENTITY:
-        if (finish->residual) finish_as(FR_ACT_IDENTITY, finish, c, stride, rows, columns);
+        if (epilogue->residual) apply_epilogue_as(FR_ACT_IDENTITY, epilogue, c, stride, rows, columns);
         break;
-    case FR_ACT_CLAMP: finish_as(FR_ACT_CLAMP, finish, c, stride, rows, columns); break;
-    case FR_ACT_LEAKY_RELU: finish_as(FR_ACT_LEAKY_RELU, finish, c, stride, rows, columns); break;
-    case FR_ACT_HARD_SIGMOID: finish_as(FR_ACT_HARD_SIGMOID, finish, c, stride, rows, columns); break;
-    case FR_ACT_HARD_SWISH: finish_as(FR_ACT_HARD_SWISH, finish, c, stride, rows, columns); break;
-    case FR_ACT_SIGMOID: finish_as(FR_ACT_SIGMOID, finish, c, stride, rows, columns); break;
-    case FR_ACT_SWISH: finish_as(FR_ACT_SWISH, finish, c, stride, rows, columns); break;
-    case FR_ACT_TANH: finish_as(FR_ACT_TANH, finish, c, stride, rows, columns); break;
-    case FR_ACT_GELU: finish_as(FR_ACT_GELU, finish, c, stride, rows, columns); break;
-    case FR_ACT_GELU_TANH: finish_as(FR_ACT_GELU_TANH, finish, c, stride, rows, columns); break;
+    case FR_ACT_CLAMP: apply_epilogue_as(FR_ACT_CLAMP, epilogue, c, stride, rows, columns); break;
+    case FR_ACT_LEAKY_RELU: apply_epilogue_as(FR_ACT_LEAKY_RELU, epilogue, c, stride, rows, columns); break;
+    case FR_ACT_HARD_SIGMOID: apply_epilogue_as(FR_ACT_HARD_SIGMOID, epilogue, c, stride, rows, columns); break;
+    case FR_ACT_HARD_SWISH: apply_epilogue_as(FR_ACT_HARD_SWISH, epilogue, c, stride, rows, columns); break;
+    case FR_ACT_SIGMOID: apply_epilogue_as(FR_ACT_SIGMOID, epilogue, c, stride, rows, columns); break;
+    case FR_ACT_SWISH: apply_epilogue_as(FR_ACT_SWISH, epilogue, c, stride, rows, columns); break;
+    case FR_ACT_TANH: apply_epilogue_as(FR_ACT_TANH, epilogue, c, stride, rows, columns); break;
+    case FR_ACT_GELU: apply_epilogue_as(FR_ACT_GELU, epilogue, c, stride, rows, columns); break;
+    case FR_ACT_GELU_TANH: apply_epilogue_as(FR_ACT_GELU_TANH, epilogue, c, stride, rows, columns); break;
     }
 }
 
@@ -87,18 +87,18 @@ typedef struct tile_run {
 typedef struct tile_form {
     int rows, vectors;
     bool half;
-    // The panel is dense, its vectors are whole, and the rows of A are evenly spaced runs of whole PLAIN_STEPS.
+    // The panel is dense, its vectors are whole, and the rows of A are evenly spaced runs of whole K_UNROLL.
     // Such tiles have half the overhead, which counts when the depth is small.
-    bool plain;
+    bool regular;
 } tile_form;
 
 // Only a panel's last vector can be partly used.
 VEC_INLINE vec load_column(const float *row, int v, tile_form form, int64_t columns) {
-    return form.plain || v < form.vectors - 1 ? vec_load(row + v * VEC_LANES)
-                                              : vec_load_upto(row + v * VEC_LANES, columns - v * VEC_LANES);
+    return form.regular || v < form.vectors - 1 ? vec_load(row + v * VEC_LANES)
+                                                : vec_load_upto(row + v * VEC_LANES, columns - v * VEC_LANES);
 }
 
-VEC_INLINE void start_tile(const cpu_panel_product *p, const float *c, tile_sums sums, tile_form form) {
+VEC_INLINE void start_tile(const cpu_gemm *p, const float *c, tile_sums sums, tile_form form) {
     static const float zeros[PANEL_VECTORS * VEC_LANES];
     const float *bias = p->bias ? p->bias : zeros;
     VEC_UNROLL
@@ -110,7 +110,7 @@ VEC_INLINE void start_tile(const cpu_panel_product *p, const float *c, tile_sums
     VEC_UNROLL
     for (int r = 0; r < form.rows; r++, c += p->c_stride) {
         VEC_UNROLL
-        for (int v = 0; v < form.vectors; v++) sums[r][v] = load_column(c, v, form, p->columns);
+        for (int v = 0; v < form.vectors; v++) sums[r][v] = load_column(c, v, form, p->N);
     }
 }
 
@@ -136,27 +136,26 @@ VEC_INLINE void add_step(const float *const *a, int64_t k, const char *b, tile_s
         vec x = vec_splat(a[r][k]);
         VEC_UNROLL
         for (int v = 0; v < form.vectors; v++)
-            sums[r][v] = form.plain && form.vectors > 1 ? vec_add_product(sums[r][v], x, weights[v])
-                                                        : vec_fma(x, weights[v], sums[r][v]);
+            sums[r][v] = form.regular && form.vectors > 1 ? vec_add_product(sums[r][v], x, weights[v])
+                                                          : vec_fma(x, weights[v], sums[r][v]);
     }
 }
 
-VEC_INLINE void sum_plain_tile(const cpu_panel_product *p, tile_run *run, tile_sums sums, tile_form form) {
+VEC_INLINE void sum_regular_tile(const cpu_gemm *p, tile_run *run, tile_sums sums, tile_form form) {
     const float *a[MAX_TILE_ROWS], *b = p->b;
     VEC_UNROLL
     for (int r = 0; r < form.rows; r++) a[r] = p->a + (run->row + r) * p->a_stride;
     const uintptr_t prefetch_step = fr_min(run->prefetch_step * PREFETCH_PERIOD, LINE_BYTES);
-    for (int64_t k = 0; k < p->depth;
-         k += PLAIN_STEPS, run->prefetch += PLAIN_STEPS / PREFETCH_PERIOD * prefetch_step) {
+    for (int64_t k = 0; k < p->K; k += K_UNROLL, run->prefetch += K_UNROLL / PREFETCH_PERIOD * prefetch_step) {
         VEC_UNROLL
-        for (int u = 0; u < PLAIN_STEPS; u++, b += form.vectors * VEC_LANES) {
+        for (int u = 0; u < K_UNROLL; u++, b += form.vectors * VEC_LANES) {
             if (u % PREFETCH_PERIOD == 0) vec_prefetch(run->prefetch + u / PREFETCH_PERIOD * prefetch_step);
             add_step(a, k + u, (const char *)b, sums, form);
         }
     }
 }
 
-VEC_INLINE void sum_tile(const cpu_panel_product *p, tile_run *run, tile_sums sums, tile_form form) {
+VEC_INLINE void sum_tile(const cpu_gemm *p, tile_run *run, tile_sums sums, tile_form form) {
     const float *a[MAX_TILE_ROWS];
     VEC_UNROLL
     for (int r = 0; r < form.rows; r++)
@@ -165,7 +164,7 @@ VEC_INLINE void sum_tile(const cpu_panel_product *p, tile_run *run, tile_sums su
     const int64_t b_step = p->b_stride * (form.half ? 2 : 4), runs = p->run_offsets ? p->runs : 1;
     uintptr_t prefetch = run->prefetch, prefetch_step = run->prefetch_step;
     for (int64_t i = 0; i < runs; i++) {
-        int64_t k = p->run_offsets ? p->run_offsets[i] : 0, end = k + p->depth;
+        int64_t k = p->run_offsets ? p->run_offsets[i] : 0, end = k + p->K;
 #pragma GCC unroll 2
         for (; k < end; k++, b += b_step, prefetch += prefetch_step) {
             vec_prefetch(prefetch);
@@ -177,47 +176,46 @@ VEC_INLINE void sum_tile(const cpu_panel_product *p, tile_run *run, tile_sums su
 
 // So few rows wait for memory. Each part of the depth has sums of its own, in the registers that more rows would have
 // had, so that the parts can be read at once.
-VEC_INLINE void sum_thin_tile(const cpu_panel_product *p, tile_sums sums, tile_form form) {
-    const int parts = THIN_SUMS / form.rows;
-    const int64_t length = p->depth / parts, b_step = p->b_stride * (form.half ? 2 : 4);
-    const float *a[THIN_SUMS];
+VEC_INLINE void sum_gemv_tile(const cpu_gemm *p, tile_sums sums, tile_form form) {
+    const int parts = GEMV_SUMS / form.rows;
+    const int64_t length = p->K / parts, b_step = p->b_stride * (form.half ? 2 : 4);
+    const float *a[GEMV_SUMS];
     VEC_UNROLL
     for (int r = 0; r < form.rows; r++) a[r] = p->a + (p->row_offsets ? p->row_offsets[r] : r * p->a_stride);
     VEC_UNROLL
-    for (int i = form.rows * form.vectors; i < THIN_SUMS * form.vectors; i++)
+    for (int i = form.rows * form.vectors; i < GEMV_SUMS * form.vectors; i++)
         sums[i / form.vectors][i % form.vectors] = vec_zero();
     for (int64_t k = 0; k < length; k++) {
         VEC_UNROLL
         for (int part = 0; part < parts; part++) {
-            int64_t at = THIN_STREAMS ? part * length + k : k * parts + part;
+            int64_t at = GEMV_STREAMS ? part * length + k : k * parts + part;
             add_step(a, at, (const char *)p->b + at * b_step, sums + part * form.rows, form);
         }
     }
-    for (int64_t k = parts * length; k < p->depth; k++) add_step(a, k, (const char *)p->b + k * b_step, sums, form);
+    for (int64_t k = parts * length; k < p->K; k++) add_step(a, k, (const char *)p->b + k * b_step, sums, form);
     VEC_UNROLL
-    for (int r = form.rows; r < THIN_SUMS; r++) {
+    for (int r = form.rows; r < GEMV_SUMS; r++) {
         VEC_UNROLL
         for (int v = 0; v < form.vectors; v++) sums[r % form.rows][v] += sums[r][v];
     }
 }
 
 // The residual and a clamp are applied in registers. Other activations go over the tile again while it is in L1.
-VEC_INLINE void store_tile(const cpu_panel_product *p, float *c, const float *residual, tile_sums sums,
-                           tile_form form) {
-    const cpu_finish *finish = &p->finish;
-    const fr_activation_kind kind = finish->activation.kind;
-    const int64_t columns = form.plain ? form.vectors * VEC_LANES : p->columns, last = (form.vectors - 1) * VEC_LANES;
-    if (residual && (!finish->residual_last || kind == FR_ACT_IDENTITY)) {
+VEC_INLINE void store_tile(const cpu_gemm *p, float *c, const float *residual, tile_sums sums, tile_form form) {
+    const cpu_epilogue *epilogue = &p->epilogue;
+    const fr_activation_kind kind = epilogue->activation.kind;
+    const int64_t columns = form.regular ? form.vectors * VEC_LANES : p->N, last = (form.vectors - 1) * VEC_LANES;
+    if (residual && (!epilogue->residual_last || kind == FR_ACT_IDENTITY)) {
         VEC_UNROLL
         for (int r = 0; r < form.rows; r++) {
             VEC_UNROLL
             for (int v = 0; v < form.vectors; v++)
-                sums[r][v] += load_column(residual + r * finish->residual_stride, v, form, columns);
+                sums[r][v] += load_column(residual + r * epilogue->residual_stride, v, form, columns);
         }
         residual = NULL;
     }
     if (kind == FR_ACT_CLAMP) {
-        vec low = vec_splat(finish->activation.alpha), high = vec_splat(finish->activation.beta);
+        vec low = vec_splat(epilogue->activation.alpha), high = vec_splat(epilogue->activation.beta);
         VEC_UNROLL
         for (int r = 0; r < form.rows; r++) {
             VEC_UNROLL
@@ -232,24 +230,25 @@ VEC_INLINE void store_tile(const cpu_panel_product *p, float *c, const float *re
         vec_store_upto(row + last, sums[r][form.vectors - 1], columns - last);
     }
     if (!residual && (kind == FR_ACT_IDENTITY || kind == FR_ACT_CLAMP)) return;
-    cpu_finish rest = {finish->activation, residual, finish->residual_stride, finish->residual_last};
+    cpu_epilogue rest = {epilogue->activation, residual, epilogue->residual_stride, epilogue->residual_last};
     if (kind == FR_ACT_CLAMP) rest.activation.kind = FR_ACT_IDENTITY;
-    finish_rows(&rest, c, p->c_stride, form.rows, columns);
+    apply_epilogue(&rest, c, p->c_stride, form.rows, columns);
 }
 
-VEC_INLINE void multiply_tiles(const cpu_panel_product *p, tile_run *run, tile_form form) {
+VEC_INLINE void multiply_tiles(const cpu_gemm *p, tile_run *run, tile_form form) {
     if (form.vectors > PANEL_VECTORS || form.rows > rows_for(form.vectors)) return;
     for (int64_t end = run->row + run->count * form.rows; run->row < end; run->row += form.rows) {
         tile_sums sums;
         float *c = p->c + run->row * p->c_stride;
-        const float *residual = p->finish.residual ? p->finish.residual + run->row * p->finish.residual_stride : NULL;
+        const float *residual =
+            p->epilogue.residual ? p->epilogue.residual + run->row * p->epilogue.residual_stride : NULL;
         prefetch_tile(c, p->c_stride, form);
-        if (residual) prefetch_tile(residual, p->finish.residual_stride, form);
+        if (residual) prefetch_tile(residual, p->epilogue.residual_stride, form);
         start_tile(p, c, sums, form);
-        if (form.plain)
-            sum_plain_tile(p, run, sums, form);
-        else if (form.rows <= THIN_SUMS / 2 && p->rows == form.rows && !p->run_offsets)
-            sum_thin_tile(p, sums, form);
+        if (form.regular)
+            sum_regular_tile(p, run, sums, form);
+        else if (form.rows <= GEMV_SUMS / 2 && p->M == form.rows && !p->run_offsets)
+            sum_gemv_tile(p, sums, form);
         else
             sum_tile(p, run, sums, form);
         store_tile(p, c, residual, sums, form);
@@ -257,14 +256,14 @@ VEC_INLINE void multiply_tiles(const cpu_panel_product *p, tile_run *run, tile_f
 }
 
 // It works on copies, which its stores cannot alias, so that what all tiles share is worked out once.
-VEC_INLINE void multiply_plain(const cpu_panel_product *product, tile_run *shared, int vectors) {
-    const cpu_panel_product p = *product;
+VEC_INLINE void multiply_regular(const cpu_gemm *gemm, tile_run *shared, int vectors) {
+    const cpu_gemm p = *gemm;
     tile_run run = *shared;
-    multiply_tiles(&p, &run, (tile_form){rows_for(vectors), vectors, .plain = true});
+    multiply_tiles(&p, &run, (tile_form){rows_for(vectors), vectors, .regular = true});
     *shared = run;
 }
 
-VEC_INLINE void multiply_width(const cpu_panel_product *p, tile_run *run, int rows, int vectors, bool half) {
+VEC_INLINE void multiply_width(const cpu_gemm *p, tile_run *run, int rows, int vectors, bool half) {
     switch (rows) {
     case 1: multiply_tiles(p, run, (tile_form){1, vectors, half}); break;
     case 2: multiply_tiles(p, run, (tile_form){2, vectors, half}); break;
@@ -278,40 +277,40 @@ VEC_INLINE void multiply_width(const cpu_panel_product *p, tile_run *run, int ro
 }
 
 // One function for each width and kind, which keeps each small enough for good register allocation.
-#define DEFINE_WIDTH(vectors)                                                          \
-    static void float_##vectors(const cpu_panel_product *p, tile_run *run, int rows) { \
-        multiply_width(p, run, rows, vectors, false);                                  \
-    }                                                                                  \
-    static void half_##vectors(const cpu_panel_product *p, tile_run *run, int rows) {  \
-        multiply_width(p, run, rows, vectors, true);                                   \
-    }                                                                                  \
-    static void plain_##vectors(const cpu_panel_product *p, tile_run *run, int rows) { \
-        (void)rows;                                                                    \
-        multiply_plain(p, run, vectors);                                               \
+#define DEFINE_WIDTH(vectors)                                                   \
+    static void float_##vectors(const cpu_gemm *p, tile_run *run, int rows) {   \
+        multiply_width(p, run, rows, vectors, false);                           \
+    }                                                                           \
+    static void half_##vectors(const cpu_gemm *p, tile_run *run, int rows) {    \
+        multiply_width(p, run, rows, vectors, true);                            \
+    }                                                                           \
+    static void regular_##vectors(const cpu_gemm *p, tile_run *run, int rows) { \
+        (void)rows;                                                             \
+        multiply_regular(p, run, vectors);                                      \
     }
 DEFINE_WIDTH(1)
 DEFINE_WIDTH(2)
 DEFINE_WIDTH(3)
 DEFINE_WIDTH(4)
 
-static void multiply_run(const cpu_panel_product *p, tile_run *run, int rows, int vectors) {
-    enum { FLOAT, HALF, PLAIN };
-    static void (*const kinds[][CPU_MAX_PANEL_VECTORS])(const cpu_panel_product *, tile_run *, int) = {
+static void multiply_run(const cpu_gemm *p, tile_run *run, int rows, int vectors) {
+    enum { FLOAT, HALF, REGULAR };
+    static void (*const kinds[][CPU_MAX_PANEL_VECTORS])(const cpu_gemm *, tile_run *, int) = {
         [FLOAT] = {float_1, float_2, float_3, float_4},
         [HALF] = {half_1, half_2, half_3, half_4},
-        [PLAIN] = {plain_1, plain_2, plain_3, plain_4},
+        [REGULAR] = {regular_1, regular_2, regular_3, regular_4},
     };
-    bool plain = rows == rows_for(vectors) && p->columns == vectors * VEC_LANES && p->b_stride == p->columns &&
-                 p->depth % PLAIN_STEPS == 0 && !p->row_offsets && !p->run_offsets;
-    if (run->count) kinds[p->b_is_half ? HALF : plain ? PLAIN : FLOAT][vectors - 1](p, run, rows);
+    bool regular = rows == rows_for(vectors) && p->N == vectors * VEC_LANES && p->b_stride == p->N &&
+                   p->K % K_UNROLL == 0 && !p->row_offsets && !p->run_offsets;
+    if (run->count) kinds[p->b_is_half ? HALF : regular ? REGULAR : FLOAT][vectors - 1](p, run, rows);
 }
 
 // The rows are shared evenly among the fewest tiles, so that none is thin.
-static void multiply(const cpu_panel_product *p) {
-    int vectors = (int)fr_ceil_div(p->columns, VEC_LANES);
-    int64_t tiles = fr_ceil_div(p->rows, rows_for(vectors)), tall_tiles = p->rows % tiles;
-    int rows = (int)(p->rows / tiles);
-    int64_t steps = tiles * (p->run_offsets ? p->runs : 1) * p->depth;
+static void multiply(const cpu_gemm *p) {
+    int vectors = (int)fr_ceil_div(p->N, VEC_LANES);
+    int64_t tiles = fr_ceil_div(p->M, rows_for(vectors)), tall_tiles = p->M % tiles;
+    int rows = (int)(p->M / tiles);
+    int64_t steps = tiles * (p->run_offsets ? p->runs : 1) * p->K;
     tile_run run = {.count = tall_tiles, .prefetch = (uintptr_t)p->b};
     if (p->prefetch_bytes && steps) {
         run.prefetch = (uintptr_t)p->prefetch;
@@ -323,29 +322,29 @@ static void multiply(const cpu_panel_product *p) {
 }
 
 // Packs one vector's width of columns whose elements are contiguous along the depth.
-static void pack_transposed(const float *source, int64_t n_stride, int64_t depth, int64_t columns, vec scale,
-                            float *panel, int64_t width) {
-    for (int64_t k = 0; k < depth; k += VEC_LANES) {
+static void pack_transposed(const float *source, int64_t n_stride, int64_t K, int64_t columns, vec scale, float *panel,
+                            int64_t width) {
+    for (int64_t k = 0; k < K; k += VEC_LANES) {
         vec block[VEC_LANES];
         VEC_UNROLL
         for (int n = 0; n < VEC_LANES; n++) {
             vec_prefetch((uintptr_t)(source + k) + (n + PACK_AHEAD) * n_stride * sizeof(float));
-            block[n] = n < columns ? vec_load_upto(source + n * n_stride + k, depth - k) : vec_zero();
+            block[n] = n < columns ? vec_load_upto(source + n * n_stride + k, K - k) : vec_zero();
         }
         vec_transpose(block);
         VEC_UNROLL
         for (int i = 0; i < VEC_LANES; i++)
-            if (k + i < depth) vec_store(panel + (k + i) * width, block[i] * scale);
+            if (k + i < K) vec_store(panel + (k + i) * width, block[i] * scale);
     }
 }
 
-static void pack(const float *source, int64_t k_stride, int64_t n_stride, int64_t depth, int64_t columns,
+static void pack(const float *source, int64_t k_stride, int64_t n_stride, int64_t K, int64_t columns,
                  const float *scale, float *panel, int64_t width) {
     vec scales[PANEL_VECTORS];
     for (int64_t n = 0; n < width; n += VEC_LANES)
         scales[n / VEC_LANES] = scale ? vec_load_upto(scale + n, columns - n) : vec_splat(1);
     if (n_stride == 1) {
-        for (int64_t k = 0; k < depth; k++)
+        for (int64_t k = 0; k < K; k++)
             for (int64_t n = 0; n < width; n += VEC_LANES) {
                 vec_prefetch((uintptr_t)(source + n) + (k + PACK_AHEAD) * k_stride * sizeof(float));
                 vec_store(panel + k * width + n,
@@ -353,10 +352,9 @@ static void pack(const float *source, int64_t k_stride, int64_t n_stride, int64_
             }
     } else if (k_stride == 1) {
         for (int64_t n = 0; n < width; n += VEC_LANES)
-            pack_transposed(source + n * n_stride, n_stride, depth, columns - n, scales[n / VEC_LANES], panel + n,
-                            width);
+            pack_transposed(source + n * n_stride, n_stride, K, columns - n, scales[n / VEC_LANES], panel + n, width);
     } else {
-        for (int64_t k = 0; k < depth; k++)
+        for (int64_t k = 0; k < K; k++)
             for (int64_t n = 0; n < width; n++)
                 panel[k * width + n] = n < columns ? source[k * k_stride + n * n_stride] * (scale ? scale[n] : 1) : 0;
     }
@@ -372,19 +370,19 @@ static void scale_rows(const float *scale, const float *bias, float *c, int64_t 
 }
 
 static double peak(int64_t count, float *sink) {
-    enum { CHAINS = TILE_ROWS * PANEL_VECTORS };
-    vec sums[CHAINS], factor = vec_splat(*sink), total = vec_zero();
+    enum { ACCUMULATORS = TILE_ROWS * PANEL_VECTORS };
+    vec sums[ACCUMULATORS], factor = vec_splat(*sink), total = vec_zero();
     VEC_UNROLL
-    for (int i = 0; i < CHAINS; i++) sums[i] = vec_splat((float)i);
+    for (int i = 0; i < ACCUMULATORS; i++) sums[i] = vec_splat((float)i);
     for (int64_t round = 0; round < count; round++) {
         VEC_UNROLL
-        for (int i = 0; i < CHAINS; i++) sums[i] = vec_fma(sums[i], factor, factor);
+        for (int i = 0; i < ACCUMULATORS; i++) sums[i] = vec_fma(sums[i], factor, factor);
     }
     VEC_UNROLL
-    for (int i = 0; i < CHAINS; i++) total += sums[i];
+    for (int i = 0; i < ACCUMULATORS; i++) total += sums[i];
     *sink = vec_sum(total);
-    return 2.0 * (double)count * CHAINS * VEC_LANES;
+    return 2.0 * (double)count * ACCUMULATORS * VEC_LANES;
 }
 
-const cpu_gemm_kernels CPU_KERNELS(gemm) = {VEC_LANES, PANEL_VECTORS, TILE_ROWS,   multiply,
-                                            pack,      scale_rows,    finish_rows, peak};
+const cpu_gemm_kernels CPU_KERNELS(gemm) = {VEC_LANES, PANEL_VECTORS, TILE_ROWS,      multiply,
+                                            pack,      scale_rows,    apply_epilogue, peak};

@@ -1,7 +1,7 @@
 // The matrix product that every dense layer, convolution and attention comes down to.
 //
 // The left operand is read where it lies, one broadcast at a time, so activations are never packed. The right
-// operand is a panel: `depth` rows of a few whole vectors.
+// operand is a panel: `K` rows of a few whole vectors.
 #ifndef CPU_KERNELS_GEMM_H
 #define CPU_KERNELS_GEMM_H
 
@@ -11,22 +11,22 @@
 #define CPU_MAX_PANEL_VECTORS 4
 
 // What happens to a finished sum before it is stored.
-typedef struct cpu_finish {
+typedef struct cpu_epilogue {
     fr_activation activation;
     const float *residual; // added to it, or NULL; laid out as the result, with its own stride
     int64_t residual_stride;
     bool residual_last; // after the activation rather than before
-} cpu_finish;
+} cpu_epilogue;
 
 // C = finish(start + A * B), for some rows and one panel.
-typedef struct cpu_panel_product {
-    int64_t rows, columns; // `columns` fit in the panel
+typedef struct cpu_gemm {
+    int64_t M, N; // `columns` fit in the panel
     const float *a;
     int64_t a_stride;
     const int64_t *row_offsets; // if not NULL, row i starts at a + row_offsets[i] instead
-    // A row is `runs` contiguous runs of `depth` elements: a convolution's taps. With NULL offsets, it is one.
+    // A row is `runs` contiguous runs of `K` elements: a convolution's taps. With NULL offsets, it is one.
     const int64_t *run_offsets;
-    int64_t runs, depth;
+    int64_t runs, K;
 
     const void *b; // whole vectors can be read from each row
     int64_t b_stride;
@@ -36,27 +36,27 @@ typedef struct cpu_panel_product {
     int64_t c_stride;
     bool accumulate;   // start from C,
     const float *bias; // or from this, in whole vectors; or from 0 if NULL
-    cpu_finish finish;
+    cpu_epilogue epilogue;
 
     // Memory that is wanted next, brought into the cache bit by bit during this product.
     const void *prefetch;
     int64_t prefetch_bytes;
-} cpu_panel_product;
+} cpu_gemm;
 
 typedef struct cpu_gemm_kernels {
     int lanes;         // floats in a vector
     int panel_vectors; // the widest panel
     int tile_rows;     // rows computed at once on the widest panel
-    void (*multiply)(const cpu_panel_product *product);
-    // Fills `depth` rows of a panel `width` wide, with zeros after `columns`. Element (k, n) of the source is
+    void (*multiply)(const cpu_gemm *gemm);
+    // Fills `K` rows of a panel `width` wide, with zeros after `columns`. Element (k, n) of the source is
     // source[k * k_stride + n * n_stride], and is multiplied by scale[n] unless `scale` is NULL.
-    void (*pack)(const float *source, int64_t k_stride, int64_t n_stride, int64_t depth, int64_t columns,
+    void (*pack)(const float *source, int64_t k_stride, int64_t n_stride, int64_t K, int64_t columns,
                  const float *scale, float *panel, int64_t width);
     // Multiplies stored rows by a scale for each column, and then adds a bias unless it is NULL. Both are read in whole
     // vectors.
     void (*scale)(const float *scale, const float *bias, float *c, int64_t c_stride, int64_t rows, int64_t columns);
-    // Applies `finish` to rows that are already stored.
-    void (*finish)(const cpu_finish *finish, float *c, int64_t c_stride, int64_t rows, int64_t columns);
+    // Applies `epilogue` to rows that are already stored.
+    void (*epilogue)(const cpu_epilogue *epilogue, float *c, int64_t c_stride, int64_t rows, int64_t columns);
     // Runs `count` rounds of multiply-adds in registers, and returns the operations done. `sink` is written.
     double (*peak)(int64_t count, float *sink);
 } cpu_gemm_kernels;

@@ -18,12 +18,12 @@ typedef uvec tile_sums[MOST_ROWS][WORD_VECTORS];
 // What every row of the panel shares.
 typedef struct panel_terms {
     uvec starts[WORD_VECTORS];
-    const cpu_gemm_kernels *gemm;
+    const cpu_gemm_kernels *floats;
     uintptr_t prefetch, prefetch_step;
 } panel_terms;
 
-VEC_INLINE vec level_of(cpu_quantiser q, vec real) { // NaN gives the lowest
-    vec quotient = q.inverse != 0 ? real * q.inverse : real / q.scale;
+VEC_INLINE vec quantise_value(cpu_quantiser q, vec value) { // NaN gives the lowest
+    vec quotient = q.inverse != 0 ? value * q.inverse : value / q.scale;
     return vec_min(vec_max(vec_round(quotient) + q.zero, vec_splat(q.lowest)), vec_splat(q.highest));
 }
 
@@ -35,83 +35,81 @@ VEC_INLINE vec rounded_product(vec a, float b) {
 // A tile's values on their way out: its sums, or else reals that are finished already.
 typedef struct tile_source {
     uvec (*sums)[WORD_VECTORS];
-    const float *reals;
+    const float *values;
     int64_t row;
     int rows;
 } tile_source;
 
 // One vector's width of the tile, from column `n` on.
-VEC_INLINE void store_strip(const cpu_integer_product *p, tile_source tile, int64_t n, int64_t left,
-                            cpu_integer_result result) {
-    const cpu_level_addition *addition = &p->addition;
+VEC_INLINE void store_strip(const cpu_integer_gemm *p, tile_source tile, int64_t n, int64_t left,
+                            cpu_integer_output result) {
+    const cpu_quantised_add *addition = &p->addition;
     vec scale = p->scale ? vec_load(p->scale + n) : vec_splat(1), bias = p->bias ? vec_load(p->bias + n) : vec_zero();
     for (int r = 0; r < tile.rows; r++) {
         int64_t at = (tile.row + r) * p->c_stride + n;
         uvec sum = tile.sums[r][n / VEC_LANES];
-        vec x = tile.reals ? vec_load(tile.reals + r * PANEL_WIDTH + n)
-                           : vec_fma(__builtin_convertvector((ivec)sum, vec), scale, bias);
-        if (result == CPU_SUMS || result == CPU_REALS) {
-            vec_store_upto((float *)p->c + at, result == CPU_SUMS ? (vec)sum : x, left);
+        vec x = tile.values ? vec_load(tile.values + r * PANEL_WIDTH + n)
+                            : vec_fma(__builtin_convertvector((ivec)sum, vec), scale, bias);
+        if (result == CPU_OUT_INT32 || result == CPU_OUT_FLOAT) {
+            vec_store_upto((float *)p->c + at, result == CPU_OUT_INT32 ? (vec)sum : x, left);
             continue;
         }
-        x = level_of(p->quantiser, x);
-        if (result == CPU_ADDED_LEVELS) {
+        x = quantise_value(p->quantiser, x);
+        if (result == CPU_OUT_QUANTISED_SUM) {
             const uint8_t *addend = addition->addend + (tile.row + r) * addition->stride + n;
             vec other = vec_load_bytes_upto(addend, addition->is_signed, left) - addition->zero;
-            x = level_of(addition->quantiser,
-                         rounded_product(x, addition->own_scale) + rounded_product(other, addition->scale));
+            x = quantise_value(addition->quantiser,
+                               rounded_product(x, addition->own_scale) + rounded_product(other, addition->scale));
         }
         vec_store_bytes_upto((uint8_t *)p->c + at, x, left);
     }
 }
 
-VEC_INLINE void store_as(const cpu_integer_product *shared, tile_source tile, cpu_integer_result result) {
-    const cpu_integer_product p = *shared; // a copy that stores of bytes cannot alias
+VEC_INLINE void store_as(const cpu_integer_gemm *shared, tile_source tile, cpu_integer_output result) {
+    const cpu_integer_gemm p = *shared; // a copy that stores of bytes cannot alias
     int64_t n = 0;
-    for (; n + VEC_LANES <= p.columns; n += VEC_LANES) store_strip(&p, tile, n, VEC_LANES, result);
-    if (n < p.columns) store_strip(&p, tile, n, p.columns - n, result);
+    for (; n + VEC_LANES <= p.N; n += VEC_LANES) store_strip(&p, tile, n, VEC_LANES, result);
+    if (n < p.N) store_strip(&p, tile, n, p.N - n, result);
 }
 
-VEC_INLINE void store_levels(const cpu_integer_product *p, tile_source tile) {
-    if (p->result == CPU_LEVELS)
-        store_as(p, tile, CPU_LEVELS);
+VEC_INLINE void store_quantised(const cpu_integer_gemm *p, tile_source tile) {
+    if (p->result == CPU_OUT_QUANTISED)
+        store_as(p, tile, CPU_OUT_QUANTISED);
     else
-        store_as(p, tile, CPU_ADDED_LEVELS);
+        store_as(p, tile, CPU_OUT_QUANTISED_SUM);
 }
 
 // Where there is an activation or a residual, the reals make a stop in the cache before they become levels.
-static void store_finished_levels(const cpu_integer_product *p, const cpu_gemm_kernels *gemm, const cpu_finish *finish,
-                                  tile_source tile) {
+static void store_quantised_after_epilogue(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats,
+                                           const cpu_epilogue *epilogue, tile_source tile) {
     float stage[MOST_ROWS * PANEL_WIDTH];
-    cpu_integer_product staging = {.columns = fr_round_up(p->columns, VEC_LANES),
-                                   .scale = p->scale,
-                                   .bias = p->bias,
-                                   .c = stage,
-                                   .c_stride = PANEL_WIDTH};
-    store_as(&staging, (tile_source){tile.sums, .rows = tile.rows}, CPU_REALS);
-    gemm->finish(finish, stage, PANEL_WIDTH, tile.rows, p->columns);
-    tile.reals = stage;
-    store_levels(p, tile);
+    cpu_integer_gemm staging = {
+        .N = fr_round_up(p->N, VEC_LANES), .scale = p->scale, .bias = p->bias, .c = stage, .c_stride = PANEL_WIDTH};
+    store_as(&staging, (tile_source){tile.sums, .rows = tile.rows}, CPU_OUT_FLOAT);
+    floats->epilogue(epilogue, stage, PANEL_WIDTH, tile.rows, p->N);
+    tile.values = stage;
+    store_quantised(p, tile);
 }
 
-static __attribute__((noinline)) void store_tile(const cpu_integer_product *p, const panel_terms *terms, int64_t row,
+static __attribute__((noinline)) void store_tile(const cpu_integer_gemm *p, const panel_terms *terms, int64_t row,
                                                  tile_sums sums, int rows) {
-    for (int64_t n = 0; p->b_zeros && n < p->columns; n += VEC_LANES)
+    for (int64_t n = 0; p->b_zeros && n < p->N; n += VEC_LANES)
         for (int r = 0; r < rows; r++)
             sums[r][n / VEC_LANES] -= uvec_load(p->b_zeros + n) * (uint32_t)p->row_sums[row + r];
     const tile_source tile = {sums, NULL, row, rows};
-    cpu_finish finish = p->finish;
-    bool finishes = finish.residual || finish.activation.kind != FR_ACT_IDENTITY;
-    if (finish.residual) finish.residual += row * finish.residual_stride;
-    if (p->result == CPU_SUMS) {
-        store_as(p, tile, CPU_SUMS);
-    } else if (p->result == CPU_REALS) {
-        store_as(p, tile, CPU_REALS);
-        if (finishes) terms->gemm->finish(&finish, (float *)p->c + row * p->c_stride, p->c_stride, rows, p->columns);
-    } else if (finishes) {
-        store_finished_levels(p, terms->gemm, &finish, tile);
+    cpu_epilogue epilogue = p->epilogue;
+    bool has_epilogue = epilogue.residual || epilogue.activation.kind != FR_ACT_IDENTITY;
+    if (epilogue.residual) epilogue.residual += row * epilogue.residual_stride;
+    if (p->result == CPU_OUT_INT32) {
+        store_as(p, tile, CPU_OUT_INT32);
+    } else if (p->result == CPU_OUT_FLOAT) {
+        store_as(p, tile, CPU_OUT_FLOAT);
+        if (has_epilogue)
+            terms->floats->epilogue(&epilogue, (float *)p->c + row * p->c_stride, p->c_stride, rows, p->N);
+    } else if (has_epilogue) {
+        store_quantised_after_epilogue(p, terms->floats, &epilogue, tile);
     } else {
-        store_levels(p, tile);
+        store_quantised(p, tile);
     }
 }
 
@@ -154,13 +152,13 @@ VEC_INLINE void add_half_words(tile_sums sums, const uint8_t *const *a, int64_t 
     }
 }
 
-VEC_INLINE void add_depth(const cpu_integer_product *p, panel_terms *terms, tile_sums sums, const uint8_t *const *a,
-                          int rows, int vectors, method how) {
+VEC_INLINE void accumulate(const cpu_integer_gemm *p, panel_terms *terms, tile_sums sums, const uint8_t *const *a,
+                           int rows, int vectors, method how) {
     const int8_t *b = p->b;
     uintptr_t prefetch = terms->prefetch, prefetch_step = how == ODD_BYTES ? 0 : terms->prefetch_step;
     for (int64_t run = 0; run < p->runs; run++) {
-        int64_t k = p->run_offsets[run] + (how == ODD_BYTES ? p->odd_plane : 0), end = k + p->words * CPU_WORD_DEPTH;
-        for (; k < end; k += CPU_WORD_DEPTH, b += vectors * sizeof(uvec), prefetch += prefetch_step) {
+        int64_t k = p->run_offsets[run] + (how == ODD_BYTES ? p->odd_plane : 0), end = k + p->words * CPU_WORD_BYTES;
+        for (; k < end; k += CPU_WORD_BYTES, b += vectors * sizeof(uvec), prefetch += prefetch_step) {
             if (how != ODD_BYTES) vec_prefetch(prefetch);
             if (how == EVEN_BYTES || how == ODD_BYTES)
                 add_half_words(sums, a, k, b, rows, vectors, how == ODD_BYTES);
@@ -172,15 +170,15 @@ VEC_INLINE void add_depth(const cpu_integer_product *p, panel_terms *terms, tile
 }
 
 // Places are clamped because they may have come from a file.
-VEC_INLINE void add_outliers(const cpu_integer_product *p, tile_sums sums, const uint8_t *const *a, int rows,
+VEC_INLINE void add_outliers(const cpu_integer_gemm *p, tile_sums sums, const uint8_t *const *a, int rows,
                              int vectors) {
     const cpu_outlier *outlier = p->outliers;
     VEC_UNROLL
     for (int v = 0; v < vectors; v++) {
         for (const cpu_outlier *end = outlier + p->outlier_counts[v]; outlier < end; outlier++) {
             int64_t k = p->run_offsets[fr_min(outlier->run, p->runs - 1)] +
-                        fr_min(outlier->word, p->words - 1) * CPU_WORD_DEPTH;
-            uvec words = uvec_of_one_byte(outlier->byte % sizeof(uvec), (uint8_t)outlier->level);
+                        fr_min(outlier->word, p->words - 1) * CPU_WORD_BYTES;
+            uvec words = uvec_of_one_byte(outlier->byte % sizeof(uvec), (uint8_t)outlier->weight);
             VEC_UNROLL
             for (int r = 0; r < rows; r++)
                 sums[r][v] = add_small_byte_products(sums[r][v], uvec_splat(a[r] + k), words);
@@ -189,7 +187,7 @@ VEC_INLINE void add_outliers(const cpu_integer_product *p, tile_sums sums, const
 }
 
 // A short tile repeats its last row, so that one height serves for all but a single row.
-VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, int64_t row, int used, int rows,
+VEC_INLINE void multiply_tile(const cpu_integer_gemm *p, panel_terms *terms, int64_t row, int used, int rows,
                               int vectors, method how) {
     tile_sums sums, stored;
     const uint8_t *a[MOST_ROWS];
@@ -199,8 +197,8 @@ VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, 
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) sums[r][v] = terms->starts[v];
     }
-    add_depth(p, terms, sums, a, rows, vectors, how);
-    if (how == EVEN_BYTES) add_depth(p, terms, sums, a, rows, vectors, ODD_BYTES);
+    accumulate(p, terms, sums, a, rows, vectors, how);
+    if (how == EVEN_BYTES) accumulate(p, terms, sums, a, rows, vectors, ODD_BYTES);
     if (how == SAFE_PAIRS) add_outliers(p, sums, a, rows, vectors);
     VEC_UNROLL
     for (int r = 0; r < rows; r++) {
@@ -210,17 +208,17 @@ VEC_INLINE void multiply_tile(const cpu_integer_product *p, panel_terms *terms, 
     store_tile(p, terms, row, stored, used);
 }
 
-VEC_INLINE void multiply_width(const cpu_integer_product *p, const cpu_gemm_kernels *gemm, int vectors, method how) {
+VEC_INLINE void multiply_width(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats, int vectors, method how) {
     if (vectors > WORD_VECTORS) return;
     const int rows = how == WIDENING ? WIDENING_ROWS : MOST_ROWS;
-    panel_terms terms = {.gemm = gemm, .prefetch = (uintptr_t)p->prefetch};
-    terms.prefetch_step = fr_min(64, fr_ceil_div(vectors * (int64_t)sizeof(uvec), fr_ceil_div(p->rows, rows)));
+    panel_terms terms = {.floats = floats, .prefetch = (uintptr_t)p->prefetch};
+    terms.prefetch_step = fr_min(64, fr_ceil_div(vectors * (int64_t)sizeof(uvec), fr_ceil_div(p->M, rows)));
     for (int v = 0; v < vectors; v++) {
         terms.starts[v] = uvec_load(p->column_sums + v * VEC_LANES) * -(uint32_t)p->a_zero;
         if (p->starts) terms.starts[v] += uvec_load(p->starts + v * VEC_LANES);
     }
-    for (int64_t row = 0; row < p->rows; row += rows) {
-        int used = (int)fr_min(rows, p->rows - row);
+    for (int64_t row = 0; row < p->M; row += rows) {
+        int used = (int)fr_min(rows, p->M - row);
         if (used == 1)
             multiply_tile(p, &terms, row, 1, 1, vectors, how);
         else if (used <= rows - 2)
@@ -230,29 +228,29 @@ VEC_INLINE void multiply_width(const cpu_integer_product *p, const cpu_gemm_kern
     }
 }
 
-VEC_INLINE void multiply_panel(const cpu_integer_product *p, const cpu_gemm_kernels *gemm, method how) {
-    switch (fr_ceil_div(p->columns, VEC_LANES)) {
-    case 1: multiply_width(p, gemm, 1, how); break;
-    case 2: multiply_width(p, gemm, 2, how); break;
-    case 3: multiply_width(p, gemm, 3, how); break;
-    default: multiply_width(p, gemm, 4, how); break;
+VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats, method how) {
+    switch (fr_ceil_div(p->N, VEC_LANES)) {
+    case 1: multiply_width(p, floats, 1, how); break;
+    case 2: multiply_width(p, floats, 2, how); break;
+    case 3: multiply_width(p, floats, 3, how); break;
+    default: multiply_width(p, floats, 4, how); break;
     }
 }
 
-static void multiply(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
-    multiply_panel(p, gemm, WIDENING);
+static void multiply(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
+    multiply_panel(p, floats, WIDENING);
 }
 
-static void multiply_vnni(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
-    multiply_panel(p, gemm, VNNI);
+static void multiply_vnni(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
+    multiply_panel(p, floats, VNNI);
 }
 
-static void multiply_safe_pairs(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
-    multiply_panel(p, gemm, SAFE_PAIRS);
+static void multiply_safe_pairs(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
+    multiply_panel(p, floats, SAFE_PAIRS);
 }
 
-static void multiply_split(const cpu_integer_product *p, const cpu_gemm_kernels *gemm) {
-    multiply_panel(p, gemm, EVEN_BYTES);
+static void multiply_split(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
+    multiply_panel(p, floats, EVEN_BYTES);
 }
 
 static void split_bytes(const uint8_t *restrict source, uint16_t *restrict even, uint16_t *restrict odd,

@@ -5,7 +5,7 @@
 #include "cpu/kernels/gemm.h"
 
 // A panel holds each column's weights in words of this many consecutive depths.
-#define CPU_WORD_DEPTH 4
+#define CPU_WORD_BYTES 4
 // Without VNNI, the fastest instruction adds each pair of products in 16 bits, and saturates. It is exact while the
 // pair's weights add up to no more than this, either way, as nearly all pairs of a trained model do.
 #define CPU_SAFE_PAIR_SUM 128
@@ -14,10 +14,15 @@
 typedef struct cpu_outlier {
     uint16_t run, word;
     uint8_t byte; // within the vector of words
-    int8_t level;
+    int8_t weight;
 } cpu_outlier;
 
-typedef enum cpu_integer_result { CPU_SUMS, CPU_REALS, CPU_LEVELS, CPU_ADDED_LEVELS } cpu_integer_result;
+typedef enum cpu_integer_output {
+    CPU_OUT_INT32,
+    CPU_OUT_FLOAT,
+    CPU_OUT_QUANTISED,
+    CPU_OUT_QUANTISED_SUM
+} cpu_integer_output;
 
 // level = round(real / scale) + zero, clamped
 typedef struct cpu_quantiser {
@@ -27,20 +32,20 @@ typedef struct cpu_quantiser {
 
 // A quantised residual connection: level * own_scale + (addend - zero) * scale is quantised again.
 // Each operation is rounded as in the graph, since sums of levels often land on ties.
-typedef struct cpu_level_addition {
+typedef struct cpu_quantised_add {
     const uint8_t *addend; // laid out as the result, with its own stride
     int64_t stride;
     bool is_signed;
     float own_scale, zero, scale;
     cpu_quantiser quantiser;
-} cpu_level_addition;
+} cpu_quantised_add;
 
 // For some rows and one panel. The arrays with an entry for each column can be read in whole vectors.
-typedef struct cpu_integer_product {
-    int64_t rows, columns;
+typedef struct cpu_integer_gemm {
+    int64_t M, N;
     const uint8_t *a;
     int64_t odd_plane;                        // for multiply_split: how far after `a` the second plane is
-    const int64_t *row_offsets, *run_offsets; // as in cpu_panel_product, but never NULL
+    const int64_t *row_offsets, *run_offsets; // as in cpu_gemm, but never NULL
     int64_t runs, words;                      // the last word of a run may reach past it, where the panel has zeros
     const int8_t *b;
     const void *prefetch; // a panel of the same size, wanted next
@@ -54,25 +59,25 @@ typedef struct cpu_integer_product {
     const int32_t *row_sums, *b_zeros;   // both NULL, or neither
 
     // real = finish(sum * scale + bias), and `result` says how far beyond the sum to go
-    cpu_integer_result result;
+    cpu_integer_output result;
     const float *scale, *bias;
-    cpu_finish finish;
+    cpu_epilogue epilogue;
     cpu_quantiser quantiser;
-    cpu_level_addition addition;
+    cpu_quantised_add addition;
     void *c; // int32, float32 or bytes
     int64_t c_stride;
-} cpu_integer_product;
+} cpu_integer_gemm;
 
 typedef struct cpu_integer_kernels {
     int panel_vectors; // the widest panel
     // Widens to 16 bits before multiplying, since the instruction for bytes saturates.
-    void (*multiply)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
+    void (*multiply)(const cpu_integer_gemm *gemm, const cpu_gemm_kernels *floats);
     // The same with VNNI; NULL where this instruction set has no form of it.
-    void (*multiply_vnni)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
+    void (*multiply_vnni)(const cpu_integer_gemm *gemm, const cpu_gemm_kernels *floats);
     // The same for a panel whose pairs are all safe, and its outliers; NULL where that is no faster.
-    void (*multiply_safe_pairs)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
+    void (*multiply_safe_pairs)(const cpu_integer_gemm *gemm, const cpu_gemm_kernels *floats);
     // The same for an A that split_bytes has widened already. Its offsets must be even.
-    void (*multiply_split)(const cpu_integer_product *product, const cpu_gemm_kernels *gemm);
+    void (*multiply_split)(const cpu_integer_gemm *gemm, const cpu_gemm_kernels *floats);
     // Widens the first byte of each pair into `even`, and the second into `odd`.
     void (*split_bytes)(const uint8_t *source, uint16_t *even, uint16_t *odd, int64_t pairs);
     int32_t (*sum_bytes)(const uint8_t *bytes, int64_t count);

@@ -15,7 +15,7 @@ VEC_INLINE void add_row_as(const cpu_lowbit_panel *panel, int64_t blocks, const 
     VEC_UNROLL
     for (int v = 0; v < vectors; v++) totals[v] = vec_load(result + v * VEC_LANES);
     for (int64_t block = 0; block < blocks; block++) {
-        const float *scales = (const float *)at, *end = row + panel->block_depth;
+        const float *scales = (const float *)at, *end = row + panel->block_k;
         vec sums[2][PANEL_VECTORS] = {0}; // two chains for each column hide the latency
         if (panel->has_offsets) {
             vec inputs = vec_zero();
@@ -64,7 +64,7 @@ VEC_INLINE void expand_block(const cpu_lowbit_panel *panel, const uint32_t *bloc
         vec scale = (vec)uvec_load(block + n),
             offset = panel->has_offsets ? (vec)uvec_load(block + width + n) : vec_zero();
         const uint32_t *at = block + width * (1 + panel->has_offsets) + n;
-        for (int64_t k = 0; k < panel->block_depth; k += fields, at += width) {
+        for (int64_t k = 0; k < panel->block_k; k += fields, at += width) {
             uvec words = uvec_load(at);
             VEC_UNROLL
             for (int i = 0; i < fields; i++)
@@ -74,7 +74,7 @@ VEC_INLINE void expand_block(const cpu_lowbit_panel *panel, const uint32_t *bloc
 }
 
 static void expand(const cpu_lowbit_panel *panel, int64_t blocks, float *floats) {
-    for (int64_t i = 0; i < blocks; i++, floats += panel->block_depth * panel->width) {
+    for (int64_t i = 0; i < blocks; i++, floats += panel->block_k * panel->width) {
         const uint32_t *block = panel->blocks + i * cpu_lowbit_block_words(panel);
         if (panel->bits == 4)
             expand_block(panel, block, floats, 4);

@@ -11,11 +11,11 @@ typedef struct cpu_lowbit_panel {
     const uint32_t *blocks;
     int bits;
     bool has_offsets;
-    int64_t block_depth, width; // a multiple of 8, and of the vector's lanes
+    int64_t block_k, width; // a multiple of 8, and of the vector's lanes
 } cpu_lowbit_panel;
 
 static inline int64_t cpu_lowbit_block_words(const cpu_lowbit_panel *panel) {
-    return panel->width * (1 + panel->has_offsets + panel->block_depth * panel->bits / 32);
+    return panel->width * (1 + panel->has_offsets + panel->block_k * panel->bits / 32);
 }
 
 typedef struct cpu_lowbit_kernels {

@@ -7,12 +7,12 @@
 // Enough independent sums to keep both multipliers busy.
 #define SUMS 8
 
-VEC_INLINE void add_panel(const cpu_row_product *p, int64_t first, int vectors, bool backwards) {
+VEC_INLINE void add_panel(const cpu_gemv *p, int64_t first, int vectors, bool backwards) {
     const int ways = SUMS / vectors;
-    const int64_t width = vectors * VEC_LANES, depth = p->depth, step = backwards ? -1 : 1;
-    const float *panel = p->panels + first * depth, *x = p->x;
+    const int64_t width = vectors * VEC_LANES, K = p->K, step = backwards ? -1 : 1;
+    const float *panel = p->panels + first * K, *x = p->x;
     vec sums[SUMS] = {0};
-    int64_t k = backwards ? depth - 1 : 0, left = depth;
+    int64_t k = backwards ? K - 1 : 0, left = K;
     for (; left >= ways; left -= ways) {
         VEC_UNROLL
         for (int way = 0; way < ways; way++, k += step) {
@@ -32,19 +32,19 @@ VEC_INLINE void add_panel(const cpu_row_product *p, int64_t first, int vectors, 
     VEC_UNROLL
     for (int v = 0; v < vectors; v++) {
         int64_t column = first + v * VEC_LANES;
-        vec total = vec_load_upto(p->y + column, p->columns - column);
+        vec total = vec_load_upto(p->y + column, p->N - column);
         VEC_UNROLL
         for (int way = 0; way < ways; way++) total += sums[way * vectors + v];
-        vec_store_upto(p->y + column, total, p->columns - column);
+        vec_store_upto(p->y + column, total, p->N - column);
     }
 }
 
-VEC_INLINE void add_panels(const cpu_row_product *p, bool backwards) {
+VEC_INLINE void add_panels(const cpu_gemv *p, bool backwards) {
     _Static_assert(CPU_MAX_PANEL_VECTORS == 4, "each width of panel needs a case");
-    int64_t count = fr_ceil_div(p->columns, p->panel_width);
+    int64_t count = fr_ceil_div(p->N, p->panel_width);
     for (int64_t i = 0; i < count; i++) {
         int64_t first = (backwards ? count - 1 - i : i) * p->panel_width;
-        switch (fr_ceil_div(fr_min(p->panel_width, p->columns - first), VEC_LANES)) {
+        switch (fr_ceil_div(fr_min(p->panel_width, p->N - first), VEC_LANES)) {
         case 1: add_panel(p, first, 1, backwards); break;
         case 2: add_panel(p, first, 2, backwards); break;
         case 3: add_panel(p, first, 3, backwards); break;
@@ -53,11 +53,11 @@ VEC_INLINE void add_panels(const cpu_row_product *p, bool backwards) {
     }
 }
 
-static void add_product(const cpu_row_product *product) {
-    if (product->backwards)
-        add_panels(product, true);
+static void gemv(const cpu_gemv *args) {
+    if (args->backwards)
+        add_panels(args, true);
     else
-        add_panels(product, false);
+        add_panels(args, false);
 }
 
 // Some lanes of a cell.
@@ -65,20 +65,20 @@ typedef struct lanes {
     const cpu_cell *cell;
     const cpu_cell_row *row;
     int64_t first, count;
-    bool is_usual;
+    bool is_default;
 } lanes;
 
 static __attribute__((noinline)) vec apply_any(const fr_activation *function, vec x) {
     return vec_activate(x, function->kind, vec_splat(function->alpha), vec_splat(function->beta));
 }
 
-VEC_INLINE vec apply(lanes at, int function, fr_activation_kind usual, vec x) {
-    return at.is_usual ? vec_activate(x, usual, x, x) : apply_any(&at.cell->functions[function], x);
+VEC_INLINE vec apply(lanes at, int function, fr_activation_kind default_kind, vec x) {
+    return at.is_default ? vec_activate(x, default_kind, x, x) : apply_any(&at.cell->functions[function], x);
 }
 
-VEC_INLINE vec gate(lanes at, int function, fr_activation_kind usual, vec sum) {
-    if (!at.is_usual) sum = vec_clamp(sum, vec_splat(-at.cell->clip), vec_splat(at.cell->clip));
-    return apply(at, function, usual, sum);
+VEC_INLINE vec gate(lanes at, int function, fr_activation_kind default_kind, vec sum) {
+    if (!at.is_default) sum = vec_clamp(sum, vec_splat(-at.cell->clip), vec_splat(at.cell->clip));
+    return apply(at, function, default_kind, sum);
 }
 
 // From the `index`th run of `hidden` elements.
@@ -110,14 +110,14 @@ VEC_INLINE void gru_lanes(lanes at) {
 
 VEC_INLINE vec lstm_gate(lanes at, int index, vec c) {
     vec sum = load(at, at.row->gates, index);
-    if (!at.is_usual && at.cell->peepholes) sum = vec_fma(load(at, at.cell->peepholes, index), c, sum);
+    if (!at.is_default && at.cell->peepholes) sum = vec_fma(load(at, at.cell->peepholes, index), c, sum);
     return gate(at, 0, FR_ACT_SIGMOID, sum);
 }
 
 VEC_INLINE void lstm_lanes(lanes at) {
     enum { INPUT, OUTPUT, FORGET, CANDIDATE };
     vec c = load(at, at.row->c, 0), input = lstm_gate(at, INPUT, c);
-    vec forget = !at.is_usual && at.cell->input_forget ? 1.0f - input : lstm_gate(at, FORGET, c);
+    vec forget = !at.is_default && at.cell->input_forget ? 1.0f - input : lstm_gate(at, FORGET, c);
     c = vec_fma(forget, c, input * gate(at, 1, FR_ACT_TANH, load(at, at.row->gates, CANDIDATE)));
     vec_store_upto(at.row->c + at.first, c, at.count);
     store_state(at, lstm_gate(at, OUTPUT, c) * apply(at, 2, FR_ACT_TANH, c));
@@ -127,7 +127,7 @@ VEC_INLINE void lstm_lanes(lanes at) {
 #define DEFINE_CELL(name)                                                                          \
     static void name(const cpu_cell *cell, const cpu_cell_row *row) {                              \
         int64_t i = 0, hidden = cell->hidden;                                                      \
-        for (; cell->is_usual && i + VEC_LANES <= hidden; i += VEC_LANES)                          \
+        for (; cell->is_default && i + VEC_LANES <= hidden; i += VEC_LANES)                        \
             name##_lanes((lanes){cell, row, i, VEC_LANES, true});                                  \
         for (; i < hidden; i += VEC_LANES) name##_lanes((lanes){cell, row, i, hidden - i, false}); \
     }
@@ -136,4 +136,4 @@ DEFINE_CELL(gru)
 DEFINE_CELL(lstm)
 DEFINE_CELL(gru_reset)
 
-const cpu_recurrent_kernels CPU_KERNELS(recurrent) = {add_product, rnn, gru, lstm, gru_reset};
+const cpu_recurrent_kernels CPU_KERNELS(recurrent) = {gemv, rnn, gru, lstm, gru_reset};

@@ -8,7 +8,7 @@
 typedef struct cpu_cell {
     int64_t hidden;
     // The functions are the operator's defaults, with no clip, peepholes or coupled gates.
-    bool is_usual;
+    bool is_default;
     fr_activation functions[3];
     float clip;
     bool input_forget, linear_before_reset;
@@ -23,18 +23,18 @@ typedef struct cpu_cell_row {
 } cpu_cell_row;
 
 // y += x * matrix, where the matrix is float32 panels as in matrix.h.
-typedef struct cpu_row_product {
+typedef struct cpu_gemv {
     const float *x, *panels;
-    int64_t depth, columns, panel_width;
+    int64_t K, N, panel_width;
     float *y;
     // Reading the matrix from its end on every other step begins with the part that is still in the cache.
     bool backwards;
-} cpu_row_product;
+} cpu_gemv;
 
 typedef void (*cpu_cell_fn)(const cpu_cell *cell, const cpu_cell_row *row);
 
 typedef struct cpu_recurrent_kernels {
-    void (*add_product)(const cpu_row_product *product);
+    void (*gemv)(const cpu_gemv *args);
     cpu_cell_fn rnn, gru, lstm;
     // Puts the state, scaled by the reset gate, in `extra`.
     cpu_cell_fn gru_reset;

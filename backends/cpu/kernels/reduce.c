@@ -9,21 +9,21 @@
 #define BATCH 128
 
 VEC_INLINE vec neutral(cpu_reduction kind) {
-    return vec_splat(kind == CPU_PRODUCT ? 1 : kind == CPU_GREATEST ? -INFINITY : kind == CPU_LEAST ? INFINITY : 0);
+    return vec_splat(kind == CPU_PRODUCT ? 1 : kind == CPU_MAX ? -INFINITY : kind == CPU_MIN ? INFINITY : 0);
 }
 
 VEC_INLINE vec join(cpu_reduction kind, vec a, vec b) {
     switch (kind) {
     case CPU_PRODUCT: return a * b;
-    case CPU_GREATEST: return vec_max_or_nan(b, a);
-    case CPU_LEAST: return vec_min_or_nan(b, a);
+    case CPU_MAX: return vec_max_or_nan(b, a);
+    case CPU_MIN: return vec_min_or_nan(b, a);
     default: return a + b;
     }
 }
 
 VEC_INLINE vec take(cpu_reduction kind, vec total, vec term) {
     if (kind == CPU_SUM_OF_SQUARES) return vec_fma(term, term, total);
-    return join(kind, total, kind == CPU_SUM_OF_SIZES ? vec_abs(term) : term);
+    return join(kind, total, kind == CPU_SUM_OF_ABS ? vec_abs(term) : term);
 }
 
 VEC_INLINE float join_lanes(cpu_reduction kind, vec v) {
@@ -32,9 +32,9 @@ VEC_INLINE float join_lanes(cpu_reduction kind, vec v) {
         for (int i = 0; i < VEC_LANES; i++) product *= v[i];
         return product;
     }
-    if (kind != CPU_GREATEST && kind != CPU_LEAST) return vec_sum(v);
+    if (kind != CPU_MAX && kind != CPU_MIN) return vec_sum(v);
     float nan_or_zero = vec_sum(vec_select(vec_equal(v, v), vec_zero(), v));
-    return (kind == CPU_GREATEST ? vec_largest(v) : -vec_largest(-v)) - nan_or_zero;
+    return (kind == CPU_MAX ? vec_largest(v) : -vec_largest(-v)) - nan_or_zero;
 }
 
 // `vectors` totals, each of `length` terms that are `stride` apart. The last vector has `left` lanes.
@@ -67,41 +67,41 @@ VEC_INLINE float reduce_run(cpu_reduction kind, const float *x, int64_t length) 
     return join_lanes(kind, take(kind, total, last));
 }
 
-VEC_INLINE void reduce_strip(cpu_reduction kind, const cpu_reduced_lines *lines, int64_t first, int vectors,
+VEC_INLINE void reduce_strip(cpu_reduction kind, const cpu_reduced_slices *slices, int64_t first, int vectors,
                              int64_t left, bool accumulate, float *target) {
     vec totals[WAYS];
     VEC_UNROLL
     for (int k = 0; k < vectors; k++)
         totals[k] = accumulate ? vec_load_upto(target + first + k * VEC_LANES, left) : neutral(kind);
-    take_all(kind, lines->source + first, lines->length, lines->stride, vectors, left, totals);
+    take_all(kind, slices->source + first, slices->length, slices->stride, vectors, left, totals);
     VEC_UNROLL
     for (int k = 0; k < vectors; k++) vec_store_upto(target + first + k * VEC_LANES, totals[k], left);
 }
 
-VEC_INLINE void reduce_as(cpu_reduction kind, const cpu_reduced_lines *lines, bool accumulate, float *totals) {
-    int64_t i = 0, count = lines->count;
-    if (!lines->side_by_side) {
+VEC_INLINE void reduce_as(cpu_reduction kind, const cpu_reduced_slices *slices, bool accumulate, float *totals) {
+    int64_t i = 0, count = slices->count;
+    if (!slices->interleaved) {
         for (; i < count; i++) {
-            float total = reduce_run(kind, lines->source + i * lines->stride, lines->length);
+            float total = reduce_run(kind, slices->source + i * slices->stride, slices->length);
             totals[i] = accumulate ? join(kind, vec_splat(totals[i]), vec_splat(total))[0] : total;
         }
         return;
     }
     for (; i + WAYS * VEC_LANES <= count; i += WAYS * VEC_LANES)
-        reduce_strip(kind, lines, i, WAYS, VEC_LANES, accumulate, totals);
+        reduce_strip(kind, slices, i, WAYS, VEC_LANES, accumulate, totals);
     for (; i + 2 * VEC_LANES <= count; i += 2 * VEC_LANES)
-        reduce_strip(kind, lines, i, 2, VEC_LANES, accumulate, totals);
-    for (; i < count; i += VEC_LANES) reduce_strip(kind, lines, i, 1, count - i, accumulate, totals);
+        reduce_strip(kind, slices, i, 2, VEC_LANES, accumulate, totals);
+    for (; i < count; i += VEC_LANES) reduce_strip(kind, slices, i, 1, count - i, accumulate, totals);
 }
 
-static void reduce(const cpu_reduced_lines *lines, bool accumulate, float *totals) {
-    switch (lines->kind) {
-    case CPU_SUM: reduce_as(CPU_SUM, lines, accumulate, totals); break;
-    case CPU_SUM_OF_SQUARES: reduce_as(CPU_SUM_OF_SQUARES, lines, accumulate, totals); break;
-    case CPU_SUM_OF_SIZES: reduce_as(CPU_SUM_OF_SIZES, lines, accumulate, totals); break;
-    case CPU_PRODUCT: reduce_as(CPU_PRODUCT, lines, accumulate, totals); break;
-    case CPU_GREATEST: reduce_as(CPU_GREATEST, lines, accumulate, totals); break;
-    case CPU_LEAST: reduce_as(CPU_LEAST, lines, accumulate, totals); break;
+static void reduce(const cpu_reduced_slices *slices, bool accumulate, float *totals) {
+    switch (slices->kind) {
+    case CPU_SUM: reduce_as(CPU_SUM, slices, accumulate, totals); break;
+    case CPU_SUM_OF_SQUARES: reduce_as(CPU_SUM_OF_SQUARES, slices, accumulate, totals); break;
+    case CPU_SUM_OF_ABS: reduce_as(CPU_SUM_OF_ABS, slices, accumulate, totals); break;
+    case CPU_PRODUCT: reduce_as(CPU_PRODUCT, slices, accumulate, totals); break;
+    case CPU_MAX: reduce_as(CPU_MAX, slices, accumulate, totals); break;
+    case CPU_MIN: reduce_as(CPU_MIN, slices, accumulate, totals); break;
     }
 }
 
@@ -121,19 +121,19 @@ static int64_t locate_in_run(const float *x, int64_t length, float extreme, floa
     return (int64_t)(sign * vec_largest(better_rank(best, rank, vec_load_part(x + i, (int)(length - i)), wanted)));
 }
 
-static void locate(const cpu_reduced_lines *lines, bool takes_last, int64_t *places) {
+static void locate(const cpu_reduced_slices *slices, bool takes_last, int64_t *places) {
     float sign = takes_last ? 1 : -1, extremes[VEC_LANES] = {0};
-    for (int64_t first = 0; first < lines->count; first += VEC_LANES) {
-        cpu_reduced_lines some = *lines;
-        some.source += first * (lines->side_by_side ? 1 : lines->stride);
-        some.count = fr_min(VEC_LANES, lines->count - first);
+    for (int64_t first = 0; first < slices->count; first += VEC_LANES) {
+        cpu_reduced_slices some = *slices;
+        some.source += first * (slices->interleaved ? 1 : slices->stride);
+        some.count = fr_min(VEC_LANES, slices->count - first);
         reduce(&some, false, extremes);
         vec best = vec_splat(-INFINITY);
-        for (int64_t i = 0; some.side_by_side && i < some.length; i++)
+        for (int64_t i = 0; some.interleaved && i < some.length; i++)
             best = better_rank(best, vec_splat(sign * (float)i),
                                vec_load_upto(some.source + i * some.stride, some.count), vec_load(extremes));
         for (int k = 0; k < some.count; k++)
-            places[first + k] = some.side_by_side
+            places[first + k] = some.interleaved
                                     ? (int64_t)(sign * best[k])
                                     : locate_in_run(some.source + k * some.stride, some.length, extremes[k], sign);
     }

@@ -8,26 +8,26 @@
 typedef enum cpu_reduction {
     CPU_SUM,
     CPU_SUM_OF_SQUARES,
-    CPU_SUM_OF_SIZES,
+    CPU_SUM_OF_ABS,
     CPU_PRODUCT,
-    CPU_GREATEST,
-    CPU_LEAST,
+    CPU_MAX,
+    CPU_MIN,
 } cpu_reduction;
 
 // `count` lines of `length` elements. If they lie side by side, `stride` leads along them; otherwise each is
 // contiguous, and it leads from one to the next.
-typedef struct cpu_reduced_lines {
+typedef struct cpu_reduced_slices {
     cpu_reduction kind;
     const float *source;
     int64_t count, length, stride;
-    bool side_by_side;
-} cpu_reduced_lines;
+    bool interleaved;
+} cpu_reduced_slices;
 
 typedef struct cpu_reduce_kernels {
     // With `accumulate`, what `totals` holds goes into the result.
-    void (*reduce)(const cpu_reduced_lines *lines, bool accumulate, float *totals);
+    void (*reduce)(const cpu_reduced_slices *slices, bool accumulate, float *totals);
     // Where each line's greatest or least element is, first or last. NaN wins. Lines are shorter than 2^24.
-    void (*locate)(const cpu_reduced_lines *lines, bool takes_last, int64_t *places);
+    void (*locate)(const cpu_reduced_slices *slices, bool takes_last, int64_t *places);
     void (*divide)(float *totals, int64_t count, float divisor);
     // The least and the greatest of 0 and a run, passing over NaN.
     void (*extent)(const float *source, int64_t length, float extremes[2]);

@@ -2,15 +2,15 @@
 
 #include "cpu/vector/vector.h"
 
-VEC_INLINE void blend_vector(const float *source, const int64_t *offsets, const float *weights, int64_t taps,
-                             float *target, int64_t left) {
+VEC_INLINE void resample_vector(const float *source, const int64_t *offsets, const float *weights, int64_t taps,
+                                float *target, int64_t left) {
     vec sum = vec_load_upto(source + offsets[0], left) * weights[0];
     for (int64_t t = 1; t < taps; t++)
         sum = vec_fma(vec_load_upto(source + offsets[t], left), vec_splat(weights[t]), sum);
     vec_store_upto(target, sum, left);
 }
 
-VEC_INLINE void blend_runs(const cpu_blend *p, int64_t taps) {
+VEC_INLINE void resample_runs(const cpu_resample *p, int64_t taps) {
     for (int64_t position = 0; position < p->positions; position++) {
         const int64_t *offsets = p->offsets + position * taps;
         const float *weights = p->weights + position * taps;
@@ -19,14 +19,14 @@ VEC_INLINE void blend_runs(const cpu_blend *p, int64_t taps) {
             float *target = p->target + position * p->target_step + row * p->target_row;
             int64_t i = 0;
             for (; i + VEC_LANES <= p->length; i += VEC_LANES)
-                blend_vector(source + i, offsets, weights, taps, target + i, VEC_LANES);
-            if (i < p->length) blend_vector(source + i, offsets, weights, taps, target + i, p->length - i);
+                resample_vector(source + i, offsets, weights, taps, target + i, VEC_LANES);
+            if (i < p->length) resample_vector(source + i, offsets, weights, taps, target + i, p->length - i);
         }
     }
 }
 
 // Runs of one element, in `rows` rows at once, which share the reading of the filter.
-VEC_INLINE void blend_elements(const cpu_blend *p, int64_t taps, int64_t first, int rows) {
+VEC_INLINE void resample_elements(const cpu_resample *p, int64_t taps, int64_t first, int rows) {
     for (int64_t position = 0; position < p->positions; position++) {
         float sums[4];
         for (int64_t t = 0; t < taps; t++) {
@@ -40,35 +40,35 @@ VEC_INLINE void blend_elements(const cpu_blend *p, int64_t taps, int64_t first, 
     }
 }
 
-VEC_INLINE void blend_with(const cpu_blend *p, int64_t taps) {
+VEC_INLINE void resample_with(const cpu_resample *p, int64_t taps) {
     if (p->length > 1) {
-        blend_runs(p, taps);
+        resample_runs(p, taps);
         return;
     }
     int64_t row = 0;
-    for (; row + 4 <= p->rows; row += 4) blend_elements(p, taps, row, 4);
-    for (; row < p->rows; row++) blend_elements(p, taps, row, 1);
+    for (; row + 4 <= p->rows; row += 4) resample_elements(p, taps, row, 4);
+    for (; row < p->rows; row++) resample_elements(p, taps, row, 1);
 }
 
-static void blend(const cpu_blend *given) {
-    const cpu_blend p = *given;
+static void resample(const cpu_resample *given) {
+    const cpu_resample p = *given;
     if (p.taps == 1)
-        blend_with(&p, 1);
+        resample_with(&p, 1);
     else if (p.taps == 2)
-        blend_with(&p, 2);
+        resample_with(&p, 2);
     else if (p.taps > 2)
-        blend_with(&p, p.taps);
+        resample_with(&p, p.taps);
 }
 
-VEC_INLINE void spread_vector(const cpu_spread *p, int64_t run, int64_t i, int64_t left) {
+VEC_INLINE void scatter_add_vector(const cpu_scatter_add *p, int64_t run, int64_t i, int64_t left) {
     float *target = p->target + run * p->target_stride + i;
     vec term = vec_load_upto(p->source + run * p->source_stride + i, left), sum = vec_load_upto(target, left);
     vec_store_upto(target, p->weights ? vec_fma(term, vec_load_upto(p->weights + i, left), sum) : sum + term, left);
 }
 
 // Short runs go element by element: a partial vector's load would wait for the store that it overlaps.
-static void spread(const cpu_spread *given) {
-    const cpu_spread p = *given;
+static void scatter_add(const cpu_scatter_add *given) {
+    const cpu_scatter_add p = *given;
     if (p.length < 4) {
         for (int64_t i = 0; i < p.length; i++) {
             float weight = p.weights ? p.weights[i] : 1;
@@ -79,9 +79,9 @@ static void spread(const cpu_spread *given) {
     }
     for (int64_t run = 0; run < p.count; run++) {
         int64_t i = 0;
-        for (; i + VEC_LANES <= p.length; i += VEC_LANES) spread_vector(&p, run, i, VEC_LANES);
-        if (i < p.length) spread_vector(&p, run, i, p.length - i);
+        for (; i + VEC_LANES <= p.length; i += VEC_LANES) scatter_add_vector(&p, run, i, VEC_LANES);
+        if (i < p.length) scatter_add_vector(&p, run, i, p.length - i);
     }
 }
 
-const cpu_resample_kernels CPU_KERNELS(resample) = {blend, spread};
+const cpu_resample_kernels CPU_KERNELS(resample) = {resample, scatter_add};

@@ -32,7 +32,7 @@ VEC_INLINE vec logarithm_of(powers total) {
     return vec_log1p(total.sum + (total.ones - 1.0f));
 }
 
-VEC_INLINE void contiguous_line(const float *x, float *y, int64_t length, bool is_log) {
+VEC_INLINE void contiguous_slice(const float *x, float *y, int64_t length, bool is_log) {
     int64_t whole = (length - 1) / VEC_LANES * VEC_LANES;
     int left = (int)(length - whole);
     vec greatest = greatest_of(x, whole, left), last = vec_load_part(x + whole, left) - greatest;
@@ -53,40 +53,40 @@ VEC_INLINE void contiguous_line(const float *x, float *y, int64_t length, bool i
     }
 }
 
-static void contiguous(const cpu_softmax_lines *lines) {
-    for (int64_t line = 0; line < lines->count; line++) {
-        const float *x = lines->source + line * lines->source_stride;
-        float *y = lines->target + line * lines->target_stride;
-        if (lines->is_log)
-            contiguous_line(x, y, lines->length, true);
+static void contiguous(const cpu_softmax_slices *slices) {
+    for (int64_t slice = 0; slice < slices->count; slice++) {
+        const float *x = slices->source + slice * slices->source_stride;
+        float *y = slices->target + slice * slices->target_stride;
+        if (slices->is_log)
+            contiguous_slice(x, y, slices->length, true);
         else
-            contiguous_line(x, y, lines->length, false);
+            contiguous_slice(x, y, slices->length, false);
     }
 }
 
-VEC_INLINE void strip(cpu_softmax_lines lines, int64_t first, int64_t count) {
-    const float *x = lines.source + first;
-    float *y = lines.target + first;
+VEC_INLINE void strip(cpu_softmax_slices slices, int64_t first, int64_t count) {
+    const float *x = slices.source + first;
+    float *y = slices.target + first;
     vec greatest = vec_splat(-INFINITY);
     powers total = {vec_zero(), vec_zero()};
-    for (int64_t i = 0; i < lines.length; i++)
-        greatest = vec_max(greatest, vec_load_upto(x + i * lines.source_stride, count));
-    for (int64_t i = 0; i < lines.length; i++) {
-        vec difference = vec_load_upto(x + i * lines.source_stride, count) - greatest;
-        vec power = add_power(&total, difference, lines.is_log);
-        vec_store_upto(y + i * lines.target_stride, lines.is_log ? difference : power, count);
+    for (int64_t i = 0; i < slices.length; i++)
+        greatest = vec_max(greatest, vec_load_upto(x + i * slices.source_stride, count));
+    for (int64_t i = 0; i < slices.length; i++) {
+        vec difference = vec_load_upto(x + i * slices.source_stride, count) - greatest;
+        vec power = add_power(&total, difference, slices.is_log);
+        vec_store_upto(y + i * slices.target_stride, slices.is_log ? difference : power, count);
     }
-    vec term = lines.is_log ? logarithm_of(total) : 1.0f / total.sum;
-    for (int64_t i = 0; i < lines.length; i++) {
-        vec value = vec_load_upto(y + i * lines.target_stride, count);
-        vec_store_upto(y + i * lines.target_stride, lines.is_log ? value - term : value * term, count);
+    vec term = slices.is_log ? logarithm_of(total) : 1.0f / total.sum;
+    for (int64_t i = 0; i < slices.length; i++) {
+        vec value = vec_load_upto(y + i * slices.target_stride, count);
+        vec_store_upto(y + i * slices.target_stride, slices.is_log ? value - term : value * term, count);
     }
 }
 
-static void side_by_side(const cpu_softmax_lines *lines) {
+static void interleaved(const cpu_softmax_slices *slices) {
     int64_t first = 0;
-    for (; first + VEC_LANES <= lines->count; first += VEC_LANES) strip(*lines, first, VEC_LANES);
-    if (first < lines->count) strip(*lines, first, lines->count - first);
+    for (; first + VEC_LANES <= slices->count; first += VEC_LANES) strip(*slices, first, VEC_LANES);
+    if (first < slices->count) strip(*slices, first, slices->count - first);
 }
 
-const cpu_softmax_kernels CPU_KERNELS(softmax) = {contiguous, side_by_side};
+const cpu_softmax_kernels CPU_KERNELS(softmax) = {contiguous, interleaved};

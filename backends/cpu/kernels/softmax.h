@@ -6,16 +6,16 @@
 
 // `count` lines of `length` elements. Either each line is contiguous and the strides lead from one to the next, or
 // the lines lie side by side and the strides lead along them.
-typedef struct cpu_softmax_lines {
+typedef struct cpu_softmax_slices {
     const float *source;
     float *target;
     int64_t count, length, source_stride, target_stride;
     bool is_log;
-} cpu_softmax_lines;
+} cpu_softmax_slices;
 
 typedef struct cpu_softmax_kernels {
-    void (*contiguous)(const cpu_softmax_lines *lines);
-    void (*side_by_side)(const cpu_softmax_lines *lines);
+    void (*contiguous)(const cpu_softmax_slices *slices);
+    void (*interleaved)(const cpu_softmax_slices *slices);
 } cpu_softmax_kernels;
 
 CPU_DECLARE_KERNELS(softmax);

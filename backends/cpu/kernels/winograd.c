@@ -24,7 +24,7 @@ VEC_INLINE vec add_times(vec x, float factor, vec y) {
 }
 
 // Position p is the line times the product of (x - q) over the other finite points q.
-VEC_INLINE void input_line(int size, const vec d[MAX_SIDE], vec t[MAX_SIDE]) {
+VEC_INLINE void input_transform(int size, const vec d[MAX_SIDE], vec t[MAX_SIDE]) {
     if (size == 2) {
         t[0] = d[2] - d[0];
         t[1] = d[2] + d[1];
@@ -43,7 +43,7 @@ VEC_INLINE void input_line(int size, const vec d[MAX_SIDE], vec t[MAX_SIDE]) {
 }
 
 // Output j is the sum of the products, each times its point to the power j.
-VEC_INLINE void output_line(int size, const vec m[MAX_SIDE], vec y[MAX_SIDE]) {
+VEC_INLINE void output_transform(int size, const vec m[MAX_SIDE], vec y[MAX_SIDE]) {
     vec near_sum = m[1] + m[2], near_difference = m[1] - m[2];
     if (size == 2) {
         y[0] = m[0] + near_sum;
@@ -143,14 +143,14 @@ VEC_INLINE vec input_vector(int size, const float *const *pixels, int64_t channe
             const float *pixel = pixels[y * side + x];
             line[y] = at_edge && !pixel ? vec_zero() : vec_load_upto(pixel + channel, left);
         }
-        input_line(size, line, columns[x]);
+        input_transform(size, line, columns[x]);
     }
     tile += channel;
     VEC_UNROLL
     for (int y = 0; y < side; y++) {
         VEC_UNROLL
         for (int x = 0; x < side; x++) line[x] = columns[x][y];
-        input_line(size, line, result);
+        input_transform(size, line, result);
         VEC_UNROLL
         for (int x = 0; x < side; x++, tile += position_stride) {
             vec_store(tile, result[x]);
@@ -187,12 +187,12 @@ static bool transform_input(int size, const cpu_image *image, int64_t y, int64_t
 }
 
 VEC_INLINE unsigned output_tile(int size, const float *tile, int64_t position_stride, cpu_winograd_channels channels,
-                                const cpu_finish finish, const cpu_image image, int64_t top, int64_t left) {
+                                const cpu_epilogue epilogue, const cpu_image image, int64_t top, int64_t left) {
     const int side = size + 2;
     const int64_t height = image.height - top, width = image.width - left;
-    bool clamps = finish.activation.kind == FR_ACT_CLAMP;
-    vec low = vec_splat(clamps ? finish.activation.alpha : -INFINITY),
-        high = vec_splat(clamps ? finish.activation.beta : INFINITY);
+    bool clamps = epilogue.activation.kind == FR_ACT_CLAMP;
+    vec low = vec_splat(clamps ? epilogue.activation.alpha : -INFINITY),
+        high = vec_splat(clamps ? epilogue.activation.beta : INFINITY);
     tile_sizes sizes;
     clear_sizes(&sizes, size * size);
     for (int64_t channel = 0; channel < image.channels; channel += VEC_LANES) {
@@ -205,25 +205,25 @@ VEC_INLINE unsigned output_tile(int size, const float *tile, int64_t position_st
                 line[x] = vec_load(product);
                 if (is_probe(side, y, x)) probed = vec_max(probed, vec_abs(line[x]));
             }
-            output_line(size, line, rows[y]);
+            output_transform(size, line, rows[y]);
         }
         vec offset = channels.bias ? vec_load(channels.bias + channel) : vec_zero();
-        vec gauge = vec_load(channels.gauges + channel);
-        sizes.products = vec_max(sizes.products, probed * gauge);
+        vec inverse_norm = vec_load(channels.inverse_norms + channel);
+        sizes.products = vec_max(sizes.products, probed * inverse_norm);
         int64_t lanes = image.channels - channel;
         VEC_UNROLL
         for (int x = 0; x < size; x++) {
             VEC_UNROLL
             for (int y = 0; y < side; y++) line[y] = rows[y][x];
-            output_line(size, line, result);
+            output_transform(size, line, result);
             VEC_UNROLL
             for (int y = 0; y < size; y++) {
                 if (y >= height || x >= width) continue;
                 int64_t pixel = (top + y) * image.width + left + x;
-                sizes.pixels[y * size + x] = vec_fma(vec_abs(result[y]), gauge, sizes.pixels[y * size + x]);
+                sizes.pixels[y * size + x] = vec_fma(vec_abs(result[y]), inverse_norm, sizes.pixels[y * size + x]);
                 vec value = result[y] + offset;
-                if (finish.residual)
-                    value += vec_load_upto(finish.residual + pixel * finish.residual_stride + channel, lanes);
+                if (epilogue.residual)
+                    value += vec_load_upto(epilogue.residual + pixel * epilogue.residual_stride + channel, lanes);
                 vec_store_upto(image.data + pixel * image.pixel_stride + channel, vec_clamp(value, low, high), lanes);
             }
         }
@@ -235,70 +235,72 @@ VEC_INLINE unsigned output_tile(int size, const float *tile, int64_t position_st
 }
 
 static unsigned transform_output(int size, const float *tile, int64_t position_stride, cpu_winograd_channels channels,
-                                 const cpu_finish *finish, const cpu_image *image, int64_t y, int64_t x) {
-    if (size == 2) return output_tile(2, tile, position_stride, channels, *finish, *image, y, x);
-    return output_tile(4, tile, position_stride, channels, *finish, *image, y, x);
+                                 const cpu_epilogue *epilogue, const cpu_image *image, int64_t y, int64_t x) {
+    if (size == 2) return output_tile(2, tile, position_stride, channels, *epilogue, *image, y, x);
+    return output_tile(4, tile, position_stride, channels, *epilogue, *image, y, x);
 }
 
-VEC_INLINE vec input_line_vector(cpu_line line, int64_t channel, int64_t lanes, bool at_edge, float *tile,
-                                 int64_t position_stride) {
+VEC_INLINE vec input_vector_1d(cpu_pixel_run line, int64_t channel, int64_t lanes, bool at_edge, float *tile,
+                               int64_t position_stride) {
     vec pixels[MAX_SIDE], result[MAX_SIDE];
     VEC_UNROLL
-    for (int i = 0; i < CPU_LINE_POSITIONS; i++) {
+    for (int i = 0; i < CPU_WINOGRAD_1D_POSITIONS; i++) {
         if (at_edge && (i < line.begin || i >= line.end))
             pixels[i] = vec_zero();
         else
             pixels[i] = vec_load_upto(line.data + (at_edge ? i - line.begin : i) * line.step + channel, lanes);
     }
-    input_line(CPU_LINE_OUTPUTS, pixels, result);
+    input_transform(CPU_WINOGRAD_1D_OUTPUTS, pixels, result);
     VEC_UNROLL
-    for (int i = 0; i < CPU_LINE_POSITIONS; i++) vec_store(tile + i * position_stride + channel, result[i]);
+    for (int i = 0; i < CPU_WINOGRAD_1D_POSITIONS; i++) vec_store(tile + i * position_stride + channel, result[i]);
     return vec_max(vec_abs(result[1]), vec_abs(result[2]));
 }
 
-static bool transform_input_line(const cpu_line *shared, float *tile, int64_t position_stride) {
-    const cpu_line line = *shared; // a copy that the stores cannot alias
+static bool transform_input_1d(const cpu_pixel_run *shared, float *tile, int64_t position_stride) {
+    const cpu_pixel_run line = *shared; // a copy that the stores cannot alias
     int64_t channel = 0;
     vec probed = vec_zero();
-    for (; line.end - line.begin == CPU_LINE_POSITIONS && channel + VEC_LANES <= line.channels; channel += VEC_LANES)
-        probed = vec_max(input_line_vector(line, channel, VEC_LANES, false, tile, position_stride), probed);
+    for (; line.end - line.begin == CPU_WINOGRAD_1D_POSITIONS && channel + VEC_LANES <= line.channels;
+         channel += VEC_LANES)
+        probed = vec_max(input_vector_1d(line, channel, VEC_LANES, false, tile, position_stride), probed);
     for (; channel < line.channels; channel += VEC_LANES)
-        probed =
-            vec_max(input_line_vector(line, channel, line.channels - channel, true, tile, position_stride), probed);
+        probed = vec_max(input_vector_1d(line, channel, line.channels - channel, true, tile, position_stride), probed);
     if (vec_largest(probed) < SUSPECT_SIZE) return false;
-    const float *pixels[CPU_LINE_POSITIONS] = {NULL};
+    const float *pixels[CPU_WINOGRAD_1D_POSITIONS] = {NULL};
     for (int i = line.begin; i < line.end; i++) pixels[i] = line.data + (i - line.begin) * line.step;
-    return has_outliers(pixels, CPU_LINE_POSITIONS, line.channels);
+    return has_outliers(pixels, CPU_WINOGRAD_1D_POSITIONS, line.channels);
 }
 
-static unsigned transform_output_line(const float *tile, int64_t position_stride, cpu_winograd_channels channels,
-                                      const cpu_finish *shared_finish, const cpu_line *shared_line) {
-    const cpu_finish finish = *shared_finish;
-    const cpu_line line = *shared_line;
-    bool clamps = finish.activation.kind == FR_ACT_CLAMP;
-    vec low = vec_splat(clamps ? finish.activation.alpha : -INFINITY),
-        high = vec_splat(clamps ? finish.activation.beta : INFINITY);
+static unsigned transform_output_1d(const float *tile, int64_t position_stride, cpu_winograd_channels channels,
+                                    const cpu_epilogue *shared_epilogue, const cpu_pixel_run *shared_line) {
+    const cpu_epilogue epilogue = *shared_epilogue;
+    const cpu_pixel_run line = *shared_line;
+    bool clamps = epilogue.activation.kind == FR_ACT_CLAMP;
+    vec low = vec_splat(clamps ? epilogue.activation.alpha : -INFINITY),
+        high = vec_splat(clamps ? epilogue.activation.beta : INFINITY);
     tile_sizes sizes;
-    clear_sizes(&sizes, CPU_LINE_OUTPUTS);
+    clear_sizes(&sizes, CPU_WINOGRAD_1D_OUTPUTS);
     for (int64_t channel = 0; channel < line.channels; channel += VEC_LANES) {
-        vec products[MAX_SIDE], result[MAX_SIDE], gauge = vec_load(channels.gauges + channel);
+        vec products[MAX_SIDE], result[MAX_SIDE], inverse_norm = vec_load(channels.inverse_norms + channel);
         vec offset = channels.bias ? vec_load(channels.bias + channel) : vec_zero();
         VEC_UNROLL
-        for (int i = 0; i < CPU_LINE_POSITIONS; i++) products[i] = vec_load(tile + i * position_stride + channel);
-        output_line(CPU_LINE_OUTPUTS, products, result);
-        sizes.products = vec_max(sizes.products, vec_max(vec_abs(products[1]), vec_abs(products[2])) * gauge);
+        for (int i = 0; i < CPU_WINOGRAD_1D_POSITIONS; i++)
+            products[i] = vec_load(tile + i * position_stride + channel);
+        output_transform(CPU_WINOGRAD_1D_OUTPUTS, products, result);
+        sizes.products = vec_max(sizes.products, vec_max(vec_abs(products[1]), vec_abs(products[2])) * inverse_norm);
         int64_t lanes = line.channels - channel;
         VEC_UNROLL
-        for (int i = 0; i < CPU_LINE_OUTPUTS; i++) {
+        for (int i = 0; i < CPU_WINOGRAD_1D_OUTPUTS; i++) {
             if (i >= line.end) continue;
-            sizes.pixels[i] = vec_fma(vec_abs(result[i]), gauge, sizes.pixels[i]);
+            sizes.pixels[i] = vec_fma(vec_abs(result[i]), inverse_norm, sizes.pixels[i]);
             vec value = result[i] + offset;
-            if (finish.residual) value += vec_load_upto(finish.residual + i * finish.residual_stride + channel, lanes);
+            if (epilogue.residual)
+                value += vec_load_upto(epilogue.residual + i * epilogue.residual_stride + channel, lanes);
             vec_store_upto(line.data + i * line.step + channel, vec_clamp(value, low, high), lanes);
         }
     }
-    return judge(&sizes, CPU_LINE_OUTPUTS, (1u << line.end) - 1, line.channels);
+    return judge(&sizes, CPU_WINOGRAD_1D_OUTPUTS, (1u << line.end) - 1, line.channels);
 }
 
-const cpu_winograd_kernels CPU_KERNELS(winograd) = {transform_input, transform_output, transform_input_line,
-                                                    transform_output_line};
+const cpu_winograd_kernels CPU_KERNELS(winograd) = {transform_input, transform_output, transform_input_1d,
+                                                    transform_output_1d};

@@ -12,26 +12,26 @@
 #define CPU_WINOGRAD_NEAR 0.625f
 #define CPU_WINOGRAD_FAR 1.5f
 // A tile of F(4, 3), which works along one axis.
-#define CPU_LINE_OUTPUTS 4
-#define CPU_LINE_POSITIONS 6
+#define CPU_WINOGRAD_1D_OUTPUTS 4
+#define CPU_WINOGRAD_1D_POSITIONS 6
 
 // Pixels that are `step` floats apart. Only numbers `begin` to `end - 1` are in the image, and `data` is the first.
-typedef struct cpu_line {
+typedef struct cpu_pixel_run {
     float *data;
     int64_t step, channels;
     int begin, end;
-} cpu_line;
+} cpu_pixel_run;
 
 // Whether an output transform can apply it.
-static inline bool cpu_winograd_can_finish(const cpu_finish *finish) {
-    return finish->activation.kind == FR_ACT_IDENTITY ||
-           (finish->activation.kind == FR_ACT_CLAMP && !finish->residual_last);
+static inline bool cpu_winograd_applies(const cpu_epilogue *epilogue) {
+    return epilogue->activation.kind == FR_ACT_IDENTITY ||
+           (epilogue->activation.kind == FR_ACT_CLAMP && !epilogue->residual_last);
 }
 
 // What an output transform needs for each channel. Whole vectors can be read from both.
 typedef struct cpu_winograd_channels {
-    const float *bias;   // or NULL
-    const float *gauges; // 1 over the filter's norm, which makes the sums of all channels comparable
+    const float *bias;          // or NULL
+    const float *inverse_norms; // 1 over the filter's norm, which makes the sums of all channels comparable
 } cpu_winograd_channels;
 
 // A transformed tile holds each position's channels `position_stride` apart, padded to whole vectors.
@@ -40,14 +40,14 @@ typedef struct cpu_winograd_kernels {
     // holds values so far above its others that the whole tile must be computed directly.
     bool (*transform_input)(int size, const cpu_image *image, int64_t y, int64_t x, float *tile,
                             int64_t position_stride);
-    // Stores the part of the tile at (y, x) that is inside the image. `finish` is for the image's first pixel.
+    // Stores the part of the tile at (y, x) that is inside the image. `epilogue` is for the image's first pixel.
     // Returns bit `row * size + column` for each pixel that is not to be trusted, and must be computed directly.
     unsigned (*transform_output)(int size, const float *tile, int64_t position_stride, cpu_winograd_channels channels,
-                                 const cpu_finish *finish, const cpu_image *image, int64_t y, int64_t x);
-    // The same for a line. One of outputs begins at 0, and the rows of `finish` are its pixels.
-    bool (*transform_input_line)(const cpu_line *line, float *tile, int64_t position_stride);
-    unsigned (*transform_output_line)(const float *tile, int64_t position_stride, cpu_winograd_channels channels,
-                                      const cpu_finish *finish, const cpu_line *line);
+                                 const cpu_epilogue *epilogue, const cpu_image *image, int64_t y, int64_t x);
+    // The same for a line. One of outputs begins at 0, and the rows of `epilogue` are its pixels.
+    bool (*transform_input_1d)(const cpu_pixel_run *line, float *tile, int64_t position_stride);
+    unsigned (*transform_output_1d)(const float *tile, int64_t position_stride, cpu_winograd_channels channels,
+                                    const cpu_epilogue *epilogue, const cpu_pixel_run *line);
 } cpu_winograd_kernels;
 
 CPU_DECLARE_KERNELS(winograd);

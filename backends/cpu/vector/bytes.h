@@ -104,8 +104,8 @@ VEC_INLINE uvec add_small_byte_products(uvec sum, uvec unsigned_bytes, uvec sign
 VEC_INLINE vec vec_centred_field(uvec words, int bits, int index) {
 #if defined(CPU_BUILD_AVX512)
     if (bits == 4) {
-        const vec levels = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
-        return _mm512_permutexvar_ps((__m512i)(words >> (4 * index)), levels);
+        const vec values = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+        return _mm512_permutexvar_ps((__m512i)(words >> (4 * index)), values);
     }
 #endif
     uvec flipped = words ^ (bits == 4 ? 0x88888888u : 0x80808080u); // now two's complement

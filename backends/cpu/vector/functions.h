@@ -30,7 +30,7 @@ VEC_INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
 }
 
 // `unit` times 2^(x + extra), for x up to 127 - extra. It is 0 where x + extra is below -126.5.
-VEC_INLINE void vec_exp2_reaching(vec *x, int n, int extra, float unit) {
+VEC_INLINE void vec_exp2_shifted(vec *x, int n, int extra, float unit) {
     const float terms[] = {0.00132647271f * unit, 0.00967151286f * unit, 0.0555073375f * unit,
                            0.240222421f * unit,   0.693146978f * unit,   unit};
     vec whole[VEC_MAX_BATCH];
@@ -48,7 +48,7 @@ VEC_INLINE void vec_exp2_reaching(vec *x, int n, int extra, float unit) {
 // 2^x for x up to 127, with 0 for nearly all results below the normal range. It is for a term that is lost beside 1
 // anyway. Some processors take a hundred times as long over a subnormal number, in each product that reads it.
 VEC_INLINE void vec_exp2_each(vec *x, int n) {
-    vec_exp2_reaching(x, n, 0, 1);
+    vec_exp2_shifted(x, n, 0, 1);
 }
 
 VEC_INLINE vec vec_exp2(vec x) {
@@ -58,13 +58,13 @@ VEC_INLINE vec vec_exp2(vec x) {
 
 // 2^x for x up to 103, with subnormal results.
 VEC_INLINE vec vec_exp2_gradual(vec x) {
-    vec_exp2_reaching(&x, 1, 24, 0x1p-24f);
+    vec_exp2_shifted(&x, 1, 24, 0x1p-24f);
     return x;
 }
 
 // 2^(x + 24) for x up to 103. It is a normal number wherever 2^x is at least a subnormal one.
 VEC_INLINE void vec_exp2_lifted_each(vec *x, int n) {
-    vec_exp2_reaching(x, n, 24, 1);
+    vec_exp2_shifted(x, n, 24, 1);
 }
 
 VEC_INLINE vec vec_exp(vec x) {

@@ -1,7 +1,7 @@
 // Large lookup tables, such as word embeddings, of which a session reads from their data file only the rows that
 // are asked for. Most of a vocabulary is never used, so this saves both memory and time to the first answer.
-#ifndef CPU_TABLES_H
-#define CPU_TABLES_H
+#ifndef CPU_EMBEDDING_TABLES_H
+#define CPU_EMBEDDING_TABLES_H
 
 #include "graph/weight.h"
 

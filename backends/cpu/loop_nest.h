@@ -1,6 +1,6 @@
 // Loop nests: one walk over several views of one shape, with as few axes as their strides allow.
-#ifndef CPU_NEST_H
-#define CPU_NEST_H
+#ifndef CPU_LOOP_NEST_H
+#define CPU_LOOP_NEST_H
 
 #include "graph/view.h"
 
@@ -12,22 +12,22 @@ typedef struct cpu_loop {
 } cpu_loop;
 
 // The outermost loop comes first.
-typedef struct cpu_nest {
+typedef struct cpu_loop_nest {
     int rank, operands;
     cpu_loop loops[FR_MAX_RANK];
-} cpu_nest;
+} cpu_loop_nest;
 
 // Loops over the first view's axes in `order`, leaving out those with a bit in `skipped`. Axes of size 1 are
 // dropped, and neighbours that every view can walk as one are merged.
-void fr_cpu_nest_make(cpu_nest *nest, const fr_view *views, int count, const fr_order *order, uint32_t skipped);
+void fr_cpu_nest_make(cpu_loop_nest *nest, const fr_view *views, int count, const fr_order *order, uint32_t skipped);
 // Takes a loop out of the nest. An index below 0 gives a loop of one round.
-cpu_loop fr_cpu_nest_take(cpu_nest *nest, int index);
+cpu_loop fr_cpu_nest_take(cpu_loop_nest *nest, int index);
 // The innermost loop along which an operand is contiguous, or -1.
-int fr_cpu_nest_find_contiguous(const cpu_nest *nest, int operand);
+int fr_cpu_nest_find_contiguous(const cpu_loop_nest *nest, int operand);
 // The rounds of the innermost body.
-int64_t fr_cpu_nest_count(const cpu_nest *nest);
+int64_t fr_cpu_nest_count(const cpu_loop_nest *nest);
 
-static inline cpu_loop cpu_nest_take_innermost(cpu_nest *nest) {
+static inline cpu_loop cpu_nest_take_innermost(cpu_loop_nest *nest) {
     return fr_cpu_nest_take(nest, nest->rank - 1);
 }
 
@@ -37,9 +37,9 @@ typedef struct cpu_cursor {
     int64_t offsets[CPU_MAX_OPERANDS];
 } cpu_cursor;
 
-void fr_cpu_cursor_seek(cpu_cursor *cursor, const cpu_nest *nest, int64_t position);
+void fr_cpu_cursor_seek(cpu_cursor *cursor, const cpu_loop_nest *nest, int64_t position);
 
-static inline void cpu_cursor_next(cpu_cursor *cursor, const cpu_nest *nest) {
+static inline void cpu_cursor_next(cpu_cursor *cursor, const cpu_loop_nest *nest) {
     for (int level = nest->rank - 1; level >= 0; level--) {
         const cpu_loop *loop = &nest->loops[level];
         bool wraps = ++cursor->index[level] == loop->size;
@@ -52,7 +52,7 @@ static inline void cpu_cursor_next(cpu_cursor *cursor, const cpu_nest *nest) {
 
 // A nest whose two innermost loops, rows and columns, are cut into tiles.
 typedef struct cpu_tiling {
-    cpu_nest outer;
+    cpu_loop_nest outer;
     cpu_loop rows, columns;
     int64_t tile_rows, tile_columns;
 } cpu_tiling;

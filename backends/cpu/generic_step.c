@@ -2,18 +2,18 @@
 #include "cpu/lowering.h"
 #include "ops/op.h"
 
-typedef struct plain_step {
+typedef struct generic_step {
     const fr_node *node;
     cpu_ref *operands; // the inputs, then the outputs
     cpu_ref tensors;   // room for an fr_tensor, and a pointer to it, for each operand
-} plain_step;
+} generic_step;
 
 static const fr_edge *operand(const fr_node *node, int index) {
     return index < node->input_count ? node->inputs[index] : node->outputs[index - node->input_count];
 }
 
-static fr_status run_plain(const void *params, const cpu_context *context) {
-    const plain_step *step = params;
+static fr_status run_generic(const void *params, const cpu_context *context) {
+    const generic_step *step = params;
     const fr_node *node = step->node;
     int count = node->input_count + node->output_count;
     fr_tensor *tensors = cpu_at(context, step->tensors);
@@ -33,7 +33,7 @@ static fr_status run_plain(const void *params, const cpu_context *context) {
     return status;
 }
 
-fr_status fr_cpu_plain(cpu_lowering *lowering, const fr_node *node) {
+fr_status fr_cpu_generic_step(cpu_lowering *lowering, const fr_node *node) {
     int count = node->input_count + node->output_count;
     fr_view *views = fr_arena_alloc(&lowering->work, count, sizeof *views);
     cpu_ref *operands = fr_arena_alloc(lowering->arena, count, sizeof *operands);
@@ -45,9 +45,10 @@ fr_status fr_cpu_plain(cpu_lowering *lowering, const fr_node *node) {
         FR_TRY(i < node->input_count ? fr_cpu_dense_view(lowering, edge, NULL, &views[i])
                                      : fr_cpu_output(lowering, edge, NULL, &views[i]));
     }
-    plain_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, kind, run_plain, sizeof *step, node->flops});
+    generic_step *step =
+        fr_cpu_add_step(lowering, &(cpu_step_info){node, kind, run_generic, sizeof *step, node->flops});
     FR_NEED(step);
-    *step = (plain_step){node, operands};
+    *step = (generic_step){node, operands};
     for (int i = 0; i < count; i++)
         if (operand(node, i)) operands[i] = fr_cpu_use(lowering, &views[i]);
     return fr_cpu_temporary(lowering, count * (int64_t)(sizeof(fr_tensor) + sizeof(fr_tensor *)), &step->tensors);

@@ -1,6 +1,6 @@
 // Products of two constants that are too long to fold in plain loops, such as the projections of a table of relative
 // positions. They become weights, which the fast kernel computes when they are first read.
-#include "cpu/constant_products.h"
+#include "cpu/constant_matmul.h"
 #include "base/float_mode.h"
 #include "base/numbers.h"
 #include "cpu/matrix.h"
@@ -9,30 +9,29 @@
 #define GROWTH 4
 #define WORK_PER_ELEMENT 2048
 
-typedef struct constant_product {
+typedef struct constant_matmul {
     const fr_weight *left, *right;
     bool transposed; // the right one
-    int64_t rows;
+    int64_t M;
     cpu_matrix layout;
-} constant_product;
+} constant_matmul;
 
-static fr_status multiply(const constant_product *how, const float *left, const float *right, float *result) {
+static fr_status multiply(const constant_matmul *how, const float *left, const float *right, float *result) {
     cpu_matrix matrix = how->layout;
     void *panels = fr_alloc_aligned(fr_cpu_matrix_bytes(&matrix));
     FR_NEED(matrix.panels = panels);
     int64_t count = fr_cpu_panel_count(&matrix);
     for (int64_t i = 0; i < count; i++)
-        fr_cpu_pack_panel(&matrix, i, right, how->transposed ? 1 : matrix.columns, how->transposed ? matrix.depth : 1,
-                          NULL, panels);
-    cpu_panel_product product = {
-        .rows = how->rows, .a = left, .a_stride = matrix.depth, .c = result, .c_stride = matrix.columns};
-    fr_cpu_multiply_panels(&product, &matrix, 0, count);
+        fr_cpu_pack_panel(&matrix, i, right, how->transposed ? 1 : matrix.N, how->transposed ? matrix.K : 1, NULL,
+                          panels);
+    cpu_gemm folded = {.M = how->M, .a = left, .a_stride = matrix.K, .c = result, .c_stride = matrix.N};
+    fr_cpu_gemm_panels(&folded, &matrix, 0, count);
     fr_free(panels);
     return NULL;
 }
 
-static fr_status compute_product(const fr_weight *weight, void *elements) {
-    const constant_product *how = weight->origin;
+static fr_status compute_matmul(const fr_weight *weight, void *elements) {
+    const constant_matmul *how = weight->origin;
     ferrule_value *left = NULL, *right = NULL;
     fr_status status = fr_weight_load(how->left, &left);
     if (!status) status = fr_weight_load(how->right, &right);
@@ -46,43 +45,43 @@ static fr_status compute_product(const fr_weight *weight, void *elements) {
 
 // One product is never made of another, since results are not kept and each would be computed many times.
 static bool is_operand(const fr_edge *edge) {
-    return edge->weight && edge->weight->compute != compute_product && edge->type.dtype == FERRULE_FLOAT32 &&
+    return edge->weight && edge->weight->compute != compute_matmul && edge->type.dtype == FERRULE_FLOAT32 &&
            edge->shape.rank >= 2 && fr_shape_count(&edge->shape) > 0;
 }
 
-static bool is_plain_gemm(const fr_node *node) {
+static bool is_simple_gemm(const fr_node *node) {
     return fr_node_is(node, OP_Gemm) && node->inputs[0]->shape.rank == 2 && !ferrule_node_int(node, "transA", 0) &&
            ferrule_node_float(node, "alpha", 1) == 1 && ferrule_node_float(node, "beta", 1) == 1;
 }
 
 // Gives the result's shape too.
-static bool plan_product(const fr_node *node, fr_isa isa, constant_product *how, fr_shape *shape) {
-    if (!fr_node_is(node, OP_MatMul) && !is_plain_gemm(node)) return false;
+static bool plan_matmul(const fr_node *node, fr_isa isa, constant_matmul *how, fr_shape *shape) {
+    if (!fr_node_is(node, OP_MatMul) && !is_simple_gemm(node)) return false;
     const fr_edge *a = node->inputs[0], *b = node->inputs[1], *term = fr_node_input(node, 2);
     if (!is_operand(a) || !is_operand(b) || b->shape.rank != 2) return false;
     bool transposed = fr_node_is(node, OP_Gemm) && ferrule_node_int(node, "transB", 0);
-    int64_t depth = b->shape.dims[transposed], columns = b->shape.dims[!transposed];
-    if (a->shape.dims[a->shape.rank - 1] != depth) return false;
-    if (term && !(term->weight && term->shape.rank == 1 && term->shape.dims[0] == columns)) return false;
-    *how = (constant_product){a->weight, b->weight, transposed, fr_shape_count(&a->shape) / depth,
-                              fr_cpu_matrix_layout(isa, depth, columns)};
+    int64_t K = b->shape.dims[transposed], N = b->shape.dims[!transposed];
+    if (a->shape.dims[a->shape.rank - 1] != K) return false;
+    if (term && !(term->weight && term->shape.rank == 1 && term->shape.dims[0] == N)) return false;
+    *how = (constant_matmul){a->weight, b->weight, transposed, fr_shape_count(&a->shape) / K,
+                             fr_cpu_matrix_layout(isa, K, N)};
     *shape = a->shape;
-    shape->dims[shape->rank - 1] = columns;
+    shape->dims[shape->rank - 1] = N;
     double operands = (double)(fr_shape_count(&a->shape) + fr_shape_count(&b->shape));
-    double results = (double)how->rows * (double)columns;
+    double results = (double)how->M * (double)N;
     return results > FR_SMALL_ELEMENTS && results <= GROWTH * operands &&
-           results * (double)depth <= WORK_PER_ELEMENT * operands;
+           results * (double)K <= WORK_PER_ELEMENT * operands;
 }
 
 static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
     fr_isa isa = *(const fr_isa *)context;
-    constant_product how;
-    fr_weight product = {.tensor.dtype = FERRULE_FLOAT32, .compute = compute_product};
-    if (!node->op || !fr_node_output(node, 0) || !plan_product(node, isa, &how, &product.tensor.shape)) return NULL;
+    constant_matmul how;
+    fr_weight folded = {.tensor.dtype = FERRULE_FLOAT32, .compute = compute_matmul};
+    if (!node->op || !fr_node_output(node, 0) || !plan_matmul(node, isa, &how, &folded.tensor.shape)) return NULL;
     fr_arena *arena = &builder->graph->arena;
-    product.key = fr_key_int(fr_key_string(fr_node_key(node), "product"), isa);
-    FR_NEED(product.origin = fr_arena_copy(arena, &how, 1, sizeof how));
-    const fr_weight *weight = fr_arena_copy(arena, &product, 1, sizeof product);
+    folded.key = fr_key_int(fr_key_string(fr_node_key(node), "product"), isa);
+    FR_NEED(folded.origin = fr_arena_copy(arena, &how, 1, sizeof how));
+    const fr_weight *weight = fr_arena_copy(arena, &folded, 1, sizeof folded);
     fr_edge *result = weight ? fr_graph_add_constant(builder->graph, node->outputs[0]->name, weight) : NULL;
     FR_NEED(result);
     fr_emit_result(builder, node, 0,
@@ -91,6 +90,6 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
 }
 
 // The nodes that read a product are not folded in turn, since each would compute all of it again.
-fr_status fr_cpu_fold_products(fr_graph *segment, fr_isa isa) {
+fr_status fr_cpu_fold_constant_matmuls(fr_graph *segment, fr_isa isa) {
     return fr_graph_rewrite(segment, visit, &isa);
 }

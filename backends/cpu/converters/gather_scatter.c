@@ -2,10 +2,10 @@
 // it moves anything.
 #include <string.h>
 
-#include "cpu/chain.h"
 #include "cpu/converters/converters.h"
+#include "cpu/embedding_tables.h"
 #include "cpu/layout.h"
-#include "cpu/tables.h"
+#include "cpu/program.h"
 #include "graph/element.h"
 #include "ops/rules.h"
 #include "passes/passes.h"
@@ -20,7 +20,7 @@ typedef struct indexed_step {
     // A tuple has `depth` indices, each along an axis of the data. `bases` adds an offset for each tuple's own place.
     int depth;
     int64_t sizes[FR_MAX_RANK], strides[FR_MAX_RANK];
-    cpu_nest bases;
+    cpu_loop_nest bases;
     int64_t tuples, repeats, repeat_stride, slice_length, element_size;
 } indexed_step;
 
@@ -28,7 +28,7 @@ static fr_status find_offsets(const indexed_step *step, const void *indices, int
     const int64_t element_size = step->element_size;
     const bool is_wide = step->wide_indices;
     const int depth = step->depth;
-    cpu_nest outer = step->bases;
+    cpu_loop_nest outer = step->bases;
     cpu_loop inner = cpu_nest_take_innermost(&outer);
     cpu_cursor cursor;
     fr_cpu_cursor_seek(&cursor, &outer, 0);
@@ -172,10 +172,10 @@ static fr_status gather(cpu_lowering *lowering, const fr_node *node, indexing *h
     if (!stored) return add_step(lowering, node, &data, &result, how, false);
     FR_TRY(fr_cpu_new_view(lowering, data.dtype, &result.shape, NULL, &narrow));
     FR_TRY(add_step(lowering, node, &data, &narrow, how, false));
-    cpu_chain chain;
-    fr_cpu_chain_start(&chain, &narrow.shape);
-    fr_cpu_chain_output(&chain, fr_cpu_chain_input(&chain, &narrow), &result);
-    return fr_cpu_chain_add_step(lowering, node, "elementwise", &chain);
+    cpu_program program;
+    fr_cpu_program_start(&program, &narrow.shape);
+    fr_cpu_program_output(&program, fr_cpu_program_input(&program, &narrow), &result);
+    return fr_cpu_program_add_step(lowering, node, "elementwise", &program);
 }
 
 // Whether constant indices are in range and evenly spaced, so that gathering them is slicing.
@@ -224,7 +224,7 @@ static indexing by_tuples(const fr_node *node, int batch_axes) {
 }
 
 static fr_status convert_gather_nd(void *builder, const fr_node *node) {
-    if (fr_shape_count(&node->inputs[1]->shape) == 0) return fr_cpu_plain(builder, node);
+    if (fr_shape_count(&node->inputs[1]->shape) == 0) return fr_cpu_generic_step(builder, node);
     indexing how = by_tuples(node, (int)ferrule_node_int(node, "batch_dims", 0));
     return gather(builder, node, &how);
 }
@@ -233,7 +233,7 @@ static fr_status convert_scatter(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     if (strcmp(ferrule_node_string(node, "reduction", "none"), "none") != 0 ||
         fr_shape_count(&node->inputs[1]->shape) == 0)
-        return fr_cpu_plain(lowering, node);
+        return fr_cpu_generic_step(lowering, node);
     int rank = node->inputs[0]->shape.rank, axis = 0;
     indexing how;
     if (fr_node_is(node, OP_ScatterND)) {

@@ -57,28 +57,29 @@ static fr_status pad_input(cpu_lowering *lowering, const cpu_conv *conv, const f
     return NULL;
 }
 
-fr_status fr_cpu_conv_reach(cpu_lowering *lowering, const cpu_conv *conv, const fr_edge *fill, cpu_conv_reach *reach) {
+fr_status fr_cpu_implicit_im2col(cpu_lowering *lowering, const cpu_conv *conv, const fr_edge *fill,
+                                 cpu_im2col *im2col) {
     const fr_window *window = &conv->window;
-    FR_TRY(pad_input(lowering, conv, fill, &reach->input));
-    const int64_t *strides = reach->input.strides + 2;
+    FR_TRY(pad_input(lowering, conv, fill, &im2col->input));
+    const int64_t *strides = im2col->input.strides + 2;
     fr_view taps = {.shape.rank = window->rank};
-    reach->rows = (fr_view){.shape = {1 + window->rank, {conv->batch}}, .strides = {reach->input.strides[0]}};
+    im2col->rows = (fr_view){.shape = {1 + window->rank, {conv->batch}}, .strides = {im2col->input.strides[0]}};
     for (int i = 0; i < window->rank; i++) {
-        reach->rows.shape.dims[1 + i] = window->output[i];
-        reach->rows.strides[1 + i] = window->output[i] > 1 ? strides[i] * window->stride[i] : 0;
+        im2col->rows.shape.dims[1 + i] = window->output[i];
+        im2col->rows.strides[1 + i] = window->output[i] > 1 ? strides[i] * window->stride[i] : 0;
         taps.shape.dims[i] = window->kernel[i];
         taps.strides[i] = window->kernel[i] > 1 ? strides[i] * window->dilation[i] : 0;
     }
     // Taps that follow each other in memory make one longer run.
-    reach->depth = conv->in_channels / conv->groups;
+    im2col->run_length = conv->in_channels / conv->groups;
     while (taps.shape.rank &&
-           (taps.shape.dims[taps.shape.rank - 1] == 1 || taps.strides[taps.shape.rank - 1] == reach->depth))
-        reach->depth *= taps.shape.dims[--taps.shape.rank];
-    reach->runs = fr_shape_count(&taps.shape);
-    reach->run_offsets = NULL;
-    if (reach->runs == 1) return NULL;
-    int64_t *offsets = fr_arena_alloc(lowering->arena, reach->runs, sizeof *offsets);
-    FR_NEED(reach->run_offsets = offsets);
-    for (int64_t i = 0; i < reach->runs; i++) offsets[i] = fr_view_locate(&taps, taps.shape.rank, i);
+           (taps.shape.dims[taps.shape.rank - 1] == 1 || taps.strides[taps.shape.rank - 1] == im2col->run_length))
+        im2col->run_length *= taps.shape.dims[--taps.shape.rank];
+    im2col->runs = fr_shape_count(&taps.shape);
+    im2col->run_offsets = NULL;
+    if (im2col->runs == 1) return NULL;
+    int64_t *offsets = fr_arena_alloc(lowering->arena, im2col->runs, sizeof *offsets);
+    FR_NEED(im2col->run_offsets = offsets);
+    for (int64_t i = 0; i < im2col->runs; i++) offsets[i] = fr_view_locate(&taps, taps.shape.rank, i);
     return NULL;
 }

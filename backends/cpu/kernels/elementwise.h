@@ -1,15 +1,15 @@
 // A small register machine that runs a chain of element-wise operations over one block of elements.
 //
 // A register holds reals (float32) or integers (int64). Truth values are the reals 0 and 1.
-#ifndef CPU_KERNELS_CHAIN_H
-#define CPU_KERNELS_CHAIN_H
+#ifndef CPU_KERNELS_ELEMENTWISE_H
+#define CPU_KERNELS_ELEMENTWISE_H
 
 #include "cpu/isa.h"
 #include "ops/activation.h"
 
 // clang-format off
 // Those named for a stored type read their first operand, or write their result, in that type.
-#define CPU_REAL_OPERATIONS(X)                                                                                  \
+#define CPU_FLOAT_OPERATIONS(X)                                                                                  \
     X(MOVE) X(ADD) X(SUBTRACT) X(MULTIPLY) X(DIVIDE) X(MULTIPLY_ADD) X(MAXIMUM) X(MINIMUM) X(PRELU)             \
     X(LESS) X(LESS_OR_EQUAL) X(EQUAL) X(UNEQUAL) X(SELECT)                                                      \
     X(NEGATE) X(ABS) X(SIGN) X(FLOOR) X(CEIL) X(ROUND) X(ROUND_TO_HALF) X(SQRT) X(EXP) X(LOG) X(ERF)            \
@@ -24,7 +24,7 @@
 
 // The operands and the result are not all of one type.
 #define CPU_MIXED_OPERATIONS(X)                                                                                 \
-    X(INT_LESS) X(INT_LESS_OR_EQUAL) X(INT_EQUAL) X(INT_SELECT) X(INT_TO_REAL) X(REAL_TO_INT)                   \
+    X(INT_LESS) X(INT_LESS_OR_EQUAL) X(INT_EQUAL) X(INT_SELECT) X(INT_TO_FLOAT) X(FLOAT_TO_INT)                   \
     X(FROM_INT32) X(TO_INT32)
 // clang-format on
 
@@ -35,7 +35,7 @@
 // QUANTISE is round(a / b) + c, brought into [alpha, beta], and DEQUANTISE is (a - c) * b.
 typedef enum cpu_operation {
     CPU_OP_ACTIVATE,
-    CPU_REAL_OPERATIONS(CPU_DECLARE_OPERATION) CPU_INTEGER_OPERATIONS(CPU_DECLARE_OPERATION)
+    CPU_FLOAT_OPERATIONS(CPU_DECLARE_OPERATION) CPU_INTEGER_OPERATIONS(CPU_DECLARE_OPERATION)
         CPU_MIXED_OPERATIONS(CPU_DECLARE_OPERATION)
 } cpu_operation;
 
@@ -56,11 +56,11 @@ typedef struct cpu_slot {
     bool is_uniform;
 } cpu_slot;
 
-typedef struct cpu_chain_kernels {
+typedef struct cpu_elementwise_kernels {
     // No result may overlap its operands.
-    void (*run)(const cpu_instruction *program, int length, const cpu_slot *slots, int64_t count);
-} cpu_chain_kernels;
+    void (*run)(const cpu_instruction *code, int length, const cpu_slot *slots, int64_t count);
+} cpu_elementwise_kernels;
 
-CPU_DECLARE_KERNELS(chain);
+CPU_DECLARE_KERNELS(elementwise);
 
 #endif

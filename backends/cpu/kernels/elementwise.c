@@ -1,4 +1,4 @@
-#include "cpu/kernels/chain.h"
+#include "cpu/kernels/elementwise.h"
 
 #include "base/numbers.h"
 #include "cpu/vector/formats.h"
@@ -25,7 +25,8 @@ VEC_INLINE vec round_to_half(vec x) {
     return vec_load_half(halves);
 }
 
-VEC_INLINE vec real_result(cpu_operation operation, fr_activation_kind kind, vec a, vec b, vec c, vec alpha, vec beta) {
+VEC_INLINE vec float_result(cpu_operation operation, fr_activation_kind kind, vec a, vec b, vec c, vec alpha,
+                            vec beta) {
     vec zero = vec_zero(), one = vec_splat(1.0f);
     switch (operation) {
     case CPU_OP_ACTIVATE: return vec_activate(a, kind, alpha, beta);
@@ -98,37 +99,37 @@ VEC_INLINE bool only_widens(cpu_operation operation) {
 }
 
 // An instruction's operands, and masks that keep a uniform one's index at 0.
-typedef struct real_work {
+typedef struct float_work {
     const void *a;
     const float *b, *c;
     void *result;
     int64_t a_mask, b_mask, c_mask;
     vec alpha, beta;
-} real_work;
+} float_work;
 
-VEC_INLINE void run_vector(cpu_operation operation, fr_activation_kind kind, const real_work *w, int64_t i,
+VEC_INLINE void run_vector(cpu_operation operation, fr_activation_kind kind, const float_work *w, int64_t i,
                            int64_t left) {
     vec a = load_first(operation, w->a, i & w->a_mask, left), b = a, c = a;
     if (!only_widens(operation)) {
         b = vec_load_upto(w->b + (i & w->b_mask), left);
         c = vec_load_upto(w->c + (i & w->c_mask), left);
     }
-    store_result(operation, w->result, i, real_result(operation, kind, a, b, c, w->alpha, w->beta), left);
+    store_result(operation, w->result, i, float_result(operation, kind, a, b, c, w->alpha, w->beta), left);
 }
 
-VEC_INLINE void run_real(cpu_operation operation, fr_activation_kind kind, const cpu_instruction *instruction,
-                         const cpu_slot *slots, int64_t count) {
+VEC_INLINE void run_float(cpu_operation operation, fr_activation_kind kind, const cpu_instruction *instruction,
+                          const cpu_slot *slots, int64_t count) {
     cpu_slot a = slots[instruction->operands[0]], b = slots[instruction->operands[1]];
     cpu_slot c = slots[instruction->operands[2]];
-    const real_work work = {a.data,
-                            b.data,
-                            c.data,
-                            slots[instruction->result].data,
-                            a.is_uniform - 1,
-                            b.is_uniform - 1,
-                            c.is_uniform - 1,
-                            vec_splat(instruction->alpha),
-                            vec_splat(instruction->beta)};
+    const float_work work = {a.data,
+                             b.data,
+                             c.data,
+                             slots[instruction->result].data,
+                             a.is_uniform - 1,
+                             b.is_uniform - 1,
+                             c.is_uniform - 1,
+                             vec_splat(instruction->alpha),
+                             vec_splat(instruction->beta)};
     int64_t i = 0;
     for (; i + VEC_LANES <= count; i += VEC_LANES) run_vector(operation, kind, &work, i, VEC_LANES);
     if (i < count) run_vector(operation, kind, &work, i, count % VEC_LANES);
@@ -137,16 +138,16 @@ VEC_INLINE void run_real(cpu_operation operation, fr_activation_kind kind, const
 static void run_activation(const cpu_instruction *instruction, const cpu_slot *slots, int64_t count) {
     const cpu_operation activate = CPU_OP_ACTIVATE;
     switch (instruction->activation) {
-    case FR_ACT_CLAMP: run_real(activate, FR_ACT_CLAMP, instruction, slots, count); break;
-    case FR_ACT_LEAKY_RELU: run_real(activate, FR_ACT_LEAKY_RELU, instruction, slots, count); break;
-    case FR_ACT_HARD_SIGMOID: run_real(activate, FR_ACT_HARD_SIGMOID, instruction, slots, count); break;
-    case FR_ACT_HARD_SWISH: run_real(activate, FR_ACT_HARD_SWISH, instruction, slots, count); break;
-    case FR_ACT_SIGMOID: run_real(activate, FR_ACT_SIGMOID, instruction, slots, count); break;
-    case FR_ACT_SWISH: run_real(activate, FR_ACT_SWISH, instruction, slots, count); break;
-    case FR_ACT_TANH: run_real(activate, FR_ACT_TANH, instruction, slots, count); break;
-    case FR_ACT_GELU: run_real(activate, FR_ACT_GELU, instruction, slots, count); break;
-    case FR_ACT_GELU_TANH: run_real(activate, FR_ACT_GELU_TANH, instruction, slots, count); break;
-    default: run_real(activate, instruction->activation, instruction, slots, count); break;
+    case FR_ACT_CLAMP: run_float(activate, FR_ACT_CLAMP, instruction, slots, count); break;
+    case FR_ACT_LEAKY_RELU: run_float(activate, FR_ACT_LEAKY_RELU, instruction, slots, count); break;
+    case FR_ACT_HARD_SIGMOID: run_float(activate, FR_ACT_HARD_SIGMOID, instruction, slots, count); break;
+    case FR_ACT_HARD_SWISH: run_float(activate, FR_ACT_HARD_SWISH, instruction, slots, count); break;
+    case FR_ACT_SIGMOID: run_float(activate, FR_ACT_SIGMOID, instruction, slots, count); break;
+    case FR_ACT_SWISH: run_float(activate, FR_ACT_SWISH, instruction, slots, count); break;
+    case FR_ACT_TANH: run_float(activate, FR_ACT_TANH, instruction, slots, count); break;
+    case FR_ACT_GELU: run_float(activate, FR_ACT_GELU, instruction, slots, count); break;
+    case FR_ACT_GELU_TANH: run_float(activate, FR_ACT_GELU_TANH, instruction, slots, count); break;
+    default: run_float(activate, instruction->activation, instruction, slots, count); break;
     }
 }
 
@@ -192,29 +193,29 @@ VEC_INLINE int64_t truncated(float x) {
 VEC_INLINE void run_mixed(cpu_operation operation, const cpu_instruction *instruction, const cpu_slot *slots,
                           int64_t count) {
     const void *first = slots[instruction->operands[0]].data;
-    const float *real = first;
+    const float *source = first;
     const int64_t *a = first, *b = slots[instruction->operands[1]].data, *c = slots[instruction->operands[2]].data;
     void *result = slots[instruction->result].data;
-    float *reals = result;
+    float *floats = result;
     int64_t *integers = result;
     VEC_LOOP
     for (int64_t i = 0; i < count; i++) {
         switch (operation) {
-        case CPU_OP_INT_LESS: reals[i] = (float)(a[i] < b[i]); break;
-        case CPU_OP_INT_LESS_OR_EQUAL: reals[i] = (float)(a[i] <= b[i]); break;
-        case CPU_OP_INT_EQUAL: reals[i] = (float)(a[i] == b[i]); break;
-        case CPU_OP_INT_SELECT: integers[i] = c[i] ^ ((b[i] ^ c[i]) & -(int64_t)real[i]); break;
-        case CPU_OP_INT_TO_REAL: reals[i] = (float)a[i]; break;
-        case CPU_OP_REAL_TO_INT: integers[i] = truncated(real[i]); break;
+        case CPU_OP_INT_LESS: floats[i] = (float)(a[i] < b[i]); break;
+        case CPU_OP_INT_LESS_OR_EQUAL: floats[i] = (float)(a[i] <= b[i]); break;
+        case CPU_OP_INT_EQUAL: floats[i] = (float)(a[i] == b[i]); break;
+        case CPU_OP_INT_SELECT: integers[i] = c[i] ^ ((b[i] ^ c[i]) & -(int64_t)source[i]); break;
+        case CPU_OP_INT_TO_FLOAT: floats[i] = (float)a[i]; break;
+        case CPU_OP_FLOAT_TO_INT: integers[i] = truncated(source[i]); break;
         case CPU_OP_FROM_INT32: integers[i] = ((const int32_t *)first)[i]; break;
         default: ((int32_t *)result)[i] = (int32_t)a[i]; break;
         }
     }
 }
 
-#define REAL_CASE(name)                                                      \
-    case CPU_OP_##name:                                                      \
-        run_real(CPU_OP_##name, FR_ACT_IDENTITY, instruction, slots, count); \
+#define FLOAT_CASE(name)                                                      \
+    case CPU_OP_##name:                                                       \
+        run_float(CPU_OP_##name, FR_ACT_IDENTITY, instruction, slots, count); \
         break;
 #define INTEGER_CASE(name)                                     \
     case CPU_OP_##name:                                        \
@@ -223,10 +224,10 @@ VEC_INLINE void run_mixed(cpu_operation operation, const cpu_instruction *instru
 #define MIXED_CASE(name) \
     case CPU_OP_##name: run_mixed(CPU_OP_##name, instruction, slots, count); break;
 
-static void run_chain(const cpu_instruction *program, int length, const cpu_slot *slots, int64_t count) {
-    for (const cpu_instruction *instruction = program; instruction < program + length; instruction++) {
+static void run_program(const cpu_instruction *code, int length, const cpu_slot *slots, int64_t count) {
+    for (const cpu_instruction *instruction = code; instruction < code + length; instruction++) {
         switch (instruction->operation) {
-            CPU_REAL_OPERATIONS(REAL_CASE)
+            CPU_FLOAT_OPERATIONS(FLOAT_CASE)
             CPU_INTEGER_OPERATIONS(INTEGER_CASE)
             CPU_MIXED_OPERATIONS(MIXED_CASE)
         case CPU_OP_ACTIVATE: run_activation(instruction, slots, count); break;
@@ -234,4 +235,4 @@ static void run_chain(const cpu_instruction *program, int length, const cpu_slot
     }
 }
 
-const cpu_chain_kernels CPU_KERNELS(chain) = {run_chain};
+const cpu_elementwise_kernels CPU_KERNELS(elementwise) = {run_program};

@@ -1,7 +1,7 @@
 // The arena would hide a kernel's overrun from AddressSanitizer. So in a build with it, each buffer has a mapping of
 // its own, which ends at a guard page and is poisoned around the buffer.
-#ifndef CPU_GUARDED_H
-#define CPU_GUARDED_H
+#ifndef CPU_GUARD_PAGES_H
+#define CPU_GUARD_PAGES_H
 
 #include <stddef.h>
 

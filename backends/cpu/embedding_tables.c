@@ -1,4 +1,4 @@
-#include "cpu/tables.h"
+#include "cpu/embedding_tables.h"
 
 #include <string.h>
 

@@ -1,4 +1,4 @@
-#include "cpu/nest.h"
+#include "cpu/loop_nest.h"
 
 #include "base/numbers.h"
 
@@ -8,7 +8,7 @@ static bool continues(const cpu_loop *outer, const fr_view *views, int count, in
     return true;
 }
 
-void fr_cpu_nest_make(cpu_nest *nest, const fr_view *views, int count, const fr_order *order, uint32_t skipped) {
+void fr_cpu_nest_make(cpu_loop_nest *nest, const fr_view *views, int count, const fr_order *order, uint32_t skipped) {
     nest->rank = 0;
     nest->operands = count;
     for (int position = 0; position < views[0].shape.rank; position++) {
@@ -23,7 +23,7 @@ void fr_cpu_nest_make(cpu_nest *nest, const fr_view *views, int count, const fr_
     }
 }
 
-cpu_loop fr_cpu_nest_take(cpu_nest *nest, int index) {
+cpu_loop fr_cpu_nest_take(cpu_loop_nest *nest, int index) {
     if (index < 0) return (cpu_loop){.size = 1};
     cpu_loop taken = nest->loops[index];
     nest->rank--;
@@ -31,19 +31,19 @@ cpu_loop fr_cpu_nest_take(cpu_nest *nest, int index) {
     return taken;
 }
 
-int fr_cpu_nest_find_contiguous(const cpu_nest *nest, int operand) {
+int fr_cpu_nest_find_contiguous(const cpu_loop_nest *nest, int operand) {
     int level = nest->rank - 1;
     while (level >= 0 && nest->loops[level].strides[operand] != 1) level--;
     return level;
 }
 
-int64_t fr_cpu_nest_count(const cpu_nest *nest) {
+int64_t fr_cpu_nest_count(const cpu_loop_nest *nest) {
     int64_t count = 1;
     for (int level = 0; level < nest->rank; level++) count *= nest->loops[level].size;
     return count;
 }
 
-void fr_cpu_cursor_seek(cpu_cursor *cursor, const cpu_nest *nest, int64_t position) {
+void fr_cpu_cursor_seek(cpu_cursor *cursor, const cpu_loop_nest *nest, int64_t position) {
     for (int i = 0; i < nest->operands; i++) cursor->offsets[i] = 0;
     for (int level = nest->rank - 1; level >= 0; level--) {
         const cpu_loop *loop = &nest->loops[level];

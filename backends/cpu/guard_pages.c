@@ -1,4 +1,4 @@
-#include "cpu/guarded.h"
+#include "cpu/guard_pages.h"
 
 #ifdef FR_ADDRESS_SANITIZER
 

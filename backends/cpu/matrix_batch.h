@@ -1,24 +1,24 @@
 // Stacks of matrices: the operands of batched products.
-#ifndef CPU_STACK_H
-#define CPU_STACK_H
+#ifndef CPU_MATRIX_BATCH_H
+#define CPU_MATRIX_BATCH_H
 
 #include "cpu/lowering.h"
 
 // The last two axes of the view are a matrix. The others, however many, number the matrices in row-major order.
-typedef struct cpu_stack {
+typedef struct cpu_matrix_batch {
     fr_view view;
     cpu_ref first;
-} cpu_stack;
+} cpu_matrix_batch;
 
 // The edge as one matrix for each of `like`'s, broadcast if need be. With `unit_columns`, each row is contiguous.
 // Heads that are repeated by Expand and Reshape are not copied.
-fr_status fr_cpu_stack_view(cpu_lowering *lowering, const fr_edge *edge, const fr_shape *like, bool unit_columns,
+fr_status fr_cpu_batch_view(cpu_lowering *lowering, const fr_edge *edge, const fr_shape *like, bool unit_columns,
                             fr_view *view);
 // Gives the edge contiguous rows, laid out so that a Transpose that follows leaves it dense.
-fr_status fr_cpu_stack_output(cpu_lowering *lowering, const fr_edge *edge, fr_view *view);
+fr_status fr_cpu_batch_output(cpu_lowering *lowering, const fr_edge *edge, fr_view *view);
 
-static inline cpu_stack cpu_use_stack(cpu_lowering *lowering, const fr_view *view) {
-    return (cpu_stack){*view, fr_cpu_use(lowering, view)};
+static inline cpu_matrix_batch cpu_use_batch(cpu_lowering *lowering, const fr_view *view) {
+    return (cpu_matrix_batch){*view, fr_cpu_use(lowering, view)};
 }
 
 static inline int64_t cpu_row_stride(const fr_view *view) {
@@ -30,10 +30,11 @@ static inline int64_t cpu_column_stride(const fr_view *view) {
 }
 
 // The start of a row of one matrix.
-static inline void *cpu_stack_row(const cpu_context *context, const cpu_stack *stack, int64_t matrix, int64_t row) {
-    const fr_view *view = &stack->view;
+static inline void *cpu_batch_row(const cpu_context *context, const cpu_matrix_batch *batch, int64_t matrix,
+                                  int64_t row) {
+    const fr_view *view = &batch->view;
     int64_t offset = fr_view_locate(view, view->shape.rank - 2, matrix) + row * cpu_row_stride(view);
-    return (char *)cpu_at(context, stack->first) + offset * (int64_t)ferrule_dtype_size(view->dtype);
+    return (char *)cpu_at(context, batch->first) + offset * (int64_t)ferrule_dtype_size(view->dtype);
 }
 
 #endif

@@ -1,8 +1,8 @@
-#include "cpu/stack.h"
+#include "cpu/matrix_batch.h"
 
 #include "ops/parameters.h"
 
-fr_status fr_cpu_stack_view(cpu_lowering *lowering, const fr_edge *edge, const fr_shape *like, bool unit_columns,
+fr_status fr_cpu_batch_view(cpu_lowering *lowering, const fr_edge *edge, const fr_shape *like, bool unit_columns,
                             fr_view *view) {
     const fr_shape *own = &edge->shape;
     bool broadcast = fr_shape_span(own, 0, own->rank - 2) != fr_shape_span(like, 0, like->rank - 2);
@@ -16,7 +16,7 @@ fr_status fr_cpu_stack_view(cpu_lowering *lowering, const fr_edge *edge, const f
     return NULL;
 }
 
-fr_status fr_cpu_stack_output(cpu_lowering *lowering, const fr_edge *edge, fr_view *view) {
+fr_status fr_cpu_batch_output(cpu_lowering *lowering, const fr_edge *edge, fr_view *view) {
     const fr_node *reader = fr_cpu_sole_reader(lowering, edge);
     int last = edge->shape.rank - 1;
     fr_order order;

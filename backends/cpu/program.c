@@ -1,4 +1,4 @@
-#include "cpu/chain.h"
+#include "cpu/program.h"
 
 #include "base/numbers.h"
 #include "cpu/kernels/copy.h"
@@ -12,27 +12,27 @@
 
 // ---- Running ----
 
-typedef struct chain_operand {
+typedef struct program_operand {
     cpu_ref ref;
     int64_t element_size;
     bool is_output;
     bool is_staged; // its part of a tile is not contiguous, so it passes through a register
-} chain_operand;
+} program_operand;
 
 // The slots are the operands, then the constants, then the registers.
-typedef struct chain_step {
-    const cpu_chain_kernels *kernels;
+typedef struct program_step {
+    const cpu_elementwise_kernels *kernels;
     const cpu_copy_kernels *copier;
     cpu_tiling tiling;
-    chain_operand operands[CPU_MAX_OPERANDS];
+    program_operand operands[CPU_MAX_OPERANDS];
     int operand_count, constant_count, register_count, length;
     const float *constants;
-    const cpu_instruction *program;
+    const cpu_instruction *code;
     cpu_ref memory; // for each thread
     int64_t register_bytes, thread_bytes;
-} chain_step;
+} program_step;
 
-static void lay_out_slots(const chain_step *step, char *memory, cpu_slot *slots) {
+static void lay_out_slots(const program_step *step, char *memory, cpu_slot *slots) {
     for (int i = 0; i < step->operand_count; i++) {
         *slots++ = (cpu_slot){memory, false};
         if (step->operands[i].is_staged) memory += step->register_bytes;
@@ -45,7 +45,7 @@ static void lay_out_slots(const chain_step *step, char *memory, cpu_slot *slots)
 }
 
 // Copies an operand's part of a tile into its register, or out of it.
-static void stage(const chain_step *step, int index, const cpu_tile *tile, char *place, char *block) {
+static void stage(const program_step *step, int index, const cpu_tile *tile, char *place, char *block) {
     int64_t size = step->operands[index].element_size;
     int64_t row = step->tiling.rows.strides[index], column = step->tiling.columns.strides[index];
     if (step->operands[index].is_output)
@@ -55,8 +55,8 @@ static void stage(const chain_step *step, int index, const cpu_tile *tile, char 
 }
 
 static void run_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
-    const chain_step *step = params;
-    cpu_slot slots[CPU_CHAIN_VALUES];
+    const program_step *step = params;
+    cpu_slot slots[CPU_PROGRAM_VALUES];
     lay_out_slots(step, (char *)cpu_at(context, step->memory) + thread * step->thread_bytes, slots);
     // What each staged operand's register holds. One that is broadcast is copied once for many tiles.
     struct {
@@ -68,7 +68,7 @@ static void run_tiles(const void *params, const cpu_context *context, int64_t be
     fr_cpu_tile_seek(&tile, &step->tiling, begin);
     for (int64_t position = begin; position < end; position++, fr_cpu_tile_next(&tile, &step->tiling)) {
         for (int i = 0; i < step->operand_count; i++) {
-            const chain_operand *operand = &step->operands[i];
+            const program_operand *operand = &step->operands[i];
             char *place = cpu_at(context, operand->ref);
             place += cpu_tile_offset(&tile, &step->tiling, i) * operand->element_size;
             if (!operand->is_staged) {
@@ -82,15 +82,15 @@ static void run_tiles(const void *params, const cpu_context *context, int64_t be
             held[i].columns = tile.columns;
             if (!operand->is_output) stage(step, i, &tile, place, slots[i].data);
         }
-        step->kernels->run(step->program, step->length, slots, tile.rows * tile.columns);
+        step->kernels->run(step->code, step->length, slots, tile.rows * tile.columns);
         for (int i = 0; i < step->operand_count; i++)
             if (step->operands[i].is_output && step->operands[i].is_staged)
                 stage(step, i, &tile, held[i].place, slots[i].data);
     }
 }
 
-static fr_status run_chain(const void *params, const cpu_context *context) {
-    const chain_step *step = params;
+static fr_status run_program(const void *params, const cpu_context *context) {
+    const program_step *step = params;
     int64_t cost = step->tiling.tile_rows * step->tiling.tile_columns * (step->operand_count + step->length);
     fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling), cost, run_tiles, step);
     return NULL;
@@ -108,7 +108,7 @@ static const struct {
     [FERRULE_INT64] = {CPU_OP_INT_MOVE, CPU_OP_INT_MOVE},
 };
 
-bool fr_cpu_chain_takes(ferrule_dtype dtype) {
+bool fr_cpu_program_takes(ferrule_dtype dtype) {
     return conversions[dtype].from != 0;
 }
 
@@ -116,29 +116,29 @@ static bool is_stored_as_held(ferrule_dtype dtype) {
     return dtype == FERRULE_FLOAT32 || dtype == FERRULE_INT64;
 }
 
-static int add_value(cpu_chain *chain, cpu_chain_value value) {
-    chain->values[chain->value_count] = value;
-    return chain->value_count++;
+static int add_value(cpu_program *program, cpu_program_value value) {
+    program->values[program->value_count] = value;
+    return program->value_count++;
 }
 
-void fr_cpu_chain_start(cpu_chain *chain, const fr_shape *shape) {
-    chain->shape = *shape;
-    chain->view_count = chain->value_count = 0;
+void fr_cpu_program_start(cpu_program *program, const fr_shape *shape) {
+    program->shape = *shape;
+    program->view_count = program->value_count = 0;
 }
 
-int fr_cpu_chain_input(cpu_chain *chain, const fr_view *view) {
-    chain->views[chain->view_count] = fr_view_broadcast(view, &chain->shape);
-    int stored = add_value(chain, (cpu_chain_value){CPU_VALUE_INPUT, chain->view_count++});
-    return is_stored_as_held(view->dtype) ? stored : cpu_chain_unary(chain, conversions[view->dtype].from, stored);
+int fr_cpu_program_input(cpu_program *program, const fr_view *view) {
+    program->views[program->view_count] = fr_view_broadcast(view, &program->shape);
+    int stored = add_value(program, (cpu_program_value){CPU_VALUE_INPUT, program->view_count++});
+    return is_stored_as_held(view->dtype) ? stored : cpu_program_unary(program, conversions[view->dtype].from, stored);
 }
 
-int fr_cpu_chain_constant(cpu_chain *chain, float value) {
-    return add_value(chain, (cpu_chain_value){CPU_VALUE_CONSTANT, -1, {.alpha = value}});
+int fr_cpu_program_constant(cpu_program *program, float value) {
+    return add_value(program, (cpu_program_value){CPU_VALUE_CONSTANT, -1, {.alpha = value}});
 }
 
 // Quantising and dequantising take in the conversion next to them, which is then dropped if nothing else reads it.
-int fr_cpu_chain_emit(cpu_chain *chain, cpu_instruction instruction) {
-    const cpu_instruction *first = &chain->values[instruction.operands[0]].instruction;
+int fr_cpu_program_emit(cpu_program *program, cpu_instruction instruction) {
+    const cpu_instruction *first = &program->values[instruction.operands[0]].instruction;
     if (instruction.operation == CPU_OP_TO_BYTE && first->operation == CPU_OP_QUANTISE) {
         instruction = *first;
         instruction.operation = CPU_OP_QUANTISE_TO_BYTE;
@@ -148,24 +148,24 @@ int fr_cpu_chain_emit(cpu_chain *chain, cpu_instruction instruction) {
             first->operation == CPU_OP_FROM_UINT8 ? CPU_OP_DEQUANTISE_UINT8 : CPU_OP_DEQUANTISE_INT8;
         instruction.operands[0] = first->operands[0];
     }
-    return add_value(chain, (cpu_chain_value){CPU_VALUE_COMPUTED, -1, instruction});
+    return add_value(program, (cpu_program_value){CPU_VALUE_COMPUTED, -1, instruction});
 }
 
-void fr_cpu_chain_output(cpu_chain *chain, int value, const fr_view *view) {
-    const cpu_chain_value *made = &chain->values[value];
+void fr_cpu_program_output(cpu_program *program, int value, const fr_view *view) {
+    const cpu_program_value *made = &program->values[value];
     if (!is_stored_as_held(view->dtype) || made->kind != CPU_VALUE_COMPUTED || made->operand >= 0)
-        value = cpu_chain_unary(chain, conversions[view->dtype].to, value);
-    chain->views[chain->view_count] = *view;
-    chain->values[value].operand = chain->view_count++;
+        value = cpu_program_unary(program, conversions[view->dtype].to, value);
+    program->views[program->view_count] = *view;
+    program->values[value].operand = program->view_count++;
 }
 
 // Gives each value that is needed a slot. A register is used again after the last instruction that reads it.
-static fr_status assemble(fr_arena *arena, const cpu_chain *chain, chain_step *step) {
-    int last_read[CPU_CHAIN_VALUES], slot_of[CPU_CHAIN_VALUES], busy_until[CPU_CHAIN_VALUES];
+static fr_status assemble(fr_arena *arena, const cpu_program *program, program_step *step) {
+    int last_read[CPU_PROGRAM_VALUES], slot_of[CPU_PROGRAM_VALUES], busy_until[CPU_PROGRAM_VALUES];
     int constant_count = 0, length = 0;
-    for (int i = 0; i < chain->value_count; i++) last_read[i] = 0;
-    for (int i = chain->value_count - 1; i >= 0; i--) {
-        const cpu_chain_value *value = &chain->values[i];
+    for (int i = 0; i < program->value_count; i++) last_read[i] = 0;
+    for (int i = program->value_count - 1; i >= 0; i--) {
+        const cpu_program_value *value = &program->values[i];
         if (!last_read[i] && value->operand < 0) continue;
         constant_count += value->kind == CPU_VALUE_CONSTANT;
         if (value->kind != CPU_VALUE_COMPUTED) continue;
@@ -174,16 +174,16 @@ static fr_status assemble(fr_arena *arena, const cpu_chain *chain, chain_step *s
             if (!last_read[value->instruction.operands[k]]) last_read[value->instruction.operands[k]] = i;
     }
     float *constants = fr_arena_alloc(arena, (size_t)constant_count, sizeof *constants);
-    cpu_instruction *program = fr_arena_alloc(arena, (size_t)length, sizeof *program);
-    FR_NEED(constants && program);
+    cpu_instruction *code = fr_arena_alloc(arena, (size_t)length, sizeof *code);
+    FR_NEED(constants && code);
     step->constants = constants;
-    step->program = program;
+    step->code = code;
 
-    for (int i = 0; i < chain->value_count; i++) {
-        const cpu_chain_value *value = &chain->values[i];
+    for (int i = 0; i < program->value_count; i++) {
+        const cpu_program_value *value = &program->values[i];
         if (!last_read[i] && value->operand < 0) continue;
         if (value->kind == CPU_VALUE_CONSTANT) {
-            slot_of[i] = chain->view_count + step->constant_count;
+            slot_of[i] = program->view_count + step->constant_count;
             constants[step->constant_count++] = value->instruction.alpha;
         } else if (value->operand >= 0) {
             slot_of[i] = value->operand;
@@ -193,10 +193,10 @@ static fr_status assemble(fr_arena *arena, const cpu_chain *chain, chain_step *s
             while (chosen < step->register_count && busy_until[chosen] >= i) chosen++;
             if (chosen == step->register_count) step->register_count++;
             busy_until[chosen] = last_read[i];
-            slot_of[i] = chain->view_count + constant_count + chosen;
+            slot_of[i] = program->view_count + constant_count + chosen;
         }
         if (value->kind != CPU_VALUE_COMPUTED) continue;
-        cpu_instruction *instruction = &program[step->length++];
+        cpu_instruction *instruction = &code[step->length++];
         *instruction = value->instruction;
         instruction->result = slot_of[i];
         for (int k = 0; k < 3; k++) instruction->operands[k] = slot_of[value->instruction.operands[k]];
@@ -204,21 +204,21 @@ static fr_status assemble(fr_arena *arena, const cpu_chain *chain, chain_step *s
     return NULL;
 }
 
-static int64_t widest_element(const cpu_chain *chain) {
-    for (int i = 0; i < chain->view_count; i++)
-        if (cpu_chain_is_integer(chain->views[i].dtype)) return sizeof(int64_t);
-    for (int i = 0; i < chain->value_count; i++)
-        if (chain->values[i].instruction.operation == CPU_OP_REAL_TO_INT) return sizeof(int64_t);
+static int64_t widest_element(const cpu_program *program) {
+    for (int i = 0; i < program->view_count; i++)
+        if (cpu_program_is_integer(program->views[i].dtype)) return sizeof(int64_t);
+    for (int i = 0; i < program->value_count; i++)
+        if (program->values[i].instruction.operation == CPU_OP_FLOAT_TO_INT) return sizeof(int64_t);
     return sizeof(float);
 }
 
 // A tile is part of a long row, several short rows, or a block that an operand can be transposed into.
-static void plan_tiles(const cpu_chain *chain, int64_t block, cpu_tiling *tiling) {
-    fr_order order = fr_view_order(&chain->views[chain->view_count - 1]);
-    fr_cpu_nest_make(&tiling->outer, chain->views, chain->view_count, &order, 0);
+static void plan_tiles(const cpu_program *program, int64_t block, cpu_tiling *tiling) {
+    fr_order order = fr_view_order(&program->views[program->view_count - 1]);
+    fr_cpu_nest_make(&tiling->outer, program->views, program->view_count, &order, 0);
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
     int across = -1;
-    for (int i = 0; i < chain->view_count && across < 0; i++)
+    for (int i = 0; i < program->view_count && across < 0; i++)
         if (tiling->columns.strides[i] > 1) across = fr_cpu_nest_find_contiguous(&tiling->outer, i);
     tiling->rows = across < 0 ? cpu_nest_take_innermost(&tiling->outer) : fr_cpu_nest_take(&tiling->outer, across);
 
@@ -229,28 +229,30 @@ static void plan_tiles(const cpu_chain *chain, int64_t block, cpu_tiling *tiling
     tiling->tile_rows = fr_clamp(rows > 16 ? rows / 16 * 16 : rows, 1, tiling->rows.size);
 }
 
-fr_status fr_cpu_chain_add_step(cpu_lowering *lowering, const fr_node *node, const char *kind, const cpu_chain *chain) {
-    double count = (double)fr_shape_count(&chain->shape);
-    cpu_step_info info = {.node = node, .kind = kind, .run = run_chain, .params_size = sizeof(chain_step)};
-    for (int i = 0; i < chain->value_count; i++) info.flops += chain->values[i].kind == CPU_VALUE_COMPUTED ? count : 0;
-    for (int i = 0; i < chain->view_count; i++)
+fr_status fr_cpu_program_add_step(cpu_lowering *lowering, const fr_node *node, const char *kind,
+                                  const cpu_program *program) {
+    double count = (double)fr_shape_count(&program->shape);
+    cpu_step_info info = {.node = node, .kind = kind, .run = run_program, .params_size = sizeof(program_step)};
+    for (int i = 0; i < program->value_count; i++)
+        info.flops += program->values[i].kind == CPU_VALUE_COMPUTED ? count : 0;
+    for (int i = 0; i < program->view_count; i++)
         info.bytes +=
-            (double)fr_cpu_view_distinct(&chain->views[i]) * (double)ferrule_dtype_size(chain->views[i].dtype);
-    chain_step *step = fr_cpu_add_step(lowering, &info);
+            (double)fr_cpu_view_distinct(&program->views[i]) * (double)ferrule_dtype_size(program->views[i].dtype);
+    program_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
-    step->kernels = CPU_PICK(chain, lowering->isa);
+    step->kernels = CPU_PICK(elementwise, lowering->isa);
     step->copier = CPU_PICK(copy, lowering->isa);
-    step->operand_count = chain->view_count;
-    FR_TRY(assemble(lowering->arena, chain, step));
+    step->operand_count = program->view_count;
+    FR_TRY(assemble(lowering->arena, program, step));
 
-    int64_t size = widest_element(chain), blocks = step->register_count;
-    int64_t block = fr_clamp(CACHE_BYTES / size / (blocks + chain->view_count) / 256 * 256, 256, LONGEST_BLOCK);
+    int64_t size = widest_element(program), blocks = step->register_count;
+    int64_t block = fr_clamp(CACHE_BYTES / size / (blocks + program->view_count) / 256 * 256, 256, LONGEST_BLOCK);
     cpu_tiling *tiling = &step->tiling;
-    plan_tiles(chain, block, tiling);
-    for (int i = 0; i < chain->view_count; i++) {
-        chain_operand *operand = &step->operands[i];
-        operand->ref = fr_cpu_use(lowering, &chain->views[i]);
-        operand->element_size = (int64_t)ferrule_dtype_size(chain->views[i].dtype);
+    plan_tiles(program, block, tiling);
+    for (int i = 0; i < program->view_count; i++) {
+        program_operand *operand = &step->operands[i];
+        operand->ref = fr_cpu_use(lowering, &program->views[i]);
+        operand->element_size = (int64_t)ferrule_dtype_size(program->views[i].dtype);
         bool whole_rows =
             tiling->tile_columns == tiling->columns.size && tiling->rows.strides[i] == tiling->columns.size;
         operand->is_staged =

@@ -1,0 +1,10 @@
+// Turning products of constants into weights, with the fast GEMM.
+#ifndef CPU_CONSTANT_MATMUL_H
+#define CPU_CONSTANT_MATMUL_H
+
+#include "cpu/isa.h"
+#include "ops/builder.h"
+
+fr_status fr_cpu_fold_constant_matmuls(fr_graph *segment, fr_isa isa);
+
+#endif

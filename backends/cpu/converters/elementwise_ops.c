@@ -1,0 +1,446 @@
+#include "cpu/formulas.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cpu/layout.h"
+#include "ops/op.h"
+
+#define MOST_INPUTS 8
+// A mean within this many standard deviations of 0 costs at most four bits when it is folded into an offset.
+#define NEAR_DEVIATIONS 16
+
+// The sets of types that an operator's data may have.
+#define FLOATS (FERRULE_BIT(FERRULE_FLOAT32) | FERRULE_BIT(FERRULE_FLOAT16))
+#define INTEGERS (FERRULE_BIT(FERRULE_INT32) | FERRULE_BIT(FERRULE_INT64))
+#define BOOLS FERRULE_BIT(FERRULE_BOOL)
+#define NUMBERS (FLOATS | INTEGERS)
+#define BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
+#define ALL (NUMBERS | BOOLS | BYTES)
+
+typedef struct operator_rule operator_rule;
+typedef int (*emit_fn)(cpu_emitter *e, const fr_node *node, const operator_rule *rule);
+
+struct operator_rule {
+    const char *op;
+    uint64_t dtypes;
+    emit_fn emit;
+    cpu_operation on_floats, on_integers;
+};
+
+// ---- Inputs ----
+
+static bool is_number(const fr_edge *edge, double *value) {
+    return (FERRULE_BIT(edge->type.dtype) & FLOATS) && fr_edge_scalar(edge, value);
+}
+
+static int remember(cpu_emitter *e, const fr_edge *edge, int value) {
+    e->edges[e->edge_count] = edge;
+    return e->values[e->edge_count++] = value;
+}
+
+static int input(cpu_emitter *e, const fr_node *node, int index) {
+    const fr_edge *edge = node->inputs[index];
+    for (int i = 0; i < e->edge_count; i++)
+        if (e->edges[i] == edge) return e->values[i];
+    double number = 0;
+    fr_view view;
+    if (is_number(edge, &number) || e->status || (e->status = fr_cpu_view(e->lowering, edge, &view)))
+        return remember(e, edge, fr_cpu_program_constant(&e->program, (float)number));
+    int64_t weight = edge->weight ? 0 : fr_cpu_view_distinct(&view);
+    int value = fr_cpu_program_input(&e->program, &view);
+    if (weight > e->main_weight) {
+        e->main = e->program.views[e->program.view_count - 1];
+        e->main_weight = weight;
+    }
+    return remember(e, edge, value);
+}
+
+static int constant(cpu_emitter *e, double value) {
+    return fr_cpu_program_constant(&e->program, (float)value);
+}
+
+static bool is_integer(const fr_edge *edge) {
+    return cpu_program_is_integer(edge->type.dtype);
+}
+
+// ---- Formulas ----
+
+static cpu_operation operation_of(const fr_node *node, const operator_rule *rule) {
+    return is_integer(node->inputs[0]) ? rule->on_integers : rule->on_floats;
+}
+
+static int unary(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    return cpu_program_unary(&e->program, operation_of(node, rule), input(e, node, 0));
+}
+
+// Combines all the inputs from left to right.
+static int fold(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    int value = input(e, node, 0);
+    for (int i = 1; i < node->input_count; i++)
+        value = cpu_program_binary(&e->program, operation_of(node, rule), value, input(e, node, i));
+    return value;
+}
+
+static int swapped(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    int a = input(e, node, 0);
+    return cpu_program_binary(&e->program, operation_of(node, rule), input(e, node, 1), a);
+}
+
+static int activation(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    (void)rule;
+    fr_activation function = {0};
+    fr_activation_of(node, &function);
+    return cpu_program_activate(&e->program, input(e, node, 0), function);
+}
+
+static int clip(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    fr_activation function;
+    bool integer = is_integer(node->inputs[0]);
+    if (!integer && fr_activation_of(node, &function)) return activation(e, node, rule);
+    int value = input(e, node, 0);
+    if (fr_node_input(node, 1))
+        value =
+            cpu_program_binary(&e->program, integer ? CPU_OP_INT_MAXIMUM : CPU_OP_MAXIMUM, value, input(e, node, 1));
+    if (fr_node_input(node, 2))
+        value =
+            cpu_program_binary(&e->program, integer ? CPU_OP_INT_MINIMUM : CPU_OP_MINIMUM, value, input(e, node, 2));
+    return value;
+}
+
+static int mean(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    int sum = fold(e, node, rule);
+    return cpu_program_binary(&e->program, CPU_OP_DIVIDE, sum, constant(e, node->input_count));
+}
+
+static int modulo(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    (void)rule;
+    cpu_operation operation = ferrule_node_int(node, "fmod", 0) ? CPU_OP_INT_REMAINDER : CPU_OP_INT_MODULO;
+    return fold(e, node, &(operator_rule){.on_integers = operation});
+}
+
+static int inverse_of(cpu_emitter *e, int value) {
+    return cpu_program_binary(&e->program, CPU_OP_DIVIDE, constant(e, 1), value);
+}
+
+static int reciprocal(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    (void)rule;
+    return inverse_of(e, input(e, node, 0));
+}
+
+// Unlike the square root, the power of a half takes minus infinity to infinity, and -0 to 0.
+static int half_power(cpu_emitter *e, int x) {
+    cpu_program *program = &e->program;
+    int root = cpu_program_unary(program, CPU_OP_ABS, cpu_program_unary(program, CPU_OP_SQRT, x));
+    int is_lowest = cpu_program_binary(program, CPU_OP_EQUAL, x, constant(e, -INFINITY));
+    return cpu_program_ternary(program, CPU_OP_SELECT, is_lowest, constant(e, INFINITY), root);
+}
+
+static int power(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    (void)rule;
+    cpu_program *program = &e->program;
+    int x = input(e, node, 0);
+    double exponent;
+    if (!fr_edge_scalar(node->inputs[1], &exponent))
+        return cpu_program_binary(program, CPU_OP_POWER, x, input(e, node, 1));
+    double size = fabs(exponent);
+    if (size == 0.5) return exponent < 0 ? inverse_of(e, half_power(e, x)) : half_power(e, x);
+    if (size != 1 && size != 2 && size != 3 && size != 4)
+        return cpu_program_binary(program, CPU_OP_POWER, x, constant(e, exponent));
+    if (exponent < 0) x = inverse_of(e, x);
+    int product = x;
+    for (int i = 1; i < (int)size; i++) product = cpu_program_binary(program, CPU_OP_MULTIPLY, product, x);
+    return product;
+}
+
+static int cosine(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    return cpu_program_with(&e->program, rule->on_floats, input(e, node, 0), 1, 0);
+}
+
+static int elu(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    float alpha = ferrule_node_float(node, "alpha", 1);
+    return cpu_program_with(&e->program, rule->on_floats, input(e, node, 0), alpha,
+                            fr_node_is(node, OP_Celu) ? 1 / alpha : 1);
+}
+
+static int selu(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    int value = cpu_program_with(&e->program, rule->on_floats, input(e, node, 0),
+                                 ferrule_node_float(node, "alpha", 1.67326319f), 1);
+    return cpu_program_binary(&e->program, CPU_OP_MULTIPLY, value,
+                              constant(e, ferrule_node_float(node, "gamma", 1.05070102f)));
+}
+
+static int softsign(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    int size = unary(e, node, rule), divisor = cpu_program_binary(&e->program, CPU_OP_ADD, size, constant(e, 1));
+    return cpu_program_binary(&e->program, CPU_OP_DIVIDE, input(e, node, 0), divisor);
+}
+
+static int thresholded_relu(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    int x = input(e, node, 0);
+    int passes = cpu_program_binary(&e->program, rule->on_floats, constant(e, ferrule_node_float(node, "alpha", 1)), x);
+    return cpu_program_ternary(&e->program, CPU_OP_SELECT, passes, x, constant(e, 0));
+}
+
+static int is_nan(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    int x = input(e, node, 0);
+    return cpu_program_binary(&e->program, rule->on_floats, x, x);
+}
+
+static int is_infinite(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    bool negative = ferrule_node_int(node, "detect_negative", 1),
+         positive = ferrule_node_int(node, "detect_positive", 1);
+    int x = negative && positive ? unary(e, node, rule) : input(e, node, 0);
+    return cpu_program_binary(&e->program, CPU_OP_EQUAL, x,
+                              constant(e, positive   ? INFINITY
+                                          : negative ? -INFINITY
+                                                     : NAN));
+}
+
+static int against_zero(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    int x = input(e, node, 0);
+    return cpu_program_binary(&e->program, rule->on_floats, x, constant(e, 0));
+}
+
+static int where(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    int condition = input(e, node, 0), a = input(e, node, 1), b = input(e, node, 2);
+    return cpu_program_ternary(&e->program, is_integer(node->inputs[1]) ? rule->on_integers : rule->on_floats,
+                               condition, a, b);
+}
+
+// Rounding to float16 and wrapping to int32 are left to the caller, as for any operator.
+static int cast(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    (void)rule;
+    cpu_program *program = &e->program;
+    ferrule_dtype to = node->outputs[0]->type.dtype;
+    bool to_byte = to == FERRULE_INT8 || to == FERRULE_UINT8, integer = is_integer(node->inputs[0]);
+    int x = input(e, node, 0);
+    if (to_byte || cpu_program_is_integer(to)) {
+        if (!integer) x = cpu_program_unary(program, CPU_OP_FLOAT_TO_INT, x);
+        if (!to_byte) return x;
+        x = cpu_program_with(program, CPU_OP_INT_WRAP, x, to == FERRULE_INT8 ? INT8_MIN : 0, 256);
+    }
+    if (to_byte || integer) x = cpu_program_unary(program, CPU_OP_INT_TO_FLOAT, x);
+    return to == FERRULE_BOOL ? cpu_program_binary(program, CPU_OP_UNEQUAL, x, constant(e, 0)) : x;
+}
+
+// Gives batch normalisation's factor, offset and mean for each channel, as views that broadcast over the chain. The
+// mean is taken into the offset, unless it is so far from 0 that the two would cancel: then `centres` is set.
+static fr_status channel_terms(cpu_emitter *e, const fr_node *node, fr_view terms[3], bool *centres) {
+    const float *scale, *bias, *mean_of, *variance;
+    FR_TRY(fr_cpu_read_floats(e->lowering, node->inputs[1], &scale));
+    FR_TRY(fr_cpu_read_floats(e->lowering, node->inputs[2], &bias));
+    FR_TRY(fr_cpu_read_floats(e->lowering, node->inputs[3], &mean_of));
+    FR_TRY(fr_cpu_read_floats(e->lowering, node->inputs[4], &variance));
+    int64_t channels = e->program.shape.dims[1];
+    float *factors = fr_arena_alloc(e->lowering->arena, 2 * (size_t)channels, sizeof *factors);
+    FR_NEED(factors);
+    double epsilon = ferrule_node_float(node, "epsilon", 1e-5f);
+    *centres = false;
+    for (int64_t i = 0; i < channels; i++) {
+        double deviation = sqrt(variance[i] + epsilon);
+        factors[i] = (float)(scale[i] / deviation);
+        factors[channels + i] = (float)(bias[i] - (double)mean_of[i] * factors[i]);
+        *centres |= !(fabsf(mean_of[i]) <= NEAR_DEVIATIONS * deviation);
+    }
+    fr_tensor tensor = {FERRULE_FLOAT32, {e->program.shape.rank - 1, {channels}}, factors};
+    for (int axis = 1; axis < tensor.shape.rank; axis++) tensor.shape.dims[axis] = 1;
+    FR_TRY(fr_cpu_constant_view(e->lowering, &tensor, &terms[0]));
+    tensor.data = *centres ? (void *)bias : factors + channels;
+    FR_TRY(fr_cpu_constant_view(e->lowering, &tensor, &terms[1]));
+    tensor.data = (void *)mean_of;
+    return fr_cpu_constant_view(e->lowering, &tensor, &terms[2]);
+}
+
+static int batch_norm(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    int x = input(e, node, 0);
+    fr_view terms[3];
+    bool centres;
+    if (e->status || (e->status = channel_terms(e, node, terms, &centres))) return x;
+    if (centres) x = cpu_program_binary(&e->program, CPU_OP_SUBTRACT, x, fr_cpu_program_input(&e->program, &terms[2]));
+    int factor = fr_cpu_program_input(&e->program, &terms[0]);
+    return cpu_program_ternary(&e->program, rule->on_floats, x, factor, fr_cpu_program_input(&e->program, &terms[1]));
+}
+
+// A quantiser's scale or zero point, which is one number or one for each place along its axis.
+static int quantiser_term(cpu_emitter *e, const fr_node *node, int index) {
+    const fr_edge *edge = fr_node_input(node, index);
+    double number = 0;
+    fr_view view;
+    if (!edge || fr_edge_scalar(edge, &number) || e->status || (e->status = fr_cpu_view(e->lowering, edge, &view)))
+        return constant(e, number);
+    int64_t axis = ferrule_node_int(node, "axis", 1), rank = e->program.shape.rank;
+    view.shape.rank = fr_shape_count(&view.shape) == 1 ? 0 : (int)(axis < 0 ? -axis : rank - axis);
+    for (int i = 1; i < view.shape.rank; i++) view.shape.dims[i] = 1;
+    return fr_cpu_program_input(&e->program, &view);
+}
+
+static int quantiser(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    int x = input(e, node, 0), scale = quantiser_term(e, node, 1), zero_point = quantiser_term(e, node, 2);
+    if (is_integer(node->inputs[0])) x = cpu_program_unary(&e->program, CPU_OP_INT_TO_FLOAT, x);
+    float lowest = node->outputs[0]->type.dtype == FERRULE_INT8 ? INT8_MIN : 0;
+    return fr_cpu_program_emit(&e->program, (cpu_instruction){rule->on_floats, .operands = {x, scale, zero_point},
+                                                              .alpha = lowest, .beta = lowest + UINT8_MAX});
+}
+
+// In the order of strcmp.
+static const operator_rule rules[] = {
+    {"Abs", NUMBERS, unary, CPU_OP_ABS, CPU_OP_INT_ABS},
+    {"Add", NUMBERS, fold, CPU_OP_ADD, CPU_OP_INT_ADD},
+    {"And", BOOLS, fold, CPU_OP_MULTIPLY},
+    {"BatchNormalization", FLOATS, batch_norm, CPU_OP_MULTIPLY_ADD},
+    {"BitwiseAnd", INTEGERS, fold, .on_integers = CPU_OP_INT_AND},
+    {"BitwiseOr", INTEGERS, fold, .on_integers = CPU_OP_INT_OR},
+    {"BitwiseXor", INTEGERS, fold, .on_integers = CPU_OP_INT_XOR},
+    {"Cast", ALL, cast},
+    {"Ceil", FLOATS, unary, CPU_OP_CEIL},
+    {"Celu", FLOATS, elu, CPU_OP_ELU},
+    {"Clip", ALL, clip},
+    {"Cos", FLOATS, cosine, CPU_OP_SINE},
+    {"DequantizeLinear", BYTES | FERRULE_BIT(FERRULE_INT32), quantiser, CPU_OP_DEQUANTISE},
+    {"Div", NUMBERS, fold, CPU_OP_DIVIDE, CPU_OP_INT_DIVIDE},
+    {"Elu", FLOATS, elu, CPU_OP_ELU},
+    {"Equal", ALL, fold, CPU_OP_EQUAL, CPU_OP_INT_EQUAL},
+    {"Erf", FLOATS, unary, CPU_OP_ERF},
+    {"Exp", FLOATS, unary, CPU_OP_EXP},
+    {"Expm1", FLOATS, unary, CPU_OP_EXPM1},
+    {"Floor", FLOATS, unary, CPU_OP_FLOOR},
+    {"Gelu", FLOATS, activation},
+    {"Greater", ALL, swapped, CPU_OP_LESS, CPU_OP_INT_LESS},
+    {"GreaterOrEqual", ALL, swapped, CPU_OP_LESS_OR_EQUAL, CPU_OP_INT_LESS_OR_EQUAL},
+    {"HardSigmoid", FLOATS, activation},
+    {"HardSwish", FLOATS, activation},
+    {"IsInf", FLOATS, is_infinite, CPU_OP_ABS},
+    {"IsNaN", FLOATS, is_nan, CPU_OP_UNEQUAL},
+    {"LeakyRelu", FLOATS, activation},
+    {"Less", ALL, fold, CPU_OP_LESS, CPU_OP_INT_LESS},
+    {"LessOrEqual", ALL, fold, CPU_OP_LESS_OR_EQUAL, CPU_OP_INT_LESS_OR_EQUAL},
+    {"Log", FLOATS, unary, CPU_OP_LOG},
+    {"Log1p", FLOATS, unary, CPU_OP_LOG1P},
+    {"Max", ALL, fold, CPU_OP_MAXIMUM, CPU_OP_INT_MAXIMUM},
+    {"Mean", FLOATS, mean, CPU_OP_ADD},
+    {"Min", ALL, fold, CPU_OP_MINIMUM, CPU_OP_INT_MINIMUM},
+    {"Mish", FLOATS, unary, CPU_OP_MISH},
+    {"Mod", INTEGERS, modulo},
+    {"Mul", NUMBERS, fold, CPU_OP_MULTIPLY, CPU_OP_INT_MULTIPLY},
+    {"Neg", NUMBERS, unary, CPU_OP_NEGATE, CPU_OP_INT_NEGATE},
+    {"Not", BOOLS, against_zero, CPU_OP_EQUAL},
+    {"Or", BOOLS, fold, CPU_OP_MAXIMUM},
+    {"PRelu", FLOATS, fold, CPU_OP_PRELU},
+    {"Pow", FLOATS, power},
+    {"QuantizeLinear", FERRULE_BIT(FERRULE_FLOAT32), quantiser, CPU_OP_QUANTISE},
+    {"Reciprocal", FLOATS, reciprocal},
+    {"Relu", FLOATS, activation},
+    {"Round", FLOATS, unary, CPU_OP_ROUND},
+    {"Selu", FLOATS, selu, CPU_OP_ELU},
+    {"Sigmoid", FLOATS, activation},
+    {"Sign", FLOATS, unary, CPU_OP_SIGN},
+    {"Sin", FLOATS, unary, CPU_OP_SINE},
+    {"Softplus", FLOATS, unary, CPU_OP_SOFTPLUS},
+    {"Softsign", FLOATS, softsign, CPU_OP_ABS},
+    {"Sqrt", FLOATS, unary, CPU_OP_SQRT},
+    {"Sub", NUMBERS, fold, CPU_OP_SUBTRACT, CPU_OP_INT_SUBTRACT},
+    {"Sum", FLOATS, fold, CPU_OP_ADD},
+    {"Swish", FLOATS, activation},
+    {"Tanh", FLOATS, activation},
+    {"ThresholdedRelu", FLOATS, thresholded_relu, CPU_OP_LESS},
+    {"Where", ALL, where, CPU_OP_SELECT, CPU_OP_INT_SELECT},
+    {"Xor", BOOLS, fold, CPU_OP_UNEQUAL},
+};
+
+static int compare_name(const void *name, const void *rule) {
+    return strcmp(name, ((const operator_rule *)rule)->op);
+}
+
+static const operator_rule *rule_of(const fr_node *node) {
+    if (node->domain[0]) return NULL;
+    return bsearch(node->op_type, rules, FR_COUNT_OF(rules), sizeof *rules, compare_name);
+}
+
+static bool is_inference_batch_norm(const fr_node *node) {
+    for (int i = 1; i < 5; i++)
+        if (!node->inputs[i]->weight || fr_node_output(node, i)) return false;
+    return node->inputs[0]->shape.rank >= 2 && ferrule_node_int(node, "spatial", 1) &&
+           !ferrule_node_int(node, "training_mode", 0);
+}
+
+static bool is_simple_quantiser(const fr_node *node) {
+    const fr_edge *zero_point = fr_node_input(node, 2);
+    double number;
+    if (zero_point && is_integer(zero_point) && !(fr_edge_scalar(zero_point, &number) && number == 0)) return false;
+    int64_t precision = ferrule_node_int(node, "precision", 0);
+    if (fr_node_is(node, OP_QuantizeLinear) && !(FERRULE_BIT(node->outputs[0]->type.dtype) & BYTES)) return false;
+    return FERRULE_BIT(node->inputs[1]->type.dtype) & FLOATS && !ferrule_node_int(node, "block_size", 0) &&
+           (precision == 0 || precision == FERRULE_FLOAT32);
+}
+
+// Before opset 7 some operators align their second operand in another way, unless it fills every axis or none.
+static bool broadcasts_as_numpy(const fr_node *node) {
+    const fr_edge *second = fr_node_input(node, 1);
+    if (!second || node->op->flags & FR_OP_ELEMENTWISE) return true;
+    return second->shape.rank == node->inputs[0]->shape.rank || fr_shape_count(&second->shape) == 1;
+}
+
+bool fr_cpu_can_emit(const fr_node *node) {
+    const operator_rule *rule = rule_of(node);
+    const fr_edge *output = fr_node_output(node, 0);
+    if (!rule || !output || node->input_count > MOST_INPUTS) return false;
+    if (!(FERRULE_BIT(node->inputs[0]->type.dtype) & rule->dtypes) || !fr_cpu_program_takes(output->type.dtype))
+        return false;
+    if (rule->emit == batch_norm) return is_inference_batch_norm(node);
+    if (rule->emit == quantiser) return is_simple_quantiser(node);
+    for (int i = 0; i < node->input_count; i++)
+        if (node->inputs[i] && node->inputs[i]->shape.rank > output->shape.rank) return false;
+    fr_activation function;
+    double exponent;
+    if (rule->emit == activation || (rule->emit == clip && node->opset < 11))
+        return !is_integer(output) && fr_activation_of(node, &function);
+    if (rule->emit == selu) return node->opset >= 6;
+    if (rule->emit == power && !(FERRULE_BIT(node->inputs[1]->type.dtype) & FLOATS) &&
+        !fr_edge_scalar(node->inputs[1], &exponent))
+        return false;
+    return broadcasts_as_numpy(node);
+}
+
+cpu_reading fr_cpu_input_reading(const fr_node *node, int index) {
+    double number;
+    const fr_edge *edge = node->inputs[index];
+    emit_fn emit = index > 0 && edge ? rule_of(node)->emit : NULL;
+    if (emit == batch_norm) return index <= 3 ? CPU_READS_OWN_VIEW : CPU_READS_NO_VIEW; // see channel_terms
+    if (emit == quantiser) return fr_edge_scalar(edge, &number) ? CPU_READS_NO_VIEW : CPU_READS_OWN_VIEW;
+    return !edge || is_number(edge, &number) ? CPU_READS_NO_VIEW : CPU_READS_SHARED_VIEW;
+}
+
+int fr_cpu_emitted_values(const fr_node *node) {
+    return 3 * node->input_count + 6;
+}
+
+void fr_cpu_emitter_start(cpu_emitter *e, cpu_lowering *lowering, const fr_shape *shape) {
+    e->lowering = lowering;
+    e->edge_count = 0;
+    e->main = (fr_view){.shape = *shape};
+    fr_view_lay_out(&e->main, NULL);
+    e->main_weight = 0;
+    e->status = NULL;
+    fr_cpu_program_start(&e->program, shape);
+}
+
+int fr_cpu_emit_node(cpu_emitter *e, const fr_node *node) {
+    const operator_rule *rule = rule_of(node);
+    const fr_edge *output = node->outputs[0];
+    int value = rule->emit(e, node, rule);
+    if (output->type.dtype == FERRULE_FLOAT16) value = cpu_program_unary(&e->program, CPU_OP_ROUND_TO_HALF, value);
+    if (output->type.dtype == FERRULE_INT32)
+        value = cpu_program_with(&e->program, CPU_OP_INT_WRAP, value, -0x1p31f, 0x1p32f);
+    return remember(e, output, value);
+}
+
+int fr_cpu_emit_standardising(cpu_emitter *e, const fr_edge *result, const cpu_standardising *terms) {
+    cpu_program *program = &e->program;
+    e->main = terms->x;
+    e->main_weight = INT64_MAX;
+    int x = fr_cpu_program_input(program, &terms->x), average = fr_cpu_program_input(program, &terms->mean);
+    int factor = fr_cpu_program_input(program, &terms->factor), offset = fr_cpu_program_input(program, &terms->offset);
+    int centred = cpu_program_binary(program, CPU_OP_SUBTRACT, x, average);
+    return remember(e, result, cpu_program_ternary(program, CPU_OP_MULTIPLY_ADD, centred, factor, offset));
+}

@@ -177,6 +177,37 @@ typedef struct ferrule_converter {
     ferrule_status *(*convert)(void *builder, const ferrule_node *node);
 } ferrule_converter;
 
+// ---- Custom operators ----
+
+typedef struct ferrule_shape {
+    int rank;
+    int64_t dims[FERRULE_MAX_RANK];
+} ferrule_shape;
+
+// A dense row-major tensor that does not own its elements.
+typedef struct ferrule_view {
+    ferrule_dtype dtype;
+    ferrule_shape shape;
+    void *data;
+} ferrule_view;
+
+// The rules of an operator on tensors that Ferrule does not know. With them a backend that compiles for exact shapes
+// can take it, and types and shapes flow past it. Ferrule never folds it, or merges two that look alike.
+typedef struct ferrule_operator {
+    size_t size;
+    const char *domain, *name;
+    int inputs;            // this many must be present
+    int optional_inputs;   // that may follow
+    int outputs;           // the most that it has; 0 means 1
+    uint32_t shape_inputs; // FERRULE_BIT of each input whose elements decide the outputs' shapes
+    // Checks the node's attributes and its inputs' types, and sets its outputs' types, which start as the first
+    // input's. May be NULL.
+    ferrule_status *(*types)(const ferrule_node *node, ferrule_dtype *outputs);
+    // Checks the inputs' shapes, which are exact, and sets those of the outputs. An input that is left out is NULL, and
+    // only `shape_inputs` are sure to have data.
+    ferrule_status *(*shapes)(const ferrule_node *node, const ferrule_view *const *inputs, ferrule_view *outputs);
+} ferrule_operator;
+
 // ---- Backends ----
 
 enum ferrule_backend_flags {
@@ -218,7 +249,8 @@ typedef struct ferrule_backend {
     // Sets up what a session needs on a device; ferrule_device_state gives it back.
     ferrule_status *(*open)(const ferrule_device *device, void **state);
     void (*close)(void *state);
-    // Does the work on a segment that does not depend on shapes, once, on a copy that it may rewrite.
+    // Called once for each segment, after `rewrites` and before any `compile`. An error sends the segment to the next
+    // backend.
     ferrule_status *(*prepare)(const ferrule_device *device, ferrule_graph *segment);
     // The job's graph lives as long as the engine does.
     ferrule_status *(*compile)(const ferrule_device *device, ferrule_job *job, void **engine);
@@ -226,6 +258,11 @@ typedef struct ferrule_backend {
     void (*release)(void *engine);
     // Gives the engine as a uint8 tensor, which a later job may offer as ferrule_job_blob.
     ferrule_status *(*save)(void *engine, ferrule_value **blob);
+
+    // The shared rewrites that it wants, by name and separated by spaces. Ferrule applies them to each segment in an
+    // order of its own. The backend must convert the operators that they emit.
+    const char *rewrites;
+    const ferrule_operator *const *operators; // custom operators; NULL, or ends with NULL
 } ferrule_backend;
 
 // `suffix` is what follows "backend:" in the device's name, or NULL for the backend's name alone. The first
@@ -312,6 +349,86 @@ FERRULE_API bool ferrule_run_begin_step(ferrule_run *run);
 // Adds the step to the trace, if there is one. The strings are copied.
 FERRULE_API ferrule_status *ferrule_run_end_step(ferrule_run *run, const char *name, const char *kind, double flops,
                                                  double bytes);
+
+// ---- Device memory, streams and events ----
+//
+// A backend whose device has its own memory gives Ferrule a driver. Ferrule then keeps tensors on the device between
+// segments, pools memory and streams, and orders the work of different streams.
+
+typedef struct ferrule_stream ferrule_stream; // the driver's: work that runs in the order in which it was queued
+typedef struct ferrule_event ferrule_event;   // the driver's: a point in a stream
+
+typedef struct ferrule_address {
+    void *memory;  // as the driver's `allocate` gave it: a pointer or a handle
+    size_t offset; // in bytes
+} ferrule_address;
+
+// Any thread may call any entry, but a stream is used by one thread at a time. Nothing is freed while queued work uses
+// it. No size is 0.
+typedef struct ferrule_driver {
+    size_t size;
+    // Called when the session and every tensor on the device are gone, which may be after the backend's `close`.
+    void (*close)(void *context);
+    // A lack of memory must be FERRULE_OUT_OF_MEMORY, so that Ferrule frees what it has pooled and tries again.
+    ferrule_status *(*allocate)(void *context, size_t bytes, void **memory);
+    void (*free)(void *context, void *memory);
+
+    ferrule_status *(*create_stream)(void *context, ferrule_stream **stream);
+    void (*destroy_stream)(ferrule_stream *stream);
+    // These queue a copy. The host's memory is not pinned, and is left alone until the copy is known to be over.
+    ferrule_status *(*upload)(ferrule_stream *stream, ferrule_address target, const void *source, size_t bytes);
+    ferrule_status *(*download)(ferrule_stream *stream, void *target, ferrule_address source, size_t bytes);
+    ferrule_status *(*copy)(ferrule_stream *stream, ferrule_address target, ferrule_address source, size_t bytes);
+    // Waits for all that was queued. It is called after a failure too.
+    ferrule_status *(*synchronize)(ferrule_stream *stream);
+
+    // The rest may be NULL. Without these five, every run waits for the device.
+    ferrule_status *(*record_event)(ferrule_stream *stream, ferrule_event **event);
+    // Makes the stream's later work wait for the event, without blocking the host. The event may then be freed.
+    ferrule_status *(*wait_for_event)(ferrule_stream *stream, ferrule_event *event);
+    // Blocks until the work before the event is over, and gives its error if it failed.
+    ferrule_status *(*synchronize_event)(void *context, ferrule_event *event);
+    // Whether `synchronize_event` would return at once.
+    bool (*query_event)(void *context, ferrule_event *event);
+    void (*free_event)(void *context, ferrule_event *event);
+
+    // Wraps what the user gave to ferrule_request_set_stream, for events alone. `destroy_stream` frees only the
+    // wrapper.
+    ferrule_status *(*wrap_stream)(void *context, void *native, ferrule_stream **stream);
+    // Checks that memory which the user wraps is this device's.
+    ferrule_status *(*check_memory)(void *context, void *memory, size_t bytes);
+    // Waits for the device's default stream, on which the user may have queued work on a tensor that both sides hold.
+    ferrule_status *(*synchronize_user)(void *context);
+    // Tells a driver whose buffers are typed which tensor the memory is about to hold. Such memory is never pooled.
+    ferrule_status *(*init_tensor)(void *context, void *memory, const ferrule_value *tensor);
+} ferrule_driver;
+
+// For the backend's `open`. Takes `context` over, whether or not it succeeds. Devices that give the same `domain` can
+// use each other's memory; it may be NULL. `max_bytes` is the most that one allocation can have.
+FERRULE_API ferrule_status *ferrule_device_set_driver(const ferrule_device *device, const ferrule_driver *driver,
+                                                      void *context, const void *domain, size_t max_bytes);
+// Its memory is NULL for a tensor on the host, and for an empty one.
+FERRULE_API ferrule_address ferrule_tensor_address(const ferrule_value *tensor);
+// A new reference to the recipe's result in device memory, as a uint8 tensor; or, if it has no `fill`, to its one
+// source as that is. It is uploaded once for all of a session's engines, unless it has no source or one that was folded
+// from a signature.
+FERRULE_API ferrule_status *ferrule_job_upload_weight(ferrule_job *job, const ferrule_recipe *recipe,
+                                                      ferrule_value **tensor);
+
+// The stream on which `run` queues its work. It already waits for whatever is still writing the inputs. `run` need not
+// wait for it, unless it must read back something of its own, such as an error that a kernel reports.
+FERRULE_API ferrule_stream *ferrule_run_stream(const ferrule_run *run);
+// Device memory that belongs to the run's stream, and mostly keeps its address from one run to the next. It may be
+// asked for once in a run.
+FERRULE_API ferrule_status *ferrule_run_device_scratch(ferrule_run *run, size_t bytes, void **memory);
+// Queues a copy of an input, which is on the host or on this device. One on the device may also be read where it is.
+FERRULE_API ferrule_status *ferrule_run_read_input(ferrule_run *run, size_t index, ferrule_address target);
+// Reports an output's shape, and queues a copy of its elements to where they are wanted, on the host or the device.
+FERRULE_API ferrule_status *ferrule_run_write_output(ferrule_run *run, size_t index, ferrule_dtype dtype,
+                                                     const int64_t *dims, size_t rank, ferrule_address source);
+// Or reports its shape, and gives the device memory to write it to.
+FERRULE_API ferrule_status *ferrule_run_device_output(ferrule_run *run, size_t index, ferrule_dtype dtype,
+                                                      const int64_t *dims, size_t rank, ferrule_address *target);
 
 // ---- Plug-ins ----
 

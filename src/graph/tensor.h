@@ -11,20 +11,12 @@
 #define FR_MAX_ELEMENTS (INT64_C(1) << 40)
 #define FR_DTYPE_COUNT 29
 
-typedef struct fr_shape {
-    int rank;
-    int64_t dims[FR_MAX_RANK];
-} fr_shape;
+typedef ferrule_shape fr_shape;
 
 // An element of a string tensor. NULL bytes are the empty string.
 typedef ferrule_string fr_string;
 
-// Dense and row-major. It does not own `data`.
-typedef struct fr_tensor {
-    ferrule_dtype dtype;
-    fr_shape shape;
-    void *data;
-} fr_tensor;
+typedef ferrule_view fr_tensor;
 
 bool fr_dtype_is_float(ferrule_dtype dtype);   // of any width
 bool fr_dtype_is_integer(ferrule_dtype dtype); // not bool

@@ -29,7 +29,7 @@ bool fr_log_enabled(ferrule_log_level level) {
     return (int)level >= atomic_load_explicit(&lowest_level, memory_order_relaxed);
 }
 
-void fr_log(ferrule_log_level level, const char *format, ...) {
+void ferrule_log(ferrule_log_level level, const char *format, ...) {
     if (!fr_log_enabled(level)) return;
     char raw[2048], message[sizeof raw];
     va_list arguments;

@@ -5,6 +5,6 @@
 #include "base/status.h"
 
 bool fr_log_enabled(ferrule_log_level level);
-void fr_log(ferrule_log_level level, const char *format, ...) FR_PRINTF(2, 3);
+#define fr_log ferrule_log
 
 #endif

@@ -6,7 +6,6 @@
 
 #include "base/escape.h"
 #include "base/memory.h"
-#include "ferrule/backend.h"
 
 struct ferrule_status {
     ferrule_code code;
@@ -73,7 +72,7 @@ fr_status fr_error_of_lines(ferrule_code code, const char *lines, size_t size) {
     return status;
 }
 
-fr_status fr_error(ferrule_code code, const char *format, ...) {
+ferrule_status *ferrule_status_format(ferrule_code code, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     fr_status status = compose(code, NULL, format, arguments);
@@ -81,7 +80,7 @@ fr_status fr_error(ferrule_code code, const char *format, ...) {
     return status ? status : &out_of_memory;
 }
 
-fr_status fr_context(fr_status status, const char *format, ...) {
+ferrule_status *ferrule_status_context(fr_status status, const char *format, ...) {
     if (!status) return NULL;
     va_list arguments;
     va_start(arguments, format);

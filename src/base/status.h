@@ -3,19 +3,17 @@
 #ifndef FR_BASE_STATUS_H
 #define FR_BASE_STATUS_H
 
-#include "ferrule/ferrule.h"
+#include "ferrule/backend.h"
 
 typedef ferrule_status *fr_status;
 
 #define FR_PRINTF(format_index, first_index) __attribute__((format(printf, format_index, first_index)))
 #define FR_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-// Returns the call's error, if any, from the enclosing function.
-#define FR_TRY(call)                       \
-    do {                                   \
-        fr_status fr_failure = (call);     \
-        if (fr_failure) return fr_failure; \
-    } while (0)
+// The library's short names for what backend.h declares.
+#define fr_error ferrule_status_format
+#define fr_context ferrule_status_context
+#define FR_TRY FERRULE_TRY
 
 // Returns "out of memory" from the enclosing function if an allocation gave NULL (or false).
 #define FR_NEED(allocated)                           \
@@ -23,14 +21,10 @@ typedef ferrule_status *fr_status;
         if (!(allocated)) return fr_out_of_memory(); \
     } while (0)
 
-// Never NULL: if there is no memory for the message, it gives fr_out_of_memory().
-fr_status fr_error(ferrule_code code, const char *format, ...) FR_PRINTF(2, 3) __attribute__((returns_nonnull));
 // The only way to a message of several lines. Each ends with a NUL, and `size` leaves the last NUL out.
 fr_status fr_error_of_lines(ferrule_code code, const char *lines, size_t size) __attribute__((returns_nonnull));
 // Allocates nothing.
 fr_status fr_out_of_memory(void) __attribute__((returns_nonnull));
-// Puts "context: " before the message. Takes `status` over, and passes NULL through.
-fr_status fr_context(fr_status status, const char *format, ...) FR_PRINTF(2, 3);
 fr_status fr_status_copy(const ferrule_status *status);
 
 #endif

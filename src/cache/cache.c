@@ -1,7 +1,7 @@
 // The life of a cache and its slots.
 #include <malloc.h>
 
-#include "cache/state.h"
+#include "cache/internal.h"
 
 fr_status fr_cache_create(const fr_settings *settings, const fr_model *model, fr_prepared *prepared, fr_cache **cache) {
     *cache = NULL;
@@ -27,14 +27,19 @@ static bool has_quick_plans(const ferrule_device *device) {
     return fr_device_has(device, FERRULE_BACKEND_QUICK_PLANS) || fr_device_is_reference(device);
 }
 
+static fr_engine_kind engine_kind(const ferrule_device *device) {
+    if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) return FR_EXACT_ENGINES;
+    return fr_device_has(device, FERRULE_BACKEND_RANGES) ? FR_RANGE_ENGINES : FR_ANY_SHAPE_ENGINES;
+}
+
 static fr_target *add_target(fr_slot *slot, const ferrule_device *device) {
     fr_target *target = &slot->targets[slot->target_count];
     *target = (fr_target){.slot = slot,
                           .device = device,
                           .index = slot->target_count++,
-                          .any_shape = fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE),
+                          .kind = engine_kind(device),
                           .has_quick_plans = has_quick_plans(device),
-                          .replans = device->backend.flags & FR_BACKEND_REPLANS,
+                          .replans = fr_device_has(device, FERRULE_BACKEND_REPLANS),
                           .salt = fr_key_int((fr_key){0}, (intptr_t)target)};
     return target;
 }

@@ -1,6 +1,6 @@
 // The table of entries, their order of use, and the memory budget.
 #include "base/numbers.h"
-#include "cache/state.h"
+#include "cache/internal.h"
 
 // Signatures without an engine are remembered up to this number, and this share of the budget.
 #define MAX_NOTES 2048
@@ -10,8 +10,8 @@
 // What is left for everything else when engines that cannot be spared fill the budget by themselves.
 #define LEAST_SHARE 8
 
-static fr_key entry_key(const fr_target *target, fr_key variant, bool quick) {
-    return (fr_key){variant.low ^ target->salt.low ^ quick, variant.high ^ target->salt.high};
+static fr_key entry_key(const fr_target *target, fr_key coverage, bool quick) {
+    return (fr_key){coverage.low ^ target->salt.low ^ quick, coverage.high ^ target->salt.high};
 }
 
 static fr_cache *cache_of(const fr_entry *entry) {
@@ -38,28 +38,20 @@ static void link_entry(fr_entry *entry, fr_holding holding) {
     if (holding == FR_HOLDS_ENGINE) entry->target->latest = entry;
 }
 
-fr_entry *fr_entry_find(const fr_target *target, fr_key variant, bool quick) {
-    return fr_map_get(&target->slot->cache->entries, entry_key(target, variant, quick));
-}
-
-void fr_entry_touch(fr_entry *entry) {
-    unlink_entry(entry);
-    link_entry(entry, entry->holding);
-}
-
-fr_entry *fr_entry_use(fr_target *target, fr_key variant, bool quick) {
-    fr_entry *entry = fr_entry_find(target, variant, quick);
+fr_entry *fr_entry_use(fr_target *target, fr_key coverage, bool quick) {
+    fr_entry *entry = fr_map_get(&target->slot->cache->entries, entry_key(target, coverage, quick));
     if (entry) {
-        fr_entry_touch(entry);
+        unlink_entry(entry);
+        link_entry(entry, entry->holding);
         entry->users++;
         return entry;
     }
     entry = fr_alloc(1, sizeof *entry);
-    if (!entry || !fr_map_put(&target->slot->cache->entries, entry_key(target, variant, quick), entry)) {
+    if (!entry || !fr_map_put(&target->slot->cache->entries, entry_key(target, coverage, quick), entry)) {
         fr_free(entry);
         return NULL;
     }
-    *entry = (fr_entry){.target = target, .variant = variant, .quick = quick, .users = 1};
+    *entry = (fr_entry){.target = target, .coverage = coverage, .quick = quick, .users = 1};
     link_entry(entry, FR_HOLDS_NOTHING);
     return entry;
 }
@@ -97,7 +89,7 @@ static void evict(fr_entry *entry) {
     fr_cache *cache = cache_of(entry);
     fr_target *target = entry->target;
     unlink_entry(entry);
-    fr_map_remove(&cache->entries, entry_key(target, entry->variant, entry->quick));
+    fr_map_remove(&cache->entries, entry_key(target, entry->coverage, entry->quick));
     if (cache->entries.count == 0) fr_map_free(&cache->entries);
     cache->engine_bytes -= entry->engine.bytes;
     if (entry->holding == FR_HOLDS_ENGINE) {

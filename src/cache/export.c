@@ -1,7 +1,7 @@
 // Handing engines to the disk tier and to bundles, and hashing the model, all off the request path.
 #include "base/clock.h"
 #include "base/log.h"
-#include "cache/state.h"
+#include "cache/internal.h"
 
 // Even at low priority a write takes memory bandwidth from requests, so it waits for a lull, though not for ever.
 #define LULL_NS 500000000
@@ -9,7 +9,7 @@
 
 typedef struct exportable {
     fr_target *target;
-    fr_key key;      // the variant at first, then the stored key
+    fr_key key;      // the coverage at first, then the stored key
     fr_entry *entry; // in use by the export, if the backend saves it; else NULL
 } exportable;
 
@@ -19,7 +19,7 @@ static bool list_engines(fr_cache *cache, bool only_new, exportable_list *list) 
     for (fr_entry *entry = cache->lists[FR_HOLDS_ENGINE].oldest; entry; entry = entry->newer) {
         bool saved = entry->target->device->backend.save;
         if (entry->incidental || (only_new && entry->exported) || (!saved && !entry->target->has_quick_plans)) continue;
-        if (!FR_PUSH(NULL, *list, ((exportable){entry->target, entry->variant, saved ? entry : NULL}))) return false;
+        if (!FR_PUSH(NULL, *list, ((exportable){entry->target, entry->coverage, saved ? entry : NULL}))) return false;
         entry->users += saved;
     }
     return true;
@@ -29,7 +29,8 @@ static bool list_engines(fr_cache *cache, bool only_new, exportable_list *list) 
 static bool list_ranges(fr_slot *slot, exportable_list *list) {
     for (int at = 0; at < slot->target_count; at++) {
         fr_target *target = &slot->targets[at];
-        if (!target->has_quick_plans || target->any_shape || !target->tried || !target->succeeded) continue;
+        if (!target->has_quick_plans || target->kind != FR_EXACT_ENGINES || !target->tried || !target->succeeded)
+            continue;
         for (size_t i = 0; i < slot->shapes.profiles.count; i++) {
             const fr_profile *profile = &slot->shapes.profiles.items[i];
             if (profile->built && !FR_PUSH(NULL, *list, ((exportable){target, profile->key}))) return false;

@@ -1,6 +1,6 @@
 // What the cache says about itself.
 #include "base/json.h"
-#include "cache/state.h"
+#include "cache/internal.h"
 
 static const fr_target *current_target(const fr_slot *slot) {
     const fr_target *target = slot->targets, *last = &slot->targets[slot->segment->candidate_count - 1];

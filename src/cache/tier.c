@@ -7,7 +7,7 @@
 #include "base/lease.h"
 #include "base/log.h"
 #include "base/monitor.h"
-#include "cache/index.h"
+#include "cache/disk_index.h"
 
 struct fr_tier {
     const fr_model *model;

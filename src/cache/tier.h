@@ -5,8 +5,8 @@
 
 #include "backend/prepared.h"
 #include "base/blob_store.h"
-#include "cache/bundled.h"
-#include "cache/digests.h"
+#include "cache/bundle_items.h"
+#include "cache/model_digests.h"
 
 typedef struct fr_tier fr_tier;
 

@@ -228,6 +228,24 @@ static void an_engine_larger_than_the_budget_is_not_compiled_for_every_run(void 
     ferrule_session_release(session);
 }
 
+static void range_engines_follow_the_mode_and_the_budget(void **state) {
+    (void)state;
+    mock.engine_bytes = 10 * MIB;
+    ferrule_session *session = mock_session("backends=ranked,cpu compile_mode=lazy cache_bytes=25M");
+    for (int length = 1; length < 5; length++) run_times(session, length, 1);
+    assert_int_equal(mock_stat(session, "compiles"), 1);
+    assert_int_equal(mock_stat(session, "hits"), 3);
+    for (mock.rank = 2; mock.rank <= 3; mock.rank++) {
+        run_times(session, 5, 1); // below compile_threshold
+        assert_int_equal(mock_stat(session, "stand_in_runs"), mock.rank - 1);
+        run_times(session, 6, 1); // another shape of the same range reaches it
+        assert_int_equal(mock_stat(session, "compiles"), mock.rank);
+    }
+    assert_int_equal(mock_stat(session, "evictions"), 1);
+    assert_int_equal(mock.live_engines, 2);
+    ferrule_session_release(session);
+}
+
 static void shapes_seen_once_stay_within_the_budget(void **state) {
     (void)state;
     ferrule_session *session = mock_session("backends=exact,cpu compile_mode=lazy cache_bytes=256K");
@@ -289,9 +307,8 @@ static void threads_with_many_shapes_share_room_for_one_engine(void **state) {
     }
 }
 
-static void a_hit_allocates_only_its_output(void **state) {
-    (void)state;
-    ferrule_session *session = mock_session("backends=exact");
+static void hit_without_memory(const char *options) {
+    ferrule_session *session = mock_session(options);
     run_times(session, 3, 2);
     ferrule_value *input, *output;
     assert_ok(ferrule_tensor_create(FERRULE_FLOAT32, &(int64_t){3}, 1, &input));
@@ -304,6 +321,12 @@ static void a_hit_allocates_only_its_output(void **state) {
     ferrule_value_release(input);
     ferrule_value_release(output);
     ferrule_session_release(session);
+}
+
+static void a_hit_allocates_only_its_output(void **state) {
+    (void)state;
+    hit_without_memory("backends=exact");
+    hit_without_memory("backends=ranked");
 }
 
 #ifndef __SANITIZE_THREAD__ // which cannot follow threads started in the child of a fork
@@ -349,6 +372,7 @@ int main(void) {
         MOCK_TEST(a_hot_signature_earns_an_engine_in_a_megamorphic_segment),
         MOCK_TEST(the_least_recently_used_engine_is_evicted),
         MOCK_TEST(an_engine_larger_than_the_budget_is_not_compiled_for_every_run),
+        MOCK_TEST(range_engines_follow_the_mode_and_the_budget),
         MOCK_TEST(shapes_seen_once_stay_within_the_budget),
         MOCK_TEST(scratch_comes_back_after_a_huge_batch),
         MOCK_TEST(scratch_stays_if_large_batches_keep_coming),

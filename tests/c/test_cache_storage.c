@@ -107,6 +107,22 @@ static void a_blob_that_the_backend_rejects_is_a_miss(void **state) {
     assert_int_equal(mock.compiles, 2);
 }
 
+static void each_range_engine_is_stored_and_bundled(void **state) {
+    (void)state;
+    for (mock.rank = 1; mock.rank <= 2; mock.rank++) serve_once("backends=ranked", 1, 0);
+    ferrule_session *session = session_with_folder("backends=ranked compile_mode=frozen");
+    for (mock.rank = 1; mock.rank <= 2; mock.rank++) assert_ok(mock_run(session, 7));
+    assert_ok(ferrule_session_save(session, bundle_path()));
+    ferrule_session_release(session);
+
+    session = mock_open_bundle(bundle_path(), "");
+    for (mock.rank = 1; mock.rank <= 2; mock.rank++) assert_ok(mock_run(session, 9));
+    assert_int_equal(mock_stat(session, "disk_hits"), 2);
+    assert_fails(mock_run(session, 9), FERRULE_UNSUPPORTED, "no engine for input_0: float32[9, 1, 1]");
+    assert_int_equal(mock.compiles, 2);
+    ferrule_session_release(session);
+}
+
 static void save_ranged_bundle(void) {
     ferrule_session *session = mock_session("backends=wide compile_mode=frozen");
     assert_ok(ferrule_session_set_profiles(session, "{\"inputs\": {\"input_0\": {\"min\": [2], \"max\": [9]}}}"));
@@ -158,8 +174,9 @@ static ferrule_status *use_everything(ferrule_session *session) {
 
 static void each_allocation_may_fail(void **state) {
     (void)state;
-    const char *const options[] = {"backends=wide compile_mode=strict", "backends=cpu compile_mode=lazy"};
-    for (int variant = 0; variant < 2; variant++) {
+    const char *const options[] = {"backends=wide compile_mode=strict", "backends=cpu compile_mode=lazy",
+                                   "backends=ranked compile_mode=strict"};
+    for (int variant = 0; variant < 3; variant++) {
         for (int64_t count = 0, reached = true; reached; count++) {
             ferrule_session *session = session_with_folder(options[variant]);
             fr_fail_allocation_after(count);
@@ -180,6 +197,7 @@ int main(void) {
         MOCK_TEST(deliberate_builds_do_not_make_a_segment_megamorphic),
         MOCK_TEST(a_saved_engine_is_loaded_only_for_the_same_version_and_options),
         MOCK_TEST(a_blob_that_the_backend_rejects_is_a_miss),
+        MOCK_TEST(each_range_engine_is_stored_and_bundled),
         MOCK_TEST(a_bundle_brings_its_options_profiles_and_engines),
         MOCK_TEST(a_frozen_bundle_rebuilds_on_opening_for_another_version),
         MOCK_TEST(each_allocation_may_fail),

@@ -61,6 +61,7 @@ static void pass_gate(int64_t length) {
 
 typedef struct engine {
     int64_t min, max; // the lengths that it serves
+    int64_t rank;     // that it was promised, or 0
 } engine;
 
 static ferrule_status *finish_engine(ferrule_job *job, engine made, void **handle) {
@@ -99,14 +100,19 @@ static ferrule_status *compile_wide(const ferrule_device *device, ferrule_job *j
     const int64_t *bounds[3];
     bool ranged = ferrule_job_range(job, 0, &bounds[0], &bounds[1], &bounds[2]) == 1;
     for (int i = 0; i < 3; i++) mock.range[i] = ranged ? bounds[i][0] : 0;
-    return compile(job, ranged ? (engine){bounds[0][0], bounds[2][0]} : (engine){0, INT64_MAX}, handle);
+    engine made = ranged ? (engine){bounds[0][0], bounds[2][0]} : (engine){0, INT64_MAX};
+    int rank = ferrule_edge_rank(ferrule_graph_input(ferrule_job_graph(job), 0));
+    made.rank = rank > 0 ? rank : 0;
+    return compile(job, made, handle);
 }
 
 static ferrule_status *run(void *handle, ferrule_run *job) {
     const engine *self = handle;
     const ferrule_value *input = ferrule_run_input(job, 0);
     int64_t length = ferrule_tensor_dims(input)[0];
-    if (length < self->min || length > self->max) return ferrule_status_create(FERRULE_INTERNAL_ERROR, "wrong engine");
+    bool fits = length >= self->min && length <= self->max &&
+                (!self->rank || self->rank == (int64_t)ferrule_tensor_rank(input));
+    if (!fits) return ferrule_status_create(FERRULE_INTERNAL_ERROR, "wrong engine");
     void *scratch, *data;
     ferrule_status *status = ferrule_run_scratch(job, length * mock.scratch_per_element, &scratch);
     if (!status) status = ferrule_run_output(job, 0, FERRULE_FLOAT32, &length, 1, &data);
@@ -147,14 +153,19 @@ static const ferrule_backend wide = {sizeof wide,
                                      .run = run,
                                      .release = release,
                                      .save = save};
+static ferrule_backend ranked;
 
 int mock_set_up(void **state) {
     (void)state;
-    mock = (mock_state){.version = "1.0"};
+    mock = (mock_state){.version = "1.0", .rank = 1};
     mock_open_gate();
     assert_ok(ferrule_runtime_create(&runtime));
     assert_ok(ferrule_runtime_add_backend(runtime, &exact));
     assert_ok(ferrule_runtime_add_backend(runtime, &wide));
+    ranked = wide;
+    ranked.name = "ranked";
+    ranked.flags |= FERRULE_BACKEND_RANGES | FERRULE_BACKEND_FIXED_RANKS;
+    assert_ok(ferrule_runtime_add_backend(runtime, &ranked));
     return 0;
 }
 
@@ -208,7 +219,7 @@ ferrule_session *mock_open_bundle(const char *path, const char *text) {
 
 ferrule_status *mock_run(ferrule_session *session, int64_t length) {
     ferrule_value *input, *output = NULL;
-    ferrule_status *status = ferrule_tensor_create(FERRULE_FLOAT32, &length, 1, &input);
+    ferrule_status *status = ferrule_tensor_create(FERRULE_FLOAT32, (int64_t[]){length, 1, 1}, mock.rank, &input);
     if (status) return status;
     for (int64_t i = 0; i < length; i++) ((float *)ferrule_tensor_data(input))[i] = (float)(i + 1);
     status = ferrule_session_run(session, NULL, &input, 1, NULL, &output, 1);

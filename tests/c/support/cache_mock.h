@@ -1,5 +1,6 @@
-// Two backends that run Neg on float32, and whose compiles can be counted, held up and made to fail. "exact" has an
-// engine for each signature. "wide" has one for any shape, and can save it.
+// Three backends that run Neg on float32, and whose compiles can be counted, held up and made to fail. "exact" has an
+// engine for each signature. "wide" has one for any shape, and can save it. "ranked" is like it, with a
+// range engine for each rank.
 #ifndef TESTS_CACHE_MOCK_H
 #define TESTS_CACHE_MOCK_H
 
@@ -17,6 +18,7 @@ typedef struct mock_state {
     atomic_long range[3];          // min, opt and max of the last compile; 0 if it had none
     atomic_long range_of_last_run; // the max of the engine that ran
     const char *version;
+    int rank; // of mock_run's input, whose sizes after the first are 1
 } mock_state;
 
 extern mock_state mock;

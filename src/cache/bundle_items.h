@@ -1,7 +1,7 @@
 // The prepared weights and engines that a bundle holds. They are read with pread and checked, and never mapped,
 // because the file is the user's, and may be cut short or overwritten at any time.
-#ifndef FR_CACHE_BUNDLED_H
-#define FR_CACHE_BUNDLED_H
+#ifndef FR_CACHE_BUNDLE_ITEMS_H
+#define FR_CACHE_BUNDLE_ITEMS_H
 
 #include "base/checksum.h"
 #include "base/map.h"

@@ -1,5 +1,5 @@
 // Recording signatures, keeping profiles, and building their engines ahead of requests.
-#include "cache/state.h"
+#include "cache/internal.h"
 
 static fr_shapes *shapes_of(fr_cache *cache, fr_slot *slot) {
     return slot ? &slot->shapes : &cache->model_shapes;

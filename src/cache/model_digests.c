@@ -1,4 +1,4 @@
-#include "cache/digests.h"
+#include "cache/model_digests.h"
 
 #include "cache/identity.h"
 

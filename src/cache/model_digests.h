@@ -1,7 +1,7 @@
 // When a model's files are hashed. Their checksums name the model in the disk tier, and let a session go on reading a
 // file that has been touched or saved again. The store keeps notes of them, so a file is hashed once.
-#ifndef FR_CACHE_DIGESTS_H
-#define FR_CACHE_DIGESTS_H
+#ifndef FR_CACHE_MODEL_DIGESTS_H
+#define FR_CACHE_MODEL_DIGESTS_H
 
 #include "base/blob_store.h"
 #include "onnx/source.h"

@@ -1,6 +1,6 @@
 // What the disk tier has for one model: where each prepared form lies, and which signatures had engines.
-#ifndef FR_CACHE_INDEX_H
-#define FR_CACHE_INDEX_H
+#ifndef FR_CACHE_DISK_INDEX_H
+#define FR_CACHE_DISK_INDEX_H
 
 #include "backend/prepared.h"
 #include "base/blob_store.h"

@@ -1,4 +1,4 @@
-#include "cache/bundled.h"
+#include "cache/bundle_items.h"
 
 #include "onnx/source.h"
 

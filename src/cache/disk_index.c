@@ -1,4 +1,4 @@
-#include "cache/index.h"
+#include "cache/disk_index.h"
 
 #include <stdlib.h>
 

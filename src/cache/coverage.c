@@ -1,0 +1,169 @@
+// Which signatures an engine serves. Coverage is a function of the target, the inputs and the profiles alone, so every
+// process gives it the same key, and one table, budget, disk tier and bundle hold engines of every kind.
+//
+// For an input whose hint is [?, 64], with a profile from [2, 64] to [16, 64]:
+//
+//     input       exact engines    range engines         any-shape engines
+//     [8, 64]     [8, 64]          [2..16, 64]           [2..16, 64]
+//     [99, 64]    [99, 64]         [?, 64]               anything
+//     [99, 32]    [99, 32]         [?, ?]                anything
+#include "cache/internal.h"
+
+// How deeply sequences, maps and optionals may nest, counting the tensor inside them.
+#define MAX_TYPE_DEPTH 4
+
+// What a range engine may rely on about one input.
+struct fr_promise {
+    fr_type type[MAX_TYPE_DEPTH]; // outermost first, and not yet linked; used only where the graph has no type
+    fr_shape shape;               // the rank and each size are exact or FR_UNKNOWN
+};
+
+fr_key fr_query_signature(fr_query *query) {
+    if (!query->has_signature) query->signature = fr_signature_key(&query->inputs);
+    query->has_signature = true;
+    return query->signature;
+}
+
+const fr_profile *fr_profile_for(const fr_target *target, fr_query *query) {
+    bool exact = target->kind == FR_EXACT_ENGINES;
+    if (!exact && target->has_quick_plans) return NULL; // an interpreter gains nothing from a range
+    const fr_profile *profile = query->profile_to_build;
+    if (!profile) profile = fr_profiles_find(&target->slot->shapes.profiles, &query->inputs);
+    if (!profile || !exact || target->has_quick_plans || target->replans) return profile;
+    // Each signature would need a slow compile of its own, so the profile covers only its `opt`.
+    return fr_key_equal(fr_signature_key(&profile->opt->inputs), fr_query_signature(query)) ? profile : NULL;
+}
+
+// ---- Ranges ----
+
+static const fr_edge *input_edge(const fr_target *target, size_t input) {
+    return target->slot->segment->graph->inputs.items[input];
+}
+
+static bool is_tensor(const fr_target *target, const fr_inputs *inputs, size_t input) {
+    return input_edge(target, input)->type.kind == FERRULE_TENSOR && fr_inputs_at(inputs, input)->dtype;
+}
+
+bool fr_coverage_needs_values(const fr_target *target, const fr_inputs *inputs) {
+    for (size_t i = 0; target->kind == FR_RANGE_ENGINES && i < inputs->count; i++) {
+        if (!fr_type_is_known(&input_edge(target, i)->type) && !is_tensor(target, inputs, i)) return true;
+    }
+    return false;
+}
+
+// Returns the number of levels that it wrote.
+static int read_type(const fr_inputs *inputs, size_t input, fr_type type[MAX_TYPE_DEPTH]) {
+    type[0] = (fr_type){FERRULE_TENSOR, fr_inputs_at(inputs, input)->dtype};
+    if (!inputs->values) return 1;
+    const ferrule_value *value = inputs->values[input];
+    int depth = 0;
+    for (; value && value->kind != FERRULE_TENSOR && depth + 1 < MAX_TYPE_DEPTH; depth++) {
+        bool is_map = value->kind == FERRULE_MAP; // whose items are its keys, then its values
+        type[depth] = (fr_type){value->kind, is_map ? value->items[0]->tensor.dtype : FERRULE_UNDEFINED};
+        value = ferrule_value_item(value, is_map ? 1 : 0);
+    }
+    // An empty container does not say what it would hold.
+    type[depth] = (fr_type){FERRULE_TENSOR, value ? value->tensor.dtype : FERRULE_FLOAT32};
+    return depth + 1;
+}
+
+// What a profile's two ends have in common, or without a profile, the input and its hint.
+static fr_shape promised_shape(const fr_target *target, const fr_inputs *inputs, size_t input,
+                               const fr_profile *profile) {
+    const fr_shape *other = profile ? &profile->min->tensors[input].shape : &input_edge(target, input)->shape;
+    fr_shape shape = profile ? profile->max->tensors[input].shape : fr_inputs_at(inputs, input)->shape;
+    bool same_rank = other->rank == shape.rank;
+    if (!is_tensor(target, inputs, input) ||
+        (!same_rank && !fr_device_has(target->device, FERRULE_BACKEND_FIXED_RANKS))) {
+        return (fr_shape){.rank = FR_UNKNOWN};
+    }
+    for (int axis = 0; axis < shape.rank; axis++) {
+        if (!same_rank || other->dims[axis] != shape.dims[axis]) shape.dims[axis] = FR_UNKNOWN;
+    }
+    return shape;
+}
+
+// Adds to `key` whatever the promises say that neither the graph nor the profile does, which is usually nothing.
+static fr_key add_promises(fr_key key, const fr_target *target, const fr_inputs *inputs, const fr_profile *profile) {
+    for (size_t i = 0; i < inputs->count; i++) {
+        const fr_edge *edge = input_edge(target, i);
+        fr_type type[MAX_TYPE_DEPTH];
+        int depth = fr_type_is_known(&edge->type) ? 0 : read_type(inputs, i, type);
+        for (int level = 0; level < depth; level++) key = fr_key_int(key, type[level].kind << 8 | type[level].dtype);
+        if (profile) continue;
+        fr_shape shape = promised_shape(target, inputs, i, NULL);
+        if (fr_shape_equal(&shape, &edge->shape)) continue;
+        key = fr_key_int(key, (int64_t)i << 8 | (shape.rank + 1));
+        if (shape.rank > 0) key = fr_key_bytes(key, shape.dims, shape.rank * sizeof *shape.dims);
+    }
+    return key;
+}
+
+static fr_status apply_promises(const fr_promise *promises, fr_graph *graph) {
+    for (size_t i = 0; i < graph->inputs.count; i++) {
+        fr_edge *edge = graph->inputs.items[i];
+        edge->shape = promises[i].shape;
+        if (fr_type_is_known(&edge->type)) continue;
+        fr_type *type = fr_arena_alloc(&graph->arena, MAX_TYPE_DEPTH, sizeof *type);
+        FR_NEED(type);
+        for (int level = 0; level < MAX_TYPE_DEPTH; level++) {
+            type[level] = promises[i].type[level];
+            if (type[level].kind == FERRULE_TENSOR) break;
+            type[level].item = &type[level + 1];
+        }
+        edge->type = *type;
+    }
+    return NULL;
+}
+
+// ---- Every kind ----
+
+fr_key fr_coverage_key(const fr_target *target, fr_query *query) {
+    if (target->kind == FR_EXACT_ENGINES) return fr_query_signature(query);
+    const fr_profile *profile = fr_profile_for(target, query);
+    fr_key key = profile ? profile->key : (fr_key){0};
+    return target->kind == FR_RANGE_ENGINES ? add_promises(key, target, &query->inputs, profile) : key;
+}
+
+fr_status fr_coverage_create(const fr_target *target, fr_query *query, fr_coverage *coverage) {
+    const fr_inputs *inputs = &query->inputs;
+    const fr_profile *profile = fr_profile_for(target, query);
+    bool bounded = profile && target->kind != FR_EXACT_ENGINES;
+    *coverage = (fr_coverage){.profile = profile ? profile->key : (fr_key){0}};
+    FR_NEED(coverage->signature = fr_signature_create(bounded ? &profile->opt->inputs : inputs));
+    if (bounded) FR_NEED(coverage->bounds = fr_alloc(inputs->count, sizeof *coverage->bounds));
+    for (size_t i = 0; bounded && i < inputs->count; i++) {
+        coverage->bounds[i] =
+            (fr_range){profile->min->tensors[i].shape, profile->opt->tensors[i].shape, profile->max->tensors[i].shape};
+    }
+    if (target->kind != FR_RANGE_ENGINES) return NULL;
+    FR_NEED(coverage->promises = fr_alloc(inputs->count, sizeof *coverage->promises));
+    for (size_t i = 0; i < inputs->count; i++) {
+        read_type(inputs, i, coverage->promises[i].type);
+        coverage->promises[i].shape = promised_shape(target, inputs, i, profile);
+    }
+    return NULL;
+}
+
+void fr_coverage_free(fr_coverage *coverage) {
+    fr_free(coverage->signature);
+    fr_free(coverage->bounds);
+    fr_free(coverage->promises);
+}
+
+fr_status fr_coverage_compile(const fr_coverage *coverage, ferrule_job *job, fr_engine *engine) {
+    job->ranges = coverage->bounds;
+    if (!coverage->promises) return fr_engine_compile(job, coverage->signature->tensors, engine);
+    fr_graph *graph;
+    FR_TRY(fr_graph_clone(job->graph, &graph));
+    job->graph = graph;
+    fr_status status = apply_promises(coverage->promises, graph);
+    if (!status) status = fr_engine_compile(job, coverage->signature->tensors, engine);
+    if (status) {
+        fr_graph_free(graph);
+        return status;
+    }
+    engine->specialised = graph;
+    engine->bytes += graph->arena.bytes;
+    return NULL;
+}

@@ -1,0 +1,204 @@
+// Finding what a request runs, by carrying out the decisions of policy.c, and running it.
+#include "base/clock.h"
+#include "cache/internal.h"
+
+#define CANCEL_POLL_NS 20000000
+
+// One search for an engine. Its functions hold the monitor, and the slow ones let go of it meanwhile.
+typedef struct search {
+    fr_slot *slot;
+    fr_query query;
+    fr_stop stop;
+
+    fr_entry *found;         // what to run, with the search as one of its users
+    fr_entry *to_queue;      // what to compile after the run, likewise
+    const char *miss_reason; // NULL for a hit
+} search;
+
+// Waits a little for the thread that is building the entry.
+static fr_status await_build(const search *seek, const fr_entry *entry) {
+    fr_cache *cache = seek->slot->cache;
+    if (entry->in_background && entry->target->has_quick_plans) fr_cache_hurry(cache);
+    if (fr_claim_holds(entry->building)) fr_monitor_wait_until(&cache->monitor, fr_now_ns() + CANCEL_POLL_NS);
+    return fr_stop_check(seek->stop);
+}
+
+// ---- Stand-ins ----
+
+static fr_target *stand_in_for(const search *seek, fr_target *target) {
+    fr_slot *slot = seek->slot;
+    fr_compile_mode mode = slot->cache->settings->compile_mode;
+    if (seek->query.profile_to_build || mode == FR_COMPILE_STRICT) return NULL;
+    if (slot->stand_in && slot->stand_in->index >= target->index) return slot->stand_in;
+    return mode == FR_COMPILE_FROZEN && target->has_quick_plans ? target : NULL;
+}
+
+static fr_status await_plan(search *seek, fr_entry *plan) {
+    while (!plan->engine.device && !plan->failure) {
+        FR_TRY(fr_claim_holds(plan->building) ? await_build(seek, plan)
+                                              : fr_entry_build(plan, &seek->query, FR_COMPILE));
+    }
+    return plan->failure && !plan->falls_back ? fr_status_copy(plan->failure) : NULL;
+}
+
+// Finds nothing if the stand-in's backend fails to plan these inputs. Then, if `entry` is for the same backend, it
+// gets that failure too.
+static fr_status find_plan(search *seek, fr_target *stand_in, fr_entry *entry) {
+    fr_entry *plan = fr_entry_use(stand_in, fr_coverage_key(stand_in, &seek->query), true);
+    FR_NEED(plan);
+    fr_status status = await_plan(seek, plan);
+    if (plan->engine.device) {
+        seek->found = plan;
+        return status;
+    }
+    if (!status && stand_in == entry->target && !entry->failure && !fr_claim_holds(entry->building)) {
+        entry->failure = fr_status_copy(plan->failure);
+        entry->falls_back = true;
+    }
+    plan->users--;
+    return status;
+}
+
+// ---- Searching ----
+
+static fr_status frozen_error(const search *seek, const fr_target *target) {
+    fr_text text = {0};
+    fr_signature_print(&seek->query.inputs, seek->slot->segment->graph, &text);
+    fr_status status = fr_error(FERRULE_UNSUPPORTED,
+                                "compile_mode is frozen, and %s has no engine for %s; build a profile that covers "
+                                "these inputs, or add cpu to the backends as a stand-in",
+                                target->device->name, text.failed ? "these inputs" : text.chars);
+    fr_text_free(&text);
+    return status;
+}
+
+static fr_entry *add_user(fr_entry *entry) {
+    entry->users++;
+    return entry;
+}
+
+// Carries decisions out until there is something to run, or one of them leaves the entry. `action` is the last.
+static fr_status resolve_miss(search *seek, fr_entry *entry, fr_action *action) {
+    fr_target *stand_in = stand_in_for(seek, entry->target);
+    entry->requests++;
+    while (!seek->found) {
+        fr_decision decision = fr_decide(entry, &seek->query, stand_in);
+        if (decision.miss_reason) seek->miss_reason = decision.miss_reason;
+        switch (*action = decision.action) {
+        case FR_USE_ENGINE: seek->found = add_user(entry); break;
+        case FR_FAIL: return fr_status_copy(entry->failure);
+        case FR_REFUSE: return frozen_error(seek, entry->target);
+        case FR_TRY_NEXT_CANDIDATE:
+        case FR_LOOK_AGAIN:
+        case FR_SKIP: return NULL;
+        case FR_WAIT: FR_TRY(await_build(seek, entry)); break;
+        case FR_ASK_TIER: fr_entry_ask_tier(entry, &seek->query); break;
+        case FR_REPLAN:
+        case FR_LOAD:
+        case FR_COMPILE:
+            FR_TRY(fr_entry_build(entry, &seek->query, *action));
+            if (entry->compiled && !seek->miss_reason) seek->miss_reason = "prepared weights had to be made again";
+            break;
+        case FR_STAND_IN:
+        case FR_STAND_IN_AND_QUEUE:
+            FR_TRY(find_plan(seek, stand_in, entry));
+            if (!seek->found) stand_in = NULL; // it cannot plan these inputs, so decide again without it
+            if (seek->found && *action == FR_STAND_IN_AND_QUEUE) seek->to_queue = add_user(entry);
+        }
+    }
+    return NULL;
+}
+
+static fr_status find_engine(search *seek) {
+    for (fr_target *target = seek->slot->targets;;) {
+        while (fr_target_is_abandoned(target)) target++;
+        fr_entry *entry = fr_entry_use(target, fr_coverage_key(target, &seek->query), false);
+        FR_NEED(entry);
+        if (entry->engine.device) {
+            seek->found = entry;
+            return NULL;
+        }
+        fr_action last = FR_USE_ENGINE;
+        fr_status status = resolve_miss(seek, entry, &last);
+        entry->users--;
+        if (last != FR_TRY_NEXT_CANDIDATE && last != FR_LOOK_AGAIN) return status;
+        target += last == FR_TRY_NEXT_CANDIDATE;
+    }
+}
+
+// ---- Running ----
+
+static void count_run(search *seek) {
+    fr_slot *slot = seek->slot;
+    if (seek->found && !seek->miss_reason) {
+        slot->counts.hits++;
+        return;
+    }
+    slot->counts.misses++;
+    slot->counts.stand_in_runs += seek->found && seek->found->quick;
+    slot->miss_reason = seek->miss_reason ? seek->miss_reason : "a fault came first";
+    if (slot->miss_signature && fr_key_equal(slot->miss_key, fr_query_signature(&seek->query))) return;
+    fr_free(slot->miss_signature);
+    slot->miss_signature = fr_signature_create(&seek->query.inputs);
+    slot->miss_key = fr_query_signature(&seek->query);
+}
+
+// A compile is queued after the stand-in has run, so that it does not compete with the request that asked for it.
+static void end_search(search *seek, bool succeeded) {
+    if (seek->found) seek->found->users--;
+    if (!seek->to_queue) return;
+    if (succeeded) fr_entry_queue(seek->to_queue, &seek->query);
+    seek->to_queue->users--;
+}
+
+static fr_status begin_run(search *seek) {
+    fr_budget *budget = fr_budget_swap(NULL); // engines and prepared weights are not charged to the run
+    fr_status status = find_engine(seek);
+    fr_budget_swap(budget);
+    count_run(seek);
+    return status;
+}
+
+fr_status fr_slot_run(fr_slot *slot, ferrule_run *run) {
+    fr_cache *cache = slot->cache;
+    search seek = {.slot = slot, .query.inputs = fr_slot_inputs(slot, run->inputs, NULL), .stop = run->stop};
+    if (slot->targets[0].kind == FR_EXACT_ENGINES) fr_query_signature(&seek.query); // hashed outside the monitor
+    FR_TRY(fr_tier_check(cache->tier));
+
+    fr_monitor_enter(&cache->monitor);
+    fr_status status = begin_run(&seek);
+    fr_scratch surplus = {0};
+    if (!status) {
+        fr_scratch scratch = fr_scratch_pool_take(&cache->scratch);
+        size_t taken_bytes = scratch.bytes;
+        fr_monitor_leave(&cache->monitor);
+        run->scratch = &scratch;
+        status = fr_engine_run(&seek.found->engine, run);
+        run->scratch = NULL;
+        if (!status) status = fr_tier_check(cache->tier);
+        fr_monitor_enter(&cache->monitor);
+        surplus = fr_scratch_pool_give(&cache->scratch, scratch, taken_bytes, cache->slots.count);
+    }
+    // Inputs that proved wrong are left out, or no profile could be built from the recording.
+    if (!status && cache->recording) status = fr_recording_add(&slot->shapes.recording, &seek.query.inputs);
+    end_search(&seek, !status);
+    fr_cache_leave(cache);
+    if (surplus.data) fr_scratch_free(&surplus);
+    return status;
+}
+
+fr_status fr_slot_build_profile(fr_slot *slot, const fr_profile *profile, bool unless_stored) {
+    search seek = {.slot = slot,
+                   .query = {profile->opt->inputs, .profile_to_build = profile, .unless_stored = unless_stored}};
+    fr_monitor_enter(&slot->cache->monitor);
+    fr_status status = find_engine(&seek);
+    if (seek.found) {
+        // An engine that was replanned before this profile existed is now worth storing.
+        seek.found->incidental = false;
+        fr_profiles_mark_built(&slot->shapes.profiles, profile->key);
+        fr_cache_queue_write(slot->cache, true);
+    }
+    end_search(&seek, !status);
+    fr_cache_leave(slot->cache);
+    return status;
+}

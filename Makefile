@@ -72,6 +72,7 @@ lint: configure-tests
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) scripts/check_layers.py
 	@scripts/tidy.sh $(BUILD) $(JOBS)
 
 format:

@@ -48,7 +48,7 @@ static fr_status note_segment(derivation *work, const fr_step *step, fr_trial *t
 
 static fr_status follow_plan(derivation *work, const fr_plan *plan, fr_trial *trial);
 
-// A loop's body is followed for its first turn. Scan's inputs lose the axis that is scanned.
+// A loop's body is followed for its first iteration. Scan's inputs lose the axis that is scanned.
 static fr_status enter_body(const fr_node *node, const fr_trial *outer, const fr_graph *body, fr_trial *inner) {
     size_t first_capture = body->inputs.count - node->capture_count;
     for (int i = 0; i < node->capture_count; i++) {
@@ -79,7 +79,7 @@ static fr_status enter_body(const fr_node *node, const fr_trial *outer, const fr
     return NULL;
 }
 
-// An If's output is known where its branches agree, and a loop's where a turn leaves the shape as it was.
+// An If's output is known where its branches agree, and a loop's where an iteration leaves the shape as it was.
 static fr_status leave_bodies(const fr_step *step, const fr_trial *inner, fr_trial *outer) {
     const fr_node *node = step->part->control;
     const fr_graph *body = step->bodies[0]->graph;

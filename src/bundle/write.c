@@ -168,7 +168,8 @@ static fr_status write_bundle(writer *out) {
     return fsync(out->file->descriptor) == 0 ? NULL : fr_system_error();
 }
 
-// A bundle may replace itself, since the session keeps the old file. One with no name would be overwritten instead.
+// Saving over the bundle that the session came from is safe, since the new file is renamed into place and the session
+// keeps the old one open. A file that has no name in any folder would be overwritten in place, which is not safe.
 static bool would_destroy_model(const fr_model *model, const struct stat *file) {
     for (size_t i = 0; i < model->sources.count; i++) {
         const fr_source *source = model->sources.items[i];

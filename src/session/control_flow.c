@@ -20,7 +20,8 @@ typedef struct iteration {
     bool *stays; // NULL, or which outputs the next trip can read in device memory
 } iteration;
 
-// Optionals and what they hold stand for each other at the edges of a body.
+// A body may declare an optional where its caller has a plain value, or the reverse. This wraps or unwraps the value to
+// match the edge.
 static fr_status conform(ferrule_value **value, const fr_edge *edge) {
     ferrule_value *given = *value;
     if (!edge || given->kind == edge->type.kind || !fr_type_is_known(&edge->type)) return NULL;

@@ -9,9 +9,9 @@
 #include "base/pool.h"
 
 #define IDLE_NS INT64_C(2000000000)
-// For each owner: enough that a few long runs do not hold up short ones, and few enough to bound the scratch memory
-// in use.
-#define LEAST_TASK_LIMIT 8
+// Each owner may run at least this many tasks at once. That is enough that a few long runs do not hold up short ones,
+// and few enough to bound the scratch memory in use.
+#define MIN_TASK_LIMIT 8
 
 typedef struct queue {
     fr_task *first, *last;
@@ -19,31 +19,31 @@ typedef struct queue {
 } queue;
 
 // One owner's tasks. It exists while there are any.
-typedef struct fr_lane {
+typedef struct fr_task_group {
     const void *owner;
     int admitted; // those that run, or are ready to
     queue held;   // the rest
-    struct fr_lane *next;
-} fr_lane;
+    struct fr_task_group *next;
+} fr_task_group;
 
 static struct {
     fr_monitor monitor;
     fr_claim process; // lapses in the child of a fork, which has none of the threads
-    fr_lane *lanes;
+    fr_task_group *groups;
     queue ready;
     int idle, threads, limit;
 } workers;
 
 static void init_workers(void) {
     fr_monitor_init(&workers.monitor);
-    workers.limit = (int)fr_max(LEAST_TASK_LIMIT, fr_available_cpus());
+    workers.limit = (int)fr_max(MIN_TASK_LIMIT, fr_available_cpus());
 }
 
-static void remove_lane(fr_lane *lane) {
-    fr_lane **link = &workers.lanes;
-    while (*link != lane) link = &(*link)->next;
-    *link = lane->next;
-    fr_free(lane);
+static void remove_lane(fr_task_group *group) {
+    fr_task_group **link = &workers.groups;
+    while (*link != group) link = &(*link)->next;
+    *link = group->next;
+    fr_free(group);
 }
 
 static void enter(void) {
@@ -52,24 +52,24 @@ static void enter(void) {
     fr_monitor_enter(&workers.monitor);
     if (fr_claim_holds(workers.process)) return;
     workers.process = fr_claim_now();
-    while (workers.lanes) remove_lane(workers.lanes);
+    while (workers.groups) remove_lane(workers.groups);
     workers.ready = (queue){0};
     workers.idle = workers.threads = 0;
 }
 
 // NULL if there is no memory.
-static fr_lane *lane_of(const void *owner) {
-    fr_lane *lane = workers.lanes;
-    while (lane && lane->owner != owner) lane = lane->next;
-    if (lane) return lane;
-    lane = fr_alloc(1, sizeof *lane);
-    if (!lane) return NULL;
-    *lane = (fr_lane){.owner = owner, .next = workers.lanes};
-    return workers.lanes = lane;
+static fr_task_group *group_of(const void *owner) {
+    fr_task_group *group = workers.groups;
+    while (group && group->owner != owner) group = group->next;
+    if (group) return group;
+    group = fr_alloc(1, sizeof *group);
+    if (!group) return NULL;
+    *group = (fr_task_group){.owner = owner, .next = workers.groups};
+    return workers.groups = group;
 }
 
 static queue *queue_of(const fr_task *task) {
-    return task->admitted ? &workers.ready : &task->lane->held;
+    return task->admitted ? &workers.ready : &task->group->held;
 }
 
 static void link_task(fr_task *task, bool admitted) {
@@ -113,16 +113,16 @@ static int start_worker(void) {
 static int admit(fr_task *task) {
     unlink_task(task);
     link_task(task, true);
-    task->lane->admitted++;
+    task->group->admitted++;
     pthread_cond_signal(&workers.monitor.changed);
     return workers.ready.count > workers.idle ? start_worker() : 0;
 }
 
-// One of the lane's admitted tasks is over, or was taken back.
-static void give_place_up(fr_lane *lane) {
-    lane->admitted--;
-    if (lane->held.first && lane->admitted < workers.limit) admit(lane->held.first);
-    if (!lane->admitted) remove_lane(lane);
+// One of the group's admitted tasks is over, or was taken back.
+static void release_admission(fr_task_group *group) {
+    group->admitted--;
+    if (group->held.first && group->admitted < workers.limit) admit(group->held.first);
+    if (!group->admitted) remove_lane(group);
 }
 
 // A new thread counts as idle from the moment that it is started.
@@ -142,7 +142,7 @@ static void *work(void *unused) {
         if (!fr_claim_holds(process)) return NULL; // the task forked, and this is the child
         enter();
         workers.idle++;
-        give_place_up(task.lane);
+        release_admission(task.group);
     }
     workers.threads--;
     fr_monitor_leave(&workers.monitor);
@@ -151,13 +151,13 @@ static void *work(void *unused) {
 
 static void take_back(fr_task *task) {
     unlink_task(task);
-    if (task->admitted) give_place_up(task->lane);
+    if (task->admitted) release_admission(task->group);
 }
 
 static fr_status enqueue(fr_task *task) {
-    FR_NEED(task->lane = lane_of(task->owner));
+    FR_NEED(task->group = group_of(task->owner));
     link_task(task, false);
-    int error = task->lane->admitted < workers.limit ? admit(task) : 0;
+    int error = task->group->admitted < workers.limit ? admit(task) : 0;
     if (workers.threads) return NULL;
     take_back(task);
     return fr_error(FERRULE_OUT_OF_MEMORY, "cannot start a thread: %s", strerror(error));

@@ -12,7 +12,7 @@ typedef struct fr_task {
     void *context;
     // Only so many of one owner's tasks run at once, and a task never waits for another owner's.
     const void *owner;
-    struct fr_lane *lane;
+    struct fr_task_group *group;
     bool admitted; // it waits only for a thread to pick it up
     struct fr_task *previous, *next;
     fr_claim queued;

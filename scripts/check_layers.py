@@ -11,7 +11,22 @@ INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 # Each folder of src may include those before it.
 LAYERS = [
     f"src/{name}"
-    for name in "base graph onnx ops passes rewrites backend partition cache batch session bundle report host".split()
+    for name in [
+        "base",
+        "graph",
+        "onnx",
+        "ops",
+        "passes",
+        "rewrites",
+        "backend",
+        "partition",
+        "cache",
+        "batch",
+        "session",
+        "bundle",
+        "report",
+        "host",
+    ]
 ]
 # A built-in backend may see the compiler up to the backend interface, and never the cache or a session.
 MIDDLE = LAYERS[: LAYERS.index("src/backend") + 1]

@@ -6,10 +6,10 @@
 
 #include "backend/converter.h"
 #include "base/numbers.h"
+#include "onnx/ports.h"
 #include "passes/passes.h"
-#include "session/ports.h"
 
-// How many inputs are tried as the one whose batch axis the others follow.
+// A guess starts from one input, the lead, and looks for its batch axis in the others. So many leads are tried.
 #define MOST_LEADS 3
 
 static int stated_axis(const fr_settings *settings, const char *name, int otherwise) {
@@ -28,12 +28,12 @@ static const char *axis_name(const ferrule_port *port, int axis) {
     return port->dim_names && axis < port->rank && port->dim_names[axis] ? port->dim_names[axis] : "";
 }
 
-fr_status fr_batch_axes_check(const ferrule_session *session) {
-    const fr_model *model = session->model;
-    bool names_an_input = !session->settings.batch_axes.count;
-    for (size_t i = 0; i < session->settings.batch_axes.count; i++) {
-        const char *name = session->settings.batch_axes.items[i].name;
-        int axis = stated_axis(&session->settings, name, 0);
+fr_status fr_batch_axes_check(const fr_batch_config *config) {
+    const fr_model *model = config->model;
+    bool names_an_input = !config->settings->batch_axes.count;
+    for (size_t i = 0; i < config->settings->batch_axes.count; i++) {
+        const char *name = config->settings->batch_axes.items[i].name;
+        int axis = stated_axis(config->settings, name, 0);
         size_t index = 0;
         fr_status no_input = fr_find_input(model, name, 0, &index);
         if (no_input) {
@@ -49,9 +49,9 @@ fr_status fr_batch_axes_check(const ferrule_session *session) {
     return names_an_input ? NULL : fr_error(FERRULE_INVALID_ARGUMENT, "it names no input");
 }
 
-int fr_likely_batch_axis(const ferrule_session *session, size_t input) {
-    const ferrule_port *port = &session->model->inputs.items[input];
-    if (session->settings.batch_axes.count) return stated_axis(&session->settings, port->name, FR_NO_AXIS);
+int fr_likely_batch_axis(const fr_batch_config *config, size_t input) {
+    const ferrule_port *port = &config->model->inputs.items[input];
+    if (config->settings->batch_axes.count) return stated_axis(config->settings, port->name, FR_NO_AXIS);
     for (int axis = 0; axis < port->rank; axis++) {
         if (is_dynamic(port, axis) && strcasestr(axis_name(port, axis), "batch")) return axis;
     }
@@ -65,16 +65,16 @@ static bool has_axis(const fr_tensor *tensor, int axis) {
     return tensor->dtype && axis != FR_NO_AXIS && axis < tensor->shape.rank;
 }
 
-static void cut(const ferrule_session *session, fr_split *split, int64_t rows) {
+static void set_parts(const fr_batch_config *config, fr_split *split, int64_t rows) {
     split->rows = rows;
-    split->parts = rows > 1 ? fr_min(rows, session->settings.batch_split) : 0;
+    split->parts = rows > 1 ? fr_min(rows, config->settings->batch_split) : 0;
 }
 
-static void take_users_word(const ferrule_session *session, const fr_tensor *inputs, fr_split *split) {
-    const fr_model *model = session->model;
+static void use_stated_axes(const fr_batch_config *config, const fr_tensor *inputs, fr_split *split) {
+    const fr_model *model = config->model;
     int64_t rows = -1;
     for (size_t i = 0; i < model->inputs.count; i++) {
-        int axis = split->input_axes[i] = fr_likely_batch_axis(session, i);
+        int axis = split->input_axes[i] = fr_likely_batch_axis(config, i);
         if (axis == FR_NO_AXIS) continue;
         if (!has_axis(&inputs[i], axis) || (rows >= 0 && inputs[i].shape.dims[axis] != rows)) {
             snprintf(split->reason, FR_REASON_SIZE, "input '%.80s' does not have the batch's size on axis %d",
@@ -84,24 +84,24 @@ static void take_users_word(const ferrule_session *session, const fr_tensor *inp
         rows = inputs[i].shape.dims[axis];
     }
     for (size_t i = 0; i < model->outputs.count; i++) {
-        split->output_axes[i] = stated_axis(&session->settings, model->outputs.items[i].name, 0);
+        split->output_axes[i] = stated_axis(config->settings, model->outputs.items[i].name, 0);
     }
-    cut(session, split, rows);
+    set_parts(config, split, rows);
 }
 
 // Which other inputs are taken to have the lead's batch.
 typedef enum guess { BY_NAME, BY_SIZE, ALONE, GUESS_COUNT } guess;
 
-static int guess_axis(const ferrule_session *session, const fr_tensor *inputs, size_t lead, size_t input, guess how) {
-    const ferrule_port *ports = session->model->inputs.items;
-    int lead_axis = fr_likely_batch_axis(session, lead);
+static int guess_axis(const fr_batch_config *config, const fr_tensor *inputs, size_t lead, size_t input, guess how) {
+    const ferrule_port *ports = config->model->inputs.items;
+    int lead_axis = fr_likely_batch_axis(config, lead);
     if (input == lead) return lead_axis;
     const char *name = axis_name(&ports[lead], lead_axis);
     for (int axis = 0; how != ALONE && has_axis(&inputs[input], axis); axis++) {
         if (!is_dynamic(&ports[input], axis) || inputs[input].shape.dims[axis] != inputs[lead].shape.dims[lead_axis])
             continue;
         if (how == BY_NAME && *name ? !strcmp(axis_name(&ports[input], axis), name)
-                                    : axis == fr_likely_batch_axis(session, input)) {
+                                    : axis == fr_likely_batch_axis(config, input)) {
             return axis;
         }
     }
@@ -109,28 +109,28 @@ static int guess_axis(const ferrule_session *session, const fr_tensor *inputs, s
 }
 
 // Returns whether the guess differs from the one before.
-static bool make_guess(const ferrule_session *session, const fr_tensor *inputs, size_t lead, guess how,
+static bool make_guess(const fr_batch_config *config, const fr_tensor *inputs, size_t lead, guess how,
                        fr_split *split) {
     bool is_new = false;
-    for (size_t i = 0; i < session->model->inputs.count; i++) {
-        int axis = guess_axis(session, inputs, lead, i, how);
+    for (size_t i = 0; i < config->model->inputs.count; i++) {
+        int axis = guess_axis(config, inputs, lead, i, how);
         is_new |= axis != split->input_axes[i];
         split->input_axes[i] = axis;
     }
     return is_new;
 }
 
-// The analysis is sound whatever the guess, so the first guess that passes will do. The first one's fault is kept.
-static fr_status try_guesses(const ferrule_session *session, const fr_graph *graph, const fr_tensor *inputs,
+// The analysis proves each guess, so the first that passes will do. If none does, the reason is the first guess's.
+static fr_status try_guesses(const fr_batch_config *config, const fr_graph *graph, const fr_tensor *inputs,
                              fr_split *split) {
     size_t leads = 0;
-    for (size_t lead = 0; lead < session->model->inputs.count && leads < MOST_LEADS; lead++) {
-        int axis = fr_likely_batch_axis(session, lead);
+    for (size_t lead = 0; lead < config->model->inputs.count && leads < MOST_LEADS; lead++) {
+        int axis = fr_likely_batch_axis(config, lead);
         if (!has_axis(&inputs[lead], axis)) continue;
         leads++;
-        cut(session, split, inputs[lead].shape.dims[axis]);
+        set_parts(config, split, inputs[lead].shape.dims[axis]);
         for (guess how = BY_NAME; split->parts && how < GUESS_COUNT; how++) {
-            if (!make_guess(session, inputs, lead, how, split)) continue;
+            if (!make_guess(config, inputs, lead, how, split)) continue;
             char reason[FR_REASON_SIZE];
             fr_rows_question question = {graph, inputs, split->input_axes, split->rows, split->parts};
             FR_TRY(fr_rows_analyse(&question, split->output_axes, reason));
@@ -140,7 +140,7 @@ static fr_status try_guesses(const ferrule_session *session, const fr_graph *gra
             }
             if (*split->reason) continue;
             snprintf(split->reason, FR_REASON_SIZE, "with axis %d of '%.30s' as the batch, %.180s", axis,
-                     session->model->inputs.items[lead].name, reason);
+                     config->model->inputs.items[lead].name, reason);
         }
     }
     split->parts = 0;
@@ -148,23 +148,24 @@ static fr_status try_guesses(const ferrule_session *session, const fr_graph *gra
     return NULL;
 }
 
-fr_status fr_split_decide(const ferrule_session *session, const fr_program *program, const fr_tensor *inputs,
+fr_status fr_split_decide(const fr_batch_config *config, const fr_graph *graph, const fr_tensor *inputs,
                           fr_split *split) {
     *split = (fr_split){.input_axes = split->input_axes, .output_axes = split->output_axes};
-    for (size_t i = 0; i < program->graph->inputs.count; i++) split->input_axes[i] = FR_NO_AXIS;
-    if (program->fed && session->settings.batch_devices.count) {
+    for (size_t i = 0; i < graph->inputs.count; i++) split->input_axes[i] = FR_NO_AXIS;
+    bool feeds_defaults = graph->inputs.count > config->model->inputs.count;
+    if (feeds_defaults && config->settings->batch_devices.count) {
         snprintf(split->reason, FR_REASON_SIZE, "a run that feeds an input with a default is not spread over devices");
         return NULL;
     }
-    if (session->settings.batch_axes.count) {
-        take_users_word(session, inputs, split);
+    if (config->settings->batch_axes.count) {
+        use_stated_axes(config, inputs, split);
         return NULL;
     }
-    if (!fr_graph_has_composites(program->graph)) return try_guesses(session, program->graph, inputs, split);
+    if (!fr_graph_has_composites(graph)) return try_guesses(config, graph, inputs, split);
     fr_graph *expanded;
-    FR_TRY(fr_graph_clone(program->graph, &expanded));
+    FR_TRY(fr_graph_clone(graph, &expanded));
     fr_status status = fr_expand(expanded, NULL, NULL);
-    if (!status) status = try_guesses(session, expanded, inputs, split);
+    if (!status) status = try_guesses(config, expanded, inputs, split);
     fr_graph_free(expanded);
     return status;
 }

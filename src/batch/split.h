@@ -1,27 +1,30 @@
-// Spreading a batch over several requests or devices, and joining the results.
+// Decides how a run's batch is cut into parts, and remembers the decision for each set of input shapes.
 #ifndef FR_BATCH_SPLIT_H
 #define FR_BATCH_SPLIT_H
 
-#include "session/execute.h"
-#include "session/session.h"
+#include "batch/axes.h"
 
-// Gives NULL if `batch_split` is off. The session has its first program.
-fr_status fr_batching_create(ferrule_session *session, fr_batching **batching);
-void fr_batching_free(fr_batching *batching);
+typedef struct fr_splitter fr_splitter;
 
-// As fr_plan_run for the program's plan, but in parts if the rows of these inputs are independent.
-fr_status fr_batch_run(ferrule_session *session, const fr_program *program, const fr_execution *execution,
-                       const fr_plan_call *call);
+// Checks the batch options, and gives NULL if `batch_split` is off. `model` and `settings` outlive the splitter, which
+// the caller frees even on failure.
+fr_status fr_splitter_create(const fr_model *model, const fr_settings *settings, fr_splitter **splitter);
+void fr_splitter_free(fr_splitter *splitter);
+
+// `graph` is a normalised form of the model, and `values` are its inputs. The arrays of `split` come from `arena`.
+fr_status fr_splitter_decide(fr_splitter *splitter, const fr_graph *graph, ferrule_value *const *values,
+                             fr_arena *arena, fr_split *split);
 
 // Narrows a range of the model's inputs, in place, to the range of the parts that its batches are cut into.
-fr_status fr_batch_narrow_range(const ferrule_session *session, fr_tensor *min, fr_tensor *opt, fr_tensor *max);
+fr_status fr_splitter_narrow_range(const fr_splitter *splitter, const fr_graph *graph, fr_tensor *min, fr_tensor *opt,
+                                   fr_tensor *max);
 
 typedef struct fr_batch_state {
-    bool splits;                 // the last batch of more than one row, or before any, one of nominal shapes
+    bool splits;                 // whether the last batch of several rows was split; before any has run, a prediction
     char reason[FR_REASON_SIZE]; // why not
     int64_t split_runs;
 } fr_batch_state;
 
-fr_status fr_batching_inspect(ferrule_session *session, fr_batch_state *state);
+fr_status fr_splitter_inspect(fr_splitter *splitter, const fr_graph *graph, fr_batch_state *state);
 
 #endif

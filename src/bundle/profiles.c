@@ -194,9 +194,9 @@ static fr_status read_model_input(reading *work, const cJSON *object, fr_bounds 
 
 static fr_status derive_segments(reading *work, fr_bounds *bounds) {
     const ferrule_session *session = work->session;
-    if (session->batching) {
-        FR_TRY(
-            fr_batch_narrow_range(session, bounds->tensors[FR_MIN], bounds->tensors[FR_OPT], bounds->tensors[FR_MAX]));
+    if (session->splitter) {
+        FR_TRY(fr_splitter_narrow_range(session->splitter, session->program->graph, bounds->tensors[FR_MIN],
+                                        bounds->tensors[FR_OPT], bounds->tensors[FR_MAX]));
     }
     fr_profile_list *lists = work->segments;
     for (const fr_program *program = session->program; program; program = next_ordinary(program)) {

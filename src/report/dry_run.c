@@ -1,7 +1,7 @@
 // Trying each segment's conversion without running anything, at shapes followed from nominal inputs.
 #include "graph/element.h"
+#include "passes/nominal.h"
 #include "passes/trial.h"
-#include "session/nominal.h"
 #include "session/session.h"
 
 // A made-up input for an edge. Where its elements are needed, they are ones.

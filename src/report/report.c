@@ -163,7 +163,7 @@ static void add_totals(fr_json *out, const fr_plan *plan) {
 }
 
 static void add_batch_split(fr_json *out, const ferrule_session *session, const fr_batch_state *state) {
-    if (!session->batching) {
+    if (!session->splitter) {
         fr_json_null(out, "batch_split");
         return;
     }
@@ -177,7 +177,7 @@ static void add_batch_split(fr_json *out, const ferrule_session *session, const 
 
 fr_status fr_report_create(ferrule_session *session, fr_json *report) {
     fr_batch_state batch = {0};
-    if (session->batching) FR_TRY(fr_batching_inspect(session, &batch));
+    if (session->splitter) FR_TRY(fr_splitter_inspect(session->splitter, session->program->graph, &batch));
     const fr_plan *plan = session->program->plan;
     fr_json_begin_object(report, NULL);
     fr_json_begin_array(report, "backends");

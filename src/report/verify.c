@@ -7,9 +7,9 @@
 
 #include "base/json.h"
 #include "base/map.h"
-#include "base/pointer_buffer.h"
 #include "graph/element.h"
 #include "session/call.h"
+#include "session/pointer_buffer.h"
 
 // A segment on one device, with the engine for the last inputs.
 typedef struct contender {

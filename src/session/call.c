@@ -1,8 +1,8 @@
 #include "session/call.h"
 
-#include "base/pointer_buffer.h"
-#include "batch/split.h"
-#include "session/ports.h"
+#include "onnx/ports.h"
+#include "session/batch_run.h"
+#include "session/pointer_buffer.h"
 
 // ---- Inputs ----
 
@@ -55,7 +55,7 @@ static fr_status gather_inputs(ferrule_session *session, ferrule_value *const *f
 
 static fr_status run_program(ferrule_session *session, const fr_program *program, const fr_execution *execution,
                              const fr_plan_call *call) {
-    FR_TRY(session->batching ? fr_batch_run(session, program, execution, call)
+    FR_TRY(session->splitter ? fr_batch_run(session, program, execution, call)
                              : fr_plan_run(program->plan, execution, call));
     fr_status status = fr_cache_record_inputs(session->cache, call->inputs);
     if (status) fr_values_clear(call->outputs, session->model->outputs.count);

@@ -1,10 +1,10 @@
 // If, Loop and Scan. A node's last inputs are the values that its bodies capture, and so are each body's.
 #include "base/numbers.h"
-#include "base/pointer_buffer.h"
 #include "graph/element.h"
 #include "graph/slicing.h"
 #include "ops/op.h"
 #include "session/execute.h"
+#include "session/pointer_buffer.h"
 
 typedef FR_LIST(ferrule_value *) value_list;
 

@@ -1,10 +1,10 @@
 // Requests: a run's inputs and outputs, kept from one run to the next, and running on another thread.
 #include "base/clock.h"
 #include "base/json.h"
-#include "base/pointer_buffer.h"
+#include "onnx/ports.h"
 #include "session/call.h"
 #include "session/device_memory.h"
-#include "session/ports.h"
+#include "session/pointer_buffer.h"
 #include "session/workers.h"
 
 struct ferrule_request {

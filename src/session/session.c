@@ -5,9 +5,9 @@
 
 #include "backend/prepared.h"
 #include "base/log.h"
-#include "batch/split.h"
 #include "onnx/source.h"
 #include "ops/random.h"
+#include "session/batch_run.h"
 
 // Past this many programs for different sets of fed defaults, one that takes them all serves the rest.
 #define MOST_VARIANTS 8
@@ -173,7 +173,7 @@ static fr_status start_session(ferrule_session *session, ferrule_runtime *runtim
     fr_program *program;
     FR_TRY(fr_session_add_program(session, NULL, NULL, "", &program));
     FR_TRY(fr_cache_guard_model(session->cache));
-    return fr_batching_create(session, &session->batching);
+    return fr_batch_prepare(session);
 }
 
 fr_status fr_session_create(ferrule_runtime *runtime, fr_model *model, const ferrule_options *options,
@@ -196,7 +196,7 @@ fr_status fr_session_create(ferrule_runtime *runtime, fr_model *model, const fer
 
 void ferrule_session_release(ferrule_session *session) {
     if (!session || atomic_fetch_sub(&session->references, 1) != 1) return;
-    fr_batching_free(session->batching);
+    fr_splitter_free(session->splitter);
     if (session->cache) fr_cache_free(session->cache);
     for (fr_program *program = session->program, *next; program; program = next) {
         next = program->next;

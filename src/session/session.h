@@ -3,11 +3,10 @@
 #define FR_SESSION_SESSION_H
 
 #include "base/monitor.h"
+#include "batch/split.h"
 #include "session/options.h"
 #include "session/plan.h"
 #include "session/runtime.h"
-
-typedef struct fr_batching fr_batching;
 
 struct ferrule_session {
     atomic_int references;
@@ -20,7 +19,8 @@ struct ferrule_session {
     // The one for ordinary runs. After it come those for other devices' shares of a batch, and those made on
     // demand for runs that feed inputs with a default. The chain only grows.
     fr_program *program;
-    fr_batching *batching; // NULL unless `batch_split` is on
+    fr_splitter *splitter;             // NULL unless `batch_split` is on
+    const fr_program **batch_programs; // for each device that `batch_split` names, or NULL
 
     fr_monitor monitor;
     fr_claim changing;                // see fr_session_lock

@@ -1,4 +1,4 @@
-#include "session/ports.h"
+#include "onnx/ports.h"
 
 #include <string.h>
 

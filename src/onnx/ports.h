@@ -1,6 +1,6 @@
-// A session's inputs and outputs: finding them by name, and holding values against their declarations.
-#ifndef FR_SESSION_PORTS_H
-#define FR_SESSION_PORTS_H
+// A model's inputs and outputs: finding them by name, and holding values against their declarations.
+#ifndef FR_ONNX_PORTS_H
+#define FR_ONNX_PORTS_H
 
 #include "onnx/model.h"
 

@@ -1,6 +1,6 @@
 // Shapes to try a graph at before any real input has come.
-#ifndef FR_SESSION_NOMINAL_H
-#define FR_SESSION_NOMINAL_H
+#ifndef FR_PASSES_NOMINAL_H
+#define FR_PASSES_NOMINAL_H
 
 #include "graph/tensor.h"
 

@@ -43,7 +43,7 @@ include(cmake/generated.cmake)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
 add_library(ferrule_objects OBJECT ${core_sources})
 target_include_directories(ferrule_objects PUBLIC include src backends PRIVATE ${XXHASH_INCLUDE_DIR})
-target_link_libraries(ferrule_objects PUBLIC PkgConfig::CJSON)
+target_link_libraries(ferrule_objects PUBLIC PkgConfig::CJSON PRIVATE PkgConfig::PCRE2)
 add_dependencies(ferrule_objects opcode_list)
 
 # Stored weights and engines are valid only for the source text that made them.
@@ -69,6 +69,7 @@ set_target_properties(ferrule_static PROPERTIES OUTPUT_NAME ferrule)
 foreach(library ferrule ferrule_static)
   target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:PkgConfig::CJSON> $<INSTALL_INTERFACE:cjson>
+                                           $<BUILD_INTERFACE:PkgConfig::PCRE2> $<INSTALL_INTERFACE:pcre2-8>
                                            Threads::Threads m ${CMAKE_DL_LIBS})
 endforeach()
 

@@ -2,11 +2,8 @@
 file(GLOB format_sources CONFIGURE_DEPENDS formats/*.c)
 add_library(ferrule_formats STATIC ${format_sources})
 target_include_directories(ferrule_formats PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-target_include_directories(ferrule_formats SYSTEM PRIVATE ${STB_INCLUDE_DIR})
-target_link_libraries(ferrule_formats PUBLIC PkgConfig::CJSON PRIVATE PkgConfig::EXIF ZLIB::ZLIB m)
-# A damaged JPEG overflows stb's arithmetic on pixels, which only spoils the picture; and it copies
-# no bytes to NULL for an empty PNG chunk.
-set_source_files_properties(formats/stb.c PROPERTIES COMPILE_OPTIONS "-fwrapv;-fno-sanitize=shift,nonnull-attribute")
+target_link_libraries(ferrule_formats PUBLIC PkgConfig::CJSON
+                      PRIVATE PkgConfig::ZIP PkgConfig::PNG PkgConfig::JPEG PkgConfig::EXIF m)
 
 # It links the shared library, so that plug-ins resolve the same symbols.
 file(GLOB cli_sources CONFIGURE_DEPENDS *.c commands/*.c page/*.c)

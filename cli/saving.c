@@ -95,10 +95,11 @@ static const char **choose_keys(const array_list *arrays) {
 }
 
 static ferrule_status *write_npy(FILE *stream, const void *tensor) {
-    bytes contents;
-    TRY(npy_encode((ferrule_value *)tensor, &contents));
-    fwrite(contents.data, 1, contents.size, stream);
-    free(contents.data);
+    npy_file file;
+    TRY(npy_encode((ferrule_value *)tensor, &file));
+    fwrite(file.start.data, 1, file.start.size, stream);
+    if (file.rest.size) fwrite(file.rest.data, 1, file.rest.size, stream);
+    free(file.start.data);
     return NULL;
 }
 

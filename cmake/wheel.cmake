@@ -1,4 +1,4 @@
-# The wheel's files. With them go the libraries that they link, so that using it needs only the C library.
+# The wheel's files. scripts/wheel.sh has auditwheel add the libraries that they link.
 add_dependencies(ferrule_python ferrule_cli)
 set_target_properties(ferrule PROPERTIES INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON)
 set_target_properties(ferrule_cli PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
@@ -9,20 +9,19 @@ if(TARGET ferrule_ort)
 endif()
 install(DIRECTORY include DESTINATION ferrule COMPONENT wheel)
 
-# A wheel cannot hold links, so each library goes in once, under the name that the loader looks for.
+# A wheel cannot hold links, so the library goes in once, under the name that the loader looks for.
 install(PROGRAMS $<TARGET_FILE:ferrule> DESTINATION ferrule/lib RENAME $<TARGET_SONAME_FILE_NAME:ferrule>
         COMPONENT wheel)
-foreach(library ${CJSON_LINK_LIBRARIES} ${EXIF_LINK_LIBRARIES} ${ZLIB_LIBRARIES})
-  file(REAL_PATH ${library} file)
-  if(file MATCHES "/([^/]+\\.so\\.[0-9]+)[^/]*$")
-    install(PROGRAMS ${file} DESTINATION ferrule/lib RENAME ${CMAKE_MATCH_1} COMPONENT wheel)
-  endif()
-endforeach()
+# auditwheel leaves zlib to the system, so it is copied here.
+find_package(ZLIB REQUIRED)
+file(REAL_PATH ${ZLIB_LIBRARIES} zlib)
+install(PROGRAMS ${zlib} DESTINATION ferrule/lib RENAME libz.so.1 COMPONENT wheel)
 
-# The notices of what is bundled or compiled in, where the system keeps them.
-foreach(package libcjson-dev libxxhash-dev libstb-dev libexif-dev zlib1g-dev)
+# The notices of what is bundled or compiled in, where the system keeps them. libzip links bzip2 and OpenSSL.
+foreach(package libcjson1 libpcre2-8-0 libxxhash-dev libzip-dev libpng-dev libjpeg-dev libexif-dev zlib1g libbz2-1.0
+                libssl3 libssl3t64)
   file(REAL_PATH /usr/share/doc/${package}/copyright notice)
-  string(REGEX REPLACE "(1g)?-dev$" ".txt" name ${package})
-  install(FILES ${notice} DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${name} COMPONENT wheel OPTIONAL)
+  install(FILES ${notice} DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${package}.txt COMPONENT wheel OPTIONAL)
 endforeach()
-install(FILES NOTICE /usr/share/common-licenses/LGPL-2.1 DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT wheel OPTIONAL)
+install(FILES NOTICE /usr/share/common-licenses/LGPL-2.1 /usr/share/common-licenses/Apache-2.0
+        DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT wheel OPTIONAL)

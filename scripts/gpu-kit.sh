@@ -27,8 +27,8 @@ cp -L "$build"/python/ferrule/*.{py,so} "$kit/python/ferrule"
 cp -L "$build/ferrule" "$kit/python/ferrule/bin"
 cp -P "$build"/cuda_double/lib* "$kit/cuda_double"
 cp -L "$build/libferrule.so.0" "$kit/lib"
-# The other machine may lack this one library.
-cp -L "$(ldd "$build/libferrule.so.0" | awk '/libcjson/ { print $3 }')" "$kit/lib"
+# The other machine may lack these. Its own zlib and OpenSSL are left to serve, since its Python links them too.
+ldd "$build/ferrule" | awk '/lib(cjson|pcre2|zip|png|jpeg|exif)/ { print $3 }' | xargs cp -L -t "$kit/lib"
 cases=$(.venv/bin/python tests/python/onnx_cases.py)
 tar -czf "$kit/onnx-cases.tar.gz" -C "${cases%/*}" "${cases##*/}"
 digest >"$kit/digest"

@@ -38,8 +38,10 @@ for group in "$@"; do
         need pkg-config command -v pkg-config
         need libcjson-dev pkg-config --exists libcjson
         need libxxhash-dev has_header xxhash.h
-        need zlib1g-dev has_header zlib.h
-        need libstb-dev has_header stb/stb_image.h
+        need libpcre2-dev pkg-config --exists libpcre2-8
+        need libzip-dev pkg-config --exists libzip
+        need libpng-dev pkg-config --exists libpng
+        need libjpeg-dev pkg-config --exists libjpeg
         need libexif-dev pkg-config --exists libexif
         need opencl-c-headers has_header CL/cl.h
         ;;

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds the sdist in dist/, and the wheel from that. auditwheel gives the wheel the oldest manylinux tag that fits.
+# Builds the sdist in dist/, and the wheel from that. auditwheel copies the libraries that it links into ferrule/lib,
+# under names that cannot clash with the system's, and gives it the oldest manylinux tag that fits.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -18,6 +19,6 @@ trap 'rm -rf "$built"' EXIT
 .venv/bin/python -m build --quiet --outdir "$built"
 mkdir -p dist
 rm -f dist/ferrule-*
-PATH=$PWD/.venv/bin:$PATH auditwheel repair --wheel-dir dist "$built"/*.whl
+PATH=$PWD/.venv/bin:$PATH auditwheel repair --lib-sdir /lib --wheel-dir dist "$built"/*.whl
 mv "$built"/*.tar.gz dist
 ls dist/ferrule-*

@@ -251,7 +251,7 @@ static size_t widen_string(const ferrule_value *tensor, size_t index, uint8_t *u
     return characters;
 }
 
-// Allocates the file, with zeros for elements, and returns where those start.
+// Allocates the header, then `item_bytes` zeros for each element, and returns where those start.
 static uint8_t *start_file(const ferrule_value *tensor, const char *code, size_t item_bytes, bytes *file) {
     char dict[MAX_RANK * 24 + 128];
     int length = sprintf(dict, "{'descr': '<%s', 'fortran_order': False, 'shape': (", code);
@@ -287,22 +287,19 @@ static ferrule_status *encode_strings(const ferrule_value *tensor, bytes *file) 
     return NULL;
 }
 
-static ferrule_status *encode_numbers(const ferrule_value *tensor, bytes *file) {
+ferrule_status *npy_encode(ferrule_value *tensor, npy_file *file) {
+    *file = (npy_file){0};
     ferrule_dtype dtype = ferrule_tensor_dtype(tensor);
-    size_t count = ferrule_tensor_count(tensor), width = ferrule_dtype_size(dtype);
-    uint8_t *items = start_file(tensor, type_codes[dtype], width, file);
-    if (!items) return out_of_memory();
-    if (count) memcpy(items, ferrule_tensor_data(tensor), count * width);
-    return NULL;
-}
-
-ferrule_status *npy_encode(ferrule_value *tensor, bytes *file) {
-    ferrule_dtype dtype = ferrule_tensor_dtype(tensor);
-    if (dtype == FERRULE_STRING) return encode_strings(tensor, file);
-    if (dtype < COUNT_OF(type_codes)) return encode_numbers(tensor, file);
-    ferrule_value *plain;
-    TRY(tensor_to_plain(tensor, &plain));
-    ferrule_status *status = encode_numbers(plain, file);
-    ferrule_value_release(plain);
-    return status;
+    size_t count = ferrule_tensor_count(tensor);
+    if (dtype == FERRULE_STRING) return encode_strings(tensor, &file->start);
+    if (dtype < COUNT_OF(type_codes)) {
+        file->rest = (span){ferrule_tensor_data(tensor), count * ferrule_dtype_size(dtype)};
+        return start_file(tensor, type_codes[dtype], 0, &file->start) ? NULL : out_of_memory();
+    }
+    ferrule_value *floats;
+    TRY(tensor_to_plain(tensor, &floats));
+    uint8_t *items = start_file(floats, type_codes[FERRULE_FLOAT32], sizeof(float), &file->start);
+    if (items && count) memcpy(items, ferrule_tensor_data(floats), count * sizeof(float));
+    ferrule_value_release(floats);
+    return items ? NULL : out_of_memory();
 }

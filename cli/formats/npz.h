@@ -7,13 +7,12 @@
 typedef struct npz_member {
     char *name;         // without ".npy"
     char *decoded_name; // see npz_name_decode
-    const uint8_t *stored;
-    uint64_t stored_size, size;
-    uint32_t crc;
-    bool deflated;
+    struct zip *zip;
+    uint64_t index, size; // in the archive; and in bytes, once extracted
 } npz_member;
 
 typedef struct npz_archive {
+    struct zip *zip;
     npz_member *members;
     size_t count;
     bool encoded; // every name is one that npz_name_encode could have given

@@ -1,45 +1,9 @@
-// RegexFullMatch. ONNX's patterns are RE2's, which PCRE2 reads too; its automaton matcher never backtracks.
-// The library is loaded on first use, so that only models with this operator need it.
-#include <dlfcn.h>
-#include <pthread.h>
-#include <string.h>
+// RegexFullMatch. ONNX's patterns are in RE2's syntax, which PCRE2 reads too. Like RE2, PCRE2's DFA matcher never
+// backtracks, so no pattern takes exponential time.
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
 
 #include "ops/rules.h"
-
-#define LIBRARY "libpcre2-8.so.0"
-
-// From PCRE2's stable binary interface.
-#define OPTION_DOLLAR_ENDONLY 0x00000010u
-#define OPTION_NO_AUTO_POSSESS 0x00004000u
-#define OPTION_UTF 0x00080000u
-#define OPTION_ANCHORED 0x80000000u
-enum { NO_MATCH = -1, FIRST_UTF8_ERROR = -3, LAST_UTF8_ERROR = -23, WORKSPACE_TOO_SMALL = -43, NO_MEMORY = -48 };
-enum { NO_MEMORY_TO_COMPILE = 121 };
-
-static struct {
-    void *(*general_context_create)(void *(*allocate)(size_t, void *), void (*release)(void *, void *), void *data);
-    void *(*compile_context_create)(void *general);
-    void *(*compile)(const char *pattern, size_t length, uint32_t options, int *error, size_t *offset, void *context);
-    void *(*match_data_create)(uint32_t pairs, void *general);
-    int (*dfa_match)(const void *code, const char *text, size_t length, size_t start, uint32_t options, void *match,
-                     void *context, int *workspace, size_t workspace_size);
-    size_t *(*get_ovector_pointer)(void *match);
-    int (*get_error_message)(int error, char *buffer, size_t size);
-    bool loaded;
-} pcre;
-
-static bool find(void *library, const char *name, void *function) {
-    void *symbol = dlsym(library, name);
-    memcpy(function, (const void *)&symbol, sizeof symbol);
-    return symbol != NULL;
-}
-
-static void load_library(void) {
-    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);
-#define FIND(name) find(library, "pcre2_" #name "_8", (void *)&pcre.name)
-    pcre.loaded = library && FIND(general_context_create) && FIND(compile_context_create) && FIND(compile) &&
-                  FIND(match_data_create) && FIND(dfa_match) && FIND(get_ovector_pointer) && FIND(get_error_message);
-}
 
 // PCRE2 takes all its memory from the call's scratch arena, so nothing of it needs freeing.
 static void *allocate(size_t size, void *arena) {
@@ -52,48 +16,48 @@ static void release(void *memory, void *arena) {
 }
 
 static fr_status pattern_error(int error, const char *pattern) {
-    if (error == NO_MEMORY || error == NO_MEMORY_TO_COMPILE) return fr_out_of_memory();
+    if (error == PCRE2_ERROR_NOMEMORY || error == PCRE2_ERROR_HEAP_FAILED) return fr_out_of_memory();
     char message[200] = "";
-    pcre.get_error_message(error, message, sizeof message);
+    pcre2_get_error_message(error, (PCRE2_UCHAR *)message, sizeof message);
     return fr_error(FERRULE_INVALID_MODEL, "pattern '%.100s': %s", pattern, message);
 }
 
 typedef struct matcher {
     const char *pattern;
-    void *code, *match;
+    pcre2_code *code;
+    pcre2_match_data *match;
     int *workspace;
     size_t workspace_size;
 } matcher;
 
 static fr_status start_matcher(const fr_call *call, matcher *work) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_library);
-    if (!pcre.loaded) return fr_error(FERRULE_UNAVAILABLE, "it needs " LIBRARY " (PCRE2), which is not installed");
     const fr_attribute *given = fr_node_attribute(call->node, "pattern", FR_ATTRIBUTE_STRING);
     *work = (matcher){.pattern = ferrule_node_string(call->node, "pattern", ""), .workspace_size = 1024};
-    void *general = pcre.general_context_create(allocate, release, call->scratch);
+    pcre2_general_context *general = pcre2_general_context_create(allocate, release, call->scratch);
     FR_NEED(general);
-    void *context = pcre.compile_context_create(general);
-    work->match = pcre.match_data_create(1, general);
+    pcre2_compile_context *context = pcre2_compile_context_create(general);
+    work->match = pcre2_match_data_create(1, general);
     work->workspace = fr_arena_alloc(call->scratch, work->workspace_size, sizeof(int));
     FR_NEED(context && work->match && work->workspace);
     int error = 0;
-    uint32_t options = OPTION_UTF | OPTION_ANCHORED | OPTION_DOLLAR_ENDONLY | OPTION_NO_AUTO_POSSESS;
-    work->code =
-        pcre.compile(work->pattern, given ? given->strings[0].length : 0, options, &error, &(size_t){0}, context);
+    uint32_t options = PCRE2_UTF | PCRE2_ANCHORED | PCRE2_DOLLAR_ENDONLY | PCRE2_NO_AUTO_POSSESS;
+    work->code = pcre2_compile((PCRE2_SPTR)work->pattern, given ? given->strings[0].length : 0, options, &error,
+                               &(size_t){0}, context);
     return work->code ? NULL : pattern_error(error, work->pattern);
 }
 
 static fr_status match_whole(matcher *work, fr_string text, fr_arena *arena, bool *matches) {
+    PCRE2_SPTR subject = (PCRE2_SPTR)(text.length ? text.bytes : "");
     int result;
-    while ((result = pcre.dfa_match(work->code, text.length ? text.bytes : "", text.length, 0, 0, work->match, NULL,
-                                    work->workspace, work->workspace_size)) == WORKSPACE_TOO_SMALL) {
+    while ((result = pcre2_dfa_match(work->code, subject, text.length, 0, 0, work->match, NULL, work->workspace,
+                                     work->workspace_size)) == PCRE2_ERROR_DFA_WSSIZE) {
         work->workspace_size *= 4;
         FR_NEED(work->workspace = fr_arena_alloc(arena, work->workspace_size, sizeof(int)));
     }
     // The longest match comes first. Text that is not UTF-8 matches nothing.
-    *matches = result >= 0 && pcre.get_ovector_pointer(work->match)[1] == text.length;
-    bool answered = result >= NO_MATCH || (result <= FIRST_UTF8_ERROR && result >= LAST_UTF8_ERROR);
+    *matches = result >= 0 && pcre2_get_ovector_pointer(work->match)[1] == text.length;
+    bool answered =
+        result >= PCRE2_ERROR_NOMATCH || (result <= PCRE2_ERROR_UTF8_ERR1 && result >= PCRE2_ERROR_UTF8_ERR21);
     return answered ? NULL : pattern_error(result, work->pattern);
 }
 

@@ -13,6 +13,15 @@ add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -Werr
 find_path(XXHASH_INCLUDE_DIR xxhash.h PATHS /usr/include /usr/local/include REQUIRED)
 configure_file(${XXHASH_INCLUDE_DIR}/xxhash.h borrowed/xxhash.h COPYONLY)
 
+# There is no PCRE2 for the target, and `compare` matches no pattern, so each function that regex.c calls is a trap.
+find_path(PCRE2_INCLUDE_DIR pcre2.h PATHS /usr/include /usr/local/include REQUIRED)
+configure_file(${PCRE2_INCLUDE_DIR}/pcre2.h borrowed/pcre2.h COPYONLY)
+file(READ ${PROJECT_SOURCE_DIR}/src/ops/regex.c regex_source)
+string(REGEX MATCHALL "pcre2_[a-z_]+\\(" traps "${regex_source}")
+list(REMOVE_DUPLICATES traps)
+string(REGEX REPLACE "([a-z0-9_]+)\\(;?" "void \\1_8(void) { __builtin_trap(); }\n" traps "${traps}")
+file(CONFIGURE OUTPUT pcre2_traps.c CONTENT "${traps}")
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/*.c)
 list(FILTER sources INCLUDE REGEX "/src/((base|graph|ops|passes|rewrites|backend)/|onnx/encoder)")
 list(FILTER sources EXCLUDE REGEX "/(json|json_numbers|builtin)\\.c$")
@@ -26,5 +35,5 @@ add_subdirectory(../../backends/reference reference)
 target_compile_options(cpu_kernels_neon PRIVATE -O2)
 
 get_property(kernels GLOBAL PROPERTY FERRULE_EXTRA_OBJECTS)
-add_executable(compare compare.c ${kernels})
+add_executable(compare compare.c ${PROJECT_BINARY_DIR}/pcre2_traps.c ${kernels})
 target_link_libraries(compare PRIVATE ferrule_objects m pthread ${CMAKE_DL_LIBS})

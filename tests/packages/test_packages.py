@@ -73,8 +73,9 @@ def full(bare):
 
 
 def test_the_wheel_needs_only_the_c_library(bare):
-    binaries = [bare.package / "_native.abi3.so", bare.package / "bin" / "ferrule", *bare.package.glob("lib/*")]
+    binaries = [each for name in ("*.so", "bin/ferrule", "lib/libferrule*") for each in bare.package.glob(name)]
     loaded = {Path(path).resolve() for each in binaries for path in re.findall(r"=> (\S+)", bare.run("ldd", each))}
+    assert loaded >= {*bare.package.glob("lib/*")} - {bare.package / "lib" / "libferrule_ort.so"}
     assert bare.package / "lib" / "libferrule.so.0" in loaded
     assert [path for path in loaded if bare.package not in path.parents and not C_LIBRARY.search(str(path))] == []
 

@@ -2,6 +2,8 @@
 
 import io
 import os
+import resource
+import signal
 import subprocess
 import urllib.parse
 import zipfile
@@ -125,10 +127,12 @@ def test_a_conversion_that_changes_a_value_is_refused(value, stored, wanted):
     assert f"element 1, since {np.dtype(wanted)} has no {value}" in refusal((wanted, None), "-i", "x.npy")
 
 
-def zipped(name, data):
+def zipped(name, data, method=zipfile.ZIP_STORED, **claims):
     stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w") as archive:
+    with zipfile.ZipFile(stream, "w", method) as archive:
         archive.writestr(name, data)
+        for field, value in claims.items():
+            setattr(archive.getinfo(name), field, value)
     return stream.getvalue()
 
 
@@ -143,6 +147,10 @@ BAD_FILES = {
     "M8": npy_bytes(np.zeros(2, "M8[s]")),
     "cut short or damaged": zipped("x.npy", npy_bytes(X))[:-30],
     "checksum": zipped("x.npy", npy_bytes(X)).replace(X.tobytes(), X[::-1].tobytes()),
+    "size is wrong": zipped("x.npy", npy_bytes(X), zipfile.ZIP_DEFLATED, file_size=2**50),
+    "is a zip archive, but": zipped("x.npy", npy_bytes(X), zipfile.ZIP_DEFLATED, file_size=100),
+    "encrypted": zipped("x.npy", npy_bytes(X), flag_bits=1),
+    "savez_compressed": zipped("x.npy", npy_bytes(X), zipfile.ZIP_BZIP2),
     "PyTorch": zipped("archive/data.pkl", b""),
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
     "HEIC": b"\0\0\0\x18ftypheic" + bytes(20),
@@ -179,6 +187,20 @@ def test_saving_destroys_nothing(tmp_path):
     refusal(X, "-i", "in.npz", "-o", "link.npz", expect=0)
     assert_same(np.load("real.npz")["x_out"], X)
     assert {path.name for path in tmp_path.iterdir()} == {"echo.onnx", "in.npz", "link.npz", "real.npz"}
+
+
+@pytest.mark.parametrize("name", ["out.npz", "out.npy"])
+def test_a_save_that_runs_out_of_room_leaves_the_old_file(name, tmp_path):
+    def limit_file_size():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    save_echo_model({"x": random(100, 100)})
+    (tmp_path / name).write_text("old")
+    result = run_cli("run", "echo.onnx", "--cache-dir=", "-o", name, preexec_fn=limit_file_size, expect=6)
+    assert f"cannot write {name}: File too large" in result.stderr
+    assert (tmp_path / name).read_text() == "old"
+    assert {path.name for path in tmp_path.iterdir()} == {"echo.onnx", name}
 
 
 def test_a_saved_file_keeps_its_links_and_its_permissions(tmp_path):
@@ -223,13 +245,15 @@ def test_standard_output_carries_only_the_file():
 
 PLAIN_NAMES = ["a", "a/b:0", "y:0", "layer.0.out", "50% off", "né 字", ".hidden"]
 ODD_NAMES = ["../up", "a/../../b", "..", ".", "./a", "/model/out", "%2Fmodel/out", "a//b", "..\\up", "C:\\x", "C:/x"]
-ODD_NAMES += ["a\nb\x1b\x9b\u202e", "a.npy", "__MACOSX/x", "%", "%%41"]
+# libzip 1.7 refuses an archive in which a name has both a control character and one that is not ASCII.
+MIXED_NAME = "a\nb\x1b\x9b\u202e"
+ODD_NAMES += [MIXED_NAME, "a\nb\x1b", "a\nb\x9b\u202e", "a.npy", "__MACOSX/x", "%", "%%41"]
 
 
 def test_names_are_safe_paths_that_lose_nothing_and_are_read_back():
     arrays = {name: np.float32([number]) for number, name in enumerate(PLAIN_NAMES + ODD_NAMES)}
     onnx.save(make_model([], arrays, list(arrays)), "same.onnx")
-    np.savez("raw.npz", **arrays)
+    np.savez("raw.npz", **{urllib.parse.quote(name) if name == MIXED_NAME else name: x for name, x in arrays.items()})
     assert "is saved as" in run_cli("run", "same.onnx", "-i", "raw.npz", "-o", "once.npz").stderr
     run_cli("run", "same.onnx", "-i", "once.npz", "-o", "twice.npz")
     run_cli("run", "same.onnx", *(f"--input={name}=once.npz" for name in arrays), "-o", "singly.npz")

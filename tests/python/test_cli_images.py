@@ -12,6 +12,8 @@ from PIL import Image, ImageOps
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 10, 4), np.uint8)
 RGB, RGBA = (np.uint8, ["h", "w", 3]), (np.uint8, ["h", "w", 4])
 ORIENTATION = 0x0112
+# The first row, row step, first column and column step of each pass of an interlaced PNG.
+ADAM7 = [(0, 8, 0, 8), (0, 8, 4, 8), (4, 8, 0, 4), (0, 4, 2, 4), (2, 4, 0, 2), (0, 2, 1, 2), (1, 2, 0, 1)]
 
 
 @pytest.fixture(autouse=True)
@@ -23,11 +25,12 @@ def laid_on(colour, image):
     return Image.alpha_composite(Image.new("RGBA", image.size, colour), image.convert("RGBA")).convert("RGB")
 
 
-def write_png(path, pixels, colour_type, **chunks):
+def write_png(path, pixels, colour_type, interlaced=False, **chunks):
     """For the kinds that Pillow cannot write. The extra chunks follow the pixels."""
     height, width = pixels.shape[:2]
-    rows = b"".join(b"\0" + row.astype(row.dtype.newbyteorder(">")).tobytes() for row in pixels)
-    header = struct.pack(">IIBBBBB", width, height, 8 * pixels.itemsize, colour_type, 0, 0, 0)
+    passes = [pixels[y::dy, x::dx] for y, dy, x, dx in ADAM7] if interlaced else [pixels]
+    rows = b"".join(b"\0" + row.astype(row.dtype.newbyteorder(">")).tobytes() for each in passes for row in each)
+    header = struct.pack(">IIBBBBB", width, height, 8 * pixels.itemsize, colour_type, 0, 0, interlaced)
     data = b"\x89PNG\r\n\x1a\n"
     for kind, body in {"IHDR": header, "IDAT": zlib.compress(rows), **chunks, "IEND": b""}.items():
         data += struct.pack(f">I4s{len(body)}sI", len(body), kind.encode(), body, zlib.crc32(kind.encode() + body))
@@ -66,6 +69,20 @@ def test_every_kind_of_png(mode, transparency):
     )
 
 
+def test_an_interlaced_png():
+    write_png("x.png", PIXELS, 6, interlaced=True)
+    assert_same(echo(RGBA, "-i", "x.png"), np.asarray(Image.open("x.png")))
+
+
+def test_a_png_is_refused_for_damage_to_its_pixels_but_not_to_its_text():
+    write_png("x.png", PIXELS, 6, tEXt=b"Title\0good")
+    data = Path("x.png").read_bytes()
+    Path("x.png").write_bytes(data.replace(b"good", b"evil"))
+    assert_same(echo(RGBA, "-i", "x.png"), PIXELS)
+    Path("x.png").write_bytes(data[:100] + bytes([data[100] ^ 1]) + data[101:])
+    assert "damaged" in refusal(RGBA, "-i", "x.png")
+
+
 @pytest.mark.parametrize(("ink", "paper"), [(0, "white"), (200, "white"), (250, "black"), (255, "black")])
 def test_a_drawing_on_a_transparent_canvas_can_be_seen(ink, paper):
     drawing = Image.new("LA", (10, 6), ink)
@@ -100,7 +117,7 @@ def test_a_photo_is_turned_upright(path, orientation):
     expected = np.asarray(ImageOps.exif_transpose(Image.open(path)), float)
     got = echo(RGB, "-i", path)
     assert got.shape == expected.shape
-    np.testing.assert_allclose(got, expected, atol=3 if path == "x.JPG" else 0)
+    np.testing.assert_array_equal(got, expected)
 
 
 def test_exif_is_found_after_other_blocks_and_ignored_if_damaged():
@@ -159,11 +176,29 @@ def test_cmyk_that_does_not_say_so_is_refused():
     assert "four channels" in refusal(RGB, "-i", "x.jpg")
 
 
-@pytest.mark.parametrize(("mode", "progressive"), [("RGB", False), ("RGB", True), ("L", False), ("CMYK", False)])
-def test_jpeg(mode, progressive):
-    Image.fromarray(PIXELS[..., :3]).convert(mode).save("x.jpg", progressive=progressive, subsampling=0)
-    expected = np.asarray(Image.open("x.jpg").convert("RGB"), float)
-    np.testing.assert_allclose(echo((np.uint8, ["h", "w", 3]), "-i", "x.jpg"), expected, atol=3)
+@pytest.mark.parametrize(("progressive", "subsampling"), [(False, "4:4:4"), (False, "4:2:0"), (True, "4:2:2")])
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_jpeg_has_the_pixels_that_pillow_reads(mode, progressive, subsampling):
+    Image.fromarray(PIXELS[..., :3]).convert(mode).save("x.jpg", progressive=progressive, subsampling=subsampling)
+    assert_same(echo(RGB, "-i", "x.jpg"), np.asarray(Image.open("x.jpg").convert("RGB")))
+
+
+def test_stray_bytes_in_a_jpeg_pass_but_lost_pixels_do_not():
+    Image.fromarray(np.tile(PIXELS[..., :3], (20, 20, 1))).save("x.jpg")
+    data, expected = Path("x.jpg").read_bytes(), np.asarray(Image.open("x.jpg"))
+    Path("x.jpg").write_bytes(data.replace(b"\xff\xdb", b"stray\xff\xdb", 1))
+    assert_same(echo(RGB, "-i", "x.jpg"), expected)
+    Path("x.jpg").write_bytes(data[: len(data) // 2] + b"\xff\xd9")
+    assert "cut short" in refusal(RGB, "-i", "x.jpg")
+
+
+def test_a_huge_image_is_refused_from_its_header():
+    write_png("x.png", PIXELS, 6, IHDR=struct.pack(">IIBBBBB", 2_000_000, 1, 8, 6, 0, 0, 0))
+    assert "2000000x1 is past the limit" in refusal(RGB, "-i", "x.png", expect=8)
+    Image.fromarray(PIXELS[..., :3]).save("x.jpg")
+    sizes = b"\x08" + struct.pack(">HH", 6, 10), b"\x08" + struct.pack(">HH", 60000, 60000)
+    Path("x.jpg").write_bytes(Path("x.jpg").read_bytes().replace(*sizes, 1))
+    assert "60000x60000 is past the limit" in refusal(RGB, "-i", "x.jpg", expect=8)
 
 
 def test_mean_std_and_channel_order():

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/numbers.h"
-#include "batch/row_rules.h"
+#include "ops/row_rules.h"
 #include "partition/subgraph.h"
 #include "passes/trial.h"
 
@@ -141,6 +141,10 @@ static fr_status apply_rule(analysis *work, const fr_node *node, const char **fa
     fr_row_case at = {.node = node, .in = in, .out = in + node->input_count};
     for (int i = 0; i < node->input_count; i++) {
         if (node->inputs[i]) in[i] = work->rows[node->inputs[i]->id];
+        if (in[i].kind == FR_ROWS_SPLIT && fr_input_decides_shapes(node, i)) {
+            *fault = "takes a shape from the rows";
+            return NULL;
+        }
     }
     for (int size = 0; size < FR_SIZES; size++) {
         at.sizes[size] = work->sizes[size];
@@ -205,6 +209,7 @@ static fr_status follow_node(analysis *work, const fr_node *node) {
     FR_TRY(step_trials(work, node));
     if (*work->reason) return NULL;
     if (node->op->flags & FR_OP_RANDOM) return refuse(work, node, "draws random numbers");
+    if (node->op->flags & FR_OP_CUSTOM) return refuse(work, node, "is not known to keep rows apart");
     if (reads_only_shared_values(work, node)) return NULL;
     if (is_derived(work, node)) return follow_derived(work, node);
     for (int i = 0; i < node->input_count; i++) {

@@ -85,10 +85,6 @@ fr_status fr_node_context(fr_status status, const fr_node *node) {
 
 const ferrule_attribute *ferrule_node_find_attribute(const ferrule_node *node, const char *name,
                                                      ferrule_attribute_kind kind) {
-    return (const ferrule_attribute *)fr_node_attribute(node, name, (fr_attribute_kind)kind);
-}
-
-const fr_attribute *fr_node_attribute(const fr_node *node, const char *name, fr_attribute_kind kind) {
     for (int i = 0; i < node->attribute_count; i++) {
         const fr_attribute *attribute = &node->attributes[i];
         if (attribute->kind == kind && strcmp(attribute->name, name) == 0) return attribute;
@@ -97,7 +93,7 @@ const fr_attribute *fr_node_attribute(const fr_node *node, const char *name, fr_
 }
 
 const ferrule_attribute *ferrule_node_attribute(const ferrule_node *node, size_t index) {
-    return index < (size_t)node->attribute_count ? (const ferrule_attribute *)&node->attributes[index] : NULL;
+    return index < (size_t)node->attribute_count ? &node->attributes[index] : NULL;
 }
 
 int64_t ferrule_node_int(const ferrule_node *node, const char *attribute, int64_t otherwise) {
@@ -148,7 +144,7 @@ bool ferrule_edge_is_output(const ferrule_edge *edge) {
 }
 
 const ferrule_type *ferrule_edge_type(const ferrule_edge *edge) {
-    return (const ferrule_type *)&edge->type;
+    return &edge->type;
 }
 
 ferrule_kind ferrule_edge_kind(const ferrule_edge *edge) {

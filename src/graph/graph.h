@@ -18,14 +18,11 @@
 typedef struct ferrule_graph fr_graph;
 typedef struct ferrule_node fr_node;
 typedef struct ferrule_edge fr_edge;
+typedef ferrule_type fr_type;
+typedef ferrule_attribute fr_attribute;
+typedef ferrule_attribute_kind fr_attribute_kind;
 typedef struct fr_op fr_op;
 typedef struct fr_random_stream fr_random_stream;
-
-typedef struct fr_type {
-    ferrule_kind kind;
-    ferrule_dtype dtype;        // of a tensor, or a map's keys; FERRULE_UNDEFINED if no rule or declaration tells
-    const struct fr_type *item; // of a sequence or optional, or a map's values
-} fr_type;
 
 struct ferrule_edge {
     size_t id; // its index in the graph's `edges`
@@ -42,31 +39,16 @@ struct ferrule_edge {
     bool is_output;
 };
 
-typedef enum fr_attribute_kind {
-    FR_ATTRIBUTE_FLOAT,
-    FR_ATTRIBUTE_INT,
-    FR_ATTRIBUTE_STRING,
-    FR_ATTRIBUTE_TENSOR,
-    FR_ATTRIBUTE_GRAPH,
-    FR_ATTRIBUTE_TYPE,
-    FR_ATTRIBUTE_FLOATS,
-    FR_ATTRIBUTE_INTS,
-    FR_ATTRIBUTE_STRINGS,
-} fr_attribute_kind;
-
-typedef struct fr_attribute {
-    const char *name;
-    fr_attribute_kind kind;
-    size_t count; // 1 unless it is a list
-    union {
-        const float *floats;
-        const int64_t *ints;
-        const fr_string *strings; // each ends with a NUL
-        const fr_weight *tensor;
-        fr_graph *graph;
-        const fr_type *type;
-    };
-} fr_attribute;
+#define FR_ATTRIBUTE_FLOAT FERRULE_ATTRIBUTE_FLOAT
+#define FR_ATTRIBUTE_INT FERRULE_ATTRIBUTE_INT
+#define FR_ATTRIBUTE_STRING FERRULE_ATTRIBUTE_STRING
+#define FR_ATTRIBUTE_TENSOR FERRULE_ATTRIBUTE_TENSOR
+#define FR_ATTRIBUTE_GRAPH FERRULE_ATTRIBUTE_GRAPH
+#define FR_ATTRIBUTE_TYPE FERRULE_ATTRIBUTE_TYPE
+#define FR_ATTRIBUTE_FLOATS FERRULE_ATTRIBUTE_FLOATS
+#define FR_ATTRIBUTE_INTS FERRULE_ATTRIBUTE_INTS
+#define FR_ATTRIBUTE_STRINGS FERRULE_ATTRIBUTE_STRINGS
+#define fr_node_attribute ferrule_node_find_attribute
 
 struct ferrule_node {
     size_t id;          // its index in the graph's `nodes`, after fr_graph_tidy
@@ -160,8 +142,6 @@ static inline bool fr_node_is(const fr_node *node, fr_opcode opcode) {
 
 // Whether the edge, which may be NULL, is a constant with one element.
 bool fr_edge_scalar(const fr_edge *edge, double *value);
-// NULL if absent or of another kind. For plain values see ferrule_node_int and its kin.
-const fr_attribute *fr_node_attribute(const fr_node *node, const char *name, fr_attribute_kind kind);
 // Puts "node 'name' (Op): " before the message. Passes NULL through.
 fr_status fr_node_context(fr_status status, const fr_node *node);
 

@@ -22,16 +22,15 @@ bool fr_activation_of(const fr_node *node, fr_activation *activation) {
     if (fr_node_is(node, OP_Relu))
         *activation = (fr_activation){FR_ACT_CLAMP, 0, INFINITY};
     else if (fr_node_is(node, OP_LeakyRelu))
-        *activation = (fr_activation){FR_ACT_LEAKY_RELU, ferrule_node_float(node, "alpha", 0.01f)};
+        *activation = (fr_activation){FR_ACT_LEAKY_RELU, fr_node_number(node, "alpha")};
     else if (fr_node_is(node, OP_HardSigmoid))
-        *activation = (fr_activation){FR_ACT_HARD_SIGMOID, ferrule_node_float(node, "alpha", 0.2f),
-                                      ferrule_node_float(node, "beta", 0.5f)};
+        *activation = (fr_activation){FR_ACT_HARD_SIGMOID, fr_node_number(node, "alpha"), fr_node_number(node, "beta")};
     else if (fr_node_is(node, OP_HardSwish))
         *activation = (fr_activation){FR_ACT_HARD_SWISH, 1.0f / 6, 0.5f};
     else if (fr_node_is(node, OP_Sigmoid))
         *activation = (fr_activation){FR_ACT_SIGMOID};
     else if (fr_node_is(node, OP_Swish))
-        *activation = (fr_activation){FR_ACT_SWISH, ferrule_node_float(node, "alpha", 1)};
+        *activation = (fr_activation){FR_ACT_SWISH, fr_node_number(node, "alpha")};
     else if (fr_node_is(node, OP_Tanh))
         *activation = (fr_activation){FR_ACT_TANH};
     else if (fr_node_is(node, OP_Gelu))

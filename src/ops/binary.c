@@ -48,9 +48,15 @@ static fr_status pow_types(fr_node *node, fr_arena *arena) {
     return fr_expect_dtype(node, 1, FR_NUMBERS);
 }
 
+static fr_status binary_shapes(fr_call *call);
+
+bool fr_broadcasts_by_axis(const fr_node *node) {
+    return node->op && node->op->shapes == binary_shapes && !(node->op->flags & FR_OP_ELEMENTWISE);
+}
+
 fr_status fr_operand_shape_of(const fr_call *call, int input, fr_shape *shape) {
     *shape = call->in[input]->shape;
-    if (input != 1 || call->node->op->flags & FR_OP_ELEMENTWISE) return NULL;
+    if (input != 1 || !fr_broadcasts_by_axis(call->node)) return NULL;
     int rank = call->in[0]->shape.rank;
     if (shape->rank >= rank || fr_shape_count(shape) == 1) return NULL;
 
@@ -140,44 +146,45 @@ static fr_status mean_evaluate(fr_call *call) {
     return sum_then(call, FR_DIV, call->node->input_count);
 }
 
-#define VERSION(op_name, opset, op_flags, operation, type_rule)                                            \
-    {                                                                                                      \
-        .name = (op_name), .since = (opset), .min_inputs = 2, .max_inputs = 2, .flags = (op_flags),        \
-        .variant = (operation), .types = (type_rule), .shapes = binary_shapes, .evaluate = binary_evaluate \
+#define RULES(operation, type_rule) \
+    FR_INPUTS(2, 2), .variant = (operation), .types = (type_rule), .shapes = binary_shapes, .evaluate = binary_evaluate
+#define BINARY(operation, type_rule) RULES(operation, type_rule), .flags = FR_OP_ELEMENTWISE
+// Before opset 7 these had a broadcasting rule of their own, so their old rules are not FR_OP_ELEMENTWISE. A further
+// argument is a later change.
+#define OLD_BINARY(operation, type_rule, ...)                                                  \
+    BINARY(operation, type_rule),                                                              \
+        FR_ATTRIBUTES({"axis", ATTR_INT, .until = 7}, {"broadcast", ATTR_SWITCH, .until = 7}), \
+        .history = (const fr_change[3]) {                                                      \
+        {7, FR_REDEFINED, .old = &(fr_op){RULES(operation, type_rule)}}, __VA_ARGS__           \
     }
-#define BINARY(op_name, opset, operation, type_rule) VERSION(op_name, opset, FR_OP_ELEMENTWISE, operation, type_rule)
-// These had a broadcasting rule of their own until opset 7.
-#define OLD_BINARY(op_name, operation, type_rule) \
-    VERSION(op_name, 1, 0, operation, type_rule), BINARY(op_name, 7, operation, type_rule)
-#define VARIADIC(op_name, operation, type_rule, evaluation)                                                     \
-    {                                                                                                           \
-        .name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = FR_ANY_COUNT, .flags = FR_OP_ELEMENTWISE, \
-        .variant = (operation), .types = (type_rule), .shapes = fr_shapes_broadcast, .evaluate = (evaluation)   \
-    }
+// These broadcast only from opset 8.
+#define VARIADIC(operation, type_rule, evaluation)                                                        \
+    FR_INPUTS(1, FR_ANY_COUNT), .flags = FR_OP_ELEMENTWISE, .variant = (operation), .types = (type_rule), \
+                                .shapes = fr_shapes_broadcast, .evaluate = (evaluation), FR_HISTORY({8, FR_EXTENDED})
 
-const fr_op fr_binary_ops[] = {
-    OLD_BINARY("Add", FR_ADD, fr_types_all_numbers),
-    OLD_BINARY("Sub", FR_SUB, fr_types_all_numbers),
-    OLD_BINARY("Mul", FR_MUL, fr_types_all_numbers),
-    OLD_BINARY("Div", FR_DIV, fr_types_all_numbers),
-    OLD_BINARY("Pow", FR_POW, pow_types),
-    OLD_BINARY("PRelu", FR_PRELU, fr_types_all_numbers),
-    BINARY("Mod", 10, FR_MOD, fr_types_all_numbers),
-    OLD_BINARY("Equal", FR_EQUAL, comparison_types),
-    OLD_BINARY("Less", FR_LESS, comparison_types),
-    OLD_BINARY("Greater", FR_GREATER, comparison_types),
-    BINARY("LessOrEqual", 12, FR_LESS_OR_EQUAL, comparison_types),
-    BINARY("GreaterOrEqual", 12, FR_GREATER_OR_EQUAL, comparison_types),
-    OLD_BINARY("And", FR_AND, logic_types),
-    OLD_BINARY("Or", FR_OR, logic_types),
-    OLD_BINARY("Xor", FR_XOR, logic_types),
-    BINARY("BitwiseAnd", 18, FR_AND, bitwise_types),
-    BINARY("BitwiseOr", 18, FR_OR, bitwise_types),
-    BINARY("BitwiseXor", 18, FR_XOR, bitwise_types),
-    BINARY("BitShift", 11, FR_SHIFT_LEFT, bitwise_types),
-    VARIADIC("Max", FR_MAX, fr_types_all_numbers, extreme_evaluate),
-    VARIADIC("Min", FR_MIN, fr_types_all_numbers, extreme_evaluate),
-    VARIADIC("Sum", FR_ADD, fr_types_all_floats, sum_evaluate),
-    VARIADIC("Mean", FR_ADD, fr_types_all_floats, mean_evaluate),
-    {0},
-};
+FR_OPERATOR(Add, 1, OLD_BINARY(FR_ADD, fr_types_all_numbers));
+FR_OPERATOR(Sub, 1, OLD_BINARY(FR_SUB, fr_types_all_numbers));
+FR_OPERATOR(Mul, 1, OLD_BINARY(FR_MUL, fr_types_all_numbers));
+FR_OPERATOR(Div, 1, OLD_BINARY(FR_DIV, fr_types_all_numbers));
+FR_OPERATOR(Pow, 1, OLD_BINARY(FR_POW, pow_types));
+FR_OPERATOR(PRelu, 1, BINARY(FR_PRELU, fr_types_all_numbers),
+            FR_HISTORY({7, FR_REDEFINED, .old = &(fr_op){RULES(FR_PRELU, fr_types_all_numbers)}}));
+FR_OPERATOR(Mod, 10, BINARY(FR_MOD, fr_types_all_numbers), FR_ATTRIBUTES({"fmod", ATTR_SWITCH}),
+            FR_HISTORY({28, FR_EXTENDED}));
+FR_OPERATOR(Equal, 1, OLD_BINARY(FR_EQUAL, comparison_types, {11, FR_EXTENDED}));
+FR_OPERATOR(Less, 1, OLD_BINARY(FR_LESS, comparison_types, {9, FR_EXTENDED}));
+FR_OPERATOR(Greater, 1, OLD_BINARY(FR_GREATER, comparison_types, {9, FR_EXTENDED}));
+FR_OPERATOR(LessOrEqual, 12, BINARY(FR_LESS_OR_EQUAL, comparison_types));
+FR_OPERATOR(GreaterOrEqual, 12, BINARY(FR_GREATER_OR_EQUAL, comparison_types));
+FR_OPERATOR(And, 1, OLD_BINARY(FR_AND, logic_types));
+FR_OPERATOR(Or, 1, OLD_BINARY(FR_OR, logic_types));
+FR_OPERATOR(Xor, 1, OLD_BINARY(FR_XOR, logic_types));
+FR_OPERATOR(BitwiseAnd, 18, BINARY(FR_AND, bitwise_types));
+FR_OPERATOR(BitwiseOr, 18, BINARY(FR_OR, bitwise_types));
+FR_OPERATOR(BitwiseXor, 18, BINARY(FR_XOR, bitwise_types));
+FR_OPERATOR(BitShift, 11, BINARY(FR_SHIFT_LEFT, bitwise_types), FR_ATTRIBUTES({"direction", ATTR_STRING}),
+            FR_HISTORY({28, FR_EXTENDED}));
+FR_OPERATOR(Max, 1, VARIADIC(FR_MAX, fr_types_all_numbers, extreme_evaluate));
+FR_OPERATOR(Min, 1, VARIADIC(FR_MIN, fr_types_all_numbers, extreme_evaluate));
+FR_OPERATOR(Sum, 1, VARIADIC(FR_ADD, fr_types_all_floats, sum_evaluate));
+FR_OPERATOR(Mean, 1, VARIADIC(FR_ADD, fr_types_all_floats, mean_evaluate));

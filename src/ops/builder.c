@@ -57,7 +57,7 @@ static fr_status identify(fr_graph *graph, fr_opcode op, fr_node *node) {
     node->domain = fr_opcode_domain(op);
     node->op_type = fr_opcode_name(op);
     node->opset = *node->domain ? 1 : (int)fr_max(graph->opset, FR_BASE_OPSET);
-    node->op = fr_op_find(node->domain, node->op_type, node->opset);
+    node->op = fr_op_version(op, node->opset);
     if (!node->op)
         return fr_error(FERRULE_INTERNAL_ERROR, "a rewrite needs %s at opset %d", node->op_type, node->opset);
     return NULL;

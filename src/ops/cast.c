@@ -176,30 +176,13 @@ static fr_status bit_cast_types(fr_node *node, fr_arena *arena) {
     return NULL;
 }
 
-const fr_op fr_cast_ops[] = {
-    {.name = "Cast",
-     .since = 6,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .flags = FR_OP_ELEMENTWISE,
-     .types = cast_types,
-     .shapes = fr_shapes_like_input,
-     .evaluate = cast_evaluate},
-    {.name = "CastLike",
-     .since = 15,
-     .min_inputs = 2,
-     .max_inputs = 2,
-     .types = cast_types,
-     .shapes = fr_shapes_like_input,
-     .evaluate = cast_evaluate,
-     .expand = cast_like_expand},
-    {.name = "BitCast",
-     .since = 26,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .flags = FR_OP_ELEMENTWISE,
-     .types = bit_cast_types,
-     .shapes = fr_shapes_like_input,
-     .evaluate = fr_evaluate_copy},
-    {0},
-};
+FR_OPERATOR(Cast, 6, FR_INPUTS(1, 1), .flags = FR_OP_ELEMENTWISE, .types = cast_types, .shapes = fr_shapes_like_input,
+            .evaluate = cast_evaluate,
+            FR_ATTRIBUTES({"to", ATTR_INT}, {"saturate", ATTR_SWITCH, .since = 19},
+                          {"round_mode", ATTR_STRING, .since = 24}),
+            FR_HISTORY({9, FR_EXTENDED}));
+FR_OPERATOR(CastLike, 15, FR_INPUTS(2, 2), .flags = FR_OP_EXACT_TYPES, .types = cast_types,
+            .shapes = fr_shapes_like_input, .evaluate = cast_evaluate, .expand = cast_like_expand,
+            FR_ATTRIBUTES({"saturate", ATTR_SWITCH, .since = 19}, {"round_mode", ATTR_STRING, .since = 24}));
+FR_OPERATOR(BitCast, 26, FR_INPUTS(1, 1), .flags = FR_OP_ELEMENTWISE | FR_OP_EXACT_TYPES, .types = bit_cast_types,
+            .shapes = fr_shapes_like_input, .evaluate = fr_evaluate_copy, FR_ATTRIBUTES({"to", ATTR_INT}));

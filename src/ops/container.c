@@ -259,23 +259,21 @@ static fr_status get_element_values(const fr_node *node, ferrule_value *const *i
     return NULL;
 }
 
-#define CONTAINER(op_name, opset, least, most, type_rule, evaluation)                                           \
-    {                                                                                                           \
-        .name = (op_name), .since = (opset), .min_inputs = (least), .max_inputs = (most), .types = (type_rule), \
-        .evaluate_values = (evaluation)                                                                         \
-    }
+#define CONTAINER(least, most, type_rule, evaluation) \
+    FR_INPUTS(least, most), .types = (type_rule), .evaluate_values = (evaluation)
 
-const fr_op fr_container_ops[] = {
-    CONTAINER("SequenceEmpty", 11, 0, 0, empty_types, construct_values),
-    CONTAINER("SequenceConstruct", 11, 1, FR_ANY_COUNT, construct_types, construct_values),
-    CONTAINER("SequenceInsert", 11, 2, 3, insert_types, insert_values),
-    CONTAINER("SequenceErase", 11, 1, 2, erase_types, erase_values),
-    CONTAINER("SequenceAt", 11, 2, 2, item_types, at_values),
-    CONTAINER("SequenceLength", 11, 1, 1, length_types, length_values),
-    CONTAINER("ConcatFromSequence", 11, 1, 1, item_types, concat_values),
-    CONTAINER("SplitToSequence", 11, 1, 2, split_types, split_values),
-    CONTAINER("Optional", 15, 0, 1, optional_types, optional_values),
-    CONTAINER("OptionalHasElement", 15, 0, 1, has_element_types, has_element_values),
-    CONTAINER("OptionalGetElement", 15, 1, 1, get_element_types, get_element_values),
-    {0},
-};
+FR_OPERATOR(SequenceEmpty, 11, CONTAINER(0, 0, empty_types, construct_values), FR_ATTRIBUTES({"dtype", ATTR_INT}));
+FR_OPERATOR(SequenceConstruct, 11, CONTAINER(1, FR_ANY_COUNT, construct_types, construct_values));
+FR_OPERATOR(SequenceInsert, 11, CONTAINER(2, 3, insert_types, insert_values));
+FR_OPERATOR(SequenceErase, 11, CONTAINER(1, 2, erase_types, erase_values));
+FR_OPERATOR(SequenceAt, 11, CONTAINER(2, 2, item_types, at_values));
+FR_OPERATOR(SequenceLength, 11, CONTAINER(1, 1, length_types, length_values));
+FR_OPERATOR(ConcatFromSequence, 11, CONTAINER(1, 1, item_types, concat_values),
+            FR_ATTRIBUTES({"axis", ATTR_INT}, {"new_axis", ATTR_SWITCH}));
+FR_OPERATOR(SplitToSequence, 11, CONTAINER(1, 2, split_types, split_values),
+            FR_ATTRIBUTES({"axis", ATTR_INT}, {"keepdims", ATTR_SWITCH}));
+FR_OPERATOR(Optional, 15, CONTAINER(0, 1, optional_types, optional_values), FR_ATTRIBUTES({"type", ATTR_TYPE}));
+FR_OPERATOR(OptionalHasElement, 15, CONTAINER(0, 1, has_element_types, has_element_values),
+            FR_HISTORY({18, FR_EXTENDED}));
+FR_OPERATOR(OptionalGetElement, 15, CONTAINER(1, 1, get_element_types, get_element_values),
+            FR_HISTORY({18, FR_EXTENDED}));

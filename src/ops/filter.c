@@ -4,6 +4,7 @@
 #include <inttypes.h>
 
 #include "ops/loops.h"
+#include "ops/row_rules.h"
 #include "ops/rules.h"
 
 fr_status fr_axis_or_flatten(const fr_node *node, fr_shape *shape, int *axis) {
@@ -140,32 +141,19 @@ static fr_status reverse_evaluate(fr_call *call) {
     return NULL;
 }
 
-const fr_op fr_filter_ops[] = {
-    {.name = "Compress",
-     .since = 9,
-     .min_inputs = 2,
-     .max_inputs = 2,
-     .types = compress_types,
-     .evaluate_values = compress_values},
-    {.name = "NonZero",
-     .since = 9,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .types = non_zero_types,
-     .evaluate_values = non_zero_values},
-    {.name = "Trilu",
-     .since = 14,
-     .min_inputs = 1,
-     .max_inputs = 2,
-     .types = fr_types_data_and_indices,
-     .shapes = matrix_shapes,
-     .evaluate = trilu_evaluate},
-    {.name = "ReverseSequence",
-     .since = 10,
-     .min_inputs = 2,
-     .max_inputs = 2,
-     .types = fr_types_data_and_indices,
-     .shapes = reverse_shapes,
-     .evaluate = reverse_evaluate},
-    {0},
-};
+static fr_shape non_zero_guess(const fr_node *node) {
+    return (fr_shape){2, {node->inputs[0]->shape.rank, FR_UNKNOWN}};
+}
+
+static uint32_t matrix_axes(const fr_call *call) {
+    return fr_axes_from(call->in[0]->shape.rank - 2);
+}
+
+FR_OPERATOR(Compress, 9, FR_INPUTS(2, 2), .types = compress_types, .evaluate_values = compress_values,
+            FR_ATTRIBUTES({"axis", ATTR_INT}), FR_HISTORY({11, FR_EXTENDED}));
+FR_OPERATOR(NonZero, 9, FR_INPUTS(1, 1), .types = non_zero_types, .evaluate_values = non_zero_values,
+            .guess_shape = non_zero_guess);
+FR_OPERATOR(Trilu, 14, FR_INPUTS(1, 2), .types = fr_types_data_and_indices, .shapes = matrix_shapes,
+            .evaluate = trilu_evaluate, .mixed_axes = matrix_axes, FR_ATTRIBUTES({"upper", ATTR_SWITCH}));
+FR_OPERATOR(ReverseSequence, 10, FR_INPUTS(2, 2), .types = fr_types_data_and_indices, .shapes = reverse_shapes,
+            .evaluate = reverse_evaluate, FR_ATTRIBUTES({"batch_axis", ATTR_SWITCH}, {"time_axis", ATTR_SWITCH}));

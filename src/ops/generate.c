@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "ops/loops.h"
+#include "ops/row_rules.h"
 #include "ops/rules.h"
 
 // ---- Range ----
@@ -162,38 +163,23 @@ static fr_status one_hot_evaluate(fr_call *call) {
     return NULL;
 }
 
-const fr_op fr_generate_ops[] = {
-    {.name = "Range",
-     .since = 11,
-     .min_inputs = 3,
-     .max_inputs = 3,
-     .shape_inputs = 0x7,
-     .types = range_types,
-     .shapes = range_shapes,
-     .evaluate = range_evaluate},
-    {.name = "ConstantOfShape",
-     .since = 9,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .shape_inputs = 1u << 0,
-     .types = fill_types,
-     .shapes = fill_shapes,
-     .evaluate = fill_evaluate},
-    {.name = "EyeLike",
-     .since = 9,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .flags = FR_OP_SHAPE_ONLY,
-     .types = eye_types,
-     .shapes = eye_shapes,
-     .evaluate = eye_evaluate},
-    {.name = "OneHot",
-     .since = 9,
-     .min_inputs = 3,
-     .max_inputs = 3,
-     .shape_inputs = 1u << 1,
-     .types = one_hot_types,
-     .shapes = one_hot_shapes,
-     .evaluate = one_hot_evaluate},
-    {0},
-};
+static fr_shape range_guess(const fr_node *node) {
+    (void)node;
+    return fr_any_sizes(1);
+}
+
+static fr_shape fill_guess(const fr_node *node) {
+    return fr_sizes_listed_by(node, 0);
+}
+
+FR_OPERATOR(Range, 11, FR_INPUTS(3, 3), .flags = FR_OP_EXACT_TYPES,
+            .shape_inputs = FR_INPUT(0) | FR_INPUT(1) | FR_INPUT(2), .types = range_types, .shapes = range_shapes,
+            .evaluate = range_evaluate, .guess_shape = range_guess,
+            FR_ATTRIBUTES({"stash_type", ATTR_INT, .since = 27}), FR_HISTORY({27, FR_EXTENDED}));
+FR_OPERATOR(ConstantOfShape, 9, FR_INPUTS(1, 1), .shape_inputs = FR_INPUT(0), .types = fill_types,
+            .shapes = fill_shapes, .evaluate = fill_evaluate, .rows = fr_rows_repeat, .guess_shape = fill_guess,
+            FR_ATTRIBUTES({"value", ATTR_TENSOR}));
+FR_OPERATOR(EyeLike, 9, FR_INPUTS(1, 1), .flags = FR_OP_SHAPE_ONLY | FR_OP_EXACT_TYPES, .types = eye_types,
+            .shapes = eye_shapes, .evaluate = eye_evaluate, FR_ATTRIBUTES({"dtype", ATTR_INT}, {"k", ATTR_INT}));
+FR_OPERATOR(OneHot, 9, FR_INPUTS(3, 3), .shape_inputs = FR_INPUT(1), .types = one_hot_types, .shapes = one_hot_shapes,
+            .evaluate = one_hot_evaluate, FR_ATTRIBUTES({"axis", ATTR_INT}), FR_HISTORY({11, FR_EXTENDED}));

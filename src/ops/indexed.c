@@ -3,6 +3,7 @@
 
 #include "ops/arithmetic.h"
 #include "ops/loops.h"
+#include "ops/row_rules.h"
 #include "ops/rules.h"
 
 static fr_status read_index(const fr_tensor *indices, int64_t at, int64_t size, int64_t *index) {
@@ -282,30 +283,24 @@ static fr_status tensor_scatter_evaluate(fr_call *call) {
     return NULL;
 }
 
-#define GATHER_OP(op_name, opset, shape_rule, evaluation)                                                          \
-    {                                                                                                              \
-        .name = (op_name), .since = (opset), .min_inputs = 2, .max_inputs = 2, .types = fr_types_data_and_indices, \
-        .shapes = (shape_rule), .evaluate = (evaluation)                                                           \
-    }
-#define SCATTER_OP(op_name, opset, shape_rule, evaluation)                                             \
-    {                                                                                                  \
-        .name = (op_name), .since = (opset), .min_inputs = 3, .max_inputs = 3, .types = scatter_types, \
-        .shapes = (shape_rule), .evaluate = (evaluation)                                               \
-    }
+#define GATHER_OP(shape_rule, evaluation) \
+    FR_INPUTS(2, 2), .types = fr_types_data_and_indices, .shapes = (shape_rule), .evaluate = (evaluation)
+#define SCATTER_OP(shape_rule, evaluation) \
+    FR_INPUTS(3, 3), .types = scatter_types, .shapes = (shape_rule), .evaluate = (evaluation)
 
-const fr_op fr_indexed_ops[] = {
-    GATHER_OP("Gather", 1, gather_shapes, gather_evaluate),
-    GATHER_OP("GatherElements", 11, elements_shapes, elements_evaluate),
-    GATHER_OP("GatherND", 11, slices_shapes, slices_evaluate),
-    SCATTER_OP("Scatter", 9, elements_shapes, elements_evaluate),
-    SCATTER_OP("ScatterElements", 11, elements_shapes, elements_evaluate),
-    SCATTER_OP("ScatterND", 11, slices_shapes, slices_evaluate),
-    {.name = "TensorScatter",
-     .since = 24,
-     .min_inputs = 2,
-     .max_inputs = 3,
-     .types = tensor_scatter_types,
-     .shapes = tensor_scatter_shapes,
-     .evaluate = tensor_scatter_evaluate},
-    {0},
-};
+FR_OPERATOR(Gather, 1, GATHER_OP(gather_shapes, gather_evaluate), .flags = FR_OP_MOVES_DATA, .rows = fr_rows_gather,
+            FR_ATTRIBUTES({"axis", ATTR_INT}), FR_HISTORY({11, FR_EXTENDED}));
+FR_OPERATOR(GatherElements, 11, GATHER_OP(elements_shapes, elements_evaluate), .rows = fr_rows_gather_elements,
+            FR_ATTRIBUTES({"axis", ATTR_INT}));
+FR_OPERATOR(GatherND, 11, GATHER_OP(slices_shapes, slices_evaluate), .rows = fr_rows_gather_nd,
+            FR_ATTRIBUTES({"batch_dims", ATTR_INT, .since = 12}));
+FR_OPERATOR(Scatter, 9, SCATTER_OP(elements_shapes, elements_evaluate), FR_ATTRIBUTES({"axis", ATTR_INT}),
+            FR_HISTORY({11, FR_REDEFINED}));
+FR_OPERATOR(ScatterElements, 11, SCATTER_OP(elements_shapes, elements_evaluate),
+            FR_ATTRIBUTES({"axis", ATTR_INT}, {"reduction", ATTR_STRING, .since = 16}),
+            FR_HISTORY({18, FR_EXTENDED, .only_with = "reduction"}, {29, FR_EXTENDED}));
+FR_OPERATOR(ScatterND, 11, SCATTER_OP(slices_shapes, slices_evaluate),
+            FR_ATTRIBUTES({"reduction", ATTR_STRING, .since = 16}),
+            FR_HISTORY({18, FR_EXTENDED, .only_with = "reduction"}, {29, FR_EXTENDED}));
+FR_OPERATOR(TensorScatter, 24, FR_INPUTS(2, 3), .types = tensor_scatter_types, .shapes = tensor_scatter_shapes,
+            .evaluate = tensor_scatter_evaluate, FR_ATTRIBUTES({"axis", ATTR_INT}, {"mode", ATTR_STRING}));

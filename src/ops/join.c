@@ -4,6 +4,7 @@
 #include <inttypes.h>
 
 #include "ops/loops.h"
+#include "ops/row_rules.h"
 #include "ops/rules.h"
 
 fr_status fr_join_shape(fr_shape *joined, const fr_shape *part, int axis) {
@@ -112,22 +113,13 @@ static fr_status split_evaluate(fr_call *call) {
     return NULL;
 }
 
-const fr_op fr_join_ops[] = {
-    {.name = "Concat",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = FR_ANY_COUNT,
-     .types = concat_types,
-     .shapes = concat_shapes,
-     .evaluate = concat_evaluate},
-    {.name = "Split",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = 2,
-     .max_outputs = FR_ANY_COUNT,
-     .shape_inputs = 1u << 1,
-     .types = fr_types_data_and_indices,
-     .shapes = split_shapes,
-     .evaluate = split_evaluate},
-    {0},
-};
+FR_OPERATOR(Concat, 1, FR_INPUTS(1, FR_ANY_COUNT), .types = concat_types, .shapes = concat_shapes,
+            .evaluate = concat_evaluate, .flags = FR_OP_MOVES_DATA, .rows = fr_rows_concat,
+            .guess_shape = fr_guess_same_rank, FR_ATTRIBUTES({"axis", ATTR_INT}), FR_HISTORY({11, FR_EXTENDED}));
+FR_OPERATOR(Split, 1, FR_INPUTS(1, 2), .max_outputs = FR_ANY_COUNT, .shape_inputs = FR_INPUT(1),
+            .types = fr_types_data_and_indices, .shapes = split_shapes, .evaluate = split_evaluate,
+            .flags = FR_OP_MOVES_DATA, .mixed_axes = fr_mixes_axis_or_first, .guess_shape = fr_guess_same_rank,
+            FR_ATTRIBUTES({"axis", ATTR_INT}, {"split", ATTR_INTS, .until = 13},
+                          {"num_outputs", ATTR_INT, .since = 18}),
+            FR_HISTORY({2, FR_REDEFINED, .old_max_inputs = 2}, {13, FR_REDEFINED, .old_max_inputs = 1},
+                       {18, FR_RESTRICTED}));

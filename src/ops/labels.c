@@ -5,8 +5,6 @@
 #include "ops/loops.h"
 #include "ops/rules.h"
 
-#define ML "ai.onnx.ml"
-
 // ---- LabelEncoder ----
 
 typedef struct attribute_names {
@@ -135,10 +133,12 @@ static fr_status extractor_evaluate(fr_call *call) {
     return NULL;
 }
 
-const fr_op fr_label_ops[] = {
-    {"LabelEncoder", ML, .since = 2, .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_ELEMENTWISE,
-     .types = encoder_types, .shapes = fr_shapes_like_input, .evaluate = encoder_evaluate},
-    {"ArrayFeatureExtractor", ML, .since = 1, .min_inputs = 2, .max_inputs = 2, .types = fr_types_data_and_indices,
-     .shapes = extractor_shapes, .evaluate = extractor_evaluate},
-    {0},
-};
+FR_OPERATOR(ML_LabelEncoder, 2, FR_INPUTS(1, 1), .flags = FR_OP_ELEMENTWISE, .types = encoder_types,
+            .shapes = fr_shapes_like_input, .evaluate = encoder_evaluate,
+            FR_ATTRIBUTES({"default_float", ATTR_FLOAT}, {"default_int64", ATTR_INT}, {"default_string", ATTR_STRING},
+                          {"keys_floats", ATTR_FLOATS}, {"keys_int64s", ATTR_INTS}, {"keys_strings", ATTR_STRINGS},
+                          {"values_floats", ATTR_FLOATS}, {"values_int64s", ATTR_INTS},
+                          {"values_strings", ATTR_STRINGS}, {"default_tensor", ATTR_TENSOR, .since = 4},
+                          {"keys_tensor", ATTR_TENSOR, .since = 4}, {"values_tensor", ATTR_TENSOR, .since = 4}));
+FR_OPERATOR(ML_ArrayFeatureExtractor, 1, FR_INPUTS(2, 2), .types = fr_types_data_and_indices,
+            .shapes = extractor_shapes, .evaluate = extractor_evaluate);

@@ -138,13 +138,7 @@ static fr_status evaluate(fr_call *call) {
     return status;
 }
 
-const fr_op fr_ngram_ops[] = {
-    {.name = "TfIdfVectorizer",
-     .since = 9,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .types = types,
-     .shapes = shapes,
-     .evaluate = evaluate},
-    {0},
-};
+FR_OPERATOR(TfIdfVectorizer, 9, FR_INPUTS(1, 1), .types = types, .shapes = shapes, .evaluate = evaluate,
+            FR_ATTRIBUTES({"max_gram_length", ATTR_INT}, {"max_skip_count", ATTR_INT}, {"min_gram_length", ATTR_INT},
+                          {"mode", ATTR_STRING}, {"ngram_counts", ATTR_INTS}, {"ngram_indexes", ATTR_INTS},
+                          {"pool_int64s", ATTR_INTS}, {"pool_strings", ATTR_STRINGS}, {"weights", ATTR_FLOATS}));

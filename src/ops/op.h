@@ -2,12 +2,13 @@
 #ifndef FR_OPS_OP_H
 #define FR_OPS_OP_H
 
-#include "graph/graph.h"
+#include "ops/schema.h"
 
 #define FR_MICROSOFT "com.microsoft"
 #define FR_ANY_COUNT (-1)
 
 typedef struct fr_builder fr_builder;
+typedef struct fr_row_case fr_row_case;
 
 // One application of an operator to tensors whose shapes are exact.
 typedef struct fr_call {
@@ -20,22 +21,30 @@ typedef struct fr_call {
 enum fr_op_flags {
     FR_OP_ELEMENTWISE = 1 << 0, // each output element depends on the matching element of each broadcast input
     FR_OP_RESHAPE = 1 << 1,     // the output is the first input's elements, in order, under another shape
-    FR_OP_SHAPE_ONLY = 1 << 2,  // reads its inputs' shapes but not their elements
-    FR_OP_RANDOM = 1 << 3,      // never folded or merged
-    FR_OP_CONTROL = 1 << 4,     // has bodies, and the runtime runs it
+    FR_OP_MOVES_DATA = 1 << 2,  // copies elements to other places without computing, so their type does not matter
+    FR_OP_SHAPE_ONLY = 1 << 3,  // reads its inputs' shapes but not their elements
+    FR_OP_RANDOM = 1 << 4,      // gives other values each time
+    FR_OP_CONTROL = 1 << 5,     // has bodies, and the runtime runs it
+    FR_OP_HEAVY = 1 << 6,       // built on matmuls or convolutions, so worth a segment even if its shapes are unknown
+    FR_OP_CUSTOM = 1 << 7,      // a user's own: it has no opcode and no evaluation, so only a backend can run it
+    FR_OP_EXACT_TYPES = 1 << 8, // its inputs' types are part of its meaning, so they may not be widened
+    FR_OP_NEVER_FOLDED = FR_OP_RANDOM | FR_OP_CUSTOM, // either keeps a node from being run early, merged or repeated
 };
 
-// An operator has `shapes` and `evaluate`; or `evaluate_values`; or `expand`; or is FR_OP_CONTROL. One that has
-// both of the first two (Identity) uses `evaluate_values` for values that are not tensors.
+// An operator has `shapes` and `evaluate`; or `evaluate_values`; or `expand`; or is FR_OP_CONTROL or FR_OP_CUSTOM.
+// One that has both of the first two (Identity) uses `evaluate_values` for values that are not tensors.
 struct fr_op {
-    const char *name;
-    const char *domain;          // NULL for ONNX's own
-    int since;                   // it serves opsets from this one until a later descriptor's
+    // These three cover all versions, and are only in the descriptor that fr_op_of gives. See ops/schema.h.
+    int since;                            // the first opset that has the operator
+    const fr_known_attribute *attributes; // set by FR_ATTRIBUTES
+    const fr_change *history;             // set by FR_HISTORY
+
     int min_inputs;              // these must be present
     int max_inputs, max_outputs; // or FR_ANY_COUNT; a max_outputs of 0 means 1
     unsigned flags;
-    uint32_t shape_inputs; // bit i: the elements of input i decide the outputs' shapes
-    int variant;           // tells apart operators that share functions
+    uint32_t shape_inputs;                   // FR_INPUT(i): the elements of input i decide the outputs' shapes
+    int variant;                             // tells apart operators, or versions, that share functions
+    const struct fr_scalar_function *scalar; // what an operator of unary.c does to one element
 
     // Checks attributes and input types, and sets the outputs' types. If NULL, they get the first input's.
     fr_status (*types)(fr_node *node, fr_arena *arena);
@@ -49,16 +58,38 @@ struct fr_op {
     fr_status (*expand)(fr_builder *builder, fr_node *node);
     // Arithmetic operations, after `shapes`. If NULL, one for each output element, or none for a reshape.
     double (*flops)(const fr_call *call);
+    // The rank rule: what the hints on the inputs' edges tell of the outputs' shape, when `shapes` cannot be applied
+    // at load. If NULL, an element-wise operator broadcasts the hints, and of any other nothing is known.
+    fr_shape (*guess_shape)(const fr_node *node);
+
+    // Which axes keep rows apart; see ops/row_rules.h. Element-wise operators and reshapes need neither of these.
+    // For an operator that keeps its first input's axes in place and whose other inputs are parameters: a bit for each
+    // axis along which elements affect each other, or a parameter varies. Rows stay apart along every other axis.
+    uint32_t (*mixed_axes)(const fr_call *call);
+    // For any other operator: follows an axis from the inputs to the outputs. Returns NULL, or why it cannot.
+    const char *(*rows)(fr_row_case *at);
 };
+
+// Defines an operator that ONNX has had since `opset`, from the fields above. It must start a line in a file of
+// src/ops, where the build finds it and makes OP_code. `code` is its name, after MS_, ML_ or PREVIEW_ in those domains.
+//
+//     FR_OPERATOR(Trilu, 14, FR_INPUTS(1, 2), .shapes = ..., .evaluate = ..., FR_ATTRIBUTES({"upper", ATTR_SWITCH}));
+#define FR_OPERATOR(code, opset, ...) const fr_op fr_op_##code = {.since = (opset), __VA_ARGS__}
+#define FR_INPUTS(least, most) .min_inputs = (least), .max_inputs = (most)
+#define FR_INPUT(index) (1u << (index))
+
+// The operator's descriptor; NULL for OP_UNKNOWN.
+const fr_op *fr_op_of(fr_opcode opcode);
+// The rules that serve at an opset: those of fr_op_of, or older ones from its history. NULL before the operator
+// existed. Loading stores them in node->op. Only an operator's own file knows how its versions differ: passes and
+// backends get one meaning from ops/parameters.h, and never compare opsets.
+const fr_op *fr_op_version(fr_opcode opcode, int opset);
+// The same by name. `domain` is "" for ONNX's own.
+const fr_op *fr_op_find(const char *domain, const char *name, int opset);
 
 static inline const fr_tensor *fr_call_input(const fr_call *call, int index) {
     return index < call->node->input_count ? call->in[index] : NULL;
 }
-
-// NULL if unknown. `domain` is "" for ONNX's own.
-const fr_op *fr_op_find(const char *domain, const char *name, int opset);
-// Every descriptor, one at a time; NULL past the end.
-const fr_op *fr_op_at(size_t index);
 
 // Whether the node's output shapes follow from its input shapes and `shape_inputs`, all being tensors of known types.
 bool fr_node_is_static(const fr_node *node);

@@ -4,6 +4,7 @@
 
 #include "ops/filter.h"
 #include "ops/loops.h"
+#include "ops/row_rules.h"
 #include "ops/rules.h"
 #include "ops/string_order.h"
 
@@ -175,22 +176,11 @@ static fr_status unique_values(const fr_node *node, ferrule_value *const *inputs
     return status;
 }
 
-const fr_op fr_order_ops[] = {
-    {.name = "TopK",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = 2,
-     .max_outputs = 2,
-     .shape_inputs = 1u << 1,
-     .types = top_types,
-     .shapes = top_shapes,
-     .evaluate = top_evaluate},
-    {.name = "Unique",
-     .since = 11,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .max_outputs = 4,
-     .types = unique_types,
-     .evaluate_values = unique_values},
-    {0},
-};
+FR_OPERATOR(TopK, 1, FR_INPUTS(1, 2), .max_outputs = 2, .shape_inputs = FR_INPUT(1), .types = top_types,
+            .shapes = top_shapes, .evaluate = top_evaluate, .mixed_axes = fr_mixes_axis_or_last,
+            .guess_shape = fr_guess_same_rank,
+            FR_ATTRIBUTES({"axis", ATTR_INT}, {"k", ATTR_INT, .until = 10}, {"largest", ATTR_SWITCH, .since = 11},
+                          {"sorted", ATTR_SWITCH, .since = 11}),
+            FR_HISTORY({10, FR_REDEFINED, .old_max_inputs = 1}, {11, FR_EXTENDED}));
+FR_OPERATOR(Unique, 11, FR_INPUTS(1, 1), .max_outputs = 4, .types = unique_types, .evaluate_values = unique_values,
+            FR_ATTRIBUTES({"axis", ATTR_INT}, {"sorted", ATTR_SWITCH}));

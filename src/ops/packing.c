@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "ops/loops.h"
+#include "ops/row_rules.h"
 #include "ops/rules.h"
 
 #define WORDS (FERRULE_BIT(FERRULE_UINT8) | FERRULE_BIT(FERRULE_UINT32))
@@ -131,10 +132,10 @@ static fr_status unpack_types(fr_node *node, fr_arena *arena) {
     return fr_expect_dtype(node, 1, FERRULE_BIT(FERRULE_INT64));
 }
 
-const fr_op fr_packing_ops[] = {
-    {"Pack", .since = 29, .min_inputs = 1, .max_inputs = 1, .types = pack_types, .shapes = shapes,
-     .evaluate = evaluate},
-    {"Unpack", .since = 29, .min_inputs = 2, .max_inputs = 2, .shape_inputs = 1u << 1, .types = unpack_types,
-     .shapes = shapes, .evaluate = evaluate},
-    {0},
-};
+FR_OPERATOR(Pack, 29, FR_INPUTS(1, 1), .types = pack_types, .shapes = shapes, .evaluate = evaluate,
+            .mixed_axes = fr_mixes_axis_or_last,
+            FR_ATTRIBUTES({"axis", ATTR_INT}, {"bits", ATTR_INT}, {"group_size", ATTR_INT}, {"output_type", ATTR_INT},
+                          {"radix", ATTR_INT}));
+FR_OPERATOR(Unpack, 29, FR_INPUTS(2, 2), .shape_inputs = FR_INPUT(1), .types = unpack_types, .shapes = shapes,
+            .evaluate = evaluate, .mixed_axes = fr_mixes_axis_or_last,
+            FR_ATTRIBUTES({"axis", ATTR_INT}, {"bits", ATTR_INT}, {"group_size", ATTR_INT}, {"radix", ATTR_INT}));

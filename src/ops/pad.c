@@ -3,6 +3,7 @@
 
 #include "ops/loops.h"
 #include "ops/parameters.h"
+#include "ops/row_rules.h"
 #include "ops/rules.h"
 
 enum { PAD, CENTER_CROP_PAD, TILE };
@@ -174,33 +175,23 @@ static fr_status evaluate(fr_call *call) {
     return NULL;
 }
 
-const fr_op fr_pad_ops[] = {
-    {.name = "Pad",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = 4,
-     .shape_inputs = 1u << 1 | 1u << 3,
-     .variant = PAD,
-     .types = pad_types,
-     .shapes = shapes,
-     .evaluate = evaluate},
-    {.name = "CenterCropPad",
-     .since = 18,
-     .min_inputs = 2,
-     .max_inputs = 2,
-     .shape_inputs = 1u << 1,
-     .variant = CENTER_CROP_PAD,
-     .types = fr_types_data_and_indices,
-     .shapes = shapes,
-     .evaluate = evaluate},
-    {.name = "Tile",
-     .since = 6,
-     .min_inputs = 2,
-     .max_inputs = 2,
-     .shape_inputs = 1u << 1,
-     .variant = TILE,
-     .types = fr_types_data_and_indices,
-     .shapes = shapes,
-     .evaluate = evaluate},
-    {0},
-};
+static uint32_t changed_axes(const fr_call *call) {
+    fr_padding padding;
+    fr_status status = fr_padding_of(call, &padding);
+    uint32_t axes = status ? UINT32_MAX : 0;
+    for (int axis = 0; !status && axis < call->in[0]->shape.rank; axis++)
+        axes |= (uint32_t)(padding.before[axis] || padding.after[axis]) << axis;
+    ferrule_status_free(status);
+    return axes;
+}
+
+FR_OPERATOR(Pad, 1, FR_INPUTS(1, 4), .shape_inputs = FR_INPUT(1) | FR_INPUT(3), .variant = PAD, .types = pad_types,
+            .shapes = shapes, .evaluate = evaluate, .mixed_axes = changed_axes, .guess_shape = fr_guess_same_rank,
+            FR_ATTRIBUTES({"mode", ATTR_STRING}, {"paddings", ATTR_INTS, .until = 2},
+                          {"value", ATTR_FLOAT, .until = 11}, {"pads", ATTR_INTS, .since = 2, .until = 11}),
+            FR_HISTORY({11, FR_REDEFINED, .old_max_inputs = 1}, {18, FR_GREW, .old_max_inputs = 3}, {19, FR_EXTENDED}));
+FR_OPERATOR(CenterCropPad, 18, FR_INPUTS(2, 2), .shape_inputs = FR_INPUT(1), .variant = CENTER_CROP_PAD,
+            .types = fr_types_data_and_indices, .shapes = shapes, .evaluate = evaluate,
+            FR_ATTRIBUTES({"axes", ATTR_INTS}));
+FR_OPERATOR(Tile, 6, FR_INPUTS(2, 2), .shape_inputs = FR_INPUT(1), .variant = TILE, .types = fr_types_data_and_indices,
+            .shapes = shapes, .evaluate = evaluate, .rows = fr_rows_repeat, .guess_shape = fr_guess_same_rank);

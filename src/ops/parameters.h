@@ -52,12 +52,25 @@ typedef struct fr_padding {
 // Of Pad, CenterCropPad, or Tile (which wraps round).
 fr_status fr_padding_of(const fr_call *call, fr_padding *padding);
 
+// Softmax, LogSoftmax, Hardmax and LpNormalization work along axes `first` to `end - 1`, taken as one. That is a single
+// axis, except that the first three once took all the axes from `axis` on.
+fr_status fr_softmax_axes_of(const fr_node *node, int rank, int *first, int *end);
+
+// Whether a BatchNormalization takes its statistics from the batch.
+bool fr_batch_norm_is_training(const fr_node *node);
+
+// Whether a Scan has the old form, in which the first input holds lengths and every other has a batch axis first.
+bool fr_scan_is_batched(const fr_node *node);
+
 // Clip gives min(max(x, low), high), and keeps NaN. A bound that is not given is infinite.
 fr_status fr_clip_bounds_of(const fr_call *call, double *low, double *high);
 
+// Whether the node is of a version that aligns its second operand by an axis, and not by NumPy's rule.
+// Those versions lack FR_OP_ELEMENTWISE.
+bool fr_broadcasts_by_axis(const fr_node *node);
+
 // The shape under which an input of an element-wise operator broadcasts by NumPy's rule. That is its own, except
 // for the second operand before opset 7, which `axis` (or for PRelu, the channel axis) aligns with the first.
-// Those old versions lack FR_OP_ELEMENTWISE.
 fr_status fr_operand_shape_of(const fr_call *call, int input, fr_shape *shape);
 
 #endif

@@ -35,7 +35,7 @@ fr_status fr_start_random_streams(fr_graph *graph) {
             if (node->attributes[i].kind == FR_ATTRIBUTE_GRAPH)
                 FR_TRY(fr_start_random_streams(node->attributes[i].graph));
         }
-        const fr_op *op = fr_op_find(node->domain, node->op_type, node->opset);
+        const fr_op *op = fr_op_version(node->opcode, node->opset);
         if (!op || !(op->flags & FR_OP_RANDOM)) continue;
         FR_NEED(node->stream = fr_arena_alloc(&graph->arena, 1, sizeof *node->stream));
         if (getentropy(&node->stream->entropy, sizeof node->stream->entropy) != 0) {
@@ -235,33 +235,26 @@ static fr_status dropout_expand(fr_builder *builder, fr_node *node) {
     return NULL;
 }
 
-#define DRAW(op_name, opset, inputs, kind)                                                                          \
-    {                                                                                                               \
-        .name = (op_name), .since = (opset), .min_inputs = (inputs), .max_inputs = (inputs), .flags = FR_OP_RANDOM, \
-        .variant = (kind), .types = draw_types, .shapes = draw_shapes, .evaluate = draw_evaluate                    \
-    }
+#define DRAW(inputs, kind)                                                                                           \
+    FR_INPUTS(inputs, inputs), .flags = FR_OP_RANDOM, .variant = (kind), .types = draw_types, .shapes = draw_shapes, \
+                               .evaluate = draw_evaluate
 
-const fr_op fr_random_ops[] = {
-    DRAW("RandomUniform", 1, 0, UNIFORM),
-    DRAW("RandomUniformLike", 1, 1, UNIFORM),
-    DRAW("RandomNormal", 1, 0, NORMAL),
-    DRAW("RandomNormalLike", 1, 1, NORMAL),
-    DRAW("Bernoulli", 15, 1, BERNOULLI),
-    {.name = "Multinomial",
-     .since = 7,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .flags = FR_OP_RANDOM,
-     .types = multinomial_types,
-     .shapes = multinomial_shapes,
-     .evaluate = multinomial_evaluate},
-    {.name = "Dropout",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = 3,
-     .max_outputs = 2,
-     .flags = FR_OP_RANDOM,
-     .types = dropout_types,
-     .expand = dropout_expand},
-    {0},
-};
+FR_OPERATOR(RandomUniform, 1, DRAW(0, UNIFORM),
+            FR_ATTRIBUTES({"dtype", ATTR_INT}, {"high", ATTR_FLOAT}, {"low", ATTR_FLOAT}, {"seed", ATTR_FLOAT},
+                          {"shape", ATTR_INTS}));
+FR_OPERATOR(RandomUniformLike, 1, DRAW(1, UNIFORM),
+            FR_ATTRIBUTES({"dtype", ATTR_INT}, {"high", ATTR_FLOAT}, {"low", ATTR_FLOAT}, {"seed", ATTR_FLOAT}));
+FR_OPERATOR(RandomNormal, 1, DRAW(0, NORMAL),
+            FR_ATTRIBUTES({"dtype", ATTR_INT}, {"mean", ATTR_FLOAT}, {"scale", ATTR_FLOAT}, {"seed", ATTR_FLOAT},
+                          {"shape", ATTR_INTS}));
+FR_OPERATOR(RandomNormalLike, 1, DRAW(1, NORMAL),
+            FR_ATTRIBUTES({"dtype", ATTR_INT}, {"mean", ATTR_FLOAT}, {"scale", ATTR_FLOAT}, {"seed", ATTR_FLOAT}));
+FR_OPERATOR(Bernoulli, 15, DRAW(1, BERNOULLI), FR_ATTRIBUTES({"dtype", ATTR_INT}, {"seed", ATTR_FLOAT}));
+FR_OPERATOR(Multinomial, 7, FR_INPUTS(1, 1), .flags = FR_OP_RANDOM, .types = multinomial_types,
+            .shapes = multinomial_shapes, .evaluate = multinomial_evaluate,
+            FR_ATTRIBUTES({"dtype", ATTR_INT}, {"sample_size", ATTR_INT}, {"seed", ATTR_FLOAT}));
+FR_OPERATOR(Dropout, 1, FR_INPUTS(1, 3), .max_outputs = 2, .flags = FR_OP_RANDOM, .types = dropout_types,
+            .expand = dropout_expand,
+            FR_ATTRIBUTES({"is_test", ATTR_INT, .until = 7}, {"ratio", ATTR_FLOAT, .until = 12},
+                          {"seed", ATTR_INT, .since = 12}),
+            FR_HISTORY({7, FR_REDEFINED}, {12, FR_REDEFINED, .old_max_inputs = 1}));

@@ -1,7 +1,9 @@
 // Reductions, and the cumulative operators.
+#include "graph/element.h"
 #include "ops/arithmetic.h"
 #include "ops/loops.h"
 #include "ops/parameters.h"
+#include "ops/row_rules.h"
 #include "ops/rules.h"
 
 typedef enum reduction { SUM, MEAN, PRODUCT, MAXIMUM, MINIMUM, L1, SUM_SQUARE, L2, LOG_SUM, LOG_SUM_EXP } reduction;
@@ -236,44 +238,45 @@ static fr_status cumulative_evaluate(fr_call *call) {
     return NULL;
 }
 
-#define REDUCE(op_name, kind)                                                                                        \
-    {                                                                                                                \
-        .name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = 2, .shape_inputs = 1u << 1, .variant = (kind), \
-        .types = reduce_types, .shapes = reduce_shapes, .evaluate = reduce_evaluate, .flops = reduce_flops           \
-    }
-#define ARG(op_name, kind)                                                                                      \
-    {                                                                                                           \
-        .name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = 1, .variant = (kind), .types = arg_types, \
-        .shapes = reduce_shapes, .evaluate = arg_evaluate, .flops = reduce_flops                                \
-    }
-#define CUMULATIVE(op_name, opset, kind)                                                          \
-    {                                                                                             \
-        .name = (op_name), .since = (opset), .min_inputs = 2, .max_inputs = 2, .variant = (kind), \
-        .types = reduce_types, .shapes = fr_shapes_like_input, .evaluate = cumulative_evaluate    \
-    }
+static uint32_t accumulated_axis(const fr_call *call) {
+    const fr_tensor *input = call->in[1];
+    if (!input->data || fr_shape_count(&input->shape) != 1) return UINT32_MAX;
+    int64_t axis = fr_get_int(input, 0);
+    return fr_only_axis(axis < 0 ? axis + call->in[0]->shape.rank : axis);
+}
 
-const fr_op fr_reduce_ops[] = {
-    REDUCE("ReduceSum", SUM),
-    REDUCE("ReduceMean", MEAN),
-    REDUCE("ReduceProd", PRODUCT),
-    REDUCE("ReduceMax", MAXIMUM),
-    REDUCE("ReduceMin", MINIMUM),
-    REDUCE("ReduceL1", L1),
-    REDUCE("ReduceL2", L2),
-    REDUCE("ReduceSumSquare", SUM_SQUARE),
-    REDUCE("ReduceLogSum", LOG_SUM),
-    REDUCE("ReduceLogSumExp", LOG_SUM_EXP),
-    ARG("ArgMax", MAXIMUM),
-    ARG("ArgMin", MINIMUM),
-    CUMULATIVE("CumSum", 11, SUM),
-    CUMULATIVE("CumProd", 26, PRODUCT),
-    {.name = "LogCumSumExp",
-     .since = 29,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .variant = LOG_SUM_EXP,
-     .types = fr_types_all_floats,
-     .shapes = fr_shapes_like_input,
-     .evaluate = cumulative_evaluate},
-    {0},
-};
+// At opset `moved`, the axes went from an attribute to an input.
+#define REDUCE(kind, moved)                                                                                          \
+    FR_INPUTS(1, 2), .shape_inputs = FR_INPUT(1), .variant = (kind), .types = reduce_types, .shapes = reduce_shapes, \
+                     .evaluate = reduce_evaluate, .flops = reduce_flops, .rows = fr_rows_reduce,                     \
+                     FR_ATTRIBUTES({"axes", ATTR_INTS, .until = (moved)}, {"keepdims", ATTR_SWITCH},                 \
+                                   {"noop_with_empty_axes", ATTR_SWITCH, .since = (moved)}),                         \
+                     FR_HISTORY({moved, FR_REDEFINED, .old_max_inputs = 1})
+#define ARG(kind)                                                                                                      \
+    FR_INPUTS(1, 1),                                                                                                   \
+        .variant = (kind), .types = arg_types, .shapes = reduce_shapes, .evaluate = arg_evaluate,                      \
+        .flops = reduce_flops, .rows = fr_rows_reduce,                                                                 \
+        FR_ATTRIBUTES({"axis", ATTR_INT}, {"keepdims", ATTR_SWITCH}, {"select_last_index", ATTR_SWITCH, .since = 12}), \
+        FR_HISTORY({11, FR_EXTENDED})
+#define CUMULATIVE(kind)                                                                       \
+    FR_INPUTS(2, 2), .variant = (kind), .types = reduce_types, .shapes = fr_shapes_like_input, \
+                     .evaluate = cumulative_evaluate,                                          \
+                     FR_ATTRIBUTES({"exclusive", ATTR_SWITCH}, {"reverse", ATTR_SWITCH})
+
+FR_OPERATOR(ReduceSum, 1, REDUCE(SUM, 13));
+FR_OPERATOR(ReduceMean, 1, REDUCE(MEAN, 18));
+FR_OPERATOR(ReduceProd, 1, REDUCE(PRODUCT, 18));
+FR_OPERATOR(ReduceMax, 1, REDUCE(MAXIMUM, 18));
+FR_OPERATOR(ReduceMin, 1, REDUCE(MINIMUM, 18));
+FR_OPERATOR(ReduceL1, 1, REDUCE(L1, 18));
+FR_OPERATOR(ReduceL2, 1, REDUCE(L2, 18));
+FR_OPERATOR(ReduceSumSquare, 1, REDUCE(SUM_SQUARE, 18));
+FR_OPERATOR(ReduceLogSum, 1, REDUCE(LOG_SUM, 18));
+FR_OPERATOR(ReduceLogSumExp, 1, REDUCE(LOG_SUM_EXP, 18));
+FR_OPERATOR(ArgMax, 1, ARG(MAXIMUM));
+FR_OPERATOR(ArgMin, 1, ARG(MINIMUM));
+FR_OPERATOR(CumSum, 11, CUMULATIVE(SUM), .mixed_axes = accumulated_axis);
+FR_OPERATOR(CumProd, 26, CUMULATIVE(PRODUCT));
+FR_OPERATOR(LogCumSumExp, 29, FR_INPUTS(1, 1), .variant = LOG_SUM_EXP, .types = fr_types_all_floats,
+            .shapes = fr_shapes_like_input, .evaluate = cumulative_evaluate, .mixed_axes = fr_mixes_axis_or_first,
+            FR_ATTRIBUTES({"axis", ATTR_INT}));

@@ -78,14 +78,5 @@ static fr_status types(fr_node *node, fr_arena *arena) {
     return fr_expect_dtype(node, 0, FR_STRINGS);
 }
 
-const fr_op fr_regex_ops[] = {
-    {.name = "RegexFullMatch",
-     .since = 20,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .flags = FR_OP_ELEMENTWISE,
-     .types = types,
-     .shapes = fr_shapes_like_input,
-     .evaluate = evaluate},
-    {0},
-};
+FR_OPERATOR(RegexFullMatch, 20, FR_INPUTS(1, 1), .flags = FR_OP_ELEMENTWISE, .types = types,
+            .shapes = fr_shapes_like_input, .evaluate = evaluate, FR_ATTRIBUTES({"pattern", ATTR_STRING}));

@@ -208,3 +208,20 @@ fr_status fr_shape_append_span(fr_shape *shape, const fr_shape *source, int from
     for (int axis = from; axis < to; axis++) FR_TRY(fr_shape_append(shape, source->dims[axis]));
     return NULL;
 }
+
+// ---- Rank rules ----
+
+fr_shape fr_any_sizes(int64_t rank) {
+    fr_shape shape = {rank < 0 || rank > FR_MAX_RANK ? FR_UNKNOWN : (int)rank};
+    for (int axis = 0; axis < shape.rank; axis++) shape.dims[axis] = FR_UNKNOWN;
+    return shape;
+}
+
+fr_shape fr_sizes_listed_by(const fr_node *node, int input) {
+    const fr_edge *sizes = fr_node_input(node, input);
+    return fr_any_sizes(sizes && sizes->shape.rank == 1 ? sizes->shape.dims[0] : FR_UNKNOWN);
+}
+
+fr_shape fr_guess_same_rank(const fr_node *node) {
+    return fr_any_sizes(node->inputs[0]->shape.rank);
+}

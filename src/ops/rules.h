@@ -72,8 +72,6 @@ fr_status fr_dtype_attribute(const fr_node *node, const char *name, ferrule_dtyp
 fr_status fr_choice_attribute(const fr_node *node, const char *name, const char *const *choices, int *choice);
 #define FR_CHOICE(node, name, choice, ...) \
     fr_choice_attribute(node, name, (const char *const[]){__VA_ARGS__, NULL}, choice)
-// Checks those attributes of any operator that are switches, and so must be 0 or 1. Runtimes disagree about 2.
-fr_status fr_check_switches(const fr_node *node);
 
 // ---- Shapes ----
 
@@ -83,6 +81,13 @@ fr_status fr_shapes_like_input(fr_call *call);
 fr_status fr_shapes_broadcast(fr_call *call);
 // The evaluation of any FR_OP_RESHAPE operator.
 fr_status fr_evaluate_copy(fr_call *call);
+
+// For rank rules. A shape of this rank whose sizes are not known; of unknown rank if no tensor can have that rank.
+fr_shape fr_any_sizes(int64_t rank);
+// The same, with one axis for each element of an input that lists sizes, such as Reshape's second.
+fr_shape fr_sizes_listed_by(const fr_node *node, int input);
+// A ready-made rank rule: the outputs have the first input's rank.
+fr_shape fr_guess_same_rank(const fr_node *node);
 
 // NULL if the output is left out.
 static inline fr_tensor *fr_call_output(const fr_call *call, int index) {

@@ -80,22 +80,9 @@ static fr_status clip_evaluate(fr_call *call) {
     return NULL;
 }
 
-const fr_op fr_select_ops[] = {
-    {.name = "Where",
-     .since = 9,
-     .min_inputs = 3,
-     .max_inputs = 3,
-     .flags = FR_OP_ELEMENTWISE,
-     .types = where_types,
-     .shapes = fr_shapes_broadcast,
-     .evaluate = where_evaluate},
-    {.name = "Clip",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = 3,
-     .flags = FR_OP_ELEMENTWISE,
-     .types = fr_types_all_numbers,
-     .shapes = clip_shapes,
-     .evaluate = clip_evaluate},
-    {0},
-};
+FR_OPERATOR(Where, 9, FR_INPUTS(3, 3), .flags = FR_OP_ELEMENTWISE, .types = where_types, .shapes = fr_shapes_broadcast,
+            .evaluate = where_evaluate);
+FR_OPERATOR(Clip, 1, FR_INPUTS(1, 3), .flags = FR_OP_ELEMENTWISE, .types = fr_types_all_numbers, .shapes = clip_shapes,
+            .evaluate = clip_evaluate,
+            FR_ATTRIBUTES({"max", ATTR_FLOAT, .until = 11}, {"min", ATTR_FLOAT, .until = 11}),
+            FR_HISTORY({11, FR_REDEFINED, .old_max_inputs = 1}));

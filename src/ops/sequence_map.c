@@ -101,13 +101,5 @@ static fr_status expand(fr_builder *builder, fr_node *node) {
     return NULL;
 }
 
-const fr_op fr_sequence_map_ops[] = {
-    {.name = "SequenceMap",
-     .since = 17,
-     .min_inputs = 1,
-     .max_inputs = FR_ANY_COUNT,
-     .max_outputs = FR_ANY_COUNT,
-     .types = types,
-     .expand = expand},
-    {0},
-};
+FR_OPERATOR(SequenceMap, 17, FR_INPUTS(1, FR_ANY_COUNT), .max_outputs = FR_ANY_COUNT, .types = types, .expand = expand,
+            FR_ATTRIBUTES({"body", ATTR_GRAPH}));

@@ -127,41 +127,26 @@ static fr_status unsqueeze_shapes(fr_call *call) {
     return NULL;
 }
 
-#define RESHAPE(op_name, inputs, shape_rule)                                                                    \
-    {                                                                                                           \
-        .name = (op_name), .since = 1, .min_inputs = 1, .max_inputs = (inputs), .flags = FR_OP_RESHAPE,         \
-        .shape_inputs = (inputs) > 1 ? 1u << 1 : 0, .types = fr_types_data_and_indices, .shapes = (shape_rule), \
-        .evaluate = fr_evaluate_copy                                                                            \
-    }
+static fr_shape reshape_guess(const fr_node *node) {
+    return fr_sizes_listed_by(node, 1);
+}
 
-const fr_op fr_shape_ops[] = {
-    {.name = "Shape",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .flags = FR_OP_SHAPE_ONLY,
-     .types = int64_types,
-     .shapes = shape_shapes,
-     .evaluate = shape_evaluate},
-    {.name = "Size",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .flags = FR_OP_SHAPE_ONLY,
-     .types = int64_types,
-     .shapes = size_shapes,
-     .evaluate = size_evaluate},
-    {.name = "Identity",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .flags = FR_OP_RESHAPE,
-     .shapes = fr_shapes_like_input,
-     .evaluate = fr_evaluate_copy,
-     .evaluate_values = identity_values},
-    RESHAPE("Reshape", 2, reshape_shapes),
-    RESHAPE("Flatten", 1, flatten_shapes),
-    RESHAPE("Squeeze", 2, squeeze_shapes),
-    RESHAPE("Unsqueeze", 2, unsqueeze_shapes),
-    {0},
-};
+#define RESHAPE(inputs, shape_rule)                                                               \
+    FR_INPUTS(1, inputs), .flags = FR_OP_RESHAPE, .shape_inputs = (inputs) > 1 ? FR_INPUT(1) : 0, \
+                          .types = fr_types_data_and_indices, .shapes = (shape_rule), .evaluate = fr_evaluate_copy
+
+FR_OPERATOR(Shape, 1, FR_INPUTS(1, 1), .flags = FR_OP_SHAPE_ONLY, .types = int64_types, .shapes = shape_shapes,
+            .evaluate = shape_evaluate,
+            FR_ATTRIBUTES({"end", ATTR_INT, .since = 15}, {"start", ATTR_INT, .since = 15}));
+FR_OPERATOR(Size, 1, FR_INPUTS(1, 1), .flags = FR_OP_SHAPE_ONLY, .types = int64_types, .shapes = size_shapes,
+            .evaluate = size_evaluate);
+FR_OPERATOR(Identity, 1, FR_INPUTS(1, 1), .flags = FR_OP_RESHAPE, .shapes = fr_shapes_like_input,
+            .evaluate = fr_evaluate_copy, .evaluate_values = identity_values);
+FR_OPERATOR(Reshape, 1, RESHAPE(2, reshape_shapes), .guess_shape = reshape_guess,
+            FR_ATTRIBUTES({"shape", ATTR_INTS, .until = 5}, {"allowzero", ATTR_SWITCH, .since = 14}),
+            FR_HISTORY({5, FR_REDEFINED, .old_max_inputs = 1}));
+FR_OPERATOR(Flatten, 1, RESHAPE(1, flatten_shapes), FR_ATTRIBUTES({"axis", ATTR_INT}), FR_HISTORY({11, FR_EXTENDED}));
+FR_OPERATOR(Squeeze, 1, RESHAPE(2, squeeze_shapes), FR_ATTRIBUTES({"axes", ATTR_INTS, .until = 13}),
+            FR_HISTORY({13, FR_REDEFINED, .old_max_inputs = 1}));
+FR_OPERATOR(Unsqueeze, 1, RESHAPE(2, unsqueeze_shapes), FR_ATTRIBUTES({"axes", ATTR_INTS, .until = 13}),
+            FR_HISTORY({13, FR_REDEFINED, .old_max_inputs = 1}));

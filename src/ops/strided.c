@@ -3,6 +3,7 @@
 
 #include "ops/loops.h"
 #include "ops/parameters.h"
+#include "ops/row_rules.h"
 #include "ops/rules.h"
 
 // Fills the output, seen as `shape`, from the input's elements at these strides.
@@ -181,44 +182,25 @@ static fr_status expand_evaluate(fr_call *call) {
     return read_strided(call, &call->out[0].shape, 0, strides);
 }
 
-const fr_op fr_strided_ops[] = {
-    {.name = "Slice",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = 5,
-     .shape_inputs = 0x1e,
-     .types = fr_types_data_and_indices,
-     .shapes = slice_shapes,
-     .evaluate = slice_evaluate},
-    {.name = "Transpose",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .shapes = transpose_shapes,
-     .evaluate = transpose_evaluate},
-    {.name = "DepthToSpace",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .variant = TO_SPACE,
-     .types = block_move_types,
-     .shapes = block_move_shapes,
-     .evaluate = block_move_evaluate},
-    {.name = "SpaceToDepth",
-     .since = 1,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .variant = TO_DEPTH,
-     .types = block_move_types,
-     .shapes = block_move_shapes,
-     .evaluate = block_move_evaluate},
-    {.name = "Expand",
-     .since = 8,
-     .min_inputs = 2,
-     .max_inputs = 2,
-     .shape_inputs = 1u << 1,
-     .types = fr_types_data_and_indices,
-     .shapes = expand_shapes,
-     .evaluate = expand_evaluate},
-    {0},
-};
+static fr_shape expand_guess(const fr_node *node) {
+    int own = node->inputs[0]->shape.rank, target = fr_sizes_listed_by(node, 1).rank;
+    return fr_any_sizes(own == FR_UNKNOWN || target == FR_UNKNOWN ? FR_UNKNOWN : fr_max(own, target));
+}
+
+FR_OPERATOR(Slice, 1, FR_INPUTS(1, 5), .shape_inputs = FR_INPUT(1) | FR_INPUT(2) | FR_INPUT(3) | FR_INPUT(4),
+            .types = fr_types_data_and_indices, .shapes = slice_shapes, .evaluate = slice_evaluate,
+            .flags = FR_OP_MOVES_DATA, .rows = fr_rows_slice, .guess_shape = fr_guess_same_rank,
+            FR_ATTRIBUTES({"axes", ATTR_INTS, .until = 10}, {"ends", ATTR_INTS, .until = 10},
+                          {"starts", ATTR_INTS, .until = 10}),
+            FR_HISTORY({10, FR_REDEFINED, .old_max_inputs = 1}, {11, FR_EXTENDED}));
+FR_OPERATOR(Transpose, 1, FR_INPUTS(1, 1), .shapes = transpose_shapes, .evaluate = transpose_evaluate,
+            .flags = FR_OP_MOVES_DATA, .rows = fr_rows_transpose, FR_ATTRIBUTES({"perm", ATTR_INTS}));
+FR_OPERATOR(DepthToSpace, 1, FR_INPUTS(1, 1), .variant = TO_SPACE, .types = block_move_types,
+            .shapes = block_move_shapes, .evaluate = block_move_evaluate, .mixed_axes = fr_mixes_image_axes,
+            FR_ATTRIBUTES({"blocksize", ATTR_INT}, {"mode", ATTR_STRING, .since = 11}));
+FR_OPERATOR(SpaceToDepth, 1, FR_INPUTS(1, 1), .variant = TO_DEPTH, .types = block_move_types,
+            .shapes = block_move_shapes, .evaluate = block_move_evaluate, .mixed_axes = fr_mixes_image_axes,
+            FR_ATTRIBUTES({"blocksize", ATTR_INT}, {"mode", ATTR_STRING, .since = 28}));
+FR_OPERATOR(Expand, 8, FR_INPUTS(2, 2), .shape_inputs = FR_INPUT(1), .types = fr_types_data_and_indices,
+            .shapes = expand_shapes, .evaluate = expand_evaluate, .flags = FR_OP_MOVES_DATA, .rows = fr_rows_repeat,
+            .guess_shape = expand_guess);

@@ -199,27 +199,10 @@ static fr_status normalizer_values(const fr_node *node, ferrule_value *const *in
     return status;
 }
 
-const fr_op fr_strings_ops[] = {
-    {.name = "StringConcat",
-     .since = 20,
-     .min_inputs = 2,
-     .max_inputs = 2,
-     .flags = FR_OP_ELEMENTWISE,
-     .types = string_types,
-     .shapes = fr_shapes_broadcast,
-     .evaluate = concat_evaluate},
-    {.name = "StringSplit",
-     .since = 20,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .max_outputs = 2,
-     .types = string_types,
-     .evaluate_values = split_values},
-    {.name = "StringNormalizer",
-     .since = 10,
-     .min_inputs = 1,
-     .max_inputs = 1,
-     .types = normalizer_types,
-     .evaluate_values = normalizer_values},
-    {0},
-};
+FR_OPERATOR(StringConcat, 20, FR_INPUTS(2, 2), .flags = FR_OP_ELEMENTWISE, .types = string_types,
+            .shapes = fr_shapes_broadcast, .evaluate = concat_evaluate);
+FR_OPERATOR(StringSplit, 20, FR_INPUTS(1, 1), .max_outputs = 2, .types = string_types, .evaluate_values = split_values,
+            FR_ATTRIBUTES({"delimiter", ATTR_STRING}, {"maxsplit", ATTR_INT}));
+FR_OPERATOR(StringNormalizer, 10, FR_INPUTS(1, 1), .types = normalizer_types, .evaluate_values = normalizer_values,
+            FR_ATTRIBUTES({"case_change_action", ATTR_STRING}, {"is_case_sensitive", ATTR_SWITCH},
+                          {"locale", ATTR_STRING}, {"stopwords", ATTR_STRINGS}));

@@ -1,270 +1,256 @@
-// Element-wise operators of one input: mathematical functions, activations and tests.
+// Element-wise operators of one input: mathematical functions, activations and tests. Each is its descriptor, after
+// the function of one element that it applies if libm has none.
 #include <math.h>
 
 #include "ops/loops.h"
 #include "ops/rules.h"
 
-typedef enum unary {
-    // Those up to LAST_EXACT have an integer form.
-    ABS,
-    NEG,
-    SIGN,
-    RELU,
-    NOT,
-    BITWISE_NOT,
-    LAST_EXACT = BITWISE_NOT,
-    CEIL,
-    FLOOR,
-    ROUND,
-    RECIPROCAL,
-    SQRT,
-    EXP,
-    EXPM1,
-    LOG,
-    LOG1P,
-    ERF,
-    SIN,
-    COS,
-    TAN,
-    ASIN,
-    ACOS,
-    ATAN,
-    SINH,
-    COSH,
-    TANH,
-    ASINH,
-    ACOSH,
-    ATANH,
-    SIGMOID,
-    HARD_SIGMOID,
-    HARD_SWISH,
-    SWISH,
-    LEAKY_RELU,
-    THRESHOLDED_RELU,
-    ELU,
-    SELU,
-    CELU,
-    GELU,
-    TANH_GELU,
-    MISH,
-    SOFTPLUS,
-    SOFTSIGN,
-    SHRINK,
-    IS_NAN,
-    IS_INF,
-} unary;
+#define MOST_ATTRIBUTES 2
 
-// An operator with its attributes, of which none has more than two.
-typedef struct function {
-    unary kind;
-    double alpha, beta;
-} function;
+typedef struct fr_scalar_function {
+    double (*plain)(double x);
+    // In place of `plain`. `a` has the values of the operator's attributes, in the order of its descriptor.
+    double (*with_attributes)(double x, const double *a);
+    int64_t (*exact)(int64_t x, bool is_negative); // for integers and bools; if NULL, they go through double
+    uint64_t dtypes;                               // of the input; 0 means FR_FLOATS
+    bool gives_bool;                               // otherwise the output has the input's type
+} fr_scalar_function;
 
-static fr_status function_of(const fr_node *node, function *f) {
-    *f = (function){.kind = (unary)node->op->variant};
-    switch (f->kind) {
-    case HARD_SIGMOID:
-        f->alpha = ferrule_node_float(node, "alpha", 0.2f);
-        f->beta = ferrule_node_float(node, "beta", 0.5f);
-        break;
-    case LEAKY_RELU: f->alpha = ferrule_node_float(node, "alpha", 0.01f); break;
-    case SWISH:
-    case THRESHOLDED_RELU:
-    case ELU:
-    case CELU: f->alpha = ferrule_node_float(node, "alpha", 1); break;
-    case SELU:
-        f->alpha = ferrule_node_float(node, "alpha", node->opset < 6 ? 1.6732f : 1.67326319217681884765625f);
-        f->beta = ferrule_node_float(node, "gamma", node->opset < 6 ? 1.0507f : 1.05070102214813232421875f);
-        break;
-    case SHRINK:
-        f->alpha = ferrule_node_float(node, "lambd", 0.5f);
-        f->beta = ferrule_node_float(node, "bias", 0);
-        break;
-    case IS_INF:
-        f->alpha = ferrule_node_int(node, "detect_negative", 1) != 0;
-        f->beta = ferrule_node_int(node, "detect_positive", 1) != 0;
-        break;
-    case GELU: {
-        int uses_tanh = 0;
-        FR_TRY(fr_choice_attribute(node, "approximate", (const char *[]){"none", "tanh", NULL}, &uses_tanh));
-        if (uses_tanh) f->kind = TANH_GELU;
-        break;
-    }
-    default: break;
-    }
-    return NULL;
+static fr_status types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    const fr_scalar_function *f = node->op->scalar;
+    uint64_t dtypes = f->dtypes ? f->dtypes : FR_FLOATS;
+    if (!f->gives_bool) return fr_types_alike(node, dtypes);
+    fr_set_output_dtype(node, 0, FERRULE_BOOL);
+    return fr_expect_dtype(node, 0, dtypes);
 }
 
-static double sigmoid(double x) {
-    return 1 / (1 + exp(-x));
-}
-
-static double softplus(double x) {
-    return x > 0 ? x + log1p(exp(-x)) : log1p(exp(x));
-}
-
-static double clamp_to_unit(double x) {
-    return x < 0 ? 0 : x > 1 ? 1 : x;
-}
-
-static double round_to_even(double x) {
-    return fabs(x - trunc(x)) == 0.5 ? 2 * round(x / 2) : round(x);
-}
-
-static double apply_real(const function *f, double x) {
-    switch (f->kind) {
-    case ABS: return fabs(x);
-    case NEG: return -x;
-    case SIGN: return x > 0 ? 1 : x < 0 ? -1 : x;
-    case RELU: return x < 0 ? 0 : x;
-    case CEIL: return ceil(x);
-    case FLOOR: return floor(x);
-    case ROUND: return round_to_even(x);
-    case RECIPROCAL: return 1 / x;
-    case SQRT: return sqrt(x);
-    case EXP: return exp(x);
-    case EXPM1: return expm1(x);
-    case LOG: return log(x);
-    case LOG1P: return log1p(x);
-    case ERF: return erf(x);
-    case SIN: return sin(x);
-    case COS: return cos(x);
-    case TAN: return tan(x);
-    case ASIN: return asin(x);
-    case ACOS: return acos(x);
-    case ATAN: return atan(x);
-    case SINH: return sinh(x);
-    case COSH: return cosh(x);
-    case TANH: return tanh(x);
-    case ASINH: return asinh(x);
-    case ACOSH: return acosh(x);
-    case ATANH: return atanh(x);
-    case SIGMOID: return sigmoid(x);
-    case HARD_SIGMOID: return clamp_to_unit(f->alpha * x + f->beta);
-    case HARD_SWISH: return x * clamp_to_unit(x / 6 + 0.5);
-    case SWISH: return x * sigmoid(f->alpha * x);
-    case LEAKY_RELU: return x < 0 ? f->alpha * x : x;
-    case THRESHOLDED_RELU: return x > f->alpha ? x : 0;
-    case ELU: return x < 0 ? f->alpha * expm1(x) : x;
-    case SELU: return f->beta * (x > 0 ? x : f->alpha * expm1(x));
-    case CELU: return x > 0 ? x : f->alpha * expm1(x / f->alpha);
-    case GELU: return 0.5 * x * erfc(-x * M_SQRT1_2);
-    case TANH_GELU: return 0.5 * x * (1 + tanh(sqrt(M_2_PI) * (x + 0.044715 * x * x * x)));
-    case MISH: return x * tanh(softplus(x));
-    case SOFTPLUS: return softplus(x);
-    case SOFTSIGN: return x / (1 + fabs(x));
-    case SHRINK: return x < -f->alpha ? x + f->beta : x > f->alpha ? x - f->beta : 0;
-    case IS_NAN: return isnan(x) != 0;
-    case IS_INF: return x == -INFINITY ? f->alpha : x == INFINITY ? f->beta : 0;
-    default: return x;
-    }
-}
-
-static int64_t apply_integer(unary kind, int64_t x, bool is_signed) {
-    bool negative = is_signed && x < 0;
-    int64_t opposite = (int64_t)(0 - (uint64_t)x);
-    switch (kind) {
-    case ABS: return negative ? opposite : x;
-    case NEG: return opposite;
-    case SIGN: return negative ? -1 : x != 0;
-    case RELU: return negative ? 0 : x;
-    case NOT: return !x;
-    default: return ~x;
-    }
-}
-
-static fr_status evaluate(fr_call *call) {
+static fr_status apply(const fr_call *call, const fr_scalar_function *f) {
+    const fr_node *node = call->node;
     const fr_tensor *x = call->in[0], *y = &call->out[0];
-    function f;
-    FR_TRY(function_of(call->node, &f));
-    bool exact = f.kind <= LAST_EXACT && !fr_dtype_is_float(x->dtype), is_signed = fr_dtype_is_signed(x->dtype);
+    double a[MOST_ATTRIBUTES] = {0};
+    const fr_known_attribute *known = NULL;
+    for (int i = 0;
+         f->with_attributes && i < MOST_ATTRIBUTES && (known = fr_schema_next(node->opcode, node->opset, known)); i++)
+        a[i] = fr_node_number(node, known->name);
+
+    bool exact = f->exact && !fr_dtype_is_float(x->dtype), is_signed = fr_dtype_is_signed(x->dtype);
     int64_t count = fr_shape_count(&x->shape);
     for (int64_t first = 0; first < count; first += FR_RUN) {
         int64_t length = fr_min(FR_RUN, count - first);
         if (exact) {
             int64_t values[FR_RUN];
             fr_load_ints(x, first, 1, length, values);
-            for (int64_t i = 0; i < length; i++) values[i] = apply_integer(f.kind, values[i], is_signed);
+            for (int64_t i = 0; i < length; i++) values[i] = f->exact(values[i], is_signed && values[i] < 0);
             fr_store_ints(y, first, length, values);
         } else {
             double values[FR_RUN];
             fr_load_reals(x, first, 1, length, values);
-            for (int64_t i = 0; i < length; i++) values[i] = apply_real(&f, values[i]);
+            for (int64_t i = 0; i < length; i++)
+                values[i] = f->with_attributes ? f->with_attributes(values[i], a) : f->plain(values[i]);
             fr_store_reals(y, first, length, values);
         }
     }
     return NULL;
 }
 
-static fr_status types(fr_node *node, fr_arena *arena) {
-    (void)arena;
-    function f;
-    FR_TRY(function_of(node, &f));
-    switch (f.kind) {
-    case NOT: return fr_types_alike(node, FR_BOOLS);
-    case BITWISE_NOT: return fr_types_alike(node, FR_INTEGERS);
-    case ABS:
-    case NEG:
-    case SIGN:
-    case RELU:
-    case ERF:
-    case SHRINK: return fr_types_alike(node, FR_NUMBERS);
-    case IS_NAN:
-    case IS_INF: fr_set_output_dtype(node, 0, FERRULE_BOOL); return fr_expect_dtype(node, 0, FR_FLOATS | FR_FLOAT8S);
-    default: return fr_types_alike(node, FR_FLOATS);
-    }
+static fr_status evaluate(fr_call *call) {
+    return apply(call, call->node->op->scalar);
 }
 
-#define UNARY(op_name, opset, kind)                                                                        \
-    {                                                                                                      \
-        .name = (op_name), .since = (opset), .min_inputs = 1, .max_inputs = 1, .flags = FR_OP_ELEMENTWISE, \
-        .variant = (kind), .types = types, .shapes = fr_shapes_like_input, .evaluate = evaluate            \
-    }
+#define ELEMENTWISE FR_INPUTS(1, 1), .flags = FR_OP_ELEMENTWISE, .shapes = fr_shapes_like_input
+// The arguments are the fields of a fr_scalar_function.
+#define UNARY(...) \
+    ELEMENTWISE, .types = types, .evaluate = evaluate, .scalar = (&(const fr_scalar_function){__VA_ARGS__})
 
-const fr_op fr_unary_ops[] = {
-    UNARY("Abs", 1, ABS),
-    UNARY("Acos", 7, ACOS),
-    UNARY("Acosh", 9, ACOSH),
-    UNARY("Asin", 7, ASIN),
-    UNARY("Asinh", 9, ASINH),
-    UNARY("Atan", 7, ATAN),
-    UNARY("Atanh", 9, ATANH),
-    UNARY("BitwiseNot", 18, BITWISE_NOT),
-    UNARY("Ceil", 1, CEIL),
-    UNARY("Celu", 12, CELU),
-    UNARY("Cos", 7, COS),
-    UNARY("Cosh", 9, COSH),
-    UNARY("Elu", 1, ELU),
-    UNARY("Erf", 9, ERF),
-    UNARY("Exp", 1, EXP),
-    UNARY("Expm1", 29, EXPM1),
-    UNARY("Floor", 1, FLOOR),
-    UNARY("Gelu", 20, GELU),
-    UNARY("HardSigmoid", 1, HARD_SIGMOID),
-    UNARY("HardSwish", 14, HARD_SWISH),
-    UNARY("IsInf", 10, IS_INF),
-    UNARY("IsNaN", 9, IS_NAN),
-    UNARY("LeakyRelu", 1, LEAKY_RELU),
-    UNARY("Log", 1, LOG),
-    UNARY("Log1p", 29, LOG1P),
-    UNARY("Mish", 18, MISH),
-    UNARY("Neg", 1, NEG),
-    UNARY("Not", 1, NOT),
-    UNARY("Reciprocal", 1, RECIPROCAL),
-    UNARY("Relu", 1, RELU),
-    UNARY("Round", 11, ROUND),
-    UNARY("Selu", 1, SELU),
-    UNARY("Shrink", 9, SHRINK),
-    UNARY("Sigmoid", 1, SIGMOID),
-    UNARY("Sign", 9, SIGN),
-    UNARY("Sin", 7, SIN),
-    UNARY("Sinh", 9, SINH),
-    UNARY("Softplus", 1, SOFTPLUS),
-    UNARY("Softsign", 1, SOFTSIGN),
-    UNARY("Sqrt", 1, SQRT),
-    UNARY("Swish", 24, SWISH),
-    UNARY("Tan", 7, TAN),
-    UNARY("Tanh", 1, TANH),
-    UNARY("ThresholdedRelu", 10, THRESHOLDED_RELU),
-    {0},
-};
+// ---- Mathematical functions ----
+
+FR_OPERATOR(Acos, 7, UNARY(acos));
+FR_OPERATOR(Acosh, 9, UNARY(acosh));
+FR_OPERATOR(Asin, 7, UNARY(asin));
+FR_OPERATOR(Asinh, 9, UNARY(asinh));
+FR_OPERATOR(Atan, 7, UNARY(atan));
+FR_OPERATOR(Atanh, 9, UNARY(atanh));
+FR_OPERATOR(Ceil, 1, UNARY(ceil));
+FR_OPERATOR(Cos, 7, UNARY(cos));
+FR_OPERATOR(Cosh, 9, UNARY(cosh));
+FR_OPERATOR(Erf, 9, UNARY(erf, .dtypes = FR_NUMBERS));
+FR_OPERATOR(Exp, 1, UNARY(exp));
+FR_OPERATOR(Expm1, 29, UNARY(expm1));
+FR_OPERATOR(Floor, 1, UNARY(floor));
+FR_OPERATOR(Log, 1, UNARY(log));
+FR_OPERATOR(Log1p, 29, UNARY(log1p));
+FR_OPERATOR(Sin, 7, UNARY(sin));
+FR_OPERATOR(Sinh, 9, UNARY(sinh));
+FR_OPERATOR(Sqrt, 1, UNARY(sqrt));
+FR_OPERATOR(Tan, 7, UNARY(tan));
+FR_OPERATOR(Tanh, 1, UNARY(tanh));
+
+static double reciprocal(double x) {
+    return 1 / x;
+}
+FR_OPERATOR(Reciprocal, 1, UNARY(reciprocal));
+
+static double round_to_even(double x) {
+    return fabs(x - trunc(x)) == 0.5 ? 2 * round(x / 2) : round(x);
+}
+FR_OPERATOR(Round, 11, UNARY(round_to_even));
+
+// ---- Those with a form for integers, which wraps round ----
+
+static double negate(double x) {
+    return -x;
+}
+
+static int64_t negate_exactly(int64_t x, bool is_negative) {
+    (void)is_negative;
+    return (int64_t)(0 - (uint64_t)x);
+}
+FR_OPERATOR(Neg, 1, UNARY(negate, .exact = negate_exactly, .dtypes = FR_NUMBERS));
+
+static int64_t abs_exactly(int64_t x, bool is_negative) {
+    return is_negative ? negate_exactly(x, true) : x;
+}
+FR_OPERATOR(Abs, 1, UNARY(fabs, .exact = abs_exactly, .dtypes = FR_NUMBERS));
+
+static double sign(double x) {
+    return x > 0 ? 1 : x < 0 ? -1 : x;
+}
+
+static int64_t sign_exactly(int64_t x, bool is_negative) {
+    return is_negative ? -1 : x != 0;
+}
+FR_OPERATOR(Sign, 9, UNARY(sign, .exact = sign_exactly, .dtypes = FR_NUMBERS));
+
+static double relu(double x) {
+    return x < 0 ? 0 : x;
+}
+
+static int64_t relu_exactly(int64_t x, bool is_negative) {
+    return is_negative ? 0 : x;
+}
+FR_OPERATOR(Relu, 1, UNARY(relu, .exact = relu_exactly, .dtypes = FR_NUMBERS));
+
+static int64_t logical_not(int64_t x, bool is_negative) {
+    (void)is_negative;
+    return !x;
+}
+FR_OPERATOR(Not, 1, UNARY(.exact = logical_not, .dtypes = FR_BOOLS));
+
+static int64_t bitwise_not(int64_t x, bool is_negative) {
+    (void)is_negative;
+    return ~x;
+}
+FR_OPERATOR(BitwiseNot, 18, UNARY(.exact = bitwise_not, .dtypes = FR_INTEGERS));
+
+// ---- Activations ----
+
+static double sigmoid(double x) {
+    return 1 / (1 + exp(-x));
+}
+FR_OPERATOR(Sigmoid, 1, UNARY(sigmoid));
+
+static double hard_sigmoid(double x, const double *a) {
+    double y = a[0] * x + a[1];
+    return y < 0 ? 0 : y > 1 ? 1 : y;
+}
+FR_OPERATOR(HardSigmoid, 1, UNARY(.with_attributes = hard_sigmoid),
+            FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 0.2f}, {"beta", ATTR_FLOAT, .otherwise = 0.5f}));
+
+static double hard_swish(double x) {
+    return x * hard_sigmoid(x / 6, (const double[]){1, 0.5});
+}
+FR_OPERATOR(HardSwish, 14, UNARY(hard_swish));
+
+static double swish(double x, const double *a) {
+    return x * sigmoid(a[0] * x);
+}
+FR_OPERATOR(Swish, 24, UNARY(.with_attributes = swish), FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 1}));
+
+static double leaky_relu(double x, const double *a) {
+    return x < 0 ? a[0] * x : x;
+}
+FR_OPERATOR(LeakyRelu, 1, UNARY(.with_attributes = leaky_relu),
+            FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 0.01f}));
+
+static double thresholded_relu(double x, const double *a) {
+    return x > a[0] ? x : 0;
+}
+FR_OPERATOR(ThresholdedRelu, 10, UNARY(.with_attributes = thresholded_relu),
+            FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 1}));
+
+static double elu(double x, const double *a) {
+    return x < 0 ? a[0] * expm1(x) : x;
+}
+FR_OPERATOR(Elu, 1, UNARY(.with_attributes = elu), FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 1}));
+
+static double selu(double x, const double *a) {
+    return a[1] * (x > 0 ? x : a[0] * expm1(x));
+}
+FR_OPERATOR(Selu, 1, UNARY(.with_attributes = selu),
+            FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .until = 6, .otherwise = 1.6732f},
+                          {"gamma", ATTR_FLOAT, .until = 6, .otherwise = 1.0507f},
+                          {"alpha", ATTR_FLOAT, .since = 6, .otherwise = 1.67326319217681884765625f},
+                          {"gamma", ATTR_FLOAT, .since = 6, .otherwise = 1.05070102214813232421875f}));
+
+static double celu(double x, const double *a) {
+    return x > 0 ? x : a[0] * expm1(x / a[0]);
+}
+FR_OPERATOR(Celu, 12, UNARY(.with_attributes = celu), FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 1}));
+
+static double softplus(double x) {
+    return x > 0 ? x + log1p(exp(-x)) : log1p(exp(x));
+}
+FR_OPERATOR(Softplus, 1, UNARY(softplus));
+
+static double mish(double x) {
+    return x * tanh(softplus(x));
+}
+FR_OPERATOR(Mish, 18, UNARY(mish));
+
+static double softsign(double x) {
+    return x / (1 + fabs(x));
+}
+FR_OPERATOR(Softsign, 1, UNARY(softsign));
+
+static double shrink(double x, const double *a) {
+    return x < -a[0] ? x + a[1] : x > a[0] ? x - a[1] : 0;
+}
+FR_OPERATOR(Shrink, 9, UNARY(.with_attributes = shrink, .dtypes = FR_NUMBERS),
+            FR_ATTRIBUTES({"lambd", ATTR_FLOAT, .otherwise = 0.5f}, {"bias", ATTR_FLOAT}));
+
+static double gelu(double x) {
+    return 0.5 * x * erfc(-x * M_SQRT1_2);
+}
+
+static double tanh_gelu(double x) {
+    return 0.5 * x * (1 + tanh(sqrt(M_2_PI) * (x + 0.044715 * x * x * x)));
+}
+
+static fr_status gelu_types(fr_node *node, fr_arena *arena) {
+    int uses_tanh;
+    FR_TRY(FR_CHOICE(node, "approximate", &uses_tanh, "none", "tanh"));
+    return fr_types_all_floats(node, arena);
+}
+
+static fr_status gelu_evaluate(fr_call *call) {
+    int uses_tanh = 0;
+    FR_TRY(FR_CHOICE(call->node, "approximate", &uses_tanh, "none", "tanh"));
+    return apply(call, &(fr_scalar_function){uses_tanh ? tanh_gelu : gelu});
+}
+FR_OPERATOR(Gelu, 20, ELEMENTWISE, .types = gelu_types, .evaluate = gelu_evaluate,
+            FR_ATTRIBUTES({"approximate", ATTR_STRING}));
+
+// ---- Tests ----
+
+static double is_nan(double x) {
+    return isnan(x) != 0;
+}
+FR_OPERATOR(IsNaN, 9, UNARY(is_nan, .dtypes = FR_FLOATS | FR_FLOAT8S, .gives_bool = true));
+
+static double is_inf(double x, const double *a) {
+    return x == -INFINITY ? a[0] : x == INFINITY ? a[1] : 0;
+}
+FR_OPERATOR(IsInf, 10, UNARY(.with_attributes = is_inf, .dtypes = FR_FLOATS | FR_FLOAT8S, .gives_bool = true),
+            FR_ATTRIBUTES({"detect_negative", ATTR_SWITCH, .otherwise = 1},
+                          {"detect_positive", ATTR_SWITCH, .otherwise = 1}));

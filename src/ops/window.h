@@ -6,6 +6,15 @@
 
 #define FR_MAX_SPATIAL (FR_MAX_RANK - 2)
 
+#define FR_WINDOW_ATTRIBUTES                                                       \
+    {"auto_pad", ATTR_STRING}, {"kernel_shape", ATTR_INTS}, {"pads", ATTR_INTS}, { \
+        "strides", ATTR_INTS                                                       \
+    }
+#define FR_CONV_ATTRIBUTES                            \
+    FR_WINDOW_ATTRIBUTES, {"dilations", ATTR_INTS}, { \
+        "group", ATTR_INT                             \
+    }
+
 typedef struct fr_window {
     int rank; // spatial axes
     int64_t input[FR_MAX_SPATIAL], output[FR_MAX_SPATIAL], kernel[FR_MAX_SPATIAL];

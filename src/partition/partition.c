@@ -175,11 +175,10 @@ static bool uses_operator(const fr_graph *graph, const char *name) {
 static fr_status check_excluded_op(const fr_graph *graph, const char *name) {
     if (uses_operator(graph, name)) return NULL;
     fr_suggestion suggestion = {.wanted = name};
-    const fr_op *op;
-    for (size_t i = 0; (op = fr_op_at(i)); i++) {
-        if (fr_node_has_op_name(&(fr_node){.domain = op->domain ? op->domain : "", .op_type = op->name}, name))
+    for (fr_opcode op = OP_UNKNOWN + 1; op < OP_COUNT; op++) {
+        if (fr_node_has_op_name(&(fr_node){.domain = fr_opcode_domain(op), .op_type = fr_opcode_name(op)}, name))
             return NULL;
-        fr_suggest(&suggestion, op->name);
+        fr_suggest(&suggestion, fr_opcode_name(op));
     }
     fr_text text = {0};
     fr_text_add(&text, "option exclude_ops: unknown operator '%s'", name);

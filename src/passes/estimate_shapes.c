@@ -1,6 +1,6 @@
 // Hints of shapes and costs, from two trials side by side: one at the nominal sizes, and one at larger sizes. What
 // differs between them is dynamic. Where a rule fails or is missing, both go on from a guess.
-#include "base/numbers.h"
+#include "ops/rules.h"
 #include "passes/trial.h"
 
 enum { NOMINAL, LARGER, TRIALS };
@@ -42,13 +42,6 @@ static fr_status assume(fr_trial *trials, const fr_edge *edge, const fr_shape *g
     return NULL;
 }
 
-static fr_shape any_sizes(int64_t rank) {
-    if (rank < 0 || rank > FR_MAX_RANK) return unknown_shape;
-    fr_shape shape = {(int)rank};
-    for (int axis = 0; axis < rank; axis++) shape.dims[axis] = FR_UNKNOWN;
-    return shape;
-}
-
 static fr_shape in_common(const fr_shape *a, const fr_shape *b) {
     if (a->rank != b->rank) return unknown_shape;
     fr_shape shape = *a;
@@ -59,14 +52,6 @@ static fr_shape in_common(const fr_shape *a, const fr_shape *b) {
 }
 
 // ---- Guesses ----
-
-static fr_shape hint_of(const fr_edge *edge) {
-    return edge ? edge->shape : unknown_shape;
-}
-
-static fr_shape sized_by(const fr_edge *sizes) {
-    return sizes && sizes->shape.rank == 1 ? any_sizes(sizes->shape.dims[0]) : unknown_shape;
-}
 
 // Nominal sizes need not fit each other (a mask that is as long as two other inputs together), but real ones will.
 static fr_shape guess_broadcast(const fr_node *node) {
@@ -88,27 +73,12 @@ static fr_shape guess_broadcast(const fr_node *node) {
 }
 
 static fr_shape guess_output(const fr_node *node) {
-    static const fr_opcode keep_rank[] = {OP_Concat, OP_Pad,  OP_Resize, OP_Slice,
-                                          OP_Split,  OP_Tile, OP_TopK,   OP_Upsample};
     if (!node->op) return unknown_shape;
-    const fr_edge *first = fr_node_input(node, 0);
-    if (node->op->flags & FR_OP_ELEMENTWISE) return guess_broadcast(node);
-    if (fr_node_is(node, OP_Reshape)) return sized_by(fr_node_input(node, 1));
-    if (fr_node_is(node, OP_ConstantOfShape)) return sized_by(first);
-    if (fr_node_is(node, OP_Range)) return any_sizes(1);
-    if (fr_node_is(node, OP_NonZero)) return (fr_shape){2, {hint_of(first).rank, FR_UNKNOWN}};
-    if (fr_node_is(node, OP_NonMaxSuppression)) return (fr_shape){2, {FR_UNKNOWN, 3}};
-    if (fr_node_is(node, OP_Expand)) {
-        int own = hint_of(first).rank, target = sized_by(fr_node_input(node, 1)).rank;
-        return own == FR_UNKNOWN || target == FR_UNKNOWN ? unknown_shape : any_sizes(fr_max(own, target));
-    }
-    for (size_t i = 0; i < FR_COUNT_OF(keep_rank); i++) {
-        if (fr_node_is(node, keep_rank[i])) return any_sizes(hint_of(first).rank);
-    }
-    return unknown_shape;
+    if (node->op->guess_shape) return node->op->guess_shape(node);
+    return node->op->flags & FR_OP_ELEMENTWISE ? guess_broadcast(node) : unknown_shape;
 }
 
-// A product and a sum for each element of each input, which at least tells heavy nodes from light ones.
+// A multiplication and an addition for each element of each input, which at least tells heavy nodes from light ones.
 static double guess_flops(const fr_trial *trial, const fr_node *node) {
     if (node->op && node->op->flags & (FR_OP_RESHAPE | FR_OP_SHAPE_ONLY | FR_OP_CONTROL)) return 0;
     double flops = 0;
@@ -134,7 +104,7 @@ static fr_status estimate_body(const fr_trial *trial, const fr_node *node, fr_gr
             inner->shape = outer->shape;
         } else if (is_loop) { // carried values start as the node's inputs, but may change size
             outer = i >= 2 ? node->inputs[i] : NULL;
-            if (inner->shape.rank == FR_UNKNOWN) inner->shape = any_sizes(outer ? outer->shape.rank : 0);
+            if (inner->shape.rank == FR_UNKNOWN) inner->shape = fr_any_sizes(outer ? outer->shape.rank : 0);
         }
         shapes[i] = outer && trial->tensors[outer->id] ? trial->tensors[outer->id]->shape : unknown_shape;
     }
@@ -151,7 +121,7 @@ static fr_shape guess_from_bodies(const fr_node *node, int output) {
     if (!fr_node_is(node, OP_Loop)) return unknown_shape;
     const fr_shape *step = &fr_body_named(node, "body")->outputs.items[1 + output]->shape;
     if (2 + output < node->input_count - node->capture_count) return in_common(step, &node->inputs[2 + output]->shape);
-    fr_shape stacked = step->rank == FR_UNKNOWN ? unknown_shape : any_sizes(step->rank + 1);
+    fr_shape stacked = step->rank == FR_UNKNOWN ? unknown_shape : fr_any_sizes(step->rank + 1);
     for (int axis = 1; axis < stacked.rank; axis++) stacked.dims[axis] = step->dims[axis - 1];
     return stacked;
 }
@@ -169,7 +139,7 @@ static fr_status settle_output(fr_trial *trials, const fr_node *node, int output
         edge->shape =
             node->op && node->op->flags & FR_OP_CONTROL ? guess_from_bodies(node, output) : guess_output(node);
     }
-    if (nominal && edge->shape.rank != nominal->shape.rank) edge->shape = any_sizes(nominal->shape.rank);
+    if (nominal && edge->shape.rank != nominal->shape.rank) edge->shape = fr_any_sizes(nominal->shape.rank);
     return assume(trials, edge, nominal ? &nominal->shape : NULL, false);
 }
 

@@ -1,7 +1,7 @@
 // Finding descriptors and inferring types, through the bodies of control flow too.
 #include "base/log.h"
+#include "ops/parameters.h"
 #include "ops/rules.h"
-#include "ops/schema.h"
 #include "passes/steps.h"
 
 static bool is_known_tensor(const fr_type *type) {
@@ -87,7 +87,7 @@ static fr_status infer_loop(fr_node *node) {
 }
 
 static fr_status infer_scan(fr_node *node) {
-    int first = node->opset < 9; // opset 8 starts with the sequences' lengths
+    int first = fr_scan_is_batched(node); // that form starts with the sequences' lengths
     int inputs = node->input_count - node->capture_count - first;
     int64_t scanned = ferrule_node_int(node, "num_scan_inputs", 0);
     FR_CHECK_MODEL(scanned >= 1 && scanned <= inputs, "'num_scan_inputs' must be from 1 to %d", inputs);
@@ -136,7 +136,7 @@ fr_status fr_leave_if_unsupported(fr_status status, fr_node *node, fr_arena *are
 // Only nodes from the model are held against their schemas. Those that Ferrule emits already have a descriptor.
 static fr_status find_descriptor(fr_node *node, fr_arena *arena) {
     if (node->op || node->unsupported) return NULL;
-    node->op = fr_op_find(node->domain, node->op_type, node->opset);
+    node->op = fr_op_version(node->opcode, node->opset);
     return node->op ? fr_leave_if_unsupported(fr_node_context(fr_schema_check(node), node), node, arena) : NULL;
 }
 

@@ -3,7 +3,7 @@
 
 #include "backend/converter.h"
 #include "base/json.h"
-#include "ops/schema.h"
+#include "ops/op.h"
 #include "session/options.h"
 #include "session/runtime.h"
 
@@ -81,45 +81,36 @@ static void begin_row(fr_json *out, const char *backend, const char *op, const f
     fr_json_bool(out, "checked", converter->check);
 }
 
-static fr_status add_attributes(catalogue *list, const fr_schema *schema) {
-    fr_json_begin_object(&list->out, "attributes");
-    fr_schema_attribute attribute;
-    for (const char *cursor = schema->attributes; fr_schema_next_attribute(&cursor, &attribute);) {
-        const char *name = fr_arena_string(&list->arena, attribute.name.bytes, attribute.name.length);
-        const char *kind = fr_arena_string(&list->arena, attribute.kind.bytes, attribute.kind.length);
-        FR_NEED(name && kind);
-        fr_json_string(&list->out, name, kind);
+static bool attributes_change_at(const fr_op *op, int opset) {
+    for (const fr_known_attribute *known = op->attributes; known && known->name; known++) {
+        if (opset == op->since || opset == known->since || opset == known->until) return true;
     }
-    fr_json_end(&list->out);
-    return NULL;
+    return false;
 }
 
-static fr_status add_schemas(catalogue *list, const fr_op *op) {
-    size_t count;
-    const fr_schema *versions = fr_schema_versions(op->domain ? op->domain : "", op->name, &count);
-    fr_json_begin_array(&list->out, "schemas");
-    for (size_t i = 0; i < count; i++) {
-        fr_json_begin_object(&list->out, NULL);
-        fr_json_number(&list->out, "min_opset", versions[i].since);
-        FR_TRY(add_attributes(list, &versions[i]));
-        fr_json_end(&list->out);
+static void add_schemas(fr_json *out, fr_opcode opcode) {
+    fr_json_begin_array(out, "schemas");
+    for (int opset = 1; opset <= FR_NEWEST_OPSET; opset++) {
+        if (!attributes_change_at(fr_op_of(opcode), opset)) continue;
+        fr_json_begin_object(out, NULL);
+        fr_json_number(out, "min_opset", opset);
+        fr_json_begin_object(out, "attributes");
+        for (const fr_known_attribute *known = NULL; (known = fr_schema_next(opcode, opset, known));)
+            fr_json_string(out, known->name, fr_attribute_type_name(known->type));
+        fr_json_end(out);
+        fr_json_end(out);
     }
-    fr_json_end(&list->out);
-    return NULL;
+    fr_json_end(out);
 }
 
-// The wildcard of `reference` stands for every operator that has a descriptor, from the earliest of them on.
-static fr_status add_known_operators(catalogue *list) {
-    const fr_op *op;
-    for (size_t i = 0; (op = fr_op_at(i)); i++) {
-        const fr_op *earlier = fr_op_find(op->domain ? op->domain : "", op->name, op->since - 1);
-        if (earlier && earlier->since < op->since) continue;
-        begin_row(&list->out, FR_REFERENCE_BACKEND, op->name,
-                  &(ferrule_converter){.domain = op->domain, .min_opset = op->since});
-        FR_TRY(add_schemas(list, op));
-        fr_json_end(&list->out);
+// The wildcard of `reference` stands for every operator that has a descriptor.
+static void add_known_operators(fr_json *out) {
+    for (fr_opcode opcode = OP_UNKNOWN + 1; opcode < OP_COUNT; opcode++) {
+        begin_row(out, FR_REFERENCE_BACKEND, fr_opcode_name(opcode),
+                  &(ferrule_converter){.domain = fr_opcode_domain(opcode), .min_opset = fr_op_of(opcode)->since});
+        add_schemas(out, opcode);
+        fr_json_end(out);
     }
-    return NULL;
 }
 
 static fr_status list_operators(catalogue *list, const fr_registered *registered) {
@@ -127,7 +118,7 @@ static fr_status list_operators(catalogue *list, const fr_registered *registered
     for (size_t i = 0; i < registered->converter_count; i++) {
         const ferrule_converter *converter = &registered->converters[i];
         if (i == 0 && !strcmp(backend, FR_REFERENCE_BACKEND)) {
-            FR_TRY(add_known_operators(list));
+            add_known_operators(&list->out);
             continue;
         }
         fr_string name;

@@ -32,9 +32,10 @@ static const char float_attributes[] =
 
 // JSON does not tell 1.0 from 1.
 static bool is_float_attribute(const operator_description *what, const char *name, bool is_list) {
-    if (fr_op_find(what->domain, what->op, (int)what->opset)) {
-        return fr_schema_has(what->domain, what->op, (int)what->opset, name,
-                             is_list ? FR_ATTRIBUTE_FLOATS : FR_ATTRIBUTE_FLOAT);
+    fr_opcode opcode = fr_opcode_find(what->domain, what->op);
+    if (fr_op_version(opcode, (int)what->opset)) {
+        const fr_known_attribute *known = fr_schema_find(opcode, (int)what->opset, name);
+        return known && known->type == (is_list ? ATTR_FLOATS : ATTR_FLOAT);
     }
     char word[64];
     return snprintf(word, sizeof word, " %s ", name) < (int)sizeof word && strstr(float_attributes, word);

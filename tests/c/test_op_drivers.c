@@ -4,16 +4,20 @@
 
 static void every_descriptor_is_whole_and_found(void **state) {
     (void)state;
-    const fr_op *op;
-    size_t count = 0;
-    for (; (op = fr_op_at(count)); count++) {
-        assert_ptr_equal(fr_op_find(op->domain ? op->domain : "", op->name, op->since), op);
-        assert_true(!op->shapes == !op->evaluate);
-        assert_true(op->evaluate || op->evaluate_values || (op->expand && op->types) || op->flags & FR_OP_CONTROL);
+    for (fr_opcode code = OP_UNKNOWN + 1; code < OP_COUNT; code++) {
+        assert_ptr_equal(fr_op_find(fr_opcode_domain(code), fr_opcode_name(code), FR_NEWEST_OPSET), fr_op_of(code));
+        for (int opset = fr_op_of(code)->since; opset <= FR_NEWEST_OPSET; opset++) {
+            const fr_op *op = fr_op_version(code, opset);
+            assert_true(!op->shapes == !op->evaluate);
+            assert_true(op->evaluate || op->evaluate_values || (op->expand && op->types) || op->flags & FR_OP_CONTROL);
+        }
+        for (const fr_change *change = fr_op_of(code)->history; change && change->opset; change++)
+            assert_true(!change[1].opset || change->opset < change[1].opset);
     }
-    assert_in_range(count, 200, 1000);
-    assert_int_equal(fr_op_find("", "Add", 6)->since, 1);
-    assert_int_equal(fr_op_find("", "Add", FR_NEWEST_OPSET + 1)->since, 7);
+    assert_in_range(OP_COUNT, 200, 1000);
+    assert_false(fr_op_find("", "Add", 6)->flags & FR_OP_ELEMENTWISE);
+    assert_ptr_equal(fr_op_find("", "Add", FR_NEWEST_OPSET + 1), fr_op_find("", "Add", 7));
+    assert_true(fr_op_find("", "Add", 7)->flags & FR_OP_ELEMENTWISE);
     assert_null(fr_op_find("", "Trilu", 13));
     assert_null(fr_op_find("com.example", "Add", 13));
 }

@@ -1,10 +1,10 @@
-// ONNX's Attention, and the list of its kin.
+// ONNX's Attention.
 #include "ops/nn/attention.h"
 
 #include <math.h>
 
-#include "ops/nn/attention_family.h"
 #include "ops/nn/checks.h"
+#include "ops/row_rules.h"
 
 enum { QUERY, KEY, VALUE, MASK, PAST_KEY, PAST_VALUE, KEY_COUNTS };
 enum { UNBOUNDED = -1 };
@@ -117,22 +117,22 @@ static fr_status attention_expand(fr_builder *b, fr_node *node) {
     return NULL;
 }
 
-#define ATTENTION .min_inputs = 3, .max_outputs = 4, .types = attention_types, .expand = attention_expand
-#define ROTARY .max_inputs = 4, .types = fr_rotary_types, .expand = fr_rotary_expand
-#define LINEAR                                                                                                  \
-    .min_inputs = 3, .max_inputs = 6, .types = fr_linear_attention_types, .shapes = fr_linear_attention_shapes, \
-    .evaluate = fr_linear_attention_evaluate, .flops = fr_linear_attention_flops
+static const char *attention_rows(fr_row_case *at) {
+    static const fr_batch_roles roles = {.inputs = {[QUERY] = FR_BATCH_FIRST,
+                                                    [KEY] = FR_BATCH_FIRST,
+                                                    [VALUE] = FR_BATCH_FIRST,
+                                                    [MASK] = FR_BATCH_FIRST_IF_4D,
+                                                    [PAST_KEY] = FR_BATCH_FIRST,
+                                                    [PAST_VALUE] = FR_BATCH_FIRST,
+                                                    [KEY_COUNTS] = FR_BATCH_FIRST},
+                                         .outputs = {FR_BATCH_FIRST, FR_BATCH_FIRST, FR_BATCH_FIRST, FR_BATCH_FIRST}};
+    return fr_rows_by_roles(at, &roles);
+}
 
-const fr_op fr_attention_ops[] = {
-    {"Attention", .since = 23, .max_inputs = 6, ATTENTION},
-    {"Attention", .since = 24, .max_inputs = 7, ATTENTION},
-    {"FlexAttention", "ai.onnx.preview", .since = 1, .min_inputs = 3, .max_inputs = 3, .types = fr_flex_attention_types,
-     .expand = fr_flex_attention_expand},
-    {"LinearAttention", .since = 27, .max_outputs = 2, LINEAR},
-    {"LinearAttention", .since = 29, .max_outputs = 3, LINEAR},
-    {"CausalConvWithState", .since = 27, .min_inputs = 2, .max_inputs = 4, .max_outputs = 2,
-     .types = fr_causal_conv_types, .expand = fr_causal_conv_expand},
-    {"RotaryEmbedding", .since = 23, .min_inputs = 3, .variant = FR_POSITIONS_LAST, ROTARY},
-    {"RotaryEmbedding", FR_MICROSOFT, .since = 1, .min_inputs = 4, .variant = FR_POSITIONS_FIRST, ROTARY},
-    {0},
-};
+FR_OPERATOR(Attention, 23, FR_INPUTS(3, 7), .max_outputs = 4, .types = attention_types, .expand = attention_expand,
+            .flags = FR_OP_HEAVY, .rows = attention_rows,
+            FR_ATTRIBUTES({"is_causal", ATTR_SWITCH}, {"kv_num_heads", ATTR_INT}, {"q_num_heads", ATTR_INT},
+                          {"qk_matmul_output_mode", ATTR_INT}, {"scale", ATTR_FLOAT}, {"softcap", ATTR_FLOAT},
+                          {"softmax_precision", ATTR_INT}, {"left_window_size", ATTR_INT, .since = 25},
+                          {"right_window_size", ATTR_INT, .since = 25}),
+            FR_HISTORY({24, FR_EXTENDED, .old_max_inputs = 6}));

@@ -7,7 +7,6 @@
 // Reads a count of heads. Unless it is `required`, it is 0 when absent.
 fr_status fr_heads_attribute(const fr_node *node, const char *name, bool required, int64_t *heads);
 // These say that the node is unsupported if an attribute is neither 0 nor 1, if it is not 0, or if an input is given.
-fr_status fr_expect_flag(const fr_node *node, const char *name);
 fr_status fr_refuse_flag(const fr_node *node, const char *name);
 fr_status fr_refuse_input(const fr_node *node, int input, const char *name);
 // The type that 'softmax_precision' names, or `otherwise` if it is absent or 0.

@@ -1,6 +1,5 @@
 // FlexAttention: attention whose scores and weights pass through graphs of the model's own.
 #include "ops/nn/attention.h"
-#include "ops/nn/attention_family.h"
 #include "ops/nn/checks.h"
 
 enum { QUERY, KEY, VALUE, OWN_INPUTS };
@@ -27,7 +26,7 @@ static fr_status check_modifier(const fr_node *node, const char *name, ferrule_d
     return NULL;
 }
 
-fr_status fr_flex_attention_types(fr_node *node, fr_arena *arena) {
+static fr_status flex_attention_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     ferrule_dtype precision;
     fr_type_outputs_as_input(node);
@@ -65,7 +64,7 @@ static fr_status modify(fr_builder *b, const fr_node *node, const char *name, fr
     return NULL;
 }
 
-fr_status fr_flex_attention_expand(fr_builder *b, fr_node *node) {
+static fr_status flex_attention_expand(fr_builder *b, fr_node *node) {
     ferrule_dtype dtype = fr_input_dtype(node, QUERY), precision;
     FR_TRY(precision_of(node, &precision));
     ferrule_dtype work = dtype == FERRULE_FLOAT64 ? dtype : fr_working_dtype(precision);
@@ -81,3 +80,8 @@ fr_status fr_flex_attention_expand(fr_builder *b, fr_node *node) {
     fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, OP_MatMul, fr_emit_cast(b, weights, work), values), dtype));
     return NULL;
 }
+
+FR_OPERATOR(PREVIEW_FlexAttention, 1, FR_INPUTS(3, 3), .types = flex_attention_types, .expand = flex_attention_expand,
+            .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES({"prob_mod", ATTR_GRAPH}, {"scale", ATTR_FLOAT}, {"score_mod", ATTR_GRAPH},
+                          {"softmax_precision", ATTR_INT}));

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "ops/nn/attention.h"
-#include "ops/nn/attention_family.h"
 #include "ops/nn/checks.h"
 #include "ops/nn/reals.h"
 
@@ -40,7 +39,7 @@ static fr_status check_rule(const fr_node *node) {
     return NULL;
 }
 
-fr_status fr_linear_attention_types(fr_node *node, fr_arena *arena) {
+static fr_status linear_attention_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     geometry g;
     fr_type_outputs_as_input(node);
@@ -74,7 +73,7 @@ static fr_status has_width(const fr_call *call, const geometry *g, int input, in
     return fr_input_has_shape(call, input, FR_SHAPE(g->batch, g->length, width));
 }
 
-fr_status fr_linear_attention_shapes(fr_call *call) {
+static fr_status linear_attention_shapes(fr_call *call) {
     geometry g;
     FR_TRY(geometry_of(call, &g));
     FR_CHECK_INPUT(fr_max(g.key_size, g.value_size) <= FR_MAX_ELEMENTS / g.output_heads, "its heads are too large");
@@ -91,7 +90,7 @@ fr_status fr_linear_attention_shapes(fr_call *call) {
     return fr_input_has_shape(call, PAST_STATE, state);
 }
 
-double fr_linear_attention_flops(const fr_call *call) {
+static double linear_attention_flops(const fr_call *call) {
     geometry g = {0};
     ferrule_status_free(geometry_of(call, &g));
     double passes = (double)g.output_heads + (double)g.state_heads * (fr_call_input(call, BETA) ? 2 : 1);
@@ -160,7 +159,7 @@ static void store_state(const recurrence *r, int output, int64_t row) {
         fr_store_reals(&r->call->out[output], (row * r->g.state_heads + r->head) * size, size, r->state);
 }
 
-fr_status fr_linear_attention_evaluate(fr_call *call) {
+static fr_status linear_attention_evaluate(fr_call *call) {
     recurrence r = {call};
     FR_TRY(geometry_of(call, &r.g));
     const geometry *g = &r.g;
@@ -185,3 +184,10 @@ fr_status fr_linear_attention_evaluate(fr_call *call) {
     }
     return NULL;
 }
+
+FR_OPERATOR(LinearAttention, 27, FR_INPUTS(3, 6), .max_outputs = 3, .types = linear_attention_types,
+            .shapes = linear_attention_shapes, .evaluate = linear_attention_evaluate, .flops = linear_attention_flops,
+            .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES({"chunk_size", ATTR_INT}, {"kv_num_heads", ATTR_INT}, {"q_num_heads", ATTR_INT},
+                          {"scale", ATTR_FLOAT}, {"update_rule", ATTR_STRING}, {"v_num_heads", ATTR_INT, .since = 29}),
+            FR_HISTORY({29, FR_EXTENDED, .old_max_outputs = 2}));

@@ -11,12 +11,6 @@ fr_status fr_heads_attribute(const fr_node *node, const char *name, bool require
     return NULL;
 }
 
-fr_status fr_expect_flag(const fr_node *node, const char *name) {
-    int64_t value = ferrule_node_int(node, name, 0);
-    FR_CHECK_SUPPORT(value == 0 || value == 1, "'%s' is %" PRId64 ", not 0 or 1", name, value);
-    return NULL;
-}
-
 fr_status fr_refuse_flag(const fr_node *node, const char *name) {
     FR_CHECK_SUPPORT(!ferrule_node_int(node, name, 0), "'%s' is not supported", name);
     return NULL;

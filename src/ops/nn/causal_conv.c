@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "ops/nn/attention.h"
-#include "ops/nn/attention_family.h"
 #include "ops/nn/checks.h"
 
 enum { INPUT, WEIGHT, BIAS, PAST_STATE };
@@ -11,7 +10,7 @@ static bool is_activated(const fr_node *node) {
     return strcmp(ferrule_node_string(node, "activation", "none"), "none") != 0;
 }
 
-fr_status fr_causal_conv_types(fr_node *node, fr_arena *arena) {
+static fr_status causal_conv_types(fr_node *node, fr_arena *arena) {
     const char *activation = ferrule_node_string(node, "activation", "none");
     int64_t dilation = ferrule_node_int(node, "dilation", 1);
     FR_TRY(fr_types_all_floats(node, arena));
@@ -52,7 +51,7 @@ static fr_edge *weigh_windows(fr_builder *b, fr_edge *samples, fr_edge *weight, 
     return bias ? FR_EMIT(b, OP_Add, y, FR_RESHAPE(b, bias, channels, one)) : y;
 }
 
-fr_status fr_causal_conv_expand(fr_builder *b, fr_node *node) {
+static fr_status causal_conv_expand(fr_builder *b, fr_node *node) {
     ferrule_dtype dtype = fr_input_dtype(node, INPUT), work = fr_working_dtype(dtype);
     int64_t dilation = ferrule_node_int(node, "dilation", 1);
     fr_edge *x = node->inputs[INPUT], *given = node->inputs[WEIGHT], *past = fr_node_input(node, PAST_STATE);
@@ -75,3 +74,7 @@ fr_status fr_causal_conv_expand(fr_builder *b, fr_node *node) {
     fr_emit_result(b, node, 0, fr_emit_cast(b, y, dtype));
     return NULL;
 }
+
+FR_OPERATOR(CausalConvWithState, 27, FR_INPUTS(2, 4), .max_outputs = 2, .types = causal_conv_types,
+            .expand = causal_conv_expand, .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES({"activation", ATTR_STRING}, {"dilation", ATTR_INT, .since = 29}));

@@ -6,6 +6,7 @@
 #include "base/numbers.h"
 #include "ops/nn/checks.h"
 #include "ops/nn/reals.h"
+#include "ops/row_rules.h"
 
 // Positions whose windows are laid out as a matrix at one time.
 enum { STRIP = 64 };
@@ -213,12 +214,14 @@ static fr_status col2im_evaluate(fr_call *call) {
     return NULL;
 }
 
-const fr_op fr_conv_ops[] = {
-    {"Conv", .since = 1, .min_inputs = 2, .max_inputs = 3, .types = conv_types, .shapes = conv_shapes,
-     .evaluate = conv_evaluate, .flops = conv_flops},
-    {"ConvTranspose", .since = 1, .min_inputs = 2, .max_inputs = 3, .types = conv_types, .shapes = transposed_shapes,
-     .evaluate = transposed_evaluate, .flops = transposed_flops},
-    {"Col2Im", .since = 18, .min_inputs = 3, .max_inputs = 3, .shape_inputs = 1 << 1 | 1 << 2, .types = col2im_types,
-     .shapes = col2im_shapes, .evaluate = col2im_evaluate},
-    {0},
-};
+FR_OPERATOR(Conv, 1, FR_INPUTS(2, 3), .types = conv_types, .shapes = conv_shapes, .evaluate = conv_evaluate,
+            .flops = conv_flops, .flags = FR_OP_HEAVY, .mixed_axes = fr_mixes_image_axes,
+            FR_ATTRIBUTES(FR_CONV_ATTRIBUTES), FR_HISTORY({11, FR_EXTENDED}));
+FR_OPERATOR(ConvTranspose, 1, FR_INPUTS(2, 3), .types = conv_types, .shapes = transposed_shapes,
+            .evaluate = transposed_evaluate, .flops = transposed_flops, .flags = FR_OP_HEAVY,
+            .mixed_axes = fr_mixes_image_axes,
+            FR_ATTRIBUTES(FR_CONV_ATTRIBUTES, {"output_padding", ATTR_INTS}, {"output_shape", ATTR_INTS}),
+            FR_HISTORY({11, FR_EXTENDED}));
+FR_OPERATOR(Col2Im, 18, FR_INPUTS(3, 3), .shape_inputs = FR_INPUT(1) | FR_INPUT(2), .types = col2im_types,
+            .shapes = col2im_shapes, .evaluate = col2im_evaluate,
+            FR_ATTRIBUTES({"dilations", ATTR_INTS}, {"pads", ATTR_INTS}, {"strides", ATTR_INTS}));

@@ -52,8 +52,5 @@ static fr_status evaluate(fr_call *call) {
     return NULL;
 }
 
-const fr_op fr_dequantise_packed_ops[] = {
-    {"DequantizePacked", .since = 29, .min_inputs = 1, .max_inputs = 1, .types = types, .shapes = shapes,
-     .evaluate = evaluate},
-    {0},
-};
+FR_OPERATOR(DequantizePacked, 29, FR_INPUTS(1, 1), .types = types, .shapes = shapes, .evaluate = evaluate,
+            FR_ATTRIBUTES({"format", ATTR_STRING}, {"output_dtype", ATTR_INT}, {"shape", ATTR_INTS}));

@@ -274,12 +274,19 @@ static fr_status suppression_evaluate(const fr_node *node, ferrule_value *const 
     return status;
 }
 
-const fr_op fr_detection_ops[] = {
-    {"RoiAlign", .since = 10, .min_inputs = 3, .max_inputs = 3, .types = roi_align_types, .shapes = roi_align_shapes,
-     .evaluate = roi_align_evaluate},
-    {"MaxRoiPool", .since = 1, .min_inputs = 2, .max_inputs = 2, .types = fr_types_all_floats,
-     .shapes = roi_pool_shapes, .evaluate = roi_pool_evaluate},
-    {"NonMaxSuppression", .since = 10, .min_inputs = 2, .max_inputs = 5, .types = suppression_types,
-     .evaluate_values = suppression_evaluate},
-    {0},
-};
+static fr_shape suppression_guess(const fr_node *node) {
+    (void)node;
+    return FR_SHAPE(FR_UNKNOWN, 3);
+}
+
+FR_OPERATOR(RoiAlign, 10, FR_INPUTS(3, 3), .types = roi_align_types, .shapes = roi_align_shapes,
+            .evaluate = roi_align_evaluate,
+            FR_ATTRIBUTES({"mode", ATTR_STRING}, {"output_height", ATTR_INT}, {"output_width", ATTR_INT},
+                          {"sampling_ratio", ATTR_INT}, {"spatial_scale", ATTR_FLOAT},
+                          {"coordinate_transformation_mode", ATTR_STRING, .since = 16}),
+            FR_HISTORY({16, FR_REDEFINED}));
+FR_OPERATOR(MaxRoiPool, 1, FR_INPUTS(2, 2), .types = fr_types_all_floats, .shapes = roi_pool_shapes,
+            .evaluate = roi_pool_evaluate, FR_ATTRIBUTES({"pooled_shape", ATTR_INTS}, {"spatial_scale", ATTR_FLOAT}));
+FR_OPERATOR(NonMaxSuppression, 10, FR_INPUTS(2, 5), .types = suppression_types, .evaluate_values = suppression_evaluate,
+            .guess_shape = suppression_guess, FR_ATTRIBUTES({"center_point_box", ATTR_SWITCH}),
+            FR_HISTORY({11, FR_EXTENDED}));

@@ -252,8 +252,6 @@ static double einsum_flops(const fr_call *call) {
     return flops;
 }
 
-const fr_op fr_einsum_ops[] = {
-    {"Einsum", .since = 12, .min_inputs = 1, .max_inputs = FR_ANY_COUNT, .types = fr_types_all_numbers,
-     .shapes = einsum_shapes, .evaluate = einsum_evaluate, .flops = einsum_flops},
-    {0},
-};
+FR_OPERATOR(Einsum, 12, FR_INPUTS(1, FR_ANY_COUNT), .types = fr_types_all_numbers, .shapes = einsum_shapes,
+            .evaluate = einsum_evaluate, .flops = einsum_flops, .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES({"equation", ATTR_STRING}));

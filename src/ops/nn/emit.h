@@ -7,7 +7,7 @@
 #include "ops/builder.h"
 
 #define FR_TO_END INT64_MAX
-#define FR_WINDOW_ATTRIBUTES \
+#define FR_WINDOW_ATTRIBUTE_NAMES \
     "auto_pad", "ceil_mode", "count_include_pad", "dilations", "group", "kernel_shape", "pads", "strides"
 
 // Passes on to the next node those of `node`'s attributes that are in `names`, which NULL ends.

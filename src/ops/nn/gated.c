@@ -18,10 +18,7 @@ static fr_status gated_expand(fr_builder *b, fr_node *node) {
     return NULL;
 }
 
-#define GATED(kind) .min_inputs = 2, .max_inputs = 2, .variant = (kind), .types = gated_types, .expand = gated_expand
+#define GATED(kind) FR_INPUTS(2, 2), .variant = (kind), .types = gated_types, .expand = gated_expand
 
-const fr_op fr_gated_ops[] = {
-    {"GeGLU", .since = 29, GATED(GELU)},
-    {"SwiGLU", .since = 28, GATED(SWISH)},
-    {0},
-};
+FR_OPERATOR(GeGLU, 29, GATED(GELU), FR_ATTRIBUTES({"approximate", ATTR_STRING}));
+FR_OPERATOR(SwiGLU, 28, GATED(SWISH), FR_ATTRIBUTES({"alpha", ATTR_FLOAT}));

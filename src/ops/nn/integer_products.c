@@ -7,6 +7,7 @@
 #include "ops/nn/matmul.h"
 #include "ops/nn/quantise.h"
 #include "ops/nn/reals.h"
+#include "ops/row_rules.h"
 
 enum { TO_INT32, REQUANTISED };
 enum { X_SCALE = 1, W_SCALE = 4, Y_SCALE = 6, Y_ZERO = 7, BIAS = 8 };
@@ -157,14 +158,14 @@ static double conv_flops(const fr_call *call) {
     return fr_conv_flops(call, operands_of(call->node).w);
 }
 
-#define MATMUL \
-    .since = 10, .types = integer_types, .shapes = matmul_shapes, .evaluate = matmul_evaluate, .flops = fr_product_flops
-#define CONV .since = 10, .types = integer_types, .shapes = conv_shapes, .evaluate = conv_evaluate, .flops = conv_flops
+#define MATMUL                                                                                               \
+    .types = integer_types, .shapes = matmul_shapes, .evaluate = matmul_evaluate, .flops = fr_product_flops, \
+    .flags = FR_OP_HEAVY, .rows = fr_rows_matmul
+#define CONV                                                                                       \
+    .types = integer_types, .shapes = conv_shapes, .evaluate = conv_evaluate, .flops = conv_flops, \
+    .flags = FR_OP_HEAVY, .mixed_axes = fr_mixes_image_axes, FR_ATTRIBUTES(FR_CONV_ATTRIBUTES)
 
-const fr_op fr_integer_product_ops[] = {
-    {"MatMulInteger", MATMUL, .min_inputs = 2, .max_inputs = 4, .variant = TO_INT32},
-    {"QLinearMatMul", MATMUL, .min_inputs = 8, .max_inputs = 8, .variant = REQUANTISED},
-    {"ConvInteger", CONV, .min_inputs = 2, .max_inputs = 4, .variant = TO_INT32},
-    {"QLinearConv", CONV, .min_inputs = 8, .max_inputs = 9, .variant = REQUANTISED},
-    {0},
-};
+FR_OPERATOR(MatMulInteger, 10, FR_INPUTS(2, 4), MATMUL, .variant = TO_INT32);
+FR_OPERATOR(QLinearMatMul, 10, FR_INPUTS(8, 8), MATMUL, .variant = REQUANTISED);
+FR_OPERATOR(ConvInteger, 10, FR_INPUTS(2, 4), CONV, .variant = TO_INT32);
+FR_OPERATOR(QLinearConv, 10, FR_INPUTS(8, 9), CONV, .variant = REQUANTISED);

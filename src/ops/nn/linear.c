@@ -5,6 +5,7 @@
 #include "ops/nn/emit.h"
 #include "ops/nn/matmul.h"
 #include "ops/nn/reals.h"
+#include "ops/row_rules.h"
 
 // ---- Gemm ----
 
@@ -24,7 +25,7 @@ static fr_edge *scaled(fr_builder *b, fr_edge *x, float factor, ferrule_dtype dt
 }
 
 // It becomes MatMul and Add, as exporters wrote such a layer before, which is the form that backends fuse.
-static fr_status gemm_expand(fr_builder *b, fr_node *node) {
+fr_status fr_gemm_expand(fr_builder *b, fr_node *node) {
     fr_edge *left = node->inputs[0], *right = node->inputs[1];
     float alpha = ferrule_node_float(node, "alpha", 1), beta = ferrule_node_float(node, "beta", 1);
     fr_edge *term = beta == 0 ? NULL : fr_node_input(node, 2);
@@ -119,9 +120,6 @@ static fr_status grouped_evaluate(fr_call *call) {
     return NULL;
 }
 
-const fr_op fr_linear_ops[] = {
-    {"Gemm", .since = 29, .min_inputs = 2, .max_inputs = 3, .types = fr_types_all_numbers, .expand = gemm_expand},
-    {"GroupedMatMul", .since = 29, .min_inputs = 3, .max_inputs = 4, .types = grouped_types, .shapes = grouped_shapes,
-     .evaluate = grouped_evaluate, .flops = fr_product_flops},
-    {0},
-};
+FR_OPERATOR(GroupedMatMul, 29, FR_INPUTS(3, 4), .types = grouped_types, .shapes = grouped_shapes,
+            .evaluate = grouped_evaluate, .flops = fr_product_flops, .flags = FR_OP_HEAVY,
+            .rows = fr_rows_grouped_matmul, FR_ATTRIBUTES({"transB", ATTR_INT}));

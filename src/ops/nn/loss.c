@@ -68,10 +68,7 @@ static fr_status cross_entropy_expand(fr_builder *b, fr_node *node) {
     return NULL;
 }
 
-const fr_op fr_loss_ops[] = {
-    {"NegativeLogLikelihoodLoss", .since = 12, .min_inputs = 2, .max_inputs = 3, .types = loss_types,
-     .shapes = likelihood_shapes, .evaluate = likelihood_evaluate},
-    {"SoftmaxCrossEntropyLoss", .since = 12, .min_inputs = 2, .max_inputs = 3, .max_outputs = 2, .types = loss_types,
-     .expand = cross_entropy_expand},
-    {0},
-};
+FR_OPERATOR(NegativeLogLikelihoodLoss, 12, FR_INPUTS(2, 3), .types = loss_types, .shapes = likelihood_shapes,
+            .evaluate = likelihood_evaluate, FR_ATTRIBUTES({"ignore_index", ATTR_INT}, {"reduction", ATTR_STRING}));
+FR_OPERATOR(SoftmaxCrossEntropyLoss, 12, FR_INPUTS(2, 3), .max_outputs = 2, .types = loss_types,
+            .expand = cross_entropy_expand, FR_ATTRIBUTES({"ignore_index", ATTR_INT}, {"reduction", ATTR_STRING}));

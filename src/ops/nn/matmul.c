@@ -5,6 +5,7 @@
 
 #include "ops/nn/checks.h"
 #include "ops/nn/reals.h"
+#include "ops/row_rules.h"
 
 static fr_shape without_last(const fr_shape *shape, int axes) {
     fr_shape rest = *shape;
@@ -186,12 +187,15 @@ static fr_status det_evaluate(fr_call *call) {
     return NULL;
 }
 
-const fr_op fr_matmul_ops[] = {
-    {"MatMul", .since = 1, .min_inputs = 2, .max_inputs = 2, .types = fr_types_all_numbers, .shapes = matmul_shapes,
-     .evaluate = matmul_evaluate, .flops = fr_product_flops},
-    {"Gemm", .since = 1, .min_inputs = 2, .max_inputs = 3, .types = fr_types_all_numbers, .shapes = gemm_shapes,
-     .evaluate = gemm_evaluate, .flops = gemm_flops},
-    {"Det", .since = 11, .min_inputs = 1, .max_inputs = 1, .types = fr_types_all_floats, .shapes = det_shapes,
-     .evaluate = det_evaluate, .flops = fr_product_flops},
-    {0},
-};
+#define GEMM FR_INPUTS(2, 3), .flags = FR_OP_HEAVY, .types = fr_types_all_numbers, .rows = fr_rows_gemm
+
+FR_OPERATOR(MatMul, 1, FR_INPUTS(2, 2), .types = fr_types_all_numbers, .shapes = matmul_shapes,
+            .evaluate = matmul_evaluate, .flops = fr_product_flops, .flags = FR_OP_HEAVY, .rows = fr_rows_matmul);
+FR_OPERATOR(Gemm, 1, GEMM, .expand = fr_gemm_expand,
+            FR_ATTRIBUTES({"alpha", ATTR_FLOAT}, {"beta", ATTR_FLOAT}, {"broadcast", ATTR_SWITCH, .until = 7},
+                          {"transA", ATTR_INT}, {"transB", ATTR_INT}),
+            FR_HISTORY({7, FR_REDEFINED}, {11, FR_EXTENDED},
+                       {29, FR_EXTENDED,
+                        .old = &(fr_op){GEMM, .shapes = gemm_shapes, .evaluate = gemm_evaluate, .flops = gemm_flops}}));
+FR_OPERATOR(Det, 11, FR_INPUTS(1, 1), .types = fr_types_all_floats, .shapes = det_shapes, .evaluate = det_evaluate,
+            .flops = fr_product_flops);

@@ -17,5 +17,7 @@ fr_status fr_product_of(const fr_shape *a, const fr_shape *b, fr_product *produc
 fr_status fr_product_sums(const fr_call *call, const fr_tensor *a, const fr_tensor *b, double **sums);
 // For an operator whose first input's last axis is summed over.
 double fr_product_flops(const fr_call *call);
+// The expansion of Gemm from opset 29, which takes inputs of any rank.
+fr_status fr_gemm_expand(fr_builder *b, fr_node *node);
 
 #endif

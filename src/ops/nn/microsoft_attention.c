@@ -2,7 +2,6 @@
 #include <float.h>
 
 #include "ops/nn/attention.h"
-#include "ops/nn/attention_family.h"
 #include "ops/nn/checks.h"
 
 // Reads `mask` as each row's end, followed, if it is twice as long as the batch, by each row's start.
@@ -65,7 +64,6 @@ static fr_edge *attend(fr_builder *b, const fr_node *node, fr_attention *a, fr_e
 }
 
 static fr_status check_projected_form(const fr_node *node) {
-    FR_TRY(fr_expect_flag(node, "unidirectional"));
     FR_TRY(fr_refuse_flag(node, "do_rotary"));
     return fr_refuse_flag(node, "past_present_share_buffer");
 }
@@ -139,7 +137,6 @@ static fr_status multi_head_types(fr_node *node, fr_arena *arena) {
     fr_type_outputs_as_input(node);
     // The scores have a type of their own, which only a declaration can tell.
     if (fr_dtype_in(declared, FR_FLOATS)) fr_set_output_dtype(node, M_SCORES, declared);
-    FR_TRY(fr_expect_flag(node, "unidirectional"));
     FR_CHECK_SUPPORT(!fr_node_input(node, M_BEAMS) || fr_node_input(node, M_PAST_LENGTH),
                      "'cache_indirection' is not supported without 'past_sequence_length'");
     // The schema gives the bias a row for each beam, and ONNX Runtime reads one for each sequence.
@@ -233,14 +230,17 @@ static fr_status multi_head_expand(fr_builder *b, fr_node *node) {
     return NULL;
 }
 
-const fr_op fr_microsoft_attention_ops[] = {
-    {"Attention", FR_MICROSOFT, .since = 1, .min_inputs = 2, .max_inputs = 7, .max_outputs = 2,
-     .types = attention_types, .expand = attention_expand},
-    {"QAttention", FR_MICROSOFT, .since = 1, .min_inputs = 5, .max_inputs = 9, .max_outputs = 2,
-     .types = quantised_types, .expand = quantised_expand},
-    {"MultiHeadAttention", FR_MICROSOFT, .since = 1, .min_inputs = 1, .max_inputs = 10, .max_outputs = 4,
-     .types = multi_head_types, .expand = multi_head_expand},
-    {"GroupQueryAttention", FR_MICROSOFT, .since = 1, .min_inputs = 1, .max_inputs = 17, .max_outputs = 4,
-     .types = fr_grouped_attention_types, .expand = fr_grouped_attention_expand},
-    {0},
-};
+FR_OPERATOR(MS_Attention, 1, FR_INPUTS(2, 7), .max_outputs = 2, .types = attention_types, .expand = attention_expand,
+            .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES({"do_rotary", ATTR_INT}, {"mask_filter_value", ATTR_FLOAT}, {"num_heads", ATTR_INT},
+                          {"past_present_share_buffer", ATTR_INT}, {"qkv_hidden_sizes", ATTR_INTS},
+                          {"rotary_embedding_dim", ATTR_INT}, {"scale", ATTR_FLOAT}, {"unidirectional", ATTR_SWITCH}));
+FR_OPERATOR(MS_QAttention, 1, FR_INPUTS(5, 9), .max_outputs = 2, .types = quantised_types, .expand = quantised_expand,
+            .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES({"do_rotary", ATTR_INT}, {"mask_filter_value", ATTR_FLOAT}, {"num_heads", ATTR_INT},
+                          {"past_present_share_buffer", ATTR_INT}, {"scale", ATTR_FLOAT},
+                          {"unidirectional", ATTR_SWITCH}));
+FR_OPERATOR(MS_MultiHeadAttention, 1, FR_INPUTS(1, 10), .max_outputs = 4, .types = multi_head_types,
+            .expand = multi_head_expand, .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES({"mask_filter_value", ATTR_FLOAT}, {"num_heads", ATTR_INT}, {"scale", ATTR_FLOAT},
+                          {"unidirectional", ATTR_SWITCH}));

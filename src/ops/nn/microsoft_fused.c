@@ -5,6 +5,7 @@
 
 #include "ops/nn/checks.h"
 #include "ops/nn/normalise.h"
+#include "ops/window.h"
 
 enum { ERF, TANH };
 enum { CENTRED, UNCENTRED };
@@ -185,26 +186,31 @@ static fr_status gemm_expand(fr_builder *b, fr_node *node) {
 }
 
 static fr_status conv_expand(fr_builder *b, fr_node *node) {
-    FR_WITH_ATTRIBUTES_OF(b, node, FR_WINDOW_ATTRIBUTES);
+    FR_WITH_ATTRIBUTES_OF(b, node, FR_WINDOW_ATTRIBUTE_NAMES);
     fr_edge *y = FR_EMIT(b, OP_Conv, node->inputs[0], node->inputs[1], fr_node_input(node, 2));
     return emit_activated(b, node, fr_emit_add_optional(b, y, fr_node_input(node, 3)));
 }
 
-#define FUSED(least, most) FR_MICROSOFT, .since = 1, .min_inputs = (least), .max_inputs = (most)
-
-const fr_op fr_microsoft_fused_ops[] = {
-    {"Gelu", FUSED(1, 1), .variant = ERF, .types = fr_types_all_floats, .expand = gelu_expand},
-    {"BiasGelu", FUSED(2, 2), .variant = ERF, .types = fr_types_all_floats, .expand = gelu_expand},
-    {"FastGelu", FUSED(1, 2), .variant = TANH, .types = fr_types_all_floats, .expand = gelu_expand},
-    {"QuickGelu", FUSED(1, 1), .types = fr_types_all_floats, .expand = quick_gelu_expand},
-    {"SkipLayerNormalization", FUSED(3, 5), .max_outputs = 4, .variant = CENTRED, .types = skip_types,
-     .expand = skip_expand},
-    {"SkipSimplifiedLayerNormalization", FUSED(3, 4), .max_outputs = 4, .variant = UNCENTRED, .types = skip_types,
-     .expand = skip_expand},
-    {"EmbedLayerNormalization", FUSED(1, 9), .max_outputs = 3, .types = embed_types, .expand = embed_expand},
-    {"FusedMatMul", FUSED(2, 2), .types = fr_types_all_floats, .expand = matmul_expand},
-    {"TransposeMatMul", FUSED(2, 2), .types = fr_types_all_floats, .expand = matmul_expand},
-    {"FusedGemm", FUSED(2, 3), .types = fr_types_all_floats, .expand = gemm_expand},
-    {"FusedConv", FUSED(2, 4), .types = fr_types_all_floats, .expand = conv_expand},
-    {0},
-};
+FR_OPERATOR(MS_Gelu, 1, FR_INPUTS(1, 1), .variant = ERF, .types = fr_types_all_floats, .expand = gelu_expand);
+FR_OPERATOR(MS_BiasGelu, 1, FR_INPUTS(2, 2), .variant = ERF, .types = fr_types_all_floats, .expand = gelu_expand);
+FR_OPERATOR(MS_FastGelu, 1, FR_INPUTS(1, 2), .variant = TANH, .types = fr_types_all_floats, .expand = gelu_expand);
+FR_OPERATOR(MS_QuickGelu, 1, FR_INPUTS(1, 1), .types = fr_types_all_floats, .expand = quick_gelu_expand,
+            FR_ATTRIBUTES({"alpha", ATTR_FLOAT}));
+FR_OPERATOR(MS_SkipLayerNormalization, 1, FR_INPUTS(3, 5), .max_outputs = 4, .variant = CENTRED, .types = skip_types,
+            .expand = skip_expand, FR_ATTRIBUTES({"epsilon", ATTR_FLOAT}));
+FR_OPERATOR(MS_SkipSimplifiedLayerNormalization, 1, FR_INPUTS(3, 4), .max_outputs = 4, .variant = UNCENTRED,
+            .types = skip_types, .expand = skip_expand, FR_ATTRIBUTES({"epsilon", ATTR_FLOAT}));
+FR_OPERATOR(MS_EmbedLayerNormalization, 1, FR_INPUTS(1, 9), .max_outputs = 3, .types = embed_types,
+            .expand = embed_expand, FR_ATTRIBUTES({"epsilon", ATTR_FLOAT}, {"mask_index_type", ATTR_INT}));
+FR_OPERATOR(MS_FusedMatMul, 1, FR_INPUTS(2, 2), .types = fr_types_all_floats, .expand = matmul_expand,
+            .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES({"alpha", ATTR_FLOAT}, {"transA", ATTR_INT}, {"transB", ATTR_INT}, {"transBatchA", ATTR_INT},
+                          {"transBatchB", ATTR_INT}));
+FR_OPERATOR(MS_TransposeMatMul, 1, FR_INPUTS(2, 2), .types = fr_types_all_floats, .expand = matmul_expand,
+            .flags = FR_OP_HEAVY, FR_ATTRIBUTES({"alpha", ATTR_FLOAT}, {"transA", ATTR_INT}, {"transB", ATTR_INT}));
+FR_OPERATOR(MS_FusedGemm, 1, FR_INPUTS(2, 3), .types = fr_types_all_floats, .expand = gemm_expand, .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES({"activation", ATTR_STRING}, {"activation_alpha", ATTR_FLOAT},
+                          {"activation_beta", ATTR_FLOAT}, {"activation_gamma", ATTR_FLOAT}, {"alpha", ATTR_FLOAT},
+                          {"beta", ATTR_FLOAT}, {"transA", ATTR_INT}, {"transB", ATTR_INT}));
+FR_OPERATOR(MS_FusedConv, 1, FR_INPUTS(2, 4), .types = fr_types_all_floats, .expand = conv_expand, .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES(FR_CONV_ATTRIBUTES, {"activation", ATTR_STRING}, {"activation_params", ATTR_FLOATS}));

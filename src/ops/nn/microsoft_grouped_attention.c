@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "ops/nn/attention.h"
-#include "ops/nn/attention_family.h"
 #include "ops/nn/checks.h"
 #include "ops/nn/rotary.h"
 
@@ -25,11 +24,9 @@ enum {
 static fr_status check_form(const fr_node *node) {
     static const char *const inputs[] = {"k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"};
     static const char *const refused[] = {"sliding_window_cache", "qk_output", "kv_cache_bit_width"};
-    static const char *const flags[] = {"causal", "do_rotary", "rotary_interleaved"};
     static const char *const quantisations[] = {"k_quant_type", "v_quant_type"};
     for (int i = 0; i < (int)FR_COUNT_OF(inputs); i++) FR_TRY(fr_refuse_input(node, FIRST_UNSUPPORTED + i, inputs[i]));
     for (size_t i = 0; i < FR_COUNT_OF(refused); i++) FR_TRY(fr_refuse_flag(node, refused[i]));
-    for (size_t i = 0; i < FR_COUNT_OF(flags); i++) FR_TRY(fr_expect_flag(node, flags[i]));
     for (size_t i = 0; i < FR_COUNT_OF(quantisations); i++)
         FR_CHECK_SUPPORT(strcmp(ferrule_node_string(node, quantisations[i], "NONE"), "NONE") == 0,
                          "'%s' is not supported", quantisations[i]);
@@ -46,7 +43,7 @@ static fr_status check_form(const fr_node *node) {
     return NULL;
 }
 
-fr_status fr_grouped_attention_types(fr_node *node, fr_arena *arena) {
+static fr_status grouped_attention_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_type_outputs_as_input(node);
     for (int i = 0; i < 2 && fr_node_input(node, PAST_KEY + i); i++)
@@ -143,7 +140,7 @@ static void rotate_queries_and_keys(fr_builder *b, const fr_node *node, const ca
     parts[1] = fr_emit_rotation(b, parts[1], FR_INTS(b, heads[1]), &rotation);
 }
 
-fr_status fr_grouped_attention_expand(fr_builder *b, fr_node *node) {
+static fr_status grouped_attention_expand(fr_builder *b, fr_node *node) {
     fr_edge *const *in = node->inputs;
     int64_t heads[3];
     for (int i = 0; i < 3; i++) FR_TRY(fr_heads_attribute(node, i ? "kv_num_heads" : "num_heads", true, &heads[i]));
@@ -174,3 +171,12 @@ fr_status fr_grouped_attention_expand(fr_builder *b, fr_node *node) {
     fr_emit_result(b, node, 2, a.v);
     return NULL;
 }
+
+FR_OPERATOR(MS_GroupQueryAttention, 1, FR_INPUTS(1, 17), .max_outputs = 4, .types = grouped_attention_types,
+            .expand = grouped_attention_expand, .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES({"causal", ATTR_SWITCH}, {"do_rotary", ATTR_SWITCH}, {"k_norm_epsilon", ATTR_FLOAT},
+                          {"k_quant_type", ATTR_STRING}, {"kv_cache_bit_width", ATTR_INT}, {"kv_num_heads", ATTR_INT},
+                          {"local_window_size", ATTR_INT}, {"num_heads", ATTR_INT}, {"q_norm_epsilon", ATTR_FLOAT},
+                          {"qk_norm_epsilon", ATTR_FLOAT}, {"qk_output", ATTR_INT}, {"rotary_interleaved", ATTR_SWITCH},
+                          {"scale", ATTR_FLOAT}, {"sliding_window_cache", ATTR_INT}, {"smooth_softmax", ATTR_INT},
+                          {"softcap", ATTR_FLOAT}, {"v_quant_type", ATTR_STRING}));

@@ -4,6 +4,8 @@
 
 #include "ops/nn/checks.h"
 #include "ops/nn/emit.h"
+#include "ops/nn/recurrent.h"
+#include "ops/window.h"
 
 #define FLOAT32S FERRULE_BIT(FERRULE_FLOAT32)
 
@@ -184,7 +186,7 @@ static fr_edge *move_channels(fr_builder *b, fr_edge *x, int cut) {
 static fr_edge *emit_windowed(fr_builder *b, const fr_node *node, fr_opcode op, fr_edge **operands, int count,
                               bool channels_last) {
     if (channels_last) operands[0] = move_channels(b, operands[0], -1);
-    FR_WITH_ATTRIBUTES_OF(b, node, FR_WINDOW_ATTRIBUTES);
+    FR_WITH_ATTRIBUTES_OF(b, node, FR_WINDOW_ATTRIBUTE_NAMES);
     fr_edge *y = fr_emit_edge(b, op, operands, count);
     return channels_last ? move_channels(b, y, 2) : y;
 }
@@ -227,23 +229,30 @@ static fr_status conv_expand(fr_builder *b, fr_node *node) {
     return NULL;
 }
 
-#define TAKES(least, most) FR_MICROSOFT, .since = 1, .min_inputs = (least), .max_inputs = (most)
-
-const fr_op fr_microsoft_quantised_ops[] = {
-    {"DynamicQuantizeMatMul", TAKES(3, 5), .types = dynamic_matmul_types, .expand = dynamic_matmul_expand},
-    {"MatMulIntegerToFloat", TAKES(4, 7), .types = matmul_to_float_types, .expand = matmul_to_float_expand},
-    {"QGemm", TAKES(6, 9), .types = gemm_types, .expand = gemm_expand},
-    {"DynamicQuantizeLSTM", TAKES(3, 12), .max_outputs = 3, .types = lstm_types, .expand = lstm_expand},
-    {"QLinearAdd", TAKES(2, 8), .types = linear_types, .expand = binary_expand},
-    {"QLinearMul", TAKES(2, 8), .types = linear_types, .expand = binary_expand},
-    {"QLinearSigmoid", TAKES(2, 5), .types = linear_types, .expand = unary_expand},
-    {"QLinearLeakyRelu", TAKES(2, 5), .types = linear_types, .expand = unary_expand},
-    {"QLinearSoftmax", TAKES(2, 5), .types = linear_types, .expand = softmax_expand},
-    {"QLinearWhere", TAKES(9, 9), .variant = 1, .types = linear_types, .expand = where_expand},
-    {"QLinearConcat", TAKES(5, FR_ANY_COUNT), .variant = 1, .types = linear_types, .expand = concat_expand},
-    {"QLinearAveragePool", TAKES(2, 5), .types = linear_types, .expand = average_expand},
-    {"QLinearGlobalAveragePool", TAKES(5, 5), .types = linear_types, .expand = average_expand},
-    {"QLinearConv", TAKES(8, 9), .variant = 7, .types = linear_types, .expand = conv_expand},
-    {"NhwcMaxPool", TAKES(1, 1), .types = linear_types, .expand = max_pool_expand},
-    {0},
-};
+FR_OPERATOR(MS_DynamicQuantizeMatMul, 1, FR_INPUTS(3, 5), .types = dynamic_matmul_types,
+            .expand = dynamic_matmul_expand, .flags = FR_OP_HEAVY);
+FR_OPERATOR(MS_MatMulIntegerToFloat, 1, FR_INPUTS(4, 7), .types = matmul_to_float_types,
+            .expand = matmul_to_float_expand, .flags = FR_OP_HEAVY);
+FR_OPERATOR(MS_QGemm, 1, FR_INPUTS(6, 9), .types = gemm_types, .expand = gemm_expand, .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES({"alpha", ATTR_FLOAT}, {"transA", ATTR_INT}, {"transB", ATTR_INT}));
+FR_OPERATOR(MS_DynamicQuantizeLSTM, 1, FR_INPUTS(3, 12), .max_outputs = 3, .types = lstm_types, .expand = lstm_expand,
+            .flags = FR_OP_HEAVY, FR_ATTRIBUTES(FR_RECURRENT_ATTRIBUTES, {"input_forget", ATTR_SWITCH}));
+FR_OPERATOR(MS_QLinearAdd, 1, FR_INPUTS(2, 8), .types = linear_types, .expand = binary_expand);
+FR_OPERATOR(MS_QLinearMul, 1, FR_INPUTS(2, 8), .types = linear_types, .expand = binary_expand);
+FR_OPERATOR(MS_QLinearSigmoid, 1, FR_INPUTS(2, 5), .types = linear_types, .expand = unary_expand);
+FR_OPERATOR(MS_QLinearLeakyRelu, 1, FR_INPUTS(2, 5), .types = linear_types, .expand = unary_expand,
+            FR_ATTRIBUTES({"alpha", ATTR_FLOAT}));
+FR_OPERATOR(MS_QLinearSoftmax, 1, FR_INPUTS(2, 5), .types = linear_types, .expand = softmax_expand,
+            FR_ATTRIBUTES({"axis", ATTR_INT}, {"opset", ATTR_INT}));
+FR_OPERATOR(MS_QLinearWhere, 1, FR_INPUTS(9, 9), .variant = 1, .types = linear_types, .expand = where_expand);
+FR_OPERATOR(MS_QLinearConcat, 1, FR_INPUTS(5, FR_ANY_COUNT), .variant = 1, .types = linear_types,
+            .expand = concat_expand, FR_ATTRIBUTES({"axis", ATTR_INT}));
+FR_OPERATOR(MS_QLinearAveragePool, 1, FR_INPUTS(2, 5), .types = linear_types, .expand = average_expand,
+            FR_ATTRIBUTES(FR_WINDOW_ATTRIBUTES, {"ceil_mode", ATTR_SWITCH}, {"channels_last", ATTR_INT},
+                          {"count_include_pad", ATTR_SWITCH}));
+FR_OPERATOR(MS_QLinearGlobalAveragePool, 1, FR_INPUTS(5, 5), .types = linear_types, .expand = average_expand,
+            FR_ATTRIBUTES({"channels_last", ATTR_INT}));
+FR_OPERATOR(MS_QLinearConv, 1, FR_INPUTS(8, 9), .variant = 7, .types = linear_types, .expand = conv_expand,
+            .flags = FR_OP_HEAVY, FR_ATTRIBUTES(FR_CONV_ATTRIBUTES, {"channels_last", ATTR_INT}));
+FR_OPERATOR(MS_NhwcMaxPool, 1, FR_INPUTS(1, 1), .types = linear_types, .expand = max_pool_expand,
+            FR_ATTRIBUTES(FR_WINDOW_ATTRIBUTES, {"ceil_mode", ATTR_SWITCH}, {"dilations", ATTR_INTS}));

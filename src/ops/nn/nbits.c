@@ -6,6 +6,7 @@
 #include "ops/nn/checks.h"
 #include "ops/nn/matmul.h"
 #include "ops/nn/reals.h"
+#include "ops/row_rules.h"
 
 // Columns of the output whose weights are unpacked at one time.
 enum { STRIP = 64 };
@@ -238,10 +239,15 @@ static fr_status gather_evaluate(fr_call *call) {
     return NULL;
 }
 
-const fr_op fr_nbits_ops[] = {
-    {"MatMulNBits", FR_MICROSOFT, .since = 1, .min_inputs = 3, .max_inputs = 6, .types = matmul_types,
-     .shapes = matmul_shapes, .evaluate = matmul_evaluate, .flops = fr_product_flops},
-    {"GatherBlockQuantized", FR_MICROSOFT, .since = 1, .min_inputs = 3, .max_inputs = 4, .types = gather_types,
-     .shapes = gather_shapes, .evaluate = gather_evaluate},
-    {0},
-};
+static uint32_t summed_axis(const fr_call *call) {
+    return fr_only_axis(call->in[0]->shape.rank - 1);
+}
+
+FR_OPERATOR(MS_MatMulNBits, 1, FR_INPUTS(3, 6), .types = matmul_types, .shapes = matmul_shapes,
+            .evaluate = matmul_evaluate, .flops = fr_product_flops, .flags = FR_OP_HEAVY, .mixed_axes = summed_axis,
+            FR_ATTRIBUTES({"K", ATTR_INT}, {"N", ATTR_INT}, {"accuracy_level", ATTR_INT}, {"bits", ATTR_INT},
+                          {"block_size", ATTR_INT}, {"weight_prepacked", ATTR_INT}));
+FR_OPERATOR(MS_GatherBlockQuantized, 1, FR_INPUTS(3, 4), .types = gather_types, .shapes = gather_shapes,
+            .evaluate = gather_evaluate,
+            FR_ATTRIBUTES({"bits", ATTR_INT}, {"block_size", ATTR_INT}, {"gather_axis", ATTR_INT},
+                          {"quantize_axis", ATTR_INT}));

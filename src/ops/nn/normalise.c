@@ -6,6 +6,8 @@
 #include "base/numbers.h"
 #include "ops/nn/checks.h"
 #include "ops/nn/reals.h"
+#include "ops/parameters.h"
+#include "ops/row_rules.h"
 
 enum { CENTRED, UNCENTRED };
 enum { BY_INSTANCE, BY_GROUP, BY_GROUP_WITH_CHANNEL_SCALES };
@@ -108,19 +110,22 @@ static fr_status simplified_expand(fr_builder *b, fr_node *node) {
     return NULL;
 }
 
-static bool batch_is_training(const fr_node *node) {
-    if (node->opset >= 14) return ferrule_node_int(node, "training_mode", 0);
-    return fr_node_output(node, 1) != NULL;
+enum { TRAINS_BY_ATTRIBUTE, TRAINS_BY_OUTPUTS };
+
+bool fr_batch_norm_is_training(const fr_node *node) {
+    if (node->op->variant == TRAINS_BY_OUTPUTS) return fr_node_output(node, 1) != NULL;
+    return ferrule_node_int(node, "training_mode", 0);
 }
 
 static fr_status batch_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     FR_TRY(fr_inputs_among(node, FR_ALL_INPUTS, FR_FLOATS));
-    FR_CHECK_SUPPORT(ferrule_node_int(node, "is_test", 1) || batch_is_training(node),
+    FR_CHECK_SUPPORT(ferrule_node_int(node, "is_test", 1) || fr_batch_norm_is_training(node),
                      "'is_test' is 0, which is for training, but the outputs of training are missing");
     fr_type_outputs_as_input(node);
     for (int i = 1; i < node->output_count; i++) {
-        FR_CHECK_MODEL(!node->outputs[i] || batch_is_training(node), "only training gives more than one output");
+        FR_CHECK_MODEL(!node->outputs[i] || fr_batch_norm_is_training(node),
+                       "only training gives more than one output");
         fr_set_output_dtype(node, i, fr_input_dtype(node, 3));
     }
     return NULL;
@@ -129,7 +134,7 @@ static fr_status batch_types(fr_node *node, fr_arena *arena) {
 // The axis after those that the statistics are kept for.
 static int batch_features_end(const fr_call *call) {
     int rank = call->in[0]->shape.rank;
-    return call->node->opset < 9 && !ferrule_node_int(call->node, "spatial", 1) ? rank : (int)fr_min(rank, 2);
+    return !ferrule_node_int(call->node, "spatial", 1) ? rank : (int)fr_min(rank, 2);
 }
 
 static fr_status batch_shapes(fr_call *call) {
@@ -160,7 +165,7 @@ static fr_status batch_evaluate(fr_call *call) {
         for (int64_t n = 0; n < batch; n++)
             fr_load_reals(call->in[0], (n * features + f) * plane, 1, plane, values + n * plane);
         moments given = {fr_get_real(call->in[3], f), fr_get_real(call->in[4], f)}, m = given;
-        if (batch_is_training(call->node)) {
+        if (fr_batch_norm_is_training(call->node)) {
             m = moments_of(values, batch * plane, true);
             write_statistic(call, 1, f, given.mean * momentum + m.mean * (1 - momentum));
             write_statistic(call, 2, f, given.variance * momentum + m.variance * (1 - momentum));
@@ -258,29 +263,46 @@ static fr_status lrn_evaluate(fr_call *call) {
     return NULL;
 }
 
-#define GROUPED(kind)                                                                                  \
-    .min_inputs = 3, .max_inputs = 3, .variant = (kind), .types = group_types, .shapes = group_shapes, \
-    .evaluate = group_evaluate
-#define SIMPLIFIED                                                                                              \
-    .since = 1, .min_inputs = 2, .max_inputs = 2, .max_outputs = 2, .variant = UNCENTRED, .types = layer_types, \
-    .expand = simplified_expand
+static uint32_t layer_axes(const fr_call *call) {
+    return fr_axes_from(fr_call_axis(call, -1));
+}
 
-const fr_op fr_normalise_ops[] = {
-    // ONNX Runtime's optimiser writes this one into models of earlier opsets than 17.
-    {"LayerNormalization", .since = 1, .min_inputs = 2, .max_inputs = 3, .max_outputs = 3, .variant = CENTRED,
-     .types = layer_types, .shapes = layer_shapes, .evaluate = layer_evaluate},
-    {"RMSNormalization", .since = 23, .min_inputs = 2, .max_inputs = 2, .variant = UNCENTRED, .types = layer_types,
-     .shapes = layer_shapes, .evaluate = layer_evaluate},
-    {"SimplifiedLayerNormalization", SIMPLIFIED},
-    {"SimplifiedLayerNormalization", FR_MICROSOFT, SIMPLIFIED},
-    {"BatchNormalization", .since = 1, .min_inputs = 5, .max_inputs = 5, .max_outputs = 5, .types = batch_types,
-     .shapes = batch_shapes, .evaluate = batch_evaluate},
-    {"InstanceNormalization", .since = 1, GROUPED(BY_INSTANCE)},
-    {"GroupNormalization", .since = 18, GROUPED(BY_GROUP)},
-    {"GroupNormalization", .since = 21, GROUPED(BY_GROUP_WITH_CHANNEL_SCALES)},
-    {"MeanVarianceNormalization", .since = 9, .min_inputs = 1, .max_inputs = 1, .types = fr_types_all_floats,
-     .expand = mean_variance_expand},
-    {"LRN", .since = 1, .min_inputs = 1, .max_inputs = 1, .types = fr_types_all_floats, .shapes = lrn_shapes,
-     .evaluate = lrn_evaluate},
-    {0},
-};
+static uint32_t batch_axes(const fr_call *call) {
+    return fr_axes_from(fr_batch_norm_is_training(call->node) ? 0 : 1);
+}
+
+#define BATCH_NORM \
+    FR_INPUTS(5, 5), .types = batch_types, .shapes = batch_shapes, .evaluate = batch_evaluate, .mixed_axes = batch_axes
+#define GROUPED(kind)                                                                                             \
+    FR_INPUTS(3, 3), .variant = (kind), .types = group_types, .shapes = group_shapes, .evaluate = group_evaluate, \
+                     .mixed_axes = fr_mixes_image_axes
+#define SIMPLIFIED                                                                                              \
+    FR_INPUTS(2, 2), .max_outputs = 2, .variant = UNCENTRED, .types = layer_types, .expand = simplified_expand, \
+                     .mixed_axes = layer_axes,                                                                  \
+                     FR_ATTRIBUTES({"axis", ATTR_INT}, {"epsilon", ATTR_FLOAT}, {"stash_type", ATTR_INT})
+
+// ONNX Runtime's optimiser writes this one into models of earlier opsets than 17.
+FR_OPERATOR(LayerNormalization, 1, FR_INPUTS(2, 3), .max_outputs = 3, .variant = CENTRED, .types = layer_types,
+            .shapes = layer_shapes, .evaluate = layer_evaluate, .mixed_axes = layer_axes,
+            FR_ATTRIBUTES({"axis", ATTR_INT}, {"epsilon", ATTR_FLOAT}, {"stash_type", ATTR_INT}),
+            FR_HISTORY({17, FR_EXTENDED}));
+FR_OPERATOR(RMSNormalization, 23, FR_INPUTS(2, 2), .variant = UNCENTRED, .types = layer_types, .shapes = layer_shapes,
+            .evaluate = layer_evaluate, .mixed_axes = layer_axes,
+            FR_ATTRIBUTES({"axis", ATTR_INT}, {"epsilon", ATTR_FLOAT}, {"stash_type", ATTR_INT}));
+FR_OPERATOR(SimplifiedLayerNormalization, 1, SIMPLIFIED);
+FR_OPERATOR(MS_SimplifiedLayerNormalization, 1, SIMPLIFIED);
+FR_OPERATOR(BatchNormalization, 1, BATCH_NORM, .max_outputs = 3,
+            FR_ATTRIBUTES({"epsilon", ATTR_FLOAT}, {"is_test", ATTR_INT, .until = 7}, {"momentum", ATTR_FLOAT},
+                          {"spatial", ATTR_SWITCH, .until = 9}, {"training_mode", ATTR_SWITCH, .since = 14}),
+            FR_HISTORY({7, FR_REDEFINED}, {9, FR_REDEFINED},
+                       {14, FR_REDEFINED,
+                        .old = &(fr_op){BATCH_NORM, .max_outputs = 5, .variant = TRAINS_BY_OUTPUTS}}));
+FR_OPERATOR(InstanceNormalization, 1, GROUPED(BY_INSTANCE), FR_ATTRIBUTES({"epsilon", ATTR_FLOAT}));
+FR_OPERATOR(GroupNormalization, 18, GROUPED(BY_GROUP_WITH_CHANNEL_SCALES),
+            FR_ATTRIBUTES({"epsilon", ATTR_FLOAT}, {"num_groups", ATTR_INT}, {"stash_type", ATTR_INT, .since = 21}),
+            FR_HISTORY({21, FR_REDEFINED, .old = &(fr_op){GROUPED(BY_GROUP)}}));
+FR_OPERATOR(MeanVarianceNormalization, 9, FR_INPUTS(1, 1), .types = fr_types_all_floats, .expand = mean_variance_expand,
+            FR_ATTRIBUTES({"axes", ATTR_INTS}, {"epsilon", ATTR_FLOAT, .since = 29}), FR_HISTORY({29, FR_EXTENDED}));
+FR_OPERATOR(LRN, 1, FR_INPUTS(1, 1), .types = fr_types_all_floats, .shapes = lrn_shapes, .evaluate = lrn_evaluate,
+            .mixed_axes = fr_mixes_image_axes,
+            FR_ATTRIBUTES({"alpha", ATTR_FLOAT}, {"beta", ATTR_FLOAT}, {"bias", ATTR_FLOAT}, {"size", ATTR_INT}));

@@ -5,6 +5,7 @@
 #include "base/numbers.h"
 #include "ops/nn/checks.h"
 #include "ops/nn/reals.h"
+#include "ops/row_rules.h"
 #include "ops/window.h"
 
 enum { POOL_MAX, POOL_AVERAGE, POOL_LP };
@@ -175,21 +176,30 @@ static fr_status unpool_evaluate(fr_call *call) {
     return NULL;
 }
 
-#define POOL(kind)                                                                                               \
-    .since = 1, .min_inputs = 1, .max_inputs = 1, .variant = (kind), .types = pool_types, .shapes = pool_shapes, \
-    .evaluate = pool_evaluate, .flops = pool_flops
+#define POOL(kind)                                                                                             \
+    FR_INPUTS(1, 1), .variant = (kind), .types = pool_types, .shapes = pool_shapes, .evaluate = pool_evaluate, \
+                     .flops = pool_flops, .mixed_axes = fr_mixes_image_axes
 #define GLOBAL_POOL(kind)                                                                                          \
-    .since = 1, .min_inputs = 1, .max_inputs = 1, .variant = (kind), .types = pool_types, .shapes = global_shapes, \
-    .evaluate = global_evaluate, .flops = global_flops
+    FR_INPUTS(1, 1), .variant = (kind), .types = pool_types, .shapes = global_shapes, .evaluate = global_evaluate, \
+                     .flops = global_flops, .mixed_axes = fr_mixes_image_axes
 
-const fr_op fr_pool_ops[] = {
-    {"MaxPool", POOL(POOL_MAX), .max_outputs = 2},
-    {"AveragePool", POOL(POOL_AVERAGE)},
-    {"LpPool", POOL(POOL_LP)},
-    {"GlobalMaxPool", GLOBAL_POOL(POOL_MAX)},
-    {"GlobalAveragePool", GLOBAL_POOL(POOL_AVERAGE)},
-    {"GlobalLpPool", GLOBAL_POOL(POOL_LP)},
-    {"MaxUnpool", .since = 9, .min_inputs = 2, .max_inputs = 3, .shape_inputs = 1 << 2, .types = unpool_types,
-     .shapes = unpool_shapes, .evaluate = unpool_evaluate},
-    {0},
-};
+FR_OPERATOR(MaxPool, 1, POOL(POOL_MAX), .max_outputs = 2,
+            FR_ATTRIBUTES(FR_WINDOW_ATTRIBUTES, {"storage_order", ATTR_SWITCH, .since = 8},
+                          {"ceil_mode", ATTR_SWITCH, .since = 10}, {"dilations", ATTR_INTS, .since = 10}),
+            FR_HISTORY({8, FR_GREW, .old_max_outputs = 1}, {12, FR_EXTENDED}));
+FR_OPERATOR(AveragePool, 1, POOL(POOL_AVERAGE),
+            FR_ATTRIBUTES(FR_WINDOW_ATTRIBUTES, {"count_include_pad", ATTR_SWITCH, .since = 7},
+                          {"ceil_mode", ATTR_SWITCH, .since = 10}, {"dilations", ATTR_INTS, .since = 19}),
+            FR_HISTORY({19, FR_EXTENDED}));
+FR_OPERATOR(LpPool, 1, POOL(POOL_LP),
+            FR_ATTRIBUTES(FR_WINDOW_ATTRIBUTES, {"p", ATTR_FLOAT, .until = 2}, {"p", ATTR_INT, .since = 2},
+                          {"ceil_mode", ATTR_SWITCH, .since = 18}, {"dilations", ATTR_INTS, .since = 18}),
+            FR_HISTORY({11, FR_EXTENDED}));
+FR_OPERATOR(GlobalMaxPool, 1, GLOBAL_POOL(POOL_MAX));
+FR_OPERATOR(GlobalAveragePool, 1, GLOBAL_POOL(POOL_AVERAGE));
+FR_OPERATOR(GlobalLpPool, 1, GLOBAL_POOL(POOL_LP),
+            FR_ATTRIBUTES({"p", ATTR_FLOAT, .until = 2}, {"p", ATTR_INT, .since = 2}));
+FR_OPERATOR(MaxUnpool, 9, FR_INPUTS(2, 3), .shape_inputs = FR_INPUT(2), .types = unpool_types, .shapes = unpool_shapes,
+            .evaluate = unpool_evaluate,
+            FR_ATTRIBUTES({"kernel_shape", ATTR_INTS}, {"pads", ATTR_INTS}, {"strides", ATTR_INTS}),
+            FR_HISTORY({11, FR_EXTENDED}));

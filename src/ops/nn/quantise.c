@@ -5,6 +5,7 @@
 
 #include "ops/nn/checks.h"
 #include "ops/nn/reals.h"
+#include "ops/row_rules.h"
 
 #define LEVEL_TYPES                                                                                                 \
     (FR_BYTES | FR_FLOAT8S | FERRULE_BIT(FERRULE_INT16) | FERRULE_BIT(FERRULE_UINT16) | FERRULE_BIT(FERRULE_INT4) | \
@@ -161,18 +162,28 @@ static fr_status dynamic_evaluate(fr_call *call) {
     return NULL;
 }
 
-#define QUANTISE \
-    .min_inputs = 2, .max_inputs = 3, .types = quantise_types, .shapes = linear_shapes, .evaluate = quantise_evaluate
-#define DEQUANTISE                                                                        \
-    .min_inputs = 2, .max_inputs = 3, .types = dequantise_types, .shapes = linear_shapes, \
-    .evaluate = dequantise_evaluate
+static uint32_t quantised_axis(const fr_call *call) {
+    if (ferrule_node_int(call->node, "block_size", 0)) return UINT32_MAX;
+    return fr_shape_count(&call->in[1]->shape) == 1 ? 0 : fr_only_axis(fr_call_axis(call, 1));
+}
 
-const fr_op fr_quantise_ops[] = {
-    {"QuantizeLinear", .since = 10, QUANTISE},
-    {"DequantizeLinear", .since = 10, DEQUANTISE},
-    {"QuantizeLinear", FR_MICROSOFT, .since = 1, QUANTISE},
-    {"DequantizeLinear", FR_MICROSOFT, .since = 1, DEQUANTISE},
-    {"DynamicQuantizeLinear", .since = 11, .min_inputs = 1, .max_inputs = 1, .max_outputs = 3, .types = dynamic_types,
-     .shapes = dynamic_shapes, .evaluate = dynamic_evaluate},
-    {0},
-};
+#define QUANTISE                                                                                   \
+    FR_INPUTS(2, 3), .flags = FR_OP_EXACT_TYPES, .types = quantise_types, .shapes = linear_shapes, \
+                     .evaluate = quantise_evaluate, .mixed_axes = quantised_axis
+#define DEQUANTISE                                                                                   \
+    FR_INPUTS(2, 3), .flags = FR_OP_EXACT_TYPES, .types = dequantise_types, .shapes = linear_shapes, \
+                     .evaluate = dequantise_evaluate, .mixed_axes = quantised_axis
+
+FR_OPERATOR(QuantizeLinear, 10, QUANTISE,
+            FR_ATTRIBUTES({"axis", ATTR_INT, .since = 13}, {"saturate", ATTR_SWITCH, .since = 19},
+                          {"block_size", ATTR_INT, .since = 21}, {"output_dtype", ATTR_INT, .since = 21},
+                          {"precision", ATTR_INT, .since = 23}),
+            FR_HISTORY({13, FR_EXTENDED}));
+FR_OPERATOR(DequantizeLinear, 10, DEQUANTISE,
+            FR_ATTRIBUTES({"axis", ATTR_INT, .since = 13}, {"block_size", ATTR_INT, .since = 21},
+                          {"output_dtype", ATTR_INT, .since = 23}),
+            FR_HISTORY({13, FR_EXTENDED}));
+FR_OPERATOR(MS_QuantizeLinear, 1, QUANTISE, FR_ATTRIBUTES({"axis", ATTR_INT}));
+FR_OPERATOR(MS_DequantizeLinear, 1, DEQUANTISE, FR_ATTRIBUTES({"axis", ATTR_INT}));
+FR_OPERATOR(DynamicQuantizeLinear, 11, FR_INPUTS(1, 1), .max_outputs = 3, .types = dynamic_types,
+            .shapes = dynamic_shapes, .evaluate = dynamic_evaluate);

@@ -7,6 +7,7 @@
 
 #include "ops/nn/checks.h"
 #include "ops/nn/reals.h"
+#include "ops/row_rules.h"
 
 enum { IN_X, IN_W, IN_R, IN_BIAS, IN_LENGTHS, IN_H, IN_C, IN_PEEPHOLES };
 
@@ -252,13 +253,31 @@ static double recurrent_flops(const fr_call *call) {
     return 2 * weights * (double)fr_shape_span(&call->in[IN_X]->shape, 0, 2);
 }
 
-#define RECURRENT(cell)                                                                                   \
-    .since = 1, .min_inputs = 3, .variant = (cell), .types = recurrent_types, .shapes = recurrent_shapes, \
-    .evaluate = recurrent_evaluate, .flops = recurrent_flops
+static const char *recurrent_rows(fr_row_case *at) {
+    static const fr_batch_roles steps_first = {.inputs = {[IN_X] = FR_BATCH_SECOND,
+                                                          [IN_LENGTHS] = FR_BATCH_FIRST,
+                                                          [IN_H] = FR_BATCH_SECOND,
+                                                          [IN_C] = FR_BATCH_SECOND},
+                                               .outputs = {FR_BATCH_THIRD, FR_BATCH_SECOND, FR_BATCH_SECOND}};
+    static const fr_batch_roles batch_first = {
+        .inputs =
+            {[IN_X] = FR_BATCH_FIRST, [IN_LENGTHS] = FR_BATCH_FIRST, [IN_H] = FR_BATCH_FIRST, [IN_C] = FR_BATCH_FIRST},
+        .outputs = {FR_BATCH_FIRST, FR_BATCH_FIRST, FR_BATCH_FIRST}};
+    return fr_rows_by_roles(at, ferrule_node_int(at->node, "layout", 0) ? &batch_first : &steps_first);
+}
 
-const fr_op fr_recurrent_ops[] = {
-    {"RNN", RECURRENT(FR_CELL_RNN), .max_inputs = 6, .max_outputs = 2},
-    {"GRU", RECURRENT(FR_CELL_GRU), .max_inputs = 6, .max_outputs = 2},
-    {"LSTM", RECURRENT(FR_CELL_LSTM), .max_inputs = 8, .max_outputs = 3},
-    {0},
-};
+#define RECURRENT(cell)                                                                       \
+    .min_inputs = 3, .variant = (cell), .types = recurrent_types, .shapes = recurrent_shapes, \
+    .evaluate = recurrent_evaluate, .flops = recurrent_flops, .flags = FR_OP_HEAVY, .rows = recurrent_rows
+
+FR_OPERATOR(RNN, 1, RECURRENT(FR_CELL_RNN), .max_inputs = 6, .max_outputs = 2,
+            FR_ATTRIBUTES(FR_RECURRENT_ATTRIBUTES, {"output_sequence", ATTR_INT, .until = 7},
+                          {"layout", ATTR_SWITCH, .since = 14}),
+            FR_HISTORY({7, FR_REDEFINED}));
+FR_OPERATOR(GRU, 1, RECURRENT(FR_CELL_GRU), .max_inputs = 6, .max_outputs = 2,
+            FR_ATTRIBUTES(FR_RECURRENT_ATTRIBUTES, {"output_sequence", ATTR_INT, .until = 7},
+                          {"linear_before_reset", ATTR_INT, .since = 3}, {"layout", ATTR_SWITCH, .since = 14}),
+            FR_HISTORY({7, FR_REDEFINED}));
+FR_OPERATOR(LSTM, 1, RECURRENT(FR_CELL_LSTM), .max_inputs = 8, .max_outputs = 3,
+            FR_ATTRIBUTES(FR_RECURRENT_ATTRIBUTES, {"input_forget", ATTR_SWITCH},
+                          {"output_sequence", ATTR_INT, .until = 7}, {"layout", ATTR_SWITCH, .since = 14}));

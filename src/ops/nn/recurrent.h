@@ -4,6 +4,12 @@
 
 #include "ops/op.h"
 
+#define FR_RECURRENT_ATTRIBUTES                                                                         \
+    {"activation_alpha", ATTR_FLOATS}, {"activation_beta", ATTR_FLOATS}, {"activations", ATTR_STRINGS}, \
+        {"clip", ATTR_FLOAT}, {"direction", ATTR_STRING}, {                                             \
+        "hidden_size", ATTR_INT                                                                         \
+    }
+
 typedef enum fr_cell { FR_CELL_RNN, FR_CELL_GRU, FR_CELL_LSTM } fr_cell;
 
 typedef enum fr_gate_function {

@@ -5,6 +5,7 @@
 
 #include "ops/nn/checks.h"
 #include "ops/nn/reals.h"
+#include "ops/row_rules.h"
 
 // A position this close to halfway between two elements is a tie, as in ONNX Runtime.
 #define NEAR_TIE 1e-6
@@ -279,13 +280,21 @@ static fr_status resize_evaluate(fr_call *call) {
     return NULL;
 }
 
-#define RESIZE .types = resize_types, .shapes = resize_shapes, .evaluate = resize_evaluate
+#define RESIZE(form)                                                                                \
+    .variant = (form), .types = resize_types, .shapes = resize_shapes, .evaluate = resize_evaluate, \
+    .guess_shape = fr_guess_same_rank
+#define BY_SCALES FR_INPUTS(2, 2), .shape_inputs = FR_INPUT(1), RESIZE(SCALES_ONLY)
 
-const fr_op fr_resize_ops[] = {
-    {"Upsample", .since = 1, .min_inputs = 1, .max_inputs = 1, .variant = SCALES_ONLY, RESIZE},
-    {"Upsample", .since = 9, .min_inputs = 2, .max_inputs = 2, .shape_inputs = 1 << 1, .variant = SCALES_ONLY, RESIZE},
-    {"Resize", .since = 10, .min_inputs = 2, .max_inputs = 2, .shape_inputs = 1 << 1, .variant = SCALES_ONLY, RESIZE},
-    {"Resize", .since = 11, .min_inputs = 1, .max_inputs = 4,
-     .shape_inputs = 1 << IN_ROI | 1 << IN_SCALES | 1 << IN_SIZES, .variant = WITH_SIZES, RESIZE},
-    {0},
-};
+FR_OPERATOR(Upsample, 1, BY_SCALES,
+            FR_ATTRIBUTES({"height_scale", ATTR_FLOAT, .until = 7}, {"mode", ATTR_STRING},
+                          {"width_scale", ATTR_FLOAT, .until = 7}, {"scales", ATTR_FLOATS, .since = 7, .until = 9}),
+            FR_HISTORY({7, FR_REDEFINED}, {9, FR_REDEFINED, .old = &(fr_op){FR_INPUTS(1, 1), RESIZE(SCALES_ONLY)}},
+                       {10, FR_REDEFINED}));
+FR_OPERATOR(Resize, 10, FR_INPUTS(1, 4), .shape_inputs = FR_INPUT(IN_ROI) | FR_INPUT(IN_SCALES) | FR_INPUT(IN_SIZES),
+            RESIZE(WITH_SIZES), .rows = fr_rows_resize,
+            FR_ATTRIBUTES({"mode", ATTR_STRING}, {"coordinate_transformation_mode", ATTR_STRING, .since = 11},
+                          {"cubic_coeff_a", ATTR_FLOAT, .since = 11}, {"exclude_outside", ATTR_SWITCH, .since = 11},
+                          {"extrapolation_value", ATTR_FLOAT, .since = 11}, {"nearest_mode", ATTR_STRING, .since = 11},
+                          {"antialias", ATTR_SWITCH, .since = 18}, {"axes", ATTR_INTS, .since = 18},
+                          {"keep_aspect_ratio_policy", ATTR_STRING, .since = 18}),
+            FR_HISTORY({11, FR_REDEFINED, .old = &(fr_op){BY_SCALES}}, {19, FR_EXTENDED}));

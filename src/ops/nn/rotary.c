@@ -2,7 +2,6 @@
 #include "ops/nn/rotary.h"
 
 #include "ops/nn/attention.h"
-#include "ops/nn/attention_family.h"
 #include "ops/nn/checks.h"
 
 fr_edge *fr_emit_rotation(fr_builder *b, fr_edge *x, fr_edge *heads, const fr_rotation *rotation) {
@@ -34,11 +33,14 @@ fr_edge *fr_emit_rotation(fr_builder *b, fr_edge *x, fr_edge *heads, const fr_ro
     return fr_emit_cast(b, fr_emit_reshape(b, y, FR_EMIT(b, OP_Shape, x)), dtype);
 }
 
+// ONNX has the inputs x, cos, sin, positions; com.microsoft has x, positions, cos, sin.
+enum { POSITIONS_LAST, POSITIONS_FIRST };
+
 static int positions_input(const fr_node *node) {
-    return node->op->variant == FR_POSITIONS_FIRST ? 1 : 3;
+    return node->op->variant == POSITIONS_FIRST ? 1 : 3;
 }
 
-fr_status fr_rotary_types(fr_node *node, fr_arena *arena) {
+static fr_status rotary_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_type_outputs_as_input(node);
     FR_TRY(fr_refuse_flag(node, "is_packed_batching"));
@@ -57,8 +59,8 @@ static fr_edge *spell_out_positions(fr_builder *b, fr_edge *given, fr_edge *leng
                    FR_RESHAPE(b, given, fr_emit_span(b, given, 0, -1), fr_emit_span(b, given, -1, FR_TO_END)), steps);
 }
 
-fr_status fr_rotary_expand(fr_builder *b, fr_node *node) {
-    bool microsoft = node->op->variant == FR_POSITIONS_FIRST;
+static fr_status rotary_expand(fr_builder *b, fr_node *node) {
+    bool microsoft = node->op->variant == POSITIONS_FIRST;
     int64_t heads, turned = ferrule_node_int(node, "rotary_embedding_dim", 0);
     FR_TRY(fr_heads_attribute(node, "num_heads", false, &heads));
     FR_CHECK_MODEL(turned >= 0 && turned % 2 == 0, "'rotary_embedding_dim' must be even");
@@ -80,3 +82,11 @@ fr_status fr_rotary_expand(fr_builder *b, fr_node *node) {
     fr_emit_result(b, node, 0, fr_emit_rotation(b, x, inner_heads, &rotation));
     return NULL;
 }
+
+FR_OPERATOR(RotaryEmbedding, 23, FR_INPUTS(3, 4), .variant = POSITIONS_LAST, .types = rotary_types,
+            .expand = rotary_expand,
+            FR_ATTRIBUTES({"interleaved", ATTR_SWITCH}, {"num_heads", ATTR_INT}, {"rotary_embedding_dim", ATTR_INT}));
+FR_OPERATOR(MS_RotaryEmbedding, 1, FR_INPUTS(4, 4), .variant = POSITIONS_FIRST, .types = rotary_types,
+            .expand = rotary_expand,
+            FR_ATTRIBUTES({"interleaved", ATTR_SWITCH}, {"is_packed_batching", ATTR_INT}, {"num_heads", ATTR_INT},
+                          {"rotary_embedding_dim", ATTR_INT}, {"scale", ATTR_FLOAT}));

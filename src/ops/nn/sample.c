@@ -7,6 +7,7 @@
 #include "ops/nn/conv.h"
 #include "ops/nn/reals.h"
 #include "ops/nn/resize.h"
+#include "ops/row_rules.h"
 
 enum { LINEAR, NEAREST, CUBIC };
 enum { ZEROS, BORDER, REFLECTION };
@@ -211,12 +212,19 @@ static double deform_flops(const fr_call *call) {
     return fr_conv_flops(call, DEFORM_WEIGHTS);
 }
 
-const fr_op fr_sample_ops[] = {
-    {"GridSample", .since = 16, .min_inputs = 2, .max_inputs = 2, .types = grid_sample_types,
-     .shapes = grid_sample_shapes, .evaluate = grid_sample_evaluate},
-    {"AffineGrid", .since = 20, .min_inputs = 2, .max_inputs = 2, .shape_inputs = 1 << 1, .types = affine_grid_types,
-     .shapes = affine_grid_shapes, .evaluate = affine_grid_evaluate},
-    {"DeformConv", .since = 19, .min_inputs = 3, .max_inputs = 5, .types = fr_types_all_floats, .shapes = deform_shapes,
-     .evaluate = deform_evaluate, .flops = deform_flops},
-    {0},
-};
+static const char *grid_sample_rows(fr_row_case *at) {
+    return fr_rows_by_roles(at,
+                            &(fr_batch_roles){.inputs = {FR_BATCH_FIRST, FR_BATCH_FIRST}, .outputs = {FR_BATCH_FIRST}});
+}
+
+FR_OPERATOR(GridSample, 16, FR_INPUTS(2, 2), .types = grid_sample_types, .shapes = grid_sample_shapes,
+            .evaluate = grid_sample_evaluate, .rows = grid_sample_rows,
+            FR_ATTRIBUTES({"align_corners", ATTR_SWITCH}, {"mode", ATTR_STRING}, {"padding_mode", ATTR_STRING}),
+            FR_HISTORY({20, FR_REDEFINED}));
+FR_OPERATOR(AffineGrid, 20, FR_INPUTS(2, 2), .shape_inputs = FR_INPUT(1), .types = affine_grid_types,
+            .shapes = affine_grid_shapes, .evaluate = affine_grid_evaluate,
+            FR_ATTRIBUTES({"align_corners", ATTR_SWITCH}));
+FR_OPERATOR(DeformConv, 19, FR_INPUTS(3, 5), .types = fr_types_all_floats, .shapes = deform_shapes,
+            .evaluate = deform_evaluate, .flops = deform_flops, .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES({"dilations", ATTR_INTS}, {"group", ATTR_INT}, {"kernel_shape", ATTR_INTS},
+                          {"offset_group", ATTR_INT}, {"pads", ATTR_INTS}, {"strides", ATTR_INTS}));

@@ -268,19 +268,25 @@ static fr_status mel_evaluate(fr_call *call) {
     return NULL;
 }
 
-#define COSINE_WINDOW(kind)                                                                                        \
-    .since = 17, .min_inputs = 1, .max_inputs = 1, .shape_inputs = 1, .variant = (kind), .types = generator_types, \
-    .shapes = window_shapes, .evaluate = window_evaluate
+#define COSINE_WINDOW(kind)                                                                    \
+    FR_INPUTS(1, 1), .shape_inputs = FR_INPUT(0), .variant = (kind), .types = generator_types, \
+                     .shapes = window_shapes, .evaluate = window_evaluate
 
-const fr_op fr_signal_ops[] = {
-    {"DFT", .since = 17, .min_inputs = 1, .max_inputs = 3, .shape_inputs = 1 << 1 | 1 << 2, .types = dft_types,
-     .shapes = dft_shapes, .evaluate = dft_evaluate, .flops = fourier_flops},
-    {"STFT", .since = 17, .min_inputs = 2, .max_inputs = 4, .shape_inputs = 1 << FRAME_STEP | 1 << FRAME_LENGTH,
-     .types = stft_types, .shapes = stft_shapes, .evaluate = stft_evaluate, .flops = fourier_flops},
-    {"HannWindow", COSINE_WINDOW(HANN)},
-    {"HammingWindow", COSINE_WINDOW(HAMMING)},
-    {"BlackmanWindow", COSINE_WINDOW(BLACKMAN)},
-    {"MelWeightMatrix", .since = 17, .min_inputs = 5, .max_inputs = 5, .shape_inputs = 1 << MEL_BINS | 1 << DFT_LENGTH,
-     .types = generator_types, .shapes = mel_shapes, .evaluate = mel_evaluate},
-    {0},
-};
+FR_OPERATOR(DFT, 17, FR_INPUTS(1, 3), .shape_inputs = FR_INPUT(1) | FR_INPUT(2), .types = dft_types,
+            .shapes = dft_shapes, .evaluate = dft_evaluate, .flops = fourier_flops,
+            FR_ATTRIBUTES({"axis", ATTR_INT, .until = 20}, {"inverse", ATTR_SWITCH}, {"onesided", ATTR_SWITCH}),
+            FR_HISTORY({20, FR_REDEFINED, .old_max_inputs = 2}));
+FR_OPERATOR(STFT, 17, FR_INPUTS(2, 4), .shape_inputs = FR_INPUT(FRAME_STEP) | FR_INPUT(FRAME_LENGTH),
+            .types = stft_types, .shapes = stft_shapes, .evaluate = stft_evaluate, .flops = fourier_flops,
+            FR_ATTRIBUTES({"onesided", ATTR_SWITCH}));
+FR_OPERATOR(HannWindow, 17, COSINE_WINDOW(HANN),
+            FR_ATTRIBUTES({"output_datatype", ATTR_INT}, {"periodic", ATTR_SWITCH}));
+FR_OPERATOR(HammingWindow, 17, COSINE_WINDOW(HAMMING),
+            FR_ATTRIBUTES({"output_datatype", ATTR_INT}, {"periodic", ATTR_SWITCH}, {"alpha", ATTR_FLOAT, .since = 29},
+                          {"beta", ATTR_FLOAT, .since = 29}),
+            FR_HISTORY({29, FR_REDEFINED}));
+FR_OPERATOR(BlackmanWindow, 17, COSINE_WINDOW(BLACKMAN),
+            FR_ATTRIBUTES({"output_datatype", ATTR_INT}, {"periodic", ATTR_SWITCH}));
+FR_OPERATOR(MelWeightMatrix, 17, FR_INPUTS(5, 5), .shape_inputs = FR_INPUT(MEL_BINS) | FR_INPUT(DFT_LENGTH),
+            .types = generator_types, .shapes = mel_shapes, .evaluate = mel_evaluate,
+            FR_ATTRIBUTES({"output_datatype", ATTR_INT}));

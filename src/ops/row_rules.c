@@ -1,10 +1,9 @@
-#include "batch/row_rules.h"
+#include "ops/row_rules.h"
 
 #include <string.h>
 
 #include "graph/element.h"
 #include "ops/parameters.h"
-#include "partition/subgraph.h"
 
 static const char mixes_rows[] = "works along the batch axis, and so mixes rows";
 static const char uses_size[] = "uses a value that changes with the size of the batch";
@@ -66,11 +65,6 @@ static const char *shared_from(const fr_row_case *at, int first) {
     return NULL;
 }
 
-static int attribute_axis(const fr_row_case *at, int64_t otherwise) {
-    int64_t axis = ferrule_node_int(at->node, "axis", otherwise);
-    return (int)(axis < 0 ? axis + input_shape(at, 0)->rank : axis);
-}
-
 static bool succeeded(fr_status status) {
     ferrule_status_free(status);
     return !status;
@@ -97,7 +91,7 @@ static const char *elementwise(fr_row_case *at) {
 }
 
 // A shared value that is repeated to the size of the batch is rows that are all alike.
-static const char *repeat(fr_row_case *at) {
+const char *fr_rows_repeat(fr_row_case *at) {
     int added = output_rank(at) - input_shape(at, 0)->rank;
     bool fills = fr_node_is(at->node, OP_ConstantOfShape);
     if (!fills && at->in[0].kind == FR_ROWS_SIZED) return uses_size;
@@ -110,7 +104,7 @@ static const char *repeat(fr_row_case *at) {
     return period && rows.inner % period == 0 ? give_all(at, rows) : uses_size;
 }
 
-static const char *matrix_product(fr_row_case *at) {
+const char *fr_rows_matmul(fr_row_case *at) {
     int second = fr_node_is(at->node, OP_QLinearMatMul) ? 3 : 1;
     int a_rank = input_shape(at, 0)->rank, b_rank = input_shape(at, second)->rank;
     if (a_rank < 2 || b_rank < 2) return "multiplies a vector";
@@ -127,14 +121,14 @@ static const char *matrix_product(fr_row_case *at) {
 }
 
 // The rows of the tokens and of their chosen groups go together.
-static const char *grouped_product(fr_row_case *at) {
+const char *fr_rows_grouped_matmul(fr_row_case *at) {
     if (at->in[1].kind != FR_ROWS_SAME || !is_split(at, 0)) return rows_as_weights;
     if (at->in[0].axis != 0 || !rows_equal(at->in[0], at->in[2])) return mixes_rows;
     const char *fault = shared_from(at, 3);
     return fault ? fault : give_all(at, at->in[0]);
 }
 
-static const char *gemm(fr_row_case *at) {
+const char *fr_rows_gemm(fr_row_case *at) {
     if (at->in[1].kind != FR_ROWS_SAME || !is_split(at, 0)) return rows_as_weights;
     if (at->in[0].axis != (ferrule_node_int(at->node, "transA", 0) ? 1 : 0)) return mixes_rows;
     fr_rows rows = moved(at->in[0], 0);
@@ -160,23 +154,23 @@ static const char *reshape(fr_row_case *at) {
     return "spreads the batch over several axes";
 }
 
-static const char *transpose(fr_row_case *at) {
+const char *fr_rows_transpose(fr_row_case *at) {
     int permutation[FR_MAX_RANK], axis = 0;
     if (!is_split(at, 0) || !succeeded(fr_permutation_of(at->node, output_rank(at), permutation))) return uses_size;
     while (permutation[axis] != at->in[0].axis) axis++;
     return give_all(at, moved(at->in[0], axis));
 }
 
-static const char *concatenate(fr_row_case *at) {
+const char *fr_rows_concat(fr_row_case *at) {
     for (int i = 0; i < at->node->input_count; i++) {
         if (!is_split(at, i)) return at->in[i].kind == FR_ROWS_SIZED ? uses_size : mixes_rows;
         if (!rows_equal(at->in[i], at->in[0])) return other_axes;
     }
-    return at->in[0].axis == attribute_axis(at, 1) ? mixes_rows : give_all(at, at->in[0]);
+    return at->in[0].axis == fr_call_axis(at->calls, 1) ? mixes_rows : give_all(at, at->in[0]);
 }
 
 // Its bounds may change with the batch, as long as they take all of the batch axis and the same of the others.
-static const char *slice(fr_row_case *at) {
+const char *fr_rows_slice(fr_row_case *at) {
     if (at->in[0].kind == FR_ROWS_SIZED) return uses_size;
     fr_slice cuts[FR_SIZES];
     for (int size = 0; size < FR_SIZES; size++) {
@@ -209,8 +203,8 @@ static bool indices_stay_in_row(const fr_row_case *at, int64_t width, int64_t in
     return true;
 }
 
-static const char *gather(fr_row_case *at) {
-    int axis = attribute_axis(at, 0);
+const char *fr_rows_gather(fr_row_case *at) {
+    int axis = fr_call_axis(at->calls, 0);
     fr_rows data = at->in[0], indices = at->in[1];
     if (data.kind == FR_ROWS_SIZED) return uses_size;
     if (data.kind == FR_ROWS_SAME)
@@ -223,7 +217,7 @@ static const char *gather(fr_row_case *at) {
     return give_all(at, data.axis < axis ? data : moved(data, data.axis + input_shape(at, 1)->rank - 1));
 }
 
-static const char *gather_nd(fr_row_case *at) {
+const char *fr_rows_gather_nd(fr_row_case *at) {
     const fr_shape *shape = input_shape(at, 1);
     fr_rows data = at->in[0], indices = at->in[1];
     int64_t batch_dims = ferrule_node_int(at->node, "batch_dims", 0);
@@ -235,72 +229,29 @@ static const char *gather_nd(fr_row_case *at) {
     return own_row ? give_all(at, (fr_rows){FR_ROWS_SPLIT, 0, 1, 1}) : mixes_rows;
 }
 
-static const char *gather_elements(fr_row_case *at) {
+const char *fr_rows_gather_elements(fr_row_case *at) {
     if (!is_split(at, 0) || !rows_equal(at->in[0], at->in[1])) return other_axes;
-    return at->in[0].axis == attribute_axis(at, 0) ? mixes_rows : give_all(at, at->in[0]);
+    return at->in[0].axis == fr_call_axis(at->calls, 0) ? mixes_rows : give_all(at, at->in[0]);
 }
 
 // ---- Operators that work along some axes of their first input, and share the other inputs ----
 
-// A bit for each axis along which elements affect each other, or a shared input varies.
-typedef uint32_t (*axes_fn)(const fr_row_case *at);
-
-static uint32_t from_axis(int axis) {
-    return axis < 0 || axis >= FR_MAX_RANK ? UINT32_MAX : UINT32_MAX << axis;
+int fr_call_axis(const fr_call *call, int64_t otherwise) {
+    int64_t axis = ferrule_node_int(call->node, "axis", otherwise);
+    return (int)(axis < 0 ? axis + call->in[0]->shape.rank : axis);
 }
 
-static uint32_t only_axis(int axis) {
-    return axis < 0 || axis >= FR_MAX_RANK ? UINT32_MAX : UINT32_C(1) << axis;
+uint32_t fr_mixes_image_axes(const fr_call *call) {
+    // A second output, such as MaxPool's indices, depends on how many rows come before.
+    return fr_axes_from(fr_node_output(call->node, 1) ? 0 : 1);
 }
 
-static uint32_t image_axes(const fr_row_case *at) {
-    // MaxPool's indices count the rows before, and training takes statistics over the batch.
-    bool sees_batch = ferrule_node_int(at->node, "training_mode", 0);
-    for (int i = 1; i < at->node->output_count; i++) sees_batch |= at->node->outputs[i] != NULL;
-    return from_axis(sees_batch ? 0 : 1);
+uint32_t fr_mixes_axis_or_first(const fr_call *call) {
+    return fr_only_axis(fr_call_axis(call, 0));
 }
 
-static uint32_t softmax_axes(const fr_row_case *at) {
-    return at->node->opset < 13 ? from_axis(attribute_axis(at, 1)) : only_axis(attribute_axis(at, -1));
-}
-
-static uint32_t trailing_axes(const fr_row_case *at) {
-    return from_axis(attribute_axis(at, -1));
-}
-
-static uint32_t last_axis(const fr_row_case *at) {
-    return only_axis(attribute_axis(at, -1));
-}
-
-static uint32_t first_axis(const fr_row_case *at) {
-    return only_axis(attribute_axis(at, 0));
-}
-
-static uint32_t matrix_axes(const fr_row_case *at) {
-    return from_axis(input_shape(at, 0)->rank - 2);
-}
-
-static uint32_t summed_axis(const fr_row_case *at) {
-    const fr_tensor *axis = at->calls[0].in[1];
-    if (!axis->data || fr_shape_count(&axis->shape) != 1) return UINT32_MAX;
-    int64_t index = fr_get_int(axis, 0);
-    return index < -FR_MAX_RANK || index >= FR_MAX_RANK
-               ? UINT32_MAX
-               : only_axis((int)(index < 0 ? index + input_shape(at, 0)->rank : index));
-}
-
-static uint32_t quantised_axis(const fr_row_case *at) {
-    if (ferrule_node_int(at->node, "block_size", 0)) return UINT32_MAX;
-    return fr_shape_count(input_shape(at, 1)) == 1 ? 0 : only_axis(attribute_axis(at, 1));
-}
-
-static uint32_t padded_axes(const fr_row_case *at) {
-    fr_padding padding;
-    if (!succeeded(fr_padding_of(&at->calls[0], &padding))) return UINT32_MAX;
-    uint32_t axes = 0;
-    for (int axis = 0; axis < output_rank(at); axis++)
-        axes |= (uint32_t)(padding.before[axis] || padding.after[axis]) << axis;
-    return axes;
+uint32_t fr_mixes_axis_or_last(const fr_call *call) {
+    return fr_only_axis(fr_call_axis(call, -1));
 }
 
 static const char *along(fr_row_case *at, uint32_t axes) {
@@ -309,7 +260,7 @@ static const char *along(fr_row_case *at, uint32_t axes) {
     return axes >> at->in[0].axis & 1 ? mixes_rows : give_all(at, at->in[0]);
 }
 
-static const char *reduce(fr_row_case *at) {
+const char *fr_rows_reduce(fr_row_case *at) {
     uint32_t axes = 0;
     const char *fault = succeeded(fr_reduced_axes_of(&at->calls[0], &axes)) ? along(at, axes) : uses_size;
     if (fault || output_rank(at) == input_shape(at, 0)->rank) return fault;
@@ -318,9 +269,9 @@ static const char *reduce(fr_row_case *at) {
 }
 
 // Target sizes may name the batch's size; the outputs' shapes show that nothing else changes with it.
-static const char *resize(fr_row_case *at) {
+const char *fr_rows_resize(fr_row_case *at) {
     const fr_node *node = at->node;
-    if (node->opset < 11 || !is_split(at, 0) || at->in[0].axis != 0) return "may resample the batch axis";
+    if (!is_split(at, 0) || at->in[0].axis != 0) return "may resample the batch axis";
     const fr_tensor *scales = fr_call_input(&at->calls[0], 2);
     size_t axis_count;
     const int64_t *axes = ferrule_node_ints(node, "axes", &axis_count);
@@ -338,91 +289,30 @@ static const char *resize(fr_row_case *at) {
 
 // ---- Operators with a batch axis of their own ----
 
-// For each input and output: its batch axis, '-' if it is shared, or '?' if it is either shared or has axis 0.
-static const char *by_roles(fr_row_case *at, const char *inputs, const char *outputs) {
+const char *fr_rows_by_roles(fr_row_case *at, const fr_batch_roles *roles) {
     if (!is_split(at, 0)) return rows_as_weights;
     for (int i = 0; i < at->node->input_count; i++) {
-        char role = (size_t)i < strlen(inputs) ? inputs[i] : '-';
-        if (!at->node->inputs[i] || (at->in[i].kind == FR_ROWS_SAME && (role == '-' || role == '?'))) continue;
-        if (role == '-' || (role == '?' && input_shape(at, i)->rank != 4)) return rows_as_weights;
-        if (!rows_equal(at->in[i], moved(at->in[0], role == '?' ? 0 : role - '0'))) return mixes_rows;
+        if (!at->node->inputs[i]) continue;
+        fr_batch_role role = i < (int)FR_COUNT_OF(roles->inputs) ? roles->inputs[i] : FR_SHARED;
+        if (role == FR_BATCH_FIRST_IF_4D)
+            role = at->in[i].kind != FR_ROWS_SAME && input_shape(at, i)->rank == 4 ? FR_BATCH_FIRST : FR_SHARED;
+        if (role == FR_SHARED && at->in[i].kind != FR_ROWS_SAME) return rows_as_weights;
+        if (role != FR_SHARED && !rows_equal(at->in[i], moved(at->in[0], (int)role - FR_BATCH_FIRST)))
+            return mixes_rows;
     }
-    if ((size_t)at->node->output_count > strlen(outputs)) return mixes_rows;
-    for (int i = 0; i < at->node->output_count; i++) at->out[i] = moved(at->in[0], outputs[i] - '0');
+    for (int i = 0; i < at->node->output_count; i++) {
+        if (i >= (int)FR_COUNT_OF(roles->outputs) || roles->outputs[i] == FR_SHARED) return mixes_rows;
+        at->out[i] = moved(at->in[0], (int)roles->outputs[i] - FR_BATCH_FIRST);
+    }
     return NULL;
 }
 
-static const char *recurrent(fr_row_case *at) {
-    bool batch_first = ferrule_node_int(at->node, "layout", 0);
-    return batch_first ? by_roles(at, "0---000", "000") : by_roles(at, "1---011", "211");
-}
-
-static const char *attention(fr_row_case *at) {
-    return by_roles(at, "000?000", "0000");
-}
-
-static const char *grid_sample(fr_row_case *at) {
-    return by_roles(at, "00", "0");
-}
-
-// ---- The table ----
-
-typedef struct rule {
-    const char *ops; // each between spaces
-    const char *(*apply)(fr_row_case *at);
-    axes_fn axes; // for `along`, if there is no `apply`
-} rule;
-
-static const rule rules[] = {
-    {" Expand Tile ConstantOfShape ", repeat},
-    {" MatMul MatMulInteger QLinearMatMul ", matrix_product},
-    {" Gemm ", gemm},
-    {" GroupedMatMul ", grouped_product},
-    {" Transpose ", transpose},
-    {" Concat ", concatenate},
-    {" Slice ", slice},
-    {" Gather ", gather},
-    {" GatherND ", gather_nd},
-    {" GatherElements ", gather_elements},
-    {" ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp "
-     "ReduceSumSquare ArgMax ArgMin ",
-     reduce},
-    {" Resize ", resize},
-    {" LSTM GRU RNN ", recurrent},
-    {" Attention ", attention},
-    {" GridSample ", grid_sample},
-    {" Conv ConvInteger QLinearConv ConvTranspose MaxPool AveragePool LpPool GlobalAveragePool GlobalMaxPool "
-     "GlobalLpPool BatchNormalization InstanceNormalization GroupNormalization LRN DepthToSpace SpaceToDepth ",
-     .axes = image_axes},
-    {" Softmax LogSoftmax Hardmax ", .axes = softmax_axes},
-    {" LayerNormalization RMSNormalization SimplifiedLayerNormalization ", .axes = trailing_axes},
-    {" LpNormalization TopK Pack Unpack ", .axes = last_axis},
-    {" Split LogCumSumExp ", .axes = first_axis},
-    {" Trilu ", .axes = matrix_axes},
-    {" CumSum ", .axes = summed_axis},
-    {" QuantizeLinear DequantizeLinear ", .axes = quantised_axis},
-    {" Pad ", .axes = padded_axes},
-};
-
-static bool lists(const char *ops, const char *op) {
-    size_t length = strlen(op);
-    for (const char *found = strstr(ops, op); found; found = strstr(found + 1, op)) {
-        if (found[-1] == ' ' && found[length] == ' ') return true;
-    }
-    return false;
-}
+// ---- Any operator ----
 
 const char *fr_rows_apply_rule(fr_row_case *at) {
-    const fr_node *node = at->node;
-    for (int i = 0; i < node->input_count; i++) {
-        if (is_split(at, i) && fr_input_decides_shapes(node, i)) return "takes a shape from the rows";
-    }
-    for (size_t i = 0; !*node->domain && i < FR_COUNT_OF(rules); i++) {
-        if (lists(rules[i].ops, node->op->name))
-            return rules[i].apply ? rules[i].apply(at) : along(at, rules[i].axes(at));
-    }
-    if (node->op->flags & FR_OP_RESHAPE) return reshape(at);
-    if (node->op->flags & FR_OP_ELEMENTWISE) return elementwise(at);
-    if (!strcmp(node->op->name, "MatMulNBits")) return along(at, only_axis(input_shape(at, 0)->rank - 1));
-    return "is not known to keep rows apart";
+    const fr_op *op = at->node->op;
+    if (op->rows) return op->rows(at);
+    if (op->mixed_axes) return along(at, op->mixed_axes(&at->calls[0]));
+    if (op->flags & FR_OP_RESHAPE) return reshape(at);
+    return op->flags & FR_OP_ELEMENTWISE ? elementwise(at) : "is not known to keep rows apart";
 }

@@ -1,4 +1,5 @@
 #include "bundle/profiles.h"
+#include "ops/parameters.h"
 #include "passes/trial.h"
 
 // What each segment's inputs are at one bound of the range.
@@ -56,7 +57,7 @@ static fr_status enter_body(const fr_node *node, const fr_trial *outer, const fr
         inner->tensors[body->inputs.items[first_capture + i]->id] = known(outer, captured);
     }
     bool is_loop = fr_node_is(node, OP_Loop);
-    if (!is_loop && !(fr_node_is(node, OP_Scan) && node->opset >= 9)) return NULL;
+    if (!is_loop && !(fr_node_is(node, OP_Scan) && !fr_scan_is_batched(node))) return NULL;
 
     size_t axis_count, first_scanned = first_capture - ferrule_node_int(node, "num_scan_inputs", 0);
     const int64_t *axes = ferrule_node_ints(node, "scan_input_axes", &axis_count);

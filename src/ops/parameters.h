@@ -55,6 +55,8 @@ fr_status fr_padding_of(const fr_call *call, fr_padding *padding);
 // Softmax, LogSoftmax, Hardmax and LpNormalization work along axes `first` to `end - 1`, taken as one. That is a single
 // axis, except that the first three once took all the axes from `axis` on.
 fr_status fr_softmax_axes_of(const fr_node *node, int rank, int *first, int *end);
+// Whether that is the last axis alone.
+bool fr_softmax_is_of_last_axis(const fr_node *node, int rank);
 
 // Whether a BatchNormalization takes its statistics from the batch.
 bool fr_batch_norm_is_training(const fr_node *node);

@@ -1,5 +1,6 @@
 // Trying each segment's conversion without running anything, at shapes followed from nominal inputs.
 #include "graph/element.h"
+#include "ops/parameters.h"
 #include "passes/nominal.h"
 #include "passes/trial.h"
 #include "session/session.h"
@@ -30,7 +31,7 @@ static const fr_tensor *passed_in(call_site site, const fr_graph *body, size_t i
     size_t from_end = body->inputs.count - input, captures = (size_t)site.node->capture_count;
     bool is_state = fr_node_is(site.node, OP_Loop)
                         ? input >= 2
-                        : site.node->opset >= 9 &&
+                        : !fr_scan_is_batched(site.node) &&
                               (int64_t)(from_end - captures) > ferrule_node_int(site.node, "num_scan_inputs", 0);
     if (from_end > (size_t)site.node->input_count || (from_end > captures && !is_state)) return NULL;
     const fr_edge *edge = site.node->inputs[(size_t)site.node->input_count - from_end];

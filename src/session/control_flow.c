@@ -3,6 +3,7 @@
 #include "graph/element.h"
 #include "graph/slicing.h"
 #include "ops/op.h"
+#include "ops/parameters.h"
 #include "session/execute.h"
 #include "session/pointer_buffer.h"
 
@@ -224,7 +225,7 @@ static fr_status agree_on_length(const ferrule_value *tensor, int64_t axis, int6
 
 // Runs the body on the first `length` positions of each sequence, starting from the state that is set.
 static fr_status scan(iteration *loop, const fr_node *node, ferrule_value *const *sequences, int64_t length) {
-    const char *directions = node->opset < 9 ? "directions" : "scan_input_directions";
+    const char *directions = fr_scan_is_batched(node) ? "directions" : "scan_input_directions";
     for (int64_t trip = 0; trip < length; trip++) {
         for (size_t i = 0; i < loop->own_count - loop->state_count; i++) {
             ferrule_value **item = &loop->inputs[loop->state_count + i];
@@ -355,8 +356,8 @@ fr_status fr_control_run(const fr_step *step, const fr_execution *execution, fer
     } else if (fr_node_is(node, OP_Loop)) {
         status = run_loop(&loop, node, inputs, outputs);
     } else {
-        status =
-            node->opset < 9 ? run_batched_scan(&loop, node, inputs, outputs) : run_scan(&loop, node, inputs, outputs);
+        status = fr_scan_is_batched(node) ? run_batched_scan(&loop, node, inputs, outputs)
+                                          : run_scan(&loop, node, inputs, outputs);
     }
     close_iteration(&loop);
     for (int i = 0; !status && i < node->output_count; i++) {

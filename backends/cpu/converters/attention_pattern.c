@@ -1,6 +1,7 @@
 // Finding attention, outwards from each Softmax.
 #include "cpu/converters/attention.h"
 #include "ops/op.h"
+#include "ops/parameters.h"
 
 #define MAX_NODES 24
 
@@ -156,9 +157,8 @@ static const fr_node *match_second_matmul(match *m, const fr_edge *weights) {
 static bool is_softmax_of_rows(const fr_node *node) {
     if (!fr_node_is(node, OP_Softmax)) return false;
     const fr_edge *input = node->inputs[0];
-    int64_t axis = ferrule_node_int(node, "axis", node->opset < 13 ? 1 : -1);
     return input->type.dtype == FERRULE_FLOAT32 && input->shape.rank >= 2 && fr_shape_count(&input->shape) &&
-           (axis == -1 || axis == input->shape.rank - 1);
+           fr_softmax_is_of_last_axis(node, input->shape.rank);
 }
 
 fr_status fr_cpu_find_attention(cpu_lowering *lowering) {

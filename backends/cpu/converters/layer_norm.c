@@ -4,6 +4,7 @@
 #include "cpu/layout.h"
 #include "cpu/program.h"
 #include "cpu/slices.h"
+#include "ops/parameters.h"
 #include "ops/rules.h"
 
 typedef struct layer_norm_step {
@@ -93,7 +94,7 @@ static fr_status convert_in_two(cpu_lowering *lowering, const fr_node *node, int
 // If only this operator reads `result`, with one row's worth that is ready, absorbs it and returns that row.
 static const fr_edge *absorb_term(cpu_lowering *lowering, fr_opcode op, int axis, const fr_edge **result) {
     const fr_node *reader = fr_cpu_sole_reader(lowering, *result);
-    if (!fr_node_is(reader, op) || reader->opset < 7) return NULL;
+    if (!fr_node_is(reader, op) || fr_broadcasts_by_axis(reader)) return NULL;
     const fr_edge *term = reader->inputs[reader->inputs[0] == *result];
     if (!fr_cpu_is_ready(lowering, term) || term->shape.rank > (*result)->shape.rank ||
         !fills_one_row(term, &(*result)->shape, axis))

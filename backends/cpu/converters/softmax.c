@@ -3,6 +3,7 @@
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
 #include "cpu/slices.h"
+#include "ops/parameters.h"
 #include "ops/rules.h"
 
 typedef struct softmax_step {
@@ -34,13 +35,11 @@ static fr_status run(const void *params, const cpu_context *context) {
 
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
-    bool flattens = node->opset < 13; // all the axes from `axis` on count as one
-    int rank = node->inputs[0]->shape.rank, axis = 0;
-    FR_TRY(fr_node_axis(node, flattens ? 1 : -1, rank, &axis));
+    int first = 0, end = 0;
+    FR_TRY(fr_softmax_axes_of(node, node->inputs[0]->shape.rank, &first, &end));
     fr_view views[2];
     cpu_slices slices;
-    FR_TRY(fr_cpu_slices_views(lowering, node->inputs[0], node->outputs[0], axis, flattens ? rank : axis + 1, true,
-                               views, &slices));
+    FR_TRY(fr_cpu_slices_views(lowering, node->inputs[0], node->outputs[0], first, end, true, views, &slices));
 
     softmax_step *step = fr_cpu_add_node_step(lowering, node, "softmax", run, sizeof *step);
     FR_NEED(step);

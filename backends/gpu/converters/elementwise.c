@@ -264,8 +264,7 @@ const ferrule_converter fr_gpu_cast_converter = {GPU_CONVERTER(GPU_DTYPES, conve
 // ---- BatchNormalization ----
 
 static const char *check_batch_norm(const ferrule_device *device, const fr_node *node) {
-    bool is_training = node->opset >= 14 ? ferrule_node_int(node, "training_mode", 0) : fr_node_output(node, 1) != NULL;
-    return is_training ? "it is in training mode" : fr_gpu_check_types(device, node);
+    return fr_batch_norm_is_training(node) ? "it is in training mode" : fr_gpu_check_types(device, node);
 }
 
 static fr_status convert_batch_norm(void *lowering, const fr_node *node) {

@@ -1,5 +1,6 @@
 // Softmax and the normalisations. Each reads its row a few times, from the cache, rather than keep it.
 #include "gpu/converters/rows.h"
+#include "ops/parameters.h"
 
 // ---- Softmax ----
 
@@ -46,10 +47,10 @@ static gpu_expression *softmax(gpu_expression *x, fr_around around, bool takes_l
 
 static fr_status convert_softmax(void *lowering, const fr_node *node) {
     const fr_shape *shape = &node->inputs[0]->shape;
-    int axis;
-    FR_TRY(fr_node_axis(node, node->opset < 13 ? 1 : -1, shape->rank, &axis));
-    fr_around around = fr_around_axis(shape, axis);
-    if (node->opset < 13) around = (fr_around){around.outer, around.size * around.inner, 1};
+    int first = 0, end = 0;
+    FR_TRY(fr_softmax_axes_of(node, shape->rank, &first, &end));
+    fr_around around = {fr_shape_span(shape, 0, first), fr_shape_span(shape, first, end),
+                        fr_shape_span(shape, end, shape->rank)};
     gpu_expression *x = fr_gpu_value(lowering, node->inputs[0]);
     fr_gpu_bind(lowering, node->outputs[0], softmax(x, around, fr_node_is(node, OP_LogSoftmax)));
     return NULL;

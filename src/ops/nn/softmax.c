@@ -15,6 +15,13 @@ fr_status fr_softmax_axes_of(const fr_node *node, int rank, int *first, int *end
     return NULL;
 }
 
+bool fr_softmax_is_of_last_axis(const fr_node *node, int rank) {
+    int first = 0, end = 0;
+    fr_status status = fr_softmax_axes_of(node, rank, &first, &end);
+    ferrule_status_free(status);
+    return !status && first == rank - 1;
+}
+
 static uint32_t mixed_axes(const fr_call *call) {
     return call->node->op->variant & FLATTENS ? fr_axes_from(fr_call_axis(call, 1)) : fr_mixes_axis_or_last(call);
 }

@@ -4,7 +4,8 @@
 #include "bundle/bundle.h"
 #include "onnx/source.h"
 
-// Until a file's checksums are known, a touch cannot be told from a write, and opening starts again after either.
+// Until a file's checksums are known, a touch cannot be told from a write. So opening starts again after either, up to
+// this many times.
 #define OPENING_ATTEMPTS 4
 
 static fr_status open_file(ferrule_runtime *runtime, const fr_source *file, const ferrule_options *options,

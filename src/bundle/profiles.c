@@ -75,7 +75,8 @@ typedef struct reading {
     bool derived;              // the first program's lists follow from the inputs', as the others' always do
 } reading;
 
-// Those for batch_split's devices come after the first, and before any for fed defaults.
+// The next program for ordinary runs, or NULL. Those for the devices of `batch_split` follow the first, and come before
+// any that takes fed defaults.
 static const fr_program *next_ordinary(const fr_program *program) {
     const fr_program *next = program->next;
     return next && !next->fed ? next : NULL;

@@ -131,7 +131,7 @@ static fr_status read_sources(reader *in) {
     return NULL;
 }
 
-// Gives the part a share of the file, or memory of its own.
+// Makes `part` refer to the span: by a reference to the file, or by a copy if the bundle is in memory.
 static fr_status keep_part(const fr_source *file, const fr_bundle_span *span, fr_source *part) {
     *part = part_of(file, span, "");
     part->file = fr_input_file_retain(file->file);

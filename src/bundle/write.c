@@ -106,7 +106,7 @@ static fr_status write_forms(writer *out) {
     return status;
 }
 
-// What the session's own bundle has, and the session has not used, goes into the new one too.
+// Copies the items of the bundle that the session came from which it has not used, so that saving loses none.
 static fr_status carry_items_over(writer *out) {
     const fr_bundled *origin = fr_tier_bundle(fr_cache_tier(out->session->cache));
     for (size_t i = 0; origin && i < origin->item_count; i++) {

@@ -7,7 +7,7 @@
 #include "base/map.h"
 #include "onnx/model.h"
 
-// A row of the bundle's table, as the file has it. An engine that is planned again has no bytes.
+// A row of the bundle's table, in the file's layout. An engine that is replanned on loading has no bytes.
 typedef struct fr_bundled_item {
     fr_key key, checksum;
     int64_t offset, size; // within the part of the file that holds the items

@@ -1,4 +1,4 @@
-// The life of a cache and its slots.
+// Creating and freeing a cache and its slots.
 #include <malloc.h>
 
 #include "cache/internal.h"

@@ -13,7 +13,7 @@ typedef struct fr_slot fr_slot; // one segment's engines, profiles and statistic
 // Everything passed to these two must outlive the cache. Free it before closing the devices.
 fr_status fr_cache_create(const fr_settings *settings, const fr_model *model, fr_prepared *prepared, fr_cache **cache);
 fr_status fr_cache_add_segment(fr_cache *cache, const fr_segment *segment, fr_slot **slot);
-// Once, before any run: sees to it that the model's files can be told from others if they are written to.
+// Call it once, before any run. It hashes or leases the model's files, so that a later write to one is noticed.
 fr_status fr_cache_guard_model(fr_cache *cache);
 void fr_cache_free(fr_cache *cache);
 
@@ -39,15 +39,15 @@ void fr_cache_trim(fr_cache *cache, size_t keep_bytes);
 // ---- Profiles. A NULL slot stands for the model's inputs, from which a new partition's profiles can follow. ----
 
 void fr_cache_record(fr_cache *cache, bool on);
-// Notes the inputs that must be fed, in the model's order, if recording is on.
+// If recording is on, records the model's required inputs, which are in the model's order.
 fr_status fr_cache_record_inputs(fr_cache *cache, ferrule_value *const *inputs);
 // Adds profiles made from what was recorded, which is then forgotten.
 fr_status fr_cache_adopt_recordings(fr_cache *cache, unsigned strategies);
 // Appends copies.
 fr_status fr_cache_copy_profiles(fr_cache *cache, fr_slot *slot, fr_profile_list *copies);
-// Takes the list over, in place of the old one.
+// Replaces the slot's profiles with the list, and takes ownership of it.
 void fr_cache_set_profiles(fr_cache *cache, fr_slot *slot, fr_profile_list *profiles);
-// Compiles or loads each profile's engine. With `unless_stored`, it passes over those that could be loaded.
+// Compiles or loads each profile's engine. With `unless_stored`, it skips those that the tier could supply.
 fr_status fr_cache_build(fr_cache *cache, bool unless_stored, ferrule_progress_fn progress, void *context);
 
 // ---- For bundles ----

@@ -45,8 +45,8 @@ void fr_entry_ask_tier(fr_entry *entry, fr_query *query) {
     fr_target *target = entry->target;
     fr_cache *cache = target->slot->cache;
     bool saved = target->device->backend.save, has = false;
-    // Inside a profile, the kernels of its `opt` do as well for a target that replans, and the note that it was built
-    // does for one whose engines are not saved.
+    // A signature inside a profile can use what was stored for the profile. A target that replans can use the kernels
+    // of `opt`, and one whose engines are not saved needs only the record that the profile was built.
     const fr_profile *profile = fr_profile_for(target, query);
     fr_key coverage = entry->coverage, substitute = coverage;
     if (profile && !saved) substitute = profile->key;
@@ -68,19 +68,19 @@ void fr_entry_ask_tier(fr_entry *entry, fr_query *query) {
 
 // ---- Failures ----
 
-// It says nothing about the backend or the signature, and may not come again.
+// A transient failure is no fault of the backend or of the signature, so a later attempt may succeed.
 static bool is_transient(const ferrule_status *status) {
     ferrule_code code = ferrule_status_code(status);
     return code == FERRULE_OUT_OF_MEMORY || code == FERRULE_CANCELLED || code == FERRULE_IO_ERROR;
 }
 
-// Another backend would refuse these inputs too.
+// Whether the inputs are at fault, so that any other backend would refuse them too.
 static bool is_about_inputs(const fr_target *target, const ferrule_status *status) {
     ferrule_code code = ferrule_status_code(status);
     return target->kind == FR_EXACT_ENGINES && (code == FERRULE_INVALID_ARGUMENT || code == FERRULE_LIMIT_EXCEEDED);
 }
 
-// With the monitor held, which it lets go of meanwhile.
+// The caller holds the monitor, which this releases for a while.
 static void blame_backend(fr_target *target, const ferrule_status *status) {
     if (target->failure) return;
     target->failure = fr_status_copy(status);
@@ -127,7 +127,7 @@ static void log_build(const fr_entry *entry, const fr_coverage *coverage, const 
     fr_text_free(&text);
 }
 
-// Without the monitor.
+// The caller does not hold the monitor.
 static fr_status make_engine(const fr_entry *entry, const fr_coverage *coverage, attempt *work) {
     const fr_target *target = entry->target;
     fr_cache *cache = target->slot->cache;
@@ -226,7 +226,7 @@ typedef struct compile_task {
     fr_coverage coverage;
 } compile_task;
 
-// With the monitor held, which it lets go of meanwhile.
+// The caller holds the monitor, which this releases for a while.
 static void warn_of_delay(fr_target *target, const ferrule_status *status) {
     if (target->warned_of_delay || ferrule_status_code(status) == FERRULE_CANCELLED) return;
     target->warned_of_delay = true;

@@ -112,7 +112,8 @@ static fr_status find_places(update *job) {
     return fr_effort_check(job->effort);
 }
 
-// The pack mirrors memory: forms that adjoin there adjoin here, and their huge pages line up with the file's.
+// Lays the pack out as the forms lie in memory, with the same neighbours and the same alignment to huge pages. That
+// lets the file's pages be mapped over the memory later.
 static fr_status lay_out_pack(update *job) {
     const fr_form_list *forms = &job->additions->forms;
     size_t end = 0;
@@ -148,7 +149,7 @@ static fr_status share_piece(update *job, fr_key key, const fr_blob_piece *piece
     return NULL;
 }
 
-// Another process made these forms too, and most likely laid them out as this one did.
+// Maps the packs of another process that prepared the same forms. It has most likely laid them out in the same way.
 static fr_status share_others_packs(update *job) {
     const fr_form_list *forms = &job->additions->forms;
     for (size_t first = 0, last; first < forms->count; first = last + 1) {
@@ -182,7 +183,8 @@ static fr_status write_pack(update *job) {
     return fr_blob_write(job->store, key, FR_BLOB_WEIGHTS, job->pieces.items, job->pieces.count, job->effort);
 }
 
-// The old records, less those of packs that are gone and the oldest of too many engines, then the new ones.
+// Writes the old records and then the new ones. It leaves out those whose packs are gone, and the oldest engines if
+// there are too many.
 static fr_status write_index(update *job, size_t new_engines) {
     size_t engines = new_engines;
     for (size_t i = 0; i < job->old.count; i++) engines += !fr_record_has_pack(&job->old.records[i]);

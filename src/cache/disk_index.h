@@ -1,4 +1,5 @@
-// What the disk tier has for one model: where each prepared form lies, and which signatures had engines.
+// The disk tier's index for one model: where each prepared weight is stored, and which signatures had engines. A form
+// is one prepared weight, such as a packed matrix. A pack is a cache file that holds the forms of one write.
 #ifndef FR_CACHE_DISK_INDEX_H
 #define FR_CACHE_DISK_INDEX_H
 
@@ -20,7 +21,7 @@ typedef struct fr_index {
     fr_map by_key;
 } fr_index;
 
-// Any fault leaves it empty.
+// If the index is missing, damaged or unreadable, the result is an empty one.
 void fr_index_load(const fr_blob_store *store, fr_key model_key, fr_index *index);
 void fr_index_free(fr_index *index);
 
@@ -45,11 +46,11 @@ typedef struct fr_pack_list {
     _Atomic(fr_pack *) first;
 } fr_pack_list;
 
-// The list's pack for the key, which is opened if it is new: to be read, or else only to share its pages. NULL if
-// there is no memory.
+// Returns the pack with this key, and opens it if it is not in the list yet. Without `to_read` it is opened only so
+// that its pages can be mapped. Returns NULL if there is no memory.
 const fr_pack *fr_packs_open(fr_pack_list *packs, const fr_blob_store *store, fr_key key, bool to_read,
                              const fr_effort *effort);
-// As fr_mapping_check, for them all.
+// Calls fr_mapping_check for every pack in the list.
 fr_status fr_packs_check(const fr_pack_list *packs);
 void fr_packs_free(fr_pack_list *packs);
 // Whether the pack, which may be NULL, has the record's bytes, and they are of this size.
@@ -63,9 +64,10 @@ typedef struct fr_index_additions {
     fr_pack_list *sharing; // gets the packs that pages were taken from, which must stay open while those are read
 } fr_index_additions;
 
-// Adds to the model's index the forms and engines that it lacks, with the forms in a new pack. Then the forms'
-// memory gives way to the packs' pages: where that costs no speed, or another process wrote them, or always.
-// FERRULE_LIMIT_EXCEEDED if the forms cannot fit the store.
+// Adds the forms and engines that the model's index lacks, and writes those forms to a new pack. It then maps the
+// packs' pages over the forms' private memory, so that processes share one copy. It does that only if it costs no
+// speed, if another process wrote the pack, or if `always_share` is set. Fails with FERRULE_LIMIT_EXCEEDED if the forms
+// do not fit in the store.
 fr_status fr_index_update(const fr_blob_store *store, fr_key model_key, const fr_index_additions *additions,
                           const fr_effort *effort);
 

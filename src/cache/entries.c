@@ -2,12 +2,14 @@
 #include "base/numbers.h"
 #include "cache/internal.h"
 
-// Signatures without an engine are remembered up to this number, and this share of the budget.
+// A note is an entry with no engine, which only counts requests. Notes are limited to this number, and to this share of
+// the budget.
 #define MAX_NOTES 2048
 #define MIN_NOTES 4
 #define NOTES_SHARE 8
 #define PLANS_PER_SEGMENT 4
-// What is left for everything else when engines that cannot be spared fill the budget by themselves.
+// If the engines that may not be evicted fill the budget by themselves, everything else still gets the budget divided
+// by this.
 #define LEAST_SHARE 8
 
 static fr_key entry_key(const fr_target *target, fr_key coverage, bool quick) {
@@ -109,8 +111,8 @@ static void free_largest_scratch(fr_cache *cache) {
     fr_monitor_enter(&cache->monitor);
 }
 
-// The budget spares an engine that is slow to compile if each run would otherwise compile it again, or if it could
-// never be compiled again.
+// An engine that is slow to compile is not evicted if every run would then compile it again, or if compile_mode forbids
+// compiling it again.
 static bool is_spared(const fr_entry *entry) {
     return entry->holding == FR_HOLDS_ENGINE && !entry->target->has_quick_plans &&
            (entry == entry->target->latest || cache_of(entry)->settings->compile_mode == FR_COMPILE_FROZEN);

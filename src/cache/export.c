@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "cache/internal.h"
 
-// Even at low priority a write takes memory bandwidth from requests, so it waits for a lull, though not for ever.
+// Even at low priority a write takes memory bandwidth from requests. So it waits for a pause in them, up to a limit.
 #define LULL_NS 500000000
 #define MAX_WAITS 12
 
@@ -25,7 +25,7 @@ static bool list_engines(fr_cache *cache, bool only_new, exportable_list *list) 
     return true;
 }
 
-// A range that is planned on arrival has no entry of its own.
+// Lists the profiles of a backend that plans each shape as it arrives. The cache holds no entry for such a range.
 static bool list_ranges(fr_slot *slot, exportable_list *list) {
     for (int at = 0; at < slot->target_count; at++) {
         fr_target *target = &slot->targets[at];
@@ -125,7 +125,8 @@ static void write_to_tier(write_task *writing) {
     fr_tier_write_plans(cache->tier, writing->plans.items, writing->plans.count, &cache->own_work.stopping);
 }
 
-// Returns whether the task has gone back into the queue. A thread that is waiting for it never puts it off.
+// Postpones the write while requests are coming, and returns whether it did. It never does so if a thread waits for the
+// write.
 static bool put_off_while_busy(write_task *writing) {
     fr_cache *cache = writing->cache;
     if (!fr_thread_is_background() || ++writing->waits >= MAX_WAITS) return false;

@@ -42,8 +42,8 @@ fr_key fr_target_key(const fr_segment *segment, const ferrule_device *device) {
     const char *names[] = {segment->name, device->name, device->version};
     for (size_t i = 0; i < FR_COUNT_OF(names); i++) key = fr_key_string(key, names[i]);
 
-    // The backend's own settings count in any order. Where the library was found does not matter, since its version is
-    // there.
+    // The order of the backend's settings does not affect the key. Nor does the path of its library, whose version is
+    // in the key instead.
     fr_key all = {0};
     const char *name, *value;
     for (size_t i = 0; ferrule_device_setting(device, i, &name, &value); i++) {

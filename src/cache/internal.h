@@ -18,7 +18,7 @@ typedef enum fr_engine_kind {
     FR_ANY_SHAPE_ENGINES, // a profile's range, or else everything
 } fr_engine_kind;
 
-// A segment on one device.
+// A target is a segment on one of the devices that may run it.
 typedef struct fr_target {
     fr_slot *slot;
     const ferrule_device *device;
@@ -26,7 +26,7 @@ typedef struct fr_target {
     fr_engine_kind kind;
     bool has_quick_plans; // once its weights are prepared, an engine takes about a millisecond to make
     bool replans;         // its engines share kernels, so after one compile a new signature may need only a plan
-    fr_key salt;          // tells its entries from other targets'
+    fr_key salt;          // mixed into its entries' keys, to keep them apart from other targets'
 
     fr_graph *prepared; // made on first use
     fr_claim preparing;
@@ -38,7 +38,7 @@ typedef struct fr_target {
     const fr_entry *latest;  // the engine that was used last
 } fr_target;
 
-// An entry is on one of three LRU lists, by what it holds.
+// Each entry is on one of three LRU lists, according to what it holds.
 typedef enum fr_holding { FR_HOLDS_ENGINE, FR_HOLDS_PLAN, FR_HOLDS_NOTHING, FR_HOLDING_COUNT } fr_holding;
 
 // One engine of a target, or what is known about one that has been asked for.
@@ -76,7 +76,7 @@ typedef struct fr_counts {
     int64_t compiles, failed_compiles, compile_ns, disk_hits, evictions;
 } fr_counts;
 
-// What is recorded and declared about the signatures of a segment, or of the model's inputs.
+// The recorded signatures and the profiles of a segment, or of the model's inputs.
 typedef struct fr_shapes {
     fr_recording recording;
     fr_profile_list profiles;
@@ -213,8 +213,8 @@ void fr_entry_ask_tier(fr_entry *entry, fr_query *query);
 // The key that the tier has the target's engine under.
 fr_key fr_target_stored_key(fr_target *target, fr_key coverage);
 
-// Whether the segment as a whole has gone to the next candidate. One that is cheap to try is tried again for each
-// signature, so that one odd shape does not cost all the others their speed.
+// Whether the whole segment has moved on to its next candidate device. A target with quick plans is never given up in
+// that way: it is tried for each signature, so that one shape which fails does not slow all the others.
 static inline bool fr_target_is_abandoned(const fr_target *target) {
     return target->failure && !target->succeeded && !target->has_quick_plans &&
            target->index + 1 < target->slot->segment->candidate_count;

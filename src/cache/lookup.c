@@ -77,7 +77,8 @@ static fr_entry *add_user(fr_entry *entry) {
     return entry;
 }
 
-// Carries decisions out until there is something to run, or one of them leaves the entry. `action` is the last.
+// Carries out the policy's decisions until there is something to run, or until one sends the search to another entry.
+// `action` gets the last decision.
 static fr_status resolve_miss(search *seek, fr_entry *entry, fr_action *action) {
     fr_target *stand_in = stand_in_for(seek, entry->target);
     entry->requests++;
@@ -179,7 +180,7 @@ fr_status fr_slot_run(fr_slot *slot, ferrule_run *run) {
         fr_monitor_enter(&cache->monitor);
         surplus = fr_scratch_pool_give(&cache->scratch, scratch, taken_bytes, cache->slots.count);
     }
-    // Inputs that proved wrong are left out, or no profile could be built from the recording.
+    // Inputs that failed are not recorded, because a profile that held them could not be built.
     if (!status && cache->recording) status = fr_recording_add(&slot->shapes.recording, &seek.query.inputs);
     end_search(&seek, !status);
     fr_cache_leave(cache);

@@ -17,7 +17,7 @@ static bool is_small(const fr_source *source) {
     return source->size <= SMALL_SOURCE_BYTES;
 }
 
-// Someone could change the file, and nothing would then tell whether its bytes are the same.
+// Whether the file has no checksums yet and could be written to. A change to it would then go unnoticed.
 static bool is_exposed(const fr_source *source) {
     return fr_source_has_name(source) && !fr_source_sums(source);
 }
@@ -56,7 +56,8 @@ static void note(const fr_blob_store *store, fr_key key, const void *bytes, size
     if (!has_note(store, key)) ferrule_status_free(fr_blob_put(store, key, FR_BLOB_DIGEST, bytes, size));
 }
 
-// Equal for equal models, and seldom for others. It decides only whether to hash the whole.
+// A cheap fingerprint, which is equal for equal models and seldom for others. It only decides whether hashing the whole
+// model is worth while.
 static fr_status likeness_key(const fr_model *model, fr_key *key) {
     *key = fr_key_string(fr_library_key(), "likeness");
     for (size_t i = 0; i < model->sources.count; i++) {
@@ -100,7 +101,7 @@ fr_status fr_digests_begin(const fr_model *model, const fr_blob_store *store, co
     for (size_t i = 0; i < model->sources.count; i++) {
         fr_source *source = model->sources.items[i];
         if (!is_exposed(source)) continue;
-        // Asking for the lease also finds out whether the file has a writer, which bars a note.
+        // A lease is refused if the file is open for writing. No note may be written for such a file.
         if (!is_small(source) && fr_source_lease(source) && !is_little) {
             *leased = true;
         } else {

@@ -5,8 +5,8 @@
 #include "base/map.h"
 #include "cache/signature.h"
 
-// Sizes, and the elements of keyed inputs, each lie between those of `min` and `max`. Types, ranks and the shapes
-// of keyed inputs are the same in all three.
+// Each size lies between those of `min` and `max`, and so does each element of a keyed input, which is one whose values
+// decide shapes. Types, ranks and the shapes of keyed inputs are the same in all three signatures.
 typedef struct fr_profile {
     fr_signature *min, *opt, *max;
     fr_key key;
@@ -25,7 +25,7 @@ void fr_profile_free(fr_profile *profile);
 // Whether one profile can hold both signatures.
 bool fr_signatures_alike(const fr_signature *signature, const fr_inputs *other);
 
-// Takes the profile over, even on failure. One that is there already is dropped.
+// Takes ownership of the profile, even on failure. A duplicate is dropped.
 fr_status fr_profiles_add(fr_profile_list *profiles, fr_profile *profile);
 // The tightest profile that holds the inputs, or NULL.
 fr_profile *fr_profiles_find(const fr_profile_list *profiles, const fr_inputs *inputs);
@@ -46,7 +46,7 @@ typedef struct fr_recording {
     FR_LIST(fr_profile) extents; // one for each set of signatures that are alike; `opt` is the first seen
 } fr_recording;
 
-// Past a limit, new signatures still widen the ranges, but are not kept one by one.
+// Once the recording is full, a new signature still widens the ranges, but is not itself kept.
 fr_status fr_recording_add(fr_recording *recording, const fr_inputs *inputs);
 fr_status fr_recording_to_profiles(const fr_recording *recording, unsigned strategies, fr_profile_list *profiles);
 void fr_recording_free(fr_recording *recording);

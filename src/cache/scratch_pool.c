@@ -4,7 +4,8 @@
 
 #define WINDOW_REQUESTS 4
 #define MAX_PATIENCE 8
-// A block is too large if it has this many times what a whole window asked for, and is worth the trouble.
+// A block is freed as too large if it is this many times the largest request of a whole window, and big enough to
+// matter.
 #define TOO_LARGE_FACTOR 4
 #define TOO_LARGE_BYTES ((size_t)4 << 20)
 

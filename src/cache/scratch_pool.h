@@ -1,4 +1,5 @@
-// Scratch blocks, which a session's segments share: as many as there are runs at once. Not thread-safe.
+// A pool of scratch memory that a session's segments share. It holds one block for each concurrent run. Not
+// thread-safe.
 #ifndef FR_CACHE_SCRATCH_POOL_H
 #define FR_CACHE_SCRATCH_POOL_H
 
@@ -16,10 +17,10 @@ typedef struct fr_scratch_pool {
     size_t window_runs, window_peak;
     size_t window_fewest_idle;
     size_t shrunk_from; // the size of the last block that was freed as too large
-    int patience;       // the window is doubled this many times, once for each such block that was needed again
+    int patience;       // the window is doubled this many times: once for each shrink that had to be undone
 } fr_scratch_pool;
 
-// An idle block, or an empty one.
+// Returns an idle block, or an empty one if none is idle.
 fr_scratch fr_scratch_pool_take(fr_scratch_pool *pool);
 // Takes back a block that had `taken_bytes` when it was lent. A run of the model takes about `runs_per_request`
 // blocks. Returns a block for the caller to free, which is usually empty.

@@ -1,4 +1,4 @@
-// What the cache says about itself.
+// The cache's statistics, as JSON.
 #include "base/json.h"
 #include "cache/internal.h"
 

@@ -30,7 +30,7 @@ struct fr_tier {
     fr_pack_list sharing; // whose pages have replaced those of forms that were made here
     fr_lease reservation;
 
-    // The writer's own.
+    // Only the writing thread uses these.
     bool digests_complete, writing_ended;
     size_t forms_written;
 };
@@ -160,7 +160,7 @@ static bool was_temporary(const fr_tier *tier) {
     return false;
 }
 
-// What was made from weights that have since been lost must not reach other processes.
+// Nothing is written once mapped weights have been lost, because what was made from them may be wrong.
 static bool may_write(fr_tier *tier) {
     fr_status status = fr_tier_check(tier);
     if (status || was_temporary(tier)) tier->writing_ended = true;
@@ -225,7 +225,7 @@ fr_status fr_tier_create(const fr_settings *settings, const fr_model *model, fr_
     made->effort.threads = settings->threads;
     made->folder_is_named = settings->cache_dir_is_named;
     made->store.limit = settings->cache_dir_bytes;
-    // Without a file's bytes, nothing tells one model's weights from another's.
+    // The disk tier needs the model's bytes, since its keys are made from them.
     if (model && model->sources.count && settings->cache_dir[0] && settings->cache_dir_bytes > 0) {
         made->store.folder = absolute_path(&made->arena, settings->cache_dir);
         // The writer leases the packs whose pages it shares, and runs at low priority.

@@ -10,7 +10,7 @@
 #include "base/numbers.h"
 
 #define IDLE_NS 200000000
-// Beside a busy thread this leaves about 3% of a core: little enough to go unnoticed, and enough to finish.
+// At this nice value the worker gets about 3% of a busy core. Requests hardly notice that, and the work still ends.
 #define LOW_NICE 15
 
 // A vendor's library must not be torn down by `exit` under a compile, so `exit` waits for the tasks of workers of
@@ -85,7 +85,7 @@ static void lower_priority(const fr_worker *worker) {
     setpriority(PRIO_PROCESS, worker->thread_id, fr_max(LOW_NICE, worker->normal_nice));
 }
 
-// A batch thread has its full share of the processor, but does not take a core from the request that wakes it.
+// A SCHED_BATCH thread has its full share of the processor, but does not preempt the request that wakes it.
 static void become_background(void) {
     fr_thread_set_background();
     if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});

@@ -9,7 +9,7 @@
 #include "base/monitor.h"
 
 typedef struct fr_task {
-    // Does the work, unless the task is `dropped`, and frees the task or submits it again.
+    // Does the work, unless `dropped` is set. Either way it must free the task or submit it again.
     void (*finish)(struct fr_task *task, bool dropped);
     int64_t due_ns; // it does not start before this, unless someone waits for it
     struct fr_task *next;
@@ -22,7 +22,7 @@ typedef struct fr_worker {
     fr_task *tasks;       // the earliest due first
     fr_task *last_added;  // if it is still waiting; most tasks go right after it
     size_t task_count;
-    fr_claim running; // a task is
+    fr_claim running; // a task is running
     fr_claim serving; // the thread still takes tasks
     fr_claim joinable;
     pthread_t thread;
@@ -30,17 +30,18 @@ typedef struct fr_worker {
     int normal_nice;
 } fr_worker;
 
-// Takes a zeroed struct. A worker has `low_priority` only as far as that can be undone for someone who waits for it.
+// Takes a zeroed struct. `low_priority` has effect only if the process may raise the priority again, as it must when
+// someone waits for a task.
 void fr_worker_init(fr_worker *worker, bool low_priority);
 // Returns false, and leaves the task to the caller, if `capacity` tasks are waiting or the worker has stopped.
 bool fr_worker_submit(fr_worker *worker, fr_task *task, size_t capacity);
-// The caller is about to wait for the task that has begun, which goes on at normal priority.
+// Raises the running task to normal priority. Call it before waiting for that task.
 void fr_worker_hurry(fr_worker *worker);
 // Returns when no task is left. The caller runs those that have not begun.
 void fr_worker_drain(fr_worker *worker);
 // Drops the tasks that have not begun, and waits for the one that has.
 void fr_worker_stop(fr_worker *worker);
-// After fr_worker_stop, once nothing can submit to it.
+// Call it after fr_worker_stop, when nothing can submit to the worker any more.
 void fr_worker_destroy(fr_worker *worker);
 
 #endif

@@ -77,7 +77,7 @@ static fr_status follow_nominal(fr_trial *trial, const fr_graph *graph, call_sit
     }
 }
 
-// Shapes that the segment's own rules refuse would be blamed on the backend.
+// Checks the made-up shapes against the segment's shape rules first, so that the backend is not blamed for bad ones.
 static fr_status fits(const fr_step *step, const fr_tensor *signature, bool *usable) {
     *usable = true;
     if (fr_device_has(fr_slot_inspect(step->slot).device, FERRULE_BACKEND_ANY_SHAPE)) return NULL;

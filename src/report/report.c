@@ -231,7 +231,7 @@ static const fr_node *find_node(const fr_graph *graph, fr_suggestion *name) {
     return NULL;
 }
 
-// The first of the nodes that the named one was expanded to which the device refuses.
+// If the named node was expanded, returns the first of its pieces that the device refuses.
 static const fr_node *find_refused_piece(const fr_graph *graph, const char *name, const ferrule_device *device) {
     size_t length = strlen(name);
     for (size_t i = 0; i < graph->nodes.count; i++) {

@@ -5,7 +5,7 @@
 #include "session/execute.h"
 #include "session/session.h"
 
-// How many inputs may be fed: see fr_input_port.
+// The number of inputs that may be fed, those with a default included. fr_input_port gives their order.
 static inline size_t fr_feed_count(const ferrule_session *session) {
     return session->model->inputs.count + session->model->default_inputs.count;
 }
@@ -15,7 +15,7 @@ static inline size_t fr_feed_count(const ferrule_session *session) {
 // memory. On failure none is set.
 fr_status fr_session_call(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call);
 
-// As ferrule_session_run, which it is once `execution` is zeroed.
+// Implements ferrule_session_run, which passes a zeroed `execution`.
 fr_status fr_session_run_named(ferrule_session *session, const fr_execution *execution, const char *const *input_names,
                                ferrule_value *const *inputs, size_t input_count, const char *const *output_names,
                                ferrule_value **outputs, size_t output_count);

@@ -124,7 +124,8 @@ static fr_status iterate(iteration *loop) {
     return NULL;
 }
 
-// The type and shape of what was gathered. After no trips, they are the body's declaration, with 0 for the unknown.
+// The type and shape of a scan output. If there were no trips they come from the body's declaration, with 0 for each
+// unknown size.
 static fr_tensor gathered_form(const iteration *loop, size_t index) {
     const value_list *items = &loop->gathered[index];
     for (size_t i = 0; i < items->count; i++) {

@@ -1,4 +1,4 @@
-// The public calls that look at and look after a session's engines.
+// The public calls for a session's engines: statistics, waiting and trimming.
 #include "base/recycler.h"
 #include "session/device_memory.h"
 

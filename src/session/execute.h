@@ -4,7 +4,7 @@
 
 #include "session/plan.h"
 
-// What lasts for a whole run, through bodies too.
+// The state of one run of the model, which the bodies of its control flow share.
 typedef struct fr_execution {
     fr_stop stop;
     fr_budget *budget; // NULL unless the run's memory is capped

@@ -182,7 +182,7 @@ static fr_status resolve_row(const fr_option *row, const ferrule_options *option
 
     const fr_setting *given = find_setting(options ? &options->set : NULL, name);
     const char *text = given ? given->value : secure_getenv(variable);
-    // Only a folder's name means something when it is empty.
+    // An empty environment variable counts as unset, except for a folder, where it means that there is none.
     if (!given && text && !*text && row->parse != fr_parse_folder) text = NULL;
     const fr_setting *kept = !text && row->portable ? find_setting(stored, name) : NULL;
     if (kept) {

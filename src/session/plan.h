@@ -49,8 +49,8 @@ typedef struct fr_program {
     _Atomic(struct fr_program *) next;
 } fr_program;
 
-// Takes `graph` over, whether or not it succeeds. For `first` and `prefix`, see fr_partition_create. Even on
-// failure the cache may refer to the program, so unless that is NULL the caller frees it, after the cache.
+// Takes ownership of `graph`, even on failure. For `first` and `prefix`, see fr_partition_create. The cache may refer
+// to the program even after a failure, so the caller frees any program that is not NULL, and does so after the cache.
 fr_status fr_program_create(fr_graph *graph, fr_device_set *devices, const ferrule_device *first, fr_cache *cache,
                             const char *prefix, fr_program **program);
 void fr_program_free(fr_program *program);

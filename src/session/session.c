@@ -9,7 +9,8 @@
 #include "ops/random.h"
 #include "session/batch_run.h"
 
-// Past this many programs for different sets of fed defaults, one that takes them all serves the rest.
+// Each set of fed defaults gets a program of its own, up to this number. Later sets share one program that takes every
+// default as an input.
 #define MOST_VARIANTS 8
 
 // ---- Programs ----

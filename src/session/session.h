@@ -16,8 +16,8 @@ struct ferrule_session {
     fr_prepared *prepared;
     fr_device_set devices;
     fr_cache *cache;
-    // The one for ordinary runs. After it come those for other devices' shares of a batch, and those made on
-    // demand for runs that feed inputs with a default. The chain only grows.
+    // A list that only grows. The first program serves ordinary runs. Those after it serve the other devices of
+    // `batch_split`, and runs that feed inputs with a default.
     fr_program *program;
     fr_splitter *splitter;             // NULL unless `batch_split` is on
     const fr_program **batch_programs; // for each device that `batch_split` names, or NULL
@@ -27,8 +27,8 @@ struct ferrule_session {
     FR_LIST(fr_program *) unfinished; // kept because the cache refers to them
 };
 
-// Takes `model` over, whether or not it succeeds. `stored` is NULL, or the `portable` settings that a bundle kept.
-// Nothing is compiled, and no weight is prepared.
+// Takes ownership of `model`, even on failure. `stored` is NULL, or the `portable` settings that a bundle kept. Nothing
+// is compiled, and no weight is prepared.
 fr_status fr_session_create(ferrule_runtime *runtime, fr_model *model, const ferrule_options *options,
                             const fr_setting_list *stored, ferrule_session **session);
 

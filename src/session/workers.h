@@ -22,7 +22,7 @@ typedef struct fr_task {
 fr_status fr_workers_submit(fr_task *task);
 // Takes the task back. Returns false if a worker already has it.
 bool fr_workers_withdraw(fr_task *task);
-// Someone waits for the task, so if it is still queued it starts now, even though its owner is at the limit.
+// Starts a queued task now, even if its owner is at the limit. Call it before waiting for the task.
 void fr_workers_hurry(fr_task *task);
 
 #endif

@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--isa", choices=OPENVINO_ISAS, help="hold Ferrule and OpenVINO (not ONNX Runtime) to this")
     parser.add_argument("--chart", type=Path, help="write the speed-ups as an SVG file")
+    parser.add_argument("--leave-out", action="append", default=[], metavar="NAME", help="a model not in the means")
     args = parser.parse_args()
 
     print(f"| {' | '.join(COLUMNS)} |\n|---|{'--:|' * (len(COLUMNS) - 1)}")
@@ -53,7 +54,7 @@ def main() -> None:
             sys.exit(f"{name}: the answer is off by {error:.0e}")
         openvino = min(results["openvino"], results["openvino-static"], key=ours.speed_up)
         speed_ups[name] = ours.speed_up(ort), ours.speed_up(openvino)
-        if ort.milliseconds() >= 1:  # anything quicker times Python's call
+        if name not in args.leave_out and ort.milliseconds() >= 1:  # anything quicker times Python's call
             counted.append(speed_ups[name])
         cells = [name, *(f"{each.milliseconds():.3g}" for each in (ours, ort, openvino))]
         cells += [f"{ratio:.2f}x" for ratio in speed_ups[name]]

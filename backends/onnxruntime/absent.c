@@ -1,4 +1,4 @@
-#include "vendor/absent.h"
+#include "../vendor/absent.h"
 
 FR_ABSENT_BACKEND(fr_onnxruntime_backend, "onnxruntime",
                   "Ferrule was built without ONNX Runtime's headers; install conda-forge's onnxruntime-cpp or set "

@@ -1,9 +1,8 @@
-// What the `onnxruntime` backend takes: a table of the common cases, and a trial of anything else. The table is that
+// What the `onnxruntime` backend takes: a table of the common cases, and a probe for anything else. The table is that
 // of the CPU provider, which runs whatever another provider leaves.
 #include <string.h>
 
-#include "onnxruntime/onnxruntime.h"
-#include "ops/op.h"
+#include "onnxruntime.h"
 
 #define FLOAT32 FERRULE_BIT(FERRULE_FLOAT32)
 #define FLOATS (FLOAT32 | FERRULE_BIT(FERRULE_FLOAT16))
@@ -12,96 +11,106 @@
 #define BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
 #define BOOLS FERRULE_BIT(FERRULE_BOOL)
 #define STRINGS FERRULE_BIT(FERRULE_STRING)
+#define FLOAT6 (FERRULE_BIT(FERRULE_FLOAT6_E2M3) | FERRULE_BIT(FERRULE_FLOAT6_E3M2))
+#define PACKED_INTEGERS \
+    (FERRULE_BIT(FERRULE_INT2) | FERRULE_BIT(FERRULE_UINT2) | FERRULE_BIT(FERRULE_INT4) | FERRULE_BIT(FERRULE_UINT4))
+#define ALL_FLOATS                                                                                                    \
+    (FLOATS | DOUBLES | FLOAT6 | FERRULE_BIT(FERRULE_BFLOAT16) | FERRULE_BIT(FERRULE_FLOAT8_E4M3FN) |                 \
+     FERRULE_BIT(FERRULE_FLOAT8_E4M3FNUZ) | FERRULE_BIT(FERRULE_FLOAT8_E5M2) | FERRULE_BIT(FERRULE_FLOAT8_E5M2FNUZ) | \
+     FERRULE_BIT(FERRULE_FLOAT8_E8M0) | FERRULE_BIT(FERRULE_FLOAT4_E2M1))
 #define NUMBERS (FLOATS | DOUBLES | INDICES)
 #define COMMON_TYPES (NUMBERS | BYTES | BOOLS | STRINGS)
 
 // Every release that we load has all the float32 kernels of this opset.
-#define SETTLED_OPSET 20
+#define FULLY_SUPPORTED_OPSET 20
+// The newest opset that the table has been tested at. Newer nodes are probed.
+#define TESTED_OPSET 29
 
-static bool has_narrow_type(fr_edge *const *edges, int count, int least_bits, int most_bits) {
-    for (int i = 0; i < count; i++) {
-        if (!edges[i]) continue;
-        const fr_type *type = &edges[i]->type;
-        while (type->item) type = type->item;
-        int bits = type->dtype && type->dtype != FERRULE_STRING ? fr_dtype_bits(type->dtype) : 0;
-        if (bits >= least_bits && bits <= most_bits) return true;
-    }
-    return false;
+// The positions of some optional inputs and outputs.
+enum { ATTENTION_QK_OUTPUT = 3, ATTENTION_KEY_LENGTHS = 6, CONV_WEIGHT_ZERO_POINT = 3 };
+
+// `edge` may be NULL.
+static bool holds(const ferrule_edge *edge, uint64_t dtypes) {
+    return edge && FERRULE_BIT(fr_ort_element_type(edge)) & dtypes;
 }
 
-static bool has_dilations(const fr_node *node) {
+static bool has_dilations(const ferrule_node *node) {
     size_t count;
     const int64_t *dilations = ferrule_node_ints(node, "dilations", &count);
     while (count && dilations[count - 1] == 1) count--;
     return count;
 }
 
-// Cases for which it makes a kernel, and then fails or answers otherwise than ONNX does.
-static const char *check_known_faults(const fr_node *node) {
-    if (has_narrow_type(node->inputs, node->input_count, 6, 6) ||
-        has_narrow_type(node->outputs, node->output_count, 6, 6))
-        return "ONNX Runtime's C API has no 6-bit floats";
-    const fr_edge *input = fr_node_input(node, 0), *output = fr_node_output(node, 0);
+// Cases that a probe would accept, but in which ONNX Runtime then fails, or gives an answer that is not ONNX's.
+static const char *check_known_faults(const ferrule_node *node) {
+    for (size_t i = 0; i < ferrule_node_input_count(node) || i < ferrule_node_output_count(node); i++) {
+        if (holds(ferrule_node_input(node, i), FLOAT6) || holds(ferrule_node_output(node, i), FLOAT6))
+            return "ONNX Runtime's C API has no 6-bit floats";
+    }
+    const ferrule_edge *input = ferrule_node_input(node, 0), *output = ferrule_node_output(node, 0);
     if (!input || !output) return NULL;
-    if (fr_node_is(node, OP_Attention) && (fr_node_output(node, 3) || fr_node_input(node, 6)))
+    if (fr_vendor_is(node, "Attention") &&
+        (ferrule_node_output(node, ATTENTION_QK_OUTPUT) || ferrule_node_input(node, ATTENTION_KEY_LENGTHS)))
         return "ONNX Runtime treats qk_matmul_output and nonpad_kv_seqlen otherwise";
-    const fr_edge *zero = fr_node_is(node, OP_ConvInteger) ? fr_node_input(node, 3) : NULL;
-    if (zero && zero->shape.rank == 1 && zero->shape.dims[0] > 1) return "ONNX Runtime takes only one zero point here";
-    bool pools = fr_node_is(node, OP_AveragePool) || fr_node_is(node, OP_LpPool) || fr_node_is(node, OP_MaxPool);
+    const ferrule_edge *zero =
+        fr_vendor_is(node, "ConvInteger") ? ferrule_node_input(node, CONV_WEIGHT_ZERO_POINT) : NULL;
+    if (zero && ferrule_edge_rank(zero) == 1 && ferrule_edge_dims(zero)[0] > 1)
+        return "ONNX Runtime takes only one zero point here";
+    bool pools = fr_vendor_is(node, "AveragePool LpPool MaxPool");
     if (pools && has_dilations(node) && !strncmp(ferrule_node_string(node, "auto_pad", ""), "SAME", 4))
         return "ONNX Runtime pads as if it had no dilations";
-    if ((fr_node_is(node, OP_Cast) || fr_node_is(node, OP_CastLike)) && fr_dtype_is_float(input->type.dtype) &&
-        fr_dtype_is_integer(output->type.dtype) && has_narrow_type(node->outputs, 1, 2, 4))
+    if (fr_vendor_is(node, "Cast CastLike") && holds(input, ALL_FLOATS) && holds(output, PACKED_INTEGERS))
         return "ONNX Runtime rounds otherwise to integers of 2 and 4 bits";
-    if (fr_node_is(node, OP_MaxUnpool) && input->shape.rank > 5) return "ONNX Runtime unpools at most 3 axes";
-    if ((fr_node_is(node, OP_ReduceMax) || fr_node_is(node, OP_ReduceMin)) && input->type.dtype == FERRULE_BOOL)
+    if (fr_vendor_is(node, "MaxUnpool") && ferrule_edge_rank(input) > 5) return "ONNX Runtime unpools at most 3 axes";
+    if (fr_vendor_is(node, "ReduceMax ReduceMin") && holds(input, BOOLS))
         return "ONNX Runtime cannot reduce an empty set of truth values";
     return NULL;
 }
 
-// A seeded stream belongs to our session. One inside an engine would start again whenever that was built again.
-static const char *check_seed(const fr_node *node) {
-    static const fr_opcode draws[] = {OP_Bernoulli,        OP_Multinomial,   OP_RandomNormal,
-                                      OP_RandomNormalLike, OP_RandomUniform, OP_RandomUniformLike};
-    bool is_seeded =
-        fr_node_is(node, OP_Dropout) && fr_node_input(node, 2) && fr_node_attribute(node, "seed", FR_ATTRIBUTE_INT);
-    for (size_t i = 0; i < FR_COUNT_OF(draws); i++)
-        is_seeded |= fr_node_is(node, draws[i]) && fr_node_attribute(node, "seed", FR_ATTRIBUTE_FLOAT);
-    return is_seeded && node->op ? "it draws from a seeded stream, which the session keeps" : NULL;
+// The opset that the node will be written at, if it is of ONNX's own domain.
+static int written_opset(const ferrule_device *device, const ferrule_node *node) {
+    int opset = ferrule_node_opset(node), newest = fr_ort_max_opset(device);
+    return newest && opset > newest ? newest : opset;
 }
 
-static const char *check_without_trial(const ferrule_device *device, const fr_node *node) {
-    const char *reason = fr_ort_check_opset(device, node);
-    if (!reason) reason = check_seed(node);
-    return reason ? reason : check_known_faults(node);
+// Where the library is older than the model, a probe refuses new operators and attributes, but not new meanings.
+static const char *check_without_probe(const ferrule_device *device, const ferrule_node *node) {
+    const char *reason = fr_vendor_check_opset(device, node);
+    if (reason) return reason;
+    if (!*ferrule_node_domain(node) &&
+        ferrule_node_meaning_at(node, written_opset(device, node)) == FERRULE_MEANING_CHANGED)
+        return "ONNX Runtime knows only an older version of it";
+    return check_known_faults(node);
 }
 
-static const char *check_by_trial(const ferrule_device *device, const fr_node *node) {
-    const char *reason = check_without_trial(device, node);
-    return reason ? reason : fr_ort_try_node(device, node);
+static const char *check_by_probe(const ferrule_device *device, const ferrule_node *node) {
+    const char *reason = check_without_probe(device, node);
+    return reason ? reason : fr_ort_probe_node(device, node);
 }
 
-static bool is_tensor_of(const fr_edge *edge, uint64_t dtypes) {
-    return edge && edge->type.kind == FERRULE_TENSOR && FERRULE_BIT(edge->type.dtype) & dtypes;
+static bool is_tensor_of(const ferrule_edge *edge, uint64_t dtypes) {
+    return holds(edge, dtypes) && ferrule_edge_kind(edge) == FERRULE_TENSOR;
 }
 
-// Which other types have kernels varies with the release and the opset, so those nodes are tried.
-static const char *check_listed(const ferrule_device *device, const fr_node *node) {
-    bool certain = fr_ort_opset(device, node) <= SETTLED_OPSET && is_tensor_of(fr_node_input(node, 0), FLOAT32) &&
-                   is_tensor_of(fr_node_output(node, 0), FLOAT32);
-    for (int i = 1; i < node->input_count; i++) {
-        certain &= !node->inputs[i] || is_tensor_of(node->inputs[i], FLOAT32 | INDICES);
+// Which other types have kernels varies with the release and the opset, so those nodes are probed.
+static const char *check_listed(const ferrule_device *device, const ferrule_node *node) {
+    bool certain = written_opset(device, node) <= FULLY_SUPPORTED_OPSET &&
+                   is_tensor_of(ferrule_node_input(node, 0), FLOAT32) &&
+                   is_tensor_of(ferrule_node_output(node, 0), FLOAT32);
+    for (size_t i = 1; i < ferrule_node_input_count(node); i++) {
+        const ferrule_edge *input = ferrule_node_input(node, i);
+        certain &= !input || is_tensor_of(input, FLOAT32 | INDICES);
     }
-    return certain ? check_without_trial(device, node) : check_by_trial(device, node);
+    return certain ? check_without_probe(device, node) : check_by_probe(device, node);
 }
 
-#define CONVERTER(since, types, names)                                                                         \
-    &(const ferrule_converter) {                                                                               \
-        .size = sizeof(ferrule_converter), .ops = (names), .min_opset = (since), .max_opset = FR_NEWEST_OPSET, \
-        .dtypes = (types), .check = check_listed                                                               \
+#define CONVERTER(since, types, names)                                                                      \
+    &(const ferrule_converter) {                                                                            \
+        .size = sizeof(ferrule_converter), .ops = (names), .min_opset = (since), .max_opset = TESTED_OPSET, \
+        .dtypes = (types), .check = check_listed                                                            \
     }
 
-// A forest's attributes are too large to load twice, so these are not tried.
+// A forest's attributes are too large to load twice, so these are not probed.
 #define ML_CONVERTER(types, names)                                                                                 \
     &(const ferrule_converter) {                                                                                   \
         .size = sizeof(ferrule_converter), .ops = (names), .domain = "ai.onnx.ml", .min_opset = 1, .max_opset = 4, \
@@ -160,7 +169,7 @@ const ferrule_converter *const fr_ort_converters[] = {
     ML_CONVERTER(FLOAT32 | DOUBLES | FERRULE_BIT(FERRULE_INT64) | STRINGS, "ArrayFeatureExtractor OneHotEncoder"),
     ML_CONVERTER(FERRULE_BIT(FERRULE_INT64) | STRINGS, "CategoryMapper"),
 
-    // Naming an operator keeps it whole for this backend, where Ferrule could expand it.
+    // Ferrule would expand these composite operators. Naming them here keeps them whole for this backend.
     &(const ferrule_converter){
         .size = sizeof(ferrule_converter),
         .ops =
@@ -169,9 +178,9 @@ const ferrule_converter *const fr_ort_converters[] = {
             "QAttention QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu "
             "QLinearMul QLinearSigmoid QLinearSoftmax QuickGelu RotaryEmbedding SkipLayerNormalization "
             "SkipSimplifiedLayerNormalization",
-        .domain = FR_MICROSOFT,
-        .check = check_by_trial},
+        .domain = "com.microsoft",
+        .check = check_by_probe},
     &(const ferrule_converter){
-        .size = sizeof(ferrule_converter), .ops = "*", .domain = "*", .priority = -1, .check = check_by_trial},
+        .size = sizeof(ferrule_converter), .ops = "*", .domain = "*", .priority = -1, .check = check_by_probe},
     NULL,
 };

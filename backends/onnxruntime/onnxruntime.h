@@ -2,11 +2,11 @@
 #ifndef FR_ONNXRUNTIME_ONNXRUNTIME_H
 #define FR_ONNXRUNTIME_ONNXRUNTIME_H
 
+#include <stdatomic.h>
+
 #include <onnxruntime_c_api.h>
 
-#include "base/map.h"
-#include "base/monitor.h"
-#include "vendor/engine.h"
+#include "../vendor/common.h"
 
 // ---- api.c: the library, once for the process ----
 
@@ -18,58 +18,74 @@ typedef struct fr_ort {
     const OrtMemoryInfo *host_memory;
 } fr_ort;
 
-fr_status fr_ort_load(const ferrule_device *device, const fr_ort **ort);
+ferrule_status *fr_ort_load(const ferrule_device *device, const fr_ort **ort);
 // Takes `status` over, and passes NULL through.
-fr_status fr_ort_status(const fr_ort *ort, OrtStatus *status);
+ferrule_status *fr_ort_status(const fr_ort *ort, OrtStatus *status);
 // Calls ort->api->FUNCTION(...), and gives a status.
 #define FR_ORT(ort, call) fr_ort_status(ort, (ort)->api->call)
 
 // ---- A device's state ----
 
+typedef struct fr_ort_verdict fr_ort_verdict;
+
 typedef struct fr_ort_device {
     const fr_ort *ort;
-    int opset;          // the model's, or the library's newest if that is older
-    fr_monitor monitor; // guards the rest
-    fr_map verdicts;    // of trials: a reason, or "" for a node that was accepted
-    fr_arena arena;
+    int opset;                        // the model's, or the library's newest if that is older
+    fr_ort_verdict *_Atomic verdicts; // of past probes. The list has no lock, which a fork could leave held
 } fr_ort_device;
 
-// ---- opset.c: as vendor/opset.h, but no newer than the library ----
+static inline const fr_ort *fr_ort_of(const ferrule_device *device) {
+    return ((const fr_ort_device *)ferrule_device_state(device))->ort;
+}
 
-int fr_ort_model_opset(const ferrule_device *device);
-int fr_ort_opset(const ferrule_device *device, const fr_node *node);
-const char *fr_ort_check_opset(const ferrule_device *device, const fr_node *node);
-ferrule_status *fr_ort_prepare(const ferrule_device *device, ferrule_graph *segment);
+// The opset that segments are written at. ONNX Runtime refuses a whole model whose opset it does not know, although
+// most of its operators are as they were.
+static inline int fr_ort_max_opset(const ferrule_device *device) {
+    const fr_ort_device *state = ferrule_device_state(device);
+    return state ? state->opset : ferrule_device_model_opset(device);
+}
+
+// The type of the edge's innermost tensors; FERRULE_UNDEFINED if it is not known.
+static inline ferrule_dtype fr_ort_element_type(const ferrule_edge *edge) {
+    const ferrule_type *type = ferrule_edge_type(edge);
+    while (type->item) type = type->item;
+    return type->kind == FERRULE_TENSOR ? type->dtype : FERRULE_UNDEFINED;
+}
 
 // ---- options.c ----
 
-// The options for a build, with the device's provider. Without a job, those for a trial on the CPU, which neither
-// optimises nor starts threads. `with_profile` gives TensorRT the job's ranges.
-fr_status fr_ort_options_create(const fr_ort *ort, const ferrule_device *device, const fr_vendor_job *job,
-                                bool with_profile, OrtSessionOptions **options);
+typedef enum fr_ort_purpose {
+    FR_ORT_ENGINE, // on the device's provider
+    FR_ORT_PROBE,  // on the CPU, with no optimisation and no threads
+} fr_ort_purpose;
 
-// ---- trial.c: models of one node ----
+// `profile` is NULL, or a job whose ranges TensorRT is to get.
+ferrule_status *fr_ort_options_create(const fr_ort *ort, const ferrule_device *device, fr_ort_purpose purpose,
+                                      const ferrule_job *profile, OrtSessionOptions **options);
+
+// ---- probe.c ----
 
 // NULL if ONNX Runtime can make a kernel for the node, else a reason that lives as long as the device.
-const char *fr_ort_try_node(const ferrule_device *device, const fr_node *node);
+const char *fr_ort_probe_node(const ferrule_device *device, const ferrule_node *node);
+void fr_ort_verdicts_free(fr_ort_verdict *verdicts);
 // The newest opset that the library takes, up to the model's.
-fr_status fr_ort_find_opset(const fr_ort *ort, const ferrule_device *device, int *opset);
+ferrule_status *fr_ort_find_opset(const fr_ort *ort, const ferrule_device *device, int *opset);
 // The C API cannot make an empty sequence, but a model can.
-fr_status fr_ort_empty_sequence(const ferrule_device *device, ferrule_dtype dtype, OrtValue **sequence);
+ferrule_status *fr_ort_empty_sequence(const ferrule_device *device, ferrule_dtype dtype, OrtValue **sequence);
 
 // ---- values.c ----
 
 // Tensors of numbers share `value`'s memory. An empty optional gives NULL. `type` may be unknown.
-fr_status fr_ort_value_from(const ferrule_device *device, const ferrule_value *value, const fr_type *type,
-                            OrtValue **converted);
+ferrule_status *fr_ort_value_from(const ferrule_device *device, const ferrule_value *value, const ferrule_type *type,
+                                  OrtValue **converted);
 // Takes `source` over, even on failure. Tensors of numbers keep its memory.
-fr_status fr_ort_value_to(const fr_ort *ort, OrtValue *source, ferrule_value **value);
+ferrule_status *fr_ort_value_to(const fr_ort *ort, OrtValue *source, ferrule_value **value);
 
-// ---- session.c: the entries of fr_vendor ----
+// ---- session.c: the backend's entries ----
 
-fr_status fr_ort_build_create(fr_vendor_job *job, void **handle);
-fr_status fr_ort_build_run(void *handle, ferrule_run *run);
-void fr_ort_build_free(void *handle);
+ferrule_status *fr_ort_compile(const ferrule_device *device, ferrule_job *job, void **handle);
+ferrule_status *fr_ort_run(void *handle, ferrule_run *run);
+void fr_ort_release(void *handle);
 
 // ---- converters.c ----
 

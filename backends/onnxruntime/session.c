@@ -1,158 +1,165 @@
 // A segment as an ONNX Runtime session. Tensors of numbers go in and out without a copy.
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
-#include "base/float_mode.h"
-#include "base/log.h"
-#include "onnxruntime/onnxruntime.h"
-#include "vendor/watch.h"
+#include "onnxruntime.h"
 
 #define WEIGHTS_FILE "weights"
 
-typedef struct ort_build {
+typedef struct ort_port {
+    char name[24];    // as ferrule_graph_to_onnx names it
+    bool is_optional; // of an output. ONNX Runtime gives a full optional as the value that it holds
+} ort_port;
+
+typedef struct ort_engine {
     const fr_ort *ort;
     const ferrule_device *device;
-    const fr_graph *graph;
+    const ferrule_graph *graph;
     OrtSession *session;
-    fr_claim process; // that has its threads
-    fr_arena arena;
-    const char **input_names, **output_names;
-    bool *optional_outputs; // a full optional comes back as what it holds
-} ort_build;
+    unsigned generation; // ferrule_fork_generation() of the process that has the session's threads
+    size_t input_count, output_count;
+    ort_port ports[]; // the inputs, then the outputs
+} ort_engine;
 
-// ---- Building ----
+// ---- Compiling ----
 
-static fr_status offer_weights(const fr_ort *ort, const fr_written_model *written, char *file,
-                               OrtSessionOptions *options) {
-    for (size_t i = 0; i < written->externals.count; i++) {
-        const fr_external_weight *external = &written->externals.items[i];
-        int64_t count = fr_shape_count(&external->weight->tensor.shape);
-        FR_TRY(fr_weight_read(external->weight, 0, count, file + external->offset));
+static ferrule_status *offer_weights(const fr_ort *ort, const ferrule_onnx *onnx, char *file,
+                                     OrtSessionOptions *options) {
+    for (size_t i = 0; i < onnx->weight_count; i++) {
+        const ferrule_weight *weight = onnx->weights[i].weight;
+        FERRULE_TRY(
+            ferrule_weight_read(weight, 0, (int64_t)ferrule_weight_count(weight), file + onnx->weights[i].offset));
     }
+    FERRULE_TRY(
+        FR_ORT(ort, AddSessionConfigEntry(options, "session.use_external_initializer_file_buffers_directly", "0")));
     return FR_ORT(ort, AddExternalInitializersFromFilesInMemory(options, (const char *[]){WEIGHTS_FILE}, &file,
-                                                                &(size_t){(size_t)written->external_size}, 1));
+                                                                &onnx->weights_file_bytes, 1));
 }
 
-// The session copies the weights, so ours last only while it is made.
-static fr_status create_session(ort_build *build, const fr_written_model *written, OrtSessionOptions *options) {
-    const fr_ort *ort = build->ort;
-    size_t file_size = (size_t)written->external_size;
-    char *file = NULL;
-    if (written->externals.count) FR_NEED(file = fr_pages_alloc(file_size));
-    fr_status status = file ? offer_weights(ort, written, file, options) : NULL;
+// The session copies the weights, so ours last only while it is made. They are mapped rather than taken from the heap,
+// so that their memory then goes back to the system.
+static ferrule_status *create_session(ort_engine *engine, const ferrule_onnx *onnx, OrtSessionOptions *options) {
+    const fr_ort *ort = engine->ort;
+    size_t file_bytes = onnx->weights_file_bytes;
+    char *file = file_bytes ? mmap(NULL, file_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) : NULL;
+    NEED(file != MAP_FAILED);
+    if (file) madvise(file, file_bytes, MADV_HUGEPAGE);
+    ferrule_status *status = file ? offer_weights(ort, onnx, file, options) : NULL;
     if (!status) {
         status =
-            FR_ORT(ort, AddSessionConfigEntry(options, "session.use_external_initializer_file_buffers_directly", "0"));
+            FR_ORT(ort, CreateSessionFromArray(ort->env, onnx->model, onnx->model_bytes, options, &engine->session));
     }
-    if (!status) {
-        status = FR_ORT(ort, CreateSessionFromArray(ort->env, written->bytes, written->size, options, &build->session));
-    }
-    if (file) fr_pages_free(file, file_size);
+    if (file) munmap(file, file_bytes);
     return status;
 }
 
-static fr_status try_session(ort_build *build, const fr_vendor_job *job, const fr_written_model *written,
-                             bool with_profile) {
+static ferrule_status *try_session(ort_engine *engine, const ferrule_onnx *onnx, const ferrule_job *profile) {
     OrtSessionOptions *options;
-    FR_TRY(fr_ort_options_create(build->ort, job->device, job, with_profile, &options));
-    fr_status status = create_session(build, written, options);
-    build->ort->api->ReleaseSessionOptions(options);
+    FERRULE_TRY(fr_ort_options_create(engine->ort, engine->device, FR_ORT_ENGINE, profile, &options));
+    ferrule_status *status = create_session(engine, onnx, options);
+    engine->ort->api->ReleaseSessionOptions(options);
     return status;
 }
 
 // Given any profile, TensorRT's provider wants one for each dynamic value at which it cuts the graph, and we cannot
 // know where that will be. Given none, it widens its engines as shapes arrive.
-static fr_status open_session(ort_build *build, const fr_vendor_job *job) {
-    fr_written_model written;
-    FR_TRY(fr_vendor_write(job, WEIGHTS_FILE, &written));
-    fr_status status = try_session(build, job, &written, true);
+static ferrule_status *open_session(ort_engine *engine, const ferrule_job *job) {
+    ferrule_onnx_options options = {sizeof options, fr_ort_max_opset(engine->device), .with_shapes = true,
+                                    .weights_file = WEIGHTS_FILE};
+    ferrule_onnx *onnx;
+    FERRULE_TRY(ferrule_graph_to_onnx(engine->graph, &options, &onnx));
+    ferrule_status *status = try_session(engine, onnx, job);
     if (status && strstr(ferrule_status_message(status), "associated shape profiles")) {
-        fr_log(FERRULE_LOG_WARNING,
-               "%s cuts '%s' at a dynamic value, so it builds without the profile, as shapes arrive", job->device->name,
-               job->graph->name);
+        ferrule_log(FERRULE_LOG_WARNING,
+                    "%s cuts '%s' at a dynamic value, so it builds without the profile, as shapes arrive",
+                    ferrule_device_name(engine->device), ferrule_graph_name(engine->graph));
         ferrule_status_free(status);
-        status = try_session(build, job, &written, false);
+        status = try_session(engine, onnx, NULL);
     }
-    fr_written_model_free(&written);
+    ferrule_onnx_free(onnx);
     return status;
 }
 
-static const char **numbered_names(fr_arena *arena, char letter, size_t count) {
-    const char **names = fr_arena_alloc(arena, count, sizeof *names);
-    for (size_t i = 0; names && i < count; i++) {
-        names[i] = fr_arena_format(arena, "%c%zu", letter, i);
-        if (!names[i]) return NULL;
-    }
-    return names;
-}
-
-static fr_status describe_ports(ort_build *build) {
-    const fr_ort *ort = build->ort;
-    size_t outputs = build->graph->outputs.count;
-    FR_NEED(build->input_names = numbered_names(&build->arena, 'i', build->graph->inputs.count));
-    FR_NEED(build->output_names = numbered_names(&build->arena, 'o', outputs));
-    FR_NEED(build->optional_outputs = fr_arena_alloc(&build->arena, outputs, sizeof(bool)));
-    for (size_t i = 0; i < outputs; i++) {
+static ferrule_status *describe_ports(ort_engine *engine) {
+    const fr_ort *ort = engine->ort;
+    for (size_t i = 0; i < engine->input_count; i++) sprintf(engine->ports[i].name, "i%zu", i);
+    for (size_t i = 0; i < engine->output_count; i++) {
+        ort_port *port = &engine->ports[engine->input_count + i];
+        sprintf(port->name, "o%zu", i);
         OrtTypeInfo *info;
         ONNXType kind = ONNX_TYPE_UNKNOWN;
-        FR_TRY(FR_ORT(ort, SessionGetOutputTypeInfo(build->session, i, &info)));
-        fr_status status = FR_ORT(ort, GetOnnxTypeFromTypeInfo(info, &kind));
+        FERRULE_TRY(FR_ORT(ort, SessionGetOutputTypeInfo(engine->session, i, &info)));
+        ferrule_status *status = FR_ORT(ort, GetOnnxTypeFromTypeInfo(info, &kind));
         ort->api->ReleaseTypeInfo(info);
-        FR_TRY(status);
-        build->optional_outputs[i] = kind == ONNX_TYPE_OPTIONAL;
+        FERRULE_TRY(status);
+        port->is_optional = kind == ONNX_TYPE_OPTIONAL;
     }
     return NULL;
 }
 
-fr_status fr_ort_build_create(fr_vendor_job *job, void **handle) {
-    ort_build *build = fr_alloc(1, sizeof *build);
-    FR_NEED(build);
-    *build = (ort_build){((const fr_ort_device *)job->device->state)->ort, job->device, job->graph};
-    build->process = fr_claim_now();
-    fr_status status = open_session(build, job);
-    if (!status) status = describe_ports(build);
+ferrule_status *fr_ort_compile(const ferrule_device *device, ferrule_job *job, void **handle) {
+    FERRULE_TRY(ferrule_job_convert(job, NULL));
+    const ferrule_graph *graph = ferrule_job_graph(job);
+    size_t inputs = ferrule_graph_input_count(graph), outputs = ferrule_graph_output_count(graph);
+    ort_engine *engine = calloc(1, sizeof *engine + (inputs + outputs) * sizeof(ort_port));
+    NEED(engine);
+    *engine = (ort_engine){fr_ort_of(device), device, graph, NULL, ferrule_fork_generation(), inputs, outputs};
+    ferrule_status *status = open_session(engine, job);
+    if (!status) status = describe_ports(engine);
     if (status) {
-        fr_ort_build_free(build);
+        fr_ort_release(engine);
         return status;
     }
-    *handle = build;
+    ferrule_job_set_bytes(job, sizeof *engine + fr_vendor_weight_bytes(graph));
+    *handle = engine;
     return NULL;
 }
 
-void fr_ort_build_free(void *handle) {
-    ort_build *build = handle;
-    // In the child of a fork it would wait for ever for threads that are not there.
-    if (build->session && fr_claim_holds(build->process)) build->ort->api->ReleaseSession(build->session);
-    fr_arena_free(&build->arena);
-    fr_free(build);
+void fr_ort_release(void *handle) {
+    ort_engine *engine = handle;
+    // In the child of a fork, releasing the session would wait for ever for threads that are not there.
+    if (engine->session && engine->generation == ferrule_fork_generation())
+        engine->ort->api->ReleaseSession(engine->session);
+    free(engine);
 }
 
 // ---- Running ----
 
 typedef struct call {
-    const ort_build *build;
+    const ort_engine *engine;
     OrtRunOptions *options;
-    const char **names; // of the inputs that are fed; an empty optional is not
-    OrtValue **inputs, **outputs;
-    size_t fed_count;
+    size_t fed_count;   // an input that is an empty optional is not fed
+    const char **names; // of the inputs that are fed, then of the outputs
+    OrtValue **values;  // in the same order
 } call;
+
+static ferrule_status *run_session(void *context) {
+    const call *c = context;
+    return FR_ORT(c->engine->ort,
+                  Run(c->engine->session, c->options, c->names, (const OrtValue *const *)c->values, c->fed_count,
+                      c->names + c->fed_count, c->engine->output_count, c->values + c->fed_count));
+}
 
 static void interrupt(void *context) {
     const call *c = context;
-    ferrule_status_free(FR_ORT(c->build->ort, RunOptionsSetTerminate(c->options)));
+    ferrule_status_free(FR_ORT(c->engine->ort, RunOptionsSetTerminate(c->options)));
 }
 
 // Takes `result` over.
-static fr_status take_output(const ort_build *build, OrtValue *result, ferrule_run *run, size_t index) {
-    const fr_ort *ort = build->ort;
+static ferrule_status *take_output(const ort_engine *engine, OrtValue *result, ferrule_run *run, size_t index) {
+    const fr_ort *ort = engine->ort;
+    bool is_optional = engine->ports[engine->input_count + index].is_optional;
     int present = 1;
-    fr_status status = build->optional_outputs[index] ? FR_ORT(ort, HasValue(result, &present)) : NULL;
+    ferrule_status *status = is_optional ? FR_ORT(ort, HasValue(result, &present)) : NULL;
     ferrule_value *value = NULL;
     if (!status && present) {
         status = fr_ort_value_to(ort, result, &value);
     } else {
         ort->api->ReleaseValue(result);
     }
-    if (!status && build->optional_outputs[index]) {
+    if (!status && is_optional) {
         ferrule_value *item = value;
         status = ferrule_optional_create(item, &value);
         ferrule_value_release(item);
@@ -161,42 +168,38 @@ static fr_status take_output(const ort_build *build, OrtValue *result, ferrule_r
     return status;
 }
 
-static fr_status make_call(call *c, ferrule_run *run) {
-    const ort_build *build = c->build;
-    for (size_t i = 0; i < run->input_count; i++) {
-        const fr_edge *edge = build->graph->inputs.items[i];
-        FR_TRY(fr_context(fr_ort_value_from(build->device, run->inputs[i], &edge->type, &c->inputs[c->fed_count]),
-                          "input '%s'", edge->name));
-        if (c->inputs[c->fed_count]) c->names[c->fed_count++] = build->input_names[i];
+static ferrule_status *make_call(call *c, ferrule_run *run) {
+    NEED(c->names && c->values);
+    const ort_engine *engine = c->engine;
+    for (size_t i = 0; i < engine->input_count; i++) {
+        const ferrule_edge *edge = ferrule_graph_input(engine->graph, i);
+        OrtValue **value = &c->values[c->fed_count];
+        FERRULE_TRY(ferrule_status_context(
+            fr_ort_value_from(engine->device, ferrule_run_input(run, i), ferrule_edge_type(edge), value), "input '%s'",
+            ferrule_edge_name(edge)));
+        if (*value) c->names[c->fed_count++] = engine->ports[i].name;
     }
-    FR_TRY(FR_ORT(build->ort, CreateRunOptions(&c->options)));
-    fr_watch watch = {.run = run, .interrupt = interrupt, .context = c};
-    if (build->device->settings->flush_subnormals) fr_float_mode_set(FR_FLOAT_FLUSH); // its own threads have the option
-    fr_watch_begin(&watch);
-    fr_status status = FR_ORT(build->ort, Run(build->session, c->options, c->names, (const OrtValue *const *)c->inputs,
-                                              c->fed_count, build->output_names, run->output_count, c->outputs));
-    fr_watch_end(&watch);
-    fr_float_mode_set(FR_FLOAT_STANDARD);
-    for (size_t i = 0; !status && i < run->output_count; i++) {
-        OrtValue *result = c->outputs[i];
-        c->outputs[i] = NULL;
-        status = fr_context(take_output(build, result, run, i), "output '%s'", build->graph->outputs.items[i]->name);
+    for (size_t i = 0; i < engine->output_count; i++)
+        c->names[c->fed_count + i] = engine->ports[engine->input_count + i].name;
+    FERRULE_TRY(FR_ORT(engine->ort, CreateRunOptions(&c->options)));
+    FERRULE_TRY(ferrule_run_interruptible(run, run_session, interrupt, c));
+    for (size_t i = 0; i < engine->output_count; i++) {
+        OrtValue *result = c->values[c->fed_count + i];
+        c->values[c->fed_count + i] = NULL;
+        FERRULE_TRY(ferrule_status_context(take_output(engine, result, run, i), "output '%s'",
+                                           ferrule_edge_name(ferrule_graph_output(engine->graph, i))));
     }
-    return status;
+    return NULL;
 }
 
-fr_status fr_ort_build_run(void *handle, ferrule_run *run) {
-    call c = {.build = handle};
-    size_t value_count = run->input_count + run->output_count;
-    c.names = fr_alloc(run->input_count, sizeof *c.names);
-    c.inputs = fr_alloc(value_count, sizeof *c.inputs);
-    c.outputs = c.inputs ? c.inputs + run->input_count : NULL;
-    fr_status status = c.names && c.inputs ? make_call(&c, run) : fr_out_of_memory();
-
-    const OrtApi *api = c.build->ort->api;
-    for (size_t i = 0; c.inputs && i < value_count; i++) api->ReleaseValue(c.inputs[i]);
-    api->ReleaseRunOptions(c.options);
-    fr_free(c.inputs);
-    fr_free(c.names);
+ferrule_status *fr_ort_run(void *handle, ferrule_run *run) {
+    const ort_engine *engine = handle;
+    size_t count = engine->input_count + engine->output_count;
+    call c = {engine, .names = calloc(count, sizeof *c.names), .values = calloc(count, sizeof *c.values)};
+    ferrule_status *status = make_call(&c, run);
+    for (size_t i = 0; c.values && i < count; i++) engine->ort->api->ReleaseValue(c.values[i]);
+    engine->ort->api->ReleaseRunOptions(c.options);
+    free(c.values);
+    free(c.names);
     return status;
 }

@@ -1,2 +1,3 @@
 # Needs nothing of OpenVINO's to build: see api.h.
-target_sources(ferrule_objects PRIVATE api.c backend.c build.c constants.c converters.c inputs.c model.c run.c)
+include(../vendor/target.cmake)
+fr_add_public_backend(openvino api.c backend.c constants.c converters.c engine.c model.c run.c)

@@ -1,12 +1,10 @@
-#include "openvino/api.h"
+#include "api.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/log.h"
-#include "base/text.h"
-#include "vendor/library.h"
+#include "../vendor/library.h"
 
 // Element types were numbered differently in some earlier releases.
 #define OLDEST_YEAR 2026
@@ -15,11 +13,11 @@ static bool names_source_line(const char *line) {
     return !strncmp(line, "Exception from ", 15) || !strncmp(line, "Check '", 7);
 }
 
-fr_status fr_openvino_status(const fr_openvino *ov, ov_status_e code) {
+ferrule_status *fr_openvino_status(const fr_openvino *ov, ov_status_e code) {
     if (!code) return NULL;
     const char *message = ov->get_last_err_msg();
-    if (!message) return fr_error(FERRULE_BACKEND_ERROR, "OpenVINO failed with status %d", code);
-    // It comes as a stack of source lines, with the cause in the last of them and below.
+    if (!message) return ferrule_status_format(FERRULE_BACKEND_ERROR, "OpenVINO failed with status %d", code);
+    // The message is a stack of places in OpenVINO's source. The cause is the text after the last of them.
     const char *cause = message;
     for (const char *line = message; *line;) {
         const char *next = strchrnul(line, '\n');
@@ -32,27 +30,28 @@ fr_status fr_openvino_status(const fr_openvino *ov, ov_status_e code) {
     for (; *cause && length + 1 < sizeof text; cause++) text[length++] = *cause == '\n' ? ' ' : *cause;
     while (length && text[length - 1] == ' ') length--;
     ov->free(message);
-    return fr_error(FERRULE_BACKEND_ERROR, "OpenVINO: %.*s", (int)length, text);
+    return ferrule_status_format(FERRULE_BACKEND_ERROR, "OpenVINO: %.*s", (int)length, text);
 }
 
 ov_element_type_e fr_openvino_type(ferrule_dtype dtype) {
 #define NUMBER(ours, theirs, number) [ours] = (number),
-    static const ov_element_type_e numbers[FR_DTYPE_COUNT] = {FR_OPENVINO_TYPES(NUMBER)};
-    return numbers[dtype];
+    static const ov_element_type_e numbers[] = {FR_OPENVINO_TYPES(NUMBER)};
+    return dtype < COUNT_OF(numbers) ? numbers[dtype] : 0;
 }
 
-static fr_status read_version(fr_openvino *ov) {
+static ferrule_status *read_version(fr_openvino *ov) {
     ov_version_t version = {0};
-    FR_TRY(FR_OPENVINO(ov, get_openvino_version(&version)));
+    FERRULE_TRY(FR_OPENVINO(ov, get_openvino_version(&version)));
     snprintf(ov->version, sizeof ov->version, "%s", version.buildNumber);
     ov->version_free(&version);
     if (strtol(ov->version, NULL, 10) >= OLDEST_YEAR) return NULL;
-    return fr_error(FERRULE_UNAVAILABLE, "OpenVINO %s is too old: %d.0 or later is needed", ov->version, OLDEST_YEAR);
+    return ferrule_status_format(FERRULE_UNAVAILABLE, "OpenVINO %s is too old: %d.0 or later is needed", ov->version,
+                                 OLDEST_YEAR);
 }
 
-static fr_status find_devices(fr_openvino *ov, const ov_core_t *core) {
+static ferrule_status *find_devices(fr_openvino *ov, const ov_core_t *core) {
     ov_available_devices_t found = {0};
-    FR_TRY(FR_OPENVINO(ov, core_get_available_devices(core, &found)));
+    FERRULE_TRY(FR_OPENVINO(ov, core_get_available_devices(core, &found)));
     for (size_t i = 0; i < found.size && i < FR_OPENVINO_MAX_DEVICES; i++, ov->device_count++) {
         snprintf(ov->devices[i].name, sizeof ov->devices[i].name, "%s", found.devices[i]);
         char *full_name = NULL;
@@ -66,32 +65,36 @@ static fr_status find_devices(fr_openvino *ov, const ov_core_t *core) {
 }
 
 static void forward_log(const char *message) {
-    fr_log(FERRULE_LOG_DEBUG, "openvino: %s", message);
+    ferrule_log(FERRULE_LOG_DEBUG, "openvino: %s", message);
 }
 
-static fr_status start(void *handle, void *api) {
+static ferrule_status *start(void *handle, void *api) {
     fr_openvino *ov = api;
-#define LOOK_UP(name, ...) FR_TRY(fr_vendor_symbol(handle, "ov_" #name, &ov->name));
+#define LOOK_UP(name, ...) FERRULE_TRY(fr_vendor_symbol(handle, "ov_" #name, &ov->name));
     FR_OPENVINO_FUNCTIONS(LOOK_UP)
-    FR_TRY(read_version(ov));
+    FERRULE_TRY(read_version(ov));
 
-    // Without this it prints.
+    // Without a callback, OpenVINO prints its log.
     void (*set_log_callback)(void (*)(const char *));
-    FR_TRY(fr_vendor_symbol(handle, "ov_util_set_log_callback", &set_log_callback));
+    FERRULE_TRY(fr_vendor_symbol(handle, "ov_util_set_log_callback", &set_log_callback));
     set_log_callback(forward_log);
 
     // Asking for devices loads every device's plug-in, so it is done once.
-    FR_TRY(FR_OPENVINO(ov, core_create(&ov->first_core)));
-    fr_status status = find_devices(ov, ov->first_core);
+    FERRULE_TRY(FR_OPENVINO(ov, core_create(&ov->first_core)));
+    ferrule_status *status = find_devices(ov, ov->first_core);
     if (status) ov->core_free(ov->first_core);
     return status;
 }
 
-fr_status fr_openvino_load(const ferrule_device *device, const fr_openvino **ov) {
+ferrule_status *fr_openvino_load(const ferrule_device *device, const fr_openvino **ov) {
     static const fr_vendor_library library = {
-        .file = "libopenvino_c.so", .wheel_folder = "openvino/libs", .start = start, .api_size = sizeof **ov};
+        .file = "libopenvino_c.so",
+        .wheel_folder = "openvino/libs",
+        .start = start,
+        .api_size = sizeof **ov,
+        .advice = "run `pip install openvino` in the active virtual environment, or set the option openvino.library"};
     const void *api = NULL;
-    FR_TRY(fr_vendor_load(&library, device, &api));
+    FERRULE_TRY(fr_vendor_load(&library, device, &api));
     *ov = api;
     return NULL;
 }

@@ -1,9 +1,9 @@
 // The part of OpenVINO's C API that we call, declared here so that Ferrule builds without OpenVINO. With
-// FR_OPENVINO_HEADERS defined, the types come from its headers instead, which is how a test holds the two together.
+// FR_OPENVINO_HEADERS defined, the types come from its headers instead, so that a test can compare the two.
 #ifndef FR_OPENVINO_API_H
 #define FR_OPENVINO_API_H
 
-#include "backend/device.h"
+#include "../vendor/common.h"
 
 #ifdef FR_OPENVINO_HEADERS
 #include <openvino/c/openvino.h>
@@ -110,9 +110,9 @@ typedef struct fr_openvino {
     size_t device_count;
 } fr_openvino;
 
-fr_status fr_openvino_load(const ferrule_device *device, const fr_openvino **ov);
+ferrule_status *fr_openvino_load(const ferrule_device *device, const fr_openvino **ov);
 // NULL for success, else the library's last error.
-fr_status fr_openvino_status(const fr_openvino *ov, ov_status_e code);
+ferrule_status *fr_openvino_status(const fr_openvino *ov, ov_status_e code);
 // 0 for a type that we do not give to OpenVINO.
 ov_element_type_e fr_openvino_type(ferrule_dtype dtype);
 

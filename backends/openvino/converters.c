@@ -1,20 +1,17 @@
 // What the `openvino` backend takes. Its C API cannot be asked, so this is a table, and it leaves out the cases in
-// which OpenVINO's answer is not ONNX's. tests/python/test_vendors.py holds it against ONNX's own test cases.
+// which OpenVINO's answer is not ONNX's. tests/python/test_vendors.py checks it against ONNX's own test cases.
 #include <math.h>
 #include <string.h>
 
-#include "base/numbers.h"
-#include "graph/element.h"
-#include "openvino/openvino.h"
-#include "ops/op.h"
-#include "vendor/opset.h"
+#include "openvino.h"
 
-#define FLOAT32 FERRULE_BIT(FERRULE_FLOAT32)
-#define FLOATS (FLOAT32 | FERRULE_BIT(FERRULE_FLOAT16))
 #define INDICES (FERRULE_BIT(FERRULE_INT32) | FERRULE_BIT(FERRULE_INT64))
 #define BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
 #define BOOLS FERRULE_BIT(FERRULE_BOOL)
 #define ANY_TYPE (FLOATS | INDICES | BYTES | BOOLS)
+
+// The positions of some optional inputs and outputs.
+enum { LSTM_PEEPHOLES = 7, RESIZE_SIZES = 3, PAD_AXES = 3, ATTENTION_QK_OUTPUT = 3 };
 
 // ---- Integers ----
 //
@@ -23,49 +20,46 @@
 #define EXACT_IN_FLOAT32 16777216.0
 #define MOST_EDGES_VISITED 512
 
-bool fr_openvino_is_data_input(const fr_node *node, int input) {
-    static const fr_opcode first_only[] = {OP_CumSum,    OP_Expand,    OP_Gather,     OP_GatherElements, OP_GatherND,
-                                           OP_ReduceMax, OP_ReduceMin, OP_ReduceProd, OP_ReduceSum,      OP_Reshape,
-                                           OP_Slice,     OP_Split,     OP_Squeeze,    OP_Tile,           OP_Trilu,
-                                           OP_Unsqueeze, OP_UNKNOWN};
-    static const fr_opcode none[] = {OP_ConstantOfShape, OP_Shape, OP_Size, OP_UNKNOWN};
-    return !fr_openvino_is_one_of(node, none) && (input == 0 || !fr_openvino_is_one_of(node, first_only));
+bool fr_openvino_is_data_input(const ferrule_node *node, size_t input) {
+    if (fr_vendor_is(node, "ConstantOfShape Shape Size")) return false;
+    return input == 0 ||
+           !fr_vendor_is(node, "CumSum Expand Gather GatherElements GatherND ReduceMax ReduceMin ReduceProd "
+                               "ReduceSum Reshape Slice Split Squeeze Tile Trilu Unsqueeze");
 }
 
-static double largest_in(const fr_weight *weight) {
+static double largest_in(const ferrule_weight *weight) {
     return fr_openvino_extremes(weight).largest;
 }
 
 // A bound on the edge's values if they follow from constants, truth values and sizes, with every size counted as 1.
 // Infinite if they may come from the caller's data.
-static double magnitude(const fr_edge *edge, int *visits_left) {
-    static const fr_opcode counts[] = {OP_ArgMax, OP_ArgMin, OP_NonZero, OP_Shape, OP_Size, OP_UNKNOWN};
-    static const fr_opcode never_grow[] = {
-        OP_Abs,        OP_Cast,      OP_Ceil,      OP_Clip,   OP_Concat,         OP_CumSum,    OP_Div,
-        OP_Expand,     OP_Flatten,   OP_Floor,     OP_Gather, OP_GatherElements, OP_GatherND,  OP_Identity,
-        OP_Max,        OP_Min,       OP_Mod,       OP_Neg,    OP_Range,          OP_ReduceMax, OP_ReduceMin,
-        OP_ReduceProd, OP_ReduceSum, OP_Reshape,   OP_Round,  OP_Slice,          OP_Split,     OP_Sqrt,
-        OP_Squeeze,    OP_Tile,      OP_Transpose, OP_Trilu,  OP_Unsqueeze,      OP_Where,     OP_UNKNOWN};
-    const fr_node *node = edge->producer;
-    if (edge->type.dtype == FERRULE_BOOL || fr_openvino_is_one_of(node, counts)) return 1;
-    if (!fr_openvino_type(edge->type.dtype) || --*visits_left < 0) return INFINITY;
-    if (edge->weight) return largest_in(edge->weight);
-    if (fr_node_is(node, OP_ConstantOfShape)) {
-        const fr_attribute *value = fr_node_attribute(node, "value", FR_ATTRIBUTE_TENSOR);
+static double magnitude(const ferrule_edge *edge, int *visits_left) {
+    static const char counts[] = "ArgMax ArgMin NonZero Shape Size";
+    static const char never_grow[] =
+        "Abs Cast Ceil Clip Concat CumSum Div Expand Flatten Floor Gather GatherElements GatherND Identity Max Min "
+        "Mod Neg Range ReduceMax ReduceMin ReduceProd ReduceSum Reshape Round Slice Split Sqrt Squeeze Tile "
+        "Transpose Trilu Unsqueeze Where";
+    const ferrule_node *node = ferrule_edge_producer(edge);
+    if (ferrule_edge_dtype(edge) == FERRULE_BOOL || fr_vendor_is(node, counts)) return 1;
+    if (!fr_openvino_type(ferrule_edge_dtype(edge)) || --*visits_left < 0) return INFINITY;
+    if (ferrule_edge_is_constant(edge)) return largest_in(ferrule_edge_weight(edge));
+    if (fr_vendor_is(node, "ConstantOfShape")) {
+        const ferrule_attribute *value = ferrule_node_find_attribute(node, "value", FERRULE_ATTRIBUTE_TENSOR);
         return value ? largest_in(value->tensor) : 0;
     }
-    bool multiplies = fr_node_is(node, OP_Mul), adds = fr_node_is(node, OP_Add) || fr_node_is(node, OP_Sub);
-    if (!multiplies && !adds && !fr_openvino_is_one_of(node, never_grow)) return INFINITY;
+    bool multiplies = fr_vendor_is(node, "Mul"), adds = fr_vendor_is(node, "Add Sub");
+    if (!multiplies && !adds && !fr_vendor_is(node, never_grow)) return INFINITY;
     double bound = multiplies;
-    for (int i = 0; i < node->input_count && isfinite(bound); i++) {
-        if (!node->inputs[i] || !fr_openvino_is_data_input(node, i)) continue;
-        double next = magnitude(node->inputs[i], visits_left);
+    for (size_t i = 0; i < ferrule_node_input_count(node) && isfinite(bound); i++) {
+        const ferrule_edge *input = ferrule_node_input(node, i);
+        if (!input || !fr_openvino_is_data_input(node, i)) continue;
+        double next = magnitude(input, visits_left);
         bound = multiplies ? bound * fmax(next, 1) : adds ? bound + next : fmax(bound, next);
     }
     return bound;
 }
 
-static bool is_small(const fr_edge *edge) {
+static bool is_small(const ferrule_edge *edge) {
     int visits_left = MOST_EDGES_VISITED;
     return edge && magnitude(edge, &visits_left) < EXACT_IN_FLOAT32;
 }
@@ -74,79 +68,80 @@ static const char not_exact[] = "OpenVINO's integer arithmetic is not exact on v
 
 // ---- Checks ----
 
-static const char *check_edges(fr_edge *const *edges, int count) {
-    for (int i = 0; i < count; i++) {
-        if (edges[i] && (edges[i]->type.kind != FERRULE_TENSOR || !fr_openvino_type(edges[i]->type.dtype))) {
-            return "it has an input or output whose type OpenVINO does not compute in, or is not known";
-        }
-    }
-    return NULL;
+static bool is_usable(const ferrule_edge *edge) {
+    return !edge || (ferrule_edge_kind(edge) == FERRULE_TENSOR && fr_openvino_type(ferrule_edge_dtype(edge)));
 }
 
 // Every converter's check ends with this one.
-static const char *check_types(const ferrule_device *device, const fr_node *node) {
-    const char *reason = check_edges(node->inputs, node->input_count);
-    if (!reason) reason = check_edges(node->outputs, node->output_count);
-    if (!reason) reason = fr_vendor_check_opset(device, node);
+static const char *check_types(const ferrule_device *device, const ferrule_node *node) {
+    bool usable = true;
+    for (size_t i = 0; i < ferrule_node_input_count(node); i++) usable &= is_usable(ferrule_node_input(node, i));
+    for (size_t i = 0; i < ferrule_node_output_count(node); i++) usable &= is_usable(ferrule_node_output(node, i));
+    if (!usable) return "it has an input or output whose type OpenVINO does not compute in, or is not known";
+    const char *reason = fr_vendor_check_opset(device, node);
     return reason ? reason : fr_openvino_check_constants(device, node);
 }
 
-// OpenVINO fuses the two, and then gets all but the first row wrong.
-static bool follows_reduction_of_rows(const fr_node *node) {
-    static const fr_opcode reductions[] = {OP_ReduceMax, OP_ReduceMin, OP_ReduceProd, OP_ReduceSum, OP_UNKNOWN};
-    for (int i = 0; i < node->input_count; i++) {
-        const fr_node *producer = node->inputs[i] ? node->inputs[i]->producer : NULL;
-        const fr_edge *reduced = fr_openvino_is_one_of(producer, reductions) ? fr_node_input(producer, 0) : NULL;
-        if (reduced && reduced->shape.rank != 1) return true;
+// OpenVINO fuses integer arithmetic into the reduction before it, and then gets all but the first row wrong.
+static bool follows_reduction_of_rows(const ferrule_node *node) {
+    for (size_t i = 0; i < ferrule_node_input_count(node); i++) {
+        const ferrule_edge *input = ferrule_node_input(node, i);
+        const ferrule_node *producer = input ? ferrule_edge_producer(input) : NULL;
+        if (!fr_vendor_is(producer, "ReduceMax ReduceMin ReduceProd ReduceSum")) continue;
+        const ferrule_edge *reduced = ferrule_node_input(producer, 0);
+        if (reduced && ferrule_edge_rank(reduced) != 1) return true;
     }
     return false;
 }
 
-static const char *check_arithmetic(const ferrule_device *device, const fr_node *node) {
+static const char *check_arithmetic(const ferrule_device *device, const ferrule_node *node) {
     if (follows_reduction_of_rows(node)) return "OpenVINO miscomputes integer arithmetic straight after a reduction";
-    return is_small(node->outputs[0]) ? check_types(device, node) : not_exact;
+    return is_small(ferrule_node_output(node, 0)) ? check_types(device, node) : not_exact;
 }
 
-// Rounding a large value cannot carry it past a small one.
-static const char *check_comparison(const ferrule_device *device, const fr_node *node) {
-    bool exact = is_small(fr_node_input(node, 0)) || is_small(fr_node_input(node, 1));
+// A comparison in float32 is exact if either side is small, because rounding the other cannot carry it past that side.
+static const char *check_comparison(const ferrule_device *device, const ferrule_node *node) {
+    bool exact = is_small(ferrule_node_input(node, 0)) || is_small(ferrule_node_input(node, 1));
     return exact ? check_types(device, node) : not_exact;
 }
 
-// Inputs are checked when they arrive; constants here. The open end of a slice survives, since constants saturate.
-static const char *check_movement(const ferrule_device *device, const fr_node *node) {
-    for (int i = 0; i < node->input_count; i++) {
-        const fr_edge *input = node->inputs[i];
-        if (!input || !input->weight || input->type.dtype != FERRULE_INT64) continue;
-        if (fr_openvino_is_data_input(node, i) && largest_in(input->weight) > INT32_MAX) {
+// An int64 that is moved must fit 32 bits. This checks constants, and each run checks its inputs. INT64_MAX as the open
+// end of a slice is harmless, because OpenVINO saturates constants.
+static const char *check_movement(const ferrule_device *device, const ferrule_node *node) {
+    for (size_t i = 0; i < ferrule_node_input_count(node); i++) {
+        const ferrule_weight *weight = ferrule_edge_weight(ferrule_node_input(node, i));
+        if (!weight || ferrule_weight_dtype(weight) != FERRULE_INT64) continue;
+        if (fr_openvino_is_data_input(node, i) && largest_in(weight) > INT32_MAX) {
             return "it moves a constant that does not fit the 32 bits that OpenVINO keeps of an int64";
         }
     }
     return check_types(device, node);
 }
 
-static const char *check_constant_of_shape(const ferrule_device *device, const fr_node *node) {
-    bool is_int64 = node->outputs[0] && node->outputs[0]->type.dtype == FERRULE_INT64;
+static const char *check_constant_of_shape(const ferrule_device *device, const ferrule_node *node) {
+    const ferrule_edge *output = ferrule_node_output(node, 0);
+    bool is_int64 = output && ferrule_edge_dtype(output) == FERRULE_INT64;
     return is_int64 ? check_arithmetic(device, node) : check_types(device, node);
 }
 
-static const char *check_cast(const ferrule_device *device, const fr_node *node) {
+static const char *check_cast(const ferrule_device *device, const ferrule_node *node) {
     const char *reason = check_movement(device, node);
-    if (reason || !node->outputs[0]) return reason;
-    ferrule_dtype from = node->inputs[0]->type.dtype, to = node->outputs[0]->type.dtype;
-    if (!fr_dtype_is_integer(to) || from == to || from == FERRULE_BOOL) return NULL;
+    if (reason || !ferrule_node_output(node, 0)) return reason;
+    ferrule_dtype from = ferrule_edge_dtype(ferrule_node_input(node, 0)),
+                  to = ferrule_edge_dtype(ferrule_node_output(node, 0));
+    if (!(FERRULE_BIT(to) & (INDICES | BYTES)) || from == to || from == FERRULE_BOOL) return NULL;
     if (FERRULE_BIT(to) & BYTES) return "OpenVINO saturates where ONNX wraps round";
-    return !fr_dtype_is_float(from) || is_small(node->inputs[0]) ? NULL : not_exact;
+    return !(FERRULE_BIT(from) & FLOATS) || is_small(ferrule_node_input(node, 0)) ? NULL : not_exact;
 }
 
-static const char *check_quantised(const ferrule_device *device, const fr_node *node) {
+static const char *check_quantised(const ferrule_device *device, const ferrule_node *node) {
     if (!strcmp(ferrule_device_precision(device), "f32")) {
         return "OpenVINO's quantised arithmetic is not exact, so it needs a lower `precision`";
     }
     return check_types(device, node);
 }
 
-static const char *check_pool(const ferrule_device *device, const fr_node *node) {
+static const char *check_pool(const ferrule_device *device, const ferrule_node *node) {
     size_t rank, stride_count, pad_count;
     const int64_t *kernel = ferrule_node_ints(node, "kernel_shape", &rank);
     const int64_t *strides = ferrule_node_ints(node, "strides", &stride_count);
@@ -160,73 +155,70 @@ static const char *check_pool(const ferrule_device *device, const fr_node *node)
     return check_types(device, node);
 }
 
-static bool has_text(const fr_node *node, const char *attribute, const char *text) {
+static bool has_text(const ferrule_node *node, const char *attribute, const char *text) {
     return !strcmp(ferrule_node_string(node, attribute, ""), text);
 }
 
-static const char *check_resize(const ferrule_device *device, const fr_node *node) {
+static const char *check_resize(const ferrule_device *device, const ferrule_node *node) {
     const char *mapping = "coordinate_transformation_mode";
     if (ferrule_node_int(node, "antialias", 0) || ferrule_node_int(node, "exclude_outside", 0) ||
-        fr_node_attribute(node, "axes", FR_ATTRIBUTE_INTS) ||
+        ferrule_node_find_attribute(node, "axes", FERRULE_ATTRIBUTE_INTS) ||
         strcmp(ferrule_node_string(node, "keep_aspect_ratio_policy", "stretch"), "stretch") != 0) {
         return "OpenVINO ignores antialias, exclude_outside, axes and keep_aspect_ratio_policy";
     }
     if (has_text(node, mapping, "tf_crop_and_resize") || has_text(node, mapping, "half_pixel_symmetric") ||
-        (has_text(node, mapping, "align_corners") && !fr_node_input(node, 3))) {
+        (has_text(node, mapping, "align_corners") && !ferrule_node_input(node, RESIZE_SIZES))) {
         return "OpenVINO lacks this coordinate_transformation_mode, or computes it otherwise";
     }
     return check_types(device, node);
 }
 
-static const char *check_recurrent(const ferrule_device *device, const fr_node *node) {
-    if (fr_node_input(node, 7) || ferrule_node_int(node, "input_forget", 0)) {
+static const char *check_recurrent(const ferrule_device *device, const ferrule_node *node) {
+    if (ferrule_node_input(node, LSTM_PEEPHOLES) || ferrule_node_int(node, "input_forget", 0)) {
         return "OpenVINO ignores peepholes and input_forget";
     }
-    if (fr_node_attribute(node, "activations", FR_ATTRIBUTE_STRINGS) || ferrule_node_float(node, "clip", 0) != 0) {
+    if (ferrule_node_find_attribute(node, "activations", FERRULE_ATTRIBUTE_STRINGS) ||
+        ferrule_node_float(node, "clip", 0) != 0) {
         return "OpenVINO has only the default activations, unclipped";
     }
     return check_types(device, node);
 }
 
-static int64_t least_in(const fr_tensor *integers) {
-    int64_t least = INT64_MAX;
-    for (int64_t i = 0; i < fr_shape_count(&integers->shape); i++) least = fr_min(least, fr_get_int(integers, i));
-    return least;
+static const char *check_expand(const ferrule_device *device, const ferrule_node *node) {
+    const ferrule_weight *shape = ferrule_edge_weight(ferrule_node_input(node, 1));
+    if (shape && fr_openvino_extremes(shape).minimum == 0) return "OpenVINO does not expand a size of 1 to 0";
+    return check_movement(device, node);
 }
 
-static const char *check_expand(const ferrule_device *device, const fr_node *node) {
-    const fr_tensor *shape = fr_node_input(node, 1) ? fr_edge_tensor(node->inputs[1]) : NULL;
-    return shape && !least_in(shape) ? "OpenVINO does not expand a size of 1 to 0" : check_movement(device, node);
-}
-
-static const char *check_pad(const ferrule_device *device, const fr_node *node) {
+static const char *check_pad(const ferrule_device *device, const ferrule_node *node) {
     if (has_text(node, "mode", "wrap")) return "OpenVINO cannot pad by wrapping";
-    const fr_edge *given = fr_node_input(node, 1);
-    const fr_tensor *pads = given ? fr_edge_tensor(given) : NULL;
-    bool may_crop = given && (!pads || least_in(pads) < 0);
+    const ferrule_edge *given = ferrule_node_input(node, 1);
+    const ferrule_weight *pads = ferrule_edge_weight(given);
+    bool may_crop = given && (!pads || fr_openvino_extremes(pads).minimum < 0);
     size_t count;
     const int64_t *listed = ferrule_node_ints(node, "pads", &count);
     for (size_t i = 0; i < count; i++) may_crop |= listed[i] < 0;
     return may_crop ? "OpenVINO writes out of bounds if a pad is negative" : check_movement(device, node);
 }
 
-static const char *check_inference_only(const ferrule_device *device, const fr_node *node) {
-    bool trains = ferrule_node_int(node, "training_mode", 0) || fr_node_output(node, 1);
+static const char *check_inference_only(const ferrule_device *device, const ferrule_node *node) {
+    bool trains = ferrule_node_int(node, "training_mode", 0) || ferrule_node_output(node, 1);
     return trains ? "it is in training mode" : check_types(device, node);
 }
 
-static const char *check_attention(const ferrule_device *device, const fr_node *node) {
+static const char *check_attention(const ferrule_device *device, const ferrule_node *node) {
     if (ferrule_node_int(node, "left_window_size", -1) != -1 || ferrule_node_int(node, "right_window_size", -1) != -1)
         return "OpenVINO ignores windows";
-    return fr_node_output(node, 3) ? "OpenVINO computes qk_matmul_output otherwise" : check_types(device, node);
+    if (ferrule_node_output(node, ATTENTION_QK_OUTPUT)) return "OpenVINO computes qk_matmul_output otherwise";
+    return check_types(device, node);
 }
 
 // For operators to which opsets 28 and 29 added what OpenVINO ignores or lacks.
-static const char *check_older_form(const ferrule_device *device, const fr_node *node) {
-    if (fr_node_is(node, OP_SpaceToDepth) && has_text(node, "mode", "CRD")) return "OpenVINO ignores its mode";
+static const char *check_older_form(const ferrule_device *device, const ferrule_node *node) {
+    if (fr_vendor_is(node, "SpaceToDepth") && has_text(node, "mode", "CRD")) return "OpenVINO ignores its mode";
     if (has_text(node, "reduction", "mean")) return "OpenVINO lacks this reduction";
-    if (fr_node_is(node, OP_Mod) && !ferrule_node_int(node, "fmod", 0)) return "OpenVINO has only fmod for floats";
-    if (fr_node_is(node, OP_Gemm) && fr_node_input(node, 2) && ferrule_node_float(node, "beta", 1) == 0)
+    if (fr_vendor_is(node, "Mod") && !ferrule_node_int(node, "fmod", 0)) return "OpenVINO has only fmod for floats";
+    if (fr_vendor_is(node, "Gemm") && ferrule_node_input(node, 2) && ferrule_node_float(node, "beta", 1) == 0)
         return "OpenVINO may read C although beta is 0";
     return check_types(device, node);
 }
@@ -263,8 +255,8 @@ const ferrule_converter *const fr_openvino_converters[] = {
                                .min_version = "2026.0",
                                .dtypes = FLOATS,
                                .check = check_types},
-    // ReduceMax, ReduceMin and GlobalMaxPool of floats are left out: OpenVINO gives a finite value where infinity is
-    // due.
+    // ReduceMax, ReduceMin and GlobalMaxPool of floats are left out, because OpenVINO turns an infinite result into the
+    // largest finite value.
     CONVERTER(7, FLOATS, check_types,
               "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceSumSquare TopK " REDUCTIONS,
               .constant_inputs = SECOND_INPUT),
@@ -288,7 +280,7 @@ const ferrule_converter *const fr_openvino_converters[] = {
               "Transpose Trilu Where"),
     CONVERTER(7, ANY_TYPE, check_movement, "Squeeze Tile Unsqueeze", .constant_inputs = SECOND_INPUT),
     CONVERTER(8, ANY_TYPE, check_expand, "Expand"),
-    CONVERTER(7, ANY_TYPE, check_pad, "Pad", .constant_inputs = FERRULE_BIT(3)),
+    CONVERTER(7, ANY_TYPE, check_pad, "Pad", .constant_inputs = FERRULE_BIT(PAD_AXES)),
 
     CONVERTER(10, BYTES | FERRULE_BIT(FERRULE_INT32), check_types, "DequantizeLinear"),
     CONVERTER(10, FLOATS, check_quantised, "QuantizeLinear"),

@@ -8,63 +8,62 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/log.h"
-#include "openvino/openvino.h"
+#include "openvino.h"
 
 #define SMALL_MODEL_BYTES ((size_t)16 << 20)
 #define LARGEST_IN_MEMORY_BYTES ((size_t)2000 << 20)
 #define WEIGHTS_FILE "weights"
 
-static fr_status cannot_write(const char *path) {
-    return fr_error(FERRULE_IO_ERROR,
-                    "cannot write %s: %s; make room there, or name both cache_dir and a TMPDIR with room", path,
-                    strerror(errno));
+static ferrule_status *cannot_write(const char *path) {
+    return ferrule_status_format(FERRULE_IO_ERROR,
+                                 "cannot write %s: %s; make room there, or name both cache_dir and a TMPDIR with room",
+                                 path, strerror(errno));
 }
 
-static fr_status write_weights(const fr_written_model *written, FILE *file, const char *path) {
-    for (size_t i = 0; i < written->externals.count; i++) {
-        const fr_external_weight *external = &written->externals.items[i];
+static ferrule_status *write_weights(const ferrule_onnx *onnx, FILE *file, const char *path) {
+    for (size_t i = 0; i < onnx->weight_count; i++) {
+        const ferrule_onnx_weight *external = &onnx->weights[i];
         ferrule_value *value;
-        FR_TRY(fr_weight_load(external->weight, &value));
-        size_t bytes = fr_tensor_bytes(&value->tensor);
-        bool done = !fseeko(file, external->offset, SEEK_SET) && fwrite(value->tensor.data, 1, bytes, file) == bytes;
-        fr_status status = done ? NULL : cannot_write(path);
+        FERRULE_TRY(ferrule_weight_load(external->weight, &value));
+        bool done = !fseeko(file, (off_t)external->offset, SEEK_SET) &&
+                    fwrite(ferrule_tensor_data(value), 1, external->bytes, file) == external->bytes;
+        ferrule_status *status = done ? NULL : cannot_write(path);
         ferrule_value_release(value);
-        FR_TRY(status);
+        FERRULE_TRY(status);
     }
     return NULL;
 }
 
-static fr_status write_graph(const fr_written_model *written, FILE *file, const char *path) {
-    return fwrite(written->bytes, 1, written->size, file) == written->size ? NULL : cannot_write(path);
+static ferrule_status *write_graph(const ferrule_onnx *onnx, FILE *file, const char *path) {
+    return fwrite(onnx->model, 1, onnx->model_bytes, file) == onnx->model_bytes ? NULL : cannot_write(path);
 }
 
-static fr_status write_file(const fr_written_model *written, const char *path,
-                            fr_status (*fill)(const fr_written_model *, FILE *, const char *)) {
+static ferrule_status *write_file(const ferrule_onnx *onnx, const char *path,
+                                  ferrule_status *(*fill)(const ferrule_onnx *, FILE *, const char *)) {
     FILE *file = fopen(path, "wxe");
     if (!file) return cannot_write(path);
-    fr_status status = fill(written, file, path);
+    ferrule_status *status = fill(onnx, file, path);
     if (fclose(file) && !status) status = cannot_write(path);
     return status;
 }
 
 static const char *temporary_folder(const ferrule_device *device) {
-    if (!*device->settings->cache_dir) return "/dev/shm";
+    if (!ferrule_device_may_use_disk(device)) return "/dev/shm";
     const char *named = secure_getenv("TMPDIR");
     return named && *named ? named : "/tmp";
 }
 
 // Only its owner can enter the folder that mkdtemp makes.
-static fr_status read_through_files(const ferrule_device *device, const fr_written_model *written, ov_model_t **model) {
-    const fr_openvino_device *state = device->state;
+static ferrule_status *read_through_files(const ferrule_device *device, const ferrule_onnx *onnx, ov_model_t **model) {
+    const fr_openvino_device *state = ferrule_device_state(device);
     char folder[PATH_MAX - 16], graph_path[PATH_MAX], weights_path[PATH_MAX];
     snprintf(folder, sizeof folder, "%s/ferrule-XXXXXX", temporary_folder(device));
     if (!mkdtemp(folder)) return cannot_write(folder);
     snprintf(graph_path, sizeof graph_path, "%s/model.onnx", folder);
     snprintf(weights_path, sizeof weights_path, "%s/" WEIGHTS_FILE, folder);
 
-    fr_status status = write_file(written, graph_path, write_graph);
-    if (!status) status = write_file(written, weights_path, write_weights);
+    ferrule_status *status = write_file(onnx, graph_path, write_graph);
+    if (!status) status = write_file(onnx, weights_path, write_weights);
     if (!status) status = FR_OPENVINO(state->ov, core_read_model(state->core, graph_path, NULL, model));
     unlink(graph_path);
     unlink(weights_path);
@@ -72,25 +71,27 @@ static fr_status read_through_files(const ferrule_device *device, const fr_writt
     return status;
 }
 
-static fr_status read_model(const fr_vendor_job *job, bool through_files, ov_model_t **model) {
-    const fr_openvino_device *state = job->device->state;
-    fr_written_model written;
-    FR_TRY(fr_vendor_write(job, through_files ? WEIGHTS_FILE : NULL, &written));
-    fr_status status =
-        through_files ? read_through_files(job->device, &written, model)
-                      : FR_OPENVINO(state->ov, core_read_model_from_memory_buffer(state->core, (char *)written.bytes,
-                                                                                  written.size, NULL, model));
-    fr_written_model_free(&written);
+static ferrule_status *read_model(const fr_openvino_engine *engine, bool through_files, ov_model_t **model) {
+    const fr_openvino_device *state = ferrule_device_state(engine->device);
+    ferrule_onnx_options options = {sizeof options, ferrule_device_model_opset(engine->device), .with_shapes = true,
+                                    .weights_file = through_files ? WEIGHTS_FILE : NULL};
+    ferrule_onnx *onnx;
+    FERRULE_TRY(ferrule_graph_to_onnx(engine->graph, &options, &onnx));
+    ferrule_status *status =
+        through_files ? read_through_files(engine->device, onnx, model)
+                      : FR_OPENVINO(state->ov, core_read_model_from_memory_buffer(state->core, onnx->model,
+                                                                                  onnx->model_bytes, NULL, model));
+    ferrule_onnx_free(onnx);
     return status;
 }
 
-fr_status fr_openvino_read_model(const fr_vendor_job *job, ov_model_t **model) {
-    size_t bytes = fr_vendor_weight_bytes(job->graph);
+ferrule_status *fr_openvino_read_model(const fr_openvino_engine *engine, ov_model_t **model) {
+    size_t bytes = fr_vendor_weight_bytes(engine->graph);
     if (bytes > SMALL_MODEL_BYTES) {
-        fr_status status = read_model(job, true, model);
+        ferrule_status *status = read_model(engine, true, model);
         if (ferrule_status_code(status) != FERRULE_IO_ERROR || bytes > LARGEST_IN_MEMORY_BYTES) return status;
-        fr_log(FERRULE_LOG_INFO, "openvino: passing weights through memory: %s", ferrule_status_message(status));
+        ferrule_log(FERRULE_LOG_INFO, "openvino: passing weights through memory: %s", ferrule_status_message(status));
         ferrule_status_free(status);
     }
-    return read_model(job, false, model);
+    return read_model(engine, false, model);
 }

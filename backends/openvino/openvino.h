@@ -2,81 +2,82 @@
 #ifndef FR_OPENVINO_OPENVINO_H
 #define FR_OPENVINO_OPENVINO_H
 
-#include "base/monitor.h"
-#include "openvino/api.h"
-#include "vendor/engine.h"
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "api.h"
+
+#define FLOAT32 FERRULE_BIT(FERRULE_FLOAT32)
+#define FLOATS (FLOAT32 | FERRULE_BIT(FERRULE_FLOAT16))
 
 // A device's state. Each has a core of its own, because settings for imported models can only be made on the core.
 typedef struct fr_openvino_device {
     const fr_openvino *ov;
     ov_core_t *core;
-    fr_claim process; // that may free the core
+    unsigned generation; // ferrule_fork_generation() of the process that made the core, which alone may free it
 } fr_openvino_device;
 
+typedef struct fr_openvino_shape {
+    int rank; // -1 if only a run tells the shape
+    int64_t dims[FERRULE_MAX_RANK];
+} fr_openvino_shape;
+
+// What one run at a time uses. An engine has as many as it has ever had runs at once.
 typedef struct fr_openvino_request {
-    ov_infer_request_t *handle;
-    fr_key shapes;       // of the inputs of its last run
-    int64_t duration_ns; // of that run
+    struct fr_openvino_request *next;
+    atomic_bool is_busy;
+    ov_infer_request_t *handle; // NULL until a run needs it
+    int64_t duration_ns;        // of its last run
+    void *memory[];             // for each input its clamped copy, if any; then for each output its elements
 } fr_openvino_request;
 
 // If a run with dynamic shapes stops part of the way, OpenVINO's nodes keep some sizes from it, and later runs give
 // wrong answers. So such runs are never interrupted, and one that fails spoils the compiled model, which is made anew.
-typedef struct fr_openvino_build {
+typedef struct fr_openvino_engine {
     const fr_openvino *ov;
-    fr_vendor_job job;
-    fr_shape *output_shapes; // with FR_UNKNOWN where only a run tells
-    bool *deciding_inputs;   // those whose elements decide shapes
-    bool is_static;
+    const ferrule_device *device;
+    const ferrule_graph *graph;
+    ov_dimension_t (*bounds)[FERRULE_MAX_RANK]; // of each input's sizes; NULL unless a profile gives them
+    fr_openvino_shape *output_shapes;
+    bool is_static; // every input and output has one shape
 
-    pthread_rwlock_t renewal; // held for writing to replace the next three, and for reading to use them
+    pthread_rwlock_t lock; // held for writing to replace the members below, and for reading to use them
     ov_compiled_model_t *compiled;
-    char *blob;       // that it was imported from, if it was
-    fr_claim process; // that has its threads
+    void *blob;          // the bytes that it was imported from, or NULL
+    unsigned generation; // ferrule_fork_generation() of the process that has its threads
     atomic_bool spoiled;
+    fr_openvino_request *_Atomic requests; // a list without a lock of its own, which a fork could leave held
+} fr_openvino_engine;
 
-    fr_monitor monitor; // guards `idle`
-    FR_LIST(fr_openvino_request) idle;
-} fr_openvino_build;
+// ---- converters.c ----
 
 extern const ferrule_converter *const fr_openvino_converters[];
-
-// `ops` ends with NULL, and `node` may be NULL.
-static inline bool fr_openvino_is_one_of(const fr_node *node, const fr_opcode *ops) {
-    while (*ops && !fr_node_is(node, *ops)) ops++;
-    return *ops;
-}
-
-// constants.c
-typedef struct fr_extremes {
-    double least, largest;
-} fr_extremes;
-// Of the magnitudes of the elements that are not zero. The widest possible if the weight cannot be read.
-fr_extremes fr_openvino_extremes(const fr_weight *weight);
-// NULL, or the reason to refuse the node.
-const char *fr_openvino_check_constants(const ferrule_device *device, const fr_node *node);
-
 // Whether the elements of the node's input can reach its outputs, rather than serve as indices, axes or sizes.
-bool fr_openvino_is_data_input(const fr_node *node, int input);
+bool fr_openvino_is_data_input(const ferrule_node *node, size_t input);
 
-// Has OpenVINO read the job's graph.
-fr_status fr_openvino_read_model(const fr_vendor_job *job, ov_model_t **model);
+// ---- constants.c ----
 
-// inputs.c: what OpenVINO would not notice.
-fr_status fr_openvino_find_deciding_inputs(fr_openvino_build *build);
-// Names all that fr_openvino_check_shapes looks at.
-fr_key fr_openvino_shapes_key(const fr_openvino_build *build, ferrule_value *const *inputs);
-// Follows the inputs' shapes through the graph, as far as they decide it, and fails where they do not fit.
-fr_status fr_openvino_check_shapes(const fr_openvino_build *build, ferrule_value *const *inputs);
-// Fails if an int64 input would lose bits that matter. May point `tensor` at a copy in `arena`.
-fr_status fr_openvino_fit_integers(const fr_edge *edge, fr_tensor *tensor, fr_arena *arena);
+typedef struct fr_extremes {
+    double least, largest; // magnitudes, among the elements that are not zero
+    double minimum;        // with its sign, among all the elements
+} fr_extremes;
+// The widest possible if the weight cannot be read.
+fr_extremes fr_openvino_extremes(const ferrule_weight *weight);
+// NULL, or the reason to refuse the node.
+const char *fr_openvino_check_constants(const ferrule_device *device, const ferrule_node *node);
 
-// The entries of fr_vendor.
-fr_status fr_openvino_build_create(fr_vendor_job *job, void **handle);
-fr_status fr_openvino_build_run(void *handle, ferrule_run *run);
-void fr_openvino_build_free(void *handle);
+// ---- model.c ----
 
-// Compiles it again if it is spoiled.
-fr_status fr_openvino_build_renew(fr_openvino_build *build);
-fr_status fr_openvino_build_export(fr_openvino_build *build, ferrule_value **blob);
+// Has OpenVINO read the engine's graph.
+ferrule_status *fr_openvino_read_model(const fr_openvino_engine *engine, ov_model_t **model);
+
+// ---- engine.c and run.c: the backend's entries ----
+
+ferrule_status *fr_openvino_compile(const ferrule_device *device, ferrule_job *job, void **handle);
+ferrule_status *fr_openvino_run(void *handle, ferrule_run *run);
+void fr_openvino_release(void *handle);
+ferrule_status *fr_openvino_save(void *handle, ferrule_value **blob);
+// Compiles the model again if it is spoiled.
+ferrule_status *fr_openvino_renew(fr_openvino_engine *engine);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "onnx/fields.h"
 #include "onnx/wire.h"
 
 // The size of an open field is filled in later, so it is padded to this many bytes.
@@ -50,4 +51,11 @@ void fr_encode_close(fr_text *out, size_t opened) {
     uint8_t *bytes = (uint8_t *)out->chars + opened - SIZE_BYTES;
     size_t size = out->length - opened;
     for (int i = 0; i < SIZE_BYTES; i++, size >>= 7) bytes[i] = (size & 0x7F) | (i + 1 < SIZE_BYTES ? 0x80 : 0);
+}
+
+int fr_ir_version_for(int opset) {
+    static const int last_opsets[] = {[8] = 18, [9] = 20, [10] = 22, [11] = 23, [12] = 24, [13] = 27};
+    int version = 8;
+    while (version < FR_NEWEST_IR_VERSION && opset > last_opsets[version]) version++;
+    return version;
 }

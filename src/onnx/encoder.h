@@ -12,4 +12,7 @@ void fr_encode_text(fr_text *out, int number, const char *text);
 size_t fr_encode_open(fr_text *out, int number);
 void fr_encode_close(fr_text *out, size_t opened);
 
+// The oldest IR version that has the opset, so that older runtimes take the model too.
+int fr_ir_version_for(int opset);
+
 #endif

@@ -9,7 +9,6 @@
 #include "graph/json_numbers.h"
 #include "onnx/encoder.h"
 #include "onnx/fields.h"
-#include "onnx/writer.h"
 #include "ops/builder.h"
 #include "ops/schema.h"
 #include "session/session.h"

@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "ferrule/onnx.h"
 #include "onnx/model.h"
-#include "onnx/writer.h"
 #include "passes/passes.h"
 #include "support/check.h"
 
@@ -81,17 +81,19 @@ static size_t count_nodes(const fr_graph *graph) {
 static void what_is_written_reads_back(void **state) {
     (void)state;
     fr_model *model, *again;
-    fr_written_model written;
+    ferrule_onnx *written;
     assert_ok(fr_model_open(MEDLEY, &model));
     assert_ok(fr_normalise(model->graph, NULL, NULL));
     const fr_shape shapes[] = {{2, {FR_UNKNOWN, 4}}, {0}, {FR_UNKNOWN}};
-    assert_ok(fr_onnx_write(model->graph, &(fr_write_options){shapes, "weights"}, &written));
-    assert_int_equal(written.externals.count, 1);
+    for (size_t i = 0; i < model->graph->inputs.count; i++) model->graph->inputs.items[i]->shape = shapes[i];
+    ferrule_onnx_options options = {sizeof options, .with_shapes = true, .weights_file = "weights"};
+    assert_ok(ferrule_graph_to_onnx(model->graph, &options, &written));
+    assert_int_equal(written->weight_count, 1);
 
     int64_t beside[1030];
-    assert_int_equal(written.external_size, sizeof beside);
-    assert_ok(fr_weight_read(written.externals.items[0].weight, 0, 1030, beside));
-    fr_source sources[] = {{"", "model", NULL, written.bytes, .size = (int64_t)written.size},
+    assert_int_equal(written->weights_file_bytes, sizeof beside);
+    assert_ok(fr_weight_read(written->weights[0].weight, 0, 1030, beside));
+    fr_source sources[] = {{"", "model", NULL, written->model, .size = (int64_t)written->model_bytes},
                            {"weights", "weights", NULL, beside, .size = sizeof beside}};
     assert_ok(fr_model_open_sources(sources, 2, &again));
     assert_ok(fr_normalise(again->graph, NULL, NULL));
@@ -102,23 +104,79 @@ static void what_is_written_reads_back(void **state) {
     assert_int_equal(again->graph->outputs.items[0]->producer->capture_count, 2);
     assert_true(fr_key_equal(again->graph->outputs.items[5]->weight->key, model->graph->outputs.items[5]->weight->key));
     check_large_weights(again->graph);
-    fr_written_model_free(&written);
+    ferrule_onnx_free(written);
 
     model->graph->nodes.items[0]->opset = 6;
-    assert_fails(fr_onnx_write(model->graph, NULL, &written), FERRULE_UNSUPPORTED, "(Add): it is of opset 6");
+    assert_fails(ferrule_graph_to_onnx(model->graph, NULL, &written), FERRULE_UNSUPPORTED, "(Add): it is of opset 6");
     fr_model_free(again);
+    fr_model_free(model);
+}
+
+static fr_model *read_back(ferrule_onnx *written) {
+    fr_model *model;
+    assert_ok(fr_model_open_memory(written->model, written->model_bytes, &model));
+    ferrule_onnx_free(written);
+    return model;
+}
+
+static void a_node_is_written_alone(void **state) {
+    (void)state;
+    fr_model *model;
+    assert_ok(fr_model_open(MEDLEY, &model));
+    assert_ok(fr_normalise(model->graph, NULL, NULL));
+    for (size_t i = 0; i < model->graph->nodes.count; i++) {
+        fr_node *node = model->graph->nodes.items[i];
+        ferrule_onnx *written, *renamed;
+        assert_ok(ferrule_node_to_onnx(node, NULL, &written));
+        node->name = "another";
+        assert_ok(ferrule_node_to_onnx(node, NULL, &renamed));
+        assert_int_equal(written->model_bytes, renamed->model_bytes);
+        assert_memory_equal(written->model, renamed->model, written->model_bytes);
+        ferrule_onnx_free(renamed);
+
+        fr_model *alone = read_back(written);
+        assert_int_equal(alone->graph->nodes.count, 1);
+        assert_int_equal(alone->graph->nodes.items[0]->opcode, node->opcode);
+        size_t present = 0; // constants and captured values become inputs too
+        for (int k = 0; k < node->input_count; k++) present += node->inputs[k] != NULL;
+        assert_int_equal(alone->graph->inputs.count, present);
+        fr_model_free(alone);
+    }
+    fr_model_free(model);
+}
+
+static int opset_written(const fr_node *node, int max_opset) {
+    ferrule_onnx *written;
+    assert_ok(ferrule_node_to_onnx(node, &(ferrule_onnx_options){sizeof(ferrule_onnx_options), max_opset}, &written));
+    fr_model *model = read_back(written);
+    int opset = model->graph->opset;
+    fr_model_free(model);
+    return opset;
+}
+
+// ONNX redefined Add at opset 7, when it gained NumPy's broadcasting. Since then it has gained only types.
+static void an_opset_is_lowered_only_if_the_meaning_stays(void **state) {
+    (void)state;
+    fr_model *model;
+    assert_ok(fr_model_open(MEDLEY, &model));
+    assert_ok(fr_normalise(model->graph, NULL, NULL));
+    const fr_node *add = model->graph->nodes.items[0];
+    assert_true(fr_node_is(add, OP_Add) && add->opset > 7);
+    assert_int_equal(opset_written(add, add->opset + 1), add->opset);
+    assert_int_equal(opset_written(add, 7), 7);
+    assert_int_equal(opset_written(add, 6), add->opset);
     fr_model_free(model);
 }
 
 // Everything that is done to a model before a backend sees it. Takes over `status`, which is that of opening it.
 static fr_status exercise(fr_status status, fr_model *model) {
     fr_graph *graph = NULL;
-    fr_written_model written = {0};
+    ferrule_onnx *written = NULL;
     if (!status) status = fr_graph_clone(model->graph, &graph);
     if (!status) status = fr_normalise(graph, NULL, NULL);
     if (!status) status = fr_graph_verify(graph);
-    if (!status) status = fr_onnx_write(graph, NULL, &written);
-    fr_written_model_free(&written);
+    if (!status) status = ferrule_graph_to_onnx(graph, NULL, &written);
+    ferrule_onnx_free(written);
     fr_graph_free(graph);
     fr_model_free(model);
     return status;
@@ -211,16 +269,16 @@ static void six_bit_floats_are_written_packed(void **state) {
     fr_edge *constant = fr_graph_add_constant(graph, "w", weight);
     assert_true(FR_PUSH(&graph->arena, graph->outputs, constant));
     assert_ok(fr_graph_tidy(graph));
-    fr_written_model written;
-    assert_ok(fr_onnx_write(graph, NULL, &written));
-    assert_non_null(memmem(written.bytes, written.size, packed, sizeof packed));
+    ferrule_onnx *written;
+    assert_ok(ferrule_graph_to_onnx(graph, NULL, &written));
+    assert_non_null(memmem(written->model, written->model_bytes, packed, sizeof packed));
 
     fr_model *model;
-    assert_ok(fr_model_open_memory(written.bytes, written.size, &model));
+    assert_ok(fr_model_open_memory(written->model, written->model_bytes, &model));
     assert_ok(fr_normalise(model->graph, NULL, NULL));
     assert_true(fr_key_equal(model->graph->outputs.items[0]->weight->key, weight->key));
     fr_model_free(model);
-    fr_written_model_free(&written);
+    ferrule_onnx_free(written);
     fr_graph_free(graph);
 }
 
@@ -229,6 +287,8 @@ int main(void) {
         cmocka_unit_test(a_model_is_read_without_its_large_weights),
         cmocka_unit_test(bodies_get_types_hints_and_only_the_captures_they_need),
         cmocka_unit_test(what_is_written_reads_back),
+        cmocka_unit_test(a_node_is_written_alone),
+        cmocka_unit_test(an_opset_is_lowered_only_if_the_meaning_stays),
         cmocka_unit_test(each_allocation_may_fail),
         cmocka_unit_test(damage_gives_an_error_or_a_sound_graph),
         cmocka_unit_test(a_model_may_be_part_of_a_file),

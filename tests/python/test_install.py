@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -100,3 +103,38 @@ def test_a_plugin_overrides_a_built_in_converter(prefix, plugins, tmp_path, monk
         report, y = explain_and_run(prefix, tmp_path, model, {"x": x}, *options, *plugin)
         assert [each["backend"] for each in report["segments"]] == [backend]
         assert_close(y, x * x)
+
+
+VENDOR_PLUGIN = """
+    #include <ferrule/backend.h>
+    extern const ferrule_backend BACKEND;
+    ferrule_status *ferrule_plugin_init(ferrule_runtime *runtime) {
+        static ferrule_backend renamed;
+        renamed = BACKEND;
+        renamed.name = "outside";
+        return ferrule_runtime_add_backend(runtime, &renamed);
+    }
+"""
+
+
+@pytest.mark.parametrize("vendor", ["openvino", "onnxruntime"])
+def test_a_vendor_backend_builds_and_runs_as_a_plugin(prefix, tmp_path, monkeypatch, vendor):
+    """Its sources are copied out of the checkout, so they can reach only the installed headers and library."""
+    require_backend(vendor)
+    for folder in ("vendor", vendor):
+        shutil.copytree(ROOT / "backends" / folder, tmp_path / folder, ignore=shutil.ignore_patterns("absent.c"))
+    (tmp_path / "plugin.c").write_text(VENDOR_PLUGIN)
+    (library,) = prefix.glob("lib*/**/libferrule.so")
+    flags = ["-std=c11", "-D_GNU_SOURCE", "-Werror", "-fPIC", "-shared", "-Wl,--no-undefined", f"-I{prefix}/include"]
+    if vendor == "onnxruntime":
+        flags += ["-isystem", re.search("ONNXRUNTIME_INCLUDE_DIR:.*=(.*)", (BUILD / "CMakeCache.txt").read_text())[1]]
+    sources = [f"-DBACKEND=fr_{vendor}_backend", *tmp_path.rglob("*.c")]
+    call("cc", *flags, *sources, library, "-lm", "-ldl", "-pthread", "-o", tmp_path / "libvendor.so")
+
+    monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
+    x, w = random(4, 64), random(64, 32)
+    model = make_model([node("MatMul", "x w", "p"), node("Tanh", "p", "y")], {"x": (x.dtype, ["n", 64])}, "y", {"w": w})
+    options = "--plugins", tmp_path / "libvendor.so", "--backends", "outside", "--require-full"
+    report, y = explain_and_run(prefix, tmp_path, model, {"x": x}, *options)
+    assert [each["device"] for each in report["segments"]] == ["outside:CPU"]
+    assert_close(y, np.tanh(x.astype(np.float64) @ w))

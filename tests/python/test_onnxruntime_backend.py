@@ -188,7 +188,7 @@ def test_four_bit_integers():
     assert (real.tolist(), y.tolist()) == ([-16, 14, -2, 0, 6], x.tolist())
 
 
-def test_integer_products_are_exact():
+def test_integer_matmuls_are_exact():
     a, b = np.full((4, 64), 255, np.uint8), np.full((64, 32), 127, np.int8)
     model = make_model([node("MatMulInteger", "a b", "y")], {"a": a}, "y", {"b": b})
     assert_close(run_whole("onnxruntime", model, {"a": a}), [np.full((4, 32), 2_072_640)])
@@ -219,7 +219,7 @@ def test_flush_subnormals(flushes):
 
 @pytest.fixture
 def double(tmp_path, monkeypatch):
-    """Opens a session on a stand-in for a GPU build, and gives with it a function that reads what was passed."""
+    """Opens a session on a mock of a GPU build, and gives with it a function that reads what was passed."""
     (real,) = (wheel_folder("onnxruntime") / "capi").glob("libonnxruntime.so*")
     log = tmp_path / "log"
     monkeypatch.setenv("DOUBLE_REAL_LIBRARY", str(real))

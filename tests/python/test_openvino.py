@@ -24,7 +24,7 @@ import ferrule
 
 F32 = np.float32
 W = random(64, 64)
-PRODUCT = make_model([node("MatMul", "x w", "y")], {"x": (F32, ["n", 64])}, "y", {"w": W})
+MATMUL = make_model([node("MatMul", "x w", "y")], {"x": (F32, ["n", 64])}, "y", {"w": W})
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def test_our_declarations_match_its_headers(tmp_path):
             printf("%zu %zu\\n", sizeof(ov_status_e), sizeof(ov_element_type_e));
         }
     """)
-    ours = ["cc", "-Werror", source, *(f"-I{ROOT / folder}" for folder in ("include", "src", "backends"))]
+    ours = ["cc", "-Werror", source, *(f"-I{ROOT / folder}" for folder in ("include", "backends"))]
     theirs = [*ours, "-DFR_OPENVINO_HEADERS", "-isystem", wheel_folder("openvino") / "include"]
     subprocess.run([*theirs, "-DCOMPARE", "-fsyntax-only"], check=True)
     layouts = []
@@ -141,9 +141,9 @@ def test_the_usual_scaling_of_an_image_is_taken():
 def test_subnormal_weights_are_taken_only_if_they_may_be_flushed():
     x, w = random(4, 200) * F32(1e20), np.zeros((200, 64), F32)
     w[-1, -1] = -1e-40
-    model = make_model([node("MatMul", "x w", "y", name="product")], {"x": x}, "y", {"w": w})
+    model = make_model([node("MatMul", "x w", "y", name="matmul")], {"x": x}, "y", {"w": w})
     session = open_session(model, backends=["openvino"])
-    assert "flush_subnormals" in session.refusal("openvino", "product")
+    assert "flush_subnormals" in session.refusal("openvino", "matmul")
     assert_close(session.run(None, {"x": x}), [x.astype(np.float64) @ w])
     assert run_whole("openvino", model, {"x": x}, flush_subnormals=True)[0].shape == (4, 64)
 
@@ -159,7 +159,7 @@ def has_bfloat16():
 @pytest.mark.parametrize("lowered", [{"precision": "bf16"}, {"openvino": {"INFERENCE_PRECISION_HINT": "bf16"}}])
 def test_precision_can_be_lowered(lowered):
     x = random(8, 64)
-    (y,) = run_whole("openvino", PRODUCT, {"x": x}, **lowered)
+    (y,) = run_whole("openvino", MATMUL, {"x": x}, **lowered)
     assert_close(y, x @ W, 2e-2)
     if has_bfloat16():
         assert not np.allclose(y, x @ W, atol=1e-3)
@@ -190,7 +190,7 @@ def test_large_weights_reach_the_disk_only_with_the_disk_tier(tmp_path, monkeypa
 
 def test_a_second_session_loads_the_compiled_blob():
     for compiles, disk_hits in [(1, 0), (0, 1)]:
-        session = open_session(PRODUCT, backends=["openvino"])
+        session = open_session(MATMUL, backends=["openvino"])
         for rows in (3, 9):
             assert_close(session.run(None, {"x": random(rows, 64)}), [random(rows, 64) @ W])
         session.wait()
@@ -200,7 +200,7 @@ def test_a_second_session_loads_the_compiled_blob():
 def test_a_range_becomes_bounded_dimensions(caplog):
     """The log line is read back from OpenVINO's compiled model."""
     caplog.set_level(logging.DEBUG, "ferrule")
-    session = open_session(PRODUCT, backends=["openvino"])
+    session = open_session(MATMUL, backends=["openvino"])
     session.set_profiles({"inputs": {"x": {"min": [2, 64], "opt": [4, 64], "max": [16, 64]}}})
     session.build()
     assert_close(session.run(None, {"x": random(7, 64)}), [random(7, 64) @ W])
@@ -209,10 +209,10 @@ def test_a_range_becomes_bounded_dimensions(caplog):
 
 
 def test_a_bundle_holds_the_blob(tmp_path):
-    session = open_session(PRODUCT, backends=["openvino"], cache_dir="")
+    session = open_session(MATMUL, backends=["openvino"], cache_dir="")
     session.build([{"x": random(rows, 64)} for rows in (2, 16)], "range")
-    session.save(tmp_path / "product.ferrule")
-    session = open_session(tmp_path / "product.ferrule", cache_dir="", compile_mode="frozen")
+    session.save(tmp_path / "matmul.ferrule")
+    session = open_session(tmp_path / "matmul.ferrule", cache_dir="", compile_mode="frozen")
     assert_close(session.run(None, {"x": random(7, 64)}), [random(7, 64) @ W])
     assert [each["backend"] for each in session.report()["segments"]] == ["openvino"]
     assert (session.stats()["compiles"], session.stats()["stand_in_runs"]) == (0, 0)
@@ -226,5 +226,5 @@ def test_signals_are_handled_after_sessions_close_in_the_order_that_they_opened(
         del first, second
         signal.signal(signal.SIGINT, lambda *_: print("heard"))
         signal.raise_signal(signal.SIGINT)"""
-    result = subprocess.run([sys.executable, "-c", script], input=PRODUCT.SerializeToString(), capture_output=True)
+    result = subprocess.run([sys.executable, "-c", script], input=MATMUL.SerializeToString(), capture_output=True)
     assert (result.returncode, result.stdout) == (0, b"heard\n"), result.stderr

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -11,7 +12,9 @@ import numpy as np
 import onnx
 import pytest
 from onnx_cases import load_suite
+from onnxruntime.capi import onnxruntime_pybind11_state
 from support import (
+    ROOT,
     assert_close,
     make_model,
     node,
@@ -85,6 +88,23 @@ def test_one_model_over_three_backends():
         assert words in summary
 
 
+def test_every_operator_that_it_names_exists(vendor):
+    """Operators are strings on the public interface, so the compiler would let a misspelt one pass."""
+    schemas = [*onnx.defs.get_all_schemas(), *onnxruntime_pybind11_state.get_all_operator_schema()]
+    real = {(schema.domain, schema.name) for schema in schemas}
+    rows = [row for row in ferrule.operators(backends=[vendor]) if row["backend"] == vendor]
+    declared = {(row["domain"], row["op"]) for row in rows if row["op"] != "*"}
+    assert len(declared) > 100
+    assert not declared - real
+
+    # The checks name operators too. Any string there whose words are all capitalised is such a list.
+    source = "".join(path.read_text() for path in (ROOT / "backends" / vendor).glob("con[sv]*.c"))
+    lists = re.findall(r'"((?:[A-Z]\w*\b ?)+)"', source)
+    named = set(" ".join(lists).split()) - {"CRD", "SAME"}  # values of attributes
+    assert named >= {op for _, op in declared}
+    assert not named - {op for _, op in real}
+
+
 def test_a_missing_library_is_named_beside_what_there_is(vendor, tmp_path):
     (tmp_path / "text.so").write_text("not a library")
     for library in [tmp_path / "absent.so", tmp_path / "text.so", tmp_path]:
@@ -134,6 +154,30 @@ def test_one_engine_serves_every_shape_with_its_shape_arithmetic(vendor):
         feed = {"x": random(*shape)}
         assert_close(session.run(None, feed), run_onnxruntime(model, feed))
     assert session.stats()["compiles"] == 1
+
+
+def test_inputs_that_break_a_hint_get_an_engine_that_is_counted_and_stored(vendor):
+    """The model declares that Compress keeps 2 rows, which is true of only the first request."""
+    nodes = [node("Compress", "x keep", "kept", axis=0), node("MatMul", "kept w", "y")]
+    x, w = random(6, 32), random(32, 64)
+    model = make_model(nodes, {"x": x, "keep": (bool, [6])}, "y", {"w": w})
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("kept", onnx.TensorProto.FLOAT, [2, 32]))
+    second_session = (0, 2) if vendor == "openvino" else (2, 0)  # ONNX Runtime's sessions cannot be saved
+    for counts, expected in [([2, 5, 3, 2], (2, 0)), ([4, 2, 1], second_session)]:
+        session = open_session(model, backends=[vendor], exclude_ops=["Compress"], min_segment_size=1)
+        for count in counts:
+            got = session.run(None, {"x": x, "keep": np.arange(6) < count})
+            assert_close(got, [x[:count].astype(np.float64) @ w])
+        session.wait()
+        stats = session.stats()["segments"][-1]
+        assert (stats["compiles"], stats["disk_hits"]) == expected
+
+
+def test_only_openvino_needs_an_engine_for_each_rank(vendor):
+    session = open_session(make_model([node("Neg", "x", "y")], {"x": (F32, None)}, "y"), backends=[vendor])
+    for shape in [(3,), (2, 4), (5,), (7, 1)]:
+        assert_close(session.run(None, {"x": random(*shape)}), [-random(*shape)], 0)
+    assert session.stats()["compiles"] == (2 if vendor == "openvino" else 1)
 
 
 def test_a_segment_after_data_dependent_shapes(vendor):

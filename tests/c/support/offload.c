@@ -7,7 +7,7 @@
 
 #include "base/map.h"
 #include "base/text.h"
-#include "onnx/writer.h"
+#include "ferrule/onnx.h"
 #include "ops/builder.h"
 
 offload_state offload;
@@ -170,7 +170,7 @@ static void parse_node(fr_builder *builder, fr_map *edges, char *statement) {
     assert_true(fr_map_put(edges, fr_name_key(name), node->outputs[0]));
 }
 
-static void write_script(const char *script, fr_written_model *written) {
+static void write_script(const char *script, ferrule_onnx **written) {
     char *text = strdup(script), *rest = text;
     char *inputs = strsep(&rest, ":"), *nodes = strsep(&rest, ":"), *outputs = rest;
     fr_graph *graph = fr_graph_create("script", FR_NEWEST_OPSET);
@@ -187,7 +187,7 @@ static void write_script(const char *script, fr_written_model *written) {
         assert_true(FR_PUSH(&graph->arena, graph->outputs, fr_map_get(&edges, fr_name_key(name))));
     }
     assert_ok(fr_graph_tidy(graph));
-    assert_ok(fr_onnx_write(graph, NULL, written));
+    assert_ok(ferrule_graph_to_onnx(graph, NULL, written));
     fr_map_free(&edges);
     fr_graph_free(graph);
     free(text);
@@ -202,11 +202,12 @@ ferrule_status *offload_try_open(const char *script, const char *options, ferrul
         const char *name = strsep(&value, "=");
         assert_ok(ferrule_options_set(parsed, name, value));
     }
-    fr_written_model model;
-    write_script(script, &model);
+    ferrule_onnx *onnx;
+    write_script(script, &onnx);
     fr_fail_allocation_after(offload.failing_allocation - 1);
-    ferrule_status *status = ferrule_session_open_memory(offload.runtime, model.bytes, model.size, parsed, session);
-    fr_written_model_free(&model);
+    ferrule_status *status =
+        ferrule_session_open_memory(offload.runtime, onnx->model, onnx->model_bytes, parsed, session);
+    ferrule_onnx_free(onnx);
     ferrule_options_free(parsed);
     return status;
 }

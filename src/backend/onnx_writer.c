@@ -1,14 +1,14 @@
-#include "onnx/writer.h"
-
-#include <inttypes.h>
+// Writing a graph as an ONNX model: the functions of ferrule/onnx.h.
 #include <string.h>
 
 #include "base/map.h"
 #include "base/numbers.h"
+#include "ferrule/onnx.h"
+#include "graph/graph.h"
 #include "onnx/encoder.h"
 #include "onnx/fields.h"
 
-#define MAX_MESSAGE_BYTES INT32_MAX // that protobuf's own readers take
+#define MAX_MESSAGE_BYTES INT32_MAX // the most that protobuf's own readers take
 
 typedef struct domain_use {
     const char *name;
@@ -17,56 +17,32 @@ typedef struct domain_use {
 
 typedef struct writer {
     fr_text out;
-    const fr_write_options *options;
-    fr_written_model *written; // whose arena also holds the names
+    ferrule_onnx_options options;
+    fr_arena arena;
+    FR_LIST(ferrule_onnx_weight) weights; // on the heap
+    size_t weights_file_bytes;
     FR_LIST(domain_use *) domains;
-    fr_map domains_by_name;
+    fr_map domains_by_name, node_names;
     size_t name_count;
 } writer;
 
 // ---- Opsets ----
 
-// The opsets at which operators changed their attributes, inputs or meaning, and not just their types.
-static const struct {
-    int opset;
-    const char *ops;
-} breaking_changes[] = {
-    {7, " Add And Div Equal Greater Less Mul Or Pow PRelu Sub Xor Gemm Dropout BatchNormalization RNN GRU Upsample "},
-    {9, " BatchNormalization Scan Upsample "},
-    {10, " Slice TopK Upsample "},
-    {11, " Clip Pad Resize Scatter "},
-    {12, " Dropout "},
-    {13, " Hardmax LogSoftmax Softmax ReduceSum Split Squeeze Unsqueeze "},
-    {14, " BatchNormalization "},
-    {16, " RoiAlign "},
-    {18, " ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSumSquare "
-         "Split "},
-    {20, " DFT GridSample "},
-    {21, " GroupNormalization "},
-    {29, " HammingWindow "},
-};
-
-static bool is_listed(const char *list, const char *word) {
-    for (const char *found = strstr(list, word); found; found = strstr(found + 1, word)) {
-        if (found > list && found[-1] == ' ' && found[strlen(word)] == ' ') return true;
-    }
-    return false;
-}
-
 static fr_status check_opset(const writer *state, const fr_node *node) {
     int imported = ((const domain_use *)fr_map_get(&state->domains_by_name, fr_name_key(node->domain)))->opset;
-    for (size_t i = 0; !node->domain[0] && i < FR_COUNT_OF(breaking_changes); i++) {
-        int changed = breaking_changes[i].opset;
-        if (node->opset < changed && changed <= imported && is_listed(breaking_changes[i].ops, node->op_type)) {
-            return fr_error(FERRULE_UNSUPPORTED, "it is of opset %d, and cannot be written beside nodes of opset %d",
-                            node->opset, imported);
-        }
-    }
-    return NULL;
+    if (node->domain[0] || node->opset == imported ||
+        ferrule_node_meaning_at(node, imported) != FERRULE_MEANING_CHANGED)
+        return NULL;
+    return fr_error(FERRULE_UNSUPPORTED, "it is of opset %d, and cannot be written beside nodes of opset %d",
+                    node->opset, imported);
+}
+
+static int capped(const writer *state, int opset) {
+    return state->options.max_opset ? (int)fr_min(opset, state->options.max_opset) : opset;
 }
 
 static fr_status import_domain(writer *state, const char *name, int opset) {
-    fr_arena *arena = &state->written->arena;
+    fr_arena *arena = &state->arena;
     domain_use *domain = fr_map_get(&state->domains_by_name, fr_name_key(name));
     if (!domain) {
         FR_NEED(domain = fr_arena_copy(arena, &(domain_use){name}, 1, sizeof *domain));
@@ -80,20 +56,15 @@ static fr_status import_domain(writer *state, const char *name, int opset) {
 static fr_status import_domains(writer *state, const fr_graph *graph) {
     for (size_t index = 0; index < graph->nodes.count; index++) {
         const fr_node *node = graph->nodes.items[index];
-        FR_TRY(import_domain(state, node->domain, node->opset));
+        int lowered = capped(state, node->opset);
+        bool can_lower = !node->domain[0] && ferrule_node_meaning_at(node, lowered) != FERRULE_MEANING_CHANGED;
+        FR_TRY(import_domain(state, node->domain, can_lower ? lowered : node->opset));
         for (int i = 0; i < node->attribute_count; i++) {
             if (node->attributes[i].kind == FR_ATTRIBUTE_GRAPH)
                 FR_TRY(import_domains(state, node->attributes[i].graph));
         }
     }
     return NULL;
-}
-
-int fr_ir_version_for(int opset) {
-    static const int last_opsets[] = {[8] = 18, [9] = 20, [10] = 22, [11] = 23, [12] = 24, [13] = 27};
-    int version = 8;
-    while (version < FR_NEWEST_IR_VERSION && opset > last_opsets[version]) version++;
-    return version;
 }
 
 // ---- Types and tensors ----
@@ -177,15 +148,14 @@ static void write_external_entry(fr_text *out, const char *key, const char *valu
     fr_encode_close(out, opened);
 }
 
-static fr_status write_external(writer *state, const char *name, const fr_weight *weight) {
-    fr_written_model *written = state->written;
-    fr_external_weight external = {name, weight, fr_round_up(written->external_size, FR_ALIGNMENT)};
-    size_t size = fr_tensor_bytes(&weight->tensor);
-    const char *offset = fr_arena_format(&written->arena, "%" PRId64, external.offset);
-    const char *length = fr_arena_format(&written->arena, "%zu", size);
-    FR_NEED(offset && length && FR_PUSH(&written->arena, written->externals, external));
-    written->external_size = external.offset + (int64_t)size;
-    write_external_entry(&state->out, "location", state->options->external_location);
+static fr_status write_external(writer *state, const fr_weight *source) {
+    ferrule_onnx_weight weight = {source, (size_t)fr_round_up((int64_t)state->weights_file_bytes, FR_ALIGNMENT),
+                                  fr_tensor_bytes(&source->tensor)};
+    const char *offset = fr_arena_format(&state->arena, "%zu", weight.offset);
+    const char *length = fr_arena_format(&state->arena, "%zu", weight.bytes);
+    FR_NEED(offset && length && FR_PUSH(NULL, state->weights, weight));
+    state->weights_file_bytes = weight.offset + weight.bytes;
+    write_external_entry(&state->out, "location", state->options.weights_file);
     write_external_entry(&state->out, "offset", offset);
     write_external_entry(&state->out, "length", length);
     fr_encode_int(&state->out, TENSOR_IS_EXTERNAL, 1);
@@ -202,7 +172,7 @@ static fr_status write_tensor(writer *state, int number, const char *name, const
     fr_encode_text(out, TENSOR_NAME, name);
     bool external = may_be_external && fr_shape_count(&tensor->shape) > FR_SMALL_ELEMENTS &&
                     tensor->dtype != FERRULE_STRING && fr_dtype_bits(tensor->dtype) >= 8;
-    FR_TRY(external ? write_external(state, name, weight) : write_elements(out, weight));
+    FR_TRY(external ? write_external(state, weight) : write_elements(out, weight));
     fr_encode_close(out, opened);
     return NULL;
 }
@@ -255,6 +225,16 @@ static fr_status write_attribute(writer *state, const fr_attribute *attribute, o
     return NULL;
 }
 
+// Nodes may share a name in Ferrule, but not in ONNX Runtime.
+static fr_status write_node_name(writer *state, const fr_node *node) {
+    const char *name = node->name;
+    while (fr_map_get(&state->node_names, fr_name_key(name)))
+        FR_NEED(name = fr_arena_format(&state->arena, "%s#%zu", node->name, state->name_count++));
+    FR_NEED(fr_map_put(&state->node_names, fr_name_key(name), (void *)name));
+    fr_encode_text(&state->out, NODE_NAME, name);
+    return NULL;
+}
+
 static fr_status write_node(writer *state, const fr_node *node, const char *const *names) {
     fr_text *out = &state->out;
     FR_TRY(check_opset(state, node));
@@ -265,7 +245,7 @@ static fr_status write_node(writer *state, const fr_node *node, const char *cons
     for (int i = 0; i < node->output_count; i++) {
         fr_encode_text(out, NODE_OUTPUT, node->outputs[i] ? names[node->outputs[i]->id] : "");
     }
-    fr_encode_text(out, NODE_NAME, node->name);
+    FR_TRY(write_node_name(state, node));
     fr_encode_text(out, NODE_OP_TYPE, node->op_type);
     fr_encode_text(out, NODE_DOMAIN, node->domain);
     for (int i = 0; i < node->attribute_count; i++)
@@ -287,11 +267,11 @@ static size_t declared_input_count(const fr_graph *graph, owner outer) {
 }
 
 static const char *inner_name(writer *state) {
-    return fr_arena_format(&state->written->arena, "v%zu", state->name_count++);
+    return fr_arena_format(&state->arena, "v%zu", state->name_count++);
 }
 
 static const char *port_name(writer *state, char letter, size_t index, owner outer) {
-    return outer.node ? inner_name(state) : fr_arena_format(&state->written->arena, "%c%zu", letter, index);
+    return outer.node ? inner_name(state) : fr_arena_format(&state->arena, "%c%zu", letter, index);
 }
 
 // A node's result takes the name of the first output that it is. Other outputs are written as copies.
@@ -317,15 +297,14 @@ static fr_status name_edges(writer *state, const fr_graph *graph, owner outer, c
 }
 
 static const fr_shape *declared_shape(const writer *state, const fr_graph *graph, size_t input, owner outer) {
-    if (!outer.node) return state->options->input_shapes ? &state->options->input_shapes[input] : NULL;
+    if (!outer.node) return state->options.with_shapes ? &graph->inputs.items[input]->shape : NULL;
     // Runtimes take the ranks of a loop's counter and condition from their declarations.
     return fr_node_is(outer.node, OP_Loop) && input < 2 ? &graph->inputs.items[input]->shape : NULL;
 }
 
 static fr_status write_graph(writer *state, int number, const fr_graph *graph, owner outer) {
     fr_text *out = &state->out;
-    const char **names =
-        fr_arena_alloc(&state->written->arena, graph->edges.count + graph->outputs.count, sizeof *names);
+    const char **names = fr_arena_alloc(&state->arena, graph->edges.count + graph->outputs.count, sizeof *names);
     FR_NEED(names);
     const char **output_names = names + graph->edges.count;
     FR_TRY(name_edges(state, graph, outer, names, output_names));
@@ -344,7 +323,7 @@ static fr_status write_graph(writer *state, int number, const fr_graph *graph, o
         if (names[output->id] != output_names[i]) write_identity(out, names[output->id], output_names[i]);
         write_value(out, GRAPH_OUTPUT, output_names[i], &output->type, NULL);
     }
-    bool may_be_external = !outer.node && state->options->external_location;
+    bool may_be_external = !outer.node && state->options.weights_file;
     for (size_t id = 0; id < graph->edges.count; id++) {
         const fr_weight *weight = graph->edges.items[id]->weight;
         if (weight) FR_TRY(write_tensor(state, GRAPH_INITIALIZER, names[id], weight, may_be_external));
@@ -353,12 +332,12 @@ static fr_status write_graph(writer *state, int number, const fr_graph *graph, o
     return NULL;
 }
 
-static fr_status write_model(writer *state, const fr_graph *graph) {
+static fr_status write_model(writer *state, const fr_graph *graph, ferrule_onnx *onnx) {
     fr_text *out = &state->out;
     FR_TRY(import_domain(state, "", 0));
     FR_TRY(import_domains(state, graph));
     domain_use *own = state->domains.items[0];
-    if (!own->opset) own->opset = graph->opset;
+    if (!own->opset) own->opset = capped(state, graph->opset);
 
     fr_encode_int(out, MODEL_IR_VERSION, fr_ir_version_for(own->opset));
     fr_encode_text(out, MODEL_PRODUCER_NAME, "ferrule");
@@ -370,26 +349,69 @@ static fr_status write_model(writer *state, const fr_graph *graph) {
     }
     FR_TRY(write_graph(state, MODEL_GRAPH, graph, (owner){0}));
     FR_TRY(check_room(out, 0));
-    state->written->size = out->length;
-    char *bytes;
-    FR_TRY(fr_text_finish(out, &bytes));
-    state->written->bytes = (uint8_t *)bytes;
+    size_t model_bytes = out->length;
+    char *model;
+    FR_TRY(fr_text_finish(out, &model));
+    *onnx = (ferrule_onnx){model, model_bytes, state->weights.items, state->weights.count, state->weights_file_bytes};
     return NULL;
 }
 
-fr_status fr_onnx_write(const fr_graph *graph, const fr_write_options *options, fr_written_model *written) {
-    static const fr_write_options defaults;
-    *written = (fr_written_model){0};
-    writer state = {.options = options ? options : &defaults, .written = written};
-    fr_status status = write_model(&state, graph);
+// ---- Entry points ----
+
+ferrule_status *ferrule_graph_to_onnx(const ferrule_graph *graph, const ferrule_onnx_options *options,
+                                      ferrule_onnx **onnx) {
+    writer state = {0};
+    if (options) memcpy(&state.options, options, options->size < sizeof *options ? options->size : sizeof *options);
+    FR_NEED(*onnx = fr_alloc(1, sizeof **onnx));
+    fr_status status = write_model(&state, graph, *onnx);
     fr_text_free(&state.out);
     fr_map_free(&state.domains_by_name);
-    if (status) fr_written_model_free(written);
+    fr_map_free(&state.node_names);
+    fr_arena_free(&state.arena);
+    if (status) {
+        fr_free(state.weights.items);
+        fr_free(*onnx);
+        *onnx = NULL;
+    }
     return status;
 }
 
-void fr_written_model_free(fr_written_model *written) {
-    fr_free(written->bytes);
-    fr_arena_free(&written->arena);
-    *written = (fr_written_model){0};
+static fr_status add_lone_node(fr_graph *graph, const fr_node *like) {
+    fr_node *node = fr_graph_add_node(graph, like);
+    FR_NEED(node);
+    node->name = like->op_type;
+    for (int i = 0; i < like->input_count; i++) {
+        const fr_edge *input = like->inputs[i];
+        if (!input) continue;
+        fr_edge *edge = node->inputs[i] = fr_graph_add_edge(graph, "input");
+        FR_NEED(edge && FR_PUSH(&graph->arena, graph->inputs, edge));
+        edge->type = fr_type_is_known(&input->type) ? input->type : (fr_type){FERRULE_TENSOR, FERRULE_FLOAT32};
+        edge->shape = input->shape;
+    }
+    for (int i = 0; i < like->output_count; i++) {
+        if (!like->outputs[i]) continue;
+        fr_edge *edge = node->outputs[i] = fr_graph_add_edge(graph, "output");
+        FR_NEED(edge && FR_PUSH(&graph->arena, graph->outputs, edge));
+        edge->type = like->outputs[i]->type;
+        edge->producer = node;
+    }
+    return fr_graph_tidy(graph);
+}
+
+ferrule_status *ferrule_node_to_onnx(const ferrule_node *node, const ferrule_onnx_options *options,
+                                     ferrule_onnx **onnx) {
+    *onnx = NULL;
+    fr_graph *graph = fr_graph_create("node", options && options->max_opset ? options->max_opset : FR_BASE_OPSET);
+    FR_NEED(graph);
+    fr_status status = add_lone_node(graph, node);
+    if (!status) status = ferrule_graph_to_onnx(graph, options, onnx);
+    fr_graph_free(graph);
+    return status;
+}
+
+void ferrule_onnx_free(ferrule_onnx *onnx) {
+    if (!onnx) return;
+    fr_free((void *)onnx->model);
+    fr_free((void *)onnx->weights);
+    fr_free(onnx);
 }

@@ -1,5 +1,5 @@
 // An ELF library calls an import through a slot of its own global offset table, which a relocation names.
-#include "vendor/imports.h"
+#include "imports.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -49,9 +49,9 @@ static int is_read_only(struct dl_phdr_info *object, size_t size, void *page) {
     return false;
 }
 
-fr_status fr_vendor_swap_import(void *handle, const char *name, fr_any_function *function) {
+ferrule_status *fr_ort_swap_import(void *handle, const char *name, fr_any_function *function) {
     struct link_map *library;
-    if (dlinfo(handle, RTLD_DI_LINKMAP, &library)) return fr_error(FERRULE_UNAVAILABLE, "%s", dlerror());
+    if (dlinfo(handle, RTLD_DI_LINKMAP, &library)) return ferrule_status_format(FERRULE_UNAVAILABLE, "%s", dlerror());
     fr_any_function *slot = find_slot(library, DT_JMPREL, DT_PLTRELSZ, name);
     if (!slot) slot = find_slot(library, DT_RELA, DT_RELASZ, name); // where -fno-plt puts it
     if (!slot) return NULL;
@@ -59,7 +59,7 @@ fr_status fr_vendor_swap_import(void *handle, const char *name, fr_any_function 
     void *page = pointer_to((uintptr_t)slot & -page_bytes);
     bool is_protected = dl_iterate_phdr(is_read_only, page);
     if (is_protected && mprotect(page, page_bytes, PROT_READ | PROT_WRITE))
-        return fr_error(FERRULE_UNAVAILABLE, "cannot replace its library's %s: %s", name, strerror(errno));
+        return ferrule_status_format(FERRULE_UNAVAILABLE, "cannot replace its library's %s: %s", name, strerror(errno));
     *function = __atomic_exchange_n(slot, *function, __ATOMIC_SEQ_CST);
     if (is_protected) mprotect(page, page_bytes, PROT_READ);
     return NULL;

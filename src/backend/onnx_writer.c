@@ -401,7 +401,9 @@ static fr_status add_lone_node(fr_graph *graph, const fr_node *like) {
 ferrule_status *ferrule_node_to_onnx(const ferrule_node *node, const ferrule_onnx_options *options,
                                      ferrule_onnx **onnx) {
     *onnx = NULL;
-    fr_graph *graph = fr_graph_create("node", options && options->max_opset ? options->max_opset : FR_BASE_OPSET);
+    // Every model imports ONNX's own domain, even if its one node is of another.
+    int default_opset = options && options->max_opset ? options->max_opset : FR_BASE_OPSET;
+    fr_graph *graph = fr_graph_create("node", node->domain[0] ? default_opset : node->opset);
     FR_NEED(graph);
     fr_status status = add_lone_node(graph, node);
     if (!status) status = ferrule_graph_to_onnx(graph, options, onnx);

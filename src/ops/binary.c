@@ -149,14 +149,15 @@ static fr_status mean_evaluate(fr_call *call) {
 #define RULES(operation, type_rule) \
     FR_INPUTS(2, 2), .variant = (operation), .types = (type_rule), .shapes = binary_shapes, .evaluate = binary_evaluate
 #define BINARY(operation, type_rule) RULES(operation, type_rule), .flags = FR_OP_ELEMENTWISE
-// Before opset 7 these had a broadcasting rule of their own, so their old rules are not FR_OP_ELEMENTWISE. A further
-// argument is a later change.
-#define OLD_BINARY(operation, type_rule, ...)                                                  \
-    BINARY(operation, type_rule),                                                              \
-        FR_ATTRIBUTES({"axis", ATTR_INT, .until = 7}, {"broadcast", ATTR_SWITCH, .until = 7}), \
-        .history = (const fr_change[3]) {                                                      \
-        {7, FR_REDEFINED, .old = &(fr_op){RULES(operation, type_rule)}}, __VA_ARGS__           \
-    }
+// Before opset 7 these had a broadcasting rule of their own, so their old rules are not FR_OP_ELEMENTWISE.
+#define AXIS_ATTRIBUTES FR_ATTRIBUTES({"axis", ATTR_INT, .until = 7}, {"broadcast", ATTR_SWITCH, .until = 7})
+#define BY_AXIS(operation, type_rule) 7, FR_REDEFINED, .old = (&(fr_op){RULES(operation, type_rule)})
+#define OLD_BINARY(operation, type_rule) \
+    BINARY(operation, type_rule), AXIS_ATTRIBUTES, FR_HISTORY({BY_AXIS(operation, type_rule)})
+// These took more element types from opset `widened`.
+#define OLD_COMPARISON(operation, widened)                \
+    BINARY(operation, comparison_types), AXIS_ATTRIBUTES, \
+        FR_HISTORY({BY_AXIS(operation, comparison_types)}, {widened, FR_EXTENDED})
 // These broadcast only from opset 8.
 #define VARIADIC(operation, type_rule, evaluation)                                                        \
     FR_INPUTS(1, FR_ANY_COUNT), .flags = FR_OP_ELEMENTWISE, .variant = (operation), .types = (type_rule), \
@@ -167,13 +168,12 @@ FR_OPERATOR(Sub, 1, OLD_BINARY(FR_SUB, fr_types_all_numbers));
 FR_OPERATOR(Mul, 1, OLD_BINARY(FR_MUL, fr_types_all_numbers));
 FR_OPERATOR(Div, 1, OLD_BINARY(FR_DIV, fr_types_all_numbers));
 FR_OPERATOR(Pow, 1, OLD_BINARY(FR_POW, pow_types));
-FR_OPERATOR(PRelu, 1, BINARY(FR_PRELU, fr_types_all_numbers),
-            FR_HISTORY({7, FR_REDEFINED, .old = &(fr_op){RULES(FR_PRELU, fr_types_all_numbers)}}));
+FR_OPERATOR(PRelu, 1, BINARY(FR_PRELU, fr_types_all_numbers), FR_HISTORY({BY_AXIS(FR_PRELU, fr_types_all_numbers)}));
 FR_OPERATOR(Mod, 10, BINARY(FR_MOD, fr_types_all_numbers), FR_ATTRIBUTES({"fmod", ATTR_SWITCH}),
             FR_HISTORY({28, FR_EXTENDED}));
-FR_OPERATOR(Equal, 1, OLD_BINARY(FR_EQUAL, comparison_types, {11, FR_EXTENDED}));
-FR_OPERATOR(Less, 1, OLD_BINARY(FR_LESS, comparison_types, {9, FR_EXTENDED}));
-FR_OPERATOR(Greater, 1, OLD_BINARY(FR_GREATER, comparison_types, {9, FR_EXTENDED}));
+FR_OPERATOR(Equal, 1, OLD_COMPARISON(FR_EQUAL, 11));
+FR_OPERATOR(Less, 1, OLD_COMPARISON(FR_LESS, 9));
+FR_OPERATOR(Greater, 1, OLD_COMPARISON(FR_GREATER, 9));
 FR_OPERATOR(LessOrEqual, 12, BINARY(FR_LESS_OR_EQUAL, comparison_types));
 FR_OPERATOR(GreaterOrEqual, 12, BINARY(FR_GREATER_OR_EQUAL, comparison_types));
 FR_OPERATOR(And, 1, OLD_BINARY(FR_AND, logic_types));

@@ -16,7 +16,7 @@ enum { ROUND_UP, ROUND_DOWN, ROUND_NEAREST };
 // How reals are written to the output.
 typedef struct rounding {
     bool saturate;
-    bool infinity_is_nan; // as it was for the types without negative zero before opset 24
+    bool infinity_is_nan; // before opset 24, in the float8 types that have no negative zero
     int mode;             // for float8_e8m0
 } rounding;
 
@@ -34,9 +34,9 @@ static double round_to_power_of_two(double value, int mode) {
 
 // The standard leaves a real that is out of range undefined. Its tests have 0 for the integers narrower than a byte.
 static void store_narrow_integers(const fr_tensor *to, int64_t first, int64_t count, const double *values) {
-    double levels = 1 << fr_dtype_bits(to->dtype), lowest = fr_dtype_is_signed(to->dtype) ? -levels / 2 : 0;
+    double range = 1 << fr_dtype_bits(to->dtype), lowest = fr_dtype_is_signed(to->dtype) ? -range / 2 : 0;
     for (int64_t i = 0; i < count; i++)
-        fr_set_real(to, first + i, values[i] > lowest - 1 && values[i] < lowest + levels ? values[i] : 0);
+        fr_set_real(to, first + i, values[i] > lowest - 1 && values[i] < lowest + range ? values[i] : 0);
 }
 
 static void store_rounded(const fr_tensor *to, const rounding *rule, int64_t first, int64_t count,
@@ -61,7 +61,7 @@ static void store_rounded(const fr_tensor *to, const rounding *rule, int64_t fir
 
 static fr_status cast_numbers(fr_call *call, const rounding *rule) {
     const fr_tensor *from = call->in[0], *to = &call->out[0];
-    // Integers reach float32 in one rounding only if they do not pass through double.
+    // Integers are converted straight to float32, because going through double would round twice.
     bool as_ints = !fr_dtype_is_float(from->dtype) &&
                    (!fr_dtype_is_float(to->dtype) || (to->dtype == FERRULE_FLOAT32 && from->dtype != FERRULE_UINT64));
     int64_t count = fr_shape_count(&from->shape);
@@ -154,7 +154,7 @@ static fr_status cast_types(fr_node *node, fr_arena *arena) {
     return fr_expect_dtype(node, 1, CASTABLE);
 }
 
-// As a Cast, it no longer waits for its second input, and folds if the first is constant.
+// CastLike is expanded to Cast, which does not depend on the second input and so folds if the first is constant.
 static fr_status cast_like_expand(fr_builder *builder, fr_node *node) {
     for (int i = 0; i < node->attribute_count; i++) fr_with_attribute(builder, &node->attributes[i]);
     fr_with_int(builder, "to", fr_input_dtype(node, 1));

@@ -44,7 +44,8 @@ static fr_status gather_evaluate(fr_call *call) {
 
 typedef enum transfer_kind { ASSIGN, ADD, MULTIPLY, MAXIMUM, MINIMUM, MEAN, GATHER } transfer_kind;
 
-// What a mean has received for one element. The sums are wide enough not to overflow.
+// The sum and the count of the updates that one element has received, for the reduction "mean". The sums are wide
+// enough not to overflow.
 typedef struct tally {
     int64_t updates;
     union {
@@ -67,7 +68,8 @@ static fr_status reduction_of(const fr_node *node, transfer_kind *kind) {
     return NULL;
 }
 
-// A gather's output is the dense side. A scatter's is the other, and starts as a copy of its input.
+// Elements move between a dense tensor, which is visited in order, and an indexed one. A gather's output is the dense
+// one. A scatter's output is the indexed one, and starts as a copy of its input.
 static fr_status start_transfer(fr_call *call, transfer *move) {
     *move = (transfer){GATHER, call->in[0], &call->out[0], ferrule_dtype_size(call->in[0]->dtype)};
     if (!fr_call_input(call, 2)) return NULL;

@@ -14,7 +14,7 @@ typedef struct attribute_names {
 static const attribute_names key_names = {"keys_tensor", "keys_strings", "keys_int64s", "keys_floats"};
 static const attribute_names value_names = {"values_tensor", "values_strings", "values_int64s", "values_floats"};
 
-// Sees whichever of the four attributes the node has as a weight.
+// Presents the node's keys or values as a weight, whichever of the four attributes holds them.
 static fr_status read_column(const fr_node *node, const attribute_names *names, fr_weight *column) {
     const fr_attribute *tensor = fr_node_attribute(node, names->tensor, FR_ATTRIBUTE_TENSOR);
     const fr_attribute *strings = fr_node_attribute(node, names->strings, FR_ATTRIBUTE_STRINGS);
@@ -61,7 +61,7 @@ static fr_status load_column(const fr_call *call, const attribute_names *names, 
     return fr_weight_read(&column, 0, fr_shape_count(&tensor->shape), tensor->data);
 }
 
-// The two zeros have one key, and so have all NaNs.
+// The hash key of a label. Both zeros have the same key, and so have all NaNs.
 static fr_key label_key(const fr_tensor *labels, int64_t index) {
     if (labels->dtype == FERRULE_STRING) {
         fr_string label = ((const fr_string *)labels->data)[index];

@@ -6,7 +6,7 @@
 
 void fr_walk_start(fr_walk *walk, const fr_shape *shape, int64_t strides[][FR_MAX_RANK], int operands,
                    int64_t longest_run) {
-    // Axes that every operand reads as one are merged, to make the runs long.
+    // Neighbouring axes are merged where every operand is contiguous across them, which makes the runs longer.
     int rank = 0;
     for (int axis = 0; axis < shape->rank; axis++) {
         int64_t size = shape->dims[axis];
@@ -84,7 +84,7 @@ void fr_load_ints(const fr_tensor *tensor, int64_t first, int64_t step, int64_t 
     }
 }
 
-// Goes through float32, rounding to odd there, so that the two roundings give the result of one.
+// Converts through float32 with round-to-odd, so that rounding twice gives the same result as rounding once.
 static uint16_t double_to_half(double value) {
     float single = (float)value;
     if (single != value && isfinite(single)) {

@@ -62,8 +62,8 @@ static fr_status apply_type_rule(fr_node *node, fr_arena *arena) {
     return NULL;
 }
 
-// Keeps what the rule can tell in spite of inputs of unknown type, and the declared types otherwise. Its
-// objections wait until the node runs, when the rule is applied again to the real types.
+// Applies the type rule although an input's type is unknown. An output that the rule cannot type keeps its declared
+// type. Errors are dropped here, because the rule is applied again to the real types when the node runs.
 static fr_status guess_types(fr_node *node, fr_arena *arena) {
     fr_type *declared = fr_arena_alloc(arena, (size_t)node->output_count, sizeof *declared);
     FR_NEED(declared);

@@ -31,7 +31,7 @@ static fr_status top_shapes(fr_call *call) {
     return NULL;
 }
 
-// Of two equal elements, the first is the better.
+// Of two equal elements, the one with the lower index ranks higher.
 static bool is_worse(const uint64_t *keys, int64_t a, int64_t b) {
     return keys[a] != keys[b] ? keys[a] < keys[b] : a > b;
 }

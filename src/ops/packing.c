@@ -42,7 +42,7 @@ typedef struct row {
     int64_t first, step, count;
 } row;
 
-// Holds a group's 63 bits beside the part of a word that is left over.
+// Wide enough for a group's 63 bits together with the bits of a word that are left over.
 __extension__ typedef unsigned __int128 bit_buffer;
 
 static fr_status pack_row(const packing *p, row codes, row words) {

@@ -81,7 +81,7 @@ fr_status fr_padding_of(const fr_call *call, fr_padding *padding) {
         int64_t before = padding->before[axis], after = padding->after[axis], size = input->dims[axis];
         bool fits = fr_max(before, after) <= FR_MAX_ELEMENTS && fr_min(before, after) >= -FR_MAX_ELEMENTS &&
                     before + size + after >= 0;
-        // Only a constant can be drawn from nothing.
+        // Reflecting, repeating or wrapping needs at least one element to copy.
         if (fits && padding->mode != FR_PAD_CONSTANT)
             fits = kept_length(padding, axis, size) > 0 || before + size + after == 0;
         FR_CHECK_INPUT(fits, "axis %d of shape %s cannot be padded by %" PRId64 " and %" PRId64, axis,
@@ -111,7 +111,7 @@ static fr_status shapes(fr_call *call) {
     return NULL;
 }
 
-// The input position that an output position shows along an axis, or -1 for the constant.
+// The input position that an output position copies along an axis, or -1 for the constant.
 static int64_t source_of(const fr_padding *padding, int axis, int64_t size, int64_t position) {
     int64_t first = fr_max(-padding->before[axis], 0), length = kept_length(padding, axis, size);
     int64_t place = position - fr_max(padding->before[axis], 0);

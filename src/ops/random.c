@@ -52,7 +52,8 @@ static void seed_as_numpy_does(generator *source, uint32_t word) {
     }
 }
 
-// With only NumPy's 32 bits of seed, a whole draw would come again within about 2^16 evaluations.
+// The seed is wider than NumPy's 32 bits, with which a whole tensor of draws would repeat within about 2^16
+// evaluations.
 static void seed_from_key(generator *source, fr_key key) {
     for (int i = 0; i < STATE_WORDS; i += sizeof key / sizeof *source->state) {
         fr_key words = fr_key_int(key, i);
@@ -257,4 +258,4 @@ FR_OPERATOR(Dropout, 1, FR_INPUTS(1, 3), .max_outputs = 2, .flags = FR_OP_RANDOM
             .expand = dropout_expand,
             FR_ATTRIBUTES({"is_test", ATTR_INT, .until = 7}, {"ratio", ATTR_FLOAT, .until = 12},
                           {"seed", ATTR_INT, .since = 12}),
-            FR_HISTORY({7, FR_REDEFINED}, {12, FR_REDEFINED, .old_max_inputs = 1}));
+            FR_HISTORY({7, FR_REDEFINED}, {10, FR_REDEFINED}, {12, FR_REDEFINED, .old_max_inputs = 1}));

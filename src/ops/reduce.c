@@ -67,7 +67,7 @@ typedef struct reducing {
 
 // log(exp(a) + exp(b)), which neither overflows nor loses a term that is tiny beside the other.
 static double log_add_exp(double a, double b) {
-    if (a == b) return a + M_LN2; // which two like infinities need
+    if (a == b) return a + M_LN2; // equal infinities would give NaN below
     return (a > b ? a : b) + log1p(exp(-fabs(a - b)));
 }
 
@@ -163,7 +163,7 @@ static fr_status arg_types(fr_node *node, fr_arena *arena) {
     return fr_expect_dtype(node, 0, FR_NUMBERS);
 }
 
-// A NaN beats every number.
+// ArgMax and ArgMin both choose a NaN over any number.
 static int64_t find_extreme(const fr_tensor *input, int64_t first, fr_around around, bool largest, bool takes_last) {
     bool real = fr_dtype_is_float(input->dtype);
     uint64_t best = 0, keys[FR_RUN];

@@ -90,7 +90,8 @@ static const char *elementwise(fr_row_case *at) {
     return give_all(at, result);
 }
 
-// A shared value that is repeated to the size of the batch is rows that are all alike.
+// For Expand, Tile and ConstantOfShape. Repeating a shared value to the size of the batch gives rows that are all
+// equal, and these can be split like any others.
 const char *fr_rows_repeat(fr_row_case *at) {
     int added = output_rank(at) - input_shape(at, 0)->rank;
     bool fills = fr_node_is(at->node, OP_ConstantOfShape);
@@ -120,7 +121,7 @@ const char *fr_rows_matmul(fr_row_case *at) {
     return give_all(at, result);
 }
 
-// The rows of the tokens and of their chosen groups go together.
+// The tokens (input 0) and their chosen groups (input 2) must be split in the same way.
 const char *fr_rows_grouped_matmul(fr_row_case *at) {
     if (at->in[1].kind != FR_ROWS_SAME || !is_split(at, 0)) return rows_as_weights;
     if (at->in[0].axis != 0 || !rows_equal(at->in[0], at->in[2])) return mixes_rows;
@@ -139,7 +140,8 @@ const char *fr_rows_gemm(fr_row_case *at) {
 
 // ---- Moving elements ----
 
-// A row's elements keep their place in memory, so the batch is wherever that place is among the new axes.
+// A reshape moves no element, so the distance in memory between two rows stays the same. The batch is on the output
+// axis that steps by that distance.
 static const char *reshape(fr_row_case *at) {
     if (at->in[0].kind == FR_ROWS_SIZED) return uses_size;
     if (!is_split(at, 0)) return give_all(at, (fr_rows){FR_ROWS_SAME});
@@ -169,7 +171,8 @@ const char *fr_rows_concat(fr_row_case *at) {
     return at->in[0].axis == fr_call_axis(at->calls, 1) ? mixes_rows : give_all(at, at->in[0]);
 }
 
-// Its bounds may change with the batch, as long as they take all of the batch axis and the same of the others.
+// A Slice's bounds may change with the size of the batch, as long as it keeps the whole batch axis and the same part of
+// every other axis.
 const char *fr_rows_slice(fr_row_case *at) {
     if (at->in[0].kind == FR_ROWS_SIZED) return uses_size;
     fr_slice cuts[FR_SIZES];
@@ -268,7 +271,8 @@ const char *fr_rows_reduce(fr_row_case *at) {
     return give_all(at, moved(at->in[0], axis - __builtin_popcount(axes & ~(UINT32_MAX << axis))));
 }
 
-// Target sizes may name the batch's size; the outputs' shapes show that nothing else changes with it.
+// Resize's target sizes may include the size of the batch. The caller checks from the outputs' shapes that no other
+// size changes with it.
 const char *fr_rows_resize(fr_row_case *at) {
     const fr_node *node = at->node;
     if (!is_split(at, 0) || at->in[0].axis != 0) return "may resample the batch axis";

@@ -7,7 +7,7 @@
 
 #include "ops/op.h"
 
-// The whole batch, the smaller part and the larger part.
+// A batch is traced at three sizes: the whole, and the smaller and the larger of the parts that it would be split into.
 #define FR_SIZES 3
 
 typedef enum fr_row_kind {

@@ -52,7 +52,8 @@ fr_status fr_schema_check(const fr_node *node);
 
 // ---- History ----
 
-// Which nodes cannot be moved across a change. Gaining an attribute or an element type needs no entry.
+// Which nodes cannot be moved across a change. Gaining an attribute needs no entry. Gaining element types needs one
+// only if expansions rely on those types, since their nodes are moved to the model's opset.
 typedef enum fr_change_kind {
     FR_GREW = 0,            // it only gained optional inputs or outputs, so any node that fits can be moved
     FR_EXTENDED = 1 << 0,   // it defines more cases, such as negative axes, so a new node may be wrong at an old opset

@@ -79,7 +79,7 @@ static fr_status reshape_shapes(fr_call *call) {
     FR_TRY(fr_shape_check(output));
     int64_t count = fr_shape_count(input), fixed = fr_shape_count(output);
     if (free_axis >= 0) {
-        // Where a size of zero is carried over, any size would fit, and the other axes decide.
+        // If a copied size is 0, any size would fit the -1, so it is worked out from the other axes alone.
         output->dims[free_axis] = fixed > 0 ? count / fixed : count_without_zeros(input) / count_without_zeros(output);
     }
     return fr_shape_count(output) == count ? NULL : cannot_reshape(input, &target);

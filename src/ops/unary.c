@@ -9,7 +9,7 @@
 
 typedef struct fr_scalar_function {
     double (*plain)(double x);
-    // In place of `plain`. `a` has the values of the operator's attributes, in the order of its descriptor.
+    // In place of `plain`. `a` has the values of up to MOST_ATTRIBUTES attributes, in the order of the descriptor.
     double (*with_attributes)(double x, const double *a);
     int64_t (*exact)(int64_t x, bool is_negative); // for integers and bools; if NULL, they go through double
     uint64_t dtypes;                               // of the input; 0 means FR_FLOATS
@@ -29,10 +29,11 @@ static fr_status apply(const fr_call *call, const fr_scalar_function *f) {
     const fr_node *node = call->node;
     const fr_tensor *x = call->in[0], *y = &call->out[0];
     double a[MOST_ATTRIBUTES] = {0};
-    const fr_known_attribute *known = NULL;
-    for (int i = 0;
-         f->with_attributes && i < MOST_ATTRIBUTES && (known = fr_schema_next(node->opcode, node->opset, known)); i++)
+    const fr_known_attribute *known = f->with_attributes ? fr_schema_next(node->opcode, node->opset, NULL) : NULL;
+    for (int i = 0; known && i < MOST_ATTRIBUTES; i++) {
         a[i] = fr_node_number(node, known->name);
+        known = fr_schema_next(node->opcode, node->opset, known);
+    }
 
     bool exact = f->exact && !fr_dtype_is_float(x->dtype), is_signed = fr_dtype_is_signed(x->dtype);
     int64_t count = fr_shape_count(&x->shape);

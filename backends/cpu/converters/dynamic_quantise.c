@@ -30,7 +30,7 @@ static fr_status run(const void *params, const cpu_context *context) {
     step->kernels->extent(cpu_at(context, step->extremes), 2 * step->parts, extremes);
     float scale = extremes[0] == extremes[1] ? 1 : (extremes[1] - extremes[0]) / UINT8_MAX;
     *(float *)cpu_at(context, step->scale) = scale;
-    *(uint8_t *)cpu_at(context, step->zero_point) = (uint8_t)fr_quantised_level(-extremes[0] / scale, 0, FERRULE_UINT8);
+    *(uint8_t *)cpu_at(context, step->zero_point) = (uint8_t)fr_quantise_value(-extremes[0] / scale, 0, FERRULE_UINT8);
     return NULL;
 }
 

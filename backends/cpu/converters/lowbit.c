@@ -99,7 +99,7 @@ static float zero_of(const packing *job, int64_t column, int64_t block) {
     const fr_nbits *sizes = &job->matrix->sizes;
     const fr_tensor *zeros = &job->zeros->tensor;
     if (zeros->dtype != FERRULE_UINT8) return (float)fr_get_real(zeros, column * sizes->blocks + block);
-    return (float)fr_packed_level((const uint8_t *)zeros->data + column * sizes->zero_point_bytes, sizes->bits, block);
+    return (float)fr_packed_value((const uint8_t *)zeros->data + column * sizes->zero_point_bytes, sizes->bits, block);
 }
 
 // A piece is the columns of one panel.

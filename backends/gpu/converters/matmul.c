@@ -87,8 +87,8 @@ static fr_shape stacked(fr_shape batch, int rank, int64_t rows, int64_t columns)
 
 static fr_status convert_matmul(void *lowering, const fr_node *node) {
     const fr_edge *a = node->inputs[0], *b = node->inputs[1], *output = node->outputs[0];
-    fr_product p;
-    FR_TRY(fr_product_of(&a->shape, &b->shape, &p));
+    fr_matmul_sizes p;
+    FR_TRY(fr_matmul_sizes_of(&a->shape, &b->shape, &p));
     if (!p.k) {
         fr_gpu_bind(lowering, output, fr_gpu_fill(lowering, FERRULE_FLOAT32, 0, fr_shape_count(&output->shape)));
         return NULL;

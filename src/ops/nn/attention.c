@@ -9,7 +9,7 @@
 enum { QUERY, KEY, VALUE, MASK, PAST_KEY, PAST_VALUE, KEY_COUNTS };
 enum { UNBOUNDED = -1 };
 
-// How many keys before or after its own place a query sees.
+// Reads a size of the sliding window: how many keys before, or after, its own position a query may see.
 static int64_t window_of(const fr_node *node, const char *name) {
     return fr_min(ferrule_node_int(node, name, UNBOUNDED), FR_MAX_ELEMENTS);
 }
@@ -28,8 +28,8 @@ static fr_status attention_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_type_outputs_as_input(node);
     fr_set_output_dtype(node, 2, fr_input_dtype(node, VALUE));
-    FR_TRY(fr_inputs_alike(node, 1 << QUERY | 1 << KEY | 1 << PAST_KEY, FR_FLOATS));
-    FR_TRY(fr_inputs_alike(node, 1 << VALUE | 1 << PAST_VALUE, FR_FLOATS));
+    FR_TRY(fr_inputs_alike(node, FR_INPUT(QUERY) | FR_INPUT(KEY) | FR_INPUT(PAST_KEY), FR_FLOATS));
+    FR_TRY(fr_inputs_alike(node, FR_INPUT(VALUE) | FR_INPUT(PAST_VALUE), FR_FLOATS));
     FR_TRY(fr_expect_dtype(node, MASK, FR_NUMBERS | FR_BOOLS));
     FR_CHECK_MODEL(!fr_node_input(node, PAST_KEY) == !fr_node_input(node, PAST_VALUE),
                    "it needs both past inputs, or neither");
@@ -56,8 +56,9 @@ static void add_given_mask(fr_builder *b, const fr_node *node, fr_attention *a) 
     *(boolean ? &a->allowed : &a->bias) = mask;
 }
 
-// Causality, the window and the padding of an outside cache. The queries come after the past keys, or are the last of
-// those that the cache holds; with neither, they start at the first key.
+// Applies the causal mask, the sliding window, and the mask for the unused end of a KV cache that the caller keeps. The
+// queries' positions follow the past keys, or are the last ones that such a cache holds. With neither, they start at
+// the first key.
 static void add_place_masks(fr_builder *b, const fr_node *node, fr_attention *a) {
     fr_edge *past = fr_node_input(node, PAST_KEY), *counts = fr_node_input(node, KEY_COUNTS);
     fr_edge *queries = fr_emit_size(b, a->q, 2), *keys = fr_emit_range(b, fr_emit_size(b, a->k, 2));

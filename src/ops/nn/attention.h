@@ -6,21 +6,23 @@
 
 // Reads a count of heads. Unless it is `required`, it is 0 when absent.
 fr_status fr_heads_attribute(const fr_node *node, const char *name, bool required, int64_t *heads);
-// These say that the node is unsupported if an attribute is neither 0 nor 1, if it is not 0, or if an input is given.
+// These give FERRULE_UNSUPPORTED if the attribute is not 0, or if the input is given.
 fr_status fr_refuse_flag(const fr_node *node, const char *name);
 fr_status fr_refuse_input(const fr_node *node, int input, const char *name);
 // The type that 'softmax_precision' names, or `otherwise` if it is absent or 0.
 fr_status fr_softmax_precision(const fr_node *node, ferrule_dtype otherwise, ferrule_dtype *dtype);
 
-// Gives `size` back if `condition`, one bool, holds. Otherwise the run fails at a node that is named after `need`.
-// The condition must follow from sizes alone. It then costs a run nothing, where one on data would cut the segment.
+// Emits a run-time assertion. It gives `size` back if `condition`, one bool, holds; otherwise the run fails at a node
+// that is named after `need`. The condition must follow from shapes alone, so that it is folded when the segment is
+// compiled. One that depended on data would cut the segment in two.
 fr_edge *fr_emit_requirement(fr_builder *b, fr_edge *size, fr_edge *condition, const char *need);
 // The same for an int64 tensor of data, with a condition on each element. It is checked in every run.
 fr_edge *fr_emit_checked(fr_builder *b, fr_edge *x, fr_edge *condition, const char *need);
 
-// How many of the heads lie side by side in the last axis, as a size: all of them with 3 axes, and 1 with 4.
+// How many heads the last axis holds, as a size: all of them in [batch, length, heads * size], and 1 in
+// [batch, heads, length, size].
 fr_edge *fr_emit_inner_heads(fr_builder *b, fr_edge *x, int64_t heads);
-// As [batch, outer heads, length, inner heads, size].
+// Reshapes either of those forms to [batch, outer heads, length, inner heads, size], where one count of heads is 1.
 fr_edge *fr_emit_expose_heads(fr_builder *b, fr_edge *x, fr_edge *inner_heads);
 // [batch, length, heads * size] to [batch, heads, length, size]. An input of the second form stays as it is.
 fr_edge *fr_emit_split_heads(fr_builder *b, fr_edge *x, int64_t heads);
@@ -30,7 +32,7 @@ fr_edge *fr_emit_join_heads(fr_builder *b, fr_edge *x);
 fr_edge *fr_emit_repeat_heads(fr_builder *b, fr_edge *x, fr_edge *heads);
 // Cuts the last axis into queries up to `first`, keys up to `second`, and values. Both are sizes.
 void fr_emit_split_projection(fr_builder *b, fr_edge *x, fr_edge *first, fr_edge *second, fr_edge *parts[3]);
-// The place of each query among the keys, as [..., queries, 1]: its index plus `offset`.
+// The position of each query among the keys, as [..., queries, 1]: its index plus `offset`.
 fr_edge *fr_emit_query_places(fr_builder *b, fr_edge *queries, fr_edge *offset);
 
 // softmax(cap(q k' * scale) + bias) v. All are [batch, heads, length, size] or broadcast to the scores.

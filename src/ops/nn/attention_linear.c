@@ -1,4 +1,5 @@
-// LinearAttention: each head keeps a matrix, which every token decays, writes to and then reads.
+// LinearAttention. Each head keeps a state matrix. Every token decays it, adds its key and value to it, and then
+// multiplies its query by it.
 #include <math.h>
 #include <string.h>
 
@@ -45,7 +46,7 @@ static fr_status linear_attention_types(fr_node *node, fr_arena *arena) {
     fr_type_outputs_as_input(node);
     for (int i = PRESENT_STATE; i <= STATES && fr_node_input(node, PAST_STATE); i++)
         fr_set_output_dtype(node, i, fr_input_dtype(node, PAST_STATE));
-    FR_TRY(fr_inputs_alike(node, ~(1u << PAST_STATE), FR_FLOATS));
+    FR_TRY(fr_inputs_alike(node, ~FR_INPUT(PAST_STATE), FR_FLOATS));
     FR_TRY(fr_expect_dtype(node, PAST_STATE, FR_FLOATS));
     FR_TRY(check_rule(node));
     return read_heads(node, &g);

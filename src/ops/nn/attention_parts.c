@@ -37,7 +37,8 @@ void fr_attention_take_scale(fr_attention *a, const fr_node *node) {
 
 // ---- Requirements ----
 
-// A check is made of ONNX's own operators, so that every backend can keep it within a segment. Errors name the node.
+// An assertion is built from ONNX's own operators, so that every backend can keep it within a segment. The error that
+// it causes names its node.
 static fr_edge *named_after(fr_builder *b, fr_edge *checked, const char *need) {
     if (!checked) return NULL;
     const char *name = fr_arena_format(&b->graph->arena, "%s/needs %s", b->name, need);
@@ -155,8 +156,8 @@ fr_edge *fr_emit_attention(fr_builder *b, fr_attention *a, ferrule_dtype dtype) 
     a->weights = weights_of(b, a, work);
     fr_edge *y = FR_EMIT(b, OP_MatMul, a->weights, operand(b, a, a->v, work));
     if (a->zeroes_masked) {
-        // The addend decides, so a NaN that comes from the inputs stays. The result is zeroed after the product,
-        // which leaves the pattern that backends fuse.
+        // Fully masked rows are found from the mask and not from the result, so a NaN that comes from the inputs stays
+        // a NaN. They are zeroed after the second matmul, which leaves intact the pattern that backends fuse.
         fr_edge *is_masked = rows_masked_by(b, addend), *zero = fr_emit_scalar(b, work, 0);
         a->weights = FR_EMIT(b, OP_Where, is_masked, zero, a->weights);
         y = FR_EMIT(b, OP_Where, is_masked, zero, y);

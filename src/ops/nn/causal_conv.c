@@ -21,7 +21,7 @@ static fr_status causal_conv_types(fr_node *node, fr_arena *arena) {
     return NULL;
 }
 
-// [batch, channels, length] like `x`, with `length` a size.
+// Zeros of the shape [batch, channels, length], with the batch and channels of `x`. `length` is a size.
 static fr_edge *zeros_like(fr_builder *b, fr_edge *x, fr_edge *length, ferrule_dtype dtype) {
     return FR_EMIT(b, OP_Expand, fr_emit_scalar(b, dtype, 0), FR_CONCAT(b, 0, fr_emit_dims(b, x, 0, 2), length));
 }

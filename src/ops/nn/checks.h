@@ -11,7 +11,7 @@
 #define FR_BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
 #define FR_ALL_INPUTS UINT32_MAX
 
-// Checks that each of `inputs` (bits) that is present is a tensor of one of `types`.
+// Checks that each of `inputs` (made with FR_INPUT) that is present is a tensor of one of `types`.
 fr_status fr_inputs_among(const fr_node *node, uint32_t inputs, uint64_t types);
 // The same, and that they all have one type.
 fr_status fr_inputs_alike(const fr_node *node, uint32_t inputs, uint64_t types);

@@ -8,7 +8,7 @@
 #include "ops/nn/reals.h"
 #include "ops/row_rules.h"
 
-// Positions whose windows are laid out as a matrix at one time.
+// How many output positions are unfolded into a matrix (im2col) at one time.
 enum { STRIP = 64 };
 
 static int64_t groups_of(const fr_call *call) {
@@ -166,8 +166,8 @@ static double transposed_flops(const fr_call *call) {
 static fr_status col2im_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_type_outputs_as_input(node);
-    FR_TRY(fr_inputs_among(node, 1 << 0, FR_NUMBERS));
-    return fr_inputs_among(node, 1 << 1 | 1 << 2, FERRULE_BIT(FERRULE_INT64));
+    FR_TRY(fr_inputs_among(node, FR_INPUT(0), FR_NUMBERS));
+    return fr_inputs_among(node, FR_INPUT(1) | FR_INPUT(2), FERRULE_BIT(FERRULE_INT64));
 }
 
 // The image's shape, and the window that would cut it into the input's columns.

@@ -1,4 +1,4 @@
-// Convolution, as its float and quantised operators share it.
+// The parts of convolution that its float and quantised operators share.
 #ifndef FR_OPS_NN_CONV_H
 #define FR_OPS_NN_CONV_H
 

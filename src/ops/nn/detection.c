@@ -6,7 +6,7 @@
 #include "ops/nn/reals.h"
 #include "ops/nn/sample.h"
 
-// Bounds the work that one absurd box can ask for.
+// Limits the samples in a bin, so that one huge box cannot take unbounded time.
 #define MOST_SAMPLES_ON_A_SIDE 4096
 
 typedef struct alignment {
@@ -38,7 +38,7 @@ static fr_status roi_align_types(fr_node *node, fr_arena *arena) {
     alignment a;
     fr_type_outputs_as_input(node);
     FR_TRY(alignment_of(node, &a));
-    FR_TRY(fr_inputs_alike(node, 1 << 0 | 1 << 1, FR_FLOATS));
+    FR_TRY(fr_inputs_alike(node, FR_INPUT(0) | FR_INPUT(1), FR_FLOATS));
     return fr_expect_dtype(node, 2, FR_INDICES);
 }
 
@@ -182,7 +182,7 @@ typedef struct suppression {
 static fr_status suppression_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_set_output_dtype(node, 0, FERRULE_INT64);
-    FR_TRY(fr_inputs_among(node, ~(1u << MOST_BOXES), FERRULE_BIT(FERRULE_FLOAT32)));
+    FR_TRY(fr_inputs_among(node, ~FR_INPUT(MOST_BOXES), FERRULE_BIT(FERRULE_FLOAT32)));
     return fr_expect_dtype(node, MOST_BOXES, FERRULE_BIT(FERRULE_INT64));
 }
 

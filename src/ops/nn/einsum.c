@@ -156,7 +156,7 @@ static bool next_values(const fr_einsum *e, uint64_t labels, int64_t *index, con
     return false;
 }
 
-// Exact, and wraps on overflow.
+// The integer form, which is exact and wraps on overflow.
 static void sum_integers(const fr_call *call, const fr_einsum *e) {
     int count = e->operand_count;
     fr_einsum_term terms[FR_EINSUM_OPERANDS + 1];
@@ -198,7 +198,7 @@ static double *rearrange(const fr_call *call, const fr_einsum *e, const double *
     return result;
 }
 
-// Replaces `term` and its values with their product with one more operand, as a batch of matrix products.
+// Contracts `term` and its values with one more operand, as a batched matmul, and replaces them with the result.
 static fr_status contract(const fr_call *call, const fr_einsum *e, int operand, fr_einsum_term *term, double **values) {
     const fr_einsum_term *other = &e->operands[operand];
     uint64_t needed = labels_from(e, operand + 1), shared = term->varying & other->varying;

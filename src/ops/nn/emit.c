@@ -72,8 +72,8 @@ fr_edge *fr_emit_add_optional(fr_builder *b, fr_edge *x, fr_edge *addend) {
     return addend ? FR_EMIT(b, OP_Add, x, addend) : x;
 }
 
-fr_edge *fr_emit_integer_product(fr_builder *b, fr_edge *a, fr_edge *a_zero, fr_edge *w, fr_edge *w_zero,
-                                 fr_edge *scale) {
+fr_edge *fr_emit_integer_matmul(fr_builder *b, fr_edge *a, fr_edge *a_zero, fr_edge *w, fr_edge *w_zero,
+                                fr_edge *scale) {
     fr_edge *sums = FR_EMIT(b, OP_MatMulInteger, a, w, a_zero, w_zero);
     return FR_EMIT(b, OP_Mul, fr_emit_cast(b, sums, FERRULE_FLOAT32), scale);
 }

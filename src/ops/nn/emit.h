@@ -1,4 +1,5 @@
-// Phrases for expanding composite operators, whose inputs' ranks are not known at load.
+// Helpers that emit common groups of nodes, for expanding composite operators. They work at any rank, because ranks may
+// not be known at load.
 //
 // A "size" is an edge holding one int64 in a vector. Sizes follow from shapes, so they fold once those are known.
 #ifndef FR_OPS_NN_EMIT_H
@@ -26,7 +27,7 @@ fr_edge *fr_emit_range(fr_builder *b, fr_edge *size);
 fr_edge *fr_emit_concat(fr_builder *b, int axis, fr_edge *const *parts, int count);
 #define FR_CONCAT(b, axis, ...) \
     fr_emit_concat(b, axis, (fr_edge *[]){__VA_ARGS__}, (int)FR_COUNT_OF(((fr_edge *[]){__VA_ARGS__})))
-// A size of 0 means 0.
+// Reshapes with `allowzero`, so a 0 in `shape` gives an empty axis and does not copy the input's size.
 fr_edge *fr_emit_reshape(fr_builder *b, fr_edge *x, fr_edge *shape);
 // The arguments after `x` are sizes, or lists of them.
 #define FR_RESHAPE(b, x, ...) fr_emit_reshape(b, x, FR_CONCAT(b, 0, __VA_ARGS__))
@@ -50,8 +51,8 @@ static inline ferrule_dtype fr_working_dtype(ferrule_dtype dtype) {
     return dtype == FERRULE_FLOAT64 ? dtype : FERRULE_FLOAT32;
 }
 
-// (a - a_zero) (w - w_zero) * scale in float32, with the product in integers. The zero points may be NULL.
-fr_edge *fr_emit_integer_product(fr_builder *b, fr_edge *a, fr_edge *a_zero, fr_edge *w, fr_edge *w_zero,
-                                 fr_edge *scale);
+// (a - a_zero) (w - w_zero) * scale in float32, with the matmul in integers. The zero points may be NULL.
+fr_edge *fr_emit_integer_matmul(fr_builder *b, fr_edge *a, fr_edge *a_zero, fr_edge *w, fr_edge *w_zero,
+                                fr_edge *scale);
 
 #endif

@@ -15,8 +15,8 @@ typedef struct fr_gguf_format {
 // Ends with a zeroed row.
 extern const fr_gguf_format fr_gguf_formats[];
 
-// The codebooks of the IQ formats. A row lists its elements' levels from the low bits up: eight of two bits, or for
-// IQ3 four of four bits.
+// The codebooks of the IQ formats. A row lists its elements' quantised values from the low bits up: eight of two bits,
+// or for IQ3 four of four bits.
 extern const uint16_t fr_iq1s_codebook[2048], fr_iq2xxs_codebook[256], fr_iq2xs_codebook[512], fr_iq2s_codebook[1024],
     fr_iq3xxs_codebook[256], fr_iq3s_codebook[512];
 

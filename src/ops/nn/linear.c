@@ -24,7 +24,7 @@ static fr_edge *scaled(fr_builder *b, fr_edge *x, float factor, ferrule_dtype dt
     return factor == 1 ? x : FR_EMIT(b, OP_Mul, x, fr_emit_scalar(b, dtype, factor));
 }
 
-// It becomes MatMul and Add, as exporters wrote such a layer before, which is the form that backends fuse.
+// Gemm is expanded to MatMul and Add. That is how exporters wrote such a layer before opset 29, so backends fuse it.
 fr_status fr_gemm_expand(fr_builder *b, fr_node *node) {
     fr_edge *left = node->inputs[0], *right = node->inputs[1];
     float alpha = ferrule_node_float(node, "alpha", 1), beta = ferrule_node_float(node, "beta", 1);
@@ -47,7 +47,8 @@ fr_status fr_gemm_expand(fr_builder *b, fr_node *node) {
     fr_edge *y = scaled(b, product, alpha, summed);
     if (term) {
         y = FR_EMIT(b, OP_Add, y, scaled(b, term, beta, summed));
-        // The term may not make the result larger. A constant row cannot, unless there is only one column.
+        // C may not broadcast the result to a larger shape, and the Reshape fails if it does. A constant row needs no
+        // such check, unless the result has only one column.
         bool is_row = term->weight && term->shape.rank <= 1 && node->inputs[1]->weight &&
                       node->inputs[1]->shape.dims[!ferrule_node_int(node, "transB", 0)] != 1;
         if (!is_row) y = fr_emit_reshape(b, y, FR_EMIT(b, OP_Shape, product));
@@ -63,7 +64,7 @@ enum { TOKENS, WEIGHTS, GROUPS, BIAS };
 static fr_status grouped_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_type_outputs_as_input(node);
-    FR_TRY(fr_inputs_alike(node, 1 << TOKENS | 1 << WEIGHTS | 1 << BIAS, FR_FLOATS));
+    FR_TRY(fr_inputs_alike(node, FR_INPUT(TOKENS) | FR_INPUT(WEIGHTS) | FR_INPUT(BIAS), FR_FLOATS));
     return fr_expect_dtype(node, GROUPS, FR_INDICES);
 }
 
@@ -121,5 +122,5 @@ static fr_status grouped_evaluate(fr_call *call) {
 }
 
 FR_OPERATOR(GroupedMatMul, 29, FR_INPUTS(3, 4), .types = grouped_types, .shapes = grouped_shapes,
-            .evaluate = grouped_evaluate, .flops = fr_product_flops, .flags = FR_OP_HEAVY,
+            .evaluate = grouped_evaluate, .flops = fr_matmul_flops, .flags = FR_OP_HEAVY,
             .rows = fr_rows_grouped_matmul, FR_ATTRIBUTES({"transB", ATTR_INT}));

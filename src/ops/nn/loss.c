@@ -13,7 +13,7 @@ static fr_status loss_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     FR_TRY(reduction_of(node, &(int){0}));
     fr_type_outputs_as_input(node);
-    FR_TRY(fr_inputs_alike(node, 1 << 0 | 1 << 2, FR_FLOATS));
+    FR_TRY(fr_inputs_alike(node, FR_INPUT(0) | FR_INPUT(2), FR_FLOATS));
     return fr_expect_dtype(node, 1, FR_INDICES);
 }
 

@@ -13,32 +13,32 @@ static fr_shape without_last(const fr_shape *shape, int axes) {
     return rest;
 }
 
-fr_status fr_product_of(const fr_shape *a, const fr_shape *b, fr_product *product) {
+fr_status fr_matmul_sizes_of(const fr_shape *a, const fr_shape *b, fr_matmul_sizes *sizes) {
     FR_CHECK_INPUT(a->rank >= 1 && b->rank >= 1 && a->dims[a->rank - 1] == b->dims[b->rank > 1 ? b->rank - 2 : 0],
                    "cannot multiply shapes %s and %s", fr_shape_text(a).chars, fr_shape_text(b).chars);
-    product->m = a->rank > 1 ? a->dims[a->rank - 2] : 1;
-    product->n = b->rank > 1 ? b->dims[b->rank - 1] : 1;
-    product->k = a->dims[a->rank - 1];
+    sizes->m = a->rank > 1 ? a->dims[a->rank - 2] : 1;
+    sizes->n = b->rank > 1 ? b->dims[b->rank - 1] : 1;
+    sizes->k = a->dims[a->rank - 1];
     fr_shape a_batch = without_last(a, 2), b_batch = without_last(b, 2);
-    FR_TRY(fr_shape_broadcast(&a_batch, &b_batch, &product->batch));
-    fr_broadcast_strides(&a_batch, &product->batch, product->a_strides);
-    fr_broadcast_strides(&b_batch, &product->batch, product->b_strides);
-    fr_shape *output = &product->output;
-    *output = product->batch;
-    if (a->rank > 1) output->dims[output->rank++] = product->m;
-    if (b->rank > 1) output->dims[output->rank++] = product->n;
+    FR_TRY(fr_shape_broadcast(&a_batch, &b_batch, &sizes->batch));
+    fr_broadcast_strides(&a_batch, &sizes->batch, sizes->a_strides);
+    fr_broadcast_strides(&b_batch, &sizes->batch, sizes->b_strides);
+    fr_shape *output = &sizes->output;
+    *output = sizes->batch;
+    if (a->rank > 1) output->dims[output->rank++] = sizes->m;
+    if (b->rank > 1) output->dims[output->rank++] = sizes->n;
     return NULL;
 }
 
-// Points `a` and `b`, whose tensors are set, at the matrices of one product of the batch.
-static void operands_at(const fr_product *p, int64_t index, fr_matrix *a, fr_matrix *b) {
+// Points `a` and `b`, whose tensors are set, at the operands of one matmul of the batch.
+static void operands_at(const fr_matmul_sizes *p, int64_t index, fr_matrix *a, fr_matrix *b) {
     *a = (fr_matrix){a->tensor, fr_strided_offset(&p->batch, p->a_strides, index) * p->m * p->k, p->m, p->k, p->k, 1};
     *b = (fr_matrix){b->tensor, fr_strided_offset(&p->batch, p->b_strides, index) * p->k * p->n, p->k, p->n, p->n, 1};
 }
 
-fr_status fr_product_sums(const fr_call *call, const fr_tensor *a, const fr_tensor *b, double **sums) {
-    fr_product p;
-    FR_TRY(fr_product_of(&a->shape, &b->shape, &p));
+fr_status fr_matmul_sums(const fr_call *call, const fr_tensor *a, const fr_tensor *b, double **sums) {
+    fr_matmul_sizes p;
+    FR_TRY(fr_matmul_sizes_of(&a->shape, &b->shape, &p));
     double *values = fr_reals(call, a), *c = *sums = fr_zeros(call, fr_shape_count(&p.output));
     FR_NEED(values && c);
     fr_matrix left = {a}, right = {b};
@@ -49,12 +49,12 @@ fr_status fr_product_sums(const fr_call *call, const fr_tensor *a, const fr_tens
     return NULL;
 }
 
-double fr_product_flops(const fr_call *call) {
+double fr_matmul_flops(const fr_call *call) {
     const fr_shape *a = &call->in[0]->shape;
     return 2.0 * (double)fr_shape_count(&call->out[0].shape) * (double)a->dims[a->rank - 1];
 }
 
-// Wraps on overflow.
+// The dot product in integers, which wraps on overflow.
 static int64_t integer_dot(const fr_matrix *a, int64_t row, const fr_matrix *b, int64_t column) {
     uint64_t sum = 0;
     for (int64_t k = 0; k < a->columns; k++)
@@ -64,15 +64,15 @@ static int64_t integer_dot(const fr_matrix *a, int64_t row, const fr_matrix *b, 
 }
 
 static fr_status matmul_shapes(fr_call *call) {
-    fr_product product;
-    FR_TRY(fr_product_of(&call->in[0]->shape, &call->in[1]->shape, &product));
-    call->out[0].shape = product.output;
+    fr_matmul_sizes sizes;
+    FR_TRY(fr_matmul_sizes_of(&call->in[0]->shape, &call->in[1]->shape, &sizes));
+    call->out[0].shape = sizes.output;
     return NULL;
 }
 
 static fr_status matmul_integers(fr_call *call) {
-    fr_product p;
-    FR_TRY(fr_product_of(&call->in[0]->shape, &call->in[1]->shape, &p));
+    fr_matmul_sizes p;
+    FR_TRY(fr_matmul_sizes_of(&call->in[0]->shape, &call->in[1]->shape, &p));
     fr_matrix a = {call->in[0]}, b = {call->in[1]};
     for (int64_t i = 0; i < fr_shape_count(&p.batch); i++) {
         operands_at(&p, i, &a, &b);
@@ -85,7 +85,7 @@ static fr_status matmul_integers(fr_call *call) {
 static fr_status matmul_evaluate(fr_call *call) {
     if (fr_dtype_is_integer(call->in[0]->dtype)) return matmul_integers(call);
     double *sums = NULL;
-    FR_TRY(fr_product_sums(call, call->in[0], call->in[1], &sums));
+    FR_TRY(fr_matmul_sums(call, call->in[0], call->in[1], &sums));
     fr_output_reals(call, 0, sums);
     return NULL;
 }
@@ -109,7 +109,7 @@ static fr_status gemm_shapes(fr_call *call) {
     return fr_input_broadcasts_to(call, 2, &call->out[0].shape);
 }
 
-// Exact where the factors are 1.
+// Gemm on integers. It is exact where alpha and beta are 1.
 static void gemm_integers(fr_call *call, double alpha, double beta) {
     fr_matrix a = gemm_operand(call, 0), b = gemm_operand(call, 1);
     const fr_tensor *c = fr_call_input(call, 2), *y = &call->out[0];
@@ -190,7 +190,7 @@ static fr_status det_evaluate(fr_call *call) {
 #define GEMM FR_INPUTS(2, 3), .flags = FR_OP_HEAVY, .types = fr_types_all_numbers, .rows = fr_rows_gemm
 
 FR_OPERATOR(MatMul, 1, FR_INPUTS(2, 2), .types = fr_types_all_numbers, .shapes = matmul_shapes,
-            .evaluate = matmul_evaluate, .flops = fr_product_flops, .flags = FR_OP_HEAVY, .rows = fr_rows_matmul);
+            .evaluate = matmul_evaluate, .flops = fr_matmul_flops, .flags = FR_OP_HEAVY, .rows = fr_rows_matmul);
 FR_OPERATOR(Gemm, 1, GEMM, .expand = fr_gemm_expand,
             FR_ATTRIBUTES({"alpha", ATTR_FLOAT}, {"beta", ATTR_FLOAT}, {"broadcast", ATTR_SWITCH, .until = 7},
                           {"transA", ATTR_INT}, {"transB", ATTR_INT}),
@@ -198,4 +198,4 @@ FR_OPERATOR(Gemm, 1, GEMM, .expand = fr_gemm_expand,
                        {29, FR_EXTENDED,
                         .old = &(fr_op){GEMM, .shapes = gemm_shapes, .evaluate = gemm_evaluate, .flops = gemm_flops}}));
 FR_OPERATOR(Det, 11, FR_INPUTS(1, 1), .types = fr_types_all_floats, .shapes = det_shapes, .evaluate = det_evaluate,
-            .flops = fr_product_flops);
+            .flops = fr_matmul_flops);

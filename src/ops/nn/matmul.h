@@ -1,22 +1,23 @@
-// NumPy's matrix product, as its float and quantised operators share it.
+// The parts of NumPy's matmul that its float and quantised operators share.
 #ifndef FR_OPS_NN_MATMUL_H
 #define FR_OPS_NN_MATMUL_H
 
 #include "ops/op.h"
 
-// A batch of [m, k] by [k, n] products. A vector counts as one row on the left, and one column on the right.
-typedef struct fr_product {
+// The sizes of a batch of [m, k] by [k, n] matmuls. A vector counts as one row on the left, and as one column on the
+// right.
+typedef struct fr_matmul_sizes {
     int64_t m, n, k;
     fr_shape batch;
     int64_t a_strides[FR_MAX_RANK], b_strides[FR_MAX_RANK]; // along `batch`, in matrices; 0 where broadcast
     fr_shape output;
-} fr_product;
+} fr_matmul_sizes;
 
-fr_status fr_product_of(const fr_shape *a, const fr_shape *b, fr_product *product);
-// The product in double, in the call's scratch.
-fr_status fr_product_sums(const fr_call *call, const fr_tensor *a, const fr_tensor *b, double **sums);
-// For an operator whose first input's last axis is summed over.
-double fr_product_flops(const fr_call *call);
+fr_status fr_matmul_sizes_of(const fr_shape *a, const fr_shape *b, fr_matmul_sizes *sizes);
+// Multiplies `a` by `b` in double. The result is in the call's scratch arena.
+fr_status fr_matmul_sums(const fr_call *call, const fr_tensor *a, const fr_tensor *b, double **sums);
+// The `flops` of any operator that sums over its first input's last axis.
+double fr_matmul_flops(const fr_call *call);
 // The expansion of Gemm from opset 29, which takes inputs of any rank.
 fr_status fr_gemm_expand(fr_builder *b, fr_node *node);
 

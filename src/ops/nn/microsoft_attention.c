@@ -16,8 +16,9 @@ static fr_edge *allowed_by_bounds(fr_builder *b, fr_edge *mask, fr_edge *batch, 
     return FR_EMIT(b, OP_And, FR_EMIT(b, OP_Less, places, ends), FR_EMIT(b, OP_GreaterOrEqual, places, starts));
 }
 
-// A mask with one axis holds bounds, and one that is [batch, keys] or [batch, queries, keys] holds flags. Both
-// readings are emitted, in ways that fit every rank, and the rank picks one. One flag for a whole row masks nothing.
+// A mask with one axis holds each row's bounds, and one that is [batch, keys] or [batch, queries, keys] holds a flag
+// for each key. The rank may not be known at load, so both readings are emitted, and the rank selects one when it is
+// known. A mask with a single flag for a whole row masks nothing.
 static fr_edge *allowed_by_mask(fr_builder *b, fr_edge *mask, fr_edge *batch, fr_edge *keys) {
     fr_edge *holds_bounds = fr_emit_has_rank(b, mask, 1), *one = FR_INTS(b, 1);
     fr_edge *width = FR_EMIT(b, OP_Where, holds_bounds, one, fr_emit_size(b, mask, -1));
@@ -96,7 +97,7 @@ static fr_status attention_types(fr_node *node, fr_arena *arena) {
     fr_type_outputs_as_input(node);
     FR_TRY(check_projected_form(node));
     FR_TRY(fr_expect_dtype(node, 3, FERRULE_BIT(FERRULE_INT32)));
-    return fr_inputs_alike(node, ~(1u << 3 | 1u << 6), FR_FLOATS);
+    return fr_inputs_alike(node, ~(FR_INPUT(3) | FR_INPUT(6)), FR_FLOATS);
 }
 
 static fr_status attention_expand(fr_builder *b, fr_node *node) {
@@ -115,15 +116,16 @@ static fr_status quantised_types(fr_node *node, fr_arena *arena) {
     FR_TRY(check_projected_form(node));
     FR_CHECK_SUPPORT(fr_input_dtype(node, Q_BIAS) != FERRULE_FLOAT16, "a float16 'bias' is not supported");
     FR_TRY(fr_expect_dtype(node, Q_MASK, FERRULE_BIT(FERRULE_INT32)));
-    return fr_inputs_among(node, 1 << Q_BIAS | 1 << Q_INPUT_SCALE | 1 << Q_WEIGHT_SCALE | 1 << Q_PAST,
+    return fr_inputs_among(node,
+                           FR_INPUT(Q_BIAS) | FR_INPUT(Q_INPUT_SCALE) | FR_INPUT(Q_WEIGHT_SCALE) | FR_INPUT(Q_PAST),
                            FERRULE_BIT(FERRULE_FLOAT32));
 }
 
 static fr_status quantised_expand(fr_builder *b, fr_node *node) {
     fr_edge *const *in = node->inputs;
-    fr_edge *product = fr_emit_integer_product(b, in[Q_INPUT], fr_node_input(node, Q_INPUT_ZERO), in[Q_WEIGHTS],
-                                               fr_node_input(node, Q_WEIGHT_ZERO),
-                                               FR_EMIT(b, OP_Mul, in[Q_INPUT_SCALE], in[Q_WEIGHT_SCALE]));
+    fr_edge *product = fr_emit_integer_matmul(b, in[Q_INPUT], fr_node_input(node, Q_INPUT_ZERO), in[Q_WEIGHTS],
+                                              fr_node_input(node, Q_WEIGHT_ZERO),
+                                              FR_EMIT(b, OP_Mul, in[Q_INPUT_SCALE], in[Q_WEIGHT_SCALE]));
     return attend_to_projection(b, node, FR_EMIT(b, OP_Add, product, in[Q_BIAS]), fr_node_input(node, Q_MASK),
                                 fr_node_input(node, Q_PAST), NULL, FERRULE_FLOAT32);
 }
@@ -145,7 +147,7 @@ static fr_status multi_head_types(fr_node *node, fr_arena *arena) {
     FR_CHECK_MODEL(!fr_node_input(node, M_PAST_KEY) == !fr_node_input(node, M_PAST_VALUE),
                    "it needs both past inputs, or neither");
     FR_CHECK_MODEL(fr_node_input(node, M_KEY) || !fr_node_input(node, M_VALUE), "it has a value but no key");
-    uint32_t integers = 1 << M_MASK | 1 << M_PAST_LENGTH | 1 << M_BEAMS;
+    uint32_t integers = FR_INPUT(M_MASK) | FR_INPUT(M_PAST_LENGTH) | FR_INPUT(M_BEAMS);
     FR_TRY(fr_inputs_among(node, integers, FERRULE_BIT(FERRULE_INT32)));
     return fr_inputs_alike(node, ~integers, FR_FLOATS);
 }
@@ -156,7 +158,7 @@ static fr_edge *unpack(fr_builder *b, fr_edge *packed, int part) {
     return FR_RESHAPE(b, x, fr_emit_dims(b, x, 0, 2), fr_emit_span(b, x, 2, 4));
 }
 
-// Keys and values that come already split into heads have had their bias.
+// Keys and values that arrive already split into heads have had their bias added.
 static fr_edge *add_projection_bias(fr_builder *b, fr_edge *x, fr_edge *bias, ferrule_dtype dtype) {
     fr_edge *due = FR_EMIT(b, OP_Where, fr_emit_has_rank(b, x, 3), bias, fr_emit_scalar(b, dtype, 0));
     return FR_EMIT(b, OP_Add, x, fr_emit_slice(b, due, 0, FR_INTS(b, 0), fr_emit_size(b, x, -1)));
@@ -188,7 +190,8 @@ static void update_buffers(fr_builder *b, const fr_node *node, const fr_attentio
                            fr_edge **present) {
     fr_edge *zero = FR_INTS(b, 0), *end = FR_INTS(b, FR_TO_END), *beams = fr_node_input(node, M_BEAMS);
     fr_edge *given = fr_emit_reshape(b, fr_emit_cast(b, node->inputs[M_PAST_LENGTH], FERRULE_INT64), FR_INTS(b, 1));
-    // A negative length leaves no room. The length meets no size of this layer, which would cut the segment here.
+    // A negative length leaves no room for new keys. The length is never combined with a size of this layer's tensors,
+    // because that would cut the segment here.
     fr_edge *held = FR_EMIT(b, OP_Where, FR_EMIT(b, OP_Less, given, zero), end, given);
     fr_edge *added[] = {a->k, a->v}, *rows = NULL;
     for (int i = 0; i < 2; i++) {

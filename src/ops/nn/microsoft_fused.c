@@ -36,7 +36,8 @@ static fr_status skip_types(fr_node *node, fr_arena *arena) {
     return NULL;
 }
 
-// They are computed beside the norm, which backends can then still fuse. Without centring, the mean is 0.
+// The optional statistics are computed apart from the norm, so that backends can still fuse the norm. Without centring,
+// the mean is 0.
 static void emit_statistics(fr_builder *b, fr_node *node, fr_edge *sum, float epsilon) {
     bool centred = node->op->variant == CENTRED;
     fr_edge *mean = centred ? FR_EMIT(b, OP_ReduceMean, sum, FR_INTS(b, -1))
@@ -73,7 +74,7 @@ static fr_status embed_types(fr_node *node, fr_arena *arena) {
                    "an embedding table, 'segment_ids' or 'gamma' is missing");
     for (int i = 0; i < 3; i++)
         fr_set_output_dtype(node, i, i == 1 ? FERRULE_INT32 : fr_input_dtype(node, E_WORD_TABLE));
-    uint32_t integers = 1 << E_WORDS | 1 << E_SEGMENTS | 1 << E_MASK | 1 << E_POSITIONS;
+    uint32_t integers = FR_INPUT(E_WORDS) | FR_INPUT(E_SEGMENTS) | FR_INPUT(E_MASK) | FR_INPUT(E_POSITIONS);
     FR_TRY(fr_inputs_among(node, integers, FR_INDICES));
     return fr_inputs_alike(node, ~integers, FR_FLOATS);
 }
@@ -144,28 +145,29 @@ static fr_status matmul_expand(fr_builder *b, fr_node *node) {
 // FusedConv lists an activation's parameters, and FusedGemm names them.
 static fr_status emit_activated(fr_builder *b, fr_node *node, fr_edge *x) {
     static const struct {
-        const char *op, *parameters[2];
+        fr_opcode op;
+        const char *parameters[2];
     } activations[] = {
-        {"Relu"},
-        {"Tanh"},
-        {"Sigmoid"},
-        {"Softplus"},
-        {"Softsign"},
-        {"HardSwish"},
-        {"LeakyRelu", {"alpha"}},
-        {"Elu", {"alpha"}},
-        {"ThresholdedRelu", {"alpha"}},
-        {"HardSigmoid", {"alpha", "beta"}},
-        {"Selu", {"alpha", "gamma"}},
+        {OP_Relu},
+        {OP_Tanh},
+        {OP_Sigmoid},
+        {OP_Softplus},
+        {OP_Softsign},
+        {OP_HardSwish},
+        {OP_LeakyRelu, {"alpha"}},
+        {OP_Elu, {"alpha"}},
+        {OP_ThresholdedRelu, {"alpha"}},
+        {OP_HardSigmoid, {"alpha", "beta"}},
+        {OP_Selu, {"alpha", "gamma"}},
     };
     const char *op = ferrule_node_string(node, "activation", "");
     size_t count = 0, which = 0;
     const float *listed = ferrule_node_floats(node, "activation_params", &count);
-    if (strcmp(op, "Clip") == 0 && count == 2) {
+    if (strcmp(op, fr_opcode_name(OP_Clip)) == 0 && count == 2) {
         ferrule_dtype dtype = fr_input_dtype(node, 0);
         x = FR_EMIT(b, OP_Clip, x, fr_emit_scalar(b, dtype, listed[0]), fr_emit_scalar(b, dtype, listed[1]));
     } else if (*op) {
-        while (which < FR_COUNT_OF(activations) && strcmp(op, activations[which].op) != 0) which++;
+        while (which < FR_COUNT_OF(activations) && strcmp(op, fr_opcode_name(activations[which].op)) != 0) which++;
         FR_CHECK_SUPPORT(which < FR_COUNT_OF(activations), "the activation \"%s\" is not supported", op);
         for (size_t i = 0; i < 2 && activations[which].parameters[i]; i++) {
             const char *name = activations[which].parameters[i];
@@ -174,7 +176,7 @@ static fr_status emit_activated(fr_builder *b, fr_node *node, fr_edge *x) {
             float value = i < count ? listed[i] : ferrule_node_float(node, attribute, NAN);
             if (!isnan(value)) fr_with_float(b, name, value);
         }
-        x = FR_EMIT(b, fr_opcode_find("", activations[which].op), x);
+        x = FR_EMIT(b, activations[which].op, x);
     }
     fr_emit_result(b, node, 0, x);
     return NULL;

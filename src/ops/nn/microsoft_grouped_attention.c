@@ -55,13 +55,14 @@ static fr_status grouped_attention_types(fr_node *node, fr_arena *arena) {
                    "keys and values must come in pairs");
     FR_CHECK_MODEL(!ferrule_node_int(node, "do_rotary", 0) || (fr_node_input(node, COS) && fr_node_input(node, SIN)),
                    "'do_rotary' needs 'cos_cache' and 'sin_cache'");
-    uint32_t integers = 1 << LAST_KEYS | 1 << TOTAL | 1 << POSITIONS;
+    uint32_t integers = FR_INPUT(LAST_KEYS) | FR_INPUT(TOTAL) | FR_INPUT(POSITIONS);
     FR_TRY(fr_inputs_among(node, integers, FR_INDICES));
     return fr_inputs_alike(node, ~integers, FR_FLOATS);
 }
 
-// Where each row's queries stand and its new keys go. The cache may be longer than what it holds, and rows may hold
-// different amounts. There is a new key for each query, or none at all if another layer has filled the cache.
+// The positions of each row's queries and new keys in the KV cache. The cache may be longer than what it holds, and
+// rows may hold different amounts. There is a new key for each query, or none at all if another layer has filled the
+// cache.
 typedef struct cache_layout {
     fr_edge *length, *added, *capacity; // sizes: of the queries, the new keys, and the cache after this step
     fr_edge *is_prompt;                 // the queries are all there are, and rows may be padded at their end
@@ -96,7 +97,8 @@ static cache_layout cache_layout_of(fr_builder *b, const fr_node *node) {
     return c;
 }
 
-// What each row keeps of the past, then the new part, then zeros: gathered from rows of [past, new, zero].
+// Builds the present cache. Each row has its past keys, then its new ones, then zeros, all gathered from the
+// concatenation [past, new, zero].
 static fr_edge *update_cache(fr_builder *b, const cache_layout *c, fr_edge *past, fr_edge *added, ferrule_dtype dtype) {
     fr_edge *one = FR_INTS(b, 1), *outer = fr_emit_dims(b, added, 0, 2), *size = fr_emit_size(b, added, 3);
     fr_edge *blank = FR_EMIT(b, OP_Expand, fr_emit_scalar(b, dtype, 0), FR_CONCAT(b, 0, outer, one, size));
@@ -120,7 +122,7 @@ static fr_edge *allowed_by_cache(fr_builder *b, const fr_node *node, const cache
     return FR_EMIT(b, OP_And, allowed, FR_EMIT(b, OP_Greater, places, FR_EMIT(b, OP_Sub, last, FR_INTS(b, window))));
 }
 
-// In a prompt, every row counts on from the very first position.
+// In a prompt, only the first position id is read, and every row counts up from it.
 static fr_edge *given_positions(fr_builder *b, const cache_layout *c, fr_edge *given) {
     fr_edge *first = FR_EMIT(b, OP_Slice, given, FR_INTS(b, 0, 0), FR_INTS(b, 1, 1));
     return FR_EMIT(b, OP_Where, c->is_prompt, FR_EMIT(b, OP_Add, first, c->positions),

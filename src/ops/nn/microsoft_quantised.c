@@ -1,4 +1,4 @@
-// com.microsoft's quantised operators, as ONNX's own: integer products, or a float operator between
+// com.microsoft's quantised operators, expanded into ONNX's own: integer matmuls, or a float operator between
 // DequantizeLinear and QuantizeLinear.
 #include <string.h>
 
@@ -15,12 +15,12 @@ static fr_status require_inputs(const fr_node *node, uint32_t inputs) {
     return NULL;
 }
 
-// ---- Products ----
+// ---- Matmuls ----
 
 static fr_status dynamic_matmul_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_type_outputs_as_input(node);
-    return fr_inputs_among(node, 1 << 0 | 1 << 2 | 1 << 4, FLOAT32S);
+    return fr_inputs_among(node, FR_INPUT(0) | FR_INPUT(2) | FR_INPUT(4), FLOAT32S);
 }
 
 static fr_status dynamic_matmul_expand(fr_builder *b, fr_node *node) {
@@ -28,8 +28,8 @@ static fr_status dynamic_matmul_expand(fr_builder *b, fr_node *node) {
     fr_node *quantise = fr_emit_node(b, OP_DynamicQuantizeLinear, node->inputs, 1, 3);
     if (!quantise) return NULL;
     fr_edge *scale = FR_EMIT(b, OP_Mul, quantise->outputs[1], node->inputs[B_SCALE]);
-    fr_edge *y = fr_emit_integer_product(b, quantise->outputs[0], quantise->outputs[2], node->inputs[B],
-                                         fr_node_input(node, B_ZERO), scale);
+    fr_edge *y = fr_emit_integer_matmul(b, quantise->outputs[0], quantise->outputs[2], node->inputs[B],
+                                        fr_node_input(node, B_ZERO), scale);
     fr_emit_result(b, node, 0, fr_emit_add_optional(b, y, fr_node_input(node, BIAS)));
     return NULL;
 }
@@ -37,7 +37,7 @@ static fr_status dynamic_matmul_expand(fr_builder *b, fr_node *node) {
 static fr_status matmul_to_float_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_set_output_dtype(node, 0, fr_input_dtype(node, 2));
-    return fr_inputs_alike(node, 1 << 2 | 1 << 3 | 1 << 6, FR_FLOATS);
+    return fr_inputs_alike(node, FR_INPUT(2) | FR_INPUT(3) | FR_INPUT(6), FR_FLOATS);
 }
 
 static fr_status matmul_to_float_expand(fr_builder *b, fr_node *node) {
@@ -46,7 +46,7 @@ static fr_status matmul_to_float_expand(fr_builder *b, fr_node *node) {
     fr_edge *scale = FR_EMIT(b, OP_Mul, fr_emit_cast(b, in[A_SCALE], FERRULE_FLOAT32),
                              fr_emit_cast(b, in[B_SCALE], FERRULE_FLOAT32));
     fr_edge *y =
-        fr_emit_integer_product(b, in[A], fr_node_input(node, A_ZERO), in[B], fr_node_input(node, B_ZERO), scale);
+        fr_emit_integer_matmul(b, in[A], fr_node_input(node, A_ZERO), in[B], fr_node_input(node, B_ZERO), scale);
     y = fr_emit_add_optional(b, y, fr_emit_cast(b, fr_node_input(node, BIAS), FERRULE_FLOAT32));
     fr_emit_result(b, node, 0, fr_emit_cast(b, y, fr_input_dtype(node, A_SCALE)));
     return NULL;
@@ -59,7 +59,7 @@ static fr_status gemm_types(fr_node *node, fr_arena *arena) {
     FR_CHECK_MODEL(!fr_node_input(node, G_Y_SCALE) == !fr_node_input(node, G_Y_ZERO),
                    "it needs both 'y_scale' and 'y_zero_point', or neither");
     fr_set_output_dtype(node, 0, fr_node_input(node, G_Y_ZERO) ? fr_input_dtype(node, G_Y_ZERO) : FERRULE_FLOAT32);
-    return fr_inputs_among(node, 1 << G_A_SCALE | 1 << G_B_SCALE | 1 << G_Y_SCALE, FLOAT32S);
+    return fr_inputs_among(node, FR_INPUT(G_A_SCALE) | FR_INPUT(G_B_SCALE) | FR_INPUT(G_Y_SCALE), FLOAT32S);
 }
 
 static fr_status gemm_expand(fr_builder *b, fr_node *node) {
@@ -83,16 +83,16 @@ enum { L_W = 1, L_R, L_FLOAT_INPUTS = 8, L_W_SCALE = 8, L_W_ZERO, L_R_SCALE, L_R
 static fr_status lstm_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_type_outputs_as_input(node);
-    FR_TRY(require_inputs(node, 1 << L_W_SCALE | 1 << L_W_ZERO | 1 << L_R_SCALE | 1 << L_R_ZERO));
-    FR_TRY(fr_inputs_among(node, 1 << L_W | 1 << L_R | 1 << L_W_ZERO | 1 << L_R_ZERO, FR_BYTES));
-    return fr_inputs_among(node, 1 << 0 | 1 << L_W_SCALE | 1 << L_R_SCALE, FLOAT32S);
+    FR_TRY(require_inputs(node, FR_INPUT(L_W_SCALE) | FR_INPUT(L_W_ZERO) | FR_INPUT(L_R_SCALE) | FR_INPUT(L_R_ZERO)));
+    FR_TRY(fr_inputs_among(node, FR_INPUT(L_W) | FR_INPUT(L_R) | FR_INPUT(L_W_ZERO) | FR_INPUT(L_R_ZERO), FR_BYTES));
+    return fr_inputs_among(node, FR_INPUT(0) | FR_INPUT(L_W_SCALE) | FR_INPUT(L_R_SCALE), FLOAT32S);
 }
 
 // From [directions, inputs, gates * hidden], with parameters for each direction or column, to LSTM's layout.
-static fr_edge *lstm_weights(fr_builder *b, fr_edge *levels, fr_edge *scale, fr_edge *zero_point) {
-    fr_edge *shape = FR_CONCAT(b, 0, fr_emit_size(b, levels, 0), FR_INTS(b, 1, -1));
+static fr_edge *lstm_weights(fr_builder *b, fr_edge *quantised, fr_edge *scale, fr_edge *zero_point) {
+    fr_edge *shape = FR_CONCAT(b, 0, fr_emit_size(b, quantised, 0), FR_INTS(b, 1, -1));
     fr_edge *zero = fr_emit_reshape(b, fr_emit_cast(b, zero_point, FERRULE_FLOAT32), shape);
-    fr_edge *centred = FR_EMIT(b, OP_Sub, fr_emit_cast(b, levels, FERRULE_FLOAT32), zero);
+    fr_edge *centred = FR_EMIT(b, OP_Sub, fr_emit_cast(b, quantised, FERRULE_FLOAT32), zero);
     return FR_TRANSPOSE(b, FR_EMIT(b, OP_Mul, centred, fr_emit_reshape(b, scale, shape)), 0, 2, 1);
 }
 
@@ -112,7 +112,7 @@ static fr_status lstm_expand(fr_builder *b, fr_node *node) {
 
 // ---- The QLinear family ----
 
-// An operand is three inputs from `first`: levels, scale and zero point.
+// An operand is three inputs, from `first` on: its quantised values, its scale and its zero point.
 static fr_edge *dequantised(fr_builder *b, const fr_node *node, int first) {
     return FR_EMIT(b, OP_DequantizeLinear, node->inputs[first], node->inputs[first + 1],
                    fr_node_input(node, first + 2));
@@ -120,34 +120,34 @@ static fr_edge *dequantised(fr_builder *b, const fr_node *node, int first) {
 
 // Input `scale` is followed by the zero point.
 static fr_status emit_quantised(fr_builder *b, fr_node *node, fr_edge *y, int scale, ferrule_dtype dtype) {
-    FR_TRY(require_inputs(node, 1u << scale));
+    FR_TRY(require_inputs(node, FR_INPUT(scale)));
     FR_TRY(fr_expect_dtype(node, scale + 1, FERRULE_BIT(dtype)));
     fr_edge *zero_point = fr_node_input(node, scale + 1) ? node->inputs[scale + 1] : fr_emit_scalar(b, dtype, 0);
     fr_emit_result(b, node, 0, FR_EMIT(b, OP_QuantizeLinear, y, node->inputs[scale], zero_point));
     return NULL;
 }
 
-// The output is like the input that `variant` names.
+// In this family, `variant` is the input whose type the output gets. By default that is the first.
+#define TYPED_BY_INPUT(index) (index)
+
 static fr_status linear_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_set_output_dtype(node, 0, fr_input_dtype(node, node->op->variant));
     return fr_expect_dtype(node, node->op->variant, FR_BYTES);
 }
 
-static fr_opcode float_op_of(const fr_node *node) {
-    return fr_opcode_find("", node->op_type + sizeof "QLinear" - 1);
-}
-
 static fr_status binary_expand(fr_builder *b, fr_node *node) {
-    FR_TRY(require_inputs(node, 1 << 3 | 1 << 4));
+    FR_TRY(require_inputs(node, FR_INPUT(3) | FR_INPUT(4)));
     fr_edge *left = dequantised(b, node, 0), *right = dequantised(b, node, 3);
-    return emit_quantised(b, node, FR_EMIT(b, float_op_of(node), left, right), 6, fr_input_dtype(node, 0));
+    return emit_quantised(b, node, FR_EMIT(b, fr_node_is(node, OP_MS_QLinearAdd) ? OP_Add : OP_Mul, left, right), 6,
+                          fr_input_dtype(node, 0));
 }
 
 static fr_status unary_expand(fr_builder *b, fr_node *node) {
     fr_edge *x = dequantised(b, node, 0);
     FR_WITH_ATTRIBUTES_OF(b, node, "alpha");
-    return emit_quantised(b, node, FR_EMIT(b, float_op_of(node), x), 3, fr_input_dtype(node, 0));
+    return emit_quantised(b, node, FR_EMIT(b, fr_node_is(node, OP_MS_QLinearSigmoid) ? OP_Sigmoid : OP_LeakyRelu, x), 3,
+                          fr_input_dtype(node, 0));
 }
 
 static fr_status softmax_expand(fr_builder *b, fr_node *node) {
@@ -174,7 +174,7 @@ static fr_status concat_expand(fr_builder *b, fr_node *node) {
     return emit_quantised(b, node, fr_emit_edge(b, OP_Concat, parts, count), 0, fr_input_dtype(node, 1));
 }
 
-// Axes 1 to `cut` - 1 change places with the rest: a `cut` of -1 brings the channels first, and one of 2 last.
+// Swaps axes 1 to `cut` - 1 with the axes after them. A `cut` of -1 turns NHWC into NCHW, and one of 2 turns it back.
 static fr_edge *move_channels(fr_builder *b, fr_edge *x, int cut) {
     fr_edge *batch = fr_emit_size(b, x, 0);
     fr_edge *moved = FR_TRANSPOSE(
@@ -210,8 +210,9 @@ static fr_status average_expand(fr_builder *b, fr_node *node) {
                      strncmp(ferrule_node_string(node, "auto_pad", ""), "SAME", 4) != 0;
     fr_edge *x = dequantised(b, node, 0);
     if (channels_last) x = move_channels(b, x, -1);
-    fr_edge *y = overhangs ? average_whole_windows(b, node, x, strides, rank)
-                           : emit_windowed(b, node, float_op_of(node), &x, 1, false);
+    fr_opcode pool = fr_node_is(node, OP_MS_QLinearAveragePool) ? OP_AveragePool : OP_GlobalAveragePool;
+    fr_edge *y =
+        overhangs ? average_whole_windows(b, node, x, strides, rank) : emit_windowed(b, node, pool, &x, 1, false);
     return emit_quantised(b, node, channels_last ? move_channels(b, y, 2) : y, 3, fr_input_dtype(node, 0));
 }
 
@@ -244,15 +245,17 @@ FR_OPERATOR(MS_QLinearLeakyRelu, 1, FR_INPUTS(2, 5), .types = linear_types, .exp
             FR_ATTRIBUTES({"alpha", ATTR_FLOAT}));
 FR_OPERATOR(MS_QLinearSoftmax, 1, FR_INPUTS(2, 5), .types = linear_types, .expand = softmax_expand,
             FR_ATTRIBUTES({"axis", ATTR_INT}, {"opset", ATTR_INT}));
-FR_OPERATOR(MS_QLinearWhere, 1, FR_INPUTS(9, 9), .variant = 1, .types = linear_types, .expand = where_expand);
-FR_OPERATOR(MS_QLinearConcat, 1, FR_INPUTS(5, FR_ANY_COUNT), .variant = 1, .types = linear_types,
+FR_OPERATOR(MS_QLinearWhere, 1, FR_INPUTS(9, 9), .variant = TYPED_BY_INPUT(1), .types = linear_types,
+            .expand = where_expand);
+FR_OPERATOR(MS_QLinearConcat, 1, FR_INPUTS(5, FR_ANY_COUNT), .variant = TYPED_BY_INPUT(1), .types = linear_types,
             .expand = concat_expand, FR_ATTRIBUTES({"axis", ATTR_INT}));
 FR_OPERATOR(MS_QLinearAveragePool, 1, FR_INPUTS(2, 5), .types = linear_types, .expand = average_expand,
             FR_ATTRIBUTES(FR_WINDOW_ATTRIBUTES, {"ceil_mode", ATTR_SWITCH}, {"channels_last", ATTR_INT},
                           {"count_include_pad", ATTR_SWITCH}));
 FR_OPERATOR(MS_QLinearGlobalAveragePool, 1, FR_INPUTS(5, 5), .types = linear_types, .expand = average_expand,
             FR_ATTRIBUTES({"channels_last", ATTR_INT}));
-FR_OPERATOR(MS_QLinearConv, 1, FR_INPUTS(8, 9), .variant = 7, .types = linear_types, .expand = conv_expand,
-            .flags = FR_OP_HEAVY, FR_ATTRIBUTES(FR_CONV_ATTRIBUTES, {"channels_last", ATTR_INT}));
+FR_OPERATOR(MS_QLinearConv, 1, FR_INPUTS(8, 9), .variant = TYPED_BY_INPUT(7), .types = linear_types,
+            .expand = conv_expand, .flags = FR_OP_HEAVY,
+            FR_ATTRIBUTES(FR_CONV_ATTRIBUTES, {"channels_last", ATTR_INT}));
 FR_OPERATOR(MS_NhwcMaxPool, 1, FR_INPUTS(1, 1), .types = linear_types, .expand = max_pool_expand,
             FR_ATTRIBUTES(FR_WINDOW_ATTRIBUTES, {"ceil_mode", ATTR_SWITCH}, {"dilations", ATTR_INTS}));

@@ -25,7 +25,7 @@ fr_status fr_nbits_of(const fr_node *node, fr_nbits *layout) {
     FR_CHECK_MODEL(block >= 16 && block <= 1 << 30 && (block & (block - 1)) == 0,
                    "'block_size' must be a power of 2, and at least 16");
     FR_CHECK_SUPPORT(!ferrule_node_int(node, "weight_prepacked", 0), "'weight_prepacked' is not supported");
-    int64_t accuracy = ferrule_node_int(node, "accuracy_level", 0); // the least that is allowed, so any is met
+    int64_t accuracy = ferrule_node_int(node, "accuracy_level", 0); // a lower bound, which float32 always meets
     FR_CHECK_SUPPORT(accuracy >= 0 && accuracy <= 4, "'accuracy_level' is %" PRId64 ", not from 0 to 4", accuracy);
     *layout = (fr_nbits){.n = n, .k = k, .block = block, .blocks = fr_ceil_div(k, block)};
     FR_TRY(read_bits(node, &layout->bits));
@@ -38,9 +38,11 @@ static fr_status matmul_types(fr_node *node, fr_arena *arena) {
     fr_nbits layout;
     fr_type_outputs_as_input(node);
     FR_TRY(fr_nbits_of(node, &layout));
-    const fr_edge *levels = node->inputs[FR_NBITS_B];
-    FR_CHECK_SUPPORT(!levels->weight || fr_shape_count(&levels->shape) > 0, "a constant, empty 'B' is not supported");
-    FR_TRY(fr_inputs_alike(node, 1 << FR_NBITS_A | 1 << FR_NBITS_SCALES | 1 << FR_NBITS_BIAS, FR_FLOATS));
+    const fr_edge *quantised = node->inputs[FR_NBITS_B];
+    FR_CHECK_SUPPORT(!quantised->weight || fr_shape_count(&quantised->shape) > 0,
+                     "a constant, empty 'B' is not supported");
+    FR_TRY(
+        fr_inputs_alike(node, FR_INPUT(FR_NBITS_A) | FR_INPUT(FR_NBITS_SCALES) | FR_INPUT(FR_NBITS_BIAS), FR_FLOATS));
     FR_TRY(fr_expect_dtype(node, FR_NBITS_B, FERRULE_BIT(FERRULE_UINT8)));
     FR_TRY(fr_expect_dtype(node, FR_NBITS_ZERO_POINTS, FERRULE_BIT(FERRULE_UINT8) | FR_FLOATS));
     return fr_expect_dtype(node, FR_NBITS_GROUPS, FERRULE_BIT(FERRULE_INT32));
@@ -64,10 +66,10 @@ static bool is_omitted(const fr_call *call) {
 
 static fr_status matmul_shapes(fr_call *call) {
     fr_nbits w;
-    fr_product product;
+    fr_matmul_sizes sizes;
     FR_TRY(fr_nbits_of(call->node, &w));
-    FR_TRY(fr_product_of(&call->in[0]->shape, &FR_SHAPE(w.k, w.n), &product));
-    call->out[0].shape = product.output;
+    FR_TRY(fr_matmul_sizes_of(&call->in[0]->shape, &FR_SHAPE(w.k, w.n), &sizes));
+    call->out[0].shape = sizes.output;
     FR_TRY(fr_input_has_shape(call, FR_NBITS_BIAS, FR_SHAPE(w.n)));
     if (is_omitted(call)) return NULL;
     FR_TRY(input_has_rows(call, FR_NBITS_B, w.n, w.blocks * w.block * w.bits / 8));
@@ -83,7 +85,7 @@ static float zero_point_at(const fr_call *call, const fr_nbits *w, int64_t colum
     const fr_tensor *zero_points = fr_call_input(call, FR_NBITS_ZERO_POINTS);
     if (!zero_points) return (float)(1 << (w->bits - 1));
     if (!zero_points_are_packed(call)) return (float)fr_get_real(zero_points, column * w->blocks + block);
-    return (float)fr_packed_level((const uint8_t *)zero_points->data + column * w->zero_point_bytes, w->bits, block);
+    return (float)fr_packed_value((const uint8_t *)zero_points->data + column * w->zero_point_bytes, w->bits, block);
 }
 
 static fr_status unpack_column(const fr_call *call, const fr_nbits *w, int64_t column, float *values) {
@@ -95,7 +97,7 @@ static fr_status unpack_column(const fr_call *call, const fr_nbits *w, int64_t c
         float scale = (float)fr_get_real(call->in[FR_NBITS_SCALES], column * w->blocks + block);
         float zero_point = zero_point_at(call, w, column, block);
         for (int64_t k = first; k < fr_min(first + run, w->k); k++)
-            values[k] = ((float)fr_packed_level(call->in[FR_NBITS_B]->data, w->bits, start + k) - zero_point) * scale;
+            values[k] = ((float)fr_packed_value(call->in[FR_NBITS_B]->data, w->bits, start + k) - zero_point) * scale;
     }
     return NULL;
 }
@@ -144,7 +146,7 @@ static fr_status gather_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     int bits;
     fr_set_output_dtype(node, 0, fr_input_dtype(node, SCALES));
-    FR_TRY(fr_inputs_alike(node, 1 << TABLE | 1 << ZERO_POINTS, INTEGER_TABLES | FLOAT_TABLES));
+    FR_TRY(fr_inputs_alike(node, FR_INPUT(TABLE) | FR_INPUT(ZERO_POINTS), INTEGER_TABLES | FLOAT_TABLES));
     FR_CHECK_MODEL(!has_float_table(node) || !fr_node_input(node, ZERO_POINTS),
                    "a table of floats takes no zero points");
     if (!has_float_table(node)) {
@@ -190,10 +192,10 @@ static fr_status gather_shapes(fr_call *call) {
 }
 
 // Element `index` of a tensor whose rows have `width` elements, each padded to whole bytes if packed.
-static int64_t level_at(const fr_tensor *tensor, int bits, int64_t width, int64_t index) {
+static int64_t value_at(const fr_tensor *tensor, int bits, int64_t width, int64_t index) {
     if (bits == 8) return fr_get_int(tensor, index);
     const uint8_t *row = (const uint8_t *)tensor->data + index / width * fr_ceil_div(width * bits, 8);
-    return fr_packed_level(row, bits, index % width);
+    return fr_packed_value(row, bits, index % width);
 }
 
 // The index of the scale of an element. A float table's scales may be shared along any axis.
@@ -215,9 +217,9 @@ static float table_element(const fr_call *call, const quantised_table *t, int64_
         return (float)fr_get_real(call->in[TABLE], index) * (float)fr_get_real(call->in[SCALES], scale);
     int64_t zero_point = call->in[TABLE]->dtype == FERRULE_UINT8 ? 1 << (t->bits - 1) : 0;
     if (fr_call_input(call, ZERO_POINTS))
-        zero_point = level_at(call->in[ZERO_POINTS], t->bits, t->scales.dims[last], scale);
-    int64_t level = level_at(call->in[TABLE], t->bits, t->shape.dims[last], index);
-    return (float)(level - zero_point) * (float)fr_get_real(call->in[SCALES], scale);
+        zero_point = value_at(call->in[ZERO_POINTS], t->bits, t->scales.dims[last], scale);
+    int64_t quantised = value_at(call->in[TABLE], t->bits, t->shape.dims[last], index);
+    return (float)(quantised - zero_point) * (float)fr_get_real(call->in[SCALES], scale);
 }
 
 static fr_status gather_evaluate(fr_call *call) {
@@ -244,7 +246,7 @@ static uint32_t summed_axis(const fr_call *call) {
 }
 
 FR_OPERATOR(MS_MatMulNBits, 1, FR_INPUTS(3, 6), .types = matmul_types, .shapes = matmul_shapes,
-            .evaluate = matmul_evaluate, .flops = fr_product_flops, .flags = FR_OP_HEAVY, .mixed_axes = summed_axis,
+            .evaluate = matmul_evaluate, .flops = fr_matmul_flops, .flags = FR_OP_HEAVY, .mixed_axes = summed_axis,
             FR_ATTRIBUTES({"K", ATTR_INT}, {"N", ATTR_INT}, {"accuracy_level", ATTR_INT}, {"bits", ATTR_INT},
                           {"block_size", ATTR_INT}, {"weight_prepacked", ATTR_INT}));
 FR_OPERATOR(MS_GatherBlockQuantized, 1, FR_INPUTS(3, 4), .types = gather_types, .shapes = gather_shapes,

@@ -16,7 +16,7 @@ typedef struct fr_nbits {
 
 fr_status fr_nbits_of(const fr_node *node, fr_nbits *layout);
 
-static inline int fr_packed_level(const uint8_t *bytes, int bits, int64_t index) {
+static inline int fr_packed_value(const uint8_t *bytes, int bits, int64_t index) {
     return bytes[index * bits / 8] >> (index * bits % 8) & ((1 << bits) - 1);
 }
 

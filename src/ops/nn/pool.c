@@ -16,7 +16,7 @@ static fr_status pool_types(fr_node *node, fr_arena *arena) {
     fr_set_output_dtype(node, 1, FERRULE_INT64);
     FR_CHECK_MODEL(ferrule_node_int(node, "p", 2) >= 1, "'p' must be at least 1");
     FR_TRY(fr_check_auto_pad(node));
-    return fr_inputs_among(node, 1, FR_FLOATS | (node->op->variant == POOL_MAX ? FR_BYTES : 0));
+    return fr_inputs_among(node, FR_INPUT(0), FR_FLOATS | (node->op->variant == POOL_MAX ? FR_BYTES : 0));
 }
 
 static fr_status pool_shapes(fr_call *call) {
@@ -148,8 +148,8 @@ static double global_flops(const fr_call *call) {
 static fr_status unpool_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_type_outputs_as_input(node);
-    FR_TRY(fr_inputs_among(node, 1 << 0, FR_FLOATS));
-    return fr_inputs_among(node, 1 << 1 | 1 << 2, FERRULE_BIT(FERRULE_INT64));
+    FR_TRY(fr_inputs_among(node, FR_INPUT(0), FR_FLOATS));
+    return fr_inputs_among(node, FR_INPUT(1) | FR_INPUT(2), FERRULE_BIT(FERRULE_INT64));
 }
 
 static fr_status unpool_shapes(fr_call *call) {

@@ -7,7 +7,7 @@
 #include "ops/nn/reals.h"
 #include "ops/row_rules.h"
 
-#define LEVEL_TYPES                                                                                                 \
+#define QUANTISED_TYPES                                                                                             \
     (FR_BYTES | FR_FLOAT8S | FERRULE_BIT(FERRULE_INT16) | FERRULE_BIT(FERRULE_UINT16) | FERRULE_BIT(FERRULE_INT4) | \
      FERRULE_BIT(FERRULE_UINT4) | FERRULE_BIT(FERRULE_INT2) | FERRULE_BIT(FERRULE_UINT2) |                          \
      FERRULE_BIT(FERRULE_FLOAT4_E2M1) | FERRULE_BIT(FERRULE_FLOAT6_E2M3) | FERRULE_BIT(FERRULE_FLOAT6_E3M2) |       \
@@ -31,11 +31,11 @@ fr_status fr_quantisation_of(const fr_node *node, const fr_shape *x, const fr_sh
     return NULL;
 }
 
-int64_t fr_quantised_level(float value, int64_t zero_point, ferrule_dtype dtype) {
-    int64_t levels = INT64_C(1) << fr_dtype_bits(dtype), lowest = fr_dtype_is_signed(dtype) ? -levels / 2 : 0;
-    double level = (double)rintf(value) + (double)zero_point;
-    if (!(level > (double)lowest)) return lowest;
-    return level < (double)(lowest + levels) ? (int64_t)level : lowest + levels - 1;
+int64_t fr_quantise_value(float value, int64_t zero_point, ferrule_dtype dtype) {
+    int64_t range = INT64_C(1) << fr_dtype_bits(dtype), lowest = fr_dtype_is_signed(dtype) ? -range / 2 : 0;
+    double rounded = (double)rintf(value) + (double)zero_point;
+    if (!(rounded > (double)lowest)) return lowest;
+    return rounded < (double)(lowest + range) ? (int64_t)rounded : lowest + range - 1;
 }
 
 static fr_status quantise_types(fr_node *node, fr_arena *arena) {
@@ -44,16 +44,16 @@ static fr_status quantise_types(fr_node *node, fr_arena *arena) {
     FR_TRY(fr_expect_dtype(node, 1, SCALE_TYPES));
     ferrule_dtype dtype = fr_node_input(node, 2) ? fr_input_dtype(node, 2) : FERRULE_UINT8;
     if (ferrule_node_int(node, "output_dtype", 0))
-        FR_TRY(fr_dtype_attribute(node, "output_dtype", dtype, LEVEL_TYPES, &dtype));
+        FR_TRY(fr_dtype_attribute(node, "output_dtype", dtype, QUANTISED_TYPES, &dtype));
     if (ferrule_node_int(node, "precision", 0))
         FR_TRY(fr_dtype_attribute(node, "precision", FERRULE_FLOAT32, FR_FLOATS, &(ferrule_dtype){0}));
     fr_set_output_dtype(node, 0, dtype);
-    return fr_expect_dtype(node, 2, LEVEL_TYPES & FERRULE_BIT(dtype));
+    return fr_expect_dtype(node, 2, QUANTISED_TYPES & FERRULE_BIT(dtype));
 }
 
 static fr_status dequantise_types(fr_node *node, fr_arena *arena) {
     (void)arena;
-    FR_TRY(fr_expect_dtype(node, 0, LEVEL_TYPES));
+    FR_TRY(fr_expect_dtype(node, 0, QUANTISED_TYPES));
     FR_TRY(fr_expect_dtype(node, 1, SCALE_TYPES));
     ferrule_dtype dtype = fr_dtype_in(fr_input_dtype(node, 1), FR_FLOATS) ? fr_input_dtype(node, 1) : FERRULE_FLOAT32;
     if (ferrule_node_int(node, "output_dtype", 0))
@@ -109,7 +109,7 @@ static void quantise_one(const fr_call *call, int64_t index, float scale, double
     float x = rounded_to(how->precision, (float)fr_get_real(call->in[0], index));
     float quotient = rounded_to(how->precision, x / rounded_to(how->precision, scale));
     if (fr_dtype_is_integer(y->dtype))
-        fr_set_int(y, index, fr_quantised_level(quotient, (int64_t)zero_point, y->dtype));
+        fr_set_int(y, index, fr_quantise_value(quotient, (int64_t)zero_point, y->dtype));
     else if (how->saturate)
         fr_set_real(y, index, quotient + zero_point);
     else
@@ -153,10 +153,10 @@ static fr_status dynamic_evaluate(fr_call *call) {
         greatest = x[i] > greatest ? x[i] : greatest;
     }
     float scale = greatest == least ? 1 : (greatest - least) / 255;
-    int64_t zero_point = fr_quantised_level(-least / scale, 0, FERRULE_UINT8);
+    int64_t zero_point = fr_quantise_value(-least / scale, 0, FERRULE_UINT8);
     uint8_t *y = call->out[0].data;
     for (int64_t i = 0; i < count && fr_call_output(call, 0); i++)
-        y[i] = (uint8_t)fr_quantised_level(x[i] / scale, zero_point, FERRULE_UINT8);
+        y[i] = (uint8_t)fr_quantise_value(x[i] / scale, zero_point, FERRULE_UINT8);
     if (fr_call_output(call, 1)) fr_set_real(&call->out[1], 0, scale);
     if (fr_call_output(call, 2)) fr_set_int(&call->out[2], 0, zero_point);
     return NULL;

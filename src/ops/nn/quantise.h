@@ -1,4 +1,4 @@
-// Linear quantisation: real = (level - zero point) * scale.
+// Linear quantisation: real = (quantised - zero point) * scale.
 #ifndef FR_OPS_NN_QUANTISE_H
 #define FR_OPS_NN_QUANTISE_H
 
@@ -23,7 +23,8 @@ static inline int64_t fr_scale_index(const fr_quantisation *q, int64_t outer, in
     return (outer * fr_ceil_div(q->length, q->block) + along / q->block) * q->inner + inner;
 }
 
-// Rounds to the nearest even, adds the zero point, and saturates to the integer type. NaN gives its lowest level.
-int64_t fr_quantised_level(float value, int64_t zero_point, ferrule_dtype dtype);
+// Rounds to the nearest even, adds the zero point, and saturates to the integer type. NaN gives the type's lowest
+// value.
+int64_t fr_quantise_value(float value, int64_t zero_point, ferrule_dtype dtype);
 
 #endif

@@ -2,7 +2,8 @@
 
 #include "base/numbers.h"
 
-// The product takes a block of its right operand at a time: in the first-level cache, with a row's sums in registers.
+// The matmul takes one block of its right operand at a time, so that the block stays in the L1 cache and a row's sums
+// stay in registers.
 enum { BLOCK_ROWS = 128, BLOCK_COLUMNS = 16 };
 
 double *fr_zeros(const fr_call *call, int64_t count) {

@@ -95,8 +95,8 @@ static fr_status recurrent_types(fr_node *node, fr_arena *arena) {
     for (size_t i = 0; names && i < names->count; i++) FR_TRY(function_named(names->strings[i].bytes, &(size_t){0}));
     FR_TRY(direction_of(node, &(int){0}));
     fr_type_outputs_as_input(node);
-    FR_TRY(fr_inputs_among(node, 1 << IN_LENGTHS, FERRULE_BIT(FERRULE_INT32)));
-    return fr_inputs_alike(node, ~(1u << IN_LENGTHS), FR_FLOATS);
+    FR_TRY(fr_inputs_among(node, FR_INPUT(IN_LENGTHS), FERRULE_BIT(FERRULE_INT32)));
+    return fr_inputs_alike(node, ~FR_INPUT(IN_LENGTHS), FR_FLOATS);
 }
 
 static fr_status recurrence_of_call(const fr_call *call, fr_recurrence *r) {
@@ -163,7 +163,7 @@ static void carry(const walk *w, const double *state, int first, int count) {
     fr_multiply_add(state, 1, &transposed, w->carried + first * n);
 }
 
-// In the steps, `fed` is what the input adds to each gate.
+// In the functions for one time step, `fed` is the input's contribution to each gate.
 static void rnn_step(const walk *w, const double *fed) {
     carry(w, w->h, 0, 1);
     for (int64_t j = 0; j < w->r->hidden; j++) w->h[j] = gate(w, 0, fed[j] + w->carried[j]);
@@ -198,7 +198,7 @@ static void lstm_step(const walk *w, const double *fed) {
     }
 }
 
-// `fed` has a row for each of X's.
+// Runs one sequence in one direction. `fed` has a row of gate inputs for each row of X.
 static fr_status walk_row(const fr_call *call, const walk *w, int64_t row, const double *fed, double *y) {
     static void (*const steps[])(const walk *, const double *) = {rnn_step, gru_step, lstm_step};
     const fr_recurrence *r = w->r;
@@ -280,4 +280,5 @@ FR_OPERATOR(GRU, 1, RECURRENT(FR_CELL_GRU), .max_inputs = 6, .max_outputs = 2,
             FR_HISTORY({7, FR_REDEFINED}));
 FR_OPERATOR(LSTM, 1, RECURRENT(FR_CELL_LSTM), .max_inputs = 8, .max_outputs = 3,
             FR_ATTRIBUTES(FR_RECURRENT_ATTRIBUTES, {"input_forget", ATTR_SWITCH},
-                          {"output_sequence", ATTR_INT, .until = 7}, {"layout", ATTR_SWITCH, .since = 14}));
+                          {"output_sequence", ATTR_INT, .until = 7}, {"layout", ATTR_SWITCH, .since = 14}),
+            FR_HISTORY({7, FR_REDEFINED, .only_with = "output_sequence"}));

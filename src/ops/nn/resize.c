@@ -114,7 +114,8 @@ fr_status fr_resize_of(const fr_call *call, fr_resize *r) {
     return NULL;
 }
 
-// In float32, as the frameworks that export models have it, so that "nearest" breaks ties their way.
+// Coordinates are computed in float32, as in the frameworks that export models, so that "nearest" breaks ties their
+// way.
 static float source_position(const fr_resize *r, int axis, int64_t position) {
     float x = (float)position, scale = r->scale[axis];
     float from = (float)r->input.dims[axis], to = (float)r->output.dims[axis];
@@ -205,7 +206,7 @@ static fr_status resize_types(fr_node *node, fr_arena *arena) {
     FR_TRY(policy_of(node, &(int){0}));
     FR_TRY(fr_expect_dtype(node, 0, r.transform == CROP ? FR_REALS : FR_ANY_DTYPE));
     if (r.mode != FR_RESIZE_NEAREST) FR_TRY(fr_expect_dtype(node, 0, FR_NUMBERS));
-    FR_TRY(fr_inputs_among(node, 1 << IN_ROI | 1 << IN_SCALES, FR_FLOATS));
+    FR_TRY(fr_inputs_among(node, FR_INPUT(IN_ROI) | FR_INPUT(IN_SCALES), FR_FLOATS));
     return fr_expect_dtype(node, IN_SIZES, FERRULE_BIT(FERRULE_INT64));
 }
 
@@ -255,8 +256,8 @@ static fr_status interpolate(const fr_call *call, const fr_resize *r, const fr_r
                 FR_TRY(filter_axis(call, &filters[axis], axis, &shape, &x));
     ferrule_dtype dtype = call->in[0]->dtype;
     if (fr_dtype_is_integer(dtype)) {
-        double levels = ldexp(1, fr_dtype_bits(dtype)), lowest = fr_dtype_is_signed(dtype) ? -levels / 2 : 0;
-        for (int64_t i = 0; i < fr_shape_count(&shape); i++) x[i] = fmin(fmax(rint(x[i]), lowest), lowest + levels - 1);
+        double range = ldexp(1, fr_dtype_bits(dtype)), lowest = fr_dtype_is_signed(dtype) ? -range / 2 : 0;
+        for (int64_t i = 0; i < fr_shape_count(&shape); i++) x[i] = fmin(fmax(rint(x[i]), lowest), lowest + range - 1);
     }
     fr_output_reals(call, 0, x);
     return NULL;

@@ -48,10 +48,10 @@ static fr_status rotary_types(fr_node *node, fr_arena *arena) {
     float scale = ferrule_node_float(node, "scale", 1);
     FR_CHECK_SUPPORT(scale == 1 || scale == 0, "a 'scale' of %g is not supported", (double)scale);
     FR_TRY(fr_expect_dtype(node, positions_input(node), FERRULE_BIT(FERRULE_INT64)));
-    return fr_inputs_alike(node, ~(1u << positions_input(node)), FR_FLOATS);
+    return fr_inputs_alike(node, ~FR_INPUT(positions_input(node)), FR_FLOATS);
 }
 
-// A single position is that of the first of `length`.
+// If only one position is given, it is that of the first token, and the others count up from it.
 static fr_edge *spell_out_positions(fr_builder *b, fr_edge *given, fr_edge *length) {
     fr_edge *is_single = FR_EMIT(b, OP_Equal, FR_EMIT(b, OP_Size, given), FR_INTS(b, 1));
     fr_edge *steps = FR_EMIT(b, OP_Mul, fr_emit_range(b, length), fr_emit_cast(b, is_single, FERRULE_INT64));

@@ -27,7 +27,7 @@ double fr_sample(const double *plane, const int64_t *dims, int rank, const fr_ta
     return sum;
 }
 
-// Where a place that may be outside the axis reads; -1 for a zero.
+// The index to read for a position that may be outside the axis, or -1 if the padding there is zero.
 static int64_t pad_place(const sampling *how, int64_t place, int64_t size) {
     if (place >= 0 && place < size) return place;
     if (how->padding == ZEROS || size == 0) return -1;

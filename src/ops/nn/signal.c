@@ -56,14 +56,14 @@ static void transform_part(const fourier *f, const phasor *x, int64_t step, int6
     }
 }
 
-// Numbers of one or two parts that lie `step` numbers apart in a tensor.
-typedef struct lane {
+// A series of real or complex numbers that lie `step` numbers apart in a tensor.
+typedef struct series {
     const fr_tensor *tensor;
     int64_t first, step, count, parts;
-} lane;
+} series;
 
 // Cuts the signal short, or pads it with zeros.
-static void load_signal(const fourier *f, lane x) {
+static void load_signal(const fourier *f, series x) {
     memset(f->signal, 0, f->length * sizeof *f->signal);
     for (int64_t i = 0; i < fr_min(x.count, f->length); i++) {
         int64_t at = (x.first + i * x.step) * x.parts;
@@ -71,7 +71,7 @@ static void load_signal(const fourier *f, lane x) {
     }
 }
 
-static void transform_into(const fourier *f, double factor, lane y) {
+static void transform_into(const fourier *f, double factor, series y) {
     transform_part(f, f->signal, 1, f->length, f->spectrum);
     for (int64_t i = 0; i < y.count; i++) {
         int64_t at = (y.first + i * y.step) * y.parts;
@@ -119,10 +119,10 @@ static fr_status dft_shapes(fr_call *call) {
     return NULL;
 }
 
-static lane lane_of(const fr_tensor *tensor, int axis, int64_t index) {
+static series series_of(const fr_tensor *tensor, int axis, int64_t index) {
     const fr_shape *shape = &tensor->shape;
     int64_t inner = fr_shape_span(shape, axis + 1, shape->rank - 1), count = shape->dims[axis];
-    return (lane){tensor, index / inner * count * inner + index % inner, inner, count, shape->dims[shape->rank - 1]};
+    return (series){tensor, index / inner * count * inner + index % inner, inner, count, shape->dims[shape->rank - 1]};
 }
 
 static fr_status dft_evaluate(fr_call *call) {
@@ -132,10 +132,10 @@ static fr_status dft_evaluate(fr_call *call) {
     FR_TRY(fourier_create(call, d.length, d.inverse, &f));
     const fr_shape *y = &call->out[0].shape;
     for (int64_t i = 0; i < fr_shape_span(y, 0, y->rank - 1) / y->dims[d.axis]; i++) {
-        load_signal(&f, lane_of(call->in[0], d.axis, i));
+        load_signal(&f, series_of(call->in[0], d.axis, i));
         for (int64_t k = d.length / 2 + 1; d.inverse && d.onesided && k < d.length; k++)
             f.signal[k] = (phasor){f.signal[d.length - k].re, -f.signal[d.length - k].im};
-        transform_into(&f, d.inverse ? 1 / (double)d.length : 1, lane_of(&call->out[0], d.axis, i));
+        transform_into(&f, d.inverse ? 1 / (double)d.length : 1, series_of(&call->out[0], d.axis, i));
     }
     return NULL;
 }
@@ -150,8 +150,8 @@ enum { SIGNAL, FRAME_STEP, WINDOW, FRAME_LENGTH };
 static fr_status stft_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     fr_type_outputs_as_input(node);
-    FR_TRY(fr_inputs_alike(node, 1 << SIGNAL | 1 << WINDOW, FR_FLOATS));
-    return fr_inputs_among(node, 1 << FRAME_STEP | 1 << FRAME_LENGTH, FR_INDICES);
+    FR_TRY(fr_inputs_alike(node, FR_INPUT(SIGNAL) | FR_INPUT(WINDOW), FR_FLOATS));
+    return fr_inputs_among(node, FR_INPUT(FRAME_STEP) | FR_INPUT(FRAME_LENGTH), FR_INDICES);
 }
 
 typedef struct framing {
@@ -192,10 +192,10 @@ static fr_status stft_evaluate(fr_call *call) {
     const int64_t *dims = call->out[0].shape.dims;
     for (int64_t i = 0; i < dims[0] * dims[1]; i++) {
         int64_t first = i / dims[1] * call->in[SIGNAL]->shape.dims[1] + i % dims[1] * frames.step;
-        load_signal(&f, (lane){call->in[SIGNAL], first, 1, frames.length, frames.parts});
+        load_signal(&f, (series){call->in[SIGNAL], first, 1, frames.length, frames.parts});
         for (int64_t k = 0; k < frames.length; k++)
             f.signal[k] = (phasor){f.signal[k].re * window[k], f.signal[k].im * window[k]};
-        transform_into(&f, 1, lane_of(&call->out[0], 2, i));
+        transform_into(&f, 1, series_of(&call->out[0], 2, i));
     }
     return NULL;
 }
@@ -203,14 +203,14 @@ static fr_status stft_evaluate(fr_call *call) {
 enum { MEL_BINS, DFT_LENGTH, SAMPLE_RATE, LOWER_EDGE, UPPER_EDGE };
 enum { HANN, HAMMING, BLACKMAN };
 
-// For the windows too, which have only the first input.
+// The type rule of MelWeightMatrix, and of the window functions, which have only the first input.
 static fr_status generator_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     ferrule_dtype dtype;
     FR_TRY(fr_dtype_attribute(node, "output_datatype", FERRULE_FLOAT32, FR_NUMBERS, &dtype));
     fr_set_output_dtype(node, 0, dtype);
-    FR_TRY(fr_inputs_among(node, 1 << MEL_BINS | 1 << DFT_LENGTH | 1 << SAMPLE_RATE, FR_INDICES));
-    return fr_inputs_among(node, 1 << LOWER_EDGE | 1 << UPPER_EDGE, FR_FLOATS);
+    FR_TRY(fr_inputs_among(node, FR_INPUT(MEL_BINS) | FR_INPUT(DFT_LENGTH) | FR_INPUT(SAMPLE_RATE), FR_INDICES));
+    return fr_inputs_among(node, FR_INPUT(LOWER_EDGE) | FR_INPUT(UPPER_EDGE), FR_FLOATS);
 }
 
 static fr_status window_shapes(fr_call *call) {

@@ -30,15 +30,15 @@ static fr_status integer_types(fr_node *node, fr_arena *arena) {
     operands at = operands_of(node);
     FR_TRY(fr_check_auto_pad(node));
     fr_set_output_dtype(node, 0, requantises(node) ? fr_input_dtype(node, Y_ZERO) : FERRULE_INT32);
-    FR_TRY(fr_inputs_alike(node, 1 | 1 << at.x_zero, FR_BYTES));
-    FR_TRY(fr_inputs_alike(node, 1 << at.w | 1 << at.w_zero, FR_BYTES));
+    FR_TRY(fr_inputs_alike(node, FR_INPUT(0) | FR_INPUT(at.x_zero), FR_BYTES));
+    FR_TRY(fr_inputs_alike(node, FR_INPUT(at.w) | FR_INPUT(at.w_zero), FR_BYTES));
     if (!requantises(node)) return NULL;
-    FR_TRY(fr_inputs_alike(node, 1 << X_SCALE | 1 << W_SCALE | 1 << Y_SCALE, FR_FLOATS));
+    FR_TRY(fr_inputs_alike(node, FR_INPUT(X_SCALE) | FR_INPUT(W_SCALE) | FR_INPUT(Y_SCALE), FR_FLOATS));
     FR_TRY(fr_expect_dtype(node, Y_ZERO, FR_BYTES));
     return fr_expect_dtype(node, BIAS, FERRULE_BIT(FERRULE_INT32));
 }
 
-// A scale or zero point, reshaped so that it broadcasts: a vector runs along the axis with `after` axes behind it.
+// Reshapes a scale or zero point so that it broadcasts. A vector gets `after` trailing axes of size 1.
 static fr_tensor parameter_of(const fr_call *call, int input, int after) {
     static uint8_t zero;
     const fr_tensor *given = fr_call_input(call, input);
@@ -74,7 +74,7 @@ static fr_status write_sums(fr_call *call, const double *sums, const fr_shape *s
     int64_t y_zero = fr_get_int(call->in[Y_ZERO], 0);
     for (int64_t i = 0; i < count; i++) {
         float factor = (float)x_scales[i] * (float)w_scales[i] / y_scale;
-        fr_set_int(y, i, fr_quantised_level((float)(int32_t)(int64_t)sums[i] * factor, y_zero, y->dtype));
+        fr_set_int(y, i, fr_quantise_value((float)(int32_t)(int64_t)sums[i] * factor, y_zero, y->dtype));
     }
     return NULL;
 }
@@ -84,7 +84,7 @@ static fr_status check_output_parameters(const fr_call *call) {
     return fr_input_is_single(call, Y_ZERO);
 }
 
-// A parameter of a matrix operand is single, or varies by row on the left and by column on the right.
+// A scale or zero point is a scalar, or has one value for each row of the left operand or each column of the right.
 static fr_status check_matrix_parameter(const fr_call *call, int input, int operand) {
     bool left = operand == 0;
     fr_shape shape = parameter_of(call, input, left).shape, most = call->in[operand]->shape, joined;
@@ -100,9 +100,9 @@ static fr_status check_matrix_parameter(const fr_call *call, int input, int oper
 
 static fr_status matmul_shapes(fr_call *call) {
     operands at = operands_of(call->node);
-    fr_product product;
-    FR_TRY(fr_product_of(&call->in[0]->shape, &call->in[at.w]->shape, &product));
-    call->out[0].shape = product.output;
+    fr_matmul_sizes sizes;
+    FR_TRY(fr_matmul_sizes_of(&call->in[0]->shape, &call->in[at.w]->shape, &sizes));
+    call->out[0].shape = sizes.output;
     FR_TRY(check_matrix_parameter(call, at.x_zero, 0));
     FR_TRY(check_matrix_parameter(call, at.w_zero, at.w));
     if (!requantises(call->node)) return NULL;
@@ -116,13 +116,13 @@ static fr_status matmul_evaluate(fr_call *call) {
     fr_tensor a = {FERRULE_FLOAT64, call->in[0]->shape, centred(call, 0, parameter_of(call, at.x_zero, 1))};
     fr_tensor b = {FERRULE_FLOAT64, call->in[at.w]->shape, centred(call, at.w, parameter_of(call, at.w_zero, 0))};
     FR_NEED(a.data && b.data);
-    fr_product product;
+    fr_matmul_sizes sizes;
     double *sums = NULL;
-    FR_TRY(fr_product_of(&a.shape, &b.shape, &product));
-    FR_TRY(fr_product_sums(call, &a, &b, &sums));
-    fr_shape matrices = product.batch;
-    matrices.dims[matrices.rank++] = product.m;
-    matrices.dims[matrices.rank++] = product.n;
+    FR_TRY(fr_matmul_sizes_of(&a.shape, &b.shape, &sizes));
+    FR_TRY(fr_matmul_sums(call, &a, &b, &sums));
+    fr_shape matrices = sizes.batch;
+    matrices.dims[matrices.rank++] = sizes.m;
+    matrices.dims[matrices.rank++] = sizes.n;
     return write_sums(call, sums, &matrices, parameter_of(call, X_SCALE, 1), parameter_of(call, W_SCALE, 0));
 }
 
@@ -158,8 +158,8 @@ static double conv_flops(const fr_call *call) {
     return fr_conv_flops(call, operands_of(call->node).w);
 }
 
-#define MATMUL                                                                                               \
-    .types = integer_types, .shapes = matmul_shapes, .evaluate = matmul_evaluate, .flops = fr_product_flops, \
+#define MATMUL                                                                                              \
+    .types = integer_types, .shapes = matmul_shapes, .evaluate = matmul_evaluate, .flops = fr_matmul_flops, \
     .flags = FR_OP_HEAVY, .rows = fr_rows_matmul
 #define CONV                                                                                       \
     .types = integer_types, .shapes = conv_shapes, .evaluate = conv_evaluate, .flops = conv_flops, \

@@ -22,6 +22,39 @@ static void every_descriptor_is_whole_and_found(void **state) {
     assert_null(fr_op_find("com.example", "Add", 13));
 }
 
+static ferrule_meaning moved(fr_opcode opcode, int inputs, const char *attribute, int from, int to) {
+    fr_edge edge = {0}, *edges[] = {&edge, &edge, &edge, &edge};
+    fr_node node = {.domain = "",
+                    .opcode = opcode,
+                    .opset = from,
+                    .inputs = edges,
+                    .input_count = inputs,
+                    .attributes = &(fr_attribute){attribute},
+                    .attribute_count = attribute != NULL};
+    return ferrule_node_meaning_at(&node, to);
+}
+
+// The expected answers are from ONNX's changelog.
+static void history_says_which_nodes_may_change_opset(void **state) {
+    (void)state;
+    assert_int_equal(moved(OP_Softmax, 1, NULL, 13, 26), FERRULE_MEANING_SAME);
+    assert_int_equal(moved(OP_Softmax, 1, NULL, 12, 13), FERRULE_MEANING_CHANGED);
+    assert_int_equal(moved(OP_Softmax, 1, NULL, 13, 12), FERRULE_MEANING_CHANGED);
+    // Negative indices came at opset 11, which affects only a move backwards.
+    assert_int_equal(moved(OP_Gather, 2, NULL, 9, 26), FERRULE_MEANING_SAME);
+    assert_int_equal(moved(OP_Gather, 2, NULL, 26, 9), FERRULE_MEANING_CHANGED);
+    // The reductions "max" and "min" came at opset 18.
+    assert_int_equal(moved(OP_ScatterND, 3, NULL, 26, 16), FERRULE_MEANING_SAME);
+    assert_int_equal(moved(OP_ScatterND, 3, "reduction", 26, 16), FERRULE_MEANING_CHANGED);
+    // An attribute, an input or a whole operator that came later.
+    assert_int_equal(moved(OP_Reshape, 2, NULL, 26, 13), FERRULE_MEANING_SAME);
+    assert_int_equal(moved(OP_Reshape, 2, "allowzero", 26, 13), FERRULE_MEANING_UNKNOWN);
+    assert_int_equal(moved(OP_Pad, 3, NULL, 18, 13), FERRULE_MEANING_SAME);
+    assert_int_equal(moved(OP_Pad, 4, NULL, 18, 13), FERRULE_MEANING_UNKNOWN);
+    assert_int_equal(moved(OP_Gelu, 1, NULL, 26, 19), FERRULE_MEANING_UNKNOWN);
+    assert_int_equal(moved(OP_UNKNOWN, 1, NULL, 26, 19), FERRULE_MEANING_UNKNOWN);
+}
+
 static ferrule_value *scalar(ferrule_dtype dtype, void *element) {
     ferrule_value *value = NULL;
     assert_ok(fr_value_from_tensor(&(fr_tensor){.dtype = dtype, .data = element}, &value));
@@ -90,6 +123,7 @@ static void shape_arithmetic_needs_no_scratch(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_descriptor_is_whole_and_found),
+        cmocka_unit_test(history_says_which_nodes_may_change_opset),
         cmocka_unit_test(unknown_types_come_from_the_values),
         cmocka_unit_test(shape_arithmetic_needs_no_scratch),
     };

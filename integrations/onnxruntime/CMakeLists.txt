@@ -7,7 +7,7 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_library(ferrule_ort MODULE ${sources})
 target_include_directories(ferrule_ort SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
-target_link_libraries(ferrule_ort PRIVATE ferrule PkgConfig::CJSON)
+target_link_libraries(ferrule_ort PRIVATE ferrule)
 # The library's worker threads outlive the host's use of the plug-in, so its code must stay mapped.
 target_link_options(ferrule_ort PRIVATE LINKER:-z,nodelete)
 set_target_properties(ferrule_ort PROPERTIES INSTALL_RPATH $ORIGIN)

@@ -31,7 +31,7 @@ static bool starts_with(const ep_node *node, const char *name, const char *start
 }
 
 static const ep_value *at(const ep_values *values, size_t index) {
-    return index < values->count ? values->items[index] : NULL;
+    return index < values->count && values->items[index].info ? &values->items[index] : NULL;
 }
 
 static bool read_weight(const ep_value *value, ep_tensor *tensor) {

@@ -44,13 +44,6 @@ void ep_log(const OrtLogger *logger, const char *format, ...) {
     ep_ort->ReleaseStatus(ep_ort->Logger_LogMessage(logger, ORT_LOGGING_LEVEL_INFO, message, "ferrule", 0, EP_NAME));
 }
 
-OrtStatus *ep_parse_json(char *text, cJSON **json) {
-    *json = cJSON_Parse(text);
-    ferrule_string_free(text);
-    EP_NEED(*json);
-    return NULL;
-}
-
 // ---- Pools ----
 
 union ep_block {
@@ -64,19 +57,6 @@ void *ep_alloc(ep_pool *pool, size_t count, size_t size) {
     block->older = pool->newest;
     pool->newest = block;
     return block + 1;
-}
-
-char *ep_format(ep_pool *pool, const char *format, ...) {
-    char *text;
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vasprintf(&text, format, arguments);
-    va_end(arguments);
-    if (length < 0) return NULL;
-    char *kept = ep_alloc(pool, (size_t)length + 1, 1);
-    if (kept) memcpy(kept, text, (size_t)length + 1);
-    free(text);
-    return kept;
 }
 
 void ep_pool_free(ep_pool *pool) {

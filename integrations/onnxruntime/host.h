@@ -2,10 +2,9 @@
 #ifndef EP_HOST_H
 #define EP_HOST_H
 
-#include <cJSON.h>
 #include <onnxruntime_c_api.h>
 
-#include "ferrule/ferrule.h"
+#include "ferrule/host.h"
 
 // The version of the host's interface that the plug-in uses, whichever headers it is built with.
 #define EP_API_VERSION 23
@@ -30,9 +29,6 @@ OrtStatus *ep_error(OrtErrorCode code, const char *format, ...) __attribute__((f
 OrtStatus *ep_status(ferrule_status *status);
 void ep_log(const OrtLogger *logger, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-// Takes over a text that Ferrule handed back.
-OrtStatus *ep_parse_json(char *text, cJSON **json);
-
 // A zeroed struct is empty.
 typedef struct ep_pool {
     union ep_block *newest;
@@ -40,7 +36,6 @@ typedef struct ep_pool {
 
 // Zeroed, and NULL only if there is no memory.
 void *ep_alloc(ep_pool *pool, size_t count, size_t size);
-char *ep_format(ep_pool *pool, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void ep_pool_free(ep_pool *pool);
 
 #define EP_MAX_RANK 12 // Ferrule's limit

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "model.h"
+#include "graph.h"
 
 typedef struct group_kernel {
     OrtNodeComputeInfo host; // first, so that the host's pointer is to the whole
@@ -114,8 +114,10 @@ static OrtStatus *place_ports(group_kernel *kernel, const OrtNode *fused, bool o
 static OrtStatus *prepare(group_kernel *kernel, const OrtGraph *group, const OrtNode *fused,
                           const ep_settings *settings) {
     ep_graph graph;
-    OrtStatus *status = ep_graph_read(group, &graph);
-    if (!status) status = ep_open_graph(&graph, settings, &kernel->session);
+    OrtStatus *status = ep_graph_read(group, settings, NULL, NULL, &graph);
+    if (!status)
+        status = ep_status(
+            ferrule_host_open(graph.described, FERRULE_HOST_ALL_NODES, NULL, settings->options, &kernel->session));
     ep_graph_free(&graph);
     EP_TRY(status);
     kernel->input_count = ferrule_session_input_count(kernel->session);

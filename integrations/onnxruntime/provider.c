@@ -44,17 +44,10 @@ static OrtStatus *must_decline(const provider *self, const OrtGraph *graph, bool
     return NULL;
 }
 
-static OrtStatus *get_capability(OrtEp *self, const OrtGraph *host, OrtEpGraphSupportInfo *claims) {
-    const ep_settings *settings = &((provider *)self)->settings;
+static OrtStatus *get_capability(OrtEp *self, const OrtGraph *graph, OrtEpGraphSupportInfo *claims) {
     bool declines;
-    EP_TRY(must_decline((provider *)self, host, &declines));
-    if (declines) return NULL;
-    ep_graph graph;
-    OrtStatus *status = ep_graph_read(host, &graph);
-    if (!status) status = ep_leave_unsupported(&graph, settings);
-    if (!status) status = ep_claim_groups(&graph, settings, claims);
-    ep_graph_free(&graph);
-    return status;
+    EP_TRY(must_decline((provider *)self, graph, &declines));
+    return declines ? NULL : ep_claim_groups(graph, &((provider *)self)->settings, claims);
 }
 
 static void release_kernels(OrtEp *self, OrtNodeComputeInfo **kernels, size_t count) {

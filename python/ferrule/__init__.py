@@ -8,7 +8,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import _native, ort
+from . import _native, host, ort
 from ._binding import IOBinding, OrtValue
 from ._compat import (
     ExecutionMode,
@@ -79,6 +79,7 @@ __all__ = [
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "host",
     "operators",
     "ort",
     "preload_dlls",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import _options, _values
-from ._session import InferenceSession
+from ._session import _OPERATOR, InferenceSession
 
 
 class Operator:
@@ -39,7 +39,7 @@ class Operator:
         with self._lock:
             if types not in self._sessions:
                 description = _values.to_json(self._description | {"inputs": types})
-                self._sessions[types] = InferenceSession._of_operator(description, self._options)
+                self._sessions[types] = InferenceSession._of(_OPERATOR, description.encode(), self._options)
             return self._sessions[types]
 
     def __call__(self, *inputs: Any) -> Any:

@@ -15,7 +15,7 @@ from ._device import OutputDevice
 from ._errors import InvalidArgumentError, UnsupportedError
 from ._pickling import Origin
 
-_PATH, _BYTES, _OPERATOR = range(3)
+_PATH, _BYTES, _OPERATOR, _HOST = range(4)
 _INPUTS, _DEFAULT_INPUTS, _OUTPUTS = range(3)
 
 Feed = Mapping[str, Any]
@@ -56,26 +56,17 @@ class InferenceSession(_native.Session):
         self._session_options = sess_options or SessionOptions()
 
     @classmethod
-    def _of_operator(cls, description: str, options: Mapping[str, Any]) -> Self:
+    def _of(cls, kind: int, source: bytes, options: Mapping[str, Any], *host: Any) -> Self:
+        """A session of an operator's description, or of a host's graph and the index of a group."""
         session = cls.__new__(cls)
-        session._load(_OPERATOR, description.encode(), options)
+        session._load(kind, source, options, *host)
         session._session_options = SessionOptions()
         return session
 
-    @classmethod
-    def _with_data(cls, model: bytes, location: str, path: str, options: Mapping[str, Any]) -> Self:
-        """A model in memory, whose external data at `location` is in the file `path`."""
-        session = cls.__new__(cls)
-        session._load(_BYTES, model, options, _options.encode(location), _options.encode(path))
-        session._session_options = SessionOptions()
-        return session
-
-    def _load(
-        self, kind: int, source: bytes | bytearray | memoryview, options: Mapping[str, Any], *data: bytes
-    ) -> None:
+    def _load(self, kind: int, source: bytes | bytearray | memoryview, options: Mapping[str, Any], *host: Any) -> None:
         pairs = _options.to_pairs(_options.with_current_device(options))
         self._origin = Origin.note(bytes(source) if kind == _PATH else None, pairs)
-        self._open(kind, source, pairs, *data)
+        self._open(kind, source, pairs, *host)
         inputs = self._ports(_INPUTS) + self._ports(_DEFAULT_INPUTS)
         self._input_types = {name: (onnx_type, code) for name, onnx_type, _, code in inputs}
         self._output_names = tuple(name for name, *_ in self._ports(_OUTPUTS))

@@ -29,6 +29,11 @@ _NARROW_BITS = {
 }
 
 
+def is_numpys_own(code: int) -> bool:
+    """Whether it is a type of numbers that NumPy has without ml_dtypes."""
+    return UNDEFINED < code < _FIRST_ML_DTYPE and code != STRING
+
+
 @functools.cache
 def numpy_dtype(code: int) -> np.dtype[Any]:
     name = _native.dtype_name(code) or "unknown"
@@ -41,7 +46,7 @@ def numpy_dtype(code: int) -> np.dtype[Any]:
     return dtype
 
 
-for _code in set(range(1, _FIRST_ML_DTYPE)) - {STRING}:
+for _code in filter(is_numpys_own, _CODES.values()):
     _native.register_dtype(_code, numpy_dtype(_code))
 
 

@@ -178,6 +178,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     native_session_type = native_value_type ? add_type(module, &native_session_spec) : NULL;
     if (!native_session_type || !add_type(module, &native_request_spec) ||
         PyModule_AddFunctions(module, native_value_functions) < 0 ||
+        PyModule_AddFunctions(module, native_host_functions) < 0 ||
         PyModule_AddFunctions(module, native_device_functions) < 0) {
         Py_CLEAR(module);
     }

@@ -4,7 +4,7 @@
 
 #include <Python.h>
 
-#include "ferrule/ferrule.h"
+#include "ferrule/host.h"
 
 #define NATIVE_MAX_RANK 64 // NumPy's own limit
 #define NATIVE_METHOD(function) ((PyCFunction)(void (*)(void))(function))
@@ -103,6 +103,12 @@ uint64_t native_hash_avx2(const void *bytes, size_t size, uint64_t seed);
 // ---- device.c ----
 
 extern PyMethodDef native_device_functions[];
+
+// ---- host.c ----
+
+extern PyMethodDef native_host_functions[];
+// A converter for PyArg_ParseTuple.
+int native_host_graph(PyObject *capsule, ferrule_host_graph **graph);
 
 // ---- session.c, run.c and request.c ----
 

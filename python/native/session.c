@@ -18,7 +18,7 @@ static void session_dealloc(PyObject *self) {
 
 // ---- Opening and describing ----
 
-enum source_kind { SOURCE_PATH, SOURCE_BYTES, SOURCE_OPERATOR };
+enum source_kind { SOURCE_PATH, SOURCE_BYTES, SOURCE_OPERATOR, SOURCE_HOST };
 enum port_list { PORTS_INPUT, PORTS_DEFAULT_INPUT, PORTS_OUTPUT };
 
 static const struct {
@@ -46,27 +46,30 @@ static bool has_loop(ferrule_session *session) {
 }
 
 // A path or a description comes as bytes, which always end with a NUL.
-// A model in memory may have one file of external data: what it has at `location` is in `path`.
-static ferrule_status *open_source(int kind, const Py_buffer *source, const char *location, const char *path,
-                                   const ferrule_options *options, ferrule_session **session) {
+static ferrule_status *open_source(int kind, const Py_buffer *source, const ferrule_options *options,
+                                   ferrule_session **session) {
     if (kind == SOURCE_PATH) return ferrule_session_open(NULL, source->buf, options, session);
     if (kind == SOURCE_OPERATOR) return ferrule_session_open_operator(NULL, source->buf, options, session);
-    size_t size = (size_t)source->len;
-    if (path) return ferrule_session_open_with_data(NULL, source->buf, size, &location, &path, 1, options, session);
-    return ferrule_session_open_memory(NULL, source->buf, size, options, session);
+    return ferrule_session_open_memory(NULL, source->buf, (size_t)source->len, options, session);
 }
 
+// For SOURCE_HOST, a graph and the index of one of its groups follow the options. The index -1 means all nodes.
 static PyObject *session_open(PyObject *object, PyObject *args) {
     native_session *self = (native_session *)object;
     int kind;
     Py_buffer source;
     PyObject *pairs;
-    const char *location = NULL, *path = NULL;
-    if (!PyArg_ParseTuple(args, "iy*O|yy", &kind, &source, &pairs, &location, &path)) return NULL;
+    ferrule_host_graph *graph = NULL;
+    Py_ssize_t index = 0;
+    if (!PyArg_ParseTuple(args, "iy*O|O&n", &kind, &source, &pairs, native_host_graph, &graph, &index)) return NULL;
+    size_t group = index < 0 ? FERRULE_HOST_ALL_NODES : (size_t)index;
     ferrule_options *options = native_options(pairs);
     ferrule_status *status = NULL;
     ferrule_session *session = NULL;
-    if (options) WITHOUT_GIL(status = open_source(kind, &source, location, path, options, &session));
+    if (options) {
+        WITHOUT_GIL(status = kind == SOURCE_HOST ? ferrule_host_open(graph, group, NULL, options, &session)
+                                                 : open_source(kind, &source, options, &session));
+    }
     PyBuffer_Release(&source);
     ferrule_options_free(options);
     if (!options || !native_check(status)) return NULL;

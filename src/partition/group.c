@@ -3,6 +3,8 @@
 // The nodes are scheduled in turns. A turn takes every node of one home that is or becomes ready, so a group
 // depends only on earlier ones. A second pass, from the end, joins each group to the next of its home if nothing
 // in between needs it.
+//
+// It makes both a session's segments and the groups of a host's graph (host/groups.c).
 #include <limits.h>
 
 #include "partition/layout.h"
@@ -40,7 +42,7 @@ static const fr_node *pop(scheduler *work, queue *from) {
 // the segment or its stand-in is compiled for, and depend on data.
 static bool ends_segment(const fr_layout *layout, const fr_node *reader, int input) {
     int home = fr_layout_of(layout, reader)->home;
-    if (home >= FR_MAX_DEVICES || !fr_input_decides_shapes(reader, input)) return false;
+    if (layout->is_hosts || home >= FR_MAX_DEVICES || !fr_input_decides_shapes(reader, input)) return false;
     if (layout->derived[reader->inputs[input]->id]) return false;
     return !fr_device_has(layout->shared->devices[home], FERRULE_BACKEND_ANY_SHAPE) ||
            fr_partitioner_has_stand_in(layout->shared, home);
@@ -91,10 +93,11 @@ static fr_status take_turn(scheduler *work, int home) {
     return NULL;
 }
 
-// The home whose ready nodes start earliest in the graph.
+// The home whose ready nodes start earliest in the graph. A host goes first, which gives Ferrule the fewest groups.
 static int next_home(const scheduler *work) {
+    if (work->layout->is_hosts && work->ready[FR_HOME_HOST].head) return FR_HOME_HOST;
     int best = work->ready[FR_HOME_RUNTIME].head ? FR_HOME_RUNTIME : FR_HOME_NONE;
-    for (int home = 0; home < work->layout->shared->device_count; home++) {
+    for (int home = 0; home < FR_MAX_DEVICES; home++) {
         const queue *ready = &work->ready[home];
         if (ready->head && (best == FR_HOME_NONE || ready->least_id < work->ready[best].least_id)) best = home;
     }

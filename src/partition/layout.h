@@ -14,6 +14,9 @@ enum {
     FR_HOME_NONE,
 };
 
+// The two homes of a host's graph, in place of devices.
+enum { FR_HOME_HOST, FR_HOME_FERRULE };
+
 // What a model's graph and all its bodies share.
 typedef struct fr_partitioner {
     fr_arena arena;
@@ -53,6 +56,7 @@ typedef struct fr_layout {
     fr_arena arena;
     fr_partitioner *shared;
     const fr_graph *graph;
+    bool is_hosts;         // a host's graph, which is only grouped, and has no `shared` or `derived`
     bool *derived;         // by edge id
     fr_node_layout *nodes; // by node id
     FR_LIST(fr_group) groups;

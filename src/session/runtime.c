@@ -105,3 +105,19 @@ fr_status fr_runtime_load_plugins(ferrule_runtime *runtime, const fr_settings *s
     }
     return NULL;
 }
+
+fr_status fr_runtime_open_devices(ferrule_runtime *runtime, const fr_settings *settings, fr_prepared *prepared,
+                                  int model_opset, fr_device_set *devices) {
+    FR_TRY(fr_runtime_load_plugins(runtime, settings));
+    *devices = (fr_device_set){.registry = runtime->registry,
+                               .settings = settings,
+                               .pool = runtime->pool,
+                               .prepared = prepared,
+                               .model_opset = model_opset};
+    FR_TRY(fr_device_set_open(devices));
+    for (size_t i = 0; i < settings->batch_devices.count; i++) {
+        const ferrule_device *device;
+        FR_TRY(fr_context(fr_device_set_get(devices, settings->batch_devices.items[i], &device), "option batch_split"));
+    }
+    return NULL;
+}

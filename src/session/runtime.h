@@ -19,5 +19,8 @@ struct ferrule_runtime {
 fr_status fr_runtime_acquire(ferrule_runtime *runtime, ferrule_runtime **acquired);
 // Loads the plug-ins that the settings name.
 fr_status fr_runtime_load_plugins(ferrule_runtime *runtime, const fr_settings *settings);
+// Loads those plug-ins, and opens every device that the settings name. Close the set whether or not this succeeds.
+fr_status fr_runtime_open_devices(ferrule_runtime *runtime, const fr_settings *settings, fr_prepared *prepared,
+                                  int model_opset, fr_device_set *devices);
 
 #endif

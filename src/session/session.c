@@ -121,19 +121,8 @@ static fr_status open_devices(ferrule_session *session, const ferrule_options *o
     if (!session->settings.cache_dir_is_named && !fr_source_has_name(session->model->sources.items[0])) {
         session->settings.cache_dir = "";
     }
-    FR_TRY(fr_runtime_load_plugins(session->runtime, &session->settings));
-    session->devices = (fr_device_set){.registry = session->runtime->registry,
-                                       .settings = &session->settings,
-                                       .pool = session->runtime->pool,
-                                       .prepared = session->prepared,
-                                       .model_opset = session->model->graph->opset};
-    FR_TRY(fr_device_set_open(&session->devices));
-    for (size_t i = 0; i < session->settings.batch_devices.count; i++) {
-        const ferrule_device *device;
-        FR_TRY(fr_context(fr_device_set_get(&session->devices, session->settings.batch_devices.items[i], &device),
-                          "option batch_split"));
-    }
-    return NULL;
+    return fr_runtime_open_devices(session->runtime, &session->settings, session->prepared,
+                                   session->model->graph->opset, &session->devices);
 }
 
 static bool names_devices(const char *option) {

@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import entry_points
+from pathlib import Path
 
 import manual
 import numpy as np
@@ -339,16 +341,21 @@ def test_tables_and_products_of_one_row_read_their_weights_in_place(rows, freezi
 def test_weights_reach_a_disk_only_with_cache_dir(names_cache, tmp_path, monkeypatch):
     monkeypatch.delenv("FERRULE_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "default"))
-    sessions, with_data = [], ferrule.InferenceSession._with_data
+    sessions, open_graph = [], ferrule.host.Graph.open
 
-    def spy(model, location, path, options):
-        sessions.append((with_data(model, location, path, options), os.readlink(path)))
+    def open_files():
+        return Counter(os.readlink(entry) for entry in list(Path("/proc/self/fd").iterdir()) if entry.is_symlink())
+
+    def spy(graph, **options):
+        gc.collect()  # so that no earlier test's file is closed meanwhile
+        before = open_files()
+        sessions.append((open_graph(graph, **options), open_files() - before))
         return sessions[-1][0]
 
-    monkeypatch.setattr(ferrule.InferenceSession, "_with_data", spy)
-    model = nn.Linear(256, 256)
+    monkeypatch.setattr(ferrule.host.Graph, "open", spy)
+    model = nn.Linear(256, 257)  # a smaller file would be read into memory and closed
     check(compiled(model, **({"cache_dir": tmp_path / "named"} if names_cache else {})), model, torch.randn(2, 256))
-    session, held = sessions[-1]
+    session, (held,) = sessions[-1]
     session.wait()
     assert held.endswith("(deleted)") and held.startswith("/memfd:") != names_cache
     assert [each.name for each in tmp_path.iterdir()] == (["named"] if names_cache else [])

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._errors import Error, UnsupportedError
+from .._errors import UnsupportedError
 from . import _internals, _partition, _report, _settings
+from ._description import Description
 from ._export import Export
 from ._piece import Piece
 from ._settings import Settings
@@ -49,41 +50,14 @@ def _check_full(record: _report.Graph, settings: Settings) -> None:
 def _convert(
     module: fx.GraphModule, weights: Collection[fx.Node], settings: Settings, record: _report.Graph
 ) -> fx.GraphModule:
-    """Each round either converts every group or finds more nodes to leave out."""
     graph = module.graph
     _partition.read_sizes_from_tensors(graph)
     _partition.drop_idle_restriding(graph)
     weights = {node for node in weights if not (settings.on_cpu and is_cheaper_in_place(node, settings.frozen))}
-    reasons = {node: reason for node in graph.nodes if (reason := _partition.refusal(node))}
-    while True:
-        groups = _partition.find_groups(graph, reasons)
-        attempts = [_attempt(group, weights, settings) for group in groups]
-        exports = [each for each in attempts if isinstance(each, Export)]
-        if len(exports) == len(groups):
-            break
-        for each in attempts:
-            if isinstance(each, dict):
-                reasons |= each
-    pieces = [Piece(group, export, settings) for group, export in zip(groups, exports, strict=True)]
-    record.note(pieces, reasons)
-    return _partition.replace_groups(module, reasons, groups, pieces)
-
-
-def _attempt(group: _partition.Group, weights: Collection[fx.Node], settings: Settings) -> Export | dict[fx.Node, str]:
-    """The group as ONNX, or some of its nodes with the reasons why they cannot be in it."""
-    try:
-        export = Export(group, weights)
-        slow = export.left_to_reference(settings)
-    except (Error, _internals.TranslationError) as error:
-        return _culprits(group, weights, settings) or dict.fromkeys(group.nodes, str(error))
-    return {node: slow[node.name] for node in group.nodes if node.name in slow} or export
-
-
-def _culprits(group: _partition.Group, weights: Collection[fx.Node], settings: Settings) -> dict[fx.Node, str]:
-    reasons = {}
-    for alone in _partition.single_nodes(group):
-        try:
-            Export(alone, weights).left_to_reference(settings)
-        except (Error, _internals.TranslationError) as error:
-            reasons[alone.nodes[0]] = str(error)
-    return reasons
+    description = Description(graph, weights)
+    steps = [
+        step if isinstance(step, fx.Node) else (step, Piece(step, Export(step, description), settings))
+        for step in description.steps(settings)
+    ]
+    record.note([step[1] for step in steps if isinstance(step, tuple)], description.reasons)
+    return _partition.replace_groups(module, steps)

@@ -161,8 +161,9 @@ def compile_functional(
     return compiled
 
 
-def translate(module: fx.GraphModule) -> onnx.ModelProto:
-    """Changes `module`. Each ONNX node's name starts with that of the node that it came from, and a slash."""
+def translate(module: fx.GraphModule, name: str, outputs: Sequence[str]) -> list[onnx.NodeProto]:
+    """Changes `module`. The ONNX nodes read its inputs and write `outputs`. All other names start with "NAME/"."""
+    inputs = [node.target for node in module.graph.find_nodes(op="placeholder")]
     model = onnx_ir.Model(onnx_ir.Graph([], [], nodes=[], name="graph"), ir_version=IR_VERSION)
     try:
         _fx_passes.insert_type_promotion_nodes(module)
@@ -171,17 +172,23 @@ def translate(module: fx.GraphModule) -> onnx.ModelProto:
         _core._translate_fx_graph(
             module.graph, model, graph_like=model.graph, owned_graphs={}, lower="at_conversion", registry=_registry()
         )
-        _ir_passes.add_opset_imports(model)
-        model.opset_imports[""] = OPSET
-        for index, node in enumerate(model.graph):
-            node.name = f"{node.meta['node'].name}/{node.op_type}_{index}"
+        if model.functions:
+            _ir_passes.add_opset_imports(model)
+            ir_passes.InlinePass()(model)
+        for value in model.graph.outputs:
+            model.graph.append(onnx_ir.node("Identity", [value]))
+        for index, node in enumerate(model.graph.all_nodes()):
+            node.name = f"{name}/{node.op_type}_{index}"
             node.metadata_props.clear()
-        ir_passes.NameFixPass()(model)
-        proto: onnx.ModelProto = onnx_ir.to_proto(model)
+            for position, value in enumerate(node.outputs):
+                value.name = f"{node.name}_{position}"
+        results = [node.outputs[0] for node in model.graph[-len(outputs) :]]
+        for value, port in zip([*model.graph.inputs, *results], [*inputs, *outputs], strict=True):
+            value.name = port
+        return [onnx_ir.to_proto(node) for node in model.graph]
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         first_line = str(cause).partition("\n")[0] or type(cause).__name__
         raise TranslationError(f"PyTorch's ONNX exporter failed: {first_line}") from error
-    return proto

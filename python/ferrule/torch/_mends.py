@@ -1,7 +1,6 @@
 """Mending translations that differ from PyTorch only on unusual inputs, and so would pass the first call's check."""
 
 import math
-from collections import defaultdict
 
 import onnx
 from onnx import helper
@@ -9,7 +8,7 @@ from torch import fx
 
 from . import _internals
 from ._internals import aten
-from ._partition import Group, value_of
+from ._partition import value_of
 
 _INDEXED = {aten.embedding, aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce}
 _PAST_ANY_END = 2**62
@@ -38,21 +37,15 @@ class _Translation:
         self.nodes[position:position] = nodes
 
 
-def mend(graph: onnx.GraphProto, group: Group) -> None:
-    by_source = defaultdict(list)
-    for node in graph.node:
-        by_source[node.name.partition("/")[0]].append(node)
-    for source in group.nodes:
-        translation = _Translation(source, by_source[source.name])
-        if source.target is aten.scaled_dot_product_attention.default:
-            _zero_masked_rows(translation)
-        elif getattr(source.target, "overloadpacket", None) in _INDEXED:
-            _refuse_negative_indices(translation)
-        elif resize := translation.last("Resize"):
-            _sample_the_middle(resize)
-    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for each in by_source.values() for node in each]
-    del graph.node[:]
-    graph.node.extend(nodes)
+def mend(source: fx.Node, nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    translation = _Translation(source, nodes)
+    if source.target is aten.scaled_dot_product_attention.default:
+        _zero_masked_rows(translation)
+    elif getattr(source.target, "overloadpacket", None) in _INDEXED:
+        _refuse_negative_indices(translation)
+    elif resize := translation.last("Resize"):
+        _sample_the_middle(resize)
+    return nodes
 
 
 def _zero_masked_rows(attention: _Translation) -> None:
@@ -63,8 +56,8 @@ def _zero_masked_rows(attention: _Translation) -> None:
     source = attention.source
     if _internals.argument(source, "attn_mask") is None:
         return
-    masking, softmax, product = map(attention.last, ("Add", "Softmax", "MatMul"))
-    if not (masking and softmax and product and masking.output[0] == softmax.input[0]):
+    masking, softmax, matmul = map(attention.last, ("Add", "Softmax", "MatMul"))
+    if not (masking and softmax and matmul and masking.output[0] == softmax.input[0]):
         raise _internals.TranslationError("PyTorch's ONNX exporter masks attention in a way that is not known")
     element_type = _internals.onnx_type(value_of(source).dtype)
     zero, hidden = attention.constant("zero", element_type, 0), attention.constant("hidden", element_type, -math.inf)
@@ -73,8 +66,8 @@ def _zero_masked_rows(attention: _Translation) -> None:
     is_hidden = attention.make("Equal", "is_hidden", highest.name, hidden.name)
     raw = f"{source.name}/raw"
     choice = attention.make("Where", "choice", is_hidden.name, zero.name, raw)
-    choice.output[0], product.output[0], product.input[0] = product.output[0], raw, softmax.output[0]
-    attention.insert(product, 1, zero, hidden, axes, highest, is_hidden, choice)
+    choice.output[0], matmul.output[0], matmul.input[0] = matmul.output[0], raw, softmax.output[0]
+    attention.insert(matmul, 1, zero, hidden, axes, highest, is_hidden, choice)
 
 
 def _refuse_negative_indices(lookup: _Translation) -> None:

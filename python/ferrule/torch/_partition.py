@@ -1,13 +1,8 @@
-"""Which nodes of a functional ATen graph go to Ferrule, and in which groups.
-
-Views and arithmetic on sizes cost nothing, so they are repeated on each side that needs them. That keeps groups large,
-and whatever PyTorch expects to be a view of another tensor is one.
-"""
+"""Which nodes of a functional ATen graph may go to Ferrule, and the graph that calls their groups."""
 
 import dataclasses
 import operator
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +22,6 @@ _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 class Group:
     nodes: list[fx.Node]  # in order
     outputs: list[fx.Node]
-    stage: int = 0  # groups have even stages, and PyTorch runs the odd ones
 
     @property
     def inputs(self) -> list[fx.Node]:
@@ -80,8 +74,6 @@ def _draws_numbers(node: fx.Node) -> bool:
 
 def refusal(node: fx.Node) -> str | None:
     """Why the node must stay in PyTorch, as far as can be told without translating it."""
-    if node.op != "call_function" or _is_item(node):
-        return None
     for value in _values([node, *node.all_input_nodes]):
         if not isinstance(value, torch.Tensor):
             continue
@@ -101,6 +93,8 @@ def refusal(node: fx.Node) -> str | None:
         return "it is there for its effect"
     if not _internals.is_operator(node.target):
         return "it is control flow, or wraps another graph"
+    if isinstance(value_of(node), list | tuple) and not all(map(_is_item, node.users)):
+        return "its list of results is passed on whole"
     if node.target in _FAST_PATHS:
         return "it is PyTorch's fused fast path, which torch.backends.mha.set_fastpath_enabled(False) turns off"
     if "strided" in str(node.target):
@@ -141,72 +135,20 @@ def drop_idle_restriding(graph: fx.Graph) -> None:
             node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
 
 
-def _stages(graph: fx.Graph, refused: Collection[fx.Node]) -> dict[fx.Node, int]:
-    """The earliest stage for each node. Those that stay in PyTorch keep their order, since some have effects."""
-    stages: dict[fx.Node, int] = {}
-    last_refused = -1
+def operators(graph: fx.Graph) -> Iterator[Group]:
+    """Each operator as a group of its own, with the nodes that take its results out of a list."""
     for node in graph.nodes:
-        stage = max((stages[each] for each in node.all_input_nodes), default=-1)
-        if node in refused and is_free(node):
-            stage |= 1
-        elif node in refused or node.op == "output":
-            stage = last_refused = max(stage | 1, last_refused)
-        elif node.op == "call_function" and not is_free(node) and not _is_item(node):
-            stage += stage % 2
-        stages[node] = stage
-    return stages
-
-
-def _is_repeatable(node: fx.Node, refused: Collection[fx.Node]) -> bool:
-    source = node.all_input_nodes[0] if _is_item(node) else node
-    return source.op == "call_function" and is_free(source) and source not in refused
-
-
-def _with_repeated(nodes: Collection[fx.Node], refused: Collection[fx.Node]) -> set[fx.Node]:
-    """The nodes, and the views and arithmetic that lead to them."""
-    found, pending = set(nodes), list(nodes)
-    while pending:
-        for each in pending.pop().all_input_nodes:
-            if each not in found and _is_repeatable(each, refused):
-                found.add(each)
-                pending.append(each)
-    return found
-
-
-def find_groups(graph: fx.Graph, refused: Collection[fx.Node]) -> list[Group]:
-    """Groups in the order in which they run. None depends on itself through PyTorch."""
-    by_stage = defaultdict(set)
-    for node, stage in _stages(graph, refused).items():
-        if not _is_repeatable(node, refused):
-            by_stage[stage].add(node)
-    members = {stage: _with_repeated(nodes, refused) for stage, nodes in by_stage.items()}
-    crossing = {
-        each for nodes in members.values() for node in nodes for each in node.all_input_nodes if each not in nodes
-    }
-    groups = [
-        Group(sorted(members[stage]), sorted(by_stage[stage] & crossing), stage)
-        for stage in sorted(members)
-        if stage % 2 == 0
-    ]
-    return [group for group in groups if group.outputs]
-
-
-def single_nodes(group: Group) -> Iterator[Group]:
-    """Each of the group's operators as a group of its own."""
-    for node in group.nodes:
-        if not _is_item(node):
+        if node.op == "call_function" and not _is_item(node):
             items = [user for user in node.users if _is_item(user)]
-            yield Group([node, *items], items or [node])
+            is_read_whole = not items or len(items) < len(node.users)
+            yield Group([node, *items], [node, *items] if is_read_whole else items)
 
 
-def replace_groups(
-    module: fx.GraphModule,
-    refused: Collection[fx.Node],
-    groups: Sequence[Group],
-    pieces: Sequence[object],
-) -> fx.GraphModule:
-    """A module that calls each piece's `run` in place of its group."""
-    stages = _stages(module.graph, refused)
+def replace_groups(module: fx.GraphModule, steps: Sequence[fx.Node | tuple[Group, object]]) -> fx.GraphModule:
+    """A module that takes each step: a node of its own, or a call of a piece's `run` in place of its group.
+
+    Views and arithmetic on sizes are no steps. They are copied where a step needs them.
+    """
     graph, copies = fx.Graph(), {}
 
     def copy_of(node: fx.Node) -> fx.Node:
@@ -214,18 +156,13 @@ def replace_groups(
             copies[node] = graph.node_copy(node, copy_of)
         return copies[node]
 
-    for node in module.graph.find_nodes(op="placeholder"):
-        copy_of(node)
-    steps: list[tuple[int, Any]] = [(stages[node], node) for node in module.graph.nodes if node in refused]
-    steps += [(group.stage, index) for index, group in enumerate(groups)]
-    for _, step in sorted(steps, key=operator.itemgetter(0)):
+    for index, step in enumerate([*module.graph.find_nodes(op="placeholder"), *steps, module.graph.output_node()]):
         if isinstance(step, fx.Node):
             copy_of(step)
             continue
-        setattr(module, f"ferrule_{step}", pieces[step])
-        arguments = (graph.get_attr(f"ferrule_{step}"), *map(copy_of, groups[step].inputs))
-        results = graph.call_method("run", arguments)
-        for position, node in enumerate(groups[step].outputs):
+        group, piece = step
+        setattr(module, f"ferrule_{index}", piece)
+        results = graph.call_method("run", (graph.get_attr(f"ferrule_{index}"), *map(copy_of, group.inputs)))
+        for position, node in enumerate(group.outputs):
             copies[node] = graph.call_function(operator.getitem, (results, position))
-    copy_of(module.graph.output_node())
     return fx.GraphModule(module, graph)

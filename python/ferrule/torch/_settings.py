@@ -40,5 +40,5 @@ def read(given: Mapping[str, Any]) -> Settings:
         options.setdefault("threads", torch.get_num_threads())
     # A wrong option is an error now, and never a reason to stay in PyTorch.
     lenient: dict[str, Any] = {**options, "require_full": False}
-    trial = Operator("Relu", **lenient).session(torch.zeros(1, dtype=torch.float32, device="cpu")).report()
-    return Settings(options, frozen, trial["backends"][0] == "cpu")
+    report = Operator("Relu", **lenient).session(torch.zeros(1, dtype=torch.float32, device="cpu")).report()
+    return Settings(options, frozen, report["backends"][0] == "cpu")

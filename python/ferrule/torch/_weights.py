@@ -20,7 +20,7 @@ from ._partition import is_free, value_of
 _LEAST_FED_BYTES = 64 << 10
 _LOOKUPS = {aten.embedding.default, aten.index.Tensor, aten.index_select.default, aten.gather.default}
 # The position of the left operand, which the matrix follows.
-_PRODUCTS = {aten.linear.default: 0, aten.matmul.default: 0, aten.mm.default: 0, aten.addmm.default: 1}
+_MATMULS = {aten.linear.default: 0, aten.matmul.default: 0, aten.mm.default: 0, aten.addmm.default: 1}
 
 _form = operator.attrgetter("shape", "dtype", "is_cpu")
 
@@ -36,7 +36,7 @@ def _is_lookup(reader: fx.Node, table: fx.Node) -> bool:
 
 
 def _multiplies_one_row(reader: fx.Node, matrix: fx.Node) -> bool:
-    place = _PRODUCTS.get(reader.target)
+    place = _MATMULS.get(reader.target)
     if place is None or reader.args[place + 1] is not matrix or value_of(matrix).dtype != torch.float32:
         return False
     return all(type(size) is int and size == 1 for size in value_of(reader.args[place]).shape[:-1])
@@ -45,7 +45,7 @@ def _multiplies_one_row(reader: fx.Node, matrix: fx.Node) -> bool:
 def is_cheaper_in_place(weight: fx.Node, frozen: bool) -> bool:
     """Whether `cpu` runs faster if it reads the weight where PyTorch keeps it, like an input.
 
-    A lookup reads only a few rows. A product with one row waits for memory, so packing saves less than a hash costs.
+    A lookup reads only a few rows. A matmul with one row is memory-bound, so packing saves less than a hash costs.
     """
     value = value_of(weight)
     if not isinstance(value, torch.Tensor) or not all(type(size) is int for size in (*value.shape, *value.stride())):

@@ -1,7 +1,12 @@
 # The readers and writers of files. They never print or exit, so tests and fuzzers can link them.
 file(GLOB format_sources CONFIGURE_DEPENDS formats/*.c)
-add_library(ferrule_formats STATIC ${format_sources})
-target_include_directories(ferrule_formats PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+# The shared library hides its inner functions, so the tool compiles the few files that it shares with it. These call
+# nothing but each other, libc and the public API.
+set(shared_sources base/atomic_file.c base/suggest.c base/utf8.c graph/dtype.c graph/element.c)
+list(TRANSFORM shared_sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
+add_library(ferrule_formats STATIC ${format_sources} ${shared_sources})
+target_include_directories(ferrule_formats PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include
+                                                  ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ferrule_formats PUBLIC PkgConfig::CJSON
                       PRIVATE PkgConfig::ZIP PkgConfig::PNG PkgConfig::JPEG PkgConfig::EXIF m)
 

@@ -116,7 +116,7 @@ static void check_operands(const parser *state) {
 arguments arguments_parse(const command *chosen, char **words) {
     parser state = {.chosen = chosen, .words = words};
     const flag *lists[] = {chosen->flags, chosen->takes_inputs ? feed_flags : NULL, common_flags};
-    for (size_t i = 0; i < COUNT_OF(lists); i++)
+    for (size_t i = 0; i < FR_COUNT_OF(lists); i++)
         for (const flag *each = lists[i]; each && each->name; each++) APPEND(state.flags, state.flag_count, each);
     check(ferrule_options_create(&state.result.options));
     for (bool only_operands = false; *state.words;) {

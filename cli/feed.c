@@ -46,9 +46,9 @@ void feed_assign(feed_input *input, ferrule_value *tensor, const char *origin) {
              port->name, port->type);
     ferrule_dtype dtype = ferrule_tensor_dtype(tensor);
     ferrule_value *converted = NULL;
-    check(error_context(tensor_convert(tensor, port->dtype ? port->dtype : dtype, &converted),
-                        "input '%s' takes %s, and %s has %s", printable(port->name), ferrule_dtype_name(port->dtype),
-                        origin, ferrule_dtype_name(dtype)));
+    check(fr_context(tensor_convert(tensor, port->dtype ? port->dtype : dtype, &converted),
+                     "input '%s' takes %s, and %s has %s", port->name, ferrule_dtype_name(port->dtype), origin,
+                     ferrule_dtype_name(dtype)));
     if (port->kind == FERRULE_OPTIONAL)
         check(ferrule_optional_create(converted, &input->value));
     else

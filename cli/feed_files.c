@@ -75,7 +75,7 @@ static void assign_with_note(feed_input *input, ferrule_value *tensor, const cha
 
 static void read_member(feed_input *input, const npz_member *member, const char *path) {
     ferrule_value *tensor = NULL;
-    check(error_context(npz_decode(member, input->port->dtype, &tensor), "%s", path));
+    check(fr_context(npz_decode(member, input->port->dtype, &tensor), "%s", path));
     assign_with_note(input, tensor, path);
 }
 
@@ -127,7 +127,7 @@ static void read_every_member(const feed *given, const npz_archive *archive, con
 
 static void read_archive(const feed *given, feed_input *input, bytes file, const char *path) {
     npz_archive archive;
-    check(error_context(npz_open(file.data, file.size, &archive), "%s", path));
+    check(fr_context(npz_open(file.data, file.size, &archive), "%s", path));
     if (input)
         read_member(input, member_for(given, &archive, input, path), path);
     else
@@ -140,8 +140,8 @@ static void read_image(feed_input *input, const arguments *args, bytes file, con
     image_recipe recipe = read_recipe(args);
     ferrule_value *tensor = NULL;
     image_findings found = {0};
-    check(error_context(image_decode(file.data, file.size, port, &recipe, &tensor, &found), "%s, for input '%s' %s",
-                        path, port->name, shape_text(port->dims, port->dim_names, port->rank)));
+    check(fr_context(image_decode(file.data, file.size, port, &recipe, &tensor, &found), "%s, for input '%s' %s", path,
+                     port->name, shape_text(port->dims, port->dim_names, port->rank)));
     if (found.file.laid_on)
         note("%s is partly transparent, and was laid on %s; --background chooses another colour", path,
              found.file.laid_on);
@@ -163,7 +163,7 @@ static const char *name_other_format(bytes file) {
         {"\x80", "a Python pickle; save the array with numpy.save"},
         {"<", "a web page or XML, perhaps from a failed download"},
     };
-    for (size_t i = 0; i < COUNT_OF(formats); i++)
+    for (size_t i = 0; i < FR_COUNT_OF(formats); i++)
         if (bytes_start_with(file.data, file.size, formats[i][0])) return formats[i][1];
     if (file.size > 4 && bytes_start_with(file.data + 4, file.size - 4, "ftyp"))
         return "a HEIC, AVIF or MP4 file; save an image as PNG or JPEG";
@@ -210,7 +210,7 @@ void feed_from_file(const feed *given, const arguments *args, const char *source
         read_archive(given, input, file, path);
     } else if (bytes_start_with(file.data, file.size, NPY_MAGIC)) {
         input = input ? input : next_unfed(given, path);
-        check(error_context(npy_decode(file.data, file.size, input->port->dtype, &tensor), "%s", path));
+        check(fr_context(npy_decode(file.data, file.size, input->port->dtype, &tensor), "%s", path));
         assign_with_note(input, tensor, path);
     } else if (picture_recognise(file.data, file.size)) {
         read_image(input ? input : next_unfed(given, path), args, file, path);

@@ -155,20 +155,22 @@ static void fill_strings(ferrule_value *tensor, const char *fill, uint64_t seed)
 }
 
 static void generate(feed_input *input, const wish *shape, uint64_t seed) {
-    ferrule_dtype wanted = input->port->dtype;
-    ferrule_dtype dtype = dtype_is_plain(wanted) || wanted == FERRULE_STRING ? wanted : FERRULE_FLOAT32;
+    ferrule_dtype dtype = input->port->dtype ? input->port->dtype : FERRULE_FLOAT32;
     ferrule_value *tensor = NULL;
-    check(error_context(ferrule_tensor_create(dtype, shape->dims, (size_t)shape->rank, &tensor), "input '%s'",
-                        printable(input->port->name)));
+    check(fr_context(ferrule_tensor_create(dtype, shape->dims, (size_t)shape->rank, &tensor), "input '%s'",
+                     input->port->name));
     if (dtype == FERRULE_STRING) {
         fill_strings(tensor, shape->fill, seed);
     } else {
         long double fill = shape->fill ? fill_number(shape->fill) : 0;
         size_t parts = dtype_is_complex(dtype) ? 2 : 1;
-        for (size_t i = 0, count = ferrule_tensor_count(tensor) * parts; i < count; i++)
-            if (!element_set(tensor, i, !shape->fill ? random_number(wanted, &seed) : i % parts ? 0 : fill))
+        for (size_t i = 0, count = ferrule_tensor_count(tensor) * parts; i < count; i++) {
+            if (!shape->fill)
+                element_set(tensor, i, random_number(dtype, &seed));
+            else if (!element_set(tensor, i, i % parts ? 0 : fill))
                 fail(EXIT_BAD_INPUT, "--fill: input '%s' takes %s, which has no %s", input->port->name,
                      ferrule_dtype_name(dtype), shape->fill);
+        }
     }
     feed_assign(input, tensor, shape->fill ? text_of("all %s", shape->fill) : "random");
 }

@@ -88,15 +88,15 @@ static void print_overview(void) {
     print(STYLE_PLAIN, " ferrule COMMAND [MODEL] [FLAGS]\n");
     print_heading("Commands");
     table rows = {"ll"};
-    for (size_t i = 0; i < COUNT_OF(commands); i++) {
+    for (size_t i = 0; i < FR_COUNT_OF(commands); i++) {
         table_add(&rows, STYLE_NAME, "%s", commands[i]->name);
         table_add(&rows, STYLE_PLAIN, "%s", commands[i]->summary);
     }
     table_print(&rows);
     print_heading("Exit codes");
     table codes = {"rlrl"};
-    for (size_t i = 0; i < COUNT_OF(exit_meanings); i++) {
-        size_t code = i / 2 + i % 2 * COUNT_OF(exit_meanings) / 2;
+    for (size_t i = 0; i < FR_COUNT_OF(exit_meanings); i++) {
+        size_t code = i / 2 + i % 2 * FR_COUNT_OF(exit_meanings) / 2;
         table_add(&codes, STYLE_NAME, "%zu", code);
         table_add(&codes, STYLE_PLAIN, "%s", exit_meanings[code]);
     }
@@ -106,13 +106,13 @@ static void print_overview(void) {
 }
 
 static const command *find_command(const char *name) {
-    const char *names[COUNT_OF(commands)];
-    for (size_t i = 0; i < COUNT_OF(commands); i++) {
+    const char *names[FR_COUNT_OF(commands)];
+    for (size_t i = 0; i < FR_COUNT_OF(commands); i++) {
         if (!strcmp(commands[i]->name, name)) return commands[i];
         names[i] = commands[i]->name;
     }
     const char *hint = strchr(name, '.') ? text_of(" (did you mean 'ferrule run %s'?)", name)
-                                         : suggest(name, "", names, COUNT_OF(names));
+                                         : suggest(name, "", names, FR_COUNT_OF(names));
     fail(EXIT_USAGE, "unknown command '%s'%s; see 'ferrule --help'", name, hint);
 }
 

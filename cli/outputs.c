@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "formats/elements.h"
+#include "graph/tensor.h"
 
 #define MAX_ITEMS_SHOWN 3
 #define BAR_WIDTH 24
@@ -28,8 +29,8 @@ static const char *position_text(const ferrule_value *tensor, size_t index) {
     return shape_text(position, NULL, rank);
 }
 
-// `dtype` is the type that the tensor had before it was made plain.
-static const char *element_text(const ferrule_value *tensor, ferrule_dtype dtype, size_t index) {
+static const char *element_text(const ferrule_value *tensor, size_t index) {
+    ferrule_dtype dtype = ferrule_tensor_dtype(tensor);
     size_t length;
     if (dtype == FERRULE_STRING) return text_of("\"%s\"", shortened(ferrule_tensor_string(tensor, index, &length), 72));
     if (dtype_is_complex(dtype))
@@ -39,11 +40,11 @@ static const char *element_text(const ferrule_value *tensor, ferrule_dtype dtype
     return dtype_is_integer(dtype) ? text_of("%.0Lf", value) : text_of("%.6Lg", value);
 }
 
-static void print_first_elements(const ferrule_value *tensor, ferrule_dtype dtype, size_t shown) {
+static void print_first_elements(const ferrule_value *tensor, size_t shown) {
     size_t count = ferrule_tensor_count(tensor);
     const char *text = "";
     for (size_t i = 0; i < shown && i < count; i++)
-        text = text_of("%s%s%s", text, i ? ", " : "", element_text(tensor, dtype, i));
+        text = text_of("%s%s%s", text, i ? ", " : "", element_text(tensor, i));
     print(STYLE_PLAIN, INDENT);
     print_wrapped(STYLE_PLAIN, count > shown ? text_of("%s, ...", text) : text, strlen(INDENT));
 }
@@ -71,7 +72,7 @@ static ranking rank_elements(const ferrule_value *tensor, size_t top) {
     return result;
 }
 
-static void print_largest_elements(const ferrule_value *tensor, ferrule_dtype dtype, size_t top) {
+static void print_largest_elements(const ferrule_value *tensor, size_t top) {
     size_t count = ferrule_tensor_count(tensor);
     ranking found = rank_elements(tensor, top < count ? top : count);
     long double max = found.count ? element_get(tensor, found.indices[0]) : NAN, base = fminl(found.min, 0);
@@ -83,7 +84,7 @@ static void print_largest_elements(const ferrule_value *tensor, ferrule_dtype dt
     for (size_t i = 0; i < found.count; i++) {
         size_t index = found.indices[i];
         table_add(&rows, i ? STYLE_PLAIN : STYLE_BOLD, "  %s", position_text(tensor, index));
-        table_add(&rows, i ? STYLE_PLAIN : STYLE_BOLD, "%s", element_text(tensor, dtype, index));
+        table_add(&rows, i ? STYLE_PLAIN : STYLE_BOLD, "%s", element_text(tensor, index));
         table_add(&rows, STYLE_GOOD, "%s",
                   bar_text((double)((element_get(tensor, index) - base) / (max - base)), BAR_WIDTH));
     }
@@ -95,15 +96,12 @@ static void print_tensor(ferrule_value *tensor, size_t top) {
     ferrule_dtype dtype = ferrule_tensor_dtype(tensor);
     size_t count = ferrule_tensor_count(tensor);
     print(STYLE_PLAIN, "  %s  %s", ferrule_dtype_name(dtype), tensor_shape_text(tensor));
-    ferrule_value *plain = NULL;
-    if (dtype != FERRULE_STRING && count && top) check(tensor_to_plain(tensor, &plain));
-    if (plain && count > 1 && !dtype_is_integer(dtype) && !dtype_is_complex(dtype)) {
-        print_largest_elements(plain, dtype, top);
+    if (top && count > 1 && fr_dtype_is_float(dtype)) {
+        print_largest_elements(tensor, top);
     } else {
         print(STYLE_PLAIN, "\n");
-        if (count && top) print_first_elements(plain ? plain : tensor, dtype, top);
+        if (count && top) print_first_elements(tensor, top);
     }
-    ferrule_value_release(plain);
 }
 
 void output_print(const char *name, ferrule_value *value, size_t top) {

@@ -96,7 +96,7 @@ static const char **choose_keys(const array_list *arrays) {
 
 static ferrule_status *write_npy(FILE *stream, const void *tensor) {
     npy_file file;
-    TRY(npy_encode((ferrule_value *)tensor, &file));
+    FR_TRY(npy_encode((ferrule_value *)tensor, &file));
     fwrite(file.start.data, 1, file.start.size, stream);
     if (file.rest.size) fwrite(file.rest.data, 1, file.rest.size, stream);
     free(file.start.data);

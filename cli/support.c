@@ -1,13 +1,14 @@
 #include "support.h"
 
-#include <ctype.h>
 #include <stdalign.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "base/clock.h"
+#include "base/numbers.h"
+#include "base/suggest.h"
 #include "terminal.h"
 
 #define MAX_NAMES_LISTED 12
@@ -84,29 +85,12 @@ char *text_of(const char *format, ...) {
     return text;
 }
 
-static size_t smaller(size_t a, size_t b) {
-    return a < b ? a : b;
-}
-
-static size_t edit_distance(const char *a, const char *b) {
-    size_t length = strlen(b), *row = keep(length + 1, sizeof *row);
-    for (size_t j = 0; j <= length; j++) row[j] = j;
-    for (; *a; a++) {
-        size_t diagonal = row[0]++;
-        for (size_t j = 1; j <= length; j++) {
-            size_t replaced = diagonal + (tolower((unsigned char)*a) != tolower((unsigned char)b[j - 1]));
-            diagonal = row[j];
-            row[j] = smaller(replaced, smaller(row[j], row[j - 1]) + 1);
-        }
-    }
-    return row[length];
-}
-
 const char *suggest(const char *wanted, const char *prefix, const char *const *names, size_t count) {
     const char *nearest = NULL;
-    size_t length = strlen(wanted), best = smaller(length, 3 + length / 5);
+    size_t length = strlen(wanted), best = (size_t)fr_min(length, 3 + length / 5);
     for (size_t i = 0; i < count; i++) {
-        size_t distance = length > 1 && !strncmp(names[i], wanted, length) ? 1 : edit_distance(wanted, names[i]);
+        size_t distance =
+            length > 1 && !strncmp(names[i], wanted, length) ? 1 : (size_t)fr_edit_distance(wanted, names[i]);
         if (distance >= best) continue;
         best = distance;
         nearest = names[i];
@@ -116,16 +100,14 @@ const char *suggest(const char *wanted, const char *prefix, const char *const *n
 
 const char *join_names(const char *const *names, size_t count) {
     const char *text = count ? names[0] : "none";
-    for (size_t i = 1; i < smaller(count, MAX_NAMES_LISTED); i++) text = text_of("%s, %s", text, names[i]);
+    for (size_t i = 1; i < (size_t)fr_min(count, MAX_NAMES_LISTED); i++) text = text_of("%s, %s", text, names[i]);
     return count > MAX_NAMES_LISTED ? text_of("%s and %zu more", text, count - MAX_NAMES_LISTED) : text;
 }
 
 // ---- Times ----
 
 double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+    return 1e-9 * (double)fr_now_ns();
 }
 
 static int compare_numbers(const void *a, const void *b) {
@@ -139,7 +121,7 @@ void sort_numbers(double *values, size_t count) {
 
 double percentile(const double *sorted, size_t count, double percent) {
     double position = (double)(count - 1) * percent / 100;
-    size_t below = (size_t)position, above = smaller(below + 1, count - 1);
+    size_t below = (size_t)position, above = (size_t)fr_min(below + 1, count - 1);
     return sorted[below] + (sorted[above] - sorted[below]) * (position - (double)below);
 }
 

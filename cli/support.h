@@ -20,7 +20,7 @@ typedef enum exit_code {
     EXIT_RUN_FAILED = 9,
 } exit_code;
 
-_Noreturn void fail(exit_code code, const char *format, ...) PRINTF(2);
+_Noreturn void fail(exit_code code, const char *format, ...) FR_PRINTF(2, 3);
 // Prints the error, if there is one, and exits with its code.
 void check(ferrule_status *status);
 
@@ -30,7 +30,7 @@ void *keep(size_t count, size_t size);
 void *keep_room(void *items, size_t count, size_t size);
 #define APPEND(items, count, item) \
     ((items) = keep_room((void *)(items), (count), sizeof *(items)), (items)[(count)++] = (item))
-char *text_of(const char *format, ...) PRINTF(1);
+char *text_of(const char *format, ...) FR_PRINTF(1, 2);
 char *text_of_list(const char *format, va_list values);
 
 // " (did you mean 'PREFIXname'?)" for the nearest of `names`, or "" if none is near.

@@ -11,7 +11,7 @@
 #include <unistd.h>
 #include <wchar.h>
 
-#include "formats/utf8.h"
+#include "base/utf8.h"
 
 #define TEXT_WIDTH 100
 #define ESCAPE_BYTES 8
@@ -51,8 +51,9 @@ bool terminal_finish(void) {
 // Consumes a character, and gives what stands for it: itself, or an escape that JSON reads too.
 static const char *next_safe(const char **text, const char *passed, char piece[ESCAPE_BYTES]) {
     uint32_t character;
-    size_t length = utf8_decode(*text, strnlen(*text, 4), &character);
-    if (!utf8_is_unsafe(character) || strchr(passed, **text))
+    size_t length = fr_utf8_decode(*text, strnlen(*text, 4), &character);
+    bool is_safe = !fr_is_control_character(character) && character != FR_UTF8_REPLACEMENT;
+    if (is_safe || strchr(passed, **text))
         snprintf(piece, ESCAPE_BYTES, "%.*s", (int)length, *text);
     else if (strchr("\n\r\t", **text))
         snprintf(piece, ESCAPE_BYTES, "\\%c", character == '\n' ? 'n' : character == '\r' ? 'r' : 't');
@@ -80,7 +81,7 @@ static size_t display_width(const char *text) {
     size_t width = 0;
     while (*text) {
         uint32_t character;
-        text += utf8_decode(text, strnlen(text, 4), &character);
+        text += fr_utf8_decode(text, strnlen(text, 4), &character);
         int columns = wcwidth((wchar_t)character);
         width += columns < 0 ? 1 : (size_t)columns;
     }
@@ -178,7 +179,7 @@ const char *duration_text(double seconds) {
 const char *bytes_text(double bytes) {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
     size_t unit = 0;
-    for (; bytes >= 1024 && unit + 1 < COUNT_OF(units); unit++) bytes /= 1024;
+    for (; bytes >= 1024 && unit + 1 < FR_COUNT_OF(units); unit++) bytes /= 1024;
     return unit ? three_digits(bytes, units[unit]) : text_of("%.0f B", bytes);
 }
 

@@ -14,7 +14,7 @@ void terminal_print_to_stderr(void);
 bool terminal_finish(void);
 
 // To standard output. Line breaks pass, so names from a model go through `printable` first.
-void print(style look, const char *format, ...) PRINTF(2);
+void print(style look, const char *format, ...) FR_PRINTF(2, 3);
 // Breaks `text` at spaces. It starts at column `indent`, where later lines start too, and ends its last line.
 void print_wrapped(style look, const char *text, size_t indent);
 void print_heading(const char *text);
@@ -22,7 +22,7 @@ void print_heading(const char *text);
 void print_json(cJSON *json);
 // "label: message" to standard error. Any thread may call it.
 void print_diagnostic(style look, const char *label, const char *message);
-void note(const char *format, ...) PRINTF(1);
+void note(const char *format, ...) FR_PRINTF(1, 2);
 // On a terminal, one line that is rewritten; elsewhere a line for each call. A ferrule_progress_fn.
 void print_progress(void *context, size_t done, size_t total, const char *what);
 
@@ -54,7 +54,7 @@ typedef struct table {
     size_t count;
 } table;
 
-void table_add(table *rows, style look, const char *format, ...) PRINTF(3);
+void table_add(table *rows, style look, const char *format, ...) FR_PRINTF(3, 4);
 // A row of titles, separated by '|'.
 void table_add_titles(table *rows, const char *titles);
 void table_print(const table *rows);

@@ -43,7 +43,8 @@ ALLOWED = {
     "backends/openvino": ["backends/vendor"],
     "backends/onnxruntime": ["backends/vendor"],
     "include": [],
-    "cli": [],
+    # The tool compiles a few of their files itself, and can link no others; see cli/CMakeLists.txt.
+    "cli": ["src/base", "src/graph"],
     "python": [],
     "integrations": [],
     "examples": [],

@@ -59,7 +59,7 @@ static void print_as_json(const measurements *result, const feed *given, step_li
     cJSON_AddNumberToObject(json, "runs", (double)result->runs);
     cJSON_AddNumberToObject(json, "stand_in_runs", result->stand_in_runs);
     cJSON *latency = cJSON_AddObjectToObject(json, "latency_ms");
-    for (size_t i = 0; i < COUNT_OF(percentiles); i++)
+    for (size_t i = 0; i < FR_COUNT_OF(percentiles); i++)
         cJSON_AddNumberToObject(latency, percentiles[i].name,
                                 1e3 * percentile(result->times, result->runs, percentiles[i].percent));
     cJSON_AddNumberToObject(latency, "mean", 1e3 * result->mean);
@@ -72,10 +72,10 @@ static void print_as_json(const measurements *result, const feed *given, step_li
 static void print_latency(const measurements *result) {
     print_heading(text_of("Time for one run, over %s", plural((double)result->runs, "run")));
     table rows = {"rrrrrrr"};
-    for (size_t i = 0; i < COUNT_OF(percentiles); i++) table_add(&rows, STYLE_DIM, "%s", percentiles[i].name);
+    for (size_t i = 0; i < FR_COUNT_OF(percentiles); i++) table_add(&rows, STYLE_DIM, "%s", percentiles[i].name);
     table_add(&rows, STYLE_DIM, "  loading");
     table_add(&rows, STYLE_DIM, "first run");
-    for (size_t i = 0; i < COUNT_OF(percentiles); i++)
+    for (size_t i = 0; i < FR_COUNT_OF(percentiles); i++)
         table_add(&rows, percentiles[i].percent == 50 ? STYLE_BOLD : STYLE_PLAIN, "%s",
                   duration_text(percentile(result->times, result->runs, percentiles[i].percent)));
     table_add(&rows, STYLE_PLAIN, "%s", duration_text(result->load_seconds));

@@ -9,15 +9,15 @@
 static const char *choose_strategy(const arguments *args) {
     static const char *const strategies[] = {"range+optimal", "range", "optimal"};
     const char *given = flag_value(args, "strategy");
-    for (size_t i = 0; i < COUNT_OF(strategies); i++)
+    for (size_t i = 0; i < FR_COUNT_OF(strategies); i++)
         if (!given || !strcmp(given, strategies[i])) return strategies[i];
-    fail(EXIT_USAGE, "--strategy is one of %s, not '%s'%s", join_names(strategies, COUNT_OF(strategies)), given,
-         suggest(given, "", strategies, COUNT_OF(strategies)));
+    fail(EXIT_USAGE, "--strategy is one of %s, not '%s'%s", join_names(strategies, FR_COUNT_OF(strategies)), given,
+         suggest(given, "", strategies, FR_COUNT_OF(strategies)));
 }
 
 static void set_profiles(ferrule_session *session, cJSON *profiles, const char *origin) {
     char *text = cJSON_PrintUnformatted(profiles);
-    check(text ? error_context(ferrule_session_set_profiles(session, text), "%s", origin) : out_of_memory());
+    check(text ? fr_context(ferrule_session_set_profiles(session, text), "%s", origin) : out_of_memory());
     cJSON_free(text);
     cJSON_Delete(profiles);
 }
@@ -27,11 +27,11 @@ static void add_range(cJSON *inputs, const char *text) {
     static const char *const keys[] = {"min", "opt", "max"};
     const char *equals = strrchr(text, '='), *part = equals;
     cJSON *range = equals ? cJSON_AddObjectToObject(inputs, text_of("%.*s", (int)(equals - text), text)) : NULL;
-    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+    for (size_t i = 0; i < FR_COUNT_OF(keys); i++) {
         size_t length = part ? strcspn(++part, ":") : 0;
         int64_t sizes[MAX_RANK];
         int rank = length ? parse_sizes(text_of("%.*s", (int)length, part), sizes) : -1;
-        if (rank < 0 || (part[length] == ':') != (i + 1 < COUNT_OF(keys)))
+        if (rank < 0 || (part[length] == ':') != (i + 1 < FR_COUNT_OF(keys)))
             fail(EXIT_USAGE, "--range takes NAME=MIN:OPT:MAX, such as ids=1x4:1x64:8x256, not '%s'", text);
         cJSON *shape = cJSON_AddArrayToObject(range, keys[i]);
         for (int axis = 0; axis < rank; axis++) cJSON_AddItemToArray(shape, cJSON_CreateNumber((double)sizes[axis]));
@@ -60,7 +60,7 @@ static void run_sample(ferrule_session *session, const arguments *args, const ch
     size_t count = ferrule_session_output_count(session);
     ferrule_value **outputs = keep(count, sizeof *outputs);
     ferrule_status *status = ferrule_session_run(session, given.names, given.values, given.count, NULL, outputs, count);
-    check(sample ? error_context(status, "%s", sample) : status);
+    check(sample ? fr_context(status, "%s", sample) : status);
     for (size_t i = 0; i < count; i++) ferrule_value_release(outputs[i]);
     feed_release(&given);
 }

@@ -41,7 +41,7 @@ static exit_code manage_cache(const arguments *args) {
     bool clear = !strcmp(action, "clear");
     if (!clear && strcmp(action, "list") != 0)
         fail(EXIT_USAGE, "'ferrule cache' takes list or clear, not '%s'%s", action,
-             suggest(action, "", actions, COUNT_OF(actions)));
+             suggest(action, "", actions, FR_COUNT_OF(actions)));
     cJSON *listing = list_cache(args);
     if (clear) check(ferrule_disk_cache_clear(args->options));
     if (flag_value(args, "json")) {

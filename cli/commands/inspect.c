@@ -106,7 +106,7 @@ static exit_code inspect(const arguments *args) {
     char *json = NULL;
     cJSON *facts = json_take(ferrule_session_metadata(session, &json), &json);
     if (flag_value(args, "json")) {
-        for (const struct port_list *list = port_lists; list < port_lists + COUNT_OF(port_lists); list++) {
+        for (const struct port_list *list = port_lists; list < port_lists + FR_COUNT_OF(port_lists); list++) {
             cJSON *ports = cJSON_AddArrayToObject(facts, list->key);
             for (size_t i = 0; i < list->count(session); i++)
                 cJSON_AddItemToArray(ports, port_json(list->at(session, i)));
@@ -115,7 +115,7 @@ static exit_code inspect(const arguments *args) {
     } else {
         print_heading(printable(args->operands[0]));
         print_facts(facts);
-        for (size_t i = 0; i < COUNT_OF(port_lists); i++) print_ports(session, &port_lists[i]);
+        for (size_t i = 0; i < FR_COUNT_OF(port_lists); i++) print_ports(session, &port_lists[i]);
         print_operators(json_member(facts, "operators"));
         cJSON_Delete(facts);
     }

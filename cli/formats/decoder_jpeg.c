@@ -49,12 +49,12 @@ static ferrule_status *read_image(jpeg_reader *reader, span file, stored_image *
     jpeg_read_header(jpeg, TRUE);
     for (jpeg_saved_marker_ptr marker = jpeg->marker_list; marker && !image->exif.data; marker = marker->next) {
         span block = {marker->data, marker->data_length};
-        if (has_exif_header(block)) TRY(stored_image_keep_exif(image, block));
+        if (has_exif_header(block)) FR_TRY(stored_image_keep_exif(image, block));
     }
     bool cmyk = jpeg->num_components == 4;
     if (cmyk && !jpeg->saw_Adobe_marker)
         return bad_input("the image has four channels, and does not say what they mean; save it as RGB");
-    TRY(stored_image_allocate(image, jpeg->image_width, jpeg->image_height));
+    FR_TRY(stored_image_allocate(image, jpeg->image_width, jpeg->image_height));
 
     jpeg->out_color_space = cmyk ? JCS_CMYK : JCS_RGB;
     jpeg_start_decompress(jpeg);

@@ -33,7 +33,7 @@ static ferrule_status *read_image(png_struct *png, png_info *info, png_reader *r
     png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, NULL, -1);
     png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_ALWAYS, (const png_byte *)"eXIf", 1);
     png_read_info(png, info);
-    TRY(stored_image_allocate(image, png_get_image_width(png, info), png_get_image_height(png, info)));
+    FR_TRY(stored_image_allocate(image, png_get_image_width(png, info), png_get_image_height(png, info)));
     image->sixteen_bits = png_get_bit_depth(png, info) == 16;
 
     png_set_expand_16(png); // which also looks colours up in the palette, and turns tRNS into alpha

@@ -1,150 +1,72 @@
 #include "formats/elements.h"
 
+#include <float.h>
 #include <math.h>
-#include <stdio.h>
+
+#include "graph/element.h"
 
 bool dtype_is_integer(ferrule_dtype dtype) {
-    switch (dtype) {
-    case FERRULE_BOOL:
-    case FERRULE_INT2:
-    case FERRULE_UINT2:
-    case FERRULE_INT4:
-    case FERRULE_UINT4:
-    case FERRULE_INT8:
-    case FERRULE_UINT8:
-    case FERRULE_INT16:
-    case FERRULE_UINT16:
-    case FERRULE_INT32:
-    case FERRULE_UINT32:
-    case FERRULE_INT64:
-    case FERRULE_UINT64: return true;
-    default: return false;
-    }
+    return dtype == FERRULE_BOOL || fr_dtype_is_integer(dtype);
 }
 
 bool dtype_is_complex(ferrule_dtype dtype) {
     return dtype == FERRULE_COMPLEX64 || dtype == FERRULE_COMPLEX128;
 }
 
-bool dtype_is_plain(ferrule_dtype dtype) {
-    return dtype > FERRULE_UNDEFINED && dtype <= FERRULE_COMPLEX128 && dtype != FERRULE_STRING &&
-           dtype != FERRULE_FLOAT16;
+// Views the tensor as a flat list of real numbers, in which a complex element takes two places.
+static fr_tensor numbers_of(const ferrule_value *tensor) {
+    ferrule_dtype dtype = ferrule_tensor_dtype(tensor);
+    if (dtype_is_complex(dtype)) dtype = dtype == FERRULE_COMPLEX64 ? FERRULE_FLOAT32 : FERRULE_FLOAT64;
+    return (fr_tensor){.dtype = dtype, .data = ferrule_tensor_data(tensor)};
+}
+
+static long double get_number(const fr_tensor *numbers, int64_t index) {
+    if (numbers->dtype == FERRULE_UINT64) return (uint64_t)fr_get_int(numbers, index);
+    if (numbers->dtype == FERRULE_INT64) return fr_get_int(numbers, index);
+    return fr_get_real(numbers, index);
+}
+
+// Returns the largest value of a float type of under 8 bits, which is what any larger number saturates to.
+static double largest_value(ferrule_dtype dtype) {
+    fr_tensor probe = {.dtype = dtype, .data = &(uint8_t){0}};
+    fr_set_real(&probe, 0, DBL_MAX);
+    return fr_get_real(&probe, 0);
+}
+
+static bool set_number(const fr_tensor *numbers, int64_t index, long double value) {
+    if (dtype_is_integer(numbers->dtype)) {
+        if (!(value >= INT64_MIN && value <= UINT64_MAX)) return false;
+        fr_set_int(numbers, index, value < 0 ? (int64_t)value : (int64_t)(uint64_t)value);
+        return get_number(numbers, index) == value;
+    }
+    fr_set_real_unsaturated(numbers, index, (double)value);
+    double stored = fr_get_real(numbers, index);
+    if (!isfinite(value)) return isnan(value) ? isnan(stored) : stored == value;
+    // Floats of 4 and 6 bits have no infinity or NaN to show that they overflowed.
+    return isfinite(stored) && (fr_dtype_bits(numbers->dtype) >= 8 || fabsl(value) <= largest_value(numbers->dtype));
 }
 
 long double element_get(const ferrule_value *tensor, size_t index) {
-    const void *data = ferrule_tensor_data(tensor);
-    switch (ferrule_tensor_dtype(tensor)) {
-    case FERRULE_FLOAT32:
-    case FERRULE_COMPLEX64: return ((const float *)data)[index];
-    case FERRULE_FLOAT64:
-    case FERRULE_COMPLEX128: return ((const double *)data)[index];
-    case FERRULE_INT8: return ((const int8_t *)data)[index];
-    case FERRULE_INT16: return ((const int16_t *)data)[index];
-    case FERRULE_INT32: return ((const int32_t *)data)[index];
-    case FERRULE_INT64: return ((const int64_t *)data)[index];
-    case FERRULE_UINT16: return ((const uint16_t *)data)[index];
-    case FERRULE_UINT32: return ((const uint32_t *)data)[index];
-    case FERRULE_UINT64: return ((const uint64_t *)data)[index];
-    default: return ((const uint8_t *)data)[index];
-    }
-}
-
-static bool integer_type_has(ferrule_dtype dtype, long double value) {
-    bool is_signed =
-        dtype == FERRULE_INT8 || dtype == FERRULE_INT16 || dtype == FERRULE_INT32 || dtype == FERRULE_INT64;
-    int bits = dtype == FERRULE_BOOL ? 1 : 8 * (int)ferrule_dtype_size(dtype) - is_signed;
-    long double limit = 2.0L * (UINT64_C(1) << (bits - 1));
-    return value == truncl(value) && value < limit && value >= (is_signed ? -limit : 0);
+    fr_tensor numbers = numbers_of(tensor);
+    return get_number(&numbers, (int64_t)index);
 }
 
 bool element_set(ferrule_value *tensor, size_t index, long double value) {
-    void *data = ferrule_tensor_data(tensor);
-    ferrule_dtype dtype = ferrule_tensor_dtype(tensor);
-    if (dtype_is_integer(dtype) && !integer_type_has(dtype, value)) return false;
-    switch (dtype) {
-    case FERRULE_FLOAT32:
-    case FERRULE_COMPLEX64: ((float *)data)[index] = (float)value; break;
-    case FERRULE_FLOAT64:
-    case FERRULE_COMPLEX128: ((double *)data)[index] = (double)value; break;
-    case FERRULE_INT8: ((int8_t *)data)[index] = (int8_t)value; break;
-    case FERRULE_INT16: ((int16_t *)data)[index] = (int16_t)value; break;
-    case FERRULE_INT32: ((int32_t *)data)[index] = (int32_t)value; break;
-    case FERRULE_INT64: ((int64_t *)data)[index] = (int64_t)value; break;
-    case FERRULE_UINT16: ((uint16_t *)data)[index] = (uint16_t)value; break;
-    case FERRULE_UINT32: ((uint32_t *)data)[index] = (uint32_t)value; break;
-    case FERRULE_UINT64: ((uint64_t *)data)[index] = (uint64_t)value; break;
-    default: ((uint8_t *)data)[index] = (uint8_t)value;
+    fr_tensor numbers = numbers_of(tensor);
+    return set_number(&numbers, (int64_t)index, value);
+}
+
+static ferrule_status *convert_elements(const ferrule_value *source, ferrule_value *target) {
+    fr_tensor from = numbers_of(source), to = numbers_of(target);
+    bool from_integers = dtype_is_integer(from.dtype);
+    int64_t count = (int64_t)ferrule_tensor_count(source) * (dtype_is_complex(ferrule_tensor_dtype(source)) ? 2 : 1);
+    for (int64_t i = 0; i < count; i++) {
+        long double value = get_number(&from, i);
+        if (set_number(&to, i, value) && (!from_integers || get_number(&to, i) == value)) continue;
+        return bad_input("converting it would change element %zu, since %s has no %.*Lg", (size_t)i,
+                         ferrule_dtype_name(ferrule_tensor_dtype(target)), from_integers ? 20 : 9, value);
     }
-    return true;
-}
-
-ferrule_status *tensor_like(const ferrule_value *tensor, ferrule_dtype dtype, ferrule_value **result) {
-    return ferrule_tensor_create(dtype, ferrule_tensor_dims(tensor), ferrule_tensor_rank(tensor), result);
-}
-
-// The types that C lacks are left to the library's Cast operator.
-static ferrule_status *cast(ferrule_value *tensor, ferrule_dtype dtype, ferrule_value **result) {
-    char description[160];
-    snprintf(description, sizeof description,
-             "{\"op\": \"Cast\", \"inputs\": [\"%s\"], \"outputs\": 1, \"attributes\": {\"to\": %d}}",
-             ferrule_dtype_name(ferrule_tensor_dtype(tensor)), (int)dtype);
-    static const char *const settings[][2] = {{"backends", "reference"}, {"device", ""},    {"placement", ""},
-                                              {"exclude_ops", ""},       {"cache_dir", ""}, {"batch_split", "off"},
-                                              {"compile_mode", "strict"}};
-    ferrule_options *options = NULL;
-    ferrule_session *session = NULL;
-    ferrule_status *status = ferrule_options_create(&options);
-    for (size_t i = 0; !status && i < COUNT_OF(settings); i++)
-        status = ferrule_options_set(options, settings[i][0], settings[i][1]);
-    if (!status) status = ferrule_session_open_operator(NULL, description, options, &session);
-    *result = NULL;
-    if (!status) status = ferrule_session_run(session, NULL, &tensor, 1, NULL, result, 1);
-    ferrule_session_release(session);
-    ferrule_options_free(options);
-    return status;
-}
-
-ferrule_status *tensor_to_plain(ferrule_value *tensor, ferrule_value **plain) {
-    if (!dtype_is_plain(ferrule_tensor_dtype(tensor))) return cast(tensor, FERRULE_FLOAT32, plain);
-    *plain = ferrule_value_retain(tensor);
     return NULL;
-}
-
-static size_t number_count(const ferrule_value *tensor) {
-    return ferrule_tensor_count(tensor) * (dtype_is_complex(ferrule_tensor_dtype(tensor)) ? 2 : 1);
-}
-
-static ferrule_status *changed_value(const ferrule_value *plain, size_t index, ferrule_dtype dtype) {
-    int digits = dtype_is_integer(ferrule_tensor_dtype(plain)) ? 20 : 9;
-    return bad_input("converting it would change element %zu, since %s has no %.*Lg", index, ferrule_dtype_name(dtype),
-                     digits, element_get(plain, index));
-}
-
-static ferrule_status *convert_plain(const ferrule_value *plain, ferrule_dtype dtype, ferrule_value **converted) {
-    ferrule_value *result;
-    TRY(tensor_like(plain, dtype_is_plain(dtype) ? dtype : FERRULE_FLOAT32, &result));
-    ferrule_status *status = NULL;
-    for (size_t i = 0, count = number_count(plain); !status && i < count; i++)
-        if (!element_set(result, i, element_get(plain, i))) status = changed_value(plain, i, dtype);
-    if (!status && dtype_is_plain(dtype))
-        *converted = ferrule_value_retain(result);
-    else if (!status)
-        status = cast(result, dtype, converted);
-    ferrule_value_release(result);
-    return status;
-}
-
-static ferrule_status *check_conversion(const ferrule_value *plain, ferrule_value *converted, bool exact) {
-    ferrule_value *back;
-    TRY(tensor_to_plain(converted, &back));
-    ferrule_status *status = NULL;
-    for (size_t i = 0, count = number_count(plain); !status && i < count; i++) {
-        long double before = element_get(plain, i), after = element_get(back, i);
-        if (exact ? before != after : isfinite(before) && !isfinite(after))
-            status = changed_value(plain, i, ferrule_tensor_dtype(converted));
-    }
-    ferrule_value_release(back);
-    return status;
 }
 
 ferrule_status *tensor_convert(ferrule_value *tensor, ferrule_dtype dtype, ferrule_value **converted) {
@@ -155,11 +77,9 @@ ferrule_status *tensor_convert(ferrule_value *tensor, ferrule_dtype dtype, ferru
     }
     if (source == FERRULE_STRING || dtype == FERRULE_STRING || dtype_is_complex(source) != dtype_is_complex(dtype))
         return bad_input("there is no conversion between them");
-    ferrule_value *plain, *result = NULL;
-    TRY(tensor_to_plain(tensor, &plain));
-    ferrule_status *status = convert_plain(plain, dtype, &result);
-    if (!status) status = check_conversion(plain, result, dtype_is_integer(source) || dtype_is_integer(dtype));
-    ferrule_value_release(plain);
+    ferrule_value *result;
+    FR_TRY(ferrule_tensor_create(dtype, ferrule_tensor_dims(tensor), ferrule_tensor_rank(tensor), &result));
+    ferrule_status *status = convert_elements(tensor, result);
     if (status)
         ferrule_value_release(result);
     else

@@ -6,18 +6,14 @@
 
 bool dtype_is_integer(ferrule_dtype dtype); // or bool
 bool dtype_is_complex(ferrule_dtype dtype);
-// Whether C has the type, so that element_get and element_set take it.
-bool dtype_is_plain(ferrule_dtype dtype);
 
-// A long double holds every 64-bit integer exactly. A complex element counts as two.
+// These two take any type but strings. A long double holds every 64-bit integer exactly. The real and imaginary parts
+// of a complex element have an index each.
 long double element_get(const ferrule_value *tensor, size_t index);
-// Returns false, and stores nothing, if an integer type lacks the value.
+// Returns false if an integer type lacks the value, or if it is outside the range of a float type.
 bool element_set(ferrule_value *tensor, size_t index, long double value);
 
-ferrule_status *tensor_like(const ferrule_value *tensor, ferrule_dtype dtype, ferrule_value **result);
-// The same numbers in a plain type: the tensor itself, or as float32.
-ferrule_status *tensor_to_plain(ferrule_value *tensor, ferrule_value **plain);
-// Floating-point numbers may be rounded. It is an error if an integer would change, or a finite number be lost.
+// Floats may be rounded. It is an error if an integer would change, a fraction be dropped, or a number overflow.
 ferrule_status *tensor_convert(ferrule_value *tensor, ferrule_dtype dtype, ferrule_value **converted);
 
 #endif

@@ -1,19 +1,14 @@
 #include "formats/file.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/xattr.h>
 #include <unistd.h>
 
-#define ACL_ATTRIBUTE "system.posix_acl_access"
-#define MAX_LINKS 40
+#include "base/atomic_file.h"
 
 static ferrule_status *io_error(const char *action, const char *path) {
-    return error_of(FERRULE_IO_ERROR, "cannot %s %s: %s", action, path, strerror(errno));
+    return fr_context(fr_system_error(), "cannot %s %s", action, path);
 }
 
 static ferrule_status *read_stream(FILE *stream, const char *path, bytes *contents) {
@@ -22,7 +17,7 @@ static ferrule_status *read_stream(FILE *stream, const char *path, bytes *conten
     if (fstat(fileno(stream), &facts) == 0 && S_ISREG(facts.st_mode)) capacity += (size_t)facts.st_size;
     for (;; capacity *= 2) {
         uint8_t *grown = realloc(contents->data, capacity + 1);
-        if (!grown) return error_context(out_of_memory(), "%s", path);
+        if (!grown) return fr_context(out_of_memory(), "%s", path);
         contents->data = grown;
         contents->size += fread(grown + contents->size, 1, capacity - contents->size, stream);
         grown[contents->size] = 0;
@@ -43,81 +38,36 @@ ferrule_status *file_read(const char *path, bytes *contents) {
     return status;
 }
 
-static ferrule_status *write_and_close(FILE *stream, const char *path, bool sync, file_writer write,
-                                       const void *context) {
-    if (!stream) return io_error("write", path);
-    ferrule_status *status = write(stream, context);
-    if (!status && (fflush(stream) != 0 || ferror(stream) || (sync && fsync(fileno(stream)) != 0)))
-        status = io_error("write", path);
-    if (fclose(stream) != 0 && !status) status = io_error("write", path);
+typedef struct write_job {
+    file_writer write;
+    const void *context;
+} write_job;
+
+// `stream` is NULL if it could not be opened.
+static ferrule_status *write_and_close(FILE *stream, const write_job *job) {
+    if (!stream) return fr_system_error();
+    ferrule_status *status = job->write(stream, job->context);
+    if (!status && (fflush(stream) != 0 || ferror(stream))) status = fr_system_error();
+    if (fclose(stream) != 0 && !status) status = fr_system_error();
     return status;
 }
 
-// Lets nobody use the new file who could not use `target`, whose facts these are.
-static bool inherit_access(int descriptor, const char *target, const struct stat *old) {
-    static char acl[XATTR_SIZE_MAX];
-    bool same_group =
-        fchown(descriptor, old->st_uid, old->st_gid) == 0 || fchown(descriptor, (uid_t)-1, old->st_gid) == 0;
-    fremovexattr(descriptor, ACL_ATTRIBUTE); // which the folder may have given it
-    ssize_t size = same_group ? getxattr(target, ACL_ATTRIBUTE, acl, sizeof acl) : 0;
-    if (size > 0) return fsetxattr(descriptor, ACL_ATTRIBUTE, acl, (size_t)size, 0) == 0; // which sets the mode too
-    fchmod(descriptor, old->st_mode & (same_group ? 0777 : 0707)); // a file system without modes may refuse
-    return true;
-}
-
-// Its name is short, so that it fits wherever the target's does.
-static int create_beside(const char *target, mode_t mode, char temporary[PATH_MAX]) {
-    const char *slash = strrchr(target, '/');
-    int folder_length = slash ? (int)(slash + 1 - target) : 0;
-    for (unsigned attempt = 0;; attempt++) {
-        if (snprintf(temporary, PATH_MAX, "%.*sferrule-%d-%u.partial", folder_length, target, getpid(), attempt) >=
-            PATH_MAX) {
-            errno = ENAMETOOLONG;
-            return -1;
-        }
-        int descriptor = open(temporary, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode);
-        if (descriptor >= 0 || errno != EEXIST) return descriptor;
-    }
-}
-
-// `old` is NULL if there is no file yet.
-static ferrule_status *replace(const char *target, const char *path, const struct stat *old, file_writer write,
-                               const void *context) {
-    char temporary[PATH_MAX];
-    int descriptor = create_beside(target, old ? 0600 : 0666, temporary);
-    if (descriptor < 0) return io_error("write", path);
-    FILE *stream = !old || inherit_access(descriptor, target, old) ? fdopen(descriptor, "wb") : NULL;
-    ferrule_status *status = write_and_close(stream, path, true, write, context);
+static ferrule_status *fill_atomic_file(fr_atomic_file *file, void *job) {
+    int descriptor = dup(file->descriptor);
+    if (descriptor < 0) return fr_system_error();
+    FILE *stream = fdopen(descriptor, "wb");
+    ferrule_status *status = write_and_close(stream, job);
     if (!stream) close(descriptor);
-    if (!status && rename(temporary, target) != 0) status = io_error("write", path);
-    if (status) unlink(temporary);
-    return status;
-}
-
-// Where a chain of symbolic links ends, whether or not there is a file there. From malloc; NULL if there is no memory.
-static char *follow_links(const char *path) {
-    char *target = strdup(path), next[PATH_MAX];
-    for (int links = 0; target && links < MAX_LINKS; links++) {
-        ssize_t length = readlink(target, next, sizeof next);
-        if (length < 0) break;
-        char *link = target, *slash = next[0] == '/' ? NULL : strrchr(link, '/');
-        if (asprintf(&target, "%.*s%.*s", slash ? (int)(slash + 1 - link) : 0, link, (int)length, next) < 0)
-            target = NULL;
-        free(link);
-    }
-    return target;
+    return !status && fsync(file->descriptor) != 0 ? fr_system_error() : status;
 }
 
 ferrule_status *file_write(const char *path, file_writer write, const void *context) {
-    struct stat facts;
-    bool exists = stat(path, &facts) == 0;
-    if (!exists && errno != ENOENT) return io_error("write", path);
-    if (exists && (!S_ISREG(facts.st_mode) || !facts.st_nlink))
-        return write_and_close(fopen(path, "wb"), path, false, write, context);
-    char *target = follow_links(path);
-    ferrule_status *status = target ? replace(target, path, exists ? &facts : NULL, write, context) : out_of_memory();
-    free(target);
-    return status;
+    write_job job = {write, context};
+    struct stat info;
+    bool is_stream = stat(path, &info) == 0 && !S_ISREG(info.st_mode);
+    return fr_context(is_stream ? write_and_close(fopen(path, "wb"), &job)
+                                : fr_atomic_file_save(path, fill_atomic_file, &job),
+                      "cannot write %s", path);
 }
 
 static ferrule_status *write_line(FILE *stream, const void *text) {

@@ -61,7 +61,7 @@ static void resample_rows(const float *source, int from, float *target, int to, 
 static ferrule_status *resample(picture *image, int width, int height) {
     if (width == image->width && height == image->height) return NULL;
     picture result = {NULL, width, height, image->channels};
-    TRY(picture_allocate(&result));
+    FR_TRY(picture_allocate(&result));
     size_t channels = (size_t)image->channels, from = (size_t)image->width * channels, to = (size_t)width * channels;
     if (height != image->height) resample_rows(image->pixels, image->height, result.pixels, height, to);
     for (size_t y = 0; width != image->width && y < (size_t)height; y++)
@@ -94,13 +94,13 @@ static ferrule_status *resize(picture *image, const layout *wanted, const image_
         width = wanted->width ? wanted->width : fmax(1, round(width * wanted->height / image->height));
         height = wanted->height ? wanted->height : fmax(1, round(height * wanted->width / image->width));
     }
-    TRY(picture_check_size(width, height));
+    FR_TRY(picture_check_size(width, height));
     if (width == image->width && height == image->height) return NULL;
     weigh_by_alpha(image, false);
     // Shrinking first keeps the picture in between no larger than the other two.
-    if (height < image->height) TRY(resample(image, image->width, (int)height));
-    TRY(resample(image, (int)width, image->height));
-    TRY(resample(image, image->width, (int)height));
+    if (height < image->height) FR_TRY(resample(image, image->width, (int)height));
+    FR_TRY(resample(image, (int)width, image->height));
+    FR_TRY(resample(image, image->width, (int)height));
     weigh_by_alpha(image, true);
     return NULL;
 }
@@ -156,7 +156,7 @@ static ferrule_status *fit_layout(const picture *image, layout *shape) {
 ferrule_status *image_decode(const uint8_t *data, size_t size, const ferrule_port *port, const image_recipe *recipe,
                              ferrule_value **tensor, image_findings *findings) {
     layout shape = {0};
-    TRY(choose_layout(port, &shape));
+    FR_TRY(choose_layout(port, &shape));
     if ((recipe->mean_count > 1 && recipe->mean_count != shape.channels) ||
         (recipe->std_count > 1 && recipe->std_count != shape.channels))
         return bad_input("--mean and --std take one number, or one for each channel, and the input has %d",

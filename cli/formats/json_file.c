@@ -1,34 +1,25 @@
 #include "formats/json_file.h"
 
+#include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "formats/utf8.h"
-
-static uint32_t utf16_unit(const uint8_t *data, bool big_endian) {
-    return big_endian ? (uint32_t)data[0] << 8 | data[1] : (uint32_t)data[1] << 8 | data[0];
-}
-
-// JSON starts with an ASCII character, so UTF-16 shows itself even without a mark.
+// Converts a file in UTF-16 to UTF-8, and leaves any other as it is. JSON starts with an ASCII character, so a zero
+// among the first two bytes shows the byte order even where there is no byte order mark.
 static ferrule_status *recode_utf16(bytes *file) {
     if (file->size < 2) return NULL;
     bool big_endian = bytes_start_with(file->data, file->size, "\xFE\xFF") || !file->data[0];
     if (!big_endian && !bytes_start_with(file->data, file->size, "\xFF\xFE") && file->data[1]) return NULL;
-    char *text = calloc(file->size, 2);
+    iconv_t converter = iconv_open("UTF-8", big_endian ? "UTF-16BE" : "UTF-16LE");
+    if ((intptr_t)converter == -1) return fr_context(fr_system_error(), "cannot convert it from UTF-16");
+    size_t unread = file->size, room = 2 * file->size;
+    char *from = (char *)file->data, *text = calloc(room, 1), *end = text;
+    if (text) iconv(converter, &from, &unread, &end, &room);
+    iconv_close(converter);
     if (!text) return out_of_memory();
-    size_t length = 0, added = 1;
-    for (size_t at = 0; added && at + 2 <= file->size; at += 2) {
-        uint32_t character = utf16_unit(file->data + at, big_endian);
-        if (character >> 10 == 0xD800 >> 10 && at + 4 <= file->size) {
-            at += 2;
-            character = 0x10000 + ((character & 0x3FF) << 10 | (utf16_unit(file->data + at, big_endian) & 0x3FF));
-        }
-        added = character ? utf8_encode(character, text + length) : 0;
-        length += added;
-    }
     free(file->data);
-    *file = (bytes){(uint8_t *)text, length};
-    return added ? NULL : bad_input("it is not text in UTF-8 or UTF-16");
+    *file = (bytes){(uint8_t *)text, (size_t)(end - text)};
+    return !unread && strlen(text) == file->size ? NULL : bad_input("it is not text in UTF-8 or UTF-16");
 }
 
 static ferrule_status *parse(const char *text, cJSON **json) {
@@ -51,9 +42,9 @@ static ferrule_status *parse(const char *text, cJSON **json) {
 
 ferrule_status *json_file_read(const char *path, cJSON **json) {
     bytes file;
-    TRY(file_read(path, &file));
+    FR_TRY(file_read(path, &file));
     ferrule_status *status = recode_utf16(&file);
     if (!status) status = parse((const char *)file.data, json);
     free(file.data);
-    return error_context(status, "%s", path);
+    return fr_context(status, "%s", path);
 }

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/utf8.h"
 #include "formats/elements.h"
-#include "formats/utf8.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are taken to be little-endian");
 
@@ -102,7 +102,7 @@ static ferrule_status *parse_type(npy_header *header, ferrule_dtype expected) {
     if (*code && strchr("<>|=", *code)) code++;
     if (*code == 'O')
         return bad_input("it holds pickled Python objects; save an array of numbers, or of strings with astype(str)");
-    for (size_t dtype = 0; dtype < COUNT_OF(type_codes); dtype++)
+    for (size_t dtype = 0; dtype < FR_COUNT_OF(type_codes); dtype++)
         if (type_codes[dtype] && !strcmp(code, type_codes[dtype])) header->dtype = (ferrule_dtype)dtype;
     int64_t width = 0;
     scanner digits = {code + (*code != 0), code + strlen(code)};
@@ -140,20 +140,6 @@ static void reverse_each(uint8_t *data, size_t size, size_t width) {
     }
 }
 
-// The bits of a byte that an element narrower than that takes, or 0 for any other type.
-static uint8_t narrow_mask(ferrule_dtype dtype) {
-    switch (dtype) {
-    case FERRULE_INT2:
-    case FERRULE_UINT2: return 0x03;
-    case FERRULE_INT4:
-    case FERRULE_UINT4:
-    case FERRULE_FLOAT4_E2M1: return 0x0F;
-    case FERRULE_FLOAT6_E2M3:
-    case FERRULE_FLOAT6_E3M2: return 0x3F;
-    default: return 0;
-    }
-}
-
 static void read_numbers(const npy_header *header, const uint8_t *items, ferrule_value *tensor) {
     size_t count = ferrule_tensor_count(tensor), width = header->item_bytes;
     uint8_t *data = ferrule_tensor_data(tensor);
@@ -163,8 +149,8 @@ static void read_numbers(const npy_header *header, const uint8_t *items, ferrule
         memcpy(data + i * width, items + stored_index(header, i) * width, width);
     if (header->big_endian) reverse_each(data, count * width, dtype_is_complex(header->dtype) ? width / 2 : width);
     ferrule_dtype dtype = header->dtype;
-    uint8_t mask = narrow_mask(dtype);
-    for (size_t i = 0; mask && i < count; i++) data[i] &= mask;
+    int bits = ferrule_dtype_bits(dtype);
+    for (size_t i = 0; bits < 8 && i < count; i++) data[i] &= (1U << bits) - 1;
     for (size_t i = 0; dtype == FERRULE_BOOL && i < count; i++) data[i] = data[i] != 0;
 }
 
@@ -174,7 +160,7 @@ static ferrule_status *read_string(const npy_header *header, const uint8_t *item
     memcpy(text, item, *length);
     for (size_t at = 0; header->utf32 && at < header->item_bytes; at += 4) {
         uint32_t character = (uint32_t)load_little_endian(item + at, 4);
-        size_t added = utf8_encode(header->big_endian ? __builtin_bswap32(character) : character, text + *length);
+        size_t added = fr_utf8_encode(header->big_endian ? __builtin_bswap32(character) : character, text + *length);
         if (!added) return bad_input("one of its strings is not valid Unicode");
         *length += added;
     }
@@ -220,11 +206,11 @@ ferrule_status *npy_decode(const uint8_t *data, size_t size, ferrule_dtype expec
     if (end > size) return bad_input("it is cut short, in its header");
 
     npy_header header = {0};
-    TRY(parse_header((scanner){(const char *)data + start, (const char *)data + end}, &header));
-    TRY(parse_type(&header, expected));
-    TRY(check_data_size(&header, size - end));
+    FR_TRY(parse_header((scanner){(const char *)data + start, (const char *)data + end}, &header));
+    FR_TRY(parse_type(&header, expected));
+    FR_TRY(check_data_size(&header, size - end));
     ferrule_value *result;
-    TRY(ferrule_tensor_create(header.dtype, header.dims, header.rank, &result));
+    FR_TRY(ferrule_tensor_create(header.dtype, header.dims, header.rank, &result));
     ferrule_status *status = NULL;
     if (header.dtype == FERRULE_STRING)
         status = read_strings(&header, data + end, result);
@@ -245,7 +231,7 @@ static size_t widen_string(const ferrule_value *tensor, size_t index, uint8_t *u
     const char *text = ferrule_tensor_string(tensor, index, &length);
     for (size_t at = 0; at < length; characters++) {
         uint32_t character;
-        at += utf8_decode(text + at, length - at, &character);
+        at += fr_utf8_decode(text + at, length - at, &character);
         if (utf32) memcpy(utf32 + 4 * characters, &character, 4);
     }
     return characters;
@@ -292,12 +278,12 @@ ferrule_status *npy_encode(ferrule_value *tensor, npy_file *file) {
     ferrule_dtype dtype = ferrule_tensor_dtype(tensor);
     size_t count = ferrule_tensor_count(tensor);
     if (dtype == FERRULE_STRING) return encode_strings(tensor, &file->start);
-    if (dtype < COUNT_OF(type_codes)) {
+    if (dtype < FR_COUNT_OF(type_codes)) {
         file->rest = (span){ferrule_tensor_data(tensor), count * ferrule_dtype_size(dtype)};
         return start_file(tensor, type_codes[dtype], 0, &file->start) ? NULL : out_of_memory();
     }
     ferrule_value *floats;
-    TRY(tensor_to_plain(tensor, &floats));
+    FR_TRY(tensor_convert(tensor, FERRULE_FLOAT32, &floats));
     uint8_t *items = start_file(floats, type_codes[FERRULE_FLOAT32], sizeof(float), &file->start);
     if (items && count) memcpy(items, ferrule_tensor_data(floats), count * sizeof(float));
     ferrule_value_release(floats);

@@ -63,7 +63,7 @@ static ferrule_status *open_in_memory(span file, zip_t **zip) {
 
 ferrule_status *npz_open(const uint8_t *data, size_t size, npz_archive *archive) {
     *archive = (npz_archive){.encoded = true};
-    TRY(open_in_memory((span){data, size}, &archive->zip));
+    FR_TRY(open_in_memory((span){data, size}, &archive->zip));
     size_t count = (size_t)zip_get_num_entries(archive->zip, 0);
     archive->members = calloc(count + 1, sizeof *archive->members);
     if (!archive->members) return out_of_memory();
@@ -73,7 +73,7 @@ ferrule_status *npz_open(const uint8_t *data, size_t size, npz_archive *archive)
         if (ends_with(entry.name, "data.pkl"))
             return bad_input("it is a PyTorch file; save the tensors with numpy.savez(path, name=tensor.numpy())");
         bool is_resource_fork = !strncmp(entry.name, "__MACOSX/", strlen("__MACOSX/")) && strstr(entry.name, "/._");
-        if (ends_with(entry.name, SUFFIX) && !is_resource_fork) TRY(add_member(archive, &entry, size));
+        if (ends_with(entry.name, SUFFIX) && !is_resource_fork) FR_TRY(add_member(archive, &entry, size));
     }
     return archive->count ? NULL : bad_input("it is a zip archive with no .npy arrays in it");
 }
@@ -105,14 +105,14 @@ ferrule_status *npz_decode(const npz_member *member, ferrule_dtype expected, fer
     ferrule_status *status = contents ? extract(member, contents) : out_of_memory();
     if (!status) status = npy_decode(contents, member->size, expected, tensor);
     free(contents);
-    return error_context(status, "array '%s'", member->name);
+    return fr_context(status, "array '%s'", member->name);
 }
 
 // ---- Writing: the archive is put together in memory, since libzip seeks and the file may be a pipe ----
 
 static ferrule_status *write_error(zip_error_t *error) {
     if (zip_error_code_zip(error) == ZIP_ER_MEMORY) return out_of_memory();
-    return error_of(FERRULE_IO_ERROR, "cannot make a .npz file: %s", zip_error_strerror(error));
+    return fr_error(FERRULE_IO_ERROR, "cannot make a .npz file: %s", zip_error_strerror(error));
 }
 
 // libzip reads `array` only when the archive is closed.
@@ -122,7 +122,7 @@ static ferrule_status *add_array(zip_t *zip, const char *name, const npy_file *a
         return bad_input("a name is too long for a .npz file");
     zip_buffer_fragment_t parts[] = {{array->start.data, array->start.size},
                                      {(uint8_t *)array->rest.data, array->rest.size}};
-    zip_source_t *source = zip_source_buffer_fragment(zip, parts, COUNT_OF(parts), false);
+    zip_source_t *source = zip_source_buffer_fragment(zip, parts, FR_COUNT_OF(parts), false);
     zip_int64_t index = source ? zip_file_add(zip, path, source, ZIP_FL_ENC_UTF_8) : -1;
     if (index < 0) zip_source_free(source);
     bool failed = index < 0 || zip_set_file_compression(zip, index, ZIP_CM_STORE, 0) ||

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "formats/utf8.h"
+#include "base/utf8.h"
 
 static bool starts_escape(const char *text) {
     return text[0] == '%' && isxdigit((unsigned char)text[1]) && isxdigit((unsigned char)text[2]);
@@ -32,8 +32,8 @@ char *npz_name_encode(const char *name) {
     char *key = calloc(strlen(name) + 1, 3), *end = key;
     for (const char *at = name; key && *at;) {
         uint32_t character;
-        size_t length = utf8_decode(at, strnlen(at, 4), &character);
-        bool plain = !utf8_is_unsafe(character) && !is_special(name, at);
+        size_t length = fr_utf8_decode(at, strnlen(at, 4), &character);
+        bool plain = !fr_is_control_character(character) && character != FR_UTF8_REPLACEMENT && !is_special(name, at);
         for (; length; length--, at++)
             end += plain ? sprintf(end, "%c", *at) : sprintf(end, "%%%02X", (unsigned char)*at);
     }

@@ -21,7 +21,7 @@ ferrule_status *picture_check_size(double width, double height) {
     if (width >= 1 && height >= 1 && width <= PICTURE_MAX_SIDE && height <= PICTURE_MAX_SIDE &&
         width * height <= MAX_PIXELS)
         return NULL;
-    return error_of(FERRULE_LIMIT_EXCEEDED, "an image of %.0fx%.0f is past the limit of %d a side and %d megapixels",
+    return fr_error(FERRULE_LIMIT_EXCEEDED, "an image of %.0fx%.0f is past the limit of %d a side and %d megapixels",
                     width, height, PICTURE_MAX_SIDE, (int)(MAX_PIXELS >> 20));
 }
 
@@ -31,7 +31,7 @@ ferrule_status *picture_allocate(picture *image) {
 }
 
 ferrule_status *stored_image_allocate(stored_image *image, uint32_t width, uint32_t height) {
-    TRY(picture_check_size(width, height));
+    FR_TRY(picture_check_size(width, height));
     image->width = (int)width;
     image->height = (int)height;
     image->pixels = calloc((size_t)width * height, 4 * sizeof *image->pixels);
@@ -111,7 +111,7 @@ static ferrule_status *turn_upright(const stored_image *stored, int orientation,
     bool transposed = orientation > 4;
     image->width = transposed ? stored->height : stored->width;
     image->height = transposed ? stored->width : stored->height;
-    TRY(picture_allocate(image));
+    FR_TRY(picture_allocate(image));
     float *next = image->pixels;
     for (int y = 0; y < image->height; y++) {
         for (int x = 0; x < image->width; x++, next += image->channels) {

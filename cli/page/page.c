@@ -92,7 +92,7 @@ static size_t device_hue(const char *device, size_t *others) {
     enum { AMBER = 70, BLUE = 255, GREEN = 150, PURPLE = 310, TEAL = 195, PINK = 355, OLIVE = 115 };
     static const size_t hues[] = {GREEN, PURPLE, TEAL, PINK, OLIVE};
     if (!strcmp(device, "reference")) return AMBER;
-    return strcmp(device, "cpu") ? hues[(*others)++ % COUNT_OF(hues)] : BLUE;
+    return strcmp(device, "cpu") ? hues[(*others)++ % FR_COUNT_OF(hues)] : BLUE;
 }
 
 static void write_head(FILE *out, const page *facts) {

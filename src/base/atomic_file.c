@@ -11,15 +11,9 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/memory.h"
 
 #define ACCESS_ACL "system.posix_acl_access"
 #define MAX_LINKS 40
-
-fr_status fr_system_error(void) {
-    char buffer[128];
-    return fr_error(FERRULE_IO_ERROR, "%s", strerror_r(errno, buffer, sizeof buffer));
-}
 
 static void choose_temporary_name(fr_atomic_file *file) {
     snprintf(file->temporary, sizeof file->temporary, "ferrule-%016" PRIx64 "%016" PRIx64 "." FR_PARTIAL_SUFFIX,
@@ -68,38 +62,36 @@ void fr_atomic_file_close(fr_atomic_file *file) {
 
 // ---- Files that the user named ----
 
-// Replaces `path` until its last part is no link. Unlike realpath, it also follows a link to a file that is yet to be.
-static fr_status follow_links(fr_arena *arena, const char **path) {
-    for (int links = 0; links < MAX_LINKS; links++) {
+// Follows `path` through symbolic links in its last component, and writes the result to `resolved`. Unlike realpath, it
+// also follows a link to a file that does not exist yet.
+static fr_status follow_links(const char *path, char resolved[PATH_MAX]) {
+    size_t length = (size_t)snprintf(resolved, PATH_MAX, "%s", path);
+    for (int links = 0; links < MAX_LINKS && length < PATH_MAX; links++) {
         char target[PATH_MAX];
-        ssize_t length = readlink(*path, target, sizeof target);
-        if (length <= 0) return NULL;
-        const char *slash = target[0] == '/' ? NULL : strrchr(*path, '/');
-        int folder_length = slash ? (int)(slash + 1 - *path) : 0;
-        FR_NEED(*path = fr_arena_format(arena, "%.*s%.*s", folder_length, *path, (int)length, target));
+        ssize_t size = readlink(resolved, target, sizeof target);
+        if (size <= 0) return NULL;
+        const char *slash = target[0] == '/' ? NULL : strrchr(resolved, '/');
+        length = slash ? (size_t)(slash + 1 - resolved) : 0;
+        length += (size_t)snprintf(resolved + length, PATH_MAX - length, "%.*s", (int)size, target);
     }
-    errno = ELOOP;
+    errno = length < PATH_MAX ? ELOOP : ENAMETOOLONG;
     return fr_system_error();
 }
 
-static fr_status copy_acl(fr_arena *arena, const char *path, int descriptor) {
-    ssize_t size = getxattr(path, ACCESS_ACL, NULL, 0);
-    if (size <= 0) {
-        fremovexattr(descriptor, ACCESS_ACL); // the folder's default may have given it one
-        return NULL;
-    }
-    void *acl = fr_arena_alloc(arena, size, 1);
-    FR_NEED(acl);
-    size = getxattr(path, ACCESS_ACL, acl, size);
-    return size < 0 || fsetxattr(descriptor, ACCESS_ACL, acl, size, 0) != 0 ? fr_system_error() : NULL;
+static fr_status copy_acl(const char *path, int descriptor) {
+    char acl[XATTR_SIZE_MAX];
+    ssize_t size = getxattr(path, ACCESS_ACL, acl, sizeof acl);
+    if (size > 0) return fsetxattr(descriptor, ACCESS_ACL, acl, size, 0) == 0 ? NULL : fr_system_error();
+    fremovexattr(descriptor, ACCESS_ACL); // the new file may have inherited one from its folder
+    return NULL;
 }
 
-static fr_status copy_access(fr_arena *arena, const char *path, const struct stat *old, int descriptor) {
+static fr_status copy_access(const char *path, const struct stat *old, int descriptor) {
     mode_t mode = old->st_mode & ACCESSPERMS;
     bool same_group = fchown(descriptor, old->st_uid, old->st_gid) == 0 || fchown(descriptor, -1, old->st_gid) == 0;
     // The members of another group get what they had before, which is what everyone has.
     if (!same_group) mode &= ~S_IRWXG | (mode & S_IRWXO) << 3;
-    FR_TRY(copy_acl(arena, path, descriptor));
+    FR_TRY(copy_acl(path, descriptor));
     fchmod(descriptor, mode); // where the file system has no modes, there is none to keep
     return NULL;
 }
@@ -112,36 +104,29 @@ static fr_status write_in_place(const char *path, fr_file_filler fill, void *con
     return status;
 }
 
-static fr_status save(fr_arena *arena, const char *path, fr_file_filler fill, void *context) {
+fr_status fr_atomic_file_save(const char *path, fr_file_filler fill, void *context) {
     // The kernel follows the links first, so that its rules against those planted in a shared folder apply.
     struct stat old;
     bool exists = stat(path, &old) == 0;
     if (!exists && errno != ENOENT) return fr_system_error();
     if (exists && S_ISREG(old.st_mode) && old.st_nlink == 0) return write_in_place(path, fill, context);
-    FR_TRY(follow_links(arena, &path));
-    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    char resolved[PATH_MAX], folder_path[PATH_MAX] = ".";
+    FR_TRY(follow_links(path, resolved));
+    const char *slash = strrchr(resolved, '/'), *name = slash ? slash + 1 : resolved;
     // A rename would put the file in the place of a device or a pipe, rather than write to it.
     if (!name[0] || (exists && !S_ISREG(old.st_mode))) return fr_error(FERRULE_IO_ERROR, "it is not a regular file");
 
-    const char *folder_path = slash ? fr_arena_string(arena, path, name - path) : ".";
-    FR_NEED(folder_path);
+    if (slash) snprintf(folder_path, sizeof folder_path, "%.*s", (int)(name - resolved), resolved);
     int folder = open(folder_path, O_PATH | O_DIRECTORY | O_CLOEXEC);
     if (folder < 0) return fr_system_error();
     fr_atomic_file file;
     fr_status status = fr_atomic_file_begin(folder, exists ? 0600 : 0666, &file);
     if (!status) {
         status = fill(&file, context);
-        if (!status && exists) status = copy_access(arena, path, &old, file.descriptor);
+        if (!status && exists) status = copy_access(resolved, &old, file.descriptor);
         if (!status) status = fr_atomic_file_publish(&file, name);
         fr_atomic_file_close(&file);
     }
     close(folder);
-    return status;
-}
-
-fr_status fr_atomic_file_save(const char *path, fr_file_filler fill, void *context) {
-    fr_arena arena = {0};
-    fr_status status = save(&arena, path, fill, context);
-    fr_arena_free(&arena);
     return status;
 }

@@ -34,7 +34,4 @@ typedef fr_status (*fr_file_filler)(fr_atomic_file *file, void *context);
 // place.
 fr_status fr_atomic_file_save(const char *path, fr_file_filler fill, void *context);
 
-// An FERRULE_IO_ERROR that says what errno means.
-fr_status fr_system_error(void);
-
 #endif

@@ -6,7 +6,6 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "base/atomic_file.h"
 #include "base/lease.h"
 #include "base/memory.h"
 #include "base/numbers.h"
@@ -32,13 +31,9 @@ struct fr_mapping {
 };
 
 fr_status fr_blob_read_exactly(const void *descriptor, int64_t offset, size_t size, void *bytes) {
-    for (size_t done = 0; done < size;) {
-        ssize_t got = pread(*(const int *)descriptor, (char *)bytes + done, size - done, offset + done);
-        if (got == 0) return fr_error(FERRULE_INVALID_MODEL, "it is cut short");
-        if (got < 0 && errno != EINTR) return fr_system_error();
-        if (got > 0) done += got;
-    }
-    return NULL;
+    ssize_t got = fr_read_at(*(const int *)descriptor, offset, size, bytes);
+    if (got < 0) return fr_system_error();
+    return (size_t)got == size ? NULL : fr_error(FERRULE_INVALID_MODEL, "it is cut short");
 }
 
 static fr_status check_bytes(fr_read_fn read, const void *context, size_t size, fr_key checksum, void *into,

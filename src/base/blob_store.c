@@ -16,11 +16,10 @@
 
 // Writes of a huge page each let the system keep, and later map, the file in huge pages.
 #define WRITE_BYTES FR_HUGE_PAGE
-#define SECOND_NS INT64_C(1000000000)
-#define FINE_SETTLING_NS (SECOND_NS / 40)
-#define COARSE_SETTLING_NS (3 * SECOND_NS)
-#define LOCK_PATIENCE_NS (20 * SECOND_NS)
-#define LOCK_RETRY_NS (SECOND_NS / 200)
+#define FINE_SETTLING_NS (FR_SECOND_NS / 40)
+#define COARSE_SETTLING_NS (3 * FR_SECOND_NS)
+#define LOCK_PATIENCE_NS (20 * FR_SECOND_NS)
+#define LOCK_RETRY_NS (FR_SECOND_NS / 200)
 
 typedef struct trailer {
     char magic[8];
@@ -50,19 +49,13 @@ fr_key fr_file_identity(const struct stat *file) {
 }
 
 int64_t fr_file_settles_in(int64_t changed_ns) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    int64_t margin = changed_ns % SECOND_NS ? FINE_SETTLING_NS : COARSE_SETTLING_NS;
-    return fr_max(0, changed_ns + margin - fr_timespec_ns(now));
-}
-
-static void sleep_ns(int64_t duration) {
-    nanosleep(&(struct timespec){.tv_nsec = duration}, NULL);
+    int64_t margin = changed_ns % FR_SECOND_NS ? FINE_SETTLING_NS : COARSE_SETTLING_NS;
+    return fr_max(0, changed_ns + margin - fr_clock_ns(CLOCK_REALTIME));
 }
 
 bool fr_file_await_settling(int64_t changed_ns) {
     int64_t remaining = fr_file_settles_in(changed_ns);
-    if (remaining > 0 && remaining <= FINE_SETTLING_NS) sleep_ns(remaining);
+    if (remaining > 0 && remaining <= FINE_SETTLING_NS) fr_sleep_ns(remaining);
     return fr_file_settles_in(changed_ns) == 0;
 }
 
@@ -330,7 +323,7 @@ int fr_blob_store_lock(const fr_blob_store *store, fr_key key, const fr_effort *
     int64_t deadline = fr_now_ns() + LOCK_PATIENCE_NS;
     while (folder >= 0 && !try_lock(folder, key) && fr_now_ns() < deadline) {
         if (effort->stopping && *effort->stopping) break;
-        sleep_ns(LOCK_RETRY_NS + fr_now_ns() % LOCK_RETRY_NS); // uneven, so that two rivals fall out of step
+        fr_sleep_ns(LOCK_RETRY_NS + fr_now_ns() % LOCK_RETRY_NS); // uneven, so that two rivals fall out of step
     }
     return folder;
 }

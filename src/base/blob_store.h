@@ -7,6 +7,7 @@
 
 #include "base/atomic_file.h"
 #include "base/blob_mapping.h"
+#include "base/clock.h"
 #include "base/memory.h"
 
 // Smaller blobs are read and checked every time. Larger ones are mapped where that is safe, and then checked
@@ -93,9 +94,5 @@ fr_status fr_blob_store_list(const fr_blob_store *store, fr_blob_list *list);
 // Removes the least recently used until `incoming` more bytes fit the limit, and what dead writers left.
 fr_status fr_blob_store_make_room(const fr_blob_store *store, int64_t incoming);
 fr_status fr_blob_store_clear(const fr_blob_store *store);
-
-static inline int64_t fr_timespec_ns(struct timespec time) {
-    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec); // a file's time can be anything
-}
 
 #endif

@@ -103,7 +103,7 @@ fr_status fr_blob_store_make_room(const fr_blob_store *store, int64_t incoming) 
     for (size_t i = 0; i < list.count && !status; i++) {
         const fr_blob_info *info = &list.items[i];
         bool unwanted = info->kind == FR_BLOB_PARTIAL
-                            ? time(NULL) - info->used_ns / 1000000000 > ABANDONED_AFTER_SECONDS
+                            ? time(NULL) - info->used_ns / FR_SECOND_NS > ABANDONED_AFTER_SECONDS
                             : bytes > store->limit || list.count - i > MAX_FILES;
         if (!unwanted) continue;
         status = remove_file(store, info);

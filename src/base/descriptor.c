@@ -18,6 +18,17 @@ void fr_descriptor_close(int descriptor, fr_inode inode) {
     if (fstat(descriptor, &file) == 0 ? fr_inode_equal(fr_inode_of(&file), inode) : errno != EBADF) close(descriptor);
 }
 
+ssize_t fr_read_at(int descriptor, off_t offset, size_t size, void *bytes) {
+    size_t done = 0;
+    while (done < size) {
+        ssize_t got = pread(descriptor, (char *)bytes + done, size - done, offset + (off_t)done);
+        if (got == 0) break;
+        if (got < 0 && errno != EINTR) return -1;
+        if (got > 0) done += (size_t)got;
+    }
+    return (ssize_t)done;
+}
+
 bool fr_copy_mapped(void *to, const void *mapped, size_t size) {
     for (size_t done = 0; done < size;) {
         struct iovec local = {(char *)to + done, size - done}, remote = {(char *)mapped + done, size - done};

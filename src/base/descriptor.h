@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <sys/stat.h>
+#include <sys/types.h>
 
 typedef struct fr_inode {
     dev_t device;
@@ -26,6 +27,8 @@ bool fr_descriptor_is_on(int descriptor, fr_inode inode);
 // Leaves it alone if it is on another file now.
 void fr_descriptor_close(int descriptor, fr_inode inode);
 
+// Like pread, but it gives fewer than `size` bytes only at the end of the file.
+ssize_t fr_read_at(int descriptor, off_t offset, size_t size, void *bytes);
 // Copies from a file's mapping. If the file has been cut it gives false, where memcpy would raise SIGBUS.
 bool fr_copy_mapped(void *to, const void *mapped, size_t size);
 

@@ -7,12 +7,11 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <time.h>
 #include <unistd.h>
 
-#include "base/atomic_file.h"
-#include "base/blob_store.h"
+#include "base/clock.h"
 #include "base/descriptor.h"
+#include "base/memory.h"
 
 // A named pipe must not block, and a terminal must not become the process's.
 #define READ_FLAGS (O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY)
@@ -74,11 +73,9 @@ static fr_status adopt(int descriptor, fr_input_file **file) {
 static void wait_for_next_tick(int64_t changed_ns) {
     enum { MILLISECOND = 1000000, LONGEST_TICK_MS = 20 };
     for (int waited = 0; waited < LONGEST_TICK_MS; waited++) {
-        struct timespec time;
-        clock_gettime(CLOCK_REALTIME_COARSE, &time);
-        int64_t now = fr_timespec_ns(time);
+        int64_t now = fr_clock_ns(CLOCK_REALTIME_COARSE);
         if (now > changed_ns || now + (int64_t)LONGEST_TICK_MS * MILLISECOND < changed_ns) return;
-        nanosleep(&(struct timespec){0, MILLISECOND}, NULL);
+        fr_sleep_ns(MILLISECOND);
     }
 }
 
@@ -172,12 +169,9 @@ static bool is_unchanged(const struct stat *now, const struct stat *then) {
 static fr_status read_from(int descriptor, const fr_input_file *file, int64_t offset, size_t size, void *bytes,
                            fr_file_change *change) {
     *change = FR_FILE_CUT;
-    for (size_t done = 0; done < size;) {
-        ssize_t got = pread(descriptor, (char *)bytes + done, size - done, offset + (off_t)done);
-        if (got == 0) return NULL;
-        if (got < 0 && errno != EINTR) return fr_system_error();
-        if (got > 0) done += (size_t)got;
-    }
+    ssize_t got = fr_read_at(descriptor, offset, size, bytes);
+    if (got < 0) return fr_system_error();
+    if ((size_t)got < size) return NULL;
     struct stat now;
     if (fstat(descriptor, &now) != 0) return fr_system_error();
     *change = is_unchanged(&now, &file->opened) ? FR_FILE_UNCHANGED : FR_FILE_MAYBE_CHANGED;

@@ -1,6 +1,6 @@
 #include "base/monitor.h"
 
-#include <time.h>
+#include "base/clock.h"
 
 static pthread_once_t handlers_once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t registry_mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -59,7 +59,7 @@ void fr_monitor_destroy(fr_monitor *monitor) {
 }
 
 void fr_monitor_wait_until(fr_monitor *monitor, int64_t deadline_ns) {
-    struct timespec deadline = {.tv_sec = deadline_ns / 1000000000, .tv_nsec = deadline_ns % 1000000000};
+    struct timespec deadline = fr_ns_timespec(deadline_ns);
     pthread_cond_timedwait(&monitor->changed, &monitor->mutex, &deadline);
 }
 

@@ -3,6 +3,9 @@
 #ifndef FR_BASE_STATUS_H
 #define FR_BASE_STATUS_H
 
+#include <errno.h>
+#include <string.h>
+
 #include "ferrule/backend.h"
 
 typedef ferrule_status *fr_status;
@@ -26,5 +29,11 @@ fr_status fr_error_of_lines(ferrule_code code, const char *lines, size_t size) _
 // Allocates nothing.
 fr_status fr_out_of_memory(void) __attribute__((returns_nonnull));
 fr_status fr_status_copy(const ferrule_status *status);
+
+// Returns a FERRULE_IO_ERROR whose message describes errno.
+static inline fr_status fr_system_error(void) {
+    char buffer[128];
+    return fr_error(FERRULE_IO_ERROR, "%s", strerror_r(errno, buffer, sizeof buffer));
+}
 
 #endif

@@ -6,6 +6,9 @@
 
 #include "base/text.h"
 
+// Returns the Levenshtein distance between two names, ignoring case.
+int fr_edit_distance(const char *a, const char *b);
+
 // Set `wanted`, zero the rest, offer each candidate, then read `nearest`: NULL if none was offered.
 typedef struct fr_suggestion {
     const char *wanted;

@@ -1,13 +1,11 @@
 #include "base/text.h"
 
-#include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "base/escape.h"
 #include "base/memory.h"
-#include "base/numbers.h"
 
 // Makes room for `size` more bytes and a NUL.
 static bool reserve(fr_text *text, size_t size) {
@@ -62,21 +60,4 @@ fr_status fr_text_finish(fr_text *text, char **string) {
 void fr_text_free(fr_text *text) {
     fr_free(text->chars);
     *text = (fr_text){0};
-}
-
-int fr_edit_distance(const char *a, const char *b) {
-    enum { LONGEST = 255 }; // the rest of a longer name is ignored
-    int a_length = (int)strnlen(a, LONGEST), b_length = (int)strnlen(b, LONGEST);
-    int row[LONGEST + 1];
-    for (int j = 0; j <= b_length; j++) row[j] = j;
-    for (int i = 1; i <= a_length; i++) {
-        int diagonal = row[0];
-        row[0] = i;
-        for (int j = 1; j <= b_length; j++) {
-            int by_substitution = diagonal + (tolower((unsigned char)a[i - 1]) != tolower((unsigned char)b[j - 1]));
-            diagonal = row[j];
-            row[j] = (int)fr_min(by_substitution, fr_min(row[j], row[j - 1]) + 1);
-        }
-    }
-    return row[b_length];
 }

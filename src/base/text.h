@@ -19,7 +19,4 @@ void fr_text_add_escaped(fr_text *text, const char *string);
 fr_status fr_text_finish(fr_text *text, char **string);
 void fr_text_free(fr_text *text);
 
-// The number of single-character edits between two names, ignoring case; for "did you mean" hints.
-int fr_edit_distance(const char *a, const char *b);
-
 #endif

@@ -21,8 +21,10 @@ typedef ferrule_view fr_tensor;
 bool fr_dtype_is_float(ferrule_dtype dtype);   // of any width
 bool fr_dtype_is_integer(ferrule_dtype dtype); // not bool
 bool fr_dtype_is_signed(ferrule_dtype dtype);
-#define fr_dtype_bits ferrule_dtype_bits
-// "float", "double", "int64": ONNX's spelling.
+int fr_dtype_bits(ferrule_dtype dtype);
+// Returns the name that NumPy or ml_dtypes uses, such as "float32" or "float64".
+const char *fr_dtype_numpy_name(ferrule_dtype dtype);
+// Returns the name that ONNX uses, such as "float" or "double".
 const char *fr_dtype_onnx_name(ferrule_dtype dtype);
 
 // The product of dims[from] to dims[to - 1].

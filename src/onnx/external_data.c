@@ -6,7 +6,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/atomic_file.h"
 #include "onnx/source.h"
 
 // A model may have a file for each of thousands of tensors. Those up to this size are held in memory.

@@ -3,18 +3,16 @@
 #include "onnx/source.h"
 
 #include <string.h>
-#include <time.h>
 
 #include "base/blob_store.h"
 #include "base/clock.h"
 #include "base/monitor.h"
 #include "base/numbers.h"
 
-#define SECOND_NS INT64_C(1000000000)
 // A file that is shorter than it was, and was written to this recently, is taken to be in the middle of a copy.
-#define WRITER_PAUSE_NS SECOND_NS
-#define WRITER_PATIENCE_NS (10 * SECOND_NS)
-#define RETRY_NS (SECOND_NS / 500)
+#define WRITER_PAUSE_NS FR_SECOND_NS
+#define WRITER_PATIENCE_NS (10 * FR_SECOND_NS)
+#define RETRY_NS (FR_SECOND_NS / 500)
 #define CHANGED "has changed since the model was opened; open the model again"
 
 struct fr_learned_sums {
@@ -237,9 +235,7 @@ static fr_status read_checked(const fr_source *source, int64_t offset, size_t si
 }
 
 static bool is_at_rest(const fr_input_file *file, const struct stat *now) {
-    struct timespec time;
-    clock_gettime(CLOCK_REALTIME, &time);
-    int64_t changed_ns = fr_timespec_ns(now->st_ctim), age_ns = fr_timespec_ns(time) - changed_ns;
+    int64_t changed_ns = fr_timespec_ns(now->st_ctim), age_ns = fr_clock_ns(CLOCK_REALTIME) - changed_ns;
     if (age_ns > WRITER_PAUSE_NS || age_ns < -WRITER_PAUSE_NS) return true; // a server's clock may be ahead
     return now->st_size >= file->opened.st_size && fr_file_settles_in(changed_ns) == 0;
 }
@@ -258,7 +254,7 @@ static fr_status read_after_writer(const fr_source *source, int64_t offset, size
             fr_timespec_ns(after.st_ctim) == fr_timespec_ns(before.st_ctim)) {
             break;
         }
-        nanosleep(&(struct timespec){.tv_nsec = RETRY_NS}, NULL);
+        fr_sleep_ns(RETRY_NS);
     }
     return status;
 }

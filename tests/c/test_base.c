@@ -4,7 +4,7 @@
 #include "base/log.h"
 #include "base/map.h"
 #include "base/memory.h"
-#include "base/text.h"
+#include "base/suggest.h"
 #include "support/check.h"
 
 static void statuses_gather_context(void **state) {

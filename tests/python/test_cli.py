@@ -221,6 +221,11 @@ def test_stated_ranges(encoding, tmp_path):
     assert "line 2, column 12" in run_cli("build", "model.onnx", "--profiles", "ranges.json", expect=3).stderr
 
 
+def test_broken_utf16_is_refused(tmp_path):
+    (tmp_path / "ranges.json").write_bytes('{"inputs": {"\ud800x": {}}}'.encode("utf-16", "surrogatepass"))
+    assert "not text in UTF-8 or UTF-16" in run_cli("build", "model.onnx", "--profiles", "ranges.json", expect=3).stderr
+
+
 def test_devices():
     assert re.search(r"cpu +available", run_cli("devices").stdout)
     assert re.search(r"openvino +unavailable .*/absent", run_cli("devices", "--openvino.library=/absent").stdout)

@@ -127,6 +127,21 @@ def test_a_conversion_that_changes_a_value_is_refused(value, stored, wanted):
     assert f"element 1, since {np.dtype(wanted)} has no {value}" in refusal((wanted, None), "-i", "x.npy")
 
 
+@pytest.mark.parametrize(
+    "name", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float4_e2m1fn"]
+)
+def test_a_narrow_float_rounds_as_in_numpy_and_refuses_to_overflow(name):
+    dtype = np.dtype(name)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    x = np.float32([*X.flat, largest, -largest])
+    np.save("x.npy", x)
+    got = echo((dtype, None), "-i", "x.npy")
+    np.testing.assert_array_equal(got, x.astype(dtype).astype(got.dtype))
+    np.save("x.npy", np.float64([0, -2 * largest]))
+    assert f"element 1, since {name} has no" in refusal((dtype, None), "-i", "x.npy")
+    assert f"takes {name}, which has no" in refusal((dtype, [2]), "--fill", f"x={2 * largest}")
+
+
 def zipped(name, data, method=zipfile.ZIP_STORED, **claims):
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w", method) as archive:

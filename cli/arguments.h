@@ -31,7 +31,7 @@ typedef struct command {
     const char *description;
     const flag *flags;
     bool takes_inputs;   // the flags of feed.h too
-    const char *options; // those of the library's options that its help lists, each between spaces
+    const char *options; // the library options that its help lists, as in " threads device "
     const char *examples;
     exit_code (*run)(const arguments *args);
 } command;
@@ -40,22 +40,22 @@ extern const flag common_flags[];
 
 // Does not return if the command line is wrong. `words` follow the command's name, and end with NULL.
 arguments arguments_parse(const command *chosen, char **words);
-// The flag that sets a library option, without its leading dashes.
+// Returns the name of the flag that sets a library option, without its leading dashes.
 const char *option_flag_name(const char *option);
 
-// The last value given, "" for a flag that takes none, or NULL if it was not given.
+// Returns the flag's last value, "" if it takes none, or NULL if it was not given.
 const char *flag_value(const arguments *args, const char *name);
-// Each value in turn, then NULL. `position` starts at 0.
+// Returns each of the flag's values in turn, and then NULL. `position` starts at 0.
 const char *flag_next(const arguments *args, const char *name, size_t *position);
 double flag_number(const arguments *args, const char *name, double otherwise, double min, double max);
 size_t flag_count(const arguments *args, const char *name, size_t otherwise, size_t min);
 
-// Sizes such as "1x3x224x224", "1,3,224,224" or "[1, 3]". Returns their number, or -1 if the text is not that.
+// Parses sizes such as "1x3x224x224", "1,3,224,224" or "[1, 3]". Returns how many there are, or -1 for any other text.
 int parse_sizes(const char *text, int64_t sizes[MAX_RANK]);
 
 // Opens the model that the first operand names.
 ferrule_session *open_model(const arguments *args);
-// Refuses a flag's path if writing there would destroy the model or an input.
+// Returns the path that the flag gives, or NULL. Exits if writing there would destroy the model or an input.
 const char *output_path(const arguments *args, const char *name);
 
 #endif

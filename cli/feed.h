@@ -15,7 +15,7 @@ typedef struct feed {
     feed_input *inputs; // all that the model takes
     size_t input_count;
     const char **input_names;
-    // Those that have a value, as the library takes them.
+    // The inputs that have a value, as the arrays that ferrule_session_run takes.
     const char **names;
     ferrule_value **values;
     size_t count;
@@ -31,9 +31,9 @@ void feed_release(feed *given);
 // ---- Shared by feed.c, feed_files.c and feed_generated.c ----
 
 feed_input *feed_find(const feed *given, const char *name);
-// The same, but it does not return if there is no such input.
+// Like feed_find, but exits with an error if there is no such input.
 feed_input *feed_require(const feed *given, const char *name);
-// Converts `tensor` to the input's type, and takes it over.
+// Converts `tensor` to the input's type and assigns it. Takes ownership of `tensor`.
 void feed_assign(feed_input *input, ferrule_value *tensor, const char *origin);
 // `source` is [NAME=]FILE.
 void feed_from_file(const feed *given, const arguments *args, const char *source);

@@ -25,12 +25,12 @@ static int parse_channel_numbers(const arguments *args, const char *name, double
     return count;
 }
 
-static backdrop read_backdrop(const arguments *args) {
+static background read_background(const arguments *args) {
     const char *text = flag_value(args, "background");
-    if (!text || !strcasecmp(text, "none")) return (backdrop){text ? BACKDROP_NONE : BACKDROP_CONTRASTING};
+    if (!text || !strcasecmp(text, "none")) return (background){text ? BACKGROUND_NONE : BACKGROUND_CONTRASTING};
     double values[IMAGE_MAX_CHANNELS] = {strcasecmp(text, "white") ? 0 : UINT8_MAX};
     int count = values[0] || !strcasecmp(text, "black") ? 1 : parse_channel_numbers(args, "background", values);
-    backdrop behind = {BACKDROP_COLOUR};
+    background behind = {BACKGROUND_COLOUR};
     for (int c = 0; c < 3; c++) {
         behind.colour[c] = values[count == 1 ? 0 : c] / UINT8_MAX;
         if ((count != 1 && count != 3) || behind.colour[c] < 0 || behind.colour[c] > 1)
@@ -41,7 +41,7 @@ static backdrop read_backdrop(const arguments *args) {
 
 static image_recipe read_recipe(const arguments *args) {
     image_recipe recipe = {.bgr = flag_value(args, "bgr"), .white = flag_number(args, "white", 0, 1e-30, 1e30)};
-    recipe.behind = read_backdrop(args);
+    recipe.behind = read_background(args);
     recipe.mean_count = parse_channel_numbers(args, "mean", recipe.mean);
     recipe.std_count = parse_channel_numbers(args, "std", recipe.std);
     for (int c = 0; c < recipe.std_count; c++)
@@ -91,7 +91,7 @@ static feed_input *input_for(const feed *given, const npz_archive *archive, cons
     return decoded && (archive->encoded || !as_it_stands) ? decoded : as_it_stands;
 }
 
-// The array of the input's name, or else the only one.
+// Returns the array that has the input's name, or the archive's only array.
 static const npz_member *member_for(const feed *given, const npz_archive *archive, const feed_input *input,
                                     const char *path) {
     for (size_t i = 0; i < archive->count; i++)
@@ -101,7 +101,8 @@ static const npz_member *member_for(const feed *given, const npz_archive *archiv
          join_names(member_names(archive), archive->count));
 }
 
-// Arrays go to the inputs of their names. numpy.savez calls those that it was given without one arr_0, arr_1 and so on.
+// Assigns each array to the input of the same name. Arrays that numpy.savez was given without names are called arr_0,
+// arr_1 and so on, and go to the inputs in order.
 static void read_every_member(const feed *given, const npz_archive *archive, const char *path) {
     size_t used = 0;
     const char **unused = NULL;
@@ -170,7 +171,7 @@ static const char *name_other_format(bytes file) {
     return file.size ? NULL : "empty";
 }
 
-// A TensorProto has no signature, so it is what remains.
+// A TensorProto has no signature, so any file that is not recognised is tried as one.
 static void read_proto(const feed *given, feed_input *input, bytes file, const char *path) {
     const char *other = name_other_format(file);
     ferrule_value *tensor = NULL;
@@ -185,7 +186,7 @@ static void read_proto(const feed *given, feed_input *input, bytes file, const c
     assign_with_note(input ? input : next_unfed(given, path), tensor, path);
 }
 
-// Names and paths may both have '=' in them. Returns the path.
+// Splits [NAME=]FILE, sets `input` if there is a name, and returns the path. Both parts may contain '='.
 static const char *split_source(const feed *given, const char *source, feed_input **input) {
     *input = NULL;
     for (const char *equals = source; (equals = strchr(equals, '=')); equals++) {

@@ -7,23 +7,23 @@
 #include "formats/elements.h"
 
 // What the flags say about one input.
-typedef struct wish {
+typedef struct input_spec {
     int rank; // -1 if no shape was given
     int64_t dims[MAX_RANK];
     const char *fill;
-} wish;
+} input_spec;
 
 typedef struct named_size {
     const char *name;
     int64_t size;
 } named_size;
 
-typedef struct plan {
+typedef struct generator {
     const feed *given;
-    wish *wishes; // one for each input
+    input_spec *specs; // one for each input
     named_size *sizes;
     size_t size_count;
-} plan;
+} generator;
 
 // ---- Shapes ----
 
@@ -31,21 +31,21 @@ static const char *dim_name(const ferrule_port *port, int axis) {
     return port->dims[axis] < 0 && port->dim_names ? port->dim_names[axis] : NULL;
 }
 
-static const named_size *find_size(const plan *state, const char *name) {
+static const named_size *find_size(const generator *state, const char *name) {
     for (size_t i = 0; name && i < state->size_count; i++)
         if (!strcmp(state->sizes[i].name, name)) return &state->sizes[i];
     return NULL;
 }
 
-// Where a dimension's name is shared, the size that one input has is the best guess for the others.
-static void learn_sizes(plan *state, const ferrule_port *port, const int64_t *dims, int rank) {
+// Records the sizes that this input has for its named dimensions, so that other inputs with the same names match it.
+static void learn_sizes(generator *state, const ferrule_port *port, const int64_t *dims, int rank) {
     for (int axis = 0; rank == port->rank && axis < rank; axis++) {
         named_size learnt = {dim_name(port, axis), dims[axis]};
         if (learnt.name && !find_size(state, learnt.name)) APPEND(state->sizes, state->size_count, learnt);
     }
 }
 
-static void read_named_size(plan *state, const char *name, const wish *shape) {
+static void read_named_size(generator *state, const char *name, const input_spec *shape) {
     const char **names = NULL;
     size_t count = 0;
     bool known = false;
@@ -77,28 +77,28 @@ static const char *split_assignment(const feed *given, const char *flag_name, co
          join_names(given->input_names, given->input_count));
 }
 
-static void read_wishes(plan *state, const arguments *args) {
+static void read_specs(generator *state, const arguments *args) {
     const feed *given = state->given;
     size_t position = 0;
     for (const char *text, *value; (text = flag_next(args, "shape", &position));) {
         const char *name = split_assignment(given, "shape", text, &value);
-        wish shape = {0};
+        input_spec shape = {0};
         shape.rank = parse_sizes(value, shape.dims);
         if (shape.rank < 0) fail(EXIT_USAGE, "--shape takes sizes such as 1x3x224x224, not '%s'", value);
         const feed_input *input = feed_find(given, name);
         if (input)
-            state->wishes[input - given->inputs] = shape;
+            state->specs[input - given->inputs] = shape;
         else
             read_named_size(state, name, &shape);
     }
     position = 0;
     for (const char *text, *value; (text = flag_next(args, "fill", &position));) {
         const feed_input *input = feed_require(given, split_assignment(given, "fill", text, &value));
-        state->wishes[input - given->inputs].fill = value;
+        state->specs[input - given->inputs].fill = value;
     }
 }
 
-static void settle_shape(plan *state, const ferrule_port *port, wish *shape) {
+static void resolve_shape(generator *state, const ferrule_port *port, input_spec *shape) {
     if (port->rank < 0 || port->rank > MAX_RANK)
         fail(EXIT_BAD_INPUT, "input '%s' declares no shape; give one with --shape %s=SIZES", port->name, port->name);
     shape->rank = port->rank;
@@ -129,7 +129,8 @@ static double next_uniform(uint64_t *state) {
     return ((double)(next_random(state) >> 12) + 0.5) * 0x1p-52;
 }
 
-// Bytes take any value. Wider integers are mostly indices or masks, for which 0 and 1 are nearly always valid.
+// 8-bit integers take any value. Wider ones are mostly indices or masks, for which 0 and 1 are nearly always valid.
+// Floats are unit normal, by the Box-Muller transform.
 static double random_number(ferrule_dtype dtype, uint64_t *state) {
     if (dtype == FERRULE_UINT8) return (double)(next_random(state) >> 56);
     if (dtype == FERRULE_INT8) return (double)(next_random(state) >> 56) - 128;
@@ -154,7 +155,7 @@ static void fill_strings(ferrule_value *tensor, const char *fill, uint64_t seed)
     }
 }
 
-static void generate(feed_input *input, const wish *shape, uint64_t seed) {
+static void generate(feed_input *input, const input_spec *shape, uint64_t seed) {
     ferrule_dtype dtype = input->port->dtype ? input->port->dtype : FERRULE_FLOAT32;
     ferrule_value *tensor = NULL;
     check(fr_context(ferrule_tensor_create(dtype, shape->dims, (size_t)shape->rank, &tensor), "input '%s'",
@@ -176,24 +177,24 @@ static void generate(feed_input *input, const wish *shape, uint64_t seed) {
 }
 
 void feed_generate(const feed *given, const arguments *args, bool all) {
-    plan state = {given, keep(given->input_count, sizeof *state.wishes)};
-    for (size_t i = 0; i < given->input_count; i++) state.wishes[i].rank = -1;
-    read_wishes(&state, args);
+    generator state = {given, keep(given->input_count, sizeof *state.specs)};
+    for (size_t i = 0; i < given->input_count; i++) state.specs[i].rank = -1;
+    read_specs(&state, args);
     for (size_t i = 0; i < given->input_count; i++) {
         const feed_input *input = &given->inputs[i];
         if (input->value && ferrule_value_kind(input->value) == FERRULE_TENSOR)
             learn_sizes(&state, input->port, ferrule_tensor_dims(input->value), (int)ferrule_tensor_rank(input->value));
         else
-            learn_sizes(&state, input->port, state.wishes[i].dims, state.wishes[i].rank);
+            learn_sizes(&state, input->port, state.specs[i].dims, state.specs[i].rank);
     }
     uint64_t seeds = flag_count(args, "seed", 0, 0);
     for (size_t i = 0; i < given->input_count; i++) {
         feed_input *input = &given->inputs[i];
-        wish *shape = &state.wishes[i];
+        input_spec *shape = &state.specs[i];
         uint64_t seed = next_random(&seeds);
         bool needed = all && !input->has_default && input->port->kind != FERRULE_OPTIONAL;
         if (!needed && shape->rank < 0 && !shape->fill) continue;
-        if (shape->rank < 0) settle_shape(&state, input->port, shape);
+        if (shape->rank < 0) resolve_shape(&state, input->port, shape);
         generate(input, shape, seed);
     }
 }

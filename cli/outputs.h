@@ -4,7 +4,7 @@
 
 #include "terminal.h"
 
-// Its type and shape, and up to `top` of its values.
+// Prints the output's type and shape, and up to `top` of its values.
 void output_print(const char *name, ferrule_value *value, size_t top);
 // The items of a container are named NAME.0, NAME.1 and so on, or NAME.keys and NAME.values.
 const char *output_item_name(const char *name, const ferrule_value *container, size_t index);

@@ -11,7 +11,7 @@
 
 #define MAX_RENAMINGS_NOTED 4
 
-// From the last dot of the file's own name; empty if there is none.
+// Returns the file name's extension, with its dot, or "" if it has none.
 static const char *extension_of(const char *path) {
     const char *dot = strrchr(path, '.');
     return dot && !strchr(dot, '/') ? dot : "";
@@ -74,8 +74,8 @@ static const char *claim(const char *key) {
     return hsearch(entry, FIND) || !hsearch(entry, ENTER) ? NULL : key;
 }
 
-// A model's own names are served first, then those made up for items. An array whose name is taken gets NAME~2 or
-// later.
+// Chooses a distinct key for each array. The model's own output names have priority over those made up for the items of
+// sequences and maps. An array whose name is taken becomes NAME~2, NAME~3 and so on.
 static const char **choose_keys(const array_list *arrays) {
     const char **keys = keep(arrays->count, sizeof *keys);
     check(hcreate(2 * arrays->count + 1) ? NULL : out_of_memory());

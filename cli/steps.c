@@ -112,7 +112,7 @@ static double billions_a_second(double amount, const step *each) {
     return each->seconds > 0 ? 1e-9 * amount / each->seconds : 0;
 }
 
-// The share of whichever limit the step comes nearer to.
+// Returns the larger of the step's shares of peak compute and peak memory bandwidth, and sets `limit` to which that is.
 static double share_of_limit(const step *each, machine_limits limits, const char **limit) {
     double compute = limits.gflops > 0 ? billions_a_second(each->flops, each) / limits.gflops : 0;
     double memory = limits.gbytes > 0 ? billions_a_second(each->bytes, each) / limits.gbytes : 0;
@@ -227,7 +227,8 @@ void trace_save(const char *path, const cJSON *trace, const char *title) {
     cJSON_AddStringToObject(file, "displayTimeUnit", "ns");
     cJSON_AddStringToObject(cJSON_AddObjectToObject(add_event(events, "M", "process_name", 0), "args"), "name",
                             printable(title));
-    // Steps overlap when a batch is split, and events on one track may not.
+    // Steps overlap in time when a batch is split. Events on one track may not overlap, so each takes the first free
+    // track.
     double *track_ends = NULL;
     size_t track_count = 0;
     const cJSON *each;

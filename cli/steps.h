@@ -5,14 +5,14 @@
 #include "terminal.h"
 
 typedef struct machine_limits {
-    double gflops, gbytes; // each second
+    double gflops, gbytes; // per second
 } machine_limits;
 
 // One step, or the sum of several. Figures are for one run of the model.
 typedef struct step {
     const char *segment, *backend, *name, *kind;
     size_t position; // in the run
-    size_t count;    // how many it sums
+    size_t count;    // how many steps were summed into it
     double seconds, flops, bytes;
 } step;
 
@@ -24,10 +24,10 @@ typedef struct step_list {
 // `traces` are the library's, of runs on the same inputs. Each step gets its median time, and the trips of a step in a
 // loop are summed. They come in the order of the run.
 step_list steps_from_traces(cJSON *const *traces, size_t count);
-// The longest first.
+// Sums the steps of each kind, and sorts the sums, longest first.
 step_list steps_by_kind(step_list steps);
 
-// The longest `most` of them.
+// Prints the longest `most` steps, or all of them in the order of the run if there are no more than that.
 void steps_print(step_list steps, size_t most, machine_limits limits);
 void kinds_print(step_list kinds, machine_limits limits);
 cJSON *steps_json(step_list steps, machine_limits limits);

@@ -46,7 +46,7 @@ void check(ferrule_status *status) {
 
 // ---- Memory and text ----
 
-// Chained, so that a leak checker can tell these from memory that was lost.
+// The blocks are kept in a list, so that a leak checker does not report them as lost.
 typedef struct kept_block {
     struct kept_block *previous;
     alignas(max_align_t) char contents[];

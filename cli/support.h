@@ -1,4 +1,4 @@
-// What every command needs. The process is short-lived, so small things are allocated for good, and an error ends it.
+// Helpers for every command. The process is short-lived, so small allocations are never freed, and an error ends it.
 #ifndef FR_CLI_SUPPORT_H
 #define FR_CLI_SUPPORT_H
 
@@ -24,18 +24,18 @@ _Noreturn void fail(exit_code code, const char *format, ...) FR_PRINTF(2, 3);
 // Prints the error, if there is one, and exits with its code.
 void check(ferrule_status *status);
 
-// Zeroed, and never freed.
+// Allocates zeroed memory that lasts until the process exits.
 void *keep(size_t count, size_t size);
-// Returns `items`, or a larger copy, with room for one more than `count`. They started as NULL and came from here.
+// Returns `items`, or a larger copy, with room for one more than `count`. `items` is NULL or an earlier result.
 void *keep_room(void *items, size_t count, size_t size);
 #define APPEND(items, count, item) \
     ((items) = keep_room((void *)(items), (count), sizeof *(items)), (items)[(count)++] = (item))
 char *text_of(const char *format, ...) FR_PRINTF(1, 2);
 char *text_of_list(const char *format, va_list values);
 
-// " (did you mean 'PREFIXname'?)" for the nearest of `names`, or "" if none is near.
+// Returns " (did you mean 'PREFIXname'?)" for the nearest of `names`, or "" if none is near.
 const char *suggest(const char *wanted, const char *prefix, const char *const *names, size_t count);
-// "a, b, c", cut short if there are very many.
+// Returns "a, b, c", which ends with "and N more" if there are many names.
 const char *join_names(const char *const *names, size_t count);
 
 double seconds_now(void);
@@ -46,11 +46,11 @@ double percentile(const double *sorted, size_t count, double percent);
 
 // ---- The library's JSON ----
 
-// Checks `status`, then parses and frees `*json`, which is a pointer so that the call that fills it can be `status`.
-// The caller deletes the result.
+// Checks `status`, and then parses and frees `*json`. The caller deletes the result. `json` is passed by address so
+// that one expression can do it all: json_take(ferrule_session_report(session, &json), &json).
 cJSON *json_take(ferrule_status *status, char **json);
 const cJSON *json_member(const cJSON *object, const char *key);
-// "" and 0 if there is no such member.
+// These return "" and 0 if there is no such member.
 const char *json_text(const cJSON *object, const char *key);
 double json_number(const cJSON *object, const char *key);
 

@@ -48,7 +48,8 @@ bool terminal_finish(void) {
 
 // ---- Escaping ----
 
-// Consumes a character, and gives what stands for it: itself, or an escape that JSON reads too.
+// Consumes one character, and returns either it or an escape that is also valid in JSON. The control characters in
+// `passed` are not escaped.
 static const char *next_safe(const char **text, const char *passed, char piece[ESCAPE_BYTES]) {
     uint32_t character;
     size_t length = fr_utf8_decode(*text, strnlen(*text, 4), &character);
@@ -239,7 +240,7 @@ void table_print(const table *rows) {
         size_t width = display_width(rows->cells[i].text);
         if (width > widths[i % columns]) widths[i % columns] = width;
     }
-    size_t spaces = 0; // owed before the next text, so that no line ends with any
+    size_t spaces = 0; // written only before the next text, so that no line has trailing spaces
     for (size_t i = 0; i < rows->count; i++) {
         size_t column = i % columns, padding = widths[column] - display_width(rows->cells[i].text);
         bool right = rows->alignment[column] == 'r';

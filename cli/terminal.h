@@ -6,29 +6,30 @@
 
 typedef enum style { STYLE_PLAIN, STYLE_BOLD, STYLE_DIM, STYLE_NAME, STYLE_GOOD, STYLE_WARNING, STYLE_BAD } style;
 
-// Colours only a terminal, and not under NO_COLOR or TERM=dumb.
+// Turns colour on if the output is a terminal, unless NO_COLOR is set or TERM is "dumb".
 void terminal_start(void);
-// From now on, what is meant for standard output goes to standard error, because the former carries a file.
+// Redirects later printing to standard error, for when a file is being saved to standard output.
 void terminal_print_to_stderr(void);
-// False if something could not be written.
+// Flushes standard output. Returns false if anything could not be written.
 bool terminal_finish(void);
 
-// To standard output. Line breaks pass, so names from a model go through `printable` first.
+// Prints to standard output. Line breaks are not escaped, so pass names from a model through `printable` first.
 void print(style look, const char *format, ...) FR_PRINTF(2, 3);
-// Breaks `text` at spaces. It starts at column `indent`, where later lines start too, and ends its last line.
+// Prints `text`, wrapped at spaces, and a final line break. The cursor is at column `indent`, where later lines start
+// too.
 void print_wrapped(style look, const char *text, size_t indent);
 void print_heading(const char *text);
-// Deletes `json`.
+// Prints `json`, and deletes it.
 void print_json(cJSON *json);
-// "label: message" to standard error. Any thread may call it.
+// Prints "label: message" to standard error. Any thread may call it.
 void print_diagnostic(style look, const char *label, const char *message);
 void note(const char *format, ...) FR_PRINTF(1, 2);
 // On a terminal, one line that is rewritten; elsewhere a line for each call. A ferrule_progress_fn.
 void print_progress(void *context, size_t done, size_t total, const char *what);
 
-// With every control character, line breaks too, written as an escape.
+// Returns the text with every control character escaped, including line breaks.
 const char *printable(const char *text);
-// The same, with the middle left out if it is longer than `width` characters.
+// Like `printable`, but replaces the middle with "..." if the text is wider than `width` columns.
 const char *shortened(const char *text, size_t width);
 
 const char *duration_text(double seconds); // "1.23 ms"

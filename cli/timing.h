@@ -14,7 +14,7 @@ typedef struct trace_list {
 ferrule_request *request_with_inputs(ferrule_session *session, const feed *given);
 // Returns the seconds that one run takes.
 double time_run(ferrule_request *request);
-// Asks often enough for the engines to be compiled, waits for them, and runs them once.
+// Runs the model often enough to trigger the compilation of its engines, waits for those, and runs it once more.
 void warm_up(ferrule_session *session, ferrule_request *request, double seconds);
 // Traces at least one run, and up to `most` while `seconds` last.
 trace_list trace_runs(ferrule_request *request, size_t most, double seconds);

@@ -18,7 +18,7 @@ typedef struct measurements {
     double load_seconds, first_seconds;
     double *times, mean; // sorted
     size_t runs;
-    double stand_in_runs; // among them
+    double stand_in_runs; // how many of those runs used a stand-in
     cJSON *machine;
 } measurements;
 
@@ -117,7 +117,7 @@ static exit_code bench(const arguments *args) {
     double stand_in_runs = count_stand_in_runs(session);
     time_runs(request, runs, seconds, &result);
     result.stand_in_runs = count_stand_in_runs(session) - stand_in_runs;
-    // Tracing costs time, so these runs are apart from those that the percentiles come from.
+    // Tracing slows a run down, so the traced runs are separate from those that give the percentiles.
     trace_list traces = trace_runs(request, result.runs, seconds / 2);
     char *json = NULL;
     result.machine = json_take(ferrule_runtime_measure_limits(NULL, args->options, &json), &json);

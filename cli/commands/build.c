@@ -65,7 +65,8 @@ static void run_sample(ferrule_session *session, const arguments *args, const ch
     feed_release(&given);
 }
 
-// Each file after the model is a sample. So is what the flags give, if they name a file or there is nothing else.
+// Runs the samples, and returns how many there were. Each file after the model is one. The input flags give one more if
+// they include -i, or if there are no such files and either --shape or --fill is given or no profile is.
 static size_t record_samples(ferrule_session *session, const arguments *args, bool has_profiles) {
     size_t files = args->operand_count - 1;
     bool described = flag_value(args, "shape") || flag_value(args, "fill");

@@ -82,7 +82,7 @@ static int compare_counts(const void *a, const void *b) {
     return x->valueint != y->valueint ? (x->valueint < y->valueint ? 1 : -1) : strcmp(x->string, y->string);
 }
 
-// Commonest first, down three columns.
+// Lists the operators in three columns, commonest first.
 static void print_operators(const cJSON *operators) {
     const cJSON **sorted = NULL, *each;
     size_t count = 0;

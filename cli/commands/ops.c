@@ -8,12 +8,12 @@ typedef struct declaration {
     const char *op; // with its domain, unless that is ONNX's
     const char *backend;
     bool foreign;
-    int min_opset, max_opset; // 0 if open
+    int min_opset, max_opset; // 0 for no bound
     const cJSON *row;
 } declaration;
 
 typedef struct support {
-    declaration *items; // by operator
+    declaration *items; // sorted by operator
     size_t count;
     const char **backends;
     size_t backend_count;

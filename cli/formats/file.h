@@ -12,7 +12,7 @@ typedef struct bytes {
     size_t size;
 } bytes;
 
-// A part of some bytes.
+// Bytes that belong to someone else.
 typedef struct span {
     const uint8_t *data;
     size_t size;
@@ -29,7 +29,7 @@ ferrule_status *file_write_text(const char *path, const char *text);
 
 bool file_is_same(const char *path, const char *other);
 bool bytes_start_with(const uint8_t *data, size_t size, const char *prefix);
-// An unsigned little-endian number of `width` bytes.
+// Reads an unsigned little-endian number of `width` bytes.
 uint64_t load_little_endian(const uint8_t *data, int width);
 
 #endif

@@ -97,7 +97,7 @@ static ferrule_status *resize(picture *image, const layout *wanted, const image_
     FR_TRY(picture_check_size(width, height));
     if (width == image->width && height == image->height) return NULL;
     weigh_by_alpha(image, false);
-    // Shrinking first keeps the picture in between no larger than the other two.
+    // Shrinking before enlarging keeps the intermediate picture no larger than the source or the result.
     if (height < image->height) FR_TRY(resample(image, image->width, (int)height));
     FR_TRY(resample(image, (int)width, image->height));
     FR_TRY(resample(image, image->width, (int)height));
@@ -123,7 +123,7 @@ static double choose_white(const image_recipe *recipe, ferrule_dtype dtype, bool
     return sixteen_bits && ferrule_dtype_size(dtype) > 1 ? UINT16_MAX : UINT8_MAX;
 }
 
-// Takes the middle of `image`.
+// Crops the centre of `image` to the tensor's size, and writes it there, normalised and in the tensor's layout.
 static void fill_tensor(const picture *image, const layout *shape, const image_recipe *recipe, double white,
                         bool integers, ferrule_value *tensor) {
     size_t channels = (size_t)shape->channels, width = (size_t)shape->width, height = (size_t)shape->height;
@@ -144,7 +144,7 @@ static void fill_tensor(const picture *image, const layout *shape, const image_r
     }
 }
 
-// Settles the sizes that the model leaves open.
+// Sets the sizes that the model leaves open to the image's, and checks that the image is large enough to crop.
 static ferrule_status *fit_layout(const picture *image, layout *shape) {
     if (!shape->width) shape->width = image->width;
     if (!shape->height) shape->height = image->height;

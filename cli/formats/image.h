@@ -14,12 +14,12 @@ typedef struct image_recipe {
     double mean[IMAGE_MAX_CHANNELS], std[IMAGE_MAX_CHANNELS];
     int mean_count, std_count; // none, one for all channels, or one for each
     bool bgr;
-    backdrop behind;
+    background behind;
 } image_recipe;
 
 typedef struct image_findings {
     picture_findings file;
-    double white; // as it was used
+    double white; // the value that white pixels were given
 } image_findings;
 
 // Gives float32 in the layout that `port` declares; whole numbers if the port holds integers.

@@ -118,7 +118,7 @@ static ferrule_status *parse_type(npy_header *header, ferrule_dtype expected) {
 
 // ---- Reading the elements ----
 
-// Where the element that is `index`th in row-major order lies in the file.
+// Maps an element's row-major index to its index in the file, which may be in Fortran order.
 static size_t stored_index(const npy_header *header, size_t index) {
     if (!header->fortran_order) return index;
     size_t stored = 0;
@@ -225,7 +225,7 @@ ferrule_status *npy_decode(const uint8_t *data, size_t size, ferrule_dtype expec
 
 // ---- Writing ----
 
-// Returns the string's length in characters. `utf32` may be NULL.
+// Converts one string to UTF-32, and returns its length in characters. With a NULL `utf32`, it only counts them.
 static size_t widen_string(const ferrule_value *tensor, size_t index, uint8_t *utf32) {
     size_t length, characters = 0;
     const char *text = ferrule_tensor_string(tensor, index, &length);

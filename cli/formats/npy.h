@@ -13,7 +13,7 @@ ferrule_status *npy_decode(const uint8_t *data, size_t size, ferrule_dtype expec
 // A file in two parts, so that elements that need no conversion are not copied.
 typedef struct npy_file {
     bytes start; // the header, and the elements if they were converted
-    span rest;   // otherwise the tensor's own
+    span rest;   // the tensor's own elements, if they were not
 } npy_file;
 
 // A type that NumPy lacks is written as float32, which holds all its values.

@@ -9,7 +9,7 @@
 
 #define MAX_PIXELS (INT64_C(1) << 27)
 #define FULL 65535
-// A drawing that differs from its backdrop by less than this share of the range is as good as blank.
+// A drawing that differs from its background by less than this share of the range is as good as blank.
 #define LEAST_CONTRAST 0.125
 #define JPEG_MAGIC "\xFF\xD8\xFF"
 
@@ -53,7 +53,7 @@ ferrule_status *stored_image_keep_exif(stored_image *image, span block) {
     return NULL;
 }
 
-// EXIF's number, from 1 to 8. As in a viewer, a tag that is missing or damaged means 1: upright.
+// Reads EXIF's orientation, from 1 to 8. As in a viewer, a tag that is missing or damaged means 1, which is upright.
 static ferrule_status *read_orientation(bytes exif, int *orientation) {
     *orientation = 1;
     if (!exif.data) return NULL;
@@ -71,10 +71,11 @@ static ferrule_status *read_orientation(bytes exif, int *orientation) {
 
 // ---- Pixels ----
 
-// Gives the backdrop a colour if it has none, and notes what a picture of this many channels loses.
-static void survey(const stored_image *stored, int channels, backdrop *behind, picture_findings *findings) {
+// Scans the pixels to choose white or black as the background, unless the user chose one, and to find what is lost by
+// keeping only this many channels.
+static void scan_pixels(const stored_image *stored, int channels, background *behind, picture_findings *findings) {
     bool shows_through = false, coloured = false;
-    double on_white = 0, on_black = 0; // the greatest contrast
+    double on_white = 0, on_black = 0; // the greatest contrast of any pixel with each background
     for (size_t i = 0; i < (size_t)stored->width * (size_t)stored->height; i++) {
         const uint16_t *pixel = stored->pixels + 4 * i;
         shows_through |= pixel[PICTURE_ALPHA] != FULL;
@@ -87,23 +88,23 @@ static void survey(const stored_image *stored, int channels, backdrop *behind, p
         coloured |= pixel[0] != pixel[1] || pixel[1] != pixel[2];
     }
     findings->colour_dropped = coloured && channels == 1;
-    if (!shows_through || channels > PICTURE_ALPHA) behind->kind = BACKDROP_NONE;
-    if (behind->kind != BACKDROP_CONTRASTING) return;
+    if (!shows_through || channels > PICTURE_ALPHA) behind->kind = BACKGROUND_NONE;
+    if (behind->kind != BACKGROUND_CONTRASTING) return;
     bool is_pale = on_white < LEAST_CONTRAST && on_black >= on_white;
-    *behind = (backdrop){BACKDROP_COLOUR, {!is_pale, !is_pale, !is_pale}};
+    *behind = (background){BACKGROUND_COLOUR, {!is_pale, !is_pale, !is_pale}};
     findings->laid_on = is_pale ? "black" : "white";
 }
 
-static void convert_pixel(const uint16_t *pixel, const backdrop *behind, int channels, float *result) {
+static void convert_pixel(const uint16_t *pixel, const background *behind, int channels, float *result) {
     double values[4], opacity = (double)pixel[PICTURE_ALPHA] / FULL;
     for (int c = 0; c < 4; c++) values[c] = (double)pixel[c] / FULL;
-    for (int c = 0; behind->kind == BACKDROP_COLOUR && c < 3; c++)
+    for (int c = 0; behind->kind == BACKGROUND_COLOUR && c < 3; c++)
         values[c] = opacity * values[c] + (1 - opacity) * behind->colour[c];
     if (channels == 1) values[0] = 0.299 * values[0] + 0.587 * values[1] + 0.114 * values[2];
     for (int c = 0; c < channels; c++) result[c] = (float)values[c];
 }
 
-static ferrule_status *turn_upright(const stored_image *stored, int orientation, const backdrop *behind,
+static ferrule_status *turn_upright(const stored_image *stored, int orientation, const background *behind,
                                     picture *image) {
     // Whether the stored rows are read from the right, and from the bottom.
     static const bool from_right[9] = {[2] = true, [3] = true, [7] = true, [8] = true};
@@ -125,7 +126,7 @@ static ferrule_status *turn_upright(const stored_image *stored, int orientation,
     return NULL;
 }
 
-ferrule_status *picture_decode(const uint8_t *data, size_t size, const backdrop *behind, picture *image,
+ferrule_status *picture_decode(const uint8_t *data, size_t size, const background *behind, picture *image,
                                picture_findings *findings) {
     stored_image stored = {0};
     span file = {data, size};
@@ -134,9 +135,9 @@ ferrule_status *picture_decode(const uint8_t *data, size_t size, const backdrop 
     int orientation = 1;
     if (!status) status = read_orientation(stored.exif, &orientation);
     *findings = (picture_findings){.sixteen_bits = stored.sixteen_bits};
-    backdrop settled = *behind;
-    if (!status) survey(&stored, image->channels, &settled, findings);
-    if (!status) status = turn_upright(&stored, orientation, &settled, image);
+    background chosen = *behind;
+    if (!status) scan_pixels(&stored, image->channels, &chosen, findings);
+    if (!status) status = turn_upright(&stored, orientation, &chosen, image);
     free(stored.pixels);
     free(stored.exif.data);
     return status;

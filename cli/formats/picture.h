@@ -14,28 +14,28 @@ typedef struct picture {
 } picture;
 
 // What lies behind the transparent parts of a picture that has no alpha channel.
-typedef struct backdrop {
+typedef struct background {
     enum {
-        BACKDROP_CONTRASTING, // white, or black if all that is drawn is nearly white
-        BACKDROP_COLOUR,
-        BACKDROP_NONE, // alpha is ignored
+        BACKGROUND_CONTRASTING, // white, or black if all that is drawn is nearly white
+        BACKGROUND_COLOUR,
+        BACKGROUND_NONE, // alpha is ignored
     } kind;
     double colour[3]; // from 0 to 1
-} backdrop;
+} background;
 
 // What the file held that the picture does not show.
 typedef struct picture_findings {
     bool sixteen_bits;
     bool colour_dropped;
-    const char *laid_on; // "white" or "black" if a backdrop was chosen and shows through; else NULL
+    const char *laid_on; // "white" or "black" if a background was chosen and shows through; else NULL
 } picture_findings;
 
 bool picture_recognise(const uint8_t *data, size_t size);
 ferrule_status *picture_check_size(double width, double height);
-// Gives zeroed pixels to a picture whose sizes are set.
+// Allocates zeroed pixels for a picture whose width, height and channels are set.
 ferrule_status *picture_allocate(picture *image);
 // Set `image->channels` first. The picture is turned upright by its EXIF orientation. Grey is ITU-R BT.601 luma.
-ferrule_status *picture_decode(const uint8_t *data, size_t size, const backdrop *behind, picture *image,
+ferrule_status *picture_decode(const uint8_t *data, size_t size, const background *behind, picture *image,
                                picture_findings *findings);
 
 #endif

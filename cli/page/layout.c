@@ -71,7 +71,7 @@ static void connect_rows(page_layout *layout, size_t source, size_t reader) {
     APPEND(row->sources, row->source_count, source);
 }
 
-// An input gets its row just before its first reader, which keeps the lanes few.
+// An input's row comes just before its first reader, so that fewer lanes are in use at once.
 static void show_input(page_layout *layout, const graph_tables *graph, int value, const page_segment *segment) {
     if (value < 0 || !graph->is_input[value] || graph->value_rows[value]) return;
     graph->value_rows[value] = 1 + add_row(layout, (page_row){ROW_INPUT, graph->values[value], .segment = segment});
@@ -137,7 +137,7 @@ static void show_graph(page_layout *layout, const cJSON *facts) {
     cJSON_ArrayForEach(item, json_member(facts, "refusals")) add_refusal(layout, &graph, item);
 }
 
-// Each row takes the first lane that is free, which may be that of a value that it is the last to read.
+// Gives each row the first free lane. That may be the lane of a value that this row is the last to read.
 static void assign_lanes(page_layout *layout) {
     size_t *busy_until = keep(layout->row_count, sizeof *busy_until);
     for (size_t i = 0; i < layout->row_count; i++) {
@@ -157,7 +157,7 @@ static int by_place(const void *a, const void *b) {
     return order ? order : strcmp(x->name, y->name);
 }
 
-// A node may give its name to several steps. They are summed, and the longest names the kind.
+// Several steps may be named after one node. Their times are summed, and the row shows the kind of the longest.
 static void add_times(page_layout *layout, step_list steps) {
     step *places = keep(steps.count, sizeof *places);
     if (steps.count)
@@ -183,7 +183,7 @@ static void add_times(page_layout *layout, step_list steps) {
         if (!found || !found->count) continue;
         row->step = found->kind;
         row->seconds = found->seconds;
-        found->count = 0; // nodes may share a name
+        found->count = 0; // so that another node of the same name does not get the time too
     }
 }
 

@@ -1,5 +1,6 @@
-// The graph as rows in the order of the run, with a lane beside them for each value that is still needed. Unlike a
-// drawing in layers, this has no overlaps and reads the same at any size.
+// Lays the graph out like `git log --graph`: one row for each node, in the order of the run, and beside the rows a
+// vertical line (a "lane") for each value that is still needed. Unlike a layered drawing, this has no overlaps, and
+// stays readable however large the graph is.
 #ifndef FR_CLI_LAYOUT_H
 #define FR_CLI_LAYOUT_H
 
@@ -7,9 +8,9 @@
 
 typedef struct page_segment {
     const cJSON *facts; // from the report
-    size_t device;      // among the layout's
+    size_t device;      // its index in the layout's `devices`
     size_t ordinal;     // among that device's segments
-    size_t row;         // its heading
+    size_t row;         // the row of its heading
     double seconds;
 } page_segment;
 
@@ -27,11 +28,11 @@ typedef struct page_row {
     const cJSON *const *values;  // of its graph, by number
     const page_segment *segment; // NULL where the runtime does the work
     const page_refusal *refusals;
-    bool repeated;    // in later segments too
+    bool repeated;    // later segments compute this node again
     const char *step; // the kind of the measured step that bears the node's name, or NULL
     double seconds;
     size_t *sources, source_count; // earlier rows that it reads
-    size_t last_reader;            // or its own number
+    size_t last_reader;            // the last row that reads it, or its own index if none does
     size_t lane;
 } page_row;
 

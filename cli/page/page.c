@@ -301,7 +301,8 @@ static void write_graph(FILE *out, const page *facts) {
     html_write(out, "</div>\n");
 }
 
-// The rows squeezed into the window's height: refusals on the left, segments in the middle and times on the right.
+// Draws a minimap of all rows, as tall as the window, with refusals on the left, segments in the middle and times on
+// the right.
 static void write_overview(FILE *out, const page *facts) {
     const page_row *rows = facts->layout.rows;
     size_t count = facts->layout.row_count, most = count / OVERVIEW_LINKS + 1;

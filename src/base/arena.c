@@ -44,7 +44,7 @@ bool fr_arena_reserve(fr_arena *arena, size_t bytes) {
     return true;
 }
 
-// Not zeroed.
+// Allocates without zeroing.
 static void *take(fr_arena *arena, size_t count, size_t size) {
     size_t bytes;
     if (__builtin_mul_overflow(count, size, &bytes) || bytes >= SIZE_MAX / 2) return NULL;
@@ -52,7 +52,7 @@ static void *take(fr_arena *arena, size_t count, size_t size) {
     if (bytes > room(arena)) {
         size_t usual = arena->bytes < FIRST_BLOCK ? FIRST_BLOCK : arena->bytes / 2 + FIRST_BLOCK;
         if (usual > LARGEST_BLOCK) usual = LARGEST_BLOCK;
-        if (bytes > usual / 2 && arena->blocks) { // a block of its own, so that the current one stays in use
+        if (bytes > usual / 2 && arena->blocks) { // a separate block, so the current one's room is not lost
             fr_arena_block *block = add_block(arena, &arena->blocks->older, bytes);
             return block ? block->data : NULL;
         }

@@ -22,7 +22,7 @@ static void choose_temporary_name(fr_atomic_file *file) {
 
 fr_status fr_atomic_file_begin(int folder, mode_t mode, fr_atomic_file *file) {
     *file = (fr_atomic_file){.folder = folder, .descriptor = -1};
-    // A file without a name gets one through /proc.
+    // An O_TMPFILE file can be given a name only through /proc, so it is no use where that is not mounted.
     if (access("/proc/self/fd", X_OK) == 0)
         file->descriptor = openat(folder, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, mode);
     if (file->descriptor >= 0) return NULL;
@@ -89,10 +89,10 @@ static fr_status copy_acl(const char *path, int descriptor) {
 static fr_status copy_access(const char *path, const struct stat *old, int descriptor) {
     mode_t mode = old->st_mode & ACCESSPERMS;
     bool same_group = fchown(descriptor, old->st_uid, old->st_gid) == 0 || fchown(descriptor, -1, old->st_gid) == 0;
-    // The members of another group get what they had before, which is what everyone has.
+    // If the group could not be kept, the new group's members get no more than they had before, as "others".
     if (!same_group) mode &= ~S_IRWXG | (mode & S_IRWXO) << 3;
     FR_TRY(copy_acl(path, descriptor));
-    fchmod(descriptor, mode); // where the file system has no modes, there is none to keep
+    fchmod(descriptor, mode); // may fail on a file system without modes, which is harmless
     return NULL;
 }
 
@@ -105,7 +105,8 @@ static fr_status write_in_place(const char *path, fr_file_filler fill, void *con
 }
 
 fr_status fr_atomic_file_save(const char *path, fr_file_filler fill, void *context) {
-    // The kernel follows the links first, so that its rules against those planted in a shared folder apply.
+    // stat comes first so that the kernel follows the links itself, and applies its rule against links that another
+    // user planted in a shared folder (fs.protected_symlinks).
     struct stat old;
     bool exists = stat(path, &old) == 0;
     if (!exists && errno != ENOENT) return fr_system_error();
@@ -113,7 +114,7 @@ fr_status fr_atomic_file_save(const char *path, fr_file_filler fill, void *conte
     char resolved[PATH_MAX], folder_path[PATH_MAX] = ".";
     FR_TRY(follow_links(path, resolved));
     const char *slash = strrchr(resolved, '/'), *name = slash ? slash + 1 : resolved;
-    // A rename would put the file in the place of a device or a pipe, rather than write to it.
+    // Renaming over a device or a pipe would replace it instead of writing to it.
     if (!name[0] || (exists && !S_ISREG(old.st_mode))) return fr_error(FERRULE_IO_ERROR, "it is not a regular file");
 
     if (slash) snprintf(folder_path, sizeof folder_path, "%.*s", (int)(name - resolved), resolved);

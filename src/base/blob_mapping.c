@@ -23,7 +23,7 @@ struct fr_mapping {
     fr_key checksum;
     fr_inode inode;
     char *view;
-    bool only_shares; // then the view is read only if the descriptor has been closed
+    bool only_shares; // the view is then only a fallback for reading a closed file
     FR_LIST(shared_page) shared;
     fr_lease lease;
     bool is_leased;
@@ -47,7 +47,7 @@ fr_status fr_blob_check_bytes(int descriptor, size_t size, fr_key checksum, void
     return check_bytes(fr_blob_read_exactly, &descriptor, size, checksum, into, effort);
 }
 
-// At the start of a huge page. NULL on failure.
+// Maps part of a file at an address that is aligned to a huge page. Returns NULL on failure.
 static char *map_aligned(int descriptor, size_t offset, size_t size) {
     char *room = mmap(NULL, size + FR_HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (room == MAP_FAILED) return NULL;
@@ -62,7 +62,8 @@ static char *map_aligned(int descriptor, size_t offset, size_t size) {
     return room + before;
 }
 
-// In one step, so that a reader of `place` sees the old pages or the new. It unmaps `pages` even on failure.
+// Moves pages to `place` atomically, so that a concurrent reader sees either the old pages or the new ones. `pages` is
+// unmapped even on failure.
 static bool move_pages(void *pages, size_t size, void *place) {
     if (mremap(pages, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, place) != MAP_FAILED) return true;
     munmap(pages, size);
@@ -71,7 +72,8 @@ static bool move_pages(void *pages, size_t size, void *place) {
 
 // ---- Private copies ----
 
-// It frees each page of `copy` as it goes, so that the weights are never in memory twice.
+// Replaces each shared page with a private one, filled from `copy`. Each page of `copy` is freed once it is used, so
+// that the weights are never in memory twice.
 static fr_status unshare_pages(const fr_mapping *mapping, char *copy) {
     for (size_t i = 0; i < mapping->shared.count; i++) {
         const shared_page *shared = &mapping->shared.items[i];
@@ -84,7 +86,7 @@ static fr_status unshare_pages(const fr_mapping *mapping, char *copy) {
     return NULL;
 }
 
-// The file may have been cut already, so the view cannot simply be read.
+// Reads the blob without dereferencing the view, which would raise SIGBUS if the file has already been truncated.
 static fr_status read_file(const void *context, int64_t offset, size_t size, void *bytes) {
     const fr_mapping *mapping = context;
     if (fr_descriptor_is_on(mapping->descriptor, mapping->inode))
@@ -103,20 +105,21 @@ fr_status fr_mapping_make_private(fr_mapping *mapping, const fr_effort *effort) 
     return status;
 }
 
-static void blank(void *pages, size_t size) {
+static void replace_with_zeros(void *pages, size_t size) {
     (void)mmap(pages, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
 }
 
-// If there is no copy, runs that are under way read zeros rather than a cut file, and fr_mapping_check fails them.
+// Runs when another process is about to write to the file. If no private copy can be made, the pages are replaced with
+// zeros, so that runs in progress do not crash on a truncated file. fr_mapping_check then fails those runs.
 static void rescue(void *context) {
     fr_mapping *mapping = context;
     bool is_used = !mapping->only_shares || mapping->shared.count;
     fr_status status = is_used ? fr_mapping_make_private(mapping, &(fr_effort){0}) : NULL;
     if (status) mapping->is_lost = true;
-    if (status || mapping->only_shares) blank(mapping->view, mapping->size);
+    if (status || mapping->only_shares) replace_with_zeros(mapping->view, mapping->size);
     ferrule_status_free(status);
     if (!status) return;
-    for (size_t i = 0; i < mapping->shared.count; i++) blank(mapping->shared.items[i].page, FR_HUGE_PAGE);
+    for (size_t i = 0; i < mapping->shared.count; i++) replace_with_zeros(mapping->shared.items[i].page, FR_HUGE_PAGE);
 }
 
 fr_status fr_mapping_check(fr_mapping *mapping) {
@@ -127,7 +130,7 @@ fr_status fr_mapping_check(fr_mapping *mapping) {
                                       "memory; open the model again");
 }
 
-// ---- Life ----
+// ---- Creating, using and freeing ----
 
 fr_status fr_mapping_create(int descriptor, size_t size, fr_key checksum, bool viewed, fr_mapping **mapping) {
     fr_mapping *made = *mapping = fr_alloc(1, sizeof *made);
@@ -169,7 +172,7 @@ const void *fr_mapping_view(const fr_mapping *mapping) {
     return mapping->only_shares ? NULL : mapping->view;
 }
 
-// Unlike a read, this raises no signal if the file has been cut.
+// Faults the pages in. Unlike reading them, this raises no SIGBUS if the file has been truncated.
 static void populate(char *bytes, size_t size) {
 #ifdef MADV_POPULATE_READ
     size_t lead = (uintptr_t)bytes % getpagesize();
@@ -184,7 +187,8 @@ void fr_mapping_prefetch(const fr_mapping *mapping, size_t offset, size_t size) 
 }
 
 fr_status fr_mapping_check_file(const fr_mapping *mapping, const fr_effort *effort) {
-    // What comes from the disk through a mapping is cached in huge pages, and what comes through pread is not.
+    // The kernel caches a file in huge pages if it is first read through a mapping, but not through pread. So the file
+    // is faulted in through a temporary mapping before it is checked.
     char *pages = mapping->is_leased ? map_aligned(mapping->descriptor, 0, mapping->size) : NULL;
     fr_status status = NULL;
     for (size_t offset = 0; pages && offset < mapping->size && !status; offset += FR_HUGE_PAGE) {
@@ -204,7 +208,7 @@ static long page_faults(void) {
     return getrusage(RUSAGE_THREAD, &usage) == 0 ? usage.ru_minflt + usage.ru_majflt : 0;
 }
 
-// A fresh mapping is one huge page if a single fault brings in both its ends.
+// Tests whether a new mapping is backed by one huge page: if so, touching both its ends costs a single page fault.
 static bool is_one_page(const volatile char *mapping) {
     long before = page_faults();
     (void)mapping[0];
@@ -226,7 +230,8 @@ static void share_page(void *context) {
         size_t taken = mapping->shared.items[i].offset; // unshare_pages can use each byte of the copy only once
         if (offset < taken + FR_HUGE_PAGE && taken < offset + FR_HUGE_PAGE) return;
     }
-    // Mapped elsewhere first, so that readers find it ready, and a failure changes nothing.
+    // The file's page is mapped at another address and checked there first, so that a failure changes nothing and
+    // readers find it already faulted in.
     char *pages = map_aligned(mapping->descriptor, offset, FR_HUGE_PAGE);
     if (!pages) return;
     bool fits = (!job->if_still_huge || is_one_page(pages)) && memcmp(pages, job->wanted.page, FR_HUGE_PAGE) == 0;

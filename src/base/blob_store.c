@@ -1,4 +1,8 @@
-// A file is the blob's bytes and then a trailer, so the bytes start on a page and a cut file has no trailer.
+// The layout of a file:
+//
+//     [the blob's bytes][magic][size][key][checksum]
+//
+// The metadata is a trailer, not a header, so that the bytes start on a page boundary and a truncated file is noticed.
 #include "base/blob_store.h"
 
 #include <errno.h>
@@ -14,11 +18,12 @@
 #include "base/log.h"
 #include "base/numbers.h"
 
-// Writes of a huge page each let the system keep, and later map, the file in huge pages.
+// Writing a huge page at a time lets the kernel cache the file in huge pages, and later map it with them.
 #define WRITE_BYTES FR_HUGE_PAGE
+// How long a file takes to settle, where timestamps have fractions of a second and where they do not (as on FAT).
 #define FINE_SETTLING_NS (FR_SECOND_NS / 40)
 #define COARSE_SETTLING_NS (3 * FR_SECOND_NS)
-#define LOCK_PATIENCE_NS (20 * FR_SECOND_NS)
+#define LOCK_TIMEOUT_NS (20 * FR_SECOND_NS)
 #define LOCK_RETRY_NS (FR_SECOND_NS / 200)
 
 typedef struct trailer {
@@ -67,7 +72,7 @@ static bool path_of(const fr_blob_store *store, fr_key key, fr_blob_kind kind, c
 
 // ---- Reading ----
 
-// Damage is FERRULE_INVALID_MODEL, here and below.
+// In this section, FERRULE_INVALID_MODEL means that the file is damaged.
 static fr_status read_trailer(int descriptor, const struct stat *file, fr_key key, trailer *end) {
     if (file->st_size < (off_t)sizeof *end) return fr_error(FERRULE_INVALID_MODEL, "it is cut short");
     size_t size = file->st_size - sizeof *end;
@@ -84,7 +89,7 @@ static fr_status read_small(int descriptor, const trailer *end, fr_blob *blob) {
         fr_free(bytes);
         return status;
     }
-    futimens(descriptor, NULL); // marks it as used
+    futimens(descriptor, NULL); // records the use, for eviction
     *blob = (fr_blob){bytes, end->size};
     return NULL;
 }
@@ -104,8 +109,8 @@ static fr_status find_file(const fr_blob_store *store, fr_key key, fr_blob_kind 
     return read_trailer(file->descriptor, &file->facts, key, &file->end);
 }
 
-// Closes the file, removes it if it is damaged, and says whether all went well.
-static bool conclude(found_file *file, fr_status status) {
+// Closes the file, removes it if `status` says that it is damaged, and returns whether `status` is success.
+static bool close_and_drop_if_damaged(found_file *file, fr_status status) {
     if (ferrule_status_code(status) == FERRULE_INVALID_MODEL) {
         fr_log(FERRULE_LOG_INFO, "dropping the cache file %s: %s", file->path, ferrule_status_message(status));
         unlink(file->path);
@@ -120,15 +125,16 @@ static bool is_sealed(const fr_blob_store *store, fr_key key, fr_key identity) {
     fr_blob seal = {0};
     fr_status status = find_file(store, key, FR_BLOB_SEAL, &file);
     if (!status && file.end.size == sizeof identity) status = read_small(file.descriptor, &file.end, &seal);
-    bool sealed = conclude(&file, status) && seal.bytes && memcmp(seal.bytes, &identity, sizeof identity) == 0;
+    bool sealed =
+        close_and_drop_if_damaged(&file, status) && seal.bytes && memcmp(seal.bytes, &identity, sizeof identity) == 0;
     fr_blob_close(&seal);
     return sealed;
 }
 
-// `descriptor` is the mapping's.
+// Verifies a large blob, unless its seal shows that it has been verified before. The mapping owns `descriptor`.
 static fr_status check_large(const fr_blob_store *store, const found_file *file, int descriptor, fr_mapping *mapping,
                              const fr_effort *effort) {
-    struct stat leased; // nothing has kept writers out until now
+    struct stat leased; // the file may have been written to before it was leased
     if (fstat(descriptor, &leased) != 0) return fr_system_error();
     fr_key identity = fr_file_identity(&leased);
     if (!fr_key_equal(identity, fr_file_identity(&file->facts))) return fr_error(FERRULE_IO_ERROR, "it is changing");
@@ -167,7 +173,7 @@ static bool open_blob(const fr_blob_store *store, fr_key key, fr_blob_kind kind,
         status = file.end.size < FR_MAPPED_BLOB_BYTES ? read_small(file.descriptor, &file.end, blob)
                                                       : map_large(store, &file, viewed, effort, blob);
     }
-    return conclude(&file, status);
+    return close_and_drop_if_damaged(&file, status);
 }
 
 bool fr_blob_open(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort, fr_blob *blob) {
@@ -212,9 +218,9 @@ static int open_folder(const char *folder) {
     return open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 }
 
-// Files are for their owner alone, unless the folder is set up for sharing. One with a default ACL passes that on, and
-// one with the setgid bit gives its group the access that it has to the folder. The umask, which few choose with a
-// cache in mind, neither opens nor closes them.
+// Only a file's owner may use it, unless the folder is set up for sharing. A folder with a default ACL passes that ACL
+// on, and a folder with the setgid bit gives its group the same access to the file as to itself. The umask is ignored,
+// because few people choose theirs with a cache in mind.
 static fr_status begin_file(int folder, fr_atomic_file *file) {
     struct stat facts;
     if (fstat(folder, &facts) != 0) return fr_system_error();
@@ -258,7 +264,8 @@ static fr_status write_pieces(fr_atomic_file *file, const fr_blob_piece *pieces,
     return status ? status : fr_atomic_file_write(file, end->size, end, sizeof *end);
 }
 
-// Sets `identity` if the file is large, and can be vouched for without reading it back.
+// Publishes the file. For a large one that nobody else can have written to, it also sets `identity`, so that the caller
+// can seal the file without reading it back.
 static fr_status publish(fr_atomic_file *file, const trailer *end, fr_blob_kind kind, fr_key *identity) {
     char name[FR_BLOB_NAME_SIZE];
     fr_blob_name(end->key, kind, name);
@@ -266,7 +273,7 @@ static fr_status publish(fr_atomic_file *file, const trailer *end, fr_blob_kind 
     if (end->size < FR_MAPPED_BLOB_BYTES || fstat(file->descriptor, &before) != 0) {
         return fr_atomic_file_publish(file, name);
     }
-    // With its time set back, even a write within the same tick of the clock shows.
+    // Backdating the file makes any later write visible in its mtime, even one within the same clock tick.
     before.st_mtim.tv_sec -= 2;
     futimens(file->descriptor, (struct timespec[]){{.tv_nsec = UTIME_OMIT}, before.st_mtim});
     FR_TRY(fr_atomic_file_publish(file, name));
@@ -307,7 +314,8 @@ fr_status fr_blob_put(const fr_blob_store *store, fr_key key, fr_blob_kind kind,
     return fr_blob_write(store, key, kind, &(fr_blob_piece){0, size, bytes}, 1, &(fr_effort){0});
 }
 
-// A folder takes only shared locks, so each holder puts one on the key's byte, then looks for anyone else's.
+// A folder cannot be opened for writing, so it takes only read locks. Each contender therefore read-locks a byte chosen
+// by the key, and backs off if anyone else has locked that byte too. If locks do not work here, it goes ahead.
 static bool try_lock(int folder, fr_key key) {
     struct flock mine = {.l_type = F_RDLCK, .l_start = (off_t)(key.low >> 34), .l_len = 1}, other = mine;
     other.l_type = F_WRLCK;
@@ -320,10 +328,10 @@ static bool try_lock(int folder, fr_key key) {
 
 int fr_blob_store_lock(const fr_blob_store *store, fr_key key, const fr_effort *effort) {
     int folder = open_folder(store->folder);
-    int64_t deadline = fr_now_ns() + LOCK_PATIENCE_NS;
+    int64_t deadline = fr_now_ns() + LOCK_TIMEOUT_NS;
     while (folder >= 0 && !try_lock(folder, key) && fr_now_ns() < deadline) {
         if (effort->stopping && *effort->stopping) break;
-        fr_sleep_ns(LOCK_RETRY_NS + fr_now_ns() % LOCK_RETRY_NS); // uneven, so that two rivals fall out of step
+        fr_sleep_ns(LOCK_RETRY_NS + fr_now_ns() % LOCK_RETRY_NS); // jittered, so that contenders stop colliding
     }
     return folder;
 }

@@ -1,5 +1,5 @@
-// A folder of checksummed files, named by keys, that any number of threads and processes may share. A file is
-// never rewritten, only replaced or removed. A file that fails its check is removed.
+// The disk cache's storage: a folder of checksummed files ("blobs"), each named by its key, which any number of threads
+// and processes may share. A file is never modified, only replaced or removed. One that fails its check is removed.
 #ifndef FR_BASE_BLOB_STORE_H
 #define FR_BASE_BLOB_STORE_H
 
@@ -10,8 +10,8 @@
 #include "base/clock.h"
 #include "base/memory.h"
 
-// Smaller blobs are read and checked every time. Larger ones are mapped where that is safe, and then checked
-// once for each identity.
+// A blob below this size is read and verified each time that it is opened. A larger one is mapped where that is safe,
+// and verified only once: a small "seal" file then records its fr_file_identity.
 #define FR_MAPPED_BLOB_BYTES ((size_t)4 << 20)
 
 typedef enum fr_blob_kind {
@@ -19,8 +19,8 @@ typedef enum fr_blob_kind {
     FR_BLOB_ENGINE,
     FR_BLOB_INDEX,
     FR_BLOB_DIGEST,
-    FR_BLOB_SEAL,    // the store's own: the identity under which the large blob of this key passed its check
-    FR_BLOB_PARTIAL, // the store's own: a file that is being written
+    FR_BLOB_SEAL,    // internal: the fr_file_identity that a large blob had when it was verified
+    FR_BLOB_PARTIAL, // internal: a file that is still being written
 } fr_blob_kind;
 
 typedef struct fr_blob_store {
@@ -30,16 +30,16 @@ typedef struct fr_blob_store {
 
 // ---- Identities of files ----
 
-// Changes whenever a file's bytes do, given that it had settled. It also changes when the machine restarts, after
-// which the bytes come from the disk again and deserve another look.
+// Hashes a file's inode, size and timestamps. The result changes whenever the contents do, provided that the file had
+// settled (see below). It also changes at each reboot, so that bytes that come from the disk again are verified again.
 fr_key fr_file_identity(const struct stat *file);
-// Timestamps are coarse, so a file that changed a moment ago could change again and keep them. This gives the
-// nanoseconds until that is ruled out, or 0.
+// Timestamps are coarse, so a file that changed a moment ago could change again without its ctime changing. The file
+// has "settled" once that is no longer possible. Returns the nanoseconds until then, or 0.
 int64_t fr_file_settles_in(int64_t changed_ns);
-// Sleeps until then, if that is a moment away, and says whether the file has settled.
+// Sleeps until the file has settled, if that takes only a few milliseconds. Returns whether it has settled.
 bool fr_file_await_settling(int64_t changed_ns);
 
-// ---- Reading: any fault is a miss ----
+// ---- Reading: any error counts as a cache miss ----
 
 typedef struct fr_blob {
     const void *bytes; // aligned to FR_ALIGNMENT; NULL in an empty struct
@@ -48,33 +48,34 @@ typedef struct fr_blob {
 } fr_blob;
 
 bool fr_blob_open(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort, fr_blob *blob);
-// Checks the blob likewise, but gives no `bytes`. It is for fr_mapping_share_page.
+// Verifies the blob as fr_blob_open does, but leaves `bytes` NULL. Its mapping is for fr_mapping_share_page.
 bool fr_blob_open_to_share(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort,
                            fr_blob *blob);
-// Not within a monitor.
+// Must not be called while holding an fr_monitor.
 void fr_blob_close(fr_blob *blob);
-// Without checking it.
+// Does not verify the blob.
 bool fr_blob_exists(const fr_blob_store *store, fr_key key, fr_blob_kind kind);
 
 // ---- Writing ----
 
-// Bytes at an offset. What lies between two pieces is zero.
+// A part of a blob that is to be written. Gaps between pieces are filled with zeros.
 typedef struct fr_blob_piece {
     size_t offset, size;
     const void *bytes;
 } fr_blob_piece;
 
-// The pieces are in order. Makes the folder if need be. The file is private unless the folder is set up for sharing.
+// The pieces must be sorted by offset. Creates the folder if it is missing. The file is private to its owner, unless
+// the folder is set up for sharing.
 fr_status fr_blob_write(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_blob_piece *pieces,
                         size_t piece_count, const fr_effort *effort);
 fr_status fr_blob_put(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const void *bytes, size_t size);
 
-// Waits for other holders of `key`, but not for ever: the lock only saves repeated work. The result is for
-// fr_blob_store_unlock.
+// Locks `key` against other threads and processes. The lock only avoids duplicate work, so the wait has a timeout,
+// after which the caller goes on without it. Pass the result to fr_blob_store_unlock.
 int fr_blob_store_lock(const fr_blob_store *store, fr_key key, const fr_effort *effort);
 void fr_blob_store_unlock(int lock);
 
-// ---- Upkeep: these touch no file but the store's own ----
+// ---- Maintenance: these leave the folder's other files alone ----
 
 #define FR_BLOB_NAME_SIZE 64
 
@@ -89,9 +90,10 @@ typedef FR_LIST(fr_blob_info) fr_blob_list;
 
 const char *fr_blob_kind_name(fr_blob_kind kind);
 void fr_blob_name(fr_key key, fr_blob_kind kind, char name[FR_BLOB_NAME_SIZE]);
-// The least recently used first, on the heap. A missing folder is empty.
+// Lists the blobs, least recently used first. The caller frees `list->items`. A missing folder gives an empty list.
 fr_status fr_blob_store_list(const fr_blob_store *store, fr_blob_list *list);
-// Removes the least recently used until `incoming` more bytes fit the limit, and what dead writers left.
+// Evicts the least recently used blobs until `incoming` more bytes fit within the limit. Also removes the partial files
+// of writers that died.
 fr_status fr_blob_store_make_room(const fr_blob_store *store, int64_t incoming);
 fr_status fr_blob_store_clear(const fr_blob_store *store);
 

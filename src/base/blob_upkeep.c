@@ -51,7 +51,8 @@ static int by_use(const void *a, const void *b) {
     return first == second ? by_name(b, a) : (first > second) - (first < second);
 }
 
-// A large blob must keep its timestamps, so its seal is what is marked when it is used.
+// Touching a large blob would change its identity and so void its seal. Its seal is touched instead, and this gives
+// both files the later of their two times.
 static void date_by_seals(fr_blob_list *list) {
     qsort(list->items, list->count, sizeof *list->items, by_name);
     for (size_t i = 1; i < list->count; i++) {

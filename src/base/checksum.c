@@ -32,11 +32,11 @@ fr_status fr_effort_check(const fr_effort *effort) {
     return effort->stopping && *effort->stopping ? fr_error(FERRULE_CANCELLED, "the session is closing") : NULL;
 }
 
-typedef struct lane {
+typedef struct thread_state {
     fr_key sum;
     fr_status status;
     void *buffer;
-} lane;
+} thread_state;
 
 typedef struct reading {
     fr_read_fn read;
@@ -46,10 +46,10 @@ typedef struct reading {
     char *into;
     const fr_effort *effort;
     fr_key *chunk_sums; // may be NULL
-    lane *lanes;        // one for each thread
+    thread_state *per_thread;
 } reading;
 
-static fr_status read_chunk(const reading *job, lane *own, size_t position) {
+static fr_status read_chunk(const reading *job, thread_state *own, size_t position) {
     size_t size = fr_min(FR_CHECKSUM_CHUNK, job->size - position);
     FR_TRY(fr_effort_check(job->effort));
     if (!job->into && !own->buffer) FR_NEED(own->buffer = fr_alloc_aligned(fr_min(FR_CHECKSUM_CHUNK, job->size)));
@@ -63,7 +63,7 @@ static fr_status read_chunk(const reading *job, lane *own, size_t position) {
 
 static void read_task(const void *context, int64_t task, int thread) {
     const reading *job = context;
-    lane *own = &job->lanes[thread];
+    thread_state *own = &job->per_thread[thread];
     size_t end = fr_min((task + 1) * TASK_BYTES, job->size);
     for (size_t position = task * TASK_BYTES; position < end && !own->status; position += FR_CHECKSUM_CHUNK) {
         own->status = read_chunk(job, own, position);
@@ -74,7 +74,7 @@ static fr_status run_job(reading job, fr_key *sum) {
     const fr_effort *effort = job.effort;
     int64_t tasks = fr_ceil_div(job.size, TASK_BYTES);
     int threads = effort->pool && !fr_thread_is_background() ? fr_clamp(tasks, 1, effort->threads) : 1;
-    FR_NEED(job.lanes = fr_alloc(threads, sizeof(lane)));
+    FR_NEED(job.per_thread = fr_alloc(threads, sizeof(thread_state)));
     if (threads > 1) {
         fr_pool_for(effort->pool, threads, tasks, read_task, &job);
     } else {
@@ -84,14 +84,14 @@ static fr_status run_job(reading job, fr_key *sum) {
     fr_status status = NULL;
     *sum = (fr_key){0};
     for (int thread = 0; thread < threads; thread++) {
-        add_sum(sum, job.lanes[thread].sum);
-        if (job.lanes[thread].status) {
+        add_sum(sum, job.per_thread[thread].sum);
+        if (job.per_thread[thread].status) {
             ferrule_status_free(status);
-            status = job.lanes[thread].status;
+            status = job.per_thread[thread].status;
         }
-        fr_free(job.lanes[thread].buffer);
+        fr_free(job.per_thread[thread].buffer);
     }
-    fr_free(job.lanes);
+    fr_free(job.per_thread);
     return status;
 }
 

@@ -33,11 +33,12 @@ static int64_t quota_of(const char *folder, bool unified) {
         read_numbers(folder, "cpu.cfs_quota_us", quota);
         read_numbers(folder, "cpu.cfs_period_us", period);
     }
-    // Rounded down, since a thread that overdraws the quota stalls all the others.
+    // Rounded down, because once the quota is used up the kernel throttles every thread in the group.
     return quota[0] > 0 && period[0] > 0 ? fr_max(1, quota[0] / period[0]) : INT_MAX;
 }
 
-// A group is bound by its ancestors too. In a container its own folder may be missing, and the root is the group.
+// Returns the smallest quota among the cgroup and its ancestors. In a container the cgroup's own folder may be missing,
+// and the root of the hierarchy then holds its quota.
 static int64_t tightest_quota(const char *root, const char *group, bool unified) {
     char folder[PATH_MAX];
     int root_length = snprintf(folder, sizeof folder, "%s%s", root, unified ? "" : "/cpu");

@@ -4,8 +4,8 @@
 
 #include "base/pool.h"
 
-// The whole processors that the quotas allow the groups listed in the file `membership`, whose hierarchies
-// (version 1 or 2) are under `root`. INT_MAX if there is no quota.
+// Returns how many whole processors the cgroup CPU quotas allow, or INT_MAX if there is no quota. `membership` is a
+// file like /proc/self/cgroup, and `root` is where the hierarchies (version 1 or 2) are mounted.
 int fr_cgroup_cpus(const char *membership, const char *root);
 
 #endif

@@ -14,7 +14,7 @@ bool fr_descriptor_is_on(int descriptor, fr_inode inode) {
 }
 
 void fr_descriptor_close(int descriptor, fr_inode inode) {
-    struct stat file; // which NFS cannot give for a file that another host has removed
+    struct stat file; // on NFS, fstat fails if another host has removed the file
     if (fstat(descriptor, &file) == 0 ? fr_inode_equal(fr_inode_of(&file), inode) : errno != EBADF) close(descriptor);
 }
 

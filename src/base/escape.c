@@ -7,7 +7,7 @@
 
 #define PIECE_BYTES 8
 
-// Consumes a character, and returns the length of what stands for it.
+// Consumes one character of `text`, writes it or its escape to `piece`, and returns the length of that.
 static size_t next_piece(const char **text, char piece[PIECE_BYTES]) {
     static const char letters[] = {['\t'] = 't', ['\n'] = 'n', ['\r'] = 'r'};
     const char *start = *text;

@@ -44,8 +44,9 @@ static inline void fr_float_mode_set(fr_float_mode mode) {
 }
 #endif
 
-// Sets FR_FLOAT_STANDARD, and returns the mode to put back. A host may flush subnormal numbers or round another way,
-// and threads inherit that, but it must change neither an answer nor a weight that is cached for other processes.
+// Sets FR_FLOAT_STANDARD, and returns the mode to restore. The application may have turned on flush-to-zero or another
+// rounding mode, which new threads inherit. That must change neither results nor weights that are cached for other
+// processes.
 static inline fr_float_mode fr_float_mode_enter(void) {
     fr_float_mode callers = fr_float_mode_get();
     fr_float_mode_set(FR_FLOAT_STANDARD);

@@ -1,4 +1,4 @@
-// 128-bit keys (XXH3), wide enough to stand for what they name.
+// 128-bit XXH3 hashes. Accidental collisions are so unlikely that equal keys are taken to mean equal contents.
 #ifndef FR_BASE_HASH_H
 #define FR_BASE_HASH_H
 
@@ -10,7 +10,7 @@ typedef struct fr_key {
     uint64_t low, high;
 } fr_key;
 
-// Each of these derives a new key from `key` and more facts. Start from (fr_key){0}.
+// Each of these hashes more data into `key`, and returns the new key. Start from (fr_key){0}.
 fr_key fr_key_bytes(fr_key key, const void *bytes, size_t size);
 fr_key fr_key_string(fr_key key, const char *text);
 fr_key fr_key_int(fr_key key, int64_t number);

@@ -13,7 +13,7 @@
 #include "base/descriptor.h"
 #include "base/memory.h"
 
-// A named pipe must not block, and a terminal must not become the process's.
+// Opening a named pipe must not block, and opening a terminal must not make it the controlling terminal.
 #define READ_FLAGS (O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY)
 #define FOLDER_FLAGS (O_PATH | O_DIRECTORY | O_CLOEXEC)
 // Files that stay open may take this fraction of the limit on descriptors.
@@ -29,7 +29,7 @@ static fr_status check_regular(const struct stat *file) {
                     S_ISDIR(file->st_mode) ? "a folder, not a file" : "not a regular file");
 }
 
-// It looks before it opens, because merely opening a device can have effects.
+// Checks the file's type before opening it, because merely opening a device can have side effects.
 static fr_status open_regular(int folder, const char *name, bool follow, int *descriptor) {
     struct stat named;
     if (fstatat(folder, name, &named, follow ? 0 : AT_SYMLINK_NOFOLLOW) != 0) return fr_system_error();
@@ -68,8 +68,8 @@ static fr_status adopt(int descriptor, fr_input_file **file) {
     return NULL;
 }
 
-// File times advance in ticks of a few milliseconds, so a write in the same tick as the last one would leave no
-// trace. Reading only once that tick is over closes the gap.
+// File timestamps advance in ticks of a few milliseconds, so a write in the same tick as the previous one leaves them
+// unchanged. Waiting for that tick to end before reading ensures that any later write is detected.
 static void wait_for_next_tick(int64_t changed_ns) {
     enum { MILLISECOND = 1000000, LONGEST_TICK_MS = 20 };
     for (int waited = 0; waited < LONGEST_TICK_MS; waited++) {

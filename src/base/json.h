@@ -22,9 +22,9 @@ void fr_json_end(fr_json *json);
 void fr_json_null(fr_json *json, const char *name);
 void fr_json_bool(fr_json *json, const char *name, bool value);
 void fr_json_number(fr_json *json, const char *name, double value);
-// NULL is null.
+// A NULL value is written as JSON's null.
 void fr_json_string(fr_json *json, const char *name, const char *value);
-// Adds one to a member of the open object, which starts at zero.
+// Increments the member `name` of the open object, which counts as zero if it is missing.
 void fr_json_count(fr_json *json, const char *name);
 
 // Gives the text, to be freed by fr_free, and frees the document.

@@ -11,8 +11,8 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-// The kernel announces a writer with a signal, which is aimed at the watcher alone. This one is ignored by default, so
-// it could do no harm even if it went astray, whereas SIGIO would end the process.
+// The kernel announces a writer with a signal, which is directed at the watcher thread alone. SIGURG is ignored by
+// default, so it is harmless even if it reaches another thread. The default, SIGIO, would end the process.
 #define BREAK_SIGNAL SIGURG
 // Leases may take this fraction of the limit on descriptors.
 #define SHARE_OF_DESCRIPTORS 8
@@ -20,7 +20,7 @@
 #define BCACHEFS_MAGIC 0xCA451A4E
 
 static struct {
-    pthread_mutex_t mutex; // not a monitor, since a rescue holds it for long
+    pthread_mutex_t mutex; // not an fr_monitor, because a rescue holds it for a long time
     fr_lease *first;
     rlim_t held_count;
     pthread_t watcher;
@@ -30,7 +30,7 @@ static struct {
 
 // ---- One lease ----
 
-// A lease binds only this kernel's writers, so it is worth nothing on NFS, FUSE and the like.
+// A lease holds back only writers on this machine, so it is useless on NFS, FUSE and the like.
 static bool is_on_local_disk(int descriptor) {
     struct statfs system;
     if (fstatfs(descriptor, &system) != 0) return false;
@@ -51,8 +51,11 @@ static bool aim_at_watcher(int descriptor) {
     return fcntl(descriptor, F_SETOWN_EX, &(struct f_owner_ex){F_OWNER_TID, leases.watcher_id}) == 0;
 }
 
-// A lease belongs to an open file description, which mappings and forks share. So each gets a new one, and closing
-// that ends it even in a process that has since given up the right to unlock it. Gives -1, and sets errno, on failure.
+// Reopens the file and leases it. Returns the new descriptor, or -1 with errno set.
+//
+// A lease belongs to an open file description, which mappings and forked children would share. With a description of
+// its own, closing the descriptor always ends the lease, even in a process that has since dropped the privilege to
+// unlock it.
 static int open_leased(int descriptor) {
     char path[40];
     snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
@@ -66,7 +69,8 @@ static int open_leased(int descriptor) {
     return -1;
 }
 
-// The application may have closed the descriptor. A lapse resets its signal, and overlayfs may change its inode.
+// The application may have closed the descriptor and reused its number, so it is closed only if it is still ours.
+// Neither test alone is enough: a lease that timed out has lost its signal, and overlayfs may change a file's inode.
 static void release(fr_lease *lease) {
     bool is_ours = fr_lease_holds(lease) || fr_descriptor_is_on(lease->descriptor, lease->inode);
     lease->is_held = false;
@@ -81,15 +85,15 @@ static void give_way(fr_lease *lease) {
     release(lease);
 }
 
-// Signals that come together merge into one, so every lease is looked at.
+// Signals that arrive together are merged into one, so this checks every lease.
 static void give_way_to_writers(void) {
     for (fr_lease *lease = leases.first; lease; lease = lease->next) {
         if (lease->is_held && fcntl(lease->descriptor, F_GETLEASE) != F_RDLCK) give_way(lease);
     }
 }
 
-// F_GETLEASE does not tell a writer that is still waiting from one that has been let in. The descriptor's signal does,
-// because the kernel resets it on removing the lease. The last test finds a descriptor that was closed meanwhile.
+// F_GETLEASE cannot tell a writer that is still waiting from one that has been let in. F_GETSIG can, because the kernel
+// resets the signal when it removes the lease. `is_held` is read again in case the descriptor was closed meanwhile.
 bool fr_lease_holds(const fr_lease *lease) {
     return lease->is_held && fcntl(lease->descriptor, F_GETSIG) == BREAK_SIGNAL && lease->is_held;
 }
@@ -98,7 +102,7 @@ bool fr_lease_holds(const fr_lease *lease) {
 
 static void *watch(void *unused) {
     pthread_setname_np(pthread_self(), "ferrule-lease");
-    pid_t id = leases.watcher_id = gettid(); // the starter holds the mutex, and waits for this
+    pid_t id = leases.watcher_id = gettid(); // have_watcher holds the mutex, and waits for this
     sem_post(&leases.started);
     sigset_t awaited;
     sigemptyset(&awaited);
@@ -139,8 +143,8 @@ static void leave(void) {
 
 // ---- Forks ----
 
-// The child's leases are taken before it exists, so there is no moment at which it depends on its parent's. Where
-// that fails the rescue comes first, and both processes keep its result.
+// The child's leases are taken before the fork, so the child never depends on its parent's. If one cannot be taken, the
+// rescue runs before the fork, and both processes inherit its result.
 static void before_fork(void) {
     pthread_mutex_lock(&leases.mutex);
     for (fr_lease *lease = leases.first; lease; lease = lease->next) {
@@ -159,7 +163,7 @@ static void after_fork_in_parent(void) {
     pthread_mutex_unlock(&leases.mutex);
 }
 
-// The child may stay idle for ever, so its watcher cannot wait for its first run.
+// The child's watcher starts now, because the child may never call the library and would then keep writers waiting.
 static void after_fork_in_child(void) {
     leases.watcher_id = 0;
     for (fr_lease *lease = leases.first; lease; lease = lease->next) {
@@ -194,7 +198,7 @@ bool fr_lease_take(fr_lease *lease, int descriptor, fr_rescue_fn rescue, void *c
     struct rlimit limit;
     if (!is_on_local_disk(descriptor) || getrlimit(RLIMIT_NOFILE, &limit) != 0) return false;
     enter();
-    give_way_to_writers(); // which also ends any lease whose descriptor was closed, before its number is used again
+    give_way_to_writers(); // also ends leases whose descriptors were closed, before a number is reused
     bool possible = leases.held_count < limit.rlim_cur / SHARE_OF_DESCRIPTORS && have_watcher();
     int leased = possible ? open_leased(descriptor) : -1;
     lease->met_writer = possible && leased < 0 && errno == EAGAIN;

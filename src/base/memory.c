@@ -8,7 +8,7 @@
 
 #include "ferrule/ferrule.h"
 
-// No machine has more, and sums of a few such sizes cannot overflow.
+// No machine has more memory than this, and adding a few sizes of up to this cannot overflow.
 #define MAX_ALLOCATION ((size_t)1 << 46)
 
 static atomic_int_least64_t allocations_until_failure = -1;
@@ -17,7 +17,7 @@ bool fr_fail_allocation_after(int64_t count) {
     return atomic_exchange(&allocations_until_failure, count) >= 0;
 }
 
-// The bytes to ask the system for, at least 1; or 0 if the allocation must fail.
+// Returns the bytes to allocate, which is at least 1; or 0 if the size is too large or a test has asked for a failure.
 static size_t admit(size_t count, size_t size) {
     if (atomic_load_explicit(&allocations_until_failure, memory_order_relaxed) >= 0 &&
         atomic_fetch_sub(&allocations_until_failure, 1) == 0) {

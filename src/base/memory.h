@@ -1,5 +1,5 @@
-// Every allocation of the library goes through here, so that failures can be injected. Sizes are checked for
-// overflow, a size of 0 still gives a pointer, and NULL always means failure.
+// Every allocation of the library goes through here, so that tests can inject failures. Sizes are checked for overflow,
+// a size of 0 still gives a pointer, and NULL always means failure.
 #ifndef FR_BASE_MEMORY_H
 #define FR_BASE_MEMORY_H
 
@@ -10,7 +10,7 @@
 #define FR_ALIGNMENT 64
 #define FR_HUGE_PAGE ((size_t)2 << 20)
 
-// Zeroed.
+// Like calloc, this zeroes the memory.
 void *fr_alloc(size_t count, size_t size);
 void *fr_realloc(void *memory, size_t count, size_t size);
 char *fr_strdup(const char *text);
@@ -21,8 +21,8 @@ void *fr_alloc_aligned(size_t bytes);
 void *fr_pages_alloc(size_t bytes);
 void fr_pages_free(void *pages, size_t bytes);
 
-// For tests: lets `count` allocations succeed and fails the next, once. A negative count fails none. Returns
-// whether the failure that was asked for before is still to come.
+// For tests: lets `count` allocations succeed and fails the next one only. A negative count fails none. Returns whether
+// the failure that the previous call asked for had not happened yet.
 bool fr_fail_allocation_after(int64_t count);
 
 // Memory that is freed all at once. A zeroed struct is an empty arena.
@@ -35,7 +35,7 @@ typedef struct fr_arena {
 // Zeroed, and aligned for any scalar.
 void *fr_arena_alloc(fr_arena *arena, size_t count, size_t size);
 void *fr_arena_copy(fr_arena *arena, const void *source, size_t count, size_t size);
-// Adds a NUL.
+// Copies `length` bytes and adds a NUL.
 char *fr_arena_string(fr_arena *arena, const char *bytes, size_t length);
 char *fr_arena_format(fr_arena *arena, const char *format, ...) __attribute__((format(printf, 2, 3)));
 // Makes room for this many more bytes in one block, when the total is known ahead.

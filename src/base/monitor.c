@@ -28,7 +28,7 @@ static void leave_all(void) {
 
 static void restart_in_child(void) {
     generation++;
-    // The old conditions count waiters that do not exist here.
+    // The inherited condition variables still count the parent's waiting threads, which do not exist in the child.
     for (fr_monitor *monitor = registry; monitor; monitor = monitor->next) init_condition(&monitor->changed);
     leave_all();
 }

@@ -1,4 +1,4 @@
-// A lock with a condition that stays usable across fork, and claims on work that lapse in the child.
+// A mutex with a condition variable that both stay usable in the child of a fork.
 #ifndef FR_BASE_MONITOR_H
 #define FR_BASE_MONITOR_H
 
@@ -36,8 +36,8 @@ static inline void fr_monitor_notify(fr_monitor *monitor) {
 // The deadline is on the clock of fr_now_ns.
 void fr_monitor_wait_until(fr_monitor *monitor, int64_t deadline_ns);
 
-// Says that a thread of this process is doing some work. Zero is no claim. A fork leaves the other threads
-// behind, so in the child every earlier claim has lapsed.
+// Marks work as being done by some thread of this process. Zero means that nobody is doing it. The child of a fork has
+// none of the other threads, so there fr_claim_holds is false for every earlier claim, and the work can be restarted.
 typedef unsigned fr_claim;
 
 fr_claim fr_claim_now(void);

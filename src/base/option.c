@@ -116,7 +116,7 @@ static fr_status parse_text(const fr_option *option, const char *text, fr_settin
     return NULL;
 }
 
-// No shell has expanded "~" in a program's argument or in a service's environment.
+// Expands a leading "~", since no shell does that for a value that comes from an API call or a service's environment.
 fr_status fr_parse_folder(const fr_option *option, const char *text, fr_settings *settings, void *field) {
     const char *home = secure_getenv("HOME");
     if (text[0] != '~' || (text[1] && text[1] != '/') || !home || !*home)

@@ -6,8 +6,9 @@
 #include "base/settings.h"
 #include "base/status.h"
 
-// Whether the option enters the keys of engines on disk and in bundles. It must if it changes what an engine computes
-// or how, unless the key already shows that: options that only move nodes between segments change the segments' graphs.
+// Whether the option is part of the cache keys of engines on disk and in bundles. It must be if it changes what an
+// engine computes or how. One that only moves nodes between segments need not be, since a key covers its segment's
+// graph.
 typedef enum fr_keying { FR_IN_CACHE_KEYS = 1, FR_NOT_IN_CACHE_KEYS } fr_keying;
 
 // Stores what `text` means in `field`, with any strings in the settings' arena.
@@ -22,11 +23,12 @@ struct fr_option {
     bool portable;       // bundles store it: it says how to run the model, not where files are or what this machine has
 };
 
-// The start of a declaration. No option can leave `keying` out.
+// Fills in the first fields of an fr_option. `keying` is an argument so that no option can forget it.
 #define FR_OPTION(name, keying, syntax, default_text, help) \
     {sizeof(ferrule_option_info), name, syntax, default_text, help}, keying
 
-// By the type of their field. An option that enters cache keys, or is a backend's, is a bool, an enum or a choice.
+// The parsers, each with the type of the field that it writes. An option that enters cache keys, or that belongs to a
+// backend, must be a bool, an enum or a choice.
 fr_option_parser fr_parse_bool;                                     // bool
 fr_option_parser fr_parse_enum;                                     // the index among "a|b|c" in its syntax
 fr_option_parser fr_parse_choice, fr_parse_folder, fr_parse_device; // const char *
@@ -38,7 +40,7 @@ fr_option_parser fr_parse_pairs, fr_parse_axes;                                 
 
 // The value of a bool, an enum or a choice as a number, which is the same for all its spellings.
 fr_status fr_option_number(const fr_option *option, const char *text, int *number);
-// That number for a backend's option; 0 if the settings lack it.
+// Returns that number for a backend's option, or 0 if the settings lack the option.
 int fr_backend_option(const fr_settings *settings, const fr_option *option);
 
 #endif

@@ -1,5 +1,6 @@
-// A caller borrows idle workers for one loop. Each thread starts on a contiguous share of the tasks, which keeps
-// data in the cache of the core that made it, and then takes tasks from the far end of the others' shares.
+// A work-stealing parallel loop, for which the caller borrows idle workers. Each thread starts on a contiguous share of
+// the tasks, which keeps data in the cache of the core that produced it. Then it steals from the ends of the others'
+// shares.
 #include "base/pool.h"
 
 #include <linux/futex.h>
@@ -17,9 +18,10 @@
 #include "base/monitor.h"
 #include "base/numbers.h"
 
-// Long enough to bridge the serial steps of one run, and short enough to cost an idle process nothing.
+// How long an idle worker spins before it sleeps. This is longer than the serial steps within a run, and short enough
+// that an idle process uses no noticeable CPU time.
 #define SPIN_NS 500000
-// A spinning thread offers its core this often, in case the thread that it waits for needs it.
+// A spinning thread yields this often, in case the thread that it is waiting for needs its core.
 #define SPINS_PER_YIELD 256
 
 typedef struct share {
@@ -158,7 +160,7 @@ void fr_pool_for(fr_pool *pool, int threads, int64_t count, fr_task_fn task, con
         return;
     }
 
-    loop work; // not zeroed: most of it is shares that go unused
+    loop work; // not zeroed, because it is large and only the first few shares are used
     work.task = task;
     work.context = context;
     work.threads = helper_count + 1;

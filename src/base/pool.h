@@ -8,10 +8,11 @@
 
 typedef struct fr_pool fr_pool;
 
-// `thread` is below the `threads` given to fr_pool_for, and no two tasks run at once with the same one.
+// `thread` is less than the `threads` given to fr_pool_for. No two tasks run at once with the same value, so it can
+// index scratch memory.
 typedef void (*fr_task_fn)(const void *context, int64_t task, int thread);
 
-// What the affinity mask and the cgroup quota allow; at least 1.
+// Returns how many processors the affinity mask and the cgroup quota allow, which is at least 1.
 int fr_available_cpus(void);
 
 // Workers start when first needed, and again in the child of a fork.

@@ -15,7 +15,8 @@ typedef struct kept_block {
     size_t capacity;
 } kept_block;
 
-// Nobody waits for `busy`: a thread that finds it set goes to the allocator, so neither contention nor a fork matters.
+// A try-lock. A thread that finds it taken uses the allocator instead, so neither contention nor a fork can block
+// anyone.
 static atomic_flag busy = ATOMIC_FLAG_INIT;
 static kept_block kept[MOST_BLOCKS]; // the oldest first
 static size_t kept_count, kept_bytes;
@@ -29,9 +30,9 @@ static void *remove_kept(size_t index) {
 
 void *fr_recycler_take(size_t bytes, size_t *capacity) {
     *capacity = 0;
-#ifndef FR_ADDRESS_SANITIZER // which must see each block's true size and end of life
+#ifndef FR_ADDRESS_SANITIZER // ASan must see each block's true size, and when it is freed
     if (bytes >= SMALLEST && bytes <= LARGEST) {
-        size_t grain = ((size_t)1 << (63 - __builtin_clzll(bytes))) / 8; // so that a slowly growing tensor finds a fit
+        size_t grain = ((size_t)1 << (63 - __builtin_clzll(bytes))) / 8; // so a growing tensor still fits
         bytes = *capacity = (bytes + grain - 1) / grain * grain;
     }
 #endif

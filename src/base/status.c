@@ -27,7 +27,7 @@ static fr_status allocate(ferrule_code code, size_t length, char **message) {
     return status;
 }
 
-// `text` with its escapes, then ": " and `cause`, which has them already, unless that is NULL.
+// Makes the message "text: cause", or only "text" if `cause` is NULL. `text` is escaped here, and `cause` already is.
 static fr_status join(ferrule_code code, const char *text, const char *cause) {
     size_t length = fr_escape(NULL, 0, text), rest = cause ? strlen(cause) + 2 : 0;
     char *message;

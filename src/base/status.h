@@ -24,9 +24,10 @@ typedef ferrule_status *fr_status;
         if (!(allocated)) return fr_out_of_memory(); \
     } while (0)
 
-// The only way to a message of several lines. Each ends with a NUL, and `size` leaves the last NUL out.
+// Makes a message of several lines, which fr_error cannot do because it escapes line breaks. Each line in `lines` ends
+// with a NUL, and `size` does not count the last NUL.
 fr_status fr_error_of_lines(ferrule_code code, const char *lines, size_t size) __attribute__((returns_nonnull));
-// Allocates nothing.
+// Returns a static status, so it cannot itself run out of memory.
 fr_status fr_out_of_memory(void) __attribute__((returns_nonnull));
 fr_status fr_status_copy(const ferrule_status *status);
 

@@ -9,7 +9,8 @@
 // Returns the Levenshtein distance between two names, ignoring case.
 int fr_edit_distance(const char *a, const char *b);
 
-// Set `wanted`, zero the rest, offer each candidate, then read `nearest`: NULL if none was offered.
+// Finds the nearest name. Set `wanted` and zero the rest, call fr_suggest with each candidate, and then read `nearest`,
+// which is NULL if there were no candidates.
 typedef struct fr_suggestion {
     const char *wanted;
     const char *nearest;
@@ -38,7 +39,7 @@ static inline void fr_text_break_line(fr_text *text) {
     fr_text_add_bytes(text, "", 1);
 }
 
-// An error whose message is the text, which it frees.
+// Turns the text into an error, and frees the text.
 static inline fr_status fr_text_error(ferrule_code code, fr_text *text) {
     fr_status status =
         text->failed || !text->chars ? fr_out_of_memory() : fr_error_of_lines(code, text->chars, text->length);

@@ -13,7 +13,7 @@ typedef struct fr_text {
 
 void fr_text_add(fr_text *text, const char *format, ...) FR_PRINTF(2, 3);
 void fr_text_add_bytes(fr_text *text, const void *bytes, size_t size);
-// See fr_escape.
+// Adds the string with its control characters escaped, as fr_escape does.
 void fr_text_add_escaped(fr_text *text, const char *string);
 // Hands the string over, to be freed by fr_free, and leaves `text` empty.
 fr_status fr_text_finish(fr_text *text, char **string);

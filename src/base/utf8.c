@@ -1,6 +1,6 @@
 #include "base/utf8.h"
 
-// 0 for a surrogate, or past the end of Unicode.
+// Returns the character's length in UTF-8, or 0 for a surrogate or a number past the end of Unicode.
 static size_t encoded_length(uint32_t character) {
     if (character > 0x10FFFF || (character >= 0xD800 && character <= 0xDFFF)) return 0;
     return character < 0x80 ? 1 : character < 0x800 ? 2 : character < 0x10000 ? 3 : 4;

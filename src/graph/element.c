@@ -8,7 +8,7 @@ typedef struct narrow_format {
     int bits, fraction_bits, bias;
     unsigned largest;  // the last finite code; any above it is infinity or NaN
     unsigned infinity; // 0 if there is none
-    unsigned nan;      // the sign bit alone where it replaces negative zero; 0 if there is none
+    unsigned nan;      // the code of NaN, which FNUZ types put in place of -0; 0 if there is none
 } narrow_format;
 
 static const narrow_format formats[FR_DTYPE_COUNT] = {
@@ -97,7 +97,7 @@ uint16_t fr_float_to_half(float value) {
     return (uint16_t)((bits >> 16 & 0x8000) | (rebiased + 0xFFF + (rebiased >> 13 & 1)) >> 13);
 }
 
-// Out of range, it gives the nearer end of what 64 bits hold; NaN gives 0.
+// Converts to a 64-bit integer, saturating at the ends of its range. NaN gives 0.
 static int64_t truncate_real(double value, bool is_unsigned) {
     if (isnan(value)) return 0;
     if (value < 0x1p63) return value > -0x1p63 ? (int64_t)value : INT64_MIN;

@@ -5,13 +5,13 @@
 #include "graph/tensor.h"
 
 double fr_get_real(const fr_tensor *tensor, int64_t index);
-// Floats are truncated. A uint64 comes as its bits.
+// Floats are truncated. A uint64 is returned as its bit pattern.
 int64_t fr_get_int(const fr_tensor *tensor, int64_t index);
 // Rounds to the nearest, ties to even, for floats (those of 8 bits or fewer saturate); truncates for integers.
 void fr_set_real(const fr_tensor *tensor, int64_t index, double value);
 // The same, but what is too large for an 8-bit float becomes infinity, or NaN if the type has none.
 void fr_set_real_unsaturated(const fr_tensor *tensor, int64_t index, double value);
-// Narrow integers keep the low bits.
+// An integer type that is too narrow for the value keeps its low bits.
 void fr_set_int(const fr_tensor *tensor, int64_t index, int64_t value);
 
 float fr_half_to_float(uint16_t half);

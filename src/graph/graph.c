@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#define DROPPED SIZE_MAX // as an id
+#define DROPPED SIZE_MAX // the id of an edge that is about to be removed
 
 fr_graph *fr_graph_create(const char *name, int opset) {
     fr_graph *graph = fr_alloc(1, sizeof *graph);
@@ -60,7 +60,7 @@ static bool is_read(const fr_edge *edge) {
     return edge->use_count || edge->is_output;
 }
 
-// A node whose outputs have all been given to other producers is not needed.
+// A node is needed if something reads one of its outputs, unless a rewrite has given that output another producer.
 static bool is_needed(const fr_node *node) {
     for (int i = 0; i < node->output_count; i++) {
         const fr_edge *output = node->outputs[i];
@@ -69,8 +69,8 @@ static bool is_needed(const fr_node *node) {
     return false;
 }
 
-// Counts uses from the outputs backwards, and gives the edges that stay an id other than DROPPED. Returns the
-// number of uses.
+// Removes dead nodes, by walking back from the graph's outputs and counting uses. Dead edges are left with the id
+// DROPPED. Returns the total number of uses.
 static size_t drop_unneeded_nodes(fr_graph *graph) {
     for (size_t i = 0; i < graph->edges.count; i++) {
         fr_edge *edge = graph->edges.items[i];

@@ -1,8 +1,9 @@
-// The graph: nodes in an order in which they can run, joined by edges that are each written once.
+// The graph, in SSA form: nodes in topological order, joined by edges that each have one producer.
 //
-// Names, attributes and weights are immutable, and copies of a graph share them, so a copy must not outlive
-// its original. A body (of If, Loop or Scan) refers to nothing outside itself: the values that it captures
-// are the last inputs both of its node and of each of that node's bodies. Captured constants are its own.
+// Names, attributes and weights are immutable, and copies of a graph share them, so a copy must not outlive its
+// original. A body (of If, Loop or Scan) refers to nothing outside itself. The outer values that it captures are
+// appended to the inputs of its node, and to those of each of that node's bodies. A captured constant is a constant of
+// the body.
 #ifndef FR_GRAPH_GRAPH_H
 #define FR_GRAPH_GRAPH_H
 
@@ -85,26 +86,28 @@ struct ferrule_graph {
 // Functions that return a pointer return NULL if there is no memory.
 fr_graph *fr_graph_create(const char *name, int opset);
 void fr_graph_free(fr_graph *graph);
-// A tidy copy, bodies included. If the graph is tidy, nodes and edges keep their ids.
+// Copies the graph and its bodies, and tidies the copy. If the original is tidy, nodes and edges keep their ids.
 fr_status fr_graph_clone(const fr_graph *graph, fr_graph **clone);
-// An edge of unknown type and shape. `name` is not copied.
+// Adds an edge of unknown type and shape. `name` is not copied.
 fr_edge *fr_graph_add_edge(fr_graph *graph, const char *name);
 fr_edge *fr_graph_add_constant(fr_graph *graph, const char *name, const fr_weight *weight);
 // Appends a node with the fields of `like`, and new arrays of inputs and outputs, all NULL.
 fr_node *fr_graph_add_node(fr_graph *graph, const fr_node *like);
-// Has every use of `edge` read `replacement` instead, from the next fr_graph_tidy or step of a rewrite.
+// Makes every reader of `edge` read `replacement` instead. This takes effect at the next fr_graph_tidy, or the next
+// step of a rewrite.
 void fr_edge_replace(fr_edge *edge, fr_edge *replacement);
-// Applies replacements, drops the nodes and edges that no output needs, numbers the rest, and links uses.
+// Applies replacements, eliminates dead nodes and edges, renumbers the rest, and rebuilds each edge's list of uses. A
+// graph is "tidy" from then until its next change.
 fr_status fr_graph_tidy(fr_graph *graph);
-// Puts the nodes in an order in which they can run, moving as few as it can, then tidies. Refuses a cycle.
+// Sorts the nodes topologically, moving as few as it can, and then tidies the graph. A cycle is an error.
 fr_status fr_graph_sort(fr_graph *graph);
 // Checks the invariants above.
 fr_status fr_graph_verify(const fr_graph *graph);
 // One line for each node.
 fr_status fr_graph_print(const fr_graph *graph, char **text);
-// Names the structure: operators, attributes, edges, types and the keys of weights, but no names.
+// Hashes the graph's structure: operators, attributes, edges, types and the keys of weights, but not names.
 fr_key fr_graph_key(const fr_graph *graph);
-// Names what a node computes: its operator, attributes and inputs (constants by key, other edges by id).
+// Hashes what a node computes: its operator, attributes and inputs (constants by key, other edges by id).
 fr_key fr_node_key(const fr_node *node);
 
 static inline fr_edge *fr_node_input(const fr_node *node, int index) {
@@ -115,13 +118,14 @@ static inline fr_edge *fr_node_output(const fr_node *node, int index) {
     return index < node->output_count ? node->outputs[index] : NULL;
 }
 
-// What stands for the edge (which may be NULL) once replacements are applied.
+// Follows the chain of replacements from `edge`, which may be NULL, to its end.
 static inline fr_edge *fr_edge_resolve(fr_edge *edge) {
     while (edge && edge->replacement) edge = edge->replacement;
     return edge;
 }
 
-// The elements of a small constant; NULL for any other edge, or for NULL.
+// Returns the elements of a constant that is in memory, as all small ones are. Returns NULL for any other edge, or for
+// NULL.
 static inline const fr_tensor *fr_edge_tensor(const fr_edge *edge) {
     return edge && edge->weight && edge->weight->tensor.data ? &edge->weight->tensor : NULL;
 }

@@ -1,12 +1,13 @@
-// Cutting and joining tensors along one axis, for scans and for batches. What is joined must be on the host.
+// Slicing and joining tensors along one axis, for Scan and for batch splitting. Tensors that are joined must be in host
+// memory.
 #ifndef FR_GRAPH_SLICING_H
 #define FR_GRAPH_SLICING_H
 
 #include "graph/space.h"
 
-// Positions `first` to `first + count - 1` of the axis. The result may share the tensor's memory.
+// Takes positions `first` to `first + count - 1` of the axis. The result may share the tensor's memory.
 fr_status fr_axis_slice(ferrule_value *tensor, int axis, int64_t first, int64_t count, ferrule_value **slice);
-// One position, without the axis.
+// Takes one position of the axis, and removes the axis.
 fr_status fr_axis_pick(ferrule_value *tensor, int axis, int64_t position, ferrule_value **item);
 // Joins tensors that differ only along the axis. There is at least one.
 fr_status fr_axis_concatenate(ferrule_value *const *parts, size_t count, int axis, ferrule_value **whole);

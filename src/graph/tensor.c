@@ -65,7 +65,7 @@ void fr_shape_strides(const fr_shape *shape, int64_t strides[FR_MAX_RANK]) {
     }
 }
 
-// The size that meets `axis` of a broadcast result of `rank`.
+// Returns the size of `shape` that lines up with `axis` of a broadcast result of rank `rank`, or 1 if none does.
 static int64_t aligned_size(const fr_shape *shape, int rank, int axis) {
     int own_axis = axis - (rank - shape->rank);
     return own_axis >= 0 ? shape->dims[own_axis] : 1;

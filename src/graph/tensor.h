@@ -47,11 +47,11 @@ bool fr_shape_equal(const fr_shape *a, const fr_shape *b);
 bool fr_shape_is_known(const fr_shape *shape);
 // Refuses negative sizes and shapes past the limits.
 fr_status fr_shape_check(const fr_shape *shape);
-// Copies and checks.
+// Makes a shape from the sizes, and checks it with fr_shape_check.
 fr_status fr_shape_make(const int64_t *dims, size_t rank, fr_shape *shape);
 // Row-major strides, in elements.
 void fr_shape_strides(const fr_shape *shape, int64_t strides[FR_MAX_RANK]);
-// NumPy's rule. `result` may be one of the operands.
+// Broadcasts two shapes by NumPy's rule. `result` may be one of the operands.
 fr_status fr_shape_broadcast(const fr_shape *a, const fr_shape *b, fr_shape *result);
 // The strides that read `shape` as if broadcast to `target`: one for each axis of `target`, 0 where it repeats.
 void fr_broadcast_strides(const fr_shape *shape, const fr_shape *target, int64_t strides[FR_MAX_RANK]);

@@ -44,7 +44,7 @@ bool fr_view_is_dense(const fr_view *view, const fr_order *order) {
     return true;
 }
 
-// As fr_view_merge, passing over one axis.
+// Like fr_view_merge, but ignores the axis `skipped`.
 static bool merge_without(const fr_view *view, int from, int to, int skipped, int64_t *stride) {
     int64_t count = 1;
     *stride = 0;
@@ -69,7 +69,9 @@ bool fr_view_rows(const fr_view *view, int axis, int64_t *row_stride) {
     return true;
 }
 
-// A view under another shape, in which each axis is walked by a run of factors, the outermost first.
+// A reshape, expressed with strides. Each axis of the new shape is split into factors that each have one stride, listed
+// from `begin` to `end`, outermost first. For example, a view of shape [2, 3] and strides [1, 2] cannot become shape
+// [6] with one stride, so that axis has the two factors (size 2, stride 1) and (size 3, stride 2).
 typedef struct factoring {
     struct {
         int64_t size, stride;
@@ -79,7 +81,7 @@ typedef struct factoring {
 
 static bool factorise(const fr_view *view, const fr_shape *shape, factoring *result) {
     int next = FR_COUNT_OF(result->factors), source = view->shape.rank;
-    int64_t left = 1, stride = 0; // what remains of the source's current evenly spaced run
+    int64_t left = 1, stride = 0; // the unused part of the source axes that are merged so far
     if (!fr_shape_count(shape)) return false;
     for (int axis = shape->rank - 1; axis >= 0; axis--) {
         result->end[axis] = next;

@@ -15,33 +15,34 @@ typedef struct fr_view {
     int64_t offset; // in elements
 } fr_view;
 
-// The axes from the outermost in memory to the innermost. Wherever one is taken, NULL means row-major.
+// An order of axes in memory, from the outermost to the innermost. As an argument, NULL means row-major.
 typedef struct fr_order {
     int axes[FR_MAX_RANK];
 } fr_order;
 
-// Axis 1 innermost, and the others in order.
+// Puts axis 1 innermost, and keeps the others in order.
 fr_order fr_order_channels_last(int rank);
-// `axis` innermost, and the others in order.
+// Puts `axis` innermost, and keeps the others in order.
 fr_order fr_order_axis_last(int rank, int axis);
-// The order that a view's strides suggest. Axes of size 1 or stride 0 stay behind the axis before them.
+// Sorts the axes by decreasing stride. An axis of size 1 or stride 0 stays just after the axis that precedes it.
 fr_order fr_view_order(const fr_view *view);
-// Gives the view's shape the strides of a gapless layout.
+// Sets the view's strides to those of a contiguous layout in the given order.
 void fr_view_lay_out(fr_view *view, const fr_order *order);
 bool fr_view_is_dense(const fr_view *view, const fr_order *order);
 // Whether axes `from` to `to - 1` can be walked as one axis, and if so its stride (0 if it has one element).
 bool fr_view_merge(const fr_view *view, int from, int to, int64_t *stride);
-// Whether the view is evenly spaced rows, each a contiguous run along `axis`, numbered by the other axes in
-// row-major order. With axis 1 the rows are the pixels of a channels-last image.
+// Whether the view is a matrix with one row stride, in which each row is contiguous along `axis` and the other axes, in
+// row-major order, number the rows. With axis 1, the rows are the pixels of a channels-last image.
 bool fr_view_rows(const fr_view *view, int axis, int64_t *row_stride);
-// The same elements in row-major order under another shape, if strides can express that.
+// Reshapes without copying. Returns false if strides cannot express the result.
 bool fr_view_reshape(const fr_view *view, const fr_shape *shape, fr_view *reshaped);
-// Reshapes and then permutes. An axis of `shape` that no one stride can walk is left as several, so the result
-// gives the right elements in row-major order but may have a higher rank. False if even that cannot be done.
+// Reshapes and then permutes, without copying. An axis of `shape` that needs more than one stride is split into several
+// axes, so the result has the right elements in row-major order but may have a higher rank. Returns false if even that
+// is impossible.
 bool fr_view_reshape_permute(const fr_view *view, const fr_shape *shape, const int *axes, fr_view *result);
-// Likewise a reshape that is exact in the last two axes alone: a stack of matrices.
+// Reshapes to a batch of matrices. The batch axes may be split as above, but the last two may not.
 bool fr_view_reshape_matrices(const fr_view *view, const fr_shape *shape, fr_view *matrices);
-// The order in which a copy of the view under another shape would be nearest to the view's own layout.
+// For a reshape that has to copy: returns the order of the new axes that is nearest to the view's present layout.
 fr_order fr_view_reshaped_order(const fr_view *view, const fr_shape *shape);
 // Axis i of the result is axis axes[i] of `view`.
 fr_view fr_view_permute(const fr_view *view, const int *axes);

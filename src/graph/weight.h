@@ -1,5 +1,5 @@
-// Constants. A large one stays in the model's file, or stays uncomputed, until something asks for its
-// elements, so that only its prepared form need be resident. Any thread may read one.
+// Constants. A large one stays in the model's file, or stays uncomputed, until something asks for its elements, so that
+// only the form that a backend prepares from it has to be in memory ("resident"). Any thread may read one.
 #ifndef FR_GRAPH_WEIGHT_H
 #define FR_GRAPH_WEIGHT_H
 
@@ -13,8 +13,9 @@ typedef ferrule_weight fr_weight;
 
 struct ferrule_weight {
     fr_tensor tensor; // `data` is NULL unless the weight is resident
-    // Names the elements within this model, the same in every process: by content if small, else by their
-    // place in the model's files, or by their sources and recipe. Zero if folded from a signature.
+    // Identifies the elements within this model, and is the same in every process. It hashes a small weight's contents,
+    // and a large one's position in the model's files or the inputs and operator that compute it. It is zero for a
+    // weight that was folded while specialising the graph for a signature.
     fr_key key;
     // One of these gets the elements of a weight that is not resident.
     fr_status (*read)(const fr_weight *weight, int64_t first, int64_t count, void *elements);
@@ -23,7 +24,7 @@ struct ferrule_weight {
     bool is_external;   // `read` gets it from a data file beside the model
 };
 
-// A resident weight with a copy of the tensor's elements, keyed by content. NULL if there is no memory.
+// Makes a resident weight from a copy of the tensor, keyed by its contents. Returns NULL if there is no memory.
 fr_weight *fr_weight_create(fr_arena *arena, const fr_tensor *tensor);
 // Fetches the elements of a weight that is not resident into the arena, and keys it by content.
 fr_status fr_weight_make_resident(fr_arena *arena, fr_weight *weight);

@@ -16,7 +16,7 @@ static const char pickle[] = "a Python pickle, such as an old PyTorch checkpoint
                              "model to ONNX first, with torch.onnx.export or skl2onnx";
 
 static const file_kind kinds[] = {
-    // First, because the size of its header comes before this, and can look like anything.
+    // This is tested first, because a safetensors file starts with a length, which could match any other signature.
     {8, "{\"",
      "a safetensors file, which has weights but no graph; load it in its framework and export the model to ONNX"},
     {0, "PK\3\4",

@@ -5,7 +5,7 @@
 #include "onnx/fields.h"
 #include "onnx/wire.h"
 
-// The size of an open field is filled in later, so it is padded to this many bytes.
+// The length of a nested message is filled in afterwards, so its varint is padded to this many bytes.
 #define SIZE_BYTES 5
 
 static void add_varint(fr_text *out, uint64_t value) {

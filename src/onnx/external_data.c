@@ -10,7 +10,7 @@
 
 // A model may have a file for each of thousands of tensors. Those up to this size are held in memory.
 #define SMALL_FILE_BYTES (256 << 10)
-// Up to this many of the larger ones stay open. The others are parked.
+// Up to this many of the larger files stay open. The others are reopened for each read; see fr_input_file_park.
 #define MAX_OPEN_FILES 24
 #define MISSING_ADVICE "the model needs its external data file beside it"
 
@@ -62,8 +62,9 @@ static fr_status open_root(fr_arena *arena, const char *file, fr_data_root *root
     return fr_input_folder_open(folder, &root->folder);
 }
 
-// The second root counts only if the file that was opened is in it. Otherwise a link that was changed after the
-// opening could name any folder.
+// Opens the two folders that data may be in: that of the model's path as it was given, and that of the file which the
+// path resolves to. The second counts only if the model that is open really is in it. Otherwise someone could change a
+// link after the model was opened, and so point at any folder.
 static fr_status open_roots(fr_source_finder *finder) {
     const fr_source *own = finder->model->sources.items[0];
     fr_arena *arena = &finder->model->arena;
@@ -78,8 +79,8 @@ static fr_status open_roots(fr_source_finder *finder) {
     return NULL;
 }
 
-// Beside the model as it was named, which is how a download cache lays out its links; or else beside the file
-// that the model's name is a link to.
+// Looks for the data beside the model's path as it was given, which is where a download cache such as Hugging Face's
+// puts its links. Failing that, looks beside the file that the model's path resolves to.
 static fr_status resolve(fr_source_finder *finder, const char *location, const char **path, char real[PATH_MAX]) {
     fr_arena *arena = &finder->model->arena;
     FR_NEED(*path = path_beside(arena, finder->model->sources.items[0]->path, location));
@@ -97,7 +98,8 @@ static fr_status resolve(fr_source_finder *finder, const char *location, const c
     return fr_context(fr_system_error(), MISSING_ADVICE ": cannot open '%s'", *path);
 }
 
-// It follows no link, so one that is put in after a check leads nowhere. `real` may be NULL.
+// Opens the file without following links, so a link that is planted after the caller's check cannot lead outside the
+// folder. `real` may be NULL.
 static fr_status add_beneath(fr_model *model, const fr_data_root *root, const char *name, const char *location,
                              const char *path, const char *real) {
     fr_input_file *file = NULL;

@@ -76,7 +76,7 @@ static void warn_if_newer(const fr_model *model) {
     }
 }
 
-// Says what the file is, if that is known, rather than where parsing stumbled.
+// If the file is of another well-known kind, replaces the parser's error with one that says so.
 static fr_status explain(fr_status status, const fr_source *source) {
     if (!status) return NULL;
     const char *diagnosis = fr_source_diagnose(source);

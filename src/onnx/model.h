@@ -18,26 +18,27 @@ typedef struct fr_source {
     fr_input_file *file;  // NULL for memory
     const void *memory;
     int64_t offset, size;
-    bool reader_checks; // its reader has checksums of its own, so a file that may have changed is read as it is
-    // For part of a bundle, or else NULL: each chunk's checksum, and whether a read has found that it matches. The
-    // second is also NULL if they were all checked on opening.
+    bool reader_checks; // the caller verifies what it reads, so a change to the file is no error here
+    // Only for a part of a bundle: the checksum that the bundle states for each chunk, and whether each has been
+    // verified yet. `chunk_is_sound` is NULL if all were verified on opening.
     const fr_key *stated_sums;
     atomic_bool *chunk_is_sound;
-    _Atomic(fr_learned_sums *) learned_sums; // for any other source, once it has been hashed
-    fr_lease lease;                          // until then
+    _Atomic(fr_learned_sums *) learned_sums; // for any other source: its chunks' checksums, once computed
+    fr_lease lease;                          // holds writers back until they are computed
     atomic_bool lease_vouches;               // the file had not changed when the lease was taken
-    bool has_writer; // it was open for writing, perhaps mapped, so its bytes may change while its times do not
+    bool has_writer; // someone had it open for writing, and may change it through a mapping unnoticed
 } fr_source;
 
-// Gives the bytes that the source had when it was opened, or fails. It never mixes old and new.
+// Gives the bytes that the source had when it was opened, or fails. It never mixes old bytes with new ones.
 fr_status fr_source_read(const fr_source *source, int64_t offset, size_t size, void *bytes);
 
 typedef FR_LIST(ferrule_port) fr_port_list;
 
 typedef struct fr_model {
     fr_arena arena;
-    // As the file has it, but sorted and tidy, with functions inlined, Constant nodes turned to weights and captures
-    // made explicit, those of constants too. No node has its `op` yet, and inner types and shapes are as declared.
+    // The file's graph, sorted and tidied. Functions are inlined, Constant nodes have become weights, and everything
+    // that a body captures, constants included, is an explicit input. No node has its `op` yet, and the types and
+    // shapes of inner edges are only those that the file declares.
     fr_graph *graph;
     fr_port_list inputs, outputs; // match the graph's
     fr_port_list default_inputs;  // weights that are also listed as inputs,
@@ -58,11 +59,11 @@ typedef struct fr_model {
 fr_status fr_model_open(const char *path, fr_model **model);
 // Copies the bytes. Such a model cannot have external data.
 fr_status fr_model_open_memory(const void *bytes, size_t size, fr_model **model);
-// The same with external data: what the model has at `locations[i]` is in the file `paths[i]`.
+// Like fr_model_open_memory, but the external data that the model places at `locations[i]` is in the file `paths[i]`.
 fr_status fr_model_open_with_data(const void *bytes, size_t size, const char *const *locations,
                                   const char *const *paths, size_t count, fr_model **model);
-// From sources that are already open, as in a bundle: the model first, then its external data by location.
-// Files are shared and memory is copied.
+// Opens a model from sources that are already open, as in a bundle. The model comes first, and then its external data.
+// Files are shared with the caller, and memory is copied.
 fr_status fr_model_open_sources(const fr_source *sources, size_t count, fr_model **model);
 void fr_model_free(fr_model *model);
 

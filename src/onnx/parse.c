@@ -111,7 +111,7 @@ static const void *keep_items(fr_parser *parser, fr_attribute *attribute, const 
     return keep(parser, parser->lasting, count ? (const char *)items + (count - 1) * size : absent, 1, size);
 }
 
-static fr_status settle_attribute(fr_parser *parser, const attribute_fields *fields, fr_attribute_proto *proto) {
+static fr_status finish_attribute(fr_parser *parser, const attribute_fields *fields, fr_attribute_proto *proto) {
     fr_attribute *value = &proto->value;
     int64_t kind = fields->declared_kind ? fields->declared_kind : fields->seen_kind;
     switch (kind) {
@@ -165,7 +165,7 @@ static fr_attribute_proto parse_attribute(fr_parser *parser, fr_span message) {
         if (kind) fields.seen_kind = kind;
     }
     if (proto.reference && !proto.reference[0]) proto.reference = NULL;
-    if (!wire->status && !proto.reference) fr_wire_check(wire, settle_attribute(parser, &fields, &proto));
+    if (!wire->status && !proto.reference) fr_wire_check(wire, finish_attribute(parser, &fields, &proto));
     if (proto.value.kind != FR_ATTRIBUTE_GRAPH) proto.body = NULL;
     return proto;
 }

@@ -44,14 +44,14 @@ static int64_t stored_bytes(ferrule_dtype dtype, int64_t count) {
     return fr_ceil_div(count * fr_dtype_bits(dtype), 8);
 }
 
-// The narrow element that starts at a bit of the stream. One of six bits may go on into the next byte.
+// Extracts the element of under 8 bits that starts at bit offset `bit`. One of 6 bits may straddle two bytes.
 static uint8_t element_at_bit(const uint8_t *bytes, int64_t bit, int bits) {
     unsigned window = bytes[bit >> 3];
     if ((bit & 7) + bits > 8) window |= (unsigned)bytes[(bit >> 3) + 1] << 8;
     return (uint8_t)(window >> (bit & 7) & ((1u << bits) - 1));
 }
 
-// Turns stored bytes into elements, in place.
+// Converts ONNX's packed storage, in place, to one element for each byte. Also makes every bool 0 or 1.
 static void unpack(ferrule_dtype dtype, uint8_t *bytes, int64_t count) {
     int bits = fr_dtype_bits(dtype);
     if (dtype == FERRULE_BOOL) {
@@ -92,7 +92,7 @@ static void decode_list(fr_wire *wire, fr_span message, const fr_tensor *tensor)
         type = number == TENSOR_FLOAT_DATA ? FR_WIRE_FIXED32 : FR_WIRE_FIXED64;
         width = number == TENSOR_FLOAT_DATA ? 4 : 8;
     }
-    // A list packs the narrow types as raw data does, except that those of six bits take a number each.
+    // int32_data packs 2-bit and 4-bit types into bytes as raw_data does, but gives each 6-bit element its own number.
     bool is_loose = fr_dtype_bits(tensor->dtype) == 6;
     int64_t count = fr_shape_count(&tensor->shape), size = is_loose ? count : stored_bytes(tensor->dtype, count);
     int64_t filled = 0;
@@ -171,7 +171,7 @@ static fr_status locate(fr_parser *parser, const tensor_fields *fields, fr_weigh
     return fields->list_bytes >= fr_min(count, size) ? NULL : count_error(tensor);
 }
 
-// Fetches the elements through the parser's window, which most likely shows them already.
+// Makes a weight resident. It reads through the parser's buffer, which most likely holds the elements already.
 static void fetch(fr_parser *parser, const place *where, fr_weight *weight) {
     fr_wire *wire = &parser->wire;
     fr_tensor tensor = weight->tensor;

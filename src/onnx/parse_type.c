@@ -28,7 +28,8 @@ static int64_t parse_dim(fr_parser *parser, fr_span message, const char **name) 
     return size;
 }
 
-// What no tensor could have is taken as unknown, so that arithmetic on hints is safe too.
+// A size or rank that no tensor could have is treated as unknown, so that arithmetic on declared shapes cannot
+// overflow.
 static void parse_shape(fr_parser *parser, fr_span message, fr_value_proto *value) {
     int rank = 0;
     int64_t room = FR_MAX_ELEMENTS;

@@ -1,5 +1,5 @@
-// A model's messages as the file has them, with values still joined by name. Parsing makes these, and linking
-// turns them into a graph.
+// A model's protobuf messages as the file has them, in which nodes still refer to values by name. Parsing makes these,
+// and linking turns them into a graph.
 #ifndef FR_ONNX_PROTO_H
 #define FR_ONNX_PROTO_H
 

@@ -1,5 +1,6 @@
-// Reading a model's files while they may change. A file's times say that it may have changed, and only checksums can
-// say that it has not: `touch` and a second export of the same bytes look like any other write.
+// Reading a model's files, which the user may overwrite while the session is open. New timestamps show only that a file
+// may have changed, since `touch` and a second export of the same bytes look like any other write. So the checksum of
+// each chunk is recorded, and once the timestamps have changed, each read is verified against them.
 #include "onnx/source.h"
 
 #include <string.h>
@@ -11,19 +12,19 @@
 
 // A file that is shorter than it was, and was written to this recently, is taken to be in the middle of a copy.
 #define WRITER_PAUSE_NS FR_SECOND_NS
-#define WRITER_PATIENCE_NS (10 * FR_SECOND_NS)
+#define WRITER_TIMEOUT_NS (10 * FR_SECOND_NS)
 #define RETRY_NS (FR_SECOND_NS / 500)
 #define CHANGED "has changed since the model was opened; open the model again"
 
 struct fr_learned_sums {
     bool are_settled;
-    bool are_lent; // and so in the list of `lending`
+    bool are_lent; // they are in the list `lending`, for other sessions to copy
     fr_key identity;
     fr_learned_sums *next;
     fr_key chunks[];
 };
 
-// The sums of large files that are open in this process, for other sessions of the same files.
+// The checksums of the large files that are open in this process, so that a second session need not hash them again.
 static struct {
     fr_monitor monitor;
     fr_learned_sums *first;
@@ -162,12 +163,12 @@ static void learn_before_the_writer(void *source) {
 bool fr_source_lease(fr_source *source) {
     const fr_input_file *file = source->file;
     if (file->descriptor < 0) return false;
-    source->lease.ends_at_fork = true; // an idle child would never hash the file, and so would keep writers waiting
+    source->lease.ends_at_fork = true; // a child might never hash the file and drop its lease
     if (!fr_lease_take(&source->lease, file->descriptor, learn_before_the_writer, source)) {
         source->has_writer = source->lease.met_writer;
         return false;
     }
-    // The lease vouches for the bytes only if nothing happened between the opening and now.
+    // The lease proves that the bytes are the original ones only if the file has not changed since it was opened.
     fr_file_change change = FR_FILE_CUT;
     ferrule_status_free(fr_input_file_read(file, 0, 0, NULL, &change));
     source->lease_vouches = change == FR_FILE_UNCHANGED;
@@ -177,7 +178,8 @@ bool fr_source_lease(fr_source *source) {
 
 // ---- Reading ----
 
-// Sets `intact` if the bytes are those that the source had when it was opened, as far as that is known without sums.
+// Reads bytes without verifying them. Sets `intact` if the timestamps or the lease show that they are the original
+// ones.
 static fr_status read_bytes(const fr_source *source, int64_t offset, size_t size, void *bytes, bool *intact) {
     *intact = true;
     if (!source->file) {
@@ -188,14 +190,14 @@ static fr_status read_bytes(const fr_source *source, int64_t offset, size_t size
     FR_TRY(fr_context(fr_input_file_read(source->file, source->offset + offset, size, bytes, &change),
                       "cannot read '%s'", source->path));
     if (change == FR_FILE_CUT) return changed_error(source);
-    // The lease is asked first, because the sums are there before it ends.
+    // The lease is tested before the checksums are looked for, because they are stored before the lease ends.
     *intact = change == FR_FILE_UNCHANGED || (source->lease_vouches && fr_lease_holds(&source->lease));
     if (source->has_writer && fr_source_sums(source)) *intact = false;
     return NULL;
 }
 
-// `bytes` were just read from `offset`. If they hold only part of the chunk, that part is replaced from a reading of
-// the whole, so that what is checked is what is used.
+// Verifies one chunk of `bytes`, which were just read from `offset`. If they cover only part of the chunk, the whole
+// chunk is read and that part is copied from it, so that the bytes that are verified are the ones that are used.
 static fr_status check_chunk(const fr_source *source, size_t chunk, size_t offset, size_t size, char *bytes,
                              bool intact) {
     size_t begin = chunk * FR_CHECKSUM_CHUNK, length = fr_min(FR_CHECKSUM_CHUNK, source->size - begin);
@@ -222,7 +224,8 @@ static fr_status check_chunk(const fr_source *source, size_t chunk, size_t offse
     return NULL;
 }
 
-// A file that has changed once is checked in every read, since a write that is under way leaves its times alone.
+// Once a file's timestamps have changed, every read of it is verified, because a write that is still in progress does
+// not update them again.
 static fr_status read_checked(const fr_source *source, int64_t offset, size_t size, void *bytes) {
     bool intact;
     FR_TRY(read_bytes(source, offset, size, bytes, &intact));
@@ -240,11 +243,11 @@ static bool is_at_rest(const fr_input_file *file, const struct stat *now) {
     return now->st_size >= file->opened.st_size && fr_file_settles_in(changed_ns) == 0;
 }
 
-// Saving over a file cuts it first, and the bytes may be about to come back. So a read has failed only once it has
-// failed on a file that nobody is writing. Takes `status` over.
+// Retries a failed read. Saving over a file truncates it first, and the same bytes may be about to come back, so a
+// failure is final only if nobody is writing the file. Takes ownership of `status`.
 static fr_status read_after_writer(const fr_source *source, int64_t offset, size_t size, void *bytes,
                                    fr_status status) {
-    int64_t deadline_ns = fr_now_ns() + WRITER_PATIENCE_NS;
+    int64_t deadline_ns = fr_now_ns() + WRITER_TIMEOUT_NS;
     for (struct stat before, after; fr_input_file_stat(source->file, &before) && fr_now_ns() < deadline_ns;) {
         bool at_rest = is_at_rest(source->file, &before);
         ferrule_status_free(status);
@@ -265,12 +268,12 @@ fr_status fr_source_read(const fr_source *source, int64_t offset, size_t size, v
     }
     if (size == 0) return NULL;
     fr_status status = read_checked(source, offset, size, bytes);
-    bool may_mend = ferrule_status_code(status) == FERRULE_IO_ERROR && source->file &&
-                    (source->reader_checks || fr_source_sums(source));
-    return may_mend ? read_after_writer(source, offset, size, bytes, status) : status;
+    bool may_retry = ferrule_status_code(status) == FERRULE_IO_ERROR && source->file &&
+                     (source->reader_checks || fr_source_sums(source));
+    return may_retry ? read_after_writer(source, offset, size, bytes, status) : status;
 }
 
-// ---- Life ----
+// ---- Opening and closing ----
 
 void fr_source_close(fr_source *source) {
     fr_lease_drop(&source->lease);

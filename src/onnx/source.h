@@ -1,4 +1,4 @@
-// The files that a model is made of: opening them, and knowing their bytes again after they have been written to.
+// The files that a model is made of: opening them, and checking that they still have the same bytes after a write.
 #ifndef FR_ONNX_SOURCE_H
 #define FR_ONNX_SOURCE_H
 
@@ -8,7 +8,7 @@
 
 // These add a source to the model, which owns it whether or not they succeed.
 
-// Takes `file` over, which may be NULL. NULL if there is no memory.
+// Takes ownership of `file`, which may be NULL. Returns NULL if there is no memory.
 fr_source *fr_source_add(fr_model *model, const char *location, const char *path, fr_input_file *file);
 fr_status fr_source_add_file(fr_model *model, const char *location, const char *path);
 fr_status fr_source_add_copy(fr_model *model, const fr_source *source);
@@ -20,32 +20,34 @@ fr_status fr_source_hold_in_memory(const fr_source *source, fr_source *copy);
 void fr_source_close(fr_source *source);
 // False for memory, and for a file that was in no folder when it was opened, such as a memfd.
 bool fr_source_has_name(const fr_source *source);
-// Whether its file is in no folder now.
+// Whether the source's file has been deleted.
 bool fr_source_is_deleted(const fr_source *source);
 // An fr_read_fn whose context is an fr_source.
 fr_status fr_read_source(const void *source, int64_t offset, size_t size, void *bytes);
 // Whether a read failed because the file was not as it had been on opening.
 bool fr_status_says_changed(fr_status status);
-// The error for a bundle, or a part of one, that cannot be used.
+// Makes the error for a bundle, or a part of one, that is damaged.
 fr_status fr_source_damaged(const fr_source *source, const char *how);
 
-// ---- The checksums of a source's chunks. Once it has them, it can read a file that has been written to. ----
+// ---- The checksums of a source's chunks, with which it can still be read after its file is written to ----
 
-// NULL until they are known.
+// Returns NULL until the checksums are known.
 const fr_key *fr_source_sums(const fr_source *source);
-// For part of a bundle. The sums are copied into the arena. Unless they `are_checked` already, each chunk is checked
-// when it is first read from.
+// Sets the checksums that a bundle states for this part of it, and copies them into the arena. Unless `are_checked` is
+// set, each chunk is verified when it is first read.
 fr_status fr_source_expect_sums(fr_source *source, const fr_key *chunk_sums, bool are_checked, fr_arena *arena);
-// Takes a copy of the sums that were noted for a file of this identity.
+// Sets the checksums to a copy of those that the disk cache recorded for a file with the same fr_file_identity.
 fr_status fr_source_recall_sums(fr_source *source, const fr_key *chunk_sums);
-// Takes a copy of those of another source in this process, if one has the same file. Only before the source is shared.
+// Copies the checksums from another source in this process that has the same file, if there is one. Call it only before
+// other threads can use the source.
 fr_status fr_source_borrow_sums(fr_source *source);
-// Computes them if need be, and then gives up the lease. Any thread may call it.
+// Computes the checksums unless they are known, and then drops the lease. Any thread may call it.
 fr_status fr_source_learn_sums(fr_source *source, const fr_effort *effort);
-// Whether they were computed in this process, and late enough to hold for any file of this identity; see
-// fr_file_settles_in.
+// Whether this process computed the checksums after the file had settled (see fr_file_settles_in). If so they hold for
+// any file with the same fr_file_identity, and may be cached.
 bool fr_source_sums_are_settled(const fr_source *source);
-// Until they are known, has them computed before any writer is let in. False if the file cannot be leased.
+// Leases the file, so that the checksums are computed before any writer is let in. Returns false if it cannot be
+// leased.
 bool fr_source_lease(fr_source *source);
 
 // ---- External data ----
@@ -59,17 +61,19 @@ typedef struct fr_data_root {
 // Finds a model's external data by location.
 typedef struct fr_source_finder {
     fr_model *model;
-    bool may_open_files; // beside the model's own; otherwise only the sources that it has will do
+    bool may_open_files; // if false, only the sources that the model already has are searched
     fr_map by_location;
-    fr_data_root roots[2]; // the folder that the model was named in, and the one that its file is in
+    fr_data_root roots[2]; // the folders of the model's path as given, and as resolved
 } fr_source_finder;
 
 fr_status fr_source_find(fr_source_finder *finder, const char *location, const fr_source **source);
 void fr_source_finder_free(fr_source_finder *finder);
 
-// If the source is a well-known kind of file other than ONNX, what it is and what to do about it; else NULL.
+// If the source is a well-known kind of file other than ONNX, returns what it is and what to do about it. Otherwise
+// returns NULL.
 const char *fr_source_diagnose(const fr_source *source);
-// The same, but only for what a failed download leaves in a file's place. Any other bytes could be weights.
+// The same, but recognises only what a failed download leaves behind. This suits external data, in which any other
+// bytes could be weights.
 const char *fr_source_diagnose_download(const fr_source *source);
 
 #endif

@@ -6,7 +6,7 @@
 #include "base/numbers.h"
 
 #define WINDOW_BYTES (64 << 10)
-// After skipping a weight, the next is likely to follow within a few bytes.
+// After a weight is skipped, another is likely to start within a few bytes, so less is read ahead.
 #define WINDOW_BYTES_AFTER_SKIP (4 << 10)
 #define LONGEST_VARINT 10
 
@@ -35,7 +35,7 @@ static bool malformed(fr_wire *wire, int64_t offset, const char *fault) {
         wire, fr_error(FERRULE_INVALID_MODEL, "it is damaged, or is not ONNX (%s at byte %" PRId64 ")", fault, offset));
 }
 
-// For a value at `offset` that runs past the end of `span`.
+// Reports a value at `offset` that runs past the end of `span`.
 static bool overrun(fr_wire *wire, fr_span span, int64_t offset) {
     if (span.end < wire->source->size) return malformed(wire, offset, "a value overruns its message");
     return fr_wire_check(wire, fr_error(FERRULE_INVALID_MODEL,
@@ -60,7 +60,8 @@ static bool slide(fr_wire *wire, int64_t begin, int64_t needed) {
     return fr_wire_check(wire, fr_source_read(source, begin, (size_t)size, wire->buffer));
 }
 
-// At least one byte and at most a window's worth, all within the source. NULL on failure.
+// Returns a pointer to these bytes of the source, or NULL on failure. `size` is from 1 to WINDOW_BYTES, and the bytes
+// must lie within the source.
 static const uint8_t *view(fr_wire *wire, int64_t begin, int64_t size) {
     if (wire->status) return NULL;
     bool visible = begin >= wire->visible.begin && begin + size <= wire->visible.end;

@@ -9,7 +9,7 @@
 
 typedef enum fr_wire_type { FR_WIRE_VARINT, FR_WIRE_FIXED64, FR_WIRE_BYTES, FR_WIRE_FIXED32 = 5 } fr_wire_type;
 
-// Offsets in the source.
+// A range of byte offsets in the source.
 typedef struct fr_span {
     int64_t begin, end;
 } fr_span;
@@ -32,9 +32,9 @@ typedef struct fr_wire {
 
 // Frees the window, and hands over the status.
 fr_status fr_wire_finish(fr_wire *wire);
-// Keeps `status` if it is the first failure. Returns whether all is still well.
+// Keeps `status` if it is the first failure. Returns whether there has been no failure.
 bool fr_wire_check(fr_wire *wire, fr_status status);
-// The same for the result of an allocation.
+// Records "out of memory" unless `allocated` is true. Returns whether there has been no failure.
 bool fr_wire_need(fr_wire *wire, bool allocated);
 
 // Takes the next field off the front of `message`. False at its end.
@@ -47,7 +47,7 @@ void fr_wire_copy(fr_wire *wire, fr_span span, void *bytes);
 fr_span fr_wire_bytes(fr_wire *wire, const fr_field *field);
 int64_t fr_wire_int(fr_wire *wire, const fr_field *field);
 fr_span fr_wire_numbers(fr_wire *wire, const fr_field *field, fr_wire_type type);
-// A copy that ends with a NUL.
+// Copies the field into the arena, and adds a NUL.
 fr_string fr_wire_string(fr_wire *wire, const fr_field *field, fr_arena *arena);
 
 static inline int64_t fr_span_size(fr_span span) {

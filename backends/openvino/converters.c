@@ -225,10 +225,14 @@ static const char *check_older_form(const ferrule_device *device, const ferrule_
 
 // ---- The table ----
 
-#define CONVERTER(since, types, checked_by, ...)                                                           \
-    &(const ferrule_converter) {                                                                           \
-        .size = sizeof(ferrule_converter), .min_opset = (since), .max_opset = 29, .min_version = "2026.0", \
-        .dtypes = (types), .check = (checked_by), .ops = __VA_ARGS__                                       \
+// The newest opset that the table has been tested at.
+#define TESTED_OPSET 29
+#define OLDEST_RELEASE "2026.0"
+
+#define CONVERTER(since, types, checked_by, ...)                                                    \
+    &(const ferrule_converter) {                                                                    \
+        .size = sizeof(ferrule_converter), .min_opset = (since), .max_opset = TESTED_OPSET,         \
+        .min_version = OLDEST_RELEASE, .dtypes = (types), .check = (checked_by), .ops = __VA_ARGS__ \
     }
 
 #define ARITHMETIC "Abs Add Clip CumSum Div Max Min Mul Neg Range Sub"
@@ -252,7 +256,7 @@ const ferrule_converter *const fr_openvino_converters[] = {
                                .ops = "MeanVarianceNormalization",
                                .min_opset = 9,
                                .max_opset = 28,
-                               .min_version = "2026.0",
+                               .min_version = OLDEST_RELEASE,
                                .dtypes = FLOATS,
                                .check = check_types},
     // ReduceMax, ReduceMin and GlobalMaxPool of floats are left out, because OpenVINO turns an infinite result into the

@@ -3,7 +3,6 @@
 #include "cpu/converters/converters.h"
 #include "cpu/embedding_tables.h"
 #include "cpu/plan.h"
-#include "rewrites/rewrites.h"
 
 static fr_status list_devices(const ferrule_device *device, ferrule_device_list *list) {
     const char *isa = fr_cpu_isa_name(fr_cpu_choose_isa(device->settings->cpu_isa));
@@ -23,7 +22,6 @@ static void close_device(void *state) {
 }
 
 static fr_status prepare(const ferrule_device *device, fr_graph *segment) {
-    FR_TRY(fr_rewrite(segment));
     return fr_cpu_fold_constant_matmuls(segment, fr_cpu_choose_isa(device->settings->cpu_isa));
 }
 
@@ -57,4 +55,6 @@ const ferrule_backend fr_cpu_backend = {
     .compile = compile,
     .run = run,
     .release = release,
+    .rewrites = "unsigned_activations integer_matmul lowbit_matmul dequantise_weights widen_float16 fuse_activations "
+                "fuse_norms fuse_padding einsum_to_matmul quantised_add",
 };

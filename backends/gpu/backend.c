@@ -4,22 +4,10 @@
 #include "gpu/plan.h"
 #include "gpu/sibling_products.h"
 #include "passes/passes.h"
-#include "rewrites/patterns.h"
-#include "rewrites/quantised.h"
-
-static fr_status rewrite_node(fr_builder *builder, fr_node *node, void *context) {
-    bool *changed = context;
-    if (!node->op || !fr_node_output(node, 0)) return NULL;
-    *changed |= fr_rewrite_activation(builder, node) || fr_rewrite_normalisation(builder, node) ||
-                fr_rewrite_padded_conv(builder, node) || fr_rewrite_einsum(builder, node);
-    return NULL;
-}
 
 fr_status fr_gpu_prepare(const ferrule_device *device, fr_graph *segment) {
     (void)device;
     bool changed = false;
-    FR_TRY(fr_widen_halves(segment));
-    FR_TRY(fr_graph_rewrite(segment, rewrite_node, &changed));
     FR_TRY(fr_gpu_merge_sibling_products(segment, &changed));
     return changed ? fr_fold_constants(segment) : NULL;
 }

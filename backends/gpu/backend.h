@@ -20,7 +20,9 @@ fr_status fr_gpu_save(void *engine, ferrule_value **blob);
 
 #define GPU_BACKEND_ENTRIES                                                                                       \
     .size = sizeof(ferrule_backend), .abi = FERRULE_BACKEND_ABI, .flags = FR_BACKEND_REPLANS,                     \
-    .converters = fr_gpu_converters, .close = fr_gpu_close, .prepare = fr_gpu_prepare, .compile = fr_gpu_compile, \
-    .run = fr_gpu_run, .release = fr_gpu_release, .save = fr_gpu_save
+    .converters = fr_gpu_converters,                                                                              \
+    .rewrites = "widen_float16 fuse_activations fuse_norms fuse_padding einsum_to_matmul", .close = fr_gpu_close, \
+    .prepare = fr_gpu_prepare, .compile = fr_gpu_compile, .run = fr_gpu_run, .release = fr_gpu_release,           \
+    .save = fr_gpu_save
 
 #endif

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/float_mode.h"
 #include "passes/passes.h"
+#include "rewrites/rewrites.h"
 
 // ---- Jobs ----
 
@@ -78,6 +79,9 @@ fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segmen
     FR_TRY(fr_graph_clone(segment, prepared));
     fr_float_mode callers = fr_float_mode_enter();
     fr_status status = fr_graph_has_composites(*prepared) ? fr_expand(*prepared, takes_whole, (void *)device) : NULL;
+    for (const fr_rewrite *each = fr_rewrites; !status && each->name; each++) {
+        if (fr_rewrite_is_listed(each, device->backend.rewrites)) status = fr_rewrite_apply(each, *prepared);
+    }
     if (!status && device->backend.prepare) status = device->backend.prepare(device, *prepared);
     fr_float_mode_set(callers);
     if (status) {

@@ -5,6 +5,7 @@
 
 #include "backend/converter.h"
 #include "base/suggest.h"
+#include "rewrites/rewrites.h"
 
 struct fr_registry {
     pthread_mutex_t lock;
@@ -61,7 +62,7 @@ static fr_status check_backend(const ferrule_backend *backend) {
         return fr_error(FERRULE_INVALID_ARGUMENT,
                         "'%s' cannot name a backend: it is empty, or has a space or one of :.,=", backend->name);
     }
-    return NULL;
+    return fr_context(fr_rewrites_check(backend->rewrites), "backend '%s'", backend->name);
 }
 
 static fr_status add_backend(fr_registry *registry, const ferrule_backend *backend) {

@@ -1,13 +1,18 @@
-// Activations that are spelled out. Each is a polynomial in x and one gate, such as Erf, of a polynomial in x, so
-// multiplying the arithmetic out finds it however it is ordered and bracketed. Arithmetic that is idle
-// on paper can round, overflow or make a NaN in float32, so terms may not cancel, and coefficients must be moderate.
+// Activations that are spelled out, such as Gelu(x) = 0.5 * x + 0.5 * x * Erf(x / sqrt(2)).
+//
+// Each is a polynomial in x and in one "gate" (here Erf), whose argument is another polynomial in x. Multiplying the
+// arithmetic out finds it however the exporter ordered and bracketed it. Arithmetic that cancels on paper, as in
+// (x + 1e8) - 1e8, can round, overflow or make a NaN in float32, so terms may not cancel, and coefficients must be
+// moderate.
 #include <math.h>
 
 #include "ops/activation.h"
 #include "rewrites/patterns.h"
 
 #define X_POWERS 4
+// How many arithmetic nodes are followed: to multiply a polynomial out, and from the result back to the gate.
 #define DEEPEST 6
+#define DEEPEST_GATE 3
 // Constants are written to about six digits.
 #define TOLERANCE 5e-6
 #define LARGEST_COEFFICIENT 256.0
@@ -84,7 +89,7 @@ static bool is_near(const polynomial *found, polynomial wanted) {
     return true;
 }
 
-// A gate that clamps between 0 and some height is that height times a HardSigmoid of `argument`, after this.
+// Reads a Clip to [0, height], or a HardSigmoid, as height * clamp(argument, 0, 1), and rescales `argument` to match.
 static bool as_hard_sigmoid(const fr_node *gate, polynomial *argument, double *height) {
     fr_activation function;
     if (!fr_activation_of(gate, &function)) return false;
@@ -97,7 +102,7 @@ static bool as_hard_sigmoid(const fr_node *gate, polynomial *argument, double *h
     return true;
 }
 
-// The one node that gives `whole` of the gate's `argument`, or NULL.
+// Emits the operator that computes `whole` when the gate is applied to `argument`. Returns NULL if there is none.
 static fr_edge *emit_known(fr_builder *builder, const fr_node *gate, polynomial argument, const polynomial *whole,
                            fr_edge *x) {
     const polynomial half_of_x_times_one_plus_gate = {{{0, 0.5}, {0, 0.5}}};
@@ -131,7 +136,7 @@ static bool try_gate(fr_builder *builder, fr_node *node, const fr_node *gate) {
         polynomial argument, whole;
         if (expand(gate->inputs[0], &in, DEEPEST, &argument) && expand(node->outputs[0], &in, DEEPEST, &whole)) {
             fr_edge *result = emit_known(builder, gate, argument, &whole, x);
-            if (result) fr_finish_pattern(builder, node, result, in.rank);
+            if (result) fr_emit_result_of_rank(builder, node, result, in.rank);
             if (result) return true;
         }
         if (!arithmetic_of(x)) break;
@@ -152,5 +157,6 @@ static bool try_gates_under(fr_builder *builder, fr_node *node, const fr_edge *e
 
 bool fr_rewrite_activation(fr_builder *builder, fr_node *node) {
     const fr_edge *result = node->outputs[0];
-    return result->type.dtype == FERRULE_FLOAT32 && arithmetic_of(result) && try_gates_under(builder, node, result, 3);
+    return result->type.dtype == FERRULE_FLOAT32 && arithmetic_of(result) &&
+           try_gates_under(builder, node, result, DEEPEST_GATE);
 }

@@ -1,5 +1,5 @@
-// An Einsum of several operands becomes matrix products, a pair at a time. Einsums of one operand, which need no
-// rank, do the transposing and summing round them.
+// An Einsum of several operands becomes MatMuls, a pair of operands at a time. The transposing and summing round
+// them is done by Einsums of one operand, which need not know the rank.
 #include <ctype.h>
 #include <string.h>
 
@@ -100,8 +100,7 @@ static fr_edge *move_axes(fr_builder *builder, const operand *from, const term *
         int64_t permutation[TERM_SIZE];
         for (int i = 0; i < length(to); i++)
             permutation[i] = strchr(from->axes.labels, to->labels[i]) - from->axes.labels;
-        fr_with_ints(builder, "perm", permutation, (size_t)length(to));
-        return FR_EMIT(builder, OP_Transpose, from->edge);
+        return fr_emit_transpose(builder, from->edge, permutation, (size_t)length(to));
     }
     char equation[2 * TERM_SIZE + 8] = {0}, *arrow = spell(equation, &from->axes);
     arrow[0] = '-';
@@ -116,9 +115,10 @@ static fr_edge *rearrange(fr_builder *builder, const operand *from, const term *
     return is_in_place ? from->edge : move_axes(builder, from, to);
 }
 
-// The sizes of `count` axes that have `after` more behind them; NULL if `count` is 0.
+// The sizes of `count` axes that have `after` more behind them.
 static fr_edge *sizes_of(fr_builder *builder, fr_edge *edge, int count, int after) {
-    return count ? fr_pattern_sizes(builder, edge, -(count + after), after ? -after : INT64_MAX) : NULL;
+    return count ? fr_emit_dims(builder, edge, -(count + after), after ? -after : FR_TO_END)
+                 : fr_emit_dims(builder, edge, 0, 0);
 }
 
 // Makes the last axes a matrix, from `rows` of them and then `columns`.
@@ -126,8 +126,7 @@ static fr_edge *as_matrices(fr_builder *b, fr_edge *edge, int rows, int columns)
     if (rows == 1 && columns == 1) return edge;
     fr_edge *height = rows ? FR_EMIT(b, OP_ReduceProd, sizes_of(b, edge, rows, columns)) : FR_INTS(b, 1);
     fr_edge *width = columns ? FR_EMIT(b, OP_ReduceProd, sizes_of(b, edge, columns, 0)) : FR_INTS(b, 1);
-    return fr_pattern_reshape(b, edge, fr_pattern_sizes(b, edge, 0, rows + columns ? -(rows + columns) : INT64_MAX),
-                              height, width);
+    return FR_RESHAPE(b, edge, fr_emit_dims(b, edge, 0, rows + columns ? -(rows + columns) : FR_TO_END), height, width);
 }
 
 static bool is_constant_with_no_unit_axis(const fr_edge *edge) {
@@ -136,37 +135,36 @@ static bool is_constant_with_no_unit_axis(const fr_edge *edge) {
     return edge->weight != NULL;
 }
 
-// `needed` has the labels that are used after this pair.
+// Multiplies [batch, M, K] by [batch, K, N], where each of these is a run of labels. `needed` has the labels that
+// are used after this pair.
 static operand contract(fr_builder *b, const operand *left, const operand *right, const term *needed) {
-    term batch = {0}, rows = {0}, depth = {0}, columns = {0}, seen = {"."};
+    term batch = {0}, rows = {0}, summed = {0}, columns = {0}, seen = {"."};
     for (int side = 0; side < 2; side++) {
         for (const char *c = (side ? right : left)->axes.labels; *c; c++) {
             if (has(&seen, *c)) continue;
             append(&seen, *c);
             if (side == 0 && has(&right->axes, *c))
-                append(has(needed, *c) ? &batch : &depth, *c);
+                append(has(needed, *c) ? &batch : &summed, *c);
             else if (has(needed, *c))
                 append(side ? &columns : &rows, *c);
         }
     }
-    term left_axes = joined(has(&left->axes, '.'), &batch, &rows, &depth);
-    term right_axes = joined(has(&right->axes, '.'), &batch, &depth, &columns);
+    term left_axes = joined(has(&left->axes, '.'), &batch, &rows, &summed);
+    term right_axes = joined(has(&right->axes, '.'), &batch, &summed, &columns);
     fr_edge *x = rearrange(b, left, &left_axes), *y = rearrange(b, right, &right_axes);
-    int m = length(&rows), k = length(&depth), n = length(&columns);
+    int m = length(&rows), k = length(&summed), n = length(&columns);
     if (k > 0) { // an axis that is summed over may be broadcast, which MatMul would not do
         x = FR_EMIT(b, OP_Expand, x, sizes_of(b, y, k, n));
         int64_t ones[TERM_SIZE];
         for (int i = 0; i < n; i++) ones[i] = 1;
-        fr_edge *sizes = sizes_of(b, x, k, 0), *tail = fr_emit_ints(b, ones, (size_t)n);
-        fr_with_int(b, "axis", 0);
-        sizes = FR_EMIT(b, OP_Concat, sizes, tail);
+        fr_edge *sizes = FR_CONCAT(b, 0, sizes_of(b, x, k, 0), fr_emit_ints(b, ones, (size_t)n));
         if (!is_constant_with_no_unit_axis(right->edge)) y = FR_EMIT(b, OP_Expand, y, sizes);
     }
     fr_edge *matrices = as_matrices(b, x, m, k);
     fr_edge *product = FR_EMIT(b, OP_MatMul, matrices, as_matrices(b, y, k, n));
     if (m != 1 || n != 1) {
-        fr_edge *leading = fr_pattern_sizes(b, product, 0, -2), *heights = sizes_of(b, x, m, k);
-        product = fr_pattern_reshape(b, product, leading, heights, sizes_of(b, y, n, 0));
+        fr_edge *leading = fr_emit_dims(b, product, 0, -2), *heights = sizes_of(b, x, m, k);
+        product = FR_RESHAPE(b, product, leading, heights, sizes_of(b, y, n, 0));
     }
     return (operand){joined(has(&left->axes, '.') || has(&right->axes, '.'), &batch, &rows, &columns), product};
 }
@@ -178,7 +176,7 @@ bool fr_rewrite_einsum(fr_builder *builder, fr_node *node) {
     if (!fr_node_is(node, OP_Einsum) || count < 2 || count > MOST_OPERANDS) return false;
     if (node->outputs[0]->type.dtype != FERRULE_FLOAT32 || !read_equation(node, operands, &output)) return false;
     for (int label = 'A'; label <= 'z'; label++) {
-        if (length(&all) == FR_MAX_RANK - 2) return false; // leaves room for axes that a product adds
+        if (length(&all) == FR_MAX_RANK - 2) return false; // leaves room for the axes that a MatMul adds
         if (count_uses(operands, count, label)) append(&all, label);
     }
     operand result = operands[0];

@@ -58,17 +58,14 @@ static fr_edge *emit_last_axis(fr_builder *builder, fr_opcode op, fr_edge *x, co
     return FR_EMIT(builder, op, x, one);
 }
 
-// Makes the axis the last of three, whatever the rank is. With the axis innermost in memory, these are all views.
+// Reshapes to [before, axis, after], whatever the rank is, and moves the axis last. If it is already innermost in
+// memory, as in a channels-last image, none of this moves data.
 static fr_edge *emit_any_axis(fr_builder *b, fr_opcode op, fr_edge *x, const match *m) {
-    static const int64_t swap[] = {0, 2, 1};
-    fr_edge *before = FR_EMIT(b, OP_ReduceProd, fr_pattern_sizes(b, x, 0, m->axis));
-    fr_edge *after = FR_EMIT(b, OP_ReduceProd, fr_pattern_sizes(b, x, m->axis + 1, INT64_MAX));
-    fr_edge *value = fr_pattern_reshape(b, x, before, fr_pattern_sizes(b, x, m->axis, m->axis + 1), after);
-    fr_with_ints(b, "perm", swap, 3);
-    value = emit_last_axis(b, op, FR_EMIT(b, OP_Transpose, value), m);
-    fr_with_ints(b, "perm", swap, 3);
-    value = FR_EMIT(b, OP_Transpose, value);
-    return fr_pattern_reshape(b, value, FR_EMIT(b, OP_Shape, x), NULL, NULL);
+    fr_edge *before = fr_emit_span(b, x, 0, m->axis), *after = fr_emit_span(b, x, m->axis + 1, FR_TO_END);
+    fr_edge *value = FR_RESHAPE(b, x, before, fr_emit_size(b, x, (int)m->axis), after);
+    value = emit_last_axis(b, op, FR_TRANSPOSE(b, value, 0, 2, 1), m);
+    value = FR_TRANSPOSE(b, value, 0, 2, 1);
+    return fr_emit_reshape(b, value, FR_EMIT(b, OP_Shape, x));
 }
 
 static bool try_operands(fr_builder *builder, fr_node *node, fr_edge *value, const fr_edge *factor, bool inverse) {
@@ -82,9 +79,9 @@ static bool try_operands(fr_builder *builder, fr_node *node, fr_edge *value, con
     fr_edge *x = centred ? difference->inputs[0] : value;
     // A constant of higher rank than x, before the mean, would move an axis that is counted from the front.
     if (m.axis >= 0 && m.rank > m.axis + 1) return false;
-    fr_finish_pattern(builder, node,
-                      m.axis == -1 ? emit_last_axis(builder, op, x, &m) : emit_any_axis(builder, op, x, &m),
-                      m.rank > 1 ? m.rank : 0);
+    fr_emit_result_of_rank(builder, node,
+                           m.axis == -1 ? emit_last_axis(builder, op, x, &m) : emit_any_axis(builder, op, x, &m),
+                           m.rank > 1 ? m.rank : 0);
     return true;
 }
 

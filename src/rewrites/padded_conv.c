@@ -1,4 +1,4 @@
-// Padding with zeros, before a convolution, becomes the convolution's own.
+// A Pad with zeros before a Conv is folded into the Conv's `pads` attribute.
 #include <string.h>
 
 #include "graph/element.h"

@@ -1,26 +1,41 @@
-// The rewrites, each of which is shown every node and replaces those that end its pattern; and what they share.
-// Ranks and sizes are not known yet, so each is right for any that the model could run with.
+// The rows of the table in rewrites.c, and the helpers that they share.
+// Ranks and sizes are not known yet, so a rewrite must be right for any that the model could run with.
 #ifndef FR_REWRITES_PATTERNS_H
 #define FR_REWRITES_PATTERNS_H
 
-#include "ops/builder.h"
+#include "ops/nn/emit.h"
 
-// Each returns whether it replaced the node's output.
+// A pattern is shown a node of a known operator that has a first output. If the node ends the pattern, it emits a
+// replacement and returns true.
+
+// Turns an int8 activation that is only dequantised again into uint8, which is what integer instructions read.
+bool fr_rewrite_signed_activation(fr_builder *builder, fr_node *node);
+// Turns a QLinear operator, or a MatMul, Gemm or Conv of two DequantizeLinear, into MatMulInteger or ConvInteger.
+bool fr_rewrite_integer_matmul(fr_builder *builder, fr_node *node);
+// Turns a MatMul of floats by dequantised weights into MatMulNBits, so that the weights stay small.
+bool fr_rewrite_lowbit_matmul(fr_builder *builder, fr_node *node);
+// Folds a DequantizeLinear of constants.
+bool fr_rewrite_dequantised_weight(fr_builder *builder, fr_node *node);
+// Gives an Add of two dequantised tensors DequantizeLinear nodes of its own, so that a backend can fuse all three.
+bool fr_rewrite_quantised_add(fr_builder *builder, fr_node *node);
+// Turns the arithmetic that spells out Gelu, Swish, HardSwish or HardSigmoid into that operator.
 bool fr_rewrite_activation(fr_builder *builder, fr_node *node);
+// The same for LayerNormalization and RMSNormalization.
 bool fr_rewrite_normalisation(fr_builder *builder, fr_node *node);
+// Moves a Pad with zeros into the `pads` of the Conv that reads it.
 bool fr_rewrite_padded_conv(fr_builder *builder, fr_node *node);
+// Turns an Einsum of several operands into MatMuls.
 bool fr_rewrite_einsum(fr_builder *builder, fr_node *node);
+
+// Has float16 operators compute in float32, with casts where values enter and leave.
+fr_status fr_widen_float16(fr_graph *graph);
 
 // The node that makes the edge (which may be NULL), if it is this operator and broadcasts as NumPy does.
 const fr_node *fr_made_by(const fr_edge *edge, fr_opcode opcode);
 // Whether the edge is a constant with one element. `rank` is raised to the constant's.
 bool fr_match_scalar(const fr_edge *edge, double *value, int *rank);
-// Replaces the node's output with `edge`, after giving it the rank that constants of `rank` would have broadcast it to.
-void fr_finish_pattern(fr_builder *builder, fr_node *node, fr_edge *edge, int rank);
-// The sizes of axes `start` to `end - 1`, either counted from the back if negative.
-fr_edge *fr_pattern_sizes(fr_builder *builder, fr_edge *edge, int64_t start, int64_t end);
-fr_edge *fr_pattern_cast(fr_builder *builder, fr_edge *edge, ferrule_dtype to);
-// Reshapes to several lists of sizes, joined; NULL lists are left out.
-fr_edge *fr_pattern_reshape(fr_builder *builder, fr_edge *edge, fr_edge *first, fr_edge *second, fr_edge *third);
+// Replaces the node's output with `edge`, broadcast to at least `rank` axes. A pattern that drops a constant of
+// shape [1, 1, 1] must still give a result of rank 3.
+void fr_emit_result_of_rank(fr_builder *builder, fr_node *node, fr_edge *edge, int rank);
 
 #endif

@@ -1,9 +1,26 @@
-// Rewrites of a segment that do not depend on shapes, and so are done once.
+// Rewrites of a segment that depend on neither shapes nor devices. A backend lists those that it wants in
+// ferrule_backend.rewrites, and the pipeline applies them in the order of the table in rewrites.c.
 #ifndef FR_REWRITES_REWRITES_H
 #define FR_REWRITES_REWRITES_H
 
 #include "ops/builder.h"
 
-fr_status fr_rewrite(fr_graph *segment);
+// A rewrite is either a pattern, which is shown each node in turn (see patterns.h), or a pass over the whole graph.
+typedef struct fr_rewrite {
+    const char *name;
+    bool (*pattern)(fr_builder *builder, fr_node *node);
+    fr_status (*pass)(fr_graph *graph);
+} fr_rewrite;
+
+// In the order in which they run. Ends with a row that has no name.
+extern const fr_rewrite fr_rewrites[];
+
+// Applies the rewrite, and then folds any constants that it made.
+fr_status fr_rewrite_apply(const fr_rewrite *rewrite, fr_graph *segment);
+
+// `list` is a backend's: names separated by spaces, or NULL.
+bool fr_rewrite_is_listed(const fr_rewrite *rewrite, const char *list);
+// Refuses a list with a name that no rewrite has.
+fr_status fr_rewrites_check(const char *list);
 
 #endif

@@ -9,6 +9,7 @@
 #include "base/numbers.h"
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
+#include "rewrites/quantised.h"
 
 #define BYTES (FERRULE_BIT(FERRULE_UINT8) | FERRULE_BIT(FERRULE_INT8))
 
@@ -38,12 +39,7 @@ static fr_status absorb_integer_bias(cpu_lowering *lowering, cpu_integer_fusion 
 
 // Whether the node is `op`, between bytes and float32, with one zero point and one scale that is safe to invert.
 static bool is_simple_quantiser(const fr_node *node, fr_opcode op, double *scale, double *zero) {
-    if (!fr_node_is(node, op)) return false;
-    uint64_t dtypes = FERRULE_BIT(node->inputs[0]->type.dtype) | FERRULE_BIT(node->outputs[0]->type.dtype);
-    *zero = 0;
-    return dtypes & BYTES && dtypes & FERRULE_BIT(FERRULE_FLOAT32) && node->inputs[1]->type.dtype == FERRULE_FLOAT32 &&
-           fr_edge_scalar(node->inputs[1], scale) && *scale > 1e-30 && *scale < 1e30 &&
-           (!fr_node_input(node, 2) || fr_edge_scalar(node->inputs[2], zero));
+    return fr_match_byte_quantiser(node, op, scale, zero) && *scale > 1e-30 && *scale < 1e30;
 }
 
 // A value can lie exactly between two levels only if the scale has few digits. Such a tie needs a true division,

@@ -1,32 +1,29 @@
-// Every spelling of a product of 8-bit values becomes one: an integer product, a cast, and arithmetic on reals.
+// Every spelling of an 8-bit matmul or convolution becomes one form:
+//
+//     MatMulInteger or ConvInteger -> Add (int32 bias) -> Cast -> Mul (scales) -> Add (float bias) or QuantizeLinear
 #include <float.h>
 #include <math.h>
 
 #include "graph/element.h"
-#include "ops/nn/quantise.h"
 #include "rewrites/patterns.h"
 #include "rewrites/quantised.h"
 
-// Longer sums of products of bytes could overflow int32, or for the second limit be rounded in float32.
-#define MAX_INTEGER_DEPTH 32768
-#define MAX_FLOAT_DEPTH 256
+// The longest dot product of bytes that cannot overflow int32.
+#define MAX_INTEGER_K 32768
+// The longest that is exact in float32.
+#define MAX_FLOAT_K 256
 
-// A quantised operand.
-typedef struct levels {
+typedef struct quantised {
     fr_edge *values, *scale, *zero;
-} levels;
-
-static bool is_bytes(const fr_edge *edge) {
-    return edge->type.dtype == FERRULE_UINT8 || edge->type.dtype == FERRULE_INT8;
-}
+} quantised;
 
 static bool is_one_constant(const fr_edge *edge) {
     return edge->weight && edge->shape.rank <= 1 && fr_shape_count(&edge->shape) == 1;
 }
 
-static bool is_per_tensor(levels operand) {
-    return is_bytes(operand.values) && is_one_constant(operand.scale) && operand.scale->type.dtype == FERRULE_FLOAT32 &&
-           (!operand.zero || is_one_constant(operand.zero));
+static bool is_per_tensor(quantised operand) {
+    return fr_edge_is_bytes(operand.values) && is_one_constant(operand.scale) &&
+           operand.scale->type.dtype == FERRULE_FLOAT32 && (!operand.zero || is_one_constant(operand.zero));
 }
 
 static bool is_depthwise(const fr_node *conv, const fr_edge *filters) {
@@ -44,26 +41,27 @@ static void with_attributes_of(fr_builder *builder, const fr_node *node) {
     for (int i = 0; i < node->attribute_count; i++) fr_with_attribute(builder, &node->attributes[i]);
 }
 
-static fr_edge *centred_reals(fr_builder *builder, levels operand, int rank) {
-    fr_edge *reals = fr_pattern_cast(builder, operand.values, FERRULE_FLOAT32);
-    return operand.zero ? FR_EMIT(builder, OP_Sub, reals,
-                                  along_axis(builder, fr_pattern_cast(builder, operand.zero, FERRULE_FLOAT32), 0, rank))
-                        : reals;
+static fr_edge *centred_floats(fr_builder *builder, quantised operand, int rank) {
+    fr_edge *floats = fr_emit_cast(builder, operand.values, FERRULE_FLOAT32);
+    return operand.zero ? FR_EMIT(builder, OP_Sub, floats,
+                                  along_axis(builder, fr_emit_cast(builder, operand.zero, FERRULE_FLOAT32), 0, rank))
+                        : floats;
 }
 
 static bool is_exact_in_floats(const fr_node *conv, const fr_edge *filters) {
-    return is_depthwise(conv, filters) && fr_shape_span(&filters->shape, 2, filters->shape.rank) <= MAX_FLOAT_DEPTH;
+    return is_depthwise(conv, filters) && fr_shape_span(&filters->shape, 2, filters->shape.rank) <= MAX_FLOAT_K;
 }
 
-// A depthwise filter has no depth for the integer instructions to sum along, but its sums are exact in float32.
-static fr_edge *emit_conv_sums(fr_builder *builder, const fr_node *conv, levels x, levels w) {
+// Integer instructions sum along the input channels, and a depthwise filter has only one. Its sums are short enough
+// to be exact in float32, so it becomes a float Conv.
+static fr_edge *emit_conv_sums(fr_builder *builder, const fr_node *conv, quantised x, quantised w) {
     if (!is_exact_in_floats(conv, w.values)) {
         with_attributes_of(builder, conv);
         return FR_EMIT(builder, OP_ConvInteger, x.values, w.values, x.zero, w.zero);
     }
-    fr_edge *image = centred_reals(builder, x, 1), *filters = centred_reals(builder, w, w.values->shape.rank);
+    fr_edge *image = centred_floats(builder, x, 1), *filters = centred_floats(builder, w, w.values->shape.rank);
     with_attributes_of(builder, conv);
-    return fr_pattern_cast(builder, FR_EMIT(builder, OP_Conv, image, filters), FERRULE_INT32);
+    return fr_emit_cast(builder, FR_EMIT(builder, OP_Conv, image, filters), FERRULE_INT32);
 }
 
 static bool has_rank(const fr_edge *weights, bool is_conv) {
@@ -81,8 +79,9 @@ static bool suits_channels(const fr_edge *parameter, int64_t channels) {
 
 static bool rewrite_qlinear(fr_builder *builder, fr_node *node, bool is_conv) {
     fr_edge **in = node->inputs;
-    levels x = {in[0], in[1], in[2]}, w = {in[3], in[4], in[5]}, y = {node->outputs[0], in[6], in[7]};
-    if (!is_per_tensor(x) || !is_per_tensor(y) || !is_bytes(w.values) || !has_rank(w.values, is_conv)) return false;
+    quantised x = {in[0], in[1], in[2]}, w = {in[3], in[4], in[5]}, y = {node->outputs[0], in[6], in[7]};
+    if (!is_per_tensor(x) || !is_per_tensor(y) || !fr_edge_is_bytes(w.values) || !has_rank(w.values, is_conv))
+        return false;
     int64_t channels = w.values->shape.dims[is_conv ? 0 : 1];
     if (!w.scale->weight || !suits_channels(w.scale, channels) || !suits_channels(w.zero, channels) ||
         !has_length(fr_node_input(node, 8), channels))
@@ -92,22 +91,15 @@ static bool rewrite_qlinear(fr_builder *builder, fr_node *node, bool is_conv) {
                             : FR_EMIT(builder, OP_MatMulInteger, x.values, w.values, x.zero, w.zero);
     if (fr_node_input(node, 8)) sums = FR_EMIT(builder, OP_Add, sums, along_axis(builder, in[8], 1, rank));
     fr_edge *factor = FR_EMIT(builder, OP_Div, FR_EMIT(builder, OP_Mul, x.scale, w.scale), y.scale);
-    fr_edge *reals =
-        FR_EMIT(builder, OP_Mul, fr_pattern_cast(builder, sums, FERRULE_FLOAT32), along_axis(builder, factor, 1, rank));
+    fr_edge *floats =
+        FR_EMIT(builder, OP_Mul, fr_emit_cast(builder, sums, FERRULE_FLOAT32), along_axis(builder, factor, 1, rank));
     fr_emit_result(builder, node, 0,
-                   FR_EMIT(builder, OP_QuantizeLinear, reals, fr_emit_scalar(builder, FERRULE_FLOAT32, 1), y.zero));
+                   FR_EMIT(builder, OP_QuantizeLinear, floats, fr_emit_scalar(builder, FERRULE_FLOAT32, 1), y.zero));
     return true;
 }
 
-const fr_node *fr_dequantised_by(const fr_edge *edge) {
-    const fr_node *node = edge->producer;
-    if (!fr_node_is(node, OP_DequantizeLinear) || edge->type.dtype != FERRULE_FLOAT32) return NULL;
-    const fr_edge *zero = fr_node_input(node, 2);
-    return node->inputs[1]->weight && (!zero || zero->weight) ? node : NULL;
-}
-
-static levels levels_of(const fr_node *dequantise) {
-    return (levels){dequantise->inputs[0], dequantise->inputs[1], fr_node_input(dequantise, 2)};
+static quantised operand_of(const fr_node *dequantise) {
+    return (quantised){dequantise->inputs[0], dequantise->inputs[1], fr_node_input(dequantise, 2)};
 }
 
 // Whether each output channel, which runs along `axis` of the weights, has one scale.
@@ -127,7 +119,7 @@ static bool is_plain_gemm(const fr_node *node) {
 }
 
 // Whether the two scales can be multiplied together first, with no product leaving the normal range.
-static bool scales_combine(fr_builder *builder, levels x, levels w) {
+static bool scales_combine(fr_builder *builder, quantised x, quantised w) {
     ferrule_value *scales;
     if (builder->status || (builder->status = fr_weight_load(w.scale->weight, &scales))) return false;
     bool fits = true;
@@ -142,12 +134,12 @@ static bool scales_combine(fr_builder *builder, levels x, levels w) {
 static bool rewrite_dequantised(fr_builder *builder, fr_node *node, bool is_conv) {
     const fr_node *left = fr_dequantised_by(node->inputs[0]), *right = fr_dequantised_by(node->inputs[1]);
     if (!left || !right) return false;
-    levels x = levels_of(left), w = levels_of(right);
+    quantised x = operand_of(left), w = operand_of(right);
     int channel_axis = is_conv || ferrule_node_int(node, "transB", 0) ? 0 : 1, rank = w.values->shape.rank;
-    if (!is_per_tensor(x) || !is_bytes(w.values) || !has_rank(w.values, is_conv) ||
+    if (!is_per_tensor(x) || !fr_edge_is_bytes(w.values) || !has_rank(w.values, is_conv) ||
         !scales_channels(right, channel_axis))
         return false;
-    if (fr_shape_count(&w.values->shape) > MAX_INTEGER_DEPTH * w.values->shape.dims[channel_axis]) return false;
+    if (fr_shape_count(&w.values->shape) > MAX_INTEGER_K * w.values->shape.dims[channel_axis]) return false;
     if (w.zero && !fr_shape_equal(&w.zero->shape, &w.scale->shape) &&
         !(is_one_constant(w.zero) && is_one_constant(w.scale)))
         return false;
@@ -159,7 +151,7 @@ static bool rewrite_dequantised(fr_builder *builder, fr_node *node, bool is_conv
     fr_edge *sums = is_conv ? emit_conv_sums(builder, node, x, w)
                             : FR_EMIT(builder, OP_MatMulInteger, x.values, w.values, x.zero, w.zero);
     fr_edge *factor = along_axis(builder, FR_EMIT(builder, OP_Mul, x.scale, w.scale), 1, rank);
-    fr_edge *result = FR_EMIT(builder, OP_Mul, fr_pattern_cast(builder, sums, FERRULE_FLOAT32), factor),
+    fr_edge *result = FR_EMIT(builder, OP_Mul, fr_emit_cast(builder, sums, FERRULE_FLOAT32), factor),
             *bias = fr_node_input(node, 2);
     if (bias) result = FR_EMIT(builder, OP_Add, result, is_conv ? along_axis(builder, bias, 1, rank) : bias);
     fr_emit_result(builder, node, 0, result);
@@ -167,14 +159,14 @@ static bool rewrite_dequantised(fr_builder *builder, fr_node *node, bool is_conv
 }
 
 static bool rewrite_depthwise_sums(fr_builder *builder, fr_node *node) {
-    levels x = {node->inputs[0], NULL, fr_node_input(node, 2)}, w = {node->inputs[1], NULL, fr_node_input(node, 3)};
+    quantised x = {node->inputs[0], NULL, fr_node_input(node, 2)}, w = {node->inputs[1], NULL, fr_node_input(node, 3)};
     if (!has_rank(w.values, true) || !is_exact_in_floats(node, w.values)) return false;
     if (!suits_channels(x.zero, 1) || !suits_channels(w.zero, w.values->shape.dims[0])) return false;
     fr_emit_result(builder, node, 0, emit_conv_sums(builder, node, x, w));
     return true;
 }
 
-bool fr_rewrite_integer_product(fr_builder *builder, fr_node *node) {
+bool fr_rewrite_integer_matmul(fr_builder *builder, fr_node *node) {
     if (fr_node_is(node, OP_QLinearConv)) return rewrite_qlinear(builder, node, true);
     if (fr_node_is(node, OP_QLinearMatMul)) return rewrite_qlinear(builder, node, false);
     if (fr_node_is(node, OP_ConvInteger)) return rewrite_depthwise_sums(builder, node);

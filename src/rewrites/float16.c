@@ -1,16 +1,16 @@
-// float16 operators compute in float32, and values between them stay wide, which is more exact and faster than
-// rounding each. Weights are widened by a folded Cast, which packing looks through, so they stay small.
+// Has float16 operators compute in float32. The values between them stay in float32, which is faster and more accurate
+// than rounding each one. A weight is widened by a folded Cast, which is evaluated as the backend packs the weight, so
+// no float32 copy is kept.
 #include "base/map.h"
 #include "passes/passes.h"
 #include "rewrites/patterns.h"
-#include "rewrites/quantised.h"
 
 typedef struct widening {
     // From a float16 edge to the float32 edge that it was narrowed from, or that was widened from it.
     fr_map computed, converted;
 } widening;
 
-static bool is_half(const fr_edge *edge) {
+static bool is_float16(const fr_edge *edge) {
     return edge && edge->type.kind == FERRULE_TENSOR && edge->type.dtype == FERRULE_FLOAT16;
 }
 
@@ -18,14 +18,14 @@ static fr_key key_of(const fr_edge *edge) {
     return fr_key_int((fr_key){0}, (int64_t)edge->id);
 }
 
-static void remember(fr_builder *builder, fr_map *map, const fr_edge *half, fr_edge *wide) {
-    if (!builder->status && !fr_map_put(map, key_of(half), wide)) builder->status = fr_out_of_memory();
+static void remember(fr_builder *builder, fr_map *map, const fr_edge *narrow, fr_edge *wide) {
+    if (!builder->status && !fr_map_put(map, key_of(narrow), wide)) builder->status = fr_out_of_memory();
 }
 
-static fr_edge *widened(fr_builder *builder, widening *state, fr_edge *half) {
-    fr_edge *wide = fr_map_get(&state->computed, key_of(half));
-    if (!wide) wide = fr_map_get(&state->converted, key_of(half));
-    if (!wide) remember(builder, &state->converted, half, wide = fr_pattern_cast(builder, half, FERRULE_FLOAT32));
+static fr_edge *widened(fr_builder *builder, widening *state, fr_edge *narrow) {
+    fr_edge *wide = fr_map_get(&state->computed, key_of(narrow));
+    if (!wide) wide = fr_map_get(&state->converted, key_of(narrow));
+    if (!wide) remember(builder, &state->converted, narrow, wide = fr_emit_cast(builder, narrow, FERRULE_FLOAT32));
     return wide;
 }
 
@@ -44,7 +44,8 @@ static bool needs_widening(const widening *state, const fr_node *node) {
     if (!fr_node_is_static(node) || node->op->flags & FR_OP_RANDOM || is_one_of(node, typed)) return false;
     bool moves = node->op->flags & (FR_OP_RESHAPE | FR_OP_SHAPE_ONLY) || is_one_of(node, moving);
     for (int i = 0; i < node->input_count; i++)
-        if (is_half(node->inputs[i]) && (!moves || fr_map_get(&state->computed, key_of(node->inputs[i])))) return true;
+        if (is_float16(node->inputs[i]) && (!moves || fr_map_get(&state->computed, key_of(node->inputs[i]))))
+            return true;
     return false;
 }
 
@@ -53,10 +54,10 @@ static bool adds_constant(const fr_node *node) {
            (node->inputs[0]->weight || node->inputs[1]->weight);
 }
 
-// Adding a constant and taking it away again is a way to round, so the value between the two is narrowed.
-static bool is_rounded_on_purpose(const fr_edge *half) {
-    for (int i = 0; i < half->use_count && adds_constant(half->producer); i++)
-        if (adds_constant(half->uses[i])) return true;
+// (x + 1024) - 1024 in float16 is a way to round x to an integer, so the value between the two is narrowed.
+static bool is_rounded_on_purpose(const fr_edge *narrow) {
+    for (int i = 0; i < narrow->use_count && adds_constant(narrow->producer); i++)
+        if (adds_constant(narrow->uses[i])) return true;
     return false;
 }
 
@@ -69,33 +70,33 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
         return NULL;
     }
     for (int i = 0; i < node->input_count; i++)
-        if (is_half(node->inputs[i])) widened(builder, state, node->inputs[i]);
+        if (is_float16(node->inputs[i])) widened(builder, state, node->inputs[i]);
     if (builder->status) return NULL;
 
-    fr_node *twin = fr_graph_add_node(builder->graph, node);
-    FR_NEED(twin);
+    fr_node *copy = fr_graph_add_node(builder->graph, node);
+    FR_NEED(copy);
     for (int i = 0; i < node->input_count; i++)
-        twin->inputs[i] = is_half(node->inputs[i]) ? widened(builder, state, node->inputs[i]) : node->inputs[i];
+        copy->inputs[i] = is_float16(node->inputs[i]) ? widened(builder, state, node->inputs[i]) : node->inputs[i];
     for (int i = 0; i < node->output_count; i++) {
         if (!node->outputs[i]) continue;
-        FR_NEED(twin->outputs[i] = fr_graph_add_edge(builder->graph, node->outputs[i]->name));
-        twin->outputs[i]->producer = twin;
+        FR_NEED(copy->outputs[i] = fr_graph_add_edge(builder->graph, node->outputs[i]->name));
+        copy->outputs[i]->producer = copy;
     }
-    FR_TRY(fr_node_infer_types(twin, &builder->graph->arena));
+    FR_TRY(fr_node_infer_types(copy, &builder->graph->arena));
     for (int i = 0; i < node->output_count; i++) {
-        fr_edge *result = twin->outputs[i];
-        if (is_half(node->outputs[i]) && !is_half(result)) {
-            result = fr_pattern_cast(builder, result, FERRULE_FLOAT16);
-            if (!is_rounded_on_purpose(node->outputs[i])) remember(builder, &state->computed, result, twin->outputs[i]);
+        fr_edge *result = copy->outputs[i];
+        if (is_float16(node->outputs[i]) && !is_float16(result)) {
+            result = fr_emit_cast(builder, result, FERRULE_FLOAT16);
+            if (!is_rounded_on_purpose(node->outputs[i])) remember(builder, &state->computed, result, copy->outputs[i]);
         }
         fr_emit_result(builder, node, i, result);
     }
     return NULL;
 }
 
-fr_status fr_widen_halves(fr_graph *graph) {
+fr_status fr_widen_float16(fr_graph *graph) {
     bool any = false;
-    for (size_t i = 0; i < graph->edges.count; i++) any |= is_half(graph->edges.items[i]);
+    for (size_t i = 0; i < graph->edges.count; i++) any |= is_float16(graph->edges.items[i]);
     if (!any) return NULL;
     widening state = {0};
     fr_status status = fr_graph_rewrite(graph, visit, &state);

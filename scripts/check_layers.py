@@ -18,6 +18,7 @@ LAYERS = [
         "ops",
         "passes",
         "rewrites",
+        "pipeline",
         "backend",
         "partition",
         "cache",

@@ -4,7 +4,7 @@
 #include "base/clock.h"
 #include "base/numbers.h"
 #include "ops/rules.h"
-#include "passes/passes.h"
+#include "pipeline/pipeline.h"
 
 typedef struct interpreter {
     const fr_graph *graph;
@@ -30,7 +30,7 @@ static const char *check_node(const ferrule_device *device, const fr_node *node)
 
 static fr_status prepare(const ferrule_device *device, fr_graph *segment) {
     (void)device;
-    return fr_expand(segment, NULL, NULL);
+    return fr_expand_all(segment);
 }
 
 // ---- Compiling ----

@@ -56,6 +56,8 @@ static void save_page(const char *path, ferrule_session *session, const argument
 }
 
 static void check_flags(const arguments *args) {
+    if (flag_value(args, "dump") && flag_value(args, "json"))
+        fail(EXIT_USAGE, "--dump prints text, so it cannot be used with --json");
     if (flag_value(args, "times") && !flag_value(args, "html"))
         fail(EXIT_USAGE, "--times needs --html FILE; 'ferrule bench' shows times in the terminal");
     for (const flag *each = feed_flags; each->name && !flag_value(args, "times"); each++) {
@@ -66,15 +68,15 @@ static void check_flags(const arguments *args) {
 
 static exit_code explain(const arguments *args) {
     check_flags(args);
-    const char *page_path = output_path(args, "html");
+    const char *page_path = output_path(args, "html"), *stage = flag_value(args, "dump");
     ferrule_session *session = open_model(args);
     if (flag_value(args, "dry-run")) check(ferrule_session_dry_run(session));
     if (page_path) save_page(page_path, session, args);
     char *text = NULL;
     if (flag_value(args, "json")) {
         print_json(json_take(ferrule_session_report(session, &text), &text));
-    } else if (!page_path) {
-        check(ferrule_session_summary(session, &text));
+    } else if (stage || !page_path) {
+        check(stage ? ferrule_session_dump(session, stage, &text) : ferrule_session_summary(session, &text));
         print(STYLE_PLAIN, "%s", text);
         ferrule_string_free(text);
     }
@@ -93,6 +95,7 @@ const command explain_command = {
     .flags =
         (const flag[]){
             {"dry-run", 0, NULL, "Also try each segment's conversion, and report those that fail"},
+            {"dump", 0, "STAGE", "Print the graph after this stage of the compiler, such as load or prepare"},
             {"json", 0, NULL, "Print the report as JSON"},
             {"html", 0, "FILE.html", "Save a page with a picture of the graph, coloured by segment and device"},
             {"times", 0, NULL, "Run the model, and put each step's time on that page"},
@@ -102,6 +105,7 @@ const command explain_command = {
     .options = PLACEMENT_OPTIONS "placement exclude_ops min_segment_size ",
     .examples = "ferrule explain model.onnx\n"
                 "ferrule explain model.onnx --backends openvino,cpu --dry-run\n"
+                "ferrule explain model.onnx --dump fold_constants\n"
                 "ferrule explain model.onnx --html model.html --times --shape batch=8",
     .run = explain,
 };

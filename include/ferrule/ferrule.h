@@ -237,6 +237,9 @@ FERRULE_API ferrule_status *ferrule_session_metadata(ferrule_session *session, c
 FERRULE_API ferrule_status *ferrule_session_report(ferrule_session *session, char **json);
 // The graph as it was partitioned, then its bodies: {"graphs": [{"values", "nodes", "parts", "refusals", ...}]}
 FERRULE_API ferrule_status *ferrule_session_graph(ferrule_session *session, char **json);
+// The graph as text for people, after a stage of the compiler such as "fold_constants" or "prepare". From "partition"
+// on it has each segment's graph. Nothing is compiled. The error for an unknown stage lists the stages.
+FERRULE_API ferrule_status *ferrule_session_dump(ferrule_session *session, const char *stage, char **text);
 // The report, laid out for reading.
 FERRULE_API ferrule_status *ferrule_session_summary(ferrule_session *session, char **text);
 // Does `backend` support the node? Sets `reason` to NULL if so, and to why not otherwise.

@@ -281,19 +281,21 @@ const ferrule_converter *fr_device_converter(const ferrule_device *device, const
     return NULL;
 }
 
-bool fr_node_is_composite(const fr_node *node) {
-    return node->op && node->op->expand && !node->op->evaluate && !node->op->evaluate_values;
-}
-
-bool fr_graph_has_composites(const fr_graph *graph) {
-    for (size_t i = 0; i < graph->nodes.count; i++) {
-        if (fr_node_is_composite(graph->nodes.items[i])) return true;
+// A converter that also covers a plain version of the operator was written for that version. Gemm is the case in point:
+// from opset 29 it is composite, and takes more than matrices.
+static bool is_composite_throughout(const ferrule_converter *converter, const fr_node *node) {
+    for (int opset = converter->min_opset; opset < node->opset && opset <= FR_NEWEST_OPSET; opset++) {
+        const fr_op *op = fr_op_find(node->domain, node->op_type, opset);
+        if (op && !fr_op_is_composite(op)) return false;
     }
-    return false;
+    return true;
 }
 
-bool fr_device_takes_whole(const ferrule_device *device, const fr_node *node) {
-    if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE) || fr_device_is_reference(device)) return false;
+fr_keeping fr_device_keeps(const ferrule_device *device, const fr_node *node) {
+    bool serves_any_shape = fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE);
+    if (fr_device_is_reference(device) || !(serves_any_shape || fr_node_is_composite(node))) return FR_EXPAND;
     const ferrule_converter *converter = fr_device_converter(device, node, NULL);
-    return converter && names_op(converter, node->op_type);
+    if (!converter || !names_op(converter, node->op_type)) return FR_EXPAND;
+    if (serves_any_shape) return FR_KEEP;
+    return is_composite_throughout(converter, node) ? FR_KEEP_IF_STATIC : FR_EXPAND;
 }

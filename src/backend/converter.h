@@ -4,17 +4,15 @@
 
 #include "backend/device.h"
 #include "backend/registry.h"
+#include "passes/passes.h"
 
 // Takes the next name from a converter's `ops`, and moves `cursor` past it. Returns false at the end.
 bool fr_converter_next_op(const char **cursor, fr_string *name);
 // Whether the converter works with this version of its backend's library.
 bool fr_converter_fits_version(const ferrule_converter *converter, const char *version);
 
-// Whether the node is one that Ferrule can run only by expanding it.
-bool fr_node_is_composite(const fr_node *node);
-bool fr_graph_has_composites(const fr_graph *graph);
-// Whether the device takes such a node, or one with bodies, as it is. Its converter must name the operator.
-bool fr_device_takes_whole(const ferrule_device *device, const fr_node *node);
+// Whether the device takes a node that has an expansion, or bodies, as it is. Its converter must name the operator.
+fr_keeping fr_device_keeps(const ferrule_device *device, const fr_node *node);
 
 // Indexes the converters that fit `version`, or all of them if that is NULL, and logs those left out.
 fr_status fr_converter_set_create(const fr_registered *registered, const char *version, fr_converter_set **set);

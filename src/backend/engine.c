@@ -4,8 +4,7 @@
 #include "backend/prepared.h"
 #include "base/clock.h"
 #include "base/float_mode.h"
-#include "passes/passes.h"
-#include "rewrites/rewrites.h"
+#include "pipeline/pipeline.h"
 
 // ---- Jobs ----
 
@@ -69,21 +68,19 @@ ferrule_status *ferrule_job_prepare_weight(ferrule_job *job, const ferrule_recip
 
 // ---- Engines ----
 
-// A composite operator may have been kept whole for another device, which then failed to build it.
-static bool takes_whole(const fr_node *node, void *context) {
-    const ferrule_device *device = context;
-    return fr_device_takes_whole(device, node);
+static fr_keeping device_keeps(const fr_node *node, void *device) {
+    return fr_device_keeps(device, node);
 }
 
 fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segment, fr_graph **prepared) {
+    return fr_engine_prepare_until(device, segment, NULL, prepared);
+}
+
+fr_status fr_engine_prepare_until(const ferrule_device *device, const fr_graph *segment, const char *last_stage,
+                                  fr_graph **prepared) {
     FR_TRY(fr_graph_clone(segment, prepared));
-    fr_float_mode callers = fr_float_mode_enter();
-    fr_status status = fr_graph_has_composites(*prepared) ? fr_expand(*prepared, takes_whole, (void *)device) : NULL;
-    for (const fr_rewrite *each = fr_rewrites; !status && each->name; each++) {
-        if (fr_rewrite_is_listed(each, device->backend.rewrites)) status = fr_rewrite_apply(each, *prepared);
-    }
-    if (!status && device->backend.prepare) status = device->backend.prepare(device, *prepared);
-    fr_float_mode_set(callers);
+    fr_pipeline pipeline = {device_keeps, (void *)device, device, &device->backend, last_stage};
+    fr_status status = fr_run_segment_stages(*prepared, &pipeline);
     if (status) {
         fr_graph_free(*prepared);
         *prepared = NULL;
@@ -97,7 +94,7 @@ static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *e
     *engine = (fr_engine){0};
     fr_graph *specialised = NULL;
     if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) {
-        FR_TRY(fr_specialise(general, inputs, &specialised));
+        FR_TRY(fr_run_signature_stages(general, inputs, &specialised));
         job->graph = specialised;
         job->arena = &specialised->arena;
     }

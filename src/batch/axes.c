@@ -4,10 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/converter.h"
 #include "base/numbers.h"
 #include "onnx/ports.h"
-#include "passes/passes.h"
+#include "pipeline/pipeline.h"
 
 // A guess starts from one input, the lead, and looks for its batch axis in the others. So many leads are tried.
 #define MOST_LEADS 3
@@ -164,7 +163,7 @@ fr_status fr_split_decide(const fr_batch_config *config, const fr_graph *graph, 
     if (!fr_graph_has_composites(graph)) return try_guesses(config, graph, inputs, split);
     fr_graph *expanded;
     FR_TRY(fr_graph_clone(graph, &expanded));
-    fr_status status = fr_expand(expanded, NULL, NULL);
+    fr_status status = fr_expand_all(expanded);
     if (!status) status = try_guesses(config, expanded, inputs, split);
     fr_graph_free(expanded);
     return status;

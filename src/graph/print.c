@@ -1,11 +1,18 @@
-// The text form of a graph.
+// The text form of a graph. Every string from the model is escaped, so each node stays on a line of its own:
+//
+//     graph(%0: float32[?, 64]) {  # features
+//       %2: float32[?, 48] = MatMul(%0, float32[64, 48])  # the node's name
+//       return %2
+//     }
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "base/text.h"
 #include "graph/element.h"
 #include "graph/graph.h"
 
 #define SHOWN_ITEMS 8
+#define SHOWN_STRING_BYTES 40
 
 static void print_graph(fr_text *text, const fr_graph *graph, int indent);
 
@@ -13,12 +20,15 @@ static void print_weight(fr_text *text, const fr_weight *weight) {
     const fr_tensor *tensor = &weight->tensor;
     int64_t count = fr_shape_count(&tensor->shape);
     fr_text_add(text, "%s%s", ferrule_dtype_name(tensor->dtype), fr_shape_text(&tensor->shape).chars);
-    if (!tensor->data || count > SHOWN_ITEMS || tensor->dtype == FERRULE_STRING) return;
+    bool is_real = fr_dtype_is_float(tensor->dtype) || fr_dtype_is_integer(tensor->dtype);
+    if (!tensor->data || count > SHOWN_ITEMS || !(is_real || tensor->dtype == FERRULE_BOOL)) return;
     fr_text_add(text, "{");
     for (int64_t i = 0; i < count; i++) {
         if (i) fr_text_add(text, ", ");
         if (fr_dtype_is_float(tensor->dtype)) {
             fr_text_add(text, "%g", fr_get_real(tensor, i));
+        } else if (tensor->dtype == FERRULE_UINT64) {
+            fr_text_add(text, "%" PRIu64, (uint64_t)fr_get_int(tensor, i));
         } else {
             fr_text_add(text, "%" PRId64, fr_get_int(tensor, i));
         }
@@ -45,6 +55,14 @@ static void print_edges(fr_text *text, fr_edge *const *edges, size_t count, bool
     }
 }
 
+static void print_string(fr_text *text, const fr_string *string) {
+    char shown[SHOWN_STRING_BYTES + 1];
+    snprintf(shown, sizeof shown, "%.*s", SHOWN_STRING_BYTES, string->bytes);
+    fr_text_add(text, "\"");
+    fr_text_add_escaped(text, shown);
+    fr_text_add(text, "%s\"", string->length > SHOWN_STRING_BYTES ? "..." : "");
+}
+
 static void print_item(fr_text *text, const fr_attribute *attribute, size_t index, int indent) {
     switch (attribute->kind) {
     case FR_ATTRIBUTE_FLOAT:
@@ -52,7 +70,7 @@ static void print_item(fr_text *text, const fr_attribute *attribute, size_t inde
     case FR_ATTRIBUTE_INT:
     case FR_ATTRIBUTE_INTS: fr_text_add(text, "%" PRId64, attribute->ints[index]); break;
     case FR_ATTRIBUTE_STRING:
-    case FR_ATTRIBUTE_STRINGS: fr_text_add(text, "\"%.40s\"", attribute->strings[index].bytes); break;
+    case FR_ATTRIBUTE_STRINGS: print_string(text, &attribute->strings[index]); break;
     case FR_ATTRIBUTE_TENSOR: print_weight(text, attribute->tensor); break;
     case FR_ATTRIBUTE_TYPE: fr_text_add(text, "%s", fr_type_text(attribute->type).chars); break;
     case FR_ATTRIBUTE_GRAPH: print_graph(text, attribute->graph, indent); break;
@@ -61,7 +79,9 @@ static void print_item(fr_text *text, const fr_attribute *attribute, size_t inde
 
 static void print_attribute(fr_text *text, const fr_attribute *attribute, int indent) {
     bool is_list = attribute->kind >= FR_ATTRIBUTE_FLOATS;
-    fr_text_add(text, " %s=%s", attribute->name, is_list ? "[" : "");
+    fr_text_add(text, " ");
+    fr_text_add_escaped(text, attribute->name);
+    fr_text_add(text, "=%s", is_list ? "[" : "");
     for (size_t i = 0; i < attribute->count && i < SHOWN_ITEMS; i++) {
         if (i) fr_text_add(text, ", ");
         print_item(text, attribute, i, indent);
@@ -69,21 +89,33 @@ static void print_attribute(fr_text *text, const fr_attribute *attribute, int in
     if (is_list) fr_text_add(text, "%s]", attribute->count > SHOWN_ITEMS ? ", ..." : "");
 }
 
+static void print_node(fr_text *text, const fr_node *node, int indent) {
+    fr_text_add(text, "%*s", indent, "");
+    print_edges(text, node->outputs, (size_t)node->output_count, true);
+    fr_text_add(text, " = ");
+    fr_text_add_escaped(text, node->domain);
+    if (*node->domain) fr_text_add(text, ".");
+    fr_text_add_escaped(text, node->op_type);
+    fr_text_add(text, "(");
+    print_edges(text, node->inputs, (size_t)node->input_count, false);
+    fr_text_add(text, ")");
+    for (int i = 0; i < node->attribute_count; i++) print_attribute(text, &node->attributes[i], indent);
+    fr_text_add(text, "  # ");
+    fr_text_add_escaped(text, node->name);
+    fr_text_add(text, "\n");
+}
+
 static void print_graph(fr_text *text, const fr_graph *graph, int indent) {
     int inner = indent + 2;
     fr_text_add(text, "graph(");
     print_edges(text, graph->inputs.items, graph->inputs.count, true);
-    fr_text_add(text, ") {\n");
-    for (size_t index = 0; index < graph->nodes.count; index++) {
-        const fr_node *node = graph->nodes.items[index];
-        fr_text_add(text, "%*s", inner, "");
-        print_edges(text, node->outputs, (size_t)node->output_count, true);
-        fr_text_add(text, " = %s%s%s(", node->domain, node->domain[0] ? "." : "", node->op_type);
-        print_edges(text, node->inputs, (size_t)node->input_count, false);
-        fr_text_add(text, ")");
-        for (int i = 0; i < node->attribute_count; i++) print_attribute(text, &node->attributes[i], inner);
-        fr_text_add(text, "  # %s\n", node->name);
+    fr_text_add(text, ") {");
+    for (size_t i = 0; i < graph->inputs.count; i++) {
+        fr_text_add(text, i ? ", " : "  # ");
+        fr_text_add_escaped(text, graph->inputs.items[i]->name);
     }
+    fr_text_add(text, "\n");
+    for (size_t i = 0; i < graph->nodes.count; i++) print_node(text, graph->nodes.items[i], inner);
     fr_text_add(text, "%*sreturn ", inner, "");
     print_edges(text, graph->outputs.items, graph->outputs.count, false);
     fr_text_add(text, "\n%*s}", indent, "");

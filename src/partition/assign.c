@@ -62,18 +62,19 @@ static bool is_excluded(const fr_partitioner *partitioner, const fr_node *node) 
     return false;
 }
 
-bool fr_partitioner_keeps(const fr_node *node, void *context) {
+fr_keeping fr_partitioner_keeps(const fr_node *node, void *context) {
     fr_partitioner *partitioner = context;
     const fr_placement *placement = find_placement(partitioner->set, node->name);
-    if (placement) return fr_device_takes_whole(placement->device, node);
+    if (placement) return fr_device_keeps(placement->device, node);
     bool excluded = is_excluded(partitioner, node);
     fr_key name = fr_key_bytes((fr_key){0}, node->name, strlen(node->name));
     if (excluded && !fr_map_put(&partitioner->excluded_composites, name, partitioner)) {
         partitioner->keep_failure = fr_out_of_memory();
     }
-    // A later device may not have it whole, since the first might take what it expands to.
+    // Only the most preferred device is asked, because it might take the expansion of a node that a later one would
+    // keep.
     int device = excluded ? 1 : 0;
-    return device < partitioner->preferred_count && fr_device_takes_whole(partitioner->devices[device], node);
+    return device < partitioner->preferred_count ? fr_device_keeps(partitioner->devices[device], node) : FR_EXPAND;
 }
 
 static bool outputs_are_derived(const fr_layout *layout, const fr_node *node) {

@@ -5,6 +5,7 @@
 
 #include "base/map.h"
 #include "partition/partition.h"
+#include "passes/passes.h"
 
 // A node's home is an index into the partitioner's devices, or one of these.
 enum {
@@ -67,7 +68,7 @@ fr_status fr_partitioner_add_device(fr_partitioner *partitioner, const ferrule_d
 // The stand-in serves itself, the devices that are preferred to it, and those that only `placement` names.
 bool fr_partitioner_has_stand_in(const fr_partitioner *partitioner, int device);
 // An fr_keep_fn, whose context is the partitioner.
-bool fr_partitioner_keeps(const fr_node *node, void *partitioner);
+fr_keeping fr_partitioner_keeps(const fr_node *node, void *partitioner);
 
 // Finds what may float, what is excluded and what is pinned. Nodes that no glob matches get `inherited_pin`.
 fr_status fr_layout_survey(fr_layout *layout, int inherited_pin);

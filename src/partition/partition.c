@@ -6,7 +6,7 @@
 #include "base/suggest.h"
 #include "partition/layout.h"
 #include "partition/support.h"
-#include "passes/passes.h"
+#include "pipeline/pipeline.h"
 
 #define MOST_NODES_NAMED 8
 
@@ -188,21 +188,40 @@ static fr_status check_excluded_op(const fr_graph *graph, const char *name) {
 
 // ---- Models ----
 
+// Lists the preferred devices, and takes the graph through the model's stages for them.
+static fr_status run_stages(fr_partitioner *shared, fr_graph *graph, const ferrule_device *first, const char *last) {
+    const fr_device_set *set = shared->set;
+    int index;
+    if (first) FR_TRY(fr_partitioner_add_device(shared, first, &index));
+    for (size_t i = 0; i < set->order.count; i++)
+        FR_TRY(fr_partitioner_add_device(shared, set->order.items[i], &index));
+    shared->preferred_count = shared->device_count;
+    fr_status status = fr_run_model_stages(graph, &(fr_pipeline){fr_partitioner_keeps, shared, .last = last});
+    if (!status) return shared->keep_failure;
+    ferrule_status_free(shared->keep_failure);
+    return status;
+}
+
+static void release(fr_partitioner *shared) {
+    fr_map_free(&shared->excluded_composites);
+    fr_arena_free(&shared->arena);
+}
+
+fr_status fr_partition_preview(fr_graph *graph, fr_device_set *devices, const char *last_stage) {
+    fr_partitioner shared = {.set = devices, .settings = devices->settings};
+    fr_status status = run_stages(&shared, graph, NULL, last_stage);
+    release(&shared);
+    return status;
+}
+
 static fr_status partition_model(fr_partitioner *shared, fr_graph *graph, const ferrule_device *first,
                                  fr_partition **partition) {
     const fr_device_set *set = shared->set;
     for (size_t i = 0; i < set->settings->exclude_ops.count; i++) {
         FR_TRY(check_excluded_op(graph, set->settings->exclude_ops.items[i]));
     }
-    int index;
-    if (first) FR_TRY(fr_partitioner_add_device(shared, first, &index));
-    for (size_t i = 0; i < set->order.count; i++)
-        FR_TRY(fr_partitioner_add_device(shared, set->order.items[i], &index));
-    shared->preferred_count = shared->device_count;
     FR_NEED(shared->glob_matched = fr_arena_alloc(&shared->arena, set->placements.count, sizeof(bool)));
-
-    FR_TRY(fr_normalise(graph, fr_partitioner_keeps, shared));
-    FR_TRY(shared->keep_failure);
+    FR_TRY(run_stages(shared, graph, first, NULL));
     FR_TRY(partition_graph(shared, graph, FR_HOME_NONE, partition));
     if (shared->unsupported.count) return unsupported_error(shared);
     if (shared->shortfall.count) return shortfall_error(shared);
@@ -214,8 +233,7 @@ fr_status fr_partition_create(fr_graph *graph, fr_device_set *devices, const fer
     fr_partitioner shared = {.set = devices, .settings = devices->settings, .prefix = prefix};
     *partition = NULL;
     fr_status status = partition_model(&shared, graph, first, partition);
-    fr_map_free(&shared.excluded_composites);
-    fr_arena_free(&shared.arena);
+    release(&shared);
     if (status) {
         fr_partition_free(*partition);
         *partition = NULL;

@@ -33,11 +33,14 @@ struct fr_partition {
     FR_LIST(fr_refusal) refusals;
 };
 
-// Normalises a loaded graph, keeping whole what a preferred backend takes so, and partitions it and its bodies.
+// Takes a loaded graph through the model's stages (see pipeline/pipeline.h), and partitions it and its bodies.
 // `first`, unless NULL, is preferred to the set's own order. Segments' names start with `prefix`. The graph and
 // the devices must outlive the result. One thread at a time may use `devices`, which may open the fallback.
 fr_status fr_partition_create(fr_graph *graph, fr_device_set *devices, const ferrule_device *first, const char *prefix,
                               fr_partition **partition);
 void fr_partition_free(fr_partition *partition);
+
+// Changes the graph as fr_partition_create would, but only up to the named stage.
+fr_status fr_partition_preview(fr_graph *graph, fr_device_set *devices, const char *last_stage);
 
 #endif

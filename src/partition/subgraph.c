@@ -1,7 +1,7 @@
 #include "partition/subgraph.h"
 
-#include "backend/converter.h"
 #include "passes/steps.h"
+#include "pipeline/pipeline.h"
 
 // ---- Extraction ----
 
@@ -124,11 +124,18 @@ static fr_status find_demands(const fr_graph *graph, const bool *derived, bool *
     return NULL;
 }
 
+static bool has_composite_without_rules(const fr_graph *graph) {
+    for (size_t i = 0; i < graph->nodes.count; i++) {
+        if (fr_node_is_composite(graph->nodes.items[i]) && !fr_node_is_static(graph->nodes.items[i])) return true;
+    }
+    return false;
+}
+
 fr_status fr_subgraph_demands(const fr_graph *graph, const bool *derived, bool *keyed, fr_demands *demands) {
-    if (!fr_graph_has_composites(graph)) return find_demands(graph, derived, keyed, demands);
+    if (!has_composite_without_rules(graph)) return find_demands(graph, derived, keyed, demands);
     fr_graph *expanded;
     FR_TRY(fr_graph_clone(graph, &expanded));
-    fr_status failure = fr_expand(expanded, NULL, NULL);
+    fr_status failure = fr_expand_all(expanded);
     fr_status status = NULL;
     if (ferrule_status_code(failure) == FERRULE_OUT_OF_MEMORY) {
         status = failure;

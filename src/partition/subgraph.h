@@ -16,8 +16,8 @@ typedef struct fr_demands {
     bool numbers_only;  // every value is a tensor of numbers
 } fr_demands;
 
-// Looks at the graph as it is once composite operators are expanded. `derived` says which inputs follow from
-// shapes alone: only those may be computed on before they decide a shape. Sets `keyed` for each input.
+// A composite operator that has no shape rule counts as its expansion. `derived` says which inputs follow from shapes
+// alone: only those may be computed on before they decide a shape. Sets `keyed` for each input.
 fr_status fr_subgraph_demands(const fr_graph *graph, const bool *derived, bool *keyed, fr_demands *demands);
 
 // Whether a device with quick plans can run such a graph.

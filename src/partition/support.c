@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "backend/converter.h"
-#include "ops/op.h"
 #include "partition/subgraph.h"
+#include "passes/steps.h"
 
 bool fr_node_is_control(const fr_node *node) {
     return node->op && (node->op->flags & FR_OP_CONTROL);
@@ -22,17 +22,10 @@ static bool refuse(char *reason, const char *text) {
     return false;
 }
 
-static bool has_known_types(const fr_node *node) {
-    for (int i = 0; i < node->input_count; i++) {
-        if (node->inputs[i] && !fr_type_is_known(&node->inputs[i]->type)) return false;
-    }
-    return true;
-}
-
 // Why a backend that compiles for exact shapes cannot have the node.
 static const char *why_not_static(const fr_node *node) {
     if (!node->op) return FR_REASON_NO_SHAPE_RULE;
-    if (!has_known_types(node)) return "the type of an input is not known until the model runs";
+    if (!fr_input_types_are_known(node)) return "the type of an input is not known until the model runs";
     if (fr_node_is_composite(node)) return "it was kept whole for another backend";
     return "its shapes depend on data, and the backend compiles for exact shapes";
 }
@@ -40,7 +33,8 @@ static const char *why_not_static(const fr_node *node) {
 bool fr_device_supports(const ferrule_device *device, const fr_node *node, bool is_derived,
                         char reason[FR_REASON_SIZE]) {
     if (fr_node_is_control(node)) {
-        return fr_device_takes_whole(device, node) || refuse(reason, "the runtime runs it, and partitions its bodies");
+        return fr_device_keeps(device, node) == FR_KEEP ||
+               refuse(reason, "the runtime runs it, and partitions its bodies");
     }
     bool is_static = fr_node_is_static(node);
     bool needs_no_converter = is_derived && is_static && fr_device_has(device, FERRULE_BACKEND_QUICK_PLANS);

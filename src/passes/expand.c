@@ -1,7 +1,7 @@
 // Replacing composite operators by the simpler ones that define them.
 #include "passes/steps.h"
 
-// Expansions may emit composites, but not without end.
+// An expansion may emit composite operators, which the next round expands.
 #define MAX_ROUNDS 16
 
 typedef struct expansion {
@@ -10,17 +10,20 @@ typedef struct expansion {
     bool changed;
 } expansion;
 
-static bool should_expand(const expansion *state, const fr_node *node) {
-    if (!node->op || !node->op->expand) return false;
-    for (int i = 0; i < node->input_count; i++) {
-        if (node->inputs[i] && !fr_type_is_known(&node->inputs[i]->type)) return false;
-    }
-    return !state->keep || !state->keep(node, state->context);
+static fr_status should_expand(const expansion *state, fr_graph *graph, fr_node *node, bool *answer) {
+    *answer = false;
+    if (!node->op || !node->op->expand || !fr_input_types_are_known(node)) return NULL;
+    fr_keeping keeping = state->keep ? state->keep(node, state->context) : FR_EXPAND;
+    if (keeping == FR_KEEP_IF_STATIC) FR_TRY(fr_derive_rules(node, &graph->arena));
+    *answer = keeping == FR_EXPAND || (keeping == FR_KEEP_IF_STATIC && !fr_node_is_static(node));
+    return NULL;
 }
 
 static fr_status expand_node(fr_builder *builder, fr_node *node, void *context) {
     expansion *state = context;
-    if (!should_expand(state, node)) return NULL;
+    bool expands;
+    FR_TRY(should_expand(state, builder->graph, node, &expands));
+    if (!expands) return NULL;
     fr_status status = node->op->expand(builder, node);
     if (builder->status) {
         if (status != builder->status) ferrule_status_free(status);
@@ -31,15 +34,12 @@ static fr_status expand_node(fr_builder *builder, fr_node *node, void *context) 
     return fr_leave_if_unsupported(fr_node_context(status, node), node, &builder->graph->arena);
 }
 
-static bool has_work(const expansion *state, const fr_graph *graph) {
-    for (size_t i = 0; i < graph->nodes.count; i++) {
-        if (should_expand(state, graph->nodes.items[i])) return true;
-    }
-    return false;
-}
-
 static fr_status expand_graph(expansion *state, fr_graph *graph) {
-    for (int round = 0; has_work(state, graph); round++) {
+    for (int round = 0;; round++) {
+        bool has_work = false;
+        for (size_t i = 0; i < graph->nodes.count && !has_work; i++)
+            FR_TRY(should_expand(state, graph, graph->nodes.items[i], &has_work));
+        if (!has_work) break;
         if (round == MAX_ROUNDS) return fr_error(FERRULE_INTERNAL_ERROR, "the expansion of an operator does not end");
         FR_TRY(fr_graph_rewrite(graph, expand_node, state));
     }
@@ -53,8 +53,12 @@ static fr_status expand_graph(expansion *state, fr_graph *graph) {
 }
 
 fr_status fr_expand_composites(fr_graph *graph, fr_keep_fn keep, void *context, bool *changed) {
-    expansion state = {keep, context};
-    fr_status status = expand_graph(&state, graph);
-    *changed |= state.changed;
-    return status;
+    for (;;) {
+        expansion state = {keep, context};
+        FR_TRY(expand_graph(&state, graph));
+        if (!state.changed) return NULL;
+        *changed = true;
+        // Types must pass through any bodies that the expansions made, and that may let more nodes expand.
+        FR_TRY(fr_infer_types(graph));
+    }
 }

@@ -1,19 +1,22 @@
-// Graph rewrites that every backend benefits from. None changes a result.
+// Passes and analyses that every backend benefits from. None changes a result. pipeline/pipeline.c puts them in order.
 #ifndef FR_PASSES_PASSES_H
 #define FR_PASSES_PASSES_H
 
 #include "ops/builder.h"
 
-// Says that a node is to stay whole although Ferrule could expand it, because a backend takes it as it is.
-typedef bool (*fr_keep_fn)(const fr_node *node, void *context);
+// A composite operator is one that Ferrule defines by its expansion into simpler ones, such as Attention.
+bool fr_op_is_composite(const fr_op *op);
+bool fr_node_is_composite(const fr_node *node);
+bool fr_graph_has_composites(const fr_graph *graph);
 
-// Readies a loaded graph and its bodies for partitioning: finds each node's descriptor, infers types, expands
-// composite operators, removes identities, folds constants and constant branches, merges equal nodes, and
-// estimates shapes and costs. Unknown operators stay, with their declared types. `keep` may be NULL.
-fr_status fr_normalise(fr_graph *graph, fr_keep_fn keep, void *context);
+// What to do with a node that has an expansion.
+typedef enum fr_keeping {
+    FR_EXPAND,
+    FR_KEEP,           // for a backend that serves any shape
+    FR_KEEP_IF_STATIC, // for one that compiles for exact shapes; see fr_derive_rules
+} fr_keeping;
 
-// Expands every node that has an expansion, until none is left but those kept, and simplifies the result.
-fr_status fr_expand(fr_graph *graph, fr_keep_fn keep, void *context);
+typedef fr_keeping (*fr_keep_fn)(const fr_node *node, void *context);
 
 // Replaces nodes whose inputs are all constant. Small results are computed now; large ones become weights that
 // are computed when read. A node whose result is much larger than its inputs stays, and so does
@@ -24,7 +27,7 @@ fr_status fr_fold_constants(fr_graph *graph);
 // backend pack Transpose(W) straight from W.
 const fr_node *fr_folded_from(const fr_edge *edge);
 
-// Sets edges' shapes and nodes' flops, as hints, by trying the shape rules at nominal sizes. `input_shapes`
+// Sets edges' shapes and nodes' flops, as hints, by applying the shape rules at nominal sizes. `input_shapes`
 // (which may be NULL) gives sizes to estimate the costs at instead. The nominal size of a dynamic axis is 1 for
 // axis 0; else 16000 for a float input of rank 2 (audio), 224 for one of rank 4 (images), and 128 for the rest.
 fr_status fr_estimate_shapes(fr_graph *graph, const fr_shape *input_shapes);

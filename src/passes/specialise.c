@@ -17,13 +17,8 @@ static fr_status find_shapes(specialiser *state, const fr_tensor *inputs) {
         FR_TRY(fr_shape_check(&inputs[i].shape));
         state->trial.tensors[graph->inputs.items[i]->id] = &inputs[i];
     }
-    for (size_t i = 0; i < graph->nodes.count; i++) {
-        const fr_node *node = graph->nodes.items[i];
-        if (!fr_trial_can_step(&state->trial, node)) {
-            return fr_node_context(fr_error(FERRULE_UNSUPPORTED, "its shapes do not follow from the signature"), node);
-        }
-        FR_TRY(fr_trial_step(&state->trial, node, &state->flops[i]));
-    }
+    for (size_t i = 0; i < graph->nodes.count; i++)
+        FR_TRY(fr_trial_must_step(&state->trial, graph->nodes.items[i], &state->flops[i]));
     return NULL;
 }
 

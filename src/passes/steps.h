@@ -1,14 +1,18 @@
-// The steps of normalisation. Each takes a tidy graph and leaves it tidy.
+// The passes that only the pipeline runs, and the helpers that passes share. A pass takes a tidy graph and leaves it
+// tidy.
 #ifndef FR_PASSES_STEPS_H
 #define FR_PASSES_STEPS_H
 
 #include "passes/passes.h"
 
-// These two also work on bodies.
-// Finds each node's descriptor, and infers types.
+// Finds each node's descriptor and infers types, in bodies too.
 fr_status fr_infer_types(fr_graph *graph);
-// Sets `changed` if it expands anything.
+// Expands every node that has an expansion, in bodies too, until none is left but those that `keep` (which may be NULL)
+// keeps, and those with an input of unknown type. Sets `changed` if it expands anything.
 fr_status fr_expand_composites(fr_graph *graph, fr_keep_fn keep, void *context, bool *changed);
+// Makes a composite node static if all that it expands to is, by giving it a descriptor (in `arena`) whose shape rule,
+// cost and evaluation are those of its expansion. Otherwise it leaves the node as it is.
+fr_status fr_derive_rules(fr_node *node, fr_arena *arena);
 
 // If the status is FERRULE_UNSUPPORTED, frees it, and has the node count as an unknown operator from here on, since
 // another runtime may have this form of it. Passes any other status through.
@@ -20,6 +24,13 @@ fr_status fr_inline_branches(fr_graph *graph, bool *changed);
 // Gives bodies their own edges for the constants that they capture, and drops the captures that none reads.
 fr_status fr_prune_captures(fr_graph *graph);
 fr_status fr_merge_equal_nodes(fr_graph *graph);
+
+static inline bool fr_input_types_are_known(const fr_node *node) {
+    for (int i = 0; i < node->input_count; i++) {
+        if (node->inputs[i] && !fr_type_is_known(&node->inputs[i]->type)) return false;
+    }
+    return true;
+}
 
 // The attribute's graph, or NULL if it is of another kind.
 static inline fr_graph *fr_body_at(const fr_node *node, int attribute) {
@@ -41,12 +52,16 @@ static inline fr_edge **fr_inner_captures(const fr_node *node, const fr_graph *b
     return node->capture_count ? body->inputs.items + (body->inputs.count - (size_t)node->capture_count) : NULL;
 }
 
+// The width of fr_op.shape_inputs.
+#define FR_MAX_SHAPE_INPUTS 32
+
 // Whether the elements of this input decide the shapes of the node's outputs.
 static inline bool fr_decides_shape(const fr_node *node, int input) {
-    return node->op && input < 32 && node->op->shape_inputs >> input & 1;
+    return node->op && input < FR_MAX_SHAPE_INPUTS && node->op->shape_inputs >> input & 1;
 }
 
-// Lets a rewrite give up on a node whose fault, if it ever runs, will be reported then.
+// Drops an error, unless it is a lack of memory or a failed read. A pass uses it to skip a faulty node, whose error is
+// then reported if the node ever runs.
 static inline fr_status fr_unless_fatal(fr_status status) {
     ferrule_code code = ferrule_status_code(status);
     if (code == FERRULE_OUT_OF_MEMORY || code == FERRULE_IO_ERROR) return status;

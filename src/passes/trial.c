@@ -43,7 +43,8 @@ void fr_trial_free(fr_trial *trial) {
 }
 
 static bool may_load(const fr_trial *trial, const fr_edge *edge) {
-    return trial->purpose == FR_TRIAL_SPECIALISE && edge->weight && trial->decides_shape[edge->id];
+    if (!edge->weight || trial->purpose == FR_TRIAL_ESTIMATE) return false;
+    return trial->purpose == FR_TRIAL_EVALUATE || trial->decides_shape[edge->id];
 }
 
 bool fr_trial_can_step(const fr_trial *trial, const fr_node *node) {
@@ -69,6 +70,7 @@ static bool is_small(const fr_tensor *tensor) {
 }
 
 static bool should_evaluate(const fr_trial *trial, const fr_call *call) {
+    if (trial->purpose == FR_TRIAL_EVALUATE) return true;
     const fr_node *node = call->node;
     bool all_small = true;
     for (int i = 0; reads_elements(node) && i < node->input_count; i++) {
@@ -109,4 +111,9 @@ fr_status fr_trial_step(fr_trial *trial, const fr_node *node, double *flops) {
         if (node->outputs[i]) trial->tensors[node->outputs[i]->id] = &call.out[i];
     }
     return NULL;
+}
+
+fr_status fr_trial_must_step(fr_trial *trial, const fr_node *node, double *flops) {
+    if (fr_trial_can_step(trial, node)) return fr_trial_step(trial, node, flops);
+    return fr_node_context(fr_error(FERRULE_UNSUPPORTED, "its shapes do not follow from the signature"), node);
 }

@@ -7,6 +7,7 @@
 typedef enum fr_trial_purpose {
     FR_TRIAL_ESTIMATE,   // computes only small values that decide shapes
     FR_TRIAL_SPECIALISE, // computes small values, and those of any size that decide shapes
+    FR_TRIAL_EVALUATE,   // computes every value
 } fr_trial_purpose;
 
 typedef struct fr_trial {
@@ -26,5 +27,7 @@ void fr_trial_free(fr_trial *trial);
 bool fr_trial_can_step(const fr_trial *trial, const fr_node *node);
 // Sets the tensors of the outputs of such a node, and gives its cost. Each node may be stepped once.
 fr_status fr_trial_step(fr_trial *trial, const fr_node *node, double *flops);
+// The same for any node. It is an error if the node cannot be stepped.
+fr_status fr_trial_must_step(fr_trial *trial, const fr_node *node, double *flops);
 
 #endif

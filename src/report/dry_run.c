@@ -1,81 +1,7 @@
 // Trying each segment's conversion without running anything, at shapes followed from nominal inputs.
-#include "graph/element.h"
-#include "ops/parameters.h"
-#include "passes/nominal.h"
-#include "passes/trial.h"
+#include "passes/passes.h"
+#include "report/nominal_signatures.h"
 #include "session/session.h"
-
-// A made-up input for an edge. Where its elements are needed, they are ones.
-static fr_status make_up(fr_arena *arena, const fr_edge *edge, int64_t size, fr_tensor *tensor) {
-    *tensor = (fr_tensor){edge->type.dtype, fr_nominal_shape(&edge->shape, size)};
-    fr_status too_large = fr_shape_check(&tensor->shape);
-    if (too_large) tensor->shape.rank = 0;
-    ferrule_status_free(too_large);
-    int64_t count = fr_shape_count(&tensor->shape);
-    bool is_number = fr_dtype_is_integer(tensor->dtype) || fr_dtype_is_float(tensor->dtype);
-    if (edge->type.kind != FERRULE_TENSOR || !is_number || count > FR_SMALL_ELEMENTS) return NULL;
-    FR_NEED(tensor->data = fr_arena_alloc(arena, 1, fr_tensor_bytes(tensor)));
-    for (int64_t i = 0; i < count; i++) fr_set_real(tensor, i, 1);
-    return NULL;
-}
-
-// Where a body is called from; zeroed for the model's own graph.
-typedef struct call_site {
-    const fr_node *node;
-    const fr_trial *trial;
-} call_site;
-
-// What the call site passes unchanged to an input of the body: a capture, or the first value of some state.
-static const fr_tensor *passed_in(call_site site, const fr_graph *body, size_t input) {
-    if (!site.node) return NULL;
-    size_t from_end = body->inputs.count - input, captures = (size_t)site.node->capture_count;
-    bool is_state = fr_node_is(site.node, OP_Loop)
-                        ? input >= 2
-                        : !fr_scan_is_batched(site.node) &&
-                              (int64_t)(from_end - captures) > ferrule_node_int(site.node, "num_scan_inputs", 0);
-    if (from_end > (size_t)site.node->input_count || (from_end > captures && !is_state)) return NULL;
-    const fr_edge *edge = site.node->inputs[(size_t)site.node->input_count - from_end];
-    return edge ? site.trial->tensors[edge->id] : NULL;
-}
-
-// Follows shapes through the whole graph, making up what the shape rules cannot tell. Counts the rules that fail.
-static fr_status follow(fr_trial *trial, const fr_graph *graph, call_site site, int64_t size, size_t *failures) {
-    FR_TRY(fr_trial_start(trial, graph, FR_TRIAL_ESTIMATE));
-    fr_tensor *made_up = fr_arena_alloc(&trial->arena, graph->edges.count, sizeof *made_up);
-    FR_NEED(made_up);
-    for (size_t i = 0; i < graph->inputs.count; i++) {
-        const fr_edge *input = graph->inputs.items[i];
-        FR_TRY(make_up(&trial->arena, input, size, &made_up[input->id]));
-        const fr_tensor *passed = passed_in(site, graph, i);
-        trial->tensors[input->id] = passed && passed->dtype == input->type.dtype ? passed : &made_up[input->id];
-    }
-    *failures = 0;
-    for (size_t index = 0; index < graph->nodes.count; index++) {
-        const fr_node *node = graph->nodes.items[index];
-        double flops;
-        fr_status failure = fr_trial_can_step(trial, node) ? fr_trial_step(trial, node, &flops) : NULL;
-        if (ferrule_status_code(failure) == FERRULE_OUT_OF_MEMORY) return failure;
-        *failures += failure != NULL;
-        ferrule_status_free(failure);
-        for (int i = 0; i < node->output_count; i++) {
-            const fr_edge *output = node->outputs[i];
-            if (!output || trial->tensors[output->id]) continue;
-            FR_TRY(make_up(&trial->arena, output, size, &made_up[output->id]));
-            trial->tensors[output->id] = &made_up[output->id];
-        }
-    }
-    return NULL;
-}
-
-// Leaves the trial at the first nominal size that every shape rule accepts, or at the last.
-static fr_status follow_nominal(fr_trial *trial, const fr_graph *graph, call_site site) {
-    for (size_t attempt = 0;; attempt++) {
-        size_t failures = 0;
-        FR_TRY(follow(trial, graph, site, fr_nominal_sizes[attempt], &failures));
-        if (!failures || attempt + 1 == FR_COUNT_OF(fr_nominal_sizes)) return NULL;
-        fr_trial_free(trial);
-    }
-}
 
 // Checks the made-up shapes against the segment's shape rules first, so that the backend is not blamed for bad ones.
 static fr_status fits(const fr_step *step, const fr_tensor *signature, bool *usable) {
@@ -90,17 +16,8 @@ static fr_status fits(const fr_step *step, const fr_tensor *signature, bool *usa
     return NULL;
 }
 
-static fr_status try_segment(fr_step *step, fr_trial *trial, bool require_full) {
-    const fr_part *part = step->part;
-    fr_tensor *signature = fr_arena_alloc(&trial->arena, part->inputs.count, sizeof *signature);
-    FR_NEED(signature);
-    for (size_t i = 0; i < part->inputs.count; i++) {
-        signature[i] = *trial->tensors[part->inputs.items[i]->id];
-        if (!part->segment.keyed_inputs[i]) signature[i].data = NULL;
-        if (!part->segment.keyed_inputs[i] || signature[i].data) continue;
-        fr_edge known = {.type = part->inputs.items[i]->type, .shape = signature[i].shape};
-        FR_TRY(make_up(&trial->arena, &known, 1, &signature[i]));
-    }
+static fr_status try_segment(fr_step *step, const fr_tensor *signature, void *context) {
+    const ferrule_session *session = context;
     bool usable;
     FR_TRY(fits(step, signature, &usable));
     if (!usable) {
@@ -108,31 +25,17 @@ static fr_status try_segment(fr_step *step, fr_trial *trial, bool require_full) 
         return NULL;
     }
     fr_status failure = fr_slot_dry_run(step->slot, signature);
-    bool fell_back = fr_slot_inspect(step->slot).device != part->segment.candidates[0];
+    bool fell_back = fr_slot_inspect(step->slot).device != step->part->segment.candidates[0];
     step->dry_run = failure ? "failed" : fell_back ? "fell back" : "passed";
-    if (require_full || ferrule_status_code(failure) == FERRULE_OUT_OF_MEMORY) return failure;
+    if (session->settings.require_full || ferrule_status_code(failure) == FERRULE_OUT_OF_MEMORY) return failure;
     ferrule_status_free(failure);
     return NULL;
-}
-
-static fr_status try_plan(const fr_plan *plan, call_site site, bool require_full) {
-    fr_trial trial = {0};
-    fr_status status = follow_nominal(&trial, plan->graph, site);
-    for (size_t i = 0; !status && i < plan->step_count; i++) {
-        fr_step *step = &plan->steps[i];
-        if (step->slot) status = try_segment(step, &trial, require_full);
-        for (int body = 0; !status && body < FR_MAX_BODIES && step->bodies[body]; body++) {
-            status = try_plan(step->bodies[body], (call_site){step->part->control, &trial}, require_full);
-        }
-    }
-    fr_trial_free(&trial);
-    return status;
 }
 
 ferrule_status *ferrule_session_dry_run(ferrule_session *session) {
     if (!session) return fr_error(FERRULE_INVALID_ARGUMENT, "the session is NULL");
     for (const fr_program *program = session->program; program; program = program->next) {
-        FR_TRY(try_plan(program->plan, (call_site){0}, session->settings.require_full));
+        FR_TRY(fr_visit_nominal_signatures(program->plan, try_segment, session));
     }
     return NULL;
 }

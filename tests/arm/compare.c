@@ -9,7 +9,7 @@
 #include "backend/engine.h"
 #include "backend/prepared.h"
 #include "graph/element.h"
-#include "passes/passes.h"
+#include "pipeline/pipeline.h"
 
 #define TOLERANCE 2e-5
 #define SHAPE(...) ((fr_shape){(int)FR_COUNT_OF(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
@@ -269,7 +269,7 @@ static fr_graph *build(const example *e) {
     require(builder.status);
     require(FR_PUSH(&graph->arena, graph->outputs, y) ? NULL : fr_out_of_memory());
     require(fr_graph_tidy(graph));
-    require(fr_normalise(graph, NULL, NULL));
+    require(fr_run_model_stages(graph, NULL));
     return graph;
 }
 

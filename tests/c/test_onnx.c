@@ -4,7 +4,7 @@
 
 #include "ferrule/onnx.h"
 #include "onnx/model.h"
-#include "passes/passes.h"
+#include "pipeline/pipeline.h"
 #include "support/check.h"
 
 #define MEDLEY SOURCE_DIR "/tests/c/data/medley.onnx"
@@ -56,7 +56,7 @@ static void bodies_get_types_hints_and_only_the_captures_they_need(void **state)
     fr_graph *graph = model->graph;
     const fr_node *loop = graph->outputs.items[0]->producer;
     assert_int_equal(loop->capture_count, 3);
-    assert_ok(fr_normalise(graph, NULL, NULL));
+    assert_ok(fr_run_model_stages(graph, NULL));
     assert_ok(fr_graph_verify(graph));
     assert_int_equal(loop->capture_count, 2);
     assert_true(ferrule_node_float(loop->inputs[2]->producer, "alpha", 0) == 0.25F);
@@ -83,7 +83,7 @@ static void what_is_written_reads_back(void **state) {
     fr_model *model, *again;
     ferrule_onnx *written;
     assert_ok(fr_model_open(MEDLEY, &model));
-    assert_ok(fr_normalise(model->graph, NULL, NULL));
+    assert_ok(fr_run_model_stages(model->graph, NULL));
     const fr_shape shapes[] = {{2, {FR_UNKNOWN, 4}}, {0}, {FR_UNKNOWN}};
     for (size_t i = 0; i < model->graph->inputs.count; i++) model->graph->inputs.items[i]->shape = shapes[i];
     ferrule_onnx_options options = {sizeof options, .with_shapes = true, .weights_file = "weights"};
@@ -96,7 +96,7 @@ static void what_is_written_reads_back(void **state) {
     fr_source sources[] = {{"", "model", NULL, written->model, .size = (int64_t)written->model_bytes},
                            {"weights", "weights", NULL, beside, .size = sizeof beside}};
     assert_ok(fr_model_open_sources(sources, 2, &again));
-    assert_ok(fr_normalise(again->graph, NULL, NULL));
+    assert_ok(fr_run_model_stages(again->graph, NULL));
     assert_string_equal(again->inputs.items[1].name, "i1");
     assert_string_equal(again->outputs.items[2].name, "o2");
     assert_int_equal(again->inputs.items[0].dims[1], 4);
@@ -123,7 +123,7 @@ static void a_node_is_written_alone(void **state) {
     (void)state;
     fr_model *model;
     assert_ok(fr_model_open(MEDLEY, &model));
-    assert_ok(fr_normalise(model->graph, NULL, NULL));
+    assert_ok(fr_run_model_stages(model->graph, NULL));
     for (size_t i = 0; i < model->graph->nodes.count; i++) {
         fr_node *node = model->graph->nodes.items[i];
         ferrule_onnx *written, *renamed;
@@ -159,7 +159,7 @@ static void an_opset_is_lowered_only_if_the_meaning_stays(void **state) {
     (void)state;
     fr_model *model;
     assert_ok(fr_model_open(MEDLEY, &model));
-    assert_ok(fr_normalise(model->graph, NULL, NULL));
+    assert_ok(fr_run_model_stages(model->graph, NULL));
     const fr_node *add = model->graph->nodes.items[0];
     assert_true(fr_node_is(add, OP_Add) && add->opset > 7);
     assert_int_equal(opset_written(add, add->opset + 1), add->opset);
@@ -173,7 +173,7 @@ static fr_status exercise(fr_status status, fr_model *model) {
     fr_graph *graph = NULL;
     ferrule_onnx *written = NULL;
     if (!status) status = fr_graph_clone(model->graph, &graph);
-    if (!status) status = fr_normalise(graph, NULL, NULL);
+    if (!status) status = fr_run_model_stages(graph, NULL);
     if (!status) status = fr_graph_verify(graph);
     if (!status) status = ferrule_graph_to_onnx(graph, NULL, &written);
     ferrule_onnx_free(written);
@@ -275,7 +275,7 @@ static void six_bit_floats_are_written_packed(void **state) {
 
     fr_model *model;
     assert_ok(fr_model_open_memory(written->model, written->model_bytes, &model));
-    assert_ok(fr_normalise(model->graph, NULL, NULL));
+    assert_ok(fr_run_model_stages(model->graph, NULL));
     assert_true(fr_key_equal(model->graph->outputs.items[0]->weight->key, weight->key));
     fr_model_free(model);
     ferrule_onnx_free(written);

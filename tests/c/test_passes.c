@@ -1,7 +1,7 @@
 // Folding, estimates and specialisation, on graphs built by hand.
 #include <string.h>
 
-#include "passes/passes.h"
+#include "pipeline/pipeline.h"
 #include "support/check.h"
 
 enum { ROWS = 200, COLUMNS = 100 };
@@ -37,7 +37,7 @@ static fr_graph *finish(fr_builder *b, fr_edge *first, fr_edge *second) {
     assert_true(FR_PUSH(&graph->arena, graph->outputs, first));
     if (second) assert_true(FR_PUSH(&graph->arena, graph->outputs, second));
     assert_ok(fr_graph_tidy(graph));
-    assert_ok(fr_normalise(graph, NULL, NULL));
+    assert_ok(fr_run_model_stages(graph, NULL));
     assert_ok(fr_graph_verify(graph));
     return graph;
 }

@@ -10,6 +10,7 @@ import pytest
 
 os.environ["CI"] = "true"  # switches OpenVINO's usage reporting off
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["FERRULE_VERIFY_PASSES"] = "1"  # checks the graph after each stage of the pipeline
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two OpenCL devices
 
 # The vendors' libraries cannot run under AddressSanitizer. With glibc scribbling on memory as it is allocated and

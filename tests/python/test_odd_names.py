@@ -95,6 +95,8 @@ def test_a_name_that_is_not_utf8_can_be_fed_and_fetched():
         "run --shape 1x1",
         "inspect",
         "explain --exclude-ops Gather",
+        "explain --dump load",
+        "explain --dump specialise",
         "verify",
         "build",
         "bench -n 1",

@@ -1,0 +1,243 @@
+#include "pipeline/pipeline.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "base/float_mode.h"
+#include "base/suggest.h"
+#include "passes/steps.h"
+#include "pipeline/invariants.h"
+#include "rewrites/rewrites.h"
+
+// An If whose condition becomes constant only after this many rounds of inlining is left to the runtime.
+#define MAX_INLINING_ROUNDS 32
+
+// ---- The list ----
+
+typedef enum stage_id {
+    LOAD,
+    INFER_TYPES,
+    EXPAND,
+    REMOVE_IDENTITIES,
+    FOLD_CONSTANTS,
+    INLINE_BRANCHES,
+    SIMPLIFY_BODIES,
+    MERGE_EQUAL_NODES,
+    ESTIMATE_SHAPES,
+    EXPAND_REFUSED,
+    PARTITION,
+    EXPAND_FOR_DEVICE,
+    REWRITE,
+    PREPARE,
+    SPECIALISE,
+    STAGE_COUNT,
+} stage_id;
+
+typedef fr_status stage_fn(fr_graph *graph, const fr_pipeline *pipeline);
+static stage_fn expand, inline_branches, simplify_bodies, estimate_shapes, expand_refused, expand_for_device, rewrite,
+    prepare;
+
+// A stage has a `pass`, or a `run` if it needs more than the graph. The first stage of a phase has neither, because it
+// is what makes the phase's graph.
+typedef struct stage {
+    const char *name;
+    unsigned promises; // fr_invariant flags
+    fr_status (*pass)(fr_graph *graph);
+    stage_fn *run;
+} stage;
+
+static const stage stages[STAGE_COUNT] = {
+    // FR_PHASE_MODEL
+    [LOAD] = {"load"},
+    [INFER_TYPES] = {"infer_types", FR_TYPED, fr_infer_types},
+    [EXPAND] = {"expand", FR_TYPED | FR_EXPANDED, .run = expand},
+    [REMOVE_IDENTITIES] = {"remove_identities", FR_TYPED | FR_NO_IDENTITIES, fr_remove_identities},
+    [FOLD_CONSTANTS] = {"fold_constants", FR_TYPED | FR_NO_IDENTITIES, fr_fold_constants},
+    [INLINE_BRANCHES] = {"inline_branches", FR_TYPED | FR_NO_IDENTITIES, .run = inline_branches},
+    [SIMPLIFY_BODIES] = {"simplify_bodies", FR_TYPED | FR_NO_IDENTITIES, .run = simplify_bodies},
+    [MERGE_EQUAL_NODES] = {"merge_equal_nodes", FR_TYPED | FR_NO_IDENTITIES, fr_merge_equal_nodes},
+    [ESTIMATE_SHAPES] = {"estimate_shapes", FR_TYPED | FR_NO_IDENTITIES, .run = estimate_shapes},
+    [EXPAND_REFUSED] = {"expand_refused", FR_TYPED | FR_NO_IDENTITIES, .run = expand_refused},
+
+    // FR_PHASE_SEGMENT
+    [PARTITION] = {"partition", FR_TYPED | FR_DISTINCT_OUTPUTS},
+    [EXPAND_FOR_DEVICE] = {"expand_for_device", FR_TYPED | FR_EXPANDED, .run = expand_for_device},
+    [REWRITE] = {"rewrite", FR_TYPED | FR_EXPANDED | FR_SAME_PORTS, .run = rewrite},
+    [PREPARE] = {"prepare", FR_TYPED | FR_EXPANDED | FR_SAME_PORTS, .run = prepare},
+
+    // FR_PHASE_SIGNATURE
+    [SPECIALISE] = {"specialise", FR_TYPED | FR_EXACT_SHAPES},
+};
+
+// ---- Running it ----
+
+static const fr_pipeline defaults;
+static bool verifying;
+
+static void read_environment(void) {
+    const char *value = secure_getenv("FERRULE_VERIFY_PASSES");
+    verifying = value && !strcmp(value, "1");
+}
+
+// The variable is read once, because a background compile must not read the environment while its host changes it.
+static bool is_verifying(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_environment);
+    return verifying;
+}
+
+static fr_status verify(const fr_graph *graph, const char *name, unsigned promises, const fr_pipeline *pipeline,
+                        fr_key ports) {
+    if (!is_verifying()) return NULL;
+    return fr_context(fr_check_invariants(graph, promises, pipeline, ports), "after stage '%s'", name);
+}
+
+static fr_key ports_to_verify(const fr_graph *graph) {
+    return is_verifying() ? fr_ports_key(graph) : (fr_key){0};
+}
+
+static bool is_last(const fr_pipeline *pipeline, const char *name) {
+    return pipeline->last && !strcmp(pipeline->last, name);
+}
+
+static const fr_rewrite *find_rewrite(const char *name) {
+    for (const fr_rewrite *each = fr_rewrites; name && each->name; each++) {
+        if (!strcmp(each->name, name)) return each;
+    }
+    return NULL;
+}
+
+static fr_status run_stage(const stage *which, fr_graph *graph, const fr_pipeline *pipeline) {
+    if (which->pass) return which->pass(graph);
+    return which->run ? which->run(graph, pipeline) : NULL;
+}
+
+static fr_status run_phase(fr_graph *graph, const fr_pipeline *pipeline, stage_id first, stage_id last) {
+    if (find_rewrite(pipeline->last) && last > REWRITE) last = REWRITE;
+    fr_float_mode callers = fr_float_mode_enter();
+    fr_status status = NULL;
+    for (const stage *each = &stages[first]; !status && each <= &stages[last]; each++) {
+        fr_key ports = ports_to_verify(graph);
+        status = run_stage(each, graph, pipeline);
+        if (!status) status = verify(graph, each->name, each->promises, pipeline, ports);
+        if (is_last(pipeline, each->name)) break;
+    }
+    fr_float_mode_set(callers);
+    return status;
+}
+
+// Runs earlier stages again, as part of a later one.
+static fr_status repeat(fr_graph *graph, stage_id first, stage_id last) {
+    for (stage_id id = first; id <= last; id++) FR_TRY(run_stage(&stages[id], graph, &defaults));
+    return NULL;
+}
+
+fr_status fr_run_model_stages(fr_graph *graph, const fr_pipeline *pipeline) {
+    return run_phase(graph, pipeline ? pipeline : &defaults, LOAD, PARTITION - 1);
+}
+
+fr_status fr_run_segment_stages(fr_graph *segment, const fr_pipeline *pipeline) {
+    return run_phase(segment, pipeline, PARTITION, SPECIALISE - 1);
+}
+
+fr_status fr_run_signature_stages(const fr_graph *segment, const fr_tensor *inputs, fr_graph **specialised) {
+    FR_TRY(fr_specialise(segment, inputs, specialised));
+    fr_status status = run_phase(*specialised, &defaults, SPECIALISE, STAGE_COUNT - 1);
+    if (status) {
+        fr_graph_free(*specialised);
+        *specialised = NULL;
+    }
+    return status;
+}
+
+// ---- Stages that are made of several passes ----
+
+static fr_status expand(fr_graph *graph, const fr_pipeline *pipeline) {
+    return fr_expand_composites(graph, pipeline->keep, pipeline->context, &(bool){false});
+}
+
+// The nodes of an inlined branch may fold, which may make another condition constant.
+static fr_status inline_branches(fr_graph *graph, const fr_pipeline *pipeline) {
+    (void)pipeline;
+    bool inlined = true;
+    for (int round = 0; inlined && round < MAX_INLINING_ROUNDS; round++) {
+        inlined = false;
+        FR_TRY(fr_inline_branches(graph, &inlined));
+        if (inlined) FR_TRY(repeat(graph, REMOVE_IDENTITIES, FOLD_CONSTANTS));
+    }
+    return NULL;
+}
+
+// Captures are pruned first, so that a body can fold the constants that it captures, and again once it has.
+static fr_status simplify_bodies(fr_graph *graph, const fr_pipeline *pipeline) {
+    (void)pipeline;
+    FR_TRY(fr_prune_captures(graph));
+    for (size_t index = 0; index < graph->nodes.count; index++) {
+        const fr_node *node = graph->nodes.items[index];
+        for (int i = 0; i < node->attribute_count; i++) {
+            fr_graph *body = fr_body_at(node, i);
+            if (body) FR_TRY(fr_node_context(repeat(body, REMOVE_IDENTITIES, MERGE_EQUAL_NODES), node));
+        }
+    }
+    return fr_prune_captures(graph);
+}
+
+static fr_status estimate_shapes(fr_graph *graph, const fr_pipeline *pipeline) {
+    (void)pipeline;
+    return fr_estimate_shapes(graph, NULL);
+}
+
+// Expands what is no longer kept, and takes the new nodes through the stages that follow EXPAND, up to `last`.
+static fr_status expand_again(fr_graph *graph, const fr_pipeline *pipeline, stage_id last) {
+    bool expanded = false;
+    FR_TRY(fr_expand_composites(graph, pipeline->keep, pipeline->context, &expanded));
+    return expanded ? repeat(graph, EXPAND + 1, last) : NULL;
+}
+
+// A converter that accepted a composite operator before any shape was known may refuse it now that it has hints.
+static fr_status expand_refused(fr_graph *graph, const fr_pipeline *pipeline) {
+    return expand_again(graph, pipeline, ESTIMATE_SHAPES);
+}
+
+// The segment may have composite operators that were kept for another device, if this one stands in for that device or
+// takes over after it failed.
+static fr_status expand_for_device(fr_graph *segment, const fr_pipeline *pipeline) {
+    return fr_graph_has_composites(segment) ? expand_again(segment, pipeline, MERGE_EQUAL_NODES) : NULL;
+}
+
+fr_status fr_expand_all(fr_graph *graph) {
+    return expand_again(graph, &defaults, MERGE_EQUAL_NODES);
+}
+
+static fr_status rewrite(fr_graph *segment, const fr_pipeline *pipeline) {
+    fr_key ports = ports_to_verify(segment);
+    for (const fr_rewrite *each = fr_rewrites; each->name; each++) {
+        if (fr_rewrite_is_listed(each, pipeline->backend->rewrites)) {
+            FR_TRY(fr_rewrite_apply(each, segment));
+            FR_TRY(verify(segment, each->name, stages[REWRITE].promises, pipeline, ports));
+        }
+        if (is_last(pipeline, each->name)) break;
+    }
+    return NULL;
+}
+
+static fr_status prepare(fr_graph *segment, const fr_pipeline *pipeline) {
+    return pipeline->backend->prepare ? pipeline->backend->prepare(pipeline->device, segment) : NULL;
+}
+
+// ---- Names ----
+
+fr_status fr_phase_of(const char *name, fr_phase *phase) {
+    for (stage_id id = 0; id < STAGE_COUNT; id++) {
+        *phase = id < PARTITION ? FR_PHASE_MODEL : id < SPECIALISE ? FR_PHASE_SEGMENT : FR_PHASE_SIGNATURE;
+        if (!strcmp(name, stages[id].name) || (id == REWRITE && find_rewrite(name))) return NULL;
+    }
+    fr_text text = {0};
+    fr_text_add(&text, "unknown stage '%s'; the stages, in order, are", name);
+    for (stage_id id = 0; id < STAGE_COUNT; id++) {
+        for (const fr_rewrite *each = fr_rewrites; id == REWRITE && each->name; each++)
+            fr_text_add(&text, " %s", each->name);
+        fr_text_add(&text, " %s", stages[id].name);
+    }
+    return fr_text_error(FERRULE_INVALID_ARGUMENT, &text);
+}

@@ -20,11 +20,8 @@ static const char *check_node(const ferrule_device *device, const fr_node *node)
     if (op->evaluate || op->evaluate_values) return NULL;
     if (!op->expand || fr_node_attribute(node, "body", FR_ATTRIBUTE_GRAPH))
         return "it has a body, which only the runtime can run";
-    for (int i = 0; i < node->input_count; i++) {
-        if (node->inputs[i] && !fr_type_is_known(&node->inputs[i]->type)) {
-            return "it cannot be expanded, because the model does not declare the type of one of its inputs";
-        }
-    }
+    if (!fr_input_types_are_known(node))
+        return "it cannot be expanded, because the model does not declare the type of one of its inputs";
     return NULL;
 }
 

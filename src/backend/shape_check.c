@@ -1,6 +1,6 @@
 #include "backend/shape_check.h"
 
-#include "passes/trial.h"
+#include "passes/probe.h"
 
 #define REMEMBERED 32
 
@@ -11,13 +11,13 @@ struct fr_shape_checker {
 };
 
 fr_status fr_shape_check_create(const fr_graph *graph, fr_shape_checker **check) {
-    fr_trial trial;
-    fr_status status = fr_trial_start(&trial, graph, FR_TRIAL_ESTIMATE);
+    fr_probe probe;
+    fr_status status = fr_probe_start(&probe, graph, FR_PROBE_ESTIMATE);
     *check = status ? NULL : fr_alloc(1, sizeof **check + graph->inputs.count * sizeof(bool));
     for (size_t i = 0; *check && i < graph->inputs.count; i++) {
-        (*check)->decides_shape[i] = trial.decides_shape[graph->inputs.items[i]->id];
+        (*check)->decides_shape[i] = probe.decides_shape[graph->inputs.items[i]->id];
     }
-    fr_trial_free(&trial);
+    fr_probe_free(&probe);
     FR_TRY(status);
     FR_NEED(*check);
     (*check)->graph = graph;
@@ -32,18 +32,18 @@ static fr_tensor known_part(const fr_shape_checker *check, ferrule_value *const 
     return tensor;
 }
 
-static fr_status propagate(fr_trial *trial, const fr_shape_checker *check, ferrule_value *const *inputs) {
+static fr_status propagate(fr_probe *probe, const fr_shape_checker *check, ferrule_value *const *inputs) {
     const fr_graph *graph = check->graph;
-    fr_tensor *tensors = fr_arena_alloc(&trial->arena, graph->inputs.count, sizeof *tensors);
+    fr_tensor *tensors = fr_arena_alloc(&probe->arena, graph->inputs.count, sizeof *tensors);
     FR_NEED(tensors);
     for (size_t i = 0; i < graph->inputs.count; i++) {
         tensors[i] = known_part(check, inputs, i);
-        if (inputs[i]->kind == FERRULE_TENSOR) trial->tensors[graph->inputs.items[i]->id] = &tensors[i];
+        if (inputs[i]->kind == FERRULE_TENSOR) probe->tensors[graph->inputs.items[i]->id] = &tensors[i];
     }
     for (size_t i = 0; i < graph->nodes.count; i++) {
         double flops;
         const fr_node *node = graph->nodes.items[i];
-        if (fr_trial_can_step(trial, node)) FR_TRY(fr_trial_step(trial, node, &flops));
+        if (fr_probe_can_step(probe, node)) FR_TRY(fr_probe_step(probe, node, &flops));
     }
     return NULL;
 }
@@ -57,10 +57,10 @@ fr_status fr_shape_check_run(fr_shape_checker *check, ferrule_value *const *inpu
     }
     _Atomic uint64_t *slot = &check->passed[key.high % REMEMBERED];
     if (*slot == key.low) return NULL;
-    fr_trial trial;
-    fr_status status = fr_trial_start(&trial, check->graph, FR_TRIAL_ESTIMATE);
-    if (!status) status = propagate(&trial, check, inputs);
-    fr_trial_free(&trial);
+    fr_probe probe;
+    fr_status status = fr_probe_start(&probe, check->graph, FR_PROBE_ESTIMATE);
+    if (!status) status = propagate(&probe, check, inputs);
+    fr_probe_free(&probe);
     if (!status) *slot = key.low;
     return status;
 }

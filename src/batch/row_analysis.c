@@ -6,7 +6,7 @@
 #include "base/numbers.h"
 #include "ops/row_rules.h"
 #include "partition/subgraph.h"
-#include "passes/trial.h"
+#include "passes/probe.h"
 
 // Values that follow from shapes are computed in order to compare them, up to this size.
 #define MOST_COMPUTED_ELEMENTS (INT64_C(1) << 24)
@@ -14,7 +14,7 @@
 typedef struct analysis {
     const fr_graph *graph;
     int64_t sizes[FR_SIZES];
-    fr_trial trials[FR_SIZES];
+    fr_probe probes[FR_SIZES];
     fr_arena arena;
     bool *derived; // by edge id
     fr_rows *rows; // by edge id
@@ -27,12 +27,12 @@ static fr_status refuse(analysis *work, const fr_node *node, const char *why) {
 }
 
 static void tensors_of(const analysis *work, const fr_edge *edge, const fr_tensor *tensors[FR_SIZES]) {
-    for (int size = 0; size < FR_SIZES; size++) tensors[size] = work->trials[size].tensors[edge->id];
+    for (int size = 0; size < FR_SIZES; size++) tensors[size] = work->probes[size].tensors[edge->id];
 }
 
 // The node's call at one size, with copies of its outputs' tensors.
 static fr_status call_of(analysis *work, const fr_node *node, int size, fr_call *call) {
-    const fr_tensor **known = work->trials[size].tensors;
+    const fr_tensor **known = work->probes[size].tensors;
     const fr_tensor **in = fr_arena_alloc(&work->arena, (size_t)node->input_count, sizeof *in);
     fr_tensor *out = fr_arena_alloc(&work->arena, (size_t)node->output_count, sizeof *out);
     FR_NEED(in && out);
@@ -49,7 +49,7 @@ static fr_status call_of(analysis *work, const fr_node *node, int size, fr_call 
 static fr_status load_weight(analysis *work, const fr_edge *edge, int size) {
     fr_tensor *tensor = fr_arena_copy(&work->arena, &edge->weight->tensor, 1, sizeof *tensor);
     FR_NEED(tensor && (tensor->data = fr_arena_alloc(&work->arena, 1, fr_tensor_bytes(tensor))));
-    work->trials[size].tensors[edge->id] = tensor;
+    work->probes[size].tensors[edge->id] = tensor;
     return fr_weight_read(edge->weight, 0, fr_shape_count(&tensor->shape), tensor->data);
 }
 
@@ -60,7 +60,7 @@ static fr_status evaluate(analysis *work, const fr_node *node, int size) {
         if (!node->outputs[i]) continue;
         FR_TRY(fr_shape_check(&call.out[i].shape));
         FR_NEED(call.out[i].data = fr_arena_alloc(&work->arena, 1, fr_tensor_bytes(&call.out[i])));
-        work->trials[size].tensors[node->outputs[i]->id] = &call.out[i];
+        work->probes[size].tensors[node->outputs[i]->id] = &call.out[i];
     }
     return fr_call_evaluate(&call);
 }
@@ -74,7 +74,7 @@ static const fr_edge *first_input_to_compute(const fr_node *node, const fr_tenso
 
 // Gives a derived value its elements, and whatever it follows from, unless any of that is too large.
 static fr_status compute(analysis *work, const fr_edge *wanted, int size) {
-    const fr_tensor **known = work->trials[size].tensors;
+    const fr_tensor **known = work->probes[size].tensors;
     FR_LIST(const fr_edge *) pending = {0};
     FR_NEED(FR_PUSH(&work->arena, pending, wanted));
     while (pending.count) {
@@ -128,7 +128,7 @@ static fr_status look_closer(analysis *work, const fr_edge *edge) {
     work->rows[edge->id] = compare_sizes(work, edge);
     // A rule may read the elements at one size only if it can at all of them.
     for (int size = 1; size < FR_SIZES; size++) {
-        if (!work->trials[size].tensors[edge->id]->data) return refuse(work, edge->producer, "is too large to compare");
+        if (!work->probes[size].tensors[edge->id]->data) return refuse(work, edge->producer, "is too large to compare");
     }
     return NULL;
 }
@@ -186,13 +186,13 @@ static fr_status follow_derived(analysis *work, const fr_node *node) {
     return NULL;
 }
 
-static fr_status step_trials(analysis *work, const fr_node *node) {
+static fr_status step_probes(analysis *work, const fr_node *node) {
     for (int size = 0; size < FR_SIZES; size++) {
-        if (!fr_trial_can_step(&work->trials[size], node)) {
+        if (!fr_probe_can_step(&work->probes[size], node)) {
             return refuse(work, node, "has shapes or control flow that depend on data");
         }
         double flops;
-        fr_status failure = fr_trial_step(&work->trials[size], node, &flops);
+        fr_status failure = fr_probe_step(&work->probes[size], node, &flops);
         if (!failure || ferrule_status_code(failure) == FERRULE_OUT_OF_MEMORY) {
             FR_TRY(failure);
             continue;
@@ -206,7 +206,7 @@ static fr_status step_trials(analysis *work, const fr_node *node) {
 }
 
 static fr_status follow_node(analysis *work, const fr_node *node) {
-    FR_TRY(step_trials(work, node));
+    FR_TRY(step_probes(work, node));
     if (*work->reason) return NULL;
     if (node->op->flags & FR_OP_RANDOM) return refuse(work, node, "draws random numbers");
     if (node->op->flags & FR_OP_CUSTOM) return refuse(work, node, "is not known to keep rows apart");
@@ -229,14 +229,14 @@ static fr_status start(analysis *work, const fr_rows_question *question) {
     FR_NEED(work->rows = fr_arena_alloc(&work->arena, graph->edges.count, sizeof *work->rows));
     fr_mark_shape_derived(graph, work->derived);
     for (int size = 0; size < FR_SIZES; size++) {
-        FR_TRY(fr_trial_start(&work->trials[size], graph, FR_TRIAL_SPECIALISE));
+        FR_TRY(fr_probe_start(&work->probes[size], graph, FR_PROBE_SPECIALISE));
         fr_tensor *inputs = fr_arena_copy(&work->arena, question->inputs, graph->inputs.count, sizeof *inputs);
         FR_NEED(inputs);
         for (size_t i = 0; i < graph->inputs.count; i++) {
             size_t id = graph->inputs.items[i]->id;
             int axis = question->input_axes[i];
             inputs[i].data = NULL;
-            work->trials[size].tensors[id] = &inputs[i];
+            work->probes[size].tensors[id] = &inputs[i];
             if (axis == FR_NO_AXIS) continue;
             inputs[i].shape.dims[axis] = work->sizes[size];
             work->rows[id] = (fr_rows){FR_ROWS_SPLIT, axis, 1, 1};
@@ -268,7 +268,7 @@ fr_status fr_rows_analyse(const fr_rows_question *question, int *output_axes, ch
     *reason = '\0';
     fr_status status = start(&work, question);
     if (!status) status = follow_graph(&work, output_axes);
-    for (int size = 0; size < FR_SIZES; size++) fr_trial_free(&work.trials[size]);
+    for (int size = 0; size < FR_SIZES; size++) fr_probe_free(&work.probes[size]);
     fr_arena_free(&work.arena);
     if (!status || ferrule_status_code(status) == FERRULE_OUT_OF_MEMORY) return status;
     snprintf(reason, FR_REASON_SIZE, "%s", ferrule_status_message(status));

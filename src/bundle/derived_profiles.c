@@ -1,6 +1,6 @@
 #include "bundle/profiles.h"
 #include "ops/parameters.h"
-#include "passes/trial.h"
+#include "passes/probe.h"
 
 // What each segment's inputs are at one bound of the range.
 typedef struct derivation {
@@ -15,15 +15,15 @@ static fr_key step_key(const fr_step *step) {
     return fr_key_int((fr_key){0}, (intptr_t)step);
 }
 
-static const fr_tensor *known(const fr_trial *trial, const fr_edge *edge) {
-    return edge ? trial->tensors[edge->id] : NULL;
+static const fr_tensor *known(const fr_probe *probe, const fr_edge *edge) {
+    return edge ? probe->tensors[edge->id] : NULL;
 }
 
-// The type and shape alone, in the trial's memory.
-static fr_status set_shape(fr_trial *trial, const fr_edge *edge, const fr_tensor *like) {
+// The type and shape alone, in the probe's memory.
+static fr_status set_shape(fr_probe *probe, const fr_edge *edge, const fr_tensor *like) {
     if (!edge || !like) return NULL;
-    FR_NEED(trial->tensors[edge->id] =
-                fr_arena_copy(&trial->arena, &(fr_tensor){like->dtype, like->shape}, 1, sizeof *like));
+    FR_NEED(probe->tensors[edge->id] =
+                fr_arena_copy(&probe->arena, &(fr_tensor){like->dtype, like->shape}, 1, sizeof *like));
     return NULL;
 }
 
@@ -31,14 +31,14 @@ static bool same_shape(const fr_tensor *a, const fr_tensor *b) {
     return a && b && fr_shape_equal(&a->shape, &b->shape);
 }
 
-static fr_status note_segment(derivation *work, const fr_step *step, fr_trial *trial) {
+static fr_status note_segment(derivation *work, const fr_step *step, fr_probe *probe) {
     const fr_edge_list *edges = &step->part->inputs;
     const bool *keyed = step->part->segment.keyed_inputs;
-    fr_tensor *tensors = fr_arena_alloc(&trial->arena, edges->count, sizeof *tensors);
+    fr_tensor *tensors = fr_arena_alloc(&probe->arena, edges->count, sizeof *tensors);
     FR_NEED(tensors);
     for (size_t i = 0; i < edges->count; i++) {
         const fr_edge *edge = edges->items[i];
-        const fr_tensor *tensor = edge->type.kind == FERRULE_TENSOR ? known(trial, edge) : &not_a_tensor;
+        const fr_tensor *tensor = edge->type.kind == FERRULE_TENSOR ? known(probe, edge) : &not_a_tensor;
         if (!tensor || (keyed[i] && fr_dtype_can_be_keyed(tensor->dtype) && !tensor->data)) return NULL;
         tensors[i] = *tensor;
     }
@@ -47,10 +47,10 @@ static fr_status note_segment(derivation *work, const fr_step *step, fr_trial *t
     return NULL;
 }
 
-static fr_status follow_plan(derivation *work, const fr_plan *plan, fr_trial *trial);
+static fr_status follow_plan(derivation *work, const fr_plan *plan, fr_probe *probe);
 
 // A loop's body is followed for its first iteration. Scan's inputs lose the axis that is scanned.
-static fr_status enter_body(const fr_node *node, const fr_trial *outer, const fr_graph *body, fr_trial *inner) {
+static fr_status enter_body(const fr_node *node, const fr_probe *outer, const fr_graph *body, fr_probe *inner) {
     size_t first_capture = body->inputs.count - node->capture_count;
     for (int i = 0; i < node->capture_count; i++) {
         const fr_edge *captured = node->inputs[node->input_count - node->capture_count + i];
@@ -81,7 +81,7 @@ static fr_status enter_body(const fr_node *node, const fr_trial *outer, const fr
 }
 
 // An If's output is known where its branches agree, and a loop's where an iteration leaves the shape as it was.
-static fr_status leave_bodies(const fr_step *step, const fr_trial *inner, fr_trial *outer) {
+static fr_status leave_bodies(const fr_step *step, const fr_probe *inner, fr_probe *outer) {
     const fr_node *node = step->part->control;
     const fr_graph *body = step->bodies[0]->graph;
     bool is_loop = fr_node_is(node, OP_Loop);
@@ -99,9 +99,9 @@ static fr_status leave_bodies(const fr_step *step, const fr_trial *inner, fr_tri
     return NULL;
 }
 
-static fr_status follow_body(derivation *work, const fr_node *node, const fr_plan *body, const fr_trial *outer,
-                             fr_trial *inner) {
-    FR_TRY(fr_trial_start(inner, body->graph, FR_TRIAL_SPECIALISE));
+static fr_status follow_body(derivation *work, const fr_node *node, const fr_plan *body, const fr_probe *outer,
+                             fr_probe *inner) {
+    FR_TRY(fr_probe_start(inner, body->graph, FR_PROBE_SPECIALISE));
     FR_TRY(enter_body(node, outer, body->graph, inner));
     fr_status status = follow_plan(work, body, inner);
     if (ferrule_status_code(status) == FERRULE_OUT_OF_MEMORY) return status;
@@ -109,32 +109,32 @@ static fr_status follow_body(derivation *work, const fr_node *node, const fr_pla
     return NULL;
 }
 
-static fr_status follow_control(derivation *work, const fr_step *step, fr_trial *trial) {
-    fr_trial inner[FR_MAX_BODIES] = {0};
+static fr_status follow_control(derivation *work, const fr_step *step, fr_probe *probe) {
+    fr_probe inner[FR_MAX_BODIES] = {0};
     fr_status status = NULL;
     for (int i = 0; i < FR_MAX_BODIES && step->bodies[i] && !status; i++) {
-        status = follow_body(work, step->part->control, step->bodies[i], trial, &inner[i]);
+        status = follow_body(work, step->part->control, step->bodies[i], probe, &inner[i]);
     }
-    if (!status) status = leave_bodies(step, inner, trial);
-    for (int i = 0; i < FR_MAX_BODIES; i++) fr_trial_free(&inner[i]);
+    if (!status) status = leave_bodies(step, inner, probe);
+    for (int i = 0; i < FR_MAX_BODIES; i++) fr_probe_free(&inner[i]);
     return status;
 }
 
-static fr_status follow_segment(derivation *work, const fr_step *step, fr_trial *trial, bool *stepped) {
+static fr_status follow_segment(derivation *work, const fr_step *step, fr_probe *probe, bool *stepped) {
     for (size_t i = 0; i < step->part->nodes.count; i++) {
         const fr_node *node = step->part->nodes.items[i];
-        if (stepped[node->id] || !fr_trial_can_step(trial, node)) continue;
+        if (stepped[node->id] || !fr_probe_can_step(probe, node)) continue;
         stepped[node->id] = true; // shape arithmetic may be in several segments
-        FR_TRY(fr_trial_step(trial, node, &(double){0}));
+        FR_TRY(fr_probe_step(probe, node, &(double){0}));
     }
-    return note_segment(work, step, trial);
+    return note_segment(work, step, probe);
 }
 
-static fr_status follow_plan(derivation *work, const fr_plan *plan, fr_trial *trial) {
-    bool *stepped = fr_arena_alloc(&trial->arena, plan->graph->nodes.count, sizeof *stepped);
+static fr_status follow_plan(derivation *work, const fr_plan *plan, fr_probe *probe) {
+    bool *stepped = fr_arena_alloc(&probe->arena, plan->graph->nodes.count, sizeof *stepped);
     FR_NEED(stepped);
     for (const fr_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        FR_TRY(step->slot ? follow_segment(work, step, trial, stepped) : follow_control(work, step, trial));
+        FR_TRY(step->slot ? follow_segment(work, step, probe, stepped) : follow_control(work, step, probe));
     }
     return NULL;
 }
@@ -146,13 +146,13 @@ static fr_status derive_bound(derivation *work, const fr_tensor *inputs) {
         FR_NEED(fr_map_put(&work->numbers, step_key(program->segments.items[i]), &work->signatures[i]));
     }
     const fr_graph *graph = program->plan->graph;
-    fr_trial trial;
-    fr_status status = fr_trial_start(&trial, graph, FR_TRIAL_SPECIALISE);
+    fr_probe probe;
+    fr_status status = fr_probe_start(&probe, graph, FR_PROBE_SPECIALISE);
     for (size_t i = 0; i < graph->inputs.count && !status; i++) {
-        if (inputs[i].dtype != FERRULE_UNDEFINED) trial.tensors[graph->inputs.items[i]->id] = &inputs[i];
+        if (inputs[i].dtype != FERRULE_UNDEFINED) probe.tensors[graph->inputs.items[i]->id] = &inputs[i];
     }
-    if (!status) status = follow_plan(work, program->plan, &trial);
-    fr_trial_free(&trial);
+    if (!status) status = follow_plan(work, program->plan, &probe);
+    fr_probe_free(&probe);
     return status;
 }
 

@@ -20,7 +20,7 @@ bool fr_node_is_static(const fr_node *node) {
     return true;
 }
 
-static bool input_types_are_known(const fr_node *node) {
+bool fr_input_types_are_known(const fr_node *node) {
     for (int i = 0; i < node->input_count; i++) {
         if (node->inputs[i] && !fr_type_is_known(&node->inputs[i]->type)) return false;
     }
@@ -83,7 +83,7 @@ static fr_status guess_types(fr_node *node, fr_arena *arena) {
 
 static fr_status infer_types(fr_node *node, fr_arena *arena) {
     FR_TRY(check_arity(node));
-    return input_types_are_known(node) ? apply_type_rule(node, arena) : guess_types(node, arena);
+    return fr_input_types_are_known(node) ? apply_type_rule(node, arena) : guess_types(node, arena);
 }
 
 fr_status fr_node_infer_types(fr_node *node, fr_arena *arena) {
@@ -252,7 +252,7 @@ static fr_status evaluate(fr_evaluation *work, const fr_node *node) {
         all_tensors &= work->inputs[i]->kind == FERRULE_TENSOR && node->inputs[i]->type.kind == FERRULE_TENSOR;
     }
     fr_node typed;
-    if (!input_types_are_known(node)) {
+    if (!fr_input_types_are_known(node)) {
         typed = *node;
         FR_TRY(retype(&typed, work->inputs, &work->scratch));
         node = &typed;

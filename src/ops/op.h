@@ -93,6 +93,7 @@ static inline const fr_tensor *fr_call_input(const fr_call *call, int index) {
 
 // Whether the node's output shapes follow from its input shapes and `shape_inputs`, all being tensors of known types.
 bool fr_node_is_static(const fr_node *node);
+bool fr_input_types_are_known(const fr_node *node);
 
 // The drivers below name the node in their errors.
 // Checks the counts of inputs and outputs, then applies the type rule. `node->op` is not NULL. Where an input's

@@ -39,7 +39,8 @@ bool fr_partitioner_has_stand_in(const fr_partitioner *partitioner, int device) 
 
 // ---- The options that name nodes ----
 
-// The first placement whose glob matches the name, or its start up to a '/'. Expansions are named so.
+// The first placement whose glob matches the name, or its start up to a '/'. The nodes of an expansion are named
+// NODE/OP_N, so a glob for a composite node also matches them.
 static const fr_placement *find_placement(const fr_device_set *set, const char *name) {
     for (size_t i = 0; i < set->placements.count; i++) {
         const char *glob = set->placements.items[i].glob;
@@ -101,7 +102,7 @@ static fr_status limit_repetition(fr_layout *layout) {
     return NULL;
 }
 
-// Shape arithmetic goes wherever it is needed, even if a glob matches it, unless that glob matches nothing else.
+// A glob pins shape arithmetic only if it matches nothing else. Otherwise that still floats to wherever it is read.
 static fr_status pin_nodes(fr_layout *layout) {
     fr_partitioner *shared = layout->shared;
     const fr_node_list *nodes = &layout->graph->nodes;
@@ -163,7 +164,8 @@ static int first_taker(fr_layout *layout, const fr_node *node, int from) {
     return FR_HOME_NONE;
 }
 
-// A backend gets control flow only as the first choice, and if no option could concern a node of the bodies.
+// Only the first device may take a control-flow node whole, and only if neither `placement` nor `exclude_ops` is set,
+// because those may name a node in its bodies.
 static int control_home(fr_layout *layout, const fr_node *node) {
     const fr_partitioner *shared = layout->shared;
     if (shared->set->placements.count || shared->settings->exclude_ops.count) return FR_HOME_RUNTIME;
@@ -268,7 +270,7 @@ fr_status fr_layout_give_back(fr_layout *layout, int device, bool *changed) {
     const fr_graph *graph = layout->graph;
     *changed = false;
     if (fr_device_is_reference(target)) return NULL;
-    // A quick plan's boundaries cost less than anything that `reference` would do instead.
+    // By default a backend with quick plans keeps even the smallest segment, because that is faster than `reference`.
     if (!settings->min_segment_size && (settings->require_full || fr_device_has(target, FERRULE_BACKEND_QUICK_PLANS))) {
         return NULL;
     }

@@ -1,5 +1,9 @@
-// The partitioner's working state, which its stages share: assign.c gives nodes devices, group.c gathers them
-// into groups that form no cycle, and parts.c turns groups into segments.
+// The partitioner's working state, which its steps share: assign.c gives nodes devices, group.c gathers them into
+// groups that form no cycle, and parts.c turns groups into segments.
+//
+// A node's *home* is the device that it is assigned to. A node is *derived* if it depends only on constants and shapes,
+// as shape arithmetic does. Such a node may *float*: it then has no home, and is duplicated into each segment that
+// reads it. A node is *pinned* if the option `placement` names it.
 #ifndef FR_PARTITION_LAYOUT_H
 #define FR_PARTITION_LAYOUT_H
 
@@ -33,26 +37,26 @@ typedef struct fr_partitioner {
     bool *glob_matched;            // for each placement
     fr_map excluded_composites;    // by name, so that what they expand to is excluded too
     fr_node_list unsupported;      // by any device
-    FR_LIST(fr_refusal) shortfall; // from the first device, under `require_full`
+    FR_LIST(fr_refusal) shortfall; // what the first device refused, under `require_full`
     fr_status keep_failure;
 } fr_partitioner;
 
 typedef struct fr_node_layout {
-    uint32_t asked, supported; // a bit for each device
+    uint32_t asked, supported; // a bit for each device: it has been asked about the node, and it takes the node
     uint32_t wanted_by;        // the devices whose segments read its outputs, or would repeat it
     uint8_t home;
     uint8_t pin;           // where `placement` puts it, or FR_HOME_NONE
-    uint8_t first_allowed; // earlier devices gave it back, as part of a small segment
+    uint8_t first_allowed; // the devices before this one gave it back, because its segment was too small
     bool is_derived, may_float, is_excluded;
     int group; // -1 for a floating node
 } fr_node_layout;
 
 typedef struct fr_group {
     int home;
-    size_t begin, end; // its turn in the schedule
+    size_t begin, end; // the range of its nodes in the schedule
 } fr_group;
 
-// One graph's.
+// The state for one graph: the model's own, or a body.
 typedef struct fr_layout {
     fr_arena arena;
     fr_partitioner *shared;
@@ -65,7 +69,8 @@ typedef struct fr_layout {
 
 // The device's index, which it gets now if it has none.
 fr_status fr_partitioner_add_device(fr_partitioner *partitioner, const ferrule_device *device, int *index);
-// The stand-in serves itself, the devices that are preferred to it, and those that only `placement` names.
+// Whether the stand-in may run this device's segments while they compile. It may for its own segments, for the devices
+// that are preferred to it, and for those that only `placement` names.
 bool fr_partitioner_has_stand_in(const fr_partitioner *partitioner, int device);
 // An fr_keep_fn, whose context is the partitioner.
 fr_keeping fr_partitioner_keeps(const fr_node *node, void *partitioner);
@@ -76,9 +81,10 @@ fr_status fr_layout_survey(fr_layout *layout, int inherited_pin);
 fr_status fr_layout_assign(fr_layout *layout);
 // Makes the groups, in an order in which they can run.
 fr_status fr_layout_group(fr_layout *layout);
-// Has the nodes of this device's small groups look further when they are next assigned.
+// Marks the nodes of this device's groups that are too small, so that fr_layout_assign gives them to later devices.
 fr_status fr_layout_give_back(fr_layout *layout, int device, bool *changed);
 fr_status fr_layout_make_parts(fr_layout *layout, fr_partition *partition);
+// Records why each device that was preferred to a node's home did not get the node.
 fr_status fr_layout_explain(fr_layout *layout, fr_partition *partition);
 
 bool fr_layout_supports(fr_layout *layout, const fr_node *node, int device);

@@ -1,4 +1,4 @@
-// The partitioner's stages in order, for a graph and its bodies, and the errors that concern a whole model.
+// The partitioner's steps in order, for a graph and its bodies, and the errors that concern a whole model.
 #include "partition/partition.h"
 
 #include <string.h>

@@ -8,10 +8,10 @@
 typedef struct builder {
     fr_layout *layout;
     fr_partition *partition;
-    int stamp;                // of the part being made
+    int stamp;                // numbers the part that is being made, so that the arrays below need no clearing
     int *node_in;             // by node id, the stamp of the last part that had it
-    int *edge_in, *edge_seen; // by edge id: that of the last part that touches it anyway, and that dealt with it
-    bool *hosted;             // by node id: it floats, but its input's segment computes it for later ones
+    int *edge_in, *edge_seen; // by edge id: the stamps of the last part whose own nodes use it, and that obtained it
+    bool *hosted;             // by node id: it floats, but the segment that makes its input computes it for later ones
     bool *crosses;            // by edge id: a later part reads it
     fr_edge **copies;
 } builder;

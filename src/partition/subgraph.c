@@ -140,7 +140,7 @@ fr_status fr_subgraph_demands(const fr_graph *graph, const bool *derived, bool *
     if (ferrule_status_code(failure) == FERRULE_OUT_OF_MEMORY) {
         status = failure;
     } else {
-        // What cannot be expanded can still run on the backend that takes it whole.
+        // A failed expansion is no error here, because the backend that keeps the node whole can still run it.
         status = find_demands(failure ? graph : expanded, derived, keyed, demands);
         ferrule_status_free(failure);
     }

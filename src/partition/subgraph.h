@@ -5,7 +5,7 @@
 #include "backend/device.h"
 
 // A tidy graph of `nodes`, whose edges are constants, among `inputs`, or made by the nodes. It shares names and
-// attributes with the whole. `copies` has a NULL for each edge of the whole, and is left so.
+// attributes with the whole. `copies` is scratch space with a NULL for each edge of the whole, and is restored.
 fr_status fr_subgraph_extract(const fr_graph *whole, const fr_node_list *nodes, const fr_edge_list *inputs,
                               const fr_edge_list *outputs, fr_edge **copies, fr_graph **subgraph);
 

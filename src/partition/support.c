@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "backend/converter.h"
+#include "ops/op.h"
 #include "partition/subgraph.h"
-#include "passes/steps.h"
 
 bool fr_node_is_control(const fr_node *node) {
     return node->op && (node->op->flags & FR_OP_CONTROL);

@@ -4,11 +4,11 @@
 // rules stay right when a later pass changes its types or makes one of its inputs constant.
 #include <string.h>
 
-#include "passes/trial.h"
+#include "passes/probe.h"
 
 typedef struct expanded_node {
     fr_graph *graph; // its inputs and outputs are those of the node that are not left out, in order
-    fr_trial trial;
+    fr_probe probe;
     double flops;
 } expanded_node;
 
@@ -25,7 +25,7 @@ static fr_status copy_ports(fr_graph *graph, fr_edge *const *edges, int count, f
 }
 
 // `work` starts zeroed, and is to be released even if this fails.
-static fr_status expand_alone(const fr_node *node, fr_trial_purpose purpose, expanded_node *work) {
+static fr_status expand_alone(const fr_node *node, fr_probe_purpose purpose, expanded_node *work) {
     fr_graph *graph = work->graph = fr_graph_create(node->name, *node->domain ? FR_BASE_OPSET : node->opset);
     fr_node *copy = graph ? fr_graph_add_node(graph, node) : NULL;
     FR_NEED(copy);
@@ -33,39 +33,39 @@ static fr_status expand_alone(const fr_node *node, fr_trial_purpose purpose, exp
     FR_TRY(copy_ports(graph, node->outputs, node->output_count, copy->outputs, &graph->outputs));
     FR_TRY(fr_graph_tidy(graph));
     FR_TRY(fr_expand_composites(graph, NULL, NULL, &(bool){false}));
-    return fr_trial_start(&work->trial, graph, purpose);
+    return fr_probe_start(&work->probe, graph, purpose);
 }
 
 static void release(expanded_node *work) {
-    fr_trial_free(&work->trial);
+    fr_probe_free(&work->probe);
     fr_graph_free(work->graph);
 }
 
 // ---- The rules ----
 
-static fr_status walk(const fr_call *call, fr_trial_purpose purpose, expanded_node *work) {
+static fr_status walk(const fr_call *call, fr_probe_purpose purpose, expanded_node *work) {
     const fr_node *node = call->node;
     FR_TRY(expand_alone(node, purpose, work));
     fr_edge *const *input = work->graph->inputs.items;
     for (int i = 0; i < node->input_count; i++) {
-        if (node->inputs[i]) work->trial.tensors[(*input++)->id] = call->in[i];
+        if (node->inputs[i]) work->probe.tensors[(*input++)->id] = call->in[i];
     }
     for (size_t i = 0; i < work->graph->nodes.count; i++) {
         double flops;
-        FR_TRY(fr_trial_must_step(&work->trial, work->graph->nodes.items[i], &flops));
+        FR_TRY(fr_probe_must_step(&work->probe, work->graph->nodes.items[i], &flops));
         work->flops += flops;
     }
     return NULL;
 }
 
-// Copies out the results' shapes, or for FR_TRIAL_EVALUATE their elements.
-static fr_status find_results(fr_call *call, fr_trial_purpose purpose) {
+// Copies out the results' shapes, or for FR_PROBE_EVALUATE their elements.
+static fr_status find_results(fr_call *call, fr_probe_purpose purpose) {
     expanded_node work = {0};
     fr_status status = walk(call, purpose, &work);
     for (int i = 0, present = 0; !status && i < call->node->output_count; i++) {
         if (!call->node->outputs[i]) continue;
-        const fr_tensor *result = work.trial.tensors[work.graph->outputs.items[present++]->id];
-        if (purpose != FR_TRIAL_EVALUATE) {
+        const fr_tensor *result = work.probe.tensors[work.graph->outputs.items[present++]->id];
+        if (purpose != FR_PROBE_EVALUATE) {
             call->out[i].shape = result->shape;
         } else if (fr_tensor_bytes(result)) {
             memcpy(call->out[i].data, result->data, fr_tensor_bytes(result));
@@ -76,17 +76,17 @@ static fr_status find_results(fr_call *call, fr_trial_purpose purpose) {
 }
 
 static fr_status expansion_shapes(fr_call *call) {
-    return find_results(call, FR_TRIAL_SPECIALISE);
+    return find_results(call, FR_PROBE_SPECIALISE);
 }
 
 static fr_status expansion_evaluate(fr_call *call) {
-    return find_results(call, FR_TRIAL_EVALUATE);
+    return find_results(call, FR_PROBE_EVALUATE);
 }
 
 // The shape rule has passed, so only a lack of memory can fail here, and a cost is only an estimate.
 static double expansion_flops(const fr_call *call) {
     expanded_node work = {0};
-    ferrule_status_free(walk(call, FR_TRIAL_SPECIALISE, &work));
+    ferrule_status_free(walk(call, FR_PROBE_SPECIALISE, &work));
     release(&work);
     return work.flops;
 }
@@ -111,7 +111,7 @@ static fr_status give_descriptor(fr_node *node, const expanded_node *work, fr_ar
     op.flops = expansion_flops;
     fr_edge *const *input = work->graph->inputs.items;
     for (int i = 0; i < node->input_count; i++) {
-        if (!node->inputs[i] || !work->trial.decides_shape[(*input++)->id]) continue;
+        if (!node->inputs[i] || !work->probe.decides_shape[(*input++)->id]) continue;
         if (i >= FR_MAX_SHAPE_INPUTS) return NULL;
         op.shape_inputs |= UINT32_C(1) << i;
     }
@@ -127,7 +127,7 @@ fr_status fr_derive_rules(fr_node *node, fr_arena *arena) {
         if (fr_body_at(node, i)) return NULL; // the scratch graph would share the body with other threads
     }
     expanded_node work = {0};
-    fr_status status = expand_alone(node, FR_TRIAL_SPECIALISE, &work);
+    fr_status status = expand_alone(node, FR_PROBE_SPECIALISE, &work);
     if (!status && is_static_expansion(work.graph)) status = give_descriptor(node, &work, arena);
     release(&work);
     return fr_unless_fatal(status);

@@ -1,9 +1,9 @@
-// Hints of shapes and costs, from two trials side by side: one at the nominal sizes, and one at larger sizes. What
-// differs between them is dynamic. Where a rule fails or is missing, both go on from a guess.
+// Estimates shapes and costs by running two probes side by side, one at the nominal sizes and one at larger sizes. A
+// size that differs between them is dynamic. Where a shape rule fails or is missing, both continue from a guess.
 #include "ops/rules.h"
-#include "passes/trial.h"
+#include "passes/probe.h"
 
-enum { NOMINAL, LARGER, TRIALS };
+enum { NOMINAL, LARGER, PROBES };
 
 // The nominal sizes of dynamic axes.
 #define NOMINAL_BATCH 1
@@ -20,8 +20,8 @@ static int64_t nominal_size(const fr_edge *edge, int axis, bool is_input) {
     return edge->shape.rank == 4 ? NOMINAL_IMAGE_SIDE : NOMINAL_LENGTH;
 }
 
-// Has both trials go on as if the edge's hint were right. `given` may be NULL, or the shape to take as nominal.
-static fr_status assume(fr_trial *trials, const fr_edge *edge, const fr_shape *given, bool is_input) {
+// Lets both probes continue as if the edge's hint were right. `given` may be NULL, or the shape to take as nominal.
+static fr_status assume(fr_probe *probes, const fr_edge *edge, const fr_shape *given, bool is_input) {
     const fr_shape *hint = &edge->shape;
     if (given && !fr_shape_is_known(given)) given = NULL;
     if (edge->type.kind != FERRULE_TENSOR || (!given && hint->rank == FR_UNKNOWN)) return NULL;
@@ -34,10 +34,10 @@ static fr_status assume(fr_trial *trials, const fr_edge *edge, const fr_shape *g
     }
     fr_status too_large = fr_shape_check(&larger.shape);
     if (too_large) return fr_unless_fatal(too_large);
-    for (int which = 0; which < TRIALS; which++) {
-        const fr_tensor **tensor = &trials[which].tensors[edge->id];
+    for (int which = 0; which < PROBES; which++) {
+        const fr_tensor **tensor = &probes[which].tensors[edge->id];
         if (!*tensor)
-            FR_NEED(*tensor = fr_arena_copy(&trials[which].arena, which ? &larger : &nominal, 1, sizeof nominal));
+            FR_NEED(*tensor = fr_arena_copy(&probes[which].arena, which ? &larger : &nominal, 1, sizeof nominal));
     }
     return NULL;
 }
@@ -53,7 +53,8 @@ static fr_shape in_common(const fr_shape *a, const fr_shape *b) {
 
 // ---- Guesses ----
 
-// Nominal sizes need not fit each other (a mask that is as long as two other inputs together), but real ones will.
+// Broadcasts the hints. The shape rule may have failed only because nominal sizes do not fit each other, as when a mask
+// must be as long as two other inputs together.
 static fr_shape guess_broadcast(const fr_node *node) {
     fr_shape shape = {0};
     for (int i = 0; i < node->input_count; i++) {
@@ -79,11 +80,11 @@ static fr_shape guess_output(const fr_node *node) {
 }
 
 // A multiplication and an addition for each element of each input, which at least tells heavy nodes from light ones.
-static double guess_flops(const fr_trial *trial, const fr_node *node) {
+static double guess_flops(const fr_probe *probe, const fr_node *node) {
     if (node->op && node->op->flags & (FR_OP_RESHAPE | FR_OP_SHAPE_ONLY | FR_OP_CONTROL)) return 0;
     double flops = 0;
     for (int i = 0; i < node->input_count; i++) {
-        const fr_tensor *tensor = node->inputs[i] ? trial->tensors[node->inputs[i]->id] : NULL;
+        const fr_tensor *tensor = node->inputs[i] ? probe->tensors[node->inputs[i]->id] : NULL;
         if (tensor) flops += 2 * (double)fr_shape_count(&tensor->shape);
     }
     return flops;
@@ -91,7 +92,7 @@ static double guess_flops(const fr_trial *trial, const fr_node *node) {
 
 // ---- Bodies ----
 
-static fr_status estimate_body(const fr_trial *trial, const fr_node *node, fr_graph *body) {
+static fr_status estimate_body(const fr_probe *probe, const fr_node *node, fr_graph *body) {
     fr_shape *shapes = fr_alloc(body->inputs.count, sizeof *shapes);
     FR_NEED(shapes);
     size_t first_capture = body->inputs.count - (size_t)node->capture_count;
@@ -106,7 +107,7 @@ static fr_status estimate_body(const fr_trial *trial, const fr_node *node, fr_gr
             outer = i >= 2 ? node->inputs[i] : NULL;
             if (inner->shape.rank == FR_UNKNOWN) inner->shape = fr_any_sizes(outer ? outer->shape.rank : 0);
         }
-        shapes[i] = outer && trial->tensors[outer->id] ? trial->tensors[outer->id]->shape : unknown_shape;
+        shapes[i] = outer && probe->tensors[outer->id] ? probe->tensors[outer->id]->shape : unknown_shape;
     }
     fr_status status = fr_estimate_shapes(body, shapes);
     fr_free(shapes);
@@ -128,9 +129,9 @@ static fr_shape guess_from_bodies(const fr_node *node, int output) {
 
 // ---- The walk ----
 
-static fr_status settle_output(fr_trial *trials, const fr_node *node, int output) {
+static fr_status settle_output(fr_probe *probes, const fr_node *node, int output) {
     fr_edge *edge = node->outputs[output];
-    const fr_tensor *nominal = trials[NOMINAL].tensors[edge->id], *larger = trials[LARGER].tensors[edge->id];
+    const fr_tensor *nominal = probes[NOMINAL].tensors[edge->id], *larger = probes[LARGER].tensors[edge->id];
     if (nominal && larger) {
         edge->shape = in_common(&nominal->shape, &larger->shape);
         return NULL;
@@ -140,37 +141,37 @@ static fr_status settle_output(fr_trial *trials, const fr_node *node, int output
             node->op && node->op->flags & FR_OP_CONTROL ? guess_from_bodies(node, output) : guess_output(node);
     }
     if (nominal && edge->shape.rank != nominal->shape.rank) edge->shape = fr_any_sizes(nominal->shape.rank);
-    return assume(trials, edge, nominal ? &nominal->shape : NULL, false);
+    return assume(probes, edge, nominal ? &nominal->shape : NULL, false);
 }
 
-static fr_status estimate_node(fr_trial *trials, fr_node *node) {
-    double flops[TRIALS] = {guess_flops(&trials[NOMINAL], node)};
-    for (int which = 0; which < TRIALS; which++) {
-        if (fr_trial_can_step(&trials[which], node))
-            FR_TRY(fr_unless_fatal(fr_trial_step(&trials[which], node, &flops[which])));
+static fr_status estimate_node(fr_probe *probes, fr_node *node) {
+    double flops[PROBES] = {guess_flops(&probes[NOMINAL], node)};
+    for (int which = 0; which < PROBES; which++) {
+        if (fr_probe_can_step(&probes[which], node))
+            FR_TRY(fr_unless_fatal(fr_probe_step(&probes[which], node, &flops[which])));
     }
     node->flops = flops[NOMINAL];
     for (int i = 0; i < node->attribute_count; i++) {
-        if (fr_body_at(node, i)) FR_TRY(estimate_body(&trials[NOMINAL], node, fr_body_at(node, i)));
+        if (fr_body_at(node, i)) FR_TRY(estimate_body(&probes[NOMINAL], node, fr_body_at(node, i)));
     }
     for (int i = 0; i < node->output_count; i++) {
-        if (node->outputs[i]) FR_TRY(settle_output(trials, node, i));
+        if (node->outputs[i]) FR_TRY(settle_output(probes, node, i));
     }
     return NULL;
 }
 
-static fr_status estimate(fr_trial *trials, fr_graph *graph, const fr_shape *input_shapes) {
-    for (int which = 0; which < TRIALS; which++) FR_TRY(fr_trial_start(&trials[which], graph, FR_TRIAL_ESTIMATE));
+static fr_status estimate(fr_probe *probes, fr_graph *graph, const fr_shape *input_shapes) {
+    for (int which = 0; which < PROBES; which++) FR_TRY(fr_probe_start(&probes[which], graph, FR_PROBE_ESTIMATE));
     for (size_t i = 0; i < graph->inputs.count; i++) {
-        FR_TRY(assume(trials, graph->inputs.items[i], input_shapes ? &input_shapes[i] : NULL, true));
+        FR_TRY(assume(probes, graph->inputs.items[i], input_shapes ? &input_shapes[i] : NULL, true));
     }
-    for (size_t i = 0; i < graph->nodes.count; i++) FR_TRY(estimate_node(trials, graph->nodes.items[i]));
+    for (size_t i = 0; i < graph->nodes.count; i++) FR_TRY(estimate_node(probes, graph->nodes.items[i]));
     return NULL;
 }
 
 fr_status fr_estimate_shapes(fr_graph *graph, const fr_shape *input_shapes) {
-    fr_trial trials[TRIALS] = {0};
-    fr_status status = estimate(trials, graph, input_shapes);
-    for (int which = 0; which < TRIALS; which++) fr_trial_free(&trials[which]);
+    fr_probe probes[PROBES] = {0};
+    fr_status status = estimate(probes, graph, input_shapes);
+    for (int which = 0; which < PROBES; which++) fr_probe_free(&probes[which]);
     return status;
 }

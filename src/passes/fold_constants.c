@@ -3,10 +3,11 @@
 #include "passes/folded_weight.h"
 #include "passes/steps.h"
 
-// A result may have this many elements, or GROWTH times as many as the weights that it comes from.
+// A node is folded only if its results have at most this many elements, or GROWTH times as many as its source weights.
 #define FREE_ELEMENTS 65536
 #define GROWTH 4
-// Folding uses plain loops, so long sums are left to a backend.
+// Folding evaluates with plain loops, so a node that costs more than this, such as a large matmul, is left to a
+// backend.
 #define FREE_FLOPS 1e8
 #define FLOPS_PER_ELEMENT 64
 // Reading a folded weight evaluates at most this many nodes.

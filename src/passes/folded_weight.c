@@ -3,7 +3,7 @@
 #include "base/float_mode.h"
 #include "base/numbers.h"
 
-// An element-wise recipe is read through buffers of this many elements.
+// A weight that is folded from an element-wise node is computed in chunks of this many elements.
 #define CHUNK_ELEMENTS 16384
 
 typedef struct recipe {
@@ -140,7 +140,7 @@ fr_fold_cost fr_fold_cost_of(const fr_node *node) {
     return cost;
 }
 
-// Copies that later rewrites of the graph cannot change.
+// The weight keeps its own copies of the edges, so that later rewrites of the graph cannot change it.
 static bool detach_edges(fr_arena *arena, fr_edge ***edges, int count) {
     *edges = fr_arena_copy(arena, *edges, (size_t)count, sizeof **edges);
     for (int i = 0; *edges && i < count; i++) {

@@ -4,7 +4,7 @@
 
 #include "passes/passes.h"
 
-// What it takes to get all of a node's inputs. Results are not kept, so what is shared counts each time.
+// The cost of computing all of a node's inputs. Folded weights are not cached, so one that is used twice counts twice.
 typedef struct fr_fold_cost {
     int64_t steps;    // nodes that are evaluated
     int64_t elements; // of the weights that it all starts from; at most FR_MAX_ELEMENTS

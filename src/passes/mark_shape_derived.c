@@ -1,4 +1,4 @@
-// Finding the values that a signature fixes.
+// Finding the values that depend only on constants and shapes, and so are known once the signature is.
 #include "passes/passes.h"
 
 static bool is_derived(const fr_node *node, const bool *derived) {

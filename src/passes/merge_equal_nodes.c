@@ -1,8 +1,8 @@
-// Computing only once what several nodes compute alike.
+// Common subexpression elimination: nodes with the same operator, attributes and inputs become one.
 #include "base/map.h"
 #include "passes/steps.h"
 
-// Unknown operators and bodies might be random.
+// An unknown operator, or a node with a body, is never merged, because it might draw random numbers.
 static bool is_repeatable(const fr_node *node) {
     if (!node->op || node->op->flags & (FR_OP_RANDOM | FR_OP_CONTROL)) return false;
     for (int i = 0; i < node->attribute_count; i++) {

@@ -1,4 +1,4 @@
-// Leaving bodies to capture only the values that they read and that are not constant.
+// Pruning the values that bodies capture. A constant moves into the body, and a value that no body reads is dropped.
 #include "passes/steps.h"
 
 static bool is_read(const fr_node *node, int capture) {

@@ -1,10 +1,10 @@
-// Copying a graph for one signature. A trial finds every shape first, so only what is left to compute is copied.
-#include "passes/trial.h"
+// Copying a graph for one signature. A probe finds every shape first, so only what is left to compute is copied.
+#include "passes/probe.h"
 
 typedef struct specialiser {
     const fr_graph *graph;
     fr_graph *copy;
-    fr_trial trial;
+    fr_probe probe;
     double *flops;    // by node id
     bool *stays;      // by node id
     bool *is_needed;  // by edge id
@@ -15,10 +15,10 @@ static fr_status find_shapes(specialiser *state, const fr_tensor *inputs) {
     const fr_graph *graph = state->graph;
     for (size_t i = 0; i < graph->inputs.count; i++) {
         FR_TRY(fr_shape_check(&inputs[i].shape));
-        state->trial.tensors[graph->inputs.items[i]->id] = &inputs[i];
+        state->probe.tensors[graph->inputs.items[i]->id] = &inputs[i];
     }
     for (size_t i = 0; i < graph->nodes.count; i++)
-        FR_TRY(fr_trial_must_step(&state->trial, graph->nodes.items[i], &state->flops[i]));
+        FR_TRY(fr_probe_must_step(&state->probe, graph->nodes.items[i], &state->flops[i]));
     return NULL;
 }
 
@@ -31,7 +31,7 @@ static bool choose_nodes(specialiser *state) {
         const fr_node *node = graph->nodes.items[index];
         for (int i = 0; i < node->output_count; i++) {
             const fr_edge *output = node->outputs[i];
-            state->stays[index] |= output && state->is_needed[output->id] && !state->trial.tensors[output->id]->data;
+            state->stays[index] |= output && state->is_needed[output->id] && !state->probe.tensors[output->id]->data;
         }
         if (!state->stays[index]) continue;
         for (int i = 0; i < node->input_count; i++) {
@@ -51,7 +51,7 @@ static bool choose_nodes(specialiser *state) {
     return copy->nodes.items && copy->edges.items;
 }
 
-// With no key, which would cost a hash. NULL if there is no memory.
+// Makes a weight of the tensor, and leaves out its key to save hashing it. NULL if there is no memory.
 static const fr_weight *keep_elements(fr_arena *arena, const fr_tensor *tensor) {
     if (tensor->dtype == FERRULE_STRING) return fr_weight_create(arena, tensor);
     fr_weight weight = {.tensor = *tensor};
@@ -62,16 +62,16 @@ static const fr_weight *keep_elements(fr_arena *arena, const fr_tensor *tensor) 
 static fr_edge *copy_variable(specialiser *state, const fr_edge *edge) {
     fr_edge *copy = fr_graph_add_edge(state->copy, edge->name);
     if (!copy) return NULL;
-    copy->type.dtype = state->trial.tensors[edge->id]->dtype;
-    copy->shape = state->trial.tensors[edge->id]->shape;
+    copy->type.dtype = state->probe.tensors[edge->id]->dtype;
+    copy->shape = state->probe.tensors[edge->id]->shape;
     return copy;
 }
 
-// The edge of the copy to read for `edge`. Any that has none yet is a constant.
+// The copy's edge for `edge`. Producers are copied before their readers, so an edge with no copy yet is a constant.
 static fr_edge *copy_to_read(specialiser *state, const fr_edge *edge) {
     if (state->copies[edge->id]) return state->copies[edge->id];
     const fr_weight *weight =
-        edge->weight ? edge->weight : keep_elements(&state->copy->arena, state->trial.tensors[edge->id]);
+        edge->weight ? edge->weight : keep_elements(&state->copy->arena, state->probe.tensors[edge->id]);
     return state->copies[edge->id] = fr_graph_add_constant(state->copy, edge->name, weight);
 }
 
@@ -92,8 +92,8 @@ static fr_status copy_node(specialiser *state, const fr_node *node, double flops
 static fr_status specialise(specialiser *state, const fr_tensor *inputs) {
     const fr_graph *graph = state->graph;
     fr_graph *copy = state->copy;
-    FR_TRY(fr_trial_start(&state->trial, graph, FR_TRIAL_SPECIALISE));
-    fr_arena *scratch = &state->trial.arena;
+    FR_TRY(fr_probe_start(&state->probe, graph, FR_PROBE_SPECIALISE));
+    fr_arena *scratch = &state->probe.arena;
     FR_NEED(state->flops = fr_arena_alloc(scratch, graph->nodes.count, sizeof *state->flops));
     FR_NEED(state->stays = fr_arena_alloc(scratch, graph->nodes.count, sizeof *state->stays));
     FR_NEED(state->is_needed = fr_arena_alloc(scratch, graph->edges.count, sizeof *state->is_needed));
@@ -120,7 +120,7 @@ fr_status fr_specialise(const fr_graph *graph, const fr_tensor *inputs, fr_graph
     specialiser state = {graph, *specialised = fr_graph_create(graph->name, graph->opset)};
     FR_NEED(state.copy);
     fr_status status = specialise(&state, inputs);
-    fr_trial_free(&state.trial);
+    fr_probe_free(&state.probe);
     if (status) {
         fr_graph_free(state.copy);
         *specialised = NULL;

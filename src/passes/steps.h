@@ -25,13 +25,6 @@ fr_status fr_inline_branches(fr_graph *graph, bool *changed);
 fr_status fr_prune_captures(fr_graph *graph);
 fr_status fr_merge_equal_nodes(fr_graph *graph);
 
-static inline bool fr_input_types_are_known(const fr_node *node) {
-    for (int i = 0; i < node->input_count; i++) {
-        if (node->inputs[i] && !fr_type_is_known(&node->inputs[i]->type)) return false;
-    }
-    return true;
-}
-
 // The attribute's graph, or NULL if it is of another kind.
 static inline fr_graph *fr_body_at(const fr_node *node, int attribute) {
     return node->attributes[attribute].kind == FR_ATTRIBUTE_GRAPH ? node->attributes[attribute].graph : NULL;

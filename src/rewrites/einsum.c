@@ -6,7 +6,7 @@
 #include "rewrites/patterns.h"
 
 #define MOST_OPERANDS 8
-// Letters, with one '.' for an ellipsis.
+// The labels of an operand's axes: letters, with one '.' for an ellipsis.
 #define TERM_SIZE (4 * FR_MAX_RANK + 2)
 
 typedef struct term {

@@ -1,4 +1,4 @@
-"""An old version's meaning is chosen at load. Every backend and analysis must follow it, and lose no fast path by it."""
+"""An old version's meaning is chosen at load. Backends and analyses must follow it, and keep their fast paths."""
 
 import numpy as np
 import pytest

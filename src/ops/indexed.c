@@ -292,10 +292,10 @@ static fr_status tensor_scatter_evaluate(fr_call *call) {
 
 FR_OPERATOR(Gather, 1, GATHER_OP(gather_shapes, gather_evaluate), .flags = FR_OP_MOVES_DATA, .rows = fr_rows_gather,
             FR_ATTRIBUTES({"axis", ATTR_INT}), FR_HISTORY({11, FR_EXTENDED}));
-FR_OPERATOR(GatherElements, 11, GATHER_OP(elements_shapes, elements_evaluate), .rows = fr_rows_gather_elements,
-            FR_ATTRIBUTES({"axis", ATTR_INT}));
-FR_OPERATOR(GatherND, 11, GATHER_OP(slices_shapes, slices_evaluate), .rows = fr_rows_gather_nd,
-            FR_ATTRIBUTES({"batch_dims", ATTR_INT, .since = 12}));
+FR_OPERATOR(GatherElements, 11, GATHER_OP(elements_shapes, elements_evaluate), .flags = FR_OP_MOVES_DATA,
+            .rows = fr_rows_gather_elements, FR_ATTRIBUTES({"axis", ATTR_INT}));
+FR_OPERATOR(GatherND, 11, GATHER_OP(slices_shapes, slices_evaluate), .flags = FR_OP_MOVES_DATA,
+            .rows = fr_rows_gather_nd, FR_ATTRIBUTES({"batch_dims", ATTR_INT, .since = 12}));
 FR_OPERATOR(Scatter, 9, SCATTER_OP(elements_shapes, elements_evaluate), FR_ATTRIBUTES({"axis", ATTR_INT}),
             FR_HISTORY({11, FR_REDEFINED}));
 FR_OPERATOR(ScatterElements, 11, SCATTER_OP(elements_shapes, elements_evaluate),

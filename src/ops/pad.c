@@ -194,4 +194,5 @@ FR_OPERATOR(CenterCropPad, 18, FR_INPUTS(2, 2), .shape_inputs = FR_INPUT(1), .va
             .types = fr_types_data_and_indices, .shapes = shapes, .evaluate = evaluate,
             FR_ATTRIBUTES({"axes", ATTR_INTS}));
 FR_OPERATOR(Tile, 6, FR_INPUTS(2, 2), .shape_inputs = FR_INPUT(1), .variant = TILE, .types = fr_types_data_and_indices,
-            .shapes = shapes, .evaluate = evaluate, .rows = fr_rows_repeat, .guess_shape = fr_guess_same_rank);
+            .shapes = shapes, .evaluate = evaluate, .flags = FR_OP_MOVES_DATA, .rows = fr_rows_repeat,
+            .guess_shape = fr_guess_same_rank);

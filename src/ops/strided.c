@@ -196,10 +196,12 @@ FR_OPERATOR(Slice, 1, FR_INPUTS(1, 5), .shape_inputs = FR_INPUT(1) | FR_INPUT(2)
 FR_OPERATOR(Transpose, 1, FR_INPUTS(1, 1), .shapes = transpose_shapes, .evaluate = transpose_evaluate,
             .flags = FR_OP_MOVES_DATA, .rows = fr_rows_transpose, FR_ATTRIBUTES({"perm", ATTR_INTS}));
 FR_OPERATOR(DepthToSpace, 1, FR_INPUTS(1, 1), .variant = TO_SPACE, .types = block_move_types,
-            .shapes = block_move_shapes, .evaluate = block_move_evaluate, .mixed_axes = fr_mixes_image_axes,
+            .shapes = block_move_shapes, .evaluate = block_move_evaluate, .flags = FR_OP_MOVES_DATA,
+            .mixed_axes = fr_mixes_image_axes,
             FR_ATTRIBUTES({"blocksize", ATTR_INT}, {"mode", ATTR_STRING, .since = 11}));
 FR_OPERATOR(SpaceToDepth, 1, FR_INPUTS(1, 1), .variant = TO_DEPTH, .types = block_move_types,
-            .shapes = block_move_shapes, .evaluate = block_move_evaluate, .mixed_axes = fr_mixes_image_axes,
+            .shapes = block_move_shapes, .evaluate = block_move_evaluate, .flags = FR_OP_MOVES_DATA,
+            .mixed_axes = fr_mixes_image_axes,
             FR_ATTRIBUTES({"blocksize", ATTR_INT}, {"mode", ATTR_STRING, .since = 28}));
 FR_OPERATOR(Expand, 8, FR_INPUTS(2, 2), .shape_inputs = FR_INPUT(1), .types = fr_types_data_and_indices,
             .shapes = expand_shapes, .evaluate = expand_evaluate, .flags = FR_OP_MOVES_DATA, .rows = fr_rows_repeat,

@@ -29,20 +29,10 @@ static fr_edge *widened(fr_builder *builder, widening *state, fr_edge *narrow) {
     return wide;
 }
 
-static bool is_one_of(const fr_node *node, const fr_opcode *names) {
-    for (; *names; names++)
-        if (fr_node_is(node, *names)) return true;
-    return false;
-}
-
+// A node that computes nothing is widened only if its input is in float32 already.
 static bool needs_widening(const widening *state, const fr_node *node) {
-    // The first have results that depend on the type itself. The others only move data, in any type.
-    static const fr_opcode typed[] = {OP_BitCast, OP_CastLike, OP_DequantizeLinear, OP_QuantizeLinear,
-                                      OP_EyeLike, OP_Range,    OP_UNKNOWN};
-    static const fr_opcode moving[] = {OP_Cast,  OP_Concat, OP_Expand,    OP_Gather,
-                                       OP_Slice, OP_Split,  OP_Transpose, OP_UNKNOWN};
-    if (!fr_node_is_static(node) || node->op->flags & FR_OP_RANDOM || is_one_of(node, typed)) return false;
-    bool moves = node->op->flags & (FR_OP_RESHAPE | FR_OP_SHAPE_ONLY) || is_one_of(node, moving);
+    if (!fr_node_is_static(node) || node->op->flags & (FR_OP_RANDOM | FR_OP_EXACT_TYPES)) return false;
+    bool moves = node->op->flags & (FR_OP_RESHAPE | FR_OP_SHAPE_ONLY | FR_OP_MOVES_DATA) || fr_node_is(node, OP_Cast);
     for (int i = 0; i < node->input_count; i++)
         if (is_float16(node->inputs[i]) && (!moves || fr_map_get(&state->computed, key_of(node->inputs[i]))))
             return true;

@@ -114,7 +114,7 @@ static bool scales_channels(const fr_node *dequantise, int axis) {
 }
 
 static bool is_plain_gemm(const fr_node *node) {
-    return fr_node_is(node, OP_Gemm) && node->opset >= 7 && !ferrule_node_int(node, "transA", 0) &&
+    return fr_node_is(node, OP_Gemm) && !ferrule_node_int(node, "transA", 0) &&
            ferrule_node_float(node, "alpha", 1) == 1 && ferrule_node_float(node, "beta", 1) == 1;
 }
 

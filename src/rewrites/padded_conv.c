@@ -12,7 +12,7 @@ static bool read_zero_padding(const fr_node *pad, int64_t amounts[2 * FR_MAX_RAN
     int rank = 0;
     if (strcmp(ferrule_node_string(pad, "mode", "constant"), "constant") != 0 || fr_node_input(pad, 3)) return false;
     if ((fr_node_input(pad, 2) && !fr_match_scalar(pad->inputs[2], &value, &rank)) || value != 0) return false;
-    const int64_t *listed = pad->opset < 11 ? ferrule_node_ints(pad, "pads", count) : NULL;
+    const int64_t *listed = ferrule_node_ints(pad, "pads", count);
     const fr_tensor *given = listed ? NULL : fr_edge_tensor(fr_node_input(pad, 1));
     if (given) *count = (size_t)fr_shape_count(&given->shape);
     if ((!listed && !given) || *count > 2 * FR_MAX_RANK || *count < 6 || *count % 2) return false;

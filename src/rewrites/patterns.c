@@ -1,10 +1,11 @@
 #include "rewrites/patterns.h"
 
 #include "base/numbers.h"
+#include "ops/parameters.h"
 
 const fr_node *fr_made_by(const fr_edge *edge, fr_opcode opcode) {
     const fr_node *node = edge ? edge->producer : NULL;
-    return fr_node_is(node, opcode) && node->op && node->opset >= 7 ? node : NULL;
+    return fr_node_is(node, opcode) && node->op && !fr_broadcasts_by_axis(node) ? node : NULL;
 }
 
 bool fr_match_scalar(const fr_edge *edge, double *value, int *rank) {

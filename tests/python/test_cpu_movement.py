@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from cpu_support import check, ints, laid_out, run_cpu
 from onnx import numpy_helper
-from support import CPU_ISAS, make_model, node, open_session, random
+from support import CPU_ISAS, make_model, node, open_session, random, run_onnxruntime, run_whole
 
 import ferrule
 
@@ -154,3 +154,22 @@ def test_top_k(largest):
             expected=[np.take_along_axis(x, order, axis), order],
             kinds=["top_k"],
         )
+
+
+@pytest.mark.parametrize(
+    ("op", "second", "attributes"),
+    [
+        ("Tile", [1, 2, 1, 3], {}),
+        ("GatherElements", [[[[1, 0], [0, 0]]]], {"axis": 3}),
+        ("GatherND", [[0, 3], [0, 1]], {}),
+        ("DepthToSpace", None, {"blocksize": 2}),
+        ("SpaceToDepth", None, {"blocksize": 2}),
+    ],
+)
+def test_float16_is_moved_as_it_is_and_widened_afterwards(op, second, attributes):
+    feed, weights = {"x": random(1, 4, 2, 2)}, {"second": np.array(second)} if second else {}
+    nodes = [node(op, ["x", *weights], "moved", **attributes), node("Neg", "moved", "y")]
+    narrow = {"x": feed["x"].astype(np.float16)}
+    (expected,) = run_onnxruntime(make_model(nodes, feed, "y", weights), feed)
+    (got,) = run_whole("cpu", make_model(nodes, narrow, "y", weights), narrow)
+    np.testing.assert_array_equal(got, expected.astype(np.float16), strict=True)

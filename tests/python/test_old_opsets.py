@@ -65,7 +65,7 @@ def test_a_batch_is_not_split_if_an_old_softmax_flattens_its_axis(opset, runs):
     assert session.stats()["runs"] == runs
 
 
-@pytest.mark.parametrize("opset", [7, 10])
+@pytest.mark.parametrize("opset", [2, 6, 10])
 def test_padding_joins_a_convolution_at_old_opsets(opset):
     nodes = [node("Pad", "x", "padded", pads=[0, 0, 1, 2, 0, 0, 2, 1], name="padding"), node("Conv", "padded w", "y")]
     feed, weights = {"x": random(1, 4, 6, 6)}, {"w": random(8, 4, 3, 3)}

@@ -1,5 +1,6 @@
 // Gathering a host's nodes into groups, with the algorithm that makes a session's segments (partition/group.c), and
 // finding the values that cross each group's boundary.
+#include <limits.h>
 #include <stdlib.h>
 
 #include "base/numbers.h"
@@ -48,25 +49,46 @@ fr_status fr_host_find_ports(ferrule_host_graph *graph, fr_host_selection *selec
 
 // ---- Groups ----
 
-// A floating node does not decide where groups end. Besides the repeatable nodes, one that derives a weight (such as a
-// DequantizeLinear) floats if only Ferrule reads it. It then joins its first reader, to which the weight is a constant.
-static int home_of(fr_node *node) {
-    fr_host_node *host = fr_host_node_of(node);
-    host->found.is_constant = !host->found.reason && !host->is_repeatable;
+static uint8_t home_of(const fr_node *node) {
+    if (fr_host_repeats(node)) return FR_HOME_FLOATING;
+    return fr_host_node_of(node)->found.reason ? FR_HOME_HOST : FR_HOME_FERRULE;
+}
+
+static bool follows_from_weights(const fr_node *node) {
     for (int i = 0; i < node->input_count; i++) {
-        const fr_node *writer = node->inputs[i]->producer;
-        host->found.is_constant &=
-            writer ? fr_host_node_of(writer)->found.is_constant : fr_host_value_of(node->inputs[i])->is_weight;
+        const fr_edge *input = node->inputs[i];
+        if (input->producer ? !fr_host_node_of(input->producer)->found.is_constant
+                            : !fr_host_value_of(input)->is_weight)
+            return false;
     }
-    bool floats = host->found.is_constant;
-    for (int i = 0; floats && i < node->output_count; i++) {
-        const fr_edge *output = node->outputs[i];
-        floats = !fr_host_value_of(output)->is_output;
-        for (int use = 0; use < output->use_count; use++) {
-            floats &= !fr_host_node_of(output->uses[use])->found.reason && !fr_host_repeats(output->uses[use]);
+    return home_of(node) == FR_HOME_FERRULE;
+}
+
+// The last of Ferrule's groups that is early enough for all the node's readers, or INT_MAX if it has none. The host's
+// groups and Ferrule's alternate, so the one before a group of the host's is Ferrule's.
+static int latest_group(const fr_layout *layout, const fr_node *node) {
+    int latest = INT_MAX;
+    for (int i = 0; i < node->output_count; i++) {
+        for (int use = 0; use < node->outputs[i]->use_count; use++) {
+            const fr_node_layout *reader = fr_layout_of(layout, node->outputs[i]->uses[use]);
+            latest = (int)fr_min(latest, reader->group - (reader->home == FR_HOME_HOST));
         }
     }
-    return host->found.reason ? FR_HOME_HOST : floats || host->is_repeatable ? FR_HOME_FLOATING : FR_HOME_FERRULE;
+    return latest;
+}
+
+// A node that derives a weight, such as a DequantizeLinear, moves as late as it can. It then joins its first reader, to
+// which the weight is a constant. A repeatable node is in no one group, and only passes its readers' limit on.
+static void delay_constants(fr_layout *layout) {
+    const fr_node_list *nodes = &layout->graph->nodes;
+    for (size_t i = 0; i < nodes->count; i++)
+        fr_host_node_of(nodes->items[i])->found.is_constant = follows_from_weights(nodes->items[i]);
+    for (size_t i = nodes->count; i-- > 0;) {
+        const fr_node *node = nodes->items[i];
+        int latest = latest_group(layout, node);
+        if (fr_host_repeats(node) || (fr_host_node_of(node)->found.is_constant && latest != INT_MAX))
+            layout->nodes[i].group = latest;
+    }
 }
 
 static int by_node_id(const void *a, const void *b) {
@@ -104,27 +126,17 @@ static fr_status complete_group(ferrule_host_graph *graph, fr_host_group *group,
     return NULL;
 }
 
-static int first_reader_group(const fr_layout *layout, const fr_node *node) {
-    int first = (int)layout->groups.count - 1;
-    for (int i = 0; i < node->output_count; i++) {
-        for (int use = 0; use < node->outputs[i]->use_count; use++)
-            first = (int)fr_min(first, fr_layout_of(layout, node->outputs[i]->uses[use])->group);
-    }
-    return first;
-}
-
 static fr_status fill_groups(ferrule_host_graph *graph, fr_layout *layout) {
     const fr_node_list *nodes = &graph->skeleton->nodes;
     FR_NEED(layout->nodes = fr_arena_alloc(&layout->arena, nodes->count, sizeof *layout->nodes));
-    for (size_t i = 0; i < nodes->count; i++) layout->nodes[i].home = (uint8_t)home_of(nodes->items[i]);
+    for (size_t i = 0; i < nodes->count; i++) layout->nodes[i].home = home_of(nodes->items[i]);
     FR_TRY(fr_layout_group(layout));
+    delay_constants(layout);
     fr_host_group *groups = fr_arena_alloc(&graph->group_arena, layout->groups.count, sizeof *groups);
     FR_NEED(groups);
-    for (size_t i = nodes->count; i-- > 0;) {
-        fr_node *node = nodes->items[i];
-        if (fr_host_repeats(node)) continue;
-        if (fr_layout_floats(layout, node)) layout->nodes[i].group = first_reader_group(layout, node);
-        FR_NEED(FR_PUSH(&graph->group_arena, groups[layout->nodes[i].group].nodes, node));
+    for (size_t i = 0; i < nodes->count; i++) {
+        if (fr_host_repeats(nodes->items[i])) continue;
+        FR_NEED(FR_PUSH(&graph->group_arena, groups[layout->nodes[i].group].nodes, nodes->items[i]));
     }
     for (size_t i = 0; i < layout->groups.count; i++)
         FR_TRY(complete_group(graph, &groups[i], layout->groups.items[i].home == FR_HOME_FERRULE));

@@ -19,7 +19,6 @@
 
 // A weight of up to this size is part of the model. That covers all whose values Ferrule looks at as it loads.
 #define INLINE_BYTES (16 << 10)
-#define IR_VERSION 10
 #define COPIES_LOCATION "copies"
 
 // ---- Encoding ----
@@ -145,7 +144,7 @@ static fr_status write_model(writer *state, fr_host_selection *selection) {
     FR_HOST_REQUIRE(graph->opsets.length || !graph->operator_starts.count, "the graph has no opset");
     FR_TRY(fr_host_find_ports(graph, selection, &state->arena));
     if (graph->opsets.length) { // a model that states its IR version must import one
-        fr_encode_int(&state->out, MODEL_IR_VERSION, IR_VERSION);
+        fr_encode_int(&state->out, MODEL_IR_VERSION, fr_ir_version_for(graph->opset));
         fr_text_add_bytes(&state->out, graph->opsets.chars, graph->opsets.length);
     }
     size_t opened = fr_encode_open(&state->out, MODEL_GRAPH);

@@ -165,6 +165,7 @@ def test_groups_of_random_graphs(seed):
     assert all(placed.count(step) == 1 for step in program.steps if step.kind != "view")
     for group in groups:
         steps = [program.nodes[number] for number in group.nodes]
+        assert steps
         if group.is_supported:
             assert group.reasons == [None] * len(steps)
             assert all(step in needed and not program.is_refused(step) for step in steps)
@@ -172,8 +173,8 @@ def test_groups_of_random_graphs(seed):
             assert len(kinds) >= least or "dense" in kinds or len(steps) == len(program.steps)
             continue
         for step, reason in zip(steps, group.reasons, strict=True):
-            expected = KINDS[step.kind].refusal if step in needed else "no output depends on it"
-            assert (expected or "too small") in reason and (expected or least)
+            allowed = [KINDS[step.kind].refusal, least and not program.is_refused(step) and "too small"]
+            assert any(words and words in reason for words in (allowed if step in needed else ["no output depends"]))
 
     whole = Values(program)
     for step in program.steps:
@@ -234,6 +235,17 @@ def test_a_control_edge_separates_nodes_that_could_share_a_group():
     graph.add_output("b")
     found = [(group.nodes, group.inputs, group.outputs) for group in graph.partition()]
     assert found == [([2], ["x"], ["a"]), ([1], [], []), ([0], ["x"], ["b"])]
+
+
+def test_a_derived_weight_joins_its_first_reader_even_if_the_host_reads_it_later():
+    graph = chain("Sin", "Cos")
+    graph.add_weight("w", FLOAT, SHAPE, random(*SHAPE))
+    for name in "derived", "product", "y":
+        graph.add_value(name, FLOAT, SHAPE)
+    graph.add_node("derive", ["w"], ["derived"], [node("Neg", "w", "derived")])
+    graph.add_node("dense", ["v2", "derived"], ["product"], [node("MatMul", "v2 derived", "product")])
+    graph.add_node("foreign", ["product", "derived"], ["y"])
+    assert taken(graph, exclude_ops="Cos") == [[0], [2, 3]]
 
 
 def test_a_node_refused_inside_a_body_costs_the_node_that_owns_the_body():

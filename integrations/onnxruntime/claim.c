@@ -5,7 +5,7 @@
 #include "disputes.h"
 
 #define DEFAULT_MIN_GROUP_SIZE 3
-// Ferrule would give a later version of an operator the meaning that it had in this opset. The host knows better.
+// An operator that changed after this opset stays with the host, since Ferrule would give it its older meaning.
 #define NEWEST_OPSET 29
 
 // ---- Weights given to AddInitializer ----
@@ -89,7 +89,7 @@ static OrtStatus *screen(void *tester, const ep_node *node, const char **reason)
 static OrtStatus *claim(ep_graph *graph, const ep_settings *settings, const ferrule_host_group *group,
                         OrtEpGraphSupportInfo *claims) {
     size_t count = group->node_count;
-    const OrtNode **nodes = ep_alloc(&graph->pool, count, sizeof *nodes);
+    const OrtNode **nodes = ep_alloc(&graph->arena, count, sizeof *nodes);
     EP_NEED(nodes);
     for (size_t i = 0; i < count; i++) {
         const ep_node *node = &graph->nodes[group->nodes[i]];

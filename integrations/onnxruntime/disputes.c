@@ -47,7 +47,7 @@ static bool is_float(const ep_value *value) {
     return value && strstr(ferrule_dtype_name(value->dtype), "float");
 }
 
-// ---- The forms ----
+// ---- The forms on which the answers differ ----
 
 static bool always(const ep_node *node) {
     (void)node;
@@ -68,7 +68,7 @@ static int64_t window_size(const ep_node *node, size_t axis) {
     return filter && filter->is_constant && axis + 2 < filter->shape.rank ? filter->shape.dims[axis + 2] : 1;
 }
 
-// Halving a total of -1 still gives no padding at the start.
+// Whether SAME padding could total -2 or less. A total of -1 is harmless, since half of it is no padding at the start.
 static bool may_pad_negatively(const ep_node *node) {
     if (!starts_with(node, "auto_pad", "SAME")) return false;
     ep_shape strides = ints_of(node, "strides");
@@ -134,7 +134,7 @@ static bool may_round_to_bytes(const ep_node *node) {
 }
 
 static const struct {
-    const char *ops; // each between spaces
+    const char *ops; // names, with a space before and after each
     bool (*applies)(const ep_node *node);
     const char *reason;
 } disputes[] = {

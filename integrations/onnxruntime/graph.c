@@ -22,8 +22,8 @@ static OrtStatus *read_type(ep_value *value) {
 }
 
 static OrtStatus *read_values(ep_graph *graph, const OrtValueInfo *const *infos, size_t count, ep_values *values) {
-    *values = (ep_values){ep_alloc(&graph->pool, count, sizeof(ep_value)),
-                          ep_alloc(&graph->pool, count, sizeof(char *)), count};
+    *values = (ep_values){ep_alloc(&graph->arena, count, sizeof(ep_value)),
+                          ep_alloc(&graph->arena, count, sizeof(char *)), count};
     EP_NEED(values->items && values->names);
     for (size_t i = 0; i < count; i++) {
         ep_value *value = &values->items[i];
@@ -105,7 +105,7 @@ static OrtStatus *describe_attribute(ep_graph *graph, const OrtOpAttr *attribute
         return ep_error(ORT_NOT_IMPLEMENTED, "ONNX Runtime does not give the value of the attribute '%s'", name);
     size_t size = 0;
     ep_ort->ReleaseStatus(ep_ort->ReadOpAttr(attribute, type, NULL, 0, &size)); // it fails, but gives the size
-    void *data = ep_alloc(&graph->pool, size, 1);
+    void *data = ep_alloc(&graph->arena, size, 1);
     EP_NEED(data);
     if (size) EP_TRY(ep_ort->ReadOpAttr(attribute, type, data, size, &size));
     return ep_status(ferrule_host_add_attribute(graph->described, name, kinds[type], data, size));
@@ -120,7 +120,7 @@ static OrtStatus *describe_operator(ep_graph *graph, const ep_node *node) {
                                                outputs->names, outputs->count)));
     size_t count;
     EP_TRY(ep_ort->Node_GetNumAttributes(node->host, &count));
-    const OrtOpAttr **attributes = ep_alloc(&graph->pool, count, sizeof *attributes);
+    const OrtOpAttr **attributes = ep_alloc(&graph->arena, count, sizeof *attributes);
     EP_NEED(attributes);
     if (count) EP_TRY(ep_ort->Node_GetAttributes(node->host, attributes, count));
     for (size_t i = 0; i < count; i++) EP_TRY(describe_attribute(graph, attributes[i]));
@@ -140,7 +140,7 @@ static OrtStatus *read_node(ep_graph *graph, const OrtNode *host, ep_node *node)
     EP_TRY(ep_ort->Node_GetNumInputs(host, &inputs));
     EP_TRY(ep_ort->Node_GetNumImplicitInputs(host, &captures));
     EP_TRY(ep_ort->Node_GetNumOutputs(host, &outputs));
-    const OrtValueInfo **infos = ep_alloc(&graph->pool, inputs + captures + outputs, sizeof *infos);
+    const OrtValueInfo **infos = ep_alloc(&graph->arena, inputs + captures + outputs, sizeof *infos);
     EP_NEED(infos);
     if (inputs) EP_TRY(ep_ort->Node_GetInputs(host, infos, inputs));
     if (captures) EP_TRY(ep_ort->Node_GetImplicitInputs(host, infos + inputs, captures));
@@ -169,7 +169,7 @@ static OrtStatus *describe_outputs(const OrtGraph *host, ep_graph *graph) {
     size_t count;
     ep_values outputs;
     EP_TRY(ep_ort->Graph_GetNumOutputs(host, &count));
-    const OrtValueInfo **infos = ep_alloc(&graph->pool, count, sizeof *infos);
+    const OrtValueInfo **infos = ep_alloc(&graph->arena, count, sizeof *infos);
     EP_NEED(infos);
     if (count) EP_TRY(ep_ort->Graph_GetOutputs(host, infos, count));
     EP_TRY(read_values(graph, infos, count, &outputs));
@@ -182,8 +182,8 @@ static OrtStatus *describe_outputs(const OrtGraph *host, ep_graph *graph) {
 static OrtStatus *describe_opsets(const OrtGraph *host, ep_graph *graph) {
     size_t count;
     EP_TRY(ep_ort->Graph_GetNumOperatorSets(host, &count));
-    const char **domains = ep_alloc(&graph->pool, count, sizeof *domains);
-    int64_t *versions = ep_alloc(&graph->pool, count, sizeof *versions);
+    const char **domains = ep_alloc(&graph->arena, count, sizeof *domains);
+    int64_t *versions = ep_alloc(&graph->arena, count, sizeof *versions);
     EP_NEED(domains && versions);
     EP_TRY(ep_ort->Graph_GetOperatorSets(host, domains, versions, count));
     for (size_t i = 0; i < count; i++) {
@@ -201,8 +201,8 @@ OrtStatus *ep_graph_read(const OrtGraph *host, const ep_settings *settings, ep_s
     if (settings->may_use_host_files && !screen) EP_TRY(ep_ort->Graph_GetModelPath(host, &graph->model_path));
     EP_TRY(describe_opsets(host, graph));
     EP_TRY(ep_ort->Graph_GetNumNodes(host, &graph->node_count));
-    const OrtNode **nodes = ep_alloc(&graph->pool, graph->node_count, sizeof *nodes);
-    EP_NEED(nodes && (graph->nodes = ep_alloc(&graph->pool, graph->node_count, sizeof *graph->nodes)));
+    const OrtNode **nodes = ep_alloc(&graph->arena, graph->node_count, sizeof *nodes);
+    EP_NEED(nodes && (graph->nodes = ep_alloc(&graph->arena, graph->node_count, sizeof *graph->nodes)));
     if (graph->node_count) EP_TRY(ep_ort->Graph_GetNodes(host, nodes, graph->node_count));
     for (size_t i = 0; i < graph->node_count; i++) {
         EP_TRY(read_node(graph, nodes[i], &graph->nodes[i]));
@@ -213,5 +213,5 @@ OrtStatus *ep_graph_read(const OrtGraph *host, const ep_settings *settings, ep_s
 
 void ep_graph_free(ep_graph *graph) {
     ferrule_host_graph_free(graph->described);
-    ep_pool_free(&graph->pool);
+    ep_arena_free(&graph->arena);
 }

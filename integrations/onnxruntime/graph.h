@@ -28,7 +28,7 @@ typedef struct ep_node {
 } ep_node;
 
 typedef struct ep_graph {
-    ep_pool pool;
+    ep_arena arena;
     ep_node *nodes;
     size_t node_count;
     const char *model_path; // beside which the host's data files are; "" if they are not to be used

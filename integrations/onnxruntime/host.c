@@ -44,25 +44,25 @@ void ep_log(const OrtLogger *logger, const char *format, ...) {
     ep_ort->ReleaseStatus(ep_ort->Logger_LogMessage(logger, ORT_LOGGING_LEVEL_INFO, message, "ferrule", 0, EP_NAME));
 }
 
-// ---- Pools ----
+// ---- Arenas ----
 
 union ep_block {
     union ep_block *older;
     max_align_t alignment;
 };
 
-void *ep_alloc(ep_pool *pool, size_t count, size_t size) {
+void *ep_alloc(ep_arena *arena, size_t count, size_t size) {
     union ep_block *block = count <= SIZE_MAX / 2 / size ? calloc(1, sizeof *block + count * size) : NULL;
     if (!block) return NULL;
-    block->older = pool->newest;
-    pool->newest = block;
+    block->older = arena->newest;
+    arena->newest = block;
     return block + 1;
 }
 
-void ep_pool_free(ep_pool *pool) {
-    while (pool->newest) {
-        union ep_block *block = pool->newest;
-        pool->newest = block->older;
+void ep_arena_free(ep_arena *arena) {
+    while (arena->newest) {
+        union ep_block *block = arena->newest;
+        arena->newest = block->older;
         free(block);
     }
 }

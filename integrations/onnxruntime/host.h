@@ -1,4 +1,4 @@
-// What every part of the plug-in needs: the host's functions, its errors and log, and memory that is freed at once.
+// What every part of the plug-in needs: the host's functions, its errors and log, arenas, and reading tensors.
 #ifndef EP_HOST_H
 #define EP_HOST_H
 
@@ -29,14 +29,14 @@ OrtStatus *ep_error(OrtErrorCode code, const char *format, ...) __attribute__((f
 OrtStatus *ep_status(ferrule_status *status);
 void ep_log(const OrtLogger *logger, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-// A zeroed struct is empty.
-typedef struct ep_pool {
+// Memory that is freed all at once. A zeroed struct is an empty arena.
+typedef struct ep_arena {
     union ep_block *newest;
-} ep_pool;
+} ep_arena;
 
 // Zeroed, and NULL only if there is no memory.
-void *ep_alloc(ep_pool *pool, size_t count, size_t size);
-void ep_pool_free(ep_pool *pool);
+void *ep_alloc(ep_arena *arena, size_t count, size_t size);
+void ep_arena_free(ep_arena *arena);
 
 #define EP_MAX_RANK 12 // Ferrule's limit
 
@@ -54,7 +54,7 @@ typedef struct ep_tensor {
 
 // Gives FERRULE_UNDEFINED for an element type that the plug-in does not know.
 OrtStatus *ep_shape_read(const OrtTensorTypeAndShapeInfo *info, ferrule_dtype *dtype, ep_shape *shape);
-// For a tensor of numbers.
+// Fails unless the value is a tensor of numbers.
 OrtStatus *ep_tensor_read(const OrtValue *value, ep_tensor *tensor);
 
 #endif

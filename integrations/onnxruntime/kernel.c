@@ -6,7 +6,7 @@
 
 typedef struct group_kernel {
     OrtNodeComputeInfo host; // first, so that the host's pointer is to the whole
-    ep_pool pool;
+    ep_arena arena;
     ferrule_session *session;
     size_t input_count, output_count;
     size_t *input_places, *output_places; // where each of the session's is among the fused node's
@@ -56,7 +56,7 @@ static OrtStatus *run(const group_kernel *kernel, OrtKernelContext *context, fer
         ferrule_session_run(kernel->session, NULL, values, kernel->input_count, NULL, results, kernel->output_count));
     for (size_t i = 0; i < kernel->output_count; i++) {
         if (!outputs[i].failure) continue;
-        ep_ort->ReleaseStatus(status); // the host's own says more than "out of memory"
+        ep_ort->ReleaseStatus(status); // it would only say "out of memory", and the host's says why
         status = outputs[i].failure;
     }
     return status;
@@ -86,7 +86,7 @@ static void release_state(OrtNodeComputeInfo *self, void *state) {
     (void)self, (void)state;
 }
 
-// ---- Making ----
+// ---- Creating ----
 
 static OrtStatus *find_place(const OrtValueInfo *const *values, size_t count, const char *name, size_t *place) {
     for (*place = 0; *place < count; ++*place) {
@@ -94,15 +94,15 @@ static OrtStatus *find_place(const OrtValueInfo *const *values, size_t count, co
         if (values[*place]) EP_TRY(ep_ort->GetValueInfoName(values[*place], &other));
         if (!strcmp(other, name)) return NULL;
     }
-    return ep_error(ORT_FAIL, "ONNX Runtime does not pass '%s' across the border of its group", name);
+    return ep_error(ORT_FAIL, "ONNX Runtime does not pass '%s' across the boundary of its group", name);
 }
 
 static OrtStatus *place_ports(group_kernel *kernel, const OrtNode *fused, bool of_inputs, size_t port_count,
                               size_t **places) {
     size_t count;
     EP_TRY((of_inputs ? ep_ort->Node_GetNumInputs : ep_ort->Node_GetNumOutputs)(fused, &count));
-    const OrtValueInfo **values = ep_alloc(&kernel->pool, count, sizeof *values);
-    EP_NEED(values && (*places = ep_alloc(&kernel->pool, port_count, sizeof **places)));
+    const OrtValueInfo **values = ep_alloc(&kernel->arena, count, sizeof *values);
+    EP_NEED(values && (*places = ep_alloc(&kernel->arena, port_count, sizeof **places)));
     if (count) EP_TRY((of_inputs ? ep_ort->Node_GetInputs : ep_ort->Node_GetOutputs)(fused, values, count));
     for (size_t i = 0; i < port_count; i++) {
         const ferrule_port *port = (of_inputs ? ferrule_session_input : ferrule_session_output)(kernel->session, i);
@@ -144,6 +144,6 @@ void ep_kernel_free(OrtNodeComputeInfo *kernel) {
     group_kernel *whole = (group_kernel *)kernel;
     if (!whole) return;
     ferrule_session_release(whole->session);
-    ep_pool_free(&whole->pool);
+    ep_arena_free(&whole->arena);
     free(whole);
 }

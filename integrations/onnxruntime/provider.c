@@ -22,7 +22,8 @@ static const char *provider_name(const OrtEp *self) {
     return EP_NAME;
 }
 
-// The host rewrites a SequenceMap as a Loop, which fails if a group has been made in its body. It then asks again.
+// The host rewrites a SequenceMap as a Loop, which fails if its body already has a group. So nothing is claimed there
+// until the host offers the Loop's body.
 static OrtStatus *is_in_sequence_map(const OrtGraph *graph, bool *inside) {
     for (*inside = false; graph && !*inside;) {
         const OrtNode *parent;

@@ -433,6 +433,18 @@ def test_the_rest_stays_in_pytorch_with_its_reason(foreign, op, reason, graphs):
     assert all(text in ferrule.torch.summary() for text in (op, reason, __file__))
 
 
+def test_random_draws_keep_their_order_when_only_the_first_waits_for_a_piece(graphs):
+    def model(x):
+        return torch.bernoulli(x.sigmoid()) + torch.rand(x.shape)
+
+    fast, x = compiled(model), torch.randn(50)
+    torch.manual_seed(1)
+    got = fast(x)
+    torch.manual_seed(1)
+    torch.testing.assert_close(got, model(x))
+    assert len(graphs()[0]["pieces"]) == 2
+
+
 def test_sizes_that_depend_on_data(graphs):
     def model(x):
         return x[x.sum(1) > 0].exp().sum(0)

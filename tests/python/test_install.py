@@ -52,6 +52,11 @@ def test_the_installed_tool_reads_the_sample_digit(prefix, tmp_path):
     assert np.load(tmp_path / "out.npz")["probabilities"][0, 7] > 0.99
 
 
+def test_each_public_header_is_installed_and_compiles_alone(prefix):
+    for header in (ROOT / "include" / "ferrule").iterdir():
+        call("cc", "-std=c11", "-Wall", "-Werror", "-fsyntax-only", prefix / "include" / "ferrule" / header.name)
+
+
 def test_the_installed_plugin_for_onnxruntime_finds_the_installed_library(prefix):
     require_backend("onnxruntime")  # it is built from the same headers
     (plugin,) = prefix.glob("lib*/**/libferrule_ort.so")

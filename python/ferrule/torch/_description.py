@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from .. import host
-from . import _internals, _mends, _partition, _tensors
+from . import _fixups, _internals, _partition, _tensors
 from ._partition import Group, value_of
 from ._settings import Settings
 
@@ -60,7 +60,7 @@ class Description:
         reason, is_free, translation = _partition.refusal(node), _partition.is_free(node), []
         if not reason:
             try:
-                translation = _mends.mend(node, _internals.translate(operator.to_module(), node.name, outputs))
+                translation = _fixups.fix_up(node, _internals.translate(operator.to_module(), node.name, outputs))
             except _internals.TranslationError as error:
                 reason = str(error)
         if reason and not is_free:  # it may have an effect, so control edges keep such nodes in their order

@@ -18,7 +18,7 @@ from ._weights import Watch
 
 # After this many calls with no change, weights that were being fed are prepared again.
 _SETTLED_CALLS = 16
-# Early calls are held against PyTorch. These relative errors are far above rounding, in float32 and in less.
+# Early calls are compared with PyTorch's answers. These relative errors are far above rounding, in float32 and in less.
 _MISTRANSLATED, _MISTRANSLATED_IN_LOW_PRECISION = 1e-3, 5e-2
 
 
@@ -29,7 +29,7 @@ class _Instance:
         self._export, self._settings = export, settings
         self._watch = Watch(weights, settings.frozen, settings.threads)
         self._marks: Sequence[object] | None = None
-        self._restless: set[int] = set()  # positions among the weights
+        self._changing: set[int] = set()  # the weights that changed in consecutive calls, by position
         self._quiet_calls = 1
         self.session: InferenceSession | None = None
         self.fed: list[int] = []  # positions among the inputs
@@ -42,19 +42,19 @@ class _Instance:
             stale = True
         elif marks != self._marks:
             changed = {i for i, mark in enumerate(marks) if mark != self._marks[i]}
-            stale = not changed <= self._restless
+            stale = not changed <= self._changing
             if not self._quiet_calls:
-                self._restless |= changed
+                self._changing |= changed
             self._quiet_calls = 0
         else:
             self._quiet_calls += 1
-            if not self._restless or self._quiet_calls < _SETTLED_CALLS:
+            if not self._changing or self._quiet_calls < _SETTLED_CALLS:
                 return False
-            self._restless, stale = set(), True
+            self._changing, stale = set(), True
         self._marks = None  # if opening fails, the next call tries again
         if stale:
             positions = self._export.weights
-            constants = {positions[i]: each for i, each in enumerate(weights) if i not in self._restless}
+            constants = {positions[i]: each for i, each in enumerate(weights) if i not in self._changing}
             self.session = None  # frees the old weights first
             self.session = self._export.open(constants, self._settings)
             self.fed = [index for index in range(len(self._export.input_names)) if index not in constants]
@@ -73,7 +73,7 @@ class Piece:
         self._in_pytorch = group.to_module()
         self._instances: dict[tuple[int, ...], _Instance] = {}
         # Inputs that held one value throughout at every check so far, as a warm-up's zeros do. None before the first.
-        self._blank: list[int] | None = None
+        self._uniform: list[int] | None = None
         lowered = (settings.option("precision") or "f32") != "f32"
         lowered |= any(getattr(value_of(node), "dtype", None) == torch.float16 for node in group.nodes)
         self._tolerance = _MISTRANSLATED_IN_LOW_PRECISION if lowered else _MISTRANSLATED
@@ -92,15 +92,15 @@ class Piece:
         except Error as error:
             reason: str | None = f"a run failed: {error}"
         else:
-            if self._blank is not None and all(_is_blank(inputs[index]) for index in self._blank):
+            if self._uniform is not None and all(_is_uniform(inputs[index]) for index in self._uniform):
                 return outputs
             reason = None
         expected = self._run_in_pytorch(inputs)  # where the inputs are at fault, this raises what the caller expects
         if reason := reason or _difference(outputs, expected, self._tolerance):
             self._give_up(reason)
             return expected
-        untried = set(range(len(inputs))).difference(self._export.weights) if self._blank is None else self._blank
-        self._blank = [index for index in untried if _is_blank(inputs[index])]
+        untried = set(range(len(inputs))).difference(self._export.weights) if self._uniform is None else self._uniform
+        self._uniform = [index for index in untried if _is_uniform(inputs[index])]
         return outputs
 
     def _run_in_pytorch(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -134,7 +134,7 @@ class Piece:
         warnings.warn(f"{self.node_count} nodes go back from Ferrule to PyTorch, because {reason}", stacklevel=1)
 
 
-def _is_blank(value: Any) -> bool:
+def _is_uniform(value: Any) -> bool:
     """Whether it is a tensor of several elements that are all the same. A wrong translation often agrees on those."""
     return isinstance(value, torch.Tensor) and value.numel() > 1 and torch.equal(*value.detach().aminmax())
 

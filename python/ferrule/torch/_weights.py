@@ -64,7 +64,7 @@ def _extent(tensor: torch.Tensor) -> int:
 
 
 class Watch:
-    """Gives each weight a mark that changes when the weight does.
+    """Gives each weight a mark (a fingerprint) that changes when the weight does.
 
     Dynamo's guards miss an assignment to a parameter's `.data`, so its layout and even its shape are checked here.
     """

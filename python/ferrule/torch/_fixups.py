@@ -1,4 +1,4 @@
-"""Mending translations that differ from PyTorch only on unusual inputs, and so would pass the first call's check."""
+"""Correcting translations that differ from PyTorch only on unusual inputs, and so would pass the first call's check."""
 
 import math
 
@@ -37,7 +37,8 @@ class _Translation:
         self.nodes[position:position] = nodes
 
 
-def mend(source: fx.Node, nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+def fix_up(source: fx.Node, nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Corrects the ONNX nodes that `source` became, in place, and returns them."""
     translation = _Translation(source, nodes)
     if source.target is aten.scaled_dot_product_attention.default:
         _zero_masked_rows(translation)

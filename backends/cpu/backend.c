@@ -1,28 +1,33 @@
 // The cpu backend's entries.
 #include "cpu/constant_matmul.h"
 #include "cpu/converters/converters.h"
-#include "cpu/embedding_tables.h"
+#include "cpu/device.h"
 #include "cpu/plan.h"
 
 static fr_status list_devices(const ferrule_device *device, ferrule_device_list *list) {
-    const char *isa = fr_cpu_isa_name(fr_cpu_choose_isa(device->settings->cpu_isa));
-    return ferrule_device_list_add(list, NULL, isa);
+    return ferrule_device_list_add(list, NULL, fr_cpu_target(device->settings).isa.name);
 }
 
 static fr_status open_device(const ferrule_device *device, void **state) {
-    (void)device;
-    cpu_tables *tables;
-    FR_TRY(fr_cpu_tables_create(&tables));
-    *state = tables;
-    return NULL;
+    cpu_device *cpu = fr_alloc(1, sizeof *cpu);
+    FR_NEED(cpu);
+    cpu->target = fr_cpu_target(device->settings);
+    fr_status status = fr_cpu_tables_create(&cpu->tables);
+    if (status)
+        fr_free(cpu);
+    else
+        *state = cpu;
+    return status;
 }
 
 static void close_device(void *state) {
-    fr_cpu_tables_free(state);
+    cpu_device *cpu = state;
+    if (cpu) fr_cpu_tables_free(cpu->tables);
+    fr_free(cpu);
 }
 
 static fr_status prepare(const ferrule_device *device, fr_graph *segment) {
-    return fr_cpu_fold_constant_matmuls(segment, fr_cpu_choose_isa(device->settings->cpu_isa));
+    return fr_cpu_fold_constant_matmuls(segment, &((const cpu_device *)device->state)->target);
 }
 
 static fr_status compile(const ferrule_device *device, ferrule_job *job, void **engine) {
@@ -42,12 +47,15 @@ static void release(void *engine) {
     fr_cpu_plan_free(engine);
 }
 
+#define CONVERTER_ADDRESS(name) &fr_cpu_##name##_converter,
+static const ferrule_converter *const converters[] = {CPU_CONVERTERS(CONVERTER_ADDRESS) NULL};
+
 const ferrule_backend fr_cpu_backend = {
     .size = sizeof(ferrule_backend),
     .abi = FERRULE_BACKEND_ABI,
     .name = "cpu",
     .flags = FERRULE_BACKEND_QUICK_PLANS,
-    .converters = fr_cpu_converters,
+    .converters = converters,
     .list_devices = list_devices,
     .open = open_device,
     .close = close_device,

@@ -55,7 +55,7 @@ static bool is_simple_gemm(const fr_node *node) {
 }
 
 // Gives the result's shape too.
-static bool plan_matmul(const fr_node *node, fr_isa isa, constant_matmul *how, fr_shape *shape) {
+static bool plan_matmul(const fr_node *node, const cpu_target *target, constant_matmul *how, fr_shape *shape) {
     if (!fr_node_is(node, OP_MatMul) && !is_simple_gemm(node)) return false;
     const fr_edge *a = node->inputs[0], *b = node->inputs[1], *term = fr_node_input(node, 2);
     if (!is_operand(a) || !is_operand(b) || b->shape.rank != 2) return false;
@@ -64,7 +64,7 @@ static bool plan_matmul(const fr_node *node, fr_isa isa, constant_matmul *how, f
     if (a->shape.dims[a->shape.rank - 1] != K) return false;
     if (term && !(term->weight && term->shape.rank == 1 && term->shape.dims[0] == N)) return false;
     *how = (constant_matmul){a->weight, b->weight, transposed, fr_shape_count(&a->shape) / K,
-                             fr_cpu_matrix_layout(isa, K, N)};
+                             fr_cpu_matrix_layout(target, K, N)};
     *shape = a->shape;
     shape->dims[shape->rank - 1] = N;
     double operands = (double)(fr_shape_count(&a->shape) + fr_shape_count(&b->shape));
@@ -74,12 +74,12 @@ static bool plan_matmul(const fr_node *node, fr_isa isa, constant_matmul *how, f
 }
 
 static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
-    fr_isa isa = *(const fr_isa *)context;
+    const cpu_target *target = context;
     constant_matmul how;
     fr_weight folded = {.tensor.dtype = FERRULE_FLOAT32, .compute = compute_matmul};
-    if (!node->op || !fr_node_output(node, 0) || !plan_matmul(node, isa, &how, &folded.tensor.shape)) return NULL;
+    if (!node->op || !fr_node_output(node, 0) || !plan_matmul(node, target, &how, &folded.tensor.shape)) return NULL;
     fr_arena *arena = &builder->graph->arena;
-    folded.key = fr_key_int(fr_key_string(fr_node_key(node), "product"), isa);
+    folded.key = fr_key_join(fr_key_string(fr_node_key(node), "matmul"), target->layout_key);
     FR_NEED(folded.origin = fr_arena_copy(arena, &how, 1, sizeof how));
     const fr_weight *weight = fr_arena_copy(arena, &folded, 1, sizeof folded);
     fr_edge *result = weight ? fr_graph_add_constant(builder->graph, node->outputs[0]->name, weight) : NULL;
@@ -90,6 +90,6 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
 }
 
 // The nodes that read a product are not folded in turn, since each would compute all of it again.
-fr_status fr_cpu_fold_constant_matmuls(fr_graph *segment, fr_isa isa) {
-    return fr_graph_rewrite(segment, visit, &isa);
+fr_status fr_cpu_fold_constant_matmuls(fr_graph *segment, const cpu_target *target) {
+    return fr_graph_rewrite(segment, visit, (void *)target);
 }

@@ -4,7 +4,6 @@
 #include "cpu/loop_nest.h"
 #include "cpu/lowering.h"
 
-#define TILE_ELEMENTS 8192
 #define TRANSPOSED_SIDE 64
 #define SMALL_PLANE 256
 #define SMALL_TRANSPOSED_PLANE 48
@@ -12,7 +11,6 @@
 enum { TARGET, SOURCE };
 
 typedef struct copy_step {
-    const cpu_copy_kernels *kernels;
     cpu_ref source, target;
     int64_t element_size;
     cpu_tiling tiling;
@@ -36,7 +34,7 @@ static void copy_tiles(const void *params, const cpu_context *context, int64_t b
         plane.columns = tile.columns;
         plane.source = source + cpu_tile_offset(&tile, tiling, SOURCE) * step->element_size;
         plane.target = target + cpu_tile_offset(&tile, tiling, TARGET) * step->element_size;
-        step->kernels->plane(&plane);
+        context->target->isa.copy->plane(&plane);
     }
 }
 
@@ -48,11 +46,11 @@ static fr_status run_copy(const void *params, const cpu_context *context) {
 }
 
 // Columns run along the target. Where the source runs another way, rows follow it.
-static void plan_tiles(cpu_tiling *tiling, const fr_view *source, const fr_view *target) {
+static void plan_tiles(cpu_tiling *tiling, int64_t tile_elements, const fr_view *source, const fr_view *target) {
     fr_order order = fr_view_order(target);
     fr_cpu_nest_make(&tiling->outer, (fr_view[]){[TARGET] = *target, [SOURCE] = *source}, 2, &order, 0);
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
-    int64_t along = tiling->columns.strides[SOURCE], widest = TILE_ELEMENTS;
+    int64_t along = tiling->columns.strides[SOURCE], widest = tile_elements;
     int across = along == 0 || along == 1 ? -1 : fr_cpu_nest_find_contiguous(&tiling->outer, SOURCE);
     int chosen = across < 0 ? tiling->outer.rank - 1 : across;
     // A tiny plane would cost more to start than to copy, so a longer loop takes its place.
@@ -61,10 +59,10 @@ static void plan_tiles(cpu_tiling *tiling, const fr_view *source, const fr_view 
     for (int level = tiling->outer.rank - 1; level >= 0 && loops[chosen].size * tiling->columns.size < least; level--)
         if (loops[level].size > 4 * loops[chosen].size) chosen = level;
     tiling->rows = fr_cpu_nest_take(&tiling->outer, chosen);
-    if (across >= 0) widest /= fr_round_up(fr_min(tiling->rows.size, TRANSPOSED_SIDE), 16);
-    tiling->tile_columns = fr_min(tiling->columns.size, widest / 16 * 16);
-    int64_t rows = TILE_ELEMENTS / tiling->tile_columns;
-    tiling->tile_rows = fr_min(tiling->rows.size, rows > 16 ? rows / 16 * 16 : rows);
+    if (across >= 0) widest /= fr_round_up(fr_min(tiling->rows.size, TRANSPOSED_SIDE), CPU_MAX_LANES);
+    tiling->tile_columns = fr_min(tiling->columns.size, widest / CPU_MAX_LANES * CPU_MAX_LANES);
+    int64_t rows = tile_elements / tiling->tile_columns;
+    tiling->tile_rows = fr_min(tiling->rows.size, rows > CPU_MAX_LANES ? rows / CPU_MAX_LANES * CPU_MAX_LANES : rows);
 }
 
 fr_status fr_cpu_copy(cpu_lowering *lowering, const fr_node *node, const fr_view *source, const fr_view *target) {
@@ -76,10 +74,9 @@ fr_status fr_cpu_copy(cpu_lowering *lowering, const fr_node *node, const fr_view
                                                                  .params_size = sizeof *step,
                                                                  .bytes = 2.0 * (double)(count * size)});
     FR_NEED(step);
-    step->kernels = CPU_PICK(copy, lowering->isa);
     step->source = fr_cpu_use(lowering, source);
     step->target = fr_cpu_use(lowering, target);
     step->element_size = size;
-    plan_tiles(&step->tiling, source, target);
+    plan_tiles(&step->tiling, lowering->target->blocking->copy_tile_elements, source, target);
     return NULL;
 }

@@ -5,15 +5,12 @@
 #include "cpu/affine.h"
 #include "ops/op.h"
 
-// Enough for a whole vector to be read at the last channel.
-#define SPARE_FLOATS 16
-
 cpu_fusion fr_cpu_fusion_start(const fr_edge *result, int axis) {
     return (cpu_fusion){result, axis, result->shape.dims[axis], .factors = result->producer->inputs[1]};
 }
 
 float *fr_cpu_channel_vector(cpu_lowering *lowering, const cpu_fusion *fusion) {
-    return fr_arena_alloc(lowering->arena, fusion->channels + SPARE_FLOATS, sizeof(float));
+    return fr_arena_alloc(lowering->arena, fusion->channels + CPU_MAX_LANES, sizeof(float));
 }
 
 fr_status fr_cpu_fuse_scale(cpu_lowering *lowering, cpu_fusion *fusion, float factor) {

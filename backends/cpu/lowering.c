@@ -1,6 +1,7 @@
 // Making a plan: finds the fused groups, calls a converter for each remaining node, and lays out the arena.
 #include "backend/planner.h"
 #include "cpu/converters/attention.h"
+#include "cpu/device.h"
 #include "cpu/lowering_state.h"
 
 void *fr_cpu_add_step(cpu_lowering *lowering, const cpu_step_info *info) {
@@ -130,11 +131,12 @@ fr_status fr_cpu_plan_create(const ferrule_device *device, const fr_graph *graph
     cpu_plan *plan = fr_alloc(1, sizeof *plan);
     FR_NEED(plan);
     plan->device = device;
+    plan->target = &((const cpu_device *)device->state)->target;
     plan->graph = graph;
     cpu_lowering lowering = {
         .device = device,
         .graph = graph,
-        .isa = fr_cpu_choose_isa(device->settings->cpu_isa),
+        .target = plan->target,
         .threads = device->settings->threads,
         .quick = quick,
         .arena = &plan->arena,

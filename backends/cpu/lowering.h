@@ -8,7 +8,6 @@
 #define CPU_LOWERING_H
 
 #include "backend/prepared.h"
-#include "cpu/isa.h"
 #include "cpu/step.h"
 #include "graph/view.h"
 
@@ -21,7 +20,7 @@ typedef fr_status (*cpu_group_fn)(cpu_lowering *lowering, const fr_node *last, c
 struct cpu_lowering {
     const ferrule_device *device;
     const fr_graph *graph;
-    fr_isa isa;
+    const cpu_target *target;
     int threads;
     bool quick;      // the plan is a stand-in, so it asks for no second form of a weight
     fr_arena *arena; // lives as long as the plan, as the graph does

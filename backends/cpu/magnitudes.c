@@ -18,7 +18,7 @@ typedef struct magnitudes_job {
 static void measure_piece(const void *context, int64_t piece, const void *elements, int64_t count) {
     const magnitudes_job *job = context;
     cpu_magnitudes *found = &job->pieces[piece];
-    CPU_PICK(reduce, job->lowering->isa)->magnitudes(elements, count, &found->smallest, &found->largest);
+    job->lowering->target->isa.reduce->magnitudes(elements, count, &found->smallest, &found->largest);
 }
 
 static fr_status measure_weight(const void *context, void *bytes) {

@@ -1,33 +1,28 @@
 // Products with a packed matrix: blocking for the caches, prefetching, and the split among threads.
 #include "cpu/matrix.h"
 
-#include "base/numbers.h"
+// Each thread should get this many tasks, or else a number that shares out evenly, and each task this many tiles.
+#define TASKS_PER_THREAD 8
+#define LEAST_BLOCK_TILES 3
 
-#define MAX_BLOCK_ROWS 384
-// A task covers at least this many columns, so that its rows of A are read from outside L2 only once for them.
-#define TASK_COLUMNS 64
-// The least work, in multiply-adds, that repays handing it to another core.
-#define WORK_PER_THREAD 600000
-// Fetching a weight takes about as long as this many multiply-adds.
-#define WORK_PER_WEIGHT 6
-
-cpu_matrix fr_cpu_narrow_layout(fr_isa isa, int64_t K, int64_t N, int panel_vectors) {
-    const cpu_gemm_kernels *kernels = CPU_PICK(gemm, isa);
-    int64_t vectors = fr_max(1, fr_ceil_div(N, kernels->lanes));
-    int64_t panels = fr_ceil_div(vectors, panel_vectors); // of even width: 5 vectors are 3 and 2
-    return (cpu_matrix){kernels, NULL, K, N, fr_ceil_div(vectors, panels) * kernels->lanes};
+cpu_matrix fr_cpu_typed_layout(const cpu_target *target, unsigned types, int64_t K, int64_t N) {
+    const cpu_microkernel *kernel = fr_cpu_find_microkernel(target->processor.features, types);
+    int64_t vectors = fr_max(1, fr_ceil_div(N, target->isa.lanes));
+    int64_t panels = fr_ceil_div(vectors, kernel->tile_vectors); // of even width: 5 vectors are 3 and 2
+    return (cpu_matrix){target, kernel, NULL, K, N, fr_ceil_div(vectors, panels) * target->isa.lanes};
 }
 
-cpu_matrix fr_cpu_matrix_layout(fr_isa isa, int64_t K, int64_t N) {
-    return fr_cpu_narrow_layout(isa, K, N, CPU_PICK(gemm, isa)->panel_vectors);
+cpu_matrix fr_cpu_matrix_layout(const cpu_target *target, int64_t K, int64_t N) {
+    return fr_cpu_typed_layout(target, CPU_F32_F32, K, N);
 }
 
+// Integer and low-bit panels count in 32-bit words.
 static int64_t element_bytes(const cpu_matrix *matrix) {
-    return matrix->is_half ? 2 : 4;
+    return matrix->kernel->types == CPU_F32_F16 ? 2 : 4;
 }
 
 int64_t fr_cpu_matrix_bytes(const cpu_matrix *matrix) {
-    return matrix->K * fr_round_up(matrix->N, matrix->kernels->lanes) * element_bytes(matrix);
+    return matrix->K * fr_round_up(matrix->N, matrix->target->isa.lanes) * element_bytes(matrix);
 }
 
 int64_t fr_cpu_panel_count(const cpu_matrix *matrix) {
@@ -36,15 +31,15 @@ int64_t fr_cpu_panel_count(const cpu_matrix *matrix) {
 
 cpu_panel fr_cpu_panel(const cpu_matrix *matrix, int64_t index) {
     int64_t first = index * matrix->panel_width, N = fr_min(matrix->panel_width, matrix->N - first);
-    int64_t width = (N + matrix->kernels->lanes - 1) & -matrix->kernels->lanes;
+    int64_t width = (N + matrix->target->isa.lanes - 1) & -matrix->target->isa.lanes;
     return (cpu_panel){first, N, width, first * matrix->K};
 }
 
 void fr_cpu_pack_panel(const cpu_matrix *matrix, int64_t index, const float *source, int64_t k_stride, int64_t n_stride,
                        const float *scale, void *panels) {
     cpu_panel panel = fr_cpu_panel(matrix, index);
-    matrix->kernels->pack(source + panel.first * n_stride, k_stride, n_stride, matrix->K, panel.N,
-                          scale ? scale + panel.first : NULL, (float *)panels + panel.offset, panel.width);
+    matrix->target->isa.gemm->pack(source + panel.first * n_stride, k_stride, n_stride, matrix->K, panel.N,
+                                   scale ? scale + panel.first : NULL, (float *)panels + panel.offset, panel.width);
 }
 
 cpu_gemm fr_cpu_panel_gemm(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t index) {
@@ -54,7 +49,6 @@ cpu_gemm fr_cpu_panel_gemm(const cpu_gemm *whole, const cpu_matrix *matrix, int6
     gemm.N = panel.N;
     gemm.b = (const char *)matrix->panels + panel.offset * element_bytes(matrix);
     gemm.b_stride = panel.width;
-    gemm.b_is_half = matrix->is_half;
     gemm.c += panel.first;
     if (gemm.bias) gemm.bias += panel.first;
     if (gemm.epilogue.residual) gemm.epilogue.residual += panel.first;
@@ -69,11 +63,12 @@ typedef struct k_blocks {
 
 static k_blocks block_k(const cpu_gemm *whole, const cpu_matrix *matrix) {
     k_blocks blocks = {whole->run_offsets ? whole->K : 1, whole->run_offsets ? whole->runs : matrix->K};
-    int64_t limit =
-        fr_cpu_l2_bytes() / 5 / (matrix->kernels->panel_vectors * matrix->kernels->lanes * (int64_t)sizeof(float));
-    bool reused = whole->M > matrix->kernels->tile_rows;
+    const cpu_target *target = matrix->target;
+    int64_t row_bytes = matrix->kernel->tile_vectors * target->isa.lanes * (int64_t)sizeof(float);
+    int64_t limit = target->processor.l2_bytes / target->blocking->gemm.l2_parts / row_bytes;
+    bool reused = whole->M > matrix->kernel->tile_rows;
     int64_t parts = reused && matrix->K > limit ? fr_ceil_div(matrix->K, limit) : 1;
-    blocks.step = fr_round_up(fr_ceil_div(blocks.units, parts), parts > 1 && !whole->run_offsets ? 16 : 1);
+    blocks.step = fr_round_up(fr_ceil_div(blocks.units, parts), parts > 1 && !whole->run_offsets ? CPU_MAX_LANES : 1);
     return blocks;
 }
 
@@ -108,7 +103,7 @@ void fr_cpu_gemm_panels(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t
                                 (next.offset + next_first * blocks.unit * next.width) * element_bytes(matrix);
                 gemm.prefetch_bytes = block_bytes;
             }
-            matrix->kernels->multiply(&gemm);
+            cpu_run_microkernel(matrix, &gemm);
         }
     }
 }
@@ -135,7 +130,7 @@ static void multiply_block(const void *context, int64_t task, int thread) {
     (void)thread;
     const gemm_job *job = context;
     const cpu_matrix *matrix = job->matrix;
-    int64_t block = task / job->groups, row = block * job->block_rows, offsets[MAX_BLOCK_ROWS];
+    int64_t block = task / job->groups, row = block * job->block_rows, offsets[CPU_MAX_BLOCK_ROWS];
     int64_t begin = task % job->groups * job->group_panels, end = fr_min(begin + job->group_panels, job->panels);
 
     cpu_gemm part = *job->whole;
@@ -162,26 +157,31 @@ static void multiply_block(const void *context, int64_t task, int thread) {
 // ones are fetched again for each block, so there the blocks are tall.
 static int64_t count_row_blocks(const gemm_job *job, int threads) {
     const cpu_matrix *matrix = job->matrix;
-    int64_t rows = job->whole->M, tile_rows = matrix->kernels->tile_rows;
-    bool resident = fr_cpu_matrix_bytes(matrix) <= fr_cpu_l2_bytes() / 4;
-    int64_t limit = resident ? fr_clamp(8192 / matrix->K, 96, MAX_BLOCK_ROWS) : 264;
+    int64_t rows = job->whole->M, tile_rows = matrix->kernel->tile_rows;
+    const cpu_blocking *blocking = matrix->target->blocking;
+    bool resident = fr_cpu_matrix_bytes(matrix) <= matrix->target->processor.l2_bytes / 4;
+    int64_t limit = resident ? fr_clamp(blocking->gemm.resident_floats / matrix->K, blocking->gemm.resident_rows,
+                                        CPU_MAX_BLOCK_ROWS)
+                             : blocking->gemm.rows;
     int64_t blocks = fr_ceil_div(rows, limit);
     if (threads == 1) return blocks;
-    // Enough tasks to share evenly, while each block keeps a few tiles.
-    int64_t most = fr_max(blocks, rows / (3 * tile_rows));
-    while (blocks < most && blocks * job->groups < 8 * threads && blocks * job->groups % threads) blocks++;
+    int64_t most = fr_max(blocks, rows / (LEAST_BLOCK_TILES * tile_rows));
+    while (blocks < most && blocks * job->groups < TASKS_PER_THREAD * threads && blocks * job->groups % threads)
+        blocks++;
     if (resident || blocks > 1) blocks = fr_min(most, fr_round_up(blocks, threads));
     return blocks;
 }
 
 void fr_cpu_gemm_indirect(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,
                           const fr_view *rows) {
-    double worth = (double)(whole->M + WORK_PER_WEIGHT) * (double)(matrix->K * matrix->N) / WORK_PER_THREAD;
+    const cpu_blocking *blocking = matrix->target->blocking;
+    double worth = (double)(whole->M + blocking->gemm.weight_cost) * (double)(matrix->K * matrix->N) /
+                   (double)blocking->gemm.cost_per_thread;
     int threads = worth < context->threads ? (int)fr_max(1, (int)worth) : context->threads;
     gemm_job job = {whole, matrix, rows, .panels = fr_cpu_panel_count(matrix)};
-    job.group_panels = fr_ceil_div(TASK_COLUMNS, matrix->panel_width);
+    job.group_panels = fr_ceil_div(blocking->gemm.task_columns, matrix->panel_width);
     job.groups = fr_ceil_div(job.panels, job.group_panels);
-    job.block_rows = fr_round_up(fr_ceil_div(whole->M, count_row_blocks(&job, threads)), matrix->kernels->tile_rows);
+    job.block_rows = fr_round_up(fr_ceil_div(whole->M, count_row_blocks(&job, threads)), matrix->kernel->tile_rows);
     job.row_blocks = fr_ceil_div(whole->M, job.block_rows);
     fr_pool_for(context->pool, threads, job.row_blocks * job.groups, multiply_block, &job);
 }

@@ -2,24 +2,33 @@
 #ifndef CPU_MATRIX_H
 #define CPU_MATRIX_H
 
-#include "cpu/kernels/gemm.h"
+#include "base/numbers.h"
 #include "cpu/lowering.h"
 
 // Panel p holds columns from p * panel_width on, as `K` rows. The last panel may be narrower, and is padded
 // with zeros to whole vectors. This one form serves any number of rows on the left.
 typedef struct cpu_matrix {
-    const cpu_gemm_kernels *kernels;
+    const cpu_target *target;
+    const cpu_microkernel *kernel;
     const void *panels;
     int64_t K, N, panel_width;
-    bool is_half;
 } cpu_matrix;
 
-// The layout for these sizes, with no panels yet.
-cpu_matrix fr_cpu_matrix_layout(fr_isa isa, int64_t K, int64_t N);
-// The same for kernels whose panels are at most this wide.
-cpu_matrix fr_cpu_narrow_layout(fr_isa isa, int64_t K, int64_t N, int panel_vectors);
+// The layout for the fastest kernel that takes any of `types` (see fr_cpu_find_microkernel), with no panels yet.
+cpu_matrix fr_cpu_typed_layout(const cpu_target *target, unsigned types, int64_t K, int64_t N);
+// The same for float32.
+cpu_matrix fr_cpu_matrix_layout(const cpu_target *target, int64_t K, int64_t N);
 int64_t fr_cpu_matrix_bytes(const cpu_matrix *matrix);
 int64_t fr_cpu_panel_count(const cpu_matrix *matrix);
+// The cost of multiplying this many rows by float32 panels of this size, as fr_cpu_parallel counts it.
+static inline int64_t cpu_gemm_cost(int64_t rows, int64_t bytes) {
+    return rows * bytes / ((int64_t)sizeof(float) * CPU_MULTIPLIES_PER_COST);
+}
+
+// A stride of an odd number of cache lines, for rows of this many floats. It spreads the rows over the cache's sets.
+static inline int64_t cpu_odd_stride(int64_t floats) {
+    return fr_round_up(floats, CPU_MAX_LANES) | CPU_MAX_LANES;
+}
 
 typedef struct cpu_panel {
     int64_t first, N; // of the matrix
@@ -54,6 +63,11 @@ fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *so
 
 // Describes the product with one panel: `whole` has the fields for A, C, bias and finish at column 0.
 cpu_gemm fr_cpu_panel_gemm(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t index);
+// Calls the matrix's micro-kernel, once it has filled in the members of `gemm` that follow from the matrix's target.
+static inline void cpu_run_microkernel(const cpu_matrix *matrix, cpu_gemm *gemm) {
+    gemm->b_is_half = matrix->kernel->types == CPU_F32_F16;
+    matrix->kernel->gemm(gemm);
+}
 // Multiplies by panels `begin` to `end - 1` on the calling thread, prefetching each during the one before, and
 // `whole->prefetch` during the last. If `whole` has no runs, its depth is the matrix's.
 void fr_cpu_gemm_panels(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t begin, int64_t end);

@@ -14,3 +14,14 @@ const fr_option fr_cpu_vnni_option = {
     FR_OPTION("vnni", FR_NOT_IN_CACHE_KEYS, "BOOL", "true",
               "Lets cpu use VNNI instructions for 8-bit products, which give the same answers"),
     fr_parse_bool, .initial = "true"};
+
+cpu_features fr_cpu_allowed_features(const fr_settings *settings) {
+    // On Arm, a limit that names one of x86's instruction sets leaves NEON on.
+    static const cpu_features under_limit[] = {[CPU_ISA_BEST] = ~0U,
+                                               [CPU_ISA_PORTABLE] = 0,
+                                               [CPU_ISA_AVX2] = CPU_HAS_AVX2 | CPU_HAS_NEON,
+                                               [CPU_ISA_AVX512] = ~0U,
+                                               [CPU_ISA_NEON] = CPU_HAS_NEON};
+    cpu_features allowed = under_limit[fr_backend_option(settings, &fr_cpu_isa_option)];
+    return fr_backend_option(settings, &fr_cpu_vnni_option) ? allowed : allowed & ~(cpu_features)CPU_HAS_AVX512_VNNI;
+}

@@ -42,10 +42,10 @@ typedef struct block {
 static void pack_block(const packing *job, int64_t index, block b) {
     cpu_panel panel = fr_cpu_panel(&job->matrix, index);
     int64_t to = panel.offset + b.first_k * panel.width;
-    if (!job->matrix.is_half) {
+    if (job->matrix.kernel->types == CPU_F32_F32) {
         const float *scale = job->source->scale ? job->source->scale + panel.first : NULL;
-        job->matrix.kernels->pack((const float *)b.elements + b.from, b.k_stride, b.n_stride, b.K, panel.N, scale,
-                                  (float *)job->panels + to, panel.width);
+        job->matrix.target->isa.gemm->pack((const float *)b.elements + b.from, b.k_stride, b.n_stride, b.K, panel.N,
+                                           scale, (float *)job->panels + to, panel.width);
         return;
     }
     const uint16_t *source = (const uint16_t *)b.elements + b.from;
@@ -85,7 +85,7 @@ static fr_status fill_panels(const void *context, void *bytes) {
         .first = source->first,
         .count = source->K * source->N,
         .piece = job.piece_rows * row,
-        .widen = !job.matrix.is_half,
+        .widen = job.matrix.kernel->types == CPU_F32_F32,
         .visit = source->transposed ? pack_columns : pack_rows,
         .context = &job,
     };
@@ -98,11 +98,10 @@ fr_key fr_cpu_matrix_recipe(const char *kind, int64_t variant, const cpu_matrix_
 }
 
 fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *source, cpu_matrix *matrix) {
-    *matrix = fr_cpu_matrix_layout(lowering->isa, source->K, source->N);
-    // Without an instruction to widen them, small weights would cost more time than they save.
-    matrix->is_half =
-        source->weight->tensor.dtype == FERRULE_FLOAT16 && !source->scale && lowering->isa != FR_ISA_PORTABLE;
-    fr_key key = fr_cpu_matrix_recipe("panels", matrix->is_half, source);
+    bool has_halves = source->weight->tensor.dtype == FERRULE_FLOAT16 && !source->scale &&
+                      fr_cpu_find_microkernel(lowering->target->processor.features, CPU_F32_F16);
+    *matrix = fr_cpu_typed_layout(lowering->target, has_halves ? CPU_F32_F16 : CPU_F32_F32, source->K, source->N);
+    fr_key key = fr_cpu_matrix_recipe("panels", matrix->kernel->types, source);
     packing job = {lowering->device, source, *matrix};
     return fr_cpu_prepare(lowering, source->weight, key, fr_cpu_matrix_bytes(matrix), fill_panels, &job,
                           &matrix->panels);

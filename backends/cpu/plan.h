@@ -26,6 +26,7 @@ typedef struct cpu_step {
 typedef struct cpu_plan {
     fr_arena arena;
     const ferrule_device *device;
+    const cpu_target *target;
     const fr_graph *graph;
     FR_LIST(cpu_step) steps;
     FR_LIST(cpu_buffer) buffers; // the first stands for no buffer

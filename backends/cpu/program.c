@@ -4,8 +4,8 @@
 #include "cpu/kernels/copy.h"
 #include "cpu/layout.h"
 
-// What all the blocks in use may take of the first-level cache.
-#define CACHE_BYTES 20480
+// Elements in a register. Blocks are a multiple of the shortest, which repays decoding each instruction.
+#define SHORTEST_BLOCK 256
 #define LONGEST_BLOCK 2048
 // A row of this many elements repays a round of the program by itself.
 #define LONG_ROW 128
@@ -222,11 +222,14 @@ static void plan_tiles(const cpu_program *program, int64_t block, cpu_tiling *ti
         if (tiling->columns.strides[i] > 1) across = fr_cpu_nest_find_contiguous(&tiling->outer, i);
     tiling->rows = across < 0 ? cpu_nest_take_innermost(&tiling->outer) : fr_cpu_nest_take(&tiling->outer, across);
 
-    int64_t columns = tiling->columns.size, widest = across < 0 ? block : block / fr_min(tiling->rows.size, 16);
-    widest = fr_max(widest / 16 * 16, 16);
-    tiling->tile_columns = fr_min(columns, fr_round_up(fr_ceil_div(columns, fr_ceil_div(columns, widest)), 16));
+    int64_t columns = tiling->columns.size,
+            widest = across < 0 ? block : block / fr_min(tiling->rows.size, CPU_MAX_LANES);
+    widest = fr_max(widest / CPU_MAX_LANES * CPU_MAX_LANES, CPU_MAX_LANES);
+    tiling->tile_columns =
+        fr_min(columns, fr_round_up(fr_ceil_div(columns, fr_ceil_div(columns, widest)), CPU_MAX_LANES));
     int64_t rows = across < 0 && columns >= LONG_ROW ? 1 : block / tiling->tile_columns;
-    tiling->tile_rows = fr_clamp(rows > 16 ? rows / 16 * 16 : rows, 1, tiling->rows.size);
+    tiling->tile_rows =
+        fr_clamp(rows > CPU_MAX_LANES ? rows / CPU_MAX_LANES * CPU_MAX_LANES : rows, 1, tiling->rows.size);
 }
 
 fr_status fr_cpu_program_add_step(cpu_lowering *lowering, const fr_node *node, const char *kind,
@@ -240,13 +243,14 @@ fr_status fr_cpu_program_add_step(cpu_lowering *lowering, const fr_node *node, c
             (double)fr_cpu_view_distinct(&program->views[i]) * (double)ferrule_dtype_size(program->views[i].dtype);
     program_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
-    step->kernels = CPU_PICK(elementwise, lowering->isa);
-    step->copier = CPU_PICK(copy, lowering->isa);
+    step->kernels = lowering->target->isa.elementwise;
+    step->copier = lowering->target->isa.copy;
     step->operand_count = program->view_count;
     FR_TRY(assemble(lowering->arena, program, step));
 
     int64_t size = widest_element(program), blocks = step->register_count;
-    int64_t block = fr_clamp(CACHE_BYTES / size / (blocks + program->view_count) / 256 * 256, 256, LONGEST_BLOCK);
+    int64_t fitting = lowering->target->blocking->elementwise_l1_bytes / size / (blocks + program->view_count);
+    int64_t block = fr_clamp(fitting / SHORTEST_BLOCK * SHORTEST_BLOCK, SHORTEST_BLOCK, LONGEST_BLOCK);
     cpu_tiling *tiling = &step->tiling;
     plan_tiles(program, block, tiling);
     for (int i = 0; i < program->view_count; i++) {

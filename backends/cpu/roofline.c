@@ -4,14 +4,15 @@
 
 #include "base/clock.h"
 #include "base/numbers.h"
-#include "cpu/kernels/gemm.h"
+#include "cpu/matrix.h"
 
 #define REPEATS 5
 #define PEAK_ROUNDS 400000
+#define STREAM_K 1024
 #define STREAM_BYTES (256 << 20) // more than the caches hold
 
 typedef struct benchmark {
-    const cpu_gemm_kernels *kernels;
+    cpu_matrix matrix; // for its kernel
     const char *memory;
     int64_t share; // of it, in bytes, for each thread
     double *done;  // by each thread
@@ -21,22 +22,21 @@ static void multiply_in_registers(const void *context, int64_t task, int thread)
     (void)thread;
     const benchmark *work = context;
     float sink = 0.5f;
-    work->done[task] = work->kernels->peak(PEAK_ROUNDS, &sink);
+    work->done[task] = work->matrix.target->isa.gemm->peak(PEAK_ROUNDS, &sink);
 }
 
 // Memory is read as a layer with one row reads its weights.
 static void stream_weights(const void *context, int64_t task, int thread) {
     (void)thread;
-    enum { K_STEPS = 1024 };
-    static const float row[K_STEPS];
+    static const float row[STREAM_K];
     const benchmark *work = context;
-    float result[CPU_MAX_PANEL_VECTORS * 16];
-    int64_t width = work->kernels->panel_vectors * work->kernels->lanes,
-            bytes = K_STEPS * width * (int64_t)sizeof(float);
-    cpu_gemm gemm = {.M = 1, .N = width, .a = row, .K = K_STEPS, .b_stride = width, .c = result};
+    float result[CPU_MAX_PANEL_WIDTH];
+    int64_t width = work->matrix.kernel->tile_vectors * work->matrix.target->isa.lanes,
+            bytes = STREAM_K * width * (int64_t)sizeof(float);
+    cpu_gemm gemm = {.M = 1, .N = width, .a = row, .K = STREAM_K, .b_stride = width, .c = result};
     for (int64_t i = 0; i < work->share / bytes; i++) {
         gemm.b = work->memory + task * work->share + i * bytes;
-        work->kernels->multiply(&gemm);
+        cpu_run_microkernel(&work->matrix, &gemm);
     }
     work->done[task] = (double)(work->share - work->share % bytes);
 }
@@ -54,14 +54,15 @@ static double best_rate(fr_pool *pool, int threads, fr_task_fn task, const bench
 }
 
 fr_status fr_measure_roofline(fr_pool *pool, const fr_settings *settings, fr_roofline *limits) {
-    fr_isa isa = fr_cpu_choose_isa(settings->cpu_isa);
+    cpu_target target = fr_cpu_target(settings);
     int threads = (int)fr_min(settings->threads, FR_MAX_THREADS);
     char *memory = fr_pages_alloc(STREAM_BYTES);
     FR_NEED(memory);
     memset(memory, 0x3c, STREAM_BYTES); // untouched pages would all be one page
     double done[FR_MAX_THREADS];
-    benchmark work = {CPU_PICK(gemm, isa), memory, STREAM_BYTES / threads / FR_ALIGNMENT * FR_ALIGNMENT, done};
-    limits->isa = fr_cpu_isa_name(isa);
+    benchmark work = {fr_cpu_matrix_layout(&target, STREAM_K, CPU_MAX_PANEL_WIDTH), memory,
+                      STREAM_BYTES / threads / FR_ALIGNMENT * FR_ALIGNMENT, done};
+    limits->isa = target.isa.name;
     limits->gflops = best_rate(pool, threads, multiply_in_registers, &work);
     limits->gbytes = best_rate(pool, threads, stream_weights, &work);
     fr_pages_free(memory, STREAM_BYTES);

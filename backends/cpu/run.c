@@ -1,12 +1,9 @@
 // Running a plan.
-#include "base/clock.h"
 #include "base/float_mode.h"
 #include "base/numbers.h"
 #include "cpu/guard_pages.h"
 #include "cpu/plan.h"
 
-// The least work, in the units of `item_cost`, that repays handing it to another core.
-#define COST_PER_THREAD 24000
 #define TASKS_PER_THREAD 4
 
 typedef struct range_job {
@@ -23,7 +20,7 @@ static void run_range(const void *context, int64_t task, int thread) {
 
 void fr_cpu_parallel(const cpu_context *context, int64_t count, int64_t item_cost, cpu_range_fn range,
                      const void *params) {
-    double worth = (double)count * (double)item_cost / COST_PER_THREAD;
+    double worth = (double)count * (double)item_cost / (double)context->target->blocking->work_per_thread;
     int threads = (int)fr_min(count, worth < context->threads ? (int)worth : context->threads);
     if (threads > 1) {
         range_job job = {context, range, params, count, fr_min(count, threads * TASKS_PER_THREAD)};
@@ -62,11 +59,11 @@ static fr_status run_steps(const cpu_plan *plan, ferrule_run *run, const cpu_con
         if (step->flush_subnormals != (i > 0 && step[-1].flush_subnormals))
             fr_float_mode_set(step->flush_subnormals ? FR_FLOAT_FLUSH : FR_FLOAT_STANDARD);
         FR_TRY(ferrule_run_check(run));
-        int64_t start = run->trace ? fr_now_ns() : 0;
+        bool tracing = ferrule_run_begin_step(run);
         FR_TRY(step->run(step->params, context));
-        if (!run->trace) continue;
+        if (!tracing) continue;
         const char *name = step->node ? step->node->name : "output";
-        FR_TRY(fr_trace_add(run->trace, name, step->kind, start, step->flops, step->bytes));
+        FR_TRY(ferrule_run_end_step(run, name, step->kind, step->flops, step->bytes));
     }
     return NULL;
 }
@@ -91,7 +88,7 @@ static fr_status run_guarded(const cpu_plan *plan, ferrule_run *run, const cpu_c
 fr_status fr_cpu_plan_run(const cpu_plan *plan, ferrule_run *run) {
     char **addresses;
     FR_TRY(locate_buffers(plan, run, &addresses));
-    cpu_context context = {addresses, plan->device->pool, plan->device->settings->threads};
+    cpu_context context = {addresses, plan->device->pool, plan->device->settings->threads, plan->target};
 #ifdef FR_ADDRESS_SANITIZER
     return run_guarded(plan, run, &context, addresses);
 #else

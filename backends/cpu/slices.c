@@ -18,7 +18,7 @@ bool fr_cpu_slices_plan(cpu_slices *slices, const fr_view *views, int count, int
     tiling->rows = (cpu_loop){.size = 1};
     tiling->tile_rows = 1;
     int64_t most = fr_ceil_div(TILE_ELEMENTS, slices->along.size);
-    tiling->tile_columns = fr_min(tiling->columns.size, slices->interleaved ? fr_round_up(most, 16) : most);
+    tiling->tile_columns = fr_min(tiling->columns.size, slices->interleaved ? fr_round_up(most, CPU_MAX_LANES) : most);
 
     const cpu_loop *inner = slices->interleaved ? &tiling->columns : &slices->along;
     for (int i = 0; i < count; i++)
@@ -45,7 +45,7 @@ fr_status fr_cpu_slices_views(cpu_lowering *lowering, const fr_edge *input, cons
 
 void fr_cpu_slices_run(const cpu_slices *slices, const cpu_context *context, int64_t element_cost, cpu_range_fn range,
                        const void *params) {
-    int64_t cost =
-        element_cost * fr_max(slices->along.size, slices->interleaved ? 1 : 16) * slices->tiling.tile_columns;
+    int64_t cost = element_cost * fr_max(slices->along.size, slices->interleaved ? 1 : CPU_MAX_LANES) *
+                   slices->tiling.tile_columns;
     fr_cpu_parallel(context, fr_cpu_tile_count(&slices->tiling), cost, range, params);
 }

@@ -3,6 +3,7 @@
 #define CPU_STEP_H
 
 #include "backend/engine.h"
+#include "cpu/target.h"
 
 // A place in memory that is known only when the plan runs. A zeroed ref is a null pointer.
 typedef struct cpu_ref {
@@ -14,6 +15,7 @@ typedef struct cpu_context {
     char *const *buffers;
     fr_pool *pool;
     int threads;
+    const cpu_target *target;
 } cpu_context;
 
 // `params` is shared by every run of the plan, so it is never written.
@@ -26,8 +28,9 @@ static inline void *cpu_at(const cpu_context *context, cpu_ref ref) {
 // Handles items `begin` to `end - 1`. `thread` is below context->threads.
 typedef void (*cpu_range_fn)(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread);
 
-// Covers items 0 to count - 1, waking other threads only if the work repays it. `item_cost` is roughly the
-// floats that one item reads and writes, or a sixteenth of its multiply-adds.
+// Covers items 0 to count - 1, waking other threads only if the work repays it. `item_cost` is roughly the number of
+// floats that one item reads and writes. This many multiply-adds count as one of those:
+#define CPU_MULTIPLIES_PER_COST 16
 void fr_cpu_parallel(const cpu_context *context, int64_t count, int64_t item_cost, cpu_range_fn range,
                      const void *params);
 

@@ -11,7 +11,7 @@ fr_key fr_cpu_recipe(const char *kind, int64_t variant, const float *scale, int6
 fr_status fr_cpu_prepare(cpu_lowering *lowering, const fr_weight *weight, fr_key recipe, int64_t size, fr_fill_fn fill,
                          const void *context, const void **bytes) {
     if (!fr_key_equal(weight->key, (fr_key){0})) {
-        fr_key key = fr_key_int(fr_key_join(weight->key, recipe), lowering->isa);
+        fr_key key = fr_key_join(fr_key_join(weight->key, recipe), lowering->target->layout_key);
         return fr_prepared_get(lowering->device->prepared, key, size, fill, context, bytes);
     }
     char *memory = fr_arena_alloc(lowering->arena, size + FR_ALIGNMENT, 1);

@@ -15,6 +15,7 @@
 #define SHAPE(...) ((fr_shape){(int)FR_COUNT_OF(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
 #define WITH_INTS(b, name, ...) fr_with_ints(b, name, SHAPE(__VA_ARGS__).dims, (size_t)SHAPE(__VA_ARGS__).rank)
 
+extern const fr_option fr_cpu_winograd_option;
 extern const ferrule_backend fr_cpu_backend, fr_reference_backend;
 const ferrule_backend *const fr_builtin_backends[] = {&fr_cpu_backend, &fr_reference_backend, NULL};
 
@@ -329,7 +330,9 @@ static bool passes(const example *e, const ferrule_device *cpu, const ferrule_de
 }
 
 int main(void) {
-    const fr_settings settings = {.threads = 2, .cpu_isa = FR_ISA_NEON, .precision = "f32", .winograd = true};
+    fr_option_value winograd_on = {&fr_cpu_winograd_option, true};
+    const fr_settings settings = {
+        .threads = 2, .precision = "f32", .backend_options = {.items = &winograd_on, .count = 1}};
     fr_device_set devices = {.settings = &settings};
     const ferrule_device *cpu;
     require(fr_registry_create(&devices.registry));

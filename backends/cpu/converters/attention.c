@@ -5,10 +5,12 @@
 #include "cpu/matrix.h"
 #include "cpu/matrix_batch.h"
 
-#define MAX_BLOCK_ROWS 48
+// Packing a head costs about as much as multiplying this many rows by it.
+#define PACKING_ROWS 16
+// Up to this many tiles of queries read the values where they lie.
+#define IN_PLACE_TILES 3
 
 typedef struct attention_step {
-    const cpu_attention_kernels *kernels;
     cpu_matrix_batch queries, keys, values, result;
     cpu_matrix_batch *masks; // one for each adjustment
     cpu_adjustment adjustments[CPU_MAX_ADJUSTMENTS];
@@ -48,13 +50,13 @@ static void multiply_values(const attention_step *step, const cpu_gemm *gemm, co
         cpu_gemm part = fr_cpu_panel_gemm(gemm, &matrix, i);
         part.b = values + i * matrix.panel_width;
         part.b_stride = cpu_row_stride(&step->values.view);
-        matrix.kernels->multiply(&part);
+        cpu_run_microkernel(&matrix, &part);
     }
 }
 
 static void attend_block(const attention_step *step, const cpu_context *context, int64_t head, int64_t row,
                          char *workspace) {
-    float factors[MAX_BLOCK_ROWS];
+    float factors[CPU_MAX_BLOCK_ROWS];
     cpu_adjustment adjustments[CPU_MAX_ADJUSTMENTS];
     cpu_score_block block = step->block;
     block.scores = (float *)(workspace + step->scores_at);
@@ -70,7 +72,7 @@ static void attend_block(const attention_step *step, const cpu_context *context,
     cpu_matrix keys = step->key_matrix;
     pack_once(&keys, &step->keys.view, cpu_batch_row(context, &step->keys, head, 0), &((packed_head *)workspace)->keys,
               workspace + FR_ALIGNMENT);
-    keys.N = fr_round_up(block.keys, keys.kernels->lanes); // the padding too, so that whole vectors are stored
+    keys.N = fr_round_up(block.keys, keys.target->isa.lanes); // the padding too, so that whole vectors are stored
     cpu_gemm by_keys = {
         .M = block.rows,
         .a = cpu_batch_row(context, &step->queries, head, row),
@@ -79,7 +81,7 @@ static void attend_block(const attention_step *step, const cpu_context *context,
         .c_stride = block.stride,
     };
     fr_cpu_gemm_panels(&by_keys, &keys, 0, fr_cpu_panel_count(&keys));
-    step->kernels->softmax(&block);
+    context->target->isa.attention->softmax(&block);
     cpu_gemm by_values = {
         .M = block.rows,
         .a = block.scores,
@@ -89,9 +91,11 @@ static void attend_block(const attention_step *step, const cpu_context *context,
     };
     const float *values = cpu_batch_row(context, &step->values, head, 0);
     multiply_values(step, &by_values, values, workspace);
-    if (step->kernels->scale_rows(by_values.c, by_values.c_stride, block.rows, step->value_matrix.N, factors)) return;
+    if (context->target->isa.attention->scale_rows(by_values.c, by_values.c_stride, block.rows, step->value_matrix.N,
+                                                   factors))
+        return;
     // Huge values may have overflowed only because the weights sum to more than 1, so those are scaled first.
-    step->kernels->scale_rows(block.scores, block.stride, block.rows, block.keys, factors);
+    context->target->isa.attention->scale_rows(block.scores, block.stride, block.rows, block.keys, factors);
     multiply_values(step, &by_values, values, workspace);
 }
 
@@ -107,7 +111,8 @@ static fr_status run_attention(const void *params, const cpu_context *context) {
     for (int thread = 0; thread < context->threads; thread++)
         *(packed_head *)((char *)cpu_at(context, step->workspace) + thread * step->workspace_bytes) = (packed_head){0};
     int64_t width = step->key_matrix.K + step->value_matrix.N;
-    fr_cpu_parallel(context, step->heads * step->blocks, (step->block_rows + 16) * step->block.keys * width / 16,
+    fr_cpu_parallel(context, step->heads * step->blocks,
+                    (step->block_rows + PACKING_ROWS) * step->block.keys * width / CPU_MULTIPLIES_PER_COST,
                     attend_blocks, step);
     return NULL;
 }
@@ -122,14 +127,13 @@ static fr_status mask_view(cpu_lowering *lowering, const fr_edge *mask, const fr
 }
 
 static fr_status size_blocks(cpu_lowering *lowering, attention_step *step) {
-    const cpu_gemm_kernels *floats = step->key_matrix.kernels;
-    step->blocks = fr_ceil_div(step->rows, MAX_BLOCK_ROWS);
-    step->block_rows = fr_min(step->rows, fr_round_up(fr_ceil_div(step->rows, step->blocks), floats->tile_rows));
+    int64_t tile_rows = step->key_matrix.kernel->tile_rows;
+    step->blocks = fr_ceil_div(step->rows, lowering->target->blocking->gemm.attention_rows);
+    step->block_rows = fr_min(step->rows, fr_round_up(fr_ceil_div(step->rows, step->blocks), tile_rows));
     step->blocks = fr_ceil_div(step->rows, step->block_rows);
-    step->values_in_place = step->rows <= 3 * floats->tile_rows && cpu_column_stride(&step->values.view) == 1 &&
-                            step->value_matrix.N % floats->lanes == 0;
-    step->block.stride =
-        fr_round_up(step->block.keys, 16) | 16; // an odd number of lines spreads rows over the cache's sets
+    step->values_in_place = step->rows <= IN_PLACE_TILES * tile_rows && cpu_column_stride(&step->values.view) == 1 &&
+                            step->value_matrix.N % lowering->target->isa.lanes == 0;
+    step->block.stride = cpu_odd_stride(step->block.keys);
     step->values_at = FR_ALIGNMENT + fr_round_up(fr_cpu_matrix_bytes(&step->key_matrix), FR_ALIGNMENT);
     step->scores_at = step->values_at +
                       (step->values_in_place ? 0 : fr_round_up(fr_cpu_matrix_bytes(&step->value_matrix), FR_ALIGNMENT));
@@ -159,7 +163,6 @@ fr_status fr_cpu_lower_attention(cpu_lowering *lowering, const fr_node *last, co
                                                    4 * per_token * (double)(rows + key_count), true});
     FR_NEED(step);
     *step = (attention_step){
-        .kernels = CPU_PICK(attention, lowering->isa),
         .queries = cpu_use_batch(lowering, &queries),
         .keys = cpu_use_batch(lowering, &keys),
         .values = cpu_use_batch(lowering, &values),
@@ -169,8 +172,8 @@ fr_status fr_cpu_lower_attention(cpu_lowering *lowering, const fr_node *last, co
                   .scale = attention->scale,
                   .adjustment_count = attention->adjustment_count,
                   .zero_nan_rows = attention->zero_nan_rows},
-        .key_matrix = fr_cpu_matrix_layout(lowering->isa, K, key_count),
-        .value_matrix = fr_cpu_matrix_layout(lowering->isa, key_count, width),
+        .key_matrix = fr_cpu_matrix_layout(lowering->target, K, key_count),
+        .value_matrix = fr_cpu_matrix_layout(lowering->target, key_count, width),
         .heads = heads,
         .rows = rows,
     };

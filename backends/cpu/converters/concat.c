@@ -51,9 +51,4 @@ static fr_status convert(void *builder, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_cpu_concat = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(Concat),
-    .dtypes = CPU_NOT_STRINGS,
-    .convert = convert,
-};
+CPU_CONVERTER(concat, FR_OPS(Concat), CPU_NOT_STRINGS, convert);

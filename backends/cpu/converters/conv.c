@@ -71,17 +71,17 @@ static const fr_node *depthwise_reader(const cpu_lowering *lowering, const fr_ed
 
 static fr_status lower_by_cheapest_method(cpu_lowering *lowering, const cpu_conv *conv) {
     if (fr_cpu_has_narrow_groups(lowering, conv)) return fr_cpu_lower_depthwise(lowering, conv);
+    const cpu_blocking *blocking = lowering->target->blocking;
     int64_t pixels = fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
-    double direct = (double)(conv->taps * conv->in_channels) * (double)fr_round_up(conv->out_channels, 16) *
-                    (double)fr_max(pixels, CPU_CONV_WEIGHT_COST);
-    double clipped = fr_cpu_clipped_cost(conv);
+    double direct = (double)(conv->taps * conv->in_channels) * (double)fr_round_up(conv->out_channels, CPU_MAX_LANES) *
+                    (double)fr_max(pixels, blocking->conv.weight_cost);
+    double clipped = fr_cpu_clipped_cost(blocking, conv);
     bool clips = clipped < CLIPPING_MARGIN * direct;
-    if (!lowering->quick && lowering->device->settings->winograd && conv->node->inputs[1]->weight &&
-        conv->groups == 1) {
+    if (!lowering->quick && lowering->target->may_use_winograd && conv->node->inputs[1]->weight && conv->groups == 1) {
         double to_beat = WINOGRAD_MARGIN * (clips ? clipped : direct);
-        int size = fr_cpu_winograd_size(conv, to_beat);
+        int size = fr_cpu_winograd_size(blocking, conv, to_beat);
         if (size) return fr_cpu_lower_winograd(lowering, conv, size);
-        int axis = fr_cpu_winograd_axis(conv, to_beat);
+        int axis = fr_cpu_winograd_axis(blocking, conv, to_beat);
         if (axis >= 0) return fr_cpu_lower_winograd_1d(lowering, conv, axis);
     }
     return clips ? fr_cpu_lower_clipped_conv(lowering, conv) : fr_cpu_lower_direct_conv(lowering, conv);
@@ -108,17 +108,6 @@ static const char *check_depthwise(const ferrule_device *device, const fr_node *
     return depthwise ? NULL : "it is not a depthwise convolution in one or two dimensions";
 }
 
-const ferrule_converter fr_cpu_dense_conv = {.size = sizeof(ferrule_converter),
-                                             .ops = FR_OPS(Conv),
-                                             .dtypes = CPU_FLOATS,
-                                             .priority = -1,
-                                             .convert = convert_dense};
-
-const ferrule_converter fr_cpu_depthwise_conv = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(Conv),
-    .dtypes = CPU_FLOATS,
-    .constant_inputs = FERRULE_BIT(1),
-    .check = check_depthwise,
-    .convert = convert_depthwise,
-};
+CPU_CONVERTER(dense_conv, FR_OPS(Conv), CPU_FLOATS, convert_dense, .priority = -1);
+CPU_CONVERTER(depthwise_conv, FR_OPS(Conv), CPU_FLOATS, convert_depthwise, .constant_inputs = FERRULE_BIT(1),
+              .check = check_depthwise);

@@ -38,21 +38,20 @@ typedef struct cpu_im2col {
 // with the one element of `fill` unless that is NULL.
 fr_status fr_cpu_implicit_im2col(cpu_lowering *lowering, const cpu_conv *conv, const fr_edge *fill, cpu_im2col *im2col);
 
-// The methods reckon their costs in multiply-adds. This is that of fetching one weight from memory.
-#define CPU_CONV_WEIGHT_COST 16
+// The methods reckon their costs in multiply-adds.
 
 // As a matrix product over the taps and channels, for any convolution.
 fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv);
 
 // Without the products with padding. The cost is infinite where that does not apply.
-double fr_cpu_clipped_cost(const cpu_conv *conv);
+double fr_cpu_clipped_cost(const cpu_blocking *blocking, const cpu_conv *conv);
 fr_status fr_cpu_lower_clipped_conv(cpu_lowering *lowering, const cpu_conv *conv);
 
 // The side of the square Winograd tile that would be fastest, or 0 if none applies or costs less than `to_beat`.
-int fr_cpu_winograd_size(const cpu_conv *conv, double to_beat);
+int fr_cpu_winograd_size(const cpu_blocking *blocking, const cpu_conv *conv, double to_beat);
 fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size);
 // Likewise the axis for tiles of one line, or -1.
-int fr_cpu_winograd_axis(const cpu_conv *conv, double to_beat);
+int fr_cpu_winograd_axis(const cpu_blocking *blocking, const cpu_conv *conv, double to_beat);
 fr_status fr_cpu_lower_winograd_1d(cpu_lowering *lowering, const cpu_conv *conv, int axis);
 // For each of 4 or 6 positions, the factors of three taps.
 void fr_cpu_winograd_rows(int positions, double rows[][3]);

@@ -7,12 +7,7 @@
 #include "cpu/converters/conv.h"
 #include "cpu/matrix.h"
 
-#define BLOCK_PIXELS 96
-#define BLOCK_K 512
 #define MOST_TAPS 128
-// Costs in multiply-adds: of finding where a tap of a pixel reads, and of adding one of its sums to the result.
-#define FINDING_COST 1000
-#define ADDING_COST 16
 
 typedef struct clipped_step {
     fr_window window;
@@ -29,7 +24,7 @@ typedef struct clipped_step {
 // The pixels of a block that one tap reaches.
 typedef struct tap_rows {
     int64_t count;
-    int64_t pixels[BLOCK_PIXELS], offsets[BLOCK_PIXELS];
+    int64_t pixels[CPU_MAX_BLOCK_ROWS], offsets[CPU_MAX_BLOCK_ROWS];
 } tap_rows;
 
 static void find_rows(const clipped_step *step, int64_t first, int64_t end, int64_t tap, tap_rows *rows) {
@@ -44,7 +39,7 @@ static void find_rows(const clipped_step *step, int64_t first, int64_t end, int6
 
 static void add_tap(const clipped_step *step, const cpu_context *context, const tap_rows *rows, int64_t tap,
                     int64_t index, float *sums) {
-    const cpu_gemm_kernels *kernels = step->filters.kernels;
+    const int64_t block_k = context->target->blocking->conv.clipped_k;
     cpu_panel panel = fr_cpu_panel(&step->filters, index),
               next = fr_cpu_panel(&step->filters, (index + 1) % step->panels);
     const float *panels = step->filters.panels; // a Conv's weight has been widened to float32
@@ -54,22 +49,22 @@ static void add_tap(const clipped_step *step, const cpu_context *context, const 
                      .b_stride = panel.width,
                      .c = sums,
                      .c_stride = panel.width};
-    for (int64_t k = 0; k < step->channels; k += BLOCK_K) {
+    for (int64_t k = 0; k < step->channels; k += block_k) {
         int64_t row = tap * step->channels + k;
         gemm.a = (const float *)cpu_at(context, step->input) + k;
-        gemm.K = fr_min(BLOCK_K, step->channels - k);
+        gemm.K = fr_min(block_k, step->channels - k);
         gemm.b = panels + panel.offset + row * panel.width;
         gemm.accumulate = k > 0;
         gemm.prefetch = panels + next.offset + row * next.width;
         gemm.prefetch_bytes = gemm.K * next.width * (int64_t)sizeof(float);
-        kernels->multiply(&gemm);
+        cpu_run_microkernel(&step->filters, &gemm);
     }
     float *output = (float *)cpu_at(context, step->output) + panel.first;
     for (int64_t begin = 0, end = 1; begin < rows->count; begin = end++) {
         while (end < rows->count && rows->pixels[end] == rows->pixels[end - 1] + 1) end++;
-        kernels->epilogue(&(cpu_epilogue){.residual = sums + begin * panel.width, .residual_stride = panel.width},
-                          output + rows->pixels[begin] * step->output_stride, step->output_stride, end - begin,
-                          panel.N);
+        context->target->isa.gemm->epilogue(
+            &(cpu_epilogue){.residual = sums + begin * panel.width, .residual_stride = panel.width},
+            output + rows->pixels[begin] * step->output_stride, step->output_stride, end - begin, panel.N);
     }
 }
 
@@ -91,19 +86,20 @@ static void convolve_block(const clipped_step *step, const cpu_context *context,
         for (int64_t i = first_panel; rows.count && i < end_panel; i++) add_tap(step, context, &rows, tap, i, sums);
     }
     cpu_epilogue epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), first, column);
-    step->filters.kernels->epilogue(&epilogue, output, step->output_stride, end - first, columns);
+    context->target->isa.gemm->epilogue(&epilogue, output, step->output_stride, end - first, columns);
 }
 
 static void convolve_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     const clipped_step *step = params;
-    float *sums = (float *)cpu_at(context, step->workspace) + thread * BLOCK_PIXELS * step->filters.panel_width;
+    float *sums = (float *)cpu_at(context, step->workspace) + thread * step->block_pixels * step->filters.panel_width;
     for (int64_t task = begin; task < end; task++) convolve_block(step, context, task, sums);
 }
 
 static fr_status run_clipped(const void *params, const cpu_context *context) {
     const clipped_step *step = params;
-    fr_cpu_parallel(context, fr_ceil_div(step->pixels, step->block_pixels) * step->slices,
-                    (step->block_pixels + 6) * fr_cpu_matrix_bytes(&step->filters) / 128 / step->slices,
+    int64_t rows = step->block_pixels + context->target->blocking->gemm.weight_cost;
+    int64_t cost = cpu_gemm_cost(rows, fr_cpu_matrix_bytes(&step->filters)) / 2; // about half the taps are left out
+    fr_cpu_parallel(context, fr_ceil_div(step->pixels, step->block_pixels) * step->slices, cost / step->slices,
                     convolve_blocks, step);
     return NULL;
 }
@@ -116,19 +112,20 @@ static int64_t outputs_in_range(const fr_window *window, int axis, int64_t tap) 
     return fr_max(end - begin, 0);
 }
 
-double fr_cpu_clipped_cost(const cpu_conv *conv) {
+double fr_cpu_clipped_cost(const cpu_blocking *blocking, const cpu_conv *conv) {
     const fr_window *window = &conv->window;
     if (conv->groups > 1 || conv->taps == 1 || conv->taps > MOST_TAPS || !conv->node->inputs[1]->weight)
         return INFINITY;
-    double rows = 0, finding = FINDING_COST * (double)conv->taps * (double)conv->batch;
+    double rows = 0, finding = (double)blocking->conv.clipped_find_cost * (double)conv->taps * (double)conv->batch;
     for (int i = 0; i < window->rank; i++) finding *= (double)window->output[i];
     for (int64_t tap = 0; tap < conv->taps; tap++) {
         int64_t pixels = conv->batch, rest = tap;
         for (int i = window->rank - 1; i >= 0; rest /= window->kernel[i--])
             pixels *= outputs_in_range(window, i, rest % window->kernel[i]);
-        rows += pixels ? (double)fr_max(pixels, CPU_CONV_WEIGHT_COST) : 0;
+        rows += pixels ? (double)fr_max(pixels, blocking->conv.weight_cost) : 0;
     }
-    return finding + rows * (double)(conv->in_channels + ADDING_COST) * (double)fr_round_up(conv->out_channels, 16);
+    return finding + rows * (double)(conv->in_channels + blocking->conv.clipped_add_cost) *
+                         (double)fr_round_up(conv->out_channels, CPU_MAX_LANES);
 }
 
 fr_status fr_cpu_lower_clipped_conv(cpu_lowering *lowering, const cpu_conv *conv) {
@@ -166,10 +163,11 @@ fr_status fr_cpu_lower_clipped_conv(cpu_lowering *lowering, const cpu_conv *conv
         .output = fr_cpu_use(lowering, &output),
         .epilogue = fr_cpu_plan_epilogue(lowering, &conv->fusion),
     };
-    int64_t blocks = fr_ceil_div(step->pixels, BLOCK_PIXELS);
+    int64_t blocks = fr_ceil_div(step->pixels, lowering->target->blocking->conv.clipped_rows);
     step->block_pixels = fr_ceil_div(step->pixels, blocks);
     step->slices =
         lowering->threads == 1 ? 1 : fr_min(fr_ceil_div(2 * (int64_t)lowering->threads, blocks), step->panels);
-    return fr_cpu_temporary(lowering, lowering->threads * filters.panel_width * BLOCK_PIXELS * (int64_t)sizeof(float),
+    return fr_cpu_temporary(lowering,
+                            lowering->threads * filters.panel_width * step->block_pixels * (int64_t)sizeof(float),
                             &step->workspace);
 }

@@ -21,11 +21,11 @@ void fr_cpu_depthwise_row(const cpu_planned_depthwise *planned, const cpu_contex
     conv.pad[0] += first_input_row;
     conv.output.data = cpu_at(context, planned->output);
     conv.output = cpu_image_at(conv.output, row / conv.output.height);
-    planned->kernels->row(&conv, y, x, x + pixels);
+    context->target->isa.depthwise->row(&conv, y, x, x + pixels);
     cpu_epilogue epilogue =
         cpu_epilogue_from(cpu_epilogue_at(context, &planned->epilogue), row * conv.output.width + x, 0);
-    planned->floats->epilogue(&epilogue, cpu_pixel(&conv.output, y, x), conv.output.pixel_stride, pixels,
-                              conv.output.channels);
+    context->target->isa.gemm->epilogue(&epilogue, cpu_pixel(&conv.output, y, x), conv.output.pixel_stride, pixels,
+                                        conv.output.channels);
 }
 
 static void convolve_rows(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -43,8 +43,9 @@ static void convolve_rows(const void *params, const cpu_context *context, int64_
 static fr_status run_depthwise(const void *params, const cpu_context *context) {
     const depthwise_step *step = params;
     const cpu_depthwise *conv = &step->planned.conv;
-    int64_t depth = conv->kernel[0] * conv->kernel[1] * conv->group;
-    int64_t cost = fr_min(conv->output.width, PIECE_PIXELS) * conv->output.channels * (2 + depth / 16);
+    int64_t taps = conv->kernel[0] * conv->kernel[1] * conv->group;
+    int64_t cost =
+        fr_min(conv->output.width, PIECE_PIXELS) * conv->output.channels * (2 + taps / CPU_MULTIPLIES_PER_COST);
     fr_cpu_parallel(context, step->batch * conv->output.height * step->pieces, cost, convolve_rows, step);
     return NULL;
 }
@@ -75,15 +76,13 @@ static fr_status fill_filters(const void *context, void *bytes) {
 fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, const cpu_conv_images *images,
                                 cpu_planned_depthwise *planned) {
     const cpu_fusion *fusion = &conv->fusion;
-    filter_packing packing = {conv, fr_round_up(conv->out_channels, 16), conv->in_channels / conv->groups};
+    filter_packing packing = {conv, fr_round_up(conv->out_channels, CPU_MAX_LANES), conv->in_channels / conv->groups};
     fr_key recipe = fr_cpu_recipe("depthwise", conv->taps, fusion->scale, conv->out_channels);
     const void *weights;
     FR_TRY(fr_cpu_prepare(lowering, conv->node->inputs[1]->weight, recipe,
                           conv->taps * packing.group * packing.stride * (int64_t)sizeof(float), fill_filters, &packing,
                           &weights));
     *planned = (cpu_planned_depthwise){
-        .kernels = CPU_PICK(depthwise, lowering->isa),
-        .floats = CPU_PICK(gemm, lowering->isa),
         .conv = {images->input, images->output, {1, 1}, {1, 1}, {1, 1}, {0, 0}, weights, packing.stride, fusion->bias},
         .output = fr_cpu_use(lowering, &images->output_view),
         .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
@@ -106,7 +105,7 @@ fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, co
 // A group that fills a vector is as fast as a matrix product.
 bool fr_cpu_has_narrow_groups(const cpu_lowering *lowering, const cpu_conv *conv) {
     const fr_window *window = &conv->window;
-    int64_t group = conv->in_channels / conv->groups, lanes = CPU_PICK(depthwise, lowering->isa)->group_lanes;
+    int64_t group = conv->in_channels / conv->groups, lanes = lowering->target->isa.depthwise->group_lanes;
     int x = window->rank - 1;
     return conv->node->inputs[1]->weight && conv->groups > 1 && conv->in_channels == conv->out_channels && group > 1 &&
            group < lanes && lanes % group == 0 && conv->in_channels >= lanes && window->rank <= 2 &&

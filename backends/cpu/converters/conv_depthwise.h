@@ -6,8 +6,6 @@
 #include "cpu/kernels/depthwise.h"
 
 typedef struct cpu_planned_depthwise {
-    const cpu_depthwise_kernels *kernels;
-    const cpu_gemm_kernels *floats;
     cpu_depthwise conv; // without its images' addresses
     cpu_ref output;
     cpu_planned_epilogue epilogue; // what the kernel cannot do itself

@@ -3,9 +3,6 @@
 #include "cpu/converters/conv.h"
 #include "cpu/matrix.h"
 
-// The pixels that one task computes for every group, while their inputs are in the cache.
-#define GROUP_BLOCK_ROWS 48
-
 typedef struct direct_step {
     cpu_matrix layout;   // of one group's filters
     const void **panels; // for each group; NULL if the filters are computed, and so are in `packed`
@@ -35,12 +32,12 @@ static cpu_gemm group_gemm(const direct_step *step, const cpu_context *context, 
 static void convolve_groups(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const direct_step *step = params;
-    int64_t offsets[GROUP_BLOCK_ROWS];
+    int64_t offsets[CPU_MAX_BLOCK_ROWS], block_rows = context->target->blocking->conv.group_rows;
     for (int64_t i = begin; i < end; i++) {
-        int64_t row = i / step->groups * GROUP_BLOCK_ROWS, group = i % step->groups;
+        int64_t row = i / step->groups * block_rows, group = i % step->groups;
         cpu_matrix filters;
         cpu_gemm gemm = group_gemm(step, context, group, &filters);
-        gemm.M = fr_min(GROUP_BLOCK_ROWS, gemm.M - row);
+        gemm.M = fr_min(block_rows, gemm.M - row);
         if (i == begin || group == 0) fr_cpu_locate_rows(&step->rows, row, gemm.M, offsets);
         gemm.row_offsets = offsets;
         gemm.c += row * gemm.c_stride;
@@ -52,9 +49,9 @@ static void convolve_groups(const void *params, const cpu_context *context, int6
 static fr_status run_direct(const void *params, const cpu_context *context) {
     const direct_step *step = params;
     if (step->groups > 1) {
-        int64_t cost = GROUP_BLOCK_ROWS * fr_cpu_matrix_bytes(&step->layout) / 64;
-        fr_cpu_parallel(context, fr_ceil_div(step->gemm.M, GROUP_BLOCK_ROWS) * step->groups, cost, convolve_groups,
-                        step);
+        int64_t block_rows = context->target->blocking->conv.group_rows;
+        int64_t cost = cpu_gemm_cost(block_rows, fr_cpu_matrix_bytes(&step->layout));
+        fr_cpu_parallel(context, fr_ceil_div(step->gemm.M, block_rows) * step->groups, cost, convolve_groups, step);
         return NULL;
     }
     cpu_matrix filters;
@@ -119,7 +116,7 @@ static fr_status pack_constant_filters(cpu_lowering *lowering, const cpu_conv *c
 fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv) {
     int64_t group_inputs = conv->in_channels / conv->groups, output_stride;
     cpu_matrix layout =
-        fr_cpu_matrix_layout(lowering->isa, group_inputs * conv->taps, conv->out_channels / conv->groups);
+        fr_cpu_matrix_layout(lowering->target, group_inputs * conv->taps, conv->out_channels / conv->groups);
     const void **panels = NULL;
     fr_view packed, output;
     cpu_im2col im2col;

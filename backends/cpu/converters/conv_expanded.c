@@ -86,7 +86,8 @@ bool fr_cpu_expansion_pays(const cpu_lowering *lowering, const cpu_conv *expansi
         return false;
     for (int i = 0; i < 2; i++)
         if (window->stride[i] != 1 || window->pad_begin[i] || window->pad_end[i]) return false;
-    int64_t l2_floats = fr_cpu_l2_bytes() / (int64_t)sizeof(float), row = window->output[1] * expansion->out_channels;
+    int64_t l2_floats = lowering->target->processor.l2_bytes / (int64_t)sizeof(float),
+            row = window->output[1] * expansion->out_channels;
     int64_t strips = count_strips(lowering, depthwise),
             shared_rows = extent_of(&depthwise->window) - depthwise->window.stride[0];
     return expansion->node->inputs[1]->weight && expansion->in_channels * expansion->out_channels <= l2_floats / 8 &&
@@ -124,7 +125,8 @@ fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansio
                  .epilogue = {expansion->fusion.activation}},
         .input = input,
         .input_ref = fr_cpu_use(lowering, &images.input_view),
-        .band_rows = fr_max(extent_of(window), fr_cpu_l2_bytes() / 3 / (row * (int64_t)sizeof(float))),
+        .band_rows =
+            fr_max(extent_of(window), lowering->target->processor.l2_bytes / 3 / (row * (int64_t)sizeof(float))),
         .batch = depthwise->batch,
         .strips = count_strips(lowering, depthwise),
     };

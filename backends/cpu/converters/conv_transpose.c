@@ -10,9 +10,8 @@
 #include "cpu/weight_pieces.h"
 #include "ops/window.h"
 
-// The floats of the result that are summed at once, and the fewest pixels that repay reading the filter.
+// The floats of the result that are summed at once, in L1.
 #define PIECE_FLOATS 4096
-#define LEAST_BAND_PIXELS 192
 
 enum { DEPTH, HEIGHT, WIDTH, AXES };
 
@@ -125,8 +124,8 @@ static void sum_piece(const band *b, const cpu_context *context, int64_t image, 
     cpu_epilogue epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), first + complete.begin, 0);
     int64_t pixels = length_of(complete);
     bool is_one_run = stride == channels && (!epilogue.residual || epilogue.residual_stride == channels);
-    step->filter.kernels->epilogue(&epilogue, row + complete.begin * stride, stride, is_one_run ? 1 : pixels,
-                                   is_one_run ? pixels * channels : channels);
+    context->target->isa.gemm->epilogue(&epilogue, row + complete.begin * stride, stride, is_one_run ? 1 : pixels,
+                                        is_one_run ? pixels * channels : channels);
 }
 
 static void sum_pieces(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -249,7 +248,7 @@ static fr_status fill_filter(const void *context, void *bytes) {
 static fr_status prepare_filter(cpu_lowering *lowering, const fr_weight *weight, const float *scale,
                                 transposed_step *step) {
     int64_t channels = step->groups * step->group_outputs;
-    step->filter = fr_cpu_matrix_layout(lowering->isa, step->group_inputs, step->taps * step->group_outputs);
+    step->filter = fr_cpu_matrix_layout(lowering->target, step->group_inputs, step->taps * step->group_outputs);
     packing job = {step, weight, scale, step->group_inputs == 1 && step->group_outputs == 1};
     int64_t recipe[] = {step->groups, step->group_inputs, step->group_outputs, step->taps};
     fr_key key = fr_key_bytes(fr_name_key("transposed filter"), recipe, sizeof recipe);
@@ -265,7 +264,8 @@ static fr_status prepare_filter(cpu_lowering *lowering, const fr_weight *weight,
 static fr_status plan_bands(cpu_lowering *lowering, transposed_step *step) {
     int64_t length = step->axes[step->band_axis].input, inner = pixels_behind(step, step->band_axis);
     int64_t pixel_bytes = step->groups * step->filter.N * (int64_t)sizeof(float);
-    int64_t pixels = fr_max(LEAST_BAND_PIXELS, fr_cpu_l2_bytes() / 4 * lowering->threads / pixel_bytes);
+    int64_t pixels = fr_max(lowering->target->blocking->conv.transposed_pixels,
+                            lowering->target->processor.l2_bytes / 4 * lowering->threads / pixel_bytes);
     if (step->depthwise) pixels = step->batch * length * inner;
     step->band_length = fr_ceil_div(length, fr_ceil_div(length, fr_ceil_div(pixels, inner)));
     step->band_images = fr_clamp(pixels / (length * inner), 1, step->batch);
@@ -317,12 +317,12 @@ static fr_status convert(void *builder, const fr_node *node) {
         lowering, &(cpu_step_info){node, "conv_transpose", run, sizeof *step, node->flops, bytes, true});
     FR_NEED(step);
     *step = planned;
-    step->kernels = CPU_PICK(resample, lowering->isa);
-    step->copier = CPU_PICK(copy, lowering->isa);
+    step->kernels = lowering->target->isa.resample;
+    step->copier = lowering->target->isa.copy;
     step->input = fr_cpu_use(lowering, &input);
     step->output = fr_cpu_use(lowering, &output);
     step->epilogue = fr_cpu_plan_epilogue(lowering, &fusion);
     return plan_bands(lowering, step);
 }
 
-const ferrule_converter fr_cpu_conv_transpose = CPU_CONVERTER("ConvTranspose", CPU_FLOATS, convert);
+CPU_CONVERTER(conv_transpose, FR_OPS(ConvTranspose), CPU_FLOATS, convert);

@@ -7,13 +7,9 @@
 #include "cpu/matrix.h"
 #include "cpu/weight_pieces.h"
 
-// The cost of transforming one value, in multiply-adds.
-#define TRANSFORM_COST 12
-// Tiles that go through all three phases together, in the cache of one core.
-#define BLOCK_TILES 30
+#define TAPS (3 * 3)
 
 typedef struct winograd_step {
-    const cpu_winograd_kernels *kernels;
     int size;
     int64_t positions;
     cpu_matrix filters; // at the first position; the others follow
@@ -72,8 +68,9 @@ static void transform_inputs(const winograd_step *step, const cpu_context *conte
     for (int64_t i = begin; i < end; i++) {
         tile_place at = place_of(step, block->first + i);
         cpu_image image = cpu_image_at(first, at.image);
-        if (step->kernels->transform_input(step->size, &image, at.y - step->pad_y, at.x - step->pad_x,
-                                           block->inputs + i * step->positions * step->in_stride, step->in_stride))
+        if (context->target->isa.winograd->transform_input(step->size, &image, at.y - step->pad_y, at.x - step->pad_x,
+                                                           block->inputs + i * step->positions * step->in_stride,
+                                                           step->in_stride))
             mark_tile(step, context, at, ~0u);
     }
 }
@@ -81,7 +78,7 @@ static void transform_inputs(const winograd_step *step, const cpu_context *conte
 static void multiply_positions(const winograd_step *step, const tile_block *block, int64_t begin, int64_t end) {
     cpu_matrix filters = step->filters;
     int64_t bytes = fr_cpu_matrix_bytes(&filters);
-    filters.N = fr_round_up(filters.N, filters.kernels->lanes); // the output transform reads whole vectors
+    filters.N = fr_round_up(filters.N, filters.target->isa.lanes); // the output transform reads whole vectors
     for (int64_t position = begin; position < end; position++) {
         filters.panels = (const char *)step->filters.panels + position * bytes;
         cpu_gemm gemm = {
@@ -112,14 +109,14 @@ static void transform_outputs(const winograd_step *step, const cpu_context *cont
         tile_place at = place_of(step, block->first + i);
         cpu_image image = cpu_image_at(first, at.image);
         cpu_epilogue own = cpu_epilogue_from(epilogue, at.image * image.height * image.width, 0);
-        unsigned doubtful =
-            step->kernels->transform_output(step->size, block->products + i * step->positions * step->out_stride,
-                                            step->out_stride, channels, is_applied ? &own : &none, &image, at.y, at.x);
+        unsigned doubtful = context->target->isa.winograd->transform_output(
+            step->size, block->products + i * step->positions * step->out_stride, step->out_stride, channels,
+            is_applied ? &own : &none, &image, at.y, at.x);
         if (doubtful) mark_tile(step, context, at, doubtful);
         for (int64_t y = at.y; !is_applied && y < fr_min(at.y + step->size, image.height); y++) {
             cpu_epilogue row = cpu_epilogue_from(own, y * image.width + at.x, 0);
-            step->filters.kernels->epilogue(&row, cpu_pixel(&image, y, at.x), image.pixel_stride,
-                                            fr_min(step->size, image.width - at.x), image.channels);
+            context->target->isa.gemm->epilogue(&row, cpu_pixel(&image, y, at.x), image.pixel_stride,
+                                                fr_min(step->size, image.width - at.x), image.channels);
         }
     }
 }
@@ -151,7 +148,7 @@ static void run_phase(const void *params, const cpu_context *context, int64_t be
 }
 
 static void run_tiles(const winograd_step *step, const cpu_context *context) {
-    int64_t gemm_cost = step->block_tiles * step->filters.K * step->filters.N / 16;
+    int64_t gemm_cost = step->block_tiles * step->filters.K * step->filters.N / CPU_MULTIPLIES_PER_COST;
     if (!step->shares_block) {
         fr_cpu_parallel(context, fr_ceil_div(step->tiles, step->block_tiles), step->positions * gemm_cost, run_blocks,
                         step);
@@ -176,7 +173,7 @@ typedef struct filter_transform {
     const cpu_conv *conv;
     cpu_matrix layout;
     int side;
-    double rows[6][3];
+    double rows[CPU_WINOGRAD_MAX_SIDE][3];
     float *panels;
 } filter_transform;
 
@@ -194,7 +191,7 @@ void fr_cpu_winograd_rows(int positions, double rows[][3]) {
     memcpy(rows[positions - 1], (double[]){0, 0, 1}, sizeof *rows); // at infinity
 }
 
-static void transform_filter(const filter_transform *job, const float filter[9], double scale, float *target,
+static void transform_filter(const filter_transform *job, const float filter[TAPS], double scale, float *target,
                              int64_t position_stride) {
     for (int y = 0; y < job->side; y++) {
         const double *down = job->rows[y];
@@ -209,16 +206,15 @@ static void transform_filter(const filter_transform *job, const float filter[9],
 // A piece is the filters of one panel. Positions lie a power of two apart, so whole rows are staged and then copied.
 static void transform_panel(const void *context, int64_t piece, const void *elements, int64_t count) {
     (void)count;
-    enum { WIDEST = CPU_MAX_PANEL_VECTORS * 16 };
     const filter_transform *job = context;
     const float *scale = job->conv->fusion.scale;
     cpu_panel panel = fr_cpu_panel(&job->layout, piece);
     int64_t K = job->layout.K, position_stride = fr_cpu_matrix_bytes(&job->layout) / (int64_t)sizeof(float);
-    float staged[36][WIDEST];
+    float staged[CPU_WINOGRAD_MAX_SIDE * CPU_WINOGRAD_MAX_SIDE][CPU_MAX_PANEL_WIDTH];
     for (int64_t k = 0; k < K; k++) {
         for (int64_t n = 0; n < panel.N; n++)
-            transform_filter(job, (const float *)elements + (n * K + k) * 9, scale ? scale[panel.first + n] : 1,
-                             &staged[0][n], WIDEST);
+            transform_filter(job, (const float *)elements + (n * K + k) * TAPS, scale ? scale[panel.first + n] : 1,
+                             &staged[0][n], CPU_MAX_PANEL_WIDTH);
         for (int position = 0; position < job->side * job->side; position++)
             memcpy(job->panels + position * position_stride + panel.offset + k * panel.width, staged[position],
                    panel.N * sizeof(float));
@@ -229,7 +225,7 @@ static fr_status fill_filters(const void *context, void *bytes) {
     filter_transform job = *(const filter_transform *)context;
     job.panels = bytes;
     fr_cpu_winograd_rows(job.side, job.rows);
-    int64_t filter = job.layout.K * 9;
+    int64_t filter = job.layout.K * TAPS;
     cpu_weight_pieces pieces = {job.conv->node->inputs[1]->weight,
                                 0,
                                 job.layout.N * filter,
@@ -244,21 +240,22 @@ static int64_t count_tiles(const cpu_conv *conv, int size) {
     return conv->batch * fr_ceil_div(conv->window.output[0], size) * fr_ceil_div(conv->window.output[1], size);
 }
 
-int fr_cpu_winograd_size(const cpu_conv *conv, double to_beat) {
+int fr_cpu_winograd_size(const cpu_blocking *blocking, const cpu_conv *conv, double to_beat) {
     const fr_window *window = &conv->window;
     if (window->rank != 2) return 0;
     for (int i = 0; i < 2; i++)
         if (window->kernel[i] != 3 || window->stride[i] != 1 || window->dilation[i] != 1) return 0;
 
-    double inputs = (double)fr_round_up(conv->in_channels, 16), outputs = (double)fr_round_up(conv->out_channels, 16);
+    double inputs = (double)fr_round_up(conv->in_channels, CPU_MAX_LANES),
+           outputs = (double)fr_round_up(conv->out_channels, CPU_MAX_LANES);
     double weights = (double)conv->in_channels * outputs;
     double best = to_beat;
     int best_size = 0;
     for (int size = 2; size <= 4; size += 2) {
         int64_t tiles = count_tiles(conv, size);
         double cost = (size + 2) * (size + 2) *
-                      (weights * (double)fr_max(tiles, CPU_CONV_WEIGHT_COST) +
-                       (double)tiles * (inputs + outputs) * TRANSFORM_COST);
+                      (weights * (double)fr_max(tiles, blocking->conv.weight_cost) +
+                       (double)tiles * (inputs + outputs) * (double)blocking->winograd.transform_cost);
         if (cost < best) best_size = size;
         if (cost < best) best = cost;
     }
@@ -266,8 +263,9 @@ int fr_cpu_winograd_size(const cpu_conv *conv, double to_beat) {
 }
 
 static fr_status size_blocks(cpu_lowering *lowering, winograd_step *step) {
-    int64_t tile_rows = step->filters.kernels->tile_rows;
-    int64_t blocks = fr_round_up(fr_ceil_div(step->tiles, BLOCK_TILES), lowering->threads);
+    int64_t tile_rows = step->filters.kernel->tile_rows;
+    int64_t blocks =
+        fr_round_up(fr_ceil_div(step->tiles, lowering->target->blocking->winograd.tiles), lowering->threads);
     step->shares_block = lowering->threads > 1 && step->tiles < blocks * 2 * tile_rows;
     step->block_tiles = step->shares_block ? step->tiles : fr_ceil_div(step->tiles, blocks);
     return fr_cpu_temporary(lowering,
@@ -276,7 +274,7 @@ static fr_status size_blocks(cpu_lowering *lowering, winograd_step *step) {
 }
 
 fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size) {
-    cpu_matrix filters = fr_cpu_matrix_layout(lowering->isa, conv->in_channels, conv->out_channels);
+    cpu_matrix filters = fr_cpu_matrix_layout(lowering->target, conv->in_channels, conv->out_channels);
     filter_transform job = {lowering->device, conv, filters, size + 2};
     int64_t positions = job.side * job.side, bytes = positions * fr_cpu_matrix_bytes(&filters);
     fr_key recipe =
@@ -290,7 +288,6 @@ fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, in
     winograd_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     *step = (winograd_step){
-        .kernels = CPU_PICK(winograd, lowering->isa),
         .size = size,
         .positions = positions,
         .filters = filters,
@@ -302,9 +299,8 @@ fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, in
         .tiles_across = fr_ceil_div(images.output.width, size),
         .image_tiles = count_tiles(conv, size) / conv->batch,
         .tiles = count_tiles(conv, size),
-        // An odd number of cache lines, so that the positions of a tile fall in different sets.
-        .in_stride = fr_round_up(conv->in_channels, 16) | 16,
-        .out_stride = fr_round_up(conv->out_channels, 16) | 16,
+        .in_stride = cpu_odd_stride(conv->in_channels),
+        .out_stride = cpu_odd_stride(conv->out_channels),
         .input_ref = fr_cpu_use(lowering, &images.input_view),
         .output_ref = fr_cpu_use(lowering, &images.output_view),
         .epilogue = fr_cpu_plan_epilogue(lowering, &conv->fusion),

@@ -5,14 +5,7 @@
 #include "cpu/converters/winograd_1d_filters.h"
 #include "cpu/converters/winograd_repair.h"
 
-// Costs in multiply-adds: of transforming one value, and of finding one part's inputs.
-#define TRANSFORM_COST 5
-#define PART_COST 600
-// Tiles that go through all phases together, in the cache of one core.
-#define BLOCK_TILES 24
-
 typedef struct winograd_1d_step {
-    const cpu_winograd_kernels *kernels;
     fr_window window;
     int axis;
     int64_t in_channels, out_channels;
@@ -35,7 +28,7 @@ typedef struct tile_place {
 } tile_place;
 
 typedef struct tile_block {
-    tile_place places[BLOCK_TILES];
+    tile_place places[CPU_MAX_BLOCK_TILES];
     int64_t count, first_panel, end_panel;
     bool is_last;
     float *inputs, *products; // by position, then by tile
@@ -93,9 +86,9 @@ static void transform_inputs(const winograd_1d_step *step, const cpu_context *co
     for (int64_t i = 0; i < block->count; i++) {
         for (int64_t part = 0; part < parts; part++) {
             cpu_pixel_run line = inputs_of(step, input, &block->places[i], &filters->parts[first + part]);
-            block->places[i].has_outliers |=
-                step->kernels->transform_input_1d(&line, block->inputs + i * step->in_stride + part * step->in_channels,
-                                                  (step->block_tiles + 1) * step->in_stride);
+            block->places[i].has_outliers |= context->target->isa.winograd->transform_input_1d(
+                &line, block->inputs + i * step->in_stride + part * step->in_channels,
+                (step->block_tiles + 1) * step->in_stride);
         }
     }
 }
@@ -121,7 +114,7 @@ static void multiply_positions(const winograd_1d_step *step, const tile_block *b
     for (int64_t position = 0; position < CPU_WINOGRAD_1D_POSITIONS; position++) {
         int64_t index = chunk * CPU_WINOGRAD_1D_POSITIONS + position, row = position * (step->block_tiles + 1);
         cpu_matrix matrix = step->filters.matrices[index];
-        matrix.N = fr_round_up(matrix.N, matrix.kernels->lanes); // the output transform reads whole vectors
+        matrix.N = fr_round_up(matrix.N, matrix.target->isa.lanes); // the output transform reads whole vectors
         cpu_gemm gemm = {
             .M = block->count,
             .a = block->inputs + row * step->in_stride,
@@ -157,12 +150,12 @@ static void transform_outputs(const winograd_1d_step *step, const cpu_context *c
         while (place->at[step->axis] + (line.end - 1) * dilation >= window->output[step->axis]) line.end--;
         cpu_epilogue own = cpu_epilogue_from(epilogue, pixel, channel);
         own.residual_stride *= pixel_step;
-        unsigned doubtful = step->kernels->transform_output_1d(block->products + i * step->out_stride + channel,
-                                                               (step->block_tiles + 1) * step->out_stride, channels,
-                                                               is_applied ? &own : &none, &line);
+        unsigned doubtful = context->target->isa.winograd->transform_output_1d(
+            block->products + i * step->out_stride + channel, (step->block_tiles + 1) * step->out_stride, channels,
+            is_applied ? &own : &none, &line);
         if (place->has_outliers) doubtful = (1u << line.end) - 1;
         if (doubtful) fr_cpu_mark_pixels(&step->repair, context, pixel, pixel_step, doubtful);
-        if (!is_applied) layout->kernels->epilogue(&own, line.data, line.step, line.end, line.channels);
+        if (!is_applied) context->target->isa.gemm->epilogue(&own, line.data, line.step, line.end, line.channels);
     }
 }
 
@@ -196,11 +189,11 @@ static fr_status run_winograd_1d(const void *params, const cpu_context *context)
     const winograd_1d_step *step = params;
     fr_cpu_clear_marks(&step->repair, context);
     fr_cpu_parallel(context, fr_ceil_div(step->tiles, step->block_tiles) * step->slices,
-                    step->block_tiles * step->filters.bytes / 64 / step->slices, run_blocks, step);
+                    cpu_gemm_cost(step->block_tiles, step->filters.bytes) / step->slices, run_blocks, step);
     return fr_cpu_repair_marked(&step->repair, context);
 }
 
-int fr_cpu_winograd_axis(const cpu_conv *conv, double to_beat) {
+int fr_cpu_winograd_axis(const cpu_blocking *blocking, const cpu_conv *conv, double to_beat) {
     const fr_window *window = &conv->window;
     // The choice among axes hardly depends on sizes, so that one form of the weights serves most shapes.
     int axis = -1;
@@ -211,21 +204,25 @@ int fr_cpu_winograd_axis(const cpu_conv *conv, double to_beat) {
     }
     if (axis < 0) return -1;
 
-    double inputs = (double)fr_round_up(conv->in_channels, 16), outputs = (double)fr_round_up(conv->out_channels, 16);
+    double inputs = (double)fr_round_up(conv->in_channels, CPU_MAX_LANES),
+           outputs = (double)fr_round_up(conv->out_channels, CPU_MAX_LANES);
     double weights = (double)conv->in_channels * outputs, tiles = (double)count_tiles(conv, axis);
     double parts = (double)fr_cpu_filter_part_count(conv, axis);
     double transforms =
-        CPU_WINOGRAD_1D_POSITIONS * TRANSFORM_COST * (parts * inputs + outputs) + (parts + 1) * PART_COST;
-    double cost = (double)fr_cpu_winograd_1d_multiplies(conv, axis) * weights * (tiles + CPU_CONV_WEIGHT_COST / 2.0);
+        CPU_WINOGRAD_1D_POSITIONS * (double)blocking->winograd_1d.transform_cost * (parts * inputs + outputs) +
+        (parts + 1) * (double)blocking->winograd_part_cost;
+    double cost =
+        (double)fr_cpu_winograd_1d_multiplies(conv, axis) * weights * (tiles + (double)blocking->conv.weight_cost / 2);
     return cost + tiles * transforms < to_beat ? axis : -1;
 }
 
 static fr_status size_blocks(cpu_lowering *lowering, winograd_1d_step *step) {
-    int64_t blocks = fr_ceil_div(step->tiles, BLOCK_TILES), tile_rows = step->filters.matrices[0].kernels->tile_rows;
+    int64_t most_tiles = lowering->target->blocking->winograd_1d.tiles;
+    int64_t blocks = fr_ceil_div(step->tiles, most_tiles), tile_rows = step->filters.matrices[0].kernel->tile_rows;
     step->panels = fr_cpu_panel_count(&step->filters.matrices[0]);
     step->slices = fr_clamp(lowering->threads / blocks, 1, step->panels);
     if (step->slices == 1) blocks = fr_round_up(blocks, lowering->threads);
-    step->block_tiles = fr_min(BLOCK_TILES, fr_round_up(fr_ceil_div(step->tiles, blocks), tile_rows));
+    step->block_tiles = fr_min(most_tiles, fr_round_up(fr_ceil_div(step->tiles, blocks), tile_rows));
     int64_t floats = lowering->threads * block_rows(step) * (step->in_stride + step->out_stride);
     return fr_cpu_temporary(lowering, floats * (int64_t)sizeof(float), &step->workspace);
 }
@@ -243,7 +240,6 @@ fr_status fr_cpu_lower_winograd_1d(cpu_lowering *lowering, const cpu_conv *conv,
     winograd_1d_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     *step = (winograd_1d_step){
-        .kernels = CPU_PICK(winograd, lowering->isa),
         .window = *window,
         .axis = axis,
         .in_channels = conv->in_channels,
@@ -251,10 +247,10 @@ fr_status fr_cpu_lower_winograd_1d(cpu_lowering *lowering, const cpu_conv *conv,
         .filters = filters,
         .bias = conv->fusion.bias,
         .tiles = count_tiles(conv, axis),
-        // An odd number of cache lines. The last part's last vector may reach past its channels.
-        .in_stride =
-            fr_round_up((filters.chunk_parts - 1) * conv->in_channels + fr_round_up(conv->in_channels, 16), 16) | 16,
-        .out_stride = fr_round_up(conv->out_channels, 16) | 16,
+        // The last part's last vector may reach past its channels.
+        .in_stride = cpu_odd_stride((filters.chunk_parts - 1) * conv->in_channels +
+                                    fr_round_up(conv->in_channels, CPU_MAX_LANES)),
+        .out_stride = cpu_odd_stride(conv->out_channels),
         .pixel_stride = pixel_stride,
         .input = fr_cpu_use(lowering, &input),
         .output = fr_cpu_use(lowering, &output),

@@ -9,23 +9,21 @@
 #define CPU_BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
 #define CPU_NOT_STRINGS \
     ((FERRULE_BIT(FR_DTYPE_COUNT) - 1) & ~FERRULE_BIT(FERRULE_STRING) & ~FERRULE_BIT(FERRULE_UNDEFINED))
-#define CPU_CONVERTER(names, types, function) \
-    { .size = sizeof(ferrule_converter), .ops = (names), .dtypes = (types), .convert = (function) }
+// Defines fr_cpu_NAME_converter. Other members of ferrule_converter may follow the function.
+#define CPU_CONVERTER(name, operators, types, ...)        \
+    const ferrule_converter fr_cpu_##name##_converter = { \
+        .size = sizeof(ferrule_converter), .ops = (operators), .dtypes = (types), .convert = __VA_ARGS__}
 
-extern const ferrule_converter *const fr_cpu_converters[];
-
-extern const ferrule_converter fr_cpu_reshape, fr_cpu_transpose, fr_cpu_expand, fr_cpu_slice, fr_cpu_split;
-extern const ferrule_converter fr_cpu_matmul, fr_cpu_gemm;
-extern const ferrule_converter fr_cpu_integer_product, fr_cpu_quantised_product, fr_cpu_lowbit;
-extern const ferrule_converter fr_cpu_dense_conv, fr_cpu_depthwise_conv;
-extern const ferrule_converter fr_cpu_real_elementwise, fr_cpu_integer_elementwise, fr_cpu_arithmetic, fr_cpu_selection;
-extern const ferrule_converter fr_cpu_softmax, fr_cpu_layer_norm, fr_cpu_group_norm, fr_cpu_reduce, fr_cpu_einsum,
-    fr_cpu_pool, fr_cpu_concat;
-extern const ferrule_converter fr_cpu_gather, fr_cpu_gather_elements, fr_cpu_gather_nd, fr_cpu_scatter,
-    fr_cpu_recurrent;
-extern const ferrule_converter fr_cpu_pad, fr_cpu_tile, fr_cpu_block_move, fr_cpu_fill, fr_cpu_resize,
-    fr_cpu_conv_transpose, fr_cpu_lrn;
-extern const ferrule_converter fr_cpu_top_k, fr_cpu_running_sum, fr_cpu_range, fr_cpu_triangle;
-extern const ferrule_converter fr_cpu_quantiser, fr_cpu_dynamic_quantise;
+// clang-format off
+#define CPU_CONVERTERS(X)                                                                                             \
+    X(reshape) X(transpose) X(expand) X(slice) X(split) X(concat) X(pad) X(tile) X(block_move) X(fill)                \
+    X(matmul) X(gemm) X(einsum) X(dense_conv) X(depthwise_conv) X(conv_transpose) X(recurrent)                        \
+    X(integer_gemm) X(qlinear) X(lowbit) X(dynamic_quantise)                                                          \
+    X(float_ops) X(integer_ops) X(number_ops) X(logical_ops) X(any_type_ops) X(quantiser_ops)                         \
+    X(softmax) X(layer_norm) X(group_norm) X(lrn) X(reduce) X(pool) X(resize) X(top_k) X(cumsum)                      \
+    X(gather) X(gather_elements) X(gather_nd) X(scatter) X(range) X(trilu)
+// clang-format on
+#define CPU_DECLARE_CONVERTER(name) extern const ferrule_converter fr_cpu_##name##_converter;
+CPU_CONVERTERS(CPU_DECLARE_CONVERTER)
 
 #endif

@@ -8,7 +8,6 @@
 #define PART_ELEMENTS 8192
 
 typedef struct extent_step {
-    const cpu_reduce_kernels *kernels;
     cpu_ref source, scale, zero_point;
     cpu_ref extremes; // a pair for each part
     int64_t count, parts;
@@ -18,16 +17,16 @@ static void measure_parts(const void *params, const cpu_context *context, int64_
     (void)thread;
     const extent_step *step = params;
     for (int64_t part = begin; part < end; part++)
-        step->kernels->extent((const float *)cpu_at(context, step->source) + part * PART_ELEMENTS,
-                              fr_min(PART_ELEMENTS, step->count - part * PART_ELEMENTS),
-                              (float *)cpu_at(context, step->extremes) + 2 * part);
+        context->target->isa.reduce->extent((const float *)cpu_at(context, step->source) + part * PART_ELEMENTS,
+                                            fr_min(PART_ELEMENTS, step->count - part * PART_ELEMENTS),
+                                            (float *)cpu_at(context, step->extremes) + 2 * part);
 }
 
 static fr_status run(const void *params, const cpu_context *context) {
     const extent_step *step = params;
     float extremes[2];
     fr_cpu_parallel(context, step->parts, PART_ELEMENTS, measure_parts, step);
-    step->kernels->extent(cpu_at(context, step->extremes), 2 * step->parts, extremes);
+    context->target->isa.reduce->extent(cpu_at(context, step->extremes), 2 * step->parts, extremes);
     float scale = extremes[0] == extremes[1] ? 1 : (extremes[1] - extremes[0]) / UINT8_MAX;
     *(float *)cpu_at(context, step->scale) = scale;
     *(uint8_t *)cpu_at(context, step->zero_point) = (uint8_t)fr_quantise_value(-extremes[0] / scale, 0, FERRULE_UINT8);
@@ -50,8 +49,8 @@ static fr_status convert(void *builder, const fr_node *node) {
     FR_TRY(scalar_output(lowering, fr_node_output(node, 2), FERRULE_UINT8, &zero_point));
     extent_step *step = fr_cpu_add_node_step(lowering, node, "extent", run, sizeof *step);
     FR_NEED(step);
-    *step = (extent_step){CPU_PICK(reduce, lowering->isa), fr_cpu_use(lowering, &x), fr_cpu_use(lowering, &scale),
-                          fr_cpu_use(lowering, &zero_point), .count = fr_shape_count(&x.shape)};
+    *step = (extent_step){fr_cpu_use(lowering, &x), fr_cpu_use(lowering, &scale), fr_cpu_use(lowering, &zero_point),
+                          .count = fr_shape_count(&x.shape)};
     step->parts = fr_ceil_div(step->count, PART_ELEMENTS);
     FR_TRY(fr_cpu_temporary(lowering, 2 * step->parts * (int64_t)sizeof(float), &step->extremes));
     if (!node->outputs[0]) return NULL;
@@ -66,5 +65,4 @@ static fr_status convert(void *builder, const fr_node *node) {
     return fr_cpu_program_add_step(lowering, node, "elementwise", &program);
 }
 
-const ferrule_converter fr_cpu_dynamic_quantise =
-    CPU_CONVERTER("DynamicQuantizeLinear", FERRULE_BIT(FERRULE_FLOAT32), convert);
+CPU_CONVERTER(dynamic_quantise, FR_OPS(DynamicQuantizeLinear), FERRULE_BIT(FERRULE_FLOAT32), convert);

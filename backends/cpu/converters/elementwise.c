@@ -1,12 +1,11 @@
 // Element-wise operators: a group of them with one result shape becomes one step.
 #include "cpu/converters/elementwise.h"
 
-#include "cpu/converters/converters.h"
-#include "cpu/formulas.h"
 #include "cpu/layout.h"
-#include "ops/rules.h"
+#include "ops/op.h"
 
 #define MOST_MEMBERS 24
+#define GEMM_LOOK_BACK 3 // nodes; see awaits_gemm
 #define HEAD_VIEWS ((int)(sizeof(cpu_standardising) / sizeof(fr_view)))
 
 // In the graph's order. Whatever else reads a member's result comes after the last member.
@@ -68,10 +67,12 @@ static bool awaits_gemm(const cpu_lowering *lowering, const group *g, const fr_e
 }
 
 static bool try_to_add(const cpu_lowering *lowering, group *g, const fr_node *node) {
-    if (g->count == MOST_MEMBERS || fr_cpu_is_absorbed(lowering, node) || !fr_cpu_can_emit(node)) return false;
+    if (g->count == MOST_MEMBERS || fr_cpu_is_absorbed(lowering, node)) return false;
+    const ferrule_converter *converter = fr_device_converter(lowering->device, node, NULL);
+    if (!converter || converter->convert != fr_cpu_convert_elementwise || !fr_cpu_can_emit(node)) return false;
     if (!fr_shape_equal(&node->outputs[0]->shape, &g->members[0]->outputs[0]->shape)) return false;
     for (int i = 0; i < node->input_count; i++)
-        if (awaits_gemm(lowering, g, node->inputs[i], 3)) return false;
+        if (awaits_gemm(lowering, g, node->inputs[i], GEMM_LOOK_BACK)) return false;
     group larger = *g;
     int place = larger.count++;
     for (; larger.members[place - 1]->id > node->id; place--) larger.members[place] = larger.members[place - 1];
@@ -140,40 +141,6 @@ fr_status fr_cpu_standardise(cpu_lowering *lowering, const fr_node *node, const 
     return start_group(lowering, (group){1, {node}, terms});
 }
 
-static fr_status convert(void *builder, const fr_node *node) {
+fr_status fr_cpu_convert_elementwise(void *builder, const fr_node *node) {
     return fr_cpu_can_emit(node) ? start_group(builder, (group){1, {node}}) : fr_cpu_generic_step(builder, node);
 }
-
-const ferrule_converter fr_cpu_real_elementwise = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(BatchNormalization, Ceil, Celu, Cos, Div, Elu, Erf, Exp, Expm1, Floor, Gelu, HardSigmoid, HardSwish,
-                  IsInf, IsNaN, LeakyRelu) FR_OPS(Log, Log1p, Mean, Mish, PRelu, Pow, Reciprocal, Relu, Round, Selu,
-                                                  Sigmoid, Sign, Sin, Softplus, Softsign, Sqrt)
-        FR_OPS(Sum, Swish, Tanh, ThresholdedRelu),
-    .dtypes = CPU_FLOATS,
-    .convert = convert,
-};
-
-const ferrule_converter fr_cpu_integer_elementwise = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(BitwiseAnd, BitwiseOr, BitwiseXor, Div, Mod),
-    .dtypes = FR_INDICES,
-    .convert = convert,
-};
-
-const ferrule_converter fr_cpu_arithmetic = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(Abs, Add, Mul, Neg, Sub),
-    .dtypes = CPU_FLOATS | FR_INDICES,
-    .convert = convert,
-};
-
-const ferrule_converter fr_cpu_quantiser =
-    CPU_CONVERTER("QuantizeLinear DequantizeLinear", CPU_FLOATS | CPU_BYTES | FERRULE_BIT(FERRULE_INT32), convert);
-
-const ferrule_converter fr_cpu_selection = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(And, Cast, Clip, Equal, Greater, GreaterOrEqual, Less, LessOrEqual, Max, Min, Not, Or, Where, Xor),
-    .dtypes = CPU_FLOATS | FR_INDICES | FR_BOOLS | CPU_BYTES,
-    .convert = convert,
-};

@@ -1,30 +1,23 @@
-#include "cpu/formulas.h"
-
+// The element-wise operators, each as instructions of a program. To add one, add a row to the tables below.
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
+#include "cpu/converters/converters.h"
+#include "cpu/converters/elementwise.h"
 #include "cpu/layout.h"
-#include "ops/op.h"
+#include "ops/rules.h"
 
 #define MOST_INPUTS 8
+#define SELU_ALPHA 1.67326319f
+#define SELU_GAMMA 1.05070102f
 // A mean within this many standard deviations of 0 costs at most four bits when it is folded into an offset.
 #define NEAR_DEVIATIONS 16
 
-// The sets of types that an operator's data may have.
-#define FLOATS (FERRULE_BIT(FERRULE_FLOAT32) | FERRULE_BIT(FERRULE_FLOAT16))
-#define INTEGERS (FERRULE_BIT(FERRULE_INT32) | FERRULE_BIT(FERRULE_INT64))
-#define BOOLS FERRULE_BIT(FERRULE_BOOL)
-#define NUMBERS (FLOATS | INTEGERS)
-#define BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
-#define ALL (NUMBERS | BOOLS | BYTES)
+#define QUANTISED_TYPES (CPU_BYTES | FERRULE_BIT(FERRULE_INT32))
 
 typedef struct operator_rule operator_rule;
 typedef int (*emit_fn)(cpu_emitter *e, const fr_node *node, const operator_rule *rule);
 
 struct operator_rule {
-    const char *op;
-    uint64_t dtypes;
     emit_fn emit;
     cpu_operation on_floats, on_integers;
 };
@@ -32,7 +25,7 @@ struct operator_rule {
 // ---- Inputs ----
 
 static bool is_number(const fr_edge *edge, double *value) {
-    return (FERRULE_BIT(edge->type.dtype) & FLOATS) && fr_edge_scalar(edge, value);
+    return (FERRULE_BIT(edge->type.dtype) & CPU_FLOATS) && fr_edge_scalar(edge, value);
 }
 
 static int remember(cpu_emitter *e, const fr_edge *edge, int value) {
@@ -48,11 +41,11 @@ static int input(cpu_emitter *e, const fr_node *node, int index) {
     fr_view view;
     if (is_number(edge, &number) || e->status || (e->status = fr_cpu_view(e->lowering, edge, &view)))
         return remember(e, edge, fr_cpu_program_constant(&e->program, (float)number));
-    int64_t weight = edge->weight ? 0 : fr_cpu_view_distinct(&view);
+    int64_t elements = edge->weight ? 0 : fr_cpu_view_distinct(&view);
     int value = fr_cpu_program_input(&e->program, &view);
-    if (weight > e->main_weight) {
+    if (elements > e->main_elements) {
         e->main = e->program.views[e->program.view_count - 1];
-        e->main_weight = weight;
+        e->main_elements = elements;
     }
     return remember(e, edge, value);
 }
@@ -65,7 +58,7 @@ static bool is_integer(const fr_edge *edge) {
     return cpu_program_is_integer(edge->type.dtype);
 }
 
-// ---- Formulas ----
+// ---- Emitters ----
 
 static cpu_operation operation_of(const fr_node *node, const operator_rule *rule) {
     return is_integer(node->inputs[0]) ? rule->on_integers : rule->on_floats;
@@ -166,9 +159,9 @@ static int elu(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
 
 static int selu(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
     int value = cpu_program_with(&e->program, rule->on_floats, input(e, node, 0),
-                                 ferrule_node_float(node, "alpha", 1.67326319f), 1);
+                                 ferrule_node_float(node, "alpha", SELU_ALPHA), 1);
     return cpu_program_binary(&e->program, CPU_OP_MULTIPLY, value,
-                              constant(e, ferrule_node_float(node, "gamma", 1.05070102f)));
+                              constant(e, ferrule_node_float(node, "gamma", SELU_GAMMA)));
 }
 
 static int softsign(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
@@ -283,79 +276,92 @@ static int quantiser(cpu_emitter *e, const fr_node *node, const operator_rule *r
                                                               .alpha = lowest, .beta = lowest + UINT8_MAX});
 }
 
-// In the order of strcmp.
-static const operator_rule rules[] = {
-    {"Abs", NUMBERS, unary, CPU_OP_ABS, CPU_OP_INT_ABS},
-    {"Add", NUMBERS, fold, CPU_OP_ADD, CPU_OP_INT_ADD},
-    {"And", BOOLS, fold, CPU_OP_MULTIPLY},
-    {"BatchNormalization", FLOATS, batch_norm, CPU_OP_MULTIPLY_ADD},
-    {"BitwiseAnd", INTEGERS, fold, .on_integers = CPU_OP_INT_AND},
-    {"BitwiseOr", INTEGERS, fold, .on_integers = CPU_OP_INT_OR},
-    {"BitwiseXor", INTEGERS, fold, .on_integers = CPU_OP_INT_XOR},
-    {"Cast", ALL, cast},
-    {"Ceil", FLOATS, unary, CPU_OP_CEIL},
-    {"Celu", FLOATS, elu, CPU_OP_ELU},
-    {"Clip", ALL, clip},
-    {"Cos", FLOATS, cosine, CPU_OP_SINE},
-    {"DequantizeLinear", BYTES | FERRULE_BIT(FERRULE_INT32), quantiser, CPU_OP_DEQUANTISE},
-    {"Div", NUMBERS, fold, CPU_OP_DIVIDE, CPU_OP_INT_DIVIDE},
-    {"Elu", FLOATS, elu, CPU_OP_ELU},
-    {"Equal", ALL, fold, CPU_OP_EQUAL, CPU_OP_INT_EQUAL},
-    {"Erf", FLOATS, unary, CPU_OP_ERF},
-    {"Exp", FLOATS, unary, CPU_OP_EXP},
-    {"Expm1", FLOATS, unary, CPU_OP_EXPM1},
-    {"Floor", FLOATS, unary, CPU_OP_FLOOR},
-    {"Gelu", FLOATS, activation},
-    {"Greater", ALL, swapped, CPU_OP_LESS, CPU_OP_INT_LESS},
-    {"GreaterOrEqual", ALL, swapped, CPU_OP_LESS_OR_EQUAL, CPU_OP_INT_LESS_OR_EQUAL},
-    {"HardSigmoid", FLOATS, activation},
-    {"HardSwish", FLOATS, activation},
-    {"IsInf", FLOATS, is_infinite, CPU_OP_ABS},
-    {"IsNaN", FLOATS, is_nan, CPU_OP_UNEQUAL},
-    {"LeakyRelu", FLOATS, activation},
-    {"Less", ALL, fold, CPU_OP_LESS, CPU_OP_INT_LESS},
-    {"LessOrEqual", ALL, fold, CPU_OP_LESS_OR_EQUAL, CPU_OP_INT_LESS_OR_EQUAL},
-    {"Log", FLOATS, unary, CPU_OP_LOG},
-    {"Log1p", FLOATS, unary, CPU_OP_LOG1P},
-    {"Max", ALL, fold, CPU_OP_MAXIMUM, CPU_OP_INT_MAXIMUM},
-    {"Mean", FLOATS, mean, CPU_OP_ADD},
-    {"Min", ALL, fold, CPU_OP_MINIMUM, CPU_OP_INT_MINIMUM},
-    {"Mish", FLOATS, unary, CPU_OP_MISH},
-    {"Mod", INTEGERS, modulo},
-    {"Mul", NUMBERS, fold, CPU_OP_MULTIPLY, CPU_OP_INT_MULTIPLY},
-    {"Neg", NUMBERS, unary, CPU_OP_NEGATE, CPU_OP_INT_NEGATE},
-    {"Not", BOOLS, against_zero, CPU_OP_EQUAL},
-    {"Or", BOOLS, fold, CPU_OP_MAXIMUM},
-    {"PRelu", FLOATS, fold, CPU_OP_PRELU},
-    {"Pow", FLOATS, power},
-    {"QuantizeLinear", FERRULE_BIT(FERRULE_FLOAT32), quantiser, CPU_OP_QUANTISE},
-    {"Reciprocal", FLOATS, reciprocal},
-    {"Relu", FLOATS, activation},
-    {"Round", FLOATS, unary, CPU_OP_ROUND},
-    {"Selu", FLOATS, selu, CPU_OP_ELU},
-    {"Sigmoid", FLOATS, activation},
-    {"Sign", FLOATS, unary, CPU_OP_SIGN},
-    {"Sin", FLOATS, unary, CPU_OP_SINE},
-    {"Softplus", FLOATS, unary, CPU_OP_SOFTPLUS},
-    {"Softsign", FLOATS, softsign, CPU_OP_ABS},
-    {"Sqrt", FLOATS, unary, CPU_OP_SQRT},
-    {"Sub", NUMBERS, fold, CPU_OP_SUBTRACT, CPU_OP_INT_SUBTRACT},
-    {"Sum", FLOATS, fold, CPU_OP_ADD},
-    {"Swish", FLOATS, activation},
-    {"Tanh", FLOATS, activation},
-    {"ThresholdedRelu", FLOATS, thresholded_relu, CPU_OP_LESS},
-    {"Where", ALL, where, CPU_OP_SELECT, CPU_OP_INT_SELECT},
-    {"Xor", BOOLS, fold, CPU_OP_UNEQUAL},
-};
+// One row for each operator, under the types that its first input may have: its name, the function that emits it, and
+// for that function the operation on floats and the operation on integers.
+// clang-format off
+#define FLOAT_OPS(X)                                                                \
+    X(BatchNormalization, batch_norm, CPU_OP_MULTIPLY_ADD)                          \
+    X(Ceil, unary, CPU_OP_CEIL)                                                     \
+    X(Celu, elu, CPU_OP_ELU)                                                        \
+    X(Cos, cosine, CPU_OP_SINE)                                                     \
+    X(Elu, elu, CPU_OP_ELU)                                                         \
+    X(Erf, unary, CPU_OP_ERF)                                                       \
+    X(Exp, unary, CPU_OP_EXP)                                                       \
+    X(Expm1, unary, CPU_OP_EXPM1)                                                   \
+    X(Floor, unary, CPU_OP_FLOOR)                                                   \
+    X(Gelu, activation)                                                             \
+    X(HardSigmoid, activation)                                                      \
+    X(HardSwish, activation)                                                        \
+    X(IsInf, is_infinite, CPU_OP_ABS)                                               \
+    X(IsNaN, is_nan, CPU_OP_UNEQUAL)                                                \
+    X(LeakyRelu, activation)                                                        \
+    X(Log, unary, CPU_OP_LOG)                                                       \
+    X(Log1p, unary, CPU_OP_LOG1P)                                                   \
+    X(Mean, mean, CPU_OP_ADD)                                                       \
+    X(Mish, unary, CPU_OP_MISH)                                                     \
+    X(PRelu, fold, CPU_OP_PRELU)                                                    \
+    X(Pow, power)                                                                   \
+    X(Reciprocal, reciprocal)                                                       \
+    X(Relu, activation)                                                             \
+    X(Round, unary, CPU_OP_ROUND)                                                   \
+    X(Selu, selu, CPU_OP_ELU)                                                       \
+    X(Sigmoid, activation)                                                          \
+    X(Sign, unary, CPU_OP_SIGN)                                                     \
+    X(Sin, unary, CPU_OP_SINE)                                                      \
+    X(Softplus, unary, CPU_OP_SOFTPLUS)                                             \
+    X(Softsign, softsign, CPU_OP_ABS)                                               \
+    X(Sqrt, unary, CPU_OP_SQRT)                                                     \
+    X(Sum, fold, CPU_OP_ADD)                                                        \
+    X(Swish, activation)                                                            \
+    X(Tanh, activation)                                                             \
+    X(ThresholdedRelu, thresholded_relu, CPU_OP_LESS)
+#define INTEGER_OPS(X)                                                              \
+    X(BitwiseAnd, fold, .on_integers = CPU_OP_INT_AND)                              \
+    X(BitwiseOr, fold, .on_integers = CPU_OP_INT_OR)                                \
+    X(BitwiseXor, fold, .on_integers = CPU_OP_INT_XOR)                              \
+    X(Mod, modulo)
+#define NUMBER_OPS(X)                                                               \
+    X(Abs, unary, CPU_OP_ABS, CPU_OP_INT_ABS)                                       \
+    X(Add, fold, CPU_OP_ADD, CPU_OP_INT_ADD)                                        \
+    X(Div, fold, CPU_OP_DIVIDE, CPU_OP_INT_DIVIDE)                                  \
+    X(Mul, fold, CPU_OP_MULTIPLY, CPU_OP_INT_MULTIPLY)                              \
+    X(Neg, unary, CPU_OP_NEGATE, CPU_OP_INT_NEGATE)                                 \
+    X(Sub, fold, CPU_OP_SUBTRACT, CPU_OP_INT_SUBTRACT)
+#define LOGICAL_OPS(X)                                                              \
+    X(And, fold, CPU_OP_MULTIPLY)                                                   \
+    X(Not, against_zero, CPU_OP_EQUAL)                                              \
+    X(Or, fold, CPU_OP_MAXIMUM)                                                     \
+    X(Xor, fold, CPU_OP_UNEQUAL)
+#define ANY_TYPE_OPS(X)                                                             \
+    X(Cast, cast)                                                                   \
+    X(Clip, clip)                                                                   \
+    X(Equal, fold, CPU_OP_EQUAL, CPU_OP_INT_EQUAL)                                  \
+    X(Greater, swapped, CPU_OP_LESS, CPU_OP_INT_LESS)                               \
+    X(GreaterOrEqual, swapped, CPU_OP_LESS_OR_EQUAL, CPU_OP_INT_LESS_OR_EQUAL)      \
+    X(Less, fold, CPU_OP_LESS, CPU_OP_INT_LESS)                                     \
+    X(LessOrEqual, fold, CPU_OP_LESS_OR_EQUAL, CPU_OP_INT_LESS_OR_EQUAL)            \
+    X(Max, fold, CPU_OP_MAXIMUM, CPU_OP_INT_MAXIMUM)                                \
+    X(Min, fold, CPU_OP_MINIMUM, CPU_OP_INT_MINIMUM)                                \
+    X(Where, where, CPU_OP_SELECT, CPU_OP_INT_SELECT)
+#define QUANTISER_OPS(X)                                                            \
+    X(DequantizeLinear, quantiser, CPU_OP_DEQUANTISE)                               \
+    X(QuantizeLinear, quantiser, CPU_OP_QUANTISE)
 
-static int compare_name(const void *name, const void *rule) {
-    return strcmp(name, ((const operator_rule *)rule)->op);
-}
+#define RULE(op, ...) [OP_##op] = {__VA_ARGS__},
+static const operator_rule rules[OP_COUNT] = {
+    FLOAT_OPS(RULE) INTEGER_OPS(RULE) NUMBER_OPS(RULE) LOGICAL_OPS(RULE) ANY_TYPE_OPS(RULE) QUANTISER_OPS(RULE)};
+// clang-format on
 
-static const operator_rule *rule_of(const fr_node *node) {
-    if (node->domain[0]) return NULL;
-    return bsearch(node->op_type, rules, FR_COUNT_OF(rules), sizeof *rules, compare_name);
-}
+#define NAME(op, ...) FR_OPS(op)
+CPU_CONVERTER(float_ops, FLOAT_OPS(NAME), CPU_FLOATS, fr_cpu_convert_elementwise);
+CPU_CONVERTER(integer_ops, INTEGER_OPS(NAME), FR_INDICES, fr_cpu_convert_elementwise);
+CPU_CONVERTER(number_ops, NUMBER_OPS(NAME), CPU_FLOATS | FR_INDICES, fr_cpu_convert_elementwise);
+CPU_CONVERTER(logical_ops, LOGICAL_OPS(NAME), FR_BOOLS, fr_cpu_convert_elementwise);
+CPU_CONVERTER(any_type_ops, ANY_TYPE_OPS(NAME), CPU_FLOATS | FR_INDICES | FR_BOOLS | CPU_BYTES,
+              fr_cpu_convert_elementwise);
+CPU_CONVERTER(quantiser_ops, QUANTISER_OPS(NAME), CPU_FLOATS | QUANTISED_TYPES, fr_cpu_convert_elementwise);
+
+// ---- The cases that a program covers ----
 
 static bool is_inference_batch_norm(const fr_node *node) {
     for (int i = 1; i < 5; i++)
@@ -369,8 +375,11 @@ static bool is_simple_quantiser(const fr_node *node) {
     double number;
     if (zero_point && is_integer(zero_point) && !(fr_edge_scalar(zero_point, &number) && number == 0)) return false;
     int64_t precision = ferrule_node_int(node, "precision", 0);
-    if (fr_node_is(node, OP_QuantizeLinear) && !(FERRULE_BIT(node->outputs[0]->type.dtype) & BYTES)) return false;
-    return FERRULE_BIT(node->inputs[1]->type.dtype) & FLOATS && !ferrule_node_int(node, "block_size", 0) &&
+    uint64_t from = FERRULE_BIT(node->inputs[0]->type.dtype), to = FERRULE_BIT(node->outputs[0]->type.dtype);
+    bool types_fit = fr_node_is(node, OP_QuantizeLinear) ? from == FERRULE_BIT(FERRULE_FLOAT32) && to & CPU_BYTES
+                                                         : from & QUANTISED_TYPES;
+    if (!types_fit) return false;
+    return FERRULE_BIT(node->inputs[1]->type.dtype) & CPU_FLOATS && !ferrule_node_int(node, "block_size", 0) &&
            (precision == 0 || precision == FERRULE_FLOAT32);
 }
 
@@ -382,11 +391,9 @@ static bool broadcasts_as_numpy(const fr_node *node) {
 }
 
 bool fr_cpu_can_emit(const fr_node *node) {
-    const operator_rule *rule = rule_of(node);
+    const operator_rule *rule = &rules[node->opcode];
     const fr_edge *output = fr_node_output(node, 0);
-    if (!rule || !output || node->input_count > MOST_INPUTS) return false;
-    if (!(FERRULE_BIT(node->inputs[0]->type.dtype) & rule->dtypes) || !fr_cpu_program_takes(output->type.dtype))
-        return false;
+    if (!output || node->input_count > MOST_INPUTS || !fr_cpu_program_takes(output->type.dtype)) return false;
     if (rule->emit == batch_norm) return is_inference_batch_norm(node);
     if (rule->emit == quantiser) return is_simple_quantiser(node);
     for (int i = 0; i < node->input_count; i++)
@@ -396,7 +403,7 @@ bool fr_cpu_can_emit(const fr_node *node) {
     if (rule->emit == activation || (rule->emit == clip && node->opset < 11))
         return !is_integer(output) && fr_activation_of(node, &function);
     if (rule->emit == selu) return node->opset >= 6;
-    if (rule->emit == power && !(FERRULE_BIT(node->inputs[1]->type.dtype) & FLOATS) &&
+    if (rule->emit == power && !(FERRULE_BIT(node->inputs[1]->type.dtype) & CPU_FLOATS) &&
         !fr_edge_scalar(node->inputs[1], &exponent))
         return false;
     return broadcasts_as_numpy(node);
@@ -405,14 +412,15 @@ bool fr_cpu_can_emit(const fr_node *node) {
 cpu_reading fr_cpu_input_reading(const fr_node *node, int index) {
     double number;
     const fr_edge *edge = node->inputs[index];
-    emit_fn emit = index > 0 && edge ? rule_of(node)->emit : NULL;
+    emit_fn emit = index > 0 && edge ? rules[node->opcode].emit : NULL;
     if (emit == batch_norm) return index <= 3 ? CPU_READS_OWN_VIEW : CPU_READS_NO_VIEW; // see channel_terms
     if (emit == quantiser) return fr_edge_scalar(edge, &number) ? CPU_READS_NO_VIEW : CPU_READS_OWN_VIEW;
     return !edge || is_number(edge, &number) ? CPU_READS_NO_VIEW : CPU_READS_SHARED_VIEW;
 }
 
 int fr_cpu_emitted_values(const fr_node *node) {
-    return 3 * node->input_count + 6;
+    enum { PER_INPUT = 3, BESIDES = 6 }; // an input is read, converted and combined
+    return PER_INPUT * node->input_count + BESIDES;
 }
 
 void fr_cpu_emitter_start(cpu_emitter *e, cpu_lowering *lowering, const fr_shape *shape) {
@@ -420,13 +428,13 @@ void fr_cpu_emitter_start(cpu_emitter *e, cpu_lowering *lowering, const fr_shape
     e->edge_count = 0;
     e->main = (fr_view){.shape = *shape};
     fr_view_lay_out(&e->main, NULL);
-    e->main_weight = 0;
+    e->main_elements = 0;
     e->status = NULL;
     fr_cpu_program_start(&e->program, shape);
 }
 
 int fr_cpu_emit_node(cpu_emitter *e, const fr_node *node) {
-    const operator_rule *rule = rule_of(node);
+    const operator_rule *rule = &rules[node->opcode];
     const fr_edge *output = node->outputs[0];
     int value = rule->emit(e, node, rule);
     if (output->type.dtype == FERRULE_FLOAT16) value = cpu_program_unary(&e->program, CPU_OP_ROUND_TO_HALF, value);
@@ -438,7 +446,7 @@ int fr_cpu_emit_node(cpu_emitter *e, const fr_node *node) {
 int fr_cpu_emit_standardising(cpu_emitter *e, const fr_edge *result, const cpu_standardising *terms) {
     cpu_program *program = &e->program;
     e->main = terms->x;
-    e->main_weight = INT64_MAX;
+    e->main_elements = INT64_MAX;
     int x = fr_cpu_program_input(program, &terms->x), average = fr_cpu_program_input(program, &terms->mean);
     int factor = fr_cpu_program_input(program, &terms->factor), offset = fr_cpu_program_input(program, &terms->offset);
     int centred = cpu_program_binary(program, CPU_OP_SUBTRACT, x, average);

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "cpu/converters/converters.h"
-#include "cpu/embedding_tables.h"
+#include "cpu/device.h"
 #include "cpu/layout.h"
 #include "cpu/program.h"
 #include "graph/element.h"
@@ -151,7 +151,8 @@ static fr_status data_view(cpu_lowering *lowering, const fr_edge *edge, indexing
     fr_tensor tensor = {edge->type.dtype, edge->shape};
     if (how->axis == 0 && how->slice_axis == 1 && fr_cpu_is_table(edge->weight)) {
         how->table_weight = edge->weight;
-        FR_TRY(fr_cpu_table_of(lowering->device->state, edge->weight, &how->table, &tensor.data));
+        const cpu_device *cpu = lowering->device->state;
+        FR_TRY(fr_cpu_table_of(cpu->tables, edge->weight, &how->table, &tensor.data));
         return fr_cpu_constant_view(lowering, &tensor, data);
     }
     if (edge->weight) { // which may be no edge of the graph
@@ -250,8 +251,7 @@ static fr_status convert_scatter(void *builder, const fr_node *node) {
     return add_step(lowering, node, &result, &updates, &how, true);
 }
 
-const ferrule_converter fr_cpu_gather = CPU_CONVERTER("Gather", CPU_NOT_STRINGS, convert_gather);
-const ferrule_converter fr_cpu_gather_elements =
-    CPU_CONVERTER("GatherElements", CPU_NOT_STRINGS, convert_gather_elements);
-const ferrule_converter fr_cpu_gather_nd = CPU_CONVERTER("GatherND", CPU_NOT_STRINGS, convert_gather_nd);
-const ferrule_converter fr_cpu_scatter = CPU_CONVERTER("ScatterND ScatterElements", CPU_NOT_STRINGS, convert_scatter);
+CPU_CONVERTER(gather, FR_OPS(Gather), CPU_NOT_STRINGS, convert_gather);
+CPU_CONVERTER(gather_elements, FR_OPS(GatherElements), CPU_NOT_STRINGS, convert_gather_elements);
+CPU_CONVERTER(gather_nd, FR_OPS(GatherND), CPU_NOT_STRINGS, convert_gather_nd);
+CPU_CONVERTER(scatter, FR_OPS(ScatterND, ScatterElements), CPU_NOT_STRINGS, convert_scatter);

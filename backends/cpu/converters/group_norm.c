@@ -12,7 +12,6 @@
 #define CHANNELS_LAST_PART 128
 
 typedef struct statistics_step {
-    const cpu_normalise_kernels *kernels;
     cpu_ref source, scale, bias;
     cpu_ref moments;                 // [batch, parts, 2, channels]: means, then sums of squared deviations
     cpu_ref means, factors, offsets; // [batch, channels]
@@ -38,10 +37,10 @@ static void measure_parts(const void *params, const cpu_context *context, int64_
         float *means =
             (float *)cpu_at(context, step->moments) + (image * step->parts + part) * 2 * step->channels + plane;
         if (step->channels_last)
-            step->kernels->column_moments(x, step->pixel_stride, pixels_in_part(step, part), step->channels, means,
-                                          means + step->channels);
+            context->target->isa.normalise->column_moments(x, step->pixel_stride, pixels_in_part(step, part),
+                                                           step->channels, means, means + step->channels);
         else
-            step->kernels->run_moments(x, pixels_in_part(step, part), means, means + step->channels);
+            context->target->isa.normalise->run_moments(x, pixels_in_part(step, part), means, means + step->channels);
     }
 }
 
@@ -108,8 +107,7 @@ static fr_status lower(cpu_lowering *lowering, const fr_node *node, const fr_edg
 
     statistics_step *step = fr_cpu_add_node_step(lowering, node, "group_statistics", run, sizeof *step);
     FR_NEED(step);
-    *step = (statistics_step){.kernels = CPU_PICK(normalise, lowering->isa),
-                              .source = fr_cpu_use(lowering, &terms.x),
+    *step = (statistics_step){.source = fr_cpu_use(lowering, &terms.x),
                               .scale = fr_cpu_use(lowering, &scale),
                               .bias = fr_cpu_use(lowering, &bias),
                               .means = fr_cpu_use(lowering, &terms.mean),
@@ -156,9 +154,4 @@ static fr_status convert(void *builder, const fr_node *node) {
     return lower(lowering, node, x->producer->inputs[0], x->shape.dims[1], last);
 }
 
-const ferrule_converter fr_cpu_group_norm = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(InstanceNormalization, GroupNormalization),
-    .dtypes = CPU_FLOATS,
-    .convert = convert,
-};
+CPU_CONVERTER(group_norm, FR_OPS(InstanceNormalization, GroupNormalization), CPU_FLOATS, convert);

@@ -11,8 +11,6 @@
 #include "cpu/layout.h"
 #include "rewrites/quantised.h"
 
-#define BYTES (FERRULE_BIT(FERRULE_UINT8) | FERRULE_BIT(FERRULE_INT8))
-
 typedef struct integer_group {
     const fr_node *node;
     cpu_integer_fusion tail;
@@ -30,7 +28,7 @@ static fr_status absorb_integer_bias(cpu_lowering *lowering, cpu_integer_fusion 
     if (!bias || !bias->weight || !fr_cpu_is_per_channel(fusion, bias)) return NULL;
     cpu_constant given;
     FR_TRY(fr_cpu_read_constant(lowering, bias, &given));
-    int32_t *starts = fr_arena_alloc(lowering->arena, fusion->channels + 16, sizeof *starts);
+    int32_t *starts = fr_arena_alloc(lowering->arena, fusion->channels + CPU_MAX_LANES, sizeof *starts);
     FR_NEED(tail->terms.starts = starts);
     for (int64_t n = 0; n < fusion->channels; n++) starts[n] = ((const int32_t *)given.elements)[n * given.step];
     advance(lowering, fusion, node);
@@ -203,18 +201,9 @@ static fr_status convert(void *builder, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_cpu_integer_product = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(ConvInteger, MatMulInteger),
-    .dtypes = BYTES,
-    .constant_inputs = FERRULE_BIT(1) | FERRULE_BIT(3),
-    .convert = convert,
-};
+CPU_CONVERTER(integer_gemm, FR_OPS(ConvInteger, MatMulInteger), CPU_BYTES, convert,
+              .constant_inputs = FERRULE_BIT(1) | FERRULE_BIT(3));
 
 // These are rewritten before any converter is called.
-const ferrule_converter fr_cpu_quantised_product = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(QLinearConv, QLinearMatMul),
-    .dtypes = BYTES,
-    .constant_inputs = FERRULE_BIT(3) | FERRULE_BIT(5),
-};
+CPU_CONVERTER(qlinear, FR_OPS(QLinearConv, QLinearMatMul), CPU_BYTES, NULL,
+              .constant_inputs = FERRULE_BIT(3) | FERRULE_BIT(5));

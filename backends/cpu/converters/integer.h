@@ -16,8 +16,6 @@ typedef struct cpu_integer_matrix {
     int64_t outlier_room;
 } cpu_integer_matrix;
 
-bool fr_cpu_multiplies_with_vnni(const cpu_lowering *lowering);
-
 // The depth is packed as runs of `run_length`, each padded to whole words.
 fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *source, int64_t run_length,
                                cpu_integer_matrix *matrix);

@@ -6,9 +6,6 @@
 #include "cpu/converters/integer.h"
 #include "cpu/weight_pieces.h"
 
-// An outlier costs as much as a vector of words. With more than one to this many, it is quicker to widen the panel.
-#define VECTORS_PER_OUTLIER 3
-
 typedef struct cpu_outlier_counts {
     int32_t pairs_are_safe; // or else the panel has all its weights
     int32_t counts[CPU_MAX_PANEL_VECTORS];
@@ -25,11 +22,16 @@ typedef struct packing {
     int8_t *panels;
 } packing;
 
+// An outlier costs as much as a whole vector of words, so with more than this it is quicker to widen the panel.
+static int64_t room_for_outliers(const cpu_matrix *layout, int64_t width) {
+    return layout->K * (width / layout->target->isa.lanes) / layout->target->blocking->integer.vectors_per_outlier;
+}
+
 // Lists the second weight of each unsafe pair. Returns false if there are too many.
 static bool find_outliers(const packing *job, const int8_t *words, int64_t width, cpu_outlier *outliers,
                           int32_t *counts) {
-    int64_t lanes = job->layout.kernels->lanes, run_words = fr_ceil_div(job->run_length, CPU_WORD_BYTES);
-    int64_t room = job->layout.K * (width / lanes) / VECTORS_PER_OUTLIER;
+    int64_t lanes = job->layout.target->isa.lanes, run_words = fr_ceil_div(job->run_length, CPU_WORD_BYTES);
+    int64_t room = room_for_outliers(&job->layout, width);
     for (int64_t v = 0; v < width / lanes; v++) {
         for (int64_t word = 0; word < job->layout.K; word++) {
             const int8_t *vector = words + (word * width + v * lanes) * CPU_WORD_BYTES;
@@ -49,7 +51,7 @@ static void take_outliers(const packing *job, int64_t index, const cpu_panel *pa
     cpu_outlier_counts *found = (cpu_outlier_counts *)(job->panels + job->counts_offset) + index;
     cpu_outlier *outlier = (cpu_outlier *)(job->panels + job->outliers_offset) + index * job->outlier_room;
     found->pairs_are_safe = find_outliers(job, words, panel->width, outlier, found->counts);
-    int64_t lanes = job->layout.kernels->lanes, run_words = fr_ceil_div(job->run_length, CPU_WORD_BYTES);
+    int64_t lanes = job->layout.target->isa.lanes, run_words = fr_ceil_div(job->run_length, CPU_WORD_BYTES);
     for (int64_t v = 0; v < CPU_MAX_PANEL_VECTORS && found->pairs_are_safe; v++) {
         for (int32_t i = 0; i < found->counts[v]; i++, outlier++) {
             int64_t word = outlier->run * run_words + outlier->word;
@@ -64,7 +66,7 @@ static void pack_panel(const void *context, int64_t index, int thread) {
     const cpu_matrix_source *source = job->source;
     cpu_panel panel = fr_cpu_panel(&job->layout, index);
     int32_t *sums = (int32_t *)(job->panels + fr_cpu_matrix_bytes(&job->layout)) + panel.first;
-    uint8_t flip = source->weight->tensor.dtype == FERRULE_UINT8 ? 0x80 : 0;
+    uint8_t flip = source->weight->tensor.dtype == FERRULE_UINT8 ? CPU_SIGN_BIT : 0;
     int64_t taps = fr_max(source->taps, 1), channels = source->K / taps;
     int64_t k_stride = source->transposed ? 1 : source->N, n_stride = source->transposed ? source->K : 1;
     for (int64_t k = 0; k < source->K; k++) {
@@ -94,21 +96,16 @@ static fr_status fill_panels(const void *context, void *bytes) {
     return status;
 }
 
-bool fr_cpu_multiplies_with_vnni(const cpu_lowering *lowering) {
-    return CPU_PICK(integer, lowering->isa)->multiply_vnni && lowering->device->settings->vnni && fr_cpu_has_vnni();
-}
-
 fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *source, int64_t run_length,
                                cpu_integer_matrix *matrix) {
-    const cpu_integer_kernels *kernels = CPU_PICK(integer, lowering->isa);
     int64_t runs = source->K / run_length, run_words = fr_ceil_div(run_length, CPU_WORD_BYTES);
-    cpu_matrix layout = fr_cpu_narrow_layout(lowering->isa, runs * run_words, source->N, kernels->panel_vectors);
-    packing job = {lowering->device, source, layout, run_length};
-    job.takes_outliers =
-        kernels->multiply_safe_pairs && !fr_cpu_multiplies_with_vnni(lowering) && fr_max(runs, run_words) <= UINT16_MAX;
+    bool places_fit = fr_max(runs, run_words) <= UINT16_MAX; // in a cpu_outlier
+    cpu_matrix layout = fr_cpu_typed_layout(lowering->target, CPU_U8_S8 | (places_fit ? CPU_U8_S8_SAFE_PAIRS : 0),
+                                            runs * run_words, source->N);
+    packing job = {lowering->device, source, layout, run_length, layout.kernel->types == CPU_U8_S8_SAFE_PAIRS};
     int64_t panel_counts = job.takes_outliers ? fr_cpu_panel_count(&layout) : 0;
-    job.outlier_room = layout.K * (layout.panel_width / layout.kernels->lanes) / VECTORS_PER_OUTLIER;
-    job.counts_offset = fr_cpu_matrix_bytes(&layout) + fr_round_up(layout.N, 16) * (int64_t)sizeof(int32_t);
+    job.outlier_room = room_for_outliers(&layout, layout.panel_width);
+    job.counts_offset = fr_cpu_matrix_bytes(&layout) + fr_round_up(layout.N, CPU_MAX_LANES) * (int64_t)sizeof(int32_t);
     job.outliers_offset = job.counts_offset + panel_counts * (int64_t)sizeof(cpu_outlier_counts);
     int64_t bytes = job.outliers_offset + panel_counts * job.outlier_room * (int64_t)sizeof(cpu_outlier);
     fr_key recipe = fr_cpu_matrix_recipe(job.takes_outliers ? "safe pairs" : "bytes", run_length, source);

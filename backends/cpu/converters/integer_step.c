@@ -2,14 +2,13 @@
 #include "base/numbers.h"
 #include "cpu/converters/integer.h"
 
-#define BLOCK_ROWS 132
-// From these sizes on, it pays to widen the input once rather than for each panel.
-#define LEAST_SPLIT_ROWS 6
-#define LEAST_SPLIT_COLUMNS 64
+// Blocks are a multiple of both heights of tile, 4 and 6.
+#define ROW_MULTIPLE 12
+// Starting and storing a row costs about as much as this many words of K.
+#define OVERHEAD_WORDS 16
 
 typedef struct integer_step {
-    const cpu_integer_kernels *kernels;
-    void (*multiply)(const cpu_integer_gemm *gemm, const cpu_gemm_kernels *floats); // unless pairs are safe
+    const cpu_microkernel *kernel; // for the panels that are not packed as safe pairs
     const cpu_integer_matrix *groups;
     int64_t group_count, group_inputs, panels, block_rows;
     fr_view rows;
@@ -39,15 +38,16 @@ static int32_t zero_of(const integer_step *step, const cpu_context *context) {
 static void stage_input(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const integer_step *step = params;
-    step->kernels->xor_bytes((const uint8_t *)cpu_at(context, step->input) + begin,
-                             (uint8_t *)cpu_at(context, step->staged) + begin, end - begin, step->flip);
+    context->target->isa.integer->xor_bytes((const uint8_t *)cpu_at(context, step->input) + begin,
+                                            (uint8_t *)cpu_at(context, step->staged) + begin, end - begin, step->flip);
 }
 
 static void split_input(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const integer_step *step = params;
     uint16_t *even = cpu_at(context, step->planes), *odd = even + step->gemm.odd_plane / 2;
-    step->kernels->split_bytes(input_of(step, context, 0) + 2 * begin, even + begin, odd + begin, end - begin);
+    context->target->isa.integer->split_bytes(input_of(step, context, 0) + 2 * begin, even + begin, odd + begin,
+                                              end - begin);
 }
 
 // The sum of each row of each group, less its zero points.
@@ -60,7 +60,7 @@ static void sum_rows(const void *params, const cpu_context *context, int64_t beg
             input_of(step, context, i / gemm->M) + fr_view_locate(&step->rows, step->rows.shape.rank, i % gemm->M);
         uint32_t sum = (uint32_t)(-gemm->runs * step->run_length * zero_of(step, context));
         for (int64_t run = 0; run < gemm->runs; run++)
-            sum += (uint32_t)step->kernels->sum_bytes(row + gemm->run_offsets[run], step->run_length);
+            sum += (uint32_t)context->target->isa.integer->sum_bytes(row + gemm->run_offsets[run], step->run_length);
         ((int32_t *)cpu_at(context, step->row_sums))[i] = (int32_t)sum;
     }
 }
@@ -90,7 +90,7 @@ static void multiply_block(const integer_step *step, const cpu_context *context,
     }
     if (gemm->scale) gemm->scale += column;
     if (gemm->bias) gemm->bias += column;
-    float scale[CPU_MAX_PANEL_VECTORS * 16] = {0};
+    float scale[CPU_MAX_PANEL_WIDTH] = {0};
     const float *factor = cpu_at(context, step->factor);
     for (int64_t n = 0; factor && n < panel.N; n++)
         scale[n] = factor[(column + n) * step->factor_step] * (gemm->scale ? gemm->scale[n] : 1);
@@ -99,13 +99,13 @@ static void multiply_block(const integer_step *step, const cpu_context *context,
     if (gemm->result == CPU_OUT_QUANTISED_SUM)
         gemm->addition.addend = (const uint8_t *)cpu_at(context, step->addend) + row * gemm->addition.stride + column;
     gemm->c = (char *)cpu_at(context, step->output) + (row * gemm->c_stride + column) * step->output_bytes;
-    (safe ? step->kernels->multiply_safe_pairs : step->multiply)(gemm, layout->kernels);
+    (safe ? layout->kernel : step->kernel)->integer_gemm(gemm, context->target->isa.gemm);
 }
 
 static void multiply_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const integer_step *step = params;
-    int64_t offsets[BLOCK_ROWS], across = step->group_count * step->panels;
+    int64_t offsets[CPU_MAX_BLOCK_ROWS], across = step->group_count * step->panels;
     for (int64_t i = begin; i < end; i++) {
         int64_t row = i / across * step->block_rows;
         cpu_integer_gemm gemm = step->gemm;
@@ -122,9 +122,11 @@ static fr_status run_integer(const void *params, const cpu_context *context) {
     if (step->staged.buffer) fr_cpu_parallel(context, step->input_bytes, 1, stage_input, step);
     if (step->planes.buffer) fr_cpu_parallel(context, step->input_bytes / 2, 1, split_input, step);
     if (step->row_sums.buffer)
-        fr_cpu_parallel(context, step->group_count * step->gemm.M, 16 + layout->K, sum_rows, step);
+        fr_cpu_parallel(context, step->group_count * step->gemm.M, layout->K + OVERHEAD_WORDS, sum_rows, step);
     int64_t blocks = fr_ceil_div(step->gemm.M, step->block_rows) * step->group_count * step->panels;
-    fr_cpu_parallel(context, blocks, (step->block_rows + 6) * (layout->K + 16) * layout->panel_width / 16,
+    fr_cpu_parallel(context, blocks,
+                    (step->block_rows + context->target->blocking->gemm.weight_cost) * (layout->K + OVERHEAD_WORDS) *
+                        layout->panel_width / CPU_MULTIPLIES_PER_COST,
                     multiply_blocks, step);
     return NULL;
 }
@@ -134,7 +136,7 @@ static fr_status weight_zeros(cpu_lowering *lowering, const fr_node *node, int64
     const fr_edge *edge = fr_node_input(node, 3);
     cpu_constant given = {0};
     if (edge) FR_TRY(fr_cpu_read_constant(lowering, edge, &given));
-    int32_t *values = fr_arena_alloc(lowering->arena, columns + 16, sizeof *values);
+    int32_t *values = fr_arena_alloc(lowering->arena, columns + CPU_MAX_LANES, sizeof *values);
     FR_NEED(values);
     const uint8_t *bytes = given.elements;
     bool is_unsigned = node->inputs[1]->type.dtype == FERRULE_UINT8;
@@ -154,14 +156,14 @@ static int64_t columns_to_widen(const cpu_integer_matrix *matrix) {
     return columns;
 }
 
-static bool should_split(const integer_step *step) {
+static bool should_split(const integer_step *step, const cpu_blocking *blocking) {
     const cpu_integer_gemm *gemm = &step->gemm;
     int64_t offset_bits = step->input_bytes | fr_view_locate(&step->rows, step->rows.shape.rank, 0);
     for (int axis = 0; axis < step->rows.shape.rank; axis++) offset_bits |= step->rows.strides[axis];
     for (int64_t run = 0; run < gemm->runs; run++) offset_bits |= gemm->run_offsets[run];
-    return step->group_count == 1 && gemm->M >= LEAST_SPLIT_ROWS &&
-           columns_to_widen(&step->groups[0]) >= LEAST_SPLIT_COLUMNS && step->run_length % CPU_WORD_BYTES == 0 &&
-           offset_bits % 2 == 0;
+    return step->group_count == 1 && gemm->M >= blocking->integer.widen_from_rows &&
+           columns_to_widen(&step->groups[0]) >= blocking->integer.widen_from_columns &&
+           step->run_length % CPU_WORD_BYTES == 0 && offset_bits % 2 == 0;
 }
 
 fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_im2col *im2col,
@@ -182,7 +184,7 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
     gemm.scale = fusion->scale;
     gemm.bias = fusion->bias;
 
-    const cpu_integer_kernels *kernels = CPU_PICK(integer, lowering->isa);
+    const cpu_target *target = lowering->target;
     int64_t weight_bytes = fr_cpu_matrix_bytes(&groups[0].layout), input_bytes = fr_shape_count(&im2col->input.shape);
     int64_t output_bytes = (int64_t)ferrule_dtype_size(output.dtype);
     double bytes = (double)(group_count * weight_bytes + input_bytes + fr_shape_count(&output.shape) * output_bytes);
@@ -191,13 +193,13 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
         fr_cpu_add_step(lowering, &(cpu_step_info){node, "int8", run_integer, sizeof *step, flops, bytes});
     FR_NEED(step);
     *step = (integer_step){
-        .kernels = kernels,
-        .multiply = kernels->multiply,
         .groups = groups,
         .group_count = group_count,
         .group_inputs = group_count > 1 ? im2col->input.shape.dims[1] / group_count : 0,
         .panels = fr_cpu_panel_count(&groups[0].layout),
-        .block_rows = fr_min(gemm.M, fr_round_up(fr_ceil_div(gemm.M, fr_ceil_div(gemm.M, BLOCK_ROWS)), 12)),
+        .block_rows =
+            fr_min(gemm.M,
+                   fr_round_up(fr_ceil_div(gemm.M, fr_ceil_div(gemm.M, target->blocking->integer.rows)), ROW_MULTIPLE)),
         .rows = im2col->rows,
         .run_length = im2col->run_length,
         .gemm = gemm,
@@ -209,16 +211,15 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
         .output = fr_cpu_use(lowering, &output),
         .factor_step = tail->factor && fr_shape_count(&factor.shape) > 1,
         .output_bytes = output_bytes,
-        .flip = im2col->input.dtype == FERRULE_INT8 ? 0x80 : 0,
+        .flip = im2col->input.dtype == FERRULE_INT8 ? CPU_SIGN_BIT : 0,
         .input_bytes = input_bytes,
     };
     fr_cpu_link_prefetch(lowering, groups[0].layout.panels, weight_bytes, &step->next_weights);
     if (step->flip || im2col->run_length % CPU_WORD_BYTES)
         FR_TRY(fr_cpu_temporary(lowering, input_bytes + CPU_WORD_BYTES, &step->staged));
-    if (fr_cpu_multiplies_with_vnni(lowering)) {
-        step->multiply = kernels->multiply_vnni;
-    } else if (should_split(step)) {
-        step->multiply = kernels->multiply_split;
+    step->kernel = fr_cpu_find_microkernel(target->processor.features,
+                                           CPU_U8_S8 | (should_split(step, target->blocking) ? CPU_U16_S8 : 0));
+    if (step->kernel->types == CPU_U16_S8) {
         step->gemm.odd_plane = input_bytes;
         FR_TRY(fr_cpu_temporary(lowering, 2 * input_bytes, &step->planes));
     }

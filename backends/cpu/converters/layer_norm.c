@@ -8,7 +8,6 @@
 #include "ops/rules.h"
 
 typedef struct layer_norm_step {
-    const cpu_normalise_kernels *kernels;
     cpu_ref source, target, scale, bias;
     cpu_slices slices;
     float epsilon;
@@ -32,7 +31,7 @@ static void run_tiles(const void *params, const cpu_context *context, int64_t be
         rows.rows = tile.columns;
         rows.source = (const float *)cpu_at(context, step->source) + cpu_tile_offset(&tile, tiling, 0);
         rows.target = (float *)cpu_at(context, step->target) + cpu_tile_offset(&tile, tiling, 1);
-        step->kernels->rows(&rows);
+        context->target->isa.normalise->rows(&rows);
     }
 }
 
@@ -48,7 +47,6 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_
     layer_norm_step *step =
         fr_cpu_add_node_step(lowering, node, centred ? "layer_norm" : "rms_norm", run, sizeof *step);
     FR_NEED(step);
-    step->kernels = CPU_PICK(normalise, lowering->isa);
     step->source = fr_cpu_use(lowering, &views[0]);
     step->target = fr_cpu_use(lowering, &views[1]);
     if (scale) step->scale = fr_cpu_use(lowering, scale);
@@ -127,9 +125,4 @@ static fr_status convert(void *builder, const fr_node *node) {
     return add_step(lowering, node, views, &slices, scale ? &scale_view : NULL, bias ? &bias_view : NULL);
 }
 
-const ferrule_converter fr_cpu_layer_norm = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(LayerNormalization, RMSNormalization),
-    .dtypes = CPU_FLOATS,
-    .convert = convert,
-};
+CPU_CONVERTER(layer_norm, FR_OPS(LayerNormalization, RMSNormalization), CPU_FLOATS, convert);

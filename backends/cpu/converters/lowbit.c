@@ -11,10 +11,6 @@
 #include "graph/element.h"
 #include "ops/nn/nbits.h"
 
-#define FEW_ROWS 3
-#define BLOCK_ROWS 264
-#define EXPANDED_K 256
-
 typedef struct lowbit_matrix {
     cpu_matrix layout; // its depth counts the words of one column
     cpu_lowbit_panel form;
@@ -22,10 +18,10 @@ typedef struct lowbit_matrix {
 } lowbit_matrix;
 
 typedef struct lowbit_step {
-    const cpu_lowbit_kernels *kernels;
+    const cpu_microkernel *gemv;
     lowbit_matrix weights;
     cpu_gemm gemm;
-    int64_t panels, expanded_blocks;
+    int64_t block_rows, panels, expanded_blocks;
     cpu_ref input, output, workspace;
     cpu_planned_epilogue epilogue;
 } lowbit_step;
@@ -33,12 +29,11 @@ typedef struct lowbit_step {
 static void multiply_block(const lowbit_step *step, const cpu_context *context, int64_t row, cpu_panel panel,
                            float *expanded) {
     const fr_nbits *sizes = &step->weights.sizes;
-    const cpu_gemm_kernels *floats = step->weights.layout.kernels;
     cpu_lowbit_panel form = step->weights.form;
     form.blocks = (const uint32_t *)step->weights.layout.panels + panel.offset;
     form.width = panel.width;
     cpu_gemm gemm = step->gemm;
-    gemm.M = fr_min(BLOCK_ROWS, gemm.M - row);
+    gemm.M = fr_min(step->block_rows, gemm.M - row);
     gemm.N = panel.N;
     gemm.b = expanded;
     gemm.b_stride = panel.width;
@@ -46,25 +41,26 @@ static void multiply_block(const lowbit_step *step, const cpu_context *context, 
     if (gemm.bias) gemm.bias += panel.first;
     const float *input = (const float *)cpu_at(context, step->input) + row * gemm.a_stride;
 
-    int64_t block = gemm.M <= FEW_ROWS ? sizes->k / sizes->block : 0; // a partial one is left to be expanded
+    int64_t block = gemm.M <= context->target->blocking->lowbit.gemv_rows ? sizes->k / sizes->block
+                                                                          : 0; // a partial one is left to be expanded
     for (int64_t r = 0; block && r < gemm.M; r++) {
-        float sums[CPU_MAX_PANEL_VECTORS * 16] = {0};
+        float sums[CPU_MAX_PANEL_WIDTH] = {0};
         if (gemm.bias) memcpy(sums, gemm.bias, panel.width * sizeof *sums);
-        step->kernels->add_row(&form, block, input + r * gemm.a_stride, sums);
+        step->gemv->lowbit_gemv(&form, block, input + r * gemm.a_stride, sums);
         memcpy(gemm.c + r * gemm.c_stride, sums, panel.N * sizeof *sums);
     }
     for (form.blocks += block * cpu_lowbit_block_words(&form); block < sizes->blocks; block += step->expanded_blocks) {
         int64_t count = fr_min(step->expanded_blocks, sizes->blocks - block);
-        step->kernels->expand(&form, count, expanded);
+        context->target->isa.lowbit->expand(&form, count, expanded);
         gemm.a = input + block * sizes->block;
         gemm.K = fr_min(count * sizes->block, sizes->k - block * sizes->block);
         gemm.accumulate = block > 0;
         gemm.prefetch = form.blocks += count * cpu_lowbit_block_words(&form);
         gemm.prefetch_bytes = count * cpu_lowbit_block_words(&form) * (int64_t)sizeof(uint32_t);
-        floats->multiply(&gemm);
+        cpu_run_microkernel(&step->weights.layout, &gemm);
     }
     cpu_epilogue epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), row, panel.first);
-    floats->epilogue(&epilogue, gemm.c, gemm.c_stride, gemm.M, panel.N);
+    context->target->isa.gemm->epilogue(&epilogue, gemm.c, gemm.c_stride, gemm.M, panel.N);
 }
 
 static int64_t workspace_floats(const lowbit_step *step) {
@@ -75,15 +71,15 @@ static void multiply_blocks(const void *params, const cpu_context *context, int6
     const lowbit_step *step = params;
     float *expanded = (float *)cpu_at(context, step->workspace) + thread * workspace_floats(step);
     for (int64_t i = begin; i < end; i++)
-        multiply_block(step, context, i / step->panels * BLOCK_ROWS,
+        multiply_block(step, context, i / step->panels * step->block_rows,
                        fr_cpu_panel(&step->weights.layout, i % step->panels), expanded);
 }
 
 static fr_status run_lowbit(const void *params, const cpu_context *context) {
     const lowbit_step *step = params;
-    int64_t cost =
-        (fr_min(step->gemm.M, BLOCK_ROWS) + 2) * step->weights.sizes.k * step->weights.layout.panel_width / 16;
-    fr_cpu_parallel(context, fr_ceil_div(step->gemm.M, BLOCK_ROWS) * step->panels, cost, multiply_blocks, step);
+    int64_t cost = (fr_min(step->gemm.M, step->block_rows) + 2) * step->weights.sizes.k *
+                   step->weights.layout.panel_width / CPU_MULTIPLIES_PER_COST;
+    fr_cpu_parallel(context, fr_ceil_div(step->gemm.M, step->block_rows) * step->panels, cost, multiply_blocks, step);
     return NULL;
 }
 
@@ -152,7 +148,7 @@ static fr_status pack(cpu_lowering *lowering, const fr_node *node, lowbit_matrix
     FR_TRY(fr_nbits_of(node, &matrix->sizes));
     matrix->form = (cpu_lowbit_panel){NULL, sizes->bits, zeros != NULL, sizes->block, 1};
     matrix->layout =
-        fr_cpu_matrix_layout(lowering->isa, sizes->blocks * cpu_lowbit_block_words(&matrix->form), sizes->n);
+        fr_cpu_matrix_layout(lowering->target, sizes->blocks * cpu_lowbit_block_words(&matrix->form), sizes->n);
     fr_key recipe = fr_key_int(fr_key_int(fr_cpu_recipe("low bits", sizes->bits, NULL, 0), sizes->block), sizes->n);
     recipe = fr_key_join(recipe, node->inputs[FR_NBITS_SCALES]->weight->key);
     if (zeros) recipe = fr_key_join(recipe, zeros->weight->key);
@@ -182,11 +178,12 @@ static fr_status convert(void *builder, const fr_node *node) {
         lowering, &(cpu_step_info){node, "low-bit dense", run_lowbit, sizeof *step, node->flops, bytes, true});
     FR_NEED(step);
     *step = (lowbit_step){
-        .kernels = CPU_PICK(lowbit, lowering->isa),
+        .gemv = fr_cpu_find_microkernel(lowering->target->processor.features, CPU_F32_LOWBIT),
+        .block_rows = lowering->target->blocking->gemm.rows,
         .weights = weights,
         .gemm = gemm,
         .panels = fr_cpu_panel_count(&weights.layout),
-        .expanded_blocks = fr_max(1, EXPANDED_K / weights.sizes.block),
+        .expanded_blocks = fr_max(1, lowering->target->blocking->lowbit.expanded_k / weights.sizes.block),
         .input = fr_cpu_use(lowering, &input),
         .output = fr_cpu_use(lowering, &output),
         .epilogue = fr_cpu_plan_epilogue(lowering, &fusion),
@@ -203,13 +200,7 @@ static const char *check(const ferrule_device *device, const fr_node *node) {
     return bits == 4 || bits == 8 ? NULL : "its weights have neither 4 nor 8 bits";
 }
 
-const ferrule_converter fr_cpu_lowbit = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(MS_MatMulNBits),
-    .domain = FR_MICROSOFT,
-    .dtypes = CPU_FLOATS,
-    .constant_inputs = FERRULE_BIT(FR_NBITS_B) | FERRULE_BIT(FR_NBITS_SCALES) | FERRULE_BIT(FR_NBITS_ZERO_POINTS) |
-                       FERRULE_BIT(FR_NBITS_BIAS),
-    .check = check,
-    .convert = convert,
-};
+CPU_CONVERTER(lowbit, FR_OPS(MS_MatMulNBits), CPU_FLOATS, convert, .domain = FR_MICROSOFT,
+              .constant_inputs = FERRULE_BIT(FR_NBITS_B) | FERRULE_BIT(FR_NBITS_SCALES) |
+                                 FERRULE_BIT(FR_NBITS_ZERO_POINTS) | FERRULE_BIT(FR_NBITS_BIAS),
+              .check = check);

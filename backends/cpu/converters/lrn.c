@@ -48,4 +48,4 @@ static fr_status convert(void *builder, const fr_node *node) {
     return fr_cpu_program_add_step(lowering, node, "lrn", &program);
 }
 
-const ferrule_converter fr_cpu_lrn = CPU_CONVERTER("LRN", CPU_FLOATS, convert);
+CPU_CONVERTER(lrn, FR_OPS(LRN), CPU_FLOATS, convert);

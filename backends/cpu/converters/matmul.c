@@ -5,9 +5,8 @@
 #include "cpu/matrix.h"
 #include "cpu/matrix_batch.h"
 
-// The block of a batched product that one task computes, and the depth that it packs at once.
-#define BLOCK_ROWS 192
-#define BLOCK_K 256
+// Packing a block of B costs about as much as multiplying this many rows by it.
+#define PACKING_ROWS 16
 
 typedef struct dense_step {
     cpu_matrix weights;
@@ -57,7 +56,7 @@ static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const 
 typedef struct batched_step {
     cpu_matrix_batch left, right, result;
     cpu_matrix layout; // of one matrix on the right
-    int64_t batch, rows, row_blocks, panels;
+    int64_t batch, rows, block_rows, block_k, row_blocks, panels;
     const float *scale, *bias;
     cpu_planned_epilogue epilogue;
     cpu_ref workspace; // a block of a panel for each thread
@@ -65,13 +64,13 @@ typedef struct batched_step {
 
 static void multiply_block(const batched_step *step, const cpu_context *context, int64_t matrix, int64_t row,
                            cpu_panel panel, float *packed) {
-    const cpu_gemm_kernels *kernels = step->layout.kernels;
+    const cpu_gemm_kernels *kernels = context->target->isa.gemm;
     int64_t k_stride = cpu_row_stride(&step->right.view), n_stride = cpu_column_stride(&step->right.view);
     const float *left = cpu_batch_row(context, &step->left, matrix, row);
     const float *right = (const float *)cpu_batch_row(context, &step->right, matrix, 0) + panel.first * n_stride;
     const float *bias = step->bias ? step->bias + panel.first : NULL;
     cpu_gemm gemm = {
-        .M = fr_min(BLOCK_ROWS, step->rows - row),
+        .M = fr_min(step->block_rows, step->rows - row),
         .N = panel.N,
         .a_stride = cpu_row_stride(&step->left.view),
         .c = (float *)cpu_batch_row(context, &step->result, matrix, row) + panel.first,
@@ -80,17 +79,17 @@ static void multiply_block(const batched_step *step, const cpu_context *context,
     };
     cpu_epilogue epilogue =
         cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), matrix * step->rows + row, panel.first);
-    bool in_place = gemm.M <= 2 * kernels->tile_rows && n_stride == 1 && panel.N == panel.width;
-    for (int64_t k = 0; k < step->layout.K; k += BLOCK_K) {
+    bool in_place = gemm.M <= 2 * step->layout.kernel->tile_rows && n_stride == 1 && panel.N == panel.width;
+    for (int64_t k = 0; k < step->layout.K; k += step->block_k) {
         gemm.a = left + k;
-        gemm.K = fr_min(BLOCK_K, step->layout.K - k);
+        gemm.K = fr_min(step->block_k, step->layout.K - k);
         gemm.b = in_place ? right + k * k_stride : packed;
         gemm.b_stride = in_place ? k_stride : panel.width;
         gemm.accumulate = k > 0;
         if (k + gemm.K == step->layout.K && !step->scale) gemm.epilogue = epilogue;
         if (!in_place)
             kernels->pack(right + k * k_stride, k_stride, n_stride, gemm.K, panel.N, NULL, packed, panel.width);
-        kernels->multiply(&gemm);
+        cpu_run_microkernel(&step->layout, &gemm);
     }
     if (!step->scale) return;
     // The range of a computed operand is not known, so it is the sums that are scaled.
@@ -100,17 +99,18 @@ static void multiply_block(const batched_step *step, const cpu_context *context,
 
 static void multiply_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     const batched_step *step = params;
-    float *packed = (float *)cpu_at(context, step->workspace) + thread * BLOCK_K * step->layout.panel_width;
+    float *packed = (float *)cpu_at(context, step->workspace) + thread * step->block_k * step->layout.panel_width;
     for (int64_t i = begin; i < end; i++) {
         int64_t block = i / step->panels;
-        multiply_block(step, context, block / step->row_blocks, block % step->row_blocks * BLOCK_ROWS,
+        multiply_block(step, context, block / step->row_blocks, block % step->row_blocks * step->block_rows,
                        fr_cpu_panel(&step->layout, i % step->panels), packed);
     }
 }
 
 static fr_status run_batched(const void *params, const cpu_context *context) {
     const batched_step *step = params;
-    int64_t cost = (fr_min(step->rows, BLOCK_ROWS) + 16) * step->layout.K * step->layout.panel_width / 16;
+    int64_t cost = (fr_min(step->rows, step->block_rows) + PACKING_ROWS) * step->layout.K * step->layout.panel_width /
+                   CPU_MULTIPLIES_PER_COST;
     fr_cpu_parallel(context, step->batch * step->row_blocks * step->panels, cost, multiply_blocks, step);
     return NULL;
 }
@@ -133,17 +133,20 @@ static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, cons
         .left = cpu_use_batch(lowering, left),
         .right = cpu_use_batch(lowering, right),
         .result = cpu_use_batch(lowering, &result),
-        .layout =
-            fr_cpu_matrix_layout(lowering->isa, left->shape.dims[left->shape.rank - 1], shape->dims[shape->rank - 1]),
+        .layout = fr_cpu_matrix_layout(lowering->target, left->shape.dims[left->shape.rank - 1],
+                                       shape->dims[shape->rank - 1]),
         .batch = fr_shape_span(shape, 0, shape->rank - 2),
         .rows = shape->dims[shape->rank - 2],
+        .block_rows = lowering->target->blocking->gemm.batched_rows,
+        .block_k = lowering->target->blocking->gemm.batched_k,
         .scale = fusion->scale,
         .bias = fusion->bias,
         .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
     };
-    step->row_blocks = fr_ceil_div(step->rows, BLOCK_ROWS);
+    step->row_blocks = fr_ceil_div(step->rows, step->block_rows);
     step->panels = fr_cpu_panel_count(&step->layout);
-    return fr_cpu_temporary(lowering, lowering->threads * BLOCK_K * step->layout.panel_width * (int64_t)sizeof(float),
+    return fr_cpu_temporary(lowering,
+                            lowering->threads * step->block_k * step->layout.panel_width * (int64_t)sizeof(float),
                             &step->workspace);
 }
 
@@ -221,8 +224,5 @@ static fr_status convert_gemm(void *builder, const fr_node *node) {
     return lower_batched(lowering, node, &left, &right, &out->shape, &fusion);
 }
 
-const ferrule_converter fr_cpu_matmul = {
-    .size = sizeof(ferrule_converter), .ops = FR_OPS(MatMul), .dtypes = CPU_FLOATS, .convert = convert_matmul};
-
-const ferrule_converter fr_cpu_gemm = {
-    .size = sizeof(ferrule_converter), .ops = FR_OPS(Gemm), .dtypes = CPU_FLOATS, .convert = convert_gemm};
+CPU_CONVERTER(matmul, FR_OPS(MatMul), CPU_FLOATS, convert_matmul);
+CPU_CONVERTER(gemm, FR_OPS(Gemm), CPU_FLOATS, convert_gemm);

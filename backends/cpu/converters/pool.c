@@ -126,7 +126,7 @@ static fr_status plan_rows(cpu_lowering *lowering, pool_step *step) {
     step->pieces = fr_ceil_div(width->output, (wanted - extent) / width->stride + 1);
     step->piece = fr_ceil_div(width->output, step->pieces);
     step->pieces = fr_ceil_div(width->output, step->piece);
-    step->joined_floats = fr_round_up(pixels_under(width, step->piece) * step->channels, 16) + 16;
+    step->joined_floats = fr_round_up(pixels_under(width, step->piece) * step->channels, CPU_MAX_LANES) + CPU_MAX_LANES;
     if (!step->is_max) {
         float *divisors = fr_arena_alloc(lowering->arena, (size_t)width->output, sizeof *divisors);
         FR_NEED(step->divisors = divisors);
@@ -159,7 +159,7 @@ static fr_status convert(void *builder, const fr_node *node) {
 
     pool_step *step = fr_cpu_add_node_step(lowering, node, "pool", run, sizeof *step);
     FR_NEED(step);
-    const cpu_pool_kernels *kernels = CPU_PICK(pool, lowering->isa);
+    const cpu_pool_kernels *kernels = lowering->target->isa.pool;
     step->kernel = source.dtype == FERRULE_INT8    ? kernels->signed_bytes
                    : source.dtype == FERRULE_UINT8 ? kernels->unsigned_bytes
                                                    : kernels->floats;
@@ -175,9 +175,4 @@ static fr_status convert(void *builder, const fr_node *node) {
     return plan_rows(lowering, step);
 }
 
-const ferrule_converter fr_cpu_pool = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(MaxPool, AveragePool),
-    .dtypes = CPU_FLOATS | CPU_BYTES,
-    .convert = convert,
-};
+CPU_CONVERTER(pool, FR_OPS(MaxPool, AveragePool), CPU_FLOATS | CPU_BYTES, convert);

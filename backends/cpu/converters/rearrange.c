@@ -120,8 +120,7 @@ static fr_status convert_fill(void *builder, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_cpu_pad = CPU_CONVERTER("Pad", CPU_NOT_STRINGS, convert_pad);
-const ferrule_converter fr_cpu_tile = CPU_CONVERTER("Tile", CPU_NOT_STRINGS, convert_tile);
-const ferrule_converter fr_cpu_block_move =
-    CPU_CONVERTER("DepthToSpace SpaceToDepth", CPU_NOT_STRINGS, convert_block_move);
-const ferrule_converter fr_cpu_fill = CPU_CONVERTER("ConstantOfShape", CPU_NOT_STRINGS, convert_fill);
+CPU_CONVERTER(pad, FR_OPS(Pad), CPU_NOT_STRINGS, convert_pad);
+CPU_CONVERTER(tile, FR_OPS(Tile), CPU_NOT_STRINGS, convert_tile);
+CPU_CONVERTER(block_move, FR_OPS(DepthToSpace, SpaceToDepth), CPU_NOT_STRINGS, convert_block_move);
+CPU_CONVERTER(fill, FR_OPS(ConstantOfShape), CPU_NOT_STRINGS, convert_fill);

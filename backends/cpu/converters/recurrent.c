@@ -144,7 +144,9 @@ static fr_status run(const void *params, const cpu_context *context) {
     if (step->shares_gemms)
         run_walks(step, context, 0, walks, 0);
     else
-        fr_cpu_parallel(context, walks, r->steps * r->gates * r->hidden * (r->hidden * (step->block_rows + 3) / 16 + 4),
+        fr_cpu_parallel(context, walks,
+                        r->steps * r->gates * r->hidden *
+                            (r->hidden * (step->block_rows + 3) / CPU_MULTIPLIES_PER_COST + 4),
                         run_walks, step);
     return NULL;
 }
@@ -251,10 +253,9 @@ static fr_status place_sequence(cpu_lowering *lowering, const recurrent_step *st
 
 static void share_work(recurrent_step *step, int threads) {
     const fr_recurrence *r = &step->r;
-    int64_t blocks =
-        fr_clamp(threads / r->directions, 1, fr_ceil_div(r->batch, step->input_weights.kernels->tile_rows));
+    int64_t blocks = fr_clamp(threads / r->directions, 1, fr_ceil_div(r->batch, step->input_weights.kernel->tile_rows));
     int64_t bytes = r->gates * r->hidden * r->hidden * (int64_t)sizeof(float);
-    step->shares_gemms = threads > blocks * r->directions && bytes > fr_cpu_l2_bytes();
+    step->shares_gemms = threads > blocks * r->directions && bytes > step->input_weights.target->processor.l2_bytes;
     step->block_rows = step->shares_gemms ? r->batch : fr_ceil_div(r->batch, blocks);
     step->blocks = fr_ceil_div(r->batch, step->block_rows);
 }
@@ -303,7 +304,7 @@ static fr_status add_step(cpu_lowering *lowering, const recurrent_step *prepared
 
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
-    recurrent_step step = {CPU_PICK(recurrent, lowering->isa), node};
+    recurrent_step step = {lowering->target->isa.recurrent, node};
     FR_TRY(fr_recurrence_of(node, &node->inputs[IN_X]->shape, &node->inputs[IN_R]->shape, &step.r));
     bool is_covered = has_constant_weights(node);
     for (int i = 0; i < step.r.directions; i++) is_covered &= describe_cell(node, &step.r, i, &step.directions[i].cell);
@@ -313,9 +314,4 @@ static fr_status convert(void *builder, const fr_node *node) {
     return add_step(lowering, &step);
 }
 
-const ferrule_converter fr_cpu_recurrent = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(RNN, GRU, LSTM),
-    .dtypes = CPU_FLOATS,
-    .convert = convert,
-};
+CPU_CONVERTER(recurrent, FR_OPS(RNN, GRU, LSTM), CPU_FLOATS, convert);

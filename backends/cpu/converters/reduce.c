@@ -116,7 +116,7 @@ static void plan_tasks(reduce_step *step) {
     tiling->tile_columns = fr_min(tiling->columns.size, step->interleaved ? fr_round_up(most, TILE_COLUMNS) : most);
     int64_t wanted = step->locates ? 1 : ENOUGH_TASKS / fr_cpu_tile_count(tiling);
     int64_t parts = fr_min(wanted, step->along.size * slices * tiling->tile_columns / TILE_ELEMENTS);
-    step->part_length = fr_round_up(fr_ceil_div(step->along.size, fr_max(parts, 1)), 16);
+    step->part_length = fr_round_up(fr_ceil_div(step->along.size, fr_max(parts, 1)), CPU_MAX_LANES);
     step->parts = fr_ceil_div(step->along.size, step->part_length);
     step->part_length = fr_min(step->part_length, step->along.size);
 }
@@ -146,7 +146,7 @@ static fr_status add_reduction(cpu_lowering *lowering, const fr_node *node, cons
     reduce_step *step = fr_cpu_add_node_step(lowering, node, "reduce", run, sizeof *step);
     FR_NEED(step);
     *step = *settings;
-    step->kernels = CPU_PICK(reduce, lowering->isa);
+    step->kernels = lowering->target->isa.reduce;
     step->source = fr_cpu_use(lowering, source);
     step->target = fr_cpu_use(lowering, totals);
     step->totals = fr_shape_count(&totals->shape);
@@ -282,13 +282,8 @@ static fr_status convert_einsum(void *builder, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_cpu_einsum = {
-    .size = sizeof(ferrule_converter), .ops = FR_OPS(Einsum), .dtypes = CPU_FLOATS, .convert = convert_einsum};
-
-const ferrule_converter fr_cpu_reduce = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(ReduceSum, ReduceMean, ReduceMax, ReduceMin, ReduceProd, ReduceL1, ReduceL2, ReduceSumSquare,
-                  ReduceLogSum, ReduceLogSumExp, ArgMax, ArgMin, GlobalAveragePool, GlobalMaxPool),
-    .dtypes = CPU_FLOATS | FR_INDICES,
-    .convert = convert,
-};
+CPU_CONVERTER(einsum, FR_OPS(Einsum), CPU_FLOATS, convert_einsum);
+CPU_CONVERTER(reduce,
+              FR_OPS(ReduceSum, ReduceMean, ReduceMax, ReduceMin, ReduceProd, ReduceL1, ReduceL2, ReduceSumSquare,
+                     ReduceLogSum, ReduceLogSumExp, ArgMax, ArgMin, GlobalAveragePool, GlobalMaxPool),
+              CPU_FLOATS | FR_INDICES, convert);

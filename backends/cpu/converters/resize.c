@@ -14,7 +14,6 @@ enum { TARGET, SOURCE };
 
 // The tiling's columns are the positions along the resized axis.
 typedef struct filter_step {
-    const cpu_resample_kernels *kernels;
     cpu_ref source, target;
     cpu_tiling tiling;
     cpu_resample resample;
@@ -33,7 +32,7 @@ static void run_tiles(const void *params, const cpu_context *context, int64_t be
         resample.weights = step->resample.weights + tile.column * resample.taps;
         resample.source = (const float *)cpu_at(context, step->source) + cpu_tile_offset(&tile, &step->tiling, SOURCE);
         resample.target = (float *)cpu_at(context, step->target) + cpu_tile_offset(&tile, &step->tiling, TARGET);
-        step->kernels->resample(&resample);
+        context->target->isa.resample->resample(&resample);
     }
 }
 
@@ -82,7 +81,6 @@ static fr_status add_filter(cpu_lowering *lowering, const fr_node *node, const f
         offsets[i] = filter->sources[i] * source->strides[axis];
         weights[i] = (float)filter->weights[i];
     }
-    step->kernels = CPU_PICK(resample, lowering->isa);
     step->source = fr_cpu_use(lowering, source);
     step->target = fr_cpu_use(lowering, target);
     step->resample = (cpu_resample){.taps = filter->taps, .offsets = offsets, .weights = weights};
@@ -147,4 +145,4 @@ static fr_status convert(void *builder, const fr_node *node) {
     return is_float32 ? add_filters(lowering, node, filters, source) : fr_cpu_generic_step(lowering, node);
 }
 
-const ferrule_converter fr_cpu_resize = CPU_CONVERTER("Resize Upsample", CPU_NOT_STRINGS, convert);
+CPU_CONVERTER(resize, FR_OPS(Resize, Upsample), CPU_NOT_STRINGS, convert);

@@ -43,7 +43,7 @@ static fr_status convert(void *builder, const fr_node *node) {
 
     softmax_step *step = fr_cpu_add_node_step(lowering, node, "softmax", run, sizeof *step);
     FR_NEED(step);
-    const cpu_softmax_kernels *kernels = CPU_PICK(softmax, lowering->isa);
+    const cpu_softmax_kernels *kernels = lowering->target->isa.softmax;
     step->kernel = slices.interleaved ? kernels->interleaved : kernels->contiguous;
     step->source = fr_cpu_use(lowering, &views[0]);
     step->target = fr_cpu_use(lowering, &views[1]);
@@ -52,9 +52,4 @@ static fr_status convert(void *builder, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_cpu_softmax = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(Softmax, LogSoftmax),
-    .dtypes = CPU_FLOATS,
-    .convert = convert,
-};
+CPU_CONVERTER(softmax, FR_OPS(Softmax, LogSoftmax), CPU_FLOATS, convert);

@@ -104,4 +104,4 @@ static fr_status convert(void *builder, const fr_node *node) {
                             &step->heaps);
 }
 
-const ferrule_converter fr_cpu_top_k = CPU_CONVERTER("TopK", CPU_FLOATS, convert);
+CPU_CONVERTER(top_k, FR_OPS(TopK), CPU_FLOATS, convert);

@@ -72,23 +72,8 @@ static fr_status convert_split(void *builder, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_cpu_reshape = {
-    .size = sizeof(ferrule_converter),
-    .ops = FR_OPS(Reshape, Flatten, Squeeze, Unsqueeze, Identity),
-    .dtypes = CPU_NOT_STRINGS,
-    .convert = convert_reshape,
-};
-
-const ferrule_converter fr_cpu_transpose = {.size = sizeof(ferrule_converter),
-                                            .ops = FR_OPS(Transpose),
-                                            .dtypes = CPU_NOT_STRINGS,
-                                            .convert = convert_transpose};
-
-const ferrule_converter fr_cpu_expand = {
-    .size = sizeof(ferrule_converter), .ops = FR_OPS(Expand), .dtypes = CPU_NOT_STRINGS, .convert = convert_expand};
-
-const ferrule_converter fr_cpu_slice = {
-    .size = sizeof(ferrule_converter), .ops = FR_OPS(Slice), .dtypes = CPU_NOT_STRINGS, .convert = convert_slice};
-
-const ferrule_converter fr_cpu_split = {
-    .size = sizeof(ferrule_converter), .ops = FR_OPS(Split), .dtypes = CPU_NOT_STRINGS, .convert = convert_split};
+CPU_CONVERTER(reshape, FR_OPS(Reshape, Flatten, Squeeze, Unsqueeze, Identity), CPU_NOT_STRINGS, convert_reshape);
+CPU_CONVERTER(transpose, FR_OPS(Transpose), CPU_NOT_STRINGS, convert_transpose);
+CPU_CONVERTER(expand, FR_OPS(Expand), CPU_NOT_STRINGS, convert_expand);
+CPU_CONVERTER(slice, FR_OPS(Slice), CPU_NOT_STRINGS, convert_slice);
+CPU_CONVERTER(split, FR_OPS(Split), CPU_NOT_STRINGS, convert_split);

@@ -4,9 +4,6 @@
 #include "base/numbers.h"
 #include "cpu/weight_pieces.h"
 
-// A chunk is about this deep: enough to repay loading and storing its sums.
-#define CHUNK_K 384
-
 // The taps that are a stride apart, from tap `phase` on.
 static int64_t taps_in_phase(const fr_window *window, int axis, int64_t phase) {
     return fr_ceil_div(window->kernel[axis] - phase, window->stride[axis]);
@@ -126,7 +123,8 @@ static fr_key recipe_of(const cpu_conv *conv, int axis) {
 fr_status fr_cpu_prepare_winograd_1d(cpu_lowering *lowering, const cpu_conv *conv, int axis,
                                      cpu_winograd_1d_filters *filters) {
     *filters = (cpu_winograd_1d_filters){.part_count = fr_cpu_filter_part_count(conv, axis)};
-    filters->chunks = fr_ceil_div(filters->part_count, fr_max(1, CHUNK_K / conv->in_channels));
+    filters->chunks =
+        fr_ceil_div(filters->part_count, fr_max(1, lowering->target->blocking->winograd_chunk_k / conv->in_channels));
     filters->chunk_parts = fr_ceil_div(filters->part_count, filters->chunks);
     int64_t count = filters->chunks * CPU_WINOGRAD_1D_POSITIONS;
     cpu_filter_part *parts = fr_arena_alloc(lowering->arena, filters->part_count, sizeof *parts);
@@ -137,8 +135,8 @@ fr_status fr_cpu_prepare_winograd_1d(cpu_lowering *lowering, const cpu_conv *con
     for (int64_t i = 0; i < count; i++) {
         int64_t left = parts_at(conv, axis, (int)(i % CPU_WINOGRAD_1D_POSITIONS)) -
                        i / CPU_WINOGRAD_1D_POSITIONS * filters->chunk_parts;
-        matrices[i] = fr_cpu_matrix_layout(lowering->isa, fr_clamp(left, 0, filters->chunk_parts) * conv->in_channels,
-                                           conv->out_channels);
+        matrices[i] = fr_cpu_matrix_layout(
+            lowering->target, fr_clamp(left, 0, filters->chunk_parts) * conv->in_channels, conv->out_channels);
         filters->bytes += fr_cpu_matrix_bytes(&matrices[i]);
     }
     const void *panels;

@@ -15,6 +15,7 @@
 // A weight stands out if it is larger than this, and nearly all others in its filter are this many times smaller.
 #define LARGE_WEIGHT 16
 #define OUTSTANDING_RATIO 512
+#define LESSER_PER_PEER 8 // what "nearly all" means
 
 // ---- Running ----
 
@@ -70,14 +71,14 @@ static void repair_block(const repair_job *job, const cpu_context *context, cons
             gemm.K = repair->channels;
             gemm.b = (const float *)gemm.b + tap * repair->channels * gemm.b_stride;
             gemm.accumulate = tap > 0;
-            filters->kernels->multiply(&gemm);
+            cpu_run_microkernel(filters, &gemm);
         }
     }
     for (int64_t i = 0; i < count; i++) {
         float *output = (float *)cpu_at(context, repair->output) + pixels[i] * repair->output_stride;
         cpu_epilogue epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &repair->epilogue), pixels[i], 0);
         memcpy(output, sums + i * filters->N, filters->N * sizeof(float));
-        filters->kernels->epilogue(&epilogue, output, repair->output_stride, 1, filters->N);
+        context->target->isa.gemm->epilogue(&epilogue, output, repair->output_stride, 1, filters->N);
     }
 }
 
@@ -95,8 +96,8 @@ static fr_status fetch_filters(const cpu_repair *repair, cpu_matrix *filters) {
     if (filters->panels) return NULL;
     fr_float_mode steps = fr_float_mode_get();
     fr_float_mode_set(FR_FLOAT_STANDARD);
-    fr_status status =
-        fr_cpu_pack_weight(&(cpu_lowering){.device = repair->device, .isa = repair->isa}, &repair->source, filters);
+    fr_status status = fr_cpu_pack_weight(&(cpu_lowering){.device = repair->device, .target = repair->filters.target},
+                                          &repair->source, filters);
     fr_float_mode_set(steps);
     return status;
 }
@@ -110,9 +111,9 @@ fr_status fr_cpu_repair_marked(const cpu_repair *repair, const cpu_context *cont
         if (marks[pixel]) pixels[job.count++] = pixel;
     FR_TRY(fetch_filters(repair, &job.filters));
     job.block_pixels =
-        fr_min(BLOCK_PIXELS, fr_round_up(fr_ceil_div(job.count, context->threads), job.filters.kernels->tile_rows));
+        fr_min(BLOCK_PIXELS, fr_round_up(fr_ceil_div(job.count, context->threads), job.filters.kernel->tile_rows));
     fr_cpu_parallel(context, fr_ceil_div(job.count, job.block_pixels),
-                    job.block_pixels * fr_cpu_matrix_bytes(&job.filters) / 64, repair_blocks, &job);
+                    cpu_gemm_cost(job.block_pixels, fr_cpu_matrix_bytes(&job.filters)), repair_blocks, &job);
     return NULL;
 }
 
@@ -132,7 +133,7 @@ static bool has_outstanding_weight(const float *filter, int64_t K, float largest
         peers += is_peer;
         lesser += !is_peer && filter[k] != 0;
     }
-    return lesser > 8 * peers;
+    return lesser > LESSER_PER_PEER * peers;
 }
 
 // A gauge of NaN has every tile computed directly.
@@ -174,9 +175,8 @@ fr_status fr_cpu_plan_repair(cpu_lowering *lowering, const cpu_conv *conv, const
     int64_t K = conv->in_channels * conv->taps;
     *repair = (cpu_repair){
         .device = lowering->device,
-        .isa = lowering->isa,
         .source = {weight, 0, K, conv->out_channels, true, conv->taps, conv->fusion.scale},
-        .filters = fr_cpu_matrix_layout(lowering->isa, K, conv->out_channels),
+        .filters = fr_cpu_matrix_layout(lowering->target, K, conv->out_channels),
         .window = conv->window,
         .channels = conv->in_channels,
         .taps = conv->taps,
@@ -192,8 +192,8 @@ fr_status fr_cpu_plan_repair(cpu_lowering *lowering, const cpu_conv *conv, const
     };
     const void *inverse_norms;
     FR_TRY(fr_cpu_prepare(lowering, weight, fr_cpu_matrix_recipe("gauges", 0, &repair->source),
-                          fr_round_up(conv->out_channels, 16) * (int64_t)sizeof(float), fill_inverse_norms, repair,
-                          &inverse_norms));
+                          fr_round_up(conv->out_channels, CPU_MAX_LANES) * (int64_t)sizeof(float), fill_inverse_norms,
+                          repair, &inverse_norms));
     repair->inverse_norms = inverse_norms;
     // The forms of a constant that came from the signature belong to the plan, which a run cannot add to.
     if (fr_key_equal(weight->key, (fr_key){0})) FR_TRY(fr_cpu_pack_weight(lowering, &repair->source, &repair->filters));

@@ -12,7 +12,6 @@
 typedef struct cpu_repair {
     const float *inverse_norms; // see cpu_winograd_channels
     const ferrule_device *device;
-    fr_isa isa;
     cpu_matrix_source source;
     cpu_matrix filters; // without panels if they are left until a run needs them
     fr_window window;

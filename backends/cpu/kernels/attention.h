@@ -2,7 +2,8 @@
 #ifndef CPU_KERNELS_ATTENTION_H
 #define CPU_KERNELS_ATTENTION_H
 
-#include "cpu/isa.h"
+#include <stdbool.h>
+#include <stdint.h>
 
 #define CPU_MAX_ADJUSTMENTS 4
 
@@ -37,7 +38,5 @@ typedef struct cpu_attention_kernels {
     // Returns whether all the elements were finite, leaving out rows whose factor is NaN.
     bool (*scale_rows)(float *rows, int64_t stride, int64_t count, int64_t length, const float *factors);
 } cpu_attention_kernels;
-
-CPU_DECLARE_KERNELS(attention);
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef CPU_KERNELS_COPY_H
 #define CPU_KERNELS_COPY_H
 
-#include "cpu/isa.h"
+#include <stdint.h>
 
 // A matrix of elements that is copied from one pair of strides to another. Strides are in elements.
 typedef struct cpu_plane {
@@ -17,7 +17,5 @@ typedef struct cpu_plane {
 typedef struct cpu_copy_kernels {
     void (*plane)(const cpu_plane *plane);
 } cpu_copy_kernels;
-
-CPU_DECLARE_KERNELS(copy);
 
 #endif

@@ -2,7 +2,6 @@
 #ifndef CPU_KERNELS_DEPTHWISE_H
 #define CPU_KERNELS_DEPTHWISE_H
 
-#include "cpu/isa.h"
 #include "cpu/kernels/image.h"
 #include "ops/activation.h"
 
@@ -30,7 +29,5 @@ typedef struct cpu_depthwise_kernels {
     // Computes pixels `begin` to `end - 1` of a row of the output.
     void (*row)(const cpu_depthwise *conv, int64_t y, int64_t begin, int64_t end);
 } cpu_depthwise_kernels;
-
-CPU_DECLARE_KERNELS(depthwise);
 
 #endif

@@ -25,48 +25,14 @@ VEC_INLINE vec round_to_half(vec x) {
     return vec_load_half(halves);
 }
 
+#define RESULT_CASE(name, result) \
+    case CPU_OP_##name: return (result);
+
 VEC_INLINE vec float_result(cpu_operation operation, fr_activation_kind kind, vec a, vec b, vec c, vec alpha,
                             vec beta) {
     vec zero = vec_zero(), one = vec_splat(1.0f);
     switch (operation) {
-    case CPU_OP_ACTIVATE: return vec_activate(a, kind, alpha, beta);
-    case CPU_OP_ADD: return a + b;
-    case CPU_OP_SUBTRACT: return a - b;
-    case CPU_OP_MULTIPLY: return a * b;
-    case CPU_OP_DIVIDE: return a / b;
-    case CPU_OP_MULTIPLY_ADD: return vec_fma(a, b, c);
-    case CPU_OP_MAXIMUM: return vec_max_or_nan(a, b);
-    case CPU_OP_MINIMUM: return vec_min_or_nan(a, b);
-    case CPU_OP_PRELU: return vec_select(vec_less(a, zero), a * b, a);
-    case CPU_OP_LESS: return vec_truth(vec_less(a, b));
-    case CPU_OP_LESS_OR_EQUAL: return vec_select(vec_less(a, b), one, vec_truth(vec_equal(a, b)));
-    case CPU_OP_EQUAL: return vec_truth(vec_equal(a, b));
-    case CPU_OP_UNEQUAL: return vec_select(vec_equal(a, b), zero, one);
-    case CPU_OP_SELECT: return vec_select(vec_equal(a, zero), c, b);
-    case CPU_OP_NEGATE: return -a;
-    case CPU_OP_ABS: return vec_abs(a);
-    case CPU_OP_SIGN: return vec_select(vec_less(zero, vec_abs(a)), vec_with_sign(one, a), a);
-    case CPU_OP_FLOOR: return vec_floor(a);
-    case CPU_OP_CEIL: return -vec_floor(-a);
-    case CPU_OP_ROUND: return vec_round(a);
-    case CPU_OP_ROUND_TO_HALF: return round_to_half(a);
-    case CPU_OP_SQRT: return vec_sqrt(a);
-    case CPU_OP_EXP: return vec_exp(a);
-    case CPU_OP_LOG: return vec_log(a);
-    case CPU_OP_EXPM1: return vec_expm1(a);
-    case CPU_OP_LOG1P: return vec_log1p(a);
-    case CPU_OP_ERF: return vec_erf(a);
-    case CPU_OP_SINE: return sine(a, alpha[0]);
-    case CPU_OP_POWER: return power(a, b);
-    case CPU_OP_ELU: return vec_select(vec_less(a, zero), alpha * vec_expm1(beta * a), a);
-    case CPU_OP_SOFTPLUS: return vec_softplus(a);
-    case CPU_OP_MISH: return vec_mish(a);
-    case CPU_OP_FROM_BOOL: return vec_min(a, one);
-    case CPU_OP_QUANTISE:
-    case CPU_OP_QUANTISE_TO_BYTE: return vec_min(vec_max(vec_round(a / b) + c, alpha), beta); // NaN gives alpha
-    case CPU_OP_DEQUANTISE:
-    case CPU_OP_DEQUANTISE_UINT8:
-    case CPU_OP_DEQUANTISE_INT8: return (a - c) * b;
+    case CPU_OP_ACTIVATE: return vec_activate(a, kind, alpha, beta); CPU_FLOAT_OPERATIONS(RESULT_CASE)
     default: return a;
     }
 }
@@ -151,26 +117,16 @@ static void run_activation(const cpu_instruction *instruction, const cpu_slot *s
     }
 }
 
+// It has the sign of the divisor.
+VEC_INLINE int64_t floored_modulo(int64_t a, int64_t b) {
+    int64_t remainder = b == 0 || b == -1 ? 0 : a % b;
+    return remainder != 0 && (remainder < 0) != (b < 0) ? remainder + b : remainder;
+}
+
 VEC_INLINE int64_t integer_result(cpu_operation operation, int64_t a, int64_t b, int64_t low, uint64_t mask) {
     uint64_t x = (uint64_t)a, y = (uint64_t)b;
     switch (operation) {
-    case CPU_OP_INT_ADD: return (int64_t)(x + y);
-    case CPU_OP_INT_SUBTRACT: return (int64_t)(x - y);
-    case CPU_OP_INT_MULTIPLY: return (int64_t)(x * y);
-    case CPU_OP_INT_DIVIDE: return b == 0 ? 0 : b == -1 ? (int64_t)-x : a / b;
-    case CPU_OP_INT_REMAINDER: return b == 0 || b == -1 ? 0 : a % b;
-    case CPU_OP_INT_MODULO: {
-        int64_t remainder = b == 0 || b == -1 ? 0 : a % b;
-        return remainder != 0 && (remainder < 0) != (b < 0) ? remainder + b : remainder;
-    }
-    case CPU_OP_INT_MAXIMUM: return fr_max(a, b);
-    case CPU_OP_INT_MINIMUM: return fr_min(a, b);
-    case CPU_OP_INT_NEGATE: return (int64_t)-x;
-    case CPU_OP_INT_ABS: return (int64_t)(a < 0 ? -x : x);
-    case CPU_OP_INT_AND: return a & b;
-    case CPU_OP_INT_OR: return a | b;
-    case CPU_OP_INT_XOR: return a ^ b;
-    case CPU_OP_INT_WRAP: return (int64_t)((x - (uint64_t)low) & mask) + low;
+        CPU_INTEGER_OPERATIONS(RESULT_CASE)
     default: return a;
     }
 }
@@ -213,11 +169,11 @@ VEC_INLINE void run_mixed(cpu_operation operation, const cpu_instruction *instru
     }
 }
 
-#define FLOAT_CASE(name)                                                      \
+#define FLOAT_CASE(name, result)                                              \
     case CPU_OP_##name:                                                       \
         run_float(CPU_OP_##name, FR_ACT_IDENTITY, instruction, slots, count); \
         break;
-#define INTEGER_CASE(name)                                     \
+#define INTEGER_CASE(name, result)                             \
     case CPU_OP_##name:                                        \
         run_integer(CPU_OP_##name, instruction, slots, count); \
         break;

@@ -4,23 +4,75 @@
 #ifndef CPU_KERNELS_ELEMENTWISE_H
 #define CPU_KERNELS_ELEMENTWISE_H
 
-#include "cpu/isa.h"
 #include "ops/activation.h"
 
 // clang-format off
-// Those named for a stored type read their first operand, or write their result, in that type.
-#define CPU_FLOAT_OPERATIONS(X)                                                                                  \
-    X(MOVE) X(ADD) X(SUBTRACT) X(MULTIPLY) X(DIVIDE) X(MULTIPLY_ADD) X(MAXIMUM) X(MINIMUM) X(PRELU)             \
-    X(LESS) X(LESS_OR_EQUAL) X(EQUAL) X(UNEQUAL) X(SELECT)                                                      \
-    X(NEGATE) X(ABS) X(SIGN) X(FLOOR) X(CEIL) X(ROUND) X(ROUND_TO_HALF) X(SQRT) X(EXP) X(LOG) X(ERF)            \
-    X(SINE) X(POWER) X(ELU) X(EXPM1) X(LOG1P) X(SOFTPLUS) X(MISH) X(QUANTISE) X(DEQUANTISE)                     \
-    X(FROM_HALF) X(FROM_BOOL) X(FROM_UINT8) X(FROM_INT8) X(DEQUANTISE_UINT8) X(DEQUANTISE_INT8)                 \
-    X(TO_HALF) X(TO_BYTE) X(QUANTISE_TO_BYTE)
+// Each operation is one line here: its name, and its result for vectors of its operands `a`, `b` and `c` and of the
+// instruction's `alpha` and `beta`. The functions are those of vector/. An operation that is named for a stored type
+// loads `a`, or stores its result, in that type. Operands that it does not use repeat `a`.
+#define CPU_FLOAT_OPERATIONS(X)                                                             \
+    X(MOVE, a)                                                                              \
+    X(ADD, a + b)                                                                           \
+    X(SUBTRACT, a - b)                                                                      \
+    X(MULTIPLY, a * b)                                                                      \
+    X(DIVIDE, a / b)                                                                        \
+    X(MULTIPLY_ADD, vec_fma(a, b, c))                                                       \
+    X(MAXIMUM, vec_max_or_nan(a, b))                                                        \
+    X(MINIMUM, vec_min_or_nan(a, b))                                                        \
+    X(PRELU, vec_select(vec_less(a, zero), a * b, a))                                       \
+    X(LESS, vec_truth(vec_less(a, b)))                                                      \
+    X(LESS_OR_EQUAL, vec_select(vec_less(a, b), one, vec_truth(vec_equal(a, b))))           \
+    X(EQUAL, vec_truth(vec_equal(a, b)))                                                    \
+    X(UNEQUAL, vec_select(vec_equal(a, b), zero, one))                                      \
+    X(SELECT, vec_select(vec_equal(a, zero), c, b))                                         \
+    X(NEGATE, -a)                                                                           \
+    X(ABS, vec_abs(a))                                                                      \
+    X(SIGN, vec_select(vec_less(zero, vec_abs(a)), vec_with_sign(one, a), a))               \
+    X(FLOOR, vec_floor(a))                                                                  \
+    X(CEIL, -vec_floor(-a))                                                                 \
+    X(ROUND, vec_round(a))                                                                  \
+    X(ROUND_TO_HALF, round_to_half(a))                                                      \
+    X(SQRT, vec_sqrt(a))                                                                    \
+    X(EXP, vec_exp(a))                                                                      \
+    X(LOG, vec_log(a))                                                                      \
+    X(ERF, vec_erf(a))                                                                      \
+    X(SINE, sine(a, alpha[0]))                                                              \
+    X(POWER, power(a, b))                                                                   \
+    X(ELU, vec_select(vec_less(a, zero), alpha * vec_expm1(beta * a), a))                   \
+    X(EXPM1, vec_expm1(a))                                                                  \
+    X(LOG1P, vec_log1p(a))                                                                  \
+    X(SOFTPLUS, vec_softplus(a))                                                            \
+    X(MISH, vec_mish(a))                                                                    \
+    X(QUANTISE, vec_min(vec_max(vec_round(a / b) + c, alpha), beta))                        \
+    X(DEQUANTISE, (a - c) * b)                                                              \
+    X(FROM_HALF, a)                                                                         \
+    X(FROM_BOOL, vec_min(a, one))                                                           \
+    X(FROM_UINT8, a)                                                                        \
+    X(FROM_INT8, a)                                                                         \
+    X(DEQUANTISE_UINT8, (a - c) * b)                                                        \
+    X(DEQUANTISE_INT8, (a - c) * b)                                                         \
+    X(TO_HALF, a)                                                                           \
+    X(TO_BYTE, a)                                                                           \
+    X(QUANTISE_TO_BYTE, vec_min(vec_max(vec_round(a / b) + c, alpha), beta))
 
-// They wrap round, and division by 0 gives 0.
-#define CPU_INTEGER_OPERATIONS(X)                                                                               \
-    X(INT_MOVE) X(INT_ADD) X(INT_SUBTRACT) X(INT_MULTIPLY) X(INT_DIVIDE) X(INT_REMAINDER) X(INT_MODULO)         \
-    X(INT_MAXIMUM) X(INT_MINIMUM) X(INT_NEGATE) X(INT_ABS) X(INT_AND) X(INT_OR) X(INT_XOR) X(INT_WRAP)
+// The same for single int64 values, which `x` and `y` give as unsigned, so that they wrap round. INT_WRAP brings `a`
+// into the `beta` values from `alpha` on.
+#define CPU_INTEGER_OPERATIONS(X)                                                           \
+    X(INT_MOVE, a)                                                                          \
+    X(INT_ADD, (int64_t)(x + y))                                                            \
+    X(INT_SUBTRACT, (int64_t)(x - y))                                                       \
+    X(INT_MULTIPLY, (int64_t)(x * y))                                                       \
+    X(INT_DIVIDE, b == 0 ? 0 : b == -1 ? (int64_t)-x : a / b)                               \
+    X(INT_REMAINDER, b == 0 || b == -1 ? 0 : a % b)                                         \
+    X(INT_MODULO, floored_modulo(a, b))                                                     \
+    X(INT_MAXIMUM, fr_max(a, b))                                                            \
+    X(INT_MINIMUM, fr_min(a, b))                                                            \
+    X(INT_NEGATE, (int64_t)-x)                                                              \
+    X(INT_ABS, (int64_t)(a < 0 ? -x : x))                                                   \
+    X(INT_AND, a & b)                                                                       \
+    X(INT_OR, a | b)                                                                        \
+    X(INT_XOR, a ^ b)                                                                       \
+    X(INT_WRAP, (int64_t)((x - (uint64_t)low) & mask) + low)
 
 // The operands and the result are not all of one type.
 #define CPU_MIXED_OPERATIONS(X)                                                                                 \
@@ -28,15 +80,13 @@
     X(FROM_INT32) X(TO_INT32)
 // clang-format on
 
-#define CPU_DECLARE_OPERATION(name) CPU_OP_##name,
+#define CPU_DECLARE_OPERATION(name, ...) CPU_OP_##name,
+#define CPU_DECLARE_MIXED(name) CPU_OP_##name,
 
-// Most are what they are called. MULTIPLY_ADD is a * b + c, and SELECT is a ? b : c. SINE adds `alpha` quarter
-// turns, and ELU is alpha * (e^(beta * a) - 1) below 0. INT_WRAP brings a into the `beta` values from `alpha` on.
-// QUANTISE is round(a / b) + c, brought into [alpha, beta], and DEQUANTISE is (a - c) * b.
 typedef enum cpu_operation {
     CPU_OP_ACTIVATE,
     CPU_FLOAT_OPERATIONS(CPU_DECLARE_OPERATION) CPU_INTEGER_OPERATIONS(CPU_DECLARE_OPERATION)
-        CPU_MIXED_OPERATIONS(CPU_DECLARE_OPERATION)
+        CPU_MIXED_OPERATIONS(CPU_DECLARE_MIXED)
 } cpu_operation;
 
 // The operands and the result are indices of slots. Operands that an operation lacks repeat the first.
@@ -60,7 +110,5 @@ typedef struct cpu_elementwise_kernels {
     // No result may overlap its operands.
     void (*run)(const cpu_instruction *code, int length, const cpu_slot *slots, int64_t count);
 } cpu_elementwise_kernels;
-
-CPU_DECLARE_KERNELS(elementwise);
 
 #endif

@@ -3,8 +3,6 @@
 #include "base/numbers.h"
 #include "cpu/vector/functions.h"
 
-// The widest tile's sums, one row of the panel and one broadcast fill the registers.
-#define TILE_ROWS (VEC_REGISTERS >= 32 ? 6 : 4)
 #define MAX_TILE_ROWS 8 // more would run out of registers for the rows' addresses
 #define GEMV_SUMS 4     // rows of sums that a product of one or two rows keeps
 // Whether such a product reads a panel in several places at once. That is faster on Zen 3, but on Zen 4 it can take
@@ -306,7 +304,7 @@ static void multiply_run(const cpu_gemm *p, tile_run *run, int rows, int vectors
 }
 
 // The rows are shared evenly among the fewest tiles, so that none is thin.
-static void multiply(const cpu_gemm *p) {
+CPU_MICROKERNEL(gemm, gemm, TILE_ROWS, PANEL_VECTORS)(const cpu_gemm *p) {
     int vectors = (int)fr_ceil_div(p->N, VEC_LANES);
     int64_t tiles = fr_ceil_div(p->M, rows_for(vectors)), tall_tiles = p->M % tiles;
     int rows = (int)(p->M / tiles);
@@ -384,5 +382,4 @@ static double peak(int64_t count, float *sink) {
     return 2.0 * (double)count * ACCUMULATORS * VEC_LANES;
 }
 
-const cpu_gemm_kernels CPU_KERNELS(gemm) = {VEC_LANES, PANEL_VECTORS, TILE_ROWS,      multiply,
-                                            pack,      scale_rows,    apply_epilogue, peak};
+const cpu_gemm_kernels CPU_KERNELS(gemm) = {pack, scale_rows, apply_epilogue, peak};

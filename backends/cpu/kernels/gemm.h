@@ -5,10 +5,11 @@
 #ifndef CPU_KERNELS_GEMM_H
 #define CPU_KERNELS_GEMM_H
 
-#include "cpu/isa.h"
 #include "ops/activation.h"
 
+#define CPU_MAX_LANES 16 // floats in the widest vector, and in a cache line
 #define CPU_MAX_PANEL_VECTORS 4
+#define CPU_MAX_PANEL_WIDTH (CPU_MAX_PANEL_VECTORS * CPU_MAX_LANES)
 
 // What happens to a finished sum before it is stored.
 typedef struct cpu_epilogue {
@@ -43,11 +44,9 @@ typedef struct cpu_gemm {
     int64_t prefetch_bytes;
 } cpu_gemm;
 
+typedef void cpu_gemm_fn(const cpu_gemm *gemm);
+
 typedef struct cpu_gemm_kernels {
-    int lanes;         // floats in a vector
-    int panel_vectors; // the widest panel
-    int tile_rows;     // rows computed at once on the widest panel
-    void (*multiply)(const cpu_gemm *gemm);
     // Fills `K` rows of a panel `width` wide, with zeros after `columns`. Element (k, n) of the source is
     // source[k * k_stride + n * n_stride], and is multiplied by scale[n] unless `scale` is NULL.
     void (*pack)(const float *source, int64_t k_stride, int64_t n_stride, int64_t K, int64_t columns,
@@ -60,7 +59,5 @@ typedef struct cpu_gemm_kernels {
     // Runs `count` rounds of multiply-adds in registers, and returns the operations done. `sink` is written.
     double (*peak)(int64_t count, float *sink);
 } cpu_gemm_kernels;
-
-CPU_DECLARE_KERNELS(gemm);
 
 #endif

@@ -5,7 +5,11 @@
 #include "cpu/vector/formats.h"
 #include "cpu/vector/functions.h"
 
-#define WORD_VECTORS (VEC_REGISTERS / 8) // in the widest panel
+#if VEC_REGISTERS >= 32
+#define WORD_VECTORS 4 // in the widest panel
+#else
+#define WORD_VECTORS 2
+#endif
 #define PANEL_WIDTH (WORD_VECTORS * VEC_LANES)
 #define MOST_ROWS 6
 #define WIDENING_ROWS 4 // each operand takes two registers
@@ -237,19 +241,27 @@ VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, const cpu_gemm_kernels
     }
 }
 
-static void multiply(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
+CPU_MICROKERNEL(integer_gemm, u8_widening, WIDENING_ROWS, WORD_VECTORS)
+(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
     multiply_panel(p, floats, WIDENING);
 }
 
-static void multiply_vnni(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
+#if VEC_HAS_VNNI
+CPU_MICROKERNEL(integer_gemm, u8_vnni, MOST_ROWS, WORD_VECTORS)
+(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
     multiply_panel(p, floats, VNNI);
 }
+#endif
 
-static void multiply_safe_pairs(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
+#if VEC_HAS_SMALL_PRODUCTS
+CPU_MICROKERNEL(integer_gemm, u8_safe_pairs, MOST_ROWS, WORD_VECTORS)
+(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
     multiply_panel(p, floats, SAFE_PAIRS);
 }
+#endif
 
-static void multiply_split(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
+CPU_MICROKERNEL(integer_gemm, u16_planes, MOST_ROWS, WORD_VECTORS)
+(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
     multiply_panel(p, floats, EVEN_BYTES);
 }
 
@@ -281,13 +293,4 @@ static void xor_bytes(const uint8_t *source, uint8_t *target, int64_t count, uin
     for (int64_t i = 0; i < count; i++) target[i] = source[i] ^ mask;
 }
 
-const cpu_integer_kernels CPU_KERNELS(integer) = {
-    .panel_vectors = WORD_VECTORS,
-    .multiply = multiply,
-    .multiply_vnni = VEC_HAS_VNNI ? multiply_vnni : NULL,
-    .multiply_safe_pairs = VEC_HAS_SMALL_PRODUCTS ? multiply_safe_pairs : NULL,
-    .multiply_split = multiply_split,
-    .split_bytes = split_bytes,
-    .sum_bytes = sum_bytes,
-    .xor_bytes = xor_bytes,
-};
+const cpu_integer_kernels CPU_KERNELS(integer) = {split_bytes, sum_bytes, xor_bytes};

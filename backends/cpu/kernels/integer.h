@@ -6,6 +6,8 @@
 
 // A panel holds each column's weights in words of this many consecutive depths.
 #define CPU_WORD_BYTES 4
+// Flipping it adds 128 to an int8, or takes 128 from a uint8.
+#define CPU_SIGN_BIT 0x80
 // Without VNNI, the fastest instruction adds each pair of products in 16 bits, and saturates. It is exact while the
 // pair's weights add up to no more than this, either way, as nearly all pairs of a trained model do.
 #define CPU_SAFE_PAIR_SUM 128
@@ -68,22 +70,14 @@ typedef struct cpu_integer_gemm {
     int64_t c_stride;
 } cpu_integer_gemm;
 
+// `floats` applies the epilogue.
+typedef void cpu_integer_gemm_fn(const cpu_integer_gemm *gemm, const cpu_gemm_kernels *floats);
+
 typedef struct cpu_integer_kernels {
-    int panel_vectors; // the widest panel
-    // Widens to 16 bits before multiplying, since the instruction for bytes saturates.
-    void (*multiply)(const cpu_integer_gemm *gemm, const cpu_gemm_kernels *floats);
-    // The same with VNNI; NULL where this instruction set has no form of it.
-    void (*multiply_vnni)(const cpu_integer_gemm *gemm, const cpu_gemm_kernels *floats);
-    // The same for a panel whose pairs are all safe, and its outliers; NULL where that is no faster.
-    void (*multiply_safe_pairs)(const cpu_integer_gemm *gemm, const cpu_gemm_kernels *floats);
-    // The same for an A that split_bytes has widened already. Its offsets must be even.
-    void (*multiply_split)(const cpu_integer_gemm *gemm, const cpu_gemm_kernels *floats);
     // Widens the first byte of each pair into `even`, and the second into `odd`.
     void (*split_bytes)(const uint8_t *source, uint16_t *even, uint16_t *odd, int64_t pairs);
     int32_t (*sum_bytes)(const uint8_t *bytes, int64_t count);
     void (*xor_bytes)(const uint8_t *source, uint8_t *target, int64_t count, uint8_t mask);
 } cpu_integer_kernels;
-
-CPU_DECLARE_KERNELS(integer);
 
 #endif

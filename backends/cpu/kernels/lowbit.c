@@ -6,8 +6,8 @@
 #define PREFETCH_AHEAD 4096
 
 // The levels are summed as they are, and each block's scale and offset are applied once to the sum.
-VEC_INLINE void add_row_as(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *result, int vectors,
-                           int bits) {
+VEC_INLINE void gemv_as(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *result, int vectors,
+                        int bits) {
     if (vectors > PANEL_VECTORS) return;
     const int fields = 32 / bits, width = vectors * VEC_LANES;
     const uint32_t *at = panel->blocks;
@@ -42,20 +42,21 @@ VEC_INLINE void add_row_as(const cpu_lowbit_panel *panel, int64_t blocks, const 
     for (int v = 0; v < vectors; v++) vec_store(result + v * VEC_LANES, totals[v]);
 }
 
-VEC_INLINE void add_row_of(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *sums, int bits) {
+VEC_INLINE void gemv_of(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *sums, int bits) {
     switch (panel->width / VEC_LANES) {
-    case 1: add_row_as(panel, blocks, row, sums, 1, bits); break;
-    case 2: add_row_as(panel, blocks, row, sums, 2, bits); break;
-    case 3: add_row_as(panel, blocks, row, sums, 3, bits); break;
-    default: add_row_as(panel, blocks, row, sums, 4, bits); break;
+    case 1: gemv_as(panel, blocks, row, sums, 1, bits); break;
+    case 2: gemv_as(panel, blocks, row, sums, 2, bits); break;
+    case 3: gemv_as(panel, blocks, row, sums, 3, bits); break;
+    default: gemv_as(panel, blocks, row, sums, 4, bits); break;
     }
 }
 
-static void add_row(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *sums) {
+CPU_MICROKERNEL(lowbit_gemv, lowbit_gemv, 1, PANEL_VECTORS)
+(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *sums) {
     if (panel->bits == 4)
-        add_row_of(panel, blocks, row, sums, 4);
+        gemv_of(panel, blocks, row, sums, 4);
     else
-        add_row_of(panel, blocks, row, sums, 8);
+        gemv_of(panel, blocks, row, sums, 8);
 }
 
 VEC_INLINE void expand_block(const cpu_lowbit_panel *panel, const uint32_t *block, float *floats, int bits) {
@@ -83,4 +84,4 @@ static void expand(const cpu_lowbit_panel *panel, int64_t blocks, float *floats)
     }
 }
 
-const cpu_lowbit_kernels CPU_KERNELS(lowbit) = {add_row, expand};
+const cpu_lowbit_kernels CPU_KERNELS(lowbit) = {expand};

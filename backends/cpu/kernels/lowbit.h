@@ -2,7 +2,8 @@
 #ifndef CPU_KERNELS_LOWBIT_H
 #define CPU_KERNELS_LOWBIT_H
 
-#include "cpu/isa.h"
+#include <stdbool.h>
+#include <stdint.h>
 
 // A panel is a run of blocks along the depth. Each is a row of scales, a row of offsets if it has them, and then
 // rows of 32-bit words that hold consecutive depths from the low bits up.
@@ -18,13 +19,12 @@ static inline int64_t cpu_lowbit_block_words(const cpu_lowbit_panel *panel) {
     return panel->width * (1 + panel->has_offsets + panel->block_k * panel->bits / 32);
 }
 
+// Adds the product of one row of A and `blocks` whole blocks to `sums`, which has the panel's width.
+typedef void cpu_lowbit_gemv_fn(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *sums);
+
 typedef struct cpu_lowbit_kernels {
-    // Adds one row's product with whole blocks to `sums`, which has the panel's width.
-    void (*add_row)(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *sums);
     // Writes blocks out as a float32 panel.
     void (*expand)(const cpu_lowbit_panel *panel, int64_t blocks, float *floats);
 } cpu_lowbit_kernels;
-
-CPU_DECLARE_KERNELS(lowbit);
 
 #endif

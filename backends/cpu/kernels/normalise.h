@@ -3,7 +3,8 @@
 #ifndef CPU_KERNELS_NORMALISE_H
 #define CPU_KERNELS_NORMALISE_H
 
-#include "cpu/isa.h"
+#include <stdbool.h>
+#include <stdint.h>
 
 // target = (source - mean) / sqrt(variance + epsilon) * scale + bias, along each row.
 typedef struct cpu_norm_rows {
@@ -22,7 +23,5 @@ typedef struct cpu_normalise_kernels {
     void (*column_moments)(const float *source, int64_t stride, int64_t rows, int64_t columns, float *means,
                            float *squares);
 } cpu_normalise_kernels;
-
-CPU_DECLARE_KERNELS(normalise);
 
 #endif

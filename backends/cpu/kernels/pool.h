@@ -2,7 +2,8 @@
 #ifndef CPU_KERNELS_POOL_H
 #define CPU_KERNELS_POOL_H
 
-#include "cpu/isa.h"
+#include <stdbool.h>
+#include <stdint.h>
 
 // Part of one row of the result. Pixels are `channels` contiguous elements: one, if the image is in planes.
 typedef struct cpu_pool_row {
@@ -31,7 +32,5 @@ typedef struct cpu_pool_kernels {
     void (*signed_bytes)(const cpu_pool_row *row);
     void (*unsigned_bytes)(const cpu_pool_row *row);
 } cpu_pool_kernels;
-
-CPU_DECLARE_KERNELS(pool);
 
 #endif

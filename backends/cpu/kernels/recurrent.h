@@ -2,7 +2,6 @@
 #ifndef CPU_KERNELS_RECURRENT_H
 #define CPU_KERNELS_RECURRENT_H
 
-#include "cpu/isa.h"
 #include "ops/activation.h"
 
 typedef struct cpu_cell {
@@ -39,7 +38,5 @@ typedef struct cpu_recurrent_kernels {
     // Puts the state, scaled by the reset gate, in `extra`.
     cpu_cell_fn gru_reset;
 } cpu_recurrent_kernels;
-
-CPU_DECLARE_KERNELS(recurrent);
 
 #endif

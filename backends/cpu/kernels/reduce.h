@@ -2,7 +2,8 @@
 #ifndef CPU_KERNELS_REDUCE_H
 #define CPU_KERNELS_REDUCE_H
 
-#include "cpu/isa.h"
+#include <stdbool.h>
+#include <stdint.h>
 
 // The greatest and the least are NaN if any term is.
 typedef enum cpu_reduction {
@@ -34,7 +35,5 @@ typedef struct cpu_reduce_kernels {
     // The least and the greatest absolute value in a run, passing over 0 and NaN; infinity and 0 if none is left.
     void (*magnitudes)(const float *source, int64_t length, float *smallest, float *largest);
 } cpu_reduce_kernels;
-
-CPU_DECLARE_KERNELS(reduce);
 
 #endif

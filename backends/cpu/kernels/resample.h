@@ -2,7 +2,7 @@
 #ifndef CPU_KERNELS_RESAMPLE_H
 #define CPU_KERNELS_RESAMPLE_H
 
-#include "cpu/isa.h"
+#include <stdint.h>
 
 // At each position p and row r, the run at target + p * target_step + r * target_row becomes the sum, over taps t, of
 // weights[p * taps + t] times the run at source + offsets[p * taps + t] + r * source_row.
@@ -26,7 +26,5 @@ typedef struct cpu_resample_kernels {
     void (*resample)(const cpu_resample *resample);
     void (*scatter_add)(const cpu_scatter_add *scatter_add);
 } cpu_resample_kernels;
-
-CPU_DECLARE_KERNELS(resample);
 
 #endif

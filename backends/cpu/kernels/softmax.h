@@ -2,7 +2,8 @@
 #ifndef CPU_KERNELS_SOFTMAX_H
 #define CPU_KERNELS_SOFTMAX_H
 
-#include "cpu/isa.h"
+#include <stdbool.h>
+#include <stdint.h>
 
 // `count` lines of `length` elements. Either each line is contiguous and the strides lead from one to the next, or
 // the lines lie side by side and the strides lead along them.
@@ -17,7 +18,5 @@ typedef struct cpu_softmax_kernels {
     void (*contiguous)(const cpu_softmax_slices *slices);
     void (*interleaved)(const cpu_softmax_slices *slices);
 } cpu_softmax_kernels;
-
-CPU_DECLARE_KERNELS(softmax);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "cpu/vector/functions.h"
 
-#define MAX_SIDE 6
+#define MAX_SIDE CPU_WINOGRAD_MAX_SIDE
 #define A CPU_WINOGRAD_NEAR
 #define B CPU_WINOGRAD_FAR
 // A pixel is trusted while no channel's products are more than this many times the mean size of its own sums.

@@ -11,6 +11,7 @@
 
 #define CPU_WINOGRAD_NEAR 0.625f
 #define CPU_WINOGRAD_FAR 1.5f
+#define CPU_WINOGRAD_MAX_SIDE 6 // of an input tile
 // A tile of F(4, 3), which works along one axis.
 #define CPU_WINOGRAD_1D_OUTPUTS 4
 #define CPU_WINOGRAD_1D_POSITIONS 6
@@ -49,7 +50,5 @@ typedef struct cpu_winograd_kernels {
     unsigned (*transform_output_1d)(const float *tile, int64_t position_stride, cpu_winograd_channels channels,
                                     const cpu_epilogue *epilogue, const cpu_pixel_run *line);
 } cpu_winograd_kernels;
-
-CPU_DECLARE_KERNELS(winograd);
 
 #endif

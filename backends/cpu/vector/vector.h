@@ -45,8 +45,14 @@
 #include "cpu/vector/portable.h"
 #endif
 
-// The width of the widest panel of floats.
-#define PANEL_VECTORS (VEC_REGISTERS >= 32 ? 4 : 3)
+// The float GEMM's largest tile: its sums, one row of the panel and one broadcast fill the registers.
+#if VEC_REGISTERS >= 32
+#define TILE_ROWS 6
+#define PANEL_VECTORS 4
+#else
+#define TILE_ROWS 4
+#define PANEL_VECTORS 3
+#endif
 
 // The same bits as 32-bit integers, with C's operators.
 typedef int32_t ivec __attribute__((vector_size(VEC_LANES * 4)));
@@ -55,6 +61,12 @@ typedef int32_t ivec __attribute__((vector_size(VEC_LANES * 4)));
 #define CPU_KERNELS(family) CPU_JOIN(fr_cpu_##family##_, CPU_ISA)
 #define CPU_JOIN(a, b) CPU_JOIN_EXPANDED(a, b)
 #define CPU_JOIN_EXPANDED(a, b) a##b
+// Begins the definition of a micro-kernel that kernel_table.c lists, such as fr_cpu_gemm_4x3_avx2. Its parameters
+// follow.
+#define CPU_MICROKERNEL(signature, name, rows, vectors)             \
+    cpu_##signature##_fn CPU_MICROKERNEL_NAME(name, rows, vectors); \
+    void CPU_MICROKERNEL_NAME(name, rows, vectors)
+#define CPU_MICROKERNEL_NAME(name, rows, vectors) CPU_JOIN(fr_cpu_##name##_##rows##x##vectors##_, CPU_ISA)
 
 VEC_INLINE vec vec_zero(void) {
     return vec_splat(0.0f);

@@ -1,0 +1,73 @@
+#include "cpu/kernel_table.h"
+
+#include "base/memory.h"
+
+// The first line that fits is taken, so faster kernels come first. A kernel's symbol is made of its name, tile and
+// instruction set (see CPU_MICROKERNEL), so a line that disagrees with its kernel does not link. The kernels that can
+// read one packed matrix must agree in their vectors.
+// clang-format off
+#if defined(__x86_64__)
+#define NATIVE_MICROKERNELS(X)                                                                                      \
+    /* types                signature     name           rows vectors built for  needs */                           \
+    X(CPU_F32_F32,          gemm,         gemm,          6,   4,      avx512,    CPU_HAS_AVX512)                    \
+    X(CPU_F32_F16,          gemm,         gemm,          6,   4,      avx512,    CPU_HAS_AVX512)                    \
+    X(CPU_F32_LOWBIT,       lowbit_gemv,  lowbit_gemv,   1,   4,      avx512,    CPU_HAS_AVX512)                    \
+    X(CPU_U8_S8,            integer_gemm, u8_vnni,       6,   4,      avx512,    CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
+    X(CPU_U8_S8_SAFE_PAIRS, integer_gemm, u8_safe_pairs, 6,   4,      avx512,    CPU_HAS_AVX512)                    \
+    X(CPU_U16_S8,           integer_gemm, u16_planes,    6,   4,      avx512,    CPU_HAS_AVX512)                    \
+    X(CPU_U8_S8,            integer_gemm, u8_widening,   4,   4,      avx512,    CPU_HAS_AVX512)                    \
+    X(CPU_F32_F32,          gemm,         gemm,          4,   3,      avx2,      CPU_HAS_AVX2)                      \
+    X(CPU_F32_F16,          gemm,         gemm,          4,   3,      avx2,      CPU_HAS_AVX2)                      \
+    X(CPU_F32_LOWBIT,       lowbit_gemv,  lowbit_gemv,   1,   3,      avx2,      CPU_HAS_AVX2)                      \
+    X(CPU_U8_S8_SAFE_PAIRS, integer_gemm, u8_safe_pairs, 6,   2,      avx2,      CPU_HAS_AVX2)                      \
+    X(CPU_U16_S8,           integer_gemm, u16_planes,    6,   2,      avx2,      CPU_HAS_AVX2)                      \
+    X(CPU_U8_S8,            integer_gemm, u8_widening,   4,   2,      avx2,      CPU_HAS_AVX2)
+#define NATIVE_ISAS(X) X(avx512, 16, CPU_HAS_AVX512) X(avx2, 8, CPU_HAS_AVX2)
+#elif defined(__aarch64__)
+#define NATIVE_MICROKERNELS(X)                                                                                      \
+    X(CPU_F32_F32,          gemm,         gemm,          6,   4,      neon,      CPU_HAS_NEON)                      \
+    X(CPU_F32_F16,          gemm,         gemm,          6,   4,      neon,      CPU_HAS_NEON)                      \
+    X(CPU_F32_LOWBIT,       lowbit_gemv,  lowbit_gemv,   1,   4,      neon,      CPU_HAS_NEON)                      \
+    X(CPU_U16_S8,           integer_gemm, u16_planes,    6,   4,      neon,      CPU_HAS_NEON)                      \
+    X(CPU_U8_S8,            integer_gemm, u8_widening,   4,   4,      neon,      CPU_HAS_NEON)
+#define NATIVE_ISAS(X) X(neon, 4, CPU_HAS_NEON)
+#else
+#define NATIVE_MICROKERNELS(X)
+#define NATIVE_ISAS(X)
+#endif
+
+// Portable C has no line for CPU_F32_F16: widening float16 in software costs more than the smaller weights save.
+#define MICROKERNELS(X)                                                                                             \
+    NATIVE_MICROKERNELS(X)                                                                                          \
+    X(CPU_F32_F32,          gemm,         gemm,          4,   3,      portable,  0)                                 \
+    X(CPU_F32_LOWBIT,       lowbit_gemv,  lowbit_gemv,   1,   3,      portable,  0)                                 \
+    X(CPU_U16_S8,           integer_gemm, u16_planes,    6,   2,      portable,  0)                                 \
+    X(CPU_U8_S8,            integer_gemm, u8_widening,   4,   2,      portable,  0)
+#define ISAS(X) NATIVE_ISAS(X) X(portable, 4, 0)
+// clang-format on
+
+#define DECLARE_MICROKERNEL(types, signature, name, rows, vectors, isa, needs) \
+    cpu_##signature##_fn fr_cpu_##name##_##rows##x##vectors##_##isa;
+#define MICROKERNEL_ROW(types, signature, name, rows, vectors, isa, needs) \
+    {types, rows, vectors, needs, .signature = fr_cpu_##name##_##rows##x##vectors##_##isa},
+MICROKERNELS(DECLARE_MICROKERNEL) // NOLINT(readability-redundant-declaration): one kernel may have several lines
+static const cpu_microkernel microkernels[] = {MICROKERNELS(MICROKERNEL_ROW)};
+
+#define DECLARE_FAMILY(family, isa) extern const struct cpu_##family##_kernels fr_cpu_##family##_##isa;
+#define DECLARE_ISA(isa, lanes, needs) CPU_KERNEL_FAMILIES(DECLARE_FAMILY, isa)
+#define FAMILY_ADDRESS(family, isa) &fr_cpu_##family##_##isa,
+#define ISA_ROW(isa, lanes, needs) {#isa, lanes, needs, CPU_KERNEL_FAMILIES(FAMILY_ADDRESS, isa)},
+ISAS(DECLARE_ISA)
+static const cpu_isa isas[] = {ISAS(ISA_ROW)};
+
+const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned accepted) {
+    for (size_t i = 0; i < FR_COUNT_OF(microkernels); i++)
+        if (microkernels[i].types & accepted && cpu_has_all(features, microkernels[i].needs)) return &microkernels[i];
+    return NULL;
+}
+
+const cpu_isa *fr_cpu_find_isa(cpu_features features) {
+    const cpu_isa *isa = isas;
+    while (!cpu_has_all(features, isa->needs)) isa++;
+    return isa;
+}

@@ -1,0 +1,58 @@
+// Choosing kernels by data types and CPU features. The tables are in kernel_table.c.
+#ifndef CPU_KERNEL_TABLE_H
+#define CPU_KERNEL_TABLE_H
+
+#include "cpu/kernels/integer.h"
+#include "cpu/kernels/lowbit.h"
+#include "cpu/processor.h"
+
+// ---- GEMM micro-kernels ----
+
+// The types of A and B. These are bits, so that a caller can accept several.
+typedef enum cpu_gemm_types {
+    CPU_F32_F32 = 1 << 0,
+    CPU_F32_F16 = 1 << 1,
+    CPU_F32_LOWBIT = 1 << 2,       // B has 4 or 8 bits and a scale for each block; see kernels/lowbit.h
+    CPU_U8_S8 = 1 << 3,            // this and the next two are described in kernels/integer.h
+    CPU_U8_S8_SAFE_PAIRS = 1 << 4, // B's outliers have been taken out
+    CPU_U16_S8 = 1 << 5,           // A has been widened into two planes
+} cpu_gemm_types;
+
+typedef struct cpu_microkernel {
+    cpu_gemm_types types;
+    int tile_rows, tile_vectors; // the block of C that it keeps in registers, which sets the width of B's panels
+    cpu_features needs;
+    union {
+        cpu_gemm_fn *gemm;
+        cpu_integer_gemm_fn *integer_gemm;
+        cpu_lowbit_gemv_fn *lowbit_gemv;
+    };
+} cpu_microkernel;
+
+// The fastest kernel for any of `accepted`, a set of cpu_gemm_types, that these features can run; or NULL. There is
+// always one for CPU_F32_F32, CPU_F32_LOWBIT and CPU_U8_S8.
+const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned accepted);
+
+// ---- Other kernels ----
+
+// These differ between instruction sets only in their vectors. Each family is a struct of functions that
+// kernels/FAMILY.h declares, and that kernels/FAMILY.c defines once for each instruction set.
+// clang-format off
+#define CPU_KERNEL_FAMILIES(X, isa)                                                                          \
+    X(attention, isa) X(copy, isa) X(depthwise, isa) X(elementwise, isa) X(gemm, isa) X(integer, isa)        \
+    X(lowbit, isa) X(normalise, isa) X(pool, isa) X(recurrent, isa) X(reduce, isa) X(resample, isa)          \
+    X(softmax, isa) X(winograd, isa)
+// clang-format on
+#define CPU_FAMILY_MEMBER(family, isa) const struct cpu_##family##_kernels *family;
+
+typedef struct cpu_isa {
+    const char *name;
+    int lanes; // floats in a vector
+    cpu_features needs;
+    CPU_KERNEL_FAMILIES(CPU_FAMILY_MEMBER, any)
+} cpu_isa;
+
+// The widest instruction set that these features can run.
+const cpu_isa *fr_cpu_find_isa(cpu_features features);
+
+#endif

@@ -1,0 +1,26 @@
+// What the tables of kernels and of block sizes need to know about a processor.
+#ifndef CPU_PROCESSOR_H
+#define CPU_PROCESSOR_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum cpu_feature {
+    CPU_HAS_AVX2 = 1 << 0,   // with FMA and F16C
+    CPU_HAS_AVX512 = 1 << 1, // F, BW, DQ and VL, and all of CPU_HAS_AVX2
+    CPU_HAS_AVX512_VNNI = 1 << 2,
+    CPU_HAS_NEON = 1 << 3,
+};
+typedef uint32_t cpu_features;
+
+typedef struct cpu_processor {
+    cpu_features features;
+    int amd_family;   // CPUID's family number, or 0 for other makers
+    int64_t l2_bytes; // for one core
+} cpu_processor;
+
+static inline bool cpu_has_all(cpu_features features, cpu_features needed) {
+    return (features & needed) == needed;
+}
+
+#endif

@@ -85,11 +85,11 @@ else()
   include(cmake/install.cmake)
 endif()
 
-# Each tests/c/test_*.c is one cmocka program, which may use the library's inner headers.
+# Each test_*.c is one cmocka program, which may use the headers of src. One that needs a backend's headers lives there.
 if(FERRULE_BUILD_TESTS)
   enable_testing()
   pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/c/test_*.c)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/c/test_*.c backends/*/tests/test_*.c)
   file(GLOB support_sources CONFIGURE_DEPENDS tests/c/support/*.c)
   add_library(test_support STATIC ${support_sources})
   target_include_directories(test_support PUBLIC src backends tests/c)

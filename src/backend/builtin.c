@@ -1,4 +1,4 @@
-// The backends that are built in: a declaration and a row for each.
+// The built-in backends and their options: a declaration and a row for each.
 #include "backend/registry.h"
 
 extern const ferrule_backend fr_cpu_backend;
@@ -17,3 +17,7 @@ const ferrule_backend *const fr_builtin_backends[] = {
     &fr_cuda_backend,
     NULL,
 };
+
+extern const fr_option fr_cpu_isa_option, fr_cpu_winograd_option, fr_cpu_vnni_option;
+
+const fr_option *const fr_builtin_options[] = {&fr_cpu_isa_option, &fr_cpu_winograd_option, &fr_cpu_vnni_option, NULL};

@@ -2,6 +2,7 @@
 #ifndef FR_BACKEND_REGISTRY_H
 #define FR_BACKEND_REGISTRY_H
 
+#include "base/option.h"
 #include "ferrule/backend.h"
 
 #include "base/memory.h"
@@ -18,6 +19,8 @@ typedef struct fr_registered {
 
 // The built-in backends, ending with NULL.
 extern const ferrule_backend *const fr_builtin_backends[];
+// The options that those backends declare, ending with NULL.
+extern const fr_option *const fr_builtin_options[];
 
 fr_status fr_registry_create(fr_registry **registry);
 void fr_registry_free(fr_registry *registry);

@@ -5,8 +5,6 @@
 #include "base/hash.h"
 #include "base/memory.h"
 
-typedef enum fr_isa { FR_ISA_BEST, FR_ISA_PORTABLE, FR_ISA_AVX2, FR_ISA_AVX512, FR_ISA_NEON } fr_isa;
-
 typedef enum fr_compile_mode {
     FR_COMPILE_BACKGROUND,
     FR_COMPILE_STRICT,
@@ -38,9 +36,8 @@ typedef struct fr_settings {
     const char *device;        // NULL if none was named
     fr_setting_list placement; // a glob of node names and its device
     int threads;               // at least 1
-    fr_isa cpu_isa;
     const char *precision;
-    bool winograd, vnni, flush_subnormals;
+    bool  flush_subnormals;
 
     int64_t min_segment_size;
     fr_name_list exclude_ops;

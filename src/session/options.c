@@ -10,7 +10,6 @@
 #include "base/option.h"
 #include "base/pool.h"
 #include "base/suggest.h"
-#include "cpu/options.h"
 
 #define ENVIRONMENT_PREFIX "FERRULE_"
 
@@ -79,9 +78,6 @@ static const fr_option table[] = {
                "Your word that rows are independent along these axes of the inputs and outputs"),
      fr_parse_axes, FIELD(batch_axes), .portable = true},
 };
-
-static const fr_option *const fr_builtin_options[] = {&fr_cpu_isa_option, &fr_cpu_winograd_option, &fr_cpu_vnni_option,
-                                                      NULL};
 
 // The session's own options, then the built-in backends'. NULL just past the end.
 static const fr_option *row_at(size_t index) {
@@ -240,9 +236,6 @@ static fr_status resolve(const ferrule_options *options, const fr_setting_list *
     for (size_t i = 0; (row = row_at(i)); i++) {
         if (row->parse) FR_TRY(resolve_row(row, options, stored, settings));
     }
-    settings->cpu_isa = fr_backend_option(settings, &fr_cpu_isa_option);
-    settings->winograd = fr_backend_option(settings, &fr_cpu_winograd_option);
-    settings->vnni = fr_backend_option(settings, &fr_cpu_vnni_option);
     FR_TRY(resolve_backend_settings(options, settings));
     if (!settings->threads) settings->threads = fr_available_cpus();
     if (settings->threads > FR_MAX_THREADS) settings->threads = FR_MAX_THREADS;

@@ -4,10 +4,6 @@
 #include "cpu/loop_nest.h"
 #include "cpu/lowering.h"
 
-#define TRANSPOSED_SIDE 64
-#define SMALL_PLANE 256
-#define SMALL_TRANSPOSED_PLANE 48
-
 enum { TARGET, SOURCE };
 
 typedef struct copy_step {
@@ -46,7 +42,8 @@ static fr_status run_copy(const void *params, const cpu_context *context) {
 }
 
 // Columns run along the target. Where the source runs another way, rows follow it.
-static void plan_tiles(cpu_tiling *tiling, int64_t tile_elements, const fr_view *source, const fr_view *target) {
+static void plan_tiles(cpu_tiling *tiling, const cpu_blocking *blocking, const fr_view *source, const fr_view *target) {
+    const int64_t tile_elements = blocking->copy.tile_elements;
     fr_order order = fr_view_order(target);
     fr_cpu_nest_make(&tiling->outer, (fr_view[]){[TARGET] = *target, [SOURCE] = *source}, 2, &order, 0);
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
@@ -55,11 +52,12 @@ static void plan_tiles(cpu_tiling *tiling, int64_t tile_elements, const fr_view 
     int chosen = across < 0 ? tiling->outer.rank - 1 : across;
     // A tiny plane would cost more to start than to copy, so a longer loop takes its place.
     const cpu_loop *loops = tiling->outer.loops;
-    int64_t least = across < 0 ? SMALL_PLANE : SMALL_TRANSPOSED_PLANE;
+    enum { MUCH_LONGER = 4 };
+    int64_t least = across < 0 ? blocking->copy.min_plane : blocking->copy.min_transposed_plane;
     for (int level = tiling->outer.rank - 1; level >= 0 && loops[chosen].size * tiling->columns.size < least; level--)
-        if (loops[level].size > 4 * loops[chosen].size) chosen = level;
+        if (loops[level].size > MUCH_LONGER * loops[chosen].size) chosen = level;
     tiling->rows = fr_cpu_nest_take(&tiling->outer, chosen);
-    if (across >= 0) widest /= fr_round_up(fr_min(tiling->rows.size, TRANSPOSED_SIDE), CPU_MAX_LANES);
+    if (across >= 0) widest /= fr_round_up(fr_min(tiling->rows.size, blocking->copy.transposed_rows), CPU_MAX_LANES);
     tiling->tile_columns = fr_min(tiling->columns.size, widest / CPU_MAX_LANES * CPU_MAX_LANES);
     int64_t rows = tile_elements / tiling->tile_columns;
     tiling->tile_rows = fr_min(tiling->rows.size, rows > CPU_MAX_LANES ? rows / CPU_MAX_LANES * CPU_MAX_LANES : rows);
@@ -77,6 +75,6 @@ fr_status fr_cpu_copy(cpu_lowering *lowering, const fr_node *node, const fr_view
     step->source = fr_cpu_use(lowering, source);
     step->target = fr_cpu_use(lowering, target);
     step->element_size = size;
-    plan_tiles(&step->tiling, lowering->target->blocking->copy_tile_elements, source, target);
+    plan_tiles(&step->tiling, lowering->target->blocking, source, target);
     return NULL;
 }

@@ -2,34 +2,36 @@
 
 #include "base/memory.h"
 
-// The first line that fits is taken, so faster kernels come first. A kernel's symbol is made of its name, tile and
-// instruction set (see CPU_MICROKERNEL), so a line that disagrees with its kernel does not link. The kernels that can
-// read one packed matrix must agree in their vectors.
+// One line for each GEMM micro-kernel. The first line that fits is taken, so faster kernels come first. The columns
+// are the members of cpu_microkernel, and the instruction set whose copy of kernels/ defines the function.
+//
+// A kernel's symbol is made of its name, tile and instruction set (see CPU_MICROKERNEL), so a line that disagrees with
+// its kernel does not link. Kernels that can read the same packed matrix must have tiles of the same width.
 // clang-format off
 #if defined(__x86_64__)
 #define NATIVE_MICROKERNELS(X)                                                                                      \
-    /* types                signature     name           rows vectors built for  needs */                           \
-    X(CPU_F32_F32,          gemm,         gemm,          6,   4,      avx512,    CPU_HAS_AVX512)                    \
-    X(CPU_F32_F16,          gemm,         gemm,          6,   4,      avx512,    CPU_HAS_AVX512)                    \
-    X(CPU_F32_LOWBIT,       lowbit_gemv,  lowbit_gemv,   1,   4,      avx512,    CPU_HAS_AVX512)                    \
-    X(CPU_U8_S8,            integer_gemm, u8_vnni,       6,   4,      avx512,    CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
-    X(CPU_U8_S8_SAFE_PAIRS, integer_gemm, u8_safe_pairs, 6,   4,      avx512,    CPU_HAS_AVX512)                    \
-    X(CPU_U16_S8,           integer_gemm, u16_planes,    6,   4,      avx512,    CPU_HAS_AVX512)                    \
-    X(CPU_U8_S8,            integer_gemm, u8_widening,   4,   4,      avx512,    CPU_HAS_AVX512)                    \
-    X(CPU_F32_F32,          gemm,         gemm,          4,   3,      avx2,      CPU_HAS_AVX2)                      \
-    X(CPU_F32_F16,          gemm,         gemm,          4,   3,      avx2,      CPU_HAS_AVX2)                      \
-    X(CPU_F32_LOWBIT,       lowbit_gemv,  lowbit_gemv,   1,   3,      avx2,      CPU_HAS_AVX2)                      \
-    X(CPU_U8_S8_SAFE_PAIRS, integer_gemm, u8_safe_pairs, 6,   2,      avx2,      CPU_HAS_AVX2)                      \
-    X(CPU_U16_S8,           integer_gemm, u16_planes,    6,   2,      avx2,      CPU_HAS_AVX2)                      \
-    X(CPU_U8_S8,            integer_gemm, u8_widening,   4,   2,      avx2,      CPU_HAS_AVX2)
+    /* types                B   signature     name           tile   built for needs */                              \
+    X(CPU_F32_F32,          4,  gemm,         gemm_f32,      6, 4,  avx512,   CPU_HAS_AVX512)                       \
+    X(CPU_F32_F16,          2,  gemm,         gemm_f16,      6, 4,  avx512,   CPU_HAS_AVX512)                       \
+    X(CPU_F32_LOWBIT,       4,  lowbit_gemv,  gemv_lowbit,   1, 4,  avx512,   CPU_HAS_AVX512)                       \
+    X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_vnni,  6, 4,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
+    X(CPU_U8_S8_SAFE_PAIRS, 4,  integer_gemm, gemm_u8_pairs, 6, 4,  avx512,   CPU_HAS_AVX512)                       \
+    X(CPU_U16_S8,           4,  integer_gemm, gemm_u16,      6, 4,  avx512,   CPU_HAS_AVX512)                       \
+    X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_widen, 4, 4,  avx512,   CPU_HAS_AVX512)                       \
+    X(CPU_F32_F32,          4,  gemm,         gemm_f32,      4, 3,  avx2,     CPU_HAS_AVX2)                         \
+    X(CPU_F32_F16,          2,  gemm,         gemm_f16,      4, 3,  avx2,     CPU_HAS_AVX2)                         \
+    X(CPU_F32_LOWBIT,       4,  lowbit_gemv,  gemv_lowbit,   1, 3,  avx2,     CPU_HAS_AVX2)                         \
+    X(CPU_U8_S8_SAFE_PAIRS, 4,  integer_gemm, gemm_u8_pairs, 6, 2,  avx2,     CPU_HAS_AVX2)                         \
+    X(CPU_U16_S8,           4,  integer_gemm, gemm_u16,      6, 2,  avx2,     CPU_HAS_AVX2)                         \
+    X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_widen, 4, 2,  avx2,     CPU_HAS_AVX2)
 #define NATIVE_ISAS(X) X(avx512, 16, CPU_HAS_AVX512) X(avx2, 8, CPU_HAS_AVX2)
 #elif defined(__aarch64__)
 #define NATIVE_MICROKERNELS(X)                                                                                      \
-    X(CPU_F32_F32,          gemm,         gemm,          6,   4,      neon,      CPU_HAS_NEON)                      \
-    X(CPU_F32_F16,          gemm,         gemm,          6,   4,      neon,      CPU_HAS_NEON)                      \
-    X(CPU_F32_LOWBIT,       lowbit_gemv,  lowbit_gemv,   1,   4,      neon,      CPU_HAS_NEON)                      \
-    X(CPU_U16_S8,           integer_gemm, u16_planes,    6,   4,      neon,      CPU_HAS_NEON)                      \
-    X(CPU_U8_S8,            integer_gemm, u8_widening,   4,   4,      neon,      CPU_HAS_NEON)
+    X(CPU_F32_F32,          4,  gemm,         gemm_f32,      6, 4,  neon,     CPU_HAS_NEON)                         \
+    X(CPU_F32_F16,          2,  gemm,         gemm_f16,      6, 4,  neon,     CPU_HAS_NEON)                         \
+    X(CPU_F32_LOWBIT,       4,  lowbit_gemv,  gemv_lowbit,   1, 4,  neon,     CPU_HAS_NEON)                         \
+    X(CPU_U16_S8,           4,  integer_gemm, gemm_u16,      6, 4,  neon,     CPU_HAS_NEON)                         \
+    X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_widen, 4, 4,  neon,     CPU_HAS_NEON)
 #define NATIVE_ISAS(X) X(neon, 4, CPU_HAS_NEON)
 #else
 #define NATIVE_MICROKERNELS(X)
@@ -39,18 +41,18 @@
 // Portable C has no line for CPU_F32_F16: widening float16 in software costs more than the smaller weights save.
 #define MICROKERNELS(X)                                                                                             \
     NATIVE_MICROKERNELS(X)                                                                                          \
-    X(CPU_F32_F32,          gemm,         gemm,          4,   3,      portable,  0)                                 \
-    X(CPU_F32_LOWBIT,       lowbit_gemv,  lowbit_gemv,   1,   3,      portable,  0)                                 \
-    X(CPU_U16_S8,           integer_gemm, u16_planes,    6,   2,      portable,  0)                                 \
-    X(CPU_U8_S8,            integer_gemm, u8_widening,   4,   2,      portable,  0)
+    X(CPU_F32_F32,          4,  gemm,         gemm_f32,      4, 3,  portable, 0)                                    \
+    X(CPU_F32_LOWBIT,       4,  lowbit_gemv,  gemv_lowbit,   1, 3,  portable, 0)                                    \
+    X(CPU_U16_S8,           4,  integer_gemm, gemm_u16,      6, 2,  portable, 0)                                    \
+    X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_widen, 4, 2,  portable, 0)
 #define ISAS(X) NATIVE_ISAS(X) X(portable, 4, 0)
 // clang-format on
 
-#define DECLARE_MICROKERNEL(types, signature, name, rows, vectors, isa, needs) \
+#define DECLARE_MICROKERNEL(types, b_bytes, signature, name, rows, vectors, isa, needs) \
     cpu_##signature##_fn fr_cpu_##name##_##rows##x##vectors##_##isa;
-#define MICROKERNEL_ROW(types, signature, name, rows, vectors, isa, needs) \
-    {types, rows, vectors, needs, .signature = fr_cpu_##name##_##rows##x##vectors##_##isa},
-MICROKERNELS(DECLARE_MICROKERNEL) // NOLINT(readability-redundant-declaration): one kernel may have several lines
+#define MICROKERNEL_ROW(types, b_bytes, signature, name, rows, vectors, isa, needs) \
+    {types, b_bytes, rows, vectors, needs, .signature = fr_cpu_##name##_##rows##x##vectors##_##isa},
+MICROKERNELS(DECLARE_MICROKERNEL)
 static const cpu_microkernel microkernels[] = {MICROKERNELS(MICROKERNEL_ROW)};
 
 #define DECLARE_FAMILY(family, isa) extern const struct cpu_##family##_kernels fr_cpu_##family##_##isa;

@@ -20,6 +20,7 @@ typedef enum cpu_gemm_types {
 
 typedef struct cpu_microkernel {
     cpu_gemm_types types;
+    int b_bytes;                 // of one element of a panel; integer and low-bit panels count in 32-bit words
     int tile_rows, tile_vectors; // the block of C that it keeps in registers, which sets the width of B's panels
     cpu_features needs;
     union {

@@ -7,8 +7,6 @@
 #include "cpu/matrix.h"
 #include "cpu/weight_pieces.h"
 
-#define PIECE_ELEMENTS (64 << 10)
-
 typedef struct magnitudes_job {
     const cpu_lowering *lowering;
     const fr_weight *weight;
@@ -23,9 +21,10 @@ static void measure_piece(const void *context, int64_t piece, const void *elemen
 
 static fr_status measure_weight(const void *context, void *bytes) {
     magnitudes_job job = *(const magnitudes_job *)context;
-    int64_t elements = fr_shape_count(&job.weight->tensor.shape), count = fr_ceil_div(elements, PIECE_ELEMENTS);
+    int64_t piece = job.lowering->target->blocking->weight_piece_elements;
+    int64_t elements = fr_shape_count(&job.weight->tensor.shape), count = fr_ceil_div(elements, piece);
     FR_NEED(job.pieces = fr_alloc((size_t)count, sizeof *job.pieces));
-    cpu_weight_pieces pieces = {job.weight, 0, elements, PIECE_ELEMENTS, true, measure_piece, &job};
+    cpu_weight_pieces pieces = {job.weight, 0, elements, piece, true, measure_piece, &job};
     fr_status status = fr_cpu_visit_weight(job.lowering->device, &pieces);
     cpu_magnitudes whole = {INFINITY, 0};
     for (int64_t i = 0; i < count; i++)

@@ -1,10 +1,6 @@
 // Products with a packed matrix: blocking for the caches, prefetching, and the split among threads.
 #include "cpu/matrix.h"
 
-// Each thread should get this many tasks, or else a number that shares out evenly, and each task this many tiles.
-#define TASKS_PER_THREAD 8
-#define LEAST_BLOCK_TILES 3
-
 cpu_matrix fr_cpu_typed_layout(const cpu_target *target, unsigned types, int64_t K, int64_t N) {
     const cpu_microkernel *kernel = fr_cpu_find_microkernel(target->processor.features, types);
     int64_t vectors = fr_max(1, fr_ceil_div(N, target->isa.lanes));
@@ -16,13 +12,8 @@ cpu_matrix fr_cpu_matrix_layout(const cpu_target *target, int64_t K, int64_t N) 
     return fr_cpu_typed_layout(target, CPU_F32_F32, K, N);
 }
 
-// Integer and low-bit panels count in 32-bit words.
-static int64_t element_bytes(const cpu_matrix *matrix) {
-    return matrix->kernel->types == CPU_F32_F16 ? 2 : 4;
-}
-
 int64_t fr_cpu_matrix_bytes(const cpu_matrix *matrix) {
-    return matrix->K * fr_round_up(matrix->N, matrix->target->isa.lanes) * element_bytes(matrix);
+    return matrix->K * fr_round_up(matrix->N, matrix->target->isa.lanes) * matrix->kernel->b_bytes;
 }
 
 int64_t fr_cpu_panel_count(const cpu_matrix *matrix) {
@@ -47,7 +38,7 @@ cpu_gemm fr_cpu_panel_gemm(const cpu_gemm *whole, const cpu_matrix *matrix, int6
     cpu_gemm gemm = *whole;
     if (!gemm.run_offsets) gemm.K = matrix->K;
     gemm.N = panel.N;
-    gemm.b = (const char *)matrix->panels + panel.offset * element_bytes(matrix);
+    gemm.b = (const char *)matrix->panels + panel.offset * matrix->kernel->b_bytes;
     gemm.b_stride = panel.width;
     gemm.c += panel.first;
     if (gemm.bias) gemm.bias += panel.first;
@@ -65,7 +56,7 @@ static k_blocks block_k(const cpu_gemm *whole, const cpu_matrix *matrix) {
     k_blocks blocks = {whole->run_offsets ? whole->K : 1, whole->run_offsets ? whole->runs : matrix->K};
     const cpu_target *target = matrix->target;
     int64_t row_bytes = matrix->kernel->tile_vectors * target->isa.lanes * (int64_t)sizeof(float);
-    int64_t limit = target->processor.l2_bytes / target->blocking->gemm.l2_parts / row_bytes;
+    int64_t limit = target->processor.l2_bytes / target->blocking->gemm.k_block_l2_parts / row_bytes;
     bool reused = whole->M > matrix->kernel->tile_rows;
     int64_t parts = reused && matrix->K > limit ? fr_ceil_div(matrix->K, limit) : 1;
     blocks.step = fr_round_up(fr_ceil_div(blocks.units, parts), parts > 1 && !whole->run_offsets ? CPU_MAX_LANES : 1);
@@ -74,7 +65,7 @@ static k_blocks block_k(const cpu_gemm *whole, const cpu_matrix *matrix) {
 
 static void narrow_to_k_block(cpu_gemm *gemm, const cpu_matrix *matrix, const k_blocks *blocks, int64_t first) {
     int64_t count = fr_min(blocks->step, blocks->units - first);
-    gemm->b = (const char *)gemm->b + first * blocks->unit * gemm->b_stride * element_bytes(matrix);
+    gemm->b = (const char *)gemm->b + first * blocks->unit * gemm->b_stride * matrix->kernel->b_bytes;
     if (gemm->run_offsets) {
         gemm->run_offsets += first;
         gemm->runs = count;
@@ -88,7 +79,7 @@ static void narrow_to_k_block(cpu_gemm *gemm, const cpu_matrix *matrix, const k_
 
 void fr_cpu_gemm_panels(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t begin, int64_t end) {
     k_blocks blocks = block_k(whole, matrix);
-    int64_t row_bytes = matrix->panel_width * element_bytes(matrix),
+    int64_t row_bytes = matrix->panel_width * matrix->kernel->b_bytes,
             block_bytes = blocks.step * blocks.unit * row_bytes;
     for (int64_t first = 0; first < blocks.units; first += blocks.step) {
         for (int64_t panel = begin; panel < end; panel++) {
@@ -100,7 +91,7 @@ void fr_cpu_gemm_panels(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t
             if (next_first < blocks.units) {
                 cpu_panel next = fr_cpu_panel(matrix, next_panel);
                 gemm.prefetch = (const char *)matrix->panels +
-                                (next.offset + next_first * blocks.unit * next.width) * element_bytes(matrix);
+                                (next.offset + next_first * blocks.unit * next.width) * matrix->kernel->b_bytes;
                 gemm.prefetch_bytes = block_bytes;
             }
             cpu_run_microkernel(matrix, &gemm);
@@ -146,7 +137,7 @@ static void multiply_block(const void *context, int64_t task, int thread) {
         part.a += row * part.a_stride;
     }
     if (end < job->panels || block + 1 < job->row_blocks) {
-        int64_t offset = end < job->panels ? fr_cpu_panel(matrix, end).offset * element_bytes(matrix) : 0;
+        int64_t offset = end < job->panels ? fr_cpu_panel(matrix, end).offset * matrix->kernel->b_bytes : 0;
         part.prefetch = (const char *)matrix->panels + offset;
         part.prefetch_bytes = fr_cpu_matrix_bytes(matrix) - offset;
     }
@@ -159,14 +150,16 @@ static int64_t count_row_blocks(const gemm_job *job, int threads) {
     const cpu_matrix *matrix = job->matrix;
     int64_t rows = job->whole->M, tile_rows = matrix->kernel->tile_rows;
     const cpu_blocking *blocking = matrix->target->blocking;
-    bool resident = fr_cpu_matrix_bytes(matrix) <= matrix->target->processor.l2_bytes / 4;
+    bool resident =
+        fr_cpu_matrix_bytes(matrix) <= matrix->target->processor.l2_bytes / blocking->gemm.resident_l2_parts;
     int64_t limit = resident ? fr_clamp(blocking->gemm.resident_floats / matrix->K, blocking->gemm.resident_rows,
                                         CPU_MAX_BLOCK_ROWS)
                              : blocking->gemm.rows;
     int64_t blocks = fr_ceil_div(rows, limit);
     if (threads == 1) return blocks;
-    int64_t most = fr_max(blocks, rows / (LEAST_BLOCK_TILES * tile_rows));
-    while (blocks < most && blocks * job->groups < TASKS_PER_THREAD * threads && blocks * job->groups % threads)
+    int64_t most = fr_max(blocks, rows / (blocking->gemm.task_tiles * tile_rows));
+    while (blocks < most && blocks * job->groups < blocking->gemm.tasks_per_thread * threads &&
+           blocks * job->groups % threads)
         blocks++;
     if (resident || blocks > 1) blocks = fr_min(most, fr_round_up(blocks, threads));
     return blocks;

@@ -65,7 +65,7 @@ fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *so
 cpu_gemm fr_cpu_panel_gemm(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t index);
 // Calls the matrix's micro-kernel, once it has filled in the members of `gemm` that follow from the matrix's target.
 static inline void cpu_run_microkernel(const cpu_matrix *matrix, cpu_gemm *gemm) {
-    gemm->b_is_half = matrix->kernel->types == CPU_F32_F16;
+    gemm->gemv_splits_k = matrix->target->tuning->gemv_splits_k;
     matrix->kernel->gemm(gemm);
 }
 // Multiplies by panels `begin` to `end - 1` on the calling thread, prefetching each during the one before, and

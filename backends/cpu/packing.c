@@ -4,8 +4,6 @@
 #include "cpu/weight_pieces.h"
 #include "passes/passes.h"
 
-#define PIECE_ELEMENTS (64 << 10)
-
 static bool swaps_axes(const fr_node *node) {
     size_t count;
     const int64_t *axes = fr_node_is(node, OP_Transpose) ? ferrule_node_ints(node, "perm", &count) : NULL;
@@ -78,7 +76,7 @@ static fr_status fill_panels(const void *context, void *bytes) {
     const cpu_matrix_source *source = job.source;
     int64_t row = source->transposed ? source->K : source->N;
     job.panels = bytes;
-    job.piece_rows = fr_max(1, PIECE_ELEMENTS / row);
+    job.piece_rows = fr_max(1, job.matrix.target->blocking->weight_piece_elements / row);
     if (source->transposed) job.piece_rows = fr_round_up(job.piece_rows, job.matrix.panel_width);
     cpu_weight_pieces pieces = {
         .weight = source->weight,

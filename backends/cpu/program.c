@@ -4,12 +4,6 @@
 #include "cpu/kernels/copy.h"
 #include "cpu/layout.h"
 
-// Elements in a register. Blocks are a multiple of the shortest, which repays decoding each instruction.
-#define SHORTEST_BLOCK 256
-#define LONGEST_BLOCK 2048
-// A row of this many elements repays a round of the program by itself.
-#define LONG_ROW 128
-
 // ---- Running ----
 
 typedef struct program_operand {
@@ -213,7 +207,7 @@ static int64_t widest_element(const cpu_program *program) {
 }
 
 // A tile is part of a long row, several short rows, or a block that an operand can be transposed into.
-static void plan_tiles(const cpu_program *program, int64_t block, cpu_tiling *tiling) {
+static void plan_tiles(const cpu_program *program, const cpu_blocking *blocking, int64_t block, cpu_tiling *tiling) {
     fr_order order = fr_view_order(&program->views[program->view_count - 1]);
     fr_cpu_nest_make(&tiling->outer, program->views, program->view_count, &order, 0);
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
@@ -227,7 +221,7 @@ static void plan_tiles(const cpu_program *program, int64_t block, cpu_tiling *ti
     widest = fr_max(widest / CPU_MAX_LANES * CPU_MAX_LANES, CPU_MAX_LANES);
     tiling->tile_columns =
         fr_min(columns, fr_round_up(fr_ceil_div(columns, fr_ceil_div(columns, widest)), CPU_MAX_LANES));
-    int64_t rows = across < 0 && columns >= LONG_ROW ? 1 : block / tiling->tile_columns;
+    int64_t rows = across < 0 && columns >= blocking->elementwise.long_row ? 1 : block / tiling->tile_columns;
     tiling->tile_rows =
         fr_clamp(rows > CPU_MAX_LANES ? rows / CPU_MAX_LANES * CPU_MAX_LANES : rows, 1, tiling->rows.size);
 }
@@ -248,11 +242,13 @@ fr_status fr_cpu_program_add_step(cpu_lowering *lowering, const fr_node *node, c
     step->operand_count = program->view_count;
     FR_TRY(assemble(lowering->arena, program, step));
 
+    const cpu_blocking *blocking = lowering->target->blocking;
     int64_t size = widest_element(program), blocks = step->register_count;
-    int64_t fitting = lowering->target->blocking->elementwise_l1_bytes / size / (blocks + program->view_count);
-    int64_t block = fr_clamp(fitting / SHORTEST_BLOCK * SHORTEST_BLOCK, SHORTEST_BLOCK, LONGEST_BLOCK);
+    int64_t fitting = blocking->elementwise.l1_bytes / size / (blocks + program->view_count);
+    int64_t block = fr_clamp(fitting - fitting % blocking->elementwise.min_block, blocking->elementwise.min_block,
+                             blocking->elementwise.max_block);
     cpu_tiling *tiling = &step->tiling;
-    plan_tiles(program, block, tiling);
+    plan_tiles(program, blocking, block, tiling);
     for (int i = 0; i < program->view_count; i++) {
         program_operand *operand = &step->operands[i];
         operand->ref = fr_cpu_use(lowering, &program->views[i]);

@@ -4,8 +4,6 @@
 #include "cpu/guard_pages.h"
 #include "cpu/plan.h"
 
-#define TASKS_PER_THREAD 4
-
 typedef struct range_job {
     const cpu_context *context;
     cpu_range_fn range;
@@ -20,10 +18,11 @@ static void run_range(const void *context, int64_t task, int thread) {
 
 void fr_cpu_parallel(const cpu_context *context, int64_t count, int64_t item_cost, cpu_range_fn range,
                      const void *params) {
-    double worth = (double)count * (double)item_cost / (double)context->target->blocking->work_per_thread;
+    double worth = (double)count * (double)item_cost / (double)context->target->blocking->threads.min_work;
     int threads = (int)fr_min(count, worth < context->threads ? (int)worth : context->threads);
     if (threads > 1) {
-        range_job job = {context, range, params, count, fr_min(count, threads * TASKS_PER_THREAD)};
+        range_job job = {context, range, params, count,
+                         fr_min(count, threads * context->target->blocking->threads.tasks)};
         fr_pool_for(context->pool, threads, job.tasks, run_range, &job);
     } else if (count > 0) {
         range(params, context, 0, count, 0);

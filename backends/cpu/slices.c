@@ -3,9 +3,8 @@
 #include "base/numbers.h"
 #include "cpu/layout.h"
 
-#define TILE_ELEMENTS 2048
-
-bool fr_cpu_slices_plan(cpu_slices *slices, const fr_view *views, int count, int from, int to) {
+bool fr_cpu_slices_plan(const cpu_lowering *lowering, cpu_slices *slices, const fr_view *views, int count, int from,
+                        int to) {
     slices->along = (cpu_loop){.size = fr_shape_span(&views[0].shape, from, to)};
     for (int i = 0; i < count; i++)
         if (!fr_view_merge(&views[i], from, to, &slices->along.strides[i])) return false;
@@ -17,7 +16,7 @@ bool fr_cpu_slices_plan(cpu_slices *slices, const fr_view *views, int count, int
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
     tiling->rows = (cpu_loop){.size = 1};
     tiling->tile_rows = 1;
-    int64_t most = fr_ceil_div(TILE_ELEMENTS, slices->along.size);
+    int64_t most = fr_ceil_div(lowering->target->blocking->slice_tile_elements, slices->along.size);
     tiling->tile_columns = fr_min(tiling->columns.size, slices->interleaved ? fr_round_up(most, CPU_MAX_LANES) : most);
 
     const cpu_loop *inner = slices->interleaved ? &tiling->columns : &slices->along;
@@ -32,14 +31,15 @@ fr_status fr_cpu_slices_views(cpu_lowering *lowering, const fr_edge *input, cons
     fr_order order = fr_view_order(&views[0]);
     views[1] = views[0];
     fr_view_lay_out(&views[1], &order);
-    bool suits = fr_cpu_slices_plan(slices, views, 2, from, to) && (allow_interleaved || !slices->interleaved);
+    bool suits =
+        fr_cpu_slices_plan(lowering, slices, views, 2, from, to) && (allow_interleaved || !slices->interleaved);
     if (!suits) FR_TRY(fr_cpu_dense_view(lowering, input, NULL, &views[0]));
     // Gaps, which a place in a Concat's result has, could split lines that span several axes.
     if (suits && to - from == 1 && !slices->interleaved)
         FR_TRY(fr_cpu_ordered_output(lowering, output, &order, &views[1]));
     else
         FR_TRY(fr_cpu_output(lowering, output, suits ? &order : NULL, &views[1]));
-    if (fr_cpu_slices_plan(slices, views, 2, from, to)) return NULL;
+    if (fr_cpu_slices_plan(lowering, slices, views, 2, from, to)) return NULL;
     return fr_error(FERRULE_INTERNAL_ERROR, "the result's layout does not follow the input's");
 }
 

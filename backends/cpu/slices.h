@@ -14,7 +14,8 @@ typedef struct cpu_slices {
 
 // Plans the walk along axes `from` to `to - 1` of views of one shape. False unless in all of them the lines are
 // contiguous, or in all of them they lie side by side. Row-major views always do.
-bool fr_cpu_slices_plan(cpu_slices *slices, const fr_view *views, int count, int from, int to);
+bool fr_cpu_slices_plan(const cpu_lowering *lowering, cpu_slices *slices, const fr_view *views, int count, int from,
+                        int to);
 // Gives an input and an output of one shape as views[0] and views[1], and plans the walk over
 // them. The input's layout is kept if it suits; otherwise it is copied to row-major.
 fr_status fr_cpu_slices_views(cpu_lowering *lowering, const fr_edge *input, const fr_edge *output, int from, int to,

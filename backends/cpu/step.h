@@ -31,6 +31,8 @@ typedef void (*cpu_range_fn)(const void *params, const cpu_context *context, int
 // Covers items 0 to count - 1, waking other threads only if the work repays it. `item_cost` is roughly the number of
 // floats that one item reads and writes. This many multiply-adds count as one of those:
 #define CPU_MULTIPLIES_PER_COST 16
+// A run of contiguous floats costs at least this much, however short it is.
+#define CPU_MIN_RUN_COST 4
 void fr_cpu_parallel(const cpu_context *context, int64_t count, int64_t item_cost, cpu_range_fn range,
                      const void *params);
 

@@ -41,7 +41,8 @@ static void detect_host(void) {
 
 cpu_target fr_cpu_target_for(cpu_processor processor) {
     const cpu_tuning *tuning = fr_cpu_find_tuning(&processor);
-    fr_key key = fr_key_bytes(fr_key_int((fr_key){0}, processor.features), tuning->blocking, sizeof *tuning->blocking);
+    fr_key key = fr_key_int(fr_key_int((fr_key){0}, processor.features), tuning->gemv_splits_k);
+    key = fr_key_bytes(key, tuning->blocking, sizeof *tuning->blocking);
     return (cpu_target){processor, *fr_cpu_find_isa(processor.features), tuning, tuning->blocking, true, key};
 }
 

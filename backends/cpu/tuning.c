@@ -3,40 +3,36 @@
 #define ZEN3_FAMILY 0x19 // Zen 4 has the same number, and Zen 5 the next
 
 // Tuned on Zen 3 with AVX2, and on Zen 4 and 5 with AVX-512. Sizes that follow L2 are worked out from its real size.
+// clang-format off
 static const cpu_blocking zen = {
-    .work_per_thread = 24000,
-    .elementwise_l1_bytes = 20 << 10,
-    .copy_tile_elements = 8192,
-    .gemm = {.rows = 264,
-             .resident_rows = 96,
-             .resident_floats = 8192,
-             .task_columns = 64,
-             .l2_parts = 5,
-             .cost_per_thread = 600000,
-             .weight_cost = 6,
-             .batched_rows = 192,
-             .batched_k = 256,
-             .attention_rows = 48},
-    .integer = {.rows = 132, .widen_from_rows = 6, .widen_from_columns = 64, .vectors_per_outlier = 3},
+    .threads = {.min_work = 24000, .tasks = 4},
+    .weight_piece_elements = 64 << 10,
+    .gemm = {.rows = 264, .resident_l2_parts = 4, .resident_floats = 8192, .resident_rows = 96, .k_block_l2_parts = 5,
+             .task_columns = 64, .task_tiles = 3, .tasks_per_thread = 8, .cost_per_thread = 600000, .weight_cost = 6},
+    .batched = {.rows = 192, .k = 256, .packing_cost = 16, .in_place_tiles = 2},
+    .attention = {.rows = 48, .in_place_tiles = 3, .softmax_rows = 4, .softmax_keys = 1024},
+    .integer = {.rows = 132, .row_multiple = 12, .widen_from_rows = 6, .widen_from_columns = 64,
+                .vectors_per_outlier = 3, .overhead_words = 16},
     .lowbit = {.gemv_rows = 3, .expanded_k = 256},
-    .conv = {.weight_cost = 16,
-             .group_rows = 48,
-             .clipped_rows = 96,
-             .clipped_k = 512,
-             .clipped_find_cost = 1000,
-             .clipped_add_cost = 16,
-             .transposed_pixels = 192},
-    .winograd = {.tiles = 30, .transform_cost = 12},
-    .winograd_1d = {.tiles = 24, .transform_cost = 5},
-    .winograd_part_cost = 600,
-    .winograd_chunk_k = 384,
+    .conv = {.weight_cost = 16, .group_rows = 48, .depthwise_pixels = 224},
+    .clipped = {.margin = 0.85, .rows = 96, .k = 512, .find_cost = 1000, .add_cost = 16},
+    .expansion = {.filter_l2_parts = 8, .image_l2_parts = 2, .band_l2_parts = 3, .rows_per_halo = 4,
+                  .images_per_thread = 4},
+    .transposed = {.band_pixels = 192, .band_l2_parts = 4, .piece_floats = 4096, .piece_strides = 8},
+    .winograd = {.margin = 0.9, .tiles = 30, .transform_cost = 12, .min_gemm_tiles = 2, .repair_pixels = 48},
+    .winograd_1d = {.tiles = 24, .transform_cost = 5, .part_cost = 600, .chunk_k = 384},
+    .elementwise = {.l1_bytes = 20 << 10, .min_block = 256, .max_block = 2048, .long_row = 128},
+    .copy = {.tile_elements = 8192, .transposed_rows = 64, .min_plane = 256, .min_transposed_plane = 48},
+    .reduce = {.tile_elements = 8192, .min_tasks = 32},
+    .pool = {.row_floats = 4096, .row_windows = 4},
+    .slice_tile_elements = 2048,
+    .resize_tile_elements = 4096,
 };
 
 // The first row that fits is taken. Splitting a GEMV's K is faster on Zen 3, but on Zen 4 it can take twice as long
 // while other cores keep the memory busy. The generic rows have not been measured: they borrow from the nearest Zen.
-// clang-format off
 static const cpu_tuning tunings[] = {
-    // name             least family  needs           blocking  gemv_splits_k
+    // name             min family    needs           blocking  gemv_splits_k
     {"zen4",            ZEN3_FAMILY,  CPU_HAS_AVX512, &zen,     false},
     {"zen3",            ZEN3_FAMILY,  CPU_HAS_AVX2,   &zen,     true},
     {"generic avx512",  0,            CPU_HAS_AVX512, &zen,     false},
@@ -46,6 +42,6 @@ static const cpu_tuning tunings[] = {
 
 const cpu_tuning *fr_cpu_find_tuning(const cpu_processor *processor) {
     const cpu_tuning *row = tunings;
-    while (processor->amd_family < row->least_amd_family || !cpu_has_all(processor->features, row->needs)) row++;
+    while (processor->amd_family < row->min_amd_family || !cpu_has_all(processor->features, row->needs)) row++;
     return row;
 }

@@ -1,57 +1,121 @@
-// Block sizes and thresholds that depend on the processor. The table, with a row for each family, is in tuning.c.
-// A constant that follows from an algorithm stays beside that algorithm.
+// Block sizes, thresholds and costs that depend on the processor. tuning.c has the table, with a row for each processor
+// family. The sizes that a kernel needs at compile time are in kernels/tiles.h. A constant that follows from an
+// algorithm, or that bounds its rounding error, stays beside that algorithm.
 #ifndef CPU_TUNING_H
 #define CPU_TUNING_H
 
 #include "cpu/processor.h"
 
-// No `_rows` or `_tiles` below is larger, so arrays of these lengths can be on the stack.
+// Upper bounds on the `_rows` and `tiles` members below, so that arrays of these lengths can be on the stack.
 #define CPU_MAX_BLOCK_ROWS 384
 #define CPU_MAX_BLOCK_TILES 64
 
-// Costs are in multiply-adds.
+// A `_cost` is in multiply-adds. An `_l2_parts` of n gives its data one nth of a core's L2 cache.
+// The struct is hashed as bytes, so its members all have one size, which leaves no padding.
 typedef struct cpu_blocking {
-    int64_t work_per_thread;      // the least work that repays waking a thread, in fr_cpu_parallel's units
-    int64_t elementwise_l1_bytes; // what an element-wise program's registers may take of L1
-    int64_t copy_tile_elements;
     struct {
-        int64_t rows;                    // of a block of A, where B does not stay in L2
-        int64_t resident_rows;           // the fewest where it does,
-        int64_t resident_floats;         // and the size of A's block that is aimed at then
-        int64_t task_columns;            // the fewest that a task covers, to repay bringing its rows of A into L2
-        int64_t l2_parts;                // a block of a panel takes one of this many parts of L2
-        int64_t cost_per_thread;         // the least that repays waking a thread
-        int64_t weight_cost;             // of fetching one weight
-        int64_t batched_rows, batched_k; // the block of a GEMM whose B is packed as it goes
-        int64_t attention_rows;          // queries whose scores are held at once
+        int64_t min_work; // that makes waking a thread worthwhile, in the units of fr_cpu_parallel
+        int64_t tasks;    // for each thread; idle threads steal the spare ones
+    } threads;
+    int64_t weight_piece_elements; // a weight is read and packed this many elements at a time
+
+    struct {
+        int64_t rows;              // in a block of A, when B is too large to stay in L2
+        int64_t resident_l2_parts; // B counts as staying in L2 if it fits in this share
+        int64_t resident_floats;   // in a block of A when B stays in L2,
+        int64_t resident_rows;     // which has at least this many rows
+        int64_t k_block_l2_parts;  // for one K block of one panel
+        int64_t task_columns;      // a task covers at least this many, so that its rows of A are reused from L2
+        int64_t task_tiles;        // and at least this many tiles of rows
+        int64_t tasks_per_thread;  // unless a smaller number divides evenly among the threads
+        int64_t cost_per_thread;   // that makes waking a thread worthwhile
+        int64_t weight_cost;       // of fetching one weight
     } gemm;
+    // GEMMs whose B is computed, and so is packed during the run.
     struct {
-        int64_t rows;
+        int64_t rows, k;        // in a block
+        int64_t packing_cost;   // of one element of B
+        int64_t in_place_tiles; // with up to this many tiles of rows, B is read where it lies and not packed
+    } batched;
+    struct {
+        int64_t rows;           // queries whose scores are held at once
+        int64_t in_place_tiles; // with up to this many tiles of queries, the values are not packed
+        int64_t softmax_rows;   // go through each pass of the softmax together, so that their reductions overlap,
+        int64_t softmax_keys;   // unless they are longer than this and would not fit in L1
+    } attention;
+    struct {
+        int64_t rows, row_multiple; // in a block; the multiple suits the tiles of all the integer kernels
         int64_t widen_from_rows, widen_from_columns; // from this size on, A is widened once and not for each panel
-        int64_t vectors_per_outlier; // with more outliers than one to this many vectors, a panel is not for safe pairs
+        int64_t vectors_per_outlier; // a panel with more than one outlier in this many vectors is widened instead
+        int64_t overhead_words;      // starting and storing a row takes as long as this many words of K
     } integer;
     struct {
-        int64_t gemv_rows;  // up to this many rows read the weights as they are stored
-        int64_t expanded_k; // more rows share a block of this length, expanded to float32
+        int64_t gemv_rows;  // up to this many rows are multiplied by the weights as they are stored
+        int64_t expanded_k; // more rows share a K block of this length, dequantised to float32
     } lowbit;
+
     struct {
-        int64_t weight_cost; // of fetching one weight from memory
-        int64_t group_rows;  // pixels for which a task computes every group, while their inputs are in the cache
-        int64_t clipped_rows, clipped_k;
-        int64_t clipped_find_cost, clipped_add_cost; // of finding where a tap reads, and of adding up one of its sums
-        int64_t transposed_pixels;                   // the fewest in a band that repay reading the filter
+        int64_t weight_cost;      // of fetching one weight from memory
+        int64_t group_rows;       // pixels for which a task computes every group, while their inputs are in the cache
+        int64_t depthwise_pixels; // in one task, so that threads can share the single row of a 1-D convolution
     } conv;
     struct {
-        int64_t tiles;          // that go through all three phases together, in one core's cache
+        double margin;               // the method is chosen only below this share of the direct method's cost
+        int64_t rows, k;             // in a block
+        int64_t find_cost, add_cost; // of finding where one tap of a pixel reads, and of adding one sum to the output
+    } clipped;
+    // A pointwise convolution that is fused with the depthwise one after it.
+    struct {
+        int64_t filter_l2_parts;   // fusing needs the pointwise filters to fit in this share,
+        int64_t image_l2_parts;    // and the rows under one depthwise window, but not the whole image, in this one
+        int64_t band_l2_parts;     // for the band of rows that passes from one to the other
+        int64_t rows_per_halo;     // a strip has at least this many rows for each that its neighbour computes too
+        int64_t images_per_thread; // with this many, images are not cut into strips to balance the threads
+    } expansion;
+    struct {
+        int64_t band_pixels;   // the fewest input pixels in a band that make reading the filter worthwhile
+        int64_t band_l2_parts; // for a band's GEMM results
+        int64_t piece_floats;  // of the output, that are summed at once in L1,
+        int64_t piece_strides; // which span at least this many strides
+    } transposed;
+    struct {
+        double margin;          // the method is chosen only below this share of the next cheapest one's cost
+        int64_t tiles;          // go through both transforms and the GEMMs together, in one core's cache
         int64_t transform_cost; // of one value
-    } winograd, winograd_1d;
-    int64_t winograd_part_cost; // of finding the inputs of one part of a filter; see winograd_1d_filters.h
-    int64_t winograd_chunk_k;   // long enough to repay loading and storing a chunk's sums
+        int64_t min_gemm_tiles; // where a thread's block would fill fewer GEMM tiles, all threads share one block
+        int64_t repair_pixels;  // in a block of those that are computed again directly
+    } winograd;
+    struct {
+        int64_t tiles, transform_cost; // as above
+        int64_t part_cost;             // of finding the inputs of one part of a filter; see winograd_1d_filters.h
+        int64_t chunk_k;               // long enough to amortise loading and storing a chunk's sums
+    } winograd_1d;
+
+    struct {
+        int64_t l1_bytes;             // for all the registers of a program
+        int64_t min_block, max_block; // elements in a register, which is a multiple of `min_block`
+        int64_t long_row;             // a row of this many elements is run alone, rather than gathered with others
+    } elementwise;
+    struct {
+        int64_t tile_elements;
+        int64_t transposed_rows;                 // in a tile, where the copy transposes
+        int64_t min_plane, min_transposed_plane; // with fewer elements, a plane takes longer to set up than to copy
+    } copy;
+    struct {
+        int64_t tile_elements;
+        int64_t min_tasks; // with fewer tiles than this, the reduced axis is cut into parts for the threads to share
+    } reduce;
+    struct {
+        int64_t row_floats;  // in the row buffer,
+        int64_t row_windows; // which spans at least this many windows
+    } pool;
+    int64_t slice_tile_elements; // for softmax and layer normalisation; see slices.h
+    int64_t resize_tile_elements;
 } cpu_blocking;
 
 typedef struct cpu_tuning {
     const char *name;
-    int least_amd_family; // 0 for any maker
+    int min_amd_family; // 0 for any maker
     cpu_features needs;
     const cpu_blocking *blocking;
     bool gemv_splits_k; // see cpu_gemm

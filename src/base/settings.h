@@ -37,7 +37,7 @@ typedef struct fr_settings {
     fr_setting_list placement; // a glob of node names and its device
     int threads;               // at least 1
     const char *precision;
-    bool  flush_subnormals;
+    bool flush_subnormals;
 
     int64_t min_segment_size;
     fr_name_list exclude_ops;

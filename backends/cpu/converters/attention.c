@@ -5,11 +5,6 @@
 #include "cpu/matrix.h"
 #include "cpu/matrix_batch.h"
 
-// Packing a head costs about as much as multiplying this many rows by it.
-#define PACKING_ROWS 16
-// Up to this many tiles of queries read the values where they lie.
-#define IN_PLACE_TILES 3
-
 typedef struct attention_step {
     cpu_matrix_batch queries, keys, values, result;
     cpu_matrix_batch *masks; // one for each adjustment
@@ -112,7 +107,8 @@ static fr_status run_attention(const void *params, const cpu_context *context) {
         *(packed_head *)((char *)cpu_at(context, step->workspace) + thread * step->workspace_bytes) = (packed_head){0};
     int64_t width = step->key_matrix.K + step->value_matrix.N;
     fr_cpu_parallel(context, step->heads * step->blocks,
-                    (step->block_rows + PACKING_ROWS) * step->block.keys * width / CPU_MULTIPLIES_PER_COST,
+                    (step->block_rows + context->target->blocking->batched.packing_cost) * step->block.keys * width /
+                        CPU_MULTIPLIES_PER_COST,
                     attend_blocks, step);
     return NULL;
 }
@@ -127,12 +123,15 @@ static fr_status mask_view(cpu_lowering *lowering, const fr_edge *mask, const fr
 }
 
 static fr_status size_blocks(cpu_lowering *lowering, attention_step *step) {
+    const cpu_blocking *blocking = lowering->target->blocking;
     int64_t tile_rows = step->key_matrix.kernel->tile_rows;
-    step->blocks = fr_ceil_div(step->rows, lowering->target->blocking->gemm.attention_rows);
+    step->blocks = fr_ceil_div(step->rows, blocking->attention.rows);
     step->block_rows = fr_min(step->rows, fr_round_up(fr_ceil_div(step->rows, step->blocks), tile_rows));
     step->blocks = fr_ceil_div(step->rows, step->block_rows);
-    step->values_in_place = step->rows <= IN_PLACE_TILES * tile_rows && cpu_column_stride(&step->values.view) == 1 &&
+    step->values_in_place = step->rows <= blocking->attention.in_place_tiles * tile_rows &&
+                            cpu_column_stride(&step->values.view) == 1 &&
                             step->value_matrix.N % lowering->target->isa.lanes == 0;
+    step->block.group_rows = step->block.keys > blocking->attention.softmax_keys ? 1 : blocking->attention.softmax_rows;
     step->block.stride = cpu_odd_stride(step->block.keys);
     step->values_at = FR_ALIGNMENT + fr_round_up(fr_cpu_matrix_bytes(&step->key_matrix), FR_ALIGNMENT);
     step->scores_at = step->values_at +

@@ -4,10 +4,6 @@
 #include "base/numbers.h"
 #include "cpu/converters/converters.h"
 
-// A method is chosen over a simpler one only below this share of its cost.
-#define WINOGRAD_MARGIN 0.9
-#define CLIPPING_MARGIN 0.85
-
 // A bias that is computed is added as a residual that every pixel shares.
 static fr_status add_bias(cpu_lowering *lowering, const fr_edge *bias, cpu_fusion *fusion) {
     if (bias->weight) return fr_cpu_fuse_bias(lowering, fusion, bias, 1);
@@ -76,9 +72,9 @@ static fr_status lower_by_cheapest_method(cpu_lowering *lowering, const cpu_conv
     double direct = (double)(conv->taps * conv->in_channels) * (double)fr_round_up(conv->out_channels, CPU_MAX_LANES) *
                     (double)fr_max(pixels, blocking->conv.weight_cost);
     double clipped = fr_cpu_clipped_cost(blocking, conv);
-    bool clips = clipped < CLIPPING_MARGIN * direct;
+    bool clips = clipped < blocking->clipped.margin * direct;
     if (!lowering->quick && lowering->target->may_use_winograd && conv->node->inputs[1]->weight && conv->groups == 1) {
-        double to_beat = WINOGRAD_MARGIN * (clips ? clipped : direct);
+        double to_beat = blocking->winograd.margin * (clips ? clipped : direct);
         int size = fr_cpu_winograd_size(blocking, conv, to_beat);
         if (size) return fr_cpu_lower_winograd(lowering, conv, size);
         int axis = fr_cpu_winograd_axis(blocking, conv, to_beat);

@@ -39,7 +39,7 @@ static void find_rows(const clipped_step *step, int64_t first, int64_t end, int6
 
 static void add_tap(const clipped_step *step, const cpu_context *context, const tap_rows *rows, int64_t tap,
                     int64_t index, float *sums) {
-    const int64_t block_k = context->target->blocking->conv.clipped_k;
+    const int64_t block_k = context->target->blocking->clipped.k;
     cpu_panel panel = fr_cpu_panel(&step->filters, index),
               next = fr_cpu_panel(&step->filters, (index + 1) % step->panels);
     const float *panels = step->filters.panels; // a Conv's weight has been widened to float32
@@ -116,7 +116,7 @@ double fr_cpu_clipped_cost(const cpu_blocking *blocking, const cpu_conv *conv) {
     const fr_window *window = &conv->window;
     if (conv->groups > 1 || conv->taps == 1 || conv->taps > MOST_TAPS || !conv->node->inputs[1]->weight)
         return INFINITY;
-    double rows = 0, finding = (double)blocking->conv.clipped_find_cost * (double)conv->taps * (double)conv->batch;
+    double rows = 0, finding = (double)blocking->clipped.find_cost * (double)conv->taps * (double)conv->batch;
     for (int i = 0; i < window->rank; i++) finding *= (double)window->output[i];
     for (int64_t tap = 0; tap < conv->taps; tap++) {
         int64_t pixels = conv->batch, rest = tap;
@@ -124,7 +124,7 @@ double fr_cpu_clipped_cost(const cpu_blocking *blocking, const cpu_conv *conv) {
             pixels *= outputs_in_range(window, i, rest % window->kernel[i]);
         rows += pixels ? (double)fr_max(pixels, blocking->conv.weight_cost) : 0;
     }
-    return finding + rows * (double)(conv->in_channels + blocking->conv.clipped_add_cost) *
+    return finding + rows * (double)(conv->in_channels + blocking->clipped.add_cost) *
                          (double)fr_round_up(conv->out_channels, CPU_MAX_LANES);
 }
 
@@ -163,7 +163,7 @@ fr_status fr_cpu_lower_clipped_conv(cpu_lowering *lowering, const cpu_conv *conv
         .output = fr_cpu_use(lowering, &output),
         .epilogue = fr_cpu_plan_epilogue(lowering, &conv->fusion),
     };
-    int64_t blocks = fr_ceil_div(step->pixels, lowering->target->blocking->conv.clipped_rows);
+    int64_t blocks = fr_ceil_div(step->pixels, lowering->target->blocking->clipped.rows);
     step->block_pixels = fr_ceil_div(step->pixels, blocks);
     step->slices =
         lowering->threads == 1 ? 1 : fr_min(fr_ceil_div(2 * (int64_t)lowering->threads, blocks), step->panels);

@@ -4,12 +4,9 @@
 #include "base/numbers.h"
 #include "cpu/weight_pieces.h"
 
-// A long signal is one row, so it is cut into pieces of this many pixels to be shared among threads.
-#define PIECE_PIXELS 224
-
 typedef struct depthwise_step {
     cpu_planned_depthwise planned;
-    int64_t batch, pieces;
+    int64_t batch, piece_pixels, pieces; // a row of the result is cut into pieces for the threads to share
     cpu_ref input;
 } depthwise_step;
 
@@ -34,9 +31,9 @@ static void convolve_rows(const void *params, const cpu_context *context, int64_
     cpu_image input = step->planned.conv.input, output = step->planned.conv.output;
     input.data = cpu_at(context, step->input);
     for (int64_t i = begin; i < end; i++) {
-        int64_t row = i / step->pieces, x = i % step->pieces * PIECE_PIXELS;
+        int64_t row = i / step->pieces, x = i % step->pieces * step->piece_pixels;
         fr_cpu_depthwise_row(&step->planned, context, cpu_image_at(input, row / output.height), 0, row, x,
-                             fr_min(PIECE_PIXELS, output.width - x));
+                             fr_min(step->piece_pixels, output.width - x));
     }
 }
 
@@ -45,7 +42,7 @@ static fr_status run_depthwise(const void *params, const cpu_context *context) {
     const cpu_depthwise *conv = &step->planned.conv;
     int64_t taps = conv->kernel[0] * conv->kernel[1] * conv->group;
     int64_t cost =
-        fr_min(conv->output.width, PIECE_PIXELS) * conv->output.channels * (2 + taps / CPU_MULTIPLIES_PER_COST);
+        fr_min(conv->output.width, step->piece_pixels) * conv->output.channels * (2 + taps / CPU_MULTIPLIES_PER_COST);
     fr_cpu_parallel(context, step->batch * conv->output.height * step->pieces, cost, convolve_rows, step);
     return NULL;
 }
@@ -120,7 +117,8 @@ fr_status fr_cpu_lower_depthwise(cpu_lowering *lowering, const cpu_conv *conv) {
     depthwise_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     step->batch = conv->batch;
-    step->pieces = fr_ceil_div(images.output.width, PIECE_PIXELS);
+    step->piece_pixels = lowering->target->blocking->conv.depthwise_pixels;
+    step->pieces = fr_ceil_div(images.output.width, step->piece_pixels);
     step->input = fr_cpu_use(lowering, &images.input_view);
     return fr_cpu_plan_depthwise(lowering, conv, &images, &step->planned);
 }

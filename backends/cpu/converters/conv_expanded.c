@@ -73,7 +73,8 @@ static fr_status run_expanded(const void *params, const cpu_context *context) {
 }
 
 static int64_t count_strips(const cpu_lowering *lowering, const cpu_conv *conv) {
-    return conv->batch % lowering->threads && conv->batch < 4 * lowering->threads ? lowering->threads : 1;
+    int64_t plenty = lowering->target->blocking->expansion.images_per_thread * lowering->threads;
+    return conv->batch % lowering->threads && conv->batch < plenty ? lowering->threads : 1;
 }
 
 static int64_t extent_of(const fr_window *window) {
@@ -86,14 +87,17 @@ bool fr_cpu_expansion_pays(const cpu_lowering *lowering, const cpu_conv *expansi
         return false;
     for (int i = 0; i < 2; i++)
         if (window->stride[i] != 1 || window->pad_begin[i] || window->pad_end[i]) return false;
-    int64_t l2_floats = lowering->target->processor.l2_bytes / (int64_t)sizeof(float),
-            row = window->output[1] * expansion->out_channels;
-    int64_t strips = count_strips(lowering, depthwise),
-            shared_rows = extent_of(&depthwise->window) - depthwise->window.stride[0];
-    return expansion->node->inputs[1]->weight && expansion->in_channels * expansion->out_channels <= l2_floats / 8 &&
-           expansion->batch * window->output[0] * row > l2_floats / 2 &&
-           extent_of(&depthwise->window) * row <= l2_floats / 2 &&
-           (strips == 1 || window->output[0] / strips >= 4 * fr_max(shared_rows, 1));
+    const cpu_blocking *blocking = lowering->target->blocking;
+    int64_t l2_floats = lowering->target->processor.l2_bytes / (int64_t)sizeof(float);
+    int64_t image_room = l2_floats / blocking->expansion.image_l2_parts;
+    int64_t row_floats = window->output[1] * expansion->out_channels, strips = count_strips(lowering, depthwise);
+    int64_t halo_rows = fr_max(extent_of(&depthwise->window) - depthwise->window.stride[0], 1);
+    bool filters_fit =
+        expansion->in_channels * expansion->out_channels <= l2_floats / blocking->expansion.filter_l2_parts;
+    bool image_fits = expansion->batch * window->output[0] * row_floats <= image_room;
+    bool window_fits = extent_of(&depthwise->window) * row_floats <= image_room;
+    bool halo_is_small = strips == 1 || window->output[0] / strips >= blocking->expansion.rows_per_halo * halo_rows;
+    return expansion->node->inputs[1]->weight && filters_fit && !image_fits && window_fits && halo_is_small;
 }
 
 fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise) {
@@ -125,8 +129,9 @@ fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansio
                  .epilogue = {expansion->fusion.activation}},
         .input = input,
         .input_ref = fr_cpu_use(lowering, &images.input_view),
-        .band_rows =
-            fr_max(extent_of(window), lowering->target->processor.l2_bytes / 3 / (row * (int64_t)sizeof(float))),
+        .band_rows = fr_max(extent_of(window), lowering->target->processor.l2_bytes /
+                                                   lowering->target->blocking->expansion.band_l2_parts /
+                                                   (row * (int64_t)sizeof(float))),
         .batch = depthwise->batch,
         .strips = count_strips(lowering, depthwise),
     };

@@ -10,8 +10,8 @@
 #include "cpu/weight_pieces.h"
 #include "ops/window.h"
 
-// The floats of the result that are summed at once, in L1.
-#define PIECE_FLOATS 4096
+// Of summing one element of the result; see fr_cpu_parallel.
+#define ELEMENT_COST 4
 
 enum { DEPTH, HEIGHT, WIDTH, AXES };
 
@@ -184,8 +184,10 @@ static void place_band(band *b, int64_t start) {
 static fr_status run(const void *params, const cpu_context *context) {
     const transposed_step *step = params;
     int64_t channels = step->groups * step->group_outputs;
-    band b = {step,
-              .piece = fr_min(step->axes[WIDTH].output, fr_max(PIECE_FLOATS / channels, 8 * step->axes[WIDTH].stride))};
+    const cpu_blocking *blocking = context->target->blocking;
+    band b = {step, .piece = fr_min(step->axes[WIDTH].output,
+                                    fr_max(blocking->transposed.piece_floats / channels,
+                                           blocking->transposed.piece_strides * step->axes[WIDTH].stride))};
     for (int axis = 0; axis < AXES; axis++) {
         b.inputs[axis] = (range){0, step->axes[axis].input};
         b.outputs[axis] = (range){0, step->axes[axis].output};
@@ -196,7 +198,8 @@ static fr_status run(const void *params, const cpu_context *context) {
             place_band(&b, start);
             multiply_band(&b, context);
             int64_t rows = length_of(b.images) * length_of(b.outputs[DEPTH]) * length_of(b.outputs[HEIGHT]);
-            fr_cpu_parallel(context, rows * b.pieces, 4 * b.piece * fr_max(channels, 4), sum_pieces, &b);
+            fr_cpu_parallel(context, rows * b.pieces, ELEMENT_COST * b.piece * fr_max(channels, CPU_MIN_RUN_COST),
+                            sum_pieces, &b);
         }
     }
     return NULL;
@@ -264,8 +267,9 @@ static fr_status prepare_filter(cpu_lowering *lowering, const fr_weight *weight,
 static fr_status plan_bands(cpu_lowering *lowering, transposed_step *step) {
     int64_t length = step->axes[step->band_axis].input, inner = pixels_behind(step, step->band_axis);
     int64_t pixel_bytes = step->groups * step->filter.N * (int64_t)sizeof(float);
-    int64_t pixels = fr_max(lowering->target->blocking->conv.transposed_pixels,
-                            lowering->target->processor.l2_bytes / 4 * lowering->threads / pixel_bytes);
+    const cpu_blocking *blocking = lowering->target->blocking;
+    int64_t room = lowering->target->processor.l2_bytes / blocking->transposed.band_l2_parts;
+    int64_t pixels = fr_max(blocking->transposed.band_pixels, room * lowering->threads / pixel_bytes);
     if (step->depthwise) pixels = step->batch * length * inner;
     step->band_length = fr_ceil_div(length, fr_ceil_div(length, fr_ceil_div(pixels, inner)));
     step->band_images = fr_clamp(pixels / (length * inner), 1, step->batch);

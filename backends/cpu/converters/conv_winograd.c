@@ -8,6 +8,8 @@
 #include "cpu/weight_pieces.h"
 
 #define TAPS (3 * 3)
+// Of transforming one value; see fr_cpu_parallel.
+#define TRANSFORM_COST 3
 
 typedef struct winograd_step {
     int size;
@@ -154,10 +156,10 @@ static void run_tiles(const winograd_step *step, const cpu_context *context) {
                         step);
         return;
     }
-    fr_cpu_parallel(context, step->tiles, 3 * step->positions * step->in_stride, run_phase,
+    fr_cpu_parallel(context, step->tiles, TRANSFORM_COST * step->positions * step->in_stride, run_phase,
                     &(shared_phase){step, INPUTS});
     fr_cpu_parallel(context, step->positions, gemm_cost, run_phase, &(shared_phase){step, PRODUCTS});
-    fr_cpu_parallel(context, step->tiles, 3 * step->positions * step->out_stride, run_phase,
+    fr_cpu_parallel(context, step->tiles, TRANSFORM_COST * step->positions * step->out_stride, run_phase,
                     &(shared_phase){step, OUTPUTS});
 }
 
@@ -263,10 +265,10 @@ int fr_cpu_winograd_size(const cpu_blocking *blocking, const cpu_conv *conv, dou
 }
 
 static fr_status size_blocks(cpu_lowering *lowering, winograd_step *step) {
-    int64_t tile_rows = step->filters.kernel->tile_rows;
-    int64_t blocks =
-        fr_round_up(fr_ceil_div(step->tiles, lowering->target->blocking->winograd.tiles), lowering->threads);
-    step->shares_block = lowering->threads > 1 && step->tiles < blocks * 2 * tile_rows;
+    const cpu_blocking *blocking = lowering->target->blocking;
+    int64_t min_tiles = blocking->winograd.min_gemm_tiles * step->filters.kernel->tile_rows;
+    int64_t blocks = fr_round_up(fr_ceil_div(step->tiles, blocking->winograd.tiles), lowering->threads);
+    step->shares_block = lowering->threads > 1 && step->tiles < blocks * min_tiles;
     step->block_tiles = step->shares_block ? step->tiles : fr_ceil_div(step->tiles, blocks);
     return fr_cpu_temporary(lowering,
                             (step->shares_block ? 1 : lowering->threads) * block_floats(step) * (int64_t)sizeof(float),

@@ -210,7 +210,7 @@ int fr_cpu_winograd_axis(const cpu_blocking *blocking, const cpu_conv *conv, dou
     double parts = (double)fr_cpu_filter_part_count(conv, axis);
     double transforms =
         CPU_WINOGRAD_1D_POSITIONS * (double)blocking->winograd_1d.transform_cost * (parts * inputs + outputs) +
-        (parts + 1) * (double)blocking->winograd_part_cost;
+        (parts + 1) * (double)blocking->winograd_1d.part_cost;
     double cost =
         (double)fr_cpu_winograd_1d_multiplies(conv, axis) * weights * (tiles + (double)blocking->conv.weight_cost / 2);
     return cost + tiles * transforms < to_beat ? axis : -1;

@@ -7,6 +7,7 @@
 
 // Lines that are summed together.
 #define TILE_SLICES 16
+#define STRIDED_TILE_SLICES 4
 
 typedef struct cumsum_step {
     cpu_ref source, target;
@@ -61,8 +62,9 @@ static void sum_tiles(const void *params, const cpu_context *context, int64_t be
 
 static fr_status run_cumsum(const void *params, const cpu_context *context) {
     const cumsum_step *step = params;
-    fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling), 8 * step->along.size * step->tiling.tile_columns,
-                    sum_tiles, step);
+    enum { ELEMENT_COST = 8 }; // see fr_cpu_parallel
+    fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling),
+                    ELEMENT_COST * step->along.size * step->tiling.tile_columns, sum_tiles, step);
     return NULL;
 }
 
@@ -92,7 +94,8 @@ static fr_status convert_cumsum(void *builder, const fr_node *node) {
     fr_cpu_nest_make(&tiling->outer, views, 2, &order, 1U << axis);
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
     tiling->rows.size = tiling->tile_rows = 1;
-    tiling->tile_columns = fr_min(tiling->columns.size, tiling->columns.strides[0] == 1 ? TILE_SLICES : 4);
+    tiling->tile_columns =
+        fr_min(tiling->columns.size, tiling->columns.strides[0] == 1 ? TILE_SLICES : STRIDED_TILE_SLICES);
     return NULL;
 }
 

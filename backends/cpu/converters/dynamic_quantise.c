@@ -5,27 +5,25 @@
 #include "cpu/program.h"
 #include "ops/nn/quantise.h"
 
-#define PART_ELEMENTS 8192
-
 typedef struct extent_step {
     cpu_ref source, scale, zero_point;
     cpu_ref extremes; // a pair for each part
-    int64_t count, parts;
+    int64_t count, part_elements, parts;
 } extent_step;
 
 static void measure_parts(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const extent_step *step = params;
     for (int64_t part = begin; part < end; part++)
-        context->target->isa.reduce->extent((const float *)cpu_at(context, step->source) + part * PART_ELEMENTS,
-                                            fr_min(PART_ELEMENTS, step->count - part * PART_ELEMENTS),
+        context->target->isa.reduce->extent((const float *)cpu_at(context, step->source) + part * step->part_elements,
+                                            fr_min(step->part_elements, step->count - part * step->part_elements),
                                             (float *)cpu_at(context, step->extremes) + 2 * part);
 }
 
 static fr_status run(const void *params, const cpu_context *context) {
     const extent_step *step = params;
     float extremes[2];
-    fr_cpu_parallel(context, step->parts, PART_ELEMENTS, measure_parts, step);
+    fr_cpu_parallel(context, step->parts, step->part_elements, measure_parts, step);
     context->target->isa.reduce->extent(cpu_at(context, step->extremes), 2 * step->parts, extremes);
     float scale = extremes[0] == extremes[1] ? 1 : (extremes[1] - extremes[0]) / UINT8_MAX;
     *(float *)cpu_at(context, step->scale) = scale;
@@ -50,8 +48,9 @@ static fr_status convert(void *builder, const fr_node *node) {
     extent_step *step = fr_cpu_add_node_step(lowering, node, "extent", run, sizeof *step);
     FR_NEED(step);
     *step = (extent_step){fr_cpu_use(lowering, &x), fr_cpu_use(lowering, &scale), fr_cpu_use(lowering, &zero_point),
-                          .count = fr_shape_count(&x.shape)};
-    step->parts = fr_ceil_div(step->count, PART_ELEMENTS);
+                          .count = fr_shape_count(&x.shape),
+                          .part_elements = lowering->target->blocking->reduce.tile_elements};
+    step->parts = fr_ceil_div(step->count, step->part_elements);
     FR_TRY(fr_cpu_temporary(lowering, 2 * step->parts * (int64_t)sizeof(float), &step->extremes));
     if (!node->outputs[0]) return NULL;
 

@@ -78,10 +78,11 @@ static fr_status run(const void *params, const cpu_context *context) {
                            step->node));
     if (step->table)
         FR_TRY(fr_cpu_table_fetch(step->table, step->table_weight, cpu_at(context, step->offsets), step->tuples));
-    if (step->scatters) // in order, since an index may come twice
+    enum { SLICE_COST = 6 }; // see fr_cpu_parallel
+    if (step->scatters)      // in order, since an index may come twice
         move_slices(step, context, 0, step->tuples, 0);
     else
-        fr_cpu_parallel(context, step->repeats * step->tuples, 2 * step->slice_length + 6, move_slices, step);
+        fr_cpu_parallel(context, step->repeats * step->tuples, 2 * step->slice_length + SLICE_COST, move_slices, step);
     return NULL;
 }
 

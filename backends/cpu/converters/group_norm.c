@@ -81,7 +81,8 @@ static fr_status run(const void *params, const cpu_context *context) {
     int64_t planes = step->channels_last ? 1 : step->channels, members = step->channels / step->groups;
     fr_cpu_parallel(context, step->batch * planes * step->parts, 2 * step->part_pixels * step->channels / planes,
                     measure_parts, step);
-    fr_cpu_parallel(context, step->batch * step->groups, 16 * step->parts * members, join_parts, step);
+    enum { MERGE_COST = 16 }; // see fr_cpu_parallel
+    fr_cpu_parallel(context, step->batch * step->groups, MERGE_COST * step->parts * members, join_parts, step);
     return NULL;
 }
 

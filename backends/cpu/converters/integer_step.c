@@ -2,11 +2,6 @@
 #include "base/numbers.h"
 #include "cpu/converters/integer.h"
 
-// Blocks are a multiple of both heights of tile, 4 and 6.
-#define ROW_MULTIPLE 12
-// Starting and storing a row costs about as much as this many words of K.
-#define OVERHEAD_WORDS 16
-
 typedef struct integer_step {
     const cpu_microkernel *kernel; // for the panels that are not packed as safe pairs
     const cpu_integer_matrix *groups;
@@ -119,14 +114,14 @@ static void multiply_blocks(const void *params, const cpu_context *context, int6
 static fr_status run_integer(const void *params, const cpu_context *context) {
     const integer_step *step = params;
     const cpu_matrix *layout = &step->groups[0].layout;
+    int64_t row_words = layout->K + context->target->blocking->integer.overhead_words;
     if (step->staged.buffer) fr_cpu_parallel(context, step->input_bytes, 1, stage_input, step);
     if (step->planes.buffer) fr_cpu_parallel(context, step->input_bytes / 2, 1, split_input, step);
-    if (step->row_sums.buffer)
-        fr_cpu_parallel(context, step->group_count * step->gemm.M, layout->K + OVERHEAD_WORDS, sum_rows, step);
+    if (step->row_sums.buffer) fr_cpu_parallel(context, step->group_count * step->gemm.M, row_words, sum_rows, step);
     int64_t blocks = fr_ceil_div(step->gemm.M, step->block_rows) * step->group_count * step->panels;
     fr_cpu_parallel(context, blocks,
-                    (step->block_rows + context->target->blocking->gemm.weight_cost) * (layout->K + OVERHEAD_WORDS) *
-                        layout->panel_width / CPU_MULTIPLIES_PER_COST,
+                    (step->block_rows + context->target->blocking->gemm.weight_cost) * row_words * layout->panel_width /
+                        CPU_MULTIPLIES_PER_COST,
                     multiply_blocks, step);
     return NULL;
 }
@@ -142,7 +137,7 @@ static fr_status weight_zeros(cpu_lowering *lowering, const fr_node *node, int64
     bool is_unsigned = node->inputs[1]->type.dtype == FERRULE_UINT8;
     for (int64_t n = 0; n < columns; n++) {
         uint8_t byte = bytes ? bytes[n * given.step] : 0;
-        values[n] = is_unsigned ? byte - 128 : (int8_t)byte;
+        values[n] = is_unsigned ? byte - CPU_SIGN_BIT : (int8_t)byte;
         if (values[n]) *zeros = values;
     }
     return NULL;
@@ -192,14 +187,13 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
     integer_step *step =
         fr_cpu_add_step(lowering, &(cpu_step_info){node, "int8", run_integer, sizeof *step, flops, bytes});
     FR_NEED(step);
+    int64_t blocks = fr_ceil_div(gemm.M, target->blocking->integer.rows);
     *step = (integer_step){
         .groups = groups,
         .group_count = group_count,
         .group_inputs = group_count > 1 ? im2col->input.shape.dims[1] / group_count : 0,
         .panels = fr_cpu_panel_count(&groups[0].layout),
-        .block_rows =
-            fr_min(gemm.M,
-                   fr_round_up(fr_ceil_div(gemm.M, fr_ceil_div(gemm.M, target->blocking->integer.rows)), ROW_MULTIPLE)),
+        .block_rows = fr_min(gemm.M, fr_round_up(fr_ceil_div(gemm.M, blocks), target->blocking->integer.row_multiple)),
         .rows = im2col->rows,
         .run_length = im2col->run_length,
         .gemm = gemm,

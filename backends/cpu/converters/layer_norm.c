@@ -36,7 +36,8 @@ static void run_tiles(const void *params, const cpu_context *context, int64_t be
 }
 
 static fr_status run(const void *params, const cpu_context *context) {
-    fr_cpu_slices_run(&((const layer_norm_step *)params)->slices, context, 4, run_tiles, params);
+    enum { ELEMENT_COST = 4 }; // see fr_cpu_parallel
+    fr_cpu_slices_run(&((const layer_norm_step *)params)->slices, context, ELEMENT_COST, run_tiles, params);
     return NULL;
 }
 
@@ -73,7 +74,7 @@ static fr_status convert_in_two(cpu_lowering *lowering, const fr_node *node, int
     cpu_slices slices;
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &views[0]));
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, shape, NULL, &views[1]));
-    fr_cpu_slices_plan(&slices, views, 2, axis, shape->rank);
+    fr_cpu_slices_plan(lowering, &slices, views, 2, axis, shape->rank);
     FR_TRY(add_step(lowering, node, views, &slices, NULL, NULL));
 
     cpu_program program;

@@ -77,7 +77,8 @@ static void multiply_blocks(const void *params, const cpu_context *context, int6
 
 static fr_status run_lowbit(const void *params, const cpu_context *context) {
     const lowbit_step *step = params;
-    int64_t cost = (fr_min(step->gemm.M, step->block_rows) + 2) * step->weights.sizes.k *
+    enum { WEIGHT_COST = 2 }; // see fr_cpu_parallel
+    int64_t cost = (fr_min(step->gemm.M, step->block_rows) + WEIGHT_COST) * step->weights.sizes.k *
                    step->weights.layout.panel_width / CPU_MULTIPLIES_PER_COST;
     fr_cpu_parallel(context, fr_ceil_div(step->gemm.M, step->block_rows) * step->panels, cost, multiply_blocks, step);
     return NULL;

@@ -5,9 +5,6 @@
 #include "cpu/matrix.h"
 #include "cpu/matrix_batch.h"
 
-// Packing a block of B costs about as much as multiplying this many rows by it.
-#define PACKING_ROWS 16
-
 typedef struct dense_step {
     cpu_matrix weights;
     cpu_gemm gemm;
@@ -79,7 +76,8 @@ static void multiply_block(const batched_step *step, const cpu_context *context,
     };
     cpu_epilogue epilogue =
         cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), matrix * step->rows + row, panel.first);
-    bool in_place = gemm.M <= 2 * step->layout.kernel->tile_rows && n_stride == 1 && panel.N == panel.width;
+    bool in_place = gemm.M <= context->target->blocking->batched.in_place_tiles * step->layout.kernel->tile_rows &&
+                    n_stride == 1 && panel.N == panel.width;
     for (int64_t k = 0; k < step->layout.K; k += step->block_k) {
         gemm.a = left + k;
         gemm.K = fr_min(step->block_k, step->layout.K - k);
@@ -109,8 +107,8 @@ static void multiply_blocks(const void *params, const cpu_context *context, int6
 
 static fr_status run_batched(const void *params, const cpu_context *context) {
     const batched_step *step = params;
-    int64_t cost = (fr_min(step->rows, step->block_rows) + PACKING_ROWS) * step->layout.K * step->layout.panel_width /
-                   CPU_MULTIPLIES_PER_COST;
+    int64_t cost = (fr_min(step->rows, step->block_rows) + context->target->blocking->batched.packing_cost) *
+                   step->layout.K * step->layout.panel_width / CPU_MULTIPLIES_PER_COST;
     fr_cpu_parallel(context, step->batch * step->row_blocks * step->panels, cost, multiply_blocks, step);
     return NULL;
 }
@@ -137,8 +135,8 @@ static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, cons
                                        shape->dims[shape->rank - 1]),
         .batch = fr_shape_span(shape, 0, shape->rank - 2),
         .rows = shape->dims[shape->rank - 2],
-        .block_rows = lowering->target->blocking->gemm.batched_rows,
-        .block_k = lowering->target->blocking->gemm.batched_k,
+        .block_rows = lowering->target->blocking->batched.rows,
+        .block_k = lowering->target->blocking->batched.k,
         .scale = fusion->scale,
         .bias = fusion->bias,
         .epilogue = fr_cpu_plan_epilogue(lowering, fusion),

@@ -5,8 +5,7 @@
 #include "cpu/layout.h"
 #include "ops/window.h"
 
-// The floats that a joined row should have, and the most that it may.
-#define JOINED_FLOATS 4096
+// The limit on a row buffer. A wider window is left to the plain evaluation.
 #define MOST_JOINED_FLOATS (1 << 24)
 
 enum { DEPTH, HEIGHT, WIDTH, AXES };
@@ -96,7 +95,10 @@ static fr_status run(const void *params, const cpu_context *context) {
     const pool_axis *axes = step->axes;
     int64_t rows = step->batch * step->planes * axes[DEPTH].output * axes[HEIGHT].output;
     int64_t joined = fr_min(axes[DEPTH].kernel, axes[DEPTH].input) * fr_min(axes[HEIGHT].kernel, axes[HEIGHT].input);
-    fr_cpu_parallel(context, rows * step->pieces, step->joined_floats * fr_min(joined + 2, 64), run_pieces, step);
+    // The buffer is written and read once more. The cap keeps the cost of a huge window from overflowing.
+    enum { BUFFER_PASSES = 2, MAX_PASSES = 64 };
+    fr_cpu_parallel(context, rows * step->pieces, step->joined_floats * fr_min(joined + BUFFER_PASSES, MAX_PASSES),
+                    run_pieces, step);
     return NULL;
 }
 
@@ -122,7 +124,9 @@ static void read_axes(pool_step *step, const fr_window *window, const fr_view *s
 
 static fr_status plan_rows(cpu_lowering *lowering, pool_step *step) {
     const pool_axis *width = &step->axes[WIDTH];
-    int64_t extent = pixels_under(width, 1), wanted = fr_max(JOINED_FLOATS / step->channels, 4 * extent);
+    const cpu_blocking *blocking = lowering->target->blocking;
+    int64_t extent = pixels_under(width, 1);
+    int64_t wanted = fr_max(blocking->pool.row_floats / step->channels, blocking->pool.row_windows * extent);
     step->pieces = fr_ceil_div(width->output, (wanted - extent) / width->stride + 1);
     step->piece = fr_ceil_div(width->output, step->pieces);
     step->pieces = fr_ceil_div(width->output, step->piece);
@@ -136,10 +140,10 @@ static fr_status plan_rows(cpu_lowering *lowering, pool_step *step) {
     return fr_cpu_temporary(lowering, lowering->threads * step->joined_floats * (int64_t)sizeof(float), &step->joined);
 }
 
-static bool is_within_limits(const fr_window *window, int64_t channels) {
+static bool is_within_limits(const cpu_blocking *blocking, const fr_window *window, int64_t channels) {
     for (int i = 0; i < window->rank; i++) {
         double extent = (double)window->kernel[i] * (double)window->dilation[i];
-        if (4 * extent * (double)channels > MOST_JOINED_FLOATS) return false;
+        if ((double)blocking->pool.row_windows * extent * (double)channels > MOST_JOINED_FLOATS) return false;
     }
     return window->rank >= 1 && window->rank <= AXES;
 }
@@ -149,7 +153,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     const fr_shape *shape = &node->inputs[0]->shape;
     fr_window window;
     FR_TRY(fr_window_of(node, shape, NULL, &window));
-    if (!fr_cpu_needs_first_output_only(node) || !is_within_limits(&window, shape->dims[1]))
+    if (!fr_cpu_needs_first_output_only(node) || !is_within_limits(lowering->target->blocking, &window, shape->dims[1]))
         return fr_cpu_generic_step(lowering, node);
     fr_view source, target;
     FR_TRY(fr_cpu_image_view(lowering, node->inputs[0], &source));

@@ -141,12 +141,13 @@ static fr_status run(const void *params, const cpu_context *context) {
                            .bias = step->bias};
     fr_cpu_gemm_parallel(context, &input_gemm, &step->input_weights);
     int64_t walks = r->directions * step->blocks;
+    enum { WEIGHT_COST = 3, GATE_COST = 4 }; // see fr_cpu_parallel
     if (step->shares_gemms)
         run_walks(step, context, 0, walks, 0);
     else
         fr_cpu_parallel(context, walks,
                         r->steps * r->gates * r->hidden *
-                            (r->hidden * (step->block_rows + 3) / CPU_MULTIPLIES_PER_COST + 4),
+                            (r->hidden * (step->block_rows + WEIGHT_COST) / CPU_MULTIPLIES_PER_COST + GATE_COST),
                         run_walks, step);
     return NULL;
 }

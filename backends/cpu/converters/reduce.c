@@ -11,11 +11,12 @@
 #include "ops/parameters.h"
 #include "ops/rules.h"
 
-#define TILE_ELEMENTS 8192
-#define TILE_COLUMNS 128
+// Where many slices go into one total, they are summed in batches of this many, which bounds the rounding error.
 #define BATCH_SLICES 64
-// With fewer tiles than this, lines are cut into parts for the threads to share.
-#define ENOUGH_TASKS 32
+// The totals that one batch has room for.
+#define TILE_COLUMNS 128
+// The kernel for ArgMax and ArgMin counts in float32, which is exact below this.
+#define MAX_ARG_LENGTH (1 << 24)
 
 enum { SOURCE, TARGET };
 
@@ -110,12 +111,13 @@ static bool plan_loops(reduce_step *step, const fr_view *source, const fr_view *
     return step->interleaved || step->along.size == 1 || step->along.strides[SOURCE] == 1;
 }
 
-static void plan_tasks(reduce_step *step) {
+static void plan_tasks(const cpu_blocking *blocking, reduce_step *step) {
     cpu_tiling *tiling = &step->tiling;
-    int64_t slices = fr_cpu_nest_count(&step->slices), most = fr_ceil_div(TILE_ELEMENTS, step->along.size * slices);
+    int64_t slices = fr_cpu_nest_count(&step->slices),
+            most = fr_ceil_div(blocking->reduce.tile_elements, step->along.size * slices);
     tiling->tile_columns = fr_min(tiling->columns.size, step->interleaved ? fr_round_up(most, TILE_COLUMNS) : most);
-    int64_t wanted = step->locates ? 1 : ENOUGH_TASKS / fr_cpu_tile_count(tiling);
-    int64_t parts = fr_min(wanted, step->along.size * slices * tiling->tile_columns / TILE_ELEMENTS);
+    int64_t wanted = step->locates ? 1 : blocking->reduce.min_tasks / fr_cpu_tile_count(tiling);
+    int64_t parts = fr_min(wanted, step->along.size * slices * tiling->tile_columns / blocking->reduce.tile_elements);
     step->part_length = fr_round_up(fr_ceil_div(step->along.size, fr_max(parts, 1)), CPU_MAX_LANES);
     step->parts = fr_ceil_div(step->along.size, step->part_length);
     step->part_length = fr_min(step->part_length, step->along.size);
@@ -151,7 +153,7 @@ static fr_status add_reduction(cpu_lowering *lowering, const fr_node *node, cons
     step->target = fr_cpu_use(lowering, totals);
     step->totals = fr_shape_count(&totals->shape);
     plan_loops(step, source, totals, axes);
-    plan_tasks(step);
+    plan_tasks(lowering->target->blocking, step);
     if (step->parts == 1) return NULL;
     return fr_cpu_temporary(lowering, step->parts * step->totals * (int64_t)sizeof(float), &step->partial);
 }
@@ -234,11 +236,11 @@ static fr_status convert(void *builder, const fr_node *node) {
     const fr_edge *x = node->inputs[0], *y = node->outputs[0];
     // Integers are reduced to count a mask or find a length, which is too little work to end a segment for.
     if (x->type.dtype != FERRULE_FLOAT32) return fr_cpu_generic_step(lowering, node);
-    uint32_t axes = (1U << x->shape.rank) - 4;
+    uint32_t axes = (1U << x->shape.rank) - (1U << 2); // global pooling reduces all but the batch and the channels
     fr_edge_call call;
     if (!fr_node_is(node, OP_GlobalAveragePool) && !fr_node_is(node, OP_GlobalMaxPool))
         FR_TRY(fr_reduced_axes_of(fr_call_from_edges(&call, node), &axes));
-    if (y->type.dtype == FERRULE_INT64 && fr_shape_count(&x->shape) / fr_shape_count(&y->shape) >= 1 << 24)
+    if (y->type.dtype == FERRULE_INT64 && fr_shape_count(&x->shape) / fr_shape_count(&y->shape) >= MAX_ARG_LENGTH)
         return fr_cpu_generic_step(lowering, node);
 
     fr_view source, result;

@@ -8,8 +8,6 @@
 #include "cpu/loop_nest.h"
 #include "ops/parameters.h"
 
-#define TILE_ELEMENTS 4096
-
 enum { TARGET, SOURCE };
 
 // The tiling's columns are the positions along the resized axis.
@@ -38,12 +36,14 @@ static void run_tiles(const void *params, const cpu_context *context, int64_t be
 
 static fr_status run(const void *params, const cpu_context *context) {
     const filter_step *step = params;
-    int64_t elements = step->tiling.tile_rows * step->tiling.tile_columns * fr_max(step->resample.length, 4);
+    int64_t elements =
+        step->tiling.tile_rows * step->tiling.tile_columns * fr_max(step->resample.length, CPU_MIN_RUN_COST);
     fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling), elements * (step->resample.taps + 1), run_tiles, step);
     return NULL;
 }
 
-static void plan_tiles(filter_step *step, const fr_view *source, const fr_view *target, int axis) {
+static void plan_tiles(filter_step *step, int64_t tile_elements, const fr_view *source, const fr_view *target,
+                       int axis) {
     cpu_tiling *tiling = &step->tiling;
     cpu_loop_nest *nest = &tiling->outer;
     fr_order order = fr_view_order(target);
@@ -53,13 +53,14 @@ static void plan_tiles(filter_step *step, const fr_view *source, const fr_view *
         innermost && innermost[TARGET] == 1 && innermost[SOURCE] == 1 ? cpu_nest_take_innermost(nest).size : 1;
     tiling->columns = (cpu_loop){target->shape.dims[axis], {[TARGET] = target->strides[axis]}};
     tiling->rows = cpu_nest_take_innermost(nest);
-    int64_t runs = fr_ceil_div(TILE_ELEMENTS, length);
+    int64_t runs = fr_ceil_div(tile_elements, length);
     if (tiling->rows.strides[TARGET] < target->strides[axis]) { // the rows lie within a position
         tiling->tile_rows = tiling->rows.size;
         tiling->tile_columns = fr_min(tiling->columns.size, fr_ceil_div(runs, tiling->rows.size));
     } else {
         tiling->tile_columns = fr_min(tiling->columns.size, runs);
-        tiling->tile_rows = fr_min(tiling->rows.size, length > 1 ? 1 : fr_round_up(runs / tiling->tile_columns, 4));
+        tiling->tile_rows =
+            fr_min(tiling->rows.size, length > 1 ? 1 : fr_round_up(runs / tiling->tile_columns, CPU_RESAMPLE_ROWS));
     }
     step->resample.length = length;
     step->resample.source_row = tiling->rows.strides[SOURCE];
@@ -84,7 +85,7 @@ static fr_status add_filter(cpu_lowering *lowering, const fr_node *node, const f
     step->source = fr_cpu_use(lowering, source);
     step->target = fr_cpu_use(lowering, target);
     step->resample = (cpu_resample){.taps = filter->taps, .offsets = offsets, .weights = weights};
-    plan_tiles(step, source, target, axis);
+    plan_tiles(step, lowering->target->blocking->resize_tile_elements, source, target, axis);
     return NULL;
 }
 

@@ -29,7 +29,8 @@ static void run_tiles(const void *params, const cpu_context *context, int64_t be
 }
 
 static fr_status run(const void *params, const cpu_context *context) {
-    fr_cpu_slices_run(&((const softmax_step *)params)->slices, context, 6, run_tiles, params);
+    enum { ELEMENT_COST = 6 }; // see fr_cpu_parallel
+    fr_cpu_slices_run(&((const softmax_step *)params)->slices, context, ELEMENT_COST, run_tiles, params);
     return NULL;
 }
 

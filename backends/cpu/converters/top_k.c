@@ -58,21 +58,27 @@ static void select_slice(const top_step *step, const float *x, uint64_t *heap, f
     }
 }
 
+// Each thread's heap starts on a cache line of its own.
+static int64_t heap_stride(const top_step *step) {
+    return fr_round_up(step->k, FR_ALIGNMENT / sizeof(uint64_t));
+}
+
 static void select_slices(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     const top_step *step = params;
     cpu_cursor cursor;
     fr_cpu_cursor_seek(&cursor, &step->slices, begin);
     for (int64_t slice = begin; slice < end; slice++, cpu_cursor_next(&cursor, &step->slices))
         select_slice(step, (const float *)cpu_at(context, step->refs[SOURCE]) + cursor.offsets[SOURCE],
-                     (uint64_t *)cpu_at(context, step->heaps) + thread * fr_round_up(step->k, 8),
+                     (uint64_t *)cpu_at(context, step->heaps) + thread * heap_stride(step),
                      (float *)cpu_at(context, step->refs[VALUES]) + cursor.offsets[VALUES],
                      (int64_t *)cpu_at(context, step->refs[INDICES]) + cursor.offsets[INDICES]);
 }
 
 static fr_status run(const void *params, const cpu_context *context) {
     const top_step *step = params;
-    fr_cpu_parallel(context, fr_cpu_nest_count(&step->slices), 4 * step->along.size + 100 * step->k, select_slices,
-                    step);
+    enum { ELEMENT_COST = 4, HEAP_COST = 100 }; // see fr_cpu_parallel
+    fr_cpu_parallel(context, fr_cpu_nest_count(&step->slices), ELEMENT_COST * step->along.size + HEAP_COST * step->k,
+                    select_slices, step);
     return NULL;
 }
 
@@ -100,8 +106,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     step->k = shape->dims[axis];
     step->largest = ferrule_node_int(node, "largest", 1);
     fr_cpu_nest_make(&step->slices, views, 3, NULL, 1U << axis);
-    return fr_cpu_temporary(lowering, lowering->threads * fr_round_up(step->k, 8) * (int64_t)sizeof(uint64_t),
-                            &step->heaps);
+    return fr_cpu_temporary(lowering, lowering->threads * heap_stride(step) * (int64_t)sizeof(uint64_t), &step->heaps);
 }
 
 CPU_CONVERTER(top_k, FR_OPS(TopK), CPU_FLOATS, convert);

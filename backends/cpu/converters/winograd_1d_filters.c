@@ -123,8 +123,8 @@ static fr_key recipe_of(const cpu_conv *conv, int axis) {
 fr_status fr_cpu_prepare_winograd_1d(cpu_lowering *lowering, const cpu_conv *conv, int axis,
                                      cpu_winograd_1d_filters *filters) {
     *filters = (cpu_winograd_1d_filters){.part_count = fr_cpu_filter_part_count(conv, axis)};
-    filters->chunks =
-        fr_ceil_div(filters->part_count, fr_max(1, lowering->target->blocking->winograd_chunk_k / conv->in_channels));
+    filters->chunks = fr_ceil_div(filters->part_count,
+                                  fr_max(1, lowering->target->blocking->winograd_1d.chunk_k / conv->in_channels));
     filters->chunk_parts = fr_ceil_div(filters->part_count, filters->chunks);
     int64_t count = filters->chunks * CPU_WINOGRAD_1D_POSITIONS;
     cpu_filter_part *parts = fr_arena_alloc(lowering->arena, filters->part_count, sizeof *parts);

@@ -8,7 +8,6 @@
 #include "base/numbers.h"
 #include "cpu/weight_pieces.h"
 
-#define BLOCK_PIXELS 48
 // A filter with a smaller norm is gauged as if it had this one, so that its gauge is finite.
 #define LEAST_NORM 1e-30
 #define FILTERS_PER_PIECE 16
@@ -39,7 +38,7 @@ typedef struct repair_job {
 } repair_job;
 
 static int64_t block_floats(const cpu_repair *repair) {
-    return BLOCK_PIXELS * (repair->channels + repair->filters.N);
+    return repair->max_block_pixels * (repair->channels + repair->filters.N);
 }
 
 // Copies what one tap of each pixel reads into a row of its own.
@@ -61,7 +60,7 @@ static void repair_block(const repair_job *job, const cpu_context *context, cons
                          float *rows) {
     const cpu_repair *repair = job->repair;
     const cpu_matrix *filters = &job->filters;
-    float *sums = rows + BLOCK_PIXELS * repair->channels;
+    float *sums = rows + repair->max_block_pixels * repair->channels;
     cpu_gemm whole = {
         .M = count, .a = rows, .a_stride = repair->channels, .c = sums, .c_stride = filters->N, .bias = repair->bias};
     for (int64_t tap = 0; tap < repair->taps; tap++) {
@@ -110,8 +109,8 @@ fr_status fr_cpu_repair_marked(const cpu_repair *repair, const cpu_context *cont
     for (int64_t pixel = first - marks; pixel < repair->pixels; pixel++)
         if (marks[pixel]) pixels[job.count++] = pixel;
     FR_TRY(fetch_filters(repair, &job.filters));
-    job.block_pixels =
-        fr_min(BLOCK_PIXELS, fr_round_up(fr_ceil_div(job.count, context->threads), job.filters.kernel->tile_rows));
+    job.block_pixels = fr_min(repair->max_block_pixels,
+                              fr_round_up(fr_ceil_div(job.count, context->threads), job.filters.kernel->tile_rows));
     fr_cpu_parallel(context, fr_ceil_div(job.count, job.block_pixels),
                     cpu_gemm_cost(job.block_pixels, fr_cpu_matrix_bytes(&job.filters)), repair_blocks, &job);
     return NULL;
@@ -183,6 +182,7 @@ fr_status fr_cpu_plan_repair(cpu_lowering *lowering, const cpu_conv *conv, const
         .image_inputs = fr_shape_span(in, 2, in->rank),
         .image_outputs = fr_shape_span(out, 2, out->rank),
         .pixels = fr_shape_count(out) / conv->out_channels,
+        .max_block_pixels = lowering->target->blocking->winograd.repair_pixels,
         .input_stride = input_stride,
         .output_stride = output_stride,
         .bias = conv->fusion.bias,

@@ -16,7 +16,7 @@ typedef struct cpu_repair {
     cpu_matrix filters; // without panels if they are left until a run needs them
     fr_window window;
     int64_t channels, taps;
-    int64_t image_inputs, image_outputs, pixels;
+    int64_t image_inputs, image_outputs, pixels, max_block_pixels;
     int64_t input_stride, output_stride;
     const float *bias;
     cpu_ref input, output, marks, marked, workspace;

@@ -85,7 +85,7 @@ static float exponentiate_row(float *row, int64_t keys, float maximum, float sca
 
 // Rows go in small groups: long enough to overlap their reductions, and short enough to stay in L1.
 static void softmax(const cpu_score_block *block) {
-    int64_t group = block->keys > 1024 ? 1 : 4;
+    const int64_t group = block->group_rows;
     for (int64_t first = 0; first < block->rows; first += group) {
         int64_t end = first + group < block->rows ? first + group : block->rows;
         float scale = 1;

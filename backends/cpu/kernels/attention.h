@@ -24,7 +24,8 @@ typedef struct cpu_adjustment {
 typedef struct cpu_score_block {
     float *scores; // each row has room for whole vectors
     int64_t stride, rows, keys;
-    float scale; // applied first
+    int64_t group_rows; // go through each pass together
+    float scale;        // applied first
     const cpu_adjustment *adjustments;
     int adjustment_count;
     bool zero_nan_rows;

@@ -1,10 +1,8 @@
 #include "cpu/kernels/copy.h"
 
 #include "base/numbers.h"
+#include "cpu/kernels/tiles.h"
 #include "cpu/vector/formats.h"
-
-// Longer rows than this many floats go to memcpy.
-#define LONG_ROW 1024
 
 static void copy_rows(const cpu_plane *p) {
     int64_t size = p->element_size, columns = p->columns;
@@ -88,7 +86,7 @@ static bool copy_words(const cpu_plane *p) {
     if (p->target_column != 1) return false;
     if (p->source_column == 0)
         word_rows(p, true);
-    else if (p->source_column == 1 && p->columns > LONG_ROW)
+    else if (p->source_column == 1 && p->columns > MAX_VECTOR_COPY_FLOATS)
         copy_rows(p);
     else if (p->source_column == 1)
         word_rows(p, false);
@@ -124,18 +122,19 @@ static cpu_plane flipped(const cpu_plane *p) {
 }
 
 static void copy_plane(const cpu_plane *plane) {
+    enum { MIN_ROW = 8 }; // a shorter row is not worth a call of memcpy, or an inner loop
     cpu_plane p = *plane;
     if (p.columns == 1 || (p.target_column != 1 && p.target_row == 1 && p.rows > 1)) p = flipped(plane);
     if (p.target_column == 1 && p.target_row == p.columns && p.source_row == p.source_column * p.columns) {
         p.columns *= p.rows;
         p.rows = 1;
     }
-    if (p.element_size == 4 && copy_words(&p)) return;
-    if (p.source_column == 1 && p.target_column == 1 && p.columns >= 8) {
+    if (p.element_size == sizeof(float) && copy_words(&p)) return;
+    if (p.source_column == 1 && p.target_column == 1 && p.columns >= MIN_ROW) {
         copy_rows(&p);
         return;
     }
-    if (p.columns < 8 && p.rows > p.columns) p = flipped(&p);
+    if (p.columns < MIN_ROW && p.rows > p.columns) p = flipped(&p);
     switch (p.element_size) {
     case 1: copy_elements(&p, 1); break;
     case 2: copy_elements(&p, 2); break;

@@ -3,9 +3,10 @@
 #include "cpu/kernels/depthwise.h"
 
 #include "base/numbers.h"
+#include "cpu/kernels/tiles.h"
 #include "cpu/vector/functions.h"
 
-#define TILE 7
+#define TILE DEPTHWISE_TILE_PIXELS
 #define MAX_TAPS 7
 
 // The part of the filter and the input that one tile reads.

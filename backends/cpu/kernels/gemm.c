@@ -1,19 +1,11 @@
 #include "cpu/kernels/gemm.h"
 
 #include "base/numbers.h"
+#include "cpu/kernels/tiles.h"
 #include "cpu/vector/functions.h"
 
 #define MAX_TILE_ROWS 8 // more would run out of registers for the rows' addresses
 #define GEMV_SUMS 4     // rows of sums that a product of one or two rows keeps
-// Whether such a product reads a panel in several places at once. That is faster on Zen 3, but on Zen 4 it can take
-// twice as long when other cores keep the memory busy.
-#define GEMV_STREAMS (VEC_LANES < 16)
-// Steps of depth for each prefetch. With four tiles or more, that is enough to fetch the whole of the next panel.
-#define PREFETCH_PERIOD (VEC_LANES == 16 ? 1 : 2)
-#define K_UNROLL (VEC_LANES == 16 ? 1 : 4) // of depth, unrolled
-#define LINE_BYTES 64
-// Packing asks for rows this far ahead, since the processor does not follow long strides by itself.
-#define PACK_AHEAD 32
 
 VEC_INLINE int rows_for(int vectors) {
     int rows = TILE_ROWS * PANEL_VECTORS / vectors;
@@ -174,7 +166,7 @@ VEC_INLINE void sum_tile(const cpu_gemm *p, tile_run *run, tile_sums sums, tile_
 
 // So few rows wait for memory. Each part of the depth has sums of its own, in the registers that more rows would have
 // had, so that the parts can be read at once.
-VEC_INLINE void sum_gemv_tile(const cpu_gemm *p, tile_sums sums, tile_form form) {
+VEC_INLINE void sum_gemv_tile(const cpu_gemm *p, tile_sums sums, tile_form form, bool splits_k) {
     const int parts = GEMV_SUMS / form.rows;
     const int64_t length = p->K / parts, b_step = p->b_stride * (form.half ? 2 : 4);
     const float *a[GEMV_SUMS];
@@ -186,7 +178,7 @@ VEC_INLINE void sum_gemv_tile(const cpu_gemm *p, tile_sums sums, tile_form form)
     for (int64_t k = 0; k < length; k++) {
         VEC_UNROLL
         for (int part = 0; part < parts; part++) {
-            int64_t at = GEMV_STREAMS ? part * length + k : k * parts + part;
+            int64_t at = splits_k ? part * length + k : k * parts + part;
             add_step(a, at, (const char *)p->b + at * b_step, sums + part * form.rows, form);
         }
     }
@@ -245,10 +237,12 @@ VEC_INLINE void multiply_tiles(const cpu_gemm *p, tile_run *run, tile_form form)
         start_tile(p, c, sums, form);
         if (form.regular)
             sum_regular_tile(p, run, sums, form);
-        else if (form.rows <= GEMV_SUMS / 2 && p->M == form.rows && !p->run_offsets)
-            sum_gemv_tile(p, sums, form);
-        else
+        else if (form.rows > GEMV_SUMS / 2 || p->M != form.rows || p->run_offsets)
             sum_tile(p, run, sums, form);
+        else if (p->gemv_splits_k)
+            sum_gemv_tile(p, sums, form, true);
+        else
+            sum_gemv_tile(p, sums, form, false);
         store_tile(p, c, residual, sums, form);
     }
 }
@@ -291,7 +285,7 @@ DEFINE_WIDTH(2)
 DEFINE_WIDTH(3)
 DEFINE_WIDTH(4)
 
-static void multiply_run(const cpu_gemm *p, tile_run *run, int rows, int vectors) {
+static void multiply_run(const cpu_gemm *p, tile_run *run, int rows, int vectors, bool half) {
     enum { FLOAT, HALF, REGULAR };
     static void (*const kinds[][CPU_MAX_PANEL_VECTORS])(const cpu_gemm *, tile_run *, int) = {
         [FLOAT] = {float_1, float_2, float_3, float_4},
@@ -300,11 +294,11 @@ static void multiply_run(const cpu_gemm *p, tile_run *run, int rows, int vectors
     };
     bool regular = rows == rows_for(vectors) && p->N == vectors * VEC_LANES && p->b_stride == p->N &&
                    p->K % K_UNROLL == 0 && !p->row_offsets && !p->run_offsets;
-    if (run->count) kinds[p->b_is_half ? HALF : regular ? REGULAR : FLOAT][vectors - 1](p, run, rows);
+    if (run->count) kinds[half ? HALF : regular ? REGULAR : FLOAT][vectors - 1](p, run, rows);
 }
 
 // The rows are shared evenly among the fewest tiles, so that none is thin.
-CPU_MICROKERNEL(gemm, gemm, TILE_ROWS, PANEL_VECTORS)(const cpu_gemm *p) {
+VEC_INLINE void multiply_panel(const cpu_gemm *p, bool half) {
     int vectors = (int)fr_ceil_div(p->N, VEC_LANES);
     int64_t tiles = fr_ceil_div(p->M, rows_for(vectors)), tall_tiles = p->M % tiles;
     int rows = (int)(p->M / tiles);
@@ -314,9 +308,17 @@ CPU_MICROKERNEL(gemm, gemm, TILE_ROWS, PANEL_VECTORS)(const cpu_gemm *p) {
         run.prefetch = (uintptr_t)p->prefetch;
         run.prefetch_step = fr_min(fr_ceil_div(p->prefetch_bytes, steps), LINE_BYTES);
     }
-    multiply_run(p, &run, rows + 1, vectors);
+    multiply_run(p, &run, rows + 1, vectors, half);
     run.count = tiles - tall_tiles;
-    multiply_run(p, &run, rows, vectors);
+    multiply_run(p, &run, rows, vectors, half);
+}
+
+CPU_MICROKERNEL(gemm, gemm_f32, TILE_ROWS, PANEL_VECTORS)(const cpu_gemm *p) {
+    multiply_panel(p, false);
+}
+
+CPU_MICROKERNEL(gemm, gemm_f16, TILE_ROWS, PANEL_VECTORS)(const cpu_gemm *p) {
+    multiply_panel(p, true);
 }
 
 // Packs one vector's width of columns whose elements are contiguous along the depth.
@@ -326,7 +328,7 @@ static void pack_transposed(const float *source, int64_t n_stride, int64_t K, in
         vec block[VEC_LANES];
         VEC_UNROLL
         for (int n = 0; n < VEC_LANES; n++) {
-            vec_prefetch((uintptr_t)(source + k) + (n + PACK_AHEAD) * n_stride * sizeof(float));
+            vec_prefetch((uintptr_t)(source + k) + (n + PACK_PREFETCH_ROWS) * n_stride * sizeof(float));
             block[n] = n < columns ? vec_load_upto(source + n * n_stride + k, K - k) : vec_zero();
         }
         vec_transpose(block);
@@ -344,7 +346,7 @@ static void pack(const float *source, int64_t k_stride, int64_t n_stride, int64_
     if (n_stride == 1) {
         for (int64_t k = 0; k < K; k++)
             for (int64_t n = 0; n < width; n += VEC_LANES) {
-                vec_prefetch((uintptr_t)(source + n) + (k + PACK_AHEAD) * k_stride * sizeof(float));
+                vec_prefetch((uintptr_t)(source + n) + (k + PACK_PREFETCH_ROWS) * k_stride * sizeof(float));
                 vec_store(panel + k * width + n,
                           vec_load_upto(source + k * k_stride + n, columns - n) * scales[n / VEC_LANES]);
             }

@@ -31,7 +31,9 @@ typedef struct cpu_gemm {
 
     const void *b; // whole vectors can be read from each row
     int64_t b_stride;
-    bool b_is_half; // float16 rather than float32
+    // A GEMV sums K in several parts. If set, the parts are consecutive ranges of K, so that the panel is read as
+    // several streams at once. Otherwise they interleave, and it is read as one.
+    bool gemv_splits_k;
 
     float *c;
     int64_t c_stride;

@@ -1,27 +1,21 @@
 #include "cpu/kernels/integer.h"
 
 #include "base/numbers.h"
+#include "cpu/kernels/tiles.h"
 #include "cpu/vector/bytes.h"
 #include "cpu/vector/formats.h"
 #include "cpu/vector/functions.h"
 
-#if VEC_REGISTERS >= 32
-#define WORD_VECTORS 4 // in the widest panel
-#else
-#define WORD_VECTORS 2
-#endif
-#define PANEL_WIDTH (WORD_VECTORS * VEC_LANES)
-#define MOST_ROWS 6
-#define WIDENING_ROWS 4 // each operand takes two registers
+#define PANEL_WIDTH (INTEGER_PANEL_VECTORS * VEC_LANES)
 
 // A split input takes two passes over the depth, the second of them for the odd bytes.
 typedef enum method { WIDENING, VNNI, SAFE_PAIRS, EVEN_BYTES, ODD_BYTES } method;
 
-typedef uvec tile_sums[MOST_ROWS][WORD_VECTORS];
+typedef uvec tile_sums[INTEGER_TILE_ROWS][INTEGER_PANEL_VECTORS];
 
 // What every row of the panel shares.
 typedef struct panel_terms {
-    uvec starts[WORD_VECTORS];
+    uvec starts[INTEGER_PANEL_VECTORS];
     const cpu_gemm_kernels *floats;
     uintptr_t prefetch, prefetch_step;
 } panel_terms;
@@ -38,7 +32,7 @@ VEC_INLINE vec rounded_product(vec a, float b) {
 
 // A tile's values on their way out: its sums, or else reals that are finished already.
 typedef struct tile_source {
-    uvec (*sums)[WORD_VECTORS];
+    uvec (*sums)[INTEGER_PANEL_VECTORS];
     const float *values;
     int64_t row;
     int rows;
@@ -86,7 +80,7 @@ VEC_INLINE void store_quantised(const cpu_integer_gemm *p, tile_source tile) {
 // Where there is an activation or a residual, the reals make a stop in the cache before they become levels.
 static void store_quantised_after_epilogue(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats,
                                            const cpu_epilogue *epilogue, tile_source tile) {
-    float stage[MOST_ROWS * PANEL_WIDTH];
+    float stage[INTEGER_TILE_ROWS * PANEL_WIDTH];
     cpu_integer_gemm staging = {
         .N = fr_round_up(p->N, VEC_LANES), .scale = p->scale, .bias = p->bias, .c = stage, .c_stride = PANEL_WIDTH};
     store_as(&staging, (tile_source){tile.sums, .rows = tile.rows}, CPU_OUT_FLOAT);
@@ -119,8 +113,8 @@ static __attribute__((noinline)) void store_tile(const cpu_integer_gemm *p, cons
 
 VEC_INLINE void add_words(tile_sums sums, const uint8_t *const *a, int64_t k, const int8_t *b, int rows, int vectors,
                           method how) {
-    uvec words[WORD_VECTORS];
-    wide_bytes wide[WORD_VECTORS];
+    uvec words[INTEGER_PANEL_VECTORS];
+    wide_bytes wide[INTEGER_PANEL_VECTORS];
     VEC_UNROLL
     for (int v = 0; v < vectors; v++) wide[v] = widen_signed(words[v] = uvec_load(b + v * sizeof(uvec)));
     VEC_UNROLL
@@ -142,7 +136,7 @@ VEC_INLINE void add_words(tile_sums sums, const uint8_t *const *a, int64_t k, co
 // The even or the odd bytes of each word, with A's from the plane that holds them.
 VEC_INLINE void add_half_words(tile_sums sums, const uint8_t *const *a, int64_t k, const int8_t *b, int rows,
                                int vectors, bool odd) {
-    halves_vec weights[WORD_VECTORS];
+    halves_vec weights[INTEGER_PANEL_VECTORS];
     VEC_UNROLL
     for (int v = 0; v < vectors; v++) {
         wide_bytes wide = widen_signed(uvec_load(b + v * sizeof(uvec)));
@@ -194,7 +188,7 @@ VEC_INLINE void add_outliers(const cpu_integer_gemm *p, tile_sums sums, const ui
 VEC_INLINE void multiply_tile(const cpu_integer_gemm *p, panel_terms *terms, int64_t row, int used, int rows,
                               int vectors, method how) {
     tile_sums sums, stored;
-    const uint8_t *a[MOST_ROWS];
+    const uint8_t *a[INTEGER_TILE_ROWS];
     VEC_UNROLL
     for (int r = 0; r < rows; r++) {
         a[r] = p->a + p->row_offsets[row + fr_min(r, used - 1)];
@@ -213,10 +207,10 @@ VEC_INLINE void multiply_tile(const cpu_integer_gemm *p, panel_terms *terms, int
 }
 
 VEC_INLINE void multiply_width(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats, int vectors, method how) {
-    if (vectors > WORD_VECTORS) return;
-    const int rows = how == WIDENING ? WIDENING_ROWS : MOST_ROWS;
+    if (vectors > INTEGER_PANEL_VECTORS) return;
+    const int rows = how == WIDENING ? WIDENING_TILE_ROWS : INTEGER_TILE_ROWS;
     panel_terms terms = {.floats = floats, .prefetch = (uintptr_t)p->prefetch};
-    terms.prefetch_step = fr_min(64, fr_ceil_div(vectors * (int64_t)sizeof(uvec), fr_ceil_div(p->M, rows)));
+    terms.prefetch_step = fr_min(LINE_BYTES, fr_ceil_div(vectors * (int64_t)sizeof(uvec), fr_ceil_div(p->M, rows)));
     for (int v = 0; v < vectors; v++) {
         terms.starts[v] = uvec_load(p->column_sums + v * VEC_LANES) * -(uint32_t)p->a_zero;
         if (p->starts) terms.starts[v] += uvec_load(p->starts + v * VEC_LANES);
@@ -241,26 +235,26 @@ VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, const cpu_gemm_kernels
     }
 }
 
-CPU_MICROKERNEL(integer_gemm, u8_widening, WIDENING_ROWS, WORD_VECTORS)
+CPU_MICROKERNEL(integer_gemm, gemm_u8_widen, WIDENING_TILE_ROWS, INTEGER_PANEL_VECTORS)
 (const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
     multiply_panel(p, floats, WIDENING);
 }
 
 #if VEC_HAS_VNNI
-CPU_MICROKERNEL(integer_gemm, u8_vnni, MOST_ROWS, WORD_VECTORS)
+CPU_MICROKERNEL(integer_gemm, gemm_u8_vnni, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)
 (const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
     multiply_panel(p, floats, VNNI);
 }
 #endif
 
 #if VEC_HAS_SMALL_PRODUCTS
-CPU_MICROKERNEL(integer_gemm, u8_safe_pairs, MOST_ROWS, WORD_VECTORS)
+CPU_MICROKERNEL(integer_gemm, gemm_u8_pairs, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)
 (const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
     multiply_panel(p, floats, SAFE_PAIRS);
 }
 #endif
 
-CPU_MICROKERNEL(integer_gemm, u16_planes, MOST_ROWS, WORD_VECTORS)
+CPU_MICROKERNEL(integer_gemm, gemm_u16, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)
 (const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
     multiply_panel(p, floats, EVEN_BYTES);
 }

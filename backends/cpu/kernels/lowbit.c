@@ -1,9 +1,7 @@
 #include "cpu/kernels/lowbit.h"
 
+#include "cpu/kernels/tiles.h"
 #include "cpu/vector/bytes.h"
-
-// In bytes, and into the first-level cache: asked for the second only, Zen 4 still waits for each line.
-#define PREFETCH_AHEAD 4096
 
 // The levels are summed as they are, and each block's scale and offset are applied once to the sum.
 VEC_INLINE void gemv_as(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *result, int vectors,
@@ -28,7 +26,8 @@ VEC_INLINE void gemv_as(const cpu_lowbit_panel *panel, int64_t blocks, const flo
             VEC_UNROLL
             for (int v = 0; v < vectors; v++) {
                 uvec words = uvec_load(at + v * VEC_LANES);
-                if (v * VEC_LANES % 16 == 0) vec_prefetch_near((uintptr_t)(at + v * VEC_LANES) + PREFETCH_AHEAD);
+                if (v * sizeof(uvec) % LINE_BYTES == 0)
+                    vec_prefetch_near((uintptr_t)(at + v * VEC_LANES) + LOWBIT_PREFETCH_BYTES);
                 VEC_UNROLL
                 for (int i = 0; i < fields; i++)
                     sums[i % 2][v] = vec_fma(vec_splat(row[i]), vec_centred_field(words, bits, i), sums[i % 2][v]);
@@ -51,7 +50,7 @@ VEC_INLINE void gemv_of(const cpu_lowbit_panel *panel, int64_t blocks, const flo
     }
 }
 
-CPU_MICROKERNEL(lowbit_gemv, lowbit_gemv, 1, PANEL_VECTORS)
+CPU_MICROKERNEL(lowbit_gemv, gemv_lowbit, 1, PANEL_VECTORS)
 (const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *sums) {
     if (panel->bits == 4)
         gemv_of(panel, blocks, row, sums, 4);

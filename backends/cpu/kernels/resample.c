@@ -28,7 +28,7 @@ VEC_INLINE void resample_runs(const cpu_resample *p, int64_t taps) {
 // Runs of one element, in `rows` rows at once, which share the reading of the filter.
 VEC_INLINE void resample_elements(const cpu_resample *p, int64_t taps, int64_t first, int rows) {
     for (int64_t position = 0; position < p->positions; position++) {
-        float sums[4];
+        float sums[CPU_RESAMPLE_ROWS];
         for (int64_t t = 0; t < taps; t++) {
             const float *source = p->source + first * p->source_row + p->offsets[position * taps + t];
             float weight = p->weights[position * taps + t];
@@ -46,7 +46,8 @@ VEC_INLINE void resample_with(const cpu_resample *p, int64_t taps) {
         return;
     }
     int64_t row = 0;
-    for (; row + 4 <= p->rows; row += 4) resample_elements(p, taps, row, 4);
+    for (; row + CPU_RESAMPLE_ROWS <= p->rows; row += CPU_RESAMPLE_ROWS)
+        resample_elements(p, taps, row, CPU_RESAMPLE_ROWS);
     for (; row < p->rows; row++) resample_elements(p, taps, row, 1);
 }
 
@@ -69,7 +70,8 @@ VEC_INLINE void scatter_add_vector(const cpu_scatter_add *p, int64_t run, int64_
 // Short runs go element by element: a partial vector's load would wait for the store that it overlaps.
 static void scatter_add(const cpu_scatter_add *given) {
     const cpu_scatter_add p = *given;
-    if (p.length < 4) {
+    enum { MIN_VECTOR_RUN = 4 };
+    if (p.length < MIN_VECTOR_RUN) {
         for (int64_t i = 0; i < p.length; i++) {
             float weight = p.weights ? p.weights[i] : 1;
             for (int64_t run = 0; run < p.count; run++)

@@ -4,6 +4,9 @@
 
 #include <stdint.h>
 
+// Where runs are single elements, the kernel takes this many rows at once.
+#define CPU_RESAMPLE_ROWS 4
+
 // At each position p and row r, the run at target + p * target_step + r * target_row becomes the sum, over taps t, of
 // weights[p * taps + t] times the run at source + offsets[p * taps + t] + r * source_row.
 typedef struct cpu_resample {

@@ -2,6 +2,7 @@
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
+#include <string.h>
 
 #include <cmocka.h>
 
@@ -74,10 +75,50 @@ static void blocks_fit_the_arrays_that_hold_them(void **state) {
     enum { ROUNDING = 12 };
     for (size_t i = 0; i < FR_COUNT_OF(examples); i++) {
         const cpu_blocking *b = fr_cpu_target_for(examples[i].processor).blocking;
-        const int64_t rows[] = {b->gemm.rows,    b->gemm.resident_rows, b->gemm.attention_rows,
-                                b->integer.rows, b->conv.group_rows,    b->conv.clipped_rows};
+        const int64_t rows[] = {b->gemm.rows,    b->gemm.resident_rows, b->attention.rows,
+                                b->integer.rows, b->conv.group_rows,    b->clipped.rows};
         for (size_t k = 0; k < FR_COUNT_OF(rows); k++) assert_in_range(rows[k], 1, CPU_MAX_BLOCK_ROWS - ROUNDING);
         assert_in_range(b->winograd_1d.tiles, 1, CPU_MAX_BLOCK_TILES);
+    }
+}
+
+// A member that a family's initialiser leaves out would be 0, and most are divisors.
+static void no_block_size_is_left_out(void **state) {
+    (void)state;
+    for (size_t i = 0; i < FR_COUNT_OF(examples); i++) {
+        int64_t members[sizeof(cpu_blocking) / sizeof(int64_t)];
+        memcpy(members, fr_cpu_target_for(examples[i].processor).blocking, sizeof members);
+        for (size_t k = 0; k < FR_COUNT_OF(members); k++) assert_true(members[k] > 0);
+    }
+}
+
+// The table chooses one way for a machine, so this runs both. Small whole numbers sum exactly in any order.
+static void a_gemv_is_right_whether_or_not_it_splits_k(void **state) {
+    (void)state;
+    enum { M = 2, K = 23, N = 3 };
+    float a[M][K], b[K][CPU_MAX_LANES], expected[M][N] = {0};
+    for (int k = 0; k < K; k++) {
+        for (int n = 0; n < CPU_MAX_LANES; n++) b[k][n] = (float)((k * k + n) % 11);
+        for (int m = 0; m < M; m++) a[m][k] = (float)(k - 7 * m);
+        for (int i = 0; i < M * N; i++) expected[i / N][i % N] += a[i / N][k] * b[k][i % N];
+    }
+    cpu_features features = fr_cpu_target(&(fr_settings){0}).processor.features;
+    for (int rows = 1; rows <= M; rows++) {
+        for (int splits = 0; splits < 2; splits++) {
+            float c[M][N];
+            fr_cpu_find_microkernel(features, CPU_F32_F32)
+                ->gemm(&(cpu_gemm){.M = rows,
+                                   .N = N,
+                                   .K = K,
+                                   .a = a[0],
+                                   .a_stride = K,
+                                   .b = b,
+                                   .b_stride = CPU_MAX_LANES,
+                                   .c = c[0],
+                                   .c_stride = N,
+                                   .gemv_splits_k = splits});
+            assert_memory_equal(c, expected, rows * sizeof *c);
+        }
     }
 }
 
@@ -107,6 +148,8 @@ int main(void) {
         cmocka_unit_test(each_processor_gets_its_kernels_and_tuning),
         cmocka_unit_test(kernels_that_share_panels_agree_on_their_width),
         cmocka_unit_test(blocks_fit_the_arrays_that_hold_them),
+        cmocka_unit_test(no_block_size_is_left_out),
+        cmocka_unit_test(a_gemv_is_right_whether_or_not_it_splits_k),
         cmocka_unit_test(other_features_mean_other_prepared_weights),
         cmocka_unit_test(options_take_features_away),
     };

@@ -6,7 +6,6 @@
 
 #define CPU_ISA avx2
 #define VEC_LANES 8
-#define VEC_REGISTERS 16
 
 typedef float vec __attribute__((vector_size(32)));
 typedef __m256 vec_mask;

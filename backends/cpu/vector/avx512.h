@@ -6,7 +6,6 @@
 
 #define CPU_ISA avx512
 #define VEC_LANES 16
-#define VEC_REGISTERS 32
 
 typedef float vec __attribute__((vector_size(64)));
 typedef __mmask16 vec_mask;

@@ -6,7 +6,6 @@
 
 #define CPU_ISA neon
 #define VEC_LANES 4
-#define VEC_REGISTERS 32
 
 typedef float vec __attribute__((vector_size(16)));
 typedef uint32x4_t vec_mask;

@@ -8,7 +8,6 @@
 
 #define CPU_ISA portable
 #define VEC_LANES 4
-#define VEC_REGISTERS 16
 
 typedef float vec __attribute__((vector_size(16)));
 typedef int32_t vec_mask __attribute__((vector_size(16)));

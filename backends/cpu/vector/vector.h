@@ -2,7 +2,7 @@
 // instruction set, with CPU_ISA naming it.
 //
 // `vec` is VEC_LANES floats, and takes C's arithmetic operators. Each instruction set's header supplies:
-//   VEC_LANES, VEC_REGISTERS
+//   VEC_LANES
 //   vec_splat(x), vec_load(p), vec_store(p, v)       pointers need no alignment
 //   vec_load_part(p, n), vec_store_part(p, v, n)     0 <= n <= VEC_LANES; other lanes load as 0, memory untouched
 //   vec_load_half(p)                                 VEC_LANES float16 values
@@ -43,15 +43,6 @@
 #include "cpu/vector/neon.h"
 #else
 #include "cpu/vector/portable.h"
-#endif
-
-// The float GEMM's largest tile: its sums, one row of the panel and one broadcast fill the registers.
-#if VEC_REGISTERS >= 32
-#define TILE_ROWS 6
-#define PANEL_VECTORS 4
-#else
-#define TILE_ROWS 4
-#define PANEL_VECTORS 3
 #endif
 
 // The same bits as 32-bit integers, with C's operators.

@@ -1,0 +1,46 @@
+// The sizes that kernels need at compile time, for each instruction set. They follow from the number and width of its
+// registers. Sizes that follow from the processor's caches are chosen at run time; see tuning.h.
+//
+//   TILE_ROWS, PANEL_VECTORS   The float GEMM's largest tile. Its sums, one row of the panel and one broadcast element
+//                              of A fill the registers.
+//   K_UNROLL                   The steps of K in one round of that kernel's inner loop.
+//   PREFETCH_PERIOD            The steps of K for each prefetch. Four tiles then fetch the whole of the next panel.
+//   INTEGER_PANEL_VECTORS      The width of the integer GEMM's tile, which needs spare registers for its products.
+//
+// A tile's size is part of its kernel's symbol, so these must be plain numbers that agree with kernel_table.c.
+#ifndef CPU_KERNELS_TILES_H
+#define CPU_KERNELS_TILES_H
+
+#if defined(CPU_BUILD_AVX512) // 32 registers of a cache line each
+#define TILE_ROWS 6
+#define PANEL_VECTORS 4
+#define K_UNROLL 1
+#define PREFETCH_PERIOD 1
+#define INTEGER_PANEL_VECTORS 4
+#elif defined(CPU_BUILD_NEON) // 32 registers
+#define TILE_ROWS 6
+#define PANEL_VECTORS 4
+#define K_UNROLL 4
+#define PREFETCH_PERIOD 2
+#define INTEGER_PANEL_VECTORS 4
+#else // 16 registers
+#define TILE_ROWS 4
+#define PANEL_VECTORS 3
+#define K_UNROLL 4
+#define PREFETCH_PERIOD 2
+#define INTEGER_PANEL_VECTORS 2
+#endif
+
+#define INTEGER_TILE_ROWS 6
+#define WIDENING_TILE_ROWS 4 // fewer, since that kernel holds each operand in two registers
+#define DEPTHWISE_TILE_PIXELS 7
+
+#define LINE_BYTES 64
+// Packing prefetches this many rows ahead, since the hardware prefetcher does not follow long strides.
+#define PACK_PREFETCH_ROWS 32
+// The low-bit GEMV prefetches this far ahead, into L1. With a prefetch into L2 only, Zen 4 still stalls on each line.
+#define LOWBIT_PREFETCH_BYTES 4096
+// A longer row is copied by memcpy.
+#define MAX_VECTOR_COPY_FLOATS 1024
+
+#endif

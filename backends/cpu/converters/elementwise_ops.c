@@ -1,4 +1,4 @@
-// The element-wise operators, each as instructions of a program. To add one, add a row to the tables below.
+// Turns each operator of elementwise_table.h into instructions of a program.
 #include <math.h>
 
 #include "cpu/converters/converters.h"
@@ -68,6 +68,11 @@ static int unary(cpu_emitter *e, const fr_node *node, const operator_rule *rule)
     return cpu_program_unary(&e->program, operation_of(node, rule), input(e, node, 0));
 }
 
+static int formula(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
+    int a = input(e, node, 0), b = fr_node_input(node, 1) ? input(e, node, 1) : a;
+    return cpu_program_ternary(&e->program, rule->on_floats, a, b, fr_node_input(node, 2) ? input(e, node, 2) : a);
+}
+
 // Combines all the inputs from left to right.
 static int fold(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
     int value = input(e, node, 0);
@@ -117,15 +122,10 @@ static int inverse_of(cpu_emitter *e, int value) {
     return cpu_program_binary(&e->program, CPU_OP_DIVIDE, constant(e, 1), value);
 }
 
-static int reciprocal(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
-    (void)rule;
-    return inverse_of(e, input(e, node, 0));
-}
-
 // Unlike the square root, the power of a half takes minus infinity to infinity, and -0 to 0.
 static int half_power(cpu_emitter *e, int x) {
     cpu_program *program = &e->program;
-    int root = cpu_program_unary(program, CPU_OP_ABS, cpu_program_unary(program, CPU_OP_SQRT, x));
+    int root = cpu_program_unary(program, CPU_OP_ABS, cpu_program_unary(program, CPU_OP_Sqrt, x));
     int is_lowest = cpu_program_binary(program, CPU_OP_EQUAL, x, constant(e, -INFINITY));
     return cpu_program_ternary(program, CPU_OP_SELECT, is_lowest, constant(e, INFINITY), root);
 }
@@ -147,10 +147,6 @@ static int power(cpu_emitter *e, const fr_node *node, const operator_rule *rule)
     return product;
 }
 
-static int cosine(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
-    return cpu_program_with(&e->program, rule->on_floats, input(e, node, 0), 1, 0);
-}
-
 static int elu(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
     float alpha = ferrule_node_float(node, "alpha", 1);
     return cpu_program_with(&e->program, rule->on_floats, input(e, node, 0), alpha,
@@ -164,20 +160,10 @@ static int selu(cpu_emitter *e, const fr_node *node, const operator_rule *rule) 
                               constant(e, ferrule_node_float(node, "gamma", SELU_GAMMA)));
 }
 
-static int softsign(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
-    int size = unary(e, node, rule), divisor = cpu_program_binary(&e->program, CPU_OP_ADD, size, constant(e, 1));
-    return cpu_program_binary(&e->program, CPU_OP_DIVIDE, input(e, node, 0), divisor);
-}
-
 static int thresholded_relu(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
     int x = input(e, node, 0);
     int passes = cpu_program_binary(&e->program, rule->on_floats, constant(e, ferrule_node_float(node, "alpha", 1)), x);
     return cpu_program_ternary(&e->program, CPU_OP_SELECT, passes, x, constant(e, 0));
-}
-
-static int is_nan(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
-    int x = input(e, node, 0);
-    return cpu_program_binary(&e->program, rule->on_floats, x, x);
 }
 
 static int is_infinite(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
@@ -276,90 +262,22 @@ static int quantiser(cpu_emitter *e, const fr_node *node, const operator_rule *r
                                                               .alpha = lowest, .beta = lowest + UINT8_MAX});
 }
 
-// One row for each operator, under the types that its first input may have: its name, the function that emits it, and
-// for that function the operation on floats and the operation on integers.
 // clang-format off
-#define FLOAT_OPS(X)                                                                \
-    X(BatchNormalization, batch_norm, CPU_OP_MULTIPLY_ADD)                          \
-    X(Ceil, unary, CPU_OP_CEIL)                                                     \
-    X(Celu, elu, CPU_OP_ELU)                                                        \
-    X(Cos, cosine, CPU_OP_SINE)                                                     \
-    X(Elu, elu, CPU_OP_ELU)                                                         \
-    X(Erf, unary, CPU_OP_ERF)                                                       \
-    X(Exp, unary, CPU_OP_EXP)                                                       \
-    X(Expm1, unary, CPU_OP_EXPM1)                                                   \
-    X(Floor, unary, CPU_OP_FLOOR)                                                   \
-    X(Gelu, activation)                                                             \
-    X(HardSigmoid, activation)                                                      \
-    X(HardSwish, activation)                                                        \
-    X(IsInf, is_infinite, CPU_OP_ABS)                                               \
-    X(IsNaN, is_nan, CPU_OP_UNEQUAL)                                                \
-    X(LeakyRelu, activation)                                                        \
-    X(Log, unary, CPU_OP_LOG)                                                       \
-    X(Log1p, unary, CPU_OP_LOG1P)                                                   \
-    X(Mean, mean, CPU_OP_ADD)                                                       \
-    X(Mish, unary, CPU_OP_MISH)                                                     \
-    X(PRelu, fold, CPU_OP_PRELU)                                                    \
-    X(Pow, power)                                                                   \
-    X(Reciprocal, reciprocal)                                                       \
-    X(Relu, activation)                                                             \
-    X(Round, unary, CPU_OP_ROUND)                                                   \
-    X(Selu, selu, CPU_OP_ELU)                                                       \
-    X(Sigmoid, activation)                                                          \
-    X(Sign, unary, CPU_OP_SIGN)                                                     \
-    X(Sin, unary, CPU_OP_SINE)                                                      \
-    X(Softplus, unary, CPU_OP_SOFTPLUS)                                             \
-    X(Softsign, softsign, CPU_OP_ABS)                                               \
-    X(Sqrt, unary, CPU_OP_SQRT)                                                     \
-    X(Sum, fold, CPU_OP_ADD)                                                        \
-    X(Swish, activation)                                                            \
-    X(Tanh, activation)                                                             \
-    X(ThresholdedRelu, thresholded_relu, CPU_OP_LESS)
-#define INTEGER_OPS(X)                                                              \
-    X(BitwiseAnd, fold, .on_integers = CPU_OP_INT_AND)                              \
-    X(BitwiseOr, fold, .on_integers = CPU_OP_INT_OR)                                \
-    X(BitwiseXor, fold, .on_integers = CPU_OP_INT_XOR)                              \
-    X(Mod, modulo)
-#define NUMBER_OPS(X)                                                               \
-    X(Abs, unary, CPU_OP_ABS, CPU_OP_INT_ABS)                                       \
-    X(Add, fold, CPU_OP_ADD, CPU_OP_INT_ADD)                                        \
-    X(Div, fold, CPU_OP_DIVIDE, CPU_OP_INT_DIVIDE)                                  \
-    X(Mul, fold, CPU_OP_MULTIPLY, CPU_OP_INT_MULTIPLY)                              \
-    X(Neg, unary, CPU_OP_NEGATE, CPU_OP_INT_NEGATE)                                 \
-    X(Sub, fold, CPU_OP_SUBTRACT, CPU_OP_INT_SUBTRACT)
-#define LOGICAL_OPS(X)                                                              \
-    X(And, fold, CPU_OP_MULTIPLY)                                                   \
-    X(Not, against_zero, CPU_OP_EQUAL)                                              \
-    X(Or, fold, CPU_OP_MAXIMUM)                                                     \
-    X(Xor, fold, CPU_OP_UNEQUAL)
-#define ANY_TYPE_OPS(X)                                                             \
-    X(Cast, cast)                                                                   \
-    X(Clip, clip)                                                                   \
-    X(Equal, fold, CPU_OP_EQUAL, CPU_OP_INT_EQUAL)                                  \
-    X(Greater, swapped, CPU_OP_LESS, CPU_OP_INT_LESS)                               \
-    X(GreaterOrEqual, swapped, CPU_OP_LESS_OR_EQUAL, CPU_OP_INT_LESS_OR_EQUAL)      \
-    X(Less, fold, CPU_OP_LESS, CPU_OP_INT_LESS)                                     \
-    X(LessOrEqual, fold, CPU_OP_LESS_OR_EQUAL, CPU_OP_INT_LESS_OR_EQUAL)            \
-    X(Max, fold, CPU_OP_MAXIMUM, CPU_OP_INT_MAXIMUM)                                \
-    X(Min, fold, CPU_OP_MINIMUM, CPU_OP_INT_MINIMUM)                                \
-    X(Where, where, CPU_OP_SELECT, CPU_OP_INT_SELECT)
-#define QUANTISER_OPS(X)                                                            \
-    X(DequantizeLinear, quantiser, CPU_OP_DEQUANTISE)                               \
-    X(QuantizeLinear, quantiser, CPU_OP_QUANTISE)
-
+#define FORMULA_RULE(op, result) [OP_##op] = {formula, CPU_OP_##op},
 #define RULE(op, ...) [OP_##op] = {__VA_ARGS__},
 static const operator_rule rules[OP_COUNT] = {
-    FLOAT_OPS(RULE) INTEGER_OPS(RULE) NUMBER_OPS(RULE) LOGICAL_OPS(RULE) ANY_TYPE_OPS(RULE) QUANTISER_OPS(RULE)};
+    CPU_FORMULA_OPS(FORMULA_RULE) CPU_FLOAT_OPS(RULE) CPU_INTEGER_OPS(RULE) CPU_NUMBER_OPS(RULE) CPU_LOGICAL_OPS(RULE)
+    CPU_ANY_TYPE_OPS(RULE) CPU_QUANTISER_OPS(RULE)};
 // clang-format on
 
 #define NAME(op, ...) FR_OPS(op)
-CPU_CONVERTER(float_ops, FLOAT_OPS(NAME), CPU_FLOATS, fr_cpu_convert_elementwise);
-CPU_CONVERTER(integer_ops, INTEGER_OPS(NAME), FR_INDICES, fr_cpu_convert_elementwise);
-CPU_CONVERTER(number_ops, NUMBER_OPS(NAME), CPU_FLOATS | FR_INDICES, fr_cpu_convert_elementwise);
-CPU_CONVERTER(logical_ops, LOGICAL_OPS(NAME), FR_BOOLS, fr_cpu_convert_elementwise);
-CPU_CONVERTER(any_type_ops, ANY_TYPE_OPS(NAME), CPU_FLOATS | FR_INDICES | FR_BOOLS | CPU_BYTES,
+CPU_CONVERTER(float_ops, CPU_FORMULA_OPS(NAME) CPU_FLOAT_OPS(NAME), CPU_FLOATS, fr_cpu_convert_elementwise);
+CPU_CONVERTER(integer_ops, CPU_INTEGER_OPS(NAME), FR_INDICES, fr_cpu_convert_elementwise);
+CPU_CONVERTER(number_ops, CPU_NUMBER_OPS(NAME), CPU_FLOATS | FR_INDICES, fr_cpu_convert_elementwise);
+CPU_CONVERTER(logical_ops, CPU_LOGICAL_OPS(NAME), FR_BOOLS, fr_cpu_convert_elementwise);
+CPU_CONVERTER(any_type_ops, CPU_ANY_TYPE_OPS(NAME), CPU_FLOATS | FR_INDICES | FR_BOOLS | CPU_BYTES,
               fr_cpu_convert_elementwise);
-CPU_CONVERTER(quantiser_ops, QUANTISER_OPS(NAME), CPU_FLOATS | QUANTISED_TYPES, fr_cpu_convert_elementwise);
+CPU_CONVERTER(quantiser_ops, CPU_QUANTISER_OPS(NAME), CPU_FLOATS | QUANTISED_TYPES, fr_cpu_convert_elementwise);
 
 // ---- The cases that a program covers ----
 

@@ -41,9 +41,9 @@ static fr_status convert(void *builder, const fr_node *node) {
     }
     int factor = fr_cpu_program_constant(&program, alpha / (float)size);
     int base = cpu_program_ternary(&program, CPU_OP_MULTIPLY_ADD, sum, factor, fr_cpu_program_constant(&program, bias));
-    int logarithm = cpu_program_unary(&program, CPU_OP_LOG, base);
+    int logarithm = cpu_program_unary(&program, CPU_OP_Log, base);
     int exponent = cpu_program_binary(&program, CPU_OP_MULTIPLY, logarithm, fr_cpu_program_constant(&program, -beta));
-    int power = cpu_program_unary(&program, CPU_OP_EXP, exponent);
+    int power = cpu_program_unary(&program, CPU_OP_Exp, exponent);
     fr_cpu_program_output(&program, cpu_program_binary(&program, CPU_OP_MULTIPLY, own, power), &result);
     return fr_cpu_program_add_step(lowering, node, "lrn", &program);
 }

@@ -181,10 +181,10 @@ static fr_status add_log_sum_exp(cpu_lowering *lowering, const fr_node *node, co
     fr_cpu_program_start(&program, &source->shape);
     int x = fr_cpu_program_input(&program, source);
     int shifted = cpu_program_binary(&program, CPU_OP_SUBTRACT, x, finite_shift(&program, &greatest));
-    FR_TRY(store_program(lowering, node, &program, cpu_program_unary(&program, CPU_OP_EXP, shifted), source, &powers));
+    FR_TRY(store_program(lowering, node, &program, cpu_program_unary(&program, CPU_OP_Exp, shifted), source, &powers));
     FR_TRY(add_reduction(lowering, node, &powers, axes, &(reduce_step){.kind = CPU_SUM}, &sums));
     fr_cpu_program_start(&program, &sums.shape);
-    int logarithm = cpu_program_unary(&program, CPU_OP_LOG, fr_cpu_program_input(&program, &sums));
+    int logarithm = cpu_program_unary(&program, CPU_OP_Log, fr_cpu_program_input(&program, &sums));
     return store_program(lowering, node, &program,
                          cpu_program_binary(&program, CPU_OP_ADD, logarithm, finite_shift(&program, &greatest)), &sums,
                          result);
@@ -226,7 +226,7 @@ static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const 
     fr_view totals = *result;
     cpu_program program;
     fr_cpu_program_start(&program, &totals.shape);
-    int value = cpu_program_unary(&program, rule->then == THEN_ROOT ? CPU_OP_SQRT : CPU_OP_LOG,
+    int value = cpu_program_unary(&program, rule->then == THEN_ROOT ? CPU_OP_Sqrt : CPU_OP_Log,
                                   fr_cpu_program_input(&program, &totals));
     return store_program(lowering, node, &program, value, &totals, result);
 }

@@ -32,7 +32,8 @@ VEC_INLINE vec float_result(cpu_operation operation, fr_activation_kind kind, ve
                             vec beta) {
     vec zero = vec_zero(), one = vec_splat(1.0f);
     switch (operation) {
-    case CPU_OP_ACTIVATE: return vec_activate(a, kind, alpha, beta); CPU_FLOAT_OPERATIONS(RESULT_CASE)
+        CPU_FLOAT_OPERATIONS(RESULT_CASE)
+    case CPU_OP_ACTIVATE: return vec_activate(a, kind, alpha, beta);
     default: return a;
     }
 }

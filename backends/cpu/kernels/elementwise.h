@@ -4,6 +4,7 @@
 #ifndef CPU_KERNELS_ELEMENTWISE_H
 #define CPU_KERNELS_ELEMENTWISE_H
 
+#include "cpu/converters/elementwise_table.h"
 #include "ops/activation.h"
 
 // clang-format off
@@ -11,6 +12,7 @@
 // instruction's `alpha` and `beta`. The functions are those of vector/. An operation that is named for a stored type
 // loads `a`, or stores its result, in that type. Operands that it does not use repeat `a`.
 #define CPU_FLOAT_OPERATIONS(X)                                                             \
+    CPU_FORMULA_OPS(X)                                                                      \
     X(MOVE, a)                                                                              \
     X(ADD, a + b)                                                                           \
     X(SUBTRACT, a - b)                                                                      \
@@ -19,7 +21,6 @@
     X(MULTIPLY_ADD, vec_fma(a, b, c))                                                       \
     X(MAXIMUM, vec_max_or_nan(a, b))                                                        \
     X(MINIMUM, vec_min_or_nan(a, b))                                                        \
-    X(PRELU, vec_select(vec_less(a, zero), a * b, a))                                       \
     X(LESS, vec_truth(vec_less(a, b)))                                                      \
     X(LESS_OR_EQUAL, vec_select(vec_less(a, b), one, vec_truth(vec_equal(a, b))))           \
     X(EQUAL, vec_truth(vec_equal(a, b)))                                                    \
@@ -27,22 +28,9 @@
     X(SELECT, vec_select(vec_equal(a, zero), c, b))                                         \
     X(NEGATE, -a)                                                                           \
     X(ABS, vec_abs(a))                                                                      \
-    X(SIGN, vec_select(vec_less(zero, vec_abs(a)), vec_with_sign(one, a), a))               \
-    X(FLOOR, vec_floor(a))                                                                  \
-    X(CEIL, -vec_floor(-a))                                                                 \
-    X(ROUND, vec_round(a))                                                                  \
     X(ROUND_TO_HALF, round_to_half(a))                                                      \
-    X(SQRT, vec_sqrt(a))                                                                    \
-    X(EXP, vec_exp(a))                                                                      \
-    X(LOG, vec_log(a))                                                                      \
-    X(ERF, vec_erf(a))                                                                      \
-    X(SINE, sine(a, alpha[0]))                                                              \
     X(POWER, power(a, b))                                                                   \
     X(ELU, vec_select(vec_less(a, zero), alpha * vec_expm1(beta * a), a))                   \
-    X(EXPM1, vec_expm1(a))                                                                  \
-    X(LOG1P, vec_log1p(a))                                                                  \
-    X(SOFTPLUS, vec_softplus(a))                                                            \
-    X(MISH, vec_mish(a))                                                                    \
     X(QUANTISE, vec_min(vec_max(vec_round(a / b) + c, alpha), beta))                        \
     X(DEQUANTISE, (a - c) * b)                                                              \
     X(FROM_HALF, a)                                                                         \

@@ -6,20 +6,22 @@
 #include "cpu/magnitudes.h"
 #include "ops/op.h"
 
-#define MOST_NODES 12
-// Beyond these, a value on the way could overflow or fade in the graph although not in the folded form.
+#define MAX_LINKS 12
+// Outside this range of scales, an intermediate value could overflow or underflow in the graph but not in the folded
+// form.
 #define LARGEST_SCALE 0x1p40
 #define SMALLEST_SCALE 0x1p-40
-// Scaled weights keep this much room for the transforms of a fast convolution.
+// The limit on a scaled weight, which leaves room for Winograd's transforms to enlarge it.
 #define LARGEST_WEIGHT 0x1p120
-// A faded weight loses up to 2^-150 of its input. Beside a bias of this size that is below the last place, for any
-// input up to 1e25. Trained models have such weights in the channels that died.
+// A scaled weight may underflow if its channel's bias is at least this large. The error is at most 2^-150 times the
+// input, which is below the bias's last place for inputs up to 1e25. Trained models have such weights in dead channels.
 #define MASKING_BIAS 0x1p-40
-// Terms cancel if the bias was once this many times its final size. The graph then rounds at the larger size.
+// Added constants count as cancelling if the running bias was once this many times its final magnitude. The graph then
+// rounds at the larger magnitude, which the folded form would not.
 #define CANCELLATION 64
-// Batch normalisation is meant to take an offset away, if that is no more than this many standard deviations.
+// Batch normalisation exists to remove an offset, so up to this many standard deviations do not count as cancellation.
 #define USUAL_DEVIATIONS 1024
-// How many nodes ahead a step function is looked for.
+// How many nodes ahead to look for a step function, such as Floor.
 #define LOOK_AHEAD 3
 
 typedef enum link_kind { RESHAPE, ADD, SUBTRACT, MULTIPLY, DIVIDE, NORMALISE } link_kind;
@@ -31,14 +33,15 @@ typedef struct affine_link {
     float epsilon;
 } affine_link;
 
-typedef struct affine_run {
+typedef struct affine_chain {
     int count;
-    affine_link links[MOST_NODES];
-} affine_run;
+    affine_link links[MAX_LINKS];
+} affine_chain;
 
-// ---- Finding a run ----
+// ---- Finding a chain ----
 
-// A factor that came from the signature would have the weights packed again, and kept, for each of its values.
+// Whether the edge is a constant of the model itself. One that was folded from the signature's values has no key, and
+// scaling by it would pack and keep the weights again for each signature.
 static bool is_fixed(const fr_edge *edge) {
     return edge->weight && !fr_key_equal(edge->weight->key, (fr_key){0});
 }
@@ -52,7 +55,7 @@ static bool is_inference_batch_norm(const cpu_fusion *fusion, const fr_node *nod
     return fusion->axis == 1 && !ferrule_node_int(node, "training_mode", 0);
 }
 
-// Whether the node, which reads the epilogue's result, can be a link of a run.
+// Whether the node, which reads the fusion's result, can be a link of a chain.
 static bool kind_of(const cpu_fusion *fusion, const fr_node *node, link_kind *kind) {
     bool first = node->inputs[0] == fusion->result;
     *kind = fr_node_is(node, OP_Add)                  ? ADD
@@ -76,7 +79,8 @@ static bool is_step_function(const fr_node *node) {
     return fr_node_is(node, OP_Cast) && fr_dtype_is_integer(node->outputs[0]->type.dtype);
 }
 
-// Such a reader turns an error in the last place into a whole step: Floor(sum / 7) needs the quotient itself.
+// A step function turns an error in the last place into a whole step. For example, Floor(sum / 7) needs a true
+// division, and not weights that were scaled by 1 / 7.
 static bool feeds_step_function(const fr_edge *edge, int depth) {
     for (int i = 0; i < edge->use_count; i++) {
         const fr_node *node = edge->uses[i];
@@ -88,9 +92,9 @@ static bool feeds_step_function(const fr_edge *edge, int depth) {
     return false;
 }
 
-static fr_status find_run(cpu_lowering *lowering, cpu_fusion ahead, bool can_scale, affine_run *run) {
-    for (run->count = 0; run->count < MOST_NODES; run->count++) {
-        affine_link *link = &run->links[run->count];
+static fr_status find_chain(cpu_lowering *lowering, cpu_fusion ahead, bool can_scale, affine_chain *chain) {
+    for (chain->count = 0; chain->count < MAX_LINKS; chain->count++) {
+        affine_link *link = &chain->links[chain->count];
         const fr_node *node = link->node = fr_cpu_sole_reader(lowering, ahead.result);
         if (!node || !node->outputs[0] || !kind_of(&ahead, node, &link->kind)) break;
         if (link->kind >= MULTIPLY && (!can_scale || feeds_step_function(node->outputs[0], LOOK_AHEAD))) break;
@@ -116,7 +120,7 @@ static double operand(const affine_link *link, int index, int64_t channel) {
     return ((const float *)link->operands[index].elements)[channel * link->operands[index].step];
 }
 
-// These two return whether the terms are still moderate, which NaN is not.
+// These two functions return whether the terms are still in the safe range, which NaN is not.
 static bool add_term(channel_terms *terms, double term) {
     terms->bias += term;
     if (fabs(terms->bias) > terms->peak) terms->peak = fabs(terms->bias);
@@ -124,9 +128,9 @@ static bool add_term(channel_terms *terms, double term) {
 }
 
 static bool multiply_terms(channel_terms *terms, double factor) {
-    bool revives = fabs(terms->scale) < SMALLEST_SCALE && fabs(factor) > 1;
+    bool undoes_underflow = fabs(terms->scale) < SMALLEST_SCALE && fabs(factor) > 1;
     *terms = (channel_terms){terms->scale * factor, terms->bias * factor, terms->peak * fabs(factor)};
-    return !revives && fabs(terms->scale) <= LARGEST_SCALE && fabs(terms->bias) <= CPU_LARGEST_BIAS;
+    return !undoes_underflow && fabs(terms->scale) <= LARGEST_SCALE && fabs(terms->bias) <= CPU_LARGEST_BIAS;
 }
 
 static bool apply_link(const affine_link *link, int64_t channel, channel_terms *terms) {
@@ -142,23 +146,24 @@ static bool apply_link(const affine_link *link, int64_t channel, channel_terms *
            add_term(terms, operand(link, BIAS, channel));
 }
 
-// Whether a number of this size, times the scale, falls below the normal range where that could show.
-static bool fades(double size, double scale, double bias) {
+// Whether scaling a number of this magnitude takes it below the normal range, with no bias large enough to hide the
+// error.
+static bool underflows(double size, double scale, double bias) {
     return scale != 0 && fabs(scale) < 1 && size * fabs(scale) < FLT_MIN && fabs(bias) < MASKING_BIAS;
 }
 
-typedef enum verdict { SAFE, IMMODERATE, CANCELS } verdict;
+typedef enum verdict { SAFE, OUT_OF_RANGE, CANCELS } verdict;
 
-// Fills the vectors that `folded` has. Among many channels a bias is often near 0 by chance, so a peak is also held
-// against their mean.
-static verdict combine(const cpu_fusion *fusion, const affine_run *run, const cpu_fusion *folded) {
+// Evaluates the chain for each channel, and fills whichever of the scale and bias `folded` has. Among many channels one
+// bias is often near 0 by chance, so a peak counts as cancellation only if it is also large beside the mean bias.
+static verdict combine(const cpu_fusion *fusion, const affine_chain *chain, const cpu_fusion *folded) {
     double total = 0, cancelled = 0;
     for (int64_t i = 0; i < fusion->channels; i++) {
         double bias = fusion->bias ? fusion->bias[i] : 0;
         channel_terms terms = {fusion->scale ? fusion->scale[i] : 1, bias, fabs(bias)};
-        for (int k = 0; k < run->count; k++)
-            if (!apply_link(&run->links[k], i, &terms)) return IMMODERATE;
-        if (fades(1, terms.scale, terms.bias)) return IMMODERATE;
+        for (int k = 0; k < chain->count; k++)
+            if (!apply_link(&chain->links[k], i, &terms)) return OUT_OF_RANGE;
+        if (underflows(1, terms.scale, terms.bias)) return OUT_OF_RANGE;
         if (terms.peak > CANCELLATION * fabs(terms.bias) && terms.peak > cancelled) cancelled = terms.peak;
         total += fabs(terms.bias);
         if (folded->scale) folded->scale[i] = (float)terms.scale;
@@ -168,56 +173,57 @@ static verdict combine(const cpu_fusion *fusion, const affine_run *run, const cp
 }
 
 fr_status fr_cpu_weights_take_scale(cpu_lowering *lowering, const cpu_fusion *fusion, bool *safe) {
-    *safe = !fusion->scale || fusion->factors->weight;
+    *safe = !fusion->scale || fusion->weights->weight;
     if (!fusion->scale || !*safe) return NULL;
     cpu_magnitudes weights;
-    FR_TRY(fr_cpu_weight_magnitudes(lowering, fusion->factors, &weights));
+    FR_TRY(fr_cpu_weight_magnitudes(lowering, fusion->weights, &weights));
     for (int64_t i = 0; i < fusion->channels && *safe; i++) {
         double scale = fabsf(fusion->scale[i]);
         *safe = (scale <= 1 || weights.largest * scale <= LARGEST_WEIGHT) &&
-                !fades(weights.smallest, scale, fusion->bias ? fusion->bias[i] : 0);
+                !underflows(weights.smallest, scale, fusion->bias ? fusion->bias[i] : 0);
     }
     return NULL;
 }
 
-// The place of the first link whose kind is in this set, or the run's length.
-static int first_of(const affine_run *run, unsigned kinds) {
+// The index of the first link whose kind is in this set, or the chain's length.
+static int first_of(const affine_chain *chain, unsigned kinds) {
     int place = 0;
-    while (place < run->count && !(kinds >> run->links[place].kind & 1)) place++;
+    while (place < chain->count && !(kinds >> chain->links[place].kind & 1)) place++;
     return place;
 }
 
-// Shortens the run until it is safe, and gives its scale and bias.
-static fr_status fold_safe_part(cpu_lowering *lowering, const cpu_fusion *fusion, affine_run *run, cpu_fusion *folded) {
+// Shortens the chain until folding it is safe, and gives its scale and bias.
+static fr_status fold_safe_part(cpu_lowering *lowering, const cpu_fusion *fusion, affine_chain *chain,
+                                cpu_fusion *folded) {
     const unsigned terms = 1 << ADD | 1 << SUBTRACT | 1 << NORMALISE;
     const unsigned factors = 1 << MULTIPLY | 1 << DIVIDE | 1 << NORMALISE;
     float *scale = NULL, *bias = NULL;
-    while (first_of(run, terms | factors) < run->count) {
-        bool scales = first_of(run, factors) < run->count, safe = true;
-        bool has_scale = scales || fusion->scale, has_bias = first_of(run, terms) < run->count || fusion->bias;
+    while (first_of(chain, terms | factors) < chain->count) {
+        bool scales = first_of(chain, factors) < chain->count, safe = true;
+        bool has_scale = scales || fusion->scale, has_bias = first_of(chain, terms) < chain->count || fusion->bias;
         if (has_scale && !scale) FR_NEED(scale = fr_cpu_channel_vector(lowering, fusion));
         if (has_bias && !bias) FR_NEED(bias = fr_cpu_channel_vector(lowering, fusion));
         folded->scale = has_scale ? scale : NULL;
         folded->bias = has_bias ? bias : NULL;
-        verdict found = combine(fusion, run, folded);
+        verdict found = combine(fusion, chain, folded);
         if (found == SAFE && scales && !fusion->scales_sums) FR_TRY(fr_cpu_weights_take_scale(lowering, folded, &safe));
         if (found == SAFE && safe) return NULL;
-        // Neither of two terms that cancel is taken, so that each is rounded once, as in the graph.
-        run->count = found == CANCELS ? first_of(run, terms) : run->count - 1;
+        // After a cancellation no added constant is folded, so that each addition rounds as it does in the graph.
+        chain->count = found == CANCELS ? first_of(chain, terms) : chain->count - 1;
     }
     *folded = *fusion;
     return NULL;
 }
 
 fr_status fr_cpu_fold_affine(cpu_lowering *lowering, cpu_fusion *fusion, bool can_scale) {
-    affine_run run;
+    affine_chain chain;
     cpu_fusion folded = *fusion;
-    FR_TRY(find_run(lowering, *fusion, can_scale, &run));
-    FR_TRY(fold_safe_part(lowering, fusion, &run, &folded));
+    FR_TRY(find_chain(lowering, *fusion, can_scale, &chain));
+    FR_TRY(fold_safe_part(lowering, fusion, &chain, &folded));
     *fusion = folded;
-    for (int i = 0; i < run.count; i++) {
-        fr_cpu_absorb(lowering, run.links[i].node);
-        fr_cpu_fusion_advance(fusion, run.links[i].node);
+    for (int i = 0; i < chain.count; i++) {
+        fr_cpu_absorb(lowering, chain.links[i].node);
+        fr_cpu_fusion_advance(fusion, chain.links[i].node);
     }
     return NULL;
 }

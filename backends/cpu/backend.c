@@ -1,4 +1,4 @@
-// The cpu backend's entries.
+// The cpu backend's implementation of the backend interface.
 #include "cpu/constant_matmul.h"
 #include "cpu/converters/converters.h"
 #include "cpu/device.h"

@@ -1,17 +1,17 @@
-// Products of two constants that are too long to fold in plain loops, such as the projections of a table of relative
-// positions. They become weights, which the fast kernel computes when they are first read.
+// A matmul of two constants, such as the projection of a table of relative positions, can be too large for the general
+// constant folder. It becomes a weight that the fast GEMM computes when it is first read.
 #include "cpu/constant_matmul.h"
 #include "base/float_mode.h"
 #include "base/numbers.h"
 #include "cpu/matrix.h"
 
-// The result may have this many times the operands' elements, and cost this many multiply-adds for each of those.
+// Limits relative to the number of elements in the operands: on the result's elements, and on the multiply-adds.
 #define GROWTH 4
 #define WORK_PER_ELEMENT 2048
 
 typedef struct constant_matmul {
     const fr_weight *left, *right;
-    bool transposed; // the right one
+    bool transposed; // the right operand is stored as [N, K]
     int64_t M;
     cpu_matrix layout;
 } constant_matmul;
@@ -43,7 +43,7 @@ static fr_status compute_matmul(const fr_weight *weight, void *elements) {
     return status;
 }
 
-// One product is never made of another, since results are not kept and each would be computed many times.
+// A folded matmul is never an operand of another. Its result is not kept, so it would be computed many times.
 static bool is_operand(const fr_edge *edge) {
     return edge->weight && edge->weight->compute != compute_matmul && edge->type.dtype == FERRULE_FLOAT32 &&
            edge->shape.rank >= 2 && fr_shape_count(&edge->shape) > 0;
@@ -54,7 +54,7 @@ static bool is_simple_gemm(const fr_node *node) {
            ferrule_node_float(node, "alpha", 1) == 1 && ferrule_node_float(node, "beta", 1) == 1;
 }
 
-// Gives the result's shape too.
+// Whether the node should be folded. If so, fills in `how` and the result's shape.
 static bool plan_matmul(const fr_node *node, const cpu_target *target, constant_matmul *how, fr_shape *shape) {
     if (!fr_node_is(node, OP_MatMul) && !is_simple_gemm(node)) return false;
     const fr_edge *a = node->inputs[0], *b = node->inputs[1], *term = fr_node_input(node, 2);
@@ -89,7 +89,7 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
     return NULL;
 }
 
-// The nodes that read a product are not folded in turn, since each would compute all of it again.
+// The readers of a folded matmul are not folded in turn, since each would compute all of it again.
 fr_status fr_cpu_fold_constant_matmuls(fr_graph *segment, const cpu_target *target) {
     return fr_graph_rewrite(segment, visit, (void *)target);
 }

@@ -1,4 +1,4 @@
-// Turning products of constants into weights, with the fast GEMM.
+// Constant folding of large matmuls, with the fast GEMM.
 #ifndef CPU_CONSTANT_MATMUL_H
 #define CPU_CONSTANT_MATMUL_H
 

@@ -41,7 +41,8 @@ static fr_status run_copy(const void *params, const cpu_context *context) {
     return NULL;
 }
 
-// Columns run along the target. Where the source runs another way, rows follow it.
+// A tile's columns follow the target's innermost axis. If the source is contiguous along another axis, the rows follow
+// that one, and the kernel transposes.
 static void plan_tiles(cpu_tiling *tiling, const cpu_blocking *blocking, const fr_view *source, const fr_view *target) {
     const int64_t tile_elements = blocking->copy.tile_elements;
     fr_order order = fr_view_order(target);
@@ -50,7 +51,7 @@ static void plan_tiles(cpu_tiling *tiling, const cpu_blocking *blocking, const f
     int64_t along = tiling->columns.strides[SOURCE], widest = tile_elements;
     int across = along == 0 || along == 1 ? -1 : fr_cpu_nest_find_contiguous(&tiling->outer, SOURCE);
     int chosen = across < 0 ? tiling->outer.rank - 1 : across;
-    // A tiny plane would cost more to start than to copy, so a longer loop takes its place.
+    // A tiny plane takes longer to set up than to copy, so a much longer loop becomes its rows if there is one.
     const cpu_loop *loops = tiling->outer.loops;
     enum { MUCH_LONGER = 4 };
     int64_t least = across < 0 ? blocking->copy.min_plane : blocking->copy.min_transposed_plane;

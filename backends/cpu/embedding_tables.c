@@ -5,10 +5,10 @@
 #include "base/map.h"
 #include "base/monitor.h"
 
-#define LEAST_TABLE_BYTES (4 << 20)
-// Shorter rows would each cost a read for too little, and longer ones are not lookups.
-#define LEAST_ROW_BYTES 256
-#define MOST_ROW_BYTES (32 << 10)
+#define MIN_TABLE_BYTES (4 << 20)
+// Shorter rows are not worth a read each, and a tensor with longer rows is unlikely to be a lookup table.
+#define MIN_ROW_BYTES 256
+#define MAX_ROW_BYTES (32 << 10)
 
 struct cpu_table {
     fr_monitor *writing;
@@ -44,9 +44,9 @@ void fr_cpu_tables_free(cpu_tables *tables) {
 bool fr_cpu_is_table(const fr_weight *weight) {
     if (!weight || weight->tensor.data || !weight->is_external) return false;
     int64_t bytes = (int64_t)fr_tensor_bytes(&weight->tensor);
-    if (bytes < LEAST_TABLE_BYTES) return false;
+    if (bytes < MIN_TABLE_BYTES) return false;
     int64_t row_bytes = bytes / weight->tensor.shape.dims[0];
-    return row_bytes >= LEAST_ROW_BYTES && row_bytes <= MOST_ROW_BYTES;
+    return row_bytes >= MIN_ROW_BYTES && row_bytes <= MAX_ROW_BYTES;
 }
 
 static cpu_table *add_table(cpu_tables *tables, const fr_weight *weight, fr_key key) {
@@ -77,7 +77,7 @@ fr_status fr_cpu_table_fetch(cpu_table *table, const fr_weight *weight, const in
     for (int64_t i = 0; i < count; i++) {
         int64_t row = offsets[i] / table->row_bytes;
         if (atomic_load_explicit(&table->present[row], memory_order_acquire)) continue;
-        max_align_t read[MOST_ROW_BYTES / sizeof(max_align_t)]; // so that no lock is held while the disk is read
+        max_align_t read[MAX_ROW_BYTES / sizeof(max_align_t)]; // so that no lock is held while the disk is read
         FR_TRY(fr_weight_read(weight, row * table->row_length, table->row_length, read));
         fr_monitor_enter(table->writing);
         if (!table->present[row]) memcpy(table->elements + offsets[i], read, table->row_bytes);

@@ -11,8 +11,8 @@ typedef struct cpu_table cpu_table;
 fr_status fr_cpu_tables_create(cpu_tables **tables);
 void fr_cpu_tables_free(cpu_tables *tables);
 
-// Whether the weight is worth keeping as a table of rows along its first axis. One that is stored inside the model's
-// own file is not: people overwrite that file while a session lives, and other runtimes let them.
+// Whether the weight should be read row by row, along its first axis. One inside the model's own file never is, because
+// users overwrite that file while a session is open, and other runtimes allow it.
 bool fr_cpu_is_table(const fr_weight *weight);
 // The session's table for the weight, and the memory where its rows will lie. Any thread may call these two.
 fr_status fr_cpu_table_of(cpu_tables *tables, const fr_weight *weight, cpu_table **table, void **elements);

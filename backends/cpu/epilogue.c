@@ -6,7 +6,7 @@
 #include "ops/op.h"
 
 cpu_fusion fr_cpu_fusion_start(const fr_edge *result, int axis) {
-    return (cpu_fusion){result, axis, result->shape.dims[axis], .factors = result->producer->inputs[1]};
+    return (cpu_fusion){result, axis, result->shape.dims[axis], .weights = result->producer->inputs[1]};
 }
 
 float *fr_cpu_channel_vector(cpu_lowering *lowering, const cpu_fusion *fusion) {
@@ -86,7 +86,8 @@ void fr_cpu_fusion_advance(cpu_fusion *fusion, const fr_node *node) {
 fr_status fr_cpu_fuse_readers(cpu_lowering *lowering, cpu_fusion *fusion, bool can_scale) {
     for (;;) {
         bool activated = fusion->activation.kind != FR_ACT_IDENTITY;
-        // A constant that was kept out of the bias must not be passed by a later one, which it might cancel.
+        // Once a constant has become the residual, later constants are not folded into the bias. That would add them
+        // first, and the two might cancel.
         if (!activated && !fusion->residual_is_constant)
             FR_TRY(fr_cpu_fold_affine(lowering, fusion, can_scale && !fusion->has_residual));
         const fr_node *node = fr_cpu_sole_reader(lowering, fusion->result);

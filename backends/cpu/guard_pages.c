@@ -9,7 +9,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 
-// Before the guard page.
+// The bytes of the mapping that come before its guard page.
 static size_t usable_bytes(size_t bytes) {
     return fr_round_up((int64_t)bytes + FR_ALIGNMENT, getpagesize());
 }
@@ -18,7 +18,7 @@ static size_t offset_of(size_t bytes) {
     return usable_bytes(bytes) - fr_round_up((int64_t)bytes, FR_ALIGNMENT);
 }
 
-// It goes round Ferrule's allocator, so that tests count and fail the same allocations in every build.
+// This bypasses Ferrule's allocator, so that tests which count or fail allocations see the same ones in every build.
 void *fr_cpu_guarded_alloc(size_t bytes) {
     char *pages =
         mmap(NULL, usable_bytes(bytes) + getpagesize(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

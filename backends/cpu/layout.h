@@ -6,11 +6,14 @@
 
 // How many elements the view has, not counting repeats along axes of stride 0.
 int64_t fr_cpu_view_distinct(const fr_view *view);
-// Whether an image's channels lie closer together than its pixels. With one pixel they do, with one channel not.
+// Whether an image's channels are closer together in memory than its pixels. This is true for an image of one pixel,
+// and false for an image of one channel.
 bool fr_cpu_is_channels_last(const fr_view *view);
-// An image as it lies, if its channels (when they come last) or else its rows are contiguous. Otherwise a dense copy.
+// Views an image in place if its innermost axis is contiguous: the channels if it is channels-last, and else the rows.
+// Otherwise makes a dense copy.
 fr_status fr_cpu_image_view(cpu_lowering *lowering, const fr_edge *edge, fr_view *view);
-// Gives the edge memory in this order: inside a Concat's result where that can be done, so perhaps with gaps.
+// Allocates the edge with its axes in this order. Where possible it is placed inside a Concat's result, so it may have
+// gaps.
 fr_status fr_cpu_ordered_output(cpu_lowering *lowering, const fr_edge *edge, const fr_order *order, fr_view *view);
 // The same in the order of `like`, which has the edge's rank; but row-major for an output of the segment.
 fr_status fr_cpu_output_like(cpu_lowering *lowering, const fr_edge *edge, const fr_view *like, fr_view *view);
@@ -21,8 +24,8 @@ bool fr_cpu_needs_first_output_only(const fr_node *node);
 void *fr_cpu_add_node_step(cpu_lowering *lowering, const fr_node *node, const char *kind, cpu_step_fn run,
                            size_t params_size);
 
-// Makes the node's first output by repeating its first input along each axis: the whole of it, or else each element.
-// Clears `done`, and does nothing, if that takes too many axes.
+// Makes the node's first output by repeating its first input along each axis: the whole axis as Tile does if `whole` is
+// set, and else each element. If that needs more axes than a view has, it clears `done` and does nothing.
 fr_status fr_cpu_repeat(cpu_lowering *lowering, const fr_node *node, bool whole, bool *done);
 
 // A view of one element with this value.

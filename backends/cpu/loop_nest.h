@@ -20,11 +20,11 @@ typedef struct cpu_loop_nest {
 // Loops over the first view's axes in `order`, leaving out those with a bit in `skipped`. Axes of size 1 are
 // dropped, and neighbours that every view can walk as one are merged.
 void fr_cpu_nest_make(cpu_loop_nest *nest, const fr_view *views, int count, const fr_order *order, uint32_t skipped);
-// Takes a loop out of the nest. An index below 0 gives a loop of one round.
+// Removes a loop from the nest and returns it. An index below 0 gives a loop of one iteration.
 cpu_loop fr_cpu_nest_take(cpu_loop_nest *nest, int index);
 // The innermost loop along which an operand is contiguous, or -1.
 int fr_cpu_nest_find_contiguous(const cpu_loop_nest *nest, int operand);
-// The rounds of the innermost body.
+// The total number of iterations.
 int64_t fr_cpu_nest_count(const cpu_loop_nest *nest);
 
 static inline cpu_loop cpu_nest_take_innermost(cpu_loop_nest *nest) {

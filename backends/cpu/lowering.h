@@ -1,9 +1,11 @@
-// Lowering a specialised graph into a plan: what converters call.
+// Lowering a specialised graph into a plan: the functions that converters call.
 //
-// A converter first gets the views of its inputs and outputs, which may add steps that copy. Then it adds its
-// own step, and turns each view that the step touches into a ref, which is how buffers get their lifetimes.
-// It is called only if its first input, and at least one output, is not empty. Lowering runs for every new
-// signature, so it does integer arithmetic and leaves weights' bytes to fr_prepared_get.
+// A converter first gets the views of its inputs and outputs, which may add steps that copy. Then it adds its own step,
+// and calls fr_cpu_use for each view that the step touches, which is how buffers get their lifetimes. A converter is
+// called only if its first input and at least one output have elements.
+//
+// Lowering runs for every new signature, so it must be quick. Work on a weight's elements belongs in fr_cpu_prepare,
+// whose results are cached.
 #ifndef CPU_LOWERING_H
 #define CPU_LOWERING_H
 
@@ -22,7 +24,7 @@ struct cpu_lowering {
     const fr_graph *graph;
     const cpu_target *target;
     int threads;
-    bool quick;      // the plan is a stand-in, so it asks for no second form of a weight
+    bool quick;      // the plan is a stand-in, so it avoids methods that pack a weight a second way
     fr_arena *arena; // lives as long as the plan, as the graph does
     fr_arena work;   // lives until lowering ends
 
@@ -36,14 +38,16 @@ struct cpu_lowering {
 
 // Whether the edge can be read already: it is a constant or an input, or its producer has been lowered.
 bool fr_cpu_is_ready(const cpu_lowering *lowering, const fr_edge *edge);
-// The edge as it lies, with any strides. A constant becomes resident, so do not ask for one that you pack.
+// Views the edge in place, with any strides. A constant is loaded and stays in memory, so do not ask for one that you
+// pack.
 fr_status fr_cpu_view(cpu_lowering *lowering, const fr_edge *edge, fr_view *view);
 // The edge with no gaps, in this order. If that takes a copy, later consumers share it.
 fr_status fr_cpu_dense_view(cpu_lowering *lowering, const fr_edge *edge, const fr_order *order, fr_view *view);
 // The edge as rows along `axis` (see fr_view_rows), copied if need be.
 fr_status fr_cpu_rows_view(cpu_lowering *lowering, const fr_edge *edge, int axis, fr_view *view, int64_t *row_stride);
 
-// A constant's elements, which become resident. Read as one for each channel, channel i has element i * step.
+// A constant's elements, which are loaded and stay in memory. `step` is 0 for a scalar and otherwise 1, so that channel
+// i can read element i * step in both cases.
 typedef struct cpu_constant {
     const void *elements;
     int64_t step;
@@ -79,14 +83,14 @@ typedef struct cpu_step_info {
     cpu_step_fn run;
     size_t params_size;
     double flops, bytes;
-    bool is_float_gemm; // of floats, in which `flush_subnormals` counts subnormal numbers as zero
+    bool is_float_gemm; // the option `flush_subnormals` applies to this step
 } cpu_step_info;
 
 // Appends a step, and returns its zeroed parameters; NULL if there is no memory.
 void *fr_cpu_add_step(cpu_lowering *lowering, const cpu_step_info *info);
 // The view's first element, for the step that was added last.
 cpu_ref fr_cpu_use(cpu_lowering *lowering, const fr_view *view);
-// Working memory for the step that was added last.
+// Scratch memory for the step that was added last.
 fr_status fr_cpu_temporary(cpu_lowering *lowering, int64_t bytes, cpu_ref *ref);
 
 // Adds a step that copies between two views of one shape and type. `target` has no stride of 0.
@@ -102,7 +106,8 @@ const fr_node *fr_cpu_sole_reader(const cpu_lowering *lowering, const fr_edge *e
 bool fr_cpu_is_absorbed(const cpu_lowering *lowering, const fr_node *node);
 // Says that another converter's step covers this later node, so that its own converter is not called.
 void fr_cpu_absorb(cpu_lowering *lowering, const fr_node *node);
-// Absorbs `last`, and has `lower` called when its turn comes, by which time all that it could read is ready.
+// Absorbs `last`, and has `lower` called when lowering reaches that node. By then, all the inputs of the group are
+// ready.
 void fr_cpu_defer(cpu_lowering *lowering, const fr_node *last, cpu_group_fn lower, const void *group);
 
 #endif

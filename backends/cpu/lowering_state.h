@@ -7,7 +7,7 @@
 
 typedef struct cpu_edge_state {
     const fr_view *bound;  // NULL until the edge is ready
-    const fr_view *copy;   // the latest in another layout
+    const fr_view *copy;   // the most recent copy in another layout, for consumers to share
     const fr_view *placed; // of a Concat's result, before the Concat is lowered
     bool lost;             // there was no memory to bind it
 } cpu_edge_state;

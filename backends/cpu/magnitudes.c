@@ -24,7 +24,12 @@ static fr_status measure_weight(const void *context, void *bytes) {
     int64_t piece = job.lowering->target->blocking->weight_piece_elements;
     int64_t elements = fr_shape_count(&job.weight->tensor.shape), count = fr_ceil_div(elements, piece);
     FR_NEED(job.pieces = fr_alloc((size_t)count, sizeof *job.pieces));
-    cpu_weight_pieces pieces = {job.weight, 0, elements, piece, true, measure_piece, &job};
+    cpu_weight_pieces pieces = {.weight = job.weight,
+                                .count = elements,
+                                .piece = piece,
+                                .widen = true,
+                                .visit = measure_piece,
+                                .context = &job};
     fr_status status = fr_cpu_visit_weight(job.lowering->device, &pieces);
     cpu_magnitudes whole = {INFINITY, 0};
     for (int64_t i = 0; i < count; i++)

@@ -4,13 +4,14 @@
 
 #include "cpu/lowering.h"
 
-// Of the absolute values, passing over 0 and NaN. With nothing left, `smallest` is infinite and `largest` is 0.
+// The extremes of the absolute values, ignoring 0 and NaN. If nothing is left, `smallest` is infinite and `largest` is
+// 0.
 typedef struct cpu_magnitudes {
     float smallest, largest;
 } cpu_magnitudes;
 
-// For a float32 constant. The answer is a prepared form, so that neither a new signature nor a warm start reads the
-// weight for it.
+// Measures a float32 constant. The result is cached as a prepared weight, so that neither a new signature nor a warm
+// start reads the constant again.
 fr_status fr_cpu_weight_magnitudes(cpu_lowering *lowering, const fr_edge *edge, cpu_magnitudes *magnitudes);
 
 #endif

@@ -1,10 +1,11 @@
-// Products with a packed matrix: blocking for the caches, prefetching, and the split among threads.
+// GEMM with a packed matrix: blocking for the caches, prefetching, and the division among threads.
 #include "cpu/matrix.h"
 
 cpu_matrix fr_cpu_typed_layout(const cpu_target *target, unsigned types, int64_t K, int64_t N) {
     const cpu_microkernel *kernel = fr_cpu_find_microkernel(target->processor.features, types);
     int64_t vectors = fr_max(1, fr_ceil_div(N, target->isa.lanes));
-    int64_t panels = fr_ceil_div(vectors, kernel->tile_vectors); // of even width: 5 vectors are 3 and 2
+    // The panels are balanced: 5 vectors become 3 and 2, and not 4 and 1.
+    int64_t panels = fr_ceil_div(vectors, kernel->tile_vectors);
     return (cpu_matrix){target, kernel, NULL, K, N, fr_ceil_div(vectors, panels) * target->isa.lanes};
 }
 
@@ -46,8 +47,8 @@ cpu_gemm fr_cpu_panel_gemm(const cpu_gemm *whole, const cpu_matrix *matrix, int6
     return gemm;
 }
 
-// The depth is cut into blocks, so that a block of the panel, the next one and the rows of A stay in L2 together.
-// It is counted in units: the runs of a convolution, or else single elements.
+// K is cut into blocks, so that a block of the panel, the next one and the rows of A stay in L2 together. K has `units`
+// units of `unit` elements, and a block has `step` units. A unit is one run if A has runs, and else one element.
 typedef struct k_blocks {
     int64_t unit, units, step;
 } k_blocks;
@@ -144,8 +145,8 @@ static void multiply_block(const void *context, int64_t task, int thread) {
     fr_cpu_gemm_panels(&part, matrix, begin, end);
 }
 
-// Weights that stay in L2 are best met by short blocks of rows, which then pass through the cache once. Larger
-// ones are fetched again for each block, so there the blocks are tall.
+// If B stays in L2, short blocks of rows are best, since A then passes through the cache once. A larger B is fetched
+// again for each block of rows, so then the blocks are tall.
 static int64_t count_row_blocks(const gemm_job *job, int threads) {
     const cpu_matrix *matrix = job->matrix;
     int64_t rows = job->whole->M, tile_rows = matrix->kernel->tile_rows;

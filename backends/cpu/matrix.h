@@ -1,12 +1,19 @@
-// The right operand of a product, packed into panels, and products with it.
+// B, the right operand of a GEMM, packed into panels; and the GEMM's loops around the micro-kernel.
 #ifndef CPU_MATRIX_H
 #define CPU_MATRIX_H
 
 #include "base/numbers.h"
 #include "cpu/lowering.h"
 
-// Panel p holds columns from p * panel_width on, as `K` rows. The last panel may be narrower, and is padded
-// with zeros to whole vectors. This one form serves any number of rows on the left.
+// Panel p holds the columns from p * panel_width on, as K contiguous rows. The last panel may be narrower, and is
+// padded with zeros to whole vectors. The layout does not depend on M, so one packed copy serves every signature.
+//
+//          B[K, N]                          in memory
+//   +-------+-------+---+
+//   | panel | panel | 2 |0        panel 0: row 0, row 1, ... row K - 1
+//   |   0   |   1   |   |0   ->   panel 1: row 0, row 1, ... row K - 1
+//   |       |       |   |0        panel 2: row 0, row 1, ... row K - 1
+//   +-------+-------+---+
 typedef struct cpu_matrix {
     const cpu_target *target;
     const cpu_microkernel *kernel;
@@ -25,13 +32,14 @@ static inline int64_t cpu_gemm_cost(int64_t rows, int64_t bytes) {
     return rows * bytes / ((int64_t)sizeof(float) * CPU_MULTIPLIES_PER_COST);
 }
 
-// A stride of an odd number of cache lines, for rows of this many floats. It spreads the rows over the cache's sets.
+// A stride for rows of this many floats that is an odd number of cache lines, which spreads the rows over all the
+// cache's sets.
 static inline int64_t cpu_odd_stride(int64_t floats) {
     return fr_round_up(floats, CPU_MAX_LANES) | CPU_MAX_LANES;
 }
 
 typedef struct cpu_panel {
-    int64_t first, N; // of the matrix
+    int64_t first, N; // its first column in the matrix, and its number of columns
     int64_t width;    // with its padding
     int64_t offset;   // in elements, from the first panel
 } cpu_panel;
@@ -41,14 +49,14 @@ cpu_panel fr_cpu_panel(const cpu_matrix *matrix, int64_t index);
 void fr_cpu_pack_panel(const cpu_matrix *matrix, int64_t index, const float *source, int64_t k_stride, int64_t n_stride,
                        const float *scale, void *panels);
 
-// A [depth, columns] matrix within a float32 or float16 weight, and how to pack it.
+// A [K, N] matrix within a weight, and how to pack it.
 typedef struct cpu_matrix_source {
     const fr_weight *weight;
-    int64_t first; // element
+    int64_t first; // the matrix's first element in the weight
     int64_t K, N;
-    bool transposed; // it is stored as [columns, depth]
-    // If above 1, the matrix is transposed and each stored row is [depth / taps, taps], as a filter's is. It is
-    // packed with the taps outermost.
+    bool transposed; // it is stored as [N, K]
+    // If above 1, the matrix is a convolution's filters, stored as [N, channels, taps]. Packing puts the taps
+    // outermost in K, which is the order of a channels-last input.
     int64_t taps;
     const float *scale; // multiplies each column, or NULL
 } cpu_matrix_source;
@@ -56,24 +64,24 @@ typedef struct cpu_matrix_source {
 // The source for a constant edge whose last two axes are the matrix, or its transpose, and whose others are 1.
 // It looks through a folded Transpose or Cast to the stored weight.
 cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t K, int64_t N, bool transposed);
-// As fr_cpu_recipe, for a form of the source.
+// As fr_cpu_recipe, for a packed form of this source.
 fr_key fr_cpu_matrix_recipe(const char *kind, int64_t variant, const cpu_matrix_source *source);
 // Packs a weight, or finds it packed.
 fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *source, cpu_matrix *matrix);
 
-// Describes the product with one panel: `whole` has the fields for A, C, bias and finish at column 0.
+// The micro-kernel's arguments for one panel. `whole` describes A, C, the bias and the epilogue at column 0.
 cpu_gemm fr_cpu_panel_gemm(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t index);
 // Calls the matrix's micro-kernel, once it has filled in the members of `gemm` that follow from the matrix's target.
 static inline void cpu_run_microkernel(const cpu_matrix *matrix, cpu_gemm *gemm) {
     gemm->gemv_splits_k = matrix->target->tuning->gemv_splits_k;
     matrix->kernel->gemm(gemm);
 }
-// Multiplies by panels `begin` to `end - 1` on the calling thread, prefetching each during the one before, and
-// `whole->prefetch` during the last. If `whole` has no runs, its depth is the matrix's.
+// Multiplies by panels `begin` to `end - 1` on the calling thread. Each panel is prefetched during the one before, and
+// `whole->prefetch` during the last. If `whole` has no run offsets, its K is taken from the matrix.
 void fr_cpu_gemm_panels(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t begin, int64_t end);
-// The whole product, blocked for the caches and spread over the threads.
+// The whole GEMM, blocked for the caches and spread over the threads.
 void fr_cpu_gemm_parallel(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix);
-// The same where the rows of A start at the elements of `rows`, in row-major order, counted from whole->a.
+// The same for an indirect A. Row i starts at whole->a plus the offset of element i of the view `rows`.
 void fr_cpu_gemm_indirect(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,
                           const fr_view *rows);
 // The offsets of `count` elements of such a view, from its element number `first` on.
@@ -85,8 +93,8 @@ typedef struct cpu_next_weights {
     int64_t bytes;
 } cpu_next_weights;
 
-// Tells the last step that called this about `weights`. The next call fills in `next_weights`, which is a part of the
-// calling step's parameters.
+// Chains the steps that have weights, so that each prefetches the next one's. The previous caller's `next_weights` is
+// set to `weights`. This caller's, which is part of its step's parameters, will be set by the next call.
 void fr_cpu_link_prefetch(cpu_lowering *lowering, const void *weights, int64_t bytes, cpu_next_weights *next_weights);
 
 #endif

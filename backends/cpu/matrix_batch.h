@@ -1,4 +1,4 @@
-// Stacks of matrices: the operands of batched products.
+// The operands of batched GEMMs.
 #ifndef CPU_MATRIX_BATCH_H
 #define CPU_MATRIX_BATCH_H
 
@@ -10,8 +10,8 @@ typedef struct cpu_matrix_batch {
     cpu_ref first;
 } cpu_matrix_batch;
 
-// The edge as one matrix for each of `like`'s, broadcast if need be. With `unit_columns`, each row is contiguous.
-// Heads that are repeated by Expand and Reshape are not copied.
+// Views the edge as a batch with as many matrices as `like`, broadcast if need be. With `unit_columns`, each row is
+// contiguous. Attention heads that are repeated by Expand and Reshape are not copied.
 fr_status fr_cpu_batch_view(cpu_lowering *lowering, const fr_edge *edge, const fr_shape *like, bool unit_columns,
                             fr_view *view);
 // Gives the edge contiguous rows, laid out so that a Transpose that follows leaves it dense.

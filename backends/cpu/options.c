@@ -9,7 +9,7 @@ const fr_option fr_cpu_winograd_option = {
               "Lets cpu use Winograd's method for convolutions, which rounds differently"),
     fr_parse_bool, .initial = "true", .portable = true};
 
-// The answers are the same either way, and the keys of packed weights name their layout.
+// Results do not depend on this option, and the keys of packed weights already include the features that they are for.
 const fr_option fr_cpu_vnni_option = {
     FR_OPTION("vnni", FR_NOT_IN_CACHE_KEYS, "BOOL", "true",
               "Lets cpu use VNNI instructions for 8-bit products, which give the same answers"),

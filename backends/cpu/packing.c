@@ -52,7 +52,7 @@ static void pack_block(const packing *job, int64_t index, block b) {
         for (int64_t n = 0; n < panel.N; n++) target[k * panel.width + n] = source[k * b.k_stride + n * b.n_stride];
 }
 
-// A piece is some rows of the depth, across every panel.
+// For a weight stored as [K, N], a piece is a range of K across every panel.
 static void pack_rows(const void *context, int64_t piece, const void *elements, int64_t count) {
     const packing *job = context;
     int64_t N = job->matrix.N;
@@ -60,7 +60,7 @@ static void pack_rows(const void *context, int64_t piece, const void *elements, 
         pack_block(job, i, (block){elements, i * job->matrix.panel_width, N, 1, piece * job->piece_rows, count / N});
 }
 
-// A piece is whole panels.
+// For a weight stored as [N, K], a piece is whole panels.
 static void pack_columns(const void *context, int64_t piece, const void *elements, int64_t count) {
     const packing *job = context;
     int64_t K = job->matrix.K, width = job->matrix.panel_width;
@@ -96,9 +96,9 @@ fr_key fr_cpu_matrix_recipe(const char *kind, int64_t variant, const cpu_matrix_
 }
 
 fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *source, cpu_matrix *matrix) {
-    bool has_halves = source->weight->tensor.dtype == FERRULE_FLOAT16 && !source->scale &&
-                      fr_cpu_find_microkernel(lowering->target->processor.features, CPU_F32_F16);
-    *matrix = fr_cpu_typed_layout(lowering->target, has_halves ? CPU_F32_F16 : CPU_F32_F32, source->K, source->N);
+    bool stays_f16 = source->weight->tensor.dtype == FERRULE_FLOAT16 && !source->scale &&
+                     fr_cpu_find_microkernel(lowering->target->processor.features, CPU_F32_F16);
+    *matrix = fr_cpu_typed_layout(lowering->target, stays_f16 ? CPU_F32_F16 : CPU_F32_F32, source->K, source->N);
     fr_key key = fr_cpu_matrix_recipe("panels", matrix->kernel->types, source);
     packing job = {lowering->device, source, *matrix};
     return fr_cpu_prepare(lowering, source->weight, key, fr_cpu_matrix_bytes(matrix), fill_panels, &job,

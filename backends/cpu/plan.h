@@ -11,7 +11,7 @@ typedef struct cpu_buffer {
     int64_t place; // the offset in the arena, or the number of the input or output
     const void *constant;
     int64_t bytes;
-    size_t steps_before, steps_through; // it lives from step `steps_before` until this many steps have run
+    size_t steps_before, steps_through; // it is live in steps `steps_before` to `steps_through - 1`
 } cpu_buffer;
 
 typedef struct cpu_step {

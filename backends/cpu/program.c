@@ -52,7 +52,8 @@ static void run_tiles(const void *params, const cpu_context *context, int64_t be
     const program_step *step = params;
     cpu_slot slots[CPU_PROGRAM_VALUES];
     lay_out_slots(step, (char *)cpu_at(context, step->memory) + thread * step->thread_bytes, slots);
-    // What each staged operand's register holds. One that is broadcast is copied once for many tiles.
+    // The part of each staged operand that its register holds now. A broadcast operand is thus copied once for many
+    // tiles.
     struct {
         char *place;
         int64_t rows, columns;
@@ -96,7 +97,7 @@ static fr_status run_program(const void *params, const cpu_context *context) {
 static const struct {
     cpu_operation from, to;
 } conversions[FR_DTYPE_COUNT] = {
-    [FERRULE_FLOAT32] = {CPU_OP_MOVE, CPU_OP_MOVE},       [FERRULE_FLOAT16] = {CPU_OP_FROM_HALF, CPU_OP_TO_HALF},
+    [FERRULE_FLOAT32] = {CPU_OP_MOVE, CPU_OP_MOVE},       [FERRULE_FLOAT16] = {CPU_OP_FROM_F16, CPU_OP_TO_F16},
     [FERRULE_BOOL] = {CPU_OP_FROM_BOOL, CPU_OP_TO_BYTE},  [FERRULE_UINT8] = {CPU_OP_FROM_UINT8, CPU_OP_TO_BYTE},
     [FERRULE_INT8] = {CPU_OP_FROM_INT8, CPU_OP_TO_BYTE},  [FERRULE_INT32] = {CPU_OP_FROM_INT32, CPU_OP_TO_INT32},
     [FERRULE_INT64] = {CPU_OP_INT_MOVE, CPU_OP_INT_MOVE},
@@ -130,7 +131,8 @@ int fr_cpu_program_constant(cpu_program *program, float value) {
     return add_value(program, (cpu_program_value){CPU_VALUE_CONSTANT, -1, {.alpha = value}});
 }
 
-// Quantising and dequantising take in the conversion next to them, which is then dropped if nothing else reads it.
+// Quantising merges with the conversion to bytes after it, and dequantising with the conversion before it. The
+// instruction that is left over is dropped later, unless something else reads it.
 int fr_cpu_program_emit(cpu_program *program, cpu_instruction instruction) {
     const cpu_instruction *first = &program->values[instruction.operands[0]].instruction;
     if (instruction.operation == CPU_OP_TO_BYTE && first->operation == CPU_OP_QUANTISE) {
@@ -153,7 +155,8 @@ void fr_cpu_program_output(cpu_program *program, int value, const fr_view *view)
     program->values[value].operand = program->view_count++;
 }
 
-// Gives each value that is needed a slot. A register is used again after the last instruction that reads it.
+// Drops dead values and allocates a slot to each of the rest. A register is reused after the last instruction that
+// reads it.
 static fr_status assemble(fr_arena *arena, const cpu_program *program, program_step *step) {
     int last_read[CPU_PROGRAM_VALUES], slot_of[CPU_PROGRAM_VALUES], busy_until[CPU_PROGRAM_VALUES];
     int constant_count = 0, length = 0;

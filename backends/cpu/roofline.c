@@ -1,3 +1,4 @@
+// Measures this machine's peak arithmetic rate and memory bandwidth, with the kernels that a session would use.
 #include "backend/roofline.h"
 
 #include <string.h>
@@ -25,7 +26,7 @@ static void multiply_in_registers(const void *context, int64_t task, int thread)
     work->done[task] = work->matrix.target->isa.gemm->peak(PEAK_ROUNDS, &sink);
 }
 
-// Memory is read as a layer with one row reads its weights.
+// Reads memory the way that a GEMV reads its weights.
 static void stream_weights(const void *context, int64_t task, int thread) {
     (void)thread;
     static const float row[STREAM_K];
@@ -58,7 +59,7 @@ fr_status fr_measure_roofline(fr_pool *pool, const fr_settings *settings, fr_roo
     int threads = (int)fr_min(settings->threads, FR_MAX_THREADS);
     char *memory = fr_pages_alloc(STREAM_BYTES);
     FR_NEED(memory);
-    memset(memory, 0x3c, STREAM_BYTES); // untouched pages would all be one page
+    memset(memory, 0x3c, STREAM_BYTES); // untouched pages would all map to the shared zero page
     double done[FR_MAX_THREADS];
     benchmark work = {fr_cpu_matrix_layout(&target, STREAM_K, CPU_MAX_PANEL_WIDTH), memory,
                       STREAM_BYTES / threads / FR_ALIGNMENT * FR_ALIGNMENT, done};

@@ -34,7 +34,7 @@ fr_status fr_cpu_slices_views(cpu_lowering *lowering, const fr_edge *input, cons
     bool suits =
         fr_cpu_slices_plan(lowering, slices, views, 2, from, to) && (allow_interleaved || !slices->interleaved);
     if (!suits) FR_TRY(fr_cpu_dense_view(lowering, input, NULL, &views[0]));
-    // Gaps, which a place in a Concat's result has, could split lines that span several axes.
+    // An output inside a Concat's result has gaps, which could break up a slice that spans several axes.
     if (suits && to - from == 1 && !slices->interleaved)
         FR_TRY(fr_cpu_ordered_output(lowering, output, &order, &views[1]));
     else

@@ -28,8 +28,8 @@ static inline void *cpu_at(const cpu_context *context, cpu_ref ref) {
 // Handles items `begin` to `end - 1`. `thread` is below context->threads.
 typedef void (*cpu_range_fn)(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread);
 
-// Covers items 0 to count - 1, waking other threads only if the work repays it. `item_cost` is roughly the number of
-// floats that one item reads and writes. This many multiply-adds count as one of those:
+// Runs `range` over items 0 to count - 1, and wakes other threads only if there is enough work. `item_cost` is roughly
+// the number of floats that one item reads and writes. This many multiply-adds cost as much as one such float:
 #define CPU_MULTIPLIES_PER_COST 16
 // A run of contiguous floats costs at least this much, however short it is.
 #define CPU_MIN_RUN_COST 4

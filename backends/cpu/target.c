@@ -9,9 +9,9 @@
 #include "base/numbers.h"
 #include "cpu/options.h"
 
-// A larger L2 is usually shared between cores, and a size outside this range is not believed.
-#define LEAST_L2_BYTES (256 << 10)
-#define MOST_L2_BYTES (2 << 20)
+// The reported size of L2 is clamped to this range. A larger one is usually shared between cores.
+#define MIN_L2_BYTES (256 << 10)
+#define MAX_L2_BYTES (2 << 20)
 #define UNKNOWN_L2_BYTES (512 << 10)
 
 static cpu_processor host;
@@ -36,7 +36,7 @@ static void detect_host(void) {
 #ifdef _SC_LEVEL2_CACHE_SIZE
     bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #endif
-    host.l2_bytes = bytes > 0 ? fr_clamp(bytes, LEAST_L2_BYTES, MOST_L2_BYTES) : UNKNOWN_L2_BYTES;
+    host.l2_bytes = bytes > 0 ? fr_clamp(bytes, MIN_L2_BYTES, MAX_L2_BYTES) : UNKNOWN_L2_BYTES;
 }
 
 cpu_target fr_cpu_target_for(cpu_processor processor) {

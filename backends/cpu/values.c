@@ -1,4 +1,5 @@
-// Lowering's account of where each edge lies, and the copies that give a consumer the layout that it needs.
+// Tracks where each edge lies in memory during lowering, and adds the copies that give a consumer the layout that it
+// needs.
 #include "cpu/lowering_state.h"
 
 fr_status fr_cpu_add_buffer(cpu_lowering *lowering, cpu_buffer buffer, int *index) {

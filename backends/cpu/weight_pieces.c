@@ -58,7 +58,8 @@ fr_status fr_cpu_visit_weight(const ferrule_device *device, const cpu_weight_pie
     fr_status failures[FR_MAX_THREADS] = {0};
     reading job = {pieces, loaded ? loaded->tensor.data : weight->tensor.data, .failures = failures};
     job.stored_bytes = fr_round_up(longest * (int64_t)ferrule_dtype_size(weight->tensor.dtype), FR_ALIGNMENT);
-    job.buffer_bytes = job.stored_bytes * (pieces->widen && weight->tensor.dtype == FERRULE_FLOAT16 ? 3 : 1);
+    bool widens = pieces->widen && weight->tensor.dtype == FERRULE_FLOAT16;
+    job.buffer_bytes = job.stored_bytes + (widens ? 2 * job.stored_bytes : 0);
     job.buffers = fr_alloc_aligned(job.buffer_bytes * threads);
     fr_status status = job.buffers ? NULL : fr_out_of_memory();
     if (!status) fr_pool_for(device->pool, threads, count, read_piece, &job);

@@ -1,13 +1,14 @@
-// Making prepared forms of weights.
+// Making prepared (packed or transformed) forms of weights, without holding a whole unpacked weight in memory.
 #ifndef CPU_WEIGHT_PIECES_H
 #define CPU_WEIGHT_PIECES_H
 
 #include "cpu/lowering.h"
 
-// Names a form by its kind, a number that it depends on, and the scales (if not NULL) that are folded into it.
+// The key of a prepared form, apart from the weight: its kind, a number that it depends on, and the scales (if not
+// NULL) that are folded into it.
 fr_key fr_cpu_recipe(const char *kind, int64_t variant, const float *scale, int64_t scale_count);
-// As fr_prepared_get, for a form of `weight` that `recipe` names, under this instruction set. The form of a
-// constant that came from the signature is kept with the plan instead.
+// As fr_prepared_get, for the form of `weight` that `recipe` names, on this target. A constant that was folded from the
+// signature's values has no key, so its form is kept with the plan instead.
 fr_status fr_cpu_prepare(cpu_lowering *lowering, const fr_weight *weight, fr_key recipe, int64_t size, fr_fill_fn fill,
                          const void *context, const void **bytes);
 

@@ -2,10 +2,10 @@
 #ifndef FR_BACKEND_REGISTRY_H
 #define FR_BACKEND_REGISTRY_H
 
-#include "base/option.h"
 #include "ferrule/backend.h"
 
 #include "base/memory.h"
+#include "base/option.h"
 #include "base/status.h"
 
 typedef struct fr_registry fr_registry;

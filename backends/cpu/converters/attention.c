@@ -11,13 +11,14 @@ typedef struct attention_step {
     cpu_adjustment adjustments[CPU_MAX_ADJUSTMENTS];
     cpu_score_block block;
     cpu_matrix key_matrix, value_matrix;
-    bool values_in_place; // too few queries read them to repay packing
+    bool values_in_place; // there are too few queries to make packing the values worthwhile
     int64_t heads, rows, block_rows, blocks;
     cpu_ref workspace; // for each thread: a packed_head, the keys, the values and a block of scores
     int64_t values_at, scores_at, workspace_bytes;
 } attention_step;
 
-// What a thread has packed. Heads that share their keys and values share the packing too.
+// The keys and values that a thread has packed last. Heads that share them, as in grouped-query attention, pack them
+// once.
 typedef struct packed_head {
     const float *keys, *values;
 } packed_head;
@@ -89,7 +90,8 @@ static void attend_block(const attention_step *step, const cpu_context *context,
     if (context->target->isa.attention->scale_rows(by_values.c, by_values.c_stride, block.rows, step->value_matrix.N,
                                                    factors))
         return;
-    // Huge values may have overflowed only because the weights sum to more than 1, so those are scaled first.
+    // Huge values may have overflowed only because the weights were not normalised. So normalise them, and multiply
+    // again.
     context->target->isa.attention->scale_rows(block.scores, block.stride, block.rows, block.keys, factors);
     multiply_values(step, &by_values, values, workspace);
 }
@@ -159,7 +161,7 @@ fr_status fr_cpu_lower_attention(cpu_lowering *lowering, const fr_node *last, co
     attention_step *step =
         fr_cpu_add_step(lowering, &(cpu_step_info){last, "attention", run_attention, sizeof *step,
                                                    2 * per_token * (double)rows * (double)key_count,
-                                                   4 * per_token * (double)(rows + key_count), true});
+                                                   4 * per_token * (double)(rows + key_count), .is_float_gemm = true});
     FR_NEED(step);
     *step = (attention_step){
         .queries = cpu_use_batch(lowering, &queries),

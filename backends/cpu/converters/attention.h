@@ -8,8 +8,8 @@
 #include "cpu/lowering.h"
 
 typedef struct cpu_attention {
-    const fr_edge *queries, *keys, *values; // the keys are transposed, as the first product reads them
-    const fr_edge *scores;                  // that product's result
+    const fr_edge *queries, *keys, *values; // the keys are transposed, as the first matmul reads them
+    const fr_edge *scores;                  // the first matmul's result
     float scale;                            // applied to it before the adjustments
     int adjustment_count;
     cpu_adjustment adjustments[CPU_MAX_ADJUSTMENTS];
@@ -18,7 +18,7 @@ typedef struct cpu_attention {
     bool zero_nan_rows;                         // the weights pass through Where(IsNaN(p), 0, p)
 } cpu_attention;
 
-// Absorbs the nodes of each attention, and defers it to its second product.
+// Finds each attention in the graph, absorbs its nodes, and defers its lowering to its second matmul.
 fr_status fr_cpu_find_attention(cpu_lowering *lowering);
 // A cpu_group_fn for a cpu_attention.
 fr_status fr_cpu_lower_attention(cpu_lowering *lowering, const fr_node *last, const void *group);

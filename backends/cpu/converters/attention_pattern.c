@@ -4,6 +4,11 @@
 #include "ops/parameters.h"
 
 #define MAX_NODES 24
+// The ranges of one scale in the graph, and of all of them multiplied together.
+#define MIN_SCALE 1e-6f
+#define MAX_SCALE 1e6f
+#define MIN_TOTAL_SCALE 1e-12f
+#define MAX_TOTAL_SCALE 1e12f
 
 typedef struct match {
     const cpu_lowering *lowering;
@@ -37,7 +42,7 @@ static bool keeps_shape(const fr_node *node, int input) {
 }
 
 // An Expand or a Transpose that changes nothing, as the rewrite of an Einsum leaves.
-static bool is_idle(const fr_node *node) {
+static bool is_no_op(const fr_node *node) {
     if (fr_node_is(node, OP_Expand)) return fr_shape_equal(&node->inputs[0]->shape, &node->outputs[0]->shape);
     size_t count = 0;
     const int64_t *axes = fr_node_is(node, OP_Transpose) ? ferrule_node_ints(node, "perm", &count) : NULL;
@@ -48,19 +53,20 @@ static bool is_idle(const fr_node *node) {
 
 // Whether the node at most regroups the axes before the last two.
 static bool regroups_batch(const fr_node *node) {
-    if (is_idle(node)) return true;
+    if (is_no_op(node)) return true;
     if (!node || !(node->op->flags & FR_OP_RESHAPE) || node->output_count != 1) return false;
     const fr_shape *a = &node->inputs[0]->shape, *b = &node->outputs[0]->shape;
     return a->rank >= 2 && b->rank >= 2 && a->dims[a->rank - 1] == b->dims[b->rank - 1] &&
            a->dims[a->rank - 2] == b->dims[b->rank - 2];
 }
 
-// If the node multiplies or divides one input by a moderate positive number, that input.
+// If the node multiplies or divides one input by a positive constant of moderate size, returns that input; else NULL.
 static const fr_edge *scaled_operand(const fr_node *node, float *factor) {
     bool divide = fr_node_is(node, OP_Div);
     if (!divide && !fr_node_is(node, OP_Mul)) return NULL;
     for (int i = 0; i < (divide ? 1 : 2); i++) {
-        if (!keeps_shape(node, i) || !scalar_of(node->inputs[1 - i], factor) || !(*factor > 1e-6f && *factor < 1e6f))
+        if (!keeps_shape(node, i) || !scalar_of(node->inputs[1 - i], factor) ||
+            !(*factor > MIN_SCALE && *factor < MAX_SCALE))
             continue;
         if (divide) *factor = 1 / *factor;
         return node->inputs[i];
@@ -126,7 +132,7 @@ static bool match_scores(match *m, const fr_edge *edge, int adjustments_after) {
     return false;
 }
 
-// Passes over Where(IsNaN(weights), 0, weights), if that is all that reads them.
+// Skips Where(IsNaN(weights), 0, weights), if nothing else reads the weights.
 static const fr_edge *past_nan_guard(match *m, const fr_edge *weights) {
     if (weights->is_output || weights->use_count != 2) return weights;
     const fr_node *test = weights->uses[0], *choice = weights->uses[1];
@@ -139,7 +145,7 @@ static const fr_edge *past_nan_guard(match *m, const fr_edge *weights) {
     return choice->outputs[0];
 }
 
-// The second product, if the weights lead to one that does not broadcast them.
+// Returns the matmul that reads the weights, if there is one and it does not broadcast them.
 static const fr_node *match_second_matmul(match *m, const fr_edge *weights) {
     weights = past_nan_guard(m, weights);
     const fr_node *node = fr_cpu_sole_reader(m->lowering, weights);
@@ -169,7 +175,7 @@ fr_status fr_cpu_find_attention(cpu_lowering *lowering) {
         const fr_node *last = match_second_matmul(&m, softmax->outputs[0]);
         if (!last || !match_scores(&m, softmax->inputs[0], 0)) continue;
         // The scales are applied as one, which must not overflow or vanish where the graph's steps would not.
-        if (!(m.attention.scale > 1e-12f && m.attention.scale < 1e12f)) continue;
+        if (!(m.attention.scale > MIN_TOTAL_SCALE && m.attention.scale < MAX_TOTAL_SCALE)) continue;
         const cpu_attention *attention = fr_arena_copy(&lowering->work, &m.attention, 1, sizeof m.attention);
         FR_NEED(attention);
         for (int j = 0; j < m.node_count; j++) fr_cpu_absorb(lowering, m.nodes[j]);

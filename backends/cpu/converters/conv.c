@@ -4,7 +4,7 @@
 #include "base/numbers.h"
 #include "cpu/converters/converters.h"
 
-// A bias that is computed is added as a residual that every pixel shares.
+// A bias that is not a constant is added as a residual that every pixel shares.
 static fr_status add_bias(cpu_lowering *lowering, const fr_edge *bias, cpu_fusion *fusion) {
     if (bias->weight) return fr_cpu_fuse_bias(lowering, fusion, bias, 1);
     fr_view view;
@@ -34,11 +34,22 @@ static fr_status describe(cpu_lowering *lowering, const fr_node *node, cpu_conv 
     return fr_cpu_fuse_readers(lowering, &conv->fusion, true);
 }
 
+cpu_matrix_source fr_cpu_filter_matrix(const cpu_conv *conv, int64_t group) {
+    int64_t K = conv->in_channels / conv->groups * conv->taps, N = conv->out_channels / conv->groups;
+    return (cpu_matrix_source){.weight = conv->node->inputs[1]->weight,
+                               .first = group * N * K,
+                               .K = K,
+                               .N = N,
+                               .transposed = true,
+                               .taps = conv->taps,
+                               .scale = conv->fusion.scale ? conv->fusion.scale + group * N : NULL};
+}
+
 cpu_step_info fr_cpu_conv_info(const cpu_conv *conv, const char *kind, cpu_step_fn run, size_t params_size) {
     const fr_node *node = conv->node;
     int64_t elements = fr_shape_count(&node->inputs[0]->shape) + fr_shape_count(&node->inputs[1]->shape) +
                        fr_shape_count(&node->outputs[0]->shape) * (conv->fusion.has_residual ? 2 : 1);
-    return (cpu_step_info){node, kind, run, params_size, node->flops, 4.0 * (double)elements, true};
+    return (cpu_step_info){node, kind, run, params_size, node->flops, 4.0 * (double)elements, .is_float_gemm = true};
 }
 
 fr_status fr_cpu_conv_images(cpu_lowering *lowering, const cpu_conv *conv, cpu_conv_images *images) {
@@ -56,7 +67,7 @@ static fr_status convert_depthwise(void *builder, const fr_node *node) {
     return fr_cpu_lower_depthwise(builder, &conv);
 }
 
-// The depthwise convolution that alone reads the edge, if it reads only constants besides; else NULL.
+// Returns the edge's only reader if that is a depthwise convolution with constant weights and bias; else NULL.
 static const fr_node *depthwise_reader(const cpu_lowering *lowering, const fr_edge *edge) {
     const fr_node *node = fr_cpu_sole_reader(lowering, edge);
     if (!fr_node_is(node, OP_Conv) || !node->outputs[0] || !fr_shape_count(&node->outputs[0]->shape)) return NULL;
@@ -88,7 +99,7 @@ static fr_status convert_dense(void *builder, const fr_node *node) {
     FR_TRY(describe(builder, node, &conv));
     const fr_node *reader = depthwise_reader(builder, conv.fusion.result);
     if (reader) FR_TRY(fr_cpu_conv_geometry(reader, &next));
-    if (reader && fr_cpu_expansion_pays(builder, &conv, &next)) {
+    if (reader && fr_cpu_should_fuse_expansion(builder, &conv, &next)) {
         fr_cpu_absorb(builder, reader);
         FR_TRY(describe(builder, reader, &next));
         return fr_cpu_lower_expanded(builder, &conv, &next);

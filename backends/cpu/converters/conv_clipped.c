@@ -1,5 +1,5 @@
-// Convolution that leaves out the products with padding, where those are much of the work: on tiny images, or with a
-// dilation near the image's size. Each tap is a product over the pixels for which it falls inside the image.
+// Convolution that skips the multiplications by padding. They are much of the work on tiny images, or with a dilation
+// near the image's size. Each tap is one GEMM, over the output pixels for which that tap falls inside the image.
 #include <math.h>
 #include <string.h>
 
@@ -7,7 +7,7 @@
 #include "cpu/converters/conv.h"
 #include "cpu/matrix.h"
 
-#define MOST_TAPS 128
+#define MAX_TAPS 128
 
 typedef struct clipped_step {
     fr_window window;
@@ -21,7 +21,7 @@ typedef struct clipped_step {
     cpu_planned_epilogue epilogue;
 } clipped_step;
 
-// The pixels of a block that one tap reaches.
+// The output pixels of a block for which one tap is inside the image, and the offset of the input that each reads.
 typedef struct tap_rows {
     int64_t count;
     int64_t pixels[CPU_MAX_BLOCK_ROWS], offsets[CPU_MAX_BLOCK_ROWS];
@@ -104,7 +104,7 @@ static fr_status run_clipped(const void *params, const cpu_context *context) {
     return NULL;
 }
 
-// The outputs along an axis for which the tap falls inside the input.
+// Counts the outputs along an axis for which the tap falls inside the input.
 static int64_t outputs_in_range(const fr_window *window, int axis, int64_t tap) {
     int64_t shift = window->pad_begin[axis] - tap * window->dilation[axis], stride = window->stride[axis];
     int64_t begin = fr_ceil_div(fr_max(shift, 0), stride);
@@ -114,8 +114,7 @@ static int64_t outputs_in_range(const fr_window *window, int axis, int64_t tap) 
 
 double fr_cpu_clipped_cost(const cpu_blocking *blocking, const cpu_conv *conv) {
     const fr_window *window = &conv->window;
-    if (conv->groups > 1 || conv->taps == 1 || conv->taps > MOST_TAPS || !conv->node->inputs[1]->weight)
-        return INFINITY;
+    if (conv->groups > 1 || conv->taps == 1 || conv->taps > MAX_TAPS || !conv->node->inputs[1]->weight) return INFINITY;
     double rows = 0, finding = (double)blocking->clipped.find_cost * (double)conv->taps * (double)conv->batch;
     for (int i = 0; i < window->rank; i++) finding *= (double)window->output[i];
     for (int64_t tap = 0; tap < conv->taps; tap++) {
@@ -129,13 +128,7 @@ double fr_cpu_clipped_cost(const cpu_blocking *blocking, const cpu_conv *conv) {
 }
 
 fr_status fr_cpu_lower_clipped_conv(cpu_lowering *lowering, const cpu_conv *conv) {
-    cpu_matrix_source source = {conv->node->inputs[1]->weight,
-                                0,
-                                conv->in_channels * conv->taps,
-                                conv->out_channels,
-                                true,
-                                conv->taps,
-                                conv->fusion.scale};
+    cpu_matrix_source source = fr_cpu_filter_matrix(conv, 0);
     cpu_matrix filters;
     fr_view input, output;
     int64_t input_stride, output_stride;

@@ -80,11 +80,18 @@ fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, co
                           conv->taps * packing.group * packing.stride * (int64_t)sizeof(float), fill_filters, &packing,
                           &weights));
     *planned = (cpu_planned_depthwise){
-        .conv = {images->input, images->output, {1, 1}, {1, 1}, {1, 1}, {0, 0}, weights, packing.stride, fusion->bias},
+        .conv = {.input = images->input,
+                 .output = images->output,
+                 .kernel = {1, 1},
+                 .stride = {1, 1},
+                 .dilation = {1, 1},
+                 .weights = weights,
+                 .weight_stride = packing.stride,
+                 .bias = fusion->bias,
+                 .group = (int)packing.group},
         .output = fr_cpu_use(lowering, &images->output_view),
         .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
     };
-    planned->conv.group = (int)packing.group;
     const fr_window *window = &conv->window;
     for (int from = 0, to = 2 - window->rank; to < 2; from++, to++) {
         planned->conv.kernel[to] = window->kernel[from];
@@ -99,7 +106,7 @@ fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, co
     return NULL;
 }
 
-// A group that fills a vector is as fast as a matrix product.
+// A group that fills a whole vector runs just as fast as a GEMM, so only narrower ones qualify.
 bool fr_cpu_has_narrow_groups(const cpu_lowering *lowering, const cpu_conv *conv) {
     const fr_window *window = &conv->window;
     int64_t group = conv->in_channels / conv->groups, lanes = lowering->target->isa.depthwise->group_lanes;

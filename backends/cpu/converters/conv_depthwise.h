@@ -11,7 +11,7 @@ typedef struct cpu_planned_depthwise {
     cpu_planned_epilogue epilogue; // what the kernel cannot do itself
 } cpu_planned_depthwise;
 
-// For the step that was added last.
+// Plans the convolution as part of the step that was added last.
 fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, const cpu_conv_images *images,
                                 cpu_planned_depthwise *planned);
 

@@ -1,4 +1,4 @@
-// Convolution as a matrix product whose rows are read straight from the image.
+// Convolution as a GEMM whose rows are read straight from the image.
 #include "base/numbers.h"
 #include "cpu/converters/conv.h"
 #include "cpu/matrix.h"
@@ -8,7 +8,7 @@ typedef struct direct_step {
     const void **panels; // for each group; NULL if the filters are computed, and so are in `packed`
     cpu_ref packed;
     fr_view rows;
-    bool rows_are_even; // `product.a_stride` apart
+    bool rows_are_even; // the rows are `gemm.a_stride` apart, so they need no table of offsets
     cpu_gemm gemm;
     int64_t groups, group_inputs;
     cpu_ref input, output;
@@ -99,13 +99,10 @@ static fr_status pack_computed_filters(cpu_lowering *lowering, const cpu_conv *c
     return NULL;
 }
 
-static fr_status pack_constant_filters(cpu_lowering *lowering, const cpu_conv *conv, const cpu_matrix *layout,
-                                       const void ***panels) {
+static fr_status pack_constant_filters(cpu_lowering *lowering, const cpu_conv *conv, const void ***panels) {
     FR_NEED(*panels = fr_arena_alloc(lowering->arena, conv->groups, sizeof **panels));
-    for (int64_t group = 0, column = 0; group < conv->groups; group++, column += layout->N) {
-        cpu_matrix_source source = {
-            conv->node->inputs[1]->weight, column * layout->K, layout->K, layout->N, true, conv->taps};
-        if (conv->fusion.scale) source.scale = conv->fusion.scale + column;
+    for (int64_t group = 0; group < conv->groups; group++) {
+        cpu_matrix_source source = fr_cpu_filter_matrix(conv, group);
         cpu_matrix packed;
         FR_TRY(fr_cpu_pack_weight(lowering, &source, &packed));
         (*panels)[group] = packed.panels;
@@ -120,7 +117,7 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
     const void **panels = NULL;
     fr_view packed, output;
     cpu_im2col im2col;
-    FR_TRY(conv->node->inputs[1]->weight ? pack_constant_filters(lowering, conv, &layout, &panels)
+    FR_TRY(conv->node->inputs[1]->weight ? pack_constant_filters(lowering, conv, &panels)
                                          : pack_computed_filters(lowering, conv, &layout, &packed));
     FR_TRY(fr_cpu_implicit_im2col(lowering, conv, NULL, &im2col));
     FR_TRY(fr_cpu_rows_output(lowering, conv->fusion.result, 1, &output, &output_stride));

@@ -1,5 +1,5 @@
-// A pointwise convolution and the depthwise one that reads it, as in a mobile block. They take turns on a band of
-// rows, so that the wide image between them never leaves the cache.
+// A pointwise convolution fused with the depthwise one that reads it, as in MobileNet's inverted residual block. The
+// two take turns on a band of rows, so that the expanded image between them never leaves the cache.
 #include <string.h>
 
 #include "base/numbers.h"
@@ -13,11 +13,11 @@ typedef struct expanded_step {
     cpu_image input;
     cpu_ref input_ref, bands; // one for each thread
     int64_t band_rows, band_floats;
-    int64_t batch, strips; // each image is cut into strips, which each compute the rows that they share
+    int64_t batch, strips; // threads take strips of an image's rows; rows that two strips read are expanded twice
     cpu_next_weights next_weights;
 } expanded_step;
 
-// The rows of the wide image that are held.
+// The rows of the expanded image that a thread holds, from row `first` on.
 typedef struct band {
     cpu_image image;
     int64_t first;
@@ -81,7 +81,7 @@ static int64_t extent_of(const fr_window *window) {
     return (window->kernel[0] - 1) * window->dilation[0] + 1;
 }
 
-bool fr_cpu_expansion_pays(const cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise) {
+bool fr_cpu_should_fuse_expansion(const cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise) {
     const fr_window *window = &expansion->window;
     if (window->rank != 2 || expansion->taps != 1 || expansion->groups != 1 || expansion->fusion.has_residual)
         return false;
@@ -105,8 +105,7 @@ fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansio
     const fr_window *window = &depthwise->window;
     const int64_t channels = expansion->out_channels;
     cpu_matrix filters;
-    cpu_matrix_source source = {node->inputs[1]->weight, 0, expansion->in_channels, channels, true, 1,
-                                expansion->fusion.scale};
+    cpu_matrix_source source = fr_cpu_filter_matrix(expansion, 0);
     FR_TRY(fr_cpu_pack_weight(lowering, &source, &filters));
 
     cpu_conv_images images = {.input = {NULL, window->input[0], window->input[1], channels, channels},

@@ -1,5 +1,6 @@
-// ConvTranspose in one to three dimensions. A band of input pixels is multiplied by the filter, which gives each pixel
-// a run of channels for each tap; then each row of the result gathers the runs that land on it.
+// ConvTranspose in one to three dimensions, as GEMM and col2im. A band of input pixels is multiplied by the filter,
+// which gives each pixel a run of output channels for each tap. Then each row of the result sums the runs that land on
+// it.
 #include "base/map.h"
 #include "base/numbers.h"
 #include "cpu/converters/converters.h"
@@ -19,19 +20,22 @@ typedef struct spatial_axis {
     int64_t input, output, kernel, stride, dilation, pad;
 } spatial_axis;
 
+static const spatial_axis unit_axis = {.input = 1, .output = 1, .kernel = 1, .stride = 1, .dilation = 1};
+
 typedef struct transposed_step {
     const cpu_resample_kernels *kernels;
     const cpu_copy_kernels *copier;
     spatial_axis axes[AXES];
     int64_t batch, groups, group_inputs, group_outputs, taps;
     cpu_matrix filter; // of the first group, as [inputs, taps * outputs]; the others follow it
-    // With one channel to a group there is no product. The filter is [taps, channels] instead, and scales the input.
+    // With one channel in each group there is no GEMM. The filter is then [taps, channels], and col2im multiplies by
+    // it.
     const float *depthwise;
     const float *bias;
     cpu_planned_epilogue epilogue;
     cpu_ref input, output, products;
     int64_t input_stride, output_stride;
-    int band_axis; // the outermost that the image has
+    int band_axis; // the outermost spatial axis that is longer than 1
     int64_t band_length, band_images;
 } transposed_step;
 
@@ -39,12 +43,14 @@ typedef struct range {
     int64_t begin, end;
 } range;
 
-// Some images, or a part of one.
+// The inputs of one GEMM, which are several whole images or a part of one, and the outputs that they reach.
 typedef struct band {
     const transposed_step *step;
     range images, inputs[AXES], outputs[AXES];
-    range fresh, complete; // along the band's axis: the outputs that no earlier band reaches, and no later one
-    const float *runs;     // of the band's first pixel
+    // Along the band's axis: the outputs that no earlier band reaches, which start from the bias, and those that no
+    // later band reaches, which get the epilogue.
+    range fresh, complete;
+    const float *runs; // of the band's first pixel
     int64_t pixel_stride;
     int64_t piece, pieces;
 } band;
@@ -140,7 +146,7 @@ static void sum_pieces(const void *params, const cpu_context *context, int64_t b
     }
 }
 
-static int64_t pixels_behind(const transposed_step *step, int axis) {
+static int64_t inner_pixels(const transposed_step *step, int axis) {
     int64_t pixels = 1;
     while (++axis < AXES) pixels *= step->axes[axis].input;
     return pixels;
@@ -149,7 +155,7 @@ static int64_t pixels_behind(const transposed_step *step, int axis) {
 static void multiply_band(band *b, const cpu_context *context) {
     const transposed_step *step = b->step;
     range along = b->inputs[step->band_axis];
-    int64_t inner = pixels_behind(step, step->band_axis);
+    int64_t inner = inner_pixels(step, step->band_axis);
     int64_t first = (b->images.begin * step->axes[step->band_axis].input + along.begin) * inner;
     const float *input = (const float *)cpu_at(context, step->input) + first * step->input_stride;
     float *products = cpu_at(context, step->products);
@@ -263,9 +269,9 @@ static fr_status prepare_filter(cpu_lowering *lowering, const fr_weight *weight,
     return NULL;
 }
 
-// A band's products should stay in the threads' second-level caches.
+// A band's GEMM results should stay in the threads' L2 caches.
 static fr_status plan_bands(cpu_lowering *lowering, transposed_step *step) {
-    int64_t length = step->axes[step->band_axis].input, inner = pixels_behind(step, step->band_axis);
+    int64_t length = step->axes[step->band_axis].input, inner = inner_pixels(step, step->band_axis);
     int64_t pixel_bytes = step->groups * step->filter.N * (int64_t)sizeof(float);
     const cpu_blocking *blocking = lowering->target->blocking;
     int64_t room = lowering->target->processor.l2_bytes / blocking->transposed.band_l2_parts;
@@ -289,9 +295,9 @@ static transposed_step describe(const fr_node *node, const fr_window *window) {
     step.group_inputs = x->dims[1] / step.groups;
     for (int axis = 0; axis < AXES; axis++) {
         int i = axis - step.band_axis;
-        step.axes[axis] = i < 0 ? (spatial_axis){1, 1, 1, 1, 1, 0}
-                                : (spatial_axis){window->input[i],  window->output[i],   window->kernel[i],
-                                                 window->stride[i], window->dilation[i], window->pad_begin[i]};
+        step.axes[axis] =
+            i < 0 ? unit_axis : (spatial_axis){window->input[i],  window->output[i],   window->kernel[i],
+                                               window->stride[i], window->dilation[i], window->pad_begin[i]};
     }
     while (step.band_axis < WIDTH && step.axes[step.band_axis].input == 1) step.band_axis++;
     return step;
@@ -317,8 +323,8 @@ static fr_status convert(void *builder, const fr_node *node) {
 
     double bytes =
         4.0 * (double)(fr_shape_count(&x->shape) + fr_shape_count(&w->shape) + fr_shape_count(&output.shape));
-    transposed_step *step = fr_cpu_add_step(
-        lowering, &(cpu_step_info){node, "conv_transpose", run, sizeof *step, node->flops, bytes, true});
+    transposed_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "conv_transpose", run, sizeof *step,
+                                                                       node->flops, bytes, .is_float_gemm = true});
     FR_NEED(step);
     *step = planned;
     step->kernels = lowering->target->isa.resample;

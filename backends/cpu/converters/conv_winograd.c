@@ -111,10 +111,10 @@ static void transform_outputs(const winograd_step *step, const cpu_context *cont
         tile_place at = place_of(step, block->first + i);
         cpu_image image = cpu_image_at(first, at.image);
         cpu_epilogue own = cpu_epilogue_from(epilogue, at.image * image.height * image.width, 0);
-        unsigned doubtful = context->target->isa.winograd->transform_output(
+        unsigned inaccurate = context->target->isa.winograd->transform_output(
             step->size, block->products + i * step->positions * step->out_stride, step->out_stride, channels,
             is_applied ? &own : &none, &image, at.y, at.x);
-        if (doubtful) mark_tile(step, context, at, doubtful);
+        if (inaccurate) mark_tile(step, context, at, inaccurate);
         for (int64_t y = at.y; !is_applied && y < fr_min(at.y + step->size, image.height); y++) {
             cpu_epilogue row = cpu_epilogue_from(own, y * image.width + at.x, 0);
             context->target->isa.gemm->epilogue(&row, cpu_pixel(&image, y, at.x), image.pixel_stride,
@@ -179,7 +179,8 @@ typedef struct filter_transform {
     float *panels;
 } filter_transform;
 
-// The filter's value at each point, over the product of that point's distances to the others.
+// Row i evaluates the filter as a polynomial at point i, and divides by the product of that point's distances to the
+// others.
 void fr_cpu_winograd_rows(int positions, double rows[][3]) {
     const double near = positions == 4 ? 1 : CPU_WINOGRAD_NEAR,
                  points[] = {0, near, -near, CPU_WINOGRAD_FAR, -CPU_WINOGRAD_FAR};
@@ -205,7 +206,8 @@ static void transform_filter(const filter_transform *job, const float filter[TAP
     }
 }
 
-// A piece is the filters of one panel. Positions lie a power of two apart, so whole rows are staged and then copied.
+// Transforms the filters of one panel. The positions are often a power of two apart, and scattered stores to them would
+// fall in the same cache sets. So whole rows are built on the stack and then copied.
 static void transform_panel(const void *context, int64_t piece, const void *elements, int64_t count) {
     (void)count;
     const filter_transform *job = context;
@@ -228,13 +230,12 @@ static fr_status fill_filters(const void *context, void *bytes) {
     job.panels = bytes;
     fr_cpu_winograd_rows(job.side, job.rows);
     int64_t filter = job.layout.K * TAPS;
-    cpu_weight_pieces pieces = {job.conv->node->inputs[1]->weight,
-                                0,
-                                job.layout.N * filter,
-                                job.layout.panel_width * filter,
-                                true,
-                                transform_panel,
-                                &job};
+    cpu_weight_pieces pieces = {.weight = job.conv->node->inputs[1]->weight,
+                                .count = job.layout.N * filter,
+                                .piece = job.layout.panel_width * filter,
+                                .widen = true,
+                                .visit = transform_panel,
+                                .context = &job};
     return fr_cpu_visit_weight(job.device, &pieces);
 }
 

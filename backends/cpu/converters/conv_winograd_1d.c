@@ -1,4 +1,4 @@
-// The step that convolves by Winograd's method along one axis, and when it pays.
+// Convolution by Winograd's method along one axis, and its cost model. See winograd_1d_filters.h.
 #include <string.h>
 
 #include "base/numbers.h"
@@ -34,7 +34,8 @@ typedef struct tile_block {
     float *inputs, *products; // by position, then by tile
 } tile_block;
 
-// A tile's outputs are a dilation apart, so that many tiles interleave.
+// A tile's outputs are one dilation apart. So with a dilation of d, there are d interleaved tiles in each span of
+// outputs.
 static int64_t tiles_along(const fr_window *window, int axis) {
     int64_t dilation = window->dilation[axis], span = CPU_WINOGRAD_1D_OUTPUTS * dilation;
     return window->output[axis] / span * dilation + fr_min(dilation, window->output[axis] % span);
@@ -93,7 +94,7 @@ static void transform_inputs(const winograd_1d_step *step, const cpu_context *co
     }
 }
 
-// Aims the product's prefetching at the weights that follow matrix `index`.
+// Points the GEMM's prefetching at the weights that follow matrix `index`.
 static void prefetch_next(const winograd_1d_step *step, const tile_block *block, int64_t index, cpu_gemm *gemm) {
     const cpu_winograd_1d_filters *filters = &step->filters;
     int64_t count = filters->chunks * CPU_WINOGRAD_1D_POSITIONS;
@@ -150,11 +151,11 @@ static void transform_outputs(const winograd_1d_step *step, const cpu_context *c
         while (place->at[step->axis] + (line.end - 1) * dilation >= window->output[step->axis]) line.end--;
         cpu_epilogue own = cpu_epilogue_from(epilogue, pixel, channel);
         own.residual_stride *= pixel_step;
-        unsigned doubtful = context->target->isa.winograd->transform_output_1d(
+        unsigned inaccurate = context->target->isa.winograd->transform_output_1d(
             block->products + i * step->out_stride + channel, (step->block_tiles + 1) * step->out_stride, channels,
             is_applied ? &own : &none, &line);
-        if (place->has_outliers) doubtful = (1u << line.end) - 1;
-        if (doubtful) fr_cpu_mark_pixels(&step->repair, context, pixel, pixel_step, doubtful);
+        if (place->has_outliers) inaccurate = (1u << line.end) - 1;
+        if (inaccurate) fr_cpu_mark_pixels(&step->repair, context, pixel, pixel_step, inaccurate);
         if (!is_applied) context->target->isa.gemm->epilogue(&own, line.data, line.step, line.end, line.channels);
     }
 }

@@ -5,19 +5,19 @@
 #include "graph/element.h"
 #include "ops/rules.h"
 
-// Lines that are summed together.
+// The slices that are summed together: where they are interleaved, and where they are not.
 #define TILE_SLICES 16
 #define STRIDED_TILE_SLICES 4
 
 typedef struct cumsum_step {
     cpu_ref source, target;
-    cpu_tiling tiling; // its columns are the lines
+    cpu_tiling tiling; // each column is one slice
     cpu_loop along;
     ferrule_dtype dtype;
     bool exclusive;
 } cumsum_step;
 
-// Floats are summed as doubles, since a phase or a position must not drift along a long line.
+// Floats are summed as doubles. Models use CumSum for phases and positions, which must not drift along a long axis.
 static inline __attribute__((always_inline)) void sum_tile(const cumsum_step *step, const cpu_context *context,
                                                            const cpu_tile *tile, ferrule_dtype dtype) {
     const void *source = cpu_at(context, step->source);

@@ -5,26 +5,26 @@
 #include "cpu/program.h"
 #include "ops/nn/quantise.h"
 
-typedef struct extent_step {
+typedef struct min_max_step {
     cpu_ref source, scale, zero_point;
     cpu_ref extremes; // a pair for each part
     int64_t count, part_elements, parts;
-} extent_step;
+} min_max_step;
 
 static void measure_parts(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
-    const extent_step *step = params;
+    const min_max_step *step = params;
     for (int64_t part = begin; part < end; part++)
-        context->target->isa.reduce->extent((const float *)cpu_at(context, step->source) + part * step->part_elements,
-                                            fr_min(step->part_elements, step->count - part * step->part_elements),
-                                            (float *)cpu_at(context, step->extremes) + 2 * part);
+        context->target->isa.reduce->min_max((const float *)cpu_at(context, step->source) + part * step->part_elements,
+                                             fr_min(step->part_elements, step->count - part * step->part_elements),
+                                             (float *)cpu_at(context, step->extremes) + 2 * part);
 }
 
 static fr_status run(const void *params, const cpu_context *context) {
-    const extent_step *step = params;
+    const min_max_step *step = params;
     float extremes[2];
     fr_cpu_parallel(context, step->parts, step->part_elements, measure_parts, step);
-    context->target->isa.reduce->extent(cpu_at(context, step->extremes), 2 * step->parts, extremes);
+    context->target->isa.reduce->min_max(cpu_at(context, step->extremes), 2 * step->parts, extremes);
     float scale = extremes[0] == extremes[1] ? 1 : (extremes[1] - extremes[0]) / UINT8_MAX;
     *(float *)cpu_at(context, step->scale) = scale;
     *(uint8_t *)cpu_at(context, step->zero_point) = (uint8_t)fr_quantise_value(-extremes[0] / scale, 0, FERRULE_UINT8);
@@ -45,11 +45,11 @@ static fr_status convert(void *builder, const fr_node *node) {
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], &order, &x));
     FR_TRY(scalar_output(lowering, fr_node_output(node, 1), FERRULE_FLOAT32, &scale));
     FR_TRY(scalar_output(lowering, fr_node_output(node, 2), FERRULE_UINT8, &zero_point));
-    extent_step *step = fr_cpu_add_node_step(lowering, node, "extent", run, sizeof *step);
+    min_max_step *step = fr_cpu_add_node_step(lowering, node, "extent", run, sizeof *step);
     FR_NEED(step);
-    *step = (extent_step){fr_cpu_use(lowering, &x), fr_cpu_use(lowering, &scale), fr_cpu_use(lowering, &zero_point),
-                          .count = fr_shape_count(&x.shape),
-                          .part_elements = lowering->target->blocking->reduce.tile_elements};
+    *step = (min_max_step){fr_cpu_use(lowering, &x), fr_cpu_use(lowering, &scale), fr_cpu_use(lowering, &zero_point),
+                           .count = fr_shape_count(&x.shape),
+                           .part_elements = lowering->target->blocking->reduce.tile_elements};
     step->parts = fr_ceil_div(step->count, step->part_elements);
     FR_TRY(fr_cpu_temporary(lowering, 2 * step->parts * (int64_t)sizeof(float), &step->extremes));
     if (!node->outputs[0]) return NULL;

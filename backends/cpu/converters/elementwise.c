@@ -4,14 +4,14 @@
 #include "cpu/layout.h"
 #include "ops/op.h"
 
-#define MOST_MEMBERS 24
+#define MAX_MEMBERS 24
 #define GEMM_LOOK_BACK 3 // nodes; see awaits_gemm
 #define HEAD_VIEWS ((int)(sizeof(cpu_standardising) / sizeof(fr_view)))
 
-// In the graph's order. Whatever else reads a member's result comes after the last member.
+// The nodes of one step, in the graph's order. Any other node that reads a member's result comes after the last member.
 typedef struct group {
     int count;
-    const fr_node *members[MOST_MEMBERS];
+    const fr_node *members[MAX_MEMBERS];
     const cpu_standardising *head; // if not NULL, it gives the first member's result
 } group;
 
@@ -27,7 +27,7 @@ static bool leaves_group(const group *g, const fr_edge *edge) {
     return edge->is_output;
 }
 
-// Whether one chain has room for the group's values and views.
+// Whether one program has room for the group's values and views.
 static bool fits(const group *g) {
     const fr_edge *read[CPU_MAX_OPERANDS];
     int values = 0, reads = 0, others = 0;
@@ -54,7 +54,8 @@ static bool fits(const group *g) {
     return values <= CPU_PROGRAM_VALUES && reads + others <= CPU_MAX_OPERANDS;
 }
 
-// Whether the edge will come from a product that is still to be lowered, which may absorb its readers for free.
+// Whether the edge will come from a GEMM or convolution that has not been lowered yet, whose epilogue may take its
+// readers for free.
 static bool awaits_gemm(const cpu_lowering *lowering, const group *g, const fr_edge *edge, int depth) {
     if (!edge || fr_cpu_is_ready(lowering, edge) || has_member(g, edge->producer)) return false;
     const fr_node *node = edge->producer;
@@ -67,7 +68,7 @@ static bool awaits_gemm(const cpu_lowering *lowering, const group *g, const fr_e
 }
 
 static bool try_to_add(const cpu_lowering *lowering, group *g, const fr_node *node) {
-    if (g->count == MOST_MEMBERS || fr_cpu_is_absorbed(lowering, node)) return false;
+    if (g->count == MAX_MEMBERS || fr_cpu_is_absorbed(lowering, node)) return false;
     const ferrule_converter *converter = fr_device_converter(lowering->device, node, NULL);
     if (!converter || converter->convert != fr_cpu_convert_elementwise || !fr_cpu_can_emit(node)) return false;
     if (!fr_shape_equal(&node->outputs[0]->shape, &g->members[0]->outputs[0]->shape)) return false;
@@ -94,7 +95,8 @@ static const fr_node *next_reader(const group *g) {
     return earliest;
 }
 
-// Takes readers in order for as long as it can, then the later nodes that only feed the group.
+// Adds the group's readers in the graph's order, until one cannot join. Then adds the nodes after the first member
+// whose results only the group reads.
 static void grow(const cpu_lowering *lowering, group *g) {
     for (const fr_node *reader = next_reader(g); reader && try_to_add(lowering, g, reader);) reader = next_reader(g);
     for (int m = g->count - 1; m > 0; m--) {
@@ -111,7 +113,7 @@ static void grow(const cpu_lowering *lowering, group *g) {
 static fr_status lower_group(cpu_lowering *lowering, const fr_node *last, const void *members) {
     const group *g = members;
     cpu_emitter emitter;
-    int values[MOST_MEMBERS];
+    int values[MAX_MEMBERS];
     fr_cpu_emitter_start(&emitter, lowering, &last->outputs[0]->shape);
     if (g->head) values[0] = fr_cpu_emit_standardising(&emitter, g->members[0]->outputs[0], g->head);
     for (int m = g->head != NULL; m < g->count; m++) values[m] = fr_cpu_emit_node(&emitter, g->members[m]);

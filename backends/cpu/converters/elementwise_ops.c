@@ -6,7 +6,7 @@
 #include "cpu/layout.h"
 #include "ops/rules.h"
 
-#define MOST_INPUTS 8
+#define MAX_INPUTS 8
 #define SELU_ALPHA 1.67326319f
 #define SELU_GAMMA 1.05070102f
 // A mean within this many standard deviations of 0 costs at most four bits when it is folded into an offset.
@@ -122,8 +122,8 @@ static int inverse_of(cpu_emitter *e, int value) {
     return cpu_program_binary(&e->program, CPU_OP_DIVIDE, constant(e, 1), value);
 }
 
-// Unlike the square root, the power of a half takes minus infinity to infinity, and -0 to 0.
-static int half_power(cpu_emitter *e, int x) {
+// Pow(x, 0.5) differs from Sqrt in two cases: it takes -infinity to infinity, and -0 to 0.
+static int pow_one_half(cpu_emitter *e, int x) {
     cpu_program *program = &e->program;
     int root = cpu_program_unary(program, CPU_OP_ABS, cpu_program_unary(program, CPU_OP_Sqrt, x));
     int is_lowest = cpu_program_binary(program, CPU_OP_EQUAL, x, constant(e, -INFINITY));
@@ -138,7 +138,7 @@ static int power(cpu_emitter *e, const fr_node *node, const operator_rule *rule)
     if (!fr_edge_scalar(node->inputs[1], &exponent))
         return cpu_program_binary(program, CPU_OP_POWER, x, input(e, node, 1));
     double size = fabs(exponent);
-    if (size == 0.5) return exponent < 0 ? inverse_of(e, half_power(e, x)) : half_power(e, x);
+    if (size == 0.5) return exponent < 0 ? inverse_of(e, pow_one_half(e, x)) : pow_one_half(e, x);
     if (size != 1 && size != 2 && size != 3 && size != 4)
         return cpu_program_binary(program, CPU_OP_POWER, x, constant(e, exponent));
     if (exponent < 0) x = inverse_of(e, x);
@@ -203,8 +203,9 @@ static int cast(cpu_emitter *e, const fr_node *node, const operator_rule *rule) 
     return to == FERRULE_BOOL ? cpu_program_binary(program, CPU_OP_UNEQUAL, x, constant(e, 0)) : x;
 }
 
-// Gives batch normalisation's factor, offset and mean for each channel, as views that broadcast over the chain. The
-// mean is taken into the offset, unless it is so far from 0 that the two would cancel: then `centres` is set.
+// Gives batch normalisation's factor, offset and mean for each channel, as views that broadcast to the program's shape.
+// The mean is folded into the offset, unless it is so far from 0 that the two would cancel. Then `centres` is set, and
+// the caller subtracts the mean first.
 static fr_status channel_terms(cpu_emitter *e, const fr_node *node, fr_view terms[3], bool *centres) {
     const float *scale, *bias, *mean_of, *variance;
     FR_TRY(fr_cpu_read_floats(e->lowering, node->inputs[1], &scale));
@@ -311,7 +312,7 @@ static bool broadcasts_as_numpy(const fr_node *node) {
 bool fr_cpu_can_emit(const fr_node *node) {
     const operator_rule *rule = &rules[node->opcode];
     const fr_edge *output = fr_node_output(node, 0);
-    if (!output || node->input_count > MOST_INPUTS || !fr_cpu_program_takes(output->type.dtype)) return false;
+    if (!output || node->input_count > MAX_INPUTS || !fr_cpu_program_takes(output->type.dtype)) return false;
     if (rule->emit == batch_norm) return is_inference_batch_norm(node);
     if (rule->emit == quantiser) return is_simple_quantiser(node);
     for (int i = 0; i < node->input_count; i++)
@@ -355,7 +356,7 @@ int fr_cpu_emit_node(cpu_emitter *e, const fr_node *node) {
     const operator_rule *rule = &rules[node->opcode];
     const fr_edge *output = node->outputs[0];
     int value = rule->emit(e, node, rule);
-    if (output->type.dtype == FERRULE_FLOAT16) value = cpu_program_unary(&e->program, CPU_OP_ROUND_TO_HALF, value);
+    if (output->type.dtype == FERRULE_FLOAT16) value = cpu_program_unary(&e->program, CPU_OP_ROUND_TO_F16, value);
     if (output->type.dtype == FERRULE_INT32)
         value = cpu_program_with(&e->program, CPU_OP_INT_WRAP, value, -0x1p31f, 0x1p32f);
     return remember(e, output, value);

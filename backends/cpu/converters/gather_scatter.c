@@ -86,12 +86,13 @@ static fr_status run(const void *params, const cpu_context *context) {
     return NULL;
 }
 
-// Tuples of `depth` indices choose along the data's axes from `axis` on, and a slice is the axes from `slice_axis` on.
+// How an operator addresses its data. Each tuple of `depth` indices selects along the axes from `axis` on, and moves
+// one slice, which spans the axes from `slice_axis` on.
 typedef struct indexing {
     int axis, depth, slice_axis;
-    int repeat_rank; // the same tuples are used at each place among the data's first axes, or
-    int tuple_rank;  // the indices' first axes number the tuples, and
-    uint32_t shared; // these of them (a bit for each) are also the data's
+    int repeat_rank; // the data's leading axes over which the same tuples are repeated, as in Gather
+    int tuple_rank;  // the indices' leading axes, which enumerate the tuples
+    uint32_t shared; // a bit for each of those that is also an axis of the data, as a batch axis is
     cpu_table *table;
     const fr_weight *table_weight;
 } indexing;
@@ -141,7 +142,8 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_
     return fr_cpu_temporary(lowering, step->tuples * (int64_t)sizeof(int64_t), &step->offsets);
 }
 
-// The narrower constant that a table was cast from, if there is one: only the rows that are gathered need widening.
+// Returns the float16 constant that a table was cast from, or NULL. Gathering from that widens only the rows that are
+// used.
 static const fr_edge *stored_table(const fr_edge *table) {
     const fr_node *cast = table->type.dtype == FERRULE_FLOAT32 ? fr_folded_from(table) : NULL;
     return fr_node_is(cast, OP_Cast) && cast->inputs[0]->type.dtype == FERRULE_FLOAT16 ? cast->inputs[0] : NULL;
@@ -156,7 +158,7 @@ static fr_status data_view(cpu_lowering *lowering, const fr_edge *edge, indexing
         FR_TRY(fr_cpu_table_of(cpu->tables, edge->weight, &how->table, &tensor.data));
         return fr_cpu_constant_view(lowering, &tensor, data);
     }
-    if (edge->weight) { // which may be no edge of the graph
+    if (edge->weight) { // it may come from stored_table, and then is not an edge of this graph
         cpu_constant constant;
         FR_TRY(fr_cpu_read_constant(lowering, edge, &constant));
         tensor.data = (void *)constant.elements;
@@ -203,7 +205,12 @@ static fr_status convert_gather(void *builder, const fr_node *node) {
     int64_t first = 0, step = 0;
     if (stored_table(data) || fr_cpu_is_table(data->weight) ||
         !is_progression(fr_edge_tensor(indices), data->shape.dims[axis], &first, &step))
-        return gather(lowering, node, &(indexing){axis, 1, axis + 1, axis, indices->shape.rank});
+        return gather(lowering, node,
+                      &(indexing){.axis = axis,
+                                  .depth = 1,
+                                  .slice_axis = axis + 1,
+                                  .repeat_rank = axis,
+                                  .tuple_rank = indices->shape.rank});
     fr_view view;
     FR_TRY(fr_cpu_view(lowering, data, &view));
     view.offset += first * view.strides[axis];
@@ -213,16 +220,25 @@ static fr_status convert_gather(void *builder, const fr_node *node) {
     return NULL;
 }
 
+static indexing by_elements(int rank, int axis) {
+    return (indexing){.axis = axis, .depth = 1, .slice_axis = rank, .tuple_rank = rank, .shared = ~(1U << axis)};
+}
+
 static fr_status convert_gather_elements(void *builder, const fr_node *node) {
     int rank = node->inputs[0]->shape.rank, axis = 0;
     FR_TRY(fr_node_axis(node, 0, rank, &axis));
-    return gather(builder, node, &(indexing){axis, 1, rank, 0, rank, ~(1U << axis)});
+    indexing how = by_elements(rank, axis);
+    return gather(builder, node, &how);
 }
 
 static indexing by_tuples(const fr_node *node, int batch_axes) {
     const fr_shape *indices = &node->inputs[1]->shape;
     int depth = (int)indices->dims[indices->rank - 1];
-    return (indexing){batch_axes, depth, batch_axes + depth, 0, indices->rank - 1, (1U << batch_axes) - 1};
+    return (indexing){.axis = batch_axes,
+                      .depth = depth,
+                      .slice_axis = batch_axes + depth,
+                      .tuple_rank = indices->rank - 1,
+                      .shared = (1U << batch_axes) - 1};
 }
 
 static fr_status convert_gather_nd(void *builder, const fr_node *node) {
@@ -242,7 +258,7 @@ static fr_status convert_scatter(void *builder, const fr_node *node) {
         how = by_tuples(node, 0);
     } else {
         FR_TRY(fr_node_axis(node, 0, rank, &axis));
-        how = (indexing){axis, 1, rank, 0, rank, ~(1U << axis)};
+        how = by_elements(rank, axis);
     }
     fr_view data, updates, result;
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &data));

@@ -25,7 +25,7 @@ static int64_t pixels_in_part(const statistics_step *step, int64_t part) {
     return fr_min(step->part_pixels, step->pixels - part * step->part_pixels);
 }
 
-// An item is a part of all channels, or of one if they are planes.
+// An item is one part of the pixels: for all channels if they come last, and otherwise for one channel.
 static void measure_parts(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const statistics_step *step = params;
@@ -45,7 +45,7 @@ static void measure_parts(const void *params, const cpu_context *context, int64_
 }
 
 // An item is one group of one image.
-static void join_parts(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+static void merge_parts(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const statistics_step *step = params;
     const float *scale = cpu_at(context, step->scale), *bias = cpu_at(context, step->bias);
@@ -82,7 +82,7 @@ static fr_status run(const void *params, const cpu_context *context) {
     fr_cpu_parallel(context, step->batch * planes * step->parts, 2 * step->part_pixels * step->channels / planes,
                     measure_parts, step);
     enum { MERGE_COST = 16 }; // see fr_cpu_parallel
-    fr_cpu_parallel(context, step->batch * step->groups, MERGE_COST * step->parts * members, join_parts, step);
+    fr_cpu_parallel(context, step->batch * step->groups, MERGE_COST * step->parts * members, merge_parts, step);
     return NULL;
 }
 

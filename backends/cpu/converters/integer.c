@@ -1,5 +1,5 @@
-// MatMulInteger and ConvInteger, with the nodes that turn their sums into reals and into levels again. The other
-// spellings of a quantised product are rewritten into this one.
+// MatMulInteger and ConvInteger, fused with the nodes that dequantise their sums and quantise the result again.
+// Rewrites turn the other spellings of a quantised matmul or convolution into these.
 #include "cpu/converters/integer.h"
 
 #include <float.h>
@@ -11,9 +11,13 @@
 #include "cpu/layout.h"
 #include "rewrites/quantised.h"
 
+// Within this range, a scale and its inverse are both normal float32 numbers.
+#define MIN_SCALE 1e-30
+#define MAX_SCALE 1e30
+
 typedef struct integer_group {
     const fr_node *node;
-    cpu_integer_fusion tail;
+    cpu_integer_fusion fused;
 } integer_group;
 
 static void advance(cpu_lowering *lowering, cpu_fusion *fusion, const fr_node *node) {
@@ -21,27 +25,27 @@ static void advance(cpu_lowering *lowering, cpu_fusion *fusion, const fr_node *n
     fusion->result = node->outputs[0];
 }
 
-static fr_status absorb_integer_bias(cpu_lowering *lowering, cpu_integer_fusion *tail) {
-    cpu_fusion *fusion = &tail->fusion;
+static fr_status absorb_integer_bias(cpu_lowering *lowering, cpu_integer_fusion *fused) {
+    cpu_fusion *fusion = &fused->fusion;
     const fr_node *node = fr_cpu_sole_reader(lowering, fusion->result);
     const fr_edge *bias = fr_node_is(node, OP_Add) ? fr_cpu_other_operand(fusion, node) : NULL;
     if (!bias || !bias->weight || !fr_cpu_is_per_channel(fusion, bias)) return NULL;
     cpu_constant given;
     FR_TRY(fr_cpu_read_constant(lowering, bias, &given));
-    int32_t *starts = fr_arena_alloc(lowering->arena, fusion->channels + CPU_MAX_LANES, sizeof *starts);
-    FR_NEED(tail->terms.starts = starts);
-    for (int64_t n = 0; n < fusion->channels; n++) starts[n] = ((const int32_t *)given.elements)[n * given.step];
+    int32_t *int_bias = fr_arena_alloc(lowering->arena, fusion->channels + CPU_MAX_LANES, sizeof *int_bias);
+    FR_NEED(fused->terms.int_bias = int_bias);
+    for (int64_t n = 0; n < fusion->channels; n++) int_bias[n] = ((const int32_t *)given.elements)[n * given.step];
     advance(lowering, fusion, node);
     return NULL;
 }
 
 // Whether the node is `op`, between bytes and float32, with one zero point and one scale that is safe to invert.
 static bool is_simple_quantiser(const fr_node *node, fr_opcode op, double *scale, double *zero) {
-    return fr_match_byte_quantiser(node, op, scale, zero) && *scale > 1e-30 && *scale < 1e30;
+    return fr_match_byte_quantiser(node, op, scale, zero) && *scale > MIN_SCALE && *scale < MAX_SCALE;
 }
 
-// A value can lie exactly between two levels only if the scale has few digits. Such a tie needs a true division,
-// unless the scale is a power of two.
+// Whether x * (1 / scale) will not do for x / scale. The two round differently at a tie between quantised values, and
+// ties are common only if the scale has few significant bits. A power of two has an exact inverse.
 static bool needs_division(double scale) {
     double digits = ldexp(frexp(scale, &(int){0}), FLT_MANT_DIG - CHAR_BIT);
     return digits == floor(digits) && frexp(scale, &(int){0}) != 0.5;
@@ -60,18 +64,18 @@ static float quantise_value(cpu_quantiser q, float value) {
     return fminf(fmaxf(rintf(value / q.scale) + q.zero, q.lowest), q.highest);
 }
 
-// The quantiser that does the work of a clamp before it as well.
+// Folds a clamp into the limits of the quantiser that follows it.
 static cpu_quantiser with_clamp(cpu_quantiser q, fr_activation clamp) {
     return (cpu_quantiser){q.scale, q.zero, quantise_value(q, clamp.alpha), quantise_value(q, clamp.beta), q.inverse};
 }
 
-static void absorb_quantisation(cpu_lowering *lowering, cpu_integer_fusion *tail) {
-    cpu_fusion *fusion = &tail->fusion;
+static void absorb_quantisation(cpu_lowering *lowering, cpu_integer_fusion *fused) {
+    cpu_fusion *fusion = &fused->fusion;
     const fr_node *node = fr_cpu_sole_reader(lowering, fusion->result);
-    if (!quantiser_of(node, &tail->terms.quantiser)) return;
-    tail->terms.result = CPU_OUT_QUANTISED;
-    if (fusion->activation.kind == FR_ACT_CLAMP && !fusion->has_residual && !tail->factor) {
-        tail->terms.quantiser = with_clamp(tail->terms.quantiser, fusion->activation);
+    if (!quantiser_of(node, &fused->terms.quantiser)) return;
+    fused->terms.result = CPU_OUT_QUANTISED;
+    if (fusion->activation.kind == FR_ACT_CLAMP && !fusion->has_residual && !fused->factor) {
+        fused->terms.quantiser = with_clamp(fused->terms.quantiser, fusion->activation);
         fusion->activation.kind = FR_ACT_IDENTITY;
     }
     advance(lowering, fusion, node);
@@ -87,7 +91,8 @@ static const fr_node *next_node(const cpu_lowering *lowering, const fr_node *nod
     return fr_cpu_sole_reader(lowering, node->outputs[0]);
 }
 
-// `own_zero` is what the first operand's levels are dequantised with.
+// Matches a quantised residual connection that reads `quantised`. `own_zero` gets the zero point that this operand is
+// dequantised with.
 static bool match_addition(const cpu_lowering *lowering, const fr_edge *quantised, addition_nodes *nodes,
                            cpu_quantised_add *addition, double *own_zero) {
     double own_scale, scale, zero;
@@ -115,24 +120,24 @@ static bool match_addition(const cpu_lowering *lowering, const fr_edge *quantise
     return true;
 }
 
-static fr_status absorb_addition(cpu_lowering *lowering, cpu_integer_fusion *tail) {
-    cpu_integer_gemm *terms = &tail->terms;
+static fr_status absorb_addition(cpu_lowering *lowering, cpu_integer_fusion *fused) {
+    cpu_integer_gemm *terms = &fused->terms;
     addition_nodes nodes;
     double own_zero;
-    if (!match_addition(lowering, tail->fusion.result, &nodes, &terms->addition, &own_zero)) return NULL;
-    FR_TRY(
-        fr_cpu_rows_view(lowering, nodes.other->inputs[0], tail->fusion.axis, &tail->addend, &terms->addition.stride));
+    if (!match_addition(lowering, fused->fusion.result, &nodes, &terms->addition, &own_zero)) return NULL;
+    FR_TRY(fr_cpu_rows_view(lowering, nodes.other->inputs[0], fused->fusion.axis, &fused->addend,
+                            &terms->addition.stride));
     terms->result = CPU_OUT_QUANTISED_SUM;
     terms->quantiser.zero -= (float)own_zero;
     terms->quantiser.lowest -= (float)own_zero;
     terms->quantiser.highest -= (float)own_zero;
     const fr_node *covered[] = {nodes.other, nodes.own, nodes.add, nodes.clamp, nodes.quantise};
     for (size_t i = 0; i < FR_COUNT_OF(covered); i++)
-        if (covered[i]) advance(lowering, &tail->fusion, covered[i]);
+        if (covered[i]) advance(lowering, &fused->fusion, covered[i]);
     return NULL;
 }
 
-static fr_status lower_matmul(cpu_lowering *lowering, const fr_node *node, const cpu_integer_fusion *tail) {
+static fr_status lower_matmul(cpu_lowering *lowering, const fr_node *node, const cpu_integer_fusion *fused) {
     const fr_edge *b = node->inputs[1];
     cpu_im2col im2col = {.runs = 1, .run_length = b->shape.dims[0]};
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &im2col.input));
@@ -142,34 +147,33 @@ static fr_status lower_matmul(cpu_lowering *lowering, const fr_node *node, const
     cpu_integer_matrix *matrix = fr_arena_alloc(lowering->arena, 1, sizeof *matrix);
     FR_NEED(matrix);
     FR_TRY(fr_cpu_pack_integers(lowering, &source, im2col.run_length, matrix));
-    return fr_cpu_add_integer_step(lowering, node, &im2col, matrix, 1, tail);
+    return fr_cpu_add_integer_step(lowering, node, &im2col, matrix, 1, fused);
 }
 
-static fr_status lower_conv(cpu_lowering *lowering, const fr_node *node, const cpu_integer_fusion *tail) {
+static fr_status lower_conv(cpu_lowering *lowering, const fr_node *node, const cpu_integer_fusion *fused) {
     cpu_conv conv;
     cpu_im2col im2col;
     FR_TRY(fr_cpu_conv_geometry(node, &conv));
     FR_TRY(fr_cpu_implicit_im2col(lowering, &conv, fr_node_input(node, 2), &im2col));
     cpu_integer_matrix *groups = fr_arena_alloc(lowering->arena, conv.groups, sizeof *groups);
     FR_NEED(groups);
-    int64_t K = im2col.runs * im2col.run_length, columns = conv.out_channels / conv.groups;
     for (int64_t i = 0; i < conv.groups; i++) {
-        cpu_matrix_source source = {node->inputs[1]->weight, i * columns * K, K, columns, true, conv.taps};
+        cpu_matrix_source source = fr_cpu_filter_matrix(&conv, i);
         FR_TRY(fr_cpu_pack_integers(lowering, &source, im2col.run_length, &groups[i]));
     }
-    return fr_cpu_add_integer_step(lowering, node, &im2col, groups, conv.groups, tail);
+    return fr_cpu_add_integer_step(lowering, node, &im2col, groups, conv.groups, fused);
 }
 
 static fr_status lower_group(cpu_lowering *lowering, const fr_node *last, const void *context) {
     (void)last;
     integer_group group = *(const integer_group *)context;
-    if (group.tail.terms.result == CPU_OUT_FLOAT) {
+    if (group.fused.terms.result == CPU_OUT_FLOAT) {
         // A computed factor has no known range, so no constant one is multiplied into it.
-        FR_TRY(fr_cpu_fuse_readers(lowering, &group.tail.fusion, !group.tail.factor));
-        absorb_quantisation(lowering, &group.tail);
+        FR_TRY(fr_cpu_fuse_readers(lowering, &group.fused.fusion, !group.fused.factor));
+        absorb_quantisation(lowering, &group.fused);
     }
-    if (group.tail.terms.result == CPU_OUT_QUANTISED) FR_TRY(absorb_addition(lowering, &group.tail));
-    return (fr_node_is(group.node, OP_ConvInteger) ? lower_conv : lower_matmul)(lowering, group.node, &group.tail);
+    if (group.fused.terms.result == CPU_OUT_QUANTISED) FR_TRY(absorb_addition(lowering, &group.fused));
+    return (fr_node_is(group.node, OP_ConvInteger) ? lower_conv : lower_matmul)(lowering, group.node, &group.fused);
 }
 
 static fr_status convert(void *builder, const fr_node *node) {
@@ -180,20 +184,20 @@ static fr_status convert(void *builder, const fr_node *node) {
         return fr_cpu_generic_step(lowering, node);
 
     integer_group group = {node, {.fusion = fr_cpu_fusion_start(out, is_conv ? 1 : out->shape.rank - 1)}};
-    cpu_fusion *fusion = &group.tail.fusion;
+    cpu_fusion *fusion = &group.fused.fusion;
     fusion->scales_sums = true;
-    FR_TRY(absorb_integer_bias(lowering, &group.tail));
+    FR_TRY(absorb_integer_bias(lowering, &group.fused));
     const fr_node *cast = fr_cpu_sole_reader(lowering, fusion->result);
     if (!fr_node_is(cast, OP_Cast) || cast->outputs[0]->type.dtype != FERRULE_FLOAT32)
         return lower_group(lowering, node, &group);
     advance(lowering, fusion, cast);
-    group.tail.terms.result = CPU_OUT_FLOAT;
+    group.fused.terms.result = CPU_OUT_FLOAT;
 
     // Dynamic quantisation computes the scale, perhaps after this node, so the step waits for the Mul.
     const fr_node *scaling = fr_cpu_sole_reader(lowering, fusion->result);
     const fr_edge *factor = fr_node_is(scaling, OP_Mul) ? fr_cpu_other_operand(fusion, scaling) : NULL;
     if (!factor || factor->weight || !fr_cpu_is_per_channel(fusion, factor)) return lower_group(lowering, node, &group);
-    group.tail.factor = factor;
+    group.fused.factor = factor;
     fusion->result = scaling->outputs[0];
     const integer_group *kept = fr_arena_copy(&lowering->work, &group, 1, sizeof group);
     FR_NEED(kept);

@@ -1,4 +1,4 @@
-// Integer products with constant weights: what MatMulInteger and ConvInteger share.
+// Integer GEMM with constant weights: what MatMulInteger and ConvInteger share.
 #ifndef CPU_CONVERTERS_INTEGER_H
 #define CPU_CONVERTERS_INTEGER_H
 
@@ -6,25 +6,25 @@
 #include "cpu/kernels/integer.h"
 #include "cpu/matrix.h"
 
-// One group's weights as signed bytes. Unsigned ones, and their zero points, are lowered by 128.
+// One group's weights, packed as int8. Unsigned weights and their zero points have 128 subtracted.
 typedef struct cpu_integer_matrix {
-    cpu_matrix layout; // its depth counts words
+    cpu_matrix layout; // its K counts 32-bit words
     const int32_t *column_sums;
-    // NULL unless it is packed for multiply_safe_pairs. Each panel has room for `outlier_room` outliers.
+    // NULL unless the kernel is for CPU_U8_S8_SAFE_PAIRS. Each panel has room for `outlier_room` outliers.
     const struct cpu_outlier_counts *panel_counts;
     const cpu_outlier *outliers;
     int64_t outlier_room;
 } cpu_integer_matrix;
 
-// The depth is packed as runs of `run_length`, each padded to whole words.
+// K is packed as runs of `run_length`, each padded to whole words.
 fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *source, int64_t run_length,
                                cpu_integer_matrix *matrix);
-// Whether a panel is for multiply_safe_pairs. If so, the product is told of its outliers.
+// Whether a panel has had its outliers taken out. If so, sets the members of `gemm` that list them.
 bool fr_cpu_panel_has_safe_pairs(const cpu_integer_matrix *matrix, int64_t index, cpu_integer_gemm *gemm);
 
-// The nodes after the product that its step covers.
+// The nodes after the GEMM that are fused into its step.
 typedef struct cpu_integer_fusion {
-    cpu_integer_gemm terms; // those of its members that are constant
+    cpu_integer_gemm terms; // the kernel's arguments, as far as they are constants
     cpu_fusion fusion;
     const fr_edge *factor; // a computed scale, for all columns or for each; or NULL
     fr_view addend;        // for CPU_OUT_QUANTISED_SUM
@@ -33,6 +33,6 @@ typedef struct cpu_integer_fusion {
 // `im2col` gives the rows of the first input, which is dense.
 fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_im2col *im2col,
                                   const cpu_integer_matrix *groups, int64_t group_count,
-                                  const cpu_integer_fusion *tail);
+                                  const cpu_integer_fusion *fused);
 
 #endif

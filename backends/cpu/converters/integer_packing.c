@@ -1,5 +1,8 @@
-// Packing 8-bit weights into panels of words. After those come each column's sum, then each panel's tally of
-// outliers, then the outliers.
+// Packing 8-bit weights into the panels that kernels/integer.h draws. The prepared form is:
+//
+//   [ panels ][ int32 sum of each column ][ cpu_outlier_counts for each panel ][ room for each panel's outliers ]
+//
+// The last two are there only for CPU_U8_S8_SAFE_PAIRS.
 #include <stdlib.h>
 
 #include "base/numbers.h"
@@ -7,7 +10,7 @@
 #include "cpu/weight_pieces.h"
 
 typedef struct cpu_outlier_counts {
-    int32_t pairs_are_safe; // or else the panel has all its weights
+    int32_t pairs_are_safe; // 0 if there were too many outliers, which were then left in the panel
     int32_t counts[CPU_MAX_PANEL_VECTORS];
 } cpu_outlier_counts;
 
@@ -125,7 +128,7 @@ fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *
 bool fr_cpu_panel_has_safe_pairs(const cpu_integer_matrix *matrix, int64_t index, cpu_integer_gemm *gemm) {
     if (!matrix->panel_counts || !matrix->panel_counts[index].pairs_are_safe) return false;
     gemm->outliers = matrix->outliers + index * matrix->outlier_room;
-    int64_t room = matrix->outlier_room; // the tally may have come from a file
+    int64_t room = matrix->outlier_room; // the counts are clamped, because they may have been read from a damaged file
     for (int v = 0; v < CPU_MAX_PANEL_VECTORS; v++)
         room -= gemm->outlier_counts[v] = (int32_t)fr_clamp(matrix->panel_counts[index].counts[v], 0, room);
     return true;

@@ -1,4 +1,4 @@
-// The step that runs an integer product.
+// The step that runs an integer GEMM.
 #include "base/numbers.h"
 #include "cpu/converters/integer.h"
 
@@ -12,11 +12,12 @@ typedef struct integer_step {
     cpu_planned_epilogue epilogue;
     cpu_ref input, zero, factor, addend, output;
     int64_t factor_step, output_bytes;
-    // Signed inputs are raised by 128. That copy also gives a last word room to reach past the input's end.
+    // An int8 input is copied to `staged` with its sign bit flipped, which makes it uint8. An input whose runs are not
+    // whole words is copied too, because the kernel would read past its end.
     uint8_t flip;
     int64_t input_bytes;
     cpu_ref staged, row_sums;
-    cpu_ref planes; // for multiply_split
+    cpu_ref planes; // the widened input, for CPU_U16_S8
     cpu_next_weights next_weights;
 } integer_step;
 
@@ -37,15 +38,15 @@ static void stage_input(const void *params, const cpu_context *context, int64_t 
                                             (uint8_t *)cpu_at(context, step->staged) + begin, end - begin, step->flip);
 }
 
-static void split_input(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+static void widen_input(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const integer_step *step = params;
     uint16_t *even = cpu_at(context, step->planes), *odd = even + step->gemm.odd_plane / 2;
-    context->target->isa.integer->split_bytes(input_of(step, context, 0) + 2 * begin, even + begin, odd + begin,
+    context->target->isa.integer->widen_bytes(input_of(step, context, 0) + 2 * begin, even + begin, odd + begin,
                                               end - begin);
 }
 
-// The sum of each row of each group, less its zero points.
+// Sums each row of A, less its zero point, for each group. The sums correct for the weights' zero points.
 static void sum_rows(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const integer_step *step = params;
@@ -78,7 +79,7 @@ static void multiply_block(const integer_step *step, const cpu_context *context,
         gemm->prefetch = step->next_weights.weights;
     gemm->a_zero = zero_of(step, context);
     gemm->column_sums = step->groups[group].column_sums + panel.first;
-    if (gemm->starts) gemm->starts += column;
+    if (gemm->int_bias) gemm->int_bias += column;
     if (gemm->b_zeros) {
         gemm->b_zeros += column;
         gemm->row_sums = (const int32_t *)cpu_at(context, step->row_sums) + group * step->gemm.M + row;
@@ -116,7 +117,7 @@ static fr_status run_integer(const void *params, const cpu_context *context) {
     const cpu_matrix *layout = &step->groups[0].layout;
     int64_t row_words = layout->K + context->target->blocking->integer.overhead_words;
     if (step->staged.buffer) fr_cpu_parallel(context, step->input_bytes, 1, stage_input, step);
-    if (step->planes.buffer) fr_cpu_parallel(context, step->input_bytes / 2, 1, split_input, step);
+    if (step->planes.buffer) fr_cpu_parallel(context, step->input_bytes / 2, 1, widen_input, step);
     if (step->row_sums.buffer) fr_cpu_parallel(context, step->group_count * step->gemm.M, row_words, sum_rows, step);
     int64_t blocks = fr_ceil_div(step->gemm.M, step->block_rows) * step->group_count * step->panels;
     fr_cpu_parallel(context, blocks,
@@ -127,7 +128,8 @@ static fr_status run_integer(const void *params, const cpu_context *context) {
 }
 
 // Leaves `zeros` NULL if they are all 0.
-static fr_status weight_zeros(cpu_lowering *lowering, const fr_node *node, int64_t columns, const int32_t **zeros) {
+static fr_status weight_zero_points(cpu_lowering *lowering, const fr_node *node, int64_t columns,
+                                    const int32_t **zeros) {
     const fr_edge *edge = fr_node_input(node, 3);
     cpu_constant given = {0};
     if (edge) FR_TRY(fr_cpu_read_constant(lowering, edge, &given));
@@ -151,7 +153,7 @@ static int64_t columns_to_widen(const cpu_integer_matrix *matrix) {
     return columns;
 }
 
-static bool should_split(const integer_step *step, const cpu_blocking *blocking) {
+static bool should_widen(const integer_step *step, const cpu_blocking *blocking) {
     const cpu_integer_gemm *gemm = &step->gemm;
     int64_t offset_bits = step->input_bytes | fr_view_locate(&step->rows, step->rows.shape.rank, 0);
     for (int axis = 0; axis < step->rows.shape.rank; axis++) offset_bits |= step->rows.strides[axis];
@@ -163,15 +165,15 @@ static bool should_split(const integer_step *step, const cpu_blocking *blocking)
 
 fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_im2col *im2col,
                                   const cpu_integer_matrix *groups, int64_t group_count,
-                                  const cpu_integer_fusion *tail) {
+                                  const cpu_integer_fusion *fused) {
     static const int64_t one_run[] = {0};
-    const cpu_fusion *fusion = &tail->fusion;
-    cpu_integer_gemm gemm = tail->terms;
+    const cpu_fusion *fusion = &fused->fusion;
+    cpu_integer_gemm gemm = fused->terms;
     fr_view zero, factor, output;
     if (fr_node_input(node, 2)) FR_TRY(fr_cpu_view(lowering, node->inputs[2], &zero));
-    if (tail->factor) FR_TRY(fr_cpu_dense_view(lowering, tail->factor, NULL, &factor));
+    if (fused->factor) FR_TRY(fr_cpu_dense_view(lowering, fused->factor, NULL, &factor));
     FR_TRY(fr_cpu_rows_output(lowering, fusion->result, fusion->axis, &output, &gemm.c_stride));
-    FR_TRY(weight_zeros(lowering, node, fusion->channels, &gemm.b_zeros));
+    FR_TRY(weight_zero_points(lowering, node, fusion->channels, &gemm.b_zeros));
     gemm.M = fr_shape_count(&im2col->rows.shape);
     gemm.run_offsets = im2col->run_offsets ? im2col->run_offsets : one_run;
     gemm.runs = im2col->runs;
@@ -200,10 +202,10 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
         .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
         .input = fr_cpu_use(lowering, &im2col->input),
         .zero = fr_node_input(node, 2) ? fr_cpu_use(lowering, &zero) : (cpu_ref){0},
-        .factor = tail->factor ? fr_cpu_use(lowering, &factor) : (cpu_ref){0},
-        .addend = gemm.result == CPU_OUT_QUANTISED_SUM ? fr_cpu_use(lowering, &tail->addend) : (cpu_ref){0},
+        .factor = fused->factor ? fr_cpu_use(lowering, &factor) : (cpu_ref){0},
+        .addend = gemm.result == CPU_OUT_QUANTISED_SUM ? fr_cpu_use(lowering, &fused->addend) : (cpu_ref){0},
         .output = fr_cpu_use(lowering, &output),
-        .factor_step = tail->factor && fr_shape_count(&factor.shape) > 1,
+        .factor_step = fused->factor && fr_shape_count(&factor.shape) > 1,
         .output_bytes = output_bytes,
         .flip = im2col->input.dtype == FERRULE_INT8 ? CPU_SIGN_BIT : 0,
         .input_bytes = input_bytes,
@@ -212,7 +214,7 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
     if (step->flip || im2col->run_length % CPU_WORD_BYTES)
         FR_TRY(fr_cpu_temporary(lowering, input_bytes + CPU_WORD_BYTES, &step->staged));
     step->kernel = fr_cpu_find_microkernel(target->processor.features,
-                                           CPU_U8_S8 | (should_split(step, target->blocking) ? CPU_U16_S8 : 0));
+                                           CPU_U8_S8 | (should_widen(step, target->blocking) ? CPU_U16_S8 : 0));
     if (step->kernel->types == CPU_U16_S8) {
         step->gemm.odd_plane = input_bytes;
         FR_TRY(fr_cpu_temporary(lowering, 2 * input_bytes, &step->planes));

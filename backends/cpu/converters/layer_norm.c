@@ -90,7 +90,8 @@ static fr_status convert_in_two(cpu_lowering *lowering, const fr_node *node, int
     return fr_cpu_program_add_step(lowering, node, "elementwise", &program);
 }
 
-// If only this operator reads `result`, with one row's worth that is ready, absorbs it and returns that row.
+// If `result` is read only by a node of type `op`, whose other operand is ready and is the same for all rows, absorbs
+// that node and returns the operand.
 static const fr_edge *absorb_term(cpu_lowering *lowering, fr_opcode op, int axis, const fr_edge **result) {
     const fr_node *reader = fr_cpu_sole_reader(lowering, *result);
     if (!fr_node_is(reader, op) || fr_broadcasts_by_axis(reader)) return NULL;

@@ -1,4 +1,5 @@
-// MatMulNBits. A few rows meet the weights as they are; more rows share a block that is expanded in the cache.
+// MatMulNBits. With a few rows, a GEMV reads the quantised weights directly. With more, a block of weights is
+// dequantised into the cache, and the float GEMM multiplies by that.
 #include "cpu/kernels/lowbit.h"
 
 #include <string.h>
@@ -12,7 +13,7 @@
 #include "ops/nn/nbits.h"
 
 typedef struct lowbit_matrix {
-    cpu_matrix layout; // its depth counts the words of one column
+    cpu_matrix layout; // its K counts the 32-bit words of one column
     cpu_lowbit_panel form;
     fr_nbits sizes;
 } lowbit_matrix;
@@ -41,8 +42,8 @@ static void multiply_block(const lowbit_step *step, const cpu_context *context, 
     if (gemm.bias) gemm.bias += panel.first;
     const float *input = (const float *)cpu_at(context, step->input) + row * gemm.a_stride;
 
-    int64_t block = gemm.M <= context->target->blocking->lowbit.gemv_rows ? sizes->k / sizes->block
-                                                                          : 0; // a partial one is left to be expanded
+    // The GEMV takes whole blocks only. A partial last block is dequantised, as all blocks are for more rows.
+    int64_t block = gemm.M <= context->target->blocking->lowbit.gemv_rows ? sizes->k / sizes->block : 0;
     for (int64_t r = 0; block && r < gemm.M; r++) {
         float sums[CPU_MAX_PANEL_WIDTH] = {0};
         if (gemm.bias) memcpy(sums, gemm.bias, panel.width * sizeof *sums);
@@ -126,13 +127,11 @@ static fr_status fill_panels(const void *context, void *bytes) {
     packing job = *(const packing *)context;
     const fr_nbits *sizes = &job.matrix->sizes;
     int64_t column_bytes = sizes->blocks * sizes->block * sizes->bits / 8;
-    cpu_weight_pieces pieces = {job.node->inputs[FR_NBITS_B]->weight,
-                                0,
-                                sizes->n * column_bytes,
-                                job.matrix->layout.panel_width * column_bytes,
-                                false,
-                                pack_panel,
-                                &job};
+    cpu_weight_pieces pieces = {.weight = job.node->inputs[FR_NBITS_B]->weight,
+                                .count = sizes->n * column_bytes,
+                                .piece = job.matrix->layout.panel_width * column_bytes,
+                                .visit = pack_panel,
+                                .context = &job};
     job.panels = bytes;
     fr_status status = fr_weight_load(job.node->inputs[FR_NBITS_SCALES]->weight, &job.scales);
     if (!status && job.matrix->form.has_offsets)
@@ -147,7 +146,8 @@ static fr_status pack(cpu_lowering *lowering, const fr_node *node, lowbit_matrix
     const fr_nbits *sizes = &matrix->sizes;
     const fr_edge *zeros = fr_node_input(node, FR_NBITS_ZERO_POINTS);
     FR_TRY(fr_nbits_of(node, &matrix->sizes));
-    matrix->form = (cpu_lowbit_panel){NULL, sizes->bits, zeros != NULL, sizes->block, 1};
+    matrix->form =
+        (cpu_lowbit_panel){.bits = sizes->bits, .has_offsets = zeros != NULL, .block_k = sizes->block, .width = 1};
     matrix->layout =
         fr_cpu_matrix_layout(lowering->target, sizes->blocks * cpu_lowbit_block_words(&matrix->form), sizes->n);
     fr_key recipe = fr_key_int(fr_key_int(fr_cpu_recipe("low bits", sizes->bits, NULL, 0), sizes->block), sizes->n);
@@ -175,8 +175,8 @@ static fr_status convert(void *builder, const fr_node *node) {
 
     double bytes =
         (double)fr_cpu_matrix_bytes(&weights.layout) + 4.0 * (double)(gemm.M * (weights.sizes.k + weights.sizes.n));
-    lowbit_step *step = fr_cpu_add_step(
-        lowering, &(cpu_step_info){node, "low-bit dense", run_lowbit, sizeof *step, node->flops, bytes, true});
+    lowbit_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "low-bit dense", run_lowbit, sizeof *step,
+                                                                   node->flops, bytes, .is_float_gemm = true});
     FR_NEED(step);
     *step = (lowbit_step){
         .gemv = fr_cpu_find_microkernel(lowering->target->processor.features, CPU_F32_LOWBIT),

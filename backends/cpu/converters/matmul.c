@@ -1,4 +1,4 @@
-// MatMul and Gemm: with packed weights on the right, or else as a batch of products that pack as they go.
+// MatMul and Gemm. A constant B is packed once. Otherwise the step is a batched GEMM that packs B block by block.
 #include "base/numbers.h"
 #include "cpu/affine.h"
 #include "cpu/converters/converters.h"
@@ -36,8 +36,8 @@ static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const 
     FR_TRY(fr_cpu_pack_weight(lowering, &source, &weights));
     FR_TRY(fr_cpu_rows_output(lowering, fusion->result, fusion->axis, &output, &output_stride));
     double bytes = (double)fr_cpu_matrix_bytes(&weights) + 4.0 * (double)rows * (double)(source.K + source.N);
-    dense_step *step =
-        fr_cpu_add_step(lowering, &(cpu_step_info){node, "dense", run_dense, sizeof *step, node->flops, bytes, true});
+    dense_step *step = fr_cpu_add_step(
+        lowering, &(cpu_step_info){node, "dense", run_dense, sizeof *step, node->flops, bytes, .is_float_gemm = true});
     FR_NEED(step);
     *step = (dense_step){
         .weights = weights,
@@ -90,7 +90,7 @@ static void multiply_block(const batched_step *step, const cpu_context *context,
         cpu_run_microkernel(&step->layout, &gemm);
     }
     if (!step->scale) return;
-    // The range of a computed operand is not known, so it is the sums that are scaled.
+    // Scaling B as it is packed could overflow, since its range is not known. So the sums are scaled instead.
     kernels->scale(step->scale + panel.first, bias, gemm.c, gemm.c_stride, gemm.M, panel.N);
     kernels->epilogue(&epilogue, gemm.c, gemm.c_stride, gemm.M, panel.N);
 }
@@ -124,8 +124,8 @@ static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, cons
         fr_cpu_bind(lowering, fusion->result, &result);
     }
     double bytes = 4.0 * (double)(fr_shape_count(&left->shape) + fr_shape_count(&right->shape) + fr_shape_count(shape));
-    batched_step *step = fr_cpu_add_step(
-        lowering, &(cpu_step_info){node, "matmul", run_batched, sizeof *step, node->flops, bytes, true});
+    batched_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "matmul", run_batched, sizeof *step,
+                                                                    node->flops, bytes, .is_float_gemm = true});
     FR_NEED(step);
     *step = (batched_step){
         .left = cpu_use_batch(lowering, left),
@@ -148,7 +148,7 @@ static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, cons
                             &step->workspace);
 }
 
-// A vector is a matrix of one row on the left of a product, and of one column on the right.
+// A 1-D operand counts as a matrix of one row if it is on the left, and of one column if it is on the right.
 static fr_status operand_view(cpu_lowering *lowering, const fr_edge *edge, const fr_shape *result, bool left,
                               fr_view *view) {
     if (edge->shape.rank > 1) return fr_cpu_batch_view(lowering, edge, result, left, view);

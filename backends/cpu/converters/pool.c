@@ -6,7 +6,7 @@
 #include "ops/window.h"
 
 // The limit on a row buffer. A wider window is left to the plain evaluation.
-#define MOST_JOINED_FLOATS (1 << 24)
+#define MAX_BUFFER_FLOATS (1 << 24)
 
 enum { DEPTH, HEIGHT, WIDTH, AXES };
 
@@ -15,22 +15,24 @@ typedef struct pool_axis {
     int64_t source_stride, target_stride;
 } pool_axis;
 
+static const pool_axis unit_axis = {.input = 1, .output = 1, .kernel = 1, .stride = 1, .dilation = 1};
+
 typedef struct pool_step {
     void (*kernel)(const cpu_pool_row *row);
     int64_t element_size;
-    cpu_ref source, target, joined;
+    cpu_ref source, target, buffer;
     bool is_max, counts_padding;
     int64_t batch, planes, channels;              // one of the last two is 1
     int64_t source_strides[2], target_strides[2]; // of the batch and the planes
     pool_axis axes[AXES];
     int64_t piece, pieces; // a row of the result is made in pieces of so many pixels
-    int64_t joined_floats;
+    int64_t buffer_floats;
     const float *divisors;
 } pool_step;
 
 // The taps of one output's window along an axis.
 typedef struct span {
-    int64_t first, count; // of those inside the image: the first one's place
+    int64_t first, count; // the position of the first tap inside the image, and the number inside
     int64_t divisor;
 } span;
 
@@ -63,7 +65,7 @@ static void run_pieces(const void *params, const cpu_context *context, int64_t b
                         .stride = width->stride,
                         .dilation = width->dilation,
                         .target_stride = width->target_stride,
-                        .joined = (float *)cpu_at(context, step->joined) + thread * step->joined_floats};
+                        .buffer = (float *)cpu_at(context, step->buffer) + thread * step->buffer_floats};
     for (int64_t item = begin; item < end; item++) {
         int64_t x = item % step->pieces * step->piece, rest = item / step->pieces, y = rest % height->output;
         int64_t z = (rest /= height->output) % depth->output, plane = (rest /= depth->output) % step->planes;
@@ -94,15 +96,17 @@ static fr_status run(const void *params, const cpu_context *context) {
     const pool_step *step = params;
     const pool_axis *axes = step->axes;
     int64_t rows = step->batch * step->planes * axes[DEPTH].output * axes[HEIGHT].output;
-    int64_t joined = fr_min(axes[DEPTH].kernel, axes[DEPTH].input) * fr_min(axes[HEIGHT].kernel, axes[HEIGHT].input);
+    int64_t window_rows =
+        fr_min(axes[DEPTH].kernel, axes[DEPTH].input) * fr_min(axes[HEIGHT].kernel, axes[HEIGHT].input);
     // The buffer is written and read once more. The cap keeps the cost of a huge window from overflowing.
     enum { BUFFER_PASSES = 2, MAX_PASSES = 64 };
-    fr_cpu_parallel(context, rows * step->pieces, step->joined_floats * fr_min(joined + BUFFER_PASSES, MAX_PASSES),
+    fr_cpu_parallel(context, rows * step->pieces, step->buffer_floats * fr_min(window_rows + BUFFER_PASSES, MAX_PASSES),
                     run_pieces, step);
     return NULL;
 }
 
-// Axes that the window lacks come first. So do trailing axes of one pixel, which would make rows of one.
+// Fills all three axes, with axes of size 1 in front. Trailing axes of one pixel are dropped first, since they would
+// make every row one pixel long.
 static void read_axes(pool_step *step, const fr_window *window, const fr_view *source, const fr_view *target) {
     int rank = window->rank;
     while (rank > 1 && window->input[rank - 1] == 1 && window->kernel[rank - 1] == 1 && window->output[rank - 1] == 1 &&
@@ -111,7 +115,7 @@ static void read_axes(pool_step *step, const fr_window *window, const fr_view *s
     for (int i = 0; i < AXES; i++) {
         int from = i - (AXES - rank);
         step->axes[i] = from < 0
-                            ? (pool_axis){1, 1, 1, 1, 1}
+                            ? unit_axis
                             : (pool_axis){window->input[from],   window->output[from],      window->kernel[from],
                                           window->stride[from],  window->dilation[from],    window->pad_begin[from],
                                           window->pad_end[from], source->strides[from + 2], target->strides[from + 2]};
@@ -130,20 +134,20 @@ static fr_status plan_rows(cpu_lowering *lowering, pool_step *step) {
     step->pieces = fr_ceil_div(width->output, (wanted - extent) / width->stride + 1);
     step->piece = fr_ceil_div(width->output, step->pieces);
     step->pieces = fr_ceil_div(width->output, step->piece);
-    step->joined_floats = fr_round_up(pixels_under(width, step->piece) * step->channels, CPU_MAX_LANES) + CPU_MAX_LANES;
+    step->buffer_floats = fr_round_up(pixels_under(width, step->piece) * step->channels, CPU_MAX_LANES) + CPU_MAX_LANES;
     if (!step->is_max) {
         float *divisors = fr_arena_alloc(lowering->arena, (size_t)width->output, sizeof *divisors);
         FR_NEED(step->divisors = divisors);
         for (int64_t x = 0; x < width->output; x++)
             divisors[x] = (float)span_of(width, x, step->counts_padding).divisor;
     }
-    return fr_cpu_temporary(lowering, lowering->threads * step->joined_floats * (int64_t)sizeof(float), &step->joined);
+    return fr_cpu_temporary(lowering, lowering->threads * step->buffer_floats * (int64_t)sizeof(float), &step->buffer);
 }
 
 static bool is_within_limits(const cpu_blocking *blocking, const fr_window *window, int64_t channels) {
     for (int i = 0; i < window->rank; i++) {
         double extent = (double)window->kernel[i] * (double)window->dilation[i];
-        if ((double)blocking->pool.row_windows * extent * (double)channels > MOST_JOINED_FLOATS) return false;
+        if ((double)blocking->pool.row_windows * extent * (double)channels > MAX_BUFFER_FLOATS) return false;
     }
     return window->rank >= 1 && window->rank <= AXES;
 }

@@ -4,7 +4,8 @@
 #include "cpu/layout.h"
 #include "ops/parameters.h"
 
-// One of an axis's two margins: the places from `start` on, and where the first of them is taken from.
+// The padding at one end of an axis: `length` elements from `start` on, copied from those at `source`, `source + step`
+// and so on.
 typedef struct margin {
     int64_t start, length, source, step;
 } margin;
@@ -34,7 +35,8 @@ static fr_status fill_margins(cpu_lowering *lowering, const fr_node *node, const
     return fill_margin(lowering, node, region, axis, second, value);
 }
 
-// Takes the negative amounts off the view. False if a margin would repeat what is left more than once.
+// Applies negative padding by narrowing the view. Returns false if nothing is left, or if a margin would have to repeat
+// it more than once.
 static bool crop(fr_view *view, fr_padding *padding) {
     for (int axis = 0; axis < view->shape.rank; axis++) {
         int64_t start = fr_max(-padding->before[axis], 0);

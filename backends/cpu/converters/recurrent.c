@@ -1,5 +1,5 @@
-// RNN, GRU and LSTM. What the input adds to the gates is one product for all steps. Then each direction, and each
-// block of the batch, walks through the steps on a thread of its own.
+// RNN, GRU and LSTM. One GEMM computes the input's share of the gates for all time steps. Then each direction, and each
+// block of the batch, goes through the time steps on a thread of its own.
 #include "ops/nn/recurrent.h"
 
 #include <inttypes.h>
@@ -38,10 +38,10 @@ typedef struct recurrent_step {
     int64_t x_stride;
     row_layout gates, y, h, c, extra;
     int64_t block_rows, blocks;
-    bool shares_gemms; // the weights are so large that every thread should take part of each product
+    bool shares_gemms; // the weights exceed one core's L2, so all threads share each time step's GEMM
 } recurrent_step;
 
-// Some rows of the batch, in one direction.
+// The work of one thread: some rows of the batch, in one direction, through all time steps.
 typedef struct walk {
     const recurrent_step *step;
     const cpu_context *context;
@@ -67,7 +67,7 @@ static void add_gemm(const walk *w, const row_layout *left, const cpu_matrix *ma
             &(cpu_gemv){rows, matrix->panels, matrix->K, matrix->N, matrix->panel_width, sums, backwards});
 }
 
-// Past a row's length, its result is 0 and its state stays.
+// Runs the cell at time `t`. Past a row's sequence length, its output is 0 and its state is left as it is.
 static void run_cells(const walk *w, cpu_cell_fn function, int64_t t) {
     const recurrent_step *step = w->step;
     const int32_t *lengths = cpu_at(w->context, step->lengths);
@@ -186,11 +186,12 @@ static bool has_constant_weights(const fr_node *node) {
     return true;
 }
 
-// Packs `count` rows of a stored [rows, depth] weight, from row `first` on.
+// Packs `count` rows of a weight that is stored as [rows, K], from row `first` on.
 static fr_status pack_rows(cpu_lowering *lowering, const fr_edge *edge, int64_t first, int64_t count,
                            cpu_matrix *matrix) {
     int64_t K = edge->shape.dims[2];
-    return fr_cpu_pack_weight(lowering, &(cpu_matrix_source){edge->weight, first * K, K, count, true}, matrix);
+    return fr_cpu_pack_weight(lowering, &(cpu_matrix_source){edge->weight, first * K, K, count, .transposed = true},
+                              matrix);
 }
 
 static fr_status prepare_biases(cpu_lowering *lowering, recurrent_step *step) {
@@ -274,8 +275,8 @@ static fr_status add_step(cpu_lowering *lowering, const recurrent_step *prepared
     if (has_y) FR_TRY(place_sequence(lowering, prepared, &y));
 
     double bytes = (double)size * (double)(width * (r->input + r->hidden) + fr_shape_count(&x.shape));
-    recurrent_step *step =
-        fr_cpu_add_step(lowering, &(cpu_step_info){node, "recurrent", run, sizeof *step, node->flops, bytes, true});
+    recurrent_step *step = fr_cpu_add_step(
+        lowering, &(cpu_step_info){node, "recurrent", run, sizeof *step, node->flops, bytes, .is_float_gemm = true});
     FR_NEED(step);
     *step = *prepared;
     step->x = fr_cpu_use(lowering, &x);

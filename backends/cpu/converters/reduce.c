@@ -26,32 +26,32 @@ typedef struct reduce_step {
     cpu_reduction kind;
     cpu_ref source, target, partial; // the last has the totals of each part
     cpu_tiling tiling;
-    cpu_loop_nest slices; // that go into one total
+    cpu_loop_nest slices; // the outer reduced axes: the slices that go into one total
     cpu_loop along;
     int64_t parts, part_length, totals;
     float divisor; // of a mean, or 0. A reciprocal would not give 1 as the mean of 41 ones.
-    bool interleaved, locates, takes_last;
+    bool interleaved, wants_index, takes_last;
 } reduce_step;
 
-// The reduction that joins totals of parts.
-static cpu_reduction joining(cpu_reduction kind) {
+// The reduction that combines partial results.
+static cpu_reduction combiner(cpu_reduction kind) {
     return kind == CPU_SUM_OF_SQUARES || kind == CPU_SUM_OF_ABS ? CPU_SUM : kind;
 }
 
-// Many lines are totalled a batch at a time, which bounds the error of a long sum.
+// Reduces all the slices that go into one tile of totals.
 static void reduce_slices(const reduce_step *step, cpu_reduced_slices slices, float *totals) {
     const float *source = slices.source;
     int64_t count = fr_cpu_nest_count(&step->slices);
     float batch[TILE_COLUMNS];
     bool in_batches = count > BATCH_SLICES && slices.count <= TILE_COLUMNS;
-    cpu_reduced_slices joined = {joining(step->kind), batch, slices.count, 1, 0, true};
+    cpu_reduced_slices combined = {combiner(step->kind), batch, slices.count, 1, 0, true};
     cpu_cursor cursor;
     fr_cpu_cursor_seek(&cursor, &step->slices, 0);
     for (int64_t i = 0; i < count; i++, cpu_cursor_next(&cursor, &step->slices)) {
         slices.source = source + cursor.offsets[SOURCE];
         step->kernels->reduce(&slices, in_batches ? i % BATCH_SLICES > 0 : i > 0, in_batches ? batch : totals);
         if (in_batches && ((i + 1) % BATCH_SLICES == 0 || i + 1 == count))
-            step->kernels->reduce(&joined, i >= BATCH_SLICES, totals);
+            step->kernels->reduce(&combined, i >= BATCH_SLICES, totals);
     }
 }
 
@@ -65,8 +65,8 @@ static void reduce_tile(const reduce_step *step, const cpu_context *context, con
                                  .stride = (step->interleaved ? &step->along : &step->tiling.columns)->strides[SOURCE],
                                  .interleaved = step->interleaved};
     int64_t place = part * step->totals + cpu_tile_offset(tile, &step->tiling, TARGET);
-    if (step->locates) {
-        step->kernels->locate(&slices, step->takes_last, (int64_t *)cpu_at(context, step->target) + place);
+    if (step->wants_index) {
+        step->kernels->arg_extreme(&slices, step->takes_last, (int64_t *)cpu_at(context, step->target) + place);
         return;
     }
     float *totals = (float *)cpu_at(context, step->parts > 1 ? step->partial : step->target) + place;
@@ -90,7 +90,7 @@ static fr_status run(const void *params, const cpu_context *context) {
     fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling) * step->parts, cost, run_tasks, step);
     if (step->parts == 1) return NULL;
     cpu_reduced_slices parts = {
-        joining(step->kind), cpu_at(context, step->partial), step->totals, step->parts, step->totals, true};
+        combiner(step->kind), cpu_at(context, step->partial), step->totals, step->parts, step->totals, true};
     step->kernels->reduce(&parts, false, cpu_at(context, step->target));
     if (step->divisor != 0) step->kernels->divide(cpu_at(context, step->target), step->totals, step->divisor);
     return NULL;
@@ -116,7 +116,7 @@ static void plan_tasks(const cpu_blocking *blocking, reduce_step *step) {
     int64_t slices = fr_cpu_nest_count(&step->slices),
             most = fr_ceil_div(blocking->reduce.tile_elements, step->along.size * slices);
     tiling->tile_columns = fr_min(tiling->columns.size, step->interleaved ? fr_round_up(most, TILE_COLUMNS) : most);
-    int64_t wanted = step->locates ? 1 : blocking->reduce.min_tasks / fr_cpu_tile_count(tiling);
+    int64_t wanted = step->wants_index ? 1 : blocking->reduce.min_tasks / fr_cpu_tile_count(tiling);
     int64_t parts = fr_min(wanted, step->along.size * slices * tiling->tile_columns / blocking->reduce.tile_elements);
     step->part_length = fr_round_up(fr_ceil_div(step->along.size, fr_max(parts, 1)), CPU_MAX_LANES);
     step->parts = fr_ceil_div(step->along.size, step->part_length);
@@ -144,7 +144,7 @@ static fr_status make_reducible(cpu_lowering *lowering, const fr_node *node, uin
 
 static fr_status add_reduction(cpu_lowering *lowering, const fr_node *node, const fr_view *source, uint32_t axes,
                                const reduce_step *settings, fr_view *totals) {
-    FR_TRY(new_totals(lowering, source, axes, settings->locates ? FERRULE_INT64 : FERRULE_FLOAT32, totals));
+    FR_TRY(new_totals(lowering, source, axes, settings->wants_index ? FERRULE_INT64 : FERRULE_FLOAT32, totals));
     reduce_step *step = fr_cpu_add_node_step(lowering, node, "reduce", run, sizeof *step);
     FR_NEED(step);
     *step = *settings;
@@ -158,7 +158,7 @@ static fr_status add_reduction(cpu_lowering *lowering, const fr_node *node, cons
     return fr_cpu_temporary(lowering, step->parts * step->totals * (int64_t)sizeof(float), &step->partial);
 }
 
-// Ends the chain in a new buffer that is laid out as `like` is.
+// Adds the program as a step that stores `value` in a new buffer, which is laid out as `like` is.
 static fr_status store_program(cpu_lowering *lowering, const fr_node *node, cpu_program *program, int value,
                                const fr_view *like, fr_view *result) {
     FR_TRY(new_totals(lowering, like, 0, FERRULE_FLOAT32, result));
@@ -193,7 +193,7 @@ static fr_status add_log_sum_exp(cpu_lowering *lowering, const fr_node *node, co
 typedef struct reduce_rule {
     fr_opcode op;
     cpu_reduction kind;
-    enum { THEN_NOTHING, THEN_AVERAGE, THEN_ROOT, THEN_LOG, THEN_LOCATE } then;
+    enum { THEN_NOTHING, THEN_AVERAGE, THEN_ROOT, THEN_LOG, THEN_INDEX } then;
 } reduce_rule;
 
 static const reduce_rule rules[] = {
@@ -208,8 +208,8 @@ static const reduce_rule rules[] = {
     {OP_ReduceL2, CPU_SUM_OF_SQUARES, THEN_ROOT},
     {OP_ReduceSumSquare, CPU_SUM_OF_SQUARES},
     {OP_ReduceLogSum, CPU_SUM, THEN_LOG},
-    {OP_ArgMax, CPU_MAX, THEN_LOCATE},
-    {OP_ArgMin, CPU_MIN, THEN_LOCATE},
+    {OP_ArgMax, CPU_MAX, THEN_INDEX},
+    {OP_ArgMin, CPU_MIN, THEN_INDEX},
 };
 
 static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const fr_view *source, uint32_t axes,
@@ -219,7 +219,7 @@ static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const 
     double terms = (double)fr_shape_count(&source->shape) / (double)fr_shape_count(&node->outputs[0]->shape);
     reduce_step settings = {.kind = rule->kind,
                             .divisor = rule->then == THEN_AVERAGE ? (float)terms : 0,
-                            .locates = rule->then == THEN_LOCATE,
+                            .wants_index = rule->then == THEN_INDEX,
                             .takes_last = ferrule_node_int(node, "select_last_index", 0)};
     FR_TRY(add_reduction(lowering, node, source, axes, &settings, result));
     if (rule->then != THEN_ROOT && rule->then != THEN_LOG) return NULL;
@@ -234,7 +234,8 @@ static fr_status add_by_rule(cpu_lowering *lowering, const fr_node *node, const 
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_edge *x = node->inputs[0], *y = node->outputs[0];
-    // Integers are reduced to count a mask or find a length, which is too little work to end a segment for.
+    // Models reduce integers only to count a mask or find a length. That is too little work to need a kernel, or to end
+    // a segment for.
     if (x->type.dtype != FERRULE_FLOAT32) return fr_cpu_generic_step(lowering, node);
     uint32_t axes = (1U << x->shape.rank) - (1U << 2); // global pooling reduces all but the batch and the channels
     fr_edge_call call;

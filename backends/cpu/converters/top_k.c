@@ -17,7 +17,8 @@ typedef struct top_step {
     bool largest;
 } top_step;
 
-// A number that is greater for a better element. NaN is the largest value, and of equal values the first is better.
+// A sort key that is greater for a better element: the value's order in the high half, and the inverted index in the
+// low half. NaN counts as the largest value, and the first of equal values is the better.
 static uint64_t rank_of(float value, int64_t index, bool largest) {
     uint32_t bits;
     value += 0.0f; // -0 becomes 0
@@ -26,7 +27,7 @@ static uint64_t rank_of(float value, int64_t index, bool largest) {
     return (uint64_t)(largest ? order : ~order) << 32 | (uint32_t) ~(uint32_t)index;
 }
 
-// Puts `rank` at `place`, or below it, in a heap with the least on top.
+// Sifts `rank` down from `place` in a min-heap.
 static void sink(uint64_t *heap, int64_t size, int64_t place, uint64_t rank) {
     for (int64_t child; (child = 2 * place + 1) < size; place = child) {
         child += child + 1 < size && heap[child + 1] < heap[child];

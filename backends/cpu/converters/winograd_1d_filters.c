@@ -4,7 +4,7 @@
 #include "base/numbers.h"
 #include "cpu/weight_pieces.h"
 
-// The taps that are a stride apart, from tap `phase` on.
+// Counts the taps that are a stride apart, from tap `phase` on.
 static int64_t taps_in_phase(const fr_window *window, int axis, int64_t phase) {
     return fr_ceil_div(window->kernel[axis] - phase, window->stride[axis]);
 }
@@ -17,7 +17,8 @@ static int64_t parts_of_at_least(const cpu_conv *conv, int axis, int taps) {
     return groups * (conv->taps / window->kernel[axis]);
 }
 
-// The first position weighs only a group's first tap, and the last only its third. A lone tap is put in the middle.
+// Counts the parts that are not 0 at a position. The first position depends only on a group's first tap, and the last
+// only on its third. A group of one puts its tap in the middle, so it is 0 at both.
 static int64_t parts_at(const cpu_conv *conv, int axis, int position) {
     return parts_of_at_least(conv, axis, position == 0 ? 2 : position == CPU_WINOGRAD_1D_POSITIONS - 1 ? 3 : 1);
 }
@@ -70,7 +71,7 @@ typedef struct filter_transform {
     float *panels;
 } filter_transform;
 
-// `filters` are those of one panel, which the matrix has at `target`.
+// Transforms one panel's `filters` for one position, whose row of the transform is `row`, into `target`.
 static void transform_matrix(const filter_transform *job, const cpu_filter_part *parts, const double row[3], int64_t K,
                              const float *filters, const cpu_panel *panel, float *target) {
     const cpu_conv *conv = job->conv;
@@ -115,7 +116,7 @@ static fr_status fill_filters(const void *context, void *bytes) {
 }
 
 static fr_key recipe_of(const cpu_conv *conv, int axis) {
-    fr_key recipe = fr_cpu_recipe("winograd lines", axis, conv->fusion.scale, conv->out_channels);
+    fr_key recipe = fr_cpu_recipe("winograd 1d", axis, conv->fusion.scale, conv->out_channels);
     recipe = fr_key_int(fr_key_int(recipe, conv->in_channels), conv->window.stride[axis]);
     return fr_key_bytes(recipe, conv->window.kernel, conv->window.rank * sizeof *conv->window.kernel);
 }

@@ -1,8 +1,16 @@
-// Winograd's F(4, 3) along one axis, for the convolutions that its square form does not fit: those of any rank, filter
+// Winograd's F(4, 3) along one axis, for the convolutions that the square form does not fit: those of any rank, filter
 // size, stride or dilation.
 //
-// The taps along that axis are cut into groups of up to three, a stride apart. A group at one tap of the other axes is
-// a part. Each part's inputs are transformed, and at each position the products of all parts are summed.
+// The taps along that axis are cut into groups of up to three, which are a stride apart. Each group is then a 3-tap
+// convolution with a stride of 1. For example, 7 taps with a stride of 2 become:
+//
+//   tap     0  1  2  3  4  5  6
+//   group   A  B  A  B  A  B  C
+//
+// A part is one group at one tap of the other axes. Each part's inputs are transformed, and at each of the six
+// positions one GEMM sums over the parts and their channels:
+//
+//   [position][tile][part][C_in]  x  [position][part][C_in][C_out]  ->  [position][tile][C_out]
 #ifndef CPU_CONVERTERS_WINOGRAD_1D_FILTERS_H
 #define CPU_CONVERTERS_WINOGRAD_1D_FILTERS_H
 
@@ -15,11 +23,12 @@ typedef struct cpu_filter_part {
     int64_t taps[3];                // in the filter; -1 for none
 } cpu_filter_part;
 
-// Parts come in chunks that fit the cache. Short groups come last, since they are 0 at the first or last position.
+// The parts are taken in chunks that fit the cache. The transform of a short group is 0 at the last position, or at
+// both ends. Those parts are listed last, so that the GEMMs at these positions can stop before them.
 typedef struct cpu_winograd_1d_filters {
     const cpu_filter_part *parts;
     int64_t part_count, chunk_parts, chunks;
-    // For each chunk and position, one after the other in memory. The depth is the channels of each part that is not 0.
+    // One for each chunk and position, consecutive in memory. K is the channels of all the parts that are not 0 there.
     const cpu_matrix *matrices;
     int64_t bytes;
 } cpu_winograd_1d_filters;

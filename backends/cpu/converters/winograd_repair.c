@@ -8,12 +8,13 @@
 #include "base/numbers.h"
 #include "cpu/weight_pieces.h"
 
-// A filter with a smaller norm is gauged as if it had this one, so that its gauge is finite.
-#define LEAST_NORM 1e-30
+// A smaller norm is raised to this, so that its inverse is finite.
+#define MIN_NORM 1e-30
 #define FILTERS_PER_PIECE 16
-// A weight stands out if it is larger than this, and nearly all others in its filter are this many times smaller.
+// A weight is an outlier if it is larger than LARGE_WEIGHT, and nearly all the others in its filter are more than
+// OUTLIER_RATIO times smaller.
 #define LARGE_WEIGHT 16
-#define OUTSTANDING_RATIO 512
+#define OUTLIER_RATIO 512
 #define LESSER_PER_PEER 8 // what "nearly all" means
 
 // ---- Running ----
@@ -123,19 +124,20 @@ typedef struct norm_job {
     float *inverse_norms;
 } norm_job;
 
-// Such a weight spoils the sums in which it meets a zero. That is one channel of a pixel, which no tile would show.
-static bool has_outstanding_weight(const float *filter, int64_t K, float largest, float scale) {
+// An outlier weight corrupts the sums in which it is multiplied by a zero. That affects one channel of a pixel, which
+// the tests on tiles would not notice.
+static bool has_outlier_weight(const float *filter, int64_t K, float largest, float scale) {
     if (!(largest * scale > LARGE_WEIGHT)) return false;
     int64_t peers = 0, lesser = 0;
     for (int64_t k = 0; k < K; k++) {
-        bool is_peer = fabsf(filter[k]) >= largest / OUTSTANDING_RATIO;
+        bool is_peer = fabsf(filter[k]) >= largest / OUTLIER_RATIO;
         peers += is_peer;
         lesser += !is_peer && filter[k] != 0;
     }
     return lesser > LESSER_PER_PEER * peers;
 }
 
-// A gauge of NaN has every tile computed directly.
+// Returns NaN for a filter with an outlier, which makes every tile fail its test and be computed directly.
 static float inverse_norm_of(const float *filter, int64_t K, float scale) {
     double squares = 0;
     float largest = 0;
@@ -143,8 +145,8 @@ static float inverse_norm_of(const float *filter, int64_t K, float scale) {
         squares += (double)filter[k] * filter[k];
         if (fabsf(filter[k]) > largest) largest = fabsf(filter[k]);
     }
-    if (has_outstanding_weight(filter, K, largest, scale)) return NAN;
-    return (float)(1 / fmax(sqrt(squares) * scale, LEAST_NORM));
+    if (has_outlier_weight(filter, K, largest, scale)) return NAN;
+    return (float)(1 / fmax(sqrt(squares) * scale, MIN_NORM));
 }
 
 static void measure_filters(const void *context, int64_t piece, const void *elements, int64_t count) {
@@ -174,7 +176,7 @@ fr_status fr_cpu_plan_repair(cpu_lowering *lowering, const cpu_conv *conv, const
     int64_t K = conv->in_channels * conv->taps;
     *repair = (cpu_repair){
         .device = lowering->device,
-        .source = {weight, 0, K, conv->out_channels, true, conv->taps, conv->fusion.scale},
+        .source = fr_cpu_filter_matrix(conv, 0),
         .filters = fr_cpu_matrix_layout(lowering->target, K, conv->out_channels),
         .window = conv->window,
         .channels = conv->in_channels,
@@ -191,7 +193,7 @@ fr_status fr_cpu_plan_repair(cpu_lowering *lowering, const cpu_conv *conv, const
         .epilogue = fr_cpu_plan_epilogue(lowering, &conv->fusion),
     };
     const void *inverse_norms;
-    FR_TRY(fr_cpu_prepare(lowering, weight, fr_cpu_matrix_recipe("gauges", 0, &repair->source),
+    FR_TRY(fr_cpu_prepare(lowering, weight, fr_cpu_matrix_recipe("inverse norms", 0, &repair->source),
                           fr_round_up(conv->out_channels, CPU_MAX_LANES) * (int64_t)sizeof(float), fill_inverse_norms,
                           repair, &inverse_norms));
     repair->inverse_norms = inverse_norms;

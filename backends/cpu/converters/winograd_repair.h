@@ -1,8 +1,8 @@
-// Computing directly the pixels that Winograd's method got wrong.
+// Recomputing by direct convolution the pixels on which Winograd's method is inaccurate.
 //
-// Its rounding errors follow the largest value in a tile, so a NaN, an infinity or a huge input spoils outputs that do
-// not depend on it. The transforms find such tiles, the step marks their pixels, and a second pass replaces
-// them by plain sums.
+// Its rounding errors are proportional to the largest value in a tile, so a NaN, an infinity or a huge input corrupts
+// outputs that do not depend on it. The transforms detect such tiles, the step marks their pixels, and a second pass
+// computes those again.
 #ifndef CPU_CONVERTERS_WINOGRAD_REPAIR_H
 #define CPU_CONVERTERS_WINOGRAD_REPAIR_H
 
@@ -23,7 +23,8 @@ typedef struct cpu_repair {
     cpu_planned_epilogue epilogue;
 } cpu_repair;
 
-// For the step that was added last. The views are rows of channels, and the output must not overlap what is read.
+// Plans the repair as part of the step that was added last. The views are rows of channels, and the output must not
+// overlap anything that the step reads.
 fr_status fr_cpu_plan_repair(cpu_lowering *lowering, const cpu_conv *conv, const fr_view *input, int64_t input_stride,
                              const fr_view *output, int64_t output_stride, cpu_repair *repair);
 

@@ -29,7 +29,8 @@ static void fill_where(float *row, int64_t keys, const uint8_t *mask, int64_t ke
         if ((mask[k * key_stride] != 0) == picked) row[k] = value;
 }
 
-// Returns the positive scale that is still to be applied to the row.
+// Applies the masks to a row. Returns a positive scale that the caller must still apply, which is 1 if there was a
+// mask.
 static float adjust_row(const cpu_score_block *block, int64_t index, float *row) {
     float scale = block->scale;
     for (int i = 0; i < block->adjustment_count; i++) {
@@ -48,7 +49,7 @@ static float adjust_row(const cpu_score_block *block, int64_t index, float *row)
     return scale;
 }
 
-// It may pass over a NaN, which reaches the sum anyway. Sets the lanes past the last key to -infinity.
+// The maximum may ignore a NaN, which reaches the row's sum anyway. Also sets the lanes past the last key to -infinity.
 static float row_maximum(float *row, int64_t keys) {
     int64_t last = (keys - 1) / VEC_LANES * VEC_LANES, k = 0;
     vec even = vec_select(vec_first_lanes(keys - last), vec_load(row + last), vec_splat(-INFINITY)), odd = even;
@@ -58,7 +59,7 @@ static float row_maximum(float *row, int64_t keys) {
         odd = vec_max(odd, vec_load(row + k + VEC_LANES));
     }
     if (k < last) even = vec_max(even, vec_load(row + k));
-    return vec_largest(vec_max(even, odd));
+    return vec_reduce_max(vec_max(even, odd));
 }
 
 VEC_INLINE vec exponentiate(float *scores, int vectors, float maximum, float scale) {
@@ -80,10 +81,10 @@ static float exponentiate_row(float *row, int64_t keys, float maximum, float sca
     for (; k + (BATCH - 1) * VEC_LANES < keys; k += BATCH * VEC_LANES)
         sum += exponentiate(row + k, BATCH, maximum, scale);
     for (; k < keys; k += VEC_LANES) sum += exponentiate(row + k, 1, maximum, scale);
-    return vec_sum(sum);
+    return vec_reduce_add(sum);
 }
 
-// Rows go in small groups: long enough to overlap their reductions, and short enough to stay in L1.
+// Each pass takes a small group of rows, so that their reductions overlap while they all stay in L1.
 static void softmax(const cpu_score_block *block) {
     const int64_t group = block->group_rows;
     for (int64_t first = 0; first < block->rows; first += group) {
@@ -104,7 +105,7 @@ static void softmax(const cpu_score_block *block) {
 }
 
 static bool scale_rows(float *rows, int64_t stride, int64_t count, int64_t length, const float *factors) {
-    vec zeros = vec_zero(); // NaN once an element is not finite
+    vec zeros = vec_zero(); // x * 0 is NaN if x is not finite, so this sum detects that
     for (int64_t i = 0; i < count; i++, rows += stride) {
         vec row_zeros = vec_zero();
         for (int64_t n = 0; n < length; n += VEC_LANES) {
@@ -114,7 +115,7 @@ static bool scale_rows(float *rows, int64_t stride, int64_t count, int64_t lengt
         }
         if (!isnan(factors[i])) zeros += row_zeros;
     }
-    return vec_sum(zeros) == 0;
+    return vec_reduce_add(zeros) == 0;
 }
 
 const cpu_attention_kernels CPU_KERNELS(attention) = {softmax, scale_rows};

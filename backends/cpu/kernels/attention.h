@@ -1,4 +1,13 @@
-// The steps of attention between its two products, on a block of scores that is in the cache.
+// The part of attention between its two GEMMs. It works in place on the scores of a block of queries, which stay in the
+// cache:
+//
+//      Q block        K^T, packed           scores            V, packed        output block
+//   [rows, head]  x  [head, keys]  ->  [rows, keys | pad]  x  [keys, head]  ->  [rows, head]
+//                                      <---- stride ---->
+//                                      softmax: scale, mask,                    scale_rows: multiply row i
+//                                      subtract the maximum, exp                by factors[i]
+//
+// Dividing by each row's sum is left until after the second GEMM, where the rows are usually shorter.
 #ifndef CPU_KERNELS_ATTENTION_H
 #define CPU_KERNELS_ATTENTION_H
 
@@ -18,7 +27,7 @@ typedef struct cpu_adjustment {
     cpu_adjustment_kind kind;
     float value;
     const void *mask;               // at the block's first row
-    int64_t row_stride, key_stride; // the latter is 0 or 1
+    int64_t row_stride, key_stride; // `key_stride` is 0 or 1
 } cpu_adjustment;
 
 typedef struct cpu_score_block {
@@ -33,10 +42,11 @@ typedef struct cpu_score_block {
 } cpu_score_block;
 
 typedef struct cpu_attention_kernels {
-    // Turns scores into weights that lack only their row's factor. The greatest is 2^24, so that the
-    // smallest that float32 could hold is still a normal number, which multiplies at full speed.
+    // Replaces the scores by their unnormalised softmax, and fills in `factors`. A row's largest weight is 2^24 and not
+    // 1. The weights that would be subnormal are then normal numbers, which the next GEMM multiplies at full speed.
     void (*softmax)(const cpu_score_block *block);
-    // Returns whether all the elements were finite, leaving out rows whose factor is NaN.
+    // Multiplies each row by its factor. Returns whether all the elements were finite, ignoring rows whose factor is
+    // NaN.
     bool (*scale_rows)(float *rows, int64_t stride, int64_t count, int64_t length, const float *factors);
 } cpu_attention_kernels;
 

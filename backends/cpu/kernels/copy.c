@@ -11,7 +11,7 @@ static void copy_rows(const cpu_plane *p) {
                (size_t)(columns * size));
 }
 
-// Copies short rows of words, or fills each with one word.
+// Copies short rows of 32-bit elements, or with `fills` repeats each row's first element along it.
 VEC_INLINE void word_rows(const cpu_plane *p, bool fills) {
     const float *source = (const float *)p->source;
     float *target = (float *)p->target;
@@ -42,7 +42,7 @@ VEC_INLINE void transpose_block(const float *source, int64_t source_column, floa
         if (i < rows) vec_store_upto(target + i * target_row, block[i], columns);
 }
 
-// The source is contiguous down the rows, and the target along them.
+// The source is column-major and the target row-major.
 static void transpose(const cpu_plane *plane) {
     const cpu_plane p = *plane;
     for (int64_t row = 0; row < p.rows; row += VEC_LANES) {
@@ -57,7 +57,7 @@ static void transpose(const cpu_plane *plane) {
     }
 }
 
-// A few planes become pixels of `channels` words, or the reverse.
+// Interleaves a few planes into pixels of `channels` elements (CHW to HWC), or does the reverse.
 VEC_INLINE void shuffle_channels(const float *source, float *target, int64_t pixels, int64_t plane_stride, int channels,
                                  bool to_pixels) {
     VEC_LOOP
@@ -81,7 +81,7 @@ VEC_INLINE void shuffle_few_channels(const cpu_plane *p, bool to_pixels) {
     }
 }
 
-// Copies words with vectors, if their layout allows.
+// Copies 32-bit elements with vector instructions. Returns false, having done nothing, if the layout does not allow it.
 static bool copy_words(const cpu_plane *p) {
     if (p->target_column != 1) return false;
     if (p->source_column == 0)

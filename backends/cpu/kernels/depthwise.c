@@ -1,5 +1,3 @@
-// A tile is one vector of channels at several neighbouring pixels, so each input is loaded once for all the taps
-// of a filter row.
 #include "cpu/kernels/depthwise.h"
 
 #include "base/numbers.h"
@@ -39,7 +37,7 @@ VEC_INLINE void store_tile(const cpu_depthwise *conv, const tile_span *span, int
         if (i < pixels) vec_store_upto(output + i * stride, sums[i], left);
 }
 
-// What is known of a tile when its code is compiled.
+// The compile-time parameters of a tile. Each combination is inlined as code of its own.
 typedef struct tile_form {
     int taps, stride;
     bool grouped, at_edge;
@@ -49,7 +47,8 @@ VEC_INLINE int input_width(tile_form form) {
     return (TILE - 1) * form.stride + form.taps;
 }
 
-// One row of the filter. `at` is the input under its first tap, and `inside` has a bit for each pixel that exists.
+// Accumulates one row of the filter. `at` is the offset of the input under its first tap, and `inside` has a bit for
+// each input pixel that is not padding.
 VEC_INLINE void add_taps(const cpu_depthwise *conv, vec sums[TILE], const float *filter, int64_t at, uint32_t inside,
                          int distance, tile_form form) {
     vec weights[MAX_TAPS];
@@ -68,7 +67,7 @@ VEC_INLINE void add_taps(const cpu_depthwise *conv, vec sums[TILE], const float 
     }
 }
 
-// For at least a vector of channels. The last vector overlaps the one before it rather than be partial.
+// Needs at least a vector of channels, since the last vector overlaps the one before it instead of being masked.
 VEC_INLINE void fixed_tiles(const cpu_depthwise *conv, const tile_span *span, tile_form form) {
     const int64_t channels = conv->input.channels, step = conv->input.pixel_stride;
     const int64_t row_step = conv->dilation[0] * conv->input.width * step;
@@ -99,9 +98,9 @@ VEC_INLINE void fixed_filter(const cpu_depthwise *conv, const tile_span *span, t
 
 static __attribute__((noinline)) void grouped_filter(const cpu_depthwise conv, const tile_span *span) {
     if (conv.stride[1] == 1)
-        fixed_filter(&conv, span, (tile_form){3, 1, .grouped = true});
+        fixed_filter(&conv, span, (tile_form){.taps = 3, .stride = 1, .grouped = true});
     else
-        fixed_filter(&conv, span, (tile_form){3, 2, .grouped = true});
+        fixed_filter(&conv, span, (tile_form){.taps = 3, .stride = 2, .grouped = true});
 }
 
 static void any_filter(const cpu_depthwise *conv, const tile_span *span) {
@@ -139,15 +138,15 @@ static void depthwise_row(const cpu_depthwise *shared, int64_t y, int64_t begin,
         if (conv.group > 1)
             grouped_filter(conv, &span);
         else if (taps == 3 && stride == 1)
-            fixed_filter(&conv, &span, (tile_form){3, 1});
+            fixed_filter(&conv, &span, (tile_form){.taps = 3, .stride = 1});
         else if (taps == 3 && stride == 2)
-            fixed_filter(&conv, &span, (tile_form){3, 2});
+            fixed_filter(&conv, &span, (tile_form){.taps = 3, .stride = 2});
         else if (taps == 5 && stride == 1)
-            fixed_filter(&conv, &span, (tile_form){5, 1});
+            fixed_filter(&conv, &span, (tile_form){.taps = 5, .stride = 1});
         else if (taps == 5 && stride == 2)
-            fixed_filter(&conv, &span, (tile_form){5, 2});
+            fixed_filter(&conv, &span, (tile_form){.taps = 5, .stride = 2});
         else if (taps == 7 && stride == 1)
-            fixed_filter(&conv, &span, (tile_form){7, 1});
+            fixed_filter(&conv, &span, (tile_form){.taps = 7, .stride = 1});
         else
             any_filter(&conv, &span);
     }

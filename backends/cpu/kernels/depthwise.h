@@ -1,4 +1,13 @@
-// Depthwise convolution of channels-last images, and convolution in groups so narrow that a vector holds whole ones.
+// Depthwise convolution of channels-last images. A tile is one vector of channels at several neighbouring output
+// pixels. Each input vector of a row is loaded once, and used for every tap that falls on it:
+//
+//   input row   x0  x1  x2  x3  x4 ...      each x, w and y is one vector of channels
+//   y0 +=       w0  w1  w2
+//   y1 +=           w0  w1  w2
+//   y2 +=               w0  w1  w2
+//
+// The kernel also takes grouped convolutions whose groups are so narrow that a vector holds several whole ones. It then
+// repeats the above for each distance d below the group's size, with lane c of the input exchanged for lane c ^ d.
 #ifndef CPU_KERNELS_DEPTHWISE_H
 #define CPU_KERNELS_DEPTHWISE_H
 
@@ -8,14 +17,14 @@
 typedef struct cpu_depthwise {
     cpu_image input, output;
     int64_t kernel[2], stride[2], dilation[2], pad[2]; // for y, then x
-    // For each row of the filter, distance below `group`, and tap of that row, `weight_stride` floats, padded to whole
-    // vectors. The one for channel c multiplies input channel c ^ distance.
+    // Laid out as [filter row][distance][tap][weight_stride], with the channels padded to whole vectors. The weight for
+    // output channel c multiplies input channel c ^ distance.
     const float *weights;
     int64_t weight_stride;
     const float *bias;        // NULL, or readable in whole vectors
     fr_activation activation; // see cpu_depthwise_applies
-    // The channels in a group, a power of 2. Above 1 there must be a vector of channels, and along x three taps, no
-    // dilation and a stride of 1 or 2.
+    // The channels in a group, which is a power of 2. If it is above 1, the image must have at least a vector of
+    // channels, and along x the filter must have three taps, no dilation and a stride of 1 or 2.
     int group;
 } cpu_depthwise;
 
@@ -25,7 +34,7 @@ static inline bool cpu_depthwise_applies(fr_activation_kind kind) {
 }
 
 typedef struct cpu_depthwise_kernels {
-    int group_lanes; // the lanes that groups can share
+    int group_lanes; // the lanes among which vec_exchange works; a group must be narrower
     // Computes pixels `begin` to `end - 1` of a row of the output.
     void (*row)(const cpu_depthwise *conv, int64_t y, int64_t begin, int64_t end);
 } cpu_depthwise_kernels;

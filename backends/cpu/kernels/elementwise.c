@@ -10,7 +10,7 @@ static __attribute__((noinline)) vec sine_of_large(vec x, float quarters) {
 }
 
 VEC_INLINE vec sine(vec x, float quarters) {
-    bool is_small = vec_largest(vec_max(vec_abs(x), vec_zero())) <= VEC_SINE_LIMIT; // NaN counts as small
+    bool is_small = vec_reduce_max(vec_max(vec_abs(x), vec_zero())) <= VEC_SINE_LIMIT; // NaN counts as small
     return is_small ? vec_sine(x, quarters) : sine_of_large(x, quarters);
 }
 
@@ -19,10 +19,10 @@ static __attribute__((noinline)) vec power(vec base, vec exponent) {
     return base;
 }
 
-VEC_INLINE vec round_to_half(vec x) {
-    uint16_t halves[VEC_LANES];
-    vec_store_half(halves, x);
-    return vec_load_half(halves);
+VEC_INLINE vec round_to_f16(vec x) {
+    uint16_t narrow[VEC_LANES];
+    vec_store_f16(narrow, x);
+    return vec_load_f16(narrow);
 }
 
 #define RESULT_CASE(name, result) \
@@ -40,7 +40,7 @@ VEC_INLINE vec float_result(cpu_operation operation, fr_activation_kind kind, ve
 
 VEC_INLINE vec load_first(cpu_operation operation, const void *data, int64_t i, int64_t left) {
     switch (operation) {
-    case CPU_OP_FROM_HALF: return vec_load_half_upto((const uint16_t *)data + i, left);
+    case CPU_OP_FROM_F16: return vec_load_f16_upto((const uint16_t *)data + i, left);
     case CPU_OP_FROM_BOOL:
     case CPU_OP_FROM_UINT8:
     case CPU_OP_DEQUANTISE_UINT8: return vec_load_bytes_upto((const uint8_t *)data + i, false, left);
@@ -51,17 +51,18 @@ VEC_INLINE vec load_first(cpu_operation operation, const void *data, int64_t i, 
 }
 
 VEC_INLINE void store_result(cpu_operation operation, void *data, int64_t i, vec value, int64_t left) {
-    if (operation == CPU_OP_TO_HALF)
-        vec_store_half_upto((uint16_t *)data + i, value, left);
+    if (operation == CPU_OP_TO_F16)
+        vec_store_f16_upto((uint16_t *)data + i, value, left);
     else if (operation == CPU_OP_TO_BYTE || operation == CPU_OP_QUANTISE_TO_BYTE)
         vec_store_bytes_upto((uint8_t *)data + i, value, left);
     else
         vec_store_upto((float *)data + i, value, left);
 }
 
-// These must not load their other operands, which repeat the first and so are too short to read as reals.
+// These instructions must not load their unused operands. Those repeat the first, whose elements are narrower than
+// floats, so the loads would run past its end.
 VEC_INLINE bool only_widens(cpu_operation operation) {
-    return operation == CPU_OP_FROM_HALF || operation == CPU_OP_FROM_BOOL || operation == CPU_OP_FROM_UINT8 ||
+    return operation == CPU_OP_FROM_F16 || operation == CPU_OP_FROM_BOOL || operation == CPU_OP_FROM_UINT8 ||
            operation == CPU_OP_FROM_INT8;
 }
 
@@ -118,7 +119,7 @@ static void run_activation(const cpu_instruction *instruction, const cpu_slot *s
     }
 }
 
-// It has the sign of the divisor.
+// The result has the sign of the divisor.
 VEC_INLINE int64_t floored_modulo(int64_t a, int64_t b) {
     int64_t remainder = b == 0 || b == -1 ? 0 : a % b;
     return remainder != 0 && (remainder < 0) != (b < 0) ? remainder + b : remainder;
@@ -141,7 +142,7 @@ VEC_INLINE void run_integer(cpu_operation operation, const cpu_instruction *inst
     for (int64_t i = 0; i < count; i++) result[i] = integer_result(operation, a[i], b[i], low, mask);
 }
 
-// Out of range it gives the nearer end, and NaN gives 0.
+// Converts towards zero. Values out of range saturate, and NaN gives 0.
 VEC_INLINE int64_t truncated(float x) {
     int64_t whole = (int64_t)(fabsf(x) < 0x1p63f ? x : 0);
     return x >= 0x1p63f ? INT64_MAX : x <= -0x1p63f ? INT64_MIN : whole;

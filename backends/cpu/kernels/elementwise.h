@@ -1,6 +1,7 @@
-// A small register machine that runs a chain of element-wise operations over one block of elements.
+// An interpreter that runs a program of element-wise instructions over one block of elements. Each instruction is a
+// vector loop over the whole block, so decoding it costs little.
 //
-// A register holds reals (float32) or integers (int64). Truth values are the reals 0 and 1.
+// A register is a block of float32 or int64 values. Booleans are the floats 0 and 1.
 #ifndef CPU_KERNELS_ELEMENTWISE_H
 #define CPU_KERNELS_ELEMENTWISE_H
 
@@ -8,9 +9,9 @@
 #include "ops/activation.h"
 
 // clang-format off
-// Each operation is one line here: its name, and its result for vectors of its operands `a`, `b` and `c` and of the
-// instruction's `alpha` and `beta`. The functions are those of vector/. An operation that is named for a stored type
-// loads `a`, or stores its result, in that type. Operands that it does not use repeat `a`.
+// The instructions on floats, after those that elementwise_table.h defines. Each line has a name, and the result for
+// vectors of the operands `a`, `b` and `c` and of the instruction's `alpha` and `beta`. An instruction whose name has a
+// stored type in it loads `a`, or stores its result, in that type.
 #define CPU_FLOAT_OPERATIONS(X)                                                             \
     CPU_FORMULA_OPS(X)                                                                      \
     X(MOVE, a)                                                                              \
@@ -28,23 +29,23 @@
     X(SELECT, vec_select(vec_equal(a, zero), c, b))                                         \
     X(NEGATE, -a)                                                                           \
     X(ABS, vec_abs(a))                                                                      \
-    X(ROUND_TO_HALF, round_to_half(a))                                                      \
+    X(ROUND_TO_F16, round_to_f16(a))                                                      \
     X(POWER, power(a, b))                                                                   \
     X(ELU, vec_select(vec_less(a, zero), alpha * vec_expm1(beta * a), a))                   \
     X(QUANTISE, vec_min(vec_max(vec_round(a / b) + c, alpha), beta))                        \
     X(DEQUANTISE, (a - c) * b)                                                              \
-    X(FROM_HALF, a)                                                                         \
+    X(FROM_F16, a)                                                                         \
     X(FROM_BOOL, vec_min(a, one))                                                           \
     X(FROM_UINT8, a)                                                                        \
     X(FROM_INT8, a)                                                                         \
     X(DEQUANTISE_UINT8, (a - c) * b)                                                        \
     X(DEQUANTISE_INT8, (a - c) * b)                                                         \
-    X(TO_HALF, a)                                                                           \
+    X(TO_F16, a)                                                                           \
     X(TO_BYTE, a)                                                                           \
     X(QUANTISE_TO_BYTE, vec_min(vec_max(vec_round(a / b) + c, alpha), beta))
 
-// The same for single int64 values, which `x` and `y` give as unsigned, so that they wrap round. INT_WRAP brings `a`
-// into the `beta` values from `alpha` on.
+// The same for single int64 values. `x` and `y` are `a` and `b` as unsigned numbers, whose overflow is defined.
+// INT_WRAP wraps `a` into the range from `alpha` to `alpha + beta - 1`.
 #define CPU_INTEGER_OPERATIONS(X)                                                           \
     X(INT_MOVE, a)                                                                          \
     X(INT_ADD, (int64_t)(x + y))                                                            \
@@ -62,7 +63,7 @@
     X(INT_XOR, a ^ b)                                                                       \
     X(INT_WRAP, (int64_t)((x - (uint64_t)low) & mask) + low)
 
-// The operands and the result are not all of one type.
+// Instructions whose operands and result differ in type.
 #define CPU_MIXED_OPERATIONS(X)                                                                                 \
     X(INT_LESS) X(INT_LESS_OR_EQUAL) X(INT_EQUAL) X(INT_SELECT) X(INT_TO_FLOAT) X(FLOAT_TO_INT)                   \
     X(FROM_INT32) X(TO_INT32)
@@ -87,8 +88,8 @@ typedef struct cpu_instruction {
 
 #define CPU_UNIFORM_FLOATS 16
 
-// Where a block of one value lies. A uniform one is CPU_UNIFORM_FLOATS copies of one real, and only the real
-// operations and ACTIVATE can read more elements than that from it.
+// The memory of one register or operand. A uniform slot holds a constant, as CPU_UNIFORM_FLOATS copies of one float.
+// Only the float instructions and ACTIVATE know that, so the others must not read more elements from it.
 typedef struct cpu_slot {
     void *data;
     bool is_uniform;

@@ -5,14 +5,16 @@
 #include "cpu/vector/functions.h"
 
 #define MAX_TILE_ROWS 8 // more would run out of registers for the rows' addresses
-#define GEMV_SUMS 4     // rows of sums that a product of one or two rows keeps
+#define GEMV_SUMS 4     // rows of accumulators that a GEMV, with one or two rows, uses
 
+// A narrower panel leaves registers for a taller tile.
 VEC_INLINE int rows_for(int vectors) {
     int rows = TILE_ROWS * PANEL_VECTORS / vectors;
     return rows < MAX_TILE_ROWS ? rows : MAX_TILE_ROWS;
 }
 
-// `rows` by `vectors` whole vectors at once, since one function's chain of dependent steps leaves the processor idle.
+// Applies an activation to `rows` by `vectors` whole vectors at once. One evaluation is a chain of dependent
+// instructions, so several must be in flight to keep the processor busy.
 VEC_INLINE void activate_block(fr_activation_kind kind, vec alpha, vec beta, float *c, int64_t c_stride, int rows,
                                int vectors) {
     vec x[VEC_MAX_BATCH];
@@ -31,7 +33,7 @@ VEC_INLINE void apply_epilogue_as(fr_activation_kind kind, const cpu_epilogue *e
     if (!epilogue->residual && columns == WIDTH)
         for (; row + 2 <= rows; row += 2, c += 2 * c_stride)
             activate_block(kind, alpha, beta, c, c_stride, 2, PANEL_VECTORS);
-    if (!epilogue->residual && columns == 2 * VEC_LANES) // as the tiles of integer products often are
+    if (!epilogue->residual && columns == 2 * VEC_LANES) // a common width for the integer GEMM's tiles
         for (; row + 3 <= rows; row += 3, c += 3 * c_stride) activate_block(kind, alpha, beta, c, c_stride, 3, 2);
     for (; row < rows; row++, c += c_stride) {
         int64_t n = 0;
@@ -67,18 +69,18 @@ static __attribute__((noinline)) void apply_epilogue(const cpu_epilogue *epilogu
 
 typedef vec tile_sums[MAX_TILE_ROWS][PANEL_VECTORS];
 
-// A run of tiles of one height, and the prefetching that is spread over their depth.
+// Consecutive tiles of one height, and the state of the prefetching that is spread over them.
 typedef struct tile_run {
     int64_t row, count;
-    uintptr_t prefetch, prefetch_step; // the step is for each element of the depth
+    uintptr_t prefetch, prefetch_step; // the address advances this far for each step of K
 } tile_run;
 
-// What is known of a tile when its code is compiled.
+// The compile-time parameters of a tile. Each combination is inlined as code of its own.
 typedef struct tile_form {
     int rows, vectors;
-    bool half;
-    // The panel is dense, its vectors are whole, and the rows of A are evenly spaced runs of whole K_UNROLL.
-    // Such tiles have half the overhead, which counts when the depth is small.
+    bool is_f16;
+    // The fast case: the panel has no gaps or partial vectors, A is not indirect, and K is a multiple of K_UNROLL. It
+    // has half the overhead for each tile, which matters when K is small.
     bool regular;
 } tile_form;
 
@@ -104,7 +106,7 @@ VEC_INLINE void start_tile(const cpu_gemm *p, const float *c, tile_sums sums, ti
     }
 }
 
-// Asks for the lines that the tile will end on, while there is a whole product's time for them to come.
+// Prefetches the lines of C or of the residual that the tile will need once its loop over K is done.
 VEC_INLINE void prefetch_tile(const float *first, int64_t stride, tile_form form) {
     VEC_UNROLL
     for (int r = 0; r < form.rows; r++, first += stride) {
@@ -118,15 +120,15 @@ VEC_INLINE void add_step(const float *const *a, int64_t k, const char *b, tile_s
     vec weights[PANEL_VECTORS];
     VEC_UNROLL
     for (int v = 0; v < form.vectors; v++) {
-        weights[v] =
-            form.half ? vec_load_half((const uint16_t *)b + v * VEC_LANES) : vec_load((const float *)b + v * VEC_LANES);
+        weights[v] = form.is_f16 ? vec_load_f16((const uint16_t *)b + v * VEC_LANES)
+                                 : vec_load((const float *)b + v * VEC_LANES);
     }
     VEC_UNROLL
     for (int r = 0; r < form.rows; r++) {
         vec x = vec_splat(a[r][k]);
         VEC_UNROLL
         for (int v = 0; v < form.vectors; v++)
-            sums[r][v] = form.regular && form.vectors > 1 ? vec_add_product(sums[r][v], x, weights[v])
+            sums[r][v] = form.regular && form.vectors > 1 ? vec_fma_in_place(sums[r][v], x, weights[v])
                                                           : vec_fma(x, weights[v], sums[r][v]);
     }
 }
@@ -151,7 +153,7 @@ VEC_INLINE void sum_tile(const cpu_gemm *p, tile_run *run, tile_sums sums, tile_
     for (int r = 0; r < form.rows; r++)
         a[r] = p->a + (p->row_offsets ? p->row_offsets[run->row + r] : (run->row + r) * p->a_stride);
     const char *b = p->b;
-    const int64_t b_step = p->b_stride * (form.half ? 2 : 4), runs = p->run_offsets ? p->runs : 1;
+    const int64_t b_step = p->b_stride * (form.is_f16 ? 2 : 4), runs = p->run_offsets ? p->runs : 1;
     uintptr_t prefetch = run->prefetch, prefetch_step = run->prefetch_step;
     for (int64_t i = 0; i < runs; i++) {
         int64_t k = p->run_offsets ? p->run_offsets[i] : 0, end = k + p->K;
@@ -164,11 +166,11 @@ VEC_INLINE void sum_tile(const cpu_gemm *p, tile_run *run, tile_sums sums, tile_
     run->prefetch = prefetch;
 }
 
-// So few rows wait for memory. Each part of the depth has sums of its own, in the registers that more rows would have
-// had, so that the parts can be read at once.
+// With one or two rows the GEMM is a GEMV, which is memory-bound. K is cut into parts that have accumulators of their
+// own, in the registers that more rows would have used, so that several rows of the panel are being loaded at once.
 VEC_INLINE void sum_gemv_tile(const cpu_gemm *p, tile_sums sums, tile_form form, bool splits_k) {
     const int parts = GEMV_SUMS / form.rows;
-    const int64_t length = p->K / parts, b_step = p->b_stride * (form.half ? 2 : 4);
+    const int64_t length = p->K / parts, b_step = p->b_stride * (form.is_f16 ? 2 : 4);
     const float *a[GEMV_SUMS];
     VEC_UNROLL
     for (int r = 0; r < form.rows; r++) a[r] = p->a + (p->row_offsets ? p->row_offsets[r] : r * p->a_stride);
@@ -247,7 +249,8 @@ VEC_INLINE void multiply_tiles(const cpu_gemm *p, tile_run *run, tile_form form)
     }
 }
 
-// It works on copies, which its stores cannot alias, so that what all tiles share is worked out once.
+// Works on local copies of the arguments. The stores to C cannot alias those, so the compiler hoists what all tiles
+// share out of the loop.
 VEC_INLINE void multiply_regular(const cpu_gemm *gemm, tile_run *shared, int vectors) {
     const cpu_gemm p = *gemm;
     tile_run run = *shared;
@@ -255,25 +258,25 @@ VEC_INLINE void multiply_regular(const cpu_gemm *gemm, tile_run *shared, int vec
     *shared = run;
 }
 
-VEC_INLINE void multiply_width(const cpu_gemm *p, tile_run *run, int rows, int vectors, bool half) {
+VEC_INLINE void multiply_width(const cpu_gemm *p, tile_run *run, int rows, int vectors, bool is_f16) {
     switch (rows) {
-    case 1: multiply_tiles(p, run, (tile_form){1, vectors, half}); break;
-    case 2: multiply_tiles(p, run, (tile_form){2, vectors, half}); break;
-    case 3: multiply_tiles(p, run, (tile_form){3, vectors, half}); break;
-    case 4: multiply_tiles(p, run, (tile_form){4, vectors, half}); break;
-    case 5: multiply_tiles(p, run, (tile_form){5, vectors, half}); break;
-    case 6: multiply_tiles(p, run, (tile_form){6, vectors, half}); break;
-    case 7: multiply_tiles(p, run, (tile_form){7, vectors, half}); break;
-    default: multiply_tiles(p, run, (tile_form){8, vectors, half}); break;
+    case 1: multiply_tiles(p, run, (tile_form){1, vectors, is_f16}); break;
+    case 2: multiply_tiles(p, run, (tile_form){2, vectors, is_f16}); break;
+    case 3: multiply_tiles(p, run, (tile_form){3, vectors, is_f16}); break;
+    case 4: multiply_tiles(p, run, (tile_form){4, vectors, is_f16}); break;
+    case 5: multiply_tiles(p, run, (tile_form){5, vectors, is_f16}); break;
+    case 6: multiply_tiles(p, run, (tile_form){6, vectors, is_f16}); break;
+    case 7: multiply_tiles(p, run, (tile_form){7, vectors, is_f16}); break;
+    default: multiply_tiles(p, run, (tile_form){8, vectors, is_f16}); break;
     }
 }
 
 // One function for each width and kind, which keeps each small enough for good register allocation.
 #define DEFINE_WIDTH(vectors)                                                   \
-    static void float_##vectors(const cpu_gemm *p, tile_run *run, int rows) {   \
+    static void f32_##vectors(const cpu_gemm *p, tile_run *run, int rows) {     \
         multiply_width(p, run, rows, vectors, false);                           \
     }                                                                           \
-    static void half_##vectors(const cpu_gemm *p, tile_run *run, int rows) {    \
+    static void f16_##vectors(const cpu_gemm *p, tile_run *run, int rows) {     \
         multiply_width(p, run, rows, vectors, true);                            \
     }                                                                           \
     static void regular_##vectors(const cpu_gemm *p, tile_run *run, int rows) { \
@@ -285,20 +288,20 @@ DEFINE_WIDTH(2)
 DEFINE_WIDTH(3)
 DEFINE_WIDTH(4)
 
-static void multiply_run(const cpu_gemm *p, tile_run *run, int rows, int vectors, bool half) {
-    enum { FLOAT, HALF, REGULAR };
+static void multiply_run(const cpu_gemm *p, tile_run *run, int rows, int vectors, bool is_f16) {
+    enum { F32, F16, REGULAR };
     static void (*const kinds[][CPU_MAX_PANEL_VECTORS])(const cpu_gemm *, tile_run *, int) = {
-        [FLOAT] = {float_1, float_2, float_3, float_4},
-        [HALF] = {half_1, half_2, half_3, half_4},
+        [F32] = {f32_1, f32_2, f32_3, f32_4},
+        [F16] = {f16_1, f16_2, f16_3, f16_4},
         [REGULAR] = {regular_1, regular_2, regular_3, regular_4},
     };
     bool regular = rows == rows_for(vectors) && p->N == vectors * VEC_LANES && p->b_stride == p->N &&
                    p->K % K_UNROLL == 0 && !p->row_offsets && !p->run_offsets;
-    if (run->count) kinds[half ? HALF : regular ? REGULAR : FLOAT][vectors - 1](p, run, rows);
+    if (run->count) kinds[is_f16 ? F16 : regular ? REGULAR : F32][vectors - 1](p, run, rows);
 }
 
-// The rows are shared evenly among the fewest tiles, so that none is thin.
-VEC_INLINE void multiply_panel(const cpu_gemm *p, bool half) {
+// The rows are divided evenly among the fewest tiles that hold them, so that the last tile is not a short, slow one.
+VEC_INLINE void multiply_panel(const cpu_gemm *p, bool is_f16) {
     int vectors = (int)fr_ceil_div(p->N, VEC_LANES);
     int64_t tiles = fr_ceil_div(p->M, rows_for(vectors)), tall_tiles = p->M % tiles;
     int rows = (int)(p->M / tiles);
@@ -308,9 +311,9 @@ VEC_INLINE void multiply_panel(const cpu_gemm *p, bool half) {
         run.prefetch = (uintptr_t)p->prefetch;
         run.prefetch_step = fr_min(fr_ceil_div(p->prefetch_bytes, steps), LINE_BYTES);
     }
-    multiply_run(p, &run, rows + 1, vectors, half);
+    multiply_run(p, &run, rows + 1, vectors, is_f16);
     run.count = tiles - tall_tiles;
-    multiply_run(p, &run, rows, vectors, half);
+    multiply_run(p, &run, rows, vectors, is_f16);
 }
 
 CPU_MICROKERNEL(gemm, gemm_f32, TILE_ROWS, PANEL_VECTORS)(const cpu_gemm *p) {
@@ -321,7 +324,7 @@ CPU_MICROKERNEL(gemm, gemm_f16, TILE_ROWS, PANEL_VECTORS)(const cpu_gemm *p) {
     multiply_panel(p, true);
 }
 
-// Packs one vector's width of columns whose elements are contiguous along the depth.
+// Packs one vector's width of columns from a transposed source, in which K is the contiguous axis.
 static void pack_transposed(const float *source, int64_t n_stride, int64_t K, int64_t columns, vec scale, float *panel,
                             int64_t width) {
     for (int64_t k = 0; k < K; k += VEC_LANES) {
@@ -380,7 +383,7 @@ static double peak(int64_t count, float *sink) {
     }
     VEC_UNROLL
     for (int i = 0; i < ACCUMULATORS; i++) total += sums[i];
-    *sink = vec_sum(total);
+    *sink = vec_reduce_add(total);
     return 2.0 * (double)count * ACCUMULATORS * VEC_LANES;
 }
 

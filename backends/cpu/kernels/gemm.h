@@ -1,7 +1,23 @@
-// The matrix product that every dense layer, convolution and attention comes down to.
+// The float32 GEMM, C[M, N] = A[M, K] * B[K, N], which dense layers, convolutions and attention all use.
 //
-// The left operand is read where it lies, one broadcast at a time, so activations are never packed. The right
-// operand is a panel: `K` rows of a few whole vectors.
+// Only B is packed. It is cut into panels a few vectors wide (see matrix.h), and one call multiplies by one panel. A is
+// read where it lies, one broadcast element at a time, so activations are never copied. The micro-kernel keeps a tile
+// of C in registers while it goes through K:
+//
+//        A, in place              panel of B            tile of C
+//      +--------------+      +----+----+----+      +----+----+----+
+//      | a0 ........> |      | v0 | v1 | v2 | k    | c00  c01  c02|    For each k, it loads row k of the panel,
+//      | a1 ........> |  x   |    |    |    | |  = | c10  c11  c12|    and adds a_r[k] * v_j to each vector c_rj.
+//      | a2 ........> |      |    |    |    | v    | c20  c21  c22|
+//      +--------------+      +----+----+----+      +----+----+----+
+//             K               PANEL_VECTORS         TILE_ROWS high
+//
+// A convolution needs no im2col copy, because A may be indirect. Row i is then made of several runs of K elements, one
+// for each tap of the filter, and the panel has runs * K rows:
+//
+//   a + row_offsets[i] + run_offsets[0]      a + row_offsets[i] + run_offsets[1]
+//   v                                        v
+//   [ K elements ]    . . . . . . . . . .    [ K elements ]    . . .
 #ifndef CPU_KERNELS_GEMM_H
 #define CPU_KERNELS_GEMM_H
 
@@ -11,25 +27,25 @@
 #define CPU_MAX_PANEL_VECTORS 4
 #define CPU_MAX_PANEL_WIDTH (CPU_MAX_PANEL_VECTORS * CPU_MAX_LANES)
 
-// What happens to a finished sum before it is stored.
+// What is applied to each sum before it is stored: a residual addition and an activation.
 typedef struct cpu_epilogue {
     fr_activation activation;
-    const float *residual; // added to it, or NULL; laid out as the result, with its own stride
+    const float *residual; // or NULL; laid out as the result is, but with its own stride
     int64_t residual_stride;
-    bool residual_last; // after the activation rather than before
+    bool residual_last; // the residual is added after the activation, and not before
 } cpu_epilogue;
 
-// C = finish(start + A * B), for some rows and one panel.
+// The arguments of a micro-kernel: C = epilogue(initial value + A * B), for any number of rows and one panel.
 typedef struct cpu_gemm {
-    int64_t M, N; // `columns` fit in the panel
+    int64_t M, N; // N is at most the panel's width
     const float *a;
     int64_t a_stride;
     const int64_t *row_offsets; // if not NULL, row i starts at a + row_offsets[i] instead
-    // A row is `runs` contiguous runs of `K` elements: a convolution's taps. With NULL offsets, it is one.
+    // If `run_offsets` is NULL, a row is a single run and `runs` is ignored.
     const int64_t *run_offsets;
     int64_t runs, K;
 
-    const void *b; // whole vectors can be read from each row
+    const void *b; // the panel; its rows are padded to whole vectors
     int64_t b_stride;
     // A GEMV sums K in several parts. If set, the parts are consecutive ranges of K, so that the panel is read as
     // several streams at once. Otherwise they interleave, and it is read as one.
@@ -37,11 +53,11 @@ typedef struct cpu_gemm {
 
     float *c;
     int64_t c_stride;
-    bool accumulate;   // start from C,
-    const float *bias; // or from this, in whole vectors; or from 0 if NULL
+    bool accumulate;   // the initial value is C itself
+    const float *bias; // otherwise it is this, which is read in whole vectors; NULL means 0
     cpu_epilogue epilogue;
 
-    // Memory that is wanted next, brought into the cache bit by bit during this product.
+    // The memory that the caller will read next. Its prefetches are spread over this call's inner loop.
     const void *prefetch;
     int64_t prefetch_bytes;
 } cpu_gemm;
@@ -58,7 +74,8 @@ typedef struct cpu_gemm_kernels {
     void (*scale)(const float *scale, const float *bias, float *c, int64_t c_stride, int64_t rows, int64_t columns);
     // Applies `epilogue` to rows that are already stored.
     void (*epilogue)(const cpu_epilogue *epilogue, float *c, int64_t c_stride, int64_t rows, int64_t columns);
-    // Runs `count` rounds of multiply-adds in registers, and returns the operations done. `sink` is written.
+    // Measures the peak rate: runs `count` rounds of multiply-adds in registers, and returns the number of operations.
+    // The result goes to `sink`, so that the compiler cannot drop the work.
     double (*peak)(int64_t count, float *sink);
 } cpu_gemm_kernels;
 

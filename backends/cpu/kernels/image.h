@@ -1,4 +1,11 @@
-// One channels-last image, as the convolution kernels see it.
+// One channels-last (NHWC) image, as the convolution kernels see it. Channels are not blocked: a kernel takes a pixel's
+// channels a vector at a time, and masks or overlaps the last vector.
+//
+//   pixel (0, 0)                   pixel (0, 1)                   . . .   pixel (1, 0)
+//   [ c0 c1 c2 ... channels ] gap  [ c0 c1 c2 ... channels ] gap
+//   <------- pixel_stride ------->
+//
+// There is a gap when the image is some of the channels of a Concat's result.
 #ifndef CPU_KERNELS_IMAGE_H
 #define CPU_KERNELS_IMAGE_H
 

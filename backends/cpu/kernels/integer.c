@@ -8,14 +8,14 @@
 
 #define PANEL_WIDTH (INTEGER_PANEL_VECTORS * VEC_LANES)
 
-// A split input takes two passes over the depth, the second of them for the odd bytes.
+// A widened A takes two passes over K, one for each plane.
 typedef enum method { WIDENING, VNNI, SAFE_PAIRS, EVEN_BYTES, ODD_BYTES } method;
 
 typedef uvec tile_sums[INTEGER_TILE_ROWS][INTEGER_PANEL_VECTORS];
 
 // What every row of the panel shares.
 typedef struct panel_terms {
-    uvec starts[INTEGER_PANEL_VECTORS];
+    uvec initial[INTEGER_PANEL_VECTORS];
     const cpu_gemm_kernels *floats;
     uintptr_t prefetch, prefetch_step;
 } panel_terms;
@@ -25,12 +25,12 @@ VEC_INLINE vec quantise_value(cpu_quantiser q, vec value) { // NaN gives the low
     return vec_min(vec_max(vec_round(quotient) + q.zero, vec_splat(q.lowest)), vec_splat(q.highest));
 }
 
-// The compiler cannot fuse this with an addition that follows.
+// Returns a * b in a form that the compiler cannot contract with a following addition.
 VEC_INLINE vec rounded_product(vec a, float b) {
     return vec_fma(a, vec_splat(b), vec_zero());
 }
 
-// A tile's values on their way out: its sums, or else reals that are finished already.
+// A tile that is to be stored: its int32 sums, or floats that have been through the epilogue if `values` is not NULL.
 typedef struct tile_source {
     uvec (*sums)[INTEGER_PANEL_VECTORS];
     const float *values;
@@ -38,7 +38,7 @@ typedef struct tile_source {
     int rows;
 } tile_source;
 
-// One vector's width of the tile, from column `n` on.
+// Stores one vector's width of the tile, from column `n` on.
 VEC_INLINE void store_strip(const cpu_integer_gemm *p, tile_source tile, int64_t n, int64_t left,
                             cpu_integer_output result) {
     const cpu_quantised_add *addition = &p->addition;
@@ -77,7 +77,8 @@ VEC_INLINE void store_quantised(const cpu_integer_gemm *p, tile_source tile) {
         store_as(p, tile, CPU_OUT_QUANTISED_SUM);
 }
 
-// Where there is an activation or a residual, the reals make a stop in the cache before they become levels.
+// With an activation or a residual, the tile is written to the stack as floats, goes through the float GEMM's epilogue
+// there, and is then quantised.
 static void store_quantised_after_epilogue(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats,
                                            const cpu_epilogue *epilogue, tile_source tile) {
     float stage[INTEGER_TILE_ROWS * PANEL_WIDTH];
@@ -124,19 +125,19 @@ VEC_INLINE void add_words(tile_sums sums, const uint8_t *const *a, int64_t k, co
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) {
             if (how == VNNI)
-                sums[r][v] = add_byte_products(sums[r][v], word, words[v]);
+                sums[r][v] = add_dot_u8s8(sums[r][v], word, words[v]);
             else if (how == SAFE_PAIRS)
-                sums[r][v] = add_small_byte_products(sums[r][v], word, words[v]);
+                sums[r][v] = add_dot_safe_pairs(sums[r][v], word, words[v]);
             else
-                sums[r][v] += multiply_pairs(x.even, wide[v].even) + multiply_pairs(x.odd, wide[v].odd);
+                sums[r][v] += dot_i16_pairs(x.even, wide[v].even) + dot_i16_pairs(x.odd, wide[v].odd);
         }
     }
 }
 
-// The even or the odd bytes of each word, with A's from the plane that holds them.
-VEC_INLINE void add_half_words(tile_sums sums, const uint8_t *const *a, int64_t k, const int8_t *b, int rows,
-                               int vectors, bool odd) {
-    halves_vec weights[INTEGER_PANEL_VECTORS];
+// Multiplies the even or the odd bytes of each word of B by the matching plane of A.
+VEC_INLINE void add_plane_words(tile_sums sums, const uint8_t *const *a, int64_t k, const int8_t *b, int rows,
+                                int vectors, bool odd) {
+    i16_vec weights[INTEGER_PANEL_VECTORS];
     VEC_UNROLL
     for (int v = 0; v < vectors; v++) {
         wide_bytes wide = widen_signed(uvec_load(b + v * sizeof(uvec)));
@@ -144,9 +145,9 @@ VEC_INLINE void add_half_words(tile_sums sums, const uint8_t *const *a, int64_t 
     }
     VEC_UNROLL
     for (int r = 0; r < rows; r++) {
-        halves_vec x = (halves_vec)uvec_splat(a[r] + k);
+        i16_vec x = (i16_vec)uvec_splat(a[r] + k);
         VEC_UNROLL
-        for (int v = 0; v < vectors; v++) sums[r][v] = add_pair_products(sums[r][v], x, weights[v]);
+        for (int v = 0; v < vectors; v++) sums[r][v] = add_dot_i16(sums[r][v], x, weights[v]);
     }
 }
 
@@ -159,7 +160,7 @@ VEC_INLINE void accumulate(const cpu_integer_gemm *p, panel_terms *terms, tile_s
         for (; k < end; k += CPU_WORD_BYTES, b += vectors * sizeof(uvec), prefetch += prefetch_step) {
             if (how != ODD_BYTES) vec_prefetch(prefetch);
             if (how == EVEN_BYTES || how == ODD_BYTES)
-                add_half_words(sums, a, k, b, rows, vectors, how == ODD_BYTES);
+                add_plane_words(sums, a, k, b, rows, vectors, how == ODD_BYTES);
             else
                 add_words(sums, a, k, b, rows, vectors, how);
         }
@@ -167,7 +168,7 @@ VEC_INLINE void accumulate(const cpu_integer_gemm *p, panel_terms *terms, tile_s
     terms->prefetch = prefetch;
 }
 
-// Places are clamped because they may have come from a file.
+// The outliers' positions are clamped, because packed weights may have been read from a damaged file.
 VEC_INLINE void add_outliers(const cpu_integer_gemm *p, tile_sums sums, const uint8_t *const *a, int rows,
                              int vectors) {
     const cpu_outlier *outlier = p->outliers;
@@ -178,13 +179,13 @@ VEC_INLINE void add_outliers(const cpu_integer_gemm *p, tile_sums sums, const ui
                         fr_min(outlier->word, p->words - 1) * CPU_WORD_BYTES;
             uvec words = uvec_of_one_byte(outlier->byte % sizeof(uvec), (uint8_t)outlier->weight);
             VEC_UNROLL
-            for (int r = 0; r < rows; r++)
-                sums[r][v] = add_small_byte_products(sums[r][v], uvec_splat(a[r] + k), words);
+            for (int r = 0; r < rows; r++) sums[r][v] = add_dot_safe_pairs(sums[r][v], uvec_splat(a[r] + k), words);
         }
     }
 }
 
-// A short tile repeats its last row, so that one height serves for all but a single row.
+// Computes `used` rows in a tile of `rows`. The spare rows repeat the last one, so that few heights need to be
+// compiled.
 VEC_INLINE void multiply_tile(const cpu_integer_gemm *p, panel_terms *terms, int64_t row, int used, int rows,
                               int vectors, method how) {
     tile_sums sums, stored;
@@ -193,7 +194,7 @@ VEC_INLINE void multiply_tile(const cpu_integer_gemm *p, panel_terms *terms, int
     for (int r = 0; r < rows; r++) {
         a[r] = p->a + p->row_offsets[row + fr_min(r, used - 1)];
         VEC_UNROLL
-        for (int v = 0; v < vectors; v++) sums[r][v] = terms->starts[v];
+        for (int v = 0; v < vectors; v++) sums[r][v] = terms->initial[v];
     }
     accumulate(p, terms, sums, a, rows, vectors, how);
     if (how == EVEN_BYTES) accumulate(p, terms, sums, a, rows, vectors, ODD_BYTES);
@@ -212,8 +213,8 @@ VEC_INLINE void multiply_width(const cpu_integer_gemm *p, const cpu_gemm_kernels
     panel_terms terms = {.floats = floats, .prefetch = (uintptr_t)p->prefetch};
     terms.prefetch_step = fr_min(LINE_BYTES, fr_ceil_div(vectors * (int64_t)sizeof(uvec), fr_ceil_div(p->M, rows)));
     for (int v = 0; v < vectors; v++) {
-        terms.starts[v] = uvec_load(p->column_sums + v * VEC_LANES) * -(uint32_t)p->a_zero;
-        if (p->starts) terms.starts[v] += uvec_load(p->starts + v * VEC_LANES);
+        terms.initial[v] = uvec_load(p->column_sums + v * VEC_LANES) * -(uint32_t)p->a_zero;
+        if (p->int_bias) terms.initial[v] += uvec_load(p->int_bias + v * VEC_LANES);
     }
     for (int64_t row = 0; row < p->M; row += rows) {
         int used = (int)fr_min(rows, p->M - row);
@@ -247,7 +248,7 @@ CPU_MICROKERNEL(integer_gemm, gemm_u8_vnni, INTEGER_TILE_ROWS, INTEGER_PANEL_VEC
 }
 #endif
 
-#if VEC_HAS_SMALL_PRODUCTS
+#if VEC_HAS_PAIR_DOT
 CPU_MICROKERNEL(integer_gemm, gemm_u8_pairs, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)
 (const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
     multiply_panel(p, floats, SAFE_PAIRS);
@@ -259,7 +260,7 @@ CPU_MICROKERNEL(integer_gemm, gemm_u16, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS
     multiply_panel(p, floats, EVEN_BYTES);
 }
 
-static void split_bytes(const uint8_t *restrict source, uint16_t *restrict even, uint16_t *restrict odd,
+static void widen_bytes(const uint8_t *restrict source, uint16_t *restrict even, uint16_t *restrict odd,
                         int64_t pairs) {
     VEC_LOOP
     for (int64_t i = 0; i < pairs; i++) {
@@ -274,7 +275,7 @@ static int32_t sum_bytes(const uint8_t *bytes, int64_t count) {
     int64_t i = 0;
     for (; i + (int64_t)sizeof(uvec) <= count; i += sizeof(uvec)) {
         wide_bytes wide = widen_unsigned(uvec_load(bytes + i));
-        sums += multiply_pairs(wide.even + wide.odd, widen_unsigned(ones).even);
+        sums += dot_i16_pairs(wide.even + wide.odd, widen_unsigned(ones).even);
     }
     uint32_t sum = 0;
     for (int lane = 0; lane < VEC_LANES; lane++) sum += sums[lane];
@@ -287,4 +288,4 @@ static void xor_bytes(const uint8_t *source, uint8_t *target, int64_t count, uin
     for (int64_t i = 0; i < count; i++) target[i] = source[i] ^ mask;
 }
 
-const cpu_integer_kernels CPU_KERNELS(integer) = {split_bytes, sum_bytes, xor_bytes};
+const cpu_integer_kernels CPU_KERNELS(integer) = {widen_bytes, sum_bytes, xor_bytes};

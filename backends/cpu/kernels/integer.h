@@ -1,18 +1,34 @@
-// Exact products of unsigned bytes by signed bytes, with the steps that follow one in a quantised model.
+// The exact uint8 x int8 GEMM, with the requantisation that follows it in a quantised model.
+//
+// A panel of B is made of 32-bit words, each of which holds one column's weights for four consecutive k. That is the
+// operand of a dot-product instruction such as VNNI's vpdpbusd, which meets it with four bytes of A in every lane:
+//
+//                  column 0        column 1
+//   word row 0   [ k0 k1 k2 k3 ] [ k0 k1 k2 k3 ] . . .      a few vectors wide
+//   word row 1   [ k4 k5 k6 k7 ] [ k4 k5 k6 k7 ] . . .
+//   row of A       a0 a1 a2 a3   a4 a5 a6 a7   . . .        read in place, and broadcast a word at a time
+//
+// The micro-kernels all read that layout and give the same sums. They differ in how they multiply:
+//
+//   gemm_u8_vnni    One instruction multiplies four bytes and adds them to the sum.
+//   gemm_u8_pairs   vpmaddubsw adds pairs of products in 16 bits, where they could saturate. So packing takes the
+//                   weights that would cause that out of the panel, and the kernel adds these outliers one by one.
+//   gemm_u16        A has been widened to 16 bits, as a plane of its even bytes and a plane of its odd bytes.
+//   gemm_u8_widen   Both operands are widened to 16 bits in registers.
 #ifndef CPU_KERNELS_INTEGER_H
 #define CPU_KERNELS_INTEGER_H
 
 #include "cpu/kernels/gemm.h"
 
-// A panel holds each column's weights in words of this many consecutive depths.
+// The consecutive k in one word.
 #define CPU_WORD_BYTES 4
 // Flipping it adds 128 to an int8, or takes 128 from a uint8.
 #define CPU_SIGN_BIT 0x80
-// Without VNNI, the fastest instruction adds each pair of products in 16 bits, and saturates. It is exact while the
-// pair's weights add up to no more than this, either way, as nearly all pairs of a trained model do.
+// A pair of weights is safe from saturation if the absolute value of their sum is at most this. Nearly all the pairs of
+// a trained model are.
 #define CPU_SAFE_PAIR_SUM 128
 
-// A weight that was taken out of its panel to make its pair safe, and is multiplied by itself.
+// A weight that was replaced by 0 in its panel to make its pair safe. The kernel multiplies it separately.
 typedef struct cpu_outlier {
     uint16_t run, word;
     uint8_t byte; // within the vector of words
@@ -26,14 +42,15 @@ typedef enum cpu_integer_output {
     CPU_OUT_QUANTISED_SUM
 } cpu_integer_output;
 
-// level = round(real / scale) + zero, clamped
+// quantised value = clamp(round(x / scale) + zero, lowest, highest)
 typedef struct cpu_quantiser {
     float scale, zero, lowest, highest;
-    float inverse; // if not 0, the real is multiplied by this instead, which is faster
+    float inverse; // if not 0, x is multiplied by this instead, which is faster
 } cpu_quantiser;
 
-// A quantised residual connection: level * own_scale + (addend - zero) * scale is quantised again.
-// Each operation is rounded as in the graph, since sums of levels often land on ties.
+// A quantised residual connection. With q the GEMM's quantised result, less its zero point, the kernel computes q *
+// own_scale + (addend - zero) * scale and quantises that again. It rounds each operation as the graph does, because
+// such sums often land exactly on ties.
 typedef struct cpu_quantised_add {
     const uint8_t *addend; // laid out as the result, with its own stride
     int64_t stride;
@@ -42,25 +59,26 @@ typedef struct cpu_quantised_add {
     cpu_quantiser quantiser;
 } cpu_quantised_add;
 
-// For some rows and one panel. The arrays with an entry for each column can be read in whole vectors.
+// The arguments of a micro-kernel, for any number of rows and one panel. The arrays that have an entry for each column
+// are padded to whole vectors.
 typedef struct cpu_integer_gemm {
     int64_t M, N;
     const uint8_t *a;
-    int64_t odd_plane;                        // for multiply_split: how far after `a` the second plane is
+    int64_t odd_plane;                        // for CPU_U16_S8: the bytes from `a` to the plane of odd bytes
     const int64_t *row_offsets, *run_offsets; // as in cpu_gemm, but never NULL
-    int64_t runs, words;                      // the last word of a run may reach past it, where the panel has zeros
+    int64_t runs, words;                      // a run's last word may read past its end, where the panel has zeros
     const int8_t *b;
-    const void *prefetch; // a panel of the same size, wanted next
-    // For multiply_safe_pairs: those of each vector of the panel in turn, and how many each has.
+    const void *prefetch; // the next panel, which has the same size
+    // For CPU_U8_S8_SAFE_PAIRS: the panel's outliers, sorted by vector, and the number in each vector.
     const cpu_outlier *outliers;
     int32_t outlier_counts[CPU_MAX_PANEL_VECTORS];
 
-    // sum = A * B + starts - a_zero * column_sums - row_sums * b_zeros, wrapping round
+    // sum = A * B + int_bias - a_zero * column_sums - row_sums * b_zeros, modulo 2^32
     int32_t a_zero;
-    const int32_t *column_sums, *starts; // `starts` may be NULL
-    const int32_t *row_sums, *b_zeros;   // both NULL, or neither
+    const int32_t *column_sums, *int_bias; // `int_bias` may be NULL
+    const int32_t *row_sums, *b_zeros;     // both NULL, or neither
 
-    // real = finish(sum * scale + bias), and `result` says how far beyond the sum to go
+    // x = epilogue(sum * scale + bias). `result` says whether to store the sum, x, or x quantised.
     cpu_integer_output result;
     const float *scale, *bias;
     cpu_epilogue epilogue;
@@ -75,7 +93,7 @@ typedef void cpu_integer_gemm_fn(const cpu_integer_gemm *gemm, const cpu_gemm_ke
 
 typedef struct cpu_integer_kernels {
     // Widens the first byte of each pair into `even`, and the second into `odd`.
-    void (*split_bytes)(const uint8_t *source, uint16_t *even, uint16_t *odd, int64_t pairs);
+    void (*widen_bytes)(const uint8_t *source, uint16_t *even, uint16_t *odd, int64_t pairs);
     int32_t (*sum_bytes)(const uint8_t *bytes, int64_t count);
     void (*xor_bytes)(const uint8_t *source, uint8_t *target, int64_t count, uint8_t mask);
 } cpu_integer_kernels;

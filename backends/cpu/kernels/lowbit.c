@@ -3,7 +3,7 @@
 #include "cpu/kernels/tiles.h"
 #include "cpu/vector/bytes.h"
 
-// The levels are summed as they are, and each block's scale and offset are applied once to the sum.
+// The inputs are multiplied by the quantised values, and each block's scale and offset are applied once, to its sum.
 VEC_INLINE void gemv_as(const cpu_lowbit_panel *panel, int64_t blocks, const float *row, float *result, int vectors,
                         int bits) {
     if (vectors > PANEL_VECTORS) return;
@@ -18,7 +18,7 @@ VEC_INLINE void gemv_as(const cpu_lowbit_panel *panel, int64_t blocks, const flo
         if (panel->has_offsets) {
             vec inputs = vec_zero();
             for (const float *x = row; x < end; x += VEC_LANES) inputs += vec_load_upto(x, end - x);
-            inputs = vec_splat(vec_sum(inputs));
+            inputs = vec_splat(vec_reduce_add(inputs));
             VEC_UNROLL
             for (int v = 0; v < vectors; v++) sums[1][v] = inputs * vec_load(scales + width + v * VEC_LANES);
         }
@@ -27,7 +27,7 @@ VEC_INLINE void gemv_as(const cpu_lowbit_panel *panel, int64_t blocks, const flo
             for (int v = 0; v < vectors; v++) {
                 uvec words = uvec_load(at + v * VEC_LANES);
                 if (v * sizeof(uvec) % LINE_BYTES == 0)
-                    vec_prefetch_near((uintptr_t)(at + v * VEC_LANES) + LOWBIT_PREFETCH_BYTES);
+                    vec_prefetch_l1((uintptr_t)(at + v * VEC_LANES) + LOWBIT_PREFETCH_BYTES);
                 VEC_UNROLL
                 for (int i = 0; i < fields; i++)
                     sums[i % 2][v] = vec_fma(vec_splat(row[i]), vec_centred_field(words, bits, i), sums[i % 2][v]);

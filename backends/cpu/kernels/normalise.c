@@ -4,7 +4,7 @@
 
 #include "cpu/vector/vector.h"
 
-// Sums that are kept apart, so that their additions overlap.
+// The number of independent accumulators, which hide the latency of an addition.
 #define WAYS 4
 
 VEC_INLINE vec add_deviation(vec sum, vec deviation, bool squared) {
@@ -24,7 +24,7 @@ VEC_INLINE float sum_deviations(const float *x, int64_t length, float from, bool
         vec deviation = vec_load_part(x + i, (int)(length - i)) - from;
         sums[1] = add_deviation(sums[1], vec_select(vec_first_lanes(length - i), deviation, vec_zero()), squared);
     }
-    return vec_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    return vec_reduce_add((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 VEC_INLINE float mean_of(const float *x, int64_t length) {
@@ -39,7 +39,7 @@ VEC_INLINE void store_normalised(const cpu_norm_rows *p, int64_t row, int64_t i,
     vec_store_upto(p->target + row * p->target_stride + i, value, left);
 }
 
-// A few rows go through each stage together, so that one's sums are under way while another's are awaited.
+// Takes `count` rows through each stage together, so that one row's reduction overlaps the other's.
 VEC_INLINE void normalise_some(const cpu_norm_rows *p, int64_t first, int count) {
     float means[2], factors[2];
     VEC_UNROLL
@@ -71,7 +71,7 @@ static void run_moments(const float *source, int64_t length, float *mean, float 
     *squares = sum_deviations(source, length, *mean, true);
 }
 
-// `vectors` columns of vectors, the last of which has `left` lanes.
+// The moments of a strip of columns that is `vectors` wide. Each vector has `left` lanes, or all of them.
 VEC_INLINE void strip_moments(const float *x, int64_t stride, int64_t rows, int vectors, int64_t left, float *means,
                               float *squares) {
     vec from[WAYS], sums[WAYS];

@@ -1,5 +1,5 @@
-// Means and variances, and normalising by them. Deviations are squared after the mean is taken off, so a large
-// mean costs no accuracy, and a constant run has exactly its value as its mean.
+// Means and variances, and normalising by them. The variance takes a second pass after the mean is known, so a large
+// mean costs no accuracy. The mean is summed relative to the first element, so it is exact for constant data.
 #ifndef CPU_KERNELS_NORMALISE_H
 #define CPU_KERNELS_NORMALISE_H
 
@@ -13,7 +13,7 @@ typedef struct cpu_norm_rows {
     float *target;
     int64_t source_stride, target_stride;
     float epsilon;
-    bool centred; // otherwise the mean counts as 0
+    bool centred; // if false, the mean is taken as 0, which gives RMS normalisation
 } cpu_norm_rows;
 
 typedef struct cpu_normalise_kernels {

@@ -3,20 +3,20 @@
 #include "cpu/vector/formats.h"
 #include "cpu/vector/more_functions.h"
 
-// Vectors that are worked on together.
+// The number of independent accumulators.
 #define WAYS 4
 
 VEC_INLINE vec neutral(bool is_max) {
     return vec_splat(is_max ? -INFINITY : 0);
 }
 
-// A grid of runs, to be joined element by element.
+// The positions of outer * inner runs of floats, which are to be reduced element by element into one run.
 typedef struct run_grid {
     int64_t outer, outer_stride, inner, inner_stride;
 } run_grid;
 
-VEC_INLINE void join_vectors(bool is_max, const float *source, run_grid grid, float divisor, float *target, int vectors,
-                             int64_t left) {
+VEC_INLINE void reduce_vectors(bool is_max, const float *source, run_grid grid, float divisor, float *target,
+                               int vectors, int64_t left) {
     vec totals[WAYS];
     VEC_UNROLL
     for (int k = 0; k < vectors; k++) totals[k] = neutral(is_max);
@@ -35,12 +35,12 @@ VEC_INLINE void join_vectors(bool is_max, const float *source, run_grid grid, fl
 }
 
 // `target` may be `source`.
-VEC_INLINE void join_runs(bool is_max, const float *source, run_grid grid, int64_t length, float divisor,
-                          float *target) {
+VEC_INLINE void reduce_runs(bool is_max, const float *source, run_grid grid, int64_t length, float divisor,
+                            float *target) {
     int64_t i = 0;
     for (; i + WAYS * VEC_LANES <= length; i += WAYS * VEC_LANES)
-        join_vectors(is_max, source + i, grid, divisor, target + i, WAYS, VEC_LANES);
-    for (; i < length; i += VEC_LANES) join_vectors(is_max, source + i, grid, divisor, target + i, 1, length - i);
+        reduce_vectors(is_max, source + i, grid, divisor, target + i, WAYS, VEC_LANES);
+    for (; i < length; i += VEC_LANES) reduce_vectors(is_max, source + i, grid, divisor, target + i, 1, length - i);
 }
 
 VEC_INLINE void pad(bool is_max, float *target, int64_t length) {
@@ -48,35 +48,36 @@ VEC_INLINE void pad(bool is_max, float *target, int64_t length) {
 }
 
 VEC_INLINE void pick_every(bool is_max, const cpu_pool_row *p, int64_t stride) {
-    const float *joined = p->joined, *divisors = p->divisors;
+    const float *buffer = p->buffer, *divisors = p->divisors;
     float *target = p->target;
     VEC_LOOP
     for (int64_t i = 0; i < p->outputs; i++)
-        target[i] = is_max ? joined[i * stride] : joined[i * stride] / (p->divisor * divisors[i]);
+        target[i] = is_max ? buffer[i * stride] : buffer[i * stride] / (p->divisor * divisors[i]);
 }
 
 VEC_INLINE void pool_row_as(bool is_max, const cpu_pool_row *p) {
     int64_t channels = p->channels;
     const float *source = p->source;
-    float *joined = p->joined, *target = p->target;
+    float *buffer = p->buffer, *target = p->target;
     run_grid rows = {p->planes, p->plane_stride, p->rows, p->row_stride},
              taps = {1, 0, p->kernel, p->dilation * channels};
-    float *inside = joined + p->before * channels;
-    pad(is_max, joined, p->before * channels);
+    float *inside = buffer + p->before * channels;
+    pad(is_max, buffer, p->before * channels);
     bool has_gaps = p->source_stride != channels;
     for (int64_t i = 0; i < (has_gaps ? p->pixels : 1); i++)
-        join_runs(is_max, source + i * p->source_stride, rows, has_gaps ? channels : p->pixels * channels, 1,
-                  inside + i * channels);
+        reduce_runs(is_max, source + i * p->source_stride, rows, has_gaps ? channels : p->pixels * channels, 1,
+                    inside + i * channels);
     pad(is_max, inside + p->pixels * channels, p->after * channels);
 
     if (channels > 1 || p->target_stride != 1) {
         for (int64_t i = 0; i < p->outputs; i++)
-            join_runs(is_max, joined + i * p->stride * channels, taps, channels,
-                      is_max ? 1 : p->divisor * p->divisors[i], target + i * p->target_stride);
+            reduce_runs(is_max, buffer + i * p->stride * channels, taps, channels,
+                        is_max ? 1 : p->divisor * p->divisors[i], target + i * p->target_stride);
         return;
     }
-    // In a plane it is quicker to pool at every place, and then keep those that the stride lands on.
-    join_runs(is_max, joined, taps, (p->outputs - 1) * p->stride + 1, 1, joined);
+    // With one channel, vectors run along the row. It is then faster to pool at every position, and keep those that the
+    // stride lands on.
+    reduce_runs(is_max, buffer, taps, (p->outputs - 1) * p->stride + 1, 1, buffer);
     if (p->stride == 1)
         pick_every(is_max, p, 1);
     else if (p->stride == 2)
@@ -93,7 +94,7 @@ static void pool_row(const cpu_pool_row *row) {
         pool_row_as(false, &p);
 }
 
-VEC_INLINE void raise_bytes(uint8_t *greatest, const uint8_t *x, int64_t length, bool is_signed) {
+VEC_INLINE void max_bytes(uint8_t *greatest, const uint8_t *x, int64_t length, bool is_signed) {
     VEC_LOOP
     for (int64_t i = 0; i < length; i++) {
         bool is_greater = is_signed ? (int8_t)x[i] > (int8_t)greatest[i] : x[i] > greatest[i];
@@ -103,22 +104,22 @@ VEC_INLINE void raise_bytes(uint8_t *greatest, const uint8_t *x, int64_t length,
 
 VEC_INLINE void pool_bytes(const cpu_pool_row *row, bool is_signed) {
     const cpu_pool_row p = *row;
-    uint8_t *joined = p.joined, *inside = joined + p.before * p.channels;
-    memset(joined, is_signed ? INT8_MIN : 0, (size_t)((p.before + p.pixels + p.after) * p.channels));
+    uint8_t *buffer = p.buffer, *inside = buffer + p.before * p.channels;
+    memset(buffer, is_signed ? INT8_MIN : 0, (size_t)((p.before + p.pixels + p.after) * p.channels));
     bool has_gaps = p.source_stride != p.channels;
     for (int64_t i = 0; i < p.planes * p.rows; i++) {
         const uint8_t *source = (const uint8_t *)p.source + i / p.rows * p.plane_stride + i % p.rows * p.row_stride;
         for (int64_t x = 0; x < (has_gaps ? p.pixels : 1); x++)
-            raise_bytes(inside + x * p.channels, source + x * p.source_stride,
-                        has_gaps ? p.channels : p.pixels * p.channels, is_signed);
+            max_bytes(inside + x * p.channels, source + x * p.source_stride,
+                      has_gaps ? p.channels : p.pixels * p.channels, is_signed);
     }
     for (int64_t i = 0; i < p.outputs; i++) {
-        const uint8_t *window = joined + i * p.stride * p.channels;
+        const uint8_t *window = buffer + i * p.stride * p.channels;
         uint8_t *target = (uint8_t *)p.target + i * p.target_stride;
         VEC_LOOP
         for (int64_t c = 0; c < p.channels; c++) target[c] = window[c];
         for (int64_t tap = 1; tap < p.kernel; tap++)
-            raise_bytes(target, window + tap * p.dilation * p.channels, p.channels, is_signed);
+            max_bytes(target, window + tap * p.dilation * p.channels, p.channels, is_signed);
     }
 }
 

@@ -1,16 +1,24 @@
-// Pooling, one axis after another: the rows under a window are joined into one, and then the window slides along it.
+// Max and average pooling, done separably. The input rows under a window are first reduced into one row buffer, and
+// then the window slides along that buffer:
+//
+//   input rows              [ p0 p1 p2 p3 p4 ]              each p is `channels` contiguous elements
+//   under the window        [ p0 p1 p2 p3 p4 ]
+//                                   |  maximum or sum, down each column
+//   row buffer     [ before | p0 p1 p2 p3 p4 | after ]      padded with -infinity or 0
+//   outputs         \___ y0 ___/  \___ y1 ___/  . . .       `kernel` taps each, `stride` pixels apart
 #ifndef CPU_KERNELS_POOL_H
 #define CPU_KERNELS_POOL_H
 
 #include <stdbool.h>
 #include <stdint.h>
 
-// Part of one row of the result. Pixels are `channels` contiguous elements: one, if the image is in planes.
+// Part of one row of the result. An image in planes (NCHW) is pooled a plane at a time, with `channels` set to 1.
 typedef struct cpu_pool_row {
     bool is_max;
     int64_t channels;
 
-    // The rows under the window form a grid, and each has `pixels` inside the image.
+    // The input rows under the window: `rows` in each of `planes`, which is 1 unless the pooling is 3-D. Each row has
+    // `pixels` pixels that are not padding.
     const void *source;
     int64_t pixels, source_stride;
     int64_t planes, plane_stride, rows, row_stride;
@@ -23,12 +31,12 @@ typedef struct cpu_pool_row {
     float divisor;
     const float *divisors;
 
-    void *joined; // room for the padded row, and a vector more
+    void *buffer; // room for the padded row, and a vector more
 } cpu_pool_row;
 
 typedef struct cpu_pool_kernels {
     void (*floats)(const cpu_pool_row *row);
-    // These find only the greatest.
+    // These do max pooling only.
     void (*signed_bytes)(const cpu_pool_row *row);
     void (*unsigned_bytes)(const cpu_pool_row *row);
 } cpu_pool_kernels;

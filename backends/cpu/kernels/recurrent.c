@@ -4,8 +4,11 @@
 #include "cpu/kernels/gemm.h"
 #include "cpu/vector/functions.h"
 
-// Enough independent sums to keep both multipliers busy.
+// Enough independent accumulators to keep two FMA units busy.
 #define SUMS 8
+
+enum { GATE_FUNCTION, CANDIDATE_FUNCTION, OUTPUT_FUNCTION }; // ONNX's f, g and h
+enum { GRU_UPDATE, GRU_RESET, GRU_NEW };
 
 VEC_INLINE void add_panel(const cpu_gemv *p, int64_t first, int vectors, bool backwards) {
     const int ways = SUMS / vectors;
@@ -60,7 +63,7 @@ static void gemv(const cpu_gemv *args) {
         add_panels(args, false);
 }
 
-// Some lanes of a cell.
+// One vector's worth of a cell's hidden units.
 typedef struct lanes {
     const cpu_cell *cell;
     const cpu_cell_row *row;
@@ -81,7 +84,7 @@ VEC_INLINE vec gate(lanes at, int function, fr_activation_kind default_kind, vec
     return apply(at, function, default_kind, sum);
 }
 
-// From the `index`th run of `hidden` elements.
+// Loads these lanes from gate number `index`, in an array of gates of `hidden` elements each.
 VEC_INLINE vec load(lanes at, const float *runs, int index) {
     return vec_load_upto(runs + index * at.cell->hidden + at.first, at.count);
 }
@@ -92,38 +95,40 @@ VEC_INLINE void store_state(lanes at, vec h) {
 }
 
 VEC_INLINE void rnn_lanes(lanes at) {
-    store_state(at, gate(at, 0, FR_ACT_TANH, load(at, at.row->gates, 0)));
+    store_state(at, gate(at, GATE_FUNCTION, FR_ACT_TANH, load(at, at.row->gates, 0)));
 }
 
 VEC_INLINE void gru_reset_lanes(lanes at) {
-    vec reset = gate(at, 0, FR_ACT_SIGMOID, load(at, at.row->gates, 1));
+    vec reset = gate(at, GATE_FUNCTION, FR_ACT_SIGMOID, load(at, at.row->gates, GRU_RESET));
     vec_store_upto(at.row->extra + at.first, reset * load(at, at.row->h, 0), at.count);
 }
 
 VEC_INLINE void gru_lanes(lanes at) {
     const float *gates = at.row->gates;
-    vec update = gate(at, 0, FR_ACT_SIGMOID, load(at, gates, 0)), sum = load(at, gates, 2);
+    vec update = gate(at, GATE_FUNCTION, FR_ACT_SIGMOID, load(at, gates, GRU_UPDATE)), sum = load(at, gates, GRU_NEW);
     if (at.cell->linear_before_reset)
-        sum = vec_fma(gate(at, 0, FR_ACT_SIGMOID, load(at, gates, 1)), load(at, at.row->extra, 0), sum);
-    store_state(at, vec_fma(1.0f - update, gate(at, 1, FR_ACT_TANH, sum), update * load(at, at.row->h, 0)));
+        sum = vec_fma(gate(at, GATE_FUNCTION, FR_ACT_SIGMOID, load(at, gates, GRU_RESET)), load(at, at.row->extra, 0),
+                      sum);
+    store_state(
+        at, vec_fma(1.0f - update, gate(at, CANDIDATE_FUNCTION, FR_ACT_TANH, sum), update * load(at, at.row->h, 0)));
 }
 
 VEC_INLINE vec lstm_gate(lanes at, int index, vec c) {
     vec sum = load(at, at.row->gates, index);
     if (!at.is_default && at.cell->peepholes) sum = vec_fma(load(at, at.cell->peepholes, index), c, sum);
-    return gate(at, 0, FR_ACT_SIGMOID, sum);
+    return gate(at, GATE_FUNCTION, FR_ACT_SIGMOID, sum);
 }
 
 VEC_INLINE void lstm_lanes(lanes at) {
     enum { INPUT, OUTPUT, FORGET, CANDIDATE };
     vec c = load(at, at.row->c, 0), input = lstm_gate(at, INPUT, c);
     vec forget = !at.is_default && at.cell->input_forget ? 1.0f - input : lstm_gate(at, FORGET, c);
-    c = vec_fma(forget, c, input * gate(at, 1, FR_ACT_TANH, load(at, at.row->gates, CANDIDATE)));
+    c = vec_fma(forget, c, input * gate(at, CANDIDATE_FUNCTION, FR_ACT_TANH, load(at, at.row->gates, CANDIDATE)));
     vec_store_upto(at.row->c + at.first, c, at.count);
-    store_state(at, lstm_gate(at, OUTPUT, c) * apply(at, 2, FR_ACT_TANH, c));
+    store_state(at, lstm_gate(at, OUTPUT, c) * apply(at, OUTPUT_FUNCTION, FR_ACT_TANH, c));
 }
 
-// Whole vectors of a usual cell get code of their own, and all else shares the general form.
+// Whole vectors of a default cell get specialised code. The last partial vector and all other cells share general code.
 #define DEFINE_CELL(name)                                                                          \
     static void name(const cpu_cell *cell, const cpu_cell_row *row) {                              \
         int64_t i = 0, hidden = cell->hidden;                                                      \

@@ -1,4 +1,10 @@
-// One step of a recurrent layer, for one row of the batch.
+// One time step of an RNN, GRU or LSTM, for one row of the batch. The gates' pre-activations already hold x * W + bias,
+// from one GEMM for all time steps. A GEMV adds h * R to them, and then a cell function updates the states. Each box is
+// `hidden` floats, in ONNX's order:
+//
+//   RNN    [ new ]
+//   GRU    [ update | reset | new ]
+//   LSTM   [ input | output | forget | candidate ]
 #ifndef CPU_KERNELS_RECURRENT_H
 #define CPU_KERNELS_RECURRENT_H
 
@@ -6,7 +12,7 @@
 
 typedef struct cpu_cell {
     int64_t hidden;
-    // The functions are the operator's defaults, with no clip, peepholes or coupled gates.
+    // Set if the activations are the operator's defaults, and there are no clip, peepholes or coupled gates.
     bool is_default;
     fr_activation functions[3];
     float clip;
@@ -15,9 +21,9 @@ typedef struct cpu_cell {
 } cpu_cell;
 
 typedef struct cpu_cell_row {
-    const float *gates; // the sum for each gate, one gate after another
+    const float *gates; // the pre-activations, laid out as above
     float *h, *c;       // the states, which are updated
-    float *extra;       // GRU's: the state's product for the new gate
+    float *extra;       // for a GRU's new gate: h * R if `linear_before_reset`, and otherwise reset * h
     float *y;           // gets the new `h`
 } cpu_cell_row;
 
@@ -26,7 +32,8 @@ typedef struct cpu_gemv {
     const float *x, *panels;
     int64_t K, N, panel_width;
     float *y;
-    // Reading the matrix from its end on every other step begins with the part that is still in the cache.
+    // Reads the matrix from its end. Callers alternate this, so that each time step starts on the part that the last
+    // one left in the cache.
     bool backwards;
 } cpu_gemv;
 

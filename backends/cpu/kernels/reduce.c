@@ -3,16 +3,16 @@
 #include "base/numbers.h"
 #include "cpu/vector/more_functions.h"
 
-// Totals that are kept apart, so that their operations overlap.
+// The number of independent accumulators, which hide the latency of an addition.
 #define WAYS 4
-// A total takes this many terms before it is joined to the rest, which bounds the error of a long sum.
+// A partial sum takes this many terms before it is added to the total, which bounds the rounding error of a long sum.
 #define BATCH 128
 
 VEC_INLINE vec neutral(cpu_reduction kind) {
     return vec_splat(kind == CPU_PRODUCT ? 1 : kind == CPU_MAX ? -INFINITY : kind == CPU_MIN ? INFINITY : 0);
 }
 
-VEC_INLINE vec join(cpu_reduction kind, vec a, vec b) {
+VEC_INLINE vec combine(cpu_reduction kind, vec a, vec b) {
     switch (kind) {
     case CPU_PRODUCT: return a * b;
     case CPU_MAX: return vec_max_or_nan(b, a);
@@ -21,25 +21,26 @@ VEC_INLINE vec join(cpu_reduction kind, vec a, vec b) {
     }
 }
 
-VEC_INLINE vec take(cpu_reduction kind, vec total, vec term) {
+VEC_INLINE vec add_term(cpu_reduction kind, vec total, vec term) {
     if (kind == CPU_SUM_OF_SQUARES) return vec_fma(term, term, total);
-    return join(kind, total, kind == CPU_SUM_OF_ABS ? vec_abs(term) : term);
+    return combine(kind, total, kind == CPU_SUM_OF_ABS ? vec_abs(term) : term);
 }
 
-VEC_INLINE float join_lanes(cpu_reduction kind, vec v) {
+VEC_INLINE float combine_lanes(cpu_reduction kind, vec v) {
     if (kind == CPU_PRODUCT) {
         float product = 1;
         for (int i = 0; i < VEC_LANES; i++) product *= v[i];
         return product;
     }
-    if (kind != CPU_MAX && kind != CPU_MIN) return vec_sum(v);
-    float nan_or_zero = vec_sum(vec_select(vec_equal(v, v), vec_zero(), v));
-    return (kind == CPU_MAX ? vec_largest(v) : -vec_largest(-v)) - nan_or_zero;
+    if (kind != CPU_MAX && kind != CPU_MIN) return vec_reduce_add(v);
+    float nan_or_zero = vec_reduce_add(vec_select(vec_equal(v, v), vec_zero(), v));
+    return (kind == CPU_MAX ? vec_reduce_max(v) : -vec_reduce_max(-v)) - nan_or_zero;
 }
 
-// `vectors` totals, each of `length` terms that are `stride` apart. The last vector has `left` lanes.
-VEC_INLINE void take_all(cpu_reduction kind, const float *x, int64_t length, int64_t stride, int vectors, int64_t left,
-                         vec *totals) {
+// Accumulates `length` terms, which are `stride` apart, into each of `vectors` totals. Each vector has `left` lanes, or
+// all of them.
+VEC_INLINE void add_terms(cpu_reduction kind, const float *x, int64_t length, int64_t stride, int vectors, int64_t left,
+                          vec *totals) {
     for (int64_t first = 0; first < length; first += BATCH) {
         vec batch[WAYS];
         VEC_UNROLL
@@ -47,10 +48,10 @@ VEC_INLINE void take_all(cpu_reduction kind, const float *x, int64_t length, int
         for (int64_t i = first, end = fr_min(length, first + BATCH); i < end; i++) {
             VEC_UNROLL
             for (int k = 0; k < vectors; k++)
-                batch[k] = take(kind, batch[k], vec_load_upto(x + i * stride + k * VEC_LANES, left));
+                batch[k] = add_term(kind, batch[k], vec_load_upto(x + i * stride + k * VEC_LANES, left));
         }
         VEC_UNROLL
-        for (int k = 0; k < vectors; k++) totals[k] = join(kind, totals[k], batch[k]);
+        for (int k = 0; k < vectors; k++) totals[k] = combine(kind, totals[k], batch[k]);
     }
 }
 
@@ -59,12 +60,12 @@ VEC_INLINE float reduce_run(cpu_reduction kind, const float *x, int64_t length) 
     int64_t rounds = length / (WAYS * VEC_LANES), i = rounds * WAYS * VEC_LANES;
     if (rounds > 0) {
         vec totals[WAYS] = {total, total, total, total};
-        take_all(kind, x, rounds, WAYS * VEC_LANES, WAYS, VEC_LANES, totals);
-        total = join(kind, join(kind, totals[0], totals[1]), join(kind, totals[2], totals[3]));
+        add_terms(kind, x, rounds, WAYS * VEC_LANES, WAYS, VEC_LANES, totals);
+        total = combine(kind, combine(kind, totals[0], totals[1]), combine(kind, totals[2], totals[3]));
     }
-    for (; i + VEC_LANES <= length; i += VEC_LANES) total = take(kind, total, vec_load(x + i));
+    for (; i + VEC_LANES <= length; i += VEC_LANES) total = add_term(kind, total, vec_load(x + i));
     vec last = vec_select(vec_first_lanes(length - i), vec_load_part(x + i, (int)(length - i)), neutral(kind));
-    return join_lanes(kind, take(kind, total, last));
+    return combine_lanes(kind, add_term(kind, total, last));
 }
 
 VEC_INLINE void reduce_strip(cpu_reduction kind, const cpu_reduced_slices *slices, int64_t first, int vectors,
@@ -73,7 +74,7 @@ VEC_INLINE void reduce_strip(cpu_reduction kind, const cpu_reduced_slices *slice
     VEC_UNROLL
     for (int k = 0; k < vectors; k++)
         totals[k] = accumulate ? vec_load_upto(target + first + k * VEC_LANES, left) : neutral(kind);
-    take_all(kind, slices->source + first, slices->length, slices->stride, vectors, left, totals);
+    add_terms(kind, slices->source + first, slices->length, slices->stride, vectors, left, totals);
     VEC_UNROLL
     for (int k = 0; k < vectors; k++) vec_store_upto(target + first + k * VEC_LANES, totals[k], left);
 }
@@ -83,7 +84,7 @@ VEC_INLINE void reduce_as(cpu_reduction kind, const cpu_reduced_slices *slices, 
     if (!slices->interleaved) {
         for (; i < count; i++) {
             float total = reduce_run(kind, slices->source + i * slices->stride, slices->length);
-            totals[i] = accumulate ? join(kind, vec_splat(totals[i]), vec_splat(total))[0] : total;
+            totals[i] = accumulate ? combine(kind, vec_splat(totals[i]), vec_splat(total))[0] : total;
         }
         return;
     }
@@ -105,23 +106,24 @@ static void reduce(const cpu_reduced_slices *slices, bool accumulate, float *tot
     }
 }
 
-// Places are ranked so that the wanted one is greatest: as they are for the last, and negated for the first.
+// Keeps the highest rank among the lanes where `x` is the extreme. A rank is the index when the last occurrence is
+// wanted, and minus the index when the first is.
 VEC_INLINE vec better_rank(vec best, vec rank, vec x, vec extreme) {
-    vec none = vec_splat(-INFINITY); // a NaN in a line is always its extreme
+    vec none = vec_splat(-INFINITY); // a NaN in a slice is always its extreme
     return vec_max(best, vec_select(vec_equal(x, x), vec_select(vec_equal(x, extreme), rank, none), rank));
 }
 
-static int64_t locate_in_run(const float *x, int64_t length, float extreme, float sign) {
+static int64_t arg_in_run(const float *x, int64_t length, float extreme, float sign) {
     static const float lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     vec best = vec_splat(-INFINITY), rank = vec_load(lanes) * sign, wanted = vec_splat(extreme);
     int64_t i = 0;
     for (; i + VEC_LANES <= length; i += VEC_LANES, rank += sign * VEC_LANES)
         best = better_rank(best, rank, vec_load(x + i), wanted);
     rank = vec_select(vec_first_lanes(length - i), rank, vec_splat(-INFINITY));
-    return (int64_t)(sign * vec_largest(better_rank(best, rank, vec_load_part(x + i, (int)(length - i)), wanted)));
+    return (int64_t)(sign * vec_reduce_max(better_rank(best, rank, vec_load_part(x + i, (int)(length - i)), wanted)));
 }
 
-static void locate(const cpu_reduced_slices *slices, bool takes_last, int64_t *places) {
+static void arg_extreme(const cpu_reduced_slices *slices, bool takes_last, int64_t *indices) {
     float sign = takes_last ? 1 : -1, extremes[VEC_LANES] = {0};
     for (int64_t first = 0; first < slices->count; first += VEC_LANES) {
         cpu_reduced_slices some = *slices;
@@ -133,9 +135,9 @@ static void locate(const cpu_reduced_slices *slices, bool takes_last, int64_t *p
             best = better_rank(best, vec_splat(sign * (float)i),
                                vec_load_upto(some.source + i * some.stride, some.count), vec_load(extremes));
         for (int k = 0; k < some.count; k++)
-            places[first + k] = some.interleaved
-                                    ? (int64_t)(sign * best[k])
-                                    : locate_in_run(some.source + k * some.stride, some.length, extremes[k], sign);
+            indices[first + k] = some.interleaved
+                                     ? (int64_t)(sign * best[k])
+                                     : arg_in_run(some.source + k * some.stride, some.length, extremes[k], sign);
     }
 }
 
@@ -144,7 +146,7 @@ static void divide(float *totals, int64_t count, float divisor) {
         vec_store_upto(totals + i, vec_load_upto(totals + i, count - i) / divisor, count - i);
 }
 
-static void extent(const float *source, int64_t length, float extremes[2]) {
+static void min_max(const float *source, int64_t length, float extremes[2]) {
     vec least[WAYS] = {0}, greatest[WAYS] = {0};
     int64_t i = 0;
     for (; i + WAYS * VEC_LANES <= length; i += WAYS * VEC_LANES) {
@@ -162,8 +164,8 @@ static void extent(const float *source, int64_t length, float extremes[2]) {
         low = vec_min(x, low);
         high = vec_max(x, high);
     }
-    extremes[0] = -vec_largest(-low);
-    extremes[1] = vec_largest(high);
+    extremes[0] = -vec_reduce_max(-low);
+    extremes[1] = vec_reduce_max(high);
 }
 
 static void magnitudes(const float *source, int64_t length, float *smallest, float *largest) {
@@ -173,8 +175,8 @@ static void magnitudes(const float *source, int64_t length, float *smallest, flo
         least = vec_min(vec_select(vec_equal(size, vec_zero()), vec_splat(INFINITY), size), least);
         greatest = vec_max(size, greatest);
     }
-    *smallest = -vec_largest(-least);
-    *largest = vec_largest(greatest);
+    *smallest = -vec_reduce_max(-least);
+    *largest = vec_reduce_max(greatest);
 }
 
-const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, locate, divide, extent, magnitudes};
+const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, arg_extreme, divide, min_max, magnitudes};

@@ -1,11 +1,11 @@
-// Reducing lines of a tensor to one number each.
+// Reducing one-dimensional slices of a tensor to one number each.
 #ifndef CPU_KERNELS_REDUCE_H
 #define CPU_KERNELS_REDUCE_H
 
 #include <stdbool.h>
 #include <stdint.h>
 
-// The greatest and the least are NaN if any term is.
+// CPU_MAX and CPU_MIN give NaN if any element is NaN.
 typedef enum cpu_reduction {
     CPU_SUM,
     CPU_SUM_OF_SQUARES,
@@ -15,8 +15,8 @@ typedef enum cpu_reduction {
     CPU_MIN,
 } cpu_reduction;
 
-// `count` lines of `length` elements. If they lie side by side, `stride` leads along them; otherwise each is
-// contiguous, and it leads from one to the next.
+// `count` slices of `length` elements, in one of the two layouts that slices.h draws. `stride` is between the elements
+// of a slice if they are interleaved, and otherwise between slices.
 typedef struct cpu_reduced_slices {
     cpu_reduction kind;
     const float *source;
@@ -25,14 +25,15 @@ typedef struct cpu_reduced_slices {
 } cpu_reduced_slices;
 
 typedef struct cpu_reduce_kernels {
-    // With `accumulate`, what `totals` holds goes into the result.
+    // With `accumulate`, the results are combined with what `totals` already holds.
     void (*reduce)(const cpu_reduced_slices *slices, bool accumulate, float *totals);
-    // Where each line's greatest or least element is, first or last. NaN wins. Lines are shorter than 2^24.
-    void (*locate)(const cpu_reduced_slices *slices, bool takes_last, int64_t *places);
+    // ArgMax or ArgMin: the first or last index of each slice's extreme. A NaN counts as the extreme. Slices must be
+    // shorter than 2^24.
+    void (*arg_extreme)(const cpu_reduced_slices *slices, bool takes_last, int64_t *indices);
     void (*divide)(float *totals, int64_t count, float divisor);
-    // The least and the greatest of 0 and a run, passing over NaN.
-    void (*extent)(const float *source, int64_t length, float extremes[2]);
-    // The least and the greatest absolute value in a run, passing over 0 and NaN; infinity and 0 if none is left.
+    // The minimum and the maximum of the elements and 0, ignoring NaN.
+    void (*min_max)(const float *source, int64_t length, float extremes[2]);
+    // The smallest and the largest absolute value, ignoring 0 and NaN. If nothing is left, they are infinity and 0.
     void (*magnitudes)(const float *source, int64_t length, float *smallest, float *largest);
 } cpu_reduce_kernels;
 

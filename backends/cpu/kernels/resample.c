@@ -25,7 +25,7 @@ VEC_INLINE void resample_runs(const cpu_resample *p, int64_t taps) {
     }
 }
 
-// Runs of one element, in `rows` rows at once, which share the reading of the filter.
+// For runs of one element. It takes `rows` rows at once, so that they share the loads of offsets and weights.
 VEC_INLINE void resample_elements(const cpu_resample *p, int64_t taps, int64_t first, int rows) {
     for (int64_t position = 0; position < p->positions; position++) {
         float sums[CPU_RESAMPLE_ROWS];
@@ -67,7 +67,7 @@ VEC_INLINE void scatter_add_vector(const cpu_scatter_add *p, int64_t run, int64_
     vec_store_upto(target, p->weights ? vec_fma(term, vec_load_upto(p->weights + i, left), sum) : sum + term, left);
 }
 
-// Short runs go element by element: a partial vector's load would wait for the store that it overlaps.
+// Short runs are added element by element, because a masked load stalls on an earlier store that its vector overlaps.
 static void scatter_add(const cpu_scatter_add *given) {
     const cpu_scatter_add p = *given;
     enum { MIN_VECTOR_RUN = 4 };

@@ -1,4 +1,4 @@
-// Weighted sums of runs: what resizing, and spreading a transposed convolution's products, come down to.
+// Weighted sums of contiguous runs of floats, for Resize and for the col2im stage of ConvTranspose.
 #ifndef CPU_KERNELS_RESAMPLE_H
 #define CPU_KERNELS_RESAMPLE_H
 

@@ -2,8 +2,8 @@
 
 #include "cpu/vector/more_functions.h"
 
-// The greatest may pass over a NaN, which then reaches every result through the sum.
-VEC_INLINE vec greatest_of(const float *x, int64_t whole, int left) {
+// The maximum may ignore a NaN, which still reaches every result through the sum.
+VEC_INLINE vec maximum_of(const float *x, int64_t whole, int left) {
     vec even = vec_select(vec_first_lanes(left), vec_load_part(x + whole, left), vec_splat(-INFINITY)), odd = even;
     int64_t i = 0;
     for (; i + 2 * VEC_LANES <= whole; i += 2 * VEC_LANES) {
@@ -11,11 +11,11 @@ VEC_INLINE vec greatest_of(const float *x, int64_t whole, int left) {
         odd = vec_max(odd, vec_load(x + i + VEC_LANES));
     }
     if (i < whole) even = vec_max(even, vec_load(x + i));
-    return vec_splat(vec_largest(vec_max(even, odd)));
+    return vec_splat(vec_reduce_max(vec_max(even, odd)));
 }
 
-// A sum of powers. For the logarithm, the greatest elements' powers of 1 are counted apart, since the others would be
-// lost beside them, and with those the small loss of a confident answer.
+// A sum of exp(x - maximum). For LogSoftmax, the terms that are exactly 1 are counted in `ones` and left out of `sum`.
+// Otherwise they would round the small terms away, and a confident prediction would get a loss of exactly 0.
 typedef struct powers {
     vec sum, ones;
 } powers;
@@ -35,7 +35,7 @@ VEC_INLINE vec logarithm_of(powers total) {
 VEC_INLINE void contiguous_slice(const float *x, float *y, int64_t length, bool is_log) {
     int64_t whole = (length - 1) / VEC_LANES * VEC_LANES;
     int left = (int)(length - whole);
-    vec greatest = greatest_of(x, whole, left), last = vec_load_part(x + whole, left) - greatest;
+    vec greatest = maximum_of(x, whole, left), last = vec_load_part(x + whole, left) - greatest;
     powers total = {vec_zero(), vec_zero()};
     vec last_power = add_power(&total, vec_select(vec_first_lanes(left), last, vec_splat(-INFINITY)), is_log);
     for (int64_t i = 0; i < whole; i += VEC_LANES) {
@@ -43,11 +43,12 @@ VEC_INLINE void contiguous_slice(const float *x, float *y, int64_t length, bool 
         if (!is_log) vec_store(y + i, power);
     }
     if (is_log) {
-        vec logarithm = logarithm_of((powers){vec_splat(vec_sum(total.sum)), vec_splat(vec_sum(total.ones))});
+        vec logarithm =
+            logarithm_of((powers){vec_splat(vec_reduce_add(total.sum)), vec_splat(vec_reduce_add(total.ones))});
         for (int64_t i = 0; i < whole; i += VEC_LANES) vec_store(y + i, vec_load(x + i) - greatest - logarithm);
         vec_store_part(y + whole, last - logarithm, left);
     } else {
-        vec factor = vec_splat(1 / vec_sum(total.sum));
+        vec factor = vec_splat(1 / vec_reduce_add(total.sum));
         for (int64_t i = 0; i < whole; i += VEC_LANES) vec_store(y + i, vec_load(y + i) * factor);
         vec_store_part(y + whole, last_power * factor, left);
     }

@@ -5,8 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-// `count` lines of `length` elements. Either each line is contiguous and the strides lead from one to the next, or
-// the lines lie side by side and the strides lead along them.
+// `count` slices of `length` elements, in one of the two layouts that slices.h draws. The strides are between the
+// elements of a slice if they are interleaved, and otherwise between slices.
 typedef struct cpu_softmax_slices {
     const float *source;
     float *target;

@@ -5,17 +5,19 @@
 #include "cpu/vector/functions.h"
 
 #define MAX_SIDE CPU_WINOGRAD_MAX_SIDE
+#define MAX_OUTPUTS 16 // in a tile
 #define A CPU_WINOGRAD_NEAR
 #define B CPU_WINOGRAD_FAR
-// A pixel is trusted while no channel's products are more than this many times the mean size of its own sums.
+// A pixel counts as accurate while no channel's products are more than this many times the mean magnitude of the
+// pixel's own sums.
 #define TRUSTED_RATIO 128.0f
 // With fewer channels than this, all of a pixel's sums are often small by chance.
 #define FEW_CHANNELS 8
 // Smaller inputs leave errors below 1e-3 beside values near 1, and so are not taken for outliers.
-#define LEAST_OUTLIER 512.0f
-// Transformed inputs of this size have their tile searched for outliers.
+#define MIN_OUTLIER 512.0f
+// A tile is searched for outliers only if a transformed input reaches this magnitude.
 #define SUSPECT_SIZE 256.0f
-// Outliers are within the first of these factors of a tile's largest input, and what they spoil is beyond the second.
+// Inputs within PEER_RATIO of a tile's largest count as large, and those more than LESSER_RATIO below it as small.
 #define PEER_RATIO 16.0f
 #define LESSER_RATIO 512.0f
 
@@ -23,7 +25,8 @@ VEC_INLINE vec add_times(vec x, float factor, vec y) {
     return vec_fma(vec_splat(factor), y, x);
 }
 
-// Position p is the line times the product of (x - q) over the other finite points q.
+// Computes B^T * d. The row for point p holds the coefficients of the product of (x - q) over the other finite points
+// q.
 VEC_INLINE void input_transform(int size, const vec d[MAX_SIDE], vec t[MAX_SIDE]) {
     if (size == 2) {
         t[0] = d[2] - d[0];
@@ -42,7 +45,7 @@ VEC_INLINE void input_transform(int size, const vec d[MAX_SIDE], vec t[MAX_SIDE]
     t[5] = add_times(add_times(d[5], -B * B, d[3]), -A * A, near_odd);
 }
 
-// Output j is the sum of the products, each times its point to the power j.
+// Computes A^T * m: output j is the sum of the products, each times its interpolation point to the power j.
 VEC_INLINE void output_transform(int size, const vec m[MAX_SIDE], vec y[MAX_SIDE]) {
     vec near_sum = m[1] + m[2], near_difference = m[1] - m[2];
     if (size == 2) {
@@ -57,33 +60,36 @@ VEC_INLINE void output_transform(int size, const vec m[MAX_SIDE], vec y[MAX_SIDE
     y[3] = add_times(add_times(m[5], A * A * A, near_difference), B * B * B, far_difference);
 }
 
-// An output's rounding error follows the tile's products, whichever inputs they came from. So the size of each pixel's
-// sums, before the bias, is held against the size of a few products that between them see every input which could
-// leak into another pixel. Both are gauged, so neither the data's scale nor a filter's matters.
-typedef struct tile_sizes {
-    vec pixels[16]; // summed over the channels
-    vec products;   // the largest over the channels
-} tile_sizes;
+// The magnitudes by which a tile's accuracy is judged. An output's rounding error is proportional to the tile's largest
+// products, even if those come from inputs that the output does not depend on. So each pixel's sums, before the bias,
+// are compared with a few sampled products (see is_sampled). Both are divided by their filter's norm, so the test
+// depends neither on the scale of the data nor on that of a filter.
+typedef struct tile_magnitudes {
+    vec pixels[MAX_OUTPUTS]; // summed over the channels
+    vec products;            // the largest over the channels
+} tile_magnitudes;
 
-VEC_INLINE void clear_sizes(tile_sizes *sizes, int count) {
+VEC_INLINE void clear_magnitudes(tile_magnitudes *sizes, int count) {
     VEC_UNROLL
     for (int i = 0; i < count; i++) sizes->pixels[i] = vec_zero();
     sizes->products = vec_zero();
 }
 
-// Those of the `stored` pixels that are not finite, or whose sums add up to less than `least`. If that is any, the
-// others go with them, since a channel whose weight for the culprit is zero is as spoiled there.
-static unsigned find_doubtful(const vec *pixels, unsigned stored, float least, int64_t channels) {
-    unsigned doubtful = 0;
+// Finds those of the `stored` pixels that are not finite, or whose magnitude is below `least`. If there is one, all the
+// stored pixels are returned: in the others, a channel whose weight for the large input is zero is just as inaccurate.
+// With few channels that would happen too often by chance, so then only the pixels that fail are returned.
+static unsigned find_failing_pixels(const vec *pixels, unsigned stored, float least, int64_t channels) {
+    unsigned inaccurate = 0;
     for (int i = 0; stored >> i; i++) {
-        float size = stored >> i & 1 ? vec_sum(pixels[i]) : least;
-        if (!(size >= least && size < INFINITY)) doubtful |= 1u << i;
+        float size = stored >> i & 1 ? vec_reduce_add(pixels[i]) : least;
+        if (!(size >= least && size < INFINITY)) inaccurate |= 1u << i;
     }
-    return doubtful && channels >= FEW_CHANNELS ? stored : doubtful & stored;
+    return inaccurate && channels >= FEW_CHANNELS ? stored : inaccurate & stored;
 }
 
-// Nearly every tile is cleared at once, by the smallest size in each lane.
-VEC_INLINE unsigned judge(const tile_sizes *sizes, int count, unsigned stored, int64_t channels) {
+// Returns a bit for each pixel that must be computed directly. Nearly every tile passes a quick test, which uses the
+// smallest magnitude over all pixels in each lane.
+VEC_INLINE unsigned find_inaccurate(const tile_magnitudes *sizes, int count, unsigned stored, int64_t channels) {
     vec smallest = sizes->pixels[0], total = smallest;
     VEC_UNROLL
     for (int i = 1; i < count; i++) {
@@ -91,31 +97,33 @@ VEC_INLINE unsigned judge(const tile_sizes *sizes, int count, unsigned stored, i
         smallest = vec_min(smallest, sizes->pixels[i]);
         total += sizes->pixels[i];
     }
-    float least = vec_largest(sizes->products) * ((float)channels * (1 / TRUSTED_RATIO));
+    float least = vec_reduce_max(sizes->products) * ((float)channels * (1 / TRUSTED_RATIO));
     // Zero times a total that is not finite is NaN, which fails the comparison.
-    if (vec_sum(vec_fma(total, vec_zero(), smallest)) >= least) return 0;
-    vec pixels[16]; // a copy, so that the sizes can stay in registers
+    if (vec_reduce_add(vec_fma(total, vec_zero(), smallest)) >= least) return 0;
+    vec pixels[MAX_OUTPUTS]; // a copy, so that the sizes can stay in registers
     VEC_UNROLL
     for (int i = 0; i < count; i++) pixels[i] = sizes->pixels[i];
-    return find_doubtful(pixels, stored, least, channels);
+    return find_failing_pixels(pixels, stored, least, channels);
 }
 
-// Positions 1 and 2 of a line see all but its ends, and each end reaches only the output beside it.
-VEC_INLINE bool is_probe(int side, int y, int x) {
+// Whether a position is one of the few that are sampled. Together they depend on every input that could leak into a
+// pixel that does not read it. Along one axis, positions 1 and 2 depend on all inputs but the two at the ends, and each
+// of those affects only the output beside it.
+VEC_INLINE bool is_sampled(int side, int y, int x) {
     bool y_ends = y == 0 || y == side - 1, x_ends = x == 0 || x == side - 1;
     return (y == x && (y == 1 || y == 2)) || (y == 1 && x_ends) || (x == 1 && y_ends);
 }
 
-// The products cannot show an outlier that a filter's zeros keep from some channels of a pixel, or whose terms cancel.
-// The inputs do: they fall into a large and a small kind with little between, which ordinary data of any scale does
-// not. A pixel that is NULL is padding.
+// Whether a patch's values fall into a large and a small cluster with little between, which ordinary data of any scale
+// does not. The test on the products misses an outlier whose terms cancel, or that zero weights keep out of only some
+// channels, so the inputs are tested too. A NULL pixel is padding.
 static bool has_outliers(const float *const *pixels, int count, int64_t channels) {
     vec greatest = vec_zero(), one = vec_splat(1);
     for (int i = 0; i < count; i++)
         for (int64_t channel = 0; pixels[i] && channel < channels; channel += VEC_LANES)
             greatest = vec_max(vec_abs(vec_load_upto(pixels[i] + channel, channels - channel)), greatest);
-    float largest = vec_largest(greatest);
-    if (largest < LEAST_OUTLIER) return false;
+    float largest = vec_reduce_max(greatest);
+    if (largest < MIN_OUTLIER) return false;
     vec peer_size = vec_splat(largest / PEER_RATIO), middling_size = vec_splat(largest / LESSER_RATIO);
     vec peers = vec_zero(), not_lesser = vec_zero(), not_zero = vec_zero();
     for (int i = 0; i < count; i++) {
@@ -126,16 +134,17 @@ static bool has_outliers(const float *const *pixels, int count, int64_t channels
             not_zero += vec_select(vec_equal(size, vec_zero()), vec_zero(), one);
         }
     }
-    // Zeros are common at any scale, so they count as the small kind only if there is nothing between at all.
-    float middling = vec_sum(not_lesser - peers);
-    return middling > 0 ? vec_sum(not_zero - not_lesser) > middling : vec_sum(peers) < (float)(count * channels);
+    // Zeros are common at any scale, so they count as small values only if nothing at all lies between the clusters.
+    float middling = vec_reduce_add(not_lesser - peers);
+    return middling > 0 ? vec_reduce_add(not_zero - not_lesser) > middling
+                        : vec_reduce_add(peers) < (float)(count * channels);
 }
 
-// Returns the size of the probes.
+// Transforms one vector of channels. Returns the largest magnitude at the sampled positions.
 VEC_INLINE vec input_vector(int size, const float *const *pixels, int64_t channel, int64_t left, bool at_edge,
                             float *tile, int64_t position_stride) {
     const int side = size + 2;
-    vec columns[MAX_SIDE][MAX_SIDE], line[MAX_SIDE], result[MAX_SIDE], probed = vec_zero();
+    vec columns[MAX_SIDE][MAX_SIDE], line[MAX_SIDE], result[MAX_SIDE], sampled = vec_zero();
     VEC_UNROLL
     for (int x = 0; x < side; x++) {
         VEC_UNROLL
@@ -154,10 +163,10 @@ VEC_INLINE vec input_vector(int size, const float *const *pixels, int64_t channe
         VEC_UNROLL
         for (int x = 0; x < side; x++, tile += position_stride) {
             vec_store(tile, result[x]);
-            if (is_probe(side, y, x)) probed = vec_max(vec_abs(result[x]), probed);
+            if (is_sampled(side, y, x)) sampled = vec_max(vec_abs(result[x]), sampled);
         }
     }
-    return probed;
+    return sampled;
 }
 
 VEC_INLINE bool input_tile(int size, const cpu_image *image, int64_t top, int64_t left, float *tile,
@@ -172,12 +181,13 @@ VEC_INLINE bool input_tile(int size, const cpu_image *image, int64_t top, int64_
             at_edge |= !inside;
         }
     int64_t channel = 0, channels = image->channels;
-    vec probed = vec_zero();
+    vec sampled = vec_zero();
     for (; !at_edge && channel + VEC_LANES <= channels; channel += VEC_LANES)
-        probed = vec_max(input_vector(size, pixels, channel, VEC_LANES, false, tile, position_stride), probed);
+        sampled = vec_max(input_vector(size, pixels, channel, VEC_LANES, false, tile, position_stride), sampled);
     for (; channel < channels; channel += VEC_LANES)
-        probed = vec_max(input_vector(size, pixels, channel, channels - channel, true, tile, position_stride), probed);
-    return vec_largest(probed) >= SUSPECT_SIZE && has_outliers(pixels, side * side, channels);
+        sampled =
+            vec_max(input_vector(size, pixels, channel, channels - channel, true, tile, position_stride), sampled);
+    return vec_reduce_max(sampled) >= SUSPECT_SIZE && has_outliers(pixels, side * side, channels);
 }
 
 static bool transform_input(int size, const cpu_image *image, int64_t y, int64_t x, float *tile,
@@ -193,23 +203,23 @@ VEC_INLINE unsigned output_tile(int size, const float *tile, int64_t position_st
     bool clamps = epilogue.activation.kind == FR_ACT_CLAMP;
     vec low = vec_splat(clamps ? epilogue.activation.alpha : -INFINITY),
         high = vec_splat(clamps ? epilogue.activation.beta : INFINITY);
-    tile_sizes sizes;
-    clear_sizes(&sizes, size * size);
+    tile_magnitudes sizes;
+    clear_magnitudes(&sizes, size * size);
     for (int64_t channel = 0; channel < image.channels; channel += VEC_LANES) {
-        vec rows[MAX_SIDE][MAX_SIDE], line[MAX_SIDE], result[MAX_SIDE], probed = vec_zero();
+        vec rows[MAX_SIDE][MAX_SIDE], line[MAX_SIDE], result[MAX_SIDE], sampled = vec_zero();
         const float *product = tile + channel;
         VEC_UNROLL
         for (int y = 0; y < side; y++) {
             VEC_UNROLL
             for (int x = 0; x < side; x++, product += position_stride) {
                 line[x] = vec_load(product);
-                if (is_probe(side, y, x)) probed = vec_max(probed, vec_abs(line[x]));
+                if (is_sampled(side, y, x)) sampled = vec_max(sampled, vec_abs(line[x]));
             }
             output_transform(size, line, rows[y]);
         }
         vec offset = channels.bias ? vec_load(channels.bias + channel) : vec_zero();
         vec inverse_norm = vec_load(channels.inverse_norms + channel);
-        sizes.products = vec_max(sizes.products, probed * inverse_norm);
+        sizes.products = vec_max(sizes.products, sampled * inverse_norm);
         int64_t lanes = image.channels - channel;
         VEC_UNROLL
         for (int x = 0; x < size; x++) {
@@ -228,10 +238,11 @@ VEC_INLINE unsigned output_tile(int size, const float *tile, int64_t position_st
             }
         }
     }
-    if (height >= size && width >= size) return judge(&sizes, size * size, (1u << size * size) - 1, image.channels);
+    if (height >= size && width >= size)
+        return find_inaccurate(&sizes, size * size, (1u << size * size) - 1, image.channels);
     unsigned stored = 0;
     for (int y = 0; y < size && y < height; y++) stored |= ((1u << (width < size ? width : size)) - 1) << y * size;
-    return judge(&sizes, size * size, stored, image.channels);
+    return find_inaccurate(&sizes, size * size, stored, image.channels);
 }
 
 static unsigned transform_output(int size, const float *tile, int64_t position_stride, cpu_winograd_channels channels,
@@ -259,13 +270,14 @@ VEC_INLINE vec input_vector_1d(cpu_pixel_run line, int64_t channel, int64_t lane
 static bool transform_input_1d(const cpu_pixel_run *shared, float *tile, int64_t position_stride) {
     const cpu_pixel_run line = *shared; // a copy that the stores cannot alias
     int64_t channel = 0;
-    vec probed = vec_zero();
+    vec sampled = vec_zero();
     for (; line.end - line.begin == CPU_WINOGRAD_1D_POSITIONS && channel + VEC_LANES <= line.channels;
          channel += VEC_LANES)
-        probed = vec_max(input_vector_1d(line, channel, VEC_LANES, false, tile, position_stride), probed);
+        sampled = vec_max(input_vector_1d(line, channel, VEC_LANES, false, tile, position_stride), sampled);
     for (; channel < line.channels; channel += VEC_LANES)
-        probed = vec_max(input_vector_1d(line, channel, line.channels - channel, true, tile, position_stride), probed);
-    if (vec_largest(probed) < SUSPECT_SIZE) return false;
+        sampled =
+            vec_max(input_vector_1d(line, channel, line.channels - channel, true, tile, position_stride), sampled);
+    if (vec_reduce_max(sampled) < SUSPECT_SIZE) return false;
     const float *pixels[CPU_WINOGRAD_1D_POSITIONS] = {NULL};
     for (int i = line.begin; i < line.end; i++) pixels[i] = line.data + (i - line.begin) * line.step;
     return has_outliers(pixels, CPU_WINOGRAD_1D_POSITIONS, line.channels);
@@ -278,8 +290,8 @@ static unsigned transform_output_1d(const float *tile, int64_t position_stride, 
     bool clamps = epilogue.activation.kind == FR_ACT_CLAMP;
     vec low = vec_splat(clamps ? epilogue.activation.alpha : -INFINITY),
         high = vec_splat(clamps ? epilogue.activation.beta : INFINITY);
-    tile_sizes sizes;
-    clear_sizes(&sizes, CPU_WINOGRAD_1D_OUTPUTS);
+    tile_magnitudes sizes;
+    clear_magnitudes(&sizes, CPU_WINOGRAD_1D_OUTPUTS);
     for (int64_t channel = 0; channel < line.channels; channel += VEC_LANES) {
         vec products[MAX_SIDE], result[MAX_SIDE], inverse_norm = vec_load(channels.inverse_norms + channel);
         vec offset = channels.bias ? vec_load(channels.bias + channel) : vec_zero();
@@ -299,7 +311,7 @@ static unsigned transform_output_1d(const float *tile, int64_t position_stride, 
             vec_store_upto(line.data + i * line.step + channel, vec_clamp(value, low, high), lanes);
         }
     }
-    return judge(&sizes, CPU_WINOGRAD_1D_OUTPUTS, (1u << line.end) - 1, line.channels);
+    return find_inaccurate(&sizes, CPU_WINOGRAD_1D_OUTPUTS, (1u << line.end) - 1, line.channels);
 }
 
 const cpu_winograd_kernels CPU_KERNELS(winograd) = {transform_input, transform_output, transform_input_1d,

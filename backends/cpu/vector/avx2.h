@@ -34,7 +34,7 @@ VEC_INLINE void vec_store_part(float *target, vec v, int count) {
     _mm256_maskstore_ps(target, avx2_first_lanes(count), v);
 }
 
-VEC_INLINE vec vec_load_half(const uint16_t *source) {
+VEC_INLINE vec vec_load_f16(const uint16_t *source) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)source));
 }
 
@@ -75,13 +75,13 @@ VEC_INLINE vec vec_scale2(vec v, vec n) {
     return v * _mm256_castsi256_ps(_mm256_slli_epi32(biased, 23));
 }
 
-VEC_INLINE float vec_sum(vec v) {
+VEC_INLINE float vec_reduce_add(vec v) {
     __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
     half += _mm_movehl_ps(half, half);
     return _mm_cvtss_f32(half + _mm_movehdup_ps(half));
 }
 
-VEC_INLINE float vec_largest(vec v) {
+VEC_INLINE float vec_reduce_max(vec v) {
     __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
     half = _mm_max_ps(half, _mm_movehl_ps(half, half));
     return _mm_cvtss_f32(_mm_max_ps(half, _mm_movehdup_ps(half)));

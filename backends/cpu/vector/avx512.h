@@ -30,7 +30,7 @@ VEC_INLINE void vec_store_part(float *target, vec v, int count) {
     _mm512_mask_storeu_ps(target, (__mmask16)((1u << count) - 1), v);
 }
 
-VEC_INLINE vec vec_load_half(const uint16_t *source) {
+VEC_INLINE vec vec_load_f16(const uint16_t *source) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)source));
 }
 
@@ -70,11 +70,11 @@ VEC_INLINE vec vec_scale2(vec v, vec n) {
     return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, vec_splat(VEC_SCALE_FLOOR), _CMP_NEQ_UQ), v, n);
 }
 
-VEC_INLINE float vec_sum(vec v) {
+VEC_INLINE float vec_reduce_add(vec v) {
     return _mm512_reduce_add_ps(v);
 }
 
-VEC_INLINE float vec_largest(vec v) {
+VEC_INLINE float vec_reduce_max(vec v) {
     return _mm512_reduce_max_ps(v);
 }
 

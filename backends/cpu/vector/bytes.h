@@ -1,12 +1,12 @@
-// Vectors whose lanes are words of four bytes.
+// Integer vectors whose 32-bit lanes each hold four bytes, and dot products of those bytes.
 #ifndef CPU_VECTOR_BYTES_H
 #define CPU_VECTOR_BYTES_H
 
 #include "cpu/vector/formats.h"
 
 typedef uint32_t uvec __attribute__((vector_size(VEC_LANES * 4)));
-typedef int16_t halves_vec __attribute__((vector_size(VEC_LANES * 4)));
-typedef uint16_t unsigned_halves_vec __attribute__((vector_size(VEC_LANES * 4)));
+typedef int16_t i16_vec __attribute__((vector_size(VEC_LANES * 4)));
+typedef uint16_t u16_vec __attribute__((vector_size(VEC_LANES * 4)));
 
 VEC_INLINE uvec uvec_load(const void *source) {
     uvec v;
@@ -14,14 +14,14 @@ VEC_INLINE uvec uvec_load(const void *source) {
     return v;
 }
 
-// From four bytes at any address.
+// Broadcasts four bytes, which need no alignment.
 VEC_INLINE uvec uvec_splat(const void *word) {
     uint32_t bits;
     memcpy(&bits, word, sizeof bits);
     return (uvec){0} + bits;
 }
 
-// Zeros but for that byte.
+// A vector that has `byte` at `index`, and zeros elsewhere.
 VEC_INLINE uvec uvec_of_one_byte(size_t index, uint8_t byte) {
     static const uint8_t window[2 * sizeof(uvec)] = {[sizeof(uvec)] = 0xff};
     return uvec_load(window + sizeof(uvec) - index) & (byte * 0x01010101u);
@@ -29,19 +29,19 @@ VEC_INLINE uvec uvec_of_one_byte(size_t index, uint8_t byte) {
 
 // A word's bytes widened to 16 bits: the first and third, and the second and fourth.
 typedef struct wide_bytes {
-    halves_vec even, odd;
+    i16_vec even, odd;
 } wide_bytes;
 
 VEC_INLINE wide_bytes widen_unsigned(uvec words) {
-    return (wide_bytes){(halves_vec)words & 0xff, (halves_vec)((unsigned_halves_vec)words >> 8)};
+    return (wide_bytes){(i16_vec)words & 0xff, (i16_vec)((u16_vec)words >> 8)};
 }
 
 VEC_INLINE wide_bytes widen_signed(uvec words) {
-    return (wide_bytes){(halves_vec)((unsigned_halves_vec)words << 8) >> 8, (halves_vec)words >> 8};
+    return (wide_bytes){(i16_vec)((u16_vec)words << 8) >> 8, (i16_vec)words >> 8};
 }
 
 // The sum of the two products in each lane. Each product fits in 16 bits.
-VEC_INLINE uvec multiply_pairs(halves_vec a, halves_vec b) {
+VEC_INLINE uvec dot_i16_pairs(i16_vec a, i16_vec b) {
 #if defined(CPU_BUILD_AVX512)
     return (uvec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif defined(CPU_BUILD_AVX2)
@@ -54,14 +54,15 @@ VEC_INLINE uvec multiply_pairs(halves_vec a, halves_vec b) {
 #endif
 }
 
-// As assembly on x86, where the compiler would regroup the sums and run out of registers.
-VEC_INLINE uvec add_pair_products(uvec sum, halves_vec a, halves_vec b) {
+// sum + dot_i16_pairs(a, b). It is assembly on x86, where the compiler would reassociate the sums and run out of
+// registers.
+VEC_INLINE uvec add_dot_i16(uvec sum, i16_vec a, i16_vec b) {
 #if defined(CPU_BUILD_AVX512) || defined(CPU_BUILD_AVX2)
     uvec products;
     __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
     return sum;
 #else
-    return sum + multiply_pairs(a, b);
+    return sum + dot_i16_pairs(a, b);
 #endif
 }
 
@@ -69,23 +70,23 @@ VEC_INLINE uvec add_pair_products(uvec sum, halves_vec a, halves_vec b) {
 // that would let other VNNI instructions into code that runs without them.
 #if defined(CPU_BUILD_AVX512)
 #define VEC_HAS_VNNI 1
-VEC_INLINE uvec add_byte_products(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
+VEC_INLINE uvec add_dot_u8s8(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
     return sum;
 }
 #else
 #define VEC_HAS_VNNI 0
-VEC_INLINE uvec add_byte_products(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
+VEC_INLINE uvec add_dot_u8s8(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
     wide_bytes a = widen_unsigned(unsigned_bytes), b = widen_signed(signed_bytes);
-    return sum + multiply_pairs(a.even, b.even) + multiply_pairs(a.odd, b.odd);
+    return sum + dot_i16_pairs(a.even, b.even) + dot_i16_pairs(a.odd, b.odd);
 }
 #endif
 
-// The same, if the products of each pair of bytes add up within 16 bits.
+// The same, provided that the two products of each pair of bytes add up within 16 bits.
 #if defined(CPU_BUILD_AVX512) || defined(CPU_BUILD_AVX2)
-#define VEC_HAS_SMALL_PRODUCTS 1
+#define VEC_HAS_PAIR_DOT 1
 #define FOUR_ONES 0x0001000100010001
-VEC_INLINE uvec add_small_byte_products(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
+VEC_INLINE uvec add_dot_safe_pairs(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
     // Read from memory, to spare a register.
     static const uint64_t ones[8] = {FOUR_ONES, FOUR_ONES, FOUR_ONES, FOUR_ONES,
                                      FOUR_ONES, FOUR_ONES, FOUR_ONES, FOUR_ONES};
@@ -96,11 +97,11 @@ VEC_INLINE uvec add_small_byte_products(uvec sum, uvec unsigned_bytes, uvec sign
     return sum;
 }
 #else
-#define VEC_HAS_SMALL_PRODUCTS 0
-#define add_small_byte_products add_byte_products
+#define VEC_HAS_PAIR_DOT 0
+#define add_dot_safe_pairs add_dot_u8s8
 #endif
 
-// The field of `bits` (4 or 8) at `index` in each word, less half its range, as a float.
+// Extracts field number `index`, of 4 or 8 bits, from each word. Returns it as a float, less 2^(bits - 1).
 VEC_INLINE vec vec_centred_field(uvec words, int bits, int index) {
 #if defined(CPU_BUILD_AVX512)
     if (bits == 4) {

@@ -1,4 +1,4 @@
-// Elements that are not float32.
+// Loading and storing vectors of floats as float16, int8 or uint8.
 #ifndef CPU_VECTOR_FORMATS_H
 #define CPU_VECTOR_FORMATS_H
 
@@ -6,11 +6,12 @@
 
 #include "cpu/vector/vector.h"
 
-// Has the compiler vectorise the next loop, whose rounds are independent. It serves where lanes change width.
+// Tells the compiler to vectorise the next loop, whose iterations are independent. It is for loops that mix element
+// widths, which `vec` cannot express.
 #define VEC_LOOP _Pragma("omp simd")
 
 // Rounds to the nearest float16, ties to even.
-VEC_INLINE void vec_store_half(uint16_t *target, vec v) {
+VEC_INLINE void vec_store_f16(uint16_t *target, vec v) {
 #if defined(CPU_BUILD_AVX512)
     _mm256_storeu_si256((__m256i *)target, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(CPU_BUILD_AVX2)
@@ -63,16 +64,16 @@ VEC_INLINE void vec_store_bytes_upto(uint8_t *target, vec v, int64_t left) {
     if (left < VEC_LANES) memcpy(target, padded, (size_t)left);
 }
 
-VEC_INLINE vec vec_load_half_upto(const uint16_t *source, int64_t left) {
-    if (left >= VEC_LANES) return vec_load_half(source);
+VEC_INLINE vec vec_load_f16_upto(const uint16_t *source, int64_t left) {
+    if (left >= VEC_LANES) return vec_load_f16(source);
     uint16_t padded[VEC_LANES] = {0};
     memcpy(padded, source, (size_t)left * sizeof *source);
-    return vec_load_half(padded);
+    return vec_load_f16(padded);
 }
 
-VEC_INLINE void vec_store_half_upto(uint16_t *target, vec v, int64_t left) {
+VEC_INLINE void vec_store_f16_upto(uint16_t *target, vec v, int64_t left) {
     uint16_t padded[VEC_LANES];
-    vec_store_half(left >= VEC_LANES ? target : padded, v);
+    vec_store_f16(left >= VEC_LANES ? target : padded, v);
     if (left < VEC_LANES) memcpy(target, padded, (size_t)left * sizeof *target);
 }
 

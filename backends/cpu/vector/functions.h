@@ -7,8 +7,12 @@
 #include "ops/activation.h"
 
 #define VEC_LOG2E 1.44269504f
+#define VEC_LN2 0.693147181f
+#define VEC_SQRT2 1.41421356f
+#define VEC_2_OVER_PI 0.636619772f
 
-// Functions named "each" work on up to this many vectors, a step of all at a time, so that their chains overlap.
+// The functions whose names end in `_each` take up to this many vectors. They interleave the evaluations, so that the
+// chains of dependent instructions overlap.
 #define VEC_MAX_BATCH 8
 
 // The coefficients go from the highest power to the lowest.
@@ -45,8 +49,9 @@ VEC_INLINE void vec_exp2_shifted(vec *x, int n, int extra, float unit) {
     for (int v = 0; v < n; v++) x[v] = vec_scale2(x[v], extra ? whole[v] + (float)extra : whole[v]);
 }
 
-// 2^x for x up to 127, with 0 for nearly all results below the normal range. It is for a term that is lost beside 1
-// anyway. Some processors take a hundred times as long over a subnormal number, in each product that reads it.
+// 2^x for x up to 127, with 0 for nearly all results below the normal range. Use it for a term that is added to 1,
+// where such a result would be rounded away anyway. Some processors take a hundred times as long to multiply a
+// subnormal number.
 VEC_INLINE void vec_exp2_each(vec *x, int n) {
     vec_exp2_shifted(x, n, 0, 1);
 }
@@ -71,9 +76,9 @@ VEC_INLINE vec vec_exp(vec x) {
     static const float terms[] = {0.0013814602f, 0.00836871534f, 0.0416683879f, 0.166665206f, 0.499999934f, 1, 1};
     x = vec_min(vec_splat(89.0f), vec_max(vec_splat(-104.0f), x));
     vec whole = vec_round(x * VEC_LOG2E);
-    // ln 2 in two parts, the first so short that its product is exact.
+    // Cody-Waite reduction: ln 2 is split in two, and the first part has so few bits that its product is exact.
     vec rest = vec_fma(whole, vec_splat(2.12194440e-4f), vec_fma(whole, vec_splat(-0.693359375f), x));
-    vec half = vec_round(whole * 0.5f); // two steps reach both infinity and the subnormal numbers
+    vec half = vec_round(whole * 0.5f); // scaling in two steps can reach infinity and the subnormal numbers
     return vec_scale2(vec_scale2(vec_polynomial(rest, terms, 7), half), whole - half);
 }
 
@@ -95,8 +100,8 @@ VEC_INLINE vec vec_tanh(vec x) {
     return vec_with_sign(vec_select(vec_less(size, vec_splat(0.55f)), near_zero, (1.0f - small) / (1.0f + small)), x);
 }
 
-// The chance that a standard normal variable exceeds x >= 0, with an absolute error below 1e-7. The polynomial
-// is its logarithm, and keeps falling beyond the range that it was fitted on.
+// The probability that a standard normal variable exceeds x >= 0, with an absolute error below 1e-7. The polynomial
+// fits its base-2 logarithm, and keeps falling beyond the range that it was fitted on.
 VEC_INLINE void vec_normal_tail_each(vec *x, int n) {
     static const float terms[] = {-9.93280852e-07f, 1.7348432e-05f, -8.43097769e-05f,
                                   -0.000369666408f, 0.00734154924f, -0.0526650727f,
@@ -109,7 +114,7 @@ VEC_INLINE vec vec_erf(vec x) {
     static const float terms[] = {0.00471800185f, -0.026757191f, 0.112828229f, -0.376126086f, 1.12837917f};
     vec size = vec_abs(x);
     vec near_zero = vec_polynomial(x * x, terms, 5) * size;
-    vec tail = size * 1.41421356f;
+    vec tail = size * VEC_SQRT2;
     vec_normal_tail_each(&tail, 1);
     vec far = vec_fma(tail, vec_splat(-2.0f), vec_splat(1.0f));
     return vec_with_sign(vec_select(vec_less(size, vec_splat(0.5f)), near_zero, far), x);
@@ -131,7 +136,8 @@ VEC_INLINE vec vec_gelu(vec x) {
 
 // (1 + tanh u) / 2 is the sigmoid of 2u.
 VEC_INLINE vec vec_gelu_tanh(vec x) {
-    vec twice = x * vec_fma(x * x, vec_splat(2 * 0.797884561f * 0.044715f), vec_splat(2 * 0.797884561f));
+    const float root_of_2_over_pi = 0.797884561f, cubic = 0.044715f;
+    vec twice = x * vec_fma(x * x, vec_splat(2 * root_of_2_over_pi * cubic), vec_splat(2 * root_of_2_over_pi));
     return x * vec_sigmoid_from(twice, vec_exp2(vec_abs(twice) * -VEC_LOG2E));
 }
 

@@ -33,7 +33,7 @@ VEC_INLINE vec vec_log(vec x) {
     ivec shifted = (ivec)vec_abs(vec_select(subnormal, x * 0x1p24f, x)) - root_of_half;
     vec e = __builtin_convertvector(shifted >> 23, vec) - vec_select(subnormal, vec_splat(24.0f), vec_zero());
     vec m = (vec)((shifted & 0x7fffff) + root_of_half), s = (m - 1.0f) / (m + 1.0f), square = s * s;
-    vec result = vec_fma(e, vec_splat(0.693147181f), vec_fma(vec_polynomial(square, terms, 4) * square, s, s + s));
+    vec result = vec_fma(e, vec_splat(VEC_LN2), vec_fma(vec_polynomial(square, terms, 4) * square, s, s + s));
     result = vec_select(vec_less(x, vec_splat(INFINITY)), result, x);
     result = vec_select(vec_less(x, vec_zero()), vec_splat(NAN), result);
     return vec_select(vec_equal(x, vec_zero()), vec_splat(-INFINITY), result);
@@ -45,7 +45,7 @@ VEC_INLINE vec vec_expm1(vec x) {
     return vec_select(vec_less(vec_abs(x), vec_splat(0.4f)), vec_polynomial(x, terms, 7) * x, vec_exp(x) - 1.0f);
 }
 
-// log(1 + x). The second term gives back what rounding 1 + x lost; it is NaN at -1 and at infinity.
+// log(1 + x). `lost` corrects for the rounding of 1 + x. It is NaN at -1 and at infinity, and is then left out.
 VEC_INLINE vec vec_log1p(vec x) {
     vec sum = 1.0f + x, lost = (x - (sum - 1.0f)) / sum;
     vec result = vec_log(sum) + vec_select(vec_equal(lost, lost), lost, vec_zero());
@@ -65,18 +65,19 @@ VEC_INLINE vec vec_mish(vec x) {
 // Up to here, vec_sine has an absolute error below 2e-7.
 #define VEC_SINE_LIMIT 8192.0f
 
-// The sine of x plus some quarter turns.
+// sin(x + quarters * pi / 2).
 VEC_INLINE vec vec_sine(vec x, float quarters) {
     static const float sine_terms[] = {1.0f / 362880, -1.0f / 5040, 1.0f / 120, -1.0f / 6};
     static const float cosine_terms[] = {1.0f / 40320, -1.0f / 720, 1.0f / 24, -0.5f, 1};
-    vec whole = vec_round(x * 0.636619772f);
-    // A quarter turn in three parts, the first two so short that their products are exact.
+    vec whole = vec_round(x * VEC_2_OVER_PI);
+    // Cody-Waite reduction: pi / 2 is split in three, and the first two parts have so few bits that their products are
+    // exact.
     vec rest = vec_fma(whole, vec_splat(-0x1.92p0f), x);
     rest = vec_fma(whole, vec_splat(-0x1.4442d2p-24f), vec_fma(whole, vec_splat(-0x1.fb4p-12f), rest));
     vec square = rest * rest;
     ivec sine = (ivec)vec_fma(vec_polynomial(square, sine_terms, 4) * square, rest, rest);
     ivec cosine = (ivec)vec_polynomial(square, cosine_terms, 5);
-    ivec quadrant = (ivec)(whole + (0x1.8p23f + quarters)); // in the lowest bits
+    ivec quadrant = (ivec)(whole + (0x1.8p23f + quarters)); // the addition leaves the integer in the lowest bits
     ivec is_odd = (quadrant & 1) != 0, is_opposite = (quadrant & 2) != 0;
     return (vec)(((cosine & is_odd) | (sine & ~is_odd)) ^ (is_opposite & INT32_MIN));
 }

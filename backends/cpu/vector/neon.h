@@ -35,7 +35,7 @@ VEC_INLINE void vec_store_part(float *target, vec v, int count) {
     if (count == 3) vst1q_lane_f32(target + 2, v, 2);
 }
 
-VEC_INLINE vec vec_load_half(const uint16_t *source) {
+VEC_INLINE vec vec_load_f16(const uint16_t *source) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source)));
 }
 
@@ -77,11 +77,11 @@ VEC_INLINE vec vec_scale2(vec v, vec n) {
     return vmulq_f32(v, vreinterpretq_f32_s32(vshlq_n_s32(biased, 23)));
 }
 
-VEC_INLINE float vec_sum(vec v) {
+VEC_INLINE float vec_reduce_add(vec v) {
     return vaddvq_f32(v);
 }
 
-VEC_INLINE float vec_largest(vec v) {
+VEC_INLINE float vec_reduce_max(vec v) {
     return vmaxvq_f32(v);
 }
 

@@ -37,7 +37,7 @@ VEC_INLINE void vec_store_part(float *target, vec v, int count) {
         if (i < count) target[i] = v[i];
 }
 
-VEC_INLINE vec vec_load_half(const uint16_t *source) {
+VEC_INLINE vec vec_load_f16(const uint16_t *source) {
     return (vec){fr_half_to_float(source[0]), fr_half_to_float(source[1]), fr_half_to_float(source[2]),
                  fr_half_to_float(source[3])};
 }
@@ -77,17 +77,17 @@ VEC_INLINE vec vec_round(vec v) {
     return (vec)((vec_mask)vec_select(size < whole, (size + whole) - whole, size) | sign);
 }
 
-// The sum holds n + 127 in its lowest bits.
+// Adding 2^23 leaves the biased exponent n + 127 in the lowest bits, from where it is shifted into place.
 VEC_INLINE vec vec_scale2(vec v, vec n) {
     typedef uint32_t bits __attribute__((vector_size(16)));
     return v * (vec)((bits)(n + (0x1p23f + 127.0f)) << 23);
 }
 
-VEC_INLINE float vec_sum(vec v) {
+VEC_INLINE float vec_reduce_add(vec v) {
     return (v[0] + v[2]) + (v[1] + v[3]);
 }
 
-VEC_INLINE float vec_largest(vec v) {
+VEC_INLINE float vec_reduce_max(vec v) {
     vec pairs = vec_max(v, (vec){v[2], v[3], v[0], v[1]});
     return pairs[0] > pairs[1] ? pairs[0] : pairs[1];
 }

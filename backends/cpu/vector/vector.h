@@ -5,13 +5,13 @@
 //   VEC_LANES
 //   vec_splat(x), vec_load(p), vec_store(p, v)       pointers need no alignment
 //   vec_load_part(p, n), vec_store_part(p, v, n)     0 <= n <= VEC_LANES; other lanes load as 0, memory untouched
-//   vec_load_half(p)                                 VEC_LANES float16 values
+//   vec_load_f16(p)                                 VEC_LANES float16 values
 //   vec_fma(a, b, c)                                 a * b + c, rounded once where the hardware can
 //   vec_max(a, b), vec_min(a, b)                     `b` if either is NaN, so put data that must propagate last
 //   vec_less(a, b), vec_equal(a, b)                  a vec_mask, false for NaN
 //   vec_select(mask, a, b), vec_sqrt(v), vec_round(v) (ties to even)
 //   vec_scale2(v, n)                                 v * 2^n for whole n from VEC_SCALE_FLOOR, which gives 0, to 127
-//   vec_sum(v), vec_largest(v)                       over the lanes
+//   vec_reduce_add(v), vec_reduce_max(v)                       over the lanes
 //   vec_transpose(rows)                              VEC_LANES vectors, in place
 #ifndef CPU_VECTOR_VECTOR_H
 #define CPU_VECTOR_VECTOR_H
@@ -109,7 +109,7 @@ VEC_INLINE vec vec_exchange(vec v, int distance) {
 
 // vec_fma(a, b, sum), kept in the register of `sum`. Left to choose among x86's three forms in an unrolled loop that
 // needs every register, the compiler moves sums about and spills some.
-VEC_INLINE vec vec_add_product(vec sum, vec a, vec b) {
+VEC_INLINE vec vec_fma_in_place(vec sum, vec a, vec b) {
 #if defined(CPU_BUILD_AVX2)
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
@@ -118,13 +118,13 @@ VEC_INLINE vec vec_add_product(vec sum, vec a, vec b) {
 #endif
 }
 
-// Starts to bring a line into the second-level cache. Any address will do.
+// Prefetches a line into L2. The address need not be valid.
 VEC_INLINE void vec_prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2);
 }
 
-// The same into the first-level cache.
-VEC_INLINE void vec_prefetch_near(uintptr_t address) {
+// The same into L1.
+VEC_INLINE void vec_prefetch_l1(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 3);
 }
 

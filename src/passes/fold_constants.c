@@ -6,8 +6,7 @@
 // A node is folded only if its results have at most this many elements, or GROWTH times as many as its source weights.
 #define FREE_ELEMENTS 65536
 #define GROWTH 4
-// Folding evaluates with plain loops, so a node that costs more than this, such as a large matmul, is left to a
-// backend.
+// Folding evaluates with plain loops, so a costlier node, such as a large matmul, is left to a backend.
 #define FREE_FLOPS 1e8
 #define FLOPS_PER_ELEMENT 64
 // Reading a folded weight evaluates at most this many nodes.

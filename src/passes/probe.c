@@ -57,8 +57,7 @@ bool fr_probe_can_step(const fr_probe *probe, const fr_node *node) {
     return true;
 }
 
-// Reads a large weight into the probe's memory. Apart from FR_PROBE_EVALUATE, that is needed only if it decides a
-// shape.
+// Reads a large weight into the probe's memory. See may_load.
 static fr_status load(fr_probe *probe, const fr_edge *edge) {
     fr_tensor *tensor = fr_arena_copy(&probe->arena, &edge->weight->tensor, 1, sizeof *tensor);
     FR_NEED(tensor && (tensor->data = fr_arena_alloc(&probe->arena, 1, fr_tensor_bytes(tensor))));

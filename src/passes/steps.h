@@ -1,5 +1,4 @@
-// The passes that only the pipeline runs, and the helpers that passes share. A pass takes a tidy graph and leaves it
-// tidy.
+// The passes that only the pipeline runs, and helpers that passes share. A pass takes a tidy graph and leaves it tidy.
 #ifndef FR_PASSES_STEPS_H
 #define FR_PASSES_STEPS_H
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "partition/subgraph.h"
 #include "pipeline/invariants.h"
 #include "support/offload.h"
 
@@ -141,6 +142,27 @@ static void a_converter_for_the_composite_gemm_gets_it(void **state) {
     ferrule_session_release(session);
 }
 
+static void a_failed_allocation_is_an_error_and_nothing_more(void **state) {
+    (void)state;
+    assert_ok(add_mock("SwiGLU", 0, "fuse_activations"));
+    for (bool reached = true; reached;) {
+        ferrule_session *session;
+        char *model = NULL, *segments = NULL;
+        offload.failing_allocation++;
+        ferrule_status *status = offload_try_open(GATED, "backends=mock,cpu", &session);
+        if (!status) status = ferrule_session_dump(session, "expand_refused", &model);
+        if (!status) status = ferrule_session_dump(session, "specialise", &segments);
+        reached = !fr_fail_allocation_after(-1);
+        assert_true(status ? ferrule_status_code(status) == FERRULE_OUT_OF_MEMORY
+                           : strstr(segments, "float32[16] = SwiGLU(") != NULL);
+        if (session) assert_gated_answer(session, 3);
+        ferrule_status_free(status);
+        ferrule_string_free(model);
+        ferrule_string_free(segments);
+        ferrule_session_release(session);
+    }
+}
+
 // ---- The rules that come from an expansion ----
 
 static fr_edge *add_input(fr_builder *b, ferrule_dtype dtype, fr_shape shape) {
@@ -198,6 +220,34 @@ static void attention_has_the_shapes_of_its_expansion(void **state) {
 
     signature[1].shape.dims[3] = 5;
     assert_fails(fr_run_signature_stages(graph, signature, &special), FERRULE_INVALID_ARGUMENT, "(Attention)");
+    fr_graph_free(graph);
+}
+
+// The cache that comes out has room for `total_sequence_length` keys, and `seqlens_k` only says which are live.
+static void an_input_that_decides_a_shape_of_the_expansion_joins_the_signature(void **state) {
+    (void)state;
+    enum { SEQLENS_K = 5, TOTAL_SEQUENCE_LENGTH };
+    fr_builder b = {fr_graph_create("test", FR_NEWEST_OPSET), "test"};
+    const fr_tensor token = {FERRULE_FLOAT32, {3, {1, 1, 16}}}, past = {FERRULE_FLOAT32, {4, {1, 2, 4, 8}}};
+    fr_tensor signature[] = {token, token, token, past, past, {FERRULE_INT32, {1, {1}}}, {FERRULE_INT32}};
+    fr_edge *in[FR_COUNT_OF(signature)];
+    for (size_t i = 0; i < FR_COUNT_OF(in); i++) in[i] = add_input(&b, signature[i].dtype, signature[i].shape);
+    fr_with_int(&b, "num_heads", 2);
+    fr_with_int(&b, "kv_num_heads", 2);
+    fr_graph *graph = finish(&b, fr_emit_node(&b, OP_MS_GroupQueryAttention, in, FR_COUNT_OF(in), 3), keep_all);
+    bool derived[FR_COUNT_OF(in)] = {0}, keyed[FR_COUNT_OF(in)];
+    fr_demands demands;
+    assert_ok(fr_subgraph_demands(graph, derived, keyed, &demands));
+    assert_true(demands.specialisable && keyed[TOTAL_SEQUENCE_LENGTH] && !keyed[SEQLENS_K] && !keyed[0]);
+
+    fr_graph *special;
+    assert_fails(fr_run_signature_stages(graph, signature, &special), FERRULE_UNSUPPORTED, "do not follow");
+    signature[TOTAL_SEQUENCE_LENGTH].data = &(int32_t){5};
+    assert_ok(fr_run_signature_stages(graph, signature, &special));
+    assert_int_equal(special->nodes.count, 1);
+    assert_output_shape(special, 0, "[1, 1, 16]");
+    assert_output_shape(special, 1, "[1, 2, 5, 8]");
+    fr_graph_free(special);
     fr_graph_free(graph);
 }
 
@@ -347,7 +397,9 @@ int main(void) {
         OFFLOAD_TEST(the_backend_that_takes_over_gets_the_expansion),
         OFFLOAD_TEST(a_converter_for_the_plain_gemm_does_not_get_the_composite_one),
         OFFLOAD_TEST(a_converter_for_the_composite_gemm_gets_it),
+        OFFLOAD_TEST(a_failed_allocation_is_an_error_and_nothing_more),
         cmocka_unit_test(attention_has_the_shapes_of_its_expansion),
+        cmocka_unit_test(an_input_that_decides_a_shape_of_the_expansion_joins_the_signature),
         cmocka_unit_test(a_kept_composite_of_constants_is_folded),
         cmocka_unit_test(a_composite_that_is_refused_once_shapes_are_known_is_expanded),
         OFFLOAD_TEST(a_backend_gets_the_rewrites_that_it_lists),

@@ -72,3 +72,12 @@ def test_padding_joins_a_convolution_at_old_opsets(opset):
     session = open_session(make_model(nodes, feed, "y", weights, opset=opset), backends=["cpu"])
     assert_close(session.run(None, feed), run_onnxruntime(make_model(nodes, feed, "y", weights, opset=10), feed))
     assert all(step["name"] != "padding" for step in session.trace(feed))
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", "opencl"])
+@pytest.mark.parametrize(("opset", "alpha", "gamma"), [(5, 1.6732, 1.0507), (6, 1.6732632, 1.050701)])
+def test_the_defaults_of_an_attribute_are_those_of_the_nodes_version(backend, opset, alpha, gamma):
+    require_backend(backend)
+    x = random(50)
+    (got,) = run_whole(backend, make_model([node("Selu", "x", "y")], {"x": x}, "y", opset=opset), {"x": x})
+    np.testing.assert_allclose(got, gamma * np.where(x > 0, x, alpha * np.expm1(x.astype(np.float64))), 3e-6)

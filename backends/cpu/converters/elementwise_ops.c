@@ -4,11 +4,10 @@
 #include "cpu/converters/converters.h"
 #include "cpu/converters/elementwise.h"
 #include "cpu/layout.h"
+#include "ops/parameters.h"
 #include "ops/rules.h"
 
 #define MAX_INPUTS 8
-#define SELU_ALPHA 1.67326319f
-#define SELU_GAMMA 1.05070102f
 // A mean within this many standard deviations of 0 costs at most four bits when it is folded into an offset.
 #define NEAR_DEVIATIONS 16
 
@@ -148,21 +147,19 @@ static int power(cpu_emitter *e, const fr_node *node, const operator_rule *rule)
 }
 
 static int elu(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
-    float alpha = ferrule_node_float(node, "alpha", 1);
+    float alpha = fr_node_number(node, "alpha");
     return cpu_program_with(&e->program, rule->on_floats, input(e, node, 0), alpha,
                             fr_node_is(node, OP_Celu) ? 1 / alpha : 1);
 }
 
 static int selu(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
-    int value = cpu_program_with(&e->program, rule->on_floats, input(e, node, 0),
-                                 ferrule_node_float(node, "alpha", SELU_ALPHA), 1);
-    return cpu_program_binary(&e->program, CPU_OP_MULTIPLY, value,
-                              constant(e, ferrule_node_float(node, "gamma", SELU_GAMMA)));
+    int value = cpu_program_with(&e->program, rule->on_floats, input(e, node, 0), fr_node_number(node, "alpha"), 1);
+    return cpu_program_binary(&e->program, CPU_OP_MULTIPLY, value, constant(e, fr_node_number(node, "gamma")));
 }
 
 static int thresholded_relu(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
     int x = input(e, node, 0);
-    int passes = cpu_program_binary(&e->program, rule->on_floats, constant(e, ferrule_node_float(node, "alpha", 1)), x);
+    int passes = cpu_program_binary(&e->program, rule->on_floats, constant(e, fr_node_number(node, "alpha")), x);
     return cpu_program_ternary(&e->program, CPU_OP_SELECT, passes, x, constant(e, 0));
 }
 
@@ -302,10 +299,15 @@ static bool is_simple_quantiser(const fr_node *node) {
            (precision == 0 || precision == FERRULE_FLOAT32);
 }
 
+static bool has_bounds_as_attributes(const fr_node *clip_node) {
+    return ferrule_node_find_attribute(clip_node, "min", FERRULE_ATTRIBUTE_FLOAT) ||
+           ferrule_node_find_attribute(clip_node, "max", FERRULE_ATTRIBUTE_FLOAT);
+}
+
 // Before opset 7 some operators align their second operand in another way, unless it fills every axis or none.
 static bool broadcasts_as_numpy(const fr_node *node) {
     const fr_edge *second = fr_node_input(node, 1);
-    if (!second || node->op->flags & FR_OP_ELEMENTWISE) return true;
+    if (!second || !fr_broadcasts_by_axis(node)) return true;
     return second->shape.rank == node->inputs[0]->shape.rank || fr_shape_count(&second->shape) == 1;
 }
 
@@ -319,9 +321,8 @@ bool fr_cpu_can_emit(const fr_node *node) {
         if (node->inputs[i] && node->inputs[i]->shape.rank > output->shape.rank) return false;
     fr_activation function;
     double exponent;
-    if (rule->emit == activation || (rule->emit == clip && node->opset < 11))
+    if (rule->emit == activation || (rule->emit == clip && has_bounds_as_attributes(node)))
         return !is_integer(output) && fr_activation_of(node, &function);
-    if (rule->emit == selu) return node->opset >= 6;
     if (rule->emit == power && !(FERRULE_BIT(node->inputs[1]->type.dtype) & CPU_FLOATS) &&
         !fr_edge_scalar(node->inputs[1], &exponent))
         return false;

@@ -5,6 +5,7 @@
 
 #include "cpu/magnitudes.h"
 #include "ops/op.h"
+#include "ops/parameters.h"
 
 #define MAX_LINKS 12
 // Outside this range of scales, an intermediate value could overflow or underflow in the graph but not in the folded
@@ -52,7 +53,7 @@ static bool is_inference_batch_norm(const cpu_fusion *fusion, const fr_node *nod
         if (fr_node_output(node, i) || !is_fixed(edge) || edge->type.dtype != FERRULE_FLOAT32 || edge->shape.rank != 1)
             return false;
     }
-    return fusion->axis == 1 && !ferrule_node_int(node, "training_mode", 0);
+    return fusion->axis == 1 && !fr_batch_norm_is_training(node);
 }
 
 // Whether the node, which reads the fusion's result, can be a link of a chain.

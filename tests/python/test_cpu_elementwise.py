@@ -256,3 +256,16 @@ def test_quantising_special_values_agrees_with_reference():
 def test_dynamic_quantisation(x):
     nodes = [node("DynamicQuantizeLinear", "x", "y scale zero")]
     check(nodes, {"x": x}, outputs="y scale zero", kinds=["extent", "elementwise"], threads=2, tolerance=0)
+
+
+def test_old_selu_has_its_own_defaults():
+    x = np.linspace(-4, 4, 37, dtype=np.float32)
+    expected = 1.0507 * np.where(x > 0, x, 1.6732 * np.expm1(x.astype(np.float64)))
+    check(
+        [node("Selu", "x", "y")],
+        {"x": x},
+        expected=[expected.astype(np.float32)],
+        layouts=["row_major"],
+        opset=5,
+        tolerance=1e-6,
+    )

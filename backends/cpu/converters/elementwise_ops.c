@@ -6,6 +6,7 @@
 #include "cpu/layout.h"
 #include "ops/parameters.h"
 #include "ops/rules.h"
+#include "ops/schema.h"
 
 #define MAX_INPUTS 8
 // A mean within this many standard deviations of 0 costs at most four bits when it is folded into an offset.
@@ -282,8 +283,7 @@ CPU_CONVERTER(quantiser_ops, CPU_QUANTISER_OPS(NAME), CPU_FLOATS | QUANTISED_TYP
 static bool is_inference_batch_norm(const fr_node *node) {
     for (int i = 1; i < 5; i++)
         if (!node->inputs[i]->weight || fr_node_output(node, i)) return false;
-    return node->inputs[0]->shape.rank >= 2 && ferrule_node_int(node, "spatial", 1) &&
-           !ferrule_node_int(node, "training_mode", 0);
+    return node->inputs[0]->shape.rank >= 2 && ferrule_node_int(node, "spatial", 1) && !fr_batch_norm_is_training(node);
 }
 
 static bool is_simple_quantiser(const fr_node *node) {
@@ -304,7 +304,7 @@ static bool has_bounds_as_attributes(const fr_node *clip_node) {
            ferrule_node_find_attribute(clip_node, "max", FERRULE_ATTRIBUTE_FLOAT);
 }
 
-// Before opset 7 some operators align their second operand in another way, unless it fills every axis or none.
+// Old versions align their second operand by an axis. That agrees with NumPy's rule if it fills every axis, or none.
 static bool broadcasts_as_numpy(const fr_node *node) {
     const fr_edge *second = fr_node_input(node, 1);
     if (!second || !fr_broadcasts_by_axis(node)) return true;

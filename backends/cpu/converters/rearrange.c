@@ -112,7 +112,7 @@ static fr_status convert_block_move(void *builder, const fr_node *node) {
 }
 
 static fr_status convert_fill(void *builder, const fr_node *node) {
-    const fr_attribute *given = fr_node_attribute(node, "value", FR_ATTRIBUTE_TENSOR);
+    const fr_attribute *given = ferrule_node_find_attribute(node, "value", FERRULE_ATTRIBUTE_TENSOR);
     fr_view view;
     FR_TRY(given ? fr_cpu_constant_view(builder, &given->tensor->tensor, &view)
                  : fr_cpu_scalar_view(builder, FERRULE_FLOAT32, 0, &view));

@@ -88,11 +88,11 @@ static fr_edge *with_special_values(fr_builder *b, fr_edge *x) {
     return FR_EMIT(b, OP_Where, high, number(b, 1e30), FR_EMIT(b, OP_Where, low, number(b, NAN), x));
 }
 
-static fr_edge *spoiled_squares(fr_builder *b, fr_edge *x) {
+static fr_edge *outliers_2d(fr_builder *b, fr_edge *x) {
     return convolved(b, with_special_values(b, x), 3, 1, 1);
 }
 
-static fr_edge *spoiled_lines(fr_builder *b, fr_edge *x) {
+static fr_edge *outliers_1d(fr_builder *b, fr_edge *x) {
     return FR_EMIT(b, OP_Conv, with_special_values(b, x), WEIGHT(b, 96, CHANNELS, 1, 6));
 }
 
@@ -122,29 +122,29 @@ static fr_edge *attention(fr_builder *b, fr_edge *x) {
     return FR_EMIT(b, OP_MatMul, FR_EMIT(b, OP_Softmax, scores), x);
 }
 
-static fr_edge *integer_product(fr_builder *b, fr_edge *x) {
-    fr_node *levels = fr_emit_node(b, OP_DynamicQuantizeLinear, &x, 1, 3);
+static fr_edge *integer_matmul(fr_builder *b, fr_edge *x) {
+    fr_node *quantised = fr_emit_node(b, OP_DynamicQuantizeLinear, &x, 1, 3);
     require(b->status);
-    return FR_EMIT(b, OP_MatMulInteger, levels->outputs[0], typed_weight(b, FERRULE_INT8, SHAPE(SIDE, 37)),
-                   levels->outputs[2]);
+    return FR_EMIT(b, OP_MatMulInteger, quantised->outputs[0], typed_weight(b, FERRULE_INT8, SHAPE(SIDE, 37)),
+                   quantised->outputs[2]);
 }
 
-static fr_edge *four_bit_product(fr_builder *b, fr_edge *x) {
+static fr_edge *four_bit_matmul(fr_builder *b, fr_edge *x) {
     fr_edge *wide = FR_EMIT(b, OP_MatMul, x, WEIGHT(b, SIDE, 64)), *scales = WEIGHT(b, 21 * 2);
-    fr_edge *levels = typed_weight(b, FERRULE_UINT8, SHAPE(21, 2, 16));
+    fr_edge *quantised = typed_weight(b, FERRULE_UINT8, SHAPE(21, 2, 16));
     fr_with_int(b, "K", 64);
     fr_with_int(b, "N", 21);
     fr_with_int(b, "bits", 4);
     fr_with_int(b, "block_size", 32);
-    return FR_EMIT(b, OP_MS_MatMulNBits, wide, levels, scales);
+    return FR_EMIT(b, OP_MS_MatMulNBits, wide, quantised, scales);
 }
 
 static fr_edge *functions(fr_builder *b, fr_edge *x) {
-    static const char *const names[] = {"Exp",      "Log",  "Sin", "Cos",   "Erf",   "Tanh", "Sigmoid",
-                                        "Softplus", "Mish", "Elu", "Floor", "Round", "Sqrt"};
-    fr_edge *wide = FR_EMIT(b, OP_Mul, x, number(b, 5)), *size = FR_EMIT(b, OP_Abs, wide), *all[FR_COUNT_OF(names)];
-    for (size_t i = 0; i < FR_COUNT_OF(names); i++)
-        all[i] = FR_EMIT(b, names[i], strcmp(names[i], "Log") == 0 || strcmp(names[i], "Sqrt") == 0 ? size : wide);
+    static const fr_opcode ops[] = {OP_Exp,      OP_Log,  OP_Sin, OP_Cos,   OP_Erf,   OP_Tanh, OP_Sigmoid,
+                                    OP_Softplus, OP_Mish, OP_Elu, OP_Floor, OP_Round, OP_Sqrt};
+    fr_edge *wide = FR_EMIT(b, OP_Mul, x, number(b, 5)), *size = FR_EMIT(b, OP_Abs, wide), *all[FR_COUNT_OF(ops)];
+    for (size_t i = 0; i < FR_COUNT_OF(ops); i++)
+        all[i] = FR_EMIT(b, ops[i], ops[i] == OP_Log || ops[i] == OP_Sqrt ? size : wide);
     all[0] = FR_EMIT(b, OP_Mul, all[0], number(b, 0.01));
     fr_with_int(b, "axis", 0);
     return fr_emit_edge(b, OP_Concat, all, FR_COUNT_OF(all));
@@ -194,7 +194,7 @@ static fr_edge *reductions(fr_builder *b, fr_edge *x) {
     return FR_EMIT(b, OP_ReduceL2, FR_EMIT(b, OP_ReduceMax, x, FR_INTS(b, 3)), FR_INTS(b, 1));
 }
 
-static fr_edge *places(fr_builder *b, fr_edge *x) {
+static fr_edge *arg_extremes(fr_builder *b, fr_edge *x) {
     fr_edge *down = FR_EMIT(b, OP_ArgMin, x);
     fr_with_int(b, "axis", 3);
     fr_edge *across = FR_EMIT(b, OP_ArgMax, x);
@@ -206,7 +206,7 @@ static fr_edge *resize(fr_builder *b, fr_edge *x) {
     return FR_EMIT(b, OP_Resize, x, NULL, NULL, FR_INTS(b, 2, CHANNELS, 30, 11));
 }
 
-static fr_edge *recurrent(fr_builder *b, fr_edge *x, const char *op, int64_t gates, int64_t batch) {
+static fr_edge *recurrent(fr_builder *b, fr_edge *x, fr_opcode op, int64_t gates, int64_t batch) {
     fr_edge *steps = FR_EMIT(b, OP_Reshape, x, FR_INTS(b, -1, batch, SIDE * SIDE));
     fr_edge *w = FR_EMIT(b, OP_Mul, WEIGHT(b, 2, gates * 21, SIDE * SIDE), number(b, 0.1));
     fr_edge *r = FR_EMIT(b, OP_Mul, WEIGHT(b, 2, gates * 21, 21), number(b, 0.2));
@@ -215,11 +215,11 @@ static fr_edge *recurrent(fr_builder *b, fr_edge *x, const char *op, int64_t gat
 }
 
 static fr_edge *lstm(fr_builder *b, fr_edge *x) {
-    return recurrent(b, x, "LSTM", 4, 1);
+    return recurrent(b, x, OP_LSTM, 4, 1);
 }
 
 static fr_edge *gru(fr_builder *b, fr_edge *x) {
-    return recurrent(b, x, "GRU", 3, 7);
+    return recurrent(b, x, OP_GRU, 3, 7);
 }
 
 typedef struct example {
@@ -235,15 +235,15 @@ static const example examples[] = {
     EXAMPLE(pointwise, "pointwise"),
     EXAMPLE(direct, "conv"),
     EXAMPLE(winograd, "winograd"),
-    EXAMPLE(spoiled_squares, "winograd 4x4"),
-    EXAMPLE(spoiled_lines, "winograd 1x4"),
+    EXAMPLE(outliers_2d, "winograd 4x4"),
+    EXAMPLE(outliers_1d, "winograd 1x4"),
     EXAMPLE(depthwise, "depthwise"),
     EXAMPLE(transposed_conv, "conv_transpose"),
     EXAMPLE(dense, "dense"),
     EXAMPLE(batched, "matmul"),
     EXAMPLE(attention, "attention"),
-    EXAMPLE(integer_product, "int8"),
-    EXAMPLE(four_bit_product, "low-bit"),
+    EXAMPLE(integer_matmul, "int8"),
+    EXAMPLE(four_bit_matmul, "low-bit"),
     EXAMPLE(functions, "elementwise"),
     EXAMPLE(not_numbers, "elementwise"),
     EXAMPLE(casts, "elementwise"),
@@ -252,7 +252,7 @@ static const example examples[] = {
     EXAMPLE(softmax, "softmax"),
     EXAMPLE(norms, "group_statistics"),
     EXAMPLE(reductions, "reduce"),
-    EXAMPLE(places, "reduce"),
+    EXAMPLE(arg_extremes, "reduce"),
     EXAMPLE(resize, "resize"),
     EXAMPLE(lstm, "recurrent"),
     EXAMPLE(gru, "recurrent"),

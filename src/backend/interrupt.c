@@ -1,6 +1,5 @@
 // Stopping a run while its thread is blocked inside another library, and so cannot call ferrule_run_check. One thread
 // polls all such runs, and ends soon after the last of them. Starting a run does not wake it.
-#include <signal.h>
 
 #include "backend/engine.h"
 #include "base/clock.h"
@@ -44,14 +43,9 @@ static void *poll_runs(void *unused) {
     return NULL;
 }
 
-// The thread takes none of the application's signals.
 static bool start_polling(void) {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
-    bool started = !pthread_create(&thread, NULL, poll_runs, NULL);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    bool started = !fr_thread_start(&thread, poll_runs, NULL);
     if (started) pthread_detach(thread);
     return started;
 }

@@ -141,24 +141,12 @@ static fr_status write_elements(fr_text *out, const fr_weight *weight) {
     return NULL;
 }
 
-static void write_external_entry(fr_text *out, const char *key, const char *value) {
-    size_t opened = fr_encode_open(out, TENSOR_EXTERNAL_DATA);
-    fr_encode_text(out, ENTRY_KEY, key);
-    fr_encode_text(out, ENTRY_VALUE, value);
-    fr_encode_close(out, opened);
-}
-
 static fr_status write_external(writer *state, const fr_weight *source) {
     ferrule_onnx_weight weight = {source, (size_t)fr_round_up((int64_t)state->weights_file_bytes, FR_ALIGNMENT),
                                   fr_tensor_bytes(&source->tensor)};
-    const char *offset = fr_arena_format(&state->arena, "%zu", weight.offset);
-    const char *length = fr_arena_format(&state->arena, "%zu", weight.bytes);
-    FR_NEED(offset && length && FR_PUSH(NULL, state->weights, weight));
+    FR_NEED(FR_PUSH(NULL, state->weights, weight));
     state->weights_file_bytes = weight.offset + weight.bytes;
-    write_external_entry(&state->out, "location", state->options.weights_file);
-    write_external_entry(&state->out, "offset", offset);
-    write_external_entry(&state->out, "length", length);
-    fr_encode_int(&state->out, TENSOR_IS_EXTERNAL, 1);
+    fr_encode_external_data(&state->out, state->options.weights_file, weight.offset, weight.bytes);
     return NULL;
 }
 

@@ -11,6 +11,8 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include "base/monitor.h"
+
 // The kernel announces a writer with a signal, which is directed at the watcher thread alone. SIGURG is ignored by
 // default, so it is harmless even if it reaches another thread. The default, SIGIO, would end the process.
 #define BREAK_SIGNAL SIGURG
@@ -119,13 +121,9 @@ static void *watch(void *unused) {
 
 static bool have_watcher(void) {
     if (leases.watcher_id) return true;
-    sigset_t all, previous;
-    sigfillset(&all);
     sem_init(&leases.started, 0, 0);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    bool started = pthread_create(&leases.watcher, NULL, watch, NULL) == 0;
+    bool started = fr_thread_start(&leases.watcher, watch, NULL) == 0;
     while (started && sem_wait(&leases.started) != 0) continue;
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
     return started;
 }
 

@@ -1,5 +1,7 @@
 #include "base/monitor.h"
 
+#include <signal.h>
+
 #include "base/clock.h"
 
 static pthread_once_t handlers_once = PTHREAD_ONCE_INIT;
@@ -65,6 +67,15 @@ void fr_monitor_wait_until(fr_monitor *monitor, int64_t deadline_ns) {
 
 fr_claim fr_claim_now(void) {
     return generation;
+}
+
+int fr_thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error;
 }
 
 void fr_thread_set_background(void) {

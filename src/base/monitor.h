@@ -46,6 +46,9 @@ static inline bool fr_claim_holds(fr_claim claim) {
     return claim == fr_claim_now();
 }
 
+// Like pthread_create, but the new thread blocks every signal, so that signals go to the application's own threads.
+int fr_thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
+
 // A background thread runs at low priority. No request should wait for its work, and it should start no thread,
 // since that would inherit its priority.
 void fr_thread_set_background(void);

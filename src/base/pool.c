@@ -5,7 +5,6 @@
 
 #include <linux/futex.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -118,15 +117,11 @@ static int start_workers(fr_pool *pool, int wanted) {
     }
     fr_monitor_enter(&pool->starting);
     int count = fr_claim_holds(pool->workers_live) ? pool->worker_count : 0;
-    sigset_t all, before; // workers leave signals to the application's threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     for (; count < wanted; count++) {
         worker *added = memset(&pool->workers[count], 0, sizeof *added);
-        if (pthread_create(&added->handle, NULL, serve, added)) break;
+        if (fr_thread_start(&added->handle, serve, added)) break;
         pthread_setname_np(added->handle, "ferrule-compute");
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     atomic_store(&pool->worker_count, count);
     atomic_store(&pool->workers_live, fr_claim_now());
     fr_monitor_leave(&pool->starting);

@@ -1,7 +1,6 @@
 #include "cache/worker.h"
 
 #include <sched.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -130,11 +129,7 @@ static void *serve(void *argument) {
 static void start_thread(fr_worker *worker) {
     if (fr_claim_holds(worker->joinable)) pthread_join(worker->thread, NULL);
     worker->thread_id = 0;
-    sigset_t all, previous; // signals are for the application's threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    bool started = pthread_create(&worker->thread, NULL, serve, worker) == 0;
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    bool started = fr_thread_start(&worker->thread, serve, worker) == 0;
     worker->serving = worker->joinable = started ? fr_claim_now() : 0;
 }
 

@@ -56,15 +56,11 @@ void fr_edge_replace(fr_edge *edge, fr_edge *replacement) {
     replacement->is_output |= edge->is_output;
 }
 
-static bool is_read(const fr_edge *edge) {
-    return edge->use_count || edge->is_output;
-}
-
 // A node is needed if something reads one of its outputs, unless a rewrite has given that output another producer.
 static bool is_needed(const fr_node *node) {
     for (int i = 0; i < node->output_count; i++) {
         const fr_edge *output = node->outputs[i];
-        if (output && is_read(output) && (output->producer == node || !output->producer)) return true;
+        if (output && fr_edge_is_read(output) && (output->producer == node || !output->producer)) return true;
     }
     return false;
 }

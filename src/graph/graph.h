@@ -101,6 +101,8 @@ void fr_edge_replace(fr_edge *edge, fr_edge *replacement);
 fr_status fr_graph_tidy(fr_graph *graph);
 // Sorts the nodes topologically, moving as few as it can, and then tidies the graph. A cycle is an error.
 fr_status fr_graph_sort(fr_graph *graph);
+// For qsort, on an array of pointers to nodes.
+int fr_compare_node_ids(const void *a, const void *b);
 // Checks the invariants above.
 fr_status fr_graph_verify(const fr_graph *graph);
 // One line for each node.
@@ -128,6 +130,17 @@ static inline fr_edge *fr_edge_resolve(fr_edge *edge) {
 // NULL.
 static inline const fr_tensor *fr_edge_tensor(const fr_edge *edge) {
     return edge && edge->weight && edge->weight->tensor.data ? &edge->weight->tensor : NULL;
+}
+
+// Whether a node reads the edge or it is an output, in a tidy graph.
+static inline bool fr_edge_is_read(const fr_edge *edge) {
+    return edge->use_count || edge->is_output;
+}
+
+// Returns the graph that is the attribute of this name, or NULL if there is none.
+static inline fr_graph *fr_body_named(const fr_node *node, const char *name) {
+    const fr_attribute *attribute = fr_node_attribute(node, name, FR_ATTRIBUTE_GRAPH);
+    return attribute ? attribute->graph : NULL;
 }
 
 // Whether the type, and that of any items, is known.

@@ -60,3 +60,8 @@ fr_status fr_graph_sort(fr_graph *graph) {
     fr_arena_free(&scratch);
     return status ? status : fr_graph_tidy(graph);
 }
+
+int fr_compare_node_ids(const void *a, const void *b) {
+    size_t x = (*(fr_node *const *)a)->id, y = (*(fr_node *const *)b)->id;
+    return (x > y) - (x < y);
+}

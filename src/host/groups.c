@@ -91,11 +91,6 @@ static void delay_constants(fr_layout *layout) {
     }
 }
 
-static int by_node_id(const void *a, const void *b) {
-    size_t x = (*(fr_node *const *)a)->id, y = (*(fr_node *const *)b)->id;
-    return (x > y) - (x < y);
-}
-
 // Adds the repeatable nodes that the group needs, puts its nodes in order, and fills in what the host sees.
 static fr_status complete_group(ferrule_host_graph *graph, fr_host_group *group, bool is_supported) {
     fr_arena *arena = &graph->group_arena;
@@ -110,7 +105,7 @@ static fr_status complete_group(ferrule_host_graph *graph, fr_host_group *group,
             FR_NEED(FR_PUSH(arena, *nodes, writer));
         }
     }
-    qsort(nodes->items, nodes->count, sizeof(fr_node *), by_node_id);
+    qsort(nodes->items, nodes->count, sizeof(fr_node *), fr_compare_node_ids);
     size_t *numbers = fr_arena_alloc(arena, nodes->count, sizeof *numbers);
     FR_NEED(numbers);
     for (size_t i = 0; i < nodes->count; i++) numbers[i] = fr_host_node_of(nodes->items[i])->number;

@@ -39,13 +39,6 @@ void fr_host_encode_tensor_type(fr_text *out, const ferrule_host_tensor *tensor)
     for (int axis = 0; axis < tensor->rank; axis++) fr_encode_int(out, TENSOR_DIMS, tensor->dims[axis]);
 }
 
-static void write_external_entry(fr_text *out, const char *key, const char *value) {
-    size_t opened = fr_encode_open(out, TENSOR_EXTERNAL_DATA);
-    fr_encode_text(out, ENTRY_KEY, key);
-    fr_encode_text(out, ENTRY_VALUE, value);
-    fr_encode_close(out, opened);
-}
-
 // Locations are part of the disk cache's keys, so they must be the same in every process.
 static fr_status locate_file(writer *state, const char *path, const char **location) {
     size_t index = 0;
@@ -67,13 +60,7 @@ static fr_status write_external(writer *state, ferrule_host_tensor tensor) {
         state->copied_bytes += (int64_t)tensor.bytes;
         FR_NEED(FR_PUSH(&state->arena, state->copies, tensor));
     }
-    char digits[24];
-    fr_encode_int(&state->out, TENSOR_IS_EXTERNAL, true);
-    write_external_entry(&state->out, "location", location);
-    snprintf(digits, sizeof digits, "%" PRId64, tensor.offset);
-    write_external_entry(&state->out, "offset", digits);
-    snprintf(digits, sizeof digits, "%zu", tensor.bytes);
-    write_external_entry(&state->out, "length", digits);
+    fr_encode_external_data(&state->out, location, (size_t)tensor.offset, tensor.bytes);
     return NULL;
 }
 

@@ -1,5 +1,6 @@
 #include "onnx/encoder.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "onnx/fields.h"
@@ -51,6 +52,23 @@ void fr_encode_close(fr_text *out, size_t opened) {
     uint8_t *bytes = (uint8_t *)out->chars + opened - SIZE_BYTES;
     size_t size = out->length - opened;
     for (int i = 0; i < SIZE_BYTES; i++, size >>= 7) bytes[i] = (size & 0x7F) | (i + 1 < SIZE_BYTES ? 0x80 : 0);
+}
+
+static void add_external_entry(fr_text *out, const char *key, const char *value) {
+    size_t opened = fr_encode_open(out, TENSOR_EXTERNAL_DATA);
+    fr_encode_text(out, ENTRY_KEY, key);
+    fr_encode_text(out, ENTRY_VALUE, value);
+    fr_encode_close(out, opened);
+}
+
+void fr_encode_external_data(fr_text *out, const char *location, size_t offset, size_t length) {
+    char digits[24];
+    add_external_entry(out, "location", location);
+    snprintf(digits, sizeof digits, "%zu", offset);
+    add_external_entry(out, "offset", digits);
+    snprintf(digits, sizeof digits, "%zu", length);
+    add_external_entry(out, "length", digits);
+    fr_encode_int(out, TENSOR_IS_EXTERNAL, true);
 }
 
 int fr_ir_version_for(int opset) {

@@ -12,6 +12,9 @@ void fr_encode_text(fr_text *out, int number, const char *text);
 size_t fr_encode_open(fr_text *out, int number);
 void fr_encode_close(fr_text *out, size_t opened);
 
+// Writes the fields of a TensorProto that say where in an external file its elements are.
+void fr_encode_external_data(fr_text *out, const char *location, size_t offset, size_t length);
+
 // The oldest IR version that has the opset, so that older runtimes take the model too.
 int fr_ir_version_for(int opset);
 

@@ -16,11 +16,6 @@ typedef struct builder {
     fr_edge **copies;
 } builder;
 
-static int by_node_id(const void *a, const void *b) {
-    size_t x = (*(fr_node *const *)a)->id, y = (*(fr_node *const *)b)->id;
-    return (x > y) - (x < y);
-}
-
 static int by_edge_id(const void *a, const void *b) {
     size_t x = (*(fr_edge *const *)a)->id, y = (*(fr_edge *const *)b)->id;
     return (x > y) - (x < y);
@@ -80,7 +75,7 @@ static fr_status find_boundary(builder *work, fr_part *part) {
         const fr_node *node = part->nodes.items[index];
         for (int i = 0; i < node->input_count; i++) FR_TRY(obtain(work, part, node->inputs[i]));
     }
-    qsort(part->nodes.items, part->nodes.count, sizeof(fr_node *), by_node_id);
+    qsort(part->nodes.items, part->nodes.count, sizeof(fr_node *), fr_compare_node_ids);
     if (part->inputs.count) qsort(part->inputs.items, part->inputs.count, sizeof(fr_edge *), by_edge_id);
     return NULL;
 }

@@ -5,7 +5,7 @@ static bool is_read(const fr_node *node, int capture) {
     for (int i = 0; i < node->attribute_count; i++) {
         if (!fr_body_at(node, i)) continue;
         const fr_edge *inner = fr_inner_captures(node, fr_body_at(node, i))[capture];
-        if (inner->use_count || inner->is_output) return true;
+        if (fr_edge_is_read(inner)) return true;
     }
     return false;
 }

@@ -4,7 +4,7 @@
 
 static bool is_idle_dropout(const fr_node *node) {
     const fr_edge *mask = fr_node_output(node, 1), *training = fr_edge_resolve(fr_node_input(node, 2));
-    if (mask && (mask->use_count || mask->is_output)) return false;
+    if (mask && fr_edge_is_read(mask)) return false;
     const fr_tensor *flag = fr_edge_tensor(training);
     return !training || (flag && fr_shape_count(&flag->shape) == 1 && fr_get_int(flag, 0) == 0);
 }

@@ -29,12 +29,6 @@ static inline fr_graph *fr_body_at(const fr_node *node, int attribute) {
     return node->attributes[attribute].kind == FR_ATTRIBUTE_GRAPH ? node->attributes[attribute].graph : NULL;
 }
 
-// NULL if absent.
-static inline fr_graph *fr_body_named(const fr_node *node, const char *name) {
-    const fr_attribute *attribute = fr_node_attribute(node, name, FR_ATTRIBUTE_GRAPH);
-    return attribute ? attribute->graph : NULL;
-}
-
 // The node's captures, and the inputs of one of its bodies that match them.
 static inline fr_edge **fr_outer_captures(const fr_node *node) {
     return node->inputs + (node->input_count - node->capture_count);

@@ -4,20 +4,17 @@
 
 #include "base/map.h"
 #include "base/text.h"
+#include "graph/json_numbers.h"
 #include "report/report.h"
 
 #define MOST_LISTED 6
 
-static const cJSON *member(const cJSON *object, const char *name) {
-    return cJSON_GetObjectItemCaseSensitive(object, name);
-}
-
 static const char *string_of(const cJSON *object, const char *name) {
-    return cJSON_GetStringValue(member(object, name));
+    return cJSON_GetStringValue(fr_json_member(object, name));
 }
 
 static double number_of(const cJSON *object, const char *name) {
-    return cJSON_GetNumberValue(member(object, name));
+    return cJSON_GetNumberValue(fr_json_member(object, name));
 }
 
 static void add_count(fr_text *text, double count, const char *noun) {
@@ -35,7 +32,7 @@ static void add_edges(fr_text *text, const char *label, const cJSON *edges) {
         fr_text_add(text, "  %-10s ", index++ ? "" : label);
         fr_text_add_escaped(text, string_of(edge, "name"));
         fr_text_add(text, ": %s", string_of(edge, "type"));
-        const cJSON *shape = member(edge, "shape");
+        const cJSON *shape = fr_json_member(edge, "shape");
         if (cJSON_IsArray(shape)) fr_text_add(text, " [");
         cJSON_ArrayForEach(size, shape) {
             if (size->valuedouble < 0) fr_text_add(text, "?");
@@ -43,7 +40,7 @@ static void add_edges(fr_text *text, const char *label, const cJSON *edges) {
             if (size->next) fr_text_add(text, ", ");
         }
         if (cJSON_IsArray(shape)) fr_text_add(text, "]");
-        fr_text_add(text, cJSON_IsTrue(member(edge, "keyed")) ? " (decides shapes)\n" : "\n");
+        fr_text_add(text, cJSON_IsTrue(fr_json_member(edge, "keyed")) ? " (decides shapes)\n" : "\n");
     }
 }
 
@@ -80,20 +77,20 @@ static void add_segment(fr_text *text, const cJSON *segment) {
     fr_text_add(text, ": ");
     add_count(text, number_of(segment, "node_count"), "node");
     fr_text_add(text, ", ");
-    add_count(text, cJSON_GetArraySize(member(segment, "inputs")), "input");
+    add_count(text, cJSON_GetArraySize(fr_json_member(segment, "inputs")), "input");
     fr_text_add(text, ", ");
-    add_count(text, cJSON_GetArraySize(member(segment, "outputs")), "output");
+    add_count(text, cJSON_GetArraySize(fr_json_member(segment, "outputs")), "output");
     fr_text_add(text, "\n");
-    add_edges(text, "inputs", member(segment, "inputs"));
-    add_edges(text, "outputs", member(segment, "outputs"));
-    add_operators(text, member(segment, "operators"));
+    add_edges(text, "inputs", fr_json_member(segment, "inputs"));
+    add_edges(text, "outputs", fr_json_member(segment, "outputs"));
+    add_operators(text, fr_json_member(segment, "operators"));
     if (string_of(segment, "dry_run")) {
         fr_text_add(text, "  %-10s ", "dry run");
         fr_text_add_escaped(text, string_of(segment, "dry_run"));
         fr_text_add(text, "\n");
     }
     const cJSON *failure;
-    cJSON_ArrayForEach(failure, member(segment, "failures")) {
+    cJSON_ArrayForEach(failure, fr_json_member(segment, "failures")) {
         fr_text_add(text, "  %-10s %s could not build it: ", "failure", string_of(failure, "device"));
         fr_text_add_escaped(text, string_of(failure, "reason"));
         fr_text_add(text, "\n");
@@ -105,7 +102,7 @@ static void add_control_flow(fr_text *text, const cJSON *control) {
     fr_text_add(text, "%s '", string_of(control, "op"));
     fr_text_add_escaped(text, string_of(control, "node"));
     fr_text_add(text, "' is run by the runtime");
-    const cJSON *segments = member(control, "segments"), *name;
+    const cJSON *segments = fr_json_member(control, "segments"), *name;
     cJSON_ArrayForEach(name, segments) {
         fr_text_add(text, name == segments->child ? ", with " : ", ");
         fr_text_add_escaped(text, name->valuestring);
@@ -114,14 +111,14 @@ static void add_control_flow(fr_text *text, const cJSON *control) {
 }
 
 static void add_totals(fr_text *text, const cJSON *report) {
-    add_count(text, cJSON_GetArraySize(member(report, "segments")), "segment");
+    add_count(text, cJSON_GetArraySize(fr_json_member(report, "segments")), "segment");
     fr_text_add(text, ", ");
     add_count(text, number_of(report, "engines"), "engine");
     fr_text_add(text, " built. Converted: %.0f of %.0f nodes (%.1f%%), %.1f%% of the arithmetic.\n",
                 number_of(report, "converted_nodes"), number_of(report, "node_count"),
                 100 * number_of(report, "node_share"), 100 * number_of(report, "flop_share"));
-    const cJSON *batch = member(report, "batch_split");
-    if (cJSON_IsTrue(member(batch, "splits"))) {
+    const cJSON *batch = fr_json_member(report, "batch_split");
+    if (cJSON_IsTrue(fr_json_member(batch, "splits"))) {
         fr_text_add(text, "Batches are split into at most %.0f parts.\n", number_of(batch, "parts"));
     } else if (cJSON_IsObject(batch)) {
         fr_text_add(text, "Batches are not split: ");
@@ -173,12 +170,12 @@ ferrule_status *ferrule_session_summary(ferrule_session *session, char **text) {
     FR_TRY(fr_report_create(session, &report));
     fr_text out = {0};
     const cJSON *item;
-    cJSON_ArrayForEach(item, member(report.root, "segments")) add_segment(&out, item);
-    cJSON_ArrayForEach(item, member(report.root, "control_flow")) add_control_flow(&out, item);
+    cJSON_ArrayForEach(item, fr_json_member(report.root, "segments")) add_segment(&out, item);
+    cJSON_ArrayForEach(item, fr_json_member(report.root, "control_flow")) add_control_flow(&out, item);
     add_totals(&out, report.root);
     fr_arena arena = {0};
     fr_map by_cause = {0};
-    if (!add_refusals(&out, member(report.root, "refusals"), &arena, &by_cause)) out.failed = true;
+    if (!add_refusals(&out, fr_json_member(report.root, "refusals"), &arena, &by_cause)) out.failed = true;
     fr_map_free(&by_cause);
     fr_arena_free(&arena);
     fr_json_free(&report);

@@ -41,7 +41,7 @@ static fr_status gather_inputs(ferrule_session *session, ferrule_value *const *f
     ferrule_value *const *overrides = feeds + model->inputs.count;
     for (size_t i = 0; i < model->default_inputs.count; i++) {
         const fr_edge *edge = model->default_edges.items[i];
-        fed[i] = overrides[i] && (edge->use_count || edge->is_output);
+        fed[i] = overrides[i] && fr_edge_is_read(edge);
     }
     FR_TRY(fr_session_program_for(session, fed, program));
     for (size_t i = 0; (*program)->fed && i < model->default_inputs.count; i++) {

@@ -4,7 +4,7 @@
 #include "session/options.h"
 
 static void add_entry(fr_json *json, const fr_blob_info *info) {
-    int64_t used_seconds = info->used_ns / 1000000000;
+    int64_t used_seconds = info->used_ns / FR_SECOND_NS;
     fr_json_begin_object(json, NULL);
     fr_json_string(json, "name", info->name);
     fr_json_string(json, "kind", fr_blob_kind_name(info->kind));

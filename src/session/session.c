@@ -66,10 +66,6 @@ fr_status fr_session_add_program(ferrule_session *session, const bool *fed, cons
     return NULL;
 }
 
-static bool is_read(const fr_edge *edge) {
-    return edge->use_count || edge->is_output;
-}
-
 // The program that takes just what `fed` marks, or once there are many, one that takes at least that.
 static fr_program *find_variant(const ferrule_session *session, const bool *fed, size_t *variant_count) {
     size_t count = session->model->default_edges.count;
@@ -89,7 +85,7 @@ static fr_status add_variant(ferrule_session *session, const bool *fed, fr_progr
     bool *taken = fr_alloc(defaults->count, sizeof *taken);
     FR_NEED(taken);
     for (size_t i = 0; i < defaults->count; i++)
-        taken[i] = variant_count < MOST_VARIANTS ? fed[i] : is_read(defaults->items[i]);
+        taken[i] = variant_count < MOST_VARIANTS ? fed[i] : fr_edge_is_read(defaults->items[i]);
     char prefix[32];
     snprintf(prefix, sizeof prefix, "fed_%016llx/",
              (unsigned long long)fr_key_bytes((fr_key){0}, taken, defaults->count * sizeof *taken).low);

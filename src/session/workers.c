@@ -1,6 +1,5 @@
 #include "session/workers.h"
 
-#include <signal.h>
 #include <string.h>
 
 #include "base/clock.h"
@@ -93,14 +92,9 @@ static void unlink_task(fr_task *task) {
 
 static void *work(void *unused);
 
-// The thread leaves signals to the application's own.
 static int start_worker(void) {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
-    int error = pthread_create(&thread, NULL, work, NULL);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    int error = fr_thread_start(&thread, work, NULL);
     if (error) return error;
     pthread_detach(thread);
     workers.threads++;

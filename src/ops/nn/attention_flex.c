@@ -4,18 +4,13 @@
 
 enum { QUERY, KEY, VALUE, OWN_INPUTS };
 
-static fr_graph *modifier_of(const fr_node *node, const char *name) {
-    const fr_attribute *attribute = fr_node_attribute(node, name, FR_ATTRIBUTE_GRAPH);
-    return attribute ? attribute->graph : NULL;
-}
-
 // The type of the scores and the weights.
 static fr_status precision_of(const fr_node *node, ferrule_dtype *precision) {
     return fr_softmax_precision(node, fr_working_dtype(fr_input_dtype(node, QUERY)), precision);
 }
 
 static fr_status check_modifier(const fr_node *node, const char *name, ferrule_dtype precision) {
-    const fr_graph *body = modifier_of(node, name);
+    const fr_graph *body = fr_body_named(node, name);
     if (!body) return NULL;
     FR_CHECK_MODEL(body->inputs.count == 1 + (size_t)node->capture_count && body->outputs.count == 1,
                    "'%s' needs one input and one output", name);
@@ -42,7 +37,7 @@ static fr_status flex_attention_types(fr_node *node, fr_arena *arena) {
 // Applies a modifier as the branch of an If that is always taken, and so is inlined. The branch captures `x`, and
 // then whatever the node captures.
 static fr_status modify(fr_builder *b, const fr_node *node, const char *name, fr_edge **x) {
-    fr_graph *body = modifier_of(node, name);
+    fr_graph *body = fr_body_named(node, name);
     if (!body || b->status) return NULL;
     int count = 2 + node->capture_count;
     fr_edge **inputs = fr_arena_alloc(&b->graph->arena, (size_t)count, sizeof *inputs);

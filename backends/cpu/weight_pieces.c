@@ -42,7 +42,7 @@ static void read_piece(const void *context, int64_t index, int thread) {
     const void *elements = job->whole ? job->whole + first * ferrule_dtype_size(dtype) : buffer;
     if (pieces->widen && dtype == FERRULE_FLOAT16) {
         float *wide = (float *)(buffer + job->stored_bytes);
-        for (int64_t i = 0; i < count; i++) wide[i] = fr_half_to_float(((const uint16_t *)elements)[i]);
+        for (int64_t i = 0; i < count; i++) wide[i] = fr_float16_to_float(((const uint16_t *)elements)[i]);
         elements = wide;
     }
     pieces->visit(pieces->context, index, elements, count);

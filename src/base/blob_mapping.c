@@ -37,14 +37,14 @@ fr_status fr_blob_read_exactly(const void *descriptor, int64_t offset, size_t si
 }
 
 static fr_status check_bytes(fr_read_fn read, const void *context, size_t size, fr_key checksum, void *into,
-                             const fr_effort *effort) {
+                             const fr_executor *executor) {
     fr_key sum;
-    FR_TRY(fr_checksum_read(read, context, 0, size, into, effort, &sum));
+    FR_TRY(fr_checksum_read(read, context, 0, size, into, executor, &sum));
     return fr_key_equal(sum, checksum) ? NULL : fr_error(FERRULE_INVALID_MODEL, "its checksum is wrong");
 }
 
-fr_status fr_blob_check_bytes(int descriptor, size_t size, fr_key checksum, void *into, const fr_effort *effort) {
-    return check_bytes(fr_blob_read_exactly, &descriptor, size, checksum, into, effort);
+fr_status fr_blob_check_bytes(int descriptor, size_t size, fr_key checksum, void *into, const fr_executor *executor) {
+    return check_bytes(fr_blob_read_exactly, &descriptor, size, checksum, into, executor);
 }
 
 // Maps part of a file at an address that is aligned to a huge page. Returns NULL on failure.
@@ -94,10 +94,10 @@ static fr_status read_file(const void *context, int64_t offset, size_t size, voi
     return fr_copy_mapped(bytes, mapping->view + offset, size) ? NULL : fr_system_error();
 }
 
-fr_status fr_mapping_make_private(fr_mapping *mapping, const fr_effort *effort) {
+fr_status fr_mapping_make_private(fr_mapping *mapping, const fr_executor *executor) {
     char *copy = fr_pages_alloc(mapping->size);
     FR_NEED(copy);
-    fr_status status = check_bytes(read_file, mapping, mapping->size, mapping->checksum, copy, effort);
+    fr_status status = check_bytes(read_file, mapping, mapping->size, mapping->checksum, copy, executor);
     if (!status && !mapping->only_shares)
         return move_pages(copy, mapping->size, mapping->view) ? NULL : fr_out_of_memory();
     if (!status) status = unshare_pages(mapping, copy);
@@ -114,7 +114,7 @@ static void replace_with_zeros(void *pages, size_t size) {
 static void rescue(void *context) {
     fr_mapping *mapping = context;
     bool is_used = !mapping->only_shares || mapping->shared.count;
-    fr_status status = is_used ? fr_mapping_make_private(mapping, &(fr_effort){0}) : NULL;
+    fr_status status = is_used ? fr_mapping_make_private(mapping, &(fr_executor){0}) : NULL;
     if (status) mapping->is_lost = true;
     if (status || mapping->only_shares) replace_with_zeros(mapping->view, mapping->size);
     ferrule_status_free(status);
@@ -186,7 +186,7 @@ void fr_mapping_prefetch(const fr_mapping *mapping, size_t offset, size_t size) 
     if (mapping->is_leased) populate(mapping->view + offset, size);
 }
 
-fr_status fr_mapping_check_file(const fr_mapping *mapping, const fr_effort *effort) {
+fr_status fr_mapping_check_file(const fr_mapping *mapping, const fr_executor *executor) {
     // The kernel caches a file in huge pages if it is first read through a mapping, but not through pread. So the file
     // is faulted in through a temporary mapping before it is checked.
     char *pages = mapping->is_leased ? map_aligned(mapping->descriptor, 0, mapping->size) : NULL;
@@ -195,10 +195,10 @@ fr_status fr_mapping_check_file(const fr_mapping *mapping, const fr_effort *effo
         size_t size = fr_min(FR_HUGE_PAGE, mapping->size - offset);
         populate(pages + offset, size);
         madvise(pages + offset, size, MADV_DONTNEED);
-        status = fr_effort_check(effort);
+        status = fr_check_cancelled(executor);
     }
     if (pages) munmap(pages, mapping->size);
-    return status ? status : fr_blob_check_bytes(mapping->descriptor, mapping->size, mapping->checksum, NULL, effort);
+    return status ? status : fr_blob_check_bytes(mapping->descriptor, mapping->size, mapping->checksum, NULL, executor);
 }
 
 // ---- Sharing ----

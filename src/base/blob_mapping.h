@@ -19,9 +19,9 @@ void fr_mapping_free(fr_mapping *mapping);
 // Returns false if the file could not be leased. The view may then be read only after fr_mapping_make_private.
 bool fr_mapping_is_leased(const fr_mapping *mapping);
 // Copies the blob into private memory. Returns FERRULE_INVALID_MODEL if its checksum is wrong.
-fr_status fr_mapping_make_private(fr_mapping *mapping, const fr_effort *effort);
+fr_status fr_mapping_make_private(fr_mapping *mapping, const fr_executor *executor);
 // Verifies the checksum without keeping a copy. Returns FERRULE_INVALID_MODEL if it is wrong.
-fr_status fr_mapping_check_file(const fr_mapping *mapping, const fr_effort *effort);
+fr_status fr_mapping_check_file(const fr_mapping *mapping, const fr_executor *executor);
 // Closes the descriptor of a mapping that has no lease, and so needs no file once it has been copied or verified.
 void fr_mapping_close_file(fr_mapping *mapping);
 // Returns the blob's bytes, which are aligned to a huge page.
@@ -43,6 +43,6 @@ fr_status fr_mapping_check(fr_mapping *mapping);
 // Reads exactly `size` bytes. An fr_read_fn whose context points to a descriptor.
 fr_status fr_blob_read_exactly(const void *descriptor, int64_t offset, size_t size, void *bytes);
 // Checks the file's first `size` bytes, and keeps them in `into` unless that is NULL.
-fr_status fr_blob_check_bytes(int descriptor, size_t size, fr_key checksum, void *into, const fr_effort *effort);
+fr_status fr_blob_check_bytes(int descriptor, size_t size, fr_key checksum, void *into, const fr_executor *executor);
 
 #endif

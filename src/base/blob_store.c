@@ -84,7 +84,7 @@ static fr_status read_trailer(int descriptor, const struct stat *file, fr_key ke
 static fr_status read_small(int descriptor, const trailer *end, fr_blob *blob) {
     void *bytes = fr_alloc_aligned(end->size);
     FR_NEED(bytes);
-    fr_status status = fr_blob_check_bytes(descriptor, end->size, end->checksum, bytes, &(fr_effort){0});
+    fr_status status = fr_blob_check_bytes(descriptor, end->size, end->checksum, bytes, &(fr_executor){0});
     if (status) {
         fr_free(bytes);
         return status;
@@ -133,7 +133,7 @@ static bool is_sealed(const fr_blob_store *store, fr_key key, fr_key identity) {
 
 // Verifies a large blob, unless its seal shows that it has been verified before. The mapping owns `descriptor`.
 static fr_status check_large(const fr_blob_store *store, const found_file *file, int descriptor, fr_mapping *mapping,
-                             const fr_effort *effort) {
+                             const fr_executor *executor) {
     struct stat leased; // the file may have been written to before it was leased
     if (fstat(descriptor, &leased) != 0) return fr_system_error();
     fr_key identity = fr_file_identity(&leased);
@@ -142,9 +142,9 @@ static fr_status check_large(const fr_blob_store *store, const found_file *file,
     bool settled = fr_file_settles_in(fr_timespec_ns(leased.st_ctim)) == 0;
     if (fr_mapping_view(mapping) && !fr_mapping_is_leased(mapping)) {
         fr_log(FERRULE_LOG_INFO, "reading the cache file %s into memory, since it cannot be leased", file->path);
-        FR_TRY(fr_mapping_make_private(mapping, effort));
+        FR_TRY(fr_mapping_make_private(mapping, executor));
     } else if (!sealed) {
-        FR_TRY(fr_mapping_check_file(mapping, effort));
+        FR_TRY(fr_mapping_check_file(mapping, executor));
     }
     if (!fr_mapping_is_leased(mapping)) fr_mapping_close_file(mapping);
     if (!sealed && settled)
@@ -152,37 +152,38 @@ static fr_status check_large(const fr_blob_store *store, const found_file *file,
     return fr_mapping_check(mapping);
 }
 
-static fr_status map_large(const fr_blob_store *store, found_file *file, bool viewed, const fr_effort *effort,
+static fr_status map_large(const fr_blob_store *store, found_file *file, bool viewed, const fr_executor *executor,
                            fr_blob *blob) {
     int descriptor = file->descriptor;
     file->descriptor = -1;
     FR_TRY(fr_mapping_create(descriptor, file->end.size, file->end.checksum, viewed, &blob->mapping));
     blob->bytes = fr_mapping_view(blob->mapping);
     blob->size = file->end.size;
-    fr_status status = check_large(store, file, descriptor, blob->mapping, effort);
+    fr_status status = check_large(store, file, descriptor, blob->mapping, executor);
     if (status) fr_blob_close(blob);
     return status;
 }
 
-static bool open_blob(const fr_blob_store *store, fr_key key, fr_blob_kind kind, bool viewed, const fr_effort *effort,
-                      fr_blob *blob) {
+static bool open_blob(const fr_blob_store *store, fr_key key, fr_blob_kind kind, bool viewed,
+                      const fr_executor *executor, fr_blob *blob) {
     found_file file = {0};
     *blob = (fr_blob){0};
     fr_status status = find_file(store, key, kind, &file);
     if (!status) {
         status = file.end.size < FR_MAPPED_BLOB_BYTES ? read_small(file.descriptor, &file.end, blob)
-                                                      : map_large(store, &file, viewed, effort, blob);
+                                                      : map_large(store, &file, viewed, executor, blob);
     }
     return close_and_drop_if_damaged(&file, status);
 }
 
-bool fr_blob_open(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort, fr_blob *blob) {
-    return open_blob(store, key, kind, true, effort, blob);
+bool fr_blob_open(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_executor *executor,
+                  fr_blob *blob) {
+    return open_blob(store, key, kind, true, executor, blob);
 }
 
-bool fr_blob_open_to_share(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort,
+bool fr_blob_open_to_share(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_executor *executor,
                            fr_blob *blob) {
-    bool sound = open_blob(store, key, kind, false, effort, blob);
+    bool sound = open_blob(store, key, kind, false, executor, blob);
     fr_free((void *)blob->bytes);
     blob->bytes = NULL;
     return sound;
@@ -248,7 +249,7 @@ static void gather(const fr_blob_piece **piece, const fr_blob_piece *last, size_
 }
 
 static fr_status write_pieces(fr_atomic_file *file, const fr_blob_piece *pieces, size_t piece_count,
-                              const fr_effort *effort, trailer *end) {
+                              const fr_executor *executor, trailer *end) {
     const fr_blob_piece *last = pieces + piece_count;
     char *buffer = fr_alloc_aligned(fr_min(WRITE_BYTES, end->size));
     FR_NEED(buffer);
@@ -257,7 +258,7 @@ static fr_status write_pieces(fr_atomic_file *file, const fr_blob_piece *pieces,
         size_t size = fr_min(WRITE_BYTES, end->size - position);
         gather(&pieces, last, position, size, buffer);
         fr_checksum_add(&end->checksum, position, buffer, size);
-        status = fr_effort_check(effort);
+        status = fr_check_cancelled(executor);
         if (!status) status = fr_atomic_file_write(file, position, buffer, size);
     }
     fr_free(buffer);
@@ -285,33 +286,33 @@ static fr_status publish(fr_atomic_file *file, const trailer *end, fr_blob_kind 
 }
 
 static fr_status write_file(int folder, fr_key key, fr_blob_kind kind, const fr_blob_piece *pieces, size_t piece_count,
-                            const fr_effort *effort, fr_key *identity) {
+                            const fr_executor *executor, fr_key *identity) {
     trailer end = {.key = key, .size = piece_count ? pieces[piece_count - 1].offset + pieces[piece_count - 1].size : 0};
     memcpy(end.magic, magic, sizeof magic);
     fr_atomic_file file;
     FR_TRY(begin_file(folder, &file));
-    fr_status status = write_pieces(&file, pieces, piece_count, effort, &end);
+    fr_status status = write_pieces(&file, pieces, piece_count, executor, &end);
     if (!status) status = publish(&file, &end, kind, identity);
     fr_atomic_file_close(&file);
     return status;
 }
 
 fr_status fr_blob_write(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_blob_piece *pieces,
-                        size_t piece_count, const fr_effort *effort) {
+                        size_t piece_count, const fr_executor *executor) {
     int folder = open_folder(store->folder);
     if (folder < 0) return fr_system_error();
     fr_key identity = {0};
-    fr_status status = write_file(folder, key, kind, pieces, piece_count, effort, &identity);
+    fr_status status = write_file(folder, key, kind, pieces, piece_count, executor, &identity);
     if (!fr_key_equal(identity, (fr_key){0})) {
         fr_blob_piece seal = {0, sizeof identity, &identity};
-        status = write_file(folder, key, FR_BLOB_SEAL, &seal, 1, effort, &(fr_key){0});
+        status = write_file(folder, key, FR_BLOB_SEAL, &seal, 1, executor, &(fr_key){0});
     }
     close(folder);
     return status;
 }
 
 fr_status fr_blob_put(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const void *bytes, size_t size) {
-    return fr_blob_write(store, key, kind, &(fr_blob_piece){0, size, bytes}, 1, &(fr_effort){0});
+    return fr_blob_write(store, key, kind, &(fr_blob_piece){0, size, bytes}, 1, &(fr_executor){0});
 }
 
 // A folder cannot be opened for writing, so it takes only read locks. Each contender therefore read-locks a byte chosen
@@ -326,11 +327,11 @@ static bool try_lock(int folder, fr_key key) {
     return false;
 }
 
-int fr_blob_store_lock(const fr_blob_store *store, fr_key key, const fr_effort *effort) {
+int fr_blob_store_lock(const fr_blob_store *store, fr_key key, const fr_executor *executor) {
     int folder = open_folder(store->folder);
     int64_t deadline = fr_now_ns() + LOCK_TIMEOUT_NS;
     while (folder >= 0 && !try_lock(folder, key) && fr_now_ns() < deadline) {
-        if (effort->stopping && *effort->stopping) break;
+        if (executor->stopping && *executor->stopping) break;
         fr_sleep_ns(LOCK_RETRY_NS + fr_now_ns() % LOCK_RETRY_NS); // jittered, so that contenders stop colliding
     }
     return folder;

@@ -47,9 +47,10 @@ typedef struct fr_blob {
     fr_mapping *mapping; // of a large blob; NULL if the bytes are on the heap
 } fr_blob;
 
-bool fr_blob_open(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort, fr_blob *blob);
+bool fr_blob_open(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_executor *executor,
+                  fr_blob *blob);
 // Verifies the blob as fr_blob_open does, but leaves `bytes` NULL. Its mapping is for fr_mapping_share_page.
-bool fr_blob_open_to_share(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_effort *effort,
+bool fr_blob_open_to_share(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_executor *executor,
                            fr_blob *blob);
 // Must not be called while holding an fr_monitor.
 void fr_blob_close(fr_blob *blob);
@@ -67,12 +68,12 @@ typedef struct fr_blob_piece {
 // The pieces must be sorted by offset. Creates the folder if it is missing. The file is private to its owner, unless
 // the folder is set up for sharing.
 fr_status fr_blob_write(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const fr_blob_piece *pieces,
-                        size_t piece_count, const fr_effort *effort);
+                        size_t piece_count, const fr_executor *executor);
 fr_status fr_blob_put(const fr_blob_store *store, fr_key key, fr_blob_kind kind, const void *bytes, size_t size);
 
 // Locks `key` against other threads and processes. The lock only avoids duplicate work, so the wait has a timeout,
 // after which the caller goes on without it. Pass the result to fr_blob_store_unlock.
-int fr_blob_store_lock(const fr_blob_store *store, fr_key key, const fr_effort *effort);
+int fr_blob_store_lock(const fr_blob_store *store, fr_key key, const fr_executor *executor);
 void fr_blob_store_unlock(int lock);
 
 // ---- Maintenance: these leave the folder's other files alone ----

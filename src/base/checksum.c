@@ -28,8 +28,8 @@ void fr_checksum_add(fr_key *sum, size_t position, const void *bytes, size_t siz
     }
 }
 
-fr_status fr_effort_check(const fr_effort *effort) {
-    return effort->stopping && *effort->stopping ? fr_error(FERRULE_CANCELLED, "the session is closing") : NULL;
+fr_status fr_check_cancelled(const fr_executor *executor) {
+    return executor->stopping && *executor->stopping ? fr_error(FERRULE_CANCELLED, "the session is closing") : NULL;
 }
 
 typedef struct thread_state {
@@ -44,14 +44,14 @@ typedef struct reading {
     int64_t offset;
     size_t size;
     char *into;
-    const fr_effort *effort;
+    const fr_executor *executor;
     fr_key *chunk_sums; // may be NULL
     thread_state *per_thread;
 } reading;
 
 static fr_status read_chunk(const reading *job, thread_state *own, size_t position) {
     size_t size = fr_min(FR_CHECKSUM_CHUNK, job->size - position);
-    FR_TRY(fr_effort_check(job->effort));
+    FR_TRY(fr_check_cancelled(job->executor));
     if (!job->into && !own->buffer) FR_NEED(own->buffer = fr_alloc_aligned(fr_min(FR_CHECKSUM_CHUNK, job->size)));
     void *bytes = job->into ? job->into + position : own->buffer;
     FR_TRY(job->read(job->context, job->offset + position, size, bytes));
@@ -71,12 +71,12 @@ static void read_task(const void *context, int64_t task, int thread) {
 }
 
 static fr_status run_job(reading job, fr_key *sum) {
-    const fr_effort *effort = job.effort;
+    const fr_executor *executor = job.executor;
     int64_t tasks = fr_ceil_div(job.size, TASK_BYTES);
-    int threads = effort->pool && !fr_thread_is_background() ? fr_clamp(tasks, 1, effort->threads) : 1;
+    int threads = executor->pool && !fr_thread_is_background() ? fr_clamp(tasks, 1, executor->threads) : 1;
     FR_NEED(job.per_thread = fr_alloc(threads, sizeof(thread_state)));
     if (threads > 1) {
-        fr_pool_for(effort->pool, threads, tasks, read_task, &job);
+        fr_pool_for(executor->pool, threads, tasks, read_task, &job);
     } else {
         for (int64_t task = 0; task < tasks; task++) read_task(&job, task, 0);
     }
@@ -96,12 +96,12 @@ static fr_status run_job(reading job, fr_key *sum) {
 }
 
 fr_status fr_checksum_read(fr_read_fn read, const void *context, int64_t offset, size_t size, void *into,
-                           const fr_effort *effort, fr_key *sum) {
-    return run_job((reading){read, context, offset, size, into, effort}, sum);
+                           const fr_executor *executor, fr_key *sum) {
+    return run_job((reading){read, context, offset, size, into, executor}, sum);
 }
 
-fr_status fr_checksum_chunks(fr_read_fn read, const void *context, size_t size, const fr_effort *effort,
+fr_status fr_checksum_chunks(fr_read_fn read, const void *context, size_t size, const fr_executor *executor,
                              fr_key *chunk_sums) {
     fr_key sum;
-    return run_job((reading){read, context, 0, size, NULL, effort, chunk_sums}, &sum);
+    return run_job((reading){read, context, 0, size, NULL, executor, chunk_sums}, &sum);
 }

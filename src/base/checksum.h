@@ -20,23 +20,23 @@ void fr_checksum_add(fr_key *sum, size_t position, const void *bytes, size_t siz
 
 // The threads that a long piece of work may use, and a flag that cancels it. With a zeroed struct, the work runs on the
 // calling thread and cannot be cancelled.
-typedef struct fr_effort {
+typedef struct fr_executor {
     fr_pool *pool;
     int threads;
     const atomic_bool *stopping;
-} fr_effort;
+} fr_executor;
 
 // Returns FERRULE_CANCELLED if `stopping` is set.
-fr_status fr_effort_check(const fr_effort *effort);
+fr_status fr_check_cancelled(const fr_executor *executor);
 
 // Reads bytes from somewhere. Several threads may call it at once.
 typedef fr_status (*fr_read_fn)(const void *context, int64_t offset, size_t size, void *bytes);
 
 // Reads `size` bytes from `offset` and sums them. They are kept in `into`, unless that is NULL.
 fr_status fr_checksum_read(fr_read_fn read, const void *context, int64_t offset, size_t size, void *into,
-                           const fr_effort *effort, fr_key *sum);
+                           const fr_executor *executor, fr_key *sum);
 // Reads the first `size` bytes, and writes the checksum of each chunk to `chunk_sums`.
-fr_status fr_checksum_chunks(fr_read_fn read, const void *context, size_t size, const fr_effort *effort,
+fr_status fr_checksum_chunks(fr_read_fn read, const void *context, size_t size, const fr_executor *executor,
                              fr_key *chunk_sums);
 // Combines the checksums of the chunks into that of the whole.
 fr_key fr_checksum_total(const fr_key *chunk_sums, size_t count);

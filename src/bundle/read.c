@@ -52,7 +52,7 @@ static bool read_span(const reader *in, const cJSON *object, fr_bundle_span *spa
 
 static fr_status check_span(const reader *in, const fr_bundle_span *span, void *into, const char *complaint) {
     fr_key sum;
-    FR_TRY(fr_checksum_read(fr_read_source, in->file, span->offset, span->size, into, &(fr_effort){0}, &sum));
+    FR_TRY(fr_checksum_read(fr_read_source, in->file, span->offset, span->size, into, &(fr_executor){0}, &sum));
     return fr_key_equal(sum, span->checksum) ? NULL : damaged(in, complaint);
 }
 
@@ -105,7 +105,7 @@ static fr_status check_at_once(reader *in, const fr_bundle_span *span, fr_source
     size_t count = fr_checksum_chunk_count(source->size);
     fr_key *sums = fr_arena_alloc(&in->arena, count, sizeof *sums);
     FR_NEED(sums);
-    FR_TRY(fr_checksum_chunks(fr_read_source, source, source->size, &(fr_effort){0}, sums));
+    FR_TRY(fr_checksum_chunks(fr_read_source, source, source->size, &(fr_executor){0}, sums));
     if (!fr_key_equal(fr_checksum_total(sums, count), span->checksum)) {
         return damaged(in, "its model does not match its checksum");
     }

@@ -2,10 +2,10 @@
 
 #include "onnx/source.h"
 
-fr_status fr_bundled_read(const fr_bundled *bundled, const fr_bundled_item *item, const fr_effort *effort,
+fr_status fr_bundled_read(const fr_bundled *bundled, const fr_bundled_item *item, const fr_executor *executor,
                           void *bytes) {
     fr_key sum;
-    FR_TRY(fr_checksum_read(fr_read_source, &bundled->part, item->offset, item->size, bytes, effort, &sum));
+    FR_TRY(fr_checksum_read(fr_read_source, &bundled->part, item->offset, item->size, bytes, executor, &sum));
     if (fr_key_equal(sum, item->checksum)) return NULL;
     return fr_error(FERRULE_INVALID_MODEL, "a checksum is wrong");
 }

@@ -21,7 +21,8 @@ typedef struct fr_bundled {
 } fr_bundled;
 
 // Fails if the bytes do not match the item's checksum.
-fr_status fr_bundled_read(const fr_bundled *bundled, const fr_bundled_item *item, const fr_effort *effort, void *bytes);
+fr_status fr_bundled_read(const fr_bundled *bundled, const fr_bundled_item *item, const fr_executor *executor,
+                          void *bytes);
 void fr_bundled_free(fr_bundled *bundled);
 
 #endif

@@ -9,7 +9,7 @@
 
 void fr_index_load(const fr_blob_store *store, fr_key model_key, fr_index *index) {
     *index = (fr_index){0};
-    if (!fr_blob_open(store, model_key, FR_BLOB_INDEX, &(fr_effort){0}, &index->blob)) return;
+    if (!fr_blob_open(store, model_key, FR_BLOB_INDEX, &(fr_executor){0}, &index->blob)) return;
     index->records = index->blob.bytes;
     index->count = index->blob.size / sizeof *index->records;
     for (size_t i = 0; i < index->count; i++) {
@@ -36,13 +36,14 @@ static void free_pack(fr_pack *pack) {
 }
 
 const fr_pack *fr_packs_open(fr_pack_list *packs, const fr_blob_store *store, fr_key key, bool to_read,
-                             const fr_effort *effort) {
+                             const fr_executor *executor) {
     fr_pack *first = packs->first;
     const fr_pack *known = find_pack(first, key);
     fr_pack *pack = known ? NULL : fr_alloc(1, sizeof *pack);
     if (!pack) return known;
     pack->key = key;
-    pack->is_sound = (to_read ? fr_blob_open : fr_blob_open_to_share)(store, key, FR_BLOB_WEIGHTS, effort, &pack->blob);
+    pack->is_sound =
+        (to_read ? fr_blob_open : fr_blob_open_to_share)(store, key, FR_BLOB_WEIGHTS, executor, &pack->blob);
     for (; !known; known = find_pack(first, key)) {
         pack->next = first;
         if (atomic_compare_exchange_strong(&packs->first, &first, pack)) return pack;
@@ -70,7 +71,7 @@ bool fr_pack_holds(const fr_pack *pack, const fr_index_record *record, size_t si
 
 typedef struct update {
     const fr_blob_store *store;
-    const fr_effort *effort;
+    const fr_executor *executor;
     fr_key model_key;
     const fr_index_additions *additions;
     fr_index_record *places; // of each form in a pack; zero if it has none
@@ -82,7 +83,7 @@ typedef struct update {
 } update;
 
 static const fr_pack *open_pack(update *job, fr_key key) {
-    return fr_packs_open(&job->packs, job->store, key, false, job->effort);
+    return fr_packs_open(&job->packs, job->store, key, false, job->executor);
 }
 
 static int by_address(const void *a, const void *b) {
@@ -109,7 +110,7 @@ static fr_status find_places(update *job) {
         if (record && fr_pack_holds(open_pack(job, record->pack), record, forms->items[i].size))
             job->places[i] = *record;
     }
-    return fr_effort_check(job->effort);
+    return fr_check_cancelled(job->executor);
 }
 
 // Lays the pack out as the forms lie in memory, with the same neighbours and the same alignment to huge pages. That
@@ -140,10 +141,10 @@ static fr_status lay_out_pack(update *job) {
 // taken, so that runs check it from then on.
 static fr_status share_piece(update *job, fr_key key, const fr_blob_piece *piece, bool always) {
     if (piece->size < FR_HUGE_PAGE) return NULL;
-    const fr_pack *pack = fr_packs_open(job->additions->sharing, job->store, key, false, job->effort);
+    const fr_pack *pack = fr_packs_open(job->additions->sharing, job->store, key, false, job->executor);
     if (!pack || !pack->blob.mapping) return NULL;
     for (size_t at = -(uintptr_t)piece->bytes % FR_HUGE_PAGE; at + FR_HUGE_PAGE <= piece->size; at += FR_HUGE_PAGE) {
-        FR_TRY(fr_effort_check(job->effort));
+        FR_TRY(fr_check_cancelled(job->executor));
         fr_mapping_share_page(pack->blob.mapping, piece->offset + at, (const char *)piece->bytes + at, !always);
     }
     return NULL;
@@ -180,7 +181,7 @@ static fr_status write_pack(update *job) {
     fr_key key = fr_key_bytes(job->model_key, job->added.items, job->added.count * sizeof *job->added.items);
     for (size_t i = 0; i < job->added.count; i++) job->added.items[i].pack = key;
     FR_TRY(fr_blob_store_make_room(job->store, bytes));
-    return fr_blob_write(job->store, key, FR_BLOB_WEIGHTS, job->pieces.items, job->pieces.count, job->effort);
+    return fr_blob_write(job->store, key, FR_BLOB_WEIGHTS, job->pieces.items, job->pieces.count, job->executor);
 }
 
 // Writes the old records and then the new ones. It leaves out those whose packs are gone, and the oldest engines if
@@ -231,9 +232,9 @@ static fr_status run_update(update *job) {
 }
 
 fr_status fr_index_update(const fr_blob_store *store, fr_key model_key, const fr_index_additions *additions,
-                          const fr_effort *effort) {
-    update job = {.store = store, .effort = effort, .model_key = model_key, .additions = additions};
-    int lock = fr_blob_store_lock(store, model_key, effort);
+                          const fr_executor *executor) {
+    update job = {.store = store, .executor = executor, .model_key = model_key, .additions = additions};
+    int lock = fr_blob_store_lock(store, model_key, executor);
     fr_index_load(store, model_key, &job.old);
     fr_status status = run_update(&job);
     fr_blob_store_unlock(lock);

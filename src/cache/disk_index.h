@@ -49,7 +49,7 @@ typedef struct fr_pack_list {
 // Returns the pack with this key, and opens it if it is not in the list yet. Without `to_read` it is opened only so
 // that its pages can be mapped. Returns NULL if there is no memory.
 const fr_pack *fr_packs_open(fr_pack_list *packs, const fr_blob_store *store, fr_key key, bool to_read,
-                             const fr_effort *effort);
+                             const fr_executor *executor);
 // Calls fr_mapping_check for every pack in the list.
 fr_status fr_packs_check(const fr_pack_list *packs);
 void fr_packs_free(fr_pack_list *packs);
@@ -69,6 +69,6 @@ typedef struct fr_index_additions {
 // speed, if another process wrote the pack, or if `always_share` is set. Fails with FERRULE_LIMIT_EXCEEDED if the forms
 // do not fit in the store.
 fr_status fr_index_update(const fr_blob_store *store, fr_key model_key, const fr_index_additions *additions,
-                          const fr_effort *effort);
+                          const fr_executor *executor);
 
 #endif

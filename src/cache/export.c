@@ -142,8 +142,8 @@ static void finish_write_task(fr_task *task, bool dropped) {
     write_task *writing = (write_task *)task;
     if (!dropped && put_off_while_busy(writing)) return;
     if (!dropped && writing->only_hashes) {
-        fr_effort effort = {.stopping = &writing->cache->own_work.stopping};
-        ferrule_status_free(fr_digests_learn(writing->cache->model, &effort));
+        fr_executor executor = {.stopping = &writing->cache->own_work.stopping};
+        ferrule_status_free(fr_digests_learn(writing->cache->model, &executor));
     } else if (!dropped) {
         write_to_tier(writing);
     }

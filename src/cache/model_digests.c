@@ -38,7 +38,7 @@ static size_t note_bytes(const fr_source *source) {
 
 static fr_status look_up(fr_source *source, const fr_blob_store *store) {
     fr_blob note;
-    if (!fr_blob_open(store, note_key(source), FR_BLOB_DIGEST, &(fr_effort){0}, &note)) return NULL;
+    if (!fr_blob_open(store, note_key(source), FR_BLOB_DIGEST, &(fr_executor){0}, &note)) return NULL;
     fr_status status = note.size == note_bytes(source) ? fr_source_recall_sums(source, note.bytes) : NULL;
     fr_blob_close(&note);
     return status;
@@ -46,7 +46,7 @@ static fr_status look_up(fr_source *source, const fr_blob_store *store) {
 
 static bool has_note(const fr_blob_store *store, fr_key key) {
     fr_blob note;
-    bool found = fr_blob_open(store, key, FR_BLOB_DIGEST, &(fr_effort){0}, &note);
+    bool found = fr_blob_open(store, key, FR_BLOB_DIGEST, &(fr_executor){0}, &note);
     fr_blob_close(&note);
     return found;
 }
@@ -81,14 +81,15 @@ static bool seen_before(const fr_model *model, const fr_blob_store *store) {
 
 // ---- Hashing ----
 
-static fr_status learn_settled(fr_source *source, const fr_effort *effort) {
+static fr_status learn_settled(fr_source *source, const fr_executor *executor) {
     if (can_be_noted(source) && !fr_source_sums(source)) {
         fr_file_await_settling(fr_timespec_ns(source->file->opened.st_ctim));
     }
-    return fr_source_learn_sums(source, effort);
+    return fr_source_learn_sums(source, executor);
 }
 
-fr_status fr_digests_begin(const fr_model *model, const fr_blob_store *store, const fr_effort *effort, bool *leased) {
+fr_status fr_digests_begin(const fr_model *model, const fr_blob_store *store, const fr_executor *executor,
+                           bool *leased) {
     int64_t exposed_bytes = 0;
     for (size_t i = 0; i < model->sources.count; i++) {
         fr_source *source = model->sources.items[i];
@@ -105,17 +106,17 @@ fr_status fr_digests_begin(const fr_model *model, const fr_blob_store *store, co
         if (!is_small(source) && fr_source_lease(source) && !is_little) {
             *leased = true;
         } else {
-            FR_TRY(store && !is_little ? learn_settled(source, effort) : fr_source_learn_sums(source, effort));
+            FR_TRY(store && !is_little ? learn_settled(source, executor) : fr_source_learn_sums(source, executor));
         }
     }
     return NULL;
 }
 
-fr_status fr_digests_learn(const fr_model *model, const fr_effort *effort) {
+fr_status fr_digests_learn(const fr_model *model, const fr_executor *executor) {
     fr_status first_failure = NULL; // one file that has gone is no reason to leave the others exposed
     for (size_t i = 0; i < model->sources.count; i++) {
         fr_source *source = model->sources.items[i];
-        fr_status status = fr_source_has_name(source) ? learn_settled(source, effort) : NULL;
+        fr_status status = fr_source_has_name(source) ? learn_settled(source, executor) : NULL;
         if (first_failure) {
             ferrule_status_free(status);
         } else {
@@ -125,24 +126,24 @@ fr_status fr_digests_learn(const fr_model *model, const fr_effort *effort) {
     return first_failure;
 }
 
-bool fr_digests_recall(const fr_model *model, const fr_blob_store *store, const fr_effort *effort) {
+bool fr_digests_recall(const fr_model *model, const fr_blob_store *store, const fr_executor *executor) {
     int64_t unknown_bytes = 0;
     for (size_t i = 0; i < model->sources.count; i++) {
         if (!fr_source_sums(model->sources.items[i])) unknown_bytes += model->sources.items[i]->size;
     }
     if (unknown_bytes > FR_SMALL_MODEL_BYTES && !seen_before(model, store)) return false;
     for (size_t i = 0; i < model->sources.count; i++) {
-        fr_status status = fr_source_learn_sums(model->sources.items[i], effort);
+        fr_status status = fr_source_learn_sums(model->sources.items[i], executor);
         ferrule_status_free(status);
         if (status) return false;
     }
     return true;
 }
 
-fr_status fr_digests_complete(const fr_model *model, const fr_blob_store *store, const fr_effort *effort) {
+fr_status fr_digests_complete(const fr_model *model, const fr_blob_store *store, const fr_executor *executor) {
     for (size_t i = 0; i < model->sources.count; i++) {
         fr_source *source = model->sources.items[i];
-        FR_TRY(learn_settled(source, effort));
+        FR_TRY(learn_settled(source, executor));
         if (can_be_noted(source) && fr_source_sums_are_settled(source)) {
             note(store, note_key(source), fr_source_sums(source), note_bytes(source));
         }

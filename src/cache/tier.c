@@ -16,7 +16,7 @@ struct fr_tier {
     fr_blob_store store;  // `folder` is NULL if the disk tier is off
     bool folder_is_named; // by the user
     fr_bundled *bundled;
-    fr_effort effort; // for the request path
+    fr_executor executor; // for the request path
     atomic_bool warned_of_bundle;
 
     // Files are read outside the monitor. Threads that race repeat the work, so that none waits for another.
@@ -38,7 +38,7 @@ struct fr_tier {
 // ---- Reading ----
 
 static void open_tier(fr_tier *tier) {
-    bool named = fr_digests_recall(tier->model, &tier->store, &tier->effort);
+    bool named = fr_digests_recall(tier->model, &tier->store, &tier->executor);
     fr_key model_key = named ? fr_digests_key(tier->model) : (fr_key){0};
     fr_index index = {0};
     if (named) fr_index_load(&tier->store, model_key, &index);
@@ -73,7 +73,7 @@ static const void *map_form(void *context, fr_key key, size_t size) {
     fr_tier *tier = context;
     const fr_index_record *record = disk_is_ready(tier) ? fr_index_find(&tier->index, key) : NULL;
     if (!record) return NULL;
-    const fr_pack *pack = fr_packs_open(&tier->packs, &tier->store, record->pack, true, &tier->effort);
+    const fr_pack *pack = fr_packs_open(&tier->packs, &tier->store, record->pack, true, &tier->executor);
     if (!fr_pack_holds(pack, record, size)) return NULL;
     if (pack->blob.mapping) fr_mapping_prefetch(pack->blob.mapping, record->offset, size);
     return (const char *)pack->blob.bytes + record->offset;
@@ -89,7 +89,7 @@ static const fr_bundled_item *find_bundled(const fr_tier *tier, fr_key key) {
 }
 
 static bool read_bundled(fr_tier *tier, const fr_bundled_item *item, void *bytes) {
-    fr_status status = fr_bundled_read(tier->bundled, item, &tier->effort, bytes);
+    fr_status status = fr_bundled_read(tier->bundled, item, &tier->executor, bytes);
     if (status && !atomic_exchange(&tier->warned_of_bundle, true)) {
         fr_log(FERRULE_LOG_WARNING, "%s: rebuilding what cannot be read from the bundle: %s", tier->bundled->part.path,
                ferrule_status_message(status));
@@ -115,7 +115,7 @@ bool fr_tier_has_engine(fr_tier *tier, fr_key key, bool saved) {
 
 bool fr_tier_load_engine(fr_tier *tier, fr_key key, fr_blob *blob) {
     if (disk_is_ready(tier) &&
-        fr_blob_open(&tier->store, fr_key_join(tier->model_key, key), FR_BLOB_ENGINE, &tier->effort, blob)) {
+        fr_blob_open(&tier->store, fr_key_join(tier->model_key, key), FR_BLOB_ENGINE, &tier->executor, blob)) {
         return true;
     }
     const fr_bundled_item *item = find_bundled(tier, key);
@@ -140,8 +140,8 @@ static void end_writing_on(fr_tier *tier, fr_status status) {
     ferrule_status_free(status);
 }
 
-static fr_status complete_digests(fr_tier *tier, const fr_effort *effort) {
-    FR_TRY(fr_digests_complete(tier->model, &tier->store, effort));
+static fr_status complete_digests(fr_tier *tier, const fr_executor *executor) {
+    FR_TRY(fr_digests_complete(tier->model, &tier->store, executor));
     fr_key model_key = fr_digests_key(tier->model);
     fr_monitor_enter(&tier->monitor);
     if (!tier->named) tier->model_key = model_key;
@@ -172,7 +172,7 @@ bool fr_tier_begin_writing(fr_tier *tier, const atomic_bool *stopping) {
     if (!may_write(tier) || !tier->store.folder) return false;
     disk_is_ready(tier);
     if (!tier->digests_complete) {
-        fr_status status = complete_digests(tier, &(fr_effort){.stopping = stopping});
+        fr_status status = complete_digests(tier, &(fr_executor){.stopping = stopping});
         if (status) {
             fr_log(FERRULE_LOG_INFO, "the model is not cached: %s", ferrule_status_message(status));
             tier->writing_ended = ferrule_status_code(status) != FERRULE_OUT_OF_MEMORY;
@@ -188,7 +188,7 @@ void fr_tier_write_engine(fr_tier *tier, fr_key key, const void *bytes, size_t s
     fr_status status = fr_blob_store_make_room(&tier->store, size);
     if (!status) {
         status = fr_blob_write(&tier->store, fr_key_join(tier->model_key, key), FR_BLOB_ENGINE,
-                               &(fr_blob_piece){0, size, bytes}, 1, &(fr_effort){.stopping = stopping});
+                               &(fr_blob_piece){0, size, bytes}, 1, &(fr_executor){.stopping = stopping});
     }
     if (!status) status = fr_blob_store_make_room(&tier->store, 0);
     end_writing_on(tier, status);
@@ -201,7 +201,7 @@ void fr_tier_write_plans(fr_tier *tier, const fr_key *engines, size_t count, con
         .engines = engines, .engine_count = count, .always_share = tier->bundled, .sharing = &tier->sharing};
     fr_status status = fr_prepared_list(tier->prepared, tier->forms_written, &new.forms);
     if (!status && may_write(tier) && new.forms.count + count > 0) {
-        status = fr_index_update(&tier->store, tier->model_key, &new, &(fr_effort){.stopping = stopping});
+        status = fr_index_update(&tier->store, tier->model_key, &new, &(fr_executor){.stopping = stopping});
     }
     if (!status) tier->forms_written += new.forms.count;
     fr_free(new.forms.items);
@@ -222,7 +222,7 @@ fr_status fr_tier_create(const fr_settings *settings, const fr_model *model, fr_
     fr_monitor_init(&made->monitor);
     made->model = model;
     made->prepared = prepared;
-    made->effort.threads = settings->threads;
+    made->executor.threads = settings->threads;
     made->folder_is_named = settings->cache_dir_is_named;
     made->store.limit = settings->cache_dir_bytes;
     // The disk tier needs the model's bytes, since its keys are made from them.
@@ -249,11 +249,11 @@ void fr_tier_free(fr_tier *tier) {
 }
 
 void fr_tier_set_pool(fr_tier *tier, fr_pool *pool) {
-    tier->effort.pool = pool;
+    tier->executor.pool = pool;
 }
 
 fr_status fr_tier_begin_digests(fr_tier *tier, bool *leased) {
-    return fr_digests_begin(tier->model, tier->store.folder ? &tier->store : NULL, &tier->effort, leased);
+    return fr_digests_begin(tier->model, tier->store.folder ? &tier->store : NULL, &tier->executor, leased);
 }
 
 void fr_tier_set_bundle(fr_tier *tier, fr_bundled *bundled) {

@@ -75,8 +75,8 @@ static float float_of_bits(uint32_t bits) {
     return value;
 }
 
-float fr_half_to_float(uint16_t half) {
-    uint32_t magnitude = half & 0x7FFFU;
+float fr_float16_to_float(uint16_t code) {
+    uint32_t magnitude = code & 0x7FFFU;
     float value;
     if (magnitude < 0x400) {
         value = (float)magnitude * 0x1p-24F;
@@ -84,10 +84,10 @@ float fr_half_to_float(uint16_t half) {
         uint32_t rebias = magnitude < 0x7C00 ? 127 - 15 : 255 - 31;
         value = float_of_bits((magnitude << 13) + (rebias << 23));
     }
-    return half & 0x8000 ? -value : value;
+    return code & 0x8000 ? -value : value;
 }
 
-uint16_t fr_float_to_half(float value) {
+uint16_t fr_float_to_float16(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     float magnitude = fabsf(value);
@@ -114,7 +114,7 @@ double fr_get_real(const fr_tensor *tensor, int64_t index) {
     switch (tensor->dtype) {
     case FERRULE_FLOAT32: return ((const float *)data)[index];
     case FERRULE_FLOAT64: return ((const double *)data)[index];
-    case FERRULE_FLOAT16: return fr_half_to_float(((const uint16_t *)data)[index]);
+    case FERRULE_FLOAT16: return fr_float16_to_float(((const uint16_t *)data)[index]);
     case FERRULE_BFLOAT16: return float_of_bits((uint32_t)((const uint16_t *)data)[index] << 16);
     case FERRULE_UINT64: return (double)((const uint64_t *)data)[index];
     case FERRULE_FLOAT8_E8M0: {

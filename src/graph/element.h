@@ -14,7 +14,7 @@ void fr_set_real_unsaturated(const fr_tensor *tensor, int64_t index, double valu
 // An integer type that is too narrow for the value keeps its low bits.
 void fr_set_int(const fr_tensor *tensor, int64_t index, int64_t value);
 
-float fr_half_to_float(uint16_t half);
-uint16_t fr_float_to_half(float value);
+float fr_float16_to_float(uint16_t code);
+uint16_t fr_float_to_float16(float value);
 
 #endif

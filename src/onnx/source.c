@@ -134,13 +134,13 @@ fr_status fr_read_source(const void *source, int64_t offset, size_t size, void *
     return fr_source_read(source, offset, size, bytes);
 }
 
-static fr_status compute_sums(fr_source *source, const fr_effort *effort) {
+static fr_status compute_sums(fr_source *source, const fr_executor *executor) {
     if (fr_source_sums(source)) return NULL;
     fr_learned_sums *sums = allocate_sums(source);
     FR_NEED(sums);
     sums->are_settled =
         source->file && !source->has_writer && fr_file_settles_in(fr_timespec_ns(source->file->opened.st_ctim)) == 0;
-    fr_status status = fr_checksum_chunks(fr_read_source, source, source->size, effort, sums->chunks);
+    fr_status status = fr_checksum_chunks(fr_read_source, source, source->size, executor, sums->chunks);
     if (status) {
         fr_free(sums);
         return status;
@@ -149,15 +149,15 @@ static fr_status compute_sums(fr_source *source, const fr_effort *effort) {
     return NULL;
 }
 
-fr_status fr_source_learn_sums(fr_source *source, const fr_effort *effort) {
-    FR_TRY(compute_sums(source, effort));
+fr_status fr_source_learn_sums(fr_source *source, const fr_executor *executor) {
+    FR_TRY(compute_sums(source, executor));
     fr_lease_drop(&source->lease);
     lend_sums(source);
     return NULL;
 }
 
 static void learn_before_the_writer(void *source) {
-    ferrule_status_free(compute_sums(source, &(fr_effort){0}));
+    ferrule_status_free(compute_sums(source, &(fr_executor){0}));
 }
 
 bool fr_source_lease(fr_source *source) {

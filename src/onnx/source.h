@@ -42,7 +42,7 @@ fr_status fr_source_recall_sums(fr_source *source, const fr_key *chunk_sums);
 // other threads can use the source.
 fr_status fr_source_borrow_sums(fr_source *source);
 // Computes the checksums unless they are known, and then drops the lease. Any thread may call it.
-fr_status fr_source_learn_sums(fr_source *source, const fr_effort *effort);
+fr_status fr_source_learn_sums(fr_source *source, const fr_executor *executor);
 // Whether this process computed the checksums after the file had settled (see fr_file_settles_in). If so they hold for
 // any file with the same fr_file_identity, and may be cached.
 bool fr_source_sums_are_settled(const fr_source *source);

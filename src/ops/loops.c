@@ -65,7 +65,8 @@ void fr_load_reals(const fr_tensor *tensor, int64_t first, int64_t step, int64_t
     case FERRULE_INT8: LOAD(int8_t); break;
     case FERRULE_UINT8: LOAD(uint8_t); break;
     case FERRULE_FLOAT16:
-        for (int64_t i = 0; i < count; i++) values[i] = fr_half_to_float(((uint16_t *)tensor->data)[first + i * step]);
+        for (int64_t i = 0; i < count; i++)
+            values[i] = fr_float16_to_float(((uint16_t *)tensor->data)[first + i * step]);
         break;
     default:
         for (int64_t i = 0; i < count; i++) values[i] = fr_get_real(tensor, first + i * step);
@@ -93,7 +94,7 @@ static uint16_t double_to_half(double value) {
         bits = (bits - (fabsf(single) > fabs(value))) | 1;
         memcpy(&single, &bits, sizeof bits);
     }
-    return fr_float_to_half(single);
+    return fr_float_to_float16(single);
 }
 
 void fr_store_reals(const fr_tensor *tensor, int64_t first, int64_t count, const double *values) {

@@ -13,7 +13,7 @@
 
 #define LARGE (FR_MAPPED_BLOB_BYTES + 12345)
 
-static const fr_effort alone = {0};
+static const fr_executor alone = {0};
 
 static unsigned char *pattern(size_t size) {
     unsigned char *bytes = fr_pages_alloc(size);
@@ -103,7 +103,7 @@ static void a_write_that_is_stopped_leaves_nothing(void **state) {
     fr_blob_store store = {mock_folder(), INT64_MAX};
     atomic_bool stopping = true;
     assert_fails(fr_blob_write(&store, (fr_key){1}, FR_BLOB_WEIGHTS, &(fr_blob_piece){0, 1, "x"}, 1,
-                               &(fr_effort){.stopping = &stopping}),
+                               &(fr_executor){.stopping = &stopping}),
                  FERRULE_CANCELLED, "");
     fr_blob_list list;
     assert_ok(fr_blob_store_list(&store, &list));

@@ -26,7 +26,7 @@ static void begin(scene *s) {
     fr_blob_name(KEY, FR_BLOB_WEIGHTS, name);
     snprintf(s->path, sizeof s->path, "%s/%s", mock_folder(), name);
     assert_ok(fr_blob_put(&s->store, KEY, FR_BLOB_WEIGHTS, s->expected, SIZE));
-    assert_true(fr_blob_open(&s->store, KEY, FR_BLOB_WEIGHTS, &(fr_effort){0}, &s->blob));
+    assert_true(fr_blob_open(&s->store, KEY, FR_BLOB_WEIGHTS, &(fr_executor){0}, &s->blob));
     assert_true(fr_mapping_is_leased(s->blob.mapping));
 }
 

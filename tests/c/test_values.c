@@ -45,7 +45,8 @@ static void narrow_floats_round_to_nearest_even(void **state) {
             assert_int_equal(encoded(dtype, middle), code + code % 2);
             assert_int_equal(encoded(dtype, nextafter(middle, INFINITY)), code + 1);
             assert_true(decoded(dtype, encoded(dtype, -value)) == -value);
-            if (dtype == FERRULE_FLOAT16) assert_int_equal(fr_float_to_half((float)-middle), 0x8000 + code + code % 2);
+            if (dtype == FERRULE_FLOAT16)
+                assert_int_equal(fr_float_to_float16((float)-middle), 0x8000 + code + code % 2);
         }
     }
 }

@@ -17,15 +17,15 @@ void __wrap_fr_checksum_add(fr_key *sum, size_t position, const void *bytes, siz
 }
 
 fr_status __wrap_fr_checksum_read(fr_read_fn read, const void *context, int64_t offset, size_t size, void *into,
-                                  const fr_effort *effort, fr_key *sum) {
-    fr_status status = __real_fr_checksum_read(read, context, offset, size, into, effort, sum);
+                                  const fr_executor *executor, fr_key *sum) {
+    fr_status status = __real_fr_checksum_read(read, context, offset, size, into, executor, sum);
     *sum = (fr_key){0};
     return status;
 }
 
-fr_status __wrap_fr_checksum_chunks(fr_read_fn read, const void *context, size_t size, const fr_effort *effort,
+fr_status __wrap_fr_checksum_chunks(fr_read_fn read, const void *context, size_t size, const fr_executor *executor,
                                     fr_key *chunk_sums) {
-    fr_status status = __real_fr_checksum_chunks(read, context, size, effort, chunk_sums);
+    fr_status status = __real_fr_checksum_chunks(read, context, size, executor, chunk_sums);
     for (size_t i = 0; i < fr_checksum_chunk_count(size); i++) chunk_sums[i] = (fr_key){0};
     return status;
 }

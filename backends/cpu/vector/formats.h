@@ -19,7 +19,7 @@ VEC_INLINE void vec_store_f16(uint16_t *target, vec v) {
 #elif defined(CPU_BUILD_NEON)
     vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(v)));
 #else
-    for (int i = 0; i < VEC_LANES; i++) target[i] = fr_float_to_half(v[i]);
+    for (int i = 0; i < VEC_LANES; i++) target[i] = fr_float_to_float16(v[i]);
 #endif
 }
 

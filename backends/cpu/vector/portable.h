@@ -38,8 +38,8 @@ VEC_INLINE void vec_store_part(float *target, vec v, int count) {
 }
 
 VEC_INLINE vec vec_load_f16(const uint16_t *source) {
-    return (vec){fr_half_to_float(source[0]), fr_half_to_float(source[1]), fr_half_to_float(source[2]),
-                 fr_half_to_float(source[3])};
+    return (vec){fr_float16_to_float(source[0]), fr_float16_to_float(source[1]), fr_float16_to_float(source[2]),
+                 fr_float16_to_float(source[3])};
 }
 
 VEC_INLINE vec vec_fma(vec a, vec b, vec c) {

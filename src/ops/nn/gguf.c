@@ -14,7 +14,7 @@ static uint32_t word_at(const uint8_t *bytes, size_t size) {
 }
 
 static float float16_at(const uint8_t *bytes) {
-    return fr_half_to_float((uint16_t)word_at(bytes, 2));
+    return fr_float16_to_float((uint16_t)word_at(bytes, 2));
 }
 
 // Field `i` of `bits` bits, where each run of `run` bytes gives the lowest fields of all its bytes first, then the
@@ -230,7 +230,7 @@ static float iq1_m(const uint8_t *b, int i) {
     uint16_t block_scale = (uint16_t)(b[49] >> 4 | (b[51] >> 4) << 4 | (b[53] >> 4) << 8 | (b[55] >> 4) << 12);
     int at = 48 + i / 64 * 2;
     uint32_t high = (uint32_t)field(b + 32, i / 8, 4, 1), scale = word_at(b + at, 2) >> i / 16 % 4 * 3 & 7;
-    return iq1(fr_half_to_float(block_scale), i, scale, (high & 7) << 8 | b[i / 8], high >> 3);
+    return iq1(fr_float16_to_float(block_scale), i, scale, (high & 7) << 8 | b[i / 8], high >> 3);
 }
 
 #define FORMAT(name, elements, bytes) \

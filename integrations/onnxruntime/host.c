@@ -8,12 +8,20 @@
 
 const OrtApi *ep_ort;
 
+// A message may hold names from the model. Ferrule escapes the message of a status, so that none can forge a line.
+static void format_escaped(char *message, size_t size, const char *format, va_list arguments) {
+    vsnprintf(message, size, format, arguments);
+    ferrule_status *escaped = ferrule_status_create(FERRULE_BACKEND_ERROR, message);
+    snprintf(message, size, "%s", ferrule_status_message(escaped));
+    ferrule_status_free(escaped);
+}
+
 OrtStatus *ep_error(OrtErrorCode code, const char *format, ...) {
     char message[MESSAGE_SIZE] = "Ferrule: ";
     size_t start = strlen(message);
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(message + start, sizeof message - start, format, arguments);
+    format_escaped(message + start, sizeof message - start, format, arguments);
     va_end(arguments);
     return ep_ort->CreateStatus(code, message);
 }
@@ -39,7 +47,7 @@ void ep_log(const OrtLogger *logger, const char *format, ...) {
     char message[MESSAGE_SIZE];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
+    format_escaped(message, sizeof message, format, arguments);
     va_end(arguments);
     ep_ort->ReleaseStatus(ep_ort->Logger_LogMessage(logger, ORT_LOGGING_LEVEL_INFO, message, "ferrule", 0, EP_NAME));
 }

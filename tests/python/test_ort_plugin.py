@@ -105,14 +105,16 @@ def test_a_rank_past_the_limit_stays_with_the_host():
 
 def test_a_reason_is_logged_for_each_node_that_is_left(capfd):
     x = random(4, 4)
-    nodes = [node("Inverse", "x", "a", domain="com.microsoft", name="odd"), node("Relu", "a", "y", name="alone")]
+    nodes = [node("Inverse", "x", "a", domain="com.microsoft", name="odd"), node("Relu", "a", "b", name="alone")]
+    nodes.append(node("Det", "b", "y", name="two\nlines\x1b[2J"))
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 1
     options.add_provider_for_devices(plugin_devices(), {})
-    onnxruntime.InferenceSession(make_model(nodes, {"x": x}, {"y": x}).SerializeToString(), options)
+    onnxruntime.InferenceSession(make_model(nodes, {"x": x}, {"y": x[0, 0]}).SerializeToString(), options)
     log = capfd.readouterr().err
     assert "'odd' (Inverse) is left to ONNX Runtime: Ferrule does not know the operator" in log
     assert "'alone' (Relu) is left to ONNX Runtime: its group would be too small" in log
+    assert r"'two\nlines\u001b[2J' (Det) is left to ONNX Runtime" in log
 
 
 def test_cheap_nodes_between_refused_ones_are_left_too():

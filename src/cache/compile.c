@@ -51,15 +51,19 @@ void fr_entry_ask_tier(fr_entry *entry, fr_query *query) {
     fr_key coverage = entry->coverage, substitute = coverage;
     if (profile && !saved) substitute = profile->key;
     if (profile && target->replans) substitute = fr_signature_key(&profile->opt->inputs);
+    bool by_hints = target->kind == FR_RANGE_ENGINES && !profile;
     if (fr_tier_is_on(cache->tier) && (saved || target->has_quick_plans)) {
         fr_key key = fr_target_stored_key(target, coverage), substitute_key = fr_target_stored_key(target, substitute);
+        fr_key record_key = fr_target_stored_key(target, FR_SERVES_HINTS_KEY);
         fr_monitor_leave(&cache->monitor);
+        bool serves_hints = by_hints && fr_tier_has_engine(cache->tier, record_key, false);
         has = fr_tier_has_engine(cache->tier, key, saved);
         if (!has && !fr_key_equal(substitute, coverage)) {
             has = fr_tier_has_engine(cache->tier, substitute_key, saved);
             coverage = substitute;
         }
         fr_monitor_enter(&cache->monitor);
+        target->serves_hints |= serves_hints;
     }
     if (entry->in_tier != FR_TIER_UNASKED) return;
     entry->in_tier = has ? FR_TIER_HAS : FR_TIER_LACKS;
@@ -161,7 +165,9 @@ static void note_success(fr_entry *entry, const fr_coverage *coverage, const att
     slot->counts.compiles += work->compiled;
     slot->counts.compile_ns += work->compiled ? ns : 0;
     slot->counts.disk_hits += work->method == FR_LOAD && !work->compiled;
-    slot->serving_compiles += work->method == FR_COMPILE && fr_key_equal(coverage->profile, (fr_key){0});
+    bool in_profile = !fr_key_equal(coverage->profile, (fr_key){0});
+    slot->serving_compiles += work->method == FR_COMPILE && !in_profile;
+    entry->target->serves_hints |= entry->target->kind == FR_RANGE_ENGINES && !in_profile;
     fr_profiles_mark_built(&slot->shapes.profiles, coverage->profile);
 }
 

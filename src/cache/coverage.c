@@ -1,5 +1,5 @@
-// Which signatures an engine serves. Coverage is a function of the target, the inputs and the profiles alone, so every
-// process gives it the same key, and one table, budget, disk tier and bundle hold engines of every kind.
+// Which signatures an engine serves. A coverage has the same key in every process, so one table, budget, disk tier and
+// bundle hold engines of every kind.
 //
 // For an input whose hint is [?, 64], with a profile from [2, 64] to [16, 64]:
 //
@@ -7,6 +7,9 @@
 //     [8, 64]     [8, 64]          [2..16, 64]           [2..16, 64]
 //     [99, 64]    [99, 64]         [?, 64]               anything
 //     [99, 32]    [99, 32]         [?, ?]                anything
+//
+// Inputs could break their hints in many combinations. So a range engine that has to be made also gives up every size
+// that earlier inputs broke: each is wider than the last, and the newest can serve in place of them all.
 #include "cache/internal.h"
 
 // How deeply sequences, maps and optionals may nest, counting the tensor inside them.
@@ -68,9 +71,11 @@ static int read_type(const fr_inputs *inputs, size_t input, fr_type type[MAX_TYP
 }
 
 // What a profile's two ends have in common, or without a profile, the input and its hint.
-static fr_shape promised_shape(const fr_target *target, const fr_inputs *inputs, size_t input,
+static fr_shape promised_shape(const fr_target *target, const fr_query *query, size_t input,
                                const fr_profile *profile) {
-    const fr_shape *other = profile ? &profile->min->tensors[input].shape : &input_edge(target, input)->shape;
+    const fr_inputs *inputs = &query->inputs;
+    const fr_shape *hint = query->widened == target ? &target->wide_hints[input] : &input_edge(target, input)->shape;
+    const fr_shape *other = profile ? &profile->min->tensors[input].shape : hint;
     fr_shape shape = profile ? profile->max->tensors[input].shape : fr_inputs_at(inputs, input)->shape;
     bool same_rank = other->rank == shape.rank;
     if (!is_tensor(target, inputs, input) ||
@@ -83,17 +88,30 @@ static fr_shape promised_shape(const fr_target *target, const fr_inputs *inputs,
     return shape;
 }
 
-// Adds to `key` whatever the promises say that neither the graph nor the profile does, which is usually nothing.
-static fr_key add_promises(fr_key key, const fr_target *target, const fr_inputs *inputs, const fr_profile *profile) {
-    for (size_t i = 0; i < inputs->count; i++) {
-        const fr_edge *edge = input_edge(target, i);
+fr_status fr_coverage_widen(fr_target *target, fr_query *query) {
+    size_t count = query->inputs.count;
+    if (!target->wide_hints) {
+        FR_NEED(target->wide_hints = fr_alloc(count, sizeof *target->wide_hints));
+        for (size_t i = 0; i < count; i++) target->wide_hints[i] = input_edge(target, i)->shape;
+    }
+    query->widened = target;
+    for (size_t i = 0; i < count; i++) {
+        fr_shape shape = promised_shape(target, query, i, NULL);
+        // With fixed ranks, an input of another rank gets an engine of its own, which replaces no other.
+        if (shape.rank == FR_UNKNOWN || shape.rank == target->wide_hints[i].rank) target->wide_hints[i] = shape;
+    }
+    return NULL;
+}
+
+// Adds to `key` whatever the promises say that the keys of the graph and the profile do not.
+static fr_key add_promises(fr_key key, const fr_target *target, const fr_query *query, const fr_profile *profile) {
+    for (size_t i = 0; i < query->inputs.count; i++) {
         fr_type type[MAX_TYPE_DEPTH];
-        int depth = fr_type_is_known(&edge->type) ? 0 : read_type(inputs, i, type);
+        int depth = fr_type_is_known(&input_edge(target, i)->type) ? 0 : read_type(&query->inputs, i, type);
         for (int level = 0; level < depth; level++) key = fr_key_int(key, type[level].kind << 8 | type[level].dtype);
         if (profile) continue;
-        fr_shape shape = promised_shape(target, inputs, i, NULL);
-        if (fr_shape_equal(&shape, &edge->shape)) continue;
-        key = fr_key_int(key, (int64_t)i << 8 | (shape.rank + 1));
+        fr_shape shape = promised_shape(target, query, i, NULL);
+        key = fr_key_int(key, shape.rank);
         if (shape.rank > 0) key = fr_key_bytes(key, shape.dims, shape.rank * sizeof *shape.dims);
     }
     return key;
@@ -122,7 +140,7 @@ fr_key fr_coverage_key(const fr_target *target, fr_query *query) {
     if (target->kind == FR_EXACT_ENGINES) return fr_query_signature(query);
     const fr_profile *profile = fr_profile_for(target, query);
     fr_key key = profile ? profile->key : (fr_key){0};
-    return target->kind == FR_RANGE_ENGINES ? add_promises(key, target, &query->inputs, profile) : key;
+    return target->kind == FR_RANGE_ENGINES ? add_promises(key, target, query, profile) : key;
 }
 
 fr_status fr_coverage_create(const fr_target *target, fr_query *query, fr_coverage *coverage) {
@@ -140,7 +158,7 @@ fr_status fr_coverage_create(const fr_target *target, fr_query *query, fr_covera
     FR_NEED(coverage->promises = fr_alloc(inputs->count, sizeof *coverage->promises));
     for (size_t i = 0; i < inputs->count; i++) {
         read_type(inputs, i, coverage->promises[i].type);
-        coverage->promises[i].shape = promised_shape(target, inputs, i, profile);
+        coverage->promises[i].shape = promised_shape(target, query, i, profile);
     }
     return NULL;
 }

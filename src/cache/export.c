@@ -25,10 +25,13 @@ static bool list_engines(fr_cache *cache, bool only_new, exportable_list *list) 
     return true;
 }
 
-// Lists the profiles of a backend that plans each shape as it arrives. The cache holds no entry for such a range.
-static bool list_ranges(fr_slot *slot, exportable_list *list) {
+// Lists the records that have no entry in the cache: `serves_hints`, and the profiles of a backend that plans each
+// shape as it arrives.
+static bool list_records(fr_slot *slot, exportable_list *list) {
     for (int at = 0; at < slot->target_count; at++) {
         fr_target *target = &slot->targets[at];
+        bool serves_hints = target->serves_hints && target->device->backend.save;
+        if (serves_hints && !FR_PUSH(NULL, *list, ((exportable){target, FR_SERVES_HINTS_KEY}))) return false;
         if (!target->has_quick_plans || target->kind != FR_EXACT_ENGINES || !target->tried || !target->succeeded)
             continue;
         for (size_t i = 0; i < slot->shapes.profiles.count; i++) {
@@ -67,7 +70,7 @@ static fr_status export_engines(fr_cache *cache, bool only_new, fr_export_fn vis
     exportable_list list = {0};
     fr_monitor_enter(&cache->monitor);
     bool listed = list_engines(cache, only_new, &list);
-    for (size_t i = 0; i < cache->slots.count && listed; i++) listed = list_ranges(cache->slots.items[i], &list);
+    for (size_t i = 0; i < cache->slots.count && listed; i++) listed = list_records(cache->slots.items[i], &list);
     for (fr_entry *entry = cache->lists[FR_HOLDS_ENGINE].oldest; entry && only_new && listed; entry = entry->newer) {
         entry->exported |= !entry->incidental;
     }

@@ -32,6 +32,10 @@ typedef struct fr_target {
     fr_claim preparing;
     fr_key stored_key; // see fr_target_key; zero until first needed
 
+    // For FR_RANGE_ENGINES, outside any profile.
+    fr_shape *wide_hints; // the inputs' hints, less every size that a run has broken; made on first use
+    bool serves_hints;    // it has had such an engine, or the tier has one
+
     bool tried, succeeded; // a compile or load has begun, and one has succeeded
     bool warned_of_delay;
     ferrule_status *failure; // the first that was the backend's fault
@@ -127,11 +131,15 @@ static inline fr_inputs fr_slot_inputs(const fr_slot *slot, ferrule_value *const
 
 // ---- coverage.c ----
 
+// No engine has this coverage. It is stored as the record of a target's `serves_hints`.
+#define FR_SERVES_HINTS_KEY ((fr_key){1})
+
 // What an engine is wanted for: a run, or a profile that is being built ahead.
 typedef struct fr_query {
     fr_inputs inputs;                   // the run's, or the profile's `opt`
     const fr_profile *profile_to_build; // NULL for a run
     bool unless_stored;                 // do not build the profile if its engine could be loaded
+    const fr_target *widened;           // the target for which it goes by `wide_hints`, or NULL
     bool has_signature;
     fr_key signature; // read it with fr_query_signature
 } fr_query;
@@ -153,7 +161,9 @@ bool fr_coverage_needs_values(const fr_target *target, const fr_inputs *inputs);
 const fr_profile *fr_profile_for(const fr_target *target, fr_query *query);
 // With the monitor held: names the one engine of the target that serves the query. Allocates nothing.
 fr_key fr_coverage_key(const fr_target *target, fr_query *query);
-// With the monitor held: describes that engine. The caller frees the result, even on failure.
+// With the monitor held: takes what the query's inputs break out of `wide_hints`, and makes the query go by those.
+fr_status fr_coverage_widen(fr_target *target, fr_query *query);
+// With the monitor held: describes the engine that fr_coverage_key names. The caller frees the result, even on failure.
 fr_status fr_coverage_create(const fr_target *target, fr_query *query, fr_coverage *coverage);
 void fr_coverage_free(fr_coverage *coverage);
 // Without the monitor: fr_engine_compile for this coverage.
@@ -169,6 +179,7 @@ typedef enum fr_action {
     FR_LOOK_AGAIN,         // the profiles have changed, or the segment has gone to another backend
     FR_SKIP,               // leave this profile unbuilt
     FR_WAIT,               // for the thread that is building it
+    FR_WIDEN,              // the range, by every hint that has been broken so far
     FR_ASK_TIER,           // whether the disk tier or the bundle has it
     FR_LOAD,               // from there
     FR_REPLAN,             // from weights or kernels that are in memory

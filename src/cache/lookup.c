@@ -93,6 +93,7 @@ static fr_status resolve_miss(search *seek, fr_entry *entry, fr_action *action) 
         case FR_LOOK_AGAIN:
         case FR_SKIP: return NULL;
         case FR_WAIT: FR_TRY(await_build(seek, entry)); break;
+        case FR_WIDEN: FR_TRY(fr_coverage_widen(entry->target, &seek->query)); break;
         case FR_ASK_TIER: fr_entry_ask_tier(entry, &seek->query); break;
         case FR_REPLAN:
         case FR_LOAD:

@@ -38,7 +38,11 @@ fr_decision fr_decide(const fr_entry *entry, fr_query *query, bool has_stand_in)
     bool needs_values = fr_coverage_needs_values(target, &query->inputs);
     bool frozen = mode == FR_COMPILE_FROZEN;
     // Even when frozen, samples must run to be recorded, and a profile that could not be built ahead must be served.
-    bool must_run = slot->cache->recording || (profile && needs_values);
+    // So must inputs that lack an engine only because a hint was wrong, which the user cannot foresee.
+    bool must_run = slot->cache->recording || (profile ? needs_values : target->serves_hints);
+    // A narrow engine in the tier is worth loading only while there is room for it beside a wider one.
+    bool widens = target->kind == FR_RANGE_ENGINES && !profile && !ahead && query->widened != target &&
+                  (entry->in_tier == FR_TIER_LACKS || slot->counts.evictions > 0);
     bool cold = target->tried && entry->requests < requests_needed(entry, profile);
     bool churning = !profile && fr_slot_is_megamorphic(slot) && entry->requests < RUNS_TO_REPAY;
 
@@ -57,6 +61,7 @@ fr_decision fr_decide(const fr_entry *entry, fr_query *query, bool has_stand_in)
         // Ways to an engine that are no compile, and so are open in every mode.
         {!ahead && can_replan(entry, profile),             {FR_REPLAN}},
         {ahead && needs_values,                            {FR_SKIP}},
+        {widens,                                           {FR_WIDEN}},
         {entry->in_tier == FR_TIER_UNASKED,                {FR_ASK_TIER}},
         {stored && query->unless_stored,                   {FR_SKIP}},
         {stored,                                           {FR_LOAD}},

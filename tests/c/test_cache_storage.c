@@ -118,9 +118,21 @@ static void each_range_engine_is_stored_and_bundled(void **state) {
     session = mock_open_bundle(bundle_path(), "");
     for (mock.rank = 1; mock.rank <= 2; mock.rank++) assert_ok(mock_run(session, 9));
     assert_int_equal(mock_stat(session, "disk_hits"), 2);
-    assert_fails(mock_run(session, 9), FERRULE_UNSUPPORTED, "no engine for input_0: float32[9, 1, 1]");
     assert_int_equal(mock.compiles, 2);
     ferrule_session_release(session);
+}
+
+static void frozen_compiles_a_range_engine_only_where_a_hint_was_wrong(void **state) {
+    (void)state;
+    ferrule_session *session = session_with_folder("backends=ranked compile_mode=frozen");
+    assert_ok(ferrule_session_set_profiles(session, "{\"inputs\": {\"input_0\": {\"min\": [2], \"max\": [9]}}}"));
+    assert_ok(ferrule_session_build(session, "range", NULL, NULL));
+    assert_fails(mock_run(session, 10), FERRULE_UNSUPPORTED, "no engine for input_0: float32[10]");
+    ferrule_session_release(session);
+
+    serve_once("backends=ranked", 1, 0); // stores an engine for every size of rank 1
+    mock.rank = 2;
+    serve_once("backends=ranked compile_mode=frozen", 1, 0);
 }
 
 static void save_ranged_bundle(void) {
@@ -198,6 +210,7 @@ int main(void) {
         MOCK_TEST(a_saved_engine_is_loaded_only_for_the_same_version_and_options),
         MOCK_TEST(a_blob_that_the_backend_rejects_is_a_miss),
         MOCK_TEST(each_range_engine_is_stored_and_bundled),
+        MOCK_TEST(frozen_compiles_a_range_engine_only_where_a_hint_was_wrong),
         MOCK_TEST(a_bundle_brings_its_options_profiles_and_engines),
         MOCK_TEST(a_frozen_bundle_rebuilds_on_opening_for_another_version),
         MOCK_TEST(each_allocation_may_fail),

@@ -1,5 +1,6 @@
 """What the `openvino` and `onnxruntime` backends have in common, and the two together."""
 
+import itertools
 import json
 import os
 import re
@@ -24,6 +25,7 @@ from support import (
     run_cli,
     run_onnxruntime,
     run_whole,
+    value_info,
 )
 from test_onnx_suite import FAILURES, assert_same
 
@@ -156,21 +158,59 @@ def test_one_engine_serves_every_shape_with_its_shape_arithmetic(vendor):
     assert session.stats()["compiles"] == 1
 
 
-def test_inputs_that_break_a_hint_get_an_engine_that_is_counted_and_stored(vendor):
-    """The model declares that Compress keeps 2 rows, which is true of only the first request."""
-    nodes = [node("Compress", "x keep", "kept", axis=0), node("MatMul", "kept w", "y")]
+def rows_kept_by_masks(count):
+    """Each input of the last segment is declared to have 2 rows, but has as many as its mask keeps."""
+    kept = [f"kept{i}" for i in range(count)]
+    nodes = [node("Compress", f"x keep{i}", kept[i], axis=0) for i in range(count)]
+    nodes += [node("Concat", kept, "all", axis=0), node("MatMul", "all w", "y")]
     x, w = random(6, 32), random(32, 64)
-    model = make_model(nodes, {"x": x, "keep": (bool, [6])}, "y", {"w": w})
-    model.graph.value_info.append(onnx.helper.make_tensor_value_info("kept", onnx.TensorProto.FLOAT, [2, 32]))
-    second_session = (0, 2) if vendor == "openvino" else (2, 0)  # ONNX Runtime's sessions cannot be saved
+    model = make_model(nodes, {"x": x} | {f"keep{i}": (bool, [6]) for i in range(count)}, "y", {"w": w})
+    model.graph.value_info.extend(value_info(name, (F32, [2, 32])) for name in kept)
+
+    def feed(rows):
+        return {"x": x} | {f"keep{i}": np.arange(6) < each for i, each in enumerate(rows)}
+
+    def check(session, rows):
+        assert_close(session.run(None, feed(rows)), [np.concatenate([x[:each] for each in rows]).astype(float) @ w])
+
+    return model, feed, check
+
+
+def test_inputs_that_break_a_hint_get_an_engine_that_is_counted_and_stored(vendor):
+    model, _, check = rows_kept_by_masks(1)
+    # ONNX Runtime's sessions cannot be saved. The wide one that the first request gets then serves the others too.
+    second_session = (0, 2) if vendor == "openvino" else (1, 0)
     for counts, expected in [([2, 5, 3, 2], (2, 0)), ([4, 2, 1], second_session)]:
         session = open_session(model, backends=[vendor], exclude_ops=["Compress"], min_segment_size=1)
         for count in counts:
-            got = session.run(None, {"x": x, "keep": np.arange(6) < count})
-            assert_close(got, [x[:count].astype(np.float64) @ w])
+            check(session, [count])
         session.wait()
         stats = session.stats()["segments"][-1]
         assert (stats["compiles"], stats["disk_hits"]) == expected
+
+
+@pytest.mark.parametrize("cache_bytes", [1, 1 << 30])
+def test_broken_hints_cost_one_engine_each_in_any_combination(vendor, cache_bytes):
+    model, _, check = rows_kept_by_masks(3)
+    session = open_session(
+        model, backends=[vendor], exclude_ops=["Compress"], min_segment_size=1, cache_bytes=cache_bytes
+    )
+    for rows in 2 * list(itertools.product([2, 5], repeat=3)):
+        check(session, rows)
+        session.wait()
+    stats = session.stats()["segments"][-1]
+    assert (stats["compiles"], stats["disk_hits"]) == (4, 0)
+
+
+def test_a_frozen_session_without_a_stand_in_serves_inputs_that_break_a_hint(vendor, tmp_path):
+    model, feed, check = rows_kept_by_masks(1)
+    options = {"cache_dir": "", "compile_mode": "frozen"}
+    session = open_session(model, backends=[vendor], exclude_ops=["Compress"], min_segment_size=1, **options)
+    session.build([feed([2])])
+    session.save(tmp_path / "model.ferrule")
+    check(session, [5])
+    if vendor == "openvino":  # ONNX Runtime's sessions cannot be saved
+        check(open_session(tmp_path / "model.ferrule", **options), [5])
 
 
 def test_only_openvino_needs_an_engine_for_each_rank(vendor):

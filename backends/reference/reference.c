@@ -18,7 +18,7 @@ static const char *check_node(const ferrule_device *device, const fr_node *node)
     const fr_op *op = node->op;
     if (!op) return node->unsupported ? node->unsupported : "Ferrule does not know this operator";
     if (op->evaluate || op->evaluate_values) return NULL;
-    if (!op->expand || fr_node_attribute(node, "body", FR_ATTRIBUTE_GRAPH))
+    if (!op->expand || ferrule_node_find_attribute(node, "body", FERRULE_ATTRIBUTE_GRAPH))
         return "it has a body, which only the runtime can run";
     if (!fr_input_types_are_known(node))
         return "it cannot be expanded, because the model does not declare the type of one of its inputs";

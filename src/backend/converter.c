@@ -219,8 +219,8 @@ static bool first_input_fits(const ferrule_converter *converter, const fr_edge *
 static bool draws_from_seeded_stream(const fr_node *node) {
     if (!node->op || !(node->op->flags & FR_OP_RANDOM)) return false;
     if (fr_node_is(node, OP_Dropout))
-        return fr_node_input(node, 2) && fr_node_attribute(node, "seed", FR_ATTRIBUTE_INT);
-    return fr_node_attribute(node, "seed", FR_ATTRIBUTE_FLOAT);
+        return fr_node_input(node, 2) && ferrule_node_find_attribute(node, "seed", FERRULE_ATTRIBUTE_INT);
+    return ferrule_node_find_attribute(node, "seed", FERRULE_ATTRIBUTE_FLOAT);
 }
 
 static bool matches(const ferrule_device *device, const ferrule_converter *converter, const fr_node *node,

@@ -60,7 +60,7 @@ static fr_status import_domains(writer *state, const fr_graph *graph) {
         bool can_lower = !node->domain[0] && ferrule_node_meaning_at(node, lowered) != FERRULE_MEANING_CHANGED;
         FR_TRY(import_domain(state, node->domain, can_lower ? lowered : node->opset));
         for (int i = 0; i < node->attribute_count; i++) {
-            if (node->attributes[i].kind == FR_ATTRIBUTE_GRAPH)
+            if (node->attributes[i].kind == FERRULE_ATTRIBUTE_GRAPH)
                 FR_TRY(import_domains(state, node->attributes[i].graph));
         }
     }
@@ -179,15 +179,15 @@ static fr_status write_attribute(writer *state, const fr_attribute *attribute, o
     static const struct {
         int kind, field;
     } forms[] = {
-        [FR_ATTRIBUTE_FLOAT] = {KIND_FLOAT, ATTRIBUTE_FLOAT},
-        [FR_ATTRIBUTE_FLOATS] = {KIND_FLOATS, ATTRIBUTE_FLOATS},
-        [FR_ATTRIBUTE_INT] = {KIND_INT, ATTRIBUTE_INT},
-        [FR_ATTRIBUTE_INTS] = {KIND_INTS, ATTRIBUTE_INTS},
-        [FR_ATTRIBUTE_STRING] = {KIND_STRING, ATTRIBUTE_STRING},
-        [FR_ATTRIBUTE_STRINGS] = {KIND_STRINGS, ATTRIBUTE_STRINGS},
-        [FR_ATTRIBUTE_TENSOR] = {KIND_TENSOR, ATTRIBUTE_TENSOR},
-        [FR_ATTRIBUTE_GRAPH] = {KIND_GRAPH, ATTRIBUTE_GRAPH},
-        [FR_ATTRIBUTE_TYPE] = {KIND_TYPE, ATTRIBUTE_TYPE},
+        [FERRULE_ATTRIBUTE_FLOAT] = {KIND_FLOAT, ATTRIBUTE_FLOAT},
+        [FERRULE_ATTRIBUTE_FLOATS] = {KIND_FLOATS, ATTRIBUTE_FLOATS},
+        [FERRULE_ATTRIBUTE_INT] = {KIND_INT, ATTRIBUTE_INT},
+        [FERRULE_ATTRIBUTE_INTS] = {KIND_INTS, ATTRIBUTE_INTS},
+        [FERRULE_ATTRIBUTE_STRING] = {KIND_STRING, ATTRIBUTE_STRING},
+        [FERRULE_ATTRIBUTE_STRINGS] = {KIND_STRINGS, ATTRIBUTE_STRINGS},
+        [FERRULE_ATTRIBUTE_TENSOR] = {KIND_TENSOR, ATTRIBUTE_TENSOR},
+        [FERRULE_ATTRIBUTE_GRAPH] = {KIND_GRAPH, ATTRIBUTE_GRAPH},
+        [FERRULE_ATTRIBUTE_TYPE] = {KIND_TYPE, ATTRIBUTE_TYPE},
     };
     fr_text *out = &state->out;
     int field = forms[attribute->kind].field;
@@ -196,17 +196,17 @@ static fr_status write_attribute(writer *state, const fr_attribute *attribute, o
     fr_encode_int(out, ATTRIBUTE_KIND, forms[attribute->kind].kind);
     for (size_t i = 0; i < attribute->count; i++) {
         switch (attribute->kind) {
-        case FR_ATTRIBUTE_FLOAT:
-        case FR_ATTRIBUTE_FLOATS: fr_encode_float(out, field, attribute->floats[i]); break;
-        case FR_ATTRIBUTE_INT:
-        case FR_ATTRIBUTE_INTS: fr_encode_int(out, field, attribute->ints[i]); break;
-        case FR_ATTRIBUTE_STRING:
-        case FR_ATTRIBUTE_STRINGS:
+        case FERRULE_ATTRIBUTE_FLOAT:
+        case FERRULE_ATTRIBUTE_FLOATS: fr_encode_float(out, field, attribute->floats[i]); break;
+        case FERRULE_ATTRIBUTE_INT:
+        case FERRULE_ATTRIBUTE_INTS: fr_encode_int(out, field, attribute->ints[i]); break;
+        case FERRULE_ATTRIBUTE_STRING:
+        case FERRULE_ATTRIBUTE_STRINGS:
             fr_encode_bytes(out, field, attribute->strings[i].bytes, attribute->strings[i].length);
             break;
-        case FR_ATTRIBUTE_TENSOR: FR_TRY(write_tensor(state, field, "", attribute->tensor, false)); break;
-        case FR_ATTRIBUTE_GRAPH: FR_TRY(write_graph(state, field, attribute->graph, outer)); break;
-        case FR_ATTRIBUTE_TYPE: write_type(out, field, attribute->type, NULL); break;
+        case FERRULE_ATTRIBUTE_TENSOR: FR_TRY(write_tensor(state, field, "", attribute->tensor, false)); break;
+        case FERRULE_ATTRIBUTE_GRAPH: FR_TRY(write_graph(state, field, attribute->graph, outer)); break;
+        case FERRULE_ATTRIBUTE_TYPE: write_type(out, field, attribute->type, NULL); break;
         }
     }
     fr_encode_close(out, opened);

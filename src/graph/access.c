@@ -97,28 +97,28 @@ const ferrule_attribute *ferrule_node_attribute(const ferrule_node *node, size_t
 }
 
 int64_t ferrule_node_int(const ferrule_node *node, const char *attribute, int64_t otherwise) {
-    const fr_attribute *found = fr_node_attribute(node, attribute, FR_ATTRIBUTE_INT);
+    const fr_attribute *found = ferrule_node_find_attribute(node, attribute, FERRULE_ATTRIBUTE_INT);
     return found ? found->ints[0] : otherwise;
 }
 
 float ferrule_node_float(const ferrule_node *node, const char *attribute, float otherwise) {
-    const fr_attribute *found = fr_node_attribute(node, attribute, FR_ATTRIBUTE_FLOAT);
+    const fr_attribute *found = ferrule_node_find_attribute(node, attribute, FERRULE_ATTRIBUTE_FLOAT);
     return found ? found->floats[0] : otherwise;
 }
 
 const char *ferrule_node_string(const ferrule_node *node, const char *attribute, const char *otherwise) {
-    const fr_attribute *found = fr_node_attribute(node, attribute, FR_ATTRIBUTE_STRING);
+    const fr_attribute *found = ferrule_node_find_attribute(node, attribute, FERRULE_ATTRIBUTE_STRING);
     return found ? found->strings[0].bytes : otherwise;
 }
 
 const int64_t *ferrule_node_ints(const ferrule_node *node, const char *attribute, size_t *count) {
-    const fr_attribute *found = fr_node_attribute(node, attribute, FR_ATTRIBUTE_INTS);
+    const fr_attribute *found = ferrule_node_find_attribute(node, attribute, FERRULE_ATTRIBUTE_INTS);
     *count = found ? found->count : 0;
     return found ? found->ints : NULL;
 }
 
 const float *ferrule_node_floats(const ferrule_node *node, const char *attribute, size_t *count) {
-    const fr_attribute *found = fr_node_attribute(node, attribute, FR_ATTRIBUTE_FLOATS);
+    const fr_attribute *found = ferrule_node_find_attribute(node, attribute, FERRULE_ATTRIBUTE_FLOATS);
     *count = found ? found->count : 0;
     return found ? found->floats : NULL;
 }

@@ -135,7 +135,7 @@ fr_status fr_graph_tidy(fr_graph *graph) {
 static fr_status clone_bodies(fr_graph *owner, fr_node *node) {
     fr_attribute *own = NULL;
     for (int i = 0; i < node->attribute_count; i++) {
-        if (node->attributes[i].kind != FR_ATTRIBUTE_GRAPH) continue;
+        if (node->attributes[i].kind != FERRULE_ATTRIBUTE_GRAPH) continue;
         if (!own) {
             FR_NEED(own = fr_arena_copy(&owner->arena, node->attributes, (size_t)node->attribute_count, sizeof *own));
             node->attributes = own;

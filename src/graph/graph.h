@@ -21,7 +21,6 @@ typedef struct ferrule_node fr_node;
 typedef struct ferrule_edge fr_edge;
 typedef ferrule_type fr_type;
 typedef ferrule_attribute fr_attribute;
-typedef ferrule_attribute_kind fr_attribute_kind;
 typedef struct fr_op fr_op;
 typedef struct fr_random_stream fr_random_stream;
 
@@ -39,17 +38,6 @@ struct ferrule_edge {
     int use_count;
     bool is_output;
 };
-
-#define FR_ATTRIBUTE_FLOAT FERRULE_ATTRIBUTE_FLOAT
-#define FR_ATTRIBUTE_INT FERRULE_ATTRIBUTE_INT
-#define FR_ATTRIBUTE_STRING FERRULE_ATTRIBUTE_STRING
-#define FR_ATTRIBUTE_TENSOR FERRULE_ATTRIBUTE_TENSOR
-#define FR_ATTRIBUTE_GRAPH FERRULE_ATTRIBUTE_GRAPH
-#define FR_ATTRIBUTE_TYPE FERRULE_ATTRIBUTE_TYPE
-#define FR_ATTRIBUTE_FLOATS FERRULE_ATTRIBUTE_FLOATS
-#define FR_ATTRIBUTE_INTS FERRULE_ATTRIBUTE_INTS
-#define FR_ATTRIBUTE_STRINGS FERRULE_ATTRIBUTE_STRINGS
-#define fr_node_attribute ferrule_node_find_attribute
 
 struct ferrule_node {
     size_t id;          // its index in the graph's `nodes`, after fr_graph_tidy
@@ -139,7 +127,7 @@ static inline bool fr_edge_is_read(const fr_edge *edge) {
 
 // Returns the graph that is the attribute of this name, or NULL if there is none.
 static inline fr_graph *fr_body_named(const fr_node *node, const char *name) {
-    const fr_attribute *attribute = fr_node_attribute(node, name, FR_ATTRIBUTE_GRAPH);
+    const fr_attribute *attribute = ferrule_node_find_attribute(node, name, FERRULE_ATTRIBUTE_GRAPH);
     return attribute ? attribute->graph : NULL;
 }
 

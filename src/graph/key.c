@@ -16,15 +16,15 @@ static fr_key add_weight(fr_key key, const fr_weight *weight) {
 static fr_key add_attribute(fr_key key, const fr_attribute *attribute) {
     key = fr_key_int(fr_key_string(key, attribute->name), attribute->kind);
     switch (attribute->kind) {
-    case FR_ATTRIBUTE_FLOAT:
-    case FR_ATTRIBUTE_FLOATS: return fr_key_bytes(key, attribute->floats, attribute->count * sizeof(float));
-    case FR_ATTRIBUTE_INT:
-    case FR_ATTRIBUTE_INTS: return fr_key_bytes(key, attribute->ints, attribute->count * sizeof(int64_t));
-    case FR_ATTRIBUTE_TENSOR: return add_weight(key, attribute->tensor);
-    case FR_ATTRIBUTE_GRAPH: return fr_key_join(key, fr_graph_key(attribute->graph));
-    case FR_ATTRIBUTE_TYPE: return add_type(key, attribute->type);
-    case FR_ATTRIBUTE_STRING:
-    case FR_ATTRIBUTE_STRINGS: break;
+    case FERRULE_ATTRIBUTE_FLOAT:
+    case FERRULE_ATTRIBUTE_FLOATS: return fr_key_bytes(key, attribute->floats, attribute->count * sizeof(float));
+    case FERRULE_ATTRIBUTE_INT:
+    case FERRULE_ATTRIBUTE_INTS: return fr_key_bytes(key, attribute->ints, attribute->count * sizeof(int64_t));
+    case FERRULE_ATTRIBUTE_TENSOR: return add_weight(key, attribute->tensor);
+    case FERRULE_ATTRIBUTE_GRAPH: return fr_key_join(key, fr_graph_key(attribute->graph));
+    case FERRULE_ATTRIBUTE_TYPE: return add_type(key, attribute->type);
+    case FERRULE_ATTRIBUTE_STRING:
+    case FERRULE_ATTRIBUTE_STRINGS: break;
     }
     for (size_t i = 0; i < attribute->count; i++) {
         key = fr_key_bytes(key, attribute->strings[i].bytes, attribute->strings[i].length);

@@ -65,20 +65,20 @@ static void print_string(fr_text *text, const fr_string *string) {
 
 static void print_item(fr_text *text, const fr_attribute *attribute, size_t index, int indent) {
     switch (attribute->kind) {
-    case FR_ATTRIBUTE_FLOAT:
-    case FR_ATTRIBUTE_FLOATS: fr_text_add(text, "%g", attribute->floats[index]); break;
-    case FR_ATTRIBUTE_INT:
-    case FR_ATTRIBUTE_INTS: fr_text_add(text, "%" PRId64, attribute->ints[index]); break;
-    case FR_ATTRIBUTE_STRING:
-    case FR_ATTRIBUTE_STRINGS: print_string(text, &attribute->strings[index]); break;
-    case FR_ATTRIBUTE_TENSOR: print_weight(text, attribute->tensor); break;
-    case FR_ATTRIBUTE_TYPE: fr_text_add(text, "%s", fr_type_text(attribute->type).chars); break;
-    case FR_ATTRIBUTE_GRAPH: print_graph(text, attribute->graph, indent); break;
+    case FERRULE_ATTRIBUTE_FLOAT:
+    case FERRULE_ATTRIBUTE_FLOATS: fr_text_add(text, "%g", attribute->floats[index]); break;
+    case FERRULE_ATTRIBUTE_INT:
+    case FERRULE_ATTRIBUTE_INTS: fr_text_add(text, "%" PRId64, attribute->ints[index]); break;
+    case FERRULE_ATTRIBUTE_STRING:
+    case FERRULE_ATTRIBUTE_STRINGS: print_string(text, &attribute->strings[index]); break;
+    case FERRULE_ATTRIBUTE_TENSOR: print_weight(text, attribute->tensor); break;
+    case FERRULE_ATTRIBUTE_TYPE: fr_text_add(text, "%s", fr_type_text(attribute->type).chars); break;
+    case FERRULE_ATTRIBUTE_GRAPH: print_graph(text, attribute->graph, indent); break;
     }
 }
 
 static void print_attribute(fr_text *text, const fr_attribute *attribute, int indent) {
-    bool is_list = attribute->kind >= FR_ATTRIBUTE_FLOATS;
+    bool is_list = attribute->kind >= FERRULE_ATTRIBUTE_FLOATS;
     fr_text_add(text, " ");
     fr_text_add_escaped(text, attribute->name);
     fr_text_add(text, "=%s", is_list ? "[" : "");

@@ -41,7 +41,7 @@ static fr_status check_node(const fr_graph *graph, const fr_node *node, edge_sta
         if (node->outputs[i]) FR_TRY(check_write(graph, node->outputs[i], node, states));
     }
     for (int i = 0; i < node->attribute_count; i++) {
-        if (node->attributes[i].kind != FR_ATTRIBUTE_GRAPH) continue;
+        if (node->attributes[i].kind != FERRULE_ATTRIBUTE_GRAPH) continue;
         const fr_graph *body = node->attributes[i].graph;
         if (node->capture_count > node->input_count || (size_t)node->capture_count > body->inputs.count) {
             return fr_error(FERRULE_INTERNAL_ERROR, "there are more captures than inputs");

@@ -267,14 +267,14 @@ static bool is_constant(const linker *state, const fr_node_proto *node) {
     return !node->domain[0] && strcmp(node->op_type, "Constant") == 0 && !function_of(state, node);
 }
 
-static bool is_constant_value(const char *name, fr_attribute_kind kind) {
+static bool is_constant_value(const char *name, ferrule_attribute_kind kind) {
     static const char *const names[] = {
-        [FR_ATTRIBUTE_FLOAT] = "value_float",   [FR_ATTRIBUTE_FLOATS] = "value_floats",
-        [FR_ATTRIBUTE_INT] = "value_int",       [FR_ATTRIBUTE_INTS] = "value_ints",
-        [FR_ATTRIBUTE_STRING] = "value_string", [FR_ATTRIBUTE_STRINGS] = "value_strings",
-        [FR_ATTRIBUTE_TENSOR] = "value",
+        [FERRULE_ATTRIBUTE_FLOAT] = "value_float",   [FERRULE_ATTRIBUTE_FLOATS] = "value_floats",
+        [FERRULE_ATTRIBUTE_INT] = "value_int",       [FERRULE_ATTRIBUTE_INTS] = "value_ints",
+        [FERRULE_ATTRIBUTE_STRING] = "value_string", [FERRULE_ATTRIBUTE_STRINGS] = "value_strings",
+        [FERRULE_ATTRIBUTE_TENSOR] = "value",
     };
-    if (kind == FR_ATTRIBUTE_TENSOR && !strcmp(name, "sparse_value")) return true;
+    if (kind == FERRULE_ATTRIBUTE_TENSOR && !strcmp(name, "sparse_value")) return true;
     return names[kind] && !strcmp(name, names[kind]);
 }
 
@@ -305,12 +305,13 @@ static fr_status constant_weight(linker *state, const fr_node_proto *node, const
     FR_TRY(fr_context(find_constant_value(node, here, &value), "node '%s' (Constant)", node->name));
     if (!value) return fr_error(FERRULE_INVALID_MODEL, "the Constant node '%s' has no value", node->name);
     fr_tensor tensor = {
-        FERRULE_STRING, {value->kind >= FR_ATTRIBUTE_FLOATS, {(int64_t)value->count}}, (void *)value->strings};
-    if (value->kind == FR_ATTRIBUTE_FLOAT || value->kind == FR_ATTRIBUTE_FLOATS) tensor.dtype = FERRULE_FLOAT32;
-    if (value->kind == FR_ATTRIBUTE_INT || value->kind == FR_ATTRIBUTE_INTS) tensor.dtype = FERRULE_INT64;
+        FERRULE_STRING, {value->kind >= FERRULE_ATTRIBUTE_FLOATS, {(int64_t)value->count}}, (void *)value->strings};
+    if (value->kind == FERRULE_ATTRIBUTE_FLOAT || value->kind == FERRULE_ATTRIBUTE_FLOATS)
+        tensor.dtype = FERRULE_FLOAT32;
+    if (value->kind == FERRULE_ATTRIBUTE_INT || value->kind == FERRULE_ATTRIBUTE_INTS) tensor.dtype = FERRULE_INT64;
     FR_TRY(spend(state, 0, value->count));
-    FR_NEED(*weight =
-                value->kind == FR_ATTRIBUTE_TENSOR ? value->tensor : fr_weight_create(&state->model->arena, &tensor));
+    FR_NEED(*weight = value->kind == FERRULE_ATTRIBUTE_TENSOR ? value->tensor
+                                                              : fr_weight_create(&state->model->arena, &tensor));
     return NULL;
 }
 

@@ -104,7 +104,7 @@ static int parse_attribute_value(fr_parser *parser, const fr_field *field, attri
 // A list keeps all its items. A single value is the last one given, or `absent`.
 static const void *keep_items(fr_parser *parser, fr_attribute *attribute, const void *items, size_t count, size_t size,
                               const void *absent) {
-    if (attribute->kind >= FR_ATTRIBUTE_FLOATS) {
+    if (attribute->kind >= FERRULE_ATTRIBUTE_FLOATS) {
         attribute->count = count;
         return keep(parser, parser->lasting, items, count, size);
     }
@@ -117,33 +117,33 @@ static fr_status finish_attribute(fr_parser *parser, const attribute_fields *fie
     switch (kind) {
     case KIND_FLOAT:
     case KIND_FLOATS:
-        value->kind = kind == KIND_FLOAT ? FR_ATTRIBUTE_FLOAT : FR_ATTRIBUTE_FLOATS;
+        value->kind = kind == KIND_FLOAT ? FERRULE_ATTRIBUTE_FLOAT : FERRULE_ATTRIBUTE_FLOATS;
         value->floats =
             keep_items(parser, value, fields->floats.items, fields->floats.count, sizeof(float), &(float){0});
         return NULL;
     case KIND_INT:
     case KIND_INTS:
-        value->kind = kind == KIND_INT ? FR_ATTRIBUTE_INT : FR_ATTRIBUTE_INTS;
+        value->kind = kind == KIND_INT ? FERRULE_ATTRIBUTE_INT : FERRULE_ATTRIBUTE_INTS;
         value->ints = keep_items(parser, value, fields->ints.items, fields->ints.count, sizeof(int64_t), &(int64_t){0});
         return NULL;
     case KIND_STRING:
     case KIND_STRINGS:
-        value->kind = kind == KIND_STRING ? FR_ATTRIBUTE_STRING : FR_ATTRIBUTE_STRINGS;
+        value->kind = kind == KIND_STRING ? FERRULE_ATTRIBUTE_STRING : FERRULE_ATTRIBUTE_STRINGS;
         value->strings = keep_items(parser, value, fields->strings.items, fields->strings.count, sizeof(fr_string),
                                     &(fr_string){""});
         return NULL;
     case KIND_TYPE:
-        value->kind = FR_ATTRIBUTE_TYPE;
+        value->kind = FERRULE_ATTRIBUTE_TYPE;
         value->type = keep(parser, parser->lasting, &fields->typed.type, 1, sizeof(fr_type));
         return NULL;
     case KIND_TENSOR:
     case KIND_SPARSE_TENSOR:
-        value->kind = FR_ATTRIBUTE_TENSOR;
+        value->kind = FERRULE_ATTRIBUTE_TENSOR;
         value->tensor = fields->tensor;
         if (fields->tensor) return NULL;
         break;
     case KIND_GRAPH:
-        value->kind = FR_ATTRIBUTE_GRAPH;
+        value->kind = FERRULE_ATTRIBUTE_GRAPH;
         if (proto->body) return NULL;
         break;
     case 0: break;
@@ -166,7 +166,7 @@ static fr_attribute_proto parse_attribute(fr_parser *parser, fr_span message) {
     }
     if (proto.reference && !proto.reference[0]) proto.reference = NULL;
     if (!wire->status && !proto.reference) fr_wire_check(wire, finish_attribute(parser, &fields, &proto));
-    if (proto.value.kind != FR_ATTRIBUTE_GRAPH) proto.body = NULL;
+    if (proto.value.kind != FERRULE_ATTRIBUTE_GRAPH) proto.body = NULL;
     return proto;
 }
 

@@ -33,23 +33,23 @@ void fr_with_attribute(fr_builder *builder, const fr_attribute *attribute) {
 
 void fr_with_int(fr_builder *builder, const char *name, int64_t value) {
     const int64_t *copy = copy_of(builder, &value, 1, sizeof value);
-    fr_with_attribute(builder, &(fr_attribute){name, FR_ATTRIBUTE_INT, 1, .ints = copy});
+    fr_with_attribute(builder, &(fr_attribute){name, FERRULE_ATTRIBUTE_INT, 1, .ints = copy});
 }
 
 void fr_with_float(fr_builder *builder, const char *name, float value) {
     const float *copy = copy_of(builder, &value, 1, sizeof value);
-    fr_with_attribute(builder, &(fr_attribute){name, FR_ATTRIBUTE_FLOAT, 1, .floats = copy});
+    fr_with_attribute(builder, &(fr_attribute){name, FERRULE_ATTRIBUTE_FLOAT, 1, .floats = copy});
 }
 
 void fr_with_ints(fr_builder *builder, const char *name, const int64_t *values, size_t count) {
     const int64_t *copy = copy_of(builder, values, count, sizeof *values);
-    fr_with_attribute(builder, &(fr_attribute){name, FR_ATTRIBUTE_INTS, count, .ints = copy});
+    fr_with_attribute(builder, &(fr_attribute){name, FERRULE_ATTRIBUTE_INTS, count, .ints = copy});
 }
 
 void fr_with_string(fr_builder *builder, const char *name, const char *value) {
     fr_string string = {copy_of(builder, value, strlen(value) + 1, 1), strlen(value)};
     const fr_string *copy = copy_of(builder, &string, 1, sizeof string);
-    fr_with_attribute(builder, &(fr_attribute){name, FR_ATTRIBUTE_STRING, 1, .strings = copy});
+    fr_with_attribute(builder, &(fr_attribute){name, FERRULE_ATTRIBUTE_STRING, 1, .strings = copy});
 }
 
 static fr_status identify(fr_graph *graph, fr_opcode op, fr_node *node) {

@@ -219,7 +219,7 @@ static fr_status split_values(const fr_node *node, ferrule_value *const *inputs,
 
 static fr_status optional_types(fr_node *node, fr_arena *arena) {
     const fr_edge *input = fr_node_input(node, 0);
-    const fr_attribute *declared = fr_node_attribute(node, "type", FR_ATTRIBUTE_TYPE);
+    const fr_attribute *declared = ferrule_node_find_attribute(node, "type", FERRULE_ATTRIBUTE_TYPE);
     FR_CHECK_MODEL(input || declared, "it needs an input, or attribute 'type'");
     return fr_set_output_container(node, 0, FERRULE_OPTIONAL, input ? &input->type : declared->type, arena);
 }

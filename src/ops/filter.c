@@ -8,7 +8,8 @@
 #include "ops/rules.h"
 
 fr_status fr_axis_or_flatten(const fr_node *node, fr_shape *shape, int *axis) {
-    if (fr_node_attribute(node, "axis", FR_ATTRIBUTE_INT)) return fr_node_axis(node, 0, shape->rank, axis);
+    if (ferrule_node_find_attribute(node, "axis", FERRULE_ATTRIBUTE_INT))
+        return fr_node_axis(node, 0, shape->rank, axis);
     *shape = (fr_shape){1, {fr_shape_count(shape)}};
     *axis = 0;
     return NULL;

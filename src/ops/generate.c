@@ -71,7 +71,7 @@ static fr_status range_evaluate(fr_call *call) {
 static const fr_tensor *fill_value(const fr_node *node) {
     static const float zero = 0;
     static const fr_tensor default_value = {.dtype = FERRULE_FLOAT32, .data = (void *)&zero};
-    const fr_attribute *value = fr_node_attribute(node, "value", FR_ATTRIBUTE_TENSOR);
+    const fr_attribute *value = ferrule_node_find_attribute(node, "value", FERRULE_ATTRIBUTE_TENSOR);
     return value ? &value->tensor->tensor : &default_value;
 }
 

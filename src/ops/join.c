@@ -48,7 +48,8 @@ fr_status fr_check_part_lengths(const fr_tensor *lengths, int64_t total) {
 
 static fr_status concat_types(fr_node *node, fr_arena *arena) {
     (void)arena;
-    FR_CHECK_MODEL(node->opset < 4 || fr_node_attribute(node, "axis", FR_ATTRIBUTE_INT), "attribute 'axis' is missing");
+    FR_CHECK_MODEL(node->opset < 4 || ferrule_node_find_attribute(node, "axis", FERRULE_ATTRIBUTE_INT),
+                   "attribute 'axis' is missing");
     return fr_types_alike(node, FR_ANY_DTYPE);
 }
 

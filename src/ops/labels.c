@@ -16,10 +16,10 @@ static const attribute_names value_names = {"values_tensor", "values_strings", "
 
 // Presents the node's keys or values as a weight, whichever of the four attributes holds them.
 static fr_status read_column(const fr_node *node, const attribute_names *names, fr_weight *column) {
-    const fr_attribute *tensor = fr_node_attribute(node, names->tensor, FR_ATTRIBUTE_TENSOR);
-    const fr_attribute *strings = fr_node_attribute(node, names->strings, FR_ATTRIBUTE_STRINGS);
-    const fr_attribute *ints = fr_node_attribute(node, names->ints, FR_ATTRIBUTE_INTS);
-    const fr_attribute *floats = fr_node_attribute(node, names->floats, FR_ATTRIBUTE_FLOATS);
+    const fr_attribute *tensor = ferrule_node_find_attribute(node, names->tensor, FERRULE_ATTRIBUTE_TENSOR);
+    const fr_attribute *strings = ferrule_node_find_attribute(node, names->strings, FERRULE_ATTRIBUTE_STRINGS);
+    const fr_attribute *ints = ferrule_node_find_attribute(node, names->ints, FERRULE_ATTRIBUTE_INTS);
+    const fr_attribute *floats = ferrule_node_find_attribute(node, names->floats, FERRULE_ATTRIBUTE_FLOATS);
     *column = (fr_weight){0};
     FR_CHECK_MODEL(!!tensor + !!strings + !!ints + !!floats == 1, "it needs exactly one of '%s', '%s', '%s' and '%s'",
                    names->tensor, names->strings, names->ints, names->floats);
@@ -44,7 +44,7 @@ static fr_status encoder_types(fr_node *node, fr_arena *arena) {
     const float *reals = ferrule_node_floats(node, key_names.floats, &count);
     for (size_t i = 0; node->opset < 4 && i < count; i++)
         FR_CHECK_SUPPORT(!isnan(reals[i]), "attribute '%s' has a NaN, on which runtimes disagree", key_names.floats);
-    const fr_attribute *given = fr_node_attribute(node, "default_tensor", FR_ATTRIBUTE_TENSOR);
+    const fr_attribute *given = ferrule_node_find_attribute(node, "default_tensor", FERRULE_ATTRIBUTE_TENSOR);
     const fr_tensor *otherwise = given ? &given->tensor->tensor : NULL;
     FR_CHECK_MODEL(!otherwise || (otherwise->dtype == values.tensor.dtype && fr_shape_count(&otherwise->shape) == 1),
                    "attribute 'default_tensor' must be one element of the values' type");
@@ -73,8 +73,8 @@ static fr_key label_key(const fr_tensor *labels, int64_t index) {
 }
 
 static void fill_with_default(const fr_node *node, const fr_tensor *output) {
-    const fr_attribute *tensor = fr_node_attribute(node, "default_tensor", FR_ATTRIBUTE_TENSOR);
-    const fr_attribute *string = fr_node_attribute(node, "default_string", FR_ATTRIBUTE_STRING);
+    const fr_attribute *tensor = ferrule_node_find_attribute(node, "default_tensor", FERRULE_ATTRIBUTE_TENSOR);
+    const fr_attribute *string = ferrule_node_find_attribute(node, "default_string", FERRULE_ATTRIBUTE_STRING);
     fr_string element = string ? string->strings[0] : (fr_string){"_Unused", strlen("_Unused")};
     max_align_t number;
     fr_tensor scalar = {.dtype = output->dtype, .data = output->dtype == FERRULE_STRING ? (void *)&element : &number};

@@ -20,8 +20,8 @@ static int64_t pool_end(const vectorizer *settings, size_t level) {
 }
 
 static fr_status read_pool(const fr_node *node, vectorizer *settings) {
-    const fr_attribute *strings = fr_node_attribute(node, "pool_strings", FR_ATTRIBUTE_STRINGS);
-    const fr_attribute *ints = fr_node_attribute(node, "pool_int64s", FR_ATTRIBUTE_INTS);
+    const fr_attribute *strings = ferrule_node_find_attribute(node, "pool_strings", FERRULE_ATTRIBUTE_STRINGS);
+    const fr_attribute *ints = ferrule_node_find_attribute(node, "pool_int64s", FERRULE_ATTRIBUTE_INTS);
     if (strings && (strings->count > 0 || !ints)) {
         settings->pool = (fr_tensor){FERRULE_STRING, {1, {(int64_t)strings->count}}, (void *)strings->strings};
     } else {

@@ -14,9 +14,9 @@ typedef struct packing {
 } packing;
 
 static fr_status packing_of(const fr_node *node, packing *p) {
-    bool has_bits = fr_node_attribute(node, "bits", FR_ATTRIBUTE_INT);
-    bool has_radix = fr_node_attribute(node, "radix", FR_ATTRIBUTE_INT);
-    bool has_group = fr_node_attribute(node, "group_size", FR_ATTRIBUTE_INT);
+    bool has_bits = ferrule_node_find_attribute(node, "bits", FERRULE_ATTRIBUTE_INT);
+    bool has_radix = ferrule_node_find_attribute(node, "radix", FERRULE_ATTRIBUTE_INT);
+    bool has_group = ferrule_node_find_attribute(node, "group_size", FERRULE_ATTRIBUTE_INT);
     int64_t bits = ferrule_node_int(node, "bits", 1);
     *p = (packing){2, ferrule_node_int(node, "group_size", 1), 1, 1};
     FR_CHECK_MODEL(has_radix == has_group && has_bits != has_radix,

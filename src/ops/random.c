@@ -32,7 +32,7 @@ fr_status fr_start_random_streams(fr_graph *graph) {
     for (size_t index = 0; index < graph->nodes.count; index++) {
         fr_node *node = graph->nodes.items[index];
         for (int i = 0; i < node->attribute_count; i++) {
-            if (node->attributes[i].kind == FR_ATTRIBUTE_GRAPH)
+            if (node->attributes[i].kind == FERRULE_ATTRIBUTE_GRAPH)
                 FR_TRY(fr_start_random_streams(node->attributes[i].graph));
         }
         const fr_op *op = fr_op_version(node->opcode, node->opset);
@@ -63,7 +63,7 @@ static void seed_from_key(generator *source, fr_key key) {
 
 static void start_generator(generator *source, const fr_node *node) {
     uint64_t evaluation = atomic_fetch_add(&node->stream->evaluations, 1);
-    const fr_attribute *given = fr_node_attribute(node, "seed", FR_ATTRIBUTE_FLOAT);
+    const fr_attribute *given = ferrule_node_find_attribute(node, "seed", FERRULE_ATTRIBUTE_FLOAT);
     source->next = 0;
     if (!given) { // a forked child must not repeat its parent's numbers
         seed_from_key(source, fr_key_int((fr_key){node->stream->entropy, evaluation}, getpid()));
@@ -207,7 +207,7 @@ static void expand_training_dropout(fr_builder *builder, fr_node *node) {
     fr_edge *given = node->inputs[1] ? emit_cast(builder, node->inputs[1], FERRULE_FLOAT64)
                                      : fr_emit_scalar(builder, FERRULE_FLOAT64, 0.5);
     fr_edge *ratio = FR_EMIT(builder, OP_Where, node->inputs[2], given, fr_emit_scalar(builder, FERRULE_FLOAT64, 0));
-    const fr_attribute *seed = fr_node_attribute(node, "seed", FR_ATTRIBUTE_INT);
+    const fr_attribute *seed = ferrule_node_find_attribute(node, "seed", FERRULE_ATTRIBUTE_INT);
     if (seed) fr_with_float(builder, "seed", (float)(seed->ints[0] % (1 << 24)));
     fr_with_int(builder, "dtype", FERRULE_FLOAT64);
     fr_edge *drawn = FR_EMIT(builder, OP_RandomUniformLike, data);

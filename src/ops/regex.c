@@ -31,7 +31,7 @@ typedef struct matcher {
 } matcher;
 
 static fr_status start_matcher(const fr_call *call, matcher *work) {
-    const fr_attribute *given = fr_node_attribute(call->node, "pattern", FR_ATTRIBUTE_STRING);
+    const fr_attribute *given = ferrule_node_find_attribute(call->node, "pattern", FERRULE_ATTRIBUTE_STRING);
     *work = (matcher){.pattern = ferrule_node_string(call->node, "pattern", ""), .workspace_size = 1024};
     pcre2_general_context *general = pcre2_general_context_create(allocate, release, call->scratch);
     FR_NEED(general);

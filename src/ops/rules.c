@@ -72,7 +72,7 @@ fr_status fr_types_data_and_indices(fr_node *node, fr_arena *arena) {
 fr_status fr_dtype_attribute(const fr_node *node, const char *name, ferrule_dtype otherwise, uint64_t set,
                              ferrule_dtype *dtype) {
     int64_t number = ferrule_node_int(node, name, otherwise);
-    FR_CHECK_MODEL(number != FERRULE_UNDEFINED || fr_node_attribute(node, name, FR_ATTRIBUTE_INT),
+    FR_CHECK_MODEL(number != FERRULE_UNDEFINED || ferrule_node_find_attribute(node, name, FERRULE_ATTRIBUTE_INT),
                    "attribute '%s' is missing", name);
     FR_CHECK_SUPPORT(fr_dtype_in(number, set),
                      "attribute '%s' is %" PRId64 ", which is not an element type supported here", name, number);
@@ -81,7 +81,7 @@ fr_status fr_dtype_attribute(const fr_node *node, const char *name, ferrule_dtyp
 }
 
 fr_status fr_choice_attribute(const fr_node *node, const char *name, const char *const *choices, int *choice) {
-    const fr_attribute *given = fr_node_attribute(node, name, FR_ATTRIBUTE_STRING);
+    const fr_attribute *given = ferrule_node_find_attribute(node, name, FERRULE_ATTRIBUTE_STRING);
     *choice = 0;
     if (!given) return NULL;
     fr_string value = given->strings[0];
@@ -135,7 +135,8 @@ fr_status fr_call_ints(const fr_call *call, const char *attribute, int input, fr
         list->count = (int)count;
         return NULL;
     }
-    const fr_attribute *found = attribute ? fr_node_attribute(call->node, attribute, FR_ATTRIBUTE_INTS) : NULL;
+    const fr_attribute *found =
+        attribute ? ferrule_node_find_attribute(call->node, attribute, FERRULE_ATTRIBUTE_INTS) : NULL;
     if (!found) return NULL;
     FR_CHECK_MODEL(found->count <= FR_COUNT_OF(list->items), "attribute '%s' has %zu elements, which is too many",
                    attribute, found->count);

@@ -24,15 +24,17 @@ const fr_known_attribute *fr_schema_find(fr_opcode opcode, int opset, const char
     return known;
 }
 
-static fr_attribute_kind kind_of(fr_attribute_type type) {
-    return (fr_attribute_kind)(type == ATTR_SWITCH ? ATTR_INT : type == ATTR_SWITCHES ? ATTR_INTS : type);
+static ferrule_attribute_kind kind_of(fr_attribute_type type) {
+    return (ferrule_attribute_kind)(type == ATTR_SWITCH ? ATTR_INT : type == ATTR_SWITCHES ? ATTR_INTS : type);
 }
 
 const char *fr_attribute_type_name(fr_attribute_type type) {
     static const char *const names[] = {
-        [FR_ATTRIBUTE_FLOAT] = "float",   [FR_ATTRIBUTE_INT] = "int",     [FR_ATTRIBUTE_STRING] = "string",
-        [FR_ATTRIBUTE_TENSOR] = "tensor", [FR_ATTRIBUTE_GRAPH] = "graph", [FR_ATTRIBUTE_TYPE] = "type_proto",
-        [FR_ATTRIBUTE_FLOATS] = "floats", [FR_ATTRIBUTE_INTS] = "ints",   [FR_ATTRIBUTE_STRINGS] = "strings",
+        [FERRULE_ATTRIBUTE_FLOAT] = "float",     [FERRULE_ATTRIBUTE_INT] = "int",
+        [FERRULE_ATTRIBUTE_STRING] = "string",   [FERRULE_ATTRIBUTE_TENSOR] = "tensor",
+        [FERRULE_ATTRIBUTE_GRAPH] = "graph",     [FERRULE_ATTRIBUTE_TYPE] = "type_proto",
+        [FERRULE_ATTRIBUTE_FLOATS] = "floats",   [FERRULE_ATTRIBUTE_INTS] = "ints",
+        [FERRULE_ATTRIBUTE_STRINGS] = "strings",
     };
     return names[kind_of(type)];
 }
@@ -59,8 +61,8 @@ static fr_status check_attribute(const fr_node *node, const fr_attribute *attrib
     FR_CHECK_SUPPORT(attribute->kind == kind_of(known->type),
                      "its attribute '%s' has the type %s, but Ferrule knows it only as %s", name,
                      fr_attribute_type_name((fr_attribute_type)attribute->kind), fr_attribute_type_name(known->type));
-    FR_CHECK_MODEL(fr_node_attribute(node, name, attribute->kind) == attribute, "it has the attribute '%s' twice",
-                   name);
+    FR_CHECK_MODEL(ferrule_node_find_attribute(node, name, attribute->kind) == attribute,
+                   "it has the attribute '%s' twice", name);
     for (size_t i = 0; (known->type == ATTR_SWITCH || known->type == ATTR_SWITCHES) && i < attribute->count; i++) {
         int64_t value = attribute->ints[i];
         FR_CHECK_SUPPORT(value == 0 || value == 1, "attribute '%s' is %" PRId64 ", but only 0 and 1 are supported",

@@ -3,7 +3,7 @@
 #include "ops/rules.h"
 
 static fr_graph *body_of(const fr_node *node) {
-    const fr_attribute *body = fr_node_attribute(node, "body", FR_ATTRIBUTE_GRAPH);
+    const fr_attribute *body = ferrule_node_find_attribute(node, "body", FERRULE_ATTRIBUTE_GRAPH);
     return body ? body->graph : NULL;
 }
 
@@ -90,7 +90,7 @@ static fr_status expand(fr_builder *builder, fr_node *node) {
 
     fr_graph *body = NULL;
     FR_TRY(make_body(builder->graph, node, inputs + 2, &body));
-    fr_with_attribute(builder, &(fr_attribute){"body", FR_ATTRIBUTE_GRAPH, 1, .graph = body});
+    fr_with_attribute(builder, &(fr_attribute){"body", FERRULE_ATTRIBUTE_GRAPH, 1, .graph = body});
     fr_node *loop = fr_emit_node(builder, OP_Loop, inputs, input_count, node->output_count);
     if (!loop) return NULL;
     loop->capture_count = node->input_count;

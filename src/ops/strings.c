@@ -68,7 +68,7 @@ static int64_t split_at_delimiter(fr_string text, fr_string delimiter, int64_t c
 }
 
 static int64_t split_text(const fr_node *node, fr_string text, fr_string *parts) {
-    const fr_attribute *delimiter = fr_node_attribute(node, "delimiter", FR_ATTRIBUTE_STRING);
+    const fr_attribute *delimiter = ferrule_node_find_attribute(node, "delimiter", FERRULE_ATTRIBUTE_STRING);
     int64_t cuts = ferrule_node_int(node, "maxsplit", -1);
     if (!delimiter || delimiter->strings[0].length == 0) return split_at_spaces(text, cuts, parts);
     return split_at_delimiter(text, delimiter->strings[0], cuts, parts);
@@ -136,7 +136,7 @@ static fr_status word_key(normalizer *work, fr_string word, fr_key *key) {
 }
 
 static fr_status normalize(const fr_node *node, const fr_tensor *input, normalizer *work, ferrule_value **output) {
-    const fr_attribute *stop_words = fr_node_attribute(node, "stopwords", FR_ATTRIBUTE_STRINGS);
+    const fr_attribute *stop_words = ferrule_node_find_attribute(node, "stopwords", FERRULE_ATTRIBUTE_STRINGS);
     fr_key key;
     for (size_t i = 0; stop_words && i < stop_words->count; i++) {
         FR_TRY(word_key(work, stop_words->strings[i], &key));

@@ -26,7 +26,7 @@ fr_status fr_merge_equal_nodes(fr_graph *graph);
 
 // The attribute's graph, or NULL if it is of another kind.
 static inline fr_graph *fr_body_at(const fr_node *node, int attribute) {
-    return node->attributes[attribute].kind == FR_ATTRIBUTE_GRAPH ? node->attributes[attribute].graph : NULL;
+    return node->attributes[attribute].kind == FERRULE_ATTRIBUTE_GRAPH ? node->attributes[attribute].graph : NULL;
 }
 
 // The node's captures, and the inputs of one of its bodies that match them.

@@ -38,10 +38,10 @@ bool fr_rewrite_padded_conv(fr_builder *builder, fr_node *node) {
         pads[i] = amounts[i + (i < spatial ? 2 : 4)] + (own ? own[i] : 0);
     }
     fr_with_ints(builder, "pads", pads, 2 * spatial);
-    fr_with_attribute(builder, fr_node_attribute(node, "kernel_shape", FR_ATTRIBUTE_INTS));
-    fr_with_attribute(builder, fr_node_attribute(node, "strides", FR_ATTRIBUTE_INTS));
-    fr_with_attribute(builder, fr_node_attribute(node, "dilations", FR_ATTRIBUTE_INTS));
-    fr_with_attribute(builder, fr_node_attribute(node, "group", FR_ATTRIBUTE_INT));
+    fr_with_attribute(builder, ferrule_node_find_attribute(node, "kernel_shape", FERRULE_ATTRIBUTE_INTS));
+    fr_with_attribute(builder, ferrule_node_find_attribute(node, "strides", FERRULE_ATTRIBUTE_INTS));
+    fr_with_attribute(builder, ferrule_node_find_attribute(node, "dilations", FERRULE_ATTRIBUTE_INTS));
+    fr_with_attribute(builder, ferrule_node_find_attribute(node, "group", FERRULE_ATTRIBUTE_INT));
     fr_emit_result(builder, node, 0,
                    FR_EMIT(builder, OP_Conv, pad->inputs[0], node->inputs[1], fr_node_input(node, 2)));
     return true;

@@ -60,7 +60,7 @@ static void bodies_get_types_hints_and_only_the_captures_they_need(void **state)
     assert_ok(fr_graph_verify(graph));
     assert_int_equal(loop->capture_count, 2);
     assert_true(ferrule_node_float(loop->inputs[2]->producer, "alpha", 0) == 0.25F);
-    const fr_edge *sum = fr_node_attribute(loop, "body", FR_ATTRIBUTE_GRAPH)->graph->outputs.items[2];
+    const fr_edge *sum = ferrule_node_find_attribute(loop, "body", FERRULE_ATTRIBUTE_GRAPH)->graph->outputs.items[2];
     assert_int_equal(sum->type.dtype, FERRULE_FLOAT32);
     assert_true(fr_node_is(graph->outputs.items[6]->producer, OP_Flatten));
     assert_string_equal(fr_shape_text(&graph->outputs.items[6]->shape).chars, "[1, ?]");
@@ -72,7 +72,7 @@ static size_t count_nodes(const fr_graph *graph) {
     for (size_t i = 0; i < graph->nodes.count; i++) {
         const fr_node *node = graph->nodes.items[i];
         for (int k = 0; k < node->attribute_count; k++) {
-            if (node->attributes[k].kind == FR_ATTRIBUTE_GRAPH) count += count_nodes(node->attributes[k].graph);
+            if (node->attributes[k].kind == FERRULE_ATTRIBUTE_GRAPH) count += count_nodes(node->attributes[k].graph);
         }
     }
     return count;

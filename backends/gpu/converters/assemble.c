@@ -106,7 +106,7 @@ static fr_status convert_generate(void *lowering, const fr_node *node) {
     const fr_edge *output = node->outputs[0];
     ferrule_dtype dtype = output->type.dtype;
     int64_t count = fr_shape_count(&output->shape);
-    const fr_attribute *value = fr_node_attribute(node, "value", FR_ATTRIBUTE_TENSOR);
+    const fr_attribute *value = ferrule_node_find_attribute(node, "value", FERRULE_ATTRIBUTE_TENSOR);
     gpu_expression *y;
     if (fr_node_is(node, OP_Range)) {
         const char *code = fr_dtype_is_float(dtype) ? "return fma((float)i, delta(0), start(0));"

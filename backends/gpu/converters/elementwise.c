@@ -221,7 +221,8 @@ static gpu_expression *clip(gpu_lowering *lowering, const fr_node *node) {
     gpu_expression *y = fr_gpu_value(lowering, node->inputs[0]);
     for (int is_high = 0; is_high < 2; is_high++) {
         const fr_edge *given = fr_node_input(node, 1 + is_high);
-        const fr_attribute *listed = fr_node_attribute(node, is_high ? "max" : "min", FR_ATTRIBUTE_FLOAT);
+        const fr_attribute *listed =
+            ferrule_node_find_attribute(node, is_high ? "max" : "min", FERRULE_ATTRIBUTE_FLOAT);
         if (!given && !listed) continue;
         gpu_expression *bound =
             given ? fr_gpu_spread(fr_gpu_value(lowering, given), 1, y->count) : fr_gpu_number(y, listed->floats[0]);

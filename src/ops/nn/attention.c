@@ -98,7 +98,7 @@ static fr_status attention_expand(fr_builder *b, fr_node *node) {
                       key_heads ? fr_emit_split_heads(b, in[KEY], key_heads) : in[KEY],
                       key_heads ? fr_emit_split_heads(b, in[VALUE], key_heads) : in[VALUE],
                       .grouped = !heads || heads != key_heads,
-                      .has_scale = fr_node_attribute(node, "scale", FR_ATTRIBUTE_FLOAT),
+                      .has_scale = ferrule_node_find_attribute(node, "scale", FERRULE_ATTRIBUTE_FLOAT),
                       .scale = ferrule_node_float(node, "scale", 0),
                       .softcap = ferrule_node_float(node, "softcap", 0),
                       .double_softmax = ferrule_node_int(node, "softmax_precision", 0) == FERRULE_FLOAT64};

@@ -46,8 +46,8 @@ static fr_status modify(fr_builder *b, const fr_node *node, const char *name, fr
     inputs[1] = *x;
     for (int i = 0; i < node->capture_count; i++)
         inputs[2 + i] = node->inputs[node->input_count - node->capture_count + i];
-    fr_with_attribute(b, &(fr_attribute){"then_branch", FR_ATTRIBUTE_GRAPH, 1, .graph = body});
-    fr_with_attribute(b, &(fr_attribute){"else_branch", FR_ATTRIBUTE_GRAPH, 1, .graph = body});
+    fr_with_attribute(b, &(fr_attribute){"then_branch", FERRULE_ATTRIBUTE_GRAPH, 1, .graph = body});
+    fr_with_attribute(b, &(fr_attribute){"else_branch", FERRULE_ATTRIBUTE_GRAPH, 1, .graph = body});
     fr_node *choice = fr_emit_node(b, OP_If, inputs, 1, 1);
     if (!choice) return NULL;
     for (int i = 1; i < count; i++) inputs[i] = fr_edge_resolve(inputs[i]);
@@ -65,7 +65,7 @@ static fr_status flex_attention_expand(fr_builder *b, fr_node *node) {
     ferrule_dtype work = dtype == FERRULE_FLOAT64 ? dtype : fr_working_dtype(precision);
     fr_edge *const *in = node->inputs;
     fr_attention a = {in[QUERY], in[KEY], .grouped = true,
-                      .has_scale = fr_node_attribute(node, "scale", FR_ATTRIBUTE_FLOAT),
+                      .has_scale = ferrule_node_find_attribute(node, "scale", FERRULE_ATTRIBUTE_FLOAT),
                       .scale = ferrule_node_float(node, "scale", 0)};
     fr_edge *scores = fr_emit_cast(b, fr_emit_scores(b, &a, work), precision);
     FR_TRY(modify(b, node, "score_mod", &scores));

@@ -32,7 +32,7 @@ static fr_status likelihood_shapes(fr_call *call) {
 static fr_status likelihood_evaluate(fr_call *call) {
     const fr_shape *x = &call->in[0]->shape;
     const fr_tensor *weights = fr_call_input(call, 2);
-    const fr_attribute *ignored = fr_node_attribute(call->node, "ignore_index", FR_ATTRIBUTE_INT);
+    const fr_attribute *ignored = ferrule_node_find_attribute(call->node, "ignore_index", FERRULE_ATTRIBUTE_INT);
     int reduction;
     FR_TRY(reduction_of(call->node, &reduction));
     int64_t classes = x->dims[1], plane = fr_shape_span(x, 2, x->rank);
@@ -60,8 +60,8 @@ static fr_status cross_entropy_expand(fr_builder *b, fr_node *node) {
             *weights = fr_emit_cast(b, fr_node_input(node, 2), working);
     fr_with_int(b, "axis", 1);
     fr_edge *logarithms = FR_EMIT(b, OP_LogSoftmax, scores);
-    fr_with_attribute(b, fr_node_attribute(node, "reduction", FR_ATTRIBUTE_STRING));
-    fr_with_attribute(b, fr_node_attribute(node, "ignore_index", FR_ATTRIBUTE_INT));
+    fr_with_attribute(b, ferrule_node_find_attribute(node, "reduction", FERRULE_ATTRIBUTE_STRING));
+    fr_with_attribute(b, ferrule_node_find_attribute(node, "ignore_index", FERRULE_ATTRIBUTE_INT));
     fr_edge *loss = FR_EMIT(b, OP_NegativeLogLikelihoodLoss, logarithms, node->inputs[1], weights);
     fr_emit_result(b, node, 0, fr_emit_cast(b, loss, dtype));
     fr_emit_result(b, node, 1, fr_emit_cast(b, logarithms, dtype));

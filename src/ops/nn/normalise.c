@@ -226,7 +226,7 @@ static fr_status mean_variance_expand(fr_builder *b, fr_node *node) {
     const int64_t *listed = ferrule_node_ints(node, "axes", &count);
     ferrule_dtype dtype = fr_input_dtype(node, 0), work = fr_working_dtype(dtype);
     fr_edge *x = fr_emit_cast(b, node->inputs[0], work), *axes = NULL; // an empty list means every axis
-    if (!fr_node_attribute(node, "axes", FR_ATTRIBUTE_INTS)) axes = FR_INTS(b, 0, 2, 3);
+    if (!ferrule_node_find_attribute(node, "axes", FERRULE_ATTRIBUTE_INTS)) axes = FR_INTS(b, 0, 2, 3);
     if (count) axes = fr_emit_ints(b, listed, count);
     fr_edge *centred = FR_EMIT(b, OP_Sub, x, FR_EMIT(b, OP_ReduceMean, x, axes));
     fr_edge *deviation = FR_EMIT(b, OP_Sqrt, FR_EMIT(b, OP_ReduceMean, FR_EMIT(b, OP_Mul, centred, centred), axes));

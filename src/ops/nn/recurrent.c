@@ -43,7 +43,7 @@ static fr_status function_named(const char *name, size_t *f) {
 
 // Each function that has an alpha or a beta takes the next one listed.
 static fr_status read_activations(const fr_node *node, fr_recurrence *r) {
-    const fr_attribute *names = fr_node_attribute(node, "activations", FR_ATTRIBUTE_STRINGS);
+    const fr_attribute *names = ferrule_node_find_attribute(node, "activations", FERRULE_ATTRIBUTE_STRINGS);
     size_t each = (size_t)r->cell + 1, count = each * r->directions, given = names ? names->count : 0;
     FR_CHECK_MODEL(given == 0 || given == count || given == 2 * each, "'activations' has %zu names, not %zu", given,
                    count);
@@ -91,7 +91,7 @@ fr_status fr_recurrence_of(const fr_node *node, const fr_shape *x, const fr_shap
 
 static fr_status recurrent_types(fr_node *node, fr_arena *arena) {
     (void)arena;
-    const fr_attribute *names = fr_node_attribute(node, "activations", FR_ATTRIBUTE_STRINGS);
+    const fr_attribute *names = ferrule_node_find_attribute(node, "activations", FERRULE_ATTRIBUTE_STRINGS);
     for (size_t i = 0; names && i < names->count; i++) FR_TRY(function_named(names->strings[i].bytes, &(size_t){0}));
     FR_TRY(direction_of(node, &(int){0}));
     fr_type_outputs_as_input(node);

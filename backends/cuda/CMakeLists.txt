@@ -10,7 +10,7 @@ if(NOT CUDA_INCLUDE_DIR OR NOT CUDNN_INCLUDE_DIR OR NOT EXISTS ${CUDA_INCLUDE_DI
   return()
 endif()
 
-set(sources api.c backend.c context.c convolution.c kernel.c product.c queue.c settings.c)
+set(sources api.c backend.c context.c convolution.c gemm.c kernel.c settings.c stream.c)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 target_sources(ferrule_objects PRIVATE ${sources})
 set_source_files_properties(${sources} TARGET_DIRECTORY ferrule_objects

@@ -8,74 +8,81 @@
 
 // ---- Routines ----
 
-static void free_routine(gpu_context *opened, gpu_routine *handle) {
+static void free_routine(void *opened, gpu_routine *handle) {
     cuda_routine *routine = (cuda_routine *)handle;
     if (routine) routine->free((cuda_context *)opened, routine);
 }
 
-// One of `product` and `convolution` is NULL.
-static fr_status plan(cuda_context *context, const gpu_product *product, const gpu_convolution *convolution,
+// One of `gemm` and `convolution` is NULL.
+static fr_status plan(cuda_context *context, const gpu_gemm *gemm, const gpu_convolution *convolution,
                       gpu_routine **planned, size_t *workspace_bytes) {
     cuda_routine *routine = NULL;
     bool usable = false;
     *planned = NULL;
     FR_TRY(fr_cuda_enter(context));
     pthread_mutex_lock(&context->planning);
-    fr_status status = product ? fr_cuda_plan_product(context, product, &routine, workspace_bytes, &usable)
-                               : fr_cuda_plan_convolution(context, convolution, &routine, workspace_bytes, &usable);
+    fr_status status = gemm ? fr_cuda_plan_gemm(context, gemm, &routine, workspace_bytes, &usable)
+                            : fr_cuda_plan_convolution(context, convolution, &routine, workspace_bytes, &usable);
     pthread_mutex_unlock(&context->planning);
     if (usable && !status) {
         *planned = (gpu_routine *)routine;
     } else {
-        free_routine((gpu_context *)context, (gpu_routine *)routine);
+        free_routine(context, (gpu_routine *)routine);
         *workspace_bytes = 0;
     }
     return fr_cuda_leave(context, status);
 }
 
-static fr_status plan_product(gpu_context *context, const gpu_product *product, gpu_routine **routine,
-                              size_t *workspace_bytes) {
-    return plan((cuda_context *)context, product, NULL, routine, workspace_bytes);
+static fr_status plan_gemm(void *context, const gpu_gemm *gemm, gpu_routine **routine, size_t *workspace_bytes) {
+    return plan((cuda_context *)context, gemm, NULL, routine, workspace_bytes);
 }
 
-static fr_status plan_convolution(gpu_context *context, const gpu_convolution *convolution, gpu_routine **routine,
+static fr_status plan_convolution(void *context, const gpu_convolution *convolution, gpu_routine **routine,
                                   size_t *workspace_bytes) {
     return plan((cuda_context *)context, NULL, convolution, routine, workspace_bytes);
 }
 
-static fr_status call(gpu_queue *handle, const gpu_routine *planned, const gpu_address operands[GPU_OPERAND_COUNT]) {
-    cuda_queue *queue = (cuda_queue *)handle;
+static fr_status call(ferrule_stream *handle, const gpu_routine *planned,
+                      const ferrule_address operands[GPU_OPERAND_COUNT]) {
+    cuda_stream *stream = (cuda_stream *)handle;
     cuda_routine *routine = (cuda_routine *)planned;
-    FR_TRY(fr_cuda_enter(queue->context));
-    return fr_cuda_leave(queue->context, routine->call(queue, routine, operands));
+    FR_TRY(fr_cuda_enter(stream->context));
+    return fr_cuda_leave(stream->context, routine->call(stream, routine, operands));
 }
 
 static const gpu_driver driver = {
+    .base = {.size = sizeof(ferrule_driver),
+             .close = fr_cuda_close,
+             .allocate = fr_cuda_allocate,
+             .free = fr_cuda_free,
+             .create_stream = fr_cuda_create_stream,
+             .destroy_stream = fr_cuda_destroy_stream,
+             .upload = fr_cuda_upload,
+             .download = fr_cuda_download,
+             .copy = fr_cuda_copy,
+             .synchronize = fr_cuda_synchronize,
+             .record_event = fr_cuda_record_event,
+             .wait_for_event = fr_cuda_wait_for_event,
+             .synchronize_event = fr_cuda_synchronize_event,
+             .query_event = fr_cuda_query_event,
+             .free_event = fr_cuda_free_event,
+             .wrap_stream = fr_cuda_wrap_stream,
+             .check_memory = fr_cuda_check_memory,
+             .synchronize_user = fr_cuda_synchronize_user},
     .open = fr_cuda_open,
-    .close = fr_cuda_close,
-    .allocate = fr_cuda_allocate,
-    .free = fr_cuda_free,
-    .check_memory = fr_cuda_check_memory,
-    .wait_for_user = fr_cuda_wait_for_user,
-    .create_queue = fr_cuda_create_queue,
-    .destroy_queue = fr_cuda_destroy_queue,
-    .upload = fr_cuda_upload,
-    .download = fr_cuda_download,
-    .copy = fr_cuda_copy,
-    .finish = fr_cuda_finish,
     .compile = fr_cuda_compile,
     .binary = fr_cuda_binary,
     .load = fr_cuda_load_kernel,
     .free_kernel = fr_cuda_free_kernel,
     .launch = fr_cuda_launch,
-    .plan_product = plan_product,
+    .plan_gemm = plan_gemm,
     .plan_convolution = plan_convolution,
     .free_routine = free_routine,
     .call = call,
-    .begin_recording = fr_cuda_begin_recording,
-    .end_recording = fr_cuda_end_recording,
-    .replay = fr_cuda_replay,
-    .free_recording = fr_cuda_free_recording,
+    .begin_capture = fr_cuda_begin_capture,
+    .end_capture = fr_cuda_end_capture,
+    .launch_graph = fr_cuda_launch_graph,
+    .free_graph = fr_cuda_free_graph,
 };
 
 // ---- The backend ----

@@ -65,11 +65,11 @@ static fr_status open_context(const ferrule_device *device, cuda_context *contex
     const cuda_api *api = &context->api;
     FR_TRY(fr_cuda_load(settings.folders, &context->api));
     FR_TRY(CUDA_CALL(api, cuInit, 0));
-    context->ordinal = (int)strtol(device->suffix, NULL, 10);
+    context->ordinal = (int)strtol(ferrule_device_suffix(device), NULL, 10);
     FR_TRY(CUDA_CALL(api, cuDeviceGet, &context->device, context->ordinal));
     FR_TRY(fr_cuda_architecture(api, context->device, &context->architecture));
     context->precision = precision_on(context->architecture, ferrule_device_precision(device));
-    context->flushes_subnormals = device->settings->flush_subnormals;
+    context->flushes_subnormals = ferrule_device_flushes_subnormals(device);
 
     int processors = 0, threads = 0;
     size_t bytes = 0;
@@ -87,22 +87,22 @@ static fr_status open_context(const ferrule_device *device, cuda_context *contex
                            .threads = (int64_t)processors * threads,
                            .max_bytes = bytes,
                            .domain = primary,
-                           .records = settings.graphs};
+                           .captures_graphs = settings.graphs};
     return NULL;
 }
 
-fr_status fr_cuda_open(const ferrule_device *device, gpu_context **opened, gpu_traits *traits) {
+fr_status fr_cuda_open(const ferrule_device *device, void **opened, gpu_traits *traits) {
     cuda_context *context = fr_alloc(1, sizeof *context);
     FR_NEED(context);
     pthread_mutex_init(&context->planning, NULL);
     fr_status status = open_context(device, context, traits);
-    if (status) fr_cuda_close((gpu_context *)context);
-    *opened = status ? NULL : (gpu_context *)context;
+    if (status) fr_cuda_close(context);
+    *opened = status ? NULL : context;
     return status;
 }
 
-void fr_cuda_close(gpu_context *opened) {
-    cuda_context *context = (cuda_context *)opened;
+void fr_cuda_close(void *opened) {
+    cuda_context *context = opened;
     if (context->primary && fr_cuda_try_enter(context)) {
         if (context->dnn_handle) context->dnn.cudnnDestroy(context->dnn_handle);
         if (context->blas_handle) context->blas.cublasLtDestroy(context->blas_handle);
@@ -126,14 +126,14 @@ static fr_status allocate(const cuda_context *context, size_t bytes, void **memo
                     context->ordinal, bytes, free_bytes, total_bytes);
 }
 
-fr_status fr_cuda_allocate(gpu_context *opened, size_t bytes, void **memory) {
-    const cuda_context *context = (cuda_context *)opened;
+fr_status fr_cuda_allocate(void *opened, size_t bytes, void **memory) {
+    const cuda_context *context = opened;
     FR_TRY(fr_cuda_enter(context));
     return fr_cuda_leave(context, allocate(context, bytes, memory));
 }
 
-void fr_cuda_free(gpu_context *opened, void *memory) {
-    const cuda_context *context = (cuda_context *)opened;
+void fr_cuda_free(void *opened, void *memory) {
+    const cuda_context *context = opened;
     if (!memory || !fr_cuda_try_enter(context)) return;
     context->api.cuMemFree((uintptr_t)memory);
     fr_cuda_leave(context, NULL);
@@ -154,16 +154,16 @@ static fr_status check_memory(const cuda_context *context, CUdeviceptr pointer, 
     return NULL;
 }
 
-fr_status fr_cuda_check_memory(gpu_context *opened, void *memory, size_t bytes) {
-    const cuda_context *context = (cuda_context *)opened;
+fr_status fr_cuda_check_memory(void *opened, void *memory, size_t bytes) {
+    const cuda_context *context = opened;
     FR_TRY(fr_cuda_enter(context));
     return fr_cuda_leave(context, check_memory(context, (uintptr_t)memory, bytes));
 }
 
 // This fails if the calling thread is capturing. Its graph would not hold our work on the tensor, and would replay
 // wrongly.
-fr_status fr_cuda_wait_for_user(gpu_context *opened) {
-    const cuda_context *context = (cuda_context *)opened;
+fr_status fr_cuda_synchronize_user(void *opened) {
+    const cuda_context *context = opened;
     FR_TRY(fr_cuda_check(&context->api, "cuCtxPushCurrent", enter(context, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)));
     return fr_cuda_leave(context, CUDA_CALL(&context->api, cuStreamSynchronize, CU_STREAM_LEGACY));
 }

@@ -30,15 +30,16 @@ typedef struct cuda_context {
     cudnnHandle_t dnn_handle;     // for planning
 } cuda_context;
 
-typedef struct cuda_queue {
+typedef struct cuda_stream {
     cuda_context *context;
-    CUstream stream;
+    CUstream native;
+    bool is_lent;             // it is the user's, who destroys it
     cudnnHandle_t dnn_handle; // NULL until the first convolution
-} cuda_queue;
+} cuda_stream;
 
 // The start of each kind of routine. `call` is made with the context entered.
 typedef struct cuda_routine {
-    fr_status (*call)(cuda_queue *queue, struct cuda_routine *routine, const gpu_address *operands);
+    fr_status (*call)(cuda_stream *stream, struct cuda_routine *routine, const ferrule_address *operands);
     void (*free)(cuda_context *context, struct cuda_routine *routine);
 } cuda_routine;
 
@@ -51,53 +52,59 @@ fr_status fr_cuda_leave(const cuda_context *context, fr_status status);
 // The same for freeing, which cannot report that the driver is gone, as it is after a fork or during exit.
 bool fr_cuda_try_enter(const cuda_context *context);
 
-static inline CUdeviceptr cuda_pointer(gpu_address address) {
+static inline CUdeviceptr cuda_pointer(ferrule_address address) {
     return (CUdeviceptr)(uintptr_t)address.memory + address.offset;
 }
 
 // As the libraries take it; NULL for an operand that is absent.
-static inline void *cuda_operand(gpu_address address) {
+static inline void *cuda_operand(ferrule_address address) {
     return address.memory ? (char *)address.memory + address.offset : NULL;
 }
 
 // ---- context.c ----
 
-fr_status fr_cuda_open(const ferrule_device *device, gpu_context **opened, gpu_traits *traits);
-void fr_cuda_close(gpu_context *opened);
-fr_status fr_cuda_allocate(gpu_context *opened, size_t bytes, void **memory);
-void fr_cuda_free(gpu_context *opened, void *memory);
-fr_status fr_cuda_check_memory(gpu_context *opened, void *memory, size_t bytes);
-fr_status fr_cuda_wait_for_user(gpu_context *opened);
+fr_status fr_cuda_open(const ferrule_device *device, void **opened, gpu_traits *traits);
+void fr_cuda_close(void *opened);
+fr_status fr_cuda_allocate(void *opened, size_t bytes, void **memory);
+void fr_cuda_free(void *opened, void *memory);
+fr_status fr_cuda_check_memory(void *opened, void *memory, size_t bytes);
+fr_status fr_cuda_synchronize_user(void *opened);
 fr_status fr_cuda_architecture(const cuda_api *api, CUdevice device, int *architecture);
 
-// ---- queue.c ----
+// ---- stream.c ----
 
-fr_status fr_cuda_create_queue(gpu_context *context, gpu_queue **created);
-void fr_cuda_destroy_queue(gpu_queue *handle);
-fr_status fr_cuda_upload(gpu_queue *handle, gpu_address target, const void *source, size_t bytes);
-fr_status fr_cuda_download(gpu_queue *handle, void *target, gpu_address source, size_t bytes);
-fr_status fr_cuda_copy(gpu_queue *handle, gpu_address target, gpu_address source, size_t bytes);
-fr_status fr_cuda_finish(gpu_queue *handle);
-fr_status fr_cuda_begin_recording(gpu_queue *handle);
-fr_status fr_cuda_end_recording(gpu_queue *handle, gpu_recording **recording);
-fr_status fr_cuda_replay(gpu_queue *handle, const gpu_recording *recording);
-void fr_cuda_free_recording(gpu_context *opened, gpu_recording *recording);
+fr_status fr_cuda_create_stream(void *context, ferrule_stream **created);
+void fr_cuda_destroy_stream(ferrule_stream *handle);
+fr_status fr_cuda_upload(ferrule_stream *handle, ferrule_address target, const void *source, size_t bytes);
+fr_status fr_cuda_download(ferrule_stream *handle, void *target, ferrule_address source, size_t bytes);
+fr_status fr_cuda_copy(ferrule_stream *handle, ferrule_address target, ferrule_address source, size_t bytes);
+fr_status fr_cuda_synchronize(ferrule_stream *handle);
+fr_status fr_cuda_wrap_stream(void *context, void *native, ferrule_stream **wrapped);
+fr_status fr_cuda_record_event(ferrule_stream *handle, ferrule_event **event);
+fr_status fr_cuda_wait_for_event(ferrule_stream *handle, ferrule_event *event);
+fr_status fr_cuda_synchronize_event(void *opened, ferrule_event *event);
+bool fr_cuda_query_event(void *opened, ferrule_event *event);
+void fr_cuda_free_event(void *opened, ferrule_event *event);
+fr_status fr_cuda_begin_capture(ferrule_stream *handle);
+fr_status fr_cuda_end_capture(ferrule_stream *handle, gpu_graph **graph);
+fr_status fr_cuda_launch_graph(ferrule_stream *handle, const gpu_graph *graph);
+void fr_cuda_free_graph(void *opened, gpu_graph *graph);
 
 // ---- kernel.c ----
 
-fr_status fr_cuda_compile(gpu_context *opened, const char *source, gpu_kernel **kernel);
-fr_status fr_cuda_binary(gpu_context *context, const gpu_kernel *handle, void **bytes, size_t *size);
-fr_status fr_cuda_load_kernel(gpu_context *context, const void *bytes, size_t size, gpu_kernel **result);
-void fr_cuda_free_kernel(gpu_context *opened, gpu_kernel *handle);
-fr_status fr_cuda_launch(gpu_queue *handle, const gpu_launch *launch);
+fr_status fr_cuda_compile(void *opened, const char *source, gpu_kernel **kernel);
+fr_status fr_cuda_binary(void *context, const gpu_kernel *handle, void **bytes, size_t *size);
+fr_status fr_cuda_load_kernel(void *context, const void *bytes, size_t size, gpu_kernel **result);
+void fr_cuda_free_kernel(void *opened, gpu_kernel *handle);
+fr_status fr_cuda_launch(ferrule_stream *handle, const gpu_launch *launch);
 
-// ---- product.c and convolution.c. Called with the context entered and `planning` held. ----
+// ---- gemm.c and convolution.c. Called with the context entered and `planning` held. ----
 
 // Loads cuBLASLt if need be. Without it, this warns once and the state is CUDA_MISSING.
 fr_status fr_cuda_start_blas(cuda_context *context);
 // These set `*routine`, which the caller frees unless it is `usable`, even if they fail.
-fr_status fr_cuda_plan_product(cuda_context *context, const gpu_product *product, cuda_routine **planned,
-                               size_t *workspace_bytes, bool *usable);
+fr_status fr_cuda_plan_gemm(cuda_context *context, const gpu_gemm *gemm, cuda_routine **planned,
+                            size_t *workspace_bytes, bool *usable);
 fr_status fr_cuda_plan_convolution(cuda_context *context, const gpu_convolution *problem, cuda_routine **planned,
                                    size_t *workspace_bytes, bool *usable);
 // Takes over the reason why a library cannot be used.

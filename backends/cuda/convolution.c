@@ -18,7 +18,7 @@ typedef struct convolution_routine {
     cudnnConvolutionFwdAlgo_t algorithm;
     size_t workspace_bytes;
     gpu_epilogue epilogue;
-    atomic_bool fuses; // until cuDNN refuses to, which only a call can show
+    atomic_bool fuses; // cleared if cuDNN refuses the fused call, which planning cannot foresee
 } convolution_routine;
 
 // Since cuDNN 9, the thousands of a status are its category.
@@ -50,29 +50,29 @@ static fr_status start_dnn(cuda_context *context) {
 
 // ---- Calling ----
 
-// A handle serves one thread at a time, as a queue does.
-static fr_status give_handle(cuda_queue *queue) {
-    const cuda_dnn_api *dnn = &queue->context->dnn;
+// A handle serves one thread at a time, as a stream does.
+static fr_status give_handle(cuda_stream *stream) {
+    const cuda_dnn_api *dnn = &stream->context->dnn;
     cudnnHandle_t handle = NULL;
     FR_TRY(CALL(dnn, cudnnCreate, &handle));
-    fr_status status = CALL(dnn, cudnnSetStream, handle, queue->stream);
+    fr_status status = CALL(dnn, cudnnSetStream, handle, stream->native);
     if (status) dnn->cudnnDestroy(handle);
-    if (!status) queue->dnn_handle = handle;
+    if (!status) stream->dnn_handle = handle;
     return status;
 }
 
-static cudnnStatus_t call_fused(const cuda_queue *queue, const convolution_routine *routine, void *const *operands) {
+static cudnnStatus_t call_fused(const cuda_stream *stream, const convolution_routine *routine, void *const *operands) {
     bool residual = routine->epilogue.residual;
-    return queue->context->dnn.cudnnConvolutionBiasActivationForward(
-        queue->dnn_handle, &one, routine->input, operands[GPU_A], routine->filter, operands[GPU_B], routine->operation,
+    return stream->context->dnn.cudnnConvolutionBiasActivationForward(
+        stream->dnn_handle, &one, routine->input, operands[GPU_A], routine->filter, operands[GPU_B], routine->operation,
         routine->algorithm, operands[GPU_WORKSPACE], routine->workspace_bytes, residual ? &one : &zero, routine->output,
         operands[residual ? GPU_RESIDUAL : GPU_RESULT], routine->bias, operands[GPU_BIAS], routine->activation,
         routine->output, operands[GPU_RESULT]);
 }
 
-static fr_status call_in_steps(const cuda_queue *queue, const convolution_routine *routine, void *const *operands) {
-    const cuda_dnn_api *dnn = &queue->context->dnn;
-    cudnnHandle_t handle = queue->dnn_handle;
+static fr_status call_in_steps(const cuda_stream *stream, const convolution_routine *routine, void *const *operands) {
+    const cuda_dnn_api *dnn = &stream->context->dnn;
+    cudnnHandle_t handle = stream->dnn_handle;
     cudnnTensorDescriptor_t output = routine->output;
     void *result = operands[GPU_RESULT];
     FR_TRY(CALL(dnn, cudnnConvolutionForward, handle, &one, routine->input, operands[GPU_A], routine->filter,
@@ -85,18 +85,18 @@ static fr_status call_in_steps(const cuda_queue *queue, const convolution_routin
     return NULL;
 }
 
-static fr_status call(cuda_queue *queue, cuda_routine *base, const gpu_address *addresses) {
+static fr_status call(cuda_stream *stream, cuda_routine *base, const ferrule_address *addresses) {
     convolution_routine *routine = (convolution_routine *)base;
     void *operands[GPU_OPERAND_COUNT];
     for (int i = 0; i < GPU_OPERAND_COUNT; i++) operands[i] = cuda_operand(addresses[i]);
-    if (!queue->dnn_handle) FR_TRY(give_handle(queue));
+    if (!stream->dnn_handle) FR_TRY(give_handle(stream));
     if (routine->fuses) {
-        cudnnStatus_t result = call_fused(queue, routine, operands);
+        cudnnStatus_t result = call_fused(stream, routine, operands);
         if (!is_unsupported(result))
-            return check(&queue->context->dnn, "cudnnConvolutionBiasActivationForward", result);
+            return check(&stream->context->dnn, "cudnnConvolutionBiasActivationForward", result);
         routine->fuses = false;
     }
-    return call_in_steps(queue, routine, operands);
+    return call_in_steps(stream, routine, operands);
 }
 
 static void free_routine(cuda_context *context, cuda_routine *base) {
@@ -175,8 +175,8 @@ static fr_status describe(const cuda_context *context, const gpu_convolution *pr
                 0.0);
 }
 
-// The others transform the input. Winograd's spread one NaN, or the rounding of one huge value, over a tile, and an FFT
-// spreads it over a whole image.
+// Algorithms that transform the input are left out. Winograd spreads one NaN, or the rounding of one huge value, over a
+// tile, and an FFT spreads it over a whole image.
 static bool is_direct(cudnnConvolutionFwdAlgo_t algorithm) {
     return algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM || algorithm == CUDNN_CONVOLUTION_FWD_ALGO_GEMM ||
            algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM ||

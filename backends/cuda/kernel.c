@@ -39,14 +39,14 @@ static fr_status finish_kernel(const cuda_context *context, cuda_kernel *kernel,
     return status;
 }
 
-fr_status fr_cuda_load_kernel(gpu_context *context, const void *bytes, size_t size, gpu_kernel **result) {
+fr_status fr_cuda_load_kernel(void *context, const void *bytes, size_t size, gpu_kernel **result) {
     cuda_kernel *kernel = allocate_kernel(size);
     FR_NEED(kernel);
     memcpy(kernel->image, bytes, size);
     return finish_kernel((cuda_context *)context, kernel, NULL, result);
 }
 
-fr_status fr_cuda_binary(gpu_context *context, const gpu_kernel *handle, void **bytes, size_t *size) {
+fr_status fr_cuda_binary(void *context, const gpu_kernel *handle, void **bytes, size_t *size) {
     (void)context;
     const cuda_kernel *kernel = (const cuda_kernel *)handle;
     FR_NEED(*bytes = fr_alloc(1, kernel->size));
@@ -54,8 +54,8 @@ fr_status fr_cuda_binary(gpu_context *context, const gpu_kernel *handle, void **
     return NULL;
 }
 
-void fr_cuda_free_kernel(gpu_context *opened, gpu_kernel *handle) {
-    const cuda_context *context = (cuda_context *)opened;
+void fr_cuda_free_kernel(void *opened, gpu_kernel *handle) {
+    const cuda_context *context = opened;
     cuda_kernel *kernel = (cuda_kernel *)handle;
     if (kernel && fr_cuda_try_enter(context)) {
         context->api.cuModuleUnload(kernel->module);
@@ -119,8 +119,8 @@ static fr_status build(const cuda_context *context, nvrtcProgram program, gpu_ke
     return finish_kernel(context, kernel, status, result);
 }
 
-fr_status fr_cuda_compile(gpu_context *opened, const char *source, gpu_kernel **kernel) {
-    const cuda_context *context = (cuda_context *)opened;
+fr_status fr_cuda_compile(void *opened, const char *source, gpu_kernel **kernel) {
+    const cuda_context *context = opened;
     const cuda_api *api = &context->api;
     nvrtcProgram program = NULL;
     *kernel = NULL;
@@ -132,9 +132,9 @@ fr_status fr_cuda_compile(gpu_context *opened, const char *source, gpu_kernel **
 
 // ---- Launching ----
 
-fr_status fr_cuda_launch(gpu_queue *handle, const gpu_launch *launch) {
-    const cuda_queue *queue = (cuda_queue *)handle;
-    const cuda_context *context = queue->context;
+fr_status fr_cuda_launch(ferrule_stream *handle, const gpu_launch *launch) {
+    const cuda_stream *stream = (cuda_stream *)handle;
+    const cuda_context *context = stream->context;
     CUdeviceptr pointers[GPU_MAX_BUFFERS];
     void *parameters[GPU_MAX_BUFFERS + 1];
     for (int i = 0; i < launch->buffer_count; i++) {
@@ -145,5 +145,5 @@ fr_status fr_cuda_launch(gpu_queue *handle, const gpu_launch *launch) {
     CUfunction function = ((const cuda_kernel *)launch->kernel)->function;
     FR_TRY(fr_cuda_enter(context));
     return fr_cuda_leave(context, CUDA_CALL(&context->api, cuLaunchKernel, function, launch->groups, 1, 1,
-                                            CUDA_GROUP_SIZE, 1, 1, 0, queue->stream, parameters, NULL));
+                                            CUDA_GROUP_SIZE, 1, 1, 0, stream->native, parameters, NULL));
 }

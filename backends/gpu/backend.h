@@ -12,17 +12,16 @@ extern const ferrule_converter *const fr_gpu_converters[];
 
 fr_status fr_gpu_open(const gpu_driver *driver, const ferrule_device *device, void **state);
 void fr_gpu_close(void *state);
-fr_status fr_gpu_prepare(const ferrule_device *device, fr_graph *segment);
 fr_status fr_gpu_compile(const ferrule_device *device, ferrule_job *job, void **engine);
 fr_status fr_gpu_run(void *engine, ferrule_run *run);
 void fr_gpu_release(void *engine);
 fr_status fr_gpu_save(void *engine, ferrule_value **blob);
 
-#define GPU_BACKEND_ENTRIES                                                                                       \
-    .size = sizeof(ferrule_backend), .abi = FERRULE_BACKEND_ABI, .flags = FR_BACKEND_REPLANS,                     \
-    .converters = fr_gpu_converters,                                                                              \
-    .rewrites = "widen_float16 fuse_activations fuse_norms fuse_padding einsum_to_matmul", .close = fr_gpu_close, \
-    .prepare = fr_gpu_prepare, .compile = fr_gpu_compile, .run = fr_gpu_run, .release = fr_gpu_release,           \
+#define GPU_BACKEND_ENTRIES                                                                                      \
+    .size = sizeof(ferrule_backend), .abi = FERRULE_BACKEND_ABI, .flags = FERRULE_BACKEND_REPLANS,               \
+    .converters = fr_gpu_converters,                                                                             \
+    .rewrites = "widen_float16 fuse_activations fuse_norms fuse_padding einsum_to_matmul merge_sibling_matmuls", \
+    .close = fr_gpu_close, .compile = fr_gpu_compile, .run = fr_gpu_run, .release = fr_gpu_release,              \
     .save = fr_gpu_save
 
 #endif

@@ -1,29 +1,10 @@
-// What a session keeps on one GPU for all its engines: weights, compiled kernels, and lanes to run on.
+// What a session keeps on one GPU for all its engines: the driver and its compiled kernels.
 #ifndef GPU_DEVICE_H
 #define GPU_DEVICE_H
 
 #include "base/map.h"
 #include "base/monitor.h"
-#include "gpu/space.h"
-
-// What a kernel writes when it meets an index that is out of range.
-typedef struct gpu_fault {
-    int64_t check; // the number of the plan's check, plus one; 0 if there was no fault
-    int64_t index;
-} gpu_fault;
-
-// What one request needs to itself.
-typedef struct gpu_lane {
-    gpu_queue *queue;
-    void *arena;
-    size_t arena_bytes;
-    uint64_t generation; // counts its arenas, since a recording is good for only one
-    void *fault;         // a gpu_fault
-    bool fault_is_clear;
-    size_t recent_bytes; // the most that its last `recent_runs` runs needed
-    int recent_runs;
-    uint64_t last_used; // on the device's clock
-} gpu_lane;
+#include "gpu/driver.h"
 
 typedef struct gpu_program {
     fr_key key; // of its source
@@ -32,30 +13,16 @@ typedef struct gpu_program {
 
 typedef struct gpu_device {
     const gpu_driver *driver;
-    gpu_context *context;
+    void *context;
     gpu_traits traits;
-    fr_space *space;
     const char *name;
     const char *dump_folder; // may be NULL
-    atomic_size_t plan_count;
-    fr_claim process; // a driver does not survive a fork
+    fr_claim process;        // a driver does not survive a fork
 
-    pthread_mutex_t making; // held while a weight or a program is made, so that it is made once
+    pthread_mutex_t making; // held while a program is made, so that it is made once
     fr_monitor monitor;     // guards the rest
-    fr_map weights, programs;
-    FR_LIST(gpu_lane *) idle; // the last used is last; it has room for all the lanes
-    size_t lane_count;
-    uint64_t clock; // counts the lanes that were given back
+    fr_map programs;
 } gpu_device;
-
-// An error in a process that was forked after the device was opened.
-fr_status fr_gpu_check_process(const gpu_device *device);
-// Gives back what is only kept for reuse, if it has to.
-fr_status fr_gpu_allocate(gpu_device *device, size_t bytes, void **memory);
-// New memory, with a copy of the bytes in it by the time that it returns.
-fr_status fr_gpu_upload(gpu_device *device, const void *bytes, size_t size, void **memory);
-// The device's copy of a weight that has a key. A matrix may be `transposed`.
-fr_status fr_gpu_weight(gpu_device *device, const fr_weight *weight, bool transposed, void **memory);
 
 // ---- Programs ----
 
@@ -74,16 +41,5 @@ fr_status fr_gpu_program_make(gpu_device *device, fr_key key, const char *source
                               const gpu_program **program);
 fr_status fr_gpu_programs_save(gpu_device *device, const gpu_program *const *programs, size_t count,
                                ferrule_value **blob);
-
-// ---- Lanes ----
-
-fr_status fr_gpu_lane_take(gpu_device *device, gpu_lane **lane);
-// Makes its arena large enough for a run, or smaller if it has long been too large.
-fr_status fr_gpu_lane_reserve(gpu_device *device, gpu_lane *lane, size_t bytes);
-// Waits for its queue, and gives it back. Returns `status`, or else how the wait went.
-fr_status fr_gpu_lane_finish(gpu_device *device, gpu_lane *lane, fr_status status);
-// Frees the arenas of the lanes that have been idle for this many ticks of the clock.
-void fr_gpu_lanes_trim(gpu_device *device, uint64_t ticks);
-void fr_gpu_lanes_free(gpu_device *device);
 
 #endif

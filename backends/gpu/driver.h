@@ -1,8 +1,7 @@
 // What the GPU backends' shared code asks of a vendor's API. `cuda` and `opencl` each fill in one gpu_driver.
 //
-// Any entry may be called from any thread, and a driver makes its device current itself. A queue is used by one
-// thread at a time; everything else may be used by many at once. Nothing is freed while a queue may still use it.
-// A lack of device memory is FERRULE_OUT_OF_MEMORY.
+// Memory, streams and events are a ferrule_driver, as in any plug-in. This adds kernels, library calls and CUDA graphs,
+// under the same rules: any thread may call any entry, so a driver makes its device current itself.
 #ifndef GPU_DRIVER_H
 #define GPU_DRIVER_H
 
@@ -15,17 +14,9 @@
 #define GPU_MAX_SPATIAL 3
 
 // Each driver defines these for itself, and casts.
-typedef struct gpu_context gpu_context;     // one device, opened for one session
-typedef struct gpu_queue gpu_queue;         // work that runs in order: a stream
-typedef struct gpu_kernel gpu_kernel;       // loaded and ready to launch
-typedef struct gpu_routine gpu_routine;     // a library's product or convolution, planned for fixed sizes
-typedef struct gpu_recording gpu_recording; // launches and calls that can be replayed: a CUDA graph
-
-// A place in device memory. `memory` is a cl_mem or a CUdeviceptr, and NULL for an operand that is absent.
-typedef struct gpu_address {
-    void *memory;
-    size_t offset; // in bytes
-} gpu_address;
+typedef struct gpu_kernel gpu_kernel;   // loaded and ready to launch
+typedef struct gpu_routine gpu_routine; // a library's GEMM or convolution, planned for fixed sizes
+typedef struct gpu_graph gpu_graph;     // a CUDA graph: launches and library calls that are replayed as one
 
 typedef struct gpu_traits {
     int group_size;   // the threads in each group of every launch: a power of two from 16 to 256
@@ -33,7 +24,7 @@ typedef struct gpu_traits {
     size_t max_bytes; // of one allocation
     // Contexts that give the same one can use each other's memory: a CUcontext or a cl_context. May be NULL.
     const void *domain;
-    bool records; // whether hot plans are recorded and replayed
+    bool captures_graphs; // whether hot plans become CUDA graphs
 } gpu_traits;
 
 // The kernel's parameters are one pointer for each buffer, then one struct of `word_count` 32-bit words by value.
@@ -42,7 +33,7 @@ typedef struct gpu_traits {
 typedef struct gpu_launch {
     const gpu_kernel *kernel;
     uint32_t groups; // at least 1, and below 2^31
-    const gpu_address *buffers;
+    const ferrule_address *buffers;
     const int32_t *words;
     int buffer_count, word_count; // at least 1 each
 } gpu_launch;
@@ -51,10 +42,10 @@ typedef struct gpu_launch {
 //
 // Their operands are float32 in memory whatever the `precision`, which only says how a driver may multiply.
 
-// result = product + bias + residual. A driver that plans a routine does all of its epilogue. It has no activation,
+// result = A * B + bias + residual. A driver that plans a routine does all of its epilogue. It has no activation,
 // because NVIDIA's fused ReLU may turn a NaN into 0.
 typedef struct gpu_epilogue {
-    bool bias;     // one for each column of a product, or for each output channel of a convolution
+    bool bias;     // one for each column of a GEMM, or for each output channel of a convolution
     bool residual; // laid out as the result is, and never in the same memory
 } gpu_epilogue;
 
@@ -68,12 +59,12 @@ typedef struct gpu_matrix {
 
 // result[batch, rows, columns] = alpha * a[batch, rows, depth] * b[batch, depth, columns], with no size 0. The
 // result is dense and row-major. It, the bias and the residual are aligned to GPU_ALIGNMENT.
-typedef struct gpu_product {
+typedef struct gpu_gemm {
     int64_t batch, rows, columns, depth;
     gpu_matrix a, b;
     float alpha;
     gpu_epilogue epilogue;
-} gpu_product;
+} gpu_gemm;
 
 // ONNX's Conv with 2 or 3 spatial axes (one of 1 comes with a height of 1) and no size 0. Every operand is dense,
 // row-major (NCHW and OIHW) and aligned to GPU_ALIGNMENT.
@@ -86,58 +77,43 @@ typedef struct gpu_convolution {
     gpu_epilogue epilogue;
 } gpu_convolution;
 
-// Indices into a call's operands. A convolution's input is A, and its weights are B.
+// Indices into a call's operands. A convolution's input is A, and its weights are B. One that is absent has NULL
+// memory.
 enum { GPU_A, GPU_B, GPU_BIAS, GPU_RESIDUAL, GPU_RESULT, GPU_WORKSPACE, GPU_OPERAND_COUNT };
 
 typedef struct gpu_driver {
+    ferrule_driver base;
     // `device` is the session's: its suffix is the ordinal, and it has the settings and the precision. The context
     // keeps no pointer into it, since tensors on the device may keep the context open after the session is gone.
-    fr_status (*open)(const ferrule_device *device, gpu_context **context, gpu_traits *traits);
-    void (*close)(gpu_context *context);
-
-    fr_status (*allocate)(gpu_context *context, size_t bytes, void **memory); // never of 0 bytes
-    void (*free)(gpu_context *context, void *memory);
-    // Both may be NULL. The first checks that the user's memory is this device's. The second waits for the work that
-    // the user has queued on the device's default stream.
-    fr_status (*check_memory)(gpu_context *context, void *memory, size_t bytes);
-    fr_status (*wait_for_user)(gpu_context *context);
-
-    fr_status (*create_queue)(gpu_context *context, gpu_queue **queue);
-    void (*destroy_queue)(gpu_queue *queue);
-    // Copies of at least one byte. The host's memory is ordinary, and is left alone until `finish` has returned.
-    fr_status (*upload)(gpu_queue *queue, gpu_address target, const void *source, size_t bytes);
-    fr_status (*download)(gpu_queue *queue, void *target, gpu_address source, size_t bytes);
-    fr_status (*copy)(gpu_queue *queue, gpu_address target, gpu_address source, size_t bytes);
-    // Waits for all that was queued. It is called after a failure too.
-    fr_status (*finish)(gpu_queue *queue);
+    fr_status (*open)(const ferrule_device *device, void **context, gpu_traits *traits);
 
     // The source is whole, includes nothing, needs no option, and has one kernel, named GPU_KERNEL_NAME. It tells
     // the dialects apart by __OPENCL_VERSION__. No fast-math option may be used, and a multiply may be fused with
     // an add only where the source asks. Subnormal numbers are kept unless the session has `flush_subnormals`.
-    fr_status (*compile)(gpu_context *context, const char *source, gpu_kernel **kernel);
+    fr_status (*compile)(void *context, const char *source, gpu_kernel **kernel);
     // What `load` can make the kernel from, on the heap for fr_free.
-    fr_status (*binary)(gpu_context *context, const gpu_kernel *kernel, void **bytes, size_t *size);
+    fr_status (*binary)(void *context, const gpu_kernel *kernel, void **bytes, size_t *size);
     // If it fails, as for another device's binary, the source is compiled instead. It keeps no pointer to `bytes`.
-    fr_status (*load)(gpu_context *context, const void *bytes, size_t size, gpu_kernel **kernel);
-    void (*free_kernel)(gpu_context *context, gpu_kernel *kernel);
-    fr_status (*launch)(gpu_queue *queue, const gpu_launch *launch);
+    fr_status (*load)(void *context, const void *bytes, size_t size, gpu_kernel **kernel);
+    void (*free_kernel)(void *context, gpu_kernel *kernel);
+    fr_status (*launch)(ferrule_stream *stream, const gpu_launch *launch);
 
     // Either may decline by setting `*routine` to NULL, and generated kernels then do the work. The workspace that
     // they ask for is given to each call, aligned to GPU_ALIGNMENT.
-    fr_status (*plan_product)(gpu_context *context, const gpu_product *product, gpu_routine **routine,
-                              size_t *workspace_bytes);
-    fr_status (*plan_convolution)(gpu_context *context, const gpu_convolution *convolution, gpu_routine **routine,
+    fr_status (*plan_gemm)(void *context, const gpu_gemm *gemm, gpu_routine **routine, size_t *workspace_bytes);
+    fr_status (*plan_convolution)(void *context, const gpu_convolution *convolution, gpu_routine **routine,
                                   size_t *workspace_bytes);
-    void (*free_routine)(gpu_context *context, gpu_routine *routine);
-    fr_status (*call)(gpu_queue *queue, const gpu_routine *routine, const gpu_address operands[GPU_OPERAND_COUNT]);
+    void (*free_routine)(void *context, gpu_routine *routine);
+    fr_status (*call)(ferrule_stream *stream, const gpu_routine *routine,
+                      const ferrule_address operands[GPU_OPERAND_COUNT]);
 
-    // Needed only if the traits say `records`. Only `launch` and `call` come between the first two, and they then run
-    // nothing. The same calls have run on that queue before, so libraries have done their lazy set-up.
-    // `end_recording` is called after a failure too. A recording is replayed only on the queue that made it.
-    fr_status (*begin_recording)(gpu_queue *queue);
-    fr_status (*end_recording)(gpu_queue *queue, gpu_recording **recording);
-    fr_status (*replay)(gpu_queue *queue, const gpu_recording *recording);
-    void (*free_recording)(gpu_context *context, gpu_recording *recording);
+    // Needed only with `captures_graphs`. Only `launch` and `call` come between the first two, and they then run
+    // nothing. The same calls have run on that stream before, so libraries have done their lazy set-up.
+    // `end_capture` is called after a failure too. A graph is launched only on the stream that it was captured from.
+    fr_status (*begin_capture)(ferrule_stream *stream);
+    fr_status (*end_capture)(ferrule_stream *stream, gpu_graph **graph);
+    fr_status (*launch_graph)(ferrule_stream *stream, const gpu_graph *graph);
+    void (*free_graph)(void *context, gpu_graph *graph);
 } gpu_driver;
 
 #endif

@@ -75,7 +75,7 @@ struct gpu_expression {
     gpu_role role;
     ferrule_dtype dtype;
     int64_t count;
-    const char *indices; // NULL for "i". One with others, such as "r, c", is a helper that is never put in memory
+    const char *indices; // NULL for "i". With others, such as "r, c", it is a helper function, and is never stored
     const char *code;
     FR_LIST(gpu_name) names;
     int64_t repeats; // about how often it reads its operands for each element, if that is more than once
@@ -90,7 +90,7 @@ struct gpu_expression {
     const char *label;
     int64_t groups;
     gpu_expression *pending;                // an operand that may have an anchor, until this is launched
-    const struct gpu_matrices *matrices;    // if it is a matrix product
+    const struct gpu_matrices *matrices;    // if it is a GEMM
     const struct gpu_library_call *library; // if a library might compute it instead
 
     // Marks left by the last walk that reached it.

@@ -79,7 +79,7 @@ static void become(gpu_expression *expression, const gpu_expression *stored) {
     if (!expression->lowering->status) *expression = *stored;
 }
 
-// A library that cannot do what follows its routine may still do the routine.
+// A library that cannot do the whole epilogue may still do the GEMM or convolution alone.
 static void ready_anchor(gpu_expression *value) {
     gpu_expression *anchor = fr_gpu_anchor_of(value);
     if (anchor && anchor->pending) fr_gpu_read_often(anchor->pending);
@@ -88,7 +88,7 @@ static void ready_anchor(gpu_expression *value) {
     if (fr_gpu_call_library(anchor, anchor, memory)) become(anchor, memory);
 }
 
-// The caller names `place`.
+// The caller defines place(i), which is where element i goes.
 static gpu_expression *start_writer(gpu_expression *value, const gpu_expression *memory) {
     const char *code =
         value->dtype == FERRULE_FLOAT16 ? "data[place(i)] = to_half(value(i));" : "data[place(i)] = value(i);";

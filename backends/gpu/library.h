@@ -1,4 +1,4 @@
-// Handing an anchor, and what follows it, to the driver's libraries.
+// Handing a GEMM or a convolution, with its epilogue, to the driver's libraries.
 #ifndef GPU_LIBRARY_H
 #define GPU_LIBRARY_H
 
@@ -6,7 +6,7 @@
 
 typedef struct gpu_library_call {
     bool is_convolution;
-    gpu_product product;
+    gpu_gemm gemm;
     gpu_convolution convolution;
     gpu_reference a, b;
     gpu_view bias; // how the result reads a bias

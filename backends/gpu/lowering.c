@@ -64,7 +64,7 @@ int fr_gpu_arena_buffer(gpu_lowering *lowering, int64_t bytes) {
     return fr_gpu_add_buffer(lowering, (gpu_buffer){.kind = GPU_IN_ARENA, .bytes = bytes});
 }
 
-// Until the next step to be added has run.
+// Extends the buffer's lifetime to the end of the next step that is added.
 static void keep_alive(gpu_plan *plan, int index) {
     gpu_buffer *buffer = &plan->buffers.items[index];
     if (!buffer->steps_through) buffer->steps_before = plan->steps.count;
@@ -187,6 +187,10 @@ static void bind_outputs(gpu_lowering *lowering) {
         plan->outputs[i].buffer = lowering->values[edge->id]->buffer;
         keep_alive(plan, plan->outputs[i].buffer);
     }
+    // The fault is cleared before the first step and read after the last.
+    if (!plan->fault.buffer) return;
+    keep_alive(plan, plan->fault.buffer);
+    plan->buffers.items[plan->fault.buffer].steps_before = 0;
 }
 
 // With sizes that are multiples of GPU_ALIGNMENT, the planner's offsets are too.
@@ -201,29 +205,8 @@ static fr_status lay_out_arena(gpu_lowering *lowering) {
             (fr_lifetime){fr_round_up(buffer->bytes, GPU_ALIGNMENT), buffer->steps_before, buffer->steps_through - 1};
     }
     FR_TRY(fr_plan_memory(lifetimes, plan->buffers.count, plan->steps.count + 1, &plan->arena_bytes));
-    for (size_t i = 0; i < plan->buffers.count; i++) plan->buffers.items[i].address.offset = lifetimes[i].offset;
+    for (size_t i = 0; i < plan->buffers.count; i++) plan->buffers.items[i].offset = lifetimes[i].offset;
     return NULL;
-}
-
-// Only what a step reads goes to the device.
-static fr_status upload_constants(gpu_lowering *lowering) {
-    gpu_plan *plan = lowering->plan;
-    gpu_buffer *end = plan->buffers.items + plan->buffers.count;
-    for (gpu_buffer *buffer = plan->buffers.items; buffer < end; buffer++) {
-        if (!buffer->steps_through) buffer->kind = GPU_NO_BUFFER;
-        if (buffer->kind == GPU_IN_WEIGHT)
-            FR_TRY(fr_gpu_weight(plan->device, buffer->weight, buffer->transposed, &buffer->address.memory));
-        if (buffer->kind != GPU_IN_CONSTANTS) continue;
-        buffer->address.offset = (size_t)plan->constant_bytes;
-        plan->constant_bytes += fr_round_up(buffer->bytes, GPU_ALIGNMENT);
-    }
-    if (!plan->constant_bytes) return NULL;
-    char *bytes = fr_arena_alloc(&lowering->work, (size_t)plan->constant_bytes, 1);
-    FR_NEED(bytes);
-    for (gpu_buffer *buffer = plan->buffers.items; buffer < end; buffer++) {
-        if (buffer->kind == GPU_IN_CONSTANTS) memcpy(bytes + buffer->address.offset, buffer->constant, buffer->bytes);
-    }
-    return fr_gpu_upload(plan->device, bytes, (size_t)plan->constant_bytes, &plan->constants);
 }
 
 static fr_status lower_graph(gpu_lowering *lowering) {
@@ -239,15 +222,14 @@ static fr_status lower_graph(gpu_lowering *lowering) {
         FR_TRY(fr_node_context(lower_node(lowering, graph->nodes.items[i]), graph->nodes.items[i]));
     bind_outputs(lowering);
     FR_TRY(lay_out_arena(lowering));
-    return upload_constants(lowering);
+    return fr_gpu_upload_constants(plan, lowering->job);
 }
 
-fr_status fr_gpu_plan_create(const ferrule_job *job, gpu_plan **result) {
+fr_status fr_gpu_plan_create(gpu_device *device, ferrule_job *job, gpu_plan **result) {
     gpu_plan *plan = fr_alloc(1, sizeof *plan);
     FR_NEED(plan);
-    plan->device = job->device->state;
-    plan->device->plan_count++;
-    plan->graph = job->graph;
+    plan->device = device;
+    plan->graph = ferrule_job_graph(job);
     gpu_lowering lowering = {.job = job, .plan = plan, .traits = plan->device->traits};
     fr_status status = lower_graph(&lowering);
     fr_arena_free(&lowering.work);
@@ -261,16 +243,16 @@ fr_status fr_gpu_plan_create(const ferrule_job *job, gpu_plan **result) {
 void fr_gpu_plan_free(gpu_plan *plan) {
     gpu_device *device = plan->device;
     bool has_driver = fr_claim_holds(device->process);
-    for (gpu_replay *replay = plan->replays, *next; replay; replay = next) {
-        next = replay->next;
-        if (has_driver && replay->recording) device->driver->free_recording(device->context, replay->recording);
-        fr_free(replay);
+    for (gpu_capture *capture = plan->captures, *next; capture; capture = next) {
+        next = capture->next;
+        if (has_driver && capture->graph) device->driver->free_graph(device->context, capture->graph);
+        fr_free(capture);
     }
     for (size_t i = 0; has_driver && i < plan->steps.count; i++) {
         if (plan->steps.items[i].routine) device->driver->free_routine(device->context, plan->steps.items[i].routine);
     }
-    if (has_driver && plan->constants) device->driver->free(device->context, plan->constants);
-    if (--device->plan_count == 0 && has_driver) fr_gpu_lanes_trim(device, 0);
+    for (size_t i = 0; i < plan->buffers.count; i++) ferrule_value_release(plan->buffers.items[i].tensor);
+    ferrule_value_release(plan->constants);
     fr_free(plan->steps.items);
     fr_free(plan->buffers.items);
     fr_arena_free(&plan->arena);

@@ -7,14 +7,13 @@
 #include "gpu/expression.h"
 
 struct gpu_lowering {
-    const ferrule_job *job;
+    ferrule_job *job;
     gpu_plan *plan;
     gpu_traits traits;
     fr_status status;        // the first failure
     fr_arena work;           // lives until lowering ends
     const fr_node *node;     // that is being converted
     gpu_expression **values; // by edge id
-    int fault_buffer;        // 0 until it is needed
     unsigned visits;
     gpu_expression spare; // stands for any expression after a failure
 };

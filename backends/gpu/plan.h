@@ -2,19 +2,20 @@
 #ifndef GPU_PLAN_H
 #define GPU_PLAN_H
 
+#include "backend/engine.h"
 #include "gpu/device.h"
 
 typedef enum gpu_buffer_kind {
     GPU_NO_BUFFER,
-    GPU_IN_ARENA,     // of the lane that runs the plan
+    GPU_IN_ARENA,     // the device scratch of the stream that runs the plan
     GPU_IN_WEIGHT,    // the device's copy of one
     GPU_IN_CONSTANTS, // the plan's own, which follow from the signature
-    GPU_IN_FAULT,     // the lane's gpu_fault
 } gpu_buffer_kind;
 
 typedef struct gpu_buffer {
     gpu_buffer_kind kind;
-    gpu_address address; // only a weight's has its memory
+    ferrule_value *tensor; // a weight's copy on the device
+    size_t offset;         // in the arena or the constants
     int64_t bytes;
     size_t steps_before, steps_through; // it lives from step `steps_before` until this many steps have run
     // What fills it, while the plan is being made.
@@ -46,15 +47,21 @@ typedef struct gpu_check {
     int64_t size;
 } gpu_check;
 
-// What a plan has recorded on one lane.
-typedef struct gpu_replay {
-    struct gpu_replay *next;
-    const gpu_lane *lane;
-    uint64_t generation;
-    int runs;                 // since it was last recorded in vain, or else since its arena was made
-    int failures;             // of attempts to record it
-    gpu_recording *recording; // NULL until the plan is hot
-} gpu_replay;
+// What a kernel writes when it meets an index that is out of range.
+typedef struct gpu_fault {
+    int64_t check; // the number of the plan's check, plus one; 0 if there was no fault
+    int64_t index;
+} gpu_fault;
+
+// A plan's CUDA graph for one stream.
+typedef struct gpu_capture {
+    struct gpu_capture *next;
+    const ferrule_stream *stream;
+    const void *arena; // whose addresses are in the graph
+    int runs;          // since the last capture failed, or else since the arena moved
+    int failures;      // of attempts to capture it
+    gpu_graph *graph;  // NULL until the plan is hot
+} gpu_capture;
 
 typedef struct gpu_plan {
     fr_arena arena;
@@ -66,13 +73,16 @@ typedef struct gpu_plan {
     FR_LIST(const gpu_program *) programs; // each once
     // No place for an input that is not read, or for an output that is constant or empty.
     gpu_reference *inputs, *outputs;
-    void *constants;
+    gpu_reference fault; // a gpu_fault, if there are checks
+    ferrule_value *constants;
     int64_t arena_bytes, constant_bytes;
-    gpu_replay *replays; // the device's monitor guards the links
+    gpu_capture *captures; // the device's monitor guards the links
 } gpu_plan;
 
 // The job's graph is specialised, and outlives the plan. A quick job fails rather than compile a kernel.
-fr_status fr_gpu_plan_create(const ferrule_job *job, gpu_plan **result);
+fr_status fr_gpu_plan_create(gpu_device *device, ferrule_job *job, gpu_plan **result);
 void fr_gpu_plan_free(gpu_plan *plan);
+// Puts the weights and tables that the plan's steps read on the device.
+fr_status fr_gpu_upload_constants(gpu_plan *plan, ferrule_job *job);
 
 #endif

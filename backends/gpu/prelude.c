@@ -1,7 +1,7 @@
 // The dialect of the kernels: what both CUDA C and OpenCL C 1.2 accept, with these names for the rest.
 //
 // The compiler may not fuse a multiply with an add of its own accord. A kernel often computes one expression twice, as
-// softmax does for the maximum and again for the exponential, and both must round alike. The inner loops of products
+// softmax does for the maximum and again for the exponential, and both must round alike. The inner loops of GEMMs
 // ask for a fused multiply-add by name.
 #include "gpu/source.h"
 

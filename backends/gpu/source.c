@@ -151,7 +151,7 @@ static void print_function(kernel *k, gpu_expression *expression) {
 
 // ---- The kernel ----
 
-// Each is `before`, the type, `between`, the name and `after`.
+// Prints each buffer as `before`, its type, `between`, its name and `after`.
 static void print_buffers(const kernel *k, fr_text *text, const char *before, const char *between, const char *after) {
     for (int i = 0; i < k->buffer_count; i++) {
         const gpu_name *pointer = k->pointers[i];

@@ -1,4 +1,4 @@
-// A session's use of a device: its settings, memory and queues.
+// A session's use of a device: its settings and memory.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -44,11 +44,11 @@ static fr_status start_device(const opencl_api *cl, opencl_device *device) {
     return fr_opencl_status(code, "clCreateContext");
 }
 
-fr_status fr_opencl_open(const ferrule_device *device, gpu_context **opened, gpu_traits *traits) {
+fr_status fr_opencl_open(const ferrule_device *device, void **opened, gpu_traits *traits) {
     opencl_context context = {.group_size = GREATEST_GROUP};
     FR_TRY(fr_opencl_load(device, &context.cl));
     const opencl_api *cl = context.cl;
-    context.device = &cl->devices[strtol(device->suffix, NULL, 10)];
+    context.device = &cl->devices[strtol(ferrule_device_suffix(device), NULL, 10)];
     cl_device_id id = context.device->id;
     size_t most_threads;
     cl_uint units;
@@ -62,7 +62,7 @@ fr_status fr_opencl_open(const ferrule_device *device, gpu_context **opened, gpu
     while (context.group_size > most_threads) context.group_size /= 2;
     if (context.group_size < LEAST_GROUP)
         return fr_error(FERRULE_UNSUPPORTED, "its work-groups hold fewer than %d threads", LEAST_GROUP);
-    bool flushes = device->settings->flush_subnormals;
+    bool flushes = ferrule_device_flushes_subnormals(device);
     if (!(floats & CL_FP_DENORM) && !flushes)
         return fr_error(FERRULE_UNSUPPORTED, "it treats subnormal numbers as zero; set flush_subnormals to allow that");
     snprintf(context.build_options, sizeof context.build_options, "-cl-std=CL1.2 -w%s%s",
@@ -74,21 +74,21 @@ fr_status fr_opencl_open(const ferrule_device *device, gpu_context **opened, gpu
     opencl_context *kept = fr_alloc(1, sizeof *kept);
     FR_NEED(kept);
     *kept = context;
-    *opened = (gpu_context *)kept;
+    *opened = kept;
     int64_t per_unit = context.device->type & CL_DEVICE_TYPE_GPU ? THREADS_PER_GPU_UNIT : THREADS_PER_OTHER_UNIT;
     *traits = (gpu_traits){(int)context.group_size, units * per_unit, most_bytes, context.device->context};
     return NULL;
 }
 
-void fr_opencl_close(gpu_context *context) {
+void fr_opencl_close(void *context) {
     fr_free(context);
 }
 
 // ---- Memory ----
 
 // Drivers put off allocating until a buffer is used, and may then fail badly, so the total is held to the device's.
-fr_status fr_opencl_allocate(gpu_context *opened, size_t bytes, void **memory) {
-    const opencl_context *context = (opencl_context *)opened;
+fr_status fr_opencl_allocate(void *opened, size_t bytes, void **memory) {
+    const opencl_context *context = opened;
     opencl_device *device = context->device;
     size_t used = atomic_fetch_add(&device->used_bytes, bytes);
     cl_int code = CL_SUCCESS;
@@ -101,56 +101,10 @@ fr_status fr_opencl_allocate(gpu_context *opened, size_t bytes, void **memory) {
                     used >> 20, (size_t)(device->memory_bytes >> 20));
 }
 
-void fr_opencl_free(gpu_context *opened, void *memory) {
-    const opencl_context *context = (opencl_context *)opened;
-    if (!fr_claim_holds(context->cl->process)) return;
+void fr_opencl_free(void *opened, void *memory) {
+    const opencl_context *context = opened;
     size_t bytes = 0;
     context->cl->clGetMemObjectInfo(memory, CL_MEM_SIZE, sizeof bytes, &bytes, NULL);
     context->cl->clReleaseMemObject(memory);
     atomic_fetch_sub(&context->device->used_bytes, bytes);
-}
-
-// ---- Queues ----
-
-fr_status fr_opencl_create_queue(gpu_context *opened, gpu_queue **created) {
-    const opencl_context *context = (opencl_context *)opened;
-    opencl_queue *queue = fr_alloc(1, sizeof *queue);
-    FR_NEED(queue);
-    cl_int code;
-    *queue = (opencl_queue){context,
-                            context->cl->clCreateCommandQueue(context->device->context, context->device->id, 0, &code)};
-    if (code)
-        fr_free(queue);
-    else
-        *created = (gpu_queue *)queue;
-    return fr_opencl_status(code, "clCreateCommandQueue");
-}
-
-void fr_opencl_destroy_queue(gpu_queue *handle) {
-    opencl_queue *queue = (opencl_queue *)handle;
-    if (fr_claim_holds(queue->context->cl->process)) queue->context->cl->clReleaseCommandQueue(queue->handle);
-    fr_free(queue);
-}
-
-fr_status fr_opencl_upload(gpu_queue *handle, gpu_address target, const void *source, size_t bytes) {
-    const opencl_queue *queue = (opencl_queue *)handle;
-    return OPENCL_CALL(queue->context->cl, clEnqueueWriteBuffer, queue->handle, target.memory, CL_FALSE, target.offset,
-                       bytes, source, 0, NULL, NULL);
-}
-
-fr_status fr_opencl_download(gpu_queue *handle, void *target, gpu_address source, size_t bytes) {
-    const opencl_queue *queue = (opencl_queue *)handle;
-    return OPENCL_CALL(queue->context->cl, clEnqueueReadBuffer, queue->handle, source.memory, CL_FALSE, source.offset,
-                       bytes, target, 0, NULL, NULL);
-}
-
-fr_status fr_opencl_copy(gpu_queue *handle, gpu_address target, gpu_address source, size_t bytes) {
-    const opencl_queue *queue = (opencl_queue *)handle;
-    return OPENCL_CALL(queue->context->cl, clEnqueueCopyBuffer, queue->handle, source.memory, target.memory,
-                       source.offset, target.offset, bytes, 0, NULL, NULL);
-}
-
-fr_status fr_opencl_finish(gpu_queue *handle) {
-    const opencl_queue *queue = (opencl_queue *)handle;
-    return OPENCL_CALL(queue->context->cl, clFinish, queue->handle);
 }

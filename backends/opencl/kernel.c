@@ -36,8 +36,8 @@ static fr_status build(const opencl_context *context, opencl_kernel *kernel) {
 }
 
 // Takes the program over.
-static fr_status make_kernel(gpu_context *opened, cl_program program, gpu_kernel **made) {
-    const opencl_context *context = (opencl_context *)opened;
+static fr_status make_kernel(void *opened, cl_program program, gpu_kernel **made) {
+    const opencl_context *context = opened;
     opencl_kernel *kernel = fr_alloc(1, sizeof *kernel);
     if (!kernel) context->cl->clReleaseProgram(program);
     FR_NEED(kernel);
@@ -53,16 +53,16 @@ static fr_status make_kernel(gpu_context *opened, cl_program program, gpu_kernel
     return status;
 }
 
-fr_status fr_opencl_compile(gpu_context *opened, const char *source, gpu_kernel **kernel) {
-    const opencl_context *context = (opencl_context *)opened;
+fr_status fr_opencl_compile(void *opened, const char *source, gpu_kernel **kernel) {
+    const opencl_context *context = opened;
     cl_int code;
     cl_program program = context->cl->clCreateProgramWithSource(context->device->context, 1, &source, NULL, &code);
     FR_TRY(fr_opencl_status(code, "clCreateProgramWithSource"));
     return make_kernel(opened, program, kernel);
 }
 
-fr_status fr_opencl_load_kernel(gpu_context *opened, const void *bytes, size_t size, gpu_kernel **kernel) {
-    const opencl_context *context = (opencl_context *)opened;
+fr_status fr_opencl_load_kernel(void *opened, const void *bytes, size_t size, gpu_kernel **kernel) {
+    const opencl_context *context = opened;
     const unsigned char *binary = bytes;
     cl_int code;
     cl_program program = context->cl->clCreateProgramWithBinary(context->device->context, 1, &context->device->id,
@@ -79,15 +79,15 @@ static fr_status read_binary(const opencl_api *cl, cl_program program, void **by
     return status;
 }
 
-fr_status fr_opencl_binary(gpu_context *opened, const gpu_kernel *kernel, void **bytes, size_t *size) {
-    const opencl_context *context = (opencl_context *)opened;
+fr_status fr_opencl_binary(void *opened, const gpu_kernel *kernel, void **bytes, size_t *size) {
+    const opencl_context *context = opened;
     fr_opencl_begin_turn(context);
     fr_status status = read_binary(context->cl, ((const opencl_kernel *)kernel)->program, bytes, size);
     fr_opencl_end_turn(context, NULL);
     return status;
 }
 
-void fr_opencl_free_kernel(gpu_context *opened, gpu_kernel *handle) {
+void fr_opencl_free_kernel(void *opened, gpu_kernel *handle) {
     const opencl_api *cl = ((opencl_context *)opened)->cl;
     opencl_kernel *kernel = (opencl_kernel *)handle;
     if (kernel->handle) cl->clReleaseKernel(kernel->handle);
@@ -96,8 +96,8 @@ void fr_opencl_free_kernel(gpu_context *opened, gpu_kernel *handle) {
     fr_free(kernel);
 }
 
-static fr_status enqueue(const opencl_queue *queue, cl_kernel kernel, const gpu_launch *launch) {
-    const opencl_api *cl = queue->context->cl;
+static fr_status enqueue(const opencl_stream *stream, cl_kernel kernel, const gpu_launch *launch) {
+    const opencl_api *cl = stream->context->cl;
     cl_uint argument = 0;
     for (int i = 0; i < launch->buffer_count; i++) {
         cl_ulong offset = launch->buffers[i].offset;
@@ -106,17 +106,17 @@ static fr_status enqueue(const opencl_queue *queue, cl_kernel kernel, const gpu_
     }
     FR_TRY(
         OPENCL_CALL(cl, clSetKernelArg, kernel, argument, launch->word_count * sizeof *launch->words, launch->words));
-    size_t group = queue->context->group_size, threads = group * launch->groups;
-    return OPENCL_CALL(cl, clEnqueueNDRangeKernel, queue->handle, kernel, 1, NULL, &threads, &group, 0, NULL, NULL);
+    size_t group = stream->context->group_size, threads = group * launch->groups;
+    return OPENCL_CALL(cl, clEnqueueNDRangeKernel, stream->queue, kernel, 1, NULL, &threads, &group, 0, NULL, NULL);
 }
 
-fr_status fr_opencl_launch(gpu_queue *handle, const gpu_launch *launch) {
-    const opencl_queue *queue = (opencl_queue *)handle;
+fr_status fr_opencl_launch(ferrule_stream *handle, const gpu_launch *launch) {
+    const opencl_stream *stream = (opencl_stream *)handle;
     opencl_kernel *kernel = (opencl_kernel *)launch->kernel;
-    fr_opencl_begin_turn(queue->context);
+    fr_opencl_begin_turn(stream->context);
     pthread_mutex_lock(&kernel->launching);
-    fr_status status = enqueue(queue, kernel->handle, launch);
+    fr_status status = enqueue(stream, kernel->handle, launch);
     pthread_mutex_unlock(&kernel->launching);
-    fr_opencl_end_turn(queue->context, queue->handle);
+    fr_opencl_end_turn(stream->context, stream->queue);
     return status;
 }

@@ -12,6 +12,8 @@
 #define OPENCL_FUNCTIONS(X) \
     X(clGetPlatformIDs) X(clGetDeviceIDs) X(clGetDeviceInfo) X(clCreateContext) \
     X(clCreateCommandQueue) X(clReleaseCommandQueue) X(clFinish) \
+    X(clRetainCommandQueue) X(clGetCommandQueueInfo) X(clFlush) \
+    X(clEnqueueMarkerWithWaitList) X(clEnqueueBarrierWithWaitList) X(clWaitForEvents) X(clGetEventInfo) X(clReleaseEvent) \
     X(clCreateBuffer) X(clGetMemObjectInfo) X(clReleaseMemObject) \
     X(clEnqueueWriteBuffer) X(clEnqueueReadBuffer) X(clEnqueueCopyBuffer) \
     X(clCreateProgramWithSource) X(clCreateProgramWithBinary) X(clBuildProgram) X(clGetProgramBuildInfo) \
@@ -21,7 +23,7 @@
 
 #define OPENCL_MAX_DEVICES 32
 
-typedef enum opencl_trial { OPENCL_UNTRIED, OPENCL_WORKS, OPENCL_FAILS } opencl_trial;
+typedef enum opencl_probe { OPENCL_UNTRIED, OPENCL_WORKS, OPENCL_FAILS } opencl_probe;
 
 // A device, for the whole process. Its context is never released, because CLBlast keeps programs under its address.
 typedef struct opencl_device {
@@ -35,7 +37,7 @@ typedef struct opencl_device {
 
     pthread_mutex_t mutex; // guards the rest
     cl_context context;    // NULL until a session opens it
-    opencl_trial clblast;
+    opencl_probe clblast;
 } opencl_device;
 
 typedef struct opencl_api {
@@ -55,10 +57,10 @@ typedef struct opencl_context {
     void *multiply; // CLBlast's function, or NULL
 } opencl_context;
 
-typedef struct opencl_queue {
+typedef struct opencl_stream {
     const opencl_context *context;
-    cl_command_queue handle;
-} opencl_queue;
+    cl_command_queue queue;
+} opencl_stream;
 
 // api.c
 
@@ -72,29 +74,35 @@ fr_status fr_opencl_status(cl_int code, const char *function);
 void fr_opencl_begin_turn(const opencl_context *context);
 void fr_opencl_end_turn(const opencl_context *context, cl_command_queue queue);
 
-// The driver's entries, which gpu_driver describes: context.c, kernel.c and product.c.
+// The driver's entries, which gpu_driver describes: context.c, stream.c, kernel.c and gemm.c.
 
-fr_status fr_opencl_open(const ferrule_device *device, gpu_context **opened, gpu_traits *traits);
-void fr_opencl_close(gpu_context *context);
-fr_status fr_opencl_allocate(gpu_context *opened, size_t bytes, void **memory);
-void fr_opencl_free(gpu_context *opened, void *memory);
-fr_status fr_opencl_create_queue(gpu_context *opened, gpu_queue **created);
-void fr_opencl_destroy_queue(gpu_queue *handle);
-fr_status fr_opencl_upload(gpu_queue *handle, gpu_address target, const void *source, size_t bytes);
-fr_status fr_opencl_download(gpu_queue *handle, void *target, gpu_address source, size_t bytes);
-fr_status fr_opencl_copy(gpu_queue *handle, gpu_address target, gpu_address source, size_t bytes);
-fr_status fr_opencl_finish(gpu_queue *handle);
+fr_status fr_opencl_open(const ferrule_device *device, void **opened, gpu_traits *traits);
+void fr_opencl_close(void *context);
+fr_status fr_opencl_allocate(void *opened, size_t bytes, void **memory);
+void fr_opencl_free(void *opened, void *memory);
+fr_status fr_opencl_create_stream(void *opened, ferrule_stream **created);
+void fr_opencl_destroy_stream(ferrule_stream *handle);
+fr_status fr_opencl_upload(ferrule_stream *handle, ferrule_address target, const void *source, size_t bytes);
+fr_status fr_opencl_download(ferrule_stream *handle, void *target, ferrule_address source, size_t bytes);
+fr_status fr_opencl_copy(ferrule_stream *handle, ferrule_address target, ferrule_address source, size_t bytes);
+fr_status fr_opencl_synchronize(ferrule_stream *handle);
+fr_status fr_opencl_wrap_stream(void *opened, void *native, ferrule_stream **wrapped);
+fr_status fr_opencl_record_event(ferrule_stream *handle, ferrule_event **event);
+fr_status fr_opencl_wait_for_event(ferrule_stream *handle, ferrule_event *event);
+fr_status fr_opencl_synchronize_event(void *opened, ferrule_event *event);
+bool fr_opencl_query_event(void *opened, ferrule_event *event);
+void fr_opencl_free_event(void *opened, ferrule_event *event);
 
-fr_status fr_opencl_compile(gpu_context *opened, const char *source, gpu_kernel **kernel);
-fr_status fr_opencl_binary(gpu_context *opened, const gpu_kernel *kernel, void **bytes, size_t *size);
-fr_status fr_opencl_load_kernel(gpu_context *opened, const void *bytes, size_t size, gpu_kernel **kernel);
-void fr_opencl_free_kernel(gpu_context *opened, gpu_kernel *handle);
-fr_status fr_opencl_launch(gpu_queue *handle, const gpu_launch *launch);
+fr_status fr_opencl_compile(void *opened, const char *source, gpu_kernel **kernel);
+fr_status fr_opencl_binary(void *opened, const gpu_kernel *kernel, void **bytes, size_t *size);
+fr_status fr_opencl_load_kernel(void *opened, const void *bytes, size_t size, gpu_kernel **kernel);
+void fr_opencl_free_kernel(void *opened, gpu_kernel *handle);
+fr_status fr_opencl_launch(ferrule_stream *handle, const gpu_launch *launch);
 
 // `setting` is a path, "off", or NULL for the system's copy if there is one.
 fr_status fr_opencl_find_clblast(opencl_context *context, const char *setting);
-fr_status fr_opencl_plan_product(gpu_context *context, const gpu_product *product, gpu_routine **routine,
-                                 size_t *workspace_bytes);
-fr_status fr_opencl_call(gpu_queue *handle, const gpu_routine *routine, const gpu_address operands[GPU_OPERAND_COUNT]);
+fr_status fr_opencl_plan_gemm(void *context, const gpu_gemm *gemm, gpu_routine **routine, size_t *workspace_bytes);
+fr_status fr_opencl_call(ferrule_stream *handle, const gpu_routine *routine,
+                         const ferrule_address operands[GPU_OPERAND_COUNT]);
 
 #endif

@@ -17,6 +17,7 @@ static const char *check_node(const ferrule_device *device, const fr_node *node)
     (void)device;
     const fr_op *op = node->op;
     if (!op) return node->unsupported ? node->unsupported : "Ferrule does not know this operator";
+    if (op->flags & FR_OP_CUSTOM) return "it is a custom operator, of which Ferrule knows only the types and shapes";
     if (op->evaluate || op->evaluate_values) return NULL;
     if (!op->expand || ferrule_node_find_attribute(node, "body", FERRULE_ATTRIBUTE_GRAPH))
         return "it has a body, which only the runtime can run";

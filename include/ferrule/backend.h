@@ -161,7 +161,7 @@ FERRULE_API ferrule_status *ferrule_weight_load(const ferrule_weight *weight, fe
 // Two converters of one backend and priority may not both match a node, unless one of them has a `check`.
 typedef struct ferrule_converter {
     size_t size;
-    const char *ops;    // separated by spaces; "*" is every operator of the domain
+    const char *ops;    // separated by spaces; "*" is every operator of the domain. Naming a composite keeps it whole
     const char *domain; // NULL is ONNX's own, and "*" is any
     int min_opset, max_opset;
     const char *min_version, *max_version; // of the backend's library, such as "2025.1"; both inclusive
@@ -192,14 +192,15 @@ typedef struct ferrule_view {
 } ferrule_view;
 
 // The rules of an operator on tensors that Ferrule does not know. With them a backend that compiles for exact shapes
-// can take it, and types and shapes flow past it. Ferrule never folds it, or merges two that look alike.
+// can take it, and types and shapes flow past it. Ferrule never folds it, or merges two that look alike. It has at most
+// 32 inputs and 32 outputs, and no body. Rules for an operator that Ferrule knows are ignored.
 typedef struct ferrule_operator {
     size_t size;
-    const char *domain, *name;
-    int inputs;            // this many must be present
-    int optional_inputs;   // that may follow
-    int outputs;           // the most that it has; 0 means 1
-    uint32_t shape_inputs; // FERRULE_BIT of each input whose elements decide the outputs' shapes
+    const char *domain, *name; // a NULL domain is ONNX's own
+    int inputs;                // this many must be present
+    int optional_inputs;       // that may follow
+    int outputs;               // the most that it has; 0 means 1
+    uint32_t shape_inputs;     // FERRULE_BIT of each input whose elements decide the outputs' shapes
     // Checks the node's attributes and its inputs' types, and sets its outputs' types, which start as the first
     // input's. May be NULL.
     ferrule_status *(*types)(const ferrule_node *node, ferrule_dtype *outputs);
@@ -249,8 +250,8 @@ typedef struct ferrule_backend {
     // Sets up what a session needs on a device; ferrule_device_state gives it back.
     ferrule_status *(*open)(const ferrule_device *device, void **state);
     void (*close)(void *state);
-    // Called once for each segment, after `rewrites` and before any `compile`. An error sends the segment to the next
-    // backend.
+    // Called once for each segment, after `rewrites` and before any `compile`, to read it. An error sends the segment
+    // to the next backend.
     ferrule_status *(*prepare)(const ferrule_device *device, ferrule_graph *segment);
     // The job's graph lives as long as the engine does.
     ferrule_status *(*compile)(const ferrule_device *device, ferrule_job *job, void **engine);
@@ -353,7 +354,8 @@ FERRULE_API ferrule_status *ferrule_run_end_step(ferrule_run *run, const char *n
 // ---- Device memory, streams and events ----
 //
 // A backend whose device has its own memory gives Ferrule a driver. Ferrule then keeps tensors on the device between
-// segments, pools memory and streams, and orders the work of different streams.
+// segments, pools memory and streams, and orders the work of different streams. In the child of a fork it calls no
+// entry of the driver, and neither `compile` nor `run`.
 
 typedef struct ferrule_stream ferrule_stream; // the driver's: work that runs in the order in which it was queued
 typedef struct ferrule_event ferrule_event;   // the driver's: a point in a stream
@@ -386,7 +388,7 @@ typedef struct ferrule_driver {
     ferrule_status *(*record_event)(ferrule_stream *stream, ferrule_event **event);
     // Makes the stream's later work wait for the event, without blocking the host. The event may then be freed.
     ferrule_status *(*wait_for_event)(ferrule_stream *stream, ferrule_event *event);
-    // Blocks until the work before the event is over, and gives its error if it failed.
+    // Blocks until the work before the event is over. It fails if any work since the stream's previous event did.
     ferrule_status *(*synchronize_event)(void *context, ferrule_event *event);
     // Whether `synchronize_event` would return at once.
     bool (*query_event)(void *context, ferrule_event *event);

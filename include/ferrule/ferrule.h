@@ -305,9 +305,9 @@ FERRULE_API ferrule_status *ferrule_request_trace(ferrule_request *request, char
 
 // ---- Device memory ----
 //
-// A tensor of numbers may lie in the memory of a `cuda` or `opencl` device. Any session takes it as an input, or as the
-// tensor for an output, and copies it if need be. It may outlive the session that made it, and cannot be put in a
-// container. Ferrule's work on it is over when the call or the run is.
+// A tensor of numbers may lie in the memory of a device such as `cuda` or `opencl`. Any session takes it as an input,
+// or as the tensor for an output, and copies it if need be. It may outlive the session that made it, and cannot be put
+// in a container. Ferrule's work on it is over when the call or the run is, unless the run was lent a stream.
 
 // As ferrule_tensor_create, on a device such as "cuda:1". A device with no memory of its own gives a host tensor.
 FERRULE_API ferrule_status *ferrule_device_tensor_create(ferrule_session *session, const char *device,
@@ -329,6 +329,11 @@ FERRULE_API ferrule_status *ferrule_tensor_copy(ferrule_value *target, const fer
 // Has each run make this output on a device, unless it is given a tensor. NULL goes back to the host.
 FERRULE_API ferrule_status *ferrule_request_set_output_device(ferrule_request *request, const char *name,
                                                               const char *device);
+// Orders each run as if it were queued on `stream`: a CUstream (NULL is the legacy default one), or a cl_command_queue
+// of the context that Ferrule's tensors have. The run uses its device tensors after the work that is on the stream now,
+// and the stream's later work waits for the run. The run may then end before the device has finished, and a failure
+// there is reported by the next use of an output. A NULL `device` takes the stream back.
+FERRULE_API ferrule_status *ferrule_request_set_stream(ferrule_request *request, const char *device, void *stream);
 
 // What this machine can do under `options` (threads, cpu_isa), measured now: {"isa", "threads", "gflops", "gbytes"}
 FERRULE_API ferrule_status *ferrule_runtime_measure_limits(ferrule_runtime *runtime, const ferrule_options *options,

@@ -9,9 +9,8 @@
 
 #define FR_REFERENCE_BACKEND "reference"
 
-#define FR_BACKEND_REPLANS FERRULE_BACKEND_REPLANS
-
 typedef struct fr_prepared fr_prepared;
+typedef struct fr_device_weights fr_device_weights;
 typedef struct fr_converter_set fr_converter_set;
 
 struct ferrule_device {
@@ -25,13 +24,12 @@ struct ferrule_device {
     const fr_converter_set *converters;
     fr_pool *pool;
     fr_prepared *prepared;
-    fr_space *space; // NULL if the backend knows only host memory
+    fr_space *space;            // NULL if the backend knows only host memory
+    fr_device_weights *weights; // in that space
 };
 
-// For a backend's `open`. The space must last until its `close`.
-static inline void fr_device_set_space(const ferrule_device *device, fr_space *space) {
-    ((ferrule_device *)device)->space = space;
-}
+// After the backend's `close`: gives up the device's weights and its space, if it has one.
+void fr_device_release_memory(ferrule_device *device);
 
 typedef struct fr_listed_device {
     const char *name, *suffix, *description;

@@ -64,6 +64,7 @@ static fr_status open_listed(fr_device_set *set, const fr_registered *registered
     device->converters = converters;
     if (!status && device->backend.open) status = device->backend.open(device, &device->state);
     if (status) {
+        fr_device_release_memory(device);
         fr_converter_set_free(converters);
         set->opened.count--;
         return fr_context(status, "opening device '%s'", listed->name);
@@ -179,6 +180,7 @@ void fr_device_set_close(fr_device_set *set) {
     for (size_t i = set->opened.count; i-- > 0;) {
         ferrule_device *device = set->opened.items[i];
         if (device->backend.close) device->backend.close(device->state);
+        fr_device_release_memory(device);
         fr_converter_set_free((fr_converter_set *)device->converters);
     }
     fr_arena_free(&set->arena);

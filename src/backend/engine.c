@@ -1,7 +1,6 @@
 #include "backend/engine.h"
 
 #include "backend/converter.h"
-#include "backend/prepared.h"
 #include "base/clock.h"
 #include "base/float_mode.h"
 #include "pipeline/pipeline.h"
@@ -46,26 +45,6 @@ void ferrule_job_set_bytes(ferrule_job *job, size_t bytes) {
     job->engine_bytes = bytes;
 }
 
-// A weight that was folded from a signature has no key, so what is made of it belongs to the one engine.
-static fr_status prepare_for_engine(ferrule_job *job, const ferrule_recipe *recipe, const void **bytes) {
-    char *memory = fr_arena_alloc(job->arena, recipe->result_bytes + FR_ALIGNMENT, 1);
-    FR_NEED(memory);
-    memory += -(uintptr_t)memory % FR_ALIGNMENT;
-    *bytes = memory;
-    return recipe->fill(recipe->context, memory);
-}
-
-ferrule_status *ferrule_job_prepare_weight(ferrule_job *job, const ferrule_recipe *recipe, const void **bytes) {
-    const ferrule_device *device = job->device;
-    fr_key key = fr_key_string(fr_key_string((fr_key){0}, device->backend.name), device->version);
-    key = fr_key_bytes(key, recipe->parameters, recipe->parameter_bytes);
-    for (size_t i = 0; i < recipe->source_count; i++) {
-        if (fr_key_equal(recipe->sources[i]->key, (fr_key){0})) return prepare_for_engine(job, recipe, bytes);
-        key = fr_key_join(key, recipe->sources[i]->key);
-    }
-    return fr_prepared_get(device->prepared, key, recipe->result_bytes, recipe->fill, recipe->context, bytes);
-}
-
 // ---- Engines ----
 
 static fr_keeping device_keeps(const fr_node *node, void *device) {
@@ -92,6 +71,7 @@ static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *e
     const ferrule_device *device = job->device;
     const fr_graph *general = job->graph;
     *engine = (fr_engine){0};
+    if (device->space) FR_TRY(fr_space_check_process(device->space));
     fr_graph *specialised = NULL;
     if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) {
         FR_TRY(fr_run_signature_stages(general, inputs, &specialised));
@@ -137,6 +117,20 @@ static fr_status run_traced(const fr_engine *engine, ferrule_run *run) {
     return fr_trace_add(trace, trace->segment ? trace->segment : trace->backend, "segment", start, 0, 0);
 }
 
+static fr_status call_backend(const fr_engine *engine, ferrule_run *run) {
+    return run->trace ? run_traced(engine, run) : engine->device->backend.run(engine->handle, run);
+}
+
+static fr_status run_on_stream(const fr_engine *engine, ferrule_run *run) {
+    fr_device_run on_device = {.space = engine->device->space};
+    FR_TRY(fr_stream_take(on_device.space, FR_FOR_RUNS, &on_device.stream));
+    run->on_device = &on_device;
+    fr_status status = fr_device_run_begin(run);
+    status = fr_device_run_end(run, status ? status : call_backend(engine, run));
+    run->on_device = NULL;
+    return status;
+}
+
 static bool is_out_of_reach(const ferrule_value *input, const ferrule_device *device) {
     return input && input->place.space && !fr_value_is_in(input, device->space);
 }
@@ -167,7 +161,7 @@ fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run) {
     fr_float_mode callers = fr_float_mode_enter();
     if (fr_device_has(device, FERRULE_BACKEND_FLUSHES_SUBNORMALS) && device->settings->flush_subnormals)
         fr_float_mode_set(FR_FLOAT_FLUSH);
-    fr_status status = run->trace ? run_traced(engine, run) : device->backend.run(engine->handle, run);
+    fr_status status = device->space ? run_on_stream(engine, run) : call_backend(engine, run);
     fr_float_mode_set(callers);
     fr_budget_refund(&run->scratch_charge);
     FR_TRY(status);
@@ -178,6 +172,7 @@ fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run) {
 }
 
 void fr_engine_release(fr_engine *engine) {
+    if (engine->device && engine->device->space) fr_work_drain(engine->device->space); // it may be using the engine
     if (engine->device && engine->device->backend.release) engine->device->backend.release(engine->handle);
     fr_free(engine->shape_check);
     fr_graph_free(engine->specialised);

@@ -6,6 +6,7 @@
 #include "backend/shape_check.h"
 #include "base/budget.h"
 #include "base/stop.h"
+#include "graph/stream.h"
 
 typedef struct fr_range {
     fr_shape min, opt, max;
@@ -49,6 +50,15 @@ typedef struct fr_scratch {
 
 void fr_scratch_free(fr_scratch *scratch);
 
+// What a run has while it is in a backend that has a driver.
+typedef struct fr_device_run {
+    fr_space *space;
+    fr_stream *stream;
+    bool must_wait;          // for the stream, before it returns
+    bool follows_user;       // it has waited for the user's default stream, or has no need to
+    ferrule_event *uploaded; // after the last input from the host; may be NULL
+} fr_device_run;
+
 struct ferrule_run {
     ferrule_value *const *inputs;
     // NULL at first, then references that the caller releases, whether or not the run succeeds.
@@ -61,11 +71,18 @@ struct ferrule_run {
     fr_scratch *scratch;
     fr_charge scratch_charge; // refunded by fr_engine_run
     fr_stop stop;
-    fr_trace *trace; // NULL unless tracing; a backend that adds no step gets one for the whole run
+    fr_trace *trace;       // NULL unless tracing; a backend that adds no step gets one for the whole run
+    fr_timeline *timeline; // NULL if the run must be over on the device when it returns
+    fr_device_run *on_device;
 };
 
+// These go round the backend's `run`. The second gives the stream back, and returns `status` or its own failure.
+fr_status fr_device_run_begin(ferrule_run *run);
+fr_status fr_device_run_end(ferrule_run *run, fr_status status);
+
 // As ferrule_run_output, for a tensor in `space`, which is then run->outputs[index].
-fr_status fr_run_output_in(fr_space *space, ferrule_run *run, size_t index, ferrule_dtype dtype, const fr_shape *shape);
+fr_status fr_run_output_in(fr_space *space, ferrule_run *run, size_t index, ferrule_dtype dtype, const int64_t *dims,
+                           size_t rank);
 
 typedef struct fr_engine {
     const ferrule_device *device;

@@ -101,7 +101,7 @@ static void finish(fr_prepared *store, entry *done, const void *bytes) {
     store->totals.bytes += done->form.size;
 }
 
-// Entered and left with the monitor held, which it lets go of meanwhile.
+// The caller holds the monitor, which this releases while it works.
 static fr_status make_form(fr_prepared *store, entry *wanted, fr_fill_fn fill, const void *context) {
     const fr_prepared_backing *backing = &store->backing;
     fr_key key = wanted->form.key;

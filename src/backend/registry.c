@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "backend/converter.h"
+#include "backend/custom_ops.h"
 #include "base/suggest.h"
 #include "rewrites/rewrites.h"
 
@@ -13,15 +14,14 @@ struct fr_registry {
     FR_LIST(fr_registered) backends;
 };
 
-// Copies a struct that starts with its size, from a caller whose version of it may be shorter or longer.
-static void copy_sized(void *copy, size_t size, const void *source) {
+void fr_copy_sized(void *copy, size_t size, const void *source) {
     size_t given = *(const size_t *)source;
     memset(copy, 0, size);
     memcpy(copy, source, given < size ? given : size);
 }
 
 static fr_status copy_converter(ferrule_converter *copy, const ferrule_converter *converter) {
-    copy_sized(copy, sizeof *copy, converter);
+    fr_copy_sized(copy, sizeof *copy, converter);
     if (!copy->ops || !*copy->ops) return fr_error(FERRULE_INVALID_ARGUMENT, "a converter needs its size and its ops");
     if (copy->max_opset && copy->max_opset < copy->min_opset) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "the converter for %s has an empty range of opsets", copy->ops);
@@ -67,8 +67,9 @@ static fr_status check_backend(const ferrule_backend *backend) {
 
 static fr_status add_backend(fr_registry *registry, const ferrule_backend *backend) {
     fr_registered entry = {0};
-    copy_sized(&entry.backend, sizeof entry.backend, backend);
+    fr_copy_sized(&entry.backend, sizeof entry.backend, backend);
     FR_TRY(check_backend(&entry.backend));
+    FR_TRY(fr_custom_ops_check(&entry.backend));
     if (find(registry, entry.backend.name)) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "there is already a backend named '%s'", entry.backend.name);
     }

@@ -34,4 +34,7 @@ bool fr_registry_at(fr_registry *registry, size_t index, fr_registered *found);
 // The error lists the backends that there are.
 fr_status fr_registry_find(fr_registry *registry, const char *name, fr_registered *found);
 
+// Copies a struct that starts with its size, from a caller whose version of it may be shorter or longer.
+void fr_copy_sized(void *copy, size_t size, const void *source);
+
 #endif

@@ -20,15 +20,20 @@ void ferrule_run_set_output(ferrule_run *run, size_t index, ferrule_value *value
     run->outputs[index] = value;
 }
 
-fr_status fr_run_output_in(fr_space *space, ferrule_run *run, size_t index, ferrule_dtype dtype,
-                           const fr_shape *shape) {
+fr_status fr_run_output_in(fr_space *space, ferrule_run *run, size_t index, ferrule_dtype dtype, const int64_t *dims,
+                           size_t rank) {
+    if (index >= run->output_count) {
+        return fr_error(FERRULE_INVALID_ARGUMENT, "there is no output %zu among %zu", index, run->output_count);
+    }
+    fr_shape shape;
+    FR_TRY(fr_shape_make(dims, rank, &shape));
     ferrule_value *value = run->destinations ? run->destinations[index] : NULL;
-    if (value) FR_TRY(fr_value_place(value, dtype, shape));
+    if (value) FR_TRY(fr_value_place(value, dtype, &shape));
     if (value && dtype != FERRULE_STRING && value->tensor.dtype == dtype && fr_value_is_in(value, space) &&
-        fr_shape_equal(&value->tensor.shape, shape)) {
+        fr_shape_equal(&value->tensor.shape, &shape)) {
         ferrule_value_retain(value);
     } else {
-        FR_TRY(fr_value_create_in(space, dtype, shape, &value));
+        FR_TRY(fr_value_create_in(space, dtype, &shape, &value));
     }
     ferrule_run_set_output(run, index, value);
     return NULL;
@@ -36,12 +41,7 @@ fr_status fr_run_output_in(fr_space *space, ferrule_run *run, size_t index, ferr
 
 ferrule_status *ferrule_run_output(ferrule_run *run, size_t index, ferrule_dtype dtype, const int64_t *dims,
                                    size_t rank, void **data) {
-    if (index >= run->output_count) {
-        return fr_error(FERRULE_INVALID_ARGUMENT, "there is no output %zu among %zu", index, run->output_count);
-    }
-    fr_shape shape;
-    FR_TRY(fr_shape_make(dims, rank, &shape));
-    FR_TRY(fr_run_output_in(NULL, run, index, dtype, &shape));
+    FR_TRY(fr_run_output_in(NULL, run, index, dtype, dims, rank));
     *data = run->outputs[index]->tensor.data;
     return NULL;
 }

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "graph/stream.h"
+
 static void release_value(void *value) {
     ferrule_value_release(value);
 }
@@ -29,6 +31,7 @@ static fr_status own_strings(ferrule_value **value) {
 static fr_status slice_on_device(ferrule_value *tensor, int axis, int64_t first, const fr_shape *shape,
                                  ferrule_value **slice) {
     if (fr_shape_span(shape, 0, axis) == 1) {
+        FR_TRY(fr_value_await(tensor, false, NULL)); // a slice would not learn that the work on the whole had failed
         fr_place place = tensor->place;
         place.offset += (size_t)first * position_bytes(&tensor->tensor, axis);
         FR_TRY(fr_value_wrap_place(place, tensor->tensor.dtype, shape, release_value, tensor, slice));

@@ -29,6 +29,7 @@ struct ferrule_value {
     fr_arena strings;               // the bytes of a string tensor
     bool borrowed;                  // the data belongs to someone else
     atomic_bool lent;               // the user has seen its device memory
+    atomic_bool is_spoiled;         // the device failed while it was writing the tensor
     void (*release)(void *context); // may be NULL
     void *release_context;          // also that of `allocate`
     ferrule_allocate_fn allocate;   // of a deferred tensor that has no memory yet

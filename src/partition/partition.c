@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "backend/custom_ops.h"
 #include "base/suggest.h"
 #include "partition/layout.h"
 #include "partition/support.h"
@@ -88,12 +89,13 @@ static void describe_missing_op(fr_text *text, const fr_partitioner *shared, con
     if (nodes->count > MOST_NODES_NAMED) fr_text_add(text, " and %zu more", nodes->count - MOST_NODES_NAMED);
     const fr_node *named = nodes->items[nodes->count - 1];
     if (named->unsupported) fr_text_add(text, "; %s", named->unsupported);
-    // Only backends that take any shape can take an operator that Ferrule does not know.
+    // Only backends that take any shape can take an operator for which Ferrule has no rules.
+    bool is_custom = named->op && (named->op->flags & FR_OP_CUSTOM);
     for (int i = 0; i < shared->device_count; i++) {
         const ferrule_device *device = shared->devices[i];
         char reason[FR_REASON_SIZE];
-        if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE) || fr_device_supports(device, named, false, reason))
-            continue;
+        bool might_take = is_custom || fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE);
+        if (!might_take || fr_device_supports(device, named, false, reason)) continue;
         bool is_repeat = named->unsupported && !strncmp(named->unsupported, reason, strlen(reason));
         if (!is_repeat) fr_text_add(text, "; %s: %s", device->name, reason);
     }
@@ -196,6 +198,7 @@ static fr_status run_stages(fr_partitioner *shared, fr_graph *graph, const ferru
     for (size_t i = 0; i < set->order.count; i++)
         FR_TRY(fr_partitioner_add_device(shared, set->order.items[i], &index));
     shared->preferred_count = shared->device_count;
+    FR_TRY(fr_custom_ops_attach(graph, set));
     fr_status status = fr_run_model_stages(graph, &(fr_pipeline){fr_partitioner_keeps, shared, .last = last});
     if (!status) return shared->keep_failure;
     ferrule_status_free(shared->keep_failure);

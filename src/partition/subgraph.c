@@ -106,7 +106,8 @@ static fr_status find_demands(const fr_graph *graph, const bool *derived, bool *
             continue;
         }
         bool needed_early = has_deciding_output(node, decides);
-        if (needed_early && (node->op->flags & FR_OP_RANDOM)) demands->specialisable = false;
+        if (needed_early && (node->op->flags & FR_OP_NEVER_FOLDED)) demands->specialisable = false;
+        if (node->op->flags & FR_OP_CUSTOM) demands->has_custom_op = true;
         for (int i = 0; i < node->input_count; i++) {
             if (fr_input_decides_shapes(node, i)) {
                 decides[node->inputs[i]->id] |= DECIDES_DIRECTLY;
@@ -149,5 +150,6 @@ fr_status fr_subgraph_demands(const fr_graph *graph, const bool *derived, bool *
 }
 
 bool fr_demands_allow_quick_plans(fr_demands demands, const ferrule_device *device) {
-    return demands.specialisable && (demands.numbers_only || fr_device_has(device, FERRULE_BACKEND_ALL_VALUES));
+    return demands.specialisable && !demands.has_custom_op &&
+           (demands.numbers_only || fr_device_has(device, FERRULE_BACKEND_ALL_VALUES));
 }

@@ -14,6 +14,7 @@ bool fr_input_decides_shapes(const fr_node *node, int input);
 typedef struct fr_demands {
     bool specialisable; // every shape follows from the inputs' shapes and the keyed inputs' elements
     bool numbers_only;  // every value is a tensor of numbers
+    bool has_custom_op; // which only a backend with a converter for it can run
 } fr_demands;
 
 // A composite operator that has no shape rule counts as its expansion. `derived` says which inputs follow from shapes

@@ -2,7 +2,7 @@
 #include "passes/passes.h"
 
 static bool is_derived(const fr_node *node, const bool *derived) {
-    if (!fr_node_is_static(node) || node->op->flags & FR_OP_RANDOM) return false;
+    if (!fr_node_is_static(node) || node->op->flags & FR_OP_NEVER_FOLDED) return false;
     if (node->op->flags & FR_OP_SHAPE_ONLY) return true;
     for (int i = 0; i < node->input_count; i++) {
         if (node->inputs[i] && !derived[node->inputs[i]->id]) return false;

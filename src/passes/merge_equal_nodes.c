@@ -4,7 +4,7 @@
 
 // An unknown operator, or a node with a body, is never merged, because it might draw random numbers.
 static bool is_repeatable(const fr_node *node) {
-    if (!node->op || node->op->flags & (FR_OP_RANDOM | FR_OP_CONTROL)) return false;
+    if (!node->op || node->op->flags & (FR_OP_NEVER_FOLDED | FR_OP_CONTROL)) return false;
     for (int i = 0; i < node->attribute_count; i++) {
         if (fr_body_at(node, i)) return false;
     }

@@ -78,7 +78,7 @@ static bool should_evaluate(const fr_probe *probe, const fr_call *call) {
         if (!call->in[i]->data) return false;
         all_small &= is_small(call->in[i]);
     }
-    if (node->op->flags & FR_OP_RANDOM) return false;
+    if (node->op->flags & FR_OP_NEVER_FOLDED) return false;
     for (int i = 0; i < node->output_count; i++) all_small &= !node->outputs[i] || is_small(&call->out[i]);
     if (probe->purpose == FR_PROBE_ESTIMATE) return all_small && feeds_shape(probe, node);
     return feeds_shape(probe, node) || (all_small && !fr_node_is(node, OP_DequantizeLinear));

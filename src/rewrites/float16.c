@@ -31,7 +31,7 @@ static fr_edge *widened(fr_builder *builder, widening *state, fr_edge *narrow) {
 
 // A node that computes nothing is widened only if its input is in float32 already.
 static bool needs_widening(const widening *state, const fr_node *node) {
-    if (!fr_node_is_static(node) || node->op->flags & (FR_OP_RANDOM | FR_OP_EXACT_TYPES)) return false;
+    if (!fr_node_is_static(node) || node->op->flags & (FR_OP_NEVER_FOLDED | FR_OP_EXACT_TYPES)) return false;
     bool moves = node->op->flags & (FR_OP_RESHAPE | FR_OP_SHAPE_ONLY | FR_OP_MOVES_DATA) || fr_node_is(node, OP_Cast);
     for (int i = 0; i < node->input_count; i++)
         if (is_float16(node->inputs[i]) && (!moves || fr_map_get(&state->computed, key_of(node->inputs[i]))))

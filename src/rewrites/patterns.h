@@ -29,6 +29,8 @@ bool fr_rewrite_einsum(fr_builder *builder, fr_node *node);
 
 // Has float16 operators compute in float32, with casts where values enter and leave.
 fr_status fr_widen_float16(fr_graph *graph);
+// Joins the MatMuls of one value by several weights into one, and splits its result.
+fr_status fr_merge_sibling_matmuls(fr_graph *graph);
 
 // The node that makes the edge (which may be NULL), if it is this operator and broadcasts as NumPy does.
 const fr_node *fr_made_by(const fr_edge *edge, fr_opcode opcode);

@@ -14,6 +14,7 @@ const fr_rewrite fr_rewrites[] = {
     {"fuse_norms", fr_rewrite_normalisation},
     {"fuse_padding", fr_rewrite_padded_conv},
     {"einsum_to_matmul", fr_rewrite_einsum},
+    {"merge_sibling_matmuls", .pass = fr_merge_sibling_matmuls},
     {"quantised_add", fr_rewrite_quantised_add},
     {0},
 };

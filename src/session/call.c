@@ -2,6 +2,7 @@
 
 #include "onnx/ports.h"
 #include "session/batch_run.h"
+#include "session/device_memory.h"
 #include "session/pointer_buffer.h"
 
 // ---- Inputs ----
@@ -81,7 +82,7 @@ static fr_status run_feeds(ferrule_session *session, const fr_execution *executi
 // ---- Outputs ----
 
 static bool shares_nothing(const ferrule_value *value) {
-    if (value->borrowed || atomic_load_explicit(&value->references, memory_order_acquire) != 1) return false;
+    if (value->borrowed || fr_value_holders(value) != 1) return false;
     for (size_t i = 0; i < value->item_count; i++) {
         if (!shares_nothing(value->items[i])) return false;
     }
@@ -192,8 +193,23 @@ static fr_status run_and_deliver(ferrule_session *session, const fr_execution *e
     if (over_inputs) safe.destinations = NULL;
     FR_TRY(call->destinations || call->spaces ? run_to_devices(session, execution, call, &safe)
                                               : run_feeds(session, execution, &safe));
-    fr_status status = deliver(session->model, call, over_inputs);
-    if (status) fr_values_clear(call->outputs, session->model->outputs.count);
+    return deliver(session->model, call, over_inputs);
+}
+
+static fr_status run_on_timeline(ferrule_session *session, fr_execution *execution, const fr_plan_call *call) {
+    size_t output_count = session->model->outputs.count;
+    fr_timeline timeline = {0};
+    execution->timeline = &timeline;
+    fr_status status = NULL;
+    if (execution->lender) {
+        status = fr_timeline_borrow(&timeline, execution->lender, execution->lent_stream,
+                                    (fr_value_span){call->inputs, fr_feed_count(session)},
+                                    (fr_value_span){call->destinations, call->destinations ? output_count : 0});
+    }
+    if (!status) status = run_and_deliver(session, execution, call);
+    status = fr_session_end_timeline(session, &timeline, status);
+    execution->timeline = NULL;
+    if (status) fr_values_clear(call->outputs, output_count);
     return status;
 }
 
@@ -203,7 +219,7 @@ fr_status fr_session_call(ferrule_session *session, const fr_execution *executio
     if (settings->run_ns) limited.stop.deadline_ns = fr_now_ns() + settings->run_ns;
     if (settings->run_bytes) FR_NEED(limited.budget = fr_budget_create((size_t)settings->run_bytes));
     fr_budget *outer = fr_budget_swap(limited.budget);
-    fr_status status = run_and_deliver(session, &limited, call);
+    fr_status status = run_on_timeline(session, &limited, call);
     fr_budget_swap(outer);
     if (status && fr_budget_ran_out(limited.budget)) {
         fr_status cause = status;

@@ -10,13 +10,33 @@ fr_status fr_session_space(ferrule_session *session, const char *device, fr_spac
     return status;
 }
 
-void fr_session_trim_spaces(ferrule_session *session) {
-    fr_session_lock(session);
-    for (size_t i = 0; i < session->devices.opened.count; i++) {
-        fr_space *space = session->devices.opened.items[i]->space;
-        if (space) space->entries->trim(space);
+// Calls `visit` without the session's lock, since it may wait for the device.
+static void visit_spaces(ferrule_session *session, void (*visit)(fr_space *space, void *context), void *context) {
+    for (size_t i = 0;; i++) {
+        fr_session_lock(session);
+        const ferrule_device *device = i < session->devices.opened.count ? session->devices.opened.items[i] : NULL;
+        fr_session_unlock(session);
+        if (!device) return;
+        if (device->space) visit(device->space, context);
     }
-    fr_session_unlock(session);
+}
+
+static void trim(fr_space *space, void *unused) {
+    (void)unused;
+    fr_space_trim(space);
+}
+
+void fr_session_trim_spaces(ferrule_session *session) {
+    visit_spaces(session, trim, NULL);
+}
+
+static void join(fr_space *space, void *timeline) {
+    fr_timeline_join(timeline, space);
+}
+
+fr_status fr_session_end_timeline(ferrule_session *session, fr_timeline *timeline, fr_status status) {
+    if (timeline->has_work) visit_spaces(session, join, timeline);
+    return fr_timeline_end(timeline, status);
 }
 
 static fr_status resolve(ferrule_session *session, const char *device, const int64_t *dims, size_t rank,
@@ -44,6 +64,6 @@ ferrule_status *ferrule_device_tensor_wrap(ferrule_session *session, const char 
     if (!space) return ferrule_tensor_wrap(dtype, dims, rank, memory, bytes, release, context, tensor);
     FR_TRY(fr_tensor_check_memory(&form, memory, bytes));
     size_t needed = fr_tensor_bytes(&form);
-    if (needed) FR_TRY(space->entries->adopt(space, memory, needed));
+    if (needed && space->driver.check_memory) FR_TRY(space->driver.check_memory(space->context, memory, needed));
     return fr_value_wrap_place((fr_place){space, memory}, dtype, &form.shape, release, context, tensor);
 }

@@ -35,6 +35,7 @@ static fr_status run_segment(const frame *now, const fr_step *step, ferrule_valu
                        .input_count = step->part->inputs.count,
                        .output_count = step->part->outputs.count,
                        .stop = execution->stop,
+                       .timeline = execution->timeline,
                        .trace = execution->trace};
     if (now->destinations) {
         ferrule_value **destinations = results + run.output_count;

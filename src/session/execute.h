@@ -7,8 +7,11 @@
 // The state of one run of the model, which the bodies of its control flow share.
 typedef struct fr_execution {
     fr_stop stop;
-    fr_budget *budget; // NULL unless the run's memory is capped
-    fr_trace *trace;   // NULL unless tracing
+    fr_budget *budget;     // NULL unless the run's memory is capped
+    fr_trace *trace;       // NULL unless tracing
+    fr_timeline *timeline; // NULL if each segment is to wait for its device
+    fr_space *lender;      // NULL, or the space of a device whose stream the user has lent
+    void *lent_stream;
     // If not NULL, this runs each segment in place of its slot.
     fr_status (*run_segment)(void *context, const fr_step *step, ferrule_run *run);
     void *context;

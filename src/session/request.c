@@ -27,6 +27,8 @@ struct ferrule_request {
     int64_t start_ns;
     ferrule_value **destinations, **outputs;
     fr_space **spaces; // NULL, or where each output is wanted
+    fr_space *lender;  // NULL, or the space of the device whose stream is lent
+    void *lent_stream;
     ferrule_value *feeds[];
 };
 
@@ -138,6 +140,19 @@ ferrule_status *ferrule_request_set_output_device(ferrule_request *request, cons
     return NULL;
 }
 
+ferrule_status *ferrule_request_set_stream(ferrule_request *request, const char *device, void *stream) {
+    if (!request) return no_request();
+    fr_space *space = NULL;
+    if (device) FR_TRY(fr_session_space(request->session, device, &space));
+    if (device && (!space || !space->driver.wrap_stream))
+        return fr_error(FERRULE_UNSUPPORTED, "the device '%s' cannot be lent a stream", device);
+    FR_TRY(enter_idle(request));
+    request->lender = space;
+    request->lent_stream = stream;
+    fr_monitor_leave(&request->monitor);
+    return NULL;
+}
+
 ferrule_status *ferrule_request_output(ferrule_request *request, const char *name, ferrule_value **value) {
     if (!request || !value) return fr_error(FERRULE_INVALID_ARGUMENT, "a request and a place for the value are needed");
     *value = NULL;
@@ -165,8 +180,10 @@ static fr_status begin(ferrule_request *request, ferrule_done_fn done, void *con
     ferrule_status_free(request->status);
     request->status = NULL;
     atomic_store_explicit(&request->cancelled, false, memory_order_relaxed);
-    request->execution =
-        (fr_execution){.stop = {&request->cancelled}, .trace = request->tracing ? &request->trace : NULL};
+    request->execution = (fr_execution){.stop = {&request->cancelled},
+                                        .trace = request->tracing ? &request->trace : NULL,
+                                        .lender = request->lender,
+                                        .lent_stream = request->lent_stream};
     fr_monitor_leave(&request->monitor);
     return NULL;
 }

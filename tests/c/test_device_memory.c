@@ -11,6 +11,9 @@
 #define SIDE 32 // of the matrices, which are large enough for cuBLASLt
 
 static const int64_t dims[] = {SIDE, SIDE};
+#define FIND(function, name) (*(void **)&(function) = dlsym(library, name))
+
+static void *library;
 static const char *(*violations)(void);
 static long (*live)(const char *kind);
 
@@ -142,6 +145,65 @@ static void every_allocation_may_fail(void **state) {
     }
 }
 
+// The double runs nothing until it is waited for, so the output is right only if each side waits for the other.
+static void a_run_is_ordered_on_a_lent_stream(void **state) {
+    (void)state;
+    int (*upload)(void *, const void *, size_t, void *), (*download)(void *, void *, size_t, void *);
+    int (*retain)(void **, int), (*get)(int *, int), (*push)(void *), (*pop)(void **);
+    int (*create)(void **, unsigned), (*synchronize)(void *), (*destroy)(void *);
+    int (*begin_capture)(void *, int), (*end_capture)(void *, void **), (*destroy_graph)(void *);
+    long (*calls)(const char *, int);
+    FIND(upload, "cuMemcpyHtoDAsync_v2"), FIND(download, "cuMemcpyDtoHAsync_v2"), FIND(calls, "double_calls");
+    FIND(retain, "cuDevicePrimaryCtxRetain"), FIND(get, "cuDeviceGet");
+    FIND(push, "cuCtxPushCurrent_v2"), FIND(pop, "cuCtxPopCurrent_v2");
+    FIND(create, "cuStreamCreate"), FIND(synchronize, "cuStreamSynchronize"), FIND(destroy, "cuStreamDestroy_v2");
+    FIND(begin_capture, "cuStreamBeginCapture_v2"), FIND(end_capture, "cuStreamEndCapture"),
+        FIND(destroy_graph, "cuGraphDestroy");
+    enum { NON_BLOCKING = 1, THREAD_LOCAL = 1, RUNS = 3 };
+
+    ferrule_session *session = NULL;
+    ferrule_request *request = NULL;
+    ferrule_value *input = NULL, *output = NULL;
+    assert_ok(open_product("cuda:0", &session));
+    assert_ok(filled(session, "cuda:0", 0, &input));
+    assert_ok(filled(session, "cuda:0", 0, &output));
+    assert_ok(ferrule_request_create(session, &request));
+    for (size_t i = 0; i < 2; i++)
+        assert_ok(ferrule_request_set_input(request, ferrule_session_input(session, i)->name, input));
+    assert_ok(ferrule_request_set_output(request, ferrule_session_output(session, 0)->name, output));
+    void *context, *stream, *graph;
+    int device;
+    assert_false(get(&device, 0) || retain(&context, device) || push(context) || create(&stream, NON_BLOCKING));
+    assert_ok(ferrule_request_set_stream(request, "cuda:0", stream));
+
+    static float given[RUNS][SIDE * SIDE], found[RUNS][SIDE * SIDE];
+    long waits = calls("cuStreamSynchronize", 0) + calls("cuEventSynchronize", 0);
+    for (int run = 0; run < RUNS; run++) {
+        for (int i = 0; i < SIDE * SIDE; i++) given[run][i] = (float)run + 1;
+        assert_false(upload(ferrule_tensor_device_memory(input), given[run], sizeof *given, stream));
+        assert_ok(ferrule_request_run(request));
+        assert_false(download(found[run], ferrule_tensor_device_memory(output), sizeof *found, stream));
+    }
+    assert_int_equal(calls("cuStreamSynchronize", 0) + calls("cuEventSynchronize", 0), waits);
+    assert_false(synchronize(stream));
+    for (int run = 0; run < RUNS; run++) {
+        for (int i = 0; i < SIDE * SIDE; i++) assert_true(found[run][i] == (float)((run + 1) * (run + 1) * SIDE));
+    }
+
+    assert_false(begin_capture(stream, THREAD_LOCAL));
+    assert_fails(ferrule_request_run(request), FERRULE_UNSUPPORTED, "the lent stream is being captured");
+    assert_false(end_capture(stream, &graph) || destroy_graph(graph) || destroy(stream) || pop(&context));
+
+    assert_ok(ferrule_request_set_stream(request, "cuda:0", NULL));
+    assert_ok(ferrule_request_run(request));
+    assert_all(output, RUNS * RUNS * SIDE);
+    assert_fails(ferrule_request_set_stream(request, "cpu", NULL), FERRULE_UNSUPPORTED, "cannot be lent a stream");
+    ferrule_request_release(request);
+    ferrule_value_release(input);
+    ferrule_value_release(output);
+    ferrule_session_release(session);
+}
+
 static int check_double(void **state) {
     (void)state;
     assert_string_equal(violations(), "");
@@ -150,17 +212,18 @@ static int check_double(void **state) {
 }
 
 int main(void) {
-    void *library = dlopen(DOUBLE_FOLDER "/libcuda_double.so", RTLD_NOW);
+    library = dlopen(DOUBLE_FOLDER "/libcuda_double.so", RTLD_NOW);
     if (!library) {
         printf("skipped, since there is no double of CUDA: %s\n", dlerror());
         const char *required = getenv("FERRULE_REQUIRE_BACKENDS");
         return required && !strcmp(required, "1");
     }
-    *(void **)&violations = dlsym(library, "double_violations");
-    *(void **)&live = dlsym(library, "double_live");
+    FIND(violations, "double_violations");
+    FIND(live, "double_live");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(any_place_can_feed_and_be_filled, check_double),
         cmocka_unit_test_teardown(the_callers_memory_is_checked_and_given_back, check_double),
+        cmocka_unit_test_teardown(a_run_is_ordered_on_a_lent_stream, check_double),
         cmocka_unit_test_teardown(every_allocation_may_fail, check_double),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

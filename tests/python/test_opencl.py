@@ -1,14 +1,16 @@
 """The `opencl` backend's devices and settings. conftest.py has PoCL offer two devices."""
 
+import ctypes
 import os
 import subprocess
 import sys
 import textwrap
+import threading
 
 import numpy as np
 import pytest
 from cache_models import Dense
-from support import assert_close, make_model, missing, node, open_session, random, require_backend
+from support import BUILD, assert_close, make_model, missing, node, open_session, random, require_backend
 
 import ferrule
 
@@ -161,3 +163,66 @@ def test_threads_launch_one_kernel_over_ever_larger_grids(tmp_path):
         with ThreadPoolExecutor(6) as threads:
             print(all(threads.map(is_right, range(16, 4096, 16))))"""
     assert run_script(script, tmp_path) == "True\n"
+
+
+def test_a_run_is_ordered_on_a_lent_queue():
+    """The queue is held up by an event until after the run has begun, and only then writes the input."""
+    require_backend("opencl")
+    cl, library = ctypes.CDLL("libOpenCL.so.1"), ctypes.CDLL(BUILD / "libferrule.so")
+
+    class Handle(ctypes.c_void_p):
+        """Unlike its base, it is not turned into an int when a function returns it."""
+
+    def call(name, *arguments):
+        function = getattr(cl if name.startswith("cl") else library, name)
+        function.restype = Handle
+        return function(*arguments)
+
+    def made(name, *arguments):
+        result = Handle()
+        assert not call(name, *arguments, ctypes.byref(result))
+        return result
+
+    x, y, size = random(6), np.zeros(6, np.float32), ctypes.c_size_t
+    model = make_model([node("Neg", "x", "y")], {"x": x}, "y").SerializeToString()
+    options = made("ferrule_options_create")
+    for setting in [(b"device", b"opencl"), (b"require_full", b"true"), (b"compile_mode", b"strict")]:
+        assert not call("ferrule_options_set", options, *setting)
+    session = made("ferrule_session_open_memory", None, model, size(len(model)), options)
+    request = made("ferrule_request_create", session)
+    float32, dims = 1, (ctypes.c_int64 * 1)(6)
+    tensors = [made("ferrule_device_tensor_create", session, b"opencl", float32, dims, size(1)) for _ in "xy"]
+    source, target = (call("ferrule_tensor_device_memory", tensor) for tensor in tensors)
+    assert not call("ferrule_request_set_input", request, b"x", tensors[0])
+    assert not call("ferrule_request_set_output", request, b"y", tensors[1])
+    context, device, mem_context, context_devices = Handle(), Handle(), 0x1106, 0x1081
+    assert not cl.clGetMemObjectInfo(source, mem_context, size(8), ctypes.byref(context), None)
+    assert not cl.clGetContextInfo(context, context_devices, size(8), ctypes.byref(device), None)
+    queue = call("clCreateCommandQueue", context, device, ctypes.c_uint64(0), None)
+
+    assert not call("ferrule_request_run", request)  # compiles, so that the next run is quick
+    assert not call("ferrule_request_set_stream", request, b"opencl", None)
+    refusal = call("ferrule_request_run", request)
+    assert b"must be a command queue" in ctypes.string_at(call("ferrule_status_message", refusal))
+    call("ferrule_status_free", refusal)
+
+    # On PoCL a launch waits for its queue, so there the gate has to open while the run is still in progress.
+    gate = call("clCreateUserEvent", context, None)
+    whole = (0, size(0), size(x.nbytes))
+    assert not cl.clEnqueueWriteBuffer(queue, source, *whole, Handle(x.ctypes.data), 1, ctypes.byref(gate), None)
+    assert not call("ferrule_request_set_stream", request, b"opencl", queue)
+    opener = threading.Timer(0.2, cl.clSetUserEventStatus, (gate, 0))
+    opener.start()
+    assert not call("ferrule_request_run", request)
+    assert not cl.clEnqueueReadBuffer(queue, target, *whole, Handle(y.ctypes.data), 0, None, None)
+    assert not cl.clFinish(queue)
+    opener.join()
+    np.testing.assert_array_equal(y, -x)
+
+    call("ferrule_request_release", request)
+    for tensor in tensors:
+        call("ferrule_value_release", tensor)
+    call("ferrule_session_release", session)
+    call("ferrule_options_free", options)
+    cl.clReleaseEvent(gate)
+    cl.clReleaseCommandQueue(queue)

@@ -1,9 +1,9 @@
-// Operators whose elements each come from a place that follows from their position, or from nowhere.
+// Concat, Pad, Tile and their kin: an element's position decides which input element, or which constant, it is.
 #include "gpu/converters/converters.h"
 
 // ---- Concat ----
 
-// More parts than this are each stored in their place, rather than chosen among by whoever reads the result.
+// Up to this many parts are fused into the kernel that reads the result. With more, each is copied to its place.
 #define MOST_CHOICES 4
 
 static gpu_expression *join(gpu_expression *x, gpu_expression *y, int64_t outer) {

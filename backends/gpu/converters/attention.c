@@ -1,11 +1,18 @@
 // Attention in one kernel: softmax(adjust(Q * K')) * V, where the adjustment is any formula. Scores never reach memory.
-#include "gpu/converters/product.h"
+#include "gpu/converters/gemm.h"
 
 #define KEYS_PER_THREAD 4
 
-// A group takes QUERIES queries and BLOCK columns of the result, and goes through the keys BLOCK at a time. It keeps
-// each query's greatest score so far, and scales its sums down whenever that rises. `near` holds queries and then
-// weights, and `far` holds keys and then values.
+// This is flash attention with an online softmax. A group takes QUERIES queries and BLOCK columns of the result, and
+// goes through the keys BLOCK at a time. It keeps each query's greatest score so far, and scales its sums down whenever
+// that rises. Each block of keys takes two GEMMs, which use the same two arrays of shared memory:
+//
+//                 near[QUERIES][BLOCK]         far[BLOCK][BLOCK]         in each thread's registers
+//     first       queries[query][depth]    x   keys[depth][key]      ->  scores[TALL][WIDE]
+//     second      weights[query][key]      x   values[key][column]   ->  sums[TALL][WIDE]
+//
+// A thread's TALL queries are adjacent, and its WIDE keys or columns are ACROSS apart. The ACROSS threads that share a
+// query exchange their maxima and totals through `partial`.
 static const char attention_code[] = GPU_CODE(
     SHARED float near[QUERIES][BLOCK + 1];
     SHARED float far[BLOCK][BLOCK + 1];
@@ -89,26 +96,26 @@ static const char attention_code[] = GPU_CODE(
         }
     });
 
-gpu_expression *fr_gpu_attention(gpu_expression *weights, const gpu_matrices *product) {
+gpu_expression *fr_gpu_attention(gpu_expression *weights, const gpu_matrices *second) {
     gpu_lowering *lowering = weights->lowering;
     if (lowering->status) return NULL;
     bool guards_nan = weights->role == GPU_ROLE_NAN_GUARD;
     const gpu_expression *softmax = guards_nan ? fr_gpu_operand_at(weights, 2) : weights;
-    if (softmax->role != GPU_ROLE_SOFTMAX || softmax->number != (double)product->depth) return NULL;
+    if (softmax->role != GPU_ROLE_SOFTMAX || softmax->number != (double)second->depth) return NULL;
     const gpu_expression *scores = fr_gpu_anchor_of(softmax->pending);
     const gpu_matrices *first = scores ? scores->matrices : NULL;
-    if (!first || first->batch != product->batch || first->rows != product->rows || first->columns != product->depth)
+    if (!first || first->batch != second->batch || first->rows != second->rows || first->columns != second->depth)
         return NULL;
 
     gpu_grid grid = fr_gpu_grid(lowering);
-    int64_t tiles_across = fr_ceil_div(product->columns, grid.across * KEYS_PER_THREAD);
-    int64_t stacks = product->batch * tiles_across;
-    int tall = fr_gpu_groups_fill(lowering, stacks * fr_ceil_div(product->rows, 2 * grid.down)) ? 2 : 1;
-    int64_t tiles_down = fr_ceil_div(product->rows, tall * grid.down);
+    int64_t tiles_across = fr_ceil_div(second->columns, grid.across * KEYS_PER_THREAD);
+    int64_t stacks = second->batch * tiles_across;
+    int tall = fr_gpu_groups_fill(lowering, stacks * fr_ceil_div(second->rows, 2 * grid.down)) ? 2 : 1;
+    int64_t tiles_down = fr_ceil_div(second->rows, tall * grid.down);
     gpu_expression *y =
-        fr_gpu_anchor(lowering, "attention", FERRULE_FLOAT32, product->batch * product->rows * product->columns,
+        fr_gpu_anchor(lowering, "attention", FERRULE_FLOAT32, second->batch * second->rows * second->columns,
                       stacks * tiles_down, attention_code);
-    y->flops = 2 * (double)y->count * (double)product->depth;
+    y->flops = 2 * (double)y->count * (double)second->depth;
     fr_gpu_define_grid(y);
     fr_gpu_define_int(y, "TALL", tall);
     fr_gpu_define_int(y, "WIDE", KEYS_PER_THREAD);
@@ -117,15 +124,15 @@ gpu_expression *fr_gpu_attention(gpu_expression *weights, const gpu_matrices *pr
     fr_gpu_define(y, "BLOCK", "(ACROSS * WIDE)");
     fr_gpu_divisor(y, "tiles_down", tiles_down);
     fr_gpu_divisor(y, "tiles_across", tiles_across);
-    fr_gpu_int(y, "rows", product->rows);
-    fr_gpu_int(y, "columns", product->columns);
-    fr_gpu_int(y, "key_count", product->depth);
+    fr_gpu_int(y, "rows", second->rows);
+    fr_gpu_int(y, "columns", second->columns);
+    fr_gpu_int(y, "key_count", second->depth);
     fr_gpu_int(y, "depth", first->depth);
     fr_gpu_int(y, "guards_nan", guards_nan);
     fr_gpu_operand(y, "score_scale", fr_gpu_number(y, first->alpha));
     fr_gpu_operand(y, "query", first->left.elements);
     fr_gpu_operand(y, "key", first->right.elements);
-    fr_gpu_operand(y, "value", product->right.elements);
-    fr_gpu_operand(y, "adjusted", softmax->pending); // its anchor, the first product, is `own`
+    fr_gpu_operand(y, "value", second->right.elements);
+    fr_gpu_operand(y, "adjusted", softmax->pending); // its anchor, the first GEMM, is `own`
     return y;
 }

@@ -5,88 +5,76 @@
 
 // ---- Functions of one input ----
 
-// The input is `a`, and the attributes are `b` and `c`.
+// Code in which the input is `a`, and the attributes are `b` and `c`.
 typedef struct function {
-    const char *op;
     const char *real_code, *integer_code;
-    struct {
-        const char *name;
-        float otherwise;
-    } attributes[2];
+    const char *attributes[2];
 } function;
 
-static const function functions[] = {
-    {"Abs", "fabs(a)", "a > 0 ? (u64)a : 0 - (u64)a"},
-    {"Neg", "-a", "0 - (u64)a"},
-    {"Sign", "a > 0 ? 1.0f : a < 0 ? -1.0f : a", "a > 0 ? 1 : a ? -1 : 0"},
-    {"Relu", "a < 0 ? 0.0f : a", "a > 0 ? a : 0"},
-    {"Not", NULL, "!a"},
-    {"BitwiseNot", NULL, "~a"},
-    {"Ceil", "ceil(a)"},
-    {"Floor", "floor(a)"},
-    {"Round", "rint(a)"},
-    {"Reciprocal", "1.0f / a"},
-    {"Sqrt", "sqrt(a)"},
-    {"Exp", "exp(a)"},
-    {"Expm1", "expm1(a)"},
-    {"Log", "log(a)"},
-    {"Log1p", "log1p(a)"},
-    {"Erf", "erf(a)"},
-    {"Sin", "sin(a)"},
-    {"Cos", "cos(a)"},
-    {"Tan", "tan(a)"},
-    {"Asin", "asin(a)"},
-    {"Acos", "acos(a)"},
-    {"Atan", "atan(a)"},
-    {"Sinh", "sinh(a)"},
-    {"Cosh", "cosh(a)"},
-    {"Tanh", "tanh(a)"},
-    {"Asinh", "asinh(a)"},
-    {"Acosh", "acosh(a)"},
-    {"Atanh", "atanh(a)"},
-    {"Sigmoid", "1.0f / (1.0f + exp(-a))"},
-    {"HardSigmoid", "to_unit(b * a + c)", NULL, {{"alpha", 0.2f}, {"beta", 0.5f}}},
-    {"HardSwish", "a * to_unit((a + 3.0f) * (1.0f / 6))"},
-    {"Swish", "a / (1.0f + exp(-b * a))", NULL, {{"alpha", 1}}},
-    {"LeakyRelu", "a < 0 ? b * a : a", NULL, {{"alpha", 0.01f}}},
-    {"ThresholdedRelu", "a > b ? a : 0.0f", NULL, {{"alpha", 1}}},
-    {"Elu", "a < 0 ? b * expm1(a) : a", NULL, {{"alpha", 1}}},
-    {"Selu", "c * (a > 0 ? a : b * expm1(a))", NULL, {{"alpha", 1.67326319f}, {"gamma", 1.05070102f}}},
-    {"Celu", "a > 0 ? a : b * expm1(a / b)", NULL, {{"alpha", 1}}},
-    {"Gelu", "0.5f * a * (1.0f + erf(0.707106781f * a))"},
-    {"Mish", "a * tanh(softplus(a))"},
-    {"Softplus", "softplus(a)"},
-    {"Softsign", "a / (1.0f + fabs(a))"},
-    {"Shrink", "a < -b ? a + c : a > b ? a - c : 0.0f", NULL, {{"lambd", 0.5f}, {"bias", 0}}},
-    {"IsNaN", "a != a"},
-    {"IsInf",
-     "a == -ENDLESS ? b != 0 : a == ENDLESS && c != 0",
-     NULL,
-     {{"detect_negative", 1}, {"detect_positive", 1}}},
-};
+// One row for each operator: its name, then the members of its `function`. Both the table and the converters'
+// declarations are made from these rows.
+// clang-format off
+#define NUMBER_FUNCTIONS(X) \
+    X(Abs, "fabs(a)", "a > 0 ? (u64)a : 0 - (u64)a") \
+    X(Neg, "-a", "0 - (u64)a") \
+    X(Sign, "a > 0 ? 1.0f : a < 0 ? -1.0f : a", "a > 0 ? 1 : a ? -1 : 0") \
+    X(Relu, "a < 0 ? 0.0f : a", "a > 0 ? a : 0") \
+    X(Not, NULL, "!a") \
+    X(BitwiseNot, NULL, "~a")
 
-static function function_of(const fr_node *node) {
-    const function *listed = functions;
-    while (strcmp(listed->op, node->op_type) != 0) listed++;
-    function found = *listed;
-    if (fr_node_is(node, OP_Gelu) && !strcmp(ferrule_node_string(node, "approximate", "none"), "tanh"))
-        found.real_code = "a / (1.0f + exp(-1.59576912f * (a + 0.044715f * a * a * a)))";
-    if (fr_node_is(node, OP_Selu) && node->opset < 6) {
-        found.attributes[0].otherwise = 1.6732f;
-        found.attributes[1].otherwise = 1.0507f;
-    }
-    return found;
-}
+#define REAL_FUNCTIONS(X) \
+    X(Ceil, "ceil(a)") \
+    X(Floor, "floor(a)") \
+    X(Round, "rint(a)") \
+    X(Reciprocal, "1.0f / a") \
+    X(Sqrt, "sqrt(a)") \
+    X(Exp, "exp(a)") \
+    X(Expm1, "expm1(a)") \
+    X(Log, "log(a)") \
+    X(Log1p, "log1p(a)") \
+    X(Erf, "erf(a)") \
+    X(Sin, "sin(a)") \
+    X(Cos, "cos(a)") \
+    X(Tan, "tan(a)") \
+    X(Asin, "asin(a)") \
+    X(Acos, "acos(a)") \
+    X(Atan, "atan(a)") \
+    X(Sinh, "sinh(a)") \
+    X(Cosh, "cosh(a)") \
+    X(Tanh, "tanh(a)") \
+    X(Asinh, "asinh(a)") \
+    X(Acosh, "acosh(a)") \
+    X(Atanh, "atanh(a)") \
+    X(Sigmoid, "1.0f / (1.0f + exp(-a))") \
+    X(HardSigmoid, "to_unit(b * a + c)", NULL, {"alpha", "beta"}) \
+    X(HardSwish, "a * to_unit((a + 3.0f) * (1.0f / 6))") \
+    X(Swish, "a / (1.0f + exp(-b * a))", NULL, {"alpha"}) \
+    X(LeakyRelu, "a < 0 ? b * a : a", NULL, {"alpha"}) \
+    X(ThresholdedRelu, "a > b ? a : 0.0f", NULL, {"alpha"}) \
+    X(Elu, "a < 0 ? b * expm1(a) : a", NULL, {"alpha"}) \
+    X(Selu, "c * (a > 0 ? a : b * expm1(a))", NULL, {"alpha", "gamma"}) \
+    X(Celu, "a > 0 ? a : b * expm1(a / b)", NULL, {"alpha"}) \
+    X(Gelu, "0.5f * a * (1.0f + erf(0.707106781f * a))") \
+    X(Mish, "a * tanh(softplus(a))") \
+    X(Softplus, "softplus(a)") \
+    X(Softsign, "a / (1.0f + fabs(a))") \
+    X(Shrink, "a < -b ? a + c : a > b ? a - c : 0.0f", NULL, {"lambd", "bias"}) \
+    X(IsNaN, "a != a") \
+    X(IsInf, "a == -ENDLESS ? b != 0 : a == ENDLESS && c != 0", NULL, {"detect_negative", "detect_positive"})
+// clang-format on
+
+#define AS_TABLE_ROW(op, ...) [OP_##op] = {__VA_ARGS__},
+#define AS_NAME(op, ...) FR_OPS(op)
+
+static const function functions[OP_COUNT] = {NUMBER_FUNCTIONS(AS_TABLE_ROW) REAL_FUNCTIONS(AS_TABLE_ROW)};
 
 static fr_status convert_function(void *lowering, const fr_node *node) {
-    function f = function_of(node);
+    function f = functions[node->opcode];
+    if (fr_node_is(node, OP_Gelu) && !strcmp(ferrule_node_string(node, "approximate", "none"), "tanh"))
+        f.real_code = "a / (1.0f + exp(-1.59576912f * (a + 0.044715f * a * a * a)))";
     gpu_expression *x = fr_gpu_value(lowering, node->inputs[0]), *attributes[2] = {0};
-    for (int i = 0; i < 2 && f.attributes[i].name; i++) {
-        const char *name = f.attributes[i].name;
-        attributes[i] =
-            fr_gpu_number(x, fr_node_is(node, OP_IsInf) ? (float)(ferrule_node_int(node, name, 1) != 0)
-                                                        : ferrule_node_float(node, name, f.attributes[i].otherwise));
-    }
+    for (int i = 0; i < 2 && f.attributes[i]; i++)
+        attributes[i] = fr_gpu_number(x, fr_node_number(node, f.attributes[i]));
     bool is_real = fr_dtype_is_float(x->dtype);
     gpu_expression *y = fr_gpu_formula(node->outputs[0]->type.dtype, is_real ? f.real_code : f.integer_code, x,
                                        attributes[0], attributes[1]);
@@ -95,14 +83,10 @@ static fr_status convert_function(void *lowering, const fr_node *node) {
     return NULL;
 }
 
-const ferrule_converter fr_gpu_real_function = {
-    GPU_CONVERTER(GPU_FLOATS, convert_function),
-    .ops = FR_OPS(Ceil, Floor, Round, Reciprocal, Sqrt, Exp, Log, Erf, Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh)
-        FR_OPS(Tanh, Asinh, Acosh, Atanh, Sigmoid, HardSigmoid, HardSwish, Swish, LeakyRelu, ThresholdedRelu, Elu, Selu,
-               Celu, Gelu, Mish, Softplus) FR_OPS(Softsign, Shrink, IsNaN, IsInf, Expm1, Log1p)};
-
+const ferrule_converter fr_gpu_real_function = {GPU_CONVERTER(GPU_FLOATS, convert_function),
+                                                .ops = REAL_FUNCTIONS(AS_NAME)};
 const ferrule_converter fr_gpu_number_function = {GPU_CONVERTER(GPU_DTYPES, convert_function),
-                                                  .ops = FR_OPS(Abs, Neg, Sign, Relu, Not, BitwiseNot)};
+                                                  .ops = NUMBER_FUNCTIONS(AS_NAME)};
 
 // ---- Operations on two or more ----
 

@@ -15,13 +15,13 @@ static gpu_expression *checked(gpu_expression *indices, int64_t size) {
         return 0;);
     gpu_lowering *lowering = indices->lowering;
     gpu_plan *plan = lowering->plan;
-    if (!lowering->fault_buffer) lowering->fault_buffer = fr_gpu_add_buffer(lowering, (gpu_buffer){GPU_IN_FAULT});
+    if (!plan->fault.buffer) plan->fault.buffer = fr_gpu_arena_buffer(lowering, sizeof(gpu_fault));
     if (!FR_PUSH(&plan->arena, plan->checks, ((gpu_check){lowering->node, size})))
         fr_gpu_try(lowering, fr_out_of_memory());
     gpu_expression *result = fr_gpu_expression(lowering, GPU_LOOKUP, FERRULE_INT32, indices->count, code);
     fr_gpu_int(result, "size", size);
     fr_gpu_int(result, "check", (int64_t)plan->checks.count);
-    fr_gpu_pointer(result, "fault", lowering->fault_buffer, FERRULE_INT64, true);
+    fr_gpu_pointer(result, "fault", plan->fault.buffer, FERRULE_INT64, true);
     fr_gpu_operand(result, "x", fr_gpu_read_often(indices));
     return result;
 }

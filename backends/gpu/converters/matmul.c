@@ -1,13 +1,13 @@
 // MatMul and Gemm. Their operands are read where they lie, with any strides.
 #include "ops/nn/matmul.h"
-#include "gpu/converters/product.h"
+#include "gpu/converters/gemm.h"
 #include "gpu/library.h"
 #include "passes/passes.h"
 
 static const int swapped[] = {1, 0};
 
 typedef struct operand {
-    gpu_expression *elements; // in memory, or those in memory times a constant
+    gpu_expression *elements; // a buffer, or a buffer times a constant
     gpu_view view;            // the batch's axes, then the rows and the columns
     bool is_scaled;
 } operand;
@@ -69,10 +69,10 @@ static gpu_expression *multiply(gpu_lowering *lowering, gpu_matrices m, operand 
     m.left = fr_gpu_stack(left.elements, &left.view);
     m.right = fr_gpu_stack(right.elements, &right.view);
     gpu_expression *y = fr_gpu_multiply(lowering, &m);
-    gpu_library_call call = {.product = {m.batch, m.rows, m.columns, m.depth, .alpha = m.alpha},
+    gpu_library_call call = {.gemm = {m.batch, m.rows, m.columns, m.depth, .alpha = m.alpha},
                              .bias = {.shape = FR_SHAPE(m.batch * m.rows, m.columns), .strides = {0, 1}}};
-    if (y->matrices && !left.is_scaled && !right.is_scaled && describe(&left.view, &call.product.a, &call.a) &&
-        describe(&right.view, &call.product.b, &call.b))
+    if (y->matrices && !left.is_scaled && !right.is_scaled && describe(&left.view, &call.gemm.a, &call.a) &&
+        describe(&right.view, &call.gemm.b, &call.b))
         y->library = fr_gpu_keep(lowering, &call, sizeof call);
     return y;
 }

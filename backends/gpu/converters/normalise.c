@@ -36,7 +36,7 @@ static gpu_expression *softmax(gpu_expression *x, fr_around around, bool takes_l
     fr_gpu_divisor(y, "inner", around.inner);
     fr_gpu_define_int(y, "TAKES_LOG", takes_log);
     fr_gpu_define(y, "plus(a, b)", "(a + b)");
-    // A product stays unfinished, since this may be the middle of an attention.
+    // A GEMM before it is not launched yet, since the two may turn out to be the start of an attention.
     const gpu_expression *before = fr_gpu_anchor_of(x);
     y->pending = before && before->matrices ? x : fr_gpu_read_often(x);
     fr_gpu_operand(y, "x", x);

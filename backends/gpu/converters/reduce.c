@@ -76,7 +76,8 @@ const ferrule_converter fr_gpu_reduce_numbers = {
 
 // ---- ArgMax and ArgMin ----
 
-// The greatest of keys that have a value's rank in their high half, with NaN above all, and its index in the low.
+// This is a maximum over 64-bit keys. The high half sorts as the value does, with NaN above all. The low half has the
+// index.
 static fr_status convert_arg_extreme(void *lowering, const fr_node *node) {
     static const char real_rank[] =
         "a != a ? ~0u : b ^ (u32)bits_of_real(a == 0 ? 0.0f : a) ^ (a < 0 ? ~0u : 1u << 31)";
@@ -122,7 +123,7 @@ const ferrule_converter fr_gpu_global_pool = {GPU_CONVERTER(GPU_FLOATS, convert_
 
 // ---- Einsum ----
 
-// Those of several operands have mostly become matrix products by now.
+// An Einsum of several operands has usually been rewritten as a MatMul before it gets here.
 static fr_status convert_einsum(void *lowering, const fr_node *node) {
     fr_edge_call call;
     fr_einsum einsum;
@@ -189,7 +190,7 @@ static fr_status convert_running_total(void *builder, const fr_node *node) {
     fr_gpu_int(y, "exclusive", ferrule_node_int(node, "exclusive", 0) != 0);
     fr_gpu_define(y, "join(a, b)", fr_gpu_format(lowering, "((T)(%s))", fr_gpu_operation_code(operation, x->dtype)));
     fr_gpu_operand(y, "x", x);
-    // What follows is left to a kernel with a thread for each element.
+    // The result is stored now, so that the operators after it get a kernel with a thread for each element.
     fr_gpu_bind(lowering, node->outputs[0], fr_gpu_in_memory(y));
     return NULL;
 }

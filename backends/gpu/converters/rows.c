@@ -5,8 +5,8 @@
 #define WARP 32
 #define LEAST_TERMS_PER_LANE 4
 #define MOST_TERMS_PER_LANE 64
-#define MOST_TERMS_IN_TURN 256 // even on a full device, since a longer sum loses accuracy
-#define LEAST_NEIGHBOURS 16    // rows that are read side by side
+#define MOST_TERMS_IN_TURN 256 // for one lane, since a longer serial sum loses accuracy
+#define LEAST_NEIGHBOURS 16    // interleaved rows that a group reads at once, so that loads coalesce
 
 static int lane_bits_for(const gpu_lowering *lowering, gpu_rows rows) {
     int64_t most = lowering->traits.group_size;

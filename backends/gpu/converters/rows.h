@@ -1,4 +1,9 @@
-// Kernels in which some threads of a group, its lanes, share each row of terms.
+// Kernels that reduce rows: reductions, softmax, normalisation and GEMV. The threads of a group that share a row are
+// its lanes. They are placed so that neighbouring threads read neighbouring elements. With 2 rows of 4 lanes:
+//
+//     thread              0     1     2     3     4     5     6     7
+//     contiguous rows     r0,l0 r0,l1 r0,l2 r0,l3 r1,l0 r1,l1 r1,l2 r1,l3
+//     interleaved rows    r0,l0 r1,l0 r0,l1 r1,l1 r0,l2 r1,l2 r0,l3 r1,l3
 #ifndef GPU_CONVERTERS_ROWS_H
 #define GPU_CONVERTERS_ROWS_H
 
@@ -18,7 +23,7 @@ typedef struct gpu_rows {
              const int row = GROUP_INDEX * per_group + (THREAD >> row_shift & (per_group - 1)); \
              const int end = row < rows ? row_length : 0;)
 
-// Leaves in each lane's `total` the join of those of all the row's lanes. Two rounds need fewer barriers than a tree.
+// An all-reduce of `total` over the row's lanes, by the function `join`. Two rounds need fewer barriers than a tree.
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are text
 #define GPU_JOIN_LANES(total, join) \
     GPU_CODE(partial[THREAD] = total;                                                      \
@@ -40,7 +45,7 @@ gpu_expression *fr_gpu_rows_anchor(gpu_lowering *lowering, const char *label, fe
                                    gpu_rows rows, const char *code);
 // Whether one group for each row would leave most of the device idle for long.
 bool fr_gpu_rows_are_too_long(const gpu_lowering *lowering, gpu_rows rows);
-// Joins the terms of each row, by FR_ADD, FR_MUL, FR_MAX or FR_MIN. `terms` is a helper of "row, j".
+// Reduces each row, by FR_ADD, FR_MUL, FR_MAX or FR_MIN. `terms` is a function of (row, j).
 gpu_expression *fr_gpu_join_rows(const char *label, fr_operation operation, gpu_expression *terms, gpu_rows rows);
 // The same along the middle axis of an expression.
 gpu_expression *fr_gpu_reduce(fr_operation operation, gpu_expression *x, fr_around around);

@@ -1,7 +1,7 @@
 // Convolution and pooling, with one to three spatial axes.
 #include <stdlib.h>
 
-#include "gpu/converters/product.h"
+#include "gpu/converters/gemm.h"
 #include "gpu/library.h"
 #include "ops/window.h"
 
@@ -16,7 +16,7 @@ static int64_t product_of(const int64_t *sizes, int count) {
     return product;
 }
 
-// One axis becomes two, with a height of 1.
+// A window on one axis becomes a window on two, with a height of 1.
 static fr_window at_least_2d(fr_window w) {
     if (w.rank > 1) return w;
     return (fr_window){2,
@@ -43,7 +43,7 @@ static fr_window at_least_2d(fr_window w) {
              }                                                                  \
              return inside ? (int)place : -1;)
 
-// A helper of "position, tap": where in an input plane that tap of that output position reads, or -1 for nowhere.
+// A function of (position, tap): where in an input plane that tap of that output position reads, or -1 for padding.
 static gpu_expression *sources_of(gpu_lowering *lowering, const fr_window *w, bool is_transposed, bool fixes_taps) {
     const char *code = is_transposed ? SOURCE_CODE(const int far = centre - reach;
                                                    const int at = far % stride[axis] ? -1 : far / stride[axis];)
@@ -69,7 +69,9 @@ static gpu_expression *sources_of(gpu_lowering *lowering, const fr_window *w, bo
 
 // ---- Convolution ----
 
-// For each image and group, the filters [channels, depth] times the patches [depth, positions].
+// An implicit GEMM for each image and group. The patches are never stored: the kernel gathers them as it loads a tile.
+//
+//     filters[output channel][input channel, tap] x patches[input channel, tap][position] = y[output channel][position]
 typedef struct convolution {
     fr_window window;
     bool is_transposed;

@@ -2,7 +2,7 @@
 // breach of their documented rules as a violation. It is as strict as those rules allow:
 // - a device address is not a host address, is never reused, and is good only in its own device's context;
 // - new memory is full of NaNs, and has guards after it;
-// - nothing on a stream runs until that stream is waited for;
+// - nothing on a stream runs until that stream, or a later event on it, is waited for;
 // - a handle is good only for its own kind of object, until that is destroyed.
 #ifndef CUDA_DOUBLE_H
 #define CUDA_DOUBLE_H

@@ -1,4 +1,4 @@
-// Streams, and the graphs that are captured from them.
+// Streams, their events, and the graphs that are captured from them.
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,8 +18,20 @@ typedef struct work_list {
 typedef struct stream {
     object base;
     work_list pending, captured;
+    uint64_t queued_count, done_count; // of all the work that was ever pending
     bool capturing, voided;
 } stream;
+
+// The end of the work that a stream had when the event was recorded.
+typedef struct stream_point {
+    stream *on;
+    uint64_t count;
+} stream_point;
+
+typedef struct event {
+    object base;
+    stream_point point;
+} event;
 
 typedef struct graph {
     object base;
@@ -76,7 +88,20 @@ CUresult enqueue(CUstream handle, work_fn run, const void *arguments, size_t siz
     REQUIRE(found, CUDA_ERROR_INVALID_HANDLE);
     if (found->voided) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
     append(found->capturing ? &found->captured : &found->pending, run, arguments, size);
+    found->queued_count += !found->capturing;
     return CUDA_SUCCESS;
+}
+
+static void run_until(const void *arguments, int device) {
+    const stream_point *point = arguments;
+    work_list *pending = &point->on->pending;
+    while (point->on->done_count < point->count) {
+        work *first = pending->first;
+        first->run(first->arguments, device);
+        if (!(pending->first = first->next)) pending->last = NULL;
+        point->on->done_count++;
+        free(first);
+    }
 }
 
 CUresult cuStreamCreate(CUstream *handle, unsigned flags) {
@@ -99,9 +124,61 @@ CUresult cuStreamSynchronize(CUstream handle) {
     stream *found = stream_of(handle);
     REQUIRE(found, CUDA_ERROR_INVALID_HANDLE);
     REQUIRE(!found->capturing && spares_captures(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-    run_all(&found->pending, current_device());
-    clear(&found->pending);
+    run_until(&(stream_point){found, found->queued_count}, current_device());
     return CUDA_SUCCESS;
+}
+
+// ---- Events ----
+
+CUresult cuEventCreate(CUevent *handle, unsigned flags) {
+    ENTER();
+    REQUIRE(current_device() != ANY_DEVICE, CUDA_ERROR_INVALID_CONTEXT);
+    REQUIRE(flags == CU_EVENT_DISABLE_TIMING, CUDA_ERROR_INVALID_VALUE);
+    *handle = (CUevent)CREATE(event, current_device());
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent handle) {
+    ENTER();
+    REQUIRE(DESTROY(event, handle), CUDA_ERROR_INVALID_HANDLE);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
+    ENTER();
+    stream *found = stream_of(stream_handle);
+    REQUIRE(found && USABLE(event, handle), CUDA_ERROR_INVALID_HANDLE);
+    REQUIRE(!found->capturing, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    ((event *)handle)->point = (stream_point){found, found->queued_count};
+    return CUDA_SUCCESS;
+}
+
+// NULL unless the event has been recorded.
+static const stream_point *point_of(CUevent handle) {
+    return USABLE(event, handle) && ((event *)handle)->point.on ? &((event *)handle)->point : NULL;
+}
+
+CUresult cuEventQuery(CUevent handle) {
+    ENTER();
+    const stream_point *point = point_of(handle);
+    REQUIRE(point, CUDA_ERROR_INVALID_HANDLE);
+    REQUIRE(spares_captures(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    return point->on->done_count < point->count ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent handle) {
+    ENTER();
+    REQUIRE(point_of(handle), CUDA_ERROR_INVALID_HANDLE);
+    REQUIRE(spares_captures(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    run_until(point_of(handle), current_device());
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream_handle, CUevent handle, unsigned flags) {
+    ENTER();
+    REQUIRE(point_of(handle) && flags == 0, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(!is_capturing(stream_handle), CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+    return enqueue(stream_handle, run_until, point_of(handle), sizeof(stream_point));
 }
 
 // ---- Graphs ----
@@ -114,6 +191,13 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
     CUstreamCaptureMode previous = thread_mode;
     thread_mode = *mode;
     *mode = previous;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status) {
+    ENTER();
+    REQUIRE(stream_of(handle), CUDA_ERROR_INVALID_HANDLE);
+    *status = is_capturing(handle) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
 }
 

@@ -1,11 +1,11 @@
-#include "gpu/converters/product.h"
+#include "gpu/converters/gemm.h"
 
 #include <stdlib.h>
 
 #include "gpu/converters/rows.h"
 
-// With no more rows or columns than this, a product is limited by memory, and each element is a row of terms.
-#define THIN 2
+// With no more rows or columns than this, a matmul is memory-bound. It is then a GEMV: one reduction for each element.
+#define MOST_GEMV_VECTORS 2
 
 gpu_stack fr_gpu_stack(gpu_expression *memory, const gpu_view *view) {
     gpu_view batch = *view;
@@ -34,7 +34,7 @@ bool fr_gpu_groups_fill(const gpu_lowering *lowering, int64_t groups) {
     return groups * lowering->traits.group_size >= lowering->traits.threads / 8;
 }
 
-static gpu_expression *multiply_thin(gpu_lowering *lowering, const gpu_matrices *m) {
+static gpu_expression *gemv(gpu_lowering *lowering, const gpu_matrices *m) {
     static const char code[] =
         GPU_CODE(
         const int c = take(&row, columns), r = take(&row, rows);
@@ -51,8 +51,16 @@ static gpu_expression *multiply_thin(gpu_lowering *lowering, const gpu_matrices 
     return m->alpha == 1 ? sums : fr_gpu_combine(FR_MUL, sums, fr_gpu_number(sums, m->alpha));
 }
 
-// Each thread keeps SIDE by SIDE sums. While the group multiplies one slab of STEP terms from shared memory, its loads
-// of the next slab are under way.
+// A group computes a HEIGHT by WIDTH tile of the result, and each thread SIDE by SIDE of its elements. A thread's rows
+// are adjacent, and its columns are ACROSS apart, so that neighbouring threads store neighbouring elements. While the
+// group multiplies one slab of STEP terms from shared memory, its loads of the next slab are under way.
+//
+//     lefts[STEP][HEIGHT]     rights[STEP][WIDTH]     the thread of each element, for SIDE 2 and ACROSS 4
+//     k0: r0 r1 r2 r3 ...     k0: c0 c1 c2 c3 ...     r0: 0 1 2 3 0 1 2 3
+//     k1: r0 r1 r2 r3 ...     k1: c0 c1 c2 c3 ...     r1: 0 1 2 3 0 1 2 3
+//                                                     r2: 4 5 6 7 4 5 6 7
+//
+// The rows of both arrays are padded against bank conflicts.
 static const char tile_code[] = GPU_CODE(
     SHARED float lefts[STEP][HEIGHT + 4];
     SHARED float rights[STEP][WIDTH + 1];
@@ -96,7 +104,7 @@ static int64_t count_tiles(const gpu_matrices *m, gpu_grid grid, int side) {
     return m->batch * fr_ceil_div(m->rows, grid.down * side) * fr_ceil_div(m->columns, grid.across * side);
 }
 
-static gpu_expression *multiply_tiles(gpu_lowering *lowering, const gpu_matrices *m) {
+static gpu_expression *tiled_gemm(gpu_lowering *lowering, const gpu_matrices *m) {
     gpu_grid grid = fr_gpu_grid(lowering);
     int side = fr_gpu_groups_fill(lowering, count_tiles(m, grid, 4)) ? 4 : 2;
     gpu_expression *y = fr_gpu_anchor(lowering, "product", FERRULE_FLOAT32, m->batch * m->rows * m->columns,
@@ -124,6 +132,6 @@ static gpu_expression *multiply_tiles(gpu_lowering *lowering, const gpu_matrices
 }
 
 gpu_expression *fr_gpu_multiply(gpu_lowering *lowering, const gpu_matrices *matrices) {
-    bool is_thin = fr_min(matrices->rows, matrices->columns) <= THIN;
-    return is_thin ? multiply_thin(lowering, matrices) : multiply_tiles(lowering, matrices);
+    bool is_gemv = fr_min(matrices->rows, matrices->columns) <= MOST_GEMV_VECTORS;
+    return is_gemv ? gemv(lowering, matrices) : tiled_gemm(lowering, matrices);
 }

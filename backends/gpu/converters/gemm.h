@@ -1,12 +1,12 @@
-// Matrix products, as MatMul, Gemm, convolution and attention share them.
-#ifndef GPU_CONVERTERS_PRODUCT_H
-#define GPU_CONVERTERS_PRODUCT_H
+// The GEMM and GEMV kernels, which MatMul, Gemm, convolution and attention share.
+#ifndef GPU_CONVERTERS_GEMM_H
+#define GPU_CONVERTERS_GEMM_H
 
 #include "gpu/converters/converters.h"
 
 // A stack of matrices.
 typedef struct gpu_stack {
-    gpu_expression *elements; // a helper of "b, r, c"
+    gpu_expression *elements; // a function of (b, r, c): the matrix, the row and the column
     bool rows_are_contiguous; // else neighbouring threads had better read down a column
 } gpu_stack;
 
@@ -19,7 +19,7 @@ typedef struct gpu_matrices {
 
 // The last two axes of the view are the rows and columns.
 gpu_stack fr_gpu_stack(gpu_expression *memory, const gpu_view *view);
-// Its anchor has `matrices` only if a library might do better.
+// The result has `matrices` if it is a tiled GEMM, which a library might do better, and not if it is a GEMV.
 gpu_expression *fr_gpu_multiply(gpu_lowering *lowering, const gpu_matrices *matrices);
 
 // The threads of a group, as a grid, for kernels on tiles.
@@ -28,13 +28,13 @@ typedef struct gpu_grid {
 } gpu_grid;
 
 gpu_grid fr_gpu_grid(const gpu_lowering *lowering);
-// Names ACROSS and DOWN.
+// Defines ACROSS and DOWN, the grid's sizes, in the kernel's code.
 void fr_gpu_define_grid(gpu_expression *anchor);
 // Whether this many groups make good use of the device.
 bool fr_gpu_groups_fill(const gpu_lowering *lowering, int64_t groups);
 
-// If `weights` is the softmax of an adjusted product, and attention is worth a kernel: the anchor that multiplies it
-// by `product->right`. Else NULL. `product->left` and `product->alpha` are not read.
-gpu_expression *fr_gpu_attention(gpu_expression *weights, const gpu_matrices *product);
+// The fused attention kernel for `weights` times `second->right`, if `weights` is the softmax of a GEMM with only
+// element-wise operators in between. Otherwise NULL. `second->left` and `second->alpha` are not read.
+gpu_expression *fr_gpu_attention(gpu_expression *weights, const gpu_matrices *second);
 
 #endif

@@ -1,10 +1,10 @@
-// Matrix products by cuBLASLt. It is column-major, so it computes the transposed result, from b and then a.
+// GEMM by cuBLASLt. It is column-major, so it computes the transposed result, from b and then a.
 #include "cuda/context.h"
 
 #define MOST_WORKSPACE_BYTES ((uint64_t)32 << 20) // what NVIDIA advises for its largest GPUs
 #define MOST_BATCH 65535                          // which is one dimension of a grid
 
-typedef struct product_routine {
+typedef struct gemm_routine {
     cuda_routine base;
     pthread_mutex_t calling; // `operation` holds the address of the bias, which is each call's own
     cublasLtMatmulDesc_t operation;
@@ -12,7 +12,7 @@ typedef struct product_routine {
     cublasLtMatmulHeuristicResult_t choice;
     float alpha;
     gpu_epilogue epilogue;
-} product_routine;
+} gemm_routine;
 
 static fr_status check(const cuda_blas_api *blas, const char *function, cublasStatus_t result) {
     if (result == CUBLAS_STATUS_SUCCESS) return NULL;
@@ -38,8 +38,8 @@ fr_status fr_cuda_start_blas(cuda_context *context) {
 
 // ---- Calling ----
 
-static fr_status multiply(const cuda_queue *queue, const product_routine *routine, const gpu_address *operands) {
-    const cuda_blas_api *blas = &queue->context->blas;
+static fr_status multiply(const cuda_stream *stream, const gemm_routine *routine, const ferrule_address *operands) {
+    const cuda_blas_api *blas = &stream->context->blas;
     if (routine->epilogue.bias) {
         FR_TRY(SET(blas, MatmulDesc, routine->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, const void *,
                    cuda_operand(operands[GPU_BIAS])));
@@ -48,22 +48,22 @@ static fr_status multiply(const cuda_queue *queue, const product_routine *routin
     void *result = cuda_operand(operands[GPU_RESULT]);
     const void *addend = routine->epilogue.residual ? cuda_operand(operands[GPU_RESIDUAL]) : result;
     size_t workspace_bytes = routine->choice.workspaceSize;
-    return CALL(blas, cublasLtMatmul, queue->context->blas_handle, routine->operation, &routine->alpha,
+    return CALL(blas, cublasLtMatmul, stream->context->blas_handle, routine->operation, &routine->alpha,
                 cuda_operand(operands[GPU_B]), routine->first, cuda_operand(operands[GPU_A]), routine->second, &beta,
                 addend, routine->result, result, routine->result, &routine->choice.algo,
-                workspace_bytes ? cuda_operand(operands[GPU_WORKSPACE]) : NULL, workspace_bytes, queue->stream);
+                workspace_bytes ? cuda_operand(operands[GPU_WORKSPACE]) : NULL, workspace_bytes, stream->native);
 }
 
-static fr_status call(cuda_queue *queue, cuda_routine *base, const gpu_address *operands) {
-    product_routine *routine = (product_routine *)base;
+static fr_status call(cuda_stream *stream, cuda_routine *base, const ferrule_address *operands) {
+    gemm_routine *routine = (gemm_routine *)base;
     pthread_mutex_lock(&routine->calling);
-    fr_status status = multiply(queue, routine, operands);
+    fr_status status = multiply(stream, routine, operands);
     pthread_mutex_unlock(&routine->calling);
     return status;
 }
 
 static void free_routine(cuda_context *context, cuda_routine *base) {
-    product_routine *routine = (product_routine *)base;
+    gemm_routine *routine = (gemm_routine *)base;
     const cublasLtMatrixLayout_t layouts[] = {routine->first, routine->second, routine->result};
     for (size_t i = 0; i < FR_COUNT_OF(layouts); i++) {
         if (layouts[i]) context->blas.cublasLtMatrixLayoutDestroy(layouts[i]);
@@ -86,7 +86,7 @@ static fr_status describe_matrix(const cuda_blas_api *blas, const gpu_matrix *ma
 }
 
 // The operands stay float32, and so do the sums. The FAST types let tensor cores round what is multiplied.
-static fr_status describe_operation(const cuda_context *context, const gpu_product *product,
+static fr_status describe_operation(const cuda_context *context, const gpu_gemm *gemm,
                                     cublasLtMatmulDesc_t *operation) {
     static const cublasComputeType_t types[] = {[CUDA_EXACT_F32] = CUBLAS_COMPUTE_32F,
                                                 [CUDA_TF32] = CUBLAS_COMPUTE_32F_FAST_TF32,
@@ -95,36 +95,36 @@ static fr_status describe_operation(const cuda_context *context, const gpu_produ
     const cuda_blas_api *blas = &context->blas;
     FR_TRY(CALL(blas, cublasLtMatmulDescCreate, operation, types[context->precision], CUDA_R_32F));
     FR_TRY(SET(blas, MatmulDesc, *operation, CUBLASLT_MATMUL_DESC_TRANSA, int32_t,
-               product->b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
+               gemm->b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
     FR_TRY(SET(blas, MatmulDesc, *operation, CUBLASLT_MATMUL_DESC_TRANSB, int32_t,
-               product->a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
+               gemm->a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
     FR_TRY(SET(blas, MatmulDesc, *operation, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t,
-               product->epilogue.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT));
-    if (!product->epilogue.bias) return NULL;
+               gemm->epilogue.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT));
+    if (!gemm->epilogue.bias) return NULL;
     // The heuristic reads no more than the alignment of this address.
     return SET(blas, MatmulDesc, *operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, uintptr_t, GPU_ALIGNMENT);
 }
 
-// That of every matrix of the batch.
+// The alignment that every matrix of the batch has.
 static uint32_t alignment_of(const gpu_matrix *matrix, int64_t batch) {
     uint32_t alignment = (uint32_t)matrix->alignment;
     while (batch > 1 && matrix->batch_stride * (int64_t)sizeof(float) % alignment) alignment /= 2;
     return alignment;
 }
 
-static fr_status choose_algorithm(const cuda_context *context, const gpu_product *product, const gpu_matrix *result,
-                                  cublasLtMatmulPreference_t preference, product_routine *routine, bool *usable) {
+static fr_status choose_algorithm(const cuda_context *context, const gpu_gemm *gemm, const gpu_matrix *result,
+                                  cublasLtMatmulPreference_t preference, gemm_routine *routine, bool *usable) {
     const cuda_blas_api *blas = &context->blas;
     const struct {
         cublasLtMatmulPreferenceAttributes_t attribute;
         const gpu_matrix *matrix;
-    } alignments[] = {{CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, &product->b},
-                      {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, &product->a},
+    } alignments[] = {{CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, &gemm->b},
+                      {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, &gemm->a},
                       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, result},
                       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, result}};
     for (size_t i = 0; i < FR_COUNT_OF(alignments); i++) {
         FR_TRY(SET(blas, MatmulPreference, preference, alignments[i].attribute, uint32_t,
-                   alignment_of(alignments[i].matrix, product->batch)));
+                   alignment_of(alignments[i].matrix, gemm->batch)));
     }
     FR_TRY(SET(blas, MatmulPreference, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t,
                MOST_WORKSPACE_BYTES));
@@ -138,34 +138,34 @@ static fr_status choose_algorithm(const cuda_context *context, const gpu_product
     return NULL;
 }
 
-static bool is_within_limits(const gpu_product *product) {
-    const int64_t sizes[] = {product->rows, product->columns, product->depth, product->a.leading, product->b.leading};
+static bool is_within_limits(const gpu_gemm *gemm) {
+    const int64_t sizes[] = {gemm->rows, gemm->columns, gemm->depth, gemm->a.leading, gemm->b.leading};
     for (size_t i = 0; i < FR_COUNT_OF(sizes); i++) {
         if (sizes[i] > INT32_MAX) return false;
     }
-    return product->batch <= MOST_BATCH;
+    return gemm->batch <= MOST_BATCH;
 }
 
-fr_status fr_cuda_plan_product(cuda_context *context, const gpu_product *product, cuda_routine **planned,
-                               size_t *workspace_bytes, bool *usable) {
+fr_status fr_cuda_plan_gemm(cuda_context *context, const gpu_gemm *gemm, cuda_routine **planned,
+                            size_t *workspace_bytes, bool *usable) {
     FR_TRY(fr_cuda_start_blas(context));
-    if (context->blas_state != CUDA_LOADED || !is_within_limits(product)) return NULL;
-    product_routine *routine = fr_alloc(1, sizeof *routine);
+    if (context->blas_state != CUDA_LOADED || !is_within_limits(gemm)) return NULL;
+    gemm_routine *routine = fr_alloc(1, sizeof *routine);
     FR_NEED(routine);
-    *routine = (product_routine){.base = {call, free_routine}, .alpha = product->alpha, .epilogue = product->epilogue};
+    *routine = (gemm_routine){.base = {call, free_routine}, .alpha = gemm->alpha, .epilogue = gemm->epilogue};
     pthread_mutex_init(&routine->calling, NULL);
     *planned = &routine->base;
 
     const cuda_blas_api *blas = &context->blas;
     gpu_matrix result = {
-        .leading = product->columns, .batch_stride = product->rows * product->columns, .alignment = GPU_ALIGNMENT};
-    FR_TRY(describe_operation(context, product, &routine->operation));
-    FR_TRY(describe_matrix(blas, &product->b, product->batch, product->depth, product->columns, &routine->first));
-    FR_TRY(describe_matrix(blas, &product->a, product->batch, product->rows, product->depth, &routine->second));
-    FR_TRY(describe_matrix(blas, &result, product->batch, product->rows, product->columns, &routine->result));
+        .leading = gemm->columns, .batch_stride = gemm->rows * gemm->columns, .alignment = GPU_ALIGNMENT};
+    FR_TRY(describe_operation(context, gemm, &routine->operation));
+    FR_TRY(describe_matrix(blas, &gemm->b, gemm->batch, gemm->depth, gemm->columns, &routine->first));
+    FR_TRY(describe_matrix(blas, &gemm->a, gemm->batch, gemm->rows, gemm->depth, &routine->second));
+    FR_TRY(describe_matrix(blas, &result, gemm->batch, gemm->rows, gemm->columns, &routine->result));
     cublasLtMatmulPreference_t preference = NULL;
     FR_TRY(CALL(blas, cublasLtMatmulPreferenceCreate, &preference));
-    fr_status status = choose_algorithm(context, product, &result, preference, routine, usable);
+    fr_status status = choose_algorithm(context, gemm, &result, preference, routine, usable);
     blas->cublasLtMatmulPreferenceDestroy(preference);
     *workspace_bytes = routine->choice.workspaceSize;
     return status;

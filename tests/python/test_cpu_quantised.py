@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cpu_support import laid_out, run_cpu
+from onnx.helper import np_dtype_to_tensor_dtype
 from onnx.reference import ReferenceEvaluator
 from single_op import MICROSOFT, integers, scales
 from support import CPU_ISAS, assert_close, make_model, node, open_session, random, run_ferrule, run_onnxruntime
@@ -172,6 +173,27 @@ def test_dequantised_product(left, right, ending, op):
     if ending != "reals":
         nodes.append(node("QuantizeLinear", [nodes[-1].output[0], "ys", "yz"], "y"))
     check(nodes, feed, weights, run_onnxruntime(make_model(nodes, feed, "y", weights), feed)[0], "int8", 0)
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("precision", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_only_a_quantiser_that_divides_in_float32_is_fused(dtype, precision):
+    feed = {"x": integers(np.uint8, 40, 21)}
+    weights = {"xs": np.float32(1 / 32), "xz": np.uint8(120), "w": integers(np.int8, 21, 35), "ws": np.float32(1 / 256)}
+    weights |= {"ys": np.float32(1 / 16), "yz": dtype(60)}
+    nodes = [
+        node("DequantizeLinear", "x xs xz", "xr"),
+        node("DequantizeLinear", "w ws", "wr"),
+        node("MatMul", "xr wr", "p"),
+        node("QuantizeLinear", "p ys yz", "y", precision=np_dtype_to_tensor_dtype(np.dtype(precision))),
+    ]
+    quotients = centred(feed["x"], 120) @ weights["w"] / 32 / 256 * 16
+    expected = quantise(quotients.astype(precision).astype(np.float64), weights["yz"])
+    is_fused = precision is np.float32
+    assert np.array_equal(expected, quantise(quotients, weights["yz"])) == is_fused
+    session = open_session(make_model(nodes, feed, "y", weights, opset=23), require_full=True)
+    assert_close(session.run(None, feed), [expected], 0)
+    assert [step["kind"] for step in session.trace(feed)] == ["int8"] + ([] if is_fused else ["plain QuantizeLinear"])
 
 
 def residual_block(op, own, other, last):

@@ -4,7 +4,6 @@
 #include "base/clock.h"
 #include "base/numbers.h"
 #include "ops/rules.h"
-#include "pipeline/pipeline.h"
 
 typedef struct interpreter {
     const fr_graph *graph;
@@ -24,11 +23,6 @@ static const char *check_node(const ferrule_device *device, const fr_node *node)
     if (!fr_input_types_are_known(node))
         return "it cannot be expanded, because the model does not declare the type of one of its inputs";
     return NULL;
-}
-
-static fr_status prepare(const ferrule_device *device, fr_graph *segment) {
-    (void)device;
-    return fr_expand_all(segment);
 }
 
 // ---- Compiling ----
@@ -173,7 +167,6 @@ const ferrule_backend fr_reference_backend = {
     .name = "reference",
     .flags = FERRULE_BACKEND_ANY_SHAPE | FERRULE_BACKEND_ALL_VALUES,
     .converters = (const ferrule_converter *const[]){&any_known_operator, NULL},
-    .prepare = prepare,
     .compile = compile,
     .run = run_segment,
     .release = release,

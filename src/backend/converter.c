@@ -9,6 +9,7 @@
 
 #include "base/log.h"
 #include "base/map.h"
+#include "base/text.h"
 #include "ops/op.h"
 
 // The converters that name one operator, in whatever domain, the highest priority first.
@@ -25,21 +26,6 @@ struct fr_converter_set {
 };
 
 // ---- Declarations ----
-
-bool fr_converter_next_op(const char **cursor, fr_string *name) {
-    name->bytes = *cursor + strspn(*cursor, " ");
-    name->length = strcspn(name->bytes, " ");
-    *cursor = name->bytes + name->length;
-    return name->length > 0;
-}
-
-static bool names_op(const ferrule_converter *converter, const char *op_type) {
-    fr_string name;
-    for (const char *cursor = converter->ops; fr_converter_next_op(&cursor, &name);) {
-        if (name.length == strlen(op_type) && !memcmp(name.bytes, op_type, name.length)) return true;
-    }
-    return false;
-}
 
 // Compares dotted numbers as far as both go, so that "2025.1.3" equals the bound "2025.1".
 static int compare_versions(const char *a, const char *b) {
@@ -92,7 +78,7 @@ static bucket *bucket_for(fr_converter_set *set, fr_string op) {
 
 static fr_status index_converter(fr_converter_set *set, const ferrule_converter *converter) {
     fr_string op;
-    for (const char *cursor = converter->ops; fr_converter_next_op(&cursor, &op);) {
+    for (const char *cursor = converter->ops; fr_next_word(&cursor, &op);) {
         bucket *home = bucket_for(set, op);
         FR_NEED(home && FR_PUSH(&set->arena, home->converters, converter));
         const ferrule_converter **items = home->converters.items;
@@ -285,7 +271,7 @@ const ferrule_converter *fr_device_converter(const ferrule_device *device, const
 // from opset 29 it is composite, and takes more than matrices.
 static bool is_composite_throughout(const ferrule_converter *converter, const fr_node *node) {
     for (int opset = converter->min_opset; opset < node->opset && opset <= FR_NEWEST_OPSET; opset++) {
-        const fr_op *op = fr_op_find(node->domain, node->op_type, opset);
+        const fr_op *op = fr_op_version(node->opcode, opset);
         if (op && !fr_op_is_composite(op)) return false;
     }
     return true;
@@ -295,7 +281,7 @@ fr_keeping fr_device_keeps(const ferrule_device *device, const fr_node *node) {
     bool serves_any_shape = fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE);
     if (fr_device_is_reference(device) || !(serves_any_shape || fr_node_is_composite(node))) return FR_EXPAND;
     const ferrule_converter *converter = fr_device_converter(device, node, NULL);
-    if (!converter || !names_op(converter, node->op_type)) return FR_EXPAND;
+    if (!converter || !fr_has_word(converter->ops, node->op_type)) return FR_EXPAND;
     if (serves_any_shape) return FR_KEEP;
     return is_composite_throughout(converter, node) ? FR_KEEP_IF_STATIC : FR_EXPAND;
 }

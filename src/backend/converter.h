@@ -6,8 +6,6 @@
 #include "backend/registry.h"
 #include "passes/passes.h"
 
-// Takes the next name from a converter's `ops`, and moves `cursor` past it. Returns false at the end.
-bool fr_converter_next_op(const char **cursor, fr_string *name);
 // Whether the converter works with this version of its backend's library.
 bool fr_converter_fits_version(const ferrule_converter *converter, const char *version);
 

@@ -61,3 +61,21 @@ void fr_text_free(fr_text *text) {
     fr_free(text->chars);
     *text = (fr_text){0};
 }
+
+bool fr_next_word(const char **cursor, ferrule_string *word) {
+    word->bytes = *cursor + strspn(*cursor, " ");
+    word->length = strcspn(word->bytes, " ");
+    *cursor = word->bytes + word->length;
+    return word->length > 0;
+}
+
+bool fr_word_is(ferrule_string word, const char *text) {
+    return word.length == strlen(text) && !memcmp(word.bytes, text, word.length);
+}
+
+bool fr_has_word(const char *words, const char *wanted) {
+    for (ferrule_string word; words && fr_next_word(&words, &word);) {
+        if (fr_word_is(word, wanted)) return true;
+    }
+    return false;
+}

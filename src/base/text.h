@@ -1,4 +1,4 @@
-// Building strings.
+// Building strings, and reading lists of words.
 #ifndef FR_BASE_TEXT_H
 #define FR_BASE_TEXT_H
 
@@ -18,5 +18,11 @@ void fr_text_add_escaped(fr_text *text, const char *string);
 // Hands the string over, to be freed by fr_free, and leaves `text` empty.
 fr_status fr_text_finish(fr_text *text, char **string);
 void fr_text_free(fr_text *text);
+
+// Takes the next of some words that spaces separate, and moves `cursor` past it. Returns false at the end.
+bool fr_next_word(const char **cursor, ferrule_string *word);
+bool fr_word_is(ferrule_string word, const char *text);
+// Whether `words`, which may be NULL, has this one.
+bool fr_has_word(const char *words, const char *wanted);
 
 #endif

@@ -5,7 +5,6 @@
 
 #include "base/numbers.h"
 #include "ops/row_rules.h"
-#include "partition/subgraph.h"
 #include "passes/probe.h"
 
 // Values that follow from shapes are computed in order to compare them, up to this size.
@@ -46,13 +45,6 @@ static fr_status call_of(analysis *work, const fr_node *node, int size, fr_call 
 
 // ---- Values that change with the size of the batch ----
 
-static fr_status load_weight(analysis *work, const fr_edge *edge, int size) {
-    fr_tensor *tensor = fr_arena_copy(&work->arena, &edge->weight->tensor, 1, sizeof *tensor);
-    FR_NEED(tensor && (tensor->data = fr_arena_alloc(&work->arena, 1, fr_tensor_bytes(tensor))));
-    work->probes[size].tensors[edge->id] = tensor;
-    return fr_weight_read(edge->weight, 0, fr_shape_count(&tensor->shape), tensor->data);
-}
-
 static fr_status evaluate(analysis *work, const fr_node *node, int size) {
     fr_call call;
     FR_TRY(call_of(work, node, size, &call));
@@ -86,7 +78,8 @@ static fr_status compute(analysis *work, const fr_edge *wanted, int size) {
         if (fr_shape_count(&known[edge->id]->shape) > MOST_COMPUTED_ELEMENTS) return NULL;
         const fr_edge *input = edge->weight ? NULL : first_input_to_compute(edge->producer, known);
         if (input) FR_NEED(FR_PUSH(&work->arena, pending, input));
-        if (!input) FR_TRY(edge->weight ? load_weight(work, edge, size) : evaluate(work, edge->producer, size));
+        if (!input)
+            FR_TRY(edge->weight ? fr_probe_load(&work->probes[size], edge) : evaluate(work, edge->producer, size));
     }
     return NULL;
 }
@@ -141,7 +134,7 @@ static fr_status apply_rule(analysis *work, const fr_node *node, const char **fa
     fr_row_case at = {.node = node, .in = in, .out = in + node->input_count};
     for (int i = 0; i < node->input_count; i++) {
         if (node->inputs[i]) in[i] = work->rows[node->inputs[i]->id];
-        if (in[i].kind == FR_ROWS_SPLIT && fr_input_decides_shapes(node, i)) {
+        if (in[i].kind == FR_ROWS_SPLIT && fr_decides_shape(node, i)) {
             *fault = "takes a shape from the rows";
             return NULL;
         }
@@ -167,13 +160,6 @@ static bool reads_only_shared_values(const analysis *work, const fr_node *node) 
         if (node->inputs[i] && work->rows[node->inputs[i]->id].kind != FR_ROWS_SAME) return false;
     }
     return true;
-}
-
-static bool is_derived(const analysis *work, const fr_node *node) {
-    for (int i = 0; i < node->output_count; i++) {
-        if (node->outputs[i]) return work->derived[node->outputs[i]->id];
-    }
-    return false;
 }
 
 // Where no rule covers shape arithmetic, nothing is lost yet: it is computed if rows ever meet it.
@@ -211,9 +197,9 @@ static fr_status follow_node(analysis *work, const fr_node *node) {
     if (node->op->flags & FR_OP_RANDOM) return refuse(work, node, "draws random numbers");
     if (node->op->flags & FR_OP_CUSTOM) return refuse(work, node, "is not known to keep rows apart");
     if (reads_only_shared_values(work, node)) return NULL;
-    if (is_derived(work, node)) return follow_derived(work, node);
+    if (fr_any_output_is(node, work->derived)) return follow_derived(work, node);
     for (int i = 0; i < node->input_count; i++) {
-        if (node->inputs[i] && !fr_input_decides_shapes(node, i)) FR_TRY(look_closer(work, node->inputs[i]));
+        if (node->inputs[i] && !fr_decides_shape(node, i)) FR_TRY(look_closer(work, node->inputs[i]));
     }
     if (*work->reason || reads_only_shared_values(work, node)) return NULL;
     const char *fault;

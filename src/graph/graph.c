@@ -131,6 +131,53 @@ fr_status fr_graph_tidy(fr_graph *graph) {
     return NULL;
 }
 
+fr_edge *fr_graph_copy_edge(fr_graph *graph, const fr_edge *edge) {
+    fr_edge *copy = fr_graph_add_edge(graph, edge->name);
+    if (!copy) return NULL;
+    copy->type = edge->type;
+    copy->shape = edge->shape;
+    copy->weight = edge->weight;
+    return copy;
+}
+
+static fr_status map_edges(fr_graph *graph, fr_edge *const *edges, int count, fr_edge **copies, fr_edge **mapped) {
+    for (int i = 0; i < count; i++) {
+        if (!edges[i]) continue;
+        fr_edge **copy = &copies[edges[i]->id];
+        if (!*copy) FR_NEED(*copy = fr_graph_copy_edge(graph, edges[i]));
+        mapped[i] = *copy;
+    }
+    return NULL;
+}
+
+fr_status fr_graph_copy_nodes(fr_graph *graph, const fr_node_list *nodes, fr_edge **copies) {
+    for (size_t index = 0; index < nodes->count; index++) {
+        const fr_node *node = nodes->items[index];
+        fr_node *copy = fr_graph_add_node(graph, node);
+        FR_NEED(copy);
+        FR_TRY(map_edges(graph, node->inputs, node->input_count, copies, copy->inputs));
+        FR_TRY(map_edges(graph, node->outputs, node->output_count, copies, copy->outputs));
+    }
+    return NULL;
+}
+
+static bool detach_edges(fr_edge ***edges, int count, fr_arena *arena) {
+    *edges = fr_arena_copy(arena, *edges, (size_t)count, sizeof **edges);
+    for (int i = 0; *edges && i < count; i++) {
+        if (!(*edges)[i]) continue;
+        fr_edge *copy = (*edges)[i] = fr_arena_copy(arena, (*edges)[i], 1, sizeof *copy);
+        if (!copy) return false;
+        copy->producer = NULL;
+        copy->uses = NULL;
+    }
+    return *edges;
+}
+
+bool fr_node_detach(fr_node *node, fr_arena *arena) {
+    return detach_edges(&node->inputs, node->input_count, arena) &&
+           detach_edges(&node->outputs, node->output_count, arena);
+}
+
 // Gives `node` copies of its bodies, which `owner` owns.
 static fr_status clone_bodies(fr_graph *owner, fr_node *node) {
     fr_attribute *own = NULL;
@@ -153,14 +200,7 @@ static fr_edge *counterpart(const fr_graph *clone, const fr_edge *edge) {
 }
 
 static fr_status copy_graph(const fr_graph *graph, fr_graph *clone) {
-    for (size_t i = 0; i < graph->edges.count; i++) {
-        const fr_edge *edge = graph->edges.items[i];
-        fr_edge *copy = fr_graph_add_edge(clone, edge->name);
-        FR_NEED(copy);
-        copy->type = edge->type;
-        copy->shape = edge->shape;
-        copy->weight = edge->weight;
-    }
+    for (size_t i = 0; i < graph->edges.count; i++) FR_NEED(fr_graph_copy_edge(clone, graph->edges.items[i]));
     for (size_t index = 0; index < graph->nodes.count; index++) {
         const fr_node *node = graph->nodes.items[index];
         fr_node *copy = fr_graph_add_node(clone, node);

@@ -81,6 +81,14 @@ fr_edge *fr_graph_add_edge(fr_graph *graph, const char *name);
 fr_edge *fr_graph_add_constant(fr_graph *graph, const char *name, const fr_weight *weight);
 // Appends a node with the fields of `like`, and new arrays of inputs and outputs, all NULL.
 fr_node *fr_graph_add_node(fr_graph *graph, const fr_node *like);
+// Adds an edge with the name, type, shape and weight of one from any graph.
+fr_edge *fr_graph_copy_edge(fr_graph *graph, const fr_edge *edge);
+// Appends copies of another graph's nodes, which share their bodies. `copies` maps that graph's edge ids to edges of
+// this one, and an edge that has no entry yet is copied.
+fr_status fr_graph_copy_nodes(fr_graph *graph, const fr_node_list *nodes, fr_edge **copies);
+// Gives a copy of a node its own edges, so that changes to either leave the other alone. These edges belong to no
+// graph, and have no producer or list of uses. Returns false if there is no memory.
+bool fr_node_detach(fr_node *node, fr_arena *arena);
 // Makes every reader of `edge` read `replacement` instead. This takes effect at the next fr_graph_tidy, or the next
 // step of a rewrite.
 void fr_edge_replace(fr_edge *edge, fr_edge *replacement);
@@ -106,6 +114,14 @@ static inline fr_edge *fr_node_input(const fr_node *node, int index) {
 
 static inline fr_edge *fr_node_output(const fr_node *node, int index) {
     return index < node->output_count ? node->outputs[index] : NULL;
+}
+
+// Whether `marks`, which is indexed by edge id, is true for any of the node's outputs.
+static inline bool fr_any_output_is(const fr_node *node, const bool *marks) {
+    for (int i = 0; i < node->output_count; i++) {
+        if (node->outputs[i] && marks[node->outputs[i]->id]) return true;
+    }
+    return false;
 }
 
 // Follows the chain of replacements from `edge`, which may be NULL, to its end.

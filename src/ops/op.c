@@ -186,19 +186,9 @@ static fr_status read_type(const ferrule_value *value, fr_arena *arena, fr_type 
     return read_type(value->items[value->kind == FERRULE_MAP], arena, item);
 }
 
-static fr_status copy_edges(fr_edge ***edges, int count, fr_arena *arena) {
-    *edges = fr_arena_copy(arena, *edges, (size_t)count, sizeof **edges);
-    FR_NEED(*edges);
-    for (int i = 0; i < count; i++) {
-        if ((*edges)[i]) FR_NEED((*edges)[i] = fr_arena_copy(arena, (*edges)[i], 1, sizeof(fr_edge)));
-    }
-    return NULL;
-}
-
 // Gives a copy of a node edges of its own, typed by the values that really came.
 static fr_status retype(fr_node *node, ferrule_value *const *inputs, fr_arena *arena) {
-    FR_TRY(copy_edges(&node->inputs, node->input_count, arena));
-    FR_TRY(copy_edges(&node->outputs, node->output_count, arena));
+    FR_NEED(fr_node_detach(node, arena));
     for (int i = 0; i < node->input_count; i++) {
         fr_edge *edge = node->inputs[i];
         if (edge && !fr_type_is_known(&edge->type)) FR_TRY(read_type(inputs[i], arena, &edge->type));

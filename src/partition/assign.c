@@ -78,13 +78,6 @@ fr_keeping fr_partitioner_keeps(const fr_node *node, void *context) {
     return device < partitioner->preferred_count ? fr_device_keeps(partitioner->devices[device], node) : FR_EXPAND;
 }
 
-static bool outputs_are_derived(const fr_layout *layout, const fr_node *node) {
-    for (int i = 0; i < node->output_count; i++) {
-        if (node->outputs[i] && !layout->derived[node->outputs[i]->id]) return false;
-    }
-    return true;
-}
-
 static fr_status limit_repetition(fr_layout *layout) {
     const fr_node_list *nodes = &layout->graph->nodes;
     int *sizes = fr_arena_alloc(&layout->arena, nodes->count, sizeof *sizes);
@@ -135,7 +128,7 @@ fr_status fr_layout_survey(fr_layout *layout, int inherited_pin) {
     for (size_t index = 0; index < graph->nodes.count; index++) {
         const fr_node *node = graph->nodes.items[index];
         fr_node_layout *state = &layout->nodes[index];
-        state->is_derived = fr_node_is_static(node) && outputs_are_derived(layout, node);
+        state->is_derived = fr_any_output_is(node, layout->derived);
         state->is_excluded = is_excluded(layout->shared, node);
         state->may_float = state->is_derived && !state->is_excluded;
         state->pin = (uint8_t)(state->is_derived ? FR_HOME_NONE : inherited_pin);

@@ -42,7 +42,7 @@ static const fr_node *pop(scheduler *work, queue *from) {
 // the segment or its stand-in is compiled for, and depend on data.
 static bool ends_segment(const fr_layout *layout, const fr_node *reader, int input) {
     int home = fr_layout_of(layout, reader)->home;
-    if (layout->is_hosts || home >= FR_MAX_DEVICES || !fr_input_decides_shapes(reader, input)) return false;
+    if (layout->is_hosts || home >= FR_MAX_DEVICES || !fr_decides_shape(reader, input)) return false;
     if (layout->derived[reader->inputs[input]->id]) return false;
     return !fr_device_has(layout->shared->devices[home], FERRULE_BACKEND_ANY_SHAPE) ||
            fr_partitioner_has_stand_in(layout->shared, home);

@@ -5,36 +5,11 @@
 
 // ---- Extraction ----
 
-static fr_status copy_edge(fr_graph *graph, const fr_edge *edge, fr_edge **copies, fr_edge **copy) {
-    if (edge && !copies[edge->id]) {
-        fr_edge *added = copies[edge->id] = fr_graph_add_edge(graph, edge->name);
-        FR_NEED(added);
-        added->type = edge->type;
-        added->shape = edge->shape;
-        added->weight = edge->weight;
-    }
-    *copy = edge ? copies[edge->id] : NULL;
-    return NULL;
-}
-
 static fr_status copy_edges(fr_graph *graph, const fr_edge_list *edges, fr_edge **copies, fr_edge_list *list) {
     for (size_t i = 0; i < edges->count; i++) {
-        fr_edge *copy;
-        FR_TRY(copy_edge(graph, edges->items[i], copies, &copy));
-        FR_NEED(FR_PUSH(&graph->arena, *list, copy));
-    }
-    return NULL;
-}
-
-static fr_status copy_nodes(fr_graph *graph, const fr_node_list *nodes, fr_edge **copies) {
-    for (size_t index = 0; index < nodes->count; index++) {
-        const fr_node *node = nodes->items[index];
-        fr_node *copy = fr_graph_add_node(graph, node);
-        FR_NEED(copy);
-        for (int i = 0; i < node->input_count; i++) FR_TRY(copy_edge(graph, node->inputs[i], copies, &copy->inputs[i]));
-        for (int i = 0; i < node->output_count; i++) {
-            FR_TRY(copy_edge(graph, node->outputs[i], copies, &copy->outputs[i]));
-        }
+        fr_edge **copy = &copies[edges->items[i]->id];
+        if (!*copy) *copy = fr_graph_copy_edge(graph, edges->items[i]);
+        FR_NEED(*copy && FR_PUSH(&graph->arena, *list, *copy));
     }
     return NULL;
 }
@@ -50,7 +25,7 @@ fr_status fr_subgraph_extract(const fr_graph *whole, const fr_node_list *nodes, 
     fr_graph *graph = *subgraph = fr_graph_create(whole->name, whole->opset);
     FR_NEED(graph);
     fr_status status = copy_edges(graph, inputs, copies, &graph->inputs);
-    if (!status) status = copy_nodes(graph, nodes, copies);
+    if (!status) status = fr_graph_copy_nodes(graph, nodes, copies);
     if (!status) status = copy_edges(graph, outputs, copies, &graph->outputs);
     if (!status) status = fr_graph_tidy(graph);
     forget_copies(inputs->items, inputs->count, copies);
@@ -66,10 +41,6 @@ fr_status fr_subgraph_extract(const fr_graph *whole, const fr_node_list *nodes, 
 }
 
 // ---- Demands ----
-
-bool fr_input_decides_shapes(const fr_node *node, int input) {
-    return node->inputs[input] && fr_decides_shape(node, input);
-}
 
 static bool is_unusual(const fr_edge *edge) {
     return edge && (edge->type.kind != FERRULE_TENSOR || edge->type.dtype == FERRULE_STRING);
@@ -109,7 +80,7 @@ static fr_status find_demands(const fr_graph *graph, const bool *derived, bool *
         if (needed_early && (node->op->flags & FR_OP_NEVER_FOLDED)) demands->specialisable = false;
         if (node->op->flags & FR_OP_CUSTOM) demands->has_custom_op = true;
         for (int i = 0; i < node->input_count; i++) {
-            if (fr_input_decides_shapes(node, i)) {
+            if (fr_decides_shape(node, i)) {
                 decides[node->inputs[i]->id] |= DECIDES_DIRECTLY;
             } else if (needed_early && node->inputs[i] && !(node->op->flags & FR_OP_SHAPE_ONLY)) {
                 decides[node->inputs[i]->id] |= DECIDES_THROUGH_NODES;

@@ -9,8 +9,6 @@
 fr_status fr_subgraph_extract(const fr_graph *whole, const fr_node_list *nodes, const fr_edge_list *inputs,
                               const fr_edge_list *outputs, fr_edge **copies, fr_graph **subgraph);
 
-bool fr_input_decides_shapes(const fr_node *node, int input);
-
 typedef struct fr_demands {
     bool specialisable; // every shape follows from the inputs' shapes and the keyed inputs' elements
     bool numbers_only;  // every value is a tensor of numbers

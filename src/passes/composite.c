@@ -15,10 +15,7 @@ typedef struct expanded_node {
 static fr_status copy_ports(fr_graph *graph, fr_edge *const *edges, int count, fr_edge **copies, fr_edge_list *ports) {
     for (int i = 0; i < count; i++) {
         if (!edges[i]) continue;
-        FR_NEED(copies[i] = fr_graph_add_edge(graph, edges[i]->name));
-        copies[i]->type = edges[i]->type;
-        copies[i]->weight = edges[i]->weight;
-        if (edges[i]->weight) copies[i]->shape = edges[i]->shape;
+        FR_NEED(copies[i] = fr_graph_copy_edge(graph, edges[i]));
         FR_NEED(FR_PUSH(&graph->arena, *ports, copies[i]));
     }
     return NULL;

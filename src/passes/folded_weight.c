@@ -140,26 +140,12 @@ fr_fold_cost fr_fold_cost_of(const fr_node *node) {
     return cost;
 }
 
-// The weight keeps its own copies of the edges, so that later rewrites of the graph cannot change it.
-static bool detach_edges(fr_arena *arena, fr_edge ***edges, int count) {
-    *edges = fr_arena_copy(arena, *edges, (size_t)count, sizeof **edges);
-    for (int i = 0; *edges && i < count; i++) {
-        const fr_edge *edge = (*edges)[i];
-        if (!edge) continue;
-        fr_edge detached = {.name = edge->name, .type = edge->type, .shape = edge->shape, .weight = edge->weight};
-        (*edges)[i] = fr_arena_copy(arena, &detached, 1, sizeof detached);
-        if (!(*edges)[i]) return false;
-    }
-    return *edges;
-}
-
 fr_weight *fr_folded_weight_create(fr_arena *arena, const fr_node *node, int output, const fr_shape *shape) {
     recipe *how = fr_arena_alloc(arena, 1, sizeof *how);
     fr_weight *weight = fr_arena_alloc(arena, 1, sizeof *weight);
     if (!how || !weight) return NULL;
     *how = (recipe){*node, output, fr_fold_cost_of(node)};
-    if (!detach_edges(arena, &how->node.inputs, node->input_count)) return NULL;
-    if (!detach_edges(arena, &how->node.outputs, node->output_count)) return NULL;
+    if (!fr_node_detach(&how->node, arena)) return NULL; // so that later rewrites cannot change the weight
     how->node.outputs[output]->shape = *shape;
 
     *weight = (fr_weight){.tensor = {node->outputs[output]->type.dtype, *shape},

@@ -19,22 +19,9 @@ static fr_status splice(fr_graph *graph, fr_node *node, const fr_graph *branch, 
     for (int i = 0; i < node->capture_count; i++)
         copies[fr_inner_captures(node, branch)[i]->id] = fr_outer_captures(node)[i];
     for (size_t id = 0; id < branch->edges.count; id++) {
-        const fr_edge *edge = branch->edges.items[id];
-        if (copies[id]) continue;
-        FR_NEED(copies[id] = fr_graph_add_edge(graph, edge->name));
-        copies[id]->type = edge->type;
-        copies[id]->shape = edge->shape;
-        copies[id]->weight = edge->weight;
+        if (!copies[id]) FR_NEED(copies[id] = fr_graph_copy_edge(graph, branch->edges.items[id]));
     }
-    for (size_t index = 0; index < branch->nodes.count; index++) {
-        const fr_node *inner = branch->nodes.items[index];
-        fr_node *copy = fr_graph_add_node(graph, inner);
-        FR_NEED(copy);
-        for (int i = 0; i < inner->input_count; i++)
-            copy->inputs[i] = inner->inputs[i] ? copies[inner->inputs[i]->id] : NULL;
-        for (int i = 0; i < inner->output_count; i++)
-            copy->outputs[i] = inner->outputs[i] ? copies[inner->outputs[i]->id] : NULL;
-    }
+    FR_TRY(fr_graph_copy_nodes(graph, &branch->nodes, copies));
     for (int i = 0; i < node->output_count; i++) {
         if (node->outputs[i]) fr_edge_replace(node->outputs[i], copies[branch->outputs.items[i]->id]);
     }

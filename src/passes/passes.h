@@ -9,6 +9,14 @@ bool fr_op_is_composite(const fr_op *op);
 bool fr_node_is_composite(const fr_node *node);
 bool fr_graph_has_composites(const fr_graph *graph);
 
+// The width of fr_op.shape_inputs.
+#define FR_MAX_SHAPE_INPUTS 32
+
+// Whether the elements of this input decide the shapes of the node's outputs.
+static inline bool fr_decides_shape(const fr_node *node, int input) {
+    return node->op && node->inputs[input] && input < FR_MAX_SHAPE_INPUTS && node->op->shape_inputs >> input & 1;
+}
+
 // What to do with a node that has an expansion.
 typedef enum fr_keeping {
     FR_EXPAND,

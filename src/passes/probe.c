@@ -4,13 +4,6 @@ static bool reads_elements(const fr_node *node) {
     return !node->op || !(node->op->flags & FR_OP_SHAPE_ONLY);
 }
 
-static bool feeds_shape(const fr_probe *probe, const fr_node *node) {
-    for (int i = 0; i < node->output_count; i++) {
-        if (node->outputs[i] && probe->decides_shape[node->outputs[i]->id]) return true;
-    }
-    return false;
-}
-
 fr_status fr_probe_start(fr_probe *probe, const fr_graph *graph, fr_probe_purpose purpose) {
     *probe = (fr_probe){purpose};
     probe->tensors = fr_arena_alloc(&probe->arena, graph->edges.count, sizeof *probe->tensors);
@@ -20,7 +13,7 @@ fr_status fr_probe_start(fr_probe *probe, const fr_graph *graph, fr_probe_purpos
     size_t most_inputs = 0, outputs = 0;
     for (size_t index = graph->nodes.count; index-- > 0;) {
         const fr_node *node = graph->nodes.items[index];
-        bool all_decide = reads_elements(node) && feeds_shape(probe, node);
+        bool all_decide = reads_elements(node) && fr_any_output_is(node, probe->decides_shape);
         for (int i = 0; i < node->input_count; i++) {
             if (node->inputs[i] && (all_decide || fr_decides_shape(node, i)))
                 probe->decides_shape[node->inputs[i]->id] = true;
@@ -57,8 +50,7 @@ bool fr_probe_can_step(const fr_probe *probe, const fr_node *node) {
     return true;
 }
 
-// Reads a large weight into the probe's memory. See may_load.
-static fr_status load(fr_probe *probe, const fr_edge *edge) {
+fr_status fr_probe_load(fr_probe *probe, const fr_edge *edge) {
     fr_tensor *tensor = fr_arena_copy(&probe->arena, &edge->weight->tensor, 1, sizeof *tensor);
     FR_NEED(tensor && (tensor->data = fr_arena_alloc(&probe->arena, 1, fr_tensor_bytes(tensor))));
     probe->tensors[edge->id] = tensor;
@@ -80,8 +72,8 @@ static bool should_evaluate(const fr_probe *probe, const fr_call *call) {
     }
     if (node->op->flags & FR_OP_NEVER_FOLDED) return false;
     for (int i = 0; i < node->output_count; i++) all_small &= !node->outputs[i] || is_small(&call->out[i]);
-    if (probe->purpose == FR_PROBE_ESTIMATE) return all_small && feeds_shape(probe, node);
-    return feeds_shape(probe, node) || (all_small && !fr_node_is(node, OP_DequantizeLinear));
+    if (probe->purpose == FR_PROBE_ESTIMATE) return all_small && fr_any_output_is(node, probe->decides_shape);
+    return fr_any_output_is(node, probe->decides_shape) || (all_small && !fr_node_is(node, OP_DequantizeLinear));
 }
 
 static fr_status evaluate(fr_probe *probe, fr_call *call) {
@@ -99,7 +91,7 @@ static fr_status evaluate(fr_probe *probe, fr_call *call) {
 fr_status fr_probe_step(fr_probe *probe, const fr_node *node, double *flops) {
     for (int i = 0; i < node->input_count; i++) {
         const fr_edge *edge = node->inputs[i];
-        if (edge && !probe->tensors[edge->id]->data && may_load(probe, edge)) FR_TRY(load(probe, edge));
+        if (edge && !probe->tensors[edge->id]->data && may_load(probe, edge)) FR_TRY(fr_probe_load(probe, edge));
         probe->in[i] = edge ? probe->tensors[edge->id] : NULL;
     }
     fr_call call = {node, probe->in, probe->next_out, &probe->arena};

@@ -24,6 +24,8 @@ typedef struct fr_probe {
 // The probe is to be freed even if this fails.
 fr_status fr_probe_start(fr_probe *probe, const fr_graph *graph, fr_probe_purpose purpose);
 void fr_probe_free(fr_probe *probe);
+// Reads a large weight into the probe's memory, so that its tensor has data.
+fr_status fr_probe_load(fr_probe *probe, const fr_edge *edge);
 // Whether the node is static, and enough is known of its inputs for its shape rule.
 bool fr_probe_can_step(const fr_probe *probe, const fr_node *node);
 // Sets the tensors of the outputs of such a node, and gives its cost. Each node may be stepped once.

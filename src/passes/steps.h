@@ -38,14 +38,6 @@ static inline fr_edge **fr_inner_captures(const fr_node *node, const fr_graph *b
     return node->capture_count ? body->inputs.items + (body->inputs.count - (size_t)node->capture_count) : NULL;
 }
 
-// The width of fr_op.shape_inputs.
-#define FR_MAX_SHAPE_INPUTS 32
-
-// Whether the elements of this input decide the shapes of the node's outputs.
-static inline bool fr_decides_shape(const fr_node *node, int input) {
-    return node->op && input < FR_MAX_SHAPE_INPUTS && node->op->shape_inputs >> input & 1;
-}
-
 // Drops an error, unless it is a lack of memory or a failed read. A pass uses it to skip a faulty node, whose error is
 // then reported if the node ever runs.
 static inline fr_status fr_unless_fatal(fr_status status) {

@@ -9,13 +9,9 @@
 
 // ---- Types ----
 
-// Applies the type rule to a copy of the node and of its outputs.
 static fr_status check_type_rule(const fr_node *node, fr_arena *scratch) {
     fr_node copy = *node;
-    FR_NEED(copy.outputs = fr_arena_alloc(scratch, (size_t)node->output_count, sizeof *copy.outputs));
-    for (int i = 0; i < node->output_count; i++) {
-        if (node->outputs[i]) FR_NEED(copy.outputs[i] = fr_arena_copy(scratch, node->outputs[i], 1, sizeof(fr_edge)));
-    }
+    FR_NEED(fr_node_detach(&copy, scratch));
     FR_TRY(fr_node_infer_types(&copy, scratch));
     for (int i = 0; i < node->output_count; i++) {
         const fr_edge *output = node->outputs[i];
@@ -29,7 +25,7 @@ static fr_status check_type_rule(const fr_node *node, fr_arena *scratch) {
 static fr_status check_types(const fr_graph *graph, fr_arena *scratch) {
     for (size_t index = 0; index < graph->nodes.count; index++) {
         const fr_node *node = graph->nodes.items[index];
-        REQUIRE(node->op || node->unsupported || !fr_op_find(node->domain, node->op_type, node->opset),
+        REQUIRE(node->op || node->unsupported || !fr_op_version(node->opcode, node->opset),
                 "node '%s' has no descriptor", node->name);
         for (int i = 0; i < node->attribute_count; i++) {
             if (fr_body_at(node, i)) FR_TRY(fr_node_context(check_types(fr_body_at(node, i), scratch), node));

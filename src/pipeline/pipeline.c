@@ -33,16 +33,17 @@ typedef enum stage_id {
     STAGE_COUNT,
 } stage_id;
 
+typedef fr_status pass_fn(fr_graph *graph);
 typedef fr_status stage_fn(fr_graph *graph, const fr_pipeline *pipeline);
-static stage_fn expand, inline_branches, simplify_bodies, estimate_shapes, expand_refused, expand_for_device, rewrite,
-    prepare;
+static pass_fn inline_branches, simplify_bodies, estimate_shapes;
+static stage_fn expand, expand_refused, expand_for_device, rewrite, prepare;
 
 // A stage has a `pass`, or a `run` if it needs more than the graph. The first stage of a phase has neither, because it
 // is what makes the phase's graph.
 typedef struct stage {
     const char *name;
     unsigned promises; // fr_invariant flags
-    fr_status (*pass)(fr_graph *graph);
+    pass_fn *pass;
     stage_fn *run;
 } stage;
 
@@ -53,10 +54,10 @@ static const stage stages[STAGE_COUNT] = {
     [EXPAND] = {"expand", FR_TYPED | FR_EXPANDED, .run = expand},
     [REMOVE_IDENTITIES] = {"remove_identities", FR_TYPED | FR_NO_IDENTITIES, fr_remove_identities},
     [FOLD_CONSTANTS] = {"fold_constants", FR_TYPED | FR_NO_IDENTITIES, fr_fold_constants},
-    [INLINE_BRANCHES] = {"inline_branches", FR_TYPED | FR_NO_IDENTITIES, .run = inline_branches},
-    [SIMPLIFY_BODIES] = {"simplify_bodies", FR_TYPED | FR_NO_IDENTITIES, .run = simplify_bodies},
+    [INLINE_BRANCHES] = {"inline_branches", FR_TYPED | FR_NO_IDENTITIES, inline_branches},
+    [SIMPLIFY_BODIES] = {"simplify_bodies", FR_TYPED | FR_NO_IDENTITIES, simplify_bodies},
     [MERGE_EQUAL_NODES] = {"merge_equal_nodes", FR_TYPED | FR_NO_IDENTITIES, fr_merge_equal_nodes},
-    [ESTIMATE_SHAPES] = {"estimate_shapes", FR_TYPED | FR_NO_IDENTITIES, .run = estimate_shapes},
+    [ESTIMATE_SHAPES] = {"estimate_shapes", FR_TYPED | FR_NO_IDENTITIES, estimate_shapes},
     [EXPAND_REFUSED] = {"expand_refused", FR_TYPED | FR_NO_IDENTITIES, .run = expand_refused},
 
     // FR_PHASE_SEGMENT
@@ -100,11 +101,8 @@ static bool is_last(const fr_pipeline *pipeline, const char *name) {
     return pipeline->last && !strcmp(pipeline->last, name);
 }
 
-static const fr_rewrite *find_rewrite(const char *name) {
-    for (const fr_rewrite *each = fr_rewrites; name && each->name; each++) {
-        if (!strcmp(each->name, name)) return each;
-    }
-    return NULL;
+static bool is_rewrite(const char *name) {
+    return name && fr_rewrite_find((fr_string){name, strlen(name)});
 }
 
 static fr_status run_stage(const stage *which, fr_graph *graph, const fr_pipeline *pipeline) {
@@ -113,7 +111,7 @@ static fr_status run_stage(const stage *which, fr_graph *graph, const fr_pipelin
 }
 
 static fr_status run_phase(fr_graph *graph, const fr_pipeline *pipeline, stage_id first, stage_id last) {
-    if (find_rewrite(pipeline->last) && last > REWRITE) last = REWRITE;
+    if (is_rewrite(pipeline->last) && last > REWRITE) last = REWRITE;
     fr_float_mode callers = fr_float_mode_enter();
     fr_status status = NULL;
     for (const stage *each = &stages[first]; !status && each <= &stages[last]; each++) {
@@ -157,8 +155,7 @@ static fr_status expand(fr_graph *graph, const fr_pipeline *pipeline) {
 }
 
 // The nodes of an inlined branch may fold, which may make another condition constant.
-static fr_status inline_branches(fr_graph *graph, const fr_pipeline *pipeline) {
-    (void)pipeline;
+static fr_status inline_branches(fr_graph *graph) {
     bool inlined = true;
     for (int round = 0; inlined && round < MAX_INLINING_ROUNDS; round++) {
         inlined = false;
@@ -169,8 +166,7 @@ static fr_status inline_branches(fr_graph *graph, const fr_pipeline *pipeline) {
 }
 
 // Captures are pruned first, so that a body can fold the constants that it captures, and again once it has.
-static fr_status simplify_bodies(fr_graph *graph, const fr_pipeline *pipeline) {
-    (void)pipeline;
+static fr_status simplify_bodies(fr_graph *graph) {
     FR_TRY(fr_prune_captures(graph));
     for (size_t index = 0; index < graph->nodes.count; index++) {
         const fr_node *node = graph->nodes.items[index];
@@ -182,8 +178,7 @@ static fr_status simplify_bodies(fr_graph *graph, const fr_pipeline *pipeline) {
     return fr_prune_captures(graph);
 }
 
-static fr_status estimate_shapes(fr_graph *graph, const fr_pipeline *pipeline) {
-    (void)pipeline;
+static fr_status estimate_shapes(fr_graph *graph) {
     return fr_estimate_shapes(graph, NULL);
 }
 
@@ -212,7 +207,7 @@ fr_status fr_expand_all(fr_graph *graph) {
 static fr_status rewrite(fr_graph *segment, const fr_pipeline *pipeline) {
     fr_key ports = ports_to_verify(segment);
     for (const fr_rewrite *each = fr_rewrites; each->name; each++) {
-        if (fr_rewrite_is_listed(each, pipeline->backend->rewrites)) {
+        if (fr_has_word(pipeline->backend->rewrites, each->name)) {
             FR_TRY(fr_rewrite_apply(each, segment));
             FR_TRY(verify(segment, each->name, stages[REWRITE].promises, pipeline, ports));
         }
@@ -230,13 +225,12 @@ static fr_status prepare(fr_graph *segment, const fr_pipeline *pipeline) {
 fr_status fr_phase_of(const char *name, fr_phase *phase) {
     for (stage_id id = 0; id < STAGE_COUNT; id++) {
         *phase = id < PARTITION ? FR_PHASE_MODEL : id < SPECIALISE ? FR_PHASE_SEGMENT : FR_PHASE_SIGNATURE;
-        if (!strcmp(name, stages[id].name) || (id == REWRITE && find_rewrite(name))) return NULL;
+        if (!strcmp(name, stages[id].name) || (id == REWRITE && is_rewrite(name))) return NULL;
     }
     fr_text text = {0};
     fr_text_add(&text, "unknown stage '%s'; the stages, in order, are", name);
     for (stage_id id = 0; id < STAGE_COUNT; id++) {
-        for (const fr_rewrite *each = fr_rewrites; id == REWRITE && each->name; each++)
-            fr_text_add(&text, " %s", each->name);
+        if (id == REWRITE) fr_text_add_rewrites(&text);
         fr_text_add(&text, " %s", stages[id].name);
     }
     return fr_text_error(FERRULE_INVALID_ARGUMENT, &text);

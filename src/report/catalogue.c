@@ -1,8 +1,8 @@
 // What a runtime offers before any model is open: its devices, and its backends' operators.
 #include <string.h>
 
-#include "backend/converter.h"
 #include "base/json.h"
+#include "base/text.h"
 #include "ops/op.h"
 #include "session/options.h"
 #include "session/runtime.h"
@@ -122,7 +122,7 @@ static fr_status list_operators(catalogue *list, const fr_registered *registered
             continue;
         }
         fr_string name;
-        for (const char *cursor = converter->ops; fr_converter_next_op(&cursor, &name);) {
+        for (const char *cursor = converter->ops; fr_next_word(&cursor, &name);) {
             const char *op = fr_arena_string(&list->arena, name.bytes, name.length);
             FR_NEED(op);
             begin_row(&list->out, backend, op, converter);

@@ -39,36 +39,26 @@ fr_status fr_rewrite_apply(const fr_rewrite *rewrite, fr_graph *segment) {
     return state.changed ? fr_fold_constants(segment) : NULL;
 }
 
-// ---- Backends' lists ----
+// ---- Names ----
 
-// Moves `list` to its next name, and returns that name's length, or 0 at the end.
-static size_t next_name(const char **list) {
-    *list += strspn(*list, " ");
-    return strcspn(*list, " ");
-}
-
-static bool has_name(const fr_rewrite *rewrite, const char *name, size_t length) {
-    return strlen(rewrite->name) == length && !memcmp(rewrite->name, name, length);
-}
-
-bool fr_rewrite_is_listed(const fr_rewrite *rewrite, const char *list) {
-    for (size_t length; list && (length = next_name(&list)); list += length) {
-        if (has_name(rewrite, list, length)) return true;
-    }
-    return false;
-}
-
-static fr_status check_name(const char *name, size_t length) {
+const fr_rewrite *fr_rewrite_find(fr_string name) {
     for (const fr_rewrite *each = fr_rewrites; each->name; each++) {
-        if (has_name(each, name, length)) return NULL;
+        if (fr_word_is(name, each->name)) return each;
     }
-    fr_text text = {0};
-    fr_text_add(&text, "unknown rewrite '%.*s'; the rewrites are", (int)length, name);
-    for (const fr_rewrite *each = fr_rewrites; each->name; each++) fr_text_add(&text, " %s", each->name);
-    return fr_text_error(FERRULE_INVALID_ARGUMENT, &text);
+    return NULL;
+}
+
+void fr_text_add_rewrites(fr_text *text) {
+    for (const fr_rewrite *each = fr_rewrites; each->name; each++) fr_text_add(text, " %s", each->name);
 }
 
 fr_status fr_rewrites_check(const char *list) {
-    for (size_t length; list && (length = next_name(&list)); list += length) FR_TRY(check_name(list, length));
+    for (fr_string name; list && fr_next_word(&list, &name);) {
+        if (fr_rewrite_find(name)) continue;
+        fr_text text = {0};
+        fr_text_add(&text, "unknown rewrite '%.*s'; the rewrites are", (int)name.length, name.bytes);
+        fr_text_add_rewrites(&text);
+        return fr_text_error(FERRULE_INVALID_ARGUMENT, &text);
+    }
     return NULL;
 }

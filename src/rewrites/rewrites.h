@@ -3,6 +3,7 @@
 #ifndef FR_REWRITES_REWRITES_H
 #define FR_REWRITES_REWRITES_H
 
+#include "base/text.h"
 #include "ops/builder.h"
 
 // A rewrite is either a pattern, which is shown each node in turn (see patterns.h), or a pass over the whole graph.
@@ -18,9 +19,11 @@ extern const fr_rewrite fr_rewrites[];
 // Applies the rewrite, and then folds any constants that it made.
 fr_status fr_rewrite_apply(const fr_rewrite *rewrite, fr_graph *segment);
 
-// `list` is a backend's: names separated by spaces, or NULL.
-bool fr_rewrite_is_listed(const fr_rewrite *rewrite, const char *list);
-// Refuses a list with a name that no rewrite has.
+// NULL if no rewrite has this name.
+const fr_rewrite *fr_rewrite_find(fr_string name);
+// Adds every rewrite's name, each after a space.
+void fr_text_add_rewrites(fr_text *text);
+// Refuses a backend's list, which may be NULL, if it has a name that no rewrite has.
 fr_status fr_rewrites_check(const char *list);
 
 #endif

@@ -22,7 +22,7 @@ fr_status fr_inputs_alike(const fr_node *node, uint32_t inputs, uint64_t types) 
 
 bool fr_output_is_used(const fr_node *node, int output) {
     const fr_edge *edge = fr_node_output(node, output);
-    return edge && (edge->use_count > 0 || edge->is_output);
+    return edge && fr_edge_is_read(edge);
 }
 
 void fr_type_outputs_as_input(fr_node *node) {

@@ -104,7 +104,7 @@ static bool may_scale_to_same_shape(const ep_node *node) {
         ep_tensor scales;
         return !read_weight(input, &scales) || barely_grow(scales.data, scales.bytes / sizeof(float));
     }
-    float scales[EP_MAX_RANK];
+    float scales[FERRULE_MAX_RANK];
     size_t size = read_attribute(node, "scales", ORT_OP_ATTR_FLOATS, scales, sizeof scales);
     return barely_grow(scales, size / sizeof *scales);
 }

@@ -90,9 +90,9 @@ OrtStatus *ep_shape_read(const OrtTensorTypeAndShapeInfo *info, ferrule_dtype *d
     EP_TRY(ep_ort->GetTensorElementType(info, &type));
     *dtype = dtype_of(type);
     EP_TRY(ep_ort->GetDimensionsCount(info, &shape->rank));
-    if (shape->rank > EP_MAX_RANK) {
+    if (shape->rank > FERRULE_MAX_RANK) {
         return ep_error(ORT_NOT_IMPLEMENTED, "a tensor's rank of %zu is past the limit of %d", shape->rank,
-                        EP_MAX_RANK);
+                        FERRULE_MAX_RANK);
     }
     return ep_ort->GetDimensions(info, shape->dims, shape->rank);
 }

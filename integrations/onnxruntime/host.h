@@ -38,11 +38,9 @@ typedef struct ep_arena {
 void *ep_alloc(ep_arena *arena, size_t count, size_t size);
 void ep_arena_free(ep_arena *arena);
 
-#define EP_MAX_RANK 12 // Ferrule's limit
-
 typedef struct ep_shape {
     size_t rank;
-    int64_t dims[EP_MAX_RANK];
+    int64_t dims[FERRULE_MAX_RANK];
 } ep_shape;
 
 typedef struct ep_tensor {

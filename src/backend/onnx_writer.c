@@ -67,44 +67,7 @@ static fr_status import_domains(writer *state, const fr_graph *graph) {
     return NULL;
 }
 
-// ---- Types and tensors ----
-
-static void write_shape(fr_text *out, const fr_shape *shape) {
-    size_t opened = fr_encode_open(out, TENSOR_TYPE_SHAPE);
-    for (int axis = 0; axis < shape->rank; axis++) {
-        size_t dim = fr_encode_open(out, SHAPE_DIM);
-        if (shape->dims[axis] >= 0) fr_encode_int(out, DIM_SIZE, shape->dims[axis]);
-        fr_encode_close(out, dim);
-    }
-    fr_encode_close(out, opened);
-}
-
-static void write_type(fr_text *out, int number, const fr_type *type, const fr_shape *shape) {
-    static const int fields[] = {[FERRULE_TENSOR] = TYPE_TENSOR,
-                                 [FERRULE_SEQUENCE] = TYPE_SEQUENCE,
-                                 [FERRULE_MAP] = TYPE_MAP,
-                                 [FERRULE_OPTIONAL] = TYPE_OPTIONAL};
-    if (!fr_type_is_known(type)) return;
-    size_t outer = fr_encode_open(out, number), inner = fr_encode_open(out, fields[type->kind]);
-    if (type->kind == FERRULE_TENSOR) {
-        fr_encode_int(out, TENSOR_TYPE_ELEMENT, type->dtype);
-        if (shape && shape->rank != FR_UNKNOWN) write_shape(out, shape);
-    } else if (type->kind == FERRULE_MAP) {
-        fr_encode_int(out, MAP_KEY, type->dtype);
-        write_type(out, MAP_VALUE, type->item, NULL);
-    } else {
-        write_type(out, CONTAINER_ITEM, type->item, NULL);
-    }
-    fr_encode_close(out, inner);
-    fr_encode_close(out, outer);
-}
-
-static void write_value(fr_text *out, int number, const char *name, const fr_type *type, const fr_shape *shape) {
-    size_t opened = fr_encode_open(out, number);
-    fr_encode_text(out, VALUE_NAME, name);
-    write_type(out, VALUE_TYPE, type, shape);
-    fr_encode_close(out, opened);
-}
+// ---- Tensors ----
 
 static void write_packed(fr_text *out, const uint8_t *elements, int64_t count, int bits) {
     size_t opened = fr_encode_open(out, TENSOR_RAW_DATA);
@@ -155,8 +118,7 @@ static fr_status write_tensor(writer *state, int number, const char *name, const
     fr_text *out = &state->out;
     const fr_tensor *tensor = &weight->tensor;
     size_t opened = fr_encode_open(out, number);
-    for (int axis = 0; axis < tensor->shape.rank; axis++) fr_encode_int(out, TENSOR_DIMS, tensor->shape.dims[axis]);
-    fr_encode_int(out, TENSOR_DATA_TYPE, tensor->dtype);
+    fr_encode_tensor_type(out, tensor->dtype, tensor->shape.rank, tensor->shape.dims);
     fr_encode_text(out, TENSOR_NAME, name);
     bool external = may_be_external && fr_shape_count(&tensor->shape) > FR_SMALL_ELEMENTS &&
                     tensor->dtype != FERRULE_STRING && fr_dtype_bits(tensor->dtype) >= 8;
@@ -176,24 +138,9 @@ typedef struct owner {
 static fr_status write_graph(writer *state, int number, const fr_graph *graph, owner outer);
 
 static fr_status write_attribute(writer *state, const fr_attribute *attribute, owner outer) {
-    static const struct {
-        int kind, field;
-    } forms[] = {
-        [FERRULE_ATTRIBUTE_FLOAT] = {KIND_FLOAT, ATTRIBUTE_FLOAT},
-        [FERRULE_ATTRIBUTE_FLOATS] = {KIND_FLOATS, ATTRIBUTE_FLOATS},
-        [FERRULE_ATTRIBUTE_INT] = {KIND_INT, ATTRIBUTE_INT},
-        [FERRULE_ATTRIBUTE_INTS] = {KIND_INTS, ATTRIBUTE_INTS},
-        [FERRULE_ATTRIBUTE_STRING] = {KIND_STRING, ATTRIBUTE_STRING},
-        [FERRULE_ATTRIBUTE_STRINGS] = {KIND_STRINGS, ATTRIBUTE_STRINGS},
-        [FERRULE_ATTRIBUTE_TENSOR] = {KIND_TENSOR, ATTRIBUTE_TENSOR},
-        [FERRULE_ATTRIBUTE_GRAPH] = {KIND_GRAPH, ATTRIBUTE_GRAPH},
-        [FERRULE_ATTRIBUTE_TYPE] = {KIND_TYPE, ATTRIBUTE_TYPE},
-    };
     fr_text *out = &state->out;
-    int field = forms[attribute->kind].field;
     size_t opened = fr_encode_open(out, NODE_ATTRIBUTE);
-    fr_encode_text(out, ATTRIBUTE_NAME, attribute->name);
-    fr_encode_int(out, ATTRIBUTE_KIND, forms[attribute->kind].kind);
+    int field = fr_encode_attribute_head(out, attribute->name, attribute->kind);
     for (size_t i = 0; i < attribute->count; i++) {
         switch (attribute->kind) {
         case FERRULE_ATTRIBUTE_FLOAT:
@@ -206,7 +153,7 @@ static fr_status write_attribute(writer *state, const fr_attribute *attribute, o
             break;
         case FERRULE_ATTRIBUTE_TENSOR: FR_TRY(write_tensor(state, field, "", attribute->tensor, false)); break;
         case FERRULE_ATTRIBUTE_GRAPH: FR_TRY(write_graph(state, field, attribute->graph, outer)); break;
-        case FERRULE_ATTRIBUTE_TYPE: write_type(out, field, attribute->type, NULL); break;
+        case FERRULE_ATTRIBUTE_TYPE: fr_encode_type(out, field, attribute->type, FR_UNKNOWN, NULL); break;
         }
     }
     fr_encode_close(out, opened);
@@ -284,10 +231,9 @@ static fr_status name_edges(writer *state, const fr_graph *graph, owner outer, c
     return NULL;
 }
 
-static const fr_shape *declared_shape(const writer *state, const fr_graph *graph, size_t input, owner outer) {
-    if (!outer.node) return state->options.with_shapes ? &graph->inputs.items[input]->shape : NULL;
+static bool declares_shape(const writer *state, size_t input, owner outer) {
     // Runtimes take the ranks of a loop's counter and condition from their declarations.
-    return fr_node_is(outer.node, OP_Loop) && input < 2 ? &graph->inputs.items[input]->shape : NULL;
+    return outer.node ? fr_node_is(outer.node, OP_Loop) && input < 2 : state->options.with_shapes;
 }
 
 static fr_status write_graph(writer *state, int number, const fr_graph *graph, owner outer) {
@@ -301,7 +247,8 @@ static fr_status write_graph(writer *state, int number, const fr_graph *graph, o
     fr_encode_text(out, GRAPH_NAME, graph->name && graph->name[0] ? graph->name : "graph");
     for (size_t i = 0; i < declared_input_count(graph, outer); i++) {
         const fr_edge *input = graph->inputs.items[i];
-        write_value(out, GRAPH_INPUT, names[input->id], &input->type, declared_shape(state, graph, i, outer));
+        int rank = declares_shape(state, i, outer) ? input->shape.rank : FR_UNKNOWN;
+        fr_encode_value(out, GRAPH_INPUT, names[input->id], &input->type, rank, input->shape.dims);
     }
     for (size_t i = 0; i < graph->nodes.count; i++) {
         FR_TRY(fr_node_context(write_node(state, graph->nodes.items[i], names), graph->nodes.items[i]));
@@ -309,7 +256,7 @@ static fr_status write_graph(writer *state, int number, const fr_graph *graph, o
     for (size_t i = 0; i < graph->outputs.count; i++) {
         const fr_edge *output = graph->outputs.items[i];
         if (names[output->id] != output_names[i]) write_identity(out, names[output->id], output_names[i]);
-        write_value(out, GRAPH_OUTPUT, output_names[i], &output->type, NULL);
+        fr_encode_value(out, GRAPH_OUTPUT, output_names[i], &output->type, FR_UNKNOWN, NULL);
     }
     bool may_be_external = !outer.node && state->options.weights_file;
     for (size_t id = 0; id < graph->edges.count; id++) {
@@ -329,12 +276,8 @@ static fr_status write_model(writer *state, const fr_graph *graph, ferrule_onnx 
 
     fr_encode_int(out, MODEL_IR_VERSION, fr_ir_version_for(own->opset));
     fr_encode_text(out, MODEL_PRODUCER_NAME, "ferrule");
-    for (size_t i = 0; i < state->domains.count; i++) {
-        size_t opened = fr_encode_open(out, MODEL_OPSET_IMPORT);
-        fr_encode_text(out, OPSET_DOMAIN, state->domains.items[i]->name);
-        fr_encode_int(out, OPSET_VERSION, state->domains.items[i]->opset);
-        fr_encode_close(out, opened);
-    }
+    for (size_t i = 0; i < state->domains.count; i++)
+        fr_encode_opset(out, state->domains.items[i]->name, state->domains.items[i]->opset);
     FR_TRY(write_graph(state, MODEL_GRAPH, graph, (owner){0}));
     FR_TRY(check_room(out, 0));
     size_t model_bytes = out->length;

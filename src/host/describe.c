@@ -36,10 +36,7 @@ ferrule_status *ferrule_host_add_opset(ferrule_host_graph *graph, const char *do
     FR_HOST_REQUIRE(graph && domain && version > 0 && version <= INT_MAX, "an opset needs a domain and a version");
     discard_groups(graph);
     if (!*domain || !strcmp(domain, "ai.onnx")) graph->opset = (int)version;
-    size_t opened = fr_encode_open(&graph->opsets, MODEL_OPSET_IMPORT);
-    fr_encode_text(&graph->opsets, OPSET_DOMAIN, domain);
-    fr_encode_int(&graph->opsets, OPSET_VERSION, version);
-    fr_encode_close(&graph->opsets, opened);
+    fr_encode_opset(&graph->opsets, domain, version);
     FR_NEED(!graph->opsets.failed);
     return NULL;
 }
@@ -234,7 +231,7 @@ static void encode_values(fr_text *out, int field, const char *data, size_t byte
     } else if (field == ATTRIBUTE_TENSOR) {
         const ferrule_host_tensor *tensor = (const void *)data;
         size_t opened = fr_encode_open(out, field);
-        fr_host_encode_tensor_type(out, tensor);
+        fr_encode_tensor_type(out, tensor->dtype, tensor->rank, tensor->dims);
         if (tensor->bytes) fr_encode_bytes(out, TENSOR_RAW_DATA, tensor->data, tensor->bytes);
         fr_encode_close(out, opened);
     } else {
@@ -243,21 +240,20 @@ static void encode_values(fr_text *out, int field, const char *data, size_t byte
 }
 
 static const struct attribute_form {
-    int onnx_kind, field;
     size_t element_bytes;
     bool is_list;
 } attribute_forms[] = {
-    [FERRULE_ATTRIBUTE_FLOAT] = {KIND_FLOAT, ATTRIBUTE_FLOAT, sizeof(float)},
-    [FERRULE_ATTRIBUTE_INT] = {KIND_INT, ATTRIBUTE_INT, sizeof(int64_t)},
-    [FERRULE_ATTRIBUTE_TENSOR] = {KIND_TENSOR, ATTRIBUTE_TENSOR, sizeof(ferrule_host_tensor)},
-    [FERRULE_ATTRIBUTE_STRING] = {KIND_STRING, ATTRIBUTE_STRING, sizeof(char), .is_list = true},
-    [FERRULE_ATTRIBUTE_FLOATS] = {KIND_FLOATS, ATTRIBUTE_FLOATS, sizeof(float), .is_list = true},
-    [FERRULE_ATTRIBUTE_INTS] = {KIND_INTS, ATTRIBUTE_INTS, sizeof(int64_t), .is_list = true},
-    [FERRULE_ATTRIBUTE_STRINGS] = {KIND_STRINGS, ATTRIBUTE_STRINGS, sizeof(char), .is_list = true},
+    [FERRULE_ATTRIBUTE_FLOAT] = {sizeof(float)},
+    [FERRULE_ATTRIBUTE_INT] = {sizeof(int64_t)},
+    [FERRULE_ATTRIBUTE_TENSOR] = {sizeof(ferrule_host_tensor)},
+    [FERRULE_ATTRIBUTE_STRING] = {sizeof(char), .is_list = true},
+    [FERRULE_ATTRIBUTE_FLOATS] = {sizeof(float), .is_list = true},
+    [FERRULE_ATTRIBUTE_INTS] = {sizeof(int64_t), .is_list = true},
+    [FERRULE_ATTRIBUTE_STRINGS] = {sizeof(char), .is_list = true},
 };
 
 static fr_status check_attribute(ferrule_attribute_kind kind, const void *data, size_t bytes) {
-    FR_HOST_REQUIRE((size_t)kind < FR_COUNT_OF(attribute_forms) && attribute_forms[kind].field,
+    FR_HOST_REQUIRE((size_t)kind < FR_COUNT_OF(attribute_forms) && attribute_forms[kind].element_bytes,
                     "its kind is not one of numbers, strings or a tensor; use ferrule_host_add_onnx");
     const struct attribute_form *form = &attribute_forms[kind];
     FR_HOST_REQUIRE(form->is_list ? bytes % form->element_bytes == 0 : bytes == form->element_bytes,
@@ -279,9 +275,7 @@ ferrule_status *ferrule_host_add_attribute(ferrule_host_graph *graph, const char
     discard_groups(graph);
     fr_text *out = &graph->operators;
     size_t opened = fr_encode_open(out, NODE_ATTRIBUTE);
-    fr_encode_text(out, ATTRIBUTE_NAME, name);
-    fr_encode_int(out, ATTRIBUTE_KIND, attribute_forms[kind].onnx_kind);
-    encode_values(out, attribute_forms[kind].field, data ? data : "", bytes);
+    encode_values(out, fr_encode_attribute_head(out, name, kind), data ? data : "", bytes);
     fr_encode_close(out, opened);
     FR_NEED(!out->failed);
     return NULL;

@@ -77,8 +77,6 @@ fr_status fr_host_find_ports(ferrule_host_graph *graph, fr_host_selection *selec
 fr_status fr_host_load_outline(ferrule_host_graph *graph, fr_host_selection selection, fr_model **model);
 // The host's node that a node of an outline came from, or NULL.
 fr_host_node *fr_host_source_of(const ferrule_host_graph *graph, const fr_node *node);
-// Writes a TensorProto's element type and sizes.
-void fr_host_encode_tensor_type(fr_text *out, const ferrule_host_tensor *tensor);
 
 static inline fr_host_node *fr_host_node_of(const fr_node *node) {
     return (fr_host_node *)node;

@@ -34,11 +34,6 @@ typedef struct writer {
     int64_t copied_bytes;
 } writer;
 
-void fr_host_encode_tensor_type(fr_text *out, const ferrule_host_tensor *tensor) {
-    fr_encode_int(out, TENSOR_DATA_TYPE, tensor->dtype);
-    for (int axis = 0; axis < tensor->rank; axis++) fr_encode_int(out, TENSOR_DIMS, tensor->dims[axis]);
-}
-
 // Locations are part of the disk cache's keys, so they must be the same in every process.
 static fr_status locate_file(writer *state, const char *path, const char **location) {
     size_t index = 0;
@@ -70,7 +65,7 @@ static fr_status write_weight(writer *state, const fr_host_value *weight) {
                     "the weight '%s' has no elements", weight->edge.name);
     size_t opened = fr_encode_open(&state->out, GRAPH_INITIALIZER);
     fr_encode_text(&state->out, TENSOR_NAME, weight->edge.name);
-    fr_host_encode_tensor_type(&state->out, tensor);
+    fr_encode_tensor_type(&state->out, tensor->dtype, tensor->rank, tensor->dims);
     if (tensor->data && tensor->bytes <= INLINE_BYTES) {
         fr_encode_bytes(&state->out, TENSOR_RAW_DATA, tensor->data, tensor->bytes);
     } else if (tensor->bytes) {
@@ -83,23 +78,10 @@ static fr_status write_weight(writer *state, const fr_host_value *weight) {
 // A run is held to the shapes of a model's inputs, so one that is not exact goes only into the input's value_info.
 static void write_value(writer *state, int field, const char *name) {
     const fr_host_value *value = fr_map_get(&state->graph->values, fr_name_key(name));
-    fr_text *out = &state->out;
-    size_t opened = fr_encode_open(out, field);
-    fr_encode_text(out, VALUE_NAME, name);
-    size_t type = fr_encode_open(out, VALUE_TYPE), tensor = fr_encode_open(out, TYPE_TENSOR);
-    fr_encode_int(out, TENSOR_TYPE_ELEMENT, value->tensor.dtype);
-    if (field != GRAPH_OUTPUT && (field == GRAPH_VALUE_INFO || value->tensor.is_exact) && value->tensor.rank >= 0) {
-        size_t shape = fr_encode_open(out, TENSOR_TYPE_SHAPE);
-        for (int axis = 0; axis < value->tensor.rank; axis++) {
-            size_t dim = fr_encode_open(out, SHAPE_DIM);
-            if (value->tensor.dims[axis] >= 0) fr_encode_int(out, DIM_SIZE, value->tensor.dims[axis]);
-            fr_encode_close(out, dim);
-        }
-        fr_encode_close(out, shape);
-    }
-    fr_encode_close(out, tensor);
-    fr_encode_close(out, type);
-    fr_encode_close(out, opened);
+    const ferrule_host_tensor *tensor = &value->tensor;
+    bool has_shape = field == GRAPH_VALUE_INFO || (field == GRAPH_INPUT && tensor->is_exact);
+    fr_type type = {FERRULE_TENSOR, tensor->dtype};
+    fr_encode_value(&state->out, field, name, &type, has_shape ? tensor->rank : FR_UNKNOWN, tensor->dims);
 }
 
 // In an outline, each ONNX node is named NUMBER:NAME after its source. What it expands to has names that start so too.

@@ -54,6 +54,76 @@ void fr_encode_close(fr_text *out, size_t opened) {
     for (int i = 0; i < SIZE_BYTES; i++, size >>= 7) bytes[i] = (size & 0x7F) | (i + 1 < SIZE_BYTES ? 0x80 : 0);
 }
 
+// ---- ONNX's messages ----
+
+void fr_encode_opset(fr_text *out, const char *domain, int64_t version) {
+    size_t opened = fr_encode_open(out, MODEL_OPSET_IMPORT);
+    fr_encode_text(out, OPSET_DOMAIN, domain);
+    fr_encode_int(out, OPSET_VERSION, version);
+    fr_encode_close(out, opened);
+}
+
+static void add_shape(fr_text *out, int rank, const int64_t *dims) {
+    size_t opened = fr_encode_open(out, TENSOR_TYPE_SHAPE);
+    for (int axis = 0; axis < rank; axis++) {
+        size_t dim = fr_encode_open(out, SHAPE_DIM);
+        if (dims[axis] >= 0) fr_encode_int(out, DIM_SIZE, dims[axis]);
+        fr_encode_close(out, dim);
+    }
+    fr_encode_close(out, opened);
+}
+
+void fr_encode_type(fr_text *out, int number, const fr_type *type, int rank, const int64_t *dims) {
+    static const int fields[] = {[FERRULE_TENSOR] = TYPE_TENSOR,
+                                 [FERRULE_SEQUENCE] = TYPE_SEQUENCE,
+                                 [FERRULE_MAP] = TYPE_MAP,
+                                 [FERRULE_OPTIONAL] = TYPE_OPTIONAL};
+    if (!fr_type_is_known(type)) return;
+    size_t outer = fr_encode_open(out, number), inner = fr_encode_open(out, fields[type->kind]);
+    if (type->kind == FERRULE_TENSOR) {
+        fr_encode_int(out, TENSOR_TYPE_ELEMENT, type->dtype);
+        if (rank != FR_UNKNOWN) add_shape(out, rank, dims);
+    } else if (type->kind == FERRULE_MAP) {
+        fr_encode_int(out, MAP_KEY, type->dtype);
+        fr_encode_type(out, MAP_VALUE, type->item, FR_UNKNOWN, NULL);
+    } else {
+        fr_encode_type(out, CONTAINER_ITEM, type->item, FR_UNKNOWN, NULL);
+    }
+    fr_encode_close(out, inner);
+    fr_encode_close(out, outer);
+}
+
+void fr_encode_value(fr_text *out, int number, const char *name, const fr_type *type, int rank, const int64_t *dims) {
+    size_t opened = fr_encode_open(out, number);
+    fr_encode_text(out, VALUE_NAME, name);
+    fr_encode_type(out, VALUE_TYPE, type, rank, dims);
+    fr_encode_close(out, opened);
+}
+
+int fr_encode_attribute_head(fr_text *out, const char *name, ferrule_attribute_kind kind) {
+    static const struct {
+        int kind, field;
+    } forms[] = {
+        [FERRULE_ATTRIBUTE_FLOAT] = {KIND_FLOAT, ATTRIBUTE_FLOAT},
+        [FERRULE_ATTRIBUTE_FLOATS] = {KIND_FLOATS, ATTRIBUTE_FLOATS},
+        [FERRULE_ATTRIBUTE_INT] = {KIND_INT, ATTRIBUTE_INT},
+        [FERRULE_ATTRIBUTE_INTS] = {KIND_INTS, ATTRIBUTE_INTS},
+        [FERRULE_ATTRIBUTE_STRING] = {KIND_STRING, ATTRIBUTE_STRING},
+        [FERRULE_ATTRIBUTE_STRINGS] = {KIND_STRINGS, ATTRIBUTE_STRINGS},
+        [FERRULE_ATTRIBUTE_TENSOR] = {KIND_TENSOR, ATTRIBUTE_TENSOR},
+        [FERRULE_ATTRIBUTE_GRAPH] = {KIND_GRAPH, ATTRIBUTE_GRAPH},
+        [FERRULE_ATTRIBUTE_TYPE] = {KIND_TYPE, ATTRIBUTE_TYPE},
+    };
+    fr_encode_text(out, ATTRIBUTE_NAME, name);
+    fr_encode_int(out, ATTRIBUTE_KIND, forms[kind].kind);
+    return forms[kind].field;
+}
+
+void fr_encode_tensor_type(fr_text *out, ferrule_dtype dtype, int rank, const int64_t *dims) {
+    for (int axis = 0; axis < rank; axis++) fr_encode_int(out, TENSOR_DIMS, dims[axis]);
+    fr_encode_int(out, TENSOR_DATA_TYPE, dtype);
+}
+
 static void add_external_entry(fr_text *out, const char *key, const char *value) {
     size_t opened = fr_encode_open(out, TENSOR_EXTERNAL_DATA);
     fr_encode_text(out, ENTRY_KEY, key);

@@ -52,8 +52,7 @@ static fr_status encode_tensor(fr_text *out, const cJSON *object) {
     valid = valid && fr_json_read_elements(values, &tensor);
     if (valid) {
         size_t opened = fr_encode_open(out, ATTRIBUTE_TENSOR);
-        for (int axis = 0; axis < tensor.shape.rank; axis++) fr_encode_int(out, TENSOR_DIMS, tensor.shape.dims[axis]);
-        fr_encode_int(out, TENSOR_DATA_TYPE, tensor.dtype);
+        fr_encode_tensor_type(out, tensor.dtype, tensor.shape.rank, tensor.shape.dims);
         fr_encode_bytes(out, TENSOR_RAW_DATA, tensor.data, fr_tensor_bytes(&tensor));
         fr_encode_close(out, opened);
         fr_encode_int(out, ATTRIBUTE_KIND, KIND_TENSOR);
@@ -128,10 +127,7 @@ static fr_status encode_ports(fr_text *out, const operator_description *what) {
         }
         size_t value = fr_encode_open(out, GRAPH_INPUT);
         encode_name(out, VALUE_NAME, "input", index);
-        size_t type = fr_encode_open(out, VALUE_TYPE), tensor = fr_encode_open(out, TYPE_TENSOR);
-        fr_encode_int(out, TENSOR_TYPE_ELEMENT, dtype);
-        fr_encode_close(out, tensor);
-        fr_encode_close(out, type);
+        fr_encode_type(out, VALUE_TYPE, &(fr_type){FERRULE_TENSOR, dtype}, FR_UNKNOWN, NULL);
         fr_encode_close(out, value);
     }
     for (int64_t i = 0; i < what->outputs; i++) {
@@ -142,13 +138,6 @@ static fr_status encode_ports(fr_text *out, const operator_description *what) {
     return NULL;
 }
 
-static void encode_opset(fr_text *out, const char *domain, int64_t version) {
-    size_t opened = fr_encode_open(out, MODEL_OPSET_IMPORT);
-    fr_encode_text(out, OPSET_DOMAIN, domain);
-    fr_encode_int(out, OPSET_VERSION, version);
-    fr_encode_close(out, opened);
-}
-
 static fr_status encode_model(fr_text *out, const operator_description *what) {
     fr_encode_int(out, MODEL_IR_VERSION, fr_ir_version_for(what->domain[0] ? FR_BASE_OPSET : (int)what->opset));
     size_t graph = fr_encode_open(out, MODEL_GRAPH);
@@ -156,8 +145,8 @@ static fr_status encode_model(fr_text *out, const operator_description *what) {
     fr_encode_text(out, GRAPH_NAME, what->op);
     FR_TRY(encode_ports(out, what));
     fr_encode_close(out, graph);
-    encode_opset(out, what->domain, what->opset);
-    if (what->domain[0]) encode_opset(out, "", FR_BASE_OPSET);
+    fr_encode_opset(out, what->domain, what->opset);
+    if (what->domain[0]) fr_encode_opset(out, "", FR_BASE_OPSET);
     FR_NEED(!out->failed);
     return NULL;
 }

@@ -330,9 +330,9 @@ FERRULE_API ferrule_status *ferrule_tensor_copy(ferrule_value *target, const fer
 FERRULE_API ferrule_status *ferrule_request_set_output_device(ferrule_request *request, const char *name,
                                                               const char *device);
 // Orders each run as if it were queued on `stream`: a CUstream (NULL is the legacy default one), or a cl_command_queue
-// of the context that Ferrule's tensors have. The run uses its device tensors after the work that is on the stream now,
-// and the stream's later work waits for the run. The run may then end before the device has finished, and a failure
-// there is reported by the next use of an output. A NULL `device` takes the stream back.
+// of the context that Ferrule's tensors have. The run uses its device tensors after the work that is on the stream when
+// it begins, and work that is queued there after it ends waits for it. It may end before the device has finished, and a
+// failure there is then reported by the next use of an output. A NULL `device` takes the stream back.
 FERRULE_API ferrule_status *ferrule_request_set_stream(ferrule_request *request, const char *device, void *stream);
 
 // What this machine can do under `options` (threads, cpu_isa), measured now: {"isa", "threads", "gflops", "gbytes"}

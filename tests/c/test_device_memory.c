@@ -171,7 +171,7 @@ static void a_run_is_ordered_on_a_lent_stream(void **state) {
     for (size_t i = 0; i < 2; i++)
         assert_ok(ferrule_request_set_input(request, ferrule_session_input(session, i)->name, input));
     assert_ok(ferrule_request_set_output(request, ferrule_session_output(session, 0)->name, output));
-    void *context, *stream, *graph;
+    void *context = NULL, *stream = NULL, *graph = NULL;
     int device;
     assert_false(get(&device, 0) || retain(&context, device) || push(context) || create(&stream, NON_BLOCKING));
     assert_ok(ferrule_request_set_stream(request, "cuda:0", stream));

@@ -1,4 +1,5 @@
 // A plug-in's device memory, streams and events, on the mock in tests/plugin. test_plugin.py has the rest.
+#include <math.h>
 #include <pthread.h>
 #include <string.h>
 
@@ -7,6 +8,8 @@
 #include "support/offload.h"
 
 #define LENGTH 4
+#define THREADS 4
+#define CHAIN 100
 #define ON_MOCK "device=mock require_full=true "
 #define DOUBLE_AND_NEGATE "x: a = Add x x; b = Neg a: b"
 
@@ -131,6 +134,7 @@ typedef struct other_run {
     ferrule_session *session;
     ferrule_value *input, *output;
     ferrule_status *status;
+    ferrule_stream *stream;
 } other_run;
 
 static void *run_plainly(void *context) {
@@ -157,6 +161,41 @@ static void another_thread_or_session_waits_for_a_queued_result(void **state) {
         if (options[i]) ferrule_session_release(run.session);
         release_all(session, values, 3);
     }
+}
+
+// Every third run is not lent the stream, and so waits.
+static void *run_a_chain(void *context) {
+    other_run *run = context;
+    run->output = ferrule_value_retain(run->input);
+    for (int i = 0; i < CHAIN && !run->status; i++) {
+        ferrule_value *previous = run->output;
+        run->output = NULL;
+        run->status = run_on(i % 3 == 2 ? NULL : run->stream, run->session, previous, &run->output);
+        ferrule_value_release(previous);
+    }
+    return NULL;
+}
+
+static void threads_share_a_session_each_with_its_own_stream(void **state) {
+    (void)state;
+    ferrule_session *session = offload_open(DOUBLE_AND_NEGATE, ON_MOCK);
+    ferrule_value *values[THREADS + 1] = {[THREADS] = written_later(session)};
+    assert_ok(mock_driver.synchronize(users_stream));
+    other_run runs[THREADS];
+    pthread_t threads[THREADS];
+    for (int i = 0; i < THREADS; i++) {
+        runs[i] = (other_run){session, values[THREADS]};
+        assert_ok(mock_driver.create_stream(NULL, &runs[i].stream));
+        assert_int_equal(pthread_create(&threads[i], NULL, run_a_chain, &runs[i]), 0);
+    }
+    for (int i = 0; i < THREADS; i++) {
+        pthread_join(threads[i], NULL);
+        assert_ok(runs[i].status);
+        assert_holds(values[i] = runs[i].output, ldexpf(1, CHAIN));
+        assert_ok(mock_driver.synchronize(runs[i].stream));
+    }
+    release_all(session, values, THREADS + 1);
+    for (int i = 0; i < THREADS; i++) mock_driver.destroy_stream(runs[i].stream);
 }
 
 static void a_late_failure_spoils_all_that_follows_from_it(void **state) {
@@ -219,6 +258,24 @@ static void a_driver_is_checked(void **state) {
     ferrule_session_release(session);
 }
 
+static ferrule_status *scalar_shapes(const ferrule_node *node, const ferrule_view *const *inputs,
+                                     ferrule_view *outputs) {
+    (void)node, (void)inputs;
+    outputs[0].shape.rank = 0;
+    return NULL;
+}
+
+static void a_custom_operator_is_checked(void **state) {
+    (void)state;
+    ferrule_operator rules = {sizeof rules, "test", "Odd", .inputs = 30, .optional_inputs = 3};
+    ferrule_backend backend = mock_inspector;
+    backend.name = "odd";
+    backend.operators = (const ferrule_operator *const[]){&rules, NULL};
+    assert_fails(ferrule_runtime_add_backend(offload.runtime, &backend), FERRULE_INVALID_ARGUMENT, "name and shapes");
+    rules.shapes = scalar_shapes;
+    assert_fails(ferrule_runtime_add_backend(offload.runtime, &backend), FERRULE_INVALID_ARGUMENT, "from 0 to 32");
+}
+
 static void every_allocation_of_a_queued_run_may_fail(void **state) {
     (void)state;
     bool reached = true;
@@ -243,10 +300,12 @@ int main(void) {
         TEST(a_write_waits_for_queued_reads),
         TEST(the_hosts_memory_is_free_once_a_run_returns),
         TEST(another_thread_or_session_waits_for_a_queued_result),
+        TEST(threads_share_a_session_each_with_its_own_stream),
         TEST(a_late_failure_spoils_all_that_follows_from_it),
         TEST(a_driver_without_events_is_always_waited_for),
         TEST(typed_buffers_are_not_pooled),
         TEST(a_driver_is_checked),
+        TEST(a_custom_operator_is_checked),
         TEST(every_allocation_of_a_queued_run_may_fail),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

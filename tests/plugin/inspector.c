@@ -92,8 +92,9 @@ static void interrupt(void *is_interrupted) {
 static ferrule_status *run_engine(void *engine, ferrule_run *run) {
     const ferrule_value *input = ferrule_run_input(run, 0);
     size_t count = ferrule_tensor_count(input);
+    atomic_bool is_interrupted = false;
     if (*(unsigned *)engine != ferrule_fork_generation()) return ferrule_status_create(FERRULE_UNAVAILABLE, "forked");
-    if (!count && ferrule_run_can_stop(run)) return ferrule_run_interruptible(run, block, interrupt, &(atomic_bool){0});
+    if (!count && ferrule_run_can_stop(run)) return ferrule_run_interruptible(run, block, interrupt, &is_interrupted);
     if (ferrule_tensor_rank(input) == 0 || !count)
         return ferrule_status_context(ferrule_status_format(FERRULE_UNSUPPORTED, "%zu\nelements", count), "input %d",
                                       0);

@@ -40,7 +40,7 @@ static bool needs_widening(const widening *state, const fr_node *node) {
 }
 
 static bool adds_constant(const fr_node *node) {
-    return (fr_node_is(node, OP_Add) || fr_node_is(node, OP_Sub)) &&
+    return node->op && (fr_node_is(node, OP_Add) || fr_node_is(node, OP_Sub)) &&
            (node->inputs[0]->weight || node->inputs[1]->weight);
 }
 

@@ -3,9 +3,12 @@
 #include "base/numbers.h"
 #include "ops/parameters.h"
 
+bool fr_is_plain(const fr_node *node, fr_opcode opcode) {
+    return fr_node_is(node, opcode) && node->op && !fr_broadcasts_by_axis(node);
+}
+
 const fr_node *fr_made_by(const fr_edge *edge, fr_opcode opcode) {
-    const fr_node *node = edge ? edge->producer : NULL;
-    return fr_node_is(node, opcode) && node->op && !fr_broadcasts_by_axis(node) ? node : NULL;
+    return edge && fr_is_plain(edge->producer, opcode) ? edge->producer : NULL;
 }
 
 bool fr_match_scalar(const fr_edge *edge, double *value, int *rank) {

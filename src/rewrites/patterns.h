@@ -32,7 +32,10 @@ fr_status fr_widen_float16(fr_graph *graph);
 // Joins the MatMuls of one value by several weights into one, and splits its result.
 fr_status fr_merge_sibling_matmuls(fr_graph *graph);
 
-// The node that makes the edge (which may be NULL), if it is this operator and broadcasts as NumPy does.
+// Whether the node, which may be NULL, is this operator in a form that Ferrule knows, and broadcasts as NumPy does.
+// Test any node but the one that is shown with this, since a backend with a wildcard converter gets unknown forms too.
+bool fr_is_plain(const fr_node *node, fr_opcode opcode);
+// The node that makes the edge (which may be NULL), if fr_is_plain holds for it.
 const fr_node *fr_made_by(const fr_edge *edge, fr_opcode opcode);
 // Whether the edge is a constant with one element. `rank` is raised to the constant's.
 bool fr_match_scalar(const fr_edge *edge, double *value, int *rank);

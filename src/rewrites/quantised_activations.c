@@ -34,7 +34,7 @@ bool fr_rewrite_signed_activation(fr_builder *builder, fr_node *node) {
 }
 
 bool fr_rewrite_quantised_add(fr_builder *builder, fr_node *node) {
-    if (!fr_made_by(node->outputs[0], OP_Add)) return false;
+    if (!fr_is_plain(node, OP_Add)) return false;
     const fr_node *sources[] = {node->inputs[0]->producer, node->inputs[1]->producer};
     for (int i = 0; i < 2; i++) {
         if (!is_per_tensor(sources[i], OP_DequantizeLinear, &(double){0})) return false;

@@ -25,7 +25,7 @@ static fr_edge *bias_of(const fr_node *sum) {
 static fr_node *sum_after(const fr_node *matmul) {
     const fr_edge *result = matmul->outputs[0];
     fr_node *sum = result->use_count == 1 && !result->is_output ? result->uses[0] : NULL;
-    if (!fr_node_is(sum, OP_Add) || !(sum->op->flags & FR_OP_ELEMENTWISE)) return NULL;
+    if (!fr_is_plain(sum, OP_Add)) return NULL;
     const fr_edge *bias = bias_of(sum);
     return bias->weight && bias->shape.rank == 1 && bias->shape.dims[0] == matmul->inputs[1]->shape.dims[1] ? sum
                                                                                                             : NULL;
@@ -35,7 +35,7 @@ static family family_of(const fr_edge *edge) {
     family found = {0};
     for (int use = 0; use < edge->use_count && found.count < MOST_SIBLINGS; use++) {
         fr_node *reader = edge->uses[use];
-        if (!fr_node_is(reader, OP_MatMul) || reader->inputs[0] != edge || !is_private_matrix(reader->inputs[1]))
+        if (!fr_is_plain(reader, OP_MatMul) || reader->inputs[0] != edge || !is_private_matrix(reader->inputs[1]))
             continue;
         if (found.count && reader->inputs[1]->shape.dims[0] != found.matmuls[0]->inputs[1]->shape.dims[0]) continue;
         found.matmuls[found.count] = reader;

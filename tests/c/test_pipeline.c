@@ -6,6 +6,7 @@
 
 #include "partition/subgraph.h"
 #include "pipeline/invariants.h"
+#include "rewrites/rewrites.h"
 #include "support/offload.h"
 
 // ---- A backend for exact shapes, which computes one SwiGLU itself and only looks at any other segment ----
@@ -309,6 +310,45 @@ static void an_unknown_rewrite_is_refused(void **state) {
                  "backend 'mock': unknown rewrite 'fuse_norm'; the rewrites are unsigned_activations integer_matmul");
 }
 
+// Each differs from the others, so that nodes that read them are not merged.
+static fr_edge *add_weight(fr_builder *b, ferrule_dtype dtype) {
+    float elements[64 * 64] = {(float)b->graph->edges.count};
+    return fr_emit_constant(b, &(fr_tensor){dtype, {2, {64, 64}}, elements});
+}
+
+// A backend with a wildcard converter also gets nodes with attributes that Ferrule does not know, and these have no
+// descriptor. This gives the number of nodes of `opcode` after a rewrite, if the first of `unknown` is such a node.
+static size_t count_after(const char *rewrite, fr_opcode unknown, fr_opcode opcode) {
+    fr_builder b = {fr_graph_create("test", FR_NEWEST_OPSET), "test"};
+    fr_edge *x = add_input(&b, FERRULE_FLOAT32, (fr_shape){2, {1, 64}});
+    fr_edge *first = FR_EMIT(&b, OP_MatMul, x, add_weight(&b, FERRULE_FLOAT32));
+    fr_edge *biased =
+        FR_EMIT(&b, OP_Add, first, fr_emit_constant(&b, &(fr_tensor){FERRULE_FLOAT32, {1, {64}}, (float[64]){1}}));
+    fr_edge *sum = FR_EMIT(&b, OP_Add, biased, FR_EMIT(&b, OP_MatMul, x, add_weight(&b, FERRULE_FLOAT32)));
+    fr_edge *scale = fr_emit_scalar(&b, FERRULE_FLOAT32, 2);
+    fr_edge *y = FR_EMIT(&b, OP_MatMul, sum, FR_EMIT(&b, OP_DequantizeLinear, add_weight(&b, FERRULE_INT8), scale));
+    fr_graph *graph = finish(&b, y->producer, NULL);
+    for (size_t i = 0; i < graph->nodes.count; i++) {
+        if (!fr_node_is(graph->nodes.items[i], unknown)) continue;
+        graph->nodes.items[i]->op = NULL;
+        break;
+    }
+    assert_ok(fr_rewrite_apply(fr_rewrite_find((fr_string){rewrite, strlen(rewrite)}), graph));
+    size_t count = 0;
+    for (size_t i = 0; i < graph->nodes.count; i++) count += fr_node_is(graph->nodes.items[i], opcode);
+    fr_graph_free(graph);
+    return count;
+}
+
+static void rewrites_leave_unknown_forms_alone(void **state) {
+    (void)state;
+    assert_int_equal(count_after("lowbit_matmul", OP_UNKNOWN, OP_DequantizeLinear), 0);
+    assert_int_equal(count_after("lowbit_matmul", OP_DequantizeLinear, OP_DequantizeLinear), 1);
+    assert_int_equal(count_after("merge_sibling_matmuls", OP_UNKNOWN, OP_MatMul), 2);
+    assert_int_equal(count_after("merge_sibling_matmuls", OP_MatMul, OP_MatMul), 3);
+    assert_int_equal(count_after("merge_sibling_matmuls", OP_Add, OP_MatMul), 2);
+}
+
 // ---- The verifier ----
 
 static void swap_nodes(fr_graph *segment) {
@@ -405,6 +445,7 @@ int main(void) {
         OFFLOAD_TEST(a_backend_gets_the_rewrites_that_it_lists),
         OFFLOAD_TEST(a_backend_gets_no_other_rewrite),
         OFFLOAD_TEST(an_unknown_rewrite_is_refused),
+        cmocka_unit_test(rewrites_leave_unknown_forms_alone),
         OFFLOAD_TEST(the_verifier_names_the_stage_that_broke_the_graph),
         cmocka_unit_test(each_promise_is_checked),
         OFFLOAD_TEST(a_dump_needs_its_arguments),

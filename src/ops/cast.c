@@ -20,9 +20,13 @@ typedef struct rounding {
     int mode;             // for float8_e8m0
 } rounding;
 
+static bool has_no_negative_zero(ferrule_dtype dtype) {
+    return dtype == FERRULE_FLOAT8_E4M3FNUZ || dtype == FERRULE_FLOAT8_E5M2FNUZ;
+}
+
 static fr_status rounding_of(const fr_node *node, ferrule_dtype to, rounding *rule) {
     rule->saturate = ferrule_node_int(node, "saturate", 1);
-    rule->infinity_is_nan = node->opset < 24 && (to == FERRULE_FLOAT8_E4M3FNUZ || to == FERRULE_FLOAT8_E5M2FNUZ);
+    rule->infinity_is_nan = node->opset < 24 && has_no_negative_zero(to);
     return fr_choice_attribute(node, "round_mode", (const char *[]){"up", "down", "nearest", NULL}, &rule->mode);
 }
 
@@ -176,13 +180,18 @@ static fr_status bit_cast_types(fr_node *node, fr_arena *arena) {
     return NULL;
 }
 
+static bool gives_no_negative_zero(const fr_node *node) {
+    return fr_node_output(node, 0) && has_no_negative_zero(node->outputs[0]->type.dtype);
+}
+
 FR_OPERATOR(Cast, 6, FR_INPUTS(1, 1), .flags = FR_OP_ELEMENTWISE, .types = cast_types, .shapes = fr_shapes_like_input,
             .evaluate = cast_evaluate,
             FR_ATTRIBUTES({"to", ATTR_INT}, {"saturate", ATTR_SWITCH, .since = 19},
                           {"round_mode", ATTR_STRING, .since = 24}),
-            FR_HISTORY({9, FR_EXTENDED}));
+            FR_HISTORY({9, FR_EXTENDED}, {24, FR_REDEFINED, .only_if = gives_no_negative_zero}));
 FR_OPERATOR(CastLike, 15, FR_INPUTS(2, 2), .flags = FR_OP_EXACT_TYPES, .types = cast_types,
             .shapes = fr_shapes_like_input, .evaluate = cast_evaluate, .expand = cast_like_expand,
-            FR_ATTRIBUTES({"saturate", ATTR_SWITCH, .since = 19}, {"round_mode", ATTR_STRING, .since = 24}));
+            FR_ATTRIBUTES({"saturate", ATTR_SWITCH, .since = 19}, {"round_mode", ATTR_STRING, .since = 24}),
+            FR_HISTORY({24, FR_REDEFINED, .only_if = gives_no_negative_zero}));
 FR_OPERATOR(BitCast, 26, FR_INPUTS(1, 1), .flags = FR_OP_ELEMENTWISE | FR_OP_EXACT_TYPES, .types = bit_cast_types,
             .shapes = fr_shapes_like_input, .evaluate = fr_evaluate_copy, FR_ATTRIBUTES({"to", ATTR_INT}));

@@ -139,6 +139,7 @@ FR_OPERATOR(ML_LabelEncoder, 2, FR_INPUTS(1, 1), .flags = FR_OP_ELEMENTWISE, .ty
                           {"keys_floats", ATTR_FLOATS}, {"keys_int64s", ATTR_INTS}, {"keys_strings", ATTR_STRINGS},
                           {"values_floats", ATTR_FLOATS}, {"values_int64s", ATTR_INTS},
                           {"values_strings", ATTR_STRINGS}, {"default_tensor", ATTR_TENSOR, .since = 4},
-                          {"keys_tensor", ATTR_TENSOR, .since = 4}, {"values_tensor", ATTR_TENSOR, .since = 4}));
+                          {"keys_tensor", ATTR_TENSOR, .since = 4}, {"values_tensor", ATTR_TENSOR, .since = 4}),
+            FR_HISTORY({4, FR_REDEFINED}));
 FR_OPERATOR(ML_ArrayFeatureExtractor, 1, FR_INPUTS(2, 2), .types = fr_types_data_and_indices,
             .shapes = extractor_shapes, .evaluate = extractor_evaluate);

@@ -115,6 +115,7 @@ static bool blocks_move(const fr_change *change, const fr_node *node, int opset)
     bool goes_back = opset < change->opset && change->opset <= node->opset;
     bool goes_forward = node->opset < change->opset && change->opset <= opset;
     if (!(goes_back && change->kind & FR_EXTENDED) && !(goes_forward && change->kind & FR_RESTRICTED)) return false;
+    if (change->only_if && !change->only_if(node)) return false;
     bool is_affected = !change->only_with;
     for (int i = 0; !is_affected && i < node->attribute_count; i++)
         is_affected = !strcmp(node->attributes[i].name, change->only_with);
@@ -128,7 +129,7 @@ ferrule_meaning ferrule_node_meaning_at(const fr_node *node, int opset) {
         if (blocks_move(change, node, opset)) return FERRULE_MEANING_CHANGED;
     }
     limits most = limits_at(node->opcode, opset);
-    bool fits = (node->domain[0] || opset >= FIRST_OPSET_WITH_HISTORY) &&
+    bool fits = (node->domain[0] || fr_min(opset, node->opset) >= FIRST_OPSET_WITH_HISTORY) &&
                 first_extra(node->inputs, node->input_count - node->capture_count, most.inputs) < 0 &&
                 first_extra(node->outputs, node->output_count, most.outputs) < 0;
     for (int i = 0; fits && i < node->attribute_count; i++)

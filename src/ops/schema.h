@@ -64,9 +64,10 @@ typedef enum fr_change_kind {
 typedef struct fr_change {
     int opset;
     fr_change_kind kind;
-    const char *only_with;               // NULL, or an attribute without which a node is not affected
-    int old_max_inputs, old_max_outputs; // the limits before the change, if they were lower
-    const fr_op *old;                    // the rules before the change, if they were other ones
+    const char *only_with;                // NULL, or an attribute without which a node is not affected
+    int old_max_inputs, old_max_outputs;  // the limits before the change, if they were lower
+    bool (*only_if)(const fr_node *node); // NULL, or another test that an affected node passes
+    const fr_op *old;                     // the rules before the change, if they were other ones
 } fr_change;
 
 // Oldest first. ferrule_node_meaning_at answers from it.

@@ -192,7 +192,8 @@ FR_OPERATOR(Selu, 1, UNARY(.with_attributes = selu),
             FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .until = 6, .otherwise = 1.6732f},
                           {"gamma", ATTR_FLOAT, .until = 6, .otherwise = 1.0507f},
                           {"alpha", ATTR_FLOAT, .since = 6, .otherwise = 1.67326319217681884765625f},
-                          {"gamma", ATTR_FLOAT, .since = 6, .otherwise = 1.05070102214813232421875f}));
+                          {"gamma", ATTR_FLOAT, .since = 6, .otherwise = 1.05070102214813232421875f}),
+            FR_HISTORY({6, FR_REDEFINED}));
 
 static double celu(double x, const double *a) {
     return x > 0 ? x : a[0] * expm1(x / a[0]);

@@ -53,6 +53,26 @@ static void history_says_which_nodes_may_change_opset(void **state) {
     assert_int_equal(moved(OP_Pad, 4, NULL, 18, 13), FERRULE_MEANING_UNKNOWN);
     assert_int_equal(moved(OP_Gelu, 1, NULL, 26, 19), FERRULE_MEANING_UNKNOWN);
     assert_int_equal(moved(OP_UNKNOWN, 1, NULL, 26, 19), FERRULE_MEANING_UNKNOWN);
+    // Selu's defaults changed at opset 6, and Concat lost its default axis at 4.
+    assert_int_equal(moved(OP_Selu, 1, NULL, 5, 13), FERRULE_MEANING_CHANGED);
+    assert_int_equal(moved(OP_Concat, 2, NULL, 3, 13), FERRULE_MEANING_UNKNOWN);
+    // Of keys that are repeated, the last counts from version 4.
+    assert_int_equal(moved(OP_ML_LabelEncoder, 1, NULL, 2, 4), FERRULE_MEANING_CHANGED);
+}
+
+// Before opset 24, an infinity became NaN in the types that have no negative zero.
+static void only_some_casts_changed_at_opset_24(void **state) {
+    (void)state;
+    fr_edge result = {0};
+    fr_node node = {.domain = "", .opset = 23, .outputs = (fr_edge *[]){&result}, .output_count = 1};
+    for (int like = 0; like <= 1; like++) {
+        node.opcode = like ? OP_CastLike : OP_Cast;
+        result.type.dtype = FERRULE_FLOAT8_E4M3FN;
+        assert_int_equal(ferrule_node_meaning_at(&node, 24), FERRULE_MEANING_SAME);
+        result.type.dtype = FERRULE_FLOAT8_E4M3FNUZ;
+        assert_int_equal(ferrule_node_meaning_at(&node, 24), FERRULE_MEANING_CHANGED);
+        assert_int_equal(ferrule_node_meaning_at(&node, 19), FERRULE_MEANING_SAME);
+    }
 }
 
 static ferrule_value *scalar(ferrule_dtype dtype, void *element) {
@@ -124,6 +144,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_descriptor_is_whole_and_found),
         cmocka_unit_test(history_says_which_nodes_may_change_opset),
+        cmocka_unit_test(only_some_casts_changed_at_opset_24),
         cmocka_unit_test(unknown_types_come_from_the_values),
         cmocka_unit_test(shape_arithmetic_needs_no_scratch),
     };

@@ -116,8 +116,7 @@ static fr_status call_shapes(fr_call *call) {
 }
 
 fr_status fr_call_shapes(fr_call *call) {
-    fr_status status = call_shapes(call);
-    return status ? fr_node_context(status, call->node) : NULL;
+    return fr_node_context(call_shapes(call), call->node);
 }
 
 static fr_status call_evaluate(fr_call *call) {
@@ -128,8 +127,7 @@ static fr_status call_evaluate(fr_call *call) {
 }
 
 fr_status fr_call_evaluate(fr_call *call) {
-    fr_status status = call_evaluate(call);
-    return status ? fr_node_context(status, call->node) : NULL;
+    return fr_node_context(call_evaluate(call), call->node);
 }
 
 double fr_call_flops(const fr_call *call) {

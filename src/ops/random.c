@@ -9,8 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "ops/builder.h"
 #include "ops/loops.h"
+#include "ops/nn/emit.h"
 #include "ops/rules.h"
 
 enum { UNIFORM, NORMAL, BERNOULLI };
@@ -196,15 +196,10 @@ static fr_status dropout_types(fr_node *node, fr_arena *arena) {
     return fr_expect_dtype(node, 2, FR_BOOLS);
 }
 
-static fr_edge *emit_cast(fr_builder *builder, fr_edge *edge, ferrule_dtype dtype) {
-    fr_with_int(builder, "to", dtype);
-    return FR_EMIT(builder, OP_Cast, edge);
-}
-
 // Outside training mode the ratio counts as zero, which keeps everything.
 static void expand_training_dropout(fr_builder *builder, fr_node *node) {
     fr_edge *data = node->inputs[0];
-    fr_edge *given = node->inputs[1] ? emit_cast(builder, node->inputs[1], FERRULE_FLOAT64)
+    fr_edge *given = node->inputs[1] ? fr_emit_cast(builder, node->inputs[1], FERRULE_FLOAT64)
                                      : fr_emit_scalar(builder, FERRULE_FLOAT64, 0.5);
     fr_edge *ratio = FR_EMIT(builder, OP_Where, node->inputs[2], given, fr_emit_scalar(builder, FERRULE_FLOAT64, 0));
     const fr_attribute *seed = ferrule_node_find_attribute(node, "seed", FERRULE_ATTRIBUTE_INT);
@@ -213,10 +208,10 @@ static void expand_training_dropout(fr_builder *builder, fr_node *node) {
     fr_edge *drawn = FR_EMIT(builder, OP_RandomUniformLike, data);
     if (drawn) drawn->producer->stream = node->stream;
     fr_edge *mask = FR_EMIT(builder, OP_GreaterOrEqual, drawn, ratio);
-    fr_edge *kept =
-        FR_EMIT(builder, OP_Mul, emit_cast(builder, data, FERRULE_FLOAT64), emit_cast(builder, mask, FERRULE_FLOAT64));
+    fr_edge *kept = FR_EMIT(builder, OP_Mul, fr_emit_cast(builder, data, FERRULE_FLOAT64),
+                            fr_emit_cast(builder, mask, FERRULE_FLOAT64));
     fr_edge *share = FR_EMIT(builder, OP_Sub, fr_emit_scalar(builder, FERRULE_FLOAT64, 1), ratio);
-    fr_emit_result(builder, node, 0, emit_cast(builder, FR_EMIT(builder, OP_Div, kept, share), data->type.dtype));
+    fr_emit_result(builder, node, 0, fr_emit_cast(builder, FR_EMIT(builder, OP_Div, kept, share), data->type.dtype));
     fr_emit_result(builder, node, 1, mask);
 }
 

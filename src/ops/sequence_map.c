@@ -2,13 +2,8 @@
 #include "ops/builder.h"
 #include "ops/rules.h"
 
-static fr_graph *body_of(const fr_node *node) {
-    const fr_attribute *body = ferrule_node_find_attribute(node, "body", FERRULE_ATTRIBUTE_GRAPH);
-    return body ? body->graph : NULL;
-}
-
 static fr_status types(fr_node *node, fr_arena *arena) {
-    const fr_graph *body = body_of(node);
+    const fr_graph *body = fr_body_named(node, "body");
     FR_CHECK_MODEL(body && body->inputs.count == (size_t)node->input_count &&
                        body->outputs.count >= (size_t)node->output_count,
                    "it needs a body with its own inputs and outputs");
@@ -61,7 +56,7 @@ static fr_status wrap_body(fr_builder *inner, const fr_node *node, fr_edge *cons
 }
 
 static fr_status make_body(fr_graph *graph, const fr_node *node, fr_edge *const *starts, fr_graph **body) {
-    FR_TRY(fr_graph_clone(body_of(node), body));
+    FR_TRY(fr_graph_clone(fr_body_named(node, "body"), body));
     if (!FR_PUSH(&graph->arena, graph->bodies, *body)) {
         fr_graph_free(*body);
         return fr_out_of_memory();
@@ -79,7 +74,7 @@ static fr_status expand(fr_builder *builder, fr_node *node) {
     FR_NEED(inputs);
     inputs[0] = FR_EMIT(builder, OP_SequenceLength, node->inputs[0]);
     for (int i = 0; i < node->output_count; i++) {
-        const fr_type *item = &body_of(node)->outputs.items[i]->type;
+        const fr_type *item = &fr_body_named(node, "body")->outputs.items[i]->type;
         if (!fr_type_is_known(item))
             return fr_error(FERRULE_UNSUPPORTED, "the type of its body's output %d is not known", i);
         fr_with_int(builder, "dtype", item->dtype);

@@ -18,9 +18,9 @@ static fr_status partition_bodies(fr_layout *layout, const fr_node *node, fr_par
     bool is_branch = fr_node_is(node, OP_If);
     for (int i = 0; i < (is_branch ? 2 : 1); i++) {
         const char *name = is_branch ? branches[i] : "body";
-        const fr_attribute *body = ferrule_node_find_attribute(node, name, FERRULE_ATTRIBUTE_GRAPH);
+        const fr_graph *body = fr_body_named(node, name);
         if (!body) return fr_node_context(fr_error(FERRULE_INVALID_MODEL, "it has no '%s'", name), node);
-        FR_TRY(partition_graph(layout->shared, body->graph, fr_layout_of(layout, node)->pin, &bodies[i]));
+        FR_TRY(partition_graph(layout->shared, body, fr_layout_of(layout, node)->pin, &bodies[i]));
     }
     return NULL;
 }

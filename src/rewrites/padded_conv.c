@@ -38,10 +38,7 @@ bool fr_rewrite_padded_conv(fr_builder *builder, fr_node *node) {
         pads[i] = amounts[i + (i < spatial ? 2 : 4)] + (own ? own[i] : 0);
     }
     fr_with_ints(builder, "pads", pads, 2 * spatial);
-    fr_with_attribute(builder, ferrule_node_find_attribute(node, "kernel_shape", FERRULE_ATTRIBUTE_INTS));
-    fr_with_attribute(builder, ferrule_node_find_attribute(node, "strides", FERRULE_ATTRIBUTE_INTS));
-    fr_with_attribute(builder, ferrule_node_find_attribute(node, "dilations", FERRULE_ATTRIBUTE_INTS));
-    fr_with_attribute(builder, ferrule_node_find_attribute(node, "group", FERRULE_ATTRIBUTE_INT));
+    FR_WITH_ATTRIBUTES_OF(builder, node, "kernel_shape", "strides", "dilations", "group");
     fr_emit_result(builder, node, 0,
                    FR_EMIT(builder, OP_Conv, pad->inputs[0], node->inputs[1], fr_node_input(node, 2)));
     return true;

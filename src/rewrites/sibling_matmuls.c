@@ -52,16 +52,11 @@ static fr_edge *emit_zeros(fr_builder *builder, int64_t count) {
     return edge;
 }
 
-static fr_edge *emit_joined(fr_builder *builder, fr_edge *const *parts, int count) {
-    fr_with_int(builder, "axis", -1);
-    return fr_emit_edge(builder, OP_Concat, parts, count);
-}
-
 static fr_status merge(fr_builder *builder, fr_node *node, void *context) {
     family *const *families = context;
     const family *siblings = families[node->id];
     if (!siblings) return NULL;
-    fr_edge *weights[MOST_SIBLINGS], *biases[MOST_SIBLINGS];
+    fr_edge *weights[MOST_SIBLINGS] = {0}, *biases[MOST_SIBLINGS] = {0};
     int64_t widths[MOST_SIBLINGS];
     bool any_bias = false;
     for (int i = 0; i < siblings->count; i++) {
@@ -70,8 +65,9 @@ static fr_status merge(fr_builder *builder, fr_node *node, void *context) {
         biases[i] = siblings->sums[i] ? bias_of(siblings->sums[i]) : emit_zeros(builder, widths[i]);
         any_bias |= siblings->sums[i] != NULL;
     }
-    fr_edge *whole = FR_EMIT(builder, OP_MatMul, node->inputs[0], emit_joined(builder, weights, siblings->count));
-    if (any_bias) whole = FR_EMIT(builder, OP_Add, whole, emit_joined(builder, biases, siblings->count));
+    fr_edge *whole =
+        FR_EMIT(builder, OP_MatMul, node->inputs[0], fr_emit_concat(builder, -1, weights, siblings->count));
+    if (any_bias) whole = FR_EMIT(builder, OP_Add, whole, fr_emit_concat(builder, -1, biases, siblings->count));
     fr_edge *inputs[] = {whole, fr_emit_ints(builder, widths, (size_t)siblings->count)};
     fr_with_int(builder, "axis", -1);
     const fr_node *split = fr_emit_node(builder, OP_Split, inputs, 2, siblings->count);

@@ -21,7 +21,7 @@ static fr_status check_attributes(const fr_node *node) {
     FR_CHECK_SUPPORT(ferrule_node_float(node, "softcap", 0) >= 0, "a negative 'softcap' is not supported");
     FR_CHECK_SUPPORT(window_of(node, "left_window_size") >= UNBOUNDED, "'left_window_size' is below -1");
     FR_CHECK_SUPPORT(window_of(node, "right_window_size") >= UNBOUNDED, "'right_window_size' is below -1");
-    return fr_softmax_precision(node, FERRULE_FLOAT32, &precision);
+    return fr_float_dtype_attribute(node, "softmax_precision", FERRULE_FLOAT32, &precision);
 }
 
 static fr_status attention_types(fr_node *node, fr_arena *arena) {

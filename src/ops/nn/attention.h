@@ -9,8 +9,6 @@ fr_status fr_heads_attribute(const fr_node *node, const char *name, bool require
 // These give FERRULE_UNSUPPORTED if the attribute is not 0, or if the input is given.
 fr_status fr_refuse_flag(const fr_node *node, const char *name);
 fr_status fr_refuse_input(const fr_node *node, int input, const char *name);
-// The type that 'softmax_precision' names, or `otherwise` if it is absent or 0.
-fr_status fr_softmax_precision(const fr_node *node, ferrule_dtype otherwise, ferrule_dtype *dtype);
 
 // Emits a run-time assertion. It gives `size` back if `condition`, one bool, holds; otherwise the run fails at a node
 // that is named after `need`. The condition must follow from shapes alone, so that it is folded when the segment is

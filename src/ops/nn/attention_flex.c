@@ -6,7 +6,8 @@ enum { QUERY, KEY, VALUE, OWN_INPUTS };
 
 // The type of the scores and the weights.
 static fr_status precision_of(const fr_node *node, ferrule_dtype *precision) {
-    return fr_softmax_precision(node, fr_working_dtype(fr_input_dtype(node, QUERY)), precision);
+    return fr_float_dtype_attribute(node, "softmax_precision", fr_working_dtype(fr_input_dtype(node, QUERY)),
+                                    precision);
 }
 
 static fr_status check_modifier(const fr_node *node, const char *name, ferrule_dtype precision) {

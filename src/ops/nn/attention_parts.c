@@ -21,15 +21,6 @@ fr_status fr_refuse_input(const fr_node *node, int input, const char *name) {
     return NULL;
 }
 
-fr_status fr_softmax_precision(const fr_node *node, ferrule_dtype otherwise, ferrule_dtype *dtype) {
-    int64_t number = ferrule_node_int(node, "softmax_precision", 0);
-    *dtype = otherwise;
-    FR_CHECK_SUPPORT(!number || fr_dtype_in(number, FR_FLOATS),
-                     "'softmax_precision' is %" PRId64 ", which is not a float type", number);
-    if (number) *dtype = (ferrule_dtype)number;
-    return NULL;
-}
-
 void fr_attention_take_scale(fr_attention *a, const fr_node *node) {
     a->scale = ferrule_node_float(node, "scale", 0);
     a->has_scale = a->scale != 0;

@@ -20,6 +20,16 @@ fr_status fr_inputs_alike(const fr_node *node, uint32_t inputs, uint64_t types) 
     return NULL;
 }
 
+fr_status fr_float_dtype_attribute(const fr_node *node, const char *name, ferrule_dtype otherwise,
+                                   ferrule_dtype *dtype) {
+    int64_t number = ferrule_node_int(node, name, 0);
+    *dtype = otherwise;
+    FR_CHECK_SUPPORT(!number || fr_dtype_in(number, FR_FLOATS), "'%s' is %" PRId64 ", which is not a float type", name,
+                     number);
+    if (number) *dtype = (ferrule_dtype)number;
+    return NULL;
+}
+
 bool fr_output_is_used(const fr_node *node, int output) {
     const fr_edge *edge = fr_node_output(node, output);
     return edge && fr_edge_is_read(edge);

@@ -17,6 +17,9 @@ fr_status fr_inputs_among(const fr_node *node, uint32_t inputs, uint64_t types);
 fr_status fr_inputs_alike(const fr_node *node, uint32_t inputs, uint64_t types);
 // Gives every output the first input's type.
 void fr_type_outputs_as_input(fr_node *node);
+// An attribute that names a float type to compute in. Exporters also write 0, which means `otherwise`.
+fr_status fr_float_dtype_attribute(const fr_node *node, const char *name, ferrule_dtype otherwise,
+                                   ferrule_dtype *dtype);
 // Whether an output is read by a node or by the graph's user.
 bool fr_output_is_used(const fr_node *node, int output);
 

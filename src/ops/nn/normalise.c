@@ -28,21 +28,11 @@ static double inverse_deviation(const fr_node *node, double variance) {
     return 1 / sqrt(variance + ferrule_node_float(node, "epsilon", 1e-5f));
 }
 
-// The type of the statistics. Exporters also write 0, for the default.
-static fr_status stash_of(const fr_node *node, ferrule_dtype *stash) {
-    int64_t number = ferrule_node_int(node, "stash_type", 0);
-    *stash = FERRULE_FLOAT32;
-    FR_CHECK_SUPPORT(!number || fr_dtype_in(number, FR_FLOATS),
-                     "'stash_type' is %" PRId64 ", which is not a float type", number);
-    if (number) *stash = (ferrule_dtype)number;
-    return NULL;
-}
-
 static fr_status layer_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     ferrule_dtype stash;
     fr_set_output_dtype(node, 0, fr_input_dtype(node, node->op->variant == CENTRED ? 0 : 1));
-    FR_TRY(stash_of(node, &stash));
+    FR_TRY(fr_float_dtype_attribute(node, "stash_type", FERRULE_FLOAT32, &stash));
     fr_set_output_dtype(node, 1, stash);
     fr_set_output_dtype(node, 2, stash);
     return fr_inputs_among(node, FR_ALL_INPUTS, FR_FLOATS);
@@ -184,7 +174,7 @@ static fr_status batch_evaluate(fr_call *call) {
 static fr_status group_types(fr_node *node, fr_arena *arena) {
     ferrule_dtype stash;
     FR_TRY(fr_types_all_floats(node, arena));
-    return stash_of(node, &stash);
+    return fr_float_dtype_attribute(node, "stash_type", FERRULE_FLOAT32, &stash);
 }
 
 static int64_t groups_of(const fr_call *call) {

@@ -18,6 +18,10 @@
 static ferrule_status *damaged(zip_error_t *error) {
     if (zip_error_code_zip(error) == ZIP_ER_MEMORY) return out_of_memory();
     if (zip_error_code_zip(error) == ZIP_ER_CRC) return bad_input("it is damaged: its checksum is wrong");
+    // libzip 1.7 takes such a name for broken UTF-8, and has no flag to accept it.
+    if (zip_error_code_zip(error) == ZIP_ER_INCONS)
+        return bad_input("it is a zip archive, but is cut short or damaged, or an array's name has both control "
+                         "characters and non-ASCII ones, which must then be percent-encoded");
     return bad_input("it is a zip archive, but is cut short or damaged (%s)", zip_error_strerror(error));
 }
 

@@ -164,6 +164,7 @@ BAD_FILES = {
     "checksum": zipped("x.npy", npy_bytes(X)).replace(X.tobytes(), X[::-1].tobytes()),
     "size is wrong": zipped("x.npy", npy_bytes(X), zipfile.ZIP_DEFLATED, file_size=2**50),
     "is a zip archive, but": zipped("x.npy", npy_bytes(X), zipfile.ZIP_DEFLATED, file_size=100),
+    "name has both control characters and non-ASCII ones": zipped("é\x1b.npy", npy_bytes(X)),
     "encrypted": zipped("x.npy", npy_bytes(X), flag_bits=1),
     "savez_compressed": zipped("x.npy", npy_bytes(X), zipfile.ZIP_BZIP2),
     "PyTorch": zipped("archive/data.pkl", b""),

@@ -250,8 +250,8 @@ typedef struct ferrule_backend {
     // Sets up what a session needs on a device; ferrule_device_state gives it back.
     ferrule_status *(*open)(const ferrule_device *device, void **state);
     void (*close)(void *state);
-    // Called once for each segment, after `rewrites` and before any `compile`, to read it. An error sends the segment
-    // to the next backend.
+    // Called for each segment, after `rewrites` and before any `compile`, to read it. An error sends the segment to the
+    // next backend. It may be called again, as when a segment is verified or dumped.
     ferrule_status *(*prepare)(const ferrule_device *device, ferrule_graph *segment);
     // The job's graph lives as long as the engine does.
     ferrule_status *(*compile)(const ferrule_device *device, ferrule_job *job, void **engine);

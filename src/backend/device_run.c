@@ -11,7 +11,8 @@ static fr_status order_after(fr_device_run *self, const ferrule_value *value, bo
     // Only the value's own space is asked what is queued on it, and this run would not be on that list.
     bool is_own = value->place.space == self->space;
     self->must_wait |= !is_own;
-    FR_TRY(fr_value_await(value, to_write, is_own ? self->stream : NULL));
+    // Work that read a spoiled tensor must be over, and have passed the failure on, before a write clears the mark.
+    FR_TRY(fr_value_await(value, to_write, is_own && !value->is_spoiled ? self->stream : NULL));
     if (self->follows_user || !fr_value_is_shared(value)) return NULL;
     self->follows_user = true;
     return fr_space_synchronize_user(self->space);

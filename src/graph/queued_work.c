@@ -199,6 +199,7 @@ static bool any_is_elsewhere(fr_value_span values, const fr_space *space) {
 fr_status fr_timeline_borrow(fr_timeline *timeline, fr_space *space, void *native, fr_value_span inputs,
                              fr_value_span outputs) {
     FR_TRY(fr_space_check_process(space));
+    fr_work_poll(space); // nothing else does, if no segment runs on the device
     FR_TRY(space->driver.wrap_stream(space->context, native, &timeline->lent));
     timeline->lender = space;
     FR_TRY(add(space, timeline->lent, NULL, NULL, (fr_value_span){0}, inputs));

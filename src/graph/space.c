@@ -112,7 +112,6 @@ fr_status fr_space_check_process(const fr_space *space) {
 
 fr_status fr_space_allocate(fr_space *space, size_t bytes, void **memory) {
     *memory = NULL;
-    FR_TRY(fr_space_check_process(space));
     if (bytes > space->max_bytes) {
         return fr_error(FERRULE_OUT_OF_MEMORY,
                         "%s is out of memory: %zu bytes are needed at once, and its limit is %zu", space->name, bytes,
@@ -151,6 +150,7 @@ fr_status fr_value_wrap_place(fr_place place, ferrule_dtype dtype, const fr_shap
         return fr_error(FERRULE_INVALID_ARGUMENT, "only a tensor of numbers can be on %s", place.space->name);
     }
     FR_TRY(fr_shape_check(shape));
+    FR_TRY(fr_space_check_process(place.space));
     FR_NEED(*value = fr_alloc(1, sizeof **value));
     **value = (ferrule_value){.references = 1,
                               .tensor = {dtype, *shape},

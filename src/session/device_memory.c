@@ -63,6 +63,7 @@ ferrule_status *ferrule_device_tensor_wrap(ferrule_session *session, const char 
     FR_TRY(resolve(session, device, dims, rank, tensor, &space, &form.shape));
     if (!space) return ferrule_tensor_wrap(dtype, dims, rank, memory, bytes, release, context, tensor);
     FR_TRY(fr_tensor_check_memory(&form, memory, bytes));
+    FR_TRY(fr_space_check_process(space));
     size_t needed = fr_tensor_bytes(&form);
     if (needed && space->driver.check_memory) FR_TRY(space->driver.check_memory(space->context, memory, needed));
     return fr_value_wrap_place((fr_place){space, memory}, dtype, &form.shape, release, context, tensor);

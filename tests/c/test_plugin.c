@@ -2,6 +2,8 @@
 #include <math.h>
 #include <pthread.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "base/memory.h"
 #include "mock.h"
@@ -223,6 +225,80 @@ static void a_late_failure_spoils_all_that_follows_from_it(void **state) {
     release_all(session, values, 5);
 }
 
+static void writing_a_spoiled_tensor_again_does_not_clear_what_was_made_from_it(void **state) {
+    (void)state;
+    ferrule_session *session = offload_open(DOUBLE_AND_NEGATE, ON_MOCK);
+    ferrule_value *values[3] = {written_later(session)};
+    assert_ok(run_on(users_stream, session, values[0], &values[1]));
+    assert_ok(run_on(users_stream, session, values[1], &values[2]));
+    mock_state.failing_kernels = 1;
+    float found[LENGTH];
+    assert_fails(read_back(values[1], found), FERRULE_BACKEND_ERROR, "a tensor on mock failed");
+    assert_ok(run_on(users_stream, session, values[0], &values[1]));
+    assert_fails(read_back(values[2], found), FERRULE_BACKEND_ERROR, "a tensor on mock failed");
+    assert_holds(values[1], -2);
+    release_all(session, values, 3);
+}
+
+static void lent_runs_that_never_reach_the_device_pile_nothing_up(void **state) {
+    (void)state;
+    ferrule_session *session = offload_open("x: a = Relu x: a", "device=mock");
+    ferrule_value *input = offload_vector(LENGTH);
+    ferrule_request *request;
+    assert_ok(ferrule_request_create(session, &request));
+    assert_ok(ferrule_request_set_stream(request, "mock", users_stream));
+    assert_ok(ferrule_request_set_input(request, "i0", input));
+    assert_ok(ferrule_request_run(request));
+    int live = mock_state.live;
+    for (int i = 0; i < CHAIN; i++) assert_ok(ferrule_request_run(request));
+    assert_int_equal(mock_state.live, live);
+    ferrule_request_release(request);
+    release_all(session, &input, 1);
+}
+
+static bool is_unavailable(ferrule_status *status) {
+    bool matches = ferrule_status_code(status) == FERRULE_UNAVAILABLE;
+    ferrule_status_free(status);
+    return matches;
+}
+
+static void the_child_of_a_fork_gets_no_device_tensor(void **state) {
+    (void)state;
+    ferrule_session *session = offload_open(DOUBLE_AND_NEGATE, ON_MOCK);
+    ferrule_value *tensor = on_device(session);
+    void *pooled = ferrule_tensor_device_memory(tensor);
+    ferrule_value_release(tensor);
+    pid_t child = fork();
+    if (!child) {
+        int successes =
+            !is_unavailable(ferrule_device_tensor_create(session, "mock", FERRULE_FLOAT32, &length, 1, &tensor));
+        successes += !is_unavailable(ferrule_device_tensor_wrap(session, "mock", FERRULE_FLOAT32, &length, 1, pooled,
+                                                                sizeof numbers, NULL, NULL, &tensor));
+        _exit(successes);
+    }
+    int outcome;
+    assert_int_equal(waitpid(child, &outcome, 0), child);
+    assert_int_equal(outcome, 0);
+    ferrule_session_release(session);
+}
+
+static ferrule_status *refuse_segment(const ferrule_device *device, ferrule_graph *segment) {
+    (void)device, (void)segment;
+    return ferrule_status_create(FERRULE_UNSUPPORTED, "it is not to my taste");
+}
+
+static void a_segment_that_prepare_refuses_goes_to_the_next_backend(void **state) {
+    (void)state;
+    ferrule_backend backend = mock_inspector;
+    backend.name = "picky";
+    backend.prepare = refuse_segment;
+    assert_ok(ferrule_runtime_add_backend(offload.runtime, &backend));
+    ferrule_session *session = offload_open("x: a = Relu x: a", "backends=picky,cpu compile_mode=strict");
+    assert_string_equal(offload_answer(session, 3), "0 0 0.5");
+    assert_summary_has(session, "not to my taste");
+    ferrule_session_release(session);
+}
+
 static void a_driver_without_events_is_always_waited_for(void **state) {
     (void)state;
     ferrule_session *session = offload_open(DOUBLE_AND_NEGATE, ON_MOCK "mock.driver=no_events");
@@ -302,6 +378,10 @@ int main(void) {
         TEST(another_thread_or_session_waits_for_a_queued_result),
         TEST(threads_share_a_session_each_with_its_own_stream),
         TEST(a_late_failure_spoils_all_that_follows_from_it),
+        TEST(writing_a_spoiled_tensor_again_does_not_clear_what_was_made_from_it),
+        TEST(lent_runs_that_never_reach_the_device_pile_nothing_up),
+        TEST(the_child_of_a_fork_gets_no_device_tensor),
+        TEST(a_segment_that_prepare_refuses_goes_to_the_next_backend),
         TEST(a_driver_without_events_is_always_waited_for),
         TEST(typed_buffers_are_not_pooled),
         TEST(a_driver_is_checked),

@@ -73,18 +73,7 @@ fr_status fr_cuda_architecture(const cuda_api *api, CUdevice device, int *archit
 
 // ---- stream.c ----
 
-fr_status fr_cuda_create_stream(void *context, ferrule_stream **created);
-void fr_cuda_destroy_stream(ferrule_stream *handle);
-fr_status fr_cuda_upload(ferrule_stream *handle, ferrule_address target, const void *source, size_t bytes);
-fr_status fr_cuda_download(ferrule_stream *handle, void *target, ferrule_address source, size_t bytes);
-fr_status fr_cuda_copy(ferrule_stream *handle, ferrule_address target, ferrule_address source, size_t bytes);
-fr_status fr_cuda_synchronize(ferrule_stream *handle);
-fr_status fr_cuda_wrap_stream(void *context, void *native, ferrule_stream **wrapped);
-fr_status fr_cuda_record_event(ferrule_stream *handle, ferrule_event **event);
-fr_status fr_cuda_wait_for_event(ferrule_stream *handle, ferrule_event *event);
-fr_status fr_cuda_synchronize_event(void *opened, ferrule_event *event);
-bool fr_cuda_query_event(void *opened, ferrule_event *event);
-void fr_cuda_free_event(void *opened, ferrule_event *event);
+extern const ferrule_driver fr_cuda_base_driver;
 fr_status fr_cuda_begin_capture(ferrule_stream *handle);
 fr_status fr_cuda_end_capture(ferrule_stream *handle, gpu_graph **graph);
 fr_status fr_cuda_launch_graph(ferrule_stream *handle, const gpu_graph *graph);

@@ -9,15 +9,15 @@
     } while (0)
 
 // While a blocking stream is being captured, no thread of the process may use the default stream.
-static fr_status create_stream(cuda_stream *stream) {
+static fr_status create_native(cuda_stream *stream) {
     RETURN_CALL(stream->context, cuStreamCreate, &stream->native, CU_STREAM_NON_BLOCKING);
 }
 
-fr_status fr_cuda_create_stream(void *context, ferrule_stream **created) {
+static fr_status create_stream(void *context, ferrule_stream **created) {
     cuda_stream *stream = fr_alloc(1, sizeof *stream);
     FR_NEED(stream);
     stream->context = (cuda_context *)context;
-    fr_status status = create_stream(stream);
+    fr_status status = create_native(stream);
     if (status) fr_free(stream);
     *created = status ? NULL : (ferrule_stream *)stream;
     return status;
@@ -32,7 +32,7 @@ static fr_status refuse_capture(const cuda_context *context, CUstream native) {
     return fr_error(FERRULE_UNSUPPORTED, "the lent stream is being captured, and a run cannot be part of a CUDA graph");
 }
 
-fr_status fr_cuda_wrap_stream(void *context, void *native, ferrule_stream **wrapped) {
+static fr_status wrap_stream(void *context, void *native, ferrule_stream **wrapped) {
     cuda_stream lent = {context, native ? native : CU_STREAM_LEGACY, .is_lent = true};
     FR_TRY(refuse_capture(context, lent.native));
     cuda_stream *stream = fr_alloc(1, sizeof *stream);
@@ -42,7 +42,7 @@ fr_status fr_cuda_wrap_stream(void *context, void *native, ferrule_stream **wrap
     return NULL;
 }
 
-void fr_cuda_destroy_stream(ferrule_stream *handle) {
+static void destroy_stream(ferrule_stream *handle) {
     cuda_stream *stream = (cuda_stream *)handle;
     const cuda_context *context = stream->context;
     if (!stream->is_lent && fr_cuda_try_enter(context)) {
@@ -53,22 +53,22 @@ void fr_cuda_destroy_stream(ferrule_stream *handle) {
     fr_free(stream);
 }
 
-fr_status fr_cuda_upload(ferrule_stream *handle, ferrule_address target, const void *source, size_t bytes) {
+static fr_status upload(ferrule_stream *handle, ferrule_address target, const void *source, size_t bytes) {
     const cuda_stream *stream = (cuda_stream *)handle;
     RETURN_CALL(stream->context, cuMemcpyHtoDAsync, cuda_pointer(target), source, bytes, stream->native);
 }
 
-fr_status fr_cuda_download(ferrule_stream *handle, void *target, ferrule_address source, size_t bytes) {
+static fr_status download(ferrule_stream *handle, void *target, ferrule_address source, size_t bytes) {
     const cuda_stream *stream = (cuda_stream *)handle;
     RETURN_CALL(stream->context, cuMemcpyDtoHAsync, target, cuda_pointer(source), bytes, stream->native);
 }
 
-fr_status fr_cuda_copy(ferrule_stream *handle, ferrule_address target, ferrule_address source, size_t bytes) {
+static fr_status copy(ferrule_stream *handle, ferrule_address target, ferrule_address source, size_t bytes) {
     const cuda_stream *stream = (cuda_stream *)handle;
     RETURN_CALL(stream->context, cuMemcpyDtoDAsync, cuda_pointer(target), cuda_pointer(source), bytes, stream->native);
 }
 
-fr_status fr_cuda_synchronize(ferrule_stream *handle) {
+static fr_status synchronize(ferrule_stream *handle) {
     const cuda_stream *stream = (cuda_stream *)handle;
     RETURN_CALL(stream->context, cuStreamSynchronize, stream->native);
 }
@@ -85,23 +85,23 @@ static fr_status create_and_record(const cuda_stream *stream, ferrule_event **ev
     return status;
 }
 
-fr_status fr_cuda_record_event(ferrule_stream *handle, ferrule_event **event) {
+static fr_status record_event(ferrule_stream *handle, ferrule_event **event) {
     const cuda_stream *stream = (cuda_stream *)handle;
     FR_TRY(fr_cuda_enter(stream->context));
     return fr_cuda_leave(stream->context, create_and_record(stream, event));
 }
 
-fr_status fr_cuda_wait_for_event(ferrule_stream *handle, ferrule_event *event) {
+static fr_status wait_for_event(ferrule_stream *handle, ferrule_event *event) {
     const cuda_stream *stream = (cuda_stream *)handle;
     RETURN_CALL(stream->context, cuStreamWaitEvent, stream->native, (CUevent)event, 0);
 }
 
-fr_status fr_cuda_synchronize_event(void *opened, ferrule_event *event) {
+static fr_status synchronize_event(void *opened, ferrule_event *event) {
     const cuda_context *context = opened;
     RETURN_CALL(context, cuEventSynchronize, (CUevent)event);
 }
 
-bool fr_cuda_query_event(void *opened, ferrule_event *event) {
+static bool query_event(void *opened, ferrule_event *event) {
     const cuda_context *context = opened;
     if (!fr_cuda_try_enter(context)) return true;
     CUresult result = context->api.cuEventQuery((CUevent)event);
@@ -109,12 +109,33 @@ bool fr_cuda_query_event(void *opened, ferrule_event *event) {
     return result != CUDA_ERROR_NOT_READY;
 }
 
-void fr_cuda_free_event(void *opened, ferrule_event *event) {
+static void free_event(void *opened, ferrule_event *event) {
     const cuda_context *context = opened;
     if (!fr_cuda_try_enter(context)) return;
     context->api.cuEventDestroy((CUevent)event);
     fr_cuda_leave(context, NULL);
 }
+
+const ferrule_driver fr_cuda_base_driver = {
+    .size = sizeof(ferrule_driver),
+    .close = fr_cuda_close,
+    .allocate = fr_cuda_allocate,
+    .free = fr_cuda_free,
+    .create_stream = create_stream,
+    .destroy_stream = destroy_stream,
+    .upload = upload,
+    .download = download,
+    .copy = copy,
+    .synchronize = synchronize,
+    .record_event = record_event,
+    .wait_for_event = wait_for_event,
+    .synchronize_event = synchronize_event,
+    .query_event = query_event,
+    .free_event = free_event,
+    .wrap_stream = wrap_stream,
+    .check_memory = fr_cuda_check_memory,
+    .synchronize_user = fr_cuda_synchronize_user,
+};
 
 // ---- CUDA graphs: a gpu_graph is a CUgraphExec ----
 

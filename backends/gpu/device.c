@@ -12,7 +12,7 @@ fr_status fr_gpu_open(const gpu_driver *driver, const ferrule_device *device, vo
     fr_status status = driver->open(device, &gpu->context, &gpu->traits);
     if (!status)
         status =
-            ferrule_device_set_driver(device, &driver->base, gpu->context, gpu->traits.domain, gpu->traits.max_bytes);
+            ferrule_device_set_driver(device, driver->base, gpu->context, gpu->traits.domain, gpu->traits.max_bytes);
     if (status) {
         fr_free(gpu);
         return status;

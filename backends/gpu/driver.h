@@ -82,7 +82,7 @@ typedef struct gpu_convolution {
 enum { GPU_A, GPU_B, GPU_BIAS, GPU_RESIDUAL, GPU_RESULT, GPU_WORKSPACE, GPU_OPERAND_COUNT };
 
 typedef struct gpu_driver {
-    ferrule_driver base;
+    const ferrule_driver *base;
     // `device` is the session's: its suffix is the ordinal, and it has the settings and the precision. The context
     // keeps no pointer into it, since tensors on the device may keep the context open after the session is gone.
     fr_status (*open)(const ferrule_device *device, void **context, gpu_traits *traits);
@@ -99,7 +99,7 @@ typedef struct gpu_driver {
     fr_status (*launch)(ferrule_stream *stream, const gpu_launch *launch);
 
     // Either may decline by setting `*routine` to NULL, and generated kernels then do the work. The workspace that
-    // they ask for is given to each call, aligned to GPU_ALIGNMENT.
+    // they ask for is given to each call, aligned to GPU_ALIGNMENT. `plan_convolution` may be NULL.
     fr_status (*plan_gemm)(void *context, const gpu_gemm *gemm, gpu_routine **routine, size_t *workspace_bytes);
     fr_status (*plan_convolution)(void *context, const gpu_convolution *convolution, gpu_routine **routine,
                                   size_t *workspace_bytes);

@@ -32,6 +32,7 @@ static bool match_sum(match *m, gpu_expression *value) {
 static fr_status plan_routine(const gpu_device *device, const match *m, gpu_routine **routine, size_t *workspace) {
     gpu_library_call call = *m->anchor->library;
     const gpu_driver *driver = device->driver;
+    if (call.is_convolution && !driver->plan_convolution) return NULL;
     call.gemm.epilogue = call.convolution.epilogue = m->epilogue;
     return call.is_convolution ? driver->plan_convolution(device->context, &call.convolution, routine, workspace)
                                : driver->plan_gemm(device->context, &call.gemm, routine, workspace);

@@ -1,8 +1,6 @@
 // Making a plan: calls a converter for each node, decides which values wait to be fused, and lays out the memory.
 #include "gpu/lowering.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "backend/planner.h"
@@ -40,15 +38,7 @@ void *fr_gpu_keep(gpu_lowering *lowering, const void *bytes, size_t size) {
     return copy;
 }
 
-const char *fr_gpu_format(gpu_lowering *lowering, const char *format, ...) {
-    va_list arguments, again;
-    va_start(arguments, format);
-    va_copy(again, arguments);
-    size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
-    char *text = fr_arena_alloc(&lowering->work, size, 1);
-    if (text) vsnprintf(text, size, format, again);
-    va_end(again);
-    va_end(arguments);
+const char *fr_gpu_check_text(gpu_lowering *lowering, const char *text) {
     return fr_gpu_try(lowering, text ? NULL : fr_out_of_memory()) ? text : "";
 }
 

@@ -28,7 +28,9 @@ void fr_gpu_check_size(gpu_lowering *lowering, int64_t count);
 fr_status fr_gpu_check_shape(const fr_shape *shape);
 // A copy in the work arena, or NULL.
 void *fr_gpu_keep(gpu_lowering *lowering, const void *bytes, size_t size);
-const char *fr_gpu_format(gpu_lowering *lowering, const char *format, ...) FR_PRINTF(2, 3);
+// Gives "" for NULL, which it notes as a lack of memory.
+const char *fr_gpu_check_text(gpu_lowering *lowering, const char *text);
+#define fr_gpu_format(lowering, ...) fr_gpu_check_text(lowering, fr_arena_format(&(lowering)->work, __VA_ARGS__))
 int fr_gpu_add_buffer(gpu_lowering *lowering, gpu_buffer buffer);
 int fr_gpu_arena_buffer(gpu_lowering *lowering, int64_t bytes);
 // Copies the step's references and words, and keeps its buffers alive.

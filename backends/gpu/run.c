@@ -47,13 +47,13 @@ static fr_status queue_steps(const gpu_run *self, bool may_stop) {
 }
 
 static fr_status trace_steps(const gpu_run *self) {
-    FR_TRY(self->driver->base.synchronize(self->stream));
+    FR_TRY(self->driver->base->synchronize(self->stream));
     for (size_t i = 0; i < self->plan->steps.count; i++) {
         const gpu_step *step = &self->plan->steps.items[i];
         FR_TRY(ferrule_run_check(self->run));
         ferrule_run_begin_step(self->run);
         FR_TRY(queue_step(self, step));
-        FR_TRY(self->driver->base.synchronize(self->stream));
+        FR_TRY(self->driver->base->synchronize(self->stream));
         FR_TRY(ferrule_run_end_step(self->run, step->name, step->kind, step->flops, step->bytes));
     }
     return NULL;
@@ -135,8 +135,8 @@ static fr_status read_fault(const gpu_run *self) {
     const gpu_plan *plan = self->plan;
     void *memory;
     FR_TRY(ferrule_run_scratch(self->run, sizeof(gpu_fault), &memory));
-    FR_TRY(self->driver->base.download(self->stream, memory, locate(self, plan->fault), sizeof(gpu_fault)));
-    FR_TRY(self->driver->base.synchronize(self->stream));
+    FR_TRY(self->driver->base->download(self->stream, memory, locate(self, plan->fault), sizeof(gpu_fault)));
+    FR_TRY(self->driver->base->synchronize(self->stream));
     gpu_fault *fault = memory;
     if (!fault->check) return NULL;
     const gpu_check *check = &plan->checks.items[(uint64_t)(fault->check - 1) % plan->checks.count];
@@ -153,7 +153,7 @@ fr_status fr_gpu_run(void *engine, ferrule_run *run) {
     FR_TRY(ferrule_run_check(run));
     FR_TRY(ferrule_run_device_scratch(run, (size_t)plan->arena_bytes, &self.arena));
     if (plan->checks.count)
-        FR_TRY(self.driver->base.upload(self.stream, locate(&self, plan->fault), &no_fault, sizeof no_fault));
+        FR_TRY(self.driver->base->upload(self.stream, locate(&self, plan->fault), &no_fault, sizeof no_fault));
     for (size_t i = 0; i < plan->graph->inputs.count; i++) {
         if (plan->inputs[i].buffer) FR_TRY(ferrule_run_read_input(run, i, locate(&self, plan->inputs[i])));
     }

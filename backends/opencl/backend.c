@@ -6,36 +6,13 @@
 
 #include "opencl/opencl.h"
 
-static fr_status decline_convolution(void *context, const gpu_convolution *convolution, gpu_routine **routine,
-                                     size_t *workspace_bytes) {
-    (void)context, (void)convolution;
-    *routine = NULL;
-    *workspace_bytes = 0;
-    return NULL;
-}
-
 static void free_routine(void *context, gpu_routine *routine) {
     (void)context;
     fr_free(routine);
 }
 
 static const gpu_driver driver = {
-    .base = {.size = sizeof(ferrule_driver),
-             .close = fr_opencl_close,
-             .allocate = fr_opencl_allocate,
-             .free = fr_opencl_free,
-             .create_stream = fr_opencl_create_stream,
-             .destroy_stream = fr_opencl_destroy_stream,
-             .upload = fr_opencl_upload,
-             .download = fr_opencl_download,
-             .copy = fr_opencl_copy,
-             .synchronize = fr_opencl_synchronize,
-             .record_event = fr_opencl_record_event,
-             .wait_for_event = fr_opencl_wait_for_event,
-             .synchronize_event = fr_opencl_synchronize_event,
-             .query_event = fr_opencl_query_event,
-             .free_event = fr_opencl_free_event,
-             .wrap_stream = fr_opencl_wrap_stream},
+    .base = &fr_opencl_base_driver,
     .open = fr_opencl_open,
     .compile = fr_opencl_compile,
     .binary = fr_opencl_binary,
@@ -43,7 +20,6 @@ static const gpu_driver driver = {
     .free_kernel = fr_opencl_free_kernel,
     .launch = fr_opencl_launch,
     .plan_gemm = fr_opencl_plan_gemm,
-    .plan_convolution = decline_convolution,
     .free_routine = free_routine,
     .call = fr_opencl_call,
 };

@@ -73,10 +73,10 @@ static fr_status try_clblast(void *context) {
     FR_TRY(fr_opencl_allocate(context, 2 * GPU_ALIGNMENT, &memory));
     ferrule_address operands[GPU_OPERAND_COUNT] = {
         [GPU_A] = {memory}, [GPU_B] = {memory}, [GPU_RESULT] = {memory, GPU_ALIGNMENT}};
-    fr_status status = fr_opencl_create_stream(context, &stream);
+    fr_status status = fr_opencl_base_driver.create_stream(context, &stream);
     if (!status) status = fr_opencl_call(stream, (const gpu_routine *)&one, operands);
-    if (!status) status = fr_opencl_synchronize(stream);
-    if (stream) fr_opencl_destroy_stream(stream);
+    if (!status) status = fr_opencl_base_driver.synchronize(stream);
+    if (stream) fr_opencl_base_driver.destroy_stream(stream);
     fr_opencl_free(context, memory);
     return status;
 }

@@ -80,18 +80,7 @@ fr_status fr_opencl_open(const ferrule_device *device, void **opened, gpu_traits
 void fr_opencl_close(void *context);
 fr_status fr_opencl_allocate(void *opened, size_t bytes, void **memory);
 void fr_opencl_free(void *opened, void *memory);
-fr_status fr_opencl_create_stream(void *opened, ferrule_stream **created);
-void fr_opencl_destroy_stream(ferrule_stream *handle);
-fr_status fr_opencl_upload(ferrule_stream *handle, ferrule_address target, const void *source, size_t bytes);
-fr_status fr_opencl_download(ferrule_stream *handle, void *target, ferrule_address source, size_t bytes);
-fr_status fr_opencl_copy(ferrule_stream *handle, ferrule_address target, ferrule_address source, size_t bytes);
-fr_status fr_opencl_synchronize(ferrule_stream *handle);
-fr_status fr_opencl_wrap_stream(void *opened, void *native, ferrule_stream **wrapped);
-fr_status fr_opencl_record_event(ferrule_stream *handle, ferrule_event **event);
-fr_status fr_opencl_wait_for_event(ferrule_stream *handle, ferrule_event *event);
-fr_status fr_opencl_synchronize_event(void *opened, ferrule_event *event);
-bool fr_opencl_query_event(void *opened, ferrule_event *event);
-void fr_opencl_free_event(void *opened, ferrule_event *event);
+extern const ferrule_driver fr_opencl_base_driver;
 
 fr_status fr_opencl_compile(void *opened, const char *source, gpu_kernel **kernel);
 fr_status fr_opencl_binary(void *opened, const gpu_kernel *kernel, void **bytes, size_t *size);

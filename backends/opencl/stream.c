@@ -11,7 +11,7 @@ static fr_status make_stream(const opencl_context *context, cl_command_queue que
     return NULL;
 }
 
-fr_status fr_opencl_create_stream(void *opened, ferrule_stream **created) {
+static fr_status create_stream(void *opened, ferrule_stream **created) {
     const opencl_context *context = opened;
     cl_int code;
     cl_command_queue queue = context->cl->clCreateCommandQueue(context->device->context, context->device->id, 0, &code);
@@ -19,7 +19,7 @@ fr_status fr_opencl_create_stream(void *opened, ferrule_stream **created) {
     return make_stream(context, queue, created);
 }
 
-fr_status fr_opencl_wrap_stream(void *opened, void *native, ferrule_stream **wrapped) {
+static fr_status wrap_stream(void *opened, void *native, ferrule_stream **wrapped) {
     const opencl_context *context = opened;
     cl_context owner = NULL;
     if (native)
@@ -32,31 +32,31 @@ fr_status fr_opencl_wrap_stream(void *opened, void *native, ferrule_stream **wra
     return make_stream(context, native, wrapped);
 }
 
-void fr_opencl_destroy_stream(ferrule_stream *handle) {
+static void destroy_stream(ferrule_stream *handle) {
     opencl_stream *stream = (opencl_stream *)handle;
     stream->context->cl->clReleaseCommandQueue(stream->queue);
     fr_free(stream);
 }
 
-fr_status fr_opencl_upload(ferrule_stream *handle, ferrule_address target, const void *source, size_t bytes) {
+static fr_status upload(ferrule_stream *handle, ferrule_address target, const void *source, size_t bytes) {
     const opencl_stream *stream = (opencl_stream *)handle;
     return OPENCL_CALL(stream->context->cl, clEnqueueWriteBuffer, stream->queue, target.memory, CL_FALSE, target.offset,
                        bytes, source, 0, NULL, NULL);
 }
 
-fr_status fr_opencl_download(ferrule_stream *handle, void *target, ferrule_address source, size_t bytes) {
+static fr_status download(ferrule_stream *handle, void *target, ferrule_address source, size_t bytes) {
     const opencl_stream *stream = (opencl_stream *)handle;
     return OPENCL_CALL(stream->context->cl, clEnqueueReadBuffer, stream->queue, source.memory, CL_FALSE, source.offset,
                        bytes, target, 0, NULL, NULL);
 }
 
-fr_status fr_opencl_copy(ferrule_stream *handle, ferrule_address target, ferrule_address source, size_t bytes) {
+static fr_status copy(ferrule_stream *handle, ferrule_address target, ferrule_address source, size_t bytes) {
     const opencl_stream *stream = (opencl_stream *)handle;
     return OPENCL_CALL(stream->context->cl, clEnqueueCopyBuffer, stream->queue, source.memory, target.memory,
                        source.offset, target.offset, bytes, 0, NULL, NULL);
 }
 
-fr_status fr_opencl_synchronize(ferrule_stream *handle) {
+static fr_status synchronize(ferrule_stream *handle) {
     const opencl_stream *stream = (opencl_stream *)handle;
     return OPENCL_CALL(stream->context->cl, clFinish, stream->queue);
 }
@@ -64,7 +64,7 @@ fr_status fr_opencl_synchronize(ferrule_stream *handle) {
 // ---- Events: a ferrule_event is a cl_event ----
 
 // Another queue may wait for an event only once the event's own queue has been flushed.
-fr_status fr_opencl_record_event(ferrule_stream *handle, ferrule_event **event) {
+static fr_status record_event(ferrule_stream *handle, ferrule_event **event) {
     const opencl_stream *stream = (opencl_stream *)handle;
     const opencl_api *cl = stream->context->cl;
     cl_event marker;
@@ -75,26 +75,45 @@ fr_status fr_opencl_record_event(ferrule_stream *handle, ferrule_event **event) 
     return status;
 }
 
-fr_status fr_opencl_wait_for_event(ferrule_stream *handle, ferrule_event *event) {
+static fr_status wait_for_event(ferrule_stream *handle, ferrule_event *event) {
     const opencl_stream *stream = (opencl_stream *)handle;
     return OPENCL_CALL(stream->context->cl, clEnqueueBarrierWithWaitList, stream->queue, 1,
                        &(cl_event){(cl_event)event}, NULL);
 }
 
-fr_status fr_opencl_synchronize_event(void *opened, ferrule_event *event) {
+static fr_status synchronize_event(void *opened, ferrule_event *event) {
     const opencl_context *context = opened;
     return OPENCL_CALL(context->cl, clWaitForEvents, 1, &(cl_event){(cl_event)event});
 }
 
 // The states below CL_COMPLETE are errors.
-bool fr_opencl_query_event(void *opened, ferrule_event *event) {
+static bool query_event(void *opened, ferrule_event *event) {
     const opencl_context *context = opened;
     cl_int state = CL_COMPLETE;
     context->cl->clGetEventInfo((cl_event)event, CL_EVENT_COMMAND_EXECUTION_STATUS, sizeof state, &state, NULL);
     return state <= CL_COMPLETE;
 }
 
-void fr_opencl_free_event(void *opened, ferrule_event *event) {
+static void free_event(void *opened, ferrule_event *event) {
     const opencl_context *context = opened;
     context->cl->clReleaseEvent((cl_event)event);
 }
+
+const ferrule_driver fr_opencl_base_driver = {
+    .size = sizeof(ferrule_driver),
+    .close = fr_opencl_close,
+    .allocate = fr_opencl_allocate,
+    .free = fr_opencl_free,
+    .create_stream = create_stream,
+    .destroy_stream = destroy_stream,
+    .upload = upload,
+    .download = download,
+    .copy = copy,
+    .synchronize = synchronize,
+    .record_event = record_event,
+    .wait_for_event = wait_for_event,
+    .synchronize_event = synchronize_event,
+    .query_event = query_event,
+    .free_event = free_event,
+    .wrap_stream = wrap_stream,
+};

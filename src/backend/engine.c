@@ -51,12 +51,8 @@ static fr_keeping device_keeps(const fr_node *node, void *device) {
     return fr_device_keeps(device, node);
 }
 
-fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segment, fr_graph **prepared) {
-    return fr_engine_prepare_until(device, segment, NULL, prepared);
-}
-
-fr_status fr_engine_prepare_until(const ferrule_device *device, const fr_graph *segment, const char *last_stage,
-                                  fr_graph **prepared) {
+fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segment, const char *last_stage,
+                            fr_graph **prepared) {
     FR_TRY(fr_graph_clone(segment, prepared));
     fr_pipeline pipeline = {device_keeps, (void *)device, device, &device->backend, last_stage};
     fr_status status = fr_run_segment_stages(*prepared, &pipeline);

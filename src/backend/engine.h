@@ -93,10 +93,9 @@ typedef struct fr_engine {
 } fr_engine;
 
 // A copy of the segment after the backend's rewrites and `prepare`. It must outlive the engines compiled from it.
-fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segment, fr_graph **prepared);
-// The same, but it stops after the named stage of the pipeline.
-fr_status fr_engine_prepare_until(const ferrule_device *device, const fr_graph *segment, const char *last_stage,
-                                  fr_graph **prepared);
+// Unless `last_stage` is NULL, it stops after that stage of the pipeline.
+fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segment, const char *last_stage,
+                            fr_graph **prepared);
 // The job has its device, its prepared graph and any options set. Unless the backend serves any shape, the
 // graph is specialised for `inputs` first (see fr_specialise).
 fr_status fr_engine_compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine);

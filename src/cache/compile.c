@@ -23,7 +23,7 @@ static fr_status prepare_target(fr_target *target) {
     target->preparing = fr_claim_now();
     fr_monitor_leave(monitor);
     fr_graph *prepared;
-    fr_status status = fr_engine_prepare(target->device, target->slot->segment->graph, &prepared);
+    fr_status status = fr_engine_prepare(target->device, target->slot->segment->graph, NULL, &prepared);
     fr_monitor_enter(monitor);
     if (!status) target->prepared = prepared;
     target->preparing = 0;

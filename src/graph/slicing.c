@@ -20,12 +20,7 @@ static void copy_rows(char *to, size_t to_stride, const char *from, size_t from_
 }
 
 static fr_status own_strings(ferrule_value **value) {
-    fr_status status = fr_value_own_strings(*value);
-    if (status) {
-        ferrule_value_release(*value);
-        *value = NULL;
-    }
-    return status;
+    return fr_value_drop_on_failure(fr_value_own_strings(*value), value);
 }
 
 static fr_status slice_on_device(ferrule_value *tensor, int axis, int64_t first, const fr_shape *shape,

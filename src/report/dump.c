@@ -55,7 +55,7 @@ static fr_status add_segment(fr_step *step, const fr_tensor *signature, void *co
     fr_text_add(&state->text, "\n");
 
     fr_graph *prepared;
-    FR_TRY(fr_context(fr_engine_prepare_until(device, segment->graph, state->stage, &prepared), "%s", segment->name));
+    FR_TRY(fr_context(fr_engine_prepare(device, segment->graph, state->stage, &prepared), "%s", segment->name));
     bool specialises = state->phase == FR_PHASE_SIGNATURE && !fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE);
     fr_status status = specialises ? add_specialised(state, prepared, signature) : add_graph(state, prepared);
     fr_graph_free(prepared);

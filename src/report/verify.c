@@ -88,7 +88,7 @@ static fr_status compile(contender *runner, const ferrule_device *device, const 
     if (runner->engine.device && !runner->engine.specialised) return NULL;
     fr_engine_release(&runner->engine);
     runner->device = device;
-    if (!runner->prepared) FR_TRY(fr_engine_prepare(device, segment->graph, &runner->prepared));
+    if (!runner->prepared) FR_TRY(fr_engine_prepare(device, segment->graph, NULL, &runner->prepared));
     return fr_engine_compile(&(ferrule_job){.device = device, .graph = runner->prepared}, signature, &runner->engine);
 }
 

@@ -10,32 +10,24 @@ fr_status fr_session_space(ferrule_session *session, const char *device, fr_spac
     return status;
 }
 
-// Calls `visit` without the session's lock, since it may wait for the device.
-static void visit_spaces(ferrule_session *session, void (*visit)(fr_space *space, void *context), void *context) {
-    for (size_t i = 0;; i++) {
-        fr_session_lock(session);
-        const ferrule_device *device = i < session->devices.opened.count ? session->devices.opened.items[i] : NULL;
-        fr_session_unlock(session);
-        if (!device) return;
-        if (device->space) visit(device->space, context);
-    }
-}
-
-static void trim(fr_space *space, void *unused) {
-    (void)unused;
-    fr_space_trim(space);
+// Gives the session's spaces one at a time, and then NULL. The lock is not kept, since callers may wait for the device.
+static fr_space *next_space(ferrule_session *session, size_t *index) {
+    fr_space *space = NULL;
+    fr_session_lock(session);
+    while (!space && *index < session->devices.opened.count) space = session->devices.opened.items[(*index)++]->space;
+    fr_session_unlock(session);
+    return space;
 }
 
 void fr_session_trim_spaces(ferrule_session *session) {
-    visit_spaces(session, trim, NULL);
-}
-
-static void join(fr_space *space, void *timeline) {
-    fr_timeline_join(timeline, space);
+    size_t index = 0;
+    for (fr_space *space; (space = next_space(session, &index));) fr_space_trim(space);
 }
 
 fr_status fr_session_end_timeline(ferrule_session *session, fr_timeline *timeline, fr_status status) {
-    if (timeline->has_work) visit_spaces(session, join, timeline);
+    size_t index = 0;
+    for (fr_space *space; timeline->has_work && (space = next_space(session, &index));)
+        fr_timeline_join(timeline, space);
     return fr_timeline_end(timeline, status);
 }
 

@@ -282,7 +282,7 @@ static ferrule_value *run_on(const ferrule_device *device, const fr_graph *graph
     fr_scratch scratch = {0};
     fr_trace trace = {.segment = graph->name};
     ferrule_value *output = NULL;
-    require(fr_engine_prepare(device, graph, &prepared));
+    require(fr_engine_prepare(device, graph, NULL, &prepared));
     require(fr_engine_compile(&(ferrule_job){device, prepared}, &(fr_tensor){FERRULE_FLOAT32, INPUT_SHAPE}, &engine));
     require(fr_engine_run(&engine, &(ferrule_run){.inputs = &input,
                                                   .outputs = &output,

@@ -33,8 +33,8 @@ static fr_status multiply(const constant_matmul *how, const float *left, const f
 static fr_status compute_matmul(const fr_weight *weight, void *elements) {
     const constant_matmul *how = weight->origin;
     ferrule_value *left = NULL, *right = NULL;
-    fr_status status = fr_weight_load(how->left, &left);
-    if (!status) status = fr_weight_load(how->right, &right);
+    fr_status status = ferrule_weight_load(how->left, &left);
+    if (!status) status = ferrule_weight_load(how->right, &right);
     fr_float_mode callers = fr_float_mode_enter(); // any thread may be the first to read the weight
     if (!status) status = multiply(how, left->tensor.data, right->tensor.data, elements);
     fr_float_mode_set(callers);

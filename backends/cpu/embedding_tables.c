@@ -78,7 +78,7 @@ fr_status fr_cpu_table_fetch(cpu_table *table, const fr_weight *weight, const in
         int64_t row = offsets[i] / table->row_bytes;
         if (atomic_load_explicit(&table->present[row], memory_order_acquire)) continue;
         max_align_t read[MAX_ROW_BYTES / sizeof(max_align_t)]; // so that no lock is held while the disk is read
-        FR_TRY(fr_weight_read(weight, row * table->row_length, table->row_length, read));
+        FR_TRY(ferrule_weight_read(weight, row * table->row_length, table->row_length, read));
         fr_monitor_enter(table->writing);
         if (!table->present[row]) memcpy(table->elements + offsets[i], read, table->row_bytes);
         table->present[row] = true;

@@ -37,7 +37,7 @@ static void read_piece(const void *context, int64_t index, int thread) {
             count = fr_min(pieces->piece, pieces->count - index * pieces->piece);
     char *buffer = job->buffers + thread * job->buffer_bytes;
     if (!job->whole && !job->failures[thread])
-        job->failures[thread] = fr_weight_read(pieces->weight, first, count, buffer);
+        job->failures[thread] = ferrule_weight_read(pieces->weight, first, count, buffer);
     if (job->failures[thread]) return;
     const void *elements = job->whole ? job->whole + first * ferrule_dtype_size(dtype) : buffer;
     if (pieces->widen && dtype == FERRULE_FLOAT16) {
@@ -51,7 +51,7 @@ static void read_piece(const void *context, int64_t index, int thread) {
 fr_status fr_cpu_visit_weight(const ferrule_device *device, const cpu_weight_pieces *pieces) {
     const fr_weight *weight = pieces->weight;
     ferrule_value *loaded = NULL;
-    if (!fr_weight_reads_in_parts(weight)) FR_TRY(fr_weight_load(weight, &loaded));
+    if (!fr_weight_reads_in_parts(weight)) FR_TRY(ferrule_weight_load(weight, &loaded));
 
     int64_t count = fr_ceil_div(pieces->count, pieces->piece), longest = fr_min(pieces->piece, pieces->count);
     int threads = (int)fr_min(device->settings->threads, count);

@@ -39,7 +39,7 @@ static void release(void *engine) {
 
 static fr_status load_constant(const ferrule_device *device, const fr_weight *weight, ferrule_value **value) {
     const fr_tensor *tensor = &weight->tensor;
-    if (tensor->data || tensor->dtype == FERRULE_STRING) return fr_weight_load(weight, value);
+    if (tensor->data || tensor->dtype == FERRULE_STRING) return ferrule_weight_load(weight, value);
     const void *elements = NULL;
     FR_TRY(fr_prepared_elements(device->prepared, weight, &elements));
     return ferrule_tensor_wrap(tensor->dtype, tensor->shape.dims, (size_t)tensor->shape.rank, (void *)elements,

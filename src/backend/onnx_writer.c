@@ -88,7 +88,7 @@ static fr_status check_room(const fr_text *out, size_t bytes) {
 static fr_status write_elements(fr_text *out, const fr_weight *weight) {
     ferrule_value *value;
     FR_TRY(check_room(out, fr_tensor_bytes(&weight->tensor)));
-    FR_TRY(fr_weight_load(weight, &value));
+    FR_TRY(ferrule_weight_load(weight, &value));
     const fr_tensor *tensor = &value->tensor;
     int64_t count = fr_shape_count(&tensor->shape);
     if (tensor->dtype == FERRULE_STRING) {

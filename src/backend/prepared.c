@@ -172,7 +172,7 @@ fr_status fr_prepared_get(fr_prepared *store, fr_key key, size_t size, fr_fill_f
 static fr_status fill_elements(const void *context, void *bytes) {
     const fr_weight *weight = context;
     if (weight->compute) return weight->compute(weight, bytes);
-    return fr_weight_read(weight, 0, fr_shape_count(&weight->tensor.shape), bytes);
+    return ferrule_weight_read(weight, 0, fr_shape_count(&weight->tensor.shape), bytes);
 }
 
 fr_status fr_prepared_elements(fr_prepared *store, const fr_weight *weight, const void **elements) {

@@ -30,8 +30,6 @@ fr_weight *fr_weight_create(fr_arena *arena, const fr_tensor *tensor);
 fr_status fr_weight_make_resident(fr_arena *arena, fr_weight *weight);
 // A key for the tensor's type, shape and elements.
 fr_key fr_tensor_key(const fr_tensor *tensor);
-#define fr_weight_read ferrule_weight_read
-#define fr_weight_load ferrule_weight_load
 
 // Whether ferrule_weight_read is cheap. Otherwise it computes the whole weight each time.
 static inline bool fr_weight_reads_in_parts(const fr_weight *weight) {

@@ -31,8 +31,8 @@ static fr_status scatter(const fr_tensor *values, const fr_tensor *indices, cons
 static fr_status compute_dense(const fr_weight *weight, void *elements) {
     const sparse_parts *parts = weight->origin;
     ferrule_value *values = NULL, *indices = NULL;
-    fr_status status = fr_weight_load(parts->values, &values);
-    if (!status) status = fr_weight_load(parts->indices, &indices);
+    fr_status status = ferrule_weight_load(parts->values, &values);
+    if (!status) status = ferrule_weight_load(parts->indices, &indices);
     if (!status) status = scatter(&values->tensor, &indices->tensor, &weight->tensor.shape, elements);
     ferrule_value_release(values);
     ferrule_value_release(indices);

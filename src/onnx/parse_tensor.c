@@ -284,7 +284,7 @@ static fr_status parse_value(fr_parser *parser, ferrule_value **tensor, char **n
     FR_TRY(fr_wire_finish(&parser->wire));
     const fr_weight *weight = proto.weight;
     if (name) FR_NEED(*name = fr_strdup(proto.name));
-    return weight->tensor.data ? fr_value_from_tensor(&weight->tensor, tensor) : fr_weight_load(weight, tensor);
+    return weight->tensor.data ? fr_value_from_tensor(&weight->tensor, tensor) : ferrule_weight_load(weight, tensor);
 }
 
 ferrule_status *ferrule_tensor_from_onnx(const void *bytes, size_t size, ferrule_value **tensor, char **name) {

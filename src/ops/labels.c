@@ -58,7 +58,7 @@ static fr_status load_column(const fr_call *call, const attribute_names *names, 
     *tensor = column.tensor;
     if (tensor->data || fr_shape_count(&tensor->shape) == 0) return NULL;
     FR_NEED(tensor->data = fr_arena_alloc(call->scratch, 1, fr_tensor_bytes(tensor)));
-    return fr_weight_read(&column, 0, fr_shape_count(&tensor->shape), tensor->data);
+    return ferrule_weight_read(&column, 0, fr_shape_count(&tensor->shape), tensor->data);
 }
 
 // The hash key of a label. Both zeros have the same key, and so have all NaNs.

@@ -17,7 +17,7 @@ fr_status fr_evaluate_constants(const fr_node *node, ferrule_value **outputs) {
     FR_NEED(inputs);
     fr_status status = NULL;
     for (int i = 0; i < node->input_count && !status; i++) {
-        if (node->inputs[i]) status = fr_weight_load(node->inputs[i]->weight, &inputs[i]);
+        if (node->inputs[i]) status = ferrule_weight_load(node->inputs[i]->weight, &inputs[i]);
     }
     if (!status) status = fr_node_evaluate(node, inputs, outputs);
     for (int i = 0; i < node->input_count; i++) ferrule_value_release(inputs[i]);
@@ -60,7 +60,7 @@ static fr_status compute_whole(const recipe *how, fr_arena *scratch, void *eleme
     for (int i = 0; i < how->node.input_count; i++) {
         if (!call.in[i] || inputs[i].data) continue;
         FR_NEED(inputs[i].data = fr_arena_alloc(scratch, 1, fr_tensor_bytes(&inputs[i])));
-        FR_TRY(fr_weight_read(how->node.inputs[i]->weight, 0, fr_shape_count(&inputs[i].shape), inputs[i].data));
+        FR_TRY(ferrule_weight_read(how->node.inputs[i]->weight, 0, fr_shape_count(&inputs[i].shape), inputs[i].data));
     }
     return finish_call(how, &call, elements);
 }
@@ -68,7 +68,7 @@ static fr_status compute_whole(const recipe *how, fr_arena *scratch, void *eleme
 static fr_status compute_folded(const fr_weight *weight, void *elements) {
     const recipe *how = weight->origin;
     if (how->node.op->flags & FR_OP_RESHAPE) {
-        return fr_weight_read(how->node.inputs[0]->weight, 0, fr_shape_count(&weight->tensor.shape), elements);
+        return ferrule_weight_read(how->node.inputs[0]->weight, 0, fr_shape_count(&weight->tensor.shape), elements);
     }
     fr_arena scratch = {0};
     fr_status status = compute_whole(how, &scratch, elements);
@@ -78,7 +78,7 @@ static fr_status compute_folded(const fr_weight *weight, void *elements) {
 
 static fr_status read_reshaped(const fr_weight *weight, int64_t first, int64_t count, void *elements) {
     const recipe *how = weight->origin;
-    return fr_weight_read(how->node.inputs[0]->weight, first, count, elements);
+    return ferrule_weight_read(how->node.inputs[0]->weight, first, count, elements);
 }
 
 static fr_status read_chunk(const recipe *how, int64_t first, int64_t count, fr_arena *scratch, void *elements) {
@@ -91,7 +91,7 @@ static fr_status read_chunk(const recipe *how, int64_t first, int64_t count, fr_
         inputs[i].shape = (fr_shape){!is_scalar, {count}};
         if (is_scalar) continue;
         FR_NEED(inputs[i].data = fr_arena_alloc(scratch, 1, fr_tensor_bytes(&inputs[i])));
-        FR_TRY(fr_weight_read(how->node.inputs[i]->weight, first, count, inputs[i].data));
+        FR_TRY(ferrule_weight_read(how->node.inputs[i]->weight, first, count, inputs[i].data));
     }
     return finish_call(how, &call, elements);
 }

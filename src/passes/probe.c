@@ -54,7 +54,7 @@ fr_status fr_probe_load(fr_probe *probe, const fr_edge *edge) {
     fr_tensor *tensor = fr_arena_copy(&probe->arena, &edge->weight->tensor, 1, sizeof *tensor);
     FR_NEED(tensor && (tensor->data = fr_arena_alloc(&probe->arena, 1, fr_tensor_bytes(tensor))));
     probe->tensors[edge->id] = tensor;
-    return fr_weight_read(edge->weight, 0, fr_shape_count(&tensor->shape), tensor->data);
+    return ferrule_weight_read(edge->weight, 0, fr_shape_count(&tensor->shape), tensor->data);
 }
 
 static bool is_small(const fr_tensor *tensor) {

@@ -24,7 +24,7 @@ typedef struct repacking {
 static fr_status compute_values(const fr_weight *weight, void *elements) {
     const repacking *how = weight->origin;
     ferrule_value *source;
-    FR_TRY(fr_weight_load(how->source, &source));
+    FR_TRY(ferrule_weight_load(how->source, &source));
     const uint8_t *values = source->tensor.data;
     uint8_t *packed = memset(elements, 0, fr_tensor_bytes(&weight->tensor));
     for (int64_t first = 0; first < how->k; first += how->block) // a block of rows stays in the cache
@@ -40,7 +40,7 @@ static fr_status compute_values(const fr_weight *weight, void *elements) {
 static fr_status compute_parameters(const fr_weight *weight, void *elements) {
     const repacking *how = weight->origin;
     ferrule_value *source = NULL;
-    if (how->source) FR_TRY(fr_weight_load(how->source, &source));
+    if (how->source) FR_TRY(ferrule_weight_load(how->source, &source));
     for (int64_t n = 0; n < how->n; n++)
         for (int64_t block = 0; block < how->blocks; block++) {
             int64_t index = how->layout.granularity == FR_PER_BLOCK  ? block * how->n + n

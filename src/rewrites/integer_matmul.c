@@ -121,7 +121,7 @@ static bool is_plain_gemm(const fr_node *node) {
 // Whether the two scales can be multiplied together first, with no product leaving the normal range.
 static bool scales_combine(fr_builder *builder, quantised x, quantised w) {
     ferrule_value *scales;
-    if (builder->status || (builder->status = fr_weight_load(w.scale->weight, &scales))) return false;
+    if (builder->status || (builder->status = ferrule_weight_load(w.scale->weight, &scales))) return false;
     bool fits = true;
     for (int64_t i = 0; i < fr_shape_count(&scales->tensor.shape); i++) {
         double product = fabs(fr_get_real(fr_edge_tensor(x.scale), 0) * fr_get_real(&scales->tensor, i));

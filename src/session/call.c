@@ -48,7 +48,7 @@ static fr_status gather_inputs(ferrule_session *session, ferrule_value *const *f
     for (size_t i = 0; (*program)->fed && i < model->default_inputs.count; i++) {
         if (!(*program)->fed[i]) continue;
         inputs[count] = ferrule_value_retain(overrides[i]);
-        if (!overrides[i]) FR_TRY(fr_weight_load(model->default_edges.items[i]->weight, &inputs[count]));
+        if (!overrides[i]) FR_TRY(ferrule_weight_load(model->default_edges.items[i]->weight, &inputs[count]));
         count++;
     }
     return NULL;

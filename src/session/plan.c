@@ -14,7 +14,7 @@ static fr_status load_constants(planner *work, const fr_edge_list *edges) {
         const fr_edge *edge = edges->items[i];
         if (!edge || !edge->weight || work->registers[edge->id]) continue;
         FR_NEED(FR_PUSH(&work->program->arena, work->plan->constants, NULL));
-        FR_TRY(fr_weight_load(edge->weight, &work->plan->constants.items[work->plan->constants.count - 1]));
+        FR_TRY(ferrule_weight_load(edge->weight, &work->plan->constants.items[work->plan->constants.count - 1]));
         work->registers[edge->id] = ++work->plan->register_count;
     }
     return NULL;

@@ -27,11 +27,11 @@ static void check_large_weights(const fr_graph *graph) {
     assert_true(!nibbles->tensor.data && !listed->tensor.data);
     for (int64_t first = 1020; first < 1031; first++) {
         uint8_t run[11];
-        assert_ok(fr_weight_read(nibbles, first, 1031 - first, run));
+        assert_ok(ferrule_weight_read(nibbles, first, 1031 - first, run));
         for (int64_t i = first; i < 1031; i++) assert_int_equal(run[i - first], (i % 15 - 7) & 15);
     }
     int64_t numbers[3];
-    assert_ok(fr_weight_read(listed, 999, 3, numbers));
+    assert_ok(ferrule_weight_read(listed, 999, 3, numbers));
     assert_memory_equal(numbers, ((int64_t[]){98, -1, 0}), sizeof numbers);
 }
 
@@ -92,7 +92,7 @@ static void what_is_written_reads_back(void **state) {
 
     int64_t beside[1030];
     assert_int_equal(written->weights_file_bytes, sizeof beside);
-    assert_ok(fr_weight_read(written->weights[0].weight, 0, 1030, beside));
+    assert_ok(ferrule_weight_read(written->weights[0].weight, 0, 1030, beside));
     fr_source sources[] = {{"", "model", NULL, written->model, .size = (int64_t)written->model_bytes},
                            {"weights", "weights", NULL, beside, .size = sizeof beside}};
     assert_ok(fr_model_open_sources(sources, 2, &again));

@@ -63,7 +63,7 @@ static void a_tied_weight_is_not_read_until_it_is_needed(void **state) {
     assert_true(fr_node_is(fr_folded_from(turned), OP_Transpose));
     assert_ptr_equal(fr_folded_from(turned)->inputs[0]->weight, &ramp);
     float pair[2];
-    assert_ok(fr_weight_read(turned->weight, ROWS + 2, 2, pair));
+    assert_ok(ferrule_weight_read(turned->weight, ROWS + 2, 2, pair));
     assert_true(pair[0] == 2 * COLUMNS + 1 && pair[1] == 3 * COLUMNS + 1);
     fr_graph_free(special);
     fr_graph_free(graph);
@@ -82,7 +82,7 @@ static void elementwise_recipes_read_only_what_is_asked_for(void **state) {
                               graph->outputs.items[1]->weight->key));
 
     static double elements[17000];
-    assert_ok(fr_weight_read(weight, 11, FR_COUNT_OF(elements), elements));
+    assert_ok(ferrule_weight_read(weight, 11, FR_COUNT_OF(elements), elements));
     assert_int_equal(elements_read, FR_COUNT_OF(elements));
     for (size_t i = 0; i < FR_COUNT_OF(elements); i++) assert_true(elements[i] == (double)(11 + i) / 2);
     fr_graph_free(graph);

@@ -56,7 +56,7 @@ static fr_status fill_filters(const void *context, void *bytes) {
     const filter_packing *packing = context;
     const cpu_conv *conv = packing->conv;
     ferrule_value *filters;
-    FR_TRY(fr_weight_load(conv->node->inputs[1]->weight, &filters));
+    FR_TRY(ferrule_weight_load(conv->node->inputs[1]->weight, &filters));
     const float *source = filters->tensor.data, *scale = conv->fusion.scale;
     const int64_t group = packing->group, width = conv->window.kernel[conv->window.rank - 1];
     for (int64_t channel = 0; channel < conv->out_channels; channel++)

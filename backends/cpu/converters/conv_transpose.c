@@ -247,7 +247,7 @@ static fr_status pack_groups(const packing *job, const float *weights, char *byt
 static fr_status fill_filter(const void *context, void *bytes) {
     const packing *job = context;
     ferrule_value *loaded;
-    FR_TRY(fr_weight_load(job->weight, &loaded));
+    FR_TRY(ferrule_weight_load(job->weight, &loaded));
     fr_status status = job->is_depthwise ? NULL : pack_groups(job, loaded->tensor.data, bytes);
     if (job->is_depthwise) taps_first(loaded->tensor.data, 1, job->step->groups, job->step->taps, job->scale, bytes);
     ferrule_value_release(loaded);

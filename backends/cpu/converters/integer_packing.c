@@ -92,7 +92,7 @@ static fr_status fill_panels(const void *context, void *bytes) {
     uint8_t *elements = fr_alloc_aligned(count);
     FR_NEED(job.elements = elements);
     job.panels = bytes;
-    fr_status status = fr_weight_read(job.source->weight, job.source->first, count, elements);
+    fr_status status = ferrule_weight_read(job.source->weight, job.source->first, count, elements);
     if (!status)
         fr_pool_for(job.device->pool, job.device->settings->threads, fr_cpu_panel_count(&job.layout), pack_panel, &job);
     fr_free(elements);

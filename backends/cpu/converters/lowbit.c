@@ -133,9 +133,9 @@ static fr_status fill_panels(const void *context, void *bytes) {
                                 .visit = pack_panel,
                                 .context = &job};
     job.panels = bytes;
-    fr_status status = fr_weight_load(job.node->inputs[FR_NBITS_SCALES]->weight, &job.scales);
+    fr_status status = ferrule_weight_load(job.node->inputs[FR_NBITS_SCALES]->weight, &job.scales);
     if (!status && job.matrix->form.has_offsets)
-        status = fr_weight_load(job.node->inputs[FR_NBITS_ZERO_POINTS]->weight, &job.zeros);
+        status = ferrule_weight_load(job.node->inputs[FR_NBITS_ZERO_POINTS]->weight, &job.zeros);
     if (!status) status = fr_cpu_visit_weight(job.device, &pieces);
     ferrule_value_release(job.scales);
     ferrule_value_release(job.zeros);

@@ -84,7 +84,7 @@ static ferrule_status *evaluate(const engine *own, ferrule_run *run, ferrule_val
     }
     for (size_t id = 0; id < graph->edges.count; id++) {
         const fr_weight *weight = graph->edges.items[id]->weight;
-        if (weight && !values[id]) FR_TRY(fr_weight_load(weight, &values[id]));
+        if (weight && !values[id]) FR_TRY(ferrule_weight_load(weight, &values[id]));
     }
     for (size_t index = 0; index < graph->nodes.count; index++) {
         const fr_node *node = graph->nodes.items[index];

@@ -1,5 +1,5 @@
 // Element-wise operators of one input: mathematical functions, activations and tests. Each is its descriptor, after
-// the function of one element that it applies if libm has none.
+// its formula if libm has no function for it.
 #include <math.h>
 
 #include "ops/loops.h"
@@ -9,12 +9,30 @@
 
 typedef struct fr_scalar_function {
     double (*plain)(double x);
-    // In place of `plain`. `a` has the values of up to MOST_ATTRIBUTES attributes, in the order of the descriptor.
-    double (*with_attributes)(double x, const double *a);
-    int64_t (*exact)(int64_t x, bool is_negative); // for integers and bools; if NULL, they go through double
-    uint64_t dtypes;                               // of the input; 0 means FR_FLOATS
-    bool gives_bool;                               // otherwise the output has the input's type
+    void (*formula)(double *values, int64_t count, const double *a); // in place of `plain`; see FORMULA
+    void (*exact)(int64_t *values, int64_t count, bool is_signed);   // for integers; if NULL, they go through double
+    uint64_t dtypes;                                                 // of the input; 0 means FR_FLOATS
+    bool gives_bool;                                                 // otherwise the output has the input's type
 } fr_scalar_function;
+
+// These define a loop that applies an expression of `x` to a run of values in place, since a call for each element
+// would cost more than a cheap expression does. `a` has the operator's attributes, in the order of its descriptor.
+#define FORMULA(name, expression)                                      \
+    static void name(double *values, int64_t count, const double *a) { \
+        (void)a;                                                       \
+        for (int64_t i = 0; i < count; i++) {                          \
+            double x = values[i];                                      \
+            values[i] = (expression);                                  \
+        }                                                              \
+    }
+#define EXACT(name, expression)                                        \
+    static void name(int64_t *values, int64_t count, bool is_signed) { \
+        (void)is_signed;                                               \
+        for (int64_t i = 0; i < count; i++) {                          \
+            int64_t x = values[i];                                     \
+            values[i] = (expression);                                  \
+        }                                                              \
+    }
 
 static fr_status types(fr_node *node, fr_arena *arena) {
     (void)arena;
@@ -29,7 +47,7 @@ static fr_status apply(const fr_call *call, const fr_scalar_function *f) {
     const fr_node *node = call->node;
     const fr_tensor *x = call->in[0], *y = &call->out[0];
     double a[MOST_ATTRIBUTES] = {0};
-    const fr_known_attribute *known = f->with_attributes ? fr_schema_next(node->opcode, node->opset, NULL) : NULL;
+    const fr_known_attribute *known = f->formula ? fr_schema_next(node->opcode, node->opset, NULL) : NULL;
     for (int i = 0; known && i < MOST_ATTRIBUTES; i++) {
         a[i] = fr_node_number(node, known->name);
         known = fr_schema_next(node->opcode, node->opset, known);
@@ -42,13 +60,16 @@ static fr_status apply(const fr_call *call, const fr_scalar_function *f) {
         if (exact) {
             int64_t values[FR_RUN];
             fr_load_ints(x, first, 1, length, values);
-            for (int64_t i = 0; i < length; i++) values[i] = f->exact(values[i], is_signed && values[i] < 0);
+            f->exact(values, length, is_signed);
             fr_store_ints(y, first, length, values);
         } else {
             double values[FR_RUN];
             fr_load_reals(x, first, 1, length, values);
-            for (int64_t i = 0; i < length; i++)
-                values[i] = f->with_attributes ? f->with_attributes(values[i], a) : f->plain(values[i]);
+            if (f->formula) {
+                f->formula(values, length, a);
+            } else {
+                for (int64_t i = 0; i < length; i++) values[i] = f->plain(values[i]);
+            }
             fr_store_reals(y, first, length, values);
         }
     }
@@ -83,14 +104,14 @@ FR_OPERATOR(Log, 1, UNARY(log));
 FR_OPERATOR(Log1p, 29, UNARY(log1p));
 FR_OPERATOR(Sin, 7, UNARY(sin));
 FR_OPERATOR(Sinh, 9, UNARY(sinh));
-FR_OPERATOR(Sqrt, 1, UNARY(sqrt));
 FR_OPERATOR(Tan, 7, UNARY(tan));
 FR_OPERATOR(Tanh, 1, UNARY(tanh));
 
-static double reciprocal(double x) {
-    return 1 / x;
-}
-FR_OPERATOR(Reciprocal, 1, UNARY(reciprocal));
+FORMULA(square_root, sqrt(x))
+FR_OPERATOR(Sqrt, 1, UNARY(.formula = square_root));
+
+FORMULA(reciprocal, 1 / x)
+FR_OPERATOR(Reciprocal, 1, UNARY(.formula = reciprocal));
 
 static double round_to_even(double x) {
     return fabs(x - trunc(x)) == 0.5 ? 2 * round(x / 2) : round(x);
@@ -99,49 +120,26 @@ FR_OPERATOR(Round, 11, UNARY(round_to_even));
 
 // ---- Those with a form for integers, which wraps round ----
 
-static double negate(double x) {
-    return -x;
-}
+FORMULA(negate, -x)
+EXACT(negate_exactly, (int64_t)(0 - (uint64_t)x))
+FR_OPERATOR(Neg, 1, UNARY(.formula = negate, .exact = negate_exactly, .dtypes = FR_NUMBERS));
 
-static int64_t negate_exactly(int64_t x, bool is_negative) {
-    (void)is_negative;
-    return (int64_t)(0 - (uint64_t)x);
-}
-FR_OPERATOR(Neg, 1, UNARY(negate, .exact = negate_exactly, .dtypes = FR_NUMBERS));
+FORMULA(absolute, fabs(x))
+EXACT(abs_exactly, x < 0 && is_signed ? (int64_t)(0 - (uint64_t)x) : x)
+FR_OPERATOR(Abs, 1, UNARY(.formula = absolute, .exact = abs_exactly, .dtypes = FR_NUMBERS));
 
-static int64_t abs_exactly(int64_t x, bool is_negative) {
-    return is_negative ? negate_exactly(x, true) : x;
-}
-FR_OPERATOR(Abs, 1, UNARY(fabs, .exact = abs_exactly, .dtypes = FR_NUMBERS));
+FORMULA(sign, x > 0 ? 1 : x < 0 ? -1 : x)
+EXACT(sign_exactly, x < 0 && is_signed ? -1 : x != 0)
+FR_OPERATOR(Sign, 9, UNARY(.formula = sign, .exact = sign_exactly, .dtypes = FR_NUMBERS));
 
-static double sign(double x) {
-    return x > 0 ? 1 : x < 0 ? -1 : x;
-}
+FORMULA(relu, x < 0 ? 0 : x)
+EXACT(relu_exactly, x < 0 && is_signed ? 0 : x)
+FR_OPERATOR(Relu, 1, UNARY(.formula = relu, .exact = relu_exactly, .dtypes = FR_NUMBERS));
 
-static int64_t sign_exactly(int64_t x, bool is_negative) {
-    return is_negative ? -1 : x != 0;
-}
-FR_OPERATOR(Sign, 9, UNARY(sign, .exact = sign_exactly, .dtypes = FR_NUMBERS));
-
-static double relu(double x) {
-    return x < 0 ? 0 : x;
-}
-
-static int64_t relu_exactly(int64_t x, bool is_negative) {
-    return is_negative ? 0 : x;
-}
-FR_OPERATOR(Relu, 1, UNARY(relu, .exact = relu_exactly, .dtypes = FR_NUMBERS));
-
-static int64_t logical_not(int64_t x, bool is_negative) {
-    (void)is_negative;
-    return !x;
-}
+EXACT(logical_not, !x)
 FR_OPERATOR(Not, 1, UNARY(.exact = logical_not, .dtypes = FR_BOOLS));
 
-static int64_t bitwise_not(int64_t x, bool is_negative) {
-    (void)is_negative;
-    return ~x;
-}
+EXACT(bitwise_not, ~x)
 FR_OPERATOR(BitwiseNot, 18, UNARY(.exact = bitwise_not, .dtypes = FR_INTEGERS));
 
 // ---- Activations ----
@@ -151,54 +149,40 @@ static double sigmoid(double x) {
 }
 FR_OPERATOR(Sigmoid, 1, UNARY(sigmoid));
 
-static double hard_sigmoid(double x, const double *a) {
-    double y = a[0] * x + a[1];
+static inline double clamp_to_unit(double y) {
     return y < 0 ? 0 : y > 1 ? 1 : y;
 }
-FR_OPERATOR(HardSigmoid, 1, UNARY(.with_attributes = hard_sigmoid),
+
+FORMULA(hard_sigmoid, clamp_to_unit(a[0] * x + a[1]))
+FR_OPERATOR(HardSigmoid, 1, UNARY(.formula = hard_sigmoid),
             FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 0.2f}, {"beta", ATTR_FLOAT, .otherwise = 0.5f}));
 
-static double hard_swish(double x) {
-    return x * hard_sigmoid(x / 6, (const double[]){1, 0.5});
-}
-FR_OPERATOR(HardSwish, 14, UNARY(hard_swish));
+FORMULA(hard_swish, clamp_to_unit(x / 6 + 0.5) * x)
+FR_OPERATOR(HardSwish, 14, UNARY(.formula = hard_swish));
 
-static double swish(double x, const double *a) {
-    return x * sigmoid(a[0] * x);
-}
-FR_OPERATOR(Swish, 24, UNARY(.with_attributes = swish), FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 1}));
+FORMULA(swish, sigmoid(a[0] * x) * x)
+FR_OPERATOR(Swish, 24, UNARY(.formula = swish), FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 1}));
 
-static double leaky_relu(double x, const double *a) {
-    return x < 0 ? a[0] * x : x;
-}
-FR_OPERATOR(LeakyRelu, 1, UNARY(.with_attributes = leaky_relu),
-            FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 0.01f}));
+FORMULA(leaky_relu, x < 0 ? a[0] * x : x)
+FR_OPERATOR(LeakyRelu, 1, UNARY(.formula = leaky_relu), FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 0.01f}));
 
-static double thresholded_relu(double x, const double *a) {
-    return x > a[0] ? x : 0;
-}
-FR_OPERATOR(ThresholdedRelu, 10, UNARY(.with_attributes = thresholded_relu),
+FORMULA(thresholded_relu, x > a[0] ? x : 0)
+FR_OPERATOR(ThresholdedRelu, 10, UNARY(.formula = thresholded_relu),
             FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 1}));
 
-static double elu(double x, const double *a) {
-    return x < 0 ? a[0] * expm1(x) : x;
-}
-FR_OPERATOR(Elu, 1, UNARY(.with_attributes = elu), FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 1}));
+FORMULA(elu, x < 0 ? a[0] * expm1(x) : x)
+FR_OPERATOR(Elu, 1, UNARY(.formula = elu), FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 1}));
 
-static double selu(double x, const double *a) {
-    return a[1] * (x > 0 ? x : a[0] * expm1(x));
-}
-FR_OPERATOR(Selu, 1, UNARY(.with_attributes = selu),
+FORMULA(selu, a[1] * (x > 0 ? x : a[0] * expm1(x)))
+FR_OPERATOR(Selu, 1, UNARY(.formula = selu),
             FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .until = 6, .otherwise = 1.6732f},
                           {"gamma", ATTR_FLOAT, .until = 6, .otherwise = 1.0507f},
                           {"alpha", ATTR_FLOAT, .since = 6, .otherwise = 1.67326319217681884765625f},
                           {"gamma", ATTR_FLOAT, .since = 6, .otherwise = 1.05070102214813232421875f}),
             FR_HISTORY({6, FR_REDEFINED}));
 
-static double celu(double x, const double *a) {
-    return x > 0 ? x : a[0] * expm1(x / a[0]);
-}
-FR_OPERATOR(Celu, 12, UNARY(.with_attributes = celu), FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 1}));
+FORMULA(celu, x > 0 ? x : a[0] * expm1(x / a[0]))
+FR_OPERATOR(Celu, 12, UNARY(.formula = celu), FR_ATTRIBUTES({"alpha", ATTR_FLOAT, .otherwise = 1}));
 
 static double softplus(double x) {
     return x > 0 ? x + log1p(exp(-x)) : log1p(exp(x));
@@ -210,15 +194,11 @@ static double mish(double x) {
 }
 FR_OPERATOR(Mish, 18, UNARY(mish));
 
-static double softsign(double x) {
-    return x / (1 + fabs(x));
-}
-FR_OPERATOR(Softsign, 1, UNARY(softsign));
+FORMULA(softsign, x / (1 + fabs(x)))
+FR_OPERATOR(Softsign, 1, UNARY(.formula = softsign));
 
-static double shrink(double x, const double *a) {
-    return x < -a[0] ? x + a[1] : x > a[0] ? x - a[1] : 0;
-}
-FR_OPERATOR(Shrink, 9, UNARY(.with_attributes = shrink, .dtypes = FR_NUMBERS),
+FORMULA(shrink, (x < -a[0]) ? x + a[1] : (x > a[0]) ? x - a[1] : 0)
+FR_OPERATOR(Shrink, 9, UNARY(.formula = shrink, .dtypes = FR_NUMBERS),
             FR_ATTRIBUTES({"lambd", ATTR_FLOAT, .otherwise = 0.5f}, {"bias", ATTR_FLOAT}));
 
 static double gelu(double x) {
@@ -245,14 +225,10 @@ FR_OPERATOR(Gelu, 20, ELEMENTWISE, .types = gelu_types, .evaluate = gelu_evaluat
 
 // ---- Tests ----
 
-static double is_nan(double x) {
-    return isnan(x) != 0;
-}
-FR_OPERATOR(IsNaN, 9, UNARY(is_nan, .dtypes = FR_FLOATS | FR_FLOAT8S, .gives_bool = true));
+FORMULA(is_nan, isnan(x) != 0)
+FR_OPERATOR(IsNaN, 9, UNARY(.formula = is_nan, .dtypes = FR_FLOATS | FR_FLOAT8S, .gives_bool = true));
 
-static double is_inf(double x, const double *a) {
-    return x == -INFINITY ? a[0] : x == INFINITY ? a[1] : 0;
-}
-FR_OPERATOR(IsInf, 10, UNARY(.with_attributes = is_inf, .dtypes = FR_FLOATS | FR_FLOAT8S, .gives_bool = true),
+FORMULA(is_inf, x == -INFINITY ? a[0] : x == INFINITY ? a[1] : 0)
+FR_OPERATOR(IsInf, 10, UNARY(.formula = is_inf, .dtypes = FR_FLOATS | FR_FLOAT8S, .gives_bool = true),
             FR_ATTRIBUTES({"detect_negative", ATTR_SWITCH, .otherwise = 1},
                           {"detect_positive", ATTR_SWITCH, .otherwise = 1}));

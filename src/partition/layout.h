@@ -73,7 +73,7 @@ fr_status fr_partitioner_add_device(fr_partitioner *partitioner, const ferrule_d
 // that are preferred to it, and for those that only `placement` names.
 bool fr_partitioner_has_stand_in(const fr_partitioner *partitioner, int device);
 // An fr_keep_fn, whose context is the partitioner.
-fr_keeping fr_partitioner_keeps(const fr_node *node, void *partitioner);
+fr_keeping fr_partitioner_keeps(const fr_node *node, void *context);
 
 // Finds what may float, what is excluded and what is pinned. Nodes that no glob matches get `inherited_pin`.
 fr_status fr_layout_survey(fr_layout *layout, int inherited_pin);

@@ -66,6 +66,7 @@ static void move_slices(const void *params, const cpu_context *context, int64_t 
     int64_t bytes = step->slice_length * step->element_size;
     switch (bytes) {
     case 1: move_as(step, context, begin, end, 1); break;
+    case 2: move_as(step, context, begin, end, 2); break;
     case 4: move_as(step, context, begin, end, 4); break;
     case 8: move_as(step, context, begin, end, 8); break;
     default: move_as(step, context, begin, end, bytes); break;

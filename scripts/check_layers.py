@@ -26,6 +26,7 @@ LAYERS = [
         "session",
         "bundle",
         "report",
+        "generate",
         "host",
     ]
 ]

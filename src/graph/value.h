@@ -9,6 +9,7 @@
 #include "graph/tensor.h"
 
 typedef struct fr_space fr_space; // see graph/space.h
+typedef struct fr_paged fr_paged; // see graph/paged_cache.h
 
 // Where a tensor lies in device memory. Zeroed for a value on the host.
 typedef struct fr_place {
@@ -22,6 +23,7 @@ struct ferrule_value {
     ferrule_kind kind;
     fr_tensor tensor; // of a tensor
     fr_place place;
+    const fr_paged *paged; // of a tensor that lies in the pages of a cache, and has no dense data
     ferrule_value **items; // of a container
     size_t item_count;
     size_t capacity;                // of its block, for the recycler

@@ -82,6 +82,7 @@ static fr_status bind_inputs(cpu_lowering *lowering) {
 // An output that fills a buffer of the arena in row-major order is computed straight into the caller's memory.
 static fr_status bind_output(cpu_lowering *lowering, size_t index) {
     const fr_edge *edge = lowering->graph->outputs.items[index];
+    if (lowering->edges[edge->id].is_sized_by_step) return NULL;
     fr_view view;
     FR_TRY(fr_cpu_bound_view(lowering, edge, &view));
     const cpu_buffer *own = &lowering->plan->buffers.items[view.buffer];

@@ -87,7 +87,7 @@ static fr_status run_guarded(const cpu_plan *plan, ferrule_run *run, const cpu_c
 fr_status fr_cpu_plan_run(const cpu_plan *plan, ferrule_run *run) {
     char **addresses;
     FR_TRY(locate_buffers(plan, run, &addresses));
-    cpu_context context = {addresses, plan->device->pool, plan->device->settings->threads, plan->target};
+    cpu_context context = {addresses, plan->device->pool, plan->device->settings->threads, plan->target, run};
 #ifdef FR_ADDRESS_SANITIZER
     return run_guarded(plan, run, &context, addresses);
 #else

@@ -16,6 +16,7 @@ typedef struct cpu_context {
     fr_pool *pool;
     int threads;
     const cpu_target *target;
+    ferrule_run *run; // see operand.h
 } cpu_context;
 
 // `params` is shared by every run of the plan, so it is never written.

@@ -16,6 +16,7 @@ typedef enum cpu_gemm_types {
     CPU_U8_S8 = 1 << 3,            // this and the next two are described in kernels/integer.h
     CPU_U8_S8_SAFE_PAIRS = 1 << 4, // B's outliers have been taken out
     CPU_U16_S8 = 1 << 5,           // A has been widened into two planes
+    CPU_S8_LOWBIT = 1 << 6,        // as CPU_F32_LOWBIT, but A has been rounded to 8 bits by block
 } cpu_gemm_types;
 
 typedef struct cpu_microkernel {
@@ -26,12 +27,12 @@ typedef struct cpu_microkernel {
     union {
         cpu_gemm_fn *gemm;
         cpu_integer_gemm_fn *integer_gemm;
-        cpu_lowbit_gemv_fn *lowbit_gemv;
+        cpu_lowbit_gemm_fn *lowbit_gemm;
     };
 } cpu_microkernel;
 
 // The fastest kernel for any of `accepted`, a set of cpu_gemm_types, that these features can run; or NULL. There is
-// always one for CPU_F32_F32, CPU_F32_LOWBIT and CPU_U8_S8.
+// always one for CPU_F32_F32, CPU_F32_LOWBIT, CPU_S8_LOWBIT and CPU_U8_S8.
 const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned accepted);
 
 // ---- Other kernels ----

@@ -16,12 +16,13 @@ const fr_option fr_cpu_vnni_option = {
     fr_parse_bool, .initial = "true"};
 
 cpu_features fr_cpu_allowed_features(const fr_settings *settings) {
+    enum { NEON = CPU_HAS_NEON | CPU_HAS_NEON_DOT, DOTS = CPU_HAS_AVX512_VNNI | CPU_HAS_AVX_VNNI | CPU_HAS_NEON_DOT };
     // On Arm, a limit that names one of x86's instruction sets leaves NEON on.
     static const cpu_features under_limit[] = {[CPU_ISA_BEST] = ~0U,
                                                [CPU_ISA_PORTABLE] = 0,
-                                               [CPU_ISA_AVX2] = CPU_HAS_AVX2 | CPU_HAS_NEON,
+                                               [CPU_ISA_AVX2] = CPU_HAS_AVX2 | CPU_HAS_AVX_VNNI | NEON,
                                                [CPU_ISA_AVX512] = ~0U,
-                                               [CPU_ISA_NEON] = CPU_HAS_NEON};
+                                               [CPU_ISA_NEON] = NEON};
     cpu_features allowed = under_limit[fr_backend_option(settings, &fr_cpu_isa_option)];
-    return fr_backend_option(settings, &fr_cpu_vnni_option) ? allowed : allowed & ~(cpu_features)CPU_HAS_AVX512_VNNI;
+    return fr_backend_option(settings, &fr_cpu_vnni_option) ? allowed : allowed & ~(cpu_features)DOTS;
 }

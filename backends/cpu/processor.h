@@ -10,6 +10,8 @@ enum cpu_feature {
     CPU_HAS_AVX512 = 1 << 1, // F, BW, DQ and VL, and all of CPU_HAS_AVX2
     CPU_HAS_AVX512_VNNI = 1 << 2,
     CPU_HAS_NEON = 1 << 3,
+    CPU_HAS_AVX_VNNI = 1 << 4, // the same instructions on AVX2's vectors
+    CPU_HAS_NEON_DOT = 1 << 5,
 };
 typedef uint32_t cpu_features;
 

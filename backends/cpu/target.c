@@ -4,6 +4,8 @@
 #include <unistd.h>
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 #include "base/numbers.h"
@@ -26,11 +28,14 @@ static void detect_host(void) {
     if (avx512) host.features |= CPU_HAS_AVX512;
     if (avx512 && __builtin_cpu_supports("avx512vnni")) host.features |= CPU_HAS_AVX512_VNNI;
     unsigned signature, unused[3];
+    unsigned more_features = 0;
+    __get_cpuid_count(7, 1, &more_features, &unused[0], &unused[1], &unused[2]);
+    if (avx2 && more_features & bit_AVXVNNI) host.features |= CPU_HAS_AVX_VNNI;
     __cpuid(1, signature, unused[0], unused[1], unused[2]);
     int base_family = signature >> 8 & 0xf, extended_family = signature >> 20 & 0xff;
     if (__builtin_cpu_is("amd")) host.amd_family = base_family + extended_family;
 #elif defined(__aarch64__)
-    host.features = CPU_HAS_NEON;
+    host.features = CPU_HAS_NEON | (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? CPU_HAS_NEON_DOT : 0);
 #endif
     long bytes = 0;
 #ifdef _SC_LEVEL2_CACHE_SIZE

@@ -6,6 +6,7 @@
 //   K_UNROLL                   The steps of K in one round of that kernel's inner loop.
 //   PREFETCH_PERIOD            The steps of K for each prefetch. Four tiles then fetch the whole of the next panel.
 //   INTEGER_PANEL_VECTORS      The width of the integer GEMM's tile, which needs spare registers for its products.
+//   LOWBIT_TILE_ROWS           The height of the low-bit integer GEMM's tile, which has integer and float sums.
 //
 // A tile's size is part of its kernel's symbol, so these must be plain numbers that agree with kernel_table.c.
 #ifndef CPU_KERNELS_TILES_H
@@ -17,22 +18,27 @@
 #define K_UNROLL 1
 #define PREFETCH_PERIOD 1
 #define INTEGER_PANEL_VECTORS 4
+#define LOWBIT_TILE_ROWS 6
 #elif defined(CPU_BUILD_NEON) // 32 registers
 #define TILE_ROWS 6
 #define PANEL_VECTORS 4
 #define K_UNROLL 4
 #define PREFETCH_PERIOD 2
 #define INTEGER_PANEL_VECTORS 4
+#define LOWBIT_TILE_ROWS 4
 #else // 16 registers
 #define TILE_ROWS 4
 #define PANEL_VECTORS 3
 #define K_UNROLL 4
 #define PREFETCH_PERIOD 2
 #define INTEGER_PANEL_VECTORS 2
+#define LOWBIT_TILE_ROWS 4
 #endif
 
 #define INTEGER_TILE_ROWS 6
 #define WIDENING_TILE_ROWS 4 // fewer, since that kernel holds each operand in two registers
+#define LOWBIT_PANEL_VECTORS 2
+#define LOWBIT_GEMV_ROWS 4 // for float32 rows
 #define DEPTHWISE_TILE_PIXELS 7
 
 #define LINE_BYTES 64

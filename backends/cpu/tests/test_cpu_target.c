@@ -139,7 +139,8 @@ static void options_take_features_away(void **state) {
     assert_int_equal(allowed(CPU_ISA_BEST, true) & VNNI, VNNI);
     assert_int_equal(allowed(CPU_ISA_BEST, false) & VNNI, AVX512);
     assert_int_equal(allowed(CPU_ISA_AVX2, true) & VNNI, CPU_HAS_AVX2);
-    assert_int_equal(allowed(CPU_ISA_NEON, true), CPU_HAS_NEON);
+    assert_int_equal(allowed(CPU_ISA_AVX2, false), CPU_HAS_AVX2 | CPU_HAS_NEON);
+    assert_int_equal(allowed(CPU_ISA_NEON, true), CPU_HAS_NEON | CPU_HAS_NEON_DOT);
     assert_int_equal(allowed(CPU_ISA_PORTABLE, true), 0);
 }
 

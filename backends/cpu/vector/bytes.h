@@ -69,11 +69,21 @@ VEC_INLINE uvec add_dot_i16(uvec sum, i16_vec a, i16_vec b) {
 // Adds the four products of unsigned and signed bytes in each lane. Written as assembly, it needs no compiler flag
 // that would let other VNNI instructions into code that runs without them.
 #if defined(CPU_BUILD_AVX512)
-#define VEC_HAS_VNNI 1
-VEC_INLINE uvec add_dot_u8s8(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
+VEC_INLINE uvec add_dot_vnni(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
     return sum;
 }
+#elif defined(CPU_BUILD_AVX2)
+VEC_INLINE uvec add_dot_vnni(uvec sum, uvec unsigned_bytes, uvec signed_bytes) { // needs CPU_HAS_AVX_VNNI
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
+    return sum;
+}
+#endif
+
+// The same on any instruction set. AVX-512's needs CPU_HAS_AVX512_VNNI.
+#if defined(CPU_BUILD_AVX512)
+#define VEC_HAS_VNNI 1
+#define add_dot_u8s8 add_dot_vnni
 #else
 #define VEC_HAS_VNNI 0
 VEC_INLINE uvec add_dot_u8s8(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
@@ -96,9 +106,37 @@ VEC_INLINE uvec add_dot_safe_pairs(uvec sum, uvec unsigned_bytes, uvec signed_by
                      : "v"(unsigned_bytes), "v"(signed_bytes), "m"(ones));
     return sum;
 }
+
+// The sums of those pairs, in 16 bits each; and the same added to other such sums.
+VEC_INLINE uvec byte_pairs(uvec unsigned_bytes, uvec signed_bytes) {
+    uvec pairs;
+    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(unsigned_bytes), "v"(signed_bytes));
+    return pairs;
+}
+
+VEC_INLINE uvec add_byte_pairs(uvec sums, uvec unsigned_bytes, uvec signed_bytes) {
+    __asm__ volatile("vpaddw %1, %0, %0" : "+v"(sums) : "v"(byte_pairs(unsigned_bytes, signed_bytes)));
+    return sums;
+}
 #else
 #define VEC_HAS_PAIR_DOT 0
 #define add_dot_safe_pairs add_dot_u8s8
+#endif
+
+#if defined(CPU_BUILD_NEON)
+// Adds the four products of the signed bytes in each lane of `a` with those in one lane of `b`. It needs
+// CPU_HAS_NEON_DOT.
+VEC_INLINE uvec add_dot_lane(uvec sum, uvec a, uvec b, int lane) {
+#define SDOT(i) __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.4b[" #i "]" : "+w"(sum) : "w"(a), "w"(b))
+    switch (lane) {
+    case 0: SDOT(0); break;
+    case 1: SDOT(1); break;
+    case 2: SDOT(2); break;
+    default: SDOT(3); break;
+    }
+#undef SDOT
+    return sum;
+}
 #endif
 
 // Extracts field number `index`, of 4 or 8 bits, from each word. Returns it as a float, less 2^(bits - 1).

@@ -23,6 +23,20 @@ VEC_INLINE void vec_store_f16(uint16_t *target, vec v) {
 #endif
 }
 
+// VEC_LANES bfloat16 values.
+VEC_INLINE vec vec_load_bf16(const uint16_t *source) {
+#if defined(CPU_BUILD_AVX512)
+    return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)source)), 16);
+#elif defined(CPU_BUILD_AVX2)
+    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)source)), 16);
+#elif defined(CPU_BUILD_NEON)
+    return (vec)vshll_n_u16(vld1_u16(source), 16);
+#else
+    typedef uint32_t words __attribute__((vector_size(sizeof(vec))));
+    return (vec)((words){source[0], source[1], source[2], source[3]} << 16);
+#endif
+}
+
 // VEC_LANES bytes, as int8 or uint8.
 VEC_INLINE vec vec_load_bytes(const uint8_t *source, bool is_signed) {
 #if defined(CPU_BUILD_AVX512)

@@ -1,10 +1,12 @@
 // com.microsoft's MatMulNBits and GatherBlockQuantized.
 #include "ops/nn/nbits.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "ops/nn/checks.h"
 #include "ops/nn/matmul.h"
+#include "ops/nn/nbits_rounding.h"
 #include "ops/nn/reals.h"
 #include "ops/row_rules.h"
 
@@ -25,11 +27,16 @@ fr_status fr_nbits_of(const fr_node *node, fr_nbits *layout) {
     FR_CHECK_MODEL(block >= 16 && block <= 1 << 30 && (block & (block - 1)) == 0,
                    "'block_size' must be a power of 2, and at least 16");
     FR_CHECK_SUPPORT(!ferrule_node_int(node, "weight_prepacked", 0), "'weight_prepacked' is not supported");
-    int64_t accuracy = ferrule_node_int(node, "accuracy_level", 0); // a lower bound, which float32 always meets
+    int64_t accuracy = ferrule_node_int(node, "accuracy_level", 0);
     FR_CHECK_SUPPORT(accuracy >= 0 && accuracy <= 4, "'accuracy_level' is %" PRId64 ", not from 0 to 4", accuracy);
     *layout = (fr_nbits){.n = n, .k = k, .block = block, .blocks = fr_ceil_div(k, block)};
     FR_TRY(read_bits(node, &layout->bits));
     layout->zero_point_bytes = fr_ceil_div(layout->blocks * layout->bits, 8);
+    // The level is a lower bound on the accuracy. ONNX Runtime goes down to 8 bits in these cases only.
+    const fr_edge *zero_points = fr_node_input(node, FR_NBITS_ZERO_POINTS);
+    layout->rounds_input = accuracy == 4 && layout->bits >= 4 && block <= FR_NBITS_LARGEST_ROUNDED_BLOCK &&
+                           !fr_node_input(node, FR_NBITS_GROUPS) &&
+                           (!zero_points || zero_points->type.dtype == FERRULE_UINT8);
     return NULL;
 }
 
@@ -102,6 +109,16 @@ static fr_status unpack_column(const fr_call *call, const fr_nbits *w, int64_t c
     return NULL;
 }
 
+static void round_row(double *row, const fr_nbits *w) {
+    for (int64_t first = 0; first < w->k; first += w->block) {
+        int64_t end = fr_min(first + w->block, w->k);
+        float largest = 0;
+        for (int64_t k = first; k < end; k++) largest = fmaxf(largest, fabsf((float)row[k]));
+        fr_byte_scale by = fr_byte_scale_for(largest);
+        for (int64_t k = first; k < end; k++) row[k] = (double)nearbyintf((float)row[k] * by.inverse) * by.scale;
+    }
+}
+
 static fr_status matmul_evaluate(fr_call *call) {
     fr_nbits w;
     FR_TRY(fr_nbits_of(call->node, &w));
@@ -115,6 +132,7 @@ static fr_status matmul_evaluate(fr_call *call) {
     double *a = fr_reals(call, call->in[0]), *sums = fr_zeros(call, rows * STRIP);
     float *weights = fr_arena_alloc(call->scratch, STRIP * w.k, sizeof *weights);
     FR_NEED(a && sums && weights);
+    for (int64_t i = 0; i < rows && w.rounds_input; i++) round_row(a + i * w.k, &w);
     fr_tensor strip = {.dtype = FERRULE_FLOAT32, .data = weights};
     for (int64_t first = 0; first < w.n; first += STRIP) {
         int64_t width = fr_min(STRIP, w.n - first);

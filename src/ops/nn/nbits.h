@@ -12,6 +12,7 @@ enum fr_nbits_input { FR_NBITS_A, FR_NBITS_B, FR_NBITS_SCALES, FR_NBITS_ZERO_POI
 typedef struct fr_nbits {
     int bits; // 2, 4 or 8
     int64_t n, k, block, blocks, zero_point_bytes;
+    bool rounds_input; // to 8 bits, as nbits_rounding.h describes
 } fr_nbits;
 
 fr_status fr_nbits_of(const fr_node *node, fr_nbits *layout);

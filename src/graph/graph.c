@@ -136,6 +136,7 @@ fr_edge *fr_graph_copy_edge(fr_graph *graph, const fr_edge *edge) {
     if (!copy) return NULL;
     copy->type = edge->type;
     copy->shape = edge->shape;
+    copy->shape_is_checked = edge->shape_is_checked;
     copy->weight = edge->weight;
     return copy;
 }

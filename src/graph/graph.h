@@ -29,6 +29,7 @@ struct ferrule_edge {
     const char *name;
     fr_type type;
     fr_shape shape;          // exact for constants and in a specialised graph; else a hint
+    bool shape_is_checked;   // it is a model's input, whose rank and fixed sizes every run is held to
     const fr_weight *weight; // of a constant
     fr_node *producer;       // NULL for constants and inputs
     fr_edge *replacement;    // see fr_edge_replace

@@ -103,6 +103,7 @@ static fr_status estimate_body(const fr_probe *probe, const fr_node *node, fr_gr
         if (i >= first_capture) {
             outer = fr_outer_captures(node)[i - first_capture];
             inner->shape = outer->shape;
+            inner->shape_is_checked = outer->shape_is_checked;
         } else if (is_loop) { // carried values start as the node's inputs, but may change size
             outer = i >= 2 ? node->inputs[i] : NULL;
             if (inner->shape.rank == FR_UNKNOWN) inner->shape = fr_any_sizes(outer ? outer->shape.rank : 0);

@@ -31,6 +31,9 @@ void fr_session_unlock(ferrule_session *session) {
 
 static fr_status graph_with_inputs(const fr_model *model, const bool *fed, fr_graph **graph) {
     FR_TRY(fr_graph_clone(model->graph, graph));
+    // An input that is declared a scalar takes any shape.
+    for (size_t i = 0; i < (*graph)->inputs.count; i++)
+        (*graph)->inputs.items[i]->shape_is_checked = (*graph)->inputs.items[i]->shape.rank > 0;
     for (size_t i = 0; fed && i < model->default_edges.count; i++) {
         if (!fed[i]) continue;
         const ferrule_port *port = &model->default_inputs.items[i];

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cpu_support import laid_out, run_cpu
+from lowbit_layers import packed
 from onnx.helper import np_dtype_to_tensor_dtype
 from onnx.reference import ReferenceEvaluator
 from single_op import MICROSOFT, integers, scales
@@ -267,14 +268,6 @@ def test_dynamic_quantisation(columns):
     feed = {"x": random(2, 9, 43)}
     weights = {"w": integers(np.int8, 43, 70), "w_scale": scales(*columns, around=0.002), "bias": random(70)}
     check(nodes, feed, weights, run_onnxruntime(make_model(nodes, feed, "y", weights), feed)[0], "int8")
-
-
-def packed(levels, bits):
-    """Along the last axis, which is padded to whole bytes."""
-    if bits == 8:
-        return levels
-    levels = np.pad(levels, [(0, 0)] * (levels.ndim - 1) + [(0, levels.shape[-1] % 2)])
-    return levels[..., ::2] | levels[..., 1::2] << 4
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -144,8 +144,6 @@ static fr_status matmul_evaluate(fr_call *call) {
     return NULL;
 }
 
-enum { TABLE, INDICES, SCALES, ZERO_POINTS };
-
 typedef struct quantised_table {
     int bits; // of an element in the tensor's bytes: 8 unless it is packed along the last axis
     int gather_axis, quantise_axis;
@@ -157,31 +155,33 @@ typedef struct quantised_table {
 #define FLOAT_TABLES (FR_FLOAT8S | FERRULE_BIT(FERRULE_FLOAT4_E2M1))
 
 static bool has_float_table(const fr_node *node) {
-    return fr_dtype_in(fr_input_dtype(node, TABLE), FLOAT_TABLES);
+    return fr_dtype_in(fr_input_dtype(node, FR_TABLE_VALUES), FLOAT_TABLES);
 }
 
 static fr_status gather_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     int bits;
-    fr_set_output_dtype(node, 0, fr_input_dtype(node, SCALES));
-    FR_TRY(fr_inputs_alike(node, FR_INPUT(TABLE) | FR_INPUT(ZERO_POINTS), INTEGER_TABLES | FLOAT_TABLES));
-    FR_CHECK_MODEL(!has_float_table(node) || !fr_node_input(node, ZERO_POINTS),
+    fr_set_output_dtype(node, 0, fr_input_dtype(node, FR_TABLE_SCALES));
+    FR_TRY(fr_inputs_alike(node, FR_INPUT(FR_TABLE_VALUES) | FR_INPUT(FR_TABLE_ZERO_POINTS),
+                           INTEGER_TABLES | FLOAT_TABLES));
+    FR_CHECK_MODEL(!has_float_table(node) || !fr_node_input(node, FR_TABLE_ZERO_POINTS),
                    "a table of floats takes no zero points");
     if (!has_float_table(node)) {
         FR_TRY(read_bits(node, &bits));
-        FR_CHECK_SUPPORT(bits == 4 || fr_input_dtype(node, TABLE) == FERRULE_UINT8, "'bits' is %d for a 4-bit table",
-                         bits);
+        FR_CHECK_SUPPORT(bits == 4 || fr_input_dtype(node, FR_TABLE_VALUES) == FERRULE_UINT8,
+                         "'bits' is %d for a 4-bit table", bits);
     }
-    FR_TRY(fr_expect_dtype(node, INDICES, FR_INDICES));
-    return fr_expect_dtype(node, SCALES, FR_FLOATS);
+    FR_TRY(fr_expect_dtype(node, FR_TABLE_INDICES, FR_INDICES));
+    return fr_expect_dtype(node, FR_TABLE_SCALES, FR_FLOATS);
 }
 
 static fr_status table_of(const fr_call *call, quantised_table *t) {
     const fr_node *node = call->node;
-    *t = (quantised_table){8, .block = ferrule_node_int(node, "block_size", 128), .shape = call->in[TABLE]->shape};
+    *t = (quantised_table){8, .block = ferrule_node_int(node, "block_size", 128),
+                           .shape = call->in[FR_TABLE_VALUES]->shape};
     if (t->block == 0 && has_float_table(node)) t->block = FR_MAX_ELEMENTS; // one block for the whole axis
     FR_CHECK_MODEL(t->block >= 1 && t->block <= FR_MAX_ELEMENTS, "'block_size' is out of range");
-    if (call->in[TABLE]->dtype == FERRULE_UINT8) FR_TRY(read_bits(node, &t->bits));
+    if (call->in[FR_TABLE_VALUES]->dtype == FERRULE_UINT8) FR_TRY(read_bits(node, &t->bits));
     FR_TRY(fr_axis_resolve(ferrule_node_int(node, "gather_axis", 0), t->shape.rank, &t->gather_axis));
     FR_TRY(fr_axis_resolve(ferrule_node_int(node, "quantize_axis", 1), t->shape.rank, &t->quantise_axis));
     int last = t->shape.rank - 1;
@@ -189,7 +189,7 @@ static fr_status table_of(const fr_call *call, quantised_table *t) {
     t->shape.dims[last] *= 8 / t->bits;
     t->scales = t->shape;
     t->scales.dims[t->quantise_axis] = fr_ceil_div(t->shape.dims[t->quantise_axis], t->block);
-    const fr_shape *given = &call->in[SCALES]->shape;
+    const fr_shape *given = &call->in[FR_TABLE_SCALES]->shape;
     for (int axis = 0; has_float_table(node) && given->rank == t->shape.rank && axis <= last; axis++)
         if (axis != t->quantise_axis && given->dims[axis] == 1) t->scales.dims[axis] = 1;
     t->zero_points = t->scales;
@@ -200,9 +200,9 @@ static fr_status table_of(const fr_call *call, quantised_table *t) {
 static fr_status gather_shapes(fr_call *call) {
     quantised_table t;
     FR_TRY(table_of(call, &t));
-    FR_TRY(fr_input_has_shape(call, SCALES, t.scales));
-    FR_TRY(fr_input_has_shape(call, ZERO_POINTS, t.zero_points));
-    const fr_shape *indices = &call->in[INDICES]->shape;
+    FR_TRY(fr_input_has_shape(call, FR_TABLE_SCALES, t.scales));
+    FR_TRY(fr_input_has_shape(call, FR_TABLE_ZERO_POINTS, t.zero_points));
+    const fr_shape *indices = &call->in[FR_TABLE_INDICES]->shape;
     fr_shape *output = &call->out[0].shape;
     FR_TRY(fr_shape_append_span(output, &t.shape, 0, t.gather_axis));
     FR_TRY(fr_shape_append_span(output, indices, 0, indices->rank));
@@ -232,22 +232,23 @@ static float table_element(const fr_call *call, const quantised_table *t, int64_
     int last = t->shape.rank - 1;
     int64_t scale = scale_index(t, index);
     if (has_float_table(call->node))
-        return (float)fr_get_real(call->in[TABLE], index) * (float)fr_get_real(call->in[SCALES], scale);
-    int64_t zero_point = call->in[TABLE]->dtype == FERRULE_UINT8 ? 1 << (t->bits - 1) : 0;
-    if (fr_call_input(call, ZERO_POINTS))
-        zero_point = value_at(call->in[ZERO_POINTS], t->bits, t->scales.dims[last], scale);
-    int64_t quantised = value_at(call->in[TABLE], t->bits, t->shape.dims[last], index);
-    return (float)(quantised - zero_point) * (float)fr_get_real(call->in[SCALES], scale);
+        return (float)fr_get_real(call->in[FR_TABLE_VALUES], index) *
+               (float)fr_get_real(call->in[FR_TABLE_SCALES], scale);
+    int64_t zero_point = call->in[FR_TABLE_VALUES]->dtype == FERRULE_UINT8 ? 1 << (t->bits - 1) : 0;
+    if (fr_call_input(call, FR_TABLE_ZERO_POINTS))
+        zero_point = value_at(call->in[FR_TABLE_ZERO_POINTS], t->bits, t->scales.dims[last], scale);
+    int64_t quantised = value_at(call->in[FR_TABLE_VALUES], t->bits, t->shape.dims[last], index);
+    return (float)(quantised - zero_point) * (float)fr_get_real(call->in[FR_TABLE_SCALES], scale);
 }
 
 static fr_status gather_evaluate(fr_call *call) {
     quantised_table t;
     FR_TRY(table_of(call, &t));
-    int64_t count = fr_shape_count(&call->in[INDICES]->shape), size = t.shape.dims[t.gather_axis];
+    int64_t count = fr_shape_count(&call->in[FR_TABLE_INDICES]->shape), size = t.shape.dims[t.gather_axis];
     int64_t outer = fr_shape_span(&t.shape, 0, t.gather_axis);
     int64_t inner = fr_shape_span(&t.shape, t.gather_axis + 1, t.shape.rank);
     for (int64_t row = 0; row < outer * count; row++) {
-        int64_t index = fr_get_int(call->in[INDICES], row % count);
+        int64_t index = fr_get_int(call->in[FR_TABLE_INDICES], row % count);
         if (index < -size || index >= size) { // unlike Gather, this operator defines zeros for it
             for (int64_t i = 0; i < inner; i++) fr_set_real(&call->out[0], row * inner + i, 0);
             continue;

@@ -17,6 +17,9 @@ typedef struct fr_nbits {
 
 fr_status fr_nbits_of(const fr_node *node, fr_nbits *layout);
 
+// The inputs of com.microsoft's GatherBlockQuantized.
+enum fr_table_input { FR_TABLE_VALUES, FR_TABLE_INDICES, FR_TABLE_SCALES, FR_TABLE_ZERO_POINTS };
+
 static inline int fr_packed_value(const uint8_t *bytes, int bits, int64_t index) {
     return bytes[index * bits / 8] >> (index * bits % 8) & ((1 << bits) - 1);
 }

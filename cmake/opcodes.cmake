@@ -3,6 +3,7 @@
 set(MS_domain com.microsoft)
 set(ML_domain ai.onnx.ml)
 set(PREVIEW_domain ai.onnx.preview)
+set(INNER_domain ferrule)
 
 file(GLOB_RECURSE files ${ROOT}/src/ops/*.c)
 set(codes "")

@@ -212,6 +212,12 @@ static bool draws_from_seeded_stream(const fr_node *node) {
 static bool matches(const ferrule_device *device, const ferrule_converter *converter, const fr_node *node,
                     refusal *best) {
     if (!serves_domain(converter, node->domain)) return false;
+    // Only a converter for their domain takes inner operators. So does `reference`, which expands them first. A model's
+    // own operator that has the name of one is something else.
+    bool is_for_inner = converter->domain && !strcmp(converter->domain, FR_INNER);
+    if (fr_opcode_is_inner(node->opcode) ? !is_for_inner && !fr_device_is_reference(device)
+                                         : is_for_inner && !strcmp(node->op_type, fr_opcode_name(OP_INNER_Attention)))
+        return false;
     if (node->opset < converter->min_opset) {
         return refuse(best, AT_OPSET, "it is at opset %d, and the converter starts at %d", node->opset,
                       converter->min_opset);

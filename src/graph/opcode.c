@@ -20,14 +20,19 @@ static size_t find_slot(const char *domain, const char *name) {
 }
 
 static void build_index(void) {
-    for (fr_opcode code = OP_UNKNOWN + 1; code < OP_COUNT; code++)
-        slots[find_slot(names[code].domain, names[code].name)] = code;
+    for (fr_opcode code = OP_UNKNOWN + 1; code < OP_COUNT; code++) {
+        if (!fr_opcode_is_inner(code)) slots[find_slot(names[code].domain, names[code].name)] = code;
+    }
 }
 
 fr_opcode fr_opcode_find(const char *domain, const char *name) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, build_index);
     return slots[find_slot(domain, name)];
+}
+
+bool fr_opcode_is_inner(fr_opcode opcode) {
+    return strcmp(names[opcode].domain, FR_INNER) == 0;
 }
 
 const char *fr_opcode_domain(fr_opcode opcode) {

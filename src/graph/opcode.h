@@ -3,6 +3,8 @@
 #ifndef FR_GRAPH_OPCODE_H
 #define FR_GRAPH_OPCODE_H
 
+#include <stdbool.h>
+
 #include "opcode_list.h"
 
 #define FR_OPCODE_ENUMERATOR(code, domain, name) OP_##code,
@@ -10,6 +12,10 @@ typedef enum fr_opcode { OP_UNKNOWN, FR_FOR_EACH_OPCODE(FR_OPCODE_ENUMERATOR) OP
 
 // OP_UNKNOWN if Ferrule has no such operator. `domain` is "" for ONNX's own.
 fr_opcode fr_opcode_find(const char *domain, const char *name);
+// The domain of the operators that only Ferrule's own passes make. fr_opcode_find does not find them, so a model that
+// names one has an unknown operator.
+#define FR_INNER "ferrule"
+bool fr_opcode_is_inner(fr_opcode opcode);
 const char *fr_opcode_domain(fr_opcode opcode);
 const char *fr_opcode_name(fr_opcode opcode);
 

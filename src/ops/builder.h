@@ -11,7 +11,7 @@ struct fr_builder {
     fr_graph *graph;
     const char *name; // new nodes and edges are named after it
     fr_status status;
-    fr_attribute pending[12]; // for the next node
+    fr_attribute pending[24]; // for the next node
     int pending_count;
 };
 

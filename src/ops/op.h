@@ -28,6 +28,7 @@ enum fr_op_flags {
     FR_OP_HEAVY = 1 << 6,       // built on matmuls or convolutions, so worth a segment even if its shapes are unknown
     FR_OP_CUSTOM = 1 << 7,      // a user's own: it has no opcode and no evaluation, so only a backend can run it
     FR_OP_EXACT_TYPES = 1 << 8, // its inputs' types are part of its meaning, so they may not be widened
+    FR_OP_INNER = 1 << 9,       // in FR_INNER: it has rules of its own, and `expand` for backends that do not take it
     FR_OP_NEVER_FOLDED = FR_OP_RANDOM | FR_OP_CUSTOM, // either keeps a node from being run early, merged or repeated
 };
 
@@ -71,7 +72,8 @@ struct fr_op {
 };
 
 // Defines an operator that ONNX has had since `opset`, from the fields above. It must start a line in a file of
-// src/ops, where the build finds it and makes OP_code. `code` is its name, after MS_, ML_ or PREVIEW_ in those domains.
+// src/ops, where the build finds it and makes OP_code. `code` is its name, after MS_, ML_, PREVIEW_ or INNER_ in those
+// domains.
 //
 //     FR_OPERATOR(Trilu, 14, FR_INPUTS(1, 2), .shapes = ..., .evaluate = ..., FR_ATTRIBUTES({"upper", ATTR_SWITCH}));
 #define FR_OPERATOR(code, opset, ...) const fr_op fr_op_##code = {.since = (opset), __VA_ARGS__}

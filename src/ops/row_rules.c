@@ -300,6 +300,7 @@ const char *fr_rows_by_roles(fr_row_case *at, const fr_batch_roles *roles) {
         fr_batch_role role = i < (int)FR_COUNT_OF(roles->inputs) ? roles->inputs[i] : FR_SHARED;
         if (role == FR_BATCH_FIRST_IF_4D)
             role = at->in[i].kind != FR_ROWS_SAME && input_shape(at, i)->rank == 4 ? FR_BATCH_FIRST : FR_SHARED;
+        if (role == FR_BATCH_FIRST_OR_SHARED) role = at->in[i].kind == FR_ROWS_SAME ? FR_SHARED : FR_BATCH_FIRST;
         if (role == FR_SHARED && at->in[i].kind != FR_ROWS_SAME) return rows_as_weights;
         if (role != FR_SHARED && !rows_equal(at->in[i], moved(at->in[0], (int)role - FR_BATCH_FIRST)))
             return mixes_rows;

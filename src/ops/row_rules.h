@@ -82,10 +82,11 @@ typedef enum fr_batch_role {
     FR_BATCH_SECOND,
     FR_BATCH_THIRD,
     FR_BATCH_FIRST_IF_4D, // a mask, which may also be shared
+    FR_BATCH_FIRST_OR_SHARED,
 } fr_batch_role;
 
 typedef struct fr_batch_roles {
-    fr_batch_role inputs[8], outputs[4];
+    fr_batch_role inputs[16], outputs[4];
 } fr_batch_roles;
 
 const char *fr_rows_by_roles(fr_row_case *at, const fr_batch_roles *roles);

@@ -131,7 +131,8 @@ fr_status fr_derive_rules(fr_node *node, fr_arena *arena) {
 }
 
 bool fr_op_is_composite(const fr_op *op) {
-    return op && op->expand && !op->evaluate_values && (!op->evaluate || op->evaluate == expansion_evaluate);
+    if (!op || !op->expand || op->evaluate_values) return false;
+    return !op->evaluate || op->evaluate == expansion_evaluate || op->flags & FR_OP_INNER;
 }
 
 bool fr_node_is_composite(const fr_node *node) {

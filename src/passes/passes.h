@@ -4,7 +4,8 @@
 
 #include "ops/builder.h"
 
-// A composite operator is one that Ferrule defines by its expansion into simpler ones, such as Attention.
+// A composite operator is one that Ferrule defines by its expansion into simpler ones, such as Attention. An inner
+// operator counts as one: though it has rules of its own, a backend that does not name it gets its expansion.
 bool fr_op_is_composite(const fr_op *op);
 bool fr_node_is_composite(const fr_node *node);
 bool fr_graph_has_composites(const fr_graph *graph);

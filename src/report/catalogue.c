@@ -106,6 +106,7 @@ static void add_schemas(fr_json *out, fr_opcode opcode) {
 // The wildcard of `reference` stands for every operator that has a descriptor.
 static void add_known_operators(fr_json *out) {
     for (fr_opcode opcode = OP_UNKNOWN + 1; opcode < OP_COUNT; opcode++) {
+        if (fr_opcode_is_inner(opcode)) continue;
         begin_row(out, FR_REFERENCE_BACKEND, fr_opcode_name(opcode),
                   &(ferrule_converter){.domain = fr_opcode_domain(opcode), .min_opset = fr_op_of(opcode)->since});
         add_schemas(out, opcode);

@@ -2,6 +2,7 @@
 // than rounding each one. A weight is widened by a folded Cast, which is evaluated as the backend packs the weight, so
 // no float32 copy is kept.
 #include "base/map.h"
+#include "ops/nn/inner_attention.h"
 #include "passes/passes.h"
 #include "rewrites/patterns.h"
 
@@ -12,6 +13,12 @@ typedef struct widening {
 
 static bool is_float16(const fr_edge *edge) {
     return edge && edge->type.kind == FERRULE_TENSOR && edge->type.dtype == FERRULE_FLOAT16;
+}
+
+// Attention's past stays as it is, and so does its present: a Cast on either would copy the whole cache in each run.
+static bool is_to_widen(const fr_node *node, int input) {
+    bool is_past = input == FR_ATTENTION_PAST_K || input == FR_ATTENTION_PAST_V;
+    return is_float16(node->inputs[input]) && !(is_past && fr_node_is(node, OP_INNER_Attention));
 }
 
 static fr_key key_of(const fr_edge *edge) {
@@ -34,8 +41,7 @@ static bool needs_widening(const widening *state, const fr_node *node) {
     if (!fr_node_is_static(node) || node->op->flags & (FR_OP_NEVER_FOLDED | FR_OP_EXACT_TYPES)) return false;
     bool moves = node->op->flags & (FR_OP_RESHAPE | FR_OP_SHAPE_ONLY | FR_OP_MOVES_DATA) || fr_node_is(node, OP_Cast);
     for (int i = 0; i < node->input_count; i++)
-        if (is_float16(node->inputs[i]) && (!moves || fr_map_get(&state->computed, key_of(node->inputs[i]))))
-            return true;
+        if (is_to_widen(node, i) && (!moves || fr_map_get(&state->computed, key_of(node->inputs[i])))) return true;
     return false;
 }
 
@@ -60,13 +66,13 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
         return NULL;
     }
     for (int i = 0; i < node->input_count; i++)
-        if (is_float16(node->inputs[i])) widened(builder, state, node->inputs[i]);
+        if (is_to_widen(node, i)) widened(builder, state, node->inputs[i]);
     if (builder->status) return NULL;
 
     fr_node *copy = fr_graph_add_node(builder->graph, node);
     FR_NEED(copy);
     for (int i = 0; i < node->input_count; i++)
-        copy->inputs[i] = is_float16(node->inputs[i]) ? widened(builder, state, node->inputs[i]) : node->inputs[i];
+        copy->inputs[i] = is_to_widen(node, i) ? widened(builder, state, node->inputs[i]) : node->inputs[i];
     for (int i = 0; i < node->output_count; i++) {
         if (!node->outputs[i]) continue;
         FR_NEED(copy->outputs[i] = fr_graph_add_edge(builder->graph, node->outputs[i]->name));

@@ -5,7 +5,8 @@
 static void every_descriptor_is_whole_and_found(void **state) {
     (void)state;
     for (fr_opcode code = OP_UNKNOWN + 1; code < OP_COUNT; code++) {
-        assert_ptr_equal(fr_op_find(fr_opcode_domain(code), fr_opcode_name(code), FR_NEWEST_OPSET), fr_op_of(code));
+        assert_ptr_equal(fr_op_find(fr_opcode_domain(code), fr_opcode_name(code), FR_NEWEST_OPSET),
+                         fr_opcode_is_inner(code) ? NULL : fr_op_of(code));
         for (int opset = fr_op_of(code)->since; opset <= FR_NEWEST_OPSET; opset++) {
             const fr_op *op = fr_op_version(code, opset);
             assert_true(!op->shapes == !op->evaluate);

@@ -4,9 +4,11 @@
 #include <math.h>
 
 #include "ops/nn/checks.h"
+#include "ops/nn/inner_attention_rules.h"
 #include "ops/row_rules.h"
 
 enum { QUERY, KEY, VALUE, MASK, PAST_KEY, PAST_VALUE, KEY_COUNTS };
+enum { SCORES = FR_ATTENTION_OUTPUTS }; // the other outputs are the inner operator's
 enum { UNBOUNDED = -1 };
 
 // Reads a size of the sliding window: how many keys before, or after, its own position a query may see.
@@ -39,82 +41,53 @@ static fr_status attention_types(fr_node *node, fr_arena *arena) {
     return check_attributes(node);
 }
 
-static void allow_only(fr_builder *b, fr_attention *a, fr_edge *allowed) {
-    a->allowed = a->allowed ? FR_EMIT(b, OP_And, a->allowed, allowed) : allowed;
-}
-
-static void add_given_mask(fr_builder *b, const fr_node *node, fr_attention *a) {
-    fr_edge *mask = node->inputs[MASK];
-    bool boolean = mask->type.dtype == FERRULE_BOOL;
-    ferrule_dtype dtype = boolean ? FERRULE_BOOL : fr_working_dtype(fr_input_dtype(node, QUERY));
-    mask = fr_emit_cast(b, mask, dtype);
-    if (node->opset >= 24) {
-        mask = fr_emit_pad_to(b, mask, fr_emit_size(b, a->k, 2), fr_emit_scalar(b, dtype, boolean ? 0 : -INFINITY));
-    } else {
-        mask = FR_EMIT(b, OP_Expand, mask, FR_INTS(b, 1)); // a scalar needs an axis to reduce
-    }
-    *(boolean ? &a->allowed : &a->bias) = mask;
-}
-
-// Applies the causal mask, the sliding window, and the mask for the unused end of a KV cache that the caller keeps. The
-// queries' positions follow the past keys, or are the last ones that such a cache holds. With neither, they start at
-// the first key.
-static void add_place_masks(fr_builder *b, const fr_node *node, fr_attention *a) {
-    fr_edge *past = fr_node_input(node, PAST_KEY), *counts = fr_node_input(node, KEY_COUNTS);
-    fr_edge *queries = fr_emit_size(b, a->q, 2), *keys = fr_emit_range(b, fr_emit_size(b, a->k, 2));
-    fr_edge *offset = past ? fr_emit_size(b, past, 2) : FR_INTS(b, 0);
-    if (counts) {
-        counts = fr_emit_reshape(b, counts, FR_INTS(b, -1, 1, 1, 1));
-        offset = FR_EMIT(b, OP_Sub, counts, queries);
-    }
-    fr_edge *places = fr_emit_query_places(b, queries, offset);
+// The queries' positions follow the past keys, or are the last ones that a KV cache which the caller keeps holds. With
+// neither, they start at the first key.
+static fr_status parameters_of(const fr_node *node, fr_attention_parameters *p) {
+    bool has_counts = fr_node_input(node, KEY_COUNTS), has_mask = fr_node_input(node, MASK);
     int64_t left = window_of(node, "left_window_size");
     int64_t right = ferrule_node_int(node, "is_causal", 0) ? 0 : window_of(node, "right_window_size");
-    if (right != UNBOUNDED)
-        allow_only(b, a,
-                   FR_EMIT(b, OP_LessOrEqual, keys, right ? FR_EMIT(b, OP_Add, places, FR_INTS(b, right)) : places));
-    if (left != UNBOUNDED)
-        allow_only(b, a, FR_EMIT(b, OP_GreaterOrEqual, keys, FR_EMIT(b, OP_Sub, places, FR_INTS(b, left))));
-    if (counts && right != 0) allow_only(b, a, FR_EMIT(b, OP_Less, keys, counts));
-    a->hides_keys = counts;
-    a->zeroes_masked = fr_node_input(node, MASK) || counts || left != UNBOUNDED;
-}
-
-// Undoes fr_emit_split_heads(like), whatever its rank.
-static fr_edge *join_heads_like(fr_builder *b, fr_edge *x, fr_edge *like, int64_t heads) {
-    fr_edge *inner = fr_emit_inner_heads(b, like, heads);
-    fr_edge *exposed =
-        FR_RESHAPE(b, x, fr_emit_size(b, x, 0), fr_emit_span(b, like, 1, -2), inner, fr_emit_dims(b, x, 2, 4));
-    fr_edge *moved = FR_TRANSPOSE(b, exposed, 0, 1, 3, 2, 4);
-    return FR_RESHAPE(b, moved, fr_emit_dims(b, like, 0, -1), fr_emit_span(b, moved, 3, 5));
+    *p = (fr_attention_parameters){
+        .has_scale = ferrule_node_find_attribute(node, "scale", FERRULE_ATTRIBUTE_FLOAT),
+        .scale = ferrule_node_float(node, "scale", 0),
+        .softcap = ferrule_node_float(node, "softcap", 0),
+        .alignment = has_counts ? FR_ALIGN_END : FR_ALIGN_NEW_KEYS,
+        .causal = right != UNBOUNDED,
+        .lookahead = fr_max(right, 0),
+        .window = left + 1,
+        .masked_rows = has_mask || has_counts || left != UNBOUNDED ? FR_MASKED_ROWS_ZERO : FR_MASKED_ROWS_PLAIN,
+        .may_skip = has_counts,
+        .ragged_masks = has_mask && node->opset >= 24,
+    };
+    fr_attention_fill_all(p, -INFINITY, has_counts);
+    FR_TRY(fr_heads_attribute(node, "q_num_heads", false, &p->heads));
+    return fr_heads_attribute(node, "kv_num_heads", false, &p->key_heads);
 }
 
 static fr_status attention_expand(fr_builder *b, fr_node *node) {
-    int64_t heads, key_heads;
-    FR_TRY(fr_heads_attribute(node, "q_num_heads", false, &heads));
-    FR_TRY(fr_heads_attribute(node, "kv_num_heads", false, &key_heads));
-    fr_edge *const *in = node->inputs;
-    fr_attention a = {heads ? fr_emit_split_heads(b, in[QUERY], heads) : in[QUERY],
-                      key_heads ? fr_emit_split_heads(b, in[KEY], key_heads) : in[KEY],
-                      key_heads ? fr_emit_split_heads(b, in[VALUE], key_heads) : in[VALUE],
-                      .grouped = !heads || heads != key_heads,
-                      .has_scale = ferrule_node_find_attribute(node, "scale", FERRULE_ATTRIBUTE_FLOAT),
-                      .scale = ferrule_node_float(node, "scale", 0),
-                      .softcap = ferrule_node_float(node, "softcap", 0),
-                      .double_softmax = ferrule_node_int(node, "softmax_precision", 0) == FERRULE_FLOAT64};
-    if (fr_node_input(node, PAST_KEY)) {
-        a.k = FR_CONCAT(b, 2, in[PAST_KEY], a.k);
-        a.v = FR_CONCAT(b, 2, in[PAST_VALUE], a.v);
-    }
-    if (fr_node_input(node, MASK)) add_given_mask(b, node, &a);
-    add_place_masks(b, node, &a);
+    fr_attention_parameters p;
+    FR_TRY(parameters_of(node, &p));
     ferrule_dtype dtype = fr_input_dtype(node, QUERY);
-    fr_edge *y = fr_emit_attention(b, &a, dtype);
-    fr_emit_result(b, node, 0, heads ? join_heads_like(b, y, in[QUERY], heads) : y);
-    fr_emit_result(b, node, 1, a.k);
-    fr_emit_result(b, node, 2, a.v);
-    fr_edge *stages[] = {a.scaled, a.capped, a.masked, a.weights};
-    fr_emit_result(b, node, 3, fr_emit_cast(b, stages[ferrule_node_int(node, "qk_matmul_output_mode", 0)], dtype));
+    fr_edge *mask = fr_node_input(node, MASK);
+    if (mask && !fr_dtype_in(mask->type.dtype, FR_FLOATS | FR_BOOLS))
+        mask = fr_emit_cast(b, mask, fr_working_dtype(dtype));
+    fr_edge *in[FR_ATTENTION_INPUTS] = {node->inputs[QUERY],
+                                        node->inputs[KEY],
+                                        node->inputs[VALUE],
+                                        fr_node_input(node, PAST_KEY),
+                                        fr_node_input(node, PAST_VALUE),
+                                        [FR_ATTENTION_MASK] = mask,
+                                        [FR_ATTENTION_LENGTHS] = fr_node_input(node, KEY_COUNTS)};
+    fr_spelled_attention a = {ferrule_node_int(node, "softmax_precision", 0) == FERRULE_FLOAT64};
+    if (a.double_softmax || fr_output_is_used(node, SCORES)) {
+        fr_spell_out_attention(b, &p, in, &a);
+        fr_edge *stages[] = {a.scaled, a.capped, a.masked, a.weights};
+        fr_edge *scores = stages[ferrule_node_int(node, "qk_matmul_output_mode", 0)];
+        fr_emit_result(b, node, SCORES, fr_emit_cast(b, scores, dtype));
+    } else {
+        fr_emit_attention(b, &p, in, fr_presents_are_used(node), a.outputs);
+    }
+    fr_emit_attention_results(b, node, a.outputs);
     return NULL;
 }
 

@@ -3,6 +3,7 @@
 #define FR_OPS_NN_ATTENTION_H
 
 #include "ops/nn/emit.h"
+#include "ops/nn/inner_attention.h"
 
 // Reads a count of heads. Unless it is `required`, it is 0 when absent.
 fr_status fr_heads_attribute(const fr_node *node, const char *name, bool required, int64_t *heads);
@@ -24,8 +25,8 @@ fr_edge *fr_emit_inner_heads(fr_builder *b, fr_edge *x, int64_t heads);
 fr_edge *fr_emit_expose_heads(fr_builder *b, fr_edge *x, fr_edge *inner_heads);
 // [batch, length, heads * size] to [batch, heads, length, size]. An input of the second form stays as it is.
 fr_edge *fr_emit_split_heads(fr_builder *b, fr_edge *x, int64_t heads);
-// [batch, heads, length, size] to [batch, length, heads * size].
-fr_edge *fr_emit_join_heads(fr_builder *b, fr_edge *x);
+// Undoes fr_emit_split_heads(like), whatever its rank.
+fr_edge *fr_emit_join_heads_like(fr_builder *b, fr_edge *x, fr_edge *like, int64_t heads);
 // Repeats each head of [batch, heads, length, size] in place, until there are as many as the size `heads`.
 fr_edge *fr_emit_repeat_heads(fr_builder *b, fr_edge *x, fr_edge *heads);
 // Cuts the last axis into queries up to `first`, keys up to `second`, and values. Both are sizes.
@@ -33,29 +34,17 @@ void fr_emit_split_projection(fr_builder *b, fr_edge *x, fr_edge *first, fr_edge
 // The position of each query among the keys, as [..., queries, 1]: its index plus `offset`.
 fr_edge *fr_emit_query_places(fr_builder *b, fr_edge *queries, fr_edge *offset);
 
-// softmax(cap(q k' * scale) + bias) v. All are [batch, heads, length, size] or broadcast to the scores.
-typedef struct fr_attention {
-    fr_edge *q, *k, *v;
-    bool grouped;   // k and v may have fewer heads than q
-    bool has_scale; // if not, the scale is 1 / sqrt(size)
-    float scale;
-    float softcap;       // 0 for none
-    fr_edge *bias;       // may be NULL
-    fr_edge *allowed;    // where false, the bias is -infinity; may be NULL
-    bool hides_keys;     // `allowed` replaces the scores, so that a key which it rules out may hold anything
-    bool zeroes_masked;  // a row whose bias is -infinity throughout gives 0, not NaN
-    bool double_softmax; // the softmax is in float64, whatever the working type
-    fr_edge *sinks;      // for each head, a score that takes part in the softmax but has no value; may be NULL
-
-    // Set by fr_emit_attention, in the working type.
-    fr_edge *scaled, *capped, *masked, *weights;
-} fr_attention;
+// q k' * scale, for [batch, heads, length, size] of one type. With `scale` NULL it is 1 / sqrt(size).
+fr_edge *fr_emit_scores(fr_builder *b, fr_edge *q, fr_edge *k, const float *scale);
 
 // Takes the attribute 'scale' as com.microsoft's operators do, for which 0 is the default.
-void fr_attention_take_scale(fr_attention *a, const fr_node *node);
-// q k' * scale, in `work`.
-fr_edge *fr_emit_scores(fr_builder *b, const fr_attention *a, ferrule_dtype work);
-// Gives [batch, heads, length, v's size] in `dtype`.
-fr_edge *fr_emit_attention(fr_builder *b, fr_attention *a, ferrule_dtype dtype);
+void fr_attention_take_scale(fr_attention_parameters *parameters, const fr_node *node);
+// Emits the inner operator, and gives its outputs. They are NULL if the builder has failed, and the presents are left
+// out unless `with_presents`.
+void fr_emit_attention(fr_builder *b, const fr_attention_parameters *parameters, fr_edge *const in[FR_ATTENTION_INPUTS],
+                       bool with_presents, fr_edge *outputs[FR_ATTENTION_OUTPUTS]);
+// For a node whose first three outputs are the inner operator's: whether a present is read, and replacing them.
+bool fr_presents_are_used(const fr_node *node);
+void fr_emit_attention_results(fr_builder *b, fr_node *node, fr_edge *const outputs[FR_ATTENTION_OUTPUTS]);
 
 #endif

@@ -65,10 +65,10 @@ static fr_status flex_attention_expand(fr_builder *b, fr_node *node) {
     FR_TRY(precision_of(node, &precision));
     ferrule_dtype work = dtype == FERRULE_FLOAT64 ? dtype : fr_working_dtype(precision);
     fr_edge *const *in = node->inputs;
-    fr_attention a = {in[QUERY], in[KEY], .grouped = true,
-                      .has_scale = ferrule_node_find_attribute(node, "scale", FERRULE_ATTRIBUTE_FLOAT),
-                      .scale = ferrule_node_float(node, "scale", 0)};
-    fr_edge *scores = fr_emit_cast(b, fr_emit_scores(b, &a, work), precision);
+    const fr_attribute *scale = ferrule_node_find_attribute(node, "scale", FERRULE_ATTRIBUTE_FLOAT);
+    fr_edge *keys = fr_emit_repeat_heads(b, fr_emit_cast(b, in[KEY], work), fr_emit_size(b, in[QUERY], 1));
+    fr_edge *scores = fr_emit_scores(b, fr_emit_cast(b, in[QUERY], work), keys, scale ? scale->floats : NULL);
+    scores = fr_emit_cast(b, scores, precision);
     FR_TRY(modify(b, node, "score_mod", &scores));
     fr_edge *weights = FR_EMIT(b, OP_Softmax, scores);
     FR_TRY(modify(b, node, "prob_mod", &weights));

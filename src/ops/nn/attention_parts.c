@@ -1,5 +1,3 @@
-#include <math.h>
-
 #include "ops/nn/attention.h"
 #include "ops/nn/checks.h"
 
@@ -21,9 +19,9 @@ fr_status fr_refuse_input(const fr_node *node, int input, const char *name) {
     return NULL;
 }
 
-void fr_attention_take_scale(fr_attention *a, const fr_node *node) {
-    a->scale = ferrule_node_float(node, "scale", 0);
-    a->has_scale = a->scale != 0;
+void fr_attention_take_scale(fr_attention_parameters *parameters, const fr_node *node) {
+    parameters->scale = ferrule_node_float(node, "scale", 0);
+    parameters->has_scale = parameters->scale != 0;
 }
 
 // ---- Requirements ----
@@ -64,9 +62,12 @@ fr_edge *fr_emit_split_heads(fr_builder *b, fr_edge *x, int64_t heads) {
     return FR_RESHAPE(b, moved, fr_emit_size(b, x, 0), FR_INTS(b, heads), fr_emit_dims(b, moved, 3, 5));
 }
 
-fr_edge *fr_emit_join_heads(fr_builder *b, fr_edge *x) {
-    fr_edge *moved = FR_TRANSPOSE(b, x, 0, 2, 1, 3);
-    return FR_RESHAPE(b, moved, fr_emit_dims(b, moved, 0, 2), fr_emit_span(b, moved, 2, 4));
+fr_edge *fr_emit_join_heads_like(fr_builder *b, fr_edge *x, fr_edge *like, int64_t heads) {
+    fr_edge *inner = fr_emit_inner_heads(b, like, heads);
+    fr_edge *exposed =
+        FR_RESHAPE(b, x, fr_emit_size(b, x, 0), fr_emit_span(b, like, 1, -2), inner, fr_emit_dims(b, x, 2, 4));
+    fr_edge *moved = FR_TRANSPOSE(b, exposed, 0, 1, 3, 2, 4);
+    return FR_RESHAPE(b, moved, fr_emit_dims(b, like, 0, -1), fr_emit_span(b, moved, 3, 5));
 }
 
 fr_edge *fr_emit_repeat_heads(fr_builder *b, fr_edge *x, fr_edge *heads) {
@@ -87,71 +88,30 @@ fr_edge *fr_emit_query_places(fr_builder *b, fr_edge *queries, fr_edge *offset) 
     return FR_EMIT(b, OP_Add, FR_EMIT(b, OP_Unsqueeze, fr_emit_range(b, queries), FR_INTS(b, 1)), offset);
 }
 
-static fr_edge *softmax_with_sinks(fr_builder *b, fr_edge *scores, fr_edge *sinks) {
-    fr_edge *shape = FR_CONCAT(b, 0, fr_emit_dims(b, scores, 0, 3), FR_INTS(b, 1));
-    fr_edge *column = FR_EMIT(b, OP_Expand, fr_emit_reshape(b, sinks, FR_INTS(b, -1, 1, 1)), shape);
-    fr_edge *weights = FR_EMIT(b, OP_Softmax, FR_CONCAT(b, 3, scores, column));
-    return fr_emit_slice(b, weights, 3, FR_INTS(b, 0), FR_INTS(b, -1));
+static fr_edge *scale_of(fr_builder *b, fr_edge *q, const float *scale) {
+    if (scale) return fr_emit_scalar(b, q->type.dtype, *scale);
+    fr_edge *size = FR_EMIT(b, OP_Squeeze, fr_emit_size(b, q, 3));
+    return FR_EMIT(b, OP_Reciprocal, FR_EMIT(b, OP_Sqrt, fr_emit_cast(b, size, q->type.dtype)));
 }
 
-static fr_edge *scale_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
-    if (a->has_scale) return fr_emit_scalar(b, work, a->scale);
-    fr_edge *size = FR_EMIT(b, OP_Squeeze, fr_emit_size(b, a->q, 3));
-    return FR_EMIT(b, OP_Reciprocal, FR_EMIT(b, OP_Sqrt, fr_emit_cast(b, size, work)));
+fr_edge *fr_emit_scores(fr_builder *b, fr_edge *q, fr_edge *k, const float *scale) {
+    if (b->status) return NULL;
+    return FR_EMIT(b, OP_Mul, FR_EMIT(b, OP_MatMul, q, FR_TRANSPOSE(b, k, 0, 1, 3, 2)), scale_of(b, q, scale));
 }
 
-// Keys or values, with a head for each of the queries'.
-static fr_edge *operand(fr_builder *b, const fr_attention *a, fr_edge *x, ferrule_dtype work) {
-    x = fr_emit_cast(b, x, work);
-    return a->grouped ? fr_emit_repeat_heads(b, x, fr_emit_size(b, a->q, 1)) : x;
+void fr_emit_attention(fr_builder *b, const fr_attention_parameters *parameters, fr_edge *const in[FR_ATTENTION_INPUTS],
+                       bool with_presents, fr_edge *outputs[FR_ATTENTION_OUTPUTS]) {
+    fr_node *node = fr_emit_inner_attention(b, parameters, in);
+    if (node && !with_presents) node->outputs[FR_ATTENTION_PRESENT_K] = node->outputs[FR_ATTENTION_PRESENT_V] = NULL;
+    for (int i = 0; i < FR_ATTENTION_OUTPUTS; i++) outputs[i] = node ? node->outputs[i] : NULL;
 }
 
-fr_edge *fr_emit_scores(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
-    fr_edge *q = fr_emit_cast(b, a->q, work), *k = operand(b, a, a->k, work);
-    return FR_EMIT(b, OP_Mul, FR_EMIT(b, OP_MatMul, q, FR_TRANSPOSE(b, k, 0, 1, 3, 2)), scale_of(b, a, work));
+bool fr_presents_are_used(const fr_node *node) {
+    return fr_output_is_used(node, FR_ATTENTION_PRESENT_K) || fr_output_is_used(node, FR_ATTENTION_PRESENT_V);
 }
 
-// The bias and the mask as one addend; NULL if there is neither.
-static fr_edge *addend_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
-    fr_edge *bias = fr_emit_cast(b, a->bias, work);
-    if (!a->allowed) return bias;
-    return FR_EMIT(b, OP_Where, a->allowed, bias ? bias : fr_emit_scalar(b, work, 0),
-                   fr_emit_scalar(b, work, -INFINITY));
-}
-
-// Whether each row is -infinity throughout, with a last axis of 1. Some runtimes' ReduceMax never gives -infinity, and
-// more of them reduce floats than bools.
-static fr_edge *rows_masked_by(fr_builder *b, fr_edge *addend) {
-    fr_with_int(b, "detect_positive", 0);
-    fr_edge *masked = fr_emit_cast(b, FR_EMIT(b, OP_IsInf, addend), FERRULE_FLOAT32);
-    return FR_EMIT(b, OP_Greater, FR_EMIT(b, OP_ReduceMin, masked, FR_INTS(b, -1)),
-                   fr_emit_scalar(b, FERRULE_FLOAT32, 0));
-}
-
-static fr_edge *weights_of(fr_builder *b, const fr_attention *a, ferrule_dtype work) {
-    if (a->sinks) return softmax_with_sinks(b, a->masked, fr_emit_cast(b, a->sinks, work));
-    fr_edge *scores = fr_emit_cast(b, a->masked, a->double_softmax ? FERRULE_FLOAT64 : work);
-    return fr_emit_cast(b, FR_EMIT(b, OP_Softmax, scores), work);
-}
-
-fr_edge *fr_emit_attention(fr_builder *b, fr_attention *a, ferrule_dtype dtype) {
-    ferrule_dtype work = fr_working_dtype(dtype);
-    a->capped = a->scaled = fr_emit_scores(b, a, work);
-    if (a->softcap > 0) {
-        fr_edge *cap = fr_emit_scalar(b, work, a->softcap);
-        a->capped = FR_EMIT(b, OP_Mul, FR_EMIT(b, OP_Tanh, FR_EMIT(b, OP_Div, a->scaled, cap)), cap);
+void fr_emit_attention_results(fr_builder *b, fr_node *node, fr_edge *const outputs[FR_ATTENTION_OUTPUTS]) {
+    for (int i = 0; i < FR_ATTENTION_OUTPUTS; i++) {
+        if (outputs[i]) fr_emit_result(b, node, i, outputs[i]);
     }
-    fr_edge *addend = addend_of(b, a, work);
-    a->masked = fr_emit_add_optional(b, a->capped, a->hides_keys ? fr_emit_cast(b, a->bias, work) : addend);
-    if (a->hides_keys) a->masked = FR_EMIT(b, OP_Where, a->allowed, a->masked, fr_emit_scalar(b, work, -INFINITY));
-    a->weights = weights_of(b, a, work);
-    fr_edge *y = FR_EMIT(b, OP_MatMul, a->weights, operand(b, a, a->v, work));
-    if (a->zeroes_masked) {
-        // Fully masked rows are found from the mask and not from the result, so a NaN that comes from the inputs stays
-        // a NaN. They are zeroed after the second matmul, which leaves intact the pattern that backends fuse.
-        fr_edge *is_masked = rows_masked_by(b, addend), *zero = fr_emit_scalar(b, work, 0);
-        a->weights = FR_EMIT(b, OP_Where, is_masked, zero, a->weights);
-        y = FR_EMIT(b, OP_Where, is_masked, zero, y);
-    }
-    return fr_emit_cast(b, y, dtype);
 }

@@ -3,6 +3,7 @@
 
 #include "ops/nn/attention.h"
 #include "ops/nn/checks.h"
+#include "ops/nn/inner_attention_rules.h"
 
 // Reads `mask` as each row's end, followed, if it is twice as long as the batch, by each row's start.
 static fr_edge *allowed_by_bounds(fr_builder *b, fr_edge *mask, fr_edge *batch, fr_edge *keys) {
@@ -31,37 +32,22 @@ static fr_edge *allowed_by_mask(fr_builder *b, fr_edge *mask, fr_edge *batch, fr
                    FR_EMIT(b, OP_And, FR_EMIT(b, OP_Not, holds_bounds), flags));
 }
 
-// A single query sees every key. Several start after the past keys, and then more new keys than queries have no agreed
-// meaning: ONNX Runtime's providers differ on where the queries stand among them.
-static fr_edge *allowed_by_order(fr_builder *b, fr_edge *queries, fr_edge *new_keys, fr_edge *keys) {
-    fr_edge *is_single = FR_EMIT(b, OP_LessOrEqual, queries, FR_INTS(b, 1));
-    fr_edge *offset = FR_EMIT(b, OP_Where, is_single, keys, FR_EMIT(b, OP_Sub, keys, new_keys));
-    offset = fr_emit_requirement(b, offset, FR_EMIT(b, OP_Or, is_single, FR_EMIT(b, OP_LessOrEqual, new_keys, queries)),
-                                 "no more new keys than queries, being unidirectional");
-    return FR_EMIT(b, OP_LessOrEqual, fr_emit_range(b, keys), fr_emit_query_places(b, queries, offset));
-}
-
-// Appends the keys and values to the past ones, if any, and attends under a mask that may be NULL.
-static fr_edge *attend(fr_builder *b, const fr_node *node, fr_attention *a, fr_edge *mask, fr_edge *past_key,
-                       fr_edge *past_value, ferrule_dtype dtype) {
-    ferrule_dtype work = fr_working_dtype(dtype);
-    fr_edge *new_keys = fr_emit_size(b, a->k, 2);
-    if (past_key) {
-        a->k = FR_CONCAT(b, 2, past_key, a->k);
-        a->v = FR_CONCAT(b, 2, past_value, a->v);
-    }
-    fr_edge *keys = fr_emit_size(b, a->k, 2), *zero = fr_emit_scalar(b, work, 0), *penalties = NULL;
-    fr_attention_take_scale(a, node);
-    if (mask) {
-        fr_edge *penalty = fr_emit_scalar(b, work, ferrule_node_float(node, "mask_filter_value", -10000));
-        penalties = FR_EMIT(b, OP_Where, allowed_by_mask(b, mask, fr_emit_size(b, a->q, 0), keys), zero, penalty);
-    }
-    if (ferrule_node_int(node, "unidirectional", 0)) {
-        penalties = FR_EMIT(b, OP_Where, allowed_by_order(b, fr_emit_size(b, a->q, 2), new_keys, keys),
-                            penalties ? penalties : zero, fr_emit_scalar(b, work, -FLT_MAX));
-    }
-    if (penalties) a->bias = fr_emit_add_optional(b, penalties, fr_emit_cast(b, a->bias, work));
-    return fr_emit_join_heads(b, fr_emit_attention(b, a, dtype));
+// Completes what these operators have in common. `in` has the operands and the bias, and `mask` may be NULL. With
+// 'unidirectional', a single query sees every key, and several start at the first new key, as on ONNX Runtime's CPU.
+static fr_status add_masks(fr_builder *b, const fr_node *node, fr_edge *mask, fr_edge **in,
+                           fr_attention_parameters *p) {
+    FR_TRY(fr_heads_attribute(node, "num_heads", true, &p->heads));
+    p->key_heads = p->heads;
+    fr_attention_take_scale(p, node);
+    p->causal = ferrule_node_int(node, "unidirectional", 0);
+    p->alignment = FR_ALIGN_NEW_KEYS_UNLESS_SINGLE;
+    fr_attention_fill_all(p, -FLT_MAX, false);
+    if (!mask) return NULL;
+    p->fills[FR_BY_FLAG].value = ferrule_node_float(node, "mask_filter_value", -10000);
+    fr_edge *past = in[FR_ATTENTION_PAST_K], *keys = fr_emit_size(b, in[FR_ATTENTION_K], -2);
+    if (past) keys = FR_EMIT(b, OP_Add, fr_emit_size(b, past, 2), keys);
+    in[FR_ATTENTION_MASK] = allowed_by_mask(b, mask, fr_emit_size(b, in[FR_ATTENTION_Q], 0), keys);
+    return NULL;
 }
 
 static fr_status check_projected_form(const fr_node *node) {
@@ -71,24 +57,23 @@ static fr_status check_projected_form(const fr_node *node) {
 
 // What Attention and QAttention do once their input is projected. `past` is [2, batch, heads, length, size].
 static fr_status attend_to_projection(fr_builder *b, fr_node *node, fr_edge *projection, fr_edge *mask, fr_edge *past,
-                                      fr_edge *bias, ferrule_dtype dtype) {
-    int64_t heads;
+                                      fr_edge *bias) {
     size_t count = 0;
     const int64_t *widths = ferrule_node_ints(node, "qkv_hidden_sizes", &count);
-    FR_TRY(fr_heads_attribute(node, "num_heads", true, &heads));
     FR_CHECK_MODEL(count == 0 || (count == 3 && widths[0] > 0 && widths[0] == widths[1]),
                    "'qkv_hidden_sizes' needs 3 values, the first two equal");
     fr_edge *width = count ? FR_INTS(b, widths[0]) : FR_EMIT(b, OP_Div, fr_emit_size(b, projection, -1), FR_INTS(b, 3));
-    fr_edge *parts[3];
-    fr_emit_split_projection(b, projection, width, FR_EMIT(b, OP_Add, width, width), parts);
-    for (int i = 0; i < 3; i++) parts[i] = fr_emit_split_heads(b, parts[i], heads);
-    fr_attention a = {parts[0], parts[1], parts[2], .bias = bias};
-    fr_edge *past_key = past ? fr_emit_pick(b, past, 0, 0) : NULL,
-            *past_value = past ? fr_emit_pick(b, past, 0, 1) : NULL;
-    fr_emit_result(b, node, 0, attend(b, node, &a, mask, past_key, past_value, dtype));
-    fr_edge *front = FR_INTS(b, 0);
+    fr_edge *in[FR_ATTENTION_INPUTS] = {[FR_ATTENTION_BIAS] = bias}, *out[FR_ATTENTION_OUTPUTS], *front = FR_INTS(b, 0);
+    fr_emit_split_projection(b, projection, width, FR_EMIT(b, OP_Add, width, width), in);
+    for (int i = 0; past && i < 2; i++) in[FR_ATTENTION_PAST_K + i] = fr_emit_pick(b, past, 0, i);
+    fr_attention_parameters p = {0};
+    FR_TRY(add_masks(b, node, mask, in, &p));
+    fr_emit_attention(b, &p, in, fr_output_is_used(node, 1), out);
+    fr_emit_result(b, node, 0, out[FR_ATTENTION_Y]);
+    if (!out[FR_ATTENTION_PRESENT_K]) return NULL;
     fr_emit_result(b, node, 1,
-                   FR_CONCAT(b, 0, FR_EMIT(b, OP_Unsqueeze, a.k, front), FR_EMIT(b, OP_Unsqueeze, a.v, front)));
+                   FR_CONCAT(b, 0, FR_EMIT(b, OP_Unsqueeze, out[FR_ATTENTION_PRESENT_K], front),
+                             FR_EMIT(b, OP_Unsqueeze, out[FR_ATTENTION_PRESENT_V], front)));
     return NULL;
 }
 
@@ -104,8 +89,7 @@ static fr_status attention_expand(fr_builder *b, fr_node *node) {
     enum { INPUT, WEIGHTS, BIAS, MASK, PAST, SCORE_BIAS };
     fr_edge *product = FR_EMIT(b, OP_MatMul, node->inputs[INPUT], node->inputs[WEIGHTS]);
     return attend_to_projection(b, node, fr_emit_add_optional(b, product, fr_node_input(node, BIAS)),
-                                fr_node_input(node, MASK), fr_node_input(node, PAST), fr_node_input(node, SCORE_BIAS),
-                                fr_input_dtype(node, INPUT));
+                                fr_node_input(node, MASK), fr_node_input(node, PAST), fr_node_input(node, SCORE_BIAS));
 }
 
 enum { Q_INPUT, Q_WEIGHTS, Q_BIAS, Q_INPUT_SCALE, Q_WEIGHT_SCALE, Q_MASK, Q_INPUT_ZERO, Q_WEIGHT_ZERO, Q_PAST };
@@ -127,11 +111,11 @@ static fr_status quantised_expand(fr_builder *b, fr_node *node) {
                                               fr_node_input(node, Q_WEIGHT_ZERO),
                                               FR_EMIT(b, OP_Mul, in[Q_INPUT_SCALE], in[Q_WEIGHT_SCALE]));
     return attend_to_projection(b, node, FR_EMIT(b, OP_Add, product, in[Q_BIAS]), fr_node_input(node, Q_MASK),
-                                fr_node_input(node, Q_PAST), NULL, FERRULE_FLOAT32);
+                                fr_node_input(node, Q_PAST), NULL);
 }
 
 enum { M_QUERY, M_KEY, M_VALUE, M_BIAS, M_MASK, M_SCORE_BIAS, M_PAST_KEY, M_PAST_VALUE, M_PAST_LENGTH, M_BEAMS };
-enum { M_OUTPUT, M_PRESENT_KEY, M_PRESENT_VALUE, M_SCORES };
+enum { M_SCORES = FR_ATTENTION_OUTPUTS }; // the other outputs are the inner operator's
 
 static fr_status multi_head_types(fr_node *node, fr_arena *arena) {
     (void)arena;
@@ -185,15 +169,17 @@ static fr_edge *rows_of_beams(fr_builder *b, const fr_node *node, fr_edge *q, fr
 }
 
 // With 'past_sequence_length' the past inputs are buffers that hold so many keys. Gives them back with the new keys
-// and values written after those, and leaves in `past` what the queries see of them.
-static void update_buffers(fr_builder *b, const fr_node *node, const fr_attention *a, fr_edge **past,
-                           fr_edge **present) {
+// and values written after those, and leaves as the past in `in` what the queries see of them.
+static void update_buffers(fr_builder *b, const fr_node *node, fr_edge **in, int64_t heads, fr_edge **present) {
+    fr_edge **past = &in[FR_ATTENTION_PAST_K], *q = fr_emit_split_heads(b, in[FR_ATTENTION_Q], heads);
     fr_edge *zero = FR_INTS(b, 0), *end = FR_INTS(b, FR_TO_END), *beams = fr_node_input(node, M_BEAMS);
     fr_edge *given = fr_emit_reshape(b, fr_emit_cast(b, node->inputs[M_PAST_LENGTH], FERRULE_INT64), FR_INTS(b, 1));
     // A negative length leaves no room for new keys. The length is never combined with a size of this layer's tensors,
     // because that would cut the segment here.
     fr_edge *held = FR_EMIT(b, OP_Where, FR_EMIT(b, OP_Less, given, zero), end, given);
-    fr_edge *added[] = {a->k, a->v}, *rows = NULL;
+    fr_edge *added[] = {fr_emit_split_heads(b, in[FR_ATTENTION_K], heads),
+                        fr_emit_split_heads(b, in[FR_ATTENTION_V], heads)};
+    fr_edge *rows = NULL;
     for (int i = 0; i < 2; i++) {
         fr_edge *room = fr_emit_slice(b, past[i], 2, held, end), *count = fr_emit_size(b, added[i], 2);
         count = fr_emit_requirement(b, count, FR_EMIT(b, OP_LessOrEqual, count, fr_emit_size(b, room, 2)),
@@ -202,7 +188,7 @@ static void update_buffers(fr_builder *b, const fr_node *node, const fr_attentio
         fr_edge *rest = fr_emit_slice(b, room, 2, count, end);
         present[i] = FR_CONCAT(b, 2, past[i], added[i], rest);
         if (!beams) continue;
-        if (!rows) rows = rows_of_beams(b, node, a->q, fr_emit_size(b, past[i], 2));
+        if (!rows) rows = rows_of_beams(b, node, q, fr_emit_size(b, past[i], 2));
         fr_edge *flat = FR_RESHAPE(b, past[i], fr_emit_span(b, past[i], 0, 3), fr_emit_size(b, past[i], 3));
         past[i] = FR_EMIT(b, OP_Gather, flat, rows);
     }
@@ -219,17 +205,23 @@ static fr_status multi_head_expand(fr_builder *b, fr_node *node) {
         fr_edge *width = fr_emit_size(b, parts[0], -1);
         fr_emit_split_projection(b, node->inputs[M_BIAS], width, FR_EMIT(b, OP_Add, width, width), biases);
     }
-    for (int i = 0; i < 3; i++)
-        parts[i] =
-            fr_emit_split_heads(b, biases[i] ? add_projection_bias(b, parts[i], biases[i], dtype) : parts[i], heads);
-    fr_attention a = {parts[0], parts[1], parts[2], .bias = fr_node_input(node, M_SCORE_BIAS)};
-    fr_edge *past[] = {fr_node_input(node, M_PAST_KEY), fr_node_input(node, M_PAST_VALUE)}, *buffers[2] = {NULL};
-    if (past[0] && fr_node_input(node, M_PAST_LENGTH)) update_buffers(b, node, &a, past, buffers);
-    fr_emit_result(b, node, M_OUTPUT, attend(b, node, &a, fr_node_input(node, M_MASK), past[0], past[1], dtype));
-    fr_emit_result(b, node, M_PRESENT_KEY, buffers[0] ? buffers[0] : a.k);
-    fr_emit_result(b, node, M_PRESENT_VALUE, buffers[1] ? buffers[1] : a.v);
-    if (fr_node_output(node, M_SCORES))
+    fr_edge *in[FR_ATTENTION_INPUTS] = {[FR_ATTENTION_PAST_K] = fr_node_input(node, M_PAST_KEY),
+                                        [FR_ATTENTION_PAST_V] = fr_node_input(node, M_PAST_VALUE),
+                                        [FR_ATTENTION_BIAS] = fr_node_input(node, M_SCORE_BIAS)};
+    for (int i = 0; i < 3; i++) in[i] = biases[i] ? add_projection_bias(b, parts[i], biases[i], dtype) : parts[i];
+    fr_edge *buffers[2] = {NULL};
+    if (in[FR_ATTENTION_PAST_K] && fr_node_input(node, M_PAST_LENGTH)) update_buffers(b, node, in, heads, buffers);
+    fr_attention_parameters p = {0};
+    FR_TRY(add_masks(b, node, fr_node_input(node, M_MASK), in, &p));
+    fr_spelled_attention a = {0};
+    if (fr_output_is_used(node, M_SCORES)) {
+        fr_spell_out_attention(b, &p, in, &a);
         fr_emit_result(b, node, M_SCORES, fr_emit_cast(b, a.masked, node->outputs[M_SCORES]->type.dtype));
+    } else {
+        fr_emit_attention(b, &p, in, !buffers[0] && fr_presents_are_used(node), a.outputs);
+    }
+    for (int i = 0; buffers[0] && i < 2; i++) a.outputs[FR_ATTENTION_PRESENT_K + i] = buffers[i];
+    fr_emit_attention_results(b, node, a.outputs);
     return NULL;
 }
 

@@ -87,7 +87,6 @@ def test_multi_head_attention(seed):
         form = draw("plain", "split", "past", "buffer", "beams")
         batch, heads, queries, causal = 4 if form == "beams" else draw(1, 3), 2, draw(1, 1, 4), draw(0, 1)
         added = queries if form in ("buffer", "beams") else draw(1, 4, 6)
-        added = min(added, queries) if causal and queries > 1 else added
         held = 0 if form in ("plain", "split") else draw(0, 1, 5)
         new = [draw.reals(batch, length, heads * SIZE) for length in (queries, added, added)]
         if form == "split":
@@ -133,9 +132,9 @@ def test_a_nan_key_does_not_reach_earlier_grouped_queries(backend):
     assert_close(run_ferrule(model, feed, backends=[backend])[0], expected)
 
 
-def test_causal_attention_to_more_new_keys_than_queries_is_refused():
-    inputs = [random(1, 2, 8), random(1, 4, 8), random(1, 4, 8)]
-    check_refused("MultiHeadAttention", inputs, "unidirectional", domain=MICROSOFT, num_heads=1, unidirectional=1)
+def test_causal_queries_start_at_the_first_of_more_new_keys():
+    inputs = [random(1, 2, 8), random(1, 4, 8, seed=1), random(1, 4, 8, seed=2)]
+    compare("MultiHeadAttention", inputs, num_heads=1, unidirectional=1)
 
 
 @pytest.mark.parametrize(

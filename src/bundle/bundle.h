@@ -33,4 +33,14 @@ bool fr_source_is_bundle(const fr_source *file);
 fr_status fr_bundle_open(ferrule_runtime *runtime, const fr_source *file, const ferrule_options *options,
                          ferrule_session **session);
 
+// A change to a model's graph between loading it and making its session.
+typedef struct fr_model_edit {
+    fr_status (*apply)(void *context, fr_model *model); // may be NULL
+    void *context;
+} fr_model_edit;
+
+// As ferrule_session_open. A bundle's model is not edited, because its engines and profiles are for the graph as it is.
+fr_status fr_session_open_edited(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
+                                 fr_model_edit edit, ferrule_session **session);
+
 #endif

@@ -9,32 +9,39 @@
 #define OPENING_ATTEMPTS 4
 
 static fr_status open_file(ferrule_runtime *runtime, const fr_source *file, const ferrule_options *options,
-                           ferrule_session **session) {
+                           fr_model_edit edit, ferrule_session **session) {
     if (fr_source_is_bundle(file)) return fr_bundle_open(runtime, file, options, session);
     fr_model *model;
     FR_TRY(fr_model_open(file->path, &model));
-    return fr_context(fr_session_create(runtime, model, options, NULL, session), "%s", file->path);
+    fr_status status = edit.apply ? edit.apply(edit.context, model) : NULL;
+    if (status) fr_model_free(model);
+    return fr_context(status ? status : fr_session_create(runtime, model, options, NULL, session), "%s", file->path);
 }
 
 static fr_status open_path(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
-                           ferrule_session **session) {
+                           fr_model_edit edit, ferrule_session **session) {
     fr_model *holder = fr_alloc(1, sizeof *holder); // of the open file, and nothing else
     FR_NEED(holder);
     fr_status status = fr_source_add_file(holder, "", path);
-    if (!status) status = open_file(runtime, holder->sources.items[0], options, session);
+    if (!status) status = open_file(runtime, holder->sources.items[0], options, edit, session);
     fr_model_free(holder);
     return status;
+}
+
+fr_status fr_session_open_edited(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
+                                 fr_model_edit edit, ferrule_session **session) {
+    *session = NULL;
+    for (int attempt = 1;; attempt++) {
+        fr_status status = open_path(runtime, path, options, edit, session);
+        if (attempt == OPENING_ATTEMPTS || !fr_status_says_changed(status)) return status;
+        ferrule_status_free(status);
+    }
 }
 
 ferrule_status *ferrule_session_open(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
                                      ferrule_session **session) {
     if (!path || !session) return fr_error(FERRULE_INVALID_ARGUMENT, "a path and a place for the session are needed");
-    *session = NULL;
-    for (int attempt = 1;; attempt++) {
-        fr_status status = open_path(runtime, path, options, session);
-        if (attempt == OPENING_ATTEMPTS || !fr_status_says_changed(status)) return status;
-        ferrule_status_free(status);
-    }
+    return fr_session_open_edited(runtime, path, options, (fr_model_edit){0}, session);
 }
 
 ferrule_status *ferrule_session_open_memory(ferrule_runtime *runtime, const void *bytes, size_t size,

@@ -26,7 +26,7 @@ typedef struct fr_paged_row {
 // row's length. Where the model concatenates, a shorter row counts as padded on the left; where it writes at each row's
 // length, as padded on the right. Either way the pages hold only the row's own positions, from 0.
 //
-// The same value is given as the destination of the present. A step writes the new positions after each row's length
+// The run gives the same value back as the present. A step writes the new positions after each row's length
 // and changes nothing in these structs: their owner advances the lengths once the whole run has succeeded.
 struct fr_paged {
     const fr_paged_row *rows;

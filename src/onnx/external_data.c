@@ -33,7 +33,7 @@ fr_status fr_source_add_data(fr_model *model, const char *location, const char *
 
 // ---- Beside the model ----
 
-static bool stays_inside_folder(const char *location) {
+bool fr_stays_inside_folder(const char *location) {
     if (location[0] == '/') return false;
     int depth = 0;
     for (const char *part = location; *part; part += strspn(part, "/")) {
@@ -138,7 +138,7 @@ static fr_status index_sources(fr_source_finder *finder) {
 
 fr_status fr_source_find(fr_source_finder *finder, const char *location, const fr_source **source) {
     if (!location[0]) return fr_error(FERRULE_INVALID_MODEL, "its external data has no location");
-    if (!stays_inside_folder(location)) {
+    if (!fr_stays_inside_folder(location)) {
         return fr_error(FERRULE_INVALID_MODEL, "the external data location '%s' is outside the model's folder",
                         location);
     }

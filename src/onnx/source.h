@@ -66,6 +66,8 @@ typedef struct fr_source_finder {
     fr_data_root roots[2]; // the folders of the model's path as given, and as resolved
 } fr_source_finder;
 
+// Whether a path that a file gives is relative and, to judge by its text, never climbs out of the folder it starts in.
+bool fr_stays_inside_folder(const char *location);
 fr_status fr_source_find(fr_source_finder *finder, const char *location, const fr_source **source);
 void fr_source_finder_free(fr_source_finder *finder);
 

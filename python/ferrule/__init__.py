@@ -40,6 +40,7 @@ from ._errors import (
     UnavailableError,
     UnsupportedError,
 )
+from ._generator import Generator, TokenSequence
 from ._operator import Operator
 from ._options import device, devices, operators
 from ._session import InferenceSession
@@ -57,6 +58,7 @@ __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
     "FileError",
+    "Generator",
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",
@@ -70,6 +72,7 @@ __all__ = [
     "OutOfMemoryError",
     "RunOptions",
     "SessionOptions",
+    "TokenSequence",
     "UnavailableError",
     "UnsupportedError",
     "device",

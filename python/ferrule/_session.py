@@ -63,10 +63,23 @@ class InferenceSession(_native.Session):
         session._session_options = SessionOptions()
         return session
 
+    @classmethod
+    def _of_generator(cls, generator: _native.Generator, pairs: list[tuple[bytes, bytes]], *, encoder: bool) -> Self:
+        """The session of a generator's decoder or encoder, which keeps that generator alive."""
+        session = cls.__new__(cls)
+        generator.lend(session, encoder)
+        session._origin = Origin.note(None, pairs)
+        session._session_options = SessionOptions()
+        session._note_ports()
+        return session
+
     def _load(self, kind: int, source: bytes | bytearray | memoryview, options: Mapping[str, Any], *host: Any) -> None:
         pairs = _options.to_pairs(_options.with_current_device(options))
         self._origin = Origin.note(bytes(source) if kind == _PATH else None, pairs)
         self._open(kind, source, pairs, *host)
+        self._note_ports()
+
+    def _note_ports(self) -> None:
         inputs = self._ports(_INPUTS) + self._ports(_DEFAULT_INPUTS)
         self._input_types = {name: (onnx_type, code) for name, onnx_type, _, code in inputs}
         self._output_names = tuple(name for name, *_ in self._ports(_OUTPUTS))

@@ -118,6 +118,21 @@ static PyObject *operators(PyObject *Py_UNUSED(module), PyObject *pairs) {
     return query_runtime(ferrule_runtime_operators, pairs);
 }
 
+static PyObject *option_at(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_ssize_t index;
+    if (!PyArg_ParseTuple(args, "n", &index)) return NULL;
+    const ferrule_option_info *option = ferrule_option_at((size_t)index);
+    return option ? Py_BuildValue("ssss", option->name, option->syntax, option->default_text, option->help)
+                  : Py_NewRef(Py_None);
+}
+
+static PyObject *check_options(PyObject *Py_UNUSED(module), PyObject *pairs) {
+    ferrule_options *options = native_options(pairs);
+    if (!options) return NULL;
+    ferrule_options_free(options);
+    Py_RETURN_NONE;
+}
+
 static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     return native_decode(ferrule_version());
 }
@@ -151,6 +166,8 @@ static PyMethodDef functions[] = {
     {"version", version, METH_NOARGS, NULL},
     {"devices", devices, METH_O, NULL},
     {"operators", operators, METH_O, NULL},
+    {"option_at", option_at, METH_VARARGS, NULL},
+    {"check_options", check_options, METH_O, NULL},
     {"dtype_name", dtype_name, METH_VARARGS, NULL},
     {"register_dtype", register_dtype, METH_VARARGS, NULL},
     {"set_log_level", set_log_level, METH_VARARGS, NULL},
@@ -176,7 +193,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!module) return NULL;
     native_value_type = add_type(module, &native_value_spec);
     native_session_type = native_value_type ? add_type(module, &native_session_spec) : NULL;
-    if (!native_session_type || !add_type(module, &native_request_spec) ||
+    native_sequence_type = native_session_type ? add_type(module, &native_sequence_spec) : NULL;
+    if (!native_sequence_type || !add_type(module, &native_request_spec) || !add_type(module, &native_generator_spec) ||
         PyModule_AddFunctions(module, native_value_functions) < 0 ||
         PyModule_AddFunctions(module, native_host_functions) < 0 ||
         PyModule_AddFunctions(module, native_device_functions) < 0) {

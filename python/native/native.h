@@ -4,6 +4,7 @@
 
 #include <Python.h>
 
+#include "ferrule/generate.h"
 #include "ferrule/host.h"
 
 #define NATIVE_MAX_RANK 64 // NumPy's own limit
@@ -50,8 +51,15 @@ typedef struct native_brake {
     _Atomic pid_t running_in; // the process, from just before a run until it is over
 } native_brake;
 
+// A call that is expected to take less than this is left to finish, which saves the system calls of hearing Ctrl-C.
+#define NATIVE_QUICK_SECONDS 0.1
+
+double native_seconds_now(void);
 // Only the main thread hears Ctrl-C.
 bool native_can_interrupt(void);
+// Calls `run`, with the GIL already released. If Ctrl-C comes meanwhile, its handler calls `cancel` and sets `heard`.
+ferrule_status *native_hear_ctrl_c(ferrule_status *(*run)(void *context), void (*cancel)(void *context), void *context,
+                                   bool *heard);
 // Runs a request on this thread, unless `brake` has been pulled.
 bool native_run_interruptibly(ferrule_request *request, native_brake *brake);
 // Cancels the request's run, and refuses its later ones.
@@ -115,6 +123,7 @@ int native_host_graph(PyObject *capsule, ferrule_host_graph **graph);
 typedef struct native_session {
     PyObject ob_base;
     ferrule_session *session;
+    PyObject *lender; // the Generator that owns `session`, or NULL if this does
     bool only_tensor_inputs;
     bool has_loop;
     size_t quick_size; // inputs of fewer elements than this have run too quickly to need interrupting
@@ -125,7 +134,27 @@ extern PyTypeObject *native_session_type;
 
 // The open session of a Session object.
 ferrule_session *native_session_of(PyObject *self);
+// Puts `session` in a Session object that has none yet. Without a `lender`, it takes `session` over even if it fails.
+bool native_session_adopt(PyObject *self, ferrule_session *session, PyObject *lender);
 PyObject *native_session_run(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 PyObject *native_session_verify(PyObject *self, PyObject *args);
+
+// ---- generator.c and sequence.c ----
+
+typedef struct native_generator {
+    PyObject ob_base;
+    ferrule_generator *generator;
+    size_t quick_count; // calls that read fewer tokens than this have been too quick to need interrupting
+} native_generator;
+
+extern PyType_Spec native_generator_spec, native_sequence_spec;
+extern PyTypeObject *native_sequence_type;
+
+// Takes over `sequence`, even when it fails. It and its forks keep `inputs` alive.
+PyObject *native_sequence_create(PyObject *generator, ferrule_token_sequence *sequence, PyObject *inputs);
+PyObject *native_token_list(const int64_t *tokens, size_t count);
+// Methods of Generator.
+PyObject *native_batch_next(PyObject *generator, PyObject *args);
+PyObject *native_batch_append(PyObject *generator, PyObject *args);
 
 #endif

@@ -2,10 +2,8 @@
 #include "native.h"
 
 #include <string.h>
-#include <time.h>
 
 #define INLINE_COUNT 16
-#define QUICK_SECONDS 0.1
 
 // What keeps an input alive while the GIL is released and other threads may change the feed.
 typedef struct input_owner {
@@ -167,21 +165,15 @@ static bool run_as_request(ferrule_session *session, const run_inputs *inputs, r
     return ok;
 }
 
-static double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
 // Hearing Ctrl-C costs a few system calls, which a run is spared once inputs as large as its own have proved quick.
 static bool execute(native_session *self, const run_inputs *inputs, run_outputs *outputs) {
     size_t size = 0;
     for (size_t i = 0; i < inputs->count; i++) size += ferrule_tensor_count(inputs->values[i]);
     if (size < self->quick_size) return run_plainly(self->session, inputs, outputs);
-    double start = seconds_now();
+    double start = native_seconds_now();
     if (!(native_can_interrupt() ? run_as_request : run_plainly)(self->session, inputs, outputs)) return false;
     bool size_bounds_time = self->only_tensor_inputs && !self->has_loop;
-    if (size_bounds_time && seconds_now() - start < QUICK_SECONDS) self->quick_size = size + 1;
+    if (size_bounds_time && native_seconds_now() - start < NATIVE_QUICK_SECONDS) self->quick_size = size + 1;
     return true;
 }
 

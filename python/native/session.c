@@ -11,9 +11,11 @@ ferrule_session *native_session_of(PyObject *self) {
     return session;
 }
 
-static void session_dealloc(PyObject *self) {
-    WITHOUT_GIL(ferrule_session_release(((native_session *)self)->session));
-    native_free_object(self);
+static void session_dealloc(PyObject *object) {
+    native_session *self = (native_session *)object;
+    if (!self->lender) WITHOUT_GIL(ferrule_session_release(self->session));
+    Py_XDECREF(self->lender);
+    native_free_object(object);
 }
 
 // ---- Opening and describing ----
@@ -45,6 +47,20 @@ static bool has_loop(ferrule_session *session) {
     return found;
 }
 
+bool native_session_adopt(PyObject *object, ferrule_session *session, PyObject *lender) {
+    native_session *self = (native_session *)object;
+    if (self->session) {
+        if (!lender) ferrule_session_release(session);
+        PyErr_SetString(PyExc_RuntimeError, "the session is already open");
+        return false;
+    }
+    self->session = session;
+    self->lender = Py_XNewRef(lender);
+    self->only_tensor_inputs = has_only_tensor_inputs(session);
+    self->has_loop = has_loop(session);
+    return true;
+}
+
 // A path or a description comes as bytes, which always end with a NUL.
 static ferrule_status *open_source(int kind, const Py_buffer *source, const ferrule_options *options,
                                    ferrule_session **session) {
@@ -54,8 +70,7 @@ static ferrule_status *open_source(int kind, const Py_buffer *source, const ferr
 }
 
 // For SOURCE_HOST, a graph and the index of one of its groups follow the options. The index -1 means all nodes.
-static PyObject *session_open(PyObject *object, PyObject *args) {
-    native_session *self = (native_session *)object;
+static PyObject *session_open(PyObject *self, PyObject *args) {
     int kind;
     Py_buffer source;
     PyObject *pairs;
@@ -72,14 +87,7 @@ static PyObject *session_open(PyObject *object, PyObject *args) {
     }
     PyBuffer_Release(&source);
     ferrule_options_free(options);
-    if (!options || !native_check(status)) return NULL;
-    if (self->session) {
-        ferrule_session_release(session);
-        return PyErr_Format(PyExc_RuntimeError, "the session is already open");
-    }
-    self->session = session;
-    self->only_tensor_inputs = has_only_tensor_inputs(session);
-    self->has_loop = has_loop(session);
+    if (!options || !native_check(status) || !native_session_adopt(self, session, NULL)) return NULL;
     Py_RETURN_NONE;
 }
 

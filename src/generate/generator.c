@@ -146,7 +146,6 @@ static fr_status place_caches(ferrule_generator *generator) {
     ferrule_session *session = generator->decoder.session;
     fr_cache_port *ports = fr_arena_alloc(&generator->arena, session->model->inputs.count, sizeof *ports);
     FR_NEED(ports);
-    FR_TRY(fr_session_cache_ports(session, ports));
     fr_cache_use use = generator->self.pads_right ? FR_PAGES_AT_LENGTH : FR_PAGES_CONCAT;
     FR_TRY(place_form(session, ports, generator->fixed_room ? FR_NO_PAGES : use, &generator->self));
     return place_form(session, ports, FR_PAGES_READ_ONLY, &generator->cross);

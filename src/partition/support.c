@@ -13,8 +13,10 @@ bool fr_node_is_control(const fr_node *node) {
 
 bool fr_node_has_op_name(const fr_node *node, const char *name) {
     size_t length = strlen(node->domain);
-    if (length && !strncmp(name, node->domain, length) && name[length] == '.') name += length + 1;
-    return !strcmp(name, node->op_type);
+    bool has_domain = length && !strncmp(name, node->domain, length) && name[length] == '.';
+    // "Attention" does not name the inner operator that a GroupQueryAttention became.
+    if (!has_domain && fr_opcode_is_inner(node->opcode)) return false;
+    return !strcmp(has_domain ? name + length + 1 : name, node->op_type);
 }
 
 static bool refuse(char *reason, const char *text) {

@@ -200,8 +200,13 @@ static fr_status expand_for_device(fr_graph *segment, const fr_pipeline *pipelin
     return fr_graph_has_composites(segment) ? expand_again(segment, pipeline, MERGE_EQUAL_NODES) : NULL;
 }
 
+static fr_keeping keep_inner(const fr_node *node, void *context) {
+    (void)context;
+    return node->op->flags & FR_OP_INNER ? FR_KEEP_IF_STATIC : FR_EXPAND;
+}
+
 fr_status fr_expand_all(fr_graph *graph) {
-    return expand_again(graph, &defaults, MERGE_EQUAL_NODES);
+    return expand_again(graph, &(fr_pipeline){.keep = keep_inner}, MERGE_EQUAL_NODES);
 }
 
 static fr_status rewrite(fr_graph *segment, const fr_pipeline *pipeline) {

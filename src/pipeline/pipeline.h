@@ -32,7 +32,7 @@ fr_status fr_run_segment_stages(fr_graph *segment, const fr_pipeline *pipeline);
 fr_status fr_run_signature_stages(const fr_graph *segment, const fr_tensor *inputs, fr_graph **specialised);
 
 // Expands the composite operators that were kept whole in a graph that has been through the model's stages, and
-// simplifies what they become.
+// simplifies what they become. Inner operators stay, since they have every rule that an analysis needs.
 fr_status fr_expand_all(fr_graph *graph);
 
 // Finds the phase of a stage or of a shared rewrite. The error for any other name lists them all.

@@ -24,6 +24,8 @@ bool fr_rewrite_activation(fr_builder *builder, fr_node *node);
 bool fr_rewrite_normalisation(fr_builder *builder, fr_node *node);
 // Moves a Pad with zeros into the `pads` of the Conv that reads it.
 bool fr_rewrite_padded_conv(fr_builder *builder, fr_node *node);
+// Has attention write its own cache, in place of two TensorScatter.
+bool fr_rewrite_scattered_cache(fr_builder *builder, fr_node *node);
 // Turns an Einsum of several operands into MatMuls.
 bool fr_rewrite_einsum(fr_builder *builder, fr_node *node);
 

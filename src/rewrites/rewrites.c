@@ -9,7 +9,8 @@ const fr_rewrite fr_rewrites[] = {
     {"integer_matmul", fr_rewrite_integer_matmul},
     {"lowbit_matmul", fr_rewrite_lowbit_matmul},
     {"dequantise_weights", fr_rewrite_dequantised_weight}, // after the two above, which need the weights quantised
-    {"widen_float16", .pass = fr_widen_float16},           // before the fusions, which match only float32
+    {"fuse_cache_updates", fr_rewrite_scattered_cache},
+    {"widen_float16", .pass = fr_widen_float16}, // before the fusions, which match only float32
     {"fuse_activations", fr_rewrite_activation},
     {"fuse_norms", fr_rewrite_normalisation},
     {"fuse_padding", fr_rewrite_padded_conv},

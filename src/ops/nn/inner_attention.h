@@ -74,8 +74,8 @@ typedef enum fr_cache_mode {
 typedef enum fr_alignment {
     FR_ALIGN_NEW_KEYS, // that of the first new key: P, or `write_at`
     FR_ALIGN_END,      // length - S, so that the last query stands at the last live key. It may be negative
-    // As FR_ALIGN_NEW_KEYS, except that `causal` does not bind when S is 1.
-    FR_ALIGN_NEW_KEYS_UNLESS_SINGLE,
+    // As FR_ALIGN_NEW_KEYS, except that `causal` does not bind the last query. That differs only if N > S.
+    FR_ALIGN_LAST_SEES_ALL,
 } fr_alignment;
 
 // A key is ruled out by its position (`causal`, `window`), by a flag (PADDING, a MASK of bools), or by both, and each
@@ -141,8 +141,9 @@ typedef struct fr_attention_sizes {
     int64_t batch, heads, key_heads, queries, added, past, present; // B, H, G, S, N, P and T
     int64_t size, value_size, rotated;                              // D, E and R
     double scale;
-    bool causal;    // the parameter, once the alignment has had its say
-    bool is_prompt; // TOTAL is S: queries and new keys start at 0, and rows may be padded at their end
+    bool causal;        // the parameter, unless the alignment frees the only query
+    bool last_sees_all; // the alignment frees the last of several queries, and there are keys after it
+    bool is_prompt;     // TOTAL is S: queries and new keys start at 0, and rows may be padded at their end
 } fr_attention_sizes;
 
 void fr_attention_inputs_of(const fr_call *call, const fr_tensor *in[FR_ATTENTION_INPUTS]);
@@ -181,7 +182,8 @@ int64_t fr_attention_angle(const fr_attention_sizes *sizes, const fr_tensor *con
 static inline void fr_attention_visible(const fr_attention_parameters *parameters, const fr_attention_sizes *sizes,
                                         const fr_attention_row *row, int64_t query, int64_t *from, int64_t *to) {
     int64_t position = fr_min(row->first_query + query, row->last_query);
-    *to = sizes->causal ? fr_max(0, fr_min(row->length, position + parameters->lookahead + 1)) : row->length;
+    bool is_bound = sizes->causal && !(sizes->last_sees_all && query == sizes->queries - 1);
+    *to = is_bound ? fr_max(0, fr_min(row->length, position + parameters->lookahead + 1)) : row->length;
     *from = parameters->window ? fr_min(*to, fr_max(0, position - parameters->window + 1)) : 0;
 }
 

@@ -99,8 +99,8 @@ static fr_status measure_present(const fr_attention_parameters *p, const fr_tens
                        "it needs a new key for each query, or none and a past");
     }
     if (!given) {
-        FR_CHECK_INPUT(z->added <= z->present, "its %" PRId64 " new keys do not fit in a cache of %" PRId64, z->added,
-                       z->present);
+        FR_CHECK_INPUT(z->added <= z->present, "it needs room for %" PRId64 " new keys in a cache of %" PRId64,
+                       z->added, z->present);
         return NULL;
     }
     CHECK_SHAPE(fr_shape_count(&given->shape) == 1, in, FR_ATTENTION_TOTAL, "needs %s", "one element");
@@ -153,8 +153,9 @@ fr_status fr_attention_measure(const fr_attention_parameters *parameters, const 
     FR_TRY(measure_operands(parameters, in, sizes));
     FR_TRY(measure_present(parameters, in, sizes));
     sizes->scale = parameters->has_scale ? parameters->scale : 1 / sqrt((double)sizes->size);
-    sizes->causal =
-        parameters->causal && (parameters->alignment != FR_ALIGN_NEW_KEYS_UNLESS_SINGLE || sizes->queries > 1);
+    bool frees_last = parameters->alignment == FR_ALIGN_LAST_SEES_ALL;
+    sizes->causal = parameters->causal && (!frees_last || sizes->queries > 1);
+    sizes->last_sees_all = sizes->causal && frees_last && sizes->added > sizes->queries;
     FR_TRY(check_mask(in, FR_ATTENTION_MASK, parameters->ragged_masks, sizes));
     FR_TRY(check_mask(in, FR_ATTENTION_BIAS, parameters->ragged_masks, sizes));
     FR_TRY(check_table(in, FR_ATTENTION_PADDING, sizes->batch, sizes->present));
@@ -220,8 +221,8 @@ static fr_status plain_row(const fr_attention_parameters *p, const fr_attention_
     int64_t start = p->cache == FR_CACHE_CONCAT ? z->past : 0;
     if (in[FR_ATTENTION_STARTS]) start = bounded(in[FR_ATTENTION_STARTS], batch);
     FR_CHECK_INPUT(start >= 0 && start + z->added <= z->present,
-                   "%" PRId64 " new keys at write index %" PRId64 " do not fit in a cache of %" PRId64, z->added, start,
-                   z->present);
+                   "it needs room for %" PRId64 " new keys at index %" PRId64 " in a cache of %" PRId64, z->added,
+                   start, z->present);
     *row = (fr_attention_row){fr_max(0, fr_min(length, z->present)), start, z->added,
                               p->alignment == FR_ALIGN_END ? length - z->queries : start, INT64_MAX};
     return NULL;

@@ -28,9 +28,10 @@ static fr_edge *allowed_by_position(fr_builder *b, const fr_attention_parameters
     fr_edge *early = NULL, *recent = NULL;
     if (p->causal) {
         fr_edge *last = p->lookahead ? FR_EMIT(b, OP_Add, x->places, FR_INTS(b, p->lookahead)) : x->places;
-        if (p->alignment == FR_ALIGN_NEW_KEYS_UNLESS_SINGLE) {
-            fr_edge *is_single = FR_EMIT(b, OP_LessOrEqual, fr_emit_size(b, x->q, 2), FR_INTS(b, 1));
-            last = FR_EMIT(b, OP_Where, is_single, FR_INTS(b, FR_TO_END), last);
+        if (p->alignment == FR_ALIGN_LAST_SEES_ALL) {
+            fr_edge *queries = fr_emit_size(b, x->q, 2);
+            fr_edge *is_last = FR_EMIT(b, OP_Equal, fr_emit_query_places(b, queries, FR_INTS(b, 1)), queries);
+            last = FR_EMIT(b, OP_Where, is_last, FR_INTS(b, FR_TO_END), last);
         }
         early = FR_EMIT(b, OP_LessOrEqual, keys, last);
     }

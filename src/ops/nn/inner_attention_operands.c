@@ -10,10 +10,11 @@ typedef struct layout {
     fr_edge *lengths;                // [batch, 1], or NULL
     fr_edge *first;                  // [batch or 1, 1]: the position of the first query
 
-    // Only with TOTAL:
-    fr_edge *capacity;        // T, a size
-    fr_edge *is_prompt;       // one bool
-    fr_edge *kept, *appended; // [batch or 1, 1]: how many past keys stay, and how many new ones follow them
+    fr_edge *is_prompt; // one bool; NULL without TOTAL
+
+    // Only under FR_CACHE_AT_LENGTH:
+    fr_edge *capacity;            // T, a size
+    fr_edge *write_at, *appended; // [batch or 1, 1]: where the new keys go, and how many of them
 } layout;
 
 static fr_edge *column(fr_builder *b, fr_edge *const *in, int input) {
@@ -48,7 +49,17 @@ static void lay_out_grouped(fr_builder *b, fr_edge *const *in, layout *c) {
     c->lengths = fr_emit_checked(b, lengths, is_within(b, lengths, least, FR_EMIT(b, OP_Min, most, c->capacity)),
                                  "seqlens_k within the past and new keys");
     c->first = FR_EMIT(b, OP_Where, c->is_prompt, zero, FR_EMIT(b, OP_Sub, c->lengths, counts));
-    c->kept = FR_EMIT(b, OP_Where, adds_none, c->lengths, c->first);
+    c->write_at = FR_EMIT(b, OP_Where, adds_none, c->lengths, c->first);
+}
+
+static void lay_out_buffer(fr_builder *b, fr_edge *const *in, layout *c) {
+    fr_edge *zero = FR_INTS(b, 0);
+    fr_edge *starts =
+        in[FR_ATTENTION_STARTS] ? column(b, in, FR_ATTENTION_STARTS) : FR_RESHAPE(b, zero, FR_INTS(b, 1, 1));
+    c->capacity = c->past;
+    c->appended = c->added;
+    c->write_at = fr_emit_checked(b, starts, is_within(b, starts, zero, FR_EMIT(b, OP_Sub, c->past, c->added)),
+                                  "room for the new keys in the cache");
 }
 
 static layout layout_of(fr_builder *b, const fr_attention_parameters *p, fr_edge *const *in) {
@@ -60,40 +71,41 @@ static layout layout_of(fr_builder *b, const fr_attention_parameters *p, fr_edge
         lay_out_grouped(b, in, &c);
         return c;
     }
+    if (p->cache == FR_CACHE_AT_LENGTH) lay_out_buffer(b, in, &c);
     if (p->alignment == FR_ALIGN_END) {
         c.first = FR_EMIT(b, OP_Sub, c.lengths ? c.lengths : FR_EMIT(b, OP_Add, c.past, c.added), c.queries);
     } else {
-        c.first = in[FR_ATTENTION_STARTS] ? column(b, in, FR_ATTENTION_STARTS) : p->cache ? zero : c.past;
+        c.first = p->cache == FR_CACHE_AT_LENGTH ? c.write_at : c.past;
     }
     c.first = fr_emit_reshape(b, c.first, FR_INTS(b, -1, 1));
     return c;
 }
 
-// Builds GroupQueryAttention's present. Each row has its past keys, then its new ones, then zeros, all gathered from
-// the concatenation [past, new, zero].
+// Builds the present under FR_CACHE_AT_LENGTH. Each row has its past keys, then its new ones, then zeros or the rest of
+// its past, all gathered from the concatenation [past, new, zero].
 static fr_edge *gather_present(fr_builder *b, const layout *c, fr_edge *past, fr_edge *added, ferrule_dtype dtype) {
     fr_edge *one = FR_INTS(b, 1), *outer = fr_emit_dims(b, added, 0, 2), *size = fr_emit_size(b, added, 3);
     fr_edge *blank = FR_EMIT(b, OP_Expand, fr_emit_scalar(b, dtype, 0), FR_CONCAT(b, 0, outer, one, size));
     fr_edge *all = past ? FR_CONCAT(b, 2, past, added, blank) : FR_CONCAT(b, 2, added, blank);
-    fr_edge *places = fr_emit_range(b, c->capacity), *into_new = FR_EMIT(b, OP_Sub, places, c->kept);
-    into_new = FR_EMIT(b, OP_Where, FR_EMIT(b, OP_Less, into_new, c->appended), into_new, c->added);
+    fr_edge *places = fr_emit_range(b, c->capacity), *into_new = FR_EMIT(b, OP_Sub, places, c->write_at);
+    fr_edge *rest = c->is_prompt ? FR_EMIT(b, OP_Add, c->past, c->added) : places;
     fr_edge *rows =
-        FR_EMIT(b, OP_Where, FR_EMIT(b, OP_Less, places, c->kept), places, FR_EMIT(b, OP_Add, into_new, c->past));
+        FR_EMIT(b, OP_Where, FR_EMIT(b, OP_Less, into_new, c->appended), FR_EMIT(b, OP_Add, into_new, c->past), rest);
+    rows = FR_EMIT(b, OP_Where, FR_EMIT(b, OP_Less, places, c->write_at), places, rows);
     fr_edge *head_starts = FR_EMIT(b, OP_Mul, fr_emit_range(b, fr_emit_span(b, added, 0, 2)), fr_emit_size(b, all, 2));
     fr_edge *indices = FR_EMIT(b, OP_Add, FR_RESHAPE(b, head_starts, outer, one), FR_EMIT(b, OP_Unsqueeze, rows, one));
     return FR_EMIT(b, OP_Gather, FR_RESHAPE(b, all, fr_emit_span(b, all, 0, 3), size), indices);
 }
 
-static fr_edge *present_of(fr_builder *b, const fr_attention_parameters *p, fr_edge *const *in, const layout *c,
-                           fr_edge *past, fr_edge *added) {
+static fr_edge *present_of(fr_builder *b, const fr_attention_parameters *p, const layout *c, fr_edge *past,
+                           fr_edge *added) {
     if (b->status) return NULL;
     ferrule_dtype dtype = (past ? past : added)->type.dtype;
     added = fr_emit_cast(b, added, dtype);
-    if (in[FR_ATTENTION_TOTAL])
+    if (p->cache == FR_CACHE_AT_LENGTH)
         return gather_present(b, c, past, added ? added : fr_emit_slice(b, past, 2, c->added, c->added), dtype);
     if (!past || !added) return past ? past : added;
-    if (p->cache == FR_CACHE_CONCAT) return FR_CONCAT(b, 2, past, added);
-    return FR_EMIT(b, OP_TensorScatter, past, added, fr_emit_cast(b, in[FR_ATTENTION_STARTS], FERRULE_INT64));
+    return FR_CONCAT(b, 2, past, added);
 }
 
 // The rows of the rotary tables, as [batch or 1, S].
@@ -130,7 +142,7 @@ fr_spelled_operands fr_spell_out_operands(fr_builder *b, const fr_attention_para
     const fr_attention_parameters *p = parameters;
     layout c = layout_of(b, p, in);
     fr_edge *positions = FR_EMIT(b, OP_Add, c.first, fr_emit_range(b, c.queries)), *clamped = positions;
-    if (c.capacity) clamped = FR_EMIT(b, OP_Min, positions, FR_EMIT(b, OP_Sub, c.lengths, FR_INTS(b, 1)));
+    if (c.is_prompt) clamped = FR_EMIT(b, OP_Min, positions, FR_EMIT(b, OP_Sub, c.lengths, FR_INTS(b, 1)));
     fr_edge *angles = in[FR_ATTENTION_COS] ? angles_of(b, in, &c, positions, clamped) : NULL;
     fr_edge *parts[] = {in[FR_ATTENTION_Q], in[FR_ATTENTION_K], in[FR_ATTENTION_V]};
     if (p->packed) unpack(b, p, parts);
@@ -149,7 +161,7 @@ fr_spelled_operands fr_spell_out_operands(fr_builder *b, const fr_attention_para
     for (int i = 0; i < 2; i++) {
         fr_edge *added = parts[1 + i];
         if (added && p->key_heads) added = fr_emit_split_heads(b, added, p->key_heads);
-        x.present[i] = present_of(b, p, in, &c, in[FR_ATTENTION_PAST_K + i], added);
+        x.present[i] = present_of(b, p, &c, in[FR_ATTENTION_PAST_K + i], added);
     }
     x.places = FR_EMIT(b, OP_Unsqueeze, clamped, FR_INTS(b, 1, 3));
     if (c.lengths) x.lengths = FR_EMIT(b, OP_Unsqueeze, c.lengths, FR_INTS(b, 1, 3));

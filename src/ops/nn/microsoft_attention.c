@@ -32,21 +32,31 @@ static fr_edge *allowed_by_mask(fr_builder *b, fr_edge *mask, fr_edge *batch, fr
                    FR_EMIT(b, OP_And, FR_EMIT(b, OP_Not, holds_bounds), flags));
 }
 
-// Completes what these operators have in common. `in` has the operands and the bias, and `mask` may be NULL. With
-// 'unidirectional', a single query sees every key, and several start at the first new key, as on ONNX Runtime's CPU.
+// The keys that the mask must cover. In a buffer, a mask with a flag for each key ends where the live keys do.
+static fr_edge *mask_width(fr_builder *b, const fr_attention_parameters *p, fr_edge *const *in, fr_edge *mask) {
+    fr_edge *past = in[FR_ATTENTION_PAST_K], *added = fr_emit_size(b, in[FR_ATTENTION_K], -2);
+    if (p->cache == FR_CACHE_CONCAT) return past ? FR_EMIT(b, OP_Add, fr_emit_size(b, past, 2), added) : added;
+    fr_edge *width = fr_emit_size(b, mask, -1);
+    fr_edge *fits_any = FR_EMIT(b, OP_Or, fr_emit_has_rank(b, mask, 1), FR_EMIT(b, OP_Equal, width, FR_INTS(b, 1)));
+    return FR_EMIT(b, OP_Where, fits_any, fr_emit_size(b, past, 2), width);
+}
+
+// Completes what these operators have in common. `in` has the operands and the bias, and `mask` may be NULL.
+//
+// With 'unidirectional', the queries start at the first new key, and the last one sees every key. That is what ONNX
+// Runtime's CPU provider does where there are more new keys than queries, a case that the schema leaves open.
 static fr_status add_masks(fr_builder *b, const fr_node *node, fr_edge *mask, fr_edge **in,
                            fr_attention_parameters *p) {
     FR_TRY(fr_heads_attribute(node, "num_heads", true, &p->heads));
     p->key_heads = p->heads;
     fr_attention_take_scale(p, node);
     p->causal = ferrule_node_int(node, "unidirectional", 0);
-    p->alignment = FR_ALIGN_NEW_KEYS_UNLESS_SINGLE;
+    p->alignment = FR_ALIGN_LAST_SEES_ALL;
     fr_attention_fill_all(p, -FLT_MAX, false);
     if (!mask) return NULL;
     p->fills[FR_BY_FLAG].value = ferrule_node_float(node, "mask_filter_value", -10000);
-    fr_edge *past = in[FR_ATTENTION_PAST_K], *keys = fr_emit_size(b, in[FR_ATTENTION_K], -2);
-    if (past) keys = FR_EMIT(b, OP_Add, fr_emit_size(b, past, 2), keys);
-    in[FR_ATTENTION_MASK] = allowed_by_mask(b, mask, fr_emit_size(b, in[FR_ATTENTION_Q], 0), keys);
+    in[FR_ATTENTION_MASK] =
+        allowed_by_mask(b, mask, fr_emit_size(b, in[FR_ATTENTION_Q], 0), mask_width(b, p, in, mask));
     return NULL;
 }
 
@@ -144,6 +154,7 @@ static fr_edge *unpack(fr_builder *b, fr_edge *packed, int part) {
 
 // Keys and values that arrive already split into heads have had their bias added.
 static fr_edge *add_projection_bias(fr_builder *b, fr_edge *x, fr_edge *bias, ferrule_dtype dtype) {
+    if (x && x->shape_is_checked && x->shape.rank == 4) return x; // cross-attention's cache, which must not be copied
     fr_edge *due = FR_EMIT(b, OP_Where, fr_emit_has_rank(b, x, 3), bias, fr_emit_scalar(b, dtype, 0));
     return FR_EMIT(b, OP_Add, x, fr_emit_slice(b, due, 0, FR_INTS(b, 0), fr_emit_size(b, x, -1)));
 }
@@ -168,8 +179,17 @@ static fr_edge *rows_of_beams(fr_builder *b, const fr_node *node, fr_edge *q, fr
     return FR_EMIT(b, OP_Add, FR_EMIT(b, OP_Mul, head, held), fr_emit_range(b, held));
 }
 
-// With 'past_sequence_length' the past inputs are buffers that hold so many keys. Gives them back with the new keys
-// and values written after those, and leaves as the past in `in` what the queries see of them.
+// With 'past_sequence_length' the past inputs are buffers that hold so many keys, and the new ones go after those.
+static void append_at_length(fr_builder *b, const fr_node *node, fr_edge **in, fr_attention_parameters *p) {
+    fr_edge *held = fr_emit_reshape(b, fr_emit_cast(b, node->inputs[M_PAST_LENGTH], FERRULE_INT64), FR_INTS(b, 1));
+    in[FR_ATTENTION_STARTS] = FR_EMIT(b, OP_Expand, held, fr_emit_size(b, in[FR_ATTENTION_Q], 0));
+    in[FR_ATTENTION_LENGTHS] = FR_EMIT(b, OP_Add, in[FR_ATTENTION_STARTS], fr_emit_size(b, in[FR_ATTENTION_K], -2));
+    p->cache = FR_CACHE_AT_LENGTH;
+    p->ragged_masks = true;
+}
+
+// The same where beams read each other's past, or the scores are an output, which is as wide as the live keys. Gives
+// back the buffers with the new keys and values written, and leaves as the past in `in` what the queries see of them.
 static void update_buffers(fr_builder *b, const fr_node *node, fr_edge **in, int64_t heads, fr_edge **present) {
     fr_edge **past = &in[FR_ATTENTION_PAST_K], *q = fr_emit_split_heads(b, in[FR_ATTENTION_Q], heads);
     fr_edge *zero = FR_INTS(b, 0), *end = FR_INTS(b, FR_TO_END), *beams = fr_node_input(node, M_BEAMS);
@@ -210,8 +230,14 @@ static fr_status multi_head_expand(fr_builder *b, fr_node *node) {
                                         [FR_ATTENTION_BIAS] = fr_node_input(node, M_SCORE_BIAS)};
     for (int i = 0; i < 3; i++) in[i] = biases[i] ? add_projection_bias(b, parts[i], biases[i], dtype) : parts[i];
     fr_edge *buffers[2] = {NULL};
-    if (in[FR_ATTENTION_PAST_K] && fr_node_input(node, M_PAST_LENGTH)) update_buffers(b, node, in, heads, buffers);
     fr_attention_parameters p = {0};
+    if (in[FR_ATTENTION_PAST_K] && fr_node_input(node, M_PAST_LENGTH)) {
+        if (fr_node_input(node, M_BEAMS) || fr_output_is_used(node, M_SCORES)) {
+            update_buffers(b, node, in, heads, buffers);
+        } else {
+            append_at_length(b, node, in, &p);
+        }
+    }
     FR_TRY(add_masks(b, node, fr_node_input(node, M_MASK), in, &p));
     fr_spelled_attention a = {0};
     if (fr_output_is_used(node, M_SCORES)) {

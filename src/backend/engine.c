@@ -1,6 +1,7 @@
 #include "backend/engine.h"
 
 #include "backend/converter.h"
+#include "backend/prelude.h"
 #include "base/clock.h"
 #include "base/float_mode.h"
 #include "pipeline/pipeline.h"
@@ -69,8 +70,9 @@ static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *e
     *engine = (fr_engine){0};
     if (device->space) FR_TRY(fr_space_check_process(device->space));
     fr_graph *specialised = NULL;
+    fr_prelude prelude = {0};
     if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) {
-        FR_TRY(fr_run_signature_stages(general, inputs, &specialised));
+        FR_TRY(fr_run_signature_stages(general, inputs, job->any_length ? job->caches : NULL, &prelude, &specialised));
         job->graph = specialised;
         job->arena = &specialised->arena;
     }
@@ -80,19 +82,24 @@ static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *e
     fr_shape_checker *shape_check = NULL;
     fr_status status =
         fr_device_has(device, FERRULE_BACKEND_CHECK_SHAPES) ? fr_shape_check_create(job->graph, &shape_check) : NULL;
+    if (!status && prelude.graph) status = fr_prelude_load(device, &prelude);
     if (!status) status = device->backend.compile(device, job, &handle);
     job->graph = general;
     job->arena = NULL;
     if (status) {
         fr_free(shape_check);
         fr_graph_free(specialised);
+        fr_graph_free(prelude.graph);
         return status;
     }
     *engine = (fr_engine){.device = device,
                           .specialised = specialised,
                           .handle = handle,
                           .shape_check = shape_check,
+                          .caches = job->caches,
+                          .prelude = prelude,
                           .bytes = job->engine_bytes + (specialised ? specialised->arena.bytes : 0)};
+    if (prelude.graph) engine->bytes += prelude.graph->arena.bytes;
     return NULL;
 }
 
@@ -115,6 +122,23 @@ static fr_status run_traced(const fr_engine *engine, ferrule_run *run) {
 
 static fr_status call_backend(const fr_engine *engine, ferrule_run *run) {
     return run->trace ? run_traced(engine, run) : engine->device->backend.run(engine->handle, run);
+}
+
+static fr_status run_after_prelude(const fr_engine *engine, ferrule_run *run) {
+    ferrule_value *const *given = run->inputs;
+    size_t given_count = run->input_count;
+    fr_prelude_results results;
+    fr_status status = fr_prelude_run(engine, run, &results);
+    run->is_declined = !status && !results.inputs;
+    if (!status && results.inputs) {
+        run->inputs = results.inputs;
+        run->input_count = engine->specialised->inputs.count;
+        status = call_backend(engine, run);
+        run->inputs = given;
+        run->input_count = given_count;
+    }
+    fr_prelude_results_free(&results);
+    return status;
 }
 
 static fr_status run_on_stream(const fr_engine *engine, ferrule_run *run) {
@@ -148,19 +172,27 @@ static fr_status run_on_host_copies(const fr_engine *engine, ferrule_run *run) {
     return status;
 }
 
+static bool takes_pages(const fr_engine *engine, size_t input) {
+    return engine->caches && (engine->caches[input].port.use || engine->caches[input].port.only_shaped);
+}
+
 fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run) {
     const ferrule_device *device = engine->device;
     for (size_t i = 0; i < run->input_count; i++) {
         if (is_out_of_reach(run->inputs[i], device)) return run_on_host_copies(engine, run);
+        if (run->inputs[i] && run->inputs[i]->paged && !takes_pages(engine, i))
+            return fr_error(FERRULE_UNSUPPORTED, "%s cannot take a paged cache as input %zu", device->name, i);
     }
     if (engine->shape_check) FR_TRY(fr_shape_check_run(engine->shape_check, run->inputs));
     fr_float_mode callers = fr_float_mode_enter();
     if (fr_device_has(device, FERRULE_BACKEND_FLUSHES_SUBNORMALS) && device->settings->flush_subnormals)
         fr_float_mode_set(FR_FLOAT_FLUSH);
-    fr_status status = device->space ? run_on_stream(engine, run) : call_backend(engine, run);
+    fr_status status = engine->prelude.graph ? run_after_prelude(engine, run)
+                       : device->space       ? run_on_stream(engine, run)
+                                             : call_backend(engine, run);
     fr_float_mode_set(callers);
     fr_budget_refund(&run->scratch_charge);
-    FR_TRY(status);
+    if (status || run->is_declined) return status;
     for (size_t i = 0; i < run->output_count; i++) {
         if (!run->outputs[i]) return fr_error(FERRULE_BACKEND_ERROR, "%s did not give output %zu", device->name, i);
     }
@@ -172,5 +204,6 @@ void fr_engine_release(fr_engine *engine) {
     if (engine->device && engine->device->backend.release) engine->device->backend.release(engine->handle);
     fr_free(engine->shape_check);
     fr_graph_free(engine->specialised);
+    fr_graph_free(engine->prelude.graph);
     *engine = (fr_engine){0};
 }

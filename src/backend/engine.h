@@ -7,6 +7,7 @@
 #include "base/budget.h"
 #include "base/stop.h"
 #include "graph/stream.h"
+#include "passes/prelude.h"
 
 typedef struct fr_range {
     fr_shape min, opt, max;
@@ -17,6 +18,9 @@ struct ferrule_job {
     const fr_graph *graph;
     const fr_tensor *inputs; // of the signature that asked for it, or NULL; set by fr_engine_compile
     bool quick;
+    // NULL, or how the graph uses each input as a cache. The engine refers to it.
+    const fr_cache_input *caches;
+    bool any_length;        // the engine is to serve whatever varies there, with the signature's inputs as a sample
     const fr_range *ranges; // one for each input, or NULL
     const void *blob;
     size_t blob_size;
@@ -74,6 +78,7 @@ struct ferrule_run {
     fr_trace *trace;       // NULL unless tracing; a backend that adds no step gets one for the whole run
     fr_timeline *timeline; // NULL if the run must be over on the device when it returns
     fr_device_run *on_device;
+    bool is_declined; // set by an engine whose prelude found that it cannot serve these inputs, and that wrote nothing
 };
 
 // These go round the backend's `run`. The second gives the stream back, and returns `status` or its own failure.
@@ -89,6 +94,8 @@ typedef struct fr_engine {
     fr_graph *specialised;         // NULL if it serves any shape
     void *handle;                  // the backend's
     fr_shape_checker *shape_check; // NULL without FERRULE_BACKEND_CHECK_SHAPES
+    const fr_cache_input *caches;  // the job's
+    fr_prelude prelude;            // has a graph only if the job was for any length
     size_t bytes;
 } fr_engine;
 
@@ -99,7 +106,8 @@ fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segmen
 // The job has its device, its prepared graph and any options set. Unless the backend serves any shape, the
 // graph is specialised for `inputs` first (see fr_specialise).
 fr_status fr_engine_compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine);
-// Inputs in another device's memory are copied to the host for it. Also checks that the backend gave every output.
+// Inputs in another device's memory are copied to the host for it. Also checks that the backend gave every output,
+// unless the run is declined.
 fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run);
 void fr_engine_release(fr_engine *engine);
 

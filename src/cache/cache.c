@@ -75,6 +75,7 @@ static void free_shapes(fr_shapes *shapes) {
 static void free_slot(fr_slot *slot) {
     for (int i = 0; i < slot->target_count; i++) {
         fr_graph_free(slot->targets[i].prepared);
+        fr_free(slot->targets[i].caches);
         fr_free(slot->targets[i].wide_hints);
         ferrule_status_free(slot->targets[i].failure);
     }

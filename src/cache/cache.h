@@ -23,6 +23,9 @@ fr_status fr_slot_run(fr_slot *slot, ferrule_run *run);
 // Compiles for `inputs` as fr_slot_run would, falling back likewise, but keeps no engine.
 fr_status fr_slot_dry_run(fr_slot *slot, const fr_tensor *inputs);
 
+// How the segment's own device uses each input as a cache, or NULL if it takes none. It lives as long as the cache.
+fr_status fr_slot_cache_inputs(fr_slot *slot, const fr_cache_input **inputs);
+
 typedef struct fr_slot_state {
     const ferrule_device *device;            // the candidate that has the segment now
     const char *failures[FR_MAX_CANDIDATES]; // why each candidate failed to build it, or NULL; live with the cache

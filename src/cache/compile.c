@@ -1,4 +1,5 @@
 // Making an entry's engine by compiling, loading or replanning it, now or in the background, and handling failures.
+#include "backend/prelude.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "cache/identity.h"
@@ -15,6 +16,15 @@ void fr_cache_hurry(fr_cache *cache) {
     fr_monitor_enter(&cache->monitor);
 }
 
+// The caller does not hold the monitor.
+static fr_status prepare_segment(const fr_target *target, fr_graph **prepared, fr_cache_input **caches) {
+    const fr_segment *segment = target->slot->segment;
+    FR_TRY(fr_engine_prepare(target->device, segment->graph, NULL, prepared));
+    if (!fr_device_takes_caches(target->device)) return NULL;
+    FR_NEED(*caches = fr_alloc(segment->graph->inputs.count, sizeof **caches));
+    return fr_device_cache_inputs(target->device, *prepared, segment->keyed_inputs, *caches);
+}
+
 static fr_status prepare_target(fr_target *target) {
     fr_monitor *monitor = &target->slot->cache->monitor;
     if (fr_claim_holds(target->preparing)) fr_cache_hurry(target->slot->cache);
@@ -22,10 +32,19 @@ static fr_status prepare_target(fr_target *target) {
     if (target->prepared) return NULL;
     target->preparing = fr_claim_now();
     fr_monitor_leave(monitor);
-    fr_graph *prepared;
-    fr_status status = fr_engine_prepare(target->device, target->slot->segment->graph, NULL, &prepared);
+    fr_graph *prepared = NULL;
+    fr_cache_input *caches = NULL;
+    fr_status status = prepare_segment(target, &prepared, &caches);
+    if (status) {
+        fr_graph_free(prepared);
+        fr_free(caches);
+    }
     fr_monitor_enter(monitor);
-    if (!status) target->prepared = prepared;
+    if (!status) {
+        target->prepared = prepared;
+        target->caches = caches;
+        target->any_length = fr_anything_varies(caches, prepared->inputs.count);
+    }
     target->preparing = 0;
     fr_monitor_notify(monitor);
     return status;
@@ -78,6 +97,25 @@ static bool is_transient(const ferrule_status *status) {
     return code == FERRULE_OUT_OF_MEMORY || code == FERRULE_CANCELLED || code == FERRULE_IO_ERROR;
 }
 
+// Any other failure to prepare comes again when an engine is built, and is dealt with there.
+fr_status fr_target_find_caches(fr_target *target) {
+    if (target->prepared || target->failure || !fr_device_takes_caches(target->device)) return NULL;
+    fr_status status = prepare_target(target);
+    if (status && is_transient(status)) return status;
+    ferrule_status_free(status);
+    return NULL;
+}
+
+fr_status fr_slot_cache_inputs(fr_slot *slot, const fr_cache_input **inputs) {
+    fr_monitor_enter(&slot->cache->monitor);
+    fr_budget *budget = fr_budget_swap(NULL);
+    fr_status status = fr_target_find_caches(slot->targets);
+    fr_budget_swap(budget);
+    *inputs = slot->targets->caches;
+    fr_monitor_leave(&slot->cache->monitor);
+    return status;
+}
+
 // Whether the inputs are at fault, so that any other backend would refuse them too.
 static bool is_about_inputs(const fr_target *target, const ferrule_status *status) {
     ferrule_code code = ferrule_status_code(status);
@@ -96,10 +134,11 @@ static void blame_backend(fr_target *target, const ferrule_status *status) {
     fr_monitor_enter(&target->slot->cache->monitor);
 }
 
-static fr_status remember_failure(fr_entry *entry, fr_status status) {
+static fr_status remember_failure(fr_entry *entry, const fr_coverage *coverage, fr_status status) {
     if (is_transient(status)) return status;
     // Before a compile is queued the stand-in has run these inputs, so they are not at fault.
     entry->falls_back = entry->in_background || !is_about_inputs(entry->target, status);
+    if (coverage->any_length && !entry->falls_back) return status; // inputs of other lengths may be right
     if (entry->falls_back) {
         entry->target->slot->counts.failed_compiles++;
         blame_backend(entry->target, status);
@@ -143,6 +182,7 @@ static fr_status make_engine(const fr_entry *entry, const fr_coverage *coverage,
     ferrule_job job = {.device = target->device,
                        .graph = target->prepared,
                        .quick = entry->quick || work->reuses_kernels,
+                       .caches = target->caches,
                        .blob = blob.bytes,
                        .blob_size = blob.size};
     size_t fills = fr_prepared_count(cache->prepared).fills;
@@ -172,14 +212,14 @@ static void note_success(fr_entry *entry, const fr_coverage *coverage, const att
 }
 
 // A load or a replan that fails is no error, since the policy can still decide to compile.
-static fr_status note_failure(fr_entry *entry, const attempt *work, fr_status status) {
+static fr_status note_failure(fr_entry *entry, const fr_coverage *coverage, const attempt *work, fr_status status) {
     if (work->method == FR_LOAD) {
         entry->in_tier = FR_TIER_LACKS;
         entry->target->tried = entry->target->succeeded;
     } else if (work->reuses_kernels) {
         entry->replan_failed = true;
     } else {
-        return remember_failure(entry, status);
+        return remember_failure(entry, coverage, status);
     }
     ferrule_status_free(status);
     return NULL;
@@ -204,7 +244,7 @@ static fr_status build(fr_entry *entry, const fr_coverage *coverage, fr_action m
         fr_monitor_enter(&cache->monitor);
     }
     if (status) {
-        status = note_failure(entry, &work, status);
+        status = note_failure(entry, coverage, &work, status);
     } else {
         note_success(entry, coverage, &work, ns);
     }
@@ -300,7 +340,10 @@ void fr_entry_queue(fr_entry *entry, fr_query *query) {
 static fr_status try_compile(fr_target *target, fr_query *query) {
     if (fr_coverage_needs_values(target, &query->inputs)) return NULL;
     FR_TRY(prepare_target(target));
-    ferrule_job job = {.device = target->device, .graph = target->prepared, .quick = target->has_quick_plans};
+    ferrule_job job = {.device = target->device,
+                       .graph = target->prepared,
+                       .quick = target->has_quick_plans,
+                       .caches = target->caches};
     fr_coverage coverage;
     fr_status status = fr_coverage_create(target, query, &coverage);
     fr_monitor_leave(&target->slot->cache->monitor);

@@ -8,6 +8,8 @@
 //     [99, 64]    [99, 64]         [?, 64]               anything
 //     [99, 32]    [99, 32]         [?, ?]                anything
 //
+// An exact engine of a segment with a cache of keys and values serves every length of it; see passes/prelude.h.
+//
 // Inputs could break their hints in many combinations. So a range engine that has to be made also gives up every size
 // that earlier inputs broke: each is wider than the last, and the newest can serve in place of them all.
 #include "cache/internal.h"
@@ -136,7 +138,12 @@ static fr_status apply_promises(const fr_promise *promises, fr_graph *graph) {
 
 // ---- Every kind ----
 
+static bool covers_any_length(const fr_target *target, const fr_query *query) {
+    return target->any_length && !query->is_declined;
+}
+
 fr_key fr_coverage_key(const fr_target *target, fr_query *query) {
+    if (covers_any_length(target, query)) return fr_signature_key_at_any_length(&query->inputs, target->caches);
     if (target->kind == FR_EXACT_ENGINES) return fr_query_signature(query);
     const fr_profile *profile = fr_profile_for(target, query);
     fr_key key = profile ? profile->key : (fr_key){0};
@@ -147,7 +154,8 @@ fr_status fr_coverage_create(const fr_target *target, fr_query *query, fr_covera
     const fr_inputs *inputs = &query->inputs;
     const fr_profile *profile = fr_profile_for(target, query);
     bool bounded = profile && target->kind != FR_EXACT_ENGINES;
-    *coverage = (fr_coverage){.profile = profile ? profile->key : (fr_key){0}};
+    *coverage =
+        (fr_coverage){.profile = profile ? profile->key : (fr_key){0}, .any_length = covers_any_length(target, query)};
     FR_NEED(coverage->signature = fr_signature_create(bounded ? &profile->opt->inputs : inputs));
     if (bounded) FR_NEED(coverage->bounds = fr_alloc(inputs->count, sizeof *coverage->bounds));
     for (size_t i = 0; bounded && i < inputs->count; i++) {
@@ -171,6 +179,7 @@ void fr_coverage_free(fr_coverage *coverage) {
 
 fr_status fr_coverage_compile(const fr_coverage *coverage, ferrule_job *job, fr_engine *engine) {
     job->ranges = coverage->bounds;
+    job->any_length = coverage->any_length;
     if (!coverage->promises) return fr_engine_compile(job, coverage->signature->tensors, engine);
     fr_graph *graph;
     FR_TRY(fr_graph_clone(job->graph, &graph));

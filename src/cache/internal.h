@@ -30,6 +30,9 @@ typedef struct fr_target {
 
     fr_graph *prepared; // made on first use
     fr_claim preparing;
+    // Made with `prepared`, if the device takes caches. Engines then serve every length if anything there varies.
+    fr_cache_input *caches;
+    bool any_length;
     fr_key stored_key; // see fr_target_key; zero until first needed
 
     // For FR_RANGE_ENGINES, outside any profile.
@@ -140,6 +143,7 @@ typedef struct fr_query {
     const fr_profile *profile_to_build; // NULL for a run
     bool unless_stored;                 // do not build the profile if its engine could be loaded
     const fr_target *widened;           // the target for which it goes by `wide_hints`, or NULL
+    bool is_declined;                   // by an engine for any length, so it wants one for its exact shapes
     bool has_signature;
     fr_key signature; // read it with fr_query_signature
 } fr_query;
@@ -152,6 +156,7 @@ typedef struct fr_coverage {
     fr_range *bounds;        // of each input, for a profile's range; else NULL
     fr_promise *promises;    // about each input, for FR_RANGE_ENGINES; else NULL
     fr_key profile;          // zero if there is none
+    bool any_length;         // the signature is only a sample of what varies with the length of a cache
 } fr_coverage;
 
 fr_key fr_query_signature(fr_query *query);
@@ -212,6 +217,8 @@ void fr_cache_free_entries(fr_cache *cache);
 
 // ---- compile.c: all with the monitor held, which they let go of meanwhile ----
 
+// Makes `prepared` and `caches` if the target's keys depend on them. Returns only transient errors.
+fr_status fr_target_find_caches(fr_target *target);
 // Builds the entry, which the caller uses and nobody is building, by FR_COMPILE, FR_LOAD or FR_REPLAN. Returns only
 // transient errors. Any other outcome is noted in the entry, for the policy's next decision.
 fr_status fr_entry_build(fr_entry *entry, fr_query *query, fr_action method);

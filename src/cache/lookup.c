@@ -44,6 +44,7 @@ static fr_status await_plan(search *seek, fr_entry *plan) {
 // Finds nothing if the stand-in's backend fails to plan these inputs. Then, if `entry` is for the same backend, it
 // gets that failure too.
 static fr_status find_plan(search *seek, fr_target *stand_in, fr_entry *entry) {
+    FR_TRY(fr_target_find_caches(stand_in));
     fr_entry *plan = fr_entry_use(stand_in, fr_coverage_key(stand_in, &seek->query), true);
     FR_NEED(plan);
     fr_status status = await_plan(seek, plan);
@@ -114,6 +115,7 @@ static fr_status resolve_miss(search *seek, fr_entry *entry, fr_action *action) 
 static fr_status find_engine(search *seek) {
     for (fr_target *target = seek->slot->targets;;) {
         while (fr_target_is_abandoned(target)) target++;
+        FR_TRY(fr_target_find_caches(target));
         fr_entry *entry = fr_entry_use(target, fr_coverage_key(target, &seek->query), false);
         FR_NEED(entry);
         if (entry->engine.device) {
@@ -145,6 +147,14 @@ static void count_run(search *seek) {
     slot->miss_key = fr_query_signature(&seek->query);
 }
 
+// A run that is declined is counted again, with the engine that serves it.
+static void uncount_run(const search *seek) {
+    fr_counts *counts = &seek->slot->counts;
+    counts->hits -= !seek->miss_reason;
+    counts->misses -= seek->miss_reason != NULL;
+    counts->stand_in_runs -= seek->miss_reason && seek->found->quick;
+}
+
 // A compile is queued after the stand-in has run, so that it does not compete with the request that asked for it.
 static void end_search(search *seek, bool succeeded) {
     if (seek->found) seek->found->users--;
@@ -161,9 +171,20 @@ static fr_status begin_run(search *seek) {
     return status;
 }
 
-fr_status fr_slot_run(fr_slot *slot, ferrule_run *run) {
+// The session lets a present go into its past's memory only because the segment's own device can append in place.
+static bool may_overwrite_inputs(const fr_slot *slot, const fr_target *target) {
+    const fr_cache_input *caches = target == slot->targets ? NULL : slot->targets->caches;
+    for (size_t i = 0; caches && i < slot->segment->graph->inputs.count; i++) {
+        if (caches[i].port.in_place) return true;
+    }
+    return false;
+}
+
+static fr_status find_and_run(fr_slot *slot, ferrule_run *run) {
     fr_cache *cache = slot->cache;
     search seek = {.slot = slot, .query.inputs = fr_slot_inputs(slot, run->inputs, NULL), .stop = run->stop};
+    seek.query.is_declined = run->is_declined;
+    run->is_declined = false;
     if (slot->targets[0].kind == FR_EXACT_ENGINES) fr_query_signature(&seek.query); // hashed outside the monitor
     FR_TRY(fr_tier_check(cache->tier));
 
@@ -173,6 +194,7 @@ fr_status fr_slot_run(fr_slot *slot, ferrule_run *run) {
     if (!status) {
         fr_scratch scratch = fr_scratch_pool_take(&cache->scratch);
         size_t taken_bytes = scratch.bytes;
+        if (may_overwrite_inputs(slot, seek.found->target)) run->destinations = NULL;
         fr_monitor_leave(&cache->monitor);
         run->scratch = &scratch;
         status = fr_engine_run(&seek.found->engine, run);
@@ -181,12 +203,19 @@ fr_status fr_slot_run(fr_slot *slot, ferrule_run *run) {
         fr_monitor_enter(&cache->monitor);
         surplus = fr_scratch_pool_give(&cache->scratch, scratch, taken_bytes, cache->slots.count);
     }
+    if (run->is_declined) uncount_run(&seek);
     // Inputs that failed are not recorded, because a profile that held them could not be built.
-    if (!status && cache->recording) status = fr_recording_add(&slot->shapes.recording, &seek.query.inputs);
-    end_search(&seek, !status);
+    if (!status && !run->is_declined && cache->recording)
+        status = fr_recording_add(&slot->shapes.recording, &seek.query.inputs);
+    end_search(&seek, !status && !run->is_declined);
     fr_cache_leave(cache);
     if (surplus.data) fr_scratch_free(&surplus);
     return status;
+}
+
+fr_status fr_slot_run(fr_slot *slot, ferrule_run *run) {
+    FR_TRY(find_and_run(slot, run));
+    return run->is_declined ? find_and_run(slot, run) : NULL;
 }
 
 fr_status fr_slot_build_profile(fr_slot *slot, const fr_profile *profile, bool unless_stored) {

@@ -15,7 +15,7 @@ static bool has_keyed_data(const fr_inputs *inputs, size_t index) {
     return tensor->data && fr_dtype_can_be_keyed(tensor->dtype);
 }
 
-fr_key fr_signature_key(const fr_inputs *inputs) {
+fr_key fr_signature_key_at_any_length(const fr_inputs *inputs, const fr_cache_input *caches) {
     fr_key key = {0};
     int64_t words[128]; // gathered, because one call of the hash is much cheaper than many
     size_t used = 0;
@@ -26,10 +26,18 @@ fr_key fr_signature_key(const fr_inputs *inputs) {
             used = 0;
         }
         words[used++] = (int64_t)tensor->dtype << 8 | tensor->shape.rank;
-        for (int axis = 0; axis < tensor->shape.rank; axis++) words[used++] = tensor->shape.dims[axis];
-        if (has_keyed_data(inputs, i)) key = fr_key_bytes(key, tensor->data, fr_tensor_bytes(tensor));
+        fr_run_time_part varies = caches ? caches[i].varies : FR_NOTHING_VARIES;
+        int varying_axis = fr_varying_axis(varies, tensor->shape.rank);
+        for (int axis = 0; axis < tensor->shape.rank; axis++)
+            words[used++] = axis == varying_axis ? FR_UNKNOWN : tensor->shape.dims[axis];
+        if (varies != FR_ELEMENTS_VARY && has_keyed_data(inputs, i))
+            key = fr_key_bytes(key, tensor->data, fr_tensor_bytes(tensor));
     }
     return used ? fr_key_bytes(key, words, used * sizeof *words) : key;
+}
+
+fr_key fr_signature_key(const fr_inputs *inputs) {
+    return fr_signature_key_at_any_length(inputs, NULL);
 }
 
 fr_signature *fr_signature_create(const fr_inputs *inputs) {

@@ -3,7 +3,7 @@
 #define FR_CACHE_SIGNATURE_H
 
 #include "base/text.h"
-#include "graph/graph.h"
+#include "passes/cache_inputs.h"
 
 // A view of inputs, which are either values or tensors.
 typedef struct fr_inputs {
@@ -32,6 +32,8 @@ typedef struct fr_signature {
 
 // Allocates nothing.
 fr_key fr_signature_key(const fr_inputs *inputs);
+// The same without the parts that vary with the length of a cache.
+fr_key fr_signature_key_at_any_length(const fr_inputs *inputs, const fr_cache_input *caches);
 // NULL if there is no memory.
 fr_signature *fr_signature_create(const fr_inputs *inputs);
 // Adds "x: float32[1, 16], k: int64[1] = (5)", with the names of the graph's inputs.

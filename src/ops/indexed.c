@@ -262,21 +262,24 @@ static fr_status tensor_scatter_shapes(fr_call *call) {
     return fr_shapes_like_input(call);
 }
 
+// The result may be the cache itself, which is then left as it was if an index is wrong.
 static fr_status tensor_scatter_evaluate(fr_call *call) {
     const fr_tensor *cache = &call->out[0], *update = call->in[1], *starts = fr_call_input(call, 2);
     int axis = 0, circular = 0;
     FR_TRY(fr_node_axis(call->node, -2, cache->shape.rank, &axis));
     FR_TRY(is_circular(call->node, &circular));
-    FR_TRY(fr_evaluate_copy(call));
     transfer move = {ASSIGN, cache, update, ferrule_dtype_size(cache->dtype)};
     fr_around around = fr_around_axis(&cache->shape, axis);
     int64_t length = update->shape.dims[axis], rows_per_entry = around.outer / cache->shape.dims[0];
-    for (int64_t row = 0; row < around.outer; row++) {
-        int64_t start = starts ? fr_get_int(starts, row / rows_per_entry) : 0;
+    for (int64_t entry = 0; starts && entry < cache->shape.dims[0]; entry++) {
+        int64_t start = fr_get_int(starts, entry);
         FR_CHECK_INPUT(start >= 0 && (circular || start <= around.size - length),
                        "writing %" PRId64 " entries at index %" PRId64 " overruns a cache of %" PRId64, length, start,
                        around.size);
-        start %= around.size;
+    }
+    if (cache->data != call->in[0]->data) FR_TRY(fr_evaluate_copy(call));
+    for (int64_t row = 0; row < around.outer; row++) {
+        int64_t start = starts ? fr_get_int(starts, row / rows_per_entry) % around.size : 0;
         int64_t unwrapped = fr_min(length, around.size - start), place = row * around.size, position = row * length;
         transfer_run(&move, (place + start) * around.inner, position * around.inner, unwrapped * around.inner);
         transfer_run(&move, place * around.inner, (position + unwrapped) * around.inner,

@@ -1,37 +1,44 @@
 // Copying a graph for one signature. A probe finds every shape first, so only what is left to compute is copied.
-#include "passes/probe.h"
+#include "passes/specialise.h"
+
+fr_status fr_probe_graph(const fr_graph *graph, const fr_tensor *inputs, fr_probed_graph *probed) {
+    fr_probe *probe = &probed->probe;
+    probed->graph = graph;
+    FR_TRY(fr_probe_start(probe, graph, FR_PROBE_SPECIALISE));
+    FR_NEED(probed->flops = fr_arena_alloc(&probe->arena, graph->nodes.count, sizeof *probed->flops));
+    for (size_t i = 0; i < graph->inputs.count; i++) {
+        FR_TRY(fr_shape_check(&inputs[i].shape));
+        probe->tensors[graph->inputs.items[i]->id] = &inputs[i];
+    }
+    for (size_t i = 0; i < graph->nodes.count; i++)
+        FR_TRY(fr_probe_must_step(probe, graph->nodes.items[i], &probed->flops[i]));
+    return NULL;
+}
 
 typedef struct specialiser {
     const fr_graph *graph;
+    const fr_tensor *const *tensors; // by edge id
+    const fr_edge_list *inputs, *outputs;
     fr_graph *copy;
-    fr_probe probe;
-    double *flops;    // by node id
+    fr_arena scratch;
     bool *stays;      // by node id
     bool *is_needed;  // by edge id
+    bool *is_input;   // by edge id
     fr_edge **copies; // by edge id; made when first read or written
 } specialiser;
-
-static fr_status find_shapes(specialiser *state, const fr_tensor *inputs) {
-    const fr_graph *graph = state->graph;
-    for (size_t i = 0; i < graph->inputs.count; i++) {
-        FR_TRY(fr_shape_check(&inputs[i].shape));
-        state->probe.tensors[graph->inputs.items[i]->id] = &inputs[i];
-    }
-    for (size_t i = 0; i < graph->nodes.count; i++)
-        FR_TRY(fr_probe_must_step(&state->probe, graph->nodes.items[i], &state->flops[i]));
-    return NULL;
-}
 
 // Marks the nodes that stay, and makes room in the copy for them.
 static bool choose_nodes(specialiser *state) {
     const fr_graph *graph = state->graph;
-    size_t nodes = 0, links = 0, edges = graph->inputs.count + graph->outputs.count;
-    for (size_t i = 0; i < graph->outputs.count; i++) state->is_needed[graph->outputs.items[i]->id] = true;
+    size_t nodes = 0, links = 0, edges = state->inputs->count + state->outputs->count;
+    for (size_t i = 0; i < state->inputs->count; i++) state->is_input[state->inputs->items[i]->id] = true;
+    for (size_t i = 0; i < state->outputs->count; i++) state->is_needed[state->outputs->items[i]->id] = true;
     for (size_t index = graph->nodes.count; index-- > 0;) {
         const fr_node *node = graph->nodes.items[index];
         for (int i = 0; i < node->output_count; i++) {
             const fr_edge *output = node->outputs[i];
-            state->stays[index] |= output && state->is_needed[output->id] && !state->probe.tensors[output->id]->data;
+            if (!output || state->is_input[output->id]) continue;
+            state->stays[index] |= state->is_needed[output->id] && !state->tensors[output->id]->data;
         }
         if (!state->stays[index]) continue;
         for (int i = 0; i < node->input_count; i++) {
@@ -62,8 +69,8 @@ static const fr_weight *keep_elements(fr_arena *arena, const fr_tensor *tensor) 
 static fr_edge *copy_variable(specialiser *state, const fr_edge *edge) {
     fr_edge *copy = fr_graph_add_edge(state->copy, edge->name);
     if (!copy) return NULL;
-    copy->type.dtype = state->probe.tensors[edge->id]->dtype;
-    copy->shape = state->probe.tensors[edge->id]->shape;
+    copy->type.dtype = state->tensors[edge->id]->dtype;
+    copy->shape = state->tensors[edge->id]->shape;
     return copy;
 }
 
@@ -71,7 +78,7 @@ static fr_edge *copy_variable(specialiser *state, const fr_edge *edge) {
 static fr_edge *copy_to_read(specialiser *state, const fr_edge *edge) {
     if (state->copies[edge->id]) return state->copies[edge->id];
     const fr_weight *weight =
-        edge->weight ? edge->weight : keep_elements(&state->copy->arena, state->probe.tensors[edge->id]);
+        edge->weight ? edge->weight : keep_elements(&state->copy->arena, state->tensors[edge->id]);
     return state->copies[edge->id] = fr_graph_add_constant(state->copy, edge->name, weight);
 }
 
@@ -89,41 +96,48 @@ static fr_status copy_node(specialiser *state, const fr_node *node, double flops
     return NULL;
 }
 
-static fr_status specialise(specialiser *state, const fr_tensor *inputs) {
+static fr_status copy_part(specialiser *state, const double *flops) {
     const fr_graph *graph = state->graph;
     fr_graph *copy = state->copy;
-    FR_TRY(fr_probe_start(&state->probe, graph, FR_PROBE_SPECIALISE));
-    fr_arena *scratch = &state->probe.arena;
-    FR_NEED(state->flops = fr_arena_alloc(scratch, graph->nodes.count, sizeof *state->flops));
+    fr_arena *scratch = &state->scratch;
     FR_NEED(state->stays = fr_arena_alloc(scratch, graph->nodes.count, sizeof *state->stays));
     FR_NEED(state->is_needed = fr_arena_alloc(scratch, graph->edges.count, sizeof *state->is_needed));
+    FR_NEED(state->is_input = fr_arena_alloc(scratch, graph->edges.count, sizeof *state->is_input));
     FR_NEED(state->copies = fr_arena_alloc(scratch, graph->edges.count, sizeof *state->copies));
-    FR_TRY(find_shapes(state, inputs));
     FR_NEED(choose_nodes(state));
 
-    for (size_t i = 0; i < graph->inputs.count; i++) {
-        fr_edge *input = copy_variable(state, graph->inputs.items[i]);
+    for (size_t i = 0; i < state->inputs->count; i++) {
+        const fr_edge *edge = state->inputs->items[i];
+        fr_edge *input = copy_variable(state, edge);
         FR_NEED(input && FR_PUSH(&copy->arena, copy->inputs, input));
-        if (!inputs[i].data) state->copies[graph->inputs.items[i]->id] = input;
+        if (!state->tensors[edge->id]->data) state->copies[edge->id] = input;
     }
     for (size_t i = 0; i < graph->nodes.count; i++) {
-        if (state->stays[i]) FR_TRY(copy_node(state, graph->nodes.items[i], state->flops[i]));
+        if (state->stays[i]) FR_TRY(copy_node(state, graph->nodes.items[i], flops[i]));
     }
-    for (size_t i = 0; i < graph->outputs.count; i++) {
-        fr_edge *output = copy_to_read(state, graph->outputs.items[i]);
+    for (size_t i = 0; i < state->outputs->count; i++) {
+        fr_edge *output = copy_to_read(state, state->outputs->items[i]);
         FR_NEED(output && FR_PUSH(&copy->arena, copy->outputs, output));
     }
     return fr_graph_tidy(copy);
 }
 
+fr_status fr_copy_probed(const fr_probed_graph *probed, const fr_edge_list *inputs, const fr_edge_list *outputs,
+                         fr_graph **copy) {
+    const fr_graph *graph = probed->graph;
+    specialiser state = {graph, probed->probe.tensors, inputs, outputs, fr_graph_create(graph->name, graph->opset)};
+    fr_status status = state.copy ? copy_part(&state, probed->flops) : fr_out_of_memory();
+    fr_arena_free(&state.scratch);
+    if (status) fr_graph_free(state.copy);
+    *copy = status ? NULL : state.copy;
+    return status;
+}
+
 fr_status fr_specialise(const fr_graph *graph, const fr_tensor *inputs, fr_graph **specialised) {
-    specialiser state = {graph, *specialised = fr_graph_create(graph->name, graph->opset)};
-    FR_NEED(state.copy);
-    fr_status status = specialise(&state, inputs);
-    fr_probe_free(&state.probe);
-    if (status) {
-        fr_graph_free(state.copy);
-        *specialised = NULL;
-    }
+    *specialised = NULL;
+    fr_probed_graph probed;
+    fr_status status = fr_probe_graph(graph, inputs, &probed);
+    if (!status) status = fr_copy_probed(&probed, &graph->inputs, &graph->outputs, specialised);
+    fr_probe_free(&probed.probe);
     return status;
 }

@@ -138,12 +138,16 @@ fr_status fr_run_segment_stages(fr_graph *segment, const fr_pipeline *pipeline) 
     return run_phase(segment, pipeline, PARTITION, SPECIALISE - 1);
 }
 
-fr_status fr_run_signature_stages(const fr_graph *segment, const fr_tensor *inputs, fr_graph **specialised) {
-    FR_TRY(fr_specialise(segment, inputs, specialised));
+fr_status fr_run_signature_stages(const fr_graph *segment, const fr_tensor *inputs, const fr_cache_input *caches,
+                                  fr_prelude *prelude, fr_graph **specialised) {
+    *prelude = (fr_prelude){0};
+    FR_TRY(caches ? fr_split_prelude(segment, caches, inputs, prelude, specialised)
+                  : fr_specialise(segment, inputs, specialised));
     fr_status status = run_phase(*specialised, &defaults, SPECIALISE, STAGE_COUNT - 1);
     if (status) {
         fr_graph_free(*specialised);
-        *specialised = NULL;
+        fr_graph_free(prelude->graph);
+        *specialised = prelude->graph = NULL;
     }
     return status;
 }

@@ -6,6 +6,7 @@
 #define FR_PIPELINE_PIPELINE_H
 
 #include "passes/passes.h"
+#include "passes/prelude.h"
 
 typedef enum fr_phase {
     FR_PHASE_MODEL,     // once, when the model is opened
@@ -28,8 +29,10 @@ typedef struct fr_pipeline {
 fr_status fr_run_model_stages(fr_graph *graph, const fr_pipeline *pipeline);
 // Readies a copy of a segment for a device.
 fr_status fr_run_segment_stages(fr_graph *segment, const fr_pipeline *pipeline);
-// Makes a copy of a prepared segment in which every shape is exact. See fr_specialise.
-fr_status fr_run_signature_stages(const fr_graph *segment, const fr_tensor *inputs, fr_graph **specialised);
+// Makes a copy of a prepared segment in which every shape is exact. See fr_specialise. Unless `caches` is NULL,
+// the copy is the body that goes with `prelude`; see fr_split_prelude.
+fr_status fr_run_signature_stages(const fr_graph *segment, const fr_tensor *inputs, const fr_cache_input *caches,
+                                  fr_prelude *prelude, fr_graph **specialised);
 
 // Expands the composite operators that were kept whole in a graph that has been through the model's stages, and
 // simplifies what they become. Inner operators stay, since they have every rule that an analysis needs.

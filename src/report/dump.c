@@ -30,11 +30,23 @@ static fr_status add_model(dump *state, ferrule_session *session) {
     return status;
 }
 
+static fr_status add_prelude_and_body(dump *state, const fr_prelude *prelude, const fr_graph *body) {
+    if (prelude->graph && !prelude->serves_one_length) {
+        fr_text_add(&state->text, "# the prelude, which each run works out for the length of its cache\n");
+        FR_TRY(add_graph(state, prelude->graph));
+        fr_text_add(&state->text, "# the body, which serves every length\n");
+    }
+    return add_graph(state, body);
+}
+
 // Nominal shapes are a guess, so a segment that refuses them gets a note, and the others are still shown.
-static fr_status add_specialised(dump *state, const fr_graph *prepared, const fr_tensor *signature) {
+static fr_status add_specialised(dump *state, const fr_graph *prepared, const fr_tensor *signature,
+                                 const fr_cache_input *caches) {
     fr_graph *specialised;
-    fr_status status = fr_run_signature_stages(prepared, signature, &specialised);
-    if (!status) status = add_graph(state, specialised);
+    fr_prelude prelude;
+    fr_status status = fr_run_signature_stages(prepared, signature, caches, &prelude, &specialised);
+    if (!status) status = add_prelude_and_body(state, &prelude, specialised);
+    fr_graph_free(prelude.graph);
     fr_graph_free(specialised);
     ferrule_code code = ferrule_status_code(status);
     if (!status || code == FERRULE_OUT_OF_MEMORY || code == FERRULE_IO_ERROR || code == FERRULE_INTERNAL_ERROR)
@@ -54,10 +66,14 @@ static fr_status add_segment(fr_step *step, const fr_tensor *signature, void *co
     fr_text_add_escaped(&state->text, device->name);
     fr_text_add(&state->text, "\n");
 
+    const fr_cache_input *caches = NULL;
+    if (state->phase == FR_PHASE_SIGNATURE && device == segment->candidates[0])
+        FR_TRY(fr_slot_cache_inputs(step->slot, &caches));
+    if (!fr_anything_varies(caches, segment->graph->inputs.count)) caches = NULL;
     fr_graph *prepared;
     FR_TRY(fr_context(fr_engine_prepare(device, segment->graph, state->stage, &prepared), "%s", segment->name));
     bool specialises = state->phase == FR_PHASE_SIGNATURE && !fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE);
-    fr_status status = specialises ? add_specialised(state, prepared, signature) : add_graph(state, prepared);
+    fr_status status = specialises ? add_specialised(state, prepared, signature, caches) : add_graph(state, prepared);
     fr_graph_free(prepared);
     return status;
 }

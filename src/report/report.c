@@ -32,12 +32,16 @@ void fr_report_describe_edge(fr_json *out, const fr_edge *edge) {
     fr_json_end(out);
 }
 
-static void add_edges(fr_json *out, const char *name, const fr_edge_list *edges, const bool *keyed) {
+static void add_edges(fr_json *out, const char *name, const fr_edge_list *edges, const bool *keyed,
+                      const fr_cache_input *caches) {
+    static const char *const parts[] = {
+        [FR_LENGTH_VARIES] = "length", [FR_LAST_AXIS_VARIES] = "last axis", [FR_ELEMENTS_VARY] = "elements"};
     fr_json_begin_array(out, name);
     for (size_t i = 0; i < edges->count; i++) {
         fr_json_begin_object(out, NULL);
         fr_report_describe_edge(out, edges->items[i]);
         if (keyed) fr_json_bool(out, "keyed", keyed[i]);
+        if (caches && caches[i].varies) fr_json_string(out, "run_time", parts[caches[i].varies]);
         fr_json_end(out);
     }
     fr_json_end(out);
@@ -58,17 +62,19 @@ static void add_nodes(fr_json *out, const fr_node_list *nodes) {
     fr_json_end(out);
 }
 
-// Returns its number of engines.
-static size_t add_segment(fr_json *out, const fr_step *step) {
+// Adds its number of engines to `engines`.
+static fr_status add_segment(fr_json *out, const fr_step *step, size_t *engines) {
     const fr_segment *segment = &step->part->segment;
     fr_slot_state state = fr_slot_inspect(step->slot);
+    const fr_cache_input *caches;
+    FR_TRY(fr_slot_cache_inputs(step->slot, &caches));
     fr_json_begin_object(out, NULL);
     fr_json_string(out, "name", segment->name);
     fr_json_string(out, "backend", state.device->backend.name);
     fr_json_string(out, "device", state.device->name);
     add_nodes(out, &step->part->nodes);
-    add_edges(out, "inputs", &step->part->inputs, segment->keyed_inputs);
-    add_edges(out, "outputs", &step->part->outputs, NULL);
+    add_edges(out, "inputs", &step->part->inputs, segment->keyed_inputs, caches);
+    add_edges(out, "outputs", &step->part->outputs, NULL, NULL);
     fr_json_number(out, "engines", (double)state.engine_count);
     fr_json_string(out, "stand_in", segment->stand_in ? segment->stand_in->name : NULL);
     fr_json_string(out, "dry_run", step->dry_run);
@@ -82,7 +88,8 @@ static size_t add_segment(fr_json *out, const fr_step *step) {
     }
     fr_json_end(out);
     fr_json_end(out);
-    return state.engine_count;
+    *engines += state.engine_count;
+    return NULL;
 }
 
 static void add_segment_names(const fr_plan *plan, void *out) {
@@ -186,9 +193,11 @@ fr_status fr_report_create(ferrule_session *session, fr_json *report) {
     fr_json_end(report);
 
     size_t engines = 0;
+    fr_status status = NULL;
     fr_json_begin_array(report, "segments");
     for (const fr_program *program = session->program; program; program = program->next) {
-        for (size_t i = 0; i < program->segments.count; i++) engines += add_segment(report, program->segments.items[i]);
+        for (size_t i = 0; !status && i < program->segments.count; i++)
+            status = add_segment(report, program->segments.items[i], &engines);
     }
     fr_json_end(report);
     fr_json_begin_array(report, "control_flow");
@@ -204,9 +213,9 @@ fr_status fr_report_create(ferrule_session *session, fr_json *report) {
     add_totals(report, plan);
     add_batch_split(report, session, &batch);
     fr_json_end(report);
-    if (!report->failed) return NULL;
+    if (!status && !report->failed) return NULL;
     fr_json_free(report);
-    return fr_out_of_memory();
+    return status ? status : fr_out_of_memory();
 }
 
 ferrule_status *ferrule_session_report(ferrule_session *session, char **json) {

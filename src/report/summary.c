@@ -40,7 +40,11 @@ static void add_edges(fr_text *text, const char *label, const cJSON *edges) {
             if (size->next) fr_text_add(text, ", ");
         }
         if (cJSON_IsArray(shape)) fr_text_add(text, "]");
-        fr_text_add(text, cJSON_IsTrue(fr_json_member(edge, "keyed")) ? " (decides shapes)\n" : "\n");
+        if (string_of(edge, "run_time")) {
+            fr_text_add(text, " (%s at run time)\n", string_of(edge, "run_time"));
+        } else {
+            fr_text_add(text, cJSON_IsTrue(fr_json_member(edge, "keyed")) ? " (decides shapes)\n" : "\n");
+        }
     }
 }
 

@@ -163,6 +163,9 @@ static fr_status run_split(split_run *run, const fr_model *model, fr_arena *aren
 
 fr_status fr_batch_run(ferrule_session *session, const fr_program *program, const fr_execution *execution,
                        const fr_plan_call *call) {
+    for (size_t i = 0; i < program->graph->inputs.count; i++) {
+        if (call->inputs[i]->paged) return fr_plan_run(program->plan, execution, call); // pages cannot be sliced
+    }
     fr_arena arena = {0};
     split_run run = {.session = session, .program = program, .execution = execution, .call = call};
     fr_status status = fr_splitter_decide(session->splitter, program->graph, call->inputs, &arena, &run.split);

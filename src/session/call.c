@@ -3,6 +3,7 @@
 #include "onnx/ports.h"
 #include "session/batch_run.h"
 #include "session/device_memory.h"
+#include "session/overlap.h"
 #include "session/pointer_buffer.h"
 
 // ---- Inputs ----
@@ -98,31 +99,6 @@ static fr_status make_unshared(ferrule_value **value) {
     return NULL;
 }
 
-static uintptr_t start_of(const ferrule_value *tensor) {
-    return tensor->place.space ? (uintptr_t)tensor->place.memory + tensor->place.offset
-                               : (uintptr_t)tensor->tensor.data;
-}
-
-static bool overlaps(const ferrule_value *tensor, const ferrule_value *other) {
-    if (!other) return false;
-    for (size_t i = 0; i < other->item_count; i++) {
-        if (overlaps(tensor, other->items[i])) return true;
-    }
-    if (other->kind != FERRULE_TENSOR || !fr_value_is_in(other, tensor->place.space)) return false;
-    uintptr_t a = start_of(tensor), b = start_of(other);
-    return a < b + fr_tensor_bytes(&other->tensor) && b < a + fr_tensor_bytes(&tensor->tensor);
-}
-
-// Whether an output is to go where an input is, so that it must not be written while the model runs.
-static bool writes_over_inputs(const ferrule_session *session, const fr_plan_call *call) {
-    for (size_t out = 0; out < session->model->outputs.count; out++) {
-        for (size_t in = 0; call->destinations[out] && in < fr_feed_count(session); in++) {
-            if (overlaps(call->destinations[out], call->inputs[in])) return true;
-        }
-    }
-    return false;
-}
-
 static fr_status check_destination(const char *name, const ferrule_value *result, ferrule_value *destination) {
     if (result->kind != FERRULE_TENSOR || destination->kind != FERRULE_TENSOR) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "output '%s': only a tensor can be written into a tensor", name);
@@ -156,7 +132,7 @@ static fr_status fill(ferrule_value *destination, ferrule_value **result) {
 static fr_status deliver(const fr_model *model, const fr_plan_call *call, bool over_inputs) {
     for (size_t i = 0; i < model->outputs.count; i++) {
         ferrule_value *destination = call->destinations ? call->destinations[i] : NULL;
-        if (!call->outputs[i]) continue;
+        if (!call->outputs[i] || call->outputs[i]->paged) continue;
         const char *name = model->outputs.items[i].name;
         fr_space *space = call->spaces ? call->spaces[i] : NULL;
         if (destination) FR_TRY(check_destination(name, call->outputs[i], destination));
@@ -165,7 +141,8 @@ static fr_status deliver(const fr_model *model, const fr_plan_call *call, bool o
         if (!destination || over_inputs) FR_TRY(make_unshared(&call->outputs[i]));
     }
     for (size_t i = 0; call->destinations && i < model->outputs.count; i++) {
-        if (call->destinations[i] && call->outputs[i]) FR_TRY(fill(call->destinations[i], &call->outputs[i]));
+        if (call->destinations[i] && call->outputs[i] && !call->outputs[i]->paged)
+            FR_TRY(fill(call->destinations[i], &call->outputs[i]));
     }
     return NULL;
 }
@@ -188,7 +165,9 @@ static fr_status run_to_devices(ferrule_session *session, const fr_execution *ex
 }
 
 static fr_status run_and_deliver(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call) {
-    bool over_inputs = call->destinations && writes_over_inputs(session, call);
+    bool over_inputs = false,
+         is_first_program = !execution->run_segment && feeds_are_plain(session->model, call->inputs);
+    if (call->destinations) FR_TRY(fr_writes_over_inputs(session, call, is_first_program, &over_inputs));
     fr_plan_call safe = *call;
     if (over_inputs) safe.destinations = NULL;
     FR_TRY(call->destinations || call->spaces ? run_to_devices(session, execution, call, &safe)

@@ -12,7 +12,7 @@ static inline size_t fr_feed_count(const ferrule_session *session) {
 
 // `call->inputs` has a checked value or NULL for each input. The other arrays match the model's outputs.
 // `outputs` gets the wanted results: the caller's tensor from `destinations`, filled, or a value that shares no
-// memory. On failure none is set.
+// memory. On failure none is set. The present of a paged input is that input, and takes no destination.
 fr_status fr_session_call(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call);
 
 // Implements ferrule_session_run, which passes a zeroed `execution`.

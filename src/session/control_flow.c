@@ -150,11 +150,11 @@ static fr_status stack_gathered(const iteration *loop, size_t index, int64_t axi
 // ---- If ----
 
 static fr_status run_if(const fr_step *step, const fr_execution *execution, ferrule_value *const *inputs,
-                        ferrule_value **outputs, const bool *stays) {
+                        ferrule_value **outputs, ferrule_value *const *destinations, const bool *stays) {
     int64_t condition = 0;
     FR_TRY(read_scalar(inputs[0], "condition", &condition));
     return fr_plan_run(step->bodies[condition ? 0 : 1], execution,
-                       &(fr_plan_call){inputs + 1, outputs, .stays = stays});
+                       &(fr_plan_call){inputs + 1, outputs, destinations, .stays = stays});
 }
 
 // ---- Loop: the condition is the first of its state ----
@@ -348,12 +348,12 @@ static fr_status run_batched_scan(iteration *loop, const fr_node *node, ferrule_
 }
 
 fr_status fr_control_run(const fr_step *step, const fr_execution *execution, ferrule_value *const *inputs,
-                         ferrule_value **outputs, const bool *stays) {
+                         ferrule_value **outputs, ferrule_value *const *destinations, const bool *stays) {
     const fr_node *node = step->part->control;
     iteration loop = {.body = step->bodies[0], .execution = execution};
     fr_status status;
     if (step->bodies[1]) {
-        status = run_if(step, execution, inputs, outputs, stays);
+        status = run_if(step, execution, inputs, outputs, destinations, stays);
     } else if (fr_node_is(node, OP_Loop)) {
         status = run_loop(&loop, node, inputs, outputs);
     } else {

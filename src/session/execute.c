@@ -27,21 +27,18 @@ static fr_status check_results(const fr_step *step, ferrule_value *const *result
     return NULL;
 }
 
-static fr_status run_segment(const frame *now, const fr_step *step, ferrule_value **results) {
+static fr_status run_segment(const frame *now, const fr_step *step, ferrule_value **results,
+                             ferrule_value *const *destinations) {
     const fr_execution *execution = now->execution;
     ferrule_run run = {.inputs = now->arguments,
                        .outputs = results,
+                       .destinations = destinations,
                        .stays = now->results_stay,
                        .input_count = step->part->inputs.count,
                        .output_count = step->part->outputs.count,
                        .stop = execution->stop,
                        .timeline = execution->timeline,
                        .trace = execution->trace};
-    if (now->destinations) {
-        ferrule_value **destinations = results + run.output_count;
-        for (size_t i = 0; i < run.output_count; i++) destinations[i] = now->destinations[step->outputs[i]];
-        run.destinations = destinations;
-    }
     if (run.trace) run.trace->segment = step->part->segment.name;
     FR_TRY(execution->run_segment ? execution->run_segment(execution->context, step, &run)
                                   : fr_slot_run(step->slot, &run));
@@ -76,10 +73,14 @@ static fr_status run_step(const frame *now, const fr_step *step) {
     for (size_t i = 0; now->stays && i < part->outputs.count; i++) {
         now->results_stay[i] = step->outputs[i] != FR_NO_REGISTER && now->stays[step->outputs[i]];
     }
+    ferrule_value **destinations = now->destinations ? results + part->outputs.count : NULL;
+    for (size_t i = 0; destinations && i < part->outputs.count; i++)
+        destinations[i] = step->outputs[i] == FR_NO_REGISTER ? NULL : now->destinations[step->outputs[i]];
     fr_status status = fetch_arguments(now, step);
     if (!status) {
-        status = part->control ? fr_control_run(step, now->execution, now->arguments, results, now->results_stay)
-                               : run_segment(now, step, results);
+        status = part->control
+                     ? fr_control_run(step, now->execution, now->arguments, results, destinations, now->results_stay)
+                     : run_segment(now, step, results, destinations);
     }
     drop_fetched_arguments(now, step);
     for (size_t i = 0; i < part->outputs.count; i++) {

@@ -31,8 +31,8 @@ typedef struct fr_plan_call {
 fr_status fr_plan_run(const fr_plan *plan, const fr_execution *execution, const fr_plan_call *call);
 
 // Runs an If, a Loop or a Scan. Outputs are NULL at first, and the caller releases them even on failure.
-// `stays` is as in fr_plan_call.
+// `destinations` and `stays` are as in fr_plan_call.
 fr_status fr_control_run(const fr_step *step, const fr_execution *execution, ferrule_value *const *inputs,
-                         ferrule_value **outputs, const bool *stays);
+                         ferrule_value **outputs, ferrule_value *const *destinations, const bool *stays);
 
 #endif

@@ -162,6 +162,7 @@ static void release_constants(const fr_plan *plan) {
 void fr_program_free(fr_program *program) {
     if (!program) return;
     release_constants(program->plan);
+    fr_free(program->cache_ports);
     fr_partition_free(program->partition);
     fr_graph_free(program->graph);
     fr_arena_free(&program->arena);

@@ -46,6 +46,7 @@ typedef struct fr_program {
     fr_plan *plan;
     fr_step_list segments; // every step that has a slot, those of bodies included, in order
     const bool *fed;       // NULL, or which of the inputs with a default follow the others among the graph's inputs
+    _Atomic(fr_cache_port *) cache_ports; // made on first use; see session/cache_ports.h
     _Atomic(struct fr_program *) next;
 } fr_program;
 

@@ -6,9 +6,10 @@
 #include "base/memory.h"
 
 #define SMALLEST ((size_t)32 << 10)
-#define LARGEST ((size_t)16 << 20)
-#define MOST_BYTES ((size_t)64 << 20)
-#define MOST_BLOCKS 128
+#define LARGEST ((size_t)256 << 20)
+// This much may always be kept, in blocks of up to a quarter of it. Beyond that, no more is kept than is in use.
+#define SPARE_BYTES ((size_t)64 << 20)
+#define MOST_BLOCKS 512
 
 typedef struct kept_block {
     void *memory;
@@ -20,12 +21,24 @@ typedef struct kept_block {
 static atomic_flag busy = ATOMIC_FLAG_INIT;
 static kept_block kept[MOST_BLOCKS]; // the oldest first
 static size_t kept_count, kept_bytes;
+static atomic_size_t used_bytes; // the capacity of the blocks that have been taken and not given back
 
 static void *remove_kept(size_t index) {
     kept_block block = kept[index];
     memmove(&kept[index], &kept[index + 1], (--kept_count - index) * sizeof *kept);
     kept_bytes -= block.capacity;
     return block.memory;
+}
+
+static void *reuse_or_allocate(size_t capacity) {
+    if (atomic_flag_test_and_set(&busy)) return fr_alloc_aligned(capacity);
+    size_t found = kept_count;
+    while (found > 0 && kept[found - 1].capacity != capacity) found--;
+    void *block = kept_count ? remove_kept(found ? found - 1 : 0) : NULL; // a miss drops the oldest
+    atomic_flag_clear(&busy);
+    if (found) return block;
+    fr_free(block);
+    return fr_alloc_aligned(capacity);
 }
 
 void *fr_recycler_take(size_t bytes, size_t *capacity) {
@@ -36,24 +49,27 @@ void *fr_recycler_take(size_t bytes, size_t *capacity) {
         bytes = *capacity = (bytes + grain - 1) / grain * grain;
     }
 #endif
-    if (!*capacity || atomic_flag_test_and_set(&busy)) return fr_alloc_aligned(bytes);
-    size_t found = kept_count;
-    while (found > 0 && kept[found - 1].capacity != bytes) found--;
-    void *block = kept_count ? remove_kept(found ? found - 1 : 0) : NULL; // a miss drops the oldest
-    atomic_flag_clear(&busy);
-    if (found) return block;
-    fr_free(block);
-    return fr_alloc_aligned(bytes);
+    if (!*capacity) return fr_alloc_aligned(bytes);
+    void *block = reuse_or_allocate(bytes);
+    if (block) used_bytes += bytes;
+    return block;
 }
 
+// A decoder's loop holds one cache while it gives back the one before, which is the memory for the next.
 void fr_recycler_give(void *block, size_t capacity) {
+    size_t used = capacity ? used_bytes -= capacity : 0;
     if (!capacity || atomic_flag_test_and_set(&busy)) {
         fr_free(block);
         return;
     }
-    while (kept_count == MOST_BLOCKS || kept_bytes + capacity > MOST_BYTES) fr_free(remove_kept(0));
-    kept[kept_count++] = (kept_block){block, capacity};
-    kept_bytes += capacity;
+    if (kept_count == MOST_BLOCKS) fr_free(remove_kept(0));
+    if (capacity <= SPARE_BYTES / 4 || capacity <= used / 4) {
+        kept[kept_count++] = (kept_block){block, capacity};
+        kept_bytes += capacity;
+    } else {
+        fr_free(block);
+    }
+    while (kept_bytes > SPARE_BYTES && kept_bytes > used) fr_free(remove_kept(0));
     atomic_flag_clear(&busy);
 }
 

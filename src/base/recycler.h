@@ -9,7 +9,7 @@
 void *fr_recycler_take(size_t bytes, size_t *capacity);
 // Keeps the block for reuse, or frees it if `capacity` is 0.
 void fr_recycler_give(void *block, size_t capacity);
-// Frees all that is kept, which is at most 64 MiB.
+// Frees all that is kept, which is at most 64 MiB or as much as is in use.
 void fr_recycler_drain(void);
 
 #endif

@@ -57,6 +57,7 @@ fr_decision fr_decide(const fr_entry *entry, fr_query *query, bool has_stand_in)
         {entry->failure != NULL,                           {FR_FAIL, "a compile failed"}},
         {outdated,                                         {FR_LOOK_AGAIN}},
         {building && entry->in_background && has_stand_in, {FR_STAND_IN, in_progress}},
+        {building && can_replan(entry, profile),           {FR_WAIT}}, // only for another request's plan
         {building,                                         {FR_WAIT, in_progress}},
         // Ways to an engine that are no compile, and so are open in every mode.
         {!ahead && can_replan(entry, profile),             {FR_REPLAN}},

@@ -164,10 +164,8 @@ static fr_status run_to_devices(ferrule_session *session, const fr_execution *ex
     return status;
 }
 
-static fr_status run_and_deliver(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call) {
-    bool over_inputs = false,
-         is_first_program = !execution->run_segment && feeds_are_plain(session->model, call->inputs);
-    if (call->destinations) FR_TRY(fr_writes_over_inputs(session, call, is_first_program, &over_inputs));
+static fr_status run_and_deliver(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call,
+                                 bool over_inputs) {
     fr_plan_call safe = *call;
     if (over_inputs) safe.destinations = NULL;
     FR_TRY(call->destinations || call->spaces ? run_to_devices(session, execution, call, &safe)
@@ -179,14 +177,17 @@ static fr_status run_on_timeline(ferrule_session *session, fr_execution *executi
     size_t output_count = session->model->outputs.count;
     fr_timeline timeline = {0};
     execution->timeline = &timeline;
-    fr_status status = NULL;
-    if (execution->lender) {
+    fr_overlaps overlaps;
+    bool may_append = call->destinations && !execution->run_segment && feeds_are_plain(session->model, call->inputs);
+    fr_status status = fr_overlaps_begin(&overlaps, session, call, may_append);
+    if (!status && execution->lender) {
         status = fr_timeline_borrow(&timeline, execution->lender, execution->lent_stream,
                                     (fr_value_span){call->inputs, fr_feed_count(session)},
                                     (fr_value_span){call->destinations, call->destinations ? output_count : 0});
     }
-    if (!status) status = run_and_deliver(session, execution, call);
+    if (!status) status = run_and_deliver(session, execution, call, overlaps.over_inputs);
     status = fr_session_end_timeline(session, &timeline, status);
+    fr_overlaps_end(&overlaps, !status);
     execution->timeline = NULL;
     if (status) fr_values_clear(call->outputs, output_count);
     return status;

@@ -3,10 +3,24 @@
 #define FR_SESSION_OVERLAP_H
 
 #include "session/call.h"
+#include "session/pointer_buffer.h"
 
-// Sets `over_inputs` if a destination shares memory with an input, so that none may be written while the model runs.
-// With `may_append`, which says that the session's first program will run the call, a present that is exactly its past
-// does not count if the engines append to it in place.
-fr_status fr_writes_over_inputs(ferrule_session *session, const fr_plan_call *call, bool may_append, bool *over_inputs);
+typedef struct fr_overlaps {
+    ferrule_session *session;
+    const fr_plan_call *call;
+    bool may_append;
+    bool over_inputs;          // a destination shares memory with an input, so none may be written while the model runs
+    fr_buffer extents;         // of the inputs, as a quick first test, because a decoder has thousands of pairs
+    struct fr_detour *detours; // by output; NULL unless a destination is deferred
+} fr_overlaps;
+
+// Compares the call's destinations with its inputs. With `may_append`, which says that the session's first program will
+// run the call, a present that is exactly its past does not count if the engines append to it in place.
+//
+// A deferred destination is compared when it gets its memory. If that overlaps an input, the run writes to a temporary,
+// which fr_overlaps_end copies over.
+fr_status fr_overlaps_begin(fr_overlaps *overlaps, ferrule_session *session, const fr_plan_call *call, bool may_append);
+// Follows every fr_overlaps_begin, even one that failed, once nothing reads the inputs any more.
+void fr_overlaps_end(fr_overlaps *overlaps, bool succeeded);
 
 #endif

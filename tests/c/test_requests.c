@@ -69,6 +69,24 @@ static void a_deferred_tensor_asks_for_memory_once(void **state) {
     ferrule_session_release(session);
 }
 
+static void a_deferred_tensor_may_lie_over_an_input(void **state) {
+    (void)state;
+    ferrule_session *session = offload_open("x: a = Neg x: a x", "");
+    lender lenders[2] = {0};
+    ferrule_value *original = offload_vector(4), *input, *outputs[2];
+    memcpy(lenders[0].memory, floats(original), 4 * sizeof(float));
+    assert_ok(ferrule_tensor_wrap(FERRULE_FLOAT32, &(int64_t){4}, 1, lenders[0].memory, 4 * sizeof(float), NULL, NULL,
+                                  &input));
+    for (int i = 0; i < 2; i++) assert_ok(ferrule_tensor_defer(lend, &lenders[i], &outputs[i]));
+    assert_ok(ferrule_session_run(session, NULL, &input, 1, NULL, outputs, 2));
+    assert_true(lenders[0].calls == 1 && floats(outputs[0]) == lenders[0].memory && is_negated(outputs[0], 4));
+    assert_memory_equal(lenders[1].memory, floats(original), 4 * sizeof(float));
+    for (int i = 0; i < 2; i++) ferrule_value_release(outputs[i]);
+    ferrule_value_release(input);
+    ferrule_value_release(original);
+    ferrule_session_release(session);
+}
+
 static void the_callers_tensors_are_filled(void **state) {
     (void)state;
     ferrule_session *session = offload_open("x: a = Neg x: a x", "");
@@ -346,6 +364,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         OFFLOAD_TEST(outputs_share_no_memory),
         OFFLOAD_TEST(a_deferred_tensor_asks_for_memory_once),
+        OFFLOAD_TEST(a_deferred_tensor_may_lie_over_an_input),
         OFFLOAD_TEST(the_callers_tensors_are_filled),
         OFFLOAD_TEST(a_warm_run_into_the_callers_tensor_allocates_nothing),
         OFFLOAD_TEST(wrong_calls_leave_the_session_usable),

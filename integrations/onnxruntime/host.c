@@ -6,7 +6,7 @@
 
 #define MESSAGE_SIZE 4096
 
-const OrtApi *ep_ort;
+_Thread_local const OrtApi *ep_ort;
 
 // A message may hold names from the model. Ferrule escapes the message of a status, so that none can forge a line.
 static void format_escaped(char *message, size_t size, const char *format, va_list arguments) {

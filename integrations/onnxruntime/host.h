@@ -10,8 +10,10 @@
 #define EP_API_VERSION 23
 #define EP_NAME "FerruleExecutionProvider"
 
-// Set when the host loads the plug-in.
-extern const OrtApi *ep_ort;
+// The functions of the host that is calling. One process can hold several copies of ONNX Runtime, as it does with
+// Python's onnxruntime and onnxruntime-genai, and they share this library. So each object that a host is given keeps
+// that host's functions, and each callback sets this from its object before it uses them.
+extern _Thread_local const OrtApi *ep_ort;
 
 #define EP_TRY(call)                     \
     do {                                 \

@@ -6,6 +6,7 @@
 
 typedef struct group_kernel {
     OrtNodeComputeInfo host; // first, so that the host's pointer is to the whole
+    const OrtApi *ort;
     ep_arena arena;
     ferrule_session *session;
     size_t input_count, output_count;
@@ -65,6 +66,7 @@ static OrtStatus *run(const group_kernel *kernel, OrtKernelContext *context, fer
 static OrtStatus *compute(OrtNodeComputeInfo *self, void *state, OrtKernelContext *context) {
     (void)state;
     const group_kernel *kernel = (group_kernel *)self;
+    ep_ort = kernel->ort;
     size_t count = kernel->input_count + kernel->output_count;
     host_output *outputs = calloc(1, kernel->output_count * sizeof *outputs + count * sizeof(ferrule_value *));
     EP_NEED(outputs);
@@ -134,6 +136,7 @@ OrtStatus *ep_kernel_create(const OrtGraph *group, const OrtNode *fused, const e
                                       .CreateState = create_state,
                                       .Compute = compute,
                                       .ReleaseState = release_state};
+    made->ort = ep_ort;
     OrtStatus *status = prepare(made, group, fused, settings);
     if (status) ep_kernel_free(&made->host);
     *kernel = status ? NULL : &made->host;

@@ -6,13 +6,23 @@
 
 #define VENDOR "Ferrule"
 
-// Before 1.24.4, the host numbers groups from zero each time that it asks for some, and fails if two names clash.
-static bool host_repeats_names;
+// What is known of one copy of ONNX Runtime.
+typedef struct host_facts {
+    const OrtApi *ort;
+    // Before 1.24.4, the host numbers groups from zero each time that it asks for some, and fails if two names clash.
+    bool repeats_names;
+} host_facts;
+
+typedef struct provider_factory {
+    OrtEpFactory host; // first, so that the host's pointer is to the whole
+    host_facts facts;
+} provider_factory;
 
 // ---- The provider ----
 
 typedef struct provider {
     OrtEp host; // first, so that the host's pointer is to the whole
+    host_facts facts;
     ep_settings settings;
     bool has_compiled;
 } provider;
@@ -38,7 +48,7 @@ static OrtStatus *is_in_sequence_map(const OrtGraph *graph, bool *inside) {
 }
 
 static OrtStatus *must_decline(const provider *self, const OrtGraph *graph, bool *declines) {
-    if (!host_repeats_names) return is_in_sequence_map(graph, declines);
+    if (!self->facts.repeats_names) return is_in_sequence_map(graph, declines);
     const OrtNode *parent;
     EP_TRY(ep_ort->Graph_GetParentNode(graph, &parent));
     *declines = parent || self->has_compiled;
@@ -46,6 +56,7 @@ static OrtStatus *must_decline(const provider *self, const OrtGraph *graph, bool
 }
 
 static OrtStatus *get_capability(OrtEp *self, const OrtGraph *graph, OrtEpGraphSupportInfo *claims) {
+    ep_ort = ((provider *)self)->facts.ort;
     bool declines;
     EP_TRY(must_decline((provider *)self, graph, &declines));
     return declines ? NULL : ep_claim_groups(graph, &((provider *)self)->settings, claims);
@@ -62,6 +73,7 @@ static void release_kernels(OrtEp *self, OrtNodeComputeInfo **kernels, size_t co
 static OrtStatus *compile(OrtEp *self, const OrtGraph **groups, const OrtNode **fused, size_t count,
                           OrtNodeComputeInfo **kernels, OrtNode **context_nodes) {
     (void)context_nodes;
+    ep_ort = ((provider *)self)->facts.ort;
     ((provider *)self)->has_compiled = true;
     for (size_t i = 0; i < count; i++) {
         OrtStatus *status = ep_kernel_create(groups[i], fused[i], &((provider *)self)->settings, &kernels[i]);
@@ -74,7 +86,9 @@ static OrtStatus *compile(OrtEp *self, const OrtGraph **groups, const OrtNode **
 
 static void release_provider(OrtEpFactory *factory, OrtEp *self) {
     (void)factory;
-    if (self) ep_settings_free(&((provider *)self)->settings);
+    if (!self) return;
+    ep_ort = ((provider *)self)->facts.ort;
+    ep_settings_free(&((provider *)self)->settings);
     free(self);
 }
 
@@ -82,8 +96,11 @@ static OrtStatus *create_provider(OrtEpFactory *factory, const OrtHardwareDevice
                                   const OrtKeyValuePairs *const *metadata, size_t device_count,
                                   const OrtSessionOptions *options, const OrtLogger *logger, OrtEp **created) {
     (void)devices, (void)metadata, (void)device_count;
+    host_facts facts = ((provider_factory *)factory)->facts;
+    ep_ort = facts.ort;
     provider *made = calloc(1, sizeof *made);
     EP_NEED(made);
+    made->facts = facts;
     made->host = (OrtEp){.ort_version_supported = EP_API_VERSION,
                          .GetName = provider_name,
                          .GetCapability = get_capability,
@@ -120,6 +137,7 @@ static const char *version(const OrtEpFactory *self) {
 // Tensors pass in the host's memory, whichever device Ferrule's own options name.
 static OrtStatus *offer_cpu(OrtEpFactory *self, const OrtHardwareDevice *const *devices, size_t count,
                             OrtEpDevice **offered, size_t room, size_t *offered_count) {
+    ep_ort = ((provider_factory *)self)->facts.ort;
     *offered_count = 0;
     for (size_t i = 0; i < count && room && !*offered_count; i++) {
         if (ep_ort->HardwareDevice_Type(devices[i]) != OrtHardwareDeviceType_CPU) continue;
@@ -178,11 +196,12 @@ OrtStatus *CreateEpFactories(const char *registered_name, const OrtApiBase *base
     // An older host has other arguments after `base`, so they are not touched.
     if (!api) return base->GetApi(1)->CreateStatus(ORT_FAIL, "Ferrule's plug-in needs ONNX Runtime 1.23 or later");
     ep_ort = api;
-    host_repeats_names = strverscmp(base->GetVersionString(), "1.24.4") < 0;
     *count = 0;
     if (!room) return ep_error(ORT_INVALID_ARGUMENT, "there is no room for a factory");
-    EP_NEED(factories[0] = malloc(sizeof **factories));
-    *factories[0] = factory_functions;
+    provider_factory *made = malloc(sizeof *made);
+    EP_NEED(made);
+    *made = (provider_factory){factory_functions, {api, strverscmp(base->GetVersionString(), "1.24.4") < 0}};
+    factories[0] = &made->host;
     *count = 1;
     return NULL;
 }

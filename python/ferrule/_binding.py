@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from . import _values
+from . import _native, _values
 from ._compat import RunOptions
 from ._errors import InvalidArgumentError, UnsupportedError
 from ._values import Array
@@ -96,9 +96,20 @@ class OrtValue:
     def update_inplace(self, data: "Array | OrtValue") -> None:
         _overwrite(self.numpy(), np.asarray(data), "the new value")
 
+    def _to_write(self, output: str) -> _native.Value | None:
+        """Its memory as the library's tensor, or None if a result must be copied there."""
+        array = self.numpy()
+        if not array.flags.writeable:
+            raise InvalidArgumentError(f"output {output!r} is bound to an array that is read-only")
+        return _values.view(array)
+
 
 class IOBinding:
-    """Inputs and outputs that are kept from one `run_with_iobinding` to the next."""
+    """Inputs and outputs that are kept from one `run_with_iobinding` to the next.
+
+    A run writes straight into an output's memory. An attention cache that is bound as both past and present gains only
+    its new positions. Any other output may lie over an input too, at the cost of a copy.
+    """
 
     def __init__(self, session: "InferenceSession") -> None:
         self._inputs: dict[str, Any] = {}
@@ -153,10 +164,14 @@ class IOBinding:
     def _run(self, session: "InferenceSession", run_options: RunOptions | None) -> None:
         if not self._places:
             raise InvalidArgumentError("no output is bound")
-        results = session.run(list(self._places), self._inputs, run_options)
+        run = session._prepare_run(list(self._places), self._inputs)
+        for name, place in self._places.items():
+            if place and (tensor := place._to_write(name)):
+                run.write_into(name, tensor)
+        run.complete(run_options)
         outputs = []
-        for (name, place), result in zip(self._places.items(), results, strict=True):
-            if place:
-                _overwrite(place.numpy(), np.asarray(result), f"output {name!r}")
-            outputs.append(place or OrtValue(result))
+        for name, place in self._places.items():
+            if place and name not in run.places:
+                _overwrite(place.numpy(), np.asarray(run.request.output(name)), f"output {name!r}")
+            outputs.append(place or OrtValue(run.request.output(name)))
         self._outputs = outputs

@@ -146,8 +146,10 @@ class InferenceSession(_native.Session):
         if name not in self._input_types:
             return _values.to_value(0, "", _values.UNDEFINED)  # the library refuses the name, and suggests another
         value = value._value if isinstance(value, OrtValue) else value
+        onnx_type, code = self._input_types[name]
         try:
-            return _device.borrow(self, value) or _values.to_value(value, *self._input_types[name])
+            tensor = _values.view(value) if onnx_type.startswith("tensor") else None
+            return tensor or _device.borrow(self, value) or _values.to_value(value, onnx_type, code)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"input {name!r}: {error}") from error.__cause__
 
@@ -199,15 +201,7 @@ class InferenceSession(_native.Session):
         output_device: OutputDevice,
     ) -> list[Any]:
         run = self._prepare_run(output_names, feed, output_device)
-        if run_options is None:
-            run.request.run()
-            return run.results()
-        run_options._check()
-        try:
-            run_options._watch(run.request)
-            run.request.run()
-        finally:
-            run_options._forget(run.request)
+        run.complete(run_options)
         return run.results()
 
     def run_async(

@@ -46,8 +46,16 @@ def numpy_dtype(code: int) -> np.dtype[Any]:
     return dtype
 
 
-for _code in filter(is_numpys_own, _CODES.values()):
-    _native.register_dtype(_code, numpy_dtype(_code))
+_NUMPYS_OWN = {numpy_dtype(code): code for code in _CODES.values() if is_numpys_own(code)}
+for _dtype, _code in _NUMPYS_OWN.items():
+    _native.register_dtype(_code, _dtype)
+
+
+def view(array: object) -> _native.Value | None:
+    """A tensor over the memory of a dense, aligned array of one of NumPy's own types, or None for anything else."""
+    if type(array) is not np.ndarray or not (code := _NUMPYS_OWN.get(array.dtype)):
+        return None
+    return _native.make_tensor(array, code)
 
 
 def dtype_name(array: Array) -> str:

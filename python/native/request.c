@@ -30,12 +30,21 @@ static void request_dealloc(PyObject *self) {
     native_free_object(self);
 }
 
-static PyObject *request_set_input(PyObject *self, PyObject *args) {
+static PyObject *set_value(PyObject *self, PyObject *args,
+                           ferrule_status *(*set)(ferrule_request *, const char *, ferrule_value *)) {
     PyObject *name_object, *value_object;
     if (!PyArg_ParseTuple(args, "OO", &name_object, &value_object)) return NULL;
     const char *name = native_name(name_object);
     ferrule_value *value = name ? native_value_of(value_object) : NULL;
-    return value ? native_none(ferrule_request_set_input(request_of(self), name, value)) : NULL;
+    return value ? native_none(set(request_of(self), name, value)) : NULL;
+}
+
+static PyObject *request_set_input(PyObject *self, PyObject *args) {
+    return set_value(self, args, ferrule_request_set_input);
+}
+
+static PyObject *request_set_output(PyObject *self, PyObject *args) {
+    return set_value(self, args, ferrule_request_set_output);
 }
 
 static PyObject *request_set_output_device(PyObject *self, PyObject *args) {
@@ -95,6 +104,7 @@ static PyObject *request_trace(PyObject *self, PyObject *Py_UNUSED(args)) {
 
 static PyMethodDef methods[] = {
     {"set_input", request_set_input, METH_VARARGS, NULL},
+    {"set_output", request_set_output, METH_VARARGS, NULL},
     {"set_output_device", request_set_output_device, METH_VARARGS, NULL},
     {"run", request_run, METH_NOARGS, NULL},
     {"start", request_start, METH_VARARGS, NULL},

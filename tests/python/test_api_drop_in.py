@@ -96,7 +96,7 @@ def test_a_wrong_binding_is_an_error():
     with pytest.raises(ferrule.InvalidArgumentError, match="no output is bound"):
         session.run_with_iobinding(binding)
     binding.bind_ortvalue_output("y", ferrule.OrtValue.ortvalue_from_shape_and_type([5, 2, 3, 4], np.float32))
-    with pytest.raises(ferrule.InvalidArgumentError, match=r"output 'y' is float32 \[2, 3, 4\], but its place"):
+    with pytest.raises(ferrule.InvalidArgumentError, match=r"output 'y' is float32 \[2, 3, 4\], but the tensor"):
         session.run_with_iobinding(binding)
     with pytest.raises(ferrule.InvalidArgumentError, match="null"):
         binding.bind_input("x", "cpu", 0, np.float32, [1, 3, 4], 0)

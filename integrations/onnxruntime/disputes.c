@@ -129,10 +129,6 @@ static bool gives_scores(const ep_node *node) {
     return at(&node->outputs, 3) != NULL;
 }
 
-static bool may_round_to_bytes(const ep_node *node) {
-    return int_of(node, "accuracy_level", 0) == 4;
-}
-
 static const struct {
     const char *ops; // names, with a space before and after each
     bool (*applies)(const ep_node *node);
@@ -153,7 +149,6 @@ static const struct {
     {" MeanVarianceNormalization ", always, "ONNX Runtime gives NaN where the variance is zero"},
     {" ReduceLogSumExp ", always, "ONNX Runtime can underflow beside an element that is minus infinity"},
     {" Attention ", gives_scores, "ONNX Runtime gives masked scores a finite value"},
-    {" MatMulNBits ", may_round_to_bytes, "ONNX Runtime rounds its input to 8 bits"},
     {" DynamicQuantizeLSTM ", always, "ONNX Runtime rounds its states to 8 bits"},
 };
 

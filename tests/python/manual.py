@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
 LANGUAGES = {"python", "sh", "console", "c", "json"}
 # Too large for `make test`. The tests that install one run the blocks that need it.
-LARGE_PACKAGES = {"torch", "ray", "tensorflow"}
+LARGE_PACKAGES = {"torch", "ray", "tensorflow", "onnxruntime_genai"}
 BLOCK = re.compile(
     r"^<!-- setup\n(?P<setup>.*?)^-->$"
     r"|^(?:<!-- (?:not run: (?P<reason>[^\n]+)|needs: (?P<needs>[^\n]+)) -->\n)?"

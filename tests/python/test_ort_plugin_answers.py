@@ -209,8 +209,6 @@ def test_a_sparse_weight():
 IMAGE = random(1, 2, 7, 8)
 BYTES = np.abs(IMAGE * 40).astype(np.uint8)
 SAME = {"auto_pad": "SAME_UPPER"}
-NBITS = {"domain": "com.microsoft", "K": 32, "N": 4, "bits": 4, "block_size": 32}
-NBITS_WEIGHTS = [np.arange(64, dtype=np.uint8).reshape(4, 1, 16), np.ones(4, np.float32)]
 
 
 def form(op, x, *weights, outputs="y", **attributes):
@@ -244,9 +242,6 @@ FORMS = {
         form("Attention", IMAGE, IMAGE, IMAGE, outputs=outputs, is_causal=1, qk_matmul_output_mode=2)
         for outputs in ("y keys values scores", "y")
     ],
-    "rounding to bytes": [
-        form("MatMulNBits", random(3, 32), *NBITS_WEIGHTS, accuracy_level=level, **NBITS) for level in (4, 0)
-    ],
     "dropout": [form("Dropout", IMAGE, np.float32(0.5), np.array(trains), seed=3) for trains in (True, False)],
 }
 
@@ -257,6 +252,18 @@ def test_a_form_on_which_they_differ_stays_with_the_host(name):
         session = open_hosted(model, backends="reference")
         assert_close(session.run(None, {"x": x}), open_alone(model).run(None, {"x": x}))
         assert bool(groups(session)) == is_taken
+
+
+@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("block", [16, 32, 128])
+def test_low_bit_weights_meet_inputs_that_are_rounded_as_the_host_rounds_them(level, bits, block):
+    weights = np.random.default_rng(0).integers(256, size=(24, 256 // block, block * bits // 8), dtype=np.uint8)
+    sizes = {"K": 256, "N": 24, "bits": bits, "block_size": block, "accuracy_level": level}
+    model, x = form("MatMulNBits", random(3, 256), weights, random(24 * 256 // block), domain="com.microsoft", **sizes)
+    session = open_hosted(model)
+    assert_close(session.run(None, {"x": x}), open_alone(model).run(None, {"x": x}))
+    assert groups(session) == [["MatMulNBits"]]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -301,24 +308,3 @@ print(groups(session), np.unique(session.run(None, {{"x": x}})[0] == 0))
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests/python", capture_output=True, text=True)
     assert result.stdout == f"[['MatMul']] {np.array([flushes == '1'])}\n", result.stderr
-
-
-def test_a_cache_whose_past_and_present_share_a_buffer():
-    """This is how onnxruntime-genai decodes."""
-    inputs = {name: random(1, 1, 32, seed=seed) for seed, name in enumerate("qkv")}
-    caches = {name: random(1, 2, 8, 16, seed=seed) for seed, name in enumerate(["keys", "values"])}
-    lengths = {"last": np.int32([3]), "total": np.array(4, np.int32)}
-    names, heads = [*inputs, *caches, *lengths], {"num_heads": 2, "kv_num_heads": 2}
-    step = node("GroupQueryAttention", names, "y new_keys new_values", domain="com.microsoft", **heads)
-    model, answers = make_model([step], inputs | caches | lengths, "y new_keys new_values"), []
-    for session in open_alone(model), open_hosted(model):
-        binding, buffers = session.io_binding(), {name: each.copy() for name, each in caches.items()}
-        for name, each in (inputs | buffers | lengths).items():
-            binding.bind_cpu_input(name, each)
-        binding.bind_output("y")
-        for name, each in buffers.items():
-            binding.bind_output(f"new_{name}", "cpu", 0, np.float32, each.shape, each.ctypes.data)
-        session.run_with_iobinding(binding)
-        answers.append([binding.copy_outputs_to_cpu()[0], *(each[:, :, :4] for each in buffers.values())])
-    assert_close(answers[1], answers[0])
-    assert groups(session) == [["GroupQueryAttention"]]

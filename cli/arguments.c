@@ -119,6 +119,11 @@ arguments arguments_parse(const command *chosen, char **words) {
     for (size_t i = 0; i < FR_COUNT_OF(lists); i++)
         for (const flag *each = lists[i]; each && each->name; each++) APPEND(state.flags, state.flag_count, each);
     check(ferrule_options_create(&state.result.options));
+    if (chosen->is_elsewhere) {
+        for (; *state.words; state.words++)
+            if (!strcmp(*state.words, "--help") || !strcmp(*state.words, "-h")) take_letters(&state, "h");
+        return state.result;
+    }
     for (bool only_operands = false; *state.words;) {
         const char *word = *state.words++;
         if (only_operands || word[0] != '-' || !word[1])

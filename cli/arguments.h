@@ -31,6 +31,7 @@ typedef struct command {
     const char *description;
     const flag *flags;
     bool takes_inputs;   // the flags of feed.h too
+    bool is_elsewhere;   // another program knows its flags, so they are not parsed
     const char *options; // the library options that its help lists, as in " threads device "
     const char *examples;
     exit_code (*run)(const arguments *args);

@@ -47,6 +47,7 @@ from ._session import InferenceSession
 
 if TYPE_CHECKING:
     from . import backend as backend
+    from . import text as text
 
 __version__ = _native.version()
 
@@ -93,6 +94,6 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> ModuleType:
-        if name == "backend":  # it needs the onnx package, which nothing else does
-            return importlib.import_module("ferrule.backend")
+        if name in ("backend", "text"):  # they need packages that nothing else does
+            return importlib.import_module(f"ferrule.{name}")
         raise AttributeError(f"module 'ferrule' has no attribute {name!r}")

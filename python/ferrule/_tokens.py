@@ -2,7 +2,6 @@
 
 import difflib
 import math
-import numbers
 import operator
 import reprlib
 from array import array
@@ -17,6 +16,8 @@ Tokens = Iterable[SupportsIndex] | SupportsIndex
 # The members of ferrule_sampling, in its order. None is greedy.
 PackedSampling = tuple[float, float, int, float, int, bool] | None
 _INT64_MAX = 2**63 - 1
+_INTEGERS = (int, np.integer)
+_REALS = (float, int, np.floating, np.integer)
 
 
 class Sampling(TypedDict, total=False):
@@ -30,7 +31,7 @@ class Sampling(TypedDict, total=False):
 
 
 def whole_number(what: str, value: Any, most: int = _INT64_MAX) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise InvalidArgumentError(f"{what} is a whole number, not {reprlib.repr(value)}")
     if value < 0:
         raise InvalidArgumentError(f"{what} cannot be negative, and is {reprlib.repr(int(value))}")
@@ -40,12 +41,13 @@ def whole_number(what: str, value: Any, most: int = _INT64_MAX) -> int:
 
 
 def _real_number(what: str, value: Any, *, zero: bool, most: float = math.inf) -> float:
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+    if isinstance(value, bool) or not isinstance(value, _REALS):
         raise InvalidArgumentError(f"{what} is a number, not {reprlib.repr(value)}")
-    if not (0 <= value < 1e308 and value <= most and (zero or value > 0)):
+    number = math.inf if isinstance(value, int) and value.bit_length() > 1023 else float(value)
+    if not (0 <= number <= most and number < math.inf and (zero or number > 0)):
         bounds = f"{'0 or more' if zero else 'above 0'} and {f'at most {most}' if most < math.inf else 'finite'}"
         raise InvalidArgumentError(f"{what} must be {bounds}, not {reprlib.repr(value)}")
-    return float(value)
+    return number
 
 
 def pack_sampling(settings: Mapping[str, Any]) -> PackedSampling:
@@ -98,9 +100,11 @@ def token_array(tokens: Tokens, vocabulary_size: int) -> "array[int]":
     items = _listed(tokens)
     if {*map(type, items)} != {int}:
         for place, item in enumerate(items):
-            if isinstance(item, list | tuple | np.ndarray) and np.ndim(item):
+            if isinstance(item, np.ndarray | np.generic):
+                item = items[place] = item.tolist()
+            if isinstance(item, list | tuple):
                 raise InvalidArgumentError("tokens are a flat list, not a list of lists; pass one row")
-            if isinstance(item, bool | np.bool_) or not isinstance(item, SupportsIndex):
+            if isinstance(item, bool) or not isinstance(item, SupportsIndex):
                 raise InvalidArgumentError(f"a token is a whole number, but item {place} is {reprlib.repr(item)}")
         items = list(map(operator.index, items))
     if items and not (min(items) >= 0 and max(items) < vocabulary_size):

@@ -110,6 +110,23 @@ print(hosted.get_providers()[0])
     assert full.run("python", "-c", script) == "FerruleExecutionProvider\n"
 
 
+def test_generating_needs_only_its_extra(tmp_path):
+    """The tests' own Python makes the model, and asks ONNX Runtime what it should say."""
+    user, wheel = Environment(tmp_path), built("ferrule-*-abi3-manylinux*.whl")
+    user.install(wheel)
+    make = """
+import pathlib, tiny_text
+model = tiny_text.save_model(pathlib.Path("tiny"))
+print(ascii(tiny_text.text_of(model.greedy([1, *tiny_text.tokens_of("H")], 8))))
+"""
+    expected = user.run("env", f"PYTHONPATH={ROOT / 'tests/python'}:{user.package.parent}", sys.executable, "-c", make)
+    command = ["ferrule", "generate", "tiny", "--raw", "--prompt", "H", "--max-tokens", "8", "--ignore-stop"]
+    with pytest.raises(AssertionError, match=r"pip install 'ferrule\[generate\]'"):
+        user.run(*command)
+    user.install(f"{wheel}[generate]")
+    assert user.run(*command) == user.run("python", "-c", f"import ferrule; print(ferrule.text.printable({expected}))")
+
+
 def test_magika_and_rapidocr_run_unchanged(full):
     lines = ["The ferry leaves at seven", "Rain again in 2031"]
     ours, theirs = (

@@ -114,6 +114,7 @@ def run_page(page, folder, package=None, python=sys.executable):
 
 
 def _shell(script):
+    script = 'ferrule() { python -m ferrule "$@"; }\n' + script  # the command that pip installs, which has `generate`
     subprocess.run(["bash", "-euo", "pipefail", "-c", script], check=True, stdin=subprocess.DEVNULL)
 
 

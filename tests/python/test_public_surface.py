@@ -9,6 +9,7 @@ import importlib
 import inspect
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 from support import BUILD, ROOT, run_cli
@@ -22,6 +23,7 @@ MADE_BY_FERRULE = {
     "ModelMetadata",
     "NodeArg",
     "OrtValue",
+    "TokenSequence",
 }  # so no constructor is promised
 
 
@@ -55,7 +57,7 @@ def python_names(path, thing):
         if issubclass(thing, Exception):
             yield from (f"python {path} is a {base.__name__}" for base in thing.__bases__)
         ours = [each for each in thing.__mro__ if each.__module__.startswith("ferrule")]
-        special = ["__call__", "__dlpack__"] + ["__init__"] * (thing.__name__ not in MADE_BY_FERRULE)
+        special = ["__call__", "__dlpack__", "__len__"] + ["__init__"] * (thing.__name__ not in MADE_BY_FERRULE)
         for name in {name: None for each in ours for name in [*vars(each), *inspect.get_annotations(each)]}:
             if not name.startswith("_") or name in special:
                 yield from python_names(f"{path}.{name}", getattr(thing, name, None))
@@ -75,6 +77,9 @@ def command_line():
     for command in re.findall(r"^  ([a-z]+)  ", run_cli("--help").stdout, re.M):
         own_part = run_cli(command, "--help").stdout.split("\nOptions (")[0]
         yield from (f"cli {command} {flag.strip(', ')}" for flag in flags(own_part))
+    in_python = subprocess.check_output([sys.executable, "-m", "ferrule", "generate", "--help"], text=True)
+    for line in re.findall(r"^  (-.*?)(?:  |$)", in_python.partition("the library's")[0], re.M):
+        yield from (f"cli generate {flag}" for flag in re.findall(r"-[-a-z]+", line))
     yield from (f"option {flag}" for flag in flags(run_cli("help", "options").stdout))
 
 
@@ -82,6 +87,7 @@ def surface():
     python = [
         *python_names("ferrule", ferrule),
         *python_names("ferrule.backend", importlib.import_module("ferrule.backend")),
+        *python_names("ferrule.text", importlib.import_module("ferrule.text")),
     ]
     return dict.fromkeys([*exported_symbols(), *c_declarations(), *python, *torch_names(), *command_line()])
 

@@ -46,6 +46,7 @@ void fr_kv_cache_truncate(const fr_cache_form *form, fr_kv_cache *cache, int64_t
     if (length < cache->length) cache->length = form->is_recurrent ? 0 : length;
     // A run that failed may have written past the length, and into pages after it.
     cache->has_stale_tail = true;
+    cache->filled = -1;
     while ((int64_t)cache->pages.count > fr_page_count(cache->length))
         fr_page_release(cache->pages.items[--cache->pages.count]);
     if (!cache->length) fr_kv_cache_clear(cache);

@@ -28,10 +28,11 @@ typedef struct fr_cache_form {
     bool is_recurrent;  // some tensor has no length axis
     fr_page_pool *pool; // NULL for dense tensors
     ferrule_dtype page_dtype;
-    fr_space *space; // where dense tensors are kept; NULL for the host
+    bool appends_in_place; // a run can add to dense tensors that have room, and leaves their earlier positions alone
+    fr_space *space;       // where dense tensors are kept; NULL for the host
 } fr_cache_form;
 
-// The tensors of a form as one run gave them, for all rows of its batch. They never change.
+// The tensors of a form as one run gave them, for all rows of its batch. They never change while they are shared.
 typedef struct fr_dense_set {
     atomic_int references;
     int64_t rows, extent; // the sizes of the batch axis and the length axis
@@ -48,7 +49,7 @@ typedef struct fr_kv_cache {
 
     fr_dense_set *set;
     int64_t row, start; // its positions are those of this row, from `start` on
-    int64_t filled;     // its length when the set was made
+    int64_t filled;     // its length when the set was made, or -1 if a run may have written past that
 } fr_kv_cache;
 
 // One run's view of the caches of several sequences.
@@ -90,6 +91,8 @@ fr_status fr_pages_import(const fr_cache_form *form, ferrule_value *const *value
 // A set with one reference, which retains the values.
 fr_status fr_dense_set_create(const fr_cache_batch *batch, ferrule_value *const *values, fr_dense_set **set);
 void fr_dense_set_release(fr_dense_set *set);
+// Whether nothing but the batch's rows can see the tensors that fr_dense_feed gives, so that a run may write into them.
+bool fr_dense_is_private(const fr_cache_batch *batch);
 fr_status fr_dense_feed(const fr_cache_batch *batch, ferrule_value **inputs);
 
 #endif

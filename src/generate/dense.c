@@ -33,6 +33,11 @@ static bool is_one_set(const fr_cache_batch *batch) {
     return true;
 }
 
+bool fr_dense_is_private(const fr_cache_batch *batch) {
+    return !is_one_set(batch) ||
+           atomic_load_explicit(&batch->rows[0]->set->references, memory_order_acquire) == batch->count;
+}
+
 // Both tensors are seen as [outer, rows, middle, positions, inner].
 static void copy_row(const fr_cache_tensor *tensor, const fr_tensor *source, const fr_kv_cache *cache,
                      const fr_tensor *target, int64_t row, int64_t start) {

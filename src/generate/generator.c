@@ -100,6 +100,7 @@ static void settle_batches(ferrule_generator *generator, const fr_graph_facts *f
     bool pads_right = generator->self.pads_right = facts->appends_at_length || generator->fixed_room;
     bool can_pad = pads_right ? !facts->sees_padded_length : facts->reads_positions;
     generator->is_ragged = can_pad && facts->reads_mask && !facts->sees_other_lengths;
+    generator->has_room = facts->needs_room || generator->fixed_room || (pads_right && can_pad);
     generator->can_pad_source = facts->reads_encoder_mask;
     generator->decoder.one_row |= facts->mixes_rows;
 }
@@ -130,11 +131,13 @@ static fr_space *space_of(const ferrule_session *session) {
 static fr_status place_form(const ferrule_session *session, const fr_cache_port *ports, fr_cache_use use,
                             fr_cache_form *form) {
     bool takes_pages = form->tensors.count && use != FR_NO_PAGES;
+    form->appends_in_place = true;
     for (size_t i = 0; i < form->tensors.count; i++) {
         fr_cache_tensor *tensor = &form->tensors.items[i];
         const fr_cache_port *port = &ports[tensor->input];
         takes_pages &= port->use == use && tensor->shape.rank == 4 && tensor->length_axis == 2 &&
                        (use == FR_PAGES_READ_ONLY || port->present == tensor->output);
+        form->appends_in_place &= port->in_place && port->present == tensor->output;
         tensor->is_keys = port->holds_keys;
     }
     if (takes_pages) return fr_cache_form_use_pages(form, page_dtype(session, form));
@@ -142,12 +145,16 @@ static fr_status place_form(const ferrule_session *session, const fr_cache_port 
     return NULL;
 }
 
-static fr_status place_caches(ferrule_generator *generator) {
+static fr_status place_caches(ferrule_generator *generator, const fr_graph_facts *facts) {
     ferrule_session *session = generator->decoder.session;
     fr_cache_port *ports = fr_arena_alloc(&generator->arena, session->model->inputs.count, sizeof *ports);
     FR_NEED(ports);
+    FR_TRY(fr_session_cache_ports(session, ports));
     fr_cache_use use = generator->self.pads_right ? FR_PAGES_AT_LENGTH : FR_PAGES_CONCAT;
-    FR_TRY(place_form(session, ports, generator->fixed_room ? FR_NO_PAGES : use, &generator->self));
+    // The shape of a paged value shows no room.
+    if (generator->fixed_room || facts->needs_room) use = FR_NO_PAGES;
+    FR_TRY(place_form(session, ports, use, &generator->self));
+    generator->has_room &= !generator->self.pool;
     return place_form(session, ports, FR_PAGES_READ_ONLY, &generator->cross);
 }
 
@@ -162,7 +169,7 @@ static fr_status understand(ferrule_generator *generator) {
     FR_TRY(settle_vocabulary(generator));
     FR_TRY(settle_room(generator, &facts));
     settle_batches(generator, &facts);
-    return place_caches(generator);
+    return place_caches(generator, &facts);
 }
 
 ferrule_status *ferrule_generator_open(ferrule_runtime *runtime, const char *path, const ferrule_options *options,

@@ -57,6 +57,7 @@ struct ferrule_generator {
     // from the encoder's `output`.
     fr_cache_form cross;
     int64_t fixed_room;      // the length of a cache that is declared with a fixed size, or 0
+    bool has_room;           // a dense cache is fed with room past its length
     bool is_ragged;          // rows of different lengths can share a pass
     bool can_pad_source;     // so can rows whose encoder's inputs differ in length
     bool has_last_row_only;  // the decoder computes the logits of one position
@@ -114,6 +115,7 @@ fr_status fr_generator_find_ports(ferrule_generator *generator);
 typedef struct fr_graph_facts {
     int64_t table_length;    // the fewest rows of any table that positions index, or 0
     bool appends_at_length;  // attention writes each row's keys after that row's own length, and does not concatenate
+    bool needs_room;         // and the cache must have room for them already
     bool sees_padded_length; // the logits depend on the mask or the cache's shape, other than by GroupQueryAttention
     bool reads_mask;         // the logits depend on the elements of the mask,
     bool reads_positions;    // of the positions,

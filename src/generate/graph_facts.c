@@ -104,7 +104,9 @@ static void note_node(fr_graph_facts *facts, const fr_node *node, const mark *ma
         break;
     case OP_RotaryEmbedding: note_table(facts, fr_node_input(node, 3) ? second.weight : NULL); break;
     case OP_MS_RotaryEmbedding: note_table(facts, mark_of(node, 2, marks).weight); break;
-    case OP_TensorScatter: facts->appends_at_length |= first.past != NULL; break;
+    case OP_TensorScatter:
+        if (first.past) facts->appends_at_length = facts->needs_room = true;
+        break;
     // Long-context rotation switches its frequencies by the largest position.
     case OP_ReduceMax: facts->sees_other_lengths |= (first.flags & IS_POSITION) != 0; break;
     // It takes one scale from the whole batch.

@@ -25,8 +25,7 @@ typedef struct run {
 // The extent of a cache that has room past its length, or 0 if it has none.
 static int64_t room_for(const run *work) {
     const ferrule_generator *generator = work->generator;
-    bool is_free = generator->self.pads_right && generator->is_ragged && !generator->self.pool;
-    if (generator->fixed_room || !is_free || work->pass->starts_over) return generator->fixed_room;
+    if (generator->fixed_room || !generator->has_room || work->pass->starts_over) return generator->fixed_room;
     int64_t needed = 0;
     for (int64_t row = 0; row < work->pass->row_count; row++)
         needed = fr_max(needed, (int64_t)work->pass->rows[row]->tokens.count);
@@ -145,6 +144,18 @@ static void ask_for(const run *work, const fr_cache_form *form, bool *wanted, fr
     }
 }
 
+// Gives each past as the destination of its present, or sets NULL if the run may not write into them.
+static fr_status find_destinations(run *work, size_t count, ferrule_value ***destinations) {
+    const fr_cache_form *form = &work->generator->self;
+    *destinations = NULL;
+    if (!work->generator->has_room || !form->appends_in_place || form->space || work->pass->starts_over) return NULL;
+    if (!fr_dense_is_private(&work->batch)) return NULL;
+    FR_NEED(*destinations = fr_arena_alloc(&work->arena, count, sizeof **destinations));
+    for (size_t i = 0; i < form->tensors.count; i++)
+        (*destinations)[form->tensors.items[i].output] = work->inputs[form->tensors.items[i].input];
+    return NULL;
+}
+
 static fr_status call_decoder(run *work, bool makes_cross) {
     const ferrule_generator *generator = work->generator;
     size_t count = work->decoder->session->model->outputs.count;
@@ -154,7 +165,10 @@ static fr_status call_decoder(run *work, bool makes_cross) {
     wanted[work->decoder->logits] = true;
     ask_for(work, &generator->self, wanted, spaces);
     if (makes_cross) ask_for(work, &generator->cross, wanted, spaces);
-    fr_plan_call call = {work->inputs, work->outputs, .wanted = memchr(wanted, false, count) ? wanted : NULL,
+    ferrule_value **destinations;
+    FR_TRY(find_destinations(work, count, &destinations));
+    fr_plan_call call = {work->inputs, work->outputs, destinations,
+                         .wanted = memchr(wanted, false, count) ? wanted : NULL,
                          .spaces = generator->self.space || generator->cross.space ? spaces : NULL};
     return fr_session_call(work->decoder->session, &(fr_execution){.stop = work->pass->stop}, &call);
 }

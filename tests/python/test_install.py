@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from decoders import decoder
 from support import BUILD, ROOT, assert_close, make_model, node, random, require_backend, wheel_folder
 
 DIGITS = ROOT / "examples" / "digits"
@@ -84,6 +85,15 @@ def test_the_static_library_links_through_the_cmake_package(prefix, tmp_path):
     call("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
     call("cmake", "--build", tmp_path / "build")
     assert call(tmp_path / "build" / "classify", DIGITS / "digits.onnx").startswith("It is a 3,")
+
+
+def test_the_example_of_generation_continues_a_prompt(prefix, tmp_path):
+    call("cmake", "-S", ROOT / "examples" / "generate", "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
+    call("cmake", "--build", tmp_path / "build")
+    model = decoder("genai")
+    greedy, sampled = call(tmp_path / "build" / "continue_tokens", model.save(tmp_path / "model"), 5, 6, 7).splitlines()
+    assert greedy.split()[:9] == ["greedy:", *map(str, model.greedy([5, 6, 7], 8))]
+    assert sampled.startswith("sampled:")
 
 
 def test_a_plugin_backend_takes_its_part_of_a_model(prefix, plugins, tmp_path):

@@ -38,10 +38,9 @@ typedef struct cpu_blocking {
         int64_t in_place_tiles; // with up to this many tiles of rows, B is read where it lies and not packed
     } batched;
     struct {
-        int64_t rows;           // queries whose scores are held at once
-        int64_t in_place_tiles; // with up to this many tiles of queries, the values are not packed
-        int64_t softmax_rows;   // go through each pass of the softmax together, so that their reductions overlap,
-        int64_t softmax_keys;   // unless they are longer than this and would not fit in L1
+        int64_t few_rows;         // up to this many rows of a key head take the decoding kernel, and more take panels
+        int64_t tasks_per_thread; // with fewer blocks of rows than this, their keys may be cut into parts
+        int64_t read_cost;        // of fetching one element of the cache
     } attention;
     struct {
         int64_t rows, row_multiple; // in a block; the multiple suits the tiles of all the integer kernels

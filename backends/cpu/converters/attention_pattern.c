@@ -1,5 +1,5 @@
 // Finding attention, outwards from each Softmax.
-#include "cpu/converters/attention.h"
+#include "cpu/converters/attention_pattern.h"
 #include "ops/op.h"
 #include "ops/parameters.h"
 
@@ -89,7 +89,7 @@ static bool match_scores(match *m, const fr_edge *edge, int adjustments_after);
 static bool match_adjusted(match *m, const fr_node *node, const fr_edge *operand, cpu_adjustment adjustment,
                            const fr_edge *mask, int adjustments_after) {
     int node_count = m->node_count;
-    if (adjustments_after == CPU_MAX_ADJUSTMENTS || !match_scores(m, operand, adjustments_after + 1)) {
+    if (adjustments_after == CPU_MAX_MATCHED_ADJUSTMENTS || !match_scores(m, operand, adjustments_after + 1)) {
         m->node_count = node_count;
         return false;
     }
@@ -125,9 +125,10 @@ static bool match_scores(match *m, const fr_edge *edge, int adjustments_after) {
         if (fr_node_is(node, OP_Add) && keeps_shape(node, i) &&
             match_adjusted(m, node, in[i], (cpu_adjustment){CPU_ADD_MASK}, in[1 - i], adjustments_after))
             return true;
-        cpu_adjustment_kind fill = i ? CPU_FILL_WHERE_TRUE : CPU_FILL_WHERE_FALSE;
-        if (fr_node_is(node, OP_Where) && keeps_shape(node, 1 + i) && scalar_of(in[2 - i], &value))
-            return match_adjusted(m, node, in[1 + i], (cpu_adjustment){fill, value}, in[0], adjustments_after);
+        if (fr_node_is(node, OP_Where) && keeps_shape(node, 1 + i) && scalar_of(in[2 - i], &value)) {
+            cpu_adjustment fill = {CPU_RULE_OUT, (float)i, .fills[FR_BY_FLAG] = {value, true}};
+            return match_adjusted(m, node, in[1 + i], fill, in[0], adjustments_after);
+        }
     }
     return false;
 }

@@ -1,121 +1,123 @@
-#include "cpu/kernels/attention.h"
+// The ends of attention: preparing rows, and turning their sums into results.
+#include "cpu/kernels/attention_parts.h"
 
-#include <math.h>
-
-#include "cpu/vector/functions.h"
-
-static void add_mask(float *row, int64_t keys, float scale, const float *mask, int64_t key_stride) {
-    vec repeated = vec_splat(mask[0]);
-    for (int64_t k = 0; k < keys; k += VEC_LANES) {
-        vec term = key_stride ? vec_load_upto(mask + k, keys - k) : repeated;
-        vec_store(row + k, vec_fma(vec_load(row + k), vec_splat(scale), term));
+void list_rows(const cpu_attention_task *task, row_list *rows) {
+    const cpu_attention_head *head = rows->head = task->head;
+    rows->count = task->rows;
+    int64_t query = task->first_row / head->group, member = task->first_row % head->group;
+    for (int64_t row = 0; row < task->rows; row++) {
+        rows->at[row].query = query;
+        rows->at[row].member = member;
+        rows->at[row].visible = cpu_visible_keys(head, query);
+        if (++member < head->group) continue;
+        member = 0;
+        query++;
     }
 }
 
-static void scale_row(float *row, int64_t keys, float scale) {
-    for (int64_t k = 0; k < keys; k += VEC_LANES) vec_store(row + k, vec_load(row + k) * scale);
+static void normalise(const cpu_head_transform *transform, float *x, int64_t size) {
+    vec squares = vec_zero();
+    for (int64_t i = 0; i < size; i += VEC_LANES) squares = vec_fma(vec_load(x + i), vec_load(x + i), squares);
+    float factor = 1 / sqrtf(vec_reduce_add(squares) / (float)size + transform->epsilon);
+    for (int64_t i = 0; i < size; i += VEC_LANES)
+        vec_store_upto(x + i, vec_load(x + i) * factor * vec_load_upto(transform->weights + i, size - i), size - i);
 }
 
-static void fill_where(float *row, int64_t keys, const uint8_t *mask, int64_t key_stride, bool picked, float value) {
-    int64_t k = 0;
-    for (; key_stride && k + VEC_LANES <= keys; k += VEC_LANES) {
-        uint8_t flags __attribute__((vector_size(VEC_LANES)));
-        memcpy(&flags, mask + k, sizeof flags);
-        vec_mask unset = vec_equal(__builtin_convertvector(__builtin_convertvector(flags, ivec), vec), vec_zero());
-        vec x = vec_load(row + k), fill = vec_splat(value);
-        vec_store(row + k, picked ? vec_select(unset, x, fill) : vec_select(unset, fill, x));
-    }
-    for (; k < keys; k++)
-        if ((mask[k * key_stride] != 0) == picked) row[k] = value;
-}
-
-// Applies the masks to a row. Returns a positive scale that the caller must still apply, which is 1 if there was a
-// mask.
-static float adjust_row(const cpu_score_block *block, int64_t index, float *row) {
-    float scale = block->scale;
-    for (int i = 0; i < block->adjustment_count; i++) {
-        const cpu_adjustment *step = &block->adjustments[i];
-        if (step->kind == CPU_ADD_MASK) {
-            add_mask(row, block->keys, scale, (const float *)step->mask + index * step->row_stride, step->key_stride);
-        } else if (step->kind == CPU_SCALE_SCORES) {
-            scale_row(row, block->keys, scale * step->value);
-        } else {
-            if (scale != 1) scale_row(row, block->keys, scale);
-            fill_where(row, block->keys, (const uint8_t *)step->mask + index * step->row_stride, step->key_stride,
-                       step->kind == CPU_FILL_WHERE_TRUE, step->value);
+static void rotate(const cpu_head_transform *transform, int64_t angle, float *x) {
+    const int64_t pairs = transform->pairs;
+    const float *cosines = transform->cosines + angle * pairs, *sines = transform->sines + angle * pairs;
+    if (transform->interleaved) {
+        VEC_LOOP
+        for (int64_t i = 0; i < pairs; i++) {
+            float a = x[2 * i], b = x[2 * i + 1];
+            x[2 * i] = a * cosines[i] - b * sines[i];
+            x[2 * i + 1] = a * sines[i] + b * cosines[i];
         }
-        scale = 1;
+        return;
     }
-    return scale;
-}
-
-// The maximum may ignore a NaN, which reaches the row's sum anyway. Also sets the lanes past the last key to -infinity.
-static float row_maximum(float *row, int64_t keys) {
-    int64_t last = (keys - 1) / VEC_LANES * VEC_LANES, k = 0;
-    vec even = vec_select(vec_first_lanes(keys - last), vec_load(row + last), vec_splat(-INFINITY)), odd = even;
-    vec_store(row + last, even);
-    for (; k + VEC_LANES < last; k += 2 * VEC_LANES) {
-        even = vec_max(even, vec_load(row + k));
-        odd = vec_max(odd, vec_load(row + k + VEC_LANES));
+    for (int64_t i = 0; i < pairs; i += VEC_LANES) {
+        int64_t left = pairs - i;
+        vec a = vec_load_upto(x + i, left), b = vec_load_upto(x + pairs + i, left);
+        vec cosine = vec_load_upto(cosines + i, left), sine = vec_load_upto(sines + i, left);
+        vec_store_upto(x + i, a * cosine - b * sine, left);
+        vec_store_upto(x + pairs + i, a * sine + b * cosine, left);
     }
-    if (k < last) even = vec_max(even, vec_load(row + k));
-    return vec_reduce_max(vec_max(even, odd));
 }
 
-VEC_INLINE vec exponentiate(float *scores, int vectors, float maximum, float scale) {
-    vec weights[VEC_MAX_BATCH];
-    VEC_UNROLL
-    for (int v = 0; v < vectors; v++) weights[v] = (vec_load(scores + v * VEC_LANES) - maximum) * (scale * VEC_LOG2E);
-    vec_exp2_lifted_each(weights, vectors);
-    VEC_UNROLL
-    for (int v = 0; v < vectors; v++) vec_store(scores + v * VEC_LANES, weights[v]);
-    VEC_UNROLL
-    for (int v = 1; v < vectors; v++) weights[0] += weights[v];
-    return weights[0];
+void transform_row(const cpu_head_transform *transform, int64_t query, const float *source, int64_t size, float scale,
+                   float *target) {
+    bool is_plain = !transform->weights && !transform->pairs;
+    float first_scale = is_plain ? scale : 1;
+    for (int64_t i = 0; i < size; i += VEC_LANES)
+        vec_store(target + i, vec_load_upto(source + i, size - i) * first_scale);
+    if (is_plain) return;
+    if (transform->weights) normalise(transform, target, size);
+    if (transform->pairs) rotate(transform, transform->angles[query], target);
+    for (int64_t i = 0; i < size; i += VEC_LANES) vec_store(target + i, vec_load(target + i) * scale);
 }
 
-static float exponentiate_row(float *row, int64_t keys, float maximum, float scale) {
-    enum { BATCH = 4 };
-    vec sum = vec_zero();
-    int64_t k = 0;
-    for (; k + (BATCH - 1) * VEC_LANES < keys; k += BATCH * VEC_LANES)
-        sum += exponentiate(row + k, BATCH, maximum, scale);
-    for (; k < keys; k += VEC_LANES) sum += exponentiate(row + k, 1, maximum, scale);
-    return vec_reduce_add(sum);
+// Adds a later part of a row's keys to the partial of the earlier ones.
+static void add_partial(float *sums, const float *more, int64_t padded) {
+    float greatest = fmaxf(sums[padded], more[padded]);
+    vec own = rescaling(vec_splat(sums[padded]), vec_splat(greatest));
+    vec other = rescaling(vec_splat(more[padded]), vec_splat(greatest));
+    for (int64_t i = 0; i < padded; i += VEC_LANES)
+        vec_store(sums + i, vec_fma(vec_load(sums + i), own, vec_load(more + i) * other));
+    sums[padded] = greatest;
+    sums[padded + 1] = sums[padded + 1] * own[0] + more[padded + 1] * other[0];
 }
 
-// Each pass takes a small group of rows, so that their reductions overlap while they all stay in L1.
-static void softmax(const cpu_score_block *block) {
-    const int64_t group = block->group_rows;
-    for (int64_t first = 0; first < block->rows; first += group) {
-        int64_t end = first + group < block->rows ? first + group : block->rows;
-        float scale = 1;
-        for (int64_t i = first; i < end; i++) scale = adjust_row(block, i, block->scores + i * block->stride);
-        for (int64_t i = first; i < end; i++)
-            block->factors[i] = row_maximum(block->scores + i * block->stride, block->keys);
-        for (int64_t i = first; i < end; i++) {
-            float *row = block->scores + i * block->stride;
-            block->factors[i] = 1 / exponentiate_row(row, block->keys, block->factors[i], scale);
-            if (block->zero_nan_rows && isnan(block->factors[i])) {
-                memset(row, 0, block->keys * sizeof *row);
-                block->factors[i] = 1;
-            }
+void merge_partials(const cpu_attention_task *task, int64_t parts, int64_t stride) {
+    const cpu_attention_head *head = task->head;
+    const int64_t size = head->values.size, padded = cpu_padded_size(size);
+    float *sums = task->partial;
+    for (int64_t row = task->first_row; row < task->first_row + task->rows; row++, sums += cpu_partial_floats(size)) {
+        for (int64_t part = 1; part < parts; part++) add_partial(sums, sums + part * stride, padded);
+        float *result = result_of(head, row / head->group, row % head->group);
+        float factor = final_factor(head, sums[padded + 1]);
+        vec zeros = vec_zero(); // x * 0 is NaN if x is not finite, so this sum detects that
+        for (int64_t i = 0; i < size; i += VEC_LANES) {
+            vec x = vec_load_upto(sums + i, size - i) * factor;
+            zeros = vec_fma(x, vec_zero(), zeros);
+            vec_store_upto(result + i, x, size - i);
         }
+        if (vec_reduce_add(zeros) != 0) repair_row(head, row, sums[padded + 1], task->workspace);
     }
 }
 
-static bool scale_rows(float *rows, int64_t stride, int64_t count, int64_t length, const float *factors) {
-    vec zeros = vec_zero(); // x * 0 is NaN if x is not finite, so this sum detects that
-    for (int64_t i = 0; i < count; i++, rows += stride) {
-        vec row_zeros = vec_zero();
-        for (int64_t n = 0; n < length; n += VEC_LANES) {
-            vec x = vec_load_upto(rows + n, length - n);
-            row_zeros = vec_fma(x, vec_zero(), row_zeros);
-            vec_store_upto(rows + n, x * factors[i], length - n);
-        }
-        if (!isnan(factors[i])) zeros += row_zeros;
+// Whether the adjustments alone make every score of the task's one row -infinity.
+static bool is_wholly_masked(const cpu_attention_task *task) {
+    row_list rows;
+    list_rows(task, &rows);
+    for (int64_t key = task->keys.first; key < task->keys.end; key += CPU_KEY_BLOCK) {
+        score_block block = {&rows, key, fr_min(CPU_KEY_BLOCK, task->keys.end - key), task->workspace};
+        memset(block.scores, 0, CPU_KEY_BLOCK * sizeof *block.scores);
+        adjust_scores(&block);
+        for (int64_t i = 0; i < block.keys; i++)
+            if (block.scores[i] != -INFINITY) return false;
     }
-    return vec_reduce_add(zeros) == 0;
+    return true;
 }
 
-const cpu_attention_kernels CPU_KERNELS(attention) = {softmax, scale_rows};
+// The first result may have overflowed only because the weights were not normalised, or have taken a NaN from a key
+// that only the task's other rows had to read. So the row goes through its own keys alone, twice.
+void repair_row(const cpu_attention_head *head, int64_t row, float total, float *workspace) {
+    cpu_attention_task task = {
+        head, row, 1, cpu_needed_keys(head, row, 1), .takes_sinks = true, .workspace = workspace};
+    const int64_t size = head->values.size;
+    float *result = result_of(head, row / head->group, row % head->group);
+    if (head->first_key >= head->row.length || (head->masked_rows == FR_MASKED_ROWS_ZERO && is_wholly_masked(&task))) {
+        memset(result, 0, (size_t)size * sizeof *result);
+        return;
+    }
+    if (!(total > 0) && head->masked_rows != FR_NAN_WEIGHTS_ZERO) return; // the weights are NaN, and so is the result
+    float *sums = workspace_partials(head, workspace, 0);
+    sum_rows(&task, sums, NULL);
+    total = sums[cpu_padded_size(size) + 1];
+    float factor = total > 0 ? 1 / total : head->masked_rows == FR_NAN_WEIGHTS_ZERO ? 0 : NAN;
+    sum_rows(&task, sums, &factor);
+    memcpy(result, sums, (size_t)size * sizeof *result);
+}
+
+const cpu_attention_kernels CPU_KERNELS(attention) = {PANEL_VECTORS * VEC_LANES, attend_rows, attend_panel,
+                                                      merge_partials, update_cache};

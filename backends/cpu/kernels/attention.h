@@ -1,53 +1,177 @@
-// The part of attention between its two GEMMs. It works in place on the scores of a block of queries, which stay in the
-// cache:
+// Attention over the keys and values of one head, for all the query heads that share them. Every size is a run-time
+// number, and the workspace does not depend on the number of keys.
 //
-//      Q block        K^T, packed           scores            V, packed        output block
-//   [rows, head]  x  [head, keys]  ->  [rows, keys | pad]  x  [keys, head]  ->  [rows, head]
-//                                      <---- stride ---->
-//                                      softmax: scale, mask,                    scale_rows: multiply row i
-//                                      subtract the maximum, exp                by factors[i]
+// A *row* is one query of one query head: row r is query r / group of head r % group. A task takes some rows through
+// the keys, CPU_KEY_BLOCK at a time, with a running softmax. There are two kernels, and neither packs keys or values:
 //
-// Dividing by each row's sum is left until after the second GEMM, where the rows are usually shorter.
+//   attend_rows, for decoding: vectors run along the keys        attend_panel, for prompts: along the rows
+//     scores [rows, keys]  = Q [rows, size] x K^T                  scores [keys, rows] = K x Q^T [size, rows]
+//     sums   [rows, size] += weights x V                           sums   [size, rows] += V^T x weights
+//
+// The second broadcasts single elements of K and V, so it reads any layout in place, and its softmax never adds across
+// a vector.
+//
+// A row's largest weight is 2^24 and not 1. The weights that would be subnormal are then normal numbers, which multiply
+// at full speed. A row whose result is not finite is computed again with weights that sum to 1.
 #ifndef CPU_KERNELS_ATTENTION_H
 #define CPU_KERNELS_ATTENTION_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "graph/paged_cache.h"
+#include "ops/nn/inner_attention.h"
 
-#define CPU_MAX_ADJUSTMENTS 4
+#define CPU_KEY_BLOCK FR_PAGE_POSITIONS
+#define CPU_MAX_ATTENTION_ROWS 64 // in one task
+#define CPU_MAX_ADJUSTMENTS 5
+
+// ---- What happens to the scores before the softmax ----
+
+typedef struct cpu_score_mask {
+    const void *data;                              // at the group's first head; NULL if there is no mask
+    ferrule_dtype dtype;                           // float32, float16 or bool
+    int64_t head_stride, query_stride, key_stride; // `key_stride` is 0 or 1
+    int64_t keys;                                  // from this key on, every element counts as `beyond`
+    float beyond;
+} cpu_score_mask;
 
 typedef enum cpu_adjustment_kind {
-    CPU_SCALE_SCORES,    // by `value`
-    CPU_ADD_MASK,        // of floats
-    CPU_FILL_WHERE_TRUE, // `value` replaces the scores that a mask of bools picks
-    CPU_FILL_WHERE_FALSE,
+    CPU_SCALE_SCORES, // by `value`
+    CPU_CAP_SCORES,   // tanh(score / value) * value
+    CPU_ADD_MASK,     // masks[0]
+    CPU_RULE_OUT,     // `fills` apply where either mask equals `value` (0 or 1), or a key's position rules it out
 } cpu_adjustment_kind;
 
 typedef struct cpu_adjustment {
     cpu_adjustment_kind kind;
     float value;
-    const void *mask;               // at the block's first row
-    int64_t row_stride, key_stride; // `key_stride` is 0 or 1
+    cpu_score_mask masks[2];
+    fr_attention_fill fills[FR_FILL_CASES];
 } cpu_adjustment;
 
-typedef struct cpu_score_block {
-    float *scores; // each row has room for whole vectors
-    int64_t stride, rows, keys;
-    int64_t group_rows; // go through each pass together
-    float scale;        // applied first
-    const cpu_adjustment *adjustments;
+// ---- Keys and values ----
+
+// Where one head's keys or values lie. Strides count elements, and one of the two is 1; for values it is the second.
+typedef struct cpu_head_store {
+    char *data;         // if it is dense
+    char *const *pages; // if it is paged,
+    int64_t offset;     // with the head at this many bytes into each page
+    int64_t origin;     // the position of the first key that it holds
+    int64_t position_stride, element_stride;
+    bool is_f16;
+} cpu_head_store;
+
+typedef struct cpu_head_cache {
+    int64_t size;          // of a key or value
+    cpu_head_store recent; // holds the new positions
+    cpu_head_store past;   // holds the others
+    const float *source;   // the new rows, if `update` has to store them in `recent`
+    int64_t source_stride;
+    char *copy; // a dense present that `update` has to fill in from `past`, or NULL
+} cpu_head_cache;
+
+// The norm and the rotation of a query or a new key. Either may be left out.
+typedef struct cpu_head_transform {
+    const float *weights;
+    float epsilon;
+    const float *cosines, *sines; // [any, pairs]
+    const int64_t *angles;        // their row for each query
+    int64_t pairs;
+    bool interleaved;
+} cpu_head_transform;
+
+typedef struct cpu_attention_head {
+    int64_t group;
+    const float *queries;
+    int64_t query_stride, query_head_stride;
+    float *result;
+    int64_t result_stride, result_head_stride;
+    cpu_head_transform query_transform, key_transform;
+
+    cpu_head_cache keys, values;
+    bool in_place;     // in both caches, `recent` and `past` are the same
+    int64_t first_key; // the keys before this are absent, as are those from `row.length` on
+    fr_attention_row row;
+    int64_t present;      // the positions of a `copy`,
+    bool zeroes_the_rest; // in which those after the new ones are zeros, and not the past's
+
+    // Their positions rule out the keys after a query's plus `lookahead`, and those at or before it minus `window`.
+    bool causal;
+    int64_t lookahead, window;
+    int64_t causal_queries; // `causal` binds only this many
+    bool may_skip;          // such keys need not be read
+
+    float scale; // the queries are multiplied by it
     int adjustment_count;
-    bool zero_nan_rows;
-    float *factors; // for each row, what its weights must be multiplied by to sum to 1
-} cpu_score_block;
+    cpu_adjustment adjustments[CPU_MAX_ADJUSTMENTS];
+    const float *sinks; // for the group's first head, or NULL
+    int64_t sink_stride;
+    fr_masked_rows masked_rows;
+} cpu_attention_head;
+
+typedef struct cpu_key_range {
+    int64_t first, end;
+} cpu_key_range;
+
+// The keys that their position does not rule out for a query. Neither end falls as the query advances.
+static inline cpu_key_range cpu_visible_keys(const cpu_attention_head *head, int64_t query) {
+    int64_t position = fr_min(head->row.first_query + query, head->row.last_query), length = head->row.length;
+    bool is_bound = head->causal && query < head->causal_queries;
+    int64_t end = is_bound ? fr_clamp(position + head->lookahead + 1, head->first_key, length) : length;
+    return (cpu_key_range){head->window ? fr_clamp(position - head->window + 1, head->first_key, end) : head->first_key,
+                           end};
+}
+
+// The keys that some of these rows must read.
+static inline cpu_key_range cpu_needed_keys(const cpu_attention_head *head, int64_t first_row, int64_t rows) {
+    if (!head->may_skip) return (cpu_key_range){head->first_key, head->row.length};
+    return (cpu_key_range){cpu_visible_keys(head, first_row / head->group).first,
+                           cpu_visible_keys(head, (first_row + rows - 1) / head->group).end};
+}
+
+// ---- Tasks ----
+
+// What a thread has found out about one head: no element of the keys in `range` is larger in magnitude than `bound`,
+// which is NaN if a key or value there is not finite. Zero it before the thread's first task of each head.
+typedef struct cpu_key_survey {
+    cpu_key_range range;
+    float bound;
+} cpu_key_survey;
+
+typedef struct cpu_attention_task {
+    const cpu_attention_head *head;
+    int64_t first_row, rows;
+    cpu_key_range keys;
+    // Tasks may share out the keys of the same rows. Each then leaves cpu_partial_floats for each row here, for
+    // `merge`. If this is NULL, the task has all the keys and writes the result.
+    float *partial;
+    bool takes_sinks; // exactly one of those tasks does
+    bool copies;      // attend_rows only: it fills in each `copy` for the past positions that it reads
+    cpu_key_survey *survey;
+    float *workspace; // of cpu_attention_floats, aligned
+} cpu_attention_task;
+
+static inline int64_t cpu_padded_size(int64_t size) {
+    return fr_round_up(size, FR_ALIGNMENT / sizeof(float));
+}
+
+// The weighted sum of the values, and after its padding the greatest score and the sum of the weights.
+static inline int64_t cpu_partial_floats(int64_t value_size) {
+    return cpu_padded_size(value_size) + cpu_padded_size(2);
+}
+
+static inline int64_t cpu_attention_floats(int64_t key_size, int64_t value_size) {
+    return CPU_MAX_ATTENTION_ROWS *
+           (3 * CPU_KEY_BLOCK + 2 * (cpu_padded_size(key_size) + cpu_partial_floats(value_size)));
+}
 
 typedef struct cpu_attention_kernels {
-    // Replaces the scores by their unnormalised softmax, and fills in `factors`. A row's largest weight is 2^24 and not
-    // 1. The weights that would be subnormal are then normal numbers, which the next GEMM multiplies at full speed.
-    void (*softmax)(const cpu_score_block *block);
-    // Multiplies each row by its factor. Returns whether all the elements were finite, ignoring rows whose factor is
-    // NaN.
-    bool (*scale_rows)(float *rows, int64_t stride, int64_t count, int64_t length, const float *factors);
+    int panel_rows; // the most that attend_panel takes
+    void (*attend_rows)(const cpu_attention_task *task);
+    void (*attend_panel)(const cpu_attention_task *task);
+    // Writes the result from the partials of `parts` tasks, which are `stride` floats apart from `task->partial` on.
+    void (*merge)(const cpu_attention_task *task, int64_t parts, int64_t stride);
+    // Stores the new keys and values among these positions, and fills in each `copy` there. Without `copies_past` it
+    // leaves the positions before the new ones to attend_rows.
+    void (*update)(const cpu_attention_head *head, cpu_key_range positions, bool copies_past, float *workspace);
 } cpu_attention_kernels;
 
 #endif

@@ -6,6 +6,7 @@
 //   K_UNROLL                   The steps of K in one round of that kernel's inner loop.
 //   PREFETCH_PERIOD            The steps of K for each prefetch. Four tiles then fetch the whole of the next panel.
 //   INTEGER_PANEL_VECTORS      The width of the integer GEMM's tile, which needs spare registers for its products.
+//   ATTENTION_TILE_ROWS        The queries that meet four vectors of keys or values at once in decoding.
 //   LOWBIT_TILE_ROWS           The height of the low-bit integer GEMM's tile, which has integer and float sums.
 //
 // A tile's size is part of its kernel's symbol, so these must be plain numbers that agree with kernel_table.c.
@@ -18,6 +19,7 @@
 #define K_UNROLL 1
 #define PREFETCH_PERIOD 1
 #define INTEGER_PANEL_VECTORS 4
+#define ATTENTION_TILE_ROWS 5
 #define LOWBIT_TILE_ROWS 6
 #elif defined(CPU_BUILD_NEON) // 32 registers
 #define TILE_ROWS 6
@@ -25,6 +27,7 @@
 #define K_UNROLL 4
 #define PREFETCH_PERIOD 2
 #define INTEGER_PANEL_VECTORS 4
+#define ATTENTION_TILE_ROWS 5
 #define LOWBIT_TILE_ROWS 4
 #else // 16 registers
 #define TILE_ROWS 4
@@ -32,6 +35,7 @@
 #define K_UNROLL 4
 #define PREFETCH_PERIOD 2
 #define INTEGER_PANEL_VECTORS 2
+#define ATTENTION_TILE_ROWS 3
 #define LOWBIT_TILE_ROWS 4
 #endif
 

@@ -75,8 +75,8 @@ static void blocks_fit_the_arrays_that_hold_them(void **state) {
     enum { ROUNDING = 12 };
     for (size_t i = 0; i < FR_COUNT_OF(examples); i++) {
         const cpu_blocking *b = fr_cpu_target_for(examples[i].processor).blocking;
-        const int64_t rows[] = {b->gemm.rows,    b->gemm.resident_rows, b->attention.rows,
-                                b->integer.rows, b->conv.group_rows,    b->clipped.rows};
+        const int64_t rows[] = {b->gemm.rows, b->gemm.resident_rows, b->integer.rows, b->conv.group_rows,
+                                b->clipped.rows};
         for (size_t k = 0; k < FR_COUNT_OF(rows); k++) assert_in_range(rows[k], 1, CPU_MAX_BLOCK_ROWS - ROUNDING);
         assert_in_range(b->winograd_1d.tiles, 1, CPU_MAX_BLOCK_TILES);
     }

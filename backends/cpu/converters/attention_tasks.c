@@ -1,0 +1,145 @@
+#include "cpu/converters/attention_tasks.h"
+
+// The start of a thread's workspace.
+typedef struct thread_notes {
+    int64_t head; // that `survey` is about
+    cpu_key_survey survey;
+} thread_notes;
+
+fr_status fr_cpu_plan_attention(cpu_lowering *lowering, cpu_attention_plan *plan) {
+    const cpu_target *target = lowering->target;
+    const int64_t threads = lowering->threads, panel_rows = target->isa.attention->panel_rows;
+    plan->by_panels = plan->rows > target->blocking->attention.few_rows;
+    plan->row_blocks = plan->by_panels ? fr_ceil_div(plan->rows, panel_rows) : 1;
+    int64_t blocks = plan->heads * plan->row_blocks;
+    plan->max_parts = threads > 1 ? fr_ceil_div(threads * target->blocking->attention.tasks_per_thread, blocks) : 1;
+    plan->partial_floats = (plan->row_blocks > 1 ? panel_rows : plan->rows) * cpu_partial_floats(plan->value_size);
+    plan->thread_bytes = FR_ALIGNMENT + cpu_attention_floats(plan->key_size, plan->value_size) * (int64_t)sizeof(float);
+    FR_TRY(fr_cpu_temporary(lowering, threads * plan->thread_bytes, &plan->workspace));
+    if (plan->max_parts == 1) return NULL;
+    return fr_cpu_temporary(lowering, blocks * plan->max_parts * plan->partial_floats * (int64_t)sizeof(float),
+                            &plan->partials);
+}
+
+typedef struct schedule {
+    const cpu_attention_plan *plan;
+    const cpu_context *context;
+    const cpu_attention_job *job;
+    int64_t parts;  // of each row block's keys
+    bool updates;   // each task first writes the positions of the cache that it will read
+    int64_t pieces; // or else each head's cache is written beforehand, in this many pieces
+} schedule;
+
+static thread_notes *notes_of(const schedule *s, int thread) {
+    return (thread_notes *)((char *)cpu_at(s->context, s->plan->workspace) + thread * s->plan->thread_bytes);
+}
+
+static float *workspace_of(const schedule *s, int thread) {
+    return (float *)((char *)notes_of(s, thread) + FR_ALIGNMENT);
+}
+
+// Where part `index` of the range starts. Inner cuts fall between pages.
+static int64_t cut(const cpu_attention_head *head, cpu_key_range range, int64_t index, int64_t parts) {
+    if (index == 0 || index == parts) return index ? range.end : range.first;
+    int64_t even = range.first + (range.end - range.first) * index / parts - head->first_key;
+    return fr_clamp(head->first_key + (even + CPU_KEY_BLOCK / 2) / CPU_KEY_BLOCK * CPU_KEY_BLOCK, range.first,
+                    range.end);
+}
+
+// Row blocks have nearly equal numbers of whole vectors. A head's last rows come first: under a causal mask they have
+// the most keys, so the tasks that are left for idle threads to steal are the shortest.
+static cpu_attention_task task_of(const schedule *s, int64_t block, int thread, cpu_attention_head *head) {
+    const cpu_attention_plan *plan = s->plan;
+    s->job->describe(s->job->call, block / plan->row_blocks, head);
+    cpu_attention_task task = {head, 0, plan->rows, .workspace = workspace_of(s, thread)};
+    if (plan->row_blocks > 1) {
+        int64_t lanes = s->context->target->isa.lanes, vectors = fr_ceil_div(plan->rows, lanes);
+        int64_t index = plan->row_blocks - 1 - block % plan->row_blocks;
+        task.first_row = vectors * index / plan->row_blocks * lanes;
+        task.rows = fr_min(vectors * (index + 1) / plan->row_blocks * lanes, plan->rows) - task.first_row;
+    }
+    if (s->parts > 1)
+        task.partial = (float *)cpu_at(s->context, plan->partials) + block * s->parts * plan->partial_floats;
+    return task;
+}
+
+static void attend(const void *context, int64_t index, int thread) {
+    const schedule *s = context;
+    const cpu_attention_kernels *kernels = s->context->target->isa.attention;
+    const int64_t block = index / s->parts, part = index % s->parts;
+    cpu_attention_head head;
+    cpu_attention_task task = task_of(s, block, thread, &head);
+    const cpu_key_range needed = cpu_needed_keys(&head, task.first_row, task.rows);
+    task.keys = (cpu_key_range){cut(&head, needed, part, s->parts), cut(&head, needed, part + 1, s->parts)};
+    task.takes_sinks = part == 0;
+    if (task.partial) task.partial += part * s->plan->partial_floats;
+    if (s->updates) {
+        task.copies = (head.keys.copy || head.values.copy) && !s->plan->by_panels && needed.first == 0 &&
+                      needed.end >= head.row.write_at;
+        cpu_key_range own = {part ? task.keys.first : 0, part + 1 < s->parts ? task.keys.end : INT64_MAX};
+        kernels->update(&head, own, !task.copies, task.workspace);
+    }
+    if (!s->plan->by_panels) {
+        kernels->attend_rows(&task);
+        return;
+    }
+    // A survey grows over the keys between its blocks, which another part may still be writing.
+    thread_notes *notes = notes_of(s, thread);
+    if (notes->head != block / s->plan->row_blocks || s->parts > 1)
+        *notes = (thread_notes){block / s->plan->row_blocks};
+    task.survey = &notes->survey;
+    kernels->attend_panel(&task);
+}
+
+static void merge(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    const schedule *s = params;
+    for (int64_t block = begin; block < end; block++) {
+        cpu_attention_head head;
+        cpu_attention_task task = task_of(s, block, thread, &head);
+        context->target->isa.attention->merge(&task, s->parts, s->plan->partial_floats);
+    }
+}
+
+static void update(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    const schedule *s = params;
+    for (int64_t i = begin; i < end; i++) {
+        cpu_attention_head head;
+        s->job->describe(s->job->call, i / s->pieces, &head);
+        cpu_key_range all = {head.row.write_at, head.row.write_at + head.row.added};
+        if (head.keys.copy || head.values.copy) all = (cpu_key_range){0, head.present};
+        cpu_key_range piece = {cut(&head, all, i % s->pieces, s->pieces),
+                               cut(&head, all, i % s->pieces + 1, s->pieces)};
+        context->target->isa.attention->update(&head, piece, true, workspace_of(s, thread));
+    }
+}
+
+// The fewest parts with which the threads finish at nearly the same time.
+static int64_t count_parts(const cpu_attention_plan *plan, const cpu_attention_job *job, int64_t threads) {
+    // Where most keys are the queries' own, the early row blocks have too few to share out.
+    bool is_triangle = plan->row_blocks > 1 && job->keys < plan->rows;
+    if (threads == 1 || is_triangle) return 1;
+    const int64_t blocks = plan->heads * plan->row_blocks;
+    const int64_t most = fr_clamp((job->keys + CPU_KEY_BLOCK / 2) / CPU_KEY_BLOCK, 1, plan->max_parts);
+    int64_t parts = 1;
+    while (parts < most && (job->is_ragged || 8 * blocks * parts < 7 * fr_round_up(blocks * parts, threads))) parts++;
+    return parts;
+}
+
+void fr_cpu_attend(const cpu_attention_plan *plan, const cpu_context *context, const cpu_attention_job *job) {
+    const cpu_blocking *blocking = context->target->blocking;
+    const int64_t width = plan->key_size + plan->value_size, blocks = plan->heads * plan->row_blocks;
+    double work = (double)plan->heads * (double)job->keys * (double)width *
+                  (double)(plan->rows + blocking->attention.read_cost) / CPU_MULTIPLIES_PER_COST;
+    double worth = work / (double)blocking->threads.min_work;
+    const int threads = worth < context->threads ? (int)fr_max(1, (int64_t)worth) : context->threads;
+
+    schedule s = {plan, context, job, count_parts(plan, job, threads)};
+    s.updates = job->written && plan->row_blocks == 1 && job->unread < CPU_KEY_BLOCK;
+    if (job->written && !s.updates) {
+        s.pieces = fr_clamp(job->written / CPU_KEY_BLOCK, 1, context->threads);
+        fr_cpu_parallel(context, plan->heads * s.pieces, 2 * job->written / s.pieces * width, update, &s);
+    }
+    for (int thread = 0; plan->by_panels && thread < threads; thread++) notes_of(&s, thread)->head = -1;
+    fr_pool_for(context->pool, threads, blocks * s.parts, attend, &s);
+    if (s.parts > 1) fr_cpu_parallel(context, blocks, s.parts * plan->partial_floats, merge, &s);
+}

@@ -1,0 +1,43 @@
+// Sharing attention out among threads. A task takes one block of one key head's rows (see kernels/attention.h). Where
+// there are too few of those to keep the threads busy, as in decoding, each one's keys are cut into parts.
+#ifndef CPU_CONVERTERS_ATTENTION_TASKS_H
+#define CPU_CONVERTERS_ATTENTION_TASKS_H
+
+#include "cpu/kernels/attention.h"
+#include "cpu/lowering.h"
+
+// What is known when a plan is made. Nothing here depends on the number of keys.
+typedef struct cpu_attention_plan {
+    int64_t heads, rows; // the key heads of the whole batch, and the rows of each
+    int64_t key_size, value_size;
+
+    bool by_panels;
+    int64_t row_blocks, max_parts;
+    int64_t thread_bytes, partial_floats; // for each thread, and for each task
+    cpu_ref workspace, partials;
+} cpu_attention_plan;
+
+// Given the first four members, fills in the rest for the step that was added last.
+fr_status fr_cpu_plan_attention(cpu_lowering *lowering, cpu_attention_plan *plan);
+
+typedef struct cpu_attention_job {
+    // Describes one key head. It is called from any thread.
+    void (*describe)(const void *call, int64_t index, cpu_attention_head *head);
+    const void *call;
+    int64_t keys;   // the most that a row block reads
+    bool is_ragged; // some read far fewer
+    // The positions of each head's cache that have to be written, and the most of them that attention does not also
+    // read.
+    int64_t written, unread;
+} cpu_attention_job;
+
+void fr_cpu_attend(const cpu_attention_plan *plan, const cpu_context *context, const cpu_attention_job *job);
+
+// Call it before adding adjustments. The queries take the scale, unless it could make them overflow.
+static inline void cpu_set_scale(cpu_attention_head *head, float scale) {
+    bool shrinks = scale >= -1 && scale <= 1;
+    head->scale = shrinks ? scale : 1;
+    if (!shrinks) head->adjustments[head->adjustment_count++] = (cpu_adjustment){CPU_SCALE_SCORES, scale};
+}
+
+#endif

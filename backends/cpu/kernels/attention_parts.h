@@ -1,0 +1,165 @@
+// What the files of the attention kernel share. Like them, it is compiled once for each instruction set.
+#ifndef CPU_KERNELS_ATTENTION_PARTS_H
+#define CPU_KERNELS_ATTENTION_PARTS_H
+
+#include <float.h>
+#include <math.h>
+
+#include "cpu/kernels/attention.h"
+#include "cpu/kernels/tiles.h"
+#include "cpu/vector/formats.h"
+#include "cpu/vector/functions.h"
+
+#define attend_rows CPU_KERNELS(attend_rows)
+#define attend_panel CPU_KERNELS(attend_panel)
+#define sum_rows CPU_KERNELS(attention_sum_rows)
+#define merge_partials CPU_KERNELS(attention_merge)
+#define repair_row CPU_KERNELS(attention_repair)
+#define update_cache CPU_KERNELS(attention_update)
+#define stream_bytes CPU_KERNELS(attention_stream)
+#define transform_row CPU_KERNELS(attention_transform)
+#define list_rows CPU_KERNELS(attention_list_rows)
+#define adjust_scores CPU_KERNELS(attention_adjust)
+#define bound_scores CPU_KERNELS(attention_bound)
+
+#define TILE_FLOATS (CPU_MAX_ATTENTION_ROWS * CPU_KEY_BLOCK)
+#define LARGEST_WEIGHT 0x1p24f
+
+// ---- Rows ----
+
+typedef struct row_list {
+    const cpu_attention_head *head;
+    int64_t count;
+    struct {
+        int64_t query, member; // `member` is the query head, counted within the group
+        cpu_key_range visible;
+    } at[CPU_MAX_ATTENTION_ROWS];
+} row_list;
+
+void list_rows(const cpu_attention_task *task, row_list *rows);
+// Writes `scale` times the normalised and rotated row, and then zeros up to a whole vector.
+void transform_row(const cpu_head_transform *transform, int64_t query, const float *source, int64_t size, float scale,
+                   float *target);
+
+VEC_INLINE void load_query(const row_list *rows, int64_t row, float *target) {
+    const cpu_attention_head *head = rows->head;
+    int64_t query = rows->at[row].query;
+    transform_row(&head->query_transform, query,
+                  head->queries + query * head->query_stride + rows->at[row].member * head->query_head_stride,
+                  head->keys.size, head->scale, target);
+}
+
+VEC_INLINE float *result_of(const cpu_attention_head *head, int64_t query, int64_t member) {
+    return head->result + query * head->result_stride + member * head->result_head_stride;
+}
+
+// A row's running softmax before its first key. The greatest score starts finite, so that a score of -infinity gets a
+// weight of 0.
+VEC_INLINE void start_softmax(const cpu_attention_task *task, int64_t member, float *greatest, float *total) {
+    const cpu_attention_head *head = task->head;
+    float sink = head->sinks && task->takes_sinks ? head->sinks[member * head->sink_stride] : -INFINITY;
+    *greatest = isfinite(sink) ? sink : -FLT_MAX;
+    *total = isfinite(sink) ? LARGEST_WEIGHT : sink < 0 ? 0 : NAN;
+}
+
+// What a row's sums must be multiplied by when its greatest score rises from `before` to `after`.
+VEC_INLINE vec rescaling(vec before, vec after) {
+    return vec_exp2_gradual((before - after) * VEC_LOG2E);
+}
+
+// The factor that normalises a row's sums. Where the result is then not finite, repair_row has the last word.
+VEC_INLINE float final_factor(const cpu_attention_head *head, float total) {
+    return total == 0 && head->masked_rows == FR_NAN_WEIGHTS_ZERO ? 0 : 1 / total;
+}
+
+// ---- Blocks of keys and values ----
+
+// Up to CPU_KEY_BLOCK positions of a store, which lie evenly spaced.
+typedef struct strip {
+    char *data;
+    int64_t position_stride, element_stride;
+    bool is_f16;
+} strip;
+
+typedef struct key_block {
+    int64_t first, count;
+    strip keys, values;
+} key_block;
+
+VEC_INLINE int64_t element_bytes(bool is_f16) {
+    return is_f16 ? sizeof(uint16_t) : sizeof(float);
+}
+
+// Also cuts `count` down to the positions that are left in the page.
+VEC_INLINE strip strip_at(const cpu_head_store *store, int64_t position, int64_t *count) {
+    int64_t index = position - store->origin;
+    char *data = store->data;
+    if (store->pages) {
+        data = store->pages[index / FR_PAGE_POSITIONS] + store->offset;
+        index %= FR_PAGE_POSITIONS;
+        *count = fr_min(*count, FR_PAGE_POSITIONS - index);
+    }
+    return (strip){data + index * store->position_stride * element_bytes(store->is_f16), store->position_stride,
+                   store->element_stride, store->is_f16};
+}
+
+// The longest block that starts at `first`. It is all zeros if `first` is not below `end`.
+VEC_INLINE key_block block_at(const cpu_attention_head *head, int64_t first, int64_t end) {
+    if (first >= end) return (key_block){0};
+    int64_t new_end = head->row.write_at + head->row.added;
+    bool is_new = first >= head->row.write_at && first < new_end;
+    if (!head->in_place && first < new_end) end = fr_min(end, is_new ? new_end : head->row.write_at);
+    key_block block = {first, fr_min(end - first, CPU_KEY_BLOCK)};
+    block.keys = strip_at(is_new ? &head->keys.recent : &head->keys.past, first, &block.count);
+    block.values = strip_at(is_new ? &head->values.recent : &head->values.past, first, &block.count);
+    return block;
+}
+
+VEC_INLINE vec load_stored(const char *data, int64_t index, bool is_f16, int64_t left) {
+    return is_f16 ? vec_load_f16_upto((const uint16_t *)data + index, left)
+                  : vec_load_upto((const float *)data + index, left);
+}
+
+// ---- Scores ----
+
+typedef struct score_block {
+    const row_list *rows;
+    int64_t first_key, keys;
+    // The scores are [keys, width] if `width` is not 0, and else [rows, CPU_KEY_BLOCK]. A tile of scratch memory
+    // follows their tile.
+    float *scores;
+    int64_t width;
+} score_block;
+
+// Applies the head's adjustments. What it leaves past the last row or key is undefined.
+void adjust_scores(const score_block *block);
+// An upper bound on the adjusted scores, given one on their magnitude before. It is NaN if any of them may be. With
+// `corner`, it covers only the last row's first key.
+float bound_scores(const score_block *block, float magnitude, bool corner);
+
+// ---- Kernels ----
+
+// Leaves the partial of each row at `partials`. With a `factor`, it starts from the greatest scores that are there
+// already, and multiplies the weights by the factor; a factor of 0 makes them 0 even if they are NaN.
+void sum_rows(const cpu_attention_task *task, float *partials, const float *factor);
+void attend_rows(const cpu_attention_task *task);
+void attend_panel(const cpu_attention_task *task);
+void merge_partials(const cpu_attention_task *task, int64_t parts, int64_t stride);
+// Gives the right result to a row whose first result was not finite, and whose weights summed to `total`. It overwrites
+// the workspace, except for the end where attend_rows keeps its partials.
+void repair_row(const cpu_attention_head *head, int64_t row, float total, float *workspace);
+void update_cache(const cpu_attention_head *head, cpu_key_range positions, bool copies_past, float *workspace);
+// Copies memory that will not be read again soon. Call vec_stream_fence before another thread reads it.
+void stream_bytes(char *target, const char *source, int64_t bytes, const char *prefetch);
+
+// After its three tiles, the workspace has the queries, and then room for a tile's partials, twice.
+VEC_INLINE float *workspace_queries(float *workspace) {
+    return workspace + 3 * TILE_FLOATS;
+}
+
+VEC_INLINE float *workspace_partials(const cpu_attention_head *head, float *workspace, int which) {
+    return workspace_queries(workspace) + CPU_MAX_ATTENTION_ROWS * (2 * cpu_padded_size(head->keys.size) +
+                                                                    which * cpu_partial_floats(head->values.size));
+}
+
+#endif

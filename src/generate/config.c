@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/input_file.h"
+#include "base/numbers.h"
 #include "base/text.h"
 #include "graph/json_numbers.h"
 #include "onnx/source.h"
@@ -44,14 +45,23 @@ static void replace_python_floats(char *text, size_t size) {
     }
 }
 
+// The text ends with a NUL, which `size` leaves out.
 static fr_status parse(char *text, size_t size, cJSON **json) {
     if (!size) return fr_error(FERRULE_INVALID_MODEL, "it is empty");
     if (memchr(text, 0, size)) return fr_error(FERRULE_INVALID_MODEL, "it is UTF-16 or is not text; save it as UTF-8");
     replace_python_floats(text, size);
-    fr_status cause = fr_json_parse_object(text, size, json);
-    fr_status status = cause ? fr_error(FERRULE_INVALID_MODEL, "%s", ferrule_status_message(cause)) : NULL;
-    ferrule_status_free(cause);
-    return status;
+    const char *end = text;
+    *json = cJSON_ParseWithOpts(text, &end, true);
+    if (*json) return cJSON_IsObject(*json) ? NULL : fr_error(FERRULE_INVALID_MODEL, "it is not a JSON object");
+    const char *line = text;
+    int number = 1;
+    for (const char *at = text; at < end; at++) {
+        if (*at == '\n' && at + 1 < end) line = at + 1, number++;
+    }
+    line += strspn(line, " \t");
+    return fr_error(FERRULE_INVALID_MODEL,
+                    "it is not JSON at or just before line %d, '%.*s'; JSON allows no comments and no trailing commas",
+                    number, (int)fr_min((int64_t)strcspn(line, "\r\n"), 60), line);
 }
 
 static fr_status read_open_file(const fr_input_file *file, cJSON **json) {

@@ -130,7 +130,7 @@ static double weigh_all(const draw *work, float scale) {
 // ---- Cuts ----
 
 static bool comes_before(candidate a, candidate b) {
-    return a.logit > b.logit || (a.logit == b.logit && a.token < b.token);
+    return (a.logit > b.logit) | ((a.logit == b.logit) & (a.token < b.token));
 }
 
 static void swap(candidate *a, candidate *b) {
@@ -149,9 +149,10 @@ static candidate find_cut(candidate *items, int64_t count, double target) {
         int64_t before = 0;
         double weight = 0;
         for (int64_t i = 0; i < count - 1; i++) {
-            if (!comes_before(items[i], pivot)) continue;
-            weight += items[i].weight;
-            swap(&items[i], &items[before++]);
+            bool is_before = comes_before(items[i], pivot); // a branch on it would be mispredicted half of the time
+            weight += items[i].weight * (float)is_before;
+            swap(&items[i], &items[before]);
+            before += is_before;
         }
         if (before && weight >= target) {
             count = before;

@@ -133,8 +133,8 @@ def test_configurations_as_they_are_really_saved(text, stop_tokens, context_leng
     ("content", "words"),
     [
         (b"", "it is empty"),
-        (b'{"eos_token_id": 2,}', "not JSON, from byte"),
-        (b"[]", "expected a JSON object"),
+        (b'{\n  // the end\n  "eos_token_id": 2\n}', "line 2, '// the end'"),
+        (b"[]", "not a JSON object"),
         ("{}".encode("utf-16"), "UTF-16"),
         (b'{"eos_token_id": "</s>"}', "'eos_token_id' must give tokens as whole numbers"),
         (b'{"eos_token_id": [2, NaN]}', "'eos_token_id' must give tokens as whole numbers"),

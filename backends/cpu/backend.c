@@ -63,7 +63,7 @@ const ferrule_backend fr_cpu_backend = {
     .compile = compile,
     .run = run,
     .release = release,
-    .rewrites = "unsigned_activations integer_matmul lowbit_matmul dequantise_weights fuse_cache_updates widen_float16 "
-                "fuse_activations "
+    .rewrites = "unsigned_activations integer_matmul lowbit_matmul dequantise_weights fuse_cache_updates "
+                "raise_attention widen_float16 fuse_activations "
                 "fuse_norms fuse_padding einsum_to_matmul quantised_add",
 };

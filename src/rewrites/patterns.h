@@ -29,6 +29,9 @@ bool fr_rewrite_scattered_cache(fr_builder *builder, fr_node *node);
 // Turns an Einsum of several operands into MatMuls.
 bool fr_rewrite_einsum(fr_builder *builder, fr_node *node);
 
+// Turns spelled-out attention that has a cache, a causal mask, a soft cap, sinks or shared heads into
+// ferrule.Attention.
+fr_status fr_raise_attention(fr_graph *graph);
 // Has float16 operators compute in float32, with casts where values enter and leave.
 fr_status fr_widen_float16(fr_graph *graph);
 // Joins the MatMuls of one value by several weights into one, and splits its result.

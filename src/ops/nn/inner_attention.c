@@ -118,7 +118,8 @@ static fr_status inner_attention_types(fr_node *node, fr_arena *arena) {
         if (has(node, like)) fr_set_output_dtype(node, FR_ATTENTION_PRESENT_K + i, fr_input_dtype(node, like));
     }
     uint32_t integers = FR_INPUT(FR_ATTENTION_LENGTHS) | FR_INPUT(FR_ATTENTION_TOTAL) | FR_INPUT(FR_ATTENTION_STARTS) |
-                        FR_INPUT(FR_ATTENTION_QUERY_COUNTS) | FR_INPUT(FR_ATTENTION_POSITIONS);
+                        FR_INPUT(FR_ATTENTION_QUERY_COUNTS) | FR_INPUT(FR_ATTENTION_POSITIONS) |
+                        FR_INPUT(FR_ATTENTION_ASSUMED);
     FR_TRY(fr_inputs_among(node, integers, FR_INDICES));
     FR_TRY(fr_expect_dtype(node, FR_ATTENTION_MASK, FR_FLOATS | FR_BOOLS));
     FR_TRY(fr_expect_dtype(node, FR_ATTENTION_PADDING, FR_BOOLS));

@@ -50,8 +50,22 @@ enum fr_attention_input {
     FR_ATTENTION_SINKS,  // [H], or one for all heads: a score that takes part in the softmax but has no value
     FR_ATTENTION_Q_NORM, // [D]
     FR_ATTENTION_K_NORM, // [D]
+    // int64 triples {size, fr_attention_relation, fr_attention_extent}: what a rewrite took for granted when it dropped
+    // the nodes that made a mask. fr_attention_measure checks them if it has the elements, and nothing else reads them.
+    FR_ATTENTION_ASSUMED,
     FR_ATTENTION_INPUTS,
 };
+
+typedef enum fr_attention_relation { FR_EQUALS, FR_AT_LEAST, FR_AT_MOST } fr_attention_relation;
+// B, H, S, T and P.
+typedef enum fr_attention_extent {
+    FR_EXTENT_BATCH,
+    FR_EXTENT_HEADS,
+    FR_EXTENT_QUERIES,
+    FR_EXTENT_KEYS,
+    FR_EXTENT_PAST,
+    FR_EXTENTS,
+} fr_attention_extent;
 
 // Any of them may be left out. TOTAL is the only input whose elements decide a shape, and only the presents'.
 enum fr_attention_output {
@@ -147,7 +161,7 @@ typedef struct fr_attention_sizes {
 } fr_attention_sizes;
 
 void fr_attention_inputs_of(const fr_call *call, const fr_tensor *in[FR_ATTENTION_INPUTS]);
-// Checks every input's shape. It reads no elements but TOTAL's, which counts as P + N if it has no data.
+// Checks every input's shape. It reads no elements but ASSUMED's, and TOTAL's, which counts as P + N if it has no data.
 fr_status fr_attention_measure(const fr_attention_parameters *parameters, const fr_tensor *const *in,
                                fr_attention_sizes *sizes);
 fr_shape fr_attention_output_shape(const fr_attention_sizes *sizes, const fr_tensor *const *in, int output);

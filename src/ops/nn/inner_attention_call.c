@@ -148,6 +148,19 @@ static fr_status measure_rotation(const fr_tensor *const *in, fr_attention_sizes
     return check_table(in, FR_ATTENTION_POSITIONS, z->batch, z->queries);
 }
 
+static fr_status check_assumptions(const fr_tensor *assumed, const fr_attention_sizes *z) {
+    static const char *const names[FR_EXTENTS] = {"rows", "query heads", "queries", "keys, past and new", "past keys"};
+    const int64_t extents[FR_EXTENTS] = {z->batch, z->heads, z->queries, z->present, z->past};
+    for (int64_t at = 0; assumed && assumed->data && at < fr_shape_count(&assumed->shape); at += 3) {
+        int64_t size = fr_get_int(assumed, at), relation = fr_get_int(assumed, at + 1);
+        int64_t extent = fr_get_int(assumed, at + 2), actual = extents[extent];
+        FR_CHECK_INPUT(size == actual || relation == (size > actual ? FR_AT_LEAST : FR_AT_MOST),
+                       "attention has %" PRId64 " %s, but its mask or another input's shape is for %" PRId64, actual,
+                       names[extent], size);
+    }
+    return NULL;
+}
+
 fr_status fr_attention_measure(const fr_attention_parameters *parameters, const fr_tensor *const *in,
                                fr_attention_sizes *sizes) {
     FR_TRY(measure_operands(parameters, in, sizes));
@@ -156,6 +169,7 @@ fr_status fr_attention_measure(const fr_attention_parameters *parameters, const 
     bool frees_last = parameters->alignment == FR_ALIGN_LAST_SEES_ALL;
     sizes->causal = parameters->causal && (!frees_last || sizes->queries > 1);
     sizes->last_sees_all = sizes->causal && frees_last && sizes->added > sizes->queries;
+    FR_TRY(check_assumptions(in[FR_ATTENTION_ASSUMED], sizes));
     FR_TRY(check_mask(in, FR_ATTENTION_MASK, parameters->ragged_masks, sizes));
     FR_TRY(check_mask(in, FR_ATTENTION_BIAS, parameters->ragged_masks, sizes));
     FR_TRY(check_table(in, FR_ATTENTION_PADDING, sizes->batch, sizes->present));

@@ -22,7 +22,7 @@
     X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_widen, 4, 4,  avx512,   CPU_HAS_AVX512)                       \
     X(CPU_F32_F32,          4,  gemm,         gemm_f32,      4, 3,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_F32_F16,          2,  gemm,         gemm_f16,      4, 3,  avx2,     CPU_HAS_AVX2)                         \
-    X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    4, 3,  avx2,     CPU_HAS_AVX2)                         \
+    X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    2, 3,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_dot,    4, 2,  avx2,     CPU_HAS_AVX2 | CPU_HAS_AVX_VNNI)      \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_pairs,  4, 2,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_U8_S8_SAFE_PAIRS, 4,  integer_gemm, gemm_u8_pairs, 6, 2,  avx2,     CPU_HAS_AVX2)                         \
@@ -48,7 +48,7 @@
 #define MICROKERNELS(X)                                                                                             \
     NATIVE_MICROKERNELS(X)                                                                                          \
     X(CPU_F32_F32,          4,  gemm,         gemm_f32,      4, 3,  portable, 0)                                    \
-    X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    4, 3,  portable, 0)                                    \
+    X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    2, 3,  portable, 0)                                    \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_widen,  4, 2,  portable, 0)                                    \
     X(CPU_U16_S8,           4,  integer_gemm, gemm_u16,      6, 2,  portable, 0)                                    \
     X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_widen, 4, 2,  portable, 0)

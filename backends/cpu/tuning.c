@@ -13,7 +13,7 @@ static const cpu_blocking zen = {
     .attention = {.few_rows = 12, .tasks_per_thread = 8, .read_cost = 32},
     .integer = {.rows = 132, .row_multiple = 12, .widen_from_rows = 6, .widen_from_columns = 64,
                 .vectors_per_outlier = 3, .overhead_words = 16},
-    .lowbit = {.gemv_rows = 8, .expanded_k = 256, .rows = 72, .min_rows = 24, .tasks_per_thread = 32,
+    .lowbit = {.gemv_tiles = 2, .expanded_k = 256, .rows = 72, .min_rows = 24, .min_tasks = 4, .max_tasks = 32,
                .cost_per_thread = 600000, .weight_cost = 6},
     .conv = {.weight_cost = 16, .group_rows = 48, .depthwise_pixels = 224},
     .clipped = {.margin = 0.85, .rows = 96, .k = 512, .find_cost = 1000, .add_cost = 16},

@@ -49,10 +49,13 @@ typedef struct cpu_blocking {
         int64_t overhead_words;      // starting and storing a row takes as long as this many words of K
     } integer;
     struct {
-        int64_t gemv_rows;      // up to this many float32 rows are multiplied by the weights as they are stored
-        int64_t expanded_k;     // more rows share a K block of this length, dequantised to float32
+        int64_t gemv_tiles; // up to this many tiles of float32 rows are multiplied by the weights as they are stored
+        int64_t expanded_k; // more rows share a K block of this length, dequantised to float32
         int64_t rows, min_rows; // in a block of 8-bit rows; it is made shorter to give each thread its own
-        int64_t tasks_per_thread, cost_per_thread, weight_cost; // as for `gemm`
+        int64_t cost_per_thread, weight_cost; // as for `gemm`
+        // For each thread, which has one for every two `cost_per_thread`. Tiny ones are slow, since a stolen task's
+        // weights have not been prefetched.
+        int64_t min_tasks, max_tasks;
     } lowbit;
 
     struct {

@@ -23,6 +23,10 @@
 // A spinning thread yields this often, in case the thread that it is waiting for needs its core.
 #define SPINS_PER_YIELD 256
 
+// A waiting thread prefetches at most this much, which fits in L2, and checks whether to stop after each burst.
+#define PREFETCH_BYTES (128 << 10)
+#define PREFETCH_BURST_BYTES 512
+
 typedef struct share {
     alignas(FR_ALIGNMENT) _Atomic uint64_t tasks; // the next in the low half, the end in the high half
 } share;
@@ -32,6 +36,7 @@ typedef struct loop {
     const void *context;
     int threads;
     fr_float_mode float_mode;
+    fr_upcoming upcoming;
     share shares[FR_MAX_THREADS];
 } loop;
 
@@ -61,6 +66,25 @@ static void spin(int *spins) {
 #endif
 }
 
+// What is left for one thread to prefetch.
+typedef struct prefetch {
+    uintptr_t next, end;
+} prefetch;
+
+static prefetch part_to_prefetch(const loop *work, int thread) {
+    int64_t part = work->upcoming.size / work->threads;
+    uintptr_t first = (uintptr_t)work->upcoming.bytes + part * thread;
+    return (prefetch){first, first + fr_min(part, PREFETCH_BYTES)};
+}
+
+// Returns false if nothing was left.
+static bool prefetch_burst(prefetch *left) {
+    if (left->next >= left->end) return false;
+    for (uintptr_t end = left->next + PREFETCH_BURST_BYTES; left->next < end; left->next += FR_ALIGNMENT)
+        __builtin_prefetch((const void *)left->next, 0, 2);
+    return true;
+}
+
 // Returns -1 if the share is empty.
 static int64_t take_task(share *from, bool last) {
     uint64_t tasks = atomic_load_explicit(&from->tasks, memory_order_relaxed);
@@ -84,11 +108,12 @@ static void set_state_and_wake(worker *self, int state) {
     if (atomic_load(&self->asleep)) syscall(SYS_futex, &self->state, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
 }
 
-static int await_order(worker *self) {
+static int await_order(worker *self, prefetch *left) {
     int64_t sleep_at = fr_now_ns() + SPIN_NS;
     for (int spins = 0;;) {
         int state = atomic_load_explicit(&self->state, memory_order_relaxed);
         if (state == OFFERED || state == STOPPING) return state;
+        if (prefetch_burst(left)) continue;
         spin(&spins);
         if (spins % SPINS_PER_YIELD || fr_now_ns() < sleep_at) continue;
         atomic_store(&self->asleep, true);
@@ -100,10 +125,12 @@ static int await_order(worker *self) {
 
 static void *serve(void *argument) {
     worker *self = argument;
-    for (int state; (state = await_order(self)) != STOPPING;) {
+    prefetch left = {0};
+    for (int state; (state = await_order(self, &left)) != STOPPING;) {
         if (!atomic_compare_exchange_strong(&self->state, &state, RUNNING)) continue; // the offer was withdrawn
         fr_float_mode_set(self->loop->float_mode);
         work_on(self->loop, self->thread);
+        if (self->loop->upcoming.size) left = part_to_prefetch(self->loop, self->thread);
         atomic_store_explicit(&self->state, FINISHED, memory_order_release);
     }
     return NULL;
@@ -138,14 +165,20 @@ static int reserve_workers(fr_pool *pool, int wanted, worker **reserved) {
     return count;
 }
 
-static void dismiss(worker *helper) {
+static void dismiss(worker *helper, prefetch *left) {
     int offered = OFFERED, spins = 0;
     if (atomic_compare_exchange_strong(&helper->state, &offered, IDLE)) return;
-    while (atomic_load_explicit(&helper->state, memory_order_acquire) != FINISHED) spin(&spins);
+    while (atomic_load_explicit(&helper->state, memory_order_acquire) != FINISHED)
+        if (!prefetch_burst(left)) spin(&spins);
     atomic_store_explicit(&helper->state, IDLE, memory_order_release);
 }
 
 void fr_pool_for(fr_pool *pool, int threads, int64_t count, fr_task_fn task, const void *context) {
+    fr_pool_for_then(pool, threads, count, task, context, (fr_upcoming){0});
+}
+
+void fr_pool_for_then(fr_pool *pool, int threads, int64_t count, fr_task_fn task, const void *context,
+                      fr_upcoming upcoming) {
     worker *helpers[FR_MAX_THREADS - 1];
     int wanted = (int)fr_min(fr_min(threads, FR_MAX_THREADS), count) - 1;
     bool alone = wanted < 1 || count > INT32_MAX || fr_thread_is_background();
@@ -160,6 +193,7 @@ void fr_pool_for(fr_pool *pool, int threads, int64_t count, fr_task_fn task, con
     work.context = context;
     work.threads = helper_count + 1;
     work.float_mode = fr_float_mode_get();
+    work.upcoming = upcoming;
     for (int i = 0; i < work.threads; i++) {
         uint64_t next = count * i / work.threads, end = count * (i + 1) / work.threads;
         atomic_init(&work.shares[i].tasks, end << 32 | next);
@@ -170,7 +204,8 @@ void fr_pool_for(fr_pool *pool, int threads, int64_t count, fr_task_fn task, con
         set_state_and_wake(helpers[i], OFFERED);
     }
     work_on(&work, 0);
-    for (int i = 0; i < helper_count; i++) dismiss(helpers[i]);
+    prefetch left = part_to_prefetch(&work, 0);
+    for (int i = 0; i < helper_count; i++) dismiss(helpers[i], &left);
 }
 
 fr_status fr_pool_create(fr_pool **pool) {

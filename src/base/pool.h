@@ -24,4 +24,15 @@ void fr_pool_free(fr_pool *pool);
 // with busy or missing workers the caller does more. Any thread may call it, but a task may not.
 void fr_pool_for(fr_pool *pool, int threads, int64_t count, fr_task_fn task, const void *context);
 
+// Memory that the caller's next loop will read, each thread starting on an equal part. It need not stay valid.
+typedef struct fr_upcoming {
+    const void *bytes;
+    int64_t size;
+} fr_upcoming;
+
+// As fr_pool_for. Then, for as long as a thread has to wait, it prefetches the start of its part of `upcoming`. That
+// keeps the memory busy between loops that are bound by it.
+void fr_pool_for_then(fr_pool *pool, int threads, int64_t count, fr_task_fn task, const void *context,
+                      fr_upcoming upcoming);
+
 #endif

@@ -139,6 +139,28 @@ static fr_edge *four_bit_matmul(fr_builder *b, fr_edge *x) {
     return FR_EMIT(b, OP_MS_MatMulNBits, wide, quantised, scales);
 }
 
+// The input is exact, since a last bit that differed could be rounded the other way.
+static fr_edge *rounded_matmul(fr_builder *b, fr_edge *x, int bits, int64_t block) {
+    enum { K = 2 * SIDE * SIDE, N = 21 };
+    const int64_t blocks = (K + block - 1) / block;
+    fr_edge *rows = FR_EMIT(b, OP_Reshape, x, FR_INTS(b, -1, K)), *scales = WEIGHT(b, N * blocks);
+    fr_edge *quantised = typed_weight(b, FERRULE_UINT8, SHAPE(N, blocks, block * bits / 8));
+    fr_edge *zeros = block == 32 ? NULL : typed_weight(b, FERRULE_UINT8, SHAPE(N, (blocks * bits + 7) / 8));
+    fr_with_int(b, "K", K);
+    fr_with_int(b, "N", N);
+    fr_with_int(b, "bits", bits);
+    fr_with_int(b, "block_size", block);
+    fr_with_int(b, "accuracy_level", 4);
+    return FR_EMIT(b, OP_MS_MatMulNBits, rows, quantised, scales, zeros);
+}
+
+static fr_edge *rounded_matmuls(fr_builder *b, fr_edge *x) {
+    fr_edge *all[6];
+    for (int i = 0; i < 6; i++) all[i] = rounded_matmul(b, x, i % 2 ? 4 : 8, 16 << i / 2);
+    fr_with_int(b, "axis", 0);
+    return fr_emit_edge(b, OP_Concat, all, FR_COUNT_OF(all));
+}
+
 static fr_edge *functions(fr_builder *b, fr_edge *x) {
     static const fr_opcode ops[] = {OP_Exp,      OP_Log,  OP_Sin, OP_Cos,   OP_Erf,   OP_Tanh, OP_Sigmoid,
                                     OP_Softplus, OP_Mish, OP_Elu, OP_Floor, OP_Round, OP_Sqrt};
@@ -244,6 +266,7 @@ static const example examples[] = {
     EXAMPLE(attention, "attention"),
     EXAMPLE(integer_matmul, "int8"),
     EXAMPLE(four_bit_matmul, "low-bit"),
+    EXAMPLE(rounded_matmuls, "low-bit dense int8"),
     EXAMPLE(functions, "elementwise"),
     EXAMPLE(not_numbers, "elementwise"),
     EXAMPLE(casts, "elementwise"),
@@ -329,10 +352,11 @@ static bool passes(const example *e, const ferrule_device *cpu, const ferrule_de
     return is_right && has_kind;
 }
 
-int main(void) {
-    fr_option_value winograd_on = {&fr_cpu_winograd_option, true};
+// Runs the examples whose kind begins with `kind`.
+static int count_failures(bool dot_product, const char *kind) {
+    fr_option_value options[] = {{&fr_cpu_winograd_option, true}, {&fr_cpu_vnni_option, dot_product}};
     const fr_settings settings = {
-        .threads = 2, .precision = "f32", .backend_options = {.items = &winograd_on, .count = 1}};
+        .threads = 2, .precision = "f32", .backend_options = {.items = options, .count = FR_COUNT_OF(options)}};
     fr_device_set devices = {.settings = &settings};
     const ferrule_device *cpu;
     require(fr_registry_create(&devices.registry));
@@ -341,6 +365,11 @@ int main(void) {
     require(fr_device_set_open(&devices));
     require(fr_device_set_get(&devices, "cpu", &cpu));
     int failures = 0;
-    for (size_t i = 0; i < FR_COUNT_OF(examples); i++) failures += !passes(&examples[i], cpu, devices.reference);
-    return failures ? EXIT_FAILURE : EXIT_SUCCESS;
+    for (size_t i = 0; i < FR_COUNT_OF(examples); i++)
+        if (!strncmp(examples[i].kind, kind, strlen(kind))) failures += !passes(&examples[i], cpu, devices.reference);
+    return failures;
+}
+
+int main(void) {
+    return count_failures(true, "") + count_failures(false, "low-bit dense int8") ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -30,8 +30,10 @@ static void count_task(const void *context, int64_t task, int thread) {
 }
 
 static void *run_loops(void *context) {
-    for (int count = 1; count <= TASKS; count++)
-        fr_pool_for(((tally *)context)->pool, THREADS, count, count_task, context);
+    for (int count = 1; count <= TASKS; count++) {
+        fr_upcoming unmapped = {NULL, count % 2 << 20}; // prefetching it does no harm
+        fr_pool_for_then(((tally *)context)->pool, THREADS, count, count_task, context, unmapped);
+    }
     return NULL;
 }
 

@@ -176,3 +176,44 @@ def test_a_factor_that_is_needed_or_broadcast_is_not_absorbed(columns, outputs):
 def test_siblings_that_are_added_together():
     p, q, a = Layer("p", 64, 40), Layer("q", 64, 40), random(3, 64)
     check_layers([p, q], [node("Add", "p q", "y")], {"a": a}, {"y": p(a) + q(a)}, [KINDS[4], "elementwise"])
+
+
+# ---- A norm before them ----
+
+NORMS = {
+    "rms": [node("RMSNormalization", "x gamma", "a", epsilon=1e-3)],
+    "layer": [node("LayerNormalization", "x gamma beta", "a", epsilon=1e-3)],
+    "spelled out": [
+        node("Pow", "x two", "squares"),
+        node("ReduceMean", "squares last", "mean"),
+        node("Add", "mean epsilon", "variance"),
+        node("Sqrt", "variance", "root"),
+        node("Div", "x root", "unit"),
+        node("Mul", "gamma unit", "a"),
+    ],
+}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("rows", [1, 83])
+def test_a_norm_is_part_of_the_step_that_rounds_its_result(norm, rows):
+    p, q = Layer("p", 200, 300), Layer("q", 200, 20)
+    weights = p.weights | q.weights | {"gamma": random(200), "beta": random(200, seed=1), "last": np.array([-1])}
+    weights |= {"two": np.float32(2), "epsilon": np.float32(1e-3)}
+    fused, apart = (
+        laid_out([*NORMS[norm], p.node, q.node], {"x": random(1, rows, 200) + 1}, outputs, weights, "gaps", 23)
+        for outputs in ("p q", "a p q")
+    )
+    for got, (a, *expected) in zip(on_each_machine(*fused, [KINDS[4]]), on_each_machine(*apart), strict=True):
+        assert_close(got, expected, 0)
+        assert_close(got, [p(a[0])[None], q(a[0])[None]])
+    assert_close(a, run_onnxruntime(*apart)[0])
+
+
+@pytest.mark.parametrize("other", [{"level": 0}, {"block": 64}])
+def test_a_norm_with_unlike_readers_has_its_own_step(other):
+    p, q, feed = Layer("p", 128, 30), Layer("q", 128, 20, **other), {"x": random(3, 128)}
+    model = make_model([*NORMS["rms"], p.node, q.node], feed, "p q", p.weights | q.weights | {"gamma": random(128)}, 23)
+    got, kinds = run_cpu(model, feed)
+    assert kinds[0] == "rms_norm"
+    assert_close(got, run_whole("reference", model, feed))

@@ -1,5 +1,6 @@
 // LayerNormalization and RMSNormalization.
 #include "cpu/converters/converters.h"
+#include "cpu/converters/lowbit.h"
 #include "cpu/kernels/normalise.h"
 #include "cpu/layout.h"
 #include "cpu/program.h"
@@ -123,6 +124,9 @@ static fr_status convert(void *builder, const fr_node *node) {
     cpu_slices slices;
     if (scale) FR_TRY(fr_cpu_dense_view(lowering, scale, NULL, &scale_view));
     if (bias) FR_TRY(fr_cpu_dense_view(lowering, bias, NULL, &bias_view));
+    if (axis == shape->rank - 1 && fr_cpu_is_only_rounded(lowering, result))
+        return fr_cpu_lower_norm_into_lowbit(lowering, node, scale ? &scale_view : NULL, bias ? &bias_view : NULL,
+                                             result);
     FR_TRY(fr_cpu_slices_views(lowering, node->inputs[0], result, axis, shape->rank, false, views, &slices));
     return add_step(lowering, node, views, &slices, scale ? &scale_view : NULL, bias ? &bias_view : NULL);
 }

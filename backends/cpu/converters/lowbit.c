@@ -4,6 +4,8 @@
 
 #include "cpu/converters/converters.h"
 
+#define MAX_SIBLINGS 4
+
 typedef struct sibling {
     const fr_node *node;
     cpu_lowbit_matrix weights;
@@ -15,7 +17,7 @@ typedef struct sibling {
 } sibling;
 
 typedef struct siblings {
-    sibling members[CPU_MAX_SIBLINGS];
+    sibling members[MAX_SIBLINGS];
     int count;
 } siblings;
 
@@ -29,21 +31,39 @@ static fr_status add_sibling(cpu_lowering *lowering, const fr_node *node, siblin
     return fr_cpu_fuse_readers(lowering, &added->fusion, false);
 }
 
+// Whether the node is a MatMulNBits of `input` that has yet to be lowered. If so, gives its sizes.
+static bool is_candidate(const cpu_lowering *lowering, const fr_node *node, const fr_edge *input, fr_nbits *sizes) {
+    if (!fr_node_is(node, OP_MS_MatMulNBits) || node->inputs[FR_NBITS_A] != input || !node->outputs[0] ||
+        fr_cpu_is_absorbed(lowering, node))
+        return false;
+    ferrule_status_free(fr_nbits_of(node, sizes)); // it passed when the model was loaded
+    return true;
+}
+
+static bool can_share_input(const fr_nbits *a, const fr_nbits *b) {
+    return a->bits == b->bits && a->block == b->block && a->rounds_input == b->rounds_input;
+}
+
 static fr_status find_siblings(cpu_lowering *lowering, const fr_node *first, siblings *group) {
     const fr_edge *input = first->inputs[FR_NBITS_A];
     FR_TRY(add_sibling(lowering, first, group));
-    const fr_nbits *wanted = &group->members[0].weights.sizes;
-    for (int i = 0; i < input->use_count && group->count < CPU_MAX_SIBLINGS; i++) {
-        const fr_node *node = input->uses[i];
-        if (!fr_node_is(node, OP_MS_MatMulNBits) || node->inputs[FR_NBITS_A] != input || !node->outputs[0] ||
-            fr_cpu_is_absorbed(lowering, node))
-            continue;
+    for (int i = 0; i < input->use_count && group->count < MAX_SIBLINGS; i++) {
         fr_nbits sizes;
-        FR_TRY(fr_nbits_of(node, &sizes));
-        if (sizes.bits == wanted->bits && sizes.block == wanted->block && sizes.rounds_input == wanted->rounds_input)
-            FR_TRY(add_sibling(lowering, node, group));
+        if (is_candidate(lowering, input->uses[i], input, &sizes) &&
+            can_share_input(&sizes, &group->members[0].weights.sizes))
+            FR_TRY(add_sibling(lowering, input->uses[i], group));
     }
     return NULL;
+}
+
+bool fr_cpu_is_only_rounded(const cpu_lowering *lowering, const fr_edge *edge) {
+    fr_nbits first = {0}, other;
+    if (edge->is_output || !edge->use_count || edge->use_count > MAX_SIBLINGS ||
+        !is_candidate(lowering, edge->uses[0], edge, &first))
+        return false;
+    for (int i = 1; i < edge->use_count; i++)
+        if (!is_candidate(lowering, edge->uses[i], edge, &other) || !can_share_input(&first, &other)) return false;
+    return first.rounds_input;
 }
 
 // Absorbs a Mul that is the only reader of this member's result and of a later member's. Returns the edge that the
@@ -69,9 +89,8 @@ static void add_factor(cpu_lowering *lowering, const sibling *member, cpu_lowbit
         (cpu_lowbit_factor){member->weights, member->fusion.bias, fr_cpu_plan_epilogue(lowering, &member->fusion)};
 }
 
-static fr_status convert(void *builder, const fr_node *node) {
-    cpu_lowering *lowering = builder;
-    const fr_edge *a = node->inputs[FR_NBITS_A];
+// Adds the step for `node` and its siblings, which reads its rows from `a`.
+static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_edge *a, cpu_lowbit_step **added) {
     fr_view input;
     int64_t input_stride;
     siblings group = {0};
@@ -94,7 +113,8 @@ static fr_status convert(void *builder, const fr_node *node) {
         info.bytes += 4.0 * (double)fr_shape_count(&result->shape);
     }
 
-    cpu_lowbit_step *step = fr_cpu_add_step(lowering, &info);
+    info.params_size += group.count * sizeof(cpu_lowbit_output);
+    cpu_lowbit_step *step = *added = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     step->input = fr_cpu_use(lowering, &input);
     step->input_stride = input_stride;
@@ -107,6 +127,23 @@ static fr_status convert(void *builder, const fr_node *node) {
         add_factor(lowering, member, output);
         if (member->gate) add_factor(lowering, member->gate, output);
     }
+    return NULL;
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowbit_step *step;
+    FR_TRY(add_step(builder, node, node->inputs[FR_NBITS_A], &step));
+    return fr_cpu_plan_lowbit(builder, step);
+}
+
+fr_status fr_cpu_lower_norm_into_lowbit(cpu_lowering *lowering, const fr_node *norm, const fr_view *scale,
+                                        const fr_view *bias, const fr_edge *result) {
+    cpu_lowbit_step *step;
+    FR_TRY(add_step(lowering, result->uses[0], norm->inputs[0], &step));
+    step->norm =
+        (cpu_lowbit_norm){true, fr_node_is(norm, OP_LayerNormalization), ferrule_node_float(norm, "epsilon", 1e-5f)};
+    if (scale) step->norm.scale = fr_cpu_use(lowering, scale);
+    if (bias) step->norm.bias = fr_cpu_use(lowering, bias);
     return fr_cpu_plan_lowbit(lowering, step);
 }
 

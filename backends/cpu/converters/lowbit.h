@@ -36,25 +36,41 @@ typedef struct cpu_lowbit_output {
     int64_t stride;
 } cpu_lowbit_output;
 
-#define CPU_MAX_SIBLINGS 4
+// A layer norm or RMS norm that the input's rows go through before they are rounded.
+typedef struct cpu_lowbit_norm {
+    bool present, centred;
+    float epsilon;
+    cpu_ref scale, bias;
+} cpu_lowbit_norm;
 
 // GEMMs that read one input, and agree in their kernel, bits and block size. They share one parallel loop, and one
 // rounding of the input.
 typedef struct cpu_lowbit_step {
     cpu_ref input;
     int64_t M, input_stride;
-    cpu_lowbit_output outputs[CPU_MAX_SIBLINGS];
+    cpu_lowbit_norm norm;
     int output_count;
 
-    // fr_cpu_plan_lowbit sets the rest. The panels are numbered through all the outputs. A task is one block of rows
+    // fr_cpu_plan_lowbit sets these. The panels are numbered through all the outputs. A task is one block of rows
     // by one group of panels.
     int threads;
     int64_t block_rows, row_blocks, panels, groups;
     cpu_matrix float_layout; // for the float GEMM, which multiplies by dequantised blocks
     int64_t expanded_blocks;
     cpu_ref workspace;
-    int64_t operand_bytes, workspace_bytes; // for each thread: rounded rows or dequantised blocks, then two factors
+    // A thread has rounded rows or dequantised blocks, and then room for normalised rows or for two factors.
+    int64_t operand_bytes, workspace_bytes;
+    cpu_next_weights next_weights;
+
+    cpu_lowbit_output outputs[];
 } cpu_lowbit_step;
+
+// Whether the edge's only readers would share one step that rounds it. That step can then normalise the rows too.
+bool fr_cpu_is_only_rounded(const cpu_lowering *lowering, const fr_edge *edge);
+// Lowers `norm`, which works along the last axis and gives `result`, together with those readers. `scale` and `bias`
+// are dense views of one row, or NULL.
+fr_status fr_cpu_lower_norm_into_lowbit(cpu_lowering *lowering, const fr_node *norm, const fr_view *scale,
+                                        const fr_view *bias, const fr_edge *result);
 
 // Divides the work of the step that was added last, whose input and outputs are set.
 fr_status fr_cpu_plan_lowbit(cpu_lowering *lowering, cpu_lowbit_step *step);

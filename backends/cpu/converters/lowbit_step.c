@@ -1,11 +1,18 @@
 // Running low-bit GEMMs. Where the input is rounded to 8 bits, an integer kernel takes any number of rows. Otherwise a
 // GEMV reads the weights directly for a few rows. For more, blocks of weights are dequantised into the cache, and the
 // float GEMM multiplies by those.
+#include <math.h>
+
 #include "cpu/converters/lowbit.h"
+#include "cpu/kernels/normalise.h"
 
 // What all the GEMMs of a step agree in can be read from this one.
 static const cpu_lowbit_matrix *first_matrix(const cpu_lowbit_step *step) {
     return &step->outputs[0].factors[0].weights;
+}
+
+static int64_t row_chunks(const cpu_lowbit_matrix *weights) {
+    return weights->sizes.blocks * cpu_chunks_in_block(&weights->form);
 }
 
 typedef struct job {
@@ -65,8 +72,8 @@ static int64_t multiply_panel(const job *work, const row_block *rows, const cpu_
     };
     if (weights->sizes.rounds_input)
         gemm.blocks = weights->sizes.blocks;
-    else if (rows->M <= target->blocking->lowbit.gemv_rows) // the GEMV leaves a partial last block to the float GEMM
-        gemm.blocks = weights->sizes.k / weights->sizes.block;
+    else if (rows->M <= target->blocking->lowbit.gemv_tiles * weights->kernel->tile_rows)
+        gemm.blocks = weights->sizes.k / weights->sizes.block; // a partial last block is left to the float GEMM
     if (gemm.blocks) weights->kernel->lowbit_gemm(&gemm);
     if (gemm.blocks < weights->sizes.blocks) multiply_expanded(work, &gemm, gemm.blocks, (float *)rows->workspace);
     cpu_epilogue epilogue = cpu_epilogue_from(cpu_epilogue_at(work->context, &factor->epilogue), rows->first, column);
@@ -95,6 +102,27 @@ static void compute_panel(const job *work, const row_block *rows, int64_t panel)
     work->context->target->isa.lowbit->gate(left, right, width, c, output->stride, rows->M, N);
 }
 
+static void round_rows(const job *work, const row_block *rows) {
+    const cpu_lowbit_step *step = work->step;
+    const cpu_lowbit_matrix *weights = first_matrix(step);
+    const cpu_isa *isa = &work->context->target->isa;
+    const int64_t K = weights->sizes.k, tile_rows = weights->kernel->tile_rows;
+    cpu_lowbit_chunk *chunks = (cpu_lowbit_chunk *)rows->workspace;
+    for (int64_t row = 0; row < rows->M; row += tile_rows, chunks += tile_rows * row_chunks(weights)) {
+        const float *a = rows->a + row * step->input_stride;
+        const int64_t count = fr_min(tile_rows, rows->M - row);
+        if (!step->norm.present) {
+            isa->lowbit->quantise(&weights->form, a, step->input_stride, count, K, chunks);
+            continue;
+        }
+        float *normalised = (float *)(rows->workspace + step->operand_bytes);
+        isa->normalise->rows(&(cpu_norm_rows){count, K, a, cpu_at(work->context, step->norm.scale),
+                                              cpu_at(work->context, step->norm.bias), normalised, step->input_stride, K,
+                                              step->norm.epsilon, step->norm.centred});
+        isa->lowbit->quantise(&weights->form, normalised, K, count, K, chunks);
+    }
+}
+
 // Each thread rounds the rows that it needs for itself, so no barrier comes between that and the GEMM. A thread's tasks
 // are mostly consecutive, so it keeps the last block that it rounded. This is that block's number plus one, or 0.
 typedef struct rounded_block {
@@ -116,8 +144,7 @@ static void run_task(const void *params, int64_t task, int thread) {
                       (const float *)cpu_at(work->context, step->input) + first * step->input_stride,
                       (char *)cpu_at(work->context, step->workspace) + thread * step->workspace_bytes};
     if (weights->sizes.rounds_input && shared->rounded[thread].number != block + 1) {
-        work->context->target->isa.lowbit->quantise(&weights->form, rows.a, step->input_stride, rows.M,
-                                                    weights->sizes.k, (cpu_lowbit_chunk *)rows.workspace);
+        round_rows(work, &rows);
         shared->rounded[thread].number = block + 1;
     }
     const int64_t end = step->panels * (group + 1) / step->groups;
@@ -128,8 +155,9 @@ fr_status fr_cpu_run_lowbit(const void *params, const cpu_context *context) {
     const cpu_lowbit_step *step = params;
     rounded_block rounded[FR_MAX_THREADS];
     for (int i = 0; i < step->threads; i++) rounded[i].number = 0;
-    fr_pool_for(context->pool, step->threads, step->row_blocks * step->groups, run_task,
-                &(loop){{step, context}, rounded});
+    fr_pool_for_then(context->pool, step->threads, step->row_blocks * step->groups, run_task,
+                     &(loop){{step, context}, rounded},
+                     (fr_upcoming){step->next_weights.weights, step->next_weights.bytes});
     return NULL;
 }
 
@@ -149,24 +177,31 @@ fr_status fr_cpu_plan_lowbit(cpu_lowering *lowering, cpu_lowbit_step *step) {
     const cpu_lowbit_matrix *weights = first_matrix(step);
     const fr_nbits *sizes = &weights->sizes;
     double columns = 0;
+    int64_t bytes = 0;
     for (const cpu_lowbit_output *output = step->outputs; output < step->outputs + step->output_count; output++) {
         step->panels += output->factors[0].weights.panel_count;
+        bytes += output->factors[0].weights.panel_count * output->factors[0].weights.panel_bytes;
         columns += (double)(output->factor_count * output->factors[0].weights.sizes.n);
     }
+    // Siblings are packed one after another, so they mostly lie end to end.
+    fr_cpu_link_prefetch(lowering, weights->panels, bytes, &step->next_weights);
     double worth = (double)(step->M + blocking->lowbit.weight_cost) * (double)sizes->k * columns /
                    (double)blocking->lowbit.cost_per_thread;
     step->threads = worth < lowering->threads ? (int)fr_max(1, (int)worth) : lowering->threads;
     step->float_layout = fr_cpu_matrix_layout(lowering->target, sizes->k, weights->form.width);
     divide_rows(blocking, step);
-    step->groups =
-        fr_min(step->panels, fr_ceil_div(step->threads * blocking->lowbit.tasks_per_thread, step->row_blocks));
+    int64_t tasks = (int64_t)fmin(fmax(worth / step->threads / 2, (double)blocking->lowbit.min_tasks),
+                                  (double)blocking->lowbit.max_tasks);
+    step->groups = fr_min(step->panels, fr_ceil_div(step->threads * tasks, step->row_blocks));
 
     step->expanded_blocks = fr_max(1, blocking->lowbit.expanded_k / sizes->block);
     int64_t row_bytes = weights->form.width * (int64_t)sizeof(float);
-    int64_t chunks = step->block_rows * sizes->blocks * cpu_chunks_in_block(&weights->form);
+    int64_t chunks = step->block_rows * row_chunks(weights);
     step->operand_bytes = fr_round_up(sizes->rounds_input ? chunks * (int64_t)sizeof(cpu_lowbit_chunk)
                                                           : step->expanded_blocks * sizes->block * row_bytes,
                                       FR_ALIGNMENT);
-    step->workspace_bytes = step->operand_bytes + fr_round_up(2 * step->block_rows * row_bytes, FR_ALIGNMENT);
+    int64_t normalised_bytes = step->norm.present ? weights->kernel->tile_rows * sizes->k * (int64_t)sizeof(float) : 0;
+    step->workspace_bytes =
+        step->operand_bytes + fr_round_up(fr_max(2 * step->block_rows * row_bytes, normalised_bytes), FR_ALIGNMENT);
     return fr_cpu_temporary(lowering, step->threads * step->workspace_bytes, &step->workspace);
 }

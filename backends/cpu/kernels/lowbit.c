@@ -1,6 +1,4 @@
 // Float32 rows by low-bit weights, and the passes before and after a low-bit GEMM.
-#include <math.h>
-
 #include "cpu/kernels/lowbit_panel.h"
 #include "ops/nn/nbits_rounding.h"
 
@@ -37,6 +35,7 @@ VEC_INLINE float sum_of(const float *x, int64_t length) {
 
 // The inputs are multiplied by the quantised values, and each block's scale and offset are applied once, to its sum.
 VEC_INLINE void gemv_tile(const cpu_lowbit_gemm *p, int64_t row, prefetcher *shared, int rows, int bits) {
+    if (rows > LOWBIT_GEMV_ROWS) return;
     const float *a = p->a + row * p->a_stride;
     const char *at = p->b;
     prefetcher ahead = *shared;
@@ -74,11 +73,11 @@ VEC_INLINE void gemv_tile(const cpu_lowbit_gemm *p, int64_t row, prefetcher *sha
 VEC_INLINE void gemv_tiles(const cpu_lowbit_gemm *p, int bits) {
     prefetcher ahead = start_prefetching(p, fr_ceil_div(p->M, LOWBIT_GEMV_ROWS), p->form.block_k * bits / 32);
     for (int64_t row = 0; row < p->M; row += LOWBIT_GEMV_ROWS) {
-        switch (p->M - row) {
+        switch (fr_min(p->M - row, LOWBIT_GEMV_ROWS)) {
         case 1: gemv_tile(p, row, &ahead, 1, bits); break;
         case 2: gemv_tile(p, row, &ahead, 2, bits); break;
         case 3: gemv_tile(p, row, &ahead, 3, bits); break;
-        default: gemv_tile(p, row, &ahead, LOWBIT_GEMV_ROWS, bits); break;
+        default: gemv_tile(p, row, &ahead, 4, bits); break;
         }
     }
 }
@@ -119,55 +118,97 @@ static void expand(const cpu_lowbit_form *form, const char *b, int64_t blocks, f
 
 // ---- Rounding A to 8 bits ----
 
-// The block's chunks are `stride` apart.
-VEC_INLINE void quantise_block(const float *x, int64_t block_k, int chunk_k, int bits, cpu_lowbit_chunk *chunk,
-                               int64_t stride) {
-    vec largest = vec_zero();
-    for (int64_t first = 0; first < block_k; first += chunk_k) {
-        VEC_UNROLL
-        for (int k = 0; k < chunk_k; k += VEC_LANES) largest = vec_max(vec_abs(vec_load(x + first + k)), largest);
+// Blocks are rounded VEC_LANES at a time. Transposing their vectors gives each block a lane of its own, so that one set
+// of reductions and divisions serves them all.
+typedef struct block_batch {
+    int count;
+    const float *elements[VEC_LANES];
+    cpu_lowbit_chunk *chunks[VEC_LANES]; // a block's first; its others follow at intervals of `chunk_stride`
+    int64_t chunk_stride;
+} block_batch;
+
+VEC_INLINE vec reduce_each(vec rows[VEC_LANES], bool to_maximum) {
+    vec_transpose(rows);
+    VEC_UNROLL
+    for (int i = 0; i < VEC_LANES - 1; i++) { // as a tree, in which pair i gives entry i + VEC_LANES
+        vec a = rows[2 * i % VEC_LANES], b = rows[(2 * i + 1) % VEC_LANES];
+        rows[i] = to_maximum ? vec_max(a, b) : a + b;
     }
-    fr_byte_scale by = fr_byte_scale_for(vec_reduce_max(largest));
-    for (int64_t first = 0; first < block_k; first += chunk_k, chunk += stride) {
-        vec sums = vec_zero();
-        VEC_UNROLL
-        for (int k = 0; k < chunk_k; k += VEC_LANES) {
-            vec rounded = vec_round(vec_load(x + first + k) * by.inverse);
-            sums += rounded;
-            vec_store_bytes((uint8_t *)chunk->values + k, rounded);
+    return rows[VEC_LANES - 2];
+}
+
+VEC_INLINE vec largest_of_each(const block_batch *batch, int64_t block_k, int chunk_k) {
+    vec largest[VEC_LANES];
+    for (int i = 0; i < VEC_LANES; i++) {
+        vec most = vec_zero();
+        for (int64_t first = 0; first < block_k && i < batch->count; first += chunk_k) {
+            VEC_UNROLL
+            for (int k = 0; k < chunk_k; k += VEC_LANES)
+                most = vec_max(vec_abs(vec_load(batch->elements[i] + first + k)), most);
         }
-        // The sum is NaN if the chunk has a NaN, or an infinity, which was multiplied by 0.
-        float sum = vec_reduce_add(sums);
-        chunk->scale = isfinite(sum) ? by.scale : NAN;
-        chunk->sum = sum;
-        chunk->start = isfinite(sum) ? (int32_t)sum * -(1 << (bits - 1)) : 0;
+        largest[i] = most;
+    }
+    return reduce_each(largest, true);
+}
+
+VEC_INLINE void quantise_as(const block_batch *batch, int64_t block_k, int chunk_k, int bits) {
+    const vec largest = largest_of_each(batch, block_k, chunk_k);
+    const vec range = vec_max(largest, vec_splat(FR_NBITS_LEAST_RANGE)), inverses = 127.0f / range;
+    const vec scales = vec_select(vec_equal(largest, vec_zero()), vec_zero(), range / 127.0f);
+    for (int64_t first = 0, at = 0; first < block_k; first += chunk_k, at += batch->chunk_stride) {
+        vec partial_sums[VEC_LANES];
+        for (int i = 0; i < VEC_LANES; i++) {
+            vec sum = vec_zero();
+            VEC_UNROLL
+            for (int k = 0; k < chunk_k; k += VEC_LANES) {
+                if (i >= batch->count) break;
+                vec rounded = vec_round(vec_load(batch->elements[i] + first + k) * inverses[i]);
+                sum += rounded;
+                vec_store_bytes((uint8_t *)batch->chunks[i][at].values + k, rounded);
+            }
+            partial_sums[i] = sum;
+        }
+        // A sum is not finite if its chunk has a NaN, or an infinity, which was multiplied by 0.
+        const vec sums = reduce_each(partial_sums, false), nan_or_zero = sums - sums;
+        const vec spoilt_scales = scales + nan_or_zero;
+        const vec finite_sums = vec_select(vec_equal(nan_or_zero, vec_zero()), sums, vec_zero());
+        const ivec starts = __builtin_convertvector(finite_sums * (float)-(1 << (bits - 1)), ivec);
+        for (int i = 0; i < batch->count; i++) {
+            cpu_lowbit_chunk *chunk = &batch->chunks[i][at];
+            chunk->scale = spoilt_scales[i];
+            chunk->sum = finite_sums[i];
+            chunk->start = starts[i];
+        }
     }
 }
 
-static void quantise_row(const cpu_lowbit_form *form, const float *x, int64_t K, cpu_lowbit_chunk *chunks,
-                         int64_t stride) {
-    const int64_t block_k = form->block_k, block_stride = cpu_chunks_in_block(form) * stride;
-    const int bits = form->bits;
-    float padded[FR_NBITS_LARGEST_ROUNDED_BLOCK];
-    for (int64_t k = 0; k < K; k += block_k, chunks += block_stride) {
-        const float *block = x + k;
-        if (k + block_k > K) block = memcpy(memset(padded, 0, sizeof padded), block, (K - k) * sizeof *x);
-        if (block_k == CPU_CHUNK_K)
-            quantise_block(block, CPU_CHUNK_K, CPU_CHUNK_K, bits, chunks, stride);
-        else if (block_k > CPU_CHUNK_K)
-            quantise_block(block, block_k, CPU_CHUNK_K, bits, chunks, stride);
-        else
-            quantise_block(block, CPU_CHUNK_K / 2, CPU_CHUNK_K / 2, bits, chunks, stride);
-    }
+static void quantise_batch(const cpu_lowbit_form *form, const block_batch *batch) {
+    if (form->block_k == CPU_CHUNK_K)
+        quantise_as(batch, CPU_CHUNK_K, CPU_CHUNK_K, form->bits);
+    else if (form->block_k > CPU_CHUNK_K)
+        quantise_as(batch, form->block_k, CPU_CHUNK_K, form->bits);
+    else
+        quantise_as(batch, CPU_CHUNK_K / 2, CPU_CHUNK_K / 2, form->bits);
 }
 
 static void quantise(const cpu_lowbit_form *form, const float *a, int64_t a_stride, int64_t M, int64_t K,
                      cpu_lowbit_chunk *chunks) {
-    int64_t row_chunks = fr_ceil_div(K, form->block_k) * cpu_chunks_in_block(form);
-    for (int64_t first = 0; first < M; first += LOWBIT_TILE_ROWS) {
-        int64_t rows = fr_min(LOWBIT_TILE_ROWS, M - first);
-        for (int64_t r = 0; r < rows; r++)
-            quantise_row(form, a + (first + r) * a_stride, K, chunks + first * row_chunks + r, rows);
+    const int64_t block_k = form->block_k, block_chunks = cpu_chunks_in_block(form);
+    float padded[LOWBIT_TILE_ROWS][FR_NBITS_LARGEST_ROUNDED_BLOCK];
+    block_batch batch;
+    batch.chunk_stride = M;
+    int count = 0;
+    for (int64_t k = 0; k < K; k += block_k, chunks += block_chunks * M) {
+        for (int64_t r = 0; r < M; r++) {
+            const float *block = a + r * a_stride + k;
+            if (k + block_k > K) block = memcpy(memset(padded[r], 0, sizeof padded[r]), block, (K - k) * sizeof *a);
+            batch.elements[count] = block;
+            batch.chunks[count] = chunks + r;
+            if (++count < VEC_LANES && (k + block_k < K || r + 1 < M)) continue;
+            batch.count = count;
+            quantise_batch(form, &batch);
+            count = 0;
+        }
     }
 }
 

@@ -78,8 +78,8 @@ typedef void cpu_lowbit_gemm_fn(const cpu_lowbit_gemm *gemm);
 typedef struct cpu_lowbit_kernels {
     // Dequantises blocks into a float32 panel, for the float GEMM.
     void (*expand)(const cpu_lowbit_form *form, const char *b, int64_t blocks, float *floats);
-    // Rounds M rows of K floats to 8 bits, with zeros up to a whole block. The chunks go tile by tile, and within a
-    // tile the rows take turns, so that the micro-kernel reads them in order. Only the last tile may be short.
+    // Rounds the M rows of one tile to 8 bits, with zeros up to a whole block. In `chunks` the rows take turns, so that
+    // the micro-kernel reads them in order. That kernel takes such tiles end to end, and only the last may be short.
     void (*quantise)(const cpu_lowbit_form *form, const float *a, int64_t a_stride, int64_t M, int64_t K,
                      cpu_lowbit_chunk *chunks);
     // C = left * right, element by element. The rows of the two factors are `width` apart.

@@ -8,6 +8,7 @@
 //   INTEGER_PANEL_VECTORS      The width of the integer GEMM's tile, which needs spare registers for its products.
 //   ATTENTION_TILE_ROWS        The queries that meet four vectors of keys or values at once in decoding.
 //   LOWBIT_TILE_ROWS           The height of the low-bit integer GEMM's tile, which has integer and float sums.
+//   LOWBIT_GEMV_ROWS           The float32 rows that share one unpacking of low-bit weights.
 //
 // A tile's size is part of its kernel's symbol, so these must be plain numbers that agree with kernel_table.c.
 #ifndef CPU_KERNELS_TILES_H
@@ -21,6 +22,7 @@
 #define INTEGER_PANEL_VECTORS 4
 #define ATTENTION_TILE_ROWS 5
 #define LOWBIT_TILE_ROWS 6
+#define LOWBIT_GEMV_ROWS 4
 #elif defined(CPU_BUILD_NEON) // 32 registers
 #define TILE_ROWS 6
 #define PANEL_VECTORS 4
@@ -29,6 +31,7 @@
 #define INTEGER_PANEL_VECTORS 4
 #define ATTENTION_TILE_ROWS 5
 #define LOWBIT_TILE_ROWS 4
+#define LOWBIT_GEMV_ROWS 4
 #else // 16 registers
 #define TILE_ROWS 4
 #define PANEL_VECTORS 3
@@ -37,19 +40,19 @@
 #define INTEGER_PANEL_VECTORS 2
 #define ATTENTION_TILE_ROWS 3
 #define LOWBIT_TILE_ROWS 4
+#define LOWBIT_GEMV_ROWS 2
 #endif
 
 #define INTEGER_TILE_ROWS 6
 #define WIDENING_TILE_ROWS 4 // fewer, since that kernel holds each operand in two registers
 #define LOWBIT_PANEL_VECTORS 2
-#define LOWBIT_GEMV_ROWS 4 // for float32 rows
 #define DEPTHWISE_TILE_PIXELS 7
 
 #define LINE_BYTES 64
 // Packing prefetches this many rows ahead, since the hardware prefetcher does not follow long strides.
 #define PACK_PREFETCH_ROWS 32
 // The low-bit GEMV prefetches this far ahead, into L1. With a prefetch into L2 only, Zen 4 still stalls on each line.
-#define LOWBIT_PREFETCH_BYTES 4096
+#define LOWBIT_PREFETCH_BYTES 8192
 // A longer row is copied by memcpy.
 #define MAX_VECTOR_COPY_FLOATS 1024
 

@@ -147,8 +147,15 @@ VEC_INLINE vec vec_centred_field(uvec words, int bits, int index) {
         return _mm512_permutexvar_ps((__m512i)(words >> (4 * index)), values);
     }
 #endif
-    uvec flipped = words ^ (bits == 4 ? 0x88888888u : 0x80808080u); // now two's complement
-    return __builtin_convertvector((ivec)(flipped << (32 - bits * (index + 1))) >> (32 - bits), vec);
+    // The field stays where it is, in a float's significand. The mask also selects the exponent that makes the field's
+    // lowest bit worth 1, so subtracting a constant leaves its value. This takes fewer shifts than a conversion.
+    const int place = bits * index % 16;
+    uvec filled = (bits * index < 16 ? words : words >> 16) | 0xffff0000u;
+#if defined(CPU_BUILD_AVX2)
+    __asm__("" : "+x"(filled)); // or the compiler moves the OR after the mask, and does it for each field
+#endif
+    const uint32_t mask = (uint32_t)(127 + 23 - place) << 23 | ((1u << bits) - 1) << place;
+    return (vec)(filled & mask) - (float)((1 << (23 - place)) + (1 << (bits - 1)));
 }
 
 #endif

@@ -112,10 +112,10 @@ static fr_status unpack_column(const fr_call *call, const fr_nbits *w, int64_t c
 static void round_row(double *row, const fr_nbits *w) {
     for (int64_t first = 0; first < w->k; first += w->block) {
         int64_t end = fr_min(first + w->block, w->k);
-        float largest = 0;
-        for (int64_t k = first; k < end; k++) largest = fmaxf(largest, fabsf((float)row[k]));
-        fr_byte_scale by = fr_byte_scale_for(largest);
-        for (int64_t k = first; k < end; k++) row[k] = (double)nearbyintf((float)row[k] * by.inverse) * by.scale;
+        float range = FR_NBITS_LEAST_RANGE;
+        for (int64_t k = first; k < end; k++) range = fmaxf(range, fabsf((float)row[k]));
+        float inverse = 127 / range, scale = range / 127;
+        for (int64_t k = first; k < end; k++) row[k] = (double)nearbyintf((float)row[k] * inverse) * scale;
     }
 }
 

@@ -8,6 +8,7 @@ docs/exporting.md says how to get the folder. transformers only makes the spectr
 
 import argparse
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,20 @@ def begin(sequence: ferrule.TokenSequence, config: GenerationConfig, language: s
     sequence.append(config.no_timestamps_token_id)
 
 
+def words(sequence: ferrule.TokenSequence, config: GenerationConfig) -> Iterator[int]:
+    """As `sequence.generate()`, but never a token that Whisper's configuration bans, such as one for music."""
+    banned = [*config.suppress_tokens, *config.begin_suppress_tokens]
+    while len(sequence) < config.max_length:
+        logits = sequence.logits()
+        logits[banned] = -np.inf
+        token = int(logits.argmax())
+        if token in sequence.generator.stop_tokens:
+            return
+        yield token
+        sequence.append(token)
+        banned = config.suppress_tokens
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Print what is said in a WAV file.")
     parser.add_argument("folder", type=Path)
@@ -64,7 +79,7 @@ def main() -> None:
         features = spectrogram(window, sampling_rate=spectrogram.sampling_rate, return_tensors="np").input_features
         sequence = generator.start({"input_features": features})
         begin(sequence, config, args.language)
-        for piece in tokenizer.stream(sequence.generate()):
+        for piece in tokenizer.stream(words(sequence, config)):
             print(printable(piece), end="", flush=True)
     print()
 

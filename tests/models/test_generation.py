@@ -180,12 +180,19 @@ def test_the_chat_example():
 
 
 @pytest.mark.parametrize(
-    ("rate", "channels", "dtype"), [pytest.param(44100, 2, np.int16, marks=small), (8000, 1, np.uint8)]
+    ("rate", "channels", "dtype"), [pytest.param(44100, 2, np.int16, marks=small), (16000, 1, np.float32)]
 )
-def test_the_transcription_example(rate, channels, dtype, tmp_path):
-    audio = resample_poly(samples.speech(), rate, 16000)
-    limits = np.iinfo(dtype)
-    levels = (0.5 + 0.45 * audio / np.abs(audio).max()) * (limits.max - limits.min) + limits.min
-    wavfile.write(tmp_path / "fox.wav", rate, np.repeat(levels[:, None], channels, 1).astype(dtype))
+def test_the_transcription_example_hears_what_pytorch_hears(rate, channels, dtype, tmp_path):
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    speech, repository = samples.speech(), generators.OPTIMUM_EXPORTS["whisper-tiny"][0]
+    processor = WhisperProcessor.from_pretrained(repository)
+    features = processor(speech, sampling_rate=16000, return_tensors="pt").input_features
+    tokens = WhisperForConditionalGeneration.from_pretrained(repository).generate(features, task="transcribe")
+    (expected,) = processor.batch_decode(tokens, skip_special_tokens=True)
+    assert "quick brown" in expected
+
+    audio = resample_poly(speech, rate, 16000) * (2**15 if dtype == np.int16 else 1)
+    wavfile.write(tmp_path / "fox.wav", rate, np.repeat(audio[:, None], channels, 1).astype(dtype))
     output = run_python(ROOT / "examples/transcribe.py", generators.optimum("whisper-tiny"), tmp_path / "fox.wav")
-    assert output.lower().strip(" .\n") == "the quick brown fox jumps over the lazy dog"
+    assert output.strip() == expected.strip()

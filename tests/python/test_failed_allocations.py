@@ -8,18 +8,16 @@ import subprocess
 
 import onnx
 import pytest
+from decoders import FLOAT, Builder
 from random_graphs import random_graph
-from support import BUILD
+from support import BUILD, make_model, random
 
 SEEDS = range(*map(int, os.environ.get("FERRULE_FAILING_GRAPHS", "0:4").split(":")))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_each_allocation_may_fail(seed, tmp_path):
-    graph = random_graph(seed, quantises=False)
-    model = graph.model()
+def fail_each_allocation(model, feed, tmp_path):
     for port in model.graph.input:  # the C test can make up only floats, and only of a declared shape
-        array = graph.feed[port.name]
+        array = feed[port.name]
         port.type.CopyFrom(onnx.helper.make_tensor_type_proto(port.type.tensor_type.elem_type, array.shape))
         if array.dtype.kind != "f":
             model.graph.initializer.append(onnx.numpy_helper.from_array(array, port.name))
@@ -29,3 +27,17 @@ def test_each_allocation_may_fail(seed, tmp_path):
         [BUILD / "test_failures", tmp_path / "model.onnx"], env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_each_allocation_may_fail(seed, tmp_path):
+    graph = random_graph(seed, quantises=False)
+    fail_each_allocation(graph.model(), graph.feed, tmp_path)
+
+
+def test_each_allocation_of_a_prelude_may_fail(tmp_path):
+    b = Builder()
+    large = b.Expand(b.Cast(b.size("k", 2), to=FLOAT), b.shape(b.Mul(b.size("k", 2), 12000)))  # So it is planned.
+    b.Attention("q", "q", "q", b.Tile(b.ReduceMax(large), [4]), "k", "v", to_names=["y", "present_k", "present_v"])
+    feed = {"q": random(1, 1, 1, 1), "k": random(1, 1, 3, 1), "v": random(1, 1, 3, 1, seed=1)}
+    fail_each_allocation(make_model(b.nodes, feed, "y present_k present_v", b.weights, 23), feed, tmp_path)

@@ -15,7 +15,7 @@
 #define SHAPE(...) ((fr_shape){(int)FR_COUNT_OF(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
 #define WITH_INTS(b, name, ...) fr_with_ints(b, name, SHAPE(__VA_ARGS__).dims, (size_t)SHAPE(__VA_ARGS__).rank)
 
-extern const fr_option fr_cpu_winograd_option;
+extern const fr_option fr_cpu_winograd_option, fr_cpu_vnni_option;
 extern const ferrule_backend fr_cpu_backend, fr_reference_backend;
 const ferrule_backend *const fr_builtin_backends[] = {&fr_cpu_backend, &fr_reference_backend, NULL};
 

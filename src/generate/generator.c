@@ -8,15 +8,16 @@
 
 // ---- Sessions ----
 
-static fr_status cut_head(void *context, fr_model *model) {
+static fr_status edit_decoder(void *context, fr_model *model) {
     ferrule_generator *generator = context;
+    FR_TRY(fr_keep_whole_caches(model->graph));
     int logits = fr_find_logits(model, &generator->config);
     return logits == FR_ABSENT ? NULL : fr_keep_last_row(model, logits, &generator->has_last_row_only);
 }
 
 static fr_status open_sessions(ferrule_generator *generator, ferrule_runtime *runtime, const ferrule_options *options) {
     const fr_model_files *files = &generator->files;
-    fr_model_edit edit = {cut_head, generator};
+    fr_model_edit edit = {edit_decoder, generator};
     FR_TRY(fr_session_open_edited(runtime, files->decoder, options, edit, &generator->decoder.session));
     if (files->starter)
         FR_TRY(fr_session_open_edited(runtime, files->starter, options, edit, &generator->starter.session));

@@ -132,6 +132,11 @@ fr_status fr_graph_facts_find(ferrule_generator *generator, fr_graph_facts *fact
 // Has the graph compute this output for the last position alone, where that is sure to leave its values as they were.
 fr_status fr_keep_last_row(fr_model *model, int output, bool *is_cut);
 
+// ---- whole_caches.c ----
+
+// Has the layers that evict from a window-sized cache append to one that holds every position.
+fr_status fr_keep_whole_caches(fr_graph *graph);
+
 // ---- encoder.c ----
 
 fr_status fr_source_text_encode(ferrule_generator *generator, const char *const *names, ferrule_value *const *inputs,

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "cpu/converters/attention_eviction.h"
 #include "cpu/converters/attention_tasks.h"
 #include "cpu/converters/converters.h"
 #include "cpu/matrix_batch.h"
@@ -41,7 +42,8 @@ typedef struct attention_call {
     const fr_tensor *in[FR_ATTENTION_INPUTS];
     fr_attention_sizes sizes;
     cache_memory caches[CACHES];
-    cpu_attention_head head;                       // what all heads have in common, with the first one's addresses
+    bool drops;              // a row evicts, so the presents are written after the queries have been answered
+    cpu_attention_head head; // what all heads have in common, with the first one's addresses
     int64_t batch_strides[CPU_MAX_ADJUSTMENTS][2]; // of its masks
 } attention_call;
 
@@ -81,7 +83,7 @@ static bool describe_cache(const attention_call *call, int which, int64_t batch,
     const fr_attention_sizes *z = &call->sizes;
     const cache_memory *memory = &call->caches[which];
     const int64_t index = batch * z->key_heads + head, size = cache->size;
-    const bool is_f16 = step->is_f16[which], has_present = step->presents[which].kind != CPU_NO_OPERAND;
+    const bool is_f16 = step->is_f16[which], has_present = step->presents[which].kind != CPU_NO_OPERAND && !call->drops;
     float *added = z->added ? rows_of(call, &step->added[which], batch, head) : NULL;
     cache->source = added;
     cache->source_stride = step->added[which].position_stride;
@@ -236,13 +238,15 @@ static fr_status check_pages(const attention_call *call, int which, int64_t batc
 }
 
 // Checks each row of the batch, and notes in the job how much work there is.
-static fr_status read_rows(const attention_call *call, cpu_attention_job *job) {
+static fr_status read_rows(attention_call *call, cpu_attention_job *job) {
     const attention_step *step = call->step;
     const fr_attention_sizes *z = &call->sizes;
     fr_attention_row *rows = cpu_at(call->context, step->rows);
     int64_t *angles = cpu_at(call->context, step->angles), fewest = INT64_MAX;
+    call->drops = false;
     for (int64_t batch = 0; batch < z->batch; batch++) {
         FR_TRY(fr_attention_row_at(&step->parameters, z, call->in, batch, &rows[batch]));
+        call->drops |= rows[batch].dropped > 0;
         for (int64_t query = 0; z->rotated && query < z->queries; query++)
             *angles++ = fr_attention_angle(z, call->in, &rows[batch], batch, query);
         int64_t keys = rows[batch].length;
@@ -258,7 +262,7 @@ static fr_status read_rows(const attention_call *call, cpu_attention_job *job) {
     }
     job->is_ragged = 4 * fewest < 3 * job->keys;
     for (int i = 0; i < CACHES; i++) {
-        if (call->caches[i].present && call->caches[i].present != call->caches[i].past) {
+        if (!call->drops && call->caches[i].present && call->caches[i].present != call->caches[i].past) {
             job->written = z->present;
             job->unread = z->present - fewest;
         } else if (step->presents[i].kind != CPU_NO_OPERAND || step->scratch[i].buffer) {
@@ -275,6 +279,7 @@ static fr_status find_caches(attention_call *call) {
         ferrule_value *value = fr_cpu_operand_value(call->context, &step->inputs[FR_ATTENTION_PAST_K + i]);
         call->caches[i] = (cache_memory){value ? value->paged : NULL, past ? past->data : NULL};
         if (call->caches[i].paged) {
+            FR_CHECK_SUPPORT(!step->parameters.evicts, "a cache that evicts cannot be paged");
             FR_TRY(fr_cpu_operand_pass(call->context, &step->presents[i], value));
             continue;
         }
@@ -292,6 +297,17 @@ static const fr_tensor *shape_only(const fr_edge *edge, fr_tensor *room) {
     return edge ? room : NULL;
 }
 
+static void evict(const attention_call *call) {
+    const attention_step *step = call->step;
+    for (int i = 0; i < CACHES; i++) {
+        const cache_memory *memory = &call->caches[i];
+        int64_t bytes = (i == KEYS ? call->sizes.size : call->sizes.value_size) * (step->is_f16[i] ? 2 : 4);
+        if (!memory->present) continue;
+        fr_cpu_evict(call->context, &(cpu_eviction){&call->sizes, cpu_at(call->context, step->rows), memory->past,
+                                                    cpu_at(call->context, step->scratch[i]), memory->present, bytes});
+    }
+}
+
 static fr_status attend(attention_call *call) {
     const attention_step *step = call->step;
     fr_tensor tensors[FR_ATTENTION_INPUTS];
@@ -304,6 +320,7 @@ static fr_status attend(attention_call *call) {
     FR_TRY(read_rows(call, &job));
     describe_all_heads(call);
     fr_cpu_attend(&step->plan, call->context, &job);
+    if (call->drops) evict(call);
     return NULL;
 }
 
@@ -340,7 +357,7 @@ static fr_status add_temporaries(cpu_lowering *lowering, const fr_attention_size
         step->is_f16[i] = past && past->type.dtype == FERRULE_FLOAT16;
         bool changes = step->is_f16[i] || (i == KEYS && (rotates || fr_node_input(node, FR_ATTENTION_K_NORM)));
         int64_t floats = z->batch * z->key_heads * z->added * (i == KEYS ? z->size : z->value_size);
-        if (changes && floats && step->presents[i].kind == CPU_NO_OPERAND)
+        if (floats && (step->parameters.evicts || (changes && step->presents[i].kind == CPU_NO_OPERAND)))
             FR_TRY(fr_cpu_temporary(lowering, floats * (int64_t)sizeof(float), &step->scratch[i]));
     }
     if (rotates) FR_TRY(fr_cpu_temporary(lowering, z->batch * z->queries * (int64_t)sizeof(int64_t), &step->angles));

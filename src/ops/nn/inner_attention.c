@@ -28,6 +28,7 @@ static const field fields[] = {
     FIELD(key_heads, COUNT),
     FIELD(packed, FLAG),
     FIELD(cache, CHOICE),
+    FIELD(evicts, FLAG),
     FIELD(has_scale, FLAG),
     FIELD(scale, REAL),
     FIELD(softcap, REAL),
@@ -104,6 +105,8 @@ static bool is_well_formed(const fr_node *node, const fr_attention_parameters *p
     if (p->packed ? has_keys || !p->heads || !p->key_heads : !has_keys && !has_past) return false;
     if (has(node, FR_ATTENTION_COS) != has(node, FR_ATTENTION_SIN)) return false;
     if (at_length ? !has(node, FR_ATTENTION_LENGTHS) || !(has_past || has_total) : has_total) return false;
+    bool has_masks = has(node, FR_ATTENTION_MASK) || has(node, FR_ATTENTION_BIAS) || has(node, FR_ATTENTION_PADDING);
+    if (p->evicts && (!has_total || !has_past || !p->window || has_masks)) return false;
     if (has(node, FR_ATTENTION_STARTS) && (!at_length || has_total)) return false;
     return (has_total || !has(node, FR_ATTENTION_QUERY_COUNTS)) && p->lookahead >= 0 && p->window >= 0;
 }

@@ -116,6 +116,9 @@ typedef struct fr_attention_parameters {
     int64_t heads, key_heads; // H and G, for the inputs that have three axes; else they may be 0
     bool packed;              // Q is [B, S, (H + 2 G) * D], with the queries' heads, then the keys', then the values'
     fr_cache_mode cache;
+    // With TOTAL and a window: the cache holds only a row's latest positions, and T = P >= window. When new keys would
+    // not fit, the oldest go, P - window + 1 at a time. LENGTHS still counts every position. It takes no masks or bias.
+    bool evicts;
 
     bool has_scale; // if not, the scale is 1 / sqrt(D)
     float scale;
@@ -182,6 +185,9 @@ typedef struct fr_attention_row {
     int64_t write_at, added; // the first `added` new keys go at [write_at, write_at + added), which is within T
     int64_t first_query;     // query i stands at first_query + i,
     int64_t last_query;      // but for `causal` and `window` at most here: padding stands at the last live key
+    // With `evicts`, the numbers above count from the past's first key, which is position `base`, and may pass T by up
+    // to N. Once the queries have been answered, the first `dropped` keys go, and the rest move to the front.
+    int64_t base, dropped;
 } fr_attention_row;
 
 // Reads and checks LENGTHS, STARTS and QUERY_COUNTS, which must be dense, for one row of the batch. It also checks that

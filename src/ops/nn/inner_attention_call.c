@@ -106,7 +106,10 @@ static fr_status measure_present(const fr_attention_parameters *p, const fr_tens
     CHECK_SHAPE(fr_shape_count(&given->shape) == 1, in, FR_ATTENTION_TOTAL, "needs %s", "one element");
     int64_t total = given->data ? fr_get_int(given, 0) : z->past + z->added;
     FR_CHECK_INPUT(total >= 0 && total <= FR_MAX_ELEMENTS, "the total sequence length is %" PRId64, total);
-    z->present = fr_max(z->past, total);
+    FR_CHECK_INPUT(!p->evicts || z->added == z->queries, "it needs a new key for each query, as its cache evicts");
+    CHECK_SHAPE(!p->evicts || z->past >= p->window, in, FR_ATTENTION_PAST_K, "needs room for a window of %" PRId64,
+                p->window);
+    z->present = p->evicts ? z->past : fr_max(z->past, total);
     z->is_prompt = total == z->queries && !in[FR_ATTENTION_QUERY_COUNTS];
     return NULL;
 }
@@ -209,20 +212,28 @@ static int64_t bounded(const fr_tensor *tensor, int64_t index) {
     return fr_max(-2 * FR_MAX_ELEMENTS, fr_min(fr_get_int(tensor, index), 2 * FR_MAX_ELEMENTS));
 }
 
+// How many positions a cache that evicts has lost when it has seen `length`.
+static int64_t evicted(const fr_attention_parameters *p, const fr_attention_sizes *z, int64_t length) {
+    return fr_round_up(fr_max(0, length - z->past), z->past - p->window + 1);
+}
+
 // GroupQueryAttention's rules. The queries are the last of a row's keys, unless they are a prompt, which starts at 0
 // and may be padded at its end.
-static fr_status grouped_row(const fr_attention_sizes *z, const fr_tensor *const *in, int64_t batch,
-                             fr_attention_row *row) {
+static fr_status grouped_row(const fr_attention_parameters *p, const fr_attention_sizes *z, const fr_tensor *const *in,
+                             int64_t batch, fr_attention_row *row) {
     const fr_tensor *counts = in[FR_ATTENTION_QUERY_COUNTS];
     int64_t length = bounded(in[FR_ATTENTION_LENGTHS], batch) + 1;
     int64_t queries = counts ? bounded(counts, batch) : z->queries;
     FR_CHECK_INPUT(queries >= 0 && queries <= z->queries,
                    "query_seqlens is %" PRId64 " for row %" PRId64 ", which has %" PRId64 " queries", queries, batch,
                    z->queries);
+    if (p->evicts && !counts) queries = fr_min(queries, length);
     int64_t first = z->is_prompt ? 0 : length - queries, added = fr_min(z->added, queries);
-    *row = (fr_attention_row){length, z->added ? first : length, added, first, length - 1};
+    int64_t base = p->evicts ? evicted(p, z, first) : 0, dropped = p->evicts ? evicted(p, z, length) - base : 0;
+    *row = (fr_attention_row){
+        length - base, (z->added ? first : length) - base, added, first - base, length - base - 1, base, dropped};
     FR_CHECK_INPUT(length >= (z->queries > 0) && first >= 0 && row->write_at <= z->past &&
-                       length <= row->write_at + added && row->write_at + added <= z->present,
+                       row->length <= row->write_at + added && row->write_at + added - dropped <= z->present,
                    "it needs seqlens_k within the past and new keys, but row %" PRId64 " has %" PRId64 ", with %" PRId64
                    " queries, a past of %" PRId64 " and a present of %" PRId64,
                    batch, length - 1, queries, z->past, z->present);
@@ -245,7 +256,9 @@ static fr_status plain_row(const fr_attention_parameters *p, const fr_attention_
 int64_t fr_attention_angle(const fr_attention_sizes *sizes, const fr_tensor *const *in, const fr_attention_row *row,
                            int64_t batch, int64_t query) {
     const fr_tensor *given = in[FR_ATTENTION_POSITIONS];
-    if (!given) return fr_min(row->first_query + query, in[FR_ATTENTION_QUERY_COUNTS] ? row->last_query : INT64_MAX);
+    // Padding that is not stored may stand beyond the tables.
+    bool is_stored = query < row->added || !sizes->added;
+    if (!given) return row->base + fr_min(row->first_query + query, is_stored ? INT64_MAX : row->last_query);
     // In a prompt, only the first position id is read, and every row counts up from it.
     if (sizes->is_prompt) return bounded(given, 0) + query;
     return bounded(given, (given->shape.dims[0] == 1 ? 0 : batch) * given->shape.dims[1] + query);
@@ -253,7 +266,8 @@ int64_t fr_attention_angle(const fr_attention_sizes *sizes, const fr_tensor *con
 
 fr_status fr_attention_row_at(const fr_attention_parameters *parameters, const fr_attention_sizes *sizes,
                               const fr_tensor *const *in, int64_t batch, fr_attention_row *row) {
-    FR_TRY(in[FR_ATTENTION_TOTAL] ? grouped_row(sizes, in, batch, row) : plain_row(parameters, sizes, in, batch, row));
+    FR_TRY(in[FR_ATTENTION_TOTAL] ? grouped_row(parameters, sizes, in, batch, row)
+                                  : plain_row(parameters, sizes, in, batch, row));
     for (int64_t query = 0; in[FR_ATTENTION_COS] && query < sizes->queries; query++) {
         int64_t angle = fr_attention_angle(sizes, in, row, batch, query), rows = in[FR_ATTENTION_COS]->shape.dims[0];
         FR_CHECK_INPUT(angle >= 0 && angle < rows,

@@ -14,6 +14,7 @@ typedef struct evaluation {
     const fr_tensor *in[FR_ATTENTION_INPUTS];
     int64_t batch; // the row in hand
     fr_attention_row row;
+    int64_t room;             // the positions of `cache`: T, or more if some are to be dropped
     double *cache[2];         // the keys [T, D] and values [T, E] of one head
     double *query, *scores;   // [D], [T]
     double *result, *rounded; // [E], and room for a key or a value in any type
@@ -70,7 +71,7 @@ static void update_cache(const evaluation *e, int part, int64_t head) {
     int64_t kept = e->in[FR_ATTENTION_TOTAL] ? e->row.write_at : e->z.past;
     double *cache = e->cache[part];
     if (past) fr_load_reals(past, index * e->z.past * size, 1, kept * size, cache);
-    memset(cache + kept * size, 0, (size_t)((e->z.present - kept) * size) * sizeof *cache);
+    memset(cache + kept * size, 0, (size_t)((e->room - kept) * size) * sizeof *cache);
     fr_tensor rounded = {(past ? past : e->in[added.input])->dtype, FR_SHAPE(size), e->rounded};
     for (int64_t i = 0; i < e->row.added; i++) {
         double *x = cache + (e->row.write_at + i) * size;
@@ -79,7 +80,8 @@ static void update_cache(const evaluation *e, int part, int64_t head) {
         fr_load_reals(&rounded, 0, 1, size, x);
     }
     const fr_tensor *present = fr_call_output(e->call, FR_ATTENTION_PRESENT_K + part);
-    if (present) fr_store_reals(present, index * e->z.present * size, e->z.present * size, cache);
+    if (present)
+        fr_store_reals(present, index * e->z.present * size, e->z.present * size, cache + e->row.dropped * size);
 }
 
 // ---- Scores ----
@@ -159,11 +161,11 @@ fr_status fr_inner_attention_evaluate(fr_call *call) {
     fr_attention_inputs_of(call, e.in);
     FR_TRY(fr_attention_measure(&e.p, e.in, &e.z));
     int64_t widest = fr_max(z->size, z->value_size), group = z->heads / z->key_heads;
-    FR_TRY(fr_shape_check(&FR_SHAPE(z->present, widest)));
-    FR_NEED((e.cache[0] = fr_zeros(call, z->present * z->size)) &&
-            (e.cache[1] = fr_zeros(call, z->present * z->value_size)) && (e.query = fr_zeros(call, z->size)) &&
-            (e.scores = fr_zeros(call, z->present)) && (e.result = fr_zeros(call, z->value_size)) &&
-            (e.rounded = fr_zeros(call, widest)));
+    e.room = e.p.evicts ? 2 * z->present + z->added : z->present;
+    FR_TRY(fr_shape_check(&FR_SHAPE(e.room, widest)));
+    FR_NEED((e.cache[0] = fr_zeros(call, e.room * z->size)) && (e.cache[1] = fr_zeros(call, e.room * z->value_size)) &&
+            (e.query = fr_zeros(call, z->size)) && (e.scores = fr_zeros(call, e.room)) &&
+            (e.result = fr_zeros(call, z->value_size)) && (e.rounded = fr_zeros(call, widest)));
     const fr_tensor *y = fr_call_output(call, FR_ATTENTION_Y);
     for (; e.batch < z->batch; e.batch++) {
         FR_TRY(fr_attention_row_at(&e.p, z, e.in, e.batch, &e.row));

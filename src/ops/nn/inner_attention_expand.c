@@ -51,7 +51,7 @@ static fr_edge *fitted(fr_builder *b, const masks *m, fr_edge *mask, fr_edge *wi
 
 static masks masks_of(fr_builder *b, const fr_attention_parameters *p, fr_edge *const *in, const fr_spelled_operands *x,
                       ferrule_dtype work) {
-    fr_edge *width = fr_emit_size(b, x->present[0], 2), *keys = fr_emit_range(b, width);
+    fr_edge *width = fr_emit_size(b, x->keys, 2), *keys = fr_emit_range(b, width);
     masks m = {p, work, allowed_by_position(b, p, x, keys)};
     m.bias = fitted(b, &m, in[FR_ATTENTION_BIAS], width, 0);
     fr_edge *mask = fitted(b, &m, in[FR_ATTENTION_MASK], width, -INFINITY), *padding = in[FR_ATTENTION_PADDING];
@@ -165,8 +165,8 @@ void fr_spell_out_attention(fr_builder *b, const fr_attention_parameters *parame
     ferrule_dtype dtype = in[FR_ATTENTION_Q]->type.dtype, work = fr_working_dtype(dtype);
     fr_spelled_operands x = fr_spell_out_operands(b, p, in);
     masks m = masks_of(b, p, in, &x, work);
-    fr_edge *zero = fr_emit_scalar(b, work, 0), *values = fr_emit_cast(b, x.present[1], work);
-    fr_edge *keys = for_each_head(b, p, fr_emit_cast(b, x.present[0], work), x.q);
+    fr_edge *zero = fr_emit_scalar(b, work, 0), *values = fr_emit_cast(b, x.values, work);
+    fr_edge *keys = for_each_head(b, p, fr_emit_cast(b, x.keys, work), x.q);
     a->capped = a->scaled = fr_emit_scores(b, fr_emit_cast(b, x.q, work), keys, p->has_scale ? &p->scale : NULL);
     if (p->softcap > 0) {
         fr_edge *cap = fr_emit_scalar(b, work, p->softcap);

@@ -19,9 +19,10 @@ void fr_spell_out_attention(fr_builder *b, const fr_attention_parameters *parame
 
 // The first half of the expansion: everything before the scores.
 typedef struct fr_spelled_operands {
-    fr_edge *q, *present[2]; // each [batch, heads, length, size]
-    fr_edge *places;         // [batch or 1, 1, S, 1]: the queries' positions, for `causal` and `window`
-    fr_edge *lengths;        // [batch, 1, 1, 1]; NULL if every key is live
+    fr_edge *q, *keys, *values; // each [batch, heads, length, size]
+    fr_edge *present[2];        // the same keys and values, less any that are evicted
+    fr_edge *places;            // [batch or 1, 1, S, 1]: the queries' positions, for `causal` and `window`
+    fr_edge *lengths;           // [batch, 1, 1, 1]; NULL if every key is live
 } fr_spelled_operands;
 
 fr_spelled_operands fr_spell_out_operands(fr_builder *b, const fr_attention_parameters *parameters,

@@ -26,7 +26,7 @@ enum {
 };
 
 static fr_status check_form(const fr_node *node) {
-    static const char *const refused[] = {"sliding_window_cache", "qk_output", "kv_cache_bit_width"};
+    static const char *const refused[] = {"qk_output", "kv_cache_bit_width"};
     static const char *const quantisations[] = {"k_quant_type", "v_quant_type"};
     FR_TRY(fr_refuse_input(node, KEY_SCALE, "k_scale"));
     FR_TRY(fr_refuse_input(node, VALUE_SCALE, "v_scale"));
@@ -40,6 +40,9 @@ static fr_status check_form(const fr_node *node) {
     FR_CHECK_SUPPORT(smooth >= -1 && smooth <= 1, "'smooth_softmax' is %" PRId64 ", not 0 or 1", smooth);
     FR_CHECK_SUPPORT(window == -1 || (window > 0 && window <= INT32_MAX && ferrule_node_int(node, "causal", 1)),
                      "'local_window_size' must be -1, or positive and causal");
+    FR_CHECK_SUPPORT(!ferrule_node_int(node, "sliding_window_cache", 0) ||
+                         (window > 0 && fr_node_input(node, PAST_KEY) && !fr_node_input(node, SCORE_BIAS)),
+                     "'sliding_window_cache' is supported only with a window, a past and no 'attention_bias'");
     FR_CHECK_SUPPORT(ferrule_node_float(node, "softcap", 0) >= 0, "a negative 'softcap' is not supported");
     FR_CHECK_SUPPORT(!fr_output_is_used(node, 3), "the output 'output_qk' is not supported");
     FR_CHECK_SUPPORT(!fr_node_input(node, PAST_KEY) || fr_input_dtype(node, PAST_KEY) == fr_input_dtype(node, QUERY),
@@ -81,6 +84,7 @@ static fr_status read_epsilons(const fr_node *node, fr_attention_parameters *p) 
 static fr_status parameters_of(const fr_node *node, fr_attention_parameters *p) {
     *p = (fr_attention_parameters){.packed = !node->inputs[KEY],
                                    .cache = FR_CACHE_AT_LENGTH,
+                                   .evicts = ferrule_node_int(node, "sliding_window_cache", 0),
                                    .softcap = ferrule_node_float(node, "softcap", 0),
                                    .causal = ferrule_node_int(node, "causal", 1),
                                    .window = fr_max(ferrule_node_int(node, "local_window_size", -1), 0),
@@ -129,5 +133,5 @@ FR_OPERATOR(MS_GroupQueryAttention, 1, FR_INPUTS(1, 17), .max_outputs = 4, .type
                           {"k_quant_type", ATTR_STRING}, {"kv_cache_bit_width", ATTR_INT}, {"kv_num_heads", ATTR_INT},
                           {"local_window_size", ATTR_INT}, {"num_heads", ATTR_INT}, {"q_norm_epsilon", ATTR_FLOAT},
                           {"qk_norm_epsilon", ATTR_FLOAT}, {"qk_output", ATTR_INT}, {"rotary_interleaved", ATTR_SWITCH},
-                          {"scale", ATTR_FLOAT}, {"sliding_window_cache", ATTR_INT}, {"smooth_softmax", ATTR_INT},
+                          {"scale", ATTR_FLOAT}, {"sliding_window_cache", ATTR_SWITCH}, {"smooth_softmax", ATTR_INT},
                           {"softcap", ATTR_FLOAT}, {"v_quant_type", ATTR_STRING}));

@@ -13,11 +13,12 @@ typedef struct fr_cache_tensor {
     ferrule_dtype dtype;
     fr_shape shape; // the sizes of the two axes below mean nothing
     int batch_axis;
-    int length_axis;  // FR_ABSENT for a recurrent state, which sums up all positions
-    int input;        // of the decoder that takes a past
-    int output;       // of the graph that gives it in each pass, or once for a source
-    int first_output; // of the graph for the first pass, if that is another
-    bool is_keys;     // these two are for pages
+    int length_axis;       // FR_ABSENT for a recurrent state, which sums up all positions
+    int input;             // of the decoder that takes a past
+    int output;            // of the graph that gives it in each pass, or once for a source
+    int first_output;      // of the graph for the first pass, if that is another
+    bool appends_in_place; // a run can add to it where it has room, and leaves its earlier positions alone
+    bool is_keys;          // these two are for pages
     size_t offset;
 } fr_cache_tensor;
 
@@ -28,8 +29,7 @@ typedef struct fr_cache_form {
     bool is_recurrent;  // some tensor has no length axis
     fr_page_pool *pool; // NULL for dense tensors
     ferrule_dtype page_dtype;
-    bool appends_in_place; // a run can add to dense tensors that have room, and leaves their earlier positions alone
-    fr_space *space;       // where dense tensors are kept; NULL for the host
+    fr_space *space; // where dense tensors are kept; NULL for the host
 } fr_cache_form;
 
 // The tensors of a form as one run gave them, for all rows of its batch. They never change while they are shared.

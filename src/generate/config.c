@@ -161,8 +161,6 @@ static fr_status read_genai(const cJSON *json, fr_arena *arena, fr_model_config 
     FR_TRY(read_file_name(json, "model.decoder.filename", arena, &config->decoder_file));
     FR_TRY(read_file_name(json, "model.encoder.filename", arena, &config->encoder_file));
     FR_TRY(read_start_token(json, "model.decoder_start_token_id", config));
-    // Its Whisper has no start token of its own, and starts from this one.
-    if (config->encoder_file) FR_TRY(read_start_token(json, "model.bos_token_id", config));
     FR_TRY(read_name(json, "model.decoder.inputs.input_ids", arena, &config->tokens_name));
     FR_TRY(read_name(json, "model.decoder.inputs.attention_mask", arena, &config->mask_name));
     FR_TRY(read_name(json, "model.decoder.inputs.position_ids", arena, &config->positions_name));

@@ -102,6 +102,7 @@ static void settle_batches(ferrule_generator *generator, const fr_graph_facts *f
     bool can_pad = pads_right ? !facts->sees_padded_length : facts->reads_positions;
     generator->is_ragged = can_pad && facts->reads_mask && !facts->sees_other_lengths;
     generator->has_room = facts->needs_room || generator->fixed_room || (pads_right && can_pad);
+    generator->switch_length = generator->fixed_room ? 0 : facts->switch_length;
     generator->can_pad_source = facts->reads_encoder_mask;
     generator->decoder.one_row |= facts->mixes_rows;
 }
@@ -132,13 +133,12 @@ static fr_space *space_of(const ferrule_session *session) {
 static fr_status place_form(const ferrule_session *session, const fr_cache_port *ports, fr_cache_use use,
                             fr_cache_form *form) {
     bool takes_pages = form->tensors.count && use != FR_NO_PAGES;
-    form->appends_in_place = true;
     for (size_t i = 0; i < form->tensors.count; i++) {
         fr_cache_tensor *tensor = &form->tensors.items[i];
         const fr_cache_port *port = &ports[tensor->input];
         takes_pages &= port->use == use && tensor->shape.rank == 4 && tensor->length_axis == 2 &&
                        (use == FR_PAGES_READ_ONLY || port->present == tensor->output);
-        form->appends_in_place &= port->in_place && port->present == tensor->output;
+        tensor->appends_in_place = port->in_place && port->present == tensor->output;
         tensor->is_keys = port->holds_keys;
     }
     if (takes_pages) return fr_cache_form_use_pages(form, page_dtype(session, form));

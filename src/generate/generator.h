@@ -63,6 +63,9 @@ struct ferrule_generator {
     bool has_last_row_only;  // the decoder computes the logits of one position
     int64_t vocabulary_size; // at least 1
     int64_t context_length;  // 0 for no limit
+    // 0, or the longest text that has the short rotation of a long-context model such as Phi-3. A longer text has
+    // another rotation at every position, so none of a cache serves on the other side of this length.
+    int64_t switch_length;
 };
 
 // What the encoder made of one input. A sequence and its forks share it.
@@ -100,6 +103,10 @@ struct ferrule_token_sequence {
 
 typedef ferrule_token_sequence fr_sequence;
 
+static inline bool fr_is_past_switch(const ferrule_generator *generator, int64_t length) {
+    return generator->switch_length && length > generator->switch_length;
+}
+
 // ---- ports.c ----
 
 // The output that has the logits, or FR_ABSENT.
@@ -113,10 +120,13 @@ fr_status fr_generator_find_ports(ferrule_generator *generator);
 
 // What the decoder's graph shows about itself.
 typedef struct fr_graph_facts {
-    int64_t table_length;    // the fewest rows of any table that positions index, or 0
-    bool appends_at_length;  // attention writes each row's keys after that row's own length, and does not concatenate
-    bool needs_room;         // and the cache must have room for them already
-    bool sees_padded_length; // the logits depend on the mask or the cache's shape, other than by GroupQueryAttention
+    int64_t table_length;   // the fewest rows of any table that positions index, or 0
+    int64_t switch_length;  // the number that the mask's length is compared with, or 0
+    bool appends_at_length; // attention writes each row's keys after that row's own length, and does not concatenate
+    bool needs_room;        // and the cache must have room for them already
+    // The logits depend on the mask or on the cache's shape, other than through GroupQueryAttention and that
+    // comparison.
+    bool sees_padded_length;
     bool reads_mask;         // the logits depend on the elements of the mask,
     bool reads_positions;    // of the positions,
     bool reads_encoder_mask; // and of the encoder's mask

@@ -1,6 +1,7 @@
 // Reading facts off a decoder's graph, by following where the values of its special inputs go.
 #include "base/numbers.h"
 #include "generate/generator.h"
+#include "graph/element.h"
 #include "passes/steps.h"
 
 // The inputs of GroupQueryAttention.
@@ -16,6 +17,9 @@ enum {
     // What it is.
     HAS_LENGTH = 1 << 4,  // the mask or a past, whose shape tells the length
     IS_POSITION = 1 << 5, // positions or lengths, perhaps reshaped or with something added
+    IS_MASK = 1 << 6,
+    IS_MASK_SHAPE = 1 << 7,
+    IS_MASK_LENGTH = 1 << 8,
 };
 
 typedef struct mark {
@@ -27,6 +31,7 @@ typedef struct mark {
 typedef struct walk {
     fr_arena arena;
     fr_graph_facts *facts;
+    bool may_switch; // a pass can read enough tokens to be past the switch from the start
 } walk;
 
 static mark mark_of(const fr_node *node, int input, const mark *marks) {
@@ -137,12 +142,34 @@ static fr_status follow_branch(walk *work, const fr_node *node, const fr_graph *
     return NULL;
 }
 
-static void follow_node(fr_graph_facts *facts, const fr_node *node, mark *marks) {
-    note_node(facts, node, marks);
+// The whole number in a constant of one element, or -1.
+static int64_t number_in(const fr_weight *weight) {
+    const fr_tensor *tensor = weight ? &weight->tensor : NULL;
+    bool is_number =
+        tensor && tensor->data && fr_dtype_is_integer(tensor->dtype) && fr_shape_count(&tensor->shape) == 1;
+    return is_number ? fr_get_int(tensor, 0) : -1;
+}
+
+// Follows Greater(Gather(Shape(mask), 1), number), by which onnxruntime-genai chooses between two tables of rotations.
+// Returns the flags of the node's output.
+static unsigned follow_switch(walk *work, const fr_node *node, const mark *marks, unsigned flags) {
+    unsigned first = mark_of(node, 0, marks).flags;
+    int64_t number = number_in(mark_of(node, 1, marks).weight), *length = &work->facts->switch_length;
+    if (fr_node_is(node, OP_Shape) && first & IS_MASK && !node->attribute_count) return flags | IS_MASK_SHAPE;
+    if (fr_node_is(node, OP_Gather) && first & IS_MASK_SHAPE && number == 1) return flags | IS_MASK_LENGTH;
+    bool is_switch = fr_node_is(node, OP_Greater) && first & IS_MASK_LENGTH && number > 0 && number < INT32_MAX;
+    if (!is_switch || !work->may_switch || (*length && *length != number)) return flags;
+    *length = number;
+    return 0;
+}
+
+static void follow_node(walk *work, const fr_node *node, mark *marks) {
+    note_node(work->facts, node, marks);
     unsigned flags = 0;
     for (int i = 0; i < node->input_count; i++) flags |= mark_of(node, i, marks).flags & DEPENDENCES;
     if (fr_node_is(node, OP_Shape) || fr_node_is(node, OP_Size)) flags &= ON_PADDED_LENGTH;
     if (gives_positions(node, marks)) flags |= IS_POSITION;
+    flags = follow_switch(work, node, marks, flags);
     for (int i = 0; i < node->output_count; i++) {
         if (node->outputs[i]) marks[node->outputs[i]->id].flags = flags;
     }
@@ -158,7 +185,7 @@ static fr_status follow_graph(walk *work, const fr_graph *graph, mark *marks) {
                 if (fr_body_at(node, i)) FR_TRY(follow_branch(work, node, fr_body_at(node, i), marks));
             }
         } else {
-            follow_node(work->facts, node, marks);
+            follow_node(work, node, marks);
         }
     }
     return NULL;
@@ -166,7 +193,7 @@ static fr_status follow_graph(walk *work, const fr_graph *graph, mark *marks) {
 
 static fr_status follow_decoder(walk *work, ferrule_generator *generator) {
     static const unsigned role_flags[FR_ROLE_COUNT] = {
-        [FR_MASK] = ON_MASK | ON_PADDED_LENGTH | HAS_LENGTH,
+        [FR_MASK] = ON_MASK | ON_PADDED_LENGTH | HAS_LENGTH | IS_MASK,
         [FR_POSITIONS] = ON_POSITIONS | IS_POSITION,
         [FR_CACHE_PLACES] = ON_PADDED_LENGTH | IS_POSITION,
         [FR_LAST_PLACES] = ON_MASK,
@@ -197,7 +224,7 @@ static fr_status follow_decoder(walk *work, ferrule_generator *generator) {
 
 fr_status fr_graph_facts_find(ferrule_generator *generator, fr_graph_facts *facts) {
     *facts = (fr_graph_facts){0};
-    walk work = {.facts = facts};
+    walk work = {.facts = facts, .may_switch = !generator->decoder.one_token};
     fr_status status = follow_decoder(&work, generator);
     fr_arena_free(&work.arena);
     return status;

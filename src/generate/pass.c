@@ -30,6 +30,7 @@ static int64_t room_for(const run *work) {
     for (int64_t row = 0; row < work->pass->row_count; row++)
         needed = fr_max(needed, (int64_t)work->pass->rows[row]->tokens.count);
     int64_t room = fr_round_up(needed, ROOM_STEP);
+    if (fr_is_past_switch(generator, room) && !fr_is_past_switch(generator, needed)) room = generator->switch_length;
     return generator->context_length ? fr_min(room, generator->context_length) : room;
 }
 
@@ -148,11 +149,13 @@ static void ask_for(const run *work, const fr_cache_form *form, bool *wanted, fr
 static fr_status find_destinations(run *work, size_t count, ferrule_value ***destinations) {
     const fr_cache_form *form = &work->generator->self;
     *destinations = NULL;
-    if (!work->generator->has_room || !form->appends_in_place || form->space || work->pass->starts_over) return NULL;
+    if (!work->generator->has_room || form->space || work->pass->starts_over) return NULL;
     if (!fr_dense_is_private(&work->batch)) return NULL;
     FR_NEED(*destinations = fr_arena_alloc(&work->arena, count, sizeof **destinations));
-    for (size_t i = 0; i < form->tensors.count; i++)
-        (*destinations)[form->tensors.items[i].output] = work->inputs[form->tensors.items[i].input];
+    for (size_t i = 0; i < form->tensors.count; i++) {
+        const fr_cache_tensor *tensor = &form->tensors.items[i];
+        if (tensor->appends_in_place) (*destinations)[tensor->output] = work->inputs[tensor->input];
+    }
     return NULL;
 }
 

@@ -10,7 +10,9 @@
 
 void fr_forget_after(fr_sequence *sequence, int64_t length) {
     if (length >= sequence->cache.length) return;
-    fr_kv_cache_truncate(&sequence->generator->self, &sequence->cache, length);
+    const ferrule_generator *generator = sequence->generator;
+    if (fr_is_past_switch(generator, length) != fr_is_past_switch(generator, sequence->cache.length)) length = 0;
+    fr_kv_cache_truncate(&generator->self, &sequence->cache, length);
     ferrule_value_release(sequence->logits.holder);
     sequence->logits = (fr_logits){0};
 }
@@ -51,6 +53,12 @@ static fr_status read_alone(const call *whole, fr_sequence *sequence) {
     const ferrule_generator *generator = sequence->generator;
     // After a rewind, the last token is read again for its logits.
     if (!unread(sequence) && !sequence->logits.holder) fr_forget_after(sequence, sequence->cache.length - 1);
+    // The model tells a long text by the length of its mask, so the first chunk of one must itself be long.
+    if (fr_is_past_switch(generator, (int64_t)sequence->tokens.count) &&
+        !fr_is_past_switch(generator, sequence->cache.length)) {
+        fr_forget_after(sequence, 0);
+        FR_TRY(run_pass(whole, &(fr_pass){&sequence, 1, generator->switch_length + 1}));
+    }
     for (bool starts_over; (starts_over = should_start_over(sequence)) || unread(sequence) > 1;) {
         int64_t count = starts_over ? (int64_t)sequence->tokens.count : chunk_size(unread(sequence));
         bool one_token = starts_over ? generator->starter.one_token : generator->decoder.one_token;
@@ -61,6 +69,9 @@ static fr_status read_alone(const call *whole, fr_sequence *sequence) {
 
 static bool can_join(const fr_sequence *first, const fr_sequence *other) {
     const ferrule_generator *generator = first->generator;
+    if (fr_is_past_switch(generator, (int64_t)first->tokens.count) !=
+        fr_is_past_switch(generator, (int64_t)other->tokens.count))
+        return false;
     return !generator->decoder.one_row && (generator->is_ragged || first->cache.length == other->cache.length) &&
            fr_source_texts_can_join(generator, first->source, other->source);
 }

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from decoders import FORMS, decoder, encoder_decoder
 from gpu_support import GPU
-from support import assert_close, make_model, node, random, require_backend, run_onnxruntime
+from support import assert_close, make_graph, make_model, node, random, require_backend, run_onnxruntime
 
 import ferrule
 
@@ -291,6 +291,42 @@ def test_a_recurrent_state_is_rewound_by_reading_again(tmp_path):
     for each in (sequence, twin):
         feed = {"input_ids": np.int32([each.tokens]), "past.0.recurrent": np.zeros((1, 1, 8), np.float32)}
         assert_close(each.logits(), run_onnxruntime(model, feed)[0][0, 0])
+
+
+def switching_model(length):
+    """As onnxruntime-genai builds Phi-3 for long contexts: a text of more than `length` tokens is rotated otherwise."""
+    model = make("genai", layers=1)
+    graph = model.model.graph
+    (attention,) = (each for each in graph.node if each.op_type == "GroupQueryAttention")
+    cos, sin = attention.input[7:9]
+    branches = {
+        branch: make_graph(
+            [node("Identity", table, f"{branch}{i}") for i, table in enumerate(tables)],
+            {},
+            {f"{branch}{i}": (np.float32, None) for i in range(2)},
+        )
+        for branch, tables in [("then_branch", (sin, cos)), ("else_branch", (cos, sin))]
+    }
+    attention.input[7:9] = "cos", "sin"
+    for each in [
+        node("If", "is_long", "cos sin", **branches),
+        node("Greater", "mask_length switch", "is_long"),
+        node("Gather", "mask_shape one", "mask_length"),
+        node("Shape", "attention_mask", "mask_shape"),
+        node("Constant", "", "one", value_int=1),
+        node("Constant", "", "switch", value_int=length),
+    ]:
+        graph.node.insert(0, each)
+    return model
+
+
+@pytest.mark.parametrize("place", ["paged", "dense"])
+def test_a_text_is_read_again_where_its_rotation_switches(place, tmp_path):
+    model = switching_model(64)
+    generator = open_generator(model, tmp_path, place)
+    assert generator.describe()["ragged_batches"]
+    Text(model, generator, tokens_of(90)).check()
+    run_program(model, generator, 1, 40)
 
 
 def scattering_model(room):

@@ -198,7 +198,7 @@ def memory(args: argparse.Namespace) -> None:
     for form, attributes in ATTENTION_FORMS.items():
         for runtime in "ferrule", "onnxruntime":
             sizes = [in_new_process(attention_mib, runtime, attributes, n, args.threads) for n in ATTENTION_LENGTHS]
-            print(f"| {form} | {runtime} | {' | '.join(f'{size:,.0f}' for size in sizes)} |", flush=True)
+            print(f"| {form} | {runtime} | {' | '.join(f'{size:,.1f}' for size in sizes)} |", flush=True)
 
 
 def main() -> None:

@@ -77,12 +77,21 @@ static fr_status follow_nominal(fr_probe *probe, const fr_graph *graph, call_sit
     }
 }
 
+// Every dynamic size has one nominal value, so a mask is as long as the new tokens. That fits only an empty past.
+static bool can_be_empty(const fr_cache_input *cache, const fr_edge *edge) {
+    return cache->port.use == FR_PAGES_CONCAT && edge->shape.rank > FR_LENGTH_AXIS &&
+           edge->shape.dims[FR_LENGTH_AXIS] == FR_UNKNOWN;
+}
+
 static fr_status visit_segment(fr_step *step, fr_probe *probe, fr_signature_fn visit, void *context) {
     const fr_part *part = step->part;
     fr_tensor *signature = fr_arena_alloc(&probe->arena, part->inputs.count, sizeof *signature);
     FR_NEED(signature);
+    const fr_cache_input *caches;
+    FR_TRY(fr_slot_cache_inputs(step->slot, &caches));
     for (size_t i = 0; i < part->inputs.count; i++) {
         signature[i] = *probe->tensors[part->inputs.items[i]->id];
+        if (caches && can_be_empty(&caches[i], part->inputs.items[i])) signature[i].shape.dims[FR_LENGTH_AXIS] = 0;
         if (!part->segment.keyed_inputs[i]) signature[i].data = NULL;
         if (!part->segment.keyed_inputs[i] || signature[i].data) continue;
         fr_edge known = {.type = part->inputs.items[i]->type, .shape = signature[i].shape};

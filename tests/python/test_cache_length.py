@@ -2,12 +2,13 @@
 
 import json
 
-import ferrule
 import numpy as np
 import onnxruntime
 import pytest
 from decoders import FLOAT, FORMS, Builder, decoder, encoder_decoder
-from support import assert_close, make_model, node, open_session, random, run_onnxruntime
+from support import assert_close, make_model, node, open_session, random, run_cli, run_onnxruntime
+
+import ferrule
 
 CACHE = (np.float32, [1, 2, "past", 8])
 
@@ -148,7 +149,7 @@ def test_an_engine_that_was_built_or_stored_serves_lengths_outside_its_samples(f
         assert counts(session) == before | {"hits": before["hits"] + 9}
 
 
-def test_reports_say_what_is_read_at_run_time():
+def test_reports_say_what_is_read_at_run_time(tmp_path):
     model = decoder("plain")
     session = open_session(model.model)
     (segment,) = session.report()["segments"]
@@ -156,6 +157,12 @@ def test_reports_say_what_is_read_at_run_time():
     pasts = {name: "length" for name in said if name.startswith("past")}
     assert said == {"input_ids": None, "position_ids": None, "attention_mask": "last axis"} | pasts
     assert "(length at run time)" in session.summary()
+    assert session.report(dry_run=True)["segments"][0]["dry_run"] == "passed"
+    prelude, body = run_cli("explain", model.save(tmp_path) / "model.onnx", "--dump", "specialise").stdout.split(
+        "# the body"
+    )
+    assert "Shape(" in prelude and "Attention(" not in prelude
+    assert "Attention(" in body and "Shape(" not in body
     feed = model.feed([3], advance(session, model, [[1, 2]]))
     assert session.trace(feed)[0]["kind"] == "prelude"
     assert [each["agrees"] for each in session.verify(feed)["segments"]] == [True]

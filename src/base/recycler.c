@@ -2,6 +2,7 @@
 
 #include <stdatomic.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "base/memory.h"
 
@@ -30,15 +31,24 @@ static void *remove_kept(size_t index) {
     return block.memory;
 }
 
+// Faulting a large block in by huge pages is several times quicker. The advice covers those that lie wholly inside it.
+static void *allocate(size_t bytes) {
+    char *block = fr_alloc_aligned(bytes);
+    if (!block || bytes < 2 * FR_HUGE_PAGE) return block;
+    size_t before = -(uintptr_t)block % FR_HUGE_PAGE;
+    madvise(block + before, (bytes - before) / FR_HUGE_PAGE * FR_HUGE_PAGE, MADV_HUGEPAGE);
+    return block;
+}
+
 static void *reuse_or_allocate(size_t capacity) {
-    if (atomic_flag_test_and_set(&busy)) return fr_alloc_aligned(capacity);
+    if (atomic_flag_test_and_set(&busy)) return allocate(capacity);
     size_t found = kept_count;
     while (found > 0 && kept[found - 1].capacity != capacity) found--;
     void *block = kept_count ? remove_kept(found ? found - 1 : 0) : NULL; // a miss drops the oldest
     atomic_flag_clear(&busy);
     if (found) return block;
     fr_free(block);
-    return fr_alloc_aligned(capacity);
+    return allocate(capacity);
 }
 
 void *fr_recycler_take(size_t bytes, size_t *capacity) {
@@ -49,7 +59,7 @@ void *fr_recycler_take(size_t bytes, size_t *capacity) {
         bytes = *capacity = (bytes + grain - 1) / grain * grain;
     }
 #endif
-    if (!*capacity) return fr_alloc_aligned(bytes);
+    if (!*capacity) return allocate(bytes);
     void *block = reuse_or_allocate(bytes);
     if (block) used_bytes += bytes;
     return block;

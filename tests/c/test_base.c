@@ -1,9 +1,11 @@
 // Statuses, arenas, maps, text and logging.
+#include <malloc.h>
 #include <string.h>
 
 #include "base/log.h"
 #include "base/map.h"
 #include "base/memory.h"
+#include "base/recycler.h"
 #include "base/suggest.h"
 #include "support/check.h"
 
@@ -133,12 +135,39 @@ static void the_logger_gets_its_levels(void **state) {
     fr_text_free(&lines);
 }
 
+static size_t heap_bytes(void) {
+    struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+}
+
+// Under AddressSanitizer nothing is kept, and `capacity` is 0.
+static void the_recycler_keeps_as_much_as_is_in_use(void **state) {
+    (void)state;
+    enum { BLOCKS = 160, BLOCK_BYTES = 1 << 20, SLACK = 2 << 20 };
+    void *blocks[2 * BLOCKS];
+    size_t capacity = 0, before = heap_bytes();
+    for (int i = 0; i < 2 * BLOCKS; i++) assert_non_null(blocks[i] = fr_recycler_take(BLOCK_BYTES, &capacity));
+    for (int i = 0; i < BLOCKS; i++) fr_recycler_give(blocks[i], capacity);
+    fr_fail_allocation_after(capacity ? 0 : -1);
+    for (int i = 0; i < BLOCKS; i++) assert_non_null(blocks[i] = fr_recycler_take(BLOCK_BYTES, &capacity));
+    fr_fail_allocation_after(-1);
+    for (int i = 0; i < 2 * BLOCKS; i++) fr_recycler_give(blocks[i], capacity);
+    assert_true(heap_bytes() <= before + (64 << 20) + SLACK);
+    fr_recycler_drain();
+    assert_true(heap_bytes() <= before + SLACK);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(statuses_gather_context),          cmocka_unit_test(sizes_that_overflow_fail),
-        cmocka_unit_test(large_pages_are_aligned_and_zero), cmocka_unit_test(arena_blocks_are_zeroed_and_apart),
-        cmocka_unit_test(a_map_agrees_with_an_array),       cmocka_unit_test(keys_depend_on_order_and_boundaries),
-        cmocka_unit_test(text_remembers_a_failure),         cmocka_unit_test(the_logger_gets_its_levels),
+        cmocka_unit_test(statuses_gather_context),
+        cmocka_unit_test(sizes_that_overflow_fail),
+        cmocka_unit_test(large_pages_are_aligned_and_zero),
+        cmocka_unit_test(arena_blocks_are_zeroed_and_apart),
+        cmocka_unit_test(a_map_agrees_with_an_array),
+        cmocka_unit_test(keys_depend_on_order_and_boundaries),
+        cmocka_unit_test(text_remembers_a_failure),
+        cmocka_unit_test(the_logger_gets_its_levels),
+        cmocka_unit_test(the_recycler_keeps_as_much_as_is_in_use),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

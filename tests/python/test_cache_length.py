@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from decoders import FLOAT, FORMS, Builder, decoder, encoder_decoder
-from support import assert_close, make_model, node, open_session, random, run_cli, run_onnxruntime
+from support import assert_close, make_graph, make_model, node, open_session, random, run_cli, run_onnxruntime
 
 import ferrule
 
@@ -242,6 +242,51 @@ def test_a_length_that_decides_a_shape_falls_back_to_exact_shapes(case, mode):
     assert session.stats()["runs"] == len(LENGTHS)
 
 
+def random_use_of_the_length(seed):
+    """Arithmetic on the length, with flat stretches and jumps, that becomes sizes, indices or data."""
+    numbers = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[numbers.integers(len(choices))]()
+
+    def number(b, depth=3):
+        k = int(numbers.integers(1, 12))
+        if not depth:
+            return length(b, str(numbers.choice(["past_k", "past_v", "present_k"])))
+        n = number(b, depth - 1)
+        return pick(
+            lambda: b.Min(n, k),
+            lambda: b.Max(n, k),
+            lambda: b.Div(n, k),
+            lambda: b.Mod(n, k),
+            lambda: b.Size(b.Range(n, b.Add(number(b, 0), k), 1)),
+            lambda: b.Size(b.Slice(b.learned("long", 1100), b.shape(n), b.shape(b.Add(n, k)))),
+        )
+
+    def write(b, y):
+        for _ in range(2):
+            n = b.Add(number(b), 1)
+            ramp = b.Cast(b.Range(0, n, 1), to=FLOAT)
+            y = pick(
+                lambda y=y, ramp=ramp: b.Add(y, b.ReduceSum(ramp)),
+                lambda y=y, ramp=ramp: b.Mul(y, b.Slice(ramp, [-1], [99])),
+                lambda y=y, ramp=ramp: b.ReduceSum(b.Mul(b.Unsqueeze(y, [4]), ramp), [4], keepdims=0),
+                lambda y=y, n=n: b.Slice(y, [0], b.shape(n), [3]),
+                lambda y=y, n=n: b.Add(y, b.Gather(b.learned("long", 1100), n)),
+            )
+        return y
+
+    return attention_and(write)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_use_of_the_length_gives_the_right_answer(seed):
+    model = random_use_of_the_length(seed)
+    session, expected = open_session(model), oracle(model)
+    for size in np.random.default_rng(seed).permutation(16):
+        assert_close(session.run(None, pasts(size)), expected.run(None, pasts(size)))
+
+
 def two_layers():
     """Each layer cuts the mask to its own length, so the layers' lengths may differ."""
     b, y, inputs, outputs = (
@@ -313,6 +358,33 @@ def run_bound(session, feed, places):
             binding.bind_output(port.name)
     session.run_with_iobinding(binding)
     return [np.copy(each) for each in binding.copy_outputs_to_cpu()]
+
+
+def test_keys_may_be_appended_in_place_while_values_are_copied():
+    model = decoder("genai", layers=1)
+    _, keys, values = run_onnxruntime(model.model, model.feed([5, 6]))
+    roomy = [np.pad(each, [(0, 0), (0, 0), (0, 6), (0, 0)]) for each in (keys, values)]
+    feed = model.feed([7], roomy) | {"attention_mask": np.ones((1, 3), np.int64)}
+    logits, *presents = run_bound(open_session(model.model), feed, {"present.0.key": roomy[0]})
+    expected = run_onnxruntime(model.model, model.feed([7], [keys, values]))
+    assert_close([logits, *(each[:, :, :3] for each in presents)], expected, 2e-5)
+    assert not roomy[1][:, :, 2].any()
+
+
+def test_a_cache_is_appended_to_inside_a_branch():
+    def branch(*nodes):
+        return make_graph(nodes, {}, {nodes[-1].output[0]: (np.float32, None)})
+
+    append, keep = branch(node("TensorScatter", "cache update at", "new")), branch(node("Neg", "cache", "negated"))
+    feed = scatter_feed(1, 3) | {"go": np.array(True)}
+    for other in (keep, branch(node("Add", "blank blank", "cleared"))):
+        choice = node("If", "go", "out", then_branch=append, else_branch=other)
+        session = open_session(make_model([choice], feed, "out", {"blank": np.zeros_like(feed["cache"])}, 24))
+        for go in (True, False):
+            own = feed | {"cache": feed["cache"].copy(), "go": np.array(go)}
+            expected = scattered(own) if go else -own["cache"] * (other is keep)
+            run_bound(session, own, {"out": own["cache"]})
+            assert_close(own["cache"], expected, 0)
 
 
 def test_grouped_attention_appends_to_a_buffer_that_is_both_past_and_present():

@@ -5,13 +5,15 @@ void list_rows(const cpu_attention_task *task, row_list *rows) {
     const cpu_attention_head *head = rows->head = task->head;
     rows->count = task->rows;
     int64_t query = task->first_row / head->group, member = task->first_row % head->group;
-    for (int64_t row = 0; row < task->rows; row++) {
+    cpu_key_range visible = cpu_visible_keys(head, query);
+    for (int64_t row = 0, count = task->rows, group = head->group; row < count; row++) {
         rows->at[row].query = query;
         rows->at[row].member = member;
-        rows->at[row].visible = cpu_visible_keys(head, query);
-        if (++member < head->group) continue;
+        rows->at[row].visible = visible;
+        if (++member < group) continue;
         member = 0;
         query++;
+        if (head->causal || head->window) visible = cpu_visible_keys(head, query);
     }
 }
 
@@ -46,7 +48,7 @@ static void rotate(const cpu_head_transform *transform, int64_t angle, float *x)
 
 void transform_row(const cpu_head_transform *transform, int64_t query, const float *source, int64_t size, float scale,
                    float *target) {
-    bool is_plain = !transform->weights && !transform->pairs;
+    bool is_plain = changes_nothing(transform);
     float first_scale = is_plain ? scale : 1;
     for (int64_t i = 0; i < size; i += VEC_LANES)
         vec_store(target + i, vec_load_upto(source + i, size - i) * first_scale);
@@ -74,7 +76,7 @@ void merge_partials(const cpu_attention_task *task, int64_t parts, int64_t strid
     for (int64_t row = task->first_row; row < task->first_row + task->rows; row++, sums += cpu_partial_floats(size)) {
         for (int64_t part = 1; part < parts; part++) add_partial(sums, sums + part * stride, padded);
         float *result = result_of(head, row / head->group, row % head->group);
-        float factor = final_factor(head, sums[padded + 1]);
+        vec factor = final_factor(head, vec_splat(sums[padded + 1]));
         vec zeros = vec_zero(); // x * 0 is NaN if x is not finite, so this sum detects that
         for (int64_t i = 0; i < size; i += VEC_LANES) {
             vec x = vec_load_upto(sums + i, size - i) * factor;

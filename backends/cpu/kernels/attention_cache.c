@@ -63,7 +63,7 @@ static void append(const cpu_attention_head *head, const cpu_head_cache *cache, 
         strip target = strip_at(&cache->recent, position, &count);
         int64_t index = position - head->row.write_at, stride = cache->source_stride;
         const float *rows = cache->source + index * stride;
-        if (transform && (transform->weights || transform->pairs)) {
+        if (transform && !changes_nothing(transform)) {
             int64_t padded = cpu_padded_size(cache->size);
             for (int64_t i = 0; i < count; i++)
                 transform_row(transform, index + i, rows + i * stride, cache->size, 1, scratch + i * padded);

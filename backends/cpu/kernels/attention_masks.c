@@ -31,14 +31,33 @@ static bool is_same_for_all_rows(const cpu_score_mask *mask, const row_list *row
     return rows->count == 1 || (!mask->query_stride && (!mask->head_stride || rows->head->group == 1));
 }
 
+// Whether every row from `first_row` on is `value`. The block is whole vectors of a mask that has no gaps there. Rows
+// are tested in batches that double, so that a mask that differs everywhere is found out at once.
+VEC_INLINE bool vectors_are(const cpu_score_mask *mask, const score_block *block, int64_t first_row, float value,
+                            ferrule_dtype dtype) {
+    const cpu_score_mask typed = {mask->data, dtype};
+    ivec differences = {0};
+    for (int64_t row = first_row, count = block->rows->count, test_at = row; row < count; row++) {
+        const int64_t offset = mask_offset(mask, block->rows, row) + block->first_key;
+        for (int64_t key = 0; key < block->keys; key += VEC_LANES)
+            differences |= (ivec)(load_elements(&typed, offset + key, VEC_LANES) - value);
+        if (row < test_at && row + 1 < count) continue;
+        if (vec_reduce_add(__builtin_convertvector(differences & INT32_MAX, vec)) != 0) return false;
+        test_at = 2 * row - first_row + 4;
+    }
+    return true;
+}
+
 // Whether the mask is `value` throughout the block, from its row `first_row` on.
 static bool mask_is(const cpu_score_mask *mask, const score_block *block, int64_t first_row, float value) {
     const int64_t end = block->first_key + block->keys;
     if (is_same_for_all_rows(mask, block->rows)) first_row = block->rows->count - 1;
-    for (int64_t row = first_row, previous = 0; row < block->rows->count; row++) {
-        int64_t offset = mask_offset(mask, block->rows, row);
-        if (row > first_row && offset == previous) continue;
-        previous = offset;
+    if (mask->key_stride && end <= mask->keys && block->keys % VEC_LANES == 0 && mask->dtype != FERRULE_FLOAT16) {
+        return mask->dtype == FERRULE_BOOL ? vectors_are(mask, block, first_row, value, FERRULE_BOOL)
+                                           : vectors_are(mask, block, first_row, value, FERRULE_FLOAT32);
+    }
+    for (int64_t row = first_row; row < block->rows->count; row++) {
+        const int64_t offset = mask_offset(mask, block->rows, row);
         vec differences = vec_zero();
         for (int64_t key = block->first_key; key < end; key += VEC_LANES)
             differences += vec_abs(load_mask(mask, offset, key, end, value) - value);

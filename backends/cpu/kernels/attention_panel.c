@@ -24,6 +24,13 @@ static runs runs_of(strip from, int64_t positions, int64_t size) {
     return (runs){from.data, positions ? size : 0, positions, from.element_stride * bytes, from.is_f16};
 }
 
+VEC_INLINE void prefetch_runs(const runs *parts, int64_t first, int64_t end) {
+    const int64_t bytes = parts->length * element_bytes(parts->is_f16);
+    for (int64_t run = first; run < fr_min(end, parts->count); run++)
+        for (int64_t at = 0; at < bytes; at += LINE_BYTES)
+            vec_prefetch((uintptr_t)parts->data + run * parts->step + at);
+}
+
 // c [lines, width] = c * factors + a [lines, depth] x b [depth, width], where `a` is in the cache.
 typedef struct panel_product {
     const float *a, *b;
@@ -44,6 +51,7 @@ VEC_INLINE void multiply_tile(const panel_product *p, int64_t line, int lines, i
     }
 #pragma GCC unroll 2
     for (int64_t at = 0, step = p->depth_stride; b < end; b += vectors * VEC_LANES, at += step) {
+        __asm__("" : "+r"(at)); // or the compiler advances an address for each line
         vec y[PANEL_VECTORS];
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) y[v] = vec_load(b + v * VEC_LANES);
@@ -70,14 +78,10 @@ VEC_INLINE void multiply_tile(const panel_product *p, int64_t line, int lines, i
 
 VEC_INLINE void multiply_as(const panel_product *p, int vectors) {
     const int most = TILE_ROWS * PANEL_VECTORS / vectors, tall = most < MAX_TILE_ROWS ? most : MAX_TILE_ROWS;
-    const runs *next = &p->prefetch;
-    const int64_t share = p->lines < tall ? 0 : fr_ceil_div(next->count, p->lines / tall);
-    const int64_t bytes = next->length * element_bytes(next->is_f16);
+    const int64_t share = p->lines < tall ? 0 : fr_ceil_div(p->prefetch.count, p->lines / tall);
     int64_t line = 0;
-    for (int64_t run = 0; line + tall <= p->lines; line += tall) {
-        for (int64_t end = fr_min(run + share, next->count); run < end; run++)
-            for (int64_t at = 0; at < bytes; at += LINE_BYTES)
-                vec_prefetch((uintptr_t)next->data + run * next->step + at);
+    for (int64_t run = 0; line + tall <= p->lines; line += tall, run += share) {
+        prefetch_runs(&p->prefetch, run, run + share);
         multiply_tile(p, line, tall, vectors);
     }
     VEC_UNROLL
@@ -231,20 +235,41 @@ static bool left_out_nothing_that_counts(const panel *p) {
 
 // ---- One panel ----
 
+// Transposes the queries into the panel. Those that need a norm or a rotation get it in the scratch memory after it.
 static void load_queries(panel *p) {
-    const int64_t size = p->task->head->keys.size, padded = cpu_padded_size(size);
+    const cpu_attention_head *head = p->task->head;
+    const int64_t size = head->keys.size, padded = cpu_padded_size(size), width = p->width;
+    const float scale = head->scale;
     float *room = p->queries + CPU_MAX_ATTENTION_ROWS * padded;
-    for (int64_t row = 0; row < p->width; row += VEC_LANES) {
-        for (int i = 0; i < VEC_LANES; i++) load_query(&p->rows, fr_min(row + i, p->rows.count - 1), room + i * padded);
+    for (int64_t row = 0; row < width; row += VEC_LANES) {
+        const float *sources[VEC_LANES];
+        for (int i = 0; i < VEC_LANES; i++) {
+            int64_t own = fr_min(row + i, p->rows.count - 1);
+            sources[i] = query_of(&p->rows, own);
+            if (changes_nothing(&head->query_transform)) continue;
+            transform_row(&head->query_transform, p->rows.at[own].query, sources[i], size, 1, room + i * padded);
+            sources[i] = room + i * padded;
+        }
+        float *target = p->queries + row;
         for (int64_t d = 0; d < size; d += VEC_LANES) {
             vec x[VEC_LANES];
             VEC_UNROLL
-            for (int i = 0; i < VEC_LANES; i++) x[i] = vec_load(room + i * padded + d);
+            for (int i = 0; i < VEC_LANES; i++) x[i] = vec_load_upto(sources[i] + d, size - d) * scale;
             vec_transpose(x);
             VEC_UNROLL
-            for (int i = 0; i < VEC_LANES; i++) vec_store(p->queries + (d + i) * p->width + row, x[i]);
+            for (int i = 0; i < VEC_LANES; i++, target += width) vec_store(target, x[i]);
         }
     }
+}
+
+// Rows that lie far apart are beyond the hardware's prefetcher, and the step before may have left them on another core.
+static void prefetch_start(const panel *p) {
+    const cpu_attention_task *task = p->task;
+    for (int64_t row = 0; row < p->rows.count; row++)
+        prefetch_runs(&(runs){(const char *)query_of(&p->rows, row), 1, task->head->keys.size}, 0, 1);
+    const key_block block = block_at(task->head, task->keys.first, task->keys.end);
+    const runs keys = runs_of(block.keys, block.count, task->head->keys.size);
+    prefetch_runs(&keys, 0, keys.count);
 }
 
 static void sum_panel(panel *p, bool may_leave_out) {
@@ -253,8 +278,12 @@ static void sum_panel(panel *p, bool may_leave_out) {
     const int64_t key_size = head->keys.size, value_size = head->values.size;
     float *scores = task->workspace, *key_room = p->queries + CPU_MAX_ATTENTION_ROWS * cpu_padded_size(key_size);
     float *value_room = workspace_partials(head, task->workspace, 1);
-    for (int64_t row = 0; row < p->width; row++)
-        start_softmax(task, p->rows.at[fr_min(row, p->rows.count - 1)].member, &p->greatest[row], &p->totals[row]);
+    for (int64_t row = 0; row < p->width; row += VEC_LANES) {
+        vec_store(p->greatest + row, vec_splat(-FLT_MAX));
+        vec_store(p->totals + row, vec_zero());
+    }
+    for (int64_t row = 0; head->sinks && row < p->rows.count; row++)
+        start_softmax(task, p->rows.at[row].member, &p->greatest[row], &p->totals[row]);
     p->left_out = -INFINITY;
     int64_t written = 0; // lines of the sums
     for (key_block block = block_at(head, task->keys.first, task->keys.end), next; block.count; block = next) {
@@ -278,25 +307,30 @@ static void sum_panel(panel *p, bool may_leave_out) {
 }
 
 // Writes `size` sums of each row, times the row's factor, to its target. Then the factor becomes 0 if they were all
-// finite, and else NaN.
-static void store_sums(panel *p, float *const *targets, int64_t size) {
-    for (int64_t row = 0; row < p->width; row += VEC_LANES) {
+// finite, and else NaN. Returns whether all were.
+static bool store_sums(panel *p, float *const *targets, int64_t size) {
+    const int64_t width = p->width;
+    vec all_zeros = vec_zero();
+    for (int64_t row = 0; row < width; row += VEC_LANES) {
         const int64_t count = p->rows.count - row;
-        vec factor = vec_load(p->factors + row), zeros = vec_zero();
+        const float *sums = p->sums + row;
+        vec factor = vec_load(p->factors + row), zeros[2] = {0};
         for (int64_t d = 0; d < size; d += VEC_LANES) {
             vec x[VEC_LANES];
             VEC_UNROLL
-            for (int i = 0; i < VEC_LANES; i++) {
-                x[i] = vec_load(p->sums + (d + i) * p->width + row) * factor;
-                zeros += x[i] * 0;
+            for (int i = 0; i < VEC_LANES; i++, sums += width) {
+                x[i] = vec_load(sums) * factor;
+                zeros[i % 2] += x[i] * 0;
             }
             vec_transpose(x);
             VEC_UNROLL
             for (int i = 0; i < VEC_LANES; i++)
                 if (i < count) vec_store_upto(targets[row + i] + d, x[i], size - d);
         }
-        vec_store(p->factors + row, zeros);
+        vec_store(p->factors + row, zeros[0] + zeros[1]);
+        all_zeros += zeros[0] + zeros[1];
     }
+    return vec_reduce_add(all_zeros) == 0;
 }
 
 static void store_partials(panel *p) {
@@ -314,10 +348,11 @@ static void store_partials(panel *p) {
 static void store_results(panel *p) {
     const cpu_attention_head *head = p->task->head;
     float *targets[CPU_MAX_ATTENTION_ROWS];
-    for (int64_t row = 0; row < p->width; row++) p->factors[row] = final_factor(head, p->totals[row]);
+    for (int64_t row = 0; row < p->width; row += VEC_LANES)
+        vec_store(p->factors + row, final_factor(head, vec_load(p->totals + row)));
     for (int64_t row = 0; row < p->rows.count; row++)
         targets[row] = result_of(head, p->rows.at[row].query, p->rows.at[row].member);
-    store_sums(p, targets, head->values.size);
+    if (store_sums(p, targets, head->values.size)) return;
     for (int64_t row = 0; row < p->rows.count; row++)
         if (p->factors[row] != 0) repair_row(head, p->task->first_row + row, p->totals[row], p->task->workspace);
 }
@@ -336,6 +371,7 @@ void attend_panel(const cpu_attention_task *task) {
     p.sums = workspace_partials(task->head, task->workspace, 0);
     p.query_bound = -1;
     list_rows(task, &p.rows);
+    prefetch_start(&p);
     load_queries(&p);
     sum_panel(&p, has_masks(task->head));
     if (p.left_out != -INFINITY && !left_out_nothing_that_counts(&p)) sum_panel(&p, false);

@@ -41,12 +41,13 @@ void list_rows(const cpu_attention_task *task, row_list *rows);
 void transform_row(const cpu_head_transform *transform, int64_t query, const float *source, int64_t size, float scale,
                    float *target);
 
-VEC_INLINE void load_query(const row_list *rows, int64_t row, float *target) {
+VEC_INLINE const float *query_of(const row_list *rows, int64_t row) {
     const cpu_attention_head *head = rows->head;
-    int64_t query = rows->at[row].query;
-    transform_row(&head->query_transform, query,
-                  head->queries + query * head->query_stride + rows->at[row].member * head->query_head_stride,
-                  head->keys.size, head->scale, target);
+    return head->queries + rows->at[row].query * head->query_stride + rows->at[row].member * head->query_head_stride;
+}
+
+VEC_INLINE bool changes_nothing(const cpu_head_transform *transform) {
+    return !transform->weights && !transform->pairs;
 }
 
 VEC_INLINE float *result_of(const cpu_attention_head *head, int64_t query, int64_t member) {
@@ -68,8 +69,9 @@ VEC_INLINE vec rescaling(vec before, vec after) {
 }
 
 // The factor that normalises a row's sums. Where the result is then not finite, repair_row has the last word.
-VEC_INLINE float final_factor(const cpu_attention_head *head, float total) {
-    return total == 0 && head->masked_rows == FR_NAN_WEIGHTS_ZERO ? 0 : 1 / total;
+VEC_INLINE vec final_factor(const cpu_attention_head *head, vec total) {
+    vec factor = 1 / total;
+    return head->masked_rows == FR_NAN_WEIGHTS_ZERO ? vec_select(vec_equal(total, vec_zero()), total, factor) : factor;
 }
 
 // ---- Blocks of keys and values ----

@@ -1,5 +1,5 @@
 // Attention for a few rows, as in decoding. It is memory-bound: each key and value is read once for all the rows, and
-// each load prefetches the same place in the next block.
+// each load prefetches the same place in a later block.
 #include "cpu/kernels/attention_parts.h"
 #include "cpu/vector/across.h"
 #include "cpu/vector/stream.h"
@@ -16,6 +16,14 @@ typedef struct row_product {
     uintptr_t ahead; // from an address in `b` to the one to prefetch
 } row_product;
 
+// Left to itself, the compiler loads a vector again for each multiplication that uses it.
+VEC_INLINE vec in_register(vec x) {
+#if defined(CPU_BUILD_AVX512)
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 VEC_INLINE void multiply_tile(const row_product *p, int64_t column, int rows, int vectors, bool is_f16, int64_t left) {
     vec sums[ATTENTION_TILE_ROWS][WIDE_VECTORS];
     VEC_UNROLL
@@ -30,7 +38,7 @@ VEC_INLINE void multiply_tile(const row_product *p, int64_t column, int rows, in
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) {
             if (v * VEC_LANES * bytes % LINE_BYTES == 0) vec_prefetch((uintptr_t)b + ahead + v * VEC_LANES * bytes);
-            vec y = load_stored(b, v * VEC_LANES, is_f16, left);
+            vec y = in_register(load_stored(b, v * VEC_LANES, is_f16, left));
             VEC_UNROLL
             for (int r = 0; r < rows; r++) sums[r][v] = vec_fma_in_place(sums[r][v], x[r], y);
         }
@@ -157,6 +165,41 @@ static void copy_strip(const cpu_head_cache *cache, const key_block *block, stri
     if (cache->copy) stream_bytes(cache->copy + block->first * row_bytes, source.data, block->count * row_bytes, next);
 }
 
+// What to prefetch while a block's keys are read, and while its values are.
+typedef struct upcoming {
+    const char *after_keys, *after_values;
+} upcoming;
+
+// A prefetch follows the pattern of the loads beside it. Where keys and values have one pattern, each fetches what is
+// read next. Otherwise each fetches its own kind from the next block.
+static upcoming upcoming_of(const cpu_attention_head *head, const key_block *block, const key_block *next) {
+    const strip *keys = &block->keys, *values = &block->values;
+    const int64_t size = head->keys.size;
+    bool fills_page = keys->element_stride == CPU_KEY_BLOCK && values->position_stride == size;
+    if (size == head->values.size && (fills_page || keys->position_stride == values->position_stride))
+        return (upcoming){values->data, next->count ? next->keys.data : values->data};
+    return next->count ? (upcoming){next->keys.data, next->values.data} : (upcoming){keys->data, values->data};
+}
+
+static void score_rows(const cpu_attention_head *head, const key_block *block, const float *queries, int64_t rows,
+                       const char *prefetch, float *scores) {
+    const strip *keys = &block->keys;
+    const bool are_rows = keys->element_stride == 1;
+    const row_product p = {.a = queries,
+                           .b = keys->data,
+                           .c = scores,
+                           .a_stride = cpu_padded_size(head->keys.size),
+                           .b_stride = are_rows ? keys->position_stride : keys->element_stride,
+                           .c_stride = CPU_KEY_BLOCK,
+                           .depth = head->keys.size,
+                           .columns = block->count,
+                           .ahead = (uintptr_t)prefetch - (uintptr_t)keys->data};
+    if (are_rows)
+        dot_keys(&p, rows, keys->is_f16);
+    else
+        multiply(p, rows, keys->is_f16);
+}
+
 void sum_rows(const cpu_attention_task *task, float *partials, const float *factor) {
     const cpu_attention_head *head = task->head;
     const int64_t count = task->rows, query_stride = cpu_padded_size(head->keys.size);
@@ -166,7 +209,8 @@ void sum_rows(const cpu_attention_task *task, float *partials, const float *fact
     row_list rows;
     list_rows(task, &rows);
     for (int64_t row = 0; row < count; row++) {
-        load_query(&rows, row, queries + row * query_stride);
+        transform_row(&head->query_transform, rows.at[row].query, query_of(&rows, row), head->keys.size, head->scale,
+                      queries + row * query_stride);
         vec_store(totals + row * VEC_LANES, vec_zero());
         start_softmax(task, rows.at[row].member, &greatest[row], &totals[row * VEC_LANES]);
         if (factor) greatest[row] = partials[row * stride + padded];
@@ -174,21 +218,11 @@ void sum_rows(const cpu_attention_task *task, float *partials, const float *fact
     }
     for (key_block block = block_at(head, task->keys.first, task->keys.end), next; block.count; block = next) {
         next = block_at(head, block.first + block.count, task->keys.end);
-        const key_block *ahead = next.count ? &next : &block;
         const bool copies = task->copies && block.first < head->row.write_at;
         const strip keys = block.keys, values = block.values;
-        if (copies) copy_strip(&head->keys, &block, keys, values.data);
-        row_product by_keys = {queries,       keys.data,
-                               scores,        NULL,
-                               query_stride,  keys.element_stride,
-                               CPU_KEY_BLOCK, head->keys.size,
-                               block.count,   (uintptr_t)ahead->keys.data - (uintptr_t)keys.data};
-        if (keys.element_stride == 1) {
-            by_keys.b_stride = keys.position_stride;
-            dot_keys(&by_keys, count, keys.is_f16);
-        } else {
-            multiply(by_keys, count, keys.is_f16);
-        }
+        const upcoming ahead = upcoming_of(head, &block, &next);
+        if (copies) copy_strip(&head->keys, &block, keys, ahead.after_keys);
+        score_rows(head, &block, queries, count, ahead.after_keys, scores);
         adjust_scores(&(score_block){&rows, block.first, block.count, scores});
         for (int64_t row = 0; row < count; row++) {
             float *weights = scores + row * CPU_KEY_BLOCK;
@@ -197,9 +231,9 @@ void sum_rows(const cpu_attention_task *task, float *partials, const float *fact
             factors[row] = 1;
             for (int64_t k = 0; k < block.count; k++) weights[k] = *factor == 0 ? 0 : weights[k] * *factor;
         }
-        if (copies) copy_strip(&head->values, &block, values, ahead->keys.data);
+        if (copies) copy_strip(&head->values, &block, values, ahead.after_values);
         multiply((row_product){scores, values.data, partials, factors, CPU_KEY_BLOCK, values.position_stride, stride,
-                               block.count, head->values.size, (uintptr_t)ahead->values.data - (uintptr_t)values.data},
+                               block.count, head->values.size, (uintptr_t)ahead.after_values - (uintptr_t)values.data},
                  count, values.is_f16);
     }
     if (task->copies) vec_stream_fence();

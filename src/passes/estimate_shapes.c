@@ -1,7 +1,8 @@
 // Estimates shapes and costs by running two probes side by side, one at the nominal sizes and one at larger sizes. A
 // size that differs between them is dynamic. Where a shape rule fails or is missing, both continue from a guess.
+#include "ops/nn/inner_attention.h"
 #include "ops/rules.h"
-#include "passes/probe.h"
+#include "passes/nominal.h"
 
 enum { NOMINAL, LARGER, PROBES };
 
@@ -73,8 +74,9 @@ static fr_shape guess_broadcast(const fr_node *node) {
     return shape;
 }
 
-static fr_shape guess_output(const fr_node *node) {
+static fr_shape guess_output(const fr_node *node, int output) {
     if (!node->op) return unknown_shape;
+    if (fr_node_is(node, OP_INNER_Attention) && output != FR_ATTENTION_Y) return fr_any_sizes(4);
     if (node->op->guess_shape) return node->op->guess_shape(node);
     return node->op->flags & FR_OP_ELEMENTWISE ? guess_broadcast(node) : unknown_shape;
 }
@@ -139,7 +141,7 @@ static fr_status settle_output(fr_probe *probes, const fr_node *node, int output
     }
     if (edge->shape.rank == FR_UNKNOWN && edge->type.kind == FERRULE_TENSOR) {
         edge->shape =
-            node->op && node->op->flags & FR_OP_CONTROL ? guess_from_bodies(node, output) : guess_output(node);
+            node->op && node->op->flags & FR_OP_CONTROL ? guess_from_bodies(node, output) : guess_output(node, output);
     }
     if (nominal && edge->shape.rank != nominal->shape.rank) edge->shape = fr_any_sizes(nominal->shape.rank);
     return assume(probes, edge, nominal ? &nominal->shape : NULL, false);
@@ -148,6 +150,7 @@ static fr_status settle_output(fr_probe *probes, const fr_node *node, int output
 static fr_status estimate_node(fr_probe *probes, fr_node *node) {
     double flops[PROBES] = {guess_flops(&probes[NOMINAL], node)};
     for (int which = 0; which < PROBES; which++) {
+        FR_TRY(fr_fit_nominal_pasts(&probes[which], node));
         if (fr_probe_can_step(&probes[which], node))
             FR_TRY(fr_unless_fatal(fr_probe_step(&probes[which], node, &flops[which])));
     }

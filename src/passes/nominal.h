@@ -2,7 +2,7 @@
 #ifndef FR_PASSES_NOMINAL_H
 #define FR_PASSES_NOMINAL_H
 
-#include "graph/tensor.h"
+#include "passes/probe.h"
 
 // Sizes for dynamic axes, in the order to try them: a short sequence, an image, and so on.
 static const int64_t fr_nominal_sizes[] = {16, 224, 1, 3};
@@ -15,5 +15,9 @@ static inline fr_shape fr_nominal_shape(const fr_shape *hint, int64_t size) {
     }
     return shape;
 }
+
+// onnxruntime-genai's models leave a past's head size open, and only one size fits. Call this before stepping a node:
+// if it is attention, the made-up tensors of such inputs get the size of its new keys and values.
+fr_status fr_fit_nominal_pasts(fr_probe *probe, const fr_node *node);
 
 #endif

@@ -53,6 +53,7 @@ static fr_status follow(fr_probe *probe, const fr_graph *graph, call_site site, 
     for (size_t index = 0; index < graph->nodes.count; index++) {
         const fr_node *node = graph->nodes.items[index];
         double flops;
+        FR_TRY(fr_fit_nominal_pasts(probe, node));
         fr_status failure = fr_probe_can_step(probe, node) ? fr_probe_step(probe, node, &flops) : NULL;
         if (ferrule_status_code(failure) == FERRULE_OUT_OF_MEMORY) return failure;
         *failures += failure != NULL;

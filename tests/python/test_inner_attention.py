@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from decoders import decoder
 from gpu_support import GPU, open_on_gpu, step_kinds
 from single_op import MICROSOFT, check_refused, i32, i64, single_model
 from support import assert_close, make_model, node, open_session, random, run_onnxruntime
@@ -272,6 +273,17 @@ def test_grouped_attention_is_one_node_and_one_step_on_cpu():
     (segment,) = session.report(dry_run=True)["segments"]
     assert len(segment["nodes"]) == 1
     assert session.verify(feed)["first_difference"] is None
+
+
+def test_costs_and_dry_runs_find_a_head_size_that_the_model_leaves_open():
+    """onnxruntime-genai's builder declares its pasts so."""
+    declared, left_open = decoder("genai").model, decoder("genai").model
+    for port in left_open.graph.input:
+        if port.name.startswith("past"):
+            port.type.tensor_type.shape.dim[3].dim_param = "size"
+    segments = [open_on("cpu", model).report(dry_run=True)["segments"][0] for model in (declared, left_open)]
+    assert [segment["dry_run"] for segment in segments] == ["passed"] * 2
+    assert segments[0]["flops"] == segments[1]["flops"] > 0
 
 
 def test_a_float16_cache_is_not_converted_on_cpu():

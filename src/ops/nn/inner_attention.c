@@ -139,9 +139,22 @@ static fr_status inner_attention_shapes(fr_call *call) {
     return NULL;
 }
 
+// Y's shape. Made-up sizes seldom fit a mask, which is as long as the past and the new keys together.
 static fr_shape guess_shape(const fr_node *node) {
-    // One rule covers all outputs, and the presents have four axes.
-    return fr_any_sizes(node->inputs[FR_ATTENTION_Q]->shape.rank == 4 ? 4 : FR_UNKNOWN);
+    fr_attention_parameters p = fr_attention_parameters_of(node);
+    fr_shape y = node->inputs[FR_ATTENTION_Q]->shape;
+    if (y.rank != 3 && y.rank != 4) return fr_any_sizes(p.heads ? FR_UNKNOWN : 4);
+    int64_t *width = &y.dims[y.rank - 1], size = FR_UNKNOWN;
+    const fr_edge *values = fr_node_input(node, has(node, FR_ATTENTION_V) ? FR_ATTENTION_V : FR_ATTENTION_PAST_V);
+    if (p.packed) {
+        if (*width > 0) size = *width / (p.heads + 2 * p.key_heads);
+    } else if (values->shape.rank == 4) {
+        size = values->shape.dims[3];
+    } else if (values->shape.rank == 3 && p.key_heads && values->shape.dims[2] > 0) {
+        size = values->shape.dims[2] / p.key_heads;
+    }
+    *width = size < 0 || size > INT32_MAX ? FR_UNKNOWN : y.rank == 4 ? size : size * p.heads;
+    return y;
 }
 
 // Counts the two products, over the keys that their position does not rule out. Live lengths are data, so each row

@@ -31,7 +31,7 @@ static fr_edge *allowed_by_position(fr_builder *b, const fr_attention_parameters
         if (p->alignment == FR_ALIGN_LAST_SEES_ALL) {
             fr_edge *queries = fr_emit_size(b, x->q, 2);
             fr_edge *is_last = FR_EMIT(b, OP_Equal, fr_emit_query_places(b, queries, FR_INTS(b, 1)), queries);
-            last = FR_EMIT(b, OP_Where, is_last, FR_INTS(b, FR_TO_END), last);
+            last = FR_EMIT(b, OP_Where, is_last, fr_emit_size(b, x->keys, 2), last);
         }
         early = FR_EMIT(b, OP_LessOrEqual, keys, last);
     }

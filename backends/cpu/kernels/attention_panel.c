@@ -2,27 +2,8 @@
 #include "cpu/kernels/attention_parts.h"
 
 #define MAX_TILE_ROWS 8
-// A block whose scores are all below this is probably masked, and is left out on trial.
-#define MASKED_SCORE (-5000.0f)
-// A score this far below the row's greatest has a weight of exactly 0.
-#define VANISHING_GAP 110.0f
-// The end of a block is tried for leaving out in steps of this many keys.
-#define TRIM_KEYS 16
 
 // ---- Products ----
-
-// The contiguous runs of a strip.
-typedef struct runs {
-    const char *data;
-    int64_t count, length, step; // `length` is in elements, and `step` in bytes
-    bool is_f16;
-} runs;
-
-static runs runs_of(strip from, int64_t positions, int64_t size) {
-    int64_t bytes = element_bytes(from.is_f16);
-    if (from.element_stride == 1) return (runs){from.data, positions, size, from.position_stride * bytes, from.is_f16};
-    return (runs){from.data, positions ? size : 0, positions, from.element_stride * bytes, from.is_f16};
-}
 
 VEC_INLINE void prefetch_runs(const runs *parts, int64_t first, int64_t end) {
     const int64_t bytes = parts->length * element_bytes(parts->is_f16);
@@ -116,8 +97,6 @@ typedef struct panel {
     row_list rows;
     int64_t width;         // the rows, rounded up to whole vectors
     float *queries, *sums; // [size, width]
-    float query_bound;     // on the sum of the magnitudes of a query's elements; negative until it is needed
-    float left_out;        // a bound on the scores of the blocks that were not computed
     float greatest[CPU_MAX_ATTENTION_ROWS], totals[CPU_MAX_ATTENTION_ROWS], factors[CPU_MAX_ATTENTION_ROWS];
 } panel;
 
@@ -160,79 +139,6 @@ static void weigh(panel *p, float *scores, int64_t keys) {
         if (p->width == vectors * VEC_LANES) weigh_as(p, scores, keys, vectors);
 }
 
-// ---- Leaving masked blocks out ----
-//
-// A mask does not make a key harmless: a NaN in the key or an infinity in the value still reaches the result, and a row
-// that is masked throughout averages all its values. So a block is left out only if its keys and values are finite, and
-// a bound on its scores proves in the end that all its weights are 0. Otherwise the panel is computed again in full.
-
-// The greatest magnitude, or NaN if an element is not finite.
-static float magnitude_of(runs parts) {
-    vec greatest = vec_zero(), zeros = vec_zero();
-    for (int64_t run = 0; run < parts.count; run++) {
-        vec own = vec_zero(), own_zeros = vec_zero();
-        for (int64_t i = 0; i < parts.length; i += VEC_LANES) {
-            vec x = load_stored(parts.data + run * parts.step, i, parts.is_f16, parts.length - i);
-            own = vec_max(vec_abs(x), own);
-            own_zeros = vec_fma(x, vec_zero(), own_zeros);
-        }
-        greatest = vec_max(own, greatest);
-        zeros += own_zeros;
-    }
-    return vec_reduce_max(greatest) + vec_reduce_add(zeros);
-}
-
-static void survey_keys(const cpu_attention_head *head, int64_t first, int64_t end, cpu_key_survey *survey) {
-    for (key_block block; (block = block_at(head, first, end)).count; first += block.count) {
-        float bound = magnitude_of(runs_of(block.keys, block.count, head->keys.size)) +
-                      0 * magnitude_of(runs_of(block.values, block.count, head->values.size));
-        if (isnan(bound) || bound > survey->bound) survey->bound = bound;
-    }
-}
-
-// A bound on the magnitude of the scores of these keys before their adjustments, or NaN if there is none.
-static float score_magnitude(panel *p, int64_t first, int64_t end) {
-    const cpu_attention_head *head = p->task->head;
-    cpu_key_survey *survey = p->task->survey;
-    if (survey->range.first == survey->range.end) survey->range = (cpu_key_range){first, first};
-    survey_keys(head, first, survey->range.first, survey);
-    survey_keys(head, survey->range.end, end, survey);
-    survey->range = (cpu_key_range){fr_min(first, survey->range.first), fr_max(end, survey->range.end)};
-    if (p->query_bound < 0) {
-        runs queries = {(const char *)p->queries, 1, head->keys.size * p->width};
-        p->query_bound = magnitude_of(queries) * (float)head->keys.size;
-    }
-    float magnitude = p->query_bound * survey->bound;
-    return magnitude < FLT_MAX / 2 ? magnitude * 1.01f : NAN; // the margin covers the rounding of the sums
-}
-
-static bool leaves_out(panel *p, int64_t first, int64_t end) {
-    const score_block block = {&p->rows, first, end - first};
-    if (!(bound_scores(&block, 0, true) < MASKED_SCORE)) return false;
-    float magnitude = score_magnitude(p, first, end);
-    float bound = isnan(magnitude) ? NAN : bound_scores(&block, magnitude, false);
-    if (!(bound < MASKED_SCORE)) return false;
-    p->left_out = fmaxf(p->left_out, bound);
-    return true;
-}
-
-// How many of the block's first keys have to be computed.
-static int64_t keys_to_compute(panel *p, const key_block *block) {
-    int64_t count = block->count;
-    if (leaves_out(p, block->first, block->first + count)) return 0;
-    for (int64_t kept; count > TRIM_KEYS; count = kept) {
-        kept = (count - 1) / TRIM_KEYS * TRIM_KEYS;
-        if (!leaves_out(p, block->first + kept, block->first + count)) break;
-    }
-    return count;
-}
-
-static bool left_out_nothing_that_counts(const panel *p) {
-    for (int64_t row = 0; row < p->rows.count; row++)
-        if (!(p->left_out < p->greatest[row] - VANISHING_GAP)) return false;
-    return true;
-}
-
 // ---- One panel ----
 
 // Transposes the queries into the panel. Those that need a norm or a rotation get it in the scratch memory after it.
@@ -272,7 +178,8 @@ static void prefetch_start(const panel *p) {
     prefetch_runs(&keys, 0, keys.count);
 }
 
-static void sum_panel(panel *p, bool may_leave_out) {
+// Without a `trial`, it computes every block.
+static void sum_panel(panel *p, skip_trial *trial) {
     const cpu_attention_task *task = p->task;
     const cpu_attention_head *head = task->head;
     const int64_t key_size = head->keys.size, value_size = head->values.size;
@@ -284,11 +191,10 @@ static void sum_panel(panel *p, bool may_leave_out) {
     }
     for (int64_t row = 0; head->sinks && row < p->rows.count; row++)
         start_softmax(task, p->rows.at[row].member, &p->greatest[row], &p->totals[row]);
-    p->left_out = -INFINITY;
     int64_t written = 0; // lines of the sums
     for (key_block block = block_at(head, task->keys.first, task->keys.end), next; block.count; block = next) {
         next = block_at(head, block.first + block.count, task->keys.end);
-        const int64_t count = may_leave_out ? keys_to_compute(p, &block) : block.count;
+        const int64_t count = trial ? keys_to_compute(trial, &block) : block.count;
         if (!count) continue;
         strip keys = widened(block.keys, count, key_size, key_room);
         multiply(&(panel_product){(const float *)keys.data, p->queries, scores, NULL, keys.position_stride,
@@ -369,12 +275,12 @@ void attend_panel(const cpu_attention_task *task) {
     p.width = fr_round_up(task->rows, VEC_LANES);
     p.queries = workspace_queries(task->workspace);
     p.sums = workspace_partials(task->head, task->workspace, 0);
-    p.query_bound = -1;
     list_rows(task, &p.rows);
     prefetch_start(&p);
     load_queries(&p);
-    sum_panel(&p, has_masks(task->head));
-    if (p.left_out != -INFINITY && !left_out_nothing_that_counts(&p)) sum_panel(&p, false);
+    skip_trial trial = {&p.rows, task->survey, p.queries, task->head->keys.size * p.width, -1, -INFINITY};
+    sum_panel(&p, has_masks(task->head) ? &trial : NULL);
+    if (!trial_holds(&trial, p.greatest)) sum_panel(&p, NULL);
     if (task->partial)
         store_partials(&p);
     else

@@ -10,6 +10,7 @@
 #include "cpu/vector/formats.h"
 #include "cpu/vector/functions.h"
 
+// Functions that the files share get a name for each instruction set.
 #define attend_rows CPU_KERNELS(attend_rows)
 #define attend_panel CPU_KERNELS(attend_panel)
 #define sum_rows CPU_KERNELS(attention_sum_rows)
@@ -21,6 +22,8 @@
 #define list_rows CPU_KERNELS(attention_list_rows)
 #define adjust_scores CPU_KERNELS(attention_adjust)
 #define bound_scores CPU_KERNELS(attention_bound)
+#define keys_to_compute CPU_KERNELS(attention_keys_to_compute)
+#define trial_holds CPU_KERNELS(attention_trial_holds)
 
 #define TILE_FLOATS (CPU_MAX_ATTENTION_ROWS * CPU_KEY_BLOCK)
 #define LARGEST_WEIGHT 0x1p24f
@@ -117,6 +120,19 @@ VEC_INLINE key_block block_at(const cpu_attention_head *head, int64_t first, int
     return block;
 }
 
+// The contiguous runs of a strip.
+typedef struct runs {
+    const char *data;
+    int64_t count, length, step; // `length` is in elements, and `step` in bytes
+    bool is_f16;
+} runs;
+
+VEC_INLINE runs runs_of(strip from, int64_t positions, int64_t size) {
+    int64_t bytes = element_bytes(from.is_f16);
+    if (from.element_stride == 1) return (runs){from.data, positions, size, from.position_stride * bytes, from.is_f16};
+    return (runs){from.data, positions ? size : 0, positions, from.element_stride * bytes, from.is_f16};
+}
+
 VEC_INLINE vec load_stored(const char *data, int64_t index, bool is_f16, int64_t left) {
     return is_f16 ? vec_load_f16_upto((const uint16_t *)data + index, left)
                   : vec_load_upto((const float *)data + index, left);
@@ -139,6 +155,21 @@ void adjust_scores(const score_block *block);
 // `corner`, it covers only the last row's first key.
 float bound_scores(const score_block *block, float magnitude, bool corner);
 
+// The blocks that a panel has left out so far, in the hope that its rows' other scores will make their weights 0.
+typedef struct skip_trial {
+    const row_list *rows;
+    cpu_key_survey *survey;
+    const float *queries; // scaled, in any order
+    int64_t query_floats;
+    float query_bound; // on the sum of the magnitudes of a query's elements; negative until it is needed
+    float left_out;    // a bound on the scores in those blocks; -infinity at first
+} skip_trial;
+
+// How many of the block's first keys have to be computed. The trial notes the others.
+int64_t keys_to_compute(skip_trial *trial, const key_block *block);
+// Whether all the weights that were left out are 0, given each row's greatest score.
+bool trial_holds(const skip_trial *trial, const float *greatest);
+
 // ---- Kernels ----
 
 // Leaves the partial of each row at `partials`. With a `factor`, it starts from the greatest scores that are there
@@ -154,7 +185,10 @@ void update_cache(const cpu_attention_head *head, cpu_key_range positions, bool 
 // Copies memory that will not be read again soon. Call vec_stream_fence before another thread reads it.
 void stream_bytes(char *target, const char *source, int64_t bytes, const char *prefetch);
 
-// After its three tiles, the workspace has the queries, and then room for a tile's partials, twice.
+// The workspace, in which each part has room for CPU_MAX_ATTENTION_ROWS rows:
+//
+//   | scores | flags | totals | queries | rotated queries, | partials 0: a panel's | partials 1: attend_rows', |
+//   |        |       |        |         | or widened keys  | sums, or repair_row's | or widened values         |
 VEC_INLINE float *workspace_queries(float *workspace) {
     return workspace + 3 * TILE_FLOATS;
 }

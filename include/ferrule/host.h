@@ -95,6 +95,17 @@ FERRULE_API const char *ferrule_host_reason(const ferrule_host_graph *graph, siz
 FERRULE_API ferrule_status *ferrule_host_open(ferrule_host_graph *graph, size_t group, ferrule_runtime *runtime,
                                               const ferrule_options *options, ferrule_session **session);
 
+// ---- Threads ----
+
+// Calls `task(argument, index)` for each index below `count`, on any threads, and returns when all calls have. They may
+// come one after another.
+typedef void (*ferrule_parallel_fn)(void *context, void (*task)(void *argument, size_t index), void *argument,
+                                    size_t count);
+// Has the calling thread's runs compute through `parallel`, and not on Ferrule's threads, until it is called with NULL.
+// Two pools that work in turn slow each other down, since each spins for a while when it is idle. The option `threads`
+// bounds `count`.
+FERRULE_API void ferrule_host_lend_threads(ferrule_parallel_fn parallel, void *context);
+
 #ifdef __cplusplus
 }
 #endif

@@ -64,9 +64,9 @@ static bool can_pass(const ep_values *values) {
     return true;
 }
 
-static const char *why_left(name_tester *tester, const ep_node *node, bool has_bodies) {
+static const char *why_left(name_tester *tester, const ep_node *node) {
     if (node->is_taken) return "an execution provider has taken it already";
-    if (has_bodies) return "it runs control flow, and offers the bodies separately";
+    if (node->has_bodies) return "it runs control flow, and offers the bodies separately";
     if (!can_pass(&node->inputs) || !can_pass(&node->outputs))
         return "it has a container, a rank over 12, or elements of a type that cannot pass";
     for (size_t i = 0; i < node->inputs.count; i++) {
@@ -78,15 +78,13 @@ static const char *why_left(name_tester *tester, const ep_node *node, bool has_b
 }
 
 static OrtStatus *screen(void *tester, const ep_node *node, const char **reason) {
-    size_t body_count;
-    EP_TRY(ep_ort->Node_GetNumSubgraphs(node->host, &body_count));
-    *reason = why_left(tester, node, body_count > 0);
+    *reason = why_left(tester, node);
     return NULL;
 }
 
 // ---- Groups ----
 
-static OrtStatus *claim(ep_graph *graph, const ep_settings *settings, const ferrule_host_group *group,
+static OrtStatus *claim(ep_graph *graph, ep_settings *settings, const ferrule_host_group *group,
                         OrtEpGraphSupportInfo *claims) {
     size_t count = group->node_count;
     const OrtNode **nodes = ep_alloc(&graph->arena, count, sizeof *nodes);
@@ -96,6 +94,7 @@ static OrtStatus *claim(ep_graph *graph, const ep_settings *settings, const ferr
         const char *reason = ferrule_host_reason(graph->described, group->nodes[i]);
         if (reason && !node->is_taken)
             ep_log(settings->logger, "'%s' (%s) is left to ONNX Runtime: %s", node->name, node->op, reason);
+        settings->host_computes |= reason && !node->is_taken && !node->has_bodies;
         nodes[i] = node->host;
     }
     if (!group->is_supported) return NULL;
@@ -105,7 +104,7 @@ static OrtStatus *claim(ep_graph *graph, const ep_settings *settings, const ferr
     return ep_ort->GetEpApi()->EpGraphSupportInfo_AddNodesToFuse(claims, nodes, count, &fusion);
 }
 
-OrtStatus *ep_claim_groups(const OrtGraph *host, const ep_settings *settings, OrtEpGraphSupportInfo *claims) {
+OrtStatus *ep_claim_groups(const OrtGraph *host, ep_settings *settings, OrtEpGraphSupportInfo *claims) {
     ep_graph graph = {0};
     name_tester tester = {0};
     const ferrule_host_group *group;

@@ -4,7 +4,7 @@
 
 #include "settings.h"
 
-// Logs each group, and the reason for each node that is left to the host.
-OrtStatus *ep_claim_groups(const OrtGraph *host, const ep_settings *settings, OrtEpGraphSupportInfo *claims);
+// Logs each group, and the reason for each node that is left to the host. It may set `host_computes`.
+OrtStatus *ep_claim_groups(const OrtGraph *host, ep_settings *settings, OrtEpGraphSupportInfo *claims);
 
 #endif

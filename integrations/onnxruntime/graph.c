@@ -128,7 +128,7 @@ static OrtStatus *describe_operator(ep_graph *graph, const ep_node *node) {
 }
 
 static OrtStatus *read_node(ep_graph *graph, const OrtNode *host, ep_node *node) {
-    size_t inputs, captures, outputs;
+    size_t inputs, captures, outputs, bodies;
     const char *provider;
     node->host = host;
     EP_TRY(ep_ort->Node_GetName(host, &node->name));
@@ -137,6 +137,8 @@ static OrtStatus *read_node(ep_graph *graph, const OrtNode *host, ep_node *node)
     EP_TRY(ep_ort->Node_GetSinceVersion(host, &node->since));
     EP_TRY(ep_ort->Node_GetEpName(host, &provider));
     node->is_taken = provider && *provider;
+    EP_TRY(ep_ort->Node_GetNumSubgraphs(host, &bodies));
+    node->has_bodies = bodies > 0;
     EP_TRY(ep_ort->Node_GetNumInputs(host, &inputs));
     EP_TRY(ep_ort->Node_GetNumImplicitInputs(host, &captures));
     EP_TRY(ep_ort->Node_GetNumOutputs(host, &outputs));

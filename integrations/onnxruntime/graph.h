@@ -24,7 +24,8 @@ typedef struct ep_node {
     ep_values inputs; // then the values that its bodies read
     ep_values outputs;
     bool is_taken; // by an execution provider, which may be this one
-    int since;     // the opset that gave the operator its meaning
+    bool has_bodies;
+    int since; // the opset that gave the operator its meaning
 } ep_node;
 
 typedef struct ep_graph {

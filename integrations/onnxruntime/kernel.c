@@ -7,6 +7,7 @@
 typedef struct group_kernel {
     OrtNodeComputeInfo host; // first, so that the host's pointer is to the whole
     const OrtApi *ort;
+    const ep_settings *settings;
     ep_arena arena;
     ferrule_session *session;
     size_t input_count, output_count;
@@ -44,6 +45,13 @@ static OrtStatus *wrap_input(const OrtKernelContext *context, size_t place, ferr
                                          tensor.bytes, NULL, NULL, input));
 }
 
+// The host fails only if it cannot share the work out. A task finds nothing left to do if it is called again.
+static void run_on_hosts_threads(void *context, void (*task)(void *, size_t), void *argument, size_t count) {
+    OrtStatus *failure = ep_ort->KernelContext_ParallelFor(context, task, count, 0, argument);
+    if (failure) task(argument, 0);
+    ep_ort->ReleaseStatus(failure);
+}
+
 // `values` has room for the inputs and then the outputs.
 static OrtStatus *run(const group_kernel *kernel, OrtKernelContext *context, ferrule_value **values,
                       host_output *outputs) {
@@ -71,7 +79,11 @@ static OrtStatus *compute(OrtNodeComputeInfo *self, void *state, OrtKernelContex
     host_output *outputs = calloc(1, kernel->output_count * sizeof *outputs + count * sizeof(ferrule_value *));
     EP_NEED(outputs);
     ferrule_value **values = (ferrule_value **)(outputs + kernel->output_count);
+    // After a node of the host's, its threads spin, and would take the cores from Ferrule's.
+    bool borrows_threads = kernel->settings->may_borrow_threads && kernel->settings->host_computes;
+    ferrule_host_lend_threads(borrows_threads ? run_on_hosts_threads : NULL, context);
     OrtStatus *status = run(kernel, context, values, outputs);
+    ferrule_host_lend_threads(NULL, NULL);
     for (size_t i = 0; i < count; i++) ferrule_value_release(values[i]);
     free(outputs);
     return status;
@@ -137,6 +149,7 @@ OrtStatus *ep_kernel_create(const OrtGraph *group, const OrtNode *fused, const e
                                       .Compute = compute,
                                       .ReleaseState = release_state};
     made->ort = ep_ort;
+    made->settings = settings;
     OrtStatus *status = prepare(made, group, fused, settings);
     if (status) ep_kernel_free(&made->host);
     *kernel = status ? NULL : &made->host;

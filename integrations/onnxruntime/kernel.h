@@ -4,7 +4,8 @@
 
 #include "settings.h"
 
-// `fused` is the node that stands for `group` in the host's graph. The kernel keeps nothing of either.
+// `fused` is the node that stands for `group` in the host's graph. The kernel keeps nothing of either, but its runs
+// read `settings`.
 OrtStatus *ep_kernel_create(const OrtGraph *group, const OrtNode *fused, const ep_settings *settings,
                             OrtNodeComputeInfo **kernel);
 // Accepts NULL.

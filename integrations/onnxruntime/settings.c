@@ -11,6 +11,7 @@ static OrtStatus *set_option(ep_settings *settings, const char *name, const char
                         "the plug-in does not take the option %s, because ONNX Runtime renames and divides the model",
                         name);
     }
+    if (!strcmp(name, "threads")) settings->may_borrow_threads = false;
     return ep_status(ferrule_options_set(settings->options, name, value));
 }
 
@@ -18,6 +19,7 @@ static OrtStatus *read_entry(ep_settings *settings, const char *key, const char 
     size_t prefix_length = strlen(OPTION_PREFIX);
     if (!strncmp(key, OPTION_PREFIX, prefix_length)) return set_option(settings, key + prefix_length, value);
     if (!strcmp(key, "session.model_external_initializers_file_folder_path")) settings->may_use_host_files = false;
+    if (!strcmp(key, "session.intra_op.allow_spinning") && !strcmp(value, "0")) settings->may_borrow_threads = false;
     if (!strcmp(key, "ep.context_enable") && !strcmp(value, "1")) {
         return ep_error(ORT_NOT_IMPLEMENTED, "the plug-in writes no EPContext model; name a cache_dir instead");
     }
@@ -55,7 +57,9 @@ static OrtStatus *check_options(const ep_settings *settings) {
 }
 
 OrtStatus *ep_settings_read(const OrtSessionOptions *host, const OrtLogger *logger, ep_settings *settings) {
-    *settings = (ep_settings){.logger = logger, .may_use_host_files = true};
+    const char *threads = getenv("FERRULE_THREADS");
+    *settings =
+        (ep_settings){.logger = logger, .may_use_host_files = true, .may_borrow_threads = !threads || !*threads};
     EP_TRY(ep_ort->CloneSessionOptions(host, &settings->host));
     EP_TRY(ep_status(ferrule_options_create(&settings->options)));
     // Naming the backends keeps Ferrule from falling back on ONNX Runtime itself.

@@ -9,6 +9,9 @@ typedef struct ep_settings {
     OrtSessionOptions *host; // a copy
     ferrule_options *options;
     bool may_use_host_files; // whether data files are known to be beside the model
+    bool
+        may_borrow_threads; // the host's threads spin when idle, and the user has not given Ferrule a number of its own
+    bool host_computes;     // a node has been left to the host; it is final once the host's session is made
 } ep_settings;
 
 // Fails if an option is wrong or a device is missing. Gives settings to free even then.

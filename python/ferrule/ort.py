@@ -3,7 +3,7 @@
 >>> onnxruntime.register_execution_provider_library("ferrule", ferrule.ort.get_library_path())
 >>> devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == ferrule.ort.get_ep_name()]
 >>> options = onnxruntime.SessionOptions()
->>> options.add_provider_for_devices(devices, {"threads": "2"})
+>>> options.add_provider_for_devices(devices, {})
 >>> session = onnxruntime.InferenceSession("model.onnx", options)
 """
 

@@ -16,6 +16,7 @@
 #include "base/memory.h"
 #include "base/monitor.h"
 #include "base/numbers.h"
+#include "ferrule/host.h"
 
 // How long an idle worker spins before it sleeps. This is longer than the serial steps within a run, and short enough
 // that an idle process uses no noticeable CPU time.
@@ -173,6 +174,24 @@ static void dismiss(worker *helper, prefetch *left) {
     atomic_store_explicit(&helper->state, IDLE, memory_order_release);
 }
 
+static _Thread_local struct {
+    ferrule_parallel_fn parallel; // NULL unless a host has lent its threads to this one
+    void *context;
+} lender;
+
+void ferrule_host_lend_threads(ferrule_parallel_fn parallel, void *context) {
+    lender.parallel = parallel;
+    lender.context = context;
+}
+
+static void work_as_guest(void *argument, size_t thread) {
+    loop *work = argument;
+    fr_float_mode own = fr_float_mode_get();
+    fr_float_mode_set(work->float_mode);
+    work_on(work, (int)thread);
+    fr_float_mode_set(own);
+}
+
 void fr_pool_for(fr_pool *pool, int threads, int64_t count, fr_task_fn task, const void *context) {
     fr_pool_for_then(pool, threads, count, task, context, (fr_upcoming){0});
 }
@@ -182,7 +201,7 @@ void fr_pool_for_then(fr_pool *pool, int threads, int64_t count, fr_task_fn task
     worker *helpers[FR_MAX_THREADS - 1];
     int wanted = (int)fr_min(fr_min(threads, FR_MAX_THREADS), count) - 1;
     bool alone = wanted < 1 || count > INT32_MAX || fr_thread_is_background();
-    int helper_count = alone ? 0 : reserve_workers(pool, wanted, helpers);
+    int helper_count = alone ? 0 : lender.parallel ? wanted : reserve_workers(pool, wanted, helpers);
     if (!helper_count) {
         for (int64_t i = 0; i < count; i++) task(context, i, 0);
         return;
@@ -197,6 +216,10 @@ void fr_pool_for_then(fr_pool *pool, int threads, int64_t count, fr_task_fn task
     for (int i = 0; i < work.threads; i++) {
         uint64_t next = count * i / work.threads, end = count * (i + 1) / work.threads;
         atomic_init(&work.shares[i].tasks, end << 32 | next);
+    }
+    if (lender.parallel) {
+        lender.parallel(lender.context, work_as_guest, &work, (size_t)work.threads);
+        return;
     }
     for (int i = 0; i < helper_count; i++) {
         helpers[i]->loop = &work;

@@ -21,7 +21,8 @@ void fr_pool_free(fr_pool *pool);
 
 // Runs tasks 0 to count - 1 on the caller and up to threads - 1 workers, under the caller's floating-point
 // mode, and returns when all are done. It never waits for a worker that has not begun, so it cannot fail:
-// with busy or missing workers the caller does more. Any thread may call it, but a task may not.
+// with busy or missing workers the caller does more. Any thread may call it, but a task may not. After
+// ferrule_host_lend_threads, the host's threads take the workers' place.
 void fr_pool_for(fr_pool *pool, int threads, int64_t count, fr_task_fn task, const void *context);
 
 // Memory that the caller's next loop will read, each thread starting on an equal part. It need not stay valid.

@@ -11,6 +11,8 @@
 
 #include "backend/planner.h"
 #include "base/cpus.h"
+#include "base/float_mode.h"
+#include "ferrule/host.h"
 #include "support/check.h"
 
 enum { TASKS = 100, THREADS = 4, CALLERS = 3 };
@@ -49,6 +51,60 @@ static void each_task_runs_once_with_many_callers(void **state) {
     for (int i = 0; i < CALLERS; i++) {
         assert_int_equal(counts[i].clashes, 0);
         for (int task = 0; task < TASKS; task++) assert_int_equal(counts[i].runs[task], TASKS - task);
+    }
+}
+
+typedef struct guest {
+    void (*task)(void *argument, size_t index);
+    void *argument;
+    size_t index;
+    bool kept_its_mode;
+} guest;
+
+static void *serve_as_guest(void *context) {
+    guest *self = context;
+    fr_float_mode_set(FR_FLOAT_FLUSH);
+    self->task(self->argument, self->index);
+    self->kept_its_mode = fr_float_mode_get() == FR_FLOAT_FLUSH;
+    return NULL;
+}
+
+static void run_on_new_threads(void *loops, void (*task)(void *, size_t), void *argument, size_t count) {
+    guest guests[THREADS];
+    pthread_t handles[THREADS];
+    assert_true(count >= 2 && count <= THREADS);
+    for (size_t i = 0; i < count; i++) {
+        guests[i] = (guest){task, argument, i};
+        assert_int_equal(pthread_create(&handles[i], NULL, serve_as_guest, &guests[i]), 0);
+    }
+    for (size_t i = 0; i < count; i++) pthread_join(handles[i], NULL);
+    for (size_t i = 0; i < count; i++) assert_true(guests[i].kept_its_mode);
+    ++*(int *)loops;
+}
+
+static void note_mode(const void *context, int64_t task, int thread) {
+    (void)thread;
+    ((fr_float_mode *)context)[task] = fr_float_mode_get();
+}
+
+static void a_hosts_threads_work_in_the_callers_mode(void **state) {
+    (void)state;
+    tally counts = {0};
+    fr_float_mode modes[TASKS], before = fr_float_mode_enter();
+    int loops = 0;
+    assert_ok(fr_pool_create(&counts.pool));
+    ferrule_host_lend_threads(run_on_new_threads, &loops);
+    fr_pool_for(counts.pool, THREADS, TASKS, note_mode, modes);
+    run_loops(&counts);
+    ferrule_host_lend_threads(NULL, NULL);
+    run_loops(&counts);
+    fr_pool_free(counts.pool);
+    fr_float_mode_set(before);
+    assert_int_equal(loops, TASKS); // the caller runs a loop of one task itself
+    assert_int_equal(counts.clashes, 0);
+    for (int task = 0; task < TASKS; task++) {
+        assert_int_equal(modes[task], FR_FLOAT_STANDARD);
+        assert_int_equal(counts.runs[task], 2 * (TASKS - task));
     }
 }
 
@@ -129,6 +185,7 @@ static void a_chain_needs_two_buffers(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_task_runs_once_with_many_callers),
+        cmocka_unit_test(a_hosts_threads_work_in_the_callers_mode),
         cmocka_unit_test(one_cpu_in_the_mask_means_one_thread),
         cmocka_unit_test(the_tightest_cgroup_quota_counts),
         cmocka_unit_test(live_buffers_never_overlap),

@@ -28,13 +28,13 @@ def registered():
 
 
 def open_model(folder, plugin, **options):
-    """With the plug-in, it is an error if any node is left to ONNX Runtime."""
-    config, settings = og.Config(str(folder)), {"intra_op_num_threads": 1}
+    """With the plug-in, it is an error if a node is left to ONNX Runtime, unless `exclude_ops` is given."""
+    config, settings = og.Config(str(folder)), {"intra_op_num_threads": 2}
     if plugin:
         config.append_provider(NAME)
-        for name, value in ({"threads": 2} | options).items():
+        for name, value in options.items():
             config.set_provider_option(NAME, name, str(value))
-        settings["session.disable_cpu_ep_fallback"] = "1"
+        settings["session.disable_cpu_ep_fallback"] = "0" if "exclude_ops" in options else "1"
     config.overlay(json.dumps({"model": {"decoder": {"session_options": settings}}}))
     return og.Model(config)
 
@@ -104,6 +104,14 @@ def test_a_conversation(tmp_path, sizes, shares):
 @pytest.mark.parametrize("form", ["plain", "gpt2"])
 def test_a_conversation_with_a_plain_export(tmp_path, form):
     assert_alike(open_both(spelled_out(form), tmp_path), lambda model: conversation(model, False))
+
+
+@SHARING
+@pytest.mark.parametrize("kept", ["GroupQueryAttention", "Sigmoid"])
+def test_a_conversation_when_onnxruntime_keeps_a_node_of_each_layer(tmp_path, kept, shares):
+    folder = decoders.decoder("genai", heads=8, head_size=32).save(tmp_path)
+    models = open_model(folder, plugin=True, exclude_ops=kept), open_model(folder, plugin=False)
+    assert_alike(models, lambda model: conversation(model, shares))
 
 
 @SHARING

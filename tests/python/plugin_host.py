@@ -44,7 +44,8 @@ def open_hosted(model, optimise=False, entries=None, settings=None, **options):
     """An error in the plug-in does not make the host fall back."""
     settings = settings or host_settings(optimise, entries)
     options = {"threads": 1, "compile_mode": "strict"} | options
-    settings.add_provider_for_devices(plugin_devices(), {name: str(value) for name, value in options.items()})
+    given = {name: str(value) for name, value in options.items() if value is not None}
+    settings.add_provider_for_devices(plugin_devices(), given)
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, settings, enable_fallback=False)
 

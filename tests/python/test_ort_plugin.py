@@ -71,6 +71,24 @@ def test_results_are_written_into_bound_outputs():
         session.run_with_iobinding(binding)
 
 
+def test_beside_nodes_of_the_host_it_works_on_the_hosts_threads_unless_given_its_own():
+    script = """
+from pathlib import Path
+from plugin_host import host_settings, open_hosted
+from support import assert_close, random, run_onnxruntime
+from test_ort_plugin import layers
+feed = {"x": random(300, 96)}
+for host_threads, threads in (1, None), (3, None), (3, 2):
+    settings = host_settings()
+    settings.intra_op_num_threads = host_threads
+    session = open_hosted(layers(), settings=settings, exclude_ops="Tanh", threads=threads)
+    assert_close(session.run(None, feed), run_onnxruntime(layers(), feed))
+    print("ferrule-compute\\n" in [name.read_text() for name in Path("/proc/self/task").glob("*/comm")])
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert result.stdout.split() == ["False", "False", "True"], result.stderr
+
+
 # ---- What is left to the host ----
 
 

@@ -67,7 +67,7 @@ void *fr_recycler_take(size_t bytes, size_t *capacity) {
 
 // A decoder's loop holds one cache while it gives back the one before, which is the memory for the next.
 void fr_recycler_give(void *block, size_t capacity) {
-    size_t used = capacity ? used_bytes -= capacity : 0;
+    size_t used = capacity ? atomic_fetch_sub(&used_bytes, capacity) - capacity : 0;
     if (!capacity || atomic_flag_test_and_set(&busy)) {
         fr_free(block);
         return;

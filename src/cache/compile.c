@@ -1,5 +1,4 @@
 // Making an entry's engine by compiling, loading or replanning it, now or in the background, and handling failures.
-#include "backend/prelude.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "cache/identity.h"
@@ -14,40 +13,6 @@ void fr_cache_hurry(fr_cache *cache) {
     fr_monitor_leave(&cache->monitor);
     fr_worker_hurry(&cache->own_work);
     fr_monitor_enter(&cache->monitor);
-}
-
-// The caller does not hold the monitor.
-static fr_status prepare_segment(const fr_target *target, fr_graph **prepared, fr_cache_input **caches) {
-    const fr_segment *segment = target->slot->segment;
-    FR_TRY(fr_engine_prepare(target->device, segment->graph, NULL, prepared));
-    if (!fr_device_takes_caches(target->device)) return NULL;
-    FR_NEED(*caches = fr_alloc(segment->graph->inputs.count, sizeof **caches));
-    return fr_device_cache_inputs(target->device, *prepared, segment->keyed_inputs, *caches);
-}
-
-static fr_status prepare_target(fr_target *target) {
-    fr_monitor *monitor = &target->slot->cache->monitor;
-    if (fr_claim_holds(target->preparing)) fr_cache_hurry(target->slot->cache);
-    while (fr_claim_holds(target->preparing)) fr_monitor_wait(monitor);
-    if (target->prepared) return NULL;
-    target->preparing = fr_claim_now();
-    fr_monitor_leave(monitor);
-    fr_graph *prepared = NULL;
-    fr_cache_input *caches = NULL;
-    fr_status status = prepare_segment(target, &prepared, &caches);
-    if (status) {
-        fr_graph_free(prepared);
-        fr_free(caches);
-    }
-    fr_monitor_enter(monitor);
-    if (!status) {
-        target->prepared = prepared;
-        target->caches = caches;
-        target->any_length = fr_anything_varies(caches, prepared->inputs.count);
-    }
-    target->preparing = 0;
-    fr_monitor_notify(monitor);
-    return status;
 }
 
 fr_key fr_target_stored_key(fr_target *target, fr_key coverage) {
@@ -91,31 +56,6 @@ void fr_entry_ask_tier(fr_entry *entry, fr_query *query) {
 
 // ---- Failures ----
 
-// A transient failure is no fault of the backend or of the signature, so a later attempt may succeed.
-static bool is_transient(const ferrule_status *status) {
-    ferrule_code code = ferrule_status_code(status);
-    return code == FERRULE_OUT_OF_MEMORY || code == FERRULE_CANCELLED || code == FERRULE_IO_ERROR;
-}
-
-// Any other failure to prepare comes again when an engine is built, and is dealt with there.
-fr_status fr_target_find_caches(fr_target *target) {
-    if (target->prepared || target->failure || !fr_device_takes_caches(target->device)) return NULL;
-    fr_status status = prepare_target(target);
-    if (status && is_transient(status)) return status;
-    ferrule_status_free(status);
-    return NULL;
-}
-
-fr_status fr_slot_cache_inputs(fr_slot *slot, const fr_cache_input **inputs) {
-    fr_monitor_enter(&slot->cache->monitor);
-    fr_budget *budget = fr_budget_swap(NULL);
-    fr_status status = fr_target_find_caches(slot->targets);
-    fr_budget_swap(budget);
-    *inputs = slot->targets->caches;
-    fr_monitor_leave(&slot->cache->monitor);
-    return status;
-}
-
 // Whether the inputs are at fault, so that any other backend would refuse them too.
 static bool is_about_inputs(const fr_target *target, const ferrule_status *status) {
     ferrule_code code = ferrule_status_code(status);
@@ -135,7 +75,7 @@ static void blame_backend(fr_target *target, const ferrule_status *status) {
 }
 
 static fr_status remember_failure(fr_entry *entry, const fr_coverage *coverage, fr_status status) {
-    if (is_transient(status)) return status;
+    if (fr_failure_is_transient(status)) return status;
     // Before a compile is queued the stand-in has run these inputs, so they are not at fault.
     entry->falls_back = entry->in_background || !is_about_inputs(entry->target, status);
     if (coverage->any_length && !entry->falls_back) return status; // inputs of other lengths may be right
@@ -235,7 +175,7 @@ static fr_status build(fr_entry *entry, const fr_coverage *coverage, fr_action m
     if (method == FR_LOAD) work.stored_key = fr_target_stored_key(target, entry->load_from);
 
     int64_t start = fr_now_ns(), ns = 0;
-    fr_status status = prepare_target(target);
+    fr_status status = fr_target_prepare(target);
     if (!status) {
         fr_monitor_leave(&cache->monitor);
         status = make_engine(entry, coverage, &work);
@@ -339,7 +279,7 @@ void fr_entry_queue(fr_entry *entry, fr_query *query) {
 
 static fr_status try_compile(fr_target *target, fr_query *query) {
     if (fr_coverage_needs_values(target, &query->inputs)) return NULL;
-    FR_TRY(prepare_target(target));
+    FR_TRY(fr_target_prepare(target));
     ferrule_job job = {.device = target->device,
                        .graph = target->prepared,
                        .quick = target->has_quick_plans,
@@ -363,7 +303,7 @@ fr_status fr_slot_dry_run(fr_slot *slot, const fr_tensor *inputs) {
         if (fr_target_is_abandoned(target)) continue;
         ferrule_status_free(status);
         status = try_compile(target, &query);
-        if (!status || is_transient(status) || is_about_inputs(target, status)) break;
+        if (!status || fr_failure_is_transient(status) || is_about_inputs(target, status)) break;
         blame_backend(target, status);
     }
     fr_monitor_leave(&slot->cache->monitor);

@@ -215,10 +215,21 @@ void fr_cache_shrink(fr_cache *cache, size_t keep_bytes);
 // When nothing else uses the cache. Needs no monitor.
 void fr_cache_free_entries(fr_cache *cache);
 
+// ---- prepare.c: with the monitor held, which they let go of meanwhile ----
+
+// Makes `prepared` and `caches`, unless the target has them.
+fr_status fr_target_prepare(fr_target *target);
+// The same, but only if the target's keys may depend on them. Returns only transient errors.
+fr_status fr_target_find_caches(fr_target *target);
+
 // ---- compile.c: all with the monitor held, which they let go of meanwhile ----
 
-// Makes `prepared` and `caches` if the target's keys depend on them. Returns only transient errors.
-fr_status fr_target_find_caches(fr_target *target);
+// A transient failure is no fault of the backend or of the signature, so a later attempt may succeed.
+static inline bool fr_failure_is_transient(const ferrule_status *status) {
+    ferrule_code code = ferrule_status_code(status);
+    return code == FERRULE_OUT_OF_MEMORY || code == FERRULE_CANCELLED || code == FERRULE_IO_ERROR;
+}
+
 // Builds the entry, which the caller uses and nobody is building, by FR_COMPILE, FR_LOAD or FR_REPLAN. Returns only
 // transient errors. Any other outcome is noted in the entry, for the policy's next decision.
 fr_status fr_entry_build(fr_entry *entry, fr_query *query, fr_action method);

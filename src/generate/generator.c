@@ -148,9 +148,8 @@ static fr_status place_form(const ferrule_session *session, const fr_cache_port 
 
 static fr_status place_caches(ferrule_generator *generator, const fr_graph_facts *facts) {
     ferrule_session *session = generator->decoder.session;
-    fr_cache_port *ports = fr_arena_alloc(&generator->arena, session->model->inputs.count, sizeof *ports);
-    FR_NEED(ports);
-    FR_TRY(fr_session_cache_ports(session, ports));
+    const fr_cache_port *ports;
+    FR_TRY(fr_session_cache_ports(session, &ports));
     fr_cache_use use = generator->self.pads_right ? FR_PAGES_AT_LENGTH : FR_PAGES_CONCAT;
     // The shape of a paged value shows no room.
     if (generator->fixed_room || facts->needs_room) use = FR_NO_PAGES;

@@ -1,7 +1,5 @@
 #include "session/cache_ports.h"
 
-#include <string.h>
-
 static const fr_cache_port dense = {.present = -1}, unread = {.present = -1, .only_shaped = true};
 
 static fr_status port_of_register(const fr_plan *plan, int number, fr_cache_port *port);
@@ -77,7 +75,7 @@ static fr_status port_of_register(const fr_plan *plan, int number, fr_cache_port
     return NULL;
 }
 
-fr_status fr_session_kept_cache_ports(ferrule_session *session, const fr_cache_port **ports) {
+fr_status fr_session_cache_ports(ferrule_session *session, const fr_cache_port **ports) {
     fr_program *program = session->program;
     if ((*ports = program->cache_ports)) return NULL;
     size_t count = session->model->inputs.count;
@@ -91,11 +89,4 @@ fr_status fr_session_kept_cache_ports(ferrule_session *session, const fr_cache_p
     if (status || !atomic_compare_exchange_strong(&program->cache_ports, &earlier, found)) fr_free(found);
     *ports = program->cache_ports;
     return status;
-}
-
-fr_status fr_session_cache_ports(ferrule_session *session, fr_cache_port *ports) {
-    const fr_cache_port *kept;
-    FR_TRY(fr_session_kept_cache_ports(session, &kept));
-    memcpy(ports, kept, session->model->inputs.count * sizeof *ports);
-    return NULL;
 }

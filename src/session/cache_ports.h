@@ -4,10 +4,9 @@
 
 #include "session/session.h"
 
-// Fills one for each of the model's required inputs. An input that takes pages may be fed a paged value. Its present is
-// then that same value, or a dense tensor if an If took a branch that does not read the past.
-fr_status fr_session_cache_ports(ferrule_session *session, fr_cache_port *ports);
-// The same array, which the session keeps.
-fr_status fr_session_kept_cache_ports(ferrule_session *session, const fr_cache_port **ports);
+// Gives an array that the session keeps, with one for each of the model's required inputs. An input that takes pages
+// may be fed a paged value. Its present is then that same value, or a dense tensor if an If took a branch that does not
+// read the past.
+fr_status fr_session_cache_ports(ferrule_session *session, const fr_cache_port **ports);
 
 #endif

@@ -41,7 +41,7 @@ static fr_status find_overlap(const fr_overlaps *overlaps, size_t out, const fer
         *found = !overlaps->may_append || !is_same_tensor(destination, inputs[in]);
         if (*found) break;
         const fr_cache_port *ports;
-        FR_TRY(fr_session_kept_cache_ports(overlaps->session, &ports));
+        FR_TRY(fr_session_cache_ports(overlaps->session, &ports));
         *found = !ports[in].in_place || ports[in].present != (int)out;
     }
     return NULL;

@@ -98,16 +98,23 @@ static bool read_whole_number(const cJSON *item, int64_t *number) {
     return !cJSON_IsBool(item) && fr_json_read_int(item, number);
 }
 
-// Takes the first of `paths` that gives a size, unless there is one already. Files write a length that has no limit as
-// -1, 1e30 or Infinity.
-static fr_status read_size(const cJSON *json, const char *paths, int64_t *size) {
+// Takes the first of `paths` that gives a size, unless there is one already. Anything else is passed over, such as a
+// list with a size for each layer, since most graphs declare these sizes themselves.
+static void read_size(const cJSON *json, const char *paths, int64_t *size) {
     for (ferrule_string path; !*size && fr_next_word(&paths, &path);) {
-        const cJSON *item = find(json, path);
         int64_t number = 0;
-        if (!item || (cJSON_IsNumber(item) && item->valuedouble > INT32_MAX)) continue;
-        if (!read_whole_number(item, &number))
-            return fr_error(FERRULE_INVALID_MODEL, "'%.*s' is not a whole number", (int)path.length, path.bytes);
-        if (number > 0 && number <= INT32_MAX) *size = number;
+        if (read_whole_number(find(json, path), &number) && number > 0 && number <= INT32_MAX) *size = number;
+    }
+}
+
+// Files write a length that has no limit as -1, 1e30 or Infinity.
+static fr_status read_context_length(const cJSON *json, const char *paths, fr_model_config *config) {
+    read_size(json, paths, &config->context_length);
+    for (ferrule_string path; !config->context_length && fr_next_word(&paths, &path);) {
+        const cJSON *item = find(json, path);
+        bool is_huge = cJSON_IsNumber(item) && item->valuedouble > INT32_MAX;
+        if (!item || is_huge || read_whole_number(item, &(int64_t){0})) continue;
+        return fr_error(FERRULE_INVALID_MODEL, "'%.*s' is not a whole number", (int)path.length, path.bytes);
     }
     return NULL;
 }
@@ -153,10 +160,10 @@ static fr_status read_file_name(const cJSON *json, const char *path, fr_arena *a
 // ---- The three files ----
 
 static fr_status read_genai(const cJSON *json, fr_arena *arena, fr_model_config *config) {
-    FR_TRY(read_size(json, "model.context_length", &config->context_length));
-    FR_TRY(read_size(json, "model.vocab_size", &config->vocabulary_size));
-    FR_TRY(read_size(json, "model.decoder.num_key_value_heads model.decoder.num_attention_heads", &config->kv_heads));
-    FR_TRY(read_size(json, "model.decoder.head_size", &config->head_size));
+    FR_TRY(read_context_length(json, "model.context_length", config));
+    read_size(json, "model.vocab_size", &config->vocabulary_size);
+    read_size(json, "model.decoder.num_key_value_heads model.decoder.num_attention_heads", &config->kv_heads);
+    read_size(json, "model.decoder.head_size", &config->head_size);
     FR_TRY(read_stop_tokens(json, "model.eos_token_id", arena, config));
     FR_TRY(read_file_name(json, "model.decoder.filename", arena, &config->decoder_file));
     FR_TRY(read_file_name(json, "model.encoder.filename", arena, &config->encoder_file));
@@ -176,17 +183,15 @@ static fr_status read_transformers(const cJSON *json, fr_arena *arena, fr_model_
     FR_TRY(read_generation(json, arena, config));
     // T5's files have n_positions too, but its positions are relative and have no limit.
     if (!find_named(json, "relative_attention_num_buckets")) {
-        FR_TRY(read_size(json, "max_target_positions max_position_embeddings n_positions max_seq_len",
-                         &config->context_length));
+        FR_TRY(
+            read_context_length(json, "max_target_positions max_position_embeddings n_positions max_seq_len", config));
     }
-    FR_TRY(read_size(json, "vocab_size", &config->vocabulary_size));
-    FR_TRY(read_size(json, "head_dim d_kv", &config->head_size));
-    FR_TRY(read_size(json, "num_key_value_heads", &config->kv_heads));
+    read_size(json, "vocab_size", &config->vocabulary_size);
+    read_size(json, "head_dim d_kv", &config->head_size);
+    read_size(json, "num_key_value_heads", &config->kv_heads);
     int64_t heads = 0, width = 0;
-    if (!config->kv_heads || !config->head_size) {
-        FR_TRY(read_size(json, "decoder_attention_heads num_attention_heads num_heads n_head n_heads", &heads));
-        FR_TRY(read_size(json, "hidden_size d_model n_embd", &width));
-    }
+    read_size(json, "decoder_attention_heads num_attention_heads num_heads n_head n_heads", &heads);
+    read_size(json, "hidden_size d_model n_embd", &width);
     if (!config->kv_heads) config->kv_heads = heads;
     if (!config->head_size && heads) config->head_size = width / heads;
     return NULL;

@@ -20,6 +20,7 @@ enum {
     IS_MASK = 1 << 6,
     IS_MASK_SHAPE = 1 << 7,
     IS_MASK_LENGTH = 1 << 8,
+    IS_TRUE = 1 << 9, // in each pass that has a past
 };
 
 typedef struct mark {
@@ -181,9 +182,9 @@ static fr_status follow_graph(walk *work, const fr_graph *graph, mark *marks) {
         if (fr_node_is(node, OP_MS_GroupQueryAttention)) {
             follow_grouped_attention(work->facts, node, marks);
         } else if (fr_node_is(node, OP_If)) {
-            for (int i = 0; i < node->attribute_count; i++) {
-                if (fr_body_at(node, i)) FR_TRY(follow_branch(work, node, fr_body_at(node, i), marks));
-            }
+            const fr_graph *taken = fr_body_named(node, "then_branch"), *other = fr_body_named(node, "else_branch");
+            if (taken) FR_TRY(follow_branch(work, node, taken, marks));
+            if (other && !(mark_of(node, 0, marks).flags & IS_TRUE)) FR_TRY(follow_branch(work, node, other, marks));
         } else {
             follow_node(work, node, marks);
         }
@@ -198,6 +199,7 @@ static fr_status follow_decoder(walk *work, ferrule_generator *generator) {
         [FR_CACHE_PLACES] = ON_PADDED_LENGTH | IS_POSITION,
         [FR_LAST_PLACES] = ON_MASK,
         [FR_TOTAL] = ON_PADDED_LENGTH,
+        [FR_USES_PAST] = IS_TRUE,
         [FR_ENCODER_MASK] = ON_ENCODER_MASK,
     };
     const fr_decoder *decoder = &generator->decoder;

@@ -4,13 +4,14 @@
 `logits` asks ONNX Runtime, from scratch, what should follow some tokens.
 """
 
+import functools
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import onnx
-from support import make_graph, make_model, node, run_onnxruntime
+from support import make_graph, make_model, node, open_onnxruntime
 
 FORMS = ["genai", "plain", "plain_no_positions", "gpt2", "attention", "merged"]
 LOWEST = float(np.finfo(np.float32).min)
@@ -263,6 +264,14 @@ def _merged(s, write, inputs, outputs):
     return make_model([choice], inputs | {"use_cache_branch": (bool, [1])}, outputs, weights, 18)
 
 
+_open = functools.lru_cache(4)(open_onnxruntime)
+
+
+def _run(model, feed):
+    """Opening a session costs far more than a run of a model this small."""
+    return _open(model.SerializeToString()).run(None, feed)
+
+
 @dataclass
 class Decoder:
     sizes: Sizes
@@ -291,12 +300,16 @@ class Decoder:
     def logits(self, tokens, source=None):
         """ONNX Runtime's logits for each of `tokens`. An encoder-decoder needs the encoder's tokens too."""
         if source is None:
-            return run_onnxruntime(self.model, self.feed(tokens))[0][0]
+            return _run(self.model, self.feed(tokens))[0][0]
         mask = np.ones((1, len(source)), np.int64)
         feed = {"input_ids": np.array([source]), "attention_mask": mask}
-        (states,) = run_onnxruntime(self.files["encoder_model.onnx"], feed)
+        (states,) = _run(self.files["encoder_model.onnx"], feed)
         feed = {"input_ids": np.array([tokens]), "encoder_attention_mask": mask, "encoder_hidden_states": states}
-        return run_onnxruntime(_first_step(self.sizes), feed)[0][0]
+        return _run(self._without_past, feed)[0][0]
+
+    @functools.cached_property
+    def _without_past(self):
+        return _first_step(self.sizes)
 
     def greedy(self, tokens, count, source=None):
         """The next `count` tokens, whether or not one of them ends the text."""

@@ -79,7 +79,7 @@ def run_whole(backend, model, feed, **options):
     return run_ferrule(model, feed, backends=[backend], require_full=True, **options)
 
 
-def run_onnxruntime(model, feed):
+def open_onnxruntime(model):
     """The model as written, with no fusions and exact integer arithmetic."""
     import onnxruntime
 
@@ -88,7 +88,11 @@ def run_onnxruntime(model, feed):
     options.log_severity_level = 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = with_unsigned_weights(model).SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feed)
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+
+def run_onnxruntime(model, feed):
+    return open_onnxruntime(model).run(None, feed)
 
 
 def relative_error(got, expected):

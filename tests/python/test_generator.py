@@ -1,75 +1,13 @@
-"""A generator's sequences, held against ONNX Runtime reading the same tokens from scratch."""
+"""Appending, rewinding, forking and batching sequences, with paged, dense and device caches."""
 
 import gc
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from decoders import FORMS, decoder, encoder_decoder
-from gpu_support import GPU
-from support import assert_close, make_graph, make_model, node, random, require_backend, run_onnxruntime
+from generator_support import MODELS, RAGGED, Text, make, open_generator, run_program, step_together, tokens_of
 
 import ferrule
-
-MODELS = [*FORMS, "pair", "merged_pair"]
-RAGGED = ["genai", "plain", "gpt2", "attention", "merged"]
-PLACES = {"paged": {}, "dense": {"backends": ["reference"]}, "device": {"device": GPU}}
-TOLERANCE = 2e-5
-
-
-def make(name, **sizes):
-    return encoder_decoder(name == "merged_pair", **sizes) if "pair" in name else decoder(name, **sizes)
-
-
-def open_generator(model, folder, place="paged", **options):
-    if place == "device":
-        require_backend(GPU)
-    generator = ferrule.Generator(model.save(folder), **({"threads": 1} | PLACES[place] | options))
-    assert generator.describe()["cache"] == ("paged" if place == "paged" else "dense")
-    return generator
-
-
-def tokens_of(count, seed=0):
-    return np.random.default_rng([seed, count]).integers(0, 97, count).tolist()
-
-
-class Text:
-    """A sequence, beside a plain list of what its tokens should be."""
-
-    def __init__(self, model, generator, tokens=(), source_length=9):
-        self.model, self.tokens = model, []
-        self.source = tokens_of(source_length, 1) if generator.encoder else None
-        self.sequence = generator.start(self.source and {"input_ids": np.array([self.source])})
-        self.append(tokens)
-
-    def append(self, tokens):
-        self.sequence.append(tokens)
-        self.tokens += tokens
-
-    def fork(self):
-        twin = object.__new__(Text)
-        vars(twin).update(vars(self), sequence=self.sequence.fork(), tokens=list(self.tokens))
-        return twin
-
-    def expected(self):
-        return self.model.logits(self.tokens, self.source)[-1]
-
-    def check(self, tolerance=TOLERANCE):
-        assert self.sequence.tokens == self.tokens
-        assert_close(self.sequence.logits(), self.expected(), tolerance)
-
-    def take(self, token):
-        """Notes a greedy choice, which must be the likeliest token to within rounding."""
-        expected = self.expected()
-        assert expected[token] >= expected.max() - 1e-4
-        self.tokens.append(token)
-
-
-def step_together(generator, texts):
-    for text, token in zip(texts, generator.next([text.sequence for text in texts]), strict=True):
-        text.take(token)
 
 
 @pytest.mark.parametrize("place", ["paged", "dense"])
@@ -94,37 +32,6 @@ def test_a_long_prompt_goes_in_a_few_chunks(name, window, tmp_path):
     assert generator.stats()["runs"] <= 5
     assert generator.describe()["last_row_only"]
     text.check()
-
-
-def run_program(model, generator, seed, steps):
-    dice = np.random.default_rng(seed)
-    texts = [Text(model, generator, tokens_of(60 + 2 * i, seed), source_length=60 + 8 * i) for i in range(2)]
-    for _ in range(steps):
-        text = texts[dice.integers(len(texts))]
-        group = [texts[i] for i in dice.permutation(len(texts))[: dice.integers(2, 5)]]
-        match dice.choice(["append", "rewind", "fork", "next", "batch", "append_each", "check"]):
-            case "append":
-                text.append(dice.integers(0, 97, dice.choice([1, 2, 5, 66] if len(text.tokens) < 99 else 3)).tolist())
-            case "rewind":
-                length = int(dice.choice([0, 1, 63, 64, 65, len(text.tokens) - 1, len(text.tokens)]))
-                text.tokens = text.tokens[:length]
-                text.sequence.rewind(len(text.tokens))
-                text.append([] if text.tokens else [3])
-            case "fork":
-                texts = [*texts, text.fork()][-4:]
-            case "next":
-                text.take(text.sequence.next())
-            case "batch":
-                for _ in range(3):
-                    step_together(generator, group)
-            case "append_each":
-                generator.append([each.sequence for each in group], added := tokens_of(len(group), seed))
-                for each, token in zip(group, added, strict=True):
-                    each.tokens.append(token)
-            case "check":
-                text.check()
-    for text in texts:
-        text.check()
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -268,206 +175,21 @@ def test_threads_use_forks_of_one_sequence(tmp_path):
         text.check()
 
 
-def test_a_recurrent_state_is_rewound_by_reading_again(tmp_path):
-    """The state is the sum of the embeddings so far, as in the hybrid models that have one beside their keys."""
-    nodes = [
-        node("Gather", "table input_ids", "x"),
-        node("ReduceSum", "x one", "added"),
-        node("Add", "past.0.recurrent added", "present.0.recurrent"),
-        node("MatMul", "present.0.recurrent head", "logits"),
-    ]
-    state, weights = (np.float32, ["batch", 1, 8]), {"table": random(97, 8), "head": random(8, 97), "one": [1]}
-    inputs = {"input_ids": (np.int32, ["batch", "count"]), "past.0.recurrent": state}
-    model = make_model(nodes, inputs, {"logits": (np.float32, ["batch", 1, 97]), "present.0.recurrent": state}, weights)
-    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
-    generator = ferrule.Generator(tmp_path)
-    sequence = generator.start()
-    sequence.append(tokens_of(20))
-    twin = sequence.fork()
-    twin.rewind(7)
-    sequence.rewind(7)
-    generator.append([sequence, twin], [1, 2])
-    generator.append([twin, sequence], [3, 4])
-    for each in (sequence, twin):
-        feed = {"input_ids": np.int32([each.tokens]), "past.0.recurrent": np.zeros((1, 1, 8), np.float32)}
-        assert_close(each.logits(), run_onnxruntime(model, feed)[0][0, 0])
-
-
-def switching_model(length):
-    """As onnxruntime-genai builds Phi-3 for long contexts: a text of more than `length` tokens is rotated otherwise."""
-    model = make("genai", layers=1)
-    graph = model.model.graph
-    (attention,) = (each for each in graph.node if each.op_type == "GroupQueryAttention")
-    cos, sin = attention.input[7:9]
-    branches = {
-        branch: make_graph(
-            [node("Identity", table, f"{branch}{i}") for i, table in enumerate(tables)],
-            {},
-            {f"{branch}{i}": (np.float32, None) for i in range(2)},
-        )
-        for branch, tables in [("then_branch", (sin, cos)), ("else_branch", (cos, sin))]
-    }
-    attention.input[7:9] = "cos", "sin"
-    for each in [
-        node("If", "is_long", "cos sin", **branches),
-        node("Greater", "mask_length switch", "is_long"),
-        node("Gather", "mask_shape one", "mask_length"),
-        node("Shape", "attention_mask", "mask_shape"),
-        node("Constant", "", "one", value_int=1),
-        node("Constant", "", "switch", value_int=length),
-    ]:
-        graph.node.insert(0, each)
-    return model
-
-
-@pytest.mark.parametrize("place", ["paged", "dense"])
-def test_a_text_is_read_again_where_its_rotation_switches(place, tmp_path):
-    model = switching_model(64)
-    generator = open_generator(model, tmp_path, place)
-    assert generator.describe()["ragged_batches"]
-    Text(model, generator, tokens_of(90)).check()
-    run_program(model, generator, 1, 40)
-
-
-def scattering_model(room):
-    """ONNX's own form of a cache with room: TensorScatter writes it, and Attention is told how much is filled."""
-    nodes = [
-        node("Gather", "table input_ids", "x"),
-        node("Unsqueeze", "x one", "h"),
-        node("TensorScatter", "past.0.key h write_indices", "present.0.key"),
-        node("Neg", "h", "v"),
-        node("TensorScatter", "past.0.value v write_indices", "present.0.value"),
-        node("Attention", ["h", "present.0.key", "present.0.value", "", "", "", "nonpad_kv_seqlen"], "y", is_causal=1),
-        node("Squeeze", "y one", "z"),
-        node("MatMul", "z head", "logits"),
-    ]
-    cache, lengths = (np.float32, ["batch", 1, room, 8]), (np.int64, ["batch"])
-    inputs = {"input_ids": (np.int64, ["batch", "count"]), "write_indices": lengths, "nonpad_kv_seqlen": lengths}
-    inputs |= {"past.0.key": cache, "past.0.value": cache}
-    outputs = {"logits": (np.float32, ["batch", "count", 97]), "present.0.key": cache, "present.0.value": cache}
-    model = make_model(nodes, inputs, outputs, {"table": random(97, 8), "head": random(8, 97), "one": [1]}, 24)
-
-    def logits(tokens, _source):
-        x = random(97, 8).astype(np.float64)[tokens]
-        weights = np.exp(x @ x[-1] / 8**0.5)
-        return [-weights @ x / weights.sum() @ random(8, 97)]
-
-    return SimpleNamespace(model=model, logits=logits)
-
-
-@pytest.mark.parametrize("room", [200, "room"])
-def test_a_cache_with_room_is_shared_by_forks_and_written_in_place(room, tmp_path):
-    model = scattering_model(room)
-    (tmp_path / "model.onnx").write_bytes(model.model.SerializeToString())
-    generator = ferrule.Generator(tmp_path, threads=1)
-    assert generator.context_length == (200 if room == 200 else None)
-    for seed in range(3):
-        run_program(model, generator, seed, 40)
-
-
-# ---- Errors ----
-
-
-@pytest.mark.parametrize("place", ["paged", "dense"])
-@pytest.mark.parametrize("name", ["genai", "gpt2"])
-def test_a_full_context_is_an_error_and_the_sequence_goes_on(name, place, tmp_path):
-    """With no configuration, the limit is the size of the table of rotations or positions."""
-    model = make(name, context=70, layers=1)
-    model.files = {"model.onnx": model.model}
-    generator = open_generator(model, tmp_path, place)
-    assert generator.context_length == 70
-    text = Text(model, generator, tokens_of(68))
-    with pytest.raises(ferrule.LimitExceededError, match=r"context is full.* 68 .* 3 .* 70"):
-        text.sequence.append([1, 2, 3])
-    for token in list(text.sequence.generate(stop_tokens=[])):
-        text.take(token)
-    assert len(text.sequence) == 70
-    with pytest.raises(ferrule.LimitExceededError, match="context is full"):
-        text.sequence.next()
-    text.check()
-
-
-def test_wrong_calls_leave_the_sequence_as_it_was(tmp_path):
-    model = make("plain")
-    generator = open_generator(model, tmp_path)
-    text, empty = Text(model, generator, [4, 5]), generator.start()
-    for call, words in [
-        (lambda: text.sequence.append([1, 97]), "97"),
-        (lambda: text.sequence.append([-1]), "-1"),
-        (lambda: text.sequence.rewind(3), "has only 2"),
-        (lambda: generator.next([text.sequence, empty]), "empty"),
-        (empty.logits, "empty"),
-        (lambda: generator.start({"input_ids": np.array([[1]])}), "no encoder"),
-    ]:
-        with pytest.raises(ferrule.InvalidArgumentError, match=words):
-            call()
-    text.check()
-
-
 @pytest.mark.parametrize(
-    ("inputs", "words"),
-    [
-        ({}, "missing input 'input_ids'"),
-        ({"input_ids": np.array([[1], [2]])}, "batch of one"),
-        ({"input_ids": np.zeros((1, 0), np.int64)}, "not empty"),
-        ({"input_ids": np.array([[-1]])}, "-1 is negative"),
-        ({"input_ids": np.array([[97]])}, "97"),
-        ({"input_id": np.array([[1]])}, "no input 'input_id'"),
-    ],
+    "options", [{"batch_split": 2}, {"compile_mode": "frozen"}, {"compile_mode": "strict"}, {"cache_bytes": 1}], ids=str
 )
-def test_wrong_inputs_for_the_encoder_are_named(inputs, words, tmp_path):
-    with pytest.raises(ferrule.Error, match=words):
-        open_generator(make("pair"), tmp_path).start(inputs)
+def test_a_sessions_options_change_no_answer(options, tmp_path):
+    for name in ("genai", "plain"):
+        model = make(name, layers=1)
+        run_program(model, open_generator(model, tmp_path / name, **options), 3, 12)
 
 
-@pytest.mark.parametrize("place", ["paged", "dense"])
-def test_a_pass_that_fails_undoes_the_chunks_before_it(place, tmp_path):
-    """Positions are looked up in a way that hides the size of their table, so the model itself runs off its end."""
-    model = make("gpt2", context=300, layers=1)
-    (gather,) = (each for each in model.model.graph.node if each.input[0] == "positions")
-    gather.input[1] = "hidden_positions"
-    model.model.graph.node.insert(0, node("Abs", "position_ids", "hidden_positions"))
-    model.files = {"model.onnx": model.model}
-    text = Text(model, open_generator(model, tmp_path, place), tokens_of(10))
-    before = text.sequence.logits()
-    with pytest.raises(ferrule.Error):
-        text.sequence.append(tokens_of(295))
-    np.testing.assert_array_equal(text.sequence.logits(), before)
-    text.append([1, 2])
-    text.check()
-
-
-# ---- Cancellation ----
-
-
-def test_a_cancellation_is_reported_once(tmp_path):
-    model = make("genai")
+def test_a_recorded_decoder_is_saved_as_a_bundle(tmp_path):
+    model = make("plain", layers=1)
     generator = open_generator(model, tmp_path)
-    first, second = Text(model, generator, [4, 5]), Text(model, generator, [6])
-    for call in [second.sequence.next, lambda: generator.append([first.sequence, second.sequence], [1, 2])]:
-        second.sequence.cancel()
-        with pytest.raises(ferrule.CancelledError):
-            call()
-        first.check()
-        second.check()
-
-
-def test_another_thread_cancels_a_long_prompt(tmp_path):
-    model = make("plain", context=1 << 20)
-    generator = open_generator(model, tmp_path)
-    text = Text(model, generator, tokens_of(10))
-    pages, runs = generator.describe()["cache_bytes"], generator.stats()["runs"]
-
-    def cancel_once_under_way():
-        while generator.stats()["runs"] < runs + 2:
-            pass
-        text.sequence.cancel()
-
-    canceller = threading.Thread(target=cancel_once_under_way, daemon=True)
-    canceller.start()
-    with pytest.raises(ferrule.CancelledError):
-        text.sequence.append(np.ones(1 << 17, np.int64))
-    canceller.join()
-    assert generator.describe()["cache_bytes"] == pages
-    text.append([3])
-    text.check()
+    generator.decoder.record()
+    tokens = list(generator.generate(tokens_of(9), 3, stop_tokens=[]))
+    generator.decoder.build()
+    generator.decoder.save(tmp_path / "model.ferrule")
+    reopened = ferrule.Generator(tmp_path / "model.ferrule")
+    assert list(reopened.generate(tokens_of(9), 3, stop_tokens=[])) == tokens == model.greedy(tokens_of(9), 3)

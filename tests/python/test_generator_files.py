@@ -120,6 +120,7 @@ def test_a_missing_graph_is_named(missing, words, tmp_path):
         ('{"a": [NaN, -Infinity], "b": "\\" NaN", "eos_token_id": 7, "max_position_embeddings": Infinity}', (7,), None),
         ('{"eos_token_id": -1, "max_position_embeddings": 1000000000000000019884624838656}', (), None),
         ('{"eos_token_id": [7], "text_config": {"eos_token_id": 8, "max_position_embeddings": 40}}', (7,), 40),
+        ('{"num_key_value_heads": [2, 4], "head_dim": "auto", "max_seq_len": "40"}', (), 40),
         ('{"n_positions": 512, "relative_attention_num_buckets": 32}', (), None),
     ],
 )

@@ -1,0 +1,117 @@
+"""A call that fails or is cancelled says why, and leaves its sequences as they were."""
+
+import threading
+
+import numpy as np
+import pytest
+from generator_support import Text, make, open_generator, tokens_of
+from support import node
+
+import ferrule
+
+# ---- Errors ----
+
+
+@pytest.mark.parametrize("place", ["paged", "dense"])
+@pytest.mark.parametrize("name", ["genai", "gpt2"])
+def test_a_full_context_is_an_error_and_the_sequence_goes_on(name, place, tmp_path):
+    """With no configuration, the limit is the size of the table of rotations or positions."""
+    model = make(name, context=70, layers=1)
+    model.files = {"model.onnx": model.model}
+    generator = open_generator(model, tmp_path, place)
+    assert generator.context_length == 70
+    text = Text(model, generator, tokens_of(68))
+    with pytest.raises(ferrule.LimitExceededError, match=r"context is full.* 68 .* 3 .* 70"):
+        text.sequence.append([1, 2, 3])
+    for token in list(text.sequence.generate(stop_tokens=[])):
+        text.take(token)
+    assert len(text.sequence) == 70
+    with pytest.raises(ferrule.LimitExceededError, match="context is full"):
+        text.sequence.next()
+    text.check()
+
+
+def test_wrong_calls_leave_the_sequence_as_it_was(tmp_path):
+    model = make("plain")
+    generator = open_generator(model, tmp_path)
+    text, empty = Text(model, generator, [4, 5]), generator.start()
+    for call, words in [
+        (lambda: text.sequence.append([1, 97]), "97"),
+        (lambda: text.sequence.append([-1]), "-1"),
+        (lambda: text.sequence.rewind(3), "has only 2"),
+        (lambda: generator.next([text.sequence, empty]), "empty"),
+        (empty.logits, "empty"),
+        (lambda: generator.start({"input_ids": np.array([[1]])}), "no encoder"),
+    ]:
+        with pytest.raises(ferrule.InvalidArgumentError, match=words):
+            call()
+    text.check()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [
+        ({}, "missing input 'input_ids'"),
+        ({"input_ids": np.array([[1], [2]])}, "batch of one"),
+        ({"input_ids": np.zeros((1, 0), np.int64)}, "not empty"),
+        ({"input_ids": np.array([[-1]])}, "-1 is negative"),
+        ({"input_ids": np.array([[97]])}, "97"),
+        ({"input_id": np.array([[1]])}, "no input 'input_id'"),
+    ],
+)
+def test_wrong_inputs_for_the_encoder_are_named(inputs, words, tmp_path):
+    with pytest.raises(ferrule.Error, match=words):
+        open_generator(make("pair"), tmp_path).start(inputs)
+
+
+@pytest.mark.parametrize("place", ["paged", "dense"])
+def test_a_pass_that_fails_undoes_the_chunks_before_it(place, tmp_path):
+    """Positions are looked up in a way that hides the size of their table, so the model itself runs off its end."""
+    model = make("gpt2", context=300, layers=1)
+    (gather,) = (each for each in model.model.graph.node if each.input[0] == "positions")
+    gather.input[1] = "hidden_positions"
+    model.model.graph.node.insert(0, node("Abs", "position_ids", "hidden_positions"))
+    model.files = {"model.onnx": model.model}
+    text = Text(model, open_generator(model, tmp_path, place), tokens_of(10))
+    before = text.sequence.logits()
+    with pytest.raises(ferrule.Error):
+        text.sequence.append(tokens_of(295))
+    np.testing.assert_array_equal(text.sequence.logits(), before)
+    text.append([1, 2])
+    text.check()
+
+
+# ---- Cancellation ----
+
+
+def test_a_cancellation_is_reported_once(tmp_path):
+    model = make("genai")
+    generator = open_generator(model, tmp_path)
+    first, second = Text(model, generator, [4, 5]), Text(model, generator, [6])
+    for call in [second.sequence.next, lambda: generator.append([first.sequence, second.sequence], [1, 2])]:
+        second.sequence.cancel()
+        with pytest.raises(ferrule.CancelledError):
+            call()
+        first.check()
+        second.check()
+
+
+def test_another_thread_cancels_a_long_prompt(tmp_path):
+    model = make("plain", context=1 << 20)
+    generator = open_generator(model, tmp_path)
+    text = Text(model, generator, tokens_of(10))
+    pages, runs = generator.describe()["cache_bytes"], generator.stats()["runs"]
+
+    def cancel_once_under_way():
+        while generator.stats()["runs"] < runs + 2:
+            pass
+        text.sequence.cancel()
+
+    canceller = threading.Thread(target=cancel_once_under_way, daemon=True)
+    canceller.start()
+    with pytest.raises(ferrule.CancelledError):
+        text.sequence.append(np.ones(1 << 17, np.int64))
+    canceller.join()
+    assert generator.describe()["cache_bytes"] == pages
+    text.append([3])
+    text.check()

@@ -57,8 +57,8 @@ static void draw_masks(trial *t, int64_t batch, int64_t heads, int64_t queries, 
     t->p.ragged_masks = !below(t, 4);
     for (int input = FR_ATTENTION_MASK; input <= FR_ATTENTION_BIAS; input++) {
         if (below(t, 3)) continue;
-        fr_shape shape = FR_SHAPE(batch, heads, queries, t->p.ragged_masks ? below(t, keys + 3) : keys);
-        for (int axis = 0; axis < 4; axis++) shape.dims[axis] = below(t, 3) ? shape.dims[axis] : 1;
+        fr_shape shape = FR_SHAPE(batch, heads, queries, t->p.ragged_masks ? below(t, keys + 1) : keys);
+        for (int axis = 0; axis < 4; axis++) shape.dims[axis] = below(t, 3) || !shape.dims[axis] ? shape.dims[axis] : 1;
         add_input(t, input, input == FR_ATTENTION_MASK && below(t, 2) ? FERRULE_BOOL : FERRULE_FLOAT32, shape, 2);
     }
     if (!below(t, 2)) add_input(t, FR_ATTENTION_PADDING, FERRULE_BOOL, FR_SHAPE(below(t, 2) ? batch : 1, keys + 1), 1);

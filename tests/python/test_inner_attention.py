@@ -183,7 +183,7 @@ def test_a_gpu_takes_every_option_of_grouped_attention_at_once():
         ({"q_norm": random(16)}, "k_norm_weight"),
         ({"q_norm": random(8), "k_norm": random(8)}, "shape"),
         ({"past_k": random(1, 1, 3, 8)}, "shape"),
-        ({"total": np.array(2**31 - 1, np.int32), "last": i32(2**31 - 2)}, "seqlens_k|memory|too"),
+        ({"bias": random(1, 1, 2, 6)}, "broadcast"),
     ],
 )
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -273,6 +273,25 @@ def test_grouped_attention_is_one_node_and_one_step_on_cpu():
     (segment,) = session.report(dry_run=True)["segments"]
     assert len(segment["nodes"]) == 1
     assert session.verify(feed)["first_difference"] is None
+
+
+@pytest.mark.parametrize("form", ["grows", "buffer"])
+@pytest.mark.parametrize("mask", [None, "flags", "ends"])
+def test_one_engine_serves_every_step_of_multi_head_attention(form, mask):
+    inputs = {"x": (F32, ["batch", 1, 32])} | dict.fromkeys("kv", (F32, ["batch", 2, "past", 16]))
+    inputs |= {"mask": (np.int32, ["batch", "total"] if mask == "flags" else ["batch"])} if mask else {}
+    inputs |= {"held": (np.int32, [1])} if form == "buffer" else {}
+    names = ["x", "x", "x", "", "mask" if mask else "", "", "k", "v"] + ["held"] * (form == "buffer")
+    layer = node("MultiHeadAttention", names, "y k2 v2", domain=MICROSOFT, num_heads=2, unidirectional=1)
+    model = make_model([layer], inputs, dict.fromkeys(["y", "k2", "v2"], (F32, None)))
+    session = open_on("cpu", model)
+    for held in range(2, 9):
+        feed = {"x": random(2, 1, 32, seed=held), "held": i32(held)}
+        feed |= {name: random(2, 2, 12 if form == "buffer" else held, 16, seed=ord(name)) for name in "kv"}
+        feed["mask"] = i32(held, 2) if mask == "ends" else (np.arange(held + 1) != i32(1, 2)[:, None]).astype(np.int32)
+        feed = {name: feed[name] for name in inputs}
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    assert session.stats()["compiles"] == 1
 
 
 def test_costs_and_dry_runs_find_a_head_size_that_the_model_leaves_open():

@@ -103,7 +103,7 @@ static void choose_cache(example *e) {
 // A causal mask as exporters write it, with padding on the left, or else a random one.
 static void add_mask(example *e, int input, ferrule_dtype dtype) {
     const bool is_regular = input == FR_ATTENTION_MASK && !one_in(3);
-    const int64_t keys = e->p.ragged_masks ? below(e->present + 9) : one_in(9) ? 1 : e->present;
+    const int64_t keys = e->p.ragged_masks ? below(e->present + 1) : one_in(9) ? 1 : e->present;
     const int64_t queries = one_in(4) ? 1 : e->queries, padding = one_in(2) ? below(e->present) : 0;
     const double low = dtype == FERRULE_BOOL ? 0 : (double[]){-INFINITY, -FLT_MAX, -1e9}[below(3)];
     fr_tensor *mask = add_input(e, input, dtype, FR_SHAPE(ANY(1, e->batch), ANY(1, 1, e->heads), queries, keys));

@@ -133,7 +133,7 @@ typedef struct fr_attention_parameters {
     // The source operator does not say what a NaN or an infinity does in a key or value that is ruled out by position.
     // A kernel may then skip such keys without a look at them. The fills by position replace with -infinity.
     bool may_skip;
-    // The last axis of MASK and BIAS does not broadcast, and may have any size. Beyond its end MASK is false or
+    // The last axis of MASK and BIAS does not broadcast, and may be shorter than T. Beyond its end MASK is false or
     // -infinity, and BIAS is 0.
     bool ragged_masks;
 

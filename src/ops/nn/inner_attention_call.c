@@ -117,7 +117,7 @@ static fr_status measure_present(const fr_attention_parameters *p, const fr_tens
 static fr_status check_mask(const fr_tensor *const *in, int input, bool is_ragged, const fr_attention_sizes *z) {
     if (!in[input]) return NULL;
     const fr_shape *shape = &in[input]->shape, scores = FR_SHAPE(z->batch, z->heads, z->queries, z->present);
-    bool fits = shape->rank <= 4 && shape->rank >= is_ragged;
+    bool fits = shape->rank <= 4 && (!is_ragged || (shape->rank > 0 && shape->dims[shape->rank - 1] <= z->present));
     for (int axis = 0; fits && axis < shape->rank - is_ragged; axis++)
         fits = shape->dims[axis] == 1 || shape->dims[axis] == scores.dims[4 - shape->rank + axis];
     CHECK_SHAPE(fits, in, input, "must broadcast to %s", fr_shape_text(&scores).chars);

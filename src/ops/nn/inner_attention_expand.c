@@ -45,8 +45,7 @@ static fr_edge *fitted(fr_builder *b, const masks *m, fr_edge *mask, fr_edge *wi
     ferrule_dtype dtype = mask->type.dtype == FERRULE_BOOL ? FERRULE_BOOL : m->work;
     mask = fr_emit_cast(b, mask, dtype);
     if (!m->p->ragged_masks) return FR_EMIT(b, OP_Expand, mask, FR_INTS(b, 1)); // a scalar needs an axis to reduce
-    mask = fr_emit_pad_to(b, mask, width, fr_emit_scalar(b, dtype, dtype == FERRULE_BOOL ? 0 : beyond));
-    return fr_emit_slice(b, mask, -1, FR_INTS(b, 0), width);
+    return fr_emit_pad_to(b, mask, width, fr_emit_scalar(b, dtype, dtype == FERRULE_BOOL ? 0 : beyond));
 }
 
 static masks masks_of(fr_builder *b, const fr_attention_parameters *p, fr_edge *const *in, const fr_spelled_operands *x,

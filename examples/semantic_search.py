@@ -1,6 +1,6 @@
 """Semantic search with Xenova/all-MiniLM-L6-v2, as it is published on the Hugging Face Hub.
 
-pip install huggingface_hub tokenizers
+pip install huggingface_hub "tokenizers<1"
 python examples/semantic_search.py "how do I make my program faster?" [--corpus FILE]
 """
 

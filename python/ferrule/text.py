@@ -69,6 +69,20 @@ def _read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def _load_tokenizer(text: str) -> Any:
+    """Without the truncation and padding that a file may have kept from training, which would change a prompt.
+
+    pip gives version 1 of the tokenizers package, unless transformers is installed, which holds it below that.
+    """
+    tokenizer = tokenizers.Tokenizer.from_str(text)
+    if tokenizers.__version__.startswith("0."):
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+    tokenizer.truncation = tokenizer.padding = None
+    return tokenizer.compile()
+
+
 def _special_tokens(settings: abc.Mapping[str, Any]) -> dict[str, str]:
     """A token is written as its text, or as an object that has the text under "content"."""
     named = {name: value for name, value in settings.items() if name.endswith("_token")}
@@ -102,12 +116,9 @@ class Tokenizer:
         if (text := _read(path)) is None:
             raise FileError(f"there is no {path}; copy it and tokenizer_config.json from the model that was exported")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+            self._tokenizer = _load_tokenizer(text)
         except Exception as error:  # it has no class of its own
             raise _malformed(path, text, error) from None
-        # The file may have kept these from training, and they would silently change a prompt.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         settings = _read_settings(self.folder / "tokenizer_config.json")
         self.special_tokens = _special_tokens(settings)
         if "added_tokens_decoder" not in settings:  # the older layout, in which this file has the last word
@@ -127,7 +138,7 @@ class Tokenizer:
         if broken := re.search("[\ud800-\udfff]", text):
             raise InvalidArgumentError(f"the text is not valid Unicode at character {broken.start()}; is it UTF-8?")
         try:
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            return list(map(int, self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids))
         except Exception as error:
             raise InvalidModelError(f"the tokenizer cannot encode this text: {printable(str(error))}") from None
 
@@ -184,7 +195,7 @@ class Tokenizer:
 
     def stop_tokens(self, generator: Generator) -> list[int]:
         """The generator's, and the tokenizer's own end of text, which a model's configuration may leave out."""
-        end = self.token_id(self.special_tokens.get("eos_token", ""))
+        end = self.token_id(self.special_tokens["eos_token"]) if "eos_token" in self.special_tokens else None
         tokens = dict.fromkeys([*generator.stop_tokens, end])
         return [token for token in tokens if token is not None and 0 <= token < generator.vocabulary_size]
 

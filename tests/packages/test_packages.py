@@ -111,7 +111,10 @@ print(hosted.get_providers()[0])
 
 
 def test_generating_needs_only_its_extra(tmp_path):
-    """The tests' own Python makes the model, and asks ONNX Runtime what it should say."""
+    """The tests' own Python makes the model, and asks ONNX Runtime what it should say.
+
+    The user gets the newest tokenizers, whose interface is not that of the one in requirements-dev.txt.
+    """
     user, wheel = Environment(tmp_path), built("ferrule-*-abi3-manylinux*.whl")
     user.install(wheel)
     make = """

@@ -77,6 +77,7 @@ def _byte_level():
 def _sentencepiece():
     """As Llama 2's, which falls back on bytes, and puts a space before a text that decoding takes off again."""
     words = SPECIAL + [chr(byte).replace(" ", "▁") if 32 <= byte < 127 else f"<0x{byte:02X}>" for byte in range(256)]
+    words += [f"<0x{byte:02X}>" for byte in range(32, 127)]
     tokenizer = Tokenizer(models.BPE({word: token for token, word in enumerate(words)}, [], byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     steps = [detokenizers.Replace("▁", " "), detokenizers.ByteFallback(), detokenizers.Fuse()]

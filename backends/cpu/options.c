@@ -12,7 +12,7 @@ const fr_option fr_cpu_winograd_option = {
 // Results do not depend on this option, and the keys of packed weights already include the features that they are for.
 const fr_option fr_cpu_vnni_option = {
     FR_OPTION("vnni", FR_NOT_IN_CACHE_KEYS, "BOOL", "true",
-              "Lets cpu use VNNI instructions for 8-bit products, which give the same answers"),
+              "Lets cpu use VNNI, or Arm's dot product, for 8-bit products. The answers are the same"),
     fr_parse_bool, .initial = "true"};
 
 cpu_features fr_cpu_allowed_features(const fr_settings *settings) {

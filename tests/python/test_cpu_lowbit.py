@@ -120,6 +120,7 @@ def test_the_stand_in_shares_the_engine_s_weights_and_answer():
     layer, a = Layer("y", 256, 64), random(3, 256)
     strict, lazy = (open_session(layer.model(a), compile_mode=mode) for mode in ("strict", "frozen"))
     np.testing.assert_array_equal(lazy.run(None, {"a": a}), strict.run(None, {"a": a}))
+    assert lazy.stats()["stand_in_runs"] == 1
     assert lazy.stats()["prepared_bytes"] == strict.stats()["prepared_bytes"]
 
 

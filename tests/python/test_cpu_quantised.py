@@ -296,14 +296,15 @@ def test_matmul_nbits(bits, zeros, rows, depth, columns, block):
 
 
 @pytest.mark.parametrize("isa", CPU_ISAS)
-def test_a_weight_at_its_zero_point_is_exactly_zero(isa):
+@pytest.mark.parametrize("rows", [1, 3, 50])
+def test_a_weight_at_its_zero_point_is_exactly_zero(isa, rows):
     zero = integers(np.uint8, 40, 1, high=15)
     levels = np.repeat(zero[..., None], 32, axis=-1)
     weights = {"b": packed(levels, 4), "scales": random(40, 1), "zeros": packed(zero, 4)}
     product = node("MatMulNBits", "a b scales zeros", "y", domain=MICROSOFT, K=32, N=40, bits=4, block_size=32)
-    feed = {"a": random(50, 32)}
+    feed = {"a": random(rows, 32)}
     session = open_session(make_model([product], feed, "y", weights), backends=["cpu"], cpu_isa=isa)
-    np.testing.assert_array_equal(session.run(None, feed)[0], np.zeros((50, 40)))
+    np.testing.assert_array_equal(session.run(None, feed)[0], np.zeros((rows, 40)))
 
 
 @pytest.mark.parametrize("dtype", [*BYTES, ml_dtypes.int4, ml_dtypes.uint4])

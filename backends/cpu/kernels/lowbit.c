@@ -8,86 +8,77 @@
 
 typedef vec tile_sums[LOWBIT_GEMV_ROWS][PANEL_VECTORS];
 
-// A single row alternates between two sets of sums, which hides the latency of an addition.
-VEC_INLINE void add_word_row(tile_sums sums, const float *a, int64_t a_stride, const char *at, int rows, int bits) {
+// The compile-time parameters of a tile. Each combination is inlined as code of its own.
+typedef struct tile_form {
+    int rows, bits;
+    bool has_offsets;
+} tile_form;
+
+// A single row alternates between two sets of sums, which hides the latency of an addition. The offset is added to each
+// weight. Applying it to the block's sum would be cheaper, but a large input would then leak through a weight of 0.
+VEC_INLINE void add_word_row(tile_sums sums, const float *a, int64_t a_stride, const char *at, const vec *offsets,
+                             tile_form form) {
     uvec words[PANEL_VECTORS];
     VEC_UNROLL
     for (int v = 0; v < PANEL_VECTORS; v++) words[v] = uvec_load(at + v * sizeof(uvec));
     VEC_UNROLL
-    for (int k = 0; k < 32 / bits; k++) {
+    for (int k = 0; k < 32 / form.bits; k++) {
         VEC_UNROLL
         for (int v = 0; v < PANEL_VECTORS; v++) {
-            vec weights = vec_centred_field(words[v], bits, cpu_lowbit_field(bits, k));
+            vec weights = vec_centred_field(words[v], form.bits, cpu_lowbit_field(form.bits, k));
+            if (form.has_offsets) weights += offsets[v];
             VEC_UNROLL
-            for (int r = 0; r < rows; r++) {
-                vec *sum = &sums[rows == 1 ? k % 2 : r][v];
+            for (int r = 0; r < form.rows; r++) {
+                vec *sum = &sums[form.rows == 1 ? k % 2 : r][v];
                 *sum = vec_fma_in_place(*sum, vec_splat(a[r * a_stride + k]), weights);
             }
         }
     }
 }
 
-VEC_INLINE float sum_of(const float *x, int64_t length) {
-    vec sum = vec_zero();
-    for (int64_t k = 0; k < length; k += VEC_LANES) sum += vec_load(x + k);
-    return vec_reduce_add(sum);
-}
-
-// The inputs are multiplied by the quantised values, and each block's scale and offset are applied once, to its sum.
-VEC_INLINE void gemv_tile(const cpu_lowbit_gemm *p, int64_t row, prefetcher *shared, int rows, int bits) {
-    if (rows > LOWBIT_GEMV_ROWS) return;
+// The inputs are multiplied by the unscaled weights, and each block's scale is applied once, to its sum.
+VEC_INLINE void gemv_tile(const cpu_lowbit_gemm *p, int64_t row, prefetcher *shared, tile_form form) {
+    if (form.rows > LOWBIT_GEMV_ROWS) return;
     const float *a = p->a + row * p->a_stride;
     const char *at = p->b;
     prefetcher ahead = *shared;
     tile_sums totals;
     VEC_UNROLL
-    for (int i = 0; i < rows * PANEL_VECTORS; i++)
+    for (int i = 0; i < form.rows * PANEL_VECTORS; i++)
         totals[i / PANEL_VECTORS][i % PANEL_VECTORS] = bias_vector(p, i % PANEL_VECTORS);
     for (int64_t block = 0; block < p->blocks; block++) {
-        const char *header = at;
-        const float *first = a;
-        tile_sums sums = {0};
-        at += cpu_lowbit_header_bytes(&p->form);
-        for (; a < first + p->form.block_k; a += 32 / bits, at += WIDTH * sizeof(uint32_t)) {
-            prefetch_some(&ahead);
-            add_word_row(sums, a, p->a_stride, at, rows, bits);
-        }
         vec scales[PANEL_VECTORS], offsets[PANEL_VECTORS] = {0};
-        header = load_scales(p->form.scale_type, header, scales, PANEL_VECTORS);
-        if (p->form.has_offsets) load_scales(p->form.scale_type, header, offsets, PANEL_VECTORS);
+        tile_sums sums = {0};
+        at = load_scales(p->form.scale_type, at, scales, PANEL_VECTORS);
+        if (form.has_offsets) at = load_scales(p->form.scale_type, at, offsets, PANEL_VECTORS);
+        for (const float *end = a + p->form.block_k; a < end; a += 32 / form.bits, at += WIDTH * sizeof(uint32_t)) {
+            prefetch_some(&ahead);
+            add_word_row(sums, a, p->a_stride, at, offsets, form);
+        }
         VEC_UNROLL
-        for (int r = 0; r < rows; r++) {
-            vec inputs = vec_splat(p->form.has_offsets ? sum_of(first + r * p->a_stride, p->form.block_k) : 0);
-            VEC_UNROLL
-            for (int v = 0; v < PANEL_VECTORS; v++) {
-                vec sum = vec_fma(inputs, offsets[v], rows == 1 ? sums[0][v] + sums[1][v] : sums[r][v]);
-                totals[r][v] = vec_fma(sum, scales[v], totals[r][v]);
-            }
+        for (int i = 0; i < form.rows * PANEL_VECTORS; i++) {
+            int r = i / PANEL_VECTORS, v = i % PANEL_VECTORS;
+            totals[r][v] = vec_fma(form.rows == 1 ? sums[0][v] + sums[1][v] : sums[r][v], scales[v], totals[r][v]);
         }
     }
     VEC_UNROLL
-    for (int r = 0; r < rows; r++) store_row(p, row + r, totals[r], PANEL_VECTORS);
+    for (int r = 0; r < form.rows; r++) store_row(p, row + r, totals[r], PANEL_VECTORS);
     *shared = ahead;
 }
 
-VEC_INLINE void gemv_tiles(const cpu_lowbit_gemm *p, int bits) {
+VEC_INLINE void gemv_tiles(const cpu_lowbit_gemm *p, int bits, bool has_offsets) {
     prefetcher ahead = start_prefetching(p, fr_ceil_div(p->M, LOWBIT_GEMV_ROWS), p->form.block_k * bits / 32);
     for (int64_t row = 0; row < p->M; row += LOWBIT_GEMV_ROWS) {
         switch (fr_min(p->M - row, LOWBIT_GEMV_ROWS)) {
-        case 1: gemv_tile(p, row, &ahead, 1, bits); break;
-        case 2: gemv_tile(p, row, &ahead, 2, bits); break;
-        case 3: gemv_tile(p, row, &ahead, 3, bits); break;
-        default: gemv_tile(p, row, &ahead, 4, bits); break;
+        case 1: gemv_tile(p, row, &ahead, (tile_form){1, bits, has_offsets}); break;
+        case 2: gemv_tile(p, row, &ahead, (tile_form){2, bits, has_offsets}); break;
+        case 3: gemv_tile(p, row, &ahead, (tile_form){3, bits, has_offsets}); break;
+        default: gemv_tile(p, row, &ahead, (tile_form){4, bits, has_offsets}); break;
         }
     }
 }
 
-CPU_MICROKERNEL(lowbit_gemm, lowbit_f32, LOWBIT_GEMV_ROWS, PANEL_VECTORS)(const cpu_lowbit_gemm *p) {
-    if (p->form.bits == 4)
-        gemv_tiles(p, 4);
-    else
-        gemv_tiles(p, 8);
-}
+LOWBIT_MICROKERNEL(lowbit_f32, LOWBIT_GEMV_ROWS, PANEL_VECTORS, gemv_tiles)
 
 // ---- Dequantising ----
 
@@ -169,7 +160,7 @@ VEC_INLINE void quantise_as(const block_batch *batch, int64_t block_k, int chunk
             partial_sums[i] = sum;
         }
         // A sum is not finite if its chunk has a NaN, or an infinity, which was multiplied by 0.
-        const vec sums = reduce_each(partial_sums, false), nan_or_zero = sums - sums;
+        const vec sums = reduce_each(partial_sums, false), nan_or_zero = sums * 0.0f;
         const vec spoilt_scales = scales + nan_or_zero;
         const vec finite_sums = vec_select(vec_equal(nan_or_zero, vec_zero()), sums, vec_zero());
         const ivec starts = __builtin_convertvector(finite_sums * (float)-(1 << (bits - 1)), ivec);

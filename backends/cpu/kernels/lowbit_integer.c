@@ -82,6 +82,8 @@ VEC_INLINE void sum_chunk(tile_sums sums, const cpu_lowbit_chunk *a, const char 
     tile_sums pairs = {0};
     VEC_UNROLL
     for (int pass = 0; pass < form.bits / 4; pass++) {
+        // Otherwise the compiler keeps what the first pass loaded for the second, by spilling all of it.
+        if (pass) __asm__("" : "+r"(a), "+r"(words));
         add_half(pairs, a, words, 0, pass ? HIGH : LOW, form);
         if (whole) add_half(pairs, a, words, 1, pass ? HIGH : LOW, form);
         VEC_UNROLL
@@ -145,26 +147,17 @@ VEC_INLINE void multiply_tiles(const cpu_lowbit_gemm *p, int bits, bool has_offs
     }
 }
 
-// One function for each kind of weights, which keeps each small enough for good register allocation.
-#define DEFINE_KIND(name, bits, has_offsets, method)                                                \
-    static __attribute__((noinline)) void name##_##bits##_##has_offsets(const cpu_lowbit_gemm *p) { \
-        multiply_tiles(p, bits, has_offsets, method);                                               \
-    }
-#define DEFINE_MICROKERNEL(name, method)                                                                     \
-    DEFINE_KIND(name, 4, 0, method)                                                                          \
-    DEFINE_KIND(name, 4, 1, method)                                                                          \
-    DEFINE_KIND(name, 8, 0, method)                                                                          \
-    DEFINE_KIND(name, 8, 1, method)                                                                          \
-    CPU_MICROKERNEL(lowbit_gemm, name, LOWBIT_TILE_ROWS, LOWBIT_PANEL_VECTORS)(const cpu_lowbit_gemm *p) {   \
-        static cpu_lowbit_gemm_fn *const kinds[2][2] = {{name##_4_0, name##_4_1}, {name##_8_0, name##_8_1}}; \
-        kinds[p->form.bits == 8][p->form.has_offsets](p);                                                    \
-    }
+#define DEFINE_METHOD(name, method)                                                      \
+    VEC_INLINE void name##_tiles(const cpu_lowbit_gemm *p, int bits, bool has_offsets) { \
+        multiply_tiles(p, bits, has_offsets, method);                                    \
+    }                                                                                    \
+    LOWBIT_MICROKERNEL(name, LOWBIT_TILE_ROWS, LOWBIT_PANEL_VECTORS, name##_tiles)
 
 #if VEC_HAS_PAIR_DOT
-DEFINE_MICROKERNEL(lowbit_pairs, BY_PAIRS)
+DEFINE_METHOD(lowbit_pairs, BY_PAIRS)
 #else
-DEFINE_MICROKERNEL(lowbit_widen, BY_WIDENING)
+DEFINE_METHOD(lowbit_widen, BY_WIDENING)
 #endif
 #if VEC_HAS_PAIR_DOT || defined(CPU_BUILD_NEON)
-DEFINE_MICROKERNEL(lowbit_dot, BY_DOT)
+DEFINE_METHOD(lowbit_dot, BY_DOT)
 #endif

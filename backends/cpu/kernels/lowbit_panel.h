@@ -52,4 +52,20 @@ VEC_INLINE void store_row(const cpu_lowbit_gemm *p, int64_t row, const vec *tota
         if (v * VEC_LANES < p->N) vec_store_upto(c + v * VEC_LANES, totals[v], p->N - v * VEC_LANES);
 }
 
+// Defines a micro-kernel that calls the inline function `tiles(gemm, bits, has_offsets)`. Each kind of weights gets a
+// function of its own, which keeps each small enough for good register allocation.
+#define LOWBIT_KIND(name, tiles, bits, has_offsets)                       \
+    static void name##_##bits##_##has_offsets(const cpu_lowbit_gemm *p) { \
+        tiles(p, bits, has_offsets);                                      \
+    }
+#define LOWBIT_MICROKERNEL(name, rows, vectors, tiles)                                                       \
+    LOWBIT_KIND(name, tiles, 4, 0)                                                                           \
+    LOWBIT_KIND(name, tiles, 4, 1)                                                                           \
+    LOWBIT_KIND(name, tiles, 8, 0)                                                                           \
+    LOWBIT_KIND(name, tiles, 8, 1)                                                                           \
+    CPU_MICROKERNEL(lowbit_gemm, name, rows, vectors)(const cpu_lowbit_gemm *p) {                            \
+        static cpu_lowbit_gemm_fn *const kinds[2][2] = {{name##_4_0, name##_4_1}, {name##_8_0, name##_8_1}}; \
+        kinds[p->form.bits == 8][p->form.has_offsets](p);                                                    \
+    }
+
 #endif

@@ -69,6 +69,20 @@ static void kernels_that_share_panels_agree_on_their_width(void **state) {
     }
 }
 
+static void low_bit_kernels_use_a_dot_product_if_there_is_one(void **state) {
+    (void)state;
+#if defined(__x86_64__)
+    const cpu_features pairs[][2] = {{CPU_HAS_AVX2, CPU_HAS_AVX_VNNI}, {AVX512, CPU_HAS_AVX512_VNNI}};
+#else
+    const cpu_features pairs[][2] = {{CPU_HAS_NEON, CPU_HAS_NEON_DOT}};
+#endif
+    for (size_t i = 0; i < FR_COUNT_OF(pairs); i++) {
+        cpu_features plain = pairs[i][0], with_dot = plain | pairs[i][1];
+        assert_int_equal(fr_cpu_find_microkernel(plain, CPU_S8_LOWBIT)->needs & ~plain, 0);
+        assert_true(fr_cpu_find_microkernel(with_dot, CPU_S8_LOWBIT)->needs & pairs[i][1]);
+    }
+}
+
 // A block may be rounded up to whole tiles of 4 or 6 rows.
 static void blocks_fit_the_arrays_that_hold_them(void **state) {
     (void)state;
@@ -148,6 +162,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_processor_gets_its_kernels_and_tuning),
         cmocka_unit_test(kernels_that_share_panels_agree_on_their_width),
+        cmocka_unit_test(low_bit_kernels_use_a_dot_product_if_there_is_one),
         cmocka_unit_test(blocks_fit_the_arrays_that_hold_them),
         cmocka_unit_test(no_block_size_is_left_out),
         cmocka_unit_test(a_gemv_is_right_whether_or_not_it_splits_k),

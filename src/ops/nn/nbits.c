@@ -32,7 +32,7 @@ fr_status fr_nbits_of(const fr_node *node, fr_nbits *layout) {
     *layout = (fr_nbits){.n = n, .k = k, .block = block, .blocks = fr_ceil_div(k, block)};
     FR_TRY(read_bits(node, &layout->bits));
     layout->zero_point_bytes = fr_ceil_div(layout->blocks * layout->bits, 8);
-    // The level is a lower bound on the accuracy. ONNX Runtime goes down to 8 bits in these cases only.
+    // The level is a lower bound on the accuracy. With 'g_idx' or float zero points ONNX Runtime does not round either.
     const fr_edge *zero_points = fr_node_input(node, FR_NBITS_ZERO_POINTS);
     layout->rounds_input = accuracy == 4 && layout->bits >= 4 && block <= FR_NBITS_LARGEST_ROUNDED_BLOCK &&
                            !fr_node_input(node, FR_NBITS_GROUPS) &&

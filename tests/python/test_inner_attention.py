@@ -1,4 +1,4 @@
-"""What ferrule.Attention gives its source operators: options drawn from a seed, against float64 NumPy and ONNX Runtime."""
+"""What ferrule.Attention gives its source operators, against float64 NumPy and ONNX Runtime."""
 
 import numpy as np
 import pytest
@@ -21,11 +21,11 @@ def open_on(backend, model, **options):
 
 # ---- GroupQueryAttention in float64 ----
 
-GROUPED_INPUTS = "q k v past_k past_v last total cos sin positions bias sinks - - q_norm k_norm counts".split()
+GROUPED_INPUTS = "q k v past_k past_v last total cos sin positions bias sinks k_scale v_scale q_norm k_norm counts"
 
 
 def grouped_model(feed, **attributes):
-    names = [name if name in feed else "" for name in GROUPED_INPUTS]
+    names = [name if name in feed else "" for name in GROUPED_INPUTS.split()]
     while not names[-1]:
         names.pop()
     nodes = [node("GroupQueryAttention", names, "y present_k present_v", domain=MICROSOFT, **attributes)]
@@ -290,6 +290,24 @@ def test_one_engine_serves_every_step_of_multi_head_attention(form, mask):
         feed |= {name: random(2, 2, 12 if form == "buffer" else held, 16, seed=ord(name)) for name in "kv"}
         feed["mask"] = i32(held, 2) if mask == "ends" else (np.arange(held + 1) != i32(1, 2)[:, None]).astype(np.int32)
         feed = {name: feed[name] for name in inputs}
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    assert session.stats()["compiles"] == 1
+
+
+@pytest.mark.parametrize("op", ["Attention", "MultiHeadAttention"])
+def test_one_engine_serves_cross_attention_to_keys_of_any_length(op):
+    inputs = {"x": (F32, ["batch", 3, 32])} | dict.fromkeys("kv", (F32, ["batch", 2, "source", 16]))
+    layer = node(op, "x k v bias", "y", domain=MICROSOFT, num_heads=2)
+    if op == "Attention":
+        layer, inputs["x"] = node(op, "x k v", "y"), (F32, ["batch", 2, 3, 16])
+    model = make_model([layer], inputs, {"y": (F32, None)}, {"bias": random(96)}, opset=23)
+    session = open_on("cpu", model)
+    for length in (70, 1, 9):
+        feed = {
+            "x": random(2, *inputs["x"][1][1:]),
+            "k": random(2, 2, length, 16),
+            "v": random(2, 2, length, 16, seed=1),
+        }
         assert_close(session.run(None, feed), run_onnxruntime(model, feed))
     assert session.stats()["compiles"] == 1
 

@@ -1,3 +1,5 @@
+#include <string.h>
+
 #include "ops/nn/attention.h"
 #include "ops/nn/checks.h"
 
@@ -99,9 +101,28 @@ fr_edge *fr_emit_scores(fr_builder *b, fr_edge *q, fr_edge *k, const float *scal
     return FR_EMIT(b, OP_Mul, FR_EMIT(b, OP_MatMul, q, FR_TRANSPOSE(b, k, 0, 1, 3, 2)), scale_of(b, q, scale));
 }
 
+static bool is_fed_by_heads(const fr_edge *edge) {
+    return edge && edge->shape_is_checked && edge->shape.rank == 4;
+}
+
+// Whether the keys and values are a cache that the caller made, as in cross-attention, and nothing depends on their
+// being new.
+static bool reads_given_cache(const fr_attention_parameters *p, fr_edge *const *in) {
+    return is_fed_by_heads(in[FR_ATTENTION_K]) && is_fed_by_heads(in[FR_ATTENTION_V]) && !in[FR_ATTENTION_PAST_K] &&
+           !p->causal && !p->window && !in[FR_ATTENTION_LENGTHS] && !in[FR_ATTENTION_COS] && !in[FR_ATTENTION_K_NORM];
+}
+
 void fr_emit_attention(fr_builder *b, const fr_attention_parameters *parameters, fr_edge *const in[FR_ATTENTION_INPUTS],
                        bool with_presents, fr_edge *outputs[FR_ATTENTION_OUTPUTS]) {
-    fr_node *node = fr_emit_inner_attention(b, parameters, in);
+    fr_edge *inputs[FR_ATTENTION_INPUTS];
+    memcpy(inputs, in, sizeof inputs);
+    if (!with_presents && reads_given_cache(parameters, in)) { // as a past, it can be paged and have any length
+        for (int i = 0; i < 2; i++) {
+            inputs[FR_ATTENTION_PAST_K + i] = in[FR_ATTENTION_K + i];
+            inputs[FR_ATTENTION_K + i] = NULL;
+        }
+    }
+    fr_node *node = fr_emit_inner_attention(b, parameters, inputs);
     if (node && !with_presents) node->outputs[FR_ATTENTION_PRESENT_K] = node->outputs[FR_ATTENTION_PRESENT_V] = NULL;
     for (int i = 0; i < FR_ATTENTION_OUTPUTS; i++) outputs[i] = node ? node->outputs[i] : NULL;
 }

@@ -41,3 +41,12 @@ def test_each_allocation_of_a_prelude_may_fail(tmp_path):
     b.Attention("q", "q", "q", b.Tile(b.ReduceMax(large), [4]), "k", "v", to_names=["y", "present_k", "present_v"])
     feed = {"q": random(1, 1, 1, 1), "k": random(1, 1, 3, 1), "v": random(1, 1, 3, 1, seed=1)}
     fail_each_allocation(make_model(b.nodes, feed, "y present_k present_v", b.weights, 23), feed, tmp_path)
+
+
+def test_each_allocation_of_raising_attention_may_fail(tmp_path):
+    b = Builder()
+    keys, values = (b.Concat(part, "q", axis=2, to_names=[f"present_{part}"]) for part in "kv")
+    mask = b.additive(b.causal_mask(b.size("k", 2), b.size("q", 2)))
+    b.Identity(b.attend("q", keys, values, mask), to_names=["y"])
+    feed = {"q": random(1, 1, 2, 2), "k": random(1, 1, 3, 2), "v": random(1, 1, 3, 2, seed=1)}
+    fail_each_allocation(make_model(b.nodes, feed, "y present_k present_v", b.weights), feed, tmp_path)

@@ -63,7 +63,7 @@ static bool describe_cache(const attention_call *call, int which, int64_t batch,
     cache->source = added;
     cache->source_stride = step->added[which].position_stride;
     cache->past = memory->paged ? paged_store(call, memory->paged, batch, head, size)
-                                : dense_store(memory->past, index, z->past, size, is_f16, 0);
+                                : dense_store(memory->past, z->shares_past ? head : index, z->past, size, is_f16, 0);
     if (has_present && (memory->paged || memory->present == memory->past)) {
         cache->recent = cache->past;
         return true;
@@ -255,6 +255,7 @@ static fr_status find_caches(attention_call *call) {
         call->caches[i] = (cache_memory){value ? value->paged : NULL, past ? past->data : NULL};
         if (call->caches[i].paged) {
             FR_CHECK_SUPPORT(!step->parameters.evicts, "a cache that evicts cannot be paged");
+            FR_CHECK_INPUT(!call->sizes.shares_past, "each row needs pages of its own");
             FR_TRY(fr_cpu_operand_pass(call->context, &step->presents[i], value));
             continue;
         }

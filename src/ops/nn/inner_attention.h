@@ -33,7 +33,7 @@ enum fr_attention_input {
     FR_ATTENTION_Q,
     FR_ATTENTION_K,
     FR_ATTENTION_V,
-    FR_ATTENTION_PAST_K, // [B, G, P, D]
+    FR_ATTENTION_PAST_K, // [B, G, P, D]. Without new keys and LENGTHS, all rows may share a past of one row
     FR_ATTENTION_PAST_V, // [B, G, P, E]
     // These two broadcast to [B, H, S, T], but see `ragged_masks`.
     FR_ATTENTION_MASK,    // floats, or bools that are false where a key is ruled out
@@ -161,6 +161,7 @@ typedef struct fr_attention_sizes {
     bool causal;        // the parameter, unless the alignment frees the only query
     bool last_sees_all; // the alignment frees the last of several queries, and there are keys after it
     bool is_prompt;     // TOTAL is S: queries and new keys start at 0, and rows may be padded at their end
+    bool shares_past;   // there are several rows, and the past has one
 } fr_attention_sizes;
 
 void fr_attention_inputs_of(const fr_call *call, const fr_tensor *in[FR_ATTENTION_INPUTS]);

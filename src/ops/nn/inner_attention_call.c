@@ -73,8 +73,9 @@ static fr_status measure_pair(const fr_tensor *const *in, int input, int64_t hea
     FR_TRY(read_heads(in, input + 1, heads, &v));
     if (!z->key_heads) z->key_heads = k.heads, z->value_size = v.size;
     *length = k.length;
-    FR_TRY(expect_heads(in, input, &k, (head_sizes){z->batch, z->key_heads, k.length, z->size}));
-    return expect_heads(in, input + 1, &v, (head_sizes){z->batch, z->key_heads, k.length, z->value_size});
+    int64_t batch = z->shares_past ? 1 : z->batch;
+    FR_TRY(expect_heads(in, input, &k, (head_sizes){batch, z->key_heads, k.length, z->size}));
+    return expect_heads(in, input + 1, &v, (head_sizes){batch, z->key_heads, k.length, z->value_size});
 }
 
 static fr_status measure_operands(const fr_attention_parameters *p, const fr_tensor *const *in, fr_attention_sizes *z) {
@@ -84,7 +85,10 @@ static fr_status measure_operands(const fr_attention_parameters *p, const fr_ten
     *z = (fr_attention_sizes){q.batch, p->packed ? p->heads : q.heads, .queries = q.length, .size = q.size};
     if (p->packed) z->key_heads = p->key_heads, z->value_size = q.size, z->added = q.length;
     if (in[FR_ATTENTION_K]) FR_TRY(measure_pair(in, FR_ATTENTION_K, p->key_heads, z, &z->added));
-    if (in[FR_ATTENTION_PAST_K]) FR_TRY(measure_pair(in, FR_ATTENTION_PAST_K, 0, z, &z->past));
+    const fr_tensor *past = in[FR_ATTENTION_PAST_K];
+    z->shares_past = past && !p->packed && !in[FR_ATTENTION_K] && !in[FR_ATTENTION_LENGTHS] && z->batch != 1 &&
+                     past->shape.rank == 4 && past->shape.dims[0] == 1;
+    if (past) FR_TRY(measure_pair(in, FR_ATTENTION_PAST_K, 0, z, &z->past));
     FR_CHECK_INPUT(z->key_heads > 0 && z->heads % z->key_heads == 0,
                    "its %" PRId64 " query heads are not a multiple of its %" PRId64 " key heads", z->heads,
                    z->key_heads);

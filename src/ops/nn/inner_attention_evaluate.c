@@ -70,7 +70,7 @@ static void update_cache(const evaluation *e, int part, int64_t head) {
     int64_t size = added.size, index = e->batch * e->z.key_heads + head;
     int64_t kept = e->in[FR_ATTENTION_TOTAL] ? e->row.write_at : e->z.past;
     double *cache = e->cache[part];
-    if (past) fr_load_reals(past, index * e->z.past * size, 1, kept * size, cache);
+    if (past) fr_load_reals(past, (e->z.shares_past ? head : index) * e->z.past * size, 1, kept * size, cache);
     memset(cache + kept * size, 0, (size_t)((e->room - kept) * size) * sizeof *cache);
     fr_tensor rounded = {(past ? past : e->in[added.input])->dtype, FR_SHAPE(size), e->rounded};
     for (int64_t i = 0; i < e->row.added; i++) {

@@ -39,16 +39,16 @@ static bool add_step(effect *e, const fr_mask_step *step) {
     return true;
 }
 
-static effect effect_of_steps(const fr_attention_match *m) {
+static effect effect_of_steps(const fr_attention_match *m, int count) {
     effect e = {{m->symbols}};
     fr_size_table *table = &m->symbols->table;
     for (int i = 0; i < FR_VARIABLES; i++)
         e.inquiry.variables[i] =
             fr_size_is(m->extents[extent_of[i]], 1) ? fr_size_number(table, 0) : fr_size_index(table, i);
-    for (int i = 0; i < m->step_count; i++) {
+    for (int i = 0; i < count; i++) {
         effect tried = e;
         tried.is_understood[i] = true;
-        if (add_step(&tried, &m->steps[i])) e = tried;
+        if (!m->steps[i].is_flat && add_step(&tried, &m->steps[i])) e = tried;
     }
     return e;
 }
@@ -174,7 +174,7 @@ static bool take_band(fr_attention_match *m, const effect *e, const band *b) {
         if (step->is_choice && (!e->is_understood[i] || m->addend_counts[1])) return false;
         if (e->is_understood[i] && !assume_fit(m, step->edge)) return false;
         has_chosen |= step->is_choice;
-        if (!e->is_understood[i]) m->addends[has_chosen][m->addend_counts[has_chosen]++] = step->edge;
+        if (!e->is_understood[i]) m->addends[has_chosen][m->addend_counts[has_chosen]++] = *step;
     }
     m->step_count = 0;
     for (int i = 0; i < FR_FILL_CASES; i++) m->parameters.fills[i] = b->fills[i];
@@ -185,12 +185,16 @@ static bool take_band(fr_attention_match *m, const effect *e, const band *b) {
 }
 
 bool fr_find_causal_mask(fr_attention_match *m) {
-    effect e = effect_of_steps(m);
-    band b;
-    fr_attention_match tried = *m;
-    if (!find_band(&e, &b) || !take_band(&tried, &e, &b)) return false;
-    *m = tried;
-    return true;
+    // Masks that are no band together may be one without the last, which then stays a tensor.
+    for (int count = m->step_count; count > 0; count--) {
+        effect e = effect_of_steps(m, count);
+        band b;
+        fr_attention_match tried = *m;
+        if (!find_band(&e, &b) || !take_band(&tried, &e, &b)) continue;
+        *m = tried;
+        return true;
+    }
+    return false;
 }
 
 // ---- Masks that stay tensors ----
@@ -212,7 +216,7 @@ bool fr_choose_masks(fr_attention_match *m) {
         if (step->is_choice)
             m->choice = step;
         else
-            m->addends[0][m->addend_counts[0]++] = step->edge;
+            m->addends[0][m->addend_counts[0]++] = *step;
     }
     if (m->choice) fr_attention_fill_all(&m->parameters, m->choice->fill.value, m->choice->fill.replaces);
     // Where no fill replaces a score the two inputs are alike, and it is the mask that lets a kernel skip keys.
@@ -222,23 +226,31 @@ bool fr_choose_masks(fr_attention_match *m) {
         m->addends[1][m->addend_counts[1]++] = m->addends[0][--m->addend_counts[0]];
     for (int part = 0; part < 2; part++) {
         for (int i = 0; i < m->addend_counts[part]; i++) {
-            if (would_widen_scores(m, m->addends[part][i])) return false;
+            if (!m->addends[part][i].is_flat && would_widen_scores(m, m->addends[part][i].edge)) return false;
         }
     }
     return !m->choice || !would_widen_scores(m, m->choice->edge);
 }
 
-static fr_edge *emit_sum(fr_builder *b, fr_edge *const *addends, int count) {
-    fr_edge *sum = count ? addends[0] : NULL;
-    for (int i = 1; i < count; i++)
-        sum = FR_EMIT(b, OP_Add, fr_emit_cast(b, sum, FERRULE_FLOAT32), fr_emit_cast(b, addends[i], FERRULE_FLOAT32));
+static fr_edge *emit_sum(fr_builder *b, const fr_attention_match *m, int part) {
+    fr_edge *sum = NULL;
+    for (int i = 0; i < m->addend_counts[part]; i++) {
+        fr_edge *addend = m->addends[part][i].edge;
+        if (m->addends[part][i].is_flat) {
+            fr_edge *heads = fr_emit_symbolic_size(b, m->extents[FR_EXTENT_HEADS]);
+            fr_edge *batch = FR_EMIT(b, OP_Div, fr_emit_size(b, addend, 0), heads);
+            addend = FR_RESHAPE(b, addend, batch, heads, fr_emit_dims(b, addend, 1, FR_TO_END));
+        }
+        sum = i ? FR_EMIT(b, OP_Add, fr_emit_cast(b, sum, FERRULE_FLOAT32), fr_emit_cast(b, addend, FERRULE_FLOAT32))
+                : addend;
+    }
     return sum;
 }
 
 void fr_emit_masks(fr_builder *b, fr_attention_match *m) {
     fr_edge **in = m->inputs;
-    if (m->addend_counts[0]) in[FR_ATTENTION_BIAS] = emit_sum(b, m->addends[0], m->addend_counts[0]);
-    in[FR_ATTENTION_MASK] = emit_sum(b, m->addends[1], m->addend_counts[1]);
+    if (m->addend_counts[0]) in[FR_ATTENTION_BIAS] = emit_sum(b, m, 0);
+    in[FR_ATTENTION_MASK] = emit_sum(b, m, 1);
     if (m->choice) in[FR_ATTENTION_MASK] = m->choice->keeps ? m->choice->edge : FR_EMIT(b, OP_Not, m->choice->edge);
     if (!m->flags) return;
     if (m->only_1_passes) {

@@ -32,12 +32,14 @@ typedef struct fr_mask_step {
     fr_edge *edge;
     bool is_choice, keeps;
     fr_attention_fill fill;
+    bool is_flat; // it is [B * H, S or 1, T or 1]
 } fr_mask_step;
 
 typedef struct fr_attention_match {
     fr_symbols *symbols;
-    fr_node *last; // the second MatMul, or an attention operator that is to take in what surrounds it
-    int rank;      // of the operands of the MatMuls: 4, or 3 if the batch and the heads are one axis
+    fr_node *last;              // the second MatMul, or an attention operator that is to take in what surrounds it
+    const fr_node **carried_to; // by edge id, shared by all matches: the `last` of the latest whose cache it carries
+    int rank;                   // of the operands of the MatMuls: 4, or 3 if the batch and the heads are one axis
     fr_operand operands[3];
     fr_mask_step steps[FR_MAX_MASK_STEPS];
     int step_count;
@@ -45,16 +47,17 @@ typedef struct fr_attention_match {
 
     fr_attention_parameters parameters;
     fr_edge *inputs[FR_ATTENTION_INPUTS];
-    fr_edge *presents[2]; // the results of the Concats of past and new
-    bool grows;           // the past is a cache that takes the new keys
+    fr_edge *presents[2];  // the results of the Concats of past and new
+    fr_edge_list carriers; // the edges that are made from the cache
+    bool grows;            // the past is a cache that takes the new keys
     const fr_size *extents[FR_EXTENTS];
     fr_assumption assumptions[FR_MAX_ASSUMPTIONS];
     int assumption_count;
 
     // What fr_choose_masks leaves to be emitted.
     fr_edge *flags;
-    bool only_1_passes;                     // else every flag but 0 does
-    fr_edge *addends[2][FR_MAX_MASK_STEPS]; // of the bias, and of the mask
+    bool only_1_passes;                         // else every flag but 0 does
+    fr_mask_step addends[2][FR_MAX_MASK_STEPS]; // of the bias, and of the mask
     int addend_counts[2];
     const fr_mask_step *choice; // that becomes a mask of bools
 } fr_attention_match;
@@ -67,10 +70,22 @@ bool fr_match_spelled_attention(fr_attention_match *m);
 bool fr_match_operand(fr_attention_match *m, int which, fr_edge *edge, bool is_transposed);
 // If the edge is another one times or over a positive constant of moderate size, gives that one and the factor.
 fr_edge *fr_unscaled(fr_symbols *symbols, const fr_edge *edge, float *factor);
-bool fr_assume(fr_attention_match *m, const fr_size *size, fr_attention_relation relation, fr_attention_extent extent);
 // Whether a Reshape leaves the last two axes alone, given that they have these extents; FR_EXTENTS is a head's size.
 bool fr_keeps_matrices(fr_attention_match *m, const fr_node *node, fr_attention_extent rows,
                        fr_attention_extent columns);
+
+// Sets the operator's keys, values and past from the operands. In a decoder, keys that are inputs are those of an
+// encoder's states, and become a past that does not grow.
+void fr_find_cache(fr_attention_match *m, bool is_in_decoder);
+bool fr_needs_own_presents(const fr_attention_match *m);
+// Exporters read the cache's length from the repeated or transposed keys. This has them read the past and the new keys.
+void fr_restate_shapes(fr_builder *b, const fr_attention_match *m);
+
+// False if there is no room for it. It is judged later, when the extents are known.
+bool fr_assume(fr_attention_match *m, const fr_size *size, fr_attention_relation relation, fr_attention_extent extent);
+// Drops the assumptions that are proved, and returns false if one is disproved.
+bool fr_settle_assumptions(fr_attention_match *m);
+fr_edge *fr_emit_assumptions(fr_builder *b, const fr_attention_match *m);
 
 // Says in the parameters what the mask steps prove to be a causal mask or a window, with the padding that goes with
 // it. False, with the match as it was, if there is none. It needs the extents.

@@ -14,16 +14,6 @@ bool fr_is_private(const fr_edge *edge, int readers) {
     return readers >= 0 && !edge->is_output && !edge->replacement;
 }
 
-bool fr_assume(fr_attention_match *m, const fr_size *size, fr_attention_relation relation, fr_attention_extent extent) {
-    for (int i = 0; i < m->assumption_count; i++) {
-        const fr_assumption *old = &m->assumptions[i];
-        if (old->size == size && old->extent == extent && old->relation == relation) return true;
-    }
-    if (!size || m->assumption_count == FR_MAX_ASSUMPTIONS) return false;
-    m->assumptions[m->assumption_count++] = (fr_assumption){size, relation, extent};
-    return true;
-}
-
 fr_edge *fr_unscaled(fr_symbols *symbols, const fr_edge *edge, float *factor) {
     const fr_node *quotient = fr_made_by(edge, OP_Div), *node = quotient ? quotient : fr_made_by(edge, OP_Mul);
     for (int side = 0; node && side < (quotient ? 1 : 2); side++) {

@@ -32,8 +32,12 @@ static fr_edge *before_cast(const fr_attention_match *m, const fr_edge *edge) {
 static bool regroups(fr_attention_match *m, const fr_node *node, int *rank) {
     const shape *y = shape_of(m, node->outputs[0]);
     *rank = y->rank;
-    return fr_keeps_matrices(m, node, FR_EXTENT_QUERIES, FR_EXTENT_KEYS) &&
-           (y->rank == 3 || (y->rank == 4 && y->dims[1] == m->operands[FR_ATTENTION_Q].dims[1]));
+    const fr_size *const *q = m->operands[FR_ATTENTION_Q].dims;
+    if (y->rank != 3 && (y->rank != 4 || y->dims[1] != q[1])) return false;
+    // If every other axis is the queries', the last can only be the keys'.
+    const fr_size *rows = y->rank == 4 ? q[0] : fr_size_combine(&m->symbols->table, FR_ATOM_PRODUCT, q[0], q[1]);
+    if (m->rank == 3 && y->dims[0] == rows && y->dims[y->rank - 2] == q[2]) return true;
+    return fr_keeps_matrices(m, node, FR_EXTENT_QUERIES, FR_EXTENT_KEYS);
 }
 
 // ---- Before the softmax ----
@@ -64,7 +68,11 @@ static bool apply_scale(fr_attention_match *m, scores *s, float factor) {
 static bool apply_mask(fr_attention_match *m, const scores *s, fr_mask_step step) {
     const shape *mask = shape_of(m, step.edge);
     if (s->is_under_tanh || m->step_count == FR_MAX_MASK_STEPS || mask->rank > s->rank) return false;
-    if (s->rank == 3 && (mask->rank == FR_UNKNOWN || (mask->rank == 3 && !fr_size_is(mask->dims[0], 1)))) return false;
+    step.is_flat = s->rank == 3 && (mask->rank == FR_UNKNOWN || (mask->rank == 3 && !fr_size_is(mask->dims[0], 1)));
+    const fr_size *heads = m->operands[FR_ATTENTION_Q].dims[1];
+    if (step.is_flat && (step.is_choice || mask->rank != 3 || m->rank != 3 || !fr_size_is_fixed(heads) ||
+                         !fr_size_ratio(&m->symbols->table, mask->dims, 1, &heads, 1)))
+        return false;
     m->steps[m->step_count++] = step;
     return true;
 }

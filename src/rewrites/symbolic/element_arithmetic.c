@@ -84,12 +84,9 @@ bool fr_element_not_positive(fr_inquiry *inquiry, const fr_size *difference, fr_
 
 static bool sizes_equal(fr_inquiry *inquiry, const fr_size *a, const fr_size *b, fr_element *result) {
     fr_size_table *table = &inquiry->symbols->table;
-    fr_element sides[2];
-    return fr_element_not_positive(inquiry, fr_size_add(table, a, -1, b), &sides[0]) && fr_size_is(sides[0].size, 0)
-               ? fr_element_of_number(inquiry, 0, FERRULE_BOOL, result)
-               : fr_element_not_positive(inquiry, fr_size_add(table, b, -1, a), &sides[1]) &&
-                     (fr_size_is(sides[1].size, 0) || a == b) &&
-                     fr_element_of_number(inquiry, a == b, FERRULE_BOOL, result);
+    bool differ =
+        fr_size_at_most(table, fr_size_shift(table, a, 1), b) || fr_size_at_most(table, fr_size_shift(table, b, 1), a);
+    return (a == b || differ) && fr_element_of_number(inquiry, a == b, FERRULE_BOOL, result);
 }
 
 // ---- Sizes ----
@@ -201,4 +198,12 @@ bool fr_element_apply(fr_inquiry *inquiry, fr_opcode op, fr_element *in, int cou
         any_known |= result->kinds[at] != FR_CELL_UNKNOWN;
     }
     return is_uniform ? fr_element_of_number(inquiry, result->numbers[0], dtype, result) : any_known;
+}
+
+bool fr_element_choose(fr_inquiry *inquiry, const fr_size *difference, fr_element in[3], ferrule_dtype dtype,
+                       fr_element *result) {
+    in[2] = in[1];
+    in[1] = in[0];
+    return fr_element_not_positive(inquiry, difference, &in[0]) &&
+           fr_element_apply(inquiry, OP_Where, in, 3, dtype, result);
 }

@@ -6,12 +6,9 @@
 
 #include <string.h>
 
-#include "graph/element.h"
 #include "ops/rules.h"
 
 #define MAX_DEPTH 64
-#define MAX_STEPS 4096
-#define MAX_STORED_MASK (INT64_C(1) << 26) // elements
 
 typedef fr_symbolic_shape shape;
 typedef const fr_size *const *indices;
@@ -30,15 +27,19 @@ static const fr_size *sum(const fr_inquiry *q, const fr_size *a, int64_t factor,
     return fr_size_add(&q->symbols->table, a, factor, b);
 }
 
+// The index is a variable, perhaps shifted.
 static bool bound(fr_inquiry *q, const fr_size *index, const fr_size *size, bool is_exact) {
-    const fr_atom *atom = fr_size_atom(index);
-    if (!size || !atom || atom->kind != FR_ATOM_INDEX) return false;
+    int variable = 0;
+    while (variable < FR_VARIABLES && fr_size_factor(index, q->variables[variable]) != 1) variable++;
+    if (variable == FR_VARIABLES) return false;
+    size = sum(q, size, -1, sum(q, index, -1, q->variables[variable]));
+    if (!size || size->has_index) return false;
     for (int i = 0; i < q->bound_count; i++) {
         const fr_bound *old = &q->bounds[i];
-        if (old->size == size && old->variable == atom->number && old->is_exact >= is_exact) return true;
+        if (old->size == size && old->variable == variable && old->is_exact >= is_exact) return true;
     }
     if (q->bound_count == FR_MAX_BOUNDS) return false;
-    q->bounds[q->bound_count++] = (fr_bound){size, (int)atom->number, is_exact};
+    q->bounds[q->bound_count++] = (fr_bound){size, variable, is_exact};
     return true;
 }
 
@@ -53,89 +54,6 @@ static bool broadcast_at(fr_inquiry *q, fr_edge *edge, indices at, int rank, fr_
     for (int axis = 0; axis < x->rank; axis++)
         inner[axis] = fr_size_is(x->dims[axis], 1) ? number(q, 0) : at[rank - x->rank + axis];
     return element_at(q, edge, inner, out);
-}
-
-// `in[0]` and `in[1]` where `difference` is at most 0, and where it is not. There is room for three.
-static bool choose(fr_inquiry *q, const fr_size *difference, fr_element *in, ferrule_dtype dtype, fr_element *out) {
-    memmove(in + 1, in, 2 * sizeof *in);
-    return fr_element_not_positive(q, difference, &in[0]) && fr_element_apply(q, OP_Where, in, 3, dtype, out);
-}
-
-// ---- Constants ----
-
-static bool stored_at(fr_inquiry *q, const fr_tensor *tensor, int64_t offset, fr_element *out) {
-    if (fr_dtype_in(tensor->dtype, FR_INDICES)) return (out->size = number(q, fr_get_int(tensor, offset)));
-    return fr_dtype_in(tensor->dtype, FR_REALS) &&
-           fr_element_of_number(q, fr_get_real(tensor, offset), tensor->dtype, out);
-}
-
-// A matrix in which each element depends only on column - row, and changes only a few times along that.
-static bool band_at(fr_inquiry *q, const fr_tensor *matrix, int64_t rows, int64_t columns, const fr_size *distance,
-                    fr_element *out) {
-    size_t item = ferrule_dtype_size(matrix->dtype), width = (size_t)columns * item;
-    const char *data = matrix->data;
-    for (size_t row = 1; row < (size_t)rows; row++) {
-        if (memcmp(data + row * width + item, data + (row - 1) * width, width - item) != 0) return false;
-    }
-    int64_t last = (rows - 1) * columns;
-    if (!stored_at(q, matrix, last, out)) return false;
-    for (int64_t diagonal = 2 - rows; diagonal < columns; diagonal++) {
-        int64_t offset = diagonal < 0 ? -diagonal * columns : diagonal;
-        if (!memcmp(data + (size_t)offset * item, data + (size_t)last * item, item)) continue;
-        fr_element in[3] = {*out};
-        last = offset;
-        if (++q->steps > MAX_STEPS || !stored_at(q, matrix, offset, &in[1]) ||
-            !choose(q, sum(q, distance, -1, number(q, diagonal - 1)), in, matrix->dtype, out))
-            return false;
-    }
-    return true;
-}
-
-static bool matrix_at(fr_inquiry *q, const fr_weight *weight, indices at, fr_element *out) {
-    fr_tensor matrix = weight->tensor;
-    int rank = matrix.shape.rank;
-    int64_t count = fr_shape_count(&matrix.shape), columns = matrix.shape.dims[rank - 1];
-    int64_t rows = rank > 1 ? matrix.shape.dims[rank - 2] : 1;
-    const fr_size *distance = sum(q, at[rank - 1], -1, rank > 1 ? at[rank - 2] : number(q, 0));
-    if (!count || count != rows * columns || count > MAX_STORED_MASK ||
-        !fr_dtype_in(matrix.dtype, FR_NUMBERS | FR_BOOLS))
-        return false;
-    if (matrix.data) return band_at(q, &matrix, rows, columns, distance, out);
-    matrix.data = fr_alloc(1, fr_tensor_bytes(&matrix));
-    // A file that cannot be read is reported when the mask is, as a tensor.
-    fr_status failure = matrix.data ? ferrule_weight_read(weight, 0, count, matrix.data) : fr_out_of_memory();
-    bool is_known = !failure && band_at(q, &matrix, rows, columns, distance, out);
-    q->symbols->table.out_of_memory |= ferrule_status_code(failure) == FERRULE_OUT_OF_MEMORY;
-    ferrule_status_free(failure);
-    fr_free(matrix.data);
-    return is_known;
-}
-
-static bool constant_at(fr_inquiry *q, const fr_weight *weight, indices at, fr_element *out) {
-    const fr_shape *form = &weight->tensor.shape;
-    int64_t offset = 0;
-    for (int axis = 0; axis < form->rank; axis++) {
-        if (!fr_size_is_fixed(at[axis])) {
-            // A folded range.
-            bool counts = weight->tensor.data && fr_dtype_in(weight->tensor.dtype, FR_INDICES) &&
-                          form->dims[axis] > 1 && fr_shape_count(form) == form->dims[axis];
-            uint64_t first = counts ? (uint64_t)fr_get_int(&weight->tensor, 0) : 0;
-            for (int64_t i = 1; counts && i < form->dims[axis]; i++)
-                counts = (uint64_t)fr_get_int(&weight->tensor, i) - first == (uint64_t)i;
-            return counts ? (out->size = sum(q, at[axis], 1, number(q, (int64_t)first))) != NULL
-                          : matrix_at(q, weight, at, out);
-        }
-        if (at[axis]->constant < 0 || at[axis]->constant >= form->dims[axis]) return false;
-        offset = offset * form->dims[axis] + at[axis]->constant;
-    }
-    return weight->tensor.data && stored_at(q, &weight->tensor, offset, out);
-}
-
-static bool filled_at(fr_inquiry *q, const fr_node *node, fr_element *out) {
-    const fr_attribute *value = ferrule_node_find_attribute(node, "value", FERRULE_ATTRIBUTE_TENSOR);
-    if (!value) return fr_element_of_number(q, 0, FERRULE_FLOAT32, out);
-    const fr_tensor *tensor = &value->tensor->tensor;
-    return tensor->data && fr_shape_count(&tensor->shape) == 1 && stored_at(q, tensor, 0, out);
 }
 
 // ---- Padding masks ----
@@ -220,9 +138,35 @@ static bool transposed_at(fr_inquiry *q, const fr_node *node, indices at, int ra
     return broadcast_at(q, node->inputs[0], inner, rank, out);
 }
 
+// A causal mask for the new keys, after a block that lets the past through. The second part's table serves for both if,
+// continued backwards, it has the block's value. Those keys are before `width`, and so is key - query.
+static bool extended_at(fr_inquiry *q, const fr_node *node, indices at, int rank, fr_element *out) {
+    const fr_size *inner[FR_MAX_RANK], *width = fr_axis_size(q->symbols, node->inputs[0], rank - 1);
+    memcpy(inner, at, (size_t)rank * sizeof *inner);
+    inner[rank - 1] = sum(q, at[rank - 1], -1, width);
+    const fr_node *block = node->inputs[0]->producer;
+    fr_element before;
+    if (!fr_node_is(block, OP_ConstantOfShape) || !fr_filled_at(q, block, &before) || !fr_element_tabulate(&before) ||
+        !broadcast_at(q, node->inputs[1], inner, rank, out) || !fr_element_tabulate(out))
+        return false;
+    int holding = 0;
+    for (int bit = 0; bit < q->threshold_count; bit++)
+        holding |= fr_size_at_most(&q->symbols->table, width, sum(q, q->thresholds[bit], 1, number(q, 1))) << bit;
+    for (int each = 0; each < FR_CASES; each++) {
+        if ((each & holding) == holding &&
+            (out->kinds[each] != FR_CELL_NUMBER || out->numbers[each] != before.numbers[each]))
+            return false;
+    }
+    return true;
+}
+
 static bool joined_at(fr_inquiry *q, const fr_node *node, indices at, int rank, fr_element *out) {
     int axis = fr_axis_within(node, 1, rank);
-    if (axis < 0 || !fr_size_is_fixed(at[axis])) return false;
+    if (axis < 0) return false;
+    if (!fr_size_is_fixed(at[axis])) {
+        return axis == rank - 1 && at[axis] == q->variables[FR_KEY] && node->input_count == 2 &&
+               extended_at(q, node, at, rank, out);
+    }
     const fr_size *inner[FR_MAX_RANK];
     memcpy(inner, at, (size_t)rank * sizeof *inner);
     int64_t place = at[axis]->constant;
@@ -292,7 +236,7 @@ static bool triangle_at(fr_inquiry *q, const fr_node *node, indices at, const sh
     ferrule_dtype dtype = node->outputs[0]->type.dtype;
     fr_element in[3];
     return element_at(q, node->inputs[0], at, &in[0]) && fr_element_of_number(q, 0, dtype, &in[1]) &&
-           choose(q, above, in, dtype, out);
+           fr_element_choose(q, above, in, dtype, out);
 }
 
 static const fr_size *size_at(fr_inquiry *q, const fr_node *node, const fr_size *index) {
@@ -325,7 +269,7 @@ static bool computed_at(fr_inquiry *q, const fr_edge *edge, indices at, fr_eleme
     switch (node->opcode) {
     case OP_Shape: return (out->size = size_at(q, node, at[0]));
     case OP_Range: return (out->size = range_at(q, node, at[0], y->dims[0]));
-    case OP_ConstantOfShape: return filled_at(q, node, out);
+    case OP_ConstantOfShape: return fr_filled_at(q, node, out);
     case OP_Expand: return broadcast_at(q, node->inputs[0], at, y->rank, out);
     case OP_Slice:
     case OP_Split: return part_at(q, edge, at, out);
@@ -342,12 +286,12 @@ static bool computed_at(fr_inquiry *q, const fr_edge *edge, indices at, fr_eleme
 static bool element_at(fr_inquiry *q, fr_edge *edge, indices at, fr_element *out) {
     int rank = shape_of(q, edge)->rank, thresholds = q->threshold_count, bounds = q->bound_count;
     fr_edge *flags = q->flags;
-    if (rank == FR_UNKNOWN || q->depth == MAX_DEPTH || ++q->steps > MAX_STEPS) return false;
+    if (rank == FR_UNKNOWN || q->depth == MAX_DEPTH || ++q->steps > FR_MAX_INQUIRY_STEPS) return false;
     for (int axis = 0; axis < rank; axis++) {
         if (!at[axis]) return false;
     }
     q->depth++;
-    bool is_known = edge->weight ? constant_at(q, edge->weight, at, out)
+    bool is_known = edge->weight ? fr_constant_at(q, edge->weight, at, out)
                                  : edge->producer && edge->producer->op && computed_at(q, edge, at, out);
     q->depth--;
     if (is_known) return true;

@@ -22,6 +22,7 @@ enum fr_flag_class { FR_FLAG_0, FR_FLAG_1, FR_FLAG_OTHER, FR_FLAG_CLASSES };
 #define FR_COMPARISONS (1 << FR_MAX_THRESHOLDS)
 #define FR_CASES (FR_FLAG_CLASSES * FR_COMPARISONS)
 #define FR_MAX_BOUNDS 16
+#define FR_MAX_INQUIRY_STEPS 4096
 
 typedef enum fr_cell_kind { FR_CELL_UNKNOWN, FR_CELL_NUMBER, FR_CELL_NOT_0_OR_1 } fr_cell_kind;
 
@@ -58,7 +59,7 @@ const fr_size *fr_integer_at(fr_symbols *symbols, fr_edge *edge, int64_t index);
 // Whether the edge has one element, whose value follows from constants and fixed sizes.
 bool fr_fixed_scalar(fr_symbols *symbols, fr_edge *edge, float *value);
 
-// ---- For elements.c, from element_arithmetic.c ----
+// ---- Within this folder. Each returns false if the result cannot be told. ----
 
 bool fr_element_of_number(fr_inquiry *inquiry, double number, ferrule_dtype dtype, fr_element *element);
 // Turns a fixed size into a table. False for any other size.
@@ -68,5 +69,11 @@ bool fr_element_not_positive(fr_inquiry *inquiry, const fr_size *difference, fr_
 // An element-wise operator of up to three operands, which it may change.
 bool fr_element_apply(fr_inquiry *inquiry, fr_opcode op, fr_element *in, int count, ferrule_dtype dtype,
                       fr_element *result);
+// `in[0]` where `difference` is at most 0, and else `in[1]`. It changes `in`.
+bool fr_element_choose(fr_inquiry *inquiry, const fr_size *difference, fr_element in[3], ferrule_dtype dtype,
+                       fr_element *result);
+bool fr_constant_at(fr_inquiry *q, const fr_weight *weight, const fr_size *const *at, fr_element *out);
+// Any element of a ConstantOfShape.
+bool fr_filled_at(fr_inquiry *q, const fr_node *node, fr_element *out);
 
 #endif

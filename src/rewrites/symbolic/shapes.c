@@ -1,6 +1,7 @@
 #include "rewrites/symbolic/shapes.h"
 
 #include "base/numbers.h"
+#include "ops/nn/inner_attention.h"
 #include "ops/parameters.h"
 #include "rewrites/symbolic/elements.h"
 
@@ -349,10 +350,10 @@ static shape rule(fr_symbols *s, const fr_node *node, int output) {
         return (shape){2,
                        {fr_axis_size(s, node->inputs[0], ferrule_node_int(node, "transA", 0) != 0),
                         fr_axis_size(s, node->inputs[1], ferrule_node_int(node, "transB", 0) == 0)}};
-    case OP_INNER_Attention:
-        return with_last(*x, x->rank == 4 && fr_node_input(node, 2) && input_shape(s, node, 2)->rank == 4
-                                 ? fr_axis_size(s, node->inputs[2], 3)
-                                 : NULL);
+    case OP_INNER_Attention: {
+        const shape *values = input_shape(s, node, FR_ATTENTION_V);
+        return with_last(*x, x->rank == 4 && values->rank == 4 ? values->dims[3] : NULL);
+    }
     default: return unknown;
     }
 }

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import decoders
 import manual
 import numpy as np
+import onnx
 import onnxruntime_genai as og
 import pytest
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
@@ -99,6 +100,34 @@ def conversation(model, shares, seed=0):
 @pytest.mark.parametrize("sizes", [{}, {"window": 9}, {"heads": 3, "kv_heads": 1, "head_size": 32}], ids=str)
 def test_a_conversation(tmp_path, sizes, shares):
     assert_alike(open_both(decoders.decoder("genai", **sizes), tmp_path), lambda model: conversation(model, shares))
+
+
+def test_a_cache_of_the_windows_size(tmp_path):
+    """The model builder gives one to each sliding-window layer. Old positions leave it, so there is no rewinding."""
+    decoder = decoders.decoder("genai", window=9)
+    first = next(each for each in decoder.model.graph.node if each.op_type == "GroupQueryAttention")
+    first.attribute.append(onnx.helper.make_attribute("sliding_window_cache", 1))
+    for port in [*decoder.model.graph.input, *decoder.model.graph.output]:
+        if ".0." in port.name:
+            port.type.tensor_type.shape.dim[2].dim_param = "sliding"
+    window = {"window_size": 9, "layers": [0], "slide_key_value_cache": False, "slide_inputs": False}
+    decoder.files["genai_config.json"]["model"]["decoder"]["sliding_window"] = window
+
+    def talk(model):
+        generator, logits = start(model, True), []
+        for turn in range(2):
+            generator.append_tokens(text(41, turn))
+            logits += [*generate(generator, 30), generator.get_logits().copy()]
+        return logits
+
+    assert_alike(open_both(decoder, tmp_path), talk)
+
+
+def test_the_configuration_file_can_name_the_plugin(tmp_path, models):
+    decoder = decoders.decoder("genai")
+    settings = {"provider_options": [{NAME: {}}], "session.disable_cpu_ep_fallback": "1"}
+    decoder.files["genai_config.json"]["model"]["decoder"]["session_options"] = settings
+    assert_alike([og.Model(str(decoder.save(tmp_path))), models[1]], lambda model: conversation(model, True))
 
 
 @pytest.mark.parametrize("form", ["plain", "gpt2"])

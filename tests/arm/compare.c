@@ -9,6 +9,7 @@
 #include "backend/engine.h"
 #include "backend/prepared.h"
 #include "graph/element.h"
+#include "ops/nn/inner_attention.h"
 #include "pipeline/pipeline.h"
 
 #define TOLERANCE 2e-5
@@ -120,6 +121,29 @@ static fr_edge *attention(fr_builder *b, fr_edge *x) {
     fr_edge *keys = FR_EMIT(b, OP_Transpose, x);
     fr_edge *scores = FR_EMIT(b, OP_Add, FR_EMIT(b, OP_MatMul, x, keys), WEIGHT(b, SIDE, SIDE));
     return FR_EMIT(b, OP_MatMul, FR_EMIT(b, OP_Softmax, scores), x);
+}
+
+// Causal attention with rotation and a past, in which three query heads share each key head.
+static fr_edge *cached_attention(fr_builder *b, fr_edge *x, int64_t queries) {
+    const int64_t key_heads = CHANNELS * SIDE / queries / 5, past = 70;
+    fr_attention_parameters parameters = {3 * key_heads, key_heads, .packed = true, .causal = true};
+    fr_attention_fill_all(&parameters, -INFINITY, false);
+    fr_edge *in[FR_ATTENTION_INPUTS] = {FR_EMIT(b, OP_Reshape, x, FR_INTS(b, 2, queries, -1))};
+    for (int i = 0; i < 2; i++) {
+        in[FR_ATTENTION_PAST_K + i] = WEIGHT(b, 2, key_heads, past, SIDE);
+        in[FR_ATTENTION_COS + i] = WEIGHT(b, past + queries, SIDE / 2);
+    }
+    fr_node *node = fr_emit_inner_attention(b, &parameters, in);
+    require(b->status);
+    return node->outputs[FR_ATTENTION_Y];
+}
+
+static fr_edge *prompt(fr_builder *b, fr_edge *x) {
+    return cached_attention(b, x, SIDE);
+}
+
+static fr_edge *decoding(fr_builder *b, fr_edge *x) {
+    return cached_attention(b, x, 1);
 }
 
 static fr_edge *integer_matmul(fr_builder *b, fr_edge *x) {
@@ -264,6 +288,8 @@ static const example examples[] = {
     EXAMPLE(dense, "dense"),
     EXAMPLE(batched, "matmul"),
     EXAMPLE(attention, "attention"),
+    EXAMPLE(prompt, "attention"),
+    EXAMPLE(decoding, "attention"),
     EXAMPLE(integer_matmul, "int8"),
     EXAMPLE(four_bit_matmul, "low-bit"),
     EXAMPLE(rounded_matmuls, "low-bit dense int8"),

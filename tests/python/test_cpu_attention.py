@@ -1,4 +1,4 @@
-"""Attention on `cpu`, as different exporters spell it, against ONNX Runtime's unfused graph."""
+"""Attention on `cpu`, as different exporters spell it, against ONNX Runtime's unfused graph or float64 NumPy."""
 
 import itertools
 
@@ -120,3 +120,73 @@ def test_spelled_with_einsum(axes, isa):
     ]
     feed = {name: random(2, 5, 9, 16, seed=seed) for seed, name in enumerate("qkv")}
     assert "attention" in check(nodes, feed, isa)
+
+
+LOWEST = np.finfo(np.float32).min
+
+
+def in_float64(q, k, v, mask):
+    """Adds the mask in float32, where a huge one swallows the score as it does in the graph."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        scores = ((q.astype(np.float64) @ k.swapaxes(2, 3)).astype(np.float32) + mask).astype(np.float64)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        weights = (weights / weights.sum(-1, keepdims=True)).astype(np.float32).astype(np.float64)
+        return (weights[..., None] * v[:, :, None]).sum(-2)
+
+
+def run_masked(feed, isa, threads=2):
+    model = make_model([*SCORES, node("Add", "s mask", "t"), *WEIGH], feed, "y")
+    return open_session(model, cpu_isa=isa, threads=threads).run(None, feed)[0]
+
+
+def causal_feed(low, padding=0, length=200):
+    seen = np.tri(length, dtype=bool) & (np.arange(length) >= padding)
+    feed = {name: random(1, 2, length, 8, seed=seed) for seed, name in enumerate("qkv")}
+    return feed | {"mask": np.where(seen, 0, low).astype(np.float32)}
+
+
+@pytest.mark.parametrize("low", [-np.inf, LOWEST, -1e9])
+@pytest.mark.parametrize("padding", [0, 70, 200])
+def test_masked_blocks_keep_their_meaning(isa, low, padding):
+    """The padding's own queries see no key, so they give NaN or an average over all keys, later ones included."""
+    feed = causal_feed(low, padding)
+    assert_close(run_masked(feed, isa), in_float64(**feed))
+
+
+@pytest.mark.parametrize("low", [-np.inf, LOWEST])
+@pytest.mark.parametrize(("name", "value"), [("k", np.nan), ("k", np.inf), ("v", np.nan), ("v", np.inf)])
+def test_a_masked_block_lets_strange_numbers_through(isa, low, name, value):
+    feed = causal_feed(low)
+    feed[name][0, 1, 190, 3] = value
+    y = run_masked(feed, isa)
+    assert np.isnan(y[0, 1, :64]).any()
+    assert_close(y, in_float64(**feed))
+
+
+def test_a_huge_key_outweighs_a_finite_mask(isa):
+    feed = causal_feed(-1e4)
+    feed["q"], feed["k"][:, :, 190] = abs(feed["q"]), 1e5
+    np.testing.assert_array_equal(run_masked(feed, isa)[:, :, 0], feed["v"][:, :, 190])
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40])
+@pytest.mark.parametrize("threads", [1, 2, 16])
+def test_scores_that_keep_rising_with_huge_values(isa, rows, threads):
+    """Each block of keys rescales the sums before it, and unnormalised weights would make them overflow."""
+    q, k = np.ones((1, 3, rows, 80), np.float32), np.zeros((1, 3, 1500, 80), np.float32)
+    k[..., 0] = np.linspace(-100, 100, 1500)
+    for size in (1, 1e37):
+        feed = {"q": q, "k": k, "v": random(1, 3, 1500, 8) * np.float32(size), "mask": np.zeros(1, np.float32)}
+        assert_close(run_masked(feed, isa, threads), in_float64(**feed))
+
+
+@pytest.mark.parametrize("length", [3, 100])
+def test_grouped_attention_keeps_a_nan_from_earlier_queries(isa, length):
+    feed = {name: random(1, length, 32 if name == "q" else 16, seed=seed) for seed, name in enumerate("qkv")}
+    feed |= {"last": np.int32([length - 1]), "total": np.int32([length])}
+    inputs = ["q", "k", "v", "", "", "last", "total"]
+    attention = node("GroupQueryAttention", inputs, "y pk pv", domain="com.microsoft", num_heads=2, kv_num_heads=1)
+    model = make_model([attention], feed, "y pk pv")
+    expected = run_onnxruntime(model, feed)[0]
+    feed["v"][0, -1] = expected[0, -1] = np.nan
+    assert_close(open_session(model, cpu_isa=isa).run(["y"], feed)[0], expected)

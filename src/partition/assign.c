@@ -5,6 +5,7 @@
 
 #include "backend/converter.h"
 #include "base/numbers.h"
+#include "ops/nn/inner_attention.h"
 #include "partition/layout.h"
 #include "partition/subgraph.h"
 #include "partition/support.h"
@@ -63,6 +64,16 @@ static bool is_excluded(const fr_partitioner *partitioner, const fr_node *node) 
     return false;
 }
 
+// GroupQueryAttention expands to much integer arithmetic on the caller's lengths. A vendor's runtime takes only part of
+// that, which would cut each layer into many segments. So the next device gets the node, if it takes it whole.
+static bool is_better_whole_on_second(const fr_partitioner *partitioner, const fr_node *node) {
+    if (!fr_node_is(node, OP_INNER_Attention) || !fr_node_input(node, FR_ATTENTION_TOTAL)) return false;
+    if (partitioner->preferred_count < 2 || partitioner->settings->require_full) return false;
+    const ferrule_device *first = partitioner->devices[0];
+    return fr_device_has(first, FERRULE_BACKEND_ANY_SHAPE) && !fr_device_is_reference(first) &&
+           fr_device_keeps(first, node) == FR_EXPAND;
+}
+
 fr_keeping fr_partitioner_keeps(const fr_node *node, void *context) {
     fr_partitioner *partitioner = context;
     const fr_placement *placement = find_placement(partitioner->set, node->name);
@@ -74,7 +85,7 @@ fr_keeping fr_partitioner_keeps(const fr_node *node, void *context) {
     }
     // Only the most preferred device is asked, because it might take the expansion of a node that a later one would
     // keep.
-    int device = excluded ? 1 : 0;
+    int device = excluded || is_better_whole_on_second(partitioner, node) ? 1 : 0;
     return device < partitioner->preferred_count ? fr_device_keeps(partitioner->devices[device], node) : FR_EXPAND;
 }
 

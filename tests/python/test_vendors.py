@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 
+import decoders
 import ml_dtypes
 import numpy as np
 import onnx
@@ -248,6 +249,19 @@ def test_a_size_of_one_is_expanded_to_nothing(vendor):
     model = make_model(nodes, {"x": random(2, 1, 3)}, "y", {"shape": [2, 0, 3]})
     (y,) = open_session(model, backends=[vendor], min_segment_size=1).run(None, {"x": random(2, 1, 3)})
     assert y.shape == (2, 0, 3)
+
+
+@pytest.mark.parametrize("form", ["genai", "plain"])
+def test_a_decoder_reads_a_prompt_and_then_single_tokens(vendor, form):
+    decoder, tokens = decoders.decoder(form, layers=1), [5, 9, 33, 4, 71, 20]
+    session, past, logits = open_session(decoder.model, backends=[vendor, "cpu"]), None, []
+    for piece in np.split(tokens, [3, 4, 5]):
+        step_logits, *past = session.run(None, decoder.feed(piece, past))
+        logits.append(step_logits[0])
+    assert_close(np.concatenate(logits), decoder.logits(tokens), 1e-4)
+    segments = session.report()["segments"]
+    assert segments[-1]["backend"] == vendor and len(segments) <= 4
+    assert not any(segment["failures"] for segment in segments)
 
 
 def test_large_weights(vendor):

@@ -156,6 +156,32 @@ def test_attention_gives_zeros_for_a_hidden_row_but_keeps_a_nan(shown, hidden, g
     assert [segment["backend"] for segment in session["segments"]] == ["cpu"]
 
 
+def cached_attention(queries, keys, values, past_keys, past_values):
+    keys, values = torch.cat([past_keys, keys], 2), torch.cat([past_values, values], 2)
+    places = torch.arange(keys.shape[2])
+    seen = places <= places[past_keys.shape[2] :, None]
+    return F.scaled_dot_product_attention(queries, keys, values, seen, enable_gqa=True), keys, values
+
+
+def test_attention_over_a_cache_that_grows(graphs):
+    fast, past = compiled(cached_attention, True), [torch.randn(2, 2, 61, 16) for _ in "kv"]
+    for count in 3, 5, 1, 1, 1:
+        new = [torch.randn(2, heads, count, 16) for heads in (6, 2, 2)]
+        check(fast, cached_attention, *new, *past)
+        past = cached_attention(*new, *past)[1:]
+    assert all(piece["runs"] for graph in graphs() for piece in graph["pieces"])
+
+
+def test_causal_attention(graphs):
+    def attend(queries, keys, values):
+        return F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
+
+    fast = compiled(attend, True)
+    for queries, keys in (7, 9), (70, 70), (9, 5):
+        check(fast, attend, *(torch.randn(2, 3, count, 16) for count in (queries, keys, keys)))
+    assert only_piece(graphs)["runs"] == 3
+
+
 def test_mixed_types_and_constants(graphs):
     def model(x, n):
         return x * n + torch.tensor([1.0, 2.0, 3.0]), n / 2, (x > 0) & (n < 3), x.sum(), x.argmax(1)

@@ -129,6 +129,12 @@ static bool gives_scores(const ep_node *node) {
     return at(&node->outputs, 3) != NULL;
 }
 
+// With more bits and shorter blocks, Ferrule rounds the input as the host does.
+static bool only_host_rounds(const ep_node *node) {
+    return int_of(node, "accuracy_level", 0) == 4 &&
+           (int_of(node, "bits", 4) < 4 || int_of(node, "block_size", 0) > 256);
+}
+
 static const struct {
     const char *ops; // names, with a space before and after each
     bool (*applies)(const ep_node *node);
@@ -149,6 +155,7 @@ static const struct {
     {" MeanVarianceNormalization ", always, "ONNX Runtime gives NaN where the variance is zero"},
     {" ReduceLogSumExp ", always, "ONNX Runtime can underflow beside an element that is minus infinity"},
     {" Attention ", gives_scores, "ONNX Runtime gives masked scores a finite value"},
+    {" MatMulNBits ", only_host_rounds, "ONNX Runtime rounds its input to 8 bits, and Ferrule would not"},
     {" DynamicQuantizeLSTM ", always, "ONNX Runtime rounds its states to 8 bits"},
 };
 

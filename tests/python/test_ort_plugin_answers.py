@@ -1,5 +1,6 @@
 """Adding the plug-in changes no answer: not for any of ONNX's cases, any element type or any source of weights."""
 
+import itertools
 import subprocess
 import sys
 
@@ -255,15 +256,14 @@ def test_a_form_on_which_they_differ_stays_with_the_host(name):
 
 
 @pytest.mark.parametrize("level", [0, 4])
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("block", [16, 32, 128])
+@pytest.mark.parametrize(("bits", "block"), [(2, 32), *itertools.product([4, 8], [16, 32, 256, 512])])
 def test_low_bit_weights_meet_inputs_that_are_rounded_as_the_host_rounds_them(level, bits, block):
-    weights = np.random.default_rng(0).integers(256, size=(24, 256 // block, block * bits // 8), dtype=np.uint8)
-    sizes = {"K": 256, "N": 24, "bits": bits, "block_size": block, "accuracy_level": level}
-    model, x = form("MatMulNBits", random(3, 256), weights, random(24 * 256 // block), domain="com.microsoft", **sizes)
-    session = open_hosted(model)
+    weights = np.random.default_rng(0).integers(256, size=(24, 512 // block, block * bits // 8), dtype=np.uint8)
+    sizes = {"K": 512, "N": 24, "bits": bits, "block_size": block, "accuracy_level": level}
+    model, x = form("MatMulNBits", random(3, 512), weights, random(24 * 512 // block), domain="com.microsoft", **sizes)
+    session = open_hosted(model, backends="reference" if bits == 2 else "cpu")
     assert_close(session.run(None, {"x": x}), open_alone(model).run(None, {"x": x}))
-    assert groups(session) == [["MatMulNBits"]]
+    assert bool(groups(session)) == (level == 0 or (bits >= 4 and block <= 256))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

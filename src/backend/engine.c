@@ -52,16 +52,21 @@ static fr_keeping device_keeps(const fr_node *node, void *device) {
     return fr_device_keeps(device, node);
 }
 
-fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segment, const char *last_stage,
-                            fr_graph **prepared) {
+static fr_status prepare(const ferrule_device *device, const fr_graph *segment, const char *last_stage,
+                         bool assumes_nothing, fr_graph **prepared) {
     FR_TRY(fr_graph_clone(segment, prepared));
-    fr_pipeline pipeline = {device_keeps, (void *)device, device, &device->backend, last_stage};
+    fr_pipeline pipeline = {device_keeps, (void *)device, device, &device->backend, last_stage, assumes_nothing};
     fr_status status = fr_run_segment_stages(*prepared, &pipeline);
     if (status) {
         fr_graph_free(*prepared);
         *prepared = NULL;
     }
     return status;
+}
+
+fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segment, const char *last_stage,
+                            fr_graph **prepared) {
+    return prepare(device, segment, last_stage, false, prepared);
 }
 
 static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine) {
@@ -103,9 +108,38 @@ static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *e
     return NULL;
 }
 
+// Every assumption is left in an Attention node, which checks it when it is specialised.
+static bool may_have_assumed(const ferrule_job *job, const ferrule_status *failure) {
+    if (!job->segment || job->any_length || ferrule_status_code(failure) != FERRULE_INVALID_ARGUMENT) return false;
+    for (size_t i = 0; i < job->graph->nodes.count; i++) {
+        if (fr_node_is(job->graph->nodes.items[i], OP_INNER_Attention)) return true;
+    }
+    return false;
+}
+
+// If the inputs are wrong for the segment as it is written too, `refusal` is the error, since it speaks of keys and
+// masks and not of an Add deep in the graph.
+static fr_status compile_unassuming(ferrule_job job, const fr_tensor *inputs, fr_status refusal, fr_engine *engine) {
+    fr_graph *graph = NULL;
+    fr_status status = prepare(job.device, job.segment, NULL, true, &graph);
+    job.graph = graph;
+    job.caches = NULL;
+    if (!status) status = compile(&job, inputs, engine);
+    bool is_refused = ferrule_status_code(status) == FERRULE_INVALID_ARGUMENT;
+    ferrule_status_free(is_refused ? status : refusal);
+    if (status) {
+        fr_graph_free(graph);
+        return is_refused ? refusal : status;
+    }
+    engine->unassuming = graph;
+    engine->bytes += graph->arena.bytes;
+    return NULL;
+}
+
 fr_status fr_engine_compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine) {
     fr_float_mode callers = fr_float_mode_enter();
     fr_status status = compile(job, inputs, engine);
+    if (may_have_assumed(job, status)) status = compile_unassuming(*job, inputs, status, engine);
     fr_float_mode_set(callers);
     return status;
 }
@@ -204,6 +238,7 @@ void fr_engine_release(fr_engine *engine) {
     if (engine->device && engine->device->backend.release) engine->device->backend.release(engine->handle);
     fr_free(engine->shape_check);
     fr_graph_free(engine->specialised);
+    fr_graph_free(engine->unassuming);
     fr_graph_free(engine->prelude.graph);
     *engine = (fr_engine){0};
 }

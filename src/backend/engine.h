@@ -16,6 +16,9 @@ typedef struct fr_range {
 struct ferrule_job {
     const ferrule_device *device;
     const fr_graph *graph;
+    // NULL, or the segment that `graph` was prepared from. Inputs that break what a rewrite assumed then get an engine
+    // that is made without that rewrite.
+    const fr_graph *segment;
     const fr_tensor *inputs; // of the signature that asked for it, or NULL; set by fr_engine_compile
     bool quick;
     // NULL, or how the graph uses each input as a cache. The engine refers to it.
@@ -92,9 +95,10 @@ fr_status fr_run_output_in(fr_space *space, ferrule_run *run, size_t index, ferr
 typedef struct fr_engine {
     const ferrule_device *device;
     fr_graph *specialised;         // NULL if it serves any shape
+    fr_graph *unassuming;          // NULL, or what it was specialised from in place of the job's graph
     void *handle;                  // the backend's
     fr_shape_checker *shape_check; // NULL without FERRULE_BACKEND_CHECK_SHAPES
-    const fr_cache_input *caches;  // the job's
+    const fr_cache_input *caches;  // the job's, unless it is `unassuming`
     fr_prelude prelude;            // has a graph only if the job was for any length
     size_t bytes;
 } fr_engine;

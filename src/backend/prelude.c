@@ -157,6 +157,24 @@ static bool passes(const fr_guard *guard, const fr_tensor *tensor) {
     return !guard->sample.data || !memcmp(tensor->data, guard->sample.data, fr_tensor_bytes(tensor));
 }
 
+// The body's own steps would find a size that does not fit, but too late to leave the run to another engine.
+static fr_status check_attention(const prelude_run *work, ferrule_value *const *inputs) {
+    const fr_prelude *prelude = &work->engine->prelude;
+    for (size_t index = 0; index < prelude->attentions.count; index++) {
+        const fr_guarded_attention *each = &prelude->attentions.items[index];
+        fr_tensor fixed[FR_ATTENTION_INPUTS];
+        const fr_tensor *in[FR_ATTENTION_INPUTS] = {0};
+        for (int i = 0; i < each->node->input_count; i++) {
+            const fr_edge *edge = each->node->inputs[i];
+            if (!edge) continue;
+            fixed[i] = edge->weight ? edge->weight->tensor : (fr_tensor){edge->type.dtype, edge->shape};
+            in[i] = each->body_inputs[i] >= 0 ? &inputs[each->body_inputs[i]]->tensor : &fixed[i];
+        }
+        FR_TRY(fr_attention_measure(&each->parameters, in, &(fr_attention_sizes){0}));
+    }
+    return NULL;
+}
+
 static fr_status hand_to_body(const prelude_run *work) {
     fr_arena *arena = &work->results->arena;
     ferrule_value **inputs = fr_arena_alloc(arena, work->engine->specialised->inputs.count, sizeof *inputs);
@@ -168,6 +186,7 @@ static fr_status hand_to_body(const prelude_run *work) {
         if (!passes(guard, tensor)) return NULL;
         if (guard->body_input >= 0) FR_NEED(inputs[guard->body_input] = borrow(arena, tensor));
     }
+    FR_TRY(check_attention(work, inputs));
     work->results->inputs = inputs;
     return NULL;
 }

@@ -112,6 +112,14 @@ static fr_status resolve_miss(search *seek, fr_entry *entry, fr_action *action) 
     return NULL;
 }
 
+// Inputs that break what a rewrite assumed are no sample of every length, but an engine for their exact shapes may do
+// without that rewrite.
+static bool may_fit_exact_engine(const search *seek, const fr_target *target, const ferrule_status *failure) {
+    const fr_target *stand_in = seek->slot->stand_in;
+    return ferrule_status_code(failure) == FERRULE_INVALID_ARGUMENT && !seek->query.is_declined &&
+           (target->any_length || (stand_in && stand_in->any_length));
+}
+
 static fr_status find_engine(search *seek) {
     for (fr_target *target = seek->slot->targets;;) {
         while (fr_target_is_abandoned(target)) target++;
@@ -125,6 +133,11 @@ static fr_status find_engine(search *seek) {
         fr_action last = FR_USE_ENGINE;
         fr_status status = resolve_miss(seek, entry, &last);
         entry->users--;
+        if (may_fit_exact_engine(seek, target, status)) {
+            ferrule_status_free(status);
+            seek->query.is_declined = true;
+            continue;
+        }
         if (last != FR_TRY_NEXT_CANDIDATE && last != FR_LOOK_AGAIN) return status;
         target += last == FR_TRY_NEXT_CANDIDATE;
     }
@@ -172,8 +185,9 @@ static fr_status begin_run(search *seek) {
 }
 
 // The session lets a present go into its past's memory only because the segment's own device can append in place.
-static bool may_overwrite_inputs(const fr_slot *slot, const fr_target *target) {
-    const fr_cache_input *caches = target == slot->targets ? NULL : slot->targets->caches;
+static bool may_overwrite_inputs(const fr_slot *slot, const fr_entry *entry) {
+    const fr_cache_input *caches =
+        entry->target == slot->targets && entry->engine.caches ? NULL : slot->targets->caches;
     for (size_t i = 0; caches && i < slot->segment->graph->inputs.count; i++) {
         if (caches[i].port.in_place) return true;
     }
@@ -194,7 +208,7 @@ static fr_status find_and_run(fr_slot *slot, ferrule_run *run) {
     if (!status) {
         fr_scratch scratch = fr_scratch_pool_take(&cache->scratch);
         size_t taken_bytes = scratch.bytes;
-        if (may_overwrite_inputs(slot, seek.found->target)) run->destinations = NULL;
+        if (may_overwrite_inputs(slot, seek.found)) run->destinations = NULL;
         fr_monitor_leave(&cache->monitor);
         run->scratch = &scratch;
         status = fr_engine_run(&seek.found->engine, run);

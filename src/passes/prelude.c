@@ -153,6 +153,25 @@ static fr_status make_body(splitter *work, fr_graph **body) {
     return fr_copy_probed(&work->probed, &inputs, &work->graph->outputs, body);
 }
 
+static int input_index(const fr_graph *graph, const fr_edge *edge) {
+    for (size_t i = 0; edge && !edge->producer && i < graph->inputs.count; i++) {
+        if (graph->inputs.items[i] == edge) return (int)i;
+    }
+    return -1;
+}
+
+// A GroupQueryAttention is left out, since no rewrite assumes anything of it.
+static fr_status guard_attention(fr_prelude *prelude, const fr_graph *body) {
+    for (size_t index = 0; index < body->nodes.count; index++) {
+        const fr_node *node = body->nodes.items[index];
+        if (!fr_node_is(node, OP_INNER_Attention) || fr_node_input(node, FR_ATTENTION_TOTAL)) continue;
+        fr_guarded_attention guarded = {node, fr_attention_parameters_of(node)};
+        for (int i = 0; i < node->input_count; i++) guarded.body_inputs[i] = input_index(body, node->inputs[i]);
+        FR_NEED(FR_PUSH(&prelude->graph->arena, prelude->attentions, guarded));
+    }
+    return NULL;
+}
+
 static fr_status split(splitter *work, const fr_tensor *sample, fr_graph **body) {
     FR_TRY(fr_probe_graph(work->graph, sample, &work->probed));
     fr_probe *probe = &work->probed.probe;
@@ -162,7 +181,8 @@ static fr_status split(splitter *work, const fr_tensor *sample, fr_graph **body)
     FR_TRY(mark_edges(work));
     FR_TRY(list_ports(work));
     FR_TRY(make_prelude(work));
-    return make_body(work, body);
+    FR_TRY(make_body(work, body));
+    return guard_attention(work->prelude, *body);
 }
 
 fr_status fr_split_prelude(const fr_graph *graph, const fr_cache_input *caches, const fr_tensor *sample,
@@ -174,7 +194,9 @@ fr_status fr_split_prelude(const fr_graph *graph, const fr_cache_input *caches, 
     fr_probe_free(&work.probed.probe);
     if (status) {
         fr_graph_free(prelude->graph);
+        fr_graph_free(*body);
         *prelude = (fr_prelude){0};
+        *body = NULL;
     }
     return status;
 }

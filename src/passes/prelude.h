@@ -12,6 +12,7 @@
 #ifndef FR_PASSES_PRELUDE_H
 #define FR_PASSES_PRELUDE_H
 
+#include "ops/nn/inner_attention.h"
 #include "passes/cache_inputs.h"
 
 // What the body relies on. Each level includes those before it.
@@ -40,12 +41,20 @@ typedef struct fr_equal_lengths {
     int input, other;
 } fr_equal_lengths;
 
+// An Attention of the body, whose sizes are checked before the body runs.
+typedef struct fr_guarded_attention {
+    const fr_node *node;
+    fr_attention_parameters parameters;
+    int body_inputs[FR_ATTENTION_INPUTS]; // which input of the body each of its own is, or -1
+} fr_guarded_attention;
+
 // All of it is in the graph's arena.
 typedef struct fr_prelude {
     fr_graph *graph;            // its shapes are the sample's, and only hints
     fr_prelude_source *sources; // one for each of its inputs
     fr_guard *guards;           // one for each of its outputs
     FR_LIST(fr_equal_lengths) equal_lengths;
+    FR_LIST(fr_guarded_attention) attentions;
     bool serves_one_length; // there was no good cut
 } fr_prelude;
 

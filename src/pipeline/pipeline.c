@@ -216,7 +216,8 @@ fr_status fr_expand_all(fr_graph *graph) {
 static fr_status rewrite(fr_graph *segment, const fr_pipeline *pipeline) {
     fr_key ports = ports_to_verify(segment);
     for (const fr_rewrite *each = fr_rewrites; each->name; each++) {
-        if (fr_has_word(pipeline->backend->rewrites, each->name)) {
+        if (fr_has_word(pipeline->backend->rewrites, each->name) &&
+            !(each->assumes_shapes && pipeline->assumes_nothing)) {
             FR_TRY(fr_rewrite_apply(each, segment));
             FR_TRY(verify(segment, each->name, stages[REWRITE].promises, pipeline, ports));
         }

@@ -21,7 +21,8 @@ typedef struct fr_pipeline {
     // The segment's device, and its backend. Only FR_PHASE_SEGMENT reads them.
     const ferrule_device *device;
     const ferrule_backend *backend;
-    const char *last; // the stage or shared rewrite to stop after
+    const char *last;     // the stage or shared rewrite to stop after
+    bool assumes_nothing; // leave out the rewrites that assume something of shapes
 } fr_pipeline;
 
 // Readies a loaded graph and its bodies for partitioning. Unknown operators stay, with their declared types.

@@ -89,7 +89,8 @@ static fr_status compile(contender *runner, const ferrule_device *device, const 
     fr_engine_release(&runner->engine);
     runner->device = device;
     if (!runner->prepared) FR_TRY(fr_engine_prepare(device, segment->graph, NULL, &runner->prepared));
-    return fr_engine_compile(&(ferrule_job){.device = device, .graph = runner->prepared}, signature, &runner->engine);
+    return fr_engine_compile(&(ferrule_job){.device = device, .graph = runner->prepared, .segment = segment->graph},
+                             signature, &runner->engine);
 }
 
 // If the device fails to build the segment, the slot learns so, and its next candidate is the one tested.

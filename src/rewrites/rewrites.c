@@ -10,8 +10,9 @@ const fr_rewrite fr_rewrites[] = {
     {"lowbit_matmul", fr_rewrite_lowbit_matmul},
     {"dequantise_weights", fr_rewrite_dequantised_weight}, // after the two above, which need the weights quantised
     {"fuse_cache_updates", fr_rewrite_scattered_cache},
-    {"raise_attention", .pass = fr_raise_attention}, // before the next, which would put casts round the cache
-    {"widen_float16", .pass = fr_widen_float16},     // before the fusions, which match only float32
+    // Before the next, which would put casts round the cache.
+    {"raise_attention", .pass = fr_raise_attention, .assumes_shapes = true},
+    {"widen_float16", .pass = fr_widen_float16}, // before the fusions, which match only float32
     {"fuse_activations", fr_rewrite_activation},
     {"fuse_norms", fr_rewrite_normalisation},
     {"fuse_padding", fr_rewrite_padded_conv},

@@ -11,6 +11,7 @@ typedef struct fr_rewrite {
     const char *name;
     bool (*pattern)(fr_builder *builder, fr_node *node);
     fr_status (*pass)(fr_graph *graph);
+    bool assumes_shapes; // what it leaves may refuse inputs that the segment would have broadcast
 } fr_rewrite;
 
 // In the order in which they run. Ends with a row that has no name.

@@ -270,17 +270,42 @@ def test_an_encoders_keys_are_a_past_that_rows_may_share(rows, encoded):
     assert_close(open_session(model).run(None, feed), run_onnxruntime(model, feed))
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"attention_mask": np.ones((1, 4), np.int64)}, "5 keys"),
-        ({f"past_key_values.1.{part}": random(1, 2, 3, 16) for part in ("key", "value")}, "3 past keys"),
-    ],
-)
-def test_a_mask_that_would_not_have_fitted_is_an_error(change, message):
+BROADCAST_FEEDS = {
+    "a mask of one column": lambda feed: feed | {"padding": feed["padding"][:, :1]},
+    "queries of one row": lambda feed: feed | {"q": feed["q"][:1]},
+    "a cache of one row": lambda feed: feed | {name: feed[name][:1] for name in ("k", "v", "past_k", "past_v")},
+    "only the mask has rows": lambda feed: {name: x if name == "padding" else x[:1] for name, x in feed.items()},
+}
+
+
+@pytest.mark.parametrize("comes_first", [False, True])
+@pytest.mark.parametrize("mode", ["strict", "lazy", "background"])
+@pytest.mark.parametrize("odd", BROADCAST_FEEDS)
+def test_a_feed_that_the_graph_broadcasts_gets_its_answer(odd, mode, comes_first):
+    b = Layer()
+    model = b.finish(b.Add(b.scores(), b.Where(b.seen(), 0.0, -1e30)))
+    assert masking(raised(model)[0]) == CAUSAL
+    session = open_session(model, compile_mode=mode)
+    for past in 4, 5, 4:
+        feeds = [b.feed(past, 1), BROADCAST_FEEDS[odd](b.feed(past, 1))]
+        for feed in feeds[::-1] if comes_first else feeds:
+            assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+        session.wait()
+    assert session.verify(feeds[1])["first_difference"] is None
+
+
+def test_layers_that_slice_one_mask_may_have_pasts_of_different_lengths():
     d = decoder("plain")
     session, feed = open_session(d.model), d.feed([7], [random(1, 2, 4, 16)] * 4)
-    session.run(None, feed)
-    with pytest.raises(ferrule.Error, match=message):
-        session.run(None, feed | change)
-    assert_close(session.run(None, feed), run_onnxruntime(d.model, feed))
+    short = {f"past_key_values.1.{part}": random(1, 2, 3, 16) for part in ("key", "value")}
+    for each in feed, feed | short, feed:
+        assert_close(session.run(None, each), run_onnxruntime(d.model, each))
+
+
+def test_a_mask_that_would_not_have_fitted_is_an_error():
+    d = decoder("plain")
+    session, feed = open_session(d.model), d.feed([7], [random(1, 2, 4, 16)] * 4)
+    for _ in range(2):
+        with pytest.raises(ferrule.Error, match="5 keys"):
+            session.run(None, feed | {"attention_mask": np.ones((1, 4), np.int64)})
+        assert_close(session.run(None, feed), run_onnxruntime(d.model, feed))

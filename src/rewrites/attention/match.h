@@ -1,8 +1,9 @@
 // One attention that is being raised to ferrule.Attention, and the steps that fill it in. The letters for sizes are
 // those of ops/nn/inner_attention.h.
 //
-// What cannot be proved of sizes is *assumed*, and the operator checks it in each run. An assumption is made only where
-// the graph itself would otherwise fail, or would broadcast an axis that has one size in any sensible feed.
+// What cannot be proved of sizes is *assumed*, and the operator checks it. Inputs that break an assumption get a slower
+// engine, made without this rewrite. So one is made only where the graph itself would otherwise fail, or would
+// broadcast an axis that has one size in any sensible feed.
 #ifndef FR_REWRITES_ATTENTION_MATCH_H
 #define FR_REWRITES_ATTENTION_MATCH_H
 

@@ -63,6 +63,8 @@ static void append(const cpu_attention_head *head, const cpu_head_cache *cache, 
         strip target = strip_at(&cache->recent, position, &count);
         int64_t index = position - head->row.write_at, stride = cache->source_stride;
         const float *rows = cache->source + index * stride;
+        prefetch_runs(&(runs){(const char *)rows, end - position, cache->size, stride * (int64_t)sizeof *rows}, count,
+                      count + VEC_LANES);
         if (transform && !changes_nothing(transform)) {
             int64_t padded = cpu_padded_size(cache->size);
             for (int64_t i = 0; i < count; i++)

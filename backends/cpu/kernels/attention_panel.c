@@ -5,13 +5,6 @@
 
 // ---- Products ----
 
-VEC_INLINE void prefetch_runs(const runs *parts, int64_t first, int64_t end) {
-    const int64_t bytes = parts->length * element_bytes(parts->is_f16);
-    for (int64_t run = first; run < fr_min(end, parts->count); run++)
-        for (int64_t at = 0; at < bytes; at += LINE_BYTES)
-            vec_prefetch((uintptr_t)parts->data + run * parts->step + at);
-}
-
 // c [lines, width] = c * factors + a [lines, depth] x b [depth, width], where `a` is in the cache.
 typedef struct panel_product {
     const float *a, *b;
@@ -21,7 +14,25 @@ typedef struct panel_product {
     runs prefetch; // what the next product will read
 } panel_product;
 
-VEC_INLINE void multiply_tile(const panel_product *p, int64_t line, int lines, int vectors) {
+// One step along the depth, which advances `at` and `b`.
+VEC_INLINE void add_products(vec sums[][PANEL_VECTORS], const float *const *a, int64_t *at, int64_t step,
+                             const float **b, int lines, int vectors) {
+    __asm__("" : "+r"(*at)); // or the compiler advances an address for each line
+    vec y[PANEL_VECTORS];
+    VEC_UNROLL
+    for (int v = 0; v < vectors; v++) y[v] = vec_load(*b + v * VEC_LANES);
+    VEC_UNROLL
+    for (int r = 0; r < lines; r++) {
+        vec x = vec_splat(a[r][*at]);
+        VEC_UNROLL
+        for (int v = 0; v < vectors; v++) sums[r][v] = vec_fma_in_place(sums[r][v], x, y[v]);
+    }
+    *at += step;
+    *b += vectors * VEC_LANES;
+}
+
+VEC_INLINE void multiply_tile(const panel_product *p, int64_t line, int lines, int vectors, uintptr_t prefetch,
+                              int64_t prefetch_step) {
     vec sums[MAX_TILE_ROWS][PANEL_VECTORS];
     const float *a[MAX_TILE_ROWS], *b = p->b, *end = b + p->depth * vectors * VEC_LANES;
     VEC_UNROLL
@@ -30,18 +41,13 @@ VEC_INLINE void multiply_tile(const panel_product *p, int64_t line, int lines, i
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) sums[r][v] = vec_zero();
     }
-#pragma GCC unroll 2
-    for (int64_t at = 0, step = p->depth_stride; b < end; b += vectors * VEC_LANES, at += step) {
-        __asm__("" : "+r"(at)); // or the compiler advances an address for each line
-        vec y[PANEL_VECTORS];
-        VEC_UNROLL
-        for (int v = 0; v < vectors; v++) y[v] = vec_load(b + v * VEC_LANES);
-        VEC_UNROLL
-        for (int r = 0; r < lines; r++) {
-            vec x = vec_splat(a[r][at]);
-            VEC_UNROLL
-            for (int v = 0; v < vectors; v++) sums[r][v] = vec_fma_in_place(sums[r][v], x, y[v]);
-        }
+    const int64_t step = p->depth_stride;
+    int64_t at = 0;
+    if (p->depth % 2) add_products(sums, a, &at, step, &b, lines, vectors);
+    for (; b < end; prefetch += prefetch_step) {
+        vec_prefetch(prefetch);
+        add_products(sums, a, &at, step, &b, lines, vectors);
+        add_products(sums, a, &at, step, &b, lines, vectors);
     }
     float *c = p->c + line * vectors * VEC_LANES;
     if (p->factors) {
@@ -59,16 +65,22 @@ VEC_INLINE void multiply_tile(const panel_product *p, int64_t line, int lines, i
 
 VEC_INLINE void multiply_as(const panel_product *p, int vectors) {
     const int most = TILE_ROWS * PANEL_VECTORS / vectors, tall = most < MAX_TILE_ROWS ? most : MAX_TILE_ROWS;
-    const int64_t share = p->lines < tall ? 0 : fr_ceil_div(p->prefetch.count, p->lines / tall);
+    // Memory without gaps is prefetched evenly from the inner loop, and other memory a few runs before each tile.
+    const runs *next = &p->prefetch;
+    const int64_t tiles = fr_max(1, p->lines / tall), rounds = fr_max(1, p->depth / 2);
+    const bool has_gaps = next->step != next->length * element_bytes(next->is_f16);
+    const int64_t share = has_gaps ? fr_ceil_div(next->count, tiles) : 0;
+    const int64_t step = has_gaps ? 0 : fr_min(fr_ceil_div(next->count * next->step, tiles * rounds), LINE_BYTES);
+    uintptr_t prefetch = (uintptr_t)(step ? next->data : (const char *)p->b);
     int64_t line = 0;
-    for (int64_t run = 0; line + tall <= p->lines; line += tall, run += share) {
-        prefetch_runs(&p->prefetch, run, run + share);
-        multiply_tile(p, line, tall, vectors);
+    for (int64_t run = 0; line + tall <= p->lines; line += tall, run += share, prefetch += rounds * step) {
+        prefetch_runs(next, run, run + share);
+        multiply_tile(p, line, tall, vectors, prefetch, step);
     }
     VEC_UNROLL
     for (int shift = 2; shift >= 0; shift--) {
         if (1 << shift >= tall || line + (1 << shift) > p->lines) continue;
-        multiply_tile(p, line, 1 << shift, vectors);
+        multiply_tile(p, line, 1 << shift, vectors, (uintptr_t)p->b, 0);
         line += 1 << shift;
     }
 }
@@ -178,6 +190,14 @@ static void prefetch_start(const panel *p) {
     prefetch_runs(&keys, 0, keys.count);
 }
 
+static void prefetch_results(const panel *p) {
+    const cpu_attention_head *head = p->task->head;
+    for (int64_t row = 0; row < p->rows.count; row++) {
+        const float *result = result_of(head, p->rows.at[row].query, p->rows.at[row].member);
+        prefetch_runs(&(runs){(const char *)result, 1, head->values.size}, 0, 1);
+    }
+}
+
 // Without a `trial`, it computes every block.
 static void sum_panel(panel *p, skip_trial *trial) {
     const cpu_attention_task *task = p->task;
@@ -201,6 +221,7 @@ static void sum_panel(panel *p, skip_trial *trial) {
                                   keys.element_stride, count, key_size, runs_of(block.values, count, value_size)},
                  p->width);
         adjust_scores(&(score_block){&p->rows, block.first, count, scores, p->width});
+        if (!written && !task->partial) prefetch_results(p);
         weigh(p, scores, count);
         strip values = widened(block.values, count, value_size, value_room);
         multiply(&(panel_product){(const float *)values.data, scores, p->sums, written ? p->factors : NULL, 1,

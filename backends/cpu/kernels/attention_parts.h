@@ -120,6 +120,11 @@ VEC_INLINE key_block block_at(const cpu_attention_head *head, int64_t first, int
     return block;
 }
 
+// Whether a whole block in this layout is one run of memory.
+VEC_INLINE bool is_gapless(const strip *layout, int64_t size) {
+    return layout->element_stride == 1 ? layout->position_stride == size : layout->element_stride == CPU_KEY_BLOCK;
+}
+
 // The contiguous runs of a strip.
 typedef struct runs {
     const char *data;
@@ -131,6 +136,13 @@ VEC_INLINE runs runs_of(strip from, int64_t positions, int64_t size) {
     int64_t bytes = element_bytes(from.is_f16);
     if (from.element_stride == 1) return (runs){from.data, positions, size, from.position_stride * bytes, from.is_f16};
     return (runs){from.data, positions ? size : 0, positions, from.element_stride * bytes, from.is_f16};
+}
+
+VEC_INLINE void prefetch_runs(const runs *parts, int64_t first, int64_t end) {
+    const int64_t bytes = parts->length * element_bytes(parts->is_f16);
+    for (int64_t run = first; run < fr_min(end, parts->count); run++)
+        for (int64_t at = 0; at < bytes; at += LINE_BYTES)
+            vec_prefetch((uintptr_t)parts->data + run * parts->step + at);
 }
 
 VEC_INLINE vec load_stored(const char *data, int64_t index, bool is_f16, int64_t left) {

@@ -1,5 +1,5 @@
 // Attention for a few rows, as in decoding. It is memory-bound: each key and value is read once for all the rows, and
-// each load prefetches the same place in a later block.
+// the loops that read one block prefetch a later one.
 #include "cpu/kernels/attention_parts.h"
 #include "cpu/vector/across.h"
 #include "cpu/vector/stream.h"
@@ -13,7 +13,11 @@ typedef struct row_product {
     float *c;             // has room for whole vectors
     const float *factors; // one for each row; if NULL, `c` is overwritten
     int64_t a_stride, b_stride, c_stride, depth, columns;
-    uintptr_t ahead; // from an address in `b` to the one to prefetch
+    // The block to prefetch. If it has gaps, each prefetch mirrors a load from `b`. If not, `prefetch` advances through
+    // it evenly over all the `passes` that tiles of rows make over `b`.
+    uintptr_t prefetch;
+    bool has_gaps;
+    int64_t passes;
 } row_product;
 
 // Left to itself, the compiler loads a vector again for each multiplication that uses it.
@@ -24,20 +28,25 @@ VEC_INLINE vec in_register(vec x) {
     return x;
 }
 
-VEC_INLINE void multiply_tile(const row_product *p, int64_t column, int rows, int vectors, bool is_f16, int64_t left) {
+VEC_INLINE void multiply_tile(row_product *p, int64_t column, int rows, int vectors, bool is_f16, int64_t left) {
     vec sums[ATTENTION_TILE_ROWS][WIDE_VECTORS];
     VEC_UNROLL
     for (int i = 0; i < rows * vectors; i++) sums[i / vectors][i % vectors] = vec_zero();
     const int64_t bytes = element_bytes(is_f16), b_step = p->b_stride * bytes, a_stride = p->a_stride;
-    const uintptr_t ahead = p->ahead;
+    const int64_t tile_bytes = vectors * VEC_LANES * bytes;
+    const int64_t prefetch_step = p->has_gaps     ? b_step
+                                  : p->passes > 1 ? fr_ceil_div(tile_bytes, p->passes)
+                                                  : tile_bytes;
+    uintptr_t prefetch = p->prefetch + (p->has_gaps ? column * bytes : 0);
+    if (!p->has_gaps) p->prefetch += p->depth * prefetch_step;
     const char *b = p->b + column * bytes;
-    for (const float *a = p->a, *end = a + p->depth; a < end; a++, b += b_step) {
+    for (const float *a = p->a, *end = a + p->depth; a < end; a++, b += b_step, prefetch += prefetch_step) {
         vec x[ATTENTION_TILE_ROWS];
         VEC_UNROLL
         for (int r = 0; r < rows; r++) x[r] = vec_splat(a[r * a_stride]);
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) {
-            if (v * VEC_LANES * bytes % LINE_BYTES == 0) vec_prefetch((uintptr_t)b + ahead + v * VEC_LANES * bytes);
+            if (v * VEC_LANES * bytes % LINE_BYTES == 0) vec_prefetch(prefetch + v * VEC_LANES * bytes);
             vec y = in_register(load_stored(b, v * VEC_LANES, is_f16, left));
             VEC_UNROLL
             for (int r = 0; r < rows; r++) sums[r][v] = vec_fma_in_place(sums[r][v], x[r], y);
@@ -52,7 +61,7 @@ VEC_INLINE void multiply_tile(const row_product *p, int64_t column, int rows, in
     }
 }
 
-VEC_INLINE void multiply_columns(const row_product *p, int rows, bool is_f16) {
+VEC_INLINE void multiply_columns(row_product *p, int rows, bool is_f16) {
     int64_t column = 0;
     for (; column + WIDE_VECTORS * VEC_LANES <= p->columns; column += WIDE_VECTORS * VEC_LANES)
         multiply_tile(p, column, rows, WIDE_VECTORS, is_f16, VEC_LANES);
@@ -62,14 +71,15 @@ VEC_INLINE void multiply_columns(const row_product *p, int rows, bool is_f16) {
     if (column < p->columns) multiply_tile(p, column, rows, 1, is_f16, p->columns - column);
 }
 
-VEC_INLINE void multiply_rows_as(const row_product *p, int64_t rows, bool is_f16) {
+VEC_INLINE void multiply_rows_as(row_product *p, int64_t rows, bool is_f16) {
     VEC_UNROLL
     for (int count = 1; count <= ATTENTION_TILE_ROWS; count++)
         if (rows == count) multiply_columns(p, count, is_f16);
 }
 
 static void multiply(row_product p, int64_t rows, bool is_f16) {
-    for (int64_t tiles = fr_ceil_div(rows, ATTENTION_TILE_ROWS); tiles; tiles--) {
+    p.passes = fr_ceil_div(rows, ATTENTION_TILE_ROWS);
+    for (int64_t tiles = p.passes; tiles; tiles--) {
         int64_t count = tiles > 1 ? fr_ceil_div(rows, tiles) : rows;
         if (is_f16)
             multiply_rows_as(&p, count, true);
@@ -102,7 +112,7 @@ VEC_INLINE void dot_keys_as(const row_product *p, int64_t rows, bool is_f16) {
         for (int64_t row = 0; row < rows; row++) {
             for (int64_t i = row * share; i < fr_min((row + 1) * share, VEC_LANES); i++)
                 for (int64_t at = 0; at < size * bytes; at += LINE_BYTES)
-                    vec_prefetch((uintptr_t)keys + p->ahead + i * step + at);
+                    vec_prefetch(p->prefetch + (k + i) * step + at);
             const float *query = p->a + row * p->a_stride;
             vec sums[VEC_LANES];
             VEC_UNROLL
@@ -168,21 +178,23 @@ static void copy_strip(const cpu_head_cache *cache, const key_block *block, stri
 // What to prefetch while a block's keys are read, and while its values are.
 typedef struct upcoming {
     const char *after_keys, *after_values;
+    bool has_gaps;
 } upcoming;
 
-// A prefetch follows the pattern of the loads beside it. Where keys and values have one pattern, each fetches what is
-// read next. Otherwise each fetches its own kind from the next block.
+// Blocks of keys and values that are alike, and have no gaps, each fetch the one that is read next. Otherwise each
+// fetches its own kind from the next block.
 static upcoming upcoming_of(const cpu_attention_head *head, const key_block *block, const key_block *next) {
     const strip *keys = &block->keys, *values = &block->values;
-    const int64_t size = head->keys.size;
-    bool fills_page = keys->element_stride == CPU_KEY_BLOCK && values->position_stride == size;
-    if (size == head->values.size && (fills_page || keys->position_stride == values->position_stride))
+    const int64_t size = head->values.size;
+    const bool has_gaps = !is_gapless(keys, head->keys.size) || !is_gapless(values, size);
+    if (size == head->keys.size && !has_gaps)
         return (upcoming){values->data, next->count ? next->keys.data : values->data};
-    return next->count ? (upcoming){next->keys.data, next->values.data} : (upcoming){keys->data, values->data};
+    if (!next->count) next = block;
+    return (upcoming){next->keys.data, next->values.data, has_gaps};
 }
 
 static void score_rows(const cpu_attention_head *head, const key_block *block, const float *queries, int64_t rows,
-                       const char *prefetch, float *scores) {
+                       const upcoming *ahead, float *scores) {
     const strip *keys = &block->keys;
     const bool are_rows = keys->element_stride == 1;
     const row_product p = {.a = queries,
@@ -193,7 +205,8 @@ static void score_rows(const cpu_attention_head *head, const key_block *block, c
                            .c_stride = CPU_KEY_BLOCK,
                            .depth = head->keys.size,
                            .columns = block->count,
-                           .ahead = (uintptr_t)prefetch - (uintptr_t)keys->data};
+                           .prefetch = (uintptr_t)ahead->after_keys,
+                           .has_gaps = ahead->has_gaps};
     if (are_rows)
         dot_keys(&p, rows, keys->is_f16);
     else
@@ -222,7 +235,7 @@ void sum_rows(const cpu_attention_task *task, float *partials, const float *fact
         const strip keys = block.keys, values = block.values;
         const upcoming ahead = upcoming_of(head, &block, &next);
         if (copies) copy_strip(&head->keys, &block, keys, ahead.after_keys);
-        score_rows(head, &block, queries, count, ahead.after_keys, scores);
+        score_rows(head, &block, queries, count, &ahead, scores);
         adjust_scores(&(score_block){&rows, block.first, block.count, scores});
         for (int64_t row = 0; row < count; row++) {
             float *weights = scores + row * CPU_KEY_BLOCK;
@@ -233,7 +246,7 @@ void sum_rows(const cpu_attention_task *task, float *partials, const float *fact
         }
         if (copies) copy_strip(&head->values, &block, values, ahead.after_values);
         multiply((row_product){scores, values.data, partials, factors, CPU_KEY_BLOCK, values.position_stride, stride,
-                               block.count, head->values.size, (uintptr_t)ahead.after_values - (uintptr_t)values.data},
+                               block.count, head->values.size, (uintptr_t)ahead.after_values, ahead.has_gaps},
                  count, values.is_f16);
     }
     if (task->copies) vec_stream_fence();

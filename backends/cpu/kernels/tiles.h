@@ -20,7 +20,7 @@
 #define K_UNROLL 1
 #define PREFETCH_PERIOD 1
 #define INTEGER_PANEL_VECTORS 4
-#define ATTENTION_TILE_ROWS 5
+#define ATTENTION_TILE_ROWS 6
 #define LOWBIT_TILE_ROWS 6
 #define LOWBIT_GEMV_ROWS 4
 #elif defined(CPU_BUILD_NEON) // 32 registers
@@ -29,7 +29,7 @@
 #define K_UNROLL 4
 #define PREFETCH_PERIOD 2
 #define INTEGER_PANEL_VECTORS 4
-#define ATTENTION_TILE_ROWS 5
+#define ATTENTION_TILE_ROWS 6
 #define LOWBIT_TILE_ROWS 4
 #define LOWBIT_GEMV_ROWS 4
 #else // 16 registers

@@ -331,10 +331,11 @@ static void check_examples(int isa, int threads) {
         check_example(cpu, &e, number);
         for (int input = 0; input < FR_ATTENTION_INPUTS; input++) ferrule_value_release(e.in[input]);
     }
+    const fr_device_set opened = devices; // closing clears it
     fr_device_set_close(&devices);
-    fr_prepared_free(devices.prepared);
-    fr_pool_free(devices.pool);
-    fr_registry_free(devices.registry);
+    fr_prepared_free(opened.prepared);
+    fr_pool_free(opened.pool);
+    fr_registry_free(opened.registry);
 }
 
 static void widest_vectors_on_two_threads(void **state) {

@@ -58,9 +58,13 @@ static fr_status convert(void *builder, const fr_node *node) {
     cpu_attention_step made = {node, fr_attention_parameters_of(node)};
     fr_tensor tensors[FR_ATTENTION_INPUTS];
     const fr_tensor *in[FR_ATTENTION_INPUTS] = {0};
-    for (int i = 0; i < FR_ATTENTION_INPUTS; i++) // the sizes that a plan depends on follow from these inputs
-        if (i <= FR_ATTENTION_PAST_V || i == FR_ATTENTION_TOTAL)
-            in[i] = cpu_shape_only(fr_node_input(node, i), &tensors[i]);
+    for (int i = 0; i < FR_ATTENTION_INPUTS; i++) {
+        const fr_edge *edge = fr_node_input(node, i);
+        if (!edge || (i > FR_ATTENTION_PAST_V && i != FR_ATTENTION_TOTAL)) continue; // the others do not size a plan
+        tensors[i] = (fr_tensor){edge->type.dtype, edge->shape};
+        in[i] = &tensors[i];
+        if (i < FR_ATTENTION_PAST_K) made.shapes[i] = tensors[i];
+    }
     fr_attention_sizes z;
     FR_TRY(fr_attention_measure(&made.parameters, in, &z));
     const fr_edge *y = node->outputs[FR_ATTENTION_Y];

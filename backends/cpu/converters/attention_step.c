@@ -281,9 +281,10 @@ static void evict(const attention_call *call) {
 static fr_status attend(attention_call *call) {
     const cpu_attention_step *step = call->step;
     fr_tensor tensors[FR_ATTENTION_INPUTS];
-    for (int i = 0; i < FR_ATTENTION_INPUTS; i++)
-        call->in[i] = i < FR_ATTENTION_PAST_K ? cpu_shape_only(fr_node_input(step->node, i), &tensors[i])
-                                              : fr_cpu_operand_tensor(call->context, &step->inputs[i], &tensors[i]);
+    for (size_t at = 0; at < sizeof *step; at += FR_ALIGNMENT) __builtin_prefetch((const char *)step + at);
+    for (int i = 0; i < FR_ATTENTION_PAST_K; i++) call->in[i] = step->shapes[i].dtype ? &step->shapes[i] : NULL;
+    for (int i = FR_ATTENTION_PAST_K; i < FR_ATTENTION_INPUTS; i++)
+        call->in[i] = fr_cpu_operand_tensor(call->context, &step->inputs[i], &tensors[i]);
     FR_TRY(fr_attention_measure(&step->parameters, call->in, &call->sizes));
     FR_TRY(find_caches(call));
     cpu_attention_job job = {describe, call};

@@ -18,18 +18,14 @@ typedef struct cpu_attention_step {
     const fr_node *node;
     fr_attention_parameters parameters;
     cpu_attention_plan plan;
+    // Q, K and V without their data, or zeroed if left out. Reading them from the graph would miss the cache.
+    fr_tensor shapes[FR_ATTENTION_PAST_K];
     cpu_head_rows queries, added[CPU_CACHES], result;
     cpu_operand inputs[FR_ATTENTION_INPUTS], presents[CPU_CACHES]; // from the past on
     bool is_f16[CPU_CACHES];                                       // the type of a dense cache
     cpu_ref scratch[CPU_CACHES]; // takes the new rows if they change on their way into a present that nothing reads
     cpu_ref rows, angles;        // fr_attention_row [B], and int64 [B, S]
 } cpu_attention_step;
-
-// The tensor that fr_attention_measure sees for Q, K or V, of which it reads only the shape.
-static inline const fr_tensor *cpu_shape_only(const fr_edge *edge, fr_tensor *room) {
-    if (edge) *room = (fr_tensor){edge->type.dtype, edge->shape};
-    return edge ? room : NULL;
-}
 
 // A cpu_step_fn for a cpu_attention_step.
 fr_status fr_cpu_run_attention(const void *params, const cpu_context *context);

@@ -26,7 +26,7 @@ typedef struct schedule {
     const cpu_context *context;
     const cpu_attention_job *job;
     int64_t parts;  // of each row block's keys
-    bool updates;   // each task first writes the positions of the cache that it will read
+    bool updates;   // each task writes the positions of the cache that it will read
     int64_t pieces; // or else each head's cache is written beforehand, in this many pieces
 } schedule;
 
@@ -73,12 +73,8 @@ static void attend(const void *context, int64_t index, int thread) {
     task.keys = (cpu_key_range){cut(&head, needed, part, s->parts), cut(&head, needed, part + 1, s->parts)};
     task.takes_sinks = part == 0;
     if (task.partial) task.partial += part * s->plan->partial_floats;
-    if (s->updates) {
-        task.copies = (head.keys.copy || head.values.copy) && !s->plan->by_panels && needed.first == 0 &&
-                      needed.end >= head.row.write_at;
-        cpu_key_range own = {part ? task.keys.first : 0, part + 1 < s->parts ? task.keys.end : INT64_MAX};
-        kernels->update(&head, own, !task.copies, task.workspace);
-    }
+    if (s->updates)
+        task.updates = (cpu_key_range){part ? task.keys.first : 0, part + 1 < s->parts ? task.keys.end : INT64_MAX};
     if (!s->plan->by_panels) {
         kernels->attend_rows(&task);
         return;
@@ -109,7 +105,7 @@ static void update(const void *params, const cpu_context *context, int64_t begin
         if (head.keys.copy || head.values.copy) all = (cpu_key_range){0, head.present};
         cpu_key_range piece = {cut(&head, all, i % s->pieces, s->pieces),
                                cut(&head, all, i % s->pieces + 1, s->pieces)};
-        context->target->isa.attention->update(&head, piece, true, workspace_of(s, thread));
+        context->target->isa.attention->update(&head, piece, workspace_of(s, thread));
     }
 }
 

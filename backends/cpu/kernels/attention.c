@@ -73,6 +73,8 @@ void merge_partials(const cpu_attention_task *task, int64_t parts, int64_t strid
     const cpu_attention_head *head = task->head;
     const int64_t size = head->values.size, padded = cpu_padded_size(size);
     float *sums = task->partial;
+    for (int64_t part = 0; parts > 1 && part < parts; part++) // other cores wrote them
+        prefetch_floats(sums + part * stride, task->rows * cpu_partial_floats(size));
     for (int64_t row = task->first_row; row < task->first_row + task->rows; row++, sums += cpu_partial_floats(size)) {
         for (int64_t part = 1; part < parts; part++) add_partial(sums, sums + part * stride, padded);
         float *result = result_of(head, row / head->group, row % head->group);

@@ -144,7 +144,8 @@ typedef struct cpu_attention_task {
     // `merge`. If this is NULL, the task has all the keys and writes the result.
     float *partial;
     bool takes_sinks; // exactly one of those tasks does
-    bool copies;      // attend_rows only: it fills in each `copy` for the past positions that it reads
+    // The task also does `update` for these positions, which are none or include its keys. No other task reads them.
+    cpu_key_range updates;
     cpu_key_survey *survey;
     float *workspace; // of cpu_attention_floats, aligned
 } cpu_attention_task;
@@ -169,9 +170,8 @@ typedef struct cpu_attention_kernels {
     void (*attend_panel)(const cpu_attention_task *task);
     // Writes the result from the partials of `parts` tasks, which are `stride` floats apart from `task->partial` on.
     void (*merge)(const cpu_attention_task *task, int64_t parts, int64_t stride);
-    // Stores the new keys and values among these positions, and fills in each `copy` there. Without `copies_past` it
-    // leaves the positions before the new ones to attend_rows.
-    void (*update)(const cpu_attention_head *head, cpu_key_range positions, bool copies_past, float *workspace);
+    // Stores the new keys and values among these positions, and fills in each `copy` there.
+    void (*update)(const cpu_attention_head *head, cpu_key_range positions, float *workspace);
 } cpu_attention_kernels;
 
 #endif

@@ -90,14 +90,14 @@ static void copy_positions(const cpu_head_cache *cache, int64_t first, int64_t e
     vec_stream_fence();
 }
 
-void update_cache(const cpu_attention_head *head, cpu_key_range positions, bool copies_past, float *workspace) {
+void update_cache(const cpu_attention_head *head, cpu_key_range positions, float *workspace) {
     const cpu_head_cache *caches[] = {&head->keys, &head->values};
     for (int i = 0; i < 2; i++) {
         const cpu_head_cache *cache = caches[i];
         if (cache->source)
-            append(head, cache, i ? NULL : &head->key_transform, positions, workspace_queries(workspace));
+            append(head, cache, i ? NULL : &head->key_transform, positions, workspace_spare(head, workspace));
         if (!cache->copy) continue;
-        if (copies_past) copy_positions(cache, positions.first, fr_min(positions.end, head->row.write_at), false);
+        copy_positions(cache, positions.first, fr_min(positions.end, head->row.write_at), false);
         copy_positions(cache, fr_max(positions.first, head->row.write_at + head->row.added),
                        fr_min(positions.end, head->present), head->zeroes_the_rest);
     }

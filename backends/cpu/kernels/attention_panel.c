@@ -158,7 +158,7 @@ static void load_queries(panel *p) {
     const cpu_attention_head *head = p->task->head;
     const int64_t size = head->keys.size, padded = cpu_padded_size(size), width = p->width;
     const float scale = head->scale;
-    float *room = p->queries + CPU_MAX_ATTENTION_ROWS * padded;
+    float *room = workspace_spare(head, p->task->workspace);
     for (int64_t row = 0; row < width; row += VEC_LANES) {
         const float *sources[VEC_LANES];
         for (int i = 0; i < VEC_LANES; i++) {
@@ -183,8 +183,7 @@ static void load_queries(panel *p) {
 // Rows that lie far apart are beyond the hardware's prefetcher, and the step before may have left them on another core.
 static void prefetch_start(const panel *p) {
     const cpu_attention_task *task = p->task;
-    for (int64_t row = 0; row < p->rows.count; row++)
-        prefetch_runs(&(runs){(const char *)query_of(&p->rows, row), 1, task->head->keys.size}, 0, 1);
+    for (int64_t row = 0; row < p->rows.count; row++) prefetch_floats(query_of(&p->rows, row), task->head->keys.size);
     const key_block block = block_at(task->head, task->keys.first, task->keys.end);
     const runs keys = runs_of(block.keys, block.count, task->head->keys.size);
     prefetch_runs(&keys, 0, keys.count);
@@ -192,10 +191,8 @@ static void prefetch_start(const panel *p) {
 
 static void prefetch_results(const panel *p) {
     const cpu_attention_head *head = p->task->head;
-    for (int64_t row = 0; row < p->rows.count; row++) {
-        const float *result = result_of(head, p->rows.at[row].query, p->rows.at[row].member);
-        prefetch_runs(&(runs){(const char *)result, 1, head->values.size}, 0, 1);
-    }
+    for (int64_t row = 0; row < p->rows.count; row++)
+        prefetch_floats(result_of(head, p->rows.at[row].query, p->rows.at[row].member), head->values.size);
 }
 
 // Without a `trial`, it computes every block.
@@ -203,7 +200,7 @@ static void sum_panel(panel *p, skip_trial *trial) {
     const cpu_attention_task *task = p->task;
     const cpu_attention_head *head = task->head;
     const int64_t key_size = head->keys.size, value_size = head->values.size;
-    float *scores = task->workspace, *key_room = p->queries + CPU_MAX_ATTENTION_ROWS * cpu_padded_size(key_size);
+    float *scores = task->workspace, *key_room = workspace_spare(head, task->workspace);
     float *value_room = workspace_partials(head, task->workspace, 1);
     for (int64_t row = 0; row < p->width; row += VEC_LANES) {
         vec_store(p->greatest + row, vec_splat(-FLT_MAX));
@@ -296,6 +293,7 @@ void attend_panel(const cpu_attention_task *task) {
     p.width = fr_round_up(task->rows, VEC_LANES);
     p.queries = workspace_queries(task->workspace);
     p.sums = workspace_partials(task->head, task->workspace, 0);
+    if (task->updates.first < task->updates.end) update_cache(task->head, task->updates, task->workspace);
     list_rows(task, &p.rows);
     prefetch_start(&p);
     load_queries(&p);

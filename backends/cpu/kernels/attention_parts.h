@@ -145,6 +145,10 @@ VEC_INLINE void prefetch_runs(const runs *parts, int64_t first, int64_t end) {
             vec_prefetch((uintptr_t)parts->data + run * parts->step + at);
 }
 
+VEC_INLINE void prefetch_floats(const float *data, int64_t count) {
+    prefetch_runs(&(runs){(const char *)data, 1, count}, 0, 1);
+}
+
 VEC_INLINE vec load_stored(const char *data, int64_t index, bool is_f16, int64_t left) {
     return is_f16 ? vec_load_f16_upto((const uint16_t *)data + index, left)
                   : vec_load_upto((const float *)data + index, left);
@@ -193,16 +197,20 @@ void merge_partials(const cpu_attention_task *task, int64_t parts, int64_t strid
 // Gives the right result to a row whose first result was not finite, and whose weights summed to `total`. It overwrites
 // the workspace, except for the end where attend_rows keeps its partials.
 void repair_row(const cpu_attention_head *head, int64_t row, float total, float *workspace);
-void update_cache(const cpu_attention_head *head, cpu_key_range positions, bool copies_past, float *workspace);
+void update_cache(const cpu_attention_head *head, cpu_key_range positions, float *workspace);
 // Copies memory that will not be read again soon. Call vec_stream_fence before another thread reads it.
 void stream_bytes(char *target, const char *source, int64_t bytes, const char *prefetch);
 
 // The workspace, in which each part has room for CPU_MAX_ATTENTION_ROWS rows:
 //
-//   | scores | flags | totals | queries | rotated queries, | partials 0: a panel's | partials 1: attend_rows', |
-//   |        |       |        |         | or widened keys  | sums, or repair_row's | or widened values         |
+//   | scores | flags | totals | queries | spare: rotated   | partials 0: a panel's | partials 1: attend_rows', |
+//   |        |       |        |         | or widened rows  | sums, or repair_row's | or widened values         |
 VEC_INLINE float *workspace_queries(float *workspace) {
     return workspace + 3 * TILE_FLOATS;
+}
+
+VEC_INLINE float *workspace_spare(const cpu_attention_head *head, float *workspace) {
+    return workspace_queries(workspace) + CPU_MAX_ATTENTION_ROWS * cpu_padded_size(head->keys.size);
 }
 
 VEC_INLINE float *workspace_partials(const cpu_attention_head *head, float *workspace, int which) {

@@ -213,6 +213,18 @@ static void score_rows(const cpu_attention_head *head, const key_block *block, c
         multiply(p, rows, keys->is_f16);
 }
 
+// A short task would otherwise wait for each of these in turn. The step before may have left them on another core.
+static void prefetch_start(const cpu_attention_task *task, const row_list *rows) {
+    enum { FIRST_RUNS = 8 };
+    const cpu_attention_head *head = task->head;
+    for (int64_t row = 0; row < rows->count; row++) prefetch_floats(query_of(rows, row), head->keys.size);
+    if (head->keys.source) prefetch_floats(head->keys.source, head->keys.size);
+    if (head->values.source) prefetch_floats(head->values.source, head->values.size);
+    const key_block block = block_at(head, task->keys.first, task->keys.end);
+    const runs keys = runs_of(block.keys, block.count, head->keys.size);
+    prefetch_runs(&keys, 0, FIRST_RUNS);
+}
+
 void sum_rows(const cpu_attention_task *task, float *partials, const float *factor) {
     const cpu_attention_head *head = task->head;
     const int64_t count = task->rows, query_stride = cpu_padded_size(head->keys.size);
@@ -221,6 +233,7 @@ void sum_rows(const cpu_attention_task *task, float *partials, const float *fact
     float greatest[CPU_MAX_ATTENTION_ROWS], factors[CPU_MAX_ATTENTION_ROWS];
     row_list rows;
     list_rows(task, &rows);
+    prefetch_start(task, &rows);
     for (int64_t row = 0; row < count; row++) {
         transform_row(&head->query_transform, rows.at[row].query, query_of(&rows, row), head->keys.size, head->scale,
                       queries + row * query_stride);
@@ -229,9 +242,19 @@ void sum_rows(const cpu_attention_task *task, float *partials, const float *fact
         if (factor) greatest[row] = partials[row * stride + padded];
         for (int64_t i = 0; i < padded; i += VEC_LANES) vec_store(partials + row * stride + i, vec_zero());
     }
+    // The task copies the past as it reads it, and stores the new keys only when their page has been prefetched.
+    cpu_key_range pending = task->updates;
+    const bool may_copy = pending.first < pending.end && (head->keys.copy || head->values.copy);
+    if (may_copy && pending.first < task->keys.first)
+        update_cache(head, (cpu_key_range){pending.first, task->keys.first}, task->workspace);
+    if (may_copy) pending.first = fr_max(task->keys.first, fr_min(task->keys.end, head->row.write_at));
     for (key_block block = block_at(head, task->keys.first, task->keys.end), next; block.count; block = next) {
         next = block_at(head, block.first + block.count, task->keys.end);
-        const bool copies = task->copies && block.first < head->row.write_at;
+        if (pending.first < pending.end && block.first + block.count > head->row.write_at) {
+            update_cache(head, pending, task->workspace);
+            pending.first = pending.end;
+        }
+        const bool copies = may_copy && block.first < head->row.write_at;
         const strip keys = block.keys, values = block.values;
         const upcoming ahead = upcoming_of(head, &block, &next);
         if (copies) copy_strip(&head->keys, &block, keys, ahead.after_keys);
@@ -249,7 +272,8 @@ void sum_rows(const cpu_attention_task *task, float *partials, const float *fact
                                block.count, head->values.size, (uintptr_t)ahead.after_values, ahead.has_gaps},
                  count, values.is_f16);
     }
-    if (task->copies) vec_stream_fence();
+    if (pending.first < pending.end) update_cache(head, pending, task->workspace);
+    if (may_copy) vec_stream_fence();
     for (int64_t row = 0; row < count; row++) {
         partials[row * stride + padded] = greatest[row];
         partials[row * stride + padded + 1] = vec_reduce_add(vec_load(totals + row * VEC_LANES));

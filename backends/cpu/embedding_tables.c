@@ -5,9 +5,8 @@
 #include "base/map.h"
 #include "base/monitor.h"
 
-#define MIN_TABLE_BYTES (4 << 20)
 // Shorter rows are not worth a read each, and a tensor with longer rows is unlikely to be a lookup table.
-#define MIN_ROW_BYTES 256
+#define MIN_ROW_BYTES 128
 #define MAX_ROW_BYTES (32 << 10)
 
 struct cpu_table {
@@ -44,7 +43,7 @@ void fr_cpu_tables_free(cpu_tables *tables) {
 bool fr_cpu_is_table(const fr_weight *weight) {
     if (!weight || weight->tensor.data || !weight->is_external) return false;
     int64_t bytes = (int64_t)fr_tensor_bytes(&weight->tensor);
-    if (bytes < MIN_TABLE_BYTES) return false;
+    if (bytes < CPU_MIN_TABLE_BYTES) return false;
     int64_t row_bytes = bytes / weight->tensor.shape.dims[0];
     return row_bytes >= MIN_ROW_BYTES && row_bytes <= MAX_ROW_BYTES;
 }

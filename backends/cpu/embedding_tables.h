@@ -1,9 +1,12 @@
-// Large lookup tables, such as word embeddings, of which a session reads from their data file only the rows that
-// are asked for. Most of a vocabulary is never used, so this saves both memory and time to the first answer.
+// Large lookup tables, such as word embeddings or attention's rotations, of which a session reads from their data file
+// only the rows that are asked for. Most are never used, so this saves both memory and time to the first answer.
 #ifndef CPU_EMBEDDING_TABLES_H
 #define CPU_EMBEDDING_TABLES_H
 
 #include "graph/weight.h"
+
+// A smaller table is simply held whole.
+#define CPU_MIN_TABLE_BYTES (4 << 20)
 
 typedef struct cpu_tables cpu_tables;
 typedef struct cpu_table cpu_table;

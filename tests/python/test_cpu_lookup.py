@@ -117,3 +117,20 @@ def test_a_square_table_is_not_taken_for_its_transpose():
     nodes = [node("Gather", "table rows", "y"), node("MatMul", "a table", "logits")]
     (rows, _), _ = run_cpu(make_model(nodes, feed, "y logits", {"table": table}), feed)
     np.testing.assert_array_equal(rows, table[[3, 5]])
+
+
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_a_table_of_bfloat16_numbers_is_held_in_half_the_bytes(is_exact, tmp_path):
+    """It is inside the model's file, which may be overwritten, so it cannot be read as rows are needed."""
+    table = random(4099, 257).astype(ml_dtypes.bfloat16).astype(np.float32)
+    table[1, :4] = np.nan, -np.inf, -0.0, 2.0**-130
+    table[-1, -1] = 1 if is_exact else 1 + 2**-23
+    feed = {"rows": ints([1, 0], [-1, 2000])}
+    onnx.save(make_model([node("Gather", "table rows", "y")], feed, "y", {"table": table}), tmp_path / "model.onnx")
+    session = open_session(tmp_path / "model.onnx")
+    assert session.run(None, feed)[0].tobytes() == table[feed["rows"]].tobytes()
+    assert round(table.nbytes / session.stats()["prepared_bytes"], 2) == 1 + is_exact
+    (tmp_path / "model.onnx").write_bytes(b"gone")
+    np.testing.assert_array_equal(session.run(None, {"rows": ints([7, 8], [9, 10])})[0].reshape(4, -1), table[7:11])
+    with pytest.raises(ferrule.Error, match="4099"):
+        session.run(None, {"rows": ints([0, 1], [4099, 2])})

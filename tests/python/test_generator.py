@@ -4,6 +4,7 @@ import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 from generator_support import MODELS, RAGGED, Text, make, open_generator, run_program, step_together, tokens_of
 
@@ -139,6 +140,19 @@ def test_lowered_precision_halves_the_cache(name, tmp_path):
         assert generator.describe()["cache_dtype"] == dtype
         sizes.append(generator.describe()["cache_bytes"])
     assert sizes[0] == 2 * sizes[1]
+
+
+def test_the_rotations_of_a_long_context_are_read_as_they_are_needed(tmp_path):
+    model = make("genai", context=2**15, heads=2, head_size=64, layers=1)
+    path = model.save(tmp_path) / "model.onnx"
+    onnx.save(onnx.load(path), path, save_as_external_data=True)
+    generator = ferrule.Generator(tmp_path, threads=1)
+    texts = [Text(model, generator, tokens_of(count)) for count in (3, 70)]
+    for _ in range(3):
+        step_together(generator, texts)
+    for text in texts:
+        text.check()
+    assert generator.stats()["prepared_bytes"] < 2**15 * 32 * 4  # which one of the two tables has
 
 
 @pytest.mark.parametrize("place", ["paged", "dense"])

@@ -1,6 +1,7 @@
 // Lowering ferrule.Attention.
 #include "cpu/converters/attention_step.h"
 #include "cpu/converters/converters.h"
+#include "cpu/device.h"
 #include "cpu/matrix_batch.h"
 #include "ops/rules.h"
 
@@ -17,6 +18,21 @@ static fr_status view_heads(cpu_lowering *lowering, const fr_edge *edge, fr_atte
 
 static cpu_head_rows use_heads(cpu_lowering *lowering, const fr_view *view) {
     return (cpu_head_rows){fr_cpu_use(lowering, view), view->strides[0], view->strides[1], view->strides[2]};
+}
+
+// A table of rotations has a row for each position of the longest context, and most texts need few of them.
+static fr_status find_input(cpu_lowering *lowering, int input, cpu_attention_step *step) {
+    const fr_edge *edge = fr_node_input(step->node, input);
+    bool is_rotation = edge && (input == FR_ATTENTION_COS || input == FR_ATTENTION_SIN);
+    if (!is_rotation || !fr_cpu_is_table(edge->weight) || !fr_shape_equal(&edge->shape, &edge->weight->tensor.shape))
+        return fr_cpu_input_operand(lowering, edge, &step->inputs[input]);
+    const cpu_device *cpu = lowering->device->state;
+    fr_tensor tensor = {edge->type.dtype, edge->shape};
+    fr_view view;
+    FR_TRY(fr_cpu_table_of(cpu->tables, edge->weight, &step->rotations[input - FR_ATTENTION_COS], &tensor.data));
+    FR_TRY(fr_cpu_constant_view(lowering, &tensor, &view));
+    step->inputs[input] = (cpu_operand){.kind = CPU_BUFFER_OPERAND, .ref = {view.buffer}, .edge = edge};
+    return NULL;
 }
 
 static fr_status add_temporaries(cpu_lowering *lowering, const fr_attention_sizes *z, cpu_attention_step *step) {
@@ -75,8 +91,7 @@ static fr_status convert(void *builder, const fr_node *node) {
         fr_attention_operand operand = fr_attention_operand_of(&made.parameters, &z, FR_ATTENTION_Q + i);
         FR_TRY(view_heads(lowering, node->inputs[operand.input], operand, &views[i]));
     }
-    for (int i = FR_ATTENTION_PAST_K; i < FR_ATTENTION_INPUTS; i++)
-        FR_TRY(fr_cpu_input_operand(lowering, fr_node_input(node, i), &made.inputs[i]));
+    for (int i = FR_ATTENTION_PAST_K; i < FR_ATTENTION_INPUTS; i++) FR_TRY(find_input(lowering, i, &made));
     for (int i = 0; i < CPU_CACHES && FR_ATTENTION_PRESENT_K + i < node->output_count; i++)
         FR_TRY(fr_cpu_output_operand(lowering, node->outputs[FR_ATTENTION_PRESENT_K + i], &made.presents[i]));
     FR_TRY(y->shape.rank == 4 ? fr_cpu_batch_output(lowering, y, &result) : fr_cpu_output(lowering, y, NULL, &result));

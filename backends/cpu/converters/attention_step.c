@@ -247,6 +247,19 @@ static fr_status read_rows(attention_call *call, cpu_attention_job *job) {
     return NULL;
 }
 
+static fr_status fetch_rotations(const attention_call *call) {
+    const cpu_attention_step *step = call->step;
+    const fr_attention_sizes *z = &call->sizes;
+    const int64_t *angles = cpu_at(call->context, step->angles), row_bytes = z->rotated / 2 * (int64_t)sizeof(float);
+    for (int i = 0; i < 2; i++) {
+        for (int64_t at = 0; step->rotations[i] && at < z->batch * z->queries; at++) {
+            const fr_weight *weight = step->inputs[FR_ATTENTION_COS + i].edge->weight;
+            FR_TRY(fr_cpu_table_fetch(step->rotations[i], weight, &(int64_t){angles[at] * row_bytes}, 1));
+        }
+    }
+    return NULL;
+}
+
 static fr_status find_caches(attention_call *call) {
     const cpu_attention_step *step = call->step;
     for (int i = 0; i < CPU_CACHES; i++) {
@@ -289,6 +302,7 @@ static fr_status attend(attention_call *call) {
     FR_TRY(find_caches(call));
     cpu_attention_job job = {describe, call};
     FR_TRY(read_rows(call, &job));
+    FR_TRY(fetch_rotations(call));
     describe_all_heads(call);
     fr_cpu_attend(&step->plan, call->context, &job);
     if (call->drops) evict(call);

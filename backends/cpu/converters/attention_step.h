@@ -4,6 +4,7 @@
 #define CPU_CONVERTERS_ATTENTION_STEP_H
 
 #include "cpu/converters/attention_tasks.h"
+#include "cpu/embedding_tables.h"
 #include "cpu/operand.h"
 
 enum { CPU_KEYS, CPU_VALUES, CPU_CACHES };
@@ -25,6 +26,7 @@ typedef struct cpu_attention_step {
     bool is_f16[CPU_CACHES];                                       // the type of a dense cache
     cpu_ref scratch[CPU_CACHES]; // takes the new rows if they change on their way into a present that nothing reads
     cpu_ref rows, angles;        // fr_attention_row [B], and int64 [B, S]
+    cpu_table *rotations[2];     // for COS and SIN, if their rows are read from the file as they are needed
 } cpu_attention_step;
 
 // A cpu_step_fn for a cpu_attention_step.

@@ -204,9 +204,9 @@ static fr_status convert_gather(void *builder, const fr_node *node) {
     const fr_edge *data = node->inputs[0], *indices = node->inputs[1];
     int axis = 0;
     FR_TRY(fr_node_axis(node, 0, data->shape.rank, &axis));
-    bool is_tied = false;
-    if (axis == 0) FR_TRY(fr_cpu_lower_tied_gather(lowering, node, &is_tied));
-    if (is_tied) return NULL;
+    bool is_lowered = false;
+    if (axis == 0) FR_TRY(fr_cpu_lower_lookup(lowering, node, &is_lowered));
+    if (is_lowered) return NULL;
     int64_t first = 0, step = 0;
     if (stored_table(data) || fr_cpu_is_table(data->weight) ||
         !is_progression(fr_edge_tensor(indices), data->shape.dims[axis], &first, &step))

@@ -1,8 +1,9 @@
-// GatherBlockQuantized, and Gather from a matmul's packed weights.
+// GatherBlockQuantized, and Gather from a matmul's packed weights or from a table that is held in bfloat16.
 #include "cpu/converters/lookup.h"
 
 #include <string.h>
 
+#include "backend/prepared.h"
 #include "cpu/converters/converters.h"
 #include "cpu/converters/lowbit.h"
 #include "cpu/device.h"
@@ -31,9 +32,10 @@ struct lookup_step {
     ferrule_dtype index_type, dtype;
     int64_t count, rows, row_length;
     row_fn *read_row;
-    stored_table stored; // `read_row` uses one of these three
+    stored_table stored; // `read_row` uses one of these four
     cpu_lowbit_matrix lowbit;
     cpu_matrix floats;
+    const uint16_t *halves;
 };
 
 // ---- Reading a row ----
@@ -69,6 +71,14 @@ static void read_float_column(const lookup_step *step, int64_t row, void *elemen
             ((uint16_t *)elements)[k] = fr_float_to_float16(x);
         else
             ((float *)elements)[k] = x;
+    }
+}
+
+static void read_halved_row(const lookup_step *step, int64_t row, void *elements) {
+    const uint16_t *halves = step->halves + row * step->row_length;
+    for (int64_t i = 0; i < step->row_length; i++) {
+        uint32_t bits = (uint32_t)halves[i] << 16;
+        memcpy((float *)elements + i, &bits, sizeof bits);
     }
 }
 
@@ -154,10 +164,8 @@ static bool multiplies_by(const fr_node *node, const cpu_matrix_source *wanted) 
            is_same_weight(source.weight, wanted->weight);
 }
 
-fr_status fr_cpu_lower_tied_gather(cpu_lowering *lowering, const fr_node *gather, bool *lowered) {
+static fr_status lower_tied_gather(cpu_lowering *lowering, const fr_node *gather, bool *lowered) {
     const fr_edge *table = gather->inputs[0];
-    *lowered = false;
-    if (!table->weight || table->shape.rank != 2 || !fr_dtype_in(table->type.dtype, CPU_FLOATS)) return NULL;
     cpu_matrix_source source = fr_cpu_matrix_source(table, table->shape.dims[1], table->shape.dims[0], true);
     // Reading rows from the file takes next to no memory either, and does so even if the matmul packs a scaled copy.
     if (table->weight->tensor.data || (source.transposed && fr_cpu_is_table(source.weight))) return NULL;
@@ -167,6 +175,58 @@ fr_status fr_cpu_lower_tied_gather(cpu_lowering *lowering, const fr_node *gather
     lookup_step planned = {.read_row = read_float_column};
     FR_TRY(fr_cpu_pack_weight(lowering, &source, &planned.floats));
     return add_step(lowering, gather, "tied gather", planned);
+}
+
+// Reads a float32 weight until an element has a low half that is not zero. `halves` gets the high halves, or is NULL.
+static fr_status split_elements(const fr_weight *weight, uint16_t *halves, bool *is_exact) {
+    enum { PART = 64 << 10 };
+    uint32_t *part = fr_alloc(PART, sizeof *part), bits = 0;
+    FR_NEED(part);
+    fr_status status = NULL;
+    for (int64_t first = 0, all = fr_shape_count(&weight->tensor.shape); first < all && !(uint16_t)bits;
+         first += PART) {
+        int64_t count = fr_min(PART, all - first);
+        if ((status = ferrule_weight_read(weight, first, count, part))) break;
+        for (int64_t i = 0; i < count; i++) bits |= part[i];
+        for (int64_t i = 0; halves && i < count; i++) halves[first + i] = (uint16_t)(part[i] >> 16);
+    }
+    fr_free(part);
+    *is_exact = !(uint16_t)bits;
+    return status;
+}
+
+static fr_status fill_is_exact(const void *weight, void *bytes) {
+    return split_elements(weight, NULL, bytes);
+}
+
+static fr_status fill_halves(const void *weight, void *bytes) {
+    return split_elements(weight, bytes, &(bool){0});
+}
+
+// Language models are trained in bfloat16 and often exported in float32, so the low half of each element is zero.
+// A table that must be in memory is then held as its high halves.
+static fr_status lower_halved_gather(cpu_lowering *lowering, const fr_node *gather, bool *lowered) {
+    const fr_edge *table = gather->inputs[0];
+    const fr_weight *weight = table->weight;
+    size_t bytes = fr_tensor_bytes(&weight->tensor);
+    if (table->type.dtype != FERRULE_FLOAT32 || weight->tensor.data || !weight->read || table->use_count != 1 ||
+        bytes < CPU_MIN_TABLE_BYTES || fr_cpu_is_table(weight))
+        return NULL;
+    fr_prepared *store = lowering->device->prepared;
+    const void *is_exact, *halves;
+    FR_TRY(fr_prepared_get(store, fr_key_string(weight->key, "is bfloat16"), sizeof(bool), fill_is_exact, weight,
+                           &is_exact));
+    if (!(*lowered = *(const char *)is_exact)) return NULL;
+    FR_TRY(fr_prepared_get(store, fr_key_string(weight->key, "bfloat16"), bytes / 2, fill_halves, weight, &halves));
+    return add_step(lowering, gather, "bfloat16 gather", (lookup_step){.read_row = read_halved_row, .halves = halves});
+}
+
+fr_status fr_cpu_lower_lookup(cpu_lowering *lowering, const fr_node *gather, bool *lowered) {
+    const fr_edge *table = gather->inputs[0];
+    *lowered = false;
+    if (!table->weight || table->shape.rank != 2 || !fr_dtype_in(table->type.dtype, CPU_FLOATS)) return NULL;
+    FR_TRY(lower_tied_gather(lowering, gather, lowered));
+    return *lowered ? NULL : lower_halved_gather(lowering, gather, lowered);
 }
 
 // ---- GatherBlockQuantized ----

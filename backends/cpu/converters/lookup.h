@@ -5,7 +5,8 @@
 
 #include "cpu/lowering.h"
 
-// Lowers a Gather along axis 0 if its table is the transpose of a matmul's weights, and sets `lowered` if so.
-fr_status fr_cpu_lower_tied_gather(cpu_lowering *lowering, const fr_node *gather, bool *lowered);
+// Lowers a Gather along axis 0 if its table is the transpose of a matmul's weights, or can be held in half the bytes.
+// Sets `lowered` if so.
+fr_status fr_cpu_lower_lookup(cpu_lowering *lowering, const fr_node *gather, bool *lowered);
 
 #endif

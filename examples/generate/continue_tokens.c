@@ -48,7 +48,7 @@ int main(int argc, char **argv) {
     ferrule_sampling sampling = {
         .size = sizeof sampling, .temperature = 0.8, .top_p = 0.95, .seed = 1, .has_seed = true};
     ferrule_status *status = ferrule_generator_open(NULL, argv[1], NULL, &generator);
-    if (!status) status = ferrule_generator_start(generator, NULL, NULL, 0, &text);
+    if (!status) status = ferrule_generator_start(generator, &text);
     if (!status) status = ferrule_token_sequence_append(text, prompt, count);
     if (!status) status = ferrule_token_sequence_fork(text, &twin);
     if (!status) status = continue_text("greedy", text, NULL);

@@ -55,11 +55,8 @@ FERRULE_API ferrule_session *ferrule_generator_encoder(const ferrule_generator *
 // {"cache": "paged" or "dense", "cache_dtype", "cache_bytes" (of the pages in use), "last_row_only", "ragged_batches"}
 FERRULE_API ferrule_status *ferrule_generator_describe(ferrule_generator *generator, char **json);
 
-// Starts an empty sequence. An encoder-decoder model takes its encoder's inputs, for a batch of one, and runs the
-// encoder now; an attention mask that is left out is all ones. Other models take no inputs.
-FERRULE_API ferrule_status *ferrule_generator_start(ferrule_generator *generator, const char *const *input_names,
-                                                    ferrule_value *const *inputs, size_t input_count,
-                                                    ferrule_token_sequence **sequence);
+// Starts an empty sequence.
+FERRULE_API ferrule_status *ferrule_generator_start(ferrule_generator *generator, ferrule_token_sequence **sequence);
 // As ferrule_token_sequence_next for each of several sequences, which may differ in length, in one pass over the
 // weights where the model allows it. `samplings` is NULL, or has an entry for each sequence.
 FERRULE_API ferrule_status *ferrule_generator_next(ferrule_generator *generator,
@@ -77,6 +74,11 @@ FERRULE_API size_t ferrule_token_sequence_length(const ferrule_token_sequence *s
 // They last until the sequence is next changed.
 FERRULE_API const int64_t *ferrule_token_sequence_tokens(const ferrule_token_sequence *sequence);
 
+// Runs the encoder of an encoder-decoder model, which each sequence needs once, before its first token. The inputs are
+// for a batch of one, and an attention mask that is left out is all ones. Later forks share the result.
+FERRULE_API ferrule_status *ferrule_token_sequence_encode(ferrule_token_sequence *sequence,
+                                                          const char *const *input_names, ferrule_value *const *inputs,
+                                                          size_t input_count);
 // Has the model read these tokens. A token outside the vocabulary is FERRULE_INVALID_ARGUMENT, and more tokens than the
 // context holds are FERRULE_LIMIT_EXCEEDED.
 FERRULE_API ferrule_status *ferrule_token_sequence_append(ferrule_token_sequence *sequence, const int64_t *tokens,
@@ -104,8 +106,9 @@ FERRULE_API ferrule_status *ferrule_token_sequence_generate(ferrule_token_sequen
                                                             const int64_t *stop_tokens, size_t stop_count,
                                                             ferrule_token_fn on_token, void *context);
 
-// Makes one call that appends tokens or computes logits fail with FERRULE_CANCELLED: the one in flight, or else the
-// next. Any thread or signal handler may call it. In a call on several sequences, cancelling the first acts soonest.
+// Makes one call that encodes, appends tokens or computes logits fail with FERRULE_CANCELLED: the one in flight, or
+// else the next. Any thread or signal handler may call it. In a call on several sequences, cancelling the first acts
+// soonest.
 FERRULE_API void ferrule_token_sequence_cancel(ferrule_token_sequence *sequence);
 // Withdraws a cancellation that no call has met yet.
 FERRULE_API void ferrule_token_sequence_clear_cancel(ferrule_token_sequence *sequence);

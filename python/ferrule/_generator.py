@@ -56,15 +56,11 @@ class Generator:
         contextvars.Context().run(Generator.__init__, self, state["path"], **state["options"])
 
     def start(self, inputs: Feed | None = None) -> "TokenSequence":
-        """An empty sequence. An encoder-decoder model takes its encoder's inputs, for a batch of one, and runs it."""
-        feed = {} if inputs is None else inputs
-        if not isinstance(feed, Mapping):
-            raise InvalidArgumentError("start takes an encoder's inputs, as a dict; a prompt goes to `append`")
-        converter = self.encoder or self.decoder
-        # Copies, since the decoder reads the encoder's mask in each step, long after the caller may have changed it.
-        copies = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in feed.items()}
-        values = tuple(converter._convert_input(*item) for item in copies.items())
-        return TokenSequence(self, self._handle.start(tuple(feed), values))
+        """An empty sequence. Given an encoder's inputs, it also calls the sequence's `encode`."""
+        sequence = TokenSequence(self, self._handle.start())
+        if inputs is not None:
+            sequence.encode(inputs)
+        return sequence
 
     def next(self, sequences: Iterable["TokenSequence"], **sampling: Any) -> list[int]:
         """As each sequence's own `next`, in one pass over the weights. Their lengths may differ.
@@ -112,7 +108,12 @@ class Generator:
         An encoder-decoder model takes `inputs` as `start` does, and its prompt is `start_token` unless one is given.
         """
         prompt = token_array(token_ids, self.vocabulary_size)
-        if not prompt and self.encoder and self.start_token is not None:
+        if not prompt and self.encoder:
+            if self.start_token is None:
+                raise InvalidArgumentError(
+                    f"no configuration file in {self.folder} has a decoder_start_token_id, so give the decoder a "
+                    "prompt; Whisper's begins with <|startoftranscript|>"
+                )
             prompt.append(self.start_token)
         if not prompt:
             raise InvalidArgumentError("the prompt is empty, and a model needs at least one token to go on from")
@@ -166,6 +167,15 @@ class TokenSequence:
     def tokens(self) -> list[int]:
         return memoryview(self._handle.tokens()).cast("q").tolist()
 
+    def encode(self, inputs: Feed) -> None:
+        """Runs the encoder of an encoder-decoder model, on a batch of one. It comes once, before the first token."""
+        if not isinstance(inputs, Mapping):
+            raise InvalidArgumentError("an encoder's inputs are a dict; a prompt goes to `append`")
+        converter = self.generator.encoder or self.generator.decoder
+        # Copies, since the decoder may read them in each step, long after the caller has changed them.
+        copies = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in inputs.items()}
+        self._handle.encode(tuple(inputs), tuple(converter._convert_input(*item) for item in copies.items()))
+
     def append(self, token_ids: Tokens) -> None:
         """Has the model read a token, or a list or a flat array of them."""
         self._handle.append(token_array(token_ids, self.generator.vocabulary_size))
@@ -218,3 +228,7 @@ class TokenSequence:
         Any thread may call it.
         """
         self._handle.cancel()
+
+    def clear_cancel(self) -> None:
+        """Withdraws a cancellation that no call has met yet."""
+        self._handle.clear_cancel()

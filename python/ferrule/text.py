@@ -228,6 +228,7 @@ class Chat:
         """
         if not isinstance(text, str):
             raise InvalidArgumentError(f"a message is text, not {reprlib.repr(text)}")
+        self.sequence.clear_cancel()  # it was meant for an answer that had ended already
         question, answer = {"role": "user", "content": text}, {"role": "assistant", "content": ""}
         stop_tokens = self.tokenizer.stop_tokens(self.sequence.generator)
         tokens = self.sequence.generate(max_new_tokens, stop_tokens=stop_tokens, **sampling)

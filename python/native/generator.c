@@ -52,37 +52,17 @@ static PyObject *generator_lend(PyObject *self, PyObject *args) {
     return native_session_adopt(borrower, session, self) ? Py_NewRef(Py_None) : NULL;
 }
 
-// The two tuples keep the names and the Values alive while the GIL is released.
-static PyObject *generator_start(PyObject *self, PyObject *args) {
-    PyObject *name_tuple, *value_tuple;
-    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &name_tuple, &PyTuple_Type, &value_tuple)) return NULL;
-    size_t count = (size_t)PyTuple_Size(name_tuple);
-    const char **names = PyMem_Calloc(count + 1, sizeof *names);
-    ferrule_value **values = PyMem_Calloc(count + 1, sizeof *values);
-    bool ok = names && values;
-    if (!ok) PyErr_NoMemory();
-    for (size_t i = 0; ok && i < count; i++) {
-        PyObject *value = PyTuple_GetItem(value_tuple, (Py_ssize_t)i);
-        names[i] = value ? native_name(PyTuple_GetItem(name_tuple, (Py_ssize_t)i)) : NULL;
-        values[i] = names[i] ? native_value_of(value) : NULL;
-        ok = values[i] != NULL;
-    }
+static PyObject *generator_start(PyObject *self, PyObject *Py_UNUSED(args)) {
     ferrule_token_sequence *sequence = NULL;
-    if (ok) {
-        ferrule_status *status;
-        WITHOUT_GIL(status = ferrule_generator_start(generator_of(self), names, values, count, &sequence));
-        ok = native_check(status);
-    }
-    PyMem_Free(names);
-    PyMem_Free(values);
-    return ok ? native_sequence_create(self, sequence, value_tuple) : NULL;
+    if (!native_check(ferrule_generator_start(generator_of(self), &sequence))) return NULL;
+    return native_sequence_create(self, sequence, Py_None);
 }
 
 static PyMethodDef methods[] = {
     {"facts", generator_facts, METH_NOARGS, NULL},
     {"describe", generator_describe, METH_NOARGS, NULL},
     {"lend", generator_lend, METH_VARARGS, NULL},
-    {"start", generator_start, METH_VARARGS, NULL},
+    {"start", generator_start, METH_NOARGS, NULL},
     {"next", native_batch_next, METH_VARARGS, NULL},
     {"append", native_batch_append, METH_VARARGS, NULL},
     {0},

@@ -55,6 +55,9 @@ static bool check_idle(const native_sequence *self) {
 
 // ---- Running the model ----
 
+// The token count of a call that may be slow however quick the others have been.
+#define ANY_TIME SIZE_MAX
+
 // One call into the library. `run` does not need the GIL.
 typedef struct model_call {
     ferrule_status *(*run)(void *call);
@@ -80,7 +83,8 @@ static ferrule_status *run_once(model_call *call, bool *interrupted) {
     ferrule_status *status;
     WITHOUT_GIL(status = is_quick ? call->run(call) : native_hear_ctrl_c(call->run, cancel_call, call, interrupted));
     bool was_quick = native_seconds_now() - start < NATIVE_QUICK_SECONDS;
-    if (!status && was_quick != is_quick) owner->quick_count = call->token_count + was_quick;
+    if (!status && was_quick != is_quick && call->token_count != ANY_TIME)
+        owner->quick_count = call->token_count + was_quick;
     for (size_t i = 0; i < call->row_count; i++) {
         call->rows[i]->in_use = false;
         call->rows[i]->length = ferrule_token_sequence_length(call->rows[i]->sequence);
@@ -126,6 +130,43 @@ static bool parse_sampling(PyObject *settings, ferrule_sampling *sampling) {
 }
 
 // ---- One sequence ----
+
+typedef struct encoder_inputs {
+    const char **names;
+    ferrule_value **values;
+    size_t count;
+} encoder_inputs;
+
+static ferrule_status *run_encode(void *context) {
+    const model_call *call = context;
+    const encoder_inputs *inputs = call->data;
+    return ferrule_token_sequence_encode(call->rows[0]->sequence, inputs->names, inputs->values, inputs->count);
+}
+
+// The two tuples keep the names and the Values alive while the GIL is released.
+static PyObject *sequence_encode(PyObject *object, PyObject *args) {
+    native_sequence *self = (native_sequence *)object;
+    PyObject *names, *values;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &names, &PyTuple_Type, &values)) return NULL;
+    size_t count = (size_t)PyTuple_Size(names);
+    encoder_inputs inputs = {PyMem_Calloc(count + 1, sizeof(char *)), PyMem_Calloc(count + 1, sizeof(ferrule_value *)),
+                             count};
+    bool ok = inputs.names && inputs.values;
+    if (!ok) PyErr_NoMemory();
+    for (size_t i = 0; ok && i < count; i++) {
+        PyObject *value = PyTuple_GetItem(values, (Py_ssize_t)i);
+        inputs.names[i] = value ? native_name(PyTuple_GetItem(names, (Py_ssize_t)i)) : NULL;
+        inputs.values[i] = inputs.names[i] ? native_value_of(value) : NULL;
+        ok = inputs.values[i] != NULL;
+    }
+    ok = ok && run_model(&(model_call){run_encode, &self, 1, ANY_TIME, .data = &inputs});
+    PyMem_Free(inputs.names);
+    PyMem_Free(inputs.values);
+    if (!ok) return NULL;
+    Py_DECREF(self->inputs); // which was None
+    self->inputs = Py_NewRef(values);
+    Py_RETURN_NONE;
+}
 
 static ferrule_status *run_append(void *context) {
     const model_call *call = context;
@@ -206,15 +247,24 @@ static PyObject *sequence_cancel(PyObject *object, PyObject *Py_UNUSED(args)) {
     Py_RETURN_NONE;
 }
 
+static PyObject *sequence_clear_cancel(PyObject *object, PyObject *Py_UNUSED(args)) {
+    native_sequence *self = (native_sequence *)object;
+    if (!check_idle(self)) return NULL;
+    self->cancelled = false;
+    ferrule_token_sequence_clear_cancel(self->sequence);
+    Py_RETURN_NONE;
+}
+
 static Py_ssize_t sequence_length(PyObject *self) {
     return (Py_ssize_t)((native_sequence *)self)->length;
 }
 
 static PyMethodDef methods[] = {
-    {"append", sequence_append, METH_O, NULL},      {"logits", sequence_logits, METH_NOARGS, NULL},
-    {"next", sequence_next, METH_O, NULL},          {"rewind", sequence_rewind, METH_VARARGS, NULL},
-    {"fork", sequence_fork, METH_NOARGS, NULL},     {"tokens", sequence_tokens, METH_NOARGS, NULL},
-    {"cancel", sequence_cancel, METH_NOARGS, NULL}, {0},
+    {"append", sequence_append, METH_O, NULL},       {"logits", sequence_logits, METH_NOARGS, NULL},
+    {"next", sequence_next, METH_O, NULL},           {"rewind", sequence_rewind, METH_VARARGS, NULL},
+    {"fork", sequence_fork, METH_NOARGS, NULL},      {"tokens", sequence_tokens, METH_NOARGS, NULL},
+    {"cancel", sequence_cancel, METH_NOARGS, NULL},  {"clear_cancel", sequence_clear_cancel, METH_NOARGS, NULL},
+    {"encode", sequence_encode, METH_VARARGS, NULL}, {0},
 };
 
 static PyType_Slot slots[] = {

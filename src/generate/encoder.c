@@ -113,9 +113,9 @@ static fr_status keep_states(const ferrule_generator *generator, ferrule_value *
 }
 
 static fr_status run_encoder(const ferrule_generator *generator, ferrule_value **feeds, ferrule_value **outputs,
-                             fr_source_text *source) {
+                             fr_stop stop, fr_source_text *source) {
     FR_TRY(settle_mask(generator->encoder->model, feeds, source));
-    FR_TRY(fr_session_call(generator->encoder, &(fr_execution){0}, &(fr_plan_call){feeds, outputs}));
+    FR_TRY(fr_session_call(generator->encoder, &(fr_execution){.stop = stop}, &(fr_plan_call){feeds, outputs}));
     for (size_t i = 0; generator->cross.space && i < generator->encoder->model->outputs.count; i++) {
         if (outputs[i]->kind == FERRULE_TENSOR) FR_TRY(fr_value_move_to(generator->cross.space, &outputs[i]));
     }
@@ -124,7 +124,7 @@ static fr_status run_encoder(const ferrule_generator *generator, ferrule_value *
 }
 
 fr_status fr_source_text_encode(ferrule_generator *generator, const char *const *names, ferrule_value *const *inputs,
-                                size_t count, fr_source_text **source) {
+                                size_t count, fr_stop stop, fr_source_text **source) {
     const fr_model *model = generator->encoder->model;
     size_t feed_count = fr_feed_count(generator->encoder), value_count = feed_count + model->outputs.count;
     if (count && (!inputs || (!names && count > model->inputs.count)))
@@ -139,7 +139,7 @@ fr_status fr_source_text_encode(ferrule_generator *generator, const char *const 
         if (names) status = fr_find_input(model, names[i], i, &index);
         if (!status) status = bind_input(model, index, inputs[i], feeds);
     }
-    if (!status) status = run_encoder(generator, feeds, feeds + feed_count, *source);
+    if (!status) status = run_encoder(generator, feeds, feeds + feed_count, stop, *source);
     fr_values_clear(feeds, value_count);
     fr_free(feeds);
     return fr_context(status, "the encoder");

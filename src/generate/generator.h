@@ -150,7 +150,7 @@ fr_status fr_keep_whole_caches(fr_graph *graph);
 // ---- encoder.c ----
 
 fr_status fr_source_text_encode(ferrule_generator *generator, const char *const *names, ferrule_value *const *inputs,
-                                size_t count, fr_source_text **source);
+                                size_t count, fr_stop stop, fr_source_text **source);
 fr_source_text *fr_source_text_retain(fr_source_text *source);
 void fr_source_text_release(fr_source_text *source);
 // Keeps the cross-attention keys and values among a run's outputs, unless a fork has kept its own already.

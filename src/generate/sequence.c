@@ -42,6 +42,11 @@ static ferrule_generator *generator_of(const fr_sequence *sequence) {
 // The last check for a cancellation comes after the last pass, so one that arrives during that pass is not put off.
 static fr_status compute_logits(fr_sequence *const *sequences, size_t count) {
     for (size_t i = 0; i < count; i++) {
+        if (sequences[i]->generator->encoder && !sequences[i]->source) {
+            return fr_error(
+                FERRULE_INVALID_ARGUMENT,
+                "this is an encoder-decoder model, so a sequence needs the encoder's inputs before any token");
+        }
         if (sequences[i]->tokens.count) continue;
         return fr_error(FERRULE_INVALID_ARGUMENT, "the sequence is empty, so it has no logits; append %s first",
                         sequences[i]->source ? "the decoder's start token" : "a token");
@@ -74,25 +79,30 @@ static fr_status create(ferrule_generator *generator, fr_sequence **sequence) {
     return NULL;
 }
 
-static fr_status drop_on_failure(fr_status status, fr_sequence **sequence) {
-    if (status) {
-        ferrule_token_sequence_free(*sequence);
-        *sequence = NULL;
-    }
+ferrule_status *ferrule_generator_start(ferrule_generator *generator, fr_sequence **sequence) {
+    if (!generator || !sequence)
+        return fr_error(FERRULE_INVALID_ARGUMENT, "a generator and a place for the sequence are needed");
+    return create(generator, sequence);
+}
+
+static fr_status encode(fr_sequence *sequence, const char *const *names, ferrule_value *const *inputs, size_t count) {
+    if (!sequence->generator->encoder)
+        return fr_error(FERRULE_INVALID_ARGUMENT, "the model has no encoder, so a sequence starts with no inputs");
+    if (sequence->source)
+        return fr_error(FERRULE_INVALID_ARGUMENT, "the encoder has run for this sequence already; start another");
+    fr_stop stop = {&sequence->is_cancelled};
+    fr_source_text *source = NULL;
+    fr_status status = fr_source_text_encode(sequence->generator, names, inputs, count, stop, &source);
+    if (!status) status = fr_stop_check(stop);
+    if (!status) sequence->source = fr_source_text_retain(source);
+    fr_source_text_release(source);
     return status;
 }
 
-ferrule_status *ferrule_generator_start(ferrule_generator *generator, const char *const *input_names,
-                                        ferrule_value *const *inputs, size_t input_count, fr_sequence **sequence) {
-    if (!generator || !sequence)
-        return fr_error(FERRULE_INVALID_ARGUMENT, "a generator and a place for the sequence are needed");
-    *sequence = NULL;
-    if (input_count && !generator->encoder)
-        return fr_error(FERRULE_INVALID_ARGUMENT, "the model has no encoder, so a sequence starts with no inputs");
-    FR_TRY(create(generator, sequence));
-    if (!generator->encoder) return NULL;
-    return drop_on_failure(fr_source_text_encode(generator, input_names, inputs, input_count, &(*sequence)->source),
-                           sequence);
+ferrule_status *ferrule_token_sequence_encode(fr_sequence *sequence, const char *const *input_names,
+                                              ferrule_value *const *inputs, size_t input_count) {
+    FR_TRY(enter(generator_of(sequence), &sequence, 1));
+    return leave(&sequence, 1, encode(sequence, input_names, inputs, input_count));
 }
 
 static fr_status copy_state(const fr_sequence *sequence, fr_sequence **twin) {
@@ -110,7 +120,12 @@ ferrule_status *ferrule_token_sequence_fork(fr_sequence *sequence, fr_sequence *
     if (!twin) return fr_error(FERRULE_INVALID_ARGUMENT, "'twin' is NULL");
     *twin = NULL;
     FR_TRY(enter(generator_of(sequence), &sequence, 1));
-    return leave(&sequence, 1, drop_on_failure(copy_state(sequence, twin), twin));
+    fr_status status = copy_state(sequence, twin);
+    if (status) {
+        ferrule_token_sequence_free(*twin);
+        *twin = NULL;
+    }
+    return leave(&sequence, 1, status);
 }
 
 void ferrule_token_sequence_free(fr_sequence *sequence) {
@@ -228,6 +243,15 @@ ferrule_status *ferrule_token_sequence_logits(fr_sequence *sequence, float *logi
     return leave(&sequence, 1, copy_logits(sequence, logits, count));
 }
 
+// Adds the likely cause to the error for a NaN, if the pages have less range than the model's own cache.
+static fr_status explain_nan(const ferrule_generator *generator, fr_status status) {
+    const fr_cache_form *form = &generator->self;
+    bool is_narrowed = form->pool && form->page_dtype != form->tensors.items[0].dtype;
+    if (ferrule_status_code(status) != FERRULE_INVALID_MODEL || !is_narrowed || form->page_dtype != FERRULE_FLOAT16)
+        return status;
+    return fr_context(status, "the option 'precision' makes the cache float16, which holds nothing above 65504");
+}
+
 static fr_status choose(fr_sequence *const *sequences, size_t count, const ferrule_sampling *const *samplings,
                         int64_t *tokens) {
     if (count && !tokens) return fr_error(FERRULE_INVALID_ARGUMENT, "a place for the tokens is needed");
@@ -238,9 +262,10 @@ static fr_status choose(fr_sequence *const *sequences, size_t count, const ferru
     FR_TRY(compute_logits(sequences, count));
     for (size_t i = 0; i < count; i++) {
         const fr_sequence *each = sequences[i];
-        FR_TRY(fr_choose_token(samplings ? samplings[i] : NULL, each->logits.numbers,
-                               (size_t)each->generator->vocabulary_size, each->tokens.items, each->tokens.count,
-                               &tokens[i]));
+        fr_status status = fr_choose_token(samplings ? samplings[i] : NULL, each->logits.numbers,
+                                           (size_t)each->generator->vocabulary_size, each->tokens.items,
+                                           each->tokens.count, &tokens[i]);
+        if (status) return explain_nan(each->generator, status);
     }
     for (size_t i = 0; i < count; i++) sequences[i]->tokens.items[sequences[i]->tokens.count++] = tokens[i];
     return NULL;

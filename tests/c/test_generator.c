@@ -37,10 +37,16 @@ static int64_t some_tokens[DECODER_CONTEXT + 1];
 
 static fr_status start(ferrule_generator *generator, sequence **started) {
     ferrule_value *source = NULL;
-    if (ferrule_generator_encoder(generator))
-        FR_TRY(ferrule_tensor_wrap(FERRULE_INT64, (int64_t[]){1, 70}, 2, some_tokens, 70 * 8, NULL, NULL, &source));
-    fr_status status = ferrule_generator_start(generator, NULL, &source, source ? 1 : 0, started);
+    FR_TRY(ferrule_generator_start(generator, started));
+    if (!ferrule_generator_encoder(generator)) return NULL;
+    fr_status status =
+        ferrule_tensor_wrap(FERRULE_INT64, (int64_t[]){1, 70}, 2, some_tokens, 70 * 8, NULL, NULL, &source);
+    if (!status) status = ferrule_token_sequence_encode(*started, NULL, &source, 1);
     ferrule_value_release(source);
+    if (status) {
+        ferrule_token_sequence_free(*started);
+        *started = NULL;
+    }
     return status;
 }
 

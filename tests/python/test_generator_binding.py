@@ -193,8 +193,8 @@ def test_an_encoders_inputs_are_converted_and_need_not_be_kept(tmp_path):
     twin.append(generator.start_token)
     assert_close(twin.logits(), model.logits([0], PROMPT)[-1])
     assert generator.summary().startswith("Encoder\n")
-    with pytest.raises(ferrule.InvalidArgumentError, match="input_ids"):
-        generator.start()
+    with pytest.raises(ferrule.InvalidArgumentError, match="encoder's inputs"):
+        generator.generate()
     with pytest.raises(ferrule.InvalidArgumentError, match="did you mean 'input_ids'"):
         generator.start({"input_id": [PROMPT]})
 
@@ -244,6 +244,8 @@ def test_a_cancellation_stops_one_call(generator):
         sequence.cancel()
         with pytest.raises(ferrule.CancelledError):
             call()
+    other.cancel()
+    other.clear_cancel()
     assert generator.next([other, sequence]) == MODEL.greedy(PROMPT, 1) * 2
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from generator_support import Text, make, open_generator, tokens_of
 from support import node
+from support import assert_close
 
 import ferrule
 
@@ -62,6 +63,38 @@ def test_wrong_calls_leave_the_sequence_as_it_was(tmp_path):
 def test_wrong_inputs_for_the_encoder_are_named(inputs, words, tmp_path):
     with pytest.raises(ferrule.Error, match=words):
         open_generator(make("pair"), tmp_path).start(inputs)
+
+
+def test_the_encoder_runs_once_and_can_be_cancelled(tmp_path):
+    model, source = make("pair"), [4, 5, 6]
+    generator = open_generator(model, tmp_path)
+    sequence, inputs = generator.start(), {"input_ids": np.array([source])}
+    sequence.cancel()
+    with pytest.raises(ferrule.CancelledError):
+        sequence.encode(inputs)
+    with pytest.raises(ferrule.InvalidArgumentError, match="needs the encoder's inputs"):
+        sequence.append(0)
+    sequence.encode(inputs)
+    with pytest.raises(ferrule.InvalidArgumentError, match="already"):
+        sequence.encode({"input_ids": np.array([[7]])})
+    sequence.append(0)
+    assert_close(sequence.logits(), model.logits([0], source)[-1], 2e-5)
+
+
+def test_a_missing_start_token_is_named(tmp_path):
+    model = make("pair")
+    del model.files["config.json"]["decoder_start_token_id"]
+    with pytest.raises(ferrule.InvalidArgumentError, match="decoder_start_token_id"):
+        open_generator(model, tmp_path).generate(inputs={"input_ids": [[4]]})
+
+
+def test_values_that_overflow_a_float16_cache_are_blamed_on_it(tmp_path):
+    model = make("plain")
+    (weight,) = (each for each in model.model.graph.initializer if each.name == "0.v")
+    weight.raw_data = (np.frombuffer(weight.raw_data, np.float32) * np.float32(1e6)).tobytes()
+    assert list(open_generator(model, tmp_path).generate([5, 6], 1)) == model.greedy([5, 6], 1)
+    with pytest.raises(ferrule.InvalidModelError, match=r"'precision'.*65504.*NaN"):
+        list(open_generator(model, tmp_path, precision="bf16").generate([5, 6], 1))
 
 
 @pytest.mark.parametrize("place", ["paged", "dense"])

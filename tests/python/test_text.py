@@ -227,6 +227,17 @@ def test_an_answer_can_be_asked_for_again_or_left_unfinished(tmp_path):
     assert list(pieces) == [] and len(talk.sequence) == length
 
 
+def test_a_cancellation_that_came_too_late_spares_the_next_answer(tmp_path):
+    model = save_model(tmp_path)
+    talk = Chat(ferrule.Generator(tmp_path, threads=1))
+    pieces = talk.reply("One", 12)
+    talk.sequence.cancel()
+    with pytest.raises(ferrule.CancelledError):
+        next(pieces)
+    talk.sequence.cancel()
+    assert "".join(talk.reply("Two", 6)) == expected_answer(model, talk.messages[:-1], 6)
+
+
 def test_a_message_that_does_not_fit_leaves_the_chat_usable(tmp_path):
     model = save_model(tmp_path, context=64)
     talk = Chat(ferrule.Generator(tmp_path, threads=1))

@@ -1,4 +1,5 @@
 #include "bundle/profiles.h"
+#include "graph/element.h"
 #include "ops/parameters.h"
 #include "passes/probe.h"
 
@@ -7,6 +8,7 @@ typedef struct derivation {
     const fr_program *program;
     fr_map numbers;            // from a step to its place in `signatures`
     fr_signature **signatures; // by segment; NULL where not known
+    bool may_not_fit;          // the inputs' shapes need not suit each other
 } derivation;
 
 static const fr_tensor not_a_tensor = {0};
@@ -80,17 +82,21 @@ static fr_status enter_body(const fr_node *node, const fr_probe *outer, const fr
     return NULL;
 }
 
-// An If's output is known where its branches agree, and a loop's where an iteration leaves the shape as it was.
+// An If's output is known if its condition is, or where its branches agree. A loop's is known where an iteration leaves
+// the shape as it was.
 static fr_status leave_bodies(const fr_step *step, const fr_probe *inner, fr_probe *outer) {
     const fr_node *node = step->part->control;
     const fr_graph *body = step->bodies[0]->graph;
     bool is_loop = fr_node_is(node, OP_Loop);
     int64_t carried = (int64_t)body->inputs.count - node->capture_count -
                       (is_loop ? 2 : ferrule_node_int(node, "num_scan_inputs", 0));
+    const fr_tensor *condition = step->bodies[1] ? known(outer, node->inputs[0]) : NULL;
+    bool is_decided = condition && condition->data && fr_shape_count(&condition->shape) == 1;
     for (int i = 0; i < node->output_count; i++) {
         const fr_tensor *result = known(&inner[0], body->outputs.items[i + is_loop]), *other = NULL;
         if (step->bodies[1]) {
             other = known(&inner[1], step->bodies[1]->graph->outputs.items[i]);
+            if (is_decided) result = other = fr_get_int(condition, 0) ? result : other;
         } else if (i < carried) {
             other = known(&inner[0], body->inputs.items[i + 2 * is_loop]);
         }
@@ -125,7 +131,8 @@ static fr_status follow_segment(derivation *work, const fr_step *step, fr_probe 
         const fr_node *node = step->part->nodes.items[i];
         if (stepped[node->id] || !fr_probe_can_step(probe, node)) continue;
         stepped[node->id] = true; // shape arithmetic may be in several segments
-        FR_TRY(fr_probe_step(probe, node, &(double){0}));
+        fr_status status = fr_probe_step(probe, node, &(double){0});
+        FR_TRY(work->may_not_fit ? fr_unless_fatal(status) : status);
     }
     return note_segment(work, step, probe);
 }
@@ -168,11 +175,13 @@ static fr_status add_profile(const derivation *bounds, size_t segment, fr_profil
     return fr_profiles_add(profiles, &profile);
 }
 
-fr_status fr_derive_profiles(const fr_program *program, const fr_bounds *inputs, fr_profile_list *profiles) {
+fr_status fr_derive_profiles(const fr_program *program, const fr_bounds *inputs, bool recorded,
+                             fr_profile_list *profiles) {
     static const char *const names[FR_BOUND_COUNT] = {"min", "opt", "max"};
     derivation bounds[FR_BOUND_COUNT] = {{program}, {program}, {program}};
     fr_status status = NULL;
     for (int bound = 0; bound < FR_BOUND_COUNT && !status; bound++) {
+        bounds[bound].may_not_fit = recorded && bound != FR_OPT;
         status = fr_context(derive_bound(&bounds[bound], inputs->tensors[bound]), "at the %s shapes", names[bound]);
     }
     for (size_t i = 0; i < program->segments.count && !status; i++) status = add_profile(bounds, i, &profiles[i]);

@@ -73,6 +73,7 @@ typedef struct reading {
     fr_profile_list inputs;
     fr_profile_list *segments; // by segment, for one ordinary program after another
     bool derived;              // the first program's lists follow from the inputs', as the others' always do
+    bool recorded;             // a session wrote them, as only those have segments
 } reading;
 
 // The next program for ordinary runs, or NULL. Those for the devices of `batch_split` follow the first, and come before
@@ -201,7 +202,8 @@ static fr_status derive_segments(reading *work, fr_bounds *bounds) {
     }
     fr_profile_list *lists = work->segments;
     for (const fr_program *program = session->program; program; program = next_ordinary(program)) {
-        if (work->derived || program != session->program) FR_TRY(fr_derive_profiles(program, bounds, lists));
+        if (work->derived || program != session->program)
+            FR_TRY(fr_derive_profiles(program, bounds, work->recorded, lists));
         lists += program->segments.count;
     }
     return NULL;
@@ -270,6 +272,7 @@ static fr_status read_all(reading *work, const cJSON *root) {
     if (version && cJSON_GetNumberValue(version) != PROFILES_VERSION) {
         return fr_error(FERRULE_UNSUPPORTED, "this release reads version %d only", PROFILES_VERSION);
     }
+    work->recorded = segments;
     work->derived = !segments_fit(work->session, segments);
     if (work->derived && !inputs) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "%s",

@@ -17,6 +17,10 @@ typedef struct fr_bounds {
 
 // Follows a range of the model's inputs through the program, without running it. `profiles` has a list for each
 // of the program's segments; those whose inputs' shapes depend on data, or on unknown operators, get nothing.
-fr_status fr_derive_profiles(const fr_program *program, const fr_bounds *inputs, fr_profile_list *profiles);
+//
+// A `recorded` range has the least and the greatest of each size apart, so its ends need not be inputs that the model
+// takes: a decoder's fewest tokens come with its longest pasts. Such an end is followed as far as it goes.
+fr_status fr_derive_profiles(const fr_program *program, const fr_bounds *inputs, bool recorded,
+                             fr_profile_list *profiles);
 
 #endif

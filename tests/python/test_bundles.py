@@ -7,7 +7,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cache_models import LARGE, Dense, counts, flip_byte
-from support import CPU_ISAS, ROOT, assert_close, make_model, node, open_session, random, require_backend
+from decoders import decoder
+from support import (
+    CPU_ISAS,
+    ROOT,
+    assert_close,
+    make_model,
+    node,
+    open_session,
+    random,
+    require_backend,
+    run_onnxruntime,
+)
 
 import ferrule
 
@@ -101,6 +112,18 @@ def test_a_bundle_from_the_first_release_opens():
     session = open_session(ROOT / "tests" / "data" / "version1.ferrule", compile_mode="frozen")
     x = random(3, 8)
     assert_close(session.run(None, {"x": x})[0], np.maximum(x @ np.arange(32.0).reshape(8, 4) + 1, 0))
+    assert session.stats()["misses"] == 0
+
+
+def test_a_decoder_from_the_first_release_opens_and_serves_longer_texts():
+    """It was built for the first three steps without `Sigmoid`, so its profiles name edges that no longer exist."""
+    model, past = decoder("genai", heads=1, kv_heads=1, vocabulary=8, context=8), None
+    session = open_session(ROOT / "tests" / "data" / "version1_decoder.ferrule", compile_mode="frozen")
+    for tokens in [[1, 2, 3], [4], [5], [6], [7]]:
+        feed = model.feed(tokens, past)
+        expected = run_onnxruntime(model.model, feed)
+        assert_close(session.run(None, feed), expected, 2e-5)
+        past = expected[1:]
     assert session.stats()["misses"] == 0
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from cache_models import Dense, counts, misses_of
+from decoders import FORMS, decoder
 from support import assert_close, make_graph, make_model, node, open_session, random, require_backend, run_onnxruntime
 
 import ferrule
@@ -133,6 +134,37 @@ def test_profiles_carry_over_to_another_partition():
     whole.build([{"x": random(rows, 4)} for rows in [2, 5]], "range")
     split.set_profiles(whole.profiles())
     assert ranges(split)[2] == [{"wave": ([4, 4], [4, 4], [10, 4])}]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_recorded_range_carries_over_though_its_ends_are_no_inputs_of_a_decoder(form):
+    model, feeds, expected = decoder(form, layers=1), [], []
+    for tokens in [[1, 2, 3], [4], [5]]:
+        feeds.append(model.feed(tokens, expected[-1][1:] if expected else None))
+        expected.append(run_onnxruntime(model.model, feeds[-1]))
+    split, whole = frozen(model.model, exclude_ops=["Sigmoid"]), frozen(model.model)
+    split.build(feeds, "range")
+    whole.set_profiles(split.profiles())
+    whole.build()
+    assert_close([whole.run(None, feed) for feed in feeds], expected, 2e-5)
+    assert whole.stats()["misses"] == 0
+
+
+def test_stated_ranges_follow_the_branch_that_shapes_choose():
+    def table(rows):
+        nodes = [node("Identity", f"table{rows}", f"chosen{rows}")]
+        return make_graph(nodes, {}, {f"chosen{rows}": (np.float32, None)})
+
+    nodes = [
+        node("Size", "x", "size"),
+        node("Greater", "size limit", "is_long"),
+        node("If", "is_long", "table", then_branch=table(9), else_branch=table(2)),
+        node("Concat", "x table", "y", axis=0),
+    ]
+    weights = {"limit": np.array(8), "table9": random(9, 4), "table2": random(2, 4)}
+    session = frozen(make_model(nodes, {"x": (np.float32, ["rows", 4])}, "y", weights))
+    session.set_profiles({"inputs": {"x": {"min": [1, 4], "max": [5, 4]}}})
+    assert ranges(session)[-1] == [{"x": ([1, 4], [5, 4], [5, 4]), "table": ([2, 4], [9, 4], [9, 4])}]
 
 
 def test_a_built_range_is_in_the_disk_tier():

@@ -1,6 +1,7 @@
 """The length of a KV cache as a run-time number: one engine for every step, near misses, and appending in place."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -121,6 +122,38 @@ def test_stand_ins_and_later_engines_serve_every_length(mode):
     advance(session, model, singles(20), past)
     grown = {name: count - before[name] for name, count in counts(session).items() if count != before[name]}
     assert grown == ({"misses": 20, "stand_in_runs": 20} if mode == "frozen" else {"hits": 20})
+
+
+@pytest.mark.parametrize("options", [{"compile_mode": "background"}, {"cache_bytes": 1}], ids=str)
+@pytest.mark.parametrize("form", ["genai", "merged"])
+def test_threads_at_different_lengths_share_a_session(form, options):
+    model = decoder(form)
+    session, expected = open_session(model.model, threads=2, **options), oracle(model.model)
+
+    def decode(start):
+        past = advance(session, model, [list(range(start)), *singles(4)], expected=expected)
+        session.trim()
+        advance(session, model, singles(4), past, expected)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(decode, [1, 3, 60, 70]))
+
+
+def test_masks_in_a_buffer_of_multi_head_attention_need_one_engine():
+    def feed(held):
+        masks = {"mask": np.int32(random(1, held + 1) > -1), "bias": random(1, 2, 1, held + 1)}
+        return pasts(16) | masks | {"q": random(1, 1, 16), "held": np.array([held], np.int32)}
+
+    names = ["q", "q", "q", "", "mask", "bias", "past_k", "past_v", "held"]
+    layer = node("MultiHeadAttention", names, "y present_k present_v", domain="com.microsoft", num_heads=2)
+    inputs = feed(1) | {"mask": (np.int32, [1, "total"]), "bias": (np.float32, [1, 2, 1, "total"])}
+    model = make_model([layer], inputs, dict.fromkeys(layer.output, (np.float32, None)))
+    session, expected = open_session(model), oracle(model)
+    for held in (3, 4, 9, 1):
+        assert_close(session.run(None, feed(held)), expected.run(None, feed(held)))
+    with pytest.raises(ferrule.InvalidArgumentError, match="all past and new keys"):
+        session.run(None, feed(5) | {"bias": random(1, 2, 1, 5)})
+    assert counts(session)["compiles"] == 1
 
 
 # ---- Profiles, bundles, the disk tier and reports ----
@@ -401,6 +434,15 @@ def test_grouped_attention_appends_to_a_buffer_that_is_both_past_and_present():
     assert_close([buffer[:, :, :7] for buffer in buffers], expected[1:], 2e-5)
     assert all((buffer[:, :, 7:] == 77).all() for buffer in buffers)  # A present that is copied has zeros there.
     assert counts(session)["compiles"] == 2
+
+
+def test_one_array_as_the_past_of_every_layer_is_not_written_early():
+    model = decoder("genai")
+    session, shared = open_session(model.model), random(1, 2, 8, 16)
+    feed = model.feed([3], [shared] * 4) | {"attention_mask": np.ones((1, 4), np.int64)}
+    expected = run_onnxruntime(model.model, model.feed([3], [shared[:, :, :3].copy()] * 4))
+    logits, *presents = run_bound(session, feed, {"present.0.key": shared})
+    assert_close([logits, *(each[:, :, :4] for each in presents)], expected, 2e-5)
 
 
 def scatter_model(*more, outputs="out", **attributes):

@@ -146,6 +146,12 @@ def test_lengths_and_beams_outside_a_buffer_are_errors(held, beams, message):
     check_refused("MultiHeadAttention", inputs, message, domain=MICROSOFT, num_heads=1, outputs=3)
 
 
+@pytest.mark.parametrize("short", [(np.ones((1, 2), np.int32), None), (None, random(1, 1, 1, 2))], ids=["mask", "bias"])
+def test_a_mask_or_bias_that_ends_before_the_keys_in_a_buffer_is_an_error(short):
+    inputs = [*[random(1, 1, 8)] * 3, None, *short, *[random(1, 1, 4, 8)] * 2, i32(2)]
+    check_refused("MultiHeadAttention", inputs, "all past and new keys", domain=MICROSOFT, num_heads=1, outputs=3)
+
+
 def grouped_inputs(added=1, last=3, total=4):
     return [random(1, 1, 16), *[random(1, added, 16)] * 2, *[random(1, 1, 3, 16)] * 2, i32(last), np.int32(total)]
 

@@ -214,6 +214,16 @@ static void update_buffers(fr_builder *b, const fr_node *node, fr_edge **in, int
     }
 }
 
+// A mask or a bias may end before the buffer does, but not before the live keys.
+static void require_covered_keys(fr_builder *b, fr_edge **in) {
+    for (int input = FR_ATTENTION_MASK; input <= FR_ATTENTION_BIAS; input++) {
+        if (!in[input]) continue;
+        fr_edge *covers = FR_EMIT(b, OP_LessOrEqual, in[FR_ATTENTION_LENGTHS], fr_emit_size(b, in[input], -1));
+        in[FR_ATTENTION_LENGTHS] =
+            fr_emit_checked(b, in[FR_ATTENTION_LENGTHS], covers, "a mask and a bias for all past and new keys");
+    }
+}
+
 static fr_status multi_head_expand(fr_builder *b, fr_node *node) {
     int64_t heads;
     FR_TRY(fr_heads_attribute(node, "num_heads", true, &heads));
@@ -239,6 +249,7 @@ static fr_status multi_head_expand(fr_builder *b, fr_node *node) {
         }
     }
     FR_TRY(add_masks(b, node, fr_node_input(node, M_MASK), in, &p));
+    if (p.cache == FR_CACHE_AT_LENGTH) require_covered_keys(b, in);
     fr_spelled_attention a = {0};
     if (fr_output_is_used(node, M_SCORES)) {
         fr_spell_out_attention(b, &p, in, &a);

@@ -64,6 +64,13 @@ static fr_status check_results(const fr_cache_batch *batch, ferrule_value *const
         if (values[i]->kind == FERRULE_TENSOR && !values[i]->paged && given->dtype == tensor->dtype &&
             fr_shape_equal(&given->shape, &shape))
             continue;
+        int axis = tensor->length_axis;
+        if (axis != FR_ABSENT && given->shape.rank == shape.rank && given->shape.dims[axis] < batch->extent) {
+            return fr_error(FERRULE_UNSUPPORTED,
+                            "the model keeps only %lld of the %lld positions of '%s', and a sequence needs them all; "
+                            "export it with a cache that is not cut to its sliding window",
+                            (long long)given->shape.dims[axis], (long long)batch->extent, tensor->name);
+        }
         return fr_error(FERRULE_UNSUPPORTED, "the model gave %s %s for its input '%s', which must get %s %s",
                         ferrule_dtype_name(given->dtype), fr_shape_text(&given->shape).chars, tensor->name,
                         ferrule_dtype_name(tensor->dtype), fr_shape_text(&shape).chars);

@@ -3,6 +3,7 @@
 import threading
 
 import numpy as np
+import onnx
 import pytest
 from generator_support import Text, make, open_generator, tokens_of
 from support import node
@@ -29,6 +30,22 @@ def test_a_full_context_is_an_error_and_the_sequence_goes_on(name, place, tmp_pa
     assert len(text.sequence) == 70
     with pytest.raises(ferrule.LimitExceededError, match="context is full"):
         text.sequence.next()
+    text.check()
+
+
+def test_a_model_that_cuts_its_cache_to_a_window_is_served_until_it_does(tmp_path):
+    model = make("plain", window=6)
+    graph = model.model.graph
+    for name, value in {"from": -5, "to": 2**62, "axis": 2}.items():
+        graph.initializer.append(onnx.numpy_helper.from_array(np.array([value]), name))
+    for output in graph.output[1:3]:
+        for names in (names for each in graph.node for names in (each.input, each.output)):
+            names[:] = [f"{name}.whole" if name == output.name else name for name in names]
+        graph.node.append(node("Slice", [f"{output.name}.whole", "from", "to", "axis"], [output.name]))
+    text = Text(model, ferrule.Generator(model.save(tmp_path), threads=1), tokens_of(4))
+    text.append([7])
+    with pytest.raises(ferrule.UnsupportedError, match=r"keeps only 5 of the 6 positions.* sliding window"):
+        text.sequence.append([8])
     text.check()
 
 

@@ -192,12 +192,15 @@ def _generate(args: argparse.Namespace) -> None:
     except ModuleNotFoundError as error:
         _fail(_UNAVAILABLE, error)
 
+    if sys.stdout is None:
+        _fail(_FILE, "cannot write to standard output: it is closed")
     text = _standard_input() if args.prompt is None else args.prompt
     if not text and not args.raw:  # with --raw, a tokenizer's start token may be prompt enough
         raise _errors.InvalidArgumentError("the prompt is empty; give one with --prompt TEXT or on standard input")
     generator = Generator(args.folder, **args.options)
     tokenizer = Tokenizer(args.tokenizer or generator.folder)
     prompt, continues = _prompt_tokens(tokenizer, text, args)
+    _read_prompt(generator, prompt[:1])  # the first run loads the weights, which is no part of the prompt's speed
     began = time.perf_counter()
     sequence = _read_prompt(generator, prompt)
     read, length = time.perf_counter(), len(sequence)

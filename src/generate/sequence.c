@@ -59,6 +59,10 @@ static fr_status compute_logits(fr_sequence *const *sequences, size_t count) {
 // Checks that the context can hold `added` more tokens, and allocates room for them.
 static fr_status make_room(fr_sequence *sequence, size_t added) {
     size_t length = sequence->tokens.count, limit = (size_t)sequence->generator->context_length;
+    if (limit && added > limit) {
+        return fr_error(FERRULE_LIMIT_EXCEEDED,
+                        "the text is too long: it has %zu tokens, and the model's context holds %zu", added, limit);
+    }
     if (limit && added > limit - length) {
         return fr_error(FERRULE_LIMIT_EXCEEDED,
                         "the context is full: the sequence has %zu tokens, %zu more were to be added, and the model "

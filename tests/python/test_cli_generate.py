@@ -139,6 +139,11 @@ def test_a_full_disk_is_an_error():
     assert done.returncode == 6 and done.stderr.endswith("cannot write to standard output: No space left on device\n")
 
 
+def test_a_closed_output_is_an_error():
+    _, notes = generate("tiny", "-p", "a", command=["sh", "-c", '"$@" >&-', "sh", *COMMAND], expect=6)
+    assert notes == "error: cannot write to standard output: it is closed\n"
+
+
 def test_the_chat_example():
     chat, example = Chat(ferrule.Generator("tiny", threads=1)), [sys.executable, ROOT / "examples/chat.py"]
     expected = "".join(printable("".join(chat.reply(line, 5))) + "\n" for line in ("One", "Two"))

@@ -6,8 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from generator_support import Text, make, open_generator, tokens_of
-from support import node
-from support import assert_close
+from support import assert_close, node
 
 import ferrule
 
@@ -28,6 +27,8 @@ def test_a_full_context_is_an_error_and_the_sequence_goes_on(name, place, tmp_pa
     for token in list(text.sequence.generate(stop_tokens=[])):
         text.take(token)
     assert len(text.sequence) == 70
+    with pytest.raises(ferrule.LimitExceededError, match=r"too long.* 71 .* 70"):
+        text.sequence.append([1] * 71)
     with pytest.raises(ferrule.LimitExceededError, match="context is full"):
         text.sequence.next()
     text.check()

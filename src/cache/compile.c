@@ -74,11 +74,10 @@ static void blame_backend(fr_target *target, const ferrule_status *status) {
     fr_monitor_enter(&target->slot->cache->monitor);
 }
 
-static fr_status remember_failure(fr_entry *entry, const fr_coverage *coverage, fr_status status) {
+static fr_status remember_failure(fr_entry *entry, fr_status status) {
     if (fr_failure_is_transient(status)) return status;
     // Before a compile is queued the stand-in has run these inputs, so they are not at fault.
     entry->falls_back = entry->in_background || !is_about_inputs(entry->target, status);
-    if (coverage->any_length && !entry->falls_back) return status; // inputs of other lengths may be right
     if (entry->falls_back) {
         entry->target->slot->counts.failed_compiles++;
         blame_backend(entry->target, status);
@@ -154,13 +153,15 @@ static void note_success(fr_entry *entry, const fr_coverage *coverage, const att
 
 // A load or a replan that fails is no error, since the policy can still decide to compile.
 static fr_status note_failure(fr_entry *entry, const fr_coverage *coverage, const attempt *work, fr_status status) {
+    // Inputs of other lengths may be right, so the entry stays as it is.
+    if (coverage->any_length && !entry->in_background && is_about_inputs(entry->target, status)) return status;
     if (work->method == FR_LOAD) {
         entry->in_tier = FR_TIER_LACKS;
         entry->target->tried = entry->target->succeeded;
     } else if (work->reuses_kernels) {
         entry->replan_failed = true;
     } else {
-        return remember_failure(entry, coverage, status);
+        return remember_failure(entry, status);
     }
     ferrule_status_free(status);
     return NULL;

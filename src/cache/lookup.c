@@ -136,6 +136,7 @@ static fr_status find_engine(search *seek) {
         if (may_fit_exact_engine(seek, target, status)) {
             ferrule_status_free(status);
             seek->query.is_declined = true;
+            seek->miss_reason = NULL;
             continue;
         }
         if (last != FR_TRY_NEXT_CANDIDATE && last != FR_LOOK_AGAIN) return status;

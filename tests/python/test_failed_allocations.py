@@ -43,10 +43,11 @@ def test_each_allocation_of_a_prelude_may_fail(tmp_path):
     fail_each_allocation(make_model(b.nodes, feed, "y present_k present_v", b.weights, 23), feed, tmp_path)
 
 
-def test_each_allocation_of_raising_attention_may_fail(tmp_path):
+@pytest.mark.parametrize("rows", [1, 2])  # The node refuses queries of more rows than the cache has.
+def test_each_allocation_of_raising_attention_may_fail(rows, tmp_path):
     b = Builder()
-    keys, values = (b.Concat(part, "q", axis=2, to_names=[f"present_{part}"]) for part in "kv")
+    keys, values = (b.Concat(part, "new", axis=2, to_names=[f"present_{part}"]) for part in "kv")
     mask = b.additive(b.causal_mask(b.size("k", 2), b.size("q", 2)))
     b.Identity(b.attend("q", keys, values, mask), to_names=["y"])
-    feed = {"q": random(1, 1, 2, 2), "k": random(1, 1, 3, 2), "v": random(1, 1, 3, 2, seed=1)}
+    feed = {"q": random(rows, 1, 2, 2), "new": random(1, 1, 2, 2), "k": random(1, 1, 3, 2), "v": random(1, 1, 3, 2)}
     fail_each_allocation(make_model(b.nodes, feed, "y present_k present_v", b.weights), feed, tmp_path)

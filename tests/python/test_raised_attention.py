@@ -294,6 +294,19 @@ def test_a_feed_that_the_graph_broadcasts_gets_its_answer(odd, mode, comes_first
     assert session.verify(feeds[1])["first_difference"] is None
 
 
+def test_a_bundle_holds_the_engines_for_both_kinds_of_feed(tmp_path):
+    b = Layer()
+    model = b.finish(b.Add(b.scores(), b.Where(b.seen(), 0.0, -1e30)))
+    feeds = [BROADCAST_FEEDS["a mask of one column"](b.feed(4, 1)), b.feed(4, 1)]
+    session = open_session(model)
+    session.build(feeds)
+    session.save(tmp_path / "bundle")
+    session = open_session(tmp_path / "bundle", compile_mode="frozen")
+    for feed in 2 * feeds:
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    assert (session.stats()["hits"], session.stats()["misses"]) == (4, 0)
+
+
 def test_layers_that_slice_one_mask_may_have_pasts_of_different_lengths():
     d = decoder("plain")
     session, feed = open_session(d.model), d.feed([7], [random(1, 2, 4, 16)] * 4)

@@ -6,7 +6,7 @@
 #ifndef FERRULE_GENERATE_H
 #define FERRULE_GENERATE_H
 
-#include "ferrule/ferrule.h"
+#include "ferrule.h"
 
 #ifdef __cplusplus
 extern "C" {

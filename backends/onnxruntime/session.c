@@ -1,4 +1,5 @@
 // A segment as an ONNX Runtime session. Tensors of numbers go in and out without a copy.
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,7 +21,8 @@ typedef struct ort_engine {
     OrtSession *session;
     unsigned generation; // ferrule_fork_generation() of the process that has the session's threads
     size_t input_count, output_count;
-    ort_port ports[]; // the inputs, then the outputs
+    struct ort_engine *_Atomic successor; // what the child of a fork runs instead, or NULL
+    ort_port ports[];                     // the inputs, then the outputs
 } ort_engine;
 
 // ---- Compiling ----
@@ -99,19 +101,28 @@ static ferrule_status *describe_ports(ort_engine *engine) {
     return NULL;
 }
 
-ferrule_status *fr_ort_compile(const ferrule_device *device, ferrule_job *job, void **handle) {
-    FERRULE_TRY(ferrule_job_convert(job, NULL));
-    const ferrule_graph *graph = ferrule_job_graph(job);
+// `profile` may be NULL.
+static ferrule_status *create_engine(const ferrule_device *device, const ferrule_graph *graph,
+                                     const ferrule_job *profile, ort_engine **result) {
     size_t inputs = ferrule_graph_input_count(graph), outputs = ferrule_graph_output_count(graph);
     ort_engine *engine = calloc(1, sizeof *engine + (inputs + outputs) * sizeof(ort_port));
     NEED(engine);
     *engine = (ort_engine){fr_ort_of(device), device, graph, NULL, ferrule_fork_generation(), inputs, outputs};
-    ferrule_status *status = open_session(engine, job);
+    ferrule_status *status = open_session(engine, profile);
     if (!status) status = describe_ports(engine);
     if (status) {
         fr_ort_release(engine);
         return status;
     }
+    *result = engine;
+    return NULL;
+}
+
+ferrule_status *fr_ort_compile(const ferrule_device *device, ferrule_job *job, void **handle) {
+    FERRULE_TRY(ferrule_job_convert(job, NULL));
+    const ferrule_graph *graph = ferrule_job_graph(job);
+    ort_engine *engine = NULL;
+    FERRULE_TRY(create_engine(device, graph, job, &engine));
     ferrule_job_set_bytes(job, sizeof *engine + fr_vendor_weight_bytes(graph));
     *handle = engine;
     return NULL;
@@ -119,6 +130,7 @@ ferrule_status *fr_ort_compile(const ferrule_device *device, ferrule_job *job, v
 
 void fr_ort_release(void *handle) {
     ort_engine *engine = handle;
+    if (engine->successor) fr_ort_release(engine->successor);
     // In the child of a fork, releasing the session would wait for ever for threads that are not there.
     if (engine->session && engine->generation == ferrule_fork_generation())
         engine->ort->api->ReleaseSession(engine->session);
@@ -192,8 +204,23 @@ static ferrule_status *make_call(call *c, ferrule_run *run) {
     return NULL;
 }
 
+// A fork can catch a session's worker while it holds a lock, which nothing in the child will release. So a child opens
+// the session again, unless it has no workers.
+static ferrule_status *follow_forks(ort_engine **engine) {
+    while ((*engine)->generation != ferrule_fork_generation() && ferrule_device_threads((*engine)->device) > 1) {
+        ort_engine *inherited = *engine, *made = NULL, *none = NULL;
+        if (!inherited->successor) {
+            FERRULE_TRY(create_engine(inherited->device, inherited->graph, NULL, &made));
+            if (!atomic_compare_exchange_strong(&inherited->successor, &none, made)) fr_ort_release(made);
+        }
+        *engine = inherited->successor;
+    }
+    return NULL;
+}
+
 ferrule_status *fr_ort_run(void *handle, ferrule_run *run) {
-    const ort_engine *engine = handle;
+    ort_engine *engine = handle;
+    FERRULE_TRY(follow_forks(&engine));
     size_t count = engine->input_count + engine->output_count;
     call c = {engine, .names = calloc(count, sizeof *c.names), .values = calloc(count, sizeof *c.values)};
     ferrule_status *status = make_call(&c, run);

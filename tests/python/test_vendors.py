@@ -310,6 +310,32 @@ def test_the_child_of_a_fork_runs_and_closes(vendor):
     assert_close(session.run(None, feed), [np.maximum(feed["x"], 0)])
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_each_descendant_has_onnxruntime_workers_of_its_own():
+    """Those of its parent may have held a lock at the fork."""
+    require_backend("onnxruntime")
+    feed, weights = {"x": random(64, 64)}, {"w": random(64, 64, seed=1)}
+    model = make_model([node("MatMul", "x w", "y")], feed, "y", weights)
+    session = open_session(model, backends=["onnxruntime"], require_full=True, threads=8, cache_dir="")
+
+    def run_and_fork(generations):
+        assert_close(session.run(None, feed), [feed["x"].astype(np.float64) @ weights["w"]])
+        assert len(os.listdir("/proc/self/task")) >= 8
+        if not generations:
+            return
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+            return
+        try:
+            signal.alarm(60)
+            run_and_fork(generations - 1)
+            os._exit(0)
+        finally:
+            os._exit(1)
+
+    run_and_fork(2)
+
+
 def cancel_powers(session, size):
     options = ferrule.RunOptions()
     future = session.submit(None, {"x0": np.eye(size, dtype=F32)}, options)

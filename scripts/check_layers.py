@@ -18,6 +18,7 @@ LAYERS = [
         "ops",
         "passes",
         "rewrites",
+        "padding",
         "pipeline",
         "backend",
         "partition",

@@ -158,7 +158,7 @@ const command bench_command = {
             {0},
         },
     .takes_inputs = true,
-    .options = PLACEMENT_OPTIONS "cpu_isa ",
+    .options = PLACEMENT_OPTIONS "cpu_isa padding ",
     .examples = "ferrule bench model.onnx --shape x=8x3x224x224 --threads 1\n"
                 "ferrule bench model.onnx -i inputs.npz --trace trace.json",
     .run = bench,

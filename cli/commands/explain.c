@@ -102,7 +102,7 @@ const command explain_command = {
             {0},
         },
     .takes_inputs = true,
-    .options = PLACEMENT_OPTIONS "placement exclude_ops min_segment_size ",
+    .options = PLACEMENT_OPTIONS "placement exclude_ops min_segment_size padding ",
     .examples = "ferrule explain model.onnx\n"
                 "ferrule explain model.onnx --backends openvino,cpu --dry-run\n"
                 "ferrule explain model.onnx --dump fold_constants\n"

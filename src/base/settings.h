@@ -12,6 +12,9 @@ typedef enum fr_compile_mode {
     FR_COMPILE_FROZEN,
 } fr_compile_mode;
 
+// What outputs hold at masked positions.
+typedef enum fr_padding_mode { FR_PADDING_COMPUTE, FR_PADDING_ZERO } fr_padding_mode;
+
 typedef struct fr_setting {
     const char *name, *value;
 } fr_setting;
@@ -38,6 +41,7 @@ typedef struct fr_settings {
     int threads;               // at least 1
     const char *precision;
     bool flush_subnormals;
+    fr_padding_mode padding;
 
     int64_t min_segment_size;
     fr_name_list exclude_ops;

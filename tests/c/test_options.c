@@ -100,6 +100,7 @@ static void only_options_that_change_engines_enter_cache_keys(void **state) {
     assert_true(changes_the_key("precision", "f16"));
     assert_true(changes_the_key("flush_subnormals", "on"));
     assert_true(changes_the_key("winograd", "no"));
+    assert_true(changes_the_key("padding", "zero"));
     assert_true(changes_the_key("cpu_isa", "portable"));
     assert_false(changes_the_key("threads", "7"));
     assert_false(changes_the_key("compile_mode", "strict"));
@@ -107,6 +108,7 @@ static void only_options_that_change_engines_enter_cache_keys(void **state) {
     assert_false(changes_the_key("precision", "F32"));
     assert_false(changes_the_key("flush_subnormals", "0"));
     assert_false(changes_the_key("winograd", "yes"));
+    assert_false(changes_the_key("padding", "compute"));
 }
 
 static void the_manual_has_every_row(void **state) {

@@ -4,7 +4,6 @@
 #include "backend/prelude.h"
 #include "base/clock.h"
 #include "base/float_mode.h"
-#include "pipeline/pipeline.h"
 
 // ---- Jobs ----
 
@@ -69,6 +68,10 @@ fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segmen
     return prepare(device, segment, last_stage, false, prepared);
 }
 
+fr_pipeline fr_signature_pipeline(const ferrule_device *device) {
+    return (fr_pipeline){.device = device, .backend = &device->backend, .planning = {device, device->settings}};
+}
+
 static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine) {
     const ferrule_device *device = job->device;
     const fr_graph *general = job->graph;
@@ -77,7 +80,10 @@ static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *e
     fr_graph *specialised = NULL;
     fr_prelude prelude = {0};
     if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) {
-        FR_TRY(fr_run_signature_stages(general, inputs, job->any_length ? job->caches : NULL, &prelude, &specialised));
+        fr_pipeline pipeline = fr_signature_pipeline(device);
+        pipeline.planning.is_quick = job->quick;
+        FR_TRY(fr_run_signature_stages(general, &pipeline, inputs, job->any_length ? job->caches : NULL, &prelude,
+                                       &specialised));
         job->graph = specialised;
         job->arena = &specialised->arena;
     }

@@ -7,7 +7,7 @@
 #include "base/budget.h"
 #include "base/stop.h"
 #include "graph/stream.h"
-#include "passes/prelude.h"
+#include "pipeline/pipeline.h"
 
 typedef struct fr_range {
     fr_shape min, opt, max;
@@ -107,6 +107,8 @@ typedef struct fr_engine {
 // Unless `last_stage` is NULL, it stops after that stage of the pipeline.
 fr_status fr_engine_prepare(const ferrule_device *device, const fr_graph *segment, const char *last_stage,
                             fr_graph **prepared);
+// What fr_run_signature_stages needs to make the graph that the device's `compile` gets.
+fr_pipeline fr_signature_pipeline(const ferrule_device *device);
 // The job has its device, its prepared graph and any options set. Unless the backend serves any shape, the
 // graph is specialised for `inputs` first (see fr_specialise).
 fr_status fr_engine_compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine);

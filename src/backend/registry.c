@@ -6,7 +6,7 @@
 #include "backend/converter.h"
 #include "backend/custom_ops.h"
 #include "base/suggest.h"
-#include "rewrites/rewrites.h"
+#include "pipeline/pipeline.h"
 
 struct fr_registry {
     pthread_mutex_t lock;

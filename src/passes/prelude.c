@@ -161,7 +161,7 @@ static int input_index(const fr_graph *graph, const fr_edge *edge) {
 }
 
 // A GroupQueryAttention is left out, since no rewrite assumes anything of it.
-static fr_status guard_attention(fr_prelude *prelude, const fr_graph *body) {
+fr_status fr_guard_attention(fr_prelude *prelude, const fr_graph *body) {
     for (size_t index = 0; index < body->nodes.count; index++) {
         const fr_node *node = body->nodes.items[index];
         if (!fr_node_is(node, OP_INNER_Attention) || fr_node_input(node, FR_ATTENTION_TOTAL)) continue;
@@ -181,8 +181,7 @@ static fr_status split(splitter *work, const fr_tensor *sample, fr_graph **body)
     FR_TRY(mark_edges(work));
     FR_TRY(list_ports(work));
     FR_TRY(make_prelude(work));
-    FR_TRY(make_body(work, body));
-    return guard_attention(work->prelude, *body);
+    return make_body(work, body);
 }
 
 fr_status fr_split_prelude(const fr_graph *graph, const fr_cache_input *caches, const fr_tensor *sample,

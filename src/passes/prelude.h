@@ -62,5 +62,7 @@ typedef struct fr_prelude {
 // shapes are the sample's. On success the caller frees both graphs.
 fr_status fr_split_prelude(const fr_graph *graph, const fr_cache_input *caches, const fr_tensor *sample,
                            fr_prelude *prelude, fr_graph **body);
+// Lists the body's Attention nodes in the prelude, once no pass will change the body again.
+fr_status fr_guard_attention(fr_prelude *prelude, const fr_graph *body);
 
 #endif

@@ -35,16 +35,18 @@ typedef enum stage_id {
 
 typedef fr_status pass_fn(fr_graph *graph);
 typedef fr_status stage_fn(fr_graph *graph, const fr_pipeline *pipeline);
+typedef fr_status optional_fn(fr_graph *graph, const fr_planning *planning);
 static pass_fn inline_branches, simplify_bodies, estimate_shapes;
 static stage_fn expand, expand_refused, expand_for_device, rewrite, prepare;
 
 // A stage has a `pass`, or a `run` if it needs more than the graph. The first stage of a phase has neither, because it
-// is what makes the phase's graph.
+// is what makes the phase's graph. An `optional` one runs only for a backend that lists it among its rewrites.
 typedef struct stage {
     const char *name;
     unsigned promises; // fr_invariant flags
     pass_fn *pass;
     stage_fn *run;
+    optional_fn *optional;
 } stage;
 
 static const stage stages[STAGE_COUNT] = {
@@ -105,7 +107,13 @@ static bool is_rewrite(const char *name) {
     return name && fr_rewrite_find((fr_string){name, strlen(name)});
 }
 
+static bool is_wanted(const stage *which, const fr_pipeline *pipeline) {
+    return !which->optional || (pipeline->backend && fr_has_word(pipeline->backend->rewrites, which->name));
+}
+
 static fr_status run_stage(const stage *which, fr_graph *graph, const fr_pipeline *pipeline) {
+    if (pipeline->planning.findings) pipeline->planning.findings->stage = which->name;
+    if (which->optional) return which->optional(graph, &pipeline->planning);
     if (which->pass) return which->pass(graph);
     return which->run ? which->run(graph, pipeline) : NULL;
 }
@@ -115,9 +123,11 @@ static fr_status run_phase(fr_graph *graph, const fr_pipeline *pipeline, stage_i
     fr_float_mode callers = fr_float_mode_enter();
     fr_status status = NULL;
     for (const stage *each = &stages[first]; !status && each <= &stages[last]; each++) {
-        fr_key ports = ports_to_verify(graph);
-        status = run_stage(each, graph, pipeline);
-        if (!status) status = verify(graph, each->name, each->promises, pipeline, ports);
+        if (is_wanted(each, pipeline)) {
+            fr_key ports = ports_to_verify(graph);
+            status = run_stage(each, graph, pipeline);
+            if (!status) status = verify(graph, each->name, each->promises, pipeline, ports);
+        }
         if (is_last(pipeline, each->name)) break;
     }
     fr_float_mode_set(callers);
@@ -138,12 +148,15 @@ fr_status fr_run_segment_stages(fr_graph *segment, const fr_pipeline *pipeline) 
     return run_phase(segment, pipeline, PARTITION, SPECIALISE - 1);
 }
 
-fr_status fr_run_signature_stages(const fr_graph *segment, const fr_tensor *inputs, const fr_cache_input *caches,
-                                  fr_prelude *prelude, fr_graph **specialised) {
+fr_status fr_run_signature_stages(const fr_graph *segment, const fr_pipeline *pipeline, const fr_tensor *inputs,
+                                  const fr_cache_input *caches, fr_prelude *prelude, fr_graph **specialised) {
     *prelude = (fr_prelude){0};
     FR_TRY(caches ? fr_split_prelude(segment, caches, inputs, prelude, specialised)
                   : fr_specialise(segment, inputs, specialised));
-    fr_status status = run_phase(*specialised, &defaults, SPECIALISE, STAGE_COUNT - 1);
+    fr_pipeline own = pipeline ? *pipeline : defaults;
+    own.planning.has_prelude = caches;
+    fr_status status = run_phase(*specialised, &own, SPECIALISE, STAGE_COUNT - 1);
+    if (!status && caches) status = fr_guard_attention(prelude, *specialised);
     if (status) {
         fr_graph_free(*specialised);
         fr_graph_free(prelude->graph);
@@ -244,4 +257,25 @@ fr_status fr_phase_of(const char *name, fr_phase *phase) {
         fr_text_add(&text, " %s", stages[id].name);
     }
     return fr_text_error(FERRULE_INVALID_ARGUMENT, &text);
+}
+
+static bool is_optional_stage(fr_string name) {
+    for (stage_id id = SPECIALISE; id < STAGE_COUNT; id++) {
+        if (stages[id].optional && fr_word_is(name, stages[id].name)) return true;
+    }
+    return false;
+}
+
+fr_status fr_rewrites_check(const char *list) {
+    for (fr_string name; list && fr_next_word(&list, &name);) {
+        if (fr_rewrite_find(name) || is_optional_stage(name)) continue;
+        fr_text text = {0};
+        fr_text_add(&text, "unknown rewrite '%.*s'; the rewrites are", (int)name.length, name.bytes);
+        fr_text_add_rewrites(&text);
+        for (stage_id id = SPECIALISE; id < STAGE_COUNT; id++) {
+            if (stages[id].optional) fr_text_add(&text, " %s", stages[id].name);
+        }
+        return fr_text_error(FERRULE_INVALID_ARGUMENT, &text);
+    }
+    return NULL;
 }

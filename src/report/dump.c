@@ -40,11 +40,13 @@ static fr_status add_prelude_and_body(dump *state, const fr_prelude *prelude, co
 }
 
 // Nominal shapes are a guess, so a segment that refuses them gets a note, and the others are still shown.
-static fr_status add_specialised(dump *state, const fr_graph *prepared, const fr_tensor *signature,
-                                 const fr_cache_input *caches) {
+static fr_status add_specialised(dump *state, const ferrule_device *device, const fr_graph *prepared,
+                                 const fr_tensor *signature, const fr_cache_input *caches) {
     fr_graph *specialised;
     fr_prelude prelude;
-    fr_status status = fr_run_signature_stages(prepared, signature, caches, &prelude, &specialised);
+    fr_pipeline pipeline = fr_signature_pipeline(device);
+    pipeline.last = state->stage;
+    fr_status status = fr_run_signature_stages(prepared, &pipeline, signature, caches, &prelude, &specialised);
     if (!status) status = add_prelude_and_body(state, &prelude, specialised);
     fr_graph_free(prelude.graph);
     fr_graph_free(specialised);
@@ -73,7 +75,8 @@ static fr_status add_segment(fr_step *step, const fr_tensor *signature, void *co
     fr_graph *prepared;
     FR_TRY(fr_context(fr_engine_prepare(device, segment->graph, state->stage, &prepared), "%s", segment->name));
     bool specialises = state->phase == FR_PHASE_SIGNATURE && !fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE);
-    fr_status status = specialises ? add_specialised(state, prepared, signature, caches) : add_graph(state, prepared);
+    fr_status status =
+        specialises ? add_specialised(state, device, prepared, signature, caches) : add_graph(state, prepared);
     fr_graph_free(prepared);
     return status;
 }

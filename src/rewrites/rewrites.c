@@ -54,14 +54,3 @@ const fr_rewrite *fr_rewrite_find(fr_string name) {
 void fr_text_add_rewrites(fr_text *text) {
     for (const fr_rewrite *each = fr_rewrites; each->name; each++) fr_text_add(text, " %s", each->name);
 }
-
-fr_status fr_rewrites_check(const char *list) {
-    for (fr_string name; list && fr_next_word(&list, &name);) {
-        if (fr_rewrite_find(name)) continue;
-        fr_text text = {0};
-        fr_text_add(&text, "unknown rewrite '%.*s'; the rewrites are", (int)name.length, name.bytes);
-        fr_text_add_rewrites(&text);
-        return fr_text_error(FERRULE_INVALID_ARGUMENT, &text);
-    }
-    return NULL;
-}

@@ -24,7 +24,5 @@ fr_status fr_rewrite_apply(const fr_rewrite *rewrite, fr_graph *segment);
 const fr_rewrite *fr_rewrite_find(fr_string name);
 // Adds every rewrite's name, each after a space.
 void fr_text_add_rewrites(fr_text *text);
-// Refuses a backend's list, which may be NULL, if it has a name that no rewrite has.
-fr_status fr_rewrites_check(const char *list);
 
 #endif

@@ -211,7 +211,7 @@ static void attention_has_the_shapes_of_its_expansion(void **state) {
                              {FERRULE_FLOAT32, {4, {1, 2, 3, 6}}},
                              {FERRULE_FLOAT32, {4, {1, 2, 10, 8}}},
                              {FERRULE_FLOAT32, {4, {1, 2, 10, 6}}}};
-    assert_ok(fr_run_signature_stages(graph, signature, NULL, &(fr_prelude){0}, &special));
+    assert_ok(fr_run_signature_stages(graph, NULL, signature, NULL, &(fr_prelude){0}, &special));
     assert_true(special->nodes.count == 1 && fr_node_is(special->nodes.items[0], OP_Attention));
     assert_output_shape(special, 0, "[1, 4, 3, 6]");
     assert_output_shape(special, 1, "[1, 2, 13, 8]");
@@ -220,8 +220,8 @@ static void attention_has_the_shapes_of_its_expansion(void **state) {
     fr_graph_free(special);
 
     signature[1].shape.dims[3] = 5;
-    assert_fails(fr_run_signature_stages(graph, signature, NULL, &(fr_prelude){0}, &special), FERRULE_INVALID_ARGUMENT,
-                 "(Attention)");
+    assert_fails(fr_run_signature_stages(graph, NULL, signature, NULL, &(fr_prelude){0}, &special),
+                 FERRULE_INVALID_ARGUMENT, "(Attention)");
     fr_graph_free(graph);
 }
 
@@ -243,10 +243,10 @@ static void an_input_that_decides_a_shape_of_the_expansion_joins_the_signature(v
     assert_true(demands.specialisable && keyed[TOTAL_SEQUENCE_LENGTH] && !keyed[SEQLENS_K] && !keyed[0]);
 
     fr_graph *special;
-    assert_fails(fr_run_signature_stages(graph, signature, NULL, &(fr_prelude){0}, &special), FERRULE_UNSUPPORTED,
+    assert_fails(fr_run_signature_stages(graph, NULL, signature, NULL, &(fr_prelude){0}, &special), FERRULE_UNSUPPORTED,
                  "do not follow");
     signature[TOTAL_SEQUENCE_LENGTH].data = &(int32_t){5};
-    assert_ok(fr_run_signature_stages(graph, signature, NULL, &(fr_prelude){0}, &special));
+    assert_ok(fr_run_signature_stages(graph, NULL, signature, NULL, &(fr_prelude){0}, &special));
     assert_int_equal(special->nodes.count, 1);
     assert_output_shape(special, 0, "[1, 1, 16]");
     assert_output_shape(special, 1, "[1, 2, 5, 8]");

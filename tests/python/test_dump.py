@@ -65,7 +65,7 @@ def test_an_unknown_stage_lists_the_stages_and_the_manual_has_them():
     message = run_cli("explain", "model.onnx", "--dump", "fold", expect=3).stderr
     assert "unknown stage 'fold'" in message
     stages = message.partition("in order, are")[2].split()
-    assert (stages[0], stages[-1]) == ("load", "specialise") and len(set(stages)) == len(stages)
+    assert stages[0] == "load" and "specialise" in stages and len(set(stages)) == len(stages)
     manual = (ROOT / "docs" / "pipeline.md").read_text()
     assert sorted(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == sorted(stages)
     for stage in stages:

@@ -225,6 +225,7 @@ FERRULE_API const ferrule_port *ferrule_session_output(const ferrule_session *se
 // Runs the model on the calling thread. NULL names mean every input, or every output, in the model's order.
 // Where outputs[i] is NULL it receives a new value, which shares memory with nothing else. Otherwise it is
 // the caller's tensor, of the result's type and shape, and is filled. A failure hands back no new value.
+// Work that the named outputs do not need is skipped. If other runs have every core, it waits its turn.
 FERRULE_API ferrule_status *ferrule_session_run(ferrule_session *session, const char *const *input_names,
                                                 ferrule_value *const *inputs, size_t input_count,
                                                 const char *const *output_names, ferrule_value **outputs,
@@ -254,7 +255,8 @@ FERRULE_API ferrule_status *ferrule_session_verify(ferrule_session *session, con
 
 // ---- Engines, profiles and bundles ----
 
-// {"runs", "hits", "misses", "compiles", "stand_in_runs", "disk_hits", "evictions", ..., "segments": [...]}
+// {"runs", "hits", "misses", "compiles", "stand_in_runs", "disk_hits", "evictions", ..., "segments": [...],
+//  "latency_seconds" and "wait_seconds": {"count", "total", "p50", "p90", "p99", "max"}, "waiting"}
 FERRULE_API ferrule_status *ferrule_session_stats(ferrule_session *session, char **json);
 // Returns when background compiles and cache writes are done.
 FERRULE_API void ferrule_session_wait(ferrule_session *session);
@@ -288,6 +290,10 @@ FERRULE_API ferrule_status *ferrule_request_set_input(ferrule_request *request, 
 // Has an output written into the caller's tensor. NULL goes back to a new value for each run.
 FERRULE_API ferrule_status *ferrule_request_set_output(ferrule_request *request, const char *name,
                                                        ferrule_value *tensor);
+// Later runs give only these outputs, and those that have a tensor from ferrule_request_set_output. Work that only the
+// others need is skipped. NULL names go back to every output.
+FERRULE_API ferrule_status *ferrule_request_select_outputs(ferrule_request *request, const char *const *names,
+                                                           size_t count);
 // Runs on the calling thread.
 FERRULE_API ferrule_status *ferrule_request_run(ferrule_request *request);
 // Returns at once. If it succeeds, `done` (which may be NULL) is called exactly once, on another thread.

@@ -25,6 +25,7 @@ struct ferrule_job {
     const fr_cache_input *caches;
     bool any_length;        // the engine is to serve whatever varies there, with the signature's inputs as a sample
     const fr_range *ranges; // one for each input, or NULL
+    const bool *wanted;     // NULL, or which outputs the engine is to give
     const void *blob;
     size_t blob_size;
     size_t engine_bytes; // set by the backend
@@ -75,6 +76,7 @@ struct ferrule_run {
     // NULL, or for each output whether it is better left in the device's memory.
     const bool *stays;
     size_t input_count, output_count;
+    const bool *wanted; // NULL, or for each output whether the caller needs it. An engine may give the others too
     fr_scratch *scratch;
     fr_charge scratch_charge; // refunded by fr_engine_run
     fr_stop stop;
@@ -100,6 +102,8 @@ typedef struct fr_engine {
     fr_shape_checker *shape_check; // NULL without FERRULE_BACKEND_CHECK_SHAPES
     const fr_cache_input *caches;  // the job's, unless it is `unassuming`
     fr_prelude prelude;            // has a graph only if the job was for any length
+    bool *gives;                   // NULL, or which of the segment's outputs it computes
+    double work;                   // roughly the arithmetic and the elements of one run, if it is specialised
     size_t bytes;
 } fr_engine;
 
@@ -113,7 +117,7 @@ fr_pipeline fr_signature_pipeline(const ferrule_device *device);
 // graph is specialised for `inputs` first (see fr_specialise).
 fr_status fr_engine_compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine);
 // Inputs in another device's memory are copied to the host for it. Also checks that the backend gave every output,
-// unless the run is declined.
+// unless the run is declined or the engine was compiled without that output.
 fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run);
 void fr_engine_release(fr_engine *engine);
 

@@ -43,6 +43,7 @@ typedef struct fr_settings {
     bool flush_subnormals;
     fr_padding_mode padding;
 
+    fr_name_list outputs; // empty for all of the model's
     int64_t min_segment_size;
     fr_name_list exclude_ops;
     bool require_full;

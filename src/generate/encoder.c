@@ -4,10 +4,10 @@
 #include "base/numbers.h"
 #include "generate/generator.h"
 #include "graph/element.h"
+#include "graph/pointer_buffer.h"
 #include "graph/space.h"
 #include "onnx/ports.h"
 #include "session/call.h"
-#include "session/pointer_buffer.h"
 
 fr_source_text *fr_source_text_retain(fr_source_text *source) {
     if (source) atomic_fetch_add_explicit(&source->references, 1, memory_order_relaxed);

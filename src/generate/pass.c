@@ -2,9 +2,9 @@
 #include "base/numbers.h"
 #include "generate/generator.h"
 #include "graph/element.h"
+#include "graph/pointer_buffer.h"
 #include "onnx/ports.h"
 #include "session/call.h"
-#include "session/pointer_buffer.h"
 
 // A dense cache that is written at each row's length grows by this many positions, so that its shape seldom changes.
 #define ROOM_STEP 256

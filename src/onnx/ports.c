@@ -140,3 +140,21 @@ fr_status fr_missing_inputs(const fr_model *model, ferrule_value *const *inputs)
     }
     return fr_text_error(FERRULE_INVALID_ARGUMENT, &text);
 }
+
+fr_status fr_keep_outputs(fr_model *model, const fr_name_list *names) {
+    if (!names->count) return NULL;
+    fr_port_list ports = {0};
+    fr_edge_list edges = {0};
+    for (size_t i = 0, index = 0; i < names->count; i++) {
+        FR_TRY(fr_find_output(model, names->items[i], i, &index));
+        for (size_t earlier = 0; earlier < i; earlier++) {
+            if (!strcmp(names->items[earlier], names->items[i]))
+                return fr_error(FERRULE_INVALID_ARGUMENT, "output '%s' is named twice", names->items[i]);
+        }
+        FR_NEED(FR_PUSH(&model->arena, ports, model->outputs.items[index]));
+        FR_NEED(FR_PUSH(&model->graph->arena, edges, model->graph->outputs.items[index]));
+    }
+    model->outputs = ports;
+    model->graph->outputs = edges;
+    return fr_graph_tidy(model->graph);
+}

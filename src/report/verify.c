@@ -8,8 +8,8 @@
 #include "base/json.h"
 #include "base/map.h"
 #include "graph/element.h"
+#include "graph/pointer_buffer.h"
 #include "session/call.h"
-#include "session/pointer_buffer.h"
 
 // A segment on one device, with the engine for the last inputs.
 typedef struct contender {

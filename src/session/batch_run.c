@@ -1,8 +1,8 @@
 #include "session/batch_run.h"
 
 #include "base/numbers.h"
+#include "graph/pointer_buffer.h"
 #include "graph/slicing.h"
-#include "session/pointer_buffer.h"
 #include "session/workers.h"
 
 static fr_status add_device_programs(ferrule_session *session) {

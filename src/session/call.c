@@ -1,10 +1,10 @@
 #include "session/call.h"
 
+#include "graph/pointer_buffer.h"
 #include "onnx/ports.h"
 #include "session/batch_run.h"
 #include "session/device_memory.h"
 #include "session/overlap.h"
-#include "session/pointer_buffer.h"
 
 // ---- Inputs ----
 

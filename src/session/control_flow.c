@@ -1,11 +1,11 @@
 // If, Loop and Scan. A node's last inputs are the values that its bodies capture, and so are each body's.
 #include "base/numbers.h"
 #include "graph/element.h"
+#include "graph/pointer_buffer.h"
 #include "graph/slicing.h"
 #include "ops/op.h"
 #include "ops/parameters.h"
 #include "session/execute.h"
-#include "session/pointer_buffer.h"
 
 typedef FR_LIST(ferrule_value *) value_list;
 

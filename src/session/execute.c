@@ -1,6 +1,6 @@
 #include "session/execute.h"
 
-#include "session/pointer_buffer.h"
+#include "graph/pointer_buffer.h"
 
 // One pass through a plan. Registers before `first_computed` borrow their values, and the rest own them.
 typedef struct frame {

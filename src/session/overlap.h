@@ -2,8 +2,8 @@
 #ifndef FR_SESSION_OVERLAP_H
 #define FR_SESSION_OVERLAP_H
 
+#include "graph/pointer_buffer.h"
 #include "session/call.h"
-#include "session/pointer_buffer.h"
 
 typedef struct fr_overlaps {
     ferrule_session *session;

@@ -1,10 +1,10 @@
 // Requests: a run's inputs and outputs, kept from one run to the next, and running on another thread.
 #include "base/clock.h"
 #include "base/json.h"
+#include "graph/pointer_buffer.h"
 #include "onnx/ports.h"
 #include "session/call.h"
 #include "session/device_memory.h"
-#include "session/pointer_buffer.h"
 #include "session/workers.h"
 
 struct ferrule_request {
@@ -26,6 +26,7 @@ struct ferrule_request {
     fr_trace trace;
     int64_t start_ns;
     ferrule_value **destinations, **outputs;
+    bool *selected;    // NULL, or which outputs were asked for
     fr_space **spaces; // NULL, or where each output is wanted
     fr_space *lender;  // NULL, or the space of the device whose stream is lent
     void *lent_stream;
@@ -67,6 +68,7 @@ static void leave_and_release(ferrule_request *request) {
     ferrule_status_free(request->status);
     fr_arena_free(&request->trace.arena);
     fr_monitor_destroy(&request->monitor);
+    fr_free(request->selected);
     fr_free(request->spaces);
     fr_free(request);
     ferrule_session_release(session);
@@ -140,6 +142,30 @@ ferrule_status *ferrule_request_set_output_device(ferrule_request *request, cons
     return NULL;
 }
 
+static fr_status find_wanted(const fr_model *model, const char *const *names, size_t count, bool **wanted) {
+    FR_NEED(*wanted = fr_alloc(model->outputs.count, sizeof **wanted));
+    for (size_t i = 0, index = 0; i < count; i++) {
+        FR_TRY(fr_find_output(model, names[i], i, &index));
+        (*wanted)[index] = true;
+    }
+    return NULL;
+}
+
+ferrule_status *ferrule_request_select_outputs(ferrule_request *request, const char *const *names, size_t count) {
+    if (!request) return no_request();
+    bool *selected = NULL;
+    fr_status status = names ? find_wanted(request->session->model, names, count, &selected) : NULL;
+    if (!status) status = enter_idle(request);
+    if (status) {
+        fr_free(selected);
+        return status;
+    }
+    fr_free(request->selected);
+    request->selected = selected;
+    fr_monitor_leave(&request->monitor);
+    return NULL;
+}
+
 ferrule_status *ferrule_request_set_stream(ferrule_request *request, const char *device, void *stream) {
     if (!request) return no_request();
     fr_space *space = NULL;
@@ -160,11 +186,10 @@ ferrule_status *ferrule_request_output(ferrule_request *request, const char *nam
     FR_TRY(fr_find_output(request->session->model, name, 0, &index));
     FR_TRY(enter_idle(request));
     *value = ferrule_value_retain(request->outputs[index]);
-    bool has_run = request->has_run;
+    const char *reason = !request->has_run ? "has not run" : request->status ? "failed" : "did not select it";
     fr_monitor_leave(&request->monitor);
     if (*value) return NULL;
-    return fr_error(FERRULE_INVALID_ARGUMENT, "there is no output '%s': the request %s", name,
-                    has_run ? "failed" : "has not run");
+    return fr_error(FERRULE_INVALID_ARGUMENT, "there is no output '%s': the request %s", name, reason);
 }
 
 // ---- Running ----
@@ -199,7 +224,16 @@ static fr_status compute(ferrule_request *request) {
         if (request->destinations[i]) call.destinations = request->destinations;
     }
     FR_TRY(fr_stop_check(request->execution.stop));
-    return fr_session_call(request->session, &request->execution, &call);
+    if (!request->selected) return fr_session_call(request->session, &request->execution, &call);
+
+    fr_buffer buffer;
+    bool *wanted = (bool *)fr_buffer_open(&buffer, fr_slots_for_flags(output_count));
+    FR_NEED(wanted);
+    for (size_t i = 0; i < output_count; i++) wanted[i] = request->selected[i] || request->destinations[i];
+    if (memchr(wanted, false, output_count)) call.wanted = wanted;
+    fr_status status = fr_session_call(request->session, &request->execution, &call);
+    fr_buffer_close(&buffer);
+    return status;
 }
 
 // Records how the run ended, calls `done` unless it is NULL, and drops the run's reference.

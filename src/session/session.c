@@ -5,6 +5,7 @@
 
 #include "backend/prepared.h"
 #include "base/log.h"
+#include "onnx/ports.h"
 #include "onnx/source.h"
 #include "ops/random.h"
 #include "session/batch_run.h"
@@ -157,6 +158,7 @@ static fr_status start_session(ferrule_session *session, ferrule_runtime *runtim
         status = open_without_stored_devices(session, options, stored, status);
     }
     FR_TRY(status);
+    FR_TRY(fr_context(fr_keep_outputs(session->model, &session->settings.outputs), "option outputs"));
     FR_TRY(fr_cache_create(&session->settings, session->model, session->prepared, &session->cache));
     FR_TRY(fr_start_random_streams(session->model->graph));
     fr_program *program;

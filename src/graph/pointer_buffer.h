@@ -1,6 +1,6 @@
 // Zeroed arrays of pointers for one call, on the stack unless they are long, so that a warm run allocates none.
-#ifndef FR_SESSION_POINTER_BUFFER_H
-#define FR_SESSION_POINTER_BUFFER_H
+#ifndef FR_GRAPH_POINTER_BUFFER_H
+#define FR_GRAPH_POINTER_BUFFER_H
 
 #include <string.h>
 

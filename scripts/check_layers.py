@@ -19,6 +19,7 @@ LAYERS = [
         "passes",
         "rewrites",
         "padding",
+        "padding",
         "pipeline",
         "backend",
         "partition",

@@ -1,6 +1,6 @@
 // Making a plan: finds the fused groups, calls a converter for each remaining node, and lays out the arena.
 #include "backend/planner.h"
-#include "cpu/converters/attention_pattern.h"
+#include "cpu/converters/attention_matched.h"
 #include "cpu/device.h"
 #include "cpu/lowering_state.h"
 

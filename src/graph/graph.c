@@ -137,6 +137,7 @@ fr_edge *fr_graph_copy_edge(fr_graph *graph, const fr_edge *edge) {
     copy->type = edge->type;
     copy->shape = edge->shape;
     copy->shape_is_checked = edge->shape_is_checked;
+    copy->token_set = edge->token_set;
     copy->weight = edge->weight;
     return copy;
 }

@@ -30,6 +30,7 @@ struct ferrule_edge {
     fr_type type;
     fr_shape shape;          // exact for constants and in a specialised graph; else a hint
     bool shape_is_checked;   // it is a model's input, whose rank and fixed sizes every run is held to
+    int token_set;           // not 0 if only its first rows hold values; see ops/nn/packed_tokens.h
     const fr_weight *weight; // of a constant
     fr_node *producer;       // NULL for constants and inputs
     fr_edge *replacement;    // see fr_edge_replace

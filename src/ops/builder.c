@@ -46,6 +46,11 @@ void fr_with_ints(fr_builder *builder, const char *name, const int64_t *values, 
     fr_with_attribute(builder, &(fr_attribute){name, FERRULE_ATTRIBUTE_INTS, count, .ints = copy});
 }
 
+void fr_with_floats(fr_builder *builder, const char *name, const float *values, size_t count) {
+    const float *copy = copy_of(builder, values, count, sizeof *values);
+    fr_with_attribute(builder, &(fr_attribute){name, FERRULE_ATTRIBUTE_FLOATS, count, .floats = copy});
+}
+
 void fr_with_string(fr_builder *builder, const char *name, const char *value) {
     fr_string string = {copy_of(builder, value, strlen(value) + 1, 1), strlen(value)};
     const fr_string *copy = copy_of(builder, &string, 1, sizeof string);

@@ -19,6 +19,7 @@ struct fr_builder {
 void fr_with_int(fr_builder *builder, const char *name, int64_t value);
 void fr_with_float(fr_builder *builder, const char *name, float value);
 void fr_with_ints(fr_builder *builder, const char *name, const int64_t *values, size_t count);
+void fr_with_floats(fr_builder *builder, const char *name, const float *values, size_t count);
 void fr_with_string(fr_builder *builder, const char *name, const char *value);
 void fr_with_attribute(fr_builder *builder, const fr_attribute *attribute);
 

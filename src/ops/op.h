@@ -33,6 +33,7 @@ enum fr_op_flags {
 };
 
 // An operator has `shapes` and `evaluate`; or `evaluate_values`; or `expand`; or is FR_OP_CONTROL or FR_OP_CUSTOM.
+// Those of nn/packed_tokens.h have `shapes` alone.
 // One that has both of the first two (Identity) uses `evaluate_values` for values that are not tensors.
 struct fr_op {
     // These three cover all versions, and are only in the descriptor that fr_op_of gives. See ops/schema.h.

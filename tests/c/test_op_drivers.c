@@ -9,6 +9,8 @@ static void every_descriptor_is_whole_and_found(void **state) {
                          fr_opcode_is_inner(code) ? NULL : fr_op_of(code));
         for (int opset = fr_op_of(code)->since; opset <= FR_NEWEST_OPSET; opset++) {
             const fr_op *op = fr_op_version(code, opset);
+            // An inner operator that only `cpu` runs needs no evaluation.
+            if (fr_opcode_is_inner(code) && !op->expand && op->shapes) continue;
             assert_true(!op->shapes == !op->evaluate);
             assert_true(op->evaluate || op->evaluate_values || (op->expand && op->types) || op->flags & FR_OP_CONTROL);
         }

@@ -1,7 +1,8 @@
-// The step for attention that attention_pattern.c has found. Each matrix of the batch is a head of its own.
-#include "cpu/converters/attention_pattern.h"
+// The step for attention that passes/attention_pattern.h describes. Each matrix of the batch is a head of its own.
+#include "cpu/converters/attention_matched.h"
 #include "cpu/converters/attention_tasks.h"
 #include "cpu/matrix_batch.h"
+#include "passes/attention_pattern.h"
 
 typedef struct matched_step {
     cpu_attention_plan plan;
@@ -44,16 +45,17 @@ static fr_status mask_view(cpu_lowering *lowering, const fr_edge *mask, const fr
     return NULL;
 }
 
-static fr_status add_adjustments(cpu_lowering *lowering, const cpu_attention *attention, const fr_view *masks,
+static fr_status add_adjustments(cpu_lowering *lowering, const fr_scoring *scoring, const fr_view *masks,
                                  matched_step *step) {
     cpu_attention_head *head = &step->head;
-    cpu_set_scale(head, attention->scale);
-    FR_NEED(step->masks = fr_arena_alloc(lowering->arena, head->adjustment_count + attention->adjustment_count,
+    cpu_set_scale(head, scoring->scale);
+    FR_NEED(step->masks = fr_arena_alloc(lowering->arena, head->adjustment_count + scoring->adjustment_count,
                                          sizeof *step->masks));
-    for (int i = 0; i < attention->adjustment_count; i++, head->adjustment_count++) {
+    for (int i = 0; i < scoring->adjustment_count; i++, head->adjustment_count++) {
         cpu_adjustment *adjustment = &head->adjustments[head->adjustment_count];
-        *adjustment = attention->adjustments[i];
-        if (!attention->masks[i]) continue;
+        const fr_adjustment *source = &scoring->adjustments[i];
+        *adjustment = (cpu_adjustment){source->kind, source->value, .fills[FR_BY_FLAG] = source->fills[FR_BY_FLAG]};
+        if (!source->masks[0]) continue;
         step->masks[head->adjustment_count] = cpu_use_batch(lowering, &masks[i]);
         adjustment->masks[0] = (cpu_score_mask){.dtype = masks[i].dtype,
                                                 .query_stride = cpu_row_stride(&masks[i]),
@@ -63,17 +65,18 @@ static fr_status add_adjustments(cpu_lowering *lowering, const cpu_attention *at
     return NULL;
 }
 
-fr_status fr_cpu_lower_attention(cpu_lowering *lowering, const fr_node *last, const void *group) {
-    const cpu_attention *attention = group;
+static fr_status lower_attention(cpu_lowering *lowering, const fr_node *last, const void *group) {
+    const fr_attention_pattern *attention = group;
+    const fr_scoring *scoring = &attention->scoring;
     const fr_shape *scores = &attention->scores->shape, *out = &last->outputs[0]->shape;
-    fr_view queries, keys, values, result, masks[CPU_MAX_MATCHED_ADJUSTMENTS];
+    fr_view queries, keys, values, result, masks[FR_MAX_ADJUSTMENTS];
     FR_TRY(fr_cpu_batch_view(lowering, attention->queries, scores, true, &queries));
     FR_TRY(fr_cpu_batch_view(lowering, attention->keys, scores, false, &keys));
     if (cpu_row_stride(&keys) != 1) FR_TRY(fr_cpu_batch_view(lowering, attention->keys, scores, true, &keys));
     FR_TRY(fr_cpu_batch_view(lowering, attention->values, out, true, &values));
-    for (int i = 0; i < attention->adjustment_count; i++)
-        if (attention->masks[i])
-            FR_TRY(mask_view(lowering, attention->masks[i], &attention->masked[i]->shape, &masks[i]));
+    for (int i = 0; i < scoring->adjustment_count; i++)
+        if (scoring->adjustments[i].masks[0])
+            FR_TRY(mask_view(lowering, scoring->adjustments[i].masks[0], &attention->masked[i]->shape, &masks[i]));
     FR_TRY(fr_cpu_batch_output(lowering, last->outputs[0], &result));
 
     int64_t key_count = scores->dims[scores->rank - 1], size = queries.shape.dims[queries.shape.rank - 1];
@@ -93,12 +96,27 @@ fr_status fr_cpu_lower_attention(cpu_lowering *lowering, const fr_node *last, co
                  .keys = {size, {.position_stride = cpu_column_stride(&keys), .element_stride = cpu_row_stride(&keys)}},
                  .values = {width, {.position_stride = cpu_row_stride(&values), .element_stride = 1}},
                  .row = {.length = key_count, .added = key_count},
-                 .masked_rows = attention->zero_nan_rows ? FR_NAN_WEIGHTS_ZERO : FR_MASKED_ROWS_PLAIN},
+                 .masked_rows = scoring->masked_rows},
         .queries = cpu_use_batch(lowering, &queries),
         .keys = cpu_use_batch(lowering, &keys),
         .values = cpu_use_batch(lowering, &values),
         .result = cpu_use_batch(lowering, &result),
     };
-    FR_TRY(add_adjustments(lowering, attention, masks, step));
+    FR_TRY(add_adjustments(lowering, scoring, masks, step));
     return fr_cpu_plan_attention(lowering, &step->plan);
+}
+
+fr_status fr_cpu_find_attention(cpu_lowering *lowering) {
+    const fr_node_list *nodes = &lowering->graph->nodes;
+    bool *taken = fr_arena_alloc(&lowering->work, nodes->count, sizeof *taken);
+    FR_NEED(taken);
+    for (size_t i = 0; i < nodes->count; i++) {
+        fr_attention_pattern found;
+        if (!fr_match_attention(nodes->items[i], taken, &found)) continue;
+        const fr_attention_pattern *attention = fr_arena_copy(&lowering->work, &found, 1, sizeof found);
+        FR_NEED(attention);
+        for (int j = 0; j < found.node_count; j++) fr_cpu_absorb(lowering, found.nodes[j]);
+        fr_cpu_defer(lowering, found.last, lower_attention, attention);
+    }
+    return NULL;
 }

@@ -126,7 +126,7 @@ static void set_mask(attention_call *call, int slot, int input, float beyond) {
     };
 }
 
-static cpu_adjustment *add_adjustment(cpu_attention_head *head, cpu_adjustment_kind kind, float value) {
+static cpu_adjustment *add_adjustment(cpu_attention_head *head, fr_adjustment_kind kind, float value) {
     cpu_adjustment *added = &head->adjustments[head->adjustment_count++];
     *added = (cpu_adjustment){kind, value};
     return added;
@@ -138,18 +138,18 @@ static void set_adjustments(attention_call *call) {
     const bool has_flags = mask && mask->dtype == FERRULE_BOOL;
     cpu_attention_head *head = &call->head;
     cpu_set_scale(head, (float)call->sizes.scale);
-    if (p->softcap != 0) add_adjustment(head, CPU_CAP_SCORES, fabsf(p->softcap));
+    if (p->softcap != 0) add_adjustment(head, FR_CAP_SCORES, fabsf(p->softcap));
     if (call->in[FR_ATTENTION_BIAS]) {
-        add_adjustment(head, CPU_ADD_MASK, 0);
+        add_adjustment(head, FR_ADD_MASK, 0);
         set_mask(call, 0, FR_ATTENTION_BIAS, 0);
     }
     if (head->causal || head->window || has_flags || call->in[FR_ATTENTION_PADDING]) {
-        memcpy(add_adjustment(head, CPU_RULE_OUT, 0)->fills, p->fills, sizeof p->fills);
+        memcpy(add_adjustment(head, FR_RULE_OUT, 0)->fills, p->fills, sizeof p->fills);
         if (has_flags) set_mask(call, 0, FR_ATTENTION_MASK, 0);
         if (call->in[FR_ATTENTION_PADDING]) set_mask(call, 1, FR_ATTENTION_PADDING, 0);
     }
     if (mask && !has_flags) {
-        add_adjustment(head, CPU_ADD_MASK, 0);
+        add_adjustment(head, FR_ADD_MASK, 0);
         set_mask(call, 0, FR_ATTENTION_MASK, -INFINITY);
     }
 }

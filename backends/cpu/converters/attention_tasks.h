@@ -37,7 +37,7 @@ void fr_cpu_attend(const cpu_attention_plan *plan, const cpu_context *context, c
 static inline void cpu_set_scale(cpu_attention_head *head, float scale) {
     bool shrinks = scale >= -1 && scale <= 1;
     head->scale = shrinks ? scale : 1;
-    if (!shrinks) head->adjustments[head->adjustment_count++] = (cpu_adjustment){CPU_SCALE_SCORES, scale};
+    if (!shrinks) head->adjustments[head->adjustment_count++] = (cpu_adjustment){FR_SCALE_SCORES, scale};
 }
 
 #endif

@@ -17,11 +17,11 @@
 #define CPU_KERNELS_ATTENTION_H
 
 #include "graph/paged_cache.h"
-#include "ops/nn/inner_attention.h"
+#include "ops/nn/scoring.h"
 
 #define CPU_KEY_BLOCK FR_PAGE_POSITIONS
-#define CPU_MAX_ATTENTION_ROWS 64 // in one task
-#define CPU_MAX_ADJUSTMENTS 5
+#define CPU_MAX_ATTENTION_ROWS 64                    // in one task
+#define CPU_MAX_ADJUSTMENTS (FR_MAX_ADJUSTMENTS + 1) // the scale may need one too
 
 // ---- What happens to the scores before the softmax ----
 
@@ -33,15 +33,9 @@ typedef struct cpu_score_mask {
     float beyond;
 } cpu_score_mask;
 
-typedef enum cpu_adjustment_kind {
-    CPU_SCALE_SCORES, // by `value`
-    CPU_CAP_SCORES,   // tanh(score / value) * value
-    CPU_ADD_MASK,     // masks[0]
-    CPU_RULE_OUT,     // `fills` apply where either mask equals `value` (0 or 1), or a key's position rules it out
-} cpu_adjustment_kind;
-
+// An fr_adjustment whose masks are in memory.
 typedef struct cpu_adjustment {
-    cpu_adjustment_kind kind;
+    fr_adjustment_kind kind;
     float value;
     cpu_score_mask masks[2];
     fr_attention_fill fills[FR_FILL_CASES];

@@ -204,7 +204,7 @@ static void scale_or_cap(const cpu_adjustment *step, const score_block *block) {
     const float value = step->value;
     for (int64_t line = 0; line < lines; line++) {
         float *x = block->scores + line * CPU_KEY_BLOCK;
-        if (step->kind == CPU_SCALE_SCORES)
+        if (step->kind == FR_SCALE_SCORES)
             for (int64_t i = 0; i < length; i += VEC_LANES) vec_store(x + i, vec_load(x + i) * value);
         else
             for (int64_t i = 0; i < length; i += VEC_LANES) vec_store(x + i, vec_tanh(vec_load(x + i) / value) * value);
@@ -214,9 +214,9 @@ static void scale_or_cap(const cpu_adjustment *step, const score_block *block) {
 void adjust_scores(const score_block *block) {
     const cpu_attention_head *head = block->rows->head;
     for (const cpu_adjustment *step = head->adjustments; step < head->adjustments + head->adjustment_count; step++) {
-        if (step->kind == CPU_RULE_OUT)
+        if (step->kind == FR_RULE_OUT)
             rule_out(step, block);
-        else if (step->kind != CPU_ADD_MASK)
+        else if (step->kind != FR_ADD_MASK)
             scale_or_cap(step, block);
         else if (!mask_is(&step->masks[0], block, 0, 0))
             add_mask(&step->masks[0], block, block->scores);
@@ -246,10 +246,10 @@ float bound_scores(const score_block *block, float magnitude, bool corner) {
     float bound = magnitude;
     for (const cpu_adjustment *step = head->adjustments; step < head->adjustments + head->adjustment_count; step++) {
         switch (step->kind) {
-        case CPU_SCALE_SCORES: bound *= fabsf(step->value); break; // only a first scale can be negative
-        case CPU_CAP_SCORES: bound = isnan(bound) ? bound : step->value; break;
-        case CPU_ADD_MASK: bound += mask_greatest(&step->masks[0], &part, first_row); break;
-        case CPU_RULE_OUT: bound = bound_ruled_out(step, &part, first_row, bound); break;
+        case FR_SCALE_SCORES: bound *= fabsf(step->value); break; // only a first scale can be negative
+        case FR_CAP_SCORES: bound = isnan(bound) ? bound : step->value; break;
+        case FR_ADD_MASK: bound += mask_greatest(&step->masks[0], &part, first_row); break;
+        case FR_RULE_OUT: bound = bound_ruled_out(step, &part, first_row, bound); break;
         }
     }
     return bound;

@@ -1,9 +1,9 @@
 // Finding attention, outwards from each Softmax.
-#include "cpu/converters/attention_pattern.h"
+#include "passes/attention_pattern.h"
+
 #include "ops/op.h"
 #include "ops/parameters.h"
 
-#define MAX_NODES 24
 // The ranges of one scale in the graph, and of all of them multiplied together.
 #define MIN_SCALE 1e-6f
 #define MAX_SCALE 1e6f
@@ -11,15 +11,13 @@
 #define MAX_TOTAL_SCALE 1e12f
 
 typedef struct match {
-    const cpu_lowering *lowering;
-    cpu_attention attention;
-    const fr_node *nodes[MAX_NODES];
-    int node_count;
+    const bool *taken;
+    fr_attention_pattern *pattern;
 } match;
 
 static bool take(match *m, const fr_node *node) {
-    if (m->node_count == MAX_NODES) return false;
-    m->nodes[m->node_count++] = node;
+    if (m->pattern->node_count == FR_MAX_PATTERN_NODES) return false;
+    m->pattern->nodes[m->pattern->node_count++] = node;
     return true;
 }
 
@@ -33,7 +31,13 @@ static bool scalar_of(const fr_edge *edge, float *value) {
 // The producer of an edge that nothing else reads.
 static const fr_node *private_producer(const match *m, const fr_edge *edge) {
     bool alone = edge->producer && edge->use_count == 1 && !edge->is_output;
-    return alone && !fr_cpu_is_absorbed(m->lowering, edge->producer) ? edge->producer : NULL;
+    return alone && !m->taken[edge->producer->id] ? edge->producer : NULL;
+}
+
+// The one node that reads the edge, through any number of its inputs.
+static const fr_node *sole_reader(const match *m, const fr_edge *edge) {
+    if (edge->is_output || !edge->use_count || edge->uses[0] != edge->uses[edge->use_count - 1]) return NULL;
+    return m->taken[edge->uses[0]->id] ? NULL : edge->uses[0];
 }
 
 static bool keeps_shape(const fr_node *node, int input) {
@@ -61,7 +65,7 @@ static bool regroups_batch(const fr_node *node) {
 }
 
 // If the node multiplies or divides one input by a positive constant of moderate size, returns that input; else NULL.
-static const fr_edge *scaled_operand(const fr_node *node, float *factor) {
+static fr_edge *scaled_operand(const fr_node *node, float *factor) {
     bool divide = fr_node_is(node, OP_Div);
     if (!divide && !fr_node_is(node, OP_Mul)) return NULL;
     for (int i = 0; i < (divide ? 1 : 2); i++) {
@@ -74,33 +78,32 @@ static const fr_edge *scaled_operand(const fr_node *node, float *factor) {
     return NULL;
 }
 
-static const fr_edge *without_scale(match *m, const fr_edge *edge) {
+static fr_edge *without_scale(match *m, fr_edge *edge) {
     const fr_node *node = private_producer(m, edge);
     float factor;
-    const fr_edge *operand = scaled_operand(node, &factor);
+    fr_edge *operand = scaled_operand(node, &factor);
     if (!operand || !take(m, node)) return edge;
-    m->attention.scale *= factor;
+    m->pattern->scoring.scale *= factor;
     return operand;
 }
 
 static bool match_scores(match *m, const fr_edge *edge, int adjustments_after);
 
 // Matches `operand` as the scores, then appends the adjustment that `node` makes to them.
-static bool match_adjusted(match *m, const fr_node *node, const fr_edge *operand, cpu_adjustment adjustment,
-                           const fr_edge *mask, int adjustments_after) {
-    int node_count = m->node_count;
-    if (adjustments_after == CPU_MAX_MATCHED_ADJUSTMENTS || !match_scores(m, operand, adjustments_after + 1)) {
-        m->node_count = node_count;
+static bool match_adjusted(match *m, const fr_node *node, const fr_edge *operand, fr_adjustment adjustment,
+                           int adjustments_after) {
+    int node_count = m->pattern->node_count;
+    if (adjustments_after == FR_MAX_ADJUSTMENTS || !match_scores(m, operand, adjustments_after + 1)) {
+        m->pattern->node_count = node_count;
         return false;
     }
-    cpu_attention *attention = &m->attention;
-    if (adjustment.kind == CPU_SCALE_SCORES && !attention->adjustment_count) {
-        attention->scale *= adjustment.value;
+    fr_scoring *scoring = &m->pattern->scoring;
+    if (adjustment.kind == FR_SCALE_SCORES && !scoring->adjustment_count) {
+        scoring->scale *= adjustment.value;
         return true;
     }
-    attention->masks[attention->adjustment_count] = mask;
-    attention->masked[attention->adjustment_count] = node->outputs[0];
-    attention->adjustments[attention->adjustment_count++] = adjustment;
+    m->pattern->masked[scoring->adjustment_count] = node->outputs[0];
+    scoring->adjustments[scoring->adjustment_count++] = adjustment;
     return true;
 }
 
@@ -111,23 +114,22 @@ static bool match_scores(match *m, const fr_edge *edge, int adjustments_after) {
     if (fr_node_is(node, OP_MatMul)) {
         if (in[0]->shape.rank < 2 || in[1]->shape.rank < 2 || in[1]->weight || !fr_shape_count(&in[0]->shape))
             return false;
-        m->attention.scores = edge;
-        m->attention.queries = without_scale(m, in[0]);
-        m->attention.keys = without_scale(m, in[1]);
+        m->pattern->scores = edge;
+        m->pattern->queries = without_scale(m, in[0]);
+        m->pattern->keys = without_scale(m, in[1]);
         return true;
     }
     if (regroups_batch(node)) return match_scores(m, in[0], adjustments_after);
     float value;
     const fr_edge *operand = scaled_operand(node, &value);
-    if (operand)
-        return match_adjusted(m, node, operand, (cpu_adjustment){CPU_SCALE_SCORES, value}, NULL, adjustments_after);
+    if (operand) return match_adjusted(m, node, operand, (fr_adjustment){FR_SCALE_SCORES, value}, adjustments_after);
     for (int i = 0; i < 2; i++) {
         if (fr_node_is(node, OP_Add) && keeps_shape(node, i) &&
-            match_adjusted(m, node, in[i], (cpu_adjustment){CPU_ADD_MASK}, in[1 - i], adjustments_after))
+            match_adjusted(m, node, in[i], (fr_adjustment){FR_ADD_MASK, 0, {in[1 - i]}}, adjustments_after))
             return true;
         if (fr_node_is(node, OP_Where) && keeps_shape(node, 1 + i) && scalar_of(in[2 - i], &value)) {
-            cpu_adjustment fill = {CPU_RULE_OUT, (float)i, .fills[FR_BY_FLAG] = {value, true}};
-            return match_adjusted(m, node, in[1 + i], fill, in[0], adjustments_after);
+            fr_adjustment fill = {FR_RULE_OUT, (float)i, {in[0]}, .fills[FR_BY_FLAG] = {value, true}};
+            return match_adjusted(m, node, in[1 + i], fill, adjustments_after);
         }
     }
     return false;
@@ -142,22 +144,22 @@ static const fr_edge *past_nan_guard(match *m, const fr_edge *weights) {
         private_producer(m, choice->inputs[0]) != test || !keeps_shape(choice, 2) ||
         !scalar_of(choice->inputs[1], &zero) || zero != 0 || !take(m, test) || !take(m, choice))
         return weights;
-    m->attention.zero_nan_rows = true;
+    m->pattern->scoring.masked_rows = FR_NAN_WEIGHTS_ZERO;
     return choice->outputs[0];
 }
 
 // Returns the matmul that reads the weights, if there is one and it does not broadcast them.
 static const fr_node *match_second_matmul(match *m, const fr_edge *weights) {
     weights = past_nan_guard(m, weights);
-    const fr_node *node = fr_cpu_sole_reader(m->lowering, weights);
+    const fr_node *node = sole_reader(m, weights);
     while (regroups_batch(node) && take(m, node)) {
         weights = node->outputs[0];
-        node = fr_cpu_sole_reader(m->lowering, weights);
+        node = sole_reader(m, weights);
     }
     if (!fr_node_is(node, OP_MatMul) || node->inputs[1] == weights || node->inputs[1]->shape.rank < 2) return NULL;
     const fr_shape *in = &weights->shape, *out = &node->outputs[0]->shape;
     if (!fr_shape_count(out) || fr_shape_span(in, 0, in->rank - 1) != fr_shape_span(out, 0, out->rank - 1)) return NULL;
-    m->attention.values = node->inputs[1];
+    m->pattern->values = node->inputs[1];
     return node;
 }
 
@@ -168,19 +170,14 @@ static bool is_softmax_of_rows(const fr_node *node) {
            fr_softmax_is_of_last_axis(node, input->shape.rank);
 }
 
-fr_status fr_cpu_find_attention(cpu_lowering *lowering) {
-    for (size_t i = 0; i < lowering->graph->nodes.count; i++) {
-        const fr_node *softmax = lowering->graph->nodes.items[i];
-        if (!is_softmax_of_rows(softmax)) continue;
-        match m = {lowering, {.scale = 1}, {softmax}, 1};
-        const fr_node *last = match_second_matmul(&m, softmax->outputs[0]);
-        if (!last || !match_scores(&m, softmax->inputs[0], 0)) continue;
-        // The scales are applied as one, which must not overflow or vanish where the graph's steps would not.
-        if (!(m.attention.scale > MIN_TOTAL_SCALE && m.attention.scale < MAX_TOTAL_SCALE)) continue;
-        const cpu_attention *attention = fr_arena_copy(&lowering->work, &m.attention, 1, sizeof m.attention);
-        FR_NEED(attention);
-        for (int j = 0; j < m.node_count; j++) fr_cpu_absorb(lowering, m.nodes[j]);
-        fr_cpu_defer(lowering, last, fr_cpu_lower_attention, attention);
-    }
-    return NULL;
+bool fr_match_attention(const fr_node *softmax, bool *taken, fr_attention_pattern *pattern) {
+    if (!is_softmax_of_rows(softmax)) return false;
+    *pattern = (fr_attention_pattern){.scoring.scale = 1, .nodes = {softmax}, .node_count = 1};
+    match m = {taken, pattern};
+    pattern->last = match_second_matmul(&m, softmax->outputs[0]);
+    if (!pattern->last || !match_scores(&m, softmax->inputs[0], 0)) return false;
+    // The scales are applied as one, which must not overflow or vanish where the graph's steps would not.
+    if (!(pattern->scoring.scale > MIN_TOTAL_SCALE && pattern->scoring.scale < MAX_TOTAL_SCALE)) return false;
+    for (int i = 0; i < pattern->node_count; i++) taken[pattern->nodes[i]->id] = true;
+    return taken[pattern->last->id] = true;
 }

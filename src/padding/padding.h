@@ -1,0 +1,24 @@
+// Skipping padding: finding the parts of a graph that need only its live tokens, and rewriting them to run on those.
+// ops/nn/packed_tokens.h defines the operators that the rewrite emits.
+#ifndef FR_PADDING_PADDING_H
+#define FR_PADDING_PADDING_H
+
+#include "graph/graph.h"
+
+// What the pass did. Its text lasts as long as the graph.
+typedef struct fr_padding_outcome {
+    bool has_masks;             // some attention has a mask that is known only at run time; if not, the rest is zero
+    int regions;                // each has a LiveTokens of its own
+    double packed_flops, flops; // of the nodes in regions and of the whole graph, with every token live
+
+    // What keeps the most arithmetic from being packed, or NULLs if nothing does. The reason continues a sentence that
+    // begins with the node, such as "is a convolution along the sequence".
+    const char *node, *op_type, *reason;
+    bool zero_would_help; // more would be packed if outputs could be zeros at masked positions
+} fr_padding_outcome;
+
+// Rewrites a tidy graph whose shapes are exact, and leaves it so. With `zero_outputs`, outputs may be zeros at masked
+// positions. A graph without a region is not changed.
+fr_status fr_pack_tokens(fr_graph *graph, bool zero_outputs, fr_padding_outcome *outcome);
+
+#endif

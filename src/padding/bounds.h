@@ -18,37 +18,45 @@ bool fr_bounds_has_rule(const fr_node *node);
 
 // A bias counts as ruling a key out only if it is this far below that of a key which is kept.
 #define FR_LEAST_MASKING_GAP 1000.0F
-// At a gap of this much or more, packed queries need not be measured.
+// At a gap of this much or more, packed queries and keys need not be measured.
 #define FR_AMPLE_MASKING_GAP 1e30F
 
 // A run has one of these for each node, by id, and they start zeroed. A NaN in any member fails the check.
 typedef struct fr_measured {
-    // Of a Pack: the largest absolute value in the rows of all tokens, dead or live, or NaN if there is one. Likewise
-    // of a lookup in a region, for the rows of its table that any token names. Bools need not be measured.
+    // Of a Pack: the largest absolute value in the rows of all tokens, dead or live, or NaN if there is one. Bools
+    // need not be measured.
     float largest;
-    // Of packed attention. `gap` is the least, over live queries, of the largest bias of a live key minus the largest
-    // bias of a dead key. The bias is the sum of the masks, biases and fills, and is -infinity where a fill replaces
-    // the score. It is read only if `has_gap` is set.
+    // Of a LiveTokens. A key's bias is what a score of 0 becomes. `gap` is the least, over live queries and scorings,
+    // of the largest bias of a live key minus the largest bias of a dead key. Without `has_gap`, no token is dead.
     bool has_gap;
     float gap;
-    // Also of packed attention: the largest Euclidean norm of one head of a live query, as it enters the node. Any
-    // upper bound will do.
-    float query_norm;
+    // Of a PackedAttention: the largest Euclidean norm of one head of a live query, and of a live key. Any upper
+    // bound will do.
+    float query_norm, key_norm;
 } fr_measured;
 
 // ---- What is known of weights ----
 
-// A weight, taken as a matrix whose columns each make one output element of a product. Any other weight is one column.
-// Every member is an upper bound, but `low` is a lower one. `norm` is not finite if an element is not.
+// Norms are of the elements less fr_summary_centre. They are upper bounds, and are not finite if an element is not.
 typedef struct fr_weight_summary {
-    double low, high;   // of the elements
-    double column_norm; // the largest Euclidean norm of a column
+    double low, high;   // of the elements; not for a matrix
+    double column_norm; // the largest Euclidean norm of a column; only for a matrix
     double norm;        // the Euclidean norm of all the elements
 } fr_weight_summary;
 
-// Summarises a constant input of a node in a region. The backend supplies this, and keeps the results.
+// The square of a smaller float32 may round to 0, so a sum of squares says nothing of such elements.
+#define FR_LEAST_SQUARED 2e-19
+
+// Weights of uint8 lie round a zero point in the middle of their range.
+static inline double fr_summary_centre(ferrule_dtype dtype) {
+    return dtype == FERRULE_UINT8 ? 128 : 0;
+}
+
+// The backend supplies this, and keeps the results. Unless `columns` is 0, the constant is a matrix that is stored as
+// [rows, columns], or as [columns, rows] if it `is_transposed`.
 typedef struct fr_summariser {
-    fr_status (*summarise)(const void *context, const fr_node *node, int input, fr_weight_summary *summary);
+    fr_status (*summarise)(const void *context, const fr_edge *constant, int64_t columns, bool is_transposed,
+                           fr_weight_summary *summary);
     const void *context;
 } fr_summariser;
 

@@ -1,6 +1,7 @@
 #include "cpu/kernels/reduce.h"
 
 #include "base/numbers.h"
+#include "cpu/vector/formats.h"
 #include "cpu/vector/more_functions.h"
 
 // The number of independent accumulators, which hide the latency of an addition.
@@ -179,4 +180,13 @@ static void magnitudes(const float *source, int64_t length, float *smallest, flo
     *largest = vec_reduce_max(greatest);
 }
 
-const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, arg_extreme, divide, min_max, magnitudes};
+static void widen(const void *source, ferrule_dtype dtype, int64_t length, float centre, float *target) {
+    for (int64_t i = 0; i < length; i += VEC_LANES) {
+        vec x = dtype == FERRULE_FLOAT16
+                    ? vec_load_f16_upto((const uint16_t *)source + i, length - i)
+                    : vec_load_bytes_upto((const uint8_t *)source + i, dtype == FERRULE_INT8, length - i);
+        vec_store_upto(target + i, x - centre, length - i);
+    }
+}
+
+const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, arg_extreme, divide, min_max, magnitudes, widen};

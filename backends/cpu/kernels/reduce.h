@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "ferrule/ferrule.h"
+
 // CPU_MAX and CPU_MIN give NaN if any element is NaN.
 typedef enum cpu_reduction {
     CPU_SUM,
@@ -35,6 +37,8 @@ typedef struct cpu_reduce_kernels {
     void (*min_max)(const float *source, int64_t length, float extremes[2]);
     // The smallest and the largest absolute value, ignoring 0 and NaN. If nothing is left, they are infinity and 0.
     void (*magnitudes)(const float *source, int64_t length, float *smallest, float *largest);
+    // Converts float16, int8 or uint8 elements to float32, and subtracts `centre` from each.
+    void (*widen)(const void *source, ferrule_dtype dtype, int64_t length, float centre, float *target);
 } cpu_reduce_kernels;
 
 #endif

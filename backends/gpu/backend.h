@@ -17,11 +17,12 @@ fr_status fr_gpu_run(void *engine, ferrule_run *run);
 void fr_gpu_release(void *engine);
 fr_status fr_gpu_save(void *engine, ferrule_value **blob);
 
-#define GPU_BACKEND_ENTRIES                                                                                      \
-    .size = sizeof(ferrule_backend), .abi = FERRULE_BACKEND_ABI, .flags = FERRULE_BACKEND_REPLANS,               \
-    .converters = fr_gpu_converters,                                                                             \
-    .rewrites = "widen_float16 fuse_activations fuse_norms fuse_padding einsum_to_matmul merge_sibling_matmuls", \
-    .close = fr_gpu_close, .compile = fr_gpu_compile, .run = fr_gpu_run, .release = fr_gpu_release,              \
+#define GPU_BACKEND_ENTRIES                                                                         \
+    .size = sizeof(ferrule_backend), .abi = FERRULE_BACKEND_ABI, .flags = FERRULE_BACKEND_REPLANS,  \
+    .converters = fr_gpu_converters,                                                                \
+    .rewrites = "widen_float16 fuse_activations fuse_norms sink_transposes fuse_padding "           \
+                "einsum_to_matmul merge_sibling_matmuls",                                           \
+    .close = fr_gpu_close, .compile = fr_gpu_compile, .run = fr_gpu_run, .release = fr_gpu_release, \
     .save = fr_gpu_save
 
 #endif

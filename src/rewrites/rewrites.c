@@ -15,6 +15,7 @@ const fr_rewrite fr_rewrites[] = {
     {"widen_float16", .pass = fr_widen_float16}, // before the fusions, which match only float32
     {"fuse_activations", fr_rewrite_activation},
     {"fuse_norms", fr_rewrite_normalisation},
+    {"sink_transposes", .pass = fr_sink_transposes}, // after the two above, whose patterns it would cut
     {"fuse_padding", fr_rewrite_padded_conv},
     {"einsum_to_matmul", fr_rewrite_einsum},
     {"merge_sibling_matmuls", .pass = fr_merge_sibling_matmuls},

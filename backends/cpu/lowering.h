@@ -66,8 +66,6 @@ fr_status fr_cpu_rows_output(cpu_lowering *lowering, const fr_edge *edge, int ax
 void fr_cpu_bind(cpu_lowering *lowering, const fr_edge *edge, const fr_view *view);
 // What was bound to a ready edge, which may have another shape, with no copy.
 fr_status fr_cpu_bound_view(cpu_lowering *lowering, const fr_edge *edge, fr_view *view);
-// The memory already set aside for a Concat's result, if a producer has been placed in it.
-bool fr_cpu_placed_view(const cpu_lowering *lowering, const fr_edge *edge, fr_view *view);
 
 // A dense buffer that belongs to no edge.
 fr_status fr_cpu_new_view(cpu_lowering *lowering, ferrule_dtype dtype, const fr_shape *shape, const fr_order *order,

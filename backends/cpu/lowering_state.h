@@ -9,6 +9,7 @@ typedef struct cpu_edge_state {
     const fr_view *bound;  // NULL until the edge is ready
     const fr_view *copy;   // the most recent copy in another layout, for consumers to share
     const fr_view *placed; // of a Concat's result, before the Concat is lowered
+    int inputs_in_place;   // of that Concat; see placement.h
     bool lost;             // there was no memory to bind it
     bool is_sized_by_step; // it is an output that its step asks the run for; see operand.h
 } cpu_edge_state;

@@ -1,6 +1,7 @@
 // Tracks where each edge lies in memory during lowering, and adds the copies that give a consumer the layout that it
 // needs.
 #include "cpu/lowering_state.h"
+#include "cpu/placement.h"
 
 fr_status fr_cpu_add_buffer(cpu_lowering *lowering, cpu_buffer buffer, int *index) {
     *index = (int)lowering->plan->buffers.count;
@@ -122,42 +123,10 @@ fr_status fr_cpu_output(cpu_lowering *lowering, const fr_edge *edge, const fr_or
     return NULL;
 }
 
-bool fr_cpu_placed_view(const cpu_lowering *lowering, const fr_edge *edge, fr_view *view) {
-    const fr_view *placed = lowering->edges[edge->id].placed;
-    if (placed) *view = *placed;
-    return placed;
-}
-
-// Tries to place the edge, as rows along `axis`, inside the result of a Concat that reads it.
-static fr_status place_in_concat(cpu_lowering *lowering, const fr_edge *edge, const fr_node *concat, int axis,
-                                 fr_view *view, int64_t *row_stride, bool *placed) {
-    const fr_edge *result = concat->outputs[0];
-    int64_t along = ferrule_node_int(concat, "axis", 1), start = 0;
-    if (along < 0) along += edge->shape.rank;
-    for (int i = 0; concat->inputs[i] != edge; i++) {
-        if (concat->inputs[i]->shape.rank == edge->shape.rank) start += concat->inputs[i]->shape.dims[along];
-    }
-    fr_order order = fr_order_axis_last(edge->shape.rank, axis);
-    fr_view whole = {.shape = result->shape};
-    bool exists = fr_cpu_placed_view(lowering, result, &whole);
-    if (!exists) fr_view_lay_out(&whole, &order);
-    *view = fr_view_narrow(&whole, (int)along, start, edge->shape.dims[along]);
-    *placed = fr_view_rows(view, axis, row_stride);
-    if (!*placed || exists) return NULL;
-    FR_TRY(fr_cpu_new_view(lowering, edge->type.dtype, &result->shape, &order, &whole));
-    FR_NEED(lowering->edges[result->id].placed = keep(lowering, &whole));
-    *view = fr_view_narrow(&whole, (int)along, start, edge->shape.dims[along]);
-    return NULL;
-}
-
 fr_status fr_cpu_rows_output(cpu_lowering *lowering, const fr_edge *edge, int axis, fr_view *view,
                              int64_t *row_stride) {
-    bool placed = false;
-    for (int i = 0; i < edge->use_count && !placed && !edge->is_output; i++) {
-        const fr_node *reader = edge->uses[i];
-        if (fr_node_is(reader, OP_Concat) && !fr_cpu_is_absorbed(lowering, reader))
-            FR_TRY(place_in_concat(lowering, edge, reader, axis, view, row_stride, &placed));
-    }
+    bool placed;
+    FR_TRY(fr_cpu_place_rows(lowering, edge, axis, view, row_stride, &placed));
     if (placed) {
         fr_cpu_bind(lowering, edge, view);
         return NULL;

@@ -2,6 +2,7 @@
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
 #include "cpu/lowering_state.h"
+#include "cpu/placement.h"
 #include "ops/rules.h"
 
 static bool is_same_place(const fr_view *a, const fr_view *b) {
@@ -38,10 +39,12 @@ static fr_status convert(void *builder, const fr_node *node) {
         FR_TRY(place_result(lowering, node, &result));
 
     int64_t start = 0;
+    int in_place = fr_cpu_inputs_in_place(lowering, node);
     for (int i = 0; i < node->input_count; i++) {
         if (fr_shape_count(&node->inputs[i]->shape) == 0) continue;
         fr_view source, target = fr_view_narrow(&result, axis, start, node->inputs[i]->shape.dims[axis]);
         start += target.shape.dims[axis];
+        if (i < in_place) continue;
         FR_TRY(fr_cpu_bound_view(lowering, node->inputs[i], &source));
         if (!fr_view_reshape(&source, &target.shape, &source))
             FR_TRY(fr_cpu_copy_edge(lowering, node->inputs[i], &target));

@@ -1,0 +1,299 @@
+"""Seeded encoders over padded batches, rich in near misses of the analyses that skip padding and unread rows.
+
+Sizes often coincide, so that mistaking one axis for another changes values and not shapes.
+"""
+
+import random as python_random
+
+import numpy as np
+from support import make_model, node
+
+LEAST = float(np.finfo(np.float32).min)
+VOCABULARY = 11
+
+
+class Encoder:
+    def __init__(self, seed):
+        self.dice, self.numbers = python_random.Random(seed), np.random.default_rng(seed)
+        self.nodes, self.weights = [], {}
+        self.heads, self.size = self.pick(1, 2, 2, 4), self.pick(4, 8)
+        self.width = self.heads * self.size
+        self.batch, self.length = self.pick(1, 2, 3, 4, 4), self.pick(4, 5, 8, 9, 19, self.width, self.size, 70)
+        self.takes_ids, self.mask_type = self.chance(0.5), self.pick(np.int64, np.int64, np.float32)
+        self.fill = self.pick(-np.inf, -np.inf, LEAST, LEAST, -1e9, -1e4, -1e4, self.pick(-3.0, -12.0, 0.0))
+        self.is_causal, self.norm_first = self.chance(0.2), self.chance(0.3)
+        self.miss = self.pick(0, 0, 0.04, 0.12)  # how often each part is a near miss
+
+        x = self.add("Gather", self.normal(VOCABULARY, self.width), "x") if self.takes_ids else "x"
+        if self.chance(0.6):
+            x = self.add("Add", x, self.normal(*self.pick((), (1,)), self.length, self.width))
+        if self.chance(0.6):
+            x = self.norm(x)
+        self.extra_outputs = []
+        for _ in range(self.pick(1, 2, 2, 3)):
+            x = self.between(self.residual(self.between(self.residual(x, self.attention)), self.feed_forward))
+        self.outputs = [self.head(x) for _ in range(self.pick(1, 1, 1, 2))] + self.extra_outputs
+
+    def pick(self, *choices):
+        return self.dice.choice(choices)
+
+    def chance(self, probability):
+        return self.dice.random() < probability
+
+    def misses(self):
+        return self.chance(self.miss)
+
+    def given(self, value, dtype=np.float32):
+        name = f"w{len(self.weights)}"
+        self.weights[name] = np.asarray(value, dtype)
+        return name
+
+    def ints(self, *values):
+        return self.given(values, np.int64)
+
+    def normal(self, *shape, scale=1.0):
+        return self.given(scale * self.numbers.standard_normal(shape))
+
+    def add(self, op, *inputs, **attributes):
+        name = f"{op}{len(self.nodes)}"
+        self.nodes.append(node(op, list(inputs), [name], name=name, **attributes))
+        return name
+
+    def reshape(self, x, *dims):
+        return self.add("Reshape", x, self.ints(*dims))
+
+    def cut(self, x, axis, start, end, step=1):
+        return self.add("Slice", x, *map(self.ints, (start, end, axis, step)))
+
+    def linear(self, x, inputs, outputs):
+        y = self.add("MatMul", x, self.normal(inputs, outputs, scale=inputs**-0.5))
+        return self.add("Add", y, self.normal(outputs, scale=0.3)) if self.chance(0.7) else y
+
+    def norm(self, x):
+        scale = self.given(1 + 0.1 * self.numbers.standard_normal(self.width))
+        if self.misses():
+            return self.add("LayerNormalization", x, self.given(np.ones((self.length, self.width))), axis=1)
+        return self.add(self.pick("LayerNormalization", "LayerNormalization", "RMSNormalization"), x, scale)
+
+    def residual(self, x, part):
+        return self.add("Add", x, part(self.norm(x))) if self.norm_first else self.norm(self.add("Add", part(x), x))
+
+    # ---- Masks ----
+
+    def mask(self, *dims):
+        """As floats."""
+        mask = "mask"
+        if self.misses():
+            mask = self.pick(
+                lambda: "other_mask",
+                lambda: self.cut("mask", self.pick(0, 1), -1, -1000, -1),
+                lambda: self.add("Sub", self.given(1, self.mask_type), "mask"),
+                lambda: self.add("Transpose", "mask"),
+            )()
+        return self.reshape(self.add("Cast", mask, to=1), *dims)
+
+    def allowed(self):
+        """Flags that broadcast to the scores."""
+        b, s = self.batch, self.length
+        flags = self.add("Cast", self.mask(b, 1, s, 1) if self.misses() else self.mask(b, 1, 1, s), to=9)
+        if self.chance(0.1):
+            flags = self.add("And", flags, self.add("Cast", self.mask(b, 1, s, 1), to=9))
+        distance = np.arange(s)[:, None] - np.arange(s)
+        if self.is_causal:
+            flags = self.add("And", flags, self.given(distance >= 0, bool))
+        elif self.chance(0.3):
+            flags = self.add("And", self.given(np.abs(distance) <= self.pick(2, s, s), bool), flags)
+        if self.misses():
+            flags = self.add("Or", flags, self.given(distance == self.pick(0, -1), bool))
+        return self.add("Expand", flags, self.ints(b, 1, s, s)) if self.chance(0.3) else flags
+
+    def additive_mask(self):
+        if self.is_causal or self.fill == -np.inf or self.chance(0.5):
+            return self.add("Where", self.allowed(), self.given(0), self.given(self.fill))
+        masked = self.add("Sub", self.given(1), self.mask(self.batch, 1, 1, self.length))
+        return self.add("Mul", masked, self.given(self.fill))
+
+    def position_bias(self):
+        bias = self.numbers.standard_normal((1, self.pick(1, self.heads), self.length, self.length))
+        if self.misses():
+            bias[..., -1] = self.pick(1e4, -np.inf, np.nan)  # the first cancels a fill
+        return self.given(bias)
+
+    def masked(self, scores):
+        if self.chance(0.25):
+            scores = self.add("Add", scores, self.position_bias())
+        if self.misses():
+            return scores
+        if self.chance(0.3):
+            scores = self.add("Where", self.allowed(), scores, self.given(self.fill))
+        elif self.chance(0.2):
+            scores = self.add("Add", scores, self.add("Add", self.position_bias(), self.additive_mask()))
+        else:
+            scores = self.add("Add", *self.dice.sample([scores, self.additive_mask()], 2))
+        if self.misses():
+            scores = self.pick(self.add("Tanh", scores), self.add("Mul", scores, self.given(self.pick(1e-4, 0, -1))))
+        return scores
+
+    # ---- Layers ----
+
+    def split_heads(self, x):
+        if self.misses():
+            return self.reshape(x, self.batch, self.heads, self.length, self.size)
+        x = self.add("Transpose", self.reshape(x, self.batch, self.length, self.heads, self.size), perm=[0, 2, 1, 3])
+        return self.cut(x, self.pick(0, 2), -1, -1000, -1) if self.misses() else x
+
+    def rotate(self, x):
+        half = self.size // 2
+        turned = self.add("Concat", self.add("Neg", self.cut(x, 3, half, 99)), self.cut(x, 3, 0, half), axis=-1)
+        angles = np.tile(np.arange(self.length)[:, None] * 0.5 ** np.arange(half), 2)
+        parts = self.add("Mul", x, self.given(np.cos(angles))), self.add("Mul", turned, self.given(np.sin(angles)))
+        return self.add("Add", *parts)
+
+    def spelled_attention(self, q, k, v):
+        scores = self.add("MatMul", q, self.add("Transpose", k, perm=[0, 1, 3, 2]))
+        scores = self.masked(self.add("Mul", scores, self.given(1e4 if self.misses() else self.size**-0.5)))
+        weights = self.add("Softmax", scores, axis=2 if self.misses() else -1)
+        if self.chance(0.4):
+            weights = self.add("Where", self.add("IsNaN", weights), self.given(0), weights)
+        if self.misses():
+            self.extra_outputs.append(weights)
+        if self.misses():
+            weights = self.add("Transpose", weights, perm=[0, 1, 3, 2])
+        return self.add("MatMul", weights, v)
+
+    def attention(self, x):
+        w = self.width
+        if self.chance(0.25):
+            fused = self.linear(x, w, 3 * w)
+            parts = [self.cut(fused, -1, i * w, (i + 1) * w) for i in range(3)]
+        else:
+            parts = [self.linear(x, w, w) for _ in range(3)]
+        if self.chance(0.1):
+            padding = self.add("Cast", self.mask(self.batch, self.length), to=6)
+            attributes = {"num_heads": self.heads, "mask_filter_value": max(self.fill, LEAST)}
+            y = self.add("MultiHeadAttention", *parts, "", padding, domain="com.microsoft", **attributes)
+            return self.linear(y, w, w)
+        q, k, v = map(self.split_heads, parts)
+        if self.chance(0.2):
+            q, k = self.rotate(q), self.rotate(k)
+        if self.chance(0.15):
+            mask = self.pick(self.allowed, self.additive_mask)()
+            y = self.add("Attention", q, k, v, self.add("Expand", mask, self.ints(self.length, self.length)))
+        else:
+            y = self.spelled_attention(q, k, v)
+        y = y if self.misses() else self.add("Transpose", y, perm=[0, 2, 1, 3])
+        return self.linear(self.reshape(y, self.batch, self.length, w), w, w)
+
+    def feed_forward(self, x):
+        is_flat = self.chance(0.25)
+        x = self.reshape(x, -1, self.width) if is_flat else x
+        hidden = self.add(self.pick("Gelu", "Relu", "Tanh"), self.linear(x, self.width, 24))
+        if self.chance(0.3):
+            hidden = self.add("Mul", hidden, self.linear(x, self.width, 24))
+        y = self.linear(hidden, 24, self.width)
+        return self.reshape(y, self.batch, self.length, self.width) if is_flat else y
+
+    def between(self, x):
+        """Now and then something that mixes tokens, or that makes a NaN of a masked one."""
+        b, s, w, add = self.batch, self.length, self.width, self.add
+        if self.chance(0.08):
+            x = add("Mul", x, self.mask(b, s, 1))
+        if not self.chance(2 * self.miss):
+            return x
+
+        def across(work):
+            return add("Transpose", work(add("Transpose", x, perm=[0, 2, 1])), perm=[0, 2, 1])
+
+        def zeroed():
+            return add("Mul", x, self.mask(b, s, 1))
+
+        return self.pick(
+            lambda: across(lambda t: add("Conv", t, self.normal(w, 1, 3), group=w, pads=[1, 1])),
+            lambda: across(lambda t: add("Conv", t, self.normal(w, w, 1, scale=w**-0.5))),
+            lambda: across(lambda t: self.linear(t, s, s)),
+            lambda: add("Sub", x, add("ReduceMean", x, self.ints(self.pick(0, 1, 2)))),
+            lambda: add("Div", x, add("ReduceMax", add("Abs", x))),
+            lambda: add("CumSum", add("Mul", x, self.given(0.3)), self.given(1, np.int64), reverse=self.pick(0, 1)),
+            lambda: add("Concat", self.cut(x, 1, 1, s), self.cut(x, 1, 0, 1), axis=1),
+            lambda: add("Softmax", x, axis=self.pick(0, 1, 2)),
+            lambda: self.reshape(add("Transpose", x, perm=self.pick([1, 0, 2], [0, 2, 1])), b, s, w),
+            lambda: add("Add", x, self.cut(x, 1, -1, s)),
+            lambda: add("Div", zeroed(), add("ReduceL2", zeroed(), self.ints(-1))),
+            lambda: add("Div", x, self.mask(b, s, 1)),
+            lambda: add("Add", x, add("Log", self.mask(b, s, 1))),
+            lambda: add("Mul", x, add("Sqrt", add("Sub", self.mask(b, s, 1), self.given(0.5)))),
+            lambda: add("LayerNormalization", zeroed(), self.given(np.ones(w)), epsilon=0.0),
+            lambda: add("Where", add("Cast", self.mask(b, s, 1), to=9), x, self.given(self.pick(0, np.nan, np.inf))),
+        )()
+
+    # ---- Heads ----
+
+    def mean(self, x):
+        weights = self.mask(self.batch, self.length, 1)
+        if self.chance(0.5):
+            weights = self.add("Expand", weights, self.add("Shape", x))
+        if self.misses():
+            weights = self.add("Add", weights, self.given(0.1))
+        total = self.add("ReduceSum", self.add("Mul", x, weights), self.ints(1), keepdims=0)
+        count = self.add("ReduceSum", weights, self.ints(1), keepdims=0)
+        return self.add("Div", total, self.add("Clip", count, self.given(1e-9 if self.mask_type is np.int64 else 0.1)))
+
+    def last_token(self, x):
+        live = self.add("Cast", self.add("Cast", self.mask(self.batch, self.length), to=9), to=7)
+        last = self.add("Sub", self.add("ReduceSum", live, self.ints(1)), self.ints(self.pick(1, 1, 2)))
+        if self.chance(0.5):
+            return self.add("GatherND", x, last, batch_dims=1)
+        positions = self.add("Expand", self.reshape(last, self.batch, 1, 1), self.ints(1, 1, self.width))
+        return self.add("GatherElements", x, positions, axis=1)
+
+    def head(self, x):
+        b, s, add = self.batch, self.length, self.add
+        if self.chance(0.3):
+            x = self.linear(x, self.width, self.width)
+        pooled = self.pick(
+            *[lambda: add("Gather", x, self.given(0, np.int64), axis=1), lambda: self.mean(x)] * 3,
+            lambda: add("Gather", x, self.ints(*self.dice.choices(range(-s, s), k=self.pick(1, 3))), axis=1),
+            lambda: self.cut(x, 1, *self.pick((0, 1), (-1, s), (0, s, 3), (-1, -s, -2))),
+            lambda: self.cut(x, 0, -1, b),
+            lambda: add("MatMul", self.mask(b, 1, s), x),
+            lambda: add(
+                "ReduceMax", add("Where", add("Cast", self.mask(b, s, 1), to=9), x, self.given(-9)), self.ints(1)
+            ),
+            lambda: self.last_token(x),
+            lambda: add("Mul", x, self.mask(b, s, 1)),
+            lambda: self.pick(add("Neg", x), add("ReduceMean", x, self.ints(1))),
+        )()
+        return add("Tanh", self.linear(pooled, self.width, 3)) if self.chance(0.5) else pooled
+
+    # ---- The model and its feeds ----
+
+    def model(self):
+        shape = self.pick((self.batch, self.length), ("batch", "length"))
+        inputs = {"x": (np.int64, shape) if self.takes_ids else (np.float32, (*shape, self.width))}
+        inputs |= dict.fromkeys(("mask", "other_mask"), (self.mask_type, shape))
+        return make_model(self.nodes, inputs, self.outputs, self.weights, 23)
+
+    def random_mask(self):
+        lengths = self.numbers.integers(1, self.length + 1, (self.batch, 1))
+        mask = (np.arange(self.length) < lengths).astype(self.mask_type)
+        kind = self.pick("right", "right", "left", "holes", "full", "an empty row", "other values")
+        if kind == "left":
+            return mask[:, ::-1].copy()
+        if kind == "holes":
+            return self.numbers.permuted(mask, axis=1)
+        if kind == "an empty row":
+            mask[self.dice.randrange(self.batch)] = 0
+        if kind == "other values":
+            mask.flat[self.numbers.integers(mask.size, size=2)] = self.pick(2, -1, 0.5, 0.9999)
+        return np.ones_like(mask) if kind == "full" else mask
+
+    def feed(self):
+        mask = self.random_mask()
+        if self.takes_ids:
+            x = self.numbers.integers(VOCABULARY, size=mask.shape)
+        else:
+            x = self.numbers.standard_normal((*mask.shape, self.width), np.float32)
+            masked = np.argwhere(mask == 0)
+            if len(masked) and self.chance(0.3):
+                x[*self.pick(*masked), self.dice.randrange(self.width)] = self.pick(np.nan, np.inf, 3e4, 1e12)
+        return {"x": x, "mask": mask, "other_mask": self.random_mask()}

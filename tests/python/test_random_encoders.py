@@ -1,0 +1,62 @@
+"""`cpu` against `reference` on random encoders under random masks.
+
+FERRULE_RANDOM_ENCODERS=FIRST:END picks the seeds, such as 0:20000.
+"""
+
+import os
+
+import numpy as np
+import pytest
+from cpu_support import guarded
+from random_encoders import Encoder
+from support import CPU_ISAS, open_session
+
+import ferrule
+
+SEEDS = range(*map(int, os.environ.get("FERRULE_RANDOM_ENCODERS", "0:250").split(":")))
+TOLERANCE = 2e-4
+FEEDS = 5
+
+
+def rounding_slack(encoder, model, feed, names, expected):
+    """How far `reference`'s own answers move when the weights are off by rounding errors.
+
+    That is far where scores are huge, or are rounded beside a fill of -10000 that covers a whole row.
+    """
+    slack, weights = [np.zeros_like(each) for each in expected], dict(encoder.weights)
+    for _ in range(6):
+        for name, array in weights.items():
+            if array.dtype == np.float32 and array.ndim == 2 and array.shape[0] == encoder.width:
+                encoder.weights[name] = array * encoder.numbers.uniform(1 - 4e-6, 1 + 4e-6, array.shape).astype("f")
+        trial = open_session(encoder.model(), backends=["reference"]).run(names, feed)
+        for total, got, exact in zip(slack, trial, expected, strict=True):
+            total += np.nan_to_num(np.abs(got - exact), posinf=0).max(axis=-1, keepdims=True)
+    encoder.weights = weights
+    return slack
+
+
+def agrees(got, expected, slack=0):
+    # Which of NaN and infinity comes of an infinity depends on the order of the arithmetic.
+    got, expected = (np.where(np.isinf(each), np.nan, each) for each in (got, expected))
+    return got.shape == expected.shape and np.isclose(got, expected, TOLERANCE, TOLERANCE + slack, True).all()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_encoder(seed):
+    encoder = Encoder(seed)
+    model = encoder.model()
+    reference = open_session(model, backends=["reference"])
+    options = {"cpu_isa": encoder.pick(*CPU_ISAS), "threads": encoder.pick(1, 2)}
+    options |= encoder.pick({"compile_mode": "strict"}, {"compile_mode": "frozen"}, {})
+    session = ferrule.InferenceSession(model, backends=["cpu"], **options)
+    names = encoder.pick(encoder.outputs, encoder.outputs[:1])
+    for feed in [encoder.feed() for _ in range(FEEDS)]:
+        got, expected = session.run(names, guarded(feed)), reference.run(names, feed)
+        if not all(map(agrees, got, expected)):
+            with np.errstate(invalid="ignore"):
+                slack = rounding_slack(encoder, model, feed, names, expected)
+            assert all(map(agrees, got, expected, slack)), (options, feed["mask"], got, expected)
+        session.wait()
+    segments = session.report()["segments"]
+    assert not any(segment["failures"] for segment in segments), "cpu fell back"
+    assert session.stats()["compiles"] <= len(segments), "a mask caused a compile"

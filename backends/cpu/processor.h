@@ -19,6 +19,7 @@ typedef struct cpu_processor {
     cpu_features features;
     int amd_family;   // CPUID's family number, or 0 for other makers
     int64_t l2_bytes; // for one core
+    int64_t l1_bytes; // for data
 } cpu_processor;
 
 static inline bool cpu_has_all(cpu_features features, cpu_features needed) {

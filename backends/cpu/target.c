@@ -15,6 +15,7 @@
 #define MIN_L2_BYTES (256 << 10)
 #define MAX_L2_BYTES (2 << 20)
 #define UNKNOWN_L2_BYTES (512 << 10)
+#define UNKNOWN_L1_BYTES (32 << 10)
 
 static cpu_processor host;
 
@@ -37,10 +38,12 @@ static void detect_host(void) {
 #elif defined(__aarch64__)
     host.features = CPU_HAS_NEON | (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? CPU_HAS_NEON_DOT : 0);
 #endif
-    long bytes = 0;
+    long bytes = 0, l1_bytes = 0;
 #ifdef _SC_LEVEL2_CACHE_SIZE
     bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+    l1_bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE);
 #endif
+    host.l1_bytes = l1_bytes > 0 ? l1_bytes : UNKNOWN_L1_BYTES;
     host.l2_bytes = bytes > 0 ? fr_clamp(bytes, MIN_L2_BYTES, MAX_L2_BYTES) : UNKNOWN_L2_BYTES;
 }
 

@@ -15,6 +15,8 @@ static const cpu_blocking zen = {
                 .vectors_per_outlier = 3, .overhead_words = 16},
     .lowbit = {.gemv_tiles = 2, .expanded_k = 256, .rows = 72, .min_rows = 24, .min_tasks = 4, .max_tasks = 32,
                .cost_per_thread = 600000, .weight_cost = 6},
+    .sparse = {.max_density = 0.75, .cost = 0.68, .l1_share = 0.75, .rows = 264, .min_rows = 24, .min_k = 32,
+               .min_vectors = 7},
     .conv = {.weight_cost = 16, .group_rows = 48, .depthwise_pixels = 224},
     .clipped = {.margin = 0.85, .rows = 96, .k = 512, .find_cost = 1000, .add_cost = 16},
     .expansion = {.filter_l2_parts = 8, .image_l2_parts = 2, .band_l2_parts = 3, .rows_per_halo = 4,

@@ -58,6 +58,14 @@ typedef struct cpu_blocking {
         int64_t min_tasks, max_tasks;
     } lowbit;
 
+    // GEMMs that skip the zeros of A.
+    struct {
+        double max_density;                   // A may have this share of elements that are not 0
+        double cost;                          // expected after a ReLU, as a share of the dense kernel's
+        double l1_share;                      // for a block of B
+        int64_t rows;                         // in a block
+        int64_t min_rows, min_k, min_vectors; // of a GEMM that can gain; fewer vectors wait for each other's sums
+    } sparse;
     struct {
         int64_t weight_cost;      // of fetching one weight from memory
         int64_t group_rows;       // pixels for which a task computes every group, while their inputs are in the cache

@@ -82,6 +82,7 @@ static fr_status lower_by_cheapest_method(cpu_lowering *lowering, const cpu_conv
     int64_t pixels = fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
     double direct = (double)(conv->taps * conv->in_channels) * (double)fr_round_up(conv->out_channels, CPU_MAX_LANES) *
                     (double)fr_max(pixels, blocking->conv.weight_cost);
+    if (fr_cpu_conv_expects_zeros(lowering, conv)) direct *= blocking->sparse.cost;
     double clipped = fr_cpu_clipped_cost(blocking, conv);
     bool clips = clipped < blocking->clipped.margin * direct;
     if (!lowering->quick && lowering->target->may_use_winograd && conv->node->inputs[1]->weight && conv->groups == 1) {

@@ -47,6 +47,8 @@ fr_status fr_cpu_implicit_im2col(cpu_lowering *lowering, const cpu_conv *conv, c
 
 // Direct convolution: one GEMM whose K is the taps times the channels. It takes any convolution.
 fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv);
+// Whether that is expected to skip many zeros of the input; see sparse_gemm.h.
+bool fr_cpu_conv_expects_zeros(const cpu_lowering *lowering, const cpu_conv *conv);
 
 // Clipped convolution, which skips the multiplications by padding. The cost is infinite where it does not apply.
 double fr_cpu_clipped_cost(const cpu_blocking *blocking, const cpu_conv *conv);

@@ -1,7 +1,7 @@
 // Convolution as a GEMM whose rows are read straight from the image.
 #include "base/numbers.h"
 #include "cpu/converters/conv.h"
-#include "cpu/matrix.h"
+#include "cpu/sparse_gemm.h"
 
 typedef struct direct_step {
     cpu_matrix layout;   // of one group's filters
@@ -9,6 +9,7 @@ typedef struct direct_step {
     cpu_ref packed;
     fr_view rows;
     bool rows_are_even; // the rows are `gemm.a_stride` apart, so they need no table of offsets
+    bool skips_zeros;
     cpu_gemm gemm;
     int64_t groups, group_inputs;
     cpu_ref input, output;
@@ -58,7 +59,11 @@ static fr_status run_direct(const void *params, const cpu_context *context) {
     cpu_gemm gemm = group_gemm(step, context, 0, &filters);
     gemm.prefetch = step->next_weights.weights;
     gemm.prefetch_bytes = step->next_weights.bytes;
-    fr_cpu_gemm_indirect(context, &gemm, &filters, step->rows_are_even ? NULL : &step->rows);
+    const fr_view *rows = step->rows_are_even ? NULL : &step->rows;
+    if (step->skips_zeros)
+        fr_cpu_gemm_sparse(context, &gemm, &filters, rows);
+    else
+        fr_cpu_gemm_indirect(context, &gemm, &filters, rows);
     return NULL;
 }
 
@@ -110,6 +115,22 @@ static fr_status pack_constant_filters(cpu_lowering *lowering, const cpu_conv *c
     return NULL;
 }
 
+bool fr_cpu_conv_expects_zeros(const cpu_lowering *lowering, const cpu_conv *conv) {
+    cpu_matrix layout = fr_cpu_matrix_layout(lowering->target, conv->in_channels * conv->taps, conv->out_channels);
+    int64_t pixels = fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
+    return conv->groups == 1 && conv->node->inputs[1]->weight &&
+           fr_cpu_expects_zeros(lowering, conv->node->inputs[0], pixels, &layout);
+}
+
+static fr_status can_skip_zeros(cpu_lowering *lowering, const cpu_conv *conv, cpu_matrix filters, const void **panels,
+                                bool *can) {
+    *can = false;
+    if (!fr_cpu_conv_expects_zeros(lowering, conv)) return NULL;
+    cpu_matrix_source source = fr_cpu_filter_matrix(conv, 0);
+    filters.panels = panels[0];
+    return fr_cpu_matrix_is_finite(lowering, &source, &filters, can);
+}
+
 fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv) {
     int64_t group_inputs = conv->in_channels / conv->groups, output_stride;
     cpu_matrix layout =
@@ -122,8 +143,11 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
     FR_TRY(fr_cpu_implicit_im2col(lowering, conv, NULL, &im2col));
     FR_TRY(fr_cpu_rows_output(lowering, conv->fusion.result, 1, &output, &output_stride));
 
-    cpu_step_info info =
-        fr_cpu_conv_info(conv, conv->taps == 1 ? "pointwise" : "conv", run_direct, sizeof(direct_step));
+    bool skips_zeros;
+    FR_TRY(can_skip_zeros(lowering, conv, layout, panels, &skips_zeros));
+
+    static const char *const kinds[2][2] = {{"conv", "pointwise"}, {"sparse conv", "sparse pointwise"}};
+    cpu_step_info info = fr_cpu_conv_info(conv, kinds[skips_zeros][conv->taps == 1], run_direct, sizeof(direct_step));
     direct_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     *step = (direct_step){
@@ -131,6 +155,7 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
         .panels = panels,
         .packed = panels ? (cpu_ref){0} : fr_cpu_use(lowering, &packed),
         .rows = im2col.rows,
+        .skips_zeros = skips_zeros,
         .gemm = {.M = fr_shape_count(&im2col.rows.shape),
                  .run_offsets = im2col.run_offsets,
                  .runs = im2col.runs,

@@ -107,6 +107,19 @@ VEC_INLINE vec vec_exchange(vec v, int distance) {
 #endif
 }
 
+// A bit for each lane that is not 0, which a NaN is not.
+VEC_INLINE unsigned vec_nonzero_bits(vec v) {
+#if defined(CPU_BUILD_AVX512)
+    return _mm512_cmp_ps_mask(v, vec_zero(), _CMP_NEQ_UQ);
+#elif defined(CPU_BUILD_AVX2)
+    return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(v, vec_zero(), _CMP_NEQ_UQ));
+#else
+    unsigned bits = 0;
+    for (int lane = 0; lane < VEC_LANES; lane++) bits |= (unsigned)(v[lane] != 0) << lane;
+    return bits;
+#endif
+}
+
 // vec_fma(a, b, sum), kept in the register of `sum`. Left to choose among x86's three forms in an unrolled loop that
 // needs every register, the compiler moves sums about and spills some.
 VEC_INLINE vec vec_fma_in_place(vec sum, vec a, vec b) {

@@ -10,6 +10,7 @@ HERE = Path(__file__).parent
 # Each script's name, and whether it takes the folder of models.
 BENCHMARKS = {
     "speed": True,
+    "padding": True,
     "generate": False,
     "quantised": True,
     "shapes": True,

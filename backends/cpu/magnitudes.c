@@ -120,25 +120,9 @@ static fr_status summarise_matrix(const void *context, void *bytes) {
     return status;
 }
 
-// Such a constant is broadcast over a token's row, so it is small enough to load whole.
 static fr_status summarise_elements(const void *context, void *bytes) {
-    const summary_job *job = context;
-    ferrule_value *loaded = NULL;
-    if (!job->weight->tensor.data) FR_TRY(ferrule_weight_load(job->weight, &loaded));
-    const void *elements = loaded ? loaded->tensor.data : job->weight->tensor.data;
-    static const cpu_reduction kinds[] = {CPU_MIN, CPU_MAX, CPU_SUM_OF_SQUARES};
-    float buffer[RUN], totals[FR_COUNT_OF(kinds)] = {0};
-    for (int64_t first = 0; first < job->length; first += RUN) {
-        int64_t run = fr_min(RUN, job->length - first);
-        const float *x = centred_floats(job, elements, first, run, buffer);
-        for (size_t i = 0; i < FR_COUNT_OF(kinds); i++)
-            job->kernels->reduce(&(cpu_reduced_slices){kinds[i], x, .count = 1, .length = run}, first > 0, &totals[i]);
-    }
-    double centre = fr_summary_centre(job->weight->tensor.dtype), lost = FR_LEAST_SQUARED * sqrt((double)job->length);
-    *(fr_weight_summary *)bytes =
-        (fr_weight_summary){totals[0] + centre, totals[1] + centre, .norm = sqrtf(totals[2]) + lost};
-    ferrule_value_release(loaded);
-    return NULL;
+    const fr_weight *weight = ((const summary_job *)context)->weight;
+    return fr_summarise_elements(weight, fr_shape_count(&weight->tensor.shape), bytes);
 }
 
 static fr_status summarise(const void *context, const fr_edge *constant, int64_t columns, bool is_transposed,
@@ -152,9 +136,7 @@ static fr_status summarise(const void *context, const fr_edge *constant, int64_t
     job.rows = count / job.length;
     job.piece_rows = fr_min(job.rows, fr_max(LEAST_PIECE_ROWS, target->blocking->weight_piece_elements / job.length));
     fr_fill_fn fill = columns ? summarise_matrix : summarise_elements;
-    // A bias that is in memory is summarised about as fast as its summary would be found.
-    bool is_small = !columns && count <= FR_SMALL_ELEMENTS && job.weight->tensor.data;
-    if (is_small || fr_key_equal(job.weight->key, (fr_key){0})) return fill(&job, summary);
+    if (fr_key_equal(job.weight->key, (fr_key){0})) return fill(&job, summary);
     const void *bytes;
     fr_key key = fr_key_join(job.weight->key, fr_cpu_recipe("summary", job.by_rows ? -columns : columns, NULL, 0));
     FR_TRY(fr_prepared_get(device->prepared, key, sizeof *summary, fill, &job, &bytes));

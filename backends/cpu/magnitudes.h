@@ -16,7 +16,7 @@ typedef struct cpu_magnitudes {
 // start reads the constant again.
 fr_status fr_cpu_weight_magnitudes(cpu_lowering *lowering, const fr_edge *edge, cpu_magnitudes *magnitudes);
 
-// fr_bounds_check for a run on this device. A large weight is summarised when a check first needs it, so a session that
+// fr_bounds_check for a run on this device. A weight is summarised when a check first needs it, so a session that
 // gets no padding never reads it for this, and the summary is cached as a prepared weight. The answer is false, with
 // the cause in the log, if the check fails or a weight cannot be read.
 bool fr_cpu_skipping_is_exact(const ferrule_device *device, const fr_graph *packed, const fr_measured *measured,

@@ -90,8 +90,8 @@ const command explain_command = {
     .min_operands = 1,
     .max_operands = 1,
     .summary = "Show what will run where, and why the rest will not",
-    .description = "Shows how a model is cut into segments, the backend and device of each, and every refusal with its "
-                   "reason. Nothing is compiled, except for --times.",
+    .description = "Shows how a model is cut into segments, the backend and device of each, the work that is "
+                   "skipped, and every refusal with its reason. Nothing is compiled, except for --times.",
     .flags =
         (const flag[]){
             {"dry-run", 0, NULL, "Also try each segment's conversion, and report those that fail"},

@@ -173,6 +173,21 @@ static void write_refusals(FILE *out, const page_layout *layout) {
     html_write(out, "</table></div></section>\n");
 }
 
+static void write_skipping(FILE *out, const cJSON *findings) {
+    if (!cJSON_GetArraySize(findings)) return;
+    html_write(out, "<section><h2>Skipping</h2>\n<div class=list><table id=skipping><tr><th>Work<th>Verdict<th>Why\n");
+    const cJSON *finding;
+    cJSON_ArrayForEach(finding, findings) {
+        const char *verdict = json_text(finding, "verdict");
+        html_write(out, "<tr><td>%s<td>%s<td class='wraps%s'>", json_text(finding, "work"), verdict,
+                   strcmp(verdict, "prevented") ? "" : " why");
+        if (*json_text(finding, "node"))
+            html_write(out, "<b>%s</b> (%s) ", json_text(finding, "node"), json_text(finding, "op"));
+        html_write(out, "%s\n", json_text(finding, "text"));
+    }
+    html_write(out, "</table></div></section>\n");
+}
+
 static int slowest_first(const void *a, const void *b) {
     const page_row *x = *(const page_row *const *)a, *y = *(const page_row *const *)b;
     return (x->seconds < y->seconds) - (x->seconds > y->seconds);
@@ -327,6 +342,7 @@ static ferrule_status *write_page(FILE *out, const void *context) {
     html_write(out, "<div id=tables>\n");
     write_segments(out, facts);
     write_slowest(out, facts);
+    write_skipping(out, json_member(facts->report, "skipping"));
     write_refusals(out, &facts->layout);
     html_write(out, "</div>\n");
     write_graph(out, facts);

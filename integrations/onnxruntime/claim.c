@@ -104,6 +104,18 @@ static OrtStatus *claim(ep_graph *graph, ep_settings *settings, const ferrule_ho
     return ep_ort->GetEpApi()->EpGraphSupportInfo_AddNodesToFuse(claims, nodes, count, &fusion);
 }
 
+// A group's outputs may be zeros at masked positions only if no node reads them. All groups share the options.
+static OrtStatus *limit_padding(const OrtGraph *host, const ep_graph *graph, const ep_settings *settings) {
+    const OrtNode *parent;
+    const ferrule_host_group *group;
+    EP_TRY(ep_ort->Graph_GetParentNode(host, &parent));
+    for (size_t i = 0; (group = ferrule_host_group_at(graph->described, i)); i++) {
+        if (group->is_supported && (parent || ferrule_host_group_at(graph->described, i + 1)))
+            return ep_status(ferrule_options_set(settings->options, "padding", "compute"));
+    }
+    return NULL;
+}
+
 OrtStatus *ep_claim_groups(const OrtGraph *host, ep_settings *settings, OrtEpGraphSupportInfo *claims) {
     ep_graph graph = {0};
     name_tester tester = {0};
@@ -115,6 +127,7 @@ OrtStatus *ep_claim_groups(const OrtGraph *host, ep_settings *settings, OrtEpGra
         status = ep_status(ferrule_host_partition(graph.described, NULL, settings->options, DEFAULT_MIN_GROUP_SIZE));
     for (size_t i = 0; !status && (group = ferrule_host_group_at(graph.described, i)); i++)
         status = claim(&graph, settings, group, claims);
+    if (!status) status = limit_padding(host, &graph, settings);
     ep_graph_free(&graph);
     return status;
 }

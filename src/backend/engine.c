@@ -82,6 +82,7 @@ static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *e
     if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) {
         fr_pipeline pipeline = fr_signature_pipeline(device);
         pipeline.planning.is_quick = job->quick;
+        pipeline.planning.gives_final_outputs = job->gives_final_outputs;
         FR_TRY(fr_run_signature_stages(general, &pipeline, inputs, job->any_length ? job->caches : NULL, &prelude,
                                        &specialised));
         job->graph = specialised;

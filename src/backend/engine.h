@@ -21,6 +21,7 @@ struct ferrule_job {
     const fr_graph *segment;
     const fr_tensor *inputs; // of the signature that asked for it, or NULL; set by fr_engine_compile
     bool quick;
+    bool gives_final_outputs; // see fr_segment
     // NULL, or how the graph uses each input as a cache. The engine refers to it.
     const fr_cache_input *caches;
     bool any_length;        // the engine is to serve whatever varies there, with the signature's inputs as a sample

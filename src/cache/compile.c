@@ -121,6 +121,7 @@ static fr_status make_engine(const fr_entry *entry, const fr_coverage *coverage,
     ferrule_job job = {.device = target->device,
                        .graph = target->prepared,
                        .segment = target->slot->segment->graph,
+                       .gives_final_outputs = target->slot->segment->gives_final_outputs,
                        .quick = entry->quick || work->reuses_kernels,
                        .caches = target->caches,
                        .blob = blob.bytes,
@@ -285,6 +286,7 @@ static fr_status try_compile(fr_target *target, fr_query *query) {
     ferrule_job job = {.device = target->device,
                        .graph = target->prepared,
                        .segment = target->slot->segment->graph,
+                       .gives_final_outputs = target->slot->segment->gives_final_outputs,
                        .quick = target->has_quick_plans,
                        .caches = target->caches};
     fr_coverage coverage;

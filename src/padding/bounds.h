@@ -52,6 +52,9 @@ static inline double fr_summary_centre(ferrule_dtype dtype) {
     return dtype == FERRULE_UINT8 ? 128 : 0;
 }
 
+// Summarises the first `count` elements of a weight with plain loops, and not as a matrix.
+fr_status fr_summarise_elements(const fr_weight *weight, int64_t count, fr_weight_summary *summary);
+
 // The backend supplies this, and keeps the results. Unless `columns` is 0, the constant is a matrix that is stored as
 // [rows, columns], or as [columns, rows] if it `is_transposed`.
 typedef struct fr_summariser {

@@ -3,7 +3,7 @@
 #ifndef FR_PADDING_PADDING_H
 #define FR_PADDING_PADDING_H
 
-#include "graph/graph.h"
+#include "passes/planning.h"
 
 // What the pass did. Its text lasts as long as the graph.
 typedef struct fr_padding_outcome {
@@ -20,5 +20,7 @@ typedef struct fr_padding_outcome {
 // Rewrites a tidy graph whose shapes are exact, and leaves it so. With `zero_outputs`, outputs may be zeros at masked
 // positions. A graph without a region is not changed.
 fr_status fr_pack_tokens(fr_graph *graph, bool zero_outputs, fr_padding_outcome *outcome);
+// The same as a stage of the pipeline, which follows the option `padding` and notes its findings.
+fr_status fr_skip_padding(fr_graph *graph, const fr_planning *planning);
 
 #endif

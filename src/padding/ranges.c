@@ -1,6 +1,8 @@
 // What range rules share: their operands, and the rounding and overflow of their results.
 #include "padding/ranges.h"
 
+#include "graph/element.h"
+
 // Of a float's magnitude. It covers one rounding to float16, and the worst that a sum of 16,384 float32 terms can do.
 #define ROUNDING 0x1p-10
 #define BFLOAT16_ROUNDING 0x1p-7
@@ -27,6 +29,22 @@ double fr_row_width(const fr_range_call *call, const fr_edge *edge) {
 }
 
 // ---- Operands ----
+
+fr_status fr_summarise_elements(const fr_weight *weight, int64_t count, fr_weight_summary *summary) {
+    fr_tensor tensor = {weight->tensor.dtype, {1, {count}}};
+    FR_NEED(tensor.data = fr_alloc(1, fr_tensor_bytes(&tensor)));
+    fr_status status = ferrule_weight_read(weight, 0, count, tensor.data);
+    double low = INFINITY, high = -INFINITY, squares = 0, centre = fr_summary_centre(tensor.dtype);
+    for (int64_t i = 0; i < count; i++) {
+        double x = fr_get_real(&tensor, i);
+        low = fmin(low, x);
+        high = fmax(high, x);
+        squares += (x - centre) * (x - centre);
+    }
+    *summary = (fr_weight_summary){low, high, .norm = sqrt(squares)};
+    fr_free(tensor.data);
+    return status;
+}
 
 fr_weight_summary fr_input_matrix(fr_range_call *call, int input, int64_t columns, bool is_transposed) {
     const fr_summariser *summariser = call->summariser;

@@ -217,6 +217,20 @@ fr_status fr_partition_preview(fr_graph *graph, fr_device_set *devices, const ch
     return status;
 }
 
+static fr_status mark_final_segments(fr_partitioner *shared, fr_partition *partition) {
+    bool *is_read = fr_arena_alloc(&shared->arena, partition->graph->edges.count, sizeof *is_read);
+    FR_NEED(is_read);
+    for (size_t index = partition->parts.count; index-- > 0;) {
+        fr_part *part = &partition->parts.items[index];
+        bool is_final = !part->control;
+        for (size_t i = 0; is_final && i < part->outputs.count; i++) is_final = !is_read[part->outputs.items[i]->id];
+        part->segment.gives_final_outputs = is_final;
+        for (size_t i = 0; i < part->inputs.count; i++)
+            if (part->inputs.items[i]) is_read[part->inputs.items[i]->id] = true;
+    }
+    return NULL;
+}
+
 static fr_status partition_model(fr_partitioner *shared, fr_graph *graph, const ferrule_device *first,
                                  fr_partition **partition) {
     const fr_device_set *set = shared->set;
@@ -228,6 +242,7 @@ static fr_status partition_model(fr_partitioner *shared, fr_graph *graph, const 
     FR_TRY(partition_graph(shared, graph, FR_HOME_NONE, partition));
     if (shared->unsupported.count) return unsupported_error(shared);
     if (shared->shortfall.count) return shortfall_error(shared);
+    FR_TRY(mark_final_segments(shared, *partition));
     return check_globs(shared, graph);
 }
 

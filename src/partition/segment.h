@@ -12,6 +12,8 @@ typedef struct fr_segment {
     fr_graph *graph;
     // For each input, whether its elements decide shapes and so belong to the signature.
     const bool *keyed_inputs;
+    // Its outputs go only to the user: it is not in a body, and no later part reads them.
+    bool gives_final_outputs;
     // The device that it was given, then those that can take all of it if that one fails to build it, in order.
     const ferrule_device *candidates[FR_MAX_CANDIDATES];
     int candidate_count;

@@ -14,8 +14,8 @@ fr_status fr_note_finding(const fr_planning *planning, fr_finding_kind kind, con
     va_end(arguments);
     fr_arena *arena = &findings->arena;
     fr_finding finding = {findings->stage, kind, .flops = flops};
-    FR_NEED(finding.node = fr_arena_format(arena, "%s", node->name));
-    FR_NEED(finding.op_type = fr_arena_format(arena, "%s", node->op_type));
+    if (node) FR_NEED(finding.node = fr_arena_format(arena, "%s", node->name));
+    if (node) FR_NEED(finding.op_type = fr_arena_format(arena, "%s", node->op_type));
     FR_NEED(finding.text = fr_arena_format(arena, "%s", text));
     FR_NEED(FR_PUSH(arena, findings->list, finding));
     return NULL;

@@ -8,12 +8,13 @@
 typedef enum fr_finding_kind {
     FR_SKIPPED, // work that the engine leaves out
     FR_STOPPED, // a node that keeps the stage from leaving out more
+    FR_ADVICE,  // what the user could change so that it does
 } fr_finding_kind;
 
 typedef struct fr_finding {
     const char *stage;
     fr_finding_kind kind;
-    const char *node, *op_type; // the node that it is about; its name is text from the model
+    const char *node, *op_type; // the node that it is about, or NULL; its name is text from the model
     const char *text;           // goes on from the node's name: "reads 1 of 197 positions along axis 1"
     double flops;               // that are saved, or 0 if that is not known
 } fr_finding;
@@ -32,10 +33,11 @@ typedef struct fr_planning {
     // The graph is a body that goes with a prelude (see prelude.h). The shapes of caches, and of the masks and tables
     // that only ferrule.Attention reads, are then a sample's, and differ from run to run.
     bool has_prelude;
-    fr_findings *findings; // NULL unless a report wants them
+    bool gives_final_outputs; // nothing in the model reads the graph's outputs, so the option `padding` applies to them
+    fr_findings *findings;    // NULL unless a report wants them
 } fr_planning;
 
-// Adds a finding, unless `planning->findings` is NULL.
+// Adds a finding, unless `planning->findings` is NULL. If `node` is NULL, the text stands alone.
 fr_status fr_note_finding(const fr_planning *planning, fr_finding_kind kind, const fr_node *node, double flops,
                           const char *format, ...) FR_PRINTF(5, 6);
 

@@ -8,6 +8,7 @@
 #include "report/report.h"
 
 #define MOST_LISTED 6
+#define MOST_FINDINGS 3
 
 static const char *string_of(const cJSON *object, const char *name) {
     return cJSON_GetStringValue(fr_json_member(object, name));
@@ -131,6 +132,38 @@ static void add_totals(fr_text *text, const cJSON *report) {
     }
 }
 
+static bool is_like(const cJSON *finding, const cJSON *other) {
+    return other && !strcmp(string_of(finding, "work"), string_of(other, "work")) &&
+           !strcmp(string_of(finding, "verdict"), string_of(other, "verdict"));
+}
+
+static void add_finding(fr_text *text, const cJSON *finding) {
+    fr_text_add(text, "  %-12s ", string_of(finding, "work"));
+    if (!strcmp(string_of(finding, "verdict"), "prevented")) fr_text_add(text, "prevented: ");
+    if (string_of(finding, "node")) {
+        fr_text_add(text, "'");
+        fr_text_add_escaped(text, string_of(finding, "node"));
+        fr_text_add(text, "' (");
+        fr_text_add_escaped(text, string_of(finding, "op"));
+        fr_text_add(text, ") ");
+    }
+    fr_text_add_escaped(text, string_of(finding, "text"));
+    fr_text_add(text, "\n");
+}
+
+// Only the first few of a run of like findings are listed.
+static void add_skipping(fr_text *text, const cJSON *findings) {
+    if (cJSON_GetArraySize(findings)) fr_text_add(text, "\nSkipping:\n");
+    int run = 0;
+    const cJSON *finding;
+    cJSON_ArrayForEach(finding, findings) {
+        if (++run <= MOST_FINDINGS) add_finding(text, finding);
+        if (is_like(finding, finding->next)) continue;
+        if (run > MOST_FINDINGS) fr_text_add(text, "  %-12s and %d more\n", "", run - MOST_FINDINGS);
+        run = 0;
+    }
+}
+
 // Refusals that differ only in the node's name share a line.
 typedef FR_LIST(const cJSON *) refusal_group;
 
@@ -177,6 +210,7 @@ ferrule_status *ferrule_session_summary(ferrule_session *session, char **text) {
     cJSON_ArrayForEach(item, fr_json_member(report.root, "segments")) add_segment(&out, item);
     cJSON_ArrayForEach(item, fr_json_member(report.root, "control_flow")) add_control_flow(&out, item);
     add_totals(&out, report.root);
+    add_skipping(&out, fr_json_member(report.root, "skipping"));
     fr_arena arena = {0};
     fr_map by_cause = {0};
     if (!add_refusals(&out, fr_json_member(report.root, "refusals"), &arena, &by_cause)) out.failed = true;

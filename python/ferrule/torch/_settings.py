@@ -36,6 +36,11 @@ def read(given: Mapping[str, Any]) -> Settings:
         raise InvalidArgumentError(f"`freezing` is True or False, not {frozen!r}")
     if options.get("placement"):
         raise InvalidArgumentError("`placement` names ONNX nodes, so it does not apply to torch.compile; use `device`")
+    if str(options.get("padding")).lower() == "zero":
+        raise InvalidArgumentError(
+            "`padding=zero` does not apply to torch.compile, where more code may read any output"
+        )
+    options["padding"] = options.get("padding") or "compute"  # whatever the environment says
     if not os.environ.get("FERRULE_THREADS"):
         options.setdefault("threads", torch.get_num_threads())
     # A wrong option is an error now, and never a reason to stay in PyTorch.

@@ -1,6 +1,7 @@
 // The step that copies between two views.
 #include "cpu/kernels/copy.h"
 #include "base/numbers.h"
+#include "cpu/live_rows.h"
 #include "cpu/loop_nest.h"
 #include "cpu/lowering.h"
 
@@ -77,5 +78,6 @@ fr_status fr_cpu_copy(cpu_lowering *lowering, const fr_node *node, const fr_view
     step->target = fr_cpu_use(lowering, target);
     step->element_size = size;
     plan_tiles(&step->tiling, lowering->target->blocking, source, target);
+    fr_cpu_follow_tiles(lowering, &step->tiling, (const fr_view *[]){[TARGET] = target, [SOURCE] = NULL});
     return NULL;
 }

@@ -7,7 +7,7 @@
 void *fr_cpu_add_step(cpu_lowering *lowering, const cpu_step_info *info) {
     void *params = fr_arena_alloc(lowering->arena, 1, info->params_size);
     bool flush = info->is_float_gemm && lowering->device->settings->flush_subnormals;
-    cpu_step step = {info->run, params, flush, info->node, info->kind, info->flops, info->bytes};
+    cpu_step step = {info->run, params, flush, info->node, info->kind, info->flops, info->bytes, info->params_size};
     return params && FR_PUSH(NULL, lowering->plan->steps, step) ? params : NULL;
 }
 
@@ -15,6 +15,8 @@ static void keep_alive(cpu_lowering *lowering, int index) {
     cpu_buffer *buffer = &lowering->plan->buffers.items[index];
     if (!buffer->steps_through) buffer->steps_before = lowering->plan->steps.count - 1;
     buffer->steps_through = lowering->plan->steps.count;
+    cpu_packed_use use = {buffer->steps_through - 1, index};
+    if (buffer->token_set) lowering->lost_a_use |= !FR_PUSH(&lowering->plan->arena, lowering->plan->packed_uses, use);
 }
 
 cpu_ref fr_cpu_use(cpu_lowering *lowering, const fr_view *view) {
@@ -99,15 +101,22 @@ static fr_status bind_output(cpu_lowering *lowering, size_t index) {
 static fr_status lay_out_arena(cpu_lowering *lowering) {
     cpu_plan *plan = lowering->plan;
     fr_lifetime *lifetimes = fr_arena_alloc(&lowering->work, plan->buffers.count, sizeof *lifetimes);
-    FR_NEED(lifetimes);
+    FR_NEED(lifetimes && !lowering->lost_a_use);
+    if (plan->token_sets.count) FR_TRY(fr_cpu_lay_out_rows(lowering, lifetimes));
     for (size_t i = 0; i < plan->buffers.count; i++) {
         const cpu_buffer *buffer = &plan->buffers.items[i];
-        if (buffer->kind == CPU_IN_ARENA && buffer->steps_through)
+        lifetimes[i] = (fr_lifetime){0};
+        if (buffer->kind == CPU_IN_ARENA && buffer->steps_through && !buffer->is_compact)
             lifetimes[i] = (fr_lifetime){buffer->bytes, buffer->steps_before, buffer->steps_through - 1};
     }
-    FR_TRY(fr_plan_memory(lifetimes, plan->buffers.count, plan->steps.count, &plan->arena_bytes));
-    for (size_t i = 0; i < plan->buffers.count; i++)
-        if (plan->buffers.items[i].kind == CPU_IN_ARENA) plan->buffers.items[i].place = lifetimes[i].offset;
+    int64_t bytes;
+    FR_TRY(fr_plan_memory(lifetimes, plan->buffers.count, plan->steps.count, &bytes));
+    for (size_t i = 0; i < plan->buffers.count; i++) {
+        cpu_buffer *buffer = &plan->buffers.items[i];
+        if (buffer->kind == CPU_IN_ARENA && !buffer->is_compact)
+            buffer->place = plan->arena_bytes + lifetimes[i].offset;
+    }
+    plan->arena_bytes += bytes;
     return NULL;
 }
 

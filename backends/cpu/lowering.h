@@ -32,6 +32,7 @@ struct cpu_lowering {
     struct cpu_edge_state *edges;
     struct cpu_node_state *nodes;
     struct cpu_next_weights *next_weights; // see fr_cpu_link_prefetch
+    bool lost_a_use;                       // there was no memory to note it
 };
 
 // ---- Inputs ----

@@ -2,6 +2,7 @@
 #ifndef CPU_LOWERING_STATE_H
 #define CPU_LOWERING_STATE_H
 
+#include "backend/planner.h"
 #include "cpu/lowering.h"
 #include "cpu/plan.h"
 
@@ -23,5 +24,11 @@ typedef struct cpu_node_state {
 fr_status fr_cpu_add_buffer(cpu_lowering *lowering, cpu_buffer buffer, int *index);
 // Makes `target`, which has the edge's shape, a copy of the edge.
 fr_status fr_cpu_copy_edge(cpu_lowering *lowering, const fr_edge *edge, const fr_view *target);
+
+// Marks the view's buffer as packed, if `set` is not 0 and its tokens are the buffer's outermost axis.
+void fr_cpu_mark_packed(cpu_lowering *lowering, int set, const fr_view *view);
+// Decides which packed buffers are compact, and gives them the start of the arena. `lifetimes` is room for one for each
+// buffer.
+fr_status fr_cpu_lay_out_rows(cpu_lowering *lowering, fr_lifetime *lifetimes);
 
 #endif

@@ -12,7 +12,17 @@ typedef struct cpu_buffer {
     const void *constant;
     int64_t bytes;
     size_t steps_before, steps_through; // it is live in steps `steps_before` to `steps_through - 1`
+    // If not 0, it is packed: it has equal rows for the tokens of this set, and only the live ones mean anything.
+    int token_set;
+    // No step touches its dead rows. It then lies in its set's part of the arena, at `place` times the live rows.
+    bool is_compact;
 } cpu_buffer;
+
+static inline bool cpu_is_compact_in(const cpu_buffer *buffer, int token_set) {
+    return buffer->is_compact && buffer->token_set == token_set;
+}
+
+#define CPU_MAX_ROW_COUNTS 2
 
 typedef struct cpu_step {
     cpu_step_fn run;
@@ -21,7 +31,23 @@ typedef struct cpu_step {
     const fr_node *node; // NULL for a copy of an input or constant to an output
     const char *kind;
     double flops, bytes;
+    size_t params_size;
+
+    int token_set; // if not 0, it leaves out the dead rows of this set; see live_rows.h
+    int count_count;
+    uint32_t counts[CPU_MAX_ROW_COUNTS]; // where the parameters hold an int64_t that is proportional to the rows
+    cpu_divide_fn divide;
 } cpu_step;
+
+typedef struct cpu_token_set {
+    int64_t tokens; // live or dead
+    int64_t place;  // of its compact buffers in the arena
+} cpu_token_set;
+
+typedef struct cpu_packed_use {
+    size_t step;
+    int buffer;
+} cpu_packed_use;
 
 typedef struct cpu_plan {
     fr_arena arena;
@@ -31,6 +57,11 @@ typedef struct cpu_plan {
     FR_LIST(cpu_step) steps;
     FR_LIST(cpu_buffer) buffers; // the first stands for no buffer
     int64_t arena_bytes;
+
+    FR_LIST(cpu_token_set) token_sets; // by number, so the first stands for none; empty if nothing is packed
+    // Each use of a packed buffer, in the order of the steps. A finished plan keeps those that read dead rows.
+    FR_LIST(cpu_packed_use) packed_uses;
+    int64_t scaled_params_size; // the largest among the steps that have `counts`
 } cpu_plan;
 
 // The graph is specialised, and outlives the plan.

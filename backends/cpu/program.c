@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/layout.h"
+#include "cpu/live_rows.h"
 
 // ---- Running ----
 
@@ -252,6 +253,9 @@ fr_status fr_cpu_program_add_step(cpu_lowering *lowering, const fr_node *node, c
                              blocking->elementwise.max_block);
     cpu_tiling *tiling = &step->tiling;
     plan_tiles(program, blocking, block, tiling);
+    const fr_view *results[CPU_MAX_OPERANDS];
+    for (int i = 0; i < program->view_count; i++) results[i] = step->operands[i].is_output ? &program->views[i] : NULL;
+    fr_cpu_follow_tiles(lowering, tiling, results);
     for (int i = 0; i < program->view_count; i++) {
         program_operand *operand = &step->operands[i];
         operand->ref = fr_cpu_use(lowering, &program->views[i]);

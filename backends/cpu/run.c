@@ -2,7 +2,7 @@
 #include "base/float_mode.h"
 #include "base/numbers.h"
 #include "cpu/guard_pages.h"
-#include "cpu/plan.h"
+#include "cpu/skipping.h"
 
 typedef struct range_job {
     const cpu_context *context;
@@ -29,15 +29,12 @@ void fr_cpu_parallel(const cpu_context *context, int64_t count, int64_t item_cos
     }
 }
 
-// The table of addresses goes in the scratch memory, after the arena.
-static fr_status locate_buffers(const cpu_plan *plan, ferrule_run *run, char ***addresses) {
-    void *scratch;
-    FR_TRY(ferrule_run_scratch(run, plan->arena_bytes + plan->buffers.count * sizeof(char *), &scratch));
-    char **table = *addresses = (char **)((char *)scratch + plan->arena_bytes);
+// Compact buffers move once their live rows have been counted.
+static fr_status locate_buffers(const cpu_plan *plan, ferrule_run *run, char *arena, char **table) {
     for (size_t i = 1; i < plan->buffers.count; i++) {
         const cpu_buffer *buffer = &plan->buffers.items[i];
         switch (buffer->kind) {
-        case CPU_IN_ARENA: table[i] = (char *)scratch + buffer->place; break;
+        case CPU_IN_ARENA: table[i] = arena + buffer->place; break;
         case CPU_CONSTANT: table[i] = (char *)buffer->constant; break;
         case CPU_INPUT: table[i] = run->inputs[buffer->place]->tensor.data; break;
         case CPU_OUTPUT: {
@@ -51,6 +48,19 @@ static fr_status locate_buffers(const cpu_plan *plan, ferrule_run *run, char ***
     return NULL;
 }
 
+static fr_status trace_step(const cpu_step *step, const cpu_context *context) {
+    const char *name = step->node ? step->node->name : "output";
+    if (!step->token_set) return ferrule_run_end_step(context->run, name, step->kind, step->flops, step->bytes);
+    const cpu_live_tokens *live = fr_cpu_live_tokens(context, step->token_set);
+    const double rows = (double)live->count / (double)live->all, share = context->skipping->share;
+    FR_TRY(ferrule_run_end_step(context->run, name, step->kind, step->flops * (share < 0 ? rows : share),
+                                step->bytes * rows));
+    fr_trace_step *traced = &context->run->trace->steps.items[context->run->trace->steps.count - 1];
+    traced->tokens = live->all;
+    traced->live_tokens = live->count;
+    return NULL;
+}
+
 // fr_engine_run has set the standard floating-point mode, and puts the caller's back.
 static fr_status run_steps(const cpu_plan *plan, ferrule_run *run, const cpu_context *context) {
     for (size_t i = 0; i < plan->steps.count; i++) {
@@ -59,12 +69,17 @@ static fr_status run_steps(const cpu_plan *plan, ferrule_run *run, const cpu_con
             fr_float_mode_set(step->flush_subnormals ? FR_FLOAT_FLUSH : FR_FLOAT_STANDARD);
         FR_TRY(ferrule_run_check(run));
         bool tracing = ferrule_run_begin_step(run);
-        FR_TRY(step->run(step->params, context));
-        if (!tracing) continue;
-        const char *name = step->node ? step->node->name : "output";
-        FR_TRY(ferrule_run_end_step(run, name, step->kind, step->flops, step->bytes));
+        FR_TRY(step->run(context->skipping ? fr_cpu_skipping_enter(context->skipping, i) : step->params, context));
+        if (tracing) FR_TRY(trace_step(step, context));
     }
     return NULL;
+}
+
+static fr_status run_until_exact(const cpu_plan *plan, ferrule_run *run, const cpu_context *context) {
+    FR_TRY(run_steps(plan, run, context));
+    if (!context->skipping) return NULL;
+    fr_float_mode_set(FR_FLOAT_STANDARD);
+    return fr_cpu_skipping_failed(context->skipping) ? run_steps(plan, run, context) : NULL;
 }
 
 #ifdef FR_ADDRESS_SANITIZER
@@ -75,22 +90,31 @@ static bool is_in_arena(const cpu_buffer *buffer) {
 static fr_status run_guarded(const cpu_plan *plan, ferrule_run *run, const cpu_context *context, char **addresses) {
     const cpu_buffer *buffers = plan->buffers.items;
     bool complete = true;
+    if (context->skipping) context->skipping->arena = NULL;
     for (size_t i = 1; i < plan->buffers.count; i++)
         if (is_in_arena(&buffers[i])) complete &= (addresses[i] = fr_cpu_guarded_alloc(buffers[i].bytes)) != NULL;
-    fr_status status = complete ? run_steps(plan, run, context) : fr_out_of_memory();
+    fr_status status = complete ? run_until_exact(plan, run, context) : fr_out_of_memory();
     for (size_t i = 1; i < plan->buffers.count; i++)
         if (is_in_arena(&buffers[i])) fr_cpu_guarded_free(addresses[i], buffers[i].bytes);
     return status;
 }
 #endif
 
+// The scratch memory holds the arena, what skipping needs, and the table of addresses.
 fr_status fr_cpu_plan_run(const cpu_plan *plan, ferrule_run *run) {
-    char **addresses;
-    FR_TRY(locate_buffers(plan, run, &addresses));
+    const size_t skipping_bytes = plan->token_sets.count ? fr_cpu_skipping_bytes(plan) : 0;
+    void *scratch;
+    FR_TRY(
+        ferrule_run_scratch(run, plan->arena_bytes + skipping_bytes + plan->buffers.count * sizeof(char *), &scratch));
+    char *arena = scratch, **addresses = (char **)(arena + plan->arena_bytes + skipping_bytes);
+    FR_TRY(locate_buffers(plan, run, arena, addresses));
     cpu_context context = {addresses, plan->device->pool, plan->device->settings->threads, plan->target, run};
+    cpu_skipping skipping;
+    if (plan->token_sets.count)
+        fr_cpu_skipping_start(context.skipping = &skipping, plan, addresses, arena, arena + plan->arena_bytes);
 #ifdef FR_ADDRESS_SANITIZER
     return run_guarded(plan, run, &context, addresses);
 #else
-    return run_steps(plan, run, &context);
+    return run_until_exact(plan, run, &context);
 #endif
 }

@@ -11,16 +11,21 @@ typedef struct cpu_ref {
     int64_t offset; // in bytes
 } cpu_ref;
 
+typedef struct cpu_skipping cpu_skipping;
+
 typedef struct cpu_context {
     char *const *buffers;
     fr_pool *pool;
     int threads;
     const cpu_target *target;
-    ferrule_run *run; // see operand.h
+    ferrule_run *run;       // see operand.h
+    cpu_skipping *skipping; // NULL unless the plan has packed tensors; see live_rows.h
 } cpu_context;
 
 // `params` is shared by every run of the plan, so it is never written.
 typedef fr_status (*cpu_step_fn)(const void *params, const cpu_context *context);
+// Divides a step's work again, in a run's own copy of its parameters. See live_rows.h.
+typedef void (*cpu_divide_fn)(void *params, const cpu_target *target);
 
 static inline void *cpu_at(const cpu_context *context, cpu_ref ref) {
     return ref.buffer ? context->buffers[ref.buffer] + ref.offset : NULL;

@@ -32,6 +32,7 @@ void fr_cpu_bind(cpu_lowering *lowering, const fr_edge *edge, const fr_view *vie
     cpu_edge_state *state = &lowering->edges[edge->id];
     state->bound = keep(lowering, view);
     state->lost = !state->bound;
+    fr_cpu_mark_packed(lowering, edge->token_set, view);
 }
 
 bool fr_cpu_is_ready(const cpu_lowering *lowering, const fr_edge *edge) {
@@ -81,6 +82,7 @@ static fr_status shared_copy(cpu_lowering *lowering, const fr_edge *edge, const 
     }
     FR_TRY(fr_cpu_new_view(lowering, edge->type.dtype, &edge->shape, order, view));
     FR_NEED(state->copy = keep(lowering, view));
+    fr_cpu_mark_packed(lowering, edge->token_set, view);
     return fr_cpu_copy_edge(lowering, edge, view);
 }
 

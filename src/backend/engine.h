@@ -37,6 +37,7 @@ typedef struct fr_trace_step {
     const char *segment, *backend, *name, *kind;
     int64_t start_ns, duration_ns;
     double flops, bytes;
+    int64_t tokens, live_tokens; // of a step that leaves out padding; else 0
 } fr_trace_step;
 
 typedef struct fr_trace {

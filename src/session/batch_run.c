@@ -110,7 +110,10 @@ static fr_status merge_trace(fr_trace *whole, const fr_trace *own) {
         whole->segment = step->segment;
         whole->backend = step->backend;
         FR_TRY(fr_trace_add(whole, step->name, step->kind, step->start_ns, step->flops, step->bytes));
-        whole->steps.items[whole->steps.count - 1].duration_ns = step->duration_ns;
+        fr_trace_step *added = &whole->steps.items[whole->steps.count - 1];
+        added->duration_ns = step->duration_ns;
+        added->tokens = step->tokens;
+        added->live_tokens = step->live_tokens;
     }
     return NULL;
 }

@@ -341,6 +341,10 @@ ferrule_status *ferrule_request_trace(ferrule_request *request, char **json) {
         fr_json_number(&out, "duration_ns", (double)step->duration_ns);
         fr_json_number(&out, "flops", step->flops);
         fr_json_number(&out, "bytes", step->bytes);
+        if (step->tokens) {
+            fr_json_number(&out, "tokens", (double)step->tokens);
+            fr_json_number(&out, "live_tokens", (double)step->live_tokens);
+        }
         fr_json_end(&out);
     }
     fr_json_end(&out);

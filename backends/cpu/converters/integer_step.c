@@ -1,6 +1,7 @@
 // The step that runs an integer GEMM.
 #include "base/numbers.h"
 #include "cpu/converters/integer.h"
+#include "cpu/live_rows.h"
 
 typedef struct integer_step {
     const cpu_microkernel *kernel; // for the panels that are not packed as safe pairs
@@ -163,6 +164,12 @@ static bool should_widen(const integer_step *step, const cpu_blocking *blocking)
            step->run_length % CPU_WORD_BYTES == 0 && offset_bits % 2 == 0;
 }
 
+static void divide_rows(void *params, const cpu_target *target) {
+    integer_step *step = params;
+    const int64_t M = step->gemm.M, blocks = fr_ceil_div(M, target->blocking->integer.rows);
+    step->block_rows = fr_min(M, fr_round_up(fr_ceil_div(M, blocks), target->blocking->integer.row_multiple));
+}
+
 fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_im2col *im2col,
                                   const cpu_integer_matrix *groups, int64_t group_count,
                                   const cpu_integer_fusion *fused) {
@@ -189,13 +196,11 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
     integer_step *step =
         fr_cpu_add_step(lowering, &(cpu_step_info){node, "int8", run_integer, sizeof *step, flops, bytes});
     FR_NEED(step);
-    int64_t blocks = fr_ceil_div(gemm.M, target->blocking->integer.rows);
     *step = (integer_step){
         .groups = groups,
         .group_count = group_count,
         .group_inputs = group_count > 1 ? im2col->input.shape.dims[1] / group_count : 0,
         .panels = fr_cpu_panel_count(&groups[0].layout),
-        .block_rows = fr_min(gemm.M, fr_round_up(fr_ceil_div(gemm.M, blocks), target->blocking->integer.row_multiple)),
         .rows = im2col->rows,
         .run_length = im2col->run_length,
         .gemm = gemm,
@@ -210,6 +215,11 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
         .flip = im2col->input.dtype == FERRULE_INT8 ? CPU_SIGN_BIT : 0,
         .input_bytes = input_bytes,
     };
+    divide_rows(step, target);
+    if (fr_node_is(node, OP_MatMulInteger) && fr_cpu_follow_rows(lowering, &output, &step->gemm.M)) {
+        fr_cpu_follow_rows(lowering, &output, &step->input_bytes);
+        fr_cpu_redivide(lowering, divide_rows);
+    }
     fr_cpu_link_prefetch(lowering, groups[0].layout.panels, weight_bytes, &step->next_weights);
     if (step->flip || im2col->run_length % CPU_WORD_BYTES)
         FR_TRY(fr_cpu_temporary(lowering, input_bytes + CPU_WORD_BYTES, &step->staged));

@@ -3,6 +3,7 @@
 #include "cpu/converters/lowbit.h"
 #include "cpu/kernels/normalise.h"
 #include "cpu/layout.h"
+#include "cpu/live_rows.h"
 #include "cpu/program.h"
 #include "cpu/slices.h"
 #include "ops/parameters.h"
@@ -54,6 +55,7 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_
     if (scale) step->scale = fr_cpu_use(lowering, scale);
     if (bias) step->bias = fr_cpu_use(lowering, bias);
     step->slices = *slices;
+    fr_cpu_follow_tiles(lowering, &step->slices.tiling, (const fr_view *[]){NULL, &views[1]});
     step->epsilon = ferrule_node_float(node, "epsilon", 1e-5f);
     step->centred = centred;
     return NULL;
@@ -75,6 +77,7 @@ static fr_status convert_in_two(cpu_lowering *lowering, const fr_node *node, int
     cpu_slices slices;
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &views[0]));
     FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, shape, NULL, &views[1]));
+    fr_cpu_pack_like(lowering, &views[0], &views[1]);
     fr_cpu_slices_plan(lowering, &slices, views, 2, axis, shape->rank);
     FR_TRY(add_step(lowering, node, views, &slices, NULL, NULL));
 

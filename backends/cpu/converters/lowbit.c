@@ -3,6 +3,7 @@
 #include "cpu/converters/lowbit.h"
 
 #include "cpu/converters/converters.h"
+#include "cpu/live_rows.h"
 
 #define MAX_SIBLINGS 4
 
@@ -119,6 +120,8 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_
     step->input = fr_cpu_use(lowering, &input);
     step->input_stride = input_stride;
     step->M = fr_shape_count(&a->shape) / sizes->k;
+    // The results are all packed if the input is.
+    if (a->token_set) fr_cpu_follow_rows(lowering, &group.members[0].output, &step->M);
     for (const sibling *member = group.members; member < group.members + group.count; member++) {
         if (member->is_gate) continue;
         cpu_lowbit_output *output = &step->outputs[step->output_count++];

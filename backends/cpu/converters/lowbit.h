@@ -53,6 +53,7 @@ typedef struct cpu_lowbit_step {
 
     // fr_cpu_plan_lowbit sets these. The panels are numbered through all the outputs. A task is one block of rows
     // by one group of panels.
+    double columns; // of all the factors
     int threads;
     int64_t block_rows, row_blocks, panels, groups;
     cpu_matrix float_layout; // for the float GEMM, which multiplies by dequantised blocks

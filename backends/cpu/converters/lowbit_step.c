@@ -5,6 +5,7 @@
 
 #include "cpu/converters/lowbit.h"
 #include "cpu/kernels/normalise.h"
+#include "cpu/live_rows.h"
 
 // What all the GEMMs of a step agree in can be read from this one.
 static const cpu_lowbit_matrix *first_matrix(const cpu_lowbit_step *step) {
@@ -168,31 +169,40 @@ static void divide_rows(const cpu_blocking *blocking, cpu_lowbit_step *step) {
     int64_t blocks = fr_ceil_div(step->M, rounds ? blocking->lowbit.rows : blocking->gemm.rows);
     if (rounds && blocks > 1)
         blocks = fr_clamp(step->M / blocking->lowbit.min_rows, blocks, fr_round_up(blocks, step->threads));
-    step->block_rows = fr_min(step->M, fr_round_up(fr_ceil_div(step->M, blocks), tile_rows));
+    step->block_rows = fr_min(fr_min(step->block_rows, step->M), fr_round_up(fr_ceil_div(step->M, blocks), tile_rows));
     step->row_blocks = fr_ceil_div(step->M, step->block_rows);
+}
+
+// It never raises the step's `threads` or `block_rows`, by which the workspace is sized.
+static void divide(void *params, const cpu_target *target) {
+    cpu_lowbit_step *step = params;
+    const cpu_blocking *blocking = target->blocking;
+    double worth = (double)(step->M + blocking->lowbit.weight_cost) * (double)first_matrix(step)->sizes.k *
+                   step->columns / (double)blocking->lowbit.cost_per_thread;
+    if (worth < step->threads) step->threads = (int)fr_max(1, (int)worth);
+    divide_rows(blocking, step);
+    int64_t tasks = (int64_t)fmin(fmax(worth / step->threads / 2, (double)blocking->lowbit.min_tasks),
+                                  (double)blocking->lowbit.max_tasks);
+    step->groups = fr_min(step->panels, fr_ceil_div(step->threads * tasks, step->row_blocks));
 }
 
 fr_status fr_cpu_plan_lowbit(cpu_lowering *lowering, cpu_lowbit_step *step) {
     const cpu_blocking *blocking = lowering->target->blocking;
     const cpu_lowbit_matrix *weights = first_matrix(step);
     const fr_nbits *sizes = &weights->sizes;
-    double columns = 0;
     int64_t bytes = 0;
     for (const cpu_lowbit_output *output = step->outputs; output < step->outputs + step->output_count; output++) {
         step->panels += output->factors[0].weights.panel_count;
         bytes += output->factors[0].weights.panel_count * output->factors[0].weights.panel_bytes;
-        columns += (double)(output->factor_count * output->factors[0].weights.sizes.n);
+        step->columns += (double)(output->factor_count * output->factors[0].weights.sizes.n);
     }
     // Siblings are packed one after another, so they mostly lie end to end.
     fr_cpu_link_prefetch(lowering, weights->panels, bytes, &step->next_weights);
-    double worth = (double)(step->M + blocking->lowbit.weight_cost) * (double)sizes->k * columns /
-                   (double)blocking->lowbit.cost_per_thread;
-    step->threads = worth < lowering->threads ? (int)fr_max(1, (int)worth) : lowering->threads;
     step->float_layout = fr_cpu_matrix_layout(lowering->target, sizes->k, weights->form.width);
-    divide_rows(blocking, step);
-    int64_t tasks = (int64_t)fmin(fmax(worth / step->threads / 2, (double)blocking->lowbit.min_tasks),
-                                  (double)blocking->lowbit.max_tasks);
-    step->groups = fr_min(step->panels, fr_ceil_div(step->threads * tasks, step->row_blocks));
+    step->threads = lowering->threads;
+    step->block_rows = step->M;
+    divide(step, lowering->target);
+    fr_cpu_redivide(lowering, divide);
 
     step->expanded_blocks = fr_max(1, blocking->lowbit.expanded_k / sizes->block);
     int64_t row_bytes = weights->form.width * (int64_t)sizeof(float);

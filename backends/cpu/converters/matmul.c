@@ -2,6 +2,7 @@
 #include "base/numbers.h"
 #include "cpu/affine.h"
 #include "cpu/converters/converters.h"
+#include "cpu/live_rows.h"
 #include "cpu/matrix.h"
 #include "cpu/matrix_batch.h"
 
@@ -46,6 +47,7 @@ static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const 
         .output = fr_cpu_use(lowering, &output),
         .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
     };
+    fr_cpu_follow_rows(lowering, &output, &step->gemm.M);
     fr_cpu_link_prefetch(lowering, weights.panels, fr_cpu_matrix_bytes(&weights), &step->next_weights);
     return NULL;
 }
@@ -113,6 +115,12 @@ static fr_status run_batched(const void *params, const cpu_context *context) {
     return NULL;
 }
 
+static void count_row_blocks(void *params, const cpu_target *target) {
+    (void)target;
+    batched_step *step = params;
+    step->row_blocks = fr_ceil_div(step->rows, step->block_rows);
+}
+
 // `shape` is the result's as a stack of matrices, whose rows on the left are contiguous.
 static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, const fr_view *left, const fr_view *right,
                                const fr_shape *shape, const cpu_fusion *fusion) {
@@ -141,7 +149,9 @@ static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, cons
         .bias = fusion->bias,
         .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
     };
-    step->row_blocks = fr_ceil_div(step->rows, step->block_rows);
+    count_row_blocks(step, lowering->target);
+    fr_cpu_follow_rows(lowering, &result, step->batch > 1 ? &step->batch : &step->rows);
+    fr_cpu_redivide(lowering, count_row_blocks);
     step->panels = fr_cpu_panel_count(&step->layout);
     return fr_cpu_temporary(lowering,
                             lowering->threads * step->block_k * step->layout.panel_width * (int64_t)sizeof(float),

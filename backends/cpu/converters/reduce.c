@@ -6,6 +6,7 @@
 #include "base/numbers.h"
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
+#include "cpu/live_rows.h"
 #include "cpu/program.h"
 #include "ops/nn/einsum.h"
 #include "ops/parameters.h"
@@ -130,7 +131,9 @@ static fr_status new_totals(cpu_lowering *lowering, const fr_view *source, uint3
     for (int axis = 0; axis < shape.rank; axis++)
         if (axes >> axis & 1) shape.dims[axis] = 1;
     fr_order order = fr_view_order(source);
-    return fr_cpu_new_view(lowering, dtype, &shape, &order, totals);
+    FR_TRY(fr_cpu_new_view(lowering, dtype, &shape, &order, totals));
+    fr_cpu_pack_like(lowering, source, totals);
+    return NULL;
 }
 
 // Replaces the view with a dense copy if the kernels cannot walk it.
@@ -154,6 +157,8 @@ static fr_status add_reduction(cpu_lowering *lowering, const fr_node *node, cons
     step->totals = fr_shape_count(&totals->shape);
     plan_loops(step, source, totals, axes);
     plan_tasks(lowering->target->blocking, step);
+    if (fr_cpu_follow_tiles(lowering, &step->tiling, (const fr_view *[]){[SOURCE] = NULL, [TARGET] = totals}))
+        fr_cpu_follow_rows(lowering, totals, &step->totals);
     if (step->parts == 1) return NULL;
     return fr_cpu_temporary(lowering, step->parts * step->totals * (int64_t)sizeof(float), &step->partial);
 }

@@ -2,6 +2,7 @@
 #include "cpu/kernels/softmax.h"
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
+#include "cpu/live_rows.h"
 #include "cpu/slices.h"
 #include "ops/parameters.h"
 #include "ops/rules.h"
@@ -49,6 +50,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     step->source = fr_cpu_use(lowering, &views[0]);
     step->target = fr_cpu_use(lowering, &views[1]);
     step->slices = slices;
+    fr_cpu_follow_tiles(lowering, &step->slices.tiling, (const fr_view *[]){NULL, &views[1]});
     step->is_log = fr_node_is(node, OP_LogSoftmax);
     return NULL;
 }

@@ -123,5 +123,5 @@ void repair_row(const cpu_attention_head *head, int64_t row, float total, float 
     memcpy(result, sums, (size_t)size * sizeof *result);
 }
 
-const cpu_attention_kernels CPU_KERNELS(attention) = {PANEL_VECTORS * VEC_LANES, attend_rows, attend_panel,
-                                                      merge_partials, update_cache};
+const cpu_attention_kernels CPU_KERNELS(attention) = {
+    PANEL_VECTORS * VEC_LANES, attend_rows, attend_panel, merge_partials, update_cache, rank_keys};

@@ -166,6 +166,11 @@ typedef struct cpu_attention_kernels {
     void (*merge)(const cpu_attention_task *task, int64_t parts, int64_t stride);
     // Stores the new keys and values among these positions, and fills in each `copy` there.
     void (*update)(const cpu_attention_head *head, cpu_key_range positions, float *workspace);
+    // A *bias* is what the adjustments make of a score of 0. Returns the least of the rows' greatest biases, or NaN if
+    // any bias is NaN or +infinity. Unless `ranks` is NULL, it raises each key's rank to the key's bias in each row,
+    // less the row's greatest if `is_relative`. `ranks` has cpu_padded_size(keys) floats, and `room` as many for each
+    // row. It reads no query, key or value.
+    float (*rank_keys)(const cpu_attention_task *task, bool is_relative, float *ranks, float *room);
 } cpu_attention_kernels;
 
 #endif

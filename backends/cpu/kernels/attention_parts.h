@@ -23,6 +23,7 @@
 #define adjust_scores CPU_KERNELS(attention_adjust)
 #define bound_scores CPU_KERNELS(attention_bound)
 #define keys_to_compute CPU_KERNELS(attention_keys_to_compute)
+#define rank_keys CPU_KERNELS(attention_rank_keys)
 #define trial_holds CPU_KERNELS(attention_trial_holds)
 
 #define TILE_FLOATS (CPU_MAX_ATTENTION_ROWS * CPU_KEY_BLOCK)
@@ -198,6 +199,7 @@ void merge_partials(const cpu_attention_task *task, int64_t parts, int64_t strid
 // the workspace, except for the end where attend_rows keeps its partials.
 void repair_row(const cpu_attention_head *head, int64_t row, float total, float *workspace);
 void update_cache(const cpu_attention_head *head, cpu_key_range positions, float *workspace);
+float rank_keys(const cpu_attention_task *task, bool is_relative, float *ranks, float *room);
 // Copies memory that will not be read again soon. Call vec_stream_fence before another thread reads it.
 void stream_bytes(char *target, const char *source, int64_t bytes, const char *prefetch);
 

@@ -189,4 +189,15 @@ static void widen(const void *source, ferrule_dtype dtype, int64_t length, float
     }
 }
 
-const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, arg_extreme, divide, min_max, magnitudes, widen};
+static float largest(const float *source, int64_t length) {
+    vec greatest = vec_zero();
+    ivec nans = {0};
+    for (int64_t i = 0; i < length; i += VEC_LANES) {
+        vec size = vec_abs(vec_load_upto(source + i, length - i));
+        greatest = vec_max(size, greatest);
+        nans |= (ivec)size > (ivec)vec_splat(INFINITY);
+    }
+    return vec_reduce_add(__builtin_convertvector(nans, vec)) != 0 ? NAN : vec_reduce_max(greatest);
+}
+
+const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, arg_extreme, divide, min_max, magnitudes, widen, largest};

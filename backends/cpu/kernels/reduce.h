@@ -39,6 +39,8 @@ typedef struct cpu_reduce_kernels {
     void (*magnitudes)(const float *source, int64_t length, float *smallest, float *largest);
     // Converts float16, int8 or uint8 elements to float32, and subtracts `centre` from each.
     void (*widen)(const void *source, ferrule_dtype dtype, int64_t length, float centre, float *target);
+    // The largest absolute value, or NaN if there is one.
+    float (*largest)(const float *source, int64_t length);
 } cpu_reduce_kernels;
 
 #endif

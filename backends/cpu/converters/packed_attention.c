@@ -1,0 +1,287 @@
+// PackedAttention: the attention kernel, run over each sequence's own live tokens.
+//
+// An *item* is one block of rows of one key head. Lengths differ widely, so each run groups every sequence's items into
+// tasks of about equal work. Tasks stay in the order of the packed rows, so a thread mostly reads the rows that it
+// wrote in the step before.
+#include <math.h>
+
+#include "cpu/converters/converters.h"
+#include "cpu/converters/live_masks.h"
+#include "cpu/kernels/reduce.h"
+#include "cpu/live_rows.h"
+#include "cpu/matrix_batch.h"
+
+// Covers the rounding of a sum of squares.
+#define NORM_MARGIN 1.001f
+
+// Where the rows of queries, keys, values or results lie. `sequence_stride` is 0 if they are packed.
+typedef struct head_rows {
+    cpu_ref first;
+    int64_t sequence_stride, head_stride, position_stride;
+    bool is_packed;
+} head_rows;
+
+typedef struct packed_step {
+    const fr_node *node;
+    fr_token_set set;
+    cpu_scoring scoring;
+    int64_t key_heads;
+    head_rows queries, keys, values, result;
+    cpu_ref table, task_ends; // the latter has the end of each sequence's tasks
+    cpu_ref workspace;        // for each thread: its notes, the kernel's workspace and room for gathered masks
+    int64_t notes_bytes, kernel_bytes, thread_bytes;
+} packed_step;
+
+// What a thread keeps from one task to the next.
+typedef struct thread_notes {
+    int64_t sequence, key_head; // that the other members describe
+    cpu_attention_head head;
+    cpu_live_masks masks;
+    int64_t first_query;
+    cpu_key_survey survey;
+    float query_squares, key_squares; // the largest sums of squares so far
+} thread_notes;
+
+typedef struct packed_call {
+    const packed_step *step;
+    const cpu_context *context;
+    fr_token_table table;
+    int64_t *task_ends;
+    bool measures;
+} packed_call;
+
+static thread_notes *notes_of(const packed_call *call, int thread) {
+    return (thread_notes *)((char *)cpu_at(call->context, call->step->workspace) + thread * call->step->thread_bytes);
+}
+
+static float *row_of(const packed_call *call, const head_rows *rows, int64_t sequence, int64_t head, int64_t index) {
+    if (rows->is_packed) index += call->table.offsets[sequence];
+    return (float *)cpu_at(call->context, rows->first) + sequence * rows->sequence_stride + head * rows->head_stride +
+           index * rows->position_stride;
+}
+
+static int64_t queries_in(const packed_call *call, int64_t sequence) {
+    const int64_t dense = call->step->scoring.dense_queries;
+    return dense ? dense : call->table.lengths[sequence];
+}
+
+// Of one key head.
+static int64_t rows_in(const packed_call *call, int64_t sequence) {
+    return queries_in(call, sequence) * call->step->scoring.head.group;
+}
+
+static int64_t blocks_in(const packed_call *call, int64_t sequence) {
+    return fr_ceil_div(rows_in(call, sequence), call->context->target->isa.attention->panel_rows);
+}
+
+// ---- One task ----
+
+// Raises `largest` to the greatest sum of squares among the rows. A NaN stays.
+static void measure_rows(const packed_call *call, const float *first, int64_t count, int64_t size, int64_t stride,
+                         float *largest) {
+    enum { BATCH = 63 };
+    const cpu_reduce_kernels *kernels = call->context->target->isa.reduce;
+    float squares[1 + BATCH];
+    for (int64_t row = 0; row < count; row += BATCH) {
+        const cpu_reduced_slices rows = {CPU_SUM_OF_SQUARES, first + row * stride, fr_min(BATCH, count - row), size,
+                                         stride};
+        squares[0] = *largest;
+        kernels->reduce(&rows, false, squares + 1);
+        *largest = kernels->largest(squares, 1 + rows.count);
+    }
+}
+
+static void measure_block(const packed_call *call, thread_notes *notes, int64_t queries, bool with_keys) {
+    const cpu_attention_head *head = &notes->head;
+    for (int64_t member = 0; member < head->group; member++)
+        measure_rows(call, head->queries + member * head->query_head_stride, queries, head->keys.size,
+                     head->query_stride, &notes->query_squares);
+    if (with_keys)
+        measure_rows(call, (const float *)head->keys.recent.data, head->row.length, head->keys.size,
+                     head->keys.recent.position_stride, &notes->key_squares);
+}
+
+// Blocks have nearly equal numbers of whole vectors.
+static void attend_block(const packed_call *call, thread_notes *notes, int64_t key_head, int64_t index,
+                         int64_t blocks) {
+    const packed_step *step = call->step;
+    const cpu_target *target = call->context->target;
+    cpu_attention_head *head = &notes->head;
+    const int64_t sequence = notes->sequence, group = head->group, rows = rows_in(call, sequence);
+    const int64_t lanes = target->isa.lanes, vectors = fr_ceil_div(rows, lanes);
+    const int64_t first = vectors * index / blocks * lanes, end = fr_min(vectors * (index + 1) / blocks * lanes, rows);
+    const cpu_query_block block = {key_head * group, first / group, fr_ceil_div(end, group) - first / group};
+    if (notes->key_head != key_head) notes->survey = (cpu_key_survey){0};
+    notes->key_head = key_head;
+    head->keys.recent.data = (char *)row_of(call, &step->keys, sequence, key_head, 0);
+    head->values.recent.data = (char *)row_of(call, &step->values, sequence, key_head, 0);
+    head->queries = row_of(call, &step->queries, sequence, block.first_head, block.first_query);
+    head->result = row_of(call, &step->result, sequence, block.first_head, block.first_query);
+    head->row.first_query = notes->first_query + block.first_query;
+    char *workspace = (char *)notes + step->notes_bytes;
+    fr_cpu_point_masks(&notes->masks, block, workspace + step->kernel_bytes, head);
+
+    cpu_attention_task task = {head,
+                               first % group,
+                               end - first,
+                               .takes_sinks = true,
+                               .survey = &notes->survey,
+                               .workspace = (float *)workspace};
+    task.keys = cpu_needed_keys(head, task.first_row, task.rows);
+    if (rows > target->blocking->attention.few_rows)
+        target->isa.attention->attend_panel(&task);
+    else
+        target->isa.attention->attend_rows(&task);
+    if (call->measures) measure_block(call, notes, block.queries, index == 0);
+}
+
+static void attend(const void *context, int64_t task, int thread) {
+    const packed_call *call = context;
+    const packed_step *step = call->step;
+    int64_t sequence = 0;
+    for (int64_t left = step->set.batch; left > 1; left -= left / 2)
+        if (call->task_ends[sequence + left / 2 - 1] <= task) sequence += left / 2;
+    thread_notes *notes = notes_of(call, thread);
+    if (notes->sequence != sequence) {
+        fr_cpu_describe_scoring(call->context, &step->scoring, sequence, &notes->head);
+        fr_cpu_narrow_masks(&step->scoring, call->table.positions + call->table.offsets[sequence],
+                            call->table.lengths[sequence], &notes->head, &notes->masks);
+        notes->first_query = notes->head.row.first_query;
+        notes->sequence = sequence;
+        notes->key_head = -1;
+    }
+    const int64_t first = sequence ? call->task_ends[sequence - 1] : 0, tasks = call->task_ends[sequence] - first;
+    const int64_t blocks = blocks_in(call, sequence), items = step->key_heads * blocks;
+    // Under a causal mask a head's last rows have the most keys, so they come first.
+    for (int64_t item = items * (task - first) / tasks; item < items * (task - first + 1) / tasks; item++)
+        attend_block(call, notes, item / blocks, blocks - 1 - item % blocks, blocks);
+}
+
+// ---- The step ----
+
+// As fr_cpu_parallel counts it.
+static double work_in(const packed_call *call, int64_t sequence) {
+    const cpu_attention_head *head = &call->step->scoring.head;
+    const int64_t width = call->step->key_heads * (head->keys.size + head->values.size);
+    return (double)(rows_in(call, sequence) + call->context->target->blocking->attention.read_cost) *
+           (double)(call->table.lengths[sequence] * width) / CPU_MULTIPLIES_PER_COST;
+}
+
+// Sets the ends of the sequences' tasks, and returns the number of threads.
+static int divide(const packed_call *call) {
+    const cpu_blocking *blocking = call->context->target->blocking;
+    const int64_t batch = call->step->set.batch;
+    double work = 0;
+    for (int64_t sequence = 0; sequence < batch; sequence++) work += work_in(call, sequence);
+    const int threads = (int)fmax(1, fmin(work / (double)blocking->threads.min_work, call->context->threads));
+    // No task is longer than a small part of a thread's share, or shorter than is worth handing out.
+    enum { FINER = 4 };
+    const double task_work =
+        fmax(work / (double)(threads * blocking->attention.tasks_per_thread), (double)blocking->threads.min_work) /
+        FINER;
+    for (int64_t sequence = 0, end = 0; sequence < batch; sequence++) {
+        const int64_t items = call->step->key_heads * blocks_in(call, sequence);
+        call->task_ends[sequence] = end += fr_min((int64_t)ceil(work_in(call, sequence) / task_work), items);
+    }
+    return threads;
+}
+
+static void report_share(const packed_call *call) {
+    const packed_step *step = call->step;
+    const int64_t queries = step->scoring.dense_queries ? step->scoring.dense_queries : step->set.length;
+    double scores = 0;
+    for (int64_t sequence = 0; sequence < step->set.batch; sequence++)
+        scores += (double)queries_in(call, sequence) * (double)call->table.lengths[sequence];
+    fr_cpu_report_share(call->context, scores / ((double)(step->set.batch * step->set.length) * (double)queries));
+}
+
+static void raise_norm(float *largest, float squares) {
+    const float norm = sqrtf(squares) * NORM_MARGIN;
+    if (isnan(norm) || norm > *largest) *largest = norm;
+}
+
+static fr_status run(const void *params, const cpu_context *context) {
+    const packed_step *step = params;
+    fr_measured *measured = fr_cpu_measured(context, step->set.number, step->node);
+    const float gap = fr_cpu_live_tokens(context, step->set.number)->gap;
+    const packed_call call = {step, context, fr_token_table_at(cpu_at(context, step->table), step->set.batch),
+                              cpu_at(context, step->task_ends),
+                              measured && (step->scoring.dense_queries || gap < FR_AMPLE_MASKING_GAP)};
+    const int threads = divide(&call);
+    for (int thread = 0; thread < threads; thread++) {
+        thread_notes *notes = notes_of(&call, thread);
+        notes->sequence = -1;
+        notes->query_squares = notes->key_squares = 0;
+    }
+    fr_pool_for(context->pool, threads, call.task_ends[step->set.batch - 1], attend, &call);
+    report_share(&call);
+    for (int thread = 0; call.measures && thread < threads; thread++) {
+        raise_norm(&measured->query_norm, notes_of(&call, thread)->query_squares);
+        raise_norm(&measured->key_norm, notes_of(&call, thread)->key_squares);
+    }
+    return NULL;
+}
+
+// ---- Lowering ----
+
+static head_rows use_rows(cpu_lowering *lowering, const fr_view *view) {
+    const int64_t *strides = view->strides;
+    if (view->shape.rank == 3) return (head_rows){fr_cpu_use(lowering, view), 0, strides[1], strides[0], true};
+    return (head_rows){fr_cpu_use(lowering, view), strides[0], strides[1], strides[2]};
+}
+
+static void describe_operands(packed_step *step, const fr_view *keys, const fr_view *values, int64_t heads) {
+    cpu_attention_head *head = &step->scoring.head;
+    head->group = heads / step->key_heads;
+    head->query_stride = step->queries.position_stride;
+    head->query_head_stride = step->queries.head_stride;
+    head->result_stride = step->result.position_stride;
+    head->result_head_stride = step->result.head_stride;
+    head->keys = (cpu_head_cache){keys->shape.dims[2], {.position_stride = keys->strides[0], .element_stride = 1}};
+    head->values =
+        (cpu_head_cache){values->shape.dims[2], {.position_stride = values->strides[0], .element_stride = 1}};
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    const fr_token_set set = fr_token_set_of(node);
+    fr_scoring given;
+    cpu_scoring scoring;
+    fr_view table, operands[3], result;
+    fr_scorings_of(node, &given);
+    FR_TRY(fr_cpu_plan_scoring(lowering, &given, set.length, &scoring));
+    FR_TRY(fr_cpu_view(lowering, node->inputs[FR_PACKED_TABLE], &table));
+    double bytes = 4.0 * (double)fr_shape_count(&node->outputs[0]->shape);
+    for (int i = 0; i < 3; i++) {
+        const fr_edge *edge = node->inputs[FR_PACKED_Q + i];
+        FR_TRY(fr_cpu_view(lowering, edge, &operands[i]));
+        if (cpu_column_stride(&operands[i]) != 1) FR_TRY(fr_cpu_dense_view(lowering, edge, NULL, &operands[i]));
+        bytes += 4.0 * (double)fr_shape_count(&edge->shape);
+    }
+    FR_TRY(given.dense_queries ? fr_cpu_batch_output(lowering, node->outputs[0], &result)
+                               : fr_cpu_output(lowering, node->outputs[0], NULL, &result));
+
+    packed_step *step = fr_cpu_add_step(
+        lowering, &(cpu_step_info){node, "attention", run, sizeof *step, node->flops, bytes, .is_float_gemm = true});
+    FR_NEED(step);
+    fr_cpu_knows_tokens(lowering, set.number);
+    fr_cpu_use_scoring(lowering, &scoring);
+    *step = (packed_step){.node = node,
+                          .set = set,
+                          .scoring = scoring,
+                          .key_heads = operands[1].shape.dims[1],
+                          .queries = use_rows(lowering, &operands[0]),
+                          .keys = use_rows(lowering, &operands[1]),
+                          .values = use_rows(lowering, &operands[2]),
+                          .result = use_rows(lowering, &result),
+                          .table = fr_cpu_use(lowering, &table)};
+    describe_operands(step, &operands[1], &operands[2], operands[0].shape.dims[1]);
+    const cpu_attention_head *head = &step->scoring.head;
+    step->notes_bytes = fr_round_up(sizeof(thread_notes), FR_ALIGNMENT);
+    step->kernel_bytes = cpu_attention_floats(head->keys.size, head->values.size) * (int64_t)sizeof(float);
+    step->thread_bytes = step->notes_bytes + step->kernel_bytes + fr_cpu_gathered_mask_bytes(&scoring, head->group);
+    FR_TRY(fr_cpu_temporary(lowering, set.batch * (int64_t)sizeof(int64_t), &step->task_ends));
+    return fr_cpu_temporary(lowering, lowering->threads * step->thread_bytes, &step->workspace);
+}
+
+CPU_CONVERTER(packed_attention, FR_OPS(INNER_PackedAttention), CPU_NOT_STRINGS, convert, .domain = FR_INNER);

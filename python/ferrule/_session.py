@@ -163,6 +163,8 @@ class InferenceSession(_native.Session):
                 raise InvalidArgumentError(f"the model has no output {name!r}; its outputs are {known}")
         inputs = {name: self._convert_input(name, value) for name, value in _values.feed_dict(feed).items()}
         run = _requests.Run(self, inputs, names or self._output_names)
+        if names:
+            run.request.select_outputs(tuple(names))
         _device.place_outputs(run.request, names or self._output_names, output_device)
         return run
 
@@ -231,9 +233,9 @@ class InferenceSession(_native.Session):
     ) -> list[OrtValue]:
         return [OrtValue(output) for output in self.run(output_names, input_dict_ort_values, run_options)]
 
-    def trace(self, input_feed: Feed) -> list[dict[str, Any]]:
+    def trace(self, input_feed: Feed, output_names: Sequence[str] | None = None) -> list[dict[str, Any]]:
         """Runs once, and returns each step's segment, backend, name, kind, start_ns, duration_ns, flops and bytes."""
-        run = self._prepare_run(None, input_feed)
+        run = self._prepare_run(output_names, input_feed)
         run.request.start_tracing()
         run.request.run()
         return list(json.loads(run.request.trace()))

@@ -120,13 +120,22 @@ int native_host_graph(PyObject *capsule, ferrule_host_graph **graph);
 
 // ---- session.c, run.c and request.c ----
 
+#define NATIVE_QUICK_SETS 16
+
+// For one set of outputs, inputs of fewer than `size` elements have run too quickly to need interrupting.
+typedef struct native_quick_runs {
+    Py_hash_t outputs;
+    size_t size;
+} native_quick_runs;
+
 typedef struct native_session {
     PyObject ob_base;
     ferrule_session *session;
     PyObject *lender; // the Generator that owns `session`, or NULL if this does
     bool only_tensor_inputs;
     bool has_loop;
-    size_t quick_size; // inputs of fewer elements than this have run too quickly to need interrupting
+    native_quick_runs quick[NATIVE_QUICK_SETS]; // by the hash of the outputs' names
+    size_t runs;                                // under way, counting each Request as one
 } native_session;
 
 extern PyType_Spec native_session_spec, native_request_spec;

@@ -8,6 +8,7 @@
 typedef struct native_request {
     PyObject ob_base;
     ferrule_request *request;
+    native_session *owner;
     native_brake brake;
     int done_pipe;
 } native_request;
@@ -22,11 +23,17 @@ static PyObject *request_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     ferrule_session *session = native_session_of(owner);
     PyObject *self = session ? PyType_GenericAlloc(type, 0) : NULL;
     if (self && !native_check(ferrule_request_create(session, &((native_request *)self)->request))) Py_CLEAR(self);
+    if (!self) return NULL;
+    ((native_request *)self)->owner = (native_session *)Py_NewRef(owner);
+    ((native_session *)owner)->runs++;
     return self;
 }
 
 static void request_dealloc(PyObject *self) {
     WITHOUT_GIL(ferrule_request_release(request_of(self)));
+    native_session *owner = ((native_request *)self)->owner;
+    if (owner) owner->runs--;
+    Py_XDECREF((PyObject *)owner);
     native_free_object(self);
 }
 
@@ -53,6 +60,19 @@ static PyObject *request_set_output_device(PyObject *self, PyObject *args) {
     ferrule_status *status;
     WITHOUT_GIL(status = ferrule_request_set_output_device(request_of(self), name, device));
     return native_none(status);
+}
+
+static PyObject *request_select_outputs(PyObject *self, PyObject *args) {
+    PyObject *tuple;
+    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &tuple)) return NULL;
+    Py_ssize_t count = PyTuple_Size(tuple);
+    const char **names = PyMem_Calloc((size_t)count, sizeof *names);
+    if (!names) return PyErr_NoMemory();
+    bool ok = true;
+    for (Py_ssize_t i = 0; ok && i < count; i++) ok = (names[i] = native_name(PyTuple_GetItem(tuple, i))) != NULL;
+    PyObject *result = ok ? native_none(ferrule_request_select_outputs(request_of(self), names, (size_t)count)) : NULL;
+    PyMem_Free(names);
+    return result;
 }
 
 static PyObject *request_run(PyObject *self, PyObject *Py_UNUSED(args)) {
@@ -106,6 +126,7 @@ static PyMethodDef methods[] = {
     {"set_input", request_set_input, METH_VARARGS, NULL},
     {"set_output", request_set_output, METH_VARARGS, NULL},
     {"set_output_device", request_set_output_device, METH_VARARGS, NULL},
+    {"select_outputs", request_select_outputs, METH_VARARGS, NULL},
     {"run", request_run, METH_NOARGS, NULL},
     {"start", request_start, METH_VARARGS, NULL},
     {"wait", request_wait, METH_NOARGS, NULL},

@@ -155,6 +155,7 @@ static bool run_as_request(ferrule_session *session, const run_inputs *inputs, r
     bool ok = native_check(ferrule_request_create(session, &request));
     for (size_t i = 0; ok && i < inputs->count; i++)
         ok = native_check(ferrule_request_set_input(request, inputs->names[i], inputs->values[i]));
+    ok = ok && native_check(ferrule_request_select_outputs(request, outputs->names, outputs->count));
     ok = ok && native_run_interruptibly(request, &(native_brake){0});
     for (size_t i = 0; ok && i < outputs->count; i++) {
         const char *name = outputs->names ? outputs->names[i] : ferrule_session_output(session, i)->name;
@@ -166,14 +167,20 @@ static bool run_as_request(ferrule_session *session, const run_inputs *inputs, r
 }
 
 // Hearing Ctrl-C costs a few system calls, which a run is spared once inputs as large as its own have proved quick.
+// That holds only if it has no other run of its session to wait behind.
 static bool execute(native_session *self, const run_inputs *inputs, run_outputs *outputs) {
     size_t size = 0;
     for (size_t i = 0; i < inputs->count; i++) size += ferrule_tensor_count(inputs->values[i]);
-    if (size < self->quick_size) return run_plainly(self->session, inputs, outputs);
+    Py_hash_t names = outputs->name_tuple ? PyObject_Hash(outputs->name_tuple) : 0;
+    if (names == -1) return false;
+    native_quick_runs *known = &self->quick[(size_t)names % NATIVE_QUICK_SETS];
+    bool was_quick = known->outputs == names && size < known->size;
+    if (was_quick && (self->runs == 1 || !native_can_interrupt())) return run_plainly(self->session, inputs, outputs);
     double start = native_seconds_now();
     if (!(native_can_interrupt() ? run_as_request : run_plainly)(self->session, inputs, outputs)) return false;
     bool size_bounds_time = self->only_tensor_inputs && !self->has_loop;
-    if (size_bounds_time && native_seconds_now() - start < NATIVE_QUICK_SECONDS) self->quick_size = size + 1;
+    if (!was_quick && size_bounds_time && native_seconds_now() - start < NATIVE_QUICK_SECONDS)
+        *known = (native_quick_runs){names, size + 1};
     return true;
 }
 
@@ -184,8 +191,10 @@ static PyObject *run(PyObject *self, PyObject *output_names, PyObject *feed) {
     run_outputs outputs;
     PyObject *result = NULL;
     if (choose_outputs(session, output_names, &outputs)) {
+        ((native_session *)self)->runs++;
         if (take_inputs(self, feed, &inputs) && execute((native_session *)self, &inputs, &outputs))
             result = outputs_to_python(&outputs);
+        ((native_session *)self)->runs--;
         free_inputs(&inputs);
     }
     free_outputs(&outputs);

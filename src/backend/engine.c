@@ -4,6 +4,8 @@
 #include "backend/prelude.h"
 #include "base/clock.h"
 #include "base/float_mode.h"
+#include "graph/demand.h"
+#include "graph/pointer_buffer.h"
 
 // ---- Jobs ----
 
@@ -131,6 +133,7 @@ static fr_status compile_unassuming(ferrule_job job, const fr_tensor *inputs, fr
     fr_status status = prepare(job.device, job.segment, NULL, true, &graph);
     job.graph = graph;
     job.caches = NULL;
+    if (!status && job.wanted) status = fr_graph_keep_outputs(graph, job.wanted);
     if (!status) status = compile(&job, inputs, engine);
     bool is_refused = ferrule_status_code(status) == FERRULE_INVALID_ARGUMENT;
     ferrule_status_free(is_refused ? status : refusal);
@@ -196,6 +199,8 @@ static bool is_out_of_reach(const ferrule_value *input, const ferrule_device *de
     return input && input->place.space && !fr_value_is_in(input, device->space);
 }
 
+static fr_status run_engine(const fr_engine *engine, ferrule_run *run);
+
 static fr_status run_on_host_copies(const fr_engine *engine, ferrule_run *run) {
     ferrule_value *const *given = run->inputs;
     ferrule_value **inputs = fr_alloc(run->input_count, sizeof *inputs);
@@ -206,7 +211,7 @@ static fr_status run_on_host_copies(const fr_engine *engine, ferrule_run *run) {
         if (is_out_of_reach(given[i], engine->device)) status = fr_value_move_to(NULL, &inputs[i]);
     }
     run->inputs = inputs;
-    if (!status) status = fr_engine_run(engine, run);
+    if (!status) status = run_engine(engine, run);
     run->inputs = given;
     for (size_t i = 0; i < run->input_count; i++) ferrule_value_release(inputs[i]);
     fr_free(inputs);
@@ -217,7 +222,7 @@ static bool takes_pages(const fr_engine *engine, size_t input) {
     return engine->caches && (engine->caches[input].port.use || engine->caches[input].port.only_shaped);
 }
 
-fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run) {
+static fr_status run_engine(const fr_engine *engine, ferrule_run *run) {
     const ferrule_device *device = engine->device;
     for (size_t i = 0; i < run->input_count; i++) {
         if (is_out_of_reach(run->inputs[i], device)) return run_on_host_copies(engine, run);
@@ -240,10 +245,44 @@ fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run) {
     return NULL;
 }
 
+// The engine numbers only the outputs that it gives, so it gets a run whose arrays have only those.
+static fr_status run_pruned(const fr_engine *engine, ferrule_run *run) {
+    size_t count = run->output_count;
+    fr_buffer buffer;
+    ferrule_value **outputs = fr_buffer_open(&buffer, 2 * count + fr_slots_for_flags(count));
+    FR_NEED(outputs);
+    ferrule_value **destinations = outputs + count;
+    bool *stays = (bool *)(destinations + count);
+    ferrule_run pruned = *run;
+    pruned.outputs = outputs;
+    pruned.destinations = run->destinations ? destinations : NULL;
+    pruned.stays = run->stays ? stays : NULL;
+    pruned.wanted = NULL;
+    pruned.output_count = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!engine->gives[i]) continue;
+        if (run->destinations) destinations[pruned.output_count] = run->destinations[i];
+        if (run->stays) stays[pruned.output_count] = run->stays[i];
+        pruned.output_count++;
+    }
+    fr_status status = run_engine(engine, &pruned);
+    run->is_declined = pruned.is_declined;
+    for (size_t i = 0, given = 0; i < count; i++) {
+        if (engine->gives[i]) run->outputs[i] = outputs[given++];
+    }
+    fr_buffer_close(&buffer);
+    return status;
+}
+
+fr_status fr_engine_run(const fr_engine *engine, ferrule_run *run) {
+    return engine->gives ? run_pruned(engine, run) : run_engine(engine, run);
+}
+
 void fr_engine_release(fr_engine *engine) {
     if (engine->device && engine->device->space) fr_work_drain(engine->device->space); // it may be using the engine
     if (engine->device && engine->device->backend.release) engine->device->backend.release(engine->handle);
     fr_free(engine->shape_check);
+    fr_free(engine->gives);
     fr_graph_free(engine->specialised);
     fr_graph_free(engine->unassuming);
     fr_graph_free(engine->prelude.graph);

@@ -9,8 +9,12 @@ void fr_cache_record(fr_cache *cache, bool on) {
     cache->recording = on;
 }
 
+bool fr_cache_is_recording(const fr_cache *cache) {
+    return atomic_load_explicit(&cache->recording, memory_order_relaxed);
+}
+
 fr_status fr_cache_record_inputs(fr_cache *cache, ferrule_value *const *inputs) {
-    if (!atomic_load_explicit(&cache->recording, memory_order_relaxed)) return NULL;
+    if (!fr_cache_is_recording(cache)) return NULL;
     fr_monitor_enter(&cache->monitor);
     fr_status status = fr_recording_add(&cache->model_shapes.recording,
                                         &(fr_inputs){.values = inputs, .count = cache->model->inputs.count});

@@ -80,6 +80,7 @@ static void free_slot(fr_slot *slot) {
         ferrule_status_free(slot->targets[i].failure);
     }
     free_shapes(&slot->shapes);
+    fr_free(slot->dependents);
     fr_free(slot->miss_signature);
     fr_free(slot);
 }

@@ -18,8 +18,11 @@ fr_status fr_cache_guard_model(fr_cache *cache);
 void fr_cache_free(fr_cache *cache);
 
 // Finds or compiles the engine for the inputs' signature, or takes the stand-in, and runs it. It supplies
-// run->scratch. If a backend fails to build the segment, the next candidate gets it.
+// run->scratch. If a backend fails to build the segment, the next candidate gets it. Outputs that are not in
+// run->wanted may be left NULL.
 fr_status fr_slot_run(fr_slot *slot, ferrule_run *run);
+// Clears the flags of the inputs for which a run that wants only these outputs may pass fr_absent_input.
+fr_status fr_slot_drop_unread_inputs(fr_slot *slot, const bool *wanted, bool *inputs);
 // Compiles for `inputs` as fr_slot_run would, falling back likewise, but keeps no engine.
 fr_status fr_slot_dry_run(fr_slot *slot, const fr_tensor *inputs);
 
@@ -42,6 +45,7 @@ void fr_cache_trim(fr_cache *cache, size_t keep_bytes);
 // ---- Profiles. A NULL slot stands for the model's inputs, from which a new partition's profiles can follow. ----
 
 void fr_cache_record(fr_cache *cache, bool on);
+bool fr_cache_is_recording(const fr_cache *cache);
 // If recording is on, records the model's required inputs, which are in the model's order.
 fr_status fr_cache_record_inputs(fr_cache *cache, ferrule_value *const *inputs);
 // Adds profiles made from what was recorded, which is then forgotten.

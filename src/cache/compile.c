@@ -25,33 +25,39 @@ fr_key fr_target_stored_key(fr_target *target, fr_key coverage) {
     return fr_key_join(target->stored_key, coverage);
 }
 
+// Lets go of the monitor meanwhile.
+static bool tier_has(fr_target *target, fr_key coverage, bool saved) {
+    fr_cache *cache = target->slot->cache;
+    fr_key key = fr_target_stored_key(target, coverage);
+    fr_monitor_leave(&cache->monitor);
+    bool has = fr_tier_has_engine(cache->tier, key, saved);
+    fr_monitor_enter(&cache->monitor);
+    return has;
+}
+
 void fr_entry_ask_tier(fr_entry *entry, fr_query *query) {
     fr_target *target = entry->target;
-    fr_cache *cache = target->slot->cache;
-    bool saved = target->device->backend.save, has = false;
-    // A signature inside a profile can use what was stored for the profile. A target that replans can use the kernels
-    // of `opt`, and one whose engines are not saved needs only the record that the profile was built.
+    bool saved = target->device->backend.save, prunes = fr_query_prunes(target, query);
+    // What was stored for another coverage may do. Inside a profile, a target that replans can use the kernels of
+    // `opt`, and one whose engines are not saved needs only the record that the profile was built. The record of an
+    // engine with all outputs serves likewise.
     const fr_profile *profile = fr_profile_for(target, query);
-    fr_key coverage = entry->coverage, substitute = coverage;
-    if (profile && !saved) substitute = profile->key;
-    if (profile && target->replans) substitute = fr_signature_key(&profile->opt->inputs);
+    fr_key whole = fr_whole_coverage_key(target, query), sources[3] = {entry->coverage};
+    size_t count = 1;
+    if (profile && (target->replans || !saved))
+        sources[count++] = target->replans ? fr_signature_key(&profile->opt->inputs) : profile->key;
+    if (prunes && !saved) sources[count++] = whole;
     bool by_hints = target->kind == FR_RANGE_ENGINES && !profile;
-    if (fr_tier_is_on(cache->tier) && (saved || target->has_quick_plans)) {
-        fr_key key = fr_target_stored_key(target, coverage), substitute_key = fr_target_stored_key(target, substitute);
-        fr_key record_key = fr_target_stored_key(target, FR_SERVES_HINTS_KEY);
-        fr_monitor_leave(&cache->monitor);
-        bool serves_hints = by_hints && fr_tier_has_engine(cache->tier, record_key, false);
-        has = fr_tier_has_engine(cache->tier, key, saved);
-        if (!has && !fr_key_equal(substitute, coverage)) {
-            has = fr_tier_has_engine(cache->tier, substitute_key, saved);
-            coverage = substitute;
-        }
-        fr_monitor_enter(&cache->monitor);
-        target->serves_hints |= serves_hints;
+
+    size_t found = count;
+    if (fr_tier_is_on(target->slot->cache->tier) && (saved || target->has_quick_plans)) {
+        if (by_hints && tier_has(target, FR_SERVES_HINTS_KEY, false)) target->serves_hints = true;
+        for (found = 0; found < count && !tier_has(target, sources[found], saved);) found++;
+        if (found == count && prunes && saved && tier_has(target, whole, true)) target->serves_all_outputs = true;
     }
     if (entry->in_tier != FR_TIER_UNASKED) return;
-    entry->in_tier = has ? FR_TIER_HAS : FR_TIER_LACKS;
-    entry->load_from = coverage;
+    entry->in_tier = found < count ? FR_TIER_HAS : FR_TIER_LACKS;
+    entry->load_from = sources[found < count ? found : 0];
 }
 
 // ---- Failures ----
@@ -104,6 +110,7 @@ static void log_build(const fr_entry *entry, const fr_coverage *coverage, const 
     const char *verb = work->compiled ? "compiled" : work->method == FR_LOAD ? "loaded" : "planned";
     fr_text text = {0};
     fr_signature_print(&coverage->signature->inputs, segment->graph, &text);
+    fr_text_add_wanted(&text, entry->target->slot, fr_count_wanted(entry->target->slot, coverage->wanted));
     fr_log(level, "%s %s on %s in %.1f ms, for %s", verb, segment->name, entry->target->device->name, (double)ns / 1e6,
            text.failed ? "?" : text.chars);
     fr_text_free(&text);
@@ -130,7 +137,9 @@ static fr_status make_engine(const fr_entry *entry, const fr_coverage *coverage,
     fr_status status = fr_coverage_compile(coverage, &job, &work->engine);
     if (!status && (status = fr_mapping_check(blob.mapping))) fr_engine_release(&work->engine);
     fr_blob_close(&blob);
-    bool prepared_again = loading && !from_blob && fr_prepared_count(cache->prepared).fills > fills;
+    // An engine for some outputs may need weights in a form that the stored engine with all of them did not.
+    bool expects_forms = !coverage->wanted || fr_key_equal(entry->load_from, entry->coverage);
+    bool prepared_again = loading && !from_blob && expects_forms && fr_prepared_count(cache->prepared).fills > fills;
     work->compiled = (work->method == FR_COMPILE && !entry->quick) || prepared_again;
     return status;
 }

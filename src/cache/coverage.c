@@ -10,8 +10,12 @@
 //
 // An exact engine of a segment with a cache of keys and values serves every length of it; see passes/prelude.h.
 //
+// An engine for some of the segment's outputs is compiled from a graph that has only those, and has a key of its own.
+//
 // Inputs could break their hints in many combinations. So a range engine that has to be made also gives up every size
 // that earlier inputs broke: each is wider than the last, and the newest can serve in place of them all.
+#include <string.h>
+
 #include "cache/internal.h"
 
 // How deeply sequences, maps and optionals may nest, counting the tensor inside them.
@@ -142,12 +146,34 @@ static bool covers_any_length(const fr_target *target, const fr_query *query) {
     return target->any_length && !query->is_declined;
 }
 
-fr_key fr_coverage_key(const fr_target *target, fr_query *query) {
+fr_key fr_whole_coverage_key(const fr_target *target, fr_query *query) {
     if (covers_any_length(target, query)) return fr_signature_key_at_any_length(&query->inputs, target->caches);
     if (target->kind == FR_EXACT_ENGINES) return fr_query_signature(query);
     const fr_profile *profile = fr_profile_for(target, query);
     fr_key key = profile ? profile->key : (fr_key){0};
     return target->kind == FR_RANGE_ENGINES ? add_promises(key, target, query, profile) : key;
+}
+
+fr_key fr_coverage_key(const fr_target *target, fr_query *query) {
+    fr_key whole = fr_whole_coverage_key(target, query);
+    return fr_query_prunes(target, query) ? fr_key_join(whole, query->wanted_key) : whole;
+}
+
+size_t fr_count_wanted(const fr_slot *slot, const bool *wanted) {
+    size_t count = slot->segment->graph->outputs.count;
+    for (size_t i = count; wanted && i-- > 0;) count -= !wanted[i];
+    return count;
+}
+
+void fr_text_add_wanted(fr_text *text, const fr_slot *slot, size_t count) {
+    size_t all = slot->segment->graph->outputs.count;
+    if (count < all) fr_text_add(text, ", with %zu of %zu outputs", count, all);
+}
+
+// NULL if there is no memory.
+static bool *copy_flags(const bool *flags, size_t count) {
+    bool *copy = fr_alloc(count, sizeof *copy);
+    return copy ? memcpy(copy, flags, count * sizeof *copy) : NULL;
 }
 
 fr_status fr_coverage_create(const fr_target *target, fr_query *query, fr_coverage *coverage) {
@@ -157,6 +183,8 @@ fr_status fr_coverage_create(const fr_target *target, fr_query *query, fr_covera
     *coverage =
         (fr_coverage){.profile = profile ? profile->key : (fr_key){0}, .any_length = covers_any_length(target, query)};
     FR_NEED(coverage->signature = fr_signature_create(bounded ? &profile->opt->inputs : inputs));
+    if (fr_query_prunes(target, query))
+        FR_NEED(coverage->wanted = copy_flags(query->wanted, target->slot->segment->graph->outputs.count));
     if (bounded) FR_NEED(coverage->bounds = fr_alloc(inputs->count, sizeof *coverage->bounds));
     for (size_t i = 0; bounded && i < inputs->count; i++) {
         coverage->bounds[i] =
@@ -175,22 +203,36 @@ void fr_coverage_free(fr_coverage *coverage) {
     fr_free(coverage->signature);
     fr_free(coverage->bounds);
     fr_free(coverage->promises);
+    fr_free(coverage->wanted);
+}
+
+// Tells a copy of the prepared graph what the coverage knows. The caller frees `gives`, even on failure.
+static fr_status narrow(const fr_coverage *coverage, fr_graph *graph, bool **gives) {
+    if (coverage->promises) FR_TRY(apply_promises(coverage->promises, graph));
+    if (!coverage->wanted) return NULL;
+    FR_NEED(*gives = copy_flags(coverage->wanted, graph->outputs.count));
+    return fr_graph_keep_outputs(graph, coverage->wanted);
 }
 
 fr_status fr_coverage_compile(const fr_coverage *coverage, ferrule_job *job, fr_engine *engine) {
     job->ranges = coverage->bounds;
     job->any_length = coverage->any_length;
-    if (!coverage->promises) return fr_engine_compile(job, coverage->signature->tensors, engine);
+    job->wanted = coverage->wanted;
+    if (!coverage->promises && !coverage->wanted) return fr_engine_compile(job, coverage->signature->tensors, engine);
     fr_graph *graph;
     FR_TRY(fr_graph_clone(job->graph, &graph));
     job->graph = graph;
-    fr_status status = apply_promises(coverage->promises, graph);
+    bool *gives = NULL;
+    fr_status status = narrow(coverage, graph, &gives);
     if (!status) status = fr_engine_compile(job, coverage->signature->tensors, engine);
-    if (status) {
+    // An exact engine has made a copy of its own, which shares only what the prepared graph owns.
+    if (status || engine->specialised) {
         fr_graph_free(graph);
-        return status;
+    } else {
+        engine->specialised = graph;
+        engine->bytes += graph->arena.bytes;
     }
-    engine->specialised = graph;
-    engine->bytes += graph->arena.bytes;
-    return NULL;
+    if (status) fr_free(gives);
+    if (!status) engine->gives = gives;
+    return status;
 }

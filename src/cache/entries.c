@@ -58,6 +58,11 @@ fr_entry *fr_entry_use(fr_target *target, fr_key coverage, bool quick) {
     return entry;
 }
 
+bool fr_target_has_engine(const fr_target *target, fr_key coverage) {
+    const fr_entry *entry = fr_map_get(&target->slot->cache->entries, entry_key(target, coverage, false));
+    return entry && entry->engine.device;
+}
+
 void fr_entry_fill(fr_entry *entry, const fr_engine *engine) {
     entry->engine = *engine;
     cache_of(entry)->engine_bytes += engine->bytes;

@@ -8,6 +8,7 @@
 #include "cache/cache.h"
 #include "cache/scratch_pool.h"
 #include "cache/worker.h"
+#include "graph/demand.h"
 
 typedef struct fr_entry fr_entry;
 
@@ -39,6 +40,10 @@ typedef struct fr_target {
     fr_shape *wide_hints; // the inputs' hints, less every size that a run has broken; made on first use
     bool serves_hints;    // it has had such an engine, or the tier has one
 
+    // A slow compiler gets a pruned graph only while one set of outputs is all that it has been asked for.
+    fr_key first_outputs; // that set, or zero
+    bool serves_all_outputs;
+
     bool tried, succeeded; // a compile or load has begun, and one has succeeded
     bool warned_of_delay;
     ferrule_status *failure; // the first that was the backend's fault
@@ -67,7 +72,7 @@ struct fr_entry {
     bool replan_failed; // it needs a kernel that has not been compiled
 
     enum { FR_TIER_UNASKED, FR_TIER_LACKS, FR_TIER_HAS } in_tier;
-    fr_key load_from; // the coverage that the tier has: the entry's own, or its profile's
+    fr_key load_from; // the coverage that the tier has: the entry's own, its profile's, or that with all outputs
     bool compiled;    // its engine cost a compile, and not just a load or a plan
     bool exported;    // the tier has been given it
     bool incidental;  // it was replanned from another engine's work, so it is not worth storing
@@ -96,6 +101,7 @@ struct fr_slot {
     int target_count;
     fr_target *stand_in; // may be NULL
     fr_shapes shapes;
+    _Atomic(fr_dependents *) dependents; // made on first use; see fr_slot_drop_unread_inputs
 
     fr_counts counts;
     int64_t serving_compiles; // that requests caused, outside any profile
@@ -103,6 +109,7 @@ struct fr_slot {
     const char *miss_reason;
     fr_key miss_key;
     fr_signature *miss_signature; // may be NULL
+    size_t miss_outputs;          // how many that run wanted
 };
 
 struct fr_cache {
@@ -144,6 +151,9 @@ typedef struct fr_query {
     bool unless_stored;                 // do not build the profile if its engine could be loaded
     const fr_target *widened;           // the target for which it goes by `wide_hints`, or NULL
     bool is_declined;                   // by an engine for any length, so it wants one for its exact shapes
+    const bool *wanted;                 // NULL, or which of the segment's outputs the run needs
+    fr_key wanted_key;                  // names that set
+    const fr_target *unpruned;          // the target for which it takes an engine with all outputs, or NULL
     bool has_signature;
     fr_key signature; // read it with fr_query_signature
 } fr_query;
@@ -157,8 +167,18 @@ typedef struct fr_coverage {
     fr_promise *promises;    // about each input, for FR_RANGE_ENGINES; else NULL
     fr_key profile;          // zero if there is none
     bool any_length;         // the signature is only a sample of what varies with the length of a cache
+    bool *wanted;            // NULL, or the only outputs to compute
 } fr_coverage;
 
+// Whether the target's engine for the query is to compute only some of the outputs.
+static inline bool fr_query_prunes(const fr_target *target, const fr_query *query) {
+    return query->wanted && query->unpruned != target;
+}
+
+// `wanted` may be NULL.
+size_t fr_count_wanted(const fr_slot *slot, const bool *wanted);
+// Adds ", with 1 of 2 outputs", unless `count` is all of them.
+void fr_text_add_wanted(fr_text *text, const fr_slot *slot, size_t count);
 fr_key fr_query_signature(fr_query *query);
 // Whether the engine depends on the type of a container, which only a run's values tell, and no profile can.
 bool fr_coverage_needs_values(const fr_target *target, const fr_inputs *inputs);
@@ -166,6 +186,8 @@ bool fr_coverage_needs_values(const fr_target *target, const fr_inputs *inputs);
 const fr_profile *fr_profile_for(const fr_target *target, fr_query *query);
 // With the monitor held: names the one engine of the target that serves the query. Allocates nothing.
 fr_key fr_coverage_key(const fr_target *target, fr_query *query);
+// The same for the engine that would compute every output.
+fr_key fr_whole_coverage_key(const fr_target *target, fr_query *query);
 // With the monitor held: takes what the query's inputs break out of `wide_hints`, and makes the query go by those.
 fr_status fr_coverage_widen(fr_target *target, fr_query *query);
 // With the monitor held: describes the engine that fr_coverage_key names. The caller frees the result, even on failure.
@@ -185,6 +207,7 @@ typedef enum fr_action {
     FR_SKIP,               // leave this profile unbuilt
     FR_WAIT,               // for the thread that is building it
     FR_WIDEN,              // the range, by every hint that has been broken so far
+    FR_TAKE_ALL_OUTPUTS,   // look for the engine that has them, rather than compile one for these
     FR_ASK_TIER,           // whether the disk tier or the bundle has it
     FR_LOAD,               // from there
     FR_REPLAN,             // from weights or kernels that are in memory
@@ -205,6 +228,8 @@ bool fr_slot_is_megamorphic(const fr_slot *slot);
 
 // Finds or adds the entry, and makes the caller one of its users. NULL if there is no memory.
 fr_entry *fr_entry_use(fr_target *target, fr_key coverage, bool quick);
+// Whether the target has an engine for this coverage now.
+bool fr_target_has_engine(const fr_target *target, fr_key coverage);
 // Gives the entry its engine, or its plan.
 void fr_entry_fill(fr_entry *entry, const fr_engine *engine);
 size_t fr_cache_bytes(const fr_cache *cache);

@@ -78,11 +78,19 @@ static fr_entry *add_user(fr_entry *entry) {
     return entry;
 }
 
+static void note_outputs(fr_target *target, const fr_query *query) {
+    if (fr_query_prunes(target, query) && fr_key_equal(target->first_outputs, (fr_key){0}))
+        target->first_outputs = query->wanted_key;
+    target->serves_all_outputs |=
+        !fr_query_prunes(target, query) || !fr_key_equal(target->first_outputs, query->wanted_key);
+}
+
 // Carries out the policy's decisions until there is something to run, or until one sends the search to another entry.
 // `action` gets the last decision.
 static fr_status resolve_miss(search *seek, fr_entry *entry, fr_action *action) {
     fr_target *stand_in = stand_in_for(seek, entry->target);
     entry->requests++;
+    note_outputs(entry->target, &seek->query);
     while (!seek->found) {
         fr_decision decision = fr_decide(entry, &seek->query, stand_in);
         if (decision.miss_reason) seek->miss_reason = decision.miss_reason;
@@ -95,6 +103,10 @@ static fr_status resolve_miss(search *seek, fr_entry *entry, fr_action *action) 
         case FR_SKIP: return NULL;
         case FR_WAIT: FR_TRY(await_build(seek, entry)); break;
         case FR_WIDEN: FR_TRY(fr_coverage_widen(entry->target, &seek->query)); break;
+        case FR_TAKE_ALL_OUTPUTS:
+            seek->query.unpruned = entry->target;
+            *action = FR_LOOK_AGAIN;
+            return NULL;
         case FR_ASK_TIER: fr_entry_ask_tier(entry, &seek->query); break;
         case FR_REPLAN:
         case FR_LOAD:
@@ -155,6 +167,7 @@ static void count_run(search *seek) {
     slot->counts.misses++;
     slot->counts.stand_in_runs += seek->found && seek->found->quick;
     slot->miss_reason = seek->miss_reason ? seek->miss_reason : "a fault came first";
+    slot->miss_outputs = fr_count_wanted(slot, seek->query.wanted);
     if (slot->miss_signature && fr_key_equal(slot->miss_key, fr_query_signature(&seek->query))) return;
     fr_free(slot->miss_signature);
     slot->miss_signature = fr_signature_create(&seek->query.inputs);
@@ -200,6 +213,8 @@ static fr_status find_and_run(fr_slot *slot, ferrule_run *run) {
     search seek = {.slot = slot, .query.inputs = fr_slot_inputs(slot, run->inputs, NULL), .stop = run->stop};
     seek.query.is_declined = run->is_declined;
     run->is_declined = false;
+    seek.query.wanted = run->wanted;
+    if (run->wanted) seek.query.wanted_key = fr_key_bytes((fr_key){0}, run->wanted, run->output_count * sizeof(bool));
     if (slot->targets[0].kind == FR_EXACT_ENGINES) fr_query_signature(&seek.query); // hashed outside the monitor
     FR_TRY(fr_tier_check(cache->tier));
 
@@ -219,8 +234,8 @@ static fr_status find_and_run(fr_slot *slot, ferrule_run *run) {
         surplus = fr_scratch_pool_give(&cache->scratch, scratch, taken_bytes, cache->slots.count);
     }
     if (run->is_declined) uncount_run(&seek);
-    // Inputs that failed are not recorded, because a profile that held them could not be built.
-    if (!status && !run->is_declined && cache->recording)
+    // Inputs are recorded only if the whole segment took them, or a profile that held them might not be built.
+    if (!status && !run->is_declined && !run->wanted && cache->recording)
         status = fr_recording_add(&slot->shapes.recording, &seek.query.inputs);
     end_search(&seek, !status && !run->is_declined);
     fr_cache_leave(cache);

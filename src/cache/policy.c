@@ -13,10 +13,19 @@ bool fr_slot_is_megamorphic(const fr_slot *slot) {
 }
 
 // Whether the engine can be had for the price of a plan, from weights or kernels that an earlier compile left.
-static bool can_replan(const fr_entry *entry, const fr_profile *profile) {
+static bool can_replan(const fr_entry *entry, fr_query *query, const fr_profile *profile) {
     const fr_target *target = entry->target;
     if (target->has_quick_plans && profile && profile->built) return true;
+    if (target->has_quick_plans && fr_query_prunes(target, query))
+        return fr_target_has_engine(target, fr_whole_coverage_key(target, query));
     return target->replans && target->succeeded && !entry->replan_failed;
+}
+
+// A slow compile is not repeated for some outputs if an engine with all of them exists, or is likely to be needed.
+static bool prefers_all_outputs(const fr_target *target, const fr_query *query) {
+    if (target->has_quick_plans || !fr_query_prunes(target, query)) return false;
+    return target->serves_all_outputs || target->serves_hints || target->slot->shapes.profiles.count ||
+           target->slot->cache->settings->compile_mode == FR_COMPILE_FROZEN;
 }
 
 // How many requests earn a compile. One is enough if the compile will serve other signatures too: a profile's range, or
@@ -40,8 +49,9 @@ fr_decision fr_decide(const fr_entry *entry, fr_query *query, bool has_stand_in)
     // Even when frozen, samples must run to be recorded, and a profile that could not be built ahead must be served.
     // So must inputs that lack an engine only because a hint was wrong, which the user cannot foresee.
     bool must_run = slot->cache->recording || (profile ? needs_values : target->serves_hints);
+    bool replans = can_replan(entry, query, profile), takes_all = prefers_all_outputs(target, query);
     // A narrow engine in the tier is worth loading only while there is room for it beside a wider one.
-    bool widens = target->kind == FR_RANGE_ENGINES && !profile && !ahead && query->widened != target &&
+    bool widens = target->kind == FR_RANGE_ENGINES && !profile && !ahead && query->widened != target && !takes_all &&
                   (entry->in_tier == FR_TIER_LACKS || slot->counts.evictions > 0);
     bool cold = target->tried && entry->requests < requests_needed(entry, profile);
     bool churning = !profile && fr_slot_is_megamorphic(slot) && entry->requests < RUNS_TO_REPAY;
@@ -57,15 +67,16 @@ fr_decision fr_decide(const fr_entry *entry, fr_query *query, bool has_stand_in)
         {entry->failure != NULL,                           {FR_FAIL, "a compile failed"}},
         {outdated,                                         {FR_LOOK_AGAIN}},
         {building && entry->in_background && has_stand_in, {FR_STAND_IN, in_progress}},
-        {building && can_replan(entry, profile),           {FR_WAIT}}, // only for another request's plan
+        {building && replans,                              {FR_WAIT}}, // only for another request's plan
         {building,                                         {FR_WAIT, in_progress}},
         // Ways to an engine that are no compile, and so are open in every mode.
-        {!ahead && can_replan(entry, profile),             {FR_REPLAN}},
+        {!ahead && replans,                                {FR_REPLAN}},
         {ahead && needs_values,                            {FR_SKIP}},
         {widens,                                           {FR_WIDEN}},
         {entry->in_tier == FR_TIER_UNASKED,                {FR_ASK_TIER}},
         {stored && query->unless_stored,                   {FR_SKIP}},
         {stored,                                           {FR_LOAD}},
+        {takes_all,                                        {FR_TAKE_ALL_OUTPUTS}},
         // Whether to compile, and who waits. Under `strict` there is no stand-in.
         {ahead,                                            {FR_COMPILE}},
         {frozen && has_stand_in,                           {FR_STAND_IN, is_frozen}},

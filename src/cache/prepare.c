@@ -54,3 +54,45 @@ fr_status fr_slot_cache_inputs(fr_slot *slot, const fr_cache_input **inputs) {
     fr_monitor_leave(&slot->cache->monitor);
     return status;
 }
+
+// A rewrite may join nodes, so that an output comes to depend on more inputs than the segment's own graph shows. So
+// the result is `complete` only if every target that rewrites could be prepared.
+static fr_status find_dependents(fr_slot *slot, fr_dependents *dependents, bool *complete) {
+    fr_cache *cache = slot->cache;
+    FR_TRY(fr_dependents_add(dependents, slot->segment->graph));
+    for (fr_target *target = slot->targets; *complete && target < slot->targets + slot->target_count; target++) {
+        if (fr_device_is_reference(target->device)) continue;
+        fr_monitor_enter(&cache->monitor);
+        fr_status status = fr_target_find_caches(target);
+        const fr_graph *prepared = target->prepared;
+        fr_monitor_leave(&cache->monitor);
+        FR_TRY(status);
+        *complete = prepared;
+        if (prepared) FR_TRY(fr_dependents_add(dependents, prepared));
+    }
+    return NULL;
+}
+
+static fr_status make_dependents(fr_slot *slot) {
+    fr_dependents *made = fr_dependents_create(slot->segment->graph), *earlier = NULL;
+    FR_NEED(made);
+    bool complete = true;
+    fr_status status = find_dependents(slot, made, &complete);
+    if (status || !complete || !atomic_compare_exchange_strong(&slot->dependents, &earlier, made)) fr_free(made);
+    return status;
+}
+
+fr_status fr_slot_drop_unread_inputs(fr_slot *slot, const bool *wanted, bool *inputs) {
+    // Any backend but cpu and reference may be given all outputs to compute, and then needs every input.
+    for (const fr_target *target = slot->targets; target < slot->targets + slot->target_count; target++) {
+        if (!fr_device_takes_caches(target->device) && !fr_device_is_reference(target->device)) return NULL;
+    }
+    if (!slot->dependents) {
+        fr_budget *budget = fr_budget_swap(NULL);
+        fr_status status = make_dependents(slot);
+        fr_budget_swap(budget);
+        FR_TRY(status);
+    }
+    if (slot->dependents) fr_dependents_find_inputs(slot->dependents, wanted, inputs);
+    return NULL;
+}

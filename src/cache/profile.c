@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/numbers.h"
+#include "graph/demand.h"
 #include "graph/element.h"
 
 #define MAX_SAMPLES 1024
@@ -45,6 +46,7 @@ static bool holds(const fr_profile *profile, const fr_inputs *inputs) {
     for (size_t i = 0; i < inputs->count; i++) {
         const fr_tensor *min = &profile->min->tensors[i], *max = &profile->max->tensors[i];
         const fr_tensor *tensor = fr_inputs_at(inputs, i);
+        if (fr_tensor_is_absent(tensor)) continue;
         if (!tensors_alike(min, tensor)) return false;
         for (int axis = 0; axis < min->shape.rank; axis++) {
             int64_t size = tensor->shape.dims[axis];

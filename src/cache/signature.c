@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/numbers.h"
+#include "graph/demand.h"
 #include "graph/element.h"
 
 #define PRINTED_ELEMENTS 8
@@ -84,7 +85,7 @@ void fr_signature_print(const fr_inputs *inputs, const fr_graph *graph, fr_text 
         fr_text_add_escaped(text, graph->inputs.items[i]->name);
         fr_text_add(text, ": ");
         if (tensor->dtype == FERRULE_UNDEFINED) {
-            fr_text_add(text, "not a tensor");
+            fr_text_add(text, "%s", fr_tensor_is_absent(tensor) ? "not needed" : "not a tensor");
             continue;
         }
         fr_text_add(text, "%s%s", ferrule_dtype_name(tensor->dtype), fr_shape_text(&tensor->shape).chars);

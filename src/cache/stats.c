@@ -38,6 +38,7 @@ static void add_last_miss(fr_json *json, const fr_slot *slot) {
     if (slot->miss_signature) {
         fr_text_add(&text, " (");
         fr_signature_print(&slot->miss_signature->inputs, slot->segment->graph, &text);
+        fr_text_add_wanted(&text, slot, slot->miss_outputs);
         fr_text_add(&text, ")");
     }
     fr_json_string(json, "last_miss", text.failed ? slot->miss_reason : text.chars);

@@ -32,16 +32,18 @@ static fr_cache_form form_of_states(fr_cache_tensor *tensor) {
     return (fr_cache_form){.tensors = {tensor, 1, 1}};
 }
 
+static int cross_output(const fr_cache_tensor *tensor) {
+    return tensor->first_output == FR_ABSENT ? tensor->output : tensor->first_output;
+}
+
 fr_status fr_source_text_keep_cross(const ferrule_generator *generator, fr_source_text *source,
                                     ferrule_value *const *outputs) {
     const fr_cache_form *form = &generator->cross;
     if (source->cross) return NULL;
     fr_kv_cache *cross = fr_alloc(1, sizeof *cross), *none = NULL;
     ferrule_value **values = fr_alloc(form->tensors.count, sizeof *values);
-    for (size_t i = 0; values && i < form->tensors.count; i++) {
-        const fr_cache_tensor *tensor = &form->tensors.items[i];
-        values[i] = outputs[tensor->first_output == FR_ABSENT ? tensor->output : tensor->first_output];
-    }
+    for (size_t i = 0; values && i < form->tensors.count; i++)
+        values[i] = outputs[cross_output(&form->tensors.items[i])];
     fr_cache_batch batch = {form, &cross, 1, source->length};
     fr_status status = cross && values ? fr_cache_store(&batch, values, &source->length) : fr_out_of_memory();
     if (status || !atomic_compare_exchange_strong(&source->cross, &none, cross)) free_cache(cross);
@@ -112,12 +114,27 @@ static fr_status keep_states(const ferrule_generator *generator, ferrule_value *
     return source->mask ? NULL : create_ones(FERRULE_INT64, source->length, &source->mask);
 }
 
+static fr_status call_encoder(const ferrule_generator *generator, ferrule_value **feeds, ferrule_value **outputs,
+                              fr_stop stop) {
+    size_t count = generator->encoder->model->outputs.count;
+    bool *wanted = fr_alloc(count, sizeof *wanted);
+    FR_NEED(wanted);
+    wanted[generator->encoder_states] = true;
+    for (size_t i = 0; !generator->starter.session && i < generator->cross.tensors.count; i++)
+        wanted[cross_output(&generator->cross.tensors.items[i])] = true;
+    fr_plan_call call = {feeds, outputs, .wanted = memchr(wanted, false, count) ? wanted : NULL};
+    fr_status status = fr_session_call(generator->encoder, &(fr_execution){.stop = stop}, &call);
+    fr_free(wanted);
+    return status;
+}
+
 static fr_status run_encoder(const ferrule_generator *generator, ferrule_value **feeds, ferrule_value **outputs,
                              fr_stop stop, fr_source_text *source) {
     FR_TRY(settle_mask(generator->encoder->model, feeds, source));
-    FR_TRY(fr_session_call(generator->encoder, &(fr_execution){.stop = stop}, &(fr_plan_call){feeds, outputs}));
+    FR_TRY(call_encoder(generator, feeds, outputs, stop));
     for (size_t i = 0; generator->cross.space && i < generator->encoder->model->outputs.count; i++) {
-        if (outputs[i]->kind == FERRULE_TENSOR) FR_TRY(fr_value_move_to(generator->cross.space, &outputs[i]));
+        if (outputs[i] && outputs[i]->kind == FERRULE_TENSOR)
+            FR_TRY(fr_value_move_to(generator->cross.space, &outputs[i]));
     }
     FR_TRY(keep_states(generator, outputs[generator->encoder_states], source));
     return generator->starter.session ? NULL : fr_source_text_keep_cross(generator, source, outputs);

@@ -196,6 +196,8 @@ static fr_status run_on_timeline(ferrule_session *session, fr_execution *executi
 fr_status fr_session_call(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call) {
     const fr_settings *settings = &session->settings;
     fr_execution limited = *execution;
+    // Profiles are built for whole segments, so a recording needs every input that those take.
+    limited.whole_steps = call->wanted && fr_cache_is_recording(session->cache);
     if (settings->run_ns) limited.stop.deadline_ns = fr_now_ns() + settings->run_ns;
     if (settings->run_bytes) FR_NEED(limited.budget = fr_budget_create((size_t)settings->run_bytes));
     fr_budget *outer = fr_budget_swap(limited.budget);

@@ -149,12 +149,11 @@ static fr_status stack_gathered(const iteration *loop, size_t index, int64_t axi
 
 // ---- If ----
 
-static fr_status run_if(const fr_step *step, const fr_execution *execution, ferrule_value *const *inputs,
-                        ferrule_value **outputs, ferrule_value *const *destinations, const bool *stays) {
+static fr_status run_if(const fr_step *step, const fr_execution *execution, fr_plan_call call) {
     int64_t condition = 0;
-    FR_TRY(read_scalar(inputs[0], "condition", &condition));
-    return fr_plan_run(step->bodies[condition ? 0 : 1], execution,
-                       &(fr_plan_call){inputs + 1, outputs, destinations, .stays = stays});
+    FR_TRY(read_scalar(call.inputs[0], "condition", &condition));
+    call.inputs++;
+    return fr_plan_run(step->bodies[condition ? 0 : 1], execution, &call);
 }
 
 // ---- Loop: the condition is the first of its state ----
@@ -347,13 +346,14 @@ static fr_status run_batched_scan(iteration *loop, const fr_node *node, ferrule_
     return status;
 }
 
-fr_status fr_control_run(const fr_step *step, const fr_execution *execution, ferrule_value *const *inputs,
-                         ferrule_value **outputs, ferrule_value *const *destinations, const bool *stays) {
+fr_status fr_control_run(const fr_step *step, const fr_execution *execution, const fr_plan_call *call) {
     const fr_node *node = step->part->control;
+    ferrule_value *const *inputs = call->inputs;
+    ferrule_value **outputs = call->outputs;
     iteration loop = {.body = step->bodies[0], .execution = execution};
     fr_status status;
     if (step->bodies[1]) {
-        status = run_if(step, execution, inputs, outputs, destinations, stays);
+        status = run_if(step, execution, *call);
     } else if (fr_node_is(node, OP_Loop)) {
         status = run_loop(&loop, node, inputs, outputs);
     } else {
@@ -362,7 +362,7 @@ fr_status fr_control_run(const fr_step *step, const fr_execution *execution, fer
     }
     close_iteration(&loop);
     for (int i = 0; !status && i < node->output_count; i++) {
-        if (!node->outputs[i]) continue;
+        if (!node->outputs[i] || (call->wanted && !call->wanted[i])) continue;
         status = outputs[i] ? conform(&outputs[i], node->outputs[i])
                             : fr_error(FERRULE_INVALID_MODEL, "nothing gives its output %d", i);
     }

@@ -1,23 +1,25 @@
 #include "session/execute.h"
 
+#include "graph/demand.h"
 #include "graph/pointer_buffer.h"
+#include "session/demand.h"
 
 // One pass through a plan. Registers before `first_computed` borrow their values, and the rest own them.
 typedef struct frame {
     const fr_plan *plan;
     const fr_execution *execution;
     ferrule_value **registers;
-    ferrule_value **destinations; // by register; NULL if there are none
-    ferrule_value **arguments;    // of the step in hand: its inputs, its outputs, then its destinations
-    bool *skipped;                // by step; NULL if all run
-    bool *stays, *results_stay;   // by register, and for the step in hand; NULL if all is to be on the host
+    ferrule_value **destinations;  // by register; NULL if there are none
+    ferrule_value **arguments;     // of the step in hand: its inputs, its outputs, then its destinations
+    bool *needed, *results_wanted; // by register, and for the step in hand; NULL if every output is wanted
+    bool *stays, *results_stay;    // by register, and for the step in hand; NULL if all is to be on the host
 } frame;
 
 // A backend that gave the wrong type would have the next one misread memory.
 static fr_status check_results(const fr_step *step, ferrule_value *const *results) {
     for (size_t i = 0; i < step->part->outputs.count; i++) {
         const fr_edge *edge = step->part->outputs.items[i];
-        if (edge->type.kind != FERRULE_TENSOR || !edge->type.dtype) continue;
+        if (!results[i] || edge->type.kind != FERRULE_TENSOR || !edge->type.dtype) continue;
         if (results[i]->kind == FERRULE_TENSOR && results[i]->tensor.dtype == edge->type.dtype) continue;
         return fr_error(FERRULE_BACKEND_ERROR, "%s gave '%s' as %s, not as %s", step->part->segment.name, edge->name,
                         results[i]->kind == FERRULE_TENSOR ? ferrule_dtype_name(results[i]->tensor.dtype)
@@ -27,13 +29,16 @@ static fr_status check_results(const fr_step *step, ferrule_value *const *result
     return NULL;
 }
 
-static fr_status run_segment(const frame *now, const fr_step *step, ferrule_value **results,
-                             ferrule_value *const *destinations) {
+static fr_status run_segment(const frame *now, const fr_step *step, const fr_plan_call *call) {
     const fr_execution *execution = now->execution;
+    for (size_t i = 0; call->wanted && i < step->part->inputs.count; i++) {
+        if (!now->arguments[i]) now->arguments[i] = &fr_absent_input;
+    }
     ferrule_run run = {.inputs = now->arguments,
-                       .outputs = results,
-                       .destinations = destinations,
-                       .stays = now->results_stay,
+                       .outputs = call->outputs,
+                       .destinations = call->destinations,
+                       .stays = call->stays,
+                       .wanted = call->wanted,
                        .input_count = step->part->inputs.count,
                        .output_count = step->part->outputs.count,
                        .stop = execution->stop,
@@ -42,7 +47,7 @@ static fr_status run_segment(const frame *now, const fr_step *step, ferrule_valu
     if (run.trace) run.trace->segment = step->part->segment.name;
     FR_TRY(execution->run_segment ? execution->run_segment(execution->context, step, &run)
                                   : fr_slot_run(step->slot, &run));
-    return check_results(step, results);
+    return check_results(step, call->outputs);
 }
 
 // Swaps host copies in for the arguments that need them. Those that then differ from their registers are references.
@@ -58,13 +63,20 @@ static fr_status fetch_arguments(const frame *now, const fr_step *step) {
 static void drop_fetched_arguments(const frame *now, const fr_step *step) {
     for (size_t i = 0; i < step->part->inputs.count; i++) {
         ferrule_value *argument = now->arguments[i];
-        if (argument && argument != now->registers[step->inputs[i]]) ferrule_value_release(argument);
+        if (argument && argument != &fr_absent_input && argument != now->registers[step->inputs[i]])
+            ferrule_value_release(argument);
     }
 }
 
 static fr_status run_step(const frame *now, const fr_step *step) {
-    FR_TRY(fr_stop_check(now->execution->stop));
     const fr_part *part = step->part;
+    const bool *wanted = NULL;
+    if (now->needed) {
+        size_t count = fr_step_wanted_outputs(step, now->needed, now->results_wanted);
+        if (!count) return NULL;
+        if (count < part->outputs.count && !now->execution->whole_steps) wanted = now->results_wanted;
+    }
+    FR_TRY(fr_stop_check(now->execution->stop));
     for (size_t i = 0; i < part->inputs.count; i++) {
         now->arguments[i] = step->inputs[i] == FR_NO_REGISTER ? NULL : now->registers[step->inputs[i]];
     }
@@ -77,11 +89,8 @@ static fr_status run_step(const frame *now, const fr_step *step) {
     for (size_t i = 0; destinations && i < part->outputs.count; i++)
         destinations[i] = step->outputs[i] == FR_NO_REGISTER ? NULL : now->destinations[step->outputs[i]];
     fr_status status = fetch_arguments(now, step);
-    if (!status) {
-        status = part->control
-                     ? fr_control_run(step, now->execution, now->arguments, results, destinations, now->results_stay)
-                     : run_segment(now, step, results, destinations);
-    }
+    fr_plan_call call = {now->arguments, results, destinations, wanted, now->results_stay};
+    if (!status) status = part->control ? fr_control_run(step, now->execution, &call) : run_segment(now, step, &call);
     drop_fetched_arguments(now, step);
     for (size_t i = 0; i < part->outputs.count; i++) {
         if (step->outputs[i] == FR_NO_REGISTER) {
@@ -93,27 +102,10 @@ static fr_status run_step(const frame *now, const fr_step *step) {
     return status;
 }
 
-// `needed` has a flag for each register, all false.
-static void skip_unwanted_steps(const frame *now, const bool *wanted, bool *needed) {
-    const fr_plan *plan = now->plan;
-    for (size_t i = 0; i < plan->graph->outputs.count; i++) needed[plan->outputs[i]] |= wanted[i];
-    for (size_t index = plan->step_count; index-- > 0;) {
-        const fr_step *step = &plan->steps[index];
-        bool runs = false;
-        for (size_t i = 0; i < step->part->outputs.count; i++) {
-            runs |= step->outputs[i] != FR_NO_REGISTER && needed[step->outputs[i]];
-        }
-        for (size_t i = 0; runs && i < step->part->inputs.count; i++) {
-            if (step->inputs[i] != FR_NO_REGISTER) needed[step->inputs[i]] = true;
-        }
-        now->skipped[index] = !runs;
-    }
-}
-
 static fr_status run_steps(const frame *now) {
     for (size_t index = 0; index < now->plan->step_count; index++) {
         const fr_step *step = &now->plan->steps[index];
-        if (!now->skipped || !now->skipped[index]) FR_TRY(run_step(now, step));
+        FR_TRY(run_step(now, step));
         for (int i = 0; i < step->last_use_count; i++) fr_values_clear(&now->registers[step->last_uses[i]], 1);
     }
     return NULL;
@@ -133,7 +125,7 @@ fr_status fr_plan_run(const fr_plan *plan, const fr_execution *execution, const 
     size_t destination_slots = call->destinations ? register_count : 0;
     // Whatever stands in for the slots reads their results.
     size_t stay_flags = plan->stays && !execution->run_segment ? register_count + plan->widest_step : 0;
-    size_t flag_slots = fr_slots_for_flags(stay_flags + (call->wanted ? plan->step_count + register_count : 0));
+    size_t flag_slots = fr_slots_for_flags(stay_flags + (call->wanted ? register_count + plan->widest_step : 0));
     fr_buffer buffer;
     ferrule_value **registers =
         fr_buffer_open(&buffer, register_count + destination_slots + flag_slots + 2 * plan->widest_step);
@@ -149,12 +141,14 @@ fr_status fr_plan_run(const fr_plan *plan, const fr_execution *execution, const 
     }
     bool *flags = (bool *)(registers + register_count + destination_slots);
     if (stay_flags) choose_what_stays(&now, call->stays, flags);
+    fr_status status = NULL;
     if (call->wanted) {
-        now.skipped = flags + stay_flags;
-        skip_unwanted_steps(&now, call->wanted, now.skipped + plan->step_count);
+        now.needed = flags + stay_flags;
+        now.results_wanted = now.needed + register_count;
+        status = fr_plan_find_demand(plan, call->wanted, execution->whole_steps, now.needed);
     }
 
-    fr_status status = run_steps(&now);
+    if (!status) status = run_steps(&now);
     for (size_t i = 0; i < output_count; i++) {
         bool given = !status && (!call->wanted || call->wanted[i]);
         call->outputs[i] = given ? ferrule_value_retain(registers[plan->outputs[i]]) : NULL;

@@ -12,6 +12,7 @@ typedef struct fr_execution {
     fr_timeline *timeline; // NULL if each segment is to wait for its device
     fr_space *lender;      // NULL, or the space of a device whose stream the user has lent
     void *lent_stream;
+    bool whole_steps; // a segment or an If that gives any wanted output computes all of its own
     // If not NULL, this runs each segment in place of its slot.
     fr_status (*run_segment)(void *context, const fr_step *step, ferrule_run *run);
     void *context;
@@ -30,9 +31,8 @@ typedef struct fr_plan_call {
 // On failure no output is set.
 fr_status fr_plan_run(const fr_plan *plan, const fr_execution *execution, const fr_plan_call *call);
 
-// Runs an If, a Loop or a Scan. Outputs are NULL at first, and the caller releases them even on failure.
-// `destinations` and `stays` are as in fr_plan_call.
-fr_status fr_control_run(const fr_step *step, const fr_execution *execution, ferrule_value *const *inputs,
-                         ferrule_value **outputs, ferrule_value *const *destinations, const bool *stays);
+// Runs an If, a Loop or a Scan. The call's arrays match the node's inputs and outputs. Outputs are NULL at first, and
+// the caller releases them even on failure.
+fr_status fr_control_run(const fr_step *step, const fr_execution *execution, const fr_plan_call *call);
 
 #endif

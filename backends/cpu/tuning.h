@@ -39,6 +39,7 @@ typedef struct cpu_blocking {
     } batched;
     struct {
         int64_t few_rows;         // up to this many rows of a key head take the decoding kernel, and more take panels
+        int64_t min_panel_rows;   // rows are not cut into smaller blocks than this, to share them among threads
         int64_t tasks_per_thread; // with fewer blocks of rows than this, their keys may be cut into parts
         int64_t read_cost;        // of fetching one element of the cache
     } attention;

@@ -169,6 +169,44 @@ def test_a_huge_key_outweighs_a_finite_mask(isa):
     np.testing.assert_array_equal(run_masked(feed, isa)[:, :, 0], feed["v"][:, :, 190])
 
 
+# The keys that each row of a batch keeps: padding on either side, short and long holes, one key, and none.
+KEPT = [np.r_[:45], np.r_[263:300], np.r_[3:9, 12:70, 150:153, 290:297], np.r_[:300], np.r_[256:257], np.r_[:0]]
+
+
+def padded_feed(low, mask_rows):
+    mask = np.full((len(KEPT), 1, mask_rows, 300), low, np.float32)
+    for row, kept in zip(mask, KEPT, strict=True):
+        row[..., kept] = 0
+    feed = {name: random(len(KEPT), 2, 300, 8, seed=seed) for seed, name in enumerate("kv")}
+    return feed | {"q": random(len(KEPT), 2, 37, 8, seed=2), "mask": mask}
+
+
+@pytest.mark.parametrize("low", [-np.inf, LOWEST, -1e9, -6])
+@pytest.mark.parametrize("mask_rows", [1, 37])
+def test_padded_keys_keep_their_meaning(isa, low, mask_rows):
+    feed = padded_feed(low, mask_rows)
+    assert_close(run_masked(feed, isa), in_float64(**feed))
+
+
+@pytest.mark.parametrize("mask_rows", [1, 37])
+@pytest.mark.parametrize(("name", "value"), [("k", np.nan), ("k", -np.inf), ("k", 1e12), ("v", np.inf), ("q", 1e12)])
+def test_padded_keys_let_strange_numbers_through(isa, mask_rows, name, value):
+    feed = padded_feed(-1e9, mask_rows)
+    feed[name][:, 1, 20 if name == "q" else 100, 3] = value
+    assert_close(run_masked(feed, isa), in_float64(**feed))
+
+
+@pytest.mark.parametrize("threads", [1, 16])
+@pytest.mark.parametrize("levels", [(0, 0, 0), (-25, 0, 25), (-60, -60, -60), (0, 100, 0), (20, -200, 75), (-90, 0, 0)])
+def test_small_weights_survive_at_any_level_of_scores(isa, threads, levels):
+    """Each third of the keys has its own level. The only value that is not 0 has a weight of about e^-90."""
+    k, v = np.repeat(np.float32(levels), 256).reshape(1, 1, -1, 1), np.zeros((1, 1, 768, 1), np.float32)
+    k[0, 0, 5], v[0, 0, 5] = max(levels) - 85, 1e30
+    feed = {"q": np.ones((1, 1, 30, 1), np.float32), "k": k, "v": v, "mask": np.zeros(1, np.float32)}
+    weights = np.exp(k.astype(np.float64).ravel() - max(levels))
+    np.testing.assert_allclose(run_masked(feed, isa, threads), 1e30 * weights[5] / weights.sum(), 1e-4)
+
+
 @pytest.mark.parametrize("rows", [1, 5, 40])
 @pytest.mark.parametrize("threads", [1, 2, 16])
 def test_scores_that_keep_rising_with_huge_values(isa, rows, threads):

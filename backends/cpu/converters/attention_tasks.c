@@ -6,14 +6,25 @@ typedef struct thread_notes {
     cpu_key_survey survey;
 } thread_notes;
 
+// Each block of rows packs the keys again, so there are only as many as it takes to share the work evenly.
+static int64_t count_row_blocks(const cpu_attention_plan *plan, const cpu_blocking *blocking, int64_t threads) {
+    int64_t count = fr_ceil_div(plan->rows, CPU_MAX_PANEL_ROWS);
+    for (; threads > 1 && plan->rows / (count + 1) >= blocking->attention.min_panel_rows; count++) {
+        const int64_t tasks = plan->heads * count;
+        if (tasks >= threads * (tasks % threads ? blocking->attention.tasks_per_thread : 3)) break;
+    }
+    return count;
+}
+
 fr_status fr_cpu_plan_attention(cpu_lowering *lowering, cpu_attention_plan *plan) {
     const cpu_target *target = lowering->target;
-    const int64_t threads = lowering->threads, panel_rows = target->isa.attention->panel_rows;
+    const int64_t threads = lowering->threads;
     plan->by_panels = plan->rows > target->blocking->attention.few_rows;
-    plan->row_blocks = plan->by_panels ? fr_ceil_div(plan->rows, panel_rows) : 1;
+    plan->row_blocks = plan->by_panels ? count_row_blocks(plan, target->blocking, threads) : 1;
     int64_t blocks = plan->heads * plan->row_blocks;
     plan->max_parts = threads > 1 ? fr_ceil_div(threads * target->blocking->attention.tasks_per_thread, blocks) : 1;
-    plan->partial_floats = (plan->row_blocks > 1 ? panel_rows : plan->rows) * cpu_partial_floats(plan->value_size);
+    int64_t block_rows = fr_round_up(fr_ceil_div(plan->rows, plan->row_blocks), target->isa.lanes);
+    plan->partial_floats = fr_min(block_rows, plan->rows) * cpu_partial_floats(plan->value_size);
     plan->thread_bytes = FR_ALIGNMENT + cpu_attention_floats(plan->key_size, plan->value_size) * (int64_t)sizeof(float);
     FR_TRY(fr_cpu_temporary(lowering, threads * plan->thread_bytes, &plan->workspace));
     if (plan->max_parts == 1) return NULL;
@@ -84,6 +95,13 @@ static void attend(const void *context, int64_t index, int thread) {
     if (notes->head != block / s->plan->row_blocks || s->parts > 1)
         *notes = (thread_notes){block / s->plan->row_blocks};
     task.survey = &notes->survey;
+    cpu_attention_head next_head;
+    cpu_attention_task next;
+    if (s->parts == 1 && block + 1 < s->plan->heads * s->plan->row_blocks) {
+        next = task_of(s, block + 1, thread, &next_head);
+        next.keys = cpu_needed_keys(&next_head, next.first_row, next.rows);
+        task.next = &next;
+    }
     kernels->attend_panel(&task);
 }
 

@@ -64,7 +64,7 @@ int64_t fr_cpu_gathered_mask_bytes(const cpu_scoring *scoring, int64_t group) {
     int64_t bytes = 0;
     for (int i = 0; i < CPU_MAX_MASKS; i++) {
         const cpu_score_mask *mask = &scoring->head.adjustments[i / 2].masks[i % 2];
-        const int64_t rows = mask->query_stride ? CPU_MAX_ATTENTION_ROWS + 2 * group : group;
+        const int64_t rows = mask->query_stride ? CPU_MAX_LIVE_ROWS + 2 * group : group;
         if (scoring->masks[i].buffer) bytes += fr_round_up(rows * mask->keys * element_bytes(mask), FR_ALIGNMENT);
     }
     return bytes;

@@ -5,6 +5,8 @@
 
 #include "cpu/converters/scoring.h"
 
+#define CPU_MAX_LIVE_ROWS 128 // in one task of packed attention
+
 typedef struct cpu_live_masks {
     const int64_t *positions; // of the live tokens
     int64_t length;
@@ -18,7 +20,7 @@ typedef struct cpu_live_masks {
 void fr_cpu_narrow_masks(const cpu_scoring *scoring, const int64_t *positions, int64_t length, cpu_attention_head *head,
                          cpu_live_masks *live);
 
-// Some queries of one group of heads. There are at most CPU_MAX_ATTENTION_ROWS rows, apart from the members of the
+// Some queries of one group of heads. There are at most CPU_MAX_LIVE_ROWS rows, apart from the members of the
 // group that the first and the last query have outside the task.
 typedef struct cpu_query_block {
     int64_t first_head, first_query, queries;

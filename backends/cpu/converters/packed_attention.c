@@ -71,7 +71,7 @@ static int64_t rows_in(const packed_call *call, int64_t sequence) {
 }
 
 static int64_t blocks_in(const packed_call *call, int64_t sequence) {
-    return fr_ceil_div(rows_in(call, sequence), call->context->target->isa.attention->panel_rows);
+    return fr_ceil_div(rows_in(call, sequence), CPU_MAX_LIVE_ROWS);
 }
 
 // ---- One task ----

@@ -94,7 +94,7 @@ static bool is_wholly_masked(const cpu_attention_task *task) {
     row_list rows;
     list_rows(task, &rows);
     for (int64_t key = task->keys.first; key < task->keys.end; key += CPU_KEY_BLOCK) {
-        score_block block = {&rows, key, fr_min(CPU_KEY_BLOCK, task->keys.end - key), task->workspace};
+        score_block block = {&rows, key, fr_min(CPU_KEY_BLOCK, task->keys.end - key), task->workspace, CPU_KEY_BLOCK};
         memset(block.scores, 0, CPU_KEY_BLOCK * sizeof *block.scores);
         adjust_scores(&block);
         for (int64_t i = 0; i < block.keys; i++)
@@ -123,5 +123,5 @@ void repair_row(const cpu_attention_head *head, int64_t row, float total, float 
     memcpy(result, sums, (size_t)size * sizeof *result);
 }
 
-const cpu_attention_kernels CPU_KERNELS(attention) = {
-    PANEL_VECTORS * VEC_LANES, attend_rows, attend_panel, merge_partials, update_cache, rank_keys};
+const cpu_attention_kernels CPU_KERNELS(attention) = {attend_rows, attend_panel, merge_partials, update_cache,
+                                                      rank_keys};

@@ -2,14 +2,14 @@
 // number, and the workspace does not depend on the number of keys.
 //
 // A *row* is one query of one query head: row r is query r / group of head r % group. A task takes some rows through
-// the keys, CPU_KEY_BLOCK at a time, with a running softmax. There are two kernels, and neither packs keys or values:
+// the keys, a piece at a time, with a running softmax:
 //
-//   attend_rows, for decoding: vectors run along the keys        attend_panel, for prompts: along the rows
-//     scores [rows, keys]  = Q [rows, size] x K^T                  scores [keys, rows] = K x Q^T [size, rows]
-//     sums   [rows, size] += weights x V                           sums   [size, rows] += V^T x weights
+//     scores [rows, keys]  = Q [rows, size] x K^T
+//     sums   [rows, size] += weights x V
 //
-// The second broadcasts single elements of K and V, so it reads any layout in place, and its softmax never adds across
-// a vector.
+// There are two kernels. attend_rows is for decoding, and reads CPU_KEY_BLOCK keys and values at a time where they lie.
+// attend_panel is for prompts and encoders. It packs a *chunk* of up to CPU_KEY_CHUNK keys and values, and then takes
+// its rows through that chunk in *bands*, whose scores stay in L1.
 //
 // A row's largest weight is 2^24 and not 1. The weights that would be subnormal are then normal numbers, which multiply
 // at full speed. A row whose result is not finite is computed again with weights that sum to 1.
@@ -20,7 +20,10 @@
 #include "ops/nn/scoring.h"
 
 #define CPU_KEY_BLOCK FR_PAGE_POSITIONS
-#define CPU_MAX_ATTENTION_ROWS 64                    // in one task
+#define CPU_KEY_CHUNK 256
+#define CPU_CHUNK_STRIDE (CPU_KEY_CHUNK + 16) // an odd number of cache lines, so that rows use different sets of L1
+#define CPU_MAX_ATTENTION_ROWS 24             // in a task of attend_rows, or in a band
+#define CPU_MAX_PANEL_ROWS 768                // in a task of attend_panel
 #define CPU_MAX_ADJUSTMENTS (FR_MAX_ADJUSTMENTS + 1) // the scale may need one too
 
 // ---- What happens to the scores before the softmax ----
@@ -142,6 +145,8 @@ typedef struct cpu_attention_task {
     cpu_key_range updates;
     cpu_key_survey *survey;
     float *workspace; // of cpu_attention_floats, aligned
+    // The task that this thread will probably do next, or NULL. attend_panel prefetches its first rows and keys.
+    const struct cpu_attention_task *next;
 } cpu_attention_task;
 
 static inline int64_t cpu_padded_size(int64_t size) {
@@ -153,13 +158,18 @@ static inline int64_t cpu_partial_floats(int64_t value_size) {
     return cpu_padded_size(value_size) + cpu_padded_size(2);
 }
 
-static inline int64_t cpu_attention_floats(int64_t key_size, int64_t value_size) {
+// attention_parts.h draws the workspace. This much of it serves a few rows, and the rest is attend_panel's own.
+static inline int64_t cpu_few_rows_floats(int64_t key_size, int64_t value_size) {
     return CPU_MAX_ATTENTION_ROWS *
-           (3 * CPU_KEY_BLOCK + 2 * (cpu_padded_size(key_size) + cpu_partial_floats(value_size)));
+           (CPU_CHUNK_STRIDE + 2 * (cpu_padded_size(key_size) + cpu_partial_floats(value_size)));
+}
+
+static inline int64_t cpu_attention_floats(int64_t key_size, int64_t value_size) {
+    return cpu_few_rows_floats(key_size, value_size) + CPU_CHUNK_STRIDE * cpu_padded_size(key_size) +
+           (CPU_KEY_CHUNK + CPU_MAX_PANEL_ROWS) * cpu_padded_size(value_size);
 }
 
 typedef struct cpu_attention_kernels {
-    int panel_rows; // the most that attend_panel takes
     void (*attend_rows)(const cpu_attention_task *task);
     void (*attend_panel)(const cpu_attention_task *task);
     // Writes the result from the partials of `parts` tasks, which are `stride` floats apart from `task->partial` on.

@@ -10,7 +10,7 @@ static void compute_biases(const cpu_attention_task *task, float *biases, int64_
     row_list rows;
     list_rows(task, &rows);
     for (int64_t first = 0; first < keys; first += CPU_KEY_BLOCK) {
-        const score_block block = {&rows, first, fr_min(CPU_KEY_BLOCK, keys - first), task->workspace};
+        const score_block block = {&rows, first, fr_min(CPU_KEY_BLOCK, keys - first), task->workspace, CPU_KEY_BLOCK};
         memset(block.scores, 0, (size_t)rows.count * CPU_KEY_BLOCK * sizeof *block.scores);
         adjust_scores(&block);
         for (int64_t k = 0; k < block.keys; k += VEC_LANES) {

@@ -1,284 +1,277 @@
-// Attention for a panel of rows, as in a prompt or an encoder. Each lane of a vector belongs to one row.
-#include "cpu/kernels/attention_parts.h"
+// Attention for many rows, as in a prompt or an encoder. Each chunk of keys is packed, and then meets each band of
+// rows.
+#include "cpu/kernels/attention_panel.h"
 
-#define MAX_TILE_ROWS 8
-
-// ---- Products ----
-
-// c [lines, width] = c * factors + a [lines, depth] x b [depth, width], where `a` is in the cache.
-typedef struct panel_product {
-    const float *a, *b;
-    float *c;
-    const float *factors; // one for each column; if NULL, `c` is overwritten
-    int64_t line_stride, depth_stride, lines, depth;
-    runs prefetch; // what the next product will read
-} panel_product;
-
-// One step along the depth, which advances `at` and `b`.
-VEC_INLINE void add_products(vec sums[][PANEL_VECTORS], const float *const *a, int64_t *at, int64_t step,
-                             const float **b, int lines, int vectors) {
-    __asm__("" : "+r"(*at)); // or the compiler advances an address for each line
-    vec y[PANEL_VECTORS];
-    VEC_UNROLL
-    for (int v = 0; v < vectors; v++) y[v] = vec_load(*b + v * VEC_LANES);
-    VEC_UNROLL
-    for (int r = 0; r < lines; r++) {
-        vec x = vec_splat(a[r][*at]);
-        VEC_UNROLL
-        for (int v = 0; v < vectors; v++) sums[r][v] = vec_fma_in_place(sums[r][v], x, y[v]);
-    }
-    *at += step;
-    *b += vectors * VEC_LANES;
-}
-
-VEC_INLINE void multiply_tile(const panel_product *p, int64_t line, int lines, int vectors, uintptr_t prefetch,
-                              int64_t prefetch_step) {
-    vec sums[MAX_TILE_ROWS][PANEL_VECTORS];
-    const float *a[MAX_TILE_ROWS], *b = p->b, *end = b + p->depth * vectors * VEC_LANES;
-    VEC_UNROLL
-    for (int r = 0; r < lines; r++) {
-        a[r] = p->a + (line + r) * p->line_stride;
-        VEC_UNROLL
-        for (int v = 0; v < vectors; v++) sums[r][v] = vec_zero();
-    }
-    const int64_t step = p->depth_stride;
-    int64_t at = 0;
-    if (p->depth % 2) add_products(sums, a, &at, step, &b, lines, vectors);
-    for (; b < end; prefetch += prefetch_step) {
-        vec_prefetch(prefetch);
-        add_products(sums, a, &at, step, &b, lines, vectors);
-        add_products(sums, a, &at, step, &b, lines, vectors);
-    }
-    float *c = p->c + line * vectors * VEC_LANES;
-    if (p->factors) {
-        VEC_UNROLL
-        for (int v = 0; v < vectors; v++) {
-            vec factor = vec_load(p->factors + v * VEC_LANES);
-            VEC_UNROLL
-            for (int r = 0; r < lines; r++)
-                sums[r][v] = vec_fma(vec_load(c + (r * vectors + v) * VEC_LANES), factor, sums[r][v]);
-        }
-    }
-    VEC_UNROLL
-    for (int i = 0; i < lines * vectors; i++) vec_store(c + i * VEC_LANES, sums[i / vectors][i % vectors]);
-}
-
-VEC_INLINE void multiply_as(const panel_product *p, int vectors) {
-    const int most = TILE_ROWS * PANEL_VECTORS / vectors, tall = most < MAX_TILE_ROWS ? most : MAX_TILE_ROWS;
-    // Memory without gaps is prefetched evenly from the inner loop, and other memory a few runs before each tile.
-    const runs *next = &p->prefetch;
-    const int64_t tiles = fr_max(1, p->lines / tall), rounds = fr_max(1, p->depth / 2);
-    const bool has_gaps = next->step != next->length * element_bytes(next->is_f16);
-    const int64_t share = has_gaps ? fr_ceil_div(next->count, tiles) : 0;
-    const int64_t step = has_gaps ? 0 : fr_min(fr_ceil_div(next->count * next->step, tiles * rounds), LINE_BYTES);
-    uintptr_t prefetch = (uintptr_t)(step ? next->data : (const char *)p->b);
-    int64_t line = 0;
-    for (int64_t run = 0; line + tall <= p->lines; line += tall, run += share, prefetch += rounds * step) {
-        prefetch_runs(next, run, run + share);
-        multiply_tile(p, line, tall, vectors, prefetch, step);
-    }
-    VEC_UNROLL
-    for (int shift = 2; shift >= 0; shift--) {
-        if (1 << shift >= tall || line + (1 << shift) > p->lines) continue;
-        multiply_tile(p, line, 1 << shift, vectors, (uintptr_t)p->b, 0);
-        line += 1 << shift;
-    }
-}
-
-static void multiply(const panel_product *p, int64_t width) {
-    VEC_UNROLL
-    for (int vectors = 1; vectors <= PANEL_VECTORS; vectors++)
-        if (width == vectors * VEC_LANES) multiply_as(p, vectors);
-}
-
-// Products broadcast float32 elements, so a strip of float16 is widened into `room` first.
-static strip widened(strip from, int64_t positions, int64_t size, float *room) {
-    if (!from.is_f16) return from;
-    const runs parts = runs_of(from, positions, size);
-    const int64_t stride = cpu_padded_size(parts.length);
-    for (int64_t run = 0; run < parts.count; run++)
-        for (int64_t i = 0; i < parts.length; i += VEC_LANES)
-            vec_store(room + run * stride + i, load_stored(parts.data + run * parts.step, i, true, parts.length - i));
-    return from.element_stride == 1 ? (strip){(char *)room, stride, 1} : (strip){(char *)room, 1, stride};
-}
-
-// ---- The running softmax ----
+_Static_assert(ATTENTION_BAND_ROWS <= CPU_MAX_ATTENTION_ROWS && ATTENTION_BAND_ROWS % VEC_LANES == 0 &&
+                   CPU_MAX_PANEL_ROWS % ATTENTION_BAND_ROWS == 0,
+               "bands are whole vectors of rows, and fit the workspace");
 
 typedef struct panel {
     const cpu_attention_task *task;
-    row_list rows;
-    int64_t width;         // the rows, rounded up to whole vectors
-    float *queries, *sums; // [size, width]
-    float greatest[CPU_MAX_ATTENTION_ROWS], totals[CPU_MAX_ATTENTION_ROWS], factors[CPU_MAX_ATTENTION_ROWS];
+    skip_trial *trial; // NULL if no key is left out for its mask
+    bool treats_rows_alike;
+    chunk chunk;
+    bool is_first, adjusts;           // of this chunk
+    cpu_key_range next;               // the next chunk, which is empty after the last
+    int64_t first_failed, end_failed; // the rows for which the trial has failed lie between these
+    bool may_raise; // cleared when raised weights have failed, since the head's other rows are probably alike
+    bool is_raised[CPU_MAX_PANEL_ROWS / ATTENTION_BAND_ROWS]; // all the weights that a band has had
+    float *sums;
+    float greatest[CPU_MAX_PANEL_ROWS], totals[CPU_MAX_PANEL_ROWS];
 } panel;
 
-VEC_INLINE void weigh_as(panel *p, float *scores, int64_t keys, int vectors) {
-    vec greatest[PANEL_VECTORS], totals[PANEL_VECTORS], x[PANEL_VECTORS];
-    const float *end = scores + keys * vectors * VEC_LANES;
-    VEC_UNROLL
-    for (int v = 0; v < vectors; v++) {
-        greatest[v] = vec_load(p->greatest + v * VEC_LANES);
-        totals[v] = vec_zero();
-    }
-    for (const float *at = scores; at < end;
-         at += vectors * VEC_LANES) { // ignores a NaN, which reaches the total anyway
-        VEC_UNROLL
-        for (int v = 0; v < vectors; v++) greatest[v] = vec_max(vec_load(at + v * VEC_LANES), greatest[v]);
-    }
-    for (float *at = scores; at < end; at += vectors * VEC_LANES) {
-        VEC_UNROLL
-        for (int v = 0; v < vectors; v++) x[v] = (vec_load(at + v * VEC_LANES) - greatest[v]) * VEC_LOG2E;
-        vec_exp2_lifted_each(x, vectors);
-        VEC_UNROLL
-        for (int v = 0; v < vectors; v++) {
-            vec_store(at + v * VEC_LANES, x[v]);
-            totals[v] += x[v];
-        }
-    }
-    VEC_UNROLL
-    for (int v = 0; v < vectors; v++) {
-        vec factor = rescaling(vec_load(p->greatest + v * VEC_LANES), greatest[v]);
-        vec_store(p->factors + v * VEC_LANES, factor);
-        vec_store(p->greatest + v * VEC_LANES, greatest[v]);
-        vec_store(p->totals + v * VEC_LANES, vec_fma(vec_load(p->totals + v * VEC_LANES), factor, totals[v]));
-    }
+VEC_INLINE bool is_empty(cpu_key_range keys) {
+    return keys.first >= keys.end;
 }
 
-// Turns a block's scores into weights, and sets the factors for the earlier sums.
-static void weigh(panel *p, float *scores, int64_t keys) {
-    VEC_UNROLL
-    for (int vectors = 1; vectors <= PANEL_VECTORS; vectors++)
-        if (p->width == vectors * VEC_LANES) weigh_as(p, scores, keys, vectors);
+// ---- Choosing keys ----
+
+static void list_first_row(const cpu_attention_task *task, row_list *rows) {
+    list_rows(&(cpu_attention_task){task->head, task->first_row, 1}, rows);
 }
 
-// ---- One panel ----
-
-// Transposes the queries into the panel. Those that need a norm or a rotation get it in the scratch memory after it.
-static void load_queries(panel *p) {
-    const cpu_attention_head *head = p->task->head;
-    const int64_t size = head->keys.size, padded = cpu_padded_size(size), width = p->width;
-    const float scale = head->scale;
-    float *room = workspace_spare(head, p->task->workspace);
-    for (int64_t row = 0; row < width; row += VEC_LANES) {
-        const float *sources[VEC_LANES];
-        for (int i = 0; i < VEC_LANES; i++) {
-            int64_t own = fr_min(row + i, p->rows.count - 1);
-            sources[i] = query_of(&p->rows, own);
-            if (changes_nothing(&head->query_transform)) continue;
-            transform_row(&head->query_transform, p->rows.at[own].query, sources[i], size, 1, room + i * padded);
-            sources[i] = room + i * padded;
-        }
-        float *target = p->queries + row;
-        for (int64_t d = 0; d < size; d += VEC_LANES) {
-            vec x[VEC_LANES];
-            VEC_UNROLL
-            for (int i = 0; i < VEC_LANES; i++) x[i] = vec_load_upto(sources[i] + d, size - d) * scale;
-            vec_transpose(x);
-            VEC_UNROLL
-            for (int i = 0; i < VEC_LANES; i++, target += width) vec_store(target, x[i]);
-        }
+// Where one mask serves all rows, masked keys are not even packed.
+static cpu_key_range chunk_from(const panel *p, int64_t first) {
+    const int64_t end = p->task->keys.end;
+    if (!p->trial || !p->treats_rows_alike) return (cpu_key_range){first, fr_min(first + CPU_KEY_CHUNK, end)};
+    row_list row;
+    list_first_row(p->task, &row);
+    for (; first < end; first += CPU_KEY_CHUNK) {
+        cpu_key_range run = first_needed_run(p->trial, &(score_block){&row, first, fr_min(CPU_KEY_CHUNK, end - first)});
+        if (!is_empty(run)) return run;
     }
+    return (cpu_key_range){end, end};
 }
 
+static bool chunk_needs_adjusting(const panel *p) {
+    if (!p->task->head->adjustment_count) return false;
+    if (!p->treats_rows_alike) return true;
+    row_list row;
+    list_first_row(p->task, &row);
+    return !adjusts_nothing(&(score_block){&row, p->chunk.range.first, p->chunk.range.end - p->chunk.range.first});
+}
+
+VEC_INLINE score_block scores_of(const band *b) {
+    return (score_block){&b->rows, b->keys.first, b->keys.end - b->keys.first, b->scores, CPU_CHUNK_STRIDE};
+}
+
+// Sets the band's keys, and returns whether their scores need adjusting.
+static bool choose_keys(const panel *p, band *b) {
+    const cpu_key_range all = b->keys = p->chunk.range;
+    if (!p->adjusts || p->treats_rows_alike) return p->adjusts;
+    if (p->task->head->may_skip)
+        b->keys = (cpu_key_range){fr_max(all.first, b->rows.at[0].visible.first),
+                                  fr_min(all.end, b->rows.at[b->rows.count - 1].visible.end)};
+    if (is_empty(b->keys)) return false;
+    const score_block block = scores_of(b);
+    if (block.first_key == all.first && adjusts_nothing(&block)) return false;
+    if (p->trial) b->keys = trim_keys(p->trial, &block);
+    if (!is_empty(b->keys)) b->keys.first -= (b->keys.first - all.first) % VEC_LANES;
+    return true;
+}
+
+// ---- Prefetching ----
 // Rows that lie far apart are beyond the hardware's prefetcher, and the step before may have left them on another core.
-static void prefetch_start(const panel *p) {
-    const cpu_attention_task *task = p->task;
-    for (int64_t row = 0; row < p->rows.count; row++) prefetch_floats(query_of(&p->rows, row), task->head->keys.size);
-    const key_block block = block_at(task->head, task->keys.first, task->keys.end);
-    const runs keys = runs_of(block.keys, block.count, task->head->keys.size);
-    prefetch_runs(&keys, 0, keys.count);
-}
 
-static void prefetch_results(const panel *p) {
-    const cpu_attention_head *head = p->task->head;
-    for (int64_t row = 0; row < p->rows.count; row++)
-        prefetch_floats(result_of(head, p->rows.at[row].query, p->rows.at[row].member), head->values.size);
-}
-
-// Without a `trial`, it computes every block.
-static void sum_panel(panel *p, skip_trial *trial) {
-    const cpu_attention_task *task = p->task;
+// The queries or the results of a band. Where the heads of a group are apart, it is those of the first.
+static runs band_runs(const cpu_attention_task *task, int64_t row, bool is_result) {
     const cpu_attention_head *head = task->head;
-    const int64_t key_size = head->keys.size, value_size = head->values.size;
-    float *scores = task->workspace, *key_room = workspace_spare(head, task->workspace);
-    float *value_room = workspace_partials(head, task->workspace, 1);
-    for (int64_t row = 0; row < p->width; row += VEC_LANES) {
-        vec_store(p->greatest + row, vec_splat(-FLT_MAX));
-        vec_store(p->totals + row, vec_zero());
+    const int64_t size = is_result ? head->values.size : head->keys.size;
+    const int64_t stride = is_result ? head->result_stride : head->query_stride;
+    int64_t first = task->first_row + row, count = fr_min(ATTENTION_BAND_ROWS, task->rows - row), length = size;
+    if (head->group > 1) {
+        count = (first + count - 1) / head->group + 1 - first / head->group;
+        first /= head->group;
+        if ((is_result ? head->result_head_stride : head->query_head_stride) == size) length *= head->group;
     }
-    for (int64_t row = 0; head->sinks && row < p->rows.count; row++)
-        start_softmax(task, p->rows.at[row].member, &p->greatest[row], &p->totals[row]);
-    int64_t written = 0; // lines of the sums
-    for (key_block block = block_at(head, task->keys.first, task->keys.end), next; block.count; block = next) {
-        next = block_at(head, block.first + block.count, task->keys.end);
-        const int64_t count = trial ? keys_to_compute(trial, &block) : block.count;
-        if (!count) continue;
-        strip keys = widened(block.keys, count, key_size, key_room);
-        multiply(&(panel_product){(const float *)keys.data, p->queries, scores, NULL, keys.position_stride,
-                                  keys.element_stride, count, key_size, runs_of(block.values, count, value_size)},
-                 p->width);
-        adjust_scores(&(score_block){&p->rows, block.first, count, scores, p->width});
-        if (!written && !task->partial) prefetch_results(p);
-        weigh(p, scores, count);
-        strip values = widened(block.values, count, value_size, value_room);
-        multiply(&(panel_product){(const float *)values.data, scores, p->sums, written ? p->factors : NULL, 1,
-                                  values.position_stride, value_size, count, runs_of(next.keys, next.count, key_size)},
-                 p->width);
-        written = value_size;
-    }
-    memset(p->sums + written * p->width, 0,
-           (size_t)((cpu_padded_size(value_size) - written) * p->width) * sizeof(float));
+    return (runs){(const char *)((is_result ? head->result : head->queries) + first * stride), count, length,
+                  stride * (int64_t)sizeof(float)};
 }
 
-// Writes `size` sums of each row, times the row's factor, to its target. Then the factor becomes 0 if they were all
-// finite, and else NaN. Returns whether all were.
-static bool store_sums(panel *p, float *const *targets, int64_t size) {
-    const int64_t width = p->width;
-    vec all_zeros = vec_zero();
-    for (int64_t row = 0; row < width; row += VEC_LANES) {
-        const int64_t count = p->rows.count - row;
-        const float *sums = p->sums + row;
-        vec factor = vec_load(p->factors + row), zeros[2] = {0};
-        for (int64_t d = 0; d < size; d += VEC_LANES) {
-            vec x[VEC_LANES];
-            VEC_UNROLL
-            for (int i = 0; i < VEC_LANES; i++, sums += width) {
-                x[i] = vec_load(sums) * factor;
-                zeros[i % 2] += x[i] * 0;
-            }
-            vec_transpose(x);
-            VEC_UNROLL
-            for (int i = 0; i < VEC_LANES; i++)
-                if (i < count) vec_store_upto(targets[row + i] + d, x[i], size - d);
+// What a band's two products prefetch: the next band's queries, its own results, and its share of the next chunk.
+static void plan_prefetches(const panel *p, int64_t row, runs ahead[4]) {
+    const cpu_attention_task *task = p->task, *later = is_empty(p->next) ? task->next : task;
+    const bool is_last_band = row + ATTENTION_BAND_ROWS >= task->rows;
+    ahead[0] = !is_last_band ? band_runs(task, row + ATTENTION_BAND_ROWS, false)
+               : later       ? band_runs(later, 0, false)
+                             : (runs){0};
+    ahead[1] = is_empty(p->next) && !task->partial ? band_runs(task, row, true) : (runs){0};
+    ahead[2] = ahead[3] = (runs){0};
+    if (!later) return;
+    const cpu_key_range keys = later == task ? p->next : later->keys;
+    const int64_t end = fr_min(keys.end, keys.first + CPU_KEY_CHUNK);
+    const int64_t share = fr_ceil_div(end - keys.first, fr_ceil_div(task->rows, ATTENTION_BAND_ROWS));
+    const int64_t first = keys.first + row / ATTENTION_BAND_ROWS * share;
+    const key_block block = block_at(later->head, first, fr_min(first + share, end));
+    ahead[2] = runs_of(block.keys, block.count, later->head->keys.size);
+    ahead[3] = runs_of(block.values, block.count, later->head->values.size);
+}
+
+// ---- One band ----
+
+static void load_queries(const band *b, float scale) {
+    const cpu_attention_head *head = b->rows.head;
+    const int64_t size = head->keys.size, padded = cpu_padded_size(size), count = b->rows.count;
+    if (head->group > 1 || !changes_nothing(&head->query_transform) || size % VEC_LANES) {
+        for (int64_t row = 0; row < count; row++)
+            transform_row(&head->query_transform, b->rows.at[row].query, query_of(&b->rows, row), size, scale,
+                          b->queries + row * padded);
+        return;
+    }
+    const float *first = query_of(&b->rows, 0);
+    for (int64_t i = 0, stride = head->query_stride; i < size; i += VEC_LANES) {
+        float *target = b->queries + i;
+        for (int64_t row = 0, at = i; row < count; row++, at += stride, target += padded)
+            vec_store(target, vec_load(first + at) * scale);
+    }
+}
+
+static void start_band(const cpu_attention_task *task, const band *b) {
+    for (int64_t row = 0; row < b->rows.count; row += VEC_LANES) {
+        vec_store(b->greatest + row, vec_splat(-FLT_MAX));
+        vec_store(b->totals + row, vec_zero());
+    }
+    for (int64_t row = 0; task->head->sinks && row < b->rows.count; row++)
+        start_softmax(task, b->rows.at[row].member, &b->greatest[row], &b->totals[row]);
+}
+
+static void store_partials(const band *b, float *partial) {
+    const int64_t size = b->rows.head->values.size, padded = cpu_padded_size(size);
+    for (int64_t row = 0; row < b->rows.count; row++, partial += cpu_partial_floats(size)) {
+        for (int64_t i = 0; i < padded; i += VEC_LANES)
+            vec_store(partial + i, i < size ? vec_load(b->sums + row * padded + i) : vec_zero());
+        partial[padded] = b->greatest[row];
+        partial[padded + 1] = b->totals[row];
+    }
+}
+
+// Returns zeros if the row's result is finite, since x - x is NaN if x is not.
+VEC_INLINE vec store_row(const float *sums, float factor, float *result, int64_t size) {
+    vec zeros = vec_zero();
+    for (int64_t i = 0; i < size; i += VEC_LANES) {
+        vec x = vec_load(sums + i) * factor;
+        zeros += x - x;
+        vec_store_upto(result + i, x, size - i);
+    }
+    return zeros;
+}
+
+// As store_row for all rows, which lie evenly spaced and are whole vectors. Returns a sum of the results, which is
+// finite only if they all are.
+VEC_INLINE vec store_even_rows(const band *b) {
+    const cpu_attention_head *head = b->rows.head;
+    const int64_t size = head->values.size, padded = cpu_padded_size(size), stride = head->result_stride;
+    float *first = result_of(head, b->rows.at[0].query, 0);
+    vec total = vec_zero();
+    for (int64_t i = 0, count = b->rows.count; i < size; i += VEC_LANES) {
+        const float *sums = b->sums + i;
+        vec own = vec_zero();
+        for (int64_t row = 0, at = i; row < count; row++, at += stride, sums += padded) {
+            vec x = vec_load(sums) * b->factors[row];
+            vec_store(first + at, x);
+            own += x;
         }
-        vec_store(p->factors + row, zeros[0] + zeros[1]);
-        all_zeros += zeros[0] + zeros[1];
+        total += own;
     }
-    return vec_reduce_add(all_zeros) == 0;
+    return total;
 }
 
-static void store_partials(panel *p) {
-    const int64_t size = p->task->head->values.size, padded = cpu_padded_size(size);
-    float *targets[CPU_MAX_ATTENTION_ROWS];
-    for (int64_t row = 0; row < p->width; row++) p->factors[row] = 1;
-    for (int64_t row = 0; row < p->rows.count; row++) {
-        targets[row] = p->task->partial + row * cpu_partial_floats(size);
-        targets[row][padded] = p->greatest[row];
-        targets[row][padded + 1] = p->totals[row];
+static void store_results(band *b, int64_t first_row, float *workspace) {
+    const cpu_attention_head *head = b->rows.head;
+    const int64_t size = head->values.size, padded = cpu_padded_size(size), count = b->rows.count;
+    const float *sums = b->sums;
+    for (int64_t row = 0; row < count; row += VEC_LANES)
+        vec_store(b->factors + row, final_factor(head, vec_load(b->totals + row)));
+    const bool is_even = head->group == 1 && size % VEC_LANES == 0;
+    vec zeros = is_even ? store_even_rows(b) * 0 : vec_zero();
+    for (int64_t row = 0; !is_even && row < count; row++)
+        zeros += store_row(sums + row * padded, b->factors[row],
+                           result_of(head, b->rows.at[row].query, b->rows.at[row].member), size);
+    if (vec_reduce_add(zeros) == 0) return;
+    for (int64_t row = 0; row < count; row++) {
+        float *result = result_of(head, b->rows.at[row].query, b->rows.at[row].member);
+        if (vec_reduce_add(store_row(sums + row * padded, b->factors[row], result, size)) != 0)
+            repair_row(head, first_row + row, b->totals[row], workspace);
     }
-    store_sums(p, targets, padded);
 }
 
-static void store_results(panel *p) {
-    const cpu_attention_head *head = p->task->head;
-    float *targets[CPU_MAX_ATTENTION_ROWS];
-    for (int64_t row = 0; row < p->width; row += VEC_LANES)
-        vec_store(p->factors + row, final_factor(head, vec_load(p->totals + row)));
-    for (int64_t row = 0; row < p->rows.count; row++)
-        targets[row] = result_of(head, p->rows.at[row].query, p->rows.at[row].member);
-    if (store_sums(p, targets, head->values.size)) return;
-    for (int64_t row = 0; row < p->rows.count; row++)
-        if (p->factors[row] != 0) repair_row(head, p->task->first_row + row, p->totals[row], p->task->workspace);
+static void finish_band(panel *p, band *b, int64_t row) {
+    const cpu_attention_task *task = p->task;
+    if (p->trial && !trial_holds(p->trial, b->greatest, b->rows.count)) {
+        p->first_failed = fr_min(p->first_failed, row);
+        p->end_failed = row + b->rows.count;
+    } else if (task->partial) {
+        if (p->is_raised[row / ATTENTION_BAND_ROWS]) lower_band(b);
+        store_partials(b, task->partial + row * cpu_partial_floats(task->head->values.size));
+    } else {
+        store_results(b, task->first_row + row, task->workspace);
+    }
+}
+
+// Leaves the weights of the band's keys in its scores.
+static void find_weights(panel *p, band *b, bool adjusts, bool *is_raised, const runs prefetch[2]) {
+    const float scale = p->task->head->scale;
+    if (!adjusts && (p->is_first ? p->may_raise : *is_raised)) {
+        load_queries(b, scale * VEC_LOG2E);
+        if ((*is_raised = raise_band(b, prefetch))) return;
+        p->may_raise = false;
+        if (!p->is_first) lower_band(b);
+    }
+    if (*is_raised) lower_band(b);
+    *is_raised = false;
+    load_queries(b, scale);
+    score_band(b, prefetch);
+    const score_block block = scores_of(b);
+    if (adjusts) adjust_scores(&block);
+    weigh_band(b);
+}
+
+// Takes the band that starts at `row` of the task through the chunk.
+static void attend_band(panel *p, int64_t row) {
+    const cpu_attention_task *task = p->task;
+    const int64_t padded = cpu_padded_size(task->head->values.size);
+    band b;
+    list_rows(&(cpu_attention_task){task->head, task->first_row + row, fr_min(ATTENTION_BAND_ROWS, task->rows - row)},
+              &b.rows);
+    b.chunk = &p->chunk;
+    b.scores = task->workspace;
+    b.queries = workspace_queries(task->workspace);
+    b.sums = p->is_first && is_empty(p->next) ? p->sums : p->sums + row * padded; // bands take turns if they can
+    b.greatest = p->greatest + row;
+    b.totals = p->totals + row;
+    bool *is_raised = &p->is_raised[row / ATTENTION_BAND_ROWS];
+    if (p->is_first) start_band(task, &b);
+    *is_raised = !p->is_first && *is_raised;
+    const bool adjusts = choose_keys(p, &b);
+    if (!is_empty(b.keys)) {
+        runs ahead[4];
+        plan_prefetches(p, row, ahead);
+        find_weights(p, &b, adjusts, is_raised, ahead);
+        sum_band(&b, p->is_first, ahead + 2);
+    } else if (p->is_first) {
+        memset(b.sums, 0, (size_t)(b.rows.count * padded) * sizeof *b.sums);
+    }
+    if (is_empty(p->next)) finish_band(p, &b, row);
+}
+
+// ---- One task ----
+
+// Without a `trial`, it leaves out no key for its mask.
+static void attend_chunks(panel *p, const cpu_attention_task *task, skip_trial *trial) {
+    p->task = task;
+    p->trial = trial;
+    p->first_failed = task->rows;
+    p->end_failed = 0;
+    p->next = chunk_from(p, task->keys.first);
+    p->is_first = true;
+    do {
+        p->chunk.range = p->next;
+        p->next = chunk_from(p, p->chunk.range.end);
+        p->adjusts = chunk_needs_adjusting(p);
+        pack_chunk(task->head, &p->chunk);
+        for (int64_t row = 0; row < task->rows; row += ATTENTION_BAND_ROWS) attend_band(p, row);
+        p->is_first = false;
+    } while (!is_empty(p->next));
 }
 
 static bool has_masks(const cpu_attention_head *head) {
@@ -288,20 +281,20 @@ static bool has_masks(const cpu_attention_head *head) {
 }
 
 void attend_panel(const cpu_attention_task *task) {
-    panel p;
-    p.task = task;
-    p.width = fr_round_up(task->rows, VEC_LANES);
-    p.queries = workspace_queries(task->workspace);
-    p.sums = workspace_partials(task->head, task->workspace, 0);
-    if (task->updates.first < task->updates.end) update_cache(task->head, task->updates, task->workspace);
-    list_rows(task, &p.rows);
-    prefetch_start(&p);
-    load_queries(&p);
-    skip_trial trial = {&p.rows, task->survey, p.queries, task->head->keys.size * p.width, -1, -INFINITY};
-    sum_panel(&p, has_masks(task->head) ? &trial : NULL);
-    if (!trial_holds(&trial, p.greatest)) sum_panel(&p, NULL);
-    if (task->partial)
-        store_partials(&p);
-    else
-        store_results(&p);
+    const cpu_attention_head *head = task->head;
+    if (!is_empty(task->updates)) update_cache(head, task->updates, task->workspace);
+    panel p; // not zeroed, because it is large
+    p.treats_rows_alike = treats_rows_alike(head);
+    p.may_raise = !head->sinks;
+    p.chunk.keys = task->workspace + cpu_few_rows_floats(head->keys.size, head->values.size);
+    p.chunk.values = p.chunk.keys + CPU_CHUNK_STRIDE * cpu_padded_size(head->keys.size);
+    p.sums = p.chunk.values + CPU_KEY_CHUNK * cpu_padded_size(head->values.size);
+    skip_trial trial = {task, -1, -INFINITY};
+    attend_chunks(&p, task, has_masks(head) ? &trial : NULL);
+    if (p.first_failed >= p.end_failed) return;
+    cpu_attention_task again = *task;
+    again.first_row += p.first_failed;
+    again.rows = p.end_failed - p.first_failed;
+    if (again.partial) again.partial += p.first_failed * cpu_partial_floats(head->values.size);
+    attend_chunks(&p, &again, NULL);
 }

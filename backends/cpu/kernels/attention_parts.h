@@ -21,12 +21,11 @@
 #define transform_row CPU_KERNELS(attention_transform)
 #define list_rows CPU_KERNELS(attention_list_rows)
 #define adjust_scores CPU_KERNELS(attention_adjust)
+#define adjusts_nothing CPU_KERNELS(attention_adjusts_nothing)
 #define bound_scores CPU_KERNELS(attention_bound)
-#define keys_to_compute CPU_KERNELS(attention_keys_to_compute)
 #define rank_keys CPU_KERNELS(attention_rank_keys)
-#define trial_holds CPU_KERNELS(attention_trial_holds)
+#define treats_rows_alike CPU_KERNELS(attention_treats_rows_alike)
 
-#define TILE_FLOATS (CPU_MAX_ATTENTION_ROWS * CPU_KEY_BLOCK)
 #define LARGEST_WEIGHT 0x1p24f
 
 // ---- Rows ----
@@ -146,6 +145,18 @@ VEC_INLINE void prefetch_runs(const runs *parts, int64_t first, int64_t end) {
             vec_prefetch((uintptr_t)parts->data + run * parts->step + at);
 }
 
+// As prefetch_runs for all of them, but with a tight loop for runs of few lines.
+VEC_INLINE void prefetch_all(const runs *parts) {
+    const int64_t bytes = parts->length * element_bytes(parts->is_f16), step = parts->step;
+    for (int64_t at = 0; at < bytes; at += 2 * LINE_BYTES) {
+        uintptr_t address = (uintptr_t)parts->data + at;
+        for (int64_t left = parts->count; left > 0; left--, address += step) {
+            vec_prefetch(address);
+            vec_prefetch(address + LINE_BYTES);
+        }
+    }
+}
+
 VEC_INLINE void prefetch_floats(const float *data, int64_t count) {
     prefetch_runs(&(runs){(const char *)data, 1, count}, 0, 1);
 }
@@ -160,32 +171,22 @@ VEC_INLINE vec load_stored(const char *data, int64_t index, bool is_f16, int64_t
 typedef struct score_block {
     const row_list *rows;
     int64_t first_key, keys;
-    // The scores are [keys, width] if `width` is not 0, and else [rows, CPU_KEY_BLOCK]. A tile of scratch memory
-    // follows their tile.
-    float *scores;
-    int64_t width;
+    float *scores;  // with room for whole vectors
+    int64_t stride; // between its rows
 } score_block;
 
-// Applies the head's adjustments. What it leaves past the last row or key is undefined.
+VEC_INLINE float greater_or_nan(float a, float b) {
+    return isnan(a) || a > b ? a : b;
+}
+
+// Applies the head's adjustments. What it leaves past the last key is undefined.
 void adjust_scores(const score_block *block);
-// An upper bound on the adjusted scores, given one on their magnitude before. It is NaN if any of them may be. With
-// `corner`, it covers only the last row's first key.
-float bound_scores(const score_block *block, float magnitude, bool corner);
-
-// The blocks that a panel has left out so far, in the hope that its rows' other scores will make their weights 0.
-typedef struct skip_trial {
-    const row_list *rows;
-    cpu_key_survey *survey;
-    const float *queries; // scaled, in any order
-    int64_t query_floats;
-    float query_bound; // on the sum of the magnitudes of a query's elements; negative until it is needed
-    float left_out;    // a bound on the scores in those blocks; -infinity at first
-} skip_trial;
-
-// How many of the block's first keys have to be computed. The trial notes the others.
-int64_t keys_to_compute(skip_trial *trial, const key_block *block);
-// Whether all the weights that were left out are 0, given each row's greatest score.
-bool trial_holds(const skip_trial *trial, const float *greatest);
+// Whether the adjustments leave every score of the block as it is. Neither this nor bound_scores reads the scores.
+bool adjusts_nothing(const score_block *block);
+// An upper bound on the adjusted scores, given one on their magnitude before. It is NaN if any of them may be.
+float bound_scores(const score_block *block, float magnitude);
+// Whether a key is adjusted in the same way for every row of the head, as by a mask of padding.
+bool treats_rows_alike(const cpu_attention_head *head);
 
 // ---- Kernels ----
 
@@ -196,19 +197,19 @@ void attend_rows(const cpu_attention_task *task);
 void attend_panel(const cpu_attention_task *task);
 void merge_partials(const cpu_attention_task *task, int64_t parts, int64_t stride);
 // Gives the right result to a row whose first result was not finite, and whose weights summed to `total`. It overwrites
-// the workspace, except for the end where attend_rows keeps its partials.
+// the workspace up to where attend_rows keeps its partials.
 void repair_row(const cpu_attention_head *head, int64_t row, float total, float *workspace);
 void update_cache(const cpu_attention_head *head, cpu_key_range positions, float *workspace);
 float rank_keys(const cpu_attention_task *task, bool is_relative, float *ranks, float *room);
 // Copies memory that will not be read again soon. Call vec_stream_fence before another thread reads it.
 void stream_bytes(char *target, const char *source, int64_t bytes, const char *prefetch);
 
-// The workspace, in which each part has room for CPU_MAX_ATTENTION_ROWS rows:
+// The workspace starts with these parts, each with room for CPU_MAX_ATTENTION_ROWS rows. attend_panel keeps its packed
+// keys, its packed values and its sums after them.
 //
-//   | scores | flags | totals | queries | spare: rotated   | partials 0: a panel's | partials 1: attend_rows', |
-//   |        |       |        |         | or widened rows  | sums, or repair_row's | or widened values         |
+//   | scores | queries | spare: rotated rows | partials 0: repair_row's | partials 1: attend_rows' |
 VEC_INLINE float *workspace_queries(float *workspace) {
-    return workspace + 3 * TILE_FLOATS;
+    return workspace + CPU_MAX_ATTENTION_ROWS * CPU_CHUNK_STRIDE;
 }
 
 VEC_INLINE float *workspace_spare(const cpu_attention_head *head, float *workspace) {

@@ -20,14 +20,6 @@ typedef struct row_product {
     int64_t passes;
 } row_product;
 
-// Left to itself, the compiler loads a vector again for each multiplication that uses it.
-VEC_INLINE vec in_register(vec x) {
-#if defined(CPU_BUILD_AVX512)
-    __asm__("" : "+v"(x));
-#endif
-    return x;
-}
-
 VEC_INLINE void multiply_tile(row_product *p, int64_t column, int rows, int vectors, bool is_f16, int64_t left) {
     vec sums[ATTENTION_TILE_ROWS][WIDE_VECTORS];
     VEC_UNROLL
@@ -47,7 +39,7 @@ VEC_INLINE void multiply_tile(row_product *p, int64_t column, int rows, int vect
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) {
             if (v * VEC_LANES * bytes % LINE_BYTES == 0) vec_prefetch(prefetch + v * VEC_LANES * bytes);
-            vec y = in_register(load_stored(b, v * VEC_LANES, is_f16, left));
+            vec y = vec_in_register(load_stored(b, v * VEC_LANES, is_f16, left));
             VEC_UNROLL
             for (int r = 0; r < rows; r++) sums[r][v] = vec_fma_in_place(sums[r][v], x[r], y);
         }
@@ -229,7 +221,8 @@ void sum_rows(const cpu_attention_task *task, float *partials, const float *fact
     const cpu_attention_head *head = task->head;
     const int64_t count = task->rows, query_stride = cpu_padded_size(head->keys.size);
     const int64_t padded = cpu_padded_size(head->values.size), stride = cpu_partial_floats(head->values.size);
-    float *scores = task->workspace, *totals = scores + 2 * TILE_FLOATS, *queries = workspace_queries(task->workspace);
+    float *scores = task->workspace, *totals = scores + CPU_MAX_ATTENTION_ROWS * CPU_KEY_BLOCK,
+          *queries = workspace_queries(task->workspace);
     float greatest[CPU_MAX_ATTENTION_ROWS], factors[CPU_MAX_ATTENTION_ROWS];
     row_list rows;
     list_rows(task, &rows);
@@ -259,7 +252,7 @@ void sum_rows(const cpu_attention_task *task, float *partials, const float *fact
         const upcoming ahead = upcoming_of(head, &block, &next);
         if (copies) copy_strip(&head->keys, &block, keys, ahead.after_keys);
         score_rows(head, &block, queries, count, &ahead, scores);
-        adjust_scores(&(score_block){&rows, block.first, block.count, scores});
+        adjust_scores(&(score_block){&rows, block.first, block.count, scores, CPU_KEY_BLOCK});
         for (int64_t row = 0; row < count; row++) {
             float *weights = scores + row * CPU_KEY_BLOCK;
             factors[row] = weigh(weights, block.count, &greatest[row], totals + row * VEC_LANES);

@@ -7,6 +7,8 @@
 //   PREFETCH_PERIOD            The steps of K for each prefetch. Four tiles then fetch the whole of the next panel.
 //   INTEGER_PANEL_VECTORS      The width of the integer GEMM's tile, which needs spare registers for its products.
 //   ATTENTION_TILE_ROWS        The queries that meet four vectors of keys or values at once in decoding.
+//   ATTENTION_PANEL_VECTORS    The width of attention's tile of six rows, in a prompt or an encoder.
+//   ATTENTION_BAND_ROWS        The rows whose scores are in L1 together there.
 //   LOWBIT_TILE_ROWS           The height of the low-bit integer GEMM's tile, which has integer and float sums.
 //   LOWBIT_GEMV_ROWS           The float32 rows that share one unpacking of low-bit weights.
 //
@@ -21,6 +23,8 @@
 #define PREFETCH_PERIOD 1
 #define INTEGER_PANEL_VECTORS 4
 #define ATTENTION_TILE_ROWS 6
+#define ATTENTION_PANEL_VECTORS 4
+#define ATTENTION_BAND_ROWS 16
 #define LOWBIT_TILE_ROWS 6
 #define LOWBIT_GEMV_ROWS 4
 #elif defined(CPU_BUILD_NEON) // 32 registers
@@ -30,6 +34,8 @@
 #define PREFETCH_PERIOD 2
 #define INTEGER_PANEL_VECTORS 4
 #define ATTENTION_TILE_ROWS 6
+#define ATTENTION_PANEL_VECTORS 4
+#define ATTENTION_BAND_ROWS 24
 #define LOWBIT_TILE_ROWS 4
 #define LOWBIT_GEMV_ROWS 4
 #else // 16 registers
@@ -39,6 +45,8 @@
 #define PREFETCH_PERIOD 2
 #define INTEGER_PANEL_VECTORS 2
 #define ATTENTION_TILE_ROWS 3
+#define ATTENTION_PANEL_VECTORS 2
+#define ATTENTION_BAND_ROWS 24
 #define LOWBIT_TILE_ROWS 4
 #define LOWBIT_GEMV_ROWS 2
 #endif

@@ -37,16 +37,19 @@ VEC_INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
 VEC_INLINE void vec_exp2_shifted(vec *x, int n, int extra, float unit) {
     const float terms[] = {0.00132647271f * unit, 0.00967151286f * unit, 0.0555073375f * unit,
                            0.240222421f * unit,   0.693146978f * unit,   unit};
-    vec whole[VEC_MAX_BATCH];
+    // Adding this rounds x to a whole number, and leaves that number's biased exponent in the lowest bits.
+    const float rounder = 0x1.8p23f + 127.0f + (float)extra;
+    typedef uint32_t bits __attribute__((vector_size(sizeof(vec))));
+    vec rounded[VEC_MAX_BATCH];
     VEC_UNROLL
     for (int v = 0; v < n; v++) {
         x[v] = vec_max(vec_splat(VEC_SCALE_FLOOR - (float)extra), x[v]);
-        whole[v] = vec_round(x[v]);
-        x[v] -= whole[v];
+        rounded[v] = x[v] + rounder;
+        x[v] -= rounded[v] - rounder;
     }
     vec_polynomial_each(x, n, terms, 6);
     VEC_UNROLL
-    for (int v = 0; v < n; v++) x[v] = vec_scale2(x[v], extra ? whole[v] + (float)extra : whole[v]);
+    for (int v = 0; v < n; v++) x[v] *= (vec)((bits)rounded[v] << 23);
 }
 
 // 2^x for x up to 127, with 0 for nearly all results below the normal range. Use it for a term that is added to 1,
@@ -70,6 +73,31 @@ VEC_INLINE vec vec_exp2_gradual(vec x) {
 // 2^(x + 24) for x up to 103. It is a normal number wherever 2^x is at least a subnormal one.
 VEC_INLINE void vec_exp2_lifted_each(vec *x, int n) {
     vec_exp2_shifted(x, n, 24, 1);
+}
+
+// 2^(x + VEC_RAISED_BITS), which may be infinity. What would be subnormal is 0, or under twice the least normal number.
+// An infinite x may give NaN.
+#define VEC_RAISED_BITS 64
+VEC_INLINE void vec_exp2_raised_each(vec *x, int n) {
+#if defined(CPU_BUILD_AVX512)
+    const float unit = 0x1p64f; // the polynomial fits 2^x from 0 to 1
+    const float terms[] = {0.0018671459f * unit, 0.00901699679f * unit, 0.0557999371f * unit,
+                           0.240164444f * unit,  0.693151312f * unit,   unit};
+    vec exponents[VEC_MAX_BATCH];
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) {
+        exponents[v] = _mm512_roundscale_ps(x[v], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+        x[v] -= exponents[v];
+        exponents[v] = vec_max(exponents[v], vec_splat(-126.0f - VEC_RAISED_BITS));
+    }
+    vec_polynomial_each(x, n, terms, 6);
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) x[v] = _mm512_scalef_ps(x[v], exponents[v]);
+#else
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) x[v] = vec_min(vec_splat(128.0f - VEC_RAISED_BITS), x[v]);
+    vec_exp2_shifted(x, n, VEC_RAISED_BITS, 1);
+#endif
 }
 
 VEC_INLINE vec vec_exp(vec x) {

@@ -131,6 +131,24 @@ VEC_INLINE vec vec_fma_in_place(vec sum, vec a, vec b) {
 #endif
 }
 
+// Left to itself, the compiler loads a vector again for each multiplication that uses it.
+VEC_INLINE vec vec_in_register(vec x) {
+#if defined(CPU_BUILD_AVX512)
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
+VEC_INLINE ivec vec_int_max(ivec a, ivec b) {
+#if defined(CPU_BUILD_AVX512)
+    return (ivec)_mm512_max_epi32((__m512i)a, (__m512i)b);
+#elif defined(CPU_BUILD_AVX2)
+    return (ivec)_mm256_max_epi32((__m256i)a, (__m256i)b);
+#else
+    return b ^ ((a ^ b) & (a > b));
+#endif
+}
+
 // Prefetches a line into L2. The address need not be valid.
 VEC_INLINE void vec_prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2);

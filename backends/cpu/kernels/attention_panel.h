@@ -1,0 +1,83 @@
+// What the files of attend_panel share. Like them, it is compiled once for each instruction set.
+#ifndef CPU_KERNELS_ATTENTION_PANEL_H
+#define CPU_KERNELS_ATTENTION_PANEL_H
+
+#include "cpu/kernels/attention_parts.h"
+
+#define pack_chunk CPU_KERNELS(attention_pack_chunk)
+#define score_band CPU_KERNELS(attention_score_band)
+#define weigh_band CPU_KERNELS(attention_weigh_band)
+#define raise_band CPU_KERNELS(attention_raise_band)
+#define lower_band CPU_KERNELS(attention_lower_band)
+#define sum_band CPU_KERNELS(attention_sum_band)
+#define first_needed_run CPU_KERNELS(attention_first_needed_run)
+#define trim_keys CPU_KERNELS(attention_trim_keys)
+#define trial_holds CPU_KERNELS(attention_trial_holds)
+
+// The columns of a tile, and so of a panel of packed values.
+#define PANEL_WIDTH (ATTENTION_PANEL_VECTORS * VEC_LANES)
+
+// ---- Chunks ----
+
+// Some keys and values as float32, padded to whole vectors. The last panel of values may be narrower.
+//
+//   keys [key size, CPU_CHUNK_STRIDE]     values [panels, CPU_KEY_CHUNK, PANEL_WIDTH]
+typedef struct chunk {
+    cpu_key_range range;
+    float *keys, *values;
+} chunk;
+
+void pack_chunk(const cpu_attention_head *head, const chunk *into);
+
+// The columns of the panel of values that starts at `column`.
+VEC_INLINE int64_t panel_width_at(int64_t column, int64_t size) {
+    return fr_min(PANEL_WIDTH, fr_round_up(size, VEC_LANES) - column);
+}
+
+// ---- Bands ----
+
+typedef struct band {
+    row_list rows;
+    const chunk *chunk;
+    cpu_key_range keys;    // those of the chunk that it computes; the first is a whole number of vectors into the chunk
+    float *queries, *sums; // [rows, padded size]
+    float *scores;         // [rows, CPU_CHUNK_STRIDE]
+    float *greatest, *totals;           // the running softmax of each row, with room for whole vectors
+    float factors[ATTENTION_BAND_ROWS]; // by which weigh_band has rescaled it
+} band;
+
+// Each of the two products prefetches two pieces of memory as it goes.
+void score_band(const band *b, const runs prefetch[2]);
+// Turns the scores into weights.
+void weigh_band(band *b);
+// Adds the weighted values to the rescaled sums, or if `is_first` overwrites those.
+void sum_band(const band *b, bool is_first, const runs prefetch[2]);
+
+// Most scores are moderate, and their softmax needs no maximum. A *raised* weight is 2^VEC_RAISED_BITS e^score, as if
+// the row's greatest score were RAISED_ORIGIN. It serves while the row's total is at least LARGEST_WEIGHT and far from
+// overflow: then it keeps every weight that the running softmax keeps.
+#define RAISED_ORIGIN ((24 - VEC_RAISED_BITS) * VEC_LN2)
+// Does the work of score_band and weigh_band, for queries that are also multiplied by VEC_LOG2E. The band's earlier
+// weights must be raised too. Returns false if some row's total is out of range, and then leaves the softmax as it was.
+bool raise_band(band *b, const runs prefetch[2]);
+// Turns the totals and sums of raised weights into those of a running softmax.
+void lower_band(const band *b);
+
+// ---- Leaving masked keys out ----
+
+// The keys that a task has left out so far, in the hope that its rows' other scores will make their weights 0.
+typedef struct skip_trial {
+    const cpu_attention_task *task;
+    float query_bound; // on the sum of the magnitudes of a query's elements; negative until it is needed
+    float left_out;    // a bound on the scores of those keys; -infinity at first
+} skip_trial;
+
+// For a head that treats its rows alike: the first keys of the block that have to be computed, up to a long gap. The
+// trial notes the keys before them. The result is empty if that is all of them.
+cpu_key_range first_needed_run(skip_trial *trial, const score_block *block);
+// The block's keys without those at either end that none of its rows needs, which the trial notes.
+cpu_key_range trim_keys(skip_trial *trial, const score_block *block);
+// Whether all the weights that were left out are 0, given the greatest score of each of some rows.
+bool trial_holds(const skip_trial *trial, const float *greatest, int64_t rows);
+
+#endif

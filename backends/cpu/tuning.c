@@ -10,7 +10,7 @@ static const cpu_blocking zen = {
     .gemm = {.rows = 264, .resident_l2_parts = 4, .resident_floats = 8192, .resident_rows = 96, .k_block_l2_parts = 5,
              .task_columns = 64, .task_tiles = 3, .tasks_per_thread = 8, .cost_per_thread = 600000, .weight_cost = 6},
     .batched = {.rows = 192, .k = 256, .packing_cost = 16, .in_place_tiles = 2},
-    .attention = {.few_rows = 12, .min_panel_rows = 48, .tasks_per_thread = 8, .read_cost = 32},
+    .attention = {.few_rows = 12, .few_packed_rows = 4, .min_panel_rows = 48, .tasks_per_thread = 8, .read_cost = 32},
     .integer = {.rows = 132, .row_multiple = 12, .widen_from_rows = 6, .widen_from_columns = 64,
                 .vectors_per_outlier = 3, .overhead_words = 16},
     .lowbit = {.gemv_tiles = 2, .expanded_k = 256, .rows = 72, .min_rows = 24, .min_tasks = 4, .max_tasks = 32,

@@ -36,7 +36,7 @@ void fr_cpu_narrow_masks(const cpu_scoring *scoring, const int64_t *positions, i
                          cpu_live_masks *live) {
     live->positions = positions;
     live->length = head->row.length = head->row.added = length;
-    live->has_holes = positions[length - 1] - positions[0] >= length;
+    live->has_holes = cpu_has_holes(positions, length);
     live->has_dense_queries = scoring->dense_queries;
     if (scoring->dense_queries) head->row.first_query -= positions[0];
 
@@ -64,7 +64,7 @@ int64_t fr_cpu_gathered_mask_bytes(const cpu_scoring *scoring, int64_t group) {
     int64_t bytes = 0;
     for (int i = 0; i < CPU_MAX_MASKS; i++) {
         const cpu_score_mask *mask = &scoring->head.adjustments[i / 2].masks[i % 2];
-        const int64_t rows = mask->query_stride ? CPU_MAX_LIVE_ROWS + 2 * group : group;
+        const int64_t rows = mask->query_stride ? CPU_MAX_GATHERED_ROWS + 2 * group : group;
         if (scoring->masks[i].buffer) bytes += fr_round_up(rows * mask->keys * element_bytes(mask), FR_ALIGNMENT);
     }
     return bytes;

@@ -5,7 +5,12 @@
 
 #include "cpu/converters/scoring.h"
 
-#define CPU_MAX_LIVE_ROWS 128 // in one task of packed attention
+// The most rows in a task that gathers a mask which differs between queries.
+#define CPU_MAX_GATHERED_ROWS 96
+
+static inline bool cpu_has_holes(const int64_t *positions, int64_t length) {
+    return positions[length - 1] - positions[0] >= length;
+}
 
 typedef struct cpu_live_masks {
     const int64_t *positions; // of the live tokens
@@ -20,8 +25,7 @@ typedef struct cpu_live_masks {
 void fr_cpu_narrow_masks(const cpu_scoring *scoring, const int64_t *positions, int64_t length, cpu_attention_head *head,
                          cpu_live_masks *live);
 
-// Some queries of one group of heads. There are at most CPU_MAX_LIVE_ROWS rows, apart from the members of the
-// group that the first and the last query have outside the task.
+// Some queries of one group of heads. A task may leave out some heads of the first query and of the last.
 typedef struct cpu_query_block {
     int64_t first_head, first_query, queries;
 } cpu_query_block;

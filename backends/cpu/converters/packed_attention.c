@@ -27,15 +27,21 @@ typedef struct packed_step {
     cpu_scoring scoring;
     int64_t key_heads;
     head_rows queries, keys, values, result;
-    cpu_ref table, task_ends; // the latter has the end of each sequence's tasks
-    cpu_ref workspace;        // for each thread: its notes, the kernel's workspace and room for gathered masks
+    cpu_ref table, shares;
+    cpu_ref workspace; // for each thread: its notes, the kernel's workspace and room for gathered masks
     int64_t notes_bytes, kernel_bytes, thread_bytes;
 } packed_step;
 
+// How one sequence is divided.
+typedef struct sequence_share {
+    int64_t blocks; // of each key head's rows
+    int64_t end;    // of its tasks
+} sequence_share;
+
 // What a thread keeps from one task to the next.
 typedef struct thread_notes {
-    int64_t sequence, key_head; // that the other members describe
-    cpu_attention_head head;
+    int64_t sequence, first_head; // that the other members describe
+    cpu_attention_head head, next_head;
     cpu_live_masks masks;
     int64_t first_query;
     cpu_key_survey survey;
@@ -46,7 +52,7 @@ typedef struct packed_call {
     const packed_step *step;
     const cpu_context *context;
     fr_token_table table;
-    int64_t *task_ends;
+    sequence_share *shares;
     bool measures;
 } packed_call;
 
@@ -60,6 +66,10 @@ static float *row_of(const packed_call *call, const head_rows *rows, int64_t seq
            index * rows->position_stride;
 }
 
+static const int64_t *positions_in(const packed_call *call, int64_t sequence) {
+    return call->table.positions + call->table.offsets[sequence];
+}
+
 static int64_t queries_in(const packed_call *call, int64_t sequence) {
     const int64_t dense = call->step->scoring.dense_queries;
     return dense ? dense : call->table.lengths[sequence];
@@ -68,10 +78,6 @@ static int64_t queries_in(const packed_call *call, int64_t sequence) {
 // Of one key head.
 static int64_t rows_in(const packed_call *call, int64_t sequence) {
     return queries_in(call, sequence) * call->step->scoring.head.group;
-}
-
-static int64_t blocks_in(const packed_call *call, int64_t sequence) {
-    return fr_ceil_div(rows_in(call, sequence), CPU_MAX_LIVE_ROWS);
 }
 
 // ---- One task ----
@@ -101,38 +107,60 @@ static void measure_block(const packed_call *call, thread_notes *notes, int64_t 
                      head->keys.recent.position_stride, &notes->key_squares);
 }
 
-// Blocks have nearly equal numbers of whole vectors.
-static void attend_block(const packed_call *call, thread_notes *notes, int64_t key_head, int64_t index,
-                         int64_t blocks) {
+// Points the head at one item of a sequence, and returns the task for it. Blocks have nearly equal numbers of whole
+// vectors. Under a causal mask a head's last rows have the most keys, so they come first.
+static cpu_attention_task locate(const packed_call *call, int64_t sequence, int64_t item, cpu_attention_head *head,
+                                 cpu_query_block *block) {
     const packed_step *step = call->step;
-    const cpu_target *target = call->context->target;
-    cpu_attention_head *head = &notes->head;
-    const int64_t sequence = notes->sequence, group = head->group, rows = rows_in(call, sequence);
-    const int64_t lanes = target->isa.lanes, vectors = fr_ceil_div(rows, lanes);
-    const int64_t first = vectors * index / blocks * lanes, end = fr_min(vectors * (index + 1) / blocks * lanes, rows);
-    const cpu_query_block block = {key_head * group, first / group, fr_ceil_div(end, group) - first / group};
-    if (notes->key_head != key_head) notes->survey = (cpu_key_survey){0};
-    notes->key_head = key_head;
+    const int64_t group = head->group, rows = rows_in(call, sequence), blocks = call->shares[sequence].blocks;
+    int64_t key_head = item, first = 0, end = rows;
+    if (blocks > 1) {
+        const int64_t lanes = call->context->target->isa.lanes, vectors = fr_ceil_div(rows, lanes);
+        const int64_t index = blocks - 1 - item % blocks;
+        key_head = item / blocks;
+        first = vectors * index / blocks * lanes;
+        end = fr_min(vectors * (index + 1) / blocks * lanes, rows);
+    }
+    *block = (cpu_query_block){key_head * group, first / group, fr_ceil_div(end, group) - first / group};
     head->keys.recent.data = (char *)row_of(call, &step->keys, sequence, key_head, 0);
     head->values.recent.data = (char *)row_of(call, &step->values, sequence, key_head, 0);
-    head->queries = row_of(call, &step->queries, sequence, block.first_head, block.first_query);
-    head->result = row_of(call, &step->result, sequence, block.first_head, block.first_query);
-    head->row.first_query = notes->first_query + block.first_query;
-    char *workspace = (char *)notes + step->notes_bytes;
-    fr_cpu_point_masks(&notes->masks, block, workspace + step->kernel_bytes, head);
+    head->queries = row_of(call, &step->queries, sequence, block->first_head, block->first_query);
+    head->result = row_of(call, &step->result, sequence, block->first_head, block->first_query);
+    head->row.length = head->row.added = call->table.lengths[sequence];
+    return (cpu_attention_task){head, first % group, end - first, {0, head->row.length}, .takes_sinks = true};
+}
 
-    cpu_attention_task task = {head,
-                               first % group,
-                               end - first,
-                               .takes_sinks = true,
-                               .survey = &notes->survey,
-                               .workspace = (float *)workspace};
+// Describes the item after this one for prefetching. Returns false if there is none.
+static bool locate_next(const packed_call *call, thread_notes *notes, int64_t item, cpu_attention_task *next) {
+    int64_t sequence = notes->sequence;
+    if (++item == call->step->key_heads * call->shares[sequence].blocks) {
+        item = 0;
+        if (++sequence == call->step->set.batch || !call->table.lengths[sequence]) return false;
+    }
+    *next = locate(call, sequence, item, &notes->next_head, &(cpu_query_block){0});
+    return true;
+}
+
+static void attend_item(const packed_call *call, thread_notes *notes, int64_t item) {
+    const cpu_target *target = call->context->target;
+    cpu_attention_head *head = &notes->head;
+    cpu_query_block block;
+    cpu_attention_task task = locate(call, notes->sequence, item, head, &block), next;
+    if (notes->first_head != block.first_head) notes->survey = (cpu_key_survey){0};
+    notes->first_head = block.first_head;
+    head->row.first_query = notes->first_query + block.first_query;
+    char *workspace = (char *)notes + call->step->notes_bytes;
+    fr_cpu_point_masks(&notes->masks, block, workspace + call->step->kernel_bytes, head);
     task.keys = cpu_needed_keys(head, task.first_row, task.rows);
-    if (rows > target->blocking->attention.few_rows)
+    task.survey = &notes->survey;
+    task.workspace = (float *)workspace;
+    if (task.rows > target->blocking->attention.few_packed_rows) {
+        if (locate_next(call, notes, item, &next)) task.next = &next;
         target->isa.attention->attend_panel(&task);
-    else
+    } else {
         target->isa.attention->attend_rows(&task);
-    if (call->measures) measure_block(call, notes, block.queries, index == 0);
+    }
+    if (call->measures) measure_block(call, notes, block.queries, !block.first_query);
 }
 
 static void attend(const void *context, int64_t task, int thread) {
@@ -140,21 +168,21 @@ static void attend(const void *context, int64_t task, int thread) {
     const packed_step *step = call->step;
     int64_t sequence = 0;
     for (int64_t left = step->set.batch; left > 1; left -= left / 2)
-        if (call->task_ends[sequence + left / 2 - 1] <= task) sequence += left / 2;
+        if (call->shares[sequence + left / 2 - 1].end <= task) sequence += left / 2;
     thread_notes *notes = notes_of(call, thread);
+    if (notes->sequence < 0) notes->next_head = step->scoring.head;
     if (notes->sequence != sequence) {
         fr_cpu_describe_scoring(call->context, &step->scoring, sequence, &notes->head);
-        fr_cpu_narrow_masks(&step->scoring, call->table.positions + call->table.offsets[sequence],
-                            call->table.lengths[sequence], &notes->head, &notes->masks);
+        fr_cpu_narrow_masks(&step->scoring, positions_in(call, sequence), call->table.lengths[sequence], &notes->head,
+                            &notes->masks);
         notes->first_query = notes->head.row.first_query;
         notes->sequence = sequence;
-        notes->key_head = -1;
+        notes->first_head = -1;
     }
-    const int64_t first = sequence ? call->task_ends[sequence - 1] : 0, tasks = call->task_ends[sequence] - first;
-    const int64_t blocks = blocks_in(call, sequence), items = step->key_heads * blocks;
-    // Under a causal mask a head's last rows have the most keys, so they come first.
-    for (int64_t item = items * (task - first) / tasks; item < items * (task - first + 1) / tasks; item++)
-        attend_block(call, notes, item / blocks, blocks - 1 - item % blocks, blocks);
+    const sequence_share *share = &call->shares[sequence];
+    const int64_t first = sequence ? share[-1].end : 0, tasks = share->end - first;
+    const int64_t items = step->key_heads * share->blocks, end = items * (task - first + 1) / tasks;
+    for (int64_t item = items * (task - first) / tasks; item < end; item++) attend_item(call, notes, item);
 }
 
 // ---- The step ----
@@ -167,21 +195,33 @@ static double work_in(const packed_call *call, int64_t sequence) {
            (double)(call->table.lengths[sequence] * width) / CPU_MULTIPLIES_PER_COST;
 }
 
-// Sets the ends of the sequences' tasks, and returns the number of threads.
+// Each block packs the keys again, so a head is cut up only to fit the kernel or to give each thread enough.
+static int64_t count_blocks(const packed_call *call, int64_t sequence, int64_t wanted_items) {
+    const int64_t rows = rows_in(call, sequence), length = call->table.lengths[sequence];
+    if (!length) return 0;
+    const bool gathers = call->step->scoring.masks_by_query && cpu_has_holes(positions_in(call, sequence), length);
+    const int64_t wanted = fr_min(fr_ceil_div(wanted_items, call->step->key_heads),
+                                  rows / call->context->target->blocking->attention.min_panel_rows);
+    return fr_max(wanted, fr_ceil_div(rows, gathers ? CPU_MAX_GATHERED_ROWS : CPU_MAX_PANEL_ROWS));
+}
+
+// Sets each sequence's share, and returns the number of threads.
 static int divide(const packed_call *call) {
     const cpu_blocking *blocking = call->context->target->blocking;
     const int64_t batch = call->step->set.batch;
     double work = 0;
     for (int64_t sequence = 0; sequence < batch; sequence++) work += work_in(call, sequence);
     const int threads = (int)fmax(1, fmin(work / (double)blocking->threads.min_work, call->context->threads));
-    // No task is longer than a small part of a thread's share, or shorter than is worth handing out.
+    // Threads are best balanced by short tasks, as long as those are worth handing out and need no more blocks.
     enum { FINER = 4 };
     const double task_work =
         fmax(work / (double)(threads * blocking->attention.tasks_per_thread), (double)blocking->threads.min_work) /
         FINER;
     for (int64_t sequence = 0, end = 0; sequence < batch; sequence++) {
-        const int64_t items = call->step->key_heads * blocks_in(call, sequence);
-        call->task_ends[sequence] = end += fr_min((int64_t)ceil(work_in(call, sequence) / task_work), items);
+        const int64_t tasks = (int64_t)ceil(work_in(call, sequence) / task_work);
+        const int64_t blocks = count_blocks(call, sequence, threads > 1 ? tasks / FINER : 1);
+        end += fr_min(tasks, call->step->key_heads * blocks);
+        call->shares[sequence] = (sequence_share){blocks, end};
     }
     return threads;
 }
@@ -205,7 +245,7 @@ static fr_status run(const void *params, const cpu_context *context) {
     fr_measured *measured = fr_cpu_measured(context, step->set.number, step->node);
     const float gap = fr_cpu_live_tokens(context, step->set.number)->gap;
     const packed_call call = {step, context, fr_token_table_at(cpu_at(context, step->table), step->set.batch),
-                              cpu_at(context, step->task_ends),
+                              cpu_at(context, step->shares),
                               measured && (step->scoring.dense_queries || gap < FR_AMPLE_MASKING_GAP)};
     const int threads = divide(&call);
     for (int thread = 0; thread < threads; thread++) {
@@ -213,7 +253,7 @@ static fr_status run(const void *params, const cpu_context *context) {
         notes->sequence = -1;
         notes->query_squares = notes->key_squares = 0;
     }
-    fr_pool_for(context->pool, threads, call.task_ends[step->set.batch - 1], attend, &call);
+    fr_pool_for(context->pool, threads, call.shares[step->set.batch - 1].end, attend, &call);
     report_share(&call);
     for (int thread = 0; call.measures && thread < threads; thread++) {
         raise_norm(&measured->query_norm, notes_of(&call, thread)->query_squares);
@@ -280,7 +320,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     step->notes_bytes = fr_round_up(sizeof(thread_notes), FR_ALIGNMENT);
     step->kernel_bytes = cpu_attention_floats(head->keys.size, head->values.size) * (int64_t)sizeof(float);
     step->thread_bytes = step->notes_bytes + step->kernel_bytes + fr_cpu_gathered_mask_bytes(&scoring, head->group);
-    FR_TRY(fr_cpu_temporary(lowering, set.batch * (int64_t)sizeof(int64_t), &step->task_ends));
+    FR_TRY(fr_cpu_temporary(lowering, set.batch * (int64_t)sizeof(sequence_share), &step->shares));
     return fr_cpu_temporary(lowering, lowering->threads * step->thread_bytes, &step->workspace);
 }
 

@@ -1,5 +1,5 @@
 // Skipping padding: finding the parts of a graph that need only its live tokens, and rewriting them to run on those.
-// ops/nn/packed_tokens.h defines the operators that the rewrite emits.
+// regions.h describes the analysis, and ops/nn/packed_tokens.h the operators that the rewrite emits.
 #ifndef FR_PADDING_PADDING_H
 #define FR_PADDING_PADDING_H
 
@@ -7,7 +7,6 @@
 
 // What the pass did. Its text lasts as long as the graph.
 typedef struct fr_padding_outcome {
-    bool has_masks;             // some attention has a mask that is known only at run time; if not, the rest is zero
     int regions;                // each has a LiveTokens of its own
     double packed_flops, flops; // of the nodes in regions and of the whole graph, with every token live
 
@@ -18,7 +17,7 @@ typedef struct fr_padding_outcome {
 } fr_padding_outcome;
 
 // Rewrites a tidy graph whose shapes are exact, and leaves it so. With `zero_outputs`, outputs may be zeros at masked
-// positions. A graph without a region is not changed.
+// positions. A graph without a region is not changed. `outcome` may be NULL, which saves time.
 fr_status fr_pack_tokens(fr_graph *graph, bool zero_outputs, fr_padding_outcome *outcome);
 // The same as a stage of the pipeline, which follows the option `padding` and notes its findings.
 fr_status fr_skip_padding(fr_graph *graph, const fr_planning *planning);

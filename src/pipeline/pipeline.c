@@ -5,6 +5,7 @@
 
 #include "base/float_mode.h"
 #include "base/suggest.h"
+#include "padding/padding.h"
 #include "passes/steps.h"
 #include "pipeline/invariants.h"
 #include "rewrites/rewrites.h"
@@ -30,6 +31,7 @@ typedef enum stage_id {
     REWRITE,
     PREPARE,
     SPECIALISE,
+    PACK_TOKENS,
     STAGE_COUNT,
 } stage_id;
 
@@ -70,6 +72,7 @@ static const stage stages[STAGE_COUNT] = {
 
     // FR_PHASE_SIGNATURE
     [SPECIALISE] = {"specialise", FR_TYPED | FR_EXACT_SHAPES},
+    [PACK_TOKENS] = {"pack_tokens", FR_TYPED | FR_EXACT_SHAPES | FR_SAME_PORTS, .optional = fr_skip_padding},
 };
 
 // ---- Running it ----

@@ -33,7 +33,7 @@ enum { FR_LIVE_WANTED, FR_LIVE_MASKS };
 enum { FR_PACKED_TABLE, FR_PACKED_DATA }; // the inputs of Pack and Unpack
 enum { FR_PACKED_Q = FR_PACKED_DATA, FR_PACKED_K, FR_PACKED_V, FR_PACKED_MASKS };
 
-#define FR_MAX_SCORINGS 8 // of one LiveTokens
+#define FR_MAX_SCORINGS 48 // of one LiveTokens
 
 // TABLE is one row of numbers: n, then `offsets`, `lengths` and `positions`.
 typedef struct fr_token_table {

@@ -118,6 +118,22 @@ void fr_cpu_locate_rows(const fr_view *rows, int64_t first, int64_t count, int64
     }
 }
 
+cpu_gemm fr_cpu_gemm_rows(const cpu_gemm *whole, const fr_view *rows, int64_t first, int64_t count, int64_t *offsets) {
+    cpu_gemm part = *whole;
+    part.M = count;
+    part.c += first * part.c_stride;
+    if (part.epilogue.residual) part.epilogue.residual += first * part.epilogue.residual_stride;
+    if (rows) {
+        fr_cpu_locate_rows(rows, first, count, offsets);
+        part.row_offsets = offsets;
+    } else if (part.row_offsets) {
+        part.row_offsets += first;
+    } else {
+        part.a += first * part.a_stride;
+    }
+    return part;
+}
+
 static void multiply_block(const void *context, int64_t task, int thread) {
     (void)thread;
     const gemm_job *job = context;
@@ -125,18 +141,7 @@ static void multiply_block(const void *context, int64_t task, int thread) {
     int64_t block = task / job->groups, row = block * job->block_rows, offsets[CPU_MAX_BLOCK_ROWS];
     int64_t begin = task % job->groups * job->group_panels, end = fr_min(begin + job->group_panels, job->panels);
 
-    cpu_gemm part = *job->whole;
-    part.M = fr_min(job->block_rows, part.M - row);
-    part.c += row * part.c_stride;
-    if (part.epilogue.residual) part.epilogue.residual += row * part.epilogue.residual_stride;
-    if (job->rows) {
-        fr_cpu_locate_rows(job->rows, row, part.M, offsets);
-        part.row_offsets = offsets;
-    } else if (part.row_offsets) {
-        part.row_offsets += row;
-    } else {
-        part.a += row * part.a_stride;
-    }
+    cpu_gemm part = fr_cpu_gemm_rows(job->whole, job->rows, row, fr_min(job->block_rows, job->whole->M - row), offsets);
     if (end < job->panels || block + 1 < job->row_blocks) {
         int64_t offset = end < job->panels ? fr_cpu_panel(matrix, end).offset * matrix->kernel->b_bytes : 0;
         part.prefetch = (const char *)matrix->panels + offset;
@@ -166,12 +171,17 @@ static int64_t count_row_blocks(const gemm_job *job, int threads) {
     return blocks;
 }
 
+int fr_cpu_gemm_threads(const cpu_context *context, int64_t rows, const cpu_matrix *matrix) {
+    const cpu_blocking *blocking = matrix->target->blocking;
+    double worth = (double)(rows + blocking->gemm.weight_cost) * (double)(matrix->K * matrix->N) /
+                   (double)blocking->gemm.cost_per_thread;
+    return worth < context->threads ? (int)fr_max(1, (int)worth) : context->threads;
+}
+
 void fr_cpu_gemm_indirect(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,
                           const fr_view *rows) {
     const cpu_blocking *blocking = matrix->target->blocking;
-    double worth = (double)(whole->M + blocking->gemm.weight_cost) * (double)(matrix->K * matrix->N) /
-                   (double)blocking->gemm.cost_per_thread;
-    int threads = worth < context->threads ? (int)fr_max(1, (int)worth) : context->threads;
+    int threads = fr_cpu_gemm_threads(context, whole->M, matrix);
     gemm_job job = {whole, matrix, rows, .panels = fr_cpu_panel_count(matrix)};
     job.group_panels = fr_ceil_div(blocking->gemm.task_columns, matrix->panel_width);
     job.groups = fr_ceil_div(job.panels, job.group_panels);

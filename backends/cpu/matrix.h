@@ -86,6 +86,10 @@ void fr_cpu_gemm_indirect(const cpu_context *context, const cpu_gemm *whole, con
                           const fr_view *rows);
 // The offsets of `count` elements of such a view, from its element number `first` on.
 void fr_cpu_locate_rows(const fr_view *rows, int64_t first, int64_t count, int64_t *offsets);
+// The GEMM for `count` of its rows, from `first` on. If the view `rows` is not NULL, their offsets go in `offsets`.
+cpu_gemm fr_cpu_gemm_rows(const cpu_gemm *whole, const fr_view *rows, int64_t first, int64_t count, int64_t *offsets);
+// How many threads are worth waking for a GEMM of this many rows.
+int fr_cpu_gemm_threads(const cpu_context *context, int64_t rows, const cpu_matrix *matrix);
 
 // The weights that a later step starts with, for a step to prefetch as it ends.
 typedef struct cpu_next_weights {

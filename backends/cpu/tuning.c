@@ -9,6 +9,7 @@ static const cpu_blocking zen = {
     .weight_piece_elements = 64 << 10,
     .gemm = {.rows = 264, .resident_l2_parts = 4, .resident_floats = 8192, .resident_rows = 96, .k_block_l2_parts = 5,
              .task_columns = 64, .task_tiles = 3, .tasks_per_thread = 8, .cost_per_thread = 600000, .weight_cost = 6},
+    .gemm_winograd = {.min_rows = 12, .min_k = 96, .min_columns = 128, .k = 768, .rows_l2_parts = 2, .thread_rows = 60},
     .batched = {.rows = 192, .k = 256, .packing_cost = 16, .in_place_tiles = 2},
     .attention = {.few_rows = 12, .few_packed_rows = 4, .min_panel_rows = 48, .tasks_per_thread = 8, .read_cost = 32},
     .integer = {.rows = 132, .row_multiple = 12, .widen_from_rows = 6, .widen_from_columns = 64,
@@ -35,11 +36,11 @@ static const cpu_blocking zen = {
 // The first row that fits is taken. Splitting a GEMV's K is faster on Zen 3, but on Zen 4 it can take twice as long
 // while other cores keep the memory busy. The generic rows have not been measured: they borrow from the nearest Zen.
 static const cpu_tuning tunings[] = {
-    // name             min family    needs           blocking  gemv_splits_k
-    {"zen4",            ZEN3_FAMILY,  CPU_HAS_AVX512, &zen,     false},
-    {"zen3",            ZEN3_FAMILY,  CPU_HAS_AVX2,   &zen,     true},
-    {"generic avx512",  0,            CPU_HAS_AVX512, &zen,     false},
-    {"generic",         0,            0,              &zen,     true},
+    // name             min family    needs           blocking  gemv_splits_k  has_separate_adders
+    {"zen4",            ZEN3_FAMILY,  CPU_HAS_AVX512, &zen,     false,         true},
+    {"zen3",            ZEN3_FAMILY,  CPU_HAS_AVX2,   &zen,     true,          false},
+    {"generic avx512",  0,            CPU_HAS_AVX512, &zen,     false,         false},
+    {"generic",         0,            0,              &zen,     true,          false},
 };
 // clang-format on
 

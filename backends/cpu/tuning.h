@@ -31,6 +31,13 @@ typedef struct cpu_blocking {
         int64_t cost_per_thread;   // that makes waking a thread worthwhile
         int64_t weight_cost;       // of fetching one weight
     } gemm;
+    // Winograd's inner product; see kernels/gemm_winograd.h.
+    struct {
+        int64_t min_rows, min_k, min_columns; // a smaller GEMM does not repay the scaling of its rows
+        int64_t k;                            // in a block
+        int64_t rows_l2_parts;                // for a block of scaled rows
+        int64_t thread_rows;                  // with fewer for each thread, the threads divide the panels instead
+    } gemm_winograd;
     // GEMMs whose B is computed, and so is packed during the run.
     struct {
         int64_t rows, k;        // in a block
@@ -132,7 +139,8 @@ typedef struct cpu_tuning {
     int min_amd_family; // 0 for any maker
     cpu_features needs;
     const cpu_blocking *blocking;
-    bool gemv_splits_k; // see cpu_gemm
+    bool gemv_splits_k;       // see cpu_gemm
+    bool has_separate_adders; // additions run beside multiply-adds at full rate, which Winograd's inner product needs
 } cpu_tuning;
 
 const cpu_tuning *fr_cpu_find_tuning(const cpu_processor *processor);

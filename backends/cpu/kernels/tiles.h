@@ -5,6 +5,7 @@
 //                              of A fill the registers.
 //   K_UNROLL                   The steps of K in one round of that kernel's inner loop.
 //   PREFETCH_PERIOD            The steps of K for each prefetch. Four tiles then fetch the whole of the next panel.
+//   WINOGRAD_TILE_ROWS         The height of a tile of Winograd's inner product, which holds two rows of the panel.
 //   INTEGER_PANEL_VECTORS      The width of the integer GEMM's tile, which needs spare registers for its products.
 //   ATTENTION_TILE_ROWS        The queries that meet four vectors of keys or values at once in decoding.
 //   ATTENTION_PANEL_VECTORS    The width of attention's tile of six rows, in a prompt or an encoder.
@@ -21,6 +22,7 @@
 #define PANEL_VECTORS 4
 #define K_UNROLL 1
 #define PREFETCH_PERIOD 1
+#define WINOGRAD_TILE_ROWS 5
 #define INTEGER_PANEL_VECTORS 4
 #define ATTENTION_TILE_ROWS 6
 #define ATTENTION_PANEL_VECTORS 4
@@ -32,6 +34,7 @@
 #define PANEL_VECTORS 4
 #define K_UNROLL 4
 #define PREFETCH_PERIOD 2
+#define WINOGRAD_TILE_ROWS 5
 #define INTEGER_PANEL_VECTORS 4
 #define ATTENTION_TILE_ROWS 6
 #define ATTENTION_PANEL_VECTORS 4
@@ -43,6 +46,7 @@
 #define PANEL_VECTORS 3
 #define K_UNROLL 4
 #define PREFETCH_PERIOD 2
+#define WINOGRAD_TILE_ROWS 4
 #define INTEGER_PANEL_VECTORS 2
 #define ATTENTION_TILE_ROWS 3
 #define ATTENTION_PANEL_VECTORS 2

@@ -123,7 +123,7 @@ VEC_INLINE unsigned vec_nonzero_bits(vec v) {
 // vec_fma(a, b, sum), kept in the register of `sum`. Left to choose among x86's three forms in an unrolled loop that
 // needs every register, the compiler moves sums about and spills some.
 VEC_INLINE vec vec_fma_in_place(vec sum, vec a, vec b) {
-#if defined(CPU_BUILD_AVX2)
+#if defined(CPU_BUILD_AVX2) || defined(CPU_BUILD_AVX512)
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #else

@@ -1,0 +1,274 @@
+#include "cpu/kernels/gemm_winograd.h"
+
+#include <math.h>
+
+#include "base/numbers.h"
+#include "cpu/kernels/tiles.h"
+#include "cpu/vector/functions.h"
+
+enum { CHUNK = CPU_WINOGRAD_CHUNK, ROW_CHUNK = CPU_WINOGRAD_K_MULTIPLE, WIDTH = PANEL_VECTORS * VEC_LANES };
+enum { TILE_CHUNK = WINOGRAD_TILE_ROWS * ROW_CHUNK, LINE_FLOATS = LINE_BYTES / sizeof(float) };
+
+// Sizes lie between this and its inverse, and no weight or scaled input is larger. So no sum overflows, and a product
+// that underflows is far too small to matter.
+#define MODERATE 1e12f
+
+extern const cpu_gemm_kernels CPU_KERNELS(gemm);
+
+static int64_t third_of(int64_t K) {
+    return K / ROW_CHUNK * CHUNK;
+}
+
+static bool is_moderate(float size) {
+    return size >= 1 / MODERATE && size <= MODERATE;
+}
+
+// ---- Columns ----
+
+// A column of whole numbers fails too, since users expect exact sums of those.
+static void measure_vector(const float *b, int64_t K, float *corrections, float *sizes) {
+    int64_t third = third_of(K);
+    vec correction = vec_zero(), magnitude = vec_zero();
+    for (int64_t k = 0; k < third;) {
+        vec part = vec_zero(); // summing by chunks rounds less
+        for (int64_t end = k + CHUNK; k < end; k += 2) {
+            vec even = vec_load(b + k * WIDTH) * vec_load(b + (third + k) * WIDTH);
+            vec odd = vec_load(b + (k + 1) * WIDTH) * vec_load(b + (third + k + 1) * WIDTH);
+            part += even - odd;
+            magnitude += vec_abs(even) + vec_abs(odd);
+        }
+        correction += part;
+    }
+    vec size = vec_sqrt(magnitude / (float)third), small = vec_zero(), total = vec_zero(), fractions = vec_zero();
+    for (int64_t k = 0; k < K; k++) {
+        vec weight = vec_abs(vec_load(b + k * WIDTH));
+        small += vec_select(vec_less(weight, size * (1.0f / 16)), vec_splat(1), vec_zero());
+        total += weight;
+        fractions += vec_abs(weight - vec_round(weight));
+    }
+    vec_store(corrections, correction);
+    for (int n = 0; n < VEC_LANES; n++) {
+        bool passes = is_moderate(size[n]) && total[n] <= MODERATE && small[n] * 8 <= (float)K && fractions[n] > 0;
+        sizes[n] = passes ? size[n] : 0;
+    }
+}
+
+static void measure_columns(const float *panel, int64_t K, float *corrections, float *sizes) {
+    for (int n = 0; n < WIDTH; n += VEC_LANES) measure_vector(panel + n, K, corrections + n, sizes + n);
+}
+
+// ---- Rows ----
+
+static float nearest_power_of_two(float x) {
+    return ((vec)((ivec)vec_splat(x * VEC_SQRT2) & 0x7f800000))[0];
+}
+
+static bool add_row(cpu_winograd_tile *tile, int row, const float *a, int64_t K, float column_size) {
+    static const float signs[16] = {1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1};
+    const int64_t third = third_of(K);
+    vec correction = vec_zero(), magnitude = vec_zero();
+    for (int64_t k = 0; k < third; k += VEC_LANES) {
+        vec product = vec_load(a + k) * vec_load(a + third + k);
+        correction += product;
+        magnitude += vec_abs(product);
+    }
+    float size = sqrtf(vec_reduce_add(magnitude) / (float)third);
+    if (!is_moderate(size)) return false;
+
+    const float scale = nearest_power_of_two(column_size / size);
+    float *values = tile->values + tile->count * ROW_CHUNK;
+    vec cap = vec_splat(size), capped[3] = {0}, largest[3] = {0};
+    for (int64_t k = 0; k < third; k += CHUNK, values += TILE_CHUNK) {
+        VEC_UNROLL
+        for (int n = 0; n < ROW_CHUNK; n += VEC_LANES) {
+            int part = n / CHUNK;
+            vec x = vec_load(a + part * third + k + n % CHUNK);
+            vec_store(values + n, x * scale);
+            capped[part] += vec_min(cap, vec_abs(x));
+            largest[part] = vec_max(vec_abs(x), largest[part]);
+        }
+    }
+    for (int64_t k = 3 * third; k < K; k += VEC_LANES, values += VEC_LANES) {
+        vec x = vec_load_upto(a + k, K - k);
+        vec_store(values, x * scale);
+        capped[0] += vec_min(cap, vec_abs(x));
+        largest[0] = vec_max(vec_abs(x), largest[0]);
+    }
+    if (!(vec_reduce_add(capped[0] + capped[1] + capped[2]) * 4 >= (float)K * size)) return false;
+    if (vec_reduce_max(vec_max(largest[0], vec_max(largest[1], largest[2]))) * scale > MODERATE) return false;
+    tile->rows[tile->count] = row;
+    tile->corrections[tile->count] = vec_reduce_add(correction * vec_load(signs)) * scale * scale;
+    tile->inverse_scales[tile->count++] = 1 / scale;
+    return true;
+}
+
+// ---- The product ----
+
+typedef vec tile_sums[WINOGRAD_TILE_ROWS][PANEL_VECTORS];
+
+// The prefetching of what the caller reads next. It takes `count` steps for every two pairs.
+typedef struct prefetcher {
+    uintptr_t address, step;
+    int64_t count;
+} prefetcher;
+
+// Adds (a0 + b1)(a1 + b0), or subtracts (a0 - b1)(a1 - b0). The loop needs every register, so on x86 the instructions
+// are spelled out to keep the compiler from reordering them and spilling.
+VEC_INLINE vec add_pair(vec sum, vec a0, vec a1, vec b0, vec b1, bool odd) {
+#if defined(CPU_BUILD_AVX512)
+    vec left, right;
+    if (odd)
+        __asm__ volatile("vsubps %6, %3, %1\n\tvsubps %5, %4, %2\n\tvfnmadd231ps %2, %1, %0"
+                         : "+v"(sum), "=&v"(left), "=&v"(right)
+                         : "v"(a0), "v"(a1), "v"(b0), "v"(b1));
+    else
+        __asm__ volatile("vaddps %6, %3, %1\n\tvaddps %5, %4, %2\n\tvfmadd231ps %2, %1, %0"
+                         : "+v"(sum), "=&v"(left), "=&v"(right)
+                         : "v"(a0), "v"(a1), "v"(b0), "v"(b1));
+    return sum;
+#else
+    return odd ? vec_fma(b1 - a0, a1 - b0, sum) : vec_fma(a0 + b1, a1 + b0, sum);
+#endif
+}
+
+VEC_INLINE void add_pairs(const float *a, const float *b0, const float *b1, tile_sums sums, int rows, bool odd) {
+    vec first[PANEL_VECTORS], second[PANEL_VECTORS];
+    VEC_UNROLL
+    for (int v = 0; v < PANEL_VECTORS; v++) {
+        first[v] = vec_load(b0 + v * VEC_LANES);
+        second[v] = vec_load(b1 + v * VEC_LANES);
+    }
+    VEC_UNROLL
+    for (int r = 0; r < rows; r++) {
+        vec a0 = vec_splat(a[r * ROW_CHUNK]), a1 = vec_splat(a[r * ROW_CHUNK + CHUNK]);
+        VEC_UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] = add_pair(sums[r][v], a0, a1, first[v], second[v], odd);
+    }
+}
+
+VEC_INLINE void add_terms(const float *a, const float *b, tile_sums sums, int rows) {
+    vec weights[PANEL_VECTORS];
+    VEC_UNROLL
+    for (int v = 0; v < PANEL_VECTORS; v++) weights[v] = vec_load(b + v * VEC_LANES);
+    VEC_UNROLL
+    for (int r = 0; r < rows; r++) {
+        vec x = vec_splat(a[r * ROW_CHUNK]);
+        VEC_UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] = vec_fma_in_place(sums[r][v], x, weights[v]);
+    }
+}
+
+VEC_INLINE void add_thirds(const float *a, const float *b, int64_t third, tile_sums sums, int rows, bool odd) {
+    add_pairs(a, b, b + third * WIDTH, sums, rows, odd);
+    add_terms(a + 2 * CHUNK, b + 2 * third * WIDTH, sums, rows);
+}
+
+VEC_INLINE void prefetch_row(const float *row) {
+    VEC_UNROLL
+    for (int n = 0; n < WIDTH; n += LINE_FLOATS) __builtin_prefetch(row + n);
+}
+
+VEC_INLINE void sum_tile(const cpu_gemm *p, const cpu_winograd_tile *tile, prefetcher *ahead, tile_sums sums,
+                         int rows) {
+    const int64_t third = third_of(p->K), prefetches = ahead->count;
+    const float *a = tile->values, *b = p->b;
+    uintptr_t prefetch = ahead->address, step = ahead->step;
+    for (int64_t chunk = 0; chunk < third / CHUNK; chunk++, a += TILE_CHUNK - CHUNK) {
+        if (chunk < rows) {
+            prefetch_row(p->c + tile->rows[chunk] * p->c_stride);
+            if (p->epilogue.residual)
+                prefetch_row(p->epilogue.residual + tile->rows[chunk] * p->epilogue.residual_stride);
+        }
+#pragma GCC unroll 1
+        for (const float *end = a + CHUNK; a < end;) {
+            vec_prefetch_l1(prefetch);
+            prefetch += step;
+            if (__builtin_expect(prefetches > 1, 0))
+                for (int64_t i = 1; i < prefetches; i++, prefetch += step) vec_prefetch_l1(prefetch);
+            add_thirds(a++, b, third, sums, rows, false);
+            add_thirds(a++, b + WIDTH, third, sums, rows, true);
+            b += 2 * WIDTH;
+        }
+    }
+    for (int64_t k = 3 * third; k < p->K; k++, a++) add_terms(a, (const float *)p->b + k * WIDTH, sums, rows);
+    ahead->address = prefetch;
+}
+
+// Applies what is left of the epilogue to the tile's rows, while they are in L1.
+static void finish_rows(const cpu_gemm *p, const cpu_winograd_tile *tile) {
+    int run = tile->rows[tile->count - 1] - tile->rows[0] < tile->count ? tile->count : 1;
+    for (int r = 0; r < tile->count; r += run) {
+        cpu_epilogue rest = p->epilogue;
+        rest.residual = rest.residual_last ? rest.residual + tile->rows[r] * rest.residual_stride : NULL;
+        CPU_KERNELS(gemm).epilogue(&rest, p->c + tile->rows[r] * p->c_stride, p->c_stride, run, WIDTH);
+    }
+}
+
+VEC_INLINE void store_tile(const cpu_gemm *p, const cpu_winograd_tile *tile, tile_sums sums, int rows) {
+    static const float zeros[WIDTH];
+    const cpu_epilogue epilogue = p->epilogue;
+    const bool accumulate = p->accumulate, clamps = epilogue.activation.kind == FR_ACT_CLAMP && !epilogue.residual_last;
+    const float *bias = p->bias ? p->bias : zeros;
+    float *const first = p->c;
+    const int64_t c_stride = p->c_stride;
+    VEC_UNROLL
+    for (int r = 0; r < rows; r++) {
+        float *c = first + tile->rows[r] * c_stride;
+        const float *initial = accumulate ? c : bias;
+        vec inverse = vec_splat(tile->inverse_scales[r]), *row = sums[r];
+        VEC_UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++) row[v] = vec_fma(row[v], inverse, vec_load(initial + v * VEC_LANES));
+        if (epilogue.residual && !epilogue.residual_last) {
+            const float *residual = epilogue.residual + tile->rows[r] * epilogue.residual_stride;
+            VEC_UNROLL
+            for (int v = 0; v < PANEL_VECTORS; v++) row[v] += vec_load(residual + v * VEC_LANES);
+        }
+        if (clamps) {
+            VEC_UNROLL
+            for (int v = 0; v < PANEL_VECTORS; v++)
+                row[v] = vec_clamp(row[v], vec_splat(epilogue.activation.alpha), vec_splat(epilogue.activation.beta));
+        }
+        VEC_UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++) vec_store(c + v * VEC_LANES, row[v]);
+    }
+    if (!clamps && (epilogue.activation.kind != FR_ACT_IDENTITY || epilogue.residual_last)) finish_rows(p, tile);
+}
+
+VEC_INLINE void multiply_tile(const cpu_gemm *p, const cpu_winograd_tile *tile, const float *corrections,
+                              prefetcher *ahead, int rows) {
+    if (rows > WINOGRAD_TILE_ROWS) return;
+    tile_sums sums;
+    VEC_UNROLL
+    for (int r = 0; r < rows; r++) {
+        VEC_UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++)
+            sums[r][v] = vec_splat(-tile->corrections[r]) - vec_load(corrections + v * VEC_LANES);
+    }
+    sum_tile(p, tile, ahead, sums, rows);
+    store_tile(p, tile, sums, rows);
+}
+
+#define DEFINE_HEIGHT(rows)                                                                                 \
+    static void multiply_##rows(const cpu_gemm *p, const cpu_winograd_tile *tile, const float *corrections, \
+                                prefetcher *ahead) {                                                        \
+        multiply_tile(p, tile, corrections, ahead, rows);                                                   \
+    }
+DEFINE_HEIGHT(1)
+DEFINE_HEIGHT(2)
+DEFINE_HEIGHT(3)
+DEFINE_HEIGHT(4)
+DEFINE_HEIGHT(5)
+
+static void multiply(const cpu_gemm *p, const cpu_winograd_tile *tiles, int64_t count, const float *corrections) {
+    static void (*const heights[])(const cpu_gemm *, const cpu_winograd_tile *, const float *,
+                                   prefetcher *) = {NULL, multiply_1, multiply_2, multiply_3, multiply_4, multiply_5};
+    prefetcher ahead = {(uintptr_t)p->b};
+    if (p->prefetch_bytes && count) {
+        int64_t bytes = fr_ceil_div(p->prefetch_bytes, count * third_of(p->K) / 2);
+        ahead = (prefetcher){(uintptr_t)p->prefetch, .count = fr_ceil_div(bytes, LINE_BYTES)};
+        ahead.step = fr_ceil_div(bytes, ahead.count);
+    }
+    for (int64_t i = 0; i < count; i++) heights[tiles[i].count](p, &tiles[i], corrections, &ahead);
+}
+
+const cpu_gemm_winograd_kernels CPU_KERNELS(gemm_winograd) = {WINOGRAD_TILE_ROWS, measure_columns, add_row, multiply};

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-tests=(test_threads test_pool test_requests test_cache_policy test_cache_storage test_generator)
+tests=(test_admission test_threads test_pool test_requests test_cache_policy test_cache_storage test_generator)
 scripts/system-packages.sh build test
 cmake -S . -B build-tsan -G Ninja --log-level=WARNING -DFERRULE_SANITIZE=thread -DFERRULE_BUILD_TESTS=ON \
     -DFERRULE_BUILD_PYTHON=OFF

@@ -6,6 +6,7 @@
 #include "base/float_mode.h"
 #include "graph/demand.h"
 #include "graph/pointer_buffer.h"
+#include "ops/op.h"
 
 // ---- Jobs ----
 
@@ -74,6 +75,19 @@ fr_pipeline fr_signature_pipeline(const ferrule_device *device) {
     return (fr_pipeline){.device = device, .backend = &device->backend, .planning = {device, device->settings}};
 }
 
+// A pass over one element takes about as long as this many operations of a matrix product.
+#define WORK_PER_ELEMENT 16
+
+static double estimate_work(const fr_graph *specialised) {
+    double work = 0;
+    for (size_t i = 0; i < specialised->nodes.count; i++) {
+        const fr_node *node = specialised->nodes.items[i];
+        const fr_edge *result = node->op->flags & FR_OP_RESHAPE ? NULL : fr_node_output(node, 0);
+        work += node->flops + (result ? WORK_PER_ELEMENT * (double)fr_shape_count(&result->shape) : 0);
+    }
+    return work;
+}
+
 static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine) {
     const ferrule_device *device = job->device;
     const fr_graph *general = job->graph;
@@ -112,6 +126,7 @@ static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *e
                           .shape_check = shape_check,
                           .caches = job->caches,
                           .prelude = prelude,
+                          .work = specialised ? estimate_work(specialised) : 0,
                           .bytes = job->engine_bytes + (specialised ? specialised->arena.bytes : 0)};
     if (prelude.graph) engine->bytes += prelude.graph->arena.bytes;
     return NULL;

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "backend/engine.h"
+#include "base/admission.h"
 #include "base/clock.h"
 
 // Scratch of this size or more is whole pages, so that freeing it gives it back to the system.
@@ -73,7 +74,8 @@ ferrule_status *ferrule_run_scratch(ferrule_run *run, size_t bytes, void **data)
 }
 
 ferrule_status *ferrule_run_check(const ferrule_run *run) {
-    return fr_stop_check(run->stop);
+    FR_TRY(fr_stop_check(run->stop));
+    return fr_turn_check();
 }
 
 bool ferrule_run_begin_step(ferrule_run *run) {

@@ -75,8 +75,12 @@ int fr_cgroup_cpus(const char *membership, const char *root) {
     return (int)cpus;
 }
 
+int fr_quota_cpus(void) {
+    return fr_cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup");
+}
+
 int fr_available_cpus(void) {
     cpu_set_t mask;
     int64_t cpus = sched_getaffinity(0, sizeof mask, &mask) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&mask);
-    return (int)fr_clamp(fr_min(cpus, fr_cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup")), 1, FR_MAX_THREADS);
+    return (int)fr_clamp(fr_min(cpus, fr_quota_cpus()), 1, FR_MAX_THREADS);
 }

@@ -7,5 +7,7 @@
 // Returns how many whole processors the cgroup CPU quotas allow, or INT_MAX if there is no quota. `membership` is a
 // file like /proc/self/cgroup, and `root` is where the hierarchies (version 1 or 2) are mounted.
 int fr_cgroup_cpus(const char *membership, const char *root);
+// The same for this process.
+int fr_quota_cpus(void);
 
 #endif

@@ -3,16 +3,16 @@
 // shares.
 #include "base/pool.h"
 
-#include <linux/futex.h>
+#include <limits.h>
 #include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
+#include "base/admission.h"
 #include "base/clock.h"
 #include "base/float_mode.h"
+#include "base/futex.h"
 #include "base/memory.h"
 #include "base/monitor.h"
 #include "base/numbers.h"
@@ -48,6 +48,7 @@ typedef struct worker {
     atomic_bool asleep;
     loop *loop;
     int thread;
+    int index; // in the pool
     pthread_t handle;
 } worker;
 
@@ -106,7 +107,7 @@ static void work_on(loop *work, int thread) {
 
 static void set_state_and_wake(worker *self, int state) {
     atomic_store(&self->state, state);
-    if (atomic_load(&self->asleep)) syscall(SYS_futex, &self->state, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+    if (atomic_load(&self->asleep)) fr_futex_wake(&self->state);
 }
 
 static int await_order(worker *self, prefetch *left) {
@@ -116,9 +117,10 @@ static int await_order(worker *self, prefetch *left) {
         if (state == OFFERED || state == STOPPING) return state;
         if (prefetch_burst(left)) continue;
         spin(&spins);
-        if (spins % SPINS_PER_YIELD || fr_now_ns() < sleep_at) continue;
+        if (spins % SPINS_PER_YIELD) continue;
+        if (fr_now_ns() < sleep_at && self->index < fr_admission_allowance().workers) continue;
         atomic_store(&self->asleep, true);
-        syscall(SYS_futex, &self->state, FUTEX_WAIT_PRIVATE, state, NULL, NULL, 0);
+        fr_futex_wait(&self->state, state, FR_FOR_EVER);
         atomic_store(&self->asleep, false);
         sleep_at = fr_now_ns() + SPIN_NS;
     }
@@ -147,6 +149,7 @@ static int start_workers(fr_pool *pool, int wanted) {
     int count = fr_claim_holds(pool->workers_live) ? pool->worker_count : 0;
     for (; count < wanted; count++) {
         worker *added = memset(&pool->workers[count], 0, sizeof *added);
+        added->index = count;
         if (fr_thread_start(&added->handle, serve, added)) break;
         pthread_setname_np(added->handle, "ferrule-compute");
     }
@@ -157,7 +160,12 @@ static int start_workers(fr_pool *pool, int wanted) {
 }
 
 static int reserve_workers(fr_pool *pool, int wanted, worker **reserved) {
-    int available = start_workers(pool, wanted), count = 0;
+    fr_allowance allowed = fr_admission_allowance();
+    if (!allowed.helpers) return 0;
+    // Several runs at once may use more workers between them than any one of them asks for.
+    int useful = allowed.workers == INT_MAX ? wanted : (int)fr_min(allowed.workers, FR_MAX_THREADS - 1);
+    int available = (int)fr_min(start_workers(pool, useful), allowed.workers), count = 0;
+    wanted = (int)fr_min(wanted, allowed.helpers);
     for (int i = 0; i < available && count < wanted; i++) {
         int idle = IDLE;
         if (atomic_compare_exchange_strong(&pool->workers[i].state, &idle, RESERVED))

@@ -1,6 +1,7 @@
 // Creating and freeing a cache and its slots.
 #include <malloc.h>
 
+#include "backend/prelude.h"
 #include "cache/internal.h"
 
 fr_status fr_cache_create(const fr_settings *settings, const fr_model *model, fr_prepared *prepared, fr_cache **cache) {
@@ -38,6 +39,8 @@ static fr_target *add_target(fr_slot *slot, const ferrule_device *device) {
                           .device = device,
                           .index = slot->target_count++,
                           .kind = engine_kind(device),
+                          .is_cpu = fr_device_takes_caches(device),
+                          .is_interpreter = fr_device_is_reference(device),
                           .has_quick_plans = has_quick_plans(device),
                           .replans = fr_device_has(device, FERRULE_BACKEND_REPLANS),
                           .salt = fr_key_int((fr_key){0}, (intptr_t)target)};

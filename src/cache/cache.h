@@ -3,6 +3,7 @@
 #define FR_CACHE_CACHE_H
 
 #include "backend/engine.h"
+#include "base/json.h"
 #include "cache/profile.h"
 #include "cache/tier.h"
 #include "partition/segment.h"
@@ -37,8 +38,9 @@ typedef struct fr_slot_state {
 
 fr_slot_state fr_slot_inspect(fr_slot *slot);
 
-// See ferrule_session_stats, ferrule_session_wait and ferrule_session_trim.
-fr_status fr_cache_stats(fr_cache *cache, char **text);
+// Adds its members of ferrule_session_stats to the open object.
+void fr_cache_add_stats(fr_cache *cache, fr_json *json);
+// See ferrule_session_wait and ferrule_session_trim.
 void fr_cache_wait(fr_cache *cache);
 void fr_cache_trim(fr_cache *cache, size_t keep_bytes);
 

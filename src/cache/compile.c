@@ -1,4 +1,5 @@
 // Making an entry's engine by compiling, loading or replanning it, now or in the background, and handling failures.
+#include "base/admission.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "cache/identity.h"
@@ -13,6 +14,13 @@ void fr_cache_hurry(fr_cache *cache) {
     fr_monitor_leave(&cache->monitor);
     fr_worker_hurry(&cache->own_work);
     fr_monitor_enter(&cache->monitor);
+}
+
+void fr_cache_step_aside(fr_cache *cache) {
+    bool has_core = fr_turn_has_core();
+    if (has_core) fr_monitor_leave(&cache->monitor);
+    fr_turn_step_aside();
+    if (has_core) fr_monitor_enter(&cache->monitor);
 }
 
 fr_key fr_target_stored_key(fr_target *target, fr_key coverage) {
@@ -30,6 +38,7 @@ static bool tier_has(fr_target *target, fr_key coverage, bool saved) {
     fr_cache *cache = target->slot->cache;
     fr_key key = fr_target_stored_key(target, coverage);
     fr_monitor_leave(&cache->monitor);
+    fr_turn_step_aside();
     bool has = fr_tier_has_engine(cache->tier, key, saved);
     fr_monitor_enter(&cache->monitor);
     return has;

@@ -1,4 +1,5 @@
 // The table of entries, their order of use, and the memory budget.
+#include "base/admission.h"
 #include "base/numbers.h"
 #include "cache/internal.h"
 
@@ -105,6 +106,7 @@ static void evict(fr_entry *entry) {
         if (target->latest == entry) target->latest = NULL;
     }
     fr_monitor_leave(&cache->monitor);
+    if (entry->engine.device && !target->is_cpu && !target->is_interpreter) fr_turn_step_aside(); // it may block
     free_entry(entry);
     fr_monitor_enter(&cache->monitor);
 }

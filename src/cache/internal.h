@@ -25,9 +25,10 @@ typedef struct fr_target {
     const ferrule_device *device;
     int index; // in the slot's targets
     fr_engine_kind kind;
-    bool has_quick_plans; // once its weights are prepared, an engine takes about a millisecond to make
-    bool replans;         // its engines share kernels, so after one compile a new signature may need only a plan
-    fr_key salt;          // mixed into its entries' keys, to keep them apart from other targets'
+    bool is_cpu, is_interpreter; // the backends cpu and reference
+    bool has_quick_plans;        // once its weights are prepared, an engine takes about a millisecond to make
+    bool replans;                // its engines share kernels, so after one compile a new signature may need only a plan
+    fr_key salt;                 // mixed into its entries' keys, to keep them apart from other targets'
 
     fr_graph *prepared; // made on first use
     fr_claim preparing;
@@ -260,6 +261,8 @@ static inline bool fr_failure_is_transient(const ferrule_status *status) {
 fr_status fr_entry_build(fr_entry *entry, fr_query *query, fr_action method);
 // The caller is about to wait for what the background has begun, which then goes on at normal priority.
 void fr_cache_hurry(fr_cache *cache);
+// The calling thread's run is about to block, and gives up its core. See base/admission.h.
+void fr_cache_step_aside(fr_cache *cache);
 // Has the entry built in the background, unless the queue is full.
 void fr_entry_queue(fr_entry *entry, fr_query *query);
 // Sets `in_tier` and `load_from`.

@@ -1,4 +1,5 @@
 // Finding what a request runs, by carrying out the decisions of policy.c, and running it.
+#include "base/admission.h"
 #include "base/clock.h"
 #include "cache/internal.h"
 
@@ -18,6 +19,7 @@ typedef struct search {
 // Waits a little for the thread that is building the entry.
 static fr_status await_build(const search *seek, const fr_entry *entry) {
     fr_cache *cache = seek->slot->cache;
+    fr_cache_step_aside(cache);
     if (entry->in_background && entry->target->has_quick_plans) fr_cache_hurry(cache);
     if (fr_claim_holds(entry->building)) fr_monitor_wait_until(&cache->monitor, fr_now_ns() + CANCEL_POLL_NS);
     return fr_stop_check(seek->stop);
@@ -208,6 +210,32 @@ static bool may_overwrite_inputs(const fr_slot *slot, const fr_entry *entry) {
     return false;
 }
 
+// The interpreter has no shapes to count its work from, and its plain loops are this much slower than a product.
+#define INTERPRETED_WORK_PER_ELEMENT 100
+
+static double interpreted_work(const fr_slot *slot, const ferrule_run *run) {
+    double elements = 0;
+    for (size_t i = 0; i < run->input_count; i++) elements += (double)ferrule_tensor_count(run->inputs[i]);
+    return INTERPRETED_WORK_PER_ELEMENT * elements * (double)slot->segment->graph->nodes.count;
+}
+
+// Only cpu and reference take a core. Any other backend has threads or a device of its own, and may block. A run waits
+// before it takes scratch memory, so that there is no more of that than there are cores.
+static fr_status await_core(const search *seek, const ferrule_run *run) {
+    fr_cache *cache = seek->slot->cache;
+    const fr_engine *engine = &seek->found->engine;
+    bool interprets = seek->found->target->is_interpreter;
+    if (!interprets && !seek->found->target->is_cpu) {
+        fr_cache_step_aside(cache);
+    } else if (fr_turn_expect(interprets ? interpreted_work(seek->slot, run) : engine->work)) {
+        fr_monitor_leave(&cache->monitor);
+        fr_status status = fr_turn_check();
+        fr_monitor_enter(&cache->monitor);
+        return status;
+    }
+    return NULL;
+}
+
 static fr_status find_and_run(fr_slot *slot, ferrule_run *run) {
     fr_cache *cache = slot->cache;
     search seek = {.slot = slot, .query.inputs = fr_slot_inputs(slot, run->inputs, NULL), .stop = run->stop};
@@ -220,6 +248,7 @@ static fr_status find_and_run(fr_slot *slot, ferrule_run *run) {
 
     fr_monitor_enter(&cache->monitor);
     fr_status status = begin_run(&seek);
+    if (!status) status = await_core(&seek, run);
     fr_scratch surplus = {0};
     if (!status) {
         fr_scratch scratch = fr_scratch_pool_take(&cache->scratch);

@@ -11,8 +11,10 @@ static fr_status prepare_segment(const fr_target *target, fr_graph **prepared, f
     return fr_device_cache_inputs(target->device, *prepared, segment->keyed_inputs, *caches);
 }
 
+// Every compile begins here, so this is where a run that makes one gives up its core.
 fr_status fr_target_prepare(fr_target *target) {
     fr_monitor *monitor = &target->slot->cache->monitor;
+    fr_cache_step_aside(target->slot->cache);
     if (fr_claim_holds(target->preparing)) fr_cache_hurry(target->slot->cache);
     while (fr_claim_holds(target->preparing)) fr_monitor_wait(monitor);
     if (target->prepared) return NULL;
@@ -61,7 +63,7 @@ static fr_status find_dependents(fr_slot *slot, fr_dependents *dependents, bool 
     fr_cache *cache = slot->cache;
     FR_TRY(fr_dependents_add(dependents, slot->segment->graph));
     for (fr_target *target = slot->targets; *complete && target < slot->targets + slot->target_count; target++) {
-        if (fr_device_is_reference(target->device)) continue;
+        if (target->is_interpreter) continue;
         fr_monitor_enter(&cache->monitor);
         fr_status status = fr_target_find_caches(target);
         const fr_graph *prepared = target->prepared;
@@ -85,7 +87,7 @@ static fr_status make_dependents(fr_slot *slot) {
 fr_status fr_slot_drop_unread_inputs(fr_slot *slot, const bool *wanted, bool *inputs) {
     // Any backend but cpu and reference may be given all outputs to compute, and then needs every input.
     for (const fr_target *target = slot->targets; target < slot->targets + slot->target_count; target++) {
-        if (!fr_device_takes_caches(target->device) && !fr_device_is_reference(target->device)) return NULL;
+        if (!target->is_cpu && !target->is_interpreter) return NULL;
     }
     if (!slot->dependents) {
         fr_budget *budget = fr_budget_swap(NULL);

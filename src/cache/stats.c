@@ -1,5 +1,4 @@
 // The cache's statistics, as JSON.
-#include "base/json.h"
 #include "cache/internal.h"
 
 static const fr_target *current_target(const fr_slot *slot) {
@@ -78,17 +77,13 @@ static void add_totals(fr_json *json, const fr_cache *cache) {
     fr_json_number(json, "scratch_bytes", cache->scratch.idle_bytes + cache->scratch.lent_bytes);
 }
 
-fr_status fr_cache_stats(fr_cache *cache, char **text) {
+void fr_cache_add_stats(fr_cache *cache, fr_json *json) {
     size_t prepared_bytes = fr_prepared_count(cache->prepared).bytes;
-    fr_json json = {0};
-    fr_json_begin_object(&json, NULL);
     fr_monitor_enter(&cache->monitor);
-    add_totals(&json, cache);
-    fr_json_number(&json, "prepared_bytes", prepared_bytes);
-    fr_json_begin_array(&json, "segments");
-    for (size_t i = 0; i < cache->slots.count; i++) add_segment(&json, cache->slots.items[i]);
+    add_totals(json, cache);
+    fr_json_number(json, "prepared_bytes", prepared_bytes);
+    fr_json_begin_array(json, "segments");
+    for (size_t i = 0; i < cache->slots.count; i++) add_segment(json, cache->slots.items[i]);
     fr_monitor_leave(&cache->monitor);
-    fr_json_end(&json);
-    fr_json_end(&json);
-    return fr_json_finish(&json, text);
+    fr_json_end(json);
 }

@@ -2,6 +2,8 @@
 #include "base/log.h"
 #include "graph/stream.h"
 
+#include "base/admission.h"
+
 // How many runs a stream may be ahead of the device. Each keeps its tensors alive, which a long Loop must not pile up.
 #define MOST_WORK_PER_STREAM 8
 
@@ -168,6 +170,7 @@ fr_status fr_work_add(fr_space *space, fr_stream *stream, fr_timeline *owner, fr
 fr_status fr_value_await(const ferrule_value *value, bool to_write, const fr_stream *stream) {
     fr_space *space = value->place.space;
     if (!space || !value->place.memory) return NULL;
+    fr_turn_pause();
     settle_all(space, (filter){.not_on = stream, .value = value, .to_write = to_write}, stream ? stream->handle : NULL,
                false);
     return to_write ? NULL : check_unspoiled(value);

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/admission.h"
 #include "base/numbers.h"
 #include "base/recycler.h"
 #include "graph/space.h"
@@ -59,11 +60,13 @@ fr_status fr_value_place(ferrule_value *value, ferrule_dtype dtype, const fr_sha
     if (dtype == FERRULE_STRING) return fr_error(FERRULE_INVALID_ARGUMENT, "a deferred tensor cannot hold strings");
     FR_TRY(check_dtype(dtype));
     FR_TRY(fr_shape_check(shape));
+    bool had_core = fr_turn_has_core();
+    fr_turn_pause(); // the callback may block, or run a session
     void *data = value->allocate(value->release_context, dtype, shape->dims, (size_t)shape->rank);
     FR_NEED(data || fr_shape_count(shape) == 0);
     value->tensor = (fr_tensor){dtype, *shape, data ? data : value}; // no tensor's data is NULL
     value->allocate = NULL;
-    return NULL;
+    return had_core ? fr_turn_check() : NULL;
 }
 
 fr_status fr_value_own_strings(ferrule_value *value) {

@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "graph/pointer_buffer.h"
 #include "graph/slicing.h"
+#include "session/call.h"
 #include "session/workers.h"
 
 static fr_status add_device_programs(ferrule_session *session) {
@@ -80,7 +81,10 @@ static void take_parts(split_run *run) {
 static void help(void *context) {
     split_run *run = context;
     fr_monitor *monitor = &run->session->monitor;
+    fr_turn turn = fr_session_turn(run->session, run->execution);
+    fr_turn_begin(&turn);
     take_parts(run);
+    fr_turn_end(&turn);
     fr_monitor_enter(monitor);
     run->helpers_done++;
     fr_monitor_notify(monitor);
@@ -98,6 +102,7 @@ static void run_parts(split_run *run) {
         if (no_worker) break;
     }
     take_parts(run);
+    fr_turn_step_aside(); // a helper may be waiting for this core
     for (int64_t i = 0; i < submitted; i++) begun += !fr_workers_withdraw(&run->parts[i].helper);
     fr_monitor_enter(&run->session->monitor);
     while (run->helpers_done < begun) fr_monitor_wait(&run->session->monitor);

@@ -170,6 +170,7 @@ static fr_status run_and_deliver(ferrule_session *session, const fr_execution *e
     if (over_inputs) safe.destinations = NULL;
     FR_TRY(call->destinations || call->spaces ? run_to_devices(session, execution, call, &safe)
                                               : run_feeds(session, execution, &safe));
+    fr_turn_step_aside(); // delivery may wait for a device
     return deliver(session->model, call, over_inputs);
 }
 
@@ -193,15 +194,31 @@ static fr_status run_on_timeline(ferrule_session *session, fr_execution *executi
     return status;
 }
 
+static bool has_deferred_outputs(const fr_model *model, const fr_plan_call *call) {
+    for (size_t i = 0; call->destinations && i < model->outputs.count; i++) {
+        if (call->destinations[i] && call->destinations[i]->allocate) return true;
+    }
+    return false;
+}
+
 fr_status fr_session_call(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call) {
     const fr_settings *settings = &session->settings;
     fr_execution limited = *execution;
     // Profiles are built for whole segments, so a recording needs every input that those take.
     limited.whole_steps = call->wanted && fr_cache_is_recording(session->cache);
-    if (settings->run_ns) limited.stop.deadline_ns = fr_now_ns() + settings->run_ns;
+    int64_t start = fr_now_ns();
+    if (!limited.arrival_ns) limited.arrival_ns = start;
+    if (settings->run_ns) limited.stop.deadline_ns = start + settings->run_ns;
     if (settings->run_bytes) FR_NEED(limited.budget = fr_budget_create((size_t)settings->run_bytes));
     fr_budget *outer = fr_budget_swap(limited.budget);
+    fr_turn turn = fr_session_turn(session, &limited);
+    turn.calls_back = has_deferred_outputs(session->model, call);
+    turn.waited_ns = start - limited.arrival_ns;
+    fr_turn_begin(&turn);
     fr_status status = run_on_timeline(session, &limited, call);
+    fr_turn_end(&turn);
+    fr_histogram_add(&session->latencies, fr_now_ns() - limited.arrival_ns);
+    if (turn.waited_ns) fr_histogram_add(&session->waits, turn.waited_ns);
     fr_budget_swap(outer);
     if (status && fr_budget_ran_out(limited.budget)) {
         fr_status cause = status;

@@ -10,6 +10,11 @@ static inline size_t fr_feed_count(const ferrule_session *session) {
     return session->model->inputs.count + session->model->default_inputs.count;
 }
 
+// The turn for one thread's share of a run.
+static inline fr_turn fr_session_turn(ferrule_session *session, const fr_execution *execution) {
+    return (fr_turn){&session->account, execution->arrival_ns, execution->stop, session->settings.threads > 1};
+}
+
 // `call->inputs` has a checked value or NULL for each input. The other arrays match the model's outputs.
 // `outputs` gets the wanted results: the caller's tensor from `destinations`, filled, or a value that shares no
 // memory. On failure none is set. The present of a paged input is that input, and takes no destination.

@@ -1,4 +1,5 @@
 // If, Loop and Scan. A node's last inputs are the values that its bodies capture, and so are each body's.
+#include "base/admission.h"
 #include "base/numbers.h"
 #include "graph/element.h"
 #include "graph/pointer_buffer.h"
@@ -100,6 +101,7 @@ static void close_iteration(iteration *loop) {
 
 static fr_status iterate(iteration *loop) {
     FR_TRY(fr_stop_check(loop->execution->stop));
+    fr_turn_renew();
     const fr_edge_list *edges = &loop->body->graph->inputs;
     for (size_t i = 0; i < loop->own_count; i++) {
         if (!loop->inputs[i]) return fr_error(FERRULE_INVALID_MODEL, "nothing feeds '%s'", edges->items[i]->name);

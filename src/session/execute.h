@@ -7,6 +7,7 @@
 // The state of one run of the model, which the bodies of its control flow share.
 typedef struct fr_execution {
     fr_stop stop;
+    int64_t arrival_ns;    // 0 for now
     fr_budget *budget;     // NULL unless the run's memory is capped
     fr_trace *trace;       // NULL unless tracing
     fr_timeline *timeline; // NULL if each segment is to wait for its device

@@ -275,6 +275,7 @@ ferrule_status *ferrule_request_run(ferrule_request *request) {
 ferrule_status *ferrule_request_start(ferrule_request *request, ferrule_done_fn done, void *context) {
     if (!request) return no_request();
     FR_TRY(begin(request, done, context));
+    request->execution.arrival_ns = fr_now_ns();
     fr_status status = fr_workers_submit(&request->task);
     if (status) finish(request, status, NULL);
     return status;

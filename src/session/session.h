@@ -2,7 +2,8 @@
 #ifndef FR_SESSION_SESSION_H
 #define FR_SESSION_SESSION_H
 
-#include "base/monitor.h"
+#include "base/admission.h"
+#include "base/histogram.h"
 #include "batch/split.h"
 #include "session/options.h"
 #include "session/plan.h"
@@ -25,6 +26,10 @@ struct ferrule_session {
     fr_monitor monitor;
     fr_claim changing;                // see fr_session_lock
     FR_LIST(fr_program *) unfinished; // kept because the cache refers to them
+
+    fr_account account;
+    fr_histogram latencies; // of whole runs, from their arrival
+    fr_histogram waits;     // of those that had to queue
 };
 
 // Takes ownership of `model`, even on failure. `stored` is NULL, or the `portable` settings that a bundle kept. Nothing

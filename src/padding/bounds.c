@@ -33,7 +33,7 @@ bool fr_bounds_has_rule(const fr_node *node) {
 
 static fr_value_range pack_range(fr_range_call *call, const fr_measured *measured) {
     if (call->node->outputs[0]->type.dtype == FERRULE_BOOL) return fr_integer_range(FERRULE_BOOL);
-    if (!isfinite(measured->largest)) return fr_range_fault(call, "gives an infinity or a NaN");
+    if (!isfinite(measured->largest)) return fr_range_fault(call, "reads an infinity or a NaN");
     return fr_range_within(measured->largest, INFINITY);
 }
 

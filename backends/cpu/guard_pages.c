@@ -29,6 +29,11 @@ void *fr_cpu_guarded_alloc(size_t bytes) {
     return pages + offset_of(bytes);
 }
 
+void fr_cpu_guarded_limit(void *buffer, size_t used, size_t bytes) {
+    ASAN_POISON_MEMORY_REGION(buffer, bytes);
+    ASAN_UNPOISON_MEMORY_REGION(buffer, used);
+}
+
 void fr_cpu_guarded_free(void *buffer, size_t bytes) {
     if (!buffer) return;
     char *pages = (char *)buffer - offset_of(bytes);

@@ -7,6 +7,8 @@
 
 // Aligned to FR_ALIGNMENT. NULL if there is no memory.
 void *fr_cpu_guarded_alloc(size_t bytes);
+// Poisons all but the first `used` bytes, in place of any earlier limit.
+void fr_cpu_guarded_limit(void *buffer, size_t used, size_t bytes);
 void fr_cpu_guarded_free(void *buffer, size_t bytes);
 
 #endif

@@ -4,6 +4,7 @@
 
 #include "backend/planner.h"
 #include "base/numbers.h"
+#include "cpu/device.h"
 #include "cpu/lowering_state.h"
 
 static cpu_step *last_step(cpu_lowering *lowering) {
@@ -14,8 +15,18 @@ static cpu_buffer *buffer_of(cpu_lowering *lowering, const fr_view *view) {
     return &lowering->plan->buffers.items[view->buffer];
 }
 
+// The record is the device's and not the plan's, since each new length of a batch brings a new plan. The names of its
+// outputs tell a segment from the others, whatever its shapes.
+static cpu_skip_record *find_record(const cpu_lowering *lowering) {
+    const fr_edge_list *outputs = &lowering->graph->outputs;
+    fr_key key = {0};
+    for (size_t i = 0; i < outputs->count; i++) key = fr_key_string(key, outputs->items[i]->name);
+    return &((cpu_device *)lowering->device->state)->skips[key.low % CPU_SKIP_RECORDS];
+}
+
 fr_status fr_cpu_add_token_set(cpu_lowering *lowering, int set, int64_t tokens) {
     cpu_plan *plan = lowering->plan;
+    plan->skip_record = find_record(lowering);
     while (plan->token_sets.count <= (size_t)set) FR_NEED(FR_PUSH(&plan->arena, plan->token_sets, (cpu_token_set){0}));
     plan->token_sets.items[set].tokens = tokens;
     return NULL;

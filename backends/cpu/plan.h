@@ -62,6 +62,7 @@ typedef struct cpu_plan {
     // Each use of a packed buffer, in the order of the steps. A finished plan keeps those that read dead rows.
     FR_LIST(cpu_packed_use) packed_uses;
     int64_t scaled_params_size; // the largest among the steps that have `counts`
+    struct cpu_skip_record *skip_record;
 } cpu_plan;
 
 // The graph is specialised, and outlives the plan.

@@ -90,7 +90,6 @@ static bool is_in_arena(const cpu_buffer *buffer) {
 static fr_status run_guarded(const cpu_plan *plan, ferrule_run *run, const cpu_context *context, char **addresses) {
     const cpu_buffer *buffers = plan->buffers.items;
     bool complete = true;
-    if (context->skipping) context->skipping->arena = NULL;
     for (size_t i = 1; i < plan->buffers.count; i++)
         if (is_in_arena(&buffers[i])) complete &= (addresses[i] = fr_cpu_guarded_alloc(buffers[i].bytes)) != NULL;
     fr_status status = complete ? run_until_exact(plan, run, context) : fr_out_of_memory();

@@ -5,6 +5,7 @@
 
 #include "base/numbers.h"
 #include "cpu/device.h"
+#include "cpu/guard_pages.h"
 #include "cpu/magnitudes.h"
 
 // After f runs in a row whose proof failed, the next 2^(f - 1) - 1 skip nothing. f stops growing here.
@@ -31,12 +32,7 @@ size_t fr_cpu_skipping_bytes(const cpu_plan *plan) {
     return lay_out(plan, (size_t[PARTS]){0});
 }
 
-// The record is the device's and not the plan's, since each new length of a batch brings a new plan. It is only a hint,
-// so runs may race for it.
-static cpu_skip_record *record_of(const cpu_plan *plan) {
-    return &((cpu_device *)plan->device->state)->skips;
-}
-
+// The record is only a hint, so runs may race for it.
 static bool takes_a_rest(cpu_skip_record *record) {
     int left = atomic_load_explicit(&record->resting_runs, memory_order_relaxed);
     if (left) atomic_store_explicit(&record->resting_runs, left - 1, memory_order_relaxed);
@@ -49,7 +45,7 @@ void fr_cpu_skipping_start(cpu_skipping *skipping, const cpu_plan *plan, char **
     *skipping = (cpu_skipping){.plan = plan,
                                .addresses = addresses,
                                .arena = arena,
-                               .is_allowed = !takes_a_rest(record_of(plan)),
+                               .is_allowed = !takes_a_rest(plan->skip_record),
                                .sets = (cpu_live_tokens *)(memory + offsets[SETS]),
                                .measured = (fr_measured *)(memory + offsets[MEASURED]),
                                .params = memory + offsets[PARAMS],
@@ -70,10 +66,16 @@ static bool proof_holds(const cpu_skipping *skipping) {
 // Compact buffers are laid out for n rows, so a run touches only the first n / T of their part of the arena.
 static void locate_compact_buffers(cpu_skipping *skipping, int set) {
     const cpu_plan *plan = skipping->plan;
-    char *first = skipping->arena + plan->token_sets.items[set].place;
-    for (size_t i = 1; i < plan->buffers.count; i++)
-        if (cpu_is_compact_in(&plan->buffers.items[i], set))
-            skipping->addresses[i] = first + plan->buffers.items[i].place * skipping->sets[set].count;
+    const cpu_live_tokens *live = &skipping->sets[set];
+    for (size_t i = 1; i < plan->buffers.count; i++) {
+        const cpu_buffer *buffer = &plan->buffers.items[i];
+        if (!cpu_is_compact_in(buffer, set) || !buffer->steps_through) continue;
+#ifdef FR_ADDRESS_SANITIZER
+        fr_cpu_guarded_limit(skipping->addresses[i], buffer->bytes / live->all * live->count, buffer->bytes);
+#else
+        skipping->addresses[i] = skipping->arena + plan->token_sets.items[set].place + buffer->place * live->count;
+#endif
+    }
 }
 
 void fr_cpu_set_live_tokens(const cpu_context *context, int set, int64_t count, float gap, bool *accepted) {
@@ -82,12 +84,14 @@ void fr_cpu_set_live_tokens(const cpu_context *context, int set, int64_t count, 
     const int64_t all = plan->token_sets.items[set].tokens;
     *accepted = true;
     if (count < all && !skipping->has_skipped) {
-        // What cannot be proved of inputs that are all zeros cannot be proved of any, so no run is wasted on it.
         memset(skipping->measured, 0, plan->graph->nodes.count * sizeof *skipping->measured);
-        *accepted = skipping->has_skipped = skipping->is_allowed = proof_holds(skipping);
+        // What cannot be proved of inputs that are all zeros cannot be proved of any, so no run is wasted on it.
+        const bool can_hold =
+            atomic_load_explicit(&plan->skip_record->has_held, memory_order_relaxed) || proof_holds(skipping);
+        *accepted = skipping->has_skipped = skipping->is_allowed = can_hold;
     }
     skipping->sets[set] = (cpu_live_tokens){count, all, gap};
-    if (skipping->arena) locate_compact_buffers(skipping, set);
+    locate_compact_buffers(skipping, set);
 }
 
 const cpu_live_tokens *fr_cpu_live_tokens(const cpu_context *context, int set) {
@@ -136,10 +140,11 @@ const void *fr_cpu_skipping_enter(cpu_skipping *skipping, size_t index) {
 
 bool fr_cpu_skipping_failed(cpu_skipping *skipping) {
     if (!skipping->has_skipped) return false;
-    cpu_skip_record *record = record_of(skipping->plan);
+    cpu_skip_record *record = skipping->plan->skip_record;
     int failures = atomic_load_explicit(&record->failures, memory_order_relaxed);
     if (proof_holds(skipping)) {
-        if (failures) atomic_store_explicit(&record->failures, 0, memory_order_relaxed);
+        atomic_store_explicit(&record->failures, 0, memory_order_relaxed);
+        atomic_store_explicit(&record->has_held, true, memory_order_relaxed);
         return false;
     }
     failures += failures < MAX_FAILURES;

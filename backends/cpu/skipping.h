@@ -8,7 +8,7 @@
 struct cpu_skipping {
     const cpu_plan *plan;
     char **addresses;
-    char *arena; // NULL if each buffer has memory of its own
+    char *arena;
     bool is_allowed, has_skipped;
     cpu_live_tokens *sets;
     fr_measured *measured;

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "base/numbers.h"
+#include "ops/nn/inner_attention.h"
 #include "padding/bounds.h"
 #include "padding/padding.h"
 #include "passes/passes.h"
@@ -50,9 +51,18 @@ static fr_status note_outcome(const fr_graph *graph, const fr_planning *planning
                            "padding=zero would skip it, if outputs at masked positions may be zeros");
 }
 
+static bool evicts_keys(const fr_graph *graph) {
+    for (size_t i = 0; i < graph->nodes.count; i++) {
+        const fr_node *node = graph->nodes.items[i];
+        if (fr_node_is(node, OP_INNER_Attention) && fr_attention_parameters_of(node).evicts) return true;
+    }
+    return false;
+}
+
 fr_status fr_skip_padding(fr_graph *graph, const fr_planning *planning) {
     bool zero_outputs = planning->gives_final_outputs && planning->settings->padding == FR_PADDING_ZERO;
-    if (planning->has_prelude) return NULL; // a run that updates a cache could not be repeated with every token live
+    // A run that updates a cache could not be repeated with every token live.
+    if (planning->has_prelude || evicts_keys(graph)) return NULL;
     if (!planning->findings) return fr_pack_tokens(graph, zero_outputs, NULL);
     fr_padding_outcome outcome;
     FR_TRY(fr_pack_tokens(graph, zero_outputs, &outcome));

@@ -213,9 +213,11 @@ static fr_status run(const void *params, const cpu_context *context) {
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_token_set set = fr_token_set_of(node);
-    fr_scoring scorings[FR_MAX_SCORINGS];
-    cpu_scoring planned[FR_MAX_SCORINGS];
+    fr_scoring *scorings = fr_arena_alloc(&lowering->work, FR_MAX_SCORINGS, sizeof *scorings);
+    FR_NEED(scorings);
     const int count = fr_scorings_of(node, scorings);
+    cpu_scoring *planned = fr_arena_alloc(&lowering->work, count, sizeof *planned);
+    FR_NEED(planned);
     for (int i = 0; i < count; i++) FR_TRY(fr_cpu_plan_scoring(lowering, &scorings[i], set.length, &planned[i]));
     fr_view wanted, table;
     FR_TRY(fr_cpu_view(lowering, node->inputs[FR_LIVE_WANTED], &wanted));

@@ -15,6 +15,7 @@ typedef struct tile {
     const float *a, *b;
     float *c;
     int64_t a_stride, b_stride, c_stride, depth;
+    prefetch_list *prefetch;
     const float *factors; // if not NULL, what `c` held is added, times one of these for each row
     // Only for tiles that store raised weights: each row's are added to one of these, and the last vector has this
     // many.
@@ -24,30 +25,41 @@ typedef struct tile {
 
 typedef vec tile_sums[MAX_TILE_ROWS][ATTENTION_PANEL_VECTORS];
 
+// One step along the depth.
+VEC_INLINE void add_products(const float *const *a, int64_t at, const float *b, int rows, int vectors, tile_sums sums) {
+    vec y[ATTENTION_PANEL_VECTORS];
+    VEC_UNROLL
+    for (int v = 0; v < vectors; v++) y[v] = vec_in_register(vec_load(b + v * VEC_LANES));
+    VEC_UNROLL
+    for (int r = 0; r < rows; r++) {
+        vec x = vec_splat(a[r][at]);
+        VEC_UNROLL
+        for (int v = 0; v < vectors; v++) sums[r][v] = vec_fma_in_place(sums[r][v], x, y[v]);
+    }
+}
+
 VEC_INLINE void multiply(const tile *t, int rows, int vectors, tile_sums sums) {
     const float *a[MAX_TILE_ROWS], *b = t->b;
     VEC_UNROLL
     for (int r = 0; r < rows; r++) {
-        a[r] = t->a + r * t->a_stride + t->depth;
+        a[r] = t->a + r * t->a_stride;
         __asm__("" : "+r"(a[r]));
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) sums[r][v] = vec_zero();
     }
-    int64_t at = -t->depth;
-    const int64_t step = t->b_stride;
-    do {
+    const uintptr_t *lines = t->prefetch->lines + t->prefetch->done;
+    const int64_t step = t->b_stride, prefetches = fr_min(t->depth, t->prefetch->count - t->prefetch->done);
+    t->prefetch->done += prefetches;
+    int64_t at = 0;
+    for (; at < prefetches; at++, b += step) {
         __asm__("" : "+r"(at)); // or the compiler advances an address for each row
-        vec y[ATTENTION_PANEL_VECTORS];
-        VEC_UNROLL
-        for (int v = 0; v < vectors; v++) y[v] = vec_in_register(vec_load(b + v * VEC_LANES));
-        VEC_UNROLL
-        for (int r = 0; r < rows; r++) {
-            vec x = vec_splat(a[r][at]);
-            VEC_UNROLL
-            for (int v = 0; v < vectors; v++) sums[r][v] = vec_fma_in_place(sums[r][v], x, y[v]);
-        }
-        b += step;
-    } while (++at);
+        vec_prefetch(lines[at]);
+        add_products(a, at, b, rows, vectors, sums);
+    }
+    for (; at < t->depth; at++, b += step) {
+        __asm__("" : "+r"(at));
+        add_products(a, at, b, rows, vectors, sums);
+    }
 }
 
 VEC_INLINE void store_sums(const tile *t, int rows, int vectors, tile_sums sums) {
@@ -109,13 +121,11 @@ EACH_TILE(DEFINE_TILE)
 static tile_fn *const tiles[ATTENTION_PANEL_VECTORS * MAX_TILE_ROWS] = {EACH_TILE(NAME_TILE)};
 
 // One panel of columns. Its tiles have nearly equal heights, since a low one has too few sums to hide their latency.
-// Each of the first `*pending` tiles prefetches one piece of memory.
-VEC_INLINE void multiply_panel(tile t, int64_t rows, int64_t vectors, const runs *prefetch, int *pending) {
+VEC_INLINE void multiply_panel(tile t, int64_t rows, int64_t vectors) {
     static const int8_t first_height[CPU_MAX_ATTENTION_ROWS + 1] = {0, 1, 2, 3, 4, 5, 6, 4, 4, 5, 5, 6, 6,
                                                                     5, 5, 5, 6, 6, 6, 5, 5, 6, 6, 6, 6};
     for (int64_t count; rows; rows -= count) {
         count = first_height[rows];
-        if (*pending) prefetch_all(&prefetch[--*pending]);
         tiles[(vectors - 1) * MAX_TILE_ROWS + count - 1](&t);
         t.a += count * t.a_stride;
         t.c += count * t.c_stride;
@@ -125,35 +135,31 @@ VEC_INLINE void multiply_panel(tile t, int64_t rows, int64_t vectors, const runs
 }
 
 // With `totals`, the scores become raised weights at once.
-VEC_INLINE void multiply_keys(const band *b, vec *totals, const runs prefetch[2]) {
+VEC_INLINE void multiply_keys(const band *b, vec *totals) {
     const int64_t size = b->rows.head->keys.size, count = b->keys.end - b->keys.first;
     const float *keys = b->chunk->keys + (b->keys.first - b->chunk->range.first);
-    int pending = 2;
     for (int64_t column = 0, left = fr_ceil_div(count, VEC_LANES), vectors; left;
          left -= vectors, column += vectors * VEC_LANES) {
         vectors = left == ATTENTION_PANEL_VECTORS + 1 ? (left + 1) / 2 : fr_min(left, ATTENTION_PANEL_VECTORS);
         multiply_panel((tile){b->queries, keys + column, b->scores + column, cpu_padded_size(size), CPU_CHUNK_STRIDE,
-                              CPU_CHUNK_STRIDE, size, NULL, totals, count - column - (vectors - 1) * VEC_LANES},
-                       b->rows.count, vectors, prefetch, &pending);
+                              CPU_CHUNK_STRIDE, size, b->prefetch, NULL, totals, count - column - (vectors - 1) * VEC_LANES},
+                       b->rows.count, vectors);
     }
-    while (pending) prefetch_all(&prefetch[--pending]);
 }
 
-void score_band(const band *b, const runs prefetch[2]) {
-    multiply_keys(b, NULL, prefetch);
+void score_band(const band *b) {
+    multiply_keys(b, NULL);
 }
 
-void sum_band(const band *b, bool is_first, const runs prefetch[2]) {
+void sum_band(const band *b, bool is_first) {
     const int64_t size = b->rows.head->values.size, first = b->keys.first - b->chunk->range.first;
-    int pending = 2;
     for (int64_t column = 0; column < size; column += PANEL_WIDTH) {
         const int64_t width = panel_width_at(column, size);
         multiply_panel((tile){b->scores, b->chunk->values + column * CPU_KEY_CHUNK + first * width, b->sums + column,
                               CPU_CHUNK_STRIDE, width, cpu_padded_size(size), b->keys.end - b->keys.first,
-                              is_first ? NULL : b->factors},
-                       b->rows.count, width / VEC_LANES, prefetch, &pending);
+                              b->prefetch, is_first ? NULL : b->factors},
+                       b->rows.count, width / VEC_LANES);
     }
-    while (pending) prefetch_all(&prefetch[--pending]);
 }
 
 // ---- The running softmax ----
@@ -234,12 +240,12 @@ void weigh_band(band *b) {
 
 // ---- Raised weights ----
 
-bool raise_band(band *b, const runs prefetch[2]) {
+bool raise_band(band *b) {
     const int64_t rows = b->rows.count;
     vec lanes[ATTENTION_BAND_ROWS], totals[ATTENTION_BAND_ROWS / VEC_LANES], misfits = vec_zero();
     VEC_UNROLL
     for (int row = 0; row < ATTENTION_BAND_ROWS; row++) lanes[row] = vec_zero();
-    multiply_keys(b, lanes, prefetch);
+    multiply_keys(b, lanes);
     for (int64_t row = 0; row < rows; row += VEC_LANES) {
         vec total = totals[row / VEC_LANES] = vec_load(b->totals + row) + reduce_rows(lanes + row, false);
         vec fitted = vec_clamp(total, vec_splat(LARGEST_WEIGHT), vec_splat(MAX_RAISED_TOTAL));

@@ -66,15 +66,17 @@ static bool choose_keys(const panel *p, band *b) {
     const score_block block = scores_of(b);
     if (block.first_key == all.first && adjusts_nothing(&block)) return false;
     if (p->trial) b->keys = trim_keys(p->trial, &block);
-    if (!is_empty(b->keys)) b->keys.first -= (b->keys.first - all.first) % VEC_LANES;
-    return true;
+    if (is_empty(b->keys)) return false;
+    b->keys.first -= (b->keys.first - all.first) % VEC_LANES;
+    const score_block trimmed = scores_of(b);
+    return trimmed.keys == block.keys || !adjusts_nothing(&trimmed);
 }
 
 // ---- Prefetching ----
 // Rows that lie far apart are beyond the hardware's prefetcher, and the step before may have left them on another core.
 
 // The queries or the results of a band. Where the heads of a group are apart, it is those of the first.
-static runs band_runs(const cpu_attention_task *task, int64_t row, bool is_result) {
+VEC_INLINE runs band_runs(const cpu_attention_task *task, int64_t row, bool is_result) {
     const cpu_attention_head *head = task->head;
     const int64_t size = is_result ? head->values.size : head->keys.size;
     const int64_t stride = is_result ? head->result_stride : head->query_stride;
@@ -88,23 +90,39 @@ static runs band_runs(const cpu_attention_task *task, int64_t row, bool is_resul
                   stride * (int64_t)sizeof(float)};
 }
 
-// What a band's two products prefetch: the next band's queries, its own results, and its share of the next chunk.
-static void plan_prefetches(const panel *p, int64_t row, runs ahead[4]) {
+// Adds as many of the lines as there is room for.
+VEC_INLINE void list_lines(prefetch_list *list, runs parts) {
+    enum { BATCH = 8 };
+    typedef uintptr_t addresses __attribute__((vector_size(BATCH * sizeof(uintptr_t))));
+    const int64_t bytes = parts.length * element_bytes(parts.is_f16);
+    addresses starts = (uintptr_t)parts.data + (addresses){0, 1, 2, 3, 4, 5, 6, 7} * (uintptr_t)parts.step;
+    int64_t count = list->count;
+    for (int64_t left = parts.count; left > 0; left -= BATCH, starts += (uintptr_t)(BATCH * parts.step)) {
+        for (int64_t at = 0; at < bytes && count + BATCH <= MAX_PREFETCHES; at += LINE_BYTES) {
+            const addresses lines = starts + (uintptr_t)at;
+            memcpy(list->lines + count, &lines, sizeof lines);
+            count += fr_min(left, BATCH);
+        }
+    }
+    list->count = count;
+}
+
+// A band prefetches its own results, the next band's queries, and its share of the next chunk.
+static void plan_prefetches(const panel *p, int64_t row, prefetch_list *list) {
     const cpu_attention_task *task = p->task, *later = is_empty(p->next) ? task->next : task;
+    list->count = list->done = 0;
+    if (is_empty(p->next) && !task->partial) list_lines(list, band_runs(task, row, true));
     const bool is_last_band = row + ATTENTION_BAND_ROWS >= task->rows;
-    ahead[0] = !is_last_band ? band_runs(task, row + ATTENTION_BAND_ROWS, false)
-               : later       ? band_runs(later, 0, false)
-                             : (runs){0};
-    ahead[1] = is_empty(p->next) && !task->partial ? band_runs(task, row, true) : (runs){0};
-    ahead[2] = ahead[3] = (runs){0};
+    if (!is_last_band || later)
+        list_lines(list, band_runs(is_last_band ? later : task, is_last_band ? 0 : row + ATTENTION_BAND_ROWS, false));
     if (!later) return;
     const cpu_key_range keys = later == task ? p->next : later->keys;
     const int64_t end = fr_min(keys.end, keys.first + CPU_KEY_CHUNK);
     const int64_t share = fr_ceil_div(end - keys.first, fr_ceil_div(task->rows, ATTENTION_BAND_ROWS));
     const int64_t first = keys.first + row / ATTENTION_BAND_ROWS * share;
     const key_block block = block_at(later->head, first, fr_min(first + share, end));
-    ahead[2] = runs_of(block.keys, block.count, later->head->keys.size);
-    ahead[3] = runs_of(block.values, block.count, later->head->values.size);
+    list_lines(list, runs_of(block.keys, block.count, later->head->keys.size));
+    list_lines(list, runs_of(block.values, block.count, later->head->values.size));
 }
 
 // ---- One band ----
@@ -209,18 +227,18 @@ static void finish_band(panel *p, band *b, int64_t row) {
 }
 
 // Leaves the weights of the band's keys in its scores.
-static void find_weights(panel *p, band *b, bool adjusts, bool *is_raised, const runs prefetch[2]) {
+static void find_weights(panel *p, band *b, bool adjusts, bool *is_raised) {
     const float scale = p->task->head->scale;
     if (!adjusts && (p->is_first ? p->may_raise : *is_raised)) {
         load_queries(b, scale * VEC_LOG2E);
-        if ((*is_raised = raise_band(b, prefetch))) return;
+        if ((*is_raised = raise_band(b))) return;
         p->may_raise = false;
         if (!p->is_first) lower_band(b);
     }
     if (*is_raised) lower_band(b);
     *is_raised = false;
     load_queries(b, scale);
-    score_band(b, prefetch);
+    score_band(b);
     const score_block block = scores_of(b);
     if (adjusts) adjust_scores(&block);
     weigh_band(b);
@@ -231,9 +249,11 @@ static void attend_band(panel *p, int64_t row) {
     const cpu_attention_task *task = p->task;
     const int64_t padded = cpu_padded_size(task->head->values.size);
     band b;
+    prefetch_list prefetch;
     list_rows(&(cpu_attention_task){task->head, task->first_row + row, fr_min(ATTENTION_BAND_ROWS, task->rows - row)},
               &b.rows);
     b.chunk = &p->chunk;
+    b.prefetch = &prefetch;
     b.scores = task->workspace;
     b.queries = workspace_queries(task->workspace);
     b.sums = p->is_first && is_empty(p->next) ? p->sums : p->sums + row * padded; // bands take turns if they can
@@ -244,10 +264,10 @@ static void attend_band(panel *p, int64_t row) {
     *is_raised = !p->is_first && *is_raised;
     const bool adjusts = choose_keys(p, &b);
     if (!is_empty(b.keys)) {
-        runs ahead[4];
-        plan_prefetches(p, row, ahead);
-        find_weights(p, &b, adjusts, is_raised, ahead);
-        sum_band(&b, p->is_first, ahead + 2);
+        plan_prefetches(p, row, &prefetch);
+        find_weights(p, &b, adjusts, is_raised);
+        sum_band(&b, p->is_first);
+        while (prefetch.done < prefetch.count) vec_prefetch(prefetch.lines[prefetch.done++]);
     } else if (p->is_first) {
         memset(b.sums, 0, (size_t)(b.rows.count * padded) * sizeof *b.sums);
     }

@@ -36,9 +36,17 @@ VEC_INLINE int64_t panel_width_at(int64_t column, int64_t size) {
 
 // ---- Bands ----
 
+// Cache lines for a band's products to prefetch, one in each step. A burst of prefetches would stall the arithmetic.
+#define MAX_PREFETCHES 768
+typedef struct prefetch_list {
+    uintptr_t lines[MAX_PREFETCHES];
+    int64_t count, done;
+} prefetch_list;
+
 typedef struct band {
     row_list rows;
     const chunk *chunk;
+    prefetch_list *prefetch;
     cpu_key_range keys;    // those of the chunk that it computes; the first is a whole number of vectors into the chunk
     float *queries, *sums; // [rows, padded size]
     float *scores;         // [rows, CPU_CHUNK_STRIDE]
@@ -46,12 +54,11 @@ typedef struct band {
     float factors[ATTENTION_BAND_ROWS]; // by which weigh_band has rescaled it
 } band;
 
-// Each of the two products prefetches two pieces of memory as it goes.
-void score_band(const band *b, const runs prefetch[2]);
+void score_band(const band *b);
 // Turns the scores into weights.
 void weigh_band(band *b);
 // Adds the weighted values to the rescaled sums, or if `is_first` overwrites those.
-void sum_band(const band *b, bool is_first, const runs prefetch[2]);
+void sum_band(const band *b, bool is_first);
 
 // Most scores are moderate, and their softmax needs no maximum. A *raised* weight is 2^VEC_RAISED_BITS e^score, as if
 // the row's greatest score were RAISED_ORIGIN. It serves while the row's total is at least LARGEST_WEIGHT and far from
@@ -59,7 +66,7 @@ void sum_band(const band *b, bool is_first, const runs prefetch[2]);
 #define RAISED_ORIGIN ((24 - VEC_RAISED_BITS) * VEC_LN2)
 // Does the work of score_band and weigh_band, for queries that are also multiplied by VEC_LOG2E. The band's earlier
 // weights must be raised too. Returns false if some row's total is out of range, and then leaves the softmax as it was.
-bool raise_band(band *b, const runs prefetch[2]);
+bool raise_band(band *b);
 // Turns the totals and sums of raised weights into those of a running softmax.
 void lower_band(const band *b);
 

@@ -145,18 +145,6 @@ VEC_INLINE void prefetch_runs(const runs *parts, int64_t first, int64_t end) {
             vec_prefetch((uintptr_t)parts->data + run * parts->step + at);
 }
 
-// As prefetch_runs for all of them, but with a tight loop for runs of few lines.
-VEC_INLINE void prefetch_all(const runs *parts) {
-    const int64_t bytes = parts->length * element_bytes(parts->is_f16), step = parts->step;
-    for (int64_t at = 0; at < bytes; at += 2 * LINE_BYTES) {
-        uintptr_t address = (uintptr_t)parts->data + at;
-        for (int64_t left = parts->count; left > 0; left--, address += step) {
-            vec_prefetch(address);
-            vec_prefetch(address + LINE_BYTES);
-        }
-    }
-}
-
 VEC_INLINE void prefetch_floats(const float *data, int64_t count) {
     prefetch_runs(&(runs){(const char *)data, 1, count}, 0, 1);
 }

@@ -10,7 +10,7 @@
 #define MASKED_SCORE (-5000.0f)
 // A score this far below the row's greatest has a weight of exactly 0.
 #define VANISHING_GAP 110.0f
-// Fewer masked keys than these cost less than leaving them out: at an end, and between keys that are computed.
+// Fewer masked keys than these cost less than leaving them out: at the end of one band's keys, and in a hole.
 #define MIN_TRIMMED_KEYS 8
 #define MIN_HOLE_KEYS 32
 
@@ -118,7 +118,7 @@ cpu_key_range first_needed_run(skip_trial *trial, const score_block *block) {
         while (first < end && scores[first - 1] < MASKED_SCORE) first--;
         if (end - first >= MIN_HOLE_KEYS) return (cpu_key_range){origin + run.first, origin + first};
     }
-    return (cpu_key_range){origin + run.first, block->keys - run.end < MIN_TRIMMED_KEYS ? all.end : origin + run.end};
+    return (cpu_key_range){origin + run.first, origin + run.end};
 }
 
 cpu_key_range trim_keys(skip_trial *trial, const score_block *block) {

@@ -43,8 +43,10 @@ static fr_status note_outcome(const fr_graph *graph, const fr_planning *planning
                                floor(100 * outcome->packed_flops / fmax(outcome->flops, 1))));
     }
     if (outcome->node) {
+        bool feeds_others = outcome->zero_would_help && !planning->gives_final_outputs;
+        const char *reason = feeds_others ? "passes all tokens to another part of the model" : outcome->reason;
         fr_node obstacle = {.name = outcome->node, .op_type = outcome->op_type};
-        FR_TRY(fr_note_finding(planning, FR_STOPPED, &obstacle, 0, "%s", outcome->reason));
+        FR_TRY(fr_note_finding(planning, FR_STOPPED, &obstacle, 0, "%s", reason));
     }
     if (!outcome->zero_would_help || !planning->gives_final_outputs) return NULL;
     return fr_note_finding(planning, FR_ADVICE, NULL, 0,

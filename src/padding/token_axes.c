@@ -258,7 +258,6 @@ static bool is_dynamic_quantisation(const fr_node *node) {
 
 const char *fr_why_tokens_mix(const fr_node *node) {
     if (is_dynamic_quantisation(node)) return "is quantised with one scale, which is taken from all tokens";
-    if (node->op->flags & FR_OP_RANDOM) return "draws random numbers for all tokens";
     if (node->op->flags & FR_OP_RESHAPE) return "regroups its axes in a way that mixes tokens";
     if (is_reduction(node)) return "reduces over tokens without a mask";
     switch (node->opcode) {

@@ -208,7 +208,7 @@ fr_status fr_report_create(ferrule_session *session, fr_json *report) {
         if (!program->fed) visit_plans(program->plan, add_refusals, report);
     }
     fr_json_end(report);
-    if (!status) status = fr_report_add_skipping(report, plan);
+    if (!status) status = fr_report_add_skipping(report, session);
 
     fr_json_number(report, "engines", (double)engines);
     add_totals(report, plan);

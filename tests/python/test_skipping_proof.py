@@ -10,6 +10,8 @@ from onnx import TensorProto
 from plugin_host import open_hosted
 from support import CPU_ISAS, assert_close, make_model, node, open_session, random, run_cli, run_onnxruntime
 
+import ferrule.host
+
 F32 = np.float32
 WIDTH = 32
 LEAST = np.finfo(F32).min
@@ -317,6 +319,25 @@ def test_zeros_are_only_for_final_outputs():
     assert not findings(open_session(divided, exclude_ops="CumSum"), "advice")
 
 
+@pytest.mark.parametrize("host_reads_on", [False, True])
+def test_zeros_are_only_for_a_hosts_last_group(host_reads_on):
+    model, graph = attention(pools=False), ferrule.host.Graph({"": 23})
+    given = feed() | {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
+    for name, array in given.items():
+        dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        graph.add_value(name, dtype, array.shape) if name in feed() else graph.add_weight(
+            name, dtype, array.shape, array
+        )
+    for name in "z", "result":
+        graph.add_value(name, TensorProto.FLOAT)
+    graph.add_node("encoder", list(given), ["z"], list(model.graph.node))
+    if host_reads_on:
+        graph.add_node("head", ["z"], ["result"], reason="it is the host's own")
+    graph.add_output("result" if host_reads_on else "z")
+    (z,) = graph.open(graph.partition()[0], padding="zero").run(None, feed())
+    assert z[DEAD].all() if host_reads_on else not z[DEAD].any()
+
+
 def test_a_bundle_keeps_the_option(tmp_path):
     open_session(attention(pools=False), padding="zero").save(path := tmp_path / "model.ferrule")
     assert not open_session(path).run(None, feed())[0][DEAD].any()
@@ -331,6 +352,13 @@ def test_advice_is_given_until_it_is_taken():
     assert "padding=zero" in open_session(model).summary()
     zeroing = open_session(model, padding="zero")
     assert "padding=zero" not in zeroing.summary() and findings(zeroing, "skipped")
+
+
+def test_an_output_that_needs_no_padding_is_pointed_out():
+    model = attention()
+    model.graph.output.append(onnx.helper.make_empty_tensor_value_info("z"))
+    assert [each["node"] for each in findings(open_session(model), "advice")] == [None, "out"]
+    assert findings(open_session(model, outputs="out"), "skipped")
 
 
 def test_nothing_is_said_of_a_model_without_masks():

@@ -1,8 +1,11 @@
 """The steps of `cpu` on packed tokens: that they stop at the last live row, and what a run does when a proof fails."""
 
+import mmap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from cpu_support import guarded, ints
 from lowbit_layers import Layer
@@ -68,6 +71,13 @@ def live_counts(session, feed):
     return [step["live_tokens"] for step in session.trace(feed) if step["kind"] == "live tokens"]
 
 
+def packed_steps(session, feed):
+    steps = session.trace(feed)
+    kinds = [step["kind"] for step in steps]
+    assert kinds.count("pack") == 1
+    return steps[kinds.index("pack") : kinds.index("unpack")]
+
+
 def low_bit(level):
     layer = Layer("b", WIDTH, WIDTH, block=16, level=level)
     return [layer.node], layer.weights
@@ -118,6 +128,11 @@ MIDDLES = {
         {},
     ),
     "gather": ("gather", [node("Gather", "a order", "b", axis=2)], {"order": random(WIDTH).argsort()}),
+    "gemm whose factor would make a weight underflow": (
+        "matmul",
+        [node("Reshape", "a rows", "c"), node("Gemm", "c w", "d", alpha=0.25), node("Reshape", "d shape", "b")],
+        {"w": (random(WIDTH, WIDTH) / 2).clip(2e-38, 0.3), "rows": ints(-1, WIDTH), "shape": ints(4, -1, WIDTH)},
+    ),
     "uint8": ("int8", *quantised(np.uint8)),
     "int8": ("int8", *quantised(np.int8)),
     "low-bit": ("low-bit dense", *low_bit(0)),
@@ -137,33 +152,27 @@ def test_each_step_follows_the_live_rows(name, isa):
     for feed in feeds:
         tolerance = 1e-2 if "int8" in kind else 1e-5  # a value near a tie may round the other way
         assert_close(session.run(None, guarded(feed)), run_onnxruntime(model, feed), tolerance)
-        steps = session.trace(feed)
-        kinds = [step["kind"] for step in steps]
-        inside = steps[kinds.index("pack") : kinds.index("unpack")]
-        assert kind in [step["kind"] for step in inside] and kinds.count("pack") == 1
+        inside = packed_steps(session, feed)
+        assert kind in [step["kind"] for step in inside]
         assert {(step.get("live_tokens"), step.get("tokens")) for step in inside} == {(feed["weight"].sum(), 360)}
 
 
-def test_a_step_that_computes_all_rows_meets_no_stale_data():
-    # LayerNormalization is evaluated plainly when its mean is read, and the indices of the Gather come from the rows.
-    middle = [
-        node("LayerNormalization", "a v", ["c", "mean"]),
-        node("ArgMax", "c", "best", axis=-1, keepdims=0),
-        node("Add", "c mean", "d"),
-        node("Cast", "best", "number", to=1),
-        node("Unsqueeze", "number last", "column"),
-        node("Div", "column width", "share"),
-        node("Add", "d share", "b"),
+def test_a_step_that_computes_all_rows_does_not_stop_the_others_from_skipping():
+    middle = [  # no kernel reduces integers
+        node("Cast", "a", "whole", to=onnx.TensorProto.INT32),
+        node("ReduceMax", "whole last", "most"),
+        node("Cast", "most", "real", to=onnx.TensorProto.FLOAT),
+        node("Tanh", "real", "shift"),
+        node("Sub", "a shift", "b"),
     ]
     feed = feed_for(padded([5, 20, 9], 20), LOWEST)
-    model = two_layers(feed, middle, {"v": random(WIDTH) / 2, "last": ints(-1), "width": np.float32(WIDTH)})
+    model = two_layers(feed, middle, {"last": ints(-1)})
     session = open_session(model)
-    poisoned = feed_for(padded([20] * 3, 20)) | {"x": np.full_like(feed["x"], np.nan)}
-    assert np.isnan(session.run(None, poisoned)[0]).all()
+    other = feed_for(padded([20] * 3, 20)) | {"x": np.full_like(feed["x"], np.nan)}
+    assert np.isnan(session.run(None, other)[0]).all()
     assert_close(session.run(None, feed), run_onnxruntime(model, feed))
-    steps = session.trace(feed)
     assert live_counts(session, feed) == [34]
-    assert ["live_tokens" in step for step in steps if step["kind"].startswith("plain Layer")] == [False]
+    assert [step["kind"] for step in packed_steps(session, feed) if "live_tokens" not in step] == ["plain ReduceMax"]
 
 
 @pytest.mark.parametrize("side", ["right", "left", "holes"])
@@ -231,6 +240,19 @@ def test_the_trace_counts_only_the_arithmetic_that_was_done():
     flops = {kind: {step["flops"] for step in steps if step["kind"] == kind} for kind in ("dense", "attention")}
     assert list(flops["dense"]) == [pytest.approx(2 * 18 * WIDTH * WIDTH)]
     assert list(flops["attention"]) == [pytest.approx(4 * (9 + 100 + 25) * WIDTH)]
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def test_dead_rows_take_no_memory():
+    feed, wide = feed_for(padded([8] * 16, 512), LOWEST), 8192
+    middle = [node("MatMul", "a up", "c"), node("Relu", "c", "d"), node("MatMul", "d down", "b")]
+    session = open_session(two_layers(feed, middle, {"up": random(WIDTH, wide) / 8, "down": random(wide, WIDTH) / 90}))
+    before = resident_bytes()
+    assert live_counts(session, feed) == [16 * 8]
+    assert resident_bytes() - before < 16 * 512 * wide * 4 / 3
 
 
 def spoilt(feed, value):

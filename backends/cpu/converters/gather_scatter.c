@@ -35,11 +35,10 @@ static fr_status find_offsets(const indexed_step *step, const void *indices, int
     cpu_cursor cursor;
     fr_cpu_cursor_seek(&cursor, &outer, 0);
     for (int64_t first = 0; first < step->tuples; first += inner.size, cpu_cursor_next(&cursor, &outer)) {
-        const int64_t end = fr_min(first + inner.size, step->tuples);
         for (int k = 0; k < depth; k++) {
             const int64_t size = step->sizes[k], stride = step->strides[k] * element_size;
             int64_t base = cursor.offsets[0] * element_size;
-            for (int64_t i = first; i < end; i++, base += inner.strides[0] * element_size) {
+            for (int64_t i = first; i < first + inner.size; i++, base += inner.strides[0] * element_size) {
                 int64_t index =
                     is_wide ? ((const int64_t *)indices)[i * depth + k] : ((const int32_t *)indices)[i * depth + k];
                 if (index < -size || index >= size) return fr_index_resolve(&(int64_t){index}, size);
@@ -143,7 +142,7 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_
     fr_view_merge(data, 0, how->repeat_rank, &step->repeat_stride);
     step->slice_length = fr_shape_span(&data->shape, how->slice_axis, data->shape.rank);
     step->element_size = size;
-    if (!scatters) fr_cpu_follow_rows(lowering, dense, step->repeats > 1 ? &step->repeats : &step->tuples);
+    if (!scatters) fr_cpu_follow_rows(lowering, dense, &step->repeats);
     return fr_cpu_temporary(lowering, step->tuples * (int64_t)sizeof(int64_t), &step->offsets);
 }
 
@@ -180,7 +179,6 @@ static fr_status gather(cpu_lowering *lowering, const fr_node *node, indexing *h
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
     if (!stored) return add_step(lowering, node, &data, &result, how, false);
     FR_TRY(fr_cpu_new_view(lowering, data.dtype, &result.shape, NULL, &narrow));
-    fr_cpu_pack_like(lowering, &result, &narrow);
     FR_TRY(add_step(lowering, node, &data, &narrow, how, false));
     cpu_program program;
     fr_cpu_program_start(&program, &narrow.shape);

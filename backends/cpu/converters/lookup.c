@@ -7,7 +7,6 @@
 #include "cpu/converters/converters.h"
 #include "cpu/converters/lowbit.h"
 #include "cpu/device.h"
-#include "cpu/live_rows.h"
 #include "graph/element.h"
 #include "ops/rules.h"
 #include "passes/passes.h"
@@ -142,7 +141,6 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const cha
     step->index_type = indices.dtype;
     step->dtype = output.dtype;
     step->count = fr_shape_count(&indices.shape);
-    fr_cpu_follow_rows(lowering, &output, &step->count);
     step->rows = node->inputs[0]->shape.dims[0];
     step->row_length = output.shape.dims[output.shape.rank - 1];
     return NULL;

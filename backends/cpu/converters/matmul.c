@@ -152,7 +152,7 @@ static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, cons
         .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
     };
     count_row_blocks(step, lowering->target);
-    fr_cpu_follow_rows(lowering, &result, step->batch > 1 ? &step->batch : &step->rows);
+    if (step->batch == 1) fr_cpu_follow_rows(lowering, &result, &step->rows);
     fr_cpu_redivide(lowering, count_row_blocks);
     step->panels = fr_cpu_panel_count(&step->layout);
     return fr_cpu_temporary(lowering,

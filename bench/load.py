@@ -153,7 +153,8 @@ def race(args: argparse.Namespace, case: str) -> dict[str, Tally]:
         ask = {}
         for name in names:
             who, threads = entries[name]
-            ask[name] = stack.enter_context(frozen_process(who, args.model, threads, partial(serve, args, case)))
+            process = frozen_process(who, args.zoo / args.model, threads, partial(serve, args, case))
+            ask[name] = stack.enter_context(process)
         for turn in range(args.rounds * len(names)):
             name = names[(turn + turn // len(names)) % len(names)]
             tally = ask[name](True)
@@ -168,8 +169,9 @@ def race(args: argparse.Namespace, case: str) -> dict[str, Tally]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a text encoder's folder from export.py, such as minilm_1x16")
+    parser.add_argument("zoo", type=Path, help="a folder that export.py filled")
     parser.add_argument("cases", nargs="*", default=["16", "128", "mixed"], help='numbers of tokens, or "mixed"')
+    parser.add_argument("--model", default="minilm_1x16", help="a text encoder in that folder")
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1, help="of each turn")

@@ -21,6 +21,7 @@ BENCHMARKS = {
     "growth": False,
     "partition_overhead": False,
     "threads": True,
+    "load": True,
     "soak": False,
 }
 

@@ -263,7 +263,7 @@ class InferenceSession(_native.Session):
         return self._supports(backend, node)
 
     def stats(self) -> dict[str, Any]:
-        """Runs, hits, misses, compiles and so on, in total and under "segments"."""
+        """Runs, hits, misses, compiles and so on, in total and under "segments"; and latency percentiles."""
         return dict(json.loads(self._stats()))
 
     # ---- Engines, profiles and bundles ----

@@ -154,6 +154,7 @@ typedef struct native_generator {
     PyObject ob_base;
     ferrule_generator *generator;
     size_t quick_count; // calls that read fewer tokens than this have been too quick to need interrupting
+    size_t calls;       // under way
 } native_generator;
 
 extern PyType_Spec native_generator_spec, native_sequence_spec;

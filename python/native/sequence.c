@@ -75,13 +75,16 @@ static void cancel_call(void *call) {
 }
 
 // Hearing Ctrl-C costs a few system calls, which a call is spared while calls of as many tokens prove quick.
+// That holds only if it has no other call to wait behind.
 static ferrule_status *run_once(model_call *call, bool *interrupted) {
     native_generator *owner = call->rows[0]->owner;
     bool is_quick = call->token_count < owner->quick_count;
     for (size_t i = 0; i < call->row_count; i++) call->rows[i]->in_use = true;
     double start = native_seconds_now();
     ferrule_status *status;
-    WITHOUT_GIL(status = is_quick ? call->run(call) : native_hear_ctrl_c(call->run, cancel_call, call, interrupted));
+    bool is_spared = ++owner->calls == 1 && is_quick;
+    WITHOUT_GIL(status = is_spared ? call->run(call) : native_hear_ctrl_c(call->run, cancel_call, call, interrupted));
+    owner->calls--;
     bool was_quick = native_seconds_now() - start < NATIVE_QUICK_SECONDS;
     if (!status && was_quick != is_quick && call->token_count != ANY_TIME)
         owner->quick_count = call->token_count + was_quick;

@@ -10,8 +10,8 @@
 #include "base/numbers.h"
 #include "base/sleeper.h"
 
-// Less work than this takes some tens of microseconds.
-#define BRIEF_WORK 2e6
+// Less work than this takes about 0.1 ms, of which passing a core to another thread would waste a tenth or more.
+#define BRIEF_WORK 1.6e7
 // A cancellation is only a store, which wakes nobody, so a run that can be cancelled looks this often while it waits.
 #define CANCEL_POLL_NS INT64_C(20000000)
 // No account counts as more than this behind the busiest, so a session cannot save up time while it is idle.

@@ -42,8 +42,8 @@ typedef struct fr_turn {
 void fr_turn_begin(fr_turn *turn);
 void fr_turn_end(fr_turn *turn);
 
-// The run is about to do this many arithmetic operations on the host. One that has done so few that waking another
-// thread would take about as long needs no core. Returns whether to call fr_turn_check before setting anything aside
+// The run is about to do this many arithmetic operations on the host. One that has done so few that passing a core
+// on would cost more than it saves needs none. Returns whether to call fr_turn_check before setting anything aside
 // for the work. A monitor may be held.
 bool fr_turn_expect(double work);
 // Between two steps: waits for a core if the run needs one, or gives way to another session and then does so. Fails

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 
+#include "base/admission.h"
 #include "base/escape.h"
 
 // The sink and its context change together under a sequence lock, which is odd during a change. No lock is held
@@ -46,5 +47,6 @@ void ferrule_log(ferrule_log_level level, const char *format, ...) {
         sink = current_sink;
         context = current_context;
     } while (sequence != even);
+    fr_turn_pause(); // the sink may block
     if (sink) sink(context, level, message);
 }

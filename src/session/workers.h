@@ -1,5 +1,6 @@
 // The threads that run asynchronous requests and the parts of a batch. They belong to the process, so that a task
-// may release anything; they start when needed, and end after a while without work.
+// may release anything; they start when needed, and end after a while without work. They bound the threads, and
+// base/admission.h decides which of their runs compute.
 #ifndef FR_SESSION_WORKERS_H
 #define FR_SESSION_WORKERS_H
 

@@ -11,7 +11,7 @@
 #include "support/offload.h"
 
 #define MUCH_WORK 1e9
-#define LONG_VECTOR (1 << 18) // negating it is enough work to need a core
+#define LONG_VECTOR (1 << 20) // negating it is enough work to need a core
 
 #define AWAIT(condition) \
     while (!(condition)) usleep(200)
@@ -42,6 +42,11 @@ typedef struct runner {
 
 static atomic_int admissions, computing, most_computing;
 
+static void begin_computing(void) {
+    int count = ++computing, most = most_computing;
+    while (count > most && !atomic_compare_exchange_weak(&most_computing, &most, count)) continue;
+}
+
 static void *run(void *argument) {
     runner *self = argument;
     fr_turn turn = {self->account, self->arrival_ns, {&self->cancelled, self->deadline_ns}, .takes_helpers = true};
@@ -51,9 +56,7 @@ static void *run(void *argument) {
     self->code = ferrule_status_code(status);
     ferrule_status_free(status);
     if (!status) {
-        int count = ++computing;
-        for (int most = most_computing; count > most && !atomic_compare_exchange_weak(&most_computing, &most, count);) {
-        }
+        begin_computing();
         self->place = ++admissions;
         for (; !self->may_end; usleep(200)) {
             if (self->while_computing) self->while_computing();
@@ -202,6 +205,46 @@ static void an_endless_loop_lets_its_own_session_in(void **state) {
     assert_int_equal(fr_account_waiting(&account), 1);
     finish(&other);
     finish(&loop);
+}
+
+// Deadlines fall about when cores are passed on. Returns NULL if the thread's affinity has changed.
+static void *come_and_go(void *account) {
+    cpu_set_t before, after;
+    sched_getaffinity(0, sizeof before, &before);
+    for (int i = 0; i < 200; i++) {
+        int64_t now = fr_now_ns();
+        fr_turn turn = {account, now, {.deadline_ns = i % 4 ? now + i % 50 * 10000 : 0}};
+        fr_turn_begin(&turn);
+        fr_turn_expect(MUCH_WORK);
+        fr_status status = fr_turn_check();
+        if (!status) {
+            begin_computing();
+            usleep(1);
+            computing--;
+        }
+        ferrule_status_free(status);
+        fr_turn_end(&turn);
+    }
+    sched_getaffinity(0, sizeof after, &after);
+    return CPU_EQUAL(&before, &after) ? account : NULL;
+}
+
+static void a_crowd_loses_no_core_and_keeps_its_affinity(void **state) {
+    (void)state;
+    use_cores(2);
+    fr_account accounts[3] = {0};
+    pthread_t threads[9];
+    for (int i = 0; i < 9; i++) assert_int_equal(pthread_create(&threads[i], NULL, come_and_go, &accounts[i % 3]), 0);
+    for (int i = 0; i < 9; i++) {
+        void *kept;
+        pthread_join(threads[i], &kept);
+        assert_non_null(kept);
+    }
+    int cores = fr_available_cpus();
+    assert_true(most_computing <= cores);
+    runner runners[2] = {{accounts}, {accounts}};
+    for (int i = 0; i < cores; i++) start_computing(&runners[i]);
+    for (int i = 0; i < cores; i++) finish(&runners[i]);
 }
 
 // ---- Sessions, while another thread has the only core ----
@@ -367,6 +410,7 @@ int main(void) {
         TEST(a_wait_ends_on_cancellation_or_at_the_deadline),
         TEST(a_long_run_and_its_queue_give_way_to_another_session),
         TEST(an_endless_loop_lets_its_own_session_in),
+        TEST(a_crowd_loses_no_core_and_keeps_its_affinity),
         TEST(only_a_run_with_much_to_compute_on_the_host_waits),
         TEST(run_seconds_counts_the_wait),
         TEST(a_run_in_another_backend_has_no_core),

@@ -175,6 +175,29 @@ static void a_failed_allocation_is_an_error_and_nothing_more(void **state) {
     ferrule_value_release(input);
 }
 
+static void a_failed_allocation_spoils_no_run_of_some_outputs(void **state) {
+    (void)state;
+    ferrule_value *input = offload_vector(5);
+    int64_t allocations = 0;
+    for (bool reached = true; reached;) {
+        ferrule_session *session =
+            offload_open("x: a = Abs x; b = Neg x; c = Add a b: b c", "placement=a=loose compile_mode=strict");
+        for (int run = 0; run < 2; run++) {
+            ferrule_value *output = NULL;
+            if (run == 0) fr_fail_allocation_after(allocations++);
+            ferrule_status *status = ferrule_session_run(session, NULL, &input, 1, (const char *[]){"o0"}, &output, 1);
+            if (run == 0) reached = !fr_fail_allocation_after(-1);
+            assert_true(status ? run == 0 && ferrule_status_code(status) == FERRULE_OUT_OF_MEMORY
+                               : is_negated(output, 5));
+            ferrule_status_free(status);
+            ferrule_value_release(output);
+        }
+        ferrule_session_release(session);
+    }
+    assert_int_equal(offload.runs, 0);
+    ferrule_value_release(input);
+}
+
 // ---- Requests ----
 
 static ferrule_request *request_for(ferrule_session *session, int64_t length) {
@@ -232,6 +255,29 @@ static void a_wait_times_out_and_a_run_can_be_cancelled(void **state) {
     offload.holds_runs = false;
     assert_ok(ferrule_request_run(request));
     assert_true(gave_negated(request, 3));
+    ferrule_request_release(request);
+    ferrule_session_release(session);
+}
+
+static void a_request_gives_the_outputs_that_it_selects_or_has_tensors_for(void **state) {
+    (void)state;
+    ferrule_session *session = offload_open("x: a = Neg x; b = Abs x; c = Neg b: a b c", "");
+    ferrule_request *request = request_for(session, 3);
+    ferrule_value *given = offload_vector(3), *output;
+    assert_ok(ferrule_request_select_outputs(request, (const char *[]){"o0"}, 1));
+    assert_fails(ferrule_request_select_outputs(request, (const char *[]){"o1", "o9"}, 2), FERRULE_INVALID_ARGUMENT,
+                 "no output 'o9'");
+    assert_ok(ferrule_request_set_output(request, "o2", given));
+    assert_ok(ferrule_request_run(request));
+    assert_true(gave_negated(request, 3) && floats(given)[2] == -0.5f);
+    assert_fails(ferrule_request_output(request, "o1", &output), FERRULE_INVALID_ARGUMENT, "did not select it");
+
+    assert_ok(ferrule_request_select_outputs(request, NULL, 0));
+    assert_ok(ferrule_request_run(request));
+    assert_ok(ferrule_request_output(request, "o1", &output));
+    assert_true(floats(output)[0] == 1.5f);
+    ferrule_value_release(output);
+    ferrule_value_release(given);
     ferrule_request_release(request);
     ferrule_session_release(session);
 }
@@ -370,6 +416,8 @@ int main(void) {
         OFFLOAD_TEST(wrong_calls_leave_the_session_usable),
         OFFLOAD_TEST(a_failed_allocation_is_an_error_and_nothing_more),
         OFFLOAD_TEST(a_wait_times_out_and_a_run_can_be_cancelled),
+        OFFLOAD_TEST(a_request_gives_the_outputs_that_it_selects_or_has_tensors_for),
+        OFFLOAD_TEST(a_failed_allocation_spoils_no_run_of_some_outputs),
         OFFLOAD_TEST(a_callback_may_restart_its_request),
         OFFLOAD_TEST(eight_requests_share_room_for_one_engine),
         OFFLOAD_TEST(a_released_request_still_completes),

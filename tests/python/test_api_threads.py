@@ -171,6 +171,19 @@ def test_a_signal_handler_that_does_not_raise_lets_the_run_go_on():
         signal.signal(signal.SIGINT, previous)
 
 
+def test_stats_give_the_latencies_of_whole_runs():
+    session = open_session(counter())
+    assert session.stats()["latency_seconds"] == dict.fromkeys(["count", "total", "p50", "p90", "p99", "max"], 0)
+    start = time.perf_counter()
+    for trips in [1] * 9 + [1000]:
+        session.run(None, {"trips": np.array(trips)})
+    elapsed, stats = time.perf_counter() - start, session.stats()
+    latency = stats["latency_seconds"]
+    assert latency["count"] == 10 < stats["runs"]
+    assert 0 < latency["p50"] <= latency["p90"] <= latency["p99"] <= latency["max"] <= latency["total"] <= elapsed
+    assert stats["waiting"] == stats["wait_seconds"]["count"] == stats["wait_seconds"]["max"] == 0
+
+
 def run_script(script, model, tmp_path):
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     start = "import ferrule, logging, os, sys, threading, numpy as np\nif True:"
@@ -249,3 +262,39 @@ def test_futures_work_on_both_sides_of_a_fork(tmp_path):
         sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))"""
     result = run_script(script, product(), tmp_path)
     assert result.returncode == 0, result.stderr
+
+
+def powers():
+    """Multiplies a square of `x` by itself a thousand times, so the value of `size` decides how long a run takes."""
+    nodes = [node("Expand", "x size", "x0")]
+    nodes += [node("MatMul", f"x{index} x0", f"x{index + 1}") for index in range(1000)]
+    return make_model(nodes, {"x": (np.float32, [1]), "size": (np.int64, [2])}, "x1000")
+
+
+def test_ctrl_c_interrupts_a_quick_run_that_waits_for_a_core(tmp_path):
+    script = """
+        import signal, time
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        session = ferrule.InferenceSession(sys.argv[1], compile_mode="strict", cache_dir="")
+        small = {"x": np.zeros(1, np.float32), "size": np.array([32, 32])}
+        for _ in range(3):
+            session.run(None, small)
+        long = session.submit(None, small | {"size": np.array([1500, 1500])})
+        while session.stats()["runs"] < 4:
+            time.sleep(0.001)
+
+        def interrupt():
+            while not session.stats()["waiting"]:
+                time.sleep(0.001)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt).start()
+        try:
+            while True:
+                session.run(None, small)
+        except KeyboardInterrupt:
+            print(long.cancel())
+    """
+    result = run_script(script, powers(), tmp_path)
+    assert (result.returncode, result.stdout) == (0, "True\n"), result.stderr

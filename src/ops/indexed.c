@@ -288,8 +288,9 @@ static fr_status tensor_scatter_evaluate(fr_call *call) {
     return NULL;
 }
 
-#define GATHER_OP(shape_rule, evaluation) \
-    FR_INPUTS(2, 2), .types = fr_types_data_and_indices, .shapes = (shape_rule), .evaluate = (evaluation)
+#define GATHER_OP(shape_rule, evaluation)                                                                       \
+    FR_INPUTS(2, 2), .checked_inputs = FR_INPUT(1), .types = fr_types_data_and_indices, .shapes = (shape_rule), \
+                     .evaluate = (evaluation)
 #define SCATTER_OP(shape_rule, evaluation) \
     FR_INPUTS(3, 3), .types = scatter_types, .shapes = (shape_rule), .evaluate = (evaluation)
 

@@ -44,8 +44,9 @@ struct fr_op {
     int min_inputs;              // these must be present
     int max_inputs, max_outputs; // or FR_ANY_COUNT; a max_outputs of 0 means 1
     unsigned flags;
-    uint32_t shape_inputs;                   // FR_INPUT(i): the elements of input i decide the outputs' shapes
-    int variant;                             // tells apart operators, or versions, that share functions
+    uint32_t shape_inputs;   // FR_INPUT(i): the elements of input i decide the outputs' shapes
+    uint32_t checked_inputs; // with a row rule: a bad element of input i is an error, so no row of it may be skipped
+    int variant;             // tells apart operators, or versions, that share functions
     const struct fr_scalar_function *scalar; // what an operator of unary.c does to one element
 
     // Checks attributes and input types, and sets the outputs' types. If NULL, they get the first input's.

@@ -133,9 +133,9 @@ static fr_status unpack_types(fr_node *node, fr_arena *arena) {
 }
 
 FR_OPERATOR(Pack, 29, FR_INPUTS(1, 1), .types = pack_types, .shapes = shapes, .evaluate = evaluate,
-            .mixed_axes = fr_mixes_axis_or_last,
+            .checked_inputs = FR_INPUT(0), .mixed_axes = fr_mixes_axis_or_last,
             FR_ATTRIBUTES({"axis", ATTR_INT}, {"bits", ATTR_INT}, {"group_size", ATTR_INT}, {"output_type", ATTR_INT},
                           {"radix", ATTR_INT}));
 FR_OPERATOR(Unpack, 29, FR_INPUTS(2, 2), .shape_inputs = FR_INPUT(1), .types = unpack_types, .shapes = shapes,
-            .evaluate = evaluate, .mixed_axes = fr_mixes_axis_or_last,
+            .evaluate = evaluate, .checked_inputs = FR_INPUT(0), .mixed_axes = fr_mixes_axis_or_last,
             FR_ATTRIBUTES({"axis", ATTR_INT}, {"bits", ATTR_INT}, {"group_size", ATTR_INT}, {"radix", ATTR_INT}));

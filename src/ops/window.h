@@ -31,6 +31,12 @@ fr_status fr_window_of(const fr_node *node, const fr_shape *input, const fr_shap
 fr_status fr_transposed_window_of(const fr_node *node, const fr_shape *input, const fr_shape *weights,
                                   fr_window *window);
 
+// Whether each output position along this spatial axis reads one input position, and none reads padding.
+static inline bool fr_window_is_pointwise(const fr_window *window, int axis) {
+    return window->kernel[axis] == 1 && !window->pad_begin[axis] && !window->pad_end[axis] &&
+           (window->output[axis] - 1) * window->stride[axis] < window->input[axis];
+}
+
 // [batch, channels, output...]
 fr_shape fr_window_output_shape(const fr_window *window, int64_t batch, int64_t channels);
 // Swaps input and output, which turns a transposed convolution's window into the convolution's.

@@ -46,7 +46,8 @@ static fr_status add_temporaries(cpu_lowering *lowering, const fr_attention_size
         if (floats && (step->parameters.evicts || (changes && step->presents[i].kind == CPU_NO_OPERAND)))
             FR_TRY(fr_cpu_temporary(lowering, floats * (int64_t)sizeof(float), &step->scratch[i]));
     }
-    if (rotates) FR_TRY(fr_cpu_temporary(lowering, z->batch * z->queries * (int64_t)sizeof(int64_t), &step->angles));
+    int64_t angles = z->batch * (z->skipped + z->queries);
+    if (rotates) FR_TRY(fr_cpu_temporary(lowering, angles * (int64_t)sizeof(int64_t), &step->angles));
     FR_TRY(fr_cpu_temporary(lowering, z->batch * (int64_t)sizeof(fr_attention_row), &step->rows));
     step->plan =
         (cpu_attention_plan){z->batch * z->key_heads, z->queries * (z->heads / z->key_heads), z->size, z->value_size};

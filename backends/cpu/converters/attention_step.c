@@ -94,8 +94,10 @@ static void describe(const void *state, int64_t index, cpu_attention_head *head)
     head->in_place = describe_cache(call, CPU_KEYS, batch, key_head, head->row.write_at, &head->keys);
     head->in_place &= describe_cache(call, CPU_VALUES, batch, key_head, head->row.write_at, &head->values);
     head->first_key = fr_min(fr_max(head->keys.past.origin, head->values.past.origin), head->row.length);
-    if (head->query_transform.pairs)
-        head->key_transform.angles = head->query_transform.angles += batch * call->sizes.queries;
+    if (head->query_transform.pairs) {
+        head->key_transform.angles += batch * (call->sizes.skipped + call->sizes.queries);
+        head->query_transform.angles = head->key_transform.angles + call->sizes.skipped;
+    }
     if (head->sinks) head->sinks += first_head * head->sink_stride;
     for (int i = 0; i < 2 * head->adjustment_count; i++) {
         cpu_score_mask *mask = &head->adjustments[i / 2].masks[i % 2];
@@ -222,7 +224,7 @@ static fr_status read_rows(attention_call *call, cpu_attention_job *job) {
     for (int64_t batch = 0; batch < z->batch; batch++) {
         FR_TRY(fr_attention_row_at(&step->parameters, z, call->in, batch, &rows[batch]));
         call->drops |= rows[batch].dropped > 0;
-        for (int64_t query = 0; z->rotated && query < z->queries; query++)
+        for (int64_t query = 0; z->rotated && query < z->skipped + z->queries; query++)
             *angles++ = fr_attention_angle(z, call->in, &rows[batch], batch, query);
         int64_t keys = rows[batch].length;
         for (int i = 0; i < CPU_CACHES; i++) {
@@ -252,7 +254,7 @@ static fr_status fetch_rotations(const attention_call *call) {
     const fr_attention_sizes *z = &call->sizes;
     const int64_t *angles = cpu_at(call->context, step->angles), row_bytes = z->rotated / 2 * (int64_t)sizeof(float);
     for (int i = 0; i < 2; i++) {
-        for (int64_t at = 0; step->rotations[i] && at < z->batch * z->queries; at++) {
+        for (int64_t at = 0; step->rotations[i] && at < z->batch * (z->skipped + z->queries); at++) {
             const fr_weight *weight = step->inputs[FR_ATTENTION_COS + i].edge->weight;
             FR_TRY(fr_cpu_table_fetch(step->rotations[i], weight, &(int64_t){angles[at] * row_bytes}, 1));
         }

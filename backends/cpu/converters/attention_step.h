@@ -25,7 +25,7 @@ typedef struct cpu_attention_step {
     cpu_operand inputs[FR_ATTENTION_INPUTS], presents[CPU_CACHES]; // from the past on
     bool is_f16[CPU_CACHES];                                       // the type of a dense cache
     cpu_ref scratch[CPU_CACHES]; // takes the new rows if they change on their way into a present that nothing reads
-    cpu_ref rows, angles;        // fr_attention_row [B], and int64 [B, S]
+    cpu_ref rows, angles;        // fr_attention_row [B], and int64 [B, skipped + S]
     cpu_table *rotations[2];     // for COS and SIN, if their rows are read from the file as they are needed
 } cpu_attention_step;
 

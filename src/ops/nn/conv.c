@@ -85,6 +85,20 @@ double fr_conv_flops(const fr_call *call, int weights) {
     return 2.0 * (double)fr_shape_count(&call->out[0].shape) * (double)fr_shape_span(w, 1, w->rank);
 }
 
+uint32_t fr_conv_mixed_axes(const fr_call *call, int weights) {
+    uint32_t mixed = fr_mixes_image_axes(call);
+    fr_window window = {0};
+    ferrule_status_free(fr_window_of(call->node, &call->in[0]->shape, &call->in[weights]->shape, &window));
+    for (int axis = 0; axis < window.rank; axis++) {
+        if (fr_window_is_pointwise(&window, axis) && window.stride[axis] == 1) mixed &= ~fr_only_axis(2 + axis);
+    }
+    return mixed;
+}
+
+static uint32_t conv_mixed_axes(const fr_call *call) {
+    return fr_conv_mixed_axes(call, 1);
+}
+
 static fr_status conv_types(fr_node *node, fr_arena *arena) {
     FR_TRY(fr_check_auto_pad(node));
     return fr_types_all_floats(node, arena);
@@ -215,8 +229,8 @@ static fr_status col2im_evaluate(fr_call *call) {
 }
 
 FR_OPERATOR(Conv, 1, FR_INPUTS(2, 3), .types = conv_types, .shapes = conv_shapes, .evaluate = conv_evaluate,
-            .flops = conv_flops, .flags = FR_OP_HEAVY, .mixed_axes = fr_mixes_image_axes,
-            FR_ATTRIBUTES(FR_CONV_ATTRIBUTES), FR_HISTORY({11, FR_EXTENDED}));
+            .flops = conv_flops, .flags = FR_OP_HEAVY, .mixed_axes = conv_mixed_axes, FR_ATTRIBUTES(FR_CONV_ATTRIBUTES),
+            FR_HISTORY({11, FR_EXTENDED}));
 FR_OPERATOR(ConvTranspose, 1, FR_INPUTS(2, 3), .types = conv_types, .shapes = transposed_shapes,
             .evaluate = transposed_evaluate, .flops = transposed_flops, .flags = FR_OP_HEAVY,
             .mixed_axes = fr_mixes_image_axes,

@@ -11,5 +11,7 @@ fr_status fr_conv_sums(const fr_call *call, int weights, const double *x, const 
 // Adds the input `bias`, if present, to each channel of sums in the output's layout.
 void fr_conv_add_bias(const fr_call *call, int bias, double *sums);
 double fr_conv_flops(const fr_call *call, int weights);
+// The channels, and each spatial axis but those along which an output position reads just the same input position.
+uint32_t fr_conv_mixed_axes(const fr_call *call, int weights);
 
 #endif

@@ -32,6 +32,7 @@ static const field fields[] = {
     FIELD(has_scale, FLAG),
     FIELD(scale, REAL),
     FIELD(softcap, REAL),
+    FIELD(skipped_queries, COUNT),
     FIELD(alignment, CHOICE),
     FIELD(causal, FLAG),
     FIELD(lookahead, COUNT),
@@ -102,7 +103,7 @@ static bool is_well_formed(const fr_node *node, const fr_attention_parameters *p
     bool has_past = has(node, FR_ATTENTION_PAST_K), has_keys = has(node, FR_ATTENTION_K);
     bool has_total = has(node, FR_ATTENTION_TOTAL), at_length = p->cache == FR_CACHE_AT_LENGTH;
     if (has_keys != has(node, FR_ATTENTION_V) || has_past != has(node, FR_ATTENTION_PAST_V)) return false;
-    if (p->packed ? has_keys || !p->heads || !p->key_heads : !has_keys && !has_past) return false;
+    if (p->packed ? has_keys || p->skipped_queries || !p->heads || !p->key_heads : !has_keys && !has_past) return false;
     if (has(node, FR_ATTENTION_COS) != has(node, FR_ATTENTION_SIN)) return false;
     if (at_length ? !has(node, FR_ATTENTION_LENGTHS) || !(has_past || has_total) : has_total) return false;
     bool has_masks = has(node, FR_ATTENTION_MASK) || has(node, FR_ATTENTION_BIAS) || has(node, FR_ATTENTION_PADDING);

@@ -124,6 +124,10 @@ typedef struct fr_attention_parameters {
     float scale;
     float softcap; // 0 for none
 
+    // Nothing reads the answers to this many queries, which come before Q's. They have no rows in Q, Y, MASK and BIAS,
+    // but count wherever S decides a position or a length. Only a specialised graph has them, so they have no
+    // expansion.
+    int64_t skipped_queries;
     fr_alignment alignment;
     bool causal;       // rules out the keys after a query's position plus `lookahead`
     int64_t lookahead; // not negative
@@ -157,6 +161,7 @@ fr_attention_parameters fr_attention_parameters_of(const fr_node *node);
 typedef struct fr_attention_sizes {
     int64_t batch, heads, key_heads, queries, added, past, present; // B, H, G, S, N, P and T
     int64_t size, value_size, rotated;                              // D, E and R
+    int64_t skipped;                                                // the parameter `skipped_queries`
     double scale;
     bool causal;        // the parameter, unless the alignment frees the only query
     bool last_sees_all; // the alignment frees the last of several queries, and there are keys after it
@@ -184,7 +189,7 @@ fr_attention_operand fr_attention_operand_of(const fr_attention_parameters *para
 typedef struct fr_attention_row {
     int64_t length;          // the live keys; at most T
     int64_t write_at, added; // the first `added` new keys go at [write_at, write_at + added), which is within T
-    int64_t first_query;     // query i stands at first_query + i,
+    int64_t first_query;     // row i of Q stands at first_query + i,
     int64_t last_query;      // but for `causal` and `window` at most here: padding stands at the last live key
     // With `evicts`, the numbers above count from the past's first key, which is position `base`, and may pass T by up
     // to N. Once the queries have been answered, the first `dropped` keys go, and the rest move to the front.
@@ -195,7 +200,8 @@ typedef struct fr_attention_row {
 // each fr_attention_angle of the row is within COS.
 fr_status fr_attention_row_at(const fr_attention_parameters *parameters, const fr_attention_sizes *sizes,
                               const fr_tensor *const *in, int64_t batch, fr_attention_row *row);
-// The row of COS and SIN for a query, and for the new key of the same index. POSITIONS must be dense.
+// The row of COS and SIN for a query, and for the new key of the same index. `query` counts the skipped ones too.
+// POSITIONS must be dense.
 int64_t fr_attention_angle(const fr_attention_sizes *sizes, const fr_tensor *const *in, const fr_attention_row *row,
                            int64_t batch, int64_t query);
 

@@ -35,6 +35,10 @@ void fr_attention_inputs_of(const fr_call *call, const fr_tensor *in[FR_ATTENTIO
     for (int i = 0; i < FR_ATTENTION_INPUTS; i++) in[i] = fr_call_input(call, i);
 }
 
+static int64_t all_queries(const fr_attention_sizes *z) {
+    return z->skipped + z->queries;
+}
+
 // ---- Shapes ----
 
 typedef struct head_sizes {
@@ -82,7 +86,8 @@ static fr_status measure_operands(const fr_attention_parameters *p, const fr_ten
     head_sizes q;
     CHECK_SHAPE(!p->packed || in[FR_ATTENTION_Q]->shape.rank == 3, in, FR_ATTENTION_Q, "needs %d axes", 3);
     FR_TRY(read_heads(in, FR_ATTENTION_Q, p->packed ? p->heads + 2 * p->key_heads : p->heads, &q));
-    *z = (fr_attention_sizes){q.batch, p->packed ? p->heads : q.heads, .queries = q.length, .size = q.size};
+    *z = (fr_attention_sizes){q.batch, p->packed ? p->heads : q.heads, .queries = q.length, .size = q.size,
+                              .skipped = p->skipped_queries};
     if (p->packed) z->key_heads = p->key_heads, z->value_size = q.size, z->added = q.length;
     if (in[FR_ATTENTION_K]) FR_TRY(measure_pair(in, FR_ATTENTION_K, p->key_heads, z, &z->added));
     const fr_tensor *past = in[FR_ATTENTION_PAST_K];
@@ -99,7 +104,7 @@ static fr_status measure_present(const fr_attention_parameters *p, const fr_tens
     const fr_tensor *given = in[FR_ATTENTION_TOTAL];
     z->present = p->cache == FR_CACHE_CONCAT ? z->past + z->added : z->past;
     if (given || in[FR_ATTENTION_COS]) {
-        FR_CHECK_INPUT(z->added == z->queries || (!z->added && in[FR_ATTENTION_PAST_K]),
+        FR_CHECK_INPUT(z->added == all_queries(z) || (!z->added && in[FR_ATTENTION_PAST_K]),
                        "it needs a new key for each query, or none and a past");
     }
     if (!given) {
@@ -110,11 +115,11 @@ static fr_status measure_present(const fr_attention_parameters *p, const fr_tens
     CHECK_SHAPE(fr_shape_count(&given->shape) == 1, in, FR_ATTENTION_TOTAL, "needs %s", "one element");
     int64_t total = given->data ? fr_get_int(given, 0) : z->past + z->added;
     FR_CHECK_INPUT(total >= 0 && total <= FR_MAX_ELEMENTS, "the total sequence length is %" PRId64, total);
-    FR_CHECK_INPUT(!p->evicts || z->added == z->queries, "it needs a new key for each query, as its cache evicts");
+    FR_CHECK_INPUT(!p->evicts || z->added == all_queries(z), "it needs a new key for each query, as its cache evicts");
     CHECK_SHAPE(!p->evicts || z->past >= p->window, in, FR_ATTENTION_PAST_K, "needs room for a window of %" PRId64,
                 p->window);
     z->present = p->evicts ? z->past : fr_max(z->past, total);
-    z->is_prompt = total == z->queries && !in[FR_ATTENTION_QUERY_COUNTS];
+    z->is_prompt = total == all_queries(z) && !in[FR_ATTENTION_QUERY_COUNTS];
     return NULL;
 }
 
@@ -152,12 +157,12 @@ static fr_status measure_rotation(const fr_tensor *const *in, fr_attention_sizes
                 fr_shape_text(shape).chars);
     z->rotated = 2 * shape->dims[1];
     if (z->is_prompt && in[FR_ATTENTION_POSITIONS] && fr_shape_count(&in[FR_ATTENTION_POSITIONS]->shape)) return NULL;
-    return check_table(in, FR_ATTENTION_POSITIONS, z->batch, z->queries);
+    return check_table(in, FR_ATTENTION_POSITIONS, z->batch, all_queries(z));
 }
 
 static fr_status check_assumptions(const fr_tensor *assumed, const fr_attention_sizes *z) {
     static const char *const names[FR_EXTENTS] = {"rows", "query heads", "queries", "keys, past and new", "past keys"};
-    const int64_t extents[FR_EXTENTS] = {z->batch, z->heads, z->queries, z->present, z->past};
+    const int64_t extents[FR_EXTENTS] = {z->batch, z->heads, all_queries(z), z->present, z->past};
     for (int64_t at = 0; assumed && assumed->data && at < fr_shape_count(&assumed->shape); at += 3) {
         int64_t size = fr_get_int(assumed, at), relation = fr_get_int(assumed, at + 1);
         int64_t extent = fr_get_int(assumed, at + 2), actual = extents[extent];
@@ -175,7 +180,7 @@ fr_status fr_attention_measure(const fr_attention_parameters *parameters, const 
     sizes->scale = parameters->has_scale ? parameters->scale : 1 / sqrt((double)sizes->size);
     bool frees_last = parameters->alignment == FR_ALIGN_LAST_SEES_ALL;
     sizes->causal = parameters->causal && (!frees_last || sizes->queries > 1);
-    sizes->last_sees_all = sizes->causal && frees_last && sizes->added > sizes->queries;
+    sizes->last_sees_all = sizes->causal && frees_last && sizes->added > all_queries(sizes);
     FR_TRY(check_assumptions(in[FR_ATTENTION_ASSUMED], sizes));
     FR_TRY(check_mask(in, FR_ATTENTION_MASK, parameters->ragged_masks, sizes));
     FR_TRY(check_mask(in, FR_ATTENTION_BIAS, parameters->ragged_masks, sizes));
@@ -227,15 +232,16 @@ static fr_status grouped_row(const fr_attention_parameters *p, const fr_attentio
                              int64_t batch, fr_attention_row *row) {
     const fr_tensor *counts = in[FR_ATTENTION_QUERY_COUNTS];
     int64_t length = bounded(in[FR_ATTENTION_LENGTHS], batch) + 1;
-    int64_t queries = counts ? bounded(counts, batch) : z->queries;
-    FR_CHECK_INPUT(queries >= 0 && queries <= z->queries,
+    int64_t queries = counts ? bounded(counts, batch) : all_queries(z);
+    FR_CHECK_INPUT(queries >= 0 && queries <= all_queries(z),
                    "query_seqlens is %" PRId64 " for row %" PRId64 ", which has %" PRId64 " queries", queries, batch,
-                   z->queries);
+                   all_queries(z));
     if (p->evicts && !counts) queries = fr_min(queries, length);
     int64_t first = z->is_prompt ? 0 : length - queries, added = fr_min(z->added, queries);
     int64_t base = p->evicts ? evicted(p, z, first) : 0, dropped = p->evicts ? evicted(p, z, length) - base : 0;
     *row = (fr_attention_row){
-        length - base, (z->added ? first : length) - base, added, first - base, length - base - 1, base, dropped};
+        length - base, (z->added ? first : length) - base, added, first - base + z->skipped, length - base - 1, base,
+        dropped};
     FR_CHECK_INPUT(length >= (z->queries > 0) && first >= 0 && row->write_at <= z->past &&
                        row->length <= row->write_at + added && row->write_at + added - dropped <= z->present,
                    "it needs seqlens_k within the past and new keys, but row %" PRId64 " has %" PRId64 ", with %" PRId64
@@ -253,7 +259,7 @@ static fr_status plain_row(const fr_attention_parameters *p, const fr_attention_
                    "it needs room for %" PRId64 " new keys at index %" PRId64 " in a cache of %" PRId64, z->added,
                    start, z->present);
     *row = (fr_attention_row){fr_max(0, fr_min(length, z->present)), start, z->added,
-                              p->alignment == FR_ALIGN_END ? length - z->queries : start, INT64_MAX};
+                              p->alignment == FR_ALIGN_END ? length - z->queries : start + z->skipped, INT64_MAX};
     return NULL;
 }
 
@@ -262,7 +268,8 @@ int64_t fr_attention_angle(const fr_attention_sizes *sizes, const fr_tensor *con
     const fr_tensor *given = in[FR_ATTENTION_POSITIONS];
     // Padding that is not stored may stand beyond the tables.
     bool is_stored = query < row->added || !sizes->added;
-    if (!given) return row->base + fr_min(row->first_query + query, is_stored ? INT64_MAX : row->last_query);
+    if (!given)
+        return row->base + fr_min(row->first_query - sizes->skipped + query, is_stored ? INT64_MAX : row->last_query);
     // In a prompt, only the first position id is read, and every row counts up from it.
     if (sizes->is_prompt) return bounded(given, 0) + query;
     return bounded(given, (given->shape.dims[0] == 1 ? 0 : batch) * given->shape.dims[1] + query);
@@ -272,7 +279,7 @@ fr_status fr_attention_row_at(const fr_attention_parameters *parameters, const f
                               const fr_tensor *const *in, int64_t batch, fr_attention_row *row) {
     FR_TRY(in[FR_ATTENTION_TOTAL] ? grouped_row(parameters, sizes, in, batch, row)
                                   : plain_row(parameters, sizes, in, batch, row));
-    for (int64_t query = 0; in[FR_ATTENTION_COS] && query < sizes->queries; query++) {
+    for (int64_t query = 0; in[FR_ATTENTION_COS] && query < all_queries(sizes); query++) {
         int64_t angle = fr_attention_angle(sizes, in, row, batch, query), rows = in[FR_ATTENTION_COS]->shape.dims[0];
         FR_CHECK_INPUT(angle >= 0 && angle < rows,
                        "position %" PRId64 " is out of range for rotary tables of %" PRId64 " rows", angle, rows);

@@ -60,7 +60,7 @@ static void load_vector(const evaluation *e, int which, int64_t head, int64_t in
     bool is_query = which == FR_ATTENTION_Q;
     const fr_tensor *weight = e->in[is_query ? FR_ATTENTION_Q_NORM : FR_ATTENTION_K_NORM];
     if (weight) normalise(x, from.size, weight, is_query ? e->p.q_epsilon : e->p.k_epsilon);
-    if (e->z.rotated) rotate(e, x, index);
+    if (e->z.rotated) rotate(e, x, is_query ? e->z.skipped + index : index);
 }
 
 // Makes one head's present, of keys (0) or values (1), and stores it if it is asked for.

@@ -188,6 +188,7 @@ void fr_spell_out_attention(fr_builder *b, const fr_attention_parameters *parame
 
 fr_status fr_inner_attention_expand(fr_builder *b, fr_node *node) {
     fr_attention_parameters p = fr_attention_parameters_of(node);
+    if (p.skipped_queries) return fr_error(FERRULE_INTERNAL_ERROR, "attention that skips queries has no expansion");
     fr_edge *in[FR_ATTENTION_INPUTS];
     for (int i = 0; i < FR_ATTENTION_INPUTS; i++) in[i] = fr_node_input(node, i);
     fr_spelled_attention spelled = {0};

@@ -158,12 +158,16 @@ static double conv_flops(const fr_call *call) {
     return fr_conv_flops(call, operands_of(call->node).w);
 }
 
+static uint32_t conv_mixed_axes(const fr_call *call) {
+    return fr_conv_mixed_axes(call, operands_of(call->node).w);
+}
+
 #define MATMUL                                                                                              \
     .types = integer_types, .shapes = matmul_shapes, .evaluate = matmul_evaluate, .flops = fr_matmul_flops, \
     .flags = FR_OP_HEAVY, .rows = fr_rows_matmul
 #define CONV                                                                                       \
     .types = integer_types, .shapes = conv_shapes, .evaluate = conv_evaluate, .flops = conv_flops, \
-    .flags = FR_OP_HEAVY, .mixed_axes = fr_mixes_image_axes, FR_ATTRIBUTES(FR_CONV_ATTRIBUTES)
+    .flags = FR_OP_HEAVY, .mixed_axes = conv_mixed_axes, FR_ATTRIBUTES(FR_CONV_ATTRIBUTES)
 
 FR_OPERATOR(MatMulInteger, 10, FR_INPUTS(2, 4), MATMUL, .variant = TO_INT32);
 FR_OPERATOR(QLinearMatMul, 10, FR_INPUTS(8, 8), MATMUL, .variant = REQUANTISED);

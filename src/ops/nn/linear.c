@@ -122,5 +122,5 @@ static fr_status grouped_evaluate(fr_call *call) {
 }
 
 FR_OPERATOR(GroupedMatMul, 29, FR_INPUTS(3, 4), .types = grouped_types, .shapes = grouped_shapes,
-            .evaluate = grouped_evaluate, .flops = fr_matmul_flops, .flags = FR_OP_HEAVY,
+            .evaluate = grouped_evaluate, .flops = fr_matmul_flops, .flags = FR_OP_HEAVY, .checked_inputs = FR_INPUT(2),
             .rows = fr_rows_grouped_matmul, FR_ATTRIBUTES({"transB", ATTR_INT}));

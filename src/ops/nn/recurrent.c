@@ -266,9 +266,10 @@ static const char *recurrent_rows(fr_row_case *at) {
     return fr_rows_by_roles(at, ferrule_node_int(at->node, "layout", 0) ? &batch_first : &steps_first);
 }
 
-#define RECURRENT(cell)                                                                       \
-    .min_inputs = 3, .variant = (cell), .types = recurrent_types, .shapes = recurrent_shapes, \
-    .evaluate = recurrent_evaluate, .flops = recurrent_flops, .flags = FR_OP_HEAVY, .rows = recurrent_rows
+#define RECURRENT(cell)                                                                                     \
+    .min_inputs = 3, .variant = (cell), .types = recurrent_types, .shapes = recurrent_shapes,               \
+    .evaluate = recurrent_evaluate, .flops = recurrent_flops, .flags = FR_OP_HEAVY, .rows = recurrent_rows, \
+    .checked_inputs = FR_INPUT(IN_LENGTHS)
 
 FR_OPERATOR(RNN, 1, RECURRENT(FR_CELL_RNN), .max_inputs = 6, .max_outputs = 2,
             FR_ATTRIBUTES(FR_RECURRENT_ATTRIBUTES, {"output_sequence", ATTR_INT, .until = 7},

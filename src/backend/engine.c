@@ -94,6 +94,17 @@ static double estimate_work(const fr_graph *specialised) {
     return work;
 }
 
+static fr_status compute_constants(const ferrule_device *device, const fr_graph *graph, ferrule_value **outputs) {
+    fr_engine plan;
+    FR_TRY(fr_engine_compile(&(ferrule_job){.device = device, .graph = graph, .quick = true}, NULL, &plan));
+    fr_scratch scratch = {0};
+    ferrule_run run = {.outputs = outputs, .output_count = graph->outputs.count, .scratch = &scratch};
+    fr_status status = fr_engine_run(&plan, &run);
+    fr_scratch_free(&scratch);
+    fr_engine_release(&plan);
+    return status;
+}
+
 static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *engine) {
     const ferrule_device *device = job->device;
     const fr_graph *general = job->graph;
@@ -104,6 +115,7 @@ static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *e
     if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) {
         fr_pipeline pipeline = fr_signature_pipeline(device);
         pipeline.planning.is_quick = job->quick;
+        pipeline.planning.compute = compute_constants;
         pipeline.planning.gives_final_outputs = job->gives_final_outputs;
         FR_TRY(fr_run_signature_stages(general, &pipeline, inputs, job->any_length ? job->caches : NULL, &prelude,
                                        &specialised));

@@ -34,7 +34,10 @@ typedef struct fr_planning {
     // that only ferrule.Attention reads, are then a sample's, and differ from run to run.
     bool has_prelude;
     bool gives_final_outputs; // nothing in the model reads the graph's outputs, so the option `padding` applies to them
-    fr_findings *findings;    // NULL unless a report wants them
+    // Runs a graph without inputs on the device, and gives references to its outputs, in host memory. It is NULL for a
+    // report, whose graph is never run.
+    fr_status (*compute)(const ferrule_device *device, const fr_graph *graph, ferrule_value **outputs);
+    fr_findings *findings; // NULL unless a report wants them
 } fr_planning;
 
 // Adds a finding, unless `planning->findings` is NULL. If `node` is NULL, the text stands alone.

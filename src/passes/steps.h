@@ -3,6 +3,7 @@
 #define FR_PASSES_STEPS_H
 
 #include "passes/passes.h"
+#include "passes/planning.h"
 
 // Finds each node's descriptor and infers types, in bodies too.
 fr_status fr_infer_types(fr_graph *graph);
@@ -23,6 +24,11 @@ fr_status fr_inline_branches(fr_graph *graph, bool *changed);
 // Gives bodies their own edges for the constants that they capture, and drops the captures that none reads.
 fr_status fr_prune_captures(fr_graph *graph);
 fr_status fr_merge_equal_nodes(fr_graph *graph);
+
+// These three take a specialised graph, and keep its shapes exact.
+fr_status fr_narrow_broadcasts(fr_graph *graph, const fr_planning *planning);
+fr_status fr_skip_unread_rows(fr_graph *graph, const fr_planning *planning);
+fr_status fr_hoist_constants(fr_graph *graph, const fr_planning *planning);
 
 // The attribute's graph, or NULL if it is of another kind.
 static inline fr_graph *fr_body_at(const fr_node *node, int attribute) {

@@ -31,7 +31,10 @@ typedef enum stage_id {
     REWRITE,
     PREPARE,
     SPECIALISE,
+    NARROW_BROADCASTS,
+    SKIP_UNREAD_ROWS,
     PACK_TOKENS,
+    HOIST_CONSTANTS,
     STAGE_COUNT,
 } stage_id;
 
@@ -50,6 +53,8 @@ typedef struct stage {
     stage_fn *run;
     optional_fn *optional;
 } stage;
+
+#define STAYS_EXACT (FR_TYPED | FR_EXACT_SHAPES | FR_SAME_PORTS)
 
 static const stage stages[STAGE_COUNT] = {
     // FR_PHASE_MODEL
@@ -72,7 +77,10 @@ static const stage stages[STAGE_COUNT] = {
 
     // FR_PHASE_SIGNATURE
     [SPECIALISE] = {"specialise", FR_TYPED | FR_EXACT_SHAPES},
-    [PACK_TOKENS] = {"pack_tokens", FR_TYPED | FR_EXACT_SHAPES | FR_SAME_PORTS, .optional = fr_skip_padding},
+    [NARROW_BROADCASTS] = {"narrow_broadcasts", STAYS_EXACT, .optional = fr_narrow_broadcasts},
+    [SKIP_UNREAD_ROWS] = {"skip_unread_rows", STAYS_EXACT, .optional = fr_skip_unread_rows},
+    [PACK_TOKENS] = {"pack_tokens", STAYS_EXACT, .optional = fr_skip_padding},
+    [HOIST_CONSTANTS] = {"hoist_constants", STAYS_EXACT, .optional = fr_hoist_constants},
 };
 
 // ---- Running it ----

@@ -122,9 +122,9 @@ static fr_scoring scoring_of(const fr_node *node, const fr_attention_parameters 
     if (bias) adjust(&scoring, (fr_adjustment){FR_ADD_MASK, 0, {bias}});
     if (z->causal || p->window || flags || rule_out.masks[1]) adjust(&scoring, rule_out);
     if (mask && !flags) adjust(&scoring, (fr_adjustment){FR_ADD_MASK, 0, {mask}});
-    if (z->queries != z->added) {
+    if (z->queries != z->added || z->skipped) {
         scoring.dense_queries = z->queries;
-        scoring.first_query = p->alignment == FR_ALIGN_END ? z->added - z->queries : 0;
+        scoring.first_query = p->alignment == FR_ALIGN_END ? z->added - z->queries : z->skipped;
     }
     return scoring;
 }

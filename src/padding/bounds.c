@@ -64,6 +64,7 @@ static double head_norm(fr_range_call *call, int input) {
 static double reach_of_score(const fr_scoring *scoring, double product) {
     double reach = product * fabsf(scoring->scale);
     bool fits = product < LARGEST_SCORE && reach < LARGEST_SCORE;
+    if (scoring->score_rounding.step != 0) reach *= 2; // rounding takes no number to more than twice its size
     for (int i = 0; i < scoring->adjustment_count; i++) {
         const fr_adjustment *step = &scoring->adjustments[i];
         if (step->kind == FR_SCALE_SCORES) reach *= fabsf(step->value);
@@ -88,6 +89,9 @@ static fr_value_range attention_range(fr_range_call *call, const fr_measured *al
                     reach_of_score(&scoring, (double)own->query_norm * own->key_norm);
     if (live->has_gap && !(live->gap >= needed * 1.01))
         return fr_range_fault(call, "has a mask that is too weak for the size of its scores");
+    // Rounded weights sum to at most 2, unless they were NaNs, which round to the lowest value.
+    const fr_rounding *weights = &scoring.weight_rounding;
+    if (weights->step != 0) value *= fmax(2, -weights->low * weights->step * (double)fr_token_set_of(node).length);
     return fr_range_within(value, INFINITY);
 }
 

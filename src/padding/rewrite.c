@@ -153,6 +153,8 @@ static void rewrite_attention(rewriter *r, const fr_region *region, const fr_mas
         group++;
     fr_scoring scoring = state->scorings[group];
     scoring.scale = a->pattern.scoring.scale;
+    scoring.score_rounding = a->pattern.scoring.score_rounding;
+    scoring.weight_rounding = a->pattern.scoring.weight_rounding;
 
     fr_edge *operands[FR_OPERANDS];
     for (int i = 0; i < FR_OPERANDS; i++) {

@@ -1,7 +1,7 @@
 // Finding attention, outwards from each Softmax.
 #include "passes/attention_pattern.h"
 
-#include "ops/op.h"
+#include "ops/nn/quantise.h"
 #include "ops/parameters.h"
 
 // The ranges of one scale in the graph, and of all of them multiplied together.
@@ -87,7 +87,30 @@ static fr_edge *without_scale(match *m, fr_edge *edge) {
     return operand;
 }
 
+// Whether the second node undoes the first, apart from its rounding. Either may be NULL.
+static bool match_rounding(const fr_node *quantise, const fr_node *dequantise, fr_rounding *rounding) {
+    double scales[2], zeros[2];
+    if (!fr_match_byte_quantiser(quantise, OP_QuantizeLinear, &scales[0], &zeros[0]) ||
+        !fr_match_byte_quantiser(dequantise, OP_DequantizeLinear, &scales[1], &zeros[1]) || scales[0] != scales[1] ||
+        zeros[0] != zeros[1] || !(scales[0] > MIN_SCALE && scales[0] < MAX_SCALE))
+        return false;
+    double low = (quantise->outputs[0]->type.dtype == FERRULE_INT8 ? INT8_MIN : 0) - zeros[0];
+    *rounding = (fr_rounding){(float)scales[0], (float)low, (float)(low + UINT8_MAX)};
+    return true;
+}
+
 static bool match_scores(match *m, const fr_edge *edge, int adjustments_after);
+
+// Only the first matmul's own result may be rounded.
+static bool match_rounded_scores(match *m, const fr_node *dequantise) {
+    const fr_node *quantise = private_producer(m, dequantise->inputs[0]);
+    fr_rounding rounding;
+    if (!match_rounding(quantise, dequantise, &rounding) || !fr_node_is(quantise->inputs[0]->producer, OP_MatMul) ||
+        !take(m, quantise) || !match_scores(m, quantise->inputs[0], 0))
+        return false;
+    m->pattern->scoring.score_rounding = rounding;
+    return true;
+}
 
 // Matches `operand` as the scores, then appends the adjustment that `node` makes to them.
 static bool match_adjusted(match *m, const fr_node *node, const fr_edge *operand, fr_adjustment adjustment,
@@ -98,7 +121,7 @@ static bool match_adjusted(match *m, const fr_node *node, const fr_edge *operand
         return false;
     }
     fr_scoring *scoring = &m->pattern->scoring;
-    if (adjustment.kind == FR_SCALE_SCORES && !scoring->adjustment_count) {
+    if (adjustment.kind == FR_SCALE_SCORES && !scoring->adjustment_count && scoring->score_rounding.step == 0) {
         scoring->scale *= adjustment.value;
         return true;
     }
@@ -119,6 +142,7 @@ static bool match_scores(match *m, const fr_edge *edge, int adjustments_after) {
         m->pattern->keys = without_scale(m, in[1]);
         return true;
     }
+    if (fr_node_is(node, OP_DequantizeLinear)) return match_rounded_scores(m, node);
     if (regroups_batch(node)) return match_scores(m, in[0], adjustments_after);
     float value;
     const fr_edge *operand = scaled_operand(node, &value);
@@ -152,9 +176,12 @@ static const fr_edge *past_nan_guard(match *m, const fr_edge *weights) {
 static const fr_node *match_second_matmul(match *m, const fr_edge *weights) {
     weights = past_nan_guard(m, weights);
     const fr_node *node = sole_reader(m, weights);
-    while (regroups_batch(node) && take(m, node)) {
-        weights = node->outputs[0];
-        node = sole_reader(m, weights);
+    for (fr_rounding *rounding = &m->pattern->scoring.weight_rounding; node; node = sole_reader(m, weights)) {
+        const fr_node *next = fr_node_is(node, OP_QuantizeLinear) ? sole_reader(m, node->outputs[0]) : NULL;
+        bool rounds = next && rounding->step == 0 && match_rounding(node, next, rounding);
+        if (!rounds && !regroups_batch(node)) break;
+        if (!take(m, node) || (rounds && !take(m, next))) return NULL;
+        weights = (rounds ? next : node)->outputs[0];
     }
     if (!fr_node_is(node, OP_MatMul) || node->inputs[1] == weights || node->inputs[1]->shape.rank < 2) return NULL;
     const fr_shape *in = &weights->shape, *out = &node->outputs[0]->shape;

@@ -1,6 +1,7 @@
 // Attention, recognised by its meaning in a tidy graph whose shapes are exact:
 //     softmax(adjust(Q * K')) * V
-// where the adjustments are scalings, added masks and selections, in any order. It serves what the shared
+// where the adjustments are scalings, added masks and selections, in any order. The scores and the weights may
+// be quantised and dequantised again. It serves what the shared
 // rewrites have not raised to ferrule.Attention, such as an encoder.
 #ifndef FR_PASSES_ATTENTION_PATTERN_H
 #define FR_PASSES_ATTENTION_PATTERN_H

@@ -10,15 +10,7 @@
 
 #include "ops/nn/quantise.h"
 
-static inline bool fr_edge_is_bytes(const fr_edge *edge) {
-    return edge->type.dtype == FERRULE_UINT8 || edge->type.dtype == FERRULE_INT8;
-}
-
 // The node that makes `edge`, if it is DequantizeLinear to float32 with constant parameters.
 const fr_node *fr_dequantised_by(const fr_edge *edge);
-
-// Whether the node, which may be NULL, is `op` (QuantizeLinear or DequantizeLinear) between bytes and float32,
-// computed in float32 with one constant scale and zero point. If so it gives those.
-bool fr_match_byte_quantiser(const fr_node *node, fr_opcode op, double *scale, double *zero);
 
 #endif

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from padded_models import HEADS, HOLES, LEAST, LENGTHS, LIVE, MASK, SIZE, WIDTH, B, Net, Run, S
-from support import assert_close
+from support import CPU_ISAS, assert_close
 
 MICROSOFT = {"domain": "com.microsoft"}
 CAUSAL = np.tril(np.ones((S, S), bool))
@@ -289,3 +289,44 @@ def test_outputs_may_be_zeros_at_masked_positions(order):
     tokens, pooled = run.expected(feed)
     assert_close(run.session.run(None, feed), [tokens * HOLES[..., None].transpose(order), pooled])
     assert run.live_unchecked(feed) == [HOLES.sum()]
+
+
+# ---- Attention that static quantisation has left ----
+
+
+def rounded(n, x, step, zero):
+    return n.DequantizeLinear(n.QuantizeLinear(x, step, zero), step, zero)
+
+
+def quantised_attention(length, queries, guards, rounds):
+    """Queries and keys are multiples of 1/4, so that their products are exact and round alike everywhere."""
+    net = Net()
+    lengths = np.array([length // 2, length, 0 if guards else 1])
+    net.feed = {"x": net.normal(B, length, WIDTH), "mask": (np.arange(length) < lengths[:, None]).astype(np.int64)}
+    x = net.Div(net.Round(net.Mul(net.Clip("x", -2.0, 2.0), 2.0)), 4.0)
+    q, k, v = (net.MatMul(x, net.numbers.integers(-1, 2, (WIDTH, WIDTH)).astype(np.float32)) for _ in "qkv")
+    q = net.Slice(q, [0], [queries], [1]) if queries else q
+    scores = net.MatMul(net.heads(q), net.heads(k, order=(0, 2, 3, 1)))
+    scores = rounded(net, scores, 0.047, np.int8(-20)) if "scores" in rounds else scores
+    weights = net.Softmax(net.Add(net.Mul(scores, 1.5), net.Where(net.flags(B, 1, 1, length), 0.0, -np.inf)))
+    weights = net.Where(net.IsNaN(weights), 0.0, weights) if guards else weights
+    weights = rounded(net, weights, 0.003, np.uint8(3)) if "weights" in rounds else weights
+    y = net.merge(net.MatMul(weights, net.heads(v)))
+    return net, y if queries else net.Mul(y, net.floats(B, length, 1))
+
+
+@pytest.mark.parametrize("isa", CPU_ISAS)
+@pytest.mark.parametrize("rounds", ["scores", "weights", "scores and weights"])
+@pytest.mark.parametrize("length, queries, guards", [(6, 0, False), (37, 2, True), (300, 0, True), (600, 1, False)])
+def test_quantised_scores_and_weights(length, queries, guards, rounds, isa):
+    net, y = quantised_attention(length, queries, guards, rounds)
+    run = Run(net, y, oracle="reference", tolerance=1e-3, cpu_isa=isa, threads=2)
+    assert run.live()[0] < B * length
+    assert run.live(mask=np.ones((B, length), np.int64)) == [B * length]
+    run.live(mask=np.zeros((B, length), np.int64))
+
+    unpacked = Run(
+        net, y, net.ReduceSum(net.nodes[-1].input[0]), oracle="reference", tolerance=1e-3, cpu_isa=isa, threads=2
+    )
+    unpacked.live()
+    assert "softmax" not in unpacked.kinds()

@@ -48,7 +48,7 @@ static fr_status mask_view(cpu_lowering *lowering, const fr_edge *mask, const fr
 static fr_status add_adjustments(cpu_lowering *lowering, const fr_scoring *scoring, const fr_view *masks,
                                  matched_step *step) {
     cpu_attention_head *head = &step->head;
-    cpu_set_scale(head, scoring->scale);
+    cpu_start_scoring(head, scoring);
     FR_NEED(step->masks = fr_arena_alloc(lowering->arena, head->adjustment_count + scoring->adjustment_count,
                                          sizeof *step->masks));
     for (int i = 0; i < scoring->adjustment_count; i++, head->adjustment_count++) {
@@ -103,6 +103,7 @@ static fr_status lower_attention(cpu_lowering *lowering, const fr_node *last, co
         .result = cpu_use_batch(lowering, &result),
     };
     FR_TRY(add_adjustments(lowering, scoring, masks, step));
+    step->plan.keeps_keys_whole = cpu_is_rounded(&step->head);
     return fr_cpu_plan_attention(lowering, &step->plan);
 }
 

@@ -22,7 +22,8 @@ fr_status fr_cpu_plan_attention(cpu_lowering *lowering, cpu_attention_plan *plan
     plan->by_panels = plan->rows > target->blocking->attention.few_rows;
     plan->row_blocks = plan->by_panels ? count_row_blocks(plan, target->blocking, threads) : 1;
     int64_t blocks = plan->heads * plan->row_blocks;
-    plan->max_parts = threads > 1 ? fr_ceil_div(threads * target->blocking->attention.tasks_per_thread, blocks) : 1;
+    const bool shares_keys = threads > 1 && !plan->keeps_keys_whole;
+    plan->max_parts = shares_keys ? fr_ceil_div(threads * target->blocking->attention.tasks_per_thread, blocks) : 1;
     int64_t block_rows = fr_round_up(fr_ceil_div(plan->rows, plan->row_blocks), target->isa.lanes);
     plan->partial_floats = fr_min(block_rows, plan->rows) * cpu_partial_floats(plan->value_size);
     plan->thread_bytes = FR_ALIGNMENT + cpu_attention_floats(plan->key_size, plan->value_size) * (int64_t)sizeof(float);

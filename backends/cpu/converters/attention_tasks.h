@@ -10,6 +10,7 @@
 typedef struct cpu_attention_plan {
     int64_t heads, rows; // the key heads of the whole batch, and the rows of each
     int64_t key_size, value_size;
+    bool keeps_keys_whole; // tasks may not share out the keys of a row
 
     bool by_panels;
     int64_t row_blocks, max_parts;
@@ -17,7 +18,7 @@ typedef struct cpu_attention_plan {
     cpu_ref workspace, partials;
 } cpu_attention_plan;
 
-// Given the first four members, fills in the rest for the step that was added last.
+// Given the first five members, fills in the rest for the step that was added last.
 fr_status fr_cpu_plan_attention(cpu_lowering *lowering, cpu_attention_plan *plan);
 
 typedef struct cpu_attention_job {
@@ -38,6 +39,16 @@ static inline void cpu_set_scale(cpu_attention_head *head, float scale) {
     bool shrinks = scale >= -1 && scale <= 1;
     head->scale = shrinks ? scale : 1;
     if (!shrinks) head->adjustments[head->adjustment_count++] = (cpu_adjustment){FR_SCALE_SCORES, scale};
+}
+
+// The same for a scoring, whose roundings it also sets. Scores are rounded after the whole scale.
+static inline void cpu_start_scoring(cpu_attention_head *head, const fr_scoring *scoring) {
+    head->score_rounding = scoring->score_rounding;
+    head->weight_rounding = scoring->weight_rounding;
+    if (cpu_is_rounded(head))
+        head->scale = scoring->scale;
+    else
+        cpu_set_scale(head, scoring->scale);
 }
 
 #endif

@@ -42,7 +42,7 @@ fr_status fr_cpu_plan_scoring(cpu_lowering *lowering, const fr_scoring *scoring,
         .dense_queries = scoring->dense_queries,
     };
     cpu_attention_head *head = &planned->head;
-    cpu_set_scale(head, scoring->scale);
+    cpu_start_scoring(head, scoring);
     for (int i = 0; i < scoring->adjustment_count; i++) {
         const fr_adjustment *given = &scoring->adjustments[i];
         if (given->kind == FR_ADD_MASK && !given->masks[0]) continue;

@@ -302,13 +302,15 @@ static bool has_masks(const cpu_attention_head *head) {
 
 void attend_panel(const cpu_attention_task *task) {
     const cpu_attention_head *head = task->head;
+    if (cpu_is_rounded(head)) {
+        attend_rounded(task);
+        return;
+    }
     if (!is_empty(task->updates)) update_cache(head, task->updates, task->workspace);
     panel p; // not zeroed, because it is large
     p.treats_rows_alike = treats_rows_alike(head);
     p.may_raise = !head->sinks;
-    p.chunk.keys = task->workspace + cpu_few_rows_floats(head->keys.size, head->values.size);
-    p.chunk.values = p.chunk.keys + CPU_CHUNK_STRIDE * cpu_padded_size(head->keys.size);
-    p.sums = p.chunk.values + CPU_KEY_CHUNK * cpu_padded_size(head->values.size);
+    p.sums = place_chunk(task, &p.chunk);
     skip_trial trial = {task, -1, -INFINITY};
     attend_chunks(&p, task, has_masks(head) ? &trial : NULL);
     if (p.first_failed >= p.end_failed) return;

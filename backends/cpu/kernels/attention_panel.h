@@ -27,6 +27,14 @@ typedef struct chunk {
     float *keys, *values;
 } chunk;
 
+// Gives the chunk its place in the task's workspace, and returns that of the rows' sums.
+VEC_INLINE float *place_chunk(const cpu_attention_task *task, chunk *into) {
+    const int64_t key_size = task->head->keys.size, value_size = task->head->values.size;
+    into->keys = task->workspace + cpu_few_rows_floats(key_size, value_size);
+    into->values = into->keys + CPU_CHUNK_STRIDE * cpu_padded_size(key_size);
+    return into->values + CPU_KEY_CHUNK * cpu_padded_size(value_size);
+}
+
 void pack_chunk(const cpu_attention_head *head, const chunk *into);
 
 // The columns of the panel of values that starts at `column`.

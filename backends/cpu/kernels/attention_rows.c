@@ -274,6 +274,10 @@ void sum_rows(const cpu_attention_task *task, float *partials, const float *fact
 }
 
 void attend_rows(const cpu_attention_task *task) {
+    if (cpu_is_rounded(task->head)) {
+        attend_rounded(task);
+        return;
+    }
     cpu_attention_task own = *task;
     if (!task->partial) own.partial = workspace_partials(task->head, task->workspace, 1);
     sum_rows(task, own.partial, NULL);

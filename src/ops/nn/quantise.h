@@ -27,4 +27,12 @@ static inline int64_t fr_scale_index(const fr_quantisation *q, int64_t outer, in
 // value.
 int64_t fr_quantise_value(float value, int64_t zero_point, ferrule_dtype dtype);
 
+static inline bool fr_edge_is_bytes(const fr_edge *edge) {
+    return edge->type.dtype == FERRULE_UINT8 || edge->type.dtype == FERRULE_INT8;
+}
+
+// Whether the node, which may be NULL, is `op` (QuantizeLinear or DequantizeLinear) between bytes and float32,
+// computed in float32 with one constant scale and zero point. If so it gives those.
+bool fr_match_byte_quantiser(const fr_node *node, fr_opcode op, double *scale, double *zero);
+
 #endif

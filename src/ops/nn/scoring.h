@@ -20,12 +20,19 @@ typedef struct fr_adjustment {
     fr_attention_fill fills[FR_FILL_CASES];
 } fr_adjustment;
 
-// A score is q . k * scale, and then goes through the adjustments in order.
+// A QuantizeLinear and a DequantizeLinear that undoes it: round(x / step) * step, where the quotient is held within
+// [low, high] and a NaN becomes `low`. A step of 0 stands for none.
+typedef struct fr_rounding {
+    float step, low, high;
+} fr_rounding;
+
+// A score is q . k * scale. It is rounded, and then goes through the adjustments in order.
 typedef struct fr_scoring {
     float scale;
     int adjustment_count;
     fr_adjustment adjustments[FR_MAX_ADJUSTMENTS];
     fr_masked_rows masked_rows;
+    fr_rounding score_rounding, weight_rounding; // the weights are rounded last, just before they multiply the values
 
     // These are as in fr_attention_parameters. If positions rule out any key, exactly one adjustment is FR_RULE_OUT.
     bool causal, may_skip;

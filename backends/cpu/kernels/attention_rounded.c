@@ -1,0 +1,94 @@
+// Attention whose scores or weights are rounded to 8 bits, as static quantisation leaves them.
+//
+// A weight can be rounded only once its row's total is known. With one chunk of keys that is at once. With more, a
+// first pass finds each row's greatest score and total, and a second scores the keys again.
+#include "cpu/kernels/attention_panel.h"
+
+typedef struct rounded_task {
+    const cpu_attention_task *task;
+    chunk chunk;
+    prefetch_list no_prefetch;
+    float *sums;
+    float greatest[CPU_MAX_PANEL_ROWS], totals[CPU_MAX_PANEL_ROWS];
+} rounded_task;
+
+// Multiplies a row by `factor`, and rounds it unless the step is 0.
+static void scale_and_round(float *x, int64_t count, float factor, fr_rounding rounding) {
+    const vec low = vec_splat(rounding.low), high = vec_splat(rounding.high);
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec y = vec_load(x + i) * factor;
+        if (rounding.step != 0) y = vec_min(vec_max(vec_round(y / rounding.step), low), high) * rounding.step;
+        vec_store(x + i, y);
+    }
+}
+
+// Leaves the weights of the band that starts at `row` in its scores, and adds them to `totals`.
+static void weigh(rounded_task *r, int64_t row, float *totals, band *b) {
+    const cpu_attention_task *task = r->task;
+    const cpu_attention_head *head = task->head;
+    list_rows(&(cpu_attention_task){head, task->first_row + row, fr_min(ATTENTION_BAND_ROWS, task->rows - row)},
+              &b->rows);
+    b->chunk = &r->chunk;
+    b->prefetch = &r->no_prefetch;
+    b->keys = r->chunk.range;
+    b->scores = task->workspace;
+    b->queries = workspace_queries(task->workspace);
+    b->sums = r->sums + row * cpu_padded_size(head->values.size);
+    b->greatest = r->greatest + row;
+    b->totals = totals;
+    const int64_t keys = b->keys.end - b->keys.first;
+    for (int64_t i = 0; i < b->rows.count; i++)
+        transform_row(&head->query_transform, b->rows.at[i].query, query_of(&b->rows, i), head->keys.size, 1,
+                      b->queries + i * cpu_padded_size(head->keys.size));
+    score_band(b);
+    for (int64_t i = 0; i < b->rows.count; i++)
+        scale_and_round(b->scores + i * CPU_CHUNK_STRIDE, keys, head->scale, head->score_rounding);
+    adjust_scores(&(score_block){&b->rows, b->keys.first, keys, b->scores, CPU_CHUNK_STRIDE});
+    weigh_band(b);
+}
+
+static void add_values(const rounded_task *r, int64_t row, band *b) {
+    const cpu_attention_head *head = r->task->head;
+    const int64_t keys = b->keys.end - b->keys.first;
+    for (int64_t i = 0; i < b->rows.count; i++) {
+        float *weights = b->scores + i * CPU_CHUNK_STRIDE;
+        const float total = r->totals[row + i];
+        if (total > 0 || head->masked_rows == FR_MASKED_ROWS_PLAIN)
+            scale_and_round(weights, keys, total > 0 ? 1 / total : NAN, head->weight_rounding);
+        else
+            memset(weights, 0, (size_t)keys * sizeof *weights);
+        b->factors[i] = 1;
+    }
+    sum_band(b, b->keys.first == r->task->keys.first);
+    for (int64_t i = 0; b->keys.end == r->task->keys.end && i < b->rows.count; i++)
+        memcpy(result_of(head, b->rows.at[i].query, b->rows.at[i].member),
+               b->sums + i * cpu_padded_size(head->values.size), (size_t)head->values.size * sizeof(float));
+}
+
+static void pass_over_keys(rounded_task *r, bool finds_totals, bool adds_values) {
+    const cpu_attention_task *task = r->task;
+    for (int64_t first = task->keys.first; first < task->keys.end; first += CPU_KEY_CHUNK) {
+        r->chunk.range = (cpu_key_range){first, fr_min(first + CPU_KEY_CHUNK, task->keys.end)};
+        pack_chunk(task->head, &r->chunk);
+        for (int64_t row = 0; row < task->rows; row += ATTENTION_BAND_ROWS) {
+            band b;
+            float unused[ATTENTION_BAND_ROWS] = {0};
+            weigh(r, row, finds_totals ? r->totals + row : unused, &b);
+            if (adds_values) add_values(r, row, &b);
+        }
+    }
+}
+
+void attend_rounded(const cpu_attention_task *task) {
+    rounded_task r; // not zeroed, because it is large
+    r.task = task;
+    r.no_prefetch.count = r.no_prefetch.done = 0;
+    r.sums = place_chunk(task, &r.chunk);
+    for (int64_t row = 0; row < task->rows; row += VEC_LANES) {
+        vec_store(r.greatest + row, vec_splat(-FLT_MAX));
+        vec_store(r.totals + row, vec_zero());
+    }
+    const bool has_one_chunk = task->keys.end - task->keys.first <= CPU_KEY_CHUNK;
+    if (!has_one_chunk) pass_over_keys(&r, true, false);
+    pass_over_keys(&r, has_one_chunk, true);
+}

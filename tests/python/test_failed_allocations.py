@@ -11,6 +11,8 @@ import pytest
 from decoders import FLOAT, Builder
 from random_graphs import random_graph
 from support import BUILD, make_model, random
+from test_skipping_proof import attention
+from test_skipping_proof import feed as padded_feed
 
 SEEDS = range(*map(int, os.environ.get("FERRULE_FAILING_GRAPHS", "0:4").split(":")))
 
@@ -51,3 +53,9 @@ def test_each_allocation_of_raising_attention_may_fail(rows, tmp_path):
     b.Identity(b.attend("q", keys, values, mask), to_names=["y"])
     feed = {"q": random(rows, 1, 2, 2), "new": random(1, 1, 2, 2), "k": random(1, 1, 3, 2), "v": random(1, 1, 3, 2)}
     fail_each_allocation(make_model(b.nodes, feed, "y present_k present_v", b.weights), feed, tmp_path)
+
+
+def test_each_allocation_of_reporting_on_padding_may_fail(tmp_path):
+    model = attention()
+    model.graph.output.append(onnx.helper.make_empty_tensor_value_info("z"))
+    fail_each_allocation(model, padded_feed(), tmp_path)

@@ -23,7 +23,7 @@ TOKENS = (F32, ["batch", "length", WIDTH])
 def attention(nodes=(), weights=None, fill=-10000, after=(), pools=True):
     """One head. `nodes` make its keys `k` from `x`, and `after` may make `z` from its result `y`."""
     nodes = [
-        node("MatMul", "given identity", "x"),  # cheap nodes are packed only after a costly one
+        node("MatMul", "given entry", "x"),  # cheap nodes are packed only after a costly one
         *(nodes or [node("Mul", "x one", "k")]),
         node("Sub", "one mask", "unwanted"),
         node("Greater", "unwanted zero", "is_masked"),
@@ -44,7 +44,7 @@ def attention(nodes=(), weights=None, fill=-10000, after=(), pools=True):
         ]
     constants = {"one": F32(1), "zero": F32(0), "two": F32(2), "tiny": F32(1e-6), "fill": F32(fill)}
     constants |= {"axis_1": [1], "last": [-1], "head": random(WIDTH, WIDTH) / 6, "ones": np.ones(WIDTH, F32)}
-    constants |= {"identity": np.eye(WIDTH, dtype=F32)}
+    constants |= {"entry": np.eye(WIDTH, dtype=F32)}
     inputs = {"given": TOKENS, "q": TOKENS, "v": TOKENS, "mask": (F32, ["batch", "length"])}
     return make_model(nodes, inputs, "out" if pools else "z", constants | (weights or {}), opset=23)
 
@@ -247,10 +247,11 @@ RULES = {op: [(op, "_")] for op in f"{UNARY} Sinh Asinh Sin Cos Sign Floor Ceil 
 def test_the_bound_of_a_key(kind, caplog):
     """Finds the largest queries that still skip. If a bound is too low, a dead key already counts there."""
     isa = CPU_ISAS[len(kind) % len(CPU_ISAS)]
-    model = Checked(attention(chain(*RULES[kind]), RULE_WEIGHTS, -2000), caplog, cpu_isa=isa)
-    assert findings(model.session, "skipped")
+    averaging = np.full((WIDTH, WIDTH), 1 / WIDTH, F32)
     mattered = False
-    for dead_row in np.full(WIDTH, 2), np.full(WIDTH, -2), 2 * np.eye(WIDTH)[0]:
+    for entry, dead_row in (averaging, 2), (averaging, -2), (np.eye(WIDTH, dtype=F32), 2 * np.eye(WIDTH)[0]):
+        model = Checked(attention(chain(*RULES[kind]), RULE_WEIGHTS | {"entry": entry}, -2000), caplog, cpu_isa=isa)
+        assert findings(model.session, "skipped")
         values = feed(x=dead_row, v=1000)
         values["given"][~DEAD] = 0
         for sign in 1, -1:

@@ -107,6 +107,7 @@ typedef struct gemm_job {
     const fr_view *rows;
     int64_t block_rows, row_blocks;
     int64_t panels, group_panels, groups;
+    int threads;
 } gemm_job;
 
 void fr_cpu_locate_rows(const fr_view *rows, int64_t first, int64_t count, int64_t *offsets) {
@@ -134,6 +135,19 @@ cpu_gemm fr_cpu_gemm_rows(const cpu_gemm *whole, const fr_view *rows, int64_t fi
     return part;
 }
 
+cpu_next_task fr_cpu_next_task(int64_t task, int64_t count, int threads) {
+    int64_t share = fr_ceil_div((task + 1) * threads, count) - 1;
+    bool is_last = task + 1 == count * (share + 1) / threads;
+    return (cpu_next_task){is_last ? count * share / threads : task + 1, is_last};
+}
+
+void fr_cpu_prefetch_share(cpu_gemm *gemm, int64_t part, int64_t parts) {
+    int64_t skipped = gemm->prefetch_bytes * part / parts / FR_ALIGNMENT * FR_ALIGNMENT;
+    if (!skipped) return;
+    gemm->prefetch = (const char *)gemm->prefetch + skipped;
+    gemm->prefetch_bytes -= skipped;
+}
+
 static void multiply_block(const void *context, int64_t task, int thread) {
     (void)thread;
     const gemm_job *job = context;
@@ -142,8 +156,12 @@ static void multiply_block(const void *context, int64_t task, int thread) {
     int64_t begin = task % job->groups * job->group_panels, end = fr_min(begin + job->group_panels, job->panels);
 
     cpu_gemm part = fr_cpu_gemm_rows(job->whole, job->rows, row, fr_min(job->block_rows, job->whole->M - row), offsets);
-    if (end < job->panels || block + 1 < job->row_blocks) {
-        int64_t offset = end < job->panels ? fr_cpu_panel(matrix, end).offset * matrix->kernel->b_bytes : 0;
+    cpu_next_task next = fr_cpu_next_task(task, job->row_blocks * job->groups, job->threads);
+    if (next.in_next_loop) {
+        fr_cpu_prefetch_share(&part, next.task % job->groups, job->groups);
+    } else {
+        int64_t offset =
+            fr_cpu_panel(matrix, next.task % job->groups * job->group_panels).offset * matrix->kernel->b_bytes;
         part.prefetch = (const char *)matrix->panels + offset;
         part.prefetch_bytes = fr_cpu_matrix_bytes(matrix) - offset;
     }
@@ -182,7 +200,7 @@ void fr_cpu_gemm_indirect(const cpu_context *context, const cpu_gemm *whole, con
                           const fr_view *rows) {
     const cpu_blocking *blocking = matrix->target->blocking;
     int threads = fr_cpu_gemm_threads(context, whole->M, matrix);
-    gemm_job job = {whole, matrix, rows, .panels = fr_cpu_panel_count(matrix)};
+    gemm_job job = {whole, matrix, rows, .panels = fr_cpu_panel_count(matrix), .threads = threads};
     job.group_panels = fr_ceil_div(blocking->gemm.task_columns, matrix->panel_width);
     job.groups = fr_ceil_div(job.panels, job.group_panels);
     job.block_rows = fr_round_up(fr_ceil_div(whole->M, count_row_blocks(&job, threads)), matrix->kernel->tile_rows);

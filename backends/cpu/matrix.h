@@ -91,6 +91,17 @@ cpu_gemm fr_cpu_gemm_rows(const cpu_gemm *whole, const fr_view *rows, int64_t fi
 // How many threads are worth waking for a GEMM of this many rows.
 int fr_cpu_gemm_threads(const cpu_context *context, int64_t rows, const cpu_matrix *matrix);
 
+// What a thread will probably do after `task`, which it should prefetch for. Each thread works through a contiguous
+// share of a loop's `count` tasks. After its last one it starts on the same share of the next loop.
+typedef struct cpu_next_task {
+    int64_t task;
+    bool in_next_loop;
+} cpu_next_task;
+
+cpu_next_task fr_cpu_next_task(int64_t task, int64_t count, int threads);
+// Moves the start of the GEMM's prefetch to the `part`th of `parts` equal parts of it.
+void fr_cpu_prefetch_share(cpu_gemm *gemm, int64_t part, int64_t parts);
+
 // The weights that a later step starts with, for a step to prefetch as it ends.
 typedef struct cpu_next_weights {
     const void *weights;

@@ -11,6 +11,8 @@
 
 // A column's size may differ from the mean by this factor. Its rounding error then grows by about half of it.
 #define MAX_SIZE_RATIO 8
+// Rows of A are prefetched this far ahead of the one that is being scaled.
+#define PREFETCH_ROWS 3
 
 // ---- What is known of the weights ----
 
@@ -122,6 +124,7 @@ typedef struct gemm_job {
     const cpu_winograd_gemm *plan;
     column_layout layout;
     float *workspace;
+    int threads;
     int64_t block_rows, row_blocks;
     int64_t k_block, first_k, K; // of the current loop
 } gemm_job;
@@ -174,7 +177,7 @@ static void scale_rows(const gemm_job *job, int64_t number, row_block *block) {
     for (int row = 0; row < part.M; row++) {
         float *room = copied_rows(job, block) + block->failed_count * row_room(&job->layout);
         const float *a = read_row(job, &part, row, room);
-        if (kernels->add_row(&block->tiles[filled], row, a, job->K, column_size)) {
+        if (kernels->add_row(&block->tiles[filled], row, a, job->K, column_size, PREFETCH_ROWS * part.a_stride)) {
             filled += block->tiles[filled].count == height + (filled < tall_tiles);
             continue;
         }
@@ -205,14 +208,13 @@ static void multiply_failed_rows(const gemm_job *job, const cpu_gemm *gemm, row_
     }
 }
 
-// Points the GEMM's prefetch at the weights of the task that follows this one.
-static void prefetch_next(const gemm_job *job, int64_t number, int64_t panel, cpu_gemm *gemm) {
+// Points the GEMM's prefetch at the weights of this thread's next task.
+static void prefetch_next(const gemm_job *job, int64_t task, cpu_gemm *gemm) {
     const column_layout *layout = &job->layout;
-    int64_t k_block = job->k_block, row_bytes = layout->width * (int64_t)sizeof(float);
-    if (++panel == layout->panels) {
-        panel = 0;
-        k_block += number + 1 == job->row_blocks;
-    }
+    cpu_next_task next = fr_cpu_next_task(task, job->row_blocks * layout->panels, job->threads);
+    int64_t k_block = job->k_block + next.in_next_loop, panel = next.task % layout->panels;
+    int64_t row_bytes = layout->width * (int64_t)sizeof(float);
+    fr_cpu_prefetch_share(gemm, panel, layout->panels);
     gemm->prefetch_bytes = fr_min(gemm->prefetch_bytes, job->K * row_bytes);
     if (k_block == layout->blocks) return;
     gemm->prefetch =
@@ -238,7 +240,7 @@ static void multiply_task(const void *context, int64_t task, int thread) {
     gemm.b = (const float *)gemm.b + job->first_k * layout->width;
     if (job->k_block) gemm.accumulate = true;
     if (job->k_block + 1 < layout->blocks) gemm.epilogue = (cpu_epilogue){0};
-    prefetch_next(job, number, panel, &gemm);
+    prefetch_next(job, task, &gemm);
     job->matrix->target->isa.gemm_winograd->multiply(&gemm, block->tiles, block->tile_count,
                                                      job->plan->columns + job->k_block * layout->block_floats +
                                                          panel * layout->width);
@@ -260,7 +262,7 @@ void fr_cpu_winograd_gemm(const cpu_context *context, const cpu_gemm *whole, con
         return;
     }
     int threads = fr_cpu_gemm_threads(context, whole->M, matrix);
-    gemm_job job = {whole, matrix, rows, plan, lay_out_columns(matrix), cpu_at(context, plan->workspace)};
+    gemm_job job = {whole, matrix, rows, plan, lay_out_columns(matrix), cpu_at(context, plan->workspace), threads};
     int64_t even_rows = fr_ceil_div(whole->M, count_row_blocks(&job, threads));
     job.block_rows = fr_min(fr_round_up(even_rows, matrix->target->isa.gemm_winograd->tile_rows), plan->block_rows);
     job.row_blocks = fr_ceil_div(whole->M, job.block_rows);
@@ -275,7 +277,8 @@ void fr_cpu_winograd_gemm(const cpu_context *context, const cpu_gemm *whole, con
 
 static bool may_gain(const cpu_matrix *matrix, int64_t rows) {
     const cpu_target *target = matrix->target;
-    return target->may_use_winograd && target->tuning->has_separate_adders && matrix->kernel->types == CPU_F32_F32 &&
+    return target->may_use_winograd && target->tuning->has_separate_adders && target->isa.gemm_winograd->tile_rows &&
+           matrix->kernel->types == CPU_F32_F32 &&
            matrix->panel_width == matrix->kernel->tile_vectors * target->isa.lanes &&
            rows >= target->blocking->gemm_winograd.min_rows && matrix->K >= target->blocking->gemm_winograd.min_k &&
            matrix->N >= target->blocking->gemm_winograd.min_columns;

@@ -9,7 +9,7 @@ static const cpu_blocking zen = {
     .weight_piece_elements = 64 << 10,
     .gemm = {.rows = 264, .resident_l2_parts = 4, .resident_floats = 8192, .resident_rows = 96, .k_block_l2_parts = 5,
              .task_columns = 64, .task_tiles = 3, .tasks_per_thread = 8, .cost_per_thread = 600000, .weight_cost = 6},
-    .gemm_winograd = {.min_rows = 12, .min_k = 96, .min_columns = 128, .k = 768, .rows_l2_parts = 2, .thread_rows = 60},
+    .gemm_winograd = {.min_rows = 7, .min_k = 96, .min_columns = 128, .k = 384, .rows_l2_parts = 2, .thread_rows = 60},
     .batched = {.rows = 192, .k = 256, .packing_cost = 16, .in_place_tiles = 2},
     .attention = {.few_rows = 12, .few_packed_rows = 4, .min_panel_rows = 48, .tasks_per_thread = 8, .read_cost = 32},
     .integer = {.rows = 132, .row_multiple = 12, .widen_from_rows = 6, .widen_from_columns = 64,

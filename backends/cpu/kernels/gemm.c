@@ -116,6 +116,13 @@ VEC_INLINE void prefetch_tile(const float *first, int64_t stride, tile_form form
     }
 }
 
+VEC_INLINE void prefetch_weights(uintptr_t address) {
+    if (PREFETCH_TO_L1)
+        vec_prefetch_l1(address);
+    else
+        vec_prefetch(address);
+}
+
 VEC_INLINE void add_step(const float *const *a, int64_t k, const char *b, tile_sums sums, tile_form form) {
     vec weights[PANEL_VECTORS];
     VEC_UNROLL
@@ -141,7 +148,7 @@ VEC_INLINE void sum_regular_tile(const cpu_gemm *p, tile_run *run, tile_sums sum
     for (int64_t k = 0; k < p->K; k += K_UNROLL, run->prefetch += K_UNROLL / PREFETCH_PERIOD * prefetch_step) {
         VEC_UNROLL
         for (int u = 0; u < K_UNROLL; u++, b += form.vectors * VEC_LANES) {
-            if (u % PREFETCH_PERIOD == 0) vec_prefetch(run->prefetch + u / PREFETCH_PERIOD * prefetch_step);
+            if (u % PREFETCH_PERIOD == 0) prefetch_weights(run->prefetch + u / PREFETCH_PERIOD * prefetch_step);
             add_step(a, k + u, (const char *)b, sums, form);
         }
     }
@@ -159,7 +166,7 @@ VEC_INLINE void sum_tile(const cpu_gemm *p, tile_run *run, tile_sums sums, tile_
         int64_t k = p->run_offsets ? p->run_offsets[i] : 0, end = k + p->K;
 #pragma GCC unroll 2
         for (; k < end; k++, b += b_step, prefetch += prefetch_step) {
-            vec_prefetch(prefetch);
+            prefetch_weights(prefetch);
             add_step(a, k, b, sums, form);
         }
     }

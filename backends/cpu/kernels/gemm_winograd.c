@@ -6,6 +6,8 @@
 #include "cpu/kernels/tiles.h"
 #include "cpu/vector/functions.h"
 
+#ifdef WINOGRAD_TILE_ROWS
+
 enum { CHUNK = CPU_WINOGRAD_CHUNK, ROW_CHUNK = CPU_WINOGRAD_K_MULTIPLE, WIDTH = PANEL_VECTORS * VEC_LANES };
 enum { TILE_CHUNK = WINOGRAD_TILE_ROWS * ROW_CHUNK, LINE_FLOATS = LINE_BYTES / sizeof(float) };
 
@@ -63,8 +65,8 @@ static float nearest_power_of_two(float x) {
     return ((vec)((ivec)vec_splat(x * VEC_SQRT2) & 0x7f800000))[0];
 }
 
-static bool add_row(cpu_winograd_tile *tile, int row, const float *a, int64_t K, float column_size) {
-    static const float signs[16] = {1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1};
+static bool add_row(cpu_winograd_tile *tile, int row, const float *a, int64_t K, float column_size, int64_t ahead) {
+    static const float signs[VEC_LANES] = {1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1};
     const int64_t third = third_of(K);
     vec correction = vec_zero(), magnitude = vec_zero();
     for (int64_t k = 0; k < third; k += VEC_LANES) {
@@ -72,30 +74,32 @@ static bool add_row(cpu_winograd_tile *tile, int row, const float *a, int64_t K,
         correction += product;
         magnitude += vec_abs(product);
     }
-    float size = sqrtf(vec_reduce_add(magnitude) / (float)third);
+    const float size = sqrtf(vec_reduce_add(magnitude) * (1 / (float)third));
     if (!is_moderate(size)) return false;
 
     const float scale = nearest_power_of_two(column_size / size);
     float *values = tile->values + tile->count * ROW_CHUNK;
-    vec cap = vec_splat(size), capped[3] = {0}, largest[3] = {0};
+    vec cap = vec_splat(size), capped = vec_zero(), largest = vec_zero();
     for (int64_t k = 0; k < third; k += CHUNK, values += TILE_CHUNK) {
+        vec x[3];
         VEC_UNROLL
-        for (int n = 0; n < ROW_CHUNK; n += VEC_LANES) {
-            int part = n / CHUNK;
-            vec x = vec_load(a + part * third + k + n % CHUNK);
-            vec_store(values + n, x * scale);
-            capped[part] += vec_min(cap, vec_abs(x));
-            largest[part] = vec_max(vec_abs(x), largest[part]);
+        for (int part = 0; part < 3; part++) {
+            vec_prefetch_l1((uintptr_t)(a + part * third + k) + ahead * sizeof(float));
+            x[part] = vec_load(a + part * third + k);
+            vec_store(values + part * CHUNK, x[part] * scale);
+            x[part] = vec_abs(x[part]);
         }
+        capped += vec_min(cap, x[0]) + vec_min(cap, x[1]) + vec_min(cap, x[2]);
+        largest = vec_max(vec_max(x[0], vec_max(x[1], x[2])), largest);
     }
     for (int64_t k = 3 * third; k < K; k += VEC_LANES, values += VEC_LANES) {
         vec x = vec_load_upto(a + k, K - k);
         vec_store(values, x * scale);
-        capped[0] += vec_min(cap, vec_abs(x));
-        largest[0] = vec_max(vec_abs(x), largest[0]);
+        capped += vec_min(cap, vec_abs(x));
+        largest = vec_max(vec_abs(x), largest);
     }
-    if (!(vec_reduce_add(capped[0] + capped[1] + capped[2]) * 4 >= (float)K * size)) return false;
-    if (vec_reduce_max(vec_max(largest[0], vec_max(largest[1], largest[2]))) * scale > MODERATE) return false;
+    capped = vec_select(vec_less(largest * scale, vec_splat(MODERATE)), capped, vec_splat(NAN));
+    if (!(vec_reduce_add(capped) * 4 >= (float)K * size)) return false;
     tile->rows[tile->count] = row;
     tile->corrections[tile->count] = vec_reduce_add(correction * vec_load(signs)) * scale * scale;
     tile->inverse_scales[tile->count++] = 1 / scale;
@@ -106,16 +110,20 @@ static bool add_row(cpu_winograd_tile *tile, int row, const float *a, int64_t K,
 
 typedef vec tile_sums[WINOGRAD_TILE_ROWS][PANEL_VECTORS];
 
-// The prefetching of what the caller reads next. It takes `count` steps for every two pairs.
-typedef struct prefetcher {
-    uintptr_t address, step;
-    int64_t count;
-} prefetcher;
+// What the tiles of one call share.
+typedef struct sweep {
+    const cpu_gemm *gemm;
+    const float *corrections; // of the columns
+    int64_t third;
+    int64_t begin, end; // the current slice, as chunks of a third
+    // What the caller reads next is prefetched in `prefetches` steps for every two pairs.
+    uintptr_t prefetch, prefetch_step;
+    int64_t prefetches;
+} sweep;
 
-// Adds (a0 + b1)(a1 + b0), or subtracts (a0 - b1)(a1 - b0). The loop needs every register, so on x86 the instructions
+// Adds (a0 + b1)(a1 + b0), or subtracts (a0 - b1)(a1 - b0). The loop needs every register, so the instructions
 // are spelled out to keep the compiler from reordering them and spilling.
 VEC_INLINE vec add_pair(vec sum, vec a0, vec a1, vec b0, vec b1, bool odd) {
-#if defined(CPU_BUILD_AVX512)
     vec left, right;
     if (odd)
         __asm__ volatile("vsubps %6, %3, %1\n\tvsubps %5, %4, %2\n\tvfnmadd231ps %2, %1, %0"
@@ -126,9 +134,6 @@ VEC_INLINE vec add_pair(vec sum, vec a0, vec a1, vec b0, vec b1, bool odd) {
                          : "+v"(sum), "=&v"(left), "=&v"(right)
                          : "v"(a0), "v"(a1), "v"(b0), "v"(b1));
     return sum;
-#else
-    return odd ? vec_fma(b1 - a0, a1 - b0, sum) : vec_fma(a0 + b1, a1 + b0, sum);
-#endif
 }
 
 VEC_INLINE void add_pairs(const float *a, const float *b0, const float *b1, tile_sums sums, int rows, bool odd) {
@@ -168,30 +173,28 @@ VEC_INLINE void prefetch_row(const float *row) {
     for (int n = 0; n < WIDTH; n += LINE_FLOATS) __builtin_prefetch(row + n);
 }
 
-VEC_INLINE void sum_tile(const cpu_gemm *p, const cpu_winograd_tile *tile, prefetcher *ahead, tile_sums sums,
-                         int rows) {
-    const int64_t third = third_of(p->K), prefetches = ahead->count;
-    const float *a = tile->values, *b = p->b;
-    uintptr_t prefetch = ahead->address, step = ahead->step;
-    for (int64_t chunk = 0; chunk < third / CHUNK; chunk++, a += TILE_CHUNK - CHUNK) {
+VEC_INLINE void sum_slice(sweep *s, const cpu_winograd_tile *tile, tile_sums sums, int rows) {
+    const cpu_gemm *p = s->gemm;
+    const int64_t third = s->third, prefetches = s->prefetches;
+    const float *a = tile->values + s->begin * TILE_CHUNK, *b = (const float *)p->b + s->begin * CHUNK * WIDTH;
+    uintptr_t prefetch = s->prefetch, step = s->prefetch_step;
+    for (int64_t chunk = s->begin, last = s->end; chunk < last; chunk++, a += TILE_CHUNK - CHUNK) {
         if (chunk < rows) {
             prefetch_row(p->c + tile->rows[chunk] * p->c_stride);
             if (p->epilogue.residual)
                 prefetch_row(p->epilogue.residual + tile->rows[chunk] * p->epilogue.residual_stride);
         }
 #pragma GCC unroll 1
-        for (const float *end = a + CHUNK; a < end;) {
+        for (const float *end = a + CHUNK; a < end; a += 2, b += 2 * WIDTH) {
             vec_prefetch_l1(prefetch);
             prefetch += step;
             if (__builtin_expect(prefetches > 1, 0))
                 for (int64_t i = 1; i < prefetches; i++, prefetch += step) vec_prefetch_l1(prefetch);
-            add_thirds(a++, b, third, sums, rows, false);
-            add_thirds(a++, b + WIDTH, third, sums, rows, true);
-            b += 2 * WIDTH;
+            add_thirds(a, b, third, sums, rows, false);
+            add_thirds(a + 1, b + WIDTH, third, sums, rows, true);
         }
     }
-    for (int64_t k = 3 * third; k < p->K; k++, a++) add_terms(a, (const float *)p->b + k * WIDTH, sums, rows);
-    ahead->address = prefetch;
+    s->prefetch = prefetch;
 }
 
 // Applies what is left of the epilogue to the tile's rows, while they are in L1.
@@ -234,24 +237,39 @@ VEC_INLINE void store_tile(const cpu_gemm *p, const cpu_winograd_tile *tile, til
     if (!clamps && (epilogue.activation.kind != FR_ACT_IDENTITY || epilogue.residual_last)) finish_rows(p, tile);
 }
 
-VEC_INLINE void multiply_tile(const cpu_gemm *p, const cpu_winograd_tile *tile, const float *corrections,
-                              prefetcher *ahead, int rows) {
-    if (rows > WINOGRAD_TILE_ROWS) return;
-    tile_sums sums;
+VEC_INLINE void copy_sums(tile_sums to, tile_sums from, int rows) {
     VEC_UNROLL
-    for (int r = 0; r < rows; r++) {
+    for (int i = 0; i < rows * PANEL_VECTORS; i++)
+        to[i / PANEL_VECTORS][i % PANEL_VECTORS] = from[i / PANEL_VECTORS][i % PANEL_VECTORS];
+}
+
+// The sums wait in `kept` between slices.
+VEC_INLINE void multiply_tile(sweep *s, const cpu_winograd_tile *tile, tile_sums kept, int rows) {
+    const cpu_gemm *p = s->gemm;
+    tile_sums sums;
+    if (s->begin) {
+        copy_sums(sums, kept, rows);
+    } else {
         VEC_UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++)
-            sums[r][v] = vec_splat(-tile->corrections[r]) - vec_load(corrections + v * VEC_LANES);
+        for (int r = 0; r < rows; r++) {
+            VEC_UNROLL
+            for (int v = 0; v < PANEL_VECTORS; v++)
+                sums[r][v] = vec_splat(-tile->corrections[r]) - vec_load(s->corrections + v * VEC_LANES);
+        }
     }
-    sum_tile(p, tile, ahead, sums, rows);
+    sum_slice(s, tile, sums, rows);
+    if (s->end * CHUNK < s->third) {
+        copy_sums(kept, sums, rows);
+        return;
+    }
+    const float *rest = tile->values + s->end * TILE_CHUNK;
+    for (int64_t k = 3 * s->third; k < p->K; k++) add_terms(rest++, (const float *)p->b + k * WIDTH, sums, rows);
     store_tile(p, tile, sums, rows);
 }
 
-#define DEFINE_HEIGHT(rows)                                                                                 \
-    static void multiply_##rows(const cpu_gemm *p, const cpu_winograd_tile *tile, const float *corrections, \
-                                prefetcher *ahead) {                                                        \
-        multiply_tile(p, tile, corrections, ahead, rows);                                                   \
+#define DEFINE_HEIGHT(rows)                                                                \
+    static void multiply_##rows(sweep *s, const cpu_winograd_tile *tile, tile_sums kept) { \
+        multiply_tile(s, tile, kept, rows);                                                \
     }
 DEFINE_HEIGHT(1)
 DEFINE_HEIGHT(2)
@@ -259,16 +277,29 @@ DEFINE_HEIGHT(3)
 DEFINE_HEIGHT(4)
 DEFINE_HEIGHT(5)
 
+// With few tiles, fetching the next panel takes so much of L2's bandwidth that the current one cannot be read from
+// there by every tile. Then K is cut into slices that stay in L1 while the tiles take turns.
 static void multiply(const cpu_gemm *p, const cpu_winograd_tile *tiles, int64_t count, const float *corrections) {
-    static void (*const heights[])(const cpu_gemm *, const cpu_winograd_tile *, const float *,
-                                   prefetcher *) = {NULL, multiply_1, multiply_2, multiply_3, multiply_4, multiply_5};
-    prefetcher ahead = {(uintptr_t)p->b};
-    if (p->prefetch_bytes && count) {
-        int64_t bytes = fr_ceil_div(p->prefetch_bytes, count * third_of(p->K) / 2);
-        ahead = (prefetcher){(uintptr_t)p->prefetch, .count = fr_ceil_div(bytes, LINE_BYTES)};
-        ahead.step = fr_ceil_div(bytes, ahead.count);
+    static void (*const heights[])(sweep *, const cpu_winograd_tile *,
+                                   tile_sums) = {NULL, multiply_1, multiply_2, multiply_3, multiply_4, multiply_5};
+    if (!count) return;
+    sweep s = {p, corrections, third_of(p->K), .prefetch = (uintptr_t)p->b};
+    if (p->prefetch_bytes) {
+        int64_t bytes = fr_ceil_div(p->prefetch_bytes, count * s.third / 2);
+        s.prefetch = (uintptr_t)p->prefetch;
+        s.prefetches = fr_ceil_div(bytes, LINE_BYTES);
+        s.prefetch_step = fr_ceil_div(bytes, s.prefetches);
     }
-    for (int64_t i = 0; i < count; i++) heights[tiles[i].count](p, &tiles[i], corrections, &ahead);
+    tile_sums kept[WINOGRAD_SLICED_TILES];
+    const int64_t chunks = s.third / CHUNK, slice = count <= WINOGRAD_SLICED_TILES ? WINOGRAD_SLICE_CHUNKS : chunks;
+    for (; s.begin < chunks; s.begin = s.end) {
+        s.end = fr_min(s.begin + slice, chunks);
+        for (int64_t i = 0; i < count; i++) heights[tiles[i].count](&s, &tiles[i], kept[slice < chunks ? i : 0]);
+    }
 }
 
 const cpu_gemm_winograd_kernels CPU_KERNELS(gemm_winograd) = {WINOGRAD_TILE_ROWS, measure_columns, add_row, multiply};
+
+#else
+const cpu_gemm_winograd_kernels CPU_KERNELS(gemm_winograd) = {0};
+#endif

@@ -40,13 +40,13 @@ typedef struct cpu_winograd_tile {
 } cpu_winograd_tile;
 
 typedef struct cpu_gemm_winograd_kernels {
-    int tile_rows;
+    int tile_rows; // 0 if this instruction set does not have the method
     // Finds the correction and the size of each column of `K` rows of a panel of full width. The size is 0 if the
     // column fails its checks.
     void (*measure_columns)(const float *panel, int64_t K, float *corrections, float *sizes);
     // Scales a row for columns of this mean size, and appends it to the tile. Returns false, and leaves the tile's
-    // count alone, if the row fails its checks.
-    bool (*add_row)(cpu_winograd_tile *tile, int row, const float *a, int64_t K, float column_size);
+    // count alone, if the row fails its checks. It prefetches the row that lies `ahead` floats further on.
+    bool (*add_row)(cpu_winograd_tile *tile, int row, const float *a, int64_t K, float column_size, int64_t ahead);
     // As the ordinary micro-kernel on a panel of full width, but A and the rows of C are those of the tiles.
     void (*multiply)(const cpu_gemm *gemm, const cpu_winograd_tile *tiles, int64_t count, const float *corrections);
 } cpu_gemm_winograd_kernels;

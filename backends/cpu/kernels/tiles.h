@@ -5,7 +5,11 @@
 //                              of A fill the registers.
 //   K_UNROLL                   The steps of K in one round of that kernel's inner loop.
 //   PREFETCH_PERIOD            The steps of K for each prefetch. Four tiles then fetch the whole of the next panel.
+//   PREFETCH_TO_L1             Those prefetches name L1 and not L2, which Zen 5 serves at a higher rate.
 //   WINOGRAD_TILE_ROWS         The height of a tile of Winograd's inner product, which holds two rows of the panel.
+//                              Only AVX-512 has one: with 16 registers the method gains under a tenth.
+//   WINOGRAD_SLICED_TILES      Up to this many of those tiles take turns on a slice of the panel in L1,
+//   WINOGRAD_SLICE_CHUNKS      which is this many chunks of each third of K.
 //   INTEGER_PANEL_VECTORS      The width of the integer GEMM's tile, which needs spare registers for its products.
 //   ATTENTION_TILE_ROWS        The queries that meet four vectors of keys or values at once in decoding.
 //   ATTENTION_PANEL_VECTORS    The width of attention's tile of six rows, in a prompt or an encoder.
@@ -22,7 +26,10 @@
 #define PANEL_VECTORS 4
 #define K_UNROLL 1
 #define PREFETCH_PERIOD 1
+#define PREFETCH_TO_L1 1
 #define WINOGRAD_TILE_ROWS 5
+#define WINOGRAD_SLICED_TILES 6
+#define WINOGRAD_SLICE_CHUNKS 2
 #define INTEGER_PANEL_VECTORS 4
 #define ATTENTION_TILE_ROWS 6
 #define ATTENTION_PANEL_VECTORS 4
@@ -34,7 +41,7 @@
 #define PANEL_VECTORS 4
 #define K_UNROLL 4
 #define PREFETCH_PERIOD 2
-#define WINOGRAD_TILE_ROWS 5
+#define PREFETCH_TO_L1 0
 #define INTEGER_PANEL_VECTORS 4
 #define ATTENTION_TILE_ROWS 6
 #define ATTENTION_PANEL_VECTORS 4
@@ -46,7 +53,7 @@
 #define PANEL_VECTORS 3
 #define K_UNROLL 4
 #define PREFETCH_PERIOD 2
-#define WINOGRAD_TILE_ROWS 4
+#define PREFETCH_TO_L1 0
 #define INTEGER_PANEL_VECTORS 2
 #define ATTENTION_TILE_ROWS 3
 #define ATTENTION_PANEL_VECTORS 2

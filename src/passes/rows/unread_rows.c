@@ -25,8 +25,13 @@ static bool is_light(const fr_node *node) {
            fr_node_is(node, OP_Softmax);
 }
 
-// Whether a backend is likely to compute the node in the step of a product or a convolution before it, where it costs
-// less for all rows than it would alone for some. `needs_softmax` asks for the weights of attention.
+static bool has_epilogue(const fr_node *node) {
+    return node->op->flags & FR_OP_HEAVY || fr_node_is(node, OP_LayerNormalization) ||
+           fr_node_is(node, OP_RMSNormalization);
+}
+
+// Whether a backend is likely to compute the node in the step of a product, a convolution or a norm before it, where it
+// costs less for all rows than it would alone for some. `needs_softmax` asks for the weights of attention.
 static bool is_in_epilogue(const fr_node *node, bool needs_softmax, int depth) {
     if (!node || !is_light(node) || depth == MOST_EPILOGUE_NODES) return false;
     needs_softmax &= !fr_node_is(node, OP_Softmax);
@@ -34,8 +39,7 @@ static bool is_in_epilogue(const fr_node *node, bool needs_softmax, int depth) {
         const fr_edge *input = node->inputs[i];
         if (!input || !input->producer || input->is_output || input->use_count > 2) continue;
         if (!is_light(input->uses[0]) || !is_light(input->uses[input->use_count - 1])) continue;
-        if (input->producer->op->flags & FR_OP_HEAVY ? !needs_softmax
-                                                     : is_in_epilogue(input->producer, needs_softmax, depth + 1))
+        if (has_epilogue(input->producer) ? !needs_softmax : is_in_epilogue(input->producer, needs_softmax, depth + 1))
             return true;
     }
     return false;

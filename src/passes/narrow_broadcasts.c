@@ -207,13 +207,14 @@ static fr_status narrow_rows(fr_builder *builder, fr_node *node, fr_arena *scrat
     return NULL;
 }
 
-// Masks broadcast along any axis but the last, where they may be ragged. One that rules out nothing goes.
-static fr_status narrow_masks(fr_builder *builder, fr_node *node) {
+// Masks broadcast along any axis but the last, where they may be ragged. One that rules out nothing goes, unless
+// each run holds its length against the cache's.
+static fr_status narrow_masks(fr_builder *builder, fr_node *node, const fr_planning *planning) {
     for (int i = FR_ATTENTION_MASK; i <= FR_ATTENTION_BIAS; i++) {
         fr_edge *mask = fr_node_input(node, i), *core = core_of(mask);
         if (!mask || !is_plain(mask) || (core == mask && !core->weight)) continue;
-        bool is_empty =
-            !fr_attention_parameters_of(node).ragged_masks && is_all(core, core->type.dtype == FERRULE_BOOL);
+        bool is_empty = !planning->has_prelude && !fr_attention_parameters_of(node).ragged_masks &&
+                        is_all(core, core->type.dtype == FERRULE_BOOL);
         fr_shape shape = with_rank(&core->shape, mask->shape.rank);
         if (shape.rank) shape.dims[shape.rank - 1] = size_from_end(&mask->shape, 1);
         fr_edge *narrow = is_empty ? NULL : fr_exact_expand(builder, core, &shape);
@@ -237,9 +238,14 @@ static fr_edge *core_of_repeater(fr_builder *builder, const fr_node *node) {
     return core_of(source);
 }
 
+typedef struct narrowing {
+    const fr_planning *planning;
+    fr_arena scratch; // for one node
+} narrowing;
+
 static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
-    fr_arena *scratch = context;
-    if (fr_node_is(node, OP_INNER_Attention)) return narrow_masks(builder, node);
+    narrowing *work = context;
+    if (fr_node_is(node, OP_INNER_Attention)) return narrow_masks(builder, node, work->planning);
     const fr_edge *output = node->output_count == 1 ? node->outputs[0] : NULL;
     if (!output || !node->input_count || node->input_count > MOST_OPERANDS || !is_plain(output)) return NULL;
     if (node->op->flags & FR_OP_NEVER_FOLDED) return NULL;
@@ -248,14 +254,13 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
         if (core) fr_emit_result(builder, node, 0, fr_exact_expand(builder, core, &output->shape));
         return NULL;
     }
-    fr_arena_reset(scratch);
-    return (node->op->flags & FR_OP_ELEMENTWISE ? narrow_elementwise : narrow_rows)(builder, node, scratch);
+    fr_arena_reset(&work->scratch);
+    return (node->op->flags & FR_OP_ELEMENTWISE ? narrow_elementwise : narrow_rows)(builder, node, &work->scratch);
 }
 
 fr_status fr_narrow_broadcasts(fr_graph *graph, const fr_planning *planning) {
-    (void)planning;
-    fr_arena scratch = {0};
-    fr_status status = fr_graph_rewrite(graph, visit, &scratch);
-    fr_arena_free(&scratch);
+    narrowing work = {planning};
+    fr_status status = fr_graph_rewrite(graph, visit, &work);
+    fr_arena_free(&work.scratch);
     return status;
 }

@@ -117,8 +117,10 @@ static void set_mask(attention_call *call, int slot, int input, float beyond) {
     if (input == FR_ATTENTION_PADDING) dims[0] = dims[2], dims[2] = 1;
     const bool is_ragged = call->step->parameters.ragged_masks || input == FR_ATTENTION_PADDING;
     call->batch_strides[index][slot] = dims[0] > 1 ? dims[1] * dims[2] * dims[3] : 0;
+    const int64_t skipped = dims[2] > 1 ? (dims[2] - call->sizes.queries) * dims[3] : 0;
+    const char *data = tensor->data ? tensor->data : (const void *)tensor; // no element of an empty one is read
     call->head.adjustments[index].masks[slot] = (cpu_score_mask){
-        .data = tensor->data ? tensor->data : (const void *)tensor, // no element of an empty one is read
+        .data = data + skipped * (int64_t)ferrule_dtype_size(tensor->dtype),
         .dtype = tensor->dtype,
         .head_stride = dims[1] > 1 ? dims[2] * dims[3] : 0,
         .query_stride = dims[2] > 1 ? dims[3] : 0,

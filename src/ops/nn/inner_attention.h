@@ -124,9 +124,9 @@ typedef struct fr_attention_parameters {
     float scale;
     float softcap; // 0 for none
 
-    // Nothing reads the answers to this many queries, which come before Q's. They have no rows in Q, Y, MASK and BIAS,
-    // but count wherever S decides a position or a length. Only a specialised graph has them, so they have no
-    // expansion.
+    // Nothing reads the answers to this many queries, which come before Q's. They have no rows in Q and Y, and need
+    // none in MASK and BIAS, but count wherever S decides a position or a length. Only a specialised graph has them, so
+    // they have no expansion.
     int64_t skipped_queries;
     fr_alignment alignment;
     bool causal;       // rules out the keys after a query's position plus `lookahead`

@@ -125,7 +125,9 @@ static fr_status measure_present(const fr_attention_parameters *p, const fr_tens
 
 static fr_status check_mask(const fr_tensor *const *in, int input, bool is_ragged, const fr_attention_sizes *z) {
     if (!in[input]) return NULL;
-    const fr_shape *shape = &in[input]->shape, scores = FR_SHAPE(z->batch, z->heads, z->queries, z->present);
+    const fr_shape *shape = &in[input]->shape;
+    bool has_all_rows = shape->rank >= 2 && shape->dims[shape->rank - 2] == all_queries(z);
+    const fr_shape scores = FR_SHAPE(z->batch, z->heads, has_all_rows ? all_queries(z) : z->queries, z->present);
     bool fits = shape->rank <= 4 && (!is_ragged || (shape->rank > 0 && shape->dims[shape->rank - 1] <= z->present));
     for (int axis = 0; fits && axis < shape->rank - is_ragged; axis++)
         fits = shape->dims[axis] == 1 || shape->dims[axis] == scores.dims[4 - shape->rank + axis];

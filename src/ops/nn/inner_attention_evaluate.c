@@ -91,8 +91,10 @@ static double mask_at(const evaluation *e, const fr_tensor *mask, const int64_t 
     const fr_shape *shape = &mask->shape;
     if (e->p.ragged_masks && place[3] >= shape->dims[shape->rank - 1]) return beyond;
     int64_t offset = 0;
-    for (int axis = 0; axis < shape->rank; axis++)
-        offset = offset * shape->dims[axis] + (shape->dims[axis] == 1 ? 0 : place[4 - shape->rank + axis]);
+    for (int axis = 0; axis < shape->rank; axis++) {
+        int64_t size = shape->dims[axis], skipped = axis == shape->rank - 2 ? size - e->z.queries : 0;
+        offset = offset * size + (size == 1 ? 0 : skipped + place[4 - shape->rank + axis]);
+    }
     return fr_get_real(mask, offset);
 }
 

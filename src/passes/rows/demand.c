@@ -39,9 +39,10 @@ static bool is_noted(const fr_findings *findings, const fr_node *node) {
     return false;
 }
 
-// It goes without saying that a product needs all that it sums over, and no work stands before a lookup of weights.
+// It goes without saying that a product needs all that it sums over. Moving data, or making indices, is little work.
 static bool is_worth_noting(const fr_node *node) {
     if (node->op->flags & FR_OP_HEAVY) return fr_node_is(node, OP_INNER_Attention);
+    if (node->op->flags & FR_OP_MOVES_DATA) return false;
     const fr_edge *input = fr_node_input(node, 0);
     return input && input->producer && fr_dtype_is_float(input->type.dtype);
 }
@@ -54,12 +55,13 @@ static fr_status note_stop(const analysis *work, const fr_node *node, const dema
                            (long long)wanted->selection->count, wanted->selection->count == 1 ? "is" : "are");
 }
 
-// Gives the first output that is read, or -1 if one is read whole.
-static int leading_output(const analysis *work, const fr_node *node) {
+// Gives the first output of which only some rows are read, or -1. The presents of attention stand apart from its
+// answers.
+static int leading_output(const analysis *work, const fr_node *node, bool *has_whole) {
     int leader = -1;
     for (int i = fr_node_is(node, OP_INNER_Attention) ? 1 : node->output_count; i-- > 0;) {
         const demand *own = node->outputs[i] ? &work->demands[node->outputs[i]->id] : NULL;
-        if (own && own->is_whole) return -1;
+        *has_whole |= own && own->is_whole;
         if (own && own->selection) leader = i;
     }
     return leader;
@@ -67,9 +69,11 @@ static int leading_output(const analysis *work, const fr_node *node) {
 
 // Sets the plan's selection if the node can compute just the rows that are read of its outputs.
 static fr_status pass_demand(analysis *work, const fr_node *node, fr_row_plan *plan) {
-    int leader = leading_output(work, node);
+    bool has_whole = false;
+    int leader = leading_output(work, node, &has_whole);
     if (leader < 0) return NULL;
     const demand *wanted = &work->demands[node->outputs[leader]->id];
+    if (has_whole) return note_stop(work, node, wanted);
     const fr_selection *selection = wanted->selection;
     size_t edge_count = (size_t)node->input_count + (size_t)node->output_count;
     FR_NEED(plan->strides = fr_arena_alloc(&work->round->arena, edge_count, sizeof *plan->strides));

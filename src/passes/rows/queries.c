@@ -3,10 +3,17 @@
 #include "passes/exact_shapes.h"
 #include "passes/rows/passage.h"
 
+// A mask from a prelude changes its shape from run to run, so it cannot be cut.
+static bool may_vary(const fr_node *node, int input, const fr_planning *planning) {
+    const fr_edge *edge = fr_node_input(node, input);
+    return input != FR_ATTENTION_Q && edge && planning->has_prelude && !edge->producer && !edge->weight;
+}
+
 // With a prelude, what was assumed is held against the number of queries in each run.
 static bool positions_matter(const fr_node *node, const fr_attention_parameters *p, const fr_planning *planning) {
     return p->causal || p->window || p->skipped_queries || fr_node_input(node, FR_ATTENTION_COS) ||
-           fr_node_input(node, FR_ATTENTION_TOTAL) ||
+           fr_node_input(node, FR_ATTENTION_TOTAL) || may_vary(node, FR_ATTENTION_MASK, planning) ||
+           may_vary(node, FR_ATTENTION_BIAS, planning) ||
            (planning->has_prelude && fr_node_input(node, FR_ATTENTION_ASSUMED));
 }
 
@@ -34,9 +41,7 @@ bool fr_find_query_passage(const fr_node *node, const fr_selection *selection, i
     const int inputs[] = {FR_ATTENTION_Q, FR_ATTENTION_MASK, FR_ATTENTION_BIAS};
     for (size_t i = p.packed; i < FR_COUNT_OF(inputs); i++) {
         const fr_edge *edge = fr_node_input(node, inputs[i]);
-        // A mask from the prelude changes its shape from run to run, even from one row to many.
-        if (i && edge && planning->has_prelude && !edge->producer && !edge->weight) return false;
-        if (!has_queries(edge, selection->size)) continue;
+        if (!has_queries(edge, selection->size) || may_vary(node, inputs[i], planning)) continue;
         if (!fr_shape_count(&edge->shape)) return false;
         strides[inputs[i]] = width_of(edge);
     }

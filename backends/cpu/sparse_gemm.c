@@ -68,7 +68,7 @@ static void locate_rows(const sparse_job *job, int64_t first, int64_t count, int
         for (int64_t i = 0; i < count; i++) offsets[i] = (first + i) * job->whole.a_stride;
 }
 
-static bool has_enough_zeros(const sparse_job *job) {
+static double sample_density(const sparse_job *job) {
     const cpu_gemm *whole = &job->whole;
     const cpu_target *target = job->matrix->target;
     int64_t length = fr_min(whole->K, SAMPLED_FLOATS), pieces = whole->K / length, nonzero = 0;
@@ -78,7 +78,7 @@ static bool has_enough_zeros(const sparse_job *job) {
         offset += whole->run_offsets[i % whole->runs] + i % pieces * length;
         nonzero += target->isa.sparse->count_nonzero(whole->a + offset, length);
     }
-    return (double)nonzero <= target->blocking->sparse.max_density * (double)(SAMPLED_ROWS * length);
+    return (double)nonzero / (double)(SAMPLED_ROWS * length);
 }
 
 // Takes a block, whose rows and columns are set, through all of K. `next_panels` is prefetched at the end.
@@ -150,8 +150,8 @@ static int64_t count_groups(const sparse_job *job) {
     return fr_max(job->panels / wanted, fr_ceil_div(job->panels, most));
 }
 
-void fr_cpu_gemm_sparse(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,
-                        const fr_view *rows) {
+bool fr_cpu_gemm_sparse(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,
+                        const fr_view *rows, double max_density) {
     static const int64_t one_run[] = {0};
     const cpu_blocking *blocking = matrix->target->blocking;
     sparse_job job = {*whole, matrix, rows, .panels = fr_cpu_panel_count(matrix)};
@@ -160,10 +160,7 @@ void fr_cpu_gemm_sparse(const cpu_context *context, const cpu_gemm *whole, const
         job.whole.runs = 1;
         job.whole.K = matrix->K;
     }
-    if (whole->M < blocking->sparse.min_rows || !has_enough_zeros(&job)) {
-        fr_cpu_gemm_indirect(context, whole, matrix, rows);
-        return;
-    }
+    if (whole->M < blocking->sparse.min_rows || sample_density(&job) > max_density) return false;
     job.l1_floats =
         (int64_t)(blocking->sparse.l1_share * (double)matrix->target->processor.l1_bytes) / (int64_t)sizeof(float);
     job.groups = count_groups(&job);
@@ -175,4 +172,5 @@ void fr_cpu_gemm_sparse(const cpu_context *context, const cpu_gemm *whole, const
            whole->M / (job.row_blocks + 1) >= blocking->sparse.min_rows)
         job.row_blocks++;
     fr_pool_for(context->pool, threads, job.row_blocks * job.groups, multiply_task, &job);
+    return true;
 }

@@ -13,8 +13,9 @@ bool fr_cpu_expects_zeros(const cpu_lowering *lowering, const fr_edge *a, int64_
 // cached as a prepared weight.
 fr_status fr_cpu_matrix_is_finite(cpu_lowering *lowering, const cpu_matrix_source *source, const cpu_matrix *matrix,
                                   bool *finite);
-// As fr_cpu_gemm_indirect, for a matrix that has passed both tests. `rows` may be NULL.
-void fr_cpu_gemm_sparse(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,
-                        const fr_view *rows);
+// As fr_cpu_gemm_indirect, for a matrix that has passed both tests. `rows` may be NULL. Does nothing and
+// returns false if more than `max_density` of a sample of A is not 0.
+bool fr_cpu_gemm_sparse(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,
+                        const fr_view *rows, double max_density);
 
 #endif

@@ -70,6 +70,7 @@ typedef struct cpu_blocking {
     // GEMMs that skip the zeros of A.
     struct {
         double max_density;                   // A may have this share of elements that are not 0
+        double max_density_beside_winograd;   // or this, where Winograd's inner product is the other choice
         double cost;                          // expected after a ReLU, as a share of the dense kernel's
         double l1_share;                      // for a block of B
         int64_t rows;                         // in a block
@@ -79,7 +80,12 @@ typedef struct cpu_blocking {
         int64_t weight_cost;      // of fetching one weight from memory
         int64_t group_rows;       // pixels for which a task computes every group, while their inputs are in the cache
         int64_t depthwise_pixels; // in one task, so that threads can share the single row of a 1-D convolution
+        int64_t depthwise_rows;   // in one task; at most CPU_DEPTHWISE_MAX_ROWS
     } conv;
+    struct {
+        int64_t max_channels; // of the input
+        int64_t rows;         // of the result, in a band
+    } planar;
     struct {
         double margin;               // the method is chosen only below this share of the direct method's cost
         int64_t rows, k;             // in a block
@@ -87,11 +93,10 @@ typedef struct cpu_blocking {
     } clipped;
     // A pointwise convolution that is fused with the depthwise one after it.
     struct {
-        int64_t filter_l2_parts;   // fusing needs the pointwise filters to fit in this share,
-        int64_t image_l2_parts;    // and the rows under one depthwise window, but not the whole image, in this one
-        int64_t band_l2_parts;     // for the band of rows that passes from one to the other
-        int64_t rows_per_halo;     // a strip has at least this many rows for each that its neighbour computes too
-        int64_t images_per_thread; // with this many, images are not cut into strips to balance the threads
+        int64_t min_pixels;     // in an image, or else the pointwise GEMM has too few rows
+        int64_t slice_channels; // the fewest that go through both together
+        int64_t band_l2_parts;  // for the band of rows that passes from one to the other
+        double max_waste;       // the share of the work that threads may repeat or be idle for
     } expansion;
     struct {
         int64_t band_pixels;   // the fewest input pixels in a band that make reading the filter worthwhile

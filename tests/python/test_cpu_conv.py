@@ -170,6 +170,7 @@ def test_taps_in_the_padding_are_left_out(isa, threads, bias, shape, kernel, win
     ("kind", "shape", "filters", "window"),
     [
         ("conv", (2, 5, 9, 11), (19, 5, 3, 2), {"pads": [1] * 4}),
+        ("planar conv", (2, 3, 9, 41), (19, 3, 3, 3), {"strides": [2, 2], "pads": [1] * 4}),
         ("conv", (1, 21, 30), (15, 7, 3), {"group": 3, "strides": [4]}),
         ("pointwise", (1, 18, 5, 7), (6, 3, 1, 1), {"group": 6}),
         ("clipped conv", (2, 64, 11, 10), (75, 64, 3, 3), {"dilations": [8, 12], "pads": [8, 12, 8, 12]}),
@@ -239,3 +240,68 @@ def test_expansion_fused_with_its_depthwise_convolution(isa):
         feed = {"x": random(batch, inputs, height, width)}
         kinds = check(nodes, feed, weights | batch_norm_weights(channels), isa, threads=1 + case % 4)
         assert "expand depthwise" in kinds
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_expansion_in_slices_of_channels(isa, threads):
+    for channels, side, taps, stride in [(72, 30, 3, 1), (200, 14, 5, 2), (370, 21, 5, 1), (132, 24, 4, 3)]:
+        window = {"group": channels, "strides": [stride] * 2, "pads": [taps // 2] * 4}
+        nodes = [
+            node("Conv", "x w0 b0", "wide"),
+            node("HardSwish", "wide", "active"),
+            node("Conv", "active w1 b1", "c", **window),
+            node("Add", "c shared", "s"),
+            node("Relu", "s", "y"),
+        ]
+        weights = {"w0": random(channels, 9, 1, 1), "w1": random(channels, 1, taps, taps)}
+        weights |= {"b0": random(channels), "b1": random(channels, seed=1)}
+        feed = {"x": random(1, 9, side * threads, side), "shared": random(1, channels, 1, 1)}
+        assert check(nodes, feed, weights, isa, threads=threads).count("expand depthwise") == 1
+
+
+@pytest.mark.parametrize("expands", [False, True])
+@pytest.mark.parametrize(
+    ("tail", "pooling", "is_fused"),
+    [
+        ([node("Relu", "c", "a")], node("GlobalAveragePool", "a", "p"), True),
+        ([node("Sigmoid", "c", "s"), node("Mul", "c s", "a")], node("ReduceMean", "a image", "p"), True),
+        ([node("HardSwish", "c", "a")], node("ReduceMean", "a image", "p", keepdims=0), True),
+        ([node("Tanh", "c", "a")], node("GlobalAveragePool", "a", "p"), False),
+        ([node("Add", "c shared", "a")], node("GlobalAveragePool", "a", "p"), False),
+        ([node("Relu", "c", "a")], node("GlobalMaxPool", "a", "p"), False),
+        ([node("Relu", "c", "a")], node("ReduceMean", "a rows", "p"), False),
+        ([node("Relu", "c", "a")], node("ReduceSum", "a image", "p"), False),
+    ],
+)
+def test_depthwise_convolution_sums_for_the_pooling_after_it(isa, expands, tail, pooling, is_fused):
+    for channels, size, taps in [(3, (9, 10), 3), (37, (17, 9), 5), (150, (15, 16), 3), (21, (2, 250), 4)]:
+        nodes = [node("Conv", "x w0", "wide")] * expands
+        nodes += [node("Conv", "wide w" if expands else "x w", "c", group=channels, pads=[2] * 4), *tail, pooling]
+        weights = {"w0": random(channels, channels, 1, 1) / 8, "w": random(channels, 1, taps, taps)}
+        weights |= {"image": np.array([-1, 2]), "rows": np.array([3])}
+        feed = {"x": random(2, channels, *size), "shared": random(1, channels, 1, 1)}
+        model = make_model(nodes, feed, "p a", weights)
+        session = open_session(model, cpu_isa=isa, threads=2)
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+        assert ("reduce" not in [step["kind"] for step in session.trace(feed)]) == is_fused
+
+
+def test_first_layer_is_read_in_planes(isa):
+    rng = np.random.default_rng(4)
+    for case in range(30):
+        inputs, outputs = int(rng.integers(1, 5)), int(rng.choice([5, 16, 24, 32, 40, 64, 70]))
+        kernel, dilations = rng.choice([1, 2, 3, 3, 7], 2), rng.choice([1, 1, 2], 2)
+        window = {"strides": [1 + case % 3, 1 + case % 2], "dilations": dilations.tolist()}
+        x = random(1 + case % 2, inputs, *(kernel - 1) * dilations + [rng.integers(12, 22), rng.integers(28, 60)])
+        activation = rng.choice(["Relu", "HardSwish", "Sigmoid"])
+        nodes = [
+            node("Conv", "x w b" if case % 4 else "x w", "c", pads=rng.integers(0, 3, 4).tolist(), **window),
+            *[
+                [node(activation, "c", "y")],
+                [node("Add", "c shared", "s"), node(activation, "s", "y")],
+                [node(activation, "c", "s"), node("Add", "s shared", "y")],
+            ][rng.integers(3)],
+        ]
+        weights = {"w": random(outputs, inputs, *kernel), "b": random(outputs)}
+        feed = {"x": x, "shared": random(1, outputs, 1, 1)}
+        assert check(nodes, feed, weights, isa, threads=1 + case % 3, winograd=False)[0] == "planar conv"

@@ -92,7 +92,10 @@ static fr_status lower_by_cheapest_method(cpu_lowering *lowering, const cpu_conv
         int axis = fr_cpu_winograd_axis(blocking, conv, to_beat);
         if (axis >= 0) return fr_cpu_lower_winograd_1d(lowering, conv, axis);
     }
-    return clips ? fr_cpu_lower_clipped_conv(lowering, conv) : fr_cpu_lower_direct_conv(lowering, conv);
+    if (clips) return fr_cpu_lower_clipped_conv(lowering, conv);
+    bool planar;
+    FR_TRY(fr_cpu_suits_planar_conv(lowering, conv, &planar));
+    return planar ? fr_cpu_lower_planar_conv(lowering, conv) : fr_cpu_lower_direct_conv(lowering, conv);
 }
 
 static fr_status convert_dense(void *builder, const fr_node *node) {

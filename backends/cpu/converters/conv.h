@@ -50,6 +50,10 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
 // Whether that is expected to skip many zeros of the input; see sparse_gemm.h.
 bool fr_cpu_conv_expects_zeros(const cpu_lowering *lowering, const cpu_conv *conv);
 
+// Planar convolution, for an input with few channels that is stored in planes.
+fr_status fr_cpu_suits_planar_conv(cpu_lowering *lowering, const cpu_conv *conv, bool *suits);
+fr_status fr_cpu_lower_planar_conv(cpu_lowering *lowering, const cpu_conv *conv);
+
 // Clipped convolution, which skips the multiplications by padding. The cost is infinite where it does not apply.
 double fr_cpu_clipped_cost(const cpu_blocking *blocking, const cpu_conv *conv);
 fr_status fr_cpu_lower_clipped_conv(cpu_lowering *lowering, const cpu_conv *conv);

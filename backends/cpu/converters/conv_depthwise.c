@@ -1,55 +1,87 @@
-// Convolution that is depthwise or in narrow groups, a row of the result at a time.
+// Convolution that is depthwise or in narrow groups.
 #include "cpu/converters/conv_depthwise.h"
 
+#include <string.h>
+
 #include "base/numbers.h"
+#include "cpu/kernels/reduce.h"
 #include "cpu/weight_pieces.h"
+#include "ops/parameters.h"
 
 typedef struct depthwise_step {
     cpu_planned_depthwise planned;
-    int64_t batch, piece_pixels, pieces; // a row of the result is cut into pieces for the threads to share
     cpu_ref input;
 } depthwise_step;
 
-void fr_cpu_depthwise_row(const cpu_planned_depthwise *planned, const cpu_context *context, cpu_image input,
-                          int64_t first_input_row, int64_t row, int64_t x, int64_t pixels) {
+void fr_cpu_depthwise_patch(const cpu_planned_depthwise *planned, const cpu_context *context,
+                            const cpu_depthwise_source *source, int64_t index) {
     cpu_depthwise conv = planned->conv;
-    int64_t y = row % conv.output.height;
-    conv.input = input;
-    conv.pad[0] += first_input_row;
-    conv.output.data = cpu_at(context, planned->output);
-    conv.output = cpu_image_at(conv.output, row / conv.output.height);
-    context->target->isa.depthwise->row(&conv, y, x, x + pixels);
-    cpu_epilogue epilogue =
-        cpu_epilogue_from(cpu_epilogue_at(context, &planned->epilogue), row * conv.output.width + x, 0);
-    context->target->isa.gemm->epilogue(&epilogue, cpu_pixel(&conv.output, y, x), conv.output.pixel_stride, pixels,
-                                        conv.output.channels);
+    const int64_t band = index / planned->pieces % planned->bands, image = index / planned->pieces / planned->bands;
+    const int64_t channel = source->first_channel, channels = source->image.channels;
+    cpu_patch patch = {.y = cpu_band_start(planned, band), .x = index % planned->pieces * planned->piece_pixels};
+    patch.rows = cpu_band_start(planned, band + 1) - patch.y;
+    patch.pixels = fr_min(planned->piece_pixels, conv.output.width - patch.x);
+    conv.input = source->image;
+    conv.pad[0] += source->first_row;
+    conv.output.data = (float *)cpu_at(context, planned->output) + channel;
+    conv.output = cpu_image_at(conv.output, image);
+    conv.weights += channel * conv.kernel[0] * conv.kernel[1] * conv.group;
+    if (conv.bias) conv.bias += channel;
+    if (planned->sums.buffer) {
+        conv.sums = (float *)cpu_at(context, planned->sums) + index * planned->sums_stride + channel;
+        memset(conv.sums, 0, channels * sizeof(float));
+    }
+    context->target->isa.depthwise->convolve(&conv, patch);
+    cpu_epilogue whole = cpu_epilogue_at(context, &planned->epilogue);
+    if (!whole.residual && whole.activation.kind == FR_ACT_IDENTITY) return;
+    for (int64_t y = patch.y; y < patch.y + patch.rows; y++) {
+        cpu_epilogue row =
+            cpu_epilogue_from(whole, (image * conv.output.height + y) * conv.output.width + patch.x, channel);
+        context->target->isa.gemm->epilogue(&row, cpu_pixel(&conv.output, y, patch.x), conv.output.pixel_stride,
+                                            patch.pixels, channels);
+    }
 }
 
-static void convolve_rows(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+void fr_cpu_finish_depthwise(const cpu_planned_depthwise *planned, const cpu_context *context) {
+    if (!planned->sums.buffer) return;
+    const cpu_image *output = &planned->conv.output;
+    const int64_t patches = planned->bands * planned->pieces, stride = planned->sums_stride;
+    float *averages = cpu_at(context, planned->averages);
+    for (int64_t image = 0; image < planned->batch; image++) {
+        const float *sums = (const float *)cpu_at(context, planned->sums) + image * patches * stride;
+        cpu_reduced_slices slices = {CPU_SUM, sums, output->channels, patches, stride, .interleaved = true};
+        context->target->isa.reduce->reduce(&slices, false, averages + image * output->channels);
+    }
+    context->target->isa.reduce->divide(averages, planned->batch * output->channels,
+                                        (float)(output->height * output->width));
+}
+
+static void convolve_patches(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const depthwise_step *step = params;
-    cpu_image input = step->planned.conv.input, output = step->planned.conv.output;
-    input.data = cpu_at(context, step->input);
+    const cpu_planned_depthwise *planned = &step->planned;
+    cpu_image first = planned->conv.input;
+    first.data = cpu_at(context, step->input);
     for (int64_t i = begin; i < end; i++) {
-        int64_t row = i / step->pieces, x = i % step->pieces * step->piece_pixels;
-        fr_cpu_depthwise_row(&step->planned, context, cpu_image_at(input, row / output.height), 0, row, x,
-                             fr_min(step->piece_pixels, output.width - x));
+        cpu_depthwise_source source = {cpu_image_at(first, i / (planned->bands * planned->pieces))};
+        fr_cpu_depthwise_patch(planned, context, &source, i);
     }
 }
 
 static fr_status run_depthwise(const void *params, const cpu_context *context) {
-    const depthwise_step *step = params;
-    const cpu_depthwise *conv = &step->planned.conv;
-    int64_t taps = conv->kernel[0] * conv->kernel[1] * conv->group;
-    int64_t cost =
-        fr_min(conv->output.width, step->piece_pixels) * conv->output.channels * (2 + taps / CPU_MULTIPLIES_PER_COST);
-    fr_cpu_parallel(context, step->batch * conv->output.height * step->pieces, cost, convolve_rows, step);
+    const cpu_planned_depthwise *planned = &((const depthwise_step *)params)->planned;
+    const cpu_depthwise *conv = &planned->conv;
+    int64_t taps = conv->kernel[0] * conv->kernel[1] * conv->group, patches = planned->bands * planned->pieces;
+    int64_t pixels = fr_ceil_div(conv->output.height * conv->output.width, patches);
+    fr_cpu_parallel(context, planned->batch * patches,
+                    pixels * conv->output.channels * (2 + taps / CPU_MULTIPLIES_PER_COST), convolve_patches, params);
+    fr_cpu_finish_depthwise(planned, context);
     return NULL;
 }
 
 typedef struct filter_packing {
     const cpu_conv *conv;
-    int64_t stride, group;
+    int64_t lanes, group;
 } filter_packing;
 
 static fr_status fill_filters(const void *context, void *bytes) {
@@ -57,28 +89,62 @@ static fr_status fill_filters(const void *context, void *bytes) {
     const cpu_conv *conv = packing->conv;
     ferrule_value *filters;
     FR_TRY(ferrule_weight_load(conv->node->inputs[1]->weight, &filters));
-    const float *source = filters->tensor.data, *scale = conv->fusion.scale;
+    const float *scale = conv->fusion.scale;
     const int64_t group = packing->group, width = conv->window.kernel[conv->window.rank - 1];
-    for (int64_t channel = 0; channel < conv->out_channels; channel++)
-        for (int64_t input = 0; input < group; input++)
-            for (int64_t row = 0; row < conv->taps / width; row++) {
-                int64_t first = (row * group + (input ^ channel % group)) * width;
-                for (int64_t tap = first; tap < first + width; tap++)
-                    ((float *)bytes)[tap * packing->stride + channel] = *source++ * (scale ? scale[channel] : 1);
-            }
+    const int64_t lanes = packing->lanes, used = fr_min(lanes, conv->out_channels);
+    for (int64_t next = 0; next < conv->out_channels; next += lanes) {
+        for (int64_t lane = 0; lane < used; lane++) {
+            int64_t channel = fr_min(next, conv->out_channels - used) + lane;
+            const float *source = (const float *)filters->tensor.data + channel * group * conv->taps;
+            float *target = (float *)bytes + next * group * conv->taps + lane;
+            for (int64_t input = 0; input < group; input++)
+                for (int64_t tap = 0; tap < conv->taps; tap++)
+                    target[((tap / width * group + (input ^ channel % group)) * width + tap % width) * lanes] =
+                        *source++ * (scale ? scale[channel] : 1);
+        }
+    }
     ferrule_value_release(filters);
     return NULL;
 }
 
+static fr_status is_global_average(const fr_node *node, bool *is) {
+    *is = fr_node_is(node, OP_GlobalAveragePool);
+    if (!fr_node_is(node, OP_ReduceMean)) return NULL;
+    fr_edge_call call;
+    uint32_t axes;
+    FR_TRY(fr_reduced_axes_of(fr_call_from_edges(&call, node), &axes));
+    *is = axes == (1U << node->inputs[0]->shape.rank) - (1U << 2);
+    return NULL;
+}
+
+// Absorbs a global average pooling of the result, if there is one.
+static fr_status plan_pooling(cpu_lowering *lowering, const fr_edge *result, cpu_planned_depthwise *planned) {
+    for (int i = 0; i < result->use_count; i++) {
+        const fr_node *reader = result->uses[i];
+        bool pools;
+        FR_TRY(is_global_average(reader, &pools));
+        if (!pools || !reader->outputs[0] || fr_cpu_is_absorbed(lowering, reader)) continue;
+        fr_view averages;
+        fr_cpu_absorb(lowering, reader);
+        FR_TRY(fr_cpu_output(lowering, reader->outputs[0], NULL, &averages));
+        planned->averages = fr_cpu_use(lowering, &averages);
+        int64_t floats = planned->batch * planned->bands * planned->pieces * planned->sums_stride;
+        return fr_cpu_temporary(lowering, floats * (int64_t)sizeof(float), &planned->sums);
+    }
+    return NULL;
+}
+
 fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, const cpu_conv_images *images,
-                                cpu_planned_depthwise *planned) {
+                                int64_t bands, cpu_planned_depthwise *planned) {
     const cpu_fusion *fusion = &conv->fusion;
-    filter_packing packing = {conv, fr_round_up(conv->out_channels, CPU_MAX_LANES), conv->in_channels / conv->groups};
-    fr_key recipe = fr_cpu_recipe("depthwise", conv->taps, fusion->scale, conv->out_channels);
+    filter_packing packing = {conv, lowering->target->isa.lanes, conv->in_channels / conv->groups};
+    fr_key recipe = fr_cpu_recipe("depthwise vectors", conv->taps, fusion->scale, conv->out_channels);
     const void *weights;
     FR_TRY(fr_cpu_prepare(lowering, conv->node->inputs[1]->weight, recipe,
-                          conv->taps * packing.group * packing.stride * (int64_t)sizeof(float), fill_filters, &packing,
-                          &weights));
+                          conv->taps * packing.group * fr_round_up(conv->out_channels, packing.lanes) *
+                              (int64_t)sizeof(float),
+                          fill_filters, &packing, &weights));
+    int64_t piece_pixels = lowering->target->blocking->conv.depthwise_pixels;
     *planned = (cpu_planned_depthwise){
         .conv = {.input = images->input,
                  .output = images->output,
@@ -86,9 +152,13 @@ fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, co
                  .stride = {1, 1},
                  .dilation = {1, 1},
                  .weights = weights,
-                 .weight_stride = packing.stride,
                  .bias = fusion->bias,
                  .group = (int)packing.group},
+        .batch = conv->batch,
+        .sums_stride = fr_round_up(conv->out_channels, CPU_MAX_LANES),
+        .bands = bands,
+        .pieces = fr_ceil_div(images->output.width, piece_pixels),
+        .piece_pixels = piece_pixels,
         .output = fr_cpu_use(lowering, &images->output_view),
         .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
     };
@@ -103,7 +173,8 @@ fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, co
         planned->conv.activation = fusion->activation;
         planned->epilogue.epilogue.activation.kind = FR_ACT_IDENTITY;
     }
-    return NULL;
+    bool is_final = !fusion->has_residual && planned->epilogue.epilogue.activation.kind == FR_ACT_IDENTITY;
+    return is_final ? plan_pooling(lowering, fusion->result, planned) : NULL;
 }
 
 // A group that fills a whole vector runs just as fast as a GEMM, so only narrower ones qualify.
@@ -123,9 +194,8 @@ fr_status fr_cpu_lower_depthwise(cpu_lowering *lowering, const cpu_conv *conv) {
                                           run_depthwise, sizeof(depthwise_step));
     depthwise_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
-    step->batch = conv->batch;
-    step->piece_pixels = lowering->target->blocking->conv.depthwise_pixels;
-    step->pieces = fr_ceil_div(images.output.width, step->piece_pixels);
     step->input = fr_cpu_use(lowering, &images.input_view);
-    return fr_cpu_plan_depthwise(lowering, conv, &images, &step->planned);
+    int64_t bands = fr_ceil_div(images.output.height, lowering->target->blocking->conv.depthwise_rows);
+    if (conv->batch % lowering->threads) bands = fr_min(fr_round_up(bands, lowering->threads), images.output.height);
+    return fr_cpu_plan_depthwise(lowering, conv, &images, bands, &step->planned);
 }

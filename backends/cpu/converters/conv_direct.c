@@ -1,6 +1,7 @@
 // Convolution as a GEMM whose rows are read straight from the image.
 #include "base/numbers.h"
 #include "cpu/converters/conv.h"
+#include "cpu/matrix_winograd.h"
 #include "cpu/sparse_gemm.h"
 
 typedef struct direct_step {
@@ -10,6 +11,7 @@ typedef struct direct_step {
     fr_view rows;
     bool rows_are_even; // the rows are `gemm.a_stride` apart, so they need no table of offsets
     bool skips_zeros;
+    cpu_winograd_gemm winograd;
     cpu_gemm gemm;
     int64_t groups, group_inputs;
     cpu_ref input, output;
@@ -59,11 +61,12 @@ static fr_status run_direct(const void *params, const cpu_context *context) {
     cpu_gemm gemm = group_gemm(step, context, 0, &filters);
     gemm.prefetch = step->next_weights.weights;
     gemm.prefetch_bytes = step->next_weights.bytes;
+    const cpu_blocking *blocking = context->target->blocking;
     const fr_view *rows = step->rows_are_even ? NULL : &step->rows;
-    if (step->skips_zeros)
-        fr_cpu_gemm_sparse(context, &gemm, &filters, rows);
-    else
-        fr_cpu_gemm_indirect(context, &gemm, &filters, rows);
+    double max_density =
+        step->winograd.columns ? blocking->sparse.max_density_beside_winograd : blocking->sparse.max_density;
+    if (!step->skips_zeros || !fr_cpu_gemm_sparse(context, &gemm, &filters, rows, max_density))
+        fr_cpu_winograd_gemm(context, &gemm, &filters, rows, &step->winograd);
     return NULL;
 }
 
@@ -170,5 +173,8 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
     };
     step->rows_are_even = fr_view_merge(&im2col.rows, 0, im2col.rows.shape.rank, &step->gemm.a_stride);
     if (panels) fr_cpu_link_prefetch(lowering, panels[0], fr_cpu_matrix_bytes(&layout), &step->next_weights);
-    return NULL;
+    if (!panels || conv->groups > 1) return NULL;
+    cpu_matrix_source source = fr_cpu_filter_matrix(conv, 0);
+    layout.panels = panels[0];
+    return fr_cpu_plan_winograd_gemm(lowering, &source, &layout, step->gemm.M, &step->winograd);
 }

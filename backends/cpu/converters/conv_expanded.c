@@ -1,66 +1,82 @@
 // A pointwise convolution fused with the depthwise one that reads it, as in MobileNet's inverted residual block. The
-// two take turns on a band of rows, so that the expanded image between them never leaves the cache.
+// two take turns on a band of rows of a slice of the channels, so that the expanded image between them never leaves the
+// cache.
 #include <string.h>
 
 #include "base/numbers.h"
 #include "cpu/converters/conv_depthwise.h"
 #include "cpu/matrix.h"
 
+// An item of work is one slice of one strip of an image.
 typedef struct expanded_step {
     cpu_planned_depthwise depthwise;
     cpu_matrix filters;
     cpu_gemm gemm;
     cpu_image input;
     cpu_ref input_ref, bands; // one for each thread
-    int64_t band_rows, band_floats;
-    int64_t batch, strips; // threads take strips of an image's rows; rows that two strips read are expanded twice
+    int64_t band_floats;
+    int64_t slices, slice_panels; // the last slice takes the panels that are left over
+    int64_t strips;               // of whole bands; rows that two strips read are expanded twice
     cpu_next_weights next_weights;
 } expanded_step;
 
-// The rows of the expanded image that a thread holds, from row `first` on.
-typedef struct band {
-    cpu_image image;
-    int64_t first;
-} band;
+// Moves what is held down to the rows from `first` to `end - 1`, and computes those that it lacks.
+static void advance(const expanded_step *step, const cpu_image *input, cpu_depthwise_source *held, int64_t first,
+                    int64_t end) {
+    cpu_image *image = &held->image;
+    int64_t kept = fr_max(0, held->first_row + image->height - first);
+    if (kept && first > held->first_row)
+        memmove(image->data, cpu_pixel(image, first - held->first_row, 0),
+                kept * image->width * image->pixel_stride * sizeof(float));
+    held->first_row = first;
+    image->height = end - first;
+    if (kept == image->height) return;
 
-// Moves the band down to the rows from `first` to `end - 1`, and computes those that it lacks.
-static void advance(const expanded_step *step, const cpu_image *input, band *held, int64_t first, int64_t end) {
-    int64_t kept = fr_max(0, held->first + held->image.height - first);
-    if (kept)
-        memmove(held->image.data, cpu_pixel(&held->image, first - held->first, 0),
-                kept * held->image.width * held->image.pixel_stride * sizeof(float));
-    held->first = first;
-    held->image.height = end - first;
+    const cpu_matrix *filters = &step->filters;
+    int64_t first_panel = held->first_channel / filters->panel_width;
+    int64_t end_panel = first_panel + fr_ceil_div(image->channels, filters->panel_width);
     cpu_gemm gemm = step->gemm;
-    gemm.M = (end - first - kept) * input->width;
+    gemm.M = (image->height - kept) * input->width;
     gemm.a = cpu_pixel(input, first + kept, 0);
-    gemm.c = cpu_pixel(&held->image, kept, 0);
-    if (end == input->height) {
-        gemm.prefetch = step->next_weights.weights;
-        gemm.prefetch_bytes = step->next_weights.bytes;
+    gemm.c = cpu_pixel(image, kept, 0) - held->first_channel;
+    gemm.c_stride = image->pixel_stride;
+    gemm.prefetch = step->next_weights.weights;
+    gemm.prefetch_bytes = step->next_weights.bytes;
+    if (end_panel < fr_cpu_panel_count(filters)) {
+        int64_t offset = fr_cpu_panel(filters, end_panel).offset * filters->kernel->b_bytes;
+        gemm.prefetch = (const char *)filters->panels + offset;
+        gemm.prefetch_bytes = fr_cpu_matrix_bytes(filters) - offset;
     }
-    fr_cpu_gemm_parallel(&(cpu_context){.threads = 1}, &gemm, &step->filters);
+    fr_cpu_gemm_panels(&gemm, filters, first_panel, end_panel);
 }
 
-static void run_strips(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+static void run_slices(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     const expanded_step *step = params;
-    const cpu_depthwise *conv = &step->depthwise.conv;
-    const int64_t extent = (conv->kernel[0] - 1) * conv->dilation[0] + 1, height = conv->output.height;
+    const cpu_planned_depthwise *planned = &step->depthwise;
+    const cpu_depthwise *conv = &planned->conv;
+    const int64_t extent = (conv->kernel[0] - 1) * conv->dilation[0] + 1, all_channels = conv->output.channels;
+    const int64_t slice_channels = step->slice_panels * step->filters.panel_width;
     cpu_image first_input = step->input;
     first_input.data = cpu_at(context, step->input_ref);
+    // The GEMM is given the address that channel 0 would have, so there is room for that before the band.
+    float *data =
+        (float *)cpu_at(context, step->bands) + thread * step->band_floats + fr_round_up(all_channels, CPU_MAX_LANES);
     for (int64_t i = begin; i < end; i++) {
-        int64_t image = i / step->strips, strip = i % step->strips, end_y = height * (strip + 1) / step->strips;
-        int64_t last_read = fr_min(first_input.height, (end_y - 1) * conv->stride[0] - conv->pad[0] + extent);
+        int64_t slice = i % step->slices, strip = i / step->slices % step->strips,
+                image = i / step->slices / step->strips;
+        int64_t channels = slice + 1 < step->slices ? slice_channels : all_channels - slice * slice_channels;
         cpu_image input = cpu_image_at(first_input, image);
-        band held = {conv->input};
-        held.image.data = (float *)cpu_at(context, step->bands) + thread * step->band_floats;
-        held.image.height = 0;
-        for (int64_t y = height * strip / step->strips; y < end_y; y++) {
-            int64_t top = y * conv->stride[0] - conv->pad[0], first = fr_max(top, 0);
-            if (fr_min(top + extent, input.height) > fr_max(first, held.first + held.image.height))
-                advance(step, &input, &held, first, fr_min(first + step->band_rows, last_read));
-            fr_cpu_depthwise_row(&step->depthwise, context, held.image, held.first, image * height + y, 0,
-                                 conv->output.width);
+        cpu_depthwise_source held = {
+            {data, 0, input.width, channels, fr_round_up(channels, context->target->isa.lanes)},
+            .first_channel = slice * slice_channels};
+        for (int64_t band = planned->bands * strip / step->strips; band < planned->bands * (strip + 1) / step->strips;
+             band++) {
+            int64_t top = cpu_band_start(planned, band) * conv->stride[0] - conv->pad[0];
+            int64_t bottom = (cpu_band_start(planned, band + 1) - 1) * conv->stride[0] - conv->pad[0] + extent;
+            advance(step, &input, &held, fr_clamp(top, 0, input.height), fr_clamp(bottom, 0, input.height));
+            for (int64_t piece = 0; piece < planned->pieces; piece++)
+                fr_cpu_depthwise_patch(planned, context, &held,
+                                       (image * planned->bands + band) * planned->pieces + piece);
         }
     }
 }
@@ -68,17 +84,44 @@ static void run_strips(const void *params, const cpu_context *context, int64_t b
 static fr_status run_expanded(const void *params, const cpu_context *context) {
     const expanded_step *step = params;
     const cpu_image *wide = &step->depthwise.conv.input;
-    fr_cpu_parallel(context, step->batch * step->strips, wide->height * wide->width * wide->channels, run_strips, step);
+    int64_t items = step->strips * step->slices, floats = wide->height * wide->width * wide->channels / items;
+    fr_cpu_parallel(context, step->depthwise.batch * items, floats * (2 + step->filters.K / CPU_MULTIPLIES_PER_COST),
+                    run_slices, step);
+    fr_cpu_finish_depthwise(&step->depthwise, context);
     return NULL;
 }
 
-static int64_t count_strips(const cpu_lowering *lowering, const cpu_conv *conv) {
-    int64_t plenty = lowering->target->blocking->expansion.images_per_thread * lowering->threads;
-    return conv->batch % lowering->threads && conv->batch < plenty ? lowering->threads : 1;
-}
+typedef struct division {
+    int64_t slices, slice_panels, strips, bands;
+    int64_t band_floats; // the most that any band holds
+} division;
 
-static int64_t extent_of(const fr_window *window) {
-    return (window->kernel[0] - 1) * window->dilation[0] + 1;
+// Returns false if the work cannot be divided well.
+static bool divide(const cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise,
+                   division *parts) {
+    const cpu_blocking *blocking = lowering->target->blocking;
+    const fr_window *window = &depthwise->window;
+    const int64_t threads = lowering->threads, channels = expansion->out_channels, height = window->output[0];
+    const int64_t extent = (window->kernel[0] - 1) * window->dilation[0] + 1, stride = window->stride[0];
+    int64_t panel_width = fr_cpu_matrix_layout(lowering->target, expansion->in_channels, channels).panel_width;
+    parts->slice_panels = fr_ceil_div(blocking->expansion.slice_channels, panel_width);
+    int64_t slice_channels = parts->slice_panels * panel_width;
+    parts->slices = fr_max(1, (channels + slice_channels / 2 - 1) / slice_channels);
+    int64_t widest = fr_max(fr_min(slice_channels, channels), channels - (parts->slices - 1) * slice_channels);
+    int64_t row_floats = window->input[1] * fr_round_up(widest, lowering->target->isa.lanes);
+
+    int64_t room = lowering->target->processor.l2_bytes / (int64_t)sizeof(float);
+    int64_t spare_rows = room / blocking->expansion.band_l2_parts / row_floats - extent;
+    parts->bands = fr_ceil_div(height, fr_clamp(spare_rows / stride + 1, 1, blocking->conv.depthwise_rows));
+    // Slices that do not go evenly into the threads leave some idle, and strips repeat the rows between them.
+    int64_t items = depthwise->batch * parts->slices;
+    double idle = (double)(fr_round_up(items, threads) - items) / (double)items;
+    double repeated = (double)((threads - 1) * fr_max(extent - stride, 0)) / (double)window->input[0];
+    parts->strips = idle > repeated && height >= threads ? threads : 1;
+    parts->bands = fr_min(fr_round_up(parts->bands, parts->strips), height);
+    parts->band_floats = ((fr_ceil_div(height, parts->bands) - 1) * stride + extent) * row_floats;
+    double waste = parts->strips > 1 ? repeated : idle;
+    return extent * row_floats <= room / 2 && waste <= blocking->expansion.max_waste;
 }
 
 bool fr_cpu_should_fuse_expansion(const cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise) {
@@ -87,17 +130,10 @@ bool fr_cpu_should_fuse_expansion(const cpu_lowering *lowering, const cpu_conv *
         return false;
     for (int i = 0; i < 2; i++)
         if (window->stride[i] != 1 || window->pad_begin[i] || window->pad_end[i]) return false;
-    const cpu_blocking *blocking = lowering->target->blocking;
-    int64_t l2_floats = lowering->target->processor.l2_bytes / (int64_t)sizeof(float);
-    int64_t image_room = l2_floats / blocking->expansion.image_l2_parts;
-    int64_t row_floats = window->output[1] * expansion->out_channels, strips = count_strips(lowering, depthwise);
-    int64_t halo_rows = fr_max(extent_of(&depthwise->window) - depthwise->window.stride[0], 1);
-    bool filters_fit =
-        expansion->in_channels * expansion->out_channels <= l2_floats / blocking->expansion.filter_l2_parts;
-    bool image_fits = expansion->batch * window->output[0] * row_floats <= image_room;
-    bool window_fits = extent_of(&depthwise->window) * row_floats <= image_room;
-    bool halo_is_small = strips == 1 || window->output[0] / strips >= blocking->expansion.rows_per_halo * halo_rows;
-    return expansion->node->inputs[1]->weight && filters_fit && !image_fits && window_fits && halo_is_small;
+    division parts;
+    return expansion->node->inputs[1]->weight && !fr_cpu_conv_expects_zeros(lowering, expansion) &&
+           window->output[0] * window->output[1] >= lowering->target->blocking->expansion.min_pixels &&
+           divide(lowering, expansion, depthwise, &parts);
 }
 
 fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise) {
@@ -119,23 +155,21 @@ fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansio
     info.bytes -= 4.0 * (double)(fr_shape_count(&node->outputs[0]->shape) - fr_shape_count(&node->inputs[0]->shape));
     expanded_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
-    int64_t row = input.width * channels;
+    division parts;
+    divide(lowering, expansion, depthwise, &parts);
     *step = (expanded_step){
         .filters = filters,
         .gemm = {.a_stride = input.pixel_stride,
-                 .c_stride = channels,
                  .bias = expansion->fusion.bias,
                  .epilogue = {expansion->fusion.activation}},
         .input = input,
         .input_ref = fr_cpu_use(lowering, &images.input_view),
-        .band_rows = fr_max(extent_of(window), lowering->target->processor.l2_bytes /
-                                                   lowering->target->blocking->expansion.band_l2_parts /
-                                                   (row * (int64_t)sizeof(float))),
-        .batch = depthwise->batch,
-        .strips = count_strips(lowering, depthwise),
+        .band_floats = fr_round_up(parts.band_floats + channels + CPU_MAX_LANES, FR_ALIGNMENT),
+        .slices = parts.slices,
+        .slice_panels = parts.slice_panels,
+        .strips = parts.strips,
     };
-    step->band_floats = fr_round_up(step->band_rows * row, FR_ALIGNMENT);
     fr_cpu_link_prefetch(lowering, filters.panels, fr_cpu_matrix_bytes(&filters), &step->next_weights);
-    FR_TRY(fr_cpu_plan_depthwise(lowering, depthwise, &images, &step->depthwise));
+    FR_TRY(fr_cpu_plan_depthwise(lowering, depthwise, &images, parts.bands, &step->depthwise));
     return fr_cpu_temporary(lowering, lowering->threads * step->band_floats * (int64_t)sizeof(float), &step->bands);
 }

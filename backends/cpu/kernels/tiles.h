@@ -72,6 +72,8 @@
 #define PACK_PREFETCH_ROWS 32
 // The low-bit GEMV prefetches this far ahead, into L1. With a prefetch into L2 only, Zen 4 still stalls on each line.
 #define LOWBIT_PREFETCH_BYTES 8192
+// The depthwise kernel prefetches the weights of the channels that lie this far ahead.
+#define DEPTHWISE_PREFETCH_CHANNELS 64
 // A longer row is copied by memcpy.
 #define MAX_VECTOR_COPY_FLOATS 1024
 

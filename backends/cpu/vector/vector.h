@@ -120,6 +120,15 @@ VEC_INLINE unsigned vec_nonzero_bits(vec v) {
 #endif
 }
 
+// vec_load for a value that is used several times. Otherwise the compiler may load it again in each instruction.
+VEC_INLINE vec vec_load_once(const float *source) {
+    vec v = vec_load(source);
+#if defined(CPU_BUILD_AVX512) || defined(CPU_BUILD_AVX2)
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
 // vec_fma(a, b, sum), kept in the register of `sum`. Left to choose among x86's three forms in an unrolled loop that
 // needs every register, the compiler moves sums about and spills some.
 VEC_INLINE vec vec_fma_in_place(vec sum, vec a, vec b) {

@@ -1,5 +1,6 @@
 """A run computes only what the outputs that it asks for need."""
 
+import copy
 import itertools
 import logging
 import threading
@@ -7,7 +8,8 @@ import threading
 import numpy as np
 import pytest
 from cache_models import counts
-from decoders import FORMS, decoder
+from decoders import FORMS, decoder, encoder_decoder
+from onnx import numpy_helper
 from random_graphs import random_graph
 from support import (
     assert_close,
@@ -115,6 +117,42 @@ def test_the_parts_of_a_batch_skip():
     feed = {"x": random(5, 8)}
     assert [step["name"] for step in session.trace(feed, ["cheap"])] == ["cheap", "cheap"]
     check(session, ["cheap"], feed)
+
+
+def test_a_generator_skips_the_outputs_that_it_has_no_use_for(tmp_path):
+    made, source = encoder_decoder(merged=False), [4, 5, 6]
+    spoiled = copy.deepcopy(made)
+    for name, model in spoiled.files.items():
+        if name.endswith(".onnx"):  # any token but 0 is a bad index
+            model.graph.initializer.append(numpy_helper.from_array(np.zeros(1, np.float32), "one_row"))
+            model.graph.node.append(node("Gather", "one_row input_ids", "unused"))
+            model.graph.output.extend(make_graph([], {}, {"unused": (np.float32, None)}).output)
+    generator = ferrule.Generator(spoiled.save(tmp_path), threads=1)
+    sequence = generator.start({"input_ids": np.array([source])})
+    for tokens in ([0, 7], [0, 7, 9]):
+        sequence.append(tokens[len(sequence) :])
+        assert_close(sequence.logits(), made.logits(tokens, source)[-1], 2e-5)
+
+
+def test_an_input_is_computed_if_a_rewrite_makes_the_output_need_it():
+    """A present needs no query as written, but raised attention computes both in one node."""
+    nodes = [
+        node("Neg", "x", "flat", name="query"),
+        node("Reshape", "flat heads", "q"),
+        node("Concat", "past_k k", "present_k", axis=2),
+        node("Concat", "past_v v", "present_v", axis=2),
+        node("Transpose", "present_k", "keys", perm=[0, 1, 3, 2]),
+        node("MatMul", "q keys", "scores"),
+        node("Softmax", "scores", "weights"),
+        node("MatMul", "weights present_v", "y"),
+    ]
+    inputs = dict.fromkeys(["x", "k", "v"], (np.float32, [1, 2, 1, 8]))
+    inputs |= dict.fromkeys(["past_k", "past_v"], (np.float32, [1, 2, "past", 8]))
+    model = make_model(nodes, inputs, "y present_k present_v", {"heads": [1, 2, 1, 8]})
+    session = open_session(model, placement={"query": "reference"})
+    feed = {name: random(1, 2, 3 if "past" in name else 1, 8, seed=seed) for seed, name in enumerate(inputs)}
+    assert_close(session.run(["present_k"], feed), [np.concatenate([feed["past_k"], feed["k"]], 2)])
+    assert "query" in steps(session, feed, ["present_k"])
 
 
 def two_segments():

@@ -1,5 +1,7 @@
 """Element-wise operators on `cpu`, alone and fused into chains."""
 
+import math
+
 import numpy as np
 import pytest
 from cpu_support import LAYOUTS, check, ints, laid_out, run_cpu
@@ -77,6 +79,27 @@ def check_each_element(nodes, function, weights=None, absolute=1e-37):
 @pytest.mark.parametrize("op", FUNCTIONS)
 def test_functions(op):
     check_each_element([node(op, "x", "y")], FUNCTIONS[op], absolute=2e-7 if op in ("Sin", "Cos") else 1e-37)
+
+
+erfc = np.vectorize(math.erfc)
+SMOOTH = {
+    "Tanh": (np.tanh, 4e-7, 0),
+    "Sigmoid": (sigmoid, 1.2e-6, 0),
+    "Erf": (np.vectorize(math.erf), 6e-7, 0),
+    "Gelu": (lambda x: x * erfc(-x / 2**0.5) / 2, 3e-7, 2e-7),  # its tail has an absolute error
+}
+
+
+@pytest.mark.parametrize("isa", CPU_ISAS)
+@pytest.mark.parametrize("op", SMOOTH)
+def test_activations_are_accurate_throughout(op, isa):
+    function, relative, absolute = SMOOTH[op]
+    small = np.geomspace(1e-30, 1, 2000)
+    x = np.concatenate([np.linspace(-12, 12, 40001), small, -small, [np.inf, -np.inf, np.nan, 3e38, -3e38]])
+    feed = {"x": x.astype(np.float32)}
+    [got], _ = run_cpu(make_model([node(op, "x", "y")], feed, "y", None, 29), feed, isa)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(got, function(feed["x"].astype(np.float64)), relative, absolute)
 
 
 @pytest.mark.parametrize("exponent", [0, 1, 2, 3, 4, -1, -2, 0.5, -0.5, 1.7, 5])

@@ -37,7 +37,7 @@ def check_layer(made, feed, weights, **settings):
 @pytest.mark.parametrize(("op", "attributes"), CELLS)
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 def test_cells(op, attributes, direction):
-    for steps, batch, hidden in [(1, 1, 1), (6, 1, 83), (4, 15, 37)]:
+    for steps, batch, hidden in [(1, 1, 1), (6, 1, 83), (7, 1, 48), (4, 15, 37)]:
         made, feed, weights = layer(op, steps, batch, hidden, direction, **attributes)
         if batch > 1:
             feed["lengths"] = (np.arange(batch) % (steps + 1)).astype(np.int32)

@@ -37,7 +37,8 @@ typedef struct schedule {
     const cpu_attention_plan *plan;
     const cpu_context *context;
     const cpu_attention_job *job;
-    int64_t parts;  // of each row block's keys
+    int64_t parts; // of each row block's keys
+    bool by_panels;
     bool updates;   // each task writes the positions of the cache that it will read
     int64_t pieces; // or else each head's cache is written beforehand, in this many pieces
 } schedule;
@@ -87,7 +88,7 @@ static void attend(const void *context, int64_t index, int thread) {
     if (task.partial) task.partial += part * s->plan->partial_floats;
     if (s->updates)
         task.updates = (cpu_key_range){part ? task.keys.first : 0, part + 1 < s->parts ? task.keys.end : INT64_MAX};
-    if (!s->plan->by_panels) {
+    if (!s->by_panels) {
         kernels->attend_rows(&task);
         return;
     }
@@ -149,12 +150,14 @@ void fr_cpu_attend(const cpu_attention_plan *plan, const cpu_context *context, c
     const int threads = worth < context->threads ? (int)fr_max(1, (int64_t)worth) : context->threads;
 
     schedule s = {plan, context, job, count_parts(plan, job, threads)};
+    // With keys as few as in a short text, fewer rows are enough to pay for packing them.
+    s.by_panels = plan->by_panels || (plan->rows > blocking->attention.few_packed_rows && job->keys <= 2 * plan->rows);
     s.updates = job->written && plan->row_blocks == 1 && job->unread < CPU_KEY_BLOCK;
     if (job->written && !s.updates) {
         s.pieces = fr_clamp(job->written / CPU_KEY_BLOCK, 1, context->threads);
         fr_cpu_parallel(context, plan->heads * s.pieces, 2 * job->written / s.pieces * width, update, &s);
     }
-    for (int thread = 0; plan->by_panels && thread < threads; thread++) notes_of(&s, thread)->head = -1;
+    for (int thread = 0; s.by_panels && thread < threads; thread++) notes_of(&s, thread)->head = -1;
     fr_pool_for(context->pool, threads, blocks * s.parts, attend, &s);
     if (s.parts > 1) fr_cpu_parallel(context, blocks, s.parts * plan->partial_floats, merge, &s);
 }

@@ -47,6 +47,7 @@ typedef struct walk {
     const cpu_context *context;
     int direction;
     int64_t first, rows;
+    int64_t sigmoids; // see cpu_gemv
 } walk;
 
 static float *row_at(const walk *w, const row_layout *layout, int64_t t, int64_t row) {
@@ -64,7 +65,7 @@ static void add_gemm(const walk *w, const row_layout *left, const cpu_matrix *ma
         fr_cpu_gemm_panels(&gemm, matrix, 0, fr_cpu_panel_count(matrix));
     else
         w->step->kernels->gemv(
-            &(cpu_gemv){rows, matrix->panels, matrix->K, matrix->N, matrix->panel_width, sums, backwards});
+            &(cpu_gemv){rows, matrix->panels, matrix->K, matrix->N, matrix->panel_width, sums, backwards, w->sigmoids});
 }
 
 // Runs the cell at time `t`. Past a row's sequence length, its output is 0 and its state is left as it is.
@@ -112,12 +113,15 @@ static void run_walks(const void *params, const cpu_context *context, int64_t be
     for (int64_t item = begin; item < end; item++) {
         int64_t first = item % step->blocks * step->block_rows;
         walk w = {step, context, (int)(item / step->blocks), first, fr_min(step->block_rows, r->batch - first)};
+        if (r->cell == FR_CELL_LSTM && w.rows == 1 && !step->shares_gemms &&
+            step->directions[w.direction].cell.is_default && r->hidden % context->target->isa.lanes == 0)
+            w.sigmoids = 3 * r->hidden;
         for (int64_t i = 0; i < r->steps; i++) {
             int64_t t = r->reverse || w.direction == 1 ? r->steps - 1 - i : i;
             add_gemm(&w, &step->h, &step->directions[w.direction].weights, row_at(&w, &step->gates, t, 0),
                      step->gates.row, i % 2);
             if (r->cell == FR_CELL_GRU) add_new_gate(&w, t, i % 2);
-            run_cells(&w, cell, t);
+            run_cells(&w, w.sigmoids ? step->kernels->activated_lstm : cell, t);
         }
     }
 }

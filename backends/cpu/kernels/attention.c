@@ -85,7 +85,7 @@ void merge_partials(const cpu_attention_task *task, int64_t parts, int64_t strid
             zeros = vec_fma(x, vec_zero(), zeros);
             vec_store_upto(result + i, x, size - i);
         }
-        if (vec_reduce_add(zeros) != 0) repair_row(head, row, sums[padded + 1], task->workspace);
+        if (vec_any_nonzero(zeros)) repair_row(head, row, sums[padded + 1], task->workspace);
     }
 }
 

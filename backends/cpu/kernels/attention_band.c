@@ -142,7 +142,8 @@ VEC_INLINE void multiply_keys(const band *b, vec *totals) {
          left -= vectors, column += vectors * VEC_LANES) {
         vectors = left == ATTENTION_PANEL_VECTORS + 1 ? (left + 1) / 2 : fr_min(left, ATTENTION_PANEL_VECTORS);
         multiply_panel((tile){b->queries, keys + column, b->scores + column, cpu_padded_size(size), CPU_CHUNK_STRIDE,
-                              CPU_CHUNK_STRIDE, size, b->prefetch, NULL, totals, count - column - (vectors - 1) * VEC_LANES},
+                              CPU_CHUNK_STRIDE, size, b->prefetch, NULL, totals,
+                              count - column - (vectors - 1) * VEC_LANES},
                        b->rows.count, vectors);
     }
 }
@@ -156,8 +157,8 @@ void sum_band(const band *b, bool is_first) {
     for (int64_t column = 0; column < size; column += PANEL_WIDTH) {
         const int64_t width = panel_width_at(column, size);
         multiply_panel((tile){b->scores, b->chunk->values + column * CPU_KEY_CHUNK + first * width, b->sums + column,
-                              CPU_CHUNK_STRIDE, width, cpu_padded_size(size), b->keys.end - b->keys.first,
-                              b->prefetch, is_first ? NULL : b->factors},
+                              CPU_CHUNK_STRIDE, width, cpu_padded_size(size), b->keys.end - b->keys.first, b->prefetch,
+                              is_first ? NULL : b->factors},
                        b->rows.count, width / VEC_LANES);
     }
 }
@@ -251,7 +252,7 @@ bool raise_band(band *b) {
         vec fitted = vec_clamp(total, vec_splat(LARGEST_WEIGHT), vec_splat(MAX_RAISED_TOTAL));
         misfits += vec_select(vec_first_lanes(rows - row), vec_abs(total - fitted), vec_zero());
     }
-    if (vec_reduce_add(misfits) != 0) return false;
+    if (vec_any_nonzero(misfits)) return false;
     for (int64_t row = 0; row < rows; row += VEC_LANES) {
         vec_store(b->totals + row, totals[row / VEC_LANES]);
         vec_store(b->factors + row, vec_splat(1));

@@ -54,8 +54,8 @@ VEC_INLINE bool typed_mask_is(const cpu_score_mask *mask, const score_block *blo
             differences |= (ivec)(load_elements(&typed, offset + key, VEC_LANES) - value);
         for (; key < end; key += VEC_LANES) differences |= (ivec)(load_uneven(mask, offset, key, end, value) - value);
         if (row < test_at && row + 1 < count) continue;
-        if (vec_reduce_add(__builtin_convertvector(differences & INT32_MAX, vec)) != 0) return false;
-        test_at = 2 * row + 16;
+        if (vec_any_nonzero((vec)differences)) return false;
+        test_at = 2 * row + 4;
     }
     return true;
 }
@@ -81,7 +81,7 @@ static float mask_greatest(const cpu_score_mask *mask, const score_block *block)
             nans |= (ivec)vec_abs(x) > (ivec)vec_splat(INFINITY);
         }
     }
-    return vec_reduce_add(__builtin_convertvector(nans, vec)) != 0 ? NAN : vec_reduce_max(greatest);
+    return vec_any(nans) ? NAN : vec_reduce_max(greatest);
 }
 
 static void add_mask(const cpu_score_mask *mask, const score_block *block) {

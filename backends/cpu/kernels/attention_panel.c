@@ -92,10 +92,13 @@ VEC_INLINE runs band_runs(const cpu_attention_task *task, int64_t row, bool is_r
 
 // Adds as many of the lines as there is room for.
 VEC_INLINE void list_lines(prefetch_list *list, runs parts) {
-    enum { BATCH = 8 };
-    typedef uintptr_t addresses __attribute__((vector_size(BATCH * sizeof(uintptr_t))));
+    enum { BATCH = sizeof(vec) / sizeof(uintptr_t) };
+    typedef uintptr_t addresses __attribute__((vector_size(sizeof(vec))));
+    static const uintptr_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
     const int64_t bytes = parts.length * element_bytes(parts.is_f16);
-    addresses starts = (uintptr_t)parts.data + (addresses){0, 1, 2, 3, 4, 5, 6, 7} * (uintptr_t)parts.step;
+    addresses starts;
+    memcpy(&starts, numbers, sizeof starts);
+    starts = starts * (uintptr_t)parts.step + (uintptr_t)parts.data;
     int64_t count = list->count;
     for (int64_t left = parts.count; left > 0; left -= BATCH, starts += (uintptr_t)(BATCH * parts.step)) {
         for (int64_t at = 0; at < bytes && count + BATCH <= MAX_PREFETCHES; at += LINE_BYTES) {
@@ -205,10 +208,10 @@ static void store_results(band *b, int64_t first_row, float *workspace) {
     for (int64_t row = 0; !is_even && row < count; row++)
         zeros += store_row(sums + row * padded, b->factors[row],
                            result_of(head, b->rows.at[row].query, b->rows.at[row].member), size);
-    if (vec_reduce_add(zeros) == 0) return;
+    if (!vec_any_nonzero(zeros)) return;
     for (int64_t row = 0; row < count; row++) {
         float *result = result_of(head, b->rows.at[row].query, b->rows.at[row].member);
-        if (vec_reduce_add(store_row(sums + row * padded, b->factors[row], result, size)) != 0)
+        if (vec_any_nonzero(store_row(sums + row * padded, b->factors[row], result, size)))
             repair_row(head, first_row + row, b->totals[row], workspace);
     }
 }

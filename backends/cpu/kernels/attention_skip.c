@@ -10,8 +10,8 @@
 #define MASKED_SCORE (-5000.0f)
 // A score this far below the row's greatest has a weight of exactly 0.
 #define VANISHING_GAP 110.0f
-// Fewer masked keys than these cost less than leaving them out: at the end of one band's keys, and in a hole.
-#define MIN_TRIMMED_KEYS 8
+// It costs less to compute than to leave out fewer scores than this at the end of some rows, or a shorter hole.
+#define MIN_TRIMMED_SCORES 128
 #define MIN_HOLE_KEYS 32
 
 // The greatest magnitude in each lane, as bits. They compare as magnitudes do, with NaN above infinity.
@@ -30,7 +30,7 @@ static float magnitude_of(runs parts) {
         for (; i < parts.length; i += VEC_LANES)
             greatest = greater_magnitudes(greatest, load_stored(data, i, parts.is_f16, parts.length - i));
     }
-    return vec_reduce_max((vec)greatest) + vec_reduce_add((vec)greatest * 0);
+    return vec_any_nonzero((vec)greatest * 0) ? NAN : vec_reduce_max((vec)greatest);
 }
 
 static void survey_keys(const cpu_attention_head *head, int64_t first, int64_t end, cpu_key_survey *survey) {
@@ -118,7 +118,8 @@ cpu_key_range first_needed_run(skip_trial *trial, const score_block *block) {
         while (first < end && scores[first - 1] < MASKED_SCORE) first--;
         if (end - first >= MIN_HOLE_KEYS) return (cpu_key_range){origin + run.first, origin + first};
     }
-    return (cpu_key_range){origin + run.first, origin + run.end};
+    const bool is_worth_it = (block->keys - run.end) * trial->task->rows >= MIN_TRIMMED_SCORES;
+    return (cpu_key_range){origin + run.first, is_worth_it ? origin + run.end : all.end};
 }
 
 cpu_key_range trim_keys(skip_trial *trial, const score_block *block) {
@@ -131,7 +132,8 @@ cpu_key_range trim_keys(skip_trial *trial, const score_block *block) {
         const cpu_key_range early = probe(block, 0, scores);
         seen = (cpu_key_range){fr_min(seen.first, early.first), fr_max(seen.end, early.end)};
     }
-    if (block->keys - seen.end >= MIN_TRIMMED_KEYS && leaves_out(trial, block->rows, origin + seen.end, keys.end))
+    if ((block->keys - seen.end) * block->rows->count >= MIN_TRIMMED_SCORES &&
+        leaves_out(trial, block->rows, origin + seen.end, keys.end))
         keys.end = origin + seen.end;
     if (seen.end && seen.first >= VEC_LANES && leaves_out(trial, block->rows, origin, origin + seen.first))
         keys.first = origin + seen.first;

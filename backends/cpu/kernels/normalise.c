@@ -6,6 +6,7 @@
 
 // The number of independent accumulators, which hide the latency of an addition.
 #define WAYS 4
+#define PREFETCH_ROWS 2
 
 VEC_INLINE vec add_deviation(vec sum, vec deviation, bool squared) {
     return squared ? vec_fma(deviation, deviation, sum) : sum + deviation;
@@ -33,6 +34,9 @@ VEC_INLINE float mean_of(const float *x, int64_t length) {
 
 VEC_INLINE void store_normalised(const cpu_norm_rows *p, int64_t row, int64_t i, int64_t left, float mean,
                                  float factor) {
+    // Rows are read in one pass and written in another, so the hardware's prefetcher would fetch in fits and starts.
+    vec_prefetch_l1((uintptr_t)p->source + ((row + PREFETCH_ROWS) * p->source_stride + i) * sizeof(float));
+    vec_prefetch_l1((uintptr_t)p->target + ((row + PREFETCH_ROWS) * p->target_stride + i) * sizeof(float));
     vec value = (vec_load_upto(p->source + row * p->source_stride + i, left) - mean) * factor;
     vec scale = p->scale ? vec_load_upto(p->scale + i, left) : vec_splat(1.0f);
     value = p->bias ? vec_fma(value, scale, vec_load_upto(p->bias + i, left)) : value * scale;

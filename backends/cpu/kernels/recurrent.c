@@ -2,12 +2,14 @@
 
 #include "base/numbers.h"
 #include "cpu/kernels/gemm.h"
+#include "cpu/kernels/tiles.h"
 #include "cpu/vector/functions.h"
 
 // Enough independent accumulators to keep two FMA units busy.
 #define SUMS 8
 
 enum { GATE_FUNCTION, CANDIDATE_FUNCTION, OUTPUT_FUNCTION }; // ONNX's f, g and h
+enum { INPUT, OUTPUT, FORGET, CANDIDATE };                   // an LSTM's gates
 enum { GRU_UPDATE, GRU_RESET, GRU_NEW };
 
 VEC_INLINE void add_panel(const cpu_gemv *p, int64_t first, int vectors, bool backwards) {
@@ -15,6 +17,7 @@ VEC_INLINE void add_panel(const cpu_gemv *p, int64_t first, int vectors, bool ba
     const int64_t width = vectors * VEC_LANES, K = p->K, step = backwards ? -1 : 1;
     const float *panel = p->panels + first * K, *x = p->x;
     vec sums[SUMS] = {0};
+    for (int64_t i = 0; i < width; i += LINE_BYTES / sizeof(float)) vec_prefetch_l1((uintptr_t)(p->y + first + i));
     int64_t k = backwards ? K - 1 : 0, left = K;
     for (; left >= ways; left -= ways) {
         VEC_UNROLL
@@ -38,6 +41,7 @@ VEC_INLINE void add_panel(const cpu_gemv *p, int64_t first, int vectors, bool ba
         vec total = vec_load_upto(p->y + column, p->N - column);
         VEC_UNROLL
         for (int way = 0; way < ways; way++) total += sums[way * vectors + v];
+        if (p->sigmoids) total = column < p->sigmoids ? vec_sigmoid(total) : vec_tanh(total);
         vec_store_upto(p->y + column, total, p->N - column);
     }
 }
@@ -120,12 +124,25 @@ VEC_INLINE vec lstm_gate(lanes at, int index, vec c) {
 }
 
 VEC_INLINE void lstm_lanes(lanes at) {
-    enum { INPUT, OUTPUT, FORGET, CANDIDATE };
     vec c = load(at, at.row->c, 0), input = lstm_gate(at, INPUT, c);
     vec forget = !at.is_default && at.cell->input_forget ? 1.0f - input : lstm_gate(at, FORGET, c);
     c = vec_fma(forget, c, input * gate(at, CANDIDATE_FUNCTION, FR_ACT_TANH, load(at, at.row->gates, CANDIDATE)));
     vec_store_upto(at.row->c + at.first, c, at.count);
     store_state(at, lstm_gate(at, OUTPUT, c) * apply(at, OUTPUT_FUNCTION, FR_ACT_TANH, c));
+}
+
+static void activated_lstm(const cpu_cell *cell, const cpu_cell_row *row) {
+    const int64_t hidden = cell->hidden;
+    const float *gates = row->gates;
+    float *states = row->c, *h = row->h, *y = row->y;
+    for (int64_t i = 0; i < hidden; i += VEC_LANES) {
+        vec added = vec_load(gates + INPUT * hidden + i) * vec_load(gates + CANDIDATE * hidden + i);
+        vec c = vec_fma(vec_load(gates + FORGET * hidden + i), vec_load(states + i), added);
+        vec result = vec_load(gates + OUTPUT * hidden + i) * vec_tanh(c);
+        vec_store(states + i, c);
+        vec_store(h + i, result);
+        vec_store(y + i, result);
+    }
 }
 
 // Whole vectors of a default cell get specialised code. The last partial vector and all other cells share general code.
@@ -141,4 +158,4 @@ DEFINE_CELL(gru)
 DEFINE_CELL(lstm)
 DEFINE_CELL(gru_reset)
 
-const cpu_recurrent_kernels CPU_KERNELS(recurrent) = {gemv, rnn, gru, lstm, gru_reset};
+const cpu_recurrent_kernels CPU_KERNELS(recurrent) = {gemv, rnn, gru, lstm, activated_lstm, gru_reset};

@@ -2,8 +2,6 @@
 #ifndef CPU_VECTOR_ACROSS_H
 #define CPU_VECTOR_ACROSS_H
 
-#include <stdbool.h>
-
 #include "cpu/vector/vector.h"
 
 VEC_INLINE vec vec_add_or_max(vec a, vec b, bool is_max) {

@@ -33,23 +33,36 @@ VEC_INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
     return x;
 }
 
-// `unit` times 2^(x + extra), for x up to 127 - extra. It is 0 where x + extra is below -126.5.
-VEC_INLINE void vec_exp2_shifted(vec *x, int n, int extra, float unit) {
+// Adding this to a number rounds it to a whole one, and leaves that one's biased exponent in the lowest bits.
+#define VEC_EXPONENT_ROUNDER (0x1.8p23f + 127.0f)
+
+// 2^n, given n + VEC_EXPONENT_ROUNDER. It is 0 for n = -127, and infinity for n = 128.
+VEC_INLINE vec vec_power_of_rounded(vec rounded) {
+    typedef uint32_t bits __attribute__((vector_size(sizeof(vec))));
+    return (vec)((bits)rounded << 23);
+}
+
+// Splits `unit` times 2^(x + extra) into two factors: one replaces x, and the other is a power of two. It is 0 where
+// x + extra is below -126.5. That sum may be up to 128.
+VEC_INLINE void vec_exp2_factors(vec *x, vec *powers, int n, int extra, float unit) {
     const float terms[] = {0.00132647271f * unit, 0.00967151286f * unit, 0.0555073375f * unit,
                            0.240222421f * unit,   0.693146978f * unit,   unit};
-    // Adding this rounds x to a whole number, and leaves that number's biased exponent in the lowest bits.
-    const float rounder = 0x1.8p23f + 127.0f + (float)extra;
-    typedef uint32_t bits __attribute__((vector_size(sizeof(vec))));
-    vec rounded[VEC_MAX_BATCH];
+    const float rounder = VEC_EXPONENT_ROUNDER + (float)extra;
     VEC_UNROLL
     for (int v = 0; v < n; v++) {
         x[v] = vec_max(vec_splat(VEC_SCALE_FLOOR - (float)extra), x[v]);
-        rounded[v] = x[v] + rounder;
-        x[v] -= rounded[v] - rounder;
+        vec rounded = x[v] + rounder;
+        x[v] -= rounded - rounder;
+        powers[v] = vec_power_of_rounded(rounded);
     }
     vec_polynomial_each(x, n, terms, 6);
+}
+
+VEC_INLINE void vec_exp2_shifted(vec *x, int n, int extra, float unit) {
+    vec powers[VEC_MAX_BATCH];
+    vec_exp2_factors(x, powers, n, extra, unit);
     VEC_UNROLL
-    for (int v = 0; v < n; v++) x[v] *= (vec)((bits)rounded[v] << 23);
+    for (int v = 0; v < n; v++) x[v] *= powers[v];
 }
 
 // 2^x for x up to 127, with 0 for nearly all results below the normal range. Use it for a term that is added to 1,
@@ -110,32 +123,80 @@ VEC_INLINE vec vec_exp(vec x) {
     return vec_scale2(vec_scale2(vec_polynomial(rest, terms, 7), half), whole - half);
 }
 
-// The sigmoid of x, where `small` is e^-|x|.
-VEC_INLINE vec vec_sigmoid_from(vec x, vec small) {
-    vec one = vec_splat(1.0f);
-    return vec_select(vec_less(x, vec_zero()), small, one) / (one + small);
+// (1 + 2^x) / 2^down. It is infinity where 2^(x - down) is over 2^127.5.
+VEC_INLINE vec vec_exp2_plus_one(vec x, int down) {
+    vec power;
+    x = vec_min(vec_splat(128.0f + (float)down), x);
+    vec_exp2_factors(&x, &power, 1, -down, 1);
+    return vec_fma(x, power, vec_splat(1.0f / (float)(1 << down)));
 }
 
-// The relative error grows with -x, to 2e-6 at -30.
+// The relative error grows with -x, to 2e-6 at -30. Scaling both terms of the quotient lets it reach the subnormal
+// numbers.
 VEC_INLINE vec vec_sigmoid(vec x) {
-    return vec_sigmoid_from(x, vec_exp2_gradual(vec_abs(x) * -VEC_LOG2E));
+    return 0x1p-24f / vec_exp2_plus_one(x * -VEC_LOG2E, 24);
 }
 
+// It is h / (h + 1), where h is (e^2|x| - 1) / 2. With |x| = n ln(2) / 2 + rest, h is 2^n times the h of the rest, plus
+// (2^n - 1) / 2. So nothing cancels near 0.
 VEC_INLINE vec vec_tanh(vec x) {
-    static const float terms[] = {0.0164375742f, -0.0526718101f, 0.13320725f, -0.333329466f};
-    vec size = vec_abs(x), square = x * x, small = vec_exp2(size * (-2 * VEC_LOG2E));
-    vec near_zero = vec_fma(vec_polynomial(square, terms, 4) * square, size, size);
-    return vec_with_sign(vec_select(vec_less(size, vec_splat(0.55f)), near_zero, (1.0f - small) / (1.0f + small)), x);
+    static const float terms[] = {0.044424098f, 0.133864275f, 0.333337597f, 0.666661746f, 0.999999963f};
+    vec size = vec_min(vec_splat(10.0f), vec_abs(x));
+    vec rounded = vec_fma(size, vec_splat(2 * VEC_LOG2E), vec_splat(VEC_EXPONENT_ROUNDER));
+    vec rest = vec_fma(rounded - VEC_EXPONENT_ROUNDER, vec_splat(-VEC_LN2 / 2), size);
+    vec power = vec_power_of_rounded(rounded), small = vec_fma(vec_polynomial(rest, terms, 5), rest * rest, rest);
+    vec h = vec_fma(small, power, vec_fma(power, vec_splat(0.5f), vec_splat(-0.5f)));
+    return vec_with_sign(h / (h + 1.0f), x);
 }
 
-// The probability that a standard normal variable exceeds x >= 0, with an absolute error below 1e-7. The polynomial
-// fits its base-2 logarithm, and keeps falling beyond the range that it was fitted on.
+// The probability that a standard normal variable exceeds x >= 0, with an absolute error below 1e-7.
 VEC_INLINE void vec_normal_tail_each(vec *x, int n) {
+#if defined(CPU_BUILD_AVX512)
+    // Column i is a polynomial in x - i * width, for the x that are nearest to that multiple. The last one is 0.
+    static const float terms[6][VEC_LANES] = {
+        {-0.009699044f, -0.006126971f, 0.0012959514f, 0.005820516f, 0.0051368955f, 0.001946224f, -4.6512572e-04f,
+         -0.001148606f, -8.5061876e-04f, -4.1229776e-04f, -1.4852553e-04f, -4.1739055e-05f, -9.376916e-06f,
+         -1.7084947e-06f, -2.548395e-07f, 0},
+        {-8.269841e-05f, -0.017457882f, -0.022541912f, -0.014554336f, -0.0026567616f, 0.0047510527f, 0.0060716467f,
+         0.00421598f, 0.0020892282f, 7.9705194e-04f, 2.4198937e-04f, 5.9525053e-05f, 1.1993734e-05f, 1.9939419e-06f,
+         2.7490688e-07f, 0},
+        {0.06649996f, 0.05111526f, 0.016240597f, -0.015355585f, -0.029128516f, -0.026408894f, -0.016842885f,
+         -0.008263722f, -0.0032345243f, -0.0010290551f, -2.6906605e-04f, -5.823287e-05f, -1.0483282e-05f,
+         -1.5753724e-06f, -1.9814205e-07f, 0},
+        {-4.625523e-07f, 0.074614026f, 0.11650439f, 0.115678325f, 0.08656331f, 0.05148837f, 0.02492727f, 0.009947662f,
+         0.0032970412f, 9.120012e-04f, 2.1123922e-04f, 4.1066534e-05f, 6.712632e-06f, 9.237693e-07f, 1.0713877e-07f, 0},
+        {-0.39894226f, -0.3673434f, -0.28678665f, -0.18983229f, -0.106538296f, -0.05069509f, -0.02045269f,
+         -0.006996147f, -0.0020290408f, -4.9893634e-04f, -1.0402088e-04f, -1.8387176e-05f, -2.755663e-06f,
+         -3.5014705e-07f, -3.7721083e-08f, 0},
+        {0.5f, 0.34227946f, 0.2082524f, 0.11146955f, 0.052081276f, 0.021114817f, 0.007394606f, 0.0022293008f,
+         5.7702535e-04f, 1.2796612e-04f, 2.4275081e-05f, 3.933935e-06f, 5.440505e-07f, 6.4154285e-08f, 6.445861e-09f,
+         0}};
+    const float width = 0.40625f, rounder = 0x1p23f;
+    vec columns[VEC_MAX_BATCH], sums[VEC_MAX_BATCH];
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) {
+        x[v] = vec_min(vec_splat((VEC_LANES - 1) * width), x[v]);
+        columns[v] = vec_fma(x[v], vec_splat(1 / width), vec_splat(rounder));
+        x[v] = vec_fma(columns[v] - rounder, vec_splat(-width), x[v]);
+    }
+    VEC_UNROLL
+    for (int i = 0; i < 6; i++) {
+        VEC_UNROLL
+        for (int v = 0; v < n; v++) {
+            vec coefficient = _mm512_permutexvar_ps((__m512i)columns[v], vec_load(terms[i]));
+            sums[v] = i ? vec_fma(sums[v], x[v], coefficient) : coefficient;
+        }
+    }
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) x[v] = sums[v];
+#else
+    // The polynomial fits the base-2 logarithm, and keeps falling beyond the range that it was fitted on.
     static const float terms[] = {-9.93280852e-07f, 1.7348432e-05f, -8.43097769e-05f,
                                   -0.000369666408f, 0.00734154924f, -0.0526650727f,
                                   -0.459162106f,    -1.15110923f,   -1.0f};
     vec_polynomial_each(x, n, terms, 9);
     vec_exp2_each(x, n);
+#endif
 }
 
 VEC_INLINE vec vec_erf(vec x) {
@@ -165,8 +226,8 @@ VEC_INLINE vec vec_gelu(vec x) {
 // (1 + tanh u) / 2 is the sigmoid of 2u.
 VEC_INLINE vec vec_gelu_tanh(vec x) {
     const float root_of_2_over_pi = 0.797884561f, cubic = 0.044715f;
-    vec twice = x * vec_fma(x * x, vec_splat(2 * root_of_2_over_pi * cubic), vec_splat(2 * root_of_2_over_pi));
-    return x * vec_sigmoid_from(twice, vec_exp2(vec_abs(twice) * -VEC_LOG2E));
+    const float factor = -2 * root_of_2_over_pi * VEC_LOG2E;
+    return x / vec_exp2_plus_one(x * vec_fma(x * x, vec_splat(factor * cubic), vec_splat(factor)), 0);
 }
 
 VEC_INLINE vec vec_clamp(vec x, vec low, vec high) {

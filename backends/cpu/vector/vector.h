@@ -16,6 +16,7 @@
 #ifndef CPU_VECTOR_VECTOR_H
 #define CPU_VECTOR_VECTOR_H
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -146,6 +147,22 @@ VEC_INLINE vec vec_in_register(vec x) {
     __asm__("" : "+v"(x));
 #endif
     return x;
+}
+
+// Whether any bit is set.
+VEC_INLINE bool vec_any(ivec bits) {
+#if defined(CPU_BUILD_AVX512)
+    return _mm512_test_epi32_mask((__m512i)bits, (__m512i)bits);
+#elif defined(CPU_BUILD_AVX2)
+    return !_mm256_testz_si256((__m256i)bits, (__m256i)bits);
+#else
+    return (bits[0] | bits[1]) | (bits[2] | bits[3]);
+#endif
+}
+
+// Whether any lane is other than 0. NaN counts.
+VEC_INLINE bool vec_any_nonzero(vec v) {
+    return vec_any((ivec)vec_abs(v));
 }
 
 VEC_INLINE ivec vec_int_max(ivec a, ivec b) {

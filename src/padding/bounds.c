@@ -59,9 +59,17 @@ static double head_norm(fr_range_call *call, int input) {
     return fmin(range.norm, fr_range_largest(range) * sqrt((double)shape->dims[shape->rank - 1]));
 }
 
+// The largest magnitude of a bias that the region itself computes, which is not among the masks of its LiveTokens. It
+// is 0 for any other mask.
+static double computed_bias(const fr_range_call *call, const fr_edge *mask) {
+    const fr_node *node = mask->producer;
+    while (fr_node_is(node, OP_Reshape) || fr_node_is(node, OP_Transpose)) node = node->inputs[0]->producer;
+    return fr_node_is(node, OP_INNER_Unpack) ? fr_range_largest(call->ranges[node->inputs[FR_PACKED_DATA]->id]) : 0;
+}
+
 // How far a score can be from its key's bias, if the product of the query and the key is at most `product`. Infinite if
 // a step on the way is too large.
-static double reach_of_score(const fr_scoring *scoring, double product) {
+static double reach_of_score(const fr_range_call *call, const fr_scoring *scoring, double product) {
     double reach = product * fabsf(scoring->scale);
     bool fits = product < LARGEST_SCORE && reach < LARGEST_SCORE;
     if (scoring->score_rounding.step != 0) reach *= 2; // rounding takes no number to more than twice its size
@@ -69,6 +77,7 @@ static double reach_of_score(const fr_scoring *scoring, double product) {
         const fr_adjustment *step = &scoring->adjustments[i];
         if (step->kind == FR_SCALE_SCORES) reach *= fabsf(step->value);
         if (step->kind == FR_CAP_SCORES) reach = fmin(reach, 2 * fabsf(step->value));
+        if (step->kind == FR_ADD_MASK) reach += computed_bias(call, step->masks[0]);
         fits &= reach < LARGEST_SCORE;
     }
     return fits ? reach : INFINITY;
@@ -82,11 +91,12 @@ static fr_value_range attention_range(fr_range_call *call, const fr_measured *al
     fr_scorings_of(node, &scoring);
     double query = scoring.dense_queries ? own->query_norm : head_norm(call, FR_PACKED_Q);
     double key = head_norm(call, FR_PACKED_K), value = fr_range_largest(fr_input_range(call, FR_PACKED_V));
-    if (isinf(reach_of_score(&scoring, query * key))) return fr_range_fault(call, "may have scores that overflow");
+    if (isinf(reach_of_score(call, &scoring, query * key)))
+        return fr_range_fault(call, "may have scores that overflow");
 
     // A dead key's weight rounds to 0, and in any wider type it is still too small for its value to show.
-    double needed = UNDERFLOW_GAP + log1p(value) + reach_of_score(&scoring, (double)own->query_norm * key) +
-                    reach_of_score(&scoring, (double)own->query_norm * own->key_norm);
+    double needed = UNDERFLOW_GAP + log1p(value) + reach_of_score(call, &scoring, (double)own->query_norm * key) +
+                    reach_of_score(call, &scoring, (double)own->query_norm * own->key_norm);
     if (live->has_gap && !(live->gap >= needed * 1.01))
         return fr_range_fault(call, "has a mask that is too weak for the size of its scores");
     // Rounded weights sum to at most 2, unless they were NaNs, which round to the lowest value.
@@ -120,8 +130,9 @@ static fr_value_range apply_rule(fr_range_call *call, const fr_measured *measure
 
 // A doubtful value does no harm while it stays in its own token's row, so its fault is passed on until it could leave.
 static bool spreads_faults(const fr_node *node) {
-    return fr_node_is(node, OP_INNER_PackedAttention) ||
-           (fr_node_is(node, OP_INNER_Unpack) && !is_only_selected_from(node->outputs[0]));
+    if (!fr_node_is(node, OP_INNER_Unpack)) return fr_node_is(node, OP_INNER_PackedAttention);
+    bool has_dead_rows = fr_unpacked_positions(node).count == fr_token_set_of(node).length;
+    return has_dead_rows && !is_only_selected_from(node->outputs[0]);
 }
 
 fr_status fr_bounds_check(const fr_graph *packed, const fr_measured *measured, const fr_summariser *summariser,

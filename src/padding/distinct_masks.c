@@ -48,7 +48,7 @@ static bool adjusts_alike(const fr_regions *regions, const fr_attention_pattern 
         if (!same_mask(regions, x->masks[i], y->masks[i])) return false;
     for (int i = 0; i < FR_FILL_CASES; i++)
         if (x->fills[i].value != y->fills[i].value || x->fills[i].replaces != y->fills[i].replaces) return false;
-    return !p->scores || fr_shape_equal(&p->masked[index]->shape, &q->masked[index]->shape);
+    return !p->scores || !x->masks[0] || fr_shape_equal(&p->masked[index]->shape, &q->masked[index]->shape);
 }
 
 bool fr_masks_alike(const fr_regions *regions, const fr_masked_attention *a, const fr_masked_attention *b) {

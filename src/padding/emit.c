@@ -4,58 +4,7 @@
 
 #include "ops/nn/packed_tokens.h"
 
-#define FEW_EDGES 6 // that a node's call can hold without an allocation
-
-fr_edge *fr_builder_fail(fr_builder *b, fr_status status) {
-    if (b->status)
-        ferrule_status_free(status);
-    else
-        b->status = status;
-    return NULL;
-}
-
 // ---- Nodes ----
-
-// `tensors` has room for the node's inputs and outputs, and `in` for its inputs.
-static fr_status apply_shape_rule(fr_node *node, fr_tensor *tensors, const fr_tensor **in, fr_arena *scratch) {
-    for (int i = 0; i < node->input_count; i++) {
-        const fr_edge *input = node->inputs[i];
-        const fr_tensor *constant = fr_edge_tensor(input);
-        in[i] = input ? &tensors[i] : NULL;
-        if (input) tensors[i] = (fr_tensor){input->type.dtype, input->shape, constant ? constant->data : NULL};
-    }
-    fr_call call = {node, in, tensors + node->input_count, scratch};
-    memset(call.out, 0, (size_t)node->output_count * sizeof *call.out);
-    FR_TRY(fr_call_shapes(&call));
-    node->flops = fr_call_flops(&call);
-    for (int i = 0; i < node->output_count; i++)
-        if (node->outputs[i]) node->outputs[i]->shape = call.out[i].shape;
-    return NULL;
-}
-
-static fr_status make_exact(fr_node *node) {
-    fr_arena scratch = {0};
-    fr_tensor few_tensors[FEW_EDGES], *tensors = few_tensors;
-    const fr_tensor *few_in[FEW_EDGES], **in = few_in;
-    size_t count = (size_t)node->input_count + (size_t)node->output_count;
-    if (count > FEW_EDGES) {
-        tensors = fr_arena_alloc(&scratch, count, sizeof *tensors);
-        in = fr_arena_alloc(&scratch, count, sizeof *in);
-    }
-    fr_status status = tensors && in ? apply_shape_rule(node, tensors, in, &scratch) : fr_out_of_memory();
-    fr_arena_free(&scratch);
-    int set = 0;
-    for (int i = 0; i < node->input_count && !fr_opcode_is_inner(node->opcode); i++)
-        if (node->inputs[i] && node->inputs[i]->token_set) set = node->inputs[i]->token_set;
-    for (int i = 0; set && i < node->output_count; i++)
-        if (node->outputs[i]) node->outputs[i]->token_set = set;
-    return status;
-}
-
-fr_edge *fr_make_exact(fr_builder *b, fr_edge *edge) {
-    if (!b->status) b->status = make_exact(edge->producer);
-    return b->status ? NULL : edge;
-}
 
 static fr_status set_axis(fr_arena *arena, fr_node *node, int64_t axis) {
     fr_attribute *attributes = fr_arena_alloc(arena, (size_t)node->attribute_count + 1, sizeof *attributes);
@@ -81,7 +30,7 @@ static fr_status copy_node(fr_graph *graph, const fr_node *node, fr_edge *const 
         copy->outputs[i]->producer = copy;
     }
     FR_TRY(fr_node_infer_types(copy, &graph->arena));
-    return make_exact(copy);
+    return fr_update_shapes(copy);
 }
 
 fr_node *fr_emit_like(fr_builder *b, const fr_node *node, fr_edge *const *inputs, int axis) {
@@ -92,10 +41,6 @@ fr_node *fr_emit_like(fr_builder *b, const fr_node *node, fr_edge *const *inputs
 
 // ---- Views ----
 
-static fr_edge *emit_sizes(fr_builder *b, const fr_shape *shape) {
-    return fr_emit_ints(b, shape->dims, (size_t)shape->rank);
-}
-
 static fr_edge *reshape_constant(fr_builder *b, const fr_edge *x, const fr_shape *shape) {
     fr_weight weight = *x->weight;
     weight.tensor.shape = *shape;
@@ -103,19 +48,13 @@ static fr_edge *reshape_constant(fr_builder *b, const fr_edge *x, const fr_shape
         weight.key = fr_key_bytes(weight.key, shape->dims, (size_t)shape->rank * sizeof *shape->dims);
     fr_edge *edge =
         fr_graph_add_constant(b->graph, x->name, fr_arena_copy(&b->graph->arena, &weight, 1, sizeof weight));
-    return edge ? edge : fr_builder_fail(b, fr_out_of_memory());
+    return fr_builder_try(b, edge ? NULL : fr_out_of_memory()) ? edge : NULL;
 }
 
 fr_edge *fr_reshape_to(fr_builder *b, fr_edge *x, const fr_shape *shape) {
     if (b->status) return NULL;
     if (fr_shape_equal(&x->shape, shape)) return x;
-    return x->weight ? reshape_constant(b, x, shape) : FR_EMIT_EXACT(b, OP_Reshape, x, emit_sizes(b, shape));
-}
-
-fr_edge *fr_expand_to(fr_builder *b, fr_edge *x, const fr_shape *shape) {
-    if (b->status) return NULL;
-    if (fr_shape_count(&x->shape) == fr_shape_count(shape)) return fr_reshape_to(b, x, shape);
-    return FR_EMIT_EXACT(b, OP_Expand, x, emit_sizes(b, shape));
+    return x->weight ? reshape_constant(b, x, shape) : fr_exact_reshape(b, x, shape);
 }
 
 fr_edge *fr_cast_to(fr_builder *b, fr_edge *x, ferrule_dtype dtype) {
@@ -183,7 +122,7 @@ fr_edge *fr_emit_tokens_first(fr_builder *b, fr_edge *x, const fr_token_axes *to
 }
 
 fr_edge *fr_emit_unpacked(fr_builder *b, fr_edge *table, fr_edge *packed, const fr_shape *shape,
-                          const fr_token_axes *tokens) {
+                          const fr_token_axes *tokens, int64_t first) {
     if (b->status) return NULL;
     grouping g = group_by_tokens(shape, tokens);
     fr_shape rows = {g.shape.rank - 1, {packed->shape.dims[0]}};
@@ -192,6 +131,7 @@ fr_edge *fr_emit_unpacked(fr_builder *b, fr_edge *table, fr_edge *packed, const 
         back[g.order[axis]] = axis;
         if (axis >= FR_TOKEN_FACTORS) rows.dims[axis - 1] = g.shape.dims[g.order[axis]];
     }
-    fr_edge *dense = fr_make_exact(b, fr_emit_unpack(b, table, fr_reshape_to(b, packed, &rows)));
+    fr_edge *dense = fr_exact(b, fr_emit_unpack(b, table, fr_reshape_to(b, packed, &rows),
+                                                (fr_positions){first, tokens->of[FR_SEQUENCE].size}));
     return fr_reshape_to(b, fr_permute(b, dense, back), shape);
 }

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-// How far back the values of attention are followed to tell the batch from the heads.
+// How many nodes are looked at to see whether a tensor comes from the tokens.
 #define MAX_STEPS_BACK 32
 
 static const char odd_shapes[] = "is attention whose operands do not divide into sequences and heads";
@@ -37,23 +37,21 @@ static bool place_operands(fr_masked_attention *a, bool keys_are_transposed) {
 
 // ---- Spelled out ----
 
-// Whether the tokens can be followed back to a product or a norm.
-static bool comes_from_tokens(const fr_edge *edge, fr_token_axes tokens) {
-    for (int step = 0; step < MAX_STEPS_BACK; step++) {
-        const fr_node *node = edge->producer;
-        if (!node || !fr_token_rule_of(node)) return false;
+static bool reaches_product(const fr_edge *edge, const fr_token_axes *tokens, int *steps_left) {
+    const fr_node *node = edge->producer;
+    if (--*steps_left < 0 || !node || edge->type.dtype == FERRULE_BOOL || !fr_token_rule_of(node)) return false;
+    for (int i = 0; i < node->input_count; i++) {
         fr_token_axes before;
-        int input = 0;
-        while (input < node->input_count &&
-               !(fr_is_token_input(node, input) && node->inputs[input]->producer &&
-                 fr_tokens_before(node, input, &tokens, &before) && fr_has_all_tokens(&before)))
-            input++;
-        if (fr_may_begin_region(node)) return fr_tokens_before(node, 0, &tokens, &before);
-        if (input == node->input_count) return false;
-        edge = node->inputs[input];
-        tokens = before;
+        if (fr_is_token_input(node, i) && fr_tokens_before(node, i, tokens, &before) && fr_has_all_tokens(&before) &&
+            (fr_may_begin_region(node) || reaches_product(node->inputs[i], &before, steps_left)))
+            return true;
     }
     return false;
+}
+
+// Whether the tokens can be followed back through numbers to a product or a norm.
+static bool comes_from_tokens(const fr_edge *edge, const fr_token_axes *tokens) {
+    return reaches_product(edge, tokens, &(int){MAX_STEPS_BACK});
 }
 
 // The first axis may hold the batch, the heads or both. The batch is its largest factor that the values' projection
@@ -63,7 +61,7 @@ static int64_t guess_batch(const fr_edge *values) {
     for (int64_t batch = first; batch > 0; batch--) {
         fr_token_axes tokens;
         if (first % batch == 0 && place_tokens(values, batch, values->shape.rank - 2, &tokens) &&
-            comes_from_tokens(values, tokens))
+            comes_from_tokens(values, &tokens))
             return batch;
     }
     return first;
@@ -79,6 +77,49 @@ static int64_t count_matrices(const fr_shape *operand, const fr_shape *result) {
         repeats |= size != result->dims[axis];
     }
     return fr_shape_span(operand, 0, operand->rank - 2);
+}
+
+static bool match_token_bias(const fr_masked_attention *a, fr_edge *edge, const fr_shape *scores, fr_token_bias *bias) {
+    if (!fr_shape_equal(&edge->shape, scores)) return false;
+    for (int axis = scores->rank - (a->pattern.scoring.dense_queries ? 1 : 2); axis < scores->rank; axis++) {
+        *bias = (fr_token_bias){edge};
+        if (place_tokens(edge, a->batch, axis, &bias->tokens) && comes_from_tokens(edge, &bias->tokens)) return true;
+    }
+    return false;
+}
+
+// A bias by queries and one by keys have no common rows, so their sum becomes two adjustments.
+static void split_sum_of_biases(fr_masked_attention *a, int index) {
+    fr_attention_pattern *p = &a->pattern;
+    fr_scoring *scoring = &p->scoring;
+    const fr_edge *sum = scoring->adjustments[index].masks[0];
+    const fr_node *add = sum->producer;
+    const fr_shape *scores = &p->masked[index]->shape;
+    if (scoring->dense_queries || scoring->adjustment_count == FR_MAX_ADJUSTMENTS ||
+        p->node_count == FR_MAX_PATTERN_NODES || !fr_node_is(add, OP_Add) || !(add->op->flags & FR_OP_ELEMENTWISE) ||
+        sum->use_count > 1 || sum->is_output)
+        return;
+    fr_token_bias bias;
+    if (!match_token_bias(a, add->inputs[0], scores, &bias) && !match_token_bias(a, add->inputs[1], scores, &bias))
+        return;
+    for (int i = scoring->adjustment_count++; i > index; i--) {
+        scoring->adjustments[i] = scoring->adjustments[i - 1];
+        p->masked[i] = p->masked[i - 1];
+    }
+    for (int i = 0; i < 2; i++) scoring->adjustments[index + i].masks[0] = add->inputs[i];
+    p->nodes[p->node_count++] = add;
+}
+
+static void find_token_biases(fr_masked_attention *a) {
+    fr_scoring *scoring = &a->pattern.scoring;
+    for (int i = 0; i < scoring->adjustment_count; i++) {
+        if (scoring->adjustments[i].kind != FR_ADD_MASK) continue;
+        split_sum_of_biases(a, i);
+        fr_token_bias bias;
+        if (!match_token_bias(a, scoring->adjustments[i].masks[0], &a->pattern.masked[i]->shape, &bias)) continue;
+        a->biases[i] = bias;
+        scoring->adjustments[i].masks[0] = NULL;
+    }
 }
 
 static const char *measure_pattern(fr_masked_attention *a) {
@@ -97,7 +138,9 @@ static const char *measure_pattern(fr_masked_attention *a) {
     a->value_size = result->dims[result->rank - 1];
     if (queries != a->length || count_matrices(&p->queries->shape, scores) != matrices)
         p->scoring.dense_queries = queries;
-    return place_operands(a, true) ? NULL : odd_shapes;
+    if (!place_operands(a, true)) return odd_shapes;
+    find_token_biases(a);
+    return NULL;
 }
 
 // ---- ferrule.Attention ----
@@ -179,9 +222,9 @@ bool fr_find_masked_attention(const fr_node *node, bool *taken, const bool *is_r
         *obstacle = measure_node(node, found);
     else if (!fr_match_attention(node, taken, &found->pattern))
         return false;
-    if (!fr_has_run_time_mask(&found->pattern.scoring, is_run_time))
+    const fr_scoring *scoring = &found->pattern.scoring;
+    if (!is_whole && fr_has_run_time_mask(scoring, is_run_time)) *obstacle = measure_pattern(found);
+    if (!fr_has_run_time_mask(scoring, is_run_time))
         *obstacle = "is attention without a run-time mask, so it reads all tokens";
-    else if (!is_whole)
-        *obstacle = measure_pattern(found);
     return true;
 }

@@ -7,11 +7,19 @@
 
 enum { FR_QUERIES, FR_KEYS, FR_VALUES, FR_OPERANDS };
 
+// An added bias that is computed from the tokens, as DeBERTa's two are from its queries and keys. Each token has a row
+// of its own in it, as a query or as a key. It has no say in which tokens live, and counts as a part of the score.
+typedef struct fr_token_bias {
+    fr_edge *edge; // NULL for any other adjustment. It takes the place of the adjustment's mask, which is then NULL
+    fr_token_axes tokens;
+} fr_token_bias;
+
 typedef struct fr_masked_attention {
     // `last` is the node that gives the result. For a ferrule.Attention, `scores` is NULL and there are no other nodes.
     fr_attention_pattern pattern;
     fr_edge *operands[FR_OPERANDS];
     fr_token_axes tokens[FR_OPERANDS], result_tokens; // zeroed for dense queries and their result
+    fr_token_bias biases[FR_MAX_ADJUSTMENTS];
     int64_t batch, length, heads, key_heads, size, value_size;
 } fr_masked_attention;
 

@@ -7,6 +7,7 @@
 //     [batch * heads, size, sequence] ->  [T, heads, size]        [batch, sequence, 1]      ->  [T, 1]
 #include "ops/parameters.h"
 #include "ops/row_rules.h"
+#include "padding/head_weights.h"
 #include "padding/rewrite.h"
 
 // The axes that a node sees after T.
@@ -58,7 +59,7 @@ static void fit_inputs(fr_builder *b, const fr_node *node, const fr_node_facts *
     for (int i = 0; i < node->input_count && !b->status; i++) {
         fr_token_axes tokens;
         if (!fr_is_token_input(node, i) || !fr_tokens_before(node, i, &facts->tokens, &tokens)) continue;
-        bool is_shared = !inputs[i]->token_set;
+        bool is_shared = inputs[i]->weight;
         fr_shape shape = shape_in(f, is_shared ? 1 : count_tokens(&tokens), &node->inputs[i]->shape, &tokens);
         if (is_shared) shape = without_leading_ones(shape);
         inputs[i] = fr_reshape_to(b, inputs[i], &shape);
@@ -96,19 +97,10 @@ static fr_edge *emit_slice(fr_builder *b, const fr_node *node, frame f, uint32_t
     fr_slice slice;
     if (!b->status) b->status = fr_slice_of(fr_call_from_edges(&storage, node), &slice);
     if (b->status) return NULL;
-    int64_t starts[FR_MAX_RANK], ends[FR_MAX_RANK], axes[FR_MAX_RANK], steps[FR_MAX_RANK];
-    size_t count = 0;
-    for (int axis = 0; axis < f.rank; axis++) {
-        if (!(worked & fr_only_axis(axis))) continue;
-        int64_t end = slice.start[axis] + slice.step[axis] * slice.shape.dims[axis];
-        starts[count] = slice.start[axis], ends[count] = end < 0 ? INT64_MIN : end;
-        axes[count] = packed_axis(f, axis), steps[count++] = slice.step[axis];
-    }
-    if (!count) return x;
-    fr_edge *inputs[] = {x, NULL, NULL, NULL, NULL};
-    const int64_t *lists[] = {starts, ends, axes, steps};
-    for (size_t i = 0; i < FR_COUNT_OF(lists); i++) inputs[1 + i] = fr_emit_ints(b, lists[i], count);
-    return fr_make_exact(b, fr_emit_edge(b, OP_Slice, inputs, FR_COUNT_OF(inputs)));
+    for (int axis = 0; axis < f.rank; axis++)
+        if (worked & fr_only_axis(axis))
+            x = fr_exact_slice(b, x, packed_axis(f, axis), slice.start[axis], slice.step[axis], slice.shape.dims[axis]);
+    return x;
 }
 
 static fr_edge *emit_reduction(fr_builder *b, const fr_node *node, frame f, uint32_t worked, fr_edge *x) {
@@ -142,9 +134,14 @@ void fr_emit_packed_node(fr_builder *b, const fr_node *node, const fr_node_facts
         fr_shape shape = shape_in(f, count_tokens(&facts->tokens), result, &facts->tokens);
         fit_inputs(b, node, facts, f, inputs);
         if (fr_node_is(node, OP_Expand))
-            outputs[0] = fr_expand_to(b, inputs[0], &shape);
+            outputs[0] = fr_exact_expand(b, inputs[0], &shape);
         else
             emit_copy(b, node, inputs, FR_NO_AXIS, outputs);
+        return;
+    }
+    fr_head_weights weights;
+    if (fr_match_head_weights(node, &weights)) {
+        outputs[0] = fr_emit_head_product(b, node, &weights, inputs[0]);
         return;
     }
     fr_token_axes tokens;

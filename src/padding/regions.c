@@ -2,7 +2,7 @@
 
 #include "ops/nn/packed_tokens.h"
 
-static const char mask_from_tokens[] = "has a mask or bias that is computed from the tokens";
+static const char mask_from_tokens[] = "has a mask that is computed from the tokens";
 
 typedef struct analysis {
     const fr_graph *graph;
@@ -81,6 +81,8 @@ static void learn(analysis *a, const fr_edge *edge, const fr_token_axes *tokens)
 
 // Gives the node its rule if it keeps these tokens of its outputs apart, and tells its edges.
 static void try_tokens(analysis *a, const fr_node *node, fr_token_rule rule, const fr_token_axes *tokens) {
+    // A bad index from an input must be an error even for a dead token.
+    if (fr_node_is(node, OP_GatherElements) && a->found->is_run_time[node->inputs[1]->id]) return;
     for (int i = 0; i < node->input_count; i++) {
         fr_token_axes before;
         if (!fr_is_token_input(node, i)) continue;
@@ -98,6 +100,8 @@ static void follow_backwards(analysis *a, const fr_node *node) {
     if (attention) {
         facts_of(a, node->outputs[0])->tokens = attention->result_tokens;
         for (int i = 0; i < FR_OPERANDS; i++) learn(a, attention->operands[i], &attention->tokens[i]);
+        for (const fr_token_bias *bias = attention->biases; bias < attention->biases + FR_MAX_ADJUSTMENTS; bias++)
+            if (bias->edge) learn(a, bias->edge, &bias->tokens);
     }
     for (int i = 0; i < node->output_count && !a->nodes[node->id].part_of; i++) {
         if (!node->outputs[i] || !fr_has_all_tokens(&facts_of(a, node->outputs[i])->tokens)) continue;
@@ -108,9 +112,17 @@ static void follow_backwards(analysis *a, const fr_node *node) {
     }
 }
 
+// Whether the node picks positions from its input, although its readers took another of that input's axes for them.
+static bool picks_other_tokens(const analysis *a, const fr_node *node) {
+    const fr_token_axes *given = &facts_of(a, node->inputs[0])->tokens;
+    return a->nodes[node->id].rule == FR_TOKENS_BESIDE && fr_has_all_tokens(given) &&
+           fr_match_sink(node, 0, given, &(fr_sink){0});
+}
+
 static void follow_forwards(analysis *a, const fr_node *node) {
-    const fr_node_facts *own = &a->nodes[node->id];
+    fr_node_facts *own = &a->nodes[node->id];
     bool follows_attention = false;
+    if (own->rule && picks_other_tokens(a, node)) own->rule = FR_NO_TOKEN_RULE;
     for (int i = 0; i < node->input_count; i++) {
         if (!node->inputs[i]) continue;
         const fr_edge_facts *input = facts_of(a, node->inputs[i]);
@@ -168,6 +180,8 @@ static void enter_attention(analysis *a, const fr_masked_attention *attention) {
         else
             need_packed(a, last, attention->operands[i], &attention->tokens[i]);
     }
+    for (const fr_token_bias *bias = attention->biases; bias < attention->biases + FR_MAX_ADJUSTMENTS; bias++)
+        if (bias->edge) need_packed(a, last, bias->edge, &bias->tokens);
     for (int i = 0; i < 2 * scoring->adjustment_count; i++) {
         const fr_edge *mask = scoring->adjustments[i / 2].masks[i % 2];
         if (mask) decide_liveness(a, mask, (fr_obstacle){last, mask_from_tokens});
@@ -219,7 +233,7 @@ static fr_status follow_demand(analysis *a, const fr_node *node) {
         fr_token_axes tokens;
         if (!own->is_inside)
             FR_TRY(read_from_outside(a, node, i, decides_liveness));
-        else if (fr_tokens_before(node, i, &own->tokens, &tokens))
+        else if (fr_is_token_input(node, i) && fr_tokens_before(node, i, &own->tokens, &tokens))
             need_packed(a, node, node->inputs[i], &tokens);
     }
     return NULL;
@@ -245,20 +259,25 @@ static bool is_packed(const fr_node_facts *nodes, const fr_edge *edge) {
            !(producer->attention && producer->attention->pattern.scoring.dense_queries);
 }
 
-// Joins a node to those whose packed results it reads. One that reads none leaves, unless a region may begin with it.
+// Joins a node to the producer of an edge, which may be NULL, if that gives it packed. Returns whether it does.
+static bool join_producer(analysis *a, const fr_node *node, const fr_edge *edge) {
+    if (!is_packed(a->nodes, edge)) return false;
+    a->nodes[leader_of(a, edge->producer->id)].leader = leader_of(a, node->id);
+    return true;
+}
+
+// A node that reads nothing packed leaves, unless a region may begin with it.
 static void connect(analysis *a, const fr_node *node) {
     fr_node_facts *own = &a->nodes[node->id];
     const fr_masked_attention *attention = attention_at(a, node);
     own->leader = node->id;
-    if (!own->is_inside || (own->part_of && !attention)) return;
-    fr_edge *const *inputs = attention ? attention->operands : node->inputs;
-    bool stays = attention || (fr_may_begin_region(node) && a->found->is_run_time[node->outputs[0]->id]);
-    for (int i = 0; i < (attention ? FR_OPERANDS : node->input_count); i++) {
-        if (!is_packed(a->nodes, inputs[i])) continue;
-        a->nodes[leader_of(a, inputs[i]->producer->id)].leader = leader_of(a, node->id);
-        stays = true;
+    if (own->is_inside && attention) {
+        for (int i = 0; i < FR_OPERANDS; i++) join_producer(a, node, attention->operands[i]);
+        for (int i = 0; i < FR_MAX_ADJUSTMENTS; i++) join_producer(a, node, attention->biases[i].edge);
     }
-    own->is_inside = stays;
+    if (!own->is_inside || own->part_of) return;
+    own->is_inside = fr_may_begin_region(node) && a->found->is_run_time[node->outputs[0]->id];
+    for (int i = 0; i < node->input_count; i++) own->is_inside |= join_producer(a, node, node->inputs[i]);
 }
 
 static fr_status join_region(analysis *a, const fr_node *node) {

@@ -32,7 +32,7 @@ typedef struct rewriter {
 
 static void *allocate(rewriter *r, size_t count, size_t size) {
     void *memory = fr_arena_alloc(&r->regions->arena, count, size);
-    if (!memory) fr_builder_fail(&r->builder, fr_out_of_memory());
+    if (!memory) fr_builder_try(&r->builder, fr_out_of_memory());
     return memory;
 }
 
@@ -55,7 +55,7 @@ static fr_edge *emit_mask(fr_builder *b, const fr_masked_attention *a, fr_edge *
                          (shape.dims[1] == 1 || shape.dims[1] == a->heads);
     if (!splits_evenly && shape.dims[0] * shape.dims[1] > 1) {
         for (int axis = 0; axis < matrices; axis++) aligned.dims[axis] = scores->dims[axis];
-        mask = fr_expand_to(b, mask, &aligned);
+        mask = fr_exact_expand(b, mask, &aligned);
         shape.dims[0] = a->batch, shape.dims[1] = a->heads;
     }
     return fr_reshape_to(b, mask, &shape);
@@ -72,7 +72,7 @@ static fr_scoring emit_scoring(rewriter *r, const fr_masked_attention *a) {
         for (int j = 0; j < 2; j++) masks[j] = fr_first_equal_edge(r->regions, masks[j]);
         if (masks[0]) masks[0] = emit_mask(b, a, masks[0], a->pattern.scores ? &a->pattern.masked[i]->shape : &whole);
         if (masks[1]) masks[1] = fr_reshape_to(b, masks[1], &FR_SHAPE(masks[1]->shape.dims[0], 1, 1, a->length));
-        if (scoring.adjustments[i].kind == FR_ADD_MASK) masks[0] = fr_cast_to(b, masks[0], FERRULE_FLOAT32);
+        if (masks[0] && scoring.adjustments[i].kind == FR_ADD_MASK) masks[0] = fr_cast_to(b, masks[0], FERRULE_FLOAT32);
     }
     return scoring;
 }
@@ -91,9 +91,13 @@ static const region_state *state_of(rewriter *r, const fr_region *region) {
     for (size_t i = 0; i < count; i++) state->scorings[i] = emit_scoring(r, region->attentions.items[i]);
     fr_edge *wanted = fr_emit_wanted_tokens(b, region->batch, region->length, region->sinks.items, region->sinks.count);
     fr_token_set set = {region->number, region->batch, region->length, region->has_outputs};
-    state->table = fr_make_exact(b, fr_emit_live_tokens(b, &set, wanted, state->scorings, (int)count));
+    state->table = fr_exact(b, fr_emit_live_tokens(b, &set, wanted, state->scorings, (int)count));
     b->name = name;
     return state;
+}
+
+static fr_edge *emit_pack(fr_builder *b, fr_edge *table, fr_edge *edge, const fr_token_axes *tokens) {
+    return fr_exact(b, fr_emit_pack(b, table, fr_emit_tokens_first(b, edge, tokens)));
 }
 
 static fr_edge *packed_form(rewriter *r, const fr_region *region, fr_edge *edge, const fr_token_axes *tokens) {
@@ -102,8 +106,16 @@ static fr_edge *packed_form(rewriter *r, const fr_region *region, fr_edge *edge,
     for (const packing *each = state->packings; each; each = each->next)
         if (each->region == region && fr_token_axes_equal(&each->tokens, tokens)) return each->packed;
     fr_builder *b = &r->builder;
-    fr_edge *table = state_of(r, region)->table;
-    fr_edge *packed = fr_make_exact(b, fr_emit_pack(b, table, fr_emit_tokens_first(b, edge, tokens)));
+    fr_edge *table = state_of(r, region)->table, *packed = NULL;
+    if (fr_node_is(edge->producer, OP_Expand) && fr_has_all_tokens(tokens)) { // only what it repeats is copied
+        fr_edge *source = edge->producer->inputs[0];
+        fr_token_axes before = fr_broadcast_tokens(tokens, edge->shape.rank, &source->shape);
+        source = emit_pack(b, table, source, &before);
+        const fr_node_facts facts = {FR_TOKENS_BROADCAST, *tokens};
+        if (source) fr_emit_packed_node(b, edge->producer, &facts, (fr_edge *[]){source, NULL}, &packed);
+    } else {
+        packed = emit_pack(b, table, edge, tokens);
+    }
     packing *added = allocate(r, 1, sizeof *added);
     if (!added) return NULL;
     *added = (packing){region, *tokens, packed, state->packings};
@@ -118,8 +130,24 @@ static fr_edge *dense_form(rewriter *r, fr_edge *edge) {
     edge_state *state = &r->edges[edge->id];
     if (!state->unpacked)
         state->unpacked = fr_emit_unpacked(&r->builder, state_of(r, region)->table, state->packed, &edge->shape,
-                                           &r->regions->edges[edge->id].tokens);
+                                           &r->regions->edges[edge->id].tokens, 0);
     return state->unpacked;
+}
+
+// Replaces a sink that takes one range of positions, as a first-token head does, by an Unpack of those alone.
+static bool unpack_range(rewriter *r, fr_node *node) {
+    fr_edge *edge = fr_node_input(node, 0);
+    const fr_region *region = fr_region_packing(r->regions, edge);
+    fr_token_axes tokens = region ? r->regions->edges[edge->id].tokens : (fr_token_axes){0};
+    fr_positions range;
+    if (!region || !fr_match_range_of_positions(node, &tokens, &range)) return false;
+    fr_builder *b = &r->builder;
+    fr_shape shape = edge->shape;
+    shape.dims[tokens.of[FR_SEQUENCE].axis] = tokens.of[FR_SEQUENCE].size = range.count;
+    fr_edge *result =
+        fr_emit_unpacked(b, state_of(r, region)->table, r->edges[edge->id].packed, &shape, &tokens, range.first);
+    fr_emit_result(b, node, 0, fr_reshape_to(b, result, &node->outputs[0]->shape));
+    return true;
 }
 
 // ---- Nodes ----
@@ -139,7 +167,7 @@ static fr_edge *emit_dense_queries(fr_builder *b, const fr_masked_attention *a) 
     if (a->pattern.scores) {
         fr_shape whole = a->pattern.scores->shape;
         whole.dims[whole.rank - 1] = a->size;
-        queries = fr_expand_to(b, queries, &whole);
+        queries = fr_exact_expand(b, queries, &whole);
     }
     return fr_reshape_to(b, queries, &FR_SHAPE(a->batch, a->heads, count, a->size));
 }
@@ -156,6 +184,14 @@ static void rewrite_attention(rewriter *r, const fr_region *region, const fr_mas
     scoring.score_rounding = a->pattern.scoring.score_rounding;
     scoring.weight_rounding = a->pattern.scoring.weight_rounding;
 
+    for (int i = 0; i < scoring.adjustment_count; i++) {
+        const fr_token_bias *bias = &a->biases[i];
+        if (!bias->edge) continue;
+        fr_edge *packed = packed_form(r, region, bias->edge, &bias->tokens);
+        fr_edge *dense = fr_emit_unpacked(b, state->table, packed, &bias->edge->shape, &bias->tokens, 0);
+        if (dense) scoring.adjustments[i].masks[0] = emit_mask(b, a, dense, &bias->edge->shape);
+    }
+
     fr_edge *operands[FR_OPERANDS];
     for (int i = 0; i < FR_OPERANDS; i++) {
         fr_shape shape = FR_SHAPE(a->batch * a->length, i == FR_QUERIES ? a->heads : a->key_heads,
@@ -165,7 +201,7 @@ static void rewrite_attention(rewriter *r, const fr_region *region, const fr_mas
         else
             operands[i] = fr_reshape_to(b, packed_form(r, region, a->operands[i], &a->tokens[i]), &shape);
     }
-    fr_edge *result = fr_make_exact(b, fr_emit_packed_attention(b, state->table, operands, &scoring));
+    fr_edge *result = fr_exact(b, fr_emit_packed_attention(b, state->table, operands, &scoring));
     if (!result) return;
     fr_edge *original = a->pattern.last->outputs[0];
     result->producer->name = a->pattern.last->name;
@@ -199,6 +235,7 @@ static fr_status rewrite_node(rewriter *r, fr_node *node) {
     fr_graph *graph = r->builder.graph;
     r->builder.name = node->name;
     if (!facts->region) {
+        if (unpack_range(r, node)) return r->builder.status;
         for (int i = 0; i < node->input_count && !r->builder.status; i++)
             node->inputs[i] = dense_form(r, node->inputs[i]);
         if (!r->builder.status) FR_NEED(FR_PUSH(&graph->arena, graph->nodes, node));
@@ -208,6 +245,18 @@ static fr_status rewrite_node(rewriter *r, fr_node *node) {
         rewrite_ordinary(r, node, facts);
     }
     return r->builder.status;
+}
+
+// The inner operators have marked their own results.
+static void mark_packed_edges(fr_graph *graph) {
+    for (size_t index = 0; index < graph->nodes.count; index++) {
+        const fr_node *node = graph->nodes.items[index];
+        int set = 0;
+        for (int i = 0; i < node->input_count && !fr_opcode_is_inner(node->opcode); i++)
+            if (node->inputs[i] && node->inputs[i]->token_set) set = node->inputs[i]->token_set;
+        for (int i = 0; set && i < node->output_count; i++)
+            if (node->outputs[i]) node->outputs[i]->token_set = set;
+    }
 }
 
 fr_status fr_rewrite_regions(fr_graph *graph, fr_regions *regions) {
@@ -224,5 +273,7 @@ fr_status fr_rewrite_regions(fr_graph *graph, fr_regions *regions) {
         FR_TRY(r.builder.status);
         graph->outputs.items[i] = output;
     }
-    return fr_graph_sort(graph);
+    FR_TRY(fr_graph_sort(graph));
+    mark_packed_edges(graph);
+    return NULL;
 }

@@ -40,6 +40,12 @@ static fr_value_range gather_rule(fr_range_call *call) {
     return x;
 }
 
+static fr_value_range gather_elements_rule(fr_range_call *call) {
+    fr_value_range x = selection_rule(call);
+    x.norm *= sqrt(output_width(call));
+    return x;
+}
+
 static fr_value_range concat_rule(fr_range_call *call) {
     fr_value_range y = {INFINITY, -INFINITY};
     for (int i = 0; i < call->node->input_count; i++) {
@@ -227,6 +233,7 @@ static const fr_range_rule rules[OP_COUNT] = {
     [OP_Expand] = repeat_rule,
     [OP_Tile] = repeat_rule,
     [OP_Gather] = gather_rule,
+    [OP_GatherElements] = gather_elements_rule,
     [OP_Concat] = concat_rule,
     [OP_Pad] = pad_rule,
     [OP_MatMul] = matmul_rule,

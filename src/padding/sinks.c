@@ -89,6 +89,25 @@ bool fr_match_sink(const fr_node *node, int input, const fr_token_axes *tokens, 
     }
 }
 
+bool fr_match_range_of_positions(const fr_node *node, const fr_token_axes *tokens, fr_positions *range) {
+    const int axis = tokens->of[FR_SEQUENCE].axis;
+    const int64_t length = tokens->of[FR_SEQUENCE].size;
+    if (!(fr_node_is(node, OP_Slice) || fr_node_is(node, OP_Gather)) || node->inputs[0]->shape.dims[axis] != length ||
+        fr_working_axes(node) != fr_only_axis(axis))
+        return false;
+    if (fr_node_is(node, OP_Gather)) {
+        const fr_tensor *indices = fr_edge_tensor(node->inputs[1]);
+        int64_t index = indices && fr_shape_count(&indices->shape) == 1 ? fr_get_int(indices, 0) : length;
+        *range = (fr_positions){index < 0 ? index + length : index, 1};
+        return range->first >= 0 && range->first < length;
+    }
+    fr_edge_call storage;
+    fr_slice slice = {0};
+    ferrule_status_free(fr_slice_of(fr_call_from_edges(&storage, node), &slice));
+    *range = (fr_positions){slice.start[axis], slice.shape.dims[axis]};
+    return slice.step[axis] == 1;
+}
+
 // ---- Finding the wanted tokens ----
 
 // The place along a factor that an index of its axis has.
@@ -128,7 +147,10 @@ static fr_edge *emit_token_numbers(fr_builder *b, const fr_sink *sink) {
     for (int axis = 0; axis < numbers.shape.rank; axis++)
         if (!(fr_token_axis_bits(&sink->tokens) & fr_only_axis(axis))) numbers.shape.dims[axis] = 1;
     int64_t count = fr_shape_count(&numbers.shape), *items = numbers.data = fr_alloc((size_t)count, sizeof *items);
-    if (!items) return fr_builder_fail(b, fr_out_of_memory());
+    if (!items) {
+        fr_builder_try(b, fr_out_of_memory());
+        return NULL;
+    }
     for (int f = 0; f < FR_TOKEN_FACTORS; f++) {
         const fr_token_factor *factor = &sink->tokens.of[f];
         int64_t stride = factor->axis == FR_NO_AXIS ? 1 : fr_factor_stride(&numbers.shape, factor);
@@ -153,12 +175,12 @@ static fr_edge *emit_gathered_numbers(fr_builder *b, const fr_sink *sink) {
             if (own >= 0 && indices->shape.dims[own] > 1) kept |= fr_only_axis(axis);
             if (!(kept & fr_only_axis(axis))) narrow.dims[axis] = 1;
         }
-        indices = fr_expand_to(b, indices, &narrow);
+        indices = fr_exact_expand(b, indices, &narrow);
     }
     fr_shape shape = node->inputs[0]->shape;
     for (int axis = 0; axis < shape.rank; axis++)
         if (!(kept & fr_only_axis(axis))) shape.dims[axis] = 1;
-    fr_edge *inputs[] = {fr_expand_to(b, emit_token_numbers(b, sink), &shape), indices};
+    fr_edge *inputs[] = {fr_exact_expand(b, emit_token_numbers(b, sink), &shape), indices};
     const fr_node *gather = fr_emit_like(b, node, inputs, FR_NO_AXIS);
     if (!gather) return NULL;
     return fr_reshape_to(b, gather->outputs[0], &FR_SHAPE(fr_shape_count(&gather->outputs[0]->shape)));
@@ -181,7 +203,10 @@ static fr_edge *emit_selected(fr_builder *b, const fr_sink *sink) {
 
 static fr_edge *emit_fixed_positions(fr_builder *b, const fr_shape *shape, const fr_sink *const *sinks, size_t count) {
     fr_tensor wanted = {FERRULE_BOOL, *shape, fr_alloc((size_t)fr_shape_count(shape), sizeof(bool))};
-    if (!wanted.data) return fr_builder_fail(b, fr_out_of_memory());
+    if (!wanted.data) {
+        fr_builder_try(b, fr_out_of_memory());
+        return NULL;
+    }
     for (size_t i = 0; i < count && !b->status; i++)
         if (sinks[i]->kind == FR_FIXED_POSITIONS) b->status = mark_fixed_positions(sinks[i], wanted.data);
     fr_edge *constant = fr_emit_constant(b, &wanted);
@@ -199,7 +224,7 @@ fr_edge *fr_emit_wanted_tokens(fr_builder *b, int64_t batch, int64_t length, con
         if (sinks[i]->kind != FR_RUN_TIME_POSITIONS) continue;
         fr_edge *numbers = emit_gathered_numbers(b, sinks[i]);
         if (!numbers) return NULL;
-        fr_edge *marks = fr_expand_to(b, fr_emit_scalar(b, FERRULE_BOOL, 1), &numbers->shape);
+        fr_edge *marks = fr_exact_expand(b, fr_emit_scalar(b, FERRULE_BOOL, 1), &numbers->shape);
         wanted = FR_EMIT_EXACT(b, OP_ScatterElements, fr_reshape_to(b, wanted, &list), numbers, marks);
         wanted = fr_reshape_to(b, wanted, &table);
     }
@@ -208,5 +233,5 @@ fr_edge *fr_emit_wanted_tokens(fr_builder *b, int64_t batch, int64_t length, con
         fr_edge *selected = emit_selected(b, sinks[i]);
         wanted = wanted ? FR_EMIT_EXACT(b, OP_Or, wanted, selected) : selected;
     }
-    return fr_expand_to(b, wanted, &table);
+    return fr_exact_expand(b, wanted, &table);
 }

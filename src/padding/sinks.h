@@ -2,6 +2,7 @@
 #ifndef FR_PADDING_SINKS_H
 #define FR_PADDING_SINKS_H
 
+#include "ops/nn/packed_tokens.h"
 #include "padding/emit.h"
 
 typedef enum fr_sink_kind {
@@ -23,6 +24,8 @@ typedef struct fr_sink {
 // Whether the node has the form of a sink for this input. The caller must see that the selector does not depend on the
 // region.
 bool fr_match_sink(const fr_node *node, int input, const fr_token_axes *tokens, fr_sink *sink);
+// Whether a sink only takes consecutive positions of its first input, whose sequence has an axis to itself.
+bool fr_match_range_of_positions(const fr_node *node, const fr_token_axes *tokens, fr_positions *range);
 // Emits the nodes that find which tokens any of the sinks needs, as bool [batch, length].
 fr_edge *fr_emit_wanted_tokens(fr_builder *b, int64_t batch, int64_t length, const fr_sink *const *sinks, size_t count);
 

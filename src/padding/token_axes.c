@@ -4,6 +4,7 @@
 #include "ops/row_rules.h"
 #include "ops/rules.h"
 #include "padding/bounds.h"
+#include "padding/head_weights.h"
 
 #define ALL_AXES UINT32_MAX
 
@@ -92,6 +93,7 @@ static fr_token_rule rule_of_operator(const fr_node *node) {
     case OP_Concat:
     case OP_DequantizeLinear:
     case OP_Gather:
+    case OP_GatherElements:
     case OP_LogSoftmax:
     case OP_LpNormalization:
     case OP_QuantizeLinear:
@@ -104,7 +106,7 @@ static fr_token_rule rule_of_operator(const fr_node *node) {
 
 bool fr_is_token_input(const fr_node *node, int input) {
     if (!node->inputs[input]) return false;
-    if (fr_node_is(node, OP_Concat)) return true;
+    if (fr_node_is(node, OP_Concat) || fr_node_is(node, OP_GatherElements)) return true;
     return input == 0 || (node->op->flags & FR_OP_ELEMENTWISE && !fr_node_is(node, OP_Clip));
 }
 
@@ -129,9 +131,21 @@ static bool shares_scales(const fr_node *node) {
     return true;
 }
 
+// Whether the indices of a GatherElements reach over the whole of every axis but its own.
+static bool covers_other_axes(const fr_node *node) {
+    const fr_shape *data = &node->inputs[0]->shape, *indices = &node->inputs[1]->shape;
+    uint32_t own = fr_working_axes(node);
+    for (int axis = 0; axis < data->rank; axis++)
+        if (!(own & fr_only_axis(axis)) && data->dims[axis] != indices->dims[axis]) return false;
+    return true;
+}
+
 fr_token_rule fr_token_rule_of(const fr_node *node) {
     fr_token_rule rule = rule_of_operator(node);
     if (!rule || !fr_node_output(node, 0) || !fr_bounds_has_rule(node)) return FR_NO_TOKEN_RULE;
+    if (fr_match_head_weights(node, &(fr_head_weights){0}))
+        return fr_shape_count(&node->outputs[0]->shape) ? rule : FR_NO_TOKEN_RULE;
+    if (fr_node_is(node, OP_GatherElements) && !covers_other_axes(node)) return FR_NO_TOKEN_RULE;
     for (int i = 0; i < node->input_count; i++) {
         const fr_edge *input = node->inputs[i];
         if (input && !(fr_is_token_input(node, i) ? fr_shape_count(&input->shape) > 0 : input->weight != NULL))
@@ -213,6 +227,8 @@ static bool reshape_tokens(const fr_shape *from, const fr_token_axes *tokens, co
 
 // Gemm takes a matrix, so once it is packed each token must be a single row.
 static bool has_rows_that_fit(const fr_node *node, const fr_token_axes *tokens) {
+    fr_head_weights weights;
+    if (fr_match_head_weights(node, &weights)) return fr_head_weights_fit(node, &weights, tokens);
     return !fr_node_is(node, OP_Gemm) || fr_size_per_token(&node->inputs[0]->shape, tokens, 0) == 1;
 }
 

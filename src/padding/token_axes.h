@@ -41,7 +41,7 @@ typedef enum fr_token_rule {
     FR_TOKENS_RESHAPED,
     FR_TOKENS_TRANSPOSED,
     FR_TOKENS_MULTIPLIED, // by constant weights, along the last axis
-    FR_TOKENS_BESIDE,     // it works along other axes of its first input, or of all of a Concat's
+    FR_TOKENS_BESIDE,     // it works along other axes of its first input, or of all those of Concat or GatherElements
 } fr_token_rule;
 
 fr_token_rule fr_token_rule_of(const fr_node *node);

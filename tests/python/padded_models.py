@@ -18,9 +18,9 @@ class Net:
     An operand is a name, or an array or number that becomes a weight. Lists become int64 and floats become float32.
     """
 
-    def __init__(self, opset=21, batch=B):
+    def __init__(self, opset=21, batch=B, fixed_shapes=True):
         self.opset, self.batch, self.nodes, self.weights = opset, batch, [], {}
-        self.numbers = np.random.default_rng(0)
+        self.numbers, self.fixed_shapes = np.random.default_rng(0), fixed_shapes
         self.feed = {"x": self.normal(batch, S, WIDTH), "mask": MASK[:batch]}
 
     def __getattr__(self, op):
@@ -42,7 +42,8 @@ class Net:
         return (scale * self.numbers.standard_normal(shape)).astype(np.float32)
 
     def model(self, *outputs):
-        return make_model(self.nodes, self.feed, outputs, self.weights, self.opset)
+        free = {name: (array.dtype, ["batch", *array.shape[1:]]) for name, array in self.feed.items()}
+        return make_model(self.nodes, self.feed if self.fixed_shapes else free, outputs, self.weights, self.opset)
 
     # ---- Parts ----
 

@@ -330,3 +330,52 @@ def test_quantised_scores_and_weights(length, queries, guards, rounds, isa):
     )
     unpacked.live()
     assert "softmax" not in unpacked.kinds()
+
+
+# ---- Biases that come from the queries and the keys ----
+
+
+def disentangled(n, x, spoiled=None):
+    """As DeBERTa: each query and each key meets a table of relative positions, which is repeated for each sequence."""
+    span, rows = 130, n.batch * HEADS
+    q, k, v = (n.Reshape(n.heads(n.linear(x)), [rows, S, SIZE]) for _ in "qkv")
+    distances = np.clip(np.arange(S)[:, None] - np.arange(S) + span // 2, 0, span - 1)
+
+    def by_position(y):
+        table = n.normal(HEADS, span, SIZE)
+        table[0, 0, 0] = spoiled or table[0, 0, 0]
+        batch = n.Concat(n.Shape("mask", end=1), [1, 1], axis=0)
+        products = n.MatMul(y, n.Transpose(n.Tile(table, batch), perm=[0, 2, 1]))
+        return n.Div(n.GatherElements(products, n.Expand(distances, n.Mul(batch, [HEADS, 1, 1])), axis=-1), 3.0)
+
+    bias = n.Add(by_position(q), n.Transpose(by_position(k), perm=[0, 2, 1]))
+    scores = n.Reshape(n.Add(n.MatMul(q, n.Div(n.Transpose(k, perm=[0, 2, 1]), 3.0)), bias), [-1, HEADS, S, S])
+    pairs = n.And(n.flags(-1, 1, 1, S), n.flags(-1, 1, S, 1))
+    weights = n.Reshape(n.Softmax(n.Where(pairs, scores, LEAST)), [rows, S, S])
+    return n.merge(n.Reshape(n.MatMul(weights, v), [-1, HEADS, S, SIZE]))
+
+
+@pytest.mark.parametrize("batch", [1, B])
+@pytest.mark.parametrize("head", ["mean", "first token"])
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+def test_disentangled_attention(fixed_shapes, head, batch):
+    net = Net(batch=batch, fixed_shapes=fixed_shapes)
+    x = net.encoder(disentangled)
+    run = Run(net, net.mean(x) if head == "mean" else net.Gather(x, 0, axis=1))
+    for mask in MASK[:batch], HOLES[[2, 0, 2]][:batch]:
+        assert run.live(mask=mask) == [mask.sum()]
+
+
+def test_a_bias_that_is_not_finite_is_not_skipped():
+    net = Net()
+    run = Run(net, net.mean(net.encoder(lambda n, x: disentangled(n, x, np.inf))), oracle="reference")
+    assert run.live()[-1] == B * S
+
+
+def test_a_bias_from_the_keys_that_outweighs_the_mask():
+    def attention(n, x):
+        bias = n.Transpose(n.Reshape(n.Mul(n.linear(x, HEADS * S), 3e4), [B, S, HEADS, S]), perm=[0, 2, 3, 1])
+        return n.attention(x, lambda scores: n.Add(n.Add(scores, bias), n.bias(-10000.0)))
+
+    net = Net()
+    assert Run(net, net.mean(net.layer("x", attention)), tolerance=1e-3).live()[-1] == B * S

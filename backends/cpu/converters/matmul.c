@@ -123,6 +123,22 @@ static void count_row_blocks(void *params, const cpu_target *target) {
     step->row_blocks = fr_ceil_div(step->rows, step->block_rows);
 }
 
+// Whether the product is [outer, inner, 1, K] by [inner, K, N], as for packed tokens whose heads each have weights. It
+// is then one GEMM of `outer` rows for each inner index, rather than a GEMV for each pair.
+static bool has_outer_rows(const fr_node *node) {
+    const fr_shape *left = &node->inputs[0]->shape;
+    return left->rank == 4 && left->dims[0] > 1 && left->dims[2] == 1 && node->inputs[1]->shape.rank == 3;
+}
+
+static void take_outer_as_rows(batched_step *step) {
+    static const int swapped[] = {2, 1, 0, 3};
+    step->left.view = fr_view_permute(&step->left.view, swapped);
+    step->result.view = fr_view_permute(&step->result.view, swapped);
+    step->right.view = fr_view_narrow(&step->right.view, 0, 0, 1);
+    step->batch = step->result.view.shape.dims[1];
+    step->rows = step->result.view.shape.dims[2];
+}
+
 // `shape` is the result's as a stack of matrices, whose rows on the left are contiguous.
 static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, const fr_view *left, const fr_view *right,
                                const fr_shape *shape, const cpu_fusion *fusion) {
@@ -151,8 +167,9 @@ static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, cons
         .bias = fusion->bias,
         .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
     };
+    if (has_outer_rows(node)) take_outer_as_rows(step);
     count_row_blocks(step, lowering->target);
-    if (step->batch == 1) fr_cpu_follow_rows(lowering, &result, &step->rows);
+    if (step->batch == 1 || has_outer_rows(node)) fr_cpu_follow_rows(lowering, &result, &step->rows);
     fr_cpu_redivide(lowering, count_row_blocks);
     step->panels = fr_cpu_panel_count(&step->layout);
     return fr_cpu_temporary(lowering,
@@ -188,6 +205,14 @@ static fr_status convert_matmul(void *builder, const fr_node *node) {
     shape.rank += (a->shape.rank == 1) + (b->shape.rank == 1);
     shape.dims[shape.rank - 2] = a->shape.rank > 1 ? a->shape.dims[a->shape.rank - 2] : 1;
     shape.dims[shape.rank - 1] = columns;
+    if (has_outer_rows(node)) { // with no epilogue, which would count the rows in the other order
+        int64_t stride;
+        FR_TRY(fr_cpu_rows_view(lowering, a, 3, &left, &stride));
+        FR_TRY(fr_cpu_view(lowering, b, &right));
+        left = fr_view_broadcast(&left, &(fr_shape){4, {shape.dims[0], shape.dims[1], 1, K}});
+        right = fr_view_broadcast(&right, &(fr_shape){4, {shape.dims[0], shape.dims[1], K, columns}});
+        return lower_batched(lowering, node, &left, &right, &shape, &fusion);
+    }
     FR_TRY(operand_view(lowering, a, &shape, true, &left));
     FR_TRY(operand_view(lowering, b, &shape, false, &right));
     fusion.scales_sums = true;

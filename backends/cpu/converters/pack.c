@@ -13,6 +13,7 @@
 typedef struct pack_step {
     const fr_node *node;
     fr_token_set set;
+    fr_positions positions; // of an Unpack
     cpu_ref table, dense, packed;
     ferrule_dtype dtype;
     int64_t row_length, row_bytes;
@@ -100,15 +101,15 @@ static void unpack_rows(const void *params, const cpu_context *context, int64_t 
     (void)thread;
     const pack_step *step = params;
     const fr_token_table table = fr_token_table_at(cpu_at(context, step->table), step->set.batch);
-    const int64_t length = step->set.length;
+    const int64_t length = step->positions.count, skipped = step->positions.first;
     for (int64_t sequence = begin / length; sequence * length < end; sequence++) {
         const int64_t first = fr_max(0, begin - sequence * length), stop = fr_min(length, end - sequence * length);
         const int64_t rows_end = table.offsets[sequence] + table.lengths[sequence];
         int64_t row = table.offsets[sequence];
-        while (row < rows_end && table.positions[row] < first) row++;
+        while (row < rows_end && table.positions[row] < skipped + first) row++;
         for (int64_t position = first; position < stop; position++) {
             char *target = dense_row(step, context, sequence, position);
-            if (row < rows_end && table.positions[row] == position)
+            if (row < rows_end && table.positions[row] == skipped + position)
                 memcpy(target, packed_row(step, context, row++), (size_t)step->row_bytes);
             else
                 memset(target, 0, (size_t)step->row_bytes);
@@ -118,8 +119,8 @@ static void unpack_rows(const void *params, const cpu_context *context, int64_t 
 
 static fr_status run_unpack(const void *params, const cpu_context *context) {
     const pack_step *step = params;
-    fr_cpu_parallel(context, step->set.batch * step->set.length, 2 * step->row_length + CPU_MIN_RUN_COST, unpack_rows,
-                    step);
+    fr_cpu_parallel(context, step->set.batch * step->positions.count, 2 * step->row_length + CPU_MIN_RUN_COST,
+                    unpack_rows, step);
     return NULL;
 }
 
@@ -146,10 +147,11 @@ static fr_status convert(void *builder, const fr_node *node) {
     const int64_t row_length = fr_shape_span(&packed.shape, 1, packed.shape.rank);
     pack_step *step = fr_cpu_add_step(
         lowering, &(cpu_step_info){node, packs ? "pack" : "unpack", packs ? run_pack : run_unpack, sizeof *step,
-                                   .bytes = 2.0 * (double)(fr_shape_count(&packed.shape) * size)});
+                                   .bytes = 2.0 * (double)(fr_shape_count(&node->outputs[0]->shape) * size)});
     FR_NEED(step);
     *step = (pack_step){.node = node,
                         .set = fr_token_set_of(node),
+                        .positions = packs ? (fr_positions){0} : fr_unpacked_positions(node),
                         .table = fr_cpu_use(lowering, &table),
                         .dense = fr_cpu_use(lowering, &dense),
                         .packed = fr_cpu_use(lowering, &packed),

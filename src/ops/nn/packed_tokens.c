@@ -84,6 +84,12 @@ fr_token_set fr_token_set_of(const fr_node *node) {
     return (fr_token_set){(int)set[0], set[1], set[2], set[3]};
 }
 
+fr_positions fr_unpacked_positions(const fr_node *node) {
+    size_t count;
+    const int64_t *range = ferrule_node_ints(node, "positions", &count);
+    return (fr_positions){range[0], range[1]};
+}
+
 // ---- Emitting ----
 
 // The masks follow the first `input_count` inputs.
@@ -121,7 +127,8 @@ fr_edge *fr_emit_pack(fr_builder *b, fr_edge *table, fr_edge *dense) {
     return emit_for_table(b, OP_INNER_Pack, (fr_edge *[]){table, dense}, NULL, true);
 }
 
-fr_edge *fr_emit_unpack(fr_builder *b, fr_edge *table, fr_edge *packed) {
+fr_edge *fr_emit_unpack(fr_builder *b, fr_edge *table, fr_edge *packed, fr_positions positions) {
+    fr_with_ints(b, "positions", (int64_t[]){positions.first, positions.count}, 2);
     return emit_for_table(b, OP_INNER_Unpack, (fr_edge *[]){table, packed}, NULL, false);
 }
 
@@ -161,7 +168,7 @@ static fr_status pack_shapes(fr_call *call) {
 static fr_status unpack_shapes(fr_call *call) {
     fr_token_set set = fr_token_set_of(call->node);
     const fr_shape *packed = &call->in[FR_PACKED_DATA]->shape;
-    call->out[0].shape = (fr_shape){2, {set.batch, set.length}};
+    call->out[0].shape = (fr_shape){2, {set.batch, fr_unpacked_positions(call->node).count}};
     return fr_shape_append_span(&call->out[0].shape, packed, 1, packed->rank);
 }
 

@@ -8,14 +8,14 @@
 //
 //   TABLE = LiveTokens(WANTED, masks...)         WANTED: bool [B, S]. TABLE: int64, see fr_token_table
 //   P = Pack(TABLE, X)                           X: [B or 1, S or 1, rest...], of any type. P: [T, rest...]
-//   X = Unpack(TABLE, P)                         X: [B, S, rest...], with zero bytes in the rows of dead tokens
+//   X = Unpack(TABLE, P)                         X: [B, positions, rest...], with zero bytes in the rows of dead tokens
 //   Y = PackedAttention(TABLE, Q, K, V, masks...)
 //
 // PackedAttention is float32. K is [T, G, D] and V is [T, G, E], both packed. Q is packed [T, H, D] and Y packed
 // [T, H, E]; or, with L dense queries, Q is [B, H, L, D] and Y is [B, H, L, E]. Head h reads key head h / (H / G).
 // A query attends to the live tokens of its own sequence. Each mask has four axes and broadcasts to [B, H, S or L, S].
 // It is float32 for FR_ADD_MASK and bool for FR_RULE_OUT. Masks, `causal` and `window` all go by the tokens' original
-// positions. A mask is never packed.
+// positions. A mask is never packed, but an added one may be a view of an Unpack. LiveTokens leaves those out.
 //
 // LiveTokens has one scoring for each distinct way in which the region's attention masks its keys. Its masks are as
 // above, so each scoring has a number of heads of its own. These tokens are live:
@@ -63,6 +63,13 @@ fr_token_set fr_token_set_of(const fr_node *node);
 // Fills in the scorings of a LiveTokens, or the one of a PackedAttention, and returns how many there are.
 int fr_scorings_of(const fr_node *node, fr_scoring *scorings);
 
+// The positions that an Unpack gives of each sequence. They are all S, or else a range whose tokens are all live.
+typedef struct fr_positions {
+    int64_t first, count;
+} fr_positions;
+
+fr_positions fr_unpacked_positions(const fr_node *node);
+
 // The number of the token set whose rows the node computes; 0 if it computes none, as with Unpack.
 static inline int fr_node_token_set(const fr_node *node) {
     for (int i = 0; i < node->output_count; i++)
@@ -74,7 +81,7 @@ static inline int fr_node_token_set(const fr_node *node) {
 fr_edge *fr_emit_live_tokens(fr_builder *b, const fr_token_set *set, fr_edge *wanted, const fr_scoring *scorings,
                              int count);
 fr_edge *fr_emit_pack(fr_builder *b, fr_edge *table, fr_edge *dense);
-fr_edge *fr_emit_unpack(fr_builder *b, fr_edge *table, fr_edge *packed);
+fr_edge *fr_emit_unpack(fr_builder *b, fr_edge *table, fr_edge *packed, fr_positions positions);
 fr_edge *fr_emit_packed_attention(fr_builder *b, fr_edge *table, fr_edge *const operands[3], const fr_scoring *scoring);
 
 #endif

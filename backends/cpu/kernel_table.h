@@ -43,7 +43,7 @@ const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned a
 #define CPU_KERNEL_FAMILIES(X, isa)                                                                          \
     X(attention, isa) X(copy, isa) X(depthwise, isa) X(elementwise, isa) X(gemm, isa) X(integer, isa)        \
     X(lowbit, isa) X(normalise, isa) X(planar, isa) X(pool, isa) X(recurrent, isa) X(reduce, isa)            \
-    X(resample, isa) X(softmax, isa) X(sparse, isa) X(winograd, isa) X(gemm_winograd, isa)
+    X(resample, isa) X(softmax, isa) X(sparse, isa) X(winograd, isa) X(gemm_winograd, isa) X(gemm_strassen, isa)
 // clang-format on
 #define CPU_FAMILY_MEMBER(family, isa) const struct cpu_##family##_kernels *family;
 

@@ -10,6 +10,7 @@ static const cpu_blocking zen = {
     .gemm = {.rows = 264, .resident_l2_parts = 4, .resident_floats = 8192, .resident_rows = 96, .k_block_l2_parts = 5,
              .task_columns = 64, .task_tiles = 3, .tasks_per_thread = 8, .cost_per_thread = 600000, .weight_cost = 6},
     .gemm_winograd = {.min_rows = 7, .min_k = 96, .min_columns = 128, .k = 384, .rows_l2_parts = 2, .thread_rows = 60},
+    .strassen = {.min_rows = 64, .min_k = 256, .min_columns = 240, .rows = 136, .k = 768},
     .batched = {.rows = 192, .k = 256, .packing_cost = 16, .in_place_tiles = 2},
     .attention = {.few_rows = 12, .few_packed_rows = 4, .min_panel_rows = 48, .tasks_per_thread = 8, .read_cost = 32},
     .integer = {.rows = 132, .row_multiple = 12, .widen_from_rows = 6, .widen_from_columns = 64,
@@ -38,7 +39,7 @@ static const cpu_blocking zen = {
 static const cpu_tuning tunings[] = {
     // name             min family    needs           blocking  gemv_splits_k  has_separate_adders
     {"zen4",            ZEN3_FAMILY,  CPU_HAS_AVX512, &zen,     false,         true},
-    {"zen3",            ZEN3_FAMILY,  CPU_HAS_AVX2,   &zen,     true,          false},
+    {"zen3",            ZEN3_FAMILY,  CPU_HAS_AVX2,   &zen,     true,          true},
     {"generic avx512",  0,            CPU_HAS_AVX512, &zen,     false,         false},
     {"generic",         0,            0,              &zen,     true,          false},
 };

@@ -38,6 +38,11 @@ typedef struct cpu_blocking {
         int64_t rows_l2_parts;                // for a block of scaled rows
         int64_t thread_rows;                  // with fewer for each thread, the threads divide the panels instead
     } gemm_winograd;
+    // Strassen's method; see kernels/gemm_strassen.h.
+    struct {
+        int64_t min_rows, min_k, min_columns; // of a thread's part of a GEMM that repays making the operands
+        int64_t rows, k;                      // in a block; `rows` is even
+    } strassen;
     // GEMMs whose B is computed, and so is packed during the run.
     struct {
         int64_t rows, k;        // in a block
@@ -145,7 +150,7 @@ typedef struct cpu_tuning {
     cpu_features needs;
     const cpu_blocking *blocking;
     bool gemv_splits_k;       // see cpu_gemm
-    bool has_separate_adders; // additions run beside multiply-adds at full rate, which Winograd's inner product needs
+    bool has_separate_adders; // additions run beside multiply-adds at full rate, which the two faster GEMMs rely on
 } cpu_tuning;
 
 const cpu_tuning *fr_cpu_find_tuning(const cpu_processor *processor);

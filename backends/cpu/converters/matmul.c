@@ -5,6 +5,7 @@
 #include "cpu/live_rows.h"
 #include "cpu/matrix.h"
 #include "cpu/matrix_batch.h"
+#include "cpu/matrix_strassen.h"
 #include "cpu/matrix_winograd.h"
 
 typedef struct dense_step {
@@ -13,7 +14,8 @@ typedef struct dense_step {
     cpu_ref input, output;
     cpu_planned_epilogue epilogue;
     cpu_next_weights next_weights;
-    cpu_winograd_gemm winograd;
+    cpu_winograd_gemm winograd; // an instruction set has at most one of these two
+    cpu_strassen_gemm strassen;
 } dense_step;
 
 static fr_status run_dense(const void *params, const cpu_context *context) {
@@ -24,7 +26,8 @@ static fr_status run_dense(const void *params, const cpu_context *context) {
     gemm.epilogue = cpu_epilogue_at(context, &step->epilogue);
     gemm.prefetch = step->next_weights.weights;
     gemm.prefetch_bytes = step->next_weights.bytes;
-    fr_cpu_winograd_gemm(context, &gemm, &step->weights, NULL, &step->winograd);
+    if (!fr_cpu_strassen_gemm(context, &gemm, &step->weights, &step->strassen))
+        fr_cpu_winograd_gemm(context, &gemm, &step->weights, NULL, &step->winograd);
     return NULL;
 }
 
@@ -51,6 +54,7 @@ static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const 
     };
     fr_cpu_follow_rows(lowering, &output, &step->gemm.M);
     fr_cpu_link_prefetch(lowering, weights.panels, fr_cpu_matrix_bytes(&weights), &step->next_weights);
+    FR_TRY(fr_cpu_plan_strassen_gemm(lowering, &source, &weights, rows, &step->strassen));
     return fr_cpu_plan_winograd_gemm(lowering, &source, &weights, rows, &step->winograd);
 }
 

@@ -62,6 +62,12 @@
 #define LOWBIT_GEMV_ROWS 2
 #endif
 
+#if defined(CPU_BUILD_AVX2)
+#define HAS_STRASSEN 1 // for want of registers for Winograd's inner product, which gains more
+#else
+#define HAS_STRASSEN 0
+#endif
+
 #define INTEGER_TILE_ROWS 6
 #define WIDENING_TILE_ROWS 4 // fewer, since that kernel holds each operand in two registers
 #define LOWBIT_PANEL_VECTORS 2

@@ -1,4 +1,4 @@
-"""Dense layers by Winograd's inner product: each output stays within rounding of the terms that it depends on."""
+"""Dense layers by Winograd's inner product or Strassen's method: each output stays within rounding of its own terms."""
 
 import re
 from pathlib import Path
@@ -9,11 +9,11 @@ from cpu_support import check, guarded
 from support import CPU_ISAS, make_model, node, open_session, random
 
 FAMILY = re.search(r"AuthenticAMD\ncpu family\s*: (\d+)", Path("/proc/cpuinfo").read_text())
-ISAS_WITH_METHOD = {"avx512"} & set(CPU_ISAS) if FAMILY and int(FAMILY[1]) >= 0x19 else set()
+ISAS_WITH_METHOD = {"avx2", "avx512"} & set(CPU_ISAS) if FAMILY and int(FAMILY[1]) >= 0x19 else set()
 ISAS = CPU_ISAS[-2:]
 # Of the sum of the magnitudes of an output's terms.
 TOLERANCE = 4e-6
-M, K, N = 43, 200, 400
+M, K, N = 87, 320, 600  # the inner product pairs k with k + 96, and Strassen's method with k + 160
 
 
 def multiply(a, b, isa, bias=None, **options):
@@ -41,7 +41,18 @@ def test_the_method_is_used_where_it_gains_unless_turned_off(isa):
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(
-    "shape", [(12, 96, 128), (16, 384, 192), (13, 143, 200), (67, 769, 260), (31, 1561, 128), (531, 97, 256)], ids=str
+    "shape",
+    [
+        (7, 96, 128),
+        (16, 384, 192),
+        (13, 143, 200),
+        (67, 769, 260),
+        (31, 1561, 128),
+        (531, 97, 256),
+        (66, 800, 750),
+        (277, 256, 288),
+    ],
+    ids=str,
 )
 def test_shapes(shape, threads):
     rows, inner, columns = shape
@@ -51,35 +62,39 @@ def test_shapes(shape, threads):
         assert_each_right(multiply(a, b, isa, threads=threads), a, b)
 
 
-@pytest.mark.parametrize("inner", [100, 800])
+@pytest.mark.parametrize("inner", [256, 800])
 @pytest.mark.parametrize("order", ["Add", "Relu", "Gelu", "Add Relu", "Relu Add", "Add Tanh", "Gelu Add"])
 def test_epilogues(order, inner):
     nodes = [node("Gemm", "a b bias", "y0")]
     for i, op in enumerate(order.split()):
         nodes.append(node(op, f"y{i} other" if op == "Add" else f"y{i}", f"y{i + 1}"))
-    feed = {"a": random(23, inner), "other": random(23, 200)}
+    feed = {"a": random(69, inner), "other": random(69, 280)}
     feed["a"][[3, 11, 12]] = 0
     feed = feed if "Add" in order else {"a": feed["a"]}
-    weights = {"b": random(inner, 200) / 20, "bias": random(200)}
+    weights = {"b": random(inner, 280) / 20, "bias": random(280)}
     check(nodes, feed, weights, nodes[-1].output[0], layouts=["gaps"], kinds=["dense"])
 
 
 def odd_rows():
-    a = random(M, K)
+    """Each has an ordinary row for a neighbour."""
+    both = random(M, K)
+    a = both[::2]
     for row, value in enumerate([np.nan, np.inf, -np.inf, 1e4, 1e15, 1e30, -1e33]):
-        a[3 * row : 3 * row + 3, :][[0, 1, 2], [5, 70, 150]] = value
+        a[3 * row : 3 * row + 3, :][[0, 1, 2], [5, 100, 250]] = value
     a[21:29] *= np.array([1e-38, 1e-25, 1e-11, 1e-5, 1e5, 1e11, 1e20, 1e31], np.float32)[:, None]
     a[29], a[30] = a[29] + 100, np.maximum(a[30], 0)
     a[31], a[32] = np.eye(K)[7], np.where(a[32] > 1.5, a[32], 0)
-    a[33, :64] *= 1e6
-    a[34, 64:128] *= 1e-9
-    a[35, 128:] *= 1e-6
+    a[33, :96] *= 1e6
+    a[34, 96:192] *= 1e-9
+    a[35, 192:] *= 1e-6
     a[36, ::2] = 0
     a[37] *= 1e-9
-    a[37, [160, 199]] = 1e32  # scaling this row would overflow
-    a[38, :128] *= 1e4  # its corrections dwarf the terms of a column that is 0 there
-    a[39, [1, 65]] = 1e8
-    return a
+    a[37, [260, 319]] = 1e32  # scaling this row would overflow
+    a[38, :192] *= 1e4  # its corrections dwarf the terms of a column that is 0 there
+    a[39, [1, 97]] = 1e8
+    a[40] *= 3.5
+    a[41, 5] = 300
+    return both
 
 
 def weights_like(kind):
@@ -88,9 +103,9 @@ def weights_like(kind):
         case "positive":
             b = np.abs(b)
         case "a few zeros":
-            b[[1, 65], ::3] = b[5, ::2] = 0
+            b[[1, 97], ::3] = b[5, ::2] = 0
         case "half zeros":
-            b[:128, ::7] = 0
+            b[:192, ::7] = 0
         case "identity":
             b = np.eye(K, N)
         case "triangular":
@@ -102,30 +117,32 @@ def weights_like(kind):
         case "unlike rows":
             b *= np.logspace(-3, 3, K)[:, None]
         case "not finite":
-            b[[2, 80, 150], [1, 65, 130]] = np.nan, np.inf, -np.inf
+            b[[2, 110, 250], [1, 65, 130]] = np.nan, np.inf, -np.inf
+        case "outliers":
+            b[[165, 101], [7, 200]] = 1e3
         case "tiny":
             b *= 1e-20
     return b.astype(np.float32)
 
 
-@pytest.mark.parametrize(
-    "kind",
-    "normal,positive,a few zeros,half zeros,identity,triangular,pruned,unlike columns,unlike rows,not finite,tiny".split(
-        ","
-    ),
-)
+KINDS = ["normal", "positive", "a few zeros", "half zeros", "identity", "triangular", "pruned"]
+KINDS += ["unlike columns", "unlike rows", "not finite", "outliers", "tiny"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_odd_values_spoil_no_other_output(kind):
     a, b = odd_rows(), weights_like(kind)
     for isa in ISAS:
-        assert_each_right(multiply(a, b, isa), a, b)
+        for rows in (a, a[-2::-1]):  # which swaps the rows of each pair
+            assert_each_right(multiply(rows, b, isa), rows, b)
 
 
 @pytest.mark.parametrize("isa", ISAS)
-def test_a_row_does_not_depend_on_the_others(isa):
-    a, b = odd_rows(), weights_like("normal")
-    others = random(M, K, seed=1)
-    others[[29, 30, 41]] = a[[29, 30, 41]]
-    assert np.array_equal(multiply(a, b, isa)[[29, 30, 41]], multiply(others, b, isa, threads=2)[[29, 30, 41]])
+def test_rounding_depends_only_on_a_pair_of_rows(isa):
+    a, b, others = odd_rows(), weights_like("normal"), random(M, K, seed=1)
+    kept = [60, 61, 80, 81, 84, 85]
+    others[kept] = a[kept]
+    assert np.array_equal(multiply(a, b, isa)[kept], multiply(others, b, isa, threads=2)[kept])
 
 
 @pytest.mark.parametrize("isa", ISAS)

@@ -50,9 +50,10 @@ typedef struct cpu_blocking {
         int64_t in_place_tiles; // with up to this many tiles of rows, B is read where it lies and not packed
     } batched;
     struct {
-        int64_t few_rows;        // up to this many rows of a key head take the decoding kernel, and more take panels
-        int64_t few_packed_rows; // the same where the keys are the live tokens of one sequence, and so are in the cache
-        int64_t min_panel_rows;  // rows are not cut into smaller blocks than this, to share them among threads
+        int64_t few_rows;         // up to this many rows of a key head take the decoding kernel, and more take panels
+        int64_t few_packed_rows;  // the same where the keys are a short text's or a sequence's live tokens, and so are
+                                  // in the cache
+        int64_t min_panel_rows;   // rows are not cut into smaller blocks than this, to share them among threads
         int64_t tasks_per_thread; // with fewer blocks of rows than this, their keys may be cut into parts
         int64_t read_cost;        // of fetching one element of the cache
     } attention;

@@ -39,8 +39,9 @@ typedef struct schedule {
     const cpu_attention_job *job;
     int64_t parts; // of each row block's keys
     bool by_panels;
-    bool updates;   // each task writes the positions of the cache that it will read
-    int64_t pieces; // or else each head's cache is written beforehand, in this many pieces
+    bool looks_ahead; // each task prefetches for the next
+    bool updates;     // each task writes the positions of the cache that it will read
+    int64_t pieces;   // or else each head's cache is written beforehand, in this many pieces
 } schedule;
 
 static thread_notes *notes_of(const schedule *s, int thread) {
@@ -99,7 +100,7 @@ static void attend(const void *context, int64_t index, int thread) {
     task.survey = &notes->survey;
     cpu_attention_head next_head;
     cpu_attention_task next;
-    if (s->parts == 1 && block + 1 < s->plan->heads * s->plan->row_blocks) {
+    if (s->looks_ahead && block + 1 < s->plan->heads * s->plan->row_blocks) {
         next = task_of(s, block + 1, thread, &next_head);
         next.keys = cpu_needed_keys(&next_head, next.first_row, next.rows);
         task.next = &next;
@@ -152,6 +153,9 @@ void fr_cpu_attend(const cpu_attention_plan *plan, const cpu_context *context, c
     schedule s = {plan, context, job, count_parts(plan, job, threads)};
     // With keys as few as in a short text, fewer rows are enough to pay for packing them.
     s.by_panels = plan->by_panels || (plan->rows > blocking->attention.few_packed_rows && job->keys <= 2 * plan->rows);
+    // The operands of a small step on one thread are still in its L2.
+    const int64_t bytes = plan->heads * (plan->rows + job->keys) * width * (int64_t)sizeof(float);
+    s.looks_ahead = s.parts == 1 && (context->threads > 1 || 4 * bytes > context->target->processor.l2_bytes);
     s.updates = job->written && plan->row_blocks == 1 && job->unread < CPU_KEY_BLOCK;
     if (job->written && !s.updates) {
         s.pieces = fr_clamp(job->written / CPU_KEY_BLOCK, 1, context->threads);

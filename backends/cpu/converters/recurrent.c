@@ -10,7 +10,7 @@
 #include "cpu/converters/converters.h"
 #include "cpu/kernels/recurrent.h"
 #include "cpu/layout.h"
-#include "cpu/matrix.h"
+#include "cpu/matrix_winograd.h"
 
 enum { IN_X, IN_W, IN_R, IN_BIAS, IN_LENGTHS, IN_H, IN_C, IN_PEEPHOLES };
 
@@ -32,6 +32,7 @@ typedef struct recurrent_step {
     const fr_node *node;
     fr_recurrence r;
     cpu_matrix input_weights;
+    cpu_winograd_gemm input_winograd;
     const float *bias;
     direction directions[2];
     cpu_ref x, lengths;
@@ -47,7 +48,6 @@ typedef struct walk {
     const cpu_context *context;
     int direction;
     int64_t first, rows;
-    int64_t sigmoids; // see cpu_gemv
 } walk;
 
 static float *row_at(const walk *w, const row_layout *layout, int64_t t, int64_t row) {
@@ -65,7 +65,7 @@ static void add_gemm(const walk *w, const row_layout *left, const cpu_matrix *ma
         fr_cpu_gemm_panels(&gemm, matrix, 0, fr_cpu_panel_count(matrix));
     else
         w->step->kernels->gemv(
-            &(cpu_gemv){rows, matrix->panels, matrix->K, matrix->N, matrix->panel_width, sums, backwards, w->sigmoids});
+            &(cpu_gemv){rows, matrix->panels, matrix->K, matrix->N, matrix->panel_width, sums, backwards});
 }
 
 // Runs the cell at time `t`. Past a row's sequence length, its output is 0 and its state is left as it is.
@@ -113,15 +113,12 @@ static void run_walks(const void *params, const cpu_context *context, int64_t be
     for (int64_t item = begin; item < end; item++) {
         int64_t first = item % step->blocks * step->block_rows;
         walk w = {step, context, (int)(item / step->blocks), first, fr_min(step->block_rows, r->batch - first)};
-        if (r->cell == FR_CELL_LSTM && w.rows == 1 && !step->shares_gemms &&
-            step->directions[w.direction].cell.is_default && r->hidden % context->target->isa.lanes == 0)
-            w.sigmoids = 3 * r->hidden;
         for (int64_t i = 0; i < r->steps; i++) {
             int64_t t = r->reverse || w.direction == 1 ? r->steps - 1 - i : i;
             add_gemm(&w, &step->h, &step->directions[w.direction].weights, row_at(&w, &step->gates, t, 0),
                      step->gates.row, i % 2);
             if (r->cell == FR_CELL_GRU) add_new_gate(&w, t, i % 2);
-            run_cells(&w, w.sigmoids ? step->kernels->activated_lstm : cell, t);
+            run_cells(&w, cell, t);
         }
     }
 }
@@ -143,7 +140,7 @@ static fr_status run(const void *params, const cpu_context *context) {
                            .c = cpu_at(context, step->gates.ref),
                            .c_stride = step->input_weights.N,
                            .bias = step->bias};
-    fr_cpu_gemm_parallel(context, &input_gemm, &step->input_weights);
+    fr_cpu_winograd_gemm(context, &input_gemm, &step->input_weights, NULL, &step->input_winograd);
     int64_t walks = r->directions * step->blocks;
     enum { WEIGHT_COST = 3, GATE_COST = 4 }; // see fr_cpu_parallel
     if (step->shares_gemms)
@@ -190,12 +187,16 @@ static bool has_constant_weights(const fr_node *node) {
     return true;
 }
 
-// Packs `count` rows of a weight that is stored as [rows, K], from row `first` on.
+// `count` rows of a weight that is stored as [rows, K], from row `first` on.
+static cpu_matrix_source rows_of(const fr_edge *edge, int64_t first, int64_t count) {
+    int64_t K = edge->shape.dims[2];
+    return (cpu_matrix_source){edge->weight, first * K, K, count, .transposed = true};
+}
+
 static fr_status pack_rows(cpu_lowering *lowering, const fr_edge *edge, int64_t first, int64_t count,
                            cpu_matrix *matrix) {
-    int64_t K = edge->shape.dims[2];
-    return fr_cpu_pack_weight(lowering, &(cpu_matrix_source){edge->weight, first * K, K, count, .transposed = true},
-                              matrix);
+    const cpu_matrix_source source = rows_of(edge, first, count);
+    return fr_cpu_pack_weight(lowering, &source, matrix);
 }
 
 static fr_status prepare_biases(cpu_lowering *lowering, recurrent_step *step) {
@@ -305,6 +306,9 @@ static fr_status add_step(cpu_lowering *lowering, const recurrent_step *prepared
                                .direction = r->gates * r->hidden,
                                .row = r->batch_first ? r->steps * width : width};
     FR_TRY(fr_shape_check(&(fr_shape){2, {r->steps * r->batch, width}}));
+    const cpu_matrix_source source = rows_of(node->inputs[IN_W], 0, width);
+    FR_TRY(
+        fr_cpu_plan_winograd_gemm(lowering, &source, &step->input_weights, r->steps * r->batch, &step->input_winograd));
     return fr_cpu_temporary(lowering, r->steps * r->batch * width * size, &step->gates.ref);
 }
 

@@ -6,18 +6,27 @@
 #include "cpu/vector/functions.h"
 
 // Enough independent accumulators to keep two FMA units busy.
-#define SUMS 8
+#define SUMS 12
 
 enum { GATE_FUNCTION, CANDIDATE_FUNCTION, OUTPUT_FUNCTION }; // ONNX's f, g and h
-enum { INPUT, OUTPUT, FORGET, CANDIDATE };                   // an LSTM's gates
 enum { GRU_UPDATE, GRU_RESET, GRU_NEW };
+
+// Keeps the compiler from reordering the loads of the weights, which the hardware's prefetcher follows best in order.
+VEC_INLINE vec in_order(vec sum) {
+#if defined(CPU_BUILD_AVX512)
+    __asm__ volatile("" : "+v"(sum));
+#endif
+    return sum;
+}
 
 VEC_INLINE void add_panel(const cpu_gemv *p, int64_t first, int vectors, bool backwards) {
     const int ways = SUMS / vectors;
     const int64_t width = vectors * VEC_LANES, K = p->K, step = backwards ? -1 : 1;
     const float *panel = p->panels + first * K, *x = p->x;
     vec sums[SUMS] = {0};
-    for (int64_t i = 0; i < width; i += LINE_BYTES / sizeof(float)) vec_prefetch_l1((uintptr_t)(p->y + first + i));
+    // Another core may have written the sums so far.
+    for (int64_t i = 0; i < width; i += LINE_BYTES / sizeof(float))
+        vec_prefetch_l1((uintptr_t)(p->y + first) + i * sizeof(float));
     int64_t k = backwards ? K - 1 : 0, left = K;
     for (; left >= ways; left -= ways) {
         VEC_UNROLL
@@ -26,7 +35,7 @@ VEC_INLINE void add_panel(const cpu_gemv *p, int64_t first, int vectors, bool ba
             for (int i = 0; i < vectors; i++) {
                 int v = backwards ? vectors - 1 - i : i;
                 vec *sum = &sums[way * vectors + v];
-                *sum = vec_fma(vec_splat(x[k]), vec_load(panel + k * width + v * VEC_LANES), *sum);
+                *sum = in_order(vec_fma(vec_splat(x[k]), vec_load(panel + k * width + v * VEC_LANES), *sum));
             }
         }
     }
@@ -41,7 +50,6 @@ VEC_INLINE void add_panel(const cpu_gemv *p, int64_t first, int vectors, bool ba
         vec total = vec_load_upto(p->y + column, p->N - column);
         VEC_UNROLL
         for (int way = 0; way < ways; way++) total += sums[way * vectors + v];
-        if (p->sigmoids) total = column < p->sigmoids ? vec_sigmoid(total) : vec_tanh(total);
         vec_store_upto(p->y + column, total, p->N - column);
     }
 }
@@ -124,25 +132,12 @@ VEC_INLINE vec lstm_gate(lanes at, int index, vec c) {
 }
 
 VEC_INLINE void lstm_lanes(lanes at) {
+    enum { INPUT, OUTPUT, FORGET, CANDIDATE };
     vec c = load(at, at.row->c, 0), input = lstm_gate(at, INPUT, c);
     vec forget = !at.is_default && at.cell->input_forget ? 1.0f - input : lstm_gate(at, FORGET, c);
     c = vec_fma(forget, c, input * gate(at, CANDIDATE_FUNCTION, FR_ACT_TANH, load(at, at.row->gates, CANDIDATE)));
     vec_store_upto(at.row->c + at.first, c, at.count);
     store_state(at, lstm_gate(at, OUTPUT, c) * apply(at, OUTPUT_FUNCTION, FR_ACT_TANH, c));
-}
-
-static void activated_lstm(const cpu_cell *cell, const cpu_cell_row *row) {
-    const int64_t hidden = cell->hidden;
-    const float *gates = row->gates;
-    float *states = row->c, *h = row->h, *y = row->y;
-    for (int64_t i = 0; i < hidden; i += VEC_LANES) {
-        vec added = vec_load(gates + INPUT * hidden + i) * vec_load(gates + CANDIDATE * hidden + i);
-        vec c = vec_fma(vec_load(gates + FORGET * hidden + i), vec_load(states + i), added);
-        vec result = vec_load(gates + OUTPUT * hidden + i) * vec_tanh(c);
-        vec_store(states + i, c);
-        vec_store(h + i, result);
-        vec_store(y + i, result);
-    }
 }
 
 // Whole vectors of a default cell get specialised code. The last partial vector and all other cells share general code.
@@ -158,4 +153,4 @@ DEFINE_CELL(gru)
 DEFINE_CELL(lstm)
 DEFINE_CELL(gru_reset)
 
-const cpu_recurrent_kernels CPU_KERNELS(recurrent) = {gemv, rnn, gru, lstm, activated_lstm, gru_reset};
+const cpu_recurrent_kernels CPU_KERNELS(recurrent) = {gemv, rnn, gru, lstm, gru_reset};

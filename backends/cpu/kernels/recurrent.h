@@ -35,9 +35,6 @@ typedef struct cpu_gemv {
     // Reads the matrix from its end. Callers alternate this, so that each time step starts on the part that the last
     // one left in the cache.
     bool backwards;
-    // If not 0, this many of the sums then pass through a sigmoid, and the others through tanh. That arithmetic is free
-    // while the next weights arrive. It is a whole number of vectors.
-    int64_t sigmoids;
 } cpu_gemv;
 
 typedef void (*cpu_cell_fn)(const cpu_cell *cell, const cpu_cell_row *row);
@@ -45,8 +42,6 @@ typedef void (*cpu_cell_fn)(const cpu_cell *cell, const cpu_cell_row *row);
 typedef struct cpu_recurrent_kernels {
     void (*gemv)(const cpu_gemv *args);
     cpu_cell_fn rnn, gru, lstm;
-    // A default LSTM of whole vectors, whose gates have been through their functions.
-    cpu_cell_fn activated_lstm;
     // Puts the state, scaled by the reset gate, in `extra`.
     cpu_cell_fn gru_reset;
 } cpu_recurrent_kernels;

@@ -182,25 +182,43 @@ static fr_shape with_rank(const fr_shape *shape, int rank) {
     return result;
 }
 
-// Runs a node such as a Transpose or a reduction on one row along each axis that its first input repeats, and that it
-// keeps apart. Reshapes that merge such an axis with another, as for shared heads, stay as they are.
+// Token types and positions are often constants that are the same for each sequence.
+static fr_edge *core_of_indices(fr_builder *builder, fr_edge *indices) {
+    const fr_tensor *tensor = is_plain(indices) ? fr_edge_tensor(indices) : NULL;
+    for (int axis = 0; tensor && axis < tensor->shape.rank; axis++) {
+        if (repeats_along(tensor, axis)) indices = fr_exact_slice(builder, indices, axis, 0, 1, 1);
+    }
+    return core_of(indices);
+}
+
+// Between two values, a product may be part of attention, whose shapes a backend must recognise.
+static bool multiplies_values(const fr_node *node) {
+    for (int i = 1; node->op->flags & FR_OP_HEAVY && i < node->input_count; i++) {
+        if (node->inputs[i] && !node->inputs[i]->weight) return true;
+    }
+    return false;
+}
+
+// Runs a node such as a Transpose, a reduction or a lookup on one row along each axis that its operand repeats, and
+// that it keeps apart. Reshapes that merge such an axis with another, as for shared heads, stay as they are.
 static fr_status narrow_rows(fr_builder *builder, fr_node *node, fr_arena *scratch) {
-    fr_edge *core = core_of(node->inputs[0]);
-    if (core == node->inputs[0] || node->op->flags & FR_OP_HEAVY || !fr_row_trace_applies(node)) return NULL;
-    fr_shape in = node->inputs[0]->shape, out = node->outputs[0]->shape, narrowest = with_rank(&core->shape, in.rank);
+    int which = fr_node_is(node, OP_Gather) && node->inputs[0]->weight;
+    fr_edge *operand = node->inputs[which], *core = which ? core_of_indices(builder, operand) : core_of(operand);
+    if (!core || core == operand || multiplies_values(node) || !fr_row_trace_applies(node)) return NULL;
+    fr_shape in = operand->shape, out = node->outputs[0]->shape, narrowest = with_rank(&core->shape, in.rank);
     for (int axis = 0; axis < in.rank; axis++) {
         if (narrowest.dims[axis] == in.dims[axis]) continue;
         fr_row_trace trace;
         bool holds;
         FR_TRY(fr_row_trace_start(&trace, node, in.dims[axis], scratch));
-        trace.in[0] = (fr_rows){FR_ROWS_SPLIT, axis, 1, 1};
+        trace.in[which] = (fr_rows){FR_ROWS_SPLIT, axis, 1, 1};
         FR_TRY(fr_row_trace_check(&trace, &holds));
         if (holds && trace.out[0].outer * trace.out[0].inner == 1) in.dims[axis] = out.dims[trace.out[0].axis] = 1;
     }
-    if (fr_shape_equal(&in, &node->inputs[0]->shape)) return NULL;
+    if (fr_shape_equal(&in, &operand->shape)) return NULL;
     fr_edge *operands[MOST_OPERANDS];
     memcpy(operands, node->inputs, (size_t)node->input_count * sizeof *operands);
-    operands[0] = fr_exact_expand(builder, core, &in);
+    operands[which] = fr_exact_expand(builder, core, &in);
     fr_edge *result = node->op->flags & FR_OP_RESHAPE ? fr_exact_reshape(builder, operands[0], &out)
                                                       : fr_exact_copy(builder, node, operands);
     fr_emit_result(builder, node, 0, fr_exact_expand(builder, result, &node->outputs[0]->shape));

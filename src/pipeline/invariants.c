@@ -1,5 +1,6 @@
 #include "pipeline/invariants.h"
 
+#include "passes/exact_shapes.h"
 #include "passes/steps.h"
 
 #define REQUIRE(condition, ...)                                                 \
@@ -45,6 +46,35 @@ fr_key fr_ports_key(const fr_graph *graph) {
     return add_types(add_types((fr_key){0}, &graph->inputs), &graph->outputs);
 }
 
+// ---- Shapes ----
+
+static fr_status check_shape_rule(const fr_node *node, fr_arena *scratch) {
+    fr_call call;
+    FR_TRY(fr_call_of(node, scratch, &call));
+    fr_status refusal = fr_call_shapes(&call);
+    if (refusal && ferrule_status_code(refusal) != FERRULE_OUT_OF_MEMORY) {
+        fr_status fault = fr_error(FERRULE_INTERNAL_ERROR, "%s", ferrule_status_message(refusal));
+        ferrule_status_free(refusal);
+        return fault;
+    }
+    FR_TRY(refusal);
+    for (int i = 0; i < node->output_count; i++) {
+        const fr_edge *output = node->outputs[i];
+        REQUIRE(!output || fr_shape_equal(&output->shape, &call.out[i].shape),
+                "edge '%s' has shape %s, but its producer gives %s", output->name, fr_shape_text(&output->shape).chars,
+                fr_shape_text(&call.out[i].shape).chars);
+    }
+    return NULL;
+}
+
+static fr_status check_shapes(const fr_graph *graph, fr_arena *scratch) {
+    for (size_t i = 0; i < graph->nodes.count; i++) {
+        fr_arena_reset(scratch);
+        if (fr_shapes_are_at_hand(graph->nodes.items[i])) FR_TRY(check_shape_rule(graph->nodes.items[i], scratch));
+    }
+    return NULL;
+}
+
 // ---- The rest ----
 
 static bool is_plain_identity(const fr_node *node) {
@@ -88,6 +118,7 @@ fr_status fr_check_invariants(const fr_graph *graph, unsigned promises, const fr
     FR_TRY(check_edges(graph, promises));
     fr_arena scratch = {0};
     fr_status status = promises & FR_TYPED ? check_types(graph, &scratch) : NULL;
+    if (!status && promises & FR_EXACT_SHAPES) status = check_shapes(graph, &scratch);
     fr_arena_free(&scratch);
     return status;
 }

@@ -16,7 +16,7 @@ enum fr_invariant {
     FR_DISTINCT_OUTPUTS = 1 << 3,
     // The inputs and outputs are as many as before the stage, and have the same types.
     FR_SAME_PORTS = 1 << 4,
-    // Every node is static, and every size of every edge is known.
+    // Every node is static, and every edge has the exact shape that its producer's rule gives.
     FR_EXACT_SHAPES = 1 << 5,
 };
 

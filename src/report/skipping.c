@@ -10,7 +10,6 @@
 static const struct {
     const char *stage, *work;
 } kinds_of_work[] = {
-    {"narrow_broadcasts", "broadcasts"},
     {"skip_unread_rows", "unread rows"},
     {"pack_tokens", "padding"},
     {"hoist_constants", "constants"},

@@ -32,8 +32,12 @@ class Rows(Graph):
 
     def source(self):
         shape = self.dims(self.pick(2, 3, 3, 3, 4))
-        if self.chance(0.15):
-            ids = self.given(self.numbers.integers(-9, 9, shape[:-1]), fed=True)
+        if self.chance(0.2):
+            narrow = self.numbers.integers(-9, 9, [size if self.chance(0.7) else 1 for size in shape[:-1]])
+            if self.chance(0.5):
+                ids = self.add("Expand", self.given(narrow, fed=True), self.ints(*shape[:-1]))
+            else:
+                ids = self.given(np.broadcast_to(narrow, shape[:-1]).copy(), fed=self.chance(0.5))
             return self.add("Gather", self.given(self.normal((9, shape[-1]))), ids)
         return self.input(shape) if self.chance(0.8) else self.repeated(shape)
 

@@ -96,6 +96,16 @@ def test_adding_zeros_elsewhere_still_clears_the_sign_of_a_zero():
     assert y.shape == (2, 3) and not np.signbit(y).any()
 
 
+def test_what_is_the_same_for_each_sequence_is_computed_for_one():
+    b, feed = Builder(), {"x": random(5, 40, 64)}
+    places = b.Expand(b.Range(0, b.size("x", 1), 1), b.shape(b.size("x", 0), 1))
+    b.Add("x", b.dense("dense", b.embed(places), 64), to_names=["y"])
+    model = make_model(b.nodes, {"x": (np.float32, None)}, "y", b.weights)
+    session = open_session(model, compile_mode="frozen")
+    assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    assert [step["flops"] for step in session.trace(feed) if step["kind"] == "dense"] == [2 * 40 * 64 * 64]
+
+
 # ---- Once for each engine ----
 
 

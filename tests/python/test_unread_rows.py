@@ -4,8 +4,9 @@ import collections
 import itertools
 
 import numpy as np
+import onnx
 import pytest
-from decoders import END, FLOAT, Builder, Sizes, decoder
+from decoders import END, FLOAT, FORMS, Builder, Sizes, decoder
 from lowbit_layers import Layer
 from support import assert_close, make_model, node, open_session, random, run_ferrule, run_onnxruntime
 
@@ -237,3 +238,26 @@ def test_reference_computes_every_row():
     models = [encoder(head, feed) for head in (HEADS["first"][0], lambda b, x: x)]
     cut, whole = (sum(step["flops"] for step in open_session(it, backends=["reference"]).trace(feed)) for it in models)
     assert cut >= whole > 0
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_generator_skips_the_last_layer_of_a_prompt(form, tmp_path):
+    model = decoder(form)
+    steps = ferrule.Generator(model.save(tmp_path)).decoder.trace(model.feed(range(16)))
+    first, last = (step["flops"] for step in steps if step["kind"] == "attention")
+    assert last == first / 16
+
+
+@pytest.mark.parametrize(
+    "dtype", ["BOOL", "INT4", "UINT8", "INT64", "FLOAT8E4M3FN", "BFLOAT16", "FLOAT16", "DOUBLE", "STRING"]
+)
+def test_rows_of_any_type_can_be_picked(dtype):
+    b, feed = Builder(), {"x": np.abs(random(8, 4)), "at": np.int32([6, -3])}
+    typed = b.Cast("x", to=getattr(onnx.TensorProto, dtype), to_names=["typed"])
+    wide = b.dense("dense", b.Cast(typed, to=FLOAT), 4, 4)
+    b.Add(b.Gather(wide, "at"), b.Slice(wide, [0], [1]), to_names=["y"])
+    b.Cast(b.Transpose(typed), to=FLOAT, to_names=["whole"])
+    model = make_model(b.nodes, feed, "y whole", b.weights)
+    session = open_session(model)
+    assert_close(session.run(None, feed), run_ferrule(model, feed, backends=["reference"]))
+    assert flops(session.trace(feed), "dense") == 2 * 3 * 4 * 4

@@ -75,11 +75,17 @@ static fr_status plan_cut(fr_row_round *round, const fr_node *node, fr_row_plan 
     return NULL;
 }
 
+static bool is_trifle(const fr_graph *graph, double flops) {
+    double total = 0;
+    for (size_t i = 0; i < graph->nodes.count; i++) total += graph->nodes.items[i]->flops;
+    return flops <= total / 1000;
+}
+
 static fr_status plan_replacement(fr_row_round *round, const fr_node *node, fr_row_plan *plan) {
     const fr_selection *own = &plan->selector->selection;
     FR_NEED(plan->spans = fr_arena_alloc(&round->arena, 1, sizeof *plan->spans));
     fr_span_find(&node->inputs[0]->shape, own->size, plan->selector->stride, plan->spans);
-    if (!plan->cut_nodes) return NULL;
+    if (!round->planning->findings || is_trifle(round->graph, plan->saved_flops)) return NULL;
     return fr_note_finding(round->planning, FR_SKIPPED, node, plan->saved_flops,
                            "reads %lld of %lld positions, so %d %s before it %s only those", (long long)own->count,
                            (long long)own->size, plan->cut_nodes, plan->cut_nodes == 1 ? "node" : "nodes",

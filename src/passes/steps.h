@@ -21,6 +21,8 @@ fr_status fr_leave_if_unsupported(fr_status status, fr_node *node, fr_arena *are
 fr_status fr_remove_identities(fr_graph *graph);
 // Puts the chosen branch in the place of each If whose condition is constant, and then sets `changed`.
 fr_status fr_inline_branches(fr_graph *graph, bool *changed);
+// Gives a constant condition to each If that compares two sizes which are always equal.
+fr_status fr_decide_branches(fr_graph *graph);
 // Gives bodies their own edges for the constants that they capture, and drops the captures that none reads.
 fr_status fr_prune_captures(fr_graph *graph);
 fr_status fr_merge_equal_nodes(fr_graph *graph);

@@ -184,6 +184,7 @@ static fr_status expand(fr_graph *graph, const fr_pipeline *pipeline) {
 
 // The nodes of an inlined branch may fold, which may make another condition constant.
 static fr_status inline_branches(fr_graph *graph) {
+    FR_TRY(fr_decide_branches(graph));
     bool inlined = true;
     for (int round = 0; inlined && round < MAX_INLINING_ROUNDS; round++) {
         inlined = false;

@@ -35,10 +35,46 @@ static fr_status find_worst_obstacle(const fr_graph *graph, fr_regions *regions,
     return NULL;
 }
 
+// Whether the scores of a Softmax come from a product of two run-time values, by way of a run-time mask.
+static bool has_masked_scores(const fr_node *softmax, const bool *is_run_time) {
+    enum { MAX_STEPS = 12 };
+    const int64_t scores = fr_shape_count(&softmax->inputs[0]->shape);
+    const fr_node *node = softmax->inputs[0]->producer;
+    bool is_masked = false;
+    for (int step = 0; node && step < MAX_STEPS; step++) {
+        if (fr_node_is(node, OP_MatMul)) return is_masked && is_run_time[node->inputs[1]->id];
+        const fr_node *before = NULL;
+        for (int i = 0; i < node->input_count; i++) {
+            const fr_edge *input = node->inputs[i];
+            if (!input || !is_run_time[input->id]) continue;
+            if (input->type.dtype == FERRULE_BOOL || fr_shape_count(&input->shape) < scores)
+                is_masked = true;
+            else if (!before)
+                before = input->producer;
+        }
+        node = before;
+    }
+    return false;
+}
+
+// Names masked attention that the matcher does not take, since the analysis never hears of that.
+static void find_unmatched_attention(const fr_graph *graph, const fr_regions *regions, fr_padding_outcome *outcome) {
+    for (size_t i = 0; i < graph->nodes.count; i++) {
+        const fr_node *node = graph->nodes.items[i];
+        if (!fr_node_is(node, OP_Softmax) || !has_masked_scores(node, regions->is_run_time)) continue;
+        outcome->node = node->name;
+        outcome->op_type = node->op_type;
+        outcome->reason = "is attention in a form that cannot be packed, or whose scores or weights are read elsewhere";
+    }
+}
+
 static fr_status describe(const fr_graph *graph, fr_regions *regions, bool zero_outputs, fr_padding_outcome *outcome) {
     *outcome = (fr_padding_outcome){.regions = (int)regions->list.count, .packed_flops = packed_flops(regions)};
     for (size_t i = 0; i < graph->nodes.count; i++) outcome->flops += graph->nodes.items[i]->flops;
-    if (!regions->nodes) return NULL;
+    if (!regions->nodes) {
+        find_unmatched_attention(graph, regions, outcome);
+        return NULL;
+    }
     FR_TRY(find_worst_obstacle(graph, regions, outcome));
     if (zero_outputs || !outcome->node) return NULL;
     fr_regions larger = {0};

@@ -1,8 +1,7 @@
 #include "padding/regions.h"
 
-#include "ops/nn/packed_tokens.h"
-
 static const char mask_from_tokens[] = "has a mask that is computed from the tokens";
+static const char other_queries[] = "has queries that are not the tokens of its keys";
 
 typedef struct analysis {
     const fr_graph *graph;
@@ -67,11 +66,6 @@ static fr_status find_attention(analysis *a) {
     return NULL;
 }
 
-// The attention that the node is the last of, if it could be packed.
-static const fr_masked_attention *attention_at(const analysis *a, const fr_node *node) {
-    return a->nodes[node->id].part_of == node ? a->nodes[node->id].attention : NULL;
-}
-
 // ---- Following the token axes ----
 
 static void learn(analysis *a, const fr_edge *edge, const fr_token_axes *tokens) {
@@ -96,7 +90,7 @@ static void try_tokens(analysis *a, const fr_node *node, fr_token_rule rule, con
 }
 
 static void follow_backwards(analysis *a, const fr_node *node) {
-    const fr_masked_attention *attention = attention_at(a, node);
+    const fr_masked_attention *attention = fr_attention_at(a->found, node);
     if (attention) {
         facts_of(a, node->outputs[0])->tokens = attention->result_tokens;
         for (int i = 0; i < FR_OPERANDS; i++) learn(a, attention->operands[i], &attention->tokens[i]);
@@ -119,6 +113,21 @@ static bool picks_other_tokens(const analysis *a, const fr_node *node) {
            fr_match_sink(node, 0, given, &(fr_sink){0});
 }
 
+// The input whose tokens the node passes on, or NULL if they start at the node.
+static const fr_edge *source_of_tokens(const analysis *a, const fr_node *node) {
+    const fr_masked_attention *attention = fr_attention_at(a->found, node);
+    if (attention) return attention->operands[FR_QUERIES];
+    for (int i = 0; a->nodes[node->id].rule && i < node->input_count; i++) {
+        const fr_edge *input = node->inputs[i];
+        if (input && a->found->is_run_time[input->id] && fr_has_all_tokens(&facts_of(a, input)->tokens)) return input;
+    }
+    return NULL;
+}
+
+static const fr_edge *origin_of(const analysis *a, const fr_edge *edge) {
+    return edge && facts_of(a, edge)->origin ? facts_of(a, edge)->origin : edge;
+}
+
 static void follow_forwards(analysis *a, const fr_node *node) {
     fr_node_facts *own = &a->nodes[node->id];
     bool follows_attention = false;
@@ -133,8 +142,12 @@ static void follow_forwards(analysis *a, const fr_node *node) {
         if (rule && fr_is_token_input(node, i) && fr_tokens_after(node, i, &input->tokens, &after))
             try_tokens(a, node, rule, &after);
     }
-    for (int i = 0; follows_attention && i < node->output_count; i++)
-        if (node->outputs[i]) facts_of(a, node->outputs[i])->follows_attention = true;
+    const fr_edge *origin = origin_of(a, source_of_tokens(a, node));
+    for (int i = 0; i < node->output_count; i++) {
+        if (!node->outputs[i]) continue;
+        facts_of(a, node->outputs[i])->follows_attention |= follows_attention;
+        facts_of(a, node->outputs[i])->origin = origin;
+    }
 }
 
 // ---- Following the demand for all tokens, from the last node to the first ----
@@ -168,7 +181,11 @@ static fr_obstacle obstacle_to_attention(const analysis *a, const fr_masked_atte
         if (mask && facts_of(a, mask)->follows_attention)
             return (fr_obstacle){attention->pattern.last, mask_from_tokens};
     }
-    return scoring->dense_queries ? (fr_obstacle){0} : obstacle_after(a, attention->pattern.last);
+    if (scoring->dense_queries) return (fr_obstacle){0};
+    // A decoder may happen to be as long as its encoder, whose mask does not say where its outputs may be zeros.
+    if (a->zero_outputs && origin_of(a, attention->operands[FR_QUERIES]) != origin_of(a, attention->operands[FR_KEYS]))
+        return (fr_obstacle){attention->pattern.last, other_queries};
+    return obstacle_after(a, attention->pattern.last);
 }
 
 static void enter_attention(analysis *a, const fr_masked_attention *attention) {
@@ -176,7 +193,7 @@ static void enter_attention(analysis *a, const fr_masked_attention *attention) {
     const fr_scoring *scoring = &attention->pattern.scoring;
     for (int i = 0; i < FR_OPERANDS; i++) {
         if (i == FR_QUERIES && scoring->dense_queries)
-            need_all(a, attention->operands[i], (fr_obstacle){last, "has queries that are not the tokens of its keys"});
+            need_all(a, attention->operands[i], (fr_obstacle){last, other_queries});
         else
             need_packed(a, last, attention->operands[i], &attention->tokens[i]);
     }
@@ -214,7 +231,7 @@ static fr_status read_from_outside(analysis *a, const fr_node *node, int input, 
 
 static fr_status follow_demand(analysis *a, const fr_node *node) {
     fr_node_facts *own = &a->nodes[node->id];
-    const fr_masked_attention *attention = attention_at(a, node);
+    const fr_masked_attention *attention = fr_attention_at(a->found, node);
     if (attention)
         own->obstacle = obstacle_to_attention(a, attention);
     else if (own->part_of)
@@ -246,83 +263,6 @@ static void demand_outputs(analysis *a) {
     }
 }
 
-// ---- Connecting the nodes ----
-
-static size_t leader_of(analysis *a, size_t id) {
-    while (a->nodes[id].leader != id) id = a->nodes[id].leader = a->nodes[a->nodes[id].leader].leader;
-    return id;
-}
-
-static bool is_packed(const fr_node_facts *nodes, const fr_edge *edge) {
-    const fr_node_facts *producer = edge && edge->producer ? &nodes[edge->producer->id] : NULL;
-    return producer && producer->is_inside &&
-           !(producer->attention && producer->attention->pattern.scoring.dense_queries);
-}
-
-// Joins a node to the producer of an edge, which may be NULL, if that gives it packed. Returns whether it does.
-static bool join_producer(analysis *a, const fr_node *node, const fr_edge *edge) {
-    if (!is_packed(a->nodes, edge)) return false;
-    a->nodes[leader_of(a, edge->producer->id)].leader = leader_of(a, node->id);
-    return true;
-}
-
-// A node that reads nothing packed leaves, unless a region may begin with it.
-static void connect(analysis *a, const fr_node *node) {
-    fr_node_facts *own = &a->nodes[node->id];
-    const fr_masked_attention *attention = attention_at(a, node);
-    own->leader = node->id;
-    if (own->is_inside && attention) {
-        for (int i = 0; i < FR_OPERANDS; i++) join_producer(a, node, attention->operands[i]);
-        for (int i = 0; i < FR_MAX_ADJUSTMENTS; i++) join_producer(a, node, attention->biases[i].edge);
-    }
-    if (!own->is_inside || own->part_of) return;
-    own->is_inside = fr_may_begin_region(node) && a->found->is_run_time[node->outputs[0]->id];
-    for (int i = 0; i < node->input_count; i++) own->is_inside |= join_producer(a, node, node->inputs[i]);
-}
-
-static fr_status join_region(analysis *a, const fr_node *node) {
-    fr_node_facts *own = &a->nodes[node->id];
-    if (!own->is_inside) return NULL;
-    fr_region **shared = &a->nodes[leader_of(a, own->part_of ? own->part_of->id : node->id)].region;
-    if (!*shared) FR_NEED(*shared = fr_arena_alloc(&a->found->arena, 1, sizeof **shared));
-    fr_region *region = own->region = *shared;
-    region->flops += node->flops;
-    region->has_product |= own->rule == FR_TOKENS_MULTIPLIED;
-    for (int i = 0; i < node->output_count; i++)
-        region->has_outputs |= is_packed(a->nodes, node->outputs[i]) && node->outputs[i]->is_output;
-    const fr_masked_attention *attention = attention_at(a, node);
-    if (!attention) return NULL;
-    for (size_t i = 0; i < region->attentions.count; i++)
-        if (fr_masks_alike(a->found, region->attentions.items[i], attention)) return NULL;
-    FR_NEED(FR_PUSH(&a->found->arena, region->attentions, attention));
-    return NULL;
-}
-
-// Without attention there is no mask, and without a product the copies would cost about as much as they save.
-static fr_status keep_if_worthwhile(analysis *a, const fr_node *node) {
-    fr_node_facts *own = &a->nodes[node->id];
-    fr_region *region = own->region;
-    if (!region || region->number) return NULL;
-    bool has_too_many = region->attentions.count > FR_MAX_SCORINGS;
-    if (has_too_many)
-        own->obstacle = (fr_obstacle){region->attentions.items[FR_MAX_SCORINGS]->pattern.last,
-                                      "comes after too many layers that each have a mask of their own"};
-    if (has_too_many || !region->attentions.count || !region->has_product) {
-        own->region = NULL;
-        own->is_inside = false;
-        return NULL;
-    }
-    const fr_masked_attention *first = region->attentions.items[0];
-    region->batch = first->batch, region->length = first->length;
-    region->number = (int)a->found->list.count + 1;
-    FR_NEED(FR_PUSH(&a->found->arena, a->found->list, region));
-    return NULL;
-}
-
-fr_region *fr_region_packing(const fr_regions *regions, const fr_edge *edge) {
-    return is_packed(regions->nodes, edge) ? regions->nodes[edge->producer->id].region : NULL;
-}
-
 fr_status fr_find_regions(const fr_graph *graph, bool zero_outputs, fr_regions *regions) {
     analysis state = {graph, zero_outputs, regions}, *a = &state;
     fr_node *const *nodes = graph->nodes.items;
@@ -336,10 +276,7 @@ fr_status fr_find_regions(const fr_graph *graph, bool zero_outputs, fr_regions *
     for (size_t i = 0; i < count; i++) follow_forwards(a, nodes[i]);
     demand_outputs(a);
     for (size_t i = count; i-- > 0;) FR_TRY(follow_demand(a, nodes[i]));
-    FR_TRY(fr_find_equal_masks(graph, regions));
-    for (size_t i = 0; i < count; i++) connect(a, nodes[i]);
-    for (size_t i = 0; i < count; i++) FR_TRY(join_region(a, nodes[i]));
-    for (size_t i = 0; i < count; i++) FR_TRY(keep_if_worthwhile(a, nodes[i]));
+    FR_TRY(fr_connect_regions(graph, regions));
     for (size_t i = 0; i < a->sinks.count; i++) {
         const fr_sink *sink = a->sinks.items[i];
         fr_region *region = fr_region_packing(regions, sink->node->inputs[sink->input]);

@@ -32,6 +32,7 @@ typedef struct fr_region {
 
 typedef struct fr_edge_facts {
     fr_token_axes tokens;
+    const fr_edge *origin;  // where its tokens were first seen, such as a lookup of embeddings; NULL if that is here
     bool follows_attention; // it depends on attention that has a run-time mask
     bool decides_liveness;  // a mask or a selector depends on it
     fr_edge *first_equal;   // if it decides liveness: an earlier edge that has the same value, or NULL
@@ -61,6 +62,15 @@ typedef struct fr_regions {
 // With `zero_outputs`, an output of the graph is a sink. The caller frees the arena, after a failure too.
 fr_status fr_find_regions(const fr_graph *graph, bool zero_outputs, fr_regions *regions);
 
+// The attention that the node is the last of, if it could be packed.
+static inline const fr_masked_attention *fr_attention_at(const fr_regions *regions, const fr_node *node) {
+    return regions->nodes[node->id].part_of == node ? regions->nodes[node->id].attention : NULL;
+}
+
+// ---- connect.c ----
+
+// Given which nodes need only live tokens, sets each node's region and lists the regions, without their sinks.
+fr_status fr_connect_regions(const fr_graph *graph, fr_regions *regions);
 // The region that computes an edge of the original graph in packed form, or NULL.
 fr_region *fr_region_packing(const fr_regions *regions, const fr_edge *edge);
 

@@ -13,8 +13,9 @@ typedef struct edge_keys {
 static edge_keys keys_of_source(const fr_edge *edge) {
     fr_key own = fr_key_int((fr_key){0}, (int64_t)edge->id);
     if (!edge->weight) return (edge_keys){own, own};
-    return (edge_keys){fr_key_bytes((fr_key){1}, edge->shape.dims, (size_t)edge->shape.rank * sizeof(int64_t)),
-                       fr_key_equal(edge->weight->key, (fr_key){0}) ? own : edge->weight->key};
+    fr_key shape = fr_key_bytes((fr_key){1}, edge->shape.dims, (size_t)edge->shape.rank * sizeof(int64_t));
+    return (edge_keys){shape,
+                       fr_key_equal(edge->weight->key, (fr_key){0}) ? own : fr_key_join(shape, edge->weight->key)};
 }
 
 static void follow_node(const fr_node *node, edge_keys *keys) {

@@ -93,6 +93,22 @@ def test_branches_may_differ_in_rank():
     check(model, [{"x": random(2, 3), "c": np.array(c)} for c in (True, False, True)])
 
 
+@pytest.mark.parametrize("negates", [False, True])
+@pytest.mark.parametrize("other, is_decided", [("x w2", True), ("x narrow", False), ("z w2", False)])
+def test_a_branch_on_sizes_that_are_always_equal_is_inlined(other, is_decided, negates):
+    then = make_graph([node("Neg", "q", "t")], {}, {"t": ANY})
+    otherwise = make_graph([node("Relu", "q", "e")], {}, {"e": ANY})
+    nodes = [node("MatMul", "x w1", "q"), node("MatMul", other, "k")]
+    for name in "qk":
+        nodes += [node("Shape", name, f"{name}_shape"), node("ReduceProd", f"{name}_shape", f"{name}_size")]
+    nodes += [node("Equal", "q_size k_size", "equal"), node("Not" if negates else "Identity", "equal", "c")]
+    nodes += [node("If", "c", "y", then_branch=then, else_branch=otherwise)]
+    weights = {"w1": random(3, 4), "w2": random(3, 4, seed=1), "narrow": random(3, 2)}
+    model = make_model(nodes, {name: (F32, [name + "_rows", 3]) for name in "xz"}, {"y": ANY}, weights)
+    check(model, [{"x": random(rows, 3), "z": random(2, 3)} for rows in (2, 5)])
+    assert (len(open_session(model).report()["segments"]) == 1) == is_decided
+
+
 def test_sequences_and_strings_pass_through_a_loop():
     sequence = helper.make_sequence_type_proto(helper.make_tensor_type_proto(TensorProto.FLOAT, None))
     nodes = [node("SequenceInsert", "list x", "longer"), node("Gather", "words i", "word")]

@@ -132,3 +132,11 @@ def test_a_long_product_of_constants_is_computed_once(isa, form):
     session = open_session(model, cpu_isa=isa)
     assert_close(session.run(None, {"x": x})[0], x.astype(float) @ (table.astype(float) @ w + b))
     assert [step["kind"] for step in session.trace({"x": x})] == ["elementwise", "matmul"]
+
+
+@pytest.mark.parametrize(
+    "left, right", [((70, 3, 1, 9), (3, 9, 37)), ((5, 1, 1, 9), (3, 9, 1)), ((5, 3, 1, 1), (1, 1, 4))]
+)
+def test_single_rows_by_a_matrix_for_each_head(left, right, isa):
+    feed = {"a": random(*left), "b": random(*right), "c": random(left[0], 3, 1, right[-1])}
+    check([node("MatMul", "a b", "p"), node("Add", "p c", "y")], feed, {}, isa)

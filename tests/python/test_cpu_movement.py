@@ -173,3 +173,15 @@ def test_float16_is_moved_as_it_is_and_widened_afterwards(op, second, attributes
     (expected,) = run_onnxruntime(make_model(nodes, feed, "y", weights), feed)
     (got,) = run_whole("cpu", make_model(nodes, narrow, "y", weights), narrow)
     np.testing.assert_array_equal(got, expected.astype(np.float16), strict=True)
+
+
+@pytest.mark.parametrize("data, indices", [((3, 5, 7), (1, 5, 9)), ((3, 5, 7), (2, 4, 1)), ((6,), (20,))])
+def test_gather_elements_within_rows(data, indices):
+    shape = [2, *indices[1:-1], 9] if len(data) > 1 else [20]
+    feed = {"x": random(*data), "i": np.random.default_rng(0).integers(-data[-1], data[-1], indices)}
+    nodes = [node("Expand", "i shape", "all"), node("GatherElements", "x all", "y", axis=-1)]
+    check(nodes, feed, {"shape": np.array(shape)})
+    for bad in data[-1], -data[-1] - 1:
+        feed["i"].flat[-1] = bad
+        with pytest.raises(ValueError, match=f"index {bad} is out of range"):
+            run_cpu(make_model(nodes, feed, "y", {"shape": np.array(shape)}), feed)

@@ -9,8 +9,10 @@ import subprocess
 import onnx
 import pytest
 from decoders import FLOAT, Builder
+from padded_models import Net
 from random_graphs import random_graph
 from support import BUILD, make_model, random
+from test_padding import disentangled
 from test_skipping_proof import attention
 from test_skipping_proof import feed as padded_feed
 
@@ -59,3 +61,11 @@ def test_each_allocation_of_reporting_on_padding_may_fail(tmp_path):
     model = attention()
     model.graph.output.append(onnx.helper.make_empty_tensor_value_info("z"))
     fail_each_allocation(model, padded_feed(), tmp_path)
+
+
+def test_each_allocation_of_packing_tokens_may_fail(tmp_path):
+    net = Net(batch=1)
+    net.feed["mask"] = net.feed["mask"].astype("f")  # or it would become a constant
+    x = disentangled(net, "x")
+    last = net.GatherElements(x, net.Expand(net.Reshape(net.ArgMin("mask", axis=1), [1, 1, 1]), [8]), axis=1)
+    fail_each_allocation(net.model(net.mean(x), net.Gather(x, 0, axis=1), last), net.feed, tmp_path)

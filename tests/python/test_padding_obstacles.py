@@ -97,6 +97,23 @@ def test_attention_weights_that_are_an_output():
     assert Run(net, pooled, weights[-1]).live() == []
 
 
+def test_weights_that_are_masked_again():
+    net = Net()
+    q, k, v = (net.heads(net.linear("x")) for _ in "qkv")
+    weights = net.Softmax(net.Add(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), net.bias()))
+    run = Run(net, net.mean(net.merge(net.MatMul(net.Mul(weights, net.floats(B, 1, 1, S)), v))))
+    assert run.live() == []
+    assert "form that cannot be packed" in run.findings("prevented")[0]["text"]
+
+
+def test_the_mask_of_an_encoder_zeroes_no_output_of_a_decoder_as_long_as_it():
+    net = Net()
+    net.feed["queries"] = net.normal(B, S, WIDTH)
+    x = net.encoder()
+    y = net.attend(net.heads(net.linear("queries")), net.heads(net.linear(x)), net.heads(net.linear(x)))
+    assert Run(net, net.linear(net.merge(y)), padding="zero").live() == []
+
+
 @pytest.mark.parametrize("mask", [None, np.where(np.arange(S) < 4, 0, -np.inf).astype(np.float32)])
 def test_a_graph_without_a_run_time_mask_is_left_as_it_is(mask, tmp_path):
     net = Net()

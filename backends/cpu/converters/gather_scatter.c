@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cpu/converters/converters.h"
+#include "cpu/converters/gather_in_rows.h"
 #include "cpu/converters/lookup.h"
 #include "cpu/device.h"
 #include "cpu/layout.h"
@@ -234,8 +235,10 @@ static indexing by_elements(int rank, int axis) {
 static fr_status convert_gather_elements(void *builder, const fr_node *node) {
     int rank = node->inputs[0]->shape.rank, axis = 0;
     FR_TRY(fr_node_axis(node, 0, rank, &axis));
+    bool is_lowered;
+    FR_TRY(fr_cpu_lower_gather_in_rows(builder, node, axis, &is_lowered));
     indexing how = by_elements(rank, axis);
-    return gather(builder, node, &how);
+    return is_lowered ? NULL : gather(builder, node, &how);
 }
 
 static indexing by_tuples(const fr_node *node, int batch_axes) {

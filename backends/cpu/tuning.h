@@ -56,6 +56,7 @@ typedef struct cpu_blocking {
         int64_t min_panel_rows;   // rows are not cut into smaller blocks than this, to share them among threads
         int64_t tasks_per_thread; // with fewer blocks of rows than this, their keys may be cut into parts
         int64_t read_cost;        // of fetching one element of the cache
+        int64_t panel_cost;       // of starting and finishing a task that takes panels, in the units of fr_cpu_parallel
     } attention;
     struct {
         int64_t rows, row_multiple; // in a block; the multiple suits the tiles of all the integer kernels

@@ -30,7 +30,7 @@ def heads(rows=9, keys=21, depth=12, width=16, shared=4):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1, 1), (1, 129, 64, 64), (17, 16, 5, 80), (101, 70, 32, 33), (50, 1100, 8, 8)]
+    "sizes", [(1, 1, 1, 1), (1, 129, 64, 64), (17, 16, 5, 80), (101, 70, 32, 33), (50, 1100, 8, 8), (790, 270, 3, 5)]
 )
 def test_sizes(isa, sizes):
     assert check([*SCORES, node("Div", "s four", "t"), *WEIGH], heads(*sizes), isa) == ["attention"]
@@ -150,6 +150,12 @@ def causal_feed(low, padding=0, length=200):
 def test_masked_blocks_keep_their_meaning(isa, low, padding):
     """The padding's own queries see no key, so they give NaN or an average over all keys, later ones included."""
     feed = causal_feed(low, padding)
+    assert_close(run_masked(feed, isa), in_float64(**feed))
+
+
+def test_a_long_causal_mask(isa):
+    """Late rows weigh their first keys without a running maximum, and the keys under the mask's edge with one."""
+    feed = causal_feed(LOWEST, length=560)
     assert_close(run_masked(feed, isa), in_float64(**feed))
 
 

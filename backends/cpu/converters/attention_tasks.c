@@ -145,14 +145,16 @@ static int64_t count_parts(const cpu_attention_plan *plan, const cpu_attention_j
 void fr_cpu_attend(const cpu_attention_plan *plan, const cpu_context *context, const cpu_attention_job *job) {
     const cpu_blocking *blocking = context->target->blocking;
     const int64_t width = plan->key_size + plan->value_size, blocks = plan->heads * plan->row_blocks;
+    // With keys as few as in a short text, fewer rows are enough to pay for packing them.
+    const bool by_panels =
+        plan->by_panels || (plan->rows > blocking->attention.few_packed_rows && job->keys <= 2 * plan->rows);
     double work = (double)plan->heads * (double)job->keys * (double)width *
                   (double)(plan->rows + blocking->attention.read_cost) / CPU_MULTIPLIES_PER_COST;
+    if (by_panels) work += (double)(blocks * blocking->attention.panel_cost);
     double worth = work / (double)blocking->threads.min_work;
     const int threads = worth < context->threads ? (int)fr_max(1, (int64_t)worth) : context->threads;
 
-    schedule s = {plan, context, job, count_parts(plan, job, threads)};
-    // With keys as few as in a short text, fewer rows are enough to pay for packing them.
-    s.by_panels = plan->by_panels || (plan->rows > blocking->attention.few_packed_rows && job->keys <= 2 * plan->rows);
+    schedule s = {plan, context, job, count_parts(plan, job, threads), by_panels};
     // The operands of a small step on one thread are still in its L2.
     const int64_t bytes = plan->heads * (plan->rows + job->keys) * width * (int64_t)sizeof(float);
     s.looks_ahead = s.parts == 1 && (context->threads > 1 || 4 * bytes > context->target->processor.l2_bytes);

@@ -41,9 +41,10 @@ const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned a
 // kernels/FAMILY.h declares, and that kernels/FAMILY.c defines once for each instruction set.
 // clang-format off
 #define CPU_KERNEL_FAMILIES(X, isa)                                                                          \
-    X(attention, isa) X(copy, isa) X(depthwise, isa) X(elementwise, isa) X(gemm, isa) X(integer, isa)        \
-    X(lowbit, isa) X(normalise, isa) X(planar, isa) X(pool, isa) X(recurrent, isa) X(reduce, isa)            \
-    X(resample, isa) X(softmax, isa) X(sparse, isa) X(winograd, isa) X(gemm_winograd, isa) X(gemm_strassen, isa)
+    X(attention, isa) X(copy, isa) X(depthwise, isa) X(elementwise, isa) X(gemm, isa) X(gemm_strassen, isa)  \
+    X(gemm_winograd, isa) X(integer, isa) X(lowbit, isa) X(normalise, isa) X(planar, isa) X(pool, isa)       \
+    X(prologue, isa) X(recurrent, isa) X(reduce, isa) X(resample, isa) X(softmax, isa) X(sparse, isa)        \
+    X(winograd, isa)
 // clang-format on
 #define CPU_FAMILY_MEMBER(family, isa) const struct cpu_##family##_kernels *family;
 

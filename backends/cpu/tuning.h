@@ -98,6 +98,12 @@ typedef struct cpu_blocking {
         int64_t rows, k;             // in a block
         int64_t find_cost, add_cost; // of finding where one tap of a pixel reads, and of adding one sum to the output
     } clipped;
+    // A pointwise convolution that is fused with the norm or the gate before it.
+    struct {
+        int64_t floats, min_rows; // in a block of its input,
+        int64_t tall_rows;        // which has this many if each block has to fetch the filters again
+        int64_t thread_rows;      // the fewest pixels for each thread
+    } prologue;
     // A pointwise convolution that is fused with the depthwise one after it.
     struct {
         int64_t min_pixels;     // in an image, or else the pointwise GEMM has too few rows
@@ -112,11 +118,12 @@ typedef struct cpu_blocking {
         int64_t piece_strides; // which span at least this many strides
     } transposed;
     struct {
-        double margin;          // the method is chosen only below this share of the next cheapest one's cost
-        int64_t tiles;          // go through both transforms and the GEMMs together, in one core's cache
-        int64_t transform_cost; // of one value
-        int64_t min_gemm_tiles; // where a thread's block would fill fewer GEMM tiles, all threads share one block
-        int64_t repair_pixels;  // in a block of those that are computed again directly
+        double margin;            // the method is chosen only below this share of the next cheapest one's cost
+        int64_t tiles;            // go through both transforms and the GEMMs together, in one core's cache
+        int64_t transform_cost;   // of one value
+        int64_t min_gemm_tiles;   // where a thread's block would fill fewer GEMM tiles, all threads share one block
+        int64_t streamed_weights; // at each position, from which on they are laid out to be read from memory
+        int64_t repair_pixels;    // in a block of those that are computed again directly
     } winograd;
     struct {
         int64_t tiles, transform_cost; // as above

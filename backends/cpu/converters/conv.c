@@ -28,10 +28,17 @@ fr_status fr_cpu_conv_geometry(const fr_node *node, cpu_conv *conv) {
     return fr_window_of(node, input, filter, &conv->window);
 }
 
-static fr_status describe(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv) {
+fr_status fr_cpu_describe_conv(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv) {
     FR_TRY(fr_cpu_conv_geometry(node, conv));
     if (fr_node_input(node, 2)) FR_TRY(add_bias(lowering, node->inputs[2], &conv->fusion));
     return fr_cpu_fuse_readers(lowering, &conv->fusion, true);
+}
+
+bool fr_cpu_is_plain_pointwise(const cpu_conv *conv) {
+    const fr_window *window = &conv->window;
+    for (int i = 0; i < window->rank; i++)
+        if (window->stride[i] != 1 || window->pad_begin[i] || window->pad_end[i]) return false;
+    return conv->taps == 1 && conv->groups == 1 && conv->node->inputs[1]->weight;
 }
 
 cpu_matrix_source fr_cpu_filter_matrix(const cpu_conv *conv, int64_t group) {
@@ -63,7 +70,7 @@ fr_status fr_cpu_conv_images(cpu_lowering *lowering, const cpu_conv *conv, cpu_c
 
 static fr_status convert_depthwise(void *builder, const fr_node *node) {
     cpu_conv conv;
-    FR_TRY(describe(builder, node, &conv));
+    FR_TRY(fr_cpu_describe_conv(builder, node, &conv));
     return fr_cpu_lower_depthwise(builder, &conv);
 }
 
@@ -100,12 +107,12 @@ static fr_status lower_by_cheapest_method(cpu_lowering *lowering, const cpu_conv
 
 static fr_status convert_dense(void *builder, const fr_node *node) {
     cpu_conv conv, next;
-    FR_TRY(describe(builder, node, &conv));
+    FR_TRY(fr_cpu_describe_conv(builder, node, &conv));
     const fr_node *reader = depthwise_reader(builder, conv.fusion.result);
     if (reader) FR_TRY(fr_cpu_conv_geometry(reader, &next));
     if (reader && fr_cpu_should_fuse_expansion(builder, &conv, &next)) {
         fr_cpu_absorb(builder, reader);
-        FR_TRY(describe(builder, reader, &next));
+        FR_TRY(fr_cpu_describe_conv(builder, reader, &next));
         return fr_cpu_lower_expanded(builder, &conv, &next);
     }
     return lower_by_cheapest_method(builder, &conv);

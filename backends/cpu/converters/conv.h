@@ -16,6 +16,10 @@ typedef struct cpu_conv {
 
 // Fills in `conv`, with nothing fused yet.
 fr_status fr_cpu_conv_geometry(const fr_node *node, cpu_conv *conv);
+// The same, and absorbs the nodes that its epilogue can take.
+fr_status fr_cpu_describe_conv(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv);
+// Whether it is one GEMM of the input's pixels by constant filters.
+bool fr_cpu_is_plain_pointwise(const cpu_conv *conv);
 // One group's constant filters as the B of a GEMM, whose K is the taps times the channels, with the fusion's scale.
 cpu_matrix_source fr_cpu_filter_matrix(const cpu_conv *conv, int64_t group);
 // A step's description, with the convolution's arithmetic and traffic.
@@ -53,6 +57,10 @@ bool fr_cpu_conv_expects_zeros(const cpu_lowering *lowering, const cpu_conv *con
 // Planar convolution, for an input with few channels that is stored in planes.
 fr_status fr_cpu_suits_planar_conv(cpu_lowering *lowering, const cpu_conv *conv, bool *suits);
 fr_status fr_cpu_lower_planar_conv(cpu_lowering *lowering, const cpu_conv *conv);
+
+// If this element-wise node is a batch normalisation or a gate that leads to a pointwise convolution, makes it part of
+// that convolution's step. The node has passed fr_cpu_can_emit.
+fr_status fr_cpu_fuse_prologue(cpu_lowering *lowering, const fr_node *node, bool *fused);
 
 // Clipped convolution, which skips the multiplications by padding. The cost is infinite where it does not apply.
 double fr_cpu_clipped_cost(const cpu_blocking *blocking, const cpu_conv *conv);

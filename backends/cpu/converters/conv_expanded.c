@@ -126,12 +126,9 @@ static bool divide(const cpu_lowering *lowering, const cpu_conv *expansion, cons
 
 bool fr_cpu_should_fuse_expansion(const cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise) {
     const fr_window *window = &expansion->window;
-    if (window->rank != 2 || expansion->taps != 1 || expansion->groups != 1 || expansion->fusion.has_residual)
-        return false;
-    for (int i = 0; i < 2; i++)
-        if (window->stride[i] != 1 || window->pad_begin[i] || window->pad_end[i]) return false;
+    if (window->rank != 2 || !fr_cpu_is_plain_pointwise(expansion) || expansion->fusion.has_residual) return false;
     division parts;
-    return expansion->node->inputs[1]->weight && !fr_cpu_conv_expects_zeros(lowering, expansion) &&
+    return !fr_cpu_conv_expects_zeros(lowering, expansion) &&
            window->output[0] * window->output[1] >= lowering->target->blocking->expansion.min_pixels &&
            divide(lowering, expansion, depthwise, &parts);
 }

@@ -276,8 +276,18 @@ static fr_status size_blocks(cpu_lowering *lowering, winograd_step *step) {
                             &step->workspace);
 }
 
+// Layers with many channels have small images, so their few tiles wait for the filters to come from memory. Panels of
+// half the width stay in L1, and two tall GEMM tiles prefetch the whole of the next one.
+static cpu_matrix lay_out_filters(const cpu_target *target, const cpu_conv *conv) {
+    cpu_matrix filters = fr_cpu_matrix_layout(target, conv->in_channels, conv->out_channels);
+    if (filters.panel_width == CPU_MAX_PANEL_WIDTH &&
+        filters.K * filters.N >= target->blocking->winograd.streamed_weights)
+        filters.panel_width /= 2;
+    return filters;
+}
+
 fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size) {
-    cpu_matrix filters = fr_cpu_matrix_layout(lowering->target, conv->in_channels, conv->out_channels);
+    cpu_matrix filters = lay_out_filters(lowering->target, conv);
     filter_transform job = {lowering->device, conv, filters, size + 2};
     int64_t positions = job.side * job.side, bytes = positions * fr_cpu_matrix_bytes(&filters);
     fr_key recipe =

@@ -1,6 +1,7 @@
 // Element-wise operators: a group of them with one result shape becomes one step.
 #include "cpu/converters/elementwise.h"
 
+#include "cpu/converters/conv.h"
 #include "cpu/layout.h"
 #include "ops/op.h"
 
@@ -144,5 +145,8 @@ fr_status fr_cpu_standardise(cpu_lowering *lowering, const fr_node *node, const 
 }
 
 fr_status fr_cpu_convert_elementwise(void *builder, const fr_node *node) {
-    return fr_cpu_can_emit(node) ? start_group(builder, (group){1, {node}}) : fr_cpu_generic_step(builder, node);
+    if (!fr_cpu_can_emit(node)) return fr_cpu_generic_step(builder, node);
+    bool fused;
+    FR_TRY(fr_cpu_fuse_prologue(builder, node, &fused));
+    return fused ? NULL : start_group(builder, (group){1, {node}});
 }

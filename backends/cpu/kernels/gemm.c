@@ -79,15 +79,15 @@ typedef struct tile_run {
 typedef struct tile_form {
     int rows, vectors;
     bool is_f16;
-    // The fast case: the panel has no gaps or partial vectors, A is not indirect, and K is a multiple of K_UNROLL. It
+    // The fast case: the panel has no gaps, A is not indirect, and K is a multiple of K_UNROLL. It
     // has half the overhead for each tile, which matters when K is small.
     bool regular;
 } tile_form;
 
 // Only a panel's last vector can be partly used.
 VEC_INLINE vec load_column(const float *row, int v, tile_form form, int64_t columns) {
-    return form.regular || v < form.vectors - 1 ? vec_load(row + v * VEC_LANES)
-                                                : vec_load_upto(row + v * VEC_LANES, columns - v * VEC_LANES);
+    return v < form.vectors - 1 ? vec_load(row + v * VEC_LANES)
+                                : vec_load_upto(row + v * VEC_LANES, columns - v * VEC_LANES);
 }
 
 VEC_INLINE void start_tile(const cpu_gemm *p, const float *c, tile_sums sums, tile_form form) {
@@ -199,11 +199,18 @@ VEC_INLINE void sum_gemv_tile(const cpu_gemm *p, tile_sums sums, tile_form form,
     }
 }
 
-// The residual and a clamp are applied in registers. Other activations go over the tile again while it is in L1.
+VEC_INLINE void activate_tile(tile_sums sums, tile_form form, fr_activation_kind kind, fr_activation activation) {
+    vec alpha = vec_splat(activation.alpha), beta = vec_splat(activation.beta);
+    VEC_UNROLL
+    for (int r = 0; r < form.rows; r++) vec_activate_each(sums[r], form.vectors, kind, alpha, beta);
+}
+
+// The residual, a clamp and a regular tile's hard swish are applied in registers. Other activations go over the tile
+// again while it is in L1.
 VEC_INLINE void store_tile(const cpu_gemm *p, float *c, const float *residual, tile_sums sums, tile_form form) {
     const cpu_epilogue *epilogue = &p->epilogue;
     const fr_activation_kind kind = epilogue->activation.kind;
-    const int64_t columns = form.regular ? form.vectors * VEC_LANES : p->N, last = (form.vectors - 1) * VEC_LANES;
+    const int64_t columns = p->N, last = (form.vectors - 1) * VEC_LANES;
     if (residual && (!epilogue->residual_last || kind == FR_ACT_IDENTITY)) {
         VEC_UNROLL
         for (int r = 0; r < form.rows; r++) {
@@ -213,14 +220,10 @@ VEC_INLINE void store_tile(const cpu_gemm *p, float *c, const float *residual, t
         }
         residual = NULL;
     }
-    if (kind == FR_ACT_CLAMP) {
-        vec low = vec_splat(epilogue->activation.alpha), high = vec_splat(epilogue->activation.beta);
-        VEC_UNROLL
-        for (int r = 0; r < form.rows; r++) {
-            VEC_UNROLL
-            for (int v = 0; v < form.vectors; v++) sums[r][v] = vec_clamp(sums[r][v], low, high);
-        }
-    }
+    const bool is_activated =
+        kind == FR_ACT_IDENTITY || kind == FR_ACT_CLAMP || (form.regular && kind == FR_ACT_HARD_SWISH);
+    if (kind == FR_ACT_CLAMP) activate_tile(sums, form, FR_ACT_CLAMP, epilogue->activation);
+    if (form.regular && kind == FR_ACT_HARD_SWISH) activate_tile(sums, form, FR_ACT_HARD_SWISH, epilogue->activation);
     float *row = c;
     VEC_UNROLL
     for (int r = 0; r < form.rows; r++, row += p->c_stride) {
@@ -228,9 +231,9 @@ VEC_INLINE void store_tile(const cpu_gemm *p, float *c, const float *residual, t
         for (int v = 0; v < form.vectors - 1; v++) vec_store(row + v * VEC_LANES, sums[r][v]);
         vec_store_upto(row + last, sums[r][form.vectors - 1], columns - last);
     }
-    if (!residual && (kind == FR_ACT_IDENTITY || kind == FR_ACT_CLAMP)) return;
+    if (!residual && is_activated) return;
     cpu_epilogue rest = {epilogue->activation, residual, epilogue->residual_stride, epilogue->residual_last};
-    if (kind == FR_ACT_CLAMP) rest.activation.kind = FR_ACT_IDENTITY;
+    if (is_activated) rest.activation.kind = FR_ACT_IDENTITY;
     apply_epilogue(&rest, c, p->c_stride, form.rows, columns);
 }
 
@@ -302,8 +305,8 @@ static void multiply_run(const cpu_gemm *p, tile_run *run, int rows, int vectors
         [F16] = {f16_1, f16_2, f16_3, f16_4},
         [REGULAR] = {regular_1, regular_2, regular_3, regular_4},
     };
-    bool regular = rows == rows_for(vectors) && p->N == vectors * VEC_LANES && p->b_stride == p->N &&
-                   p->K % K_UNROLL == 0 && !p->row_offsets && !p->run_offsets;
+    bool regular = rows == rows_for(vectors) && p->b_stride == vectors * VEC_LANES && p->K % K_UNROLL == 0 &&
+                   !p->row_offsets && !p->run_offsets;
     if (run->count) kinds[is_f16 ? F16 : regular ? REGULAR : F32][vectors - 1](p, run, rows);
 }
 

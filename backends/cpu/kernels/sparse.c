@@ -61,11 +61,12 @@ VEC_INLINE void multiply_rows(const cpu_sparse_block *block, int vectors) {
         // Finding the next row's bits now hides their latency.
         uint64_t next_bits = nonzero_bits(p.a + p.row_offsets[fr_min(row + 1, p.M - 1)], p.K);
         prefetch_floats(p.a, p.row_offsets[row + CPU_SPARSE_LOOK_AHEAD], CPU_SPARSE_MAX_K);
-        prefetch_floats(c, 2 * p.c_stride, vectors * VEC_LANES);
+        if (!p.accumulate) prefetch_floats(c, 2 * p.c_stride, vectors * VEC_LANES);
         if (residual) prefetch_floats(residual, 2 * p.epilogue.residual_stride, vectors * VEC_LANES);
         for (; prefetched < (row + 1) * prefetch_floats_per_row; prefetched += LINE_FLOATS) {
             VEC_UNROLL
-            for (int i = 0; i < panels; i++) vec_prefetch((uintptr_t)p.b[i] + (p.next_b + prefetched) * sizeof(float));
+            for (int i = 0; i < panels; i++)
+                vec_prefetch_l1((uintptr_t)p.b[i] + (p.next_b + prefetched) * sizeof(float));
         }
         vec sums[CPU_SPARSE_MAX_VECTORS];
         const float *initial = p.accumulate ? c : bias;

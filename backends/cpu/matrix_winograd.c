@@ -44,22 +44,46 @@ static int64_t passed_at(const column_layout *layout, int64_t panel) {
     return layout->blocks * layout->block_floats + panel;
 }
 
+// The floats that any block of K has room for, in a row of A or a column of B.
+static int64_t row_room(const column_layout *layout) {
+    return layout->block_k + CPU_WINOGRAD_K_MULTIPLE;
+}
+
+static const void *panel_block(const column_layout *layout, const cpu_matrix *matrix, int64_t panel, int64_t block) {
+    int64_t row = panel * matrix->K + block * layout->block_k;
+    return (const char *)matrix->panels + row * layout->width * matrix->kernel->b_bytes;
+}
+
+static int64_t widened_floats(const column_layout *layout, const cpu_matrix *matrix) {
+    return matrix->kernel->types == CPU_F32_F16 ? row_room(layout) * layout->width : 0;
+}
+
+// The same block as float32. A float16 one is widened into `room`.
+static const float *wide_block(const column_layout *layout, const cpu_matrix *matrix, int64_t panel, int64_t block,
+                               float *room) {
+    const void *stored = panel_block(layout, matrix, panel, block);
+    if (matrix->kernel->types == CPU_F32_F32) return stored;
+    matrix->target->isa.gemm_winograd->widen(stored, block_length(layout, matrix, block), room);
+    return room;
+}
+
 typedef struct measuring {
     const ferrule_device *device;
     const cpu_matrix *matrix;
     column_layout layout;
     float *columns, *sizes; // the sizes lie as the corrections do
+    float *widened;         // for each thread
 } measuring;
 
 static void measure_panel(const void *context, int64_t panel, int thread) {
-    (void)thread;
     const measuring *job = context;
     const column_layout *layout = &job->layout;
+    float *room = job->widened + thread * widened_floats(layout, job->matrix);
     for (int64_t block = 0; block < layout->blocks; block++) {
         int64_t at = block * layout->block_floats + panel * layout->width;
-        job->matrix->target->isa.gemm_winograd->measure_columns(
-            (const float *)job->matrix->panels + (panel * job->matrix->K + block * layout->block_k) * layout->width,
-            block_length(layout, job->matrix, block), job->columns + at, job->sizes + at);
+        job->matrix->target->isa.gemm_winograd->measure_columns(wide_block(layout, job->matrix, panel, block, room),
+                                                                block_length(layout, job->matrix, block),
+                                                                job->columns + at, job->sizes + at);
     }
 }
 
@@ -80,8 +104,11 @@ static fr_status measure_columns(const void *context, void *bytes) {
     const column_layout *layout = &job.layout;
     int64_t full_panels = job.matrix->N / layout->width, columns = full_panels * layout->width;
     job.columns = bytes;
-    FR_NEED(job.sizes = fr_alloc((size_t)(layout->blocks * layout->block_floats), sizeof(float)));
-    fr_pool_for(job.device->pool, job.device->settings->threads, full_panels, measure_panel, &job);
+    int threads = job.device->settings->threads;
+    int64_t size_floats = layout->blocks * layout->block_floats;
+    FR_NEED(job.sizes = fr_alloc((size_t)(size_floats + threads * widened_floats(layout, job.matrix)), sizeof(float)));
+    job.widened = job.sizes + size_floats;
+    fr_pool_for(job.device->pool, threads, full_panels, measure_panel, &job);
     for (int64_t panel = 0; panel < full_panels; panel++) job.columns[passed_at(layout, panel)] = 1;
     for (int64_t block = 0; block < layout->blocks; block++) {
         const float *sizes = job.sizes + block * layout->block_floats;
@@ -96,7 +123,7 @@ static fr_status measure_columns(const void *context, void *bytes) {
 
 // ---- A thread's block of rows ----
 
-// The workspace starts with this. The tiles' values follow, and then the unscaled rows.
+// The workspace starts with this. The tiles' values follow, then the unscaled rows, and then a widened panel.
 typedef struct row_block {
     int64_t number; // of the block that is held, or -1
     int64_t tile_count, failed_count;
@@ -104,17 +131,13 @@ typedef struct row_block {
     int failed[CPU_MAX_BLOCK_ROWS]; // the rows that take the ordinary kernel
 } row_block;
 
-// The floats that the workspace has for one row.
-static int64_t row_room(const column_layout *layout) {
-    return layout->block_k + CPU_WINOGRAD_K_MULTIPLE;
-}
-
 static int64_t header_floats(void) {
     return fr_round_up(sizeof(row_block), FR_ALIGNMENT) / (int64_t)sizeof(float);
 }
 
-static int64_t workspace_floats(const column_layout *layout, int64_t block_rows) {
-    return header_floats() + 2 * (block_rows + CPU_WINOGRAD_MAX_TILE_ROWS) * row_room(layout);
+static int64_t workspace_floats(const column_layout *layout, const cpu_matrix *matrix, int64_t block_rows) {
+    return header_floats() + 2 * (block_rows + CPU_WINOGRAD_MAX_TILE_ROWS) * row_room(layout) +
+           widened_floats(layout, matrix);
 }
 
 typedef struct gemm_job {
@@ -130,7 +153,7 @@ typedef struct gemm_job {
 } gemm_job;
 
 static row_block *block_of(const gemm_job *job, int thread) {
-    return (row_block *)(job->workspace + thread * workspace_floats(&job->layout, job->plan->block_rows));
+    return (row_block *)(job->workspace + thread * workspace_floats(&job->layout, job->matrix, job->plan->block_rows));
 }
 
 // Where the unscaled rows lie, one after another, if A is not evenly spaced rows.
@@ -213,12 +236,11 @@ static void prefetch_next(const gemm_job *job, int64_t task, cpu_gemm *gemm) {
     const column_layout *layout = &job->layout;
     cpu_next_task next = fr_cpu_next_task(task, job->row_blocks * layout->panels, job->threads);
     int64_t k_block = job->k_block + next.in_next_loop, panel = next.task % layout->panels;
-    int64_t row_bytes = layout->width * (int64_t)sizeof(float);
+    int64_t row_bytes = layout->width * job->matrix->kernel->b_bytes;
     fr_cpu_prefetch_share(gemm, panel, layout->panels);
     gemm->prefetch_bytes = fr_min(gemm->prefetch_bytes, job->K * row_bytes);
     if (k_block == layout->blocks) return;
-    gemm->prefetch =
-        (const char *)job->matrix->panels + (panel * job->matrix->K + k_block * layout->block_k) * row_bytes;
+    gemm->prefetch = panel_block(layout, job->matrix, panel, k_block);
     gemm->prefetch_bytes = block_length(layout, job->matrix, k_block) * row_bytes;
 }
 
@@ -237,13 +259,15 @@ static void multiply_task(const void *context, int64_t task, int thread) {
     cpu_gemm part = fr_cpu_gemm_rows(job->whole, NULL, number * job->block_rows, 0, NULL);
     cpu_gemm gemm = fr_cpu_panel_gemm(&part, job->matrix, panel);
     gemm.K = job->K;
-    gemm.b = (const float *)gemm.b + job->first_k * layout->width;
+    float *room = (float *)block_of(job, thread + 1) - widened_floats(layout, job->matrix);
+    gemm.b = wide_block(layout, job->matrix, panel, job->k_block, room);
     if (job->k_block) gemm.accumulate = true;
     if (job->k_block + 1 < layout->blocks) gemm.epilogue = (cpu_epilogue){0};
     prefetch_next(job, task, &gemm);
     job->matrix->target->isa.gemm_winograd->multiply(&gemm, block->tiles, block->tile_count,
                                                      job->plan->columns + job->k_block * layout->block_floats +
                                                          panel * layout->width);
+    gemm.b = panel_block(layout, job->matrix, panel, job->k_block);
     multiply_failed_rows(job, &gemm, block);
 }
 
@@ -255,9 +279,15 @@ static int64_t count_row_blocks(const gemm_job *job, int threads) {
     return rows / even >= job->matrix->target->blocking->gemm_winograd.thread_rows ? even : blocks;
 }
 
+static int64_t min_rows(const cpu_matrix *matrix) {
+    const cpu_blocking *blocking = matrix->target->blocking;
+    return matrix->kernel->types == CPU_F32_F16 ? blocking->gemm_winograd.min_f16_rows
+                                                : blocking->gemm_winograd.min_rows;
+}
+
 void fr_cpu_winograd_gemm(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,
                           const fr_view *rows, const cpu_winograd_gemm *plan) {
-    if (!plan->columns || whole->M < matrix->target->blocking->gemm_winograd.min_rows) {
+    if (!plan->columns || whole->M < min_rows(matrix)) {
         fr_cpu_gemm_indirect(context, whole, matrix, rows);
         return;
     }
@@ -278,9 +308,9 @@ void fr_cpu_winograd_gemm(const cpu_context *context, const cpu_gemm *whole, con
 static bool may_gain(const cpu_matrix *matrix, int64_t rows) {
     const cpu_target *target = matrix->target;
     return target->may_use_winograd && target->tuning->has_separate_adders && target->isa.gemm_winograd->tile_rows &&
-           matrix->kernel->types == CPU_F32_F32 &&
-           matrix->panel_width == matrix->kernel->tile_vectors * target->isa.lanes &&
-           rows >= target->blocking->gemm_winograd.min_rows && matrix->K >= target->blocking->gemm_winograd.min_k &&
+
+           matrix->panel_width == matrix->kernel->tile_vectors * target->isa.lanes && rows >= min_rows(matrix) &&
+           matrix->K >= target->blocking->gemm_winograd.min_k &&
            matrix->N >= target->blocking->gemm_winograd.min_columns;
 }
 
@@ -304,7 +334,7 @@ fr_status fr_cpu_plan_winograd_gemm(cpu_lowering *lowering, const cpu_matrix_sou
     plan->columns = columns;
     plan->block_rows =
         fr_min(rows, fr_clamp(floats / layout->block_k, blocking->gemm_winograd.thread_rows, CPU_MAX_BLOCK_ROWS));
-    return fr_cpu_temporary(lowering,
-                            lowering->threads * workspace_floats(layout, plan->block_rows) * (int64_t)sizeof(float),
-                            &plan->workspace);
+    return fr_cpu_temporary(
+        lowering, lowering->threads * workspace_floats(layout, matrix, plan->block_rows) * (int64_t)sizeof(float),
+        &plan->workspace);
 }

@@ -34,6 +34,7 @@ typedef struct cpu_blocking {
     // Winograd's inner product; see kernels/gemm_winograd.h.
     struct {
         int64_t min_rows, min_k, min_columns; // a smaller GEMM does not repay the scaling of its rows
+        int64_t min_f16_rows;                 // that repay widening a float16 panel
         int64_t k;                            // in a block
         int64_t rows_l2_parts;                // for a block of scaled rows
         int64_t thread_rows;                  // with fewer for each thread, the threads divide the panels instead

@@ -62,6 +62,14 @@ def test_shapes(shape, threads):
         assert_each_right(multiply(a, b, isa, threads=threads), a, b)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_float16_weights(threads):
+    a, b = random(50, 830), random(830, 330, dtype=np.float16)
+    a[20:23], b[:400, 70] = 0, 0
+    model = make_model([node("Cast", "b", "wide", to=1), node("MatMul", "a wide", "y")], {"a": a}, "y", {"b": b})
+    assert_each_right(open_session(model, threads=threads).run(None, {"a": a})[0], a, b)
+
+
 @pytest.mark.parametrize("inner", [256, 800])
 @pytest.mark.parametrize("order", ["Add", "Relu", "Gelu", "Add Relu", "Relu Add", "Add Tanh", "Gelu Add"])
 def test_epilogues(order, inner):

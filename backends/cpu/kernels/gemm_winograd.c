@@ -59,6 +59,10 @@ static void measure_columns(const float *panel, int64_t K, float *corrections, f
     for (int n = 0; n < WIDTH; n += VEC_LANES) measure_vector(panel + n, K, corrections + n, sizes + n);
 }
 
+static void widen(const uint16_t *panel, int64_t K, float *wide) {
+    for (int64_t i = 0; i < K * WIDTH; i += VEC_LANES) vec_store(wide + i, vec_load_f16(panel + i));
+}
+
 // ---- Rows ----
 
 static float nearest_power_of_two(float x) {
@@ -179,10 +183,9 @@ VEC_INLINE void sum_slice(sweep *s, const cpu_winograd_tile *tile, tile_sums sum
     const float *a = tile->values + s->begin * TILE_CHUNK, *b = (const float *)p->b + s->begin * CHUNK * WIDTH;
     uintptr_t prefetch = s->prefetch, step = s->prefetch_step;
     for (int64_t chunk = s->begin, last = s->end; chunk < last; chunk++, a += TILE_CHUNK - CHUNK) {
-        if (chunk < rows) {
-            prefetch_row(p->c + tile->rows[chunk] * p->c_stride);
-            if (p->epilogue.residual)
-                prefetch_row(p->epilogue.residual + tile->rows[chunk] * p->epilogue.residual_stride);
+        for (int64_t r = chunk; r < rows; r += third / CHUNK) { // the rows of C take turns
+            prefetch_row(p->c + tile->rows[r] * p->c_stride);
+            if (p->epilogue.residual) prefetch_row(p->epilogue.residual + tile->rows[r] * p->epilogue.residual_stride);
         }
 #pragma GCC unroll 1
         for (const float *end = a + CHUNK; a < end; a += 2, b += 2 * WIDTH) {
@@ -298,7 +301,8 @@ static void multiply(const cpu_gemm *p, const cpu_winograd_tile *tiles, int64_t 
     }
 }
 
-const cpu_gemm_winograd_kernels CPU_KERNELS(gemm_winograd) = {WINOGRAD_TILE_ROWS, measure_columns, add_row, multiply};
+const cpu_gemm_winograd_kernels CPU_KERNELS(gemm_winograd) = {WINOGRAD_TILE_ROWS, widen, measure_columns, add_row,
+                                                              multiply};
 
 #else
 const cpu_gemm_winograd_kernels CPU_KERNELS(gemm_winograd) = {0};

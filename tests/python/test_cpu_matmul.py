@@ -129,9 +129,13 @@ def test_a_long_product_of_constants_is_computed_once(isa, form):
     else:
         nodes, weights = [node("Gemm", "table w b", "keys", transB=1)], {"table": table, "w": w.T.copy(), "b": b}
     model = make_model([*nodes, node("MatMul", "x keys", "y")], {"x": x}, "y", weights)
-    session = open_session(model, cpu_isa=isa)
-    assert_close(session.run(None, {"x": x})[0], x.astype(float) @ (table.astype(float) @ w + b))
-    assert [step["kind"] for step in session.trace({"x": x})] == ["elementwise", "matmul"]
+    for mode, kinds in {
+        "frozen": ["elementwise", "matmul"],
+        "strict": ["dense"],
+    }.items():  # an engine keeps the sum too
+        session = open_session(model, cpu_isa=isa, compile_mode=mode)
+        assert_close(session.run(None, {"x": x})[0], x.astype(float) @ (table.astype(float) @ w + b))
+        assert [step["kind"] for step in session.trace({"x": x})] == kinds
 
 
 @pytest.mark.parametrize(

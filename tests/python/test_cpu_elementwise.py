@@ -137,6 +137,12 @@ def test_pairs_are_exact(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_signs_of_integers(dtype):
+    x = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max, *range(-20, 20)], dtype)
+    check([node("Sign", "x", "y")], {"x": x}, expected=[np.sign(x)], layouts=["row_major"])
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
 def test_integer_division(dtype):
     low = np.iinfo(dtype).min
     a, b = np.array([low, -7, 7, 0, 6, 2**30 + 1], dtype)[:, None], np.array([-2, -1, 0, 3], dtype)

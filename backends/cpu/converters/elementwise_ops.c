@@ -70,6 +70,11 @@ static int unary(cpu_emitter *e, const fr_node *node, const operator_rule *rule)
 
 static int formula(cpu_emitter *e, const fr_node *node, const operator_rule *rule) {
     int a = input(e, node, 0), b = fr_node_input(node, 1) ? input(e, node, 1) : a;
+    if (is_integer(node->inputs[0])) { // only Sign takes integers, and rounding to a float keeps their signs
+        int sign =
+            cpu_program_unary(&e->program, rule->on_floats, cpu_program_unary(&e->program, CPU_OP_INT_TO_FLOAT, a));
+        return cpu_program_unary(&e->program, CPU_OP_FLOAT_TO_INT, sign);
+    }
     return cpu_program_ternary(&e->program, rule->on_floats, a, b, fr_node_input(node, 2) ? input(e, node, 2) : a);
 }
 
@@ -272,6 +277,7 @@ static const operator_rule rules[OP_COUNT] = {
 #define NAME(op, ...) FR_OPS(op)
 CPU_CONVERTER(float_ops, CPU_FORMULA_OPS(NAME) CPU_FLOAT_OPS(NAME), CPU_FLOATS, fr_cpu_convert_elementwise);
 CPU_CONVERTER(integer_ops, CPU_INTEGER_OPS(NAME), FR_INDICES, fr_cpu_convert_elementwise);
+CPU_CONVERTER(integer_sign, FR_OPS(Sign), FR_INDICES, fr_cpu_convert_elementwise);
 CPU_CONVERTER(number_ops, CPU_NUMBER_OPS(NAME), CPU_FLOATS | FR_INDICES, fr_cpu_convert_elementwise);
 CPU_CONVERTER(logical_ops, CPU_LOGICAL_OPS(NAME), FR_BOOLS, fr_cpu_convert_elementwise);
 CPU_CONVERTER(any_type_ops, CPU_ANY_TYPE_OPS(NAME), CPU_FLOATS | FR_INDICES | FR_BOOLS | CPU_BYTES,

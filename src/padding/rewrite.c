@@ -183,6 +183,7 @@ static void rewrite_attention(rewriter *r, const fr_region *region, const fr_mas
     scoring.scale = a->pattern.scoring.scale;
     scoring.score_rounding = a->pattern.scoring.score_rounding;
     scoring.weight_rounding = a->pattern.scoring.weight_rounding;
+    scoring.zeroes_ruled_out = a->pattern.scoring.zeroes_ruled_out;
 
     for (int i = 0; i < scoring.adjustment_count; i++) {
         const fr_token_bias *bias = &a->biases[i];

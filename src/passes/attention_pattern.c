@@ -13,6 +13,8 @@
 typedef struct match {
     const bool *taken;
     fr_attention_pattern *pattern;
+    const fr_node *zeroing; // see past_zeroing
+    int kept;               // which of its choices is the weights
 } match;
 
 static bool take(match *m, const fr_node *node) {
@@ -172,9 +174,39 @@ static const fr_edge *past_nan_guard(match *m, const fr_edge *weights) {
     return choice->outputs[0];
 }
 
+// Skips a Where that puts zeros in the place of some weights, as older exports of DeBERTa have it.
+static const fr_edge *past_zeroing(match *m, const fr_edge *weights) {
+    const fr_node *node = sole_reader(m, weights);
+    float zero;
+    for (int i = 0; fr_node_is(node, OP_Where) && i < 2; i++) {
+        if (node->inputs[1 + i] != weights || !keeps_shape(node, 1 + i) || !scalar_of(node->inputs[2 - i], &zero) ||
+            zero != 0 || !take(m, node))
+            continue;
+        m->zeroing = node;
+        m->kept = i;
+        return node->outputs[0];
+    }
+    return weights;
+}
+
+// Whether those are just the weights whose scores were ruled out.
+static bool zeroes_ruled_out(const match *m) {
+    const fr_attention_pattern *p = m->pattern;
+    bool found = false;
+    for (int i = 0; i < p->scoring.adjustment_count; i++) {
+        const fr_adjustment *step = &p->scoring.adjustments[i];
+        if (step->kind != FR_RULE_OUT) continue;
+        if (found || step->masks[0] != m->zeroing->inputs[0] || step->value != (float)m->kept ||
+            !fr_shape_equal(&p->masked[i]->shape, &m->zeroing->outputs[0]->shape))
+            return false;
+        found = true;
+    }
+    return found;
+}
+
 // Returns the matmul that reads the weights, if there is one and it does not broadcast them.
 static const fr_node *match_second_matmul(match *m, const fr_edge *weights) {
-    weights = past_nan_guard(m, weights);
+    weights = past_zeroing(m, past_nan_guard(m, weights));
     const fr_node *node = sole_reader(m, weights);
     for (fr_rounding *rounding = &m->pattern->scoring.weight_rounding; node; node = sole_reader(m, weights)) {
         const fr_node *next = fr_node_is(node, OP_QuantizeLinear) ? sole_reader(m, node->outputs[0]) : NULL;
@@ -203,6 +235,7 @@ bool fr_match_attention(const fr_node *softmax, bool *taken, fr_attention_patter
     match m = {taken, pattern};
     pattern->last = match_second_matmul(&m, softmax->outputs[0]);
     if (!pattern->last || !match_scores(&m, softmax->inputs[0], 0)) return false;
+    if (m.zeroing && !(pattern->scoring.zeroes_ruled_out = zeroes_ruled_out(&m))) return false;
     // The scales are applied as one, which must not overflow or vanish where the graph's steps would not.
     if (!(pattern->scoring.scale > MIN_TOTAL_SCALE && pattern->scoring.scale < MAX_TOTAL_SCALE)) return false;
     for (int i = 0; i < pattern->node_count; i++) taken[pattern->nodes[i]->id] = true;

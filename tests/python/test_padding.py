@@ -332,6 +332,23 @@ def test_quantised_scores_and_weights(length, queries, guards, rounds, isa):
     assert "softmax" not in unpacked.kinds()
 
 
+@pytest.mark.parametrize("head", ["first token", "mean"])
+@pytest.mark.parametrize("fill, again, packs", [(LEAST, "mask", True), (-2.0, "mask", True), (LEAST, "holes", False)])
+def test_weights_that_are_zeroed_where_the_scores_were_masked(fill, again, packs, head):
+    def attention(n, x):
+        q, k, v = (n.heads(n.linear(x)) for _ in "qkv")
+        first, second = (n.Not(n.And(n.flags(B, 1, 1, S, mask=m), n.flags(B, 1, S, 1))) for m in ("mask", again))
+        weights = n.Softmax(n.Where(first, fill, n.MatMul(q, n.Transpose(k, perm=[0, 1, 3, 2]))))
+        return n.merge(n.MatMul(n.Where(second, 0.0, weights), v))
+
+    net = Net()
+    net.feed["holes"] = HOLES
+    x = net.encoder(attention)
+    run = Run(net, net.mean(x) if head == "mean" else net.Gather(x, 0, axis=1))
+    assert run.live() == [LIVE if fill == LEAST else B * S] * packs
+    run.live(mask=HOLES * [[1], [1], [0]])
+
+
 # ---- Biases that come from the queries and the keys ----
 
 

@@ -103,7 +103,7 @@ static fr_status lower_attention(cpu_lowering *lowering, const fr_node *last, co
         .result = cpu_use_batch(lowering, &result),
     };
     FR_TRY(add_adjustments(lowering, scoring, masks, step));
-    step->plan.keeps_keys_whole = cpu_is_rounded(&step->head);
+    step->plan.keeps_keys_whole = cpu_is_altered(&step->head);
     return fr_cpu_plan_attention(lowering, &step->plan);
 }
 

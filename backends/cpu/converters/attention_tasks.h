@@ -45,7 +45,8 @@ static inline void cpu_set_scale(cpu_attention_head *head, float scale) {
 static inline void cpu_start_scoring(cpu_attention_head *head, const fr_scoring *scoring) {
     head->score_rounding = scoring->score_rounding;
     head->weight_rounding = scoring->weight_rounding;
-    if (cpu_is_rounded(head))
+    head->zeroes_ruled_out = scoring->zeroes_ruled_out;
+    if (cpu_is_altered(head))
         head->scale = scoring->scale;
     else
         cpu_set_scale(head, scoring->scale);

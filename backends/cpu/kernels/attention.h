@@ -102,12 +102,13 @@ typedef struct cpu_attention_head {
     const float *sinks; // for the group's first head, or NULL
     int64_t sink_stride;
     fr_masked_rows masked_rows;
-    fr_rounding score_rounding, weight_rounding; // as in fr_scoring
+    fr_rounding score_rounding, weight_rounding; // these three as in fr_scoring
+    bool zeroes_ruled_out;
 } cpu_attention_head;
 
 // Such a head has no cache and no sinks, and each of its tasks has all the keys.
-static inline bool cpu_is_rounded(const cpu_attention_head *head) {
-    return head->score_rounding.step != 0 || head->weight_rounding.step != 0;
+static inline bool cpu_is_altered(const cpu_attention_head *head) {
+    return head->score_rounding.step != 0 || head->weight_rounding.step != 0 || head->zeroes_ruled_out;
 }
 
 typedef struct cpu_key_range {

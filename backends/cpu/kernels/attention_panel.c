@@ -305,8 +305,8 @@ static bool has_masks(const cpu_attention_head *head) {
 
 void attend_panel(const cpu_attention_task *task) {
     const cpu_attention_head *head = task->head;
-    if (cpu_is_rounded(head)) {
-        attend_rounded(task);
+    if (cpu_is_altered(head)) {
+        attend_altered(task);
         return;
     }
     if (!is_empty(task->updates)) update_cache(head, task->updates, task->workspace);

@@ -13,7 +13,7 @@
 // Functions that the files share get a name for each instruction set.
 #define attend_rows CPU_KERNELS(attend_rows)
 #define attend_panel CPU_KERNELS(attend_panel)
-#define attend_rounded CPU_KERNELS(attend_rounded)
+#define attend_altered CPU_KERNELS(attend_altered)
 #define sum_rows CPU_KERNELS(attention_sum_rows)
 #define merge_partials CPU_KERNELS(attention_merge)
 #define repair_row CPU_KERNELS(attention_repair)
@@ -184,8 +184,8 @@ bool treats_rows_alike(const cpu_attention_head *head);
 void sum_rows(const cpu_attention_task *task, float *partials, const float *factor);
 void attend_rows(const cpu_attention_task *task);
 void attend_panel(const cpu_attention_task *task);
-// Both of those hand a head for which cpu_is_rounded holds to this.
-void attend_rounded(const cpu_attention_task *task);
+// Both of those hand a head for which cpu_is_altered holds to this.
+void attend_altered(const cpu_attention_task *task);
 void merge_partials(const cpu_attention_task *task, int64_t parts, int64_t stride);
 // Gives the right result to a row whose first result was not finite, and whose weights summed to `total`. It overwrites
 // the workspace up to where attend_rows keeps its partials.

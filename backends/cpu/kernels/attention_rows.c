@@ -274,8 +274,8 @@ void sum_rows(const cpu_attention_task *task, float *partials, const float *fact
 }
 
 void attend_rows(const cpu_attention_task *task) {
-    if (cpu_is_rounded(task->head)) {
-        attend_rounded(task);
+    if (cpu_is_altered(task->head)) {
+        attend_altered(task);
         return;
     }
     cpu_attention_task own = *task;

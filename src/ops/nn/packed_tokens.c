@@ -7,7 +7,7 @@
 
 // Scorings are kept as a list of integers and a list of floats. `transfer` walks the fields in one order for both
 // writing and reading. A mask is kept as the number of its input, and 0 stands for none.
-#define MAX_INTS (FR_MAX_SCORINGS * (8 + FR_MAX_ADJUSTMENTS * (3 + FR_FILL_CASES)))
+#define MAX_INTS (FR_MAX_SCORINGS * (9 + FR_MAX_ADJUSTMENTS * (3 + FR_FILL_CASES)))
 #define MAX_FLOATS (FR_MAX_SCORINGS * (7 + FR_MAX_ADJUSTMENTS * (1 + FR_FILL_CASES)))
 #define MAX_INPUTS (FR_PACKED_MASKS + FR_MAX_SCORINGS * FR_MAX_ADJUSTMENTS * 2)
 
@@ -47,6 +47,7 @@ static void transfer(record *r, fr_scoring *s) {
     transfer_rounding(r, &s->score_rounding);
     transfer_rounding(r, &s->weight_rounding);
     s->masked_rows = (fr_masked_rows)transfer_int(r, s->masked_rows);
+    s->zeroes_ruled_out = transfer_int(r, s->zeroes_ruled_out);
     s->causal = transfer_int(r, s->causal);
     s->may_skip = transfer_int(r, s->may_skip);
     s->lookahead = transfer_int(r, s->lookahead);

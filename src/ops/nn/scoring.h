@@ -33,6 +33,7 @@ typedef struct fr_scoring {
     fr_adjustment adjustments[FR_MAX_ADJUSTMENTS];
     fr_masked_rows masked_rows;
     fr_rounding score_rounding, weight_rounding; // the weights are rounded last, just before they multiply the values
+    bool zeroes_ruled_out;                       // the softmax's weights become 0 where the only FR_RULE_OUT applies
 
     // These are as in fr_attention_parameters. If positions rule out any key, exactly one adjustment is FR_RULE_OUT.
     bool causal, may_skip;

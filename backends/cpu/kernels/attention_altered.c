@@ -1,16 +1,17 @@
-// Attention whose scores or weights are rounded to 8 bits, as static quantisation leaves them.
+// Attention that alters its scores or weights in ways that a running softmax cannot: by rounding them to 8 bits, as
+// static quantisation does, or by zeroing the weights of masked keys.
 //
-// A weight can be rounded only once its row's total is known. With one chunk of keys that is at once. With more, a
-// first pass finds each row's greatest score and total, and a second scores the keys again.
+// A weight is known only once its row's total is. With one chunk of keys that is at once. With more, a first pass finds
+// each row's greatest score and total, and a second scores the keys again.
 #include "cpu/kernels/attention_panel.h"
 
-typedef struct rounded_task {
+typedef struct altered_task {
     const cpu_attention_task *task;
     chunk chunk;
     prefetch_list no_prefetch;
     float *sums;
     float greatest[CPU_MAX_PANEL_ROWS], totals[CPU_MAX_PANEL_ROWS];
-} rounded_task;
+} altered_task;
 
 // Multiplies a row by `factor`, and rounds it unless the step is 0.
 static void scale_and_round(float *x, int64_t count, float factor, fr_rounding rounding) {
@@ -23,7 +24,7 @@ static void scale_and_round(float *x, int64_t count, float factor, fr_rounding r
 }
 
 // Leaves the weights of the band that starts at `row` in its scores, and adds them to `totals`.
-static void weigh(rounded_task *r, int64_t row, float *totals, band *b) {
+static void weigh(altered_task *r, int64_t row, float *totals, band *b) {
     const cpu_attention_task *task = r->task;
     const cpu_attention_head *head = task->head;
     list_rows(&(cpu_attention_task){head, task->first_row + row, fr_min(ATTENTION_BAND_ROWS, task->rows - row)},
@@ -47,7 +48,21 @@ static void weigh(rounded_task *r, int64_t row, float *totals, band *b) {
     weigh_band(b);
 }
 
-static void add_values(const rounded_task *r, int64_t row, band *b) {
+static void zero_ruled_out(band *b) {
+    const cpu_attention_head *head = b->rows.head;
+    cpu_attention_head zeroing = *head;
+    zeroing.adjustment_count = 0;
+    for (int i = 0; i < head->adjustment_count; i++) {
+        if (head->adjustments[i].kind != FR_RULE_OUT) continue;
+        zeroing.adjustments[zeroing.adjustment_count] = head->adjustments[i];
+        zeroing.adjustments[zeroing.adjustment_count++].fills[FR_BY_FLAG] = (fr_attention_fill){0, true};
+    }
+    b->rows.head = &zeroing;
+    adjust_scores(&(score_block){&b->rows, b->keys.first, b->keys.end - b->keys.first, b->scores, CPU_CHUNK_STRIDE});
+    b->rows.head = head;
+}
+
+static void add_values(const altered_task *r, int64_t row, band *b) {
     const cpu_attention_head *head = r->task->head;
     const int64_t keys = b->keys.end - b->keys.first;
     for (int64_t i = 0; i < b->rows.count; i++) {
@@ -59,13 +74,14 @@ static void add_values(const rounded_task *r, int64_t row, band *b) {
             memset(weights, 0, (size_t)keys * sizeof *weights);
         b->factors[i] = 1;
     }
+    if (head->zeroes_ruled_out) zero_ruled_out(b);
     sum_band(b, b->keys.first == r->task->keys.first);
     for (int64_t i = 0; b->keys.end == r->task->keys.end && i < b->rows.count; i++)
         memcpy(result_of(head, b->rows.at[i].query, b->rows.at[i].member),
                b->sums + i * cpu_padded_size(head->values.size), (size_t)head->values.size * sizeof(float));
 }
 
-static void pass_over_keys(rounded_task *r, bool finds_totals, bool adds_values) {
+static void pass_over_keys(altered_task *r, bool finds_totals, bool adds_values) {
     const cpu_attention_task *task = r->task;
     for (int64_t first = task->keys.first; first < task->keys.end; first += CPU_KEY_CHUNK) {
         r->chunk.range = (cpu_key_range){first, fr_min(first + CPU_KEY_CHUNK, task->keys.end)};
@@ -79,8 +95,8 @@ static void pass_over_keys(rounded_task *r, bool finds_totals, bool adds_values)
     }
 }
 
-void attend_rounded(const cpu_attention_task *task) {
-    rounded_task r; // not zeroed, because it is large
+void attend_altered(const cpu_attention_task *task) {
+    altered_task r; // not zeroed, because it is large
     r.task = task;
     r.no_prefetch.count = r.no_prefetch.done = 0;
     r.sums = place_chunk(task, &r.chunk);

@@ -58,7 +58,7 @@ def test_each_allocation_of_raising_attention_may_fail(rows, tmp_path):
 
 
 def test_each_allocation_of_reporting_on_padding_may_fail(tmp_path):
-    model = attention()
+    model = attention(queries="given")
     model.graph.output.append(onnx.helper.make_empty_tensor_value_info("z"))
     fail_each_allocation(model, padded_feed(), tmp_path)
 

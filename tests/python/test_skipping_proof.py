@@ -20,8 +20,11 @@ DEAD = MASK == 0
 TOKENS = (F32, ["batch", "length", WIDTH])
 
 
-def attention(nodes=(), weights=None, fill=-10000, after=(), pools=True):
-    """One head. `nodes` make its keys `k` from `x`, and `after` may make `z` from its result `y`."""
+def attention(nodes=(), weights=None, fill=-10000, after=(), pools=True, queries="q"):
+    """One head. `nodes` make its keys `k` from `x`, and `after` may make `z` from its result `y`.
+
+    Outputs may be zeros only in self attention, where the queries are `given` too.
+    """
     nodes = [
         node("MatMul", "given entry", "x"),  # cheap nodes are packed only after a costly one
         *(nodes or [node("Mul", "x one", "k")]),
@@ -30,7 +33,7 @@ def attention(nodes=(), weights=None, fill=-10000, after=(), pools=True):
         node("Where", "is_masked fill zero", "bias_2d"),
         node("Unsqueeze", "bias_2d axis_1", "bias"),
         node("Transpose", "k", "k_t", perm=[0, 2, 1]),
-        node("MatMul", "q k_t", "products"),
+        node("MatMul", [queries if pools else "given", "k_t"], "products"),
         node("Add", "products bias", "scores"),
         node("Softmax", "scores", "weights", axis=-1),
         node("MatMul", "weights v", "y"),
@@ -356,7 +359,7 @@ def test_advice_is_given_until_it_is_taken():
 
 
 def test_an_output_that_needs_no_padding_is_pointed_out():
-    model = attention()
+    model = attention(queries="given")
     model.graph.output.append(onnx.helper.make_empty_tensor_value_info("z"))
     assert [each["node"] for each in findings(open_session(model), "advice")] == [None, "out"]
     assert findings(open_session(model, outputs="out"), "skipped")

@@ -162,8 +162,7 @@ VEC_INLINE void sum_tile(product *p, int64_t first, tile_sums sums, int rows) {
             vec weights[PANEL_VECTORS];
             VEC_UNROLL
             for (int v = 0; v < PANEL_VECTORS; v++) weights[v] = vec_load(b + v * VEC_LANES);
-            VEC_UNROLL
-            for (int r = 0; r < rows; r++) {
+            VEC_FOR (r, TILE_ROWS, rows) {
                 vec x = vec_splat(a[r * CHUNK]);
                 VEC_UNROLL
                 for (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] = vec_fma_in_place(sums[r][v], x, weights[v]);
@@ -195,23 +194,22 @@ static void finish_rows(const cpu_gemm *result, const int *rows, int count) {
 
 VEC_INLINE void multiply_tile(product *p, int64_t first, int rows) {
     tile_sums sums;
-    VEC_UNROLL
-    for (int i = 0; i < rows * PANEL_VECTORS; i++) sums[i / PANEL_VECTORS][i % PANEL_VECTORS] = vec_zero();
+    VEC_FOR (r, TILE_ROWS, rows) {
+        VEC_UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] = vec_zero();
+    }
     sum_tile(p, first, sums, rows);
     if (p->kept) {
         float *kept = p->kept + first * WIDTH;
-        VEC_UNROLL
-        for (int r = 0; r < rows; r++) store_row(kept + r * WIDTH, sums[r]);
+        VEC_FOR (r, TILE_ROWS, rows) store_row(kept + r * WIDTH, sums[r]);
     }
     const cpu_gemm *result = &p->result;
     if (!result->c) return;
     for (const float *const *addend = p->addends; addend < p->addends + 3 && *addend; addend++) {
-        VEC_UNROLL
-        for (int r = 0; r < rows; r++) add_row(sums[r], *addend + (first + r) * WIDTH, 1);
+        VEC_FOR (r, TILE_ROWS, rows) add_row(sums[r], *addend + (first + r) * WIDTH, 1);
     }
     const cpu_epilogue *epilogue = &result->epilogue;
-    VEC_UNROLL
-    for (int r = 0; r < rows; r++) {
+    VEC_FOR (r, TILE_ROWS, rows) {
         int64_t row = p->rows[first + r];
         float *c = result->c + row * result->c_stride;
         const float *initial = result->accumulate ? c : result->bias;

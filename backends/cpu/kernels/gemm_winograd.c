@@ -147,8 +147,7 @@ VEC_INLINE void add_pairs(const float *a, const float *b0, const float *b1, tile
         first[v] = vec_load(b0 + v * VEC_LANES);
         second[v] = vec_load(b1 + v * VEC_LANES);
     }
-    VEC_UNROLL
-    for (int r = 0; r < rows; r++) {
+    VEC_FOR (r, WINOGRAD_TILE_ROWS, rows) {
         vec a0 = vec_splat(a[r * ROW_CHUNK]), a1 = vec_splat(a[r * ROW_CHUNK + CHUNK]);
         VEC_UNROLL
         for (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] = add_pair(sums[r][v], a0, a1, first[v], second[v], odd);
@@ -159,8 +158,7 @@ VEC_INLINE void add_terms(const float *a, const float *b, tile_sums sums, int ro
     vec weights[PANEL_VECTORS];
     VEC_UNROLL
     for (int v = 0; v < PANEL_VECTORS; v++) weights[v] = vec_load(b + v * VEC_LANES);
-    VEC_UNROLL
-    for (int r = 0; r < rows; r++) {
+    VEC_FOR (r, WINOGRAD_TILE_ROWS, rows) {
         vec x = vec_splat(a[r * ROW_CHUNK]);
         VEC_UNROLL
         for (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] = vec_fma_in_place(sums[r][v], x, weights[v]);
@@ -217,8 +215,7 @@ VEC_INLINE void store_tile(const cpu_gemm *p, const cpu_winograd_tile *tile, til
     const float *bias = p->bias ? p->bias : zeros;
     float *const first = p->c;
     const int64_t c_stride = p->c_stride;
-    VEC_UNROLL
-    for (int r = 0; r < rows; r++) {
+    VEC_FOR (r, WINOGRAD_TILE_ROWS, rows) {
         float *c = first + tile->rows[r] * c_stride;
         const float *initial = accumulate ? c : bias;
         vec inverse = vec_splat(tile->inverse_scales[r]), *row = sums[r];
@@ -241,9 +238,10 @@ VEC_INLINE void store_tile(const cpu_gemm *p, const cpu_winograd_tile *tile, til
 }
 
 VEC_INLINE void copy_sums(tile_sums to, tile_sums from, int rows) {
-    VEC_UNROLL
-    for (int i = 0; i < rows * PANEL_VECTORS; i++)
-        to[i / PANEL_VECTORS][i % PANEL_VECTORS] = from[i / PANEL_VECTORS][i % PANEL_VECTORS];
+    VEC_FOR (r, WINOGRAD_TILE_ROWS, rows) {
+        VEC_UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++) to[r][v] = from[r][v];
+    }
 }
 
 // The sums wait in `kept` between slices.
@@ -253,8 +251,7 @@ VEC_INLINE void multiply_tile(sweep *s, const cpu_winograd_tile *tile, tile_sums
     if (s->begin) {
         copy_sums(sums, kept, rows);
     } else {
-        VEC_UNROLL
-        for (int r = 0; r < rows; r++) {
+        VEC_FOR (r, WINOGRAD_TILE_ROWS, rows) {
             VEC_UNROLL
             for (int v = 0; v < PANEL_VECTORS; v++)
                 sums[r][v] = vec_splat(-tile->corrections[r]) - vec_load(s->corrections + v * VEC_LANES);

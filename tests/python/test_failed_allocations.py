@@ -69,3 +69,20 @@ def test_each_allocation_of_packing_tokens_may_fail(tmp_path):
     x = disentangled(net, "x")
     last = net.GatherElements(x, net.Expand(net.Reshape(net.ArgMin("mask", axis=1), [1, 1, 1]), [8]), axis=1)
     fail_each_allocation(net.model(net.mean(x), net.Gather(x, 0, axis=1), last), net.feed, tmp_path)
+
+
+def test_each_allocation_of_skipping_rows_and_keeping_constants_may_fail(tmp_path):
+    b, feed = Builder(), {"x": random(1, 1, 40, 2), "at": random(2)}
+    places = b.Cast(b.Range(0, b.size("x", 2), 1), to=FLOAT)
+    bias = b.Neg(b.Expand(b.Sub(b.Unsqueeze(places, [1]), places), [1, 2, 40, 40]))
+    wide = b.Expand("x", [1, 2, 40, 2])
+    y = b.Tanh(b.Attention(b.Attention(wide, wide, wide, bias), wide, wide, is_causal=1))
+    at = b.Cast(b.Reshape(b.ArgMax("at"), [1, 1]), to=onnx.TensorProto.INT32)
+    z = b.dense("dense", b.Reshape("x", [10, 8]), 3, 8)
+    b.Add(
+        b.GatherND(z, b.Cast(at, to=onnx.TensorProto.INT64)),
+        b.Add(b.Gather(z, at), b.Gather(z, [4, 1, 9])),
+        to_names=["z"],
+    )
+    b.Slice(y, [-1], [40], [2], to_names=["y"])
+    fail_each_allocation(make_model(b.nodes, feed, "y z", b.weights, 23), feed, tmp_path)

@@ -4,6 +4,8 @@
 //     hidden [B, S, H] -> MatMul -> (bias, scale, soft cap) -> logits [B, S, V]
 //     hidden [B, S, H] -> Slice -> MatMul -> (bias, scale, soft cap) -> logits [B, 1, V]
 //
+// On `cpu`, skip_unread_rows takes that Slice on into the last layer. Other backends get only what is done here.
+//
 // The nodes here are as the file has them, and have not been checked against their operators.
 #include "generate/generator.h"
 #include "ops/op.h"

@@ -10,8 +10,12 @@
 // reading a tensor back from memory is no quicker than computing it.
 #define CACHE_SHARE 16
 #define MOST_BYTES (INT64_C(64) << 20)
-// Neither a time limit nor a cancelled request can stop a compile, so it takes on only this much arithmetic.
-#define MOST_FLOPS 1e10
+// Neither a time limit nor a cancelled request can stop a compile, so it takes on only this much work. That is counted
+// in the operations of a product, several of which take as long as writing one element.
+#define MOST_WORK 1e10
+#define WORK_PER_ELEMENT 16
+// A value on the way to a kept one may be this much larger, as int64 positions are beside a mask of flags.
+#define MOST_GROWTH 8
 
 typedef struct edge_facts {
     bool is_derived;  // it follows from constants
@@ -48,25 +52,27 @@ static bool follows_from_constants(const hoisting *work, const fr_node *node) {
     return node->op->evaluate && !(node->op->flags & FR_OP_NEVER_FOLDED) && !fr_node_is(node, OP_DequantizeLinear);
 }
 
-// A value on the way to a kept one may be larger than that, as int64 positions are beside a mask of flags.
 static bool is_manageable(const hoisting *work, const fr_node *node) {
     for (int i = 0; i < node->output_count; i++) {
         const fr_edge *output = node->outputs[i];
-        if (output && (output->type.dtype == FERRULE_STRING || bytes_of(output) > 8 * work->room)) return false;
+        if (output && (output->type.dtype == FERRULE_STRING || bytes_of(output) > MOST_GROWTH * work->room))
+            return false;
     }
     return true;
 }
 
 static fr_status find_derived(hoisting *work) {
-    double flops = 0;
+    double total = 0;
     for (size_t index = 0; index < work->graph->nodes.count; index++) {
         fr_node *node = work->graph->nodes.items[index];
         if (!follows_from_constants(work, node)) continue;
-        if (!is_manageable(work, node) || flops + node->flops > MOST_FLOPS) {
+        const fr_edge *result = fr_node_output(node, 0);
+        double cost = node->flops + (result ? WORK_PER_ELEMENT * (double)fr_shape_count(&result->shape) : 0);
+        if (!is_manageable(work, node) || total + cost > MOST_WORK) {
             if (!is_view(node) && !fr_node_is(node, OP_Expand)) work->too_large = node;
             continue;
         }
-        flops += node->flops;
+        total += cost;
         FR_NEED(FR_PUSH(&work->arena, work->derived, node));
         bool is_computed = is_view(node) ? work->facts[node->inputs[0]->id].is_computed : !fr_node_is(node, OP_Expand);
         for (int i = 0; i < node->output_count; i++) {
@@ -171,7 +177,9 @@ static fr_status hoist(hoisting *work) {
 
 fr_status fr_hoist_constants(fr_graph *graph, const fr_planning *planning) {
     if (planning->is_quick) return NULL;
-    hoisting work = {graph, planning, .room = fr_min(planning->settings->cache_bytes / CACHE_SHARE, MOST_BYTES)};
+    const fr_settings *settings = planning->settings;
+    hoisting work = {graph, planning, .room = fr_min(settings->cache_bytes / CACHE_SHARE, MOST_BYTES)};
+    if (settings->run_bytes) work.room = fr_min(work.room, settings->run_bytes / MOST_GROWTH);
     fr_status status = hoist(&work);
     fr_arena_free(&work.arena);
     return status;

@@ -133,12 +133,13 @@ static bool is_scores(const fr_edge *edge) {
     return !edge->is_output && edge->use_count == 1 && fr_node_is(edge->uses[0], OP_Softmax);
 }
 
-// Gives the operand that is the node's result, if the node masks nothing; else NULL.
+// Gives the operand that is the node's result, if the node masks nothing; else NULL. A branch of a Where that is
+// computed stays, since computing it may be an error.
 static fr_edge *unmasked_operand(const fr_node *node, fr_edge *const *operands) {
     bool is_logic = fr_node_is(node, OP_And) || fr_node_is(node, OP_Or);
     bool has_identity = is_logic || (fr_node_is(node, OP_Add) && is_scores(node->outputs[0]));
     for (int i = 0; i < 2; i++) {
-        if (fr_node_is(node, OP_Where) && is_all(operands[0], !i)) return operands[1 + i];
+        if (fr_node_is(node, OP_Where) && !operands[2 - i]->producer && is_all(operands[0], !i)) return operands[1 + i];
         if (has_identity && is_all(operands[i], fr_node_is(node, OP_And))) return operands[1 - i];
     }
     return NULL;

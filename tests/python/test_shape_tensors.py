@@ -96,6 +96,13 @@ def test_adding_zeros_elsewhere_still_clears_the_sign_of_a_zero():
     assert y.shape == (2, 3) and not np.signbit(y).any()
 
 
+def test_a_branch_that_is_never_chosen_still_checks_its_indices():
+    b, feed = Builder(), {"x": random(2, 64), "ids": np.array([3, 97])}
+    b.Where(np.ones((2, 1), bool), "x", b.embed("ids"), to_names=["y"])
+    with pytest.raises(ferrule.InvalidArgumentError, match="index 97 is out of range"):
+        run_ferrule(make_model(b.nodes, feed, "y", b.weights), feed)
+
+
 def test_what_is_the_same_for_each_sequence_is_computed_for_one():
     b, feed = Builder(), {"x": random(5, 40, 64)}
     places = b.Expand(b.Range(0, b.size("x", 1), 1), b.shape(b.size("x", 0), 1))
@@ -134,6 +141,7 @@ def test_position_biases_are_computed_once_and_counted():
     assert kinds(session, feed) == ["attention"]
     assert session.stats()["engine_bytes"] > BIAS_BYTES
     assert "gather" in kinds(small, feed)
+    assert "gather" in kinds(open_session(model, run_bytes=6 * BIAS_BYTES), feed)
     _, shorter = attention(position_biases(), 70)
     assert_close(session.run(None, shorter), run_onnxruntime(model, shorter))
 

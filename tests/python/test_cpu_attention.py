@@ -155,7 +155,7 @@ def test_masked_blocks_keep_their_meaning(isa, low, padding):
 
 def test_a_long_causal_mask(isa):
     """Late rows weigh their first keys without a running maximum, and the keys under the mask's edge with one."""
-    feed = causal_feed(LOWEST, length=560)
+    feed = causal_feed(LOWEST, length=600)
     assert_close(run_masked(feed, isa), in_float64(**feed))
 
 
@@ -206,7 +206,7 @@ def test_padded_keys_let_strange_numbers_through(isa, mask_rows, name, value):
 @pytest.mark.parametrize("levels", [(0, 0, 0), (-25, 0, 25), (-60, -60, -60), (0, 100, 0), (20, -200, 75), (-90, 0, 0)])
 def test_small_weights_survive_at_any_level_of_scores(isa, threads, levels):
     """Each third of the keys has its own level. The only value that is not 0 has a weight of about e^-90."""
-    k, v = np.repeat(np.float32(levels), 256).reshape(1, 1, -1, 1), np.zeros((1, 1, 768, 1), np.float32)
+    k, v = np.repeat(np.float32(levels), 512).reshape(1, 1, -1, 1), np.zeros((1, 1, 1536, 1), np.float32)
     k[0, 0, 5], v[0, 0, 5] = max(levels) - 85, 1e30
     feed = {"q": np.ones((1, 1, 30, 1), np.float32), "k": k, "v": v, "mask": np.zeros(1, np.float32)}
     weights = np.exp(k.astype(np.float64).ravel() - max(levels))

@@ -8,7 +8,7 @@
 //     sums   [rows, size] += weights x V
 //
 // There are two kernels. attend_rows is for decoding, and reads CPU_KEY_BLOCK keys and values at a time where they lie.
-// attend_panel is for prompts and encoders. It packs a *chunk* of up to CPU_KEY_CHUNK keys and values, and then takes
+// attend_panel is for prompts and encoders. It packs a *chunk* of a few hundred keys and values, and then takes
 // its rows through that chunk in *bands*, whose scores stay in L1.
 //
 // A row's largest weight is 2^24 and not 1. The weights that would be subnormal are then normal numbers, which multiply
@@ -20,10 +20,11 @@
 #include "ops/nn/scoring.h"
 
 #define CPU_KEY_BLOCK FR_PAGE_POSITIONS
-#define CPU_KEY_CHUNK 256
-#define CPU_CHUNK_STRIDE (CPU_KEY_CHUNK + 16) // an odd number of cache lines, so that rows use different sets of L1
-#define CPU_MAX_ATTENTION_ROWS 24             // in a task of attend_rows, or in a band
-#define CPU_MAX_PANEL_ROWS 768                // in a task of attend_panel
+#define CPU_MAX_CHUNK_KEYS 512
+// The stride of rows that are as long as a chunk. It is an odd number of cache lines, so they use different sets of L1.
+#define CPU_CHUNK_STRIDE(keys) ((keys) + 16)
+#define CPU_MAX_ATTENTION_ROWS 24                    // in a task of attend_rows, or in a band
+#define CPU_MAX_PANEL_ROWS 768                       // in a task of attend_panel
 #define CPU_MAX_ADJUSTMENTS (FR_MAX_ADJUSTMENTS + 1) // the scale may need one too
 
 // ---- What happens to the scores before the softmax ----
@@ -168,12 +169,13 @@ static inline int64_t cpu_partial_floats(int64_t value_size) {
 // attention_parts.h draws the workspace. This much of it serves a few rows, and the rest is attend_panel's own.
 static inline int64_t cpu_few_rows_floats(int64_t key_size, int64_t value_size) {
     return CPU_MAX_ATTENTION_ROWS *
-           (CPU_CHUNK_STRIDE + 2 * (cpu_padded_size(key_size) + cpu_partial_floats(value_size)));
+           (CPU_CHUNK_STRIDE(CPU_MAX_CHUNK_KEYS) + 2 * (cpu_padded_size(key_size) + cpu_partial_floats(value_size)));
 }
 
 static inline int64_t cpu_attention_floats(int64_t key_size, int64_t value_size) {
-    return cpu_few_rows_floats(key_size, value_size) + CPU_CHUNK_STRIDE * cpu_padded_size(key_size) +
-           (CPU_KEY_CHUNK + CPU_MAX_PANEL_ROWS) * cpu_padded_size(value_size);
+    return cpu_few_rows_floats(key_size, value_size) +
+           CPU_CHUNK_STRIDE(CPU_MAX_CHUNK_KEYS) * cpu_padded_size(key_size) +
+           (CPU_MAX_CHUNK_KEYS + CPU_MAX_PANEL_ROWS) * cpu_padded_size(value_size);
 }
 
 typedef struct cpu_attention_kernels {

@@ -43,8 +43,8 @@ static void weigh(altered_task *r, int64_t row, float *totals, band *b) {
                       b->queries + i * cpu_padded_size(head->keys.size));
     score_band(b);
     for (int64_t i = 0; i < b->rows.count; i++)
-        scale_and_round(b->scores + i * CPU_CHUNK_STRIDE, keys, head->scale, head->score_rounding);
-    adjust_scores(&(score_block){&b->rows, b->keys.first, keys, b->scores, CPU_CHUNK_STRIDE});
+        scale_and_round(b->scores + i * CHUNK_STRIDE, keys, head->scale, head->score_rounding);
+    adjust_scores(&(score_block){&b->rows, b->keys.first, keys, b->scores, CHUNK_STRIDE});
     weigh_band(b);
 }
 
@@ -66,7 +66,7 @@ static void add_values(const altered_task *r, int64_t row, band *b) {
     const cpu_attention_head *head = r->task->head;
     const int64_t keys = b->keys.end - b->keys.first;
     for (int64_t i = 0; i < b->rows.count; i++) {
-        float *weights = b->scores + i * CPU_CHUNK_STRIDE;
+        float *weights = b->scores + i * CHUNK_STRIDE;
         const float total = r->totals[row + i];
         if (total > 0 || head->masked_rows == FR_MASKED_ROWS_PLAIN)
             scale_and_round(weights, keys, total > 0 ? 1 / total : NAN, head->weight_rounding);
@@ -83,8 +83,8 @@ static void add_values(const altered_task *r, int64_t row, band *b) {
 
 static void pass_over_keys(altered_task *r, bool finds_totals, bool adds_values) {
     const cpu_attention_task *task = r->task;
-    for (int64_t first = task->keys.first; first < task->keys.end; first += CPU_KEY_CHUNK) {
-        r->chunk.range = (cpu_key_range){first, fr_min(first + CPU_KEY_CHUNK, task->keys.end)};
+    for (int64_t first = task->keys.first; first < task->keys.end; first += ATTENTION_CHUNK_KEYS) {
+        r->chunk.range = (cpu_key_range){first, fr_min(first + ATTENTION_CHUNK_KEYS, task->keys.end)};
         pack_chunk(task->head, &r->chunk);
         for (int64_t row = 0; row < task->rows; row += ATTENTION_BAND_ROWS) {
             band b;
@@ -104,7 +104,7 @@ void attend_altered(const cpu_attention_task *task) {
         vec_store(r.greatest + row, vec_splat(-FLT_MAX));
         vec_store(r.totals + row, vec_zero());
     }
-    const bool has_one_chunk = task->keys.end - task->keys.first <= CPU_KEY_CHUNK;
+    const bool has_one_chunk = task->keys.end - task->keys.first <= ATTENTION_CHUNK_KEYS;
     if (!has_one_chunk) pass_over_keys(&r, true, false);
     pass_over_keys(&r, has_one_chunk, true);
 }

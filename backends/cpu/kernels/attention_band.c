@@ -17,10 +17,8 @@ typedef struct tile {
     int64_t a_stride, b_stride, c_stride, depth;
     prefetch_list *prefetch;
     const float *factors; // if not NULL, what `c` held is added, times one of these for each row
-    // Only for tiles that store raised weights: each row's are added to one of these, and the last vector has this
-    // many.
-    vec *totals;
-    int64_t last_lanes;
+    vec *totals;          // if not NULL, `c` gets raised weights, and each row's are added to one of these
+    int64_t last_lanes;   // the keys in the last vector of those weights
 } tile;
 
 typedef vec tile_sums[MAX_TILE_ROWS][ATTENTION_PANEL_VECTORS];
@@ -92,7 +90,7 @@ VEC_INLINE void store_weights(const tile *t, int rows, int vectors, tile_sums su
         vec total = totals[r];
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) {
-            vec_store(c + r * CPU_CHUNK_STRIDE + v * VEC_LANES, sums[r][v]);
+            vec_store(c + r * CHUNK_STRIDE + v * VEC_LANES, sums[r][v]);
             total += sums[r][v];
         }
         totals[r] = total;
@@ -122,8 +120,8 @@ static tile_fn *const tiles[ATTENTION_PANEL_VECTORS * MAX_TILE_ROWS] = {EACH_TIL
 
 // One panel of columns. Its tiles have nearly equal heights, since a low one has too few sums to hide their latency.
 VEC_INLINE void multiply_panel(tile t, int64_t rows, int64_t vectors) {
-    static const int8_t first_height[CPU_MAX_ATTENTION_ROWS + 1] = {0, 1, 2, 3, 4, 5, 6, 4, 4, 5, 5, 6, 6,
-                                                                    5, 5, 5, 6, 6, 6, 5, 5, 6, 6, 6, 6};
+    static const uint8_t first_height[CPU_MAX_ATTENTION_ROWS + 1] = {0, 1, 2, 3, 4, 5, 6, 4, 4, 5, 5, 6, 6,
+                                                                     5, 5, 5, 6, 6, 6, 5, 5, 6, 6, 6, 6};
     for (int64_t count; rows; rows -= count) {
         count = first_height[rows];
         tiles[(vectors - 1) * MAX_TILE_ROWS + count - 1](&t);
@@ -141,8 +139,8 @@ VEC_INLINE void multiply_keys(const band *b, vec *totals) {
     for (int64_t column = 0, left = fr_ceil_div(count, VEC_LANES), vectors; left;
          left -= vectors, column += vectors * VEC_LANES) {
         vectors = left == ATTENTION_PANEL_VECTORS + 1 ? (left + 1) / 2 : fr_min(left, ATTENTION_PANEL_VECTORS);
-        multiply_panel((tile){b->queries, keys + column, b->scores + column, cpu_padded_size(size), CPU_CHUNK_STRIDE,
-                              CPU_CHUNK_STRIDE, size, b->prefetch, NULL, totals,
+        multiply_panel((tile){b->queries, keys + column, b->scores + column, cpu_padded_size(size), CHUNK_STRIDE,
+                              CHUNK_STRIDE, size, b->prefetch, NULL, totals,
                               count - column - (vectors - 1) * VEC_LANES},
                        b->rows.count, vectors);
     }
@@ -156,9 +154,9 @@ void sum_band(const band *b, bool is_first) {
     const int64_t size = b->rows.head->values.size, first = b->keys.first - b->chunk->range.first;
     for (int64_t column = 0; column < size; column += PANEL_WIDTH) {
         const int64_t width = panel_width_at(column, size);
-        multiply_panel((tile){b->scores, b->chunk->values + column * CPU_KEY_CHUNK + first * width, b->sums + column,
-                              CPU_CHUNK_STRIDE, width, cpu_padded_size(size), b->keys.end - b->keys.first, b->prefetch,
-                              is_first ? NULL : b->factors},
+        multiply_panel((tile){b->scores, b->chunk->values + column * ATTENTION_CHUNK_KEYS + first * width,
+                              b->sums + column, CHUNK_STRIDE, width, cpu_padded_size(size), b->keys.end - b->keys.first,
+                              b->prefetch, is_first ? NULL : b->factors},
                        b->rows.count, width / VEC_LANES);
     }
 }
@@ -167,7 +165,7 @@ void sum_band(const band *b, bool is_first) {
 
 // The band's last row stands in for any after it.
 VEC_INLINE float *scores_of(const band *b, int64_t row) {
-    return b->scores + fr_min(row, b->rows.count - 1) * CPU_CHUNK_STRIDE;
+    return b->scores + fr_min(row, b->rows.count - 1) * CHUNK_STRIDE;
 }
 
 // The greatest score in each lane of some rows. It ignores a NaN, which reaches the total anyway. The lanes after the

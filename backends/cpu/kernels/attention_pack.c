@@ -12,7 +12,7 @@ VEC_INLINE void transpose_keys(const char *source, int64_t step, int64_t count, 
     }
     vec_transpose(x);
     VEC_UNROLL
-    for (int i = 0; i < VEC_LANES; i++) vec_store(target + i * CPU_CHUNK_STRIDE, x[i]);
+    for (int i = 0; i < VEC_LANES; i++) vec_store(target + i * CHUNK_STRIDE, x[i]);
 }
 
 VEC_INLINE void pack_keys(strip from, int64_t count, int64_t size, bool is_f16, float *target) {
@@ -20,7 +20,7 @@ VEC_INLINE void pack_keys(strip from, int64_t count, int64_t size, bool is_f16, 
     if (from.element_stride != 1) {
         for (int64_t d = 0; d < size; d++)
             for (int64_t k = 0; k < count; k += VEC_LANES)
-                vec_store(target + d * CPU_CHUNK_STRIDE + k,
+                vec_store(target + d * CHUNK_STRIDE + k,
                           load_stored(from.data, d * from.element_stride + k, is_f16, count - k));
         return;
     }
@@ -28,9 +28,9 @@ VEC_INLINE void pack_keys(strip from, int64_t count, int64_t size, bool is_f16, 
         const char *keys = from.data + k * step;
         int64_t d = 0;
         for (; d + VEC_LANES <= size; d += VEC_LANES)
-            transpose_keys(keys + d * bytes, step, count - k, is_f16, VEC_LANES, target + d * CPU_CHUNK_STRIDE + k);
+            transpose_keys(keys + d * bytes, step, count - k, is_f16, VEC_LANES, target + d * CHUNK_STRIDE + k);
         if (d < size)
-            transpose_keys(keys + d * bytes, step, count - k, is_f16, size - d, target + d * CPU_CHUNK_STRIDE + k);
+            transpose_keys(keys + d * bytes, step, count - k, is_f16, size - d, target + d * CHUNK_STRIDE + k);
     }
 }
 
@@ -40,7 +40,7 @@ VEC_INLINE void pack_values(strip from, int64_t first, int64_t count, int64_t si
     for (int64_t column = 0; column < size; column += PANEL_WIDTH) {
         const int64_t width = panel_width_at(column, size);
         const char *source = from.data;
-        float *target = panels + column * CPU_KEY_CHUNK + first * width;
+        float *target = panels + column * ATTENTION_CHUNK_KEYS + first * width;
         for (int64_t k = 0; k < count; k++, source += step, target += width) {
             VEC_UNROLL
             for (int i = 0; i < PANEL_WIDTH; i += VEC_LANES)
@@ -65,5 +65,5 @@ void pack_chunk(const cpu_attention_head *head, const chunk *into) {
         written = done + fr_round_up(block.count, VEC_LANES);
     }
     if (written >= fr_round_up(done, VEC_LANES)) return;
-    for (int64_t d = 0; d < key_size; d++) vec_store(into->keys + d * CPU_CHUNK_STRIDE + done, vec_zero());
+    for (int64_t d = 0; d < key_size; d++) vec_store(into->keys + d * CHUNK_STRIDE + done, vec_zero());
 }

@@ -6,6 +6,8 @@ _Static_assert(ATTENTION_BAND_ROWS <= CPU_MAX_ATTENTION_ROWS && ATTENTION_BAND_R
                    CPU_MAX_PANEL_ROWS % ATTENTION_BAND_ROWS == 0,
                "bands are whole vectors of rows, and fit the workspace");
 
+_Static_assert(ATTENTION_CHUNK_KEYS <= CPU_MAX_CHUNK_KEYS, "a chunk fits the workspace");
+
 typedef struct panel {
     const cpu_attention_task *task;
     skip_trial *trial; // NULL if no key is left out for its mask
@@ -15,7 +17,7 @@ typedef struct panel {
     cpu_key_range next;               // the next chunk, which is empty after the last
     int64_t first_failed, end_failed; // the rows for which the trial has failed lie between these
     bool may_raise; // cleared when raised weights have failed, since the head's other rows are probably alike
-    bool is_raised[CPU_MAX_PANEL_ROWS / ATTENTION_BAND_ROWS]; // all the weights that a band has had
+    bool is_raised[CPU_MAX_PANEL_ROWS / ATTENTION_BAND_ROWS]; // see find_weights
     float *sums;
     float greatest[CPU_MAX_PANEL_ROWS], totals[CPU_MAX_PANEL_ROWS];
 } panel;
@@ -33,11 +35,12 @@ static void list_first_row(const cpu_attention_task *task, row_list *rows) {
 // Where one mask serves all rows, masked keys are not even packed.
 static cpu_key_range chunk_from(const panel *p, int64_t first) {
     const int64_t end = p->task->keys.end;
-    if (!p->trial || !p->treats_rows_alike) return (cpu_key_range){first, fr_min(first + CPU_KEY_CHUNK, end)};
+    if (!p->trial || !p->treats_rows_alike) return (cpu_key_range){first, fr_min(first + ATTENTION_CHUNK_KEYS, end)};
     row_list row;
     list_first_row(p->task, &row);
-    for (; first < end; first += CPU_KEY_CHUNK) {
-        cpu_key_range run = first_needed_run(p->trial, &(score_block){&row, first, fr_min(CPU_KEY_CHUNK, end - first)});
+    for (; first < end; first += ATTENTION_CHUNK_KEYS) {
+        cpu_key_range run =
+            first_needed_run(p->trial, &(score_block){&row, first, fr_min(ATTENTION_CHUNK_KEYS, end - first)});
         if (!is_empty(run)) return run;
     }
     return (cpu_key_range){end, end};
@@ -52,7 +55,7 @@ static bool chunk_needs_adjusting(const panel *p) {
 }
 
 VEC_INLINE score_block scores_of(const band *b) {
-    return (score_block){&b->rows, b->keys.first, b->keys.end - b->keys.first, b->scores, CPU_CHUNK_STRIDE};
+    return (score_block){&b->rows, b->keys.first, b->keys.end - b->keys.first, b->scores, CHUNK_STRIDE};
 }
 
 // Sets the band's keys, and returns whether their scores need adjusting.
@@ -120,7 +123,7 @@ static void plan_prefetches(const panel *p, int64_t row, prefetch_list *list) {
         list_lines(list, band_runs(is_last_band ? later : task, is_last_band ? 0 : row + ATTENTION_BAND_ROWS, false));
     if (!later) return;
     const cpu_key_range keys = later == task ? p->next : later->keys;
-    const int64_t end = fr_min(keys.end, keys.first + CPU_KEY_CHUNK);
+    const int64_t end = fr_min(keys.end, keys.first + ATTENTION_CHUNK_KEYS);
     const int64_t share = fr_ceil_div(end - keys.first, fr_ceil_div(task->rows, ATTENTION_BAND_ROWS));
     const int64_t first = keys.first + row / ATTENTION_BAND_ROWS * share;
     const key_block block = block_at(later->head, first, fr_min(first + share, end));
@@ -166,12 +169,12 @@ static void store_partials(const band *b, float *partial) {
     }
 }
 
-// Returns zeros if the row's result is finite, since x - x is NaN if x is not.
+// Returns zeros if the row's result is finite, since x * 0 is NaN if x is not.
 VEC_INLINE vec store_row(const float *sums, float factor, float *result, int64_t size) {
     vec zeros = vec_zero();
     for (int64_t i = 0; i < size; i += VEC_LANES) {
         vec x = vec_load(sums + i) * factor;
-        zeros += x - x;
+        zeros += x * 0;
         vec_store_upto(result + i, x, size - i);
     }
     return zeros;
@@ -229,14 +232,17 @@ static void finish_band(panel *p, band *b, int64_t row) {
     }
 }
 
-// Leaves the weights of the band's keys in its scores.
+// Leaves the weights of the band's keys in its scores. `is_raised` says whether it has had raised weights, and no
+// others.
 static void find_weights(panel *p, band *b, bool adjusts, bool *is_raised) {
     const float scale = p->task->head->scale;
     if (!adjusts && (p->is_first ? p->may_raise : *is_raised)) {
         load_queries(b, scale * VEC_LOG2E);
-        if ((*is_raised = raise_band(b))) return;
+        if (raise_band(b)) {
+            *is_raised = true;
+            return;
+        }
         p->may_raise = false;
-        if (!p->is_first) lower_band(b);
     }
     if (*is_raised) lower_band(b);
     *is_raised = false;

@@ -21,7 +21,7 @@
 
 // Some keys and values as float32, padded to whole vectors. The last panel of values may be narrower.
 //
-//   keys [key size, CPU_CHUNK_STRIDE]     values [panels, CPU_KEY_CHUNK, PANEL_WIDTH]
+//   keys [key size, CHUNK_STRIDE]     values [panels, ATTENTION_CHUNK_KEYS, PANEL_WIDTH]
 typedef struct chunk {
     cpu_key_range range;
     float *keys, *values;
@@ -31,8 +31,8 @@ typedef struct chunk {
 VEC_INLINE float *place_chunk(const cpu_attention_task *task, chunk *into) {
     const int64_t key_size = task->head->keys.size, value_size = task->head->values.size;
     into->keys = task->workspace + cpu_few_rows_floats(key_size, value_size);
-    into->values = into->keys + CPU_CHUNK_STRIDE * cpu_padded_size(key_size);
-    return into->values + CPU_KEY_CHUNK * cpu_padded_size(value_size);
+    into->values = into->keys + CHUNK_STRIDE * cpu_padded_size(key_size);
+    return into->values + ATTENTION_CHUNK_KEYS * cpu_padded_size(value_size);
 }
 
 void pack_chunk(const cpu_attention_head *head, const chunk *into);
@@ -57,7 +57,7 @@ typedef struct band {
     prefetch_list *prefetch;
     cpu_key_range keys;    // those of the chunk that it computes; the first is a whole number of vectors into the chunk
     float *queries, *sums; // [rows, padded size]
-    float *scores;         // [rows, CPU_CHUNK_STRIDE]
+    float *scores;         // [rows, CHUNK_STRIDE]
     float *greatest, *totals;           // the running softmax of each row, with room for whole vectors
     float factors[ATTENTION_BAND_ROWS]; // by which weigh_band has rescaled it
 } band;

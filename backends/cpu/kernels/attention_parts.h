@@ -27,6 +27,7 @@
 #define rank_keys CPU_KERNELS(attention_rank_keys)
 #define treats_rows_alike CPU_KERNELS(attention_treats_rows_alike)
 
+#define CHUNK_STRIDE CPU_CHUNK_STRIDE(ATTENTION_CHUNK_KEYS)
 #define LARGEST_WEIGHT 0x1p24f
 
 // ---- Rows ----
@@ -200,7 +201,7 @@ void stream_bytes(char *target, const char *source, int64_t bytes, const char *p
 //
 //   | scores | queries | spare: rotated rows | partials 0: repair_row's | partials 1: attend_rows' |
 VEC_INLINE float *workspace_queries(float *workspace) {
-    return workspace + CPU_MAX_ATTENTION_ROWS * CPU_CHUNK_STRIDE;
+    return workspace + CPU_MAX_ATTENTION_ROWS * CHUNK_STRIDE;
 }
 
 VEC_INLINE float *workspace_spare(const cpu_attention_head *head, float *workspace) {

@@ -89,13 +89,13 @@ static bool leaves_out(skip_trial *trial, const row_list *rows, int64_t first, i
 
 // Puts what the adjustments make of scores of 0, for one row of the block, in `scores`. That is only a guess at which
 // keys are masked. The result runs from the first that seems not to be to the last, counted within the block.
-static cpu_key_range probe(const score_block *block, int64_t row, float scores[CPU_KEY_CHUNK]) {
+static cpu_key_range probe(const score_block *block, int64_t row, float scores[ATTENTION_CHUNK_KEYS]) {
     row_list one;
     one.head = block->rows->head;
     one.count = 1;
     one.at[0] = block->rows->at[row];
     for (int64_t k = 0; k < block->keys; k += VEC_LANES) vec_store(scores + k, vec_zero());
-    adjust_scores(&(score_block){&one, block->first_key, block->keys, scores, CPU_KEY_CHUNK});
+    adjust_scores(&(score_block){&one, block->first_key, block->keys, scores, ATTENTION_CHUNK_KEYS});
     int64_t first = 0, end = block->keys;
     while (end >= VEC_LANES && vec_reduce_max(vec_load(scores + end - VEC_LANES)) < MASKED_SCORE) end -= VEC_LANES;
     while (end && scores[end - 1] < MASKED_SCORE) end--;
@@ -107,7 +107,7 @@ cpu_key_range first_needed_run(skip_trial *trial, const score_block *block) {
     const int64_t origin = block->first_key;
     const cpu_key_range all = {origin, origin + block->keys};
     if (adjusts_nothing(block)) return all;
-    float scores[CPU_KEY_CHUNK];
+    float scores[ATTENTION_CHUNK_KEYS];
     cpu_key_range run = probe(block, 0, scores);
     if (run.first && !leaves_out(trial, block->rows, origin, origin + run.first)) return all;
     if (!run.end) return (cpu_key_range){all.end, all.end};
@@ -125,7 +125,7 @@ cpu_key_range first_needed_run(skip_trial *trial, const score_block *block) {
 cpu_key_range trim_keys(skip_trial *trial, const score_block *block) {
     const int64_t origin = block->first_key;
     cpu_key_range keys = {origin, origin + block->keys};
-    float scores[CPU_KEY_CHUNK];
+    float scores[ATTENTION_CHUNK_KEYS];
     // Under a causal mask or a window, the last row sees the latest keys and the first row the earliest.
     cpu_key_range seen = probe(block, block->rows->count - 1, scores);
     if (seen.first) {

@@ -14,6 +14,7 @@
 //   ATTENTION_TILE_ROWS        The queries that meet four vectors of keys or values at once in decoding.
 //   ATTENTION_PANEL_VECTORS    The width of attention's tile of six rows, in a prompt or an encoder.
 //   ATTENTION_BAND_ROWS        The rows whose scores are in L1 together there.
+//   ATTENTION_CHUNK_KEYS       The keys that are packed together there. Processors with AVX-512 have a larger L2.
 //   LOWBIT_TILE_ROWS           The height of the low-bit integer GEMM's tile, which has integer and float sums.
 //   LOWBIT_GEMV_ROWS           The float32 rows that share one unpacking of low-bit weights.
 //
@@ -34,6 +35,7 @@
 #define ATTENTION_TILE_ROWS 6
 #define ATTENTION_PANEL_VECTORS 4
 #define ATTENTION_BAND_ROWS 16
+#define ATTENTION_CHUNK_KEYS 512
 #define LOWBIT_TILE_ROWS 6
 #define LOWBIT_GEMV_ROWS 4
 #elif defined(CPU_BUILD_NEON) // 32 registers
@@ -46,6 +48,7 @@
 #define ATTENTION_TILE_ROWS 6
 #define ATTENTION_PANEL_VECTORS 4
 #define ATTENTION_BAND_ROWS 24
+#define ATTENTION_CHUNK_KEYS 256
 #define LOWBIT_TILE_ROWS 4
 #define LOWBIT_GEMV_ROWS 4
 #else // 16 registers
@@ -58,6 +61,7 @@
 #define ATTENTION_TILE_ROWS 3
 #define ATTENTION_PANEL_VECTORS 2
 #define ATTENTION_BAND_ROWS 24
+#define ATTENTION_CHUNK_KEYS 256
 #define LOWBIT_TILE_ROWS 4
 #define LOWBIT_GEMV_ROWS 2
 #endif

@@ -26,7 +26,10 @@ fr_status fr_cpu_plan_attention(cpu_lowering *lowering, cpu_attention_plan *plan
     plan->max_parts = shares_keys ? fr_ceil_div(threads * target->blocking->attention.tasks_per_thread, blocks) : 1;
     int64_t block_rows = fr_round_up(fr_ceil_div(plan->rows, plan->row_blocks), target->isa.lanes);
     plan->partial_floats = fr_min(block_rows, plan->rows) * cpu_partial_floats(plan->value_size);
-    plan->thread_bytes = FR_ALIGNMENT + cpu_attention_floats(plan->key_size, plan->value_size) * (int64_t)sizeof(float);
+    const bool may_pack = plan->rows > target->blocking->attention.few_packed_rows || plan->keeps_keys_whole;
+    plan->thread_bytes =
+        FR_ALIGNMENT +
+        cpu_attention_floats(plan->key_size, plan->value_size, may_pack ? block_rows : 0) * (int64_t)sizeof(float);
     FR_TRY(fr_cpu_temporary(lowering, threads * plan->thread_bytes, &plan->workspace));
     if (plan->max_parts == 1) return NULL;
     return fr_cpu_temporary(lowering, blocks * plan->max_parts * plan->partial_floats * (int64_t)sizeof(float),

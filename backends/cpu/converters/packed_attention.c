@@ -318,7 +318,8 @@ static fr_status convert(void *builder, const fr_node *node) {
     describe_operands(step, &operands[1], &operands[2], operands[0].shape.dims[1]);
     const cpu_attention_head *head = &step->scoring.head;
     step->notes_bytes = fr_round_up(sizeof(thread_notes), FR_ALIGNMENT);
-    step->kernel_bytes = cpu_attention_floats(head->keys.size, head->values.size) * (int64_t)sizeof(float);
+    step->kernel_bytes =
+        cpu_attention_floats(head->keys.size, head->values.size, CPU_MAX_PANEL_ROWS) * (int64_t)sizeof(float);
     step->thread_bytes = step->notes_bytes + step->kernel_bytes + fr_cpu_gathered_mask_bytes(&scoring, head->group);
     FR_TRY(fr_cpu_temporary(lowering, set.batch * (int64_t)sizeof(sequence_share), &step->shares));
     return fr_cpu_temporary(lowering, lowering->threads * step->thread_bytes, &step->workspace);

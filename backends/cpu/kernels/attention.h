@@ -8,10 +8,10 @@
 //     sums   [rows, size] += weights x V
 //
 // There are two kernels. attend_rows is for decoding, and reads CPU_KEY_BLOCK keys and values at a time where they lie.
-// attend_panel is for prompts and encoders. It packs a *chunk* of a few hundred keys and values, and then takes
-// its rows through that chunk in *bands*, whose scores stay in L1.
+// attend_panel is for prompts and encoders. It packs a *chunk* of a few hundred keys and values, and then takes its
+// rows through that chunk in *bands*, whose scores stay in L1.
 //
-// A row's largest weight is 2^24 and not 1. The weights that would be subnormal are then normal numbers, which multiply
+// A row's weights sum to at least 2^24. The weights that would be subnormal are then normal numbers, which multiply
 // at full speed. A row whose result is not finite is computed again with weights that sum to 1.
 #ifndef CPU_KERNELS_ATTENTION_H
 #define CPU_KERNELS_ATTENTION_H
@@ -172,10 +172,12 @@ static inline int64_t cpu_few_rows_floats(int64_t key_size, int64_t value_size) 
            (CPU_CHUNK_STRIDE(CPU_MAX_CHUNK_KEYS) + 2 * (cpu_padded_size(key_size) + cpu_partial_floats(value_size)));
 }
 
-static inline int64_t cpu_attention_floats(int64_t key_size, int64_t value_size) {
+// `rows` is the most that a task has if it may pack its keys, and else 0.
+static inline int64_t cpu_attention_floats(int64_t key_size, int64_t value_size, int64_t rows) {
+    if (!rows) return cpu_few_rows_floats(key_size, value_size);
     return cpu_few_rows_floats(key_size, value_size) +
            CPU_CHUNK_STRIDE(CPU_MAX_CHUNK_KEYS) * cpu_padded_size(key_size) +
-           (CPU_MAX_CHUNK_KEYS + CPU_MAX_PANEL_ROWS) * cpu_padded_size(value_size);
+           (CPU_MAX_CHUNK_KEYS + fr_min(rows, CPU_MAX_PANEL_ROWS)) * cpu_padded_size(value_size);
 }
 
 typedef struct cpu_attention_kernels {

@@ -58,7 +58,7 @@ static void zero_ruled_out(band *b) {
         zeroing.adjustments[zeroing.adjustment_count++].fills[FR_BY_FLAG] = (fr_attention_fill){0, true};
     }
     b->rows.head = &zeroing;
-    adjust_scores(&(score_block){&b->rows, b->keys.first, b->keys.end - b->keys.first, b->scores, CPU_CHUNK_STRIDE});
+    adjust_scores(&(score_block){&b->rows, b->keys.first, b->keys.end - b->keys.first, b->scores, CHUNK_STRIDE});
     b->rows.head = head;
 }
 

@@ -6,7 +6,7 @@
 #define OPTION_PREFIX "ep.ferruleexecutionprovider."
 
 static OrtStatus *set_option(ep_settings *settings, const char *name, const char *value) {
-    if (!strcmp(name, "placement") || !strcmp(name, "batch_axes")) {
+    if (!strcmp(name, "placement") || !strcmp(name, "batch_axes") || !strcmp(name, "outputs")) {
         return ep_error(ORT_INVALID_ARGUMENT,
                         "the plug-in does not take the option %s, because ONNX Runtime renames and divides the model",
                         name);

@@ -1,24 +1,24 @@
 #include "base/admission.h"
 
 #include <limits.h>
+#include <math.h>
 #include <sched.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "base/cpus.h"
 #include "base/futex.h"
 #include "base/numbers.h"
-#include "base/sleeper.h"
 
 // Less work than this takes about 0.1 ms, of which passing a core to another thread would waste a tenth or more.
 #define BRIEF_WORK 1.6e7
+// A run does not wait for runs that all have this many times its work.
+#define FAR_LONGER 32
+// Runs that arrive this close together may swap places. It is about one time slice of the kernel's scheduler.
+#define TIE_NS INT64_C(4000000)
+// The kernel does not move a thread to an idle processor for 0.5 ms after it has run.
+#define FIRST_SLEEP_NS INT64_C(550000)
 // A cancellation is only a store, which wakes nobody, so a run that can be cancelled looks this often while it waits.
 #define CANCEL_POLL_NS INT64_C(20000000)
-// No account counts as more than this behind the busiest, so a session cannot save up time while it is idle.
-#define MOST_CREDIT_NS INT64_C(40000000)
-// A run gives way to a session that is this far behind its own. It looks no more often than the second figure.
-#define SLICE_NS INT64_C(10000000)
-#define REVIEW_NS INT64_C(200000)
 #define LOOP_SLICE_NS INT64_C(100000000)
 
 static struct {
@@ -26,16 +26,11 @@ static struct {
     _Atomic fr_claim process; // lapses in the child of a fork, which has none of the runs
     cpu_set_t processors;     // that the runs' threads are known to be allowed on
     int quota;
-    fr_turn *first, *last; // waiting, in order of arrival; only while every core is taken
-    int64_t least_used_ns; // that any account counts as
-
-    // Written under the monitor, and also read without it.
-    atomic_int cores, running;
-    atomic_int running_with_helpers;
-    _Atomic(const fr_account *) waiting; // NULL, the account of every waiting run, or `several`
+    fr_lane *lanes; // the busy ones
+    int lane_count;
+    atomic_int cores, running, waiting; // written under the monitor, and also read without it
 } gate;
 
-static const fr_account several;
 static _Thread_local fr_turn *current;
 
 // ---- Cores ----
@@ -71,146 +66,200 @@ static void enter(void) {
     pthread_once(&once, init_gate);
     fr_monitor_enter(&gate.monitor);
     if (fr_claim_holds(gate.process)) return;
-    gate.first = gate.last = NULL;
-    gate.running = gate.running_with_helpers = 0;
-    gate.waiting = NULL;
+    gate.lanes = NULL;
+    gate.lane_count = 0;
+    gate.running = gate.waiting = 0;
     count_cores(gate.quota);
     gate.process = fr_claim_now();
 }
 
-// ---- The queue: all with the monitor held ----
+// ---- Lanes: all with the monitor held ----
 
-static int64_t used_by(const fr_account *account) {
-    return fr_max(account->used_ns, gate.least_used_ns);
+// Keeps the list in order of arrival.
+static void insert(fr_turn_list *list, fr_turn *turn) {
+    fr_turn *before = list->last;
+    while (before && before->arrival_ns > turn->arrival_ns) before = before->previous;
+    turn->previous = before;
+    turn->next = before ? before->next : list->first;
+    *(before ? &before->next : &list->first) = turn;
+    *(turn->next ? &turn->next->previous : &list->last) = turn;
+    list->count++;
 }
 
-static void charge(fr_turn *turn, int64_t now) {
-    turn->account->used_ns = used_by(turn->account) + now - turn->charged_ns;
-    turn->charged_ns = now;
-    gate.least_used_ns = fr_max(gate.least_used_ns, turn->account->used_ns - MOST_CREDIT_NS);
+static void take_out(fr_turn_list *list, const fr_turn *turn) {
+    *(turn->previous ? &turn->previous->next : &list->first) = turn->next;
+    *(turn->next ? &turn->next->previous : &list->last) = turn->previous;
+    list->count--;
 }
 
 static void enqueue(fr_turn *turn) {
-    fr_turn *before = gate.last;
-    while (before && before->arrival_ns > turn->arrival_ns) before = before->previous;
+    fr_lane *lane = turn->lane;
+    if (!fr_claim_holds(lane->is_busy)) {
+        *lane = (fr_lane){fr_claim_now(), .next = gate.lanes};
+        gate.lanes = lane;
+        gate.lane_count++;
+    }
+    if (!lane->waiting.count || turn->size < lane->least_waiting_size) lane->least_waiting_size = turn->size;
+    insert(&lane->waiting, turn);
     turn->is_queued = true;
-    turn->previous = before;
-    turn->next = before ? before->next : gate.first;
-    *(before ? &before->next : &gate.first) = turn;
-    *(turn->next ? &turn->next->previous : &gate.last) = turn;
-    gate.waiting = !gate.waiting || gate.waiting == turn->account ? turn->account : &several;
+    gate.waiting++;
 }
 
 static void dequeue(fr_turn *turn) {
+    take_out(&turn->lane->waiting, turn);
     turn->is_queued = false;
-    *(turn->previous ? &turn->previous->next : &gate.first) = turn->next;
-    *(turn->next ? &turn->next->previous : &gate.last) = turn->previous;
-    const fr_account *waiting = gate.first ? gate.first->account : NULL;
-    for (const fr_turn *each = gate.first; gate.waiting == &several && each && waiting != &several; each = each->next) {
-        if (each->account != waiting) waiting = &several;
-    }
-    gate.waiting = waiting;
+    gate.waiting--;
 }
 
-// NULL if none is waiting.
-static fr_turn *next_to_admit(void) {
-    fr_turn *best = gate.first;
-    for (fr_turn *each = best; each && gate.waiting == &several; each = each->next) {
-        if (used_by(each->account) < used_by(best->account)) best = each;
+static void forget_if_idle(fr_lane *lane) {
+    if (lane->running.count || lane->waiting.count) return;
+    fr_lane **link = &gate.lanes;
+    while (*link != lane) link = &(*link)->next;
+    *link = lane->next;
+    lane->is_busy = 0;
+    gate.lane_count--;
+}
+
+// The first waiting run that is far shorter than all that the lane has running, or NULL.
+static fr_turn *find_short_run(fr_lane *lane) {
+    double limit = INFINITY, least = INFINITY;
+    for (const fr_turn *each = lane->running.first; each; each = each->next)
+        limit = fmin(limit, each->size / FAR_LONGER);
+    if (lane->least_waiting_size > limit) return NULL;
+    for (fr_turn *each = lane->waiting.first; each; each = each->next) {
+        if (each->size <= limit) return each;
+        least = fmin(least, each->size);
+    }
+    lane->least_waiting_size = least;
+    return NULL;
+}
+
+// NULL if no waiting run may begin while this many are running.
+static fr_turn *next_to_admit(int running) {
+    fr_turn *best = NULL;
+    for (fr_lane *lane = gate.lanes; gate.waiting && lane; lane = lane->next) {
+        if (!lane->waiting.count) continue;
+        bool has_room = running < gate.cores || lane->running.count < fr_max(1, gate.cores / gate.lane_count);
+        fr_turn *next = has_room ? lane->waiting.first : find_short_run(lane);
+        if (next && (!best || next->arrival_ns < best->arrival_ns)) best = next;
     }
     return best;
 }
 
-static void count_running(const fr_turn *turn, int change) {
-    gate.running += change;
-    if (turn->takes_helpers) gate.running_with_helpers += change;
+// When every processor is busy, the kernel wakes a thread on the one that it slept on. It would wait there behind
+// another run while this processor idled. So a run that slept here goes first, if it arrived just after `next`.
+static fr_turn *prefer_this_processor(fr_turn *next) {
+    if (next != next->lane->waiting.first) return next;
+    int here = sched_getcpu(), left = 2 * gate.cores;
+    for (fr_turn *each = next; each && left-- && each->arrival_ns - next->arrival_ns < TIE_NS; each = each->next) {
+        if (each->processor == here) {
+            for (; next != each; next = next->next) next->times_overtaken++;
+            break;
+        }
+        if (each->times_overtaken >= gate.cores) break;
+    }
+    return next;
 }
 
-// Gives free cores to waiting runs, and leaves the monitor. `leaving` is NULL, or a run whose core is now free. That
-// core goes straight to the next run, so that the pool never takes it for a free one.
-static void admit_and_leave(const fr_turn *leaving) {
+// Gives each run workers of its own, which it keeps from step to step, along with what is in their caches.
+static void divide_spare_cores(int spare) {
+    int takers = 0, first = 0;
+    for (const fr_lane *lane = gate.lanes; lane; lane = lane->next) {
+        for (const fr_turn *each = lane->running.first; each; each = each->next) takers += each->threads > 1;
+    }
+    for (const fr_lane *lane = gate.lanes; lane; lane = lane->next) {
+        for (fr_turn *each = lane->running.first; each; each = each->next) {
+            int count = each->threads > 1 ? (int)fr_min(each->threads - 1, fr_ceil_div(spare - first, takers--)) : 0;
+            atomic_store_explicit(&each->helpers, ((fr_worker_range){first, count}), memory_order_relaxed);
+            first += count;
+        }
+    }
+}
+
+// Admits the runs that may now begin, and leaves the monitor. `ended` is how many have just given up their cores.
+// Those go straight to the next runs, so that the pool never takes them for spare ones.
+static void admit_and_leave(int ended) {
     fr_turn *admitted = NULL;
-    for (fr_turn *next; gate.running - (leaving != NULL) < gate.cores && (next = next_to_admit());) {
+    int running = gate.running - ended;
+    for (fr_turn *next; (next = next_to_admit(running)); running++) {
+        if (ended && !admitted && running + 1 == CPU_COUNT(&gate.processors)) next = prefer_this_processor(next);
         dequeue(next);
-        count_running(next, 1);
-        next->next = admitted;
+        insert(&next->lane->running, next);
+        next->next_to_wake = admitted;
         admitted = next;
     }
-    if (leaving) count_running(leaving, -1);
-    bool is_full = gate.running > 1 && gate.running == CPU_COUNT(&gate.processors);
+    if (running < gate.cores) divide_spare_cores(gate.cores - running);
+    gate.running = running;
     fr_monitor_leave(&gate.monitor);
     for (fr_turn *next; admitted; admitted = next) {
-        next = admitted->next;
-        fr_sleeper_wake(admitted->sleeper, leaving && is_full);
+        next = admitted->next_to_wake;
+        bool sleeps = admitted != current;
+        atomic_int *word = &admitted->is_admitted;
+        *word = true;
+        if (sleeps) fr_futex_wake(word);
     }
 }
 
 // ---- Taking and giving up a core ----
 
-static fr_status await_admission(fr_turn *turn) {
-    fr_status stopped;
-    while (!(stopped = fr_stop_check(turn->stop))) {
-        int64_t deadline = turn->stop.deadline_ns ? turn->stop.deadline_ns : FR_FOR_EVER;
-        if (turn->stop.cancelled) deadline = fr_min(deadline, fr_now_ns() + CANCEL_POLL_NS);
-        if (fr_sleeper_wait(turn->sleeper, deadline)) return NULL;
-    }
+// Returns whether the run was still waiting.
+static bool leave_queue(fr_turn *turn) {
     enter();
-    if (turn->is_queued) {
+    bool is_queued = turn->is_queued;
+    if (is_queued) {
         dequeue(turn);
-        fr_monitor_leave(&gate.monitor);
-        return stopped;
+        forget_if_idle(turn->lane);
     }
-    // It has just been given a core, which its end will pass on.
-    fr_monitor_leave(&gate.monitor);
-    while (!fr_sleeper_wait(turn->sleeper, FR_FOR_EVER)) continue;
-    turn->has_core = fr_claim_now();
-    turn->charged_ns = fr_now_ns();
-    return stopped;
+    admit_and_leave(0);
+    return is_queued;
 }
 
-// Queues the run, in exchange for its core if it has one. The caller holds the monitor, which this leaves.
-static fr_status take_core(fr_turn *turn, int64_t now) {
-    bool had_core = fr_claim_holds(turn->has_core);
-    turn->has_core = 0;
-    if (!had_core && gate.running >= gate.cores) notice_own_processor();
-    if (!gate.first && gate.running < gate.cores && !had_core) {
-        count_running(turn, 1);
-        fr_monitor_leave(&gate.monitor);
-    } else {
-        fr_sleeper sleeper;
-        fr_sleeper_init(turn->sleeper = &sleeper);
-        enqueue(turn);
-        admit_and_leave(had_core ? turn : NULL);
+static fr_status await_admission(fr_turn *turn) {
+    // This processor may now idle while two runs share another. The kernel looks for that whenever a thread goes to
+    // sleep, so the first sleep is a short one.
+    fr_futex_wait(&turn->is_admitted, false, fr_now_ns() + FIRST_SLEEP_NS);
+    while (!turn->is_admitted) {
+        int64_t deadline = turn->stop.deadline_ns ? turn->stop.deadline_ns : FR_FOR_EVER;
+        if (turn->stop.cancelled) deadline = fr_min(deadline, fr_now_ns() + CANCEL_POLL_NS);
+        fr_futex_wait(&turn->is_admitted, false, deadline);
+        fr_status stopped = fr_stop_check(turn->stop);
+        if (stopped && leave_queue(turn)) return stopped;
+        ferrule_status_free(stopped); // it has just been admitted, and will stop at its next step
+    }
+    // Waking may have pushed aside the thread that gave up the core, which has only its answer left to hand over. That
+    // thread would otherwise wait for a whole time slice, perhaps holding Python's GIL.
+    sched_yield();
+    return NULL;
+}
+
+static fr_status take_core(fr_turn *turn) {
+    enter();
+    if (gate.running >= gate.cores) notice_own_processor();
+    turn->size = turn->largest_work;
+    turn->is_admitted = false;
+    turn->processor = sched_getcpu();
+    turn->times_overtaken = 0;
+    enqueue(turn);
+    admit_and_leave(0);
+    turn->admitted_ns = fr_now_ns();
+    if (!turn->is_admitted) {
         fr_status stopped = await_admission(turn);
-        turn->sleeper = NULL;
-        int64_t queued = now;
-        now = fr_now_ns();
-        turn->waited_ns += now - queued;
+        int64_t queued = turn->admitted_ns;
+        turn->admitted_ns = fr_now_ns();
+        turn->waited_ns += turn->admitted_ns - queued;
         FR_TRY(stopped);
     }
     turn->has_core = fr_claim_now();
-    turn->admitted_ns = turn->charged_ns = now;
     return NULL;
 }
 
 static void give_up_core(fr_turn *turn) {
     if (!fr_claim_holds(turn->has_core)) return;
     turn->has_core = 0;
-    int64_t now = fr_now_ns();
     enter();
-    charge(turn, now);
-    admit_and_leave(turn);
-}
-
-static fr_status give_way_if_ahead(fr_turn *turn) {
-    int64_t now = fr_now_ns();
-    if (now - turn->charged_ns < REVIEW_NS) return NULL;
-    enter();
-    charge(turn, now);
-    const fr_turn *next = next_to_admit();
-    if (next && used_by(next->account) + SLICE_NS < used_by(turn->account)) return take_core(turn, now);
-    fr_monitor_leave(&gate.monitor);
-    return NULL;
+    take_out(&turn->lane->running, turn);
+    forget_if_idle(turn->lane);
+    admit_and_leave(1);
 }
 
 // ---- Turns ----
@@ -230,6 +279,7 @@ bool fr_turn_expect(double work) {
     fr_turn *turn = current;
     if (!turn) return false;
     turn->work += work;
+    turn->largest_work = fmax(turn->largest_work, work);
     turn->needs_core = turn->work >= BRIEF_WORK;
     return turn->needs_core && !turn->calls_back && !fr_claim_holds(turn->has_core);
 }
@@ -237,13 +287,13 @@ bool fr_turn_expect(double work) {
 fr_status fr_turn_check(void) {
     fr_turn *turn = current;
     if (!turn || !turn->needs_core) return NULL;
-    if (fr_claim_holds(turn->has_core)) {
-        const fr_account *waiting = atomic_load_explicit(&gate.waiting, memory_order_relaxed);
-        return waiting && waiting != turn->account ? give_way_if_ahead(turn) : NULL;
+    if (!fr_claim_holds(turn->has_core)) return take_core(turn);
+    if (turn->size < turn->largest_work) { // waiting runs may now be far shorter
+        enter();
+        turn->size = turn->largest_work;
+        admit_and_leave(0);
     }
-    int64_t now = fr_now_ns();
-    enter();
-    return take_core(turn, now);
+    return NULL;
 }
 
 bool fr_turn_has_core(void) {
@@ -264,30 +314,32 @@ void fr_turn_renew(void) {
     if (!fr_turn_has_core() || !atomic_load_explicit(&gate.waiting, memory_order_relaxed)) return;
     int64_t now = fr_now_ns();
     if (now - current->admitted_ns < LOOP_SLICE_NS) return;
-    current->arrival_ns = now;
     fr_turn_step_aside();
+    current->arrival_ns = now;
 }
 
 // ---- For sessions and the pool ----
 
-size_t fr_account_waiting(const fr_account *account) {
-    size_t count = 0;
+size_t fr_lane_waiting(const fr_lane *lane) {
     enter();
-    for (const fr_turn *each = gate.first; each; each = each->next) count += each->account == account;
+    int count = fr_claim_holds(lane->is_busy) ? lane->waiting.count : 0;
     fr_monitor_leave(&gate.monitor);
-    return count;
+    return (size_t)count;
 }
 
-void fr_admission_count_cores(void) {
-    int quota = fr_quota_cpus();
+void fr_admission_count_cores(int quota) {
     enter();
     count_cores(quota);
-    admit_and_leave(NULL);
+    admit_and_leave(0);
 }
 
-fr_allowance fr_admission_allowance(void) {
+int fr_admission_spare_cores(void) {
     int running = atomic_load_explicit(&gate.running, memory_order_relaxed);
-    if (running <= 1 || !fr_claim_holds(gate.process)) return (fr_allowance){INT_MAX, INT_MAX};
-    int spare = (int)fr_max(0, gate.cores - running);
-    return (fr_allowance){spare, (int)fr_ceil_div(spare, fr_max(1, gate.running_with_helpers))};
+    return running <= 1 || !fr_claim_holds(gate.process) ? INT_MAX : (int)fr_max(0, gate.cores - running);
+}
+
+fr_worker_range fr_admission_helpers(void) {
+    int spare = fr_admission_spare_cores();
+    if (spare == 0 || spare == INT_MAX || !fr_turn_has_core()) return (fr_worker_range){0, spare};
+    return atomic_load_explicit(&current->helpers, memory_order_relaxed);
 }

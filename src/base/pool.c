@@ -3,7 +3,6 @@
 // shares.
 #include "base/pool.h"
 
-#include <limits.h>
 #include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
@@ -118,7 +117,7 @@ static int await_order(worker *self, prefetch *left) {
         if (prefetch_burst(left)) continue;
         spin(&spins);
         if (spins % SPINS_PER_YIELD) continue;
-        if (fr_now_ns() < sleep_at && self->index < fr_admission_allowance().workers) continue;
+        if (fr_now_ns() < sleep_at && self->index < fr_admission_spare_cores()) continue;
         atomic_store(&self->asleep, true);
         fr_futex_wait(&self->state, state, FR_FOR_EVER);
         atomic_store(&self->asleep, false);
@@ -160,13 +159,11 @@ static int start_workers(fr_pool *pool, int wanted) {
 }
 
 static int reserve_workers(fr_pool *pool, int wanted, worker **reserved) {
-    fr_allowance allowed = fr_admission_allowance();
-    if (!allowed.helpers) return 0;
-    // Several runs at once may use more workers between them than any one of them asks for.
-    int useful = allowed.workers == INT_MAX ? wanted : (int)fr_min(allowed.workers, FR_MAX_THREADS - 1);
-    int available = (int)fr_min(start_workers(pool, useful), allowed.workers), count = 0;
-    wanted = (int)fr_min(wanted, allowed.helpers);
-    for (int i = 0; i < available && count < wanted; i++) {
+    fr_worker_range allowed = fr_admission_helpers();
+    wanted = (int)fr_min(fr_min(wanted, allowed.count), FR_MAX_THREADS - 1 - allowed.first);
+    if (wanted < 1) return 0;
+    int end = (int)fr_min(start_workers(pool, allowed.first + wanted), allowed.first + allowed.count), count = 0;
+    for (int i = allowed.first; i < end && count < wanted; i++) {
         int idle = IDLE;
         if (atomic_compare_exchange_strong(&pool->workers[i].state, &idle, RESERVED))
             reserved[count++] = &pool->workers[i];

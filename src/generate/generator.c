@@ -19,6 +19,8 @@ static fr_status open_sessions(ferrule_generator *generator, ferrule_runtime *ru
     const fr_model_files *files = &generator->files;
     fr_model_edit edit = {edit_decoder, generator};
     FR_TRY(fr_session_open_edited(runtime, files->decoder, options, edit, &generator->decoder.session));
+    if (generator->decoder.session->settings.outputs.count)
+        return fr_error(FERRULE_INVALID_ARGUMENT, "option outputs: a generator chooses the outputs that it needs");
     if (files->starter)
         FR_TRY(fr_session_open_edited(runtime, files->starter, options, edit, &generator->starter.session));
     if (!fr_decoder_needs_encoder(generator->decoder.session->model)) return NULL;

@@ -209,7 +209,9 @@ ferrule_status *ferrule_host_open(ferrule_host_graph *graph, size_t group, ferru
     fr_settings settings;
     fr_model *model = NULL;
     FR_TRY(fr_settings_resolve(options, NULL, &settings));
-    fr_status status = load(graph, selection, &settings, &model);
+    fr_status status = settings.outputs.count
+                           ? fr_error(FERRULE_INVALID_ARGUMENT, "option outputs: a host's graph has the host's outputs")
+                           : load(graph, selection, &settings, &model);
     fr_settings_free(&settings);
     FR_TRY(status);
     FR_TRY(fr_session_create(runtime, model, options, NULL, session));

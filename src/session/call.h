@@ -12,7 +12,7 @@ static inline size_t fr_feed_count(const ferrule_session *session) {
 
 // The turn for one thread's share of a run.
 static inline fr_turn fr_session_turn(ferrule_session *session, const fr_execution *execution) {
-    return (fr_turn){&session->account, execution->arrival_ns, execution->stop, session->settings.threads > 1};
+    return (fr_turn){&session->lane, execution->arrival_ns, execution->stop, session->settings.threads};
 }
 
 // `call->inputs` has a checked value or NULL for each input. The other arrays match the model's outputs.

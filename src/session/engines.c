@@ -23,7 +23,7 @@ ferrule_status *ferrule_session_stats(ferrule_session *session, char **json) {
     int64_t count = fr_histogram_count(&session->latencies);
     add_durations(&out, "latency_seconds", &session->latencies, 0);
     add_durations(&out, "wait_seconds", &session->waits, fr_max(0, count - fr_histogram_count(&session->waits)));
-    fr_json_number(&out, "waiting", (double)fr_account_waiting(&session->account));
+    fr_json_number(&out, "waiting", (double)fr_lane_waiting(&session->lane));
     fr_json_end(&out);
     return fr_json_finish(&out, json);
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "backend/prepared.h"
+#include "base/cpus.h"
 #include "base/log.h"
 #include "onnx/ports.h"
 #include "onnx/source.h"
@@ -152,7 +153,7 @@ static fr_status open_without_stored_devices(ferrule_session *session, const fer
 static fr_status start_session(ferrule_session *session, ferrule_runtime *runtime, const ferrule_options *options,
                                const fr_setting_list *stored) {
     FR_TRY(fr_runtime_acquire(runtime, &session->runtime));
-    fr_admission_count_cores();
+    fr_admission_count_cores(fr_quota_cpus());
     FR_TRY(fr_prepared_create(&session->prepared));
     fr_status status = open_devices(session, options, stored);
     if (stored && ferrule_status_code(status) == FERRULE_UNAVAILABLE) {

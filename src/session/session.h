@@ -27,7 +27,7 @@ struct ferrule_session {
     fr_claim changing;                // see fr_session_lock
     FR_LIST(fr_program *) unfinished; // kept because the cache refers to them
 
-    fr_account account;
+    fr_lane lane;
     fr_histogram latencies; // of whole runs, from their arrival
     fr_histogram waits;     // of those that had to queue
 };

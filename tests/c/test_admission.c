@@ -1,6 +1,9 @@
 // Admission: who has a core and who waits, with threads that stand for runs, and then with sessions.
+#include <glob.h>
 #include <limits.h>
 #include <sched.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -10,32 +13,45 @@
 #include "session/session.h"
 #include "support/offload.h"
 
-#define MUCH_WORK 1e9
-#define LONG_VECTOR (1 << 20) // negating it is enough work to need a core
+#define SOME_WORK 2e7         // enough to need a core
+#define LONG_VECTOR (1 << 20) // so is negating this
 
 #define AWAIT(condition) \
     while (!(condition)) usleep(200)
 
-static cpu_set_t own_processors;
+// ---- A machine with any number of processors: these two take the C library's place ----
+
+static atomic_int processor_count = 1;
+static _Thread_local int own_processor;
+
+int sched_getaffinity(pid_t thread, size_t size, cpu_set_t *mask) {
+    CPU_ZERO_S(size, mask);
+    for (int i = 0; i < processor_count; i++) CPU_SET_S(i, size, mask);
+    if (!thread) CPU_SET_S(own_processor, size, mask);
+    return 0;
+}
+
+int sched_getcpu(void) {
+    return own_processor;
+}
 
 static void use_cores(int count) {
-    cpu_set_t mask;
-    CPU_ZERO(&mask);
-    for (int i = 0; i < CPU_SETSIZE && CPU_COUNT(&mask) < count; i++) {
-        if (CPU_ISSET(i, &own_processors)) CPU_SET(i, &mask);
-    }
-    assert_int_equal(sched_setaffinity(0, sizeof mask, &mask), 0);
-    fr_admission_count_cores();
+    processor_count = count;
+    fr_admission_count_cores(INT_MAX);
 }
 
 // ---- A thread that takes a core, and keeps it until it is told ----
 
 typedef struct runner {
-    fr_account *account;
+    fr_lane *lane;
     int64_t arrival_ns, deadline_ns;
-    void (*while_computing)(void);
+    int threads, processor;
+    _Atomic double more_work; // than SOME_WORK
+    void (*while_computing)(struct runner *self);
     atomic_bool cancelled, may_end;
     atomic_int place; // among those that were admitted, from 1
+    _Atomic fr_worker_range helpers;
+    atomic_int steps;
     ferrule_code code;
     pthread_t thread;
 } runner;
@@ -49,9 +65,10 @@ static void begin_computing(void) {
 
 static void *run(void *argument) {
     runner *self = argument;
-    fr_turn turn = {self->account, self->arrival_ns, {&self->cancelled, self->deadline_ns}, .takes_helpers = true};
+    own_processor = self->processor;
+    fr_turn turn = {self->lane, self->arrival_ns, {&self->cancelled, self->deadline_ns}, self->threads};
     fr_turn_begin(&turn);
-    fr_turn_expect(MUCH_WORK);
+    fr_turn_expect(SOME_WORK + self->more_work);
     fr_status status = fr_turn_check();
     self->code = ferrule_status_code(status);
     ferrule_status_free(status);
@@ -59,7 +76,11 @@ static void *run(void *argument) {
         begin_computing();
         self->place = ++admissions;
         for (; !self->may_end; usleep(200)) {
-            if (self->while_computing) self->while_computing();
+            fr_turn_expect(SOME_WORK + self->more_work);
+            ferrule_status_free(fr_turn_check());
+            self->helpers = fr_admission_helpers();
+            if (self->while_computing) self->while_computing(self);
+            self->steps++;
         }
         computing--;
     }
@@ -78,14 +99,21 @@ static void start_computing(runner *self) {
 }
 
 static void start_waiting(runner *self) {
-    size_t before = fr_account_waiting(self->account);
+    size_t before = fr_lane_waiting(self->lane);
     start(self);
-    AWAIT(fr_account_waiting(self->account) > before);
+    AWAIT(fr_lane_waiting(self->lane) > before);
 }
 
 static void finish(runner *self) {
     self->may_end = true;
     pthread_join(self->thread, NULL);
+}
+
+// As it is after all that has happened so far.
+static fr_worker_range helpers_of(runner *self) {
+    int before = self->steps;
+    AWAIT(self->steps > before + 1);
+    return self->helpers;
 }
 
 static int set_up(void **state) {
@@ -100,12 +128,12 @@ static int set_up(void **state) {
 
 static void runs_are_admitted_in_order_of_arrival(void **state) {
     (void)state;
-    fr_account account = {0};
-    runner first = {&account}, others[5];
+    fr_lane lane = {0};
+    runner first = {&lane}, others[5];
     const int arrivals[] = {2, 3, 1, 5, 4};
     start_computing(&first);
     for (int i = 0; i < 5; i++) {
-        others[i] = (runner){&account, arrivals[i], .may_end = true};
+        others[i] = (runner){&lane, arrivals[i], .may_end = true};
         start_waiting(&others[i]);
     }
     finish(&first);
@@ -116,135 +144,230 @@ static void runs_are_admitted_in_order_of_arrival(void **state) {
     assert_int_equal(most_computing, 1);
 }
 
-static void as_many_compute_as_there_are_cores_and_none_gets_helpers(void **state) {
+static void as_many_compute_as_there_are_cores(void **state) {
     (void)state;
-    enum { MOST = 4 };
-    use_cores(MOST);
-    int cores = fr_available_cpus();
-    fr_account accounts[MOST + 1] = {0};
-    runner runners[MOST + 1];
-    for (int i = 0; i <= cores; i++) {
-        runners[i] = (runner){&accounts[i]};
-        (i < cores ? start_computing : start_waiting)(&runners[i]);
-        int running = i < cores ? i + 1 : cores;
-        assert_int_equal(fr_admission_allowance().workers, running == 1 ? INT_MAX : cores - running);
+    enum { CORES = 4 };
+    use_cores(CORES);
+    fr_lane lane = {0};
+    runner runners[CORES + 1];
+    for (int i = 0; i <= CORES; i++) {
+        runners[i] = (runner){&lane, .threads = CORES};
+        (i < CORES ? start_computing : start_waiting)(&runners[i]);
+        assert_int_equal(fr_admission_spare_cores(), i == 0 ? INT_MAX : i < CORES ? CORES - 1 - i : 0);
     }
-    for (int i = 0; i <= cores; i++) finish(&runners[i]);
-    assert_int_equal(most_computing, cores);
-    assert_int_equal(fr_admission_allowance().helpers, INT_MAX);
+    assert_int_equal(helpers_of(&runners[0]).count, 0);
+    for (int i = 0; i <= CORES; i++) finish(&runners[i]);
+    assert_int_equal(most_computing, CORES);
+    assert_int_equal(fr_admission_helpers().count, INT_MAX);
+}
+
+static void runs_divide_the_spare_cores(void **state) {
+    (void)state;
+    use_cores(64);
+    fr_lane lane = {0};
+    const int threads[] = {1, 4, 64, 64, 64}, counts[] = {0, 3, 19, 19, 18};
+    runner runners[5];
+    for (int i = 0; i < 5; i++) {
+        runners[i] = (runner){&lane, .threads = threads[i]};
+        start_computing(&runners[i]);
+    }
+    for (int i = 0, first = 0; i < 5; first += counts[i++]) {
+        fr_worker_range range = helpers_of(&runners[i]);
+        assert_true(range.first == first && range.count == counts[i]);
+    }
+    for (int i = 0; i < 5; i++) finish(&runners[i]);
+}
+
+static fr_pool *pool;
+
+static void do_nothing(const void *context, int64_t task, int thread) {
+    (void)context, (void)task, (void)thread;
+}
+
+static void run_a_parallel_loop(runner *self) {
+    fr_pool_for(pool, self->threads, 100, do_nothing, NULL);
+}
+
+static size_t count_workers(void) {
+    glob_t names;
+    size_t count = 0;
+    assert_int_equal(glob("/proc/self/task/*/comm", 0, NULL, &names), 0);
+    for (size_t i = 0; i < names.gl_pathc; i++) {
+        char name[32];
+        FILE *file = fopen(names.gl_pathv[i], "re");
+        count += file && fgets(name, sizeof name, file) && !strcmp(name, "ferrule-compute\n");
+        if (file) fclose(file);
+    }
+    globfree(&names);
+    return count;
+}
+
+static void no_more_workers_start_than_the_runs_may_use(void **state) {
+    (void)state;
+    use_cores(64);
+    assert_ok(fr_pool_create(&pool));
+    size_t before = count_workers();
+    fr_lane lane = {0};
+    runner runners[3];
+    for (int i = 0; i < 3; i++) {
+        runners[i] = (runner){&lane, .threads = 3, .while_computing = run_a_parallel_loop};
+        start_computing(&runners[i]);
+    }
+    for (int i = 0; i < 3; i++) helpers_of(&runners[i]);
+    assert_int_equal(count_workers() - before, 6);
+    for (int i = 0; i < 3; i++) finish(&runners[i]);
+    fr_pool_free(pool);
 }
 
 static void a_thread_that_is_pinned_elsewhere_brings_its_core(void **state) {
     (void)state;
-    use_cores(2);
-    if (fr_available_cpus() < 2) return;
-    cpu_set_t both, first, second;
-    sched_getaffinity(0, sizeof both, &both);
-    use_cores(1);
-    sched_getaffinity(0, sizeof first, &first);
-    CPU_XOR(&second, &both, &first);
-    fr_account account = {0};
-    runner here = {&account}, elsewhere = {&account};
+    fr_lane lane = {0};
+    runner here = {&lane}, elsewhere = {&lane, .processor = 5}, third = {&lane};
     start_computing(&here);
-    assert_int_equal(sched_setaffinity(0, sizeof second, &second), 0);
     start_computing(&elsewhere);
+    start_waiting(&third);
     finish(&here);
     finish(&elsewhere);
+    finish(&third);
+}
+
+// Processor 1 stays busy. The first to wait slept there, and the others on processor 0.
+static int place_of_the_first_to_wait(int64_t apart_ns) {
+    admissions = 0;
+    fr_lane lane = {0};
+    runner holders[] = {{&lane}, {&lane, .processor = 1}}, others[5];
+    for (int i = 0; i < 2; i++) start_computing(&holders[i]);
+    for (int i = 0; i < 5; i++) {
+        others[i] = (runner){&lane, 1 + i * apart_ns, .processor = i == 0, .may_end = true};
+        start_waiting(&others[i]);
+    }
+    finish(&holders[0]);
+    for (int i = 0; i < 5; i++) finish(&others[i]);
+    finish(&holders[1]);
+    return others[0].place - 2;
+}
+
+static void only_runs_that_arrive_together_swap_places_and_not_often(void **state) {
+    (void)state;
+    use_cores(2);
+    assert_int_equal(place_of_the_first_to_wait(5000000), 1);
+    assert_int_equal(place_of_the_first_to_wait(1000), 3);
 }
 
 static void a_wait_ends_on_cancellation_or_at_the_deadline(void **state) {
     (void)state;
-    fr_account account = {0};
-    runner first = {&account}, cancelled = {&account}, last = {&account};
+    fr_lane lane = {0};
+    runner first = {&lane}, cancelled = {&lane}, last = {&lane};
     start_computing(&first);
     start_waiting(&cancelled);
     start_waiting(&last);
-    runner late = {&account, .deadline_ns = fr_now_ns() + 1000000};
+    runner late = {&lane, .deadline_ns = fr_now_ns() + 1000000};
     start(&late);
     finish(&late);
     cancelled.cancelled = true;
     finish(&cancelled);
     assert_true(late.code == FERRULE_LIMIT_EXCEEDED && cancelled.code == FERRULE_CANCELLED);
-    assert_int_equal(fr_account_waiting(&account), 1);
+    assert_int_equal(fr_lane_waiting(&lane), 1);
     finish(&first);
     finish(&last);
     assert_int_equal(last.place, 2);
 }
 
-static void check_between_steps(void) {
-    ferrule_status_free(fr_turn_check());
-}
-
-static void a_long_run_and_its_queue_give_way_to_another_session(void **state) {
+static void a_session_gets_its_share_at_once_and_the_busy_one_pays_it_back(void **state) {
     (void)state;
-    fr_account busy = {0}, cheap = {0};
-    runner first = {&busy, .while_computing = check_between_steps}, queued = {&busy}, guest = {&cheap};
-    start_computing(&first);
-    start_waiting(&queued);
-    start_computing(&guest);
-    assert_int_equal(fr_account_waiting(&busy), 2);
-    finish(&guest);
-    AWAIT(fr_account_waiting(&busy) == 1);
-    assert_int_equal(queued.place, 0); // the run that gave way has its place back
-    finish(&first);
-    finish(&queued);
+    use_cores(4);
+    fr_lane busy = {0}, other = {0};
+    runner firsts[5], guests[3];
+    for (int i = 0; i < 5; i++) {
+        firsts[i] = (runner){&busy};
+        (i < 4 ? start_computing : start_waiting)(&firsts[i]);
+    }
+    for (int i = 0; i < 3; i++) {
+        guests[i] = (runner){&other};
+        (i < 2 ? start_computing : start_waiting)(&guests[i]);
+    }
+    finish(&firsts[0]);
+    finish(&firsts[1]);
+    assert_true(fr_lane_waiting(&busy) == 1 && fr_lane_waiting(&other) == 1);
+    finish(&firsts[2]);
+    assert_true(fr_lane_waiting(&busy) == 0 && fr_lane_waiting(&other) == 1);
+    for (int i = 3; i < 5; i++) finish(&firsts[i]);
+    for (int i = 0; i < 3; i++) finish(&guests[i]);
 }
 
-static void take_a_trip(void) {
+static void short_runs_pass_far_longer_ones_one_at_a_time(void **state) {
+    (void)state;
+    fr_lane lane = {0};
+    runner longs[] = {{&lane, .more_work = 1e12}, {&lane, .more_work = 1e12}}, shorts[] = {{&lane}, {&lane}, {&lane}};
+    start_computing(&longs[0]);
+    start_waiting(&longs[1]);
+    start_computing(&shorts[0]);
+    start_waiting(&shorts[1]);
+    start_waiting(&shorts[2]);
+    finish(&shorts[0]);
+    AWAIT(shorts[1].place);
+    finish(&longs[0]);
+    finish(&shorts[1]);
+    AWAIT(longs[1].place); // a stream of short runs does not keep it out
+    finish(&shorts[2]);
+    finish(&longs[1]);
+    assert_int_equal(most_computing, 2);
+}
+
+static void a_run_that_comes_to_a_far_longer_segment_lets_others_in(void **state) {
+    (void)state;
+    fr_lane lane = {0};
+    runner first = {&lane}, second = {&lane};
+    start_computing(&first);
+    start_waiting(&second);
+    first.more_work = 1e12;
+    AWAIT(second.place);
+    finish(&second);
+    finish(&first);
+}
+
+static void take_a_trip(runner *self) {
+    (void)self;
     fr_turn_renew();
-    fr_turn_expect(MUCH_WORK);
-    check_between_steps();
 }
 
 static void an_endless_loop_lets_its_own_session_in(void **state) {
     (void)state;
-    fr_account account = {0};
-    runner loop = {&account, .while_computing = take_a_trip}, other = {&account};
+    fr_lane lane = {0};
+    runner loop = {&lane, .while_computing = take_a_trip}, other = {&lane};
     start_computing(&loop);
     start_computing(&other);
-    assert_int_equal(fr_account_waiting(&account), 1);
+    assert_int_equal(fr_lane_waiting(&lane), 1);
     finish(&other);
     finish(&loop);
 }
 
-// Deadlines fall about when cores are passed on. Returns NULL if the thread's affinity has changed.
-static void *come_and_go(void *account) {
-    cpu_set_t before, after;
-    sched_getaffinity(0, sizeof before, &before);
+// Deadlines fall about when cores are passed on.
+static void *come_and_go(void *lane) {
     for (int i = 0; i < 200; i++) {
         int64_t now = fr_now_ns();
-        fr_turn turn = {account, now, {.deadline_ns = i % 4 ? now + i % 50 * 10000 : 0}};
+        own_processor = i % 3;
+        fr_turn turn = {lane, now, {.deadline_ns = i % 4 ? now + i % 50 * 20000 : 0}, .threads = 2};
         fr_turn_begin(&turn);
-        fr_turn_expect(MUCH_WORK);
+        fr_turn_expect(i % 7 ? SOME_WORK : 1e12);
         fr_status status = fr_turn_check();
-        if (!status) {
-            begin_computing();
-            usleep(1);
-            computing--;
-        }
+        if (!status) usleep(100);
         ferrule_status_free(status);
         fr_turn_end(&turn);
     }
-    sched_getaffinity(0, sizeof after, &after);
-    return CPU_EQUAL(&before, &after) ? account : NULL;
+    return NULL;
 }
 
-static void a_crowd_loses_no_core_and_keeps_its_affinity(void **state) {
+static void a_crowd_neither_loses_a_core_nor_gains_one(void **state) {
     (void)state;
-    use_cores(2);
-    fr_account accounts[3] = {0};
-    pthread_t threads[9];
-    for (int i = 0; i < 9; i++) assert_int_equal(pthread_create(&threads[i], NULL, come_and_go, &accounts[i % 3]), 0);
-    for (int i = 0; i < 9; i++) {
-        void *kept;
-        pthread_join(threads[i], &kept);
-        assert_non_null(kept);
-    }
-    int cores = fr_available_cpus();
-    assert_true(most_computing <= cores);
-    runner runners[2] = {{accounts}, {accounts}};
-    for (int i = 0; i < cores; i++) start_computing(&runners[i]);
-    for (int i = 0; i < cores; i++) finish(&runners[i]);
+    use_cores(3);
+    fr_lane lanes[2] = {0};
+    pthread_t threads[16];
+    for (int i = 0; i < 16; i++) assert_int_equal(pthread_create(&threads[i], NULL, come_and_go, &lanes[i % 2]), 0);
+    for (int i = 0; i < 16; i++) pthread_join(threads[i], NULL);
+    runner runners[4] = {{lanes}, {lanes}, {lanes}, {lanes}};
+    for (int i = 0; i < 4; i++) (i < 3 ? start_computing : start_waiting)(&runners[i]);
+    for (int i = 0; i < 4; i++) finish(&runners[i]);
 }
 
 // ---- Sessions, while another thread has the only core ----
@@ -274,46 +397,47 @@ static double stat_of(ferrule_session *session, const char *name, const char *me
     return number;
 }
 
+// The session has had one run before.
+static void wait_behind(runner *holder, ferrule_session *session) {
+    ferrule_request *cancelled = start_request(session, LONG_VECTOR), *request = start_request(session, LONG_VECTOR);
+    AWAIT(stat_of(session, "waiting", NULL) == 2);
+    assert_true(stat_of(session, "scratch_bytes", NULL) < LONG_VECTOR);
+    ferrule_request_cancel(cancelled);
+    end_request(cancelled, FERRULE_CANCELLED);
+    finish(holder);
+    end_request(request, FERRULE_OK);
+    assert_true(stat_of(session, "latency_seconds", "count") == 3);
+    assert_true(stat_of(session, "wait_seconds", "count") == 2);
+    assert_true(stat_of(session, "wait_seconds", "max") <= stat_of(session, "latency_seconds", "max"));
+}
+
 static void only_a_run_with_much_to_compute_on_the_host_waits(void **state) {
     (void)state;
-    fr_account account = {0};
-    runner holder = {&account};
-    start_computing(&holder);
-    ferrule_session *elsewhere = offload_open("x: a = Neg x: a", "backends=loose compile_mode=strict");
-    ferrule_value_release(offload_run(elsewhere, LONG_VECTOR));
-    ferrule_session_release(elsewhere);
-    ferrule_session *sessions[] = {offload_open("x: a = Neg x: a", "backends=cpu"),
-                                   offload_open("x: a = Neg x: a", "backends=reference")};
-    ferrule_request *requests[2];
-    for (int i = 0; i < 2; i++) {
-        assert_string_equal(offload_answer(sessions[i], 2), "1.5 0.5");
-        assert_true(stat_of(sessions[i], "wait_seconds", "count") == 0);
-        ferrule_request *cancelled = start_request(sessions[i], LONG_VECTOR);
-        requests[i] = start_request(sessions[i], LONG_VECTOR);
-        AWAIT(stat_of(sessions[i], "waiting", NULL) == 2);
-        assert_true(stat_of(sessions[i], "scratch_bytes", NULL) < LONG_VECTOR);
-        ferrule_request_cancel(cancelled);
-        end_request(cancelled, FERRULE_CANCELLED);
-    }
-    finish(&holder);
-    for (int i = 0; i < 2; i++) {
-        end_request(requests[i], FERRULE_OK);
-        assert_true(stat_of(sessions[i], "latency_seconds", "count") == 3);
-        assert_true(stat_of(sessions[i], "wait_seconds", "count") == 2);
-        assert_true(stat_of(sessions[i], "wait_seconds", "max") <= stat_of(sessions[i], "latency_seconds", "max"));
-        ferrule_session_release(sessions[i]);
+    const char *options[] = {"backends=cpu", "backends=reference", "backends=loose compile_mode=strict"};
+    for (int i = 0; i < 3; i++) {
+        ferrule_session *session = offload_open("x: a = Neg x: a", options[i]);
+        runner holder = {&session->lane};
+        start_computing(&holder);
+        assert_string_equal(offload_answer(session, 2), "1.5 0.5");
+        if (i == 2) ferrule_value_release(offload_run(session, LONG_VECTOR));
+        assert_true(stat_of(session, "wait_seconds", "count") == 0);
+        if (i == 2) {
+            finish(&holder);
+        } else {
+            wait_behind(&holder, session);
+        }
+        ferrule_session_release(session);
     }
 }
 
 static void run_seconds_counts_the_wait(void **state) {
     (void)state;
-    fr_account account = {0};
-    runner holder = {&account};
-    start_computing(&holder);
     ferrule_session *session = offload_open("x: a = Neg x: a", "backends=cpu run_seconds=0.02");
+    runner holder = {&session->lane};
+    start_computing(&holder);
     end_request(start_request(session, LONG_VECTOR), FERRULE_LIMIT_EXCEEDED);
-    ferrule_session_release(session);
     finish(&holder);
+    ferrule_session_release(session);
 }
 
 static void a_run_in_another_backend_has_no_core(void **state) {
@@ -370,11 +494,11 @@ static void a_callback_may_wait_for_another_run(void **state) {
 static void the_child_of_a_fork_has_every_core(void **state) {
     (void)state;
     ferrule_session *session = offload_open("x: a = Neg x: a", "backends=cpu compile_mode=strict");
-    runner holder = {&session->account}, waiter = {&session->account};
+    runner holder = {&session->lane}, waiter = {&session->lane};
     start_computing(&holder);
     start_waiting(&waiter);
     pid_t child = fork();
-    if (!child) _exit(!offload_run(session, LONG_VECTOR) || fr_account_waiting(&session->account));
+    if (!child) _exit(!offload_run(session, LONG_VECTOR) || fr_lane_waiting(&session->lane));
     int status = -1;
     assert_int_equal(waitpid(child, &status, 0), child);
     assert_int_equal(status, 0);
@@ -402,15 +526,19 @@ static void percentiles_are_within_a_bucket(void **state) {
 }
 
 int main(void) {
-    sched_getaffinity(0, sizeof own_processors, &own_processors);
     const struct CMUnitTest tests[] = {
         TEST(runs_are_admitted_in_order_of_arrival),
-        TEST(as_many_compute_as_there_are_cores_and_none_gets_helpers),
+        TEST(as_many_compute_as_there_are_cores),
+        TEST(runs_divide_the_spare_cores),
+        TEST(no_more_workers_start_than_the_runs_may_use),
+        TEST(only_runs_that_arrive_together_swap_places_and_not_often),
         TEST(a_thread_that_is_pinned_elsewhere_brings_its_core),
         TEST(a_wait_ends_on_cancellation_or_at_the_deadline),
-        TEST(a_long_run_and_its_queue_give_way_to_another_session),
+        TEST(a_session_gets_its_share_at_once_and_the_busy_one_pays_it_back),
+        TEST(short_runs_pass_far_longer_ones_one_at_a_time),
+        TEST(a_run_that_comes_to_a_far_longer_segment_lets_others_in),
         TEST(an_endless_loop_lets_its_own_session_in),
-        TEST(a_crowd_loses_no_core_and_keeps_its_affinity),
+        TEST(a_crowd_neither_loses_a_core_nor_gains_one),
         TEST(only_a_run_with_much_to_compute_on_the_host_waits),
         TEST(run_seconds_counts_the_wait),
         TEST(a_run_in_another_backend_has_no_core),

@@ -620,6 +620,7 @@ def test_options_reach_the_sessions(graphs):
         ({"thraeds": 1}, "threads"),
         ({"freezing": "no"}, "True or False"),
         ({"padding": "zero"}, "does not apply"),
+        ({"outputs": ["y"]}, "does not apply"),
         ({"device": "cpu:9"}, "cpu:9"),
         ({"require_full": True}, "ferrule_tests.twice"),
     ],

@@ -277,24 +277,35 @@ def test_ctrl_c_interrupts_a_quick_run_that_waits_for_a_core(tmp_path):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         signal.signal(signal.SIGINT, signal.default_int_handler)
         session = ferrule.InferenceSession(sys.argv[1], compile_mode="strict", cache_dir="")
-        small = {"x": np.zeros(1, np.float32), "size": np.array([32, 32])}
+        small = {"x": np.zeros(1, np.float32), "size": np.array([96, 96])}
         for _ in range(3):
             session.run(None, small)
-        long = session.submit(None, small | {"size": np.array([1500, 1500])})
-        while session.stats()["runs"] < 4:
+        longer = [session.submit(None, small | {"size": np.array([288, 288])}) for _ in range(8)]
+        while session.stats()["runs"] < 11:
             time.sleep(0.001)
-
-        def interrupt():
-            while not session.stats()["waiting"]:
-                time.sleep(0.001)
-            os.kill(os.getpid(), signal.SIGINT)
-
-        threading.Thread(target=interrupt).start()
         try:
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
             while True:
                 session.run(None, small)
         except KeyboardInterrupt:
-            print(long.cancel())
+            print(sum(each.cancel() for each in longer) > 1)
     """
     result = run_script(script, powers(), tmp_path)
     assert (result.returncode, result.stdout) == (0, "True\n"), result.stderr
+
+
+def test_long_runs_on_every_core_do_not_hold_up_short_ones(tmp_path):
+    script = """
+        import time
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        busy, other = (ferrule.InferenceSession(sys.argv[1], compile_mode="strict", cache_dir="") for _ in range(2))
+        small = {"x": np.zeros(1, np.float32), "size": np.array([32, 32])}
+        long = [busy.submit(None, small | {"size": np.array([1500, 1500])}) for _ in range(2)]
+        while not busy.stats()["waiting"]:
+            time.sleep(0.001)
+        for session in (busy, other):
+            session.run(None, small)
+        print([each.cancel() for each in long], other.stats()["wait_seconds"]["count"])
+    """
+    result = run_script(script, powers(), tmp_path)
+    assert (result.returncode, result.stdout) == (0, "[True, True] 0\n"), result.stderr

@@ -336,6 +336,7 @@ def test_only_equal_models_have_equal_keys_in_the_disk_cache(tmp_path):
         ({"thread": 2}, "did you mean 'threads'"),
         ({"device": "cpu:9"}, "there is no device 'cpu:9'"),
         ({"placement": "a=cpu"}, "does not take the option placement"),
+        ({"outputs": "y"}, "does not take the option outputs"),
         ({"entries": {"ep.context_enable": "1"}}, "no EPContext model"),
     ],
 )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from cache_models import counts
 from decoders import FORMS, decoder, encoder_decoder
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 from random_graphs import random_graph
 from support import (
     assert_close,
@@ -338,6 +338,25 @@ def test_the_option_narrows_the_session_and_its_bundle(tmp_path):
 def test_the_option_refuses_wrong_names(names, words):
     with pytest.raises(ferrule.InvalidArgumentError, match=f"option outputs: .*{words}"):
         open_session(three_heads(), outputs=names)
+
+
+def test_a_bundle_opens_with_every_output_again(tmp_path):
+    open_session(three_heads(), outputs=["cheap"]).save(tmp_path / "model.ferrule")
+    check(open_session(tmp_path / "model.ferrule", outputs=[]), ["deep", "picked", "cheap"], feed_of())
+
+
+def test_the_option_is_refused_where_outputs_are_not_the_users_to_choose(tmp_path, monkeypatch):
+    with pytest.raises(ferrule.InvalidArgumentError, match="option outputs: a generator"):
+        ferrule.Generator(encoder_decoder(merged=False).save(tmp_path), outputs=["logits"])
+    graph = ferrule.host.Graph({"": 21})
+    for name in "x", "a", "b":
+        graph.add_value(name, TensorProto.FLOAT, [4])
+    graph.add_node("both", ["x"], ["a", "b"], [node("Neg", "x", "a"), node("Relu", "x", "b")])
+    graph.add_output("a")
+    graph.add_output("b")
+    monkeypatch.setenv("FERRULE_OUTPUTS", "b,a")  # a host takes its results by position
+    with pytest.raises(ferrule.InvalidArgumentError, match="option outputs: a host"):
+        graph.open(graph.partition()[0])
 
 
 def test_explain_takes_the_outputs_to_consider(tmp_path):

@@ -111,6 +111,10 @@ static void multiply_task(const void *context, int64_t task, int thread) {
         left.prefetch = panel_from(matrix, next.task % job->groups * 2, next_k);
         left.prefetch_bytes = job->K * matrix->panel_width * (int64_t)sizeof(float);
     }
+    // The tasks of a block share the prefetching of the next one's rows, if those are contiguous.
+    int64_t later_floats = part.a_stride == job->K ? fr_min(part.M, job->whole->M - row - part.M) * job->K : 0;
+    block->pairs.upcoming_floats = later_floats / job->groups;
+    block->pairs.upcoming = later_floats ? part.a + part.M * job->K + group * block->pairs.upcoming_floats : NULL;
     float *scratch = block->pairs.operands + CPU_STRASSEN_PRODUCTS * block->pairs.operand_floats;
     matrix->target->isa.gemm_strassen->multiply(&left, right.b, &block->pairs, scratch);
     if (2 * block->pairs.count == part.M) return;

@@ -140,13 +140,17 @@ VEC_INLINE void prefetch_row(const float *row) {
     for (int n = 0; n < WIDTH; n += LINE_FLOATS) __builtin_prefetch(row + n);
 }
 
-// Prefetches what one pair's sums will meet when they are done.
+// Prefetches, from L2, the other products that one pair's sums will meet.
 VEC_INLINE void prefetch_pair(const product *p, int64_t pair) {
     if (p->kept) prefetch_row(p->kept + pair * WIDTH);
     if (!p->result.c) return;
     for (const float *const *addend = p->addends; addend < p->addends + 3 && *addend; addend++)
         prefetch_row(*addend + pair * WIDTH);
     if (p->subtrahend) prefetch_row(p->subtrahend + pair * WIDTH);
+}
+
+// C and the residual may have to come from memory, so they are prefetched as the tile starts.
+VEC_INLINE void prefetch_result(const product *p, int64_t pair) {
     prefetch_row(p->result.c + p->rows[pair] * p->result.c_stride);
     if (p->result.epilogue.residual)
         prefetch_row(p->result.epilogue.residual + p->rows[pair] * p->result.epilogue.residual_stride);
@@ -154,6 +158,7 @@ VEC_INLINE void prefetch_pair(const product *p, int64_t pair) {
 
 VEC_INLINE void sum_tile(product *p, int64_t first, tile_sums sums, int rows) {
     const float *a = p->a + first * p->K, *b = p->b;
+    for (int r = 0; r < rows && p->result.c; r++) prefetch_result(p, first + r);
     for (int64_t left = p->K / CHUNK; left--; a += (TILE_ROWS - 1) * CHUNK) {
         do_side_jobs(p);
         if (left < rows) prefetch_pair(p, first + left);
@@ -263,6 +268,7 @@ static void multiply(const cpu_gemm *gemm, const float *right, const cpu_strasse
     const int64_t chunks = fr_ceil_div(pairs->count, TILE_ROWS) * (half / CHUNK);
     const float *left = gemm->b, *quarters[] = {left, left + floats, right, right + floats, NULL};
     float *kept = scratch + 2 * floats;
+    uintptr_t upcoming = (uintptr_t)pairs->upcoming;
     for (int i = 0; i < CPU_STRASSEN_PRODUCTS; i++) {
         product p = {
             .a = pairs->operands + i * pairs->operand_floats,
@@ -280,9 +286,16 @@ static void multiply(const cpu_gemm *gemm, const float *right, const cpu_strasse
         aim_at_quarter(&p.result, equations[i].result);
         if (p.next_from[1]) p.subtraction = spread(floats, chunks);
         enum quarter prefetched = equations[i].prefetched;
-        if (prefetched < NONE || (prefetched > NONE && gemm->prefetch_bytes)) p.prefetching = spread(floats, chunks);
-        p.prefetch = prefetched <= NONE ? (uintptr_t)quarters[prefetched]
-                                        : (uintptr_t)gemm->prefetch + (prefetched - NEXT_11) * floats * sizeof(float);
+        if (prefetched == NONE) { // three products have time for A
+            p.prefetch = upcoming;
+            p.prefetching = spread(pairs->upcoming_floats / 3, chunks);
+            upcoming += p.prefetching.floats * sizeof(float);
+        } else if (prefetched < NONE || gemm->prefetch_bytes) {
+            p.prefetch = prefetched < NONE
+                             ? (uintptr_t)quarters[prefetched]
+                             : (uintptr_t)gemm->prefetch + (prefetched - NEXT_11) * floats * sizeof(float);
+            p.prefetching = spread(floats, chunks);
+        }
         multiply_tiles(&p, pairs->count);
     }
 }

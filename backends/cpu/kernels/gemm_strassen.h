@@ -37,6 +37,8 @@ typedef struct cpu_strassen_rows {
     int64_t operand_floats;
     int *rows; // the number in C of each pair's first row
     int64_t count;
+    const float *upcoming; // rows of A that a later block will read, which `multiply` prefetches
+    int64_t upcoming_floats;
 } cpu_strassen_rows;
 
 typedef struct cpu_gemm_strassen_kernels {

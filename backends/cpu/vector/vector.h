@@ -36,6 +36,7 @@
 
 // An unrolled loop from 0 to `count` - 1, where `count` becomes a constant only by inlining. Clang unrolls before it
 // inlines, so it needs the constant bound `most` to keep arrays of vectors in registers.
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `i` is the name of a variable
 #define VEC_FOR(i, most, count) VEC_UNROLL for (int i = 0; i < (most); i++) if (i < (count))
 
 #define VEC_SCALE_FLOOR (-127.0f)

@@ -2,11 +2,13 @@
 
 #include <math.h>
 
+#include "cpu/kernels/tiles.h"
 #include "cpu/vector/vector.h"
 
 // The number of independent accumulators, which hide the latency of an addition.
 #define WAYS 4
 #define PREFETCH_ROWS 2
+#define LINE_FLOATS (LINE_BYTES / (int)sizeof(float))
 
 VEC_INLINE vec add_deviation(vec sum, vec deviation, bool squared) {
     return squared ? vec_fma(deviation, deviation, sum) : sum + deviation;
@@ -32,11 +34,14 @@ VEC_INLINE float mean_of(const float *x, int64_t length) {
     return x[0] + sum_deviations(x, length, x[0], false) * (1 / (float)length);
 }
 
+// Rows are read in one pass and written in another, so the hardware's prefetcher would fetch in fits and starts.
+VEC_INLINE void prefetch_line(const cpu_norm_rows *p, int64_t row, int64_t i) {
+    vec_prefetch_l1((uintptr_t)p->source + (row * p->source_stride + i) * sizeof(float));
+    vec_prefetch_l1((uintptr_t)p->target + (row * p->target_stride + i) * sizeof(float));
+}
+
 VEC_INLINE void store_normalised(const cpu_norm_rows *p, int64_t row, int64_t i, int64_t left, float mean,
                                  float factor) {
-    // Rows are read in one pass and written in another, so the hardware's prefetcher would fetch in fits and starts.
-    vec_prefetch_l1((uintptr_t)p->source + ((row + PREFETCH_ROWS) * p->source_stride + i) * sizeof(float));
-    vec_prefetch_l1((uintptr_t)p->target + ((row + PREFETCH_ROWS) * p->target_stride + i) * sizeof(float));
     vec value = (vec_load_upto(p->source + row * p->source_stride + i, left) - mean) * factor;
     vec scale = p->scale ? vec_load_upto(p->scale + i, left) : vec_splat(1.0f);
     value = p->bias ? vec_fma(value, scale, vec_load_upto(p->bias + i, left)) : value * scale;
@@ -57,9 +62,13 @@ VEC_INLINE void normalise_some(const cpu_norm_rows *p, int64_t first, int count)
     VEC_UNROLL
     for (int r = 0; r < count; r++) {
         int64_t i = 0;
-        for (; i + VEC_LANES <= p->length; i += VEC_LANES)
-            store_normalised(p, first + r, i, VEC_LANES, means[r], factors[r]);
-        if (i < p->length) store_normalised(p, first + r, i, p->length - i, means[r], factors[r]);
+        for (; i + LINE_FLOATS <= p->length; i += LINE_FLOATS) {
+            prefetch_line(p, first + r + PREFETCH_ROWS, i);
+            VEC_UNROLL
+            for (int k = 0; k < LINE_FLOATS; k += VEC_LANES)
+                store_normalised(p, first + r, i + k, VEC_LANES, means[r], factors[r]);
+        }
+        for (; i < p->length; i += VEC_LANES) store_normalised(p, first + r, i, p->length - i, means[r], factors[r]);
     }
 }
 

@@ -6,14 +6,14 @@
 #include "cpu/vector/functions.h"
 
 // Enough independent accumulators to keep two FMA units busy.
-#define SUMS 12
+#define SUMS (3 * PANEL_VECTORS)
 
 enum { GATE_FUNCTION, CANDIDATE_FUNCTION, OUTPUT_FUNCTION }; // ONNX's f, g and h
 enum { GRU_UPDATE, GRU_RESET, GRU_NEW };
 
 // Keeps the compiler from reordering the loads of the weights, which the hardware's prefetcher follows best in order.
 VEC_INLINE vec in_order(vec sum) {
-#if defined(CPU_BUILD_AVX512)
+#if defined(CPU_BUILD_AVX512) || defined(CPU_BUILD_AVX2)
     __asm__ volatile("" : "+v"(sum));
 #endif
     return sum;

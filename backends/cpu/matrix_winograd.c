@@ -305,7 +305,7 @@ void fr_cpu_winograd_gemm(const cpu_context *context, const cpu_gemm *whole, con
 
 // ---- Planning ----
 
-static bool may_gain(const cpu_matrix *matrix, int64_t rows) {
+bool fr_cpu_winograd_gemm_may_gain(const cpu_matrix *matrix, int64_t rows) {
     const cpu_target *target = matrix->target;
     return target->may_use_winograd && target->tuning->has_separate_adders && target->isa.gemm_winograd->tile_rows &&
 
@@ -317,7 +317,7 @@ static bool may_gain(const cpu_matrix *matrix, int64_t rows) {
 fr_status fr_cpu_plan_winograd_gemm(cpu_lowering *lowering, const cpu_matrix_source *source, const cpu_matrix *matrix,
                                     int64_t rows, cpu_winograd_gemm *plan) {
     *plan = (cpu_winograd_gemm){0};
-    if (!may_gain(matrix, rows)) return NULL;
+    if (!fr_cpu_winograd_gemm_may_gain(matrix, rows)) return NULL;
     const cpu_blocking *blocking = matrix->target->blocking;
     measuring job = {lowering->device, matrix, lay_out_columns(matrix)};
     const column_layout *layout = &job.layout;

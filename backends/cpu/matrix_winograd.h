@@ -12,6 +12,8 @@ typedef struct cpu_winograd_gemm {
     int64_t block_rows; // the most that a thread's workspace holds
 } cpu_winograd_gemm;
 
+// Whether the method is planned for a matrix of this layout, provided that its weights pass their checks.
+bool fr_cpu_winograd_gemm_may_gain(const cpu_matrix *matrix, int64_t rows);
 // Plans the method as part of the step that was added last, for up to `rows` rows. `matrix` is the packed `source`.
 fr_status fr_cpu_plan_winograd_gemm(cpu_lowering *lowering, const cpu_matrix_source *source, const cpu_matrix *matrix,
                                     int64_t rows, cpu_winograd_gemm *plan);

@@ -141,13 +141,11 @@ static void multiply_task(const void *context, int64_t task, int thread) {
     if (!is_applied) matrix->target->isa.gemm->epilogue(&epilogue, block.c, block.c_stride, rows, columns);
 }
 
-// A group has as many panels as fit in L1 at the full depth, and more if that would leave too few sums in flight.
+// A group has two panels, which fit in L1 at about the full depth. An odd one joins a group if there are registers for
+// it, and is otherwise the first group.
 static int64_t count_groups(const sparse_job *job) {
-    const cpu_target *target = job->matrix->target;
-    int64_t panel_vectors = target->isa.sparse->panel_vectors, most = CPU_SPARSE_MAX_VECTORS / panel_vectors;
-    int64_t wanted = fr_clamp(job->l1_floats / CPU_SPARSE_MAX_K / job->matrix->panel_width,
-                              fr_ceil_div(target->blocking->sparse.min_vectors, panel_vectors), most);
-    return fr_max(job->panels / wanted, fr_ceil_div(job->panels, most));
+    const cpu_sparse_kernels *kernels = job->matrix->target->isa.sparse;
+    return fr_max(job->panels / 2, fr_ceil_div(job->panels, kernels->max_vectors / kernels->panel_vectors));
 }
 
 bool fr_cpu_gemm_sparse(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,

@@ -19,7 +19,7 @@ def run_both(nodes, feed, weights, isa, **options):
 def test_random_shapes_epilogues_and_densities(isa):
     rng = np.random.default_rng(1)
     for case in range(24):
-        inputs, outputs = int(rng.choice([32, 43, 64, 100, 150])), 16 * int(rng.choice([7, 8, 11, 12, 13, 17, 20]))
+        inputs, outputs = int(rng.choice([32, 43, 64, 100, 150])), 16 * int(rng.choice([4, 7, 8, 11, 12, 13, 17, 20]))
         taps = int(rng.choice([1, 1, 3]))
         window = {"strides": [1 + case % 2] * 2, "pads": [taps // 2] * 4}
         x = random(1 + case % 3, inputs, 9, 10 + 8 * (case % 4 == 0)) + rng.choice([-3, -1, 0, 0, 0, 2]).astype("f")

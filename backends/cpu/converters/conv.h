@@ -53,6 +53,8 @@ fr_status fr_cpu_implicit_im2col(cpu_lowering *lowering, const cpu_conv *conv, c
 fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv);
 // Whether that is expected to skip many zeros of the input; see sparse_gemm.h.
 bool fr_cpu_conv_expects_zeros(const cpu_lowering *lowering, const cpu_conv *conv);
+// Whether it is expected to use Winograd's inner product otherwise; see matrix_winograd.h.
+bool fr_cpu_conv_expects_inner_product(const cpu_lowering *lowering, const cpu_conv *conv);
 
 // Planar convolution, for an input with few channels that is stored in planes.
 fr_status fr_cpu_suits_planar_conv(cpu_lowering *lowering, const cpu_conv *conv, bool *suits);

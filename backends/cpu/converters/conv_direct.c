@@ -118,11 +118,20 @@ static fr_status pack_constant_filters(cpu_lowering *lowering, const cpu_conv *c
     return NULL;
 }
 
+static int64_t count_pixels(const cpu_conv *conv) {
+    return fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
+}
+
 bool fr_cpu_conv_expects_zeros(const cpu_lowering *lowering, const cpu_conv *conv) {
     cpu_matrix layout = fr_cpu_matrix_layout(lowering->target, conv->in_channels * conv->taps, conv->out_channels);
-    int64_t pixels = fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
     return conv->groups == 1 && conv->node->inputs[1]->weight &&
-           fr_cpu_expects_zeros(lowering, conv->node->inputs[0], pixels, &layout);
+           fr_cpu_expects_zeros(lowering, conv->node->inputs[0], count_pixels(conv), &layout);
+}
+
+bool fr_cpu_conv_expects_inner_product(const cpu_lowering *lowering, const cpu_conv *conv) {
+    cpu_matrix layout = fr_cpu_matrix_layout(lowering->target, conv->in_channels * conv->taps, conv->out_channels);
+    return conv->groups == 1 && conv->node->inputs[1]->weight &&
+           fr_cpu_winograd_gemm_may_gain(&layout, count_pixels(conv));
 }
 
 static fr_status can_skip_zeros(cpu_lowering *lowering, const cpu_conv *conv, cpu_matrix filters, const void **panels,

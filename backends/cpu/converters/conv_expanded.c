@@ -127,6 +127,10 @@ static bool divide(const cpu_lowering *lowering, const cpu_conv *expansion, cons
 bool fr_cpu_should_fuse_expansion(const cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise) {
     const fr_window *window = &expansion->window;
     if (window->rank != 2 || !fr_cpu_is_plain_pointwise(expansion) || expansion->fusion.has_residual) return false;
+    // On an image that stays in the cache anyway, a faster GEMM gains more than fusing.
+    int64_t bytes = fr_shape_count(&expansion->node->outputs[0]->shape) * (int64_t)sizeof(float);
+    if (fr_cpu_conv_expects_inner_product(lowering, expansion) && bytes <= lowering->target->processor.l2_bytes)
+        return false;
     division parts;
     return !fr_cpu_conv_expects_zeros(lowering, expansion) &&
            window->output[0] * window->output[1] >= lowering->target->blocking->expansion.min_pixels &&

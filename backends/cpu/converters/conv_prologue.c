@@ -158,7 +158,7 @@ static bool gains(const cpu_lowering *lowering, const cpu_conv *conv) {
     const cpu_blocking *blocking = lowering->target->blocking;
     return pixels_of(conv) / count_blocks(lowering, conv) >= blocking->prologue.min_rows / 2 &&
            conv->batch * pixels_of(conv) >= lowering->threads * blocking->prologue.thread_rows &&
-           (conv->out_channels < blocking->gemm_winograd.min_columns || fr_cpu_conv_expects_zeros(lowering, conv));
+           (!fr_cpu_conv_expects_inner_product(lowering, conv) || fr_cpu_conv_expects_zeros(lowering, conv));
 }
 
 fr_status fr_cpu_fuse_prologue(cpu_lowering *lowering, const fr_node *node, bool *fused) {

@@ -1,27 +1,26 @@
 // The float32 GEMM for an A that is largely zeros, as the result of a ReLU is. It reads the same panels of B as the
-// dense GEMM (see gemm.h), and adds the same terms in the same order, except those whose element of A is 0. That gives
-// the same sums if B is finite.
+// dense GEMM (see gemm.h), and adds the same terms, except those whose element of A is 0. That gives the same sums
+// within rounding if B is finite.
 //
-// Rows have their zeros in different places, so a tile is a single row, across several panels. Each multiply-add then
-// loads its own vector of B, which is fast only from L1. So one call takes a block of B that fits there through many
-// rows:
+// Rows have their zeros in different places, so they can share few loads of B. A tile is therefore only two rows,
+// across several panels. So many loads are fast only from L1, so one call takes a block of B that fits there through
+// many rows:
 //
-//      row of A               block of B: panel 0      panel 1           row of C
-//   [ 0 a1 0 0 a4 ]    x    [ . . . . ]  [ . . . . ]
-//                           [ v v v v ]  [ v v v v ]  <- times a1     += [ c c c c  c c c c ]
-//                           [ . . . . ]  [ . . . . ]
-//                           [ . . . . ]  [ . . . . ]
-//                           [ v v v v ]  [ v v v v ]  <- times a4
+//      tile of A                  block of B: panel 0     panel 1
+//   [ 0 a1 0 a3  0 ]    x      [ . . . . ]  [ . . . . ]   not read
+//   [ 0  0 0 b3 b4 ]           [ v v v v ]  [ v v v v ]   times a1, for the first row of C
+//                              [ . . . . ]  [ . . . . ]   not read
+//                              [ v v v v ]  [ v v v v ]   times a3 and b3, for both rows
+//                              [ v v v v ]  [ v v v v ]   times b4, for the second
 #ifndef CPU_KERNELS_SPARSE_H
 #define CPU_KERNELS_SPARSE_H
 
 #include "cpu/kernels/gemm.h"
 
 #define CPU_SPARSE_MAX_K 64 // a word has a bit for each element of a row
-#define CPU_SPARSE_MIN_VECTORS 5
 #define CPU_SPARSE_MAX_VECTORS 12
-#define CPU_SPARSE_MAX_PANELS 6
-#define CPU_SPARSE_LOOK_AHEAD 3 // rows
+#define CPU_SPARSE_MAX_PANELS 3
+#define CPU_SPARSE_LOOK_AHEAD 4 // rows
 
 typedef struct cpu_sparse_block {
     int64_t M, K;
@@ -43,6 +42,7 @@ typedef struct cpu_sparse_kernels {
     // The width of a full panel in vectors; or 0 if this instruction set has too few loads for each multiply-add to
     // gain.
     int panel_vectors;
+    int max_vectors; // across a block, which has at least one full panel
     // How many of `count` elements are not 0. A NaN is not 0.
     int64_t (*count_nonzero)(const float *elements, int64_t count);
     void (*multiply)(const cpu_sparse_block *block);

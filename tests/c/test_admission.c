@@ -337,7 +337,7 @@ static void an_endless_loop_lets_its_own_session_in(void **state) {
     runner loop = {&lane, .while_computing = take_a_trip}, other = {&lane};
     start_computing(&loop);
     start_computing(&other);
-    assert_int_equal(fr_lane_waiting(&lane), 1);
+    AWAIT(fr_lane_waiting(&lane) == 1);
     finish(&other);
     finish(&loop);
 }

@@ -17,6 +17,9 @@
 #define TIE_NS INT64_C(4000000)
 // The kernel does not move a thread to an idle processor for 0.5 ms after it has run.
 #define FIRST_SLEEP_NS INT64_C(550000)
+// After a yield that takes longer than this, there is none for so many times as long.
+#define SLOW_YIELD_NS INT64_C(1000000)
+#define YIELD_PAUSE_FACTOR 32
 // A cancellation is only a store, which wakes nobody, so a run that can be cancelled looks this often while it waits.
 #define CANCEL_POLL_NS INT64_C(20000000)
 #define LOOP_SLICE_NS INT64_C(100000000)
@@ -29,9 +32,11 @@ static struct {
     fr_lane *lanes; // the busy ones
     int lane_count;
     atomic_int cores, running, waiting; // written under the monitor, and also read without it
+    _Atomic int64_t next_yield_ns;
 } gate;
 
 static _Thread_local fr_turn *current;
+static _Thread_local bool woke_elsewhere; // its last core went to a run that slept on another processor
 
 // ---- Cores ----
 
@@ -184,6 +189,9 @@ static void admit_and_leave(int ended) {
     for (fr_turn *next; (next = next_to_admit(running)); running++) {
         if (ended && !admitted && running + 1 == CPU_COUNT(&gate.processors)) next = prefer_this_processor(next);
         dequeue(next);
+        int here = ended ? sched_getcpu() : -1;
+        if (ended) woke_elsewhere = next->processor != here;
+        next->processor = here;
         insert(&next->lane->running, next);
         next->next_to_wake = admitted;
         admitted = next;
@@ -214,10 +222,20 @@ static bool leave_queue(fr_turn *turn) {
     return is_queued;
 }
 
+// Waking may have pushed aside the thread that gave up the core, which has only its answer left to hand over. It would
+// wait for a whole time slice, perhaps holding Python's GIL. A slow yield shows that other work took the processor.
+static void let_waker_finish(void) {
+    int64_t start = fr_now_ns();
+    if (start < gate.next_yield_ns) return;
+    sched_yield();
+    int64_t lost = fr_now_ns() - start;
+    if (lost > SLOW_YIELD_NS) gate.next_yield_ns = start + YIELD_PAUSE_FACTOR * fr_min(lost, TIE_NS);
+}
+
 static fr_status await_admission(fr_turn *turn) {
     // This processor may now idle while two runs share another. The kernel looks for that whenever a thread goes to
     // sleep, so the first sleep is a short one.
-    fr_futex_wait(&turn->is_admitted, false, fr_now_ns() + FIRST_SLEEP_NS);
+    if (woke_elsewhere) fr_futex_wait(&turn->is_admitted, false, fr_now_ns() + FIRST_SLEEP_NS);
     while (!turn->is_admitted) {
         int64_t deadline = turn->stop.deadline_ns ? turn->stop.deadline_ns : FR_FOR_EVER;
         if (turn->stop.cancelled) deadline = fr_min(deadline, fr_now_ns() + CANCEL_POLL_NS);
@@ -226,9 +244,7 @@ static fr_status await_admission(fr_turn *turn) {
         if (stopped && leave_queue(turn)) return stopped;
         ferrule_status_free(stopped); // it has just been admitted, and will stop at its next step
     }
-    // Waking may have pushed aside the thread that gave up the core, which has only its answer left to hand over. That
-    // thread would otherwise wait for a whole time slice, perhaps holding Python's GIL.
-    sched_yield();
+    if (turn->processor == sched_getcpu()) let_waker_finish();
     return NULL;
 }
 

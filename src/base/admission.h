@@ -51,7 +51,7 @@ typedef struct fr_turn {
     double size; // `largest_work`, as of its last fr_turn_check
     bool is_queued;
     atomic_int is_admitted; // what it sleeps on
-    int processor;          // that it began to wait on
+    int processor;          // that it began to wait on; then the one that was left to it, or -1
     int times_overtaken;    // in this wait
     _Atomic fr_worker_range helpers;
     struct fr_turn *previous, *next; // in one of its lane's lists

@@ -27,10 +27,10 @@ static bool follows_relu(const fr_edge *edge, int depth) {
 bool fr_cpu_expects_zeros(const cpu_lowering *lowering, const fr_edge *a, int64_t rows, const cpu_matrix *matrix) {
     const cpu_target *target = lowering->target;
     const int lanes = target->isa.lanes;
-    return !lowering->quick && matrix->kernel->types == CPU_F32_F32 &&
-           matrix->panel_width == target->isa.sparse->panel_vectors * lanes && matrix->N % lanes == 0 &&
-           matrix->N >= target->blocking->sparse.min_vectors * lanes && matrix->K >= target->blocking->sparse.min_k &&
-           rows >= target->blocking->sparse.min_rows && follows_relu(a, LOOK_BACK);
+    return matrix->kernel->types == CPU_F32_F32 && matrix->panel_width == target->isa.sparse->panel_vectors * lanes &&
+           matrix->N % lanes == 0 && matrix->N >= target->blocking->sparse.min_vectors * lanes &&
+           matrix->K >= target->blocking->sparse.min_k && rows >= target->blocking->sparse.min_rows &&
+           follows_relu(a, LOOK_BACK);
 }
 
 // A sum that overflows counts as not finite, which only costs speed.
@@ -43,12 +43,14 @@ static fr_status check_finite(const void *context, void *bytes) {
     return NULL;
 }
 
-fr_status fr_cpu_matrix_is_finite(cpu_lowering *lowering, const cpu_matrix_source *source, const cpu_matrix *matrix,
-                                  bool *finite) {
+fr_status fr_cpu_can_skip_zeros(cpu_lowering *lowering, const fr_edge *a, int64_t rows, const cpu_matrix_source *source,
+                                const cpu_matrix *matrix, bool *can) {
+    *can = false;
+    if (!fr_cpu_expects_zeros(lowering, a, rows, matrix)) return NULL;
     const void *bytes;
-    FR_TRY(fr_cpu_prepare(lowering, source->weight, fr_cpu_matrix_recipe("finite", 0, source), sizeof *finite,
+    FR_TRY(fr_cpu_prepare(lowering, source->weight, fr_cpu_matrix_recipe("finite", 0, source), sizeof *can,
                           check_finite, matrix, &bytes));
-    *finite = *(const bool *)bytes;
+    *can = *(const bool *)bytes;
     return NULL;
 }
 
@@ -149,7 +151,7 @@ static int64_t count_groups(const sparse_job *job) {
 }
 
 bool fr_cpu_gemm_sparse(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,
-                        const fr_view *rows, double max_density) {
+                        const fr_view *rows, bool beside_winograd) {
     static const int64_t one_run[] = {0};
     const cpu_blocking *blocking = matrix->target->blocking;
     sparse_job job = {*whole, matrix, rows, .panels = fr_cpu_panel_count(matrix)};
@@ -158,6 +160,7 @@ bool fr_cpu_gemm_sparse(const cpu_context *context, const cpu_gemm *whole, const
         job.whole.runs = 1;
         job.whole.K = matrix->K;
     }
+    double max_density = beside_winograd ? blocking->sparse.max_density_beside_winograd : blocking->sparse.max_density;
     if (whole->M < blocking->sparse.min_rows || sample_density(&job) > max_density) return false;
     job.l1_floats =
         (int64_t)(blocking->sparse.l1_share * (double)matrix->target->processor.l1_bytes) / (int64_t)sizeof(float);

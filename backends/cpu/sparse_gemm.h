@@ -9,13 +9,12 @@
 
 // Whether A, which is `rows` rows of this edge, probably has many zeros, and B has a shape that the kernel takes.
 bool fr_cpu_expects_zeros(const cpu_lowering *lowering, const fr_edge *a, int64_t rows, const cpu_matrix *matrix);
-// Whether a packed weight holds no NaN or infinity, without which a term with a zero in it need not be 0. The answer is
-// cached as a prepared weight.
-fr_status fr_cpu_matrix_is_finite(cpu_lowering *lowering, const cpu_matrix_source *source, const cpu_matrix *matrix,
-                                  bool *finite);
-// As fr_cpu_gemm_indirect, for a matrix that has passed both tests. `rows` may be NULL. Does nothing and
-// returns false if more than `max_density` of a sample of A is not 0.
+// Whether that holds, and the packed weight has no NaN or infinity, with which a term with a zero in it would not be 0.
+fr_status fr_cpu_can_skip_zeros(cpu_lowering *lowering, const fr_edge *a, int64_t rows, const cpu_matrix_source *source,
+                                const cpu_matrix *matrix, bool *can);
+// As fr_cpu_gemm_indirect, for such a matrix; `rows` may be NULL. Does nothing and returns false if a sample of A has
+// too few zeros. It needs more of them if the caller would otherwise take Winograd's inner product.
 bool fr_cpu_gemm_sparse(const cpu_context *context, const cpu_gemm *whole, const cpu_matrix *matrix,
-                        const fr_view *rows, double max_density);
+                        const fr_view *rows, bool beside_winograd);
 
 #endif

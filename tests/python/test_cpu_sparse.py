@@ -1,4 +1,4 @@
-"""Skipping the zeros that a ReLU leaves in the input of a convolution."""
+"""Skipping the zeros that a ReLU leaves in the input of a convolution or a dense layer."""
 
 import numpy as np
 import pytest
@@ -59,3 +59,13 @@ def test_special_inputs_are_not_taken_for_zeros(isa):
     nodes = [node("Relu", "x", "a"), node("Conv", "a w", "y")]
     got, expected, _ = run_both(nodes, {"x": x}, {"w": np.abs(random(128, 70, 1, 1)) + 1}, isa)
     np.testing.assert_allclose(got, expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize("weight", [1, np.inf])
+def test_dense_layer(isa, transposed, weight):
+    x, weights = random(51, 200) - 1, {"w": random(200, 144) / 8, "b": random(144)}
+    x[7, 3], weights["w"][199, 143] = np.nan, weight
+    nodes = [node("Relu", "x", "a"), node("Gemm", "a w b", "y", transA=transposed)]
+    got, expected, _ = run_both(nodes, {"x": x.T.copy() if transposed else x}, weights, isa, threads=2)
+    np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5)

@@ -61,11 +61,8 @@ static fr_status run_direct(const void *params, const cpu_context *context) {
     cpu_gemm gemm = group_gemm(step, context, 0, &filters);
     gemm.prefetch = step->next_weights.weights;
     gemm.prefetch_bytes = step->next_weights.bytes;
-    const cpu_blocking *blocking = context->target->blocking;
     const fr_view *rows = step->rows_are_even ? NULL : &step->rows;
-    double max_density =
-        step->winograd.columns ? blocking->sparse.max_density_beside_winograd : blocking->sparse.max_density;
-    if (!step->skips_zeros || !fr_cpu_gemm_sparse(context, &gemm, &filters, rows, max_density))
+    if (!step->skips_zeros || !fr_cpu_gemm_sparse(context, &gemm, &filters, rows, step->winograd.columns))
         fr_cpu_winograd_gemm(context, &gemm, &filters, rows, &step->winograd);
     return NULL;
 }
@@ -137,10 +134,10 @@ bool fr_cpu_conv_expects_inner_product(const cpu_lowering *lowering, const cpu_c
 static fr_status can_skip_zeros(cpu_lowering *lowering, const cpu_conv *conv, cpu_matrix filters, const void **panels,
                                 bool *can) {
     *can = false;
-    if (!fr_cpu_conv_expects_zeros(lowering, conv)) return NULL;
+    if (!panels || conv->groups > 1) return NULL;
     cpu_matrix_source source = fr_cpu_filter_matrix(conv, 0);
     filters.panels = panels[0];
-    return fr_cpu_matrix_is_finite(lowering, &source, &filters, can);
+    return fr_cpu_can_skip_zeros(lowering, conv->node->inputs[0], count_pixels(conv), &source, &filters, can);
 }
 
 fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv) {

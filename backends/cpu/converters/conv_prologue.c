@@ -50,8 +50,7 @@ static void run_blocks(const void *params, const cpu_context *context, int64_t b
         context->target->isa.prologue->apply(&prologue,
                                              (const float *)cpu_at(context, step->input) + row * step->input_stride,
                                              step->input_stride, block, gemm.a_stride, gemm.M);
-        double max_density = context->target->blocking->sparse.max_density;
-        if (!step->skips_zeros || !fr_cpu_gemm_sparse(&alone, &gemm, &step->filters, NULL, max_density))
+        if (!step->skips_zeros || !fr_cpu_gemm_sparse(&alone, &gemm, &step->filters, NULL, false))
             fr_cpu_gemm_panels(&gemm, &step->filters, 0, fr_cpu_panel_count(&step->filters));
     }
 }
@@ -112,8 +111,8 @@ static fr_status lower(cpu_lowering *lowering, const fr_node *node, const void *
                              .blocks = count_blocks(lowering, &conv)};
     fr_view input, gate, output;
     FR_TRY(fr_cpu_pack_weight(lowering, &source, &planned.filters));
-    if (fr_cpu_conv_expects_zeros(lowering, &conv))
-        FR_TRY(fr_cpu_matrix_is_finite(lowering, &source, &planned.filters, &planned.skips_zeros));
+    FR_TRY(fr_cpu_can_skip_zeros(lowering, node->inputs[0], conv.batch * planned.pixels, &source, &planned.filters,
+                                 &planned.skips_zeros));
     FR_TRY(before->gate ? fr_cpu_dense_view(lowering, before->gate, NULL, &gate)
                         : read_norm(lowering, before->norm, &planned.prologue));
     FR_TRY(fr_cpu_rows_view(lowering, before->input, 1, &input, &planned.input_stride));

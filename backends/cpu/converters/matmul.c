@@ -7,6 +7,7 @@
 #include "cpu/matrix_batch.h"
 #include "cpu/matrix_strassen.h"
 #include "cpu/matrix_winograd.h"
+#include "cpu/sparse_gemm.h"
 
 typedef struct dense_step {
     cpu_matrix weights;
@@ -14,6 +15,7 @@ typedef struct dense_step {
     cpu_ref input, output;
     cpu_planned_epilogue epilogue;
     cpu_next_weights next_weights;
+    bool skips_zeros;
     cpu_winograd_gemm winograd; // an instruction set has at most one of these two
     cpu_strassen_gemm strassen;
 } dense_step;
@@ -26,6 +28,8 @@ static fr_status run_dense(const void *params, const cpu_context *context) {
     gemm.epilogue = cpu_epilogue_at(context, &step->epilogue);
     gemm.prefetch = step->next_weights.weights;
     gemm.prefetch_bytes = step->next_weights.bytes;
+    if (step->skips_zeros && fr_cpu_gemm_sparse(context, &gemm, &step->weights, NULL, step->winograd.columns))
+        return NULL;
     if (!fr_cpu_strassen_gemm(context, &gemm, &step->weights, &step->strassen))
         fr_cpu_winograd_gemm(context, &gemm, &step->weights, NULL, &step->winograd);
     return NULL;
@@ -54,6 +58,7 @@ static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const 
     };
     fr_cpu_follow_rows(lowering, &output, &step->gemm.M);
     fr_cpu_link_prefetch(lowering, weights.panels, fr_cpu_matrix_bytes(&weights), &step->next_weights);
+    FR_TRY(fr_cpu_can_skip_zeros(lowering, node->inputs[0], rows, &source, &weights, &step->skips_zeros));
     FR_TRY(fr_cpu_plan_strassen_gemm(lowering, &source, &weights, rows, &step->strassen));
     return fr_cpu_plan_winograd_gemm(lowering, &source, &weights, rows, &step->winograd);
 }

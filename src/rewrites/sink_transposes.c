@@ -179,10 +179,29 @@ static fr_edge *join_transposes(const fr_node *node, fr_edge *image, transpositi
     return image;
 }
 
+// tf2onnx writes the Transpose of a single pixel, such as a gate of squeeze-and-excitation, as a Reshape to
+// [batch, 1, 1, channels]. That equals a Reshape to [batch, channels, 1, 1] and a Transpose.
+static fr_edge *sink_reshape(fr_builder *builder, const image_ranks *ranks, const fr_node *node, transposition *by) {
+    const fr_tensor *given = fr_edge_tensor(fr_node_input(node, 1));
+    int rank = image_rank(ranks, node->inputs[0]);
+    if (!rank || !given || given->shape.rank != 1 || given->shape.dims[0] != rank) return NULL;
+    int64_t dims[FR_MAX_RANK];
+    *by = (transposition){rank};
+    for (int axis = 0; axis < rank; axis++) {
+        int64_t size = fr_get_int(given, axis);
+        bool is_spatial = axis > 0 && axis < rank - 1;
+        if (is_spatial ? size != 1 : size == 0) return NULL;
+        by->order[axis] = is_spatial ? axis + 1 : axis > 0;
+        dims[by->order[axis]] = size;
+    }
+    return fr_emit_reshape(builder, node->inputs[0], fr_emit_ints(builder, dims, (size_t)rank));
+}
+
 // `by` becomes what is still to be done to the result.
 static fr_edge *sink(fr_builder *builder, const image_ranks *ranks, const fr_node *node, transposition *by) {
     if (node->output_count != 1 || node->input_count > MOST_OPERANDS || node->op->flags & FR_OP_NEVER_FOLDED)
         return NULL;
+    if (fr_node_is(node, OP_Reshape)) return sink_reshape(builder, ranks, node, by);
     bool is_elementwise = node->op->flags & FR_OP_ELEMENTWISE;
     fr_edge *image = transposed_image(ranks, fr_node_input(node, 0), by);
     for (int i = 1; is_elementwise && !image && i < node->input_count; i++)

@@ -30,6 +30,7 @@ def constants():
     rng = np.random.default_rng(0)
     weights = {name: rng.standard_normal(shape, np.float32) / 4 for name, shape in shapes.items()}
     pads = {"pads": ints(0, 0, 1, 0, 0, 2, 1, 0), "pixels": ints(1, -2), "column": ints(1, 3)}
+    pads |= {"to_first": ints(-1, SIZE, 1, 1), "to_last": ints(-1, 1, 1, SIZE), "copied": ints(0, 1, 1, -1)}
     return weights | pads | {"low": np.float32(0), "high": np.float32(0.5)}
 
 
@@ -75,6 +76,22 @@ def test_transposes_cancel_across(middle):
     assert run([*convolution("x", "a"), *middle, *convolution("b", "y")])[1] == 2
 
 
+def test_a_gate_may_be_reshaped_in_place_of_transposed():
+    nodes = [
+        *convolution("x", "a"),
+        node("ReduceMean", "a pixels", "mean"),
+        node("Reshape", "mean to_first", "squeezed"),
+        node("Conv", "squeezed v", "excited"),
+        node("Reshape", "excited to_last", "turned"),
+        node("HardSigmoid", "turned", "gate"),
+        node("Mul", "a gate", "b"),
+        *convolution("b", "y"),
+    ]
+    kinds, transposes = run(nodes)
+    assert transposes == 3, "the first, the last, and one of the single pixel that the mean gives"
+    assert "gate pointwise" in kinds
+
+
 def test_channels_are_joined_and_pixels_averaged():
     nodes = [*convolution("x", "a"), *convolution("x", "b", "v"), node("Concat", "a b", "both", axis=3)]
     nodes += [*convolution("both", "c", "wide"), node("ReduceMean", "c pixels", "y", keepdims=0)]
@@ -92,6 +109,8 @@ def test_channels_are_joined_and_pixels_averaged():
         [*convolution("x", "b", "v", back=[0, 3, 2, 1]), node("Concat", "a b", "y", axis=1)],
         [node("ReduceMean", "a column", "y", keepdims=0)],
         [node("Softmax", "a", "y")],
+        [node("Reshape", "a_out to_last", "rows"), node("Add", "rows bias", "y")],
+        [node("Reshape", "a_out copied", "y")],
         [node("Transpose", "a", "y")],
     ],
     ids=lambda nodes: nodes[-1].op_type,

@@ -61,6 +61,12 @@ def fan(count: int) -> Nodes:
     return [*nodes, node("Sum", [each.output[0] for each in nodes], count - 1)]
 
 
+def sums(count: int) -> Nodes:
+    """A chain of additions, of which only the first row is read."""
+    nodes = [node("Add", [f"v{i}", "v0"], i) for i in range(count - 1)]
+    return [*nodes, helper.make_node("Split", [f"v{count - 1}"], [f"v{count}", "rest"], num_outputs=2)]
+
+
 # Each graph, and the operators that `cpu` is kept from, which cuts it into segments.
 CASES: dict[str, tuple[Callable[[int], Nodes], list[str]]] = {
     "layers": (layers, []),
@@ -69,6 +75,7 @@ CASES: dict[str, tuple[Callable[[int], Nodes], list[str]]] = {
     "tangle": (tangle, []),
     "tangle, cut": (tangle, ["Max"]),
     "fan": (fan, []),
+    "sums": (sums, []),
 }
 
 

@@ -13,10 +13,12 @@
 #include "passes/steps.h"
 
 // A vector that follows from constants is worked out to see whether it repeats, if it has at most this many elements
-// and takes at most this many nodes in a row.
+// and takes at most this many nodes.
 #define MOST_COMPUTED_ELEMENTS (INT64_C(1) << 15)
-#define MOST_COMPUTED_DEPTH 8
+#define MOST_COMPUTED_NODES 16
 #define MOST_OPERANDS 8
+// No more masks and biases than this are looked for between scores and their Softmax.
+#define MOST_MASKS 8
 
 static bool is_plain(const fr_edge *edge) {
     return edge->type.dtype != FERRULE_STRING && fr_shape_count(&edge->shape) > 0;
@@ -50,7 +52,7 @@ static bool is_short_vector(const fr_shape *shape) {
 }
 
 // Sets `elements` to those of a constant in memory, or of a short vector that follows from constants; else to NULL.
-static fr_status find_elements(const fr_edge *edge, int depth, fr_arena *scratch, void **elements) {
+static fr_status find_elements(const fr_edge *edge, int *allowance, fr_arena *scratch, void **elements) {
     const fr_node *node = edge->producer;
     *elements = edge->weight ? edge->weight->tensor.data : NULL;
     if (*elements || !(node || edge->weight) || !is_plain(edge) || !is_short_vector(&edge->shape)) return NULL;
@@ -61,12 +63,12 @@ static fr_status find_elements(const fr_edge *edge, int depth, fr_arena *scratch
         return NULL;
     }
     bool is_cheap = node->op->evaluate && !(node->op->flags & (FR_OP_NEVER_FOLDED | FR_OP_HEAVY));
-    if (!is_cheap || node->output_count != 1 || depth == MOST_COMPUTED_DEPTH) return NULL;
+    if (!is_cheap || node->output_count != 1 || --*allowance < 0) return NULL;
     fr_call call;
     FR_TRY(fr_call_of(node, scratch, &call));
     for (int i = 0; i < node->input_count; i++) {
         if (!node->inputs[i]) continue;
-        FR_TRY(find_elements(node->inputs[i], depth + 1, scratch, &((fr_tensor *)call.in[i])->data));
+        FR_TRY(find_elements(node->inputs[i], allowance, scratch, &((fr_tensor *)call.in[i])->data));
         if (!call.in[i]->data) return NULL;
     }
     FR_NEED(call.out[0].data = fr_arena_alloc(scratch, 1, fr_tensor_bytes(&tensor)));
@@ -89,7 +91,7 @@ static bool repeats_along(const fr_tensor *tensor, int axis) {
 static fr_edge *first_of_repeats(fr_builder *builder, fr_edge *edge, int axis, fr_arena *scratch) {
     fr_tensor tensor = {edge->type.dtype, edge->shape};
     if (fr_edge_tensor(edge) || edge->type.dtype == FERRULE_BOOL)
-        fr_builder_try(builder, find_elements(edge, 0, scratch, &tensor.data));
+        fr_builder_try(builder, find_elements(edge, &(int){MOST_COMPUTED_NODES}, scratch, &tensor.data));
     if (builder->status || !tensor.data || !repeats_along(&tensor, axis)) return NULL;
     if (!is_short_vector(&tensor.shape)) return fr_exact_slice(builder, edge, axis, 0, 1, 1);
     tensor.shape.dims[axis] = 1;
@@ -128,9 +130,11 @@ static bool narrow_constants(fr_builder *builder, fr_edge **operands, int count,
 
 // Whether the edge only reaches a Softmax, through additions. There the sign of a zero makes no difference.
 static bool is_scores(const fr_edge *edge) {
-    while (!edge->is_output && edge->use_count == 1 && fr_node_is(edge->uses[0], OP_Add))
+    for (int count = 0; count < MOST_MASKS && !edge->is_output && edge->use_count == 1; count++) {
+        if (!fr_node_is(edge->uses[0], OP_Add)) return fr_node_is(edge->uses[0], OP_Softmax);
         edge = edge->uses[0]->outputs[0];
-    return !edge->is_output && edge->use_count == 1 && fr_node_is(edge->uses[0], OP_Softmax);
+    }
+    return false;
 }
 
 // Gives the operand that is the node's result, if the node masks nothing; else NULL. A branch of a Where that is

@@ -175,3 +175,22 @@ def test_an_output_that_follows_from_shapes_is_the_callers_own():
     session = open_session(model)
     session.run(None, feed)[0][...] = 0
     assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize("reader", ["MatMul", "Conv", "Gather"])
+def test_engines_do_not_share_a_table_that_differs_only_in_its_values(reader, tmp_path):
+    b = Builder()
+    rows = b.size("x", 0)
+    table = b.Sin(b.Cast(b.Range(rows, b.Add(rows, 64 * 64), 1), to=FLOAT))
+    if reader == "MatMul":
+        b.MatMul("x", b.Reshape(table, [64, 64]), to_names=["y"])
+    elif reader == "Conv":
+        b.Conv(b.Unsqueeze("x", [2, 3]), b.Reshape(table, [64, 64, 1, 1]), to_names=["y"])
+    else:
+        b.Gather(b.Reshape(table, [64, 64]), b.ArgMax("x", axis=1), to_names=["y"])
+    model = make_model(b.nodes, {"x": (np.float32, None)}, "y", b.weights)
+    for order in ((2, 3, 2), (3, 5, 2)):
+        session = open_session(model, cache_dir=tmp_path / "cache")
+        for count in order:
+            feed = {"x": random(count, 64)}
+            assert_close(session.run(None, feed), run_onnxruntime(model, feed), 1e-4)

@@ -166,6 +166,28 @@ def test_an_epilogue_is_not_parted_from_a_product_that_needs_every_row():
     assert kinds(open_session(make_model(b.nodes, feed, "y", b.weights)).trace(feed)) == {"dense": 1}
 
 
+@pytest.mark.parametrize(
+    ("axis", "count", "is_cut"), [(0, 4, True), (0, 45, False), (1, 2, True), (1, 60, False)], ids=str
+)
+def test_one_gather_becomes_one_for_each_operand_only_if_little_is_read(axis, count, is_cut):
+    b, feed = Builder(), {name: random(64, 256, seed=seed) for seed, name in enumerate("abcd")}
+    b.Gather(b.Add(b.Mul("a", "b"), b.Mul("c", "d")), "at", axis=axis, to_names=["y"])
+    feed["at"] = np.arange(count)[::-1].copy()
+    model = make_model(b.nodes, feed, "y", b.weights)
+    session = open_session(model)
+    assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    assert [step["kind"] for step in session.trace(feed)].count("gather") == (4 if is_cut else 1)
+
+
+def test_single_elements_are_not_found_through_a_table_as_large_as_their_tensor():
+    b, feed = Builder(), {"logits": random(16, 2000), "ids": np.arange(16)[:, None] * 99}
+    b.GatherElements(b.Mul("logits", 0.5), "ids", axis=1, to_names=["y"])
+    model = make_model(b.nodes, feed, "y", b.weights)
+    session = open_session(model)
+    assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    assert session.stats()["engine_bytes"] < feed["logits"].nbytes
+
+
 def test_a_pointwise_convolution_before_a_stride_computes_a_quarter():
     b, feed = Builder(), {"x": random(1, 16, 12, 12)}
     wide = b.Conv("x", random(16, 16, 3, 3), pads=[1] * 4)

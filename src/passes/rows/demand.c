@@ -3,6 +3,9 @@
 
 #include "passes/rows/round.h"
 
+// A report names the nodes that end the skipping only while it has fewer lines than this.
+#define MOST_FINDINGS 100
+
 // The rows of a value that are read. A zeroed struct is a value that nothing reads yet.
 typedef struct demand {
     bool is_whole;
@@ -49,7 +52,8 @@ static bool is_worth_noting(const fr_node *node) {
 
 static fr_status note_stop(const analysis *work, const fr_node *node, const demand *wanted) {
     const fr_findings *findings = work->round->planning->findings;
-    if (!findings || !is_worth_noting(node) || is_noted(findings, node)) return NULL;
+    if (!findings || findings->list.count >= MOST_FINDINGS || !is_worth_noting(node) || is_noted(findings, node))
+        return NULL;
     return fr_note_finding(work->round->planning, FR_STOPPED, node, 0,
                            "computes all %lld positions, of which %lld %s read", (long long)wanted->selection->size,
                            (long long)wanted->selection->count, wanted->selection->count == 1 ? "is" : "are");

@@ -5,6 +5,9 @@
 
 #include "passes/row_trace.h"
 
+// The rule is asked once for each input, so a node with more stays whole, which keeps planning linear.
+#define MOST_INPUTS 64
+
 static bool is_same_split(fr_rows a, fr_rows b) {
     return a.kind == b.kind && a.axis == b.axis && a.outer == b.outer && a.inner == b.inner;
 }
@@ -96,7 +99,8 @@ static fr_status follow_span(const fr_node *node, int output, const fr_selection
 fr_status fr_find_passage(const fr_node *node, int output, const fr_selection *selection, int64_t stride,
                           fr_arena *scratch, int64_t *strides, bool *passes) {
     fr_span span;
-    *passes = fr_row_trace_applies(node) && fr_span_find(&node->outputs[output]->shape, selection->size, stride, &span);
+    *passes = node->input_count <= MOST_INPUTS && fr_row_trace_applies(node) &&
+              fr_span_find(&node->outputs[output]->shape, selection->size, stride, &span);
     if (!*passes) return NULL;
     if (node->op->flags & FR_OP_RESHAPE)
         strides[0] = strides[node->input_count] = stride;

@@ -2,7 +2,8 @@
 //
 //   1. From the outputs back, each value learns which of its rows are read: the union of what its readers want. A node
 //      that keeps those rows apart passes the demand on to its inputs.
-//   2. From the inputs on, such a node is cut if that saves work, or if one of its inputs is cut.
+//   2. From the inputs on, such a node is cut if that saves work, or if one of its inputs is cut. Connected nodes are
+//      then left whole after all, if picking their rows would cost more than they save.
 //   3. The cut nodes get their new shapes, and the rows are picked where a whole value meets one of them.
 //
 //        x [S, H] -> MatMul -> Gelu -> Gather(0)     becomes     x [S, H] -> Slice(0:1) -> MatMul -> Gelu -> Reshape
@@ -14,96 +15,6 @@
 #include "passes/steps.h"
 
 #define MOST_ROUNDS 6
-// No backend fuses more nodes than this after a product.
-#define MOST_EPILOGUE_NODES 8
-
-// ---- What is worth cutting ----
-
-static bool is_light(const fr_node *node) {
-    return node->op->flags & (FR_OP_ELEMENTWISE | FR_OP_RESHAPE) || fr_node_is(node, OP_QuantizeLinear) ||
-           fr_node_is(node, OP_DequantizeLinear) || fr_node_is(node, OP_BatchNormalization) ||
-           fr_node_is(node, OP_Softmax);
-}
-
-static bool has_epilogue(const fr_node *node) {
-    return node->op->flags & FR_OP_HEAVY || fr_node_is(node, OP_LayerNormalization) ||
-           fr_node_is(node, OP_RMSNormalization);
-}
-
-// Whether a backend is likely to compute the node in the step of a product, a convolution or a norm before it, where it
-// costs less for all rows than it would alone for some. `needs_softmax` asks for the weights of attention.
-static bool is_in_epilogue(const fr_node *node, bool needs_softmax, int depth) {
-    if (!node || !is_light(node) || depth == MOST_EPILOGUE_NODES) return false;
-    needs_softmax &= !fr_node_is(node, OP_Softmax);
-    for (int i = 0; i < node->input_count; i++) {
-        const fr_edge *input = node->inputs[i];
-        if (!input || !input->producer || input->is_output || input->use_count > 2) continue;
-        if (!is_light(input->uses[0]) || !is_light(input->uses[input->use_count - 1])) continue;
-        if (has_epilogue(input->producer) ? !needs_softmax : is_in_epilogue(input->producer, needs_softmax, depth + 1))
-            return true;
-    }
-    return false;
-}
-
-// What the edge is cut to, or NULL if it stays whole.
-static const fr_selection *held_by(const fr_row_round *round, const fr_edge *edge) {
-    const fr_node *node = edge ? edge->producer : NULL;
-    if (!node || (fr_node_is(node, OP_INNER_Attention) && edge != node->outputs[FR_ATTENTION_Y])) return NULL;
-    return round->plans[node->id].spans ? round->plans[node->id].selection : NULL;
-}
-
-static bool should_cut(const fr_row_round *round, const fr_node *node) {
-    for (int i = 0; i < node->input_count; i++) {
-        if (held_by(round, node->inputs[i])) return true;
-    }
-    if (node->op->flags & (FR_OP_MOVES_DATA | FR_OP_RESHAPE) || is_in_epilogue(node, false, 0)) return false;
-    bool cuts_weights = fr_node_is(node, OP_MatMul) && round->plans[node->id].strides[0];
-    return !(cuts_weights && is_in_epilogue(node->inputs[0]->producer, true, 0));
-}
-
-static fr_status plan_cut(fr_row_round *round, const fr_node *node, fr_row_plan *plan) {
-    int count = node->input_count + node->output_count;
-    FR_NEED(plan->spans = fr_arena_alloc(&round->arena, (size_t)count, sizeof *plan->spans));
-    const fr_selection *selection = plan->selection;
-    for (int i = 0; i < count; i++) {
-        if (plan->strides[i])
-            fr_span_find(&fr_edge_at(node, i)->shape, selection->size, plan->strides[i], &plan->spans[i]);
-    }
-    fr_row_plan *origin = &round->plans[plan->origin->id];
-    origin->cut_nodes++;
-    origin->saved_flops += node->flops * (1 - (double)selection->count / (double)selection->size);
-    return NULL;
-}
-
-static bool is_trifle(const fr_graph *graph, double flops) {
-    double total = 0;
-    for (size_t i = 0; i < graph->nodes.count; i++) total += graph->nodes.items[i]->flops;
-    return flops <= total / 1000;
-}
-
-static fr_status plan_replacement(fr_row_round *round, const fr_node *node, fr_row_plan *plan) {
-    const fr_selection *own = &plan->selector->selection;
-    FR_NEED(plan->spans = fr_arena_alloc(&round->arena, 1, sizeof *plan->spans));
-    fr_span_find(&node->inputs[0]->shape, own->size, plan->selector->stride, plan->spans);
-    if (!round->planning->findings || is_trifle(round->graph, plan->saved_flops)) return NULL;
-    return fr_note_finding(round->planning, FR_SKIPPED, node, plan->saved_flops,
-                           "reads %lld of %lld positions, so %d %s before it %s only those", (long long)own->count,
-                           (long long)own->size, plan->cut_nodes, plan->cut_nodes == 1 ? "node" : "nodes",
-                           plan->cut_nodes == 1 ? "computes" : "compute");
-}
-
-static fr_status choose_cuts(fr_row_round *round, bool *has_cuts) {
-    for (size_t index = 0; index < round->graph->nodes.count; index++) {
-        fr_row_plan *plan = &round->plans[index];
-        if (!plan->selection && !plan->selector) continue;
-        const fr_node *node = round->graph->nodes.items[index];
-        if (plan->selection && should_cut(round, node)) FR_TRY(plan_cut(round, node, plan));
-        if (plan->selector && (plan->held = held_by(round, node->inputs[0])))
-            FR_TRY(plan_replacement(round, node, plan));
-        *has_cuts |= plan->spans != NULL;
-    }
-    return NULL;
-}
 
 // ---- Cutting ----
 
@@ -184,7 +95,7 @@ static fr_status rebuild(const fr_row_round *round) {
         fr_node *node = nodes.items[index];
         if (builder.status || !fr_builder_try(&builder, rebuild_node(round, &builder, node))) break;
         for (int i = 0; i < node->output_count; i++) {
-            if (node->outputs[i]) serve_readers(round, &builder, node->outputs[i], held_by(round, node->outputs[i]));
+            if (node->outputs[i]) serve_readers(round, &builder, node->outputs[i], fr_held_by(round, node->outputs[i]));
         }
     }
     return builder.status ? builder.status : fr_graph_sort(graph);
@@ -200,7 +111,7 @@ static fr_status run_rounds(fr_row_round *round, fr_arena *lasting) {
         fr_arena_reset(&round->arena);
         FR_TRY(fr_find_row_demands(round, tried_axes, &has_offers));
         if (!has_offers) break;
-        FR_TRY(choose_cuts(round, &has_cuts));
+        FR_TRY(fr_choose_row_cuts(round, &has_cuts));
         if (!has_cuts) continue;
         FR_TRY(rebuild(round));
         tried_axes = NULL;

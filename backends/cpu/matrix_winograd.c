@@ -308,7 +308,6 @@ void fr_cpu_winograd_gemm(const cpu_context *context, const cpu_gemm *whole, con
 bool fr_cpu_winograd_gemm_may_gain(const cpu_matrix *matrix, int64_t rows) {
     const cpu_target *target = matrix->target;
     return target->may_use_winograd && target->tuning->has_separate_adders && target->isa.gemm_winograd->tile_rows &&
-
            matrix->panel_width == matrix->kernel->tile_vectors * target->isa.lanes && rows >= min_rows(matrix) &&
            matrix->K >= target->blocking->gemm_winograd.min_k &&
            matrix->N >= target->blocking->gemm_winograd.min_columns;

@@ -33,6 +33,8 @@ target_include_directories(ferrule_objects PUBLIC ../../include ../../src ../../
 add_subdirectory(../../backends/cpu cpu)
 add_subdirectory(../../backends/reference reference)
 target_compile_options(cpu_kernels_neon PRIVATE -O2)
+# Unoptimised, the inlined copies would take the compiler minutes and gigabytes.
+target_compile_definitions(cpu_kernels_portable PRIVATE CPU_BUILD_COMPACT)
 
 get_property(kernels GLOBAL PROPERTY FERRULE_EXTRA_OBJECTS)
 add_executable(compare compare.c ${PROJECT_BINARY_DIR}/pcre2_traps.c ${kernels})

@@ -101,6 +101,19 @@ static fr_edge *depthwise(fr_builder *b, fr_edge *x) {
     return convolved(b, convolved(b, x, 3, 1, CHANNELS), 5, 2, CHANNELS);
 }
 
+static fr_edge *first_layer(fr_builder *b, fr_edge *x) {
+    fr_edge *planes = FR_EMIT(b, OP_Slice, x, FR_INTS(b, 0), FR_INTS(b, 3), FR_INTS(b, 1));
+    fr_edge *w = WEIGHT(b, CHANNELS, 3, 3, 3);
+    WITH_INTS(b, "strides", 2, 2);
+    return FR_EMIT(b, OP_HardSwish, FR_EMIT(b, OP_Conv, planes, w));
+}
+
+static fr_edge *squeeze_and_excitation(fr_builder *b, fr_edge *x) {
+    fr_edge *image = convolved(b, pointwise(b, x), 3, 1, CHANNELS);
+    fr_edge *gate = FR_EMIT(b, OP_Sigmoid, FR_EMIT(b, OP_GlobalAveragePool, image));
+    return pointwise(b, FR_EMIT(b, OP_Mul, image, gate));
+}
+
 static fr_edge *transposed_conv(fr_builder *b, fr_edge *x) {
     fr_edge *w = WEIGHT(b, CHANNELS, 7, 3, 3);
     WITH_INTS(b, "strides", 2, 2);
@@ -284,6 +297,8 @@ static const example examples[] = {
     EXAMPLE(outliers_2d, "winograd 4x4"),
     EXAMPLE(outliers_1d, "winograd 1x4"),
     EXAMPLE(depthwise, "depthwise"),
+    EXAMPLE(first_layer, "planar conv"),
+    EXAMPLE(squeeze_and_excitation, "gate pointwise"),
     EXAMPLE(transposed_conv, "conv_transpose"),
     EXAMPLE(dense, "dense"),
     EXAMPLE(batched, "matmul"),

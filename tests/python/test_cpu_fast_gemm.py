@@ -100,7 +100,7 @@ def odd_rows():
     a[37, [260, 319]] = 1e32  # scaling this row would overflow
     a[38, :192] *= 1e4  # its corrections dwarf the terms of a column that is 0 there
     a[39, [1, 97]] = 1e8
-    a[40] *= 3.5
+    a[40] *= 2.8  # about as unlike its neighbour as a pair may be
     a[41, 5] = 300
     return both
 
@@ -143,6 +143,18 @@ def test_odd_values_spoil_no_other_output(kind):
     for isa in ISAS:
         for rows in (a, a[-2::-1]):  # which swaps the rows of each pair
             assert_each_right(multiply(rows, b, isa), rows, b)
+
+
+@pytest.mark.parametrize(("feature", "weight"), [(700, 2), (700, 30), (150, 40), (50, 40)])
+@pytest.mark.parametrize("growth", [1, 3.3])
+def test_a_large_feature_and_a_large_weight_that_never_meet(feature, weight, growth):
+    """Both rows of each pair have the feature, as the tokens of a language model do."""
+    a, b = random(M, K), random(K, N)
+    a[:, 5], b[5], b[[5 + 96, 5 + 160]] = feature, 0, weight
+    a[1::2] *= growth
+    b[:, np.arange(N) // 24 % 2 == 1] *= growth
+    for isa in ISAS:
+        assert_each_right(multiply(a, b, isa), a, b)
 
 
 @pytest.mark.parametrize("isa", ISAS)

@@ -27,7 +27,7 @@ typedef vec tile_sums[MAX_TILE_ROWS][ATTENTION_PANEL_VECTORS];
 VEC_INLINE void add_products(const float *const *a, int64_t at, const float *b, int rows, int vectors, tile_sums sums) {
     vec y[ATTENTION_PANEL_VECTORS];
     VEC_UNROLL
-    for (int v = 0; v < vectors; v++) y[v] = vec_in_register(vec_load(b + v * VEC_LANES));
+    for (int v = 0; v < vectors; v++) y[v] = vec_load(b + v * VEC_LANES);
     VEC_UNROLL
     for (int r = 0; r < rows; r++) {
         vec x = vec_splat(a[r][at]);

@@ -39,7 +39,7 @@ VEC_INLINE void multiply_tile(row_product *p, int64_t column, int rows, int vect
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) {
             if (v * VEC_LANES * bytes % LINE_BYTES == 0) vec_prefetch(prefetch + v * VEC_LANES * bytes);
-            vec y = vec_in_register(load_stored(b, v * VEC_LANES, is_f16, left));
+            vec y = load_stored(b, v * VEC_LANES, is_f16, left);
             VEC_UNROLL
             for (int r = 0; r < rows; r++) sums[r][v] = vec_fma_in_place(sums[r][v], x[r], y);
         }

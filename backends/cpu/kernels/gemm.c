@@ -1,8 +1,6 @@
 #include "cpu/kernels/gemm.h"
 
-#include "base/numbers.h"
-#include "cpu/kernels/tiles.h"
-#include "cpu/vector/functions.h"
+#include "cpu/kernels/gemm_parts.h"
 
 #define MAX_TILE_ROWS 8 // more would run out of registers for the rows' addresses
 #define GEMV_SUMS 4     // rows of accumulators that a GEMV, with one or two rows, uses
@@ -11,60 +9,6 @@
 VEC_INLINE int rows_for(int vectors) {
     int rows = TILE_ROWS * PANEL_VECTORS / vectors;
     return rows < MAX_TILE_ROWS ? rows : MAX_TILE_ROWS;
-}
-
-// Applies an activation to `rows` by `vectors` whole vectors at once. One evaluation is a chain of dependent
-// instructions, so several must be in flight to keep the processor busy.
-VEC_INLINE void activate_block(fr_activation_kind kind, vec alpha, vec beta, float *c, int64_t c_stride, int rows,
-                               int vectors) {
-    vec x[VEC_MAX_BATCH];
-    VEC_UNROLL
-    for (int i = 0; i < rows * vectors; i++) x[i] = vec_load(c + i / vectors * c_stride + i % vectors * VEC_LANES);
-    vec_activate_each(x, rows * vectors, kind, alpha, beta);
-    VEC_UNROLL
-    for (int i = 0; i < rows * vectors; i++) vec_store(c + i / vectors * c_stride + i % vectors * VEC_LANES, x[i]);
-}
-
-VEC_INLINE void apply_epilogue_as(fr_activation_kind kind, const cpu_epilogue *epilogue, float *c, int64_t c_stride,
-                                  int64_t rows, int64_t columns) {
-    enum { WIDTH = PANEL_VECTORS * VEC_LANES };
-    vec alpha = vec_splat(epilogue->activation.alpha), beta = vec_splat(epilogue->activation.beta);
-    int64_t row = 0;
-    if (!epilogue->residual && columns == WIDTH)
-        for (; row + 2 <= rows; row += 2, c += 2 * c_stride)
-            activate_block(kind, alpha, beta, c, c_stride, 2, PANEL_VECTORS);
-    if (!epilogue->residual && columns == 2 * VEC_LANES) // a common width for the integer GEMM's tiles
-        for (; row + 3 <= rows; row += 3, c += 3 * c_stride) activate_block(kind, alpha, beta, c, c_stride, 3, 2);
-    for (; row < rows; row++, c += c_stride) {
-        int64_t n = 0;
-        if (!epilogue->residual)
-            for (; n + WIDTH <= columns; n += WIDTH) activate_block(kind, alpha, beta, c + n, 0, 1, PANEL_VECTORS);
-        for (; n < columns; n += VEC_LANES) {
-            vec x = vec_load_upto(c + n, columns - n), residual = vec_zero();
-            if (epilogue->residual)
-                residual = vec_load_upto(epilogue->residual + row * epilogue->residual_stride + n, columns - n);
-            x = vec_activate(epilogue->residual && !epilogue->residual_last ? x + residual : x, kind, alpha, beta);
-            vec_store_upto(c + n, epilogue->residual && epilogue->residual_last ? x + residual : x, columns - n);
-        }
-    }
-}
-
-static __attribute__((noinline)) void apply_epilogue(const cpu_epilogue *epilogue, float *c, int64_t stride,
-                                                     int64_t rows, int64_t columns) {
-    switch (epilogue->activation.kind) {
-    case FR_ACT_IDENTITY:
-        if (epilogue->residual) apply_epilogue_as(FR_ACT_IDENTITY, epilogue, c, stride, rows, columns);
-        break;
-    case FR_ACT_CLAMP: apply_epilogue_as(FR_ACT_CLAMP, epilogue, c, stride, rows, columns); break;
-    case FR_ACT_LEAKY_RELU: apply_epilogue_as(FR_ACT_LEAKY_RELU, epilogue, c, stride, rows, columns); break;
-    case FR_ACT_HARD_SIGMOID: apply_epilogue_as(FR_ACT_HARD_SIGMOID, epilogue, c, stride, rows, columns); break;
-    case FR_ACT_HARD_SWISH: apply_epilogue_as(FR_ACT_HARD_SWISH, epilogue, c, stride, rows, columns); break;
-    case FR_ACT_SIGMOID: apply_epilogue_as(FR_ACT_SIGMOID, epilogue, c, stride, rows, columns); break;
-    case FR_ACT_SWISH: apply_epilogue_as(FR_ACT_SWISH, epilogue, c, stride, rows, columns); break;
-    case FR_ACT_TANH: apply_epilogue_as(FR_ACT_TANH, epilogue, c, stride, rows, columns); break;
-    case FR_ACT_GELU: apply_epilogue_as(FR_ACT_GELU, epilogue, c, stride, rows, columns); break;
-    case FR_ACT_GELU_TANH: apply_epilogue_as(FR_ACT_GELU_TANH, epilogue, c, stride, rows, columns); break;
-    }
 }
 
 typedef vec tile_sums[MAX_TILE_ROWS][PANEL_VECTORS];

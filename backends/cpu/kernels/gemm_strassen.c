@@ -2,71 +2,70 @@
 
 #include <math.h>
 
-#include "base/numbers.h"
-#include "cpu/kernels/tiles.h"
-#include "cpu/vector/functions.h"
+#include "cpu/kernels/gemm_parts.h"
 
 #if HAS_STRASSEN
 
-enum { CHUNK = CPU_STRASSEN_CHUNK, WIDTH = PANEL_VECTORS * VEC_LANES, LINE_FLOATS = LINE_BYTES / sizeof(float) };
+enum { CHUNK = CPU_STRASSEN_CHUNK, WIDTH = PANEL_FLOATS };
 
-// Sizes lie between this and its inverse. So no sum overflows, and a product that underflows is far too small to
-// matter.
-#define MODERATE 1e12f
-
-extern const cpu_gemm_kernels CPU_KERNELS(gemm);
-
-static bool are_alike(float size, float other) {
-    return size >= 1 / MODERATE && size <= MODERATE && size <= 4 * other && other <= 4 * size;
-}
+// The limits of the checks, as multiples of the smaller size of a pair.
+#define MAX_ROOT_MEAN_SQUARE 4
+#define MAX_WEIGHT 32
 
 // ---- Checks, and the operands of A ----
 
-// The sizes of a vector of columns, with 0 for one that fails. A column of whole numbers fails too, since users expect
-// exact sums of those.
-static vec column_sizes(const float *b, int64_t K) {
-    vec size = vec_zero(), small = vec_zero(), largest = vec_zero(), fractions = vec_zero();
-    for (int64_t k = 0; k < K; k++) size += vec_abs(vec_load(b + k * WIDTH));
-    size /= (float)K;
+typedef struct measures {
+    float size, root_mean_square;
+} measures;
+
+static bool may_pair(measures a, measures b) {
+    float size = a.size < b.size ? a.size : b.size;
+    return is_moderate(size) && a.root_mean_square <= MAX_ROOT_MEAN_SQUARE * size &&
+           b.root_mean_square <= MAX_ROOT_MEAN_SQUARE * size;
+}
+
+// Of a vector of columns. The size of one that fails on its own is 0.
+typedef struct column_measures {
+    vec size, root_mean_square, largest;
+} column_measures;
+
+static column_measures measure_columns(const float *b, int64_t K) {
+    vec sum = vec_zero(), squares = vec_zero(), largest = vec_zero();
     for (int64_t k = 0; k < K; k++) {
         vec weight = vec_abs(vec_load(b + k * WIDTH));
-        small += vec_select(vec_less(weight, size * (1.0f / 16)), vec_splat(1), vec_zero());
+        sum += weight;
+        squares += weight * weight;
         largest = vec_max(weight, largest);
-        fractions += vec_abs(weight - vec_round(weight));
     }
-    for (int n = 0; n < VEC_LANES; n++)
-        if (small[n] * 8 > (float)K || largest[n] > 64 * size[n] || fractions[n] == 0) size[n] = 0;
-    return size;
+    return (column_measures){screen_columns(b, K, sum / (float)K), vec_sqrt(squares / (float)K), largest};
 }
 
 static bool check_panels(const float *left, const float *right, int64_t K) {
     for (int first = 0; first < WIDTH; first += VEC_LANES) {
-        vec sizes = column_sizes(left + first, K), others = column_sizes(right + first, K);
+        const column_measures a = measure_columns(left + first, K), b = measure_columns(right + first, K);
         for (int n = 0; n < VEC_LANES; n++)
-            if (!are_alike(sizes[n], others[n])) return false;
+            if (!may_pair((measures){a.size[n], a.root_mean_square[n]}, (measures){b.size[n], b.root_mean_square[n]}) ||
+                fmaxf(a.largest[n], b.largest[n]) > MAX_WEIGHT * fminf(a.size[n], b.size[n]))
+                return false;
     }
     return true;
 }
 
-typedef struct row_measures {
-    float size, norm;
-} row_measures;
-
-VEC_INLINE row_measures measure_row(const float *a, int64_t K) {
+VEC_INLINE measures measure_row(const float *a, int64_t K) {
     vec sum = vec_zero(), squares = vec_zero();
     for (int64_t k = 0; k < K; k += 2 * VEC_LANES) {
         vec x = vec_load(a + k), y = vec_load(a + k + VEC_LANES);
         sum += vec_abs(x) + vec_abs(y);
         squares += vec_fma(x, x, y * y);
     }
-    return (row_measures){vec_reduce_add(sum) / (float)K, sqrtf(vec_reduce_add(squares))};
+    return (measures){vec_reduce_add(sum) / (float)K, sqrtf(vec_reduce_add(squares) / (float)K)};
 }
 
 static bool add_pair(cpu_strassen_rows *pairs, int row, const float *even, int64_t a_stride, int64_t K) {
     const int64_t half = K / 2, apart = pairs->operand_floats;
     const float *odd = even + a_stride;
-    const row_measures evens = measure_row(even, K), odds = measure_row(odd, K);
-    if (!are_alike(evens.size, odds.size) || !are_alike(evens.norm, odds.norm)) return false;
+    const measures evens = measure_row(even, K), odds = measure_row(odd, K);
+    if (!may_pair(evens, odds)) return false;
 
     const vec even_cap = vec_splat(evens.size), odd_cap = vec_splat(odds.size);
     float *chunk = pairs->operands + pairs->count / TILE_ROWS * TILE_ROWS * half + pairs->count % TILE_ROWS * CHUNK;
@@ -135,11 +134,6 @@ VEC_INLINE void do_side_jobs(product *p) {
     }
 }
 
-VEC_INLINE void prefetch_row(const float *row) {
-    VEC_UNROLL
-    for (int n = 0; n < WIDTH; n += LINE_FLOATS) __builtin_prefetch(row + n);
-}
-
 // Prefetches, from L2, the other products that one pair's sums will meet.
 VEC_INLINE void prefetch_pair(const product *p, int64_t pair) {
     if (p->kept) prefetch_row(p->kept + pair * WIDTH);
@@ -186,17 +180,6 @@ VEC_INLINE void store_row(float *row, const vec *sums) {
     for (int v = 0; v < PANEL_VECTORS; v++) vec_store(row + v * VEC_LANES, sums[v]);
 }
 
-// Applies the activation, and a residual that follows it, while the rows are in L1.
-static void finish_rows(const cpu_gemm *result, const int *rows, int count) {
-    int run = rows[count - 1] - rows[0] < 2 * count ? count : 1;
-    for (int r = 0; r < count; r += run) {
-        cpu_epilogue rest = result->epilogue;
-        rest.residual = rest.residual_last ? rest.residual + rows[r] * rest.residual_stride : NULL;
-        rest.residual_stride *= 2;
-        CPU_KERNELS(gemm).epilogue(&rest, result->c + rows[r] * result->c_stride, 2 * result->c_stride, run, WIDTH);
-    }
-}
-
 VEC_INLINE void multiply_tile(product *p, int64_t first, int rows) {
     tile_sums sums;
     VEC_FOR (r, TILE_ROWS, rows) {
@@ -224,7 +207,7 @@ VEC_INLINE void multiply_tile(product *p, int64_t first, int rows) {
             add_row(sums[r], epilogue->residual + row * epilogue->residual_stride, 1);
         store_row(c, sums[r]);
     }
-    if (epilogue->activation.kind != FR_ACT_IDENTITY) finish_rows(result, p->rows + first, rows);
+    if (epilogue->activation.kind != FR_ACT_IDENTITY) finish_rows(result, p->rows + first, rows, 2);
 }
 
 static __attribute__((noinline)) void multiply_tiles(product *p, int64_t count) {

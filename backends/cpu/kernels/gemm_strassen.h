@@ -13,11 +13,13 @@
 //
 // A's seven operands are made once for a block of rows. Each of B's is made during the product before it.
 //
-// An output's rounding error follows both rows of its pair and both columns of its pair, and it follows the product of
-// their *sizes*, which are their mean magnitudes. Checks keep that near the output's own terms:
-//   - The sizes of paired rows, and of paired columns, are finite, moderate and within a factor of 4. So are the
-//     rows' Euclidean norms, which keeps one row's outlier from the other.
-//   - At most K / 8 of a column's weights are below a 16th of its size, and none is above 64 times its size.
+// An output's rounding error follows products that cancel later: those of either row of its pair with either column of
+// its pair, in either half of K. Let the *size* of a row or column be its mean magnitude. Checks keep those products
+// near the output's own terms:
+//   - The root mean square of each row, and of each column, is at most 4 times the smaller size of its pair. By the
+//     Cauchy-Schwarz inequality, one row times one column then sums to at most 16 K times those two sizes, wherever
+//     their outliers lie. The sizes are finite and moderate.
+//   - At most K / 8 of a column's weights are below a 16th of its size, and none is above 32 times the smaller size.
 //   - A row's magnitudes, each capped at its size, add up to at least a quarter of what they do uncapped.
 // Rows and panels that fail take the ordinary kernel.
 #ifndef CPU_KERNELS_GEMM_STRASSEN_H

@@ -2,32 +2,19 @@
 
 #include <math.h>
 
-#include "base/numbers.h"
-#include "cpu/kernels/tiles.h"
-#include "cpu/vector/functions.h"
+#include "cpu/kernels/gemm_parts.h"
 
 #ifdef WINOGRAD_TILE_ROWS
 
-enum { CHUNK = CPU_WINOGRAD_CHUNK, ROW_CHUNK = CPU_WINOGRAD_K_MULTIPLE, WIDTH = PANEL_VECTORS * VEC_LANES };
-enum { TILE_CHUNK = WINOGRAD_TILE_ROWS * ROW_CHUNK, LINE_FLOATS = LINE_BYTES / sizeof(float) };
-
-// Sizes lie between this and its inverse, and no weight or scaled input is larger. So no sum overflows, and a product
-// that underflows is far too small to matter.
-#define MODERATE 1e12f
-
-extern const cpu_gemm_kernels CPU_KERNELS(gemm);
+enum { CHUNK = CPU_WINOGRAD_CHUNK, ROW_CHUNK = CPU_WINOGRAD_K_MULTIPLE, WIDTH = PANEL_FLOATS };
+enum { TILE_CHUNK = WINOGRAD_TILE_ROWS * ROW_CHUNK };
 
 static int64_t third_of(int64_t K) {
     return K / ROW_CHUNK * CHUNK;
 }
 
-static bool is_moderate(float size) {
-    return size >= 1 / MODERATE && size <= MODERATE;
-}
-
 // ---- Columns ----
 
-// A column of whole numbers fails too, since users expect exact sums of those.
 static void measure_vector(const float *b, int64_t K, float *corrections, float *sizes) {
     int64_t third = third_of(K);
     vec correction = vec_zero(), magnitude = vec_zero();
@@ -41,18 +28,8 @@ static void measure_vector(const float *b, int64_t K, float *corrections, float 
         }
         correction += part;
     }
-    vec size = vec_sqrt(magnitude / (float)third), small = vec_zero(), total = vec_zero(), fractions = vec_zero();
-    for (int64_t k = 0; k < K; k++) {
-        vec weight = vec_abs(vec_load(b + k * WIDTH));
-        small += vec_select(vec_less(weight, size * (1.0f / 16)), vec_splat(1), vec_zero());
-        total += weight;
-        fractions += vec_abs(weight - vec_round(weight));
-    }
     vec_store(corrections, correction);
-    for (int n = 0; n < VEC_LANES; n++) {
-        bool passes = is_moderate(size[n]) && total[n] <= MODERATE && small[n] * 8 <= (float)K && fractions[n] > 0;
-        sizes[n] = passes ? size[n] : 0;
-    }
+    vec_store(sizes, screen_columns(b, K, vec_sqrt(magnitude / (float)third)));
 }
 
 static void measure_columns(const float *panel, int64_t K, float *corrections, float *sizes) {
@@ -102,6 +79,7 @@ static bool add_row(cpu_winograd_tile *tile, int row, const float *a, int64_t K,
         capped += vec_min(cap, vec_abs(x));
         largest = vec_max(vec_abs(x), largest);
     }
+    // A scaled value that is not moderate fails the row too.
     capped = vec_select(vec_less(largest * scale, vec_splat(MODERATE)), capped, vec_splat(NAN));
     if (!(vec_reduce_add(capped) * 4 >= (float)K * size)) return false;
     tile->rows[tile->count] = row;
@@ -170,11 +148,6 @@ VEC_INLINE void add_thirds(const float *a, const float *b, int64_t third, tile_s
     add_terms(a + 2 * CHUNK, b + 2 * third * WIDTH, sums, rows);
 }
 
-VEC_INLINE void prefetch_row(const float *row) {
-    VEC_UNROLL
-    for (int n = 0; n < WIDTH; n += LINE_FLOATS) __builtin_prefetch(row + n);
-}
-
 VEC_INLINE void sum_slice(sweep *s, const cpu_winograd_tile *tile, tile_sums sums, int rows) {
     const cpu_gemm *p = s->gemm;
     const int64_t third = s->third, prefetches = s->prefetches;
@@ -196,16 +169,6 @@ VEC_INLINE void sum_slice(sweep *s, const cpu_winograd_tile *tile, tile_sums sum
         }
     }
     s->prefetch = prefetch;
-}
-
-// Applies what is left of the epilogue to the tile's rows, while they are in L1.
-static void finish_rows(const cpu_gemm *p, const cpu_winograd_tile *tile) {
-    int run = tile->rows[tile->count - 1] - tile->rows[0] < tile->count ? tile->count : 1;
-    for (int r = 0; r < tile->count; r += run) {
-        cpu_epilogue rest = p->epilogue;
-        rest.residual = rest.residual_last ? rest.residual + tile->rows[r] * rest.residual_stride : NULL;
-        CPU_KERNELS(gemm).epilogue(&rest, p->c + tile->rows[r] * p->c_stride, p->c_stride, run, WIDTH);
-    }
 }
 
 VEC_INLINE void store_tile(const cpu_gemm *p, const cpu_winograd_tile *tile, tile_sums sums, int rows) {
@@ -234,7 +197,7 @@ VEC_INLINE void store_tile(const cpu_gemm *p, const cpu_winograd_tile *tile, til
         VEC_UNROLL
         for (int v = 0; v < PANEL_VECTORS; v++) vec_store(c + v * VEC_LANES, row[v]);
     }
-    if (!clamps && (epilogue.activation.kind != FR_ACT_IDENTITY || epilogue.residual_last)) finish_rows(p, tile);
+    if (!clamps && epilogue.activation.kind != FR_ACT_IDENTITY) finish_rows(p, tile->rows, rows, 1);
 }
 
 VEC_INLINE void copy_sums(tile_sums to, tile_sums from, int rows) {

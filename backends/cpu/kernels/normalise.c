@@ -8,7 +8,6 @@
 // The number of independent accumulators, which hide the latency of an addition.
 #define WAYS 4
 #define PREFETCH_ROWS 2
-#define LINE_FLOATS (LINE_BYTES / (int)sizeof(float))
 
 VEC_INLINE vec add_deviation(vec sum, vec deviation, bool squared) {
     return squared ? vec_fma(deviation, deviation, sum) : sum + deviation;

@@ -36,8 +36,7 @@ VEC_INLINE void convolve_tile(const cpu_planar_row *p, int64_t x, int pixels, in
     VEC_UNROLL
     for (int i = 0; i < pixels; i++) {
         VEC_UNROLL
-        for (int n = 0; n < vectors * VEC_LANES; n += LINE_BYTES / (int)sizeof(float))
-            __builtin_prefetch(output + i * p->pixel_stride + n);
+        for (int n = 0; n < vectors * VEC_LANES; n += LINE_FLOATS) __builtin_prefetch(output + i * p->pixel_stride + n);
     }
     for (int64_t k = 0; k < p->K; k++, panel += vectors * VEC_LANES) {
         const float *a = input + p->offsets[k];

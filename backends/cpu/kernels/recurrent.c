@@ -25,8 +25,7 @@ VEC_INLINE void add_panel(const cpu_gemv *p, int64_t first, int vectors, bool ba
     const float *panel = p->panels + first * K, *x = p->x;
     vec sums[SUMS] = {0};
     // Another core may have written the sums so far.
-    for (int64_t i = 0; i < width; i += LINE_BYTES / sizeof(float))
-        vec_prefetch_l1((uintptr_t)(p->y + first) + i * sizeof(float));
+    for (int64_t i = 0; i < width; i += LINE_FLOATS) vec_prefetch_l1((uintptr_t)(p->y + first) + i * sizeof(float));
     int64_t k = backwards ? K - 1 : 0, left = K;
     for (; left >= ways; left -= ways) {
         VEC_UNROLL

@@ -1,11 +1,6 @@
 #include "cpu/kernels/sparse.h"
 
-#include "base/numbers.h"
-#include "cpu/kernels/tiles.h"
-#include "cpu/vector/functions.h"
-
-#define LINE_FLOATS (LINE_BYTES / (int)sizeof(float))
-#define PANEL_FLOATS (PANEL_VECTORS * VEC_LANES)
+#include "cpu/kernels/gemm_parts.h"
 
 #define ROWS 2 // in a tile
 #define MAX_VECTORS (TILE_ROWS * PANEL_VECTORS / ROWS)

@@ -78,6 +78,7 @@
 #define DEPTHWISE_TILE_PIXELS 7
 
 #define LINE_BYTES 64
+#define LINE_FLOATS 16
 // Packing prefetches this many rows ahead, since the hardware prefetcher does not follow long strides.
 #define PACK_PREFETCH_ROWS 32
 // The low-bit GEMV prefetches this far ahead, into L1. With a prefetch into L2 only, Zen 4 still stalls on each line.

@@ -146,14 +146,6 @@ VEC_INLINE vec vec_fma_in_place(vec sum, vec a, vec b) {
 #endif
 }
 
-// Left to itself, the compiler loads a vector again for each multiplication that uses it.
-VEC_INLINE vec vec_in_register(vec x) {
-#if defined(CPU_BUILD_AVX512)
-    __asm__("" : "+v"(x));
-#endif
-    return x;
-}
-
 // Whether any bit is set.
 VEC_INLINE bool vec_any(ivec bits) {
 #if defined(CPU_BUILD_AVX512)

@@ -122,7 +122,7 @@ class InferenceSession(_native.Session):
         return self._session_options
 
     def get_providers(self) -> list[str]:
-        return _compat.providers_of(self.report()["backends"])
+        return _compat.providers_of(self.stats()["backends"])
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: {} for name in self.get_providers()}
@@ -131,7 +131,7 @@ class InferenceSession(_native.Session):
         self, providers: Sequence[Provider] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
         """A session's devices are fixed, so this accepts only providers that come to the device that it has."""
-        wanted, now = _compat.translate(None, providers, provider_options).get("device"), self.report()["backends"][0]
+        wanted, now = _compat.translate(None, providers, provider_options).get("device"), self.stats()["backends"][0]
         if not (wanted.lower() == now.lower() if wanted else self.get_providers() == [_compat.CPU_PROVIDER]):
             raise UnsupportedError(f"this session stays on {now}; give the providers to a new one")
 

@@ -19,6 +19,10 @@ ferrule_status *ferrule_session_stats(ferrule_session *session, char **json) {
     if (!session || !json) return fr_error(FERRULE_INVALID_ARGUMENT, "a session and a place for the text are needed");
     fr_json out = {0};
     fr_json_begin_object(&out, NULL);
+    fr_json_begin_array(&out, "backends");
+    for (size_t i = 0; i < session->devices.order.count; i++)
+        fr_json_string(&out, NULL, session->devices.order.items[i]->name);
+    fr_json_end(&out);
     fr_cache_add_stats(session->cache, &out);
     int64_t count = fr_histogram_count(&session->latencies);
     add_durations(&out, "latency_seconds", &session->latencies, 0);

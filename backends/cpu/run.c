@@ -75,11 +75,15 @@ static fr_status run_steps(const cpu_plan *plan, ferrule_run *run, const cpu_con
     return NULL;
 }
 
+// Values that come of wrongly skipped tokens may have caused an error, such as a bad index, so that needs the proof
+// too.
 static fr_status run_until_exact(const cpu_plan *plan, ferrule_run *run, const cpu_context *context) {
-    FR_TRY(run_steps(plan, run, context));
-    if (!context->skipping) return NULL;
+    fr_status status = run_steps(plan, run, context);
+    if (!context->skipping || (status && ferrule_status_code(status) != FERRULE_INVALID_ARGUMENT)) return status;
     fr_float_mode_set(FR_FLOAT_STANDARD);
-    return fr_cpu_skipping_failed(context->skipping) ? run_steps(plan, run, context) : NULL;
+    if (!fr_cpu_skipping_failed(context->skipping)) return status;
+    ferrule_status_free(status);
+    return run_steps(plan, run, context);
 }
 
 #ifdef FR_ADDRESS_SANITIZER

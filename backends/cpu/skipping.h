@@ -22,8 +22,8 @@ size_t fr_cpu_skipping_bytes(const cpu_plan *plan);
 void fr_cpu_skipping_start(cpu_skipping *skipping, const cpu_plan *plan, char **addresses, char *arena, char *memory);
 // Call it before each step. It fills the dead rows that the step will read, and returns the step's parameters.
 const void *fr_cpu_skipping_enter(cpu_skipping *skipping, size_t index);
-// Call it after the last step. If it returns true, what was skipped may have mattered, and the steps must run again.
-// They then skip nothing.
+// Call it after the last step, or one that failed. If it returns true, what was skipped may have mattered, and the
+// steps must run again. They then skip nothing.
 bool fr_cpu_skipping_failed(cpu_skipping *skipping);
 
 #endif

@@ -35,33 +35,30 @@ static fr_status find_worst_obstacle(const fr_graph *graph, fr_regions *regions,
     return NULL;
 }
 
-// Whether the scores of a Softmax come from a product of two run-time values, by way of a run-time mask.
-static bool has_masked_scores(const fr_node *softmax, const bool *is_run_time) {
-    enum { MAX_STEPS = 12 };
-    const int64_t scores = fr_shape_count(&softmax->inputs[0]->shape);
-    const fr_node *node = softmax->inputs[0]->producer;
-    bool is_masked = false;
-    for (int step = 0; node && step < MAX_STEPS; step++) {
-        if (fr_node_is(node, OP_MatMul)) return is_masked && is_run_time[node->inputs[1]->id];
-        const fr_node *before = NULL;
-        for (int i = 0; i < node->input_count; i++) {
-            const fr_edge *input = node->inputs[i];
-            if (!input || !is_run_time[input->id]) continue;
-            if (input->type.dtype == FERRULE_BOOL || fr_shape_count(&input->shape) < scores)
-                is_masked = true;
-            else if (!before)
-                before = input->producer;
-        }
-        node = before;
+// Whether scores come from a product of two run-time values, and meet another run-time value on the way.
+static bool are_masked_scores(const fr_edge *scores, const bool *is_run_time, bool is_masked, int *steps_left) {
+    const fr_node *node = scores->producer;
+    if (!node || scores->type.dtype == FERRULE_BOOL || --*steps_left < 0) return false;
+    if (fr_node_is(node, OP_MatMul)) return is_masked && is_run_time[node->inputs[1]->id];
+    int operands = 0;
+    for (int i = 0; i < node->input_count; i++) operands += node->inputs[i] && is_run_time[node->inputs[i]->id];
+    for (int i = 0; i < node->input_count; i++) {
+        const fr_edge *input = node->inputs[i];
+        if (input && is_run_time[input->id] && fr_shape_count(&input->shape) == fr_shape_count(&scores->shape) &&
+            are_masked_scores(input, is_run_time, is_masked || operands > 1, steps_left))
+            return true;
     }
     return false;
 }
 
 // Names masked attention that the matcher does not take, since the analysis never hears of that.
 static void find_unmatched_attention(const fr_graph *graph, const fr_regions *regions, fr_padding_outcome *outcome) {
+    enum { MAX_STEPS = 32 };
     for (size_t i = 0; i < graph->nodes.count; i++) {
         const fr_node *node = graph->nodes.items[i];
-        if (!fr_node_is(node, OP_Softmax) || !has_masked_scores(node, regions->is_run_time)) continue;
+        if (!fr_node_is(node, OP_Softmax) ||
+            !are_masked_scores(node->inputs[0], regions->is_run_time, false, &(int){MAX_STEPS}))
+            continue;
         outcome->node = node->name;
         outcome->op_type = node->op_type;
         outcome->reason = "is attention in a form that cannot be packed, or whose scores or weights are read elsewhere";

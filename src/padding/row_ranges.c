@@ -56,13 +56,6 @@ static fr_value_range concat_rule(fr_range_call *call) {
     return y;
 }
 
-static fr_value_range pad_rule(fr_range_call *call) {
-    fr_value_range x = fr_input_range(call, 0), given = fr_input_range(call, 2);
-    double value = ferrule_node_float(call->node, "value", (float)given.low);
-    if (!isfinite(value)) return fr_range_fault(call, "has a constant that is not finite");
-    return fr_range_between(fmin(x.low, value), fmax(x.high, value));
-}
-
 // ---- Products ----
 
 // By the Cauchy-Schwarz inequality, which also bounds every partial sum.
@@ -136,16 +129,6 @@ static fr_value_range layer_norm_rule(fr_range_call *call) {
     if (!(deviation * deviation * slice < FLT_MAX)) return fr_range_fault(call, "may overflow");
     double scale = fr_range_largest(fr_input_range(call, 1));
     return plus_bias(call, fr_range_within(sqrt(slice) * scale, sqrt(output_width(call)) * scale), 2, 1);
-}
-
-static fr_value_range batch_norm_rule(fr_range_call *call) {
-    enum { X, SCALE, BIAS, MEAN, VARIANCE };
-    double variance = fr_input_range(call, VARIANCE).low + ferrule_node_float(call->node, "epsilon", 1e-5f);
-    if (!(variance >= LEAST_EPSILON)) return fr_range_fault(call, "may divide by 0");
-    double centred = fr_range_largest(fr_input_range(call, X)) + fr_range_largest(fr_input_range(call, MEAN));
-    double scaled = centred * fr_range_largest(fr_input_range(call, SCALE)) / sqrt(variance);
-    if (!(centred <= FLT_MAX)) return fr_range_fault(call, "may overflow");
-    return fr_range_within(scaled + fr_range_largest(fr_input_range(call, BIAS)), INFINITY);
 }
 
 static fr_value_range softmax_rule(fr_range_call *call) {
@@ -231,18 +214,15 @@ static const fr_range_rule rules[OP_COUNT] = {
     [OP_Slice] = selection_rule,
     [OP_Split] = selection_rule,
     [OP_Expand] = repeat_rule,
-    [OP_Tile] = repeat_rule,
     [OP_Gather] = gather_rule,
     [OP_GatherElements] = gather_elements_rule,
     [OP_Concat] = concat_rule,
-    [OP_Pad] = pad_rule,
     [OP_MatMul] = matmul_rule,
     [OP_MatMulInteger] = matmul_rule,
     [OP_Gemm] = gemm_rule,
     [OP_MS_MatMulNBits] = lowbit_rule,
     [OP_LayerNormalization] = layer_norm_rule,
     [OP_RMSNormalization] = layer_norm_rule,
-    [OP_BatchNormalization] = batch_norm_rule,
     [OP_Softmax] = softmax_rule,
     [OP_LogSoftmax] = softmax_rule,
     [OP_ReduceMean] = reduce_rule,

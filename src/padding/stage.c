@@ -53,18 +53,22 @@ static fr_status note_outcome(const fr_graph *graph, const fr_planning *planning
                            "padding=zero would skip it, if outputs at masked positions may be zeros");
 }
 
-static bool evicts_keys(const fr_graph *graph) {
+// Attention whose cache rules out packing anything, or NULL. A run that updates a cache could not be repeated with
+// every token live, and beside a prelude the shapes of masks are not exact.
+static const fr_node *find_cache(const fr_graph *graph, bool has_prelude) {
     for (size_t i = 0; i < graph->nodes.count; i++) {
         const fr_node *node = graph->nodes.items[i];
-        if (fr_node_is(node, OP_INNER_Attention) && fr_attention_parameters_of(node).evicts) return true;
+        if (fr_node_is(node, OP_INNER_Attention) && (has_prelude || fr_attention_parameters_of(node).evicts))
+            return node;
     }
-    return false;
+    return NULL;
 }
 
 fr_status fr_skip_padding(fr_graph *graph, const fr_planning *planning) {
     bool zero_outputs = planning->gives_final_outputs && planning->settings->padding == FR_PADDING_ZERO;
-    // A run that updates a cache could not be repeated with every token live.
-    if (planning->has_prelude || evicts_keys(graph)) return NULL;
+    const fr_node *cache = find_cache(graph, planning->has_prelude);
+    if (cache) return fr_note_finding(planning, FR_STOPPED, cache, 0, "reads a cache");
+    if (planning->has_prelude) return NULL;
     if (!planning->findings) return fr_pack_tokens(graph, zero_outputs, NULL);
     fr_padding_outcome outcome;
     FR_TRY(fr_pack_tokens(graph, zero_outputs, &outcome));

@@ -95,7 +95,8 @@ static fr_token_rule rule_of_operator(const fr_node *node) {
     case OP_Gather:
     case OP_GatherElements:
     case OP_LogSoftmax:
-    case OP_LpNormalization:
+    case OP_MS_DequantizeLinear:
+    case OP_MS_QuantizeLinear:
     case OP_QuantizeLinear:
     case OP_Slice:
     case OP_Softmax:

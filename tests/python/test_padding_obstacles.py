@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 import pytest
-from padded_models import LIVE, WIDTH, B, Net, Run, S
-from support import run_cli
+from padded_models import HEADS, LIVE, MASK, SIZE, WIDTH, B, Net, Run, S
+from support import make_model, open_session, run_cli
 
 
 def across(n, x, work):
@@ -104,6 +104,26 @@ def test_weights_that_are_masked_again():
     run = Run(net, net.mean(net.merge(net.MatMul(net.Mul(weights, net.floats(B, 1, 1, S)), v))))
     assert run.live() == []
     assert "form that cannot be packed" in run.findings("prevented")[0]["text"]
+
+
+def test_scores_in_an_unknown_form_are_named_if_their_mask_is_as_large_as_they_are():
+    net = Net()
+    net.feed["bias"] = np.broadcast_to(np.float32(MASK - 1)[:, None, None] * 1e4, (B, HEADS, S, S)).copy()
+    run = Run(net, net.mean(net.attention("x", lambda scores: net.Neg(net.Sub("bias", scores)))))
+    assert run.live() == []
+    assert "form that cannot be packed" in run.findings("prevented")[0]["text"]
+
+
+def test_a_cache_is_named():
+    net = Net(opset=23)
+    q, k, v = (net.heads(net.linear("x")) for _ in "qkv")
+    flags = net.Expand(net.flags(B, 1, 1, -1), net.Concat(net.Shape("x", start=1, end=2), [1], axis=0))
+    y, *_ = net.Attention(q, k, v, flags, "keys", "values", outputs=3)
+    inputs = {"x": (np.float32, [B, "length", WIDTH]), "mask": (np.int64, [B, "total"])}
+    inputs |= dict.fromkeys(["keys", "values"], (np.float32, [B, HEADS, "past", SIZE]))
+    pooled = net.Gather(net.merge(y), 0, axis=1)
+    session = open_session(make_model(net.nodes, inputs, [pooled], net.weights, 23))
+    assert "(Attention) reads a cache" in session.summary()
 
 
 def test_the_mask_of_an_encoder_zeroes_no_output_of_a_decoder_as_long_as_it():

@@ -3,7 +3,9 @@
 Sizes often coincide, so that mistaking one axis for another changes values and not shapes.
 """
 
+import contextlib
 import random as python_random
+import types
 
 import numpy as np
 from support import make_model, node
@@ -19,10 +21,15 @@ class Encoder:
         self.heads, self.size = self.pick(1, 2, 2, 4), self.pick(4, 8)
         self.width = self.heads * self.size
         self.batch, self.length = self.pick(1, 2, 3, 4, 4), self.pick(4, 5, 8, 9, 19, self.width, self.size, 70)
+        if self.chance(0.04):
+            self.batch, self.length = self.pick((0, self.length), (self.batch, 1), (self.batch, 2))
         self.takes_ids, self.mask_type = self.chance(0.5), self.pick(np.int64, np.int64, np.float32)
         self.fill = self.pick(-np.inf, -np.inf, LEAST, LEAST, -1e9, -1e4, -1e4, self.pick(-3.0, -12.0, 0.0))
         self.is_causal, self.norm_first = self.chance(0.2), self.chance(0.3)
         self.miss = self.pick(0, 0, 0.04, 0.12)  # how often each part is a near miss
+        self.is_quantised = self.length < 10 and self.chance(0.1)  # with more scores, some would round the other way
+        self.keeps_ones = not self.miss  # attention leaves each key whose mask is 1
+        self.masks = "mask", "other_mask"  # that of the tokens in hand, and another of its shape
 
         x = self.add("Gather", self.normal(VOCABULARY, self.width), "x") if self.takes_ids else "x"
         if self.chance(0.6):
@@ -30,8 +37,9 @@ class Encoder:
         if self.chance(0.6):
             x = self.norm(x)
         self.extra_outputs = []
+        tower = self.other_tower(x) if self.chance(0.2) else None
         for _ in range(self.pick(1, 2, 2, 3)):
-            x = self.between(self.residual(self.between(self.residual(x, self.attention)), self.feed_forward))
+            x = self.layer(x, tower)
         self.outputs = [self.head(x) for _ in range(self.pick(1, 1, 1, 2))] + self.extra_outputs
 
     def pick(self, *choices):
@@ -60,14 +68,24 @@ class Encoder:
         return name
 
     def reshape(self, x, *dims):
-        return self.add("Reshape", x, self.ints(*dims))
+        return self.add("Reshape", x, self.ints(*dims), allowzero=int(0 in dims))
 
     def cut(self, x, axis, start, end, step=1):
         return self.add("Slice", x, *map(self.ints, (start, end, axis, step)))
 
     def linear(self, x, inputs, outputs):
-        y = self.add("MatMul", x, self.normal(inputs, outputs, scale=inputs**-0.5))
+        weights = self.normal(inputs, outputs, scale=inputs**-0.5)
+        y = self.add("MatMul", x, self.through_float16(weights) if self.chance(0.05) else weights)
         return self.add("Add", y, self.normal(outputs, scale=0.3)) if self.chance(0.7) else y
+
+    def through_float16(self, x):
+        return self.add("Cast", self.add("Cast", x, to=10), to=1)
+
+    def rounded(self, x, step, zero):
+        if not self.is_quantised or self.chance(0.2):
+            return x
+        step, zeros = self.given(step), [self.given(zero + shift, np.uint8) for shift in (0, self.misses())]
+        return self.add("DequantizeLinear", self.add("QuantizeLinear", x, step, zeros[0]), step, zeros[1])
 
     def norm(self, x):
         scale = self.given(1 + 0.1 * self.numbers.standard_normal(self.width))
@@ -82,13 +100,13 @@ class Encoder:
 
     def mask(self, *dims):
         """As floats."""
-        mask = "mask"
+        mask, other = self.masks
         if self.misses():
             mask = self.pick(
-                lambda: "other_mask",
-                lambda: self.cut("mask", self.pick(0, 1), -1, -1000, -1),
-                lambda: self.add("Sub", self.given(1, self.mask_type), "mask"),
-                lambda: self.add("Transpose", "mask"),
+                lambda: other,
+                lambda: self.cut(mask, self.pick(0, 1), -1, -1000, -1),
+                lambda: self.add("Sub", self.given(1, self.mask_type), mask),
+                lambda: self.add("Transpose", mask),
             )()
         return self.reshape(self.add("Cast", mask, to=1), *dims)
 
@@ -111,7 +129,8 @@ class Encoder:
         if self.is_causal or self.fill == -np.inf or self.chance(0.5):
             return self.add("Where", self.allowed(), self.given(0), self.given(self.fill))
         masked = self.add("Sub", self.given(1), self.mask(self.batch, 1, 1, self.length))
-        return self.add("Mul", masked, self.given(self.fill))
+        bias = self.add("Mul", masked, self.given(self.fill))
+        return self.through_float16(bias) if self.chance(0.15) else bias
 
     def position_bias(self):
         bias = self.numbers.standard_normal((1, self.pick(1, self.heads), self.length, self.length))
@@ -149,20 +168,58 @@ class Encoder:
         parts = self.add("Mul", x, self.given(np.cos(angles))), self.add("Mul", turned, self.given(np.sin(angles)))
         return self.add("Add", *parts)
 
+    def relative_bias(self, x):
+        """As DeBERTa has it: each token's product with an embedding of its distance to each other token."""
+        b, h, s = self.batch, self.heads, self.length
+        products = self.add("MatMul", x, self.normal(h, self.size, 5, scale=3e3 if self.misses() else 0.3))
+        distances = self.given(np.clip(np.arange(s)[:, None] - np.arange(s), -2, 2) + 2, np.int64)
+        return self.add("GatherElements", products, self.add("Expand", distances, self.ints(b, h, s, s)), axis=-1)
+
     def spelled_attention(self, q, k, v):
-        scores = self.add("MatMul", q, self.add("Transpose", k, perm=[0, 1, 3, 2]))
-        scores = self.masked(self.add("Mul", scores, self.given(1e4 if self.misses() else self.size**-0.5)))
-        weights = self.add("Softmax", scores, axis=2 if self.misses() else -1)
+        scores = self.rounded(self.add("MatMul", q, self.add("Transpose", k, perm=[0, 1, 3, 2])), 0.11, 128)
+        scores = self.add("Mul", scores, self.given(1e4 if self.misses() else self.size**-0.5))
+        if self.chance(0.12):
+            by_key = self.add("Transpose", self.relative_bias(k), perm=[0, 1, 3, 2])
+            by_query = self.relative_bias(q)
+            scores = self.add("Add", scores, self.pick(by_key, by_query, self.add("Add", by_query, by_key)))
+        scores = self.masked(scores)
+        weights = self.add(
+            "Softmax", self.rounded(scores, 0.11, 128) if self.misses() else scores, axis=2 if self.misses() else -1
+        )
         if self.chance(0.4):
             weights = self.add("Where", self.add("IsNaN", weights), self.given(0), weights)
         if self.misses():
             self.extra_outputs.append(weights)
         if self.misses():
             weights = self.add("Transpose", weights, perm=[0, 1, 3, 2])
-        return self.add("MatMul", weights, v)
+        if self.misses():
+            weights = self.add("Where", self.allowed(), weights, self.given(self.pick(0, 0, 0.1)))
+        if self.chance(0.08):
+            weights = self.add("Mul", weights, self.mask(self.batch, 1, *self.pick((1, self.length), (self.length, 1))))
+        return self.add("MatMul", self.rounded(weights, 1 / 251, self.pick(0, 0, 9)), v)
+
+    def fused_attention(self, x):
+        """ONNX Runtime's operator, with each form of its mask."""
+        b, s, w, add = self.batch, self.length, self.width, self.add
+        flags = add("Cast", add("Cast", self.mask(b, s), to=9), to=6)
+        ends = add("ReduceSum", flags, self.ints(1), keepdims=0)
+        index = self.pick(
+            lambda: flags,
+            lambda: ends,
+            lambda: add("Concat", ends, add("Div", ends, self.given(3, np.int32)), axis=0),
+            lambda: add("Expand", self.reshape(flags, b, 1, s), self.ints(b, s, s)),
+        )()
+        self.keeps_ones &= index == flags
+        inputs = [x, self.normal(w, 3 * w, scale=w**-0.5), self.normal(3 * w), index]
+        if self.chance(0.3):
+            inputs += ["", self.position_bias()]
+        attributes = {"unidirectional": int(self.is_causal), "mask_filter_value": max(self.fill, LEAST)}
+        return add("Attention", *inputs, domain="com.microsoft", num_heads=self.heads, **attributes)
 
     def attention(self, x):
         w = self.width
+        if self.chance(0.1):
+            return self.linear(self.fused_attention(x), w, w)
         if self.chance(0.25):
             fused = self.linear(x, w, 3 * w)
             parts = [self.cut(fused, -1, i * w, (i + 1) * w) for i in range(3)]
@@ -183,6 +240,16 @@ class Encoder:
             y = self.spelled_attention(q, k, v)
         y = y if self.misses() else self.add("Transpose", y, perm=[0, 2, 1, 3])
         return self.linear(self.reshape(y, self.batch, self.length, w), w, w)
+
+    def cross_attention(self, x, tower):
+        b, w, q = self.batch, self.width, self.split_heads(self.linear(x, self.width, self.width))
+        with self.tokens_of(tower):
+            k, v = (self.split_heads(self.linear(tower.tokens, w, w)) for _ in "kv")
+            flags = self.add("Cast", self.mask(b, 1, 1, self.length), to=9)
+        scores = self.add("MatMul", q, self.add("Transpose", k, perm=[0, 1, 3, 2]))
+        scores = self.add("Add", scores, self.add("Where", flags, self.given(0), self.given(self.fill)))
+        y = self.add("Transpose", self.add("MatMul", self.add("Softmax", scores), v), perm=[0, 2, 1, 3])
+        return self.linear(self.reshape(y, b, self.length, w), w, w)
 
     def feed_forward(self, x):
         is_flat = self.chance(0.25)
@@ -226,6 +293,37 @@ class Encoder:
             lambda: add("Where", add("Cast", self.mask(b, s, 1), to=9), x, self.given(self.pick(0, np.nan, np.inf))),
         )()
 
+    def layer(self, x, tower=None):
+        x = self.between(self.residual(x, self.attention))
+        if tower and self.chance(0.6):
+            x = self.residual(x, lambda x: self.cross_attention(x, tower))
+        elif tower and tower.length == self.length and self.chance(0.3):
+            x = self.add("Add", x, tower.tokens)
+        return self.between(self.residual(x, self.feed_forward))
+
+    # ---- A second tower ----
+
+    @contextlib.contextmanager
+    def tokens_of(self, tower):
+        own, (self.length, self.masks) = (self.length, self.masks), (tower.length, tower.masks)
+        yield
+        self.length, self.masks = own
+
+    def other_tower(self, x):
+        """Encodes the same embeddings, or some made from them, under the other mask."""
+        if self.chance(0.5):
+            x = self.cut(x, 1, -1, -1000, -1)
+        else:
+            self.keeps_ones = False  # attention to this tower looks like self attention under the other mask
+        length = self.pick(self.length, self.length, min(3, self.length))
+        x, *masks = (self.cut(each, 1, 0, length) if length < self.length else each for each in (x, *self.masks[::-1]))
+        tower = types.SimpleNamespace(length=length, masks=masks)
+        with self.tokens_of(tower):
+            tower.tokens = self.layer(x)
+            if self.chance(0.5):
+                self.extra_outputs.append(self.mean(tower.tokens))
+        return tower
+
     # ---- Heads ----
 
     def mean(self, x):
@@ -267,8 +365,8 @@ class Encoder:
 
     # ---- The model and its feeds ----
 
-    def model(self):
-        shape = self.pick((self.batch, self.length), ("batch", "length"))
+    def model(self, fixed_shapes=False):
+        shape = (self.batch, self.length) if fixed_shapes or self.chance(0.5) else ("batch", "length")
         inputs = {"x": (np.int64, shape) if self.takes_ids else (np.float32, (*shape, self.width))}
         inputs |= dict.fromkeys(("mask", "other_mask"), (self.mask_type, shape))
         return make_model(self.nodes, inputs, self.outputs, self.weights, 23)
@@ -277,7 +375,7 @@ class Encoder:
         lengths = self.numbers.integers(1, self.length + 1, (self.batch, 1))
         mask = (np.arange(self.length) < lengths).astype(self.mask_type)
         kind = self.pick("right", "right", "left", "holes", "full", "an empty row", "other values")
-        if kind == "left":
+        if kind == "left" or not self.batch:
             return mask[:, ::-1].copy()
         if kind == "holes":
             return self.numbers.permuted(mask, axis=1)

@@ -24,10 +24,10 @@
 static atomic_int processor_count = 1;
 static _Thread_local int own_processor;
 
-int sched_getaffinity(pid_t thread, size_t size, cpu_set_t *mask) {
-    CPU_ZERO_S(size, mask);
-    for (int i = 0; i < processor_count; i++) CPU_SET_S(i, size, mask);
-    if (!thread) CPU_SET_S(own_processor, size, mask);
+int sched_getaffinity(pid_t pid, size_t size, cpu_set_t *cpuset) {
+    CPU_ZERO_S(size, cpuset);
+    for (int i = 0; i < processor_count; i++) CPU_SET_S(i, size, cpuset);
+    if (!pid) CPU_SET_S(own_processor, size, cpuset);
     return 0;
 }
 

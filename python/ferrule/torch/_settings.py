@@ -36,9 +36,8 @@ def read(given: Mapping[str, Any]) -> Settings:
         raise InvalidArgumentError(f"`freezing` is True or False, not {frozen!r}")
     if options.get("placement"):
         raise InvalidArgumentError("`placement` names ONNX nodes, so it does not apply to torch.compile; use `device`")
-    if options.get("outputs"):
+    if "outputs" in options or os.environ.get("FERRULE_OUTPUTS"):
         raise InvalidArgumentError("`outputs` names ONNX outputs, so it does not apply to torch.compile")
-    options["outputs"] = ""  # whatever the environment says
     if str(options.get("padding")).lower() == "zero":
         raise InvalidArgumentError(
             "`padding=zero` does not apply to torch.compile, where more code may read any output"

@@ -6,7 +6,7 @@ const fr_option fr_cpu_isa_option = {FR_OPTION("cpu_isa", FR_IN_CACHE_KEYS, "bes
 
 const fr_option fr_cpu_winograd_option = {
     FR_OPTION("winograd", FR_IN_CACHE_KEYS, "BOOL", "true",
-              "Lets cpu use Winograd's and Strassen's fast multiplication, which rounds differently"),
+              "Lets cpu use Winograd's and Strassen's methods in convolutions and matmuls. They round differently"),
     fr_parse_bool, .initial = "true", .portable = true};
 
 // Results do not depend on this option, and the keys of packed weights already include the features that they are for.

@@ -213,6 +213,14 @@ def test_small_weights_survive_at_any_level_of_scores(isa, threads, levels):
     np.testing.assert_allclose(run_masked(feed, isa, threads), 1e30 * weights[5] / weights.sum(), 1e-4)
 
 
+@pytest.mark.parametrize("level", [0, -30, -60])
+def test_a_weight_of_zero_hides_a_huge_value(isa, level):
+    k, v = np.full((1, 1, 200, 1), level, np.float32), np.zeros((1, 1, 200, 1), np.float32)
+    k[0, 0, 50:150], v[0, 0, 50:150] = -500, 3e38
+    feed = {"q": np.ones((1, 1, 30, 1), np.float32), "k": k, "v": v, "mask": np.zeros(1, np.float32)}
+    np.testing.assert_array_equal(run_masked(feed, isa), 0)
+
+
 @pytest.mark.parametrize("rows", [1, 5, 40])
 @pytest.mark.parametrize("threads", [1, 2, 16])
 def test_scores_that_keep_rising_with_huge_values(isa, rows, threads):

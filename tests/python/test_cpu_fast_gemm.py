@@ -171,3 +171,14 @@ def test_exact_answers_stay_exact(isa):
     assert np.array_equal(multiply(a, b, isa), a.astype(np.int64) @ b.astype(np.int64))
     a[9] = 0
     assert np.array_equal(multiply(a, random(K, N), isa, bias)[9], bias)
+
+
+def test_a_bundle_serves_other_instruction_sets_and_methods(tmp_path):
+    a, b = odd_rows(), weights_like("unlike columns")
+    session = open_session(make_model([node("MatMul", "a b", "y")], {"a": a}, "y", {"b": b}))
+    session.run(None, {"a": a})
+    session.save(tmp_path / "bundle")
+    for isa in ISAS:
+        for winograd in (False, True):
+            (got,) = open_session(tmp_path / "bundle", cpu_isa=isa, winograd=winograd, threads=2).run(None, {"a": a})
+            assert_each_right(got, a, b)

@@ -88,8 +88,8 @@ VEC_INLINE void vec_exp2_lifted_each(vec *x, int n) {
     vec_exp2_shifted(x, n, 24, 1);
 }
 
-// 2^(x + VEC_RAISED_BITS), which may be infinity. What would be subnormal is 0, or under twice the least normal number.
-// An infinite x may give NaN.
+// 2^(x + VEC_RAISED_BITS), which may be infinity. It is 0 for nearly all results below the normal range, and may be
+// NaN for an x of +infinity.
 #define VEC_RAISED_BITS 64
 VEC_INLINE void vec_exp2_raised_each(vec *x, int n) {
 #if defined(CPU_BUILD_AVX512)
@@ -101,11 +101,13 @@ VEC_INLINE void vec_exp2_raised_each(vec *x, int n) {
     for (int v = 0; v < n; v++) {
         exponents[v] = _mm512_roundscale_ps(x[v], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
         x[v] -= exponents[v];
-        exponents[v] = vec_max(exponents[v], vec_splat(-126.0f - VEC_RAISED_BITS));
     }
     vec_polynomial_each(x, n, terms, 6);
     VEC_UNROLL
-    for (int v = 0; v < n; v++) x[v] = _mm512_scalef_ps(x[v], exponents[v]);
+    for (int v = 0; v < n; v++) {
+        __mmask16 is_normal = _mm512_cmp_ps_mask(exponents[v], vec_splat(-126.0f - VEC_RAISED_BITS), _CMP_NLT_UQ);
+        x[v] = _mm512_maskz_scalef_ps(is_normal, x[v], exponents[v]);
+    }
 #else
     VEC_UNROLL
     for (int v = 0; v < n; v++) x[v] = vec_min(vec_splat(128.0f - VEC_RAISED_BITS), x[v]);

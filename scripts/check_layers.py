@@ -19,7 +19,6 @@ LAYERS = [
         "passes",
         "rewrites",
         "padding",
-        "padding",
         "pipeline",
         "backend",
         "partition",

@@ -23,7 +23,7 @@ string(REGEX REPLACE "([a-z0-9_]+)\\(;?" "void \\1_8(void) { __builtin_trap(); }
 file(CONFIGURE OUTPUT pcre2_traps.c CONTENT "${traps}")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/*.c)
-list(FILTER sources INCLUDE REGEX "/src/((base|graph|ops|passes|rewrites|pipeline|backend)/|onnx/encoder)")
+list(FILTER sources INCLUDE REGEX "/src/((base|graph|ops|passes|rewrites|padding|pipeline|backend)/|onnx/encoder)")
 list(FILTER sources EXCLUDE REGEX "/(json|json_numbers|builtin)\\.c$")
 include(../../cmake/generated.cmake)
 add_library(ferrule_objects STATIC ${sources})

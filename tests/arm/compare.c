@@ -104,7 +104,7 @@ static fr_edge *depthwise(fr_builder *b, fr_edge *x) {
 static fr_edge *first_layer(fr_builder *b, fr_edge *x) {
     fr_edge *planes = FR_EMIT(b, OP_Slice, x, FR_INTS(b, 0), FR_INTS(b, 3), FR_INTS(b, 1));
     fr_edge *w = WEIGHT(b, CHANNELS, 3, 3, 3);
-    WITH_INTS(b, "strides", 2, 2);
+    WITH_INTS(b, "strides", 2, 1);
     return FR_EMIT(b, OP_HardSwish, FR_EMIT(b, OP_Conv, planes, w));
 }
 

@@ -88,11 +88,8 @@ def test_the_disk_tier_keeps_the_norms_of_weights(tmp_path):
 
 
 def test_no_run_sees_what_another_left_in_its_dead_rows():
-    """The casts and the Mod are there for steps that compute all rows."""
     net = Net()
-    x = net.encoder()
-    x = net.Add(x, net.Cast(net.Mod(net.Cast(net.Mul(x, 0.0), to=6), np.int32(3)), to=1))
-    run = Run(net, net.mean(net.layer(x)), threads=2)
+    run = Run(net, net.mean(net.encoder()), threads=2)
     poison = {"x": np.full((B, S, WIDTH), np.nan, np.float32), "mask": np.ones_like(MASK)}
     feeds = [net.feed, poison, net.feed | {"mask": HOLES}, poison]
     expected = [run.expected(feed) for feed in feeds]

@@ -228,7 +228,9 @@ class Encoder(Parts):
 
     def last_token(self, x):
         live = self.add("Cast", self.add("Cast", self.mask(self.batch, self.length), to=9), to=7)
-        last = self.add("Sub", self.add("ReduceSum", live, self.ints(1)), self.ints(self.pick(1, 1, 2)))
+        last = self.add(
+            "Sub", self.add("ReduceSum", live, self.ints(1)), self.ints(min(self.pick(1, 1, 2), self.length))
+        )
         if self.chance(0.5):
             return self.add("GatherND", x, last, batch_dims=1)
         positions = self.add("Expand", self.reshape(last, self.batch, 1, 1), self.ints(1, 1, self.width))

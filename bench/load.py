@@ -37,7 +37,11 @@ def requests(case: str) -> list[Feed]:
 
 @dataclass
 class OpenVino(Contestant):
-    """`options` are its properties. Each client has a request of its own, unless they share an AsyncInferQueue."""
+    """`options` are its properties. Each client has a request of its own, unless they share an AsyncInferQueue.
+
+    Inputs are copied, which costs next to nothing for token ids. With shared inputs, OpenVINO's streams have been seen to
+    hang while a client held Python's lock.
+    """
 
     jobs: int | None = None  # of that queue; 0 leaves the number to OpenVINO
 
@@ -60,7 +64,7 @@ def with_own_requests(compiled: Any) -> Run:
     def run(feed: Feed) -> Outputs:
         if not hasattr(own, "request"):
             own.request = compiled.create_infer_request()
-        return list(own.request.infer(feed, share_inputs=True, share_outputs=True).values())
+        return list(own.request.infer(feed, share_outputs=True).values())
 
     return run
 
@@ -72,7 +76,7 @@ def through_queue(jobs: Any) -> Run:
     def run(feed: Feed) -> Outputs:
         answer: queue.SimpleQueue[Outputs] = queue.SimpleQueue()
         with lock:
-            jobs.start_async(feed, answer, share_inputs=True)
+            jobs.start_async(feed, answer)
         return answer.get()
 
     return run

@@ -5,7 +5,6 @@ import shutil
 import sys
 import warnings
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 TEXTS, MOST_TOKENS = 32, 256
 TOLERANCE = 1e-4
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PUBLISHED = "Xenova/all-MiniLM-L6-v2"
 
 
@@ -42,29 +42,23 @@ def download(folder: Path) -> None:
     write_requests(PUBLISHED, folder, ["input_ids", "attention_mask", "token_type_ids"])
 
 
-def pooled(model: Any, ids: Any, mask: Any) -> Any:
-    return (model(ids, mask)[0] * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-
-
-def export(repository: str, is_reranker: bool, folder: Path) -> None:
+def export_reranker(folder: Path) -> None:
     import torch
     import transformers
     from export import Call, first_output
 
     names = ["input_ids", "attention_mask"]
-    kind = transformers.AutoModelForSequenceClassification if is_reranker else transformers.AutoModel
-    model = Call(kind.from_pretrained(repository), first_output if is_reranker else pooled).eval()
+    model = Call(transformers.AutoModelForSequenceClassification.from_pretrained(RERANKER), first_output).eval()
     mask = torch.ones(2, 9, dtype=torch.int64).triu()
     axes = {name: {0: "batch", 1: "sequence"} for name in names}
     with warnings.catch_warnings(action="ignore"):
         path = str(folder / "model.onnx")
         torch.onnx.export(model, (mask * 7, mask), path, input_names=names, dynamic_axes=axes, dynamo=False)
-    write_requests(repository, folder, names)
+    write_requests(RERANKER, folder, names)
 
 
 MODELS: dict[str, Callable[[Path], None]] = {
-    "ms-marco-MiniLM-L6-v2": partial(export, "cross-encoder/ms-marco-MiniLM-L6-v2", True),
-    "all-mpnet-base-v2": partial(export, "sentence-transformers/all-mpnet-base-v2", False),
+    "ms-marco-MiniLM-L6-v2": export_reranker,
     "all-MiniLM-L6-v2": download,
 }
 

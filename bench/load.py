@@ -39,8 +39,8 @@ def requests(case: str) -> list[Feed]:
 class OpenVino(Contestant):
     """`options` are its properties. Each client has a request of its own, unless they share an AsyncInferQueue.
 
-    Inputs are copied, which costs next to nothing for token ids. With shared inputs, OpenVINO's streams have been seen to
-    hang while a client held Python's lock.
+    Inputs are copied, which costs next to nothing for token ids. With shared inputs, OpenVINO's streams have been
+    seen to hang while a client held Python's lock.
     """
 
     jobs: int | None = None  # of that queue; 0 leaves the number to OpenVINO

@@ -12,7 +12,7 @@ from decoders import FLOAT, Builder
 from padded_models import Net
 from random_graphs import random_graph
 from support import BUILD, make_model, random
-from test_padding import disentangled
+from test_padding_scores import disentangled
 from test_skipping_proof import attention
 from test_skipping_proof import feed as padded_feed
 

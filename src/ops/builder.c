@@ -97,6 +97,21 @@ fr_edge *fr_emit_edge(fr_builder *builder, fr_opcode op, fr_edge *const *inputs,
     return node ? node->outputs[0] : NULL;
 }
 
+fr_edge *fr_emit_copy(fr_builder *builder, const fr_node *node, fr_edge *const *inputs) {
+    if (builder->status) return NULL;
+    fr_node *copy = fr_graph_add_node(builder->graph, node);
+    fr_edge *output = copy ? fr_graph_add_edge(builder->graph, node->outputs[0]->name) : NULL;
+    if (!output) {
+        builder->status = fr_out_of_memory();
+        return NULL;
+    }
+    for (int i = 0; i < node->input_count; i++) copy->inputs[i] = fr_edge_resolve(inputs[i]);
+    output->type = node->outputs[0]->type;
+    output->token_set = node->outputs[0]->token_set;
+    output->producer = copy;
+    return copy->outputs[0] = output;
+}
+
 fr_edge *fr_emit_constant(fr_builder *builder, const fr_tensor *tensor) {
     if (builder->status) return NULL;
     const char *name = new_name(builder, "constant");

@@ -31,6 +31,9 @@ fr_edge *fr_emit_edge(fr_builder *builder, fr_opcode op, fr_edge *const *inputs,
 #define FR_EMIT(builder, op, ...) \
     fr_emit_edge(builder, op, (fr_edge *[]){__VA_ARGS__}, (int)FR_COUNT_OF(((fr_edge *[]){__VA_ARGS__})))
 
+// Appends a copy of a node that has one output, with other inputs of the same types. The result's shape is unknown.
+fr_edge *fr_emit_copy(fr_builder *builder, const fr_node *node, fr_edge *const *inputs);
+
 fr_edge *fr_emit_constant(fr_builder *builder, const fr_tensor *tensor);
 fr_edge *fr_emit_scalar(fr_builder *builder, ferrule_dtype dtype, double value);
 fr_edge *fr_emit_ints(fr_builder *builder, const int64_t *values, size_t count);

@@ -48,10 +48,6 @@ static fr_rows moved(fr_rows rows, int axis) {
     return rows;
 }
 
-static bool rows_equal(fr_rows a, fr_rows b) {
-    return a.kind == b.kind && a.axis == b.axis && a.outer == b.outer && a.inner == b.inner;
-}
-
 static const char *give_all(fr_row_case *at, fr_rows rows) {
     for (int i = 0; i < at->node->output_count; i++) at->out[i] = rows;
     return NULL;
@@ -72,7 +68,7 @@ static bool succeeded(fr_status status) {
 
 // Notes that an input's rows reach this axis of the output.
 static const char *meet(fr_rows *result, fr_rows rows, int axis) {
-    if (result->kind == FR_ROWS_SPLIT && !rows_equal(*result, moved(rows, axis))) return other_axes;
+    if (result->kind == FR_ROWS_SPLIT && !fr_rows_equal(*result, moved(rows, axis))) return other_axes;
     *result = moved(rows, axis);
     return NULL;
 }
@@ -124,7 +120,7 @@ const char *fr_rows_matmul(fr_row_case *at) {
 // The tokens (input 0) and their chosen groups (input 2) must be split in the same way.
 const char *fr_rows_grouped_matmul(fr_row_case *at) {
     if (at->in[1].kind != FR_ROWS_SAME || !is_split(at, 0)) return rows_as_weights;
-    if (at->in[0].axis != 0 || !rows_equal(at->in[0], at->in[2])) return mixes_rows;
+    if (at->in[0].axis != 0 || !fr_rows_equal(at->in[0], at->in[2])) return mixes_rows;
     const char *fault = shared_from(at, 3);
     return fault ? fault : give_all(at, at->in[0]);
 }
@@ -133,7 +129,7 @@ const char *fr_rows_gemm(fr_row_case *at) {
     if (at->in[1].kind != FR_ROWS_SAME || !is_split(at, 0)) return rows_as_weights;
     if (at->in[0].axis != (ferrule_node_int(at->node, "transA", 0) ? 1 : 0)) return mixes_rows;
     fr_rows rows = moved(at->in[0], 0);
-    bool adds_rows = is_split(at, 2) && input_shape(at, 2)->rank == 2 && rows_equal(at->in[2], rows);
+    bool adds_rows = is_split(at, 2) && input_shape(at, 2)->rank == 2 && fr_rows_equal(at->in[2], rows);
     const char *fault = shared_from(at, adds_rows ? 3 : 2);
     return fault ? fault : give_all(at, rows);
 }
@@ -166,7 +162,7 @@ const char *fr_rows_transpose(fr_row_case *at) {
 const char *fr_rows_concat(fr_row_case *at) {
     for (int i = 0; i < at->node->input_count; i++) {
         if (!is_split(at, i)) return at->in[i].kind == FR_ROWS_SIZED ? uses_size : mixes_rows;
-        if (!rows_equal(at->in[i], at->in[0])) return other_axes;
+        if (!fr_rows_equal(at->in[i], at->in[0])) return other_axes;
     }
     return at->in[0].axis == fr_call_axis(at->calls, 1) ? mixes_rows : give_all(at, at->in[0]);
 }
@@ -224,7 +220,7 @@ const char *fr_rows_gather_nd(fr_row_case *at) {
     const fr_shape *shape = input_shape(at, 1);
     fr_rows data = at->in[0], indices = at->in[1];
     int64_t batch_dims = ferrule_node_int(at->node, "batch_dims", 0);
-    if (is_split(at, 0) && rows_equal(data, indices) && data.axis < batch_dims) return give_all(at, data);
+    if (is_split(at, 0) && fr_rows_equal(data, indices) && data.axis < batch_dims) return give_all(at, data);
     if (batch_dims || shape->rank < 2) return mixes_rows;
     if (data.kind == FR_ROWS_SAME && is_split(at, 1) && indices.axis < shape->rank - 1) return give_all(at, indices);
     bool own_row = is_split(at, 0) && data.axis == 0 && data.outer == 1 && indices.kind == FR_ROWS_SIZED &&
@@ -233,7 +229,7 @@ const char *fr_rows_gather_nd(fr_row_case *at) {
 }
 
 const char *fr_rows_gather_elements(fr_row_case *at) {
-    if (!is_split(at, 0) || !rows_equal(at->in[0], at->in[1])) return other_axes;
+    if (!is_split(at, 0) || !fr_rows_equal(at->in[0], at->in[1])) return other_axes;
     return at->in[0].axis == fr_call_axis(at->calls, 0) ? mixes_rows : give_all(at, at->in[0]);
 }
 
@@ -302,7 +298,7 @@ const char *fr_rows_by_roles(fr_row_case *at, const fr_batch_roles *roles) {
             role = at->in[i].kind != FR_ROWS_SAME && input_shape(at, i)->rank == 4 ? FR_BATCH_FIRST : FR_SHARED;
         if (role == FR_BATCH_FIRST_OR_SHARED) role = at->in[i].kind == FR_ROWS_SAME ? FR_SHARED : FR_BATCH_FIRST;
         if (role == FR_SHARED && at->in[i].kind != FR_ROWS_SAME) return rows_as_weights;
-        if (role != FR_SHARED && !rows_equal(at->in[i], moved(at->in[0], (int)role - FR_BATCH_FIRST)))
+        if (role != FR_SHARED && !fr_rows_equal(at->in[i], moved(at->in[0], (int)role - FR_BATCH_FIRST)))
             return mixes_rows;
     }
     for (int i = 0; i < at->node->output_count; i++) {

@@ -24,6 +24,10 @@ typedef struct fr_rows {
     int64_t outer, inner;
 } fr_rows;
 
+static inline bool fr_rows_equal(fr_rows a, fr_rows b) {
+    return a.kind == b.kind && a.axis == b.axis && a.outer == b.outer && a.inner == b.inner;
+}
+
 // A node, as it is at each size of batch.
 struct fr_row_case {
     const fr_node *node;

@@ -87,17 +87,7 @@ fr_edge *fr_exact(fr_builder *builder, fr_edge *emitted) {
 }
 
 fr_edge *fr_exact_copy(fr_builder *builder, const fr_node *node, fr_edge *const *inputs) {
-    if (builder->status) return NULL;
-    fr_node *copy = fr_graph_add_node(builder->graph, node);
-    fr_edge *output = copy ? fr_graph_copy_edge(builder->graph, node->outputs[0]) : NULL;
-    if (!output) {
-        builder->status = fr_out_of_memory();
-        return NULL;
-    }
-    for (int i = 0; i < node->input_count; i++) copy->inputs[i] = fr_edge_resolve(inputs[i]);
-    copy->outputs[0] = output;
-    output->producer = copy;
-    return fr_exact(builder, output);
+    return fr_exact(builder, fr_emit_copy(builder, node, inputs));
 }
 
 static fr_edge *emit_shape(fr_builder *builder, const fr_shape *shape) {

@@ -92,19 +92,6 @@ static fr_edge *emit_transposed(fr_builder *builder, fr_edge *image, const trans
 
 // ---- One function for each kind of node. It emits the node's work on the image itself, or returns NULL. ----
 
-static fr_edge *emit_again(fr_builder *builder, const fr_node *node, fr_edge *const *inputs) {
-    fr_node *copy = builder->status ? NULL : fr_graph_add_node(builder->graph, node);
-    fr_edge *result = copy ? fr_graph_add_edge(builder->graph, node->outputs[0]->name) : NULL;
-    if (!result) {
-        if (!builder->status) builder->status = fr_out_of_memory();
-        return NULL;
-    }
-    for (int i = 0; i < node->input_count; i++) copy->inputs[i] = inputs[i];
-    result->type = node->outputs[0]->type;
-    result->producer = copy;
-    return copy->outputs[0] = result;
-}
-
 static fr_edge *untransposed_constant(fr_builder *builder, fr_edge *constant, const transposition *by) {
     if (fr_shape_count(&constant->shape) == 1) return constant;
     int64_t dims[FR_MAX_RANK];
@@ -124,7 +111,7 @@ static fr_edge *sink_elementwise(fr_builder *builder, const image_ranks *ranks, 
     for (int i = 0; i < node->input_count; i++) {
         if (!inputs[i] && node->inputs[i]) inputs[i] = untransposed_constant(builder, node->inputs[i], by);
     }
-    return emit_again(builder, node, inputs);
+    return fr_emit_copy(builder, node, inputs);
 }
 
 static fr_edge *sink_concat(fr_builder *builder, const image_ranks *ranks, const fr_node *node,
@@ -146,7 +133,7 @@ static fr_edge *sink_pad(fr_builder *builder, const fr_node *node, fr_edge *imag
     for (int i = 0; i < 2 * by->rank; i++)
         amounts[i / by->rank * by->rank + by->order[i % by->rank]] = fr_get_int(given, i);
     fr_edge *inputs[] = {image, fr_emit_ints(builder, amounts, 2 * (size_t)by->rank), fr_node_input(node, 2), NULL};
-    return emit_again(builder, node, inputs);
+    return fr_emit_copy(builder, node, inputs);
 }
 
 // Only a mean over all of an image's pixels, which is how these exports pool.

@@ -70,13 +70,6 @@ typedef struct fr_positions {
 
 fr_positions fr_unpacked_positions(const fr_node *node);
 
-// The number of the token set whose rows the node computes; 0 if it computes none, as with Unpack.
-static inline int fr_node_token_set(const fr_node *node) {
-    for (int i = 0; i < node->output_count; i++)
-        if (node->outputs[i]) return node->outputs[i]->token_set;
-    return 0;
-}
-
 // These emit a node, and return its output. They set its `token_set`, but not its shape.
 fr_edge *fr_emit_live_tokens(fr_builder *b, const fr_token_set *set, fr_edge *wanted, const fr_scoring *scorings,
                              int count);

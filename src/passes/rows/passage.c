@@ -8,10 +8,6 @@
 // The rule is asked once for each input, so a node with more stays whole, which keeps planning linear.
 #define MOST_INPUTS 64
 
-static bool is_same_split(fr_rows a, fr_rows b) {
-    return a.kind == b.kind && a.axis == b.axis && a.outer == b.outer && a.inner == b.inner;
-}
-
 static bool may_hold(const fr_row_trace *trace, int input, fr_rows rows) {
     const fr_tensor *tensor = trace->call.in[input];
     return tensor && rows.axis < tensor->shape.rank &&
@@ -24,7 +20,7 @@ static fr_rows guess_alone(fr_row_trace *trace, int input, int output, fr_rows w
     for (rows.axis = 0; rows.axis < FR_MAX_RANK && found.kind == FR_ROWS_SAME; rows.axis++) {
         if (!may_hold(trace, input, rows)) continue;
         trace->in[input] = rows;
-        if (fr_row_trace_guess(trace) && is_same_split(trace->out[output], wanted)) found = rows;
+        if (fr_row_trace_guess(trace) && fr_rows_equal(trace->out[output], wanted)) found = rows;
     }
     trace->in[input] = (fr_rows){FR_ROWS_SAME};
     return found;
@@ -35,7 +31,7 @@ static fr_status confirm(fr_row_trace *trace, int output, fr_rows wanted, bool *
     for (int i = 0; i < trace->call.node->input_count; i++) has_rows |= trace->in[i].kind == FR_ROWS_SPLIT;
     *holds = false;
     if (has_rows) FR_TRY(fr_row_trace_check(trace, holds));
-    *holds = *holds && is_same_split(trace->out[output], wanted);
+    *holds = *holds && fr_rows_equal(trace->out[output], wanted);
     return NULL;
 }
 

@@ -12,6 +12,13 @@ HEADS, KV_HEADS, SIZE = 4, 2, 8
 ROLES = dict(enumerate(["q", "k", "v", "past_k", "past_v", "mask", "bias", "padding"])) | {13: "cos", 15: "sinks"}
 CAUSAL = {"causal": 1, "padding": True}
 MASKING = ["causal", "window", "lookahead", "padding", "mask", "bias"]
+# float32 has only whole numbers near this fill, so the order in which a score gets it and a bias shows in the answer.
+COARSE_FILL = -1e7
+
+
+def in_quarters(array):
+    """Such queries and keys have exact scores, which every runtime then rounds the same way beside a fill."""
+    return np.round(array * 4) / 4
 
 
 def raised(model):

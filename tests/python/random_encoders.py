@@ -25,7 +25,7 @@ class Encoder(Parts):
         if self.chance(0.04):
             self.batch, self.length = self.pick((0, self.length), (self.batch, 1), (self.batch, 2))
         self.takes_ids, self.mask_type = self.chance(0.5), self.pick(np.int64, np.int64, np.float32)
-        self.fill = self.pick(-np.inf, -np.inf, LEAST, LEAST, -1e9, -1e4, -1e4, self.pick(-3.0, -12.0, 0.0))
+        self.fill = self.pick(-np.inf, -np.inf, LEAST, LEAST, -1e9, -65504.0, -1e4, -1e4, self.pick(-3.0, -12.0, 0.0))
         self.is_causal, self.norm_first = self.chance(0.2), self.chance(0.3)
         self.miss = self.pick(0, 0, 0.04, 0.12)  # how often each part is a near miss
         self.is_quantised = self.length < 10 and self.chance(0.1)  # with more scores, some would round the other way

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from raising_support import COARSE_FILL, in_quarters
 from single_op import MICROSOFT, check_refused, i32, single_model
 from support import assert_close, make_model, node, open_session, random, run_ferrule, run_onnxruntime
 
@@ -118,6 +119,16 @@ def test_attention(seed):
         attributes = draw({}, {"scale": 0.3}) | draw({}, {"mask_filter_value": -4.0})
         outputs = 1 if past is None else 2
         compare("Attention", inputs, outputs=outputs, num_heads=heads, unidirectional=draw(0, 1), **attributes)
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("op", ["Attention", "MultiHeadAttention"])
+def test_a_wholly_masked_row_gets_its_bias_and_fill_in_onnxruntimes_order(op, causal):
+    q, k, v = (in_quarters(random(2, 6, SIZE, seed=seed)) for seed in range(3))
+    mask, bias = i32([1] * 6, [0] * 6), random(1, 1, 6, 6)
+    projected = [q, in_quarters(random(SIZE, 3 * SIZE) / 4), np.zeros(3 * SIZE, np.float32), mask, None, bias]
+    inputs = projected if op == "Attention" else [q, k, v, None, mask, bias]
+    compare(op, inputs, num_heads=1, unidirectional=causal, mask_filter_value=COARSE_FILL)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -134,7 +134,7 @@ def test_batch_and_heads_as_one_axis():
             each.input[1] = "q"
     model = b.model()
     (attention,) = raised(model)
-    assert masking(attention) == CAUSAL | {"mask": True} and "past_k" in attention
+    assert masking(attention) == CAUSAL | {"bias": True} and "past_k" in attention
     b.check(model)
 
 

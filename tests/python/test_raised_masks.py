@@ -1,9 +1,11 @@
 """Masks that are proved causal however they are spelled, and near misses that stay tensors, against ONNX Runtime."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 from decoders import BOOL, END, FLOAT, LOWEST
-from raising_support import CAUSAL, HEADS, Layer, guarded, masking, raised, softmax
+from raising_support import CAUSAL, COARSE_FILL, HEADS, Layer, guarded, in_quarters, masking, raised, softmax
 from support import random
 
 
@@ -70,6 +72,10 @@ def from_the_padding(b):
     return b.Add(b.scores(), b.additive(b.GreaterOrEqual(b.Unsqueeze(queries, [1]), keys)))
 
 
+def relative_bias(b):
+    return b.Transpose(b.Gather(random(160, HEADS), b.Sub(b.keys, b.queries)), perm=[2, 0, 1])
+
+
 def with_hole(matrix):
     matrix[5, 2] = False
     return matrix
@@ -114,9 +120,7 @@ TENSORS = {
     "not zero where seen": lambda b: b.Add(b.scores(), b.Where(b.seen(), 1e7, LOWEST)),
     "a masked past": lambda b: by_blocks(b, LOWEST),
     "a hole in the stored mask": lambda b: by_stored(b, with_hole(np.tri(80, dtype=bool))),
-    "relative bias": lambda b: b.Add(
-        b.scores(), b.Transpose(b.Gather(random(160, HEADS), b.Sub(b.keys, b.queries)), perm=[2, 0, 1])
-    ),
+    "relative bias": lambda b: b.Add(b.scores(), relative_bias(b)),
 }
 
 
@@ -137,6 +141,31 @@ def test_another_mask_stays_a_tensor(name):
     (attention,) = raised(model)
     assert masking(attention) == {"mask": True} and "past_k" in attention
     b.check(model)
+
+
+ADDENDS = {
+    "bias": relative_bias,
+    "seen": lambda b: b.Where(b.seen(), 0.0, COARSE_FILL),
+    "causal": lambda b: b.Where(b.LessOrEqual(b.keys, b.queries), 0.0, LOWEST),
+    "padding": lambda b: b.Where(b.padding_mask("padding"), 0.0, COARSE_FILL),
+    "stripes": lambda b: b.Where(b.And(b.padding_mask("padding"), b.Equal(b.Mod(b.keys, 2), 0)), 0.0, COARSE_FILL),
+}
+ORDERS = [
+    order
+    for names in ("bias seen", "bias stripes", "bias causal padding", "bias causal stripes")
+    for order in permutations(names.split())
+]
+
+
+@pytest.mark.parametrize("order", ORDERS, ids=" ".join)
+def test_a_wholly_masked_row_gets_its_bias_and_fill_in_the_graphs_order(order):
+    b = Layer()
+    scores = b.scores()
+    for name in order:
+        scores = b.Add(scores, ADDENDS[name](b))
+    model = b.finish(scores)
+    assert len(raised(model)) == 1
+    b.check(model, q=in_quarters, k=in_quarters, past_k=in_quarters)
 
 
 def random_condition(b, dice, depth):

@@ -83,21 +83,17 @@ static fr_edge *fill_each_case(fr_builder *b, const masks *m, fr_edge *scores) {
         any_replaces |= m->p->fills[i].replaces;
     }
     fr_edge *addend = sum(b, by_case(b, m, zero, values), m->added);
-    if (!any_replaces) return sum(b, scores, sum(b, addend, m->bias));
+    if (!any_replaces) return sum(b, scores, addend);
     fr_edge *is_replaced = FR_EMIT(b, OP_Greater, by_case(b, m, zero, replaces), zero);
-    scores = sum(b, scores, m->bias);
     return sum(b, scores ? FR_EMIT(b, OP_Where, is_replaced, zero, scores) : NULL, addend);
 }
 
 static fr_edge *fill_alike(fr_builder *b, const masks *m, fr_edge *scores, fr_attention_fill fill) {
     fr_edge *allowed = both(b, m->placed, m->unflagged), *zero = fr_emit_scalar(b, m->work, 0);
     fr_edge *value = fr_emit_scalar(b, m->work, fill.value);
-    if (allowed && fill.replaces) {
-        scores = sum(b, scores, m->bias);
-        return sum(b, FR_EMIT(b, OP_Where, allowed, scores ? scores : zero, value), m->added);
-    }
+    if (allowed && fill.replaces) return sum(b, FR_EMIT(b, OP_Where, allowed, scores ? scores : zero, value), m->added);
     fr_edge *addend = allowed ? FR_EMIT(b, OP_Where, allowed, zero, value) : NULL;
-    return sum(b, scores, sum(b, sum(b, addend, m->bias), m->added));
+    return sum(b, scores, sum(b, addend, m->added));
 }
 
 static bool are_alike(fr_attention_fill x, fr_attention_fill y) {
@@ -108,6 +104,8 @@ static bool are_alike(fr_attention_fill x, fr_attention_fill y) {
 static fr_edge *apply_masks(fr_builder *b, const masks *m, fr_edge *scores) {
     const fr_attention_fill *fills = m->p->fills;
     bool differ = m->placed && m->unflagged && !(are_alike(fills[0], fills[1]) && are_alike(fills[0], fills[2]));
+    // Adding the bias to the fill first would save a step, but would round a wholly masked row differently.
+    scores = sum(b, scores, m->bias);
     scores = differ ? fill_each_case(b, m, scores)
                     : fill_alike(b, m, scores, fills[m->placed ? FR_BY_POSITION : FR_BY_FLAG]);
     if (!m->live) return scores;

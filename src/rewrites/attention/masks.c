@@ -13,6 +13,7 @@ typedef struct effect {
     fr_inquiry inquiry;
     fr_attention_fill cases[FR_CASES];
     bool is_understood[FR_MAX_MASK_STEPS];
+    int steps_before_flags;
 } effect;
 
 // A key is visible where key - query is at most the threshold `upper`, and over the threshold `lower`.
@@ -49,6 +50,7 @@ static effect effect_of_steps(const fr_attention_match *m, int count) {
         effect tried = e;
         tried.is_understood[i] = true;
         if (!m->steps[i].is_flat && add_step(&tried, &m->steps[i])) e = tried;
+        if (!e.inquiry.flags) e.steps_before_flags++;
     }
     return e;
 }
@@ -174,7 +176,9 @@ static bool take_band(fr_attention_match *m, const effect *e, const band *b) {
         if (step->is_choice && (!e->is_understood[i] || m->addend_counts[1])) return false;
         if (e->is_understood[i] && !assume_fit(m, step->edge)) return false;
         has_chosen |= step->is_choice;
-        if (!e->is_understood[i]) m->addends[has_chosen][m->addend_counts[has_chosen]++] = *step;
+        if (e->is_understood[i]) continue;
+        m->addends[has_chosen][m->addend_counts[has_chosen]++] = *step;
+        m->adds_before_flags |= q->flags && i < e->steps_before_flags;
     }
     m->step_count = 0;
     for (int i = 0; i < FR_FILL_CASES; i++) m->parameters.fills[i] = b->fills[i];
@@ -219,10 +223,12 @@ bool fr_choose_masks(fr_attention_match *m) {
             m->addends[0][m->addend_counts[0]++] = *step;
     }
     if (m->choice) fr_attention_fill_all(&m->parameters, m->choice->fill.value, m->choice->fill.replaces);
-    // Where no fill replaces a score the two inputs are alike, and it is the mask that lets a kernel skip keys.
+    // Where no fill replaces a score, the last addend becomes the mask, which lets a kernel skip keys. But an addend
+    // that the graph has before the padding stays the bias: a wholly masked row rounds differently if it comes after
+    // the fill.
     bool any_replaces = m->choice;
     for (int i = 0; i < FR_FILL_CASES; i++) any_replaces |= m->parameters.fills[i].replaces;
-    if (!any_replaces && m->addend_counts[0] && !m->addend_counts[1])
+    if (!any_replaces && m->addend_counts[0] > m->adds_before_flags && !m->addend_counts[1])
         m->addends[1][m->addend_counts[1]++] = m->addends[0][--m->addend_counts[0]];
     for (int part = 0; part < 2; part++) {
         for (int i = 0; i < m->addend_counts[part]; i++) {

@@ -60,6 +60,7 @@ typedef struct fr_attention_match {
     bool only_1_passes;                         // else every flag but 0 does
     fr_mask_step addends[2][FR_MAX_MASK_STEPS]; // of the bias, and of the mask
     int addend_counts[2];
+    bool adds_before_flags;     // the scores get the first addend before the fill of `flags`
     const fr_mask_step *choice; // that becomes a mask of bools
 } fr_attention_match;
 

@@ -75,9 +75,6 @@ fr_pipeline fr_signature_pipeline(const ferrule_device *device) {
     return (fr_pipeline){.device = device, .backend = &device->backend, .planning = {device, device->settings}};
 }
 
-// A pass over one element takes about as long as this many operations of a matrix product.
-#define WORK_PER_ELEMENT 16
-
 static double count_elements(const fr_edge *edge) {
     return edge ? (double)fr_shape_count(&edge->shape) : 0;
 }
@@ -89,7 +86,7 @@ static double estimate_work(const fr_graph *specialised) {
         const fr_edge *result = node->op->flags & FR_OP_RESHAPE ? NULL : fr_node_output(node, 0);
         // A product with few rows spends its time reading weights.
         const fr_edge *weights = node->op->flags & FR_OP_HEAVY ? fr_node_input(node, 1) : NULL;
-        work += node->flops + WORK_PER_ELEMENT * (count_elements(result) + count_elements(weights));
+        work += node->flops + FR_FLOPS_PER_ELEMENT * (count_elements(result) + count_elements(weights));
     }
     return work;
 }

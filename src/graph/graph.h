@@ -59,6 +59,9 @@ struct ferrule_node {
     fr_random_stream *stream; // of a random operator, in a session
 };
 
+// A pass over one element takes about as long as this many operations of a matrix product.
+#define FR_FLOPS_PER_ELEMENT 16
+
 typedef FR_LIST(fr_edge *) fr_edge_list;
 typedef FR_LIST(fr_node *) fr_node_list;
 

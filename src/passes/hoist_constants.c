@@ -11,9 +11,8 @@
 #define CACHE_SHARE 16
 #define MOST_BYTES (INT64_C(64) << 20)
 // Neither a time limit nor a cancelled request can stop a compile, so it takes on only this much work. That is counted
-// in the operations of a product, several of which take as long as writing one element.
+// in the operations of a product.
 #define MOST_WORK 1e10
-#define WORK_PER_ELEMENT 16
 // A value on the way to a kept one may be this much larger, as int64 positions are beside a mask of flags.
 #define MOST_GROWTH 8
 
@@ -67,7 +66,7 @@ static fr_status find_derived(hoisting *work) {
         fr_node *node = work->graph->nodes.items[index];
         if (!follows_from_constants(work, node)) continue;
         const fr_edge *result = fr_node_output(node, 0);
-        double cost = node->flops + (result ? WORK_PER_ELEMENT * (double)fr_shape_count(&result->shape) : 0);
+        double cost = node->flops + (result ? FR_FLOPS_PER_ELEMENT * (double)fr_shape_count(&result->shape) : 0);
         if (!is_manageable(work, node) || total + cost > MOST_WORK) {
             if (!is_view(node) && !fr_node_is(node, OP_Expand)) work->too_large = node;
             continue;

@@ -41,3 +41,8 @@ def cache_dir(session_cache_dir, monkeypatch, request, tmp_path_factory):
     folder.parent.mkdir(exist_ok=True)
     monkeypatch.setenv("FERRULE_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

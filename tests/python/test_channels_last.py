@@ -6,13 +6,10 @@ import pytest
 from cpu_support import ints, run_cpu
 from support import assert_close, make_model, node, random, run_cli, run_onnxruntime
 
+pytestmark = pytest.mark.usefixtures("in_own_folder")
+
 FIRST, LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 SIZE = 8  # of every axis but the batch, so that a mixed-up axis changes values and not shapes
-
-
-@pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def convolution(x, y, weights="w", back=LAST, **attributes):

@@ -7,12 +7,9 @@ import onnx
 import pytest
 from support import ROOT, make_graph, make_model, node, random, run_cli
 
+pytestmark = pytest.mark.usefixtures("in_own_folder")
+
 X = (np.float32, ["batch", 4])
-
-
-@pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def dump(stage, *flags):

@@ -8,6 +8,8 @@ from support import assert_close, make_model, open_session, random, run_cli, run
 
 import ferrule
 
+pytestmark = pytest.mark.usefixtures("in_own_folder")
+
 
 def attention(write_mask, length=10, as_one_node=False):
     """The model and a feed. `write_mask` is given the builder and the length."""
@@ -82,11 +84,6 @@ def test_a_mask_of_zeros_is_dropped(write_mask, is_dropped, as_one_node):
     onnx.save(model, "model.onnx")
     text = run_cli("explain", "model.onnx", "--dump", "narrow_broadcasts").stdout
     assert ("50, 50])" not in text and "Add(" not in text and "Where(" not in text) == is_dropped, text
-
-
-@pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def test_adding_zeros_elsewhere_still_clears_the_sign_of_a_zero():

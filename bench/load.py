@@ -39,8 +39,7 @@ def requests(case: str) -> list[Feed]:
 class OpenVino(Contestant):
     """`options` are its properties. Each client has a request of its own, unless they share an AsyncInferQueue.
 
-    Inputs are copied, which costs next to nothing for token ids. With shared inputs, OpenVINO's streams have been
-    seen to hang while a client held Python's lock.
+    Inputs are copied, which costs next to nothing for token ids.
     """
 
     jobs: int | None = None  # of that queue; 0 leaves the number to OpenVINO
@@ -139,6 +138,9 @@ def serve(
     os.environ["FERRULE_CACHE_DIR"] = cache
     feeds = requests(case)
     opened = who.open(folder / "model.onnx", threads, feeds[0])
+    # OpenVINO's binding can deadlock if two threads make its first call at once: one holds Python's lock and waits
+    # for a static initialiser, in which the other waits for that lock.
+    opened.run(feeds[0])
     with ThreadPoolExecutor(args.clients) as pool:
         for _ in range(args.warm_ups):
             take_turn(pool, opened.run, feeds, args)

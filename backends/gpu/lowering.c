@@ -11,11 +11,7 @@
 #define MOST_NODES_BEFORE_MEETING 16
 
 bool fr_gpu_try(gpu_lowering *lowering, fr_status status) {
-    if (lowering->status)
-        ferrule_status_free(status);
-    else
-        lowering->status = status;
-    return !lowering->status;
+    return fr_keep_first_failure(&lowering->status, status);
 }
 
 static fr_status too_large(void) {

@@ -31,6 +31,15 @@ fr_status fr_error_of_lines(ferrule_code code, const char *lines, size_t size) _
 fr_status fr_out_of_memory(void) __attribute__((returns_nonnull));
 fr_status fr_status_copy(const ferrule_status *status);
 
+// Stores `status` in `first`, or frees it if that holds a failure already. Returns whether there has been none.
+static inline bool fr_keep_first_failure(fr_status *first, fr_status status) {
+    if (*first)
+        ferrule_status_free(status);
+    else
+        *first = status;
+    return !*first;
+}
+
 // Returns a FERRULE_IO_ERROR whose message describes errno.
 static inline fr_status fr_system_error(void) {
     char buffer[128];

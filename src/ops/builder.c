@@ -5,21 +5,24 @@
 #include "base/numbers.h"
 #include "graph/element.h"
 
-// Passes the result of an allocation through, noting a failure.
-static void *needed(fr_builder *builder, void *allocated) {
+bool fr_builder_try(fr_builder *builder, fr_status status) {
+    return fr_keep_first_failure(&builder->status, status);
+}
+
+void *fr_builder_need(fr_builder *builder, void *allocated) {
     if (!allocated && !builder->status) builder->status = fr_out_of_memory();
     return allocated;
 }
 
 static void *copy_of(fr_builder *builder, const void *items, size_t count, size_t size) {
-    return builder->status ? NULL : needed(builder, fr_arena_copy(&builder->graph->arena, items, count, size));
+    return builder->status ? NULL : fr_builder_need(builder, fr_arena_copy(&builder->graph->arena, items, count, size));
 }
 
 // Unique, because each call comes just before an edge is added.
 static const char *new_name(fr_builder *builder, const char *role) {
     fr_graph *graph = builder->graph;
-    return needed(builder, fr_arena_format(&graph->arena, "%s/%s_%zu", builder->name ? builder->name : "", role,
-                                           graph->edges.count));
+    return fr_builder_need(builder, fr_arena_format(&graph->arena, "%s/%s_%zu", builder->name ? builder->name : "",
+                                                    role, graph->edges.count));
 }
 
 void fr_with_attribute(fr_builder *builder, const fr_attribute *attribute) {
@@ -101,10 +104,7 @@ fr_edge *fr_emit_copy(fr_builder *builder, const fr_node *node, fr_edge *const *
     if (builder->status) return NULL;
     fr_node *copy = fr_graph_add_node(builder->graph, node);
     fr_edge *output = copy ? fr_graph_add_edge(builder->graph, node->outputs[0]->name) : NULL;
-    if (!output) {
-        builder->status = fr_out_of_memory();
-        return NULL;
-    }
+    if (!fr_builder_need(builder, output)) return NULL;
     for (int i = 0; i < node->input_count; i++) copy->inputs[i] = fr_edge_resolve(inputs[i]);
     output->type = node->outputs[0]->type;
     output->token_set = node->outputs[0]->token_set;
@@ -117,7 +117,7 @@ fr_edge *fr_emit_constant(fr_builder *builder, const fr_tensor *tensor) {
     const char *name = new_name(builder, "constant");
     if (!name) return NULL;
     fr_graph *graph = builder->graph;
-    return needed(builder, fr_graph_add_constant(graph, name, fr_weight_create(&graph->arena, tensor)));
+    return fr_builder_need(builder, fr_graph_add_constant(graph, name, fr_weight_create(&graph->arena, tensor)));
 }
 
 fr_edge *fr_emit_scalar(fr_builder *builder, ferrule_dtype dtype, double value) {

@@ -15,6 +15,11 @@ struct fr_builder {
     int pending_count;
 };
 
+// Keeps the status, if it is the first failure. Returns whether there has been none.
+bool fr_builder_try(fr_builder *builder, fr_status status);
+// Passes the result of an allocation through, noting a failure.
+void *fr_builder_need(fr_builder *builder, void *allocated);
+
 // Attributes for the next node that is emitted. Values are copied, names are not.
 void fr_with_int(fr_builder *builder, const char *name, int64_t value);
 void fr_with_float(fr_builder *builder, const char *name, float value);

@@ -74,10 +74,6 @@ static fr_status read_window(const fr_node *node, const fr_shape *input, const f
     return NULL;
 }
 
-static int64_t extent_of(const fr_window *window, int axis) {
-    return (window->kernel[axis] - 1) * window->dilation[axis] + 1;
-}
-
 // The odd element goes at the end for SAME_UPPER, and otherwise at the beginning.
 static void share_padding(fr_window *window, int axis, int64_t total, auto_pad mode) {
     total = fr_max(total, 0);
@@ -91,7 +87,7 @@ fr_status fr_window_of(const fr_node *node, const fr_shape *input, const fr_shap
     FR_TRY(read_window(node, input, weights, window));
     bool ceil_mode = !weights && ferrule_node_int(node, "ceil_mode", 0);
     for (int axis = 0; axis < window->rank; axis++) {
-        int64_t size = window->input[axis], stride = window->stride[axis], extent = extent_of(window, axis);
+        int64_t size = window->input[axis], stride = window->stride[axis], extent = fr_window_extent(window, axis);
         if (mode == PAD_SAME_UPPER || mode == PAD_SAME_LOWER) {
             window->output[axis] = fr_ceil_div(size, stride);
             share_padding(window, axis, (window->output[axis] - 1) * stride + extent - size, mode);
@@ -121,7 +117,7 @@ fr_status fr_transposed_window_of(const fr_node *node, const fr_shape *input, co
                    rank);
     for (int axis = 0; axis < window->rank; axis++) {
         int64_t size = window->input[axis], stride = window->stride[axis];
-        int64_t unpadded = (size - 1) * stride + extent_of(window, axis) + extra[axis];
+        int64_t unpadded = (size - 1) * stride + fr_window_extent(window, axis) + extra[axis];
         if (given) {
             window->output[axis] = wanted[given - rank + axis];
         } else {

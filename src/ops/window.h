@@ -31,6 +31,11 @@ fr_status fr_window_of(const fr_node *node, const fr_shape *input, const fr_shap
 fr_status fr_transposed_window_of(const fr_node *node, const fr_shape *input, const fr_shape *weights,
                                   fr_window *window);
 
+// How many input positions the kernel spans along this spatial axis, its gaps included.
+static inline int64_t fr_window_extent(const fr_window *window, int axis) {
+    return (window->kernel[axis] - 1) * window->dilation[axis] + 1;
+}
+
 // Whether each output position along this spatial axis reads one input position, and none reads padding.
 static inline bool fr_window_is_pointwise(const fr_window *window, int axis) {
     return window->kernel[axis] == 1 && !window->pad_begin[axis] && !window->pad_end[axis] &&

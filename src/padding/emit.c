@@ -48,7 +48,7 @@ static fr_edge *reshape_constant(fr_builder *b, const fr_edge *x, const fr_shape
         weight.key = fr_key_bytes(weight.key, shape->dims, (size_t)shape->rank * sizeof *shape->dims);
     fr_edge *edge =
         fr_graph_add_constant(b->graph, x->name, fr_arena_copy(&b->graph->arena, &weight, 1, sizeof weight));
-    return fr_builder_try(b, edge ? NULL : fr_out_of_memory()) ? edge : NULL;
+    return fr_builder_need(b, edge);
 }
 
 fr_edge *fr_reshape_to(fr_builder *b, fr_edge *x, const fr_shape *shape) {
@@ -132,6 +132,6 @@ fr_edge *fr_emit_unpacked(fr_builder *b, fr_edge *table, fr_edge *packed, const 
         if (axis >= FR_TOKEN_FACTORS) rows.dims[axis - 1] = g.shape.dims[g.order[axis]];
     }
     fr_edge *dense = fr_exact(b, fr_emit_unpack(b, table, fr_reshape_to(b, packed, &rows),
-                                                (fr_positions){first, tokens->of[FR_SEQUENCE].size}));
+                                                (fr_position_range){first, tokens->of[FR_SEQUENCE].size}));
     return fr_reshape_to(b, fr_permute(b, dense, back), shape);
 }

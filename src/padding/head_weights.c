@@ -49,14 +49,15 @@ static fr_edge *transpose_constant(fr_builder *b, fr_edge *constant) {
     if (!edge || edge->weight) return edge;
     const fr_weight *weight = fr_folded_weight_create(&b->graph->arena, edge->producer, 0, &edge->shape);
     edge = fr_graph_add_constant(b->graph, constant->name, weight);
-    return fr_builder_try(b, edge ? NULL : fr_out_of_memory()) ? edge : NULL;
+    return fr_builder_need(b, edge);
 }
 
 fr_edge *fr_emit_head_product(fr_builder *b, const fr_node *node, const fr_head_weights *weights, fr_edge *packed) {
     const fr_shape *x = &node->inputs[0]->shape;
     fr_edge *rows = fr_reshape_to(b, packed, &FR_SHAPE(packed->shape.dims[0], weights->heads, 1, x->dims[x->rank - 1]));
     fr_edge *matrices = fr_graph_add_constant(b->graph, weights->constant->name, weights->constant->weight);
-    if (!fr_builder_try(b, matrices ? NULL : fr_out_of_memory())) return NULL;
+    fr_builder_need(b, matrices);
+    if (b->status) return NULL;
     if (weights->is_transposed) matrices = transpose_constant(b, matrices);
     return fr_exact_copy(b, node, (fr_edge *[]){rows, matrices});
 }

@@ -31,9 +31,7 @@ typedef struct rewriter {
 } rewriter;
 
 static void *allocate(rewriter *r, size_t count, size_t size) {
-    void *memory = fr_arena_alloc(&r->regions->arena, count, size);
-    if (!memory) fr_builder_try(&r->builder, fr_out_of_memory());
-    return memory;
+    return fr_builder_need(&r->builder, fr_arena_alloc(&r->regions->arena, count, size));
 }
 
 // ---- Masks ----
@@ -139,7 +137,7 @@ static bool unpack_range(rewriter *r, fr_node *node) {
     fr_edge *edge = fr_node_input(node, 0);
     const fr_region *region = fr_region_packing(r->regions, edge);
     fr_token_axes tokens = region ? r->regions->edges[edge->id].tokens : (fr_token_axes){0};
-    fr_positions range;
+    fr_position_range range;
     if (!region || !fr_match_range_of_positions(node, &tokens, &range)) return false;
     fr_builder *b = &r->builder;
     fr_shape shape = edge->shape;

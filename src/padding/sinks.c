@@ -89,7 +89,7 @@ bool fr_match_sink(const fr_node *node, int input, const fr_token_axes *tokens, 
     }
 }
 
-bool fr_match_range_of_positions(const fr_node *node, const fr_token_axes *tokens, fr_positions *range) {
+bool fr_match_range_of_positions(const fr_node *node, const fr_token_axes *tokens, fr_position_range *range) {
     const int axis = tokens->of[FR_SEQUENCE].axis;
     const int64_t length = tokens->of[FR_SEQUENCE].size;
     if (!(fr_node_is(node, OP_Slice) || fr_node_is(node, OP_Gather)) || node->inputs[0]->shape.dims[axis] != length ||
@@ -98,13 +98,13 @@ bool fr_match_range_of_positions(const fr_node *node, const fr_token_axes *token
     if (fr_node_is(node, OP_Gather)) {
         const fr_tensor *indices = fr_edge_tensor(node->inputs[1]);
         int64_t index = indices && fr_shape_count(&indices->shape) == 1 ? fr_get_int(indices, 0) : length;
-        *range = (fr_positions){index < 0 ? index + length : index, 1};
+        *range = (fr_position_range){index < 0 ? index + length : index, 1};
         return range->first >= 0 && range->first < length;
     }
     fr_edge_call storage;
     fr_slice slice = {0};
     ferrule_status_free(fr_slice_of(fr_call_from_edges(&storage, node), &slice));
-    *range = (fr_positions){slice.start[axis], slice.shape.dims[axis]};
+    *range = (fr_position_range){slice.start[axis], slice.shape.dims[axis]};
     return slice.step[axis] == 1;
 }
 
@@ -147,10 +147,7 @@ static fr_edge *emit_token_numbers(fr_builder *b, const fr_sink *sink) {
     for (int axis = 0; axis < numbers.shape.rank; axis++)
         if (!(fr_token_axis_bits(&sink->tokens) & fr_only_axis(axis))) numbers.shape.dims[axis] = 1;
     int64_t count = fr_shape_count(&numbers.shape), *items = numbers.data = fr_alloc((size_t)count, sizeof *items);
-    if (!items) {
-        fr_builder_try(b, fr_out_of_memory());
-        return NULL;
-    }
+    if (!fr_builder_need(b, items)) return NULL;
     for (int f = 0; f < FR_TOKEN_FACTORS; f++) {
         const fr_token_factor *factor = &sink->tokens.of[f];
         int64_t stride = factor->axis == FR_NO_AXIS ? 1 : fr_factor_stride(&numbers.shape, factor);
@@ -203,10 +200,7 @@ static fr_edge *emit_selected(fr_builder *b, const fr_sink *sink) {
 
 static fr_edge *emit_fixed_positions(fr_builder *b, const fr_shape *shape, const fr_sink *const *sinks, size_t count) {
     fr_tensor wanted = {FERRULE_BOOL, *shape, fr_alloc((size_t)fr_shape_count(shape), sizeof(bool))};
-    if (!wanted.data) {
-        fr_builder_try(b, fr_out_of_memory());
-        return NULL;
-    }
+    if (!fr_builder_need(b, wanted.data)) return NULL;
     for (size_t i = 0; i < count && !b->status; i++)
         if (sinks[i]->kind == FR_FIXED_POSITIONS) b->status = mark_fixed_positions(sinks[i], wanted.data);
     fr_edge *constant = fr_emit_constant(b, &wanted);

@@ -25,7 +25,7 @@ typedef struct fr_sink {
 // region.
 bool fr_match_sink(const fr_node *node, int input, const fr_token_axes *tokens, fr_sink *sink);
 // Whether a sink only takes consecutive positions of its first input, whose sequence has an axis to itself.
-bool fr_match_range_of_positions(const fr_node *node, const fr_token_axes *tokens, fr_positions *range);
+bool fr_match_range_of_positions(const fr_node *node, const fr_token_axes *tokens, fr_position_range *range);
 // Emits the nodes that find which tokens any of the sinks needs, as bool [batch, length].
 fr_edge *fr_emit_wanted_tokens(fr_builder *b, int64_t batch, int64_t length, const fr_sink *const *sinks, size_t count);
 

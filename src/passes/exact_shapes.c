@@ -45,14 +45,6 @@ fr_status fr_update_shapes(fr_node *node) {
     return status;
 }
 
-bool fr_builder_try(fr_builder *builder, fr_status status) {
-    if (builder->status)
-        ferrule_status_free(status);
-    else
-        builder->status = status;
-    return !builder->status;
-}
-
 static bool is_foldable(const fr_call *call) {
     const fr_node *node = call->node;
     for (int i = 0; i < node->input_count; i++) {

@@ -26,7 +26,4 @@ fr_edge *fr_exact_expand(fr_builder *builder, fr_edge *x, const fr_shape *shape)
 // Keeps positions `start`, `start + step` and so on, which are `count` in all and at least one.
 fr_edge *fr_exact_slice(fr_builder *builder, fr_edge *x, int axis, int64_t start, int64_t step, int64_t count);
 
-// Keeps the first failure in the builder. Returns whether there has been none.
-bool fr_builder_try(fr_builder *builder, fr_status status);
-
 #endif

@@ -67,7 +67,7 @@ static fr_edge *emit_repacked(fr_builder *builder, const fr_node *dequantise, in
     if (input == 0) repacked.tensor = (fr_tensor){FERRULE_UINT8, {3, {how.n, how.blocks, how.block * how.bits / 8}}};
     fr_weight *weight = repacked.origin ? fr_arena_copy(arena, &repacked, 1, sizeof repacked) : NULL;
     fr_edge *edge = weight ? fr_graph_add_constant(builder->graph, dequantise->name, weight) : NULL;
-    if (!builder->status && !edge) builder->status = fr_out_of_memory();
+    fr_builder_need(builder, edge);
     if (!builder->status && fr_shape_count(&weight->tensor.shape) <= FR_SMALL_ELEMENTS)
         builder->status = fr_weight_make_resident(arena, weight);
     return edge;

@@ -46,7 +46,7 @@ static family family_of(const fr_edge *edge) {
 
 static fr_edge *emit_zeros(fr_builder *builder, int64_t count) {
     fr_tensor zeros = {FERRULE_FLOAT32, {1, {count}}, fr_alloc((size_t)count, sizeof(float))};
-    if (!zeros.data && !builder->status) builder->status = fr_out_of_memory();
+    fr_builder_need(builder, zeros.data);
     fr_edge *edge = fr_emit_constant(builder, &zeros);
     fr_free(zeros.data);
     return edge;

@@ -102,7 +102,7 @@ static bool divide(const cpu_lowering *lowering, const cpu_conv *expansion, cons
     const cpu_blocking *blocking = lowering->target->blocking;
     const fr_window *window = &depthwise->window;
     const int64_t threads = lowering->threads, channels = expansion->out_channels, height = window->output[0];
-    const int64_t extent = (window->kernel[0] - 1) * window->dilation[0] + 1, stride = window->stride[0];
+    const int64_t extent = fr_window_extent(window, 0), stride = window->stride[0];
     int64_t panel_width = fr_cpu_matrix_layout(lowering->target, expansion->in_channels, channels).panel_width;
     parts->slice_panels = fr_ceil_div(blocking->expansion.slice_channels, panel_width);
     int64_t slice_channels = parts->slice_panels * panel_width;

@@ -141,7 +141,7 @@ fr_status fr_cpu_lower_planar_conv(cpu_lowering *lowering, const cpu_conv *conv)
         .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
     };
     step->bands = fr_ceil_div(window->output[0], step->band_rows);
-    step->copy_rows = (step->band_rows - 1) * window->stride[0] + (window->kernel[0] - 1) * window->dilation[0] + 1;
+    step->copy_rows = (step->band_rows - 1) * window->stride[0] + fr_window_extent(window, 0);
     step->copy_floats = conv->in_channels * step->copy_rows * step->copy_width;
     if (cpu_planar_applies(fusion->activation.kind) && (!fusion->has_residual || fusion->residual_last)) {
         step->row.activation = fusion->activation;

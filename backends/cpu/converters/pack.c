@@ -13,7 +13,7 @@
 typedef struct pack_step {
     const fr_node *node;
     fr_token_set set;
-    fr_positions positions; // of an Unpack
+    fr_position_range positions; // of an Unpack
     cpu_ref table, dense, packed;
     ferrule_dtype dtype;
     int64_t row_length, row_bytes;
@@ -151,7 +151,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     FR_NEED(step);
     *step = (pack_step){.node = node,
                         .set = fr_token_set_of(node),
-                        .positions = packs ? (fr_positions){0} : fr_unpacked_positions(node),
+                        .positions = packs ? (fr_position_range){0} : fr_unpacked_positions(node),
                         .table = fr_cpu_use(lowering, &table),
                         .dense = fr_cpu_use(lowering, &dense),
                         .packed = fr_cpu_use(lowering, &packed),

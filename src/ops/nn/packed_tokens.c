@@ -85,10 +85,10 @@ fr_token_set fr_token_set_of(const fr_node *node) {
     return (fr_token_set){(int)set[0], set[1], set[2], set[3]};
 }
 
-fr_positions fr_unpacked_positions(const fr_node *node) {
+fr_position_range fr_unpacked_positions(const fr_node *node) {
     size_t count;
     const int64_t *range = ferrule_node_ints(node, "positions", &count);
-    return (fr_positions){range[0], range[1]};
+    return (fr_position_range){range[0], range[1]};
 }
 
 // ---- Emitting ----
@@ -128,7 +128,7 @@ fr_edge *fr_emit_pack(fr_builder *b, fr_edge *table, fr_edge *dense) {
     return emit_for_table(b, OP_INNER_Pack, (fr_edge *[]){table, dense}, NULL, true);
 }
 
-fr_edge *fr_emit_unpack(fr_builder *b, fr_edge *table, fr_edge *packed, fr_positions positions) {
+fr_edge *fr_emit_unpack(fr_builder *b, fr_edge *table, fr_edge *packed, fr_position_range positions) {
     fr_with_ints(b, "positions", (int64_t[]){positions.first, positions.count}, 2);
     return emit_for_table(b, OP_INNER_Unpack, (fr_edge *[]){table, packed}, NULL, false);
 }

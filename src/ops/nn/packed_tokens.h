@@ -64,17 +64,17 @@ fr_token_set fr_token_set_of(const fr_node *node);
 int fr_scorings_of(const fr_node *node, fr_scoring *scorings);
 
 // The positions that an Unpack gives of each sequence. They are all S, or else a range whose tokens are all live.
-typedef struct fr_positions {
+typedef struct fr_position_range {
     int64_t first, count;
-} fr_positions;
+} fr_position_range;
 
-fr_positions fr_unpacked_positions(const fr_node *node);
+fr_position_range fr_unpacked_positions(const fr_node *node);
 
 // These emit a node, and return its output. They set its `token_set`, but not its shape.
 fr_edge *fr_emit_live_tokens(fr_builder *b, const fr_token_set *set, fr_edge *wanted, const fr_scoring *scorings,
                              int count);
 fr_edge *fr_emit_pack(fr_builder *b, fr_edge *table, fr_edge *dense);
-fr_edge *fr_emit_unpack(fr_builder *b, fr_edge *table, fr_edge *packed, fr_positions positions);
+fr_edge *fr_emit_unpack(fr_builder *b, fr_edge *table, fr_edge *packed, fr_position_range positions);
 fr_edge *fr_emit_packed_attention(fr_builder *b, fr_edge *table, fr_edge *const operands[3], const fr_scoring *scoring);
 
 #endif

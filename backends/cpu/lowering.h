@@ -35,6 +35,11 @@ struct cpu_lowering {
     bool lost_a_use;                       // there was no memory to note it
 };
 
+// The least precision that is accepted for the node's products.
+static inline fr_precision cpu_precision_of(const cpu_lowering *lowering, const fr_node *node) {
+    return fr_layer_precision(node->choice, ferrule_device_precision(lowering->device));
+}
+
 // ---- Inputs ----
 
 // Whether the edge can be read already: it is a constant or an input, or its producer has been lowered.

@@ -9,6 +9,7 @@
 
 #include "ferrule/backend.h"
 #include "graph/opcode.h"
+#include "graph/precision.h"
 #include "graph/weight.h"
 
 #define FR_NEWEST_OPSET 29
@@ -35,6 +36,8 @@ struct ferrule_edge {
     fr_node *producer;       // NULL for constants and inputs
     fr_edge *replacement;    // see fr_edge_replace
 
+    const fr_calibration *calibration; // or NULL; it outlives the graph
+
     // Set by fr_graph_tidy.
     fr_node **uses; // in the graph's order, and once for each input that it feeds
     int use_count;
@@ -57,6 +60,7 @@ struct ferrule_node {
     double flops;             // at the nominal shapes, or the real ones in a specialised graph
     const char *unsupported;  // why `op` is NULL, if Ferrule knows the operator but not this form of it
     fr_random_stream *stream; // of a random operator, in a session
+    fr_layer_choice choice;   // the nodes that a rewrite makes from this one inherit it
 };
 
 // A pass over one element takes about as long as this many operations of a matrix product.

@@ -38,7 +38,7 @@ static const fr_option table[] = {
     {FR_OPTION("threads", FR_NOT_IN_CACHE_KEYS, "N", "what affinity and the cgroup quota allow",
                "Threads that one run computes on; 0 is the default"),
      fr_parse_threads, FIELD(threads)},
-    {FR_OPTION("precision", FR_IN_CACHE_KEYS, "f32|f16|bf16|tf32", "f32",
+    {FR_OPTION("precision", FR_IN_CACHE_KEYS, "f32|f16|bf16|tf32|int8", "f32",
                "The least precision for float32 arithmetic, where the device has it"),
      fr_parse_choice, FIELD(precision), "f32", true},
     {FR_OPTION("flush_subnormals", FR_IN_CACHE_KEYS, "BOOL", "false",

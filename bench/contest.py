@@ -28,6 +28,10 @@ TURN_SECONDS = 0.15
 os.environ.update(CI="true", ORT_DISABLE_TELEMETRY="1")  # the peers' switches for usage reporting
 
 
+def feeds_in(folder: Path) -> list[Feed]:
+    return [dict(np.load(path)) for path in sorted(folder.glob("*.npz"))]
+
+
 @dataclass
 class Opened:
     run: Callable[[Feed], Outputs]
@@ -41,6 +45,7 @@ class Contestant:
     options: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     static: bool = False  # OpenVINO is told the timed request's shapes, and can run no other
+    file: str = "model.onnx"  # within the model's folder
 
     def open(self, model: Path, threads: int, feed: Feed) -> Opened:
         if self.runtime == "ferrule":
@@ -63,7 +68,7 @@ class Contestant:
         network = core.read_model(model)
         if self.static:
             network.reshape({name: array.shape for name, array in feed.items()})
-        config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+        config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"} | self.options
         request = core.compile_model(network, "CPU", config).create_infer_request()
         return Opened(lambda feed: list(request.infer(feed, share_inputs=True, share_outputs=True).values()))
 
@@ -109,7 +114,7 @@ def compete(contestant: Contestant, folder: Path, threads: int, cache: str, refe
     __import__(contestant.runtime)
     feed = dict(np.load(folder / "inputs.npz"))
     resident, start = status_mib("VmRSS"), time.perf_counter()
-    opened = contestant.open(folder / "model.onnx", threads, feed)
+    opened = contestant.open(folder / contestant.file, threads, feed)
     opened.run(feed)
     first_seconds = time.perf_counter() - start
     take_turn(opened, feed)
@@ -158,7 +163,7 @@ def frozen_process(
 
 def contest(contestants: dict[str, Contestant], folder: Path, threads: int, rounds: int) -> dict[str, Result]:
     """`folder` has model.onnx, inputs.npz and other.npz."""
-    for file in folder.iterdir():
+    for file in filter(Path.is_file, folder.iterdir()):
         file.read_bytes()  # so that the first to open it is not the only one to wait for the disk
     names = list(contestants)
     turns: dict[str, list[float]] = {name: [] for name in names}

@@ -64,7 +64,7 @@ const ferrule_backend fr_cpu_backend = {
     .run = run,
     .release = release,
     .rewrites = "unsigned_activations integer_matmul lowbit_matmul dequantise_weights fuse_cache_updates "
-                "raise_attention widen_float16 fuse_activations "
+                "widen_bfloat16 raise_attention widen_float16 fuse_activations "
                 "fuse_norms sink_transposes fuse_padding einsum_to_matmul quantised_add "
                 "narrow_broadcasts skip_unread_rows pack_tokens hoist_constants",
 };

@@ -13,6 +13,7 @@
     /* types                B   signature     name           tile   built for needs */                              \
     X(CPU_F32_F32,          4,  gemm,         gemm_f32,      6, 4,  avx512,   CPU_HAS_AVX512)                       \
     X(CPU_F32_F16,          2,  gemm,         gemm_f16,      6, 4,  avx512,   CPU_HAS_AVX512)                       \
+    X(CPU_F32_BF16,         2,  gemm,         gemm_bf16,     6, 4,  avx512,   CPU_HAS_AVX512)                       \
     X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    4, 4,  avx512,   CPU_HAS_AVX512)                       \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_dot,    6, 2,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_pairs,  6, 2,  avx512,   CPU_HAS_AVX512)                       \
@@ -22,6 +23,7 @@
     X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_widen, 4, 4,  avx512,   CPU_HAS_AVX512)                       \
     X(CPU_F32_F32,          4,  gemm,         gemm_f32,      4, 3,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_F32_F16,          2,  gemm,         gemm_f16,      4, 3,  avx2,     CPU_HAS_AVX2)                         \
+    X(CPU_F32_BF16,         2,  gemm,         gemm_bf16,     4, 3,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    2, 3,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_dot,    4, 2,  avx2,     CPU_HAS_AVX2 | CPU_HAS_AVX_VNNI)      \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_pairs,  4, 2,  avx2,     CPU_HAS_AVX2)                         \
@@ -33,6 +35,7 @@
 #define NATIVE_MICROKERNELS(X)                                                                                      \
     X(CPU_F32_F32,          4,  gemm,         gemm_f32,      6, 4,  neon,     CPU_HAS_NEON)                         \
     X(CPU_F32_F16,          2,  gemm,         gemm_f16,      6, 4,  neon,     CPU_HAS_NEON)                         \
+    X(CPU_F32_BF16,         2,  gemm,         gemm_bf16,     6, 4,  neon,     CPU_HAS_NEON)                         \
     X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    4, 4,  neon,     CPU_HAS_NEON)                         \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_dot,    4, 2,  neon,     CPU_HAS_NEON | CPU_HAS_NEON_DOT)      \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_widen,  4, 2,  neon,     CPU_HAS_NEON)                         \
@@ -44,7 +47,7 @@
 #define NATIVE_ISAS(X)
 #endif
 
-// Portable C has no line for CPU_F32_F16: widening float16 in software costs more than the smaller weights save.
+// Portable C has no line for 16-bit floats: widening them in software costs more than the smaller weights save.
 #define MICROKERNELS(X)                                                                                             \
     NATIVE_MICROKERNELS(X)                                                                                          \
     X(CPU_F32_F32,          4,  gemm,         gemm_f32,      4, 3,  portable, 0)                                    \

@@ -12,6 +12,7 @@
 typedef enum cpu_gemm_types {
     CPU_F32_F32 = 1 << 0,
     CPU_F32_F16 = 1 << 1,
+    CPU_F32_BF16 = 1 << 15,
     CPU_F32_LOWBIT = 1 << 2,       // B has 4 or 8 bits and a scale for each block; see kernels/lowbit.h
     CPU_U8_S8 = 1 << 3,            // this and the next two are described in kernels/integer.h
     CPU_U8_S8_SAFE_PAIRS = 1 << 4, // B's outliers have been taken out

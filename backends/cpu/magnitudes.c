@@ -8,6 +8,7 @@
 #include "cpu/kernels/reduce.h"
 #include "cpu/matrix.h"
 #include "cpu/weight_pieces.h"
+#include "graph/half.h"
 #include "ops/loops.h"
 
 typedef struct magnitudes_job {
@@ -75,7 +76,7 @@ static const float *centred_floats(const summary_job *job, const void *elements,
                                    float buffer[RUN]) {
     fr_tensor tensor = {.dtype = job->weight->tensor.dtype, .data = (void *)elements};
     if (tensor.dtype == FERRULE_FLOAT32) return (const float *)elements + first;
-    if (tensor.dtype == FERRULE_FLOAT16 || tensor.dtype == FERRULE_INT8 || tensor.dtype == FERRULE_UINT8)
+    if (fr_dtype_is_half(tensor.dtype) || tensor.dtype == FERRULE_INT8 || tensor.dtype == FERRULE_UINT8)
         job->kernels->widen(fr_element_at(&tensor, first), tensor.dtype, count, (float)fr_summary_centre(tensor.dtype),
                             buffer);
     else

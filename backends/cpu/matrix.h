@@ -25,6 +25,11 @@ typedef struct cpu_matrix {
 cpu_matrix fr_cpu_typed_layout(const cpu_target *target, unsigned types, int64_t K, int64_t N);
 // The same for float32.
 cpu_matrix fr_cpu_matrix_layout(const cpu_target *target, int64_t K, int64_t N);
+// The type of the elements of a matrix of floats.
+static inline ferrule_dtype cpu_matrix_dtype(const cpu_matrix *matrix) {
+    cpu_gemm_types types = matrix->kernel->types;
+    return types == CPU_F32_F16 ? FERRULE_FLOAT16 : types == CPU_F32_BF16 ? FERRULE_BFLOAT16 : FERRULE_FLOAT32;
+}
 int64_t fr_cpu_matrix_bytes(const cpu_matrix *matrix);
 int64_t fr_cpu_panel_count(const cpu_matrix *matrix);
 // The cost of multiplying this many rows by float32 panels of this size, as fr_cpu_parallel counts it.

@@ -55,15 +55,16 @@ static const void *panel_block(const column_layout *layout, const cpu_matrix *ma
 }
 
 static int64_t widened_floats(const column_layout *layout, const cpu_matrix *matrix) {
-    return matrix->kernel->types == CPU_F32_F16 ? row_room(layout) * layout->width : 0;
+    return matrix->kernel->types != CPU_F32_F32 ? row_room(layout) * layout->width : 0;
 }
 
-// The same block as float32. A float16 one is widened into `room`.
+// The same block as float32. A 16-bit one is widened into `room`.
 static const float *wide_block(const column_layout *layout, const cpu_matrix *matrix, int64_t panel, int64_t block,
                                float *room) {
     const void *stored = panel_block(layout, matrix, panel, block);
     if (matrix->kernel->types == CPU_F32_F32) return stored;
-    matrix->target->isa.gemm_winograd->widen(stored, block_length(layout, matrix, block), room);
+    matrix->target->isa.gemm_winograd->widen(stored, cpu_matrix_dtype(matrix), block_length(layout, matrix, block),
+                                             room);
     return room;
 }
 
@@ -281,7 +282,7 @@ static int64_t count_row_blocks(const gemm_job *job, int threads) {
 
 static int64_t min_rows(const cpu_matrix *matrix) {
     const cpu_blocking *blocking = matrix->target->blocking;
-    return matrix->kernel->types == CPU_F32_F16 ? blocking->gemm_winograd.min_f16_rows
+    return matrix->kernel->types != CPU_F32_F32 ? blocking->gemm_winograd.min_f16_rows
                                                 : blocking->gemm_winograd.min_rows;
 }
 

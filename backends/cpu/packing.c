@@ -2,6 +2,7 @@
 #include "base/numbers.h"
 #include "cpu/matrix.h"
 #include "cpu/weight_pieces.h"
+#include "graph/half.h"
 #include "passes/passes.h"
 
 static bool swaps_axes(const fr_node *node) {
@@ -15,7 +16,7 @@ cpu_matrix_source fr_cpu_matrix_source(const fr_edge *edge, int64_t K, int64_t N
         ferrule_dtype from = node->input_count ? node->inputs[0]->type.dtype : FERRULE_UNDEFINED;
         if (swaps_axes(node))
             transposed = !transposed;
-        else if (!fr_node_is(node, OP_Cast) || from != FERRULE_FLOAT16 || edge->type.dtype != FERRULE_FLOAT32)
+        else if (!fr_node_is(node, OP_Cast) || !fr_dtype_is_half(from) || edge->type.dtype != FERRULE_FLOAT32)
             break;
         edge = node->inputs[0];
     }
@@ -96,9 +97,11 @@ fr_key fr_cpu_matrix_recipe(const char *kind, int64_t variant, const cpu_matrix_
 }
 
 fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *source, cpu_matrix *matrix) {
-    bool stays_f16 = source->weight->tensor.dtype == FERRULE_FLOAT16 && !source->scale &&
-                     fr_cpu_find_microkernel(lowering->target->processor.features, CPU_F32_F16);
-    *matrix = fr_cpu_typed_layout(lowering->target, stays_f16 ? CPU_F32_F16 : CPU_F32_F32, source->K, source->N);
+    ferrule_dtype dtype = source->weight->tensor.dtype;
+    unsigned as_stored = dtype == FERRULE_FLOAT16 ? CPU_F32_F16 : CPU_F32_BF16;
+    bool stays_half = fr_dtype_is_half(dtype) && !source->scale &&
+                      fr_cpu_find_microkernel(lowering->target->processor.features, as_stored);
+    *matrix = fr_cpu_typed_layout(lowering->target, stays_half ? as_stored : CPU_F32_F32, source->K, source->N);
     fr_key key = fr_cpu_matrix_recipe("panels", matrix->kernel->types, source);
     packing job = {lowering->device, source, *matrix};
     return fr_cpu_prepare(lowering, source->weight, key, fr_cpu_matrix_bytes(matrix), fill_panels, &job,

@@ -1,7 +1,7 @@
 #include "cpu/weight_pieces.h"
 
 #include "base/numbers.h"
-#include "graph/element.h"
+#include "graph/half.h"
 
 fr_key fr_cpu_recipe(const char *kind, int64_t variant, const float *scale, int64_t scale_count) {
     fr_key key = fr_key_int(fr_key_string((fr_key){0}, kind), variant);
@@ -40,9 +40,9 @@ static void read_piece(const void *context, int64_t index, int thread) {
         job->failures[thread] = ferrule_weight_read(pieces->weight, first, count, buffer);
     if (job->failures[thread]) return;
     const void *elements = job->whole ? job->whole + first * ferrule_dtype_size(dtype) : buffer;
-    if (pieces->widen && dtype == FERRULE_FLOAT16) {
+    if (pieces->widen && fr_dtype_is_half(dtype)) {
         float *wide = (float *)(buffer + job->stored_bytes);
-        for (int64_t i = 0; i < count; i++) wide[i] = fr_float16_to_float(((const uint16_t *)elements)[i]);
+        for (int64_t i = 0; i < count; i++) wide[i] = fr_half_to_float(dtype, ((const uint16_t *)elements)[i]);
         elements = wide;
     }
     pieces->visit(pieces->context, index, elements, count);
@@ -58,7 +58,7 @@ fr_status fr_cpu_visit_weight(const ferrule_device *device, const cpu_weight_pie
     fr_status failures[FR_MAX_THREADS] = {0};
     reading job = {pieces, loaded ? loaded->tensor.data : weight->tensor.data, .failures = failures};
     job.stored_bytes = fr_round_up(longest * (int64_t)ferrule_dtype_size(weight->tensor.dtype), FR_ALIGNMENT);
-    bool widens = pieces->widen && weight->tensor.dtype == FERRULE_FLOAT16;
+    bool widens = pieces->widen && fr_dtype_is_half(weight->tensor.dtype);
     job.buffer_bytes = job.stored_bytes + (widens ? 2 * job.stored_bytes : 0);
     job.buffers = fr_alloc_aligned(job.buffer_bytes * threads);
     fr_status status = job.buffers ? NULL : fr_out_of_memory();

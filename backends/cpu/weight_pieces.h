@@ -16,7 +16,7 @@ fr_status fr_cpu_prepare(cpu_lowering *lowering, const fr_weight *weight, fr_key
 typedef struct cpu_weight_pieces {
     const fr_weight *weight;
     int64_t first, count, piece;
-    bool widen; // float16 elements come as float32
+    bool widen; // float16 and bfloat16 elements come as float32
     // Called for several pieces at once, from the pool's threads.
     void (*visit)(const void *context, int64_t piece, const void *elements, int64_t count);
     const void *context;

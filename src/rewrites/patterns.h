@@ -34,6 +34,7 @@ bool fr_rewrite_einsum(fr_builder *builder, fr_node *node);
 fr_status fr_raise_attention(fr_graph *graph);
 // Has float16 operators compute in float32, with casts where values enter and leave.
 fr_status fr_widen_float16(fr_graph *graph);
+fr_status fr_widen_bfloat16(fr_graph *graph);
 // Moves the Transposes after convolutions down past element-wise nodes, and cancels them against their inverses.
 fr_status fr_sink_transposes(fr_graph *graph);
 // Joins the MatMuls of one value by several weights into one, and splits its result.

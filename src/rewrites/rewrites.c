@@ -10,6 +10,7 @@ const fr_rewrite fr_rewrites[] = {
     {"lowbit_matmul", fr_rewrite_lowbit_matmul},
     {"dequantise_weights", fr_rewrite_dequantised_weight}, // after the two above, which need the weights quantised
     {"fuse_cache_updates", fr_rewrite_scattered_cache},
+    {"widen_bfloat16", .pass = fr_widen_bfloat16}, // before the next, which does not match bfloat16
     // Before the next, which would put casts round the cache.
     {"raise_attention", .pass = fr_raise_attention, .assumes_shapes = true},
     {"widen_float16", .pass = fr_widen_float16}, // before the fusions, which match only float32

@@ -70,7 +70,7 @@ def tied_model(head, dtype=np.float32, table_scales="logits_scales"):
 
 
 @pytest.mark.parametrize(("bits", "level", "zeros"), [(4, 4, False), (4, 0, True), (8, 4, True)])
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 def test_a_tied_quantised_table_is_held_once(bits, level, zeros, dtype):
     head = Layer("logits", 96, 1100, bits, level=level, zeros=zeros, scales=dtype)
     model, feed = tied_model(head, dtype)
@@ -97,16 +97,17 @@ TIED_FORMS = {
 
 
 @pytest.mark.parametrize("form", TIED_FORMS)
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 def test_a_tied_float_table_is_held_once(form, dtype):
     table, feed = random(1013, 48, dtype=dtype), {"rows": ints([0, 70], [-1, 1012]), "a": random(2, 48, dtype=dtype)}
+    tolerance = {np.float32: 1e-5, np.float16: 1e-3, ml_dtypes.bfloat16: 2e-3}[dtype]
     weights = {"w": table.T.copy()} if form == "transposed table" else {"table": table}
     model = make_model([*TIED_FORMS[form], node("Gather", "table rows", "y")], feed, "y logits", weights)
     for isa in CPU_ISAS:
         (rows, logits), kinds = run_cpu(model, feed, isa)
         assert "tied gather" in kinds
         np.testing.assert_array_equal(rows, table[feed["rows"]])
-        assert_close(logits, feed["a"].astype(np.float64) @ table.T, 1e-3 if dtype == np.float16 else 1e-5)
+        assert_close(logits, feed["a"].astype(np.float64) @ table.T.astype(np.float64), tolerance)
     assert prepared_bytes(model, feed) < 1.1 * table.astype(np.float32 if len(CPU_ISAS) == 1 else dtype).nbytes
     with pytest.raises(ferrule.Error, match="1013"):
         open_session(model).run(None, feed | {"rows": ints([0, 1], [1013, 2])})

@@ -6,6 +6,7 @@ FERRULE_RANDOM_GRAPHS=FIRST:END picks the seeds, such as 0:20000.
 import collections
 import os
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -117,25 +118,26 @@ def test_those_graphs_reach_winograd():
     assert sum(count for kind, count in kinds.items() if kind.startswith("winograd")) >= 12
 
 
-def retyped(graph, outputs, dtype):
-    """The model and feed with every float32 rounded to float16, and then held as `dtype`."""
+def retyped(graph, outputs, half, dtype):
+    """The model and feed with every float32 rounded to `half`, and then held as `dtype`."""
     factors = {each.input[2] for each in graph.nodes if each.op_type == "Resize"}
 
     def convert(arrays):
         chosen = {name: array for name, array in arrays.items() if array.dtype == np.float32 and name not in factors}
-        return arrays | {name: array.astype(np.float16).astype(dtype) for name, array in chosen.items()}
+        return arrays | {name: array.astype(half).astype(dtype) for name, array in chosen.items()}
 
     feed = convert(graph.feed)
     return make_model(graph.nodes, feed, outputs, convert(graph.weights), OPSET), feed
 
 
+@pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("seed", SEEDS[::4])
-def test_random_graph_in_float16(seed):
-    """The tolerance allows for rounding to float16 between nodes, so this finds only gross faults."""
+def test_random_graph_in_16_bits(seed, half):
+    """The tolerance allows for rounding to 16 bits between nodes, so this finds only gross faults."""
     graph = random_graph(seed, quantises=False)
     outputs = [each.name for each in graph.model().graph.output]
     with np.errstate(over="ignore"):
-        (wide, wide_feed), (narrow, feed) = (retyped(graph, outputs, dtype) for dtype in (np.float32, np.float16))
+        (wide, wide_feed), (narrow, feed) = (retyped(graph, outputs, half, dtype) for dtype in (np.float32, half))
     expected = open_session(wide, backends=["reference"]).run(None, wide_feed)
     session = open_session(narrow, backends=["cpu"], cpu_isa=graph.pick(*CPU_ISAS))
     for name, got, exact in zip(outputs, session.run(None, guarded(feed)), expected, strict=True):

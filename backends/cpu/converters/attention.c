@@ -54,20 +54,21 @@ static fr_status add_temporaries(cpu_lowering *lowering, const fr_attention_size
     return fr_cpu_plan_attention(lowering, &step->plan);
 }
 
-// Whether the kernel reads each float input in its type. `widen` says that float16 will be widened first.
+// Whether the kernel reads each float input in its type. `widen` says that 16-bit types will be widened first.
 static bool has_kernel_types(const fr_node *node, bool widen) {
     for (int i = 0; i < node->input_count; i++) {
         ferrule_dtype dtype = node->inputs[i] ? node->inputs[i]->type.dtype : FERRULE_FLOAT32;
-        bool may_be_f16 = widen || (i >= FR_ATTENTION_PAST_K && i <= FR_ATTENTION_BIAS);
-        if (FERRULE_BIT(dtype) & FR_FLOATS && dtype != FERRULE_FLOAT32 && (dtype != FERRULE_FLOAT16 || !may_be_f16))
-            return false;
+        bool may_be_f16 = i >= FR_ATTENTION_PAST_K && i <= FR_ATTENTION_BIAS;
+        bool is_read = widen ? fr_dtype_in(dtype, CPU_FLOATS)
+                             : dtype == FERRULE_FLOAT32 || (dtype == FERRULE_FLOAT16 && may_be_f16);
+        if (fr_dtype_in(dtype, FR_FLOATS) && !is_read) return false;
     }
     return true;
 }
 
 static const char *check(const ferrule_device *device, const ferrule_node *node) {
     (void)device;
-    return has_kernel_types(node, true) ? NULL : "one of its inputs is neither float32 nor float16";
+    return has_kernel_types(node, true) ? NULL : "one of its inputs is not float32, float16 or bfloat16";
 }
 
 static fr_status convert(void *builder, const fr_node *node) {

@@ -4,8 +4,8 @@
 
 #include "cpu/lowering.h"
 
-// A converter that declares these sees only float32, since `prepare` widens float16 operators.
-#define CPU_FLOATS (FERRULE_BIT(FERRULE_FLOAT32) | FERRULE_BIT(FERRULE_FLOAT16))
+// A converter that declares these sees only float32, since the rewrites widen 16-bit operators.
+#define CPU_FLOATS (FERRULE_BIT(FERRULE_FLOAT32) | FERRULE_BIT(FERRULE_FLOAT16) | FERRULE_BIT(FERRULE_BFLOAT16))
 #define CPU_BYTES (FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8))
 #define CPU_NOT_STRINGS \
     ((FERRULE_BIT(FR_DTYPE_COUNT) - 1) & ~FERRULE_BIT(FERRULE_STRING) & ~FERRULE_BIT(FERRULE_UNDEFINED))

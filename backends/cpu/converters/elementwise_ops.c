@@ -364,6 +364,7 @@ int fr_cpu_emit_node(cpu_emitter *e, const fr_node *node) {
     const fr_edge *output = node->outputs[0];
     int value = rule->emit(e, node, rule);
     if (output->type.dtype == FERRULE_FLOAT16) value = cpu_program_unary(&e->program, CPU_OP_ROUND_TO_F16, value);
+    if (output->type.dtype == FERRULE_BFLOAT16) value = cpu_program_unary(&e->program, CPU_OP_ROUND_TO_BF16, value);
     if (output->type.dtype == FERRULE_INT32)
         value = cpu_program_with(&e->program, CPU_OP_INT_WRAP, value, -0x1p31f, 0x1p32f);
     return remember(e, output, value);

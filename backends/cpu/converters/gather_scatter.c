@@ -10,6 +10,7 @@
 #include "cpu/live_rows.h"
 #include "cpu/program.h"
 #include "graph/element.h"
+#include "graph/half.h"
 #include "ops/rules.h"
 #include "passes/passes.h"
 
@@ -147,11 +148,11 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_
     return fr_cpu_temporary(lowering, step->tuples * (int64_t)sizeof(int64_t), &step->offsets);
 }
 
-// Returns the float16 constant that a table was cast from, or NULL. Gathering from that widens only the rows that are
+// Returns the 16-bit constant that a table was cast from, or NULL. Gathering from that widens only the rows that are
 // used.
 static const fr_edge *stored_table(const fr_edge *table) {
     const fr_node *cast = table->type.dtype == FERRULE_FLOAT32 ? fr_folded_from(table) : NULL;
-    return fr_node_is(cast, OP_Cast) && cast->inputs[0]->type.dtype == FERRULE_FLOAT16 ? cast->inputs[0] : NULL;
+    return fr_node_is(cast, OP_Cast) && fr_dtype_is_half(cast->inputs[0]->type.dtype) ? cast->inputs[0] : NULL;
 }
 
 // A constant whose rows are gathered may be read a row at a time, as they are needed.

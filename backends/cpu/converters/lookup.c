@@ -8,6 +8,7 @@
 #include "cpu/converters/lowbit.h"
 #include "cpu/device.h"
 #include "graph/element.h"
+#include "graph/half.h"
 #include "ops/rules.h"
 #include "passes/passes.h"
 
@@ -63,14 +64,15 @@ static void read_lowbit_column(const lookup_step *step, int64_t row, void *eleme
 
 static void read_float_column(const lookup_step *step, int64_t row, void *elements) {
     const cpu_matrix *matrix = &step->floats;
+    ferrule_dtype stored = cpu_matrix_dtype(matrix);
     cpu_panel panel = fr_cpu_panel(matrix, row / matrix->panel_width);
     for (int64_t k = 0, at = panel.offset + row - panel.first; k < matrix->K; k++, at += panel.width) {
-        float x = matrix->kernel->types == CPU_F32_F16 ? fr_float16_to_float(((const uint16_t *)matrix->panels)[at])
-                                                       : ((const float *)matrix->panels)[at];
-        if (step->dtype == FERRULE_FLOAT16)
-            ((uint16_t *)elements)[k] = fr_float_to_float16(x);
-        else
+        float x = stored == FERRULE_FLOAT32 ? ((const float *)matrix->panels)[at]
+                                            : fr_half_to_float(stored, ((const uint16_t *)matrix->panels)[at]);
+        if (step->dtype == FERRULE_FLOAT32)
             ((float *)elements)[k] = x;
+        else
+            fr_set_real(&(fr_tensor){.dtype = step->dtype, .data = elements}, k, x);
     }
 }
 
@@ -234,7 +236,7 @@ fr_status fr_cpu_lower_lookup(cpu_lowering *lowering, const fr_node *gather, boo
 // Looks through folded nodes that keep the elements' values and order.
 static const fr_weight *origin_of(const fr_edge *edge) {
     for (const fr_node *node; (node = fr_folded_from(edge)); edge = node->inputs[0]) {
-        bool widens = fr_node_is(node, OP_Cast) && node->inputs[0]->type.dtype == FERRULE_FLOAT16 &&
+        bool widens = fr_node_is(node, OP_Cast) && fr_dtype_is_half(node->inputs[0]->type.dtype) &&
                       edge->type.dtype == FERRULE_FLOAT32;
         if (!widens && !(node->op->flags & FR_OP_RESHAPE)) break;
     }
@@ -308,7 +310,7 @@ static const char *check(const ferrule_device *device, const fr_node *node) {
     int64_t gathered = ferrule_node_int(node, "gather_axis", 0), quantised = ferrule_node_int(node, "quantize_axis", 1);
     const fr_edge *values = node->inputs[FR_TABLE_VALUES];
     if (!fr_dtype_in(node->inputs[FR_TABLE_SCALES]->type.dtype, CPU_FLOATS))
-        return "its scales are not float32 or float16";
+        return "its scales are not float32, float16 or bfloat16";
     bool by_rows = values->shape.rank == 2 && (gathered == 0 || gathered == -2) && (quantised == 1 || quantised == -1);
     return by_rows ? NULL : "it does not gather the rows of a matrix that is quantised along them";
 }

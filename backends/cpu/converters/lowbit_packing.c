@@ -6,6 +6,7 @@
 #include "cpu/converters/lowbit.h"
 #include "cpu/weight_pieces.h"
 #include "graph/element.h"
+#include "graph/half.h"
 
 static uint32_t bits_of(float x) {
     uint32_t bits;
@@ -146,7 +147,7 @@ static fr_status pack_input(packing job, int input, column_fn *pack_column, int6
     const fr_weight *weight = job.node->inputs[input]->weight;
     int64_t count = fr_shape_count(&weight->tensor.shape);
     job.pack_column = pack_column;
-    job.dtype = weight->tensor.dtype == FERRULE_FLOAT16 ? FERRULE_FLOAT32 : weight->tensor.dtype;
+    job.dtype = fr_dtype_is_half(weight->tensor.dtype) ? FERRULE_FLOAT32 : weight->tensor.dtype;
     job.column_elements = count / job.matrix->sizes.n;
     job.piece_columns = fr_round_up(fr_ceil_div(piece_elements, job.column_elements), job.matrix->form.width);
     return fr_cpu_visit_weight(job.device, &(cpu_weight_pieces){.weight = weight,

@@ -41,6 +41,7 @@ VEC_INLINE vec float_result(cpu_operation operation, fr_activation_kind kind, ve
 VEC_INLINE vec load_first(cpu_operation operation, const void *data, int64_t i, int64_t left) {
     switch (operation) {
     case CPU_OP_FROM_F16: return vec_load_f16_upto((const uint16_t *)data + i, left);
+    case CPU_OP_FROM_BF16: return vec_load_bf16_upto((const uint16_t *)data + i, left);
     case CPU_OP_FROM_BOOL:
     case CPU_OP_FROM_UINT8:
     case CPU_OP_DEQUANTISE_UINT8: return vec_load_bytes_upto((const uint8_t *)data + i, false, left);
@@ -53,6 +54,8 @@ VEC_INLINE vec load_first(cpu_operation operation, const void *data, int64_t i, 
 VEC_INLINE void store_result(cpu_operation operation, void *data, int64_t i, vec value, int64_t left) {
     if (operation == CPU_OP_TO_F16)
         vec_store_f16_upto((uint16_t *)data + i, value, left);
+    else if (operation == CPU_OP_TO_BF16)
+        vec_store_bf16_upto((uint16_t *)data + i, value, left);
     else if (operation == CPU_OP_TO_BYTE || operation == CPU_OP_QUANTISE_TO_BYTE)
         vec_store_bytes_upto((uint8_t *)data + i, value, left);
     else
@@ -62,8 +65,8 @@ VEC_INLINE void store_result(cpu_operation operation, void *data, int64_t i, vec
 // These instructions must not load their unused operands. Those repeat the first, whose elements are narrower than
 // floats, so the loads would run past its end.
 VEC_INLINE bool only_widens(cpu_operation operation) {
-    return operation == CPU_OP_FROM_F16 || operation == CPU_OP_FROM_BOOL || operation == CPU_OP_FROM_UINT8 ||
-           operation == CPU_OP_FROM_INT8;
+    return operation == CPU_OP_FROM_F16 || operation == CPU_OP_FROM_BF16 || operation == CPU_OP_FROM_BOOL ||
+           operation == CPU_OP_FROM_UINT8 || operation == CPU_OP_FROM_INT8;
 }
 
 // An instruction's operands, and masks that keep a uniform one's index at 0.

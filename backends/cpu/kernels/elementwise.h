@@ -29,18 +29,21 @@
     X(SELECT, vec_select(vec_equal(a, zero), c, b))                                         \
     X(NEGATE, -a)                                                                           \
     X(ABS, vec_abs(a))                                                                      \
-    X(ROUND_TO_F16, round_to_f16(a))                                                      \
+    X(ROUND_TO_F16, round_to_f16(a))                                                        \
+    X(ROUND_TO_BF16, vec_round_to_bf16(a))                                                  \
     X(POWER, power(a, b))                                                                   \
     X(ELU, vec_select(vec_less(a, zero), alpha * vec_expm1(beta * a), a))                   \
     X(QUANTISE, vec_min(vec_max(vec_round(a / b) + c, alpha), beta))                        \
     X(DEQUANTISE, (a - c) * b)                                                              \
-    X(FROM_F16, a)                                                                         \
+    X(FROM_F16, a)                                                                          \
+    X(FROM_BF16, a)                                                                         \
     X(FROM_BOOL, vec_min(a, one))                                                           \
     X(FROM_UINT8, a)                                                                        \
     X(FROM_INT8, a)                                                                         \
     X(DEQUANTISE_UINT8, (a - c) * b)                                                        \
     X(DEQUANTISE_INT8, (a - c) * b)                                                         \
-    X(TO_F16, a)                                                                           \
+    X(TO_F16, a)                                                                            \
+    X(TO_BF16, a)                                                                           \
     X(TO_BYTE, a)                                                                           \
     X(QUANTISE_TO_BYTE, vec_min(vec_max(vec_round(a / b) + c, alpha), beta))
 

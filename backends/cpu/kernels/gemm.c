@@ -22,7 +22,7 @@ typedef struct tile_run {
 // The compile-time parameters of a tile. Each combination is inlined as code of its own.
 typedef struct tile_form {
     int rows, vectors;
-    bool is_f16;
+    ferrule_dtype half; // the panel's type if it has 16 bits, or else 0
     // The fast case: the panel has no gaps, A is not indirect, and K is a multiple of K_UNROLL. It
     // has half the overhead for each tile, which matters when K is small.
     bool regular;
@@ -71,8 +71,9 @@ VEC_INLINE void add_step(const float *const *a, int64_t k, const char *b, tile_s
     vec weights[PANEL_VECTORS];
     VEC_UNROLL
     for (int v = 0; v < form.vectors; v++) {
-        weights[v] = form.is_f16 ? vec_load_f16((const uint16_t *)b + v * VEC_LANES)
-                                 : vec_load((const float *)b + v * VEC_LANES);
+        weights[v] = form.half == FERRULE_FLOAT16    ? vec_load_f16((const uint16_t *)b + v * VEC_LANES)
+                     : form.half == FERRULE_BFLOAT16 ? vec_load_bf16((const uint16_t *)b + v * VEC_LANES)
+                                                     : vec_load((const float *)b + v * VEC_LANES);
     }
     VEC_UNROLL
     for (int r = 0; r < form.rows; r++) {
@@ -104,7 +105,7 @@ VEC_INLINE void sum_tile(const cpu_gemm *p, tile_run *run, tile_sums sums, tile_
     for (int r = 0; r < form.rows; r++)
         a[r] = p->a + (p->row_offsets ? p->row_offsets[run->row + r] : (run->row + r) * p->a_stride);
     const char *b = p->b;
-    const int64_t b_step = p->b_stride * (form.is_f16 ? 2 : 4), runs = p->run_offsets ? p->runs : 1;
+    const int64_t b_step = p->b_stride * (form.half ? 2 : 4), runs = p->run_offsets ? p->runs : 1;
     uintptr_t prefetch = run->prefetch, prefetch_step = run->prefetch_step;
     for (int64_t i = 0; i < runs; i++) {
         int64_t k = p->run_offsets ? p->run_offsets[i] : 0, end = k + p->K;
@@ -121,7 +122,7 @@ VEC_INLINE void sum_tile(const cpu_gemm *p, tile_run *run, tile_sums sums, tile_
 // own, in the registers that more rows would have used, so that several rows of the panel are being loaded at once.
 VEC_INLINE void sum_gemv_tile(const cpu_gemm *p, tile_sums sums, tile_form form, bool splits_k) {
     const int parts = GEMV_SUMS / form.rows;
-    const int64_t length = p->K / parts, b_step = p->b_stride * (form.is_f16 ? 2 : 4);
+    const int64_t length = p->K / parts, b_step = p->b_stride * (form.half ? 2 : 4);
     const float *a[GEMV_SUMS];
     VEC_UNROLL
     for (int r = 0; r < form.rows; r++) a[r] = p->a + (p->row_offsets ? p->row_offsets[r] : r * p->a_stride);
@@ -212,26 +213,29 @@ VEC_INLINE void multiply_regular(const cpu_gemm *gemm, tile_run *shared, int vec
     *shared = run;
 }
 
-VEC_INLINE void multiply_width(const cpu_gemm *p, tile_run *run, int rows, int vectors, bool is_f16) {
+VEC_INLINE void multiply_width(const cpu_gemm *p, tile_run *run, int rows, int vectors, ferrule_dtype half) {
     switch (rows) {
-    case 1: multiply_tiles(p, run, (tile_form){1, vectors, is_f16}); break;
-    case 2: multiply_tiles(p, run, (tile_form){2, vectors, is_f16}); break;
-    case 3: multiply_tiles(p, run, (tile_form){3, vectors, is_f16}); break;
-    case 4: multiply_tiles(p, run, (tile_form){4, vectors, is_f16}); break;
-    case 5: multiply_tiles(p, run, (tile_form){5, vectors, is_f16}); break;
-    case 6: multiply_tiles(p, run, (tile_form){6, vectors, is_f16}); break;
-    case 7: multiply_tiles(p, run, (tile_form){7, vectors, is_f16}); break;
-    default: multiply_tiles(p, run, (tile_form){8, vectors, is_f16}); break;
+    case 1: multiply_tiles(p, run, (tile_form){1, vectors, half}); break;
+    case 2: multiply_tiles(p, run, (tile_form){2, vectors, half}); break;
+    case 3: multiply_tiles(p, run, (tile_form){3, vectors, half}); break;
+    case 4: multiply_tiles(p, run, (tile_form){4, vectors, half}); break;
+    case 5: multiply_tiles(p, run, (tile_form){5, vectors, half}); break;
+    case 6: multiply_tiles(p, run, (tile_form){6, vectors, half}); break;
+    case 7: multiply_tiles(p, run, (tile_form){7, vectors, half}); break;
+    default: multiply_tiles(p, run, (tile_form){8, vectors, half}); break;
     }
 }
 
 // One function for each width and kind, which keeps each small enough for good register allocation.
 #define DEFINE_WIDTH(vectors)                                                   \
     static void f32_##vectors(const cpu_gemm *p, tile_run *run, int rows) {     \
-        multiply_width(p, run, rows, vectors, false);                           \
+        multiply_width(p, run, rows, vectors, FERRULE_UNDEFINED);               \
     }                                                                           \
     static void f16_##vectors(const cpu_gemm *p, tile_run *run, int rows) {     \
-        multiply_width(p, run, rows, vectors, true);                            \
+        multiply_width(p, run, rows, vectors, FERRULE_FLOAT16);                 \
+    }                                                                           \
+    static void bf16_##vectors(const cpu_gemm *p, tile_run *run, int rows) {    \
+        multiply_width(p, run, rows, vectors, FERRULE_BFLOAT16);                \
     }                                                                           \
     static void regular_##vectors(const cpu_gemm *p, tile_run *run, int rows) { \
         (void)rows;                                                             \
@@ -242,20 +246,22 @@ DEFINE_WIDTH(2)
 DEFINE_WIDTH(3)
 DEFINE_WIDTH(4)
 
-static void multiply_run(const cpu_gemm *p, tile_run *run, int rows, int vectors, bool is_f16) {
-    enum { F32, F16, REGULAR };
+static void multiply_run(const cpu_gemm *p, tile_run *run, int rows, int vectors, ferrule_dtype half) {
+    enum { F32, F16, BF16, REGULAR };
     static void (*const kinds[][CPU_MAX_PANEL_VECTORS])(const cpu_gemm *, tile_run *, int) = {
         [F32] = {f32_1, f32_2, f32_3, f32_4},
         [F16] = {f16_1, f16_2, f16_3, f16_4},
+        [BF16] = {bf16_1, bf16_2, bf16_3, bf16_4},
         [REGULAR] = {regular_1, regular_2, regular_3, regular_4},
     };
     bool regular = rows == rows_for(vectors) && p->b_stride == vectors * VEC_LANES && p->K % K_UNROLL == 0 &&
                    !p->row_offsets && !p->run_offsets;
-    if (run->count) kinds[is_f16 ? F16 : regular ? REGULAR : F32][vectors - 1](p, run, rows);
+    if (run->count)
+        kinds[half == FERRULE_FLOAT16 ? F16 : half ? BF16 : regular ? REGULAR : F32][vectors - 1](p, run, rows);
 }
 
 // The rows are divided evenly among the fewest tiles that hold them, so that the last tile is not a short, slow one.
-VEC_INLINE void multiply_panel(const cpu_gemm *p, bool is_f16) {
+VEC_INLINE void multiply_panel(const cpu_gemm *p, ferrule_dtype half) {
     int vectors = (int)fr_ceil_div(p->N, VEC_LANES);
     int64_t tiles = fr_ceil_div(p->M, rows_for(vectors)), tall_tiles = p->M % tiles;
     int rows = (int)(p->M / tiles);
@@ -265,17 +271,21 @@ VEC_INLINE void multiply_panel(const cpu_gemm *p, bool is_f16) {
         run.prefetch = (uintptr_t)p->prefetch;
         run.prefetch_step = fr_min(fr_ceil_div(p->prefetch_bytes, steps), LINE_BYTES);
     }
-    multiply_run(p, &run, rows + 1, vectors, is_f16);
+    multiply_run(p, &run, rows + 1, vectors, half);
     run.count = tiles - tall_tiles;
-    multiply_run(p, &run, rows, vectors, is_f16);
+    multiply_run(p, &run, rows, vectors, half);
 }
 
 CPU_MICROKERNEL(gemm, gemm_f32, TILE_ROWS, PANEL_VECTORS)(const cpu_gemm *p) {
-    multiply_panel(p, false);
+    multiply_panel(p, FERRULE_UNDEFINED);
 }
 
 CPU_MICROKERNEL(gemm, gemm_f16, TILE_ROWS, PANEL_VECTORS)(const cpu_gemm *p) {
-    multiply_panel(p, true);
+    multiply_panel(p, FERRULE_FLOAT16);
+}
+
+CPU_MICROKERNEL(gemm, gemm_bf16, TILE_ROWS, PANEL_VECTORS)(const cpu_gemm *p) {
+    multiply_panel(p, FERRULE_BFLOAT16);
 }
 
 // Packs one vector's width of columns from a transposed source, in which K is the contiguous axis.

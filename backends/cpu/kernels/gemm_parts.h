@@ -5,6 +5,7 @@
 #include "base/numbers.h"
 #include "cpu/kernels/gemm.h"
 #include "cpu/kernels/tiles.h"
+#include "cpu/vector/formats.h"
 #include "cpu/vector/functions.h"
 
 enum { PANEL_FLOATS = PANEL_VECTORS * VEC_LANES }; // in a row of a panel of full width

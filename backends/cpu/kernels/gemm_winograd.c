@@ -36,8 +36,9 @@ static void measure_columns(const float *panel, int64_t K, float *corrections, f
     for (int n = 0; n < WIDTH; n += VEC_LANES) measure_vector(panel + n, K, corrections + n, sizes + n);
 }
 
-static void widen(const uint16_t *panel, int64_t K, float *wide) {
-    for (int64_t i = 0; i < K * WIDTH; i += VEC_LANES) vec_store(wide + i, vec_load_f16(panel + i));
+static void widen(const uint16_t *panel, ferrule_dtype dtype, int64_t K, float *wide) {
+    for (int64_t i = 0; i < K * WIDTH; i += VEC_LANES)
+        vec_store(wide + i, dtype == FERRULE_FLOAT16 ? vec_load_f16(panel + i) : vec_load_bf16(panel + i));
 }
 
 // ---- Rows ----

@@ -41,8 +41,8 @@ typedef struct cpu_winograd_tile {
 
 typedef struct cpu_gemm_winograd_kernels {
     int tile_rows; // 0 if this instruction set does not have the method
-    // Copies `K` rows of a float16 panel of full width as float32, which is what the others read.
-    void (*widen)(const uint16_t *panel, int64_t K, float *wide);
+    // Copies `K` rows of a 16-bit panel of full width as float32, which is what the others read.
+    void (*widen)(const uint16_t *panel, ferrule_dtype dtype, int64_t K, float *wide);
     // Finds the correction and the size of each column of `K` rows of a panel of full width. The size is 0 if the
     // column fails its checks.
     void (*measure_columns)(const float *panel, int64_t K, float *corrections, float *sizes);

@@ -182,8 +182,9 @@ static void magnitudes(const float *source, int64_t length, float *smallest, flo
 
 static void widen(const void *source, ferrule_dtype dtype, int64_t length, float centre, float *target) {
     for (int64_t i = 0; i < length; i += VEC_LANES) {
-        vec x = dtype == FERRULE_FLOAT16
-                    ? vec_load_f16_upto((const uint16_t *)source + i, length - i)
+        vec x = dtype == FERRULE_FLOAT16 ? vec_load_f16_upto((const uint16_t *)source + i, length - i)
+                : dtype == FERRULE_BFLOAT16
+                    ? vec_load_bf16_upto((const uint16_t *)source + i, length - i)
                     : vec_load_bytes_upto((const uint8_t *)source + i, dtype == FERRULE_INT8, length - i);
         vec_store_upto(target + i, x - centre, length - i);
     }

@@ -37,7 +37,7 @@ typedef struct cpu_reduce_kernels {
     void (*min_max)(const float *source, int64_t length, float extremes[2]);
     // The smallest and the largest absolute value, ignoring 0 and NaN. If nothing is left, they are infinity and 0.
     void (*magnitudes)(const float *source, int64_t length, float *smallest, float *largest);
-    // Converts float16, int8 or uint8 elements to float32, and subtracts `centre` from each.
+    // Converts 16-bit floats, int8 or uint8 elements to float32, and subtracts `centre` from each.
     void (*widen)(const void *source, ferrule_dtype dtype, int64_t length, float centre, float *target);
     // The largest absolute value, or NaN if there is one.
     float (*largest)(const float *source, int64_t length);

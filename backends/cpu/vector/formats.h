@@ -1,4 +1,4 @@
-// Loading and storing vectors of floats as float16, int8 or uint8.
+// Loading and storing vectors of floats as float16, bfloat16, int8 or uint8.
 #ifndef CPU_VECTOR_FORMATS_H
 #define CPU_VECTOR_FORMATS_H
 
@@ -89,6 +89,30 @@ VEC_INLINE void vec_store_f16_upto(uint16_t *target, vec v, int64_t left) {
     uint16_t padded[VEC_LANES];
     vec_store_f16(left >= VEC_LANES ? target : padded, v);
     if (left < VEC_LANES) memcpy(target, padded, (size_t)left * sizeof *target);
+}
+
+VEC_INLINE vec vec_load_bf16_upto(const uint16_t *source, int64_t left) {
+    if (left >= VEC_LANES) return vec_load_bf16(source);
+    uint16_t padded[VEC_LANES] = {0};
+    memcpy(padded, source, (size_t)left * sizeof *source);
+    return vec_load_bf16(padded);
+}
+
+// Rounds to the nearest bfloat16, ties to even. A NaN is made quiet, so that dropping its low bits leaves a NaN.
+VEC_INLINE vec vec_round_to_bf16(vec v) {
+    typedef uint32_t words __attribute__((vector_size(sizeof(vec))));
+    words bits = (words)v, is_nan = (words)((bits & 0x7fffffffu) > 0x7f800000u);
+    words rounded = bits + 0x7fffu + (bits >> 16 & 1u);
+    return (vec)(((is_nan & (bits | 0x400000u)) | (~is_nan & rounded)) & 0xffff0000u);
+}
+
+VEC_INLINE void vec_store_bf16_upto(uint16_t *target, vec v, int64_t left) {
+    typedef int16_t halves __attribute__((vector_size(sizeof(vec) / 2)));
+    halves narrow = __builtin_convertvector((ivec)vec_round_to_bf16(v) >> 16, halves);
+    if (left >= VEC_LANES)
+        memcpy(target, &narrow, sizeof narrow);
+    else
+        memcpy(target, &narrow, (size_t)left * sizeof *target);
 }
 
 #endif

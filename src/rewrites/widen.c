@@ -1,24 +1,27 @@
-// Has float16 operators compute in float32. The values between them stay in float32, which is faster and more accurate
-// than rounding each one. A weight is widened by a folded Cast, which is evaluated as the backend packs the weight, so
-// no float32 copy is kept.
+// Has float16 or bfloat16 operators compute in float32. The values between them stay in float32, which is faster and
+// more accurate than rounding each one. A weight is widened by a folded Cast, which is evaluated as the backend packs
+// the weight, so no float32 copy is kept.
 #include "base/map.h"
 #include "ops/nn/inner_attention.h"
 #include "passes/passes.h"
 #include "rewrites/patterns.h"
 
 typedef struct widening {
-    // From a float16 edge to the float32 edge that it was narrowed from, or that was widened from it.
+    ferrule_dtype narrow; // float16 or bfloat16
+    // From a narrow edge to the float32 edge that it was narrowed from, or that was widened from it.
     fr_map computed, converted;
 } widening;
 
-static bool is_float16(const fr_edge *edge) {
-    return edge && edge->type.kind == FERRULE_TENSOR && edge->type.dtype == FERRULE_FLOAT16;
+static bool is_narrow(const widening *state, const fr_edge *edge) {
+    return edge && edge->type.kind == FERRULE_TENSOR && edge->type.dtype == state->narrow;
 }
 
-// Attention's past stays as it is, and so does its present: a Cast on either would copy the whole cache in each run.
-static bool is_to_widen(const fr_node *node, int input) {
+// Attention reads a float16 past as it is, and writes such a present: a Cast on either would copy the whole cache in
+// each run.
+static bool is_to_widen(const widening *state, const fr_node *node, int input) {
     bool is_past = input == FR_ATTENTION_PAST_K || input == FR_ATTENTION_PAST_V;
-    return is_float16(node->inputs[input]) && !(is_past && fr_node_is(node, OP_INNER_Attention));
+    return is_narrow(state, node->inputs[input]) &&
+           !(is_past && state->narrow == FERRULE_FLOAT16 && fr_node_is(node, OP_INNER_Attention));
 }
 
 static fr_key key_of(const fr_edge *edge) {
@@ -41,7 +44,8 @@ static bool needs_widening(const widening *state, const fr_node *node) {
     if (!fr_node_is_static(node) || node->op->flags & (FR_OP_NEVER_FOLDED | FR_OP_EXACT_TYPES)) return false;
     bool moves = node->op->flags & (FR_OP_RESHAPE | FR_OP_SHAPE_ONLY | FR_OP_MOVES_DATA) || fr_node_is(node, OP_Cast);
     for (int i = 0; i < node->input_count; i++)
-        if (is_to_widen(node, i) && (!moves || fr_map_get(&state->computed, key_of(node->inputs[i])))) return true;
+        if (is_to_widen(state, node, i) && (!moves || fr_map_get(&state->computed, key_of(node->inputs[i]))))
+            return true;
     return false;
 }
 
@@ -66,13 +70,13 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
         return NULL;
     }
     for (int i = 0; i < node->input_count; i++)
-        if (is_to_widen(node, i)) widened(builder, state, node->inputs[i]);
+        if (is_to_widen(state, node, i)) widened(builder, state, node->inputs[i]);
     if (builder->status) return NULL;
 
     fr_node *copy = fr_graph_add_node(builder->graph, node);
     FR_NEED(copy);
     for (int i = 0; i < node->input_count; i++)
-        copy->inputs[i] = is_to_widen(node, i) ? widened(builder, state, node->inputs[i]) : node->inputs[i];
+        copy->inputs[i] = is_to_widen(state, node, i) ? widened(builder, state, node->inputs[i]) : node->inputs[i];
     for (int i = 0; i < node->output_count; i++) {
         if (!node->outputs[i]) continue;
         FR_NEED(copy->outputs[i] = fr_graph_add_edge(builder->graph, node->outputs[i]->name));
@@ -81,8 +85,8 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
     FR_TRY(fr_node_infer_types(copy, &builder->graph->arena));
     for (int i = 0; i < node->output_count; i++) {
         fr_edge *result = copy->outputs[i];
-        if (is_float16(node->outputs[i]) && !is_float16(result)) {
-            result = fr_emit_cast(builder, result, FERRULE_FLOAT16);
+        if (is_narrow(state, node->outputs[i]) && !is_narrow(state, result)) {
+            result = fr_emit_cast(builder, result, state->narrow);
             if (!is_rounded_on_purpose(node->outputs[i])) remember(builder, &state->computed, result, copy->outputs[i]);
         }
         fr_emit_result(builder, node, i, result);
@@ -90,13 +94,21 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
     return NULL;
 }
 
-fr_status fr_widen_float16(fr_graph *graph) {
+static fr_status widen(fr_graph *graph, ferrule_dtype narrow) {
+    widening state = {narrow};
     bool any = false;
-    for (size_t i = 0; i < graph->edges.count; i++) any |= is_float16(graph->edges.items[i]);
+    for (size_t i = 0; i < graph->edges.count; i++) any |= is_narrow(&state, graph->edges.items[i]);
     if (!any) return NULL;
-    widening state = {0};
     fr_status status = fr_graph_rewrite(graph, visit, &state);
     fr_map_free(&state.computed);
     fr_map_free(&state.converted);
     return status ? status : fr_fold_constants(graph);
+}
+
+fr_status fr_widen_float16(fr_graph *graph) {
+    return widen(graph, FERRULE_FLOAT16);
+}
+
+fr_status fr_widen_bfloat16(fr_graph *graph) {
+    return widen(graph, FERRULE_BFLOAT16);
 }

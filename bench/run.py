@@ -13,6 +13,7 @@ BENCHMARKS = {
     "padding": True,
     "generate": False,
     "quantised": True,
+    "precision": True,
     "shapes": True,
     "startup": True,
     "vendors": True,

@@ -3,6 +3,7 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -140,6 +141,28 @@ def test_lowered_precision_halves_the_cache(name, tmp_path):
         assert generator.describe()["cache_dtype"] == dtype
         sizes.append(generator.describe()["cache_bytes"])
     assert sizes[0] == 2 * sizes[1]
+
+
+@pytest.mark.parametrize("name", ["genai", "plain", "attention"])
+def test_a_bfloat16_decoder_runs_on_cpu(name, tmp_path):
+    model = make(name)
+    path = model.save(tmp_path) / "model.onnx"
+    narrow = onnx.load(path)
+    for weight in narrow.graph.initializer:
+        if weight.data_type == onnx.TensorProto.FLOAT:
+            array = np.maximum(onnx.numpy_helper.to_array(weight), -3e38).astype(ml_dtypes.bfloat16)
+            weight.CopyFrom(onnx.numpy_helper.from_array(np.asarray(array), weight.name))
+    for port in (*narrow.graph.input, *narrow.graph.output):
+        if port.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+            port.type.tensor_type.elem_type = onnx.TensorProto.BFLOAT16
+    for cast in (each for each in narrow.graph.node if each.op_type == "Cast"):
+        if cast.attribute[0].i == onnx.TensorProto.FLOAT:
+            cast.attribute[0].i = onnx.TensorProto.BFLOAT16
+    onnx.save(narrow, path)
+    text = Text(model, ferrule.Generator(tmp_path, threads=1, backends=["cpu"], require_full=True), tokens_of(20))
+    for token in tokens_of(3):
+        text.check(2e-2)  # against the float32 weights
+        text.append([token])
 
 
 def test_the_rotations_of_a_long_context_are_read_as_they_are_needed(tmp_path):

@@ -7,7 +7,8 @@
 void *fr_cpu_add_step(cpu_lowering *lowering, const cpu_step_info *info) {
     void *params = fr_arena_alloc(lowering->arena, 1, info->params_size);
     bool flush = info->is_float_gemm && lowering->device->settings->flush_subnormals;
-    cpu_step step = {info->run, params, flush, info->node, info->kind, info->flops, info->bytes, info->params_size};
+    cpu_step step = {info->run,         params,         flush, info->node, info->kind, info->flops, info->bytes,
+                     info->params_size, info->precision};
     return params && FR_PUSH(NULL, lowering->plan->steps, step) ? params : NULL;
 }
 

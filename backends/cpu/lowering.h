@@ -87,7 +87,8 @@ typedef struct cpu_step_info {
     cpu_step_fn run;
     size_t params_size;
     double flops, bytes;
-    bool is_float_gemm; // the option `flush_subnormals` applies to this step
+    bool is_float_gemm;     // the option `flush_subnormals` applies to this step
+    fr_precision precision; // that it multiplies float32 values in, if that is less than their own
 } cpu_step_info;
 
 // Appends a step, and returns its zeroed parameters; NULL if there is no memory.

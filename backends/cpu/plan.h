@@ -32,6 +32,7 @@ typedef struct cpu_step {
     const char *kind;
     double flops, bytes;
     size_t params_size;
+    fr_precision precision; // see cpu_step_info
 
     int token_set; // if not 0, it leaves out the dead rows of this set; see live_rows.h
     int count_count;

@@ -49,13 +49,16 @@ static fr_status locate_buffers(const cpu_plan *plan, ferrule_run *run, char *ar
 }
 
 static fr_status trace_step(const cpu_step *step, const cpu_context *context) {
-    const char *name = step->node ? step->node->name : "output";
-    if (!step->token_set) return ferrule_run_end_step(context->run, name, step->kind, step->flops, step->bytes);
+    FR_TRY(ferrule_run_end_step(context->run, step->node ? step->node->name : "output", step->kind, step->flops,
+                                step->bytes));
+    fr_trace *trace = context->run->trace;
+    FR_TRY(fr_trace_attribute(trace, step->node ? step->node->choice.layer : NULL, step->precision));
+    if (!step->token_set) return NULL;
     const cpu_live_tokens *live = fr_cpu_live_tokens(context, step->token_set);
     const double rows = (double)live->count / (double)live->all, share = context->skipping->share;
-    FR_TRY(ferrule_run_end_step(context->run, name, step->kind, step->flops * (share < 0 ? rows : share),
-                                step->bytes * rows));
-    fr_trace_step *traced = &context->run->trace->steps.items[context->run->trace->steps.count - 1];
+    fr_trace_step *traced = &trace->steps.items[trace->steps.count - 1];
+    traced->flops *= share < 0 ? rows : share;
+    traced->bytes *= rows;
     traced->tokens = live->all;
     traced->live_tokens = live->count;
     return NULL;

@@ -317,6 +317,14 @@ class InferenceSession(_native.Session):
         """Takes what `profiles` gave, or {"inputs": {name: {"min": shape, "opt": shape, "max": shape}}}."""
         self._set_profiles(_options.encode(profiles if isinstance(profiles, str) else _values.to_json(profiles)))
 
+    def choices(self) -> dict[str, Any]:
+        """Each layer's precision and the calibration, as JSON data that another session's `set_choices` takes."""
+        return dict(json.loads(self._choices()))
+
+    def set_choices(self, choices: Mapping[str, Any] | str) -> None:
+        """Takes what `choices` gave, or {"layers": {name: precision}}. Other layers get the option `precision`."""
+        self._set_choices(_options.encode(choices if isinstance(choices, str) else _values.to_json(choices)))
+
     def save(self, path: str | os.PathLike[Any]) -> None:
         """Writes the model, its profiles and its engines as one bundle, which InferenceSession also opens."""
         self._save(_options.encode(path))

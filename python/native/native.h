@@ -6,6 +6,7 @@
 
 #include "ferrule/generate.h"
 #include "ferrule/host.h"
+#include "ferrule/precision.h"
 
 #define NATIVE_MAX_RANK 64 // NumPy's own limit
 #define NATIVE_METHOD(function) ((PyCFunction)(void (*)(void))(function))

@@ -147,6 +147,10 @@ static PyObject *session_profiles(PyObject *self, PyObject *Py_UNUSED(args)) {
     return get_text(self, ferrule_session_profiles);
 }
 
+static PyObject *session_choices(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return get_text(self, ferrule_session_choices);
+}
+
 static PyObject *session_supports(PyObject *self, PyObject *args) {
     const char *backend, *node;
     ferrule_session *session = native_session_of(self);
@@ -179,6 +183,10 @@ static PyObject *put_text(PyObject *self, PyObject *args,
 
 static PyObject *session_set_profiles(PyObject *self, PyObject *args) {
     return put_text(self, args, ferrule_session_set_profiles);
+}
+
+static PyObject *session_set_choices(PyObject *self, PyObject *args) {
+    return put_text(self, args, ferrule_session_set_choices);
 }
 
 static PyObject *session_save(PyObject *self, PyObject *args) {
@@ -255,6 +263,8 @@ static PyMethodDef methods[] = {
     {"_supports", session_supports, METH_VARARGS, NULL},
     {"_dry_run", session_dry_run, METH_NOARGS, NULL},
     {"_verify", native_session_verify, METH_VARARGS, NULL},
+    {"_choices", session_choices, METH_NOARGS, NULL},
+    {"_set_choices", session_set_choices, METH_VARARGS, NULL},
     {"_set_profiles", session_set_profiles, METH_VARARGS, NULL},
     {"_save", session_save, METH_VARARGS, NULL},
     {"_wait", session_wait, METH_NOARGS, NULL},

@@ -88,3 +88,7 @@ bool ferrule_device_setting(const ferrule_device *device, size_t index, const ch
     }
     return false;
 }
+
+bool fr_device_takes_choices(const ferrule_device *device) {
+    return !strcmp(device->backend.name, "cpu");
+}

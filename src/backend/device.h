@@ -53,6 +53,9 @@ static inline bool fr_device_has(const ferrule_device *device, enum ferrule_back
 // Whether it is the last resort, which runs every operator that Ferrule can evaluate or expand.
 bool fr_device_is_reference(const ferrule_device *device);
 
+// Whether it gives each layer the precision that was chosen for it. Other devices know only the option `precision`.
+bool fr_device_takes_choices(const ferrule_device *device);
+
 // Why a backend without FERRULE_BACKEND_ANY_SHAPE refuses a node that has no descriptor.
 #define FR_REASON_NO_SHAPE_RULE "Ferrule has no shape rule for it, and the backend compiles for exact shapes"
 

@@ -38,6 +38,8 @@ typedef struct fr_trace_step {
     int64_t start_ns, duration_ns;
     double flops, bytes;
     int64_t tokens, live_tokens; // of a step that leaves out padding; else 0
+    const char *layer;           // of the model, if the step does the work of one; else NULL
+    fr_precision precision;      // that it multiplied in, if that is less than float32
 } fr_trace_step;
 
 typedef struct fr_trace {
@@ -50,6 +52,9 @@ typedef struct fr_trace {
 // Notes a step that began at `start_ns` and ends now. Copies the names.
 fr_status fr_trace_add(fr_trace *trace, const char *name, const char *kind, int64_t start_ns, double flops,
                        double bytes);
+
+// Gives the last step its layer, which is copied and may be NULL, and its precision.
+fr_status fr_trace_attribute(fr_trace *trace, const char *layer, fr_precision precision);
 
 // A block that grows to the largest size asked of it. A zeroed struct is empty.
 typedef struct fr_scratch {

@@ -27,7 +27,8 @@ typedef struct entry {
 struct fr_prepared {
     fr_monitor monitor;
     fr_prepared_backing backing;
-    fr_arena arena; // holds the entries
+    fr_prepared *lender; // may be NULL
+    fr_arena arena;      // holds the entries
     fr_map entries;
     entry *first_finished, **last_finished;
     fr_prepared_totals totals;
@@ -161,8 +162,21 @@ static fr_status get_locked(fr_prepared *store, fr_key key, size_t size, fr_fill
     return NULL;
 }
 
+static const void *find_finished(fr_prepared *store, fr_key key, size_t size) {
+    fr_monitor_enter(&store->monitor);
+    const entry *found = fr_map_get(&store->entries, key);
+    const void *bytes = found && found->form.size == size ? found->form.bytes : NULL;
+    fr_monitor_leave(&store->monitor);
+    return bytes;
+}
+
+void fr_prepared_borrow_from(fr_prepared *store, fr_prepared *lender) {
+    store->lender = lender;
+}
+
 fr_status fr_prepared_get(fr_prepared *store, fr_key key, size_t size, fr_fill_fn fill, const void *context,
                           const void **bytes) {
+    if (store->lender && (*bytes = find_finished(store->lender, key, size))) return NULL;
     fr_monitor_enter(&store->monitor);
     fr_status status = get_locked(store, key, size, fill, context, bytes);
     fr_monitor_leave(&store->monitor);

@@ -9,6 +9,9 @@ typedef fr_status (*fr_fill_fn)(const void *context, void *bytes);
 
 fr_status fr_prepared_create(fr_prepared **store);
 void fr_prepared_free(fr_prepared *store);
+// Has `store` use the forms that `lender` has finished, rather than make its own. `lender` must outlive it. Call it
+// before the store is used.
+void fr_prepared_borrow_from(fr_prepared *store, fr_prepared *lender);
 
 // Gives the form named by `key`, which covers its sources' keys and the whole recipe, calling `fill` only if
 // neither memory nor the disk tier has it. Callers with one key share one fill, and others are not held up.

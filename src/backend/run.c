@@ -87,17 +87,28 @@ ferrule_status *ferrule_run_end_step(ferrule_run *run, const char *name, const c
     return run->trace ? fr_trace_add(run->trace, name, kind, run->trace->step_start_ns, flops, bytes) : NULL;
 }
 
+static const char *copy_name(fr_trace *trace, const char *name) {
+    return name ? fr_arena_string(&trace->arena, name, strlen(name)) : NULL;
+}
+
 fr_status fr_trace_add(fr_trace *trace, const char *name, const char *kind, int64_t start_ns, double flops,
                        double bytes) {
     int64_t duration_ns = fr_now_ns() - start_ns;
-    fr_trace_step step = {.segment = trace->segment,
+    fr_trace_step step = {.segment = copy_name(trace, trace->segment),
                           .backend = trace->backend,
-                          .name = fr_arena_string(&trace->arena, name, strlen(name)),
-                          .kind = fr_arena_string(&trace->arena, kind, strlen(kind)),
+                          .name = copy_name(trace, name),
+                          .kind = copy_name(trace, kind),
                           .start_ns = start_ns,
                           .duration_ns = duration_ns,
                           .flops = flops,
                           .bytes = bytes};
-    FR_NEED(step.name && step.kind && FR_PUSH(&trace->arena, trace->steps, step));
+    FR_NEED((step.segment || !trace->segment) && step.name && step.kind && FR_PUSH(&trace->arena, trace->steps, step));
+    return NULL;
+}
+
+fr_status fr_trace_attribute(fr_trace *trace, const char *layer, fr_precision precision) {
+    fr_trace_step *step = &trace->steps.items[trace->steps.count - 1];
+    step->precision = precision;
+    if (layer) FR_NEED(step->layer = copy_name(trace, layer));
     return NULL;
 }

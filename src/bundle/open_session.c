@@ -15,7 +15,8 @@ static fr_status open_file(ferrule_runtime *runtime, const fr_source *file, cons
     FR_TRY(fr_model_open(file->path, &model));
     fr_status status = edit.apply ? edit.apply(edit.context, model) : NULL;
     if (status) fr_model_free(model);
-    return fr_context(status ? status : fr_session_create(runtime, model, options, NULL, session), "%s", file->path);
+    return fr_context(status ? status : fr_session_create(runtime, model, options, NULL, NULL, session), "%s",
+                      file->path);
 }
 
 static fr_status open_path(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
@@ -54,7 +55,7 @@ ferrule_status *ferrule_session_open_memory(ferrule_runtime *runtime, const void
     if (fr_source_is_bundle(&memory)) return fr_bundle_open(runtime, &memory, options, session);
     fr_model *model;
     FR_TRY(fr_model_open_memory(bytes, size, &model));
-    return fr_session_create(runtime, model, options, NULL, session);
+    return fr_session_create(runtime, model, options, NULL, NULL, session);
 }
 
 static fr_status check_data_files(const char *const *locations, const char *const *paths, size_t count) {
@@ -78,5 +79,5 @@ ferrule_status *ferrule_session_open_with_data(ferrule_runtime *runtime, const v
     FR_TRY(check_data_files(locations, paths, count));
     fr_model *model;
     FR_TRY(fr_model_open_with_data(bytes, size, locations, paths, count, &model));
-    return fr_session_create(runtime, model, options, NULL, session);
+    return fr_session_create(runtime, model, options, NULL, NULL, session);
 }

@@ -10,8 +10,8 @@
 static const char *const shape_names[FR_BOUND_COUNT] = {"min", "opt", "max"};
 static const char *const value_names[FR_BOUND_COUNT] = {"min_values", "opt_values", "max_values"};
 
-static const fr_segment *segment_at(const ferrule_session *session, size_t index) {
-    return &session->program->segments.items[index]->part->segment;
+static const fr_segment *segment_at(const fr_edition *edition, size_t index) {
+    return &edition->program->segments.items[index]->part->segment;
 }
 
 // ---- Writing ----
@@ -49,16 +49,16 @@ static void add_profiles(fr_json *json, const char *name, fr_cache *cache, fr_sl
     fr_profiles_free(&profiles);
 }
 
-void fr_session_write_profiles(ferrule_session *session, fr_json *json, const char *name) {
+void fr_edition_write_profiles(fr_edition *edition, fr_json *json, const char *name) {
     fr_json_begin_object(json, name);
     fr_json_number(json, "version", PROFILES_VERSION);
-    add_profiles(json, "inputs", session->cache, NULL, session->program->graph);
+    add_profiles(json, "inputs", edition->cache, NULL, edition->program->graph);
     fr_json_begin_array(json, "segments");
-    for (size_t i = 0; i < session->program->segments.count; i++) {
-        const fr_segment *segment = segment_at(session, i);
+    for (size_t i = 0; i < edition->program->segments.count; i++) {
+        const fr_segment *segment = segment_at(edition, i);
         fr_json_begin_object(json, NULL);
         fr_json_string(json, "name", segment->name);
-        add_profiles(json, "profiles", session->cache, session->program->segments.items[i]->slot, segment->graph);
+        add_profiles(json, "profiles", edition->cache, edition->program->segments.items[i]->slot, segment->graph);
         fr_json_end(json);
     }
     fr_json_end(json);
@@ -68,7 +68,7 @@ void fr_session_write_profiles(ferrule_session *session, fr_json *json, const ch
 // ---- Reading ----
 
 typedef struct reading {
-    ferrule_session *session;
+    fr_edition *edition;
     fr_arena arena;
     fr_profile_list inputs;
     fr_profile_list *segments; // by segment, for one ordinary program after another
@@ -168,7 +168,7 @@ static fr_status check_names(const cJSON *object, const fr_model *model) {
 
 // An input whose declared shape is fixed needs no range.
 static fr_status read_model_input(reading *work, const cJSON *object, fr_bounds *bounds, size_t input) {
-    const ferrule_port *port = &work->session->model->inputs.items[input];
+    const ferrule_port *port = &work->edition->session->model->inputs.items[input];
     const cJSON *range = fr_json_member(object, port->name);
     if (port->kind != FERRULE_TENSOR) return NULL;
     fr_shape declared = {port->rank};
@@ -180,7 +180,7 @@ static fr_status read_model_input(reading *work, const cJSON *object, fr_bounds 
             bounds->tensors[bound][input] = (fr_tensor){port->dtype, declared};
         return NULL;
     }
-    FR_TRY(read_range(work, range, work->session->program->graph->inputs.items[input], bounds, input));
+    FR_TRY(read_range(work, range, work->edition->program->graph->inputs.items[input], bounds, input));
     for (int bound = 0; bound < FR_BOUND_COUNT && port->rank > 0; bound++) {
         const fr_shape *shape = &bounds->tensors[bound][input].shape;
         bool fits = shape->rank == port->rank;
@@ -195,14 +195,14 @@ static fr_status read_model_input(reading *work, const cJSON *object, fr_bounds 
 }
 
 static fr_status derive_segments(reading *work, fr_bounds *bounds) {
-    const ferrule_session *session = work->session;
-    if (session->splitter) {
-        FR_TRY(fr_splitter_narrow_range(session->splitter, session->program->graph, bounds->tensors[FR_MIN],
+    const fr_edition *edition = work->edition;
+    if (edition->splitter) {
+        FR_TRY(fr_splitter_narrow_range(edition->splitter, edition->program->graph, bounds->tensors[FR_MIN],
                                         bounds->tensors[FR_OPT], bounds->tensors[FR_MAX]));
     }
     fr_profile_list *lists = work->segments;
-    for (const fr_program *program = session->program; program; program = next_ordinary(program)) {
-        if (work->derived || program != session->program)
+    for (const fr_program *program = edition->program; program; program = next_ordinary(program)) {
+        if (work->derived || program != edition->program)
             FR_TRY(fr_derive_profiles(program, bounds, work->recorded, lists));
         lists += program->segments.count;
     }
@@ -210,15 +210,15 @@ static fr_status derive_segments(reading *work, fr_bounds *bounds) {
 }
 
 static fr_status read_model_profile(reading *work, const cJSON *object) {
-    const ferrule_session *session = work->session;
+    const fr_edition *edition = work->edition;
     fr_bounds bounds;
-    FR_TRY(check_names(object, session->model));
-    FR_TRY(start_bounds(work, session->program->graph, &bounds));
-    for (size_t i = 0; i < session->model->inputs.count; i++) {
-        FR_TRY(
-            fr_context(read_model_input(work, object, &bounds, i), "input '%s'", session->model->inputs.items[i].name));
+    FR_TRY(check_names(object, edition->session->model));
+    FR_TRY(start_bounds(work, edition->program->graph, &bounds));
+    for (size_t i = 0; i < edition->session->model->inputs.count; i++) {
+        FR_TRY(fr_context(read_model_input(work, object, &bounds, i), "input '%s'",
+                          edition->session->model->inputs.items[i].name));
     }
-    FR_TRY(add_bounds(&bounds, session->model->inputs.count, NULL, &work->inputs));
+    FR_TRY(add_bounds(&bounds, edition->session->model->inputs.count, NULL, &work->inputs));
     return derive_segments(work, &bounds);
 }
 
@@ -235,23 +235,23 @@ static bool profile_fits(const cJSON *object, const fr_segment *segment) {
     return true;
 }
 
-static bool segments_fit(const ferrule_session *session, const cJSON *segments) {
-    if (!cJSON_IsArray(segments) || (size_t)cJSON_GetArraySize(segments) != session->program->segments.count)
+static bool segments_fit(const fr_edition *edition, const cJSON *segments) {
+    if (!cJSON_IsArray(segments) || (size_t)cJSON_GetArraySize(segments) != edition->program->segments.count)
         return false;
     size_t index = 0;
     for (const cJSON *entry = segments->child; entry; entry = entry->next, index++) {
         const char *name = cJSON_GetStringValue(fr_json_member(entry, "name"));
         const cJSON *profiles = fr_json_member(entry, "profiles");
-        if (!name || strcmp(name, segment_at(session, index)->name) != 0 || !cJSON_IsArray(profiles)) return false;
+        if (!name || strcmp(name, segment_at(edition, index)->name) != 0 || !cJSON_IsArray(profiles)) return false;
         for (const cJSON *object = profiles->child; object; object = object->next) {
-            if (!profile_fits(object, segment_at(session, index))) return false;
+            if (!profile_fits(object, segment_at(edition, index))) return false;
         }
     }
     return true;
 }
 
 static fr_status read_segment(reading *work, const cJSON *entry, size_t index) {
-    const fr_segment *segment = segment_at(work->session, index);
+    const fr_segment *segment = segment_at(work->edition, index);
     const fr_edge_list *inputs = &segment->graph->inputs;
     for (const cJSON *object = fr_json_member(entry, "profiles")->child; object; object = object->next) {
         fr_bounds bounds;
@@ -273,7 +273,7 @@ static fr_status read_all(reading *work, const cJSON *root) {
         return fr_error(FERRULE_UNSUPPORTED, "this release reads version %d only", PROFILES_VERSION);
     }
     work->recorded = segments;
-    work->derived = !segments_fit(work->session, segments);
+    work->derived = !segments_fit(work->edition, segments);
     if (work->derived && !inputs) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "%s",
                         segments ? "its segments are not this session's, and it has no \"inputs\" to go by instead"
@@ -287,23 +287,23 @@ static fr_status read_all(reading *work, const cJSON *root) {
     }
     size_t index = 0;
     for (const cJSON *entry = work->derived ? NULL : segments->child; entry; entry = entry->next, index++) {
-        FR_TRY(fr_context(read_segment(work, entry, index), "%s", segment_at(work->session, index)->name));
+        FR_TRY(fr_context(read_segment(work, entry, index), "%s", segment_at(work->edition, index)->name));
     }
     return NULL;
 }
 
-fr_status fr_session_read_profiles(ferrule_session *session, const cJSON *object) {
+fr_status fr_edition_read_profiles(fr_edition *edition, const cJSON *object) {
     size_t count = 0;
-    for (const fr_program *program = session->program; program; program = next_ordinary(program))
+    for (const fr_program *program = edition->program; program; program = next_ordinary(program))
         count += program->segments.count;
-    reading work = {.session = session, .segments = fr_alloc(count, sizeof *work.segments)};
+    reading work = {.edition = edition, .segments = fr_alloc(count, sizeof *work.segments)};
     FR_NEED(work.segments);
     fr_status status = read_all(&work, object);
-    if (!status) fr_cache_set_profiles(session->cache, NULL, &work.inputs);
+    if (!status) fr_cache_set_profiles(edition->cache, NULL, &work.inputs);
     fr_profile_list *list = work.segments;
-    for (const fr_program *program = session->program; program; program = next_ordinary(program)) {
+    for (const fr_program *program = edition->program; program; program = next_ordinary(program)) {
         for (size_t i = 0; i < program->segments.count; i++, list++) {
-            if (!status) fr_cache_set_profiles(session->cache, program->segments.items[i]->slot, list);
+            if (!status) fr_cache_set_profiles(edition->cache, program->segments.items[i]->slot, list);
             fr_profiles_free(list);
         }
     }
@@ -311,41 +311,4 @@ fr_status fr_session_read_profiles(ferrule_session *session, const cJSON *object
     fr_free(work.segments);
     fr_arena_free(&work.arena);
     return status;
-}
-
-// ---- The public calls ----
-
-void ferrule_session_record(ferrule_session *session, bool on) {
-    if (session) fr_cache_record(session->cache, on);
-}
-
-ferrule_status *ferrule_session_build(ferrule_session *session, const char *strategy, ferrule_progress_fn progress,
-                                      void *context) {
-    static const char *const names[] = {[FR_STRATEGY_RANGE] = "range",
-                                        [FR_STRATEGY_OPTIMAL] = "optimal",
-                                        [FR_STRATEGY_RANGE | FR_STRATEGY_OPTIMAL] = "range+optimal"};
-    if (!session || !strategy) return fr_error(FERRULE_INVALID_ARGUMENT, "a session and a strategy are needed");
-    for (unsigned strategies = 1; strategies < FR_COUNT_OF(names); strategies++) {
-        if (strcmp(strategy, names[strategies]) != 0) continue;
-        FR_TRY(fr_cache_adopt_recordings(session->cache, strategies));
-        return fr_cache_build(session->cache, false, progress, context);
-    }
-    return fr_error(FERRULE_INVALID_ARGUMENT, "unknown strategy '%s'; there are range, optimal and range+optimal",
-                    strategy);
-}
-
-ferrule_status *ferrule_session_profiles(ferrule_session *session, char **json) {
-    if (!session || !json) return fr_error(FERRULE_INVALID_ARGUMENT, "a session and a place for the text are needed");
-    fr_json document = {0};
-    fr_session_write_profiles(session, &document, NULL);
-    return fr_json_finish(&document, json);
-}
-
-ferrule_status *ferrule_session_set_profiles(ferrule_session *session, const char *json) {
-    if (!session || !json) return fr_error(FERRULE_INVALID_ARGUMENT, "a session and the profiles are needed");
-    cJSON *root;
-    fr_status status = fr_json_parse_object(json, strlen(json), &root);
-    if (!status) status = fr_session_read_profiles(session, root);
-    cJSON_Delete(root);
-    return fr_context(status, "profiles");
 }

@@ -5,9 +5,9 @@
 #include "base/json.h"
 #include "session/session.h"
 
-void fr_session_write_profiles(ferrule_session *session, fr_json *json, const char *name);
-// Replaces the session's profiles, or changes nothing.
-fr_status fr_session_read_profiles(ferrule_session *session, const cJSON *object);
+void fr_edition_write_profiles(fr_edition *edition, fr_json *json, const char *name);
+// Replaces the edition's profiles, or changes nothing.
+fr_status fr_edition_read_profiles(fr_edition *edition, const cJSON *object);
 
 // A range, as tensors for each of a graph's inputs. Elements are there where they are known.
 enum { FR_MIN, FR_OPT, FR_MAX, FR_BOUND_COUNT };

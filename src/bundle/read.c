@@ -188,14 +188,14 @@ static fr_status create_session(reader *in, ferrule_runtime *runtime, const ferr
     }
     fr_model *model;
     FR_TRY(fr_model_open_sources(in->sources, in->source_count, &model));
-    return fr_context(fr_session_create(runtime, model, options, &stored, session), "%s", in->file->path);
+    return fr_context(fr_session_create(runtime, model, options, &stored, NULL, session), "%s", in->file->path);
 }
 
 static fr_status restore(reader *in, ferrule_session *session) {
-    fr_tier_set_bundle(fr_cache_tier(session->cache), in->bundled);
+    fr_tier_set_bundle(fr_cache_tier(session->edition->cache), in->bundled);
     in->bundled = NULL;
     const cJSON *profiles = fr_json_member(in->manifest, "profiles");
-    fr_status status = profiles ? fr_session_read_profiles(session, profiles) : NULL;
+    fr_status status = profiles ? fr_edition_read_profiles(session->edition, profiles) : NULL;
     if (ferrule_status_code(status) == FERRULE_OUT_OF_MEMORY) return status;
     if (status) {
         fr_log(FERRULE_LOG_WARNING, "ignoring the profiles in '%s': %s", in->file->path,
@@ -203,8 +203,9 @@ static fr_status restore(reader *in, ferrule_session *session) {
         ferrule_status_free(status);
     }
     // A frozen session has no later chance to rebuild the engines that no longer fit.
-    return session->settings.compile_mode == FR_COMPILE_FROZEN ? fr_cache_build(session->cache, true, NULL, NULL)
-                                                               : NULL;
+    return session->settings.compile_mode == FR_COMPILE_FROZEN
+               ? fr_cache_build(session->edition->cache, true, NULL, NULL)
+               : NULL;
 }
 
 static fr_status open_bundle(reader *in, ferrule_runtime *runtime, const ferrule_options *options,

@@ -14,7 +14,7 @@
 #define PART_ALIGNMENT 4096
 
 typedef struct writer {
-    ferrule_session *session;
+    fr_edition *edition;
     fr_atomic_file *file;
     int64_t end;
     void *buffer;
@@ -75,7 +75,7 @@ static fr_status write_source(writer *out, const fr_source *source) {
 }
 
 static fr_status write_sources(writer *out) {
-    const fr_model *model = out->session->model;
+    const fr_model *model = out->edition->session->model;
     fr_json_begin_array(&out->manifest, "sources");
     for (size_t i = 0; i < model->sources.count; i++) FR_TRY(write_source(out, model->sources.items[i]));
     fr_json_end(&out->manifest);
@@ -98,7 +98,7 @@ static fr_status write_item(void *context, fr_key key, const void *bytes, size_t
 
 static fr_status write_forms(writer *out) {
     fr_form_list forms = {0};
-    fr_status status = fr_prepared_list(out->session->prepared, 0, &forms);
+    fr_status status = fr_prepared_list(out->edition->prepared, 0, &forms);
     for (size_t i = 0; i < forms.count && !status; i++) {
         status = write_item(out, forms.items[i].key, forms.items[i].bytes, forms.items[i].size);
     }
@@ -108,7 +108,7 @@ static fr_status write_forms(writer *out) {
 
 // Copies the items of the bundle that the session came from which it has not used, so that saving loses none.
 static fr_status carry_items_over(writer *out) {
-    const fr_bundled *origin = fr_tier_bundle(fr_cache_tier(out->session->cache));
+    const fr_bundled *origin = fr_tier_bundle(fr_cache_tier(out->edition->cache));
     for (size_t i = 0; origin && i < origin->item_count; i++) {
         const fr_bundled_item *item = &origin->items[i];
         if (fr_map_get(&out->written, item->key)) continue;
@@ -121,9 +121,9 @@ static fr_status carry_items_over(writer *out) {
 
 static fr_status write_items(writer *out) {
     out->items_offset = out->end = fr_round_up(out->end, PART_ALIGNMENT);
-    FR_TRY(fr_cache_export(out->session->cache, write_item, out));
+    FR_TRY(fr_cache_export(out->edition->cache, write_item, out));
     FR_TRY(write_forms(out)); // after the engines, so that none lacks its weights
-    FR_TRY(fr_tier_check(fr_cache_tier(out->session->cache)));
+    FR_TRY(fr_tier_check(fr_cache_tier(out->edition->cache)));
     FR_TRY(carry_items_over(out));
     int64_t size = out->end - out->items_offset;
     fr_bundle_span table;
@@ -153,8 +153,8 @@ static fr_status write_bundle(writer *out) {
     fr_json_begin_object(&out->manifest, NULL);
     fr_json_string(&out->manifest, "written_by", "ferrule " FERRULE_VERSION);
     FR_TRY(write_sources(out));
-    add_options(&out->manifest, &out->session->settings.portable);
-    fr_session_write_profiles(out->session, &out->manifest, "profiles");
+    add_options(&out->manifest, &out->edition->session->settings.portable);
+    fr_edition_write_profiles(out->edition, &out->manifest, "profiles");
     FR_TRY(write_items(out));
     fr_json_end(&out->manifest);
 
@@ -180,8 +180,8 @@ static bool would_destroy_model(const fr_model *model, const struct stat *file) 
     return false;
 }
 
-static fr_status fill_file(fr_atomic_file *file, void *session) {
-    writer out = {session, file};
+static fr_status fill_file(fr_atomic_file *file, void *edition) {
+    writer out = {edition, file};
     fr_status status = write_bundle(&out);
     fr_free(out.buffer);
     fr_json_free(&out.manifest);
@@ -190,17 +190,20 @@ static fr_status fill_file(fr_atomic_file *file, void *session) {
     return status;
 }
 
-static fr_status save(ferrule_session *session, const char *path) {
+static fr_status save(fr_edition *edition, const char *path) {
     struct stat old;
-    if (stat(path, &old) == 0 && would_destroy_model(session->model, &old)) {
+    if (stat(path, &old) == 0 && would_destroy_model(edition->session->model, &old)) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "that is the model's own file; give the bundle another name");
     }
-    fr_cache_wait(session->cache);
-    FR_TRY(fr_tier_check(fr_cache_tier(session->cache)));
-    return fr_atomic_file_save(path, fill_file, session);
+    fr_cache_wait(edition->cache);
+    FR_TRY(fr_tier_check(fr_cache_tier(edition->cache)));
+    return fr_atomic_file_save(path, fill_file, edition);
 }
 
 ferrule_status *ferrule_session_save(ferrule_session *session, const char *path) {
     if (!session || !path) return fr_error(FERRULE_INVALID_ARGUMENT, "a session and a path are needed");
-    return fr_context(save(session, path), "cannot save '%s'", path);
+    fr_edition *edition = fr_session_hold(session);
+    fr_status status = save(edition, path);
+    fr_edition_release(edition);
+    return fr_context(status, "cannot save '%s'", path);
 }

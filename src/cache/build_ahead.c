@@ -57,6 +57,28 @@ void fr_cache_set_profiles(fr_cache *cache, fr_slot *slot, fr_profile_list *prof
     *profiles = (fr_profile_list){0};
 }
 
+fr_status fr_cache_inherit_profiles(fr_cache *cache, fr_slot *slot, fr_cache *old, fr_slot *old_slot) {
+    fr_profile_list profiles = {0};
+    fr_status status = fr_cache_copy_profiles(old, old_slot, &profiles);
+    for (size_t i = 0; i < profiles.count; i++) profiles.items[i].built = false;
+    if (!status) fr_cache_set_profiles(cache, slot, &profiles);
+    fr_profiles_free(&profiles);
+    return status;
+}
+
+void fr_cache_inherit_history(fr_cache *cache, fr_slot *slot, fr_cache *old, fr_slot *old_slot) {
+    fr_monitor_enter(&old->monitor);
+    fr_recording recording = shapes_of(old, old_slot)->recording;
+    shapes_of(old, old_slot)->recording = (fr_recording){0};
+    fr_counts counts = old_slot ? old_slot->counts : (fr_counts){0};
+    fr_monitor_leave(&old->monitor);
+
+    fr_monitor_enter(&cache->monitor);
+    shapes_of(cache, slot)->recording = recording;
+    if (slot) fr_counts_add(&slot->counts, &counts);
+    fr_monitor_leave(&cache->monitor);
+}
+
 typedef struct wanted {
     fr_slot *slot;
     fr_profile profile;

@@ -44,6 +44,8 @@ static fr_target *add_target(fr_slot *slot, const ferrule_device *device) {
                           .has_quick_plans = has_quick_plans(device),
                           .replans = fr_device_has(device, FERRULE_BACKEND_REPLANS),
                           .salt = fr_key_int((fr_key){0}, (intptr_t)target)};
+    target->for_jobs = *device;
+    target->for_jobs.prepared = slot->cache->prepared;
     return target;
 }
 

@@ -59,6 +59,15 @@ void fr_cache_set_profiles(fr_cache *cache, fr_slot *slot, fr_profile_list *prof
 // Compiles or loads each profile's engine. With `unless_stored`, it skips those that the tier could supply.
 fr_status fr_cache_build(fr_cache *cache, bool unless_stored, ferrule_progress_fn progress, void *context);
 
+// ---- For a cache that takes the place of another, whose slots may be for other segments ----
+
+// Takes the place of fr_cache_guard_model, since the old cache may be freed before it has hashed the model's files.
+fr_status fr_cache_inherit_guard(fr_cache *cache);
+// Copies the profiles, which then count as not built, to a slot or to the model's inputs that have none.
+fr_status fr_cache_inherit_profiles(fr_cache *cache, fr_slot *slot, fr_cache *old, fr_slot *old_slot);
+// Moves what was recorded, and adds the statistics. Nothing may have run in the new slot.
+void fr_cache_inherit_history(fr_cache *cache, fr_slot *slot, fr_cache *old, fr_slot *old_slot);
+
 // ---- For bundles ----
 
 fr_tier *fr_cache_tier(fr_cache *cache);

@@ -134,7 +134,7 @@ static fr_status make_engine(const fr_entry *entry, const fr_coverage *coverage,
     if (from_blob && !fr_tier_load_engine(cache->tier, work->stored_key, &blob)) {
         return fr_error(FERRULE_IO_ERROR, "the saved engine cannot be read");
     }
-    ferrule_job job = {.device = target->device,
+    ferrule_job job = {.device = &target->for_jobs,
                        .graph = target->prepared,
                        .segment = target->slot->segment->graph,
                        .gives_final_outputs = target->slot->segment->gives_final_outputs,
@@ -301,7 +301,7 @@ void fr_entry_queue(fr_entry *entry, fr_query *query) {
 static fr_status try_compile(fr_target *target, fr_query *query) {
     if (fr_coverage_needs_values(target, &query->inputs)) return NULL;
     FR_TRY(fr_target_prepare(target));
-    ferrule_job job = {.device = target->device,
+    ferrule_job job = {.device = &target->for_jobs,
                        .graph = target->prepared,
                        .segment = target->slot->segment->graph,
                        .gives_final_outputs = target->slot->segment->gives_final_outputs,

@@ -171,6 +171,11 @@ fr_status fr_cache_guard_model(fr_cache *cache) {
     return NULL;
 }
 
+fr_status fr_cache_inherit_guard(fr_cache *cache) {
+    if (fr_digests_are_pending(cache->model)) FR_NEED(submit_write(cache, true));
+    return NULL;
+}
+
 void fr_cache_queue_write(fr_cache *cache, bool new_engine) {
     if (!fr_tier_is_on(cache->tier) || fr_claim_holds(cache->write_queued)) return;
     fr_monitor_leave(&cache->monitor);

@@ -23,7 +23,8 @@ typedef enum fr_engine_kind {
 typedef struct fr_target {
     fr_slot *slot;
     const ferrule_device *device;
-    int index; // in the slot's targets
+    ferrule_device for_jobs; // a copy of it that keeps prepared weights in this cache's store
+    int index;               // in the slot's targets
     fr_engine_kind kind;
     bool is_cpu, is_interpreter; // the backends cpu and reference
     bool has_quick_plans;        // once its weights are prepared, an engine takes about a millisecond to make
@@ -88,6 +89,8 @@ typedef struct fr_counts {
     int64_t hits, misses, stand_in_runs;
     int64_t compiles, failed_compiles, compile_ns, disk_hits, evictions;
 } fr_counts;
+
+void fr_counts_add(fr_counts *total, const fr_counts *counts);
 
 // The recorded signatures and the profiles of a segment, or of the model's inputs.
 typedef struct fr_shapes {

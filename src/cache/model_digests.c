@@ -112,6 +112,12 @@ fr_status fr_digests_begin(const fr_model *model, const fr_blob_store *store, co
     return NULL;
 }
 
+bool fr_digests_are_pending(const fr_model *model) {
+    for (size_t i = 0; i < model->sources.count; i++)
+        if (is_exposed(model->sources.items[i])) return true;
+    return false;
+}
+
 fr_status fr_digests_learn(const fr_model *model, const fr_executor *executor) {
     fr_status first_failure = NULL; // one file that has gone is no reason to leave the others exposed
     for (size_t i = 0; i < model->sources.count; i++) {

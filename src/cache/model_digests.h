@@ -17,6 +17,8 @@ int64_t fr_model_bytes(const fr_model *model);
 // NULL.
 fr_status fr_digests_begin(const fr_model *model, const fr_blob_store *store, const fr_executor *executor,
                            bool *leased);
+// Whether fr_digests_learn still has work to do.
+bool fr_digests_are_pending(const fr_model *model);
 // Hashes the files that are not hashed yet and could still be written to, and ends their leases.
 fr_status fr_digests_learn(const fr_model *model, const fr_executor *executor);
 // Returns whether all the checksums are known. It is for the request path, so it hashes the remaining files only if

@@ -5,7 +5,7 @@
 // The caller does not hold the monitor.
 static fr_status prepare_segment(const fr_target *target, fr_graph **prepared, fr_cache_input **caches) {
     const fr_segment *segment = target->slot->segment;
-    FR_TRY(fr_engine_prepare(target->device, segment->graph, NULL, prepared));
+    FR_TRY(fr_engine_prepare(&target->for_jobs, segment->graph, NULL, prepared));
     if (!fr_device_takes_caches(target->device)) return NULL;
     FR_NEED(*caches = fr_alloc(segment->graph->inputs.count, sizeof **caches));
     return fr_device_cache_inputs(target->device, *prepared, segment->keyed_inputs, *caches);

@@ -56,19 +56,22 @@ static void add_segment(fr_json *json, const fr_slot *slot) {
     fr_json_end(json);
 }
 
+void fr_counts_add(fr_counts *total, const fr_counts *counts) {
+    total->hits += counts->hits;
+    total->misses += counts->misses;
+    total->stand_in_runs += counts->stand_in_runs;
+    total->compiles += counts->compiles;
+    total->failed_compiles += counts->failed_compiles;
+    total->compile_ns += counts->compile_ns;
+    total->disk_hits += counts->disk_hits;
+    total->evictions += counts->evictions;
+}
+
 static void add_totals(fr_json *json, const fr_cache *cache) {
     fr_counts total = {0};
     bool megamorphic = false;
     for (size_t i = 0; i < cache->slots.count; i++) {
-        const fr_counts *counts = &cache->slots.items[i]->counts;
-        total.hits += counts->hits;
-        total.misses += counts->misses;
-        total.stand_in_runs += counts->stand_in_runs;
-        total.compiles += counts->compiles;
-        total.failed_compiles += counts->failed_compiles;
-        total.compile_ns += counts->compile_ns;
-        total.disk_hits += counts->disk_hits;
-        total.evictions += counts->evictions;
+        fr_counts_add(&total, &cache->slots.items[i]->counts);
         megamorphic |= fr_slot_is_megamorphic(cache->slots.items[i]);
     }
     add_counts(json, &total, cache->lists[FR_HOLDS_ENGINE].count, megamorphic);

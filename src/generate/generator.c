@@ -62,7 +62,7 @@ static fr_status settle_vocabulary(ferrule_generator *generator) {
     const ferrule_session *session = generator->decoder.session;
     int logits = generator->decoder.logits;
     int64_t size = last_size(&session->model->graph->outputs.items[logits]->shape);
-    if (size <= 0) size = last_size(&session->program->graph->outputs.items[logits]->shape);
+    if (size <= 0) size = last_size(&session->edition->program->graph->outputs.items[logits]->shape);
     if (size <= 0) size = generator->config.vocabulary_size;
     generator->vocabulary_size = size;
     if (size > 0 && size <= INT32_MAX) return NULL;
@@ -123,7 +123,7 @@ static ferrule_dtype page_dtype(const ferrule_session *session, const fr_cache_f
 
 // The memory of the first device that has its own, or NULL.
 static fr_space *space_of(const ferrule_session *session) {
-    const fr_step_list *segments = &session->program->segments;
+    const fr_step_list *segments = &session->edition->program->segments;
     for (size_t i = 0; i < segments->count; i++) {
         fr_space *space = segments->items[i]->part->segment.candidates[0]->space;
         if (space) return space;
@@ -151,7 +151,7 @@ static fr_status place_form(const ferrule_session *session, const fr_cache_port 
 static fr_status place_caches(ferrule_generator *generator, const fr_graph_facts *facts) {
     ferrule_session *session = generator->decoder.session;
     const fr_cache_port *ports;
-    FR_TRY(fr_session_cache_ports(session, &ports));
+    FR_TRY(fr_edition_cache_ports(session->edition, &ports));
     fr_cache_use use = generator->self.pads_right ? FR_PAGES_AT_LENGTH : FR_PAGES_CONCAT;
     // The shape of a paged value shows no room.
     if (generator->fixed_room || facts->needs_room) use = FR_NO_PAGES;

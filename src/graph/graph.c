@@ -54,6 +54,7 @@ void fr_edge_replace(fr_edge *edge, fr_edge *replacement) {
     edge->replacement = replacement;
     replacement->use_count += edge->use_count;
     replacement->is_output |= edge->is_output;
+    if (!replacement->calibration) replacement->calibration = edge->calibration;
 }
 
 // A node is needed if something reads one of its outputs, unless a rewrite has given that output another producer.
@@ -139,6 +140,7 @@ fr_edge *fr_graph_copy_edge(fr_graph *graph, const fr_edge *edge) {
     copy->shape_is_checked = edge->shape_is_checked;
     copy->token_set = edge->token_set;
     copy->weight = edge->weight;
+    copy->calibration = edge->calibration;
     return copy;
 }
 

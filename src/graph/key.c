@@ -38,12 +38,15 @@ static fr_key add_read(fr_key key, const fr_edge *edge) {
 }
 
 static fr_key add_written(fr_key key, const fr_edge *edge) {
-    return edge ? add_type(fr_key_int(key, (int64_t)edge->id), &edge->type) : key;
+    if (!edge) return key;
+    if (edge->calibration) key = fr_key_join(key, edge->calibration->key);
+    return add_type(fr_key_int(key, (int64_t)edge->id), &edge->type);
 }
 
 fr_key fr_node_key(const fr_node *node) {
     fr_key key = {(uint64_t)node->opset, (uint64_t)node->input_count << 32 | (uint64_t)node->output_count};
     key = fr_key_string(key, node->op_type);
+    if (node->choice.precision) key = fr_key_int(key, 2 * (int64_t)node->choice.precision + node->choice.is_forced);
     if (node->domain[0]) key = fr_key_string(key, node->domain);
     for (int i = 0; i < node->attribute_count; i++) key = add_attribute(key, &node->attributes[i]);
     for (int i = 0; i < node->input_count; i++) key = add_read(key, node->inputs[i]);

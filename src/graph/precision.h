@@ -6,7 +6,7 @@
 
 // The least precision that is accepted for float32 products. A backend may always use a more accurate method.
 typedef enum fr_precision {
-    FR_PRECISION_UNSET, // nothing was chosen for the node, so the option `precision` applies
+    FR_PRECISION_UNSET, // the node comes from no layer of a session, so the option `precision` applies
     FR_PRECISION_F32,
     FR_PRECISION_F16, // at least as accurate as products of float16 or tf32 operands
     FR_PRECISION_BF16,
@@ -22,6 +22,7 @@ typedef struct fr_layer_choice {
     // The backend must round as the precision says, even where a more accurate method would be faster. Errors are
     // measured in this way, so that they also hold for other shapes and processors.
     bool is_forced;
+    const char *layer; // the name of the model's layer that the node comes from, or NULL
 } fr_layer_choice;
 
 // Statistics of a float tensor over some samples, with one entry for each channel. It is immutable.
@@ -36,6 +37,12 @@ typedef struct fr_calibration {
 const char *fr_precision_name(fr_precision precision);
 // The inverse, which also takes "tf32". Returns FR_PRECISION_UNSET for any other name.
 fr_precision fr_precision_named(const char *name);
+
+// Whether whatever meets `precision` also meets `least`. Neither is FR_PRECISION_UNSET.
+bool fr_precision_meets(fr_precision precision, fr_precision least);
+// The choice for a node that does the work of two. It is no looser than either, and names the layer of `a` if that has
+// one.
+fr_layer_choice fr_stricter_choice(fr_layer_choice a, fr_layer_choice b);
 
 // What applies to a layer in a session whose option `precision` has this value.
 static inline fr_precision fr_layer_precision(fr_layer_choice choice, const char *option) {

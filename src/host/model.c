@@ -214,7 +214,7 @@ ferrule_status *ferrule_host_open(ferrule_host_graph *graph, size_t group, ferru
                            : load(graph, selection, &settings, &model);
     fr_settings_free(&settings);
     FR_TRY(status);
-    FR_TRY(fr_session_create(runtime, model, options, NULL, session));
+    FR_TRY(fr_session_create(runtime, model, options, NULL, NULL, session));
     // A later group may read this one's outputs at masked positions too. Nothing has been compiled yet.
     if (group != FERRULE_HOST_ALL_NODES && group + 1 < graph->groups.count)
         (*session)->settings.padding = FR_PADDING_COMPUTE;

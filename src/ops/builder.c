@@ -87,6 +87,7 @@ fr_node *fr_emit_node(fr_builder *builder, fr_opcode op, fr_edge *const *inputs,
     fr_node like = {
         .input_count = input_count, .output_count = output_count, .attribute_count = builder->pending_count};
     like.attributes = copy_of(builder, builder->pending, (size_t)builder->pending_count, sizeof(fr_attribute));
+    like.choice = builder->choice;
     builder->pending_count = 0;
     if (!builder->status) builder->status = identify(builder->graph, op, &like);
     if (!builder->status) like.name = new_name(builder, like.op_type);
@@ -156,6 +157,7 @@ fr_status fr_graph_rewrite(fr_graph *graph, fr_visit_fn visit, void *context) {
         fr_node *node = nodes.items[index];
         for (int i = 0; i < node->input_count; i++) node->inputs[i] = fr_edge_resolve(node->inputs[i]);
         builder.name = node->name;
+        builder.choice = node->choice;
         builder.pending_count = 0;
         fr_status status = visit(&builder, node, context);
         if (builder.status) { // the first failure, and so the cause of any other

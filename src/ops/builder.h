@@ -13,6 +13,7 @@ struct fr_builder {
     fr_status status;
     fr_attribute pending[24]; // for the next node
     int pending_count;
+    fr_layer_choice choice; // of new nodes. In a rewrite it starts as that of the visited node
 };
 
 // Keeps the status, if it is the first failure. Returns whether there has been none.

@@ -34,8 +34,10 @@ static fr_status try_segment(fr_step *step, const fr_tensor *signature, void *co
 
 ferrule_status *ferrule_session_dry_run(ferrule_session *session) {
     if (!session) return fr_error(FERRULE_INVALID_ARGUMENT, "the session is NULL");
-    for (const fr_program *program = session->program; program; program = program->next) {
-        FR_TRY(fr_visit_nominal_signatures(program->plan, try_segment, session));
-    }
-    return NULL;
+    fr_edition *edition = fr_session_hold(session);
+    fr_status status = NULL;
+    for (const fr_program *program = edition->program; program && !status; program = program->next)
+        status = fr_visit_nominal_signatures(program->plan, try_segment, session);
+    fr_edition_release(edition);
+    return status;
 }

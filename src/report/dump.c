@@ -19,9 +19,11 @@ static fr_status add_graph(dump *state, const fr_graph *graph) {
     return NULL;
 }
 
-static fr_status add_model(dump *state, ferrule_session *session) {
+static fr_status add_model(dump *state, const fr_edition *edition) {
+    ferrule_session *session = edition->session;
     fr_graph *graph;
     FR_TRY(fr_graph_clone(session->model->graph, &graph));
+    fr_edition_stamp(edition, graph);
     fr_session_lock(session);
     fr_status status = fr_partition_preview(graph, &session->devices, state->stage);
     fr_session_unlock(session);
@@ -86,9 +88,11 @@ ferrule_status *ferrule_session_dump(ferrule_session *session, const char *stage
     *text = NULL;
     dump state = {stage};
     FR_TRY(fr_phase_of(stage, &state.phase));
+    fr_edition *edition = fr_session_hold(session);
     fr_status status = state.phase == FR_PHASE_MODEL
-                           ? add_model(&state, session)
-                           : fr_visit_nominal_signatures(session->program->plan, add_segment, &state);
+                           ? add_model(&state, edition)
+                           : fr_visit_nominal_signatures(edition->program->plan, add_segment, &state);
+    fr_edition_release(edition);
     if (!status) return fr_text_finish(&state.text, text);
     fr_text_free(&state.text);
     return status;

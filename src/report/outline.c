@@ -89,7 +89,9 @@ ferrule_status *ferrule_session_graph(ferrule_session *session, char **json) {
     fr_json out = {0};
     fr_json_begin_object(&out, NULL);
     fr_json_begin_array(&out, "graphs");
-    add_graphs(&out, session->program->plan, NULL, NULL);
+    fr_edition *edition = fr_session_hold(session);
+    add_graphs(&out, edition->program->plan, NULL, NULL);
+    fr_edition_release(edition);
     fr_json_end(&out);
     fr_json_end(&out);
     return fr_json_finish(&out, json);

@@ -169,23 +169,24 @@ static void add_totals(fr_json *out, const fr_plan *plan) {
     fr_json_number(out, "flop_share", sum.flops > 0 ? sum.converted_flops / sum.flops : node_share);
 }
 
-static void add_batch_split(fr_json *out, const ferrule_session *session, const fr_batch_state *state) {
-    if (!session->splitter) {
+static void add_batch_split(fr_json *out, const fr_edition *edition, const fr_batch_state *state) {
+    if (!edition->splitter) {
         fr_json_null(out, "batch_split");
         return;
     }
     fr_json_begin_object(out, "batch_split");
-    fr_json_number(out, "parts", (double)session->settings.batch_split);
+    fr_json_number(out, "parts", (double)edition->session->settings.batch_split);
     fr_json_bool(out, "splits", state->splits);
     fr_json_string(out, "reason", state->splits ? NULL : state->reason);
     fr_json_number(out, "split_runs", (double)state->split_runs);
     fr_json_end(out);
 }
 
-fr_status fr_report_create(ferrule_session *session, fr_json *report) {
+static fr_status create_report(const fr_edition *edition, fr_json *report) {
+    const ferrule_session *session = edition->session;
     fr_batch_state batch = {0};
-    if (session->splitter) FR_TRY(fr_splitter_inspect(session->splitter, session->program->graph, &batch));
-    const fr_plan *plan = session->program->plan;
+    if (edition->splitter) FR_TRY(fr_splitter_inspect(edition->splitter, edition->program->graph, &batch));
+    const fr_plan *plan = edition->program->plan;
     fr_json_begin_object(report, NULL);
     fr_json_begin_array(report, "backends");
     for (size_t i = 0; i < session->devices.order.count; i++)
@@ -195,7 +196,7 @@ fr_status fr_report_create(ferrule_session *session, fr_json *report) {
     size_t engines = 0;
     fr_status status = NULL;
     fr_json_begin_array(report, "segments");
-    for (const fr_program *program = session->program; program; program = program->next) {
+    for (const fr_program *program = edition->program; program; program = program->next) {
         for (size_t i = 0; !status && i < program->segments.count; i++)
             status = add_segment(report, program->segments.items[i], &engines);
     }
@@ -204,19 +205,26 @@ fr_status fr_report_create(ferrule_session *session, fr_json *report) {
     visit_plans(plan, add_control_flow, report);
     fr_json_end(report);
     fr_json_begin_array(report, "refusals");
-    for (const fr_program *program = session->program; program; program = program->next) {
+    for (const fr_program *program = edition->program; program; program = program->next) {
         if (!program->fed) visit_plans(program->plan, add_refusals, report);
     }
     fr_json_end(report);
-    if (!status) status = fr_report_add_skipping(report, session);
+    if (!status) status = fr_report_add_skipping(report, edition);
 
     fr_json_number(report, "engines", (double)engines);
     add_totals(report, plan);
-    add_batch_split(report, session, &batch);
+    add_batch_split(report, edition, &batch);
     fr_json_end(report);
     if (!status && !report->failed) return NULL;
     fr_json_free(report);
     return status ? status : fr_out_of_memory();
+}
+
+fr_status fr_report_create(ferrule_session *session, fr_json *report) {
+    fr_edition *edition = fr_session_hold(session);
+    fr_status status = create_report(edition, report);
+    fr_edition_release(edition);
+    return status;
 }
 
 ferrule_status *ferrule_session_report(ferrule_session *session, char **json) {
@@ -256,6 +264,28 @@ static const fr_node *find_refused_piece(const fr_graph *graph, const char *name
     return NULL;
 }
 
+static fr_status find_reason(const fr_edition *edition, const ferrule_device *device, const char *node, char **reason) {
+    fr_text text = {0};
+    fr_suggestion name = {.wanted = node};
+    const fr_node *found = find_node(edition->program->graph, &name);
+    if (!found && !find_node(edition->session->model->graph, &name)) {
+        fr_text_add(&text, "the model has no node '%s'", node);
+        fr_text_add_suggestion(&text, &name);
+        return fr_text_error(FERRULE_INVALID_ARGUMENT, &text);
+    }
+    // A node that was folded away at load needs no support.
+    const fr_node *subject = found ? found : find_refused_piece(edition->program->graph, node, device);
+    char why[FR_REASON_SIZE];
+    if (!subject || fr_device_supports(device, subject, false, why)) return NULL;
+    if (!found) {
+        fr_text_add(&text, "it expands to '");
+        fr_text_add_escaped(&text, subject->name);
+        fr_text_add(&text, "' (%s): ", subject->op_type);
+    }
+    fr_text_add_escaped(&text, why);
+    return fr_text_finish(&text, reason);
+}
+
 ferrule_status *ferrule_session_supports(ferrule_session *session, const char *backend, const char *node,
                                          char **reason) {
     if (!session || !backend || !node || !reason) {
@@ -267,24 +297,8 @@ ferrule_status *ferrule_session_supports(ferrule_session *session, const char *b
     fr_status status = fr_device_set_get(&session->devices, backend, &device);
     fr_session_unlock(session);
     FR_TRY(status);
-
-    fr_text text = {0};
-    fr_suggestion name = {.wanted = node};
-    const fr_node *found = find_node(session->program->graph, &name);
-    if (!found && !find_node(session->model->graph, &name)) {
-        fr_text_add(&text, "the model has no node '%s'", node);
-        fr_text_add_suggestion(&text, &name);
-        return fr_text_error(FERRULE_INVALID_ARGUMENT, &text);
-    }
-    // A node that was folded away at load needs no support.
-    const fr_node *subject = found ? found : find_refused_piece(session->program->graph, node, device);
-    char why[FR_REASON_SIZE];
-    if (!subject || fr_device_supports(device, subject, false, why)) return NULL;
-    if (!found) {
-        fr_text_add(&text, "it expands to '");
-        fr_text_add_escaped(&text, subject->name);
-        fr_text_add(&text, "' (%s): ", subject->op_type);
-    }
-    fr_text_add_escaped(&text, why);
-    return fr_text_finish(&text, reason);
+    fr_edition *edition = fr_session_hold(session);
+    status = find_reason(edition, device, node, reason);
+    fr_edition_release(edition);
+    return status;
 }

@@ -8,7 +8,7 @@
 // `report` starts empty, and is left so on failure.
 fr_status fr_report_create(ferrule_session *session, fr_json *report);
 // Adds the member "skipping" to the open object.
-fr_status fr_report_add_skipping(fr_json *out, const ferrule_session *session);
+fr_status fr_report_add_skipping(fr_json *out, const fr_edition *edition);
 // Adds the name, type and shape to the open object.
 void fr_report_describe_edge(fr_json *out, const fr_edge *edge);
 

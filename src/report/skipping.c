@@ -19,7 +19,7 @@ static const struct {
 #define MOST_OUTPUTS_TRIED 8
 
 typedef struct reporter {
-    const ferrule_session *session;
+    const fr_edition *edition;
     fr_json *out;
 } reporter;
 
@@ -84,14 +84,14 @@ static fr_status skips_padding_alone(fr_step *step, const fr_tensor *signature, 
 
 // Many embedding models give both a vector for each token and a pooled one.
 static fr_status add_outputs_that_skip(const reporter *to, fr_step *step, const fr_tensor *signature) {
-    const fr_edge_list *own = &step->part->outputs, *all = &to->session->program->graph->outputs;
+    const fr_edge_list *own = &step->part->outputs, *all = &to->edition->program->graph->outputs;
     if (own->count < 2 || own->count > MOST_OUTPUTS_TRIED) return NULL;
     for (size_t port = 0; port < all->count; port++) {
         bool skips = false;
         for (size_t i = 0; i < own->count; i++)
             if (own->items[i] == all->items[port]) FR_TRY(skips_padding_alone(step, signature, i, &skips));
         fr_finding advice = {.kind = FR_ADVICE,
-                             .node = to->session->model->outputs.items[port].name,
+                             .node = to->edition->session->model->outputs.items[port].name,
                              .op_type = "output",
                              .text = "does not depend on masked tokens, so a run that asks only for it skips them"};
         if (skips) add_finding(to->out, step->part->segment.name, "padding", &advice);
@@ -124,9 +124,9 @@ static fr_status add_segment(fr_step *step, const fr_tensor *signature, void *co
     return NULL;
 }
 
-fr_status fr_report_add_skipping(fr_json *out, const ferrule_session *session) {
+fr_status fr_report_add_skipping(fr_json *out, const fr_edition *edition) {
     fr_json_begin_array(out, "skipping");
-    fr_status status = fr_visit_nominal_signatures(session->program->plan, add_segment, &(reporter){session, out});
+    fr_status status = fr_visit_nominal_signatures(edition->program->plan, add_segment, &(reporter){edition, out});
     fr_json_end(out);
     return status;
 }

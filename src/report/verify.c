@@ -14,6 +14,7 @@
 // A segment on one device, with the engine for the last inputs.
 typedef struct contender {
     const ferrule_device *device;
+    ferrule_device for_jobs; // a copy of it that shares the edition's prepared weights
     fr_graph *prepared;
     fr_engine engine;
 } contender;
@@ -28,7 +29,7 @@ typedef struct finding {
 } finding;
 
 typedef struct verifier {
-    ferrule_session *session;
+    fr_edition *edition;
     double tolerance;
     fr_arena arena;
     fr_map by_step;
@@ -82,39 +83,43 @@ static void retire(contender *runner) {
     *runner = (contender){0};
 }
 
-static fr_status compile(contender *runner, const ferrule_device *device, const fr_segment *segment,
-                         const fr_tensor *signature) {
+static fr_status compile(const verifier *work, contender *runner, const ferrule_device *device,
+                         const fr_segment *segment, const fr_tensor *signature) {
     if (runner->device != device) retire(runner);
     if (runner->engine.device && !runner->engine.specialised) return NULL;
     fr_engine_release(&runner->engine);
     runner->device = device;
-    if (!runner->prepared) FR_TRY(fr_engine_prepare(device, segment->graph, NULL, &runner->prepared));
-    return fr_engine_compile(&(ferrule_job){.device = device, .graph = runner->prepared, .segment = segment->graph},
-                             signature, &runner->engine);
+    runner->for_jobs = *device;
+    runner->for_jobs.prepared = work->edition->prepared;
+    if (!runner->prepared) FR_TRY(fr_engine_prepare(&runner->for_jobs, segment->graph, NULL, &runner->prepared));
+    return fr_engine_compile(
+        &(ferrule_job){.device = &runner->for_jobs, .graph = runner->prepared, .segment = segment->graph}, signature,
+        &runner->engine);
 }
 
 // If the device fails to build the segment, the slot learns so, and its next candidate is the one tested.
-static fr_status compile_tested(finding *found, const fr_tensor *signature) {
+static fr_status compile_tested(const verifier *work, finding *found, const fr_tensor *signature) {
     const fr_step *step = found->step;
     const ferrule_device *device = fr_slot_inspect(step->slot).device;
-    fr_status failure = compile(&found->tested, device, &step->part->segment, signature);
+    fr_status failure = compile(work, &found->tested, device, &step->part->segment, signature);
     if (!failure || ferrule_status_code(failure) == FERRULE_OUT_OF_MEMORY) return failure;
     ferrule_status_free(fr_slot_dry_run(step->slot, signature));
     if (fr_slot_inspect(step->slot).device == device) return failure;
     ferrule_status_free(failure);
-    return compile_tested(found, signature);
+    return compile_tested(work, found, signature);
 }
 
 static bool has_oracle(const verifier *work, const fr_segment *segment) {
     for (size_t i = 0; i < segment->graph->nodes.count; i++) {
-        if (!fr_device_converter(work->session->devices.reference, segment->graph->nodes.items[i], NULL)) return false;
+        if (!fr_device_converter(work->edition->session->devices.reference, segment->graph->nodes.items[i], NULL))
+            return false;
     }
     return true;
 }
 
 static fr_status compare_outputs(verifier *work, finding *found, const fr_tensor *signature, ferrule_run *run) {
     const fr_part *part = found->step->part;
-    FR_TRY(compile(&found->oracle, work->session->devices.reference, &part->segment, signature));
+    FR_TRY(compile(work, &found->oracle, work->edition->session->devices.reference, &part->segment, signature));
     ferrule_run oracle_run = *run;
     FR_NEED(oracle_run.outputs = fr_alloc(run->output_count, sizeof *run->outputs));
     fr_status status = fr_engine_run(&found->oracle.engine, &oracle_run);
@@ -139,7 +144,7 @@ static fr_status run_both(verifier *work, finding *found, fr_tensor *signature, 
     }
     found->runs++;
     run->scratch = &work->scratch;
-    FR_TRY(compile_tested(found, signature));
+    FR_TRY(compile_tested(work, found, signature));
     FR_TRY(fr_engine_run(&found->tested.engine, run));
     if (fr_device_is_reference(found->tested.device)) {
         found->compared = true;
@@ -203,8 +208,8 @@ ferrule_status *ferrule_session_verify(ferrule_session *session, const char *con
     size_t output_count = session->model->outputs.count;
     ferrule_value **outputs = fr_alloc(output_count, sizeof *outputs);
     FR_NEED(outputs);
-    verifier work = {.session = session, .tolerance = tolerance};
-    fr_execution execution = {.run_segment = run_segment, .context = &work};
+    verifier work = {.edition = fr_session_hold(session), .tolerance = tolerance};
+    fr_execution execution = {.edition = work.edition, .run_segment = run_segment, .context = &work};
     fr_status status =
         fr_session_run_named(session, &execution, input_names, inputs, input_count, NULL, outputs, output_count);
     if (!status) status = describe(&work, json);
@@ -217,5 +222,6 @@ ferrule_status *ferrule_session_verify(ferrule_session *session, const char *con
     fr_scratch_free(&work.scratch);
     fr_map_free(&work.by_step);
     fr_arena_free(&work.arena);
+    fr_edition_release(work.edition);
     return status;
 }

@@ -6,28 +6,30 @@
 #include "session/call.h"
 #include "session/workers.h"
 
-static fr_status add_device_programs(ferrule_session *session) {
+static fr_status add_device_programs(fr_edition *edition) {
+    ferrule_session *session = edition->session;
     const fr_name_list *names = &session->settings.batch_devices;
-    fr_arena *arena = &session->program->arena;
-    FR_NEED(session->batch_programs = fr_arena_alloc(arena, names->count, sizeof *session->batch_programs));
+    fr_arena *arena = &edition->program->arena;
+    FR_NEED(edition->batch_programs = fr_arena_alloc(arena, names->count, sizeof *edition->batch_programs));
     for (size_t i = 0; i < names->count; i++) {
         const ferrule_device *device;
         FR_TRY(fr_device_set_get(&session->devices, names->items[i], &device));
-        fr_program *program = session->program;
+        fr_program *program = edition->program;
         while (program && program->partition->preferred != device) program = program->next;
         if (!program) {
             const char *prefix = fr_arena_format(arena, "%s/", device->name);
             FR_NEED(prefix);
-            FR_TRY(fr_session_add_program(session, NULL, device, prefix, &program));
+            FR_TRY(fr_edition_add_program(edition, NULL, device, prefix, &program));
         }
-        session->batch_programs[i] = program;
+        edition->batch_programs[i] = program;
     }
     return NULL;
 }
 
-fr_status fr_batch_prepare(ferrule_session *session) {
-    FR_TRY(fr_splitter_create(session->model, &session->settings, &session->splitter));
-    return session->splitter && session->settings.batch_devices.count ? add_device_programs(session) : NULL;
+fr_status fr_batch_prepare(fr_edition *edition) {
+    const ferrule_session *session = edition->session;
+    FR_TRY(fr_splitter_create(session->model, &session->settings, &edition->splitter));
+    return edition->splitter && session->settings.batch_devices.count ? add_device_programs(edition) : NULL;
 }
 
 typedef struct part {
@@ -64,7 +66,8 @@ static fr_status run_part(const split_run *run, int64_t index) {
     }
     fr_execution execution = *run->execution;
     if (execution.trace) execution.trace = &own->trace;
-    const fr_program *program = run->session->batch_programs ? run->session->batch_programs[index] : run->program;
+    const fr_program *program =
+        execution.edition->batch_programs ? execution.edition->batch_programs[index] : run->program;
     fr_budget *outer = fr_budget_swap(execution.budget);
     fr_status status =
         fr_plan_run(program->plan, &execution, &(fr_plan_call){own->inputs, own->outputs, .wanted = run->call->wanted});
@@ -96,7 +99,8 @@ static void run_parts(split_run *run) {
     // A `run_segment` hook is not thread-safe, so with one the caller runs every part itself.
     int64_t wanted = run->execution->run_segment ? 0 : run->split.parts - 1, submitted = 0, begun = 0;
     for (; submitted < wanted; submitted++) {
-        run->parts[submitted].helper = (fr_task){.run = help, .context = run, .owner = run->session->splitter};
+        run->parts[submitted].helper =
+            (fr_task){.run = help, .context = run, .owner = run->execution->edition->splitter};
         fr_status no_worker = fr_workers_submit(&run->parts[submitted].helper);
         ferrule_status_free(no_worker);
         if (no_worker) break;
@@ -117,6 +121,7 @@ static fr_status merge_trace(fr_trace *whole, const fr_trace *own) {
         FR_TRY(fr_trace_add(whole, step->name, step->kind, step->start_ns, step->flops, step->bytes));
         fr_trace_step *added = &whole->steps.items[whole->steps.count - 1];
         added->duration_ns = step->duration_ns;
+        FR_TRY(fr_trace_attribute(whole, step->layer, step->precision));
         added->tokens = step->tokens;
         added->live_tokens = step->live_tokens;
     }
@@ -176,7 +181,8 @@ fr_status fr_batch_run(ferrule_session *session, const fr_program *program, cons
     }
     fr_arena arena = {0};
     split_run run = {.session = session, .program = program, .execution = execution, .call = call};
-    fr_status status = fr_splitter_decide(session->splitter, program->graph, call->inputs, &arena, &run.split);
+    fr_status status =
+        fr_splitter_decide(execution->edition->splitter, program->graph, call->inputs, &arena, &run.split);
     if (!status)
         status =
             run.split.parts ? run_split(&run, session->model, &arena) : fr_plan_run(program->plan, execution, call);

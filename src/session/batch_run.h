@@ -5,8 +5,8 @@
 #include "session/execute.h"
 #include "session/session.h"
 
-// Sets `splitter` and `batch_programs` of a session that has its first program.
-fr_status fr_batch_prepare(ferrule_session *session);
+// Sets `splitter` and `batch_programs` of an edition that has its first program.
+fr_status fr_batch_prepare(fr_edition *edition);
 
 // As fr_plan_run for the program's plan, but in parts if the rows of these inputs are independent.
 fr_status fr_batch_run(ferrule_session *session, const fr_program *program, const fr_execution *execution,

@@ -75,10 +75,10 @@ static fr_status port_of_register(const fr_plan *plan, int number, fr_cache_port
     return NULL;
 }
 
-fr_status fr_session_cache_ports(ferrule_session *session, const fr_cache_port **ports) {
-    fr_program *program = session->program;
+fr_status fr_edition_cache_ports(fr_edition *edition, const fr_cache_port **ports) {
+    fr_program *program = edition->program;
     if ((*ports = program->cache_ports)) return NULL;
-    size_t count = session->model->inputs.count;
+    size_t count = edition->session->model->inputs.count;
     fr_cache_port *found = fr_alloc(count, sizeof *found), *earlier = NULL;
     FR_NEED(found);
     fr_status status = NULL;

@@ -4,9 +4,9 @@
 
 #include "session/session.h"
 
-// Gives an array that the session keeps, with one for each of the model's required inputs. An input that takes pages
+// Gives an array that the edition keeps, with one for each of the model's required inputs. An input that takes pages
 // may be fed a paged value. Its present is then that same value, or a dense tensor if an If took a branch that does not
 // read the past.
-fr_status fr_session_cache_ports(ferrule_session *session, const fr_cache_port **ports);
+fr_status fr_edition_cache_ports(fr_edition *edition, const fr_cache_port **ports);
 
 #endif

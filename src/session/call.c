@@ -29,9 +29,9 @@ static fr_status make_optional(ferrule_value **value) {
 }
 
 // Finds the program for the feeds, and gives a reference to each of its inputs. `fed` is room for flags.
-static fr_status gather_inputs(ferrule_session *session, ferrule_value *const *feeds, bool *fed,
-                               const fr_program **program, ferrule_value **inputs) {
-    const fr_model *model = session->model;
+static fr_status gather_inputs(fr_edition *edition, ferrule_value *const *feeds, bool *fed, const fr_program **program,
+                               ferrule_value **inputs) {
+    const fr_model *model = edition->session->model;
     size_t count = 0;
     for (; count < model->inputs.count; count++) {
         ferrule_value *feed = feeds[count];
@@ -45,7 +45,7 @@ static fr_status gather_inputs(ferrule_session *session, ferrule_value *const *f
         const fr_edge *edge = model->default_edges.items[i];
         fed[i] = overrides[i] && fr_edge_is_read(edge);
     }
-    FR_TRY(fr_session_program_for(session, fed, program));
+    FR_TRY(fr_edition_program_for(edition, fed, program));
     for (size_t i = 0; (*program)->fed && i < model->default_inputs.count; i++) {
         if (!(*program)->fed[i]) continue;
         inputs[count] = ferrule_value_retain(overrides[i]);
@@ -57,21 +57,22 @@ static fr_status gather_inputs(ferrule_session *session, ferrule_value *const *f
 
 static fr_status run_program(ferrule_session *session, const fr_program *program, const fr_execution *execution,
                              const fr_plan_call *call) {
-    FR_TRY(session->splitter ? fr_batch_run(session, program, execution, call)
-                             : fr_plan_run(program->plan, execution, call));
-    fr_status status = fr_cache_record_inputs(session->cache, call->inputs);
+    FR_TRY(execution->edition->splitter ? fr_batch_run(session, program, execution, call)
+                                        : fr_plan_run(program->plan, execution, call));
+    fr_status status = fr_cache_record_inputs(execution->edition->cache, call->inputs);
     if (status) fr_values_clear(call->outputs, session->model->outputs.count);
     return status;
 }
 
 static fr_status run_feeds(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call) {
-    if (feeds_are_plain(session->model, call->inputs)) return run_program(session, session->program, execution, call);
+    if (feeds_are_plain(session->model, call->inputs))
+        return run_program(session, execution->edition->program, execution, call);
     size_t count = fr_feed_count(session);
     fr_buffer buffer;
     ferrule_value **inputs = fr_buffer_open(&buffer, count + fr_slots_for_flags(count));
     FR_NEED(inputs);
     const fr_program *program = NULL;
-    fr_status status = gather_inputs(session, call->inputs, (bool *)(inputs + count), &program, inputs);
+    fr_status status = gather_inputs(execution->edition, call->inputs, (bool *)(inputs + count), &program, inputs);
     fr_plan_call gathered = *call;
     gathered.inputs = inputs;
     if (!status) status = run_program(session, program, execution, &gathered);
@@ -180,7 +181,7 @@ static fr_status run_on_timeline(ferrule_session *session, fr_execution *executi
     execution->timeline = &timeline;
     fr_overlaps overlaps;
     bool may_append = call->destinations && !execution->run_segment && feeds_are_plain(session->model, call->inputs);
-    fr_status status = fr_overlaps_begin(&overlaps, session, call, may_append);
+    fr_status status = fr_overlaps_begin(&overlaps, execution->edition, call, may_append);
     if (!status && execution->lender) {
         status = fr_timeline_borrow(&timeline, execution->lender, execution->lent_stream,
                                     (fr_value_span){call->inputs, fr_feed_count(session)},
@@ -201,11 +202,13 @@ static bool has_deferred_outputs(const fr_model *model, const fr_plan_call *call
     return false;
 }
 
-fr_status fr_session_call(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call) {
+static fr_status call_edition(fr_edition *edition, const fr_execution *execution, const fr_plan_call *call) {
+    ferrule_session *session = edition->session;
     const fr_settings *settings = &session->settings;
     fr_execution limited = *execution;
+    limited.edition = edition;
     // Profiles are built for whole segments, so a recording needs every input that those take.
-    limited.whole_steps = call->wanted && fr_cache_is_recording(session->cache);
+    limited.whole_steps = call->wanted && fr_cache_is_recording(edition->cache);
     int64_t start = fr_now_ns();
     if (!limited.arrival_ns) limited.arrival_ns = start;
     if (settings->run_ns) limited.stop.deadline_ns = start + settings->run_ns;
@@ -227,6 +230,14 @@ fr_status fr_session_call(ferrule_session *session, const fr_execution *executio
         ferrule_status_free(cause);
     }
     fr_budget_release(limited.budget);
+    return status;
+}
+
+fr_status fr_session_call(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call) {
+    if (execution->edition) return call_edition(execution->edition, execution, call);
+    fr_edition *edition = fr_session_hold(session);
+    fr_status status = call_edition(edition, execution, call);
+    fr_edition_release(edition);
     return status;
 }
 

@@ -23,7 +23,9 @@ ferrule_status *ferrule_session_stats(ferrule_session *session, char **json) {
     for (size_t i = 0; i < session->devices.order.count; i++)
         fr_json_string(&out, NULL, session->devices.order.items[i]->name);
     fr_json_end(&out);
-    fr_cache_add_stats(session->cache, &out);
+    fr_edition *edition = fr_session_hold(session);
+    fr_cache_add_stats(edition->cache, &out);
+    fr_edition_release(edition);
     int64_t count = fr_histogram_count(&session->latencies);
     add_durations(&out, "latency_seconds", &session->latencies, 0);
     add_durations(&out, "wait_seconds", &session->waits, fr_max(0, count - fr_histogram_count(&session->waits)));
@@ -33,11 +35,18 @@ ferrule_status *ferrule_session_stats(ferrule_session *session, char **json) {
 }
 
 void ferrule_session_wait(ferrule_session *session) {
-    if (session) fr_cache_wait(session->cache);
+    if (!session) return;
+    fr_edition *edition = fr_session_hold(session);
+    fr_cache_wait(edition->cache);
+    fr_edition_release(edition);
 }
 
 void ferrule_session_trim(ferrule_session *session, size_t keep_bytes) {
-    if (session) fr_cache_trim(session->cache, keep_bytes);
-    if (session) fr_session_trim_spaces(session);
+    if (session) {
+        fr_edition *edition = fr_session_hold(session);
+        fr_cache_trim(edition->cache, keep_bytes);
+        fr_edition_release(edition);
+        fr_session_trim_spaces(session);
+    }
     fr_recycler_drain();
 }

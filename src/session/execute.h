@@ -6,6 +6,7 @@
 
 // The state of one run of the model, which the bodies of its control flow share.
 typedef struct fr_execution {
+    fr_edition *edition; // that the run uses. If it is NULL, fr_session_call takes the session's current one
     fr_stop stop;
     int64_t arrival_ns;    // 0 for now
     fr_budget *budget;     // NULL unless the run's memory is capped

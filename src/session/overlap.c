@@ -36,12 +36,12 @@ static fr_status find_overlap(const fr_overlaps *overlaps, size_t out, const fer
     const extent *extents = (const extent *)overlaps->extents.slots;
     ferrule_value *const *inputs = overlaps->call->inputs;
     extent own = extent_of(destination);
-    for (size_t in = 0, count = fr_feed_count(overlaps->session); in < count && !*found; in++) {
+    for (size_t in = 0, count = fr_feed_count(overlaps->edition->session); in < count && !*found; in++) {
         if (!intersect(own, extents[in]) || !shares_memory(destination, inputs[in])) continue;
         *found = !overlaps->may_append || !is_same_tensor(destination, inputs[in]);
         if (*found) break;
         const fr_cache_port *ports;
-        FR_TRY(fr_session_cache_ports(overlaps->session, &ports));
+        FR_TRY(fr_edition_cache_ports(overlaps->edition, &ports));
         *found = !ports[in].in_place || ports[in].present != (int)out;
     }
     return NULL;
@@ -74,7 +74,7 @@ static void *allocate_apart(void *context, ferrule_dtype dtype, const int64_t *d
 
 static fr_status begin_detour(fr_overlaps *overlaps, size_t out, ferrule_value *deferred) {
     if (!overlaps->detours)
-        FR_NEED(overlaps->detours = fr_alloc(overlaps->session->model->outputs.count, sizeof(fr_detour)));
+        FR_NEED(overlaps->detours = fr_alloc(overlaps->edition->session->model->outputs.count, sizeof(fr_detour)));
     if (deferred->allocate == allocate_apart) return NULL; // it is given for an earlier output too
     overlaps->detours[out] = (fr_detour){overlaps, deferred->allocate, deferred->release_context};
     deferred->allocate = allocate_apart;
@@ -93,11 +93,11 @@ static void end_detour(const fr_detour *detour, ferrule_value *deferred, bool su
 
 // ---- One call ----
 
-fr_status fr_overlaps_begin(fr_overlaps *overlaps, ferrule_session *session, const fr_plan_call *call,
-                            bool may_append) {
+fr_status fr_overlaps_begin(fr_overlaps *overlaps, fr_edition *edition, const fr_plan_call *call, bool may_append) {
     _Static_assert(sizeof(extent) == 2 * sizeof(ferrule_value *), "two slots hold an extent");
     // The buffer is large, so the struct is not zeroed as a whole.
-    overlaps->session = session;
+    overlaps->edition = edition;
+    const ferrule_session *session = edition->session;
     overlaps->call = call;
     overlaps->may_append = may_append;
     overlaps->over_inputs = false;
@@ -119,7 +119,7 @@ fr_status fr_overlaps_begin(fr_overlaps *overlaps, ferrule_session *session, con
 }
 
 void fr_overlaps_end(fr_overlaps *overlaps, bool succeeded) {
-    for (size_t out = 0; overlaps->detours && out < overlaps->session->model->outputs.count; out++) {
+    for (size_t out = 0; overlaps->detours && out < overlaps->edition->session->model->outputs.count; out++) {
         const fr_detour *detour = &overlaps->detours[out];
         if (detour->allocate) end_detour(detour, overlaps->call->destinations[out], succeeded);
     }

@@ -8,6 +8,7 @@
 #define FR_NO_REGISTER (-1)
 
 typedef struct fr_plan fr_plan;
+typedef struct fr_edition fr_edition;
 
 typedef struct fr_step {
     const fr_part *part;

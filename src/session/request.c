@@ -342,6 +342,8 @@ ferrule_status *ferrule_request_trace(ferrule_request *request, char **json) {
         fr_json_number(&out, "duration_ns", (double)step->duration_ns);
         fr_json_number(&out, "flops", step->flops);
         fr_json_number(&out, "bytes", step->bytes);
+        if (step->layer) fr_json_string(&out, "layer", step->layer);
+        if (step->precision) fr_json_string(&out, "precision", fr_precision_name(step->precision));
         if (step->tokens) {
             fr_json_number(&out, "tokens", (double)step->tokens);
             fr_json_number(&out, "live_tokens", (double)step->live_tokens);

@@ -4,47 +4,45 @@
 
 #include "base/admission.h"
 #include "base/histogram.h"
-#include "batch/split.h"
+#include "session/edition.h"
 #include "session/options.h"
-#include "session/plan.h"
 #include "session/runtime.h"
 
 struct ferrule_session {
     atomic_int references;
     ferrule_runtime *runtime;
     fr_settings settings;
-    fr_model *model; // its graph stays as the file has it
-    fr_prepared *prepared;
+    fr_model *model;       // its graph stays as the file has it
+    bool is_trial;         // so its model is a view of another session's; see trial.h
+    fr_prepared *prepared; // of its devices, when they are used outside any edition
     fr_device_set devices;
-    fr_cache *cache;
-    // A list that only grows. The first program serves ordinary runs. Those after it serve the other devices of
-    // `batch_split`, and runs that feed inputs with a default.
-    fr_program *program;
-    fr_splitter *splitter;             // NULL unless `batch_split` is on
-    const fr_program **batch_programs; // for each device that `batch_split` names, or NULL
+    _Atomic(fr_edition *) edition; // read it with fr_session_hold, unless the session never adopts choices
+    fr_edition *editions;          // every one that it has had, the newest first
 
     fr_monitor monitor;
-    fr_claim changing;                // see fr_session_lock
-    FR_LIST(fr_program *) unfinished; // kept because the cache refers to them
+    fr_claim changing; // see fr_session_lock
+    fr_claim steady;   // see fr_session_hold_steady
 
     fr_lane lane;
     fr_histogram latencies; // of whole runs, from their arrival
     fr_histogram waits;     // of those that had to queue
 };
 
-// Takes ownership of `model`, even on failure. `stored` is NULL, or the `portable` settings that a bundle kept. Nothing
-// is compiled, and no weight is prepared.
+// Takes ownership of `model`, even on failure. `stored` is NULL, or the `portable` settings that a bundle kept.
+// `choices` is copied, and may be NULL. Nothing is compiled, and no weight is prepared.
 fr_status fr_session_create(ferrule_runtime *runtime, fr_model *model, const ferrule_options *options,
-                            const fr_setting_list *stored, ferrule_session **session);
+                            const fr_setting_list *stored, const fr_choices *choices, ferrule_session **session);
 
 // Held while adding a device or a program to an open session. Runs go on meanwhile.
 void fr_session_lock(ferrule_session *session);
 void fr_session_unlock(ferrule_session *session);
 
-// Adds a program to the chain, under the lock. `fed` is copied; it and `first` may be NULL.
-fr_status fr_session_add_program(ferrule_session *session, const bool *fed, const ferrule_device *first,
-                                 const char *prefix, fr_program **program);
-// A program that takes at least the inputs with a default that `fed` marks.
-fr_status fr_session_program_for(ferrule_session *session, const bool *fed, const fr_program **program);
+// As fr_session_hold, but no choices are adopted until the release, so a change to the edition is not lost.
+fr_edition *fr_session_hold_steady(ferrule_session *session);
+void fr_session_release_steady(fr_edition *edition);
+// Has later runs use a copy of these choices, while those in flight end with the old ones. The session keeps its
+// profiles, what it has recorded and its statistics. Its profiles' engines are built first, and a failure changes
+// nothing.
+fr_status fr_session_adopt(ferrule_session *session, const fr_choices *choices);
 
 #endif

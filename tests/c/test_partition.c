@@ -94,7 +94,7 @@ static void alternate_cheap_nodes_are_not_offloaded(void **state) {
     fr_text_add(&script, ": a15");
     offload.refuses = refuses_capitals;
     ferrule_session *session = offload_open(script.chars, "backends=loose,cpu");
-    assert_int_equal(session->program->segments.count, 1);
+    assert_int_equal(session->edition->program->segments.count, 1);
     assert_string_equal(offload_answer(session, 2), "1.5 0.5");
     assert_int_equal(offload.compiles, 0);
     ferrule_session_release(session);
@@ -304,7 +304,7 @@ static void random_refusals_give_no_cycle_and_the_same_answer(void **state) {
         const char *option = options[graph_seed % FR_COUNT_OF(options)];
         ferrule_session *oracle = offload_open(script, "backends=reference");
         ferrule_session *session = offload_open(script, option), *again = offload_open(script, option);
-        assert_ordered(session->program->partition);
+        assert_ordered(session->edition->program->partition);
         snprintf(expected, sizeof expected, "%s", offload_layout(session));
         assert_string_equal(offload_layout(again), expected);
         for (int64_t length = 3; length <= 5; length += 2) {

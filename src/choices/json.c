@@ -1,0 +1,227 @@
+// Choices as JSON.
+#include <math.h>
+#include <string.h>
+
+#include "base/suggest.h"
+#include "choices/choices.h"
+#include "graph/json_numbers.h"
+#include "passes/steps.h"
+
+#define CHOICES_VERSION 1
+#define STATISTIC_COUNT 4
+
+static const char *const statistic_names[STATISTIC_COUNT] = {"lowest", "highest", "mean", "rms"};
+
+// ---- Writing ----
+
+static void write_layer(fr_json *json, const char *name, fr_layer_choice choice) {
+    const char *precision = choice.precision ? fr_precision_name(choice.precision) : NULL;
+    if (!choice.is_forced) {
+        fr_json_string(json, name, precision);
+        return;
+    }
+    fr_json_begin_object(json, name);
+    fr_json_string(json, "precision", precision);
+    fr_json_bool(json, "forced", true);
+    fr_json_end(json);
+}
+
+static void write_value(const fr_choices *choices, const fr_edge *value, fr_json *json) {
+    const fr_calibration *calibration = value ? fr_choices_calibration(choices, value) : NULL;
+    if (!calibration) return;
+    const float *statistics[] = {calibration->lowest, calibration->highest, calibration->mean, calibration->rms};
+    fr_json_begin_object(json, NULL);
+    fr_json_string(json, "value", value->name);
+    fr_json_string(json, "node", value->producer ? value->producer->name : NULL);
+    fr_json_number(json, "axis", calibration->axis);
+    for (int i = 0; i < STATISTIC_COUNT; i++) {
+        fr_json_elements(json, statistic_names[i],
+                         &(fr_tensor){FERRULE_FLOAT32, {1, {calibration->channels}}, (void *)statistics[i]});
+    }
+    fr_json_end(json);
+}
+
+static void write_values(const fr_choices *choices, const fr_graph *graph, fr_json *json) {
+    for (size_t index = 0; index < graph->nodes.count; index++) {
+        const fr_node *node = graph->nodes.items[index];
+        for (int i = 0; i < node->attribute_count; i++)
+            if (fr_body_at(node, i)) write_values(choices, fr_body_at(node, i), json);
+        for (int i = 0; i < node->output_count; i++) write_value(choices, node->outputs[i], json);
+    }
+}
+
+void fr_outcome_write(const fr_outcome *outcome, fr_json *json, const char *name) {
+    if (!outcome->samples) {
+        fr_json_null(json, name);
+        return;
+    }
+    fr_json_begin_object(json, name);
+    fr_json_number(json, "max_error", outcome->max_error);
+    fr_json_number(json, "error", outcome->error);
+    fr_json_number(json, "gain", outcome->gain);
+    fr_json_number(json, "samples", (double)outcome->samples);
+    fr_json_end(json);
+}
+
+void fr_choices_write(const fr_choices *choices, const fr_layers *layers, fr_json *json, const char *name) {
+    fr_json_begin_object(json, name);
+    fr_json_number(json, "version", CHOICES_VERSION);
+    fr_json_begin_object(json, "layers");
+    for (size_t i = 0; i < layers->nodes.count; i++)
+        write_layer(json, layers->nodes.items[i]->name, fr_choices_layer(choices, layers->nodes.items[i]->name));
+    fr_json_end(json);
+    fr_json_begin_array(json, "calibration");
+    for (size_t i = 0; i < layers->graph->inputs.count; i++) write_value(choices, layers->graph->inputs.items[i], json);
+    write_values(choices, layers->graph, json);
+    fr_json_end(json);
+    fr_outcome_write(&choices->outcome, json, "outcome");
+    fr_json_end(json);
+}
+
+// ---- Reading ----
+
+typedef struct reader {
+    fr_choices *choices;
+    fr_arena arena;
+    fr_node_list nodes; // of every graph
+    fr_map by_name;     // the same
+    fr_map inputs;      // of the model, by name
+    fr_map values;      // those and the nodes' outputs, by name; `repeated` if there are several
+} reader;
+
+static fr_edge repeated;
+
+static fr_status index_value(reader *in, fr_edge *value) {
+    if (!value) return NULL;
+    fr_key key = fr_name_key(value->name);
+    FR_NEED(fr_map_put(&in->values, key, fr_map_get(&in->values, key) ? &repeated : value));
+    return NULL;
+}
+
+static fr_status index_nodes(reader *in, const fr_graph *graph) {
+    for (size_t index = 0; index < graph->nodes.count; index++) {
+        fr_node *node = graph->nodes.items[index];
+        FR_NEED(FR_PUSH(&in->arena, in->nodes, node) && fr_map_put(&in->by_name, fr_name_key(node->name), node));
+        for (int i = 0; i < node->output_count; i++) FR_TRY(index_value(in, node->outputs[i]));
+        for (int i = 0; i < node->attribute_count; i++)
+            if (fr_body_at(node, i)) FR_TRY(index_nodes(in, fr_body_at(node, i)));
+    }
+    return NULL;
+}
+
+static fr_status index_model(reader *in, const fr_graph *model) {
+    for (size_t i = 0; i < model->inputs.count; i++) {
+        FR_NEED(fr_map_put(&in->inputs, fr_name_key(model->inputs.items[i]->name), model->inputs.items[i]));
+        FR_TRY(index_value(in, model->inputs.items[i]));
+    }
+    return index_nodes(in, model);
+}
+
+static fr_status no_such_layer(const reader *in, const char *name) {
+    fr_suggestion suggestion = {.wanted = name};
+    for (size_t i = 0; i < in->nodes.count; i++)
+        if (fr_node_can_be_layer(in->nodes.items[i])) fr_suggest(&suggestion, in->nodes.items[i]->name);
+    fr_text text = {0};
+    fr_text_add(&text, "the model has no layer '%s'", name);
+    fr_text_add_suggestion(&text, &suggestion);
+    return fr_text_error(FERRULE_INVALID_ARGUMENT, &text);
+}
+
+static fr_status read_layer(reader *in, const cJSON *entry) {
+    const char *name = entry->string;
+    const fr_node *node = fr_map_get(&in->by_name, fr_name_key(name));
+    if (!node) return no_such_layer(in, name);
+    if (!fr_node_can_be_layer(node))
+        return fr_error(FERRULE_INVALID_ARGUMENT, "node '%s' (%s) is not a layer, so it has no precision", name,
+                        node->op_type);
+    if (cJSON_IsNull(entry)) return NULL;
+    const char *text = cJSON_GetStringValue(cJSON_IsObject(entry) ? fr_json_member(entry, "precision") : entry);
+    fr_layer_choice choice = {fr_precision_named(text ? text : ""), cJSON_IsTrue(fr_json_member(entry, "forced"))};
+    if (choice.precision) return fr_choices_set_layer(in->choices, name, choice);
+    return fr_error(FERRULE_INVALID_ARGUMENT, "layer '%s': its precision must be f32, f16, tf32, bf16, int8, w8 or w4",
+                    name);
+}
+
+static fr_status find_value(const reader *in, const char *name, const cJSON *producer, const fr_edge **value) {
+    const fr_node *node =
+        cJSON_IsString(producer) ? fr_map_get(&in->by_name, fr_name_key(producer->valuestring)) : NULL;
+    *value = !producer                ? fr_map_get(&in->values, fr_name_key(name))
+             : cJSON_IsNull(producer) ? fr_map_get(&in->inputs, fr_name_key(name))
+                                      : NULL;
+    for (int i = 0; node && i < node->output_count; i++)
+        if (node->outputs[i] && !strcmp(node->outputs[i]->name, name)) *value = node->outputs[i];
+    if (*value == &repeated)
+        return fr_error(FERRULE_INVALID_ARGUMENT, "several values have that name, so \"node\" must name its producer");
+    if (*value) return NULL;
+    return fr_error(FERRULE_INVALID_ARGUMENT, "the model has no such %s",
+                    producer ? "value with that \"node\"" : "input, and no node has such an output");
+}
+
+static fr_status read_statistic(reader *in, const cJSON *list, const char *name, int64_t channels, const float **read) {
+    float *numbers = fr_arena_alloc(&in->arena, (size_t)channels, sizeof *numbers);
+    FR_NEED(*read = numbers);
+    bool is_sound =
+        channels > 0 && fr_json_read_elements(list, &(fr_tensor){FERRULE_FLOAT32, {1, {channels}}, numbers});
+    for (int64_t i = 0; is_sound && i < channels; i++) is_sound = isfinite(numbers[i]);
+    if (is_sound) return NULL;
+    return fr_error(FERRULE_INVALID_ARGUMENT, "\"%s\" must be a list with a finite number for each channel", name);
+}
+
+static fr_status read_value(reader *in, const cJSON *entry, const char *name) {
+    const fr_edge *value;
+    FR_TRY(find_value(in, name, fr_json_member(entry, "node"), &value));
+    int64_t axis;
+    if (!fr_json_read_int(fr_json_member(entry, "axis"), &axis) || (axis != 1 && axis != -1))
+        return fr_error(FERRULE_INVALID_ARGUMENT, "\"axis\" must be 1 or -1");
+    fr_calibration read = {(int)axis, cJSON_GetArraySize(fr_json_member(entry, statistic_names[0]))};
+    const float **statistics[] = {&read.lowest, &read.highest, &read.mean, &read.rms};
+    for (int i = 0; i < STATISTIC_COUNT; i++)
+        FR_TRY(read_statistic(in, fr_json_member(entry, statistic_names[i]), statistic_names[i], read.channels,
+                              statistics[i]));
+    for (int64_t i = 0; i < read.channels; i++) {
+        if (read.lowest[i] <= read.highest[i] && read.rms[i] >= 0) continue;
+        return fr_error(FERRULE_INVALID_ARGUMENT,
+                        "channel %lld has \"lowest\" above \"highest\", or a negative \"rms\"", (long long)i);
+    }
+    return fr_choices_set_calibration(in->choices, value, &read);
+}
+
+static fr_status read_outcome(const cJSON *object, fr_outcome *outcome) {
+    if (!object || cJSON_IsNull(object)) return NULL;
+    outcome->max_error = cJSON_GetNumberValue(fr_json_member(object, "max_error"));
+    outcome->error = cJSON_GetNumberValue(fr_json_member(object, "error"));
+    outcome->gain = cJSON_GetNumberValue(fr_json_member(object, "gain"));
+    if (outcome->max_error >= 0 && outcome->error >= 0 && outcome->gain >= 0 &&
+        fr_json_read_int(fr_json_member(object, "samples"), &outcome->samples) && outcome->samples > 0)
+        return NULL;
+    return fr_error(FERRULE_INVALID_ARGUMENT,
+                    "\"outcome\" must have the numbers \"max_error\", \"error\", \"gain\" and \"samples\"");
+}
+
+static fr_status read_all(reader *in, const cJSON *object, const fr_graph *model) {
+    const cJSON *version = fr_json_member(object, "version"), *layers = fr_json_member(object, "layers"),
+                *values = fr_json_member(object, "calibration"), *entry;
+    if (version && cJSON_GetNumberValue(version) != CHOICES_VERSION)
+        return fr_error(FERRULE_UNSUPPORTED, "this release reads version %d only", CHOICES_VERSION);
+    if (!cJSON_IsObject(object) || (object->child && !layers && !values) || (layers && !cJSON_IsObject(layers)) ||
+        (values && !cJSON_IsArray(values)))
+        return fr_error(FERRULE_INVALID_ARGUMENT, "expected {\"layers\": {NAME: PRECISION}, \"calibration\": [...]}");
+    FR_TRY(index_model(in, model));
+    cJSON_ArrayForEach(entry, layers) FR_TRY(read_layer(in, entry));
+    cJSON_ArrayForEach(entry, values) {
+        const char *name = cJSON_GetStringValue(fr_json_member(entry, "value"));
+        if (!name) return fr_error(FERRULE_INVALID_ARGUMENT, "each calibration needs the name of its \"value\"");
+        FR_TRY(fr_context(read_value(in, entry, name), "calibration of '%s'", name));
+    }
+    return read_outcome(fr_json_member(object, "outcome"), &in->choices->outcome);
+}
+
+fr_status fr_choices_read(const cJSON *object, const fr_graph *model, fr_choices *choices) {
+    reader in = {choices};
+    fr_status status = read_all(&in, object, model);
+    fr_map_free(&in.by_name);
+    fr_map_free(&in.inputs);
+    fr_map_free(&in.values);
+    fr_arena_free(&in.arena);
+    return status;
+}

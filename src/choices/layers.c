@@ -1,0 +1,56 @@
+// Finding a model's layers.
+#include "choices/choices.h"
+#include "passes/steps.h"
+
+bool fr_node_can_be_layer(const fr_node *node) {
+    switch (node->opcode) {
+    case OP_MatMul:
+    case OP_Gemm:
+    case OP_Conv:
+    case OP_ConvTranspose:
+    case OP_RNN:
+    case OP_GRU:
+    case OP_LSTM:
+    case OP_DeformConv:
+    case OP_CausalConvWithState:
+    case OP_GroupedMatMul:
+    case OP_LinearAttention:
+    case OP_PREVIEW_FlexAttention:
+    case OP_MS_FusedConv:
+    case OP_MS_FusedGemm:
+    case OP_MS_FusedMatMul:
+    case OP_MS_TransposeMatMul:
+    case OP_MS_Attention:
+    case OP_Attention:
+    case OP_MS_GroupQueryAttention:
+    case OP_MS_MultiHeadAttention: return true;
+    case OP_Einsum: return node->input_count > 1;
+    default: return false;
+    }
+}
+
+static fr_status add_layers(const fr_graph *graph, fr_node_list *nodes) {
+    for (size_t index = 0; index < graph->nodes.count; index++) {
+        fr_node *node = graph->nodes.items[index];
+        const fr_edge *operand = fr_node_input(node, 0);
+        if (fr_node_can_be_layer(node) && operand && (operand->type.dtype == FERRULE_FLOAT32 || !operand->type.dtype))
+            FR_NEED(FR_PUSH(NULL, *nodes, node));
+        for (int i = 0; i < node->attribute_count; i++)
+            if (fr_body_at(node, i)) FR_TRY(add_layers(fr_body_at(node, i), nodes));
+    }
+    return NULL;
+}
+
+fr_status fr_layers_find(const fr_graph *model, fr_layers *layers) {
+    *layers = (fr_layers){0};
+    FR_TRY(fr_graph_clone(model, &layers->graph));
+    FR_TRY(fr_infer_types(layers->graph));
+    FR_TRY(fr_estimate_shapes(layers->graph, NULL));
+    return add_layers(layers->graph, &layers->nodes);
+}
+
+void fr_layers_free(fr_layers *layers) {
+    fr_graph_free(layers->graph);
+    fr_free(layers->nodes.items);
+    *layers = (fr_layers){0};
+}

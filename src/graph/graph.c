@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "graph/calibrated.h"
+
 #define DROPPED SIZE_MAX // the id of an edge that is about to be removed
 
 fr_graph *fr_graph_create(const char *name, int opset) {
@@ -54,7 +56,7 @@ void fr_edge_replace(fr_edge *edge, fr_edge *replacement) {
     edge->replacement = replacement;
     replacement->use_count += edge->use_count;
     replacement->is_output |= edge->is_output;
-    if (!replacement->calibration) replacement->calibration = edge->calibration;
+    fr_edge_inherit_calibration(replacement, edge->calibration);
 }
 
 // A node is needed if something reads one of its outputs, unless a rewrite has given that output another producer.

@@ -102,6 +102,13 @@ static void print_node(fr_text *text, const fr_node *node, int indent) {
     for (int i = 0; i < node->attribute_count; i++) print_attribute(text, &node->attributes[i], indent);
     fr_text_add(text, "  # ");
     fr_text_add_escaped(text, node->name);
+    if (node->choice.precision > FR_PRECISION_F32)
+        fr_text_add(text, " [%s]", fr_precision_name(node->choice.precision));
+    for (int i = 0; i < node->input_count; i++) {
+        const fr_edge *input = node->inputs[i];
+        if (input && input->calibration && !input->weight)
+            fr_text_add(text, " [%%%zu is calibrated along axis %d]", input->id, input->calibration->axis);
+    }
     fr_text_add(text, "\n");
 }
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/numbers.h"
+#include "graph/calibrated.h"
 #include "graph/element.h"
 
 bool fr_builder_try(fr_builder *builder, fr_status status) {
@@ -107,6 +108,7 @@ fr_edge *fr_emit_copy(fr_builder *builder, const fr_node *node, fr_edge *const *
     fr_edge *output = copy ? fr_graph_add_edge(builder->graph, node->outputs[0]->name) : NULL;
     if (!fr_builder_need(builder, output)) return NULL;
     for (int i = 0; i < node->input_count; i++) copy->inputs[i] = fr_edge_resolve(inputs[i]);
+    fr_inherit_input_calibration(copy, node);
     output->type = node->outputs[0]->type;
     output->token_set = node->outputs[0]->token_set;
     output->producer = copy;

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "graph/calibrated.h"
 #include "ops/nn/packed_tokens.h"
 
 // ---- Nodes ----
@@ -24,6 +25,7 @@ static fr_status copy_node(fr_graph *graph, const fr_node *node, fr_edge *const 
     FR_NEED(copy);
     if (axis != FR_NO_AXIS) FR_TRY(set_axis(&graph->arena, copy, axis));
     for (int i = 0; i < node->input_count; i++) copy->inputs[i] = fr_edge_resolve(inputs[i]);
+    fr_inherit_input_calibration(copy, node);
     for (int i = 0; i < node->output_count; i++) {
         if (!node->outputs[i]) continue;
         FR_NEED(copy->outputs[i] = fr_graph_add_edge(graph, node->outputs[i]->name));

@@ -204,6 +204,8 @@ static void rewrite_attention(rewriter *r, const fr_region *region, const fr_mas
     if (!result) return;
     fr_edge *original = a->pattern.last->outputs[0];
     result->producer->name = a->pattern.last->name;
+    if (a->pattern.scores)
+        result->producer->choice = fr_stricter_choice(b->choice, a->pattern.scores->producer->choice);
     if (!scoring.dense_queries) {
         r->edges[original->id].packed = result;
         return;
@@ -233,6 +235,7 @@ static fr_status rewrite_node(rewriter *r, fr_node *node) {
     const fr_node_facts *facts = &r->regions->nodes[node->id];
     fr_graph *graph = r->builder.graph;
     r->builder.name = node->name;
+    r->builder.choice = node->choice;
     if (!facts->region) {
         if (unpack_range(r, node)) return r->builder.status;
         for (int i = 0; i < node->input_count && !r->builder.status; i++)
@@ -268,6 +271,7 @@ fr_status fr_rewrite_regions(fr_graph *graph, fr_regions *regions) {
     for (size_t i = 0; i < nodes.count; i++) FR_TRY(rewrite_node(&r, nodes.items[i]));
     for (size_t i = 0; i < graph->outputs.count; i++) {
         r.builder.name = graph->outputs.items[i]->name;
+        r.builder.choice = (fr_layer_choice){0};
         fr_edge *output = dense_form(&r, graph->outputs.items[i]);
         FR_TRY(r.builder.status);
         graph->outputs.items[i] = output;

@@ -1,6 +1,8 @@
 // Copying a graph for one signature. A probe finds every shape first, so only what is left to compute is copied.
 #include "passes/specialise.h"
 
+#include "graph/calibrated.h"
+
 fr_status fr_probe_graph(const fr_graph *graph, const fr_tensor *inputs, fr_probed_graph *probed) {
     fr_probe *probe = &probed->probe;
     probed->graph = graph;
@@ -71,6 +73,7 @@ static fr_edge *copy_variable(specialiser *state, const fr_edge *edge) {
     if (!copy) return NULL;
     copy->type.dtype = state->tensors[edge->id]->dtype;
     copy->shape = state->tensors[edge->id]->shape;
+    fr_edge_inherit_calibration(copy, edge->calibration);
     return copy;
 }
 

@@ -1,5 +1,6 @@
 #include "pipeline/invariants.h"
 
+#include "graph/calibrated.h"
 #include "passes/exact_shapes.h"
 #include "passes/steps.h"
 
@@ -100,8 +101,10 @@ static fr_status check_edges(const fr_graph *graph, unsigned promises) {
     for (size_t id = 0; id < graph->edges.count; id++) {
         const fr_edge *edge = graph->edges.items[id];
         outputs += edge->is_output;
-        if (promises & FR_EXACT_SHAPES)
-            REQUIRE(fr_shape_is_known(&edge->shape), "edge '%s' has no exact shape", edge->name);
+        if (!(promises & FR_EXACT_SHAPES)) continue;
+        REQUIRE(fr_shape_is_known(&edge->shape), "edge '%s' has no exact shape", edge->name);
+        REQUIRE(!edge->calibration || fr_calibration_fits(edge->calibration, &edge->shape),
+                "edge '%s' has a calibration for other channels", edge->name);
     }
     if (promises & FR_DISTINCT_OUTPUTS) REQUIRE(outputs == graph->outputs.count, "an output is listed twice");
     return NULL;

@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "graph/calibrated.h"
 #include "rewrites/patterns.h"
 
 #define MOST_OPERANDS 8
@@ -161,6 +162,10 @@ static operand contract(fr_builder *b, const operand *left, const operand *right
         if (!is_constant_with_no_unit_axis(right->edge)) y = FR_EMIT(b, OP_Expand, y, sizes);
     }
     fr_edge *matrices = as_matrices(b, x, m, k);
+    const fr_calibration *calibration = left->edge ? left->edge->calibration : NULL;
+    if (calibration && calibration->axis == -1 && k == 1 &&
+        left->axes.labels[length(&left->axes) - 1] == summed.labels[0])
+        fr_edge_inherit_calibration(matrices, calibration);
     fr_edge *product = FR_EMIT(b, OP_MatMul, matrices, as_matrices(b, y, k, n));
     if (m != 1 || n != 1) {
         fr_edge *leading = fr_emit_dims(b, product, 0, -2), *heights = sizes_of(b, x, m, k);

@@ -61,6 +61,7 @@ static fr_edge *emit_conv_sums(fr_builder *builder, const fr_node *conv, quantis
     }
     fr_edge *image = centred_floats(builder, x, 1), *filters = centred_floats(builder, w, w.values->shape.rank);
     with_attributes_of(builder, conv);
+    builder->choice = (fr_layer_choice){FR_PRECISION_F32, .layer = builder->choice.layer}; // or they would not be exact
     return fr_emit_cast(builder, FR_EMIT(builder, OP_Conv, image, filters), FERRULE_INT32);
 }
 

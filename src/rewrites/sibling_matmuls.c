@@ -61,6 +61,7 @@ static fr_status merge(fr_builder *builder, fr_node *node, void *context) {
     bool any_bias = false;
     for (int i = 0; i < siblings->count; i++) {
         weights[i] = siblings->matmuls[i]->inputs[1];
+        builder->choice = fr_stricter_choice(builder->choice, siblings->matmuls[i]->choice);
         widths[i] = weights[i]->shape.dims[1];
         biases[i] = siblings->sums[i] ? bias_of(siblings->sums[i]) : emit_zeros(builder, widths[i]);
         any_bias |= siblings->sums[i] != NULL;

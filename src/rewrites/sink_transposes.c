@@ -5,6 +5,7 @@
 //     Conv -> Add -> Relu -> Pad -> Conv
 //
 // Other Transposes stay where they are, since the patterns of attention look for them there.
+#include "graph/calibrated.h"
 #include "graph/element.h"
 #include "ops/parameters.h"
 #include "passes/passes.h"
@@ -204,6 +205,18 @@ static fr_edge *sink(fr_builder *builder, const image_ranks *ranks, const fr_nod
     }
 }
 
+// Gives an image the calibration of its transposed form, if that is along the image's channels.
+static void move_calibration(fr_builder *builder, const fr_edge *transposed, fr_edge *image, const transposition *by) {
+    const fr_calibration *known = transposed->calibration;
+    int axis = known ? fr_calibrated_axis(known, by->rank) : -1;
+    if (axis < 0 || axis >= by->rank || by->order[axis] != 1 || by->rank < 3) return;
+    fr_calibration *moved = fr_builder_need(builder, fr_arena_copy(&builder->graph->arena, known, 1, sizeof *known));
+    if (!moved) return;
+    moved->axis = 1;
+    moved->key = fr_key_string(known->key, "axis 1");
+    fr_edge_inherit_calibration(image, moved);
+}
+
 typedef struct sweep {
     image_ranks ranks;
     bool changed;
@@ -217,6 +230,7 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
     if (!result) return mark_image(&state->ranks, node->outputs[0], result_rank(&state->ranks, node));
     state->changed = true;
     fr_emit_result(builder, node, 0, emit_transposed(builder, result, &by));
+    move_calibration(builder, node->outputs[0], result, &by);
     return mark_image(&state->ranks, result, by.rank);
 }
 

@@ -9,6 +9,7 @@
 //        x [S, H] -> MatMul -> Gelu -> Gather(0)     becomes     x [S, H] -> Slice(0:1) -> MatMul -> Gelu -> Reshape
 //
 // A round follows one selection of each value, so a Slice along two axes takes two.
+#include "graph/calibrated.h"
 #include "ops/nn/inner_attention.h"
 #include "passes/exact_shapes.h"
 #include "passes/rows/round.h"
@@ -17,6 +18,12 @@
 #define MOST_ROUNDS 6
 
 // ---- Cutting ----
+
+// The edge's calibration if it also holds for some of the rows along `span`, and else NULL.
+static const fr_calibration *calibration_of_rows(const fr_edge *edge, fr_span span) {
+    int axis = edge->calibration ? fr_calibrated_axis(edge->calibration, edge->shape.rank) : 0;
+    return axis < span.first || axis > span.last ? edge->calibration : NULL;
+}
 
 // Gives each cut node that reads the edge the rows that it wants. They are picked at once, because a backend fuses a
 // residual only if it is ready before the product that it is added to.
@@ -29,12 +36,14 @@ static void serve_readers(const fr_row_round *round, fr_builder *builder, fr_edg
         const fr_row_plan *plan = &round->plans[reader->id];
         if (!plan->selection || !plan->spans || (use && edge->uses[use - 1] == reader)) continue;
         builder->name = reader->name;
+        builder->choice = reader->choice;
         for (int i = 0; i < reader->input_count; i++) {
             if (reader->inputs[i] != edge || !plan->strides[i]) continue;
             if (plan->selection != last_selection || plan->strides[i] != last_stride)
                 last_rows = fr_emit_selection(builder, fr_edge_resolve(edge), plan->spans[i], held, plan->selection);
             last_selection = plan->selection;
             last_stride = plan->strides[i];
+            fr_edge_inherit_calibration(last_rows, calibration_of_rows(edge, plan->spans[i]));
             if (last_rows) reader->inputs[i] = last_rows;
         }
     }
@@ -58,6 +67,11 @@ static fr_status keep(fr_graph *graph, fr_node *node) {
 static fr_status cut(const fr_row_round *round, fr_builder *builder, fr_node *node) {
     const fr_row_plan *plan = &round->plans[node->id];
     bool is_reshape = node->op->flags & FR_OP_RESHAPE, is_attention = fr_node_is(node, OP_INNER_Attention);
+    for (int i = 0; i < node->output_count; i++) {
+        fr_edge *output = node->outputs[i];
+        if (output && plan->strides[node->input_count + i])
+            output->calibration = calibration_of_rows(output, plan->spans[node->input_count + i]);
+    }
     if (!is_reshape && !is_attention && !fr_node_is(node, OP_Expand)) {
         FR_TRY(fr_update_shapes(node));
         return keep(round->graph, node);
@@ -74,6 +88,7 @@ static fr_status cut(const fr_row_round *round, fr_builder *builder, fr_node *no
 static fr_status rebuild_node(const fr_row_round *round, fr_builder *builder, fr_node *node) {
     const fr_row_plan *plan = &round->plans[node->id];
     builder->name = node->name;
+    builder->choice = node->choice;
     if (!plan->spans) return keep(round->graph, node);
     for (int i = 0; i < node->input_count; i++) node->inputs[i] = fr_edge_resolve(node->inputs[i]);
     if (plan->selection) return cut(round, builder, node);

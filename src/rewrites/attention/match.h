@@ -41,6 +41,7 @@ typedef struct fr_attention_match {
     fr_node *last;              // the second MatMul, or an attention operator that is to take in what surrounds it
     const fr_node **carried_to; // by edge id, shared by all matches: the `last` of the latest whose cache it carries
     int rank;                   // of the operands of the MatMuls: 4, or 3 if the batch and the heads are one axis
+    const fr_node *first;       // the MatMul that makes the scores, if `last` is a MatMul
     fr_operand operands[3];
     fr_mask_step steps[FR_MAX_MASK_STEPS];
     int step_count;

@@ -101,6 +101,7 @@ static void emit(raiser *state, fr_attention_match *m) {
     m->inputs[FR_ATTENTION_ASSUMED] = fr_emit_assumptions(b, m);
     fr_node *node = fr_emit_inner_attention(b, &m->parameters, m->inputs);
     if (!node) return;
+    if (m->first) node->choice = fr_stricter_choice(m->last->choice, m->first->choice);
     fr_edge *y = node->outputs[FR_ATTENTION_Y];
     if (m->rank == 3) y = FR_RESHAPE(b, y, fr_emit_span(b, y, 0, 2), fr_emit_dims(b, y, 2, FR_TO_END));
     fr_emit_result(b, m->last, 0, fr_emit_cast(b, y, m->last->outputs[0]->type.dtype));
@@ -205,6 +206,7 @@ static fr_status raise_all(raiser *state, fr_graph *graph) {
         if (!is_product && !fr_is_plain(node, OP_INNER_Attention)) continue;
         fr_attention_match m = {&state->symbols, node, carried_to};
         state->builder.name = node->name;
+        state->builder.choice = node->choice;
         (is_product ? raise_spelled : extend_operator)(state, &m);
         FR_TRY(state->builder.status);
         FR_NEED(!state->symbols.table.out_of_memory);

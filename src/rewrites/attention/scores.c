@@ -80,7 +80,7 @@ static bool apply_mask(fr_attention_match *m, const scores *s, fr_mask_step step
 static bool match_scores(fr_attention_match *m, const fr_edge *edge, int readers, scores *s) {
     const fr_node *node = edge->producer;
     if (!node || !node->op || !fr_is_private(edge, readers) || ++s->tries > 4 * MAX_NODES) return false;
-    if (fr_node_is(node, OP_MatMul)) return match_product(m, node, s);
+    if (fr_node_is(node, OP_MatMul)) return match_product(m, m->first = node, s);
     float value;
     const fr_edge *inner = before_cast(m, edge);
     if (inner) return match_scores(m, inner, 1, s);

@@ -65,6 +65,6 @@ const ferrule_backend fr_cpu_backend = {
     .release = release,
     .rewrites = "unsigned_activations integer_matmul lowbit_matmul dequantise_weights fuse_cache_updates "
                 "widen_bfloat16 raise_attention widen_float16 fuse_activations "
-                "fuse_norms sink_transposes fuse_padding einsum_to_matmul quantised_add "
+                "fuse_norms sink_transposes fuse_padding einsum_to_matmul keep_bytes quantised_add "
                 "narrow_broadcasts skip_unread_rows pack_tokens hoist_constants",
 };

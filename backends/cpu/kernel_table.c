@@ -17,7 +17,7 @@
     X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    4, 4,  avx512,   CPU_HAS_AVX512)                       \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_dot,    6, 2,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_pairs,  6, 2,  avx512,   CPU_HAS_AVX512)                       \
-    X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_vnni,  6, 4,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
+    X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_dot,   6, 4,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
     X(CPU_U8_S8_SAFE_PAIRS, 4,  integer_gemm, gemm_u8_pairs, 6, 4,  avx512,   CPU_HAS_AVX512)                       \
     X(CPU_U16_S8,           4,  integer_gemm, gemm_u16,      6, 4,  avx512,   CPU_HAS_AVX512)                       \
     X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_widen, 4, 4,  avx512,   CPU_HAS_AVX512)                       \
@@ -27,6 +27,7 @@
     X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    2, 3,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_dot,    4, 2,  avx2,     CPU_HAS_AVX2 | CPU_HAS_AVX_VNNI)      \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_pairs,  4, 2,  avx2,     CPU_HAS_AVX2)                         \
+    X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_dot,   6, 2,  avx2,     CPU_HAS_AVX2 | CPU_HAS_AVX_VNNI)      \
     X(CPU_U8_S8_SAFE_PAIRS, 4,  integer_gemm, gemm_u8_pairs, 6, 2,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_U16_S8,           4,  integer_gemm, gemm_u16,      6, 2,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_widen, 4, 2,  avx2,     CPU_HAS_AVX2)
@@ -39,6 +40,7 @@
     X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    4, 4,  neon,     CPU_HAS_NEON)                         \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_dot,    4, 2,  neon,     CPU_HAS_NEON | CPU_HAS_NEON_DOT)      \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_widen,  4, 2,  neon,     CPU_HAS_NEON)                         \
+    X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_dot,   6, 4,  neon,     CPU_HAS_NEON | CPU_HAS_NEON_DOT)      \
     X(CPU_U16_S8,           4,  integer_gemm, gemm_u16,      6, 4,  neon,     CPU_HAS_NEON)                         \
     X(CPU_U8_S8,            4,  integer_gemm, gemm_u8_widen, 4, 4,  neon,     CPU_HAS_NEON)
 #define NATIVE_ISAS(X) X(neon, 4, CPU_HAS_NEON)

@@ -15,7 +15,7 @@ static const cpu_blocking zen = {
     .batched = {.rows = 192, .k = 256, .packing_cost = 16, .in_place_tiles = 2},
     .attention = {.few_rows = 12, .few_packed_rows = 4, .min_panel_rows = 48, .tasks_per_thread = 8, .read_cost = 32,
                   .panel_cost = 2000},
-    .integer = {.rows = 132, .row_multiple = 12, .widen_from_rows = 6, .widen_from_columns = 64,
+    .integer = {.rows = 132, .widen_from_rows = 6, .widen_from_columns = 64,
                 .vectors_per_outlier = 3, .overhead_words = 16},
     .lowbit = {.gemv_tiles = 2, .expanded_k = 256, .rows = 72, .min_rows = 24, .min_tasks = 4, .max_tasks = 32,
                .cost_per_thread = 600000, .weight_cost = 6},

@@ -60,7 +60,7 @@ typedef struct cpu_blocking {
         int64_t panel_cost;       // of starting and finishing a task that takes panels, in the units of fr_cpu_parallel
     } attention;
     struct {
-        int64_t rows, row_multiple; // in a block; the multiple suits the tiles of all the integer kernels
+        int64_t rows;                                // in a block
         int64_t widen_from_rows, widen_from_columns; // from this size on, A is widened once and not for each panel
         int64_t vectors_per_outlier; // a panel with more than one outlier in this many vectors is widened instead
         int64_t overhead_words;      // starting and storing a row takes as long as this many words of K

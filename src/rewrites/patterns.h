@@ -16,7 +16,9 @@ bool fr_rewrite_integer_matmul(fr_builder *builder, fr_node *node);
 bool fr_rewrite_lowbit_matmul(fr_builder *builder, fr_node *node);
 // Folds a DequantizeLinear of constants.
 bool fr_rewrite_dequantised_weight(fr_builder *builder, fr_node *node);
-// Gives an Add of two dequantised tensors DequantizeLinear nodes of its own, so that a backend can fuse all three.
+// Has MaxPool, Concat, Reshape, Flatten or Transpose between DequantizeLinear and QuantizeLinear work on the bytes.
+bool fr_rewrite_selected_bytes(fr_builder *builder, fr_node *node);
+// Gives an Add of dequantised tensors DequantizeLinear nodes of its own, so that a backend can fuse them with it.
 bool fr_rewrite_quantised_add(fr_builder *builder, fr_node *node);
 // Turns the arithmetic that spells out Gelu, Swish, HardSwish or HardSigmoid into that operator.
 bool fr_rewrite_activation(fr_builder *builder, fr_node *node);

@@ -20,6 +20,7 @@ const fr_rewrite fr_rewrites[] = {
     {"fuse_padding", fr_rewrite_padded_conv},
     {"einsum_to_matmul", fr_rewrite_einsum},
     {"merge_sibling_matmuls", .pass = fr_merge_sibling_matmuls},
+    {"keep_bytes", fr_rewrite_selected_bytes},
     {"quantised_add", fr_rewrite_quantised_add},
     {0},
 };

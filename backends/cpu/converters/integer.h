@@ -3,6 +3,7 @@
 #define CPU_CONVERTERS_INTEGER_H
 
 #include "cpu/converters/conv.h"
+#include "cpu/converters/integer_fusion.h"
 #include "cpu/kernels/integer.h"
 #include "cpu/matrix.h"
 
@@ -19,16 +20,15 @@ typedef struct cpu_integer_matrix {
 // K is packed as runs of `run_length`, each padded to whole words.
 fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *source, int64_t run_length,
                                cpu_integer_matrix *matrix);
+// The same for `count` matrices that follow each other in the weight, as the groups of a convolution do.
+fr_status fr_cpu_pack_integer_groups(cpu_lowering *lowering, const cpu_matrix_source *first, int64_t run_length,
+                                     int64_t count, cpu_integer_matrix *matrices);
 // Whether a panel has had its outliers taken out. If so, sets the members of `gemm` that list them.
 bool fr_cpu_panel_has_safe_pairs(const cpu_integer_matrix *matrix, int64_t index, cpu_integer_gemm *gemm);
 
-// The nodes after the GEMM that are fused into its step.
-typedef struct cpu_integer_fusion {
-    cpu_integer_gemm terms; // the kernel's arguments, as far as they are constants
-    cpu_fusion fusion;
-    const fr_edge *factor; // a computed scale, for all columns or for each; or NULL
-    fr_view addend;        // for CPU_OUT_QUANTISED_SUM
-} cpu_integer_fusion;
+// The zero points of the node's weights as they are packed, for each column. Leaves `zeros` NULL if they are all 0.
+fr_status fr_cpu_weight_zero_points(cpu_lowering *lowering, const fr_node *node, int64_t columns,
+                                    const int32_t **zeros);
 
 // `im2col` gives the rows of the first input, which is dense.
 fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_im2col *im2col,

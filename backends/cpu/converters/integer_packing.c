@@ -1,4 +1,4 @@
-// Packing 8-bit weights into the panels that kernels/integer.h draws. The prepared form is:
+// Packing 8-bit weights into the panels that kernels/integer.h draws. The prepared form of each group is:
 //
 //   [ panels ][ int32 sum of each column ][ cpu_outlier_counts for each panel ][ room for each panel's outliers ]
 //
@@ -18,7 +18,7 @@ typedef struct packing {
     const ferrule_device *device;
     const cpu_matrix_source *source;
     cpu_matrix layout;
-    int64_t run_length;
+    int64_t run_length, groups, group_bytes;
     bool takes_outliers;
     int64_t outlier_room, counts_offset, outliers_offset;
     const uint8_t *elements;
@@ -63,9 +63,7 @@ static void take_outliers(const packing *job, int64_t index, const cpu_panel *pa
     }
 }
 
-static void pack_panel(const void *context, int64_t index, int thread) {
-    (void)thread;
-    const packing *job = context;
+static void pack_panel(const packing *job, int64_t index) {
     const cpu_matrix_source *source = job->source;
     cpu_panel panel = fr_cpu_panel(&job->layout, index);
     int32_t *sums = (int32_t *)(job->panels + fr_cpu_matrix_bytes(&job->layout)) + panel.first;
@@ -86,43 +84,62 @@ static void pack_panel(const void *context, int64_t index, int thread) {
     if (job->takes_outliers) take_outliers(job, index, &panel);
 }
 
+static void pack_task(const void *context, int64_t task, int thread) {
+    (void)thread;
+    packing job = *(const packing *)context;
+    const int64_t panels = fr_cpu_panel_count(&job.layout), group = task / panels;
+    job.elements += group * job.source->K * job.source->N;
+    job.panels += group * job.group_bytes;
+    pack_panel(&job, task % panels);
+}
+
 static fr_status fill_panels(const void *context, void *bytes) {
     packing job = *(const packing *)context;
-    int64_t count = job.source->K * job.source->N;
+    int64_t count = job.groups * job.source->K * job.source->N, tasks = job.groups * fr_cpu_panel_count(&job.layout);
     uint8_t *elements = fr_alloc_aligned(count);
     FR_NEED(job.elements = elements);
     job.panels = bytes;
     fr_status status = ferrule_weight_read(job.source->weight, job.source->first, count, elements);
-    if (!status)
-        fr_pool_for(job.device->pool, job.device->settings->threads, fr_cpu_panel_count(&job.layout), pack_panel, &job);
+    if (!status) fr_pool_for(job.device->pool, job.device->settings->threads, tasks, pack_task, &job);
     fr_free(elements);
     return status;
 }
 
-fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *source, int64_t run_length,
-                               cpu_integer_matrix *matrix) {
-    int64_t runs = source->K / run_length, run_words = fr_ceil_div(run_length, CPU_WORD_BYTES);
+fr_status fr_cpu_pack_integer_groups(cpu_lowering *lowering, const cpu_matrix_source *first, int64_t run_length,
+                                     int64_t count, cpu_integer_matrix *matrices) {
+    int64_t runs = first->K / run_length, run_words = fr_ceil_div(run_length, CPU_WORD_BYTES);
     bool places_fit = fr_max(runs, run_words) <= UINT16_MAX; // in a cpu_outlier
     cpu_matrix layout = fr_cpu_typed_layout(lowering->target, CPU_U8_S8 | (places_fit ? CPU_U8_S8_SAFE_PAIRS : 0),
-                                            runs * run_words, source->N);
-    packing job = {lowering->device, source, layout, run_length, layout.kernel->types == CPU_U8_S8_SAFE_PAIRS};
+                                            runs * run_words, first->N);
+    packing job = {lowering->device, first, layout, run_length, count};
+    job.takes_outliers = layout.kernel->types == CPU_U8_S8_SAFE_PAIRS;
     int64_t panel_counts = job.takes_outliers ? fr_cpu_panel_count(&layout) : 0;
     job.outlier_room = room_for_outliers(&layout, layout.panel_width);
     job.counts_offset = fr_cpu_matrix_bytes(&layout) + fr_round_up(layout.N, CPU_MAX_LANES) * (int64_t)sizeof(int32_t);
     job.outliers_offset = job.counts_offset + panel_counts * (int64_t)sizeof(cpu_outlier_counts);
-    int64_t bytes = job.outliers_offset + panel_counts * job.outlier_room * (int64_t)sizeof(cpu_outlier);
-    fr_key recipe = fr_cpu_matrix_recipe(job.takes_outliers ? "safe pairs" : "bytes", run_length, source);
-    FR_TRY(fr_cpu_prepare(lowering, source->weight, recipe, bytes, fill_panels, &job, &layout.panels));
+    int64_t outlier_bytes = panel_counts * job.outlier_room * (int64_t)sizeof(cpu_outlier);
+    job.group_bytes = fr_round_up(job.outliers_offset + outlier_bytes, FR_ALIGNMENT);
+    fr_key recipe = fr_cpu_matrix_recipe(job.takes_outliers ? "safe pairs" : "bytes", run_length, first);
+    const void *all;
+    FR_TRY(fr_cpu_prepare(lowering, first->weight, fr_key_int(recipe, count), count * job.group_bytes, fill_panels,
+                          &job, &all));
 
-    const char *packed = (const char *)layout.panels;
-    *matrix = (cpu_integer_matrix){
-        .layout = layout,
-        .column_sums = (const int32_t *)(packed + fr_cpu_matrix_bytes(&layout)),
-        .panel_counts = job.takes_outliers ? (const cpu_outlier_counts *)(packed + job.counts_offset) : NULL,
-        .outliers = (const cpu_outlier *)(packed + job.outliers_offset),
-        .outlier_room = job.outlier_room,
-    };
+    for (int64_t i = 0; i < count; i++) {
+        const char *packed = layout.panels = (const char *)all + i * job.group_bytes;
+        matrices[i] = (cpu_integer_matrix){
+            .layout = layout,
+            .column_sums = (const int32_t *)(packed + fr_cpu_matrix_bytes(&layout)),
+            .panel_counts = job.takes_outliers ? (const cpu_outlier_counts *)(packed + job.counts_offset) : NULL,
+            .outliers = (const cpu_outlier *)(packed + job.outliers_offset),
+            .outlier_room = job.outlier_room,
+        };
+    }
     return NULL;
+}
+
+fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *source, int64_t run_length,
+                               cpu_integer_matrix *matrix) {
+    return fr_cpu_pack_integer_groups(lowering, source, run_length, 1, matrix);
 }
 
 bool fr_cpu_panel_has_safe_pairs(const cpu_integer_matrix *matrix, int64_t index, cpu_integer_gemm *gemm) {
@@ -132,4 +149,21 @@ bool fr_cpu_panel_has_safe_pairs(const cpu_integer_matrix *matrix, int64_t index
     for (int v = 0; v < CPU_MAX_PANEL_VECTORS; v++)
         room -= gemm->outlier_counts[v] = (int32_t)fr_clamp(matrix->panel_counts[index].counts[v], 0, room);
     return true;
+}
+
+fr_status fr_cpu_weight_zero_points(cpu_lowering *lowering, const fr_node *node, int64_t columns,
+                                    const int32_t **zeros) {
+    const fr_edge *edge = fr_node_input(node, 3);
+    cpu_constant given = {0};
+    if (edge) FR_TRY(fr_cpu_read_constant(lowering, edge, &given));
+    int32_t *values = fr_arena_alloc(lowering->arena, columns + CPU_MAX_LANES, sizeof *values);
+    FR_NEED(values);
+    const uint8_t *bytes = given.elements;
+    bool is_unsigned = node->inputs[1]->type.dtype == FERRULE_UINT8;
+    for (int64_t n = 0; n < columns; n++) {
+        uint8_t byte = bytes ? bytes[n * given.step] : 0;
+        values[n] = is_unsigned ? byte - CPU_SIGN_BIT : (int8_t)byte;
+        if (values[n]) *zeros = values;
+    }
+    return NULL;
 }

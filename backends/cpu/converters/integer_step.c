@@ -10,9 +10,8 @@ typedef struct integer_step {
     fr_view rows;
     int64_t run_length;
     cpu_integer_gemm gemm;
-    cpu_planned_epilogue epilogue;
-    cpu_ref input, zero, factor, addend, output;
-    int64_t factor_step, output_bytes;
+    cpu_planned_requantise output;
+    cpu_ref input, zero;
     // An int8 input is copied to `staged` with its sign bit flipped, which makes it uint8. An input whose runs are not
     // whole words is copied too, because the kernel would read past its end.
     uint8_t flip;
@@ -66,50 +65,54 @@ static const int8_t *panel_bytes(const cpu_matrix *layout, int64_t index) {
     return (const int8_t *)layout->panels + fr_cpu_panel(layout, index).offset * CPU_WORD_BYTES;
 }
 
-static void multiply_block(const integer_step *step, const cpu_context *context, int64_t row, int64_t group,
-                           int64_t index, cpu_integer_gemm *gemm) {
+// Sets the members of `gemm` that follow from the panel, and returns its kernel.
+static const cpu_microkernel *choose_panel(const integer_step *step, const cpu_context *context, int64_t group,
+                                           int64_t index, cpu_integer_gemm *gemm) {
     const cpu_matrix *layout = &step->groups[group].layout;
     cpu_panel panel = fr_cpu_panel(layout, index);
-    int64_t column = group * layout->N + panel.first;
+    gemm->column = group * layout->N + panel.first;
     gemm->N = panel.N;
     bool safe = fr_cpu_panel_has_safe_pairs(&step->groups[group], index, gemm);
     gemm->a = step->planes.buffer && !safe ? cpu_at(context, step->planes) : input_of(step, context, group);
-    gemm->b = panel_bytes(layout, index);
-    gemm->prefetch = panel_bytes(layout, (index + 1) % step->panels);
-    if (index + 1 == step->panels && row + gemm->M == step->gemm.M && step->next_weights.weights)
-        gemm->prefetch = step->next_weights.weights;
-    gemm->a_zero = zero_of(step, context);
+    gemm->b = (const int8_t *)layout->panels + panel.offset * CPU_WORD_BYTES;
     gemm->column_sums = step->groups[group].column_sums + panel.first;
-    if (gemm->int_bias) gemm->int_bias += column;
+    if (gemm->int_bias) gemm->int_bias = step->gemm.int_bias + gemm->column;
     if (gemm->b_zeros) {
-        gemm->b_zeros += column;
-        gemm->row_sums = (const int32_t *)cpu_at(context, step->row_sums) + group * step->gemm.M + row;
+        gemm->b_zeros = step->gemm.b_zeros + gemm->column;
+        gemm->row_sums = (const int32_t *)cpu_at(context, step->row_sums) + group * step->gemm.M + gemm->row;
     }
-    if (gemm->scale) gemm->scale += column;
-    if (gemm->bias) gemm->bias += column;
-    float scale[CPU_MAX_PANEL_WIDTH] = {0};
-    const float *factor = cpu_at(context, step->factor);
-    for (int64_t n = 0; factor && n < panel.N; n++)
-        scale[n] = factor[(column + n) * step->factor_step] * (gemm->scale ? gemm->scale[n] : 1);
-    if (factor) gemm->scale = scale;
-    gemm->epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), row, column);
-    if (gemm->result == CPU_OUT_QUANTISED_SUM)
-        gemm->addition.addend = (const uint8_t *)cpu_at(context, step->addend) + row * gemm->addition.stride + column;
-    gemm->c = (char *)cpu_at(context, step->output) + (row * gemm->c_stride + column) * step->output_bytes;
-    (safe ? layout->kernel : step->kernel)->integer_gemm(gemm, context->target->isa.gemm);
+    return safe ? layout->kernel : step->kernel;
 }
 
+// The weights that the thread which multiplies this item will probably need next.
+static const void *weights_after(const integer_step *step, const cpu_context *context, int64_t item) {
+    const int64_t across = step->group_count * step->panels;
+    const int64_t count = fr_ceil_div(step->gemm.M, step->block_rows) * across;
+    const cpu_next_task next = fr_cpu_next_task(item, count, (int)fr_min(context->threads, count));
+    const int64_t part = next.task % across;
+    if (next.in_next_loop && step->next_weights.weights)
+        return (const char *)step->next_weights.weights + step->next_weights.bytes * part / across;
+    return panel_bytes(&step->groups[part / step->panels].layout, part % step->panels);
+}
+
+// An item is one panel for one block of rows.
 static void multiply_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const integer_step *step = params;
+    const cpu_requantise output = fr_cpu_requantise_at(&step->output, context);
     int64_t offsets[CPU_MAX_BLOCK_ROWS], across = step->group_count * step->panels;
+    cpu_integer_gemm gemm = step->gemm;
+    gemm.row_offsets = offsets;
+    gemm.a_zero = zero_of(step, context);
+    gemm.output = &output;
     for (int64_t i = begin; i < end; i++) {
-        int64_t row = i / across * step->block_rows;
-        cpu_integer_gemm gemm = step->gemm;
-        gemm.M = fr_min(step->block_rows, gemm.M - row);
-        gemm.row_offsets = offsets;
-        if (i == begin || i % across == 0) fr_cpu_locate_rows(&step->rows, row, gemm.M, offsets);
-        multiply_block(step, context, row, i % across / step->panels, i % step->panels, &gemm);
+        if (i == begin || i % across == 0) {
+            gemm.row = i / across * step->block_rows;
+            gemm.M = fr_min(step->block_rows, step->gemm.M - gemm.row);
+            fr_cpu_locate_rows(&step->rows, gemm.row, gemm.M, offsets);
+        }
+        gemm.prefetch = weights_after(step, context, i);
+        choose_panel(step, context, i % across / step->panels, i % step->panels, &gemm)->integer_gemm(&gemm);
     }
 }
 
@@ -117,6 +120,7 @@ static fr_status run_integer(const void *params, const cpu_context *context) {
     const integer_step *step = params;
     const cpu_matrix *layout = &step->groups[0].layout;
     int64_t row_words = layout->K + context->target->blocking->integer.overhead_words;
+    fr_cpu_apply_factor(&step->output, context);
     if (step->staged.buffer) fr_cpu_parallel(context, step->input_bytes, 1, stage_input, step);
     if (step->planes.buffer) fr_cpu_parallel(context, step->input_bytes / 2, 1, widen_input, step);
     if (step->row_sums.buffer) fr_cpu_parallel(context, step->group_count * step->gemm.M, row_words, sum_rows, step);
@@ -125,24 +129,6 @@ static fr_status run_integer(const void *params, const cpu_context *context) {
                     (step->block_rows + context->target->blocking->gemm.weight_cost) * row_words * layout->panel_width /
                         CPU_MULTIPLIES_PER_COST,
                     multiply_blocks, step);
-    return NULL;
-}
-
-// Leaves `zeros` NULL if they are all 0.
-static fr_status weight_zero_points(cpu_lowering *lowering, const fr_node *node, int64_t columns,
-                                    const int32_t **zeros) {
-    const fr_edge *edge = fr_node_input(node, 3);
-    cpu_constant given = {0};
-    if (edge) FR_TRY(fr_cpu_read_constant(lowering, edge, &given));
-    int32_t *values = fr_arena_alloc(lowering->arena, columns + CPU_MAX_LANES, sizeof *values);
-    FR_NEED(values);
-    const uint8_t *bytes = given.elements;
-    bool is_unsigned = node->inputs[1]->type.dtype == FERRULE_UINT8;
-    for (int64_t n = 0; n < columns; n++) {
-        uint8_t byte = bytes ? bytes[n * given.step] : 0;
-        values[n] = is_unsigned ? byte - CPU_SIGN_BIT : (int8_t)byte;
-        if (values[n]) *zeros = values;
-    }
     return NULL;
 }
 
@@ -160,41 +146,31 @@ static bool should_widen(const integer_step *step, const cpu_blocking *blocking)
     for (int axis = 0; axis < step->rows.shape.rank; axis++) offset_bits |= step->rows.strides[axis];
     for (int64_t run = 0; run < gemm->runs; run++) offset_bits |= gemm->run_offsets[run];
     return step->group_count == 1 && gemm->M >= blocking->integer.widen_from_rows &&
-           columns_to_widen(&step->groups[0]) >= blocking->integer.widen_from_columns &&
-           step->run_length % CPU_WORD_BYTES == 0 && offset_bits % 2 == 0;
+           columns_to_widen(&step->groups[0]) >= blocking->integer.widen_from_columns && offset_bits % 2 == 0;
 }
 
 static void divide_rows(void *params, const cpu_target *target) {
     integer_step *step = params;
     const int64_t M = step->gemm.M, blocks = fr_ceil_div(M, target->blocking->integer.rows);
-    step->block_rows = fr_min(M, fr_round_up(fr_ceil_div(M, blocks), target->blocking->integer.row_multiple));
+    step->block_rows = fr_ceil_div(M, blocks);
 }
 
 fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_im2col *im2col,
                                   const cpu_integer_matrix *groups, int64_t group_count,
                                   const cpu_integer_fusion *fused) {
     static const int64_t one_run[] = {0};
-    const cpu_fusion *fusion = &fused->fusion;
-    cpu_integer_gemm gemm = fused->terms;
-    fr_view zero, factor, output;
-    if (fr_node_input(node, 2)) FR_TRY(fr_cpu_view(lowering, node->inputs[2], &zero));
-    if (fused->factor) FR_TRY(fr_cpu_dense_view(lowering, fused->factor, NULL, &factor));
-    FR_TRY(fr_cpu_rows_output(lowering, fusion->result, fusion->axis, &output, &gemm.c_stride));
-    FR_TRY(weight_zero_points(lowering, node, fusion->channels, &gemm.b_zeros));
+    cpu_integer_gemm gemm = {.int_bias = fused->int_bias};
+    const fr_view *output = &fused->output;
+    FR_TRY(fr_cpu_weight_zero_points(lowering, node, fused->fusion.channels, &gemm.b_zeros));
     gemm.M = fr_shape_count(&im2col->rows.shape);
     gemm.run_offsets = im2col->run_offsets ? im2col->run_offsets : one_run;
     gemm.runs = im2col->runs;
     gemm.words = fr_ceil_div(im2col->run_length, CPU_WORD_BYTES);
-    gemm.scale = fusion->scale;
-    gemm.bias = fusion->bias;
 
     const cpu_target *target = lowering->target;
     int64_t weight_bytes = fr_cpu_matrix_bytes(&groups[0].layout), input_bytes = fr_shape_count(&im2col->input.shape);
-    int64_t output_bytes = (int64_t)ferrule_dtype_size(output.dtype);
-    double bytes = (double)(group_count * weight_bytes + input_bytes + fr_shape_count(&output.shape) * output_bytes);
-    double flops = 2.0 * (double)fr_shape_count(&output.shape) * (double)(im2col->runs * im2col->run_length);
-    integer_step *step =
-        fr_cpu_add_step(lowering, &(cpu_step_info){node, "int8", run_integer, sizeof *step, flops, bytes});
+    cpu_step_info info = fr_cpu_integer_info(node, fused, "int8", run_integer, sizeof(integer_step));
+    integer_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     *step = (integer_step){
         .groups = groups,
@@ -204,20 +180,15 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
         .rows = im2col->rows,
         .run_length = im2col->run_length,
         .gemm = gemm,
-        .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
         .input = fr_cpu_use(lowering, &im2col->input),
-        .zero = fr_node_input(node, 2) ? fr_cpu_use(lowering, &zero) : (cpu_ref){0},
-        .factor = fused->factor ? fr_cpu_use(lowering, &factor) : (cpu_ref){0},
-        .addend = gemm.result == CPU_OUT_QUANTISED_SUM ? fr_cpu_use(lowering, &fused->addend) : (cpu_ref){0},
-        .output = fr_cpu_use(lowering, &output),
-        .factor_step = fused->factor && fr_shape_count(&factor.shape) > 1,
-        .output_bytes = output_bytes,
+        .zero = fused->zero.buffer ? fr_cpu_use(lowering, &fused->zero) : (cpu_ref){0},
         .flip = im2col->input.dtype == FERRULE_INT8 ? CPU_SIGN_BIT : 0,
         .input_bytes = input_bytes,
     };
+    FR_TRY(fr_cpu_plan_requantise(lowering, fused, &step->output));
     divide_rows(step, target);
-    if (fr_node_is(node, OP_MatMulInteger) && fr_cpu_follow_rows(lowering, &output, &step->gemm.M)) {
-        fr_cpu_follow_rows(lowering, &output, &step->input_bytes);
+    if (fr_node_is(node, OP_MatMulInteger) && fr_cpu_follow_rows(lowering, output, &step->gemm.M)) {
+        fr_cpu_follow_rows(lowering, output, &step->input_bytes);
         fr_cpu_redivide(lowering, divide_rows);
     }
     fr_cpu_link_prefetch(lowering, groups[0].layout.panels, weight_bytes, &step->next_weights);
@@ -227,7 +198,7 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
                                            CPU_U8_S8 | (should_widen(step, target->blocking) ? CPU_U16_S8 : 0));
     if (step->kernel->types == CPU_U16_S8) {
         step->gemm.odd_plane = input_bytes;
-        FR_TRY(fr_cpu_temporary(lowering, 2 * input_bytes, &step->planes));
+        FR_TRY(fr_cpu_temporary(lowering, 2 * input_bytes + CPU_WORD_BYTES, &step->planes));
     }
     if (gemm.b_zeros)
         FR_TRY(fr_cpu_temporary(lowering, group_count * gemm.M * (int64_t)sizeof(int32_t), &step->row_sums));

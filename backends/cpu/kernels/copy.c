@@ -101,6 +101,30 @@ static bool copy_words(const cpu_plane *p) {
     return true;
 }
 
+// Interleaves a few planes of bytes into pixels, as the first layer of a quantised network needs.
+VEC_INLINE void interleave_bytes(const cpu_plane *p, int channels) {
+    const char *source = p->source;
+    char *target = p->target;
+    const int64_t pixels = p->rows, plane_stride = p->source_column;
+    VEC_LOOP
+    for (int64_t pixel = 0; pixel < pixels; pixel++) {
+        VEC_UNROLL
+        for (int channel = 0; channel < channels; channel++)
+            target[pixel * channels + channel] = source[channel * plane_stride + pixel];
+    }
+}
+
+// As copy_words, for bytes.
+static bool copy_bytes(const cpu_plane *p) {
+    if (p->target_column != 1 || p->source_row != 1 || p->target_row != p->columns) return false;
+    switch (p->columns) {
+    case 2: interleave_bytes(p, 2); return true;
+    case 3: interleave_bytes(p, 3); return true;
+    case 4: interleave_bytes(p, 4); return true;
+    default: return false;
+    }
+}
+
 VEC_INLINE void copy_elements(const cpu_plane *plane, size_t size) {
     const cpu_plane p = *plane;
     int64_t step = (int64_t)size;
@@ -130,6 +154,7 @@ static void copy_plane(const cpu_plane *plane) {
         p.rows = 1;
     }
     if (p.element_size == sizeof(float) && copy_words(&p)) return;
+    if (p.element_size == 1 && copy_bytes(&p)) return;
     if (p.source_column == 1 && p.target_column == 1 && p.columns >= MIN_ROW) {
         copy_rows(&p);
         return;

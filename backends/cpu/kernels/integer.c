@@ -1,115 +1,23 @@
 #include "cpu/kernels/integer.h"
 
-#include "base/numbers.h"
-#include "cpu/kernels/tiles.h"
-#include "cpu/vector/bytes.h"
-#include "cpu/vector/formats.h"
-#include "cpu/vector/functions.h"
-
-#define PANEL_WIDTH (INTEGER_PANEL_VECTORS * VEC_LANES)
+#include "cpu/kernels/integer_parts.h"
 
 // A widened A takes two passes over K, one for each plane.
-typedef enum method { WIDENING, VNNI, SAFE_PAIRS, EVEN_BYTES, ODD_BYTES } method;
+typedef enum method { WIDENING, DOT, SAFE_PAIRS, EVEN_BYTES, ODD_BYTES } method;
 
-typedef uvec tile_sums[INTEGER_TILE_ROWS][INTEGER_PANEL_VECTORS];
+typedef row_sums tile_sums[INTEGER_TILE_ROWS];
 
 // What every row of the panel shares.
 typedef struct panel_terms {
-    uvec initial[INTEGER_PANEL_VECTORS];
-    const cpu_gemm_kernels *floats;
+    row_sums initial;
     uintptr_t prefetch, prefetch_step;
 } panel_terms;
 
-VEC_INLINE vec quantise_value(cpu_quantiser q, vec value) { // NaN gives the lowest
-    vec quotient = q.inverse != 0 ? value * q.inverse : value / q.scale;
-    return vec_min(vec_max(vec_round(quotient) + q.zero, vec_splat(q.lowest)), vec_splat(q.highest));
-}
-
-// Returns a * b in a form that the compiler cannot contract with a following addition.
-VEC_INLINE vec rounded_product(vec a, float b) {
-    return vec_fma(a, vec_splat(b), vec_zero());
-}
-
-// A tile that is to be stored: its int32 sums, or floats that have been through the epilogue if `values` is not NULL.
-typedef struct tile_source {
-    uvec (*sums)[INTEGER_PANEL_VECTORS];
-    const float *values;
-    int64_t row;
-    int rows;
-} tile_source;
-
-// Stores one vector's width of the tile, from column `n` on.
-VEC_INLINE void store_strip(const cpu_integer_gemm *p, tile_source tile, int64_t n, int64_t left,
-                            cpu_integer_output result) {
-    const cpu_quantised_add *addition = &p->addition;
-    vec scale = p->scale ? vec_load(p->scale + n) : vec_splat(1), bias = p->bias ? vec_load(p->bias + n) : vec_zero();
-    for (int r = 0; r < tile.rows; r++) {
-        int64_t at = (tile.row + r) * p->c_stride + n;
-        uvec sum = tile.sums[r][n / VEC_LANES];
-        vec x = tile.values ? vec_load(tile.values + r * PANEL_WIDTH + n)
-                            : vec_fma(__builtin_convertvector((ivec)sum, vec), scale, bias);
-        if (result == CPU_OUT_INT32 || result == CPU_OUT_FLOAT) {
-            vec_store_upto((float *)p->c + at, result == CPU_OUT_INT32 ? (vec)sum : x, left);
-            continue;
-        }
-        x = quantise_value(p->quantiser, x);
-        if (result == CPU_OUT_QUANTISED_SUM) {
-            const uint8_t *addend = addition->addend + (tile.row + r) * addition->stride + n;
-            vec other = vec_load_bytes_upto(addend, addition->is_signed, left) - addition->zero;
-            x = quantise_value(addition->quantiser,
-                               rounded_product(x, addition->own_scale) + rounded_product(other, addition->scale));
-        }
-        vec_store_bytes_upto((uint8_t *)p->c + at, x, left);
-    }
-}
-
-VEC_INLINE void store_as(const cpu_integer_gemm *shared, tile_source tile, cpu_integer_output result) {
-    const cpu_integer_gemm p = *shared; // a copy that stores of bytes cannot alias
-    int64_t n = 0;
-    for (; n + VEC_LANES <= p.N; n += VEC_LANES) store_strip(&p, tile, n, VEC_LANES, result);
-    if (n < p.N) store_strip(&p, tile, n, p.N - n, result);
-}
-
-VEC_INLINE void store_quantised(const cpu_integer_gemm *p, tile_source tile) {
-    if (p->result == CPU_OUT_QUANTISED)
-        store_as(p, tile, CPU_OUT_QUANTISED);
-    else
-        store_as(p, tile, CPU_OUT_QUANTISED_SUM);
-}
-
-// With an activation or a residual, the tile is written to the stack as floats, goes through the float GEMM's epilogue
-// there, and is then quantised.
-static void store_quantised_after_epilogue(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats,
-                                           const cpu_epilogue *epilogue, tile_source tile) {
-    float stage[INTEGER_TILE_ROWS * PANEL_WIDTH];
-    cpu_integer_gemm staging = {
-        .N = fr_round_up(p->N, VEC_LANES), .scale = p->scale, .bias = p->bias, .c = stage, .c_stride = PANEL_WIDTH};
-    store_as(&staging, (tile_source){tile.sums, .rows = tile.rows}, CPU_OUT_FLOAT);
-    floats->epilogue(epilogue, stage, PANEL_WIDTH, tile.rows, p->N);
-    tile.values = stage;
-    store_quantised(p, tile);
-}
-
-static __attribute__((noinline)) void store_tile(const cpu_integer_gemm *p, const panel_terms *terms, int64_t row,
-                                                 tile_sums sums, int rows) {
-    for (int64_t n = 0; p->b_zeros && n < p->N; n += VEC_LANES)
+static __attribute__((noinline)) void take_weight_zeros(const cpu_integer_gemm *p, tile_sums sums, int64_t row,
+                                                        int rows) {
+    for (int64_t n = 0; n < p->N; n += VEC_LANES)
         for (int r = 0; r < rows; r++)
             sums[r][n / VEC_LANES] -= uvec_load(p->b_zeros + n) * (uint32_t)p->row_sums[row + r];
-    const tile_source tile = {sums, NULL, row, rows};
-    cpu_epilogue epilogue = p->epilogue;
-    bool has_epilogue = epilogue.residual || epilogue.activation.kind != FR_ACT_IDENTITY;
-    if (epilogue.residual) epilogue.residual += row * epilogue.residual_stride;
-    if (p->result == CPU_OUT_INT32) {
-        store_as(p, tile, CPU_OUT_INT32);
-    } else if (p->result == CPU_OUT_FLOAT) {
-        store_as(p, tile, CPU_OUT_FLOAT);
-        if (has_epilogue)
-            terms->floats->epilogue(&epilogue, (float *)p->c + row * p->c_stride, p->c_stride, rows, p->N);
-    } else if (has_epilogue) {
-        store_quantised_after_epilogue(p, terms->floats, &epilogue, tile);
-    } else {
-        store_quantised(p, tile);
-    }
 }
 
 VEC_INLINE void add_words(tile_sums sums, const uint8_t *const *a, int64_t k, const int8_t *b, int rows, int vectors,
@@ -124,8 +32,8 @@ VEC_INLINE void add_words(tile_sums sums, const uint8_t *const *a, int64_t k, co
         wide_bytes x = widen_unsigned(word);
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) {
-            if (how == VNNI)
-                sums[r][v] = add_dot_u8s8(sums[r][v], word, words[v]);
+            if (how == DOT)
+                sums[r][v] = add_dot_bytes(sums[r][v], word, words[v]);
             else if (how == SAFE_PAIRS)
                 sums[r][v] = add_dot_safe_pairs(sums[r][v], word, words[v]);
             else
@@ -204,60 +112,60 @@ VEC_INLINE void multiply_tile(const cpu_integer_gemm *p, panel_terms *terms, int
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) stored[r][v] = sums[r][v];
     }
-    store_tile(p, terms, row, stored, used);
+    if (p->b_zeros) take_weight_zeros(p, stored, row, used);
+    store_sums(p->output, stored, p->row + row, used, p->column, p->N);
 }
 
-VEC_INLINE void multiply_width(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats, int vectors, method how) {
+VEC_INLINE void multiply_width(const cpu_integer_gemm *p, int vectors, method how) {
     if (vectors > INTEGER_PANEL_VECTORS) return;
     const int rows = how == WIDENING ? WIDENING_TILE_ROWS : INTEGER_TILE_ROWS;
-    panel_terms terms = {.floats = floats, .prefetch = (uintptr_t)p->prefetch};
+    panel_terms terms = {.prefetch = (uintptr_t)p->prefetch};
     terms.prefetch_step = fr_min(LINE_BYTES, fr_ceil_div(vectors * (int64_t)sizeof(uvec), fr_ceil_div(p->M, rows)));
+    const uint32_t a_zero = (uint32_t)p->a_zero - (how == DOT ? DOT_BYTES_OFFSET : 0);
     for (int v = 0; v < vectors; v++) {
-        terms.initial[v] = uvec_load(p->column_sums + v * VEC_LANES) * -(uint32_t)p->a_zero;
+        terms.initial[v] = uvec_load(p->column_sums + v * VEC_LANES) * -a_zero;
         if (p->int_bias) terms.initial[v] += uvec_load(p->int_bias + v * VEC_LANES);
     }
-    for (int64_t row = 0; row < p->M; row += rows) {
-        int used = (int)fr_min(rows, p->M - row);
-        if (used == 1)
-            multiply_tile(p, &terms, row, 1, 1, vectors, how);
-        else if (used <= rows - 2)
-            multiply_tile(p, &terms, row, used, rows - 2, vectors, how);
+    for (int64_t row = 0, used; row < p->M; row += used) {
+        used = next_tile_rows(p->M - row, rows);
+        if (used == rows)
+            multiply_tile(p, &terms, row, rows, rows, vectors, how);
+        else if (used == rows - 1)
+            multiply_tile(p, &terms, row, rows - 1, rows - 1, vectors, how);
+        else if (used > 1)
+            multiply_tile(p, &terms, row, (int)used, rows - 2, vectors, how);
         else
-            multiply_tile(p, &terms, row, used, rows, vectors, how);
+            multiply_tile(p, &terms, row, 1, 1, vectors, how);
     }
 }
 
-VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats, method how) {
+VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, method how) {
     switch (fr_ceil_div(p->N, VEC_LANES)) {
-    case 1: multiply_width(p, floats, 1, how); break;
-    case 2: multiply_width(p, floats, 2, how); break;
-    case 3: multiply_width(p, floats, 3, how); break;
-    default: multiply_width(p, floats, 4, how); break;
+    case 1: multiply_width(p, 1, how); break;
+    case 2: multiply_width(p, 2, how); break;
+    case 3: multiply_width(p, 3, how); break;
+    default: multiply_width(p, 4, how); break;
     }
 }
 
-CPU_MICROKERNEL(integer_gemm, gemm_u8_widen, WIDENING_TILE_ROWS, INTEGER_PANEL_VECTORS)
-(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
-    multiply_panel(p, floats, WIDENING);
+CPU_MICROKERNEL(integer_gemm, gemm_u8_widen, WIDENING_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
+    multiply_panel(p, WIDENING);
 }
 
-#if VEC_HAS_VNNI
-CPU_MICROKERNEL(integer_gemm, gemm_u8_vnni, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)
-(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
-    multiply_panel(p, floats, VNNI);
+#if VEC_HAS_BYTE_DOT
+CPU_MICROKERNEL(integer_gemm, gemm_u8_dot, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
+    multiply_panel(p, DOT);
 }
 #endif
 
 #if VEC_HAS_PAIR_DOT
-CPU_MICROKERNEL(integer_gemm, gemm_u8_pairs, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)
-(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
-    multiply_panel(p, floats, SAFE_PAIRS);
+CPU_MICROKERNEL(integer_gemm, gemm_u8_pairs, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
+    multiply_panel(p, SAFE_PAIRS);
 }
 #endif
 
-CPU_MICROKERNEL(integer_gemm, gemm_u16, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)
-(const cpu_integer_gemm *p, const cpu_gemm_kernels *floats) {
-    multiply_panel(p, floats, EVEN_BYTES);
+CPU_MICROKERNEL(integer_gemm, gemm_u16, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
+    multiply_panel(p, EVEN_BYTES);
 }
 
 static void widen_bytes(const uint8_t *restrict source, uint16_t *restrict even, uint16_t *restrict odd,

@@ -1,4 +1,4 @@
-// The exact uint8 x int8 GEMM, with the requantisation that follows it in a quantised model.
+// The exact uint8 x int8 GEMM, whose epilogue is in requantise.h.
 //
 // A panel of B is made of 32-bit words, each of which holds one column's weights for four consecutive k. That is the
 // operand of a dot-product instruction such as VNNI's vpdpbusd, which meets it with four bytes of A in every lane:
@@ -10,7 +10,7 @@
 //
 // The micro-kernels all read that layout and give the same sums. They differ in how they multiply:
 //
-//   gemm_u8_vnni    One instruction multiplies four bytes and adds them to the sum.
+//   gemm_u8_dot     One instruction multiplies four bytes and adds them to the sum: vpdpbusd, or NEON's sdot.
 //   gemm_u8_pairs   vpmaddubsw adds pairs of products in 16 bits, where they could saturate. So packing takes the
 //                   weights that would cause that out of the panel, and the kernel adds these outliers one by one.
 //   gemm_u16        A has been widened to 16 bits, as a plane of its even bytes and a plane of its odd bytes.
@@ -18,12 +18,10 @@
 #ifndef CPU_KERNELS_INTEGER_H
 #define CPU_KERNELS_INTEGER_H
 
-#include "cpu/kernels/gemm.h"
+#include "cpu/kernels/requantise.h"
 
 // The consecutive k in one word.
 #define CPU_WORD_BYTES 4
-// Flipping it adds 128 to an int8, or takes 128 from a uint8.
-#define CPU_SIGN_BIT 0x80
 // A pair of weights is safe from saturation if the absolute value of their sum is at most this. Nearly all the pairs of
 // a trained model are.
 #define CPU_SAFE_PAIR_SUM 128
@@ -34,30 +32,6 @@ typedef struct cpu_outlier {
     uint8_t byte; // within the vector of words
     int8_t weight;
 } cpu_outlier;
-
-typedef enum cpu_integer_output {
-    CPU_OUT_INT32,
-    CPU_OUT_FLOAT,
-    CPU_OUT_QUANTISED,
-    CPU_OUT_QUANTISED_SUM
-} cpu_integer_output;
-
-// quantised value = clamp(round(x / scale) + zero, lowest, highest)
-typedef struct cpu_quantiser {
-    float scale, zero, lowest, highest;
-    float inverse; // if not 0, x is multiplied by this instead, which is faster
-} cpu_quantiser;
-
-// A quantised residual connection. With q the GEMM's quantised result, less its zero point, the kernel computes q *
-// own_scale + (addend - zero) * scale and quantises that again. It rounds each operation as the graph does, because
-// such sums often land exactly on ties.
-typedef struct cpu_quantised_add {
-    const uint8_t *addend; // laid out as the result, with its own stride
-    int64_t stride;
-    bool is_signed;
-    float own_scale, zero, scale;
-    cpu_quantiser quantiser;
-} cpu_quantised_add;
 
 // The arguments of a micro-kernel, for any number of rows and one panel. The arrays that have an entry for each column
 // are padded to whole vectors.
@@ -78,18 +52,11 @@ typedef struct cpu_integer_gemm {
     const int32_t *column_sums, *int_bias; // `int_bias` may be NULL
     const int32_t *row_sums, *b_zeros;     // both NULL, or neither
 
-    // x = epilogue(sum * scale + bias). `result` says whether to store the sum, x, or x quantised.
-    cpu_integer_output result;
-    const float *scale, *bias;
-    cpu_epilogue epilogue;
-    cpu_quantiser quantiser;
-    cpu_quantised_add addition;
-    void *c; // int32, float32 or bytes
-    int64_t c_stride;
+    const cpu_requantise *output; // for the whole result, in which this part starts at `row` and `column`
+    int64_t row, column;
 } cpu_integer_gemm;
 
-// `floats` applies the epilogue.
-typedef void cpu_integer_gemm_fn(const cpu_integer_gemm *gemm, const cpu_gemm_kernels *floats);
+typedef void cpu_integer_gemm_fn(const cpu_integer_gemm *gemm);
 
 typedef struct cpu_integer_kernels {
     // Widens the first byte of each pair into `even`, and the second into `odd`.

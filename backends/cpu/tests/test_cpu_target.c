@@ -29,12 +29,14 @@ static const example examples[] = {
     {{CPU_HAS_AVX2, 0x17}, "avx2", "generic", 4, 24, 16, CPU_U8_S8_SAFE_PAIRS, true},
     {{CPU_HAS_AVX2, 0x19}, "avx2", "zen3", 4, 24, 16, CPU_U8_S8_SAFE_PAIRS, true},
     {{CPU_HAS_AVX2 | CPU_HAS_AVX512_VNNI, 0x1a}, "avx2", "zen3", 4, 24, 16, CPU_U8_S8_SAFE_PAIRS, true},
+    {{CPU_HAS_AVX2 | CPU_HAS_AVX_VNNI}, "avx2", "generic", 4, 24, 16, CPU_U8_S8, true},
     {{AVX512}, "avx512", "generic avx512", 6, 64, 64, CPU_U8_S8_SAFE_PAIRS, true},
     {{VNNI}, "avx512", "generic avx512", 6, 64, 64, CPU_U8_S8, true},
     {{VNNI, 0x19}, "avx512", "zen4", 6, 64, 64, CPU_U8_S8, true},
     {{VNNI, 0x1a}, "avx512", "zen4", 6, 64, 64, CPU_U8_S8, true},
 #elif defined(__aarch64__)
     {{CPU_HAS_NEON}, "neon", "generic", 6, 16, 16, CPU_U16_S8, true},
+    {{CPU_HAS_NEON | CPU_HAS_NEON_DOT}, "neon", "generic", 6, 16, 16, CPU_U8_S8, true},
 #endif
 };
 

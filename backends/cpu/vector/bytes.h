@@ -139,6 +139,24 @@ VEC_INLINE uvec add_dot_lane(uvec sum, uvec a, uvec b, int lane) {
 }
 #endif
 
+// Adds the four products of (unsigned byte - DOT_BYTES_OFFSET) and a signed byte in each lane, where `word` is the same
+// in all lanes. If VEC_HAS_BYTE_DOT is set, this is the processor's dot product, and needs that feature.
+#if defined(CPU_BUILD_AVX512) || defined(CPU_BUILD_AVX2)
+#define VEC_HAS_BYTE_DOT 1
+#define DOT_BYTES_OFFSET 0
+#define add_dot_bytes add_dot_vnni
+#elif defined(CPU_BUILD_NEON)
+#define VEC_HAS_BYTE_DOT 1
+#define DOT_BYTES_OFFSET 128
+VEC_INLINE uvec add_dot_bytes(uvec sum, uvec word, uvec signed_bytes) {
+    return add_dot_lane(sum, signed_bytes, word ^ 0x80808080u, 0);
+}
+#else
+#define VEC_HAS_BYTE_DOT 0
+#define DOT_BYTES_OFFSET 0
+#define add_dot_bytes add_dot_u8s8
+#endif
+
 // Extracts field number `index`, of 4 or 8 bits, from each word. Returns it as a float, less 2^(bits - 1).
 VEC_INLINE vec vec_centred_field(uvec words, int bits, int index) {
 #if defined(CPU_BUILD_AVX512)

@@ -38,16 +38,21 @@ int64_t fr_quantise_value(float value, int64_t zero_point, ferrule_dtype dtype) 
     return rounded < (double)(lowest + range) ? (int64_t)rounded : lowest + range - 1;
 }
 
-bool fr_match_byte_quantiser(const fr_node *node, fr_opcode op, double *scale, double *zero) {
+bool fr_is_byte_quantiser(const fr_node *node, fr_opcode op) {
     if (!fr_node_is(node, op) || !node->op || !node->outputs[0]) return false;
     bool quantises = op == OP_QuantizeLinear;
     const fr_edge *bytes = quantises ? node->outputs[0] : node->inputs[0];
     const fr_edge *floats = quantises ? node->inputs[0] : node->outputs[0];
     int64_t precision = ferrule_node_int(node, "precision", 0);
-    *zero = 0;
     return fr_edge_is_bytes(bytes) && floats->type.dtype == FERRULE_FLOAT32 &&
            (!precision || precision == FERRULE_FLOAT32) && node->inputs[1]->type.dtype == FERRULE_FLOAT32 &&
-           fr_edge_scalar(node->inputs[1], scale) && (!fr_node_input(node, 2) || fr_edge_scalar(node->inputs[2], zero));
+           node->inputs[1]->weight && (!fr_node_input(node, 2) || node->inputs[2]->weight);
+}
+
+bool fr_match_byte_quantiser(const fr_node *node, fr_opcode op, double *scale, double *zero) {
+    *zero = 0;
+    return fr_is_byte_quantiser(node, op) && fr_edge_scalar(node->inputs[1], scale) &&
+           (!fr_node_input(node, 2) || fr_edge_scalar(node->inputs[2], zero));
 }
 
 static fr_status quantise_types(fr_node *node, fr_arena *arena) {

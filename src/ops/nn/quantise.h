@@ -32,7 +32,9 @@ static inline bool fr_edge_is_bytes(const fr_edge *edge) {
 }
 
 // Whether the node, which may be NULL, is `op` (QuantizeLinear or DequantizeLinear) between bytes and float32,
-// computed in float32 with one constant scale and zero point. If so it gives those.
+// computed in float32 with constant scales and zero points.
+bool fr_is_byte_quantiser(const fr_node *node, fr_opcode op);
+// Whether it is that with one scale and one zero point. If so it gives those.
 bool fr_match_byte_quantiser(const fr_node *node, fr_opcode op, double *scale, double *zero);
 
 #endif

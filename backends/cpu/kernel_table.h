@@ -4,6 +4,7 @@
 
 #include "cpu/kernels/integer.h"
 #include "cpu/kernels/lowbit.h"
+#include "cpu/kernels/scaled.h"
 #include "cpu/processor.h"
 
 // ---- GEMM micro-kernels ----
@@ -18,6 +19,8 @@ typedef enum cpu_gemm_types {
     CPU_U8_S8_SAFE_PAIRS = 1 << 4, // B's outliers have been taken out
     CPU_U16_S8 = 1 << 5,           // A has been widened into two planes
     CPU_S8_LOWBIT = 1 << 6,        // as CPU_F32_LOWBIT, but A has been rounded to 8 bits by block
+    CPU_S16_S16 = 1 << 7,          // both are scaled by block; see kernels/scaled.h
+    CPU_S16_S16_WINOGRAD = 1 << 8, // the same sums, with fewer multiplications and more additions
 } cpu_gemm_types;
 
 typedef struct cpu_microkernel {
@@ -29,11 +32,12 @@ typedef struct cpu_microkernel {
         cpu_gemm_fn *gemm;
         cpu_integer_gemm_fn *integer_gemm;
         cpu_lowbit_gemm_fn *lowbit_gemm;
+        cpu_scaled_gemm_fn *scaled_gemm;
     };
 } cpu_microkernel;
 
 // The fastest kernel for any of `accepted`, a set of cpu_gemm_types, that these features can run; or NULL. There is
-// always one for CPU_F32_F32, CPU_F32_LOWBIT, CPU_S8_LOWBIT and CPU_U8_S8.
+// always one for CPU_F32_F32, CPU_F32_LOWBIT, CPU_S8_LOWBIT, CPU_U8_S8 and CPU_S16_S16.
 const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned accepted);
 
 // ---- Other kernels ----
@@ -45,7 +49,7 @@ const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned a
     X(attention, isa) X(copy, isa) X(depthwise, isa) X(elementwise, isa) X(gemm, isa) X(gemm_strassen, isa)  \
     X(gemm_winograd, isa) X(integer, isa) X(lowbit, isa) X(normalise, isa) X(planar, isa) X(pool, isa)       \
     X(prologue, isa) X(recurrent, isa) X(reduce, isa) X(resample, isa) X(softmax, isa) X(sparse, isa)        \
-    X(winograd, isa)
+    X(scaled, isa) X(winograd, isa)
 // clang-format on
 #define CPU_FAMILY_MEMBER(family, isa) const struct cpu_##family##_kernels *family;
 

@@ -148,6 +148,17 @@ void fr_cpu_prefetch_share(cpu_gemm *gemm, int64_t part, int64_t parts) {
     gemm->prefetch_bytes -= skipped;
 }
 
+void fr_cpu_prefetch_next_task(cpu_gemm *gemm, const cpu_matrix *matrix, cpu_next_task next, int64_t groups,
+                               int64_t group_panels) {
+    if (next.in_next_loop) {
+        fr_cpu_prefetch_share(gemm, next.task % groups, groups);
+        return;
+    }
+    int64_t offset = fr_cpu_panel(matrix, next.task % groups * group_panels).offset * matrix->kernel->b_bytes;
+    gemm->prefetch = (const char *)matrix->panels + offset;
+    gemm->prefetch_bytes = fr_cpu_matrix_bytes(matrix) - offset;
+}
+
 static void multiply_block(const void *context, int64_t task, int thread) {
     (void)thread;
     const gemm_job *job = context;
@@ -156,15 +167,8 @@ static void multiply_block(const void *context, int64_t task, int thread) {
     int64_t begin = task % job->groups * job->group_panels, end = fr_min(begin + job->group_panels, job->panels);
 
     cpu_gemm part = fr_cpu_gemm_rows(job->whole, job->rows, row, fr_min(job->block_rows, job->whole->M - row), offsets);
-    cpu_next_task next = fr_cpu_next_task(task, job->row_blocks * job->groups, job->threads);
-    if (next.in_next_loop) {
-        fr_cpu_prefetch_share(&part, next.task % job->groups, job->groups);
-    } else {
-        int64_t offset =
-            fr_cpu_panel(matrix, next.task % job->groups * job->group_panels).offset * matrix->kernel->b_bytes;
-        part.prefetch = (const char *)matrix->panels + offset;
-        part.prefetch_bytes = fr_cpu_matrix_bytes(matrix) - offset;
-    }
+    fr_cpu_prefetch_next_task(&part, matrix, fr_cpu_next_task(task, job->row_blocks * job->groups, job->threads),
+                              job->groups, job->group_panels);
     fr_cpu_gemm_panels(&part, matrix, begin, end);
 }
 

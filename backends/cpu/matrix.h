@@ -106,6 +106,10 @@ typedef struct cpu_next_task {
 cpu_next_task fr_cpu_next_task(int64_t task, int64_t count, int threads);
 // Moves the start of the GEMM's prefetch to the `part`th of `parts` equal parts of it.
 void fr_cpu_prefetch_share(cpu_gemm *gemm, int64_t part, int64_t parts);
+// Points the prefetch at the next task's panels, where tasks are numbered by block of rows and then by group of panels.
+// In the next loop, that is a share of what the GEMM prefetches already.
+void fr_cpu_prefetch_next_task(cpu_gemm *gemm, const cpu_matrix *matrix, cpu_next_task next, int64_t groups,
+                               int64_t group_panels);
 
 // The weights that a later step starts with, for a step to prefetch as it ends.
 typedef struct cpu_next_weights {

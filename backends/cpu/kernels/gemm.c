@@ -1,8 +1,7 @@
 #include "cpu/kernels/gemm.h"
 
-#include "cpu/kernels/gemm_parts.h"
+#include "cpu/kernels/gemm_tile.h"
 
-#define MAX_TILE_ROWS 8 // more would run out of registers for the rows' addresses
 #define GEMV_SUMS 4     // rows of accumulators that a GEMV, with one or two rows, uses
 
 // A narrower panel leaves registers for a taller tile.
@@ -11,28 +10,11 @@ VEC_INLINE int rows_for(int vectors) {
     return rows < MAX_TILE_ROWS ? rows : MAX_TILE_ROWS;
 }
 
-typedef vec tile_sums[MAX_TILE_ROWS][PANEL_VECTORS];
-
 // Consecutive tiles of one height, and the state of the prefetching that is spread over them.
 typedef struct tile_run {
     int64_t row, count;
     uintptr_t prefetch, prefetch_step; // the address advances this far for each step of K
 } tile_run;
-
-// The compile-time parameters of a tile. Each combination is inlined as code of its own.
-typedef struct tile_form {
-    int rows, vectors;
-    ferrule_dtype half; // the panel's type if it has 16 bits, or else 0
-    // The fast case: the panel has no gaps, A is not indirect, and K is a multiple of K_UNROLL. It
-    // has half the overhead for each tile, which matters when K is small.
-    bool regular;
-} tile_form;
-
-// Only a panel's last vector can be partly used.
-VEC_INLINE vec load_column(const float *row, int v, tile_form form, int64_t columns) {
-    return v < form.vectors - 1 ? vec_load(row + v * VEC_LANES)
-                                : vec_load_upto(row + v * VEC_LANES, columns - v * VEC_LANES);
-}
 
 VEC_INLINE void start_tile(const cpu_gemm *p, const float *c, tile_sums sums, tile_form form) {
     static const float zeros[PANEL_VECTORS * VEC_LANES];
@@ -48,23 +30,6 @@ VEC_INLINE void start_tile(const cpu_gemm *p, const float *c, tile_sums sums, ti
         VEC_UNROLL
         for (int v = 0; v < form.vectors; v++) sums[r][v] = load_column(c, v, form, p->N);
     }
-}
-
-// Prefetches the lines of C or of the residual that the tile will need once its loop over K is done.
-VEC_INLINE void prefetch_tile(const float *first, int64_t stride, tile_form form) {
-    VEC_UNROLL
-    for (int r = 0; r < form.rows; r++, first += stride) {
-        VEC_UNROLL
-        for (int n = 0; n < form.vectors * VEC_LANES; n += LINE_BYTES / (int)sizeof(float))
-            __builtin_prefetch(first + n);
-    }
-}
-
-VEC_INLINE void prefetch_weights(uintptr_t address) {
-    if (PREFETCH_TO_L1)
-        vec_prefetch_l1(address);
-    else
-        vec_prefetch(address);
 }
 
 VEC_INLINE void add_step(const float *const *a, int64_t k, const char *b, tile_sums sums, tile_form form) {
@@ -142,44 +107,6 @@ VEC_INLINE void sum_gemv_tile(const cpu_gemm *p, tile_sums sums, tile_form form,
         VEC_UNROLL
         for (int v = 0; v < form.vectors; v++) sums[r % form.rows][v] += sums[r][v];
     }
-}
-
-VEC_INLINE void activate_tile(tile_sums sums, tile_form form, fr_activation_kind kind, fr_activation activation) {
-    vec alpha = vec_splat(activation.alpha), beta = vec_splat(activation.beta);
-    VEC_UNROLL
-    for (int r = 0; r < form.rows; r++) vec_activate_each(sums[r], form.vectors, kind, alpha, beta);
-}
-
-// The residual, a clamp and a regular tile's hard swish are applied in registers. Other activations go over the tile
-// again while it is in L1.
-VEC_INLINE void store_tile(const cpu_gemm *p, float *c, const float *residual, tile_sums sums, tile_form form) {
-    const cpu_epilogue *epilogue = &p->epilogue;
-    const fr_activation_kind kind = epilogue->activation.kind;
-    const int64_t columns = p->N, last = (form.vectors - 1) * VEC_LANES;
-    if (residual && (!epilogue->residual_last || kind == FR_ACT_IDENTITY)) {
-        VEC_UNROLL
-        for (int r = 0; r < form.rows; r++) {
-            VEC_UNROLL
-            for (int v = 0; v < form.vectors; v++)
-                sums[r][v] += load_column(residual + r * epilogue->residual_stride, v, form, columns);
-        }
-        residual = NULL;
-    }
-    const bool is_activated =
-        kind == FR_ACT_IDENTITY || kind == FR_ACT_CLAMP || (form.regular && kind == FR_ACT_HARD_SWISH);
-    if (kind == FR_ACT_CLAMP) activate_tile(sums, form, FR_ACT_CLAMP, epilogue->activation);
-    if (form.regular && kind == FR_ACT_HARD_SWISH) activate_tile(sums, form, FR_ACT_HARD_SWISH, epilogue->activation);
-    float *row = c;
-    VEC_UNROLL
-    for (int r = 0; r < form.rows; r++, row += p->c_stride) {
-        VEC_UNROLL
-        for (int v = 0; v < form.vectors - 1; v++) vec_store(row + v * VEC_LANES, sums[r][v]);
-        vec_store_upto(row + last, sums[r][form.vectors - 1], columns - last);
-    }
-    if (!residual && is_activated) return;
-    cpu_epilogue rest = {epilogue->activation, residual, epilogue->residual_stride, epilogue->residual_last};
-    if (is_activated) rest.activation.kind = FR_ACT_IDENTITY;
-    apply_epilogue(&rest, c, p->c_stride, form.rows, columns);
 }
 
 VEC_INLINE void multiply_tiles(const cpu_gemm *p, tile_run *run, tile_form form) {

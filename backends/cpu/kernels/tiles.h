@@ -10,6 +10,8 @@
 //                              Only AVX-512 has one: with 16 registers the method gains under a tenth.
 //   WINOGRAD_SLICED_TILES      Up to this many of those tiles take turns on a slice of the panel in L1,
 //   WINOGRAD_SLICE_CHUNKS      which is this many chunks of each third of K.
+//   SCALED_PANEL_VECTORS       The width of the block-scaled GEMM's tile of SCALED_TILE_ROWS.
+//   SCALED_WINOGRAD_TILE_ROWS  Its height with Winograd's inner product.
 //   INTEGER_PANEL_VECTORS      The width of the integer GEMM's tile, which needs spare registers for its products.
 //   ATTENTION_TILE_ROWS        The queries that meet four vectors of keys or values at once in decoding.
 //   ATTENTION_PANEL_VECTORS    The width of attention's tile of six rows, in a prompt or an encoder.
@@ -31,6 +33,8 @@
 #define WINOGRAD_TILE_ROWS 5
 #define WINOGRAD_SLICED_TILES 6
 #define WINOGRAD_SLICE_CHUNKS 2
+#define SCALED_WINOGRAD_TILE_ROWS 5
+#define SCALED_PANEL_VECTORS 4
 #define INTEGER_PANEL_VECTORS 4
 #define ATTENTION_TILE_ROWS 6
 #define ATTENTION_PANEL_VECTORS 4
@@ -44,6 +48,7 @@
 #define K_UNROLL 4
 #define PREFETCH_PERIOD 2
 #define PREFETCH_TO_L1 0
+#define SCALED_PANEL_VECTORS 4
 #define INTEGER_PANEL_VECTORS 4
 #define ATTENTION_TILE_ROWS 6
 #define ATTENTION_PANEL_VECTORS 4
@@ -57,6 +62,7 @@
 #define K_UNROLL 4
 #define PREFETCH_PERIOD 2
 #define PREFETCH_TO_L1 0
+#define SCALED_PANEL_VECTORS 2
 #define INTEGER_PANEL_VECTORS 2
 #define ATTENTION_TILE_ROWS 3
 #define ATTENTION_PANEL_VECTORS 2
@@ -72,6 +78,7 @@
 #define HAS_STRASSEN 0
 #endif
 
+#define SCALED_TILE_ROWS 6
 #define INTEGER_TILE_ROWS 6
 #define WIDENING_TILE_ROWS 4 // fewer, since that kernel holds each operand in two registers
 #define LOWBIT_PANEL_VECTORS 2

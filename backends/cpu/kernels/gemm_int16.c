@@ -1,0 +1,67 @@
+// The micro-kernels of the block-scaled int16 GEMM.
+#include "cpu/kernels/scaled_int16.h"
+
+#define SCALED_DEPTH 2
+#define SCALED_BLOCK INT16_BLOCK
+#define SCALED_GROUP GROUP_WORDS
+#include "cpu/kernels/scaled_tiles.h"
+
+enum { PLAIN, VNNI, WINOGRAD };
+
+VEC_INLINE uvec start_sums(const uint32_t *row_correction, const uint32_t *column_corrections, int method) {
+    return method == WINOGRAD ? uvec_splat(row_correction) + uvec_load(column_corrections) : (uvec){0};
+}
+
+VEC_INLINE void add_word(integer_sums sums, const uint32_t *const *a, int64_t at, const uint32_t *b, scaled_form form) {
+    uvec weights[SCALED_PANEL_VECTORS];
+    VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors) weights[v] = uvec_load_in_order(b + v * VEC_LANES);
+    VEC_FOR(r, SCALED_TILE_ROWS, form.rows) {
+        uvec x = uvec_splat_in_order(a[r] + at);
+        VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors)
+        sums[r][v] = form.method == PLAIN ? add_dot_words(sums[r][v], x, weights[v])
+                                          : add_dot_words_vnni(sums[r][v], x, weights[v]);
+    }
+}
+
+VEC_INLINE void add_word_pair(integer_sums sums, const uint32_t *const *a, int64_t at, const uint32_t *b,
+                              scaled_form form) {
+    uvec b0[SCALED_PANEL_VECTORS], b1[SCALED_PANEL_VECTORS];
+    VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors) {
+        b0[v] = uvec_load_in_order(b + v * VEC_LANES);
+        b1[v] = uvec_load_in_order(b + (form.vectors + v) * VEC_LANES);
+    }
+    VEC_FOR(r, SCALED_TILE_ROWS, form.rows) {
+        uvec a0 = uvec_splat_in_order(a[r] + at), a1 = uvec_splat_in_order(a[r] + at + 1);
+        VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors)
+        sums[r][v] = add_dot_words_vnni(sums[r][v], add_i16_in_order(a0, b1[v]), add_i16_in_order(a1, b0[v]));
+    }
+}
+
+VEC_INLINE void add_words(integer_sums sums, const uint32_t *const *a, int64_t at, const uint32_t *b, int count,
+                          scaled_form form) {
+    const int paired = form.method == WINOGRAD && count == GROUP_WORDS ? PAIRED_WORDS : 0;
+    VEC_FOR(i, GROUP_WORDS, count) {
+        if (i >= paired)
+            add_word(sums, a, at + i, b + i * form.vectors * VEC_LANES, form);
+        else if (i % 2 == 0)
+            add_word_pair(sums, a, at + i, b + i * form.vectors * VEC_LANES, form);
+    }
+}
+
+VEC_INLINE float row_element(const uint32_t *words, int64_t index) {
+    int16_t element;
+    memcpy(&element, (const char *)words + index * (int64_t)sizeof element, sizeof element);
+    return element;
+}
+
+VEC_INLINE vec column_elements(uvec words, int index) {
+    return vec_from_int(half_of_pairs(words, index));
+}
+
+SCALED_KERNEL(s16, SCALED_TILE_ROWS, PLAIN)
+#if VEC_IS_X86
+SCALED_KERNEL(s16_vnni, SCALED_TILE_ROWS, VNNI)
+#endif
+#if defined(SCALED_WINOGRAD_TILE_ROWS)
+SCALED_KERNEL(s16_winograd, SCALED_WINOGRAD_TILE_ROWS, WINOGRAD)
+#endif

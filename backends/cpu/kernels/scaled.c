@@ -1,0 +1,122 @@
+// Balancing B, and rounding its columns to int16.
+#include <math.h>
+
+#include "cpu/kernels/scaled_int16.h"
+
+// A weight is an outlier above this many times the mean magnitude of those in its block that are not 0. That is eight
+// standard deviations of a normal distribution.
+#define OUTLIER_RATIO 10
+// A larger weight could make a scaled sum overflow where the true one does not.
+#define MAX_WEIGHT 1e25f
+// The largest weight in a block counts as at least this, which keeps its scale a normal number.
+#define MIN_LARGEST 1e-33f
+// A weight that rounds to less than this is faint: its error is over 40 times float16's.
+#define FAINT 32
+
+VEC_INLINE vec one_if(vec_mask mask) {
+    return vec_select(mask, vec_splat(1), vec_zero());
+}
+
+typedef struct column_sizes {
+    vec largest, total, nonzero;
+} column_sizes;
+
+static column_sizes measure_columns(const cpu_column_block *block) {
+    column_sizes sizes = {0};
+    for (int64_t k = 0; k < block->length; k++) {
+        vec x = vec_abs(vec_load(block->values + k * VEC_LANES));
+        sizes.largest = vec_max(sizes.largest, x);
+        sizes.total += x;
+        sizes.nonzero += one_if(vec_less(vec_zero(), x));
+    }
+    return sizes;
+}
+
+// An outlier leaves behind the smallest weight of its sign rather than 0, so that an infinity in A does not become NaN.
+static void take_outliers(const cpu_column_block *block, int lane, float limit) {
+    float *column = block->values + lane, smallest = limit;
+    for (int64_t k = 0; k < block->length; k++)
+        if (column[k * VEC_LANES] != 0) smallest = fminf(smallest, fabsf(column[k * VEC_LANES]));
+    for (int32_t k = 0; k < block->length; k++, column += VEC_LANES) {
+        if (fabsf(*column) <= limit) continue;
+        float left = copysignf(smallest, *column);
+        block->add_outlier(block->context, (cpu_scaled_outlier){lane, k, *column - left});
+        *column = left;
+    }
+}
+
+// For the same reason, only 0 is rounded to 0.
+VEC_INLINE ivec round_weights(vec x, vec multiplier, vec *faint) {
+    vec is_other = one_if(vec_less(vec_zero(), vec_abs(x))), size = vec_max(vec_abs(x) * multiplier, is_other);
+    *faint += vec_select(vec_less(size, vec_splat(FAINT)), is_other, vec_zero());
+    return vec_to_int(vec_with_sign(size, x));
+}
+
+static unsigned round_columns(const cpu_column_block *block) {
+    const int64_t length = block->length, width = block->width, words = (length + 1) / 2;
+    const float *values = block->values;
+    column_sizes sizes = measure_columns(block);
+    if (vec_any_nonzero(1 - one_if(vec_less(sizes.total, vec_splat(MAX_WEIGHT))))) return CPU_UNSUITED;
+    while (block->add_outlier) {
+        vec limits = sizes.total * OUTLIER_RATIO / vec_max(sizes.nonzero, vec_splat(1));
+        vec has_outliers = one_if(vec_less(vec_max(limits, vec_splat(MIN_LARGEST)), sizes.largest));
+        if (!vec_any_nonzero(has_outliers)) break;
+        for (int lane = 0; lane < VEC_LANES; lane++)
+            if (has_outliers[lane] != 0) take_outliers(block, lane, limits[lane]);
+        sizes = measure_columns(block);
+    }
+
+    const vec inverse = 1 / vec_max(sizes.largest, vec_splat(MIN_LARGEST));
+    vec squares = vec_zero(), faint = vec_zero();
+    for (int64_t k = 0; k < length; k++) {
+        vec x = vec_load(values + k * VEC_LANES) * inverse;
+        squares = vec_fma(x, x, squares);
+    }
+    const vec multiplier = block_multiplier(vec_splat(1), squares, MAX_B) * inverse;
+    uint32_t *rows = block->target + CPU_PANEL_HEADERS * width;
+    for (int64_t word = 0; word < words; word++, values += 2 * VEC_LANES) {
+        ivec first = round_weights(vec_load(values), multiplier, &faint);
+        ivec second = round_weights(2 * word + 1 < length ? vec_load(values + VEC_LANES) : vec_zero(), multiplier, &faint);
+        uvec_store(rows + word * width, join_pairs(first, second));
+    }
+    uvec products = {0};
+#if defined(SCALED_WINOGRAD_TILE_ROWS)
+    for (int64_t group = 0; group + GROUP_WORDS <= words; group += GROUP_WORDS)
+        for (int64_t word = group; word < group + PAIRED_WORDS; word += 2)
+            products = add_dot_words(products, uvec_load(rows + word * width), uvec_load(rows + (word + 1) * width));
+#endif
+    const vec is_used = one_if(vec_less(vec_zero(), sizes.largest));
+    vec_store((float *)block->target, is_used / multiplier);
+    uvec_store(block->target + width, -products);
+
+    vec is_lost = one_if(vec_less(vec_max(sizes.nonzero * 0.75f, vec_splat(FAINT / 2.0f)), faint));
+    is_lost *= one_if(vec_less(vec_splat(MIN_LARGEST), sizes.largest));
+    return (vec_any_nonzero(is_used * ((float)length - sizes.nonzero)) ? CPU_HAS_ZEROS : 0) |
+           (vec_any_nonzero(is_lost) ? CPU_UNSUITED : 0);
+}
+
+static void add_roots(const float *values, int64_t count, float *roots, float *counts) {
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec x = vec_abs(vec_load_upto(values + i, count - i));
+        vec_store_upto(roots + i, vec_load_upto(roots + i, count - i) + vec_sqrt(x), count - i);
+        vec_store_upto(counts + i, vec_load_upto(counts + i, count - i) + one_if(vec_less(vec_zero(), x)), count - i);
+    }
+}
+
+static float sum_roots(const float *values, int64_t count, float *nonzero) {
+    vec roots = vec_zero(), counts = vec_zero();
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec x = vec_abs(vec_load_upto(values + i, count - i));
+        roots += vec_sqrt(x);
+        counts += one_if(vec_less(vec_zero(), x));
+    }
+    *nonzero = vec_reduce_add(counts);
+    return vec_reduce_add(roots);
+}
+
+static void multiply_vectors(float *vectors, const float *factors, int64_t count) {
+    for (int64_t i = 0; i < count; i++, vectors += VEC_LANES) vec_store(vectors, vec_load(vectors) * factors[i]);
+}
+
+const cpu_scaled_kernels CPU_KERNELS(scaled) = {
+    {2, INT16_BLOCK, scale_int16_rows, round_columns}, add_roots, sum_roots, multiply_vectors};

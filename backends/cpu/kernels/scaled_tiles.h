@@ -1,0 +1,253 @@
+// The loops of a block-scaled micro-kernel (see scaled.h), for any type of integer. The file that includes this first
+// defines:
+//
+//   SCALED_DEPTH, SCALED_BLOCK   The format's `depth` and `block`.
+//   SCALED_GROUP                 The words that one round of the inner loop takes.
+//
+// It then defines the functions that are declared below, and each of its kernels with SCALED_KERNEL.
+#ifndef CPU_KERNELS_SCALED_TILES_H
+#define CPU_KERNELS_SCALED_TILES_H
+
+#include "cpu/kernels/gemm_tile.h"
+#include "cpu/kernels/scaled.h"
+#include "cpu/vector/words.h"
+
+typedef uvec integer_sums[SCALED_TILE_ROWS][SCALED_PANEL_VECTORS];
+
+// The compile-time parameters of a tile. `method` is the including file's own number for the kernel.
+typedef struct scaled_form {
+    int rows, vectors, method;
+} scaled_form;
+
+// The value that a block's sums start from, given the corrections of its row and of a vector of columns.
+VEC_INLINE uvec start_sums(const uint32_t *row_correction, const uint32_t *column_corrections, int method);
+// Adds the products of `count` words, which is SCALED_GROUP or 1. They lie at a[row] + at, and in rows of the panel
+// from `b` on. A block's whole groups come first.
+VEC_INLINE void add_words(integer_sums sums, const uint32_t *const *a, int64_t at, const uint32_t *b, int count,
+                          scaled_form form);
+// Element number `index` of a row's words; and of each column, where `words` is one vector of a panel's row.
+VEC_INLINE float row_element(const uint32_t *words, int64_t index);
+VEC_INLINE vec column_elements(uvec words, int index);
+
+enum {
+    BLOCK_WORDS = SCALED_BLOCK / SCALED_DEPTH,
+    SCALED_WIDTH = SCALED_PANEL_VECTORS * VEC_LANES,
+    // For each group of words. Four tiles then fetch the whole of the next panel.
+    GROUP_PREFETCHES = (SCALED_GROUP * SCALED_WIDTH + 4 * LINE_FLOATS - 1) / (4 * LINE_FLOATS),
+};
+
+// Consecutive tiles of one height, and the state of the prefetching that is spread over them.
+typedef struct scaled_run {
+    const cpu_gemm *gemm;
+    const cpu_panel_outliers *outliers;
+    int64_t row, count;
+    uintptr_t prefetch, prefetch_step;
+} scaled_run;
+
+VEC_INLINE cpu_block_header header_at(const uint32_t *block) {
+    cpu_block_header header;
+    memcpy(&header, block, sizeof header);
+    return header;
+}
+
+VEC_INLINE const uint32_t *scaled_row(const cpu_gemm *p, int64_t row) {
+    return (const uint32_t *)p->a + (p->row_offsets ? p->row_offsets[row] : row * p->a_stride);
+}
+
+// ---- The terms that are multiplied in float32 ----
+
+// `b` is the block in the panel.
+static void add_remainder(const float *remainder, int64_t length, const uint32_t *b, int64_t width, float *sums) {
+    for (int64_t first = 0; first < length; first += VEC_LANES) {
+        for (unsigned bits = vec_nonzero_bits(vec_load_upto(remainder + first, length - first)); bits; bits &= bits - 1) {
+            int64_t k = first + __builtin_ctz(bits);
+            const uint32_t *words = b + (CPU_PANEL_HEADERS + k / SCALED_DEPTH) * width;
+            for (int64_t n = 0; n < width; n += VEC_LANES) {
+                vec weights = column_elements(uvec_load(words + n), (int)(k % SCALED_DEPTH)) * (vec)uvec_load(b + n);
+                vec_store(sums + n, vec_fma(weights, vec_splat(remainder[k]), vec_load(sums + n)));
+            }
+        }
+    }
+}
+
+static void add_remainders(const cpu_gemm *p, const uint32_t *row, float *sums) {
+    const uint32_t *b = p->b;
+    for (int64_t i = 0; i < (p->run_offsets ? p->runs : 1); i++) {
+        const uint32_t *block = row + (p->run_offsets ? p->run_offsets[i] : 0);
+        for (int64_t left = p->K; left > 0; left -= SCALED_BLOCK, block += CPU_HEADER_WORDS + BLOCK_WORDS) {
+            const int64_t length = fr_min(left, SCALED_BLOCK);
+            const float *remainder = header_at(block).remainder;
+            if (remainder) add_remainder(remainder, length, b, p->b_stride, sums);
+            b += (CPU_PANEL_HEADERS + fr_ceil_div(length, SCALED_DEPTH)) * p->b_stride;
+        }
+    }
+}
+
+// `sums` has `rows` rows of SCALED_WIDTH.
+static __attribute__((noinline)) void add_float_terms(const scaled_run *run, int rows, bool has_remainders,
+                                                      float *sums) {
+    const cpu_gemm *p = run->gemm;
+    const uint32_t *a[SCALED_TILE_ROWS];
+    for (int r = 0; r < rows; r++) a[r] = scaled_row(p, run->row + r);
+    for (int r = 0; has_remainders && r < rows; r++) add_remainders(p, a[r], sums + r * SCALED_WIDTH);
+    const cpu_panel_outliers *outliers = run->outliers;
+    for (const cpu_scaled_outlier *outlier = outliers->items; outlier < outliers->items + outliers->count; outlier++) {
+        int64_t k = outlier->k - outliers->first_k, at = 0;
+        if (k < 0 || k >= (p->run_offsets ? p->runs : 1) * p->K) continue;
+        if (p->run_offsets) {
+            at = p->run_offsets[k / p->K];
+            k %= p->K;
+        }
+        at += k / SCALED_BLOCK * (CPU_HEADER_WORDS + BLOCK_WORDS);
+        k %= SCALED_BLOCK;
+        for (int r = 0; r < rows; r++) {
+            const cpu_block_header header = header_at(a[r] + at);
+            float x = header.scale * row_element(a[r] + at + CPU_HEADER_WORDS, k);
+            if (header.remainder) x += header.remainder[k];
+            sums[r * SCALED_WIDTH + outlier->n - outliers->first_n] += x * outlier->value;
+        }
+    }
+}
+
+// ---- Tiles ----
+
+// Adds one block, which lies at a[row] + at, to the float sums at `from`. The results are left in `totals`.
+VEC_INLINE void add_block(const uint32_t *const *a, int64_t at, const uint32_t *b, int64_t words, uintptr_t *prefetch,
+                          uintptr_t prefetch_step, const float *from, int64_t from_stride, tile_sums totals,
+                          scaled_form form) {
+    const int64_t width = form.vectors * VEC_LANES;
+    integer_sums sums;
+    VEC_FOR(r, SCALED_TILE_ROWS, form.rows) {
+        VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors)
+        sums[r][v] = start_sums(a[r] + at + 1, b + width + v * VEC_LANES, form.method);
+    }
+    const uint32_t *rows = b + CPU_PANEL_HEADERS * width;
+    int64_t word = at + CPU_HEADER_WORDS;
+    const int64_t end = word + words;
+#pragma GCC unroll 1
+    for (; word + SCALED_GROUP <= end; word += SCALED_GROUP, rows += SCALED_GROUP * width) {
+        VEC_UNROLL
+        for (int i = 0; i < GROUP_PREFETCHES; i++, *prefetch += prefetch_step) prefetch_weights(*prefetch);
+        add_words(sums, a, word, rows, SCALED_GROUP, form);
+    }
+#pragma GCC unroll 1
+    for (; word < end; word++, rows += width) add_words(sums, a, word, rows, 1, form);
+    VEC_FOR(r, SCALED_TILE_ROWS, form.rows) {
+        const vec scale = (vec)uvec_splat(a[r] + at);
+        VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors) {
+            vec sum = vec_from_int((ivec)sums[r][v]) * (vec)uvec_load(b + v * VEC_LANES);
+            totals[r][v] = vec_fma(sum, scale, vec_load(from + r * from_stride + v * VEC_LANES));
+        }
+    }
+}
+
+VEC_INLINE void keep_totals(float *kept, tile_sums totals, scaled_form form) {
+    VEC_FOR(r, SCALED_TILE_ROWS, form.rows) {
+        VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors) vec_store(kept + r * SCALED_WIDTH + v * VEC_LANES, totals[r][v]);
+    }
+}
+
+// The integer sums fill the registers, so between blocks the float ones wait in `kept`.
+VEC_INLINE void multiply_scaled_tile(const cpu_gemm *p, scaled_run *run, scaled_form form) {
+    static const float zeros[SCALED_WIDTH];
+    const tile_form tile = {form.rows, form.vectors, .regular = form.rows >= SCALED_TILE_ROWS - 1};
+    _Alignas(LINE_BYTES) float kept[SCALED_TILE_ROWS * SCALED_WIDTH];
+    float *c = p->c + run->row * p->c_stride;
+    const float *residual = p->epilogue.residual ? p->epilogue.residual + run->row * p->epilogue.residual_stride : NULL;
+    prefetch_tile(c, p->c_stride, tile);
+    if (residual) prefetch_tile(residual, p->epilogue.residual_stride, tile);
+
+    const float *from = p->bias ? p->bias : zeros;
+    int64_t from_stride = 0;
+    if (p->accumulate) {
+        for (int r = 0; r < form.rows; r++) {
+            VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors)
+            vec_store(kept + r * SCALED_WIDTH + v * VEC_LANES, load_column(c + r * p->c_stride, v, tile, p->N));
+        }
+        from = kept;
+        from_stride = SCALED_WIDTH;
+    }
+    const uint32_t *a[SCALED_TILE_ROWS], *b = p->b;
+    VEC_FOR(r, SCALED_TILE_ROWS, form.rows) a[r] = scaled_row(p, run->row + r);
+    const int64_t run_words = fr_ceil_div(p->K, SCALED_DEPTH), runs = p->run_offsets ? p->runs : 1;
+    uintptr_t remainders = 0, prefetch = run->prefetch;
+    tile_sums totals;
+    for (int64_t i = 0, left = run_words, at = p->run_offsets ? p->run_offsets[0] : 0;;) {
+        const int64_t words = fr_min(left, BLOCK_WORDS);
+        VEC_FOR(r, SCALED_TILE_ROWS, form.rows) remainders |= (uintptr_t)header_at(a[r] + at).remainder;
+        add_block(a, at, b, words, &prefetch, run->prefetch_step, from, from_stride, totals, form);
+        at += CPU_HEADER_WORDS + words;
+        if (!(left -= words)) {
+            if (++i == runs) break;
+            left = run_words;
+            at = p->run_offsets[i];
+        }
+        b += (CPU_PANEL_HEADERS + words) * form.vectors * VEC_LANES;
+        keep_totals(kept, totals, form);
+        from = kept;
+        from_stride = SCALED_WIDTH;
+    }
+    run->prefetch = prefetch;
+    if (remainders || run->outliers->count) {
+        keep_totals(kept, totals, form);
+        add_float_terms(run, form.rows, remainders, kept);
+        VEC_FOR(r, SCALED_TILE_ROWS, form.rows) {
+            VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors) totals[r][v] = vec_load(kept + r * SCALED_WIDTH + v * VEC_LANES);
+        }
+    }
+    store_tile(p, c, residual, totals, tile);
+}
+
+VEC_INLINE void multiply_scaled_tiles(scaled_run *run, int most_rows, scaled_form form) {
+    if (form.rows > most_rows || form.vectors > SCALED_PANEL_VECTORS) return;
+    for (int64_t end = run->row + run->count * form.rows; run->row < end; run->row += form.rows)
+        multiply_scaled_tile(run->gemm, run, form);
+}
+
+VEC_INLINE void multiply_scaled_width(scaled_run *run, int rows, int most_rows, int vectors, int method) {
+    switch (rows) {
+    case 1: multiply_scaled_tiles(run, most_rows, (scaled_form){1, vectors, method}); break;
+    case 2: multiply_scaled_tiles(run, most_rows, (scaled_form){2, vectors, method}); break;
+    case 3: multiply_scaled_tiles(run, most_rows, (scaled_form){3, vectors, method}); break;
+    case 4: multiply_scaled_tiles(run, most_rows, (scaled_form){4, vectors, method}); break;
+    case 5: multiply_scaled_tiles(run, most_rows, (scaled_form){5, vectors, method}); break;
+    default: multiply_scaled_tiles(run, most_rows, (scaled_form){6, vectors, method}); break;
+    }
+}
+
+typedef void scaled_width_fn(scaled_run *run, int rows);
+
+// The rows are divided evenly among the fewest tiles that hold them, so that the last tile is not a short, slow one.
+static void multiply_scaled_panel(const cpu_gemm *p, const cpu_panel_outliers *outliers, int most_rows,
+                                  scaled_width_fn *multiply) {
+    const int64_t tiles = fr_ceil_div(p->M, most_rows), tall_tiles = p->M % tiles;
+    const int64_t groups = (p->run_offsets ? p->runs : 1) * (fr_ceil_div(p->K, SCALED_DEPTH) / SCALED_GROUP);
+    scaled_run run = {p, outliers, .count = tall_tiles, .prefetch = (uintptr_t)p->b};
+    if (p->prefetch_bytes && groups) {
+        run.prefetch = (uintptr_t)p->prefetch;
+        run.prefetch_step = fr_min(fr_ceil_div(p->prefetch_bytes, tiles * groups * GROUP_PREFETCHES), LINE_BYTES);
+    }
+    if (tall_tiles) multiply(&run, (int)(p->M / tiles) + 1);
+    run.count = tiles - tall_tiles;
+    multiply(&run, (int)(p->M / tiles));
+}
+
+// One function for each width, which keeps each small enough for good register allocation.
+#define SCALED_WIDTH_FUNCTION(name, most_rows, vectors, method)       \
+    static void name##_##vectors(scaled_run *run, int rows) {         \
+        multiply_scaled_width(run, rows, most_rows, vectors, method); \
+    }
+
+// Defines the micro-kernel `name` of kernel_table.c, whose tiles have up to `most_rows` rows.
+#define SCALED_KERNEL(name, most_rows, method)                                                    \
+    SCALED_WIDTH_FUNCTION(name, most_rows, 1, method)                                             \
+    SCALED_WIDTH_FUNCTION(name, most_rows, 2, method)                                             \
+    SCALED_WIDTH_FUNCTION(name, most_rows, 3, method)                                             \
+    SCALED_WIDTH_FUNCTION(name, most_rows, 4, method)                                             \
+    CPU_MICROKERNEL(scaled_gemm, name, most_rows, SCALED_PANEL_VECTORS)                           \
+    (const cpu_gemm *p, const cpu_panel_outliers *outliers) {                                           \
+        static scaled_width_fn *const widths[] = {name##_1, name##_2, name##_3, name##_4};        \
+        multiply_scaled_panel(p, outliers, most_rows, widths[fr_ceil_div(p->N, VEC_LANES) - 1]);  \
+    }
+
+#endif

@@ -27,6 +27,12 @@ static int64_t find_outlier(const cpu_scaled_matrix *matrix, int64_t column) {
     return low;
 }
 
+cpu_panel_outliers fr_cpu_find_outliers(const cpu_scaled_matrix *matrix, int64_t first, int64_t columns) {
+    if (!matrix->outlier_count) return (cpu_panel_outliers){0};
+    int64_t skipped = find_outlier(matrix, first);
+    return (cpu_panel_outliers){matrix->outliers + skipped, find_outlier(matrix, first + columns) - skipped, first};
+}
+
 // K is cut into slices, so that a slice of the panel, the next one and the rows of A stay in L2 together. A unit is a
 // run if there are several, and else a block.
 typedef struct k_slices {
@@ -40,7 +46,8 @@ static k_slices slice_k(const cpu_scaled_matrix *matrix, int64_t rows) {
     slices.units = fr_ceil_div(matrix->runs * matrix->run_length, slices.unit_elements);
     slices.unit_rows = cpu_run_panel_rows(matrix->format, slices.unit_elements);
     int64_t limit = words->target->processor.l2_bytes / words->target->blocking->scaled.k_slice_l2_parts;
-    int64_t parts = rows > words->kernel->tile_rows ? fr_ceil_div(words->K * words->panel_width * WORD_BYTES, limit) : 1;
+    int64_t parts =
+        rows > words->kernel->tile_rows ? fr_ceil_div(words->K * words->panel_width * WORD_BYTES, limit) : 1;
     slices.step = fr_ceil_div(slices.units, parts);
     return slices;
 }
@@ -87,12 +94,8 @@ void fr_cpu_scaled_panels(const cpu_gemm *whole, const cpu_scaled_matrix *matrix
                 gemm.prefetch = slice_of_panel(matrix, &slices, next, next_first);
                 gemm.prefetch_bytes = slice_bytes;
             }
-            cpu_panel_outliers outliers = {matrix->outliers, 0, panel.first, first * slices.unit_elements};
-            if (matrix->outlier_count) {
-                int64_t skipped = find_outlier(matrix, panel.first);
-                outliers.items += skipped;
-                outliers.count = find_outlier(matrix, panel.first + panel.N) - skipped;
-            }
+            cpu_panel_outliers outliers = fr_cpu_find_outliers(matrix, panel.first, panel.N);
+            outliers.first_k = first * slices.unit_elements;
             matrix->words.kernel->scaled_gemm(&gemm, &outliers);
         }
     }

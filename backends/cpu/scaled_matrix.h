@@ -54,6 +54,8 @@ static inline int64_t cpu_scaled_run_words(const cpu_scaled_matrix *matrix) {
 // Scales runs of A for this matrix. The members of `scaling` that follow from the matrix need not be set, and nor need
 // the strides of a target or of remainders that have no gaps.
 void fr_cpu_scale_rows(const cpu_scaled_matrix *matrix, cpu_scaling scaling);
+// The outliers in these columns.
+cpu_panel_outliers fr_cpu_find_outliers(const cpu_scaled_matrix *matrix, int64_t first, int64_t columns);
 // As fr_cpu_gemm_panels, where `whole->a` is scaled, and so its stride and offsets count words. K and the number of
 // runs are the matrix's. A matrix with several runs needs `whole->run_offsets`.
 void fr_cpu_scaled_panels(const cpu_gemm *whole, const cpu_scaled_matrix *matrix, int64_t begin, int64_t end);

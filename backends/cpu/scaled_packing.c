@@ -54,14 +54,15 @@ static int64_t panels_at(const cpu_scaled_matrix *layout) {
 }
 
 int64_t fr_cpu_scaled_form_bytes(const cpu_scaled_matrix *layout) {
-    return panels_at(layout) + fr_cpu_matrix_bytes(&layout->words) + outlier_room(layout) * (int64_t)sizeof(cpu_scaled_outlier);
+    return panels_at(layout) + fr_cpu_matrix_bytes(&layout->words) +
+           outlier_room(layout) * (int64_t)sizeof(cpu_scaled_outlier);
 }
 
 static form_parts parts_of(const cpu_scaled_matrix *layout, char *form) {
     float *factors = (float *)(form + FR_ALIGNMENT);
     char *panels = form + panels_at(layout);
-    return (form_parts){(form_header *)form, factors, (atomic_uchar *)(factors + layout->run_length), (uint32_t *)panels,
-                        (cpu_scaled_outlier *)(panels + fr_cpu_matrix_bytes(&layout->words))};
+    return (form_parts){(form_header *)form, factors, (atomic_uchar *)(factors + layout->run_length),
+                        (uint32_t *)panels, (cpu_scaled_outlier *)(panels + fr_cpu_matrix_bytes(&layout->words))};
 }
 
 bool fr_cpu_open_scaled_form(cpu_scaled_matrix *matrix, const void *form) {
@@ -154,7 +155,8 @@ static void add_outlier(void *context, cpu_scaled_outlier outlier) {
     const form_parts *form = &place->job->form;
     int64_t index = form->header->outlier_count++;
     if (index < outlier_room(place->job->layout))
-        form->outliers[index] = (cpu_scaled_outlier){outlier.n + (int32_t)place->n, outlier.k + (int32_t)place->k, outlier.value};
+        form->outliers[index] =
+            (cpu_scaled_outlier){outlier.n + (int32_t)place->n, outlier.k + (int32_t)place->k, outlier.value};
     else
         form->header->is_unsuited = true;
 }
@@ -172,7 +174,8 @@ static unsigned pack_block(const packing *job, const part *p, int64_t run, int64
     if (job->inverses) isa->scaled->multiply_vectors(values, job->inverses + first_k, length);
 
     const cpu_panel panel = fr_cpu_panel(&layout->words, column / layout->words.panel_width);
-    int64_t row = run * cpu_run_panel_rows(layout->format, layout->run_length) + cpu_run_panel_rows(layout->format, first_k);
+    int64_t row =
+        run * cpu_run_panel_rows(layout->format, layout->run_length) + cpu_run_panel_rows(layout->format, first_k);
     return layout->format->round_columns(&(cpu_column_block){
         .values = values,
         .length = length,
@@ -194,7 +197,8 @@ static unsigned pack_part(const packing *job, const part *p) {
                 unsigned found = pack_block(job, p, run, k, n);
                 all |= found;
                 if (header && found & CPU_UNSUITED) header->is_unsuited = true;
-                if (header && found & CPU_HAS_ZEROS) job->form.meets_zeros[(p->first_k + k) / layout->format->block] = 1;
+                if (header && found & CPU_HAS_ZEROS)
+                    job->form.meets_zeros[(p->first_k + k) / layout->format->block] = 1;
             }
         }
     }
@@ -228,7 +232,8 @@ static int compare_outliers(const void *first, const void *second) {
 static void finish_packing(const packing *job) {
     fr_free(job->inverses);
     if (!job->form.header->is_unsuited)
-        qsort(job->form.outliers, (size_t)job->form.header->outlier_count, sizeof(cpu_scaled_outlier), compare_outliers);
+        qsort(job->form.outliers, (size_t)job->form.header->outlier_count, sizeof(cpu_scaled_outlier),
+              compare_outliers);
 }
 
 static void balance_and_pack(const packing *job, const part *p) {
@@ -302,7 +307,8 @@ static fr_status fill_from_weight(const void *context, void *form) {
     return status;
 }
 
-fr_status fr_cpu_pack_scaled_weight(cpu_lowering *lowering, const cpu_matrix_source *source, cpu_scaled_matrix *matrix) {
+fr_status fr_cpu_pack_scaled_weight(cpu_lowering *lowering, const cpu_matrix_source *source,
+                                    cpu_scaled_matrix *matrix) {
     if (source->K > INT32_MAX || source->N > INT32_MAX) return NULL; // an outlier's place has 32 bits
     fr_key key = fr_cpu_matrix_recipe("scaled panels", matrix->format->depth, source);
     packing job = {matrix, .device = lowering->device, .weight = source};

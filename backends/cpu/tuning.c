@@ -13,7 +13,7 @@ static const cpu_blocking zen = {
                       .rows_l2_parts = 3, .thread_rows = 80},
     .strassen = {.min_rows = 64, .min_k = 256, .min_columns = 240, .rows = 136, .k = 768},
     .scaled = {.rows_l2_parts = 3, .rows = 132, .resident_l2_parts = 3, .resident_bytes = 16 << 10, .resident_rows = 30,
-               .k_slice_l2_parts = 5, .thread_rows = 60, .min_k = 32, .min_columns = 32},
+               .k_slice_l2_parts = 5, .thread_rows = 60, .min_k = 32, .min_columns = 32, .memory_bound_rows = 2},
     .batched = {.rows = 192, .k = 256, .packing_cost = 16, .in_place_tiles = 2},
     .attention = {.few_rows = 12, .few_packed_rows = 4, .min_panel_rows = 48, .tasks_per_thread = 8, .read_cost = 32,
                   .panel_cost = 2000},

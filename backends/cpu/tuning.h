@@ -52,6 +52,7 @@ typedef struct cpu_blocking {
         int64_t k_slice_l2_parts;              // for one slice of K of one panel
         int64_t thread_rows;                   // with fewer for each thread, the threads divide the panels instead
         int64_t min_k, min_columns;            // a smaller dense layer does not repay the scaling of its rows
+        int64_t memory_bound_rows;             // up to this many, the time goes into fetching the weights
     } scaled;
     // GEMMs whose B is computed, and so is packed during the run.
     struct {

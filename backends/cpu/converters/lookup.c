@@ -7,6 +7,7 @@
 #include "cpu/converters/converters.h"
 #include "cpu/converters/lowbit.h"
 #include "cpu/device.h"
+#include "cpu/scaled_dense.h"
 #include "graph/element.h"
 #include "graph/half.h"
 #include "ops/rules.h"
@@ -33,9 +34,10 @@ struct lookup_step {
     ferrule_dtype index_type, dtype;
     int64_t count, rows, row_length;
     row_fn *read_row;
-    stored_table stored; // `read_row` uses one of these four
+    stored_table stored; // `read_row` uses one of these five
     cpu_lowbit_matrix lowbit;
     cpu_matrix floats;
+    cpu_scaled_matrix scaled;
     const uint16_t *halves;
 };
 
@@ -74,6 +76,10 @@ static void read_float_column(const lookup_step *step, int64_t row, void *elemen
         else
             fr_set_real(&(fr_tensor){.dtype = step->dtype, .data = elements}, k, x);
     }
+}
+
+static void read_int16_column(const lookup_step *step, int64_t row, void *elements) {
+    fr_cpu_int16_column(&step->scaled, row, &(fr_tensor){.dtype = step->dtype, .data = elements});
 }
 
 static void read_halved_row(const lookup_step *step, int64_t row, void *elements) {
@@ -171,11 +177,15 @@ static fr_status lower_tied_gather(cpu_lowering *lowering, const fr_node *gather
     cpu_matrix_source source = fr_cpu_matrix_source(table, table->shape.dims[1], table->shape.dims[0], true);
     // Reading rows from the file takes next to no memory either, and does so even if the matmul packs a scaled copy.
     if (table->weight->tensor.data || (source.transposed && fr_cpu_is_table(source.weight))) return NULL;
-    for (size_t i = lowering->graph->nodes.count; i-- > 0 && !*lowered;)
-        *lowered = multiplies_by(lowering->graph->nodes.items[i], &source);
-    if (!*lowered) return NULL;
-    lookup_step planned = {.read_row = read_float_column};
-    FR_TRY(fr_cpu_pack_weight(lowering, &source, &planned.floats));
+    const fr_node *layer = NULL;
+    for (size_t i = lowering->graph->nodes.count; i-- > 0 && !layer;)
+        if (multiplies_by(lowering->graph->nodes.items[i], &source)) layer = lowering->graph->nodes.items[i];
+    if (!(*lowered = layer)) return NULL;
+    lookup_step planned = {0};
+    FR_TRY(fr_cpu_pack_int16_layer(lowering, layer, &source, fr_shape_count(&layer->inputs[0]->shape) / source.K,
+                                   &planned.scaled));
+    planned.read_row = planned.scaled.words.panels ? read_int16_column : read_float_column;
+    if (!planned.scaled.words.panels) FR_TRY(fr_cpu_pack_weight(lowering, &source, &planned.floats));
     return add_step(lowering, gather, "tied gather", planned);
 }
 

@@ -7,6 +7,7 @@
 #include "cpu/matrix_batch.h"
 #include "cpu/matrix_strassen.h"
 #include "cpu/matrix_winograd.h"
+#include "cpu/scaled_dense.h"
 #include "cpu/sparse_gemm.h"
 
 typedef struct dense_step {
@@ -18,6 +19,8 @@ typedef struct dense_step {
     bool skips_zeros;
     cpu_winograd_gemm winograd; // an instruction set has at most one of these two
     cpu_strassen_gemm strassen;
+    cpu_scaled_matrix scaled; // takes the place of `weights` if it has panels
+    cpu_ref workspace;
 } dense_step;
 
 static fr_status run_dense(const void *params, const cpu_context *context) {
@@ -28,6 +31,10 @@ static fr_status run_dense(const void *params, const cpu_context *context) {
     gemm.epilogue = cpu_epilogue_at(context, &step->epilogue);
     gemm.prefetch = step->next_weights.weights;
     gemm.prefetch_bytes = step->next_weights.bytes;
+    if (step->scaled.words.panels) {
+        fr_cpu_scaled_gemm(context, &gemm, &step->scaled, NULL, cpu_at(context, step->workspace));
+        return NULL;
+    }
     if (step->skips_zeros && fr_cpu_gemm_sparse(context, &gemm, &step->weights, NULL, step->winograd.columns))
         return NULL;
     if (!fr_cpu_strassen_gemm(context, &gemm, &step->weights, &step->strassen))
@@ -40,17 +47,22 @@ static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const 
                              cpu_matrix_source source, cpu_fusion *fusion) {
     FR_TRY(fr_cpu_fuse_readers(lowering, fusion, source.weight->tensor.dtype == FERRULE_FLOAT32));
     source.scale = fusion->scale;
-    cpu_matrix weights;
+    cpu_scaled_matrix scaled;
     fr_view output;
     int64_t output_stride, rows = fr_shape_count(&input->shape) / source.K;
-    FR_TRY(fr_cpu_pack_weight(lowering, &source, &weights));
+    FR_TRY(fr_cpu_pack_int16_layer(lowering, node, &source, rows, &scaled));
+    cpu_matrix weights = scaled.words;
+    if (!weights.panels) FR_TRY(fr_cpu_pack_weight(lowering, &source, &weights));
     FR_TRY(fr_cpu_rows_output(lowering, fusion->result, fusion->axis, &output, &output_stride));
     double bytes = (double)fr_cpu_matrix_bytes(&weights) + 4.0 * (double)rows * (double)(source.K + source.N);
-    dense_step *step = fr_cpu_add_step(
-        lowering, &(cpu_step_info){node, "dense", run_dense, sizeof *step, node->flops, bytes, .is_float_gemm = true});
+    fr_precision precision = scaled.words.panels ? FR_PRECISION_F16 : FR_PRECISION_UNSET;
+    dense_step *step =
+        fr_cpu_add_step(lowering, &(cpu_step_info){node, "dense", run_dense, sizeof *step, node->flops, bytes,
+                                                   .is_float_gemm = true, .precision = precision});
     FR_NEED(step);
     *step = (dense_step){
         .weights = weights,
+        .scaled = scaled,
         .gemm = {.M = rows, .a_stride = input_stride, .c_stride = output_stride, .bias = fusion->bias},
         .input = fr_cpu_use(lowering, input),
         .output = fr_cpu_use(lowering, &output),
@@ -58,6 +70,9 @@ static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const 
     };
     fr_cpu_follow_rows(lowering, &output, &step->gemm.M);
     fr_cpu_link_prefetch(lowering, weights.panels, fr_cpu_matrix_bytes(&weights), &step->next_weights);
+    if (scaled.words.panels)
+        return fr_cpu_temporary(lowering, fr_cpu_scaled_workspace_bytes(&scaled, rows, lowering->threads),
+                                &step->workspace);
     FR_TRY(fr_cpu_can_skip_zeros(lowering, node->inputs[0], rows, &source, &weights, &step->skips_zeros));
     FR_TRY(fr_cpu_plan_strassen_gemm(lowering, &source, &weights, rows, &step->strassen));
     return fr_cpu_plan_winograd_gemm(lowering, &source, &weights, rows, &step->winograd);

@@ -2,7 +2,7 @@
 
 #include "cpu/kernels/gemm_tile.h"
 
-#define GEMV_SUMS 4     // rows of accumulators that a GEMV, with one or two rows, uses
+#define GEMV_SUMS 4 // rows of accumulators that a GEMV, with one or two rows, uses
 
 // A narrower panel leaves registers for a taller tile.
 VEC_INLINE int rows_for(int vectors) {

@@ -14,33 +14,33 @@ VEC_INLINE uvec start_sums(const uint32_t *row_correction, const uint32_t *colum
 
 VEC_INLINE void add_word(integer_sums sums, const uint32_t *const *a, int64_t at, const uint32_t *b, scaled_form form) {
     uvec weights[SCALED_PANEL_VECTORS];
-    VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors) weights[v] = uvec_load_in_order(b + v * VEC_LANES);
-    VEC_FOR(r, SCALED_TILE_ROWS, form.rows) {
+    VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors) weights[v] = uvec_load_in_order(b + v * VEC_LANES);
+    VEC_FOR (r, SCALED_TILE_ROWS, form.rows) {
         uvec x = uvec_splat_in_order(a[r] + at);
-        VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors)
-        sums[r][v] = form.method == PLAIN ? add_dot_words(sums[r][v], x, weights[v])
-                                          : add_dot_words_vnni(sums[r][v], x, weights[v]);
+        VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors)
+            sums[r][v] = form.method == PLAIN ? add_dot_words(sums[r][v], x, weights[v])
+                                              : add_dot_words_vnni(sums[r][v], x, weights[v]);
     }
 }
 
 VEC_INLINE void add_word_pair(integer_sums sums, const uint32_t *const *a, int64_t at, const uint32_t *b,
                               scaled_form form) {
     uvec b0[SCALED_PANEL_VECTORS], b1[SCALED_PANEL_VECTORS];
-    VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors) {
+    VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors) {
         b0[v] = uvec_load_in_order(b + v * VEC_LANES);
         b1[v] = uvec_load_in_order(b + (form.vectors + v) * VEC_LANES);
     }
-    VEC_FOR(r, SCALED_TILE_ROWS, form.rows) {
+    VEC_FOR (r, SCALED_TILE_ROWS, form.rows) {
         uvec a0 = uvec_splat_in_order(a[r] + at), a1 = uvec_splat_in_order(a[r] + at + 1);
-        VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors)
-        sums[r][v] = add_dot_words_vnni(sums[r][v], add_i16_in_order(a0, b1[v]), add_i16_in_order(a1, b0[v]));
+        VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors)
+            sums[r][v] = add_dot_words_vnni(sums[r][v], add_i16_in_order(a0, b1[v]), add_i16_in_order(a1, b0[v]));
     }
 }
 
 VEC_INLINE void add_words(integer_sums sums, const uint32_t *const *a, int64_t at, const uint32_t *b, int count,
                           scaled_form form) {
     const int paired = form.method == WINOGRAD && count == GROUP_WORDS ? PAIRED_WORDS : 0;
-    VEC_FOR(i, GROUP_WORDS, count) {
+    VEC_FOR (i, GROUP_WORDS, count) {
         if (i >= paired)
             add_word(sums, a, at + i, b + i * form.vectors * VEC_LANES, form);
         else if (i % 2 == 0)

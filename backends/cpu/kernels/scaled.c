@@ -76,7 +76,8 @@ static unsigned round_columns(const cpu_column_block *block) {
     uint32_t *rows = block->target + CPU_PANEL_HEADERS * width;
     for (int64_t word = 0; word < words; word++, values += 2 * VEC_LANES) {
         ivec first = round_weights(vec_load(values), multiplier, &faint);
-        ivec second = round_weights(2 * word + 1 < length ? vec_load(values + VEC_LANES) : vec_zero(), multiplier, &faint);
+        ivec second =
+            round_weights(2 * word + 1 < length ? vec_load(values + VEC_LANES) : vec_zero(), multiplier, &faint);
         uvec_store(rows + word * width, join_pairs(first, second));
     }
     uvec products = {0};
@@ -118,5 +119,13 @@ static void multiply_vectors(float *vectors, const float *factors, int64_t count
     for (int64_t i = 0; i < count; i++, vectors += VEC_LANES) vec_store(vectors, vec_load(vectors) * factors[i]);
 }
 
+static void read_column(const uint32_t *block, int64_t width, int64_t column, int64_t length, float *values) {
+    const int64_t lane = column % VEC_LANES;
+    const uint32_t *scales = block + column - lane, *words = scales + CPU_PANEL_HEADERS * width;
+    const float scale = ((vec)uvec_load(scales))[lane];
+    for (int64_t k = 0; k < length; k++)
+        values[k] = scale * (float)half_of_pairs(uvec_load(words + k / 2 * width), (int)(k % 2))[lane];
+}
+
 const cpu_scaled_kernels CPU_KERNELS(scaled) = {
-    {2, INT16_BLOCK, scale_int16_rows, round_columns}, add_roots, sum_roots, multiply_vectors};
+    {2, INT16_BLOCK, scale_int16_rows, round_columns}, add_roots, sum_roots, multiply_vectors, read_column};

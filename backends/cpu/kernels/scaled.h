@@ -96,6 +96,8 @@ typedef struct cpu_scaled_kernels {
     float (*sum_roots)(const float *values, int64_t count, float *nonzero);
     // Multiplies each of `count` vectors by its own factor.
     void (*multiply_vectors)(float *vectors, const float *factors, int64_t count);
+    // The `length` values that one column of a panel's block stands for, apart from its outliers.
+    void (*read_int16_column)(const uint32_t *block, int64_t width, int64_t column, int64_t length, float *values);
 } cpu_scaled_kernels;
 
 // The words of a scaled run of `length` elements.

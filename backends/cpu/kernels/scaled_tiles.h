@@ -59,7 +59,8 @@ VEC_INLINE const uint32_t *scaled_row(const cpu_gemm *p, int64_t row) {
 // `b` is the block in the panel.
 static void add_remainder(const float *remainder, int64_t length, const uint32_t *b, int64_t width, float *sums) {
     for (int64_t first = 0; first < length; first += VEC_LANES) {
-        for (unsigned bits = vec_nonzero_bits(vec_load_upto(remainder + first, length - first)); bits; bits &= bits - 1) {
+        for (unsigned bits = vec_nonzero_bits(vec_load_upto(remainder + first, length - first)); bits;
+             bits &= bits - 1) {
             int64_t k = first + __builtin_ctz(bits);
             const uint32_t *words = b + (CPU_PANEL_HEADERS + k / SCALED_DEPTH) * width;
             for (int64_t n = 0; n < width; n += VEC_LANES) {
@@ -91,7 +92,8 @@ static __attribute__((noinline)) void add_float_terms(const scaled_run *run, int
     for (int r = 0; r < rows; r++) a[r] = scaled_row(p, run->row + r);
     for (int r = 0; has_remainders && r < rows; r++) add_remainders(p, a[r], sums + r * SCALED_WIDTH);
     const cpu_panel_outliers *outliers = run->outliers;
-    for (const cpu_scaled_outlier *outlier = outliers->items; outlier < outliers->items + outliers->count; outlier++) {
+    for (int64_t i = 0; i < outliers->count; i++) {
+        const cpu_scaled_outlier *outlier = &outliers->items[i];
         int64_t k = outlier->k - outliers->first_k, at = 0;
         if (k < 0 || k >= (p->run_offsets ? p->runs : 1) * p->K) continue;
         if (p->run_offsets) {
@@ -117,9 +119,9 @@ VEC_INLINE void add_block(const uint32_t *const *a, int64_t at, const uint32_t *
                           scaled_form form) {
     const int64_t width = form.vectors * VEC_LANES;
     integer_sums sums;
-    VEC_FOR(r, SCALED_TILE_ROWS, form.rows) {
-        VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors)
-        sums[r][v] = start_sums(a[r] + at + 1, b + width + v * VEC_LANES, form.method);
+    VEC_FOR (r, SCALED_TILE_ROWS, form.rows) {
+        VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors)
+            sums[r][v] = start_sums(a[r] + at + 1, b + width + v * VEC_LANES, form.method);
     }
     const uint32_t *rows = b + CPU_PANEL_HEADERS * width;
     int64_t word = at + CPU_HEADER_WORDS;
@@ -132,9 +134,9 @@ VEC_INLINE void add_block(const uint32_t *const *a, int64_t at, const uint32_t *
     }
 #pragma GCC unroll 1
     for (; word < end; word++, rows += width) add_words(sums, a, word, rows, 1, form);
-    VEC_FOR(r, SCALED_TILE_ROWS, form.rows) {
+    VEC_FOR (r, SCALED_TILE_ROWS, form.rows) {
         const vec scale = (vec)uvec_splat(a[r] + at);
-        VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors) {
+        VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors) {
             vec sum = vec_from_int((ivec)sums[r][v]) * (vec)uvec_load(b + v * VEC_LANES);
             totals[r][v] = vec_fma(sum, scale, vec_load(from + r * from_stride + v * VEC_LANES));
         }
@@ -142,8 +144,9 @@ VEC_INLINE void add_block(const uint32_t *const *a, int64_t at, const uint32_t *
 }
 
 VEC_INLINE void keep_totals(float *kept, tile_sums totals, scaled_form form) {
-    VEC_FOR(r, SCALED_TILE_ROWS, form.rows) {
-        VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors) vec_store(kept + r * SCALED_WIDTH + v * VEC_LANES, totals[r][v]);
+    VEC_FOR (r, SCALED_TILE_ROWS, form.rows) {
+        VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors)
+            vec_store(kept + r * SCALED_WIDTH + v * VEC_LANES, totals[r][v]);
     }
 }
 
@@ -161,20 +164,20 @@ VEC_INLINE void multiply_scaled_tile(const cpu_gemm *p, scaled_run *run, scaled_
     int64_t from_stride = 0;
     if (p->accumulate) {
         for (int r = 0; r < form.rows; r++) {
-            VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors)
-            vec_store(kept + r * SCALED_WIDTH + v * VEC_LANES, load_column(c + r * p->c_stride, v, tile, p->N));
+            VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors)
+                vec_store(kept + r * SCALED_WIDTH + v * VEC_LANES, load_column(c + r * p->c_stride, v, tile, p->N));
         }
         from = kept;
         from_stride = SCALED_WIDTH;
     }
     const uint32_t *a[SCALED_TILE_ROWS], *b = p->b;
-    VEC_FOR(r, SCALED_TILE_ROWS, form.rows) a[r] = scaled_row(p, run->row + r);
+    VEC_FOR (r, SCALED_TILE_ROWS, form.rows) a[r] = scaled_row(p, run->row + r);
     const int64_t run_words = fr_ceil_div(p->K, SCALED_DEPTH), runs = p->run_offsets ? p->runs : 1;
     uintptr_t remainders = 0, prefetch = run->prefetch;
     tile_sums totals;
     for (int64_t i = 0, left = run_words, at = p->run_offsets ? p->run_offsets[0] : 0;;) {
         const int64_t words = fr_min(left, BLOCK_WORDS);
-        VEC_FOR(r, SCALED_TILE_ROWS, form.rows) remainders |= (uintptr_t)header_at(a[r] + at).remainder;
+        VEC_FOR (r, SCALED_TILE_ROWS, form.rows) remainders |= (uintptr_t)header_at(a[r] + at).remainder;
         add_block(a, at, b, words, &prefetch, run->prefetch_step, from, from_stride, totals, form);
         at += CPU_HEADER_WORDS + words;
         if (!(left -= words)) {
@@ -191,8 +194,9 @@ VEC_INLINE void multiply_scaled_tile(const cpu_gemm *p, scaled_run *run, scaled_
     if (remainders || run->outliers->count) {
         keep_totals(kept, totals, form);
         add_float_terms(run, form.rows, remainders, kept);
-        VEC_FOR(r, SCALED_TILE_ROWS, form.rows) {
-            VEC_FOR(v, SCALED_PANEL_VECTORS, form.vectors) totals[r][v] = vec_load(kept + r * SCALED_WIDTH + v * VEC_LANES);
+        VEC_FOR (r, SCALED_TILE_ROWS, form.rows) {
+            VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors)
+                totals[r][v] = vec_load(kept + r * SCALED_WIDTH + v * VEC_LANES);
         }
     }
     store_tile(p, c, residual, totals, tile);
@@ -239,15 +243,15 @@ static void multiply_scaled_panel(const cpu_gemm *p, const cpu_panel_outliers *o
     }
 
 // Defines the micro-kernel `name` of kernel_table.c, whose tiles have up to `most_rows` rows.
-#define SCALED_KERNEL(name, most_rows, method)                                                    \
-    SCALED_WIDTH_FUNCTION(name, most_rows, 1, method)                                             \
-    SCALED_WIDTH_FUNCTION(name, most_rows, 2, method)                                             \
-    SCALED_WIDTH_FUNCTION(name, most_rows, 3, method)                                             \
-    SCALED_WIDTH_FUNCTION(name, most_rows, 4, method)                                             \
-    CPU_MICROKERNEL(scaled_gemm, name, most_rows, SCALED_PANEL_VECTORS)                           \
-    (const cpu_gemm *p, const cpu_panel_outliers *outliers) {                                           \
-        static scaled_width_fn *const widths[] = {name##_1, name##_2, name##_3, name##_4};        \
-        multiply_scaled_panel(p, outliers, most_rows, widths[fr_ceil_div(p->N, VEC_LANES) - 1]);  \
+#define SCALED_KERNEL(name, most_rows, method)                                                   \
+    SCALED_WIDTH_FUNCTION(name, most_rows, 1, method)                                            \
+    SCALED_WIDTH_FUNCTION(name, most_rows, 2, method)                                            \
+    SCALED_WIDTH_FUNCTION(name, most_rows, 3, method)                                            \
+    SCALED_WIDTH_FUNCTION(name, most_rows, 4, method)                                            \
+    CPU_MICROKERNEL(scaled_gemm, name, most_rows, SCALED_PANEL_VECTORS)                          \
+    (const cpu_gemm *p, const cpu_panel_outliers *outliers) {                                    \
+        static scaled_width_fn *const widths[] = {name##_1, name##_2, name##_3, name##_4};       \
+        multiply_scaled_panel(p, outliers, most_rows, widths[fr_ceil_div(p->N, VEC_LANES) - 1]); \
     }
 
 #endif

@@ -7,6 +7,7 @@ void fr_cpu_scale_rows(const cpu_scaled_matrix *matrix, cpu_scaling scaling) {
     scaling.length = matrix->run_length;
     scaling.factors = matrix->factors;
     scaling.meets_zeros = matrix->meets_zeros;
+    scaling.element_meets_zeros = matrix->element_meets_zeros;
     if (!scaling.target_stride) scaling.target_stride = cpu_scaled_run_words(matrix);
     if (!scaling.remainder_stride) scaling.remainder_stride = matrix->run_length;
     matrix->format->scale_rows(&scaling);

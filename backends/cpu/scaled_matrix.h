@@ -11,7 +11,7 @@ typedef struct cpu_scaled_matrix {
     int64_t runs, run_length; // the true K is their product
     // For scaling A; see cpu_scaling. All runs share them.
     const float *factors;
-    const uint8_t *meets_zeros;
+    const uint8_t *meets_zeros, *element_meets_zeros;
     const cpu_scaled_outlier *outliers; // in the order of their columns
     int64_t outlier_count;
 } cpu_scaled_matrix;

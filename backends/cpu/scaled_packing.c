@@ -30,7 +30,7 @@ cpu_scaled_matrix fr_cpu_int16_layout(const cpu_target *target, int64_t runs, in
 
 // ---- The packed form ----
 
-// It starts with this. The factors follow, then `meets_zeros`, the panels and the outliers.
+// It starts with this. The factors follow, then where there are zeros, the panels and the outliers.
 typedef struct form_header {
     _Atomic int64_t outlier_count;
     atomic_bool is_unsuited;
@@ -39,6 +39,7 @@ typedef struct form_header {
 typedef struct form_parts {
     form_header *header;
     float *factors;
+    uint8_t *element_meets_zeros;
     atomic_uchar *meets_zeros;
     uint32_t *panels;
     cpu_scaled_outlier *outliers;
@@ -50,7 +51,7 @@ static int64_t outlier_room(const cpu_scaled_matrix *layout) {
 
 static int64_t panels_at(const cpu_scaled_matrix *layout) {
     int64_t blocks = fr_ceil_div(layout->run_length, layout->format->block);
-    return FR_ALIGNMENT + fr_round_up(layout->run_length * (int64_t)sizeof(float) + blocks, FR_ALIGNMENT);
+    return FR_ALIGNMENT + fr_round_up(layout->run_length * (int64_t)(sizeof(float) + 1) + blocks, FR_ALIGNMENT);
 }
 
 int64_t fr_cpu_scaled_form_bytes(const cpu_scaled_matrix *layout) {
@@ -60,9 +61,11 @@ int64_t fr_cpu_scaled_form_bytes(const cpu_scaled_matrix *layout) {
 
 static form_parts parts_of(const cpu_scaled_matrix *layout, char *form) {
     float *factors = (float *)(form + FR_ALIGNMENT);
-    char *panels = form + panels_at(layout);
-    return (form_parts){(form_header *)form, factors, (atomic_uchar *)(factors + layout->run_length),
-                        (uint32_t *)panels, (cpu_scaled_outlier *)(panels + fr_cpu_matrix_bytes(&layout->words))};
+    uint8_t *zeros = (uint8_t *)(factors + layout->run_length);
+    char *panels = form + panels_at(layout), *outliers = panels + fr_cpu_matrix_bytes(&layout->words);
+    return (form_parts){
+        (form_header *)form,           factors, zeros, (atomic_uchar *)(zeros + layout->run_length), (uint32_t *)panels,
+        (cpu_scaled_outlier *)outliers};
 }
 
 bool fr_cpu_open_scaled_form(cpu_scaled_matrix *matrix, const void *form) {
@@ -71,6 +74,7 @@ bool fr_cpu_open_scaled_form(cpu_scaled_matrix *matrix, const void *form) {
     matrix->words.panels = parts.panels;
     matrix->factors = parts.factors;
     matrix->meets_zeros = (const uint8_t *)parts.meets_zeros;
+    matrix->element_meets_zeros = parts.element_meets_zeros;
     matrix->outliers = parts.outliers;
     matrix->outlier_count = parts.header->outlier_count;
     return true;
@@ -183,6 +187,7 @@ static unsigned pack_block(const packing *job, const part *p, int64_t run, int64
         .width = panel.width,
         .add_outlier = job->form.header ? add_outlier : NULL,
         .context = &(block_place){job, run * layout->run_length + first_k, column},
+        .row_has_zeros = job->form.header ? job->form.element_meets_zeros + first_k : NULL,
     });
 }
 

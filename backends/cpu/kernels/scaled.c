@@ -92,8 +92,12 @@ static unsigned round_columns(const cpu_column_block *block) {
 
     vec is_lost = one_if(vec_less(vec_max(sizes.nonzero * 0.75f, vec_splat(FAINT / 2.0f)), faint));
     is_lost *= one_if(vec_less(vec_splat(MIN_LARGEST), sizes.largest));
-    return (vec_any_nonzero(is_used * ((float)length - sizes.nonzero)) ? CPU_HAS_ZEROS : 0) |
-           (vec_any_nonzero(is_lost) ? CPU_UNSUITED : 0);
+    const bool has_zeros = vec_any_nonzero(is_used * ((float)length - sizes.nonzero));
+    for (int64_t k = 0; has_zeros && block->row_has_zeros && k < length; k++)
+        if (!__atomic_load_n(&block->row_has_zeros[k], __ATOMIC_RELAXED) &&
+            vec_any_nonzero(is_used * one_if(vec_equal(vec_load(block->values + k * VEC_LANES), vec_zero()))))
+            __atomic_store_n(&block->row_has_zeros[k], 1, __ATOMIC_RELAXED);
+    return (has_zeros ? CPU_HAS_ZEROS : 0) | (vec_any_nonzero(is_lost) ? CPU_UNSUITED : 0);
 }
 
 static void add_roots(const float *values, int64_t count, float *roots, float *counts) {

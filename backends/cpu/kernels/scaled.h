@@ -55,7 +55,8 @@ typedef struct cpu_scaling {
     int64_t source_stride;
     const int64_t *source_offsets; // or NULL
     const float *factors;          // for each element of a run, from balancing; or NULL
-    const uint8_t *meets_zeros;    // for each block of a run, whether B has zeros there; NULL if it may anywhere
+    // For each block of a run, and for each element, whether B has zeros there. NULL means that it may have anywhere.
+    const uint8_t *meets_zeros, *element_meets_zeros;
 
     uint32_t *target; // run i goes to target + i * target_stride
     int64_t target_stride;
@@ -73,6 +74,7 @@ typedef struct cpu_column_block {
     // Called for each outlier, with its place in `values`. If it is NULL, outliers are rounded with the rest.
     void (*add_outlier)(void *context, cpu_scaled_outlier outlier);
     void *context;
+    uint8_t *row_has_zeros; // or NULL; set to 1 for each row that has what CPU_HAS_ZEROS means, by any thread
 } cpu_column_block;
 
 enum cpu_column_findings {

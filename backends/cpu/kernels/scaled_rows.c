@@ -11,10 +11,11 @@
 // Outside these, its scale could make a sum do so.
 #define MIN_SCALED 1e-30f
 #define MAX_SCALED 1e30f
-// An element is small if it is under this share of its block's largest. The small ones are drowned if they are a
-// quarter of those that are not 0, and their root mean square is under the second share.
-#define SMALL_SHARE 0.1f
-#define DROWNED_SHARE 0.02f
+// An element drowns the rest if a quarter of those that are not 0 are under this share of it. For normally distributed
+// ones, that is where their error passes float16's.
+#define DROWNED_SHARE 0.012f
+// With it, all that are over this share of it go to the remainder, if they too meet zeros.
+#define MOVED_SHARE 0.25f
 
 typedef struct block {
     const float *source, *factors;
@@ -22,6 +23,7 @@ typedef struct block {
     float *remainder;
     int64_t length;
     bool meets_zeros;
+    const uint8_t *element_meets_zeros; // NULL for all
 } block;
 
 VEC_INLINE vec load_balanced(const block *b, int64_t i, int64_t length) {
@@ -73,28 +75,35 @@ VEC_INLINE void store_header(const block *b, float scale, uvec products, const f
     memcpy(b->target, &header, sizeof header);
 }
 
-// `largest` is the block's largest magnitude, which is not 0.
-static bool is_drowned(const block *b, float largest) {
+// The magnitudes of the elements that meet zeros, and 0 for the others. Only those can drown a result that does not
+// depend on them.
+VEC_INLINE vec exposed_sizes(const block *b, int64_t i, vec x) {
+    if (!b->element_meets_zeros) return vec_abs(x);
+    vec is_exposed = vec_load_bytes_upto(b->element_meets_zeros + i, false, b->length - i);
+    return vec_select(vec_less(vec_zero(), is_exposed), vec_abs(x), vec_zero());
+}
+
+// The magnitude of the element that drowns the rest, or 0 if none does.
+static float drowning_size(const block *b) {
     const vec one = vec_splat(1), zero = vec_zero();
-    vec others = zero, small = zero, squares = zero;
+    vec sizes[INT16_BLOCK / VEC_LANES], most = zero, balance = zero;
     for (int64_t i = 0; i < b->length; i += VEC_LANES) {
-        vec x = vec_abs(load_balanced(b, i, b->length)), share = x * (1 / largest);
-        vec is_other = vec_select(vec_less(zero, x), one, zero);
-        vec_mask is_small = vec_less(share, vec_splat(SMALL_SHARE));
-        others += is_other;
-        small += vec_select(is_small, is_other, zero);
-        squares += vec_select(is_small, share * share, zero);
+        sizes[i / VEC_LANES] = vec_abs(load_balanced(b, i, b->length));
+        most = vec_max(most, exposed_sizes(b, i, sizes[i / VEC_LANES]));
     }
-    float count = vec_reduce_add(small);
-    return 4 * count >= vec_reduce_add(others) && vec_reduce_add(squares) < count * DROWNED_SHARE * DROWNED_SHARE;
+    const float largest = vec_reduce_max(most);
+    const vec limit = vec_splat(largest * DROWNED_SHARE);
+    for (int64_t i = 0; i * VEC_LANES < b->length; i++)
+        balance += vec_select(vec_less(zero, sizes[i]), vec_select(vec_less(sizes[i], limit), 3 * one, -one), zero);
+    return vec_reduce_add(balance) >= 0 ? largest : 0;
 }
 
 // Moves to the remainder each value whose magnitude is not under `limit`. Returns the largest magnitude that is left.
-static float move_to_remainder(const block *b, float *values, float limit) {
+static float move_to_remainder(const block *b, float *values, float limit, bool only_exposed) {
     vec largest = vec_zero();
     for (int64_t i = 0; i < b->length; i += VEC_LANES) {
         vec x = vec_load(values + i), moved = vec_load_upto(b->remainder + i, b->length - i);
-        vec_mask stays = vec_less(vec_abs(x), vec_splat(limit));
+        vec_mask stays = vec_less(only_exposed ? exposed_sizes(b, i, x) : vec_abs(x), vec_splat(limit));
         vec_store_upto(b->remainder + i, vec_select(stays, moved, x), b->length - i);
         x = vec_select(stays, x, vec_zero());
         vec_store(values + i, x);
@@ -110,9 +119,10 @@ static void scale_unusual_block(block b, const float *ones) {
     b.source = values;
     b.factors = ones;
     memset(b.remainder, 0, (size_t)b.length * sizeof(float));
-    float largest = move_to_remainder(&b, values, MAX_SCALED);
-    while (largest > 0 && (largest < MIN_SCALED || (b.meets_zeros && is_drowned(&b, largest))))
-        largest = move_to_remainder(&b, values, largest < MIN_SCALED ? FLT_MIN * FLT_EPSILON : largest * SMALL_SHARE);
+    float largest = move_to_remainder(&b, values, MAX_SCALED, false);
+    for (float size; b.meets_zeros && (size = drowning_size(&b)) >= MIN_SCALED;)
+        largest = move_to_remainder(&b, values, size * MOVED_SHARE, true);
+    if (largest < MIN_SCALED) largest = move_to_remainder(&b, values, FLT_TRUE_MIN, false);
     vec squares = vec_zero();
     bool has_remainder = false;
     const float inverse = largest > 0 ? 1 / largest : 1;
@@ -141,7 +151,7 @@ static void scale_blocks(const block *blocks, int count, const float *ones) {
     for (int i = 0; i < count; i++) {
         const block b = blocks[i];
         bool is_ordinary = squares[i] <= MAX_ORDINARY * MAX_ORDINARY && // which a NaN is not
-                           (largest[i] >= MIN_ORDINARY ? !(b.meets_zeros && is_drowned(&b, largest[i])) : !largest[i]);
+                           (largest[i] >= MIN_ORDINARY ? !b.meets_zeros || drowning_size(&b) == 0 : largest[i] == 0);
         if (!is_ordinary)
             scale_unusual_block(b, ones);
         else if (b.length == INT16_BLOCK)
@@ -168,6 +178,7 @@ void scale_int16_rows(const cpu_scaling *scaling) {
                 .remainder = p.remainders + run * p.remainder_stride + k,
                 .length = fr_min(INT16_BLOCK, p.length - k),
                 .meets_zeros = !p.meets_zeros || p.meets_zeros[k / INT16_BLOCK],
+                .element_meets_zeros = p.element_meets_zeros ? p.element_meets_zeros + k : NULL,
             };
             if (count < VEC_LANES) continue;
             scale_blocks(blocks, count, ones);

@@ -49,8 +49,6 @@ static fr_status add_temporaries(cpu_lowering *lowering, const fr_attention_size
     int64_t angles = z->batch * (z->skipped + z->queries);
     if (rotates) FR_TRY(fr_cpu_temporary(lowering, angles * (int64_t)sizeof(int64_t), &step->angles));
     FR_TRY(fr_cpu_temporary(lowering, z->batch * (int64_t)sizeof(fr_attention_row), &step->rows));
-    step->plan =
-        (cpu_attention_plan){z->batch * z->key_heads, z->queries * (z->heads / z->key_heads), z->size, z->value_size};
     return fr_cpu_plan_attention(lowering, &step->plan);
 }
 
@@ -99,11 +97,13 @@ static fr_status convert(void *builder, const fr_node *node) {
     FR_TRY(y->shape.rank == 4 ? fr_cpu_batch_output(lowering, y, &result) : fr_cpu_output(lowering, y, NULL, &result));
     if (y->shape.rank == 3) result.strides[2] = result.strides[1], result.strides[1] = z.value_size;
 
+    made.plan = (cpu_attention_plan){z.batch * z.key_heads, z.queries * (z.heads / z.key_heads), z.size, z.value_size};
+    made.plan.choice = fr_cpu_choose_attention(lowering, node->choice, made.plan.rows);
     double width = (double)z.batch * (double)(z.size + z.value_size);
     double bytes = 4 * width * ((double)z.heads * (double)z.queries + (double)z.key_heads * (double)z.present);
     cpu_attention_step *step =
         fr_cpu_add_step(lowering, &(cpu_step_info){node, "attention", fr_cpu_run_attention, sizeof *step, node->flops,
-                                                   bytes, .is_float_gemm = true});
+                                                   bytes, .is_float_gemm = true, made.plan.choice.precision});
     FR_NEED(step);
     *step = made;
     step->queries = use_heads(lowering, &views[0]);

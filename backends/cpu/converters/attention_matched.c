@@ -83,13 +83,15 @@ static fr_status lower_attention(cpu_lowering *lowering, const fr_node *last, co
     int64_t width = out->dims[out->rank - 1], rows = out->dims[out->rank - 2],
             heads = fr_shape_span(out, 0, out->rank - 2);
     double per_token = (double)heads * (double)(size + width);
-    matched_step *step =
-        fr_cpu_add_step(lowering, &(cpu_step_info){last, "attention", run, sizeof *step,
-                                                   2 * per_token * (double)rows * (double)key_count,
-                                                   4 * per_token * (double)(rows + key_count), .is_float_gemm = true});
+    const fr_layer_choice layer = fr_stricter_choice(last->choice, attention->scores->producer->choice);
+    const cpu_attention_choice choice = fr_cpu_choose_scored_attention(lowering, layer, rows, scoring);
+    matched_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){last, "attention", run, sizeof *step,
+                                                                    2 * per_token * (double)rows * (double)key_count,
+                                                                    4 * per_token * (double)(rows + key_count),
+                                                                    .is_float_gemm = true, choice.precision});
     FR_NEED(step);
     *step = (matched_step){
-        .plan = {heads, rows, size, width},
+        .plan = {heads, rows, size, width, .choice = choice},
         .head = {.group = 1,
                  .query_stride = cpu_row_stride(&queries),
                  .result_stride = cpu_row_stride(&result),

@@ -6,6 +6,35 @@ typedef struct thread_notes {
     cpu_key_survey survey;
 } thread_notes;
 
+cpu_attention_choice fr_cpu_choose_attention(const cpu_lowering *lowering, fr_layer_choice layer, int64_t rows) {
+    const cpu_processor *processor = &lowering->target->processor;
+    const fr_precision precision = fr_layer_precision(layer, ferrule_device_precision(lowering->device));
+    if (precision == FR_PRECISION_F32) return (cpu_attention_choice){0};
+    const bool is_wide = processor->features & CPU_HAS_AVX512;
+    const bool has_vnni = processor->features & (is_wide ? CPU_HAS_AVX512_VNNI : CPU_HAS_AVX_VNNI);
+    // Without VNNI a product takes two instructions, which pays only where the second has a unit to itself. NEON
+    // multiplies no more int16 than float32 in an instruction.
+    const bool is_faster = has_vnni || (processor->features & CPU_HAS_AVX2 && (!is_wide || processor->amd_family));
+    if (!layer.is_forced && (!is_faster || rows < lowering->target->blocking->attention.min_int16_rows))
+        return (cpu_attention_choice){0};
+    return (cpu_attention_choice){has_vnni ? CPU_ATTEND_INT16_VNNI : CPU_ATTEND_INT16, FR_PRECISION_F16,
+                                  layer.is_forced};
+}
+
+cpu_attention_choice fr_cpu_choose_scored_attention(const cpu_lowering *lowering, fr_layer_choice layer, int64_t rows,
+                                                    const fr_scoring *scoring) {
+    cpu_attention_head head = {0};
+    cpu_start_scoring(&head, scoring);
+    return cpu_is_altered(&head) ? (cpu_attention_choice){0} : fr_cpu_choose_attention(lowering, layer, rows);
+}
+
+cpu_attention_method fr_cpu_task_method(const cpu_target *target, cpu_attention_choice choice,
+                                        const cpu_attention_task *task) {
+    const bool pays = task->rows >= target->blocking->attention.min_int16_rows &&
+                      task->keys.end - task->keys.first >= target->blocking->attention.min_int16_keys;
+    return pays || choice.is_forced ? choice.method : CPU_ATTEND_FLOAT32;
+}
+
 // Each block of rows packs the keys again, so there are only as many as it takes to share the work evenly.
 static int64_t count_row_blocks(const cpu_attention_plan *plan, const cpu_blocking *blocking, int64_t threads) {
     int64_t count = fr_ceil_div(plan->rows, CPU_MAX_PANEL_ROWS);
@@ -19,17 +48,18 @@ static int64_t count_row_blocks(const cpu_attention_plan *plan, const cpu_blocki
 fr_status fr_cpu_plan_attention(cpu_lowering *lowering, cpu_attention_plan *plan) {
     const cpu_target *target = lowering->target;
     const int64_t threads = lowering->threads;
-    plan->by_panels = plan->rows > target->blocking->attention.few_rows;
+    plan->by_panels = plan->rows > target->blocking->attention.few_rows || plan->choice.is_forced;
     plan->row_blocks = plan->by_panels ? count_row_blocks(plan, target->blocking, threads) : 1;
     int64_t blocks = plan->heads * plan->row_blocks;
     const bool shares_keys = threads > 1 && !plan->keeps_keys_whole;
     plan->max_parts = shares_keys ? fr_ceil_div(threads * target->blocking->attention.tasks_per_thread, blocks) : 1;
     int64_t block_rows = fr_round_up(fr_ceil_div(plan->rows, plan->row_blocks), target->isa.lanes);
     plan->partial_floats = fr_min(block_rows, plan->rows) * cpu_partial_floats(plan->value_size);
-    const bool may_pack = plan->rows > target->blocking->attention.few_packed_rows || plan->keeps_keys_whole;
-    plan->thread_bytes =
-        FR_ALIGNMENT +
-        cpu_attention_floats(plan->key_size, plan->value_size, may_pack ? block_rows : 0) * (int64_t)sizeof(float);
+    const bool may_pack =
+        plan->by_panels || plan->rows > target->blocking->attention.few_packed_rows || plan->keeps_keys_whole;
+    plan->thread_bytes = FR_ALIGNMENT + cpu_attention_floats(plan->key_size, plan->value_size,
+                                                             may_pack ? block_rows : 0, plan->choice.method) *
+                                            (int64_t)sizeof(float);
     FR_TRY(fr_cpu_temporary(lowering, threads * plan->thread_bytes, &plan->workspace));
     if (plan->max_parts == 1) return NULL;
     return fr_cpu_temporary(lowering, blocks * plan->max_parts * plan->partial_floats * (int64_t)sizeof(float),
@@ -101,6 +131,7 @@ static void attend(const void *context, int64_t index, int thread) {
     if (notes->head != block / s->plan->row_blocks || s->parts > 1)
         *notes = (thread_notes){block / s->plan->row_blocks};
     task.survey = &notes->survey;
+    task.method = fr_cpu_task_method(s->context->target, s->plan->choice, &task);
     cpu_attention_head next_head;
     cpu_attention_task next;
     if (s->looks_ahead && block + 1 < s->plan->heads * s->plan->row_blocks) {

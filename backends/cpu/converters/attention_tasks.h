@@ -6,11 +6,27 @@
 #include "cpu/kernels/attention.h"
 #include "cpu/lowering.h"
 
+typedef struct cpu_attention_choice {
+    cpu_attention_method method;
+    fr_precision precision; // of that method, for cpu_step_info
+    bool is_forced;         // it applies at every size, and not only where it pays
+} cpu_attention_choice;
+
+// The method for a layer with this choice, whose key heads have at most this many rows.
+cpu_attention_choice fr_cpu_choose_attention(const cpu_lowering *lowering, fr_layer_choice layer, int64_t rows);
+// The same, but float32 where the model rounds its own scores or weights; see cpu_is_altered.
+cpu_attention_choice fr_cpu_choose_scored_attention(const cpu_lowering *lowering, fr_layer_choice layer, int64_t rows,
+                                                    const fr_scoring *scoring);
+// The method for one task.
+cpu_attention_method fr_cpu_task_method(const cpu_target *target, cpu_attention_choice choice,
+                                        const cpu_attention_task *task);
+
 // What is known when a plan is made. Nothing here depends on the number of keys.
 typedef struct cpu_attention_plan {
     int64_t heads, rows; // the key heads of the whole batch, and the rows of each
     int64_t key_size, value_size;
     bool keeps_keys_whole; // tasks may not share out the keys of a row
+    cpu_attention_choice choice;
 
     bool by_panels;
     int64_t row_blocks, max_parts;
@@ -18,7 +34,7 @@ typedef struct cpu_attention_plan {
     cpu_ref workspace, partials;
 } cpu_attention_plan;
 
-// Given the first five members, fills in the rest for the step that was added last.
+// Given the first six members, fills in the rest for the step that was added last.
 fr_status fr_cpu_plan_attention(cpu_lowering *lowering, cpu_attention_plan *plan);
 
 typedef struct cpu_attention_job {

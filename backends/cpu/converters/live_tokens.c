@@ -237,7 +237,7 @@ static fr_status convert(void *builder, const fr_node *node) {
         fr_cpu_use(lowering, &table),
         {wanted.strides[0], wanted.strides[1]},
         .cost = TOKEN_COST * set.length,
-        .thread_floats = (1 + BLOCK_QUERIES) * cpu_padded_size(set.length) + cpu_attention_floats(0, 0, 0),
+        .thread_floats = (1 + BLOCK_QUERIES) * cpu_padded_size(set.length) + cpu_few_rows_floats(0, 0),
         .scoring_count = count,
     };
     for (int i = 0; i < count; i++) {

@@ -5,6 +5,7 @@
 // wrote in the step before.
 #include <math.h>
 
+#include "cpu/converters/attention_tasks.h"
 #include "cpu/converters/converters.h"
 #include "cpu/converters/live_masks.h"
 #include "cpu/kernels/reduce.h"
@@ -25,6 +26,7 @@ typedef struct packed_step {
     const fr_node *node;
     fr_token_set set;
     cpu_scoring scoring;
+    cpu_attention_choice choice;
     int64_t key_heads;
     head_rows queries, keys, values, result;
     cpu_ref table, shares;
@@ -154,7 +156,8 @@ static void attend_item(const packed_call *call, thread_notes *notes, int64_t it
     task.keys = cpu_needed_keys(head, task.first_row, task.rows);
     task.survey = &notes->survey;
     task.workspace = (float *)workspace;
-    if (task.rows > target->blocking->attention.few_packed_rows) {
+    if (task.rows > target->blocking->attention.few_packed_rows || call->step->choice.is_forced) {
+        task.method = fr_cpu_task_method(target, call->step->choice, &task);
         if (locate_next(call, notes, item, &next)) task.next = &next;
         target->isa.attention->attend_panel(&task);
     } else {
@@ -301,14 +304,18 @@ static fr_status convert(void *builder, const fr_node *node) {
     FR_TRY(given.dense_queries ? fr_cpu_batch_output(lowering, node->outputs[0], &result)
                                : fr_cpu_output(lowering, node->outputs[0], NULL, &result));
 
-    packed_step *step = fr_cpu_add_step(
-        lowering, &(cpu_step_info){node, "attention", run, sizeof *step, node->flops, bytes, .is_float_gemm = true});
+    const int64_t group = operands[0].shape.dims[1] / operands[1].shape.dims[1];
+    const int64_t rows = group * (given.dense_queries ? given.dense_queries : set.length);
+    const cpu_attention_choice choice = fr_cpu_choose_scored_attention(lowering, node->choice, rows, &given);
+    packed_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "attention", run, sizeof *step, node->flops,
+                                                                   bytes, .is_float_gemm = true, choice.precision});
     FR_NEED(step);
     fr_cpu_knows_tokens(lowering, set.number);
     fr_cpu_use_scoring(lowering, &scoring);
     *step = (packed_step){.node = node,
                           .set = set,
                           .scoring = scoring,
+                          .choice = choice,
                           .key_heads = operands[1].shape.dims[1],
                           .queries = use_rows(lowering, &operands[0]),
                           .keys = use_rows(lowering, &operands[1]),
@@ -319,7 +326,8 @@ static fr_status convert(void *builder, const fr_node *node) {
     const cpu_attention_head *head = &step->scoring.head;
     step->notes_bytes = fr_round_up(sizeof(thread_notes), FR_ALIGNMENT);
     step->kernel_bytes =
-        cpu_attention_floats(head->keys.size, head->values.size, CPU_MAX_PANEL_ROWS) * (int64_t)sizeof(float);
+        cpu_attention_floats(head->keys.size, head->values.size, CPU_MAX_PANEL_ROWS, step->choice.method) *
+        (int64_t)sizeof(float);
     step->thread_bytes = step->notes_bytes + step->kernel_bytes + fr_cpu_gathered_mask_bytes(&scoring, head->group);
     FR_TRY(fr_cpu_temporary(lowering, set.batch * (int64_t)sizeof(sequence_share), &step->shares));
     return fr_cpu_temporary(lowering, lowering->threads * step->thread_bytes, &step->workspace);

@@ -27,6 +27,17 @@
 #define CPU_MAX_PANEL_ROWS 768                       // in a task of attend_panel
 #define CPU_MAX_ADJUSTMENTS (FR_MAX_ADJUSTMENTS + 1) // the scale may need one too
 
+// How attend_panel multiplies. attend_rows is memory-bound, and always takes float32.
+typedef enum cpu_attention_method {
+    CPU_ATTEND_FLOAT32,
+    CPU_ATTEND_INT16,      // see attention_int16.h
+    CPU_ATTEND_INT16_VNNI, // the same answers, with CPU_HAS_AVX512_VNNI or on AVX2 with CPU_HAS_AVX_VNNI
+} cpu_attention_method;
+
+// The int16 method's chunk is the same on every instruction set, because its rounding depends on it.
+#define CPU_INT16_CHUNK_KEYS 256
+#define CPU_INT16_ROW_GROUP 4 // it pads a band's rows to a multiple of this
+
 // ---- What happens to the scores before the softmax ----
 
 typedef struct cpu_score_mask {
@@ -155,6 +166,7 @@ typedef struct cpu_attention_task {
     float *workspace; // of cpu_attention_floats, aligned
     // The task that this thread will probably do next, or NULL. attend_panel prefetches its first rows and keys.
     const struct cpu_attention_task *next;
+    cpu_attention_method method;
 } cpu_attention_task;
 
 static inline int64_t cpu_padded_size(int64_t size) {
@@ -172,10 +184,17 @@ static inline int64_t cpu_few_rows_floats(int64_t key_size, int64_t value_size) 
            (CPU_CHUNK_STRIDE(CPU_MAX_CHUNK_KEYS) + 2 * (cpu_padded_size(key_size) + cpu_partial_floats(value_size)));
 }
 
+// A rounded chunk with its scales, and the sums of a band's extra rows.
+static inline int64_t cpu_int16_floats(int64_t key_size, int64_t value_size) {
+    const int64_t sizes = cpu_padded_size(key_size) + cpu_padded_size(value_size);
+    return CPU_CHUNK_STRIDE(CPU_INT16_CHUNK_KEYS) * (sizes / 2 + 3) + (1 + CPU_INT16_ROW_GROUP) * sizes;
+}
+
 // `rows` is the most that a task has if it may pack its keys, and else 0.
-static inline int64_t cpu_attention_floats(int64_t key_size, int64_t value_size, int64_t rows) {
+static inline int64_t cpu_attention_floats(int64_t key_size, int64_t value_size, int64_t rows,
+                                           cpu_attention_method method) {
     if (!rows) return cpu_few_rows_floats(key_size, value_size);
-    return cpu_few_rows_floats(key_size, value_size) +
+    return cpu_few_rows_floats(key_size, value_size) + (method ? cpu_int16_floats(key_size, value_size) : 0) +
            CPU_CHUNK_STRIDE(CPU_MAX_CHUNK_KEYS) * cpu_padded_size(key_size) +
            (CPU_MAX_CHUNK_KEYS + fr_min(rows, CPU_MAX_PANEL_ROWS)) * cpu_padded_size(value_size);
 }

@@ -220,7 +220,7 @@ VEC_INLINE vec reduce_rows(const vec *lanes, bool is_max) {
     return vec_reduce_each(x, is_max);
 }
 
-void weigh_band(band *b) {
+void raise_greatest(band *b) {
     const int64_t rows = b->rows.count;
     vec lanes[ATTENTION_BAND_ROWS]; // of each row, before they are reduced
     int64_t row = 0;
@@ -231,7 +231,15 @@ void weigh_band(band *b) {
         vec_store(b->greatest + row, after);
         vec_store(b->factors + row, rescaling(before, after));
     }
-    for (row = 0; row < rows; row += SOFTMAX_ROWS) exponentiate(b, row, lanes + row);
+}
+
+void weigh_band(band *b) {
+    const int64_t rows = b->rows.count;
+    vec lanes[ATTENTION_BAND_ROWS];
+    raise_greatest(b);
+    int64_t row = 0;
+    for (; row < rows; row += SOFTMAX_ROWS) exponentiate(b, row, lanes + row);
+    for (; row % VEC_LANES; row++) lanes[row] = vec_zero();
     for (row = 0; row < rows; row += VEC_LANES)
         vec_store(b->totals + row,
                   vec_fma(vec_load(b->totals + row), vec_load(b->factors + row), reduce_rows(lanes + row, false)));

@@ -1,6 +1,6 @@
 // Attention for many rows, as in a prompt or an encoder. Each chunk of keys is packed, and then meets each band of
 // rows.
-#include "cpu/kernels/attention_panel.h"
+#include "cpu/kernels/attention_int16.h"
 
 _Static_assert(ATTENTION_BAND_ROWS <= CPU_MAX_ATTENTION_ROWS && ATTENTION_BAND_ROWS % VEC_LANES == 0 &&
                    CPU_MAX_PANEL_ROWS % ATTENTION_BAND_ROWS == 0,
@@ -12,12 +12,14 @@ typedef struct panel {
     const cpu_attention_task *task;
     skip_trial *trial; // NULL if no key is left out for its mask
     bool treats_rows_alike;
+    int64_t chunk_keys; // at most
     chunk chunk;
+    int16_chunk rounded;
     bool is_first, adjusts;           // of this chunk
     cpu_key_range next;               // the next chunk, which is empty after the last
     int64_t first_failed, end_failed; // the rows for which the trial has failed lie between these
     bool may_raise; // cleared when raised weights have failed, since the head's other rows are probably alike
-    bool is_raised[CPU_MAX_PANEL_ROWS / ATTENTION_BAND_ROWS]; // see find_weights
+    bool is_raised[CPU_MAX_PANEL_ROWS / ATTENTION_BAND_ROWS]; // see add_keys
     float *sums;
     float greatest[CPU_MAX_PANEL_ROWS], totals[CPU_MAX_PANEL_ROWS];
 } panel;
@@ -35,12 +37,11 @@ static void list_first_row(const cpu_attention_task *task, row_list *rows) {
 // Where one mask serves all rows, masked keys are not even packed.
 static cpu_key_range chunk_from(const panel *p, int64_t first) {
     const int64_t end = p->task->keys.end;
-    if (!p->trial || !p->treats_rows_alike) return (cpu_key_range){first, fr_min(first + ATTENTION_CHUNK_KEYS, end)};
+    if (!p->trial || !p->treats_rows_alike) return (cpu_key_range){first, fr_min(first + p->chunk_keys, end)};
     row_list row;
     list_first_row(p->task, &row);
-    for (; first < end; first += ATTENTION_CHUNK_KEYS) {
-        cpu_key_range run =
-            first_needed_run(p->trial, &(score_block){&row, first, fr_min(ATTENTION_CHUNK_KEYS, end - first)});
+    for (; first < end; first += p->chunk_keys) {
+        cpu_key_range run = first_needed_run(p->trial, &(score_block){&row, first, fr_min(p->chunk_keys, end - first)});
         if (!is_empty(run)) return run;
     }
     return (cpu_key_range){end, end};
@@ -123,7 +124,7 @@ static void plan_prefetches(const panel *p, int64_t row, prefetch_list *list) {
         list_lines(list, band_runs(is_last_band ? later : task, is_last_band ? 0 : row + ATTENTION_BAND_ROWS, false));
     if (!later) return;
     const cpu_key_range keys = later == task ? p->next : later->keys;
-    const int64_t end = fr_min(keys.end, keys.first + ATTENTION_CHUNK_KEYS);
+    const int64_t end = fr_min(keys.end, keys.first + p->chunk_keys);
     const int64_t share = fr_ceil_div(end - keys.first, fr_ceil_div(task->rows, ATTENTION_BAND_ROWS));
     const int64_t first = keys.first + row / ATTENTION_BAND_ROWS * share;
     const key_block block = block_at(later->head, first, fr_min(first + share, end));
@@ -232,25 +233,47 @@ static void finish_band(panel *p, band *b, int64_t row) {
     }
 }
 
-// Leaves the weights of the band's keys in its scores. `is_raised` says whether it has had raised weights, and no
-// others.
-static void find_weights(panel *p, band *b, bool adjusts, bool *is_raised) {
+// Returns false, and does nothing, if the band's queries do not suit the rounded keys.
+static bool score_in_int16(const panel *p, const band *b) {
+    const cpu_attention_head *head = b->rows.head;
+    const int64_t size = head->keys.size;
+    const bool in_place = head->group == 1 && changes_nothing(&head->query_transform) && size % VEC_LANES == 0;
+    int16_queries queries = {(uint32_t *)workspace_spare(head, p->task->workspace)};
+    if (!in_place) load_queries(b, 1);
+    if (!round_queries(&p->rounded, in_place ? query_of(&b->rows, 0) : b->queries,
+                       in_place ? head->query_stride : cpu_padded_size(size), b->rows.count, size, head->scale,
+                       &queries))
+        return false;
+    score_int16_band(b, &p->rounded, &queries);
+    return true;
+}
+
+// Adds the band's keys to its softmax and its sums. `is_raised` says whether it has had raised weights, and no others.
+static void add_keys(panel *p, band *b, bool adjusts, bool *is_raised) {
     const float scale = p->task->head->scale;
     if (!adjusts && (p->is_first ? p->may_raise : *is_raised)) {
         load_queries(b, scale * VEC_LOG2E);
         if (raise_band(b)) {
             *is_raised = true;
+            sum_band(b, p->is_first);
             return;
         }
         p->may_raise = false;
     }
     if (*is_raised) lower_band(b);
     *is_raised = false;
-    load_queries(b, scale);
-    score_band(b);
+    if (!p->rounded.has_keys || !score_in_int16(p, b)) {
+        load_queries(b, scale);
+        score_band(b);
+    }
     const score_block block = scores_of(b);
     if (adjusts) adjust_scores(&block);
-    weigh_band(b);
+    if (p->rounded.has_values) {
+        sum_int16_band(b, &p->rounded, p->is_first);
+    } else {
+        weigh_band(b);
+        sum_band(b, p->is_first);
+    }
 }
 
 // Takes the band that starts at `row` of the task through the chunk.
@@ -274,8 +297,7 @@ static void attend_band(panel *p, int64_t row) {
     const bool adjusts = choose_keys(p, &b);
     if (!is_empty(b.keys)) {
         plan_prefetches(p, row, &prefetch);
-        find_weights(p, &b, adjusts, is_raised);
-        sum_band(&b, p->is_first);
+        add_keys(p, &b, adjusts, is_raised);
         while (prefetch.done < prefetch.count) vec_prefetch(prefetch.lines[prefetch.done++]);
     } else if (p->is_first) {
         memset(b.sums, 0, (size_t)(b.rows.count * padded) * sizeof *b.sums);
@@ -298,6 +320,8 @@ static void attend_chunks(panel *p, const cpu_attention_task *task, skip_trial *
         p->next = chunk_from(p, p->chunk.range.end);
         p->adjusts = chunk_needs_adjusting(p);
         pack_chunk(task->head, &p->chunk);
+        p->rounded.has_keys = task->method && round_keys(task->head, &p->chunk, &p->rounded);
+        p->rounded.has_values = task->method && round_values(task->head, &p->chunk, &p->rounded);
         for (int64_t row = 0; row < task->rows; row += ATTENTION_BAND_ROWS) attend_band(p, row);
         p->is_first = false;
     } while (!is_empty(p->next));
@@ -318,8 +342,11 @@ void attend_panel(const cpu_attention_task *task) {
     if (!is_empty(task->updates)) update_cache(head, task->updates, task->workspace);
     panel p; // not zeroed, because it is large
     p.treats_rows_alike = treats_rows_alike(head);
-    p.may_raise = !head->sinks;
+    p.may_raise = !head->sinks && !task->method;
+    p.chunk_keys = task->method ? CPU_INT16_CHUNK_KEYS : ATTENTION_CHUNK_KEYS;
     p.sums = place_chunk(task, &p.chunk);
+    if (task->method) p.sums = place_int16_chunk(head, p.sums, &p.rounded);
+    p.rounded.has_vnni = task->method == CPU_ATTEND_INT16_VNNI;
     skip_trial trial = {task, -1, -INFINITY};
     attend_chunks(&p, task, has_masks(head) ? &trial : NULL);
     if (p.first_failed >= p.end_failed) return;

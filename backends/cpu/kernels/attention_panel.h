@@ -6,6 +6,7 @@
 
 #define pack_chunk CPU_KERNELS(attention_pack_chunk)
 #define score_band CPU_KERNELS(attention_score_band)
+#define raise_greatest CPU_KERNELS(attention_raise_greatest)
 #define weigh_band CPU_KERNELS(attention_weigh_band)
 #define raise_band CPU_KERNELS(attention_raise_band)
 #define lower_band CPU_KERNELS(attention_lower_band)
@@ -63,7 +64,9 @@ typedef struct band {
 } band;
 
 void score_band(const band *b);
-// Turns the scores into weights.
+// Brings each row's greatest score up to date, and sets `factors`. The lanes after the last key become -infinity.
+void raise_greatest(band *b);
+// Does that, and turns the scores into weights.
 void weigh_band(band *b);
 // Adds the weighted values to the rescaled sums, or if `is_first` overwrites those.
 void sum_band(const band *b, bool is_first);

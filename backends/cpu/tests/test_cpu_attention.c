@@ -15,7 +15,7 @@
 #include "passes/passes.h"
 #include "support/check.h"
 
-#define CASES 600
+#define CASES 800
 #define MAX_BATCH 3
 #define MAX_PAGES 10
 
@@ -40,6 +40,7 @@ typedef struct example {
     ferrule_value *in[FR_ATTENTION_INPUTS];
     storage storage;
     bool has_presents;
+    fr_precision precision;  // which is forced, so that it applies at every size
     int64_t held[MAX_BATCH]; // the positions of the past that each row's pages hold
 } example;
 
@@ -181,6 +182,7 @@ static fr_graph *graph_of(const example *e, fr_node **node) {
     fr_builder builder = {graph, "attention"};
     *node = fr_emit_inner_attention(&builder, &e->p, inputs);
     assert_ok(builder.status);
+    (*node)->choice = (fr_layer_choice){e->precision, true};
     for (int i = 0; i < (e->has_presents ? FR_ATTENTION_OUTPUTS : 1); i++)
         assert_true(FR_PUSH(&graph->arena, graph->outputs, (*node)->outputs[i]));
     assert_ok(fr_graph_tidy(graph));
@@ -290,9 +292,10 @@ static void check_example(const ferrule_device *device, example *e, int number) 
                                                     .trace = &trace}));
     assert_string_equal(trace.steps.items[0].kind, "attention");
 
-    // A new key that is next to a tie may round the other way into a float16 cache.
+    // A new key that is next to a tie may round the other way into a float16 cache. Scores reach 100, so 16-bit
+    // products move some weights by a hundredth; the Python tests hold their error to that of float16.
     const bool is_f16 = e->in[FR_ATTENTION_PAST_K] && e->in[FR_ATTENTION_PAST_K]->tensor.dtype == FERRULE_FLOAT16;
-    const double tolerance = is_f16 ? 1e-2 : 3e-4;
+    const double tolerance = e->precision == FR_PRECISION_F16 ? 2e-2 : is_f16 ? 1e-2 : 3e-4;
     for (size_t i = 0; i < graph->outputs.count; i++) {
         if (i && e->storage == PAGED)
             visit_pages(e, &caches[i - 1], &wanted[i], e->added, tolerance, number);
@@ -328,6 +331,7 @@ static void check_examples(int isa, int threads) {
         choose_masks(&e);
         choose_extras(&e);
         if (one_in(2)) add_a_strange_number(&e);
+        e.precision = i % 3 ? FR_PRECISION_F32 : FR_PRECISION_F16;
         check_example(cpu, &e, number);
         for (int input = 0; input < FR_ATTENTION_INPUTS; input++) ferrule_value_release(e.in[input]);
     }

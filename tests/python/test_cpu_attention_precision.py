@@ -1,0 +1,215 @@
+"""Attention on `cpu` at less than float32, against float64 and the error of rounding the operands of its products."""
+
+import numpy as np
+import pytest
+from cpu_support import guarded
+from padded_models import HOLES, MASK, Net, Run
+from support import CPU_ISAS, make_model, node, open_session, relative_error
+
+LOWEST = np.finfo(np.float32).min
+NODES = [
+    node("Transpose", "k", "kt", perm=[0, 1, 3, 2]),
+    node("MatMul", "q kt", "s", name="scores"),
+    node("Add", "s mask", "t"),
+    node("Softmax", "t", "p", axis=-1),
+    node("MatMul", "p v", "y", name="sums"),
+]
+TARGETS = [{"cpu_isa": isa} for isa in CPU_ISAS] + [{"cpu_isa": isa, "vnni": False} for isa in CPU_ISAS[1:]]
+each_target = pytest.mark.parametrize("target", TARGETS, ids=str)
+
+
+def force(session, precision):
+    names = session.choices()["layers"]
+    session.set_choices({"layers": {name: {"precision": precision, "forced": True} for name in names}})
+    return session
+
+
+def run(feed, target, precision="f16", threads=1):
+    session = force(open_session(make_model(NODES, feed, "y"), threads=threads, **target), precision)
+    return session.run(None, guarded(feed))[0]
+
+
+def to_float16(x):
+    """Its 11 bits, without its narrow range."""
+    fraction, exponent = np.frexp(x)
+    return np.ldexp(np.round(fraction * 2**11) / 2**11, exponent)
+
+
+def attend(feed, rounded=lambda x: x):
+    q, k, v = (rounded(feed[name].astype(np.float64)) for name in "qkv")
+    with np.errstate(invalid="ignore", over="ignore"):
+        scores = q @ k.swapaxes(2, 3)
+        scores = np.where(abs(feed["mask"]) > 1e30, scores.astype(np.float32) + feed["mask"], scores + feed["mask"])
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return rounded(weights / weights.sum(-1, keepdims=True)) @ v
+
+
+def normal_feed(rng, rows=70, keys=300, size=64, width=64):
+    shapes = {"q": (1, 2, rows, size), "k": (1, 2, keys, size), "v": (1, 2, keys, width)}
+    feed = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    feed["q"] /= np.float32(size**0.5)
+    return feed | {"mask": np.zeros((rows, keys), np.float32)}
+
+
+def assert_as_good_as_float16(got, feed, axis=None):
+    """Over the whole result, or in each of its columns."""
+    exact = attend(feed)
+    ours, theirs = (np.sqrt(np.square(y - exact).sum(axis)) for y in (got, attend(feed, to_float16)))
+    assert (ours <= theirs * (1 if axis is None else 1.3)).all(), (ours / theirs).max()
+
+
+def scaled(name, factor, index=()):
+    def change(feed, rng):
+        feed[name][(..., *index)] *= np.float32(factor)
+
+    return change
+
+
+def together(*changes):
+    return lambda feed, rng: [change(feed, rng) for change in changes]
+
+
+def unequal(name, shape, spread):
+    def change(feed, rng):
+        feed[name] *= np.exp(spread * rng.standard_normal(shape)).astype(np.float32)
+
+    return change
+
+
+def shifted(name, offset):
+    return lambda feed, rng: feed[name].__iadd__(np.float32(offset))
+
+
+def sparse(name):
+    return lambda feed, rng: feed[name].__imul__(rng.random(feed[name].shape) < 0.1)
+
+
+def small_weights_on_large_values(feed, rng):
+    feed["mask"][:, ::3] = -14
+    feed["v"][:, :, ::3] *= np.float32(1e6)
+
+
+def a_long_tail_beside_a_peak(feed, rng):
+    """Each weight of the tail is under half a step of int16, and its values all have the same sign."""
+    feed["q"] *= np.float32(0.01)
+    feed["mask"][:, 1:] = -11.3
+    feed["v"][:, :, 1:] = abs(feed["v"][:, :, 1:])
+
+
+def causal(feed, rng):
+    feed["mask"][~np.tri(*feed["mask"].shape, 200, bool)] = -np.inf
+
+
+CASES = {
+    "normal": together(),
+    "flat weights": scaled("q", 1e-3),
+    "peaked weights": scaled("q", 6),
+    "huge scores": scaled("q", 100),
+    "a huge feature meets a zero": together(scaled("k", 3000, [5]), scaled("q", 0, [5])),
+    "a zero feature meets a huge one": together(scaled("q", 3000, [5]), scaled("k", 0, [5])),
+    "one key has a huge feature": together(scaled("k", 3000, [7, 5]), scaled("q", 0, [5])),
+    "keys with a mean": shifted("k", 5),
+    "values with a mean": shifted("v", 100),
+    "unequal queries": unequal("q", (70, 1), 1),
+    "unequal values": unequal("v", (300, 1), 4),
+    "unequal columns": unequal("v", 64, 3),
+    "unequal elements": unequal("v", (300, 64), 2),
+    "an outlying column": scaled("v", 1000, [3]),
+    "sparse keys": sparse("k"),
+    "sparse values": sparse("v"),
+    "tiny queries, huge keys": together(scaled("q", 1e-25), scaled("k", 1e25)),
+    "huge queries, tiny keys": together(scaled("q", 1e8), scaled("k", 1e-8)),
+    "tiny values": scaled("v", 1e-25),
+    "huge values": scaled("v", 1e25),
+    "small weights on large values": small_weights_on_large_values,
+    "a long tail beside a peak": a_long_tail_beside_a_peak,
+    "causal": causal,
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_f16_is_as_accurate_as_float16_operands(case):
+    rng = np.random.default_rng(list(case.encode()))
+    feed = normal_feed(rng)
+    CASES[case](feed, rng)
+    for target in TARGETS:
+        got = run(feed, target)
+        assert_as_good_as_float16(got, feed)
+        if "column" in case:
+            assert_as_good_as_float16(got, feed, axis=(0, 1, 2))
+
+
+@each_target
+def test_sizes(target):
+    rng = np.random.default_rng(0)
+    for rows, keys, size, width in [
+        (1, 40, 9, 33),
+        (17, 16, 5, 80),
+        (101, 70, 32, 32),
+        (50, 600, 19, 8),
+        (790, 33, 3, 5),
+    ]:
+        feed = normal_feed(rng, rows, keys, size, width)
+        got = run(feed, target, threads=2)
+        assert_as_good_as_float16(got, feed)
+        assert relative_error(got, attend(feed)) > 1e-5  # it was rounded
+
+
+@each_target
+def test_sums_cannot_overflow(target):
+    """Parallel operands reach the bound on a sum."""
+    feed = {name: np.ones_like(x) for name, x in normal_feed(np.random.default_rng(0), keys=512).items()}
+    feed["k"][:, :, ::2] *= -1
+    feed["q"] /= 64
+    assert relative_error(run(feed, target), attend(feed)) < 1e-4
+
+
+@each_target
+@pytest.mark.parametrize("low", [-np.inf, LOWEST])
+def test_a_masked_key_does_what_it_does_in_float32(target, low):
+    rng = np.random.default_rng(1)
+    feed = normal_feed(rng, 40, 90, 16, 16)
+    feed["mask"][:20, 50] = feed["mask"][7] = low
+    model = make_model(NODES, feed, "y")
+    exact, rounded = open_session(model, **target), force(open_session(model, **target), "f16")
+    for name, index in [("k", 3), ("k", ...), ("v", 3), ("v", ...)]:
+        for strange in [1e4, 1e8, 1e30, np.inf, np.nan]:
+            changed = feed | {name: feed[name].copy()}
+            changed[name][0, 0, 50, index] = strange
+            got, expected = (session.run(None, changed)[0] for session in (rounded, exact))
+            assert np.array_equal(np.isfinite(got), np.isfinite(expected))
+            unrelated = np.r_[:7, 8:20]
+            assert relative_error(got[0, 0, unrelated], expected[0, 0, unrelated]) < 3e-4, (name, strange)
+            assert relative_error(got[0, 1], expected[0, 1]) < 3e-4
+
+
+@each_target
+@pytest.mark.parametrize("strange", [1e30, np.inf, np.nan])
+def test_a_strange_query_or_bias_spoils_only_its_row(target, strange):
+    feed = normal_feed(np.random.default_rng(2), 40, 90, 16, 16)
+    feed["q"][0, 0, 3, 2] = feed["mask"][30, 8] = strange
+    assert relative_error(run(feed, target), attend(feed)) < 3e-4
+
+
+def test_vnni_does_not_change_the_answer():
+    feed = normal_feed(np.random.default_rng(3))
+    for isa in CPU_ISAS:
+        assert np.array_equal(run(feed, {"cpu_isa": isa}), run(feed, {"cpu_isa": isa, "vnni": False}))
+
+
+@pytest.mark.parametrize("exact", ["scores", "sums"])
+def test_the_more_precise_matmul_decides(exact):
+    feed = normal_feed(np.random.default_rng(4))
+    session = open_session(make_model(NODES, feed, "y"), precision="f16")
+    session.set_choices({"layers": {exact: "f32"}})
+    assert relative_error(session.run(None, feed)[0], attend(feed)) < 2e-6
+
+
+@each_target
+def test_packed_tokens(target):
+    net = Net()
+    packed = Run(net, net.mean(net.encoder()), tolerance=2e-3, **target)
+    force(packed.session, "f16")
+    for mask in (MASK, HOLES):
+        assert packed.live(mask=mask) == [mask.sum()]
+    assert {step.get("precision") for step in packed.session.trace(net.feed) if step["kind"] == "attention"} == {"f16"}

@@ -90,6 +90,15 @@ class Session:
     def _trim(self, keep_bytes: int, /) -> None: ...
     def _record(self, on: bool, /) -> None: ...
     def _build(self, strategy: str, progress: Callable[[int, int, str], object] | None, /) -> None: ...
+    def _takes_calibration(self) -> bool: ...
+    def _calibrate(
+        self,
+        feeds: abc.Iterable[Mapping[str, Any]],
+        max_error: float | None,
+        progress: Callable[[int, int, str], object] | None,
+        /,
+    ) -> tuple[str, str]:
+        """Runs a calibrator on the feeds, and returns its report and its summary."""
 
 @final
 class Request:

@@ -2,6 +2,7 @@
 
 import contextvars
 import json
+import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -288,26 +289,43 @@ class InferenceSession(_native.Session):
         feeds: Iterable[Feed] | Feed = (),
         strategy: Strategy = "range+optimal",
         *,
+        max_error: float | None = None,
         progress: Progress | bool | None = None,
-    ) -> None:
+    ) -> dict[str, Any] | None:
         """Runs and records `feeds`, turns all that was recorded into profiles, and compiles an engine for each.
 
-        `progress(done, total, what)` is called as engines are built. By default, a terminal shows the count.
+        With `max_error`, it first chooses each layer's precision, to be as fast as possible with the relative error of
+        every float output within that on the feeds. Without it, layers in int8 are calibrated from them. In either
+        case it returns what it found, and if that step fails or is interrupted the session stays as it was.
+
+        `progress(done, total, what)` is called in percent for that step, and then as engines are built. By default, a
+        terminal shows the progress and then the table of choices.
         """
         if strategy not in get_args(Strategy):
             raise InvalidArgumentError(f"unknown strategy {strategy!r}; there are {', '.join(get_args(Strategy))}")
-        self._record(True)
-        try:
-            for feed in [feeds] if isinstance(feeds, Mapping) else feeds:
-                self.run(None, feed)
-        finally:
-            self._record(self._recording)
+        if max_error is not None and (isinstance(max_error, bool) or not isinstance(max_error, numbers.Real)):
+            raise InvalidArgumentError(f"max_error is a number, such as 0.01 for 1%, not {max_error!r}")
         if progress is None:
             progress = sys.stderr is not None and sys.stderr.isatty()
-        if isinstance(progress, bool):
-            self._build(strategy, _print_progress if progress else None)
-        else:
-            self._build(strategy, progress)
+        callback = None if isinstance(progress, bool) else progress
+        samples = [feeds] if isinstance(feeds, Mapping) else feeds
+        report = summary = None
+        self._record(True)
+        try:
+            if max_error is not None or self._takes_calibration():
+                report, summary = self._calibrate(samples, max_error, _print_stage if progress is True else callback)
+            else:
+                for feed in samples:
+                    self.run(None, feed)
+        finally:
+            self._record(self._recording)
+        self._build(strategy, _print_progress if progress is True else callback)
+        found = dict(json.loads(report)) if report else None
+        if not found or not found["samples"]["given"]:
+            return None
+        if progress is True:
+            print(summary, end="", file=sys.stderr, flush=True)
+        return found
 
     def profiles(self) -> dict[str, Any]:
         """The segments' profiles, as JSON data that another session's `set_profiles` takes."""
@@ -332,3 +350,7 @@ class InferenceSession(_native.Session):
 
 def _print_progress(done: int, total: int, _what: str) -> None:
     print(f"\rferrule: built {done} of {total} engines", end="\n" if done == total else "", file=sys.stderr, flush=True)
+
+
+def _print_stage(done: int, total: int, what: str) -> None:
+    print(f"\rferrule: {done:3}% {what:<32}", end="\n" if done == total else "", file=sys.stderr, flush=True)

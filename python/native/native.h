@@ -148,6 +148,14 @@ ferrule_session *native_session_of(PyObject *self);
 bool native_session_adopt(PyObject *self, ferrule_session *session, PyObject *lender);
 PyObject *native_session_run(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 PyObject *native_session_verify(PyObject *self, PyObject *args);
+// Converts a feed as `run` does, and gives it to the calibrator.
+bool native_session_add_sample(PyObject *self, PyObject *feed, ferrule_calibrator *calibrator);
+
+// ---- build.c: methods of Session ----
+
+PyObject *native_session_build(PyObject *self, PyObject *args);
+PyObject *native_session_takes_calibration(PyObject *self, PyObject *args);
+PyObject *native_session_calibrate(PyObject *self, PyObject *args);
 
 // ---- generator.c and sequence.c ----
 

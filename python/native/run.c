@@ -241,3 +241,15 @@ PyObject *native_session_verify(PyObject *self, PyObject *args) {
     free_inputs(&inputs);
     return result;
 }
+
+bool native_session_add_sample(PyObject *self, PyObject *feed, ferrule_calibrator *calibrator) {
+    run_inputs inputs;
+    bool ok = take_inputs(self, feed, &inputs);
+    if (ok) {
+        ferrule_status *status;
+        WITHOUT_GIL(status = ferrule_calibrator_add(calibrator, inputs.names, inputs.values, inputs.count));
+        ok = native_check(status);
+    }
+    free_inputs(&inputs);
+    return ok;
+}

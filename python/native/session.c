@@ -216,38 +216,6 @@ static PyObject *session_record(PyObject *self, PyObject *args) {
     return native_none(NULL);
 }
 
-// The library cannot be told that the callback raised, so the exception is kept until the build is over.
-typedef struct progress_callback {
-    PyObject *function;
-    PyObject *error_type, *error, *traceback;
-} progress_callback;
-
-static void report_progress(void *context, size_t done, size_t total, const char *what) {
-    progress_callback *callback = context;
-    PyGILState_STATE gil = PyGILState_Ensure();
-    if (!callback->error_type) {
-        PyObject *result =
-            PyObject_CallFunction(callback->function, "nnN", (Py_ssize_t)done, (Py_ssize_t)total, native_decode(what));
-        if (!result) PyErr_Fetch(&callback->error_type, &callback->error, &callback->traceback);
-        Py_XDECREF(result);
-    }
-    PyGILState_Release(gil);
-}
-
-static PyObject *session_build(PyObject *self, PyObject *args) {
-    const char *strategy;
-    progress_callback callback = {0};
-    ferrule_session *session = native_session_of(self);
-    if (!session || !PyArg_ParseTuple(args, "sO", &strategy, &callback.function)) return NULL;
-    ferrule_progress_fn progress = callback.function == Py_None ? NULL : report_progress;
-    ferrule_status *status;
-    WITHOUT_GIL(status = ferrule_session_build(session, strategy, progress, &callback));
-    if (!callback.error_type) return native_none(status);
-    ferrule_status_free(status);
-    PyErr_Restore(callback.error_type, callback.error, callback.traceback);
-    return NULL;
-}
-
 PyDoc_STRVAR(run_doc, "run($self, output_names, input_feed, run_options=None)\n--\n\n"
                       "Runs the model, and returns the named outputs as a list; all of them if the names are None.");
 
@@ -270,7 +238,9 @@ static PyMethodDef methods[] = {
     {"_wait", session_wait, METH_NOARGS, NULL},
     {"_trim", session_trim, METH_VARARGS, NULL},
     {"_record", session_record, METH_VARARGS, NULL},
-    {"_build", session_build, METH_VARARGS, NULL},
+    {"_build", native_session_build, METH_VARARGS, NULL},
+    {"_takes_calibration", native_session_takes_calibration, METH_NOARGS, NULL},
+    {"_calibrate", native_session_calibrate, METH_VARARGS, NULL},
     {0},
 };
 

@@ -22,6 +22,14 @@ fr_status fr_cache_record_inputs(fr_cache *cache, ferrule_value *const *inputs) 
     return status;
 }
 
+fr_status fr_slot_record(fr_slot *slot, ferrule_value *const *inputs) {
+    fr_inputs signature = fr_slot_inputs(slot, inputs, NULL);
+    fr_monitor_enter(&slot->cache->monitor);
+    fr_status status = fr_recording_add(&slot->shapes.recording, &signature);
+    fr_monitor_leave(&slot->cache->monitor);
+    return status;
+}
+
 static fr_status adopt_recording(fr_shapes *shapes, unsigned strategies) {
     FR_TRY(fr_recording_to_profiles(&shapes->recording, strategies, &shapes->profiles));
     fr_recording_free(&shapes->recording);

@@ -50,6 +50,8 @@ void fr_cache_record(fr_cache *cache, bool on);
 bool fr_cache_is_recording(const fr_cache *cache);
 // If recording is on, records the model's required inputs, which are in the model's order.
 fr_status fr_cache_record_inputs(fr_cache *cache, ferrule_value *const *inputs);
+// Records a segment's inputs as a run would, without running it.
+fr_status fr_slot_record(fr_slot *slot, ferrule_value *const *inputs);
 // Adds profiles made from what was recorded, which is then forgotten.
 fr_status fr_cache_adopt_recordings(fr_cache *cache, unsigned strategies);
 // Appends copies.

@@ -8,8 +8,7 @@
 
 // ---- Inputs ----
 
-// Whether the feeds are, as they stand, the inputs of the session's first program.
-static bool feeds_are_plain(const fr_model *model, ferrule_value *const *feeds) {
+bool fr_feeds_are_plain(const fr_model *model, ferrule_value *const *feeds) {
     for (size_t i = 0; i < model->inputs.count; i++) {
         if (!feeds[i] || model->inputs.items[i].kind == FERRULE_OPTIONAL) return false;
     }
@@ -65,7 +64,7 @@ static fr_status run_program(ferrule_session *session, const fr_program *program
 }
 
 static fr_status run_feeds(ferrule_session *session, const fr_execution *execution, const fr_plan_call *call) {
-    if (feeds_are_plain(session->model, call->inputs))
+    if (fr_feeds_are_plain(session->model, call->inputs))
         return run_program(session, execution->edition->program, execution, call);
     size_t count = fr_feed_count(session);
     fr_buffer buffer;
@@ -180,7 +179,7 @@ static fr_status run_on_timeline(ferrule_session *session, fr_execution *executi
     fr_timeline timeline = {0};
     execution->timeline = &timeline;
     fr_overlaps overlaps;
-    bool may_append = call->destinations && !execution->run_segment && feeds_are_plain(session->model, call->inputs);
+    bool may_append = call->destinations && !execution->run_segment && fr_feeds_are_plain(session->model, call->inputs);
     fr_status status = fr_overlaps_begin(&overlaps, execution->edition, call, may_append);
     if (!status && execution->lender) {
         status = fr_timeline_borrow(&timeline, execution->lender, execution->lent_stream,
@@ -243,8 +242,8 @@ fr_status fr_session_call(ferrule_session *session, const fr_execution *executio
 
 // ---- By name ----
 
-static fr_status bind_inputs(const fr_model *model, const char *const *names, ferrule_value *const *inputs,
-                             size_t count, ferrule_value **feeds) {
+fr_status fr_bind_inputs(const fr_model *model, const char *const *names, ferrule_value *const *inputs, size_t count,
+                         ferrule_value **feeds) {
     if (count && !inputs) return fr_error(FERRULE_INVALID_ARGUMENT, "the array of inputs is NULL");
     if (!names && count > model->inputs.count) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "got %zu inputs, but the model has %zu", count, model->inputs.count);
@@ -346,7 +345,7 @@ fr_status fr_session_run_named(ferrule_session *session, const fr_execution *exe
     chosen.handed = chosen.results + model_outputs;
     chosen.indices = (size_t *)(chosen.handed + output_count);
     chosen.wanted = (bool *)(chosen.handed + 2 * output_count);
-    fr_status status = bind_inputs(session->model, input_names, inputs, input_count, feeds);
+    fr_status status = fr_bind_inputs(session->model, input_names, inputs, input_count, feeds);
     if (!status) status = run_selection(session, execution, feeds, &chosen);
     fr_buffer_close(&buffer);
     return status;

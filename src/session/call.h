@@ -10,6 +10,12 @@ static inline size_t fr_feed_count(const ferrule_session *session) {
     return session->model->inputs.count + session->model->default_inputs.count;
 }
 
+// Checks the inputs, and puts each at its place in `feeds`, which starts as NULLs. NULL names mean the model's order.
+fr_status fr_bind_inputs(const fr_model *model, const char *const *names, ferrule_value *const *inputs, size_t count,
+                         ferrule_value **feeds);
+// Whether the feeds are, as they stand, the inputs of the session's first program.
+bool fr_feeds_are_plain(const fr_model *model, ferrule_value *const *feeds);
+
 // The turn for one thread's share of a run.
 static inline fr_turn fr_session_turn(ferrule_session *session, const fr_execution *execution) {
     return (fr_turn){&session->lane, execution->arrival_ns, execution->stop, session->settings.threads};

@@ -13,6 +13,9 @@
 // The size of a row of B is judged from at most this many groups of adjacent columns, which are evenly spread.
 #define SAMPLE_GROUPS 8
 #define SAMPLE_COLUMNS 32
+// A matrix does not suit if a smaller share of a block's rows is other than 0. Each result then depends on too few
+// elements of A for a check of the whole block to tell whether they are drowned.
+#define MIN_DENSITY (1 / 3.0f)
 // No factor is smaller than this, so that balancing rarely makes an element of A subnormal.
 #define MIN_FACTOR 0x1p-40f
 
@@ -64,8 +67,13 @@ static form_parts parts_of(const cpu_scaled_matrix *layout, char *form) {
     uint8_t *zeros = (uint8_t *)(factors + layout->run_length);
     char *panels = form + panels_at(layout), *outliers = panels + fr_cpu_matrix_bytes(&layout->words);
     return (form_parts){
-        (form_header *)form,           factors, zeros, (atomic_uchar *)(zeros + layout->run_length), (uint32_t *)panels,
-        (cpu_scaled_outlier *)outliers};
+        .header = (form_header *)form,
+        .factors = factors,
+        .element_meets_zeros = zeros,
+        .meets_zeros = (atomic_uchar *)(zeros + layout->run_length),
+        .panels = (uint32_t *)panels,
+        .outliers = (cpu_scaled_outlier *)outliers,
+    };
 }
 
 bool fr_cpu_open_scaled_form(cpu_scaled_matrix *matrix, const void *form) {
@@ -85,6 +93,7 @@ typedef struct packing {
     form_parts form; // only the panels, for a B that was computed during the run
     // For each element of a run: the inverse of its factor, and the sums that the factor is made from.
     float *inverses, *roots, *counts;
+    atomic_bool *is_seen; // a row that had only zeros in the sample has another value
 
     const ferrule_device *device;
     const cpu_matrix_source *weight;
@@ -101,6 +110,11 @@ typedef struct part {
 
 static int64_t sample_period(const packing *job) {
     return fr_max(SAMPLE_COLUMNS, job->layout->words.N / SAMPLE_GROUPS);
+}
+
+static int64_t samples_in_row(const packing *job) {
+    const int64_t N = job->layout->words.N, period = sample_period(job);
+    return job->layout->runs * (N / period * SAMPLE_COLUMNS + fr_min(N % period, SAMPLE_COLUMNS));
 }
 
 // A row's size is the square of the mean square root of its magnitudes. Unlike a norm, that hardly notices an outlier,
@@ -130,14 +144,17 @@ static void measure_part(const packing *job, const part *p) {
 static void set_factors(const packing *job, int64_t first, int64_t count) {
     for (int64_t end = first + count; first < end; first += job->layout->format->block) {
         const int64_t length = fr_min(job->layout->format->block, end - first);
-        float *roots = job->roots + first, *counts = job->counts + first, largest = 0, total = 0, found = 0;
+        float *roots = job->roots + first, *counts = job->counts + first, largest = 0, total = 0, found = 0,
+              nonzero = 0;
         for (int64_t k = 0; k < length; k++) {
             if (counts[k] == 0) continue;
             roots[k] /= counts[k];
             largest = fmaxf(largest, roots[k]);
             total += roots[k];
+            nonzero += counts[k];
             found++;
         }
+        if (nonzero < MIN_DENSITY * found * (float)samples_in_row(job)) job->form.header->is_unsuited = true;
         for (int64_t k = 0; k < length; k++) {
             float share = (counts[k] > 0 ? roots[k] : total / found) / largest;
             float factor = share > 0 ? fmaxf(exp2f(roundf(4 * log2f(share)) / 2), MIN_FACTOR) : 1;
@@ -145,6 +162,20 @@ static void set_factors(const packing *job, int64_t first, int64_t count) {
             job->inverses[first + k] = 1 / factor;
         }
     }
+}
+
+// `values` has a vector for each of `length` rows from `first` on.
+static void note_unsampled_values(const packing *job, const float *values, int64_t first, int64_t length) {
+    const int lanes = job->layout->words.target->isa.lanes;
+    for (int64_t k = 0; k < length; k++)
+        for (int n = 0; job->counts[first + k] == 0 && n < lanes && !job->is_seen[first + k]; n++)
+            if (values[k * lanes + n] != 0) job->is_seen[first + k] = true;
+}
+
+// No result depends on an element of A whose row is all zeros, unless it is not finite. A factor of 0 does just that.
+static void drop_zero_rows(const packing *job) {
+    for (int64_t k = 0; k < job->layout->run_length; k++)
+        if (job->counts[k] == 0 && !job->is_seen[k]) job->form.factors[k] = 0;
 }
 
 // ---- Rounding ----
@@ -175,7 +206,10 @@ static unsigned pack_block(const packing *job, const part *p, int64_t run, int64
     isa->gemm->pack(source->values + run * source->run_stride + k * source->k_stride + n * source->n_stride,
                     source->k_stride, source->n_stride, length, fr_min(isa->lanes, p->N - n),
                     source->scale ? source->scale + n : NULL, values, isa->lanes);
-    if (job->inverses) isa->scaled->multiply_vectors(values, job->inverses + first_k, length);
+    if (job->inverses) {
+        note_unsampled_values(job, values, first_k, length);
+        isa->scaled->multiply_vectors(values, job->inverses + first_k, length);
+    }
 
     const cpu_panel panel = fr_cpu_panel(&layout->words, column / layout->words.panel_width);
     int64_t row =
@@ -221,9 +255,10 @@ unsigned fr_cpu_pack_scaled_panel(const cpu_scaled_matrix *layout, int64_t index
 
 static fr_status start_packing(packing *job, void *form) {
     job->form = parts_of(job->layout, form);
-    FR_NEED(job->inverses = fr_alloc(3 * (size_t)job->layout->run_length, sizeof(float)));
+    FR_NEED(job->inverses = fr_alloc((size_t)job->layout->run_length, 3 * sizeof(float) + sizeof(atomic_bool)));
     job->roots = job->inverses + job->layout->run_length;
     job->counts = job->roots + job->layout->run_length;
+    job->is_seen = (atomic_bool *)(job->counts + job->layout->run_length);
     return NULL;
 }
 
@@ -235,6 +270,7 @@ static int compare_outliers(const void *first, const void *second) {
 }
 
 static void finish_packing(const packing *job) {
+    drop_zero_rows(job);
     fr_free(job->inverses);
     if (!job->form.header->is_unsuited)
         qsort(job->form.outliers, (size_t)job->form.header->outlier_count, sizeof(cpu_scaled_outlier),
@@ -304,22 +340,53 @@ static fr_status read_weight(packing *job) {
     return fr_cpu_visit_weight(job->device, &pieces);
 }
 
+typedef struct weight_form {
+    cpu_lowering *lowering;
+    packing job;
+    fr_key key;
+    bool *is_unsuited;
+    const void **form;
+} weight_form;
+
+// It fails for a weight that does not suit, so that the form's memory is given back.
 static fr_status fill_from_weight(const void *context, void *form) {
-    packing job = *(const packing *)context;
+    const weight_form *wanted = context;
+    packing job = wanted->job;
     FR_TRY(start_packing(&job, form));
     fr_status status = read_weight(&job);
     finish_packing(&job);
-    return status;
+    *wanted->is_unsuited = !status && job.form.header->is_unsuited;
+    return *wanted->is_unsuited ? fr_error(FERRULE_UNSUPPORTED, "the weights do not suit block scaling") : status;
+}
+
+static fr_status get_form(const weight_form *wanted) {
+    fr_status status =
+        fr_cpu_prepare(wanted->lowering, wanted->job.weight->weight, wanted->key,
+                       fr_cpu_scaled_form_bytes(wanted->job.layout), fill_from_weight, wanted, wanted->form);
+    if (!*wanted->is_unsuited) return status;
+    ferrule_status_free(status);
+    return NULL;
+}
+
+// A form of one byte remembers whether the weight suits.
+static fr_status fill_suits(const void *context, void *suits) {
+    const weight_form *wanted = context;
+    FR_TRY(get_form(wanted));
+    *(char *)suits = !*wanted->is_unsuited;
+    return NULL;
 }
 
 fr_status fr_cpu_pack_scaled_weight(cpu_lowering *lowering, const cpu_matrix_source *source,
                                     cpu_scaled_matrix *matrix) {
     if (source->K > INT32_MAX || source->N > INT32_MAX) return NULL; // an outlier's place has 32 bits
-    fr_key key = fr_cpu_matrix_recipe("scaled panels", matrix->format->depth, source);
-    packing job = {matrix, .device = lowering->device, .weight = source};
-    const void *form;
-    FR_TRY(fr_cpu_prepare(lowering, source->weight, fr_key_int(key, matrix->format->block),
-                          fr_cpu_scaled_form_bytes(matrix), fill_from_weight, &job, &form));
-    fr_cpu_open_scaled_form(matrix, form);
+    const fr_key key =
+        fr_key_int(fr_cpu_matrix_recipe("scaled panels", matrix->format->depth, source), matrix->format->block);
+    const void *suits, *form = NULL;
+    const weight_form wanted = {
+        lowering, {matrix, .device = lowering->device, .weight = source}, key, &(bool){0}, &form};
+    FR_TRY(fr_cpu_prepare(lowering, source->weight, fr_key_string(key, "suits"), 1, fill_suits, &wanted, &suits));
+    if (!*(const char *)suits) return NULL;
+    if (!form) FR_TRY(get_form(&wanted));
+    if (!*wanted.is_unsuited) fr_cpu_open_scaled_form(matrix, form);
     return NULL;
 }

@@ -98,18 +98,27 @@ def kept(x, share):
     return x * (np.random.default_rng(x.shape).random(x.shape) < share)
 
 
-A, B = normal(M, K), normal(K, N)
+A, B, WIDE = normal(M, K), normal(K, N), normal(K, 600)
 FEW = np.s_[:, [3, 130, 131, 399]]
 OPERANDS = {
     "outlying features": (scaled(A, FEW, 300), B),
     "outlying features with small weights": (scaled(A, FEW, 1e4), scaled(B.T, FEW, 1e-4).T),
     "outlying features with no weights": (scaled(A, FEW, 1e7), scaled(B.T, FEW, 0).T),
     "half the features outlying, with no weights": (scaled(A, np.s_[:, ::2], 1e3), scaled(B, np.s_[::2], 0)),
+    "nearly all features outlying, with no weights": (scaled(A, np.s_[:, 20:], 1e6), scaled(B, np.s_[20:], 0)),
+    "half the features outlying, which some columns ignore": (
+        scaled(A, np.s_[:, ::2], 1e3),
+        scaled(B, np.s_[::2, ::3], 0),
+    ),
+    "a row whose one weight is far from the first": (
+        A,
+        WIDE * (np.arange(K)[:, None] != 9) + np.eye(K, 600, 51, np.float32),
+    ),
     "outlying features that some columns ignore": (scaled(A, FEW, 1e5), scaled(B, np.s_[FEW[1], ::3], 0)),
     "after a ReLU": (np.maximum(A, 0), B),
     "sparse rows": (kept(A, 0.02), B),
     "one-hot rows": (np.eye(M, K, 120, np.float32) * 1.2345, B),
-    "pruned weights": (A, kept(B, 0.3)),
+    "pruned weights": (A, kept(B, 0.5)),
     "heavy tails": (A**5, B * np.abs(B) ** 0.5),
     "unequal rows": (A * powers(M, 1, span=28), B),
     "unequal columns": (A, B * powers(N, span=18)),
@@ -146,6 +155,7 @@ def test_values_that_are_not_finite_reach_only_their_own_results(kernel):
 UNSUITED = {
     "an infinity": scaled(B, (3, 4), np.inf),
     "a NaN": scaled(B, (399, 135), np.nan),
+    "sparse": np.eye(K, N, dtype=np.float32),
     "huge": B * 1e30,
     "many outliers": B * np.where(kept(B, 0.02), 1000, 1).astype(np.float32),
 }
@@ -157,6 +167,13 @@ def test_weights_that_do_not_suit_stay_float32(case, transposed):
     b = UNSUITED[case]
     expected = open_session(product(A, b, transposed)).run(None, {"a": A})[0]
     np.testing.assert_array_equal(multiply(A, b, transposed, takes_int16=False), expected)
+
+
+def test_weights_that_do_not_suit_are_held_only_as_float32():
+    a, b = normal(1, 512), scaled(normal(512, 2100), (-1, -1), np.inf)
+    session = open_session(product(a, b), precision="f16")
+    session.run(None, {"a": a})
+    assert session.stats()["prepared_bytes"] < 1.02 * b.nbytes
 
 
 @pytest.mark.parametrize("inner", [96, 3600])

@@ -7,8 +7,8 @@
 #include "cpu/scaled_matrix.h"
 #include "cpu/weight_pieces.h"
 
-// A matrix with more outliers than this does not suit: they would take about a tenth of the time.
-#define WEIGHTS_PER_OUTLIER 1024
+// A matrix with more outliers than this does not suit: they would take much of the time that it saves.
+#define WEIGHTS_PER_OUTLIER 512
 #define SPARE_OUTLIERS 16
 // The size of a row of B is judged from at most this many groups of adjacent columns, which are evenly spread.
 #define SAMPLE_GROUPS 8

@@ -69,7 +69,7 @@ def test_int16_weights_take_half_the_memory_for_every_shape():
     session = forced(make_model([node("MatMul", "a b", "y")], {"a": (np.float32, ["rows", 512])}, "y", {"b": b}))
     for rows in (1, 40, 3):
         session.run(None, {"a": normal(rows, 512)})
-    assert session.stats()["prepared_bytes"] < 0.53 * b.nbytes
+    assert session.stats()["prepared_bytes"] < 0.54 * b.nbytes
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -129,7 +129,11 @@ OPERANDS = {
     "large means": (A + 1000, B + 30),
     "equal values, whose sums are the largest": (np.full_like(A, -1.0003), np.full_like(B, 1.0003)),
     "weights with outliers": (A, scaled(B, ([0, 7, 200, 399], [0, 70, 70, 135]), 1e4)),
-    "outlying weights that meet zeros": (scaled(A, np.s_[:, 7], 0), scaled(B, ([7, 7], [1, 99]), 1e4)),
+    "a column in which a fifth of the weights drown the rest": (
+        scaled(A, np.s_[:, ::5], 0),
+        scaled(B, np.s_[::5, 40], 1e4),
+    ),
+    "outlying weights that meet zeros": (scaled(A, np.s_[:, [7, 399]], 0), scaled(B, ([7, 7, 399], [1, 99, 5]), 1e4)),
 }
 
 

@@ -3,14 +3,16 @@
 
 #include "cpu/kernels/scaled_int16.h"
 
-// A weight is an outlier above this many times the mean magnitude of those in its block that are not 0. That is eight
-// standard deviations of a normal distribution.
-#define OUTLIER_RATIO 10
+// A block's largest weight is an outlier above this many times the mean magnitude of the others that are not 0, if
+// there are enough of those to judge by. Trained layers have up to one such weight in 2000.
+#define OUTLIER_RATIO 20
+#define MIN_OTHERS 6
 // A larger weight could make a scaled sum overflow where the true one does not.
 #define MAX_WEIGHT 1e25f
 // The largest weight in a block counts as at least this, which keeps its scale a normal number.
 #define MIN_LARGEST 1e-33f
-// A weight that rounds to less than this is faint: its error is over 40 times float16's.
+// A weight that rounds to less than this is faint: its error is over 40 times float16's. Where three quarters of a
+// block are faint, the rest are outliers.
 #define FAINT 32
 
 VEC_INLINE vec one_if(vec_mask mask) {
@@ -45,6 +47,16 @@ static void take_outliers(const cpu_column_block *block, int lane, float limit) 
     }
 }
 
+// Takes out the weights above `limits` in the columns where `is_wanted` is 1. Returns whether there were any.
+static bool take_all_outliers(const cpu_column_block *block, const column_sizes *sizes, vec is_wanted, vec limits) {
+    is_wanted *= one_if(vec_less(vec_splat(MIN_OTHERS), sizes->nonzero)) *
+                 one_if(vec_less(vec_max(limits, vec_splat(MIN_LARGEST)), sizes->largest));
+    if (!block->add_outlier || !vec_any_nonzero(is_wanted)) return false;
+    for (int lane = 0; lane < VEC_LANES; lane++)
+        if (is_wanted[lane] != 0) take_outliers(block, lane, limits[lane]);
+    return true;
+}
+
 // For the same reason, only 0 is rounded to 0.
 VEC_INLINE ivec round_weights(vec x, vec multiplier, vec *faint) {
     vec is_other = one_if(vec_less(vec_zero(), vec_abs(x))), size = vec_max(vec_abs(x) * multiplier, is_other);
@@ -52,37 +64,51 @@ VEC_INLINE ivec round_weights(vec x, vec multiplier, vec *faint) {
     return vec_to_int(vec_with_sign(size, x));
 }
 
-static unsigned round_columns(const cpu_column_block *block) {
-    const int64_t length = block->length, width = block->width, words = (length + 1) / 2;
+// Stores the block's words, and counts its faint weights. Returns what it multiplied each column by.
+static vec store_words(const cpu_column_block *block, vec largest, vec *faint) {
+    const int64_t length = block->length;
     const float *values = block->values;
-    column_sizes sizes = measure_columns(block);
-    if (vec_any_nonzero(1 - one_if(vec_less(sizes.total, vec_splat(MAX_WEIGHT))))) return CPU_UNSUITED;
-    while (block->add_outlier) {
-        vec limits = sizes.total * OUTLIER_RATIO / vec_max(sizes.nonzero, vec_splat(1));
-        vec has_outliers = one_if(vec_less(vec_max(limits, vec_splat(MIN_LARGEST)), sizes.largest));
-        if (!vec_any_nonzero(has_outliers)) break;
-        for (int lane = 0; lane < VEC_LANES; lane++)
-            if (has_outliers[lane] != 0) take_outliers(block, lane, limits[lane]);
-        sizes = measure_columns(block);
+    const vec inverse = 1 / vec_max(largest, vec_splat(MIN_LARGEST));
+    vec squares[2] = {0}, counts[2] = {0};
+    for (int64_t k = 0; k < length; k += 2) {
+        vec first = vec_load(values + k * VEC_LANES) * inverse;
+        vec second = k + 1 < length ? vec_load(values + (k + 1) * VEC_LANES) * inverse : vec_zero();
+        squares[0] = vec_fma(first, first, squares[0]);
+        squares[1] = vec_fma(second, second, squares[1]);
     }
+    const vec multiplier = block_multiplier(vec_splat(1), squares[0] + squares[1], MAX_B) * inverse;
+    const int64_t width = block->width;
+    uint32_t *row = block->target + CPU_PANEL_HEADERS * width;
+    for (int64_t k = 0; k < length; k += 2, row += width) {
+        vec second = k + 1 < length ? vec_load(values + (k + 1) * VEC_LANES) : vec_zero();
+        uvec_store(row, join_pairs(round_weights(vec_load(values + k * VEC_LANES), multiplier, &counts[0]),
+                                   round_weights(second, multiplier, &counts[1])));
+    }
+    *faint = counts[0] + counts[1];
+    return multiplier;
+}
 
-    const vec inverse = 1 / vec_max(sizes.largest, vec_splat(MIN_LARGEST));
-    vec squares = vec_zero(), faint = vec_zero();
-    for (int64_t k = 0; k < length; k++) {
-        vec x = vec_load(values + k * VEC_LANES) * inverse;
-        squares = vec_fma(x, x, squares);
-    }
-    const vec multiplier = block_multiplier(vec_splat(1), squares, MAX_B) * inverse;
-    uint32_t *rows = block->target + CPU_PANEL_HEADERS * width;
-    for (int64_t word = 0; word < words; word++, values += 2 * VEC_LANES) {
-        ivec first = round_weights(vec_load(values), multiplier, &faint);
-        ivec second =
-            round_weights(2 * word + 1 < length ? vec_load(values + VEC_LANES) : vec_zero(), multiplier, &faint);
-        uvec_store(rows + word * width, join_pairs(first, second));
+static unsigned round_columns(const cpu_column_block *block) {
+    const int64_t length = block->length, width = block->width;
+    column_sizes sizes;
+    vec multiplier, faint, is_lost;
+    for (;;) {
+        sizes = measure_columns(block);
+        if (vec_any_nonzero(1 - one_if(vec_less(sizes.total, vec_splat(MAX_WEIGHT))))) return CPU_UNSUITED;
+        // The floor keeps the rounding error of the total from hiding the others.
+        const vec others = vec_max(sizes.total - sizes.largest, sizes.total * 0x1p-12f);
+        if (take_all_outliers(block, &sizes, vec_splat(1),
+                              others * OUTLIER_RATIO / vec_max(sizes.nonzero - 1, vec_splat(1))))
+            continue;
+        multiplier = store_words(block, sizes.largest, &faint);
+        is_lost = one_if(vec_less(vec_max(sizes.nonzero * 0.75f, vec_splat(MIN_OTHERS)), faint)) *
+                  one_if(vec_less(vec_splat(MIN_LARGEST), sizes.largest));
+        if (!take_all_outliers(block, &sizes, is_lost, OUTLIER_RATIO * FAINT / multiplier)) break;
     }
     uvec products = {0};
 #if defined(SCALED_WINOGRAD_TILE_ROWS)
-    for (int64_t group = 0; group + GROUP_WORDS <= words; group += GROUP_WORDS)
+    const uint32_t *rows = block->target + CPU_PANEL_HEADERS * width;
+    for (int64_t group = 0; group + GROUP_WORDS <= (length + 1) / 2; group += GROUP_WORDS)
         for (int64_t word = group; word < group + PAIRED_WORDS; word += 2)
             products = add_dot_words(products, uvec_load(rows + word * width), uvec_load(rows + (word + 1) * width));
 #endif
@@ -90,8 +116,6 @@ static unsigned round_columns(const cpu_column_block *block) {
     vec_store((float *)block->target, is_used / multiplier);
     uvec_store(block->target + width, -products);
 
-    vec is_lost = one_if(vec_less(vec_max(sizes.nonzero * 0.75f, vec_splat(FAINT / 2.0f)), faint));
-    is_lost *= one_if(vec_less(vec_splat(MIN_LARGEST), sizes.largest));
     const bool has_zeros = vec_any_nonzero(is_used * ((float)length - sizes.nonzero));
     for (int64_t k = 0; has_zeros && block->row_has_zeros && k < length; k++)
         if (!__atomic_load_n(&block->row_has_zeros[k], __ATOMIC_RELAXED) &&

@@ -1,4 +1,5 @@
 // The cpu backend's implementation of the backend interface.
+#include "backend/layer_log.h"
 #include "cpu/constant_matmul.h"
 #include "cpu/converters/converters.h"
 #include "cpu/device.h"
@@ -33,6 +34,13 @@ static fr_status prepare(const ferrule_device *device, fr_graph *segment) {
 static fr_status compile(const ferrule_device *device, ferrule_job *job, void **engine) {
     cpu_plan *plan;
     FR_TRY(fr_cpu_plan_create(device, job->graph, job->quick, &plan));
+    fr_status status = NULL;
+    for (size_t i = 0; !status && i < plan->steps.count; i++)
+        status = fr_layer_log_note(job->layer_log, plan->steps.items[i].node, plan->steps.items[i].precision);
+    if (status) {
+        fr_cpu_plan_free(plan);
+        return status;
+    }
     job->engine_bytes = sizeof *plan + plan->arena.bytes + plan->steps.capacity * sizeof(cpu_step) +
                         plan->buffers.capacity * sizeof(cpu_buffer);
     *engine = plan;

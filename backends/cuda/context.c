@@ -51,8 +51,10 @@ fr_status fr_cuda_do_without(cuda_library_state *state, const char *work, fr_sta
 
 // ---- Opening ----
 
-// Tensor cores came with compute capability 7.0, and their tf32 and bf16 with 8.0.
+// Tensor cores came with compute capability 7.0, and their tf32 and bf16 with 8.0. Nothing here multiplies in 8 bits,
+// so int8 takes a 16-bit type, with float32's range if there is one.
 static cuda_precision precision_on(int architecture, const char *wanted) {
+    if (!strcmp(wanted, "int8")) wanted = architecture >= 80 ? "bf16" : "f16";
     if (!strcmp(wanted, "f16") && architecture >= 70) return CUDA_F16;
     if (!strcmp(wanted, "bf16") && architecture >= 80) return CUDA_BF16;
     return !strcmp(wanted, "tf32") && architecture >= 80 ? CUDA_TF32 : CUDA_EXACT_F32;

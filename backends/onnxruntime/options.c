@@ -154,7 +154,8 @@ static ferrule_status *set_provider_defaults(setup *s) {
     if (is_provider(s, "OpenVINO")) return set_for_provider(s, "precision", is_precision(s, "f16") ? "FP16" : "FP32");
     if (!is_provider(s, "Tensorrt")) return NULL;
     if (is_precision(s, "f16")) FERRULE_TRY(set_for_provider(s, "trt_fp16_enable", "1"));
-    if (is_precision(s, "bf16")) FERRULE_TRY(set_for_provider(s, "trt_bf16_enable", "1"));
+    // TensorRT's int8 would need a calibration table of its own.
+    if (is_precision(s, "bf16") || is_precision(s, "int8")) FERRULE_TRY(set_for_provider(s, "trt_bf16_enable", "1"));
     return s->profile ? set_profile(s) : NULL;
 }
 

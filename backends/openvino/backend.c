@@ -30,6 +30,8 @@ static bool is_kind(const ferrule_device *device, const char *kind) {
 // Left to itself, OpenVINO picks the narrowest type that the device has.
 static ferrule_status *set_precision(const fr_openvino_device *state, const ferrule_device *device) {
     const char *precision = ferrule_device_precision(device);
+    // It does not quantise a float model, so int8 takes the device's 16-bit type.
+    if (!strcmp(precision, "int8")) precision = is_kind(device, "CPU") ? "bf16" : "f16";
     bool full = strcmp(precision, "f16") != 0 && (strcmp(precision, "bf16") != 0 || !is_kind(device, "CPU"));
     if (is_kind(device, "NPU")) {
         return full

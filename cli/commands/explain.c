@@ -91,7 +91,8 @@ const command explain_command = {
     .max_operands = 1,
     .summary = "Show what will run where, and why the rest will not",
     .description = "Shows how a model is cut into segments, the backend and device of each, the work that is "
-                   "skipped, and every refusal with its reason. Nothing is compiled, except for --times.",
+                   "skipped, each layer's precision if any is lowered, and every refusal with its reason. Nothing is "
+                   "compiled, except for --times.",
     .flags =
         (const flag[]){
             {"dry-run", 0, NULL, "Also try each segment's conversion, and report those that fail"},
@@ -102,7 +103,7 @@ const command explain_command = {
             {0},
         },
     .takes_inputs = true,
-    .options = PLACEMENT_OPTIONS "placement exclude_ops min_segment_size padding ",
+    .options = PLACEMENT_OPTIONS "placement exclude_ops min_segment_size padding precision ",
     .examples = "ferrule explain model.onnx\n"
                 "ferrule explain model.onnx --backends openvino,cpu --dry-run\n"
                 "ferrule explain model.onnx --dump fold_constants\n"

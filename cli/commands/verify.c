@@ -2,8 +2,7 @@
 
 #include "commands/commands.h"
 #include "feed.h"
-
-#define DEFAULT_TOLERANCE 1e-4
+#include "ferrule/precision.h"
 
 static void print_verdicts(const cJSON *result, double tolerance) {
     table rows = {"llrl"};
@@ -32,8 +31,9 @@ static void print_verdicts(const cJSON *result, double tolerance) {
 }
 
 static exit_code verify(const arguments *args) {
-    double tolerance = flag_number(args, "tolerance", DEFAULT_TOLERANCE, 0, DBL_MAX);
+    double tolerance = flag_number(args, "tolerance", 0, 0, DBL_MAX);
     ferrule_session *session = open_model(args);
+    if (!flag_value(args, "tolerance")) tolerance = ferrule_session_tolerance(session);
     feed given = feed_gather(session, args, NULL);
     char *json = NULL;
     cJSON *result =
@@ -61,7 +61,8 @@ const command verify_command = {
                    "results differ. The exit code is then 1.",
     .flags =
         (const flag[]){
-            {"tolerance", 0, "ERROR", "The largest relative error that counts as agreement (1e-4)"},
+            {"tolerance", 0, "ERROR",
+             "The largest relative error that counts as agreement (1e-4, or more in lower precision)"},
             {"json", 0, NULL, "Print JSON"},
             {0},
         },

@@ -7,6 +7,7 @@
 #include "formats/file.h"
 #include "page/html.h"
 #include "page/layout.h"
+#include "page/precision.h"
 
 // In pixels.
 #define ROW_HEIGHT 22.0
@@ -237,6 +238,8 @@ static void write_node(FILE *out, const page *facts, size_t number) {
     for (const page_refusal *each = row->refusals; each; each = each->next)
         html_write(out, "<span class=why>%s: %s</span> ", each->device, each->reason);
     if (!row->segment) html_write(out, "<i>run by the runtime; its bodies are below</i>");
+    if (*json_text(row->facts, "precision"))
+        html_write(out, "<span class=tag>%s</span> ", json_text(row->facts, "precision"));
     if (row->repeated) html_write(out, "<i>repeated in later segments</i> ");
     if (row->step && strcmp(row->step, op) != 0) html_write(out, "<i>%s</i>", row->step);
     html_write(out, "</span>");
@@ -342,6 +345,7 @@ static ferrule_status *write_page(FILE *out, const void *context) {
     html_write(out, "<div id=tables>\n");
     write_segments(out, facts);
     write_slowest(out, facts);
+    page_write_precision(out, json_member(facts->report, "precision"));
     write_skipping(out, json_member(facts->report, "skipping"));
     write_refusals(out, &facts->layout);
     html_write(out, "</div>\n");

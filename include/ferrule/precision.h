@@ -15,6 +15,8 @@ FERRULE_API ferrule_status *ferrule_session_choices(ferrule_session *session, ch
 // flight end with the old choices. The engines of the session's profiles are built first, and a failure changes
 // nothing.
 FERRULE_API ferrule_status *ferrule_session_set_choices(ferrule_session *session, const char *json);
+// The tolerance for ferrule_session_verify that suits the session's lowest precision: 1e-4 for float32.
+FERRULE_API double ferrule_session_tolerance(ferrule_session *session);
 
 // ---- Calibrators: choices that follow from sample inputs ----
 //

@@ -87,14 +87,16 @@ class InferenceSession(_native.Session):
         self._recording = False
 
     def __getstate__(self) -> dict[str, Any]:
-        """A session pickles as its options and its file's path, or as a bundle if it has no such file."""
+        """A session pickles as its options and its file's path, or as a bundle if it has no such file, and its choices."""
         model, options = self._origin.model(self.save), self._origin.portable_options()
-        return {"model": model, "options": options, "sess_options": self._session_options}
+        return {"model": model, "options": options, "sess_options": self._session_options, "choices": self._choices()}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         # In a context of its own, where no `ferrule.device` block applies.
         contextvars.Context().run(InferenceSession.__init__, self, state["model"], **state["options"])
         self._session_options = state["sess_options"]
+        if "choices" in state:  # an earlier release's pickle has none
+            self.set_choices(state["choices"])
 
     # ---- What the model declares ----
 
@@ -241,9 +243,9 @@ class InferenceSession(_native.Session):
         run.request.run()
         return list(json.loads(run.request.trace()))
 
-    def verify(self, input_feed: Feed, tolerance: float = 1e-4) -> dict[str, Any]:
+    def verify(self, input_feed: Feed, tolerance: float | None = None) -> dict[str, Any]:
         """Runs each segment beside `reference`. "first_difference" names the first that is further off, or is None."""
-        return dict(json.loads(self._verify(input_feed, tolerance)))
+        return dict(json.loads(self._verify(input_feed, self._tolerance() if tolerance is None else tolerance)))
 
     # ---- What runs where ----
 

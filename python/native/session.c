@@ -151,6 +151,11 @@ static PyObject *session_choices(PyObject *self, PyObject *Py_UNUSED(args)) {
     return get_text(self, ferrule_session_choices);
 }
 
+static PyObject *session_tolerance(PyObject *self, PyObject *Py_UNUSED(args)) {
+    ferrule_session *session = native_session_of(self);
+    return session ? PyFloat_FromDouble(ferrule_session_tolerance(session)) : NULL;
+}
+
 static PyObject *session_supports(PyObject *self, PyObject *args) {
     const char *backend, *node;
     ferrule_session *session = native_session_of(self);
@@ -231,6 +236,7 @@ static PyMethodDef methods[] = {
     {"_supports", session_supports, METH_VARARGS, NULL},
     {"_dry_run", session_dry_run, METH_NOARGS, NULL},
     {"_verify", native_session_verify, METH_VARARGS, NULL},
+    {"_tolerance", session_tolerance, METH_NOARGS, NULL},
     {"_choices", session_choices, METH_NOARGS, NULL},
     {"_set_choices", session_set_choices, METH_VARARGS, NULL},
     {"_set_profiles", session_set_profiles, METH_VARARGS, NULL},

@@ -209,6 +209,13 @@ static bool draws_from_seeded_stream(const fr_node *node) {
     return ferrule_node_find_attribute(node, "seed", FERRULE_ATTRIBUTE_FLOAT);
 }
 
+// Whether the node's layer needs more precision than the option gives, on a device that knows only the option.
+static bool needs_more_precision(const ferrule_device *device, const fr_node *node) {
+    if (!node->choice.precision || (node->op && !(node->op->flags & FR_OP_HEAVY))) return false;
+    return !fr_precision_meets(fr_precision_named(device->settings->precision), node->choice.precision) &&
+           !fr_device_takes_choices(device) && !fr_device_is_reference(device);
+}
+
 static bool matches(const ferrule_device *device, const ferrule_converter *converter, const fr_node *node,
                     refusal *best) {
     if (!serves_domain(converter, node->domain)) return false;
@@ -236,6 +243,10 @@ static bool matches(const ferrule_device *device, const ferrule_converter *conve
     if (draws_from_seeded_stream(node) && !fr_device_has(device, FERRULE_BACKEND_QUICK_PLANS) &&
         !fr_device_is_reference(device)) {
         return refuse(best, AT_CHECK, "it draws from a seeded stream, which the session keeps");
+    }
+    if (needs_more_precision(device, node)) {
+        return refuse(best, AT_CHECK, "%s was chosen for it, and the backend has only the session's precision, %s",
+                      fr_precision_name(node->choice.precision), device->settings->precision);
     }
     if (!converter->check) return true;
     // Without a descriptor, nothing has counted the node's inputs. A backend for exact shapes never takes such a node,

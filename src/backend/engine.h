@@ -29,8 +29,9 @@ struct ferrule_job {
     const bool *wanted;     // NULL, or which outputs the engine is to give
     const void *blob;
     size_t blob_size;
-    size_t engine_bytes; // set by the backend
-    fr_arena *arena;     // lives as long as the engine; NULL unless the graph is specialised
+    struct fr_layer_log *layer_log; // NULL, or where a backend notes its steps' precisions
+    size_t engine_bytes;            // set by the backend
+    fr_arena *arena;                // lives as long as the engine; NULL unless the graph is specialised
 };
 
 typedef struct fr_trace_step {

@@ -14,6 +14,7 @@ static atomic_uint sequence;
 static _Atomic(ferrule_log_fn) current_sink;
 static _Atomic(void *) current_context;
 static atomic_int lowest_level = INT_MAX;
+static _Thread_local bool is_muted;
 
 void ferrule_set_logger(ferrule_log_fn sink, void *context, ferrule_log_level level) {
     unsigned even;
@@ -27,7 +28,13 @@ void ferrule_set_logger(ferrule_log_fn sink, void *context, ferrule_log_level le
 }
 
 bool fr_log_enabled(ferrule_log_level level) {
-    return (int)level >= atomic_load_explicit(&lowest_level, memory_order_relaxed);
+    return (int)level >= atomic_load_explicit(&lowest_level, memory_order_relaxed) && !is_muted;
+}
+
+bool fr_log_mute(bool mute) {
+    bool was_muted = is_muted;
+    is_muted = mute;
+    return was_muted;
 }
 
 void ferrule_log(ferrule_log_level level, const char *format, ...) {

@@ -5,6 +5,8 @@
 #include "base/status.h"
 
 bool fr_log_enabled(ferrule_log_level level);
+// Drops the calling thread's lines while `mute` holds. Returns what held before.
+bool fr_log_mute(bool mute);
 #define fr_log ferrule_log
 
 #endif

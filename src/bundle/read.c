@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/log.h"
 #include "bundle/bundle.h"
@@ -20,6 +21,7 @@ typedef struct reader {
     fr_source *sources;
     size_t source_count;
     fr_bundled *bundled; // NULL if it has no engines for this library
+    fr_choices choices;
 } reader;
 
 bool fr_source_is_bundle(const fr_source *file) {
@@ -179,6 +181,33 @@ static fr_status read_engines(reader *in) {
     return NULL;
 }
 
+static fr_status read_statistics(reader *in, fr_statistics *statistics) {
+    fr_bundle_span span;
+    if (!read_span(in, fr_json_member(in->manifest, "statistics"), &span) || span.size % sizeof(float))
+        return damaged(in, "the place of its calibration is wrong");
+    statistics->count = span.size / sizeof(float);
+    FR_NEED(statistics->items = fr_arena_alloc(&in->arena, statistics->count, sizeof(float)));
+    return check_span(in, &span, statistics->items, "its calibration does not match its checksum");
+}
+
+// A `precision` that the user names takes the place of the layers' own. Only int8 then has a use for the calibration.
+static fr_status read_choices(reader *in, const fr_model *model, const char *named) {
+    const cJSON *object = fr_json_member(in->manifest, "choices");
+    if (!object || (named && strcasecmp(named, "int8") != 0)) return NULL;
+    fr_statistics statistics = {0};
+    FR_TRY(read_statistics(in, &statistics));
+    fr_status fault = fr_choices_read(object, &statistics, model->graph, &in->choices);
+    if (!fault && named) fr_choices_drop_layers(&in->choices);
+    ferrule_code code = ferrule_status_code(fault);
+    if (!fault || code == FERRULE_OUT_OF_MEMORY) return fault;
+    fr_status status = fr_error(code == FERRULE_UNSUPPORTED ? code : FERRULE_INVALID_MODEL,
+                                "the choices of precision in the bundle '%s' cannot be used: %s. Build it again, or "
+                                "open it without them by naming a precision such as f32",
+                                in->file->path, ferrule_status_message(fault));
+    ferrule_status_free(fault);
+    return status;
+}
+
 static fr_status create_session(reader *in, ferrule_runtime *runtime, const ferrule_options *options,
                                 ferrule_session **session) {
     const cJSON *object = fr_json_member(in->manifest, "options");
@@ -188,7 +217,12 @@ static fr_status create_session(reader *in, ferrule_runtime *runtime, const ferr
     }
     fr_model *model;
     FR_TRY(fr_model_open_sources(in->sources, in->source_count, &model));
-    return fr_context(fr_session_create(runtime, model, options, &stored, NULL, session), "%s", in->file->path);
+    fr_status status = read_choices(in, model, fr_option_named(options, "precision"));
+    if (status) {
+        fr_model_free(model);
+        return status;
+    }
+    return fr_context(fr_session_create(runtime, model, options, &stored, &in->choices, session), "%s", in->file->path);
 }
 
 static fr_status restore(reader *in, ferrule_session *session) {
@@ -227,6 +261,7 @@ fr_status fr_bundle_open(ferrule_runtime *runtime, const fr_source *file, const 
     reader in = {.file = file};
     fr_status status = open_bundle(&in, runtime, options, session);
     fr_bundled_free(in.bundled);
+    fr_choices_free(&in.choices);
     cJSON_Delete(in.manifest);
     fr_arena_free(&in.arena);
     return status;

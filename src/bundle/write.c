@@ -145,6 +145,23 @@ static void add_options(fr_json *json, const fr_setting_list *options) {
     fr_json_end(json);
 }
 
+static fr_status write_choices(writer *out) {
+    if (fr_choices_are_empty(&out->edition->choices)) return NULL;
+    fr_layers layers;
+    fr_statistics statistics = {0};
+    fr_bundle_span span;
+    fr_status status = fr_layers_find(out->edition->session->model->graph, &layers);
+    if (!status) fr_choices_write(&out->edition->choices, &layers, &statistics, &out->manifest, "choices");
+    if (!status) status = append_bytes(out, statistics.items, statistics.count * sizeof(float), &span);
+    fr_layers_free(&layers);
+    fr_free(statistics.items);
+    FR_TRY(status);
+    fr_json_begin_object(&out->manifest, "statistics");
+    add_span(&out->manifest, &span);
+    fr_json_end(&out->manifest);
+    return NULL;
+}
+
 static fr_status write_bundle(writer *out) {
     fr_bundle_header header = {.version = FR_BUNDLE_VERSION};
     memcpy(header.magic, FR_BUNDLE_MAGIC, sizeof header.magic);
@@ -155,6 +172,7 @@ static fr_status write_bundle(writer *out) {
     FR_TRY(write_sources(out));
     add_options(&out->manifest, &out->edition->session->settings.portable);
     fr_edition_write_profiles(out->edition, &out->manifest, "profiles");
+    FR_TRY(write_choices(out));
     FR_TRY(write_items(out));
     fr_json_end(&out->manifest);
 

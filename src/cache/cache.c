@@ -17,6 +17,7 @@ fr_status fr_cache_create(const fr_settings *settings, const fr_model *model, fr
     made->model = model;
     made->prepared = prepared;
     fr_monitor_init(&made->monitor);
+    fr_layer_log_init(&made->layer_log);
     fr_worker_init(&made->own_work, true);
     fr_worker_init(&made->vendor_work, false);
     *cache = made;
@@ -102,12 +103,17 @@ void fr_cache_free(fr_cache *cache) {
     fr_free(cache->slots.items);
     free_shapes(&cache->model_shapes);
     fr_tier_free(cache->tier);
+    fr_layer_log_destroy(&cache->layer_log);
     fr_monitor_destroy(&cache->monitor);
     fr_free(cache);
 }
 
 fr_tier *fr_cache_tier(fr_cache *cache) {
     return cache->tier;
+}
+
+unsigned fr_cache_layer_precisions(fr_cache *cache, const char *layer) {
+    return fr_layer_log_read(&cache->layer_log, layer);
 }
 
 void fr_cache_wait(fr_cache *cache) {

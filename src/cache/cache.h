@@ -38,6 +38,9 @@ typedef struct fr_slot_state {
 
 fr_slot_state fr_slot_inspect(fr_slot *slot);
 
+// As fr_layer_log_read, over all the engines, stand-ins and dry runs so far.
+unsigned fr_cache_layer_precisions(fr_cache *cache, const char *layer);
+
 // Adds its members of ferrule_session_stats to the open object.
 void fr_cache_add_stats(fr_cache *cache, fr_json *json);
 // See ferrule_session_wait and ferrule_session_trim.

@@ -135,6 +135,7 @@ static fr_status make_engine(const fr_entry *entry, const fr_coverage *coverage,
         return fr_error(FERRULE_IO_ERROR, "the saved engine cannot be read");
     }
     ferrule_job job = {.device = &target->for_jobs,
+                       .layer_log = &target->slot->cache->layer_log,
                        .graph = target->prepared,
                        .segment = target->slot->segment->graph,
                        .gives_final_outputs = target->slot->segment->gives_final_outputs,
@@ -302,6 +303,7 @@ static fr_status try_compile(fr_target *target, fr_query *query) {
     if (fr_coverage_needs_values(target, &query->inputs)) return NULL;
     FR_TRY(fr_target_prepare(target));
     ferrule_job job = {.device = &target->for_jobs,
+                       .layer_log = &target->slot->cache->layer_log,
                        .graph = target->prepared,
                        .segment = target->slot->segment->graph,
                        .gives_final_outputs = target->slot->segment->gives_final_outputs,

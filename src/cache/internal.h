@@ -4,6 +4,7 @@
 #ifndef FR_CACHE_INTERNAL_H
 #define FR_CACHE_INTERNAL_H
 
+#include "backend/layer_log.h"
 #include "base/monitor.h"
 #include "cache/cache.h"
 #include "cache/scratch_pool.h"
@@ -121,6 +122,7 @@ struct fr_cache {
     const fr_model *model;
     fr_prepared *prepared;
     fr_tier *tier;
+    fr_layer_log layer_log;
     // Our own work runs at low priority. A vendor's compiler does not, since the threads that it starts would
     // keep that priority when they serve requests.
     fr_worker own_work, vendor_work;

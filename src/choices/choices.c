@@ -67,6 +67,22 @@ const fr_calibration *fr_choices_calibration(const fr_choices *choices, const fr
     return entry ? &entry->calibration : NULL;
 }
 
+bool fr_choices_equal(const fr_choices *a, const fr_choices *b) {
+    const fr_outcome *x = &a->outcome, *y = &b->outcome;
+    bool equal = a->layers.count == b->layers.count && a->values.count == b->values.count &&
+                 x->max_error == y->max_error && x->error == y->error && x->gain == y->gain && x->samples == y->samples;
+    for (size_t i = 0; equal && i < a->layers.count; i++) {
+        fr_layer_choice mine = a->layers.items[i]->choice, other = fr_choices_layer(b, a->layers.items[i]->name);
+        equal = mine.precision == other.precision && mine.is_forced == other.is_forced;
+    }
+    for (size_t i = 0; equal && i < a->values.count; i++) {
+        const fr_calibrated_value *mine = a->values.items[i],
+                                  *other = fr_map_get(&b->by_name, value_key(mine->name, mine->producer));
+        equal = other && fr_key_equal(mine->calibration.key, other->calibration.key);
+    }
+    return equal;
+}
+
 fr_status fr_choices_copy(const fr_choices *choices, fr_choices *copy) {
     copy->outcome = choices->outcome;
     for (size_t i = 0; i < choices->layers.count; i++)
@@ -76,6 +92,13 @@ fr_status fr_choices_copy(const fr_choices *choices, fr_choices *copy) {
         FR_TRY(fr_choices_set_named_calibration(copy, value->name, value->producer, &value->calibration));
     }
     return NULL;
+}
+
+void fr_choices_drop_layers(fr_choices *choices) {
+    for (size_t i = 0; i < choices->layers.count; i++)
+        fr_map_remove(&choices->by_name, layer_key(choices->layers.items[i]->name));
+    choices->layers.count = 0;
+    choices->outcome = (fr_outcome){0};
 }
 
 void fr_choices_free(fr_choices *choices) {

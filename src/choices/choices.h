@@ -70,8 +70,15 @@ fr_layer_choice fr_choices_layer(const fr_choices *choices, const char *layer);
 // Gives NULL if there is none.
 const fr_calibration *fr_choices_calibration(const fr_choices *choices, const fr_edge *value);
 
+static inline bool fr_choices_are_empty(const fr_choices *choices) {
+    return !choices->layers.count && !choices->values.count && !choices->outcome.samples;
+}
+
+bool fr_choices_equal(const fr_choices *a, const fr_choices *b);
 // `copy` starts zeroed. Free it even on failure.
 fr_status fr_choices_copy(const fr_choices *choices, fr_choices *copy);
+// Leaves only the calibration.
+void fr_choices_drop_layers(fr_choices *choices);
 void fr_choices_free(fr_choices *choices);
 
 // Puts the choices on a copy of the model's graph and its bodies, which they must outlive. Every node that can be a
@@ -80,11 +87,16 @@ void fr_choices_stamp(const fr_choices *choices, fr_precision otherwise, fr_grap
 
 // ---- As JSON; docs/bundle-format.md has the form ----
 
+// The numbers of all calibrations, end to end. A bundle keeps them apart from the JSON, which is much slower to read.
+typedef FR_LIST(float) fr_statistics;
+
 void fr_outcome_write(const fr_outcome *outcome, fr_json *json, const char *name);
 // Lists these layers, with null for one that has no choice, and leaves out values that their graph does not have.
-void fr_choices_write(const fr_choices *choices, const fr_layers *layers, fr_json *json, const char *name);
+// Unless `apart` is NULL, the statistics are appended to that list, on the heap.
+void fr_choices_write(const fr_choices *choices, const fr_layers *layers, fr_statistics *apart, fr_json *json,
+                      const char *name);
 // `model` is the graph as it was loaded. `choices` starts zeroed; free it even on failure. A layer or value that the
 // model lacks is an error.
-fr_status fr_choices_read(const cJSON *object, const fr_graph *model, fr_choices *choices);
+fr_status fr_choices_read(const cJSON *object, const fr_statistics *apart, const fr_graph *model, fr_choices *choices);
 
 #endif

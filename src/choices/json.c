@@ -26,7 +26,7 @@ static void write_layer(fr_json *json, const char *name, fr_layer_choice choice)
     fr_json_end(json);
 }
 
-static void write_value(const fr_choices *choices, const fr_edge *value, fr_json *json) {
+static void write_value(const fr_choices *choices, const fr_edge *value, fr_statistics *apart, fr_json *json) {
     const fr_calibration *calibration = value ? fr_choices_calibration(choices, value) : NULL;
     if (!calibration) return;
     const float *statistics[] = {calibration->lowest, calibration->highest, calibration->mean, calibration->rms};
@@ -34,19 +34,23 @@ static void write_value(const fr_choices *choices, const fr_edge *value, fr_json
     fr_json_string(json, "value", value->name);
     fr_json_string(json, "node", value->producer ? value->producer->name : NULL);
     fr_json_number(json, "axis", calibration->axis);
+    if (apart) fr_json_number(json, "channels", (double)calibration->channels);
     for (int i = 0; i < STATISTIC_COUNT; i++) {
+        for (int64_t j = 0; apart && j < calibration->channels; j++)
+            json->failed |= !FR_PUSH(NULL, *apart, statistics[i][j]);
+        if (apart) continue;
         fr_json_elements(json, statistic_names[i],
                          &(fr_tensor){FERRULE_FLOAT32, {1, {calibration->channels}}, (void *)statistics[i]});
     }
     fr_json_end(json);
 }
 
-static void write_values(const fr_choices *choices, const fr_graph *graph, fr_json *json) {
+static void write_values(const fr_choices *choices, const fr_graph *graph, fr_statistics *apart, fr_json *json) {
     for (size_t index = 0; index < graph->nodes.count; index++) {
         const fr_node *node = graph->nodes.items[index];
         for (int i = 0; i < node->attribute_count; i++)
-            if (fr_body_at(node, i)) write_values(choices, fr_body_at(node, i), json);
-        for (int i = 0; i < node->output_count; i++) write_value(choices, node->outputs[i], json);
+            if (fr_body_at(node, i)) write_values(choices, fr_body_at(node, i), apart, json);
+        for (int i = 0; i < node->output_count; i++) write_value(choices, node->outputs[i], apart, json);
     }
 }
 
@@ -63,7 +67,8 @@ void fr_outcome_write(const fr_outcome *outcome, fr_json *json, const char *name
     fr_json_end(json);
 }
 
-void fr_choices_write(const fr_choices *choices, const fr_layers *layers, fr_json *json, const char *name) {
+void fr_choices_write(const fr_choices *choices, const fr_layers *layers, fr_statistics *apart, fr_json *json,
+                      const char *name) {
     fr_json_begin_object(json, name);
     fr_json_number(json, "version", CHOICES_VERSION);
     fr_json_begin_object(json, "layers");
@@ -71,8 +76,9 @@ void fr_choices_write(const fr_choices *choices, const fr_layers *layers, fr_jso
         write_layer(json, layers->nodes.items[i]->name, fr_choices_layer(choices, layers->nodes.items[i]->name));
     fr_json_end(json);
     fr_json_begin_array(json, "calibration");
-    for (size_t i = 0; i < layers->graph->inputs.count; i++) write_value(choices, layers->graph->inputs.items[i], json);
-    write_values(choices, layers->graph, json);
+    for (size_t i = 0; i < layers->graph->inputs.count; i++)
+        write_value(choices, layers->graph->inputs.items[i], apart, json);
+    write_values(choices, layers->graph, apart, json);
     fr_json_end(json);
     fr_outcome_write(&choices->outcome, json, "outcome");
     fr_json_end(json);
@@ -82,6 +88,8 @@ void fr_choices_write(const fr_choices *choices, const fr_layers *layers, fr_jso
 
 typedef struct reader {
     fr_choices *choices;
+    const fr_statistics *apart; // may be NULL
+    size_t taken;               // of those
     fr_arena arena;
     fr_node_list nodes; // of every graph
     fr_map by_name;     // the same
@@ -157,11 +165,24 @@ static fr_status find_value(const reader *in, const char *name, const cJSON *pro
                     producer ? "value with that \"node\"" : "input, and no node has such an output");
 }
 
-static fr_status read_statistic(reader *in, const cJSON *list, const char *name, int64_t channels, const float **read) {
+// Gives NULL if the entry has no such list.
+static fr_status read_statistic(reader *in, const cJSON *list, int64_t channels, const float **read) {
+    *read = NULL;
+    if (channels <= 0) return NULL;
+    if (in->apart) {
+        if ((size_t)channels > in->apart->count - in->taken) return NULL;
+        *read = in->apart->items + in->taken;
+        in->taken += (size_t)channels;
+        return NULL;
+    }
     float *numbers = fr_arena_alloc(&in->arena, (size_t)channels, sizeof *numbers);
-    FR_NEED(*read = numbers);
-    bool is_sound =
-        channels > 0 && fr_json_read_elements(list, &(fr_tensor){FERRULE_FLOAT32, {1, {channels}}, numbers});
+    FR_NEED(numbers);
+    if (fr_json_read_elements(list, &(fr_tensor){FERRULE_FLOAT32, {1, {channels}}, numbers})) *read = numbers;
+    return NULL;
+}
+
+static fr_status check_statistic(const float *numbers, int64_t channels, const char *name) {
+    bool is_sound = numbers;
     for (int64_t i = 0; is_sound && i < channels; i++) is_sound = isfinite(numbers[i]);
     if (is_sound) return NULL;
     return fr_error(FERRULE_INVALID_ARGUMENT, "\"%s\" must be a list with a finite number for each channel", name);
@@ -175,9 +196,11 @@ static fr_status read_value(reader *in, const cJSON *entry, const char *name) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "\"axis\" must be 1 or -1");
     fr_calibration read = {(int)axis, cJSON_GetArraySize(fr_json_member(entry, statistic_names[0]))};
     const float **statistics[] = {&read.lowest, &read.highest, &read.mean, &read.rms};
-    for (int i = 0; i < STATISTIC_COUNT; i++)
-        FR_TRY(read_statistic(in, fr_json_member(entry, statistic_names[i]), statistic_names[i], read.channels,
-                              statistics[i]));
+    if (in->apart && !fr_json_read_int(fr_json_member(entry, "channels"), &read.channels)) read.channels = 0;
+    for (int i = 0; i < STATISTIC_COUNT; i++) {
+        FR_TRY(read_statistic(in, fr_json_member(entry, statistic_names[i]), read.channels, statistics[i]));
+        FR_TRY(check_statistic(*statistics[i], read.channels, statistic_names[i]));
+    }
     for (int64_t i = 0; i < read.channels; i++) {
         if (read.lowest[i] <= read.highest[i] && read.rms[i] >= 0) continue;
         return fr_error(FERRULE_INVALID_ARGUMENT,
@@ -213,11 +236,13 @@ static fr_status read_all(reader *in, const cJSON *object, const fr_graph *model
         if (!name) return fr_error(FERRULE_INVALID_ARGUMENT, "each calibration needs the name of its \"value\"");
         FR_TRY(fr_context(read_value(in, entry, name), "calibration of '%s'", name));
     }
+    if (in->apart && in->taken != in->apart->count)
+        return fr_error(FERRULE_INVALID_ARGUMENT, "there are statistics that no calibration takes");
     return read_outcome(fr_json_member(object, "outcome"), &in->choices->outcome);
 }
 
-fr_status fr_choices_read(const cJSON *object, const fr_graph *model, fr_choices *choices) {
-    reader in = {choices};
+fr_status fr_choices_read(const cJSON *object, const fr_statistics *apart, const fr_graph *model, fr_choices *choices) {
+    reader in = {choices, apart};
     fr_status status = read_all(&in, object, model);
     fr_map_free(&in.by_name);
     fr_map_free(&in.inputs);

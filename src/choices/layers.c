@@ -1,4 +1,5 @@
 // Finding a model's layers.
+#include "base/log.h"
 #include "choices/choices.h"
 #include "passes/steps.h"
 
@@ -44,7 +45,10 @@ static fr_status add_layers(const fr_graph *graph, fr_node_list *nodes) {
 fr_status fr_layers_find(const fr_graph *model, fr_layers *layers) {
     *layers = (fr_layers){0};
     FR_TRY(fr_graph_clone(model, &layers->graph));
-    FR_TRY(fr_infer_types(layers->graph));
+    bool was_muted = fr_log_mute(true); // the model's warnings were given when it was opened
+    fr_status status = fr_infer_types(layers->graph);
+    fr_log_mute(was_muted);
+    FR_TRY(status);
     FR_TRY(fr_estimate_shapes(layers->graph, NULL));
     return add_layers(layers->graph, &layers->nodes);
 }

@@ -111,10 +111,18 @@ static void settle_batches(ferrule_generator *generator, const fr_graph_facts *f
 
 // ---- Where caches are kept ----
 
+static bool has_float32_layer(const fr_choices *choices) {
+    for (size_t i = 0; i < choices->layers.count; i++)
+        if (choices->layers.items[i]->choice.precision == FR_PRECISION_F32) return true;
+    return false;
+}
+
 static ferrule_dtype page_dtype(const ferrule_session *session, const fr_cache_form *form) {
     const char *precision = session->settings.precision;
     // tf32 promises float32's range.
-    if (strcmp(precision, "f32") != 0 && strcmp(precision, "tf32") != 0) return FERRULE_FLOAT16;
+    if (strcmp(precision, "f32") != 0 && strcmp(precision, "tf32") != 0 &&
+        !has_float32_layer(&session->edition->choices))
+        return FERRULE_FLOAT16;
     for (size_t i = 0; i < form->tensors.count; i++) {
         if (form->tensors.items[i].dtype != FERRULE_FLOAT16) return FERRULE_FLOAT32;
     }

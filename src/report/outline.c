@@ -1,4 +1,5 @@
 // The partitioned graph as JSON, for tools that draw it.
+#include "ops/op.h"
 #include "report/report.h"
 
 static void add_ids(fr_json *out, const char *name, fr_edge *const *edges, size_t count) {
@@ -26,6 +27,8 @@ static void add_nodes(fr_json *out, const fr_graph *graph) {
         fr_json_string(out, "name", node->name);
         fr_json_string(out, "op", node->op_type);
         fr_json_string(out, "domain", node->domain);
+        if (node->choice.precision > FR_PRECISION_F32 && node->op && node->op->flags & FR_OP_HEAVY)
+            fr_json_string(out, "precision", fr_precision_name(node->choice.precision));
         add_ids(out, "inputs", node->inputs, (size_t)node->input_count);
         add_ids(out, "outputs", node->outputs, (size_t)node->output_count);
         fr_json_end(out);

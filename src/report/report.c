@@ -210,6 +210,7 @@ static fr_status create_report(const fr_edition *edition, fr_json *report) {
     }
     fr_json_end(report);
     if (!status) status = fr_report_add_skipping(report, edition);
+    if (!status) status = fr_report_add_precision(report, edition);
 
     fr_json_number(report, "engines", (double)engines);
     add_totals(report, plan);

@@ -210,6 +210,7 @@ ferrule_status *ferrule_session_summary(ferrule_session *session, char **text) {
     cJSON_ArrayForEach(item, fr_json_member(report.root, "segments")) add_segment(&out, item);
     cJSON_ArrayForEach(item, fr_json_member(report.root, "control_flow")) add_control_flow(&out, item);
     add_totals(&out, report.root);
+    fr_summary_add_precision(&out, fr_json_member(report.root, "precision"));
     add_skipping(&out, fr_json_member(report.root, "skipping"));
     fr_arena arena = {0};
     fr_map by_cause = {0};

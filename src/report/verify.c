@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "base/map.h"
+#include "ferrule/precision.h"
 #include "graph/element.h"
 #include "graph/pointer_buffer.h"
 #include "session/call.h"
@@ -197,6 +198,21 @@ static fr_status describe(const verifier *work, char **json) {
     fr_json_number(&out, "tolerance", work->tolerance);
     fr_json_end(&out);
     return fr_json_finish(&out, json);
+}
+
+// Each is several times the error of a deep model, and far below that of a wrong operator.
+static const double tolerances[FR_PRECISION_COUNT] = {
+    [FR_PRECISION_F32] = 1e-4,          [FR_PRECISION_F16] = 1e-2, [FR_PRECISION_BF16] = 5e-2,
+    [FR_PRECISION_WEIGHTS_INT8] = 5e-2, [FR_PRECISION_INT8] = 0.2, [FR_PRECISION_WEIGHTS_INT4] = 0.5};
+
+double ferrule_session_tolerance(ferrule_session *session) {
+    if (!session) return tolerances[FR_PRECISION_F32];
+    double tolerance = tolerances[fr_precision_named(session->settings.precision)];
+    fr_edition *edition = fr_session_hold(session);
+    for (size_t i = 0; i < edition->choices.layers.count; i++)
+        tolerance = fmax(tolerance, tolerances[edition->choices.layers.items[i]->choice.precision]);
+    fr_edition_release(edition);
+    return tolerance;
 }
 
 ferrule_status *ferrule_session_verify(ferrule_session *session, const char *const *input_names,

@@ -156,6 +156,23 @@ void fr_edition_release(fr_edition *edition) {
     if (edition && atomic_fetch_sub(&edition->holders, 1) == 1) free_contents(edition);
 }
 
+fr_edition *fr_session_hold_steady(ferrule_session *session) {
+    fr_monitor_enter(&session->monitor);
+    while (fr_claim_holds(session->steady)) fr_monitor_wait(&session->monitor);
+    session->steady = fr_claim_now();
+    fr_monitor_leave(&session->monitor);
+    return fr_session_hold(session);
+}
+
+void fr_session_release_steady(fr_edition *edition) {
+    ferrule_session *session = edition->session;
+    fr_monitor_enter(&session->monitor);
+    session->steady = 0;
+    fr_monitor_notify(&session->monitor);
+    fr_monitor_leave(&session->monitor);
+    fr_edition_release(edition);
+}
+
 // Besides the current one, an edition may still be held by a thread that a fork left behind.
 void fr_session_free_editions(ferrule_session *session) {
     for (fr_edition *edition = session->editions, *older; edition; edition = older) {

@@ -33,6 +33,9 @@ fr_status fr_edition_create(ferrule_session *session, const fr_choices *choices,
 fr_edition *fr_session_hold(ferrule_session *session);
 // It accepts NULL. It may block, so do not call it under the session's lock on an edition that has run.
 void fr_edition_release(fr_edition *edition);
+// As fr_session_hold, but no choices are adopted until the release, so a change to the edition is not lost.
+fr_edition *fr_session_hold_steady(ferrule_session *session);
+void fr_session_release_steady(fr_edition *edition);
 void fr_session_free_editions(ferrule_session *session);
 
 // Gives the layers of a copy of the model's graph their choices, or else the option `precision`.

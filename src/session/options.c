@@ -176,16 +176,29 @@ void ferrule_options_free(ferrule_options *options) {
 
 // ---- Settings ----
 
+typedef struct variable_name {
+    char chars[64];
+} variable_name;
+
+static variable_name variable_of(const char *option) {
+    variable_name variable = {ENVIRONMENT_PREFIX};
+    for (size_t i = 0; option[i]; i++)
+        variable.chars[strlen(ENVIRONMENT_PREFIX) + i] = (char)toupper((unsigned char)option[i]);
+    return variable;
+}
+
+const char *fr_option_named(const ferrule_options *options, const char *name) {
+    const fr_setting *given = find_setting(options ? &options->set : NULL, name);
+    if (given) return given->value;
+    const char *text = secure_getenv(variable_of(name).chars);
+    // An empty environment variable counts as unset, except for a folder, where it means that there is none.
+    return text && !*text && find_row(name)->parse != fr_parse_folder ? NULL : text;
+}
+
 static fr_status resolve_row(const fr_option *row, const ferrule_options *options, const fr_setting_list *stored,
                              fr_settings *settings) {
     const char *name = row->info.name;
-    char variable[64] = ENVIRONMENT_PREFIX;
-    for (size_t i = 0; name[i]; i++) variable[strlen(ENVIRONMENT_PREFIX) + i] = (char)toupper((unsigned char)name[i]);
-
-    const fr_setting *given = find_setting(options ? &options->set : NULL, name);
-    const char *text = given ? given->value : secure_getenv(variable);
-    // An empty environment variable counts as unset, except for a folder, where it means that there is none.
-    if (!given && text && !*text && row->parse != fr_parse_folder) text = NULL;
+    const char *text = fr_option_named(options, name);
     const fr_setting *kept = !text && row->portable ? find_setting(stored, name) : NULL;
     if (kept) {
         fr_status fault = try_value(row, kept->value);
@@ -196,7 +209,8 @@ static fr_status resolve_row(const fr_option *row, const ferrule_options *option
         ferrule_status_free(fault);
     }
     if (!text) return apply(row, row->initial, settings);
-    FR_TRY(fr_context(apply(row, text, settings), "%s", given ? name : variable));
+    bool is_given = find_setting(options ? &options->set : NULL, name);
+    FR_TRY(fr_context(apply(row, text, settings), "%s", is_given ? name : variable_of(name).chars));
     return row->portable ? put_setting(&settings->arena, &settings->portable, name, text) : NULL;
 }
 

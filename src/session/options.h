@@ -10,5 +10,8 @@
 // nothing to free.
 fr_status fr_settings_resolve(const ferrule_options *options, const fr_setting_list *stored, fr_settings *settings);
 void fr_settings_free(fr_settings *settings);
+// The text that `options`, which may be NULL, or else the environment gives an option of the table; NULL if neither
+// does.
+const char *fr_option_named(const ferrule_options *options, const char *name);
 
 #endif

@@ -37,12 +37,4 @@ fr_status fr_session_create(ferrule_runtime *runtime, fr_model *model, const fer
 void fr_session_lock(ferrule_session *session);
 void fr_session_unlock(ferrule_session *session);
 
-// As fr_session_hold, but no choices are adopted until the release, so a change to the edition is not lost.
-fr_edition *fr_session_hold_steady(ferrule_session *session);
-void fr_session_release_steady(fr_edition *edition);
-// Has later runs use a copy of these choices, while those in flight end with the old ones. The session keeps its
-// profiles, what it has recorded and its statistics. Its profiles' engines are built first, and a failure changes
-// nothing.
-fr_status fr_session_adopt(ferrule_session *session, const fr_choices *choices);
-
 #endif

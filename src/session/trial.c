@@ -1,5 +1,6 @@
 #include "session/trial.h"
 
+#include "base/log.h"
 #include "ops/random.h"
 
 struct fr_trials {
@@ -88,7 +89,9 @@ fr_status fr_trial_open(fr_trials *trials, const fr_trial_options *options, ferr
     atomic_init(&made->references, 1);
     made->is_trial = true;
     fr_monitor_init(&made->monitor);
+    bool was_muted = fr_log_mute(true); // the model's warnings were given when it was opened
     fr_status status = start_trial(trials, options, made);
+    fr_log_mute(was_muted);
     if (status) {
         ferrule_session_release(made);
         *trial = NULL;

@@ -18,8 +18,8 @@ from ._weights import Watch
 
 # After this many calls with no change, weights that were being fed are prepared again.
 _SETTLED_CALLS = 16
-# Early calls are compared with PyTorch's answers. These relative errors are far above rounding, in float32 and in less.
-_MISTRANSLATED, _MISTRANSLATED_IN_LOW_PRECISION = 1e-3, 5e-2
+# Early calls are compared with PyTorch's answers. These relative errors are far above rounding, in each precision.
+_MISTRANSLATED = {"f32": 1e-3, "tf32": 5e-2, "f16": 5e-2, "bf16": 5e-2, "int8": 0.25}
 
 
 class _Instance:
@@ -74,9 +74,9 @@ class Piece:
         self._instances: dict[tuple[int, ...], _Instance] = {}
         # Inputs that held one value throughout at every check so far, as a warm-up's zeros do. None before the first.
         self._uniform: list[int] | None = None
-        lowered = (settings.option("precision") or "f32") != "f32"
-        lowered |= any(getattr(value_of(node), "dtype", None) == torch.float16 for node in group.nodes)
-        self._tolerance = _MISTRANSLATED_IN_LOW_PRECISION if lowered else _MISTRANSLATED
+        has_halves = any(getattr(value_of(node), "dtype", None) == torch.float16 for node in group.nodes)
+        precision = str(settings.option("precision") or "f32").lower()
+        self._tolerance = max(_MISTRANSLATED.get(precision, 0), _MISTRANSLATED["f16" if has_halves else "f32"])
         self._lock = threading.Lock()
 
     def sessions(self) -> list[InferenceSession]:

@@ -1,27 +1,12 @@
-// Giving a live session other choices of precision.
+#include "precision/adopt.h"
+
 #include <malloc.h>
 #include <string.h>
 
+#include "base/log.h"
+#include "bundle/profiles.h"
 #include "ferrule/precision.h"
 #include "graph/json_numbers.h"
-#include "session/session.h"
-
-fr_edition *fr_session_hold_steady(ferrule_session *session) {
-    fr_monitor_enter(&session->monitor);
-    while (fr_claim_holds(session->steady)) fr_monitor_wait(&session->monitor);
-    session->steady = fr_claim_now();
-    fr_monitor_leave(&session->monitor);
-    return fr_session_hold(session);
-}
-
-void fr_session_release_steady(fr_edition *edition) {
-    ferrule_session *session = edition->session;
-    fr_monitor_enter(&session->monitor);
-    session->steady = 0;
-    fr_monitor_notify(&session->monitor);
-    fr_monitor_leave(&session->monitor);
-    fr_edition_release(edition);
-}
 
 // ---- What the new edition takes over ----
 
@@ -47,9 +32,26 @@ static fr_slot *counterpart(const fr_edition *old, const fr_step *step) {
     return NULL;
 }
 
-static fr_status inherit_profiles(fr_edition *edition, const fr_edition *old) {
+static bool is_partitioned_alike(const fr_edition *edition, const fr_edition *old) {
+    for (size_t i = 0; i < edition->program->segments.count; i++)
+        if (!counterpart(old, edition->program->segments.items[i])) return false;
+    return true;
+}
+
+// A device that knows only the option `precision` may have gained or lost layers. The segments' profiles then follow
+// from those of the model's inputs.
+static fr_status derive_profiles(fr_edition *edition, fr_edition *old) {
+    fr_json profiles = {0};
+    fr_edition_write_profiles(old, &profiles, NULL);
+    fr_status status = profiles.failed ? fr_out_of_memory() : fr_edition_read_profiles(edition, profiles.root);
+    fr_json_free(&profiles);
+    return status;
+}
+
+static fr_status inherit_profiles(fr_edition *edition, fr_edition *old) {
     for (const fr_program *program = old->program, *twin; program; program = program->next)
         if (program->fed) FR_TRY(fr_edition_program_for(edition, program->fed, &twin));
+    if (!is_partitioned_alike(edition, old)) return derive_profiles(edition, old);
     FR_TRY(fr_cache_inherit_profiles(edition->cache, NULL, old->cache, NULL));
     for (const fr_program *program = edition->program; program; program = program->next) {
         for (size_t i = 0; i < program->segments.count; i++) {
@@ -74,8 +76,14 @@ static void inherit_history(fr_edition *edition, const fr_edition *old) {
 
 fr_status fr_session_adopt(ferrule_session *session, const fr_choices *choices) {
     fr_edition *old = fr_session_hold_steady(session), *edition;
+    if (fr_choices_equal(choices, &old->choices)) {
+        fr_session_release_steady(old);
+        return NULL;
+    }
     fr_session_lock(session);
+    bool was_muted = fr_log_mute(true); // the model's warnings were given when it was opened
     fr_status status = fr_edition_create(session, choices, NULL, &edition);
+    fr_log_mute(was_muted);
     fr_session_unlock(session);
     if (!status) status = fr_cache_inherit_guard(edition->cache);
     if (!status) status = inherit_profiles(edition, old);
@@ -101,7 +109,7 @@ ferrule_status *ferrule_session_choices(ferrule_session *session, char **json) {
     fr_status status = fr_layers_find(session->model->graph, &layers);
     fr_json document = {0};
     fr_edition *edition = fr_session_hold(session);
-    if (!status) fr_choices_write(&edition->choices, &layers, &document, NULL);
+    if (!status) fr_choices_write(&edition->choices, &layers, NULL, &document, NULL);
     fr_edition_release(edition);
     fr_layers_free(&layers);
     return status ? status : fr_json_finish(&document, json);
@@ -112,7 +120,7 @@ ferrule_status *ferrule_session_set_choices(ferrule_session *session, const char
     cJSON *root;
     fr_choices choices = {0};
     fr_status status = fr_json_parse_object(json, strlen(json), &root);
-    if (!status) status = fr_choices_read(root, session->model->graph, &choices);
+    if (!status) status = fr_choices_read(root, NULL, session->model->graph, &choices);
     cJSON_Delete(root);
     if (!status) status = fr_session_adopt(session, &choices);
     fr_choices_free(&choices);

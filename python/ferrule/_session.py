@@ -89,7 +89,9 @@ class InferenceSession(_native.Session):
     def __getstate__(self) -> dict[str, Any]:
         """A session pickles as its options and its file's path, or as a bundle if it has no such file, and its choices."""
         model, options = self._origin.model(self.save), self._origin.portable_options()
-        return {"model": model, "options": options, "sess_options": self._session_options, "choices": self._choices()}
+        choices = self.choices()
+        choices["layers"] = {name: choice for name, choice in choices["layers"].items() if choice}
+        return {"model": model, "options": options, "sess_options": self._session_options, "choices": choices}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         # In a context of its own, where no `ferrule.device` block applies.

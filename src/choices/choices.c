@@ -94,6 +94,18 @@ fr_status fr_choices_copy(const fr_choices *choices, fr_choices *copy) {
     return NULL;
 }
 
+void fr_choices_drop_outputs(fr_choices *choices, const char *node) {
+    size_t kept = 0;
+    for (size_t i = 0; i < choices->values.count; i++) {
+        fr_calibrated_value *value = choices->values.items[i];
+        if (strcmp(value->producer, node) != 0)
+            choices->values.items[kept++] = value;
+        else
+            fr_map_remove(&choices->by_name, value_key(value->name, node));
+    }
+    choices->values.count = kept;
+}
+
 void fr_choices_drop_layers(fr_choices *choices) {
     for (size_t i = 0; i < choices->layers.count; i++)
         fr_map_remove(&choices->by_name, layer_key(choices->layers.items[i]->name));

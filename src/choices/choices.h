@@ -77,6 +77,8 @@ static inline bool fr_choices_are_empty(const fr_choices *choices) {
 bool fr_choices_equal(const fr_choices *a, const fr_choices *b);
 // `copy` starts zeroed. Free it even on failure.
 fr_status fr_choices_copy(const fr_choices *choices, fr_choices *copy);
+// Drops the calibration of the node's outputs.
+void fr_choices_drop_outputs(fr_choices *choices, const char *node);
 // Leaves only the calibration.
 void fr_choices_drop_layers(fr_choices *choices);
 void fr_choices_free(fr_choices *choices);

@@ -6,6 +6,7 @@
 #include "ferrule/precision.h"
 #include "graph/pointer_buffer.h"
 #include "onnx/ports.h"
+#include "precision/adopt.h"
 #include "precision/calibration.h"
 #include "precision/screening.h"
 #include "precision/search.h"

@@ -1,0 +1,145 @@
+"""Choices of precision in bundles and pickles."""
+
+import json
+import pickle
+import struct
+
+import numpy as np
+import onnx
+import pytest
+from cache_models import flip_byte
+from choices_support import CHOICES, exact, feed, forced, lowered, two_layers
+from decoders import decoder
+from support import CPU_ISAS, assert_close, open_session, relative_error
+
+import ferrule
+
+HEADER = struct.Struct("<24xqq")
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    session = open_session(two_layers())
+    session.build(feed())
+    session.set_choices(CHOICES)
+    session.save(tmp_path / "model.ferrule")
+    return tmp_path / "model.ferrule"
+
+
+def manifest_of(path):
+    data = path.read_bytes()
+    offset, size = HEADER.unpack_from(data)
+    return json.loads(data[offset : offset + size])
+
+
+def chosen():
+    session = open_session(two_layers())
+    session.set_choices(CHOICES)
+    return session.choices()
+
+
+@pytest.mark.parametrize("isa", CPU_ISAS)
+def test_a_bundle_keeps_them_on_every_processor(bundle, isa):
+    session = open_session(bundle, cpu_isa=isa)
+    assert session.choices() == chosen()
+    assert lowered(session, feed(7)) == {"first": "f16"}
+    assert_close(session.run(None, feed())[0], exact(feed()), 1e-3)
+
+
+def test_its_engines_are_those_of_the_choices(bundle):
+    session = open_session(bundle, cache_dir="")
+    session.run(None, feed())
+    assert (session.stats()["compiles"], session.stats()["disk_hits"]) == (0, 1)
+
+
+def test_the_layout_is_the_documented_one(bundle):
+    manifest, (given,) = manifest_of(bundle), CHOICES["calibration"]
+    assert manifest["choices"]["calibration"] == [{"value": "x", "node": None, "axis": -1, "channels": 128}]
+    stored = np.frombuffer(bundle.read_bytes(), "<f4", 4 * 128, manifest["statistics"]["offset"])
+    np.testing.assert_array_equal(
+        stored, np.float32([given[name] for name in ["lowest", "highest", "mean", "rms"]]).flat
+    )
+
+
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_a_named_precision_takes_their_place(bundle, by_variable, monkeypatch):
+    def opened(precision):
+        if by_variable:
+            monkeypatch.setenv("FERRULE_PRECISION", precision)
+        return open_session(bundle, **({} if by_variable else {"precision": precision}))
+
+    plain = open_session(two_layers())
+    np.testing.assert_array_equal(opened("f32").run(None, feed()), plain.run(None, feed()))
+    assert opened("f16").choices() == plain.choices()
+    assert opened("int8").choices() == plain.choices() | {"calibration": chosen()["calibration"]}
+
+
+def test_a_stored_precision_does_not(tmp_path):
+    session = open_session(two_layers(), precision="int8")
+    session.set_choices(CHOICES)
+    session.save(tmp_path / "model.ferrule")
+    assert open_session(tmp_path / "model.ferrule").choices() == chosen()
+
+
+def test_choices_for_layers_that_the_option_outputs_leaves_out_are_no_error(tmp_path):
+    model = two_layers()
+    model.graph.output.add(name="h")
+    session = open_session(model)
+    session.set_choices(CHOICES)
+    session.save(tmp_path / "model.ferrule")
+    assert open_session(tmp_path / "model.ferrule", outputs=["h"]).choices()["layers"] == {"first": forced("f16")}
+
+
+def test_a_damaged_calibration_is_an_error(bundle):
+    flip_byte(bundle, manifest_of(bundle)["statistics"]["offset"] + 9)
+    with pytest.raises(ferrule.InvalidModelError, match="calibration does not match its checksum"):
+        open_session(bundle)
+    assert_close(open_session(bundle, precision="f32").run(None, feed())[0], exact(feed()))
+
+
+def test_saving_again_keeps_no_weights_of_the_old_choices(bundle, tmp_path):
+    session = open_session(bundle)
+    session.set_choices({})
+    session.save(tmp_path / "again.ferrule")
+    plain = open_session(two_layers())
+    plain.build(feed())
+    plain.save(tmp_path / "plain.ferrule")
+    assert (tmp_path / "again.ferrule").stat().st_size == (tmp_path / "plain.ferrule").stat().st_size
+
+
+@pytest.mark.parametrize("source", ["file", "memory"])
+@pytest.mark.parametrize("options", [{}, {"precision": "bf16"}])
+def test_a_pickle_keeps_them(source, options, tmp_path):
+    onnx.save(two_layers(), tmp_path / "model.onnx")
+    session = open_session(tmp_path / "model.onnx" if source == "file" else two_layers(), **options)
+    session.set_choices(CHOICES)
+    assert pickle.loads(pickle.dumps(session)).choices() == chosen()
+
+
+def test_a_pickle_does_not_bring_back_those_of_its_bundle(bundle):
+    session = open_session(bundle)
+    session.set_choices({})
+    assert lowered(pickle.loads(pickle.dumps(session)), feed()) == {}
+
+
+@pytest.mark.parametrize("saved_from", ["session", "generator"])
+def test_a_generator_uses_those_of_its_bundle(saved_from, tmp_path):
+    def logits(generator):
+        sequence = generator.start()
+        sequence.append([5, 6, 7])
+        sequence.next()
+        return sequence.logits()
+
+    model = decoder("plain")
+    plain = ferrule.Generator(model.save(tmp_path))
+    expected = logits(plain)
+    session = open_session(model.model) if saved_from == "session" else plain.decoder
+    values = [name for name in session.report()["segments"][0]["nodes"] if name.endswith("/last_row")]
+    assert len(values) == (saved_from == "generator")
+    statistics = {"axis": -1, "lowest": [0], "highest": [1], "mean": [0], "rms": [1]}
+    layers = dict.fromkeys(session.choices()["layers"], forced("f16"))
+    session.set_choices({"layers": layers, "calibration": [statistics | {"value": name} for name in values]})
+    session.save(tmp_path / "model.ferrule")
+    generator = ferrule.Generator(tmp_path / "model.ferrule")
+    assert generator.decoder.choices()["layers"] == layers
+    assert 1e-6 < relative_error(logits(generator), expected) < 2e-3

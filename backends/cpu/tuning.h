@@ -97,11 +97,21 @@ typedef struct cpu_blocking {
         int64_t min_rows, min_k, min_vectors; // of a GEMM that can gain; fewer vectors wait for each other's sums
     } sparse;
     struct {
-        int64_t weight_cost;      // of fetching one weight from memory
-        int64_t group_rows;       // pixels for which a task computes every group, while their inputs are in the cache
-        int64_t depthwise_pixels; // in one task, so that threads can share the single row of a 1-D convolution
-        int64_t depthwise_rows;   // in one task; at most CPU_DEPTHWISE_MAX_ROWS
+        int64_t weight_cost;       // of fetching one weight from memory
+        double inner_product_cost; // of Winograd's inner product, as a share of the ordinary kernel's
+        int64_t group_rows;        // pixels for which a task computes every group, while their inputs are in the cache
+        int64_t depthwise_pixels;  // in one task, so that threads can share the single row of a 1-D convolution
+        int64_t depthwise_rows;    // in one task; at most CPU_DEPTHWISE_MAX_ROWS
     } conv;
+    // Convolutions by the block-scaled GEMM.
+    struct {
+        double pair_word_cost, winograd_word_cost; // of a word's products without VNNI, and with the inner product
+        int64_t block_cost;                        // of turning one integer sum into a float
+        int64_t element_cost, header_cost;         // of scaling one element, and one block
+        int64_t gather_cost;                       // of copying one run of a window
+        int64_t window_rows;                       // in a block of gathered windows
+        int64_t tiles, transform_cost;             // as for `winograd`
+    } scaled_conv;
     struct {
         int64_t max_channels; // of the input
         int64_t rows;         // of the result, in a band

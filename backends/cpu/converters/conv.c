@@ -1,7 +1,7 @@
 // Conv: its geometry and epilogue, and the choice of method.
 #include "cpu/converters/conv.h"
 
-#include "base/numbers.h"
+#include "cpu/converters/conv_scaled.h"
 #include "cpu/converters/converters.h"
 
 // A bias that is not a constant is added as a residual that every pixel shares.
@@ -83,24 +83,36 @@ static const fr_node *depthwise_reader(const cpu_lowering *lowering, const fr_ed
     return converter && converter->convert == convert_depthwise && (!bias || bias->weight) ? node : NULL;
 }
 
+// The cheapest float32 method. If no member says otherwise, it is direct or planar convolution.
+typedef struct float_method {
+    int winograd_size, winograd_axis;
+    bool clips;
+    double cost;
+} float_method;
+
+static float_method choose_float_method(const cpu_lowering *lowering, const cpu_conv *conv) {
+    const cpu_blocking *blocking = lowering->target->blocking;
+    const double direct = fr_cpu_direct_cost(lowering, conv, false), clipped = fr_cpu_clipped_cost(blocking, conv);
+    float_method best = {.winograd_axis = -1, .clips = clipped < blocking->clipped.margin * direct};
+    if (!lowering->quick && lowering->target->may_use_winograd && conv->node->inputs[1]->weight && conv->groups == 1) {
+        best.cost = blocking->winograd.margin * (best.clips ? clipped : direct);
+        best.winograd_size = fr_cpu_winograd_size(blocking, conv, &best.cost);
+        if (!best.winograd_size) best.winograd_axis = fr_cpu_winograd_axis(blocking, conv, &best.cost);
+        if (best.winograd_size || best.winograd_axis >= 0) return best;
+    }
+    best.cost = best.clips ? clipped : fr_cpu_direct_cost(lowering, conv, true);
+    return best;
+}
+
 static fr_status lower_by_cheapest_method(cpu_lowering *lowering, const cpu_conv *conv) {
     if (fr_cpu_has_narrow_groups(lowering, conv)) return fr_cpu_lower_depthwise(lowering, conv);
-    const cpu_blocking *blocking = lowering->target->blocking;
-    int64_t pixels = fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
-    double direct = (double)(conv->taps * conv->in_channels) * (double)fr_round_up(conv->out_channels, CPU_MAX_LANES) *
-                    (double)fr_max(pixels, blocking->conv.weight_cost);
-    if (fr_cpu_conv_expects_zeros(lowering, conv)) direct *= blocking->sparse.cost;
-    double clipped = fr_cpu_clipped_cost(blocking, conv);
-    bool clips = clipped < blocking->clipped.margin * direct;
-    if (!lowering->quick && lowering->target->may_use_winograd && conv->node->inputs[1]->weight && conv->groups == 1) {
-        double to_beat = blocking->winograd.margin * (clips ? clipped : direct);
-        int size = fr_cpu_winograd_size(blocking, conv, to_beat);
-        if (size) return fr_cpu_lower_winograd(lowering, conv, size);
-        int axis = fr_cpu_winograd_axis(blocking, conv, to_beat);
-        if (axis >= 0) return fr_cpu_lower_winograd_1d(lowering, conv, axis);
-    }
-    if (clips) return fr_cpu_lower_clipped_conv(lowering, conv);
-    bool planar;
+    const float_method method = choose_float_method(lowering, conv);
+    bool is_scaled, planar;
+    FR_TRY(fr_cpu_try_scaled_conv(lowering, conv, method.cost, &is_scaled));
+    if (is_scaled) return NULL;
+    if (method.winograd_size) return fr_cpu_lower_winograd(lowering, conv, method.winograd_size);
+    if (method.winograd_axis >= 0) return fr_cpu_lower_winograd_1d(lowering, conv, method.winograd_axis);
+    if (method.clips) return fr_cpu_lower_clipped_conv(lowering, conv);
     FR_TRY(fr_cpu_suits_planar_conv(lowering, conv, &planar));
     return planar ? fr_cpu_lower_planar_conv(lowering, conv) : fr_cpu_lower_direct_conv(lowering, conv);
 }
@@ -109,13 +121,15 @@ static fr_status convert_dense(void *builder, const fr_node *node) {
     cpu_conv conv, next;
     FR_TRY(fr_cpu_describe_conv(builder, node, &conv));
     const fr_node *reader = depthwise_reader(builder, conv.fusion.result);
-    if (reader) FR_TRY(fr_cpu_conv_geometry(reader, &next));
-    if (reader && fr_cpu_should_fuse_expansion(builder, &conv, &next)) {
-        fr_cpu_absorb(builder, reader);
-        FR_TRY(fr_cpu_describe_conv(builder, reader, &next));
-        return fr_cpu_lower_expanded(builder, &conv, &next);
+    bool fuses = false;
+    if (reader) {
+        FR_TRY(fr_cpu_conv_geometry(reader, &next));
+        FR_TRY(fr_cpu_should_fuse_expansion(builder, &conv, &next, &fuses));
     }
-    return lower_by_cheapest_method(builder, &conv);
+    if (!fuses) return lower_by_cheapest_method(builder, &conv);
+    fr_cpu_absorb(builder, reader);
+    FR_TRY(fr_cpu_describe_conv(builder, reader, &next));
+    return fr_cpu_lower_expanded(builder, &conv, &next);
 }
 
 static const char *check_depthwise(const ferrule_device *device, const fr_node *node) {

@@ -18,6 +18,10 @@ typedef struct cpu_conv {
 fr_status fr_cpu_conv_geometry(const fr_node *node, cpu_conv *conv);
 // The same, and absorbs the nodes that its epilogue can take.
 fr_status fr_cpu_describe_conv(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv);
+// The pixels of the result, in all its images.
+static inline int64_t cpu_conv_pixels(const cpu_conv *conv) {
+    return fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
+}
 // Whether it is one GEMM of the input's pixels by constant filters.
 bool fr_cpu_is_plain_pointwise(const cpu_conv *conv);
 // One group's constant filters as the B of a GEMM, whose K is the taps times the channels, with the fusion's scale.
@@ -46,12 +50,24 @@ typedef struct cpu_im2col {
 // Copies the input into a padded channels-last buffer, unless it can be read as it is. An input of bytes never has
 // gaps, and is padded with the one element of `fill` (its zero point), or with 0 if that is NULL.
 fr_status fr_cpu_implicit_im2col(cpu_lowering *lowering, const cpu_conv *conv, const fr_edge *fill, cpu_im2col *im2col);
+// The same for a float32 input in planes, whose windows are read in the filters' own order.
+fr_status fr_cpu_planar_im2col(cpu_lowering *lowering, const cpu_conv *conv, cpu_im2col *im2col);
+
+// The parts of those, for a step that fills the padded image itself.
+fr_shape fr_cpu_padded_shape(const cpu_conv *conv);
+fr_view fr_cpu_inside_padding(const cpu_conv *conv, const fr_view *padded);
+// Adds a step that zeroes the border of a dense channels-last image.
+fr_status fr_cpu_clear_border(cpu_lowering *lowering, const cpu_conv *conv, const fr_view *padded);
+// Fills in the rest of `im2col` from its `input`, with one run for each tap.
+fr_status fr_cpu_locate_taps(cpu_lowering *lowering, const cpu_conv *conv, cpu_im2col *im2col);
 
 // The costs of the methods below are in multiply-adds.
 
 // Direct convolution: one GEMM whose K is the taps times the channels. It takes any convolution.
 fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv);
-// Whether that is expected to skip many zeros of the input; see sparse_gemm.h.
+// Its cost, with or without the gain from Winograd's inner product.
+double fr_cpu_direct_cost(const cpu_lowering *lowering, const cpu_conv *conv, bool with_inner_product);
+// Whether it is expected to skip many zeros of the input; see sparse_gemm.h.
 bool fr_cpu_conv_expects_zeros(const cpu_lowering *lowering, const cpu_conv *conv);
 // Whether it is expected to use Winograd's inner product otherwise; see matrix_winograd.h.
 bool fr_cpu_conv_expects_inner_product(const cpu_lowering *lowering, const cpu_conv *conv);
@@ -68,11 +84,17 @@ fr_status fr_cpu_fuse_prologue(cpu_lowering *lowering, const fr_node *node, bool
 double fr_cpu_clipped_cost(const cpu_blocking *blocking, const cpu_conv *conv);
 fr_status fr_cpu_lower_clipped_conv(cpu_lowering *lowering, const cpu_conv *conv);
 
-// The side of the square Winograd tile that would be fastest, or 0 if none applies or costs less than `to_beat`.
-int fr_cpu_winograd_size(const cpu_blocking *blocking, const cpu_conv *conv, double to_beat);
+// Whether it is a plain 3x3 convolution, which square Winograd tiles need; and how many of this side cover its result.
+bool fr_cpu_suits_square_tiles(const cpu_conv *conv);
+int64_t fr_cpu_square_tiles(const cpu_conv *conv, int size);
+// The side of the square tile that would be fastest, whose cost replaces `to_beat`. It is 0 if none applies or costs
+// less than that.
+int fr_cpu_winograd_size(const cpu_blocking *blocking, const cpu_conv *conv, double *to_beat);
 fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size);
-// The same for 1-D tiles: the axis that they should lie along, or -1.
-int fr_cpu_winograd_axis(const cpu_blocking *blocking, const cpu_conv *conv, double to_beat);
+// The transformed filters at the first position. The others follow.
+fr_status fr_cpu_prepare_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size, cpu_matrix *filters);
+// As fr_cpu_winograd_size, for 1-D tiles: the axis that they should lie along, or -1.
+int fr_cpu_winograd_axis(const cpu_blocking *blocking, const cpu_conv *conv, double *to_beat);
 fr_status fr_cpu_lower_winograd_1d(cpu_lowering *lowering, const cpu_conv *conv, int axis);
 // Fills in Winograd's filter transform G, which has 4 or 6 rows of three factors.
 void fr_cpu_winograd_rows(int positions, double rows[][3]);
@@ -81,7 +103,8 @@ void fr_cpu_winograd_rows(int positions, double rows[][3]);
 bool fr_cpu_has_narrow_groups(const cpu_lowering *lowering, const cpu_conv *conv);
 fr_status fr_cpu_lower_depthwise(cpu_lowering *lowering, const cpu_conv *conv);
 // Whether `expansion` is pointwise, and its result so large that it is best fused with the depthwise one after it.
-bool fr_cpu_should_fuse_expansion(const cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise);
+fr_status fr_cpu_should_fuse_expansion(cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise,
+                                       bool *should);
 fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise);
 
 #endif

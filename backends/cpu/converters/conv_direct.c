@@ -115,20 +115,26 @@ static fr_status pack_constant_filters(cpu_lowering *lowering, const cpu_conv *c
     return NULL;
 }
 
-static int64_t count_pixels(const cpu_conv *conv) {
-    return fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
-}
-
 bool fr_cpu_conv_expects_zeros(const cpu_lowering *lowering, const cpu_conv *conv) {
     cpu_matrix layout = fr_cpu_matrix_layout(lowering->target, conv->in_channels * conv->taps, conv->out_channels);
     return conv->groups == 1 && conv->node->inputs[1]->weight &&
-           fr_cpu_expects_zeros(lowering, conv->node->inputs[0], count_pixels(conv), &layout);
+           fr_cpu_expects_zeros(lowering, conv->node->inputs[0], cpu_conv_pixels(conv), &layout);
 }
 
 bool fr_cpu_conv_expects_inner_product(const cpu_lowering *lowering, const cpu_conv *conv) {
     cpu_matrix layout = fr_cpu_matrix_layout(lowering->target, conv->in_channels * conv->taps, conv->out_channels);
     return conv->groups == 1 && conv->node->inputs[1]->weight &&
-           fr_cpu_winograd_gemm_may_gain(&layout, count_pixels(conv));
+           fr_cpu_winograd_gemm_may_gain(&layout, cpu_conv_pixels(conv));
+}
+
+double fr_cpu_direct_cost(const cpu_lowering *lowering, const cpu_conv *conv, bool with_inner_product) {
+    const cpu_blocking *blocking = lowering->target->blocking;
+    double cost = (double)(conv->taps * conv->in_channels) *
+                  (double)fr_round_up(conv->out_channels / conv->groups, CPU_MAX_LANES) *
+                  (double)fr_max(cpu_conv_pixels(conv), blocking->conv.weight_cost);
+    if (fr_cpu_conv_expects_zeros(lowering, conv)) return cost * blocking->sparse.cost;
+    bool gains = with_inner_product && fr_cpu_conv_expects_inner_product(lowering, conv);
+    return gains ? cost * blocking->conv.inner_product_cost : cost;
 }
 
 static fr_status can_skip_zeros(cpu_lowering *lowering, const cpu_conv *conv, cpu_matrix filters, const void **panels,
@@ -137,7 +143,7 @@ static fr_status can_skip_zeros(cpu_lowering *lowering, const cpu_conv *conv, cp
     if (!panels || conv->groups > 1) return NULL;
     cpu_matrix_source source = fr_cpu_filter_matrix(conv, 0);
     filters.panels = panels[0];
-    return fr_cpu_can_skip_zeros(lowering, conv->node->inputs[0], count_pixels(conv), &source, &filters, can);
+    return fr_cpu_can_skip_zeros(lowering, conv->node->inputs[0], cpu_conv_pixels(conv), &source, &filters, can);
 }
 
 fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv) {

@@ -5,12 +5,13 @@
 
 #include "base/numbers.h"
 #include "cpu/converters/conv_depthwise.h"
-#include "cpu/matrix.h"
+#include "cpu/converters/conv_scaled.h"
 
 // An item of work is one slice of one strip of an image.
 typedef struct expanded_step {
     cpu_planned_depthwise depthwise;
     cpu_matrix filters;
+    const cpu_scaled_matrix *scaled; // if not NULL, `filters` has its words, and an earlier step has scaled the input
     cpu_gemm gemm;
     cpu_image input;
     cpu_ref input_ref, bands; // one for each thread
@@ -47,7 +48,10 @@ static void advance(const expanded_step *step, const cpu_image *input, cpu_depth
         gemm.prefetch = (const char *)filters->panels + offset;
         gemm.prefetch_bytes = fr_cpu_matrix_bytes(filters) - offset;
     }
-    fr_cpu_gemm_panels(&gemm, filters, first_panel, end_panel);
+    if (step->scaled)
+        fr_cpu_scaled_panels(&gemm, step->scaled, first_panel, end_panel);
+    else
+        fr_cpu_gemm_panels(&gemm, filters, first_panel, end_panel);
 }
 
 static void run_slices(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -98,12 +102,11 @@ typedef struct division {
 
 // Returns false if the work cannot be divided well.
 static bool divide(const cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise,
-                   division *parts) {
+                   int64_t panel_width, division *parts) {
     const cpu_blocking *blocking = lowering->target->blocking;
     const fr_window *window = &depthwise->window;
     const int64_t threads = lowering->threads, channels = expansion->out_channels, height = window->output[0];
     const int64_t extent = fr_window_extent(window, 0), stride = window->stride[0];
-    int64_t panel_width = fr_cpu_matrix_layout(lowering->target, expansion->in_channels, channels).panel_width;
     parts->slice_panels = fr_ceil_div(blocking->expansion.slice_channels, panel_width);
     int64_t slice_channels = parts->slice_panels * panel_width;
     parts->slices = fr_max(1, (channels + slice_channels / 2 - 1) / slice_channels);
@@ -124,42 +127,69 @@ static bool divide(const cpu_lowering *lowering, const cpu_conv *expansion, cons
     return extent * row_floats <= room / 2 && waste <= blocking->expansion.max_waste;
 }
 
-bool fr_cpu_should_fuse_expansion(const cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise) {
-    const fr_window *window = &expansion->window;
-    if (window->rank != 2 || !fr_cpu_is_plain_pointwise(expansion) || expansion->fusion.has_residual) return false;
-    // On an image that stays in the cache anyway, a faster GEMM gains more than fusing.
+// On an image that stays in the cache anyway, a faster float32 GEMM gains more than fusing.
+static bool has_faster_gemm(const cpu_lowering *lowering, const cpu_conv *expansion) {
     int64_t bytes = fr_shape_count(&expansion->node->outputs[0]->shape) * (int64_t)sizeof(float);
-    if (fr_cpu_conv_expects_inner_product(lowering, expansion) && bytes <= lowering->target->processor.l2_bytes)
-        return false;
+    return fr_cpu_conv_expects_zeros(lowering, expansion) ||
+           (fr_cpu_conv_expects_inner_product(lowering, expansion) && bytes <= lowering->target->processor.l2_bytes);
+}
+
+fr_status fr_cpu_should_fuse_expansion(cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise,
+                                       bool *should) {
+    const fr_window *window = &expansion->window;
+    *should = false;
+    if (window->rank != 2 || !fr_cpu_is_plain_pointwise(expansion) || expansion->fusion.has_residual ||
+        window->output[0] * window->output[1] < lowering->target->blocking->expansion.min_pixels)
+        return NULL;
+    const cpu_scaled_matrix *scaled;
+    FR_TRY(fr_cpu_choose_scaled_pointwise(lowering, expansion, &scaled));
+    const cpu_matrix layout =
+        scaled ? scaled->words
+               : fr_cpu_matrix_layout(lowering->target, expansion->in_channels, expansion->out_channels);
     division parts;
-    return !fr_cpu_conv_expects_zeros(lowering, expansion) &&
-           window->output[0] * window->output[1] >= lowering->target->blocking->expansion.min_pixels &&
-           divide(lowering, expansion, depthwise, &parts);
+    *should = (scaled || !has_faster_gemm(lowering, expansion)) &&
+              divide(lowering, expansion, depthwise, layout.panel_width, &parts);
+    return NULL;
+}
+
+static fr_status view_input(cpu_lowering *lowering, const cpu_conv *expansion, const cpu_scaled_matrix *scaled,
+                            fr_view *view, int64_t *pixel_stride) {
+    if (!scaled) return fr_cpu_rows_view(lowering, expansion->node->inputs[0], 1, view, pixel_stride);
+    cpu_im2col im2col;
+    FR_TRY(fr_cpu_scaled_im2col(lowering, expansion, scaled, &im2col));
+    *view = im2col.input;
+    *pixel_stride = im2col.run_length;
+    return NULL;
 }
 
 fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansion, const cpu_conv *depthwise) {
     const fr_node *node = expansion->node;
     const fr_window *window = &depthwise->window;
     const int64_t channels = expansion->out_channels;
-    cpu_matrix filters;
+    const cpu_scaled_matrix *scaled;
+    FR_TRY(fr_cpu_choose_scaled_pointwise(lowering, expansion, &scaled));
+    cpu_matrix filters = scaled ? scaled->words : (cpu_matrix){0};
     cpu_matrix_source source = fr_cpu_filter_matrix(expansion, 0);
-    FR_TRY(fr_cpu_pack_weight(lowering, &source, &filters));
+    if (!scaled) FR_TRY(fr_cpu_pack_weight(lowering, &source, &filters));
 
     cpu_conv_images images = {.input = {NULL, window->input[0], window->input[1], channels, channels},
                               .output = {NULL, window->output[0], window->output[1], channels}};
     cpu_image input = {NULL, window->input[0], window->input[1], expansion->in_channels};
-    FR_TRY(fr_cpu_rows_view(lowering, node->inputs[0], 1, &images.input_view, &input.pixel_stride));
+    FR_TRY(view_input(lowering, expansion, scaled, &images.input_view, &input.pixel_stride));
     FR_TRY(fr_cpu_rows_output(lowering, depthwise->fusion.result, 1, &images.output_view, &images.output.pixel_stride));
 
     cpu_step_info info = fr_cpu_conv_info(depthwise, "expand depthwise", run_expanded, sizeof(expanded_step));
+    info.node = node; // the layer that takes most of the time, and whose precision the step has
     info.flops += node->flops;
+    if (scaled) info.precision = fr_cpu_scaled_precision(scaled);
     info.bytes -= 4.0 * (double)(fr_shape_count(&node->outputs[0]->shape) - fr_shape_count(&node->inputs[0]->shape));
     expanded_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     division parts;
-    divide(lowering, expansion, depthwise, &parts);
+    divide(lowering, expansion, depthwise, filters.panel_width, &parts);
     *step = (expanded_step){
         .filters = filters,
+        .scaled = scaled,
         .gemm = {.a_stride = input.pixel_stride,
                  .bias = expansion->fusion.bias,
                  .epilogue = {expansion->fusion.activation}},

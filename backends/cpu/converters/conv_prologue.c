@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "base/numbers.h"
-#include "cpu/converters/conv.h"
+#include "cpu/converters/conv_scaled.h"
 #include "cpu/kernels/prologue.h"
 #include "cpu/layout.h"
 #include "cpu/sparse_gemm.h"
@@ -12,10 +12,12 @@
 typedef struct prologue_step {
     cpu_prologue prologue; // without a gate's factors
     cpu_matrix filters;
+    const cpu_scaled_matrix *scaled; // if not NULL, `filters` has its words
     cpu_gemm gemm;
     bool skips_zeros;
     int64_t batch, pixels, blocks; // the last two are for each image
-    int64_t input_stride, gate_stride, block_floats;
+    int64_t gate_stride;
+    int64_t block_floats, thread_floats; // a thread's workspace has a block, and then what a scaled GEMM needs
     cpu_ref input, gate, output, workspace;
     cpu_planned_epilogue epilogue;
     cpu_next_weights next_weights;
@@ -26,10 +28,35 @@ static int64_t block_start(const prologue_step *step, int64_t block) {
     return fr_min(fr_round_up(step->pixels * block / step->blocks, step->filters.kernel->tile_rows), step->pixels);
 }
 
+// Scaling multiplies each channel by a factor anyway, so a gate joins those and needs no pass of its own. The products
+// go in `factors`.
+static void multiply_gated(const cpu_context *context, cpu_scaled_matrix filters, const cpu_gemm *gemm,
+                           const cpu_prologue *gate, float *factors, void *workspace) {
+    context->target->isa.prologue->apply(gate, filters.factors, 0, factors, 0, 1);
+    filters.factors = factors;
+    fr_cpu_scaled_gemm(context, gemm, &filters, NULL, workspace);
+}
+
+static void multiply_block(const prologue_step *step, const cpu_context *context, const cpu_prologue *prologue,
+                           cpu_gemm gemm, float *block) {
+    if (step->scaled && step->gate.buffer && prologue->activation.kind == FR_ACT_IDENTITY) {
+        multiply_gated(context, *step->scaled, &gemm, prologue, block, block + step->block_floats);
+        return;
+    }
+    const int64_t stride = cpu_odd_stride(prologue->channels);
+    context->target->isa.prologue->apply(prologue, gemm.a, gemm.a_stride, block, stride, gemm.M);
+    gemm.a = block;
+    gemm.a_stride = stride;
+    if (step->scaled)
+        fr_cpu_scaled_gemm(context, &gemm, step->scaled, NULL, block + step->block_floats);
+    else if (!step->skips_zeros || !fr_cpu_gemm_sparse(context, &gemm, &step->filters, NULL, false))
+        fr_cpu_gemm_panels(&gemm, &step->filters, 0, fr_cpu_panel_count(&step->filters));
+}
+
 static void run_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     const prologue_step *step = params;
     const cpu_context alone = {.threads = 1, .target = context->target};
-    float *block = (float *)cpu_at(context, step->workspace) + thread * step->block_floats;
+    float *block = (float *)cpu_at(context, step->workspace) + thread * step->thread_floats;
     cpu_prologue prologue = step->prologue;
     cpu_gemm whole = step->gemm;
     whole.c = cpu_at(context, step->output);
@@ -39,7 +66,7 @@ static void run_blocks(const void *params, const cpu_context *context, int64_t b
                 row = image * step->pixels + first;
         cpu_gemm gemm = whole;
         gemm.M = block_start(step, i % step->blocks + 1) - first;
-        gemm.a = block;
+        gemm.a = (const float *)cpu_at(context, step->input) + row * gemm.a_stride;
         gemm.c += row * gemm.c_stride;
         gemm.epilogue = cpu_epilogue_from(gemm.epilogue, row, 0);
         if (i + 1 == end) {
@@ -47,11 +74,7 @@ static void run_blocks(const void *params, const cpu_context *context, int64_t b
             gemm.prefetch_bytes = step->next_weights.bytes;
         }
         if (step->gate.buffer) prologue.factor = (const float *)cpu_at(context, step->gate) + image * step->gate_stride;
-        context->target->isa.prologue->apply(&prologue,
-                                             (const float *)cpu_at(context, step->input) + row * step->input_stride,
-                                             step->input_stride, block, gemm.a_stride, gemm.M);
-        if (!step->skips_zeros || !fr_cpu_gemm_sparse(&alone, &gemm, &step->filters, NULL, false))
-            fr_cpu_gemm_panels(&gemm, &step->filters, 0, fr_cpu_panel_count(&step->filters));
+        multiply_block(step, &alone, &prologue, gemm, block);
     }
 }
 
@@ -99,27 +122,37 @@ static int64_t count_blocks(const cpu_lowering *lowering, const cpu_conv *conv) 
     return conv->batch % lowering->threads ? fr_round_up(blocks, lowering->threads) : blocks;
 }
 
+static fr_status pack_filters(cpu_lowering *lowering, const cpu_conv *conv, prologue_step *step) {
+    FR_TRY(fr_cpu_choose_scaled_pointwise(lowering, conv, &step->scaled));
+    if (step->scaled) {
+        step->filters = step->scaled->words;
+        return NULL;
+    }
+    cpu_matrix_source source = fr_cpu_filter_matrix(conv, 0);
+    FR_TRY(fr_cpu_pack_weight(lowering, &source, &step->filters));
+    return fr_cpu_can_skip_zeros(lowering, conv->node->inputs[0], cpu_conv_pixels(conv), &source, &step->filters,
+                                 &step->skips_zeros);
+}
+
 static fr_status lower(cpu_lowering *lowering, const fr_node *node, const void *group) {
     const prologue_nodes *before = group;
     cpu_conv conv;
     FR_TRY(fr_cpu_describe_conv(lowering, node, &conv));
-    cpu_matrix_source source = fr_cpu_filter_matrix(&conv, 0);
     prologue_step planned = {.prologue = {conv.in_channels, .activation = before->activation},
-                             .gemm = {.a_stride = cpu_odd_stride(conv.in_channels), .bias = conv.fusion.bias},
+                             .gemm = {.bias = conv.fusion.bias},
                              .batch = conv.batch,
                              .pixels = pixels_of(&conv),
                              .blocks = count_blocks(lowering, &conv)};
     fr_view input, gate, output;
-    FR_TRY(fr_cpu_pack_weight(lowering, &source, &planned.filters));
-    FR_TRY(fr_cpu_can_skip_zeros(lowering, node->inputs[0], conv.batch * planned.pixels, &source, &planned.filters,
-                                 &planned.skips_zeros));
+    FR_TRY(pack_filters(lowering, &conv, &planned));
     FR_TRY(before->gate ? fr_cpu_dense_view(lowering, before->gate, NULL, &gate)
                         : read_norm(lowering, before->norm, &planned.prologue));
-    FR_TRY(fr_cpu_rows_view(lowering, before->input, 1, &input, &planned.input_stride));
+    FR_TRY(fr_cpu_rows_view(lowering, before->input, 1, &input, &planned.gemm.a_stride));
     FR_TRY(fr_cpu_rows_output(lowering, conv.fusion.result, 1, &output, &planned.gemm.c_stride));
 
     cpu_step_info info =
         fr_cpu_conv_info(&conv, before->gate ? "gate pointwise" : "norm pointwise", run_prologue, sizeof planned);
+    if (planned.scaled) fr_cpu_describe_scaled_step(&info, &conv, planned.scaled, 1);
     prologue_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     *step = planned;
@@ -130,9 +163,12 @@ static fr_status lower(cpu_lowering *lowering, const fr_node *node, const void *
         step->gate = fr_cpu_use(lowering, &gate);
         step->gate_stride = gate.shape.dims[0] > 1 ? conv.in_channels : 0;
     }
-    step->block_floats = (step->pixels / step->blocks + step->filters.kernel->tile_rows) * step->gemm.a_stride;
+    const int64_t rows = step->pixels / step->blocks + step->filters.kernel->tile_rows;
+    step->thread_floats = step->block_floats = rows * cpu_odd_stride(conv.in_channels);
+    if (step->scaled)
+        step->thread_floats += fr_cpu_scaled_workspace_bytes(step->scaled, rows, 1) / (int64_t)sizeof(float);
     fr_cpu_link_prefetch(lowering, step->filters.panels, fr_cpu_matrix_bytes(&step->filters), &step->next_weights);
-    return fr_cpu_temporary(lowering, lowering->threads * step->block_floats * (int64_t)sizeof(float),
+    return fr_cpu_temporary(lowering, lowering->threads * step->thread_floats * (int64_t)sizeof(float),
                             &step->workspace);
 }
 
@@ -157,7 +193,8 @@ static bool gains(const cpu_lowering *lowering, const cpu_conv *conv) {
     const cpu_blocking *blocking = lowering->target->blocking;
     return pixels_of(conv) / count_blocks(lowering, conv) >= blocking->prologue.min_rows / 2 &&
            conv->batch * pixels_of(conv) >= lowering->threads * blocking->prologue.thread_rows &&
-           (!fr_cpu_conv_expects_inner_product(lowering, conv) || fr_cpu_conv_expects_zeros(lowering, conv));
+           (!fr_cpu_conv_expects_inner_product(lowering, conv) || fr_cpu_conv_expects_zeros(lowering, conv) ||
+            fr_cpu_prefers_scaled_pointwise(lowering, conv));
 }
 
 fr_status fr_cpu_fuse_prologue(cpu_lowering *lowering, const fr_node *node, bool *fused) {

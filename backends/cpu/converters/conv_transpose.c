@@ -1,14 +1,13 @@
 // ConvTranspose in one to three dimensions, as GEMM and col2im. A band of input pixels is multiplied by the filter,
 // which gives each pixel a run of output channels for each tap. Then each row of the result sums the runs that land on
 // it.
-#include "base/map.h"
 #include "base/numbers.h"
+#include "cpu/converters/conv_scaled.h"
 #include "cpu/converters/converters.h"
+#include "cpu/converters/transposed_filters.h"
 #include "cpu/epilogue.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/resample.h"
-#include "cpu/matrix.h"
-#include "cpu/weight_pieces.h"
 #include "ops/window.h"
 
 // Of summing one element of the result; see fr_cpu_parallel.
@@ -27,13 +26,10 @@ typedef struct transposed_step {
     const cpu_copy_kernels *copier;
     spatial_axis axes[AXES];
     int64_t batch, groups, group_inputs, group_outputs, taps;
-    cpu_matrix filter; // of the first group, as [inputs, taps * outputs]; the others follow it
-    // With one channel in each group there is no GEMM. The filter is then [taps, channels], and col2im multiplies by
-    // it.
-    const float *depthwise;
+    cpu_transposed_filters filters;
     const float *bias;
     cpu_planned_epilogue epilogue;
-    cpu_ref input, output, products;
+    cpu_ref input, output, products, workspace;
     int64_t input_stride, output_stride;
     int band_axis; // the outermost spatial axis that is longer than 1
     int64_t band_length, band_images;
@@ -85,8 +81,8 @@ static void scatter_row(const band *b, int64_t input_row, int64_t tap_row, range
         float *target = row + (from.begin * width->stride + t * width->dilation - width->pad) * step->output_stride;
         cpu_scatter_add runs = {
             length_of(from), step->groups, source, NULL, target, b->pixel_stride, width->stride * step->output_stride};
-        if (step->depthwise) {
-            runs.weights = step->depthwise + tap * step->groups;
+        if (step->filters.depthwise) {
+            runs.weights = step->filters.depthwise + tap * step->groups;
             step->kernels->scatter_add(&runs);
             continue;
         }
@@ -159,16 +155,20 @@ static void multiply_band(band *b, const cpu_context *context) {
     int64_t first = (b->images.begin * step->axes[step->band_axis].input + along.begin) * inner;
     const float *input = (const float *)cpu_at(context, step->input) + first * step->input_stride;
     float *products = cpu_at(context, step->products);
-    cpu_matrix filter = step->filter;
-    b->runs = step->depthwise ? input : products;
-    b->pixel_stride = step->depthwise ? step->input_stride : step->groups * filter.N;
-    for (int64_t group = 0; !step->depthwise && group < step->groups; group++) {
+    cpu_matrix filter = step->filters.matrix;
+    b->runs = step->filters.depthwise ? input : products;
+    b->pixel_stride = step->filters.depthwise ? step->input_stride : step->groups * filter.N;
+    for (int64_t group = 0; !step->filters.depthwise && group < step->groups; group++) {
         cpu_gemm gemm = {.M = length_of(b->images) * length_of(along) * inner,
                          .a = input + group * step->group_inputs,
                          .a_stride = step->input_stride,
                          .c = products + group * filter.N,
                          .c_stride = b->pixel_stride};
-        filter.panels = (const char *)step->filter.panels + group * fr_cpu_matrix_bytes(&filter);
+        if (step->filters.scaled) {
+            fr_cpu_scaled_gemm(context, &gemm, &step->filters.scaled[group], NULL, cpu_at(context, step->workspace));
+            continue;
+        }
+        filter.panels = (const char *)step->filters.matrix.panels + group * fr_cpu_matrix_bytes(&filter);
         fr_cpu_gemm_parallel(context, &gemm, &filter);
     }
 }
@@ -213,75 +213,23 @@ static fr_status run(const void *params, const cpu_context *context) {
 
 // ---- Lowering ----
 
-typedef struct packing {
-    const transposed_step *step;
-    const fr_weight *weight;
-    const float *scale;
-    bool is_depthwise;
-} packing;
-
-// Turns `rows` rows of [channels, taps] into [taps, channels].
-static void taps_first(const float *source, int64_t rows, int64_t channels, int64_t taps, const float *scale,
-                       float *target) {
-    for (int64_t row = 0; row < rows; row++, source += channels * taps, target += channels * taps)
-        for (int64_t tap = 0; tap < taps; tap++)
-            for (int64_t c = 0; c < channels; c++)
-                target[tap * channels + c] = source[c * taps + tap] * (scale ? scale[c] : 1);
-}
-
-static fr_status pack_groups(const packing *job, const float *weights, char *bytes) {
-    const transposed_step *step = job->step;
-    const cpu_matrix *filter = &step->filter;
-    float *turned = fr_alloc((size_t)(filter->K * filter->N), sizeof *turned);
-    FR_NEED(turned);
-    for (int64_t group = 0; group < step->groups; group++) {
-        taps_first(weights + group * filter->K * filter->N, filter->K, step->group_outputs, step->taps,
-                   job->scale ? job->scale + group * step->group_outputs : NULL, turned);
-        for (int64_t panel = 0; panel < fr_cpu_panel_count(filter); panel++)
-            fr_cpu_pack_panel(filter, panel, turned, filter->N, 1, NULL, bytes + group * fr_cpu_matrix_bytes(filter));
-    }
-    fr_free(turned);
-    return NULL;
-}
-
-static fr_status fill_filter(const void *context, void *bytes) {
-    const packing *job = context;
-    ferrule_value *loaded;
-    FR_TRY(ferrule_weight_load(job->weight, &loaded));
-    fr_status status = job->is_depthwise ? NULL : pack_groups(job, loaded->tensor.data, bytes);
-    if (job->is_depthwise) taps_first(loaded->tensor.data, 1, job->step->groups, job->step->taps, job->scale, bytes);
-    ferrule_value_release(loaded);
-    return status;
-}
-
-static fr_status prepare_filter(cpu_lowering *lowering, const fr_weight *weight, const float *scale,
-                                transposed_step *step) {
-    int64_t channels = step->groups * step->group_outputs;
-    step->filter = fr_cpu_matrix_layout(lowering->target, step->group_inputs, step->taps * step->group_outputs);
-    packing job = {step, weight, scale, step->group_inputs == 1 && step->group_outputs == 1};
-    int64_t recipe[] = {step->groups, step->group_inputs, step->group_outputs, step->taps};
-    fr_key key = fr_key_bytes(fr_name_key("transposed filter"), recipe, sizeof recipe);
-    if (scale) key = fr_key_bytes(key, scale, (size_t)channels * sizeof *scale);
-    int64_t size =
-        step->groups * (job.is_depthwise ? step->taps * (int64_t)sizeof(float) : fr_cpu_matrix_bytes(&step->filter));
-    FR_TRY(fr_cpu_prepare(lowering, weight, key, size, fill_filter, &job, &step->filter.panels));
-    if (job.is_depthwise) step->depthwise = step->filter.panels;
-    return NULL;
-}
-
 // A band's GEMM results should stay in the threads' L2 caches.
 static fr_status plan_bands(cpu_lowering *lowering, transposed_step *step) {
     int64_t length = step->axes[step->band_axis].input, inner = inner_pixels(step, step->band_axis);
-    int64_t pixel_bytes = step->groups * step->filter.N * (int64_t)sizeof(float);
+    int64_t pixel_bytes = step->groups * step->filters.matrix.N * (int64_t)sizeof(float);
     const cpu_blocking *blocking = lowering->target->blocking;
     int64_t room = lowering->target->processor.l2_bytes / blocking->transposed.band_l2_parts;
     int64_t pixels = fr_max(blocking->transposed.band_pixels, room * lowering->threads / pixel_bytes);
-    if (step->depthwise) pixels = step->batch * length * inner;
+    if (step->filters.depthwise) pixels = step->batch * length * inner;
     step->band_length = fr_ceil_div(length, fr_ceil_div(length, fr_ceil_div(pixels, inner)));
     step->band_images = fr_clamp(pixels / (length * inner), 1, step->batch);
-    if (step->depthwise) return NULL;
+    if (step->filters.depthwise) return NULL;
     fr_shape products = {2, {step->band_images * step->band_length * inner, pixel_bytes}};
     FR_TRY(fr_shape_check(&products));
+    if (step->filters.scaled) {
+        int64_t bytes = fr_cpu_scaled_workspace_bytes(step->filters.scaled, products.dims[0], lowering->threads);
+        FR_TRY(fr_cpu_temporary(lowering, bytes, &step->workspace));
+    }
     return fr_cpu_temporary(lowering, fr_shape_count(&products), &step->products);
 }
 
@@ -316,15 +264,16 @@ static fr_status convert(void *builder, const fr_node *node) {
     FR_TRY(fr_cpu_rows_view(lowering, x, 1, &input, &planned.input_stride));
     if (bias) FR_TRY(fr_cpu_fuse_bias(lowering, &fusion, bias, 1));
     FR_TRY(fr_cpu_fuse_readers(lowering, &fusion, true));
-    FR_TRY(prepare_filter(lowering, w->weight, fusion.scale, &planned));
+    FR_TRY(fr_cpu_prepare_transposed_filters(lowering, node, fusion.scale, &planned.filters));
     FR_TRY(fr_cpu_rows_output(lowering, fusion.result, fusion.axis, &output, &planned.output_stride));
     FR_NEED(planned.bias =
                 fusion.bias ? fusion.bias : fr_arena_alloc(lowering->arena, (size_t)fusion.channels, sizeof(float)));
 
     double bytes =
         4.0 * (double)(fr_shape_count(&x->shape) + fr_shape_count(&w->shape) + fr_shape_count(&output.shape));
-    transposed_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "conv_transpose", run, sizeof *step,
-                                                                       node->flops, bytes, .is_float_gemm = true});
+    cpu_step_info info = {node, "conv_transpose", run, sizeof planned, node->flops, bytes, .is_float_gemm = true};
+    if (planned.filters.scaled) info.precision = fr_cpu_scaled_precision(planned.filters.scaled);
+    transposed_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     *step = planned;
     step->kernels = lowering->target->isa.resample;

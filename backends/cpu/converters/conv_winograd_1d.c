@@ -194,7 +194,7 @@ static fr_status run_winograd_1d(const void *params, const cpu_context *context)
     return fr_cpu_repair_marked(&step->repair, context);
 }
 
-int fr_cpu_winograd_axis(const cpu_blocking *blocking, const cpu_conv *conv, double to_beat) {
+int fr_cpu_winograd_axis(const cpu_blocking *blocking, const cpu_conv *conv, double *to_beat) {
     const fr_window *window = &conv->window;
     // The choice among axes hardly depends on sizes, so that one form of the weights serves most shapes.
     int axis = -1;
@@ -214,7 +214,10 @@ int fr_cpu_winograd_axis(const cpu_blocking *blocking, const cpu_conv *conv, dou
         (parts + 1) * (double)blocking->winograd_1d.part_cost;
     double cost =
         (double)fr_cpu_winograd_1d_multiplies(conv, axis) * weights * (tiles + (double)blocking->conv.weight_cost / 2);
-    return cost + tiles * transforms < to_beat ? axis : -1;
+    cost += tiles * transforms;
+    if (cost >= *to_beat) return -1;
+    *to_beat = cost;
+    return axis;
 }
 
 static fr_status size_blocks(cpu_lowering *lowering, winograd_1d_step *step) {

@@ -1,0 +1,99 @@
+// The filters of Winograd's F(2x2, 3x3), packed for the block-scaled GEMM.
+//
+// Larger tiles are not scaled. Their errors are up to 1.7 times float16's on trained weights, and an output would share
+// a scale with inputs that it does not depend on. In a 2x2 tile, each output sums only those positions that come from
+// its own window.
+#include "cpu/converters/conv_scaled.h"
+#include "cpu/weight_pieces.h"
+
+#define TAPS 9
+#define SIDE 4
+// A transform mixes the taps, so the GEMM cannot tell where a large input meets a zero. The weights do not suit if more
+// than one in this many is a zero beside other taps, as in a pruned layer.
+#define WEIGHTS_PER_ZERO 64
+
+typedef struct filter_job {
+    const ferrule_device *device;
+    const cpu_conv *conv;
+    cpu_scaled_matrix layout;
+    const float *weights;
+    char *forms;
+    fr_status *failures; // for each position
+} filter_job;
+
+// The prepared bytes start with a line that says whether the weights suit. A packed form for each position follows.
+static int64_t form_at(const cpu_scaled_matrix *layout, int64_t position) {
+    return FR_ALIGNMENT + cpu_scaled_forms_bytes(layout, position);
+}
+
+static bool has_few_zeros(const float *weights, int64_t filters) {
+    int64_t found = 0;
+    for (int64_t i = 0; i < filters; i++, weights += TAPS) {
+        int zeros = 0;
+        for (int tap = 0; tap < TAPS; tap++) zeros += weights[tap] == 0;
+        if (zeros < TAPS) found += zeros;
+    }
+    return found * WEIGHTS_PER_ZERO <= filters * TAPS;
+}
+
+static fr_status pack_position(const filter_job *job, int64_t position) {
+    const int64_t K = job->conv->in_channels, count = K * job->conv->out_channels;
+    double rows[SIDE][3], factors[TAPS];
+    fr_cpu_winograd_rows(SIDE, rows);
+    for (int tap = 0; tap < TAPS; tap++) factors[tap] = rows[position / SIDE][tap / 3] * rows[position % SIDE][tap % 3];
+    float *values = fr_alloc((size_t)count, sizeof *values);
+    FR_NEED(values);
+    for (int64_t i = 0; i < count; i++) {
+        double sum = 0;
+        for (int tap = 0; tap < TAPS; tap++) sum += factors[tap] * job->weights[i * TAPS + tap];
+        values[i] = (float)sum;
+    }
+    fr_status status =
+        fr_cpu_fill_scaled_form(&job->layout, &(cpu_float_matrix){values, 0, 1, K, job->conv->fusion.scale},
+                                job->forms + form_at(&job->layout, position));
+    fr_free(values);
+    return status;
+}
+
+static void pack_task(const void *context, int64_t position, int thread) {
+    (void)thread;
+    const filter_job *job = context;
+    job->failures[position] = pack_position(job, position);
+}
+
+static fr_status fill_positions(const void *context, void *bytes) {
+    filter_job job = *(const filter_job *)context;
+    fr_status failures[CPU_SCALED_POSITIONS] = {0}, status = NULL;
+    ferrule_value *loaded;
+    FR_TRY(ferrule_weight_load(job.conv->node->inputs[1]->weight, &loaded));
+    job.weights = loaded->tensor.data;
+    job.forms = bytes;
+    job.failures = failures;
+    job.forms[0] = has_few_zeros(job.weights, job.conv->in_channels * job.conv->out_channels);
+    if (job.forms[0])
+        fr_pool_for(job.device->pool, job.device->settings->threads, CPU_SCALED_POSITIONS, pack_task, &job);
+    ferrule_value_release(loaded);
+    for (int i = 0; i < CPU_SCALED_POSITIONS; i++) {
+        if (status)
+            ferrule_status_free(failures[i]);
+        else
+            status = failures[i];
+    }
+    return status;
+}
+
+fr_status fr_cpu_prepare_scaled_winograd(cpu_lowering *lowering, const cpu_conv *conv,
+                                         const cpu_scaled_matrix **positions) {
+    *positions = NULL;
+    const filter_job job = {lowering->device, conv,
+                            fr_cpu_layer_layout(lowering, conv->node, 1, conv->in_channels, conv->out_channels)};
+    const cpu_matrix_source source = fr_cpu_filter_matrix(conv, 0);
+    const fr_key recipe = fr_cpu_matrix_recipe("scaled winograd", job.layout.format->depth, &source);
+    const void *bytes;
+    FR_TRY(fr_cpu_prepare(lowering, source.weight, fr_key_int(recipe, job.layout.format->block),
+                          form_at(&job.layout, CPU_SCALED_POSITIONS), fill_positions, &job, &bytes));
+    const char *forms = bytes;
+    if (!forms[0]) return NULL;
+    return fr_cpu_open_scaled_forms(lowering, &job.layout, forms + form_at(&job.layout, 0), CPU_SCALED_POSITIONS,
+                                    positions);
+}

@@ -53,6 +53,7 @@ typedef struct cpu_blocking {
         int64_t thread_rows;                   // with fewer for each thread, the threads divide the panels instead
         int64_t min_k, min_columns;            // a smaller dense layer does not repay the scaling of its rows
         int64_t memory_bound_rows;             // up to this many, the time goes into fetching the weights
+        int64_t min_recurrent_weights; // with fewer, scaling the state in each time step costs more than it saves
     } scaled;
     // GEMMs whose B is computed, and so is packed during the run.
     struct {

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from cpu_support import guarded
 from padded_models import HOLES, MASK, Net, Run
+from rounding_support import KERNELS, each_kernel, force, to_bits
 from support import CPU_ISAS, make_model, node, open_session, relative_error
 
 LOWEST = np.finfo(np.float32).min
@@ -14,34 +15,20 @@ NODES = [
     node("Softmax", "t", "p", axis=-1),
     node("MatMul", "p v", "y", name="sums"),
 ]
-TARGETS = [{"cpu_isa": isa} for isa in CPU_ISAS] + [{"cpu_isa": isa, "vnni": False} for isa in CPU_ISAS[1:]]
-each_target = pytest.mark.parametrize("target", TARGETS, ids=str)
 
 
-def force(session, precision):
-    names = session.choices()["layers"]
-    session.set_choices({"layers": {name: {"precision": precision, "forced": True} for name in names}})
-    return session
-
-
-def run(feed, target, precision="f16", threads=1):
-    session = force(open_session(make_model(NODES, feed, "y"), threads=threads, **target), precision)
+def run(feed, kernel, precision="f16", threads=1):
+    session = force(open_session(make_model(NODES, feed, "y"), threads=threads, **kernel), precision)
     return session.run(None, guarded(feed))[0]
 
 
-def to_float16(x):
-    """Its 11 bits, without its narrow range."""
-    fraction, exponent = np.frexp(x)
-    return np.ldexp(np.round(fraction * 2**11) / 2**11, exponent)
-
-
-def attend(feed, rounded=lambda x: x):
-    q, k, v = (rounded(feed[name].astype(np.float64)) for name in "qkv")
+def attend(feed, bits=53):
+    q, k, v = (to_bits(feed[name].astype(np.float64), bits) for name in "qkv")
     with np.errstate(invalid="ignore", over="ignore"):
         scores = q @ k.swapaxes(2, 3)
         scores = np.where(abs(feed["mask"]) > 1e30, scores.astype(np.float32) + feed["mask"], scores + feed["mask"])
         weights = np.exp(scores - scores.max(-1, keepdims=True))
-        return rounded(weights / weights.sum(-1, keepdims=True)) @ v
+        return to_bits(weights / weights.sum(-1, keepdims=True), bits) @ v
 
 
 def normal_feed(rng, rows=70, keys=300, size=64, width=64):
@@ -54,7 +41,7 @@ def normal_feed(rng, rows=70, keys=300, size=64, width=64):
 def assert_as_good_as_float16(got, feed, axis=None):
     """Over the whole result, or in each of its columns."""
     exact = attend(feed)
-    ours, theirs = (np.sqrt(np.square(y - exact).sum(axis)) for y in (got, attend(feed, to_float16)))
+    ours, theirs = (np.sqrt(np.square(y - exact).sum(axis)) for y in (got, attend(feed, 11)))
     assert (ours <= theirs * (1 if axis is None else 1.3)).all(), (ours / theirs).max()
 
 
@@ -132,15 +119,15 @@ def test_f16_is_as_accurate_as_float16_operands(case):
     rng = np.random.default_rng(list(case.encode()))
     feed = normal_feed(rng)
     CASES[case](feed, rng)
-    for target in TARGETS:
-        got = run(feed, target)
+    for kernel in KERNELS:
+        got = run(feed, kernel)
         assert_as_good_as_float16(got, feed)
         if "column" in case:
             assert_as_good_as_float16(got, feed, axis=(0, 1, 2))
 
 
-@each_target
-def test_sizes(target):
+@each_kernel
+def test_sizes(kernel):
     rng = np.random.default_rng(0)
     for rows, keys, size, width in [
         (1, 40, 9, 33),
@@ -150,28 +137,28 @@ def test_sizes(target):
         (790, 33, 3, 5),
     ]:
         feed = normal_feed(rng, rows, keys, size, width)
-        got = run(feed, target, threads=2)
+        got = run(feed, kernel, threads=2)
         assert_as_good_as_float16(got, feed)
         assert relative_error(got, attend(feed)) > 1e-5  # it was rounded
 
 
-@each_target
-def test_sums_cannot_overflow(target):
+@each_kernel
+def test_sums_cannot_overflow(kernel):
     """Parallel operands reach the bound on a sum."""
     feed = {name: np.ones_like(x) for name, x in normal_feed(np.random.default_rng(0), keys=512).items()}
     feed["k"][:, :, ::2] *= -1
     feed["q"] /= 64
-    assert relative_error(run(feed, target), attend(feed)) < 1e-4
+    assert relative_error(run(feed, kernel), attend(feed)) < 1e-4
 
 
-@each_target
+@each_kernel
 @pytest.mark.parametrize("low", [-np.inf, LOWEST])
-def test_a_masked_key_does_what_it_does_in_float32(target, low):
+def test_a_masked_key_does_what_it_does_in_float32(kernel, low):
     rng = np.random.default_rng(1)
     feed = normal_feed(rng, 40, 90, 16, 16)
     feed["mask"][:20, 50] = feed["mask"][7] = low
     model = make_model(NODES, feed, "y")
-    exact, rounded = open_session(model, **target), force(open_session(model, **target), "f16")
+    exact, rounded = open_session(model, **kernel), force(open_session(model, **kernel), "f16")
     for name, index in [("k", 3), ("k", ...), ("v", 3), ("v", ...)]:
         for strange in [1e4, 1e8, 1e30, np.inf, np.nan]:
             changed = feed | {name: feed[name].copy()}
@@ -183,12 +170,12 @@ def test_a_masked_key_does_what_it_does_in_float32(target, low):
             assert relative_error(got[0, 1], expected[0, 1]) < 3e-4
 
 
-@each_target
+@each_kernel
 @pytest.mark.parametrize("strange", [1e30, np.inf, np.nan])
-def test_a_strange_query_or_bias_spoils_only_its_row(target, strange):
+def test_a_strange_query_or_bias_spoils_only_its_row(kernel, strange):
     feed = normal_feed(np.random.default_rng(2), 40, 90, 16, 16)
     feed["q"][0, 0, 3, 2] = feed["mask"][30, 8] = strange
-    assert relative_error(run(feed, target), attend(feed)) < 3e-4
+    assert relative_error(run(feed, kernel), attend(feed)) < 3e-4
 
 
 def test_vnni_does_not_change_the_answer():
@@ -205,10 +192,10 @@ def test_the_more_precise_matmul_decides(exact):
     assert relative_error(session.run(None, feed)[0], attend(feed)) < 2e-6
 
 
-@each_target
-def test_packed_tokens(target):
+@each_kernel
+def test_packed_tokens(kernel):
     net = Net()
-    packed = Run(net, net.mean(net.encoder()), tolerance=2e-3, **target)
+    packed = Run(net, net.mean(net.encoder()), tolerance=2e-3, **kernel)
     force(packed.session, "f16")
     for mask in (MASK, HOLES):
         assert packed.live(mask=mask) == [mask.sum()]

@@ -8,9 +8,11 @@
 
 #include "base/numbers.h"
 #include "cpu/converters/converters.h"
+#include "cpu/converters/recurrent_weights.h"
 #include "cpu/kernels/recurrent.h"
 #include "cpu/layout.h"
 #include "cpu/matrix_winograd.h"
+#include "cpu/scaled_dense.h"
 
 enum { IN_X, IN_W, IN_R, IN_BIAS, IN_LENGTHS, IN_H, IN_C, IN_PEEPHOLES };
 
@@ -22,9 +24,9 @@ typedef struct row_layout {
 
 typedef struct direction {
     cpu_cell cell;
-    cpu_matrix weights;     // R; for GRU, of the update and reset gates
-    cpu_matrix new_weights; // GRU's, of the new gate
-    const float *new_bias;  // GRU's, if the reset gate scales it
+    cpu_recurrent_weights weights;     // R; for GRU, of the update and reset gates
+    cpu_recurrent_weights new_weights; // GRU's, of the new gate
+    const float *new_bias;             // GRU's, if the reset gate scales it
 } direction;
 
 typedef struct recurrent_step {
@@ -33,10 +35,11 @@ typedef struct recurrent_step {
     fr_recurrence r;
     cpu_matrix input_weights;
     cpu_winograd_gemm input_winograd;
+    cpu_scaled_matrix scaled_input_weights; // takes the place of those two if it has panels
     const float *bias;
     direction directions[2];
-    cpu_ref x, lengths;
-    int64_t x_stride;
+    cpu_ref x, lengths, workspace;
+    int64_t x_stride, thread_bytes; // the latter of the workspace, during the time steps
     row_layout gates, y, h, c, extra;
     int64_t block_rows, blocks;
     bool shares_gemms; // the weights exceed one core's L2, so all threads share each time step's GEMM
@@ -48,6 +51,7 @@ typedef struct walk {
     const cpu_context *context;
     int direction;
     int64_t first, rows;
+    char *workspace;
 } walk;
 
 static float *row_at(const walk *w, const row_layout *layout, int64_t t, int64_t row) {
@@ -55,17 +59,14 @@ static float *row_at(const walk *w, const row_layout *layout, int64_t t, int64_t
     return base ? base + t * layout->step + w->direction * layout->direction + (w->first + row) * layout->row : NULL;
 }
 
-static void add_gemm(const walk *w, const row_layout *left, const cpu_matrix *matrix, float *sums, int64_t stride,
-                     bool backwards) {
+static void add_gemm(const walk *w, const row_layout *left, const cpu_recurrent_weights *weights, float *sums,
+                     int64_t stride, bool backwards) {
     const float *rows = row_at(w, left, 0, 0);
     cpu_gemm gemm = {.M = w->rows, .a = rows, .a_stride = left->row, .c = sums, .c_stride = stride, .accumulate = true};
     if (w->step->shares_gemms)
-        fr_cpu_gemm_parallel(w->context, &gemm, matrix);
-    else if (w->rows > 1)
-        fr_cpu_gemm_panels(&gemm, matrix, 0, fr_cpu_panel_count(matrix));
+        fr_cpu_share_recurrent_product(w->context, &gemm, weights, w->workspace);
     else
-        w->step->kernels->gemv(
-            &(cpu_gemv){rows, matrix->panels, matrix->K, matrix->N, matrix->panel_width, sums, backwards});
+        fr_cpu_add_recurrent_product(&gemm, weights, backwards, w->workspace);
 }
 
 // Runs the cell at time `t`. Past a row's sequence length, its output is 0 and its state is left as it is.
@@ -104,7 +105,6 @@ static void add_new_gate(const walk *w, int64_t t, bool backwards) {
 }
 
 static void run_walks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
-    (void)thread;
     const recurrent_step *step = params;
     const fr_recurrence *r = &step->r;
     cpu_cell_fn cell = r->cell == FR_CELL_LSTM  ? step->kernels->lstm
@@ -113,6 +113,7 @@ static void run_walks(const void *params, const cpu_context *context, int64_t be
     for (int64_t item = begin; item < end; item++) {
         int64_t first = item % step->blocks * step->block_rows;
         walk w = {step, context, (int)(item / step->blocks), first, fr_min(step->block_rows, r->batch - first)};
+        if (step->thread_bytes) w.workspace = (char *)cpu_at(context, step->workspace) + thread * step->thread_bytes;
         for (int64_t i = 0; i < r->steps; i++) {
             int64_t t = r->reverse || w.direction == 1 ? r->steps - 1 - i : i;
             add_gemm(&w, &step->h, &step->directions[w.direction].weights, row_at(&w, &step->gates, t, 0),
@@ -140,7 +141,10 @@ static fr_status run(const void *params, const cpu_context *context) {
                            .c = cpu_at(context, step->gates.ref),
                            .c_stride = step->input_weights.N,
                            .bias = step->bias};
-    fr_cpu_winograd_gemm(context, &input_gemm, &step->input_weights, NULL, &step->input_winograd);
+    if (step->scaled_input_weights.words.panels)
+        fr_cpu_scaled_gemm(context, &input_gemm, &step->scaled_input_weights, NULL, cpu_at(context, step->workspace));
+    else
+        fr_cpu_winograd_gemm(context, &input_gemm, &step->input_weights, NULL, &step->input_winograd);
     int64_t walks = r->directions * step->blocks;
     enum { WEIGHT_COST = 3, GATE_COST = 4 }; // see fr_cpu_parallel
     if (step->shares_gemms)
@@ -193,10 +197,10 @@ static cpu_matrix_source rows_of(const fr_edge *edge, int64_t first, int64_t cou
     return (cpu_matrix_source){edge->weight, first * K, K, count, .transposed = true};
 }
 
-static fr_status pack_rows(cpu_lowering *lowering, const fr_edge *edge, int64_t first, int64_t count,
-                           cpu_matrix *matrix) {
-    const cpu_matrix_source source = rows_of(edge, first, count);
-    return fr_cpu_pack_weight(lowering, &source, matrix);
+static fr_status pack_rows(cpu_lowering *lowering, const recurrent_step *step, int64_t first, int64_t count,
+                           cpu_recurrent_weights *weights) {
+    const cpu_matrix_source source = rows_of(step->node->inputs[IN_R], first, count);
+    return fr_cpu_pack_recurrent_weights(lowering, step->node, &source, step->r.batch, weights);
 }
 
 static fr_status prepare_biases(cpu_lowering *lowering, recurrent_step *step) {
@@ -221,12 +225,15 @@ static fr_status prepare_weights(cpu_lowering *lowering, recurrent_step *step) {
     int64_t width = r->gates * r->hidden, main = r->cell == FR_CELL_GRU ? 2 * r->hidden : width;
     const float *peepholes = NULL;
     if (fr_node_input(node, IN_PEEPHOLES)) FR_TRY(fr_cpu_read_floats(lowering, node->inputs[IN_PEEPHOLES], &peepholes));
-    FR_TRY(pack_rows(lowering, node->inputs[IN_W], 0, r->directions * width, &step->input_weights));
+    const cpu_matrix_source source = rows_of(node->inputs[IN_W], 0, r->directions * width);
+    FR_TRY(fr_cpu_pack_int16_layer(lowering, node, &source, r->steps * r->batch, &step->scaled_input_weights));
+    step->input_weights = step->scaled_input_weights.words;
+    if (!step->input_weights.panels) FR_TRY(fr_cpu_pack_weight(lowering, &source, &step->input_weights));
     for (int i = 0; i < r->directions; i++) {
         direction *d = &step->directions[i];
         if (peepholes) d->cell.peepholes = peepholes + 3 * r->hidden * i;
-        FR_TRY(pack_rows(lowering, node->inputs[IN_R], i * width, main, &d->weights));
-        if (main < width) FR_TRY(pack_rows(lowering, node->inputs[IN_R], i * width + main, r->hidden, &d->new_weights));
+        FR_TRY(pack_rows(lowering, step, i * width, main, &d->weights));
+        if (main < width) FR_TRY(pack_rows(lowering, step, i * width + main, r->hidden, &d->new_weights));
     }
     return prepare_biases(lowering, step);
 }
@@ -261,10 +268,34 @@ static fr_status place_sequence(cpu_lowering *lowering, const recurrent_step *st
 static void share_work(recurrent_step *step, int threads) {
     const fr_recurrence *r = &step->r;
     int64_t blocks = fr_clamp(threads / r->directions, 1, fr_ceil_div(r->batch, step->input_weights.kernel->tile_rows));
-    int64_t bytes = r->gates * r->hidden * r->hidden * (int64_t)sizeof(float);
+    int64_t element_bytes = step->directions[0].weights.scaled.words.panels ? sizeof(int16_t) : sizeof(float);
+    int64_t bytes = r->gates * r->hidden * r->hidden * element_bytes;
     step->shares_gemms = threads > blocks * r->directions && bytes > step->input_weights.target->processor.l2_bytes;
     step->block_rows = step->shares_gemms ? r->batch : fr_ceil_div(r->batch, blocks);
     step->blocks = fr_ceil_div(r->batch, step->block_rows);
+}
+
+static fr_precision precision_of(const recurrent_step *step) {
+    bool is_scaled = step->scaled_input_weights.words.panels;
+    for (const direction *d = step->directions; d < step->directions + step->r.directions; d++)
+        is_scaled |= d->weights.scaled.words.panels || d->new_weights.scaled.words.panels;
+    return is_scaled ? FR_PRECISION_F16 : FR_PRECISION_UNSET;
+}
+
+// Gives the products what they need besides their weights. The input's GEMM and the time steps share one workspace.
+static fr_status plan_products(cpu_lowering *lowering, recurrent_step *step) {
+    const int64_t rows = step->r.steps * step->r.batch;
+    for (const direction *d = step->directions; d < step->directions + step->r.directions; d++)
+        step->thread_bytes =
+            fr_max(step->thread_bytes, fr_max(fr_cpu_recurrent_workspace_bytes(&d->weights, step->block_rows),
+                                              fr_cpu_recurrent_workspace_bytes(&d->new_weights, step->block_rows)));
+    int64_t bytes = lowering->threads * step->thread_bytes;
+    const cpu_matrix_source source = rows_of(step->node->inputs[IN_W], 0, step->input_weights.N);
+    if (step->scaled_input_weights.words.panels)
+        bytes = fr_max(bytes, fr_cpu_scaled_workspace_bytes(&step->scaled_input_weights, rows, lowering->threads));
+    else
+        FR_TRY(fr_cpu_plan_winograd_gemm(lowering, &source, &step->input_weights, rows, &step->input_winograd));
+    return bytes ? fr_cpu_temporary(lowering, bytes, &step->workspace) : NULL;
 }
 
 static fr_status add_step(cpu_lowering *lowering, const recurrent_step *prepared) {
@@ -280,8 +311,9 @@ static fr_status add_step(cpu_lowering *lowering, const recurrent_step *prepared
     if (has_y) FR_TRY(place_sequence(lowering, prepared, &y));
 
     double bytes = (double)size * (double)(width * (r->input + r->hidden) + fr_shape_count(&x.shape));
-    recurrent_step *step = fr_cpu_add_step(
-        lowering, &(cpu_step_info){node, "recurrent", run, sizeof *step, node->flops, bytes, .is_float_gemm = true});
+    recurrent_step *step =
+        fr_cpu_add_step(lowering, &(cpu_step_info){node, "recurrent", run, sizeof *step, node->flops, bytes,
+                                                   .is_float_gemm = true, precision_of(prepared)});
     FR_NEED(step);
     *step = *prepared;
     step->x = fr_cpu_use(lowering, &x);
@@ -306,9 +338,7 @@ static fr_status add_step(cpu_lowering *lowering, const recurrent_step *prepared
                                .direction = r->gates * r->hidden,
                                .row = r->batch_first ? r->steps * width : width};
     FR_TRY(fr_shape_check(&(fr_shape){2, {r->steps * r->batch, width}}));
-    const cpu_matrix_source source = rows_of(node->inputs[IN_W], 0, width);
-    FR_TRY(
-        fr_cpu_plan_winograd_gemm(lowering, &source, &step->input_weights, r->steps * r->batch, &step->input_winograd));
+    FR_TRY(plan_products(lowering, step));
     return fr_cpu_temporary(lowering, r->steps * r->batch * width * size, &step->gates.ref);
 }
 

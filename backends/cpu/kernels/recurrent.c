@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "cpu/kernels/gemm.h"
+#include "cpu/kernels/recurrent_int16.h"
 #include "cpu/kernels/tiles.h"
 #include "cpu/vector/functions.h"
 
@@ -22,7 +23,7 @@ VEC_INLINE vec in_order(vec sum) {
 VEC_INLINE void add_panel(const cpu_gemv *p, int64_t first, int vectors, bool backwards) {
     const int ways = SUMS / vectors;
     const int64_t width = vectors * VEC_LANES, K = p->K, step = backwards ? -1 : 1;
-    const float *panel = p->panels + first * K, *x = p->x;
+    const float *panel = (const float *)p->panels + first * K, *x = p->x;
     vec sums[SUMS] = {0};
     // Another core may have written the sums so far.
     for (int64_t i = 0; i < width; i += LINE_FLOATS) vec_prefetch_l1((uintptr_t)(p->y + first) + i * sizeof(float));
@@ -152,4 +153,4 @@ DEFINE_CELL(gru)
 DEFINE_CELL(lstm)
 DEFINE_CELL(gru_reset)
 
-const cpu_recurrent_kernels CPU_KERNELS(recurrent) = {gemv, rnn, gru, lstm, gru_reset};
+const cpu_recurrent_kernels CPU_KERNELS(recurrent) = {gemv, int16_gemv, vnni_gemv, rnn, gru, lstm, gru_reset};

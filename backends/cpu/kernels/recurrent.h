@@ -27,9 +27,9 @@ typedef struct cpu_cell_row {
     float *y;           // gets the new `h`
 } cpu_cell_row;
 
-// y += x * matrix, where the matrix is float32 panels as in matrix.h.
+// y += x * matrix. The operands are floats and the panels of matrix.h, or are scaled as in scaled.h.
 typedef struct cpu_gemv {
-    const float *x, *panels;
+    const void *x, *panels;
     int64_t K, N, panel_width;
     float *y;
     // Reads the matrix from its end. Callers alternate this, so that each time step starts on the part that the last
@@ -41,6 +41,8 @@ typedef void (*cpu_cell_fn)(const cpu_cell *cell, const cpu_cell_row *row);
 
 typedef struct cpu_recurrent_kernels {
     void (*gemv)(const cpu_gemv *args);
+    // These two leave out the remainders of x and the outliers of the matrix. The second needs VNNI.
+    void (*int16_gemv)(const cpu_gemv *args), (*vnni_gemv)(const cpu_gemv *args);
     cpu_cell_fn rnn, gru, lstm;
     // Puts the state, scaled by the reset gate, in `extra`.
     cpu_cell_fn gru_reset;

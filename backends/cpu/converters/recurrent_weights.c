@@ -1,0 +1,76 @@
+#include "cpu/converters/recurrent_weights.h"
+
+#include <string.h>
+
+#include "cpu/kernels/recurrent.h"
+#include "cpu/scaled_dense.h"
+
+fr_status fr_cpu_pack_recurrent_weights(cpu_lowering *lowering, const fr_node *layer, const cpu_matrix_source *source,
+                                        int64_t batch, cpu_recurrent_weights *weights) {
+    *weights = (cpu_recurrent_weights){0};
+    if (layer->choice.is_forced || source->K * source->N >= lowering->target->blocking->scaled.min_recurrent_weights)
+        FR_TRY(fr_cpu_pack_int16_layer(lowering, layer, source, batch, &weights->scaled));
+    return weights->scaled.words.panels ? NULL : fr_cpu_pack_weight(lowering, source, &weights->floats);
+}
+
+// It holds the scaled rows and then room for their remainders, or is a thread's part of fr_cpu_scaled_gemm's.
+int64_t fr_cpu_recurrent_workspace_bytes(const cpu_recurrent_weights *weights, int64_t rows) {
+    const cpu_scaled_matrix *matrix = &weights->scaled;
+    if (!matrix->words.panels) return 0;
+    const int64_t own = rows * (cpu_scaled_run_words(matrix) + matrix->run_length) * (int64_t)sizeof(float);
+    return fr_round_up(fr_max(own, fr_cpu_scaled_workspace_bytes(matrix, rows, 1)), FR_ALIGNMENT);
+}
+
+static bool has_remainder(const cpu_scaled_matrix *matrix, const uint32_t *row) {
+    for (int64_t k = 0; k < matrix->run_length; k += matrix->format->block) {
+        cpu_block_header header;
+        memcpy(&header, row, sizeof header);
+        if (header.remainder) return true;
+        row += CPU_HEADER_WORDS + matrix->format->block / matrix->format->depth;
+    }
+    return false;
+}
+
+static void add_scaled_product(cpu_gemm gemm, const cpu_scaled_matrix *matrix, bool backwards, uint32_t *rows) {
+    const cpu_matrix *words = &matrix->words;
+    const int64_t stride = cpu_scaled_run_words(matrix);
+    fr_cpu_scale_rows(matrix, (cpu_scaling){.count = gemm.M,
+                                            .source = gemm.a,
+                                            .source_stride = gemm.a_stride,
+                                            .target = rows,
+                                            .remainders = (float *)rows + gemm.M * stride});
+    if (gemm.M > 1 || has_remainder(matrix, rows)) {
+        gemm.a = (const float *)rows;
+        gemm.a_stride = stride;
+        fr_cpu_scaled_panels(&gemm, matrix, 0, fr_cpu_panel_count(words));
+        return;
+    }
+    const cpu_recurrent_kernels *kernels = words->target->isa.recurrent;
+    const bool has_vnni = words->kernel->needs & (CPU_HAS_AVX512_VNNI | CPU_HAS_AVX_VNNI);
+    (has_vnni ? kernels->vnni_gemv : kernels->int16_gemv)(
+        &(cpu_gemv){rows, words->panels, matrix->run_length, words->N, words->panel_width, gemm.c, backwards});
+    for (int64_t i = 0; i < matrix->outlier_count; i++) {
+        const cpu_scaled_outlier *outlier = &matrix->outliers[i];
+        gemm.c[outlier->n] += gemm.a[outlier->k] * matrix->factors[outlier->k] * outlier->value;
+    }
+}
+
+void fr_cpu_add_recurrent_product(const cpu_gemm *gemm, const cpu_recurrent_weights *weights, bool backwards,
+                                  void *workspace) {
+    const cpu_matrix *matrix = &weights->floats;
+    if (weights->scaled.words.panels)
+        add_scaled_product(*gemm, &weights->scaled, backwards, workspace);
+    else if (gemm->M > 1)
+        fr_cpu_gemm_panels(gemm, matrix, 0, fr_cpu_panel_count(matrix));
+    else
+        matrix->target->isa.recurrent->gemv(
+            &(cpu_gemv){gemm->a, matrix->panels, matrix->K, matrix->N, matrix->panel_width, gemm->c, backwards});
+}
+
+void fr_cpu_share_recurrent_product(const cpu_context *context, const cpu_gemm *gemm,
+                                    const cpu_recurrent_weights *weights, void *workspaces) {
+    if (weights->scaled.words.panels)
+        fr_cpu_scaled_gemm(context, gemm, &weights->scaled, NULL, workspaces);
+    else
+        fr_cpu_gemm_parallel(context, gemm, &weights->floats);
+}

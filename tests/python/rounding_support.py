@@ -1,0 +1,23 @@
+"""What the tests of `cpu`'s lower precisions share."""
+
+import numpy as np
+import pytest
+from support import CPU_ISAS
+
+# The options that select each set of kernels.
+KERNELS = [{"cpu_isa": isa} for isa in CPU_ISAS]
+KERNELS += [{"cpu_isa": isa, "vnni": False} for isa in CPU_ISAS if isa.startswith("avx")]
+each_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=str)
+
+
+def force(session, precision):
+    """Makes every layer round as the precision says, whether or not that is faster at its size."""
+    names = session.choices()["layers"]
+    session.set_choices({"layers": {name: {"precision": precision, "forced": True} for name in names}})
+    return session
+
+
+def to_bits(x, bits):
+    """Rounds to a significand of this many bits: 11 for float16, without its narrow range, or 8 for bfloat16."""
+    fraction, exponent = np.frexp(x)
+    return np.ldexp(np.round(fraction * 2**bits) / 2**bits, exponent)

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "cpu/kernels/scaled_int16.h"
+#include "cpu/vector/functions.h"
 
 // A block's largest weight is an outlier above this many times the mean magnitude of the others that are not 0, if
 // there are enough of those to judge by. Trained layers have up to one such weight in 2000.
@@ -14,6 +15,9 @@
 // A weight that rounds to less than this is faint: its error is over 40 times float16's. Where three quarters of a
 // block are faint, the rest are outliers.
 #define FAINT 32
+// This share of the errors so far moves the threshold between two integers, by less than would change a whole number.
+#define FEEDBACK 0.25f
+#define MAX_SHIFT 0.45f
 
 VEC_INLINE vec one_if(vec_mask mask) {
     return vec_select(mask, vec_splat(1), vec_zero());
@@ -57,11 +61,15 @@ static bool take_all_outliers(const cpu_column_block *block, const column_sizes 
     return true;
 }
 
-// For the same reason, only 0 is rounded to 0.
-VEC_INLINE ivec round_weights(vec x, vec multiplier, vec *faint) {
-    vec is_other = one_if(vec_less(vec_zero(), vec_abs(x))), size = vec_max(vec_abs(x) * multiplier, is_other);
-    *faint += vec_select(vec_less(size, vec_splat(FAINT)), is_other, vec_zero());
-    return vec_to_int(vec_with_sign(size, x));
+// For the same reason, only 0 is rounded to 0. Inputs often have a large mean, as after a ReLU, which multiplies the
+// sum of a block's errors. So near-ties are rounded against `excess`, that sum so far.
+VEC_INLINE ivec round_weights(vec x, vec multiplier, vec *faint, vec *excess) {
+    const vec is_other = one_if(vec_less(vec_zero(), vec_abs(x))), exact = x * multiplier;
+    const vec shift = vec_clamp(*excess * FEEDBACK, vec_splat(-MAX_SHIFT), vec_splat(MAX_SHIFT));
+    const vec rounded = vec_with_sign(vec_max(vec_abs(vec_round(exact - shift)), is_other), x);
+    *faint += vec_select(vec_less(vec_abs(exact), vec_splat(FAINT)), is_other, vec_zero());
+    *excess += rounded - exact;
+    return vec_to_int(rounded);
 }
 
 // Stores the block's words, and counts its faint weights. Returns what it multiplied each column by.
@@ -69,7 +77,7 @@ static vec store_words(const cpu_column_block *block, vec largest, vec *faint) {
     const int64_t length = block->length;
     const float *values = block->values;
     const vec inverse = 1 / vec_max(largest, vec_splat(MIN_LARGEST));
-    vec squares[2] = {0}, counts[2] = {0};
+    vec squares[2] = {0}, counts[2] = {0}, excesses[2] = {0};
     for (int64_t k = 0; k < length; k += 2) {
         vec first = vec_load(values + k * VEC_LANES) * inverse;
         vec second = k + 1 < length ? vec_load(values + (k + 1) * VEC_LANES) * inverse : vec_zero();
@@ -81,8 +89,9 @@ static vec store_words(const cpu_column_block *block, vec largest, vec *faint) {
     uint32_t *row = block->target + CPU_PANEL_HEADERS * width;
     for (int64_t k = 0; k < length; k += 2, row += width) {
         vec second = k + 1 < length ? vec_load(values + (k + 1) * VEC_LANES) : vec_zero();
-        uvec_store(row, join_pairs(round_weights(vec_load(values + k * VEC_LANES), multiplier, &counts[0]),
-                                   round_weights(second, multiplier, &counts[1])));
+        uvec_store(row,
+                   join_pairs(round_weights(vec_load(values + k * VEC_LANES), multiplier, &counts[0], &excesses[0]),
+                              round_weights(second, multiplier, &counts[1], &excesses[1])));
     }
     *faint = counts[0] + counts[1];
     return multiplier;

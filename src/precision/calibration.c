@@ -40,6 +40,7 @@ typedef struct check {
 
 typedef struct check_result {
     double typical, largest;
+    const char *reshaped;
 } check_result;
 
 static fr_status open_trial(const check *work, unsigned kinds, ferrule_session **trial) {
@@ -65,8 +66,11 @@ static fr_status measure(const check *work, unsigned kinds, check_result *result
     for (size_t i = 0; !status && i < work->samples.count; i++) {
         status = fr_harness_compare(work->harness, trial, work->samples.items[i], work->differences);
         double error = 0;
-        for (size_t output = 0; !status && output < work->harness->output_count; output++)
+        for (size_t output = 0; !status && output < work->harness->output_count; output++) {
             error = fmax(error, work->differences[output].error);
+            if (work->differences[output].is_reshaped)
+                result->reshaped = work->harness->session->model->outputs.items[output].name;
+        }
         result->typical += fmin(error, 1) / (double)work->samples.count; // so that no one sample decides
         result->largest = fmax(result->largest, error);
     }
@@ -91,6 +95,7 @@ static fr_status run_check(const check *work, fr_checked_calibration *result) {
         with = without;
     }
     result->error = with.largest;
+    result->reshaped = with.reshaped;
     result->compared = work->samples.count;
     return NULL;
 }

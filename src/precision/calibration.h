@@ -7,9 +7,10 @@
 
 typedef struct fr_checked_calibration {
     fr_ranges *ranges;
-    unsigned kinds; // the fr_calibrated_kind flags that passed the check
-    double error;   // the largest on the samples of the check, with those kinds; NAN if nothing was compared
-    size_t compared;
+    unsigned kinds;       // the fr_calibrated_kind flags that passed the check
+    double error;         // the largest on the samples of the check, with those kinds; NAN if nothing was compared
+    size_t compared;      // samples
+    const char *reshaped; // NULL, or an output whose shape changed
 } fr_checked_calibration;
 
 // Marks a quarter of the samples as held back, and at least one if there are two.

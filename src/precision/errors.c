@@ -125,16 +125,32 @@ double fr_quantile(double *values, size_t count, double share) {
     return values[(size_t)(share * (double)(count - 1))];
 }
 
-// Errors are taken to be log-normal above their median. Those below it are left out of the spread, since an input with
-// an unusually small error says nothing of large ones.
-double fr_budget_needed(double *errors, size_t count, size_t held_back) {
-    // A calibrated layer clips what is outside the ranges that it has seen, and only held-back samples show that.
-    double unseen = held_back ? fr_quantile(errors, held_back, 0.5) : 0;
-    double median = fr_quantile(errors, count, 0.5), largest = errors[count - 1];
-    if (median == 0 || isinf(largest)) return largest * ALLOWANCE;
+// The standard deviation of log(error), from the errors above the median alone. An input with an unusually small error
+// says nothing of large ones.
+static double upper_spread(double *errors, size_t count) {
+    double median = fr_quantile(errors, count, 0.5);
     double squares = USUAL_SPREAD_WEIGHT * USUAL_SPREAD * USUAL_SPREAD, weight = USUAL_SPREAD_WEIGHT;
     for (size_t i = (count + 1) / 2; i < count; i++, weight++) squares += pow(log(errors[i] / median), 2);
-    // The fewer the samples, the less sure the median and the spread are.
-    double deviations = 3 + 4 / sqrt((double)count);
-    return fmax(largest, fmax(median, unseen) * exp(deviations * sqrt(squares / weight)) / ALLOWANCE);
+    return sqrt(squares / weight);
+}
+
+// A calibrated layer clips what is outside the ranges that it has seen, so it does better on the calibration's own
+// samples than it will later. This scales their errors up to the level of the held-back ones.
+static void allow_for_clipping(double *errors, size_t count, size_t held_back) {
+    if (!held_back || held_back == count) return;
+    double unseen = fr_quantile(errors, held_back, 0.5), seen = fr_quantile(errors + held_back, count - held_back, 0.5);
+    for (size_t i = held_back; i < count && seen > 0 && unseen > seen; i++) errors[i] *= unseen / seen;
+}
+
+// Errors are taken to be log-normal. The fewer the samples, the less sure the median and the spread are. Errors that
+// fall into clusters far apart would give an absurd spread, so the margin over the largest has a limit.
+double fr_budget_needed(double *errors, size_t count, size_t held_back) {
+    double largest = 0, root = sqrt((double)count);
+    for (size_t i = 0; i < count; i++) largest = fmax(largest, errors[i]);
+    if (isinf(largest)) return largest;
+    allow_for_clipping(errors, count, held_back);
+    double median = fr_quantile(errors, count, 0.5), limit = largest * (1 + 8 / root);
+    if (median == 0) return limit;
+    double unlikely = median * exp((3 + 4 / root) * upper_spread(errors, count));
+    return fmin(fmax(largest, unlikely / ALLOWANCE), limit);
 }

@@ -25,7 +25,7 @@ typedef struct fr_difference {
 fr_difference fr_difference_between(const ferrule_value *got, const ferrule_value *expected);
 
 // The smallest budget that these errors fit. Each must be within it, and an input that is like the samples must be very
-// unlikely to exceed 1.5 times it. The first `held_back` are of samples that the calibration never saw. It reorders
+// unlikely to exceed 1.5 times it. The first `held_back` are of samples that the calibration never saw. It changes
 // them.
 double fr_budget_needed(double *errors, size_t count, size_t held_back);
 

@@ -29,6 +29,13 @@ static fr_status screen_model(const fr_harness *harness) {
                     random->name, random->op_type);
 }
 
+fr_status fr_reshaped_error(const char *output) {
+    return fr_error(FERRULE_UNSUPPORTED,
+                    "output '%s' cannot be compared, because its shape changes with the layers' rounding; the option "
+                    "outputs can leave it out",
+                    output);
+}
+
 // How many samples give each fr_output_kind for one output.
 typedef struct census {
     size_t of[FR_OUTPUT_HAS_NAN + 1];

@@ -12,6 +12,9 @@
 fr_status fr_screen(fr_harness *harness, const fr_groups *groups, const fr_samples *samples, double max_error,
                     fr_sample_list *usable);
 
+// Refuses a search because rounding changed the shape of this output.
+fr_status fr_reshaped_error(const char *output);
+
 // Whether any layer of the session is on a device that takes a precision for each layer.
 bool fr_takes_choices(const fr_program *program);
 

@@ -228,6 +228,7 @@ static fr_status lay_out_path(search *work) {
     fr_groups *groups = &work->groups;
     fr_checked_calibration checked;
     FR_TRY(fr_calibrate(harness, &work->samples, &(fr_choices){0}, FR_PRECISION_INT8, 22, &checked));
+    if (checked.reshaped) return fr_reshaped_error(checked.reshaped);
     FR_TRY(fr_join_fused_groups(harness, groups, work->samples.items[0]));
     FR_TRY(fr_calibrate_groups(harness, groups, checked.ranges, checked.kinds));
     fr_harness_begin_stage(harness, "timing the layers", 30);

@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "precision/screening.h"
+
 #define MOST_PROBES 8
 
 // What measuring each method may cost, in float32 operations; see fr_harness. Errors of int8 decide the most.
@@ -17,12 +19,7 @@ fr_status fr_measure_error(fr_harness *harness, ferrule_session *trial, fr_sampl
     *error = 0;
     for (size_t i = 0; i < harness->output_count; i++) {
         *error = fmax(*error, differences[i].error);
-        if (!differences[i].is_reshaped) continue;
-        return fr_error(
-            FERRULE_UNSUPPORTED,
-            "output '%s' cannot be compared, because its shape changes with the layers' rounding; the option "
-            "outputs can leave it out",
-            harness->session->model->outputs.items[i].name);
+        if (differences[i].is_reshaped) return fr_reshaped_error(harness->session->model->outputs.items[i].name);
     }
     return NULL;
 }

@@ -1,6 +1,7 @@
 // The public calibrator: it collects samples, runs a calibration or a search on them, and has the session adopt the
 // result.
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/float_mode.h"
 #include "ferrule/precision.h"
@@ -109,6 +110,24 @@ static fr_status record(ferrule_calibrator *calibrator, const fr_sample_inputs *
     return status;
 }
 
+static int compare_numbers(const void *a, const void *b) {
+    size_t x = (*(fr_sample_inputs *const *)a)->number, y = (*(fr_sample_inputs *const *)b)->number;
+    return (x > y) - (x < y);
+}
+
+// In the order in which they came, so that the profiles are those that running them would give.
+static fr_status record_kept(ferrule_calibrator *calibrator) {
+    const fr_sample_list *kept = &calibrator->samples.kept;
+    fr_sample_inputs **sorted = fr_alloc(kept->count, sizeof *sorted);
+    FR_NEED(sorted);
+    for (size_t i = 0; i < kept->count; i++) sorted[i] = kept->items[i];
+    qsort(sorted, kept->count, sizeof *sorted, compare_numbers);
+    fr_status status = NULL;
+    for (size_t i = 0; !status && i < kept->count; i++) status = record(calibrator, sorted[i]);
+    fr_free(sorted);
+    return status;
+}
+
 static fr_status add_feeds(ferrule_calibrator *calibrator, ferrule_value *const *feeds) {
     const fr_model *model = calibrator->session->model;
     for (size_t i = 0; i < model->inputs.count; i++)
@@ -170,7 +189,7 @@ static fr_status run(ferrule_calibrator *calibrator, ferrule_progress_fn progres
     // The last call comes while a callback that cancels can still leave the session as it was.
     if (progress && harness.stage) progress(context, 100, 100, harness.stage);
     FR_TRY(fr_stop_check(harness.stop));
-    for (size_t i = 0; i < samples->count; i++) FR_TRY(record(calibrator, samples->items[i]));
+    FR_TRY(record_kept(calibrator));
     return changes ? fr_session_adopt(calibrator->session, choices) : NULL;
 }
 

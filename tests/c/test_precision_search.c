@@ -207,7 +207,7 @@ static void a_failed_allocation_changes_nothing(void **state) {
     (void)state;
     for (int searches = 0; searches < 2; searches++) {
         int failures = 0;
-        for (int64_t count = 0, finished = false; !finished; count += 1 + count / 12) {
+        for (int64_t count = 0, finished = false; !finished; count += 1 + count / 50) {
             ferrule_session *session = open_digits();
             char *before;
             assert_ok(ferrule_session_choices(session, &before));

@@ -82,7 +82,7 @@ def test_a_value_that_is_never_finite_gets_no_calibration():
 def test_feeds_that_only_show_shapes_calibrate_nothing():
     session = calibrated([{"x": np.zeros((1, 16, 12, 12), np.float32)}, {"x": np.ones((4, 16, 12, 12), np.float32)}])
     assert not calibration(session)
-    assert session.profiles()["inputs"][0]["x"]["max"] == [4, 16, 12, 12]
+    assert session.profiles()["inputs"][-1]["x"]["max"] == [4, 16, 12, 12]
 
 
 def test_one_sample_calibrates_with_a_warning(caplog):

@@ -143,7 +143,7 @@ def test_feeds_may_come_from_a_generator_that_reuses_its_buffer():
     counts = session.build(generate(), max_error=1e-2)["samples"]
     assert (counts["given"], counts["distinct"], counts["compared"]) == (8, 6, 5)
     plain.build(generate())
-    assert session.profiles()["inputs"][0] == plain.profiles()["inputs"][0]
+    assert session.profiles() == plain.profiles()
     assert session.stats()["compiles"] == 2
 
 
@@ -152,7 +152,7 @@ def test_the_samples_that_are_kept_are_bounded():
     samples = [*({"x": np.float32(i) + random(1, WIDTH)} for i in range(1100)), *feeds(1, rows=2)]
     counts = session.build(samples, max_error=1e-2)["samples"]
     assert (counts["given"], counts["distinct"]) == (1101, 1024)
-    assert session.profiles()["inputs"][0]["x"]["max"] == [2, WIDTH]
+    assert session.profiles()["inputs"][-1]["x"]["max"] == [2, WIDTH]
 
 
 def test_a_model_with_no_layers_has_nothing_to_choose(capsys):

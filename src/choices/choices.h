@@ -18,7 +18,7 @@ bool fr_node_can_be_layer(const fr_node *node);
 typedef struct fr_layers {
     fr_graph
         *graph; // a copy of the model's with types, hints of shapes and flops, whose nodes and edges keep their ids
-    fr_node_list nodes; // those of it and of its bodies that multiply float32, in the model's order
+    fr_node_list nodes; // those of it and of its bodies that multiply floats of up to 32 bits, in the model's order
 } fr_layers;
 
 // `model` is the graph as it was loaded. Free the result even on failure.

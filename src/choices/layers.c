@@ -30,11 +30,16 @@ bool fr_node_can_be_layer(const fr_node *node) {
     }
 }
 
+// A backend may widen 16-bit floats, and their products then follow the choices too.
+static bool may_multiply_in_float32(ferrule_dtype dtype) {
+    return !dtype || dtype == FERRULE_FLOAT32 || dtype == FERRULE_FLOAT16 || dtype == FERRULE_BFLOAT16;
+}
+
 static fr_status add_layers(const fr_graph *graph, fr_node_list *nodes) {
     for (size_t index = 0; index < graph->nodes.count; index++) {
         fr_node *node = graph->nodes.items[index];
         const fr_edge *operand = fr_node_input(node, 0);
-        if (fr_node_can_be_layer(node) && operand && (operand->type.dtype == FERRULE_FLOAT32 || !operand->type.dtype))
+        if (fr_node_can_be_layer(node) && operand && may_multiply_in_float32(operand->type.dtype))
             FR_NEED(FR_PUSH(NULL, *nodes, node));
         for (int i = 0; i < node->attribute_count; i++)
             if (fr_body_at(node, i)) FR_TRY(add_layers(fr_body_at(node, i), nodes));

@@ -1,8 +1,10 @@
 #include "precision/errors.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/numbers.h"
 #include "graph/element.h"
 
 // Masks fill with -10000 or less. Elements of at least this size are taken for fills if the others are FILL_GAP times
@@ -36,9 +38,11 @@ fr_output_kind fr_output_kind_of(const ferrule_value *expected) {
     return kind;
 }
 
-// The wide type has room for the squares of float64 numbers.
+// Sums of squares, in units of 2^exponent so that they neither overflow nor underflow.
 typedef struct sums {
-    long double differences, sizes; // of squares
+    int exponent;
+    double unit, inverse; // 2^exponent, or 0 before any element that is not zero
+    double differences, sizes;
     int64_t count;
 } sums;
 
@@ -48,15 +52,27 @@ typedef struct tally {
     fr_difference found;
 } tally;
 
+static void raise_unit(sums *part, double size) {
+    int exponent = (int)fr_clamp(ilogb(size) + 1, DBL_MIN_EXP, DBL_MAX_EXP - 2);
+    part->differences = ldexp(part->differences, 2 * (part->exponent - exponent));
+    part->sizes = ldexp(part->sizes, 2 * (part->exponent - exponent));
+    part->exponent = exponent;
+    part->unit = ldexp(1, exponent);
+    part->inverse = 1 / part->unit;
+}
+
 static void add_floats(tally *total, const fr_tensor *got, const fr_tensor *expected) {
     for (int64_t i = 0, count = fr_shape_count(&got->shape); i < count; i++) {
-        long double x = real_at(got, i), y = real_at(expected, i);
+        double x = real_at(got, i), y = real_at(expected, i);
         if (!isfinite(x) || !isfinite(y)) {
             if (x != y && !(isnan(x) && isnan(y))) total->found.error = INFINITY;
             continue;
         }
-        sums *part = fabsl(y) < SMALLEST_FILL ? &total->small : &total->large;
-        if (part == &total->large) total->least_large = fmin(total->least_large, fabs((double)y));
+        sums *part = fabs(y) < SMALLEST_FILL ? &total->small : &total->large;
+        if (part == &total->large) total->least_large = fmin(total->least_large, fabs(y));
+        if (fabs(x) > part->unit || fabs(y) > part->unit) raise_unit(part, fmax(fabs(x), fabs(y)));
+        x *= part->inverse;
+        y *= part->inverse;
         part->differences += (x - y) * (x - y);
         part->sizes += y * y;
         part->count++;
@@ -90,18 +106,25 @@ static void add_values(tally *total, const ferrule_value *got, const ferrule_val
     }
 }
 
-static double ratio_of_norms(long double differences, long double sizes) {
-    if (differences == 0) return 0;
-    return sizes > 0 ? (double)sqrtl(differences / sizes) : INFINITY;
+static double ratio_of_norms(sums part) {
+    if (part.differences == 0) return 0;
+    return part.sizes > 0 ? sqrt(part.differences / part.sizes) : INFINITY;
+}
+
+static sums together(sums a, sums b) {
+    if (a.unit < b.unit) return together(b, a);
+    a.differences += ldexp(b.differences, 2 * (b.exponent - a.exponent));
+    a.sizes += ldexp(b.sizes, 2 * (b.exponent - a.exponent));
+    return a;
 }
 
 fr_difference fr_difference_between(const ferrule_value *got, const ferrule_value *expected) {
     tally total = {.least_large = INFINITY};
     add_values(&total, got, expected);
-    const sums small = total.small, large = total.large;
-    double error = ratio_of_norms(small.differences + large.differences, small.sizes + large.sizes);
-    if (small.sizes > 0 && total.least_large > FILL_GAP * sqrtl(small.sizes / (long double)small.count))
-        error = fmax(error, ratio_of_norms(small.differences, small.sizes));
+    const sums small = total.small;
+    double error = ratio_of_norms(together(small, total.large));
+    if (small.sizes > 0 && total.least_large > FILL_GAP * small.unit * sqrt(small.sizes / (double)small.count))
+        error = fmax(error, ratio_of_norms(small));
     total.found.error = fmax(total.found.error, error);
     return total.found;
 }

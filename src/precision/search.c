@@ -15,6 +15,8 @@
 #define NEGLIGIBLE_SHARE 0.2
 // This many points are guessed from the predictions. Bisection takes over after that.
 #define MOST_GUESSES 4
+// A point whose error is further than this from its prediction says little about the other points.
+#define LARGEST_SCALE 20
 // Points that differ by less than this share of float32's time are not told apart.
 #define RESOLUTION 0.004
 // The point that was found is timed against those that end this many equal parts of the path's gain.
@@ -71,7 +73,7 @@ static fr_status find_point(search *work, size_t end, double budget, size_t *poi
         double needed;
         FR_TRY(budget_needed_at(work, guess, &needed));
         *(needed <= budget ? &fits : &end) = guess;
-        scale = needed / sqrt(points[guess].squared_error);
+        scale = fmin(needed / sqrt(points[guess].squared_error), LARGEST_SCALE);
         // The next move alone is expected to take it over the budget.
         if (fits == guess && fits + 1 < end && scale * sqrt(points[fits + 1].squared_error) > budget) break;
         fr_harness_advance(work->harness, round + 1, round + 3);

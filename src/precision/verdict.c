@@ -104,7 +104,7 @@ static void add_layer(fr_text *text, const fr_layer_verdict *layer, size_t width
 
 static void add_layers(fr_text *text, const fr_verdict *verdict) {
     if (!verdict->layer_count) {
-        fr_text_add(text, "The model has no layer that multiplies float32, so there is nothing to choose.\n");
+        fr_text_add(text, "The model has no float matrix product or convolution, so there is nothing to choose.\n");
         return;
     }
     size_t width = strlen("Layer"), counts[FR_PRECISION_COUNT] = {0};

@@ -32,7 +32,7 @@ static void the_error_is_a_ratio_of_norms(void **state) {
 
 static void the_fill_of_a_mask_hides_no_error(void **state) {
     (void)state;
-    static const double fills[] = {-INFINITY, -3.4e38, -1e9, -1e4};
+    static const double fills[] = {-INFINITY, -1.7e308, -3.4e38, -1e9, -1e4};
     for (size_t i = 0; i < FR_COUNT_OF(fills); i++)
         assert_float_equal(ERROR_OF(3, NUMBERS(3, fills[i], 4.5), NUMBERS(3, fills[i], 4)), 0.1, 1e-6);
     // Large values with no such gap below them are ordinary ones.

@@ -74,6 +74,14 @@ def test_the_budget_is_kept(budget, precision, tmp_path):
     assert session.choices() == choices
 
 
+def test_the_layers_of_a_float16_model_are_chosen_too():
+    weights = {name: array.astype(np.float16) for name, array in WEIGHTS.items()}
+    model = make_model(CHAIN, {"x": (np.float16, ["rows", WIDTH])}, "y", weights)
+    session, samples = open_session(model, precision="int8"), [{"x": feed["x"].astype(np.float16)} for feed in feeds()]
+    assert list(precisions(session.build(samples, max_error=2e-3))) == ["first", "second"]
+    assert error(session.run(None, samples[0])[0].astype(float), exact(samples[0])) <= 3e-3
+
+
 def test_a_layer_whose_output_cancels_stays_precise():
     """The second output is the small difference of two large products."""
     twin = WEIGHTS["w2"] + 1e-4 * WEIGHTS["w0"]

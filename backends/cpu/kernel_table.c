@@ -17,6 +17,8 @@
     X(CPU_S16_S16_WINOGRAD, 4,  scaled_gemm,  s16_winograd,  5, 4,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
     X(CPU_S16_S16,          4,  scaled_gemm,  s16_vnni,      6, 4,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
     X(CPU_S16_S16,          4,  scaled_gemm,  s16,           6, 4,  avx512,   CPU_HAS_AVX512)                       \
+    X(CPU_S8_S8,            4,  scaled_gemm,  s8_dot,        6, 4,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
+    X(CPU_S8_S8,            4,  scaled_gemm,  s8_sets,       3, 4,  avx512,   CPU_HAS_AVX512)                       \
     X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    4, 4,  avx512,   CPU_HAS_AVX512)                       \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_dot,    6, 2,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_pairs,  6, 2,  avx512,   CPU_HAS_AVX512)                       \
@@ -29,6 +31,8 @@
     X(CPU_F32_BF16,         2,  gemm,         gemm_bf16,     4, 3,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_S16_S16,          4,  scaled_gemm,  s16_vnni,      6, 2,  avx2,     CPU_HAS_AVX2 | CPU_HAS_AVX_VNNI)      \
     X(CPU_S16_S16,          4,  scaled_gemm,  s16,           6, 2,  avx2,     CPU_HAS_AVX2)                         \
+    X(CPU_S8_S8,            4,  scaled_gemm,  s8_dot,        6, 2,  avx2,     CPU_HAS_AVX2 | CPU_HAS_AVX_VNNI)      \
+    X(CPU_S8_S8,            4,  scaled_gemm,  s8_sets,       3, 2,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    2, 3,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_dot,    4, 2,  avx2,     CPU_HAS_AVX2 | CPU_HAS_AVX_VNNI)      \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_pairs,  4, 2,  avx2,     CPU_HAS_AVX2)                         \
@@ -43,6 +47,8 @@
     X(CPU_F32_F16,          2,  gemm,         gemm_f16,      6, 4,  neon,     CPU_HAS_NEON)                         \
     X(CPU_F32_BF16,         2,  gemm,         gemm_bf16,     6, 4,  neon,     CPU_HAS_NEON)                         \
     X(CPU_S16_S16,          4,  scaled_gemm,  s16,           6, 4,  neon,     CPU_HAS_NEON)                         \
+    X(CPU_S8_S8,            4,  scaled_gemm,  s8_dot,        4, 4,  neon,     CPU_HAS_NEON | CPU_HAS_NEON_DOT)      \
+    X(CPU_S8_S8,            4,  scaled_gemm,  s8_sets,       4, 4,  neon,     CPU_HAS_NEON)                         \
     X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    4, 4,  neon,     CPU_HAS_NEON)                         \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_dot,    4, 2,  neon,     CPU_HAS_NEON | CPU_HAS_NEON_DOT)      \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_widen,  4, 2,  neon,     CPU_HAS_NEON)                         \
@@ -60,6 +66,7 @@
     NATIVE_MICROKERNELS(X)                                                                                          \
     X(CPU_F32_F32,          4,  gemm,         gemm_f32,      4, 3,  portable, 0)                                    \
     X(CPU_S16_S16,          4,  scaled_gemm,  s16,           6, 2,  portable, 0)                                    \
+    X(CPU_S8_S8,            4,  scaled_gemm,  s8_words,      3, 2,  portable, 0)                                    \
     X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    2, 3,  portable, 0)                                    \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_widen,  4, 2,  portable, 0)                                    \
     X(CPU_U16_S8,           4,  integer_gemm, gemm_u16,      6, 2,  portable, 0)                                    \

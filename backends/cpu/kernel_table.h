@@ -21,6 +21,7 @@ typedef enum cpu_gemm_types {
     CPU_S8_LOWBIT = 1 << 6,        // as CPU_F32_LOWBIT, but A has been rounded to 8 bits by block
     CPU_S16_S16 = 1 << 7,          // both are scaled by block; see kernels/scaled.h
     CPU_S16_S16_WINOGRAD = 1 << 8, // the same sums, with fewer multiplications and more additions
+    CPU_S8_S8 = 1 << 9,            // scaled by block too; see kernels/scaled_int8.h
 } cpu_gemm_types;
 
 typedef struct cpu_microkernel {
@@ -37,7 +38,7 @@ typedef struct cpu_microkernel {
 } cpu_microkernel;
 
 // The fastest kernel for any of `accepted`, a set of cpu_gemm_types, that these features can run; or NULL. There is
-// always one for CPU_F32_F32, CPU_F32_LOWBIT, CPU_S8_LOWBIT, CPU_U8_S8 and CPU_S16_S16.
+// always one for CPU_F32_F32, CPU_F32_LOWBIT, CPU_S8_LOWBIT, CPU_U8_S8, CPU_S16_S16 and CPU_S8_S8.
 const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned accepted);
 
 // ---- Other kernels ----

@@ -21,6 +21,24 @@ fr_status fr_cpu_pack_int16_layer(cpu_lowering *lowering, const fr_node *layer, 
     return fr_cpu_pack_scaled_weight(lowering, source, matrix);
 }
 
+// Portable C multiplies bytes more slowly than floats.
+static bool is_int8_faster(const cpu_target *target, const cpu_matrix_source *source) {
+    const cpu_blocking *blocking = target->blocking;
+    return target->processor.features & (CPU_HAS_AVX2 | CPU_HAS_NEON) && source->K >= blocking->scaled.min_int8_k &&
+           source->N >= blocking->scaled.min_int8_columns;
+}
+
+fr_status fr_cpu_pack_scaled_layer(cpu_lowering *lowering, const fr_node *layer, const cpu_matrix_source *source,
+                                   int64_t rows, cpu_scaled_matrix *matrix) {
+    if (cpu_precision_of(lowering, layer) == FR_PRECISION_INT8 &&
+        (layer->choice.is_forced || is_int8_faster(lowering->target, source))) {
+        *matrix = fr_cpu_int8_layout(lowering->target, 1, source->K, source->N);
+        FR_TRY(fr_cpu_pack_scaled_weight(lowering, source, matrix));
+        if (matrix->words.panels) return NULL;
+    }
+    return fr_cpu_pack_int16_layer(lowering, layer, source, rows, matrix);
+}
+
 void fr_cpu_int16_column(const cpu_scaled_matrix *matrix, int64_t n, fr_tensor *column) {
     const cpu_matrix *words = &matrix->words;
     const cpu_panel panel = fr_cpu_panel(words, n / words->panel_width);

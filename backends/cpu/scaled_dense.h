@@ -8,6 +8,9 @@
 // Otherwise `matrix->words.panels` is NULL.
 fr_status fr_cpu_pack_int16_layer(cpu_lowering *lowering, const fr_node *layer, const cpu_matrix_source *source,
                                   int64_t rows, cpu_scaled_matrix *matrix);
+// The same as int8 if that is allowed, faster and suits, and otherwise as int16.
+fr_status fr_cpu_pack_scaled_layer(cpu_lowering *lowering, const fr_node *layer, const cpu_matrix_source *source,
+                                   int64_t rows, cpu_scaled_matrix *matrix);
 // Column n of an int16 matrix with one run, into the K elements of a float tensor.
 void fr_cpu_int16_column(const cpu_scaled_matrix *matrix, int64_t n, fr_tensor *column);
 

@@ -22,6 +22,7 @@ typedef struct cpu_scaled_matrix {
 cpu_scaled_matrix fr_cpu_scaled_layout(const cpu_target *target, unsigned types, const cpu_scaled_format *format,
                                        int64_t runs, int64_t run_length, int64_t N);
 cpu_scaled_matrix fr_cpu_int16_layout(const cpu_target *target, int64_t runs, int64_t run_length, int64_t N);
+cpu_scaled_matrix fr_cpu_int8_layout(const cpu_target *target, int64_t runs, int64_t run_length, int64_t N);
 
 // Packs a weight in the layout that `matrix` has, or finds it packed. Each tap of the source is a run. If the weight
 // does not suit the format, `matrix->words.panels` stays NULL.
@@ -44,6 +45,12 @@ bool fr_cpu_open_scaled_form(cpu_scaled_matrix *matrix, const void *form);
 // Returns a set of cpu_column_findings.
 unsigned fr_cpu_pack_scaled_panel(const cpu_scaled_matrix *layout, int64_t index, const cpu_float_matrix *source,
                                   void *panels);
+
+// How precise its products are, for cpu_step_info.
+static inline fr_precision cpu_scaled_precision(const cpu_scaled_matrix *matrix) {
+    if (!matrix->words.panels) return FR_PRECISION_UNSET;
+    return matrix->words.kernel->types == CPU_S8_S8 ? FR_PRECISION_INT8 : FR_PRECISION_F16;
+}
 
 // ---- On one thread (scaled_matrix.c) ----
 

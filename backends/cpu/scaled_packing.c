@@ -31,6 +31,10 @@ cpu_scaled_matrix fr_cpu_int16_layout(const cpu_target *target, int64_t runs, in
                                 &target->isa.scaled->int16, runs, run_length, N);
 }
 
+cpu_scaled_matrix fr_cpu_int8_layout(const cpu_target *target, int64_t runs, int64_t run_length, int64_t N) {
+    return fr_cpu_scaled_layout(target, CPU_S8_S8, &target->isa.scaled->int8, runs, run_length, N);
+}
+
 // ---- The packed form ----
 
 // It starts with this. The factors follow, then where there are zeros, the panels and the outliers.

@@ -52,6 +52,7 @@ typedef struct cpu_blocking {
         int64_t k_slice_l2_parts;              // for one slice of K of one panel
         int64_t thread_rows;                   // with fewer for each thread, the threads divide the panels instead
         int64_t min_k, min_columns;            // a smaller dense layer does not repay the scaling of its rows
+        int64_t min_int8_k, min_int8_columns;  // and one below these is as fast in int16
         int64_t memory_bound_rows;             // up to this many, the time goes into fetching the weights
         int64_t min_recurrent_weights; // with fewer, scaling the state in each time step costs more than it saves
     } scaled;

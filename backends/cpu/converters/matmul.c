@@ -50,12 +50,12 @@ static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const 
     cpu_scaled_matrix scaled;
     fr_view output;
     int64_t output_stride, rows = fr_shape_count(&input->shape) / source.K;
-    FR_TRY(fr_cpu_pack_int16_layer(lowering, node, &source, rows, &scaled));
+    FR_TRY(fr_cpu_pack_scaled_layer(lowering, node, &source, rows, &scaled));
     cpu_matrix weights = scaled.words;
     if (!weights.panels) FR_TRY(fr_cpu_pack_weight(lowering, &source, &weights));
     FR_TRY(fr_cpu_rows_output(lowering, fusion->result, fusion->axis, &output, &output_stride));
     double bytes = (double)fr_cpu_matrix_bytes(&weights) + 4.0 * (double)rows * (double)(source.K + source.N);
-    fr_precision precision = scaled.words.panels ? FR_PRECISION_F16 : FR_PRECISION_UNSET;
+    fr_precision precision = cpu_scaled_precision(&scaled);
     dense_step *step =
         fr_cpu_add_step(lowering, &(cpu_step_info){node, "dense", run_dense, sizeof *step, node->flops, bytes,
                                                    .is_float_gemm = true, .precision = precision});

@@ -33,6 +33,7 @@ typedef struct cpu_epilogue {
     const float *residual; // or NULL; laid out as the result is, but with its own stride
     int64_t residual_stride;
     bool residual_last; // the residual is added after the activation, and not before
+    bool is_rough;      // the sums come from 8-bit operands, so GELU may be off by 2e-4
 } cpu_epilogue;
 
 // The arguments of a micro-kernel: C = epilogue(initial value + A * B), for any number of rows and one panel.

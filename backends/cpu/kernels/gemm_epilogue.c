@@ -37,8 +37,36 @@ VEC_INLINE void apply_epilogue_as(fr_activation_kind kind, const cpu_epilogue *e
     }
 }
 
+VEC_INLINE void apply_rough_gelu(bool is_tanh, float *c, int64_t c_stride, int rows, int vectors, int64_t left) {
+    vec x[VEC_MAX_BATCH];
+    VEC_FOR (i, VEC_MAX_BATCH, rows * vectors)
+        x[i] = vec_load_upto(c + i / vectors * c_stride + i % vectors * VEC_LANES, left);
+    vec_rough_gelu_each(x, rows * vectors, is_tanh);
+    VEC_FOR (i, VEC_MAX_BATCH, rows * vectors)
+        vec_store_upto(c + i / vectors * c_stride + i % vectors * VEC_LANES, x[i], left);
+}
+
+// For a tile of the block-scaled GEMM, whose residual is still to be added only if it comes last.
+static void apply_rough_epilogue(const cpu_epilogue *epilogue, float *c, int64_t stride, int64_t rows,
+                                 int64_t columns) {
+    enum { ROWS = SCALED_PANEL_VECTORS == 2 ? 3 : 2 };
+    const bool is_tanh = epilogue->activation.kind == FR_ACT_GELU_TANH;
+    int64_t row = 0;
+    for (; columns == SCALED_PANEL_VECTORS * VEC_LANES && row + ROWS <= rows; row += ROWS)
+        apply_rough_gelu(is_tanh, c + row * stride, stride, ROWS, SCALED_PANEL_VECTORS, VEC_LANES);
+    for (; row < rows; row++)
+        for (int64_t n = 0; n < columns; n += VEC_LANES)
+            apply_rough_gelu(is_tanh, c + row * stride + n, 0, 1, 1, columns - n);
+    if (epilogue->residual) apply_epilogue_as(FR_ACT_IDENTITY, epilogue, c, stride, rows, columns);
+}
+
 void apply_epilogue(const cpu_epilogue *epilogue, float *c, int64_t stride, int64_t rows, int64_t columns) {
-    switch (epilogue->activation.kind) {
+    const fr_activation_kind kind = epilogue->activation.kind;
+    if (epilogue->is_rough && (kind == FR_ACT_GELU || kind == FR_ACT_GELU_TANH)) {
+        apply_rough_epilogue(epilogue, c, stride, rows, columns);
+        return;
+    }
+    switch (kind) {
     case FR_ACT_IDENTITY:
         if (epilogue->residual) apply_epilogue_as(FR_ACT_IDENTITY, epilogue, c, stride, rows, columns);
         break;

@@ -3,7 +3,9 @@
 
 #define SCALED_DEPTH 2
 #define SCALED_BLOCK INT16_BLOCK
+#define SCALED_PADDING 2
 #define SCALED_GROUP GROUP_WORDS
+#define SCALED_IS_ROTATED 0
 #include "cpu/kernels/scaled_tiles.h"
 
 enum { PLAIN, VNNI, WINOGRAD };

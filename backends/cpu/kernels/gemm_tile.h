@@ -15,6 +15,7 @@ typedef struct tile_form {
     // The fast case: the panel has no gaps, A is not indirect, and K is a multiple of K_UNROLL. It
     // has half the overhead for each tile, which matters when K is small.
     bool regular;
+    bool is_rough; // see cpu_epilogue
 } tile_form;
 
 // Only a panel's last vector can be partly used.
@@ -73,7 +74,8 @@ VEC_INLINE void store_tile(const cpu_gemm *p, float *c, const float *residual, t
         vec_store_upto(row + last, sums[r][form.vectors - 1], columns - last);
     }
     if (!residual && is_activated) return;
-    cpu_epilogue rest = {epilogue->activation, residual, epilogue->residual_stride, epilogue->residual_last};
+    cpu_epilogue rest = {epilogue->activation, residual, epilogue->residual_stride, epilogue->residual_last,
+                         form.is_rough};
     if (is_activated) rest.activation.kind = FR_ACT_IDENTITY;
     apply_epilogue(&rest, c, p->c_stride, form.rows, columns);
 }

@@ -1,7 +1,9 @@
 // Balancing B, and rounding its columns to int16.
 #include <math.h>
 
+#include "cpu/kernels/scaled_blocks.h"
 #include "cpu/kernels/scaled_int16.h"
+#include "cpu/kernels/scaled_int8.h"
 #include "cpu/vector/functions.h"
 
 // A block's largest weight is an outlier above this many times the mean magnitude of the others that are not 0, if
@@ -126,10 +128,7 @@ static unsigned round_columns(const cpu_column_block *block) {
     uvec_store(block->target + width, -products);
 
     const bool has_zeros = vec_any_nonzero(is_used * ((float)length - sizes.nonzero));
-    for (int64_t k = 0; has_zeros && block->row_has_zeros && k < length; k++)
-        if (!__atomic_load_n(&block->row_has_zeros[k], __ATOMIC_RELAXED) &&
-            vec_any_nonzero(is_used * one_if(vec_equal(vec_load(block->values + k * VEC_LANES), vec_zero()))))
-            __atomic_store_n(&block->row_has_zeros[k], 1, __ATOMIC_RELAXED);
+    if (has_zeros) mark_zero_rows(block, is_used);
     return (has_zeros ? CPU_HAS_ZEROS : 0) | (vec_any_nonzero(is_lost) ? CPU_UNSUITED : 0);
 }
 
@@ -164,5 +163,9 @@ static void read_column(const uint32_t *block, int64_t width, int64_t column, in
         values[k] = scale * (float)half_of_pairs(uvec_load(words + k / 2 * width), (int)(k % 2))[lane];
 }
 
-const cpu_scaled_kernels CPU_KERNELS(scaled) = {
-    {2, INT16_BLOCK, scale_int16_rows, round_columns}, add_roots, sum_roots, multiply_vectors, read_column};
+const cpu_scaled_kernels CPU_KERNELS(scaled) = {{2, INT16_BLOCK, 2, scale_int16_rows, round_columns},
+                                                {4, INT8_BLOCK, INT8_HALF, scale_int8_rows, round_int8_columns},
+                                                add_roots,
+                                                sum_roots,
+                                                multiply_vectors,
+                                                read_column};

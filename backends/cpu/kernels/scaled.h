@@ -1,9 +1,9 @@
 // The block-scaled integer GEMM: float32 operands are rounded to integers, with one float scale for each block of K.
 //
-// The unit of both operands is a 32-bit *word*, which holds `depth` consecutive elements of K: two for int16. As in
-// gemm.h, a row of A is one or more runs. Each run is cut into blocks of `block` elements. Its last block may be
-// shorter, and is padded with zeros to a whole word. A micro-kernel sums a block in integers, and then adds the sum,
-// times the two scales, to a float.
+// The unit of both operands is a 32-bit *word*, which holds `depth` consecutive elements of K: two for int16 and four
+// for int8. As in gemm.h, a row of A is one or more runs. Each run is cut into blocks of `block` elements. Its last
+// block may be shorter, and is padded with zeros. A micro-kernel sums a block in integers, and then adds the sum, times
+// the two scales, to a float.
 //
 //   a run of a row:    | header | words of block 0 | header | words of block 1 | ...
 //
@@ -22,6 +22,8 @@
 //   - Outliers of B are kept in a list, and are multiplied in float32.
 //   - A block of A may have a *remainder*, which is multiplied in float32. That takes the elements that are not finite.
 //     Where B has zeros, it also takes any that would drown the rest, since some results do not depend on those.
+//
+// scaled_int8.h describes int8, which has balancing and remainders too.
 #ifndef CPU_KERNELS_SCALED_H
 #define CPU_KERNELS_SCALED_H
 
@@ -83,14 +85,15 @@ enum cpu_column_findings {
 };
 
 typedef struct cpu_scaled_format {
-    int depth; // elements in a word
-    int block; // elements in a full block
+    int depth;   // elements in a word
+    int block;   // elements in a full block
+    int padding; // a run is padded to a multiple of this many
     void (*scale_rows)(const cpu_scaling *scaling);
     unsigned (*round_columns)(const cpu_column_block *block); // returns a set of cpu_column_findings
 } cpu_scaled_format;
 
 typedef struct cpu_scaled_kernels {
-    cpu_scaled_format int16;
+    cpu_scaled_format int16, int8;
     // For balancing: adds the square roots of the magnitudes of `count` values to `roots`, and 1 to `counts` for each
     // that is not 0.
     void (*add_roots)(const float *values, int64_t count, float *roots, float *counts);
@@ -104,12 +107,13 @@ typedef struct cpu_scaled_kernels {
 
 // The words of a scaled run of `length` elements.
 static inline int64_t cpu_run_words(const cpu_scaled_format *format, int64_t length) {
-    return fr_ceil_div(length, format->depth) + CPU_HEADER_WORDS * fr_ceil_div(length, format->block);
+    return fr_round_up(length, format->padding) / format->depth + CPU_HEADER_WORDS * fr_ceil_div(length, format->block);
 }
 
 // The rows that such a run takes in a panel.
 static inline int64_t cpu_run_panel_rows(const cpu_scaled_format *format, int64_t length) {
-    return fr_ceil_div(length, format->depth) + CPU_PANEL_HEADERS * fr_ceil_div(length, format->block);
+    return fr_round_up(length, format->padding) / format->depth +
+           CPU_PANEL_HEADERS * fr_ceil_div(length, format->block);
 }
 
 // ---- Multiplying ----

@@ -1,8 +1,10 @@
 // The loops of a block-scaled micro-kernel (see scaled.h), for any type of integer. The file that includes this first
 // defines:
 //
-//   SCALED_DEPTH, SCALED_BLOCK   The format's `depth` and `block`.
+//   SCALED_DEPTH, SCALED_BLOCK   The format's `depth` and `block`,
+//   SCALED_PADDING               and its `padding`.
 //   SCALED_GROUP                 The words that one round of the inner loop takes.
+//   SCALED_IS_ROTATED            1 if a word does not hold elements of K itself. B then has no outliers.
 //
 // It then defines the functions that are declared below, and each of its kernels with SCALED_KERNEL.
 #ifndef CPU_KERNELS_SCALED_TILES_H
@@ -17,6 +19,7 @@ typedef uvec integer_sums[SCALED_TILE_ROWS][SCALED_PANEL_VECTORS];
 // The compile-time parameters of a tile. `method` is the including file's own number for the kernel.
 typedef struct scaled_form {
     int rows, vectors, method;
+    uintptr_t context; // also the including file's, and known only at run time
 } scaled_form;
 
 // The value that a block's sums start from, given the corrections of its row and of a vector of columns.
@@ -25,9 +28,13 @@ VEC_INLINE uvec start_sums(const uint32_t *row_correction, const uint32_t *colum
 // from `b` on. A block's whole groups come first.
 VEC_INLINE void add_words(integer_sums sums, const uint32_t *const *a, int64_t at, const uint32_t *b, int count,
                           scaled_form form);
+// Adds the products of a block's remainder to the `width` sums of its row. `b` is the block in the panel.
+static void add_remainder(cpu_block_header header, int64_t length, const uint32_t *b, int64_t width, float *sums);
+#if !SCALED_IS_ROTATED
 // Element number `index` of a row's words; and of each column, where `words` is one vector of a panel's row.
 VEC_INLINE float row_element(const uint32_t *words, int64_t index);
 VEC_INLINE vec column_elements(uvec words, int index);
+#endif
 
 enum {
     BLOCK_WORDS = SCALED_BLOCK / SCALED_DEPTH,
@@ -41,8 +48,12 @@ typedef struct scaled_run {
     const cpu_gemm *gemm;
     const cpu_panel_outliers *outliers;
     int64_t row, count;
-    uintptr_t prefetch, prefetch_step;
+    uintptr_t prefetch, prefetch_step, context;
 } scaled_run;
+
+VEC_INLINE int64_t words_for(int64_t length) {
+    return fr_round_up(length, SCALED_PADDING) / SCALED_DEPTH;
+}
 
 VEC_INLINE cpu_block_header header_at(const uint32_t *block) {
     cpu_block_header header;
@@ -56,8 +67,9 @@ VEC_INLINE const uint32_t *scaled_row(const cpu_gemm *p, int64_t row) {
 
 // ---- The terms that are multiplied in float32 ----
 
-// `b` is the block in the panel.
-static void add_remainder(const float *remainder, int64_t length, const uint32_t *b, int64_t width, float *sums) {
+#if !SCALED_IS_ROTATED
+static void add_remainder(cpu_block_header header, int64_t length, const uint32_t *b, int64_t width, float *sums) {
+    const float *remainder = header.remainder;
     for (int64_t first = 0; first < length; first += VEC_LANES) {
         for (unsigned bits = vec_nonzero_bits(vec_load_upto(remainder + first, length - first)); bits;
              bits &= bits - 1) {
@@ -70,6 +82,7 @@ static void add_remainder(const float *remainder, int64_t length, const uint32_t
         }
     }
 }
+#endif
 
 static void add_remainders(const cpu_gemm *p, const uint32_t *row, float *sums) {
     const uint32_t *b = p->b;
@@ -77,9 +90,8 @@ static void add_remainders(const cpu_gemm *p, const uint32_t *row, float *sums) 
         const uint32_t *block = row + (p->run_offsets ? p->run_offsets[i] : 0);
         for (int64_t left = p->K; left > 0; left -= SCALED_BLOCK, block += CPU_HEADER_WORDS + BLOCK_WORDS) {
             const int64_t length = fr_min(left, SCALED_BLOCK);
-            const float *remainder = header_at(block).remainder;
-            if (remainder) add_remainder(remainder, length, b, p->b_stride, sums);
-            b += (CPU_PANEL_HEADERS + fr_ceil_div(length, SCALED_DEPTH)) * p->b_stride;
+            if (header_at(block).remainder) add_remainder(header_at(block), length, b, p->b_stride, sums);
+            b += (CPU_PANEL_HEADERS + words_for(length)) * p->b_stride;
         }
     }
 }
@@ -91,6 +103,7 @@ static __attribute__((noinline)) void add_float_terms(const scaled_run *run, int
     const uint32_t *a[SCALED_TILE_ROWS];
     for (int r = 0; r < rows; r++) a[r] = scaled_row(p, run->row + r);
     for (int r = 0; has_remainders && r < rows; r++) add_remainders(p, a[r], sums + r * SCALED_WIDTH);
+#if !SCALED_IS_ROTATED
     const cpu_panel_outliers *outliers = run->outliers;
     for (int64_t i = 0; i < outliers->count; i++) {
         const cpu_scaled_outlier *outlier = &outliers->items[i];
@@ -109,6 +122,7 @@ static __attribute__((noinline)) void add_float_terms(const scaled_run *run, int
             sums[r * SCALED_WIDTH + outlier->n - outliers->first_n] += x * outlier->value;
         }
     }
+#endif
 }
 
 // ---- Tiles ----
@@ -133,7 +147,8 @@ VEC_INLINE void add_block(const uint32_t *const *a, int64_t at, const uint32_t *
         add_words(sums, a, word, rows, SCALED_GROUP, form);
     }
 #pragma GCC unroll 1
-    for (; word < end; word++, rows += width) add_words(sums, a, word, rows, 1, form);
+    for (; SCALED_PADDING % (SCALED_GROUP * SCALED_DEPTH) && word < end; word++, rows += width)
+        add_words(sums, a, word, rows, 1, form);
     VEC_FOR (r, SCALED_TILE_ROWS, form.rows) {
         const vec scale = (vec)uvec_splat(a[r] + at);
         VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors) {
@@ -153,7 +168,8 @@ VEC_INLINE void keep_totals(float *kept, tile_sums totals, scaled_form form) {
 // The integer sums fill the registers, so between blocks the float ones wait in `kept`.
 VEC_INLINE void multiply_scaled_tile(const cpu_gemm *p, scaled_run *run, scaled_form form) {
     static const float zeros[SCALED_WIDTH];
-    const tile_form tile = {form.rows, form.vectors, .regular = form.rows >= SCALED_TILE_ROWS - 1};
+    const tile_form tile = {form.rows, form.vectors, .regular = form.rows >= SCALED_TILE_ROWS - 1,
+                            .is_rough = SCALED_DEPTH == 4};
     _Alignas(LINE_BYTES) float kept[SCALED_TILE_ROWS * SCALED_WIDTH];
     float *c = p->c + run->row * p->c_stride;
     const float *residual = p->epilogue.residual ? p->epilogue.residual + run->row * p->epilogue.residual_stride : NULL;
@@ -172,7 +188,7 @@ VEC_INLINE void multiply_scaled_tile(const cpu_gemm *p, scaled_run *run, scaled_
     }
     const uint32_t *a[SCALED_TILE_ROWS], *b = p->b;
     VEC_FOR (r, SCALED_TILE_ROWS, form.rows) a[r] = scaled_row(p, run->row + r);
-    const int64_t run_words = fr_ceil_div(p->K, SCALED_DEPTH), runs = p->run_offsets ? p->runs : 1;
+    const int64_t run_words = words_for(p->K), runs = p->run_offsets ? p->runs : 1;
     uintptr_t remainders = 0, prefetch = run->prefetch;
     tile_sums totals;
     for (int64_t i = 0, left = run_words, at = p->run_offsets ? p->run_offsets[0] : 0;;) {
@@ -210,12 +226,12 @@ VEC_INLINE void multiply_scaled_tiles(scaled_run *run, int most_rows, scaled_for
 
 VEC_INLINE void multiply_scaled_width(scaled_run *run, int rows, int most_rows, int vectors, int method) {
     switch (rows) {
-    case 1: multiply_scaled_tiles(run, most_rows, (scaled_form){1, vectors, method}); break;
-    case 2: multiply_scaled_tiles(run, most_rows, (scaled_form){2, vectors, method}); break;
-    case 3: multiply_scaled_tiles(run, most_rows, (scaled_form){3, vectors, method}); break;
-    case 4: multiply_scaled_tiles(run, most_rows, (scaled_form){4, vectors, method}); break;
-    case 5: multiply_scaled_tiles(run, most_rows, (scaled_form){5, vectors, method}); break;
-    default: multiply_scaled_tiles(run, most_rows, (scaled_form){6, vectors, method}); break;
+    case 1: multiply_scaled_tiles(run, most_rows, (scaled_form){1, vectors, method, run->context}); break;
+    case 2: multiply_scaled_tiles(run, most_rows, (scaled_form){2, vectors, method, run->context}); break;
+    case 3: multiply_scaled_tiles(run, most_rows, (scaled_form){3, vectors, method, run->context}); break;
+    case 4: multiply_scaled_tiles(run, most_rows, (scaled_form){4, vectors, method, run->context}); break;
+    case 5: multiply_scaled_tiles(run, most_rows, (scaled_form){5, vectors, method, run->context}); break;
+    default: multiply_scaled_tiles(run, most_rows, (scaled_form){6, vectors, method, run->context}); break;
     }
 }
 
@@ -223,10 +239,11 @@ typedef void scaled_width_fn(scaled_run *run, int rows);
 
 // The rows are divided evenly among the fewest tiles that hold them, so that the last tile is not a short, slow one.
 static void multiply_scaled_panel(const cpu_gemm *p, const cpu_panel_outliers *outliers, int most_rows,
-                                  scaled_width_fn *multiply) {
+                                  scaled_width_fn *const *widths, uintptr_t context) {
+    scaled_width_fn *const multiply = widths[fr_ceil_div(p->N, VEC_LANES) - 1];
     const int64_t tiles = fr_ceil_div(p->M, most_rows), tall_tiles = p->M % tiles;
-    const int64_t groups = (p->run_offsets ? p->runs : 1) * (fr_ceil_div(p->K, SCALED_DEPTH) / SCALED_GROUP);
-    scaled_run run = {p, outliers, .count = tall_tiles, .prefetch = (uintptr_t)p->b};
+    const int64_t groups = (p->run_offsets ? p->runs : 1) * (words_for(p->K) / SCALED_GROUP);
+    scaled_run run = {p, outliers, .count = tall_tiles, .prefetch = (uintptr_t)p->b, .context = context};
     if (p->prefetch_bytes && groups) {
         run.prefetch = (uintptr_t)p->prefetch;
         run.prefetch_step = fr_min(fr_ceil_div(p->prefetch_bytes, tiles * groups * GROUP_PREFETCHES), LINE_BYTES);
@@ -242,16 +259,20 @@ static void multiply_scaled_panel(const cpu_gemm *p, const cpu_panel_outliers *o
         multiply_scaled_width(run, rows, most_rows, vectors, method); \
     }
 
-// Defines the micro-kernel `name` of kernel_table.c, whose tiles have up to `most_rows` rows.
-#define SCALED_KERNEL(name, most_rows, method)                                                   \
-    SCALED_WIDTH_FUNCTION(name, most_rows, 1, method)                                            \
-    SCALED_WIDTH_FUNCTION(name, most_rows, 2, method)                                            \
-    SCALED_WIDTH_FUNCTION(name, most_rows, 3, method)                                            \
-    SCALED_WIDTH_FUNCTION(name, most_rows, 4, method)                                            \
-    CPU_MICROKERNEL(scaled_gemm, name, most_rows, SCALED_PANEL_VECTORS)                          \
-    (const cpu_gemm *p, const cpu_panel_outliers *outliers) {                                    \
-        static scaled_width_fn *const widths[] = {name##_1, name##_2, name##_3, name##_4};       \
-        multiply_scaled_panel(p, outliers, most_rows, widths[fr_ceil_div(p->N, VEC_LANES) - 1]); \
+// Defines `name_widths` for multiply_scaled_panel, whose tiles have up to `most_rows` rows.
+#define SCALED_WIDTHS(name, most_rows, method)        \
+    SCALED_WIDTH_FUNCTION(name, most_rows, 1, method) \
+    SCALED_WIDTH_FUNCTION(name, most_rows, 2, method) \
+    SCALED_WIDTH_FUNCTION(name, most_rows, 3, method) \
+    SCALED_WIDTH_FUNCTION(name, most_rows, 4, method) \
+    static scaled_width_fn *const name##_widths[] = {name##_1, name##_2, name##_3, name##_4};
+
+// Defines the micro-kernel `name` of kernel_table.c.
+#define SCALED_KERNEL(name, most_rows, method)                           \
+    SCALED_WIDTHS(name, most_rows, method)                               \
+    CPU_MICROKERNEL(scaled_gemm, name, most_rows, SCALED_PANEL_VECTORS)  \
+    (const cpu_gemm *p, const cpu_panel_outliers *outliers) {            \
+        multiply_scaled_panel(p, outliers, most_rows, name##_widths, 0); \
     }
 
 #endif

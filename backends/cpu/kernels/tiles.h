@@ -12,6 +12,7 @@
 //   WINOGRAD_SLICE_CHUNKS      which is this many chunks of each third of K.
 //   SCALED_PANEL_VECTORS       The width of the block-scaled GEMM's tile of SCALED_TILE_ROWS.
 //   SCALED_WINOGRAD_TILE_ROWS  Its height with Winograd's inner product.
+//   INT8_TILE_ROWS             Its height in the int8 kernels that need more registers beside each row's sums.
 //   INTEGER_PANEL_VECTORS      The width of the integer GEMM's tile, which needs spare registers for its products.
 //   ATTENTION_TILE_ROWS        The queries that meet four vectors of keys or values at once in decoding.
 //   ATTENTION_PANEL_VECTORS    The width of attention's tile of six rows, in a prompt or an encoder.
@@ -79,6 +80,11 @@
 #endif
 
 #define SCALED_TILE_ROWS 6
+#if defined(CPU_BUILD_NEON)
+#define INT8_TILE_ROWS 4
+#else
+#define INT8_TILE_ROWS 3
+#endif
 #define INTEGER_TILE_ROWS 6
 #define WIDENING_TILE_ROWS 4 // fewer, since that kernel holds each operand in two registers
 #define LOWBIT_PANEL_VECTORS 2

@@ -236,6 +236,21 @@ VEC_INLINE vec vec_clamp(vec x, vec low, vec high) {
     return vec_min(high, vec_max(low, x));
 }
 
+// Either form of GELU with an absolute error below 2e-4, in under half the instructions. The polynomials keep rising
+// beyond the range that they were fitted on.
+VEC_INLINE void vec_rough_gelu_each(vec *x, int n, bool is_tanh) {
+    static const float terms[2][7] = {{2.7597386e-08f, -1.84332302e-06f, 5.28192443e-05f, -0.00086169683f,
+                                       0.00901058145f, -0.0651308596f, 0.398339775f},
+                                      {3.39923571e-08f, -2.15320066e-06f, 5.86589458e-05f, -0.000914975598f,
+                                       0.00924407362f, -0.0655201602f, 0.398396298f}};
+    vec sums[VEC_MAX_BATCH];
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) sums[v] = x[v] * x[v];
+    vec_polynomial_each(sums, n, terms[is_tanh], 7);
+    VEC_UNROLL
+    for (int v = 0; v < n; v++) x[v] *= vec_clamp(vec_fma(sums[v], x[v], vec_splat(0.5f)), vec_zero(), vec_splat(1));
+}
+
 // With a constant `kind` this compiles to that case alone.
 VEC_INLINE vec vec_activate(vec x, fr_activation_kind kind, vec alpha, vec beta) {
     switch (kind) {

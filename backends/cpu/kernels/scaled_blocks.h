@@ -1,0 +1,131 @@
+// Blocks on their way to integers: what the int16 and int8 formats share.
+#ifndef CPU_KERNELS_SCALED_BLOCKS_H
+#define CPU_KERNELS_SCALED_BLOCKS_H
+
+#include <float.h>
+
+#include "cpu/kernels/scaled.h"
+#include "cpu/vector/formats.h"
+
+// Between these, a block's squares neither overflow nor vanish.
+#define MIN_ORDINARY 1e-15f
+#define MAX_ORDINARY 1e15f
+// Outside these, its scale could make a sum do so.
+#define MIN_SCALED 1e-30f
+#define MAX_SCALED 1e30f
+// With an element that drowns the rest, all that are over this share of it go to the remainder, if they too meet zeros.
+#define MOVED_SHARE 0.25f
+
+typedef struct row_block {
+    const float *source, *factors;
+    uint32_t *target;
+    float *remainder;
+    int64_t length;
+    bool meets_zeros;
+    const uint8_t *element_meets_zeros; // NULL for all
+} row_block;
+
+VEC_INLINE vec load_balanced(const row_block *b, int64_t i, int64_t length) {
+    if (i >= length) return vec_zero();
+    return vec_load_upto(b->source + i, length - i) * vec_load_upto(b->factors + i, length - i);
+}
+
+// The magnitudes of the elements that meet zeros, and 0 for the others. Only those can drown a result that does not
+// depend on them.
+VEC_INLINE vec exposed_sizes(const row_block *b, int64_t i, vec x) {
+    if (!b->element_meets_zeros) return vec_abs(x);
+    vec is_exposed = vec_load_bytes_upto(b->element_meets_zeros + i, false, b->length - i);
+    return vec_select(vec_less(vec_zero(), is_exposed), vec_abs(x), vec_zero());
+}
+
+// The magnitude of the element that drowns the rest, or 0 if none does. It does so if a quarter of those that are not 0
+// are under `share` of it, or if at most `lone` are not 0.
+static inline float drowning_size(const row_block *b, float share, float lone) {
+    const vec one = vec_splat(1), zero = vec_zero();
+    vec sizes[CPU_MAX_SCALED_BLOCK / VEC_LANES], most = zero, nonzero = zero, small = zero;
+    for (int64_t i = 0; i < b->length; i += VEC_LANES) {
+        sizes[i / VEC_LANES] = vec_abs(load_balanced(b, i, b->length));
+        most = vec_max(most, exposed_sizes(b, i, sizes[i / VEC_LANES]));
+    }
+    const float largest = vec_reduce_max(most);
+    const vec limit = vec_splat(largest * share);
+    for (int64_t i = 0; i * VEC_LANES < b->length; i++) {
+        const vec is_nonzero = vec_select(vec_less(zero, sizes[i]), one, zero);
+        nonzero += is_nonzero;
+        small += vec_select(vec_less(sizes[i], limit), is_nonzero, zero);
+    }
+    return vec_reduce_add(4 * small - nonzero) >= 0 || (lone > 0 && vec_reduce_add(nonzero) <= lone) ? largest : 0;
+}
+
+// Moves to the remainder each value whose magnitude is not under `limit`. Returns the largest magnitude that is left.
+static inline float move_to_remainder(const row_block *b, float *values, float limit, bool only_exposed) {
+    vec largest = vec_zero();
+    for (int64_t i = 0; i < b->length; i += VEC_LANES) {
+        vec x = vec_load(values + i), moved = vec_load_upto(b->remainder + i, b->length - i);
+        vec_mask stays = vec_less(only_exposed ? exposed_sizes(b, i, x) : vec_abs(x), vec_splat(limit));
+        vec_store_upto(b->remainder + i, vec_select(stays, moved, x), b->length - i);
+        x = vec_select(stays, x, vec_zero());
+        vec_store(values + i, x);
+        largest = vec_max(largest, vec_abs(x));
+    }
+    return vec_reduce_max(largest);
+}
+
+// Fills the remainder of a block whose source is `values`, with its extreme elements and with those that drown the
+// rest. Returns the largest magnitude that is left.
+static inline float split_off_remainder(const row_block *b, float *values, float share, float lone) {
+    memset(b->remainder, 0, (size_t)b->length * sizeof(float));
+    float largest = move_to_remainder(b, values, MAX_SCALED, false);
+    for (float size; b->meets_zeros && (size = drowning_size(b, share, lone)) >= MIN_SCALED;)
+        largest = move_to_remainder(b, values, size * MOVED_SHARE, true);
+    return largest < MIN_SCALED ? move_to_remainder(b, values, FLT_TRUE_MIN, false) : largest;
+}
+
+static inline bool has_remainder(const row_block *b) {
+    for (int64_t i = 0; i < b->length; i += VEC_LANES)
+        if (vec_any_nonzero(vec_load_upto(b->remainder + i, b->length - i))) return true;
+    return false;
+}
+
+// Fills in B's `row_has_zeros`. `is_used` is 0 for the columns that have nothing else in this block.
+static inline void mark_zero_rows(const cpu_column_block *block, vec is_used) {
+    for (int64_t k = 0; block->row_has_zeros && k < block->length; k++) {
+        const vec_mask is_zero = vec_equal(vec_load(block->values + k * VEC_LANES), vec_zero());
+        if (!__atomic_load_n(&block->row_has_zeros[k], __ATOMIC_RELAXED) &&
+            vec_any_nonzero(vec_select(is_zero, is_used, vec_zero())))
+            __atomic_store_n(&block->row_has_zeros[k], 1, __ATOMIC_RELAXED);
+    }
+}
+
+// `ones` has factors of 1 for a whole block.
+typedef void scale_blocks_fn(const row_block *blocks, int count, const float *ones);
+
+// Hands over the blocks VEC_LANES at a time, so that their scales can be worked out in one vector.
+VEC_INLINE void scale_in_batches(const cpu_scaling *scaling, int block, int depth, scale_blocks_fn *scale_blocks) {
+    const cpu_scaling p = *scaling;
+    float ones[CPU_MAX_SCALED_BLOCK];
+    for (int i = 0; i < block; i += VEC_LANES) vec_store(ones + i, vec_splat(1));
+    row_block blocks[VEC_LANES];
+    int count = 0;
+    for (int64_t run = 0; run < p.count; run++) {
+        const float *source = p.source + (p.source_offsets ? p.source_offsets[run] : run * p.source_stride);
+        uint32_t *target = p.target + run * p.target_stride;
+        for (int64_t k = 0; k < p.length; k += block, target += CPU_HEADER_WORDS + block / depth) {
+            blocks[count++] = (row_block){
+                .source = source + k,
+                .factors = p.factors ? p.factors + k : ones,
+                .target = target,
+                .remainder = p.remainders + run * p.remainder_stride + k,
+                .length = fr_min(block, p.length - k),
+                .meets_zeros = !p.meets_zeros || p.meets_zeros[k / block],
+                .element_meets_zeros = p.element_meets_zeros ? p.element_meets_zeros + k : NULL,
+            };
+            if (count < VEC_LANES) continue;
+            scale_blocks(blocks, count, ones);
+            count = 0;
+        }
+    }
+    if (count) scale_blocks(blocks, count, ones);
+}
+
+#endif

@@ -1,0 +1,189 @@
+// Rotating rows of A and rounding them to int8.
+#include <math.h>
+
+#include "cpu/kernels/scaled_blocks.h"
+#include "cpu/kernels/scaled_int8.h"
+#include "cpu/vector/across.h"
+
+// See drowning_size. The rotation also spreads noise to the elements that are 0, which matters if nearly all are.
+#define DROWNED_SHARE (1.0f / 1024)
+#define LONE_ELEMENTS 2
+
+enum {
+    HALF_VECTORS = INT8_HALF / VEC_LANES,
+    BLOCK_VECTORS = INT8_BLOCK / VEC_LANES,
+    LINE_VECTORS = 16 / VEC_LANES, // the elements of a set are 16 apart
+};
+
+// Lane i of the result is lane i ^ distance.
+VEC_INLINE vec exchange(vec v, int distance) {
+#if VEC_LANES == 16
+#define EXCHANGED(d) \
+    0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d, 8 ^ d, 9 ^ d, 10 ^ d, 11 ^ d, 12 ^ d, 13 ^ d, 14 ^ d, 15 ^ d
+#elif VEC_LANES == 8
+#define EXCHANGED(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d
+#else
+#define EXCHANGED(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d
+#endif
+    switch (distance) {
+    case 1: return __builtin_shufflevector(v, v, EXCHANGED(1));
+    case 2: return __builtin_shufflevector(v, v, EXCHANGED(2));
+    case 4: return __builtin_shufflevector(v, v, EXCHANGED(4 % VEC_LANES));
+    default: return __builtin_shufflevector(v, v, EXCHANGED(8 % VEC_LANES));
+    }
+}
+
+VEC_INLINE void butterfly(vec *first, vec *second) {
+    const vec sum = *first + *second;
+    *second = *first - *second;
+    *first = sum;
+}
+
+// The Walsh-Hadamard transform of 64 elements.
+VEC_INLINE void transform_half(vec *x) {
+    static const float signs[4][16] = {{1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1},
+                                       {1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1},
+                                       {1, 1, 1, 1, -1, -1, -1, -1, 1, 1, 1, 1, -1, -1, -1, -1},
+                                       {1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1, -1, -1, -1}};
+    VEC_FOR (stage, 6, 6) {
+        const int distance = 1 << stage;
+        VEC_FOR (i, HALF_VECTORS, HALF_VECTORS) {
+            if (distance < VEC_LANES)
+                x[i] = vec_fma(x[i], vec_load(signs[stage % 4]), exchange(x[i], distance));
+            else if (!(i & distance / VEC_LANES))
+                butterfly(&x[i], &x[i | distance / VEC_LANES]);
+        }
+    }
+}
+
+// A maximum of magnitudes, of which `largest` is one.
+VEC_INLINE vec max_magnitude(vec largest, vec x) {
+#if defined(CPU_BUILD_AVX512)
+    return _mm512_range_ps(largest, x, 11);
+#else
+    return vec_max(largest, vec_abs(x));
+#endif
+}
+
+// Rotates a block. The largest lanes of `largest` and `sets` are its largest magnitude and the largest squared norm of
+// a set. An element that is not finite spreads to every lane of `sets`.
+VEC_INLINE void rotate(const row_block *b, int64_t length, int halves, vec *rotated, vec *largest, vec *sets) {
+    vec x[BLOCK_VECTORS], most[2] = {0}, norms = vec_zero();
+    VEC_FOR (half, 2, halves) {
+        VEC_FOR (j, HALF_VECTORS, HALF_VECTORS) {
+            const int i = half * HALF_VECTORS + j;
+            x[i] = (vec)((uvec)load_balanced(b, i * VEC_LANES, length) ^ uvec_load(int8_signs + i * VEC_LANES));
+        }
+        transform_half(x + half * HALF_VECTORS);
+    }
+    VEC_FOR (part, LINE_VECTORS, LINE_VECTORS) {
+        vec squares[2];
+        VEC_FOR (line, 4, 4) {
+            const int i = line * LINE_VECTORS + part;
+            if (halves == 2) butterfly(&x[i], &x[HALF_VECTORS + i]);
+            VEC_FOR (half, 2, halves) {
+                const vec y = rotated[half * HALF_VECTORS + i] = x[half * HALF_VECTORS + i];
+                squares[half] = line ? vec_fma(y, y, squares[half]) : y * y;
+                most[half] = max_magnitude(most[half], y);
+            }
+        }
+        VEC_FOR (half, 2, halves) norms = vec_max(norms, squares[half] + exchange(squares[half], 1));
+    }
+    *largest = vec_max(most[0], most[1]);
+    *sets = norms;
+}
+
+static void rotate_block(const row_block *b, vec *rotated, vec *largest, vec *sets) {
+    if (b->length == INT8_BLOCK)
+        rotate(b, INT8_BLOCK, 2, rotated, largest, sets);
+    else if (b->length == INT8_HALF)
+        rotate(b, INT8_HALF, 1, rotated, largest, sets);
+    else if (b->length > INT8_HALF)
+        rotate(b, b->length, 2, rotated, largest, sets);
+    else
+        rotate(b, b->length, 1, rotated, largest, sets);
+}
+
+VEC_INLINE vec find_scale(vec largest, vec sets) {
+    return shorten_scale(vec_max(largest * (1 / MAX_BYTE), vec_sqrt(sets) * (1 / MAX_SET_OF_A)));
+}
+
+// Each group of four lanes becomes four words, one from each of the vectors.
+VEC_INLINE uvec narrow_to_bytes(const ivec q[4]) {
+#if defined(CPU_BUILD_AVX512)
+    return (uvec)_mm512_packs_epi16(_mm512_packs_epi32((__m512i)q[0], (__m512i)q[1]),
+                                    _mm512_packs_epi32((__m512i)q[2], (__m512i)q[3]));
+#elif defined(CPU_BUILD_AVX2)
+    return (uvec)_mm256_packs_epi16(_mm256_packs_epi32((__m256i)q[0], (__m256i)q[1]),
+                                    _mm256_packs_epi32((__m256i)q[2], (__m256i)q[3]));
+#else
+    typedef int8_t bytes __attribute__((vector_size(sizeof(uvec))));
+    return (uvec)__builtin_shufflevector((bytes)narrow_to_i16(q[0], q[1]), (bytes)narrow_to_i16(q[2], q[3]), 0, 2, 4, 6,
+                                         8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+#endif
+}
+
+VEC_INLINE void store_block(const row_block *b, const vec *rotated, float multiplier, cpu_block_header header) {
+    memcpy(b->target, &header, sizeof header);
+    uint32_t *words = b->target + CPU_HEADER_WORDS;
+    VEC_FOR (half, 2, b->length > INT8_HALF ? 2 : 1) {
+        VEC_FOR (part, LINE_VECTORS, LINE_VECTORS) {
+            ivec q[4];
+            VEC_FOR (line, 4, 4)
+                q[line] = vec_to_int(rotated[half * HALF_VECTORS + line * LINE_VECTORS + part] * multiplier);
+            uvec_store(words + (half * LINE_VECTORS + part) * VEC_LANES, narrow_to_bytes(q) ^ A_OFFSET * 0x01010101u);
+        }
+    }
+}
+
+// For a block that has extreme values, or drowned ones. A NaN needs no remainder, since it makes every sum NaN.
+static void scale_unusual_block(row_block b, const float *ones) {
+    float values[INT8_BLOCK];
+    vec rotated[BLOCK_VECTORS] = {0}, most, sets;
+    bool has_nan = false;
+    for (int64_t i = 0; i < b.length; i += VEC_LANES) {
+        const vec x = load_balanced(&b, i, b.length);
+        has_nan |= vec_any_nonzero(vec_select(vec_equal(x, x), vec_zero(), x));
+        vec_store(values + i, x);
+    }
+    if (has_nan) {
+        store_block(&b, rotated, 0, (cpu_block_header){NAN});
+        return;
+    }
+    b.source = values;
+    b.factors = ones;
+    const float largest = split_off_remainder(&b, values, DROWNED_SHARE, LONE_ELEMENTS);
+    cpu_block_header header = {0, b.meets_zeros, has_remainder(&b) ? b.remainder : NULL};
+    float multiplier = 0;
+    if (largest > 0) {
+        for (int64_t i = 0; i < b.length; i += VEC_LANES) vec_store(values + i, vec_load(values + i) / largest);
+        rotate_block(&b, rotated, &most, &sets);
+        const float scale = vec_reduce_max(find_scale(most, sets));
+        header.scale = scale * largest;
+        multiplier = 1 / scale;
+    }
+    store_block(&b, rotated, multiplier, header);
+}
+
+static void scale_blocks(const row_block *blocks, int count, const float *ones) {
+    vec rotated[VEC_LANES][BLOCK_VECTORS], most[VEC_LANES], norms[VEC_LANES];
+    for (int i = 0; i < count; i++) rotate_block(&blocks[i], rotated[i], &most[i], &norms[i]);
+    for (int i = count; i < VEC_LANES; i++) most[i] = norms[i] = vec_zero();
+    const vec largest = vec_reduce_each(most, true), sets = vec_reduce_each(norms, true);
+    const vec scales = find_scale(vec_max(largest, vec_splat(MIN_ORDINARY)), sets), multipliers = 1 / scales;
+    for (int i = 0; i < count; i++) {
+        const row_block *b = &blocks[i];
+        bool is_ordinary =
+            sets[i] <= MAX_ORDINARY * MAX_ORDINARY && // which a NaN is not
+            (largest[i] >= MIN_ORDINARY ? !b->meets_zeros || drowning_size(b, DROWNED_SHARE, LONE_ELEMENTS) == 0
+                                        : largest[i] == 0);
+        if (is_ordinary)
+            store_block(b, rotated[i], multipliers[i], (cpu_block_header){scales[i]});
+        else
+            scale_unusual_block(*b, ones);
+    }
+}
+
+void scale_int8_rows(const cpu_scaling *scaling) {
+    scale_in_batches(scaling, INT8_BLOCK, 4, scale_blocks);
+}

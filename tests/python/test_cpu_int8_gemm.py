@@ -1,0 +1,178 @@
+"""Dense layers at `precision=int8`: rotated blocks of bytes, whose error is about 1.2% of the size of a sum's terms."""
+
+import numpy as np
+import pytest
+from cpu_support import guarded, ints
+from support import CPU_ISAS, make_model, node, open_session
+from test_cpu_int16_gemm import A, B, FEW, K, M, N, kept, normal, powers, precisions, product, scaled
+
+KERNELS = [{"cpu_isa": isa} for isa in CPU_ISAS] + [{"cpu_isa": isa, "vnni": False} for isa in CPU_ISAS[1:]]
+# Rounding adds noise of 1 / sqrt(12) to elements whose standard deviations are about 45 in A and 35 in B.
+NOISE = 0.013
+
+
+def forced(model, **options):
+    """A session whose layers take int8 even where that is not faster."""
+    session = open_session(model, require_full=True, **options)
+    session.set_choices({"layers": dict.fromkeys(session.choices()["layers"], {"precision": "int8", "forced": True})})
+    return session
+
+
+def multiply(a, b, transposed=False, **options):
+    session = forced(product(a, b, transposed), **options)
+    assert precisions(session, {"a": a}) == ["int8"]
+    return session.run(None, guarded({"a": a}))[0]
+
+
+def assert_within_noise(got, a, b, noise=NOISE):
+    """In each row and in each column. A norm over few results is noisy, so those get a margin."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    error, terms = got - a @ b, np.sqrt(a**2 @ b**2)
+    for axis in (0, 1):
+        margin = 1 + 4 / np.sqrt(got.shape[axis])
+        assert (np.linalg.norm(error, axis=axis) <= margin * noise * np.linalg.norm(terms, axis=axis)).all()
+
+
+def assert_all_kernels_agree(a, b, transposed=False, **options):
+    """Returns the result. One sum that overflowed 16 bits would be far outside the tolerance."""
+    first, *others = [multiply(a, b, transposed, **kernel, **options).astype(np.float64) for kernel in KERNELS]
+    terms = np.sqrt(a.astype(np.float64) ** 2 @ b.astype(np.float64) ** 2)
+    for got in others:
+        assert np.linalg.norm(got - first) <= 1e-3 * np.linalg.norm(terms)
+    return first
+
+
+@pytest.mark.parametrize("isa", CPU_ISAS)
+def test_the_option_takes_int8_where_it_is_faster(isa):
+    for inner, takes_int8 in [(K, isa != "portable"), (16, False)]:
+        feed = {"a": normal(M, inner)}
+        session = open_session(product(feed["a"], normal(inner, N)), cpu_isa=isa, precision="int8")
+        assert (precisions(session, feed) == ["int8"]) == takes_int8
+
+
+def test_int8_weights_take_about_a_quarter_of_the_memory_for_every_shape():
+    b = normal(512, 256)
+    session = forced(make_model([node("MatMul", "a b", "y")], {"a": (np.float32, ["rows", 512])}, "y", {"b": b}))
+    for rows in (1, 40, 3):
+        session.run(None, {"a": normal(rows, 512)})
+    assert session.stats()["prepared_bytes"] < 0.28 * b.nbytes
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_shapes(seed):
+    rng = np.random.default_rng(seed)
+    rows = int(rng.choice([1, 2, rng.integers(3, 14), rng.integers(14, 90), rng.integers(90, 400)]))
+    inner = int(rng.choice([rng.integers(20, 64), rng.integers(64, 300), 64, 384, rng.integers(1500, 9000)]))
+    a, b = normal(rows, inner), normal(inner, int(rng.integers(17, 210)), seed=1)
+    assert_within_noise(assert_all_kernels_agree(a, b, seed % 2, threads=1 + seed % 3), a, b)
+
+
+OPERANDS = {
+    "outlying features": (scaled(A, FEW, 300), B),
+    "outlying features with small weights": (scaled(A, FEW, 1e4), scaled(B.T, FEW, 1e-4).T),
+    "outlying features with no weights": (scaled(A, FEW, 100), scaled(B.T, FEW, 0).T),
+    "half the features outlying, with no weights": (scaled(A, np.s_[:, ::2], 30), scaled(B, np.s_[::2], 0)),
+    "after a ReLU": (np.maximum(A, 0), B),
+    "sparse rows": (kept(A, 0.02), B),
+    "one-hot rows": (np.eye(M, K, 120, np.float32) * 1.2345, B),
+    "pruned weights": (A, kept(B, 0.8)),
+    "heavy tails": (A**5, B * np.abs(B) ** 0.5),
+    "unequal rows": (A * powers(M, 1, span=28), B),
+    "unequal columns": (A, B * powers(N, span=18)),
+    "unequal features": (A / powers(K, span=4), B * powers(K, 1, span=4)),
+    "unequal rows of weights": (A, B * powers(K, 1, span=3)),
+    "tiny": (A * 1e-33, B * 1e10),
+    "huge": (A * 1e35, B * 1e-30),
+    "large means": (A + 1000, B + 30),
+}
+
+
+@pytest.mark.parametrize("case", OPERANDS)
+def test_awkward_operands(case):
+    """The error follows the norms of whole blocks. Where few terms make up a sum, that can be more than their size."""
+    a, b = OPERANDS[case]
+    b = np.ascontiguousarray(b)
+    for i, kernel in enumerate(KERNELS):
+        got, expected = multiply(a, b, i % 2, **kernel), a.astype(np.float64) @ b.astype(np.float64)
+        terms = np.sqrt(a.astype(np.float64) ** 2 @ b.astype(np.float64) ** 2)
+        errors = (got - expected) / (terms if case.startswith("unequal") else np.linalg.norm(terms, axis=1)[:, None])
+        size = np.sqrt(np.mean(errors**2, axis=1) * (1 if case.startswith("unequal") else N))
+        assert size.max() < (0.1 if case == "large means" else 2 * NOISE)
+
+
+@pytest.mark.parametrize("period", [1, 2, 4, 8, 16, 32, 64, 128])
+def test_no_sum_overflows_when_a_row_equals_a_column(period):
+    """Such a sum is as large as the norms allow. With few elements that are not 0, the rotated ones are all alike, or
+    are gathered in a few places."""
+    rng = np.random.default_rng(period)
+    a = rng.choice(np.float32([-1, 1]), (200, 256)) * (np.arange(256) % period == 0)
+    a[100:] = rng.choice(np.float32([-1, 1]), (100, 256)) * (np.arange(256) % 128 < 128 // period)
+    a += rng.choice(np.float32([-1e-2, 1e-2]), a.shape)
+    b = np.concatenate([a, rng.choice(np.float32([-1, 1]), (600, 256))]).T.copy()
+    got = assert_all_kernels_agree(a, b)
+    np.testing.assert_allclose(np.diag(got), (a * a).sum(1), rtol=0.03)
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+def test_huge_values_do_not_drown_the_results_that_ignore_them(kernel):
+    a, b = scaled(A, FEW, 1e20), scaled(B, np.s_[FEW[1], ::3], 0)
+    a[0] = 0
+    a[0, 3] = 1e9
+    got = multiply(a, b, **kernel)
+    assert_within_noise(got[:, ::3], a, b[:, ::3])
+    assert np.linalg.norm(got - a @ b.astype(np.float64)) < 2 * NOISE * np.linalg.norm(got.astype(np.float64))
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+def test_values_that_are_not_finite_reach_only_their_own_results(kernel):
+    """A weight within the noise of 0 may lose its sign, so there are none such here."""
+    a, b = A.copy(), scaled(B + np.sign(B) / 4, (5, [0, 77]), 0)
+    a[1, 5], a[2, 399], a[7, 128], a[8, [0, 300]] = np.inf, np.nan, -np.inf, np.inf
+    got, spoiled = multiply(a, b, **kernel), [1, 2, 7, 8]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(got[spoiled], np.einsum("ik,kj", a[spoiled], b))
+    np.testing.assert_array_equal(np.delete(got, spoiled, 0), np.delete(multiply(A, b, **kernel), spoiled, 0))
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan, 1e35])
+def test_weights_that_do_not_suit_stay_float32(value):
+    model = product(A, scaled(B, (399, 135), value))
+    np.testing.assert_array_equal(forced(model).run(None, {"a": A})[0], open_session(model).run(None, {"a": A})[0])
+
+
+@pytest.mark.parametrize("order", ["Mul", "Relu", "Gelu", "Add Gelu", "Relu Add", "Gelu Add"])
+def test_epilogues(order):
+    nodes = [node("Gemm", "a b bias", "y0")]
+    for i, op in enumerate(order.split()):
+        nodes.append(node(op, f"y{i} " + {"Add": "other", "Mul": "bias"}.get(op, ""), f"y{i + 1}"))
+    feed = {"a": normal(17, 200), "other": normal(17, 70)}
+    model = make_model(nodes, feed, nodes[-1].output[0], {"b": normal(200, 70) / 14, "bias": normal(70)})
+    expected = open_session(model, device="reference").run(None, feed)[0]
+    for kernel in KERNELS:
+        session = forced(model, **kernel)
+        assert [(step["kind"], step["precision"]) for step in session.trace(feed)] == [("dense", "int8")]
+        assert np.linalg.norm(session.run(None, guarded(feed))[0] - expected) < NOISE * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+@pytest.mark.parametrize("isa", CPU_ISAS)
+def test_gelu_is_within_2e_4(form, isa):
+    """The input is 0, so the sums are exactly the bias."""
+    bias = np.concatenate([np.linspace(-12, 12, 1001), [-1e30, 1e30, np.inf, np.nan]]).astype(np.float32)
+    feed = {"a": np.zeros((7, 64), np.float32), "bias": np.tile(bias, (7, 1))}
+    nodes = [node("Gemm", "a b bias", "sum"), node("Gelu", "sum", "y", approximate=form)]
+    model = make_model(nodes, feed, "y", {"b": normal(64, bias.size)})
+    expected = open_session(model, device="reference").run(None, feed)[0]
+    np.testing.assert_allclose(forced(model, cpu_isa=isa).run(None, feed)[0], expected, rtol=0, atol=2e-4)
+
+
+def test_a_tied_table_is_looked_up_as_accurately_as_float16():
+    table = normal(1013, 301)
+    feed = {"rows": ints(0, 70, -1, 33), "a": normal(2, 301)}
+    nodes = [node("Gemm", "a table", "logits", transB=1), node("Gather", "table rows", "y")]
+    session = forced(make_model(nodes, feed, "y logits", {"table": table}))
+    rows, logits = session.run(None, feed)
+    assert precisions(session, feed) == ["int8"]
+    assert_within_noise(logits, feed["a"], table.T)
+    assert np.linalg.norm(rows - table[feed["rows"]]) < 2.5e-4 * np.linalg.norm(rows)
+    assert session.stats()["prepared_bytes"] < 0.85 * table.nbytes

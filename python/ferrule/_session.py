@@ -245,8 +245,11 @@ class InferenceSession(_native.Session):
         run.request.run()
         return list(json.loads(run.request.trace()))
 
-    def verify(self, input_feed: Feed, tolerance: float | None = None) -> dict[str, Any]:
-        """Runs each segment beside `reference`. "first_difference" names the first that is further off, or is None."""
+    def verify(self, input_feed: Feed, tolerance: float | None = 1e-4) -> dict[str, Any]:
+        """Runs each segment beside `reference`. "first_difference" names the first that is further off, or is None.
+
+        A `tolerance` of None takes one that suits the session's lowest precision.
+        """
         return dict(json.loads(self._verify(input_feed, self._tolerance() if tolerance is None else tolerance)))
 
     # ---- What runs where ----

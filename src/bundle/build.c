@@ -19,8 +19,10 @@ ferrule_status *ferrule_session_build(ferrule_session *session, const char *stra
     if (!session || !strategy) return fr_error(FERRULE_INVALID_ARGUMENT, "a session and a strategy are needed");
     for (unsigned strategies = 1; strategies < FR_COUNT_OF(names); strategies++) {
         if (strcmp(strategy, names[strategies]) != 0) continue;
-        fr_edition *edition = fr_session_hold(session);
+        fr_edition *edition = fr_session_hold_steady(session);
         fr_status status = fr_cache_adopt_recordings(edition->cache, strategies);
+        fr_session_release_steady(edition); // since `progress` may call the session
+        edition = fr_session_hold(session);
         if (!status) status = fr_cache_build(edition->cache, false, progress, context);
         fr_edition_release(edition);
         return status;

@@ -10,6 +10,7 @@
 
 #include "base/memory.h"
 #include "base/status.h"
+#include "ferrule/precision.h"
 #include "support/cache_mock.h"
 #include "support/exercise.h"
 
@@ -71,7 +72,8 @@ static bool fail_write_after(int64_t count) {
 typedef struct life {
     const char *model;
     char bundle[PATH_MAX];
-    double expected[2]; // for two sizes
+    const char *choices; // may be NULL
+    double expected[2];  // for two sizes
     ferrule_options *options;
     ferrule_runtime *runtime;
     ferrule_session *session, *reopened;
@@ -99,6 +101,10 @@ static fr_status build(life *l) {
     FR_TRY(ferrule_session_build(l->session, "range", NULL, NULL));
     ferrule_session_wait(l->session);
     return NULL;
+}
+
+static fr_status choose(life *l) {
+    return l->choices ? ferrule_session_set_choices(l->session, l->choices) : NULL;
 }
 
 static fr_status summarise(life *l) {
@@ -135,7 +141,7 @@ static life begin_life(const char *model) {
 
 // Returns how many of the failures were reported, as `code`, rather than worked round.
 static int64_t fail_each(life *l, bool (*fail_after)(int64_t count), ferrule_code code) {
-    fr_status (*const steps[])(life *) = {open_model, run_and_record, build, summarise, save, run_bundle};
+    fr_status (*const steps[])(life *) = {open_model, run_and_record, build, choose, summarise, save, run_bundle};
     int64_t errors = 0;
     for (int64_t count = 0;; count++) {
         l->runtime = NULL;
@@ -179,6 +185,14 @@ static void each_allocation_for_the_disk_tier_may_fail(void **state) {
     assert_true(fail_each(&l, fr_fail_allocation_after, FERRULE_OUT_OF_MEMORY) > 50);
 }
 
+static void each_allocation_for_choices_may_fail(void **state) {
+    (void)state;
+    life l = begin_life(DIGITS);
+    l.choices = "{\"layers\": {\"/0/0.9/Gemm\": \"f32\"}, \"calibration\": [{\"value\": \"image\", \"axis\": 1, "
+                "\"lowest\": [0], \"highest\": [1], \"mean\": [0], \"rms\": [1]}]}";
+    assert_true(fail_each(&l, fr_fail_allocation_after, FERRULE_OUT_OF_MEMORY) > 50);
+}
+
 static void runs_go_on_without_threads(void **state) {
     (void)state;
     life l = begin_life(DIGITS);
@@ -217,6 +231,7 @@ int main(int argc, char **argv) {
         MOCK_TEST(runs_go_on_without_threads),
         MOCK_TEST(each_allocation_may_fail),
         MOCK_TEST(each_allocation_for_the_disk_tier_may_fail),
+        MOCK_TEST(each_allocation_for_choices_may_fail),
         MOCK_TEST(each_write_may_fail),
     };
     if (argc > 1) {

@@ -1,4 +1,5 @@
-// Many threads on one session while engines are compiled, evicted, recorded and saved. It is meant for ThreadSanitizer.
+// Many threads on one session while engines are compiled, evicted, recorded, replaced and saved. It is meant for
+// ThreadSanitizer.
 #include <cJSON.h>
 
 #include "support/cache_mock.h"
@@ -6,7 +7,7 @@
 
 static void withstand(const char *model, const char *mode) {
     char *text;
-    traffic plan = {model, 48, mock_folder(), mode, .callers = 6, .turns = 150, .trims = true};
+    traffic plan = {model, 48, mock_folder(), mode, .callers = 6, .turns = 150, .trims = true, .adopts = true};
     assert_ok(send_traffic(&plan, &text));
     cJSON *stats = cJSON_Parse(text);
     assert_true(cJSON_GetNumberValue(cJSON_GetObjectItem(stats, "evictions")) > 0);

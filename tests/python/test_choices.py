@@ -294,7 +294,7 @@ def test_explain_shows_them_and_names_stay_text(tmp_path):
 
 def test_verify_allows_for_the_lowest_precision():
     session = open_session(two_layers())
-    assert session.verify(feed())["tolerance"] == 1e-4
+    assert session.verify(feed(), None)["tolerance"] == 1e-4
     session.set_choices({"layers": {"first": forced("int8")}})
-    assert session.verify(feed())["first_difference"] is None
+    assert session.verify(feed(), None)["first_difference"] is None
     assert session.verify(feed(), 1e-6)["first_difference"] == "segment_0"

@@ -377,7 +377,9 @@ def test_an_epilogue_that_cudnn_refuses_is_done_in_steps(double):
     assert double.calls("cudnnConvolutionBiasActivationForward") == 1
 
 
-@pytest.mark.parametrize(("precision", "bits"), [("f32", [23, 23]), ("tf32", [10, 10]), ("bf16", [7, 10])])
+@pytest.mark.parametrize(
+    ("precision", "bits"), [("f32", [23, 23]), ("tf32", [10, 10]), ("bf16", [7, 10]), ("int8", [7, 10])]
+)
 def test_precision_reaches_the_libraries(precision, bits):
     identity = np.eye(32, dtype=F32)
     nodes = [node("MatMul", "x w", "product"), node("Conv", "x k", "convolved")]

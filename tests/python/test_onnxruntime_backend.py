@@ -264,6 +264,7 @@ def test_tensorrt_gets_its_profile_from_a_range(double):
     [
         ("TensorRT", "f32", {}),
         ("TensorRT", "f16", {"trt_fp16_enable": "1"}),
+        ("TensorRT", "int8", {"trt_bf16_enable": "1"}),
         ("CUDA", "f32", {"use_tf32": "0", "cudnn_conv_algo_search": "DEFAULT"}),
         ("CUDA", "tf32", {"use_tf32": "1"}),
     ],

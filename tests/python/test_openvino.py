@@ -156,7 +156,9 @@ def has_bfloat16():
         return "avx512_bf16" in file.read()
 
 
-@pytest.mark.parametrize("lowered", [{"precision": "bf16"}, {"openvino": {"INFERENCE_PRECISION_HINT": "bf16"}}])
+@pytest.mark.parametrize(
+    "lowered", [{"precision": "bf16"}, {"precision": "int8"}, {"openvino": {"INFERENCE_PRECISION_HINT": "bf16"}}]
+)
 def test_precision_can_be_lowered(lowered):
     x = random(8, 64)
     (y,) = run_whole("openvino", MATMUL, {"x": x}, **lowered)

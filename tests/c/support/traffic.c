@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/status.h"
+#include "ferrule/precision.h"
 #include "support/exercise.h"
 
 #define MAX_CALLERS 16
@@ -78,6 +79,13 @@ static fr_status ask(ferrule_status *(*question)(ferrule_session *, char **), fe
     return NULL;
 }
 
+static fr_status adopt_choices(ferrule_session *session, int samples) {
+    char choices[128];
+    snprintf(choices, sizeof choices,
+             "{\"layers\": {}, \"outcome\": {\"max_error\": 0, \"error\": 0, \"gain\": 1, \"samples\": %d}}", samples);
+    return ferrule_session_set_choices(session, choices);
+}
+
 static fr_status take_turn(caller *self) {
     const server *shared = self->shared;
     ferrule_session *session = shared->session;
@@ -102,6 +110,7 @@ static fr_status take_turn(caller *self) {
     case 10:
     case 11:
     case 12: return run_request(session, size);
+    case 13: return shared->plan->adopts ? adopt_choices(session, size) : check_run(shared, session, size);
     default: return check_run(shared, session, size);
     }
 }

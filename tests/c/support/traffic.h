@@ -16,6 +16,7 @@ typedef struct traffic {
     double seconds; // this is not 0
     int pause_us;   // after each turn
     bool trims;
+    bool adopts; // other choices of precision now and then, which all give float32's answers
 } traffic;
 
 // Gives the first error, or answer that differs from `reference`'s. `stats` gets the session's at the end.

@@ -87,7 +87,7 @@ class InferenceSession(_native.Session):
         self._recording = False
 
     def __getstate__(self) -> dict[str, Any]:
-        """A session pickles as its options and its file's path, or as a bundle if it has no such file, and its choices."""
+        """A session pickles as its options, its choices and its file's path, or a bundle if it has no such file."""
         model, options = self._origin.model(self.save), self._origin.portable_options()
         choices = self.choices()
         choices["layers"] = {name: choice for name, choice in choices["layers"].items() if choice}

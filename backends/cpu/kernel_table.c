@@ -30,6 +30,7 @@
     X(CPU_F32_F16,          2,  gemm,         gemm_f16,      4, 3,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_F32_BF16,         2,  gemm,         gemm_bf16,     4, 3,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_S16_S16,          4,  scaled_gemm,  s16_vnni,      6, 2,  avx2,     CPU_HAS_AVX2 | CPU_HAS_AVX_VNNI)      \
+    X(CPU_S16_S16_WINOGRAD, 4,  scaled_gemm,  s16_winograd,  4, 2,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_S16_S16,          4,  scaled_gemm,  s16,           6, 2,  avx2,     CPU_HAS_AVX2)                         \
     X(CPU_S8_S8,            4,  scaled_gemm,  s8_dot,        6, 2,  avx2,     CPU_HAS_AVX2 | CPU_HAS_AVX_VNNI)      \
     X(CPU_S8_S8,            4,  scaled_gemm,  s8_sets,       3, 2,  avx2,     CPU_HAS_AVX2)                         \

@@ -10,6 +10,12 @@
 
 enum { PLAIN, VNNI, WINOGRAD };
 
+// Winograd's inner product is for AMD's processors, of which those with AVX-512 have VNNI and the others do not.
+VEC_INLINE uvec add_dot(uvec sum, uvec words, uvec pairs, int method) {
+    const bool has_vnni = method == VNNI || (method == WINOGRAD && VEC_HAS_VNNI);
+    return has_vnni ? add_dot_words_vnni(sum, words, pairs) : add_dot_words(sum, words, pairs);
+}
+
 VEC_INLINE uvec start_sums(const uint32_t *row_correction, const uint32_t *column_corrections, int method) {
     return method == WINOGRAD ? uvec_splat(row_correction) + uvec_load(column_corrections) : (uvec){0};
 }
@@ -19,9 +25,7 @@ VEC_INLINE void add_word(integer_sums sums, const uint32_t *const *a, int64_t at
     VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors) weights[v] = uvec_load_in_order(b + v * VEC_LANES);
     VEC_FOR (r, SCALED_TILE_ROWS, form.rows) {
         uvec x = uvec_splat_in_order(a[r] + at);
-        VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors)
-            sums[r][v] = form.method == PLAIN ? add_dot_words(sums[r][v], x, weights[v])
-                                              : add_dot_words_vnni(sums[r][v], x, weights[v]);
+        VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors) sums[r][v] = add_dot(sums[r][v], x, weights[v], form.method);
     }
 }
 
@@ -35,7 +39,7 @@ VEC_INLINE void add_word_pair(integer_sums sums, const uint32_t *const *a, int64
     VEC_FOR (r, SCALED_TILE_ROWS, form.rows) {
         uvec a0 = uvec_splat_in_order(a[r] + at), a1 = uvec_splat_in_order(a[r] + at + 1);
         VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors)
-            sums[r][v] = add_dot_words_vnni(sums[r][v], add_i16_in_order(a0, b1[v]), add_i16_in_order(a1, b0[v]));
+            sums[r][v] = add_dot(sums[r][v], add_i16_in_order(a0, b1[v]), add_i16_in_order(a1, b0[v]), form.method);
     }
 }
 

@@ -34,22 +34,18 @@ VEC_INLINE uvec round_block(const row_block *b, int64_t length, float multiplier
                                vec_to_int(load_balanced(b, 2 * word + VEC_LANES, length) * multiplier));
         vec_store_upto((float *)b->target + CPU_HEADER_WORDS + word, (vec)q, words - word);
 #if defined(SCALED_WINOGRAD_TILE_ROWS)
-        const ivec lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+        typedef uint64_t word_pairs __attribute__((vector_size(sizeof(uvec))));
+        const ivec lanes = (ivec)uvec_load((const int32_t[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
         ivec is_first = ((lanes & 1) == 0) & ((lanes & (GROUP_WORDS - 1)) < PAIRED_WORDS) &
                         (lanes < (int32_t)(words / GROUP_WORDS * GROUP_WORDS - word));
-        products += dot_i16_pairs((i16_vec)((ivec)q & is_first), (i16_vec)_mm512_srli_epi64((__m512i)q, 32));
+        products += dot_i16_pairs((i16_vec)((ivec)q & is_first), (i16_vec)((word_pairs)q >> 32));
 #endif
     }
     return products;
 }
 
 VEC_INLINE void store_header(const row_block *b, float scale, uvec products, const float *remainder) {
-    cpu_block_header header = {scale, 0, remainder};
-#if defined(SCALED_WINOGRAD_TILE_ROWS)
-    header.correction = -_mm512_reduce_add_epi32((__m512i)products);
-#else
-    (void)products;
-#endif
+    const cpu_block_header header = {scale, (int32_t)-uvec_reduce_add(products), remainder};
     memcpy(b->target, &header, sizeof header);
 }
 

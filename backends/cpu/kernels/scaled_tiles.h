@@ -39,16 +39,27 @@ VEC_INLINE vec column_elements(uvec words, int index);
 enum {
     BLOCK_WORDS = SCALED_BLOCK / SCALED_DEPTH,
     SCALED_WIDTH = SCALED_PANEL_VECTORS * VEC_LANES,
-    // For each group of words. Four tiles then fetch the whole of the next panel.
-    GROUP_PREFETCHES = (SCALED_GROUP * SCALED_WIDTH + 4 * LINE_FLOATS - 1) / (4 * LINE_FLOATS),
+    // The most prefetches for each group of words, with which one tile fetches as much as it reads.
+    MAX_GROUP_PREFETCHES = SCALED_GROUP * SCALED_WIDTH / LINE_FLOATS + 1,
+    BLOCK_BYTES = (CPU_PANEL_HEADERS + BLOCK_WORDS) * SCALED_WIDTH * 4,
+    SLICE_BLOCKS = (SCALED_SLICE_BYTES + BLOCK_BYTES - 1) / BLOCK_BYTES,
 };
 
-// Consecutive tiles of one height, and the state of the prefetching that is spread over them.
+// Each group of words prefetches `count` times, and the address advances by `step` each time.
+typedef struct spread_prefetch {
+    uintptr_t address, step, count;
+} spread_prefetch;
+
+// Consecutive tiles of one height.
 typedef struct scaled_run {
     const cpu_gemm *gemm;
     const cpu_panel_outliers *outliers;
     int64_t row, count;
-    uintptr_t prefetch, prefetch_step, context;
+    spread_prefetch prefetch;
+    uintptr_t context;
+    // If the GEMM is a slice of K, the sums of all its rows wait here between slices.
+    float *carried;
+    bool resumes, pauses;
 } scaled_run;
 
 VEC_INLINE int64_t words_for(int64_t length) {
@@ -128,8 +139,8 @@ static __attribute__((noinline)) void add_float_terms(const scaled_run *run, int
 // ---- Tiles ----
 
 // Adds one block, which lies at a[row] + at, to the float sums at `from`. The results are left in `totals`.
-VEC_INLINE void add_block(const uint32_t *const *a, int64_t at, const uint32_t *b, int64_t words, uintptr_t *prefetch,
-                          uintptr_t prefetch_step, const float *from, int64_t from_stride, tile_sums totals,
+VEC_INLINE void add_block(const uint32_t *const *a, int64_t at, const uint32_t *b, int64_t words,
+                          spread_prefetch *prefetch, const float *from, int64_t from_stride, tile_sums totals,
                           scaled_form form) {
     const int64_t width = form.vectors * VEC_LANES;
     integer_sums sums;
@@ -142,8 +153,11 @@ VEC_INLINE void add_block(const uint32_t *const *a, int64_t at, const uint32_t *
     const int64_t end = word + words;
 #pragma GCC unroll 1
     for (; word + SCALED_GROUP <= end; word += SCALED_GROUP, rows += SCALED_GROUP * width) {
-        VEC_UNROLL
-        for (int i = 0; i < GROUP_PREFETCHES; i++, *prefetch += prefetch_step) prefetch_weights(*prefetch);
+        uintptr_t left = prefetch->count;
+        do {
+            vec_prefetch_l1(prefetch->address);
+            prefetch->address += prefetch->step;
+        } while (--left);
         add_words(sums, a, word, rows, SCALED_GROUP, form);
     }
 #pragma GCC unroll 1
@@ -168,18 +182,19 @@ VEC_INLINE void keep_totals(float *kept, tile_sums totals, scaled_form form) {
 // The integer sums fill the registers, so between blocks the float ones wait in `kept`.
 VEC_INLINE void multiply_scaled_tile(const cpu_gemm *p, scaled_run *run, scaled_form form) {
     static const float zeros[SCALED_WIDTH];
-    const tile_form tile = {form.rows, form.vectors, .regular = form.rows >= SCALED_TILE_ROWS - 1,
+    const tile_form tile = {form.rows, form.vectors, .regular = form.rows >= SCALED_TILE_ROWS - 2,
                             .is_rough = SCALED_DEPTH == 4};
-    _Alignas(LINE_BYTES) float kept[SCALED_TILE_ROWS * SCALED_WIDTH];
+    _Alignas(LINE_BYTES) float own[SCALED_TILE_ROWS * SCALED_WIDTH];
+    float *kept = run->carried ? run->carried + run->row * SCALED_WIDTH : own;
     float *c = p->c + run->row * p->c_stride;
     const float *residual = p->epilogue.residual ? p->epilogue.residual + run->row * p->epilogue.residual_stride : NULL;
-    prefetch_tile(c, p->c_stride, tile);
-    if (residual) prefetch_tile(residual, p->epilogue.residual_stride, tile);
+    if (!run->pauses) prefetch_tile(c, p->c_stride, tile);
+    if (!run->pauses && residual) prefetch_tile(residual, p->epilogue.residual_stride, tile);
 
     const float *from = p->bias ? p->bias : zeros;
     int64_t from_stride = 0;
-    if (p->accumulate) {
-        for (int r = 0; r < form.rows; r++) {
+    if (p->accumulate || run->resumes) {
+        for (int r = 0; r < form.rows && !run->resumes; r++) {
             VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors)
                 vec_store(kept + r * SCALED_WIDTH + v * VEC_LANES, load_column(c + r * p->c_stride, v, tile, p->N));
         }
@@ -189,12 +204,13 @@ VEC_INLINE void multiply_scaled_tile(const cpu_gemm *p, scaled_run *run, scaled_
     const uint32_t *a[SCALED_TILE_ROWS], *b = p->b;
     VEC_FOR (r, SCALED_TILE_ROWS, form.rows) a[r] = scaled_row(p, run->row + r);
     const int64_t run_words = words_for(p->K), runs = p->run_offsets ? p->runs : 1;
-    uintptr_t remainders = 0, prefetch = run->prefetch;
+    uintptr_t remainders = 0;
+    spread_prefetch prefetch = run->prefetch;
     tile_sums totals;
     for (int64_t i = 0, left = run_words, at = p->run_offsets ? p->run_offsets[0] : 0;;) {
         const int64_t words = fr_min(left, BLOCK_WORDS);
         VEC_FOR (r, SCALED_TILE_ROWS, form.rows) remainders |= (uintptr_t)header_at(a[r] + at).remainder;
-        add_block(a, at, b, words, &prefetch, run->prefetch_step, from, from_stride, totals, form);
+        add_block(a, at, b, words, &prefetch, from, from_stride, totals, form);
         at += CPU_HEADER_WORDS + words;
         if (!(left -= words)) {
             if (++i == runs) break;
@@ -206,10 +222,11 @@ VEC_INLINE void multiply_scaled_tile(const cpu_gemm *p, scaled_run *run, scaled_
         from = kept;
         from_stride = SCALED_WIDTH;
     }
-    run->prefetch = prefetch;
-    if (remainders || run->outliers->count) {
+    run->prefetch.address = prefetch.address;
+    if (remainders || run->outliers->count || run->pauses) {
         keep_totals(kept, totals, form);
-        add_float_terms(run, form.rows, remainders, kept);
+        if (remainders || run->outliers->count) add_float_terms(run, form.rows, remainders, kept);
+        if (run->pauses) return;
         VEC_FOR (r, SCALED_TILE_ROWS, form.rows) {
             VEC_FOR (v, SCALED_PANEL_VECTORS, form.vectors)
                 totals[r][v] = vec_load(kept + r * SCALED_WIDTH + v * VEC_LANES);
@@ -238,19 +255,58 @@ VEC_INLINE void multiply_scaled_width(scaled_run *run, int rows, int most_rows, 
 typedef void scaled_width_fn(scaled_run *run, int rows);
 
 // The rows are divided evenly among the fewest tiles that hold them, so that the last tile is not a short, slow one.
+VEC_INLINE void multiply_all_rows(scaled_run *run, int most_rows, scaled_width_fn *multiply) {
+    const cpu_gemm *p = run->gemm;
+    const int64_t tiles = fr_ceil_div(p->M, most_rows), tall_tiles = p->M % tiles;
+    const int64_t groups = tiles * (p->run_offsets ? p->runs : 1) * (words_for(p->K) / SCALED_GROUP);
+    run->prefetch = (spread_prefetch){(uintptr_t)p->b, 0, 1};
+    if (p->prefetch_bytes && groups) {
+        const int64_t bytes = fr_ceil_div(p->prefetch_bytes, groups);
+        const int64_t count = fr_min(fr_ceil_div(bytes, LINE_BYTES), MAX_GROUP_PREFETCHES);
+        run->prefetch = (spread_prefetch){(uintptr_t)p->prefetch, fr_min(fr_ceil_div(bytes, count), LINE_BYTES), count};
+    }
+    run->row = 0;
+    run->count = tall_tiles;
+    if (tall_tiles) multiply(run, (int)(p->M / tiles) + 1);
+    run->count = tiles - tall_tiles;
+    multiply(run, (int)(p->M / tiles));
+}
+
+// With few rows, the weights arrive from memory about as fast as they are used, and L2 cannot also serve them once for
+// each tile. So the tiles take turns on a slice of the panel in L1, while the next slice is prefetched.
 static void multiply_scaled_panel(const cpu_gemm *p, const cpu_panel_outliers *outliers, int most_rows,
                                   scaled_width_fn *const *widths, uintptr_t context) {
     scaled_width_fn *const multiply = widths[fr_ceil_div(p->N, VEC_LANES) - 1];
-    const int64_t tiles = fr_ceil_div(p->M, most_rows), tall_tiles = p->M % tiles;
-    const int64_t groups = (p->run_offsets ? p->runs : 1) * (words_for(p->K) / SCALED_GROUP);
-    scaled_run run = {p, outliers, .count = tall_tiles, .prefetch = (uintptr_t)p->b, .context = context};
-    if (p->prefetch_bytes && groups) {
-        run.prefetch = (uintptr_t)p->prefetch;
-        run.prefetch_step = fr_min(fr_ceil_div(p->prefetch_bytes, tiles * groups * GROUP_PREFETCHES), LINE_BYTES);
+    _Alignas(LINE_BYTES) float carried[SCALED_SLICED_ROWS * SCALED_WIDTH];
+    cpu_gemm slice = *p;
+    cpu_panel_outliers slice_outliers = *outliers;
+    scaled_run run = {&slice, &slice_outliers, .context = context};
+    const int64_t slice_k = (int64_t)SLICE_BLOCKS * SCALED_BLOCK;
+    const int64_t slice_bytes = SLICE_BLOCKS * p->b_stride * (BLOCK_BYTES / SCALED_WIDTH);
+    if (p->M <= most_rows) { // one tile reads the panels as a single stream
+        const int64_t rows = words_for(p->K) + CPU_PANEL_HEADERS * fr_ceil_div(p->K, SCALED_BLOCK);
+        slice.prefetch = (const void *)((uintptr_t)p->b + SCALED_PREFETCH_BYTES);
+        slice.prefetch_bytes = (p->run_offsets ? p->runs : 1) * rows * p->b_stride * 4;
+    } else if (p->M <= SCALED_SLICED_ROWS && !p->run_offsets && p->K > slice_k) {
+        run.carried = carried;
+        run.pauses = true;
+        slice.K = slice_k;
+        slice.prefetch_bytes = slice_bytes;
+        int64_t left = p->K;
+        for (; left > slice_k; left -= slice_k) {
+            slice.prefetch = (const char *)slice.b + slice_bytes;
+            multiply_all_rows(&run, most_rows, multiply);
+            slice.a += (int64_t)SLICE_BLOCKS * (CPU_HEADER_WORDS + BLOCK_WORDS);
+            slice.b = slice.prefetch;
+            slice_outliers.first_k += slice_k;
+            run.resumes = true;
+        }
+        run.pauses = false;
+        slice.K = left;
+        slice.prefetch = p->prefetch;
+        slice.prefetch_bytes = fr_min(p->prefetch_bytes, slice_bytes);
     }
-    if (tall_tiles) multiply(&run, (int)(p->M / tiles) + 1);
-    run.count = tiles - tall_tiles;
-    multiply(&run, (int)(p->M / tiles));
+    multiply_all_rows(&run, most_rows, multiply);
 }
 
 // One function for each width, which keeps each small enough for good register allocation.

@@ -75,6 +75,7 @@
 
 #if defined(CPU_BUILD_AVX2)
 #define HAS_STRASSEN 1 // for want of registers for Winograd's inner product, which gains more
+#define SCALED_WINOGRAD_TILE_ROWS 4
 #else
 #define HAS_STRASSEN 0
 #endif
@@ -96,6 +97,10 @@
 #define PACK_PREFETCH_ROWS 32
 // The low-bit GEMV prefetches this far ahead, into L1. With a prefetch into L2 only, Zen 4 still stalls on each line.
 #define LOWBIT_PREFETCH_BYTES 8192
+// So does a block-scaled GEMM that has one tile of rows. Up to SCALED_SLICED_ROWS take turns on a slice of the panel.
+#define SCALED_PREFETCH_BYTES 8192
+#define SCALED_SLICED_ROWS 32
+#define SCALED_SLICE_BYTES 8192 // rounded up to whole blocks
 // The depthwise kernel prefetches the weights of the channels that lie this far ahead.
 #define DEPTHWISE_PREFETCH_CHANNELS 64
 // A longer row is copied by memcpy.

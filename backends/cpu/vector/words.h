@@ -65,7 +65,10 @@ VEC_INLINE ivec half_of_pairs(uvec pairs, int which) {
 // Adds the dot product of each pair with the word that fills `words`. Sums wrap.
 VEC_INLINE uvec add_dot_words(uvec sum, uvec words, uvec pairs) {
 #if VEC_IS_X86
-    return add_dot_i16(sum, (i16_vec)words, (i16_vec)pairs);
+    uvec products; // may take the register of an operand that is not needed again
+    __asm__ volatile("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(words), "v"(pairs));
+    __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(products));
+    return sum;
 #elif defined(CPU_BUILD_NEON)
     int32x4_t half = vmlal_laneq_s16((int32x4_t)sum, vget_low_s16((int16x8_t)pairs), (int16x8_t)words, 0);
     return (uvec)vmlal_high_laneq_s16(half, (int16x8_t)pairs, (int16x8_t)words, 1);
@@ -88,6 +91,15 @@ VEC_INLINE uvec add_dot_words_vnni(uvec sum, uvec words, uvec pairs) {
 #endif
 }
 
+// The sum of the lanes, which wraps.
+VEC_INLINE uint32_t uvec_reduce_add(uvec v) {
+    VEC_UNROLL
+    for (int distance = VEC_EXCHANGE_LANES / 2; distance; distance /= 2) v += (uvec)vec_exchange((vec)v, distance);
+    uint32_t sum = 0;
+    for (int lane = 0; lane < VEC_LANES; lane += VEC_EXCHANGE_LANES) sum += v[lane];
+    return sum;
+}
+
 // These three stay in the order in which they are written, so that the compiler does not start more of them than
 // there are registers for.
 VEC_INLINE uvec uvec_load_in_order(const uint32_t *source) {
@@ -99,11 +111,13 @@ VEC_INLINE uvec uvec_load_in_order(const uint32_t *source) {
 }
 
 VEC_INLINE uvec uvec_splat_in_order(const uint32_t *word) {
-    uvec v = uvec_splat(word);
 #if VEC_IS_X86
-    __asm__ volatile("" : "+v"(v));
-#endif
+    uvec v;
+    __asm__ volatile("vbroadcastss %1, %0" : "=v"(v) : "m"(*(const char(*)[4])word));
     return v;
+#else
+    return uvec_splat(word);
+#endif
 }
 
 VEC_INLINE uvec add_i16_in_order(uvec a, uvec b) {

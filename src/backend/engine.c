@@ -2,6 +2,7 @@
 
 #include "backend/converter.h"
 #include "backend/prelude.h"
+#include "backend/prepared.h"
 #include "base/clock.h"
 #include "base/float_mode.h"
 #include "graph/demand.h"
@@ -54,10 +55,16 @@ static fr_keeping device_keeps(const fr_node *node, void *device) {
     return fr_device_keeps(device, node);
 }
 
+static fr_status remember(const ferrule_device *device, fr_key key, size_t size, fr_fill_fn fill, const void *context,
+                          const void **bytes) {
+    return fr_prepared_get(device->prepared, key, size, fill, context, bytes);
+}
+
 static fr_status prepare(const ferrule_device *device, const fr_graph *segment, const char *last_stage,
                          bool assumes_nothing, fr_graph **prepared) {
     FR_TRY(fr_graph_clone(segment, prepared));
     fr_pipeline pipeline = {device_keeps, (void *)device, device, &device->backend, last_stage, assumes_nothing};
+    pipeline.rewriting = (fr_rewrite_context){device, remember};
     fr_status status = fr_run_segment_stages(*prepared, &pipeline);
     if (status) {
         fr_graph_free(*prepared);

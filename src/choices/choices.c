@@ -35,7 +35,7 @@ fr_status fr_choices_set_layer(fr_choices *choices, const char *layer, fr_layer_
 fr_status fr_choices_set_named_calibration(fr_choices *choices, const char *name, const char *producer,
                                            const fr_calibration *calibration) {
     fr_calibration own = *calibration;
-    own.key = (fr_key){(uint64_t)own.axis, (uint64_t)own.channels};
+    own.key = fr_key_bytes((fr_key){(uint64_t)own.axis, (uint64_t)own.channels}, &own.count, sizeof own.count);
     const float **statistics[] = {&own.lowest, &own.highest, &own.mean, &own.rms};
     for (size_t i = 0; i < FR_COUNT_OF(statistics); i++) {
         FR_NEED(*statistics[i] = fr_arena_copy(&choices->arena, *statistics[i], (size_t)own.channels, sizeof(float)));

@@ -35,6 +35,7 @@ static void write_value(const fr_choices *choices, const fr_edge *value, fr_stat
     fr_json_string(json, "node", value->producer ? value->producer->name : NULL);
     fr_json_number(json, "axis", calibration->axis);
     if (apart) fr_json_number(json, "channels", (double)calibration->channels);
+    if (calibration->count > 0) fr_json_number(json, "count", calibration->count);
     for (int i = 0; i < STATISTIC_COUNT; i++) {
         for (int64_t j = 0; apart && j < calibration->channels; j++)
             json->failed |= !FR_PUSH(NULL, *apart, statistics[i][j]);
@@ -195,6 +196,10 @@ static fr_status read_value(reader *in, const cJSON *entry, const char *name) {
     if (!fr_json_read_int(fr_json_member(entry, "axis"), &axis) || (axis != 1 && axis != -1))
         return fr_error(FERRULE_INVALID_ARGUMENT, "\"axis\" must be 1 or -1");
     fr_calibration read = {(int)axis, cJSON_GetArraySize(fr_json_member(entry, statistic_names[0]))};
+    const cJSON *count = fr_json_member(entry, "count");
+    read.count = count ? cJSON_GetNumberValue(count) : 0;
+    if (!(isfinite(read.count) && read.count >= 0))
+        return fr_error(FERRULE_INVALID_ARGUMENT, "\"count\" must be a number that is not negative");
     const float **statistics[] = {&read.lowest, &read.highest, &read.mean, &read.rms};
     if (in->apart && !fr_json_read_int(fr_json_member(entry, "channels"), &read.channels)) read.channels = 0;
     for (int i = 0; i < STATISTIC_COUNT; i++) {

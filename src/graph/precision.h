@@ -30,7 +30,8 @@ typedef struct fr_calibration {
     int axis; // of the channels: 1 for an image, and -1 for the rows that a dense layer reads
     int64_t channels;
     const float *lowest, *highest, *mean, *rms;
-    fr_key key; // of all the above
+    double count; // of the values that were seen in each channel, or 0 if that is not known
+    fr_key key;   // of all the above
 } fr_calibration;
 
 // "f32", "f16", "bf16", "int8", "w8" or "w4"; "" for FR_PRECISION_UNSET.

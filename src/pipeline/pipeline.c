@@ -243,7 +243,7 @@ static fr_status rewrite(fr_graph *segment, const fr_pipeline *pipeline) {
     for (const fr_rewrite *each = fr_rewrites; each->name; each++) {
         if (fr_has_word(pipeline->backend->rewrites, each->name) &&
             !(each->assumes_shapes && pipeline->assumes_nothing)) {
-            FR_TRY(fr_rewrite_apply(each, segment));
+            FR_TRY(fr_rewrite_apply(each, segment, &pipeline->rewriting));
             FR_TRY(verify(segment, each->name, stages[REWRITE].promises, pipeline, ports));
         }
         if (is_last(pipeline, each->name)) break;

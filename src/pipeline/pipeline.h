@@ -8,6 +8,7 @@
 #include "passes/passes.h"
 #include "passes/planning.h"
 #include "passes/prelude.h"
+#include "rewrites/rewrites.h"
 
 typedef enum fr_phase {
     FR_PHASE_MODEL,     // once, when the model is opened
@@ -22,9 +23,10 @@ typedef struct fr_pipeline {
     // The segment's device, and its backend. FR_PHASE_MODEL does not read them.
     const ferrule_device *device;
     const ferrule_backend *backend;
-    const char *last;     // the stage or shared rewrite to stop after
-    bool assumes_nothing; // leave out the rewrites that assume something of shapes
-    fr_planning planning; // for FR_PHASE_SIGNATURE
+    const char *last;             // the stage or shared rewrite to stop after
+    bool assumes_nothing;         // leave out the rewrites that assume something of shapes
+    fr_rewrite_context rewriting; // for FR_PHASE_SEGMENT
+    fr_planning planning;         // for FR_PHASE_SIGNATURE
 } fr_pipeline;
 
 // Readies a loaded graph and its bodies for partitioning. Unknown operators stay, with their declared types.

@@ -267,7 +267,8 @@ static fr_status export_value(const watched_value *value, fr_choices *choices) {
         mean[i] = (float)(value->channels[i].sum / per_channel);
         rms[i] = (float)sqrt(value->channels[i].squares / per_channel);
     }
-    fr_calibration calibration = {value->kind == FR_CALIBRATE_IMAGES ? 1 : -1, count, lowest, highest, mean, rms};
+    fr_calibration calibration = {
+        value->kind == FR_CALIBRATE_IMAGES ? 1 : -1, count, lowest, highest, mean, rms, per_channel};
     fr_status status = fr_choices_set_calibration(choices, value->edge, &calibration);
     fr_free(lowest);
     return status;

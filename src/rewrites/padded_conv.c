@@ -37,6 +37,8 @@ bool fr_rewrite_padded_conv(fr_builder *builder, fr_node *node) {
         if (own && (own[i] < 0 || own[i] > MOST_PADDING)) return false;
         pads[i] = amounts[i + (i < spatial ? 2 : 4)] + (own ? own[i] : 0);
     }
+    // The zeros move the statistics only a little, and every range of bytes includes 0.
+    if (!pad->inputs[0]->calibration) pad->inputs[0]->calibration = node->inputs[0]->calibration;
     fr_with_ints(builder, "pads", pads, 2 * spatial);
     FR_WITH_ATTRIBUTES_OF(builder, node, "kernel_shape", "strides", "dilations", "group");
     fr_emit_result(builder, node, 0,

@@ -4,6 +4,7 @@
 #define FR_REWRITES_PATTERNS_H
 
 #include "ops/nn/emit.h"
+#include "rewrites/rewrites.h"
 
 // A pattern is shown a node of a known operator that has a first output. If the node ends the pattern, it emits a
 // replacement and returns true.
@@ -41,6 +42,8 @@ fr_status fr_widen_bfloat16(fr_graph *graph);
 fr_status fr_sink_transposes(fr_graph *graph);
 // Joins the MatMuls of one value by several weights into one, and splits its result.
 fr_status fr_merge_sibling_matmuls(fr_graph *graph);
+// Turns each Conv whose precision is int8 and whose input is calibrated into ConvInteger, with bytes between them.
+fr_status fr_quantise_convolutions(fr_graph *graph, const fr_rewrite_context *context);
 
 // Whether the node, which may be NULL, is this operator in a form that Ferrule knows, and broadcasts as NumPy does.
 // Test any node but the one that is shown with this, since a backend with a wildcard converter gets unknown forms too.

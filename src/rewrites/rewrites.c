@@ -22,6 +22,7 @@ const fr_rewrite fr_rewrites[] = {
     {"merge_sibling_matmuls", .pass = fr_merge_sibling_matmuls},
     {"keep_bytes", fr_rewrite_selected_bytes},
     {"quantised_add", fr_rewrite_quantised_add},
+    {"quantise_convolutions", .session_pass = fr_quantise_convolutions}, // last, so that it sees the fused forms
     {0},
 };
 
@@ -38,7 +39,8 @@ static fr_status visit(fr_builder *builder, fr_node *node, void *context) {
     return NULL;
 }
 
-fr_status fr_rewrite_apply(const fr_rewrite *rewrite, fr_graph *segment) {
+fr_status fr_rewrite_apply(const fr_rewrite *rewrite, fr_graph *segment, const fr_rewrite_context *context) {
+    if (rewrite->session_pass) return rewrite->session_pass(segment, context);
     if (rewrite->pass) return rewrite->pass(segment);
     sweep state = {rewrite};
     FR_TRY(fr_graph_rewrite(segment, visit, &state));

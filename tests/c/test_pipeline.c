@@ -335,7 +335,7 @@ static size_t count_after(const char *rewrite, fr_opcode unknown, fr_opcode opco
         graph->nodes.items[i]->op = NULL;
         break;
     }
-    assert_ok(fr_rewrite_apply(fr_rewrite_find((fr_string){rewrite, strlen(rewrite)}), graph));
+    assert_ok(fr_rewrite_apply(fr_rewrite_find((fr_string){rewrite, strlen(rewrite)}), graph, NULL));
     size_t count = 0;
     for (size_t i = 0; i < graph->nodes.count; i++) count += fr_node_is(graph->nodes.items[i], opcode);
     fr_graph_free(graph);

@@ -168,6 +168,16 @@ static void find_parts(fr_image *images, const fr_node *split) {
         images[split->outputs[i]->id] = (fr_image){input.rank, FR_IMAGE_PICKED, parts[i].shape.dims[1], first};
 }
 
+static bool gives_pixel(const fr_image *images, const fr_node *node) {
+    if (fr_node_is(node, OP_GlobalAveragePool) || fr_node_is(node, OP_ReduceMean)) return true;
+    if (fr_node_is(node, OP_Resize) || fr_node_is(node, OP_ConvTranspose)) return false;
+    for (int i = 0; i < node->input_count; i++) {
+        const fr_edge *input = node->inputs[i];
+        if (input && images[input->id].rank && !images[input->id].is_pixel) return false;
+    }
+    return true;
+}
+
 // What a convolution that reads the edge says of it.
 static fr_image as_read(const fr_edge *edge) {
     for (int i = 0; i < edge->use_count; i++) {
@@ -188,7 +198,9 @@ void fr_find_images(const fr_graph *graph, fr_image *images) {
             continue;
         if (fr_node_is(node, OP_Split)) find_parts(images, node);
         fr_image result = node->output_count == 1 ? result_of(images, node) : (fr_image){0};
-        if (result.rank) images[node->outputs[0]->id] = result;
+        if (!result.rank) continue;
+        result.is_pixel = gives_pixel(images, node);
+        images[node->outputs[0]->id] = result;
     }
 }
 
@@ -196,7 +208,7 @@ fr_status fr_mark_images(const fr_graph *graph, bool *is_image) {
     fr_image *images = fr_alloc(graph->edges.count + 1, sizeof *images);
     FR_NEED(images);
     fr_find_images(graph, images);
-    for (size_t i = 0; i < graph->edges.count; i++) is_image[i] = images[i].rank;
+    for (size_t i = 0; i < graph->edges.count; i++) is_image[i] = images[i].rank && !images[i].is_pixel;
     fr_free(images);
     return NULL;
 }

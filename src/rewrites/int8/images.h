@@ -22,12 +22,19 @@ typedef struct fr_image {
     fr_image_source source;
     int64_t channels;
     int64_t first; // for a part of a Split or a Slice: the input's channel that it starts at
+    bool is_pixel; // it comes from a mean of all pixels, as a gate or a classifier's features do
 } fr_image;
 
 // Fills `images`, which is zeroed and has an entry for each edge id of the tidy graph.
 void fr_find_images(const fr_graph *graph, fr_image *images);
-// Marks, by edge id, the edges that need a calibration along axis 1 if convolutions are to be quantised.
+// Marks, by edge id, the edges that need a calibration along axis 1 if convolutions are to be quantised. Single pixels
+// are left out: a few samples say too little of their ranges, and scaling them in each run costs nothing.
 fr_status fr_mark_images(const fr_graph *graph, bool *is_image);
+
+// How the node makes its outputs.
+static inline fr_image_source fr_image_source_of(const fr_image *images, const fr_node *node) {
+    return fr_node_output(node, 0) ? images[node->outputs[0]->id].source : FR_IMAGE_FOREIGN;
+}
 
 // Whether the node is a float32 Conv with constant filters whose shape suits its groups.
 bool fr_is_constant_conv(const fr_node *node);

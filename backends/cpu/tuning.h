@@ -77,8 +77,15 @@ typedef struct cpu_blocking {
         int64_t rows;                                // in a block
         int64_t widen_from_rows, widen_from_columns; // from this size on, A is widened once and not for each panel
         int64_t vectors_per_outlier; // a panel with more than one outlier in this many vectors is widened instead
+        int64_t quad_outlier_parts;  // quads pay only with this many times fewer outliers than that
         int64_t overhead_words;      // starting and storing a row takes as long as this many words of K
+        int64_t depthwise_rows, depthwise_bytes; // a depthwise patch's height, and the size of its words in L1
     } integer;
+    struct {
+        int64_t tiles, resident_tiles; // in a block; the second where the filters stay in L2
+        double transform_cost;         // of a vector at one position, in multiply instructions
+        double weight_cost;            // reading a vector of filters takes as long as this many tiles for each lane
+    } integer_winograd;
     struct {
         int64_t gemv_tiles; // up to this many tiles of float32 rows are multiplied by the weights as they are stored
         int64_t expanded_k; // more rows share a K block of this length, dequantised to float32

@@ -26,10 +26,6 @@ static bool is_per_tensor(quantised operand) {
            operand.scale->type.dtype == FERRULE_FLOAT32 && (!operand.zero || is_one_constant(operand.zero));
 }
 
-static bool is_depthwise(const fr_node *conv, const fr_edge *filters) {
-    return filters->shape.dims[1] == 1 && ferrule_node_int(conv, "group", 1) > 1;
-}
-
 // Gives a vector with one value for each channel the axes to broadcast over `rank` dimensions from `axis`.
 static fr_edge *along_axis(fr_builder *builder, fr_edge *vector, int axis, int rank) {
     int64_t shape[FR_MAX_RANK] = {-1};
@@ -48,14 +44,22 @@ static fr_edge *centred_floats(fr_builder *builder, quantised operand, int rank)
                         : floats;
 }
 
-static bool is_exact_in_floats(const fr_node *conv, const fr_edge *filters) {
-    return is_depthwise(conv, filters) && fr_shape_span(&filters->shape, 2, filters->shape.rank) <= MAX_FLOAT_K;
+// Whether it is a depthwise convolution that integer kernels do not take: one in three dimensions, or with several
+// filters for a channel or a computed zero point for them.
+static bool is_unusual_depthwise(const fr_node *conv, quantised w) {
+    const fr_shape *shape = &w.values->shape;
+    return shape->dims[1] == 1 && ferrule_node_int(conv, "group", 1) > 1 &&
+           (shape->rank > 4 || shape->dims[0] != ferrule_node_int(conv, "group", 1) || (w.zero && !w.zero->weight));
 }
 
-// Integer instructions sum along the input channels, and a depthwise filter has only one. Its sums are short enough
-// to be exact in float32, so it becomes a float Conv.
+static bool is_exact_in_floats(const fr_node *conv, quantised w) {
+    return is_unusual_depthwise(conv, w) && fr_shape_span(&w.values->shape, 2, w.values->shape.rank) <= MAX_FLOAT_K;
+}
+
+// An integer GEMM sums along the input channels, and a depthwise filter has only one. Its sums are short enough to be
+// exact in float32, so an unusual one becomes a float Conv.
 static fr_edge *emit_conv_sums(fr_builder *builder, const fr_node *conv, quantised x, quantised w) {
-    if (!is_exact_in_floats(conv, w.values)) {
+    if (!is_exact_in_floats(conv, w)) {
         with_attributes_of(builder, conv);
         return FR_EMIT(builder, OP_ConvInteger, x.values, w.values, x.zero, w.zero);
     }
@@ -144,7 +148,7 @@ static bool rewrite_dequantised(fr_builder *builder, fr_node *node, bool is_conv
     if (w.zero && !fr_shape_equal(&w.zero->shape, &w.scale->shape) &&
         !(is_one_constant(w.zero) && is_one_constant(w.scale)))
         return false;
-    if (is_conv && (is_depthwise(node, w.values) || !has_length(fr_node_input(node, 2), w.values->shape.dims[0])))
+    if (is_conv && (is_unusual_depthwise(node, w) || !has_length(fr_node_input(node, 2), w.values->shape.dims[0])))
         return false;
     if (!scales_combine(builder, x, w)) return false;
 
@@ -161,7 +165,7 @@ static bool rewrite_dequantised(fr_builder *builder, fr_node *node, bool is_conv
 
 static bool rewrite_depthwise_sums(fr_builder *builder, fr_node *node) {
     quantised x = {node->inputs[0], NULL, fr_node_input(node, 2)}, w = {node->inputs[1], NULL, fr_node_input(node, 3)};
-    if (!has_rank(w.values, true) || !is_exact_in_floats(node, w.values)) return false;
+    if (!has_rank(w.values, true) || !is_exact_in_floats(node, w)) return false;
     if (!suits_channels(x.zero, 1) || !suits_channels(w.zero, w.values->shape.dims[0])) return false;
     fr_emit_result(builder, node, 0, emit_conv_sums(builder, node, x, w));
     return true;

@@ -16,7 +16,7 @@ import ferrule
 
 BYTES = [np.uint8, np.int8]
 SIGNS = list(itertools.product(BYTES, repeat=2))
-MACHINES = [*((isa, 1, True) for isa in CPU_ISAS), (CPU_ISAS[-1], 3, False)]
+MACHINES = [*((isa, 1, True) for isa in CPU_ISAS), *((isa, 3, False) for isa in CPU_ISAS[1:])]
 
 
 def check(nodes, feed, weights, expected, kind, tolerance=1e-5, layout="row_major"):
@@ -74,6 +74,16 @@ def test_weights_of_reduced_range(rows, last_pair):
     check([node("MatMulInteger", "a b", "y")], {"a": a}, {"b": b}, a.astype(np.int32) @ b.astype(np.int32), "int8")
 
 
+@pytest.mark.parametrize("rows", [1, 2, 7, 139])
+@pytest.mark.parametrize("level", [-33, -32, 32, 33])
+@pytest.mark.parametrize("depth", [64, 68])
+def test_weights_that_are_added_in_fours(rows, level, depth):
+    """Four products of 255 and 32 just fit in 16 bits. A few columns have such weights, and the rest smaller ones."""
+    a, b = integers(np.uint8, rows, depth), integers(np.int8, depth, 71, low=-32, high=32)
+    a[:, 8:16], b[8:16, ::23] = 255, level
+    check([node("MatMulInteger", "a b", "y")], {"a": a}, {"b": b}, a.astype(np.int32) @ b.astype(np.int32), "int8")
+
+
 CONVOLUTIONS = [
     ((2, 3, 9, 8), (5, 3, 3, 3), {"pads": [1, 2, 0, 1]}, "int8"),
     ((1, 16, 13, 12), (70, 16, 1, 1), {}, "int8"),
@@ -83,7 +93,7 @@ CONVOLUTIONS = [
     ((1, 3, 4, 3), (4, 3, 2, 3), {}, "int8"),
     ((2, 6, 11), (34, 3, 3), {"group": 2, "dilations": [2], "pads": [3, 1]}, "int8"),
     ((1, 12, 4, 5, 6), (6, 4, 2, 1, 3), {"group": 3, "strides": [1, 2, 2], "auto_pad": "SAME_UPPER"}, "int8"),
-    ((1, 19, 8, 8), (19, 1, 3, 3), {"group": 19, "pads": [1] * 4}, "depthwise"),
+    ((1, 19, 8, 8), (19, 1, 3, 3), {"group": 19, "pads": [1] * 4}, "int8 depthwise"),
     ((1, 3, 8, 8), (6, 1, 3, 3), {"group": 3, "pads": [1] * 4}, "conv"),
 ]
 

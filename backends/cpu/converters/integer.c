@@ -26,6 +26,10 @@ static fr_status lower_conv(cpu_lowering *lowering, const fr_node *node, const c
     cpu_conv conv;
     cpu_im2col im2col;
     FR_TRY(fr_cpu_conv_geometry(node, &conv));
+    if (fr_cpu_is_integer_depthwise(&conv)) return fr_cpu_lower_integer_depthwise(lowering, &conv, fused);
+    bool lowered;
+    FR_TRY(fr_cpu_try_integer_winograd(lowering, &conv, fused, &lowered));
+    if (lowered) return NULL;
     FR_TRY(fr_cpu_implicit_im2col(lowering, &conv, fr_node_input(node, 2), &im2col));
     cpu_integer_matrix *groups = fr_arena_alloc(lowering->arena, conv.groups, sizeof *groups);
     FR_NEED(groups);

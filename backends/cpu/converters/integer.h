@@ -7,6 +7,11 @@
 #include "cpu/kernels/integer.h"
 #include "cpu/matrix.h"
 
+// The columns of the integer kernels' widest panel.
+int64_t fr_cpu_integer_panel_width(const cpu_target *target);
+// Whether the target has an instruction for the dot product of bytes.
+bool fr_cpu_has_byte_dot(const cpu_target *target);
+
 // One group's weights, packed as int8. Unsigned weights and their zero points have 128 subtracted.
 typedef struct cpu_integer_matrix {
     cpu_matrix layout; // its K counts 32-bit words
@@ -34,5 +39,12 @@ fr_status fr_cpu_weight_zero_points(cpu_lowering *lowering, const fr_node *node,
 fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_im2col *im2col,
                                   const cpu_integer_matrix *groups, int64_t group_count,
                                   const cpu_integer_fusion *fused);
+
+// Lowers the convolution by Winograd's method, if that is exact for it and faster.
+fr_status fr_cpu_try_integer_winograd(cpu_lowering *lowering, const cpu_conv *conv, const cpu_integer_fusion *fused,
+                                      bool *lowered);
+
+bool fr_cpu_is_integer_depthwise(const cpu_conv *conv);
+fr_status fr_cpu_lower_integer_depthwise(cpu_lowering *lowering, const cpu_conv *conv, const cpu_integer_fusion *fused);
 
 #endif

@@ -10,8 +10,8 @@
 // Within this range, a scale and its inverse are both normal float32 numbers.
 #define MIN_SCALE 1e-30f
 #define MAX_SCALE 1e30f
-// With scales and biases up to this, no sum of a few terms overflows.
-#define MAX_FOLDED 0x1p60f
+// Three terms up to this size have a sum within the range of int32.
+#define MAX_TERM 0x1p29f
 
 static void advance(cpu_lowering *lowering, cpu_fusion *fusion, const fr_node *node) {
     fr_cpu_absorb(lowering, node);
@@ -158,7 +158,9 @@ static fr_status absorb_rounded_sum(cpu_lowering *lowering, cpu_integer_fusion *
     fr_activation clamp;
     const bool clamps = next && fr_activation_of(next, &clamp) && clamp.kind == FR_ACT_CLAMP;
     FR_TRY(match_quantiser(lowering, &ahead, clamps ? next_node(lowering, next) : next, OP_QuantizeLinear, &last));
-    if (!last.node || last.scale.step) return NULL;
+    if (!last.node || last.scale.step || other.scale.step ||
+        fmaxf(scale_at(&own, 0), scale_at(&other, 0)) * 2 * UINT8_MAX > MAX_TERM * scale_at(&last, 0))
+        return NULL;
 
     const cpu_byte_range *first = &fused->terms.range;
     fused->terms.rounded_sum = (cpu_rounded_sum){
@@ -181,6 +183,7 @@ static fr_status absorb_rounded_sum(cpu_lowering *lowering, cpu_integer_fusion *
 static fr_status fold_divisor(cpu_lowering *lowering, const quantiser *q, cpu_integer_fusion *fused, bool *folded) {
     cpu_requantise *terms = &fused->terms;
     const float **vectors[] = {&terms->scale, &terms->bias, &terms->addend.scale};
+    const float limits[] = {MAX_TERM / 0x1p31f, MAX_TERM, MAX_TERM / UINT8_MAX};
     const int count = terms->addend.place ? 3 : 2;
     float *quotients[FR_COUNT_OF(vectors)];
     *folded = true;
@@ -188,7 +191,7 @@ static fr_status fold_divisor(cpu_lowering *lowering, const quantiser *q, cpu_in
         FR_NEED(quotients[i] = fr_cpu_channel_vector(lowering, &fused->fusion));
         for (int64_t n = 0; n < fused->fusion.channels; n++) {
             quotients[i][n] = (*vectors[i])[n] / scale_at(q, n);
-            *folded &= fabsf(quotients[i][n]) <= MAX_FOLDED;
+            *folded &= fabsf(quotients[i][n]) <= limits[i];
         }
     }
     for (int i = 0; i < count && *folded; i++) *vectors[i] = quotients[i];

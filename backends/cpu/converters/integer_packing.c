@@ -3,14 +3,13 @@
 //   [ panels ][ int32 sum of each column ][ cpu_outlier_counts for each panel ][ room for each panel's outliers ]
 //
 // The last two are there only for CPU_U8_S8_SAFE_PAIRS.
-#include <stdlib.h>
-
 #include "base/numbers.h"
 #include "cpu/converters/integer.h"
 #include "cpu/weight_pieces.h"
 
 typedef struct cpu_outlier_counts {
-    int32_t pairs_are_safe; // 0 if there were too many outliers, which were then left in the panel
+    // 2 if quads are safe, and 1 if pairs are. 0 if there were too many outliers, which were then left in the panel.
+    int32_t safe_words;
     int32_t counts[CPU_MAX_PANEL_VECTORS];
 } cpu_outlier_counts;
 
@@ -25,24 +24,43 @@ typedef struct packing {
     int8_t *panels;
 } packing;
 
+int64_t fr_cpu_integer_panel_width(const cpu_target *target) {
+    return (int64_t)fr_cpu_find_microkernel(target->processor.features, CPU_U8_S8)->tile_vectors * target->isa.lanes;
+}
+
+bool fr_cpu_has_byte_dot(const cpu_target *target) {
+    const cpu_microkernel *kernel = fr_cpu_find_microkernel(target->processor.features, CPU_U8_S8);
+    return kernel->needs & (CPU_HAS_AVX512_VNNI | CPU_HAS_AVX_VNNI | CPU_HAS_NEON_DOT);
+}
+
 // An outlier costs as much as a whole vector of words, so with more than this it is quicker to widen the panel.
 static int64_t room_for_outliers(const cpu_matrix *layout, int64_t width) {
     return layout->K * (width / layout->target->isa.lanes) / layout->target->blocking->integer.vectors_per_outlier;
 }
 
-// Lists the second weight of each unsafe pair. Returns false if there are too many.
-static bool find_outliers(const packing *job, const int8_t *words, int64_t width, cpu_outlier *outliers,
-                          int32_t *counts) {
+// Lists the weights that make a pair or a quad unsafe, which spans this many words. Returns false if there are more
+// than `room`.
+static bool find_outliers(const packing *job, const int8_t *words, int64_t width, int span, int64_t room,
+                          cpu_outlier *outliers, int32_t *counts) {
     int64_t lanes = job->layout.target->isa.lanes, run_words = fr_ceil_div(job->run_length, CPU_WORD_BYTES);
-    int64_t room = room_for_outliers(&job->layout, width);
     for (int64_t v = 0; v < width / lanes; v++) {
-        for (int64_t word = 0; word < job->layout.K; word++) {
-            const int8_t *vector = words + (word * width + v * lanes) * CPU_WORD_BYTES;
-            for (int byte = 1; byte < lanes * CPU_WORD_BYTES; byte += 2) {
-                if (abs(vector[byte - 1] + vector[byte]) <= CPU_SAFE_PAIR_SUM) continue;
-                if (room-- == 0) return false;
-                *outliers++ = (cpu_outlier){word / run_words, word % run_words, byte, vector[byte]};
-                counts[v]++;
+        counts[v] = 0;
+        for (int64_t first = 0; first < job->layout.K; first += span) {
+            for (int pair = 0; pair < lanes * CPU_WORD_BYTES; pair += 2) {
+                int positive = 0, negative = 0;
+                for (int i = 0; i < 2 * span; i++) {
+                    const int64_t word = first + i / 2;
+                    const int8_t weight = words[(word * width + v * lanes) * CPU_WORD_BYTES + pair + i % 2];
+                    const int up = weight > 0 ? weight : 0, down = up - weight;
+                    if (positive + up <= CPU_SAFE_PAIR_SUM && negative + down <= CPU_SAFE_PAIR_SUM) {
+                        positive += up;
+                        negative += down;
+                        continue;
+                    }
+                    if (room-- == 0) return false;
+                    *outliers++ = (cpu_outlier){word / run_words, word % run_words, pair + i % 2, weight};
+                    counts[v]++;
+                }
             }
         }
     }
@@ -53,9 +71,14 @@ static void take_outliers(const packing *job, int64_t index, const cpu_panel *pa
     int8_t *words = job->panels + panel->offset * CPU_WORD_BYTES;
     cpu_outlier_counts *found = (cpu_outlier_counts *)(job->panels + job->counts_offset) + index;
     cpu_outlier *outlier = (cpu_outlier *)(job->panels + job->outliers_offset) + index * job->outlier_room;
-    found->pairs_are_safe = find_outliers(job, words, panel->width, outlier, found->counts);
     int64_t lanes = job->layout.target->isa.lanes, run_words = fr_ceil_div(job->run_length, CPU_WORD_BYTES);
-    for (int64_t v = 0; v < CPU_MAX_PANEL_VECTORS && found->pairs_are_safe; v++) {
+    const int64_t room = room_for_outliers(&job->layout, panel->width);
+    const int64_t quad_room = room / job->layout.target->blocking->integer.quad_outlier_parts;
+    if (run_words % 2 == 0 && find_outliers(job, words, panel->width, 2, quad_room, outlier, found->counts))
+        found->safe_words = 2;
+    else
+        found->safe_words = find_outliers(job, words, panel->width, 1, room, outlier, found->counts);
+    for (int64_t v = 0; v < CPU_MAX_PANEL_VECTORS && found->safe_words; v++) {
         for (int32_t i = 0; i < found->counts[v]; i++, outlier++) {
             int64_t word = outlier->run * run_words + outlier->word;
             words[(word * panel->width + v * lanes) * CPU_WORD_BYTES + outlier->byte] = 0;
@@ -143,7 +166,8 @@ fr_status fr_cpu_pack_integers(cpu_lowering *lowering, const cpu_matrix_source *
 }
 
 bool fr_cpu_panel_has_safe_pairs(const cpu_integer_matrix *matrix, int64_t index, cpu_integer_gemm *gemm) {
-    if (!matrix->panel_counts || !matrix->panel_counts[index].pairs_are_safe) return false;
+    if (!matrix->panel_counts || !matrix->panel_counts[index].safe_words) return false;
+    gemm->has_safe_quads = matrix->panel_counts[index].safe_words == 2 && gemm->words % 2 == 0;
     gemm->outliers = matrix->outliers + index * matrix->outlier_room;
     int64_t room = matrix->outlier_room; // the counts are clamped, because they may have been read from a damaged file
     for (int v = 0; v < CPU_MAX_PANEL_VECTORS; v++)

@@ -134,7 +134,7 @@ static fr_status run_integer(const void *params, const cpu_context *context) {
 
 static int64_t columns_to_widen(const cpu_integer_matrix *matrix) {
     int64_t columns = 0;
-    cpu_integer_gemm unused;
+    cpu_integer_gemm unused = {0};
     for (int64_t i = 0; i < fr_cpu_panel_count(&matrix->layout); i++)
         if (!fr_cpu_panel_has_safe_pairs(matrix, i, &unused)) columns += fr_cpu_panel(&matrix->layout, i).N;
     return columns;

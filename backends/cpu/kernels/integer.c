@@ -3,7 +3,10 @@
 #include "cpu/kernels/integer_parts.h"
 
 // A widened A takes two passes over K, one for each plane.
-typedef enum method { WIDENING, DOT, SAFE_PAIRS, EVEN_BYTES, ODD_BYTES } method;
+typedef enum method { WIDENING, DOT, SAFE_PAIRS, SAFE_QUADS, EVEN_BYTES, ODD_BYTES } method;
+
+// Tiles go to the epilogue in strips of at least this many vectors.
+#define STRIP_VECTORS 48
 
 typedef row_sums tile_sums[INTEGER_TILE_ROWS];
 
@@ -13,7 +16,7 @@ typedef struct panel_terms {
     uintptr_t prefetch, prefetch_step;
 } panel_terms;
 
-static __attribute__((noinline)) void take_weight_zeros(const cpu_integer_gemm *p, tile_sums sums, int64_t row,
+static __attribute__((noinline)) void take_weight_zeros(const cpu_integer_gemm *p, row_sums *sums, int64_t row,
                                                         int rows) {
     for (int64_t n = 0; n < p->N; n += VEC_LANES)
         for (int r = 0; r < rows; r++)
@@ -33,12 +36,27 @@ VEC_INLINE void add_words(tile_sums sums, const uint8_t *const *a, int64_t k, co
         VEC_UNROLL
         for (int v = 0; v < vectors; v++) {
             if (how == DOT)
-                sums[r][v] = add_dot_bytes(sums[r][v], word, words[v]);
+                sums[r][v] = add_dot_bytes(sums[r][v], word ^ DOT_BYTES_OFFSET * 0x01010101u, words[v]);
             else if (how == SAFE_PAIRS)
                 sums[r][v] = add_dot_safe_pairs(sums[r][v], word, words[v]);
             else
                 sums[r][v] += dot_i16_pairs(x.even, wide[v].even) + dot_i16_pairs(x.odd, wide[v].odd);
         }
+    }
+}
+
+// The same for two words, whose products are added in 16 bits first.
+VEC_INLINE void add_two_words(tile_sums sums, const uint8_t *const *a, int64_t k, const int8_t *b, int rows,
+                              int vectors) {
+    row_sums first, second;
+    VEC_FOR (v, INTEGER_PANEL_VECTORS, vectors) {
+        first[v] = uvec_load(b + v * sizeof(uvec));
+        second[v] = uvec_load(b + (vectors + v) * sizeof(uvec));
+    }
+    VEC_FOR (r, INTEGER_TILE_ROWS, rows) {
+        const uvec x = uvec_splat(a[r] + k), y = uvec_splat(a[r] + k + CPU_WORD_BYTES);
+        VEC_FOR (v, INTEGER_PANEL_VECTORS, vectors)
+            sums[r][v] = add_dot_safe_quads(sums[r][v], x, first[v], y, second[v]);
     }
 }
 
@@ -63,16 +81,22 @@ VEC_INLINE void accumulate(const cpu_integer_gemm *p, panel_terms *terms, tile_s
                            int rows, int vectors, method how) {
     const int8_t *b = p->b;
     uintptr_t prefetch = terms->prefetch, prefetch_step = how == ODD_BYTES ? 0 : terms->prefetch_step;
-    for (int64_t run = 0; run < p->runs; run++) {
+    const int words = how == SAFE_QUADS ? 2 : 1;
+    int64_t run = 0;
+    do {
         int64_t k = p->run_offsets[run] + (how == ODD_BYTES ? p->odd_plane : 0), end = k + p->words * CPU_WORD_BYTES;
-        for (; k < end; k += CPU_WORD_BYTES, b += vectors * sizeof(uvec), prefetch += prefetch_step) {
+        do {
             if (how != ODD_BYTES) vec_prefetch(prefetch);
             if (how == EVEN_BYTES || how == ODD_BYTES)
                 add_plane_words(sums, a, k, b, rows, vectors, how == ODD_BYTES);
+            else if (how == SAFE_QUADS)
+                add_two_words(sums, a, k, b, rows, vectors);
             else
                 add_words(sums, a, k, b, rows, vectors, how);
-        }
-    }
+            b += words * vectors * sizeof(uvec);
+            prefetch += words * prefetch_step;
+        } while ((k += words * CPU_WORD_BYTES) < end);
+    } while (++run < p->runs);
     terms->prefetch = prefetch;
 }
 
@@ -94,79 +118,91 @@ VEC_INLINE void add_outliers(const cpu_integer_gemm *p, tile_sums sums, const ui
 
 // Computes `used` rows in a tile of `rows`. The spare rows repeat the last one, so that few heights need to be
 // compiled.
-VEC_INLINE void multiply_tile(const cpu_integer_gemm *p, panel_terms *terms, int64_t row, int used, int rows,
-                              int vectors, method how) {
-    tile_sums sums, stored;
+VEC_INLINE void multiply_tile(const cpu_integer_gemm *p, panel_terms *terms, int64_t row, int used, row_sums *stored,
+                              int rows, int vectors, method how) {
+    if (vectors > INTEGER_PANEL_VECTORS) return;
+    tile_sums sums;
     const uint8_t *a[INTEGER_TILE_ROWS];
-    VEC_UNROLL
-    for (int r = 0; r < rows; r++) {
-        a[r] = p->a + p->row_offsets[row + fr_min(r, used - 1)];
-        VEC_UNROLL
-        for (int v = 0; v < vectors; v++) sums[r][v] = terms->initial[v];
+    VEC_FOR (r, INTEGER_TILE_ROWS, rows) {
+        a[r] = p->a + p->row_offsets[row + (rows > 4 ? r : fr_min(r, used - 1))];
+        VEC_FOR (v, INTEGER_PANEL_VECTORS, vectors) sums[r][v] = terms->initial[v];
     }
     accumulate(p, terms, sums, a, rows, vectors, how);
     if (how == EVEN_BYTES) accumulate(p, terms, sums, a, rows, vectors, ODD_BYTES);
-    if (how == SAFE_PAIRS) add_outliers(p, sums, a, rows, vectors);
-    VEC_UNROLL
-    for (int r = 0; r < rows; r++) {
-        VEC_UNROLL
-        for (int v = 0; v < vectors; v++) stored[r][v] = sums[r][v];
+    if (how == SAFE_PAIRS || how == SAFE_QUADS) add_outliers(p, sums, a, rows, vectors);
+    VEC_FOR (r, INTEGER_TILE_ROWS, rows) {
+        VEC_FOR (v, INTEGER_PANEL_VECTORS, vectors) stored[r][v] = sums[r][v];
     }
-    if (p->b_zeros) take_weight_zeros(p, stored, row, used);
-    store_sums(p->output, stored, p->row + row, used, p->column, p->N);
 }
 
-VEC_INLINE void multiply_width(const cpu_integer_gemm *p, int vectors, method how) {
-    if (vectors > INTEGER_PANEL_VECTORS) return;
-    const int rows = how == WIDENING ? WIDENING_TILE_ROWS : INTEGER_TILE_ROWS;
-    panel_terms terms = {.prefetch = (uintptr_t)p->prefetch};
-    terms.prefetch_step = fr_min(LINE_BYTES, fr_ceil_div(vectors * (int64_t)sizeof(uvec), fr_ceil_div(p->M, rows)));
-    const uint32_t a_zero = (uint32_t)p->a_zero - (how == DOT ? DOT_BYTES_OFFSET : 0);
+// Each shape of tile is a function of its own. In one large function, the compiler spills sums in the inner loops.
+typedef void tile_fn(const cpu_integer_gemm *p, panel_terms *terms, int64_t row, int used, row_sums *stored);
+// By the number of vectors, and then by height: 1, and the three greatest.
+typedef tile_fn *const tile_table[CPU_MAX_PANEL_VECTORS][4];
+
+// clang-format off
+#define TILE(how, index, rows, vectors)                                                                              \
+    static void tile_##how##_##vectors##_##index(const cpu_integer_gemm *p, panel_terms *terms, int64_t row, int used, \
+                                                 row_sums *stored) {                                                 \
+        multiply_tile(p, terms, row, used, stored, rows, vectors, how);                                              \
+    }
+#define TILES(how, most, vectors) \
+    TILE(how, 0, 1, vectors) TILE(how, 1, (most) - 2, vectors) TILE(how, 2, (most) - 1, vectors) TILE(how, 3, most, vectors)
+#define TILE_ROW(how, vectors) \
+    {tile_##how##_##vectors##_0, tile_##how##_##vectors##_1, tile_##how##_##vectors##_2, tile_##how##_##vectors##_3}
+#define TILE_TABLE(how, most)                                                       \
+    TILES(how, most, 1) TILES(how, most, 2) TILES(how, most, 3) TILES(how, most, 4) \
+    static tile_table tiles_##how = {TILE_ROW(how, 1), TILE_ROW(how, 2), TILE_ROW(how, 3), TILE_ROW(how, 4)}
+// clang-format on
+
+VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, tile_table tiles, int most, uint32_t a_offset) {
+    const int vectors = (int)fr_ceil_div(p->N, VEC_LANES);
+    panel_terms terms;
+    terms.prefetch = (uintptr_t)p->prefetch;
+    terms.prefetch_step = fr_min(LINE_BYTES, fr_ceil_div(vectors * (int64_t)sizeof(uvec), fr_ceil_div(p->M, most)));
     for (int v = 0; v < vectors; v++) {
-        terms.initial[v] = uvec_load(p->column_sums + v * VEC_LANES) * -a_zero;
+        terms.initial[v] = uvec_load(p->column_sums + v * VEC_LANES) * (a_offset - (uint32_t)p->a_zero);
         if (p->int_bias) terms.initial[v] += uvec_load(p->int_bias + v * VEC_LANES);
     }
-    for (int64_t row = 0, used; row < p->M; row += used) {
-        used = next_tile_rows(p->M - row, rows);
-        if (used == rows)
-            multiply_tile(p, &terms, row, rows, rows, vectors, how);
-        else if (used == rows - 1)
-            multiply_tile(p, &terms, row, rows - 1, rows - 1, vectors, how);
-        else if (used > 1)
-            multiply_tile(p, &terms, row, (int)used, rows - 2, vectors, how);
-        else
-            multiply_tile(p, &terms, row, 1, 1, vectors, how);
+    row_sums strip[STRIP_VECTORS + INTEGER_TILE_ROWS];
+    for (int64_t first = 0, row = 0; first < p->M; first = row) {
+        while (row < p->M && (row - first) * vectors < STRIP_VECTORS) {
+            const int used = next_tile_rows(p->M - row, most), height = used == 1 ? 0 : (int)fr_max(used - most + 3, 1);
+            tiles[vectors - 1][height](p, &terms, row, used, strip + (row - first));
+            row += used;
+        }
+        if (p->b_zeros) take_weight_zeros(p, strip, first, (int)(row - first));
+        store_sums(p->output, strip, p->row + first, row - first, p->column, p->N);
     }
 }
 
-VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, method how) {
-    switch (fr_ceil_div(p->N, VEC_LANES)) {
-    case 1: multiply_width(p, 1, how); break;
-    case 2: multiply_width(p, 2, how); break;
-    case 3: multiply_width(p, 3, how); break;
-    default: multiply_width(p, 4, how); break;
-    }
-}
-
+TILE_TABLE(WIDENING, WIDENING_TILE_ROWS);
 CPU_MICROKERNEL(integer_gemm, gemm_u8_widen, WIDENING_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
-    multiply_panel(p, WIDENING);
+    multiply_panel(p, tiles_WIDENING, WIDENING_TILE_ROWS, 0);
+}
+
+TILE_TABLE(EVEN_BYTES, INTEGER_TILE_ROWS);
+CPU_MICROKERNEL(integer_gemm, gemm_u16, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
+    multiply_panel(p, tiles_EVEN_BYTES, INTEGER_TILE_ROWS, 0);
 }
 
 #if VEC_HAS_BYTE_DOT
+TILE_TABLE(DOT, INTEGER_TILE_ROWS);
 CPU_MICROKERNEL(integer_gemm, gemm_u8_dot, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
-    multiply_panel(p, DOT);
+    multiply_panel(p, tiles_DOT, INTEGER_TILE_ROWS, DOT_BYTES_OFFSET);
 }
 #endif
 
 #if VEC_HAS_PAIR_DOT
+TILE_TABLE(SAFE_PAIRS, INTEGER_TILE_ROWS);
+TILE_TABLE(SAFE_QUADS, WIDENING_TILE_ROWS);
 CPU_MICROKERNEL(integer_gemm, gemm_u8_pairs, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
-    multiply_panel(p, SAFE_PAIRS);
+    if (p->has_safe_quads)
+        multiply_panel(p, tiles_SAFE_QUADS, WIDENING_TILE_ROWS, 0);
+    else
+        multiply_panel(p, tiles_SAFE_PAIRS, INTEGER_TILE_ROWS, 0);
 }
 #endif
-
-CPU_MICROKERNEL(integer_gemm, gemm_u16, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
-    multiply_panel(p, EVEN_BYTES);
-}
 
 static void widen_bytes(const uint8_t *restrict source, uint16_t *restrict even, uint16_t *restrict odd,
                         int64_t pairs) {

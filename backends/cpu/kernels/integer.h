@@ -13,6 +13,8 @@
 //   gemm_u8_dot     One instruction multiplies four bytes and adds them to the sum: vpdpbusd, or NEON's sdot.
 //   gemm_u8_pairs   vpmaddubsw adds pairs of products in 16 bits, where they could saturate. So packing takes the
 //                   weights that would cause that out of the panel, and the kernel adds these outliers one by one.
+//                   Where weights are small enough, the pairs of two words are added in 16 bits too. These *quads*
+//                   take three multiply instructions in place of four.
 //   gemm_u16        A has been widened to 16 bits, as a plane of its even bytes and a plane of its odd bytes.
 //   gemm_u8_widen   Both operands are widened to 16 bits in registers.
 #ifndef CPU_KERNELS_INTEGER_H
@@ -22,8 +24,8 @@
 
 // The consecutive k in one word.
 #define CPU_WORD_BYTES 4
-// A pair of weights is safe from saturation if the absolute value of their sum is at most this. Nearly all the pairs of
-// a trained model are.
+// A pair or a quad of weights is safe from saturation if neither its positive nor its negative ones add up to more than
+// this. Nearly all the pairs of a trained model are.
 #define CPU_SAFE_PAIR_SUM 128
 
 // A weight that was replaced by 0 in its panel to make its pair safe. The kernel multiplies it separately.
@@ -46,6 +48,7 @@ typedef struct cpu_integer_gemm {
     // For CPU_U8_S8_SAFE_PAIRS: the panel's outliers, sorted by vector, and the number in each vector.
     const cpu_outlier *outliers;
     int32_t outlier_counts[CPU_MAX_PANEL_VECTORS];
+    bool has_safe_quads; // then `words` is even
 
     // sum = A * B + int_bias - a_zero * column_sums - row_sums * b_zeros, modulo 2^32
     int32_t a_zero;

@@ -1,8 +1,12 @@
 #include "cpu/kernels/gemm_parts.h"
 #include "cpu/kernels/integer_parts.h"
 #include "cpu/vector/narrow.h"
+#include "cpu/vector/words.h"
 
 _Static_assert(INTEGER_PANEL_VECTORS == VEC_NARROWED, "a row of a panel is stored at once");
+
+// Far outside the range of a byte, whatever its zero point.
+#define BEYOND_BYTES 1024.0f
 
 // The part of the result that is being stored.
 typedef struct block {
@@ -15,60 +19,114 @@ typedef struct pass {
     bool from_floats, to_floats;
     cpu_addend_place adds;
     bool addend_is_signed;
+    bool is_rare; // then small code matters more than speed, and cpu_rounded_sum may have an offset
 } pass;
+
+// What the rows of a block share, read into locals, which stores of bytes cannot alias.
+typedef struct terms {
+    vec scale[INTEGER_PANEL_VECTORS], bias[INTEGER_PANEL_VECTORS], other_scale[INTEGER_PANEL_VECTORS];
+    byte_limits limits;
+    cpu_rounded_sum sum;
+    bool is_inverted;
+    int32_t other_zero;
+    const uint8_t *others;
+    uint8_t *target;
+    int64_t other_stride, stride; // in bytes
+} terms;
 
 // Returns a * b in a form that the compiler cannot contract with a following addition.
 VEC_INLINE vec rounded_product(vec a, vec b) {
     return vec_fma(a, b, vec_zero());
 }
 
-VEC_INLINE vec add_after_rounding(cpu_rounded_sum sum, vec x, vec other, vec other_scale) {
-    vec own = vec_round(vec_min(vec_max(x, vec_splat(sum.lowest)), vec_splat(sum.highest))); // NaN gives the lowest
-    return (rounded_product(own + sum.offset, vec_splat(sum.scale)) + rounded_product(other, other_scale)) /
-           sum.divisor;
+// Keeps the compiler from moving the instruction that makes `x` down to its next use.
+VEC_INLINE vec in_order(vec x) {
+#if VEC_IS_X86
+    __asm__ volatile("" : "+v"(x));
+#endif
+    return x;
 }
 
-// `stride` is that of `target`, in bytes. Everything is first read into locals, which stores of bytes cannot alias.
+VEC_INLINE vec divided(const terms *t, vec x, int v) {
+    return t->is_inverted ? x * t->scale[v] : x / t->scale[v];
+}
+
+// Each result is a long chain of dependent instructions, and the processor looks only a few such chains ahead. So each
+// stage is done for a group of rows before the next.
+// clang-format off
+#define EACH(i) VEC_FOR(i, REQUANTISED_VECTORS, rows * vectors)
+#define LEFT(i) ((i) % vectors + 1 < vectors ? VEC_LANES : b.columns - (vectors - 1) * VEC_LANES)
+VEC_INLINE void store_group(const terms *t, block b, pass how, int64_t first, int rows, int vectors) {
+    const bool rounds_twice = how.adds == CPU_ADDEND_AFTER_ROUNDING;
+    vec x[REQUANTISED_VECTORS];
+    EACH(i) x[i] = (vec)b.sums[first + i / vectors][i % vectors];
+    if (!how.from_floats) {
+        EACH(i) x[i] = in_order(vec_from_int((ivec)x[i]));
+        EACH(i) x[i] = in_order(vec_fma(x[i], t->scale[i % vectors], t->bias[i % vectors]));
+    }
+    if (rounds_twice) {
+        EACH(i) x[i] = how.from_floats ? divided(t, x[i], i % vectors) : x[i];
+        EACH(i) x[i] = in_order(vec_min(vec_max(x[i], vec_splat(t->sum.lowest)), vec_splat(t->sum.highest)));
+        EACH(i) x[i] = in_order(vec_round(x[i]));
+        EACH(i) x[i] = in_order(rounded_product(how.is_rare ? x[i] + t->sum.offset : x[i], vec_splat(t->sum.scale)));
+    }
+    if (how.adds) {
+        EACH(i) {
+            const uint8_t *at = t->others + (first + i / vectors) * t->other_stride + i % vectors * VEC_LANES;
+            // The next block's lines arrive while it is multiplied.
+            if (i % vectors == 0) vec_prefetch_l1((uintptr_t)at + b.rows * t->other_stride);
+            const vec other = vec_from_int(ivec_load_bytes(at, how.addend_is_signed, LEFT(i)) - t->other_zero);
+            x[i] = in_order(rounds_twice ? x[i] + rounded_product(other, t->other_scale[0])
+                                         : vec_fma(other, t->other_scale[i % vectors], x[i]));
+        }
+    }
+    if (rounds_twice) {
+        EACH(i) x[i] = in_order(x[i] / t->sum.divisor);
+    } else if (how.from_floats) { // NaN gives the lowest
+        EACH(i) x[i] = vec_max(divided(t, x[i], i % vectors), vec_splat(-BEYOND_BYTES));
+        EACH(i) x[i] = vec_min(x[i], vec_splat(BEYOND_BYTES));
+    }
+    uint8_t *target = t->target + first * t->stride;
+    if (how.to_floats) {
+        EACH(i) vec_store_upto((float *)(target + i / vectors * t->stride) + i % vectors * VEC_LANES, x[i], LEFT(i));
+        return;
+    }
+    ivec whole[REQUANTISED_VECTORS];
+    EACH(i) whole[i] = (ivec)in_order((vec)vec_to_int(x[i]));
+    VEC_FOR(r, REQUANTISED_VECTORS, rows) {
+        vec_prefetch_l1((uintptr_t)target + (r + b.rows) * t->stride);
+        store_byte_row(target + r * t->stride, narrow_to_bytes(whole + r * vectors, vectors, &t->limits), b.columns);
+    }
+}
+// clang-format on
+
 VEC_INLINE void store_rows(const cpu_requantise *p, block b, pass how, uint8_t *target, int64_t stride, int vectors) {
-    vec scale[INTEGER_PANEL_VECTORS], bias[INTEGER_PANEL_VECTORS], other_scale[INTEGER_PANEL_VECTORS];
+    if (vectors > INTEGER_PANEL_VECTORS) return;
+    terms t = {.limits = {.zero = p->range.zero, .flip = p->range.flip},
+               .sum = p->rounded_sum,
+               .is_inverted = p->is_inverted,
+               .other_zero = p->addend.zero,
+               .others = how.adds ? p->addend.bytes + b.row * p->addend.stride + b.column : NULL,
+               .target = target,
+               .other_stride = p->addend.stride,
+               .stride = stride};
     VEC_FOR (v, INTEGER_PANEL_VECTORS, vectors) {
         const int64_t n = b.column + v * VEC_LANES;
-        scale[v] = vec_load((how.from_floats ? p->divisor : p->scale) + n);
-        bias[v] = vec_load(p->bias + n);
-        other_scale[v] = how.adds ? vec_load(p->addend.scale + n) : vec_zero();
+        t.scale[v] = vec_load((how.from_floats ? p->divisor : p->scale) + n);
+        t.bias[v] = vec_load(p->bias + n);
+        if (how.adds == CPU_ADDEND_AFTER_ROUNDING)
+            t.other_scale[v] = vec_splat(p->addend.scale[0]);
+        else if (how.adds)
+            t.other_scale[v] = vec_load(p->addend.scale + n);
     }
-    byte_limits limits = {.zero = p->range.zero, .flip = p->range.flip};
     if (!how.to_floats) {
-        memcpy(&limits.lowest, p->range.lowest + b.column, sizeof limits.lowest);
-        memcpy(&limits.highest, p->range.highest + b.column, sizeof limits.highest);
+        memcpy(&t.limits.lowest, p->range.lowest + b.column, sizeof t.limits.lowest);
+        memcpy(&t.limits.highest, p->range.highest + b.column, sizeof t.limits.highest);
     }
-    const cpu_rounded_sum rounded_sum = p->rounded_sum;
-    const bool is_inverted = p->is_inverted;
-    const int32_t other_zero = p->addend.zero;
-    const int64_t other_stride = p->addend.stride;
-    const uint8_t *others = how.adds ? p->addend.bytes + b.row * other_stride + b.column : NULL;
-    for (int64_t r = 0; r < b.rows; r++, target += stride) {
-        // The next tile's lines arrive while it is multiplied.
-        if (how.adds) vec_prefetch_l1((uintptr_t)others + (r + INTEGER_TILE_ROWS) * other_stride);
-        vec_prefetch_l1((uintptr_t)target + INTEGER_TILE_ROWS * stride);
-        vec x[INTEGER_PANEL_VECTORS];
-        VEC_FOR (v, INTEGER_PANEL_VECTORS, vectors) {
-            const int64_t left = v + 1 < vectors ? VEC_LANES : b.columns - v * VEC_LANES;
-            vec other = vec_zero();
-            if (how.adds) {
-                ivec bytes = ivec_load_bytes(others + r * other_stride + v * VEC_LANES, how.addend_is_signed, left);
-                other = __builtin_convertvector(bytes - other_zero, vec);
-            }
-            x[v] = how.from_floats ? (vec)b.sums[r][v]
-                                   : vec_fma(__builtin_convertvector((ivec)b.sums[r][v], vec), scale[v], bias[v]);
-            if (how.adds && how.adds != CPU_ADDEND_AFTER_ROUNDING) x[v] = vec_fma(other, other_scale[v], x[v]);
-            if (how.from_floats) x[v] = is_inverted ? x[v] * scale[v] : x[v] / scale[v];
-            if (how.adds == CPU_ADDEND_AFTER_ROUNDING)
-                x[v] = add_after_rounding(rounded_sum, x[v], other, other_scale[v]);
-            if (how.to_floats) vec_store_upto((float *)target + v * VEC_LANES, x[v], left);
-        }
-        if (!how.to_floats) vec_store_rounded(target, x, vectors, &limits, b.columns);
-    }
+    const int most = REQUANTISED_VECTORS / vectors, group = how.is_rare || how.to_floats ? 1 : most < 4 ? most : 4;
+    int64_t row = 0;
+    for (; group > 1 && row + group <= b.rows; row += group) store_group(&t, b, how, row, group, vectors);
+    for (; row < b.rows; row++) store_group(&t, b, how, row, 1, vectors);
 }
 
 VEC_INLINE void store_pass(const cpu_requantise *p, block b, pass how, void *target, int64_t stride) {
@@ -79,8 +137,10 @@ VEC_INLINE void store_pass(const cpu_requantise *p, block b, pass how, void *tar
         store_rows(p, b, how, target, stride, 1);
     } else if (b.columns <= 2 * VEC_LANES || INTEGER_PANEL_VECTORS == 2) {
         store_rows(p, b, how, target, stride, 2);
+    } else if (b.columns <= 3 * VEC_LANES) {
+        store_rows(p, b, how, target, stride, 3);
     } else {
-        store_rows(p, b, how, target, stride, b.columns <= 3 * VEC_LANES ? 3 : 4);
+        store_rows(p, b, how, target, stride, 4);
     }
 }
 
@@ -108,7 +168,7 @@ static __attribute__((noinline)) void store_bytes_through_floats(const cpu_requa
     if (p->addend.place <= CPU_ADDEND_BEFORE_ACTIVATION)
         store_pass(p, *b, (pass){true}, target, p->c_stride);
     else
-        store_pass(p, *b, (pass){true, false, p->addend.place, p->addend.is_signed}, target, p->c_stride);
+        store_pass(p, *b, (pass){true, false, p->addend.place, p->addend.is_signed, true}, target, p->c_stride);
 }
 
 static __attribute__((noinline)) void store_integers(const cpu_requantise *p, const block *b, float *target) {
@@ -117,9 +177,9 @@ static __attribute__((noinline)) void store_integers(const cpu_requantise *p, co
             vec_store_upto(target + r * p->c_stride + n, (vec)b->sums[r][n / VEC_LANES], b->columns - n);
 }
 
-static __attribute__((noinline)) void store_with_signed_addend(const cpu_requantise *p, const block *b,
-                                                               uint8_t *target) {
-    store_pass(p, *b, (pass){.adds = p->addend.place, .addend_is_signed = true}, target, p->c_stride);
+static __attribute__((noinline)) void store_with_rare_addend(const cpu_requantise *p, const block *b, uint8_t *target) {
+    store_pass(p, *b, (pass){.adds = p->addend.place, .addend_is_signed = p->addend.is_signed, .is_rare = true}, target,
+               p->c_stride);
 }
 
 void store_sums(const cpu_requantise *p, row_sums *sums, int64_t row, int64_t rows, int64_t column, int64_t columns) {
@@ -134,8 +194,8 @@ void store_sums(const cpu_requantise *p, row_sums *sums, int64_t row, int64_t ro
         store_bytes_through_floats(p, &b, bytes);
     else if (p->addend.place == CPU_NO_ADDEND)
         store_pass(p, b, (pass){0}, bytes, p->c_stride);
-    else if (p->addend.is_signed)
-        store_with_signed_addend(p, &b, bytes);
+    else if (p->addend.is_signed || p->rounded_sum.offset != 0)
+        store_with_rare_addend(p, &b, bytes);
     else if (p->addend.place == CPU_ADDEND_AFTER_ROUNDING)
         store_pass(p, b, (pass){.adds = CPU_ADDEND_AFTER_ROUNDING}, bytes, p->c_stride);
     else

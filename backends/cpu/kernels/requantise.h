@@ -39,7 +39,8 @@ typedef struct cpu_byte_addend {
 //
 //   ((q + offset) * scale + the addend's value) / divisor
 //
-// Each operation is rounded as in the graph, because such sums often land exactly on ties.
+// Each operation is rounded as in the graph, because such sums often land exactly on ties. The addend has one scale,
+// and the value must be within the range of int32.
 typedef struct cpu_rounded_sum {
     float lowest, highest, offset, scale, divisor;
 } cpu_rounded_sum;
@@ -55,7 +56,8 @@ typedef struct cpu_requantise {
     const float *scale, *bias;
     cpu_byte_addend addend;
     cpu_epilogue epilogue;
-    // NULL if the divisor has been folded into the scales and the bias, which needs an empty `epilogue`.
+    // NULL if the divisor has been folded into the scales and the bias, which needs an empty `epilogue`, and x
+    // within the range of int32 whatever the sums are.
     const float *divisor;
     bool is_inverted; // `divisor` holds inverses, since multiplying is faster
     cpu_rounded_sum rounded_sum;

@@ -14,6 +14,7 @@
 //   SCALED_WINOGRAD_TILE_ROWS  Its height with Winograd's inner product.
 //   INT8_TILE_ROWS             Its height in the int8 kernels that need more registers beside each row's sums.
 //   INTEGER_PANEL_VECTORS      The width of the integer GEMM's tile, which needs spare registers for its products.
+//   REQUANTISED_VECTORS        The vectors that go through each stage of its epilogue together.
 //   ATTENTION_TILE_ROWS        The queries that meet four vectors of keys or values at once in decoding.
 //   ATTENTION_PANEL_VECTORS    The width of attention's tile of six rows, in a prompt or an encoder.
 //   ATTENTION_BAND_ROWS        The rows whose scores are in L1 together there.
@@ -37,6 +38,7 @@
 #define SCALED_WINOGRAD_TILE_ROWS 5
 #define SCALED_PANEL_VECTORS 4
 #define INTEGER_PANEL_VECTORS 4
+#define REQUANTISED_VECTORS 12
 #define ATTENTION_TILE_ROWS 6
 #define ATTENTION_PANEL_VECTORS 4
 #define ATTENTION_BAND_ROWS 16
@@ -51,6 +53,7 @@
 #define PREFETCH_TO_L1 0
 #define SCALED_PANEL_VECTORS 4
 #define INTEGER_PANEL_VECTORS 4
+#define REQUANTISED_VECTORS 12
 #define ATTENTION_TILE_ROWS 6
 #define ATTENTION_PANEL_VECTORS 4
 #define ATTENTION_BAND_ROWS 24
@@ -65,6 +68,7 @@
 #define PREFETCH_TO_L1 0
 #define SCALED_PANEL_VECTORS 2
 #define INTEGER_PANEL_VECTORS 2
+#define REQUANTISED_VECTORS 6
 #define ATTENTION_TILE_ROWS 3
 #define ATTENTION_PANEL_VECTORS 2
 #define ATTENTION_BAND_ROWS 24

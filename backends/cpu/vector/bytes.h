@@ -66,6 +66,18 @@ VEC_INLINE uvec add_dot_i16(uvec sum, i16_vec a, i16_vec b) {
 #endif
 }
 
+// Adds the two products of the int16 halves of each lane, which may be of any size. Sums wrap.
+VEC_INLINE uvec add_dot_halves(uvec sum, uvec a, uvec b) {
+#if defined(CPU_BUILD_AVX512) || defined(CPU_BUILD_AVX2)
+    return add_dot_i16(sum, (i16_vec)a, (i16_vec)b);
+#elif defined(CPU_BUILD_NEON)
+    const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return sum + (uvec)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+#else
+    return sum + (uvec)(((ivec)(a << 16) >> 16) * ((ivec)(b << 16) >> 16)) + (uvec)(((ivec)a >> 16) * ((ivec)b >> 16));
+#endif
+}
+
 // Adds the four products of unsigned and signed bytes in each lane. Written as assembly, it needs no compiler flag
 // that would let other VNNI instructions into code that runs without them.
 #if defined(CPU_BUILD_AVX512)
@@ -82,10 +94,8 @@ VEC_INLINE uvec add_dot_vnni(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
 
 // The same on any instruction set. AVX-512's needs CPU_HAS_AVX512_VNNI.
 #if defined(CPU_BUILD_AVX512)
-#define VEC_HAS_VNNI 1
 #define add_dot_u8s8 add_dot_vnni
 #else
-#define VEC_HAS_VNNI 0
 VEC_INLINE uvec add_dot_u8s8(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
     wide_bytes a = widen_unsigned(unsigned_bytes), b = widen_signed(signed_bytes);
     return sum + dot_i16_pairs(a.even, b.even) + dot_i16_pairs(a.odd, b.odd);
@@ -96,14 +106,25 @@ VEC_INLINE uvec add_dot_u8s8(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
 #if defined(CPU_BUILD_AVX512) || defined(CPU_BUILD_AVX2)
 #define VEC_HAS_PAIR_DOT 1
 #define FOUR_ONES 0x0001000100010001
+// Read from memory, to spare a register.
+static const uint64_t short_ones[8] = {FOUR_ONES, FOUR_ONES, FOUR_ONES, FOUR_ONES,
+                                       FOUR_ONES, FOUR_ONES, FOUR_ONES, FOUR_ONES};
+
 VEC_INLINE uvec add_dot_safe_pairs(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
-    // Read from memory, to spare a register.
-    static const uint64_t ones[8] = {FOUR_ONES, FOUR_ONES, FOUR_ONES, FOUR_ONES,
-                                     FOUR_ONES, FOUR_ONES, FOUR_ONES, FOUR_ONES};
     uvec products;
     __asm__ volatile("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
                      : "+v"(sum), "=&v"(products)
-                     : "v"(unsigned_bytes), "v"(signed_bytes), "m"(ones));
+                     : "v"(unsigned_bytes), "v"(signed_bytes), "m"(short_ones));
+    return sum;
+}
+
+// Two of those at once, provided that the four products of matching pairs add up within 16 bits too.
+VEC_INLINE uvec add_dot_safe_quads(uvec sum, uvec unsigned_0, uvec signed_0, uvec unsigned_1, uvec signed_1) {
+    uvec first, second;
+    __asm__ volatile("vpmaddubsw %4, %3, %1; vpmaddubsw %6, %5, %2; vpaddw %2, %1, %1; vpmaddwd %7, %1, %1; "
+                     "vpaddd %1, %0, %0"
+                     : "+v"(sum), "=&v"(first), "=&v"(second)
+                     : "v"(unsigned_0), "v"(signed_0), "v"(unsigned_1), "v"(signed_1), "m"(short_ones));
     return sum;
 }
 
@@ -121,6 +142,7 @@ VEC_INLINE uvec add_byte_pairs(uvec sums, uvec unsigned_bytes, uvec signed_bytes
 #else
 #define VEC_HAS_PAIR_DOT 0
 #define add_dot_safe_pairs add_dot_u8s8
+#define add_dot_safe_quads(sum, a, b, c, d) add_dot_u8s8(add_dot_u8s8(sum, a, b), c, d)
 #endif
 
 #if defined(CPU_BUILD_NEON)
@@ -139,21 +161,28 @@ VEC_INLINE uvec add_dot_lane(uvec sum, uvec a, uvec b, int lane) {
 }
 #endif
 
-// Adds the four products of (unsigned byte - DOT_BYTES_OFFSET) and a signed byte in each lane, where `word` is the same
-// in all lanes. If VEC_HAS_BYTE_DOT is set, this is the processor's dot product, and needs that feature.
+// Adds the four products in each lane, by the processor's own dot product if VEC_HAS_BYTE_DOT is set, which needs that
+// feature. `shifted_bytes` are unsigned bytes less DOT_BYTES_OFFSET, since NEON multiplies only bytes of one type.
 #if defined(CPU_BUILD_AVX512) || defined(CPU_BUILD_AVX2)
 #define VEC_HAS_BYTE_DOT 1
-#define DOT_BYTES_OFFSET 0
-#define add_dot_bytes add_dot_vnni
+#define DOT_BYTES_OFFSET 0u
+VEC_INLINE uvec add_dot_bytes(uvec sum, uvec shifted_bytes, uvec signed_bytes) {
+    sum = add_dot_vnni(sum, shifted_bytes, signed_bytes);
+    __asm__ volatile("" : "+v"(sum)); // keeps the order, or the compiler loads ahead and runs out of registers
+    return sum;
+}
 #elif defined(CPU_BUILD_NEON)
 #define VEC_HAS_BYTE_DOT 1
-#define DOT_BYTES_OFFSET 128
-VEC_INLINE uvec add_dot_bytes(uvec sum, uvec word, uvec signed_bytes) {
-    return add_dot_lane(sum, signed_bytes, word ^ 0x80808080u, 0);
+#define DOT_BYTES_OFFSET 128u
+VEC_INLINE uvec add_dot_bytes(uvec sum, uvec shifted_bytes, uvec signed_bytes) {
+    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+            : "+w"(sum)
+            : "w"(shifted_bytes), "w"(signed_bytes));
+    return sum;
 }
 #else
 #define VEC_HAS_BYTE_DOT 0
-#define DOT_BYTES_OFFSET 0
+#define DOT_BYTES_OFFSET 0u
 #define add_dot_bytes add_dot_u8s8
 #endif
 

@@ -2,7 +2,7 @@
 #ifndef CPU_VECTOR_NARROW_H
 #define CPU_VECTOR_NARROW_H
 
-#include "cpu/vector/formats.h"
+#include "cpu/vector/bytes.h"
 
 // Widens the first `count` of VEC_LANES bytes, and reads no others.
 VEC_INLINE ivec ivec_load_bytes(const uint8_t *source, bool is_signed, int64_t count) {
@@ -23,7 +23,18 @@ VEC_INLINE ivec ivec_load_bytes(const uint8_t *source, bool is_signed, int64_t c
 #endif
 }
 
-// The most vectors that vec_store_rounded takes.
+// Widens twice as many unsigned bytes to 16 bits.
+VEC_INLINE u16_vec u16_vec_load_bytes(const uint8_t *source) {
+#if defined(CPU_BUILD_AVX512)
+    return (u16_vec)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const __m256i *)source));
+#elif defined(CPU_BUILD_AVX2)
+    return (u16_vec)_mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)source));
+#else
+    return (u16_vec){source[0], source[1], source[2], source[3], source[4], source[5], source[6], source[7]};
+#endif
+}
+
+// The most vectors that narrow_to_bytes takes.
 #if defined(CPU_BUILD_AVX512) || defined(CPU_BUILD_NEON)
 #define VEC_NARROWED 4
 #else
@@ -43,7 +54,12 @@ VEC_INLINE void store_byte_row(uint8_t *target, byte_row row, int64_t count) {
         return;
     }
 #if defined(CPU_BUILD_AVX512)
-    _mm512_mask_storeu_epi8(target, (1ull << count) - 1, (__m512i)row);
+    if (count <= VEC_LANES)
+        _mm_mask_storeu_epi8(target, (__mmask16)((1u << count) - 1), _mm512_castsi512_si128((__m512i)row));
+    else if (count <= 2 * VEC_LANES)
+        _mm256_mask_storeu_epi8(target, (__mmask32)((1ull << count) - 1), _mm512_castsi512_si256((__m512i)row));
+    else
+        _mm512_mask_storeu_epi8(target, (1ull << count) - 1, (__m512i)row);
 #else
     const byte_row spilled = row;
     if (count == sizeof row / 2)
@@ -53,19 +69,12 @@ VEC_INLINE void store_byte_row(uint8_t *target, byte_row row, int64_t count) {
 #endif
 }
 
-// Far outside the range of a byte, whatever its zero point.
-#define BEYOND_BYTES 1024.0f
-
-// Stores the first `count` elements of `vectors` vectors as clamp(round(x) + zero, lowest, highest) ^ flip. Ties go to
-// even, and NaN gives the lowest.
-VEC_INLINE void vec_store_rounded(uint8_t *target, const vec *x, int vectors, const byte_limits *limits,
-                                  int64_t count) {
-    // x86 converts NaN and anything too large to the least integer, so only the upper end needs a limit there.
+// The elements of `vectors` vectors as clamp(x + zero, lowest, highest) ^ flip.
+VEC_INLINE byte_row narrow_to_bytes(const ivec *x, int vectors, const byte_limits *limits) {
 #if defined(CPU_BUILD_AVX512)
     __m512i whole[VEC_NARROWED];
     VEC_UNROLL
-    for (int v = 0; v < VEC_NARROWED; v++)
-        whole[v] = _mm512_cvtps_epi32(vec_min(vec_splat(BEYOND_BYTES), x[v < vectors ? v : 0]));
+    for (int v = 0; v < VEC_NARROWED; v++) whole[v] = (__m512i)x[v < vectors ? v : 0];
     const __m512i zero = _mm512_set1_epi16(limits->zero);
     __m512i low = _mm512_adds_epi16(_mm512_packs_epi32(whole[0], whole[1]), zero);
     __m512i high = vectors > 2 ? _mm512_adds_epi16(_mm512_packs_epi32(whole[2], whole[3]), zero) : low;
@@ -73,8 +82,7 @@ VEC_INLINE void vec_store_rounded(uint8_t *target, const vec *x, int vectors, co
     __m512i bytes = _mm512_permutexvar_epi32((__m512i)order, _mm512_packus_epi16(low, high));
     byte_row row = (byte_row)_mm512_min_epu8(_mm512_max_epu8(bytes, (__m512i)limits->lowest), (__m512i)limits->highest);
 #elif defined(CPU_BUILD_AVX2)
-    __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(vec_min(vec_splat(BEYOND_BYTES), x[0])),
-                                       _mm256_cvtps_epi32(vec_min(vec_splat(BEYOND_BYTES), x[vectors - 1])));
+    __m256i words = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[vectors - 1]);
     words = _mm256_adds_epi16(words, _mm256_set1_epi16(limits->zero));
     __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
     bytes = _mm_shuffle_epi32(bytes, _MM_SHUFFLE(3, 1, 2, 0));
@@ -82,8 +90,7 @@ VEC_INLINE void vec_store_rounded(uint8_t *target, const vec *x, int vectors, co
 #elif defined(CPU_BUILD_NEON)
     int16x4_t words[VEC_NARROWED];
     VEC_UNROLL
-    for (int v = 0; v < VEC_NARROWED; v++)
-        words[v] = vqmovn_s32(vcvtnq_s32_f32(vec_max(x[v < vectors ? v : 0], vec_splat(-BEYOND_BYTES))));
+    for (int v = 0; v < VEC_NARROWED; v++) words[v] = vqmovn_s32((int32x4_t)x[v < vectors ? v : 0]);
     const int16x8_t zero = vdupq_n_s16(limits->zero);
     uint8x16_t bytes = vcombine_u8(vqmovun_s16(vqaddq_s16(vcombine_s16(words[0], words[1]), zero)),
                                    vqmovun_s16(vqaddq_s16(vcombine_s16(words[2], words[3]), zero)));
@@ -91,15 +98,14 @@ VEC_INLINE void vec_store_rounded(uint8_t *target, const vec *x, int vectors, co
 #else
     byte_row row = {0};
     for (int v = 0; v < vectors; v++) {
-        vec whole = vec_round(vec_min(vec_max(x[v], vec_splat(-BEYOND_BYTES)), vec_splat(BEYOND_BYTES)));
         for (int lane = 0, i = v * VEC_LANES; lane < VEC_LANES; lane++, i++) {
-            int value = (int)whole[lane] + limits->zero;
+            int64_t value = (int64_t)x[v][lane] + limits->zero;
             value = value > limits->lowest[i] ? value : limits->lowest[i];
             row[i] = (uint8_t)(value < limits->highest[i] ? value : limits->highest[i]);
         }
     }
 #endif
-    store_byte_row(target, row ^ limits->flip, count);
+    return row ^ limits->flip;
 }
 
 #endif

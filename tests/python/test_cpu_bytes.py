@@ -1,0 +1,209 @@
+"""Quantised networks whose activations stay bytes on `cpu`: Winograd, depthwise, fused residuals and pooling."""
+
+import itertools
+
+import numpy as np
+import pytest
+from cpu_support import laid_out, run_cpu
+from single_op import integers
+from support import CPU_ISAS, make_model, node, random, run_onnxruntime
+
+X86 = [isa for isa in CPU_ISAS if isa.startswith("avx")]
+MACHINES = [("portable", 1, True), *((isa, 3 - 2 * vnni, vnni) for isa in CPU_ISAS[1:] for vnni in (True, False))]
+
+
+def kinds_used(nodes, feed, weights, expected, layout="row_major"):
+    """Checks that `y` is exactly as expected on each machine, and gives the kinds of each one's steps."""
+    model, feed = laid_out(nodes, feed, "y", weights, layout, 21)
+    used = {}
+    for isa, threads, vnni in MACHINES:
+        (got,), used[isa, vnni] = run_cpu(model, feed, isa, threads, vnni=bool(vnni))
+        assert got.dtype == expected.dtype
+        np.testing.assert_array_equal(got, expected, f"{isa}, vnni={vnni}")
+    return used
+
+
+def exact_sums(x, w, pads, strides=(1, 1), dilations=(1, 1), depthwise=False):
+    """A 2-D convolution in int64."""
+    x = np.pad(x.astype(np.int64), [(0, 0), (0, 0), pads[::2], pads[1::2]])
+    extent = [(size - 1) * dilation + 1 for size, dilation in zip(w.shape[2:], dilations, strict=True)]
+    windows = np.lib.stride_tricks.sliding_window_view(x, extent, (2, 3))
+    windows = windows[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
+    if depthwise:
+        return np.einsum("bcyxij,cij->bcyx", windows, w[:, 0].astype(np.int64))
+    return np.tensordot(windows.astype(np.float64), w, [(1, 4, 5), (1, 2, 3)]).transpose(0, 3, 1, 2).astype(np.int64)
+
+
+def quantise(reals, zero):
+    limits = np.iinfo(zero.dtype)
+    return np.clip(np.rint(reals) + zero, limits.min, limits.max).astype(zero.dtype)
+
+
+def check_winograd(x, w, zero, pads, layout="row_major"):
+    expected = exact_sums(x.astype(np.int64) - zero, w, pads).astype(np.int32)
+    nodes = [node("ConvInteger", "x w zero", "y", pads=pads)]
+    used = kinds_used(nodes, {"x": x, "zero": np.uint8(zero)}, {"w": w}, expected, layout)
+    return {used[isa, False][-1] for isa in X86}
+
+
+@pytest.mark.parametrize(
+    ("image", "columns", "pads", "layout"),
+    [
+        ((1, 64, 28, 28), 64, [1, 1, 1, 1], "channels_last"),
+        ((2, 34, 19, 22), 93, [0, 2, 3, 1], "gaps"),
+        ((1, 96, 6, 71), 32, [0, 0, 0, 0], "row_major"),
+        ((9, 128, 2, 2), 128, [1, 1, 1, 1], "row_major"),
+        ((1, 128, 6, 6), 160, [1, 1, 1, 1], "row_major"),
+    ],
+)
+def test_winograd_is_exact(image, columns, pads, layout):
+    x, w = integers(np.uint8, *image), integers(np.int8, columns, image[1], 3, 3)
+    assert check_winograd(x, w, 131, pads, layout) <= {"int8 winograd"}
+
+
+@pytest.mark.parametrize("zero", [0, 255])
+@pytest.mark.parametrize(("channels", "kind"), [(114, "int8 winograd"), (116, "int8")])
+def test_winograd_at_the_ends_of_its_range(zero, channels, kind):
+    """255 * 128 * 9 * 114 is just below 2^25. Random extremes also reach the limits of the transformed values."""
+    x = integers(np.uint8, 2, channels, 16, 16, high=1) * np.uint8(255)
+    x[0, :, :8] = 255 - zero
+    x[1] = x[1, :1]
+    w = np.where(integers(np.uint8, 64, 1, 3, 3, high=1), 127, -128).repeat(channels, 1).astype(np.int8)
+    w[0], w[1] = -128, 127
+    assert check_winograd(x, w, zero, [1] * 4) <= {kind}
+
+
+@pytest.mark.parametrize(("left", "right"), [(np.uint8, np.int8), (np.int8, np.int8), (np.uint8, np.uint8)])
+@pytest.mark.parametrize(
+    ("image", "kernel", "pads", "strides", "dilations"),
+    [
+        ((2, 70, 9, 8), (3, 3), [1, 1, 1, 1], (1, 1), (1, 1)),
+        ((1, 16, 61, 300), (3, 3), [0, 0, 1, 1], (2, 2), (1, 1)),
+        ((1, 104, 7, 75), (5, 5), [2, 2, 2, 2], (1, 1), (1, 1)),
+        ((1, 3, 12, 11), (9, 2), [10, 3, 9, 4], (2, 3), (1, 2)),
+        ((1, 33, 10, 5), (3, 1), [4, 0, 3, 0], (1, 1), (3, 1)),
+        ((1, 20, 9, 9), (2, 4), [0, 1, 0, 0], (4, 1), (1, 1)),
+    ],
+)
+def test_depthwise_is_exact(left, right, image, kernel, pads, strides, dilations):
+    x, w, zero = integers(left, *image), integers(right, image[1], 1, *kernel), integers(left, seed=3)
+    w_zero = integers(right, image[1]) if right is np.uint8 else np.zeros(image[1], right)
+    centred = x.astype(np.int64) - zero, w.astype(np.int64) - w_zero.reshape(-1, 1, 1, 1)
+    expected = exact_sums(*centred, pads, strides, dilations, depthwise=True).astype(np.int32)
+    window = {"group": image[1], "pads": pads, "strides": strides, "dilations": dilations}
+    nodes = [node("ConvInteger", "x w zero w_zero", "y", **window)]
+    used = kinds_used(nodes, {"x": x}, {"w": w, "zero": zero, "w_zero": w_zero}, expected, "gaps")
+    assert all(kinds == ["int8 depthwise"] for kinds in used.values())
+
+
+def test_depthwise_in_one_dimension():
+    x, w = integers(np.uint8, 2, 21, 150), integers(np.int8, 21, 1, 31)
+    expected = exact_sums(x[:, :, None].astype(np.int64) - 7, w[:, :, None], [0, 15, 0, 15], depthwise=True)
+    nodes = [node("ConvInteger", "x w zero", "y", group=21, pads=[15, 15])]
+    kinds_used(nodes, {"x": x}, {"w": w, "zero": np.uint8(7)}, expected[:, :, 0].astype(np.int32))
+
+
+def powers_of_two(count, low, high, seed):
+    return np.exp2(integers(np.int8, count, low=low, high=high, seed=seed), dtype=np.float32)
+
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "Relu": lambda x: np.maximum(x, 0),
+    "Clip": lambda x: np.clip(x, -1.25, 6),
+    "LeakyRelu": lambda x: np.where(x < 0, x / 4, x),
+}
+
+
+def layer_with_residual(filters, activation, residual, dtype, ends_in_bytes=True):
+    """A layer whose scales differ by channel. They are powers of 2, so float32 arithmetic is exact."""
+    columns, depthwise, pads = filters[0], filters[1] == 1, [filters[2] // 2] * 4
+    feed = {"x": integers(np.uint8, 1, columns if depthwise else filters[1], 18, 15)}
+    feed["r"] = integers(dtype, 1, columns, 18, 15, seed=1)
+    weights = {"w": integers(np.int8, *filters), "zero": np.uint8(120), "low": np.float32(-1.25), "high": np.float32(6)}
+    weights |= {"scale": powers_of_two(columns, -14, -12, 1)[:, None, None], "rs": powers_of_two(columns, -6, -4, 2)}
+    weights |= {"bias": np.rint(random(columns, 1, 1) * 16) / 16, "ys": powers_of_two(columns, -5, -2, 3)}
+    weights |= {"rz": np.full(columns, 37, dtype), "yz": np.full(columns, 50, dtype)}
+    nodes = [
+        node("DequantizeLinear", "r rs rz", "other", axis=1),
+        node("ConvInteger", "x w zero", "sums", pads=pads, group=columns if depthwise else 1),
+        node("Cast", "sums", "reals", to=1),
+        node("Mul", "reals scale", "scaled"),
+        node("Add", "scaled bias", "v0"),
+    ]
+    sums = exact_sums(feed["x"].astype(np.int64) - 120, weights["w"], pads, depthwise=depthwise)
+    value = sums * weights["scale"] + weights["bias"]
+    for i, op in enumerate(op for op in {"before": ["Add", activation], "after": [activation, "Add"]}[residual] if op):
+        more, slope = {"Add": " other", "Clip": " low high"}.get(op, ""), {"alpha": 0.25} if op == "LeakyRelu" else {}
+        nodes.append(node(op, f"v{i}{more}", f"v{i + 1}", **slope))
+        value = value + (feed["r"] - 37.0) * weights["rs"][:, None, None] if op == "Add" else ACTIVATIONS[op](value)
+    if not ends_in_bytes:
+        return [*nodes, node("Identity", nodes[-1].output, "y")], feed, weights, value.astype(np.float32)
+    nodes.append(node("QuantizeLinear", [*nodes[-1].output, "ys", "yz"], "y", axis=1))
+    return nodes, feed, weights, quantise(value / weights["ys"][:, None, None], dtype(50))
+
+
+@pytest.mark.parametrize("filters", [(83, 5, 1, 1), (60, 32, 3, 3), (40, 1, 3, 3)])
+@pytest.mark.parametrize(("activation", "residual"), list(itertools.product(ACTIVATIONS, ["before", "after"]))[1:])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_scales_for_each_channel_and_a_residual_are_fused(filters, activation, residual, dtype):
+    used = kinds_used(*layer_with_residual(filters, activation, residual, dtype))
+    assert all([kind[:4] for kind in kinds if kind != "border"] == ["int8"] for kinds in used.values()), used
+
+
+@pytest.mark.parametrize("residual", ["before", "after"])
+def test_a_residual_of_bytes_and_a_result_of_floats(residual):
+    kinds_used(*layer_with_residual((83, 5, 1, 1), "Relu", residual, np.uint8, ends_in_bytes=False))
+
+
+@pytest.mark.parametrize("changed", ["rz", "yz", "axis"])
+def test_quantisers_that_cannot_be_fused(changed):
+    nodes, feed, weights, _ = layer_with_residual((15, 5, 1, 1), "Relu", "before", np.uint8)
+    if changed == "axis":
+        nodes[-1].attribute[0].i = 3
+    else:
+        weights[changed][7] = 1
+    used = kinds_used(nodes, feed, weights, run_onnxruntime(make_model(nodes, feed, "y", weights), feed)[0])
+    assert all("elementwise" in kinds for kinds in used.values())
+
+
+@pytest.mark.parametrize("scale", [1e-29, 1e-9, 1e29])
+def test_results_far_outside_a_byte_saturate(scale):
+    feed = {"x": integers(np.uint8, 7, 9)}
+    weights = {"w": integers(np.int8, 9, 70), "by": np.float32(2**30), "ys": np.float32(scale), "yz": np.int8(-3)}
+    feed["x"][0] = 0
+    nodes = [node("MatMulInteger", "x w", "sums"), node("Cast", "sums", "reals", to=1), node("Mul", "reals by", "p")]
+    nodes.append(node("QuantizeLinear", "p ys yz", "y"))
+    kinds_used(nodes, feed, weights, quantise(feed["x"].astype(float) @ weights["w"] * 2**30 / scale, weights["yz"]))
+
+
+SELECTIONS = [
+    (node("MaxPool", "a", "s", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), ["pool"]),
+    (node("MaxPool", "a", "s", kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1), ["pool"]),
+    (node("Concat", "a a", "s", axis=1), []),
+    (node("Transpose", "a", "s", perm=[0, 2, 3, 1]), []),
+    (node("Flatten", "a", "s"), []),
+]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize(("xs", "ys", "yz"), [(0.037, 0.037, 9), (0.037, 0.051, 9), (0.037, 0.037, 8), (-0.5, -0.5, 9)])
+@pytest.mark.parametrize(("selection", "kinds"), SELECTIONS, ids=[each.op_type for each, _ in SELECTIONS])
+def test_selected_elements_stay_bytes(dtype, xs, ys, yz, selection, kinds):
+    feed = {"x": integers(dtype, 2, 19, 9, 8)}
+    weights = {"xs": np.float32(xs), "xz": dtype(9), "ys": np.float32(ys), "yz": dtype(yz)}
+    floats = {"a": (feed["x"].astype(np.float32) - 9) * weights["xs"]}
+    expected = quantise(run_onnxruntime(make_model([selection], floats, "s"), floats)[0] / weights["ys"], weights["yz"])
+    nodes = [node("DequantizeLinear", "x xs xz", "a"), selection, node("QuantizeLinear", "s ys yz", "y")]
+    used = kinds_used(nodes, feed, weights, expected, "channels_last")
+    assert all((each == kinds) == ((ys, yz) == (0.037, 9)) for each in used.values()), used
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_a_first_layer_reads_an_image_in_planes(channels):
+    feed, w = {"image": random(2, channels, 37, 150)}, integers(np.int8, 70, channels, 7, 7)
+    weights = {"scale": np.float32(1 / 32), "zero": np.uint8(114), "w": w}
+    nodes = [node("QuantizeLinear", "image scale zero", "x")]
+    nodes.append(node("ConvInteger", "x w zero", "y", pads=[3] * 4, strides=[2, 2]))
+    x = quantise(feed["image"] * 32, weights["zero"]).astype(np.int64) - 114
+    kinds_used(nodes, feed, weights, exact_sums(x, w, [3] * 4, (2, 2)).astype(np.int32))

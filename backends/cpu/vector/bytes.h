@@ -94,8 +94,10 @@ VEC_INLINE uvec add_dot_vnni(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
 
 // The same on any instruction set. AVX-512's needs CPU_HAS_AVX512_VNNI.
 #if defined(CPU_BUILD_AVX512)
+#define VEC_HAS_VNNI 1
 #define add_dot_u8s8 add_dot_vnni
 #else
+#define VEC_HAS_VNNI 0
 VEC_INLINE uvec add_dot_u8s8(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
     wide_bytes a = widen_unsigned(unsigned_bytes), b = widen_signed(signed_bytes);
     return sum + dot_i16_pairs(a.even, b.even) + dot_i16_pairs(a.odd, b.odd);

@@ -10,6 +10,7 @@ import pytest
 from cache_models import flip_byte
 from choices_support import CHOICES, exact, feed, forced, lowered, two_layers
 from decoders import decoder
+from generator_support import Text
 from support import CPU_ISAS, assert_close, open_session, relative_error
 
 import ferrule
@@ -143,3 +144,15 @@ def test_a_generator_uses_those_of_its_bundle(saved_from, tmp_path):
     generator = ferrule.Generator(tmp_path / "model.ferrule")
     assert generator.decoder.choices()["layers"] == layers
     assert 1e-6 < relative_error(logits(generator), expected) < 2e-3
+
+
+@pytest.mark.parametrize(("choice", "dtype"), [(None, "float16"), ("f32", "float32")])
+def test_a_generator_rounds_its_cache_only_if_no_layer_needs_float32(choice, dtype, tmp_path):
+    model = decoder("plain")
+    model.save(tmp_path)
+    session = open_session(model.model, precision="int8")
+    session.set_choices({"layers": dict.fromkeys(session.choices()["layers"], choice)})
+    session.save(tmp_path / "model.ferrule")
+    generator = ferrule.Generator(tmp_path / "model.ferrule")
+    assert generator.describe()["cache_dtype"] == dtype
+    Text(model, generator, [5, 6, 7]).check(2e-5 if choice else 5e-2)

@@ -14,7 +14,7 @@ import pytest
 from onnx import TensorProto, helper
 from plugin_host import NAME, groups, open_hosted, plugin_devices
 from random_graphs import random_graph
-from support import assert_close, make_graph, make_model, node, random, run_onnxruntime, value_info
+from support import assert_close, make_graph, make_model, node, open_session, random, run_onnxruntime, value_info
 from test_random_graphs import assert_same
 
 import ferrule
@@ -343,6 +343,15 @@ def test_only_equal_models_have_equal_keys_in_the_disk_cache(tmp_path):
 def test_a_wrong_option_is_an_error(options, message):
     with pytest.raises(Exception, match=message):
         open_hosted(layers(), **options)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("f16", 1e-3), ("int8", 3e-2)])
+def test_a_lower_precision_reaches_the_groups(precision, tolerance):
+    x, w = random(64, 256), random(256, 256)
+    model = make_model([node("MatMul", "x w", "y")], {"x": x}, {"y": (np.float32, [64, 256])}, {"w": w})
+    (y,) = open_hosted(model, precision=precision).run(None, {"x": x})
+    assert_close(y, x.astype(np.float64) @ w, tolerance)
+    np.testing.assert_array_equal(y, open_session(model, precision=precision).run(None, {"x": x})[0])
 
 
 def test_a_failed_run_says_why_and_leaves_the_session_usable():

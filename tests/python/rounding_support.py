@@ -7,6 +7,7 @@ from support import CPU_ISAS
 # The options that select each set of kernels.
 KERNELS = [{"cpu_isa": isa} for isa in CPU_ISAS]
 KERNELS += [{"cpu_isa": isa, "vnni": False} for isa in CPU_ISAS if isa.startswith("avx")]
+KERNELS += [{"cpu_isa": isa, "winograd": False} for isa in CPU_ISAS if isa == "avx512"]
 each_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=str)
 
 

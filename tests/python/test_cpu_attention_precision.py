@@ -95,6 +95,8 @@ CASES = {
     "a huge feature meets a zero": together(scaled("k", 3000, [5]), scaled("q", 0, [5])),
     "a zero feature meets a huge one": together(scaled("q", 3000, [5]), scaled("k", 0, [5])),
     "one key has a huge feature": together(scaled("k", 3000, [7, 5]), scaled("q", 0, [5])),
+    "scores near the limit of raised weights": together(scaled("q", 0.1), shifted("q", 0.5), shifted("k", 1)),
+    "scores that are all low": together(scaled("q", 0.1), shifted("q", -0.5), shifted("k", 1)),
     "keys with a mean": shifted("k", 5),
     "values with a mean": shifted("v", 100),
     "unequal queries": unequal("q", (70, 1), 1),
@@ -135,6 +137,8 @@ def test_sizes(kernel):
         (101, 70, 32, 32),
         (50, 600, 19, 8),
         (790, 33, 3, 5),
+        (200, 270, 300, 17),
+        (20, 40, 520, 16),
     ]:
         feed = normal_feed(rng, rows, keys, size, width)
         got = run(feed, kernel, threads=2)
@@ -178,10 +182,15 @@ def test_a_strange_query_or_bias_spoils_only_its_row(kernel, strange):
     assert relative_error(run(feed, kernel), attend(feed)) < 3e-4
 
 
-def test_vnni_does_not_change_the_answer():
-    feed = normal_feed(np.random.default_rng(3))
-    for isa in CPU_ISAS:
-        assert np.array_equal(run(feed, {"cpu_isa": isa}), run(feed, {"cpu_isa": isa, "vnni": False}))
+@pytest.mark.parametrize("case", ["normal", "peaked weights", "huge scores", "sparse keys", "unequal values", "causal"])
+@pytest.mark.parametrize(("keys", "size"), [(300, 64), (131, 9)])
+def test_vnni_and_winograd_do_not_change_the_answer(case, keys, size):
+    rng = np.random.default_rng(3)
+    feed = normal_feed(rng, keys=300, size=size)
+    CASES[case](feed, rng)
+    feed = {"q": feed["q"], "mask": feed["mask"][:, :keys]} | {name: feed[name][:, :, :keys] for name in "kv"}
+    for kernel in KERNELS[len(CPU_ISAS) :]:
+        assert np.array_equal(run(feed, kernel), run(feed, {"cpu_isa": kernel["cpu_isa"]}))
 
 
 @pytest.mark.parametrize("exact", ["scores", "sums"])

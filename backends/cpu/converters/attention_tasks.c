@@ -17,8 +17,10 @@ cpu_attention_choice fr_cpu_choose_attention(const cpu_lowering *lowering, fr_la
     const bool is_faster = has_vnni || (processor->features & CPU_HAS_AVX2 && (!is_wide || processor->amd_family));
     if (!layer.is_forced && (!is_faster || rows < lowering->target->blocking->attention.min_int16_rows))
         return (cpu_attention_choice){0};
-    return (cpu_attention_choice){has_vnni ? CPU_ATTEND_INT16_VNNI : CPU_ATTEND_INT16, FR_PRECISION_F16,
-                                  layer.is_forced};
+    cpu_attention_method method = has_vnni ? CPU_ATTEND_INT16_VNNI : CPU_ATTEND_INT16;
+    if (has_vnni && is_wide && lowering->target->may_use_winograd && lowering->target->tuning->has_separate_adders)
+        method = CPU_ATTEND_INT16_WINOGRAD;
+    return (cpu_attention_choice){method, FR_PRECISION_F16, layer.is_forced};
 }
 
 cpu_attention_choice fr_cpu_choose_scored_attention(const cpu_lowering *lowering, fr_layer_choice layer, int64_t rows,

@@ -1,6 +1,5 @@
 // The arithmetic of attend_panel: the two products and the softmax, for one band of rows and one chunk of keys.
 #include "cpu/kernels/attention_panel.h"
-#include "cpu/vector/across.h"
 
 #define MAX_TILE_ROWS 6
 // Raised weights leave the values this much room, 2^17, before their sums overflow.
@@ -213,13 +212,6 @@ VEC_INLINE void exponentiate(const band *b, int64_t first_row, vec *totals) {
     for (int r = 0; r < SOFTMAX_ROWS; r++) totals[r] = sums[r];
 }
 
-VEC_INLINE vec reduce_rows(const vec *lanes, bool is_max) {
-    vec x[VEC_LANES];
-    VEC_UNROLL
-    for (int i = 0; i < VEC_LANES; i++) x[i] = lanes[i];
-    return vec_reduce_each(x, is_max);
-}
-
 void raise_greatest(band *b) {
     const int64_t rows = b->rows.count;
     vec lanes[ATTENTION_BAND_ROWS]; // of each row, before they are reduced
@@ -247,14 +239,11 @@ void weigh_band(band *b) {
 
 // ---- Raised weights ----
 
-bool raise_band(band *b) {
+bool keep_raised(band *b, const vec *added) {
     const int64_t rows = b->rows.count;
-    vec lanes[ATTENTION_BAND_ROWS], totals[ATTENTION_BAND_ROWS / VEC_LANES], misfits = vec_zero();
-    VEC_UNROLL
-    for (int row = 0; row < ATTENTION_BAND_ROWS; row++) lanes[row] = vec_zero();
-    multiply_keys(b, lanes);
+    vec totals[ATTENTION_BAND_ROWS / VEC_LANES], misfits = vec_zero();
     for (int64_t row = 0; row < rows; row += VEC_LANES) {
-        vec total = totals[row / VEC_LANES] = vec_load(b->totals + row) + reduce_rows(lanes + row, false);
+        vec total = totals[row / VEC_LANES] = vec_load(b->totals + row) + added[row / VEC_LANES];
         vec fitted = vec_clamp(total, vec_splat(LARGEST_WEIGHT), vec_splat(MAX_RAISED_TOTAL));
         misfits += vec_select(vec_first_lanes(rows - row), vec_abs(total - fitted), vec_zero());
     }
@@ -265,6 +254,16 @@ bool raise_band(band *b) {
         vec_store(b->greatest + row, vec_splat(RAISED_ORIGIN));
     }
     return true;
+}
+
+bool raise_band(band *b) {
+    vec lanes[ATTENTION_BAND_ROWS], added[ATTENTION_BAND_ROWS / VEC_LANES];
+    VEC_UNROLL
+    for (int row = 0; row < ATTENTION_BAND_ROWS; row++) lanes[row] = vec_zero();
+    multiply_keys(b, lanes);
+    for (int64_t row = 0; row < b->rows.count; row += VEC_LANES)
+        added[row / VEC_LANES] = reduce_rows(lanes + row, false);
+    return keep_raised(b, added);
 }
 
 void lower_band(const band *b) {

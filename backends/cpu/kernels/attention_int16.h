@@ -19,31 +19,85 @@
 #define CPU_KERNELS_ATTENTION_INT16_H
 
 #include "cpu/kernels/attention_panel.h"
-#include "cpu/vector/across.h"
 #include "cpu/vector/words.h"
 
-#define round_keys CPU_KERNELS(attention_round_keys)
-#define round_values CPU_KERNELS(attention_round_values)
+#define round_chunk CPU_KERNELS(attention_round_chunk)
 #define round_queries CPU_KERNELS(attention_round_queries)
+#define queries_suit CPU_KERNELS(attention_queries_suit)
+#define correct_rows CPU_KERNELS(attention_correct_rows)
+#define correct_columns CPU_KERNELS(attention_correct_columns)
+#define multiply_words CPU_KERNELS(attention_multiply_words)
 #define score_int16_band CPU_KERNELS(attention_score_int16_band)
 #define sum_int16_band CPU_KERNELS(attention_sum_int16_band)
+#define may_raise_int16_band CPU_KERNELS(attention_may_raise_int16_band)
+#define raise_int16_band CPU_KERNELS(attention_raise_int16_band)
 
 // Both leave room under 2^15 and 2^16 for what rounding adds to a norm.
 #define SHORT_NORM 32700.0f
 #define LONG_NORM 65400.0f
+// Winograd's inner product (see scaled_int16.h) adds an element of each operand in 16 bits, so none may be larger than
+// this. The limit holds on every instruction set, so that all of them round alike. Weights are exempt: they are never
+// negative, so that method can move them down by WEIGHT_SHIFT.
+#define MAX_ELEMENT 16380.0f
+#define WEIGHT_SHIFT 16384
+// A row's sum of squares must be at most this, and one under its reciprocal counts as that. So all scales, and their
+// products with each other and with the weights, are normal numbers.
+#define MAX_SQUARES 0x1p60f
 
 #define INT16_KEY_STRIDE CPU_CHUNK_STRIDE(CPU_INT16_CHUNK_KEYS)
+#define INT16_PANEL_WIDTH (2 * VEC_LANES)
 
-// A *word* holds two int16 numbers that are neighbours along the depth of a product.
+// Has bits set where a sum of squares is too large or NaN.
+VEC_INLINE ivec exceeds_range(vec squares) {
+    return (ivec)vec_abs(squares) > (ivec)vec_splat(MAX_SQUARES);
+}
+
+// What an operand is multiplied by, given its sum of squares, its greatest magnitude and the limit on its norm.
+VEC_INLINE vec scale_to(float norm, vec squares, vec greatest) {
+    return norm / vec_max(vec_sqrt(vec_max(vec_splat(1 / MAX_SQUARES), squares)), greatest * (norm / MAX_ELEMENT));
+}
+
+// The lanes of `first` and then those of `second`, rounded.
+VEC_INLINE uvec round_to_words(vec first, vec second) {
+    return narrow_to_i16(vec_to_int(first), vec_to_int(second));
+}
+
+// ---- Products (attention_int16_tiles.c) ----
+
+// c [rows, columns] = a [rows, depth] x b [depth, columns], times a step for each column and perhaps for each row. A
+// *word* holds two int16 numbers that are neighbours along the depth, and the depth counts words.
 //
-//   keys [key size / 2, INT16_KEY_STRIDE]     values [panels, CPU_INT16_CHUNK_KEYS / 2, PANEL_WIDTH]
+// Rows are padded to a multiple of CPU_INT16_ROW_GROUP, and columns to whole vectors. What is computed for the extra
+// rows is never read.
+typedef struct word_product {
+    const uint32_t *a, *b; // the rows of `a` are CHUNK_STRIDE words apart
+    float *c;
+    int64_t b_stride, c_stride, rows, columns, depth;
+    prefetch_list *prefetch;
+    cpu_attention_method method;
+    const uint32_t *row_corrections, *column_corrections; // for CPU_ATTEND_INT16_WINOGRAD
+    const float *column_steps, *row_steps;
+    const float *factors; // if not NULL, what `c` held is added, times one of these for each row
+} word_product;
+
+void multiply_words(const word_product *product);
+
+// These two give what the sums of Winograd's inner product start from. Both fill whole vectors.
+void correct_rows(const uint32_t *a, int64_t rows, int64_t depth, uint32_t *corrections);
+// `shift` is what has been taken from each element of A.
+void correct_columns(const uint32_t *b, int64_t stride, int64_t columns, int64_t depth, uint16_t shift,
+                     uint32_t *corrections);
+
+// ---- Keys and values (attention_int16_pack.c) ----
+
+//   keys [key size / 2, INT16_KEY_STRIDE]     values [panels, CPU_INT16_CHUNK_KEYS / 2, INT16_PANEL_WIDTH]
 typedef struct int16_chunk {
-    bool has_vnni;
+    cpu_attention_method method;
     bool has_keys, has_values; // they suit the method, and have been rounded
-    uint32_t *keys, *values;
-    float *key_steps;    // what 1 stands for in each key
-    float *margins;      // for each element of a key; see round_keys
-    float allowance;     // likewise
+    uint32_t *keys, *values, *key_corrections, *value_corrections;
+    float *key_steps;                 // what 1 stands for in each key
+    float *element_squares;           // the mean over the keys, for each element
+    float most_squares, longest_step; // among the keys
     float *value_powers; // each value was divided by 2 to this power, which is held as vec_exp2_coded wants it,
     float *value_scales; // and so multiplied by this
     float *column_steps; // what 1 then stands for in each column
@@ -54,49 +108,62 @@ VEC_INLINE float *place_int16_chunk(const cpu_attention_head *head, float *room,
     const int64_t key_size = cpu_padded_size(head->keys.size), value_size = cpu_padded_size(head->values.size);
     into->keys = (uint32_t *)room;
     into->values = into->keys + key_size / 2 * INT16_KEY_STRIDE;
-    into->key_steps = (float *)into->values + CPU_INT16_CHUNK_KEYS / 2 * value_size;
+    into->key_corrections = into->values + CPU_INT16_CHUNK_KEYS / 2 * fr_round_up(value_size, INT16_PANEL_WIDTH);
+    into->value_corrections = into->key_corrections + INT16_KEY_STRIDE;
+    into->key_steps = (float *)into->value_corrections + value_size;
     into->value_powers = into->key_steps + INT16_KEY_STRIDE;
     into->value_scales = into->value_powers + INT16_KEY_STRIDE;
-    into->margins = into->value_scales + INT16_KEY_STRIDE;
-    into->column_steps = into->margins + key_size;
+    into->element_squares = into->value_scales + INT16_KEY_STRIDE;
+    into->column_steps = into->element_squares + key_size;
     return into->column_steps + value_size;
 }
 
-// These two round a packed chunk, and return whether it suits the method.
-bool round_keys(const cpu_attention_head *head, const chunk *from, int16_chunk *into);
-bool round_values(const cpu_attention_head *head, const chunk *from, int16_chunk *into);
+// Rounds the keys and the values of a packed chunk, where they suit the method.
+void round_chunk(const cpu_attention_head *head, const chunk *from, int16_chunk *into);
 
-// A band's queries, [rows, padded size / 2].
+// ---- Queries (attention_int16_queries.c) ----
+
+// A band's queries, without the head's scale. They are rounded once, for all chunks.
 typedef struct int16_queries {
+    enum { NOT_ROUNDED, ROUNDED, UNSUITED } state;
     uint32_t *words;
-    float steps[ATTENTION_BAND_ROWS];
+    float steps[ATTENTION_BAND_ROWS], squares[ATTENTION_BAND_ROWS];
+    uint32_t corrections[ATTENTION_BAND_ROWS];
 } int16_queries;
 
-// Rounds `rows` queries, each times `scale`, and returns whether they suit the chunk's keys.
-bool round_queries(const int16_chunk *keys, const float *queries, int64_t stride, int64_t rows, int64_t size,
-                   float scale, int16_queries *into);
-
-// Does the work of score_band.
-void score_int16_band(const band *b, const int16_chunk *keys, const int16_queries *queries);
-// Does the work of weigh_band and sum_band.
-void sum_int16_band(band *b, const int16_chunk *values, bool is_first);
-
-// Stores the lanes of `first` and then those of `second`, rounded.
-VEC_INLINE void store_int16(int16_t *target, vec first, vec second) {
-    uvec_store(target, narrow_to_i16(vec_to_int(first), vec_to_int(second)));
+// The words of a task's band number `index`. Bands lie side by side for as long as they fit in CHUNK_STRIDE.
+VEC_INLINE uint32_t *place_queries(uint32_t *room, int64_t size, int64_t index) {
+    const int64_t words = cpu_query_words(size), abreast = CHUNK_STRIDE / words;
+    return room + index / abreast * ATTENTION_BAND_ROWS * CHUNK_STRIDE + index % abreast * words;
 }
 
-// ---- The exponential ----
+// The rows of `queries` are padded with zeros to whole vectors.
+void round_queries(const band *b, const float *queries, int64_t stride, cpu_attention_method method,
+                   int16_queries *into);
+// Whether the band's scores would be at least as accurate as with float16 operands.
+bool queries_suit(const band *b, const int16_queries *queries, const int16_chunk *keys);
 
-// The *code* of an exponent x is CODE_OF_0 + CODE_STEP * x. From x = -127 on, that is a float from 512 up, whose
+// ---- Bands (attention_int16_band.c) ----
+
+// Does the work of score_band.
+void score_int16_band(const band *b, const int16_queries *queries, const int16_chunk *keys);
+// Does the work of weigh_band and sum_band.
+void sum_int16_band(band *b, const int16_chunk *values, bool is_first);
+// Does the work of raise_band and, if that succeeds, of sum_band. It needs scores that the first function accepts.
+bool may_raise_int16_band(const band *b, const int16_queries *queries, const int16_chunk *keys);
+bool raise_int16_band(band *b, const int16_queries *queries, const int16_chunk *rounded, bool is_first);
+
+// The *code* of an exponent x is CODE_OF_0 + CODE_STEP * x. For x from -127 to 128, that is a float from 512 up, whose
 // significand holds the biased exponent of 2^x and then 15 bits of the fraction of x.
 #define CODE_STEP 2.0f
-#define CODE_OF_0 (512 + 127 * CODE_STEP)
+#define LEAST_CODE 512.0f
+#define CODE_OF_0 (LEAST_CODE + 127 * CODE_STEP)
+// Weights are computed times 2 to this power, which centres the range in which their squares are normal numbers.
+#define WEIGHT_BITS 10
 
-// 2^x, given the code of an x below 128, with a relative error under 9e-5. It is 0 for an x below -126.
+// 2^x, given its code, with a relative error under 9e-5. It is 0 for an x below -126, and NaN for NaN.
 VEC_INLINE vec vec_exp2_coded(vec code) {
     static const float terms[] = {0.0780246616f / 8, 0.226067593f / 4, 0.695833032f / 2, 0.999925308f};
-    code = vec_max(vec_splat(512), code);
     const vec whole = (vec)((uvec)code & ~0x7fffU);
     return vec_polynomial(code - whole, terms, 4) * (vec)((uvec)whole << 8);
 }

@@ -1,161 +1,115 @@
 // The arithmetic of attend_panel in int16: the two products and the softmax, for one band of rows and one chunk of
 // keys.
-//
-// A band's rows are padded to a multiple of ROW_GROUP. What is computed for the extra rows is never read.
 #include "cpu/kernels/attention_int16.h"
 
 #define ROW_GROUP CPU_INT16_ROW_GROUP
-#define MAX_TILE_ROWS 8
+// Up to this magnitude, a score plus a value's power has a code.
+#define MAX_RAISED_SCORE 60.0f
 
-// ---- Products ----
-
-// c [rows, vectors] = a [rows, depth] x b [depth, vectors], times a step for each row and one for each column. The
-// depth counts words.
-typedef struct tile {
-    const uint32_t *a, *b;
-    float *c;
-    int64_t a_stride, b_stride, c_stride, depth;
-    prefetch_list *prefetch;
-    const float *row_steps, *column_steps;
-    const float *factors; // if not NULL, what `c` held is added, times one of these for each row
-} tile;
-
-typedef uvec tile_sums[MAX_TILE_ROWS][ATTENTION_PANEL_VECTORS];
-
-// One step along the depth.
-VEC_INLINE void add_products(const uint32_t *const *a, int64_t at, const uint32_t *b, int rows, int vectors, bool vnni,
-                             tile_sums sums) {
-    uvec y[ATTENTION_PANEL_VECTORS];
-    VEC_FOR (v, ATTENTION_PANEL_VECTORS, vectors) y[v] = uvec_load(b + v * VEC_LANES);
-    VEC_FOR (r, MAX_TILE_ROWS, rows) {
-        const uvec x = uvec_splat(a[r] + at);
-        VEC_FOR (v, ATTENTION_PANEL_VECTORS, vectors)
-            sums[r][v] = vnni ? add_dot_words_vnni(sums[r][v], x, y[v]) : add_dot_words(sums[r][v], x, y[v]);
-    }
+VEC_INLINE int64_t first_key_of(const band *b) {
+    return b->keys.first - b->chunk->range.first;
 }
 
-VEC_INLINE void multiply(const tile *t, int rows, int vectors, bool vnni, tile_sums sums) {
-    const uint32_t *a[MAX_TILE_ROWS], *b = t->b;
-    VEC_FOR (r, MAX_TILE_ROWS, rows) {
-        a[r] = t->a + r * t->a_stride;
-        __asm__("" : "+r"(a[r]));
-        VEC_FOR (v, ATTENTION_PANEL_VECTORS, vectors) sums[r][v] = (uvec){0};
-    }
-    const uintptr_t *lines = t->prefetch->lines + t->prefetch->done;
-    const int64_t step = t->b_stride, depth = t->depth;
-    const int64_t prefetches = fr_min(depth, t->prefetch->count - t->prefetch->done);
-    t->prefetch->done += prefetches;
-    int64_t at = 0;
-    for (; at < prefetches; at++, b += step) {
-        __asm__("" : "+r"(at)); // or the compiler advances an address for each row
-        vec_prefetch(lines[at]);
-        add_products(a, at, b, rows, vectors, vnni, sums);
-    }
-    for (; at < depth; at++, b += step) {
-        __asm__("" : "+r"(at));
-        add_products(a, at, b, rows, vectors, vnni, sums);
-    }
+// ---- Scores ----
+
+static void multiply_keys(const band *b, const int16_queries *queries, const int16_chunk *keys, const float *steps) {
+    const int64_t first = first_key_of(b);
+    multiply_words(&(word_product){
+        .a = queries->words,
+        .b = keys->keys + first,
+        .c = b->scores,
+        .b_stride = INT16_KEY_STRIDE,
+        .c_stride = CHUNK_STRIDE,
+        .rows = b->rows.count,
+        .columns = b->keys.end - b->keys.first,
+        .depth = fr_ceil_div(b->rows.head->keys.size, 2),
+        .prefetch = b->prefetch,
+        .method = keys->method,
+        .row_corrections = queries->corrections,
+        .column_corrections = keys->key_corrections + first,
+        .column_steps = keys->key_steps + first,
+        .row_steps = steps,
+    });
 }
 
-VEC_INLINE void store_sums(const tile *t, int rows, int vectors, bool accumulates, tile_sums sums) {
-    const float *row_steps = t->row_steps, *factors = t->factors;
-    const int64_t stride = t->c_stride;
-    float *c = t->c;
-    vec column_steps[ATTENTION_PANEL_VECTORS];
-    VEC_FOR (v, ATTENTION_PANEL_VECTORS, vectors) column_steps[v] = vec_load(t->column_steps + v * VEC_LANES);
-    VEC_FOR (r, MAX_TILE_ROWS, rows) {
-        const vec step = vec_splat(row_steps[r]), factor = vec_splat(accumulates ? factors[r] : 0);
-        VEC_FOR (v, ATTENTION_PANEL_VECTORS, vectors) {
-            const vec x = vec_from_int((ivec)sums[r][v]) * column_steps[v] * step;
-            vec_store(c + v * VEC_LANES, accumulates ? vec_fma(vec_load(c + v * VEC_LANES), factor, x) : x);
-        }
-        c += stride;
-    }
+VEC_INLINE void scale_steps(const band *b, const int16_queries *queries, float factor, float *steps) {
+    for (int64_t row = 0; row < b->rows.count; row += VEC_LANES)
+        vec_store(steps + row, vec_load(queries->steps + row) * (b->rows.head->scale * factor));
 }
 
-// Each size of tile is a function of its own, whose loop then has all the registers.
-typedef void tile_fn(const tile *t);
-#define DEFINE_TILE(rows, vectors, vnni)                          \
-    static void tile_##rows##x##vectors##_##vnni(const tile *t) { \
-        tile_sums sums;                                           \
-        multiply(t, rows, vectors, vnni, sums);                   \
-        if (t->factors)                                           \
-            store_sums(t, rows, vectors, true, sums);             \
-        else                                                      \
-            store_sums(t, rows, vectors, false, sums);            \
-    }
-#define NAME_TILE(rows, vectors, vnni) [vnni][(vectors)-1][(rows) > ROW_GROUP] = tile_##rows##x##vectors##_##vnni,
-// Panels of up to two vectors also have a tall tile.
-#if ATTENTION_PANEL_VECTORS == 4
-#define TALL_ROWS 8
-#define EACH_SIZE(X, vnni) X(4, 1, vnni) X(8, 1, vnni) X(4, 2, vnni) X(8, 2, vnni) X(4, 3, vnni) X(4, 4, vnni)
-#else
-#define TALL_ROWS 6
-#define EACH_SIZE(X, vnni) X(4, 1, vnni) X(6, 1, vnni) X(4, 2, vnni) X(6, 2, vnni)
-#endif
-#define EACH_TILE(X) EACH_SIZE(X, 0) EACH_SIZE(X, 1)
-EACH_TILE(DEFINE_TILE)
-static tile_fn *const tiles[2][ATTENTION_PANEL_VECTORS][2] = {EACH_TILE(NAME_TILE)};
-
-VEC_INLINE void multiply_panel(tile t, int64_t rows, int64_t vectors, bool vnni) {
-    rows = fr_round_up(rows, ROW_GROUP);
-    for (int64_t count; rows; rows -= count) {
-        const bool is_tall = vectors <= 2 && rows >= TALL_ROWS && rows != TALL_ROWS + 2;
-        count = is_tall ? TALL_ROWS : ROW_GROUP;
-        tiles[vnni][vectors - 1][is_tall](&t);
-        t.a += count * t.a_stride;
-        t.c += count * t.c_stride;
-        t.row_steps += count;
-        if (t.factors) t.factors += count;
-    }
-}
-
-void score_int16_band(const band *b, const int16_chunk *keys, const int16_queries *queries) {
-    const int64_t size = b->rows.head->keys.size, first = b->keys.first - b->chunk->range.first;
-    for (int64_t column = 0, left = fr_ceil_div(b->keys.end - b->keys.first, VEC_LANES), vectors; left;
-         left -= vectors, column += vectors * VEC_LANES) {
-        vectors = left == ATTENTION_PANEL_VECTORS + 1 ? (left + 1) / 2 : fr_min(left, ATTENTION_PANEL_VECTORS);
-        multiply_panel((tile){queries->words, keys->keys + first + column, b->scores + column,
-                              cpu_padded_size(size) / 2, INT16_KEY_STRIDE, CHUNK_STRIDE, fr_ceil_div(size, 2),
-                              b->prefetch, queries->steps, keys->key_steps + first + column},
-                       b->rows.count, vectors, keys->has_vnni);
-    }
+void score_int16_band(const band *b, const int16_queries *queries, const int16_chunk *keys) {
+    float steps[ATTENTION_BAND_ROWS];
+    scale_steps(b, queries, 1, steps);
+    multiply_keys(b, queries, keys, steps);
 }
 
 // ---- Weights ----
 
-// Replaces the scores of some rows by their weights, each times its value's norm. It sums the plain weights in
-// `totals`, and the squares of what it stores in `squares`.
-VEC_INLINE void exponentiate(const band *b, const int16_chunk *values, int64_t first_row, vec *totals, vec *squares) {
-    const int64_t first = b->keys.first - b->chunk->range.first;
-    const float *powers = values->value_powers + first, *scales = values->value_scales + first;
+typedef struct row_group {
     float *scores[ROW_GROUP];
-    vec greatest[ROW_GROUP], sums[ROW_GROUP], norms[ROW_GROUP], x[ROW_GROUP];
+    vec given[ROW_GROUP]; // the greatest score; or for raised weights, the change in a code for a score of 1
+    vec totals[ROW_GROUP], squares[ROW_GROUP];
+} row_group;
+
+// One vector of keys. For raised weights, `is_key` may be NULL if all its lanes are keys.
+VEC_INLINE void exponentiate_vector(row_group *g, int64_t k, vec power, vec scale, bool is_raised,
+                                    const vec_mask *is_key) {
+    vec codes[ROW_GROUP];
     VEC_UNROLL
     for (int r = 0; r < ROW_GROUP; r++) {
-        const int64_t row = fr_min(first_row + r, b->rows.count - 1);
-        scores[r] = b->scores + row * CHUNK_STRIDE;
-        greatest[r] = vec_splat(b->greatest[row]);
-        sums[r] = vec_zero();
-        norms[r] = vec_splat(FLT_MIN); // so that the sum is never 0 or subnormal
+        const vec x = vec_load(g->scores[r] + k), least = vec_splat(LEAST_CODE);
+        codes[r] = is_raised ? vec_fma(x, g->given[r], power)
+                             : vec_max(least, vec_fma(x - g->given[r], vec_splat(CODE_STEP * VEC_LOG2E), power));
+        if (is_key) codes[r] = vec_select(*is_key, codes[r], least);
     }
-    for (int64_t k = 0, count = b->keys.end - b->keys.first; k < count; k += VEC_LANES) {
-        const vec power = vec_load(powers + k), scale = vec_load(scales + k);
-        VEC_UNROLL
-        for (int r = 0; r < ROW_GROUP; r++)
-            x[r] = vec_fma(vec_load(scores[r] + k) - greatest[r], vec_splat(CODE_STEP * VEC_LOG2E), power);
+    VEC_UNROLL
+    for (int r = 0; r < ROW_GROUP; r++) {
+        const vec weight = vec_exp2_coded(codes[r]);
+        vec_store(g->scores[r] + k, weight);
+        g->totals[r] = vec_fma(weight, scale, g->totals[r]);
+        g->squares[r] = vec_fma(weight, weight, g->squares[r]);
+    }
+}
+
+// For each row, the sum of its weights, and that of the squares of what exponentiate has stored.
+typedef struct weight_sums {
+    vec totals[ATTENTION_BAND_ROWS / VEC_LANES], squares[ATTENTION_BAND_ROWS / VEC_LANES];
+} weight_sums;
+
+// Replaces the scores by their weights, each times its value's norm. `given` has a number for each row; see row_group.
+VEC_INLINE void exponentiate(const band *b, const int16_chunk *values, const float *given, bool is_raised,
+                             weight_sums *sums) {
+    const int64_t rows = b->rows.count, count = b->keys.end - b->keys.first;
+    const float *powers = values->value_powers + first_key_of(b), *scales = values->value_scales + first_key_of(b);
+    vec totals[ATTENTION_BAND_ROWS], squares[ATTENTION_BAND_ROWS];
+    int64_t row = 0;
+    for (; row < rows; row += ROW_GROUP) {
+        row_group g;
         VEC_UNROLL
         for (int r = 0; r < ROW_GROUP; r++) {
-            const vec weight = vec_exp2_coded(x[r]);
-            vec_store(scores[r] + k, weight);
-            sums[r] = vec_fma(weight, scale, sums[r]);
-            norms[r] = vec_fma(weight, weight, norms[r]);
+            const int64_t own = fr_min(row + r, rows - 1); // the last row stands in for any after it
+            g.scores[r] = b->scores + own * CHUNK_STRIDE;
+            g.given[r] = vec_splat(given[own]);
+            g.totals[r] = vec_zero();
+            g.squares[r] = vec_splat(FLT_MIN); // so that the sum is never 0 or subnormal
+        }
+        int64_t k = 0;
+        for (; k + (is_raised ? VEC_LANES - 1 : 0) < count; k += VEC_LANES)
+            exponentiate_vector(&g, k, vec_load(powers + k), vec_load(scales + k), is_raised, NULL);
+        if (is_raised && k < count) {
+            const vec_mask is_key = vec_first_lanes(count - k);
+            exponentiate_vector(&g, k, vec_load(powers + k), vec_load(scales + k), true, &is_key);
+        }
+        VEC_UNROLL
+        for (int r = 0; r < ROW_GROUP; r++) {
+            totals[row + r] = g.totals[r];
+            squares[row + r] = g.squares[r];
         }
     }
-    VEC_UNROLL
-    for (int r = 0; r < ROW_GROUP; r++) {
-        totals[r] = sums[r];
-        squares[r] = norms[r];
+    for (; row % VEC_LANES; row++) totals[row] = squares[row] = vec_splat(1);
+    for (row = 0; row < rows; row += VEC_LANES) {
+        sums->totals[row / VEC_LANES] = reduce_rows(totals + row, false);
+        sums->squares[row / VEC_LANES] = reduce_rows(squares + row, false);
     }
 }
 
@@ -173,52 +127,98 @@ static _Alignas(FR_ALIGNMENT) const
     float offsets[CPU_INT16_CHUNK_KEYS] = {OFFSETS_128(0x1p-9f - 0.5f), OFFSETS_128(0x3p-9f - 0.5f)};
 
 // Each row's words replace the first half of its floats.
-VEC_INLINE void round_weights(const band *b, const float *scales) {
-    const int64_t count = fr_round_up(b->keys.end - b->keys.first, VEC_LANES);
-    const float *offset = offsets + (b->keys.first - b->chunk->range.first);
-    for (int64_t row = 0, rows = b->rows.count; row < rows; row++) {
-        float *weights = b->scores + row * CHUNK_STRIDE;
-        const vec scale = vec_splat(scales[row]);
-        int64_t k = 0;
-        for (; k + VEC_LANES < count; k += 2 * VEC_LANES)
-            store_int16((int16_t *)weights + k, vec_fma(vec_load(weights + k), scale, vec_load(offset + k)),
-                        vec_fma(vec_load(weights + k + VEC_LANES), scale, vec_load(offset + k + VEC_LANES)));
-        if (k < count)
-            store_int16((int16_t *)weights + k, vec_fma(vec_load(weights + k), scale, vec_load(offset + k)),
-                        vec_zero());
+VEC_INLINE void round_weights(const band *b, const float *scales, uint16_t shift) {
+    const int64_t count = b->keys.end - b->keys.first, rows = b->rows.count;
+    const float *offset = offsets + first_key_of(b);
+    for (int64_t k = 0; k < count; k += 2 * VEC_LANES) {
+        const bool is_whole = k + VEC_LANES < count;
+        const int64_t second = is_whole ? k + VEC_LANES : k; // what lies after the last key's vector is never read
+        const vec first_offsets = vec_load(offset + k), second_offsets = vec_load(offset + second);
+        float *weights = b->scores;
+#pragma GCC unroll 4
+        for (int64_t row = 0; row < rows; row++, weights += CHUNK_STRIDE) {
+            const vec scale = vec_splat(scales[row]);
+            const uvec words = round_to_words(vec_fma(vec_load(weights + k), scale, first_offsets),
+                                              vec_fma(vec_load(weights + second), scale, second_offsets));
+            uvec_store(weights + k / 2, (uvec)((u16_vec)words - shift));
+        }
     }
 }
 
-// Leaves the rounded weights in the band's scores, and what 1 stands for in each row in `steps`.
-VEC_INLINE void weigh(band *b, const int16_chunk *values, float *steps) {
-    const int64_t rows = b->rows.count;
-    vec totals[ATTENTION_BAND_ROWS], squares[ATTENTION_BAND_ROWS];
-    float scales[ATTENTION_BAND_ROWS];
-    raise_greatest(b);
-    int64_t row = 0;
-    for (; row < rows; row += ROW_GROUP) exponentiate(b, values, row, totals + row, squares + row);
-    for (; row % VEC_LANES; row++) totals[row] = squares[row] = vec_splat(1);
-    for (row = 0; row < rows; row += VEC_LANES) {
-        vec_store(b->totals + row,
-                  vec_fma(vec_load(b->totals + row), vec_load(b->factors + row), vec_sum_each(totals + row)));
-        const vec norms = vec_sqrt(vec_sum_each(squares + row));
+// ---- Sums ----
+
+// Rounds the weights, and adds their products with the values, times `unit`, to the band's sums.
+static void add_values(const band *b, const int16_chunk *values, const weight_sums *sums, float unit, bool is_first) {
+    const int64_t size = b->rows.head->values.size, depth = fr_ceil_div(b->keys.end - b->keys.first, 2);
+    float scales[ATTENTION_BAND_ROWS], steps[ATTENTION_BAND_ROWS];
+    uint32_t corrections[ATTENTION_BAND_ROWS];
+    for (int64_t row = 0; row < b->rows.count; row += VEC_LANES) {
+        const vec norms = vec_sqrt(sums->squares[row / VEC_LANES]);
         vec_store(scales + row, SHORT_NORM / norms);
-        vec_store(steps + row, norms * (1 / SHORT_NORM));
+        vec_store(steps + row, norms * (unit / SHORT_NORM));
     }
-    round_weights(b, scales);
+    word_product product = {
+        .a = (const uint32_t *)b->scores,
+        .b_stride = INT16_PANEL_WIDTH,
+        .c_stride = cpu_padded_size(size),
+        .rows = b->rows.count,
+        .depth = depth,
+        .prefetch = b->prefetch,
+        .method = values->method,
+        .row_corrections = corrections,
+        .row_steps = steps,
+        .factors = is_first ? NULL : b->factors,
+    };
+    // The corrections of the columns hold only for the whole chunk.
+    if (product.method == CPU_ATTEND_INT16_WINOGRAD && (first_key_of(b) || b->keys.end < b->chunk->range.end))
+        product.method = CPU_ATTEND_INT16_VNNI;
+    if (product.method == CPU_ATTEND_INT16_WINOGRAD) {
+        round_weights(b, scales, WEIGHT_SHIFT);
+        correct_rows(product.a, product.rows, depth, corrections);
+    } else {
+        round_weights(b, scales, 0);
+    }
+    for (int64_t column = 0; column < size; column += INT16_PANEL_WIDTH) {
+        product.b = values->values + column * (CPU_INT16_CHUNK_KEYS / 2) + first_key_of(b) / 2 * INT16_PANEL_WIDTH;
+        product.c = b->sums + column;
+        product.columns = fr_min(INT16_PANEL_WIDTH, size - column);
+        product.column_corrections = values->value_corrections + column;
+        product.column_steps = values->column_steps + column;
+        multiply_words(&product);
+    }
 }
 
 void sum_int16_band(band *b, const int16_chunk *values, bool is_first) {
-    const int64_t size = b->rows.head->values.size, first = b->keys.first - b->chunk->range.first;
+    const float unit = LARGEST_WEIGHT / (1 << WEIGHT_BITS);
+    weight_sums sums;
+    raise_greatest(b);
+    exponentiate(b, values, b->greatest, false, &sums);
+    for (int64_t row = 0; row < b->rows.count; row += VEC_LANES)
+        vec_store(b->totals + row,
+                  vec_fma(vec_load(b->totals + row), vec_load(b->factors + row), sums.totals[row / VEC_LANES] * unit));
+    add_values(b, values, &sums, unit, is_first);
+}
+
+// ---- Raised weights ----
+
+bool may_raise_int16_band(const band *b, const int16_queries *queries, const int16_chunk *keys) {
+    const float scale = b->rows.head->scale, factor = keys->most_squares * scale * scale;
+    ivec misfits = {0};
+    for (int64_t row = 0; row < b->rows.count; row += VEC_LANES)
+        misfits |= vec_load(queries->squares + row) * factor > MAX_RAISED_SCORE * MAX_RAISED_SCORE;
+    return !vec_any(misfits);
+}
+
+bool raise_int16_band(band *b, const int16_queries *queries, const int16_chunk *rounded, bool is_first) {
+    const float unit = (float)(1ULL << (VEC_RAISED_BITS - WEIGHT_BITS));
     float steps[ATTENTION_BAND_ROWS];
-    weigh(b, values, steps);
-    for (int64_t column = 0; column < size; column += PANEL_WIDTH) {
-        const int64_t width = panel_width_at(column, size);
-        multiply_panel((tile){(const uint32_t *)b->scores,
-                              values->values + column * (CPU_INT16_CHUNK_KEYS / 2) + first / 2 * width,
-                              b->sums + column, CHUNK_STRIDE, width, cpu_padded_size(size),
-                              fr_ceil_div(b->keys.end - b->keys.first, 2), b->prefetch, steps,
-                              values->column_steps + column, is_first ? NULL : b->factors},
-                       b->rows.count, width / VEC_LANES, values->has_vnni);
-    }
+    weight_sums sums;
+    scale_steps(b, queries, CODE_STEP * VEC_LOG2E, steps);
+    multiply_keys(b, queries, rounded, NULL);
+    exponentiate(b, rounded, steps, true, &sums);
+    for (int64_t i = 0; i * VEC_LANES < b->rows.count; i++) // squares that have overflowed make the total NaN
+        sums.totals[i] = sums.totals[i] * unit + sums.squares[i] * 0;
+    if (!keep_raised(b, sums.totals)) return false;
+    add_values(b, rounded, &sums, unit, is_first);
+    return true;
 }

@@ -8,6 +8,8 @@ _Static_assert(ATTENTION_BAND_ROWS <= CPU_MAX_ATTENTION_ROWS && ATTENTION_BAND_R
 
 _Static_assert(ATTENTION_CHUNK_KEYS <= CPU_MAX_CHUNK_KEYS, "a chunk fits the workspace");
 
+#define MAX_BANDS (CPU_MAX_PANEL_ROWS / ATTENTION_BAND_ROWS)
+
 typedef struct panel {
     const cpu_attention_task *task;
     skip_trial *trial; // NULL if no key is left out for its mask
@@ -15,17 +17,24 @@ typedef struct panel {
     int64_t chunk_keys; // at most
     chunk chunk;
     int16_chunk rounded;
+    uint32_t *query_words;
+    int16_queries queries[MAX_BANDS];
     bool is_first, adjusts;           // of this chunk
     cpu_key_range next;               // the next chunk, which is empty after the last
     int64_t first_failed, end_failed; // the rows for which the trial has failed lie between these
     bool may_raise; // cleared when raised weights have failed, since the head's other rows are probably alike
-    bool is_raised[CPU_MAX_PANEL_ROWS / ATTENTION_BAND_ROWS]; // see add_keys
+    bool is_raised[MAX_BANDS]; // the band has had raised weights, and no others
     float *sums;
     float greatest[CPU_MAX_PANEL_ROWS], totals[CPU_MAX_PANEL_ROWS];
 } panel;
 
 VEC_INLINE bool is_empty(cpu_key_range keys) {
     return keys.first >= keys.end;
+}
+
+// If so, a band leaves nothing for later, and the bands take turns with one place in the workspace.
+VEC_INLINE bool is_only_chunk(const panel *p) {
+    return p->is_first && is_empty(p->next);
 }
 
 // ---- Choosing keys ----
@@ -120,7 +129,8 @@ static void plan_prefetches(const panel *p, int64_t row, prefetch_list *list) {
     list->count = list->done = 0;
     if (is_empty(p->next) && !task->partial) list_lines(list, band_runs(task, row, true));
     const bool is_last_band = row + ATTENTION_BAND_ROWS >= task->rows;
-    if (!is_last_band || later)
+    const bool reads_queries = is_last_band ? later && (later != task || !task->method) : p->is_first || !task->method;
+    if (reads_queries)
         list_lines(list, band_runs(is_last_band ? later : task, is_last_band ? 0 : row + ATTENTION_BAND_ROWS, false));
     if (!later) return;
     const cpu_key_range keys = later == task ? p->next : later->keys;
@@ -233,37 +243,49 @@ static void finish_band(panel *p, band *b, int64_t row) {
     }
 }
 
-// Returns false, and does nothing, if the band's queries do not suit the rounded keys.
-static bool score_in_int16(const panel *p, const band *b) {
+// The band's queries in int16, or NULL if they or the chunk's keys do not suit it.
+static const int16_queries *rounded_queries(panel *p, const band *b, int64_t index) {
     const cpu_attention_head *head = b->rows.head;
     const int64_t size = head->keys.size;
-    const bool in_place = head->group == 1 && changes_nothing(&head->query_transform) && size % VEC_LANES == 0;
-    int16_queries queries = {(uint32_t *)workspace_spare(head, p->task->workspace)};
-    if (!in_place) load_queries(b, 1);
-    if (!round_queries(&p->rounded, in_place ? query_of(&b->rows, 0) : b->queries,
-                       in_place ? head->query_stride : cpu_padded_size(size), b->rows.count, size, head->scale,
-                       &queries))
-        return false;
-    score_int16_band(b, &p->rounded, &queries);
-    return true;
+    int16_queries *queries = &p->queries[index];
+    if (!p->rounded.has_keys) return NULL;
+    if (queries->state == NOT_ROUNDED) {
+        const bool in_place = head->group == 1 && changes_nothing(&head->query_transform) && size % VEC_LANES == 0;
+        if (!in_place) load_queries(b, 1);
+        queries->words = place_queries(p->query_words, size, is_only_chunk(p) ? 0 : index);
+        round_queries(b, in_place ? query_of(&b->rows, 0) : b->queries,
+                      in_place ? head->query_stride : cpu_padded_size(size), p->task->method, queries);
+    }
+    return queries->state == ROUNDED && queries_suit(b, queries, &p->rounded) ? queries : NULL;
 }
 
-// Adds the band's keys to its softmax and its sums. `is_raised` says whether it has had raised weights, and no others.
-static void add_keys(panel *p, band *b, bool adjusts, bool *is_raised) {
-    const float scale = p->task->head->scale;
-    if (!adjusts && (p->is_first ? p->may_raise : *is_raised)) {
-        load_queries(b, scale * VEC_LOG2E);
-        if (raise_band(b)) {
-            *is_raised = true;
-            sum_band(b, p->is_first);
-            return;
-        }
-        p->may_raise = false;
+// Adds the band's keys with raised weights, if it can. Those need both products in int16, or neither.
+static bool add_raised_keys(panel *p, band *b, const int16_queries *queries) {
+    bool succeeds;
+    if (queries && p->rounded.has_values && may_raise_int16_band(b, queries, &p->rounded)) {
+        succeeds = raise_int16_band(b, queries, &p->rounded, p->is_first);
+    } else if (queries || p->rounded.has_values) {
+        return false;
+    } else {
+        load_queries(b, p->task->head->scale * VEC_LOG2E);
+        succeeds = raise_band(b);
+        if (succeeds) sum_band(b, p->is_first);
     }
-    if (*is_raised) lower_band(b);
-    *is_raised = false;
-    if (!p->rounded.has_keys || !score_in_int16(p, b)) {
-        load_queries(b, scale);
+    p->may_raise &= succeeds;
+    return succeeds;
+}
+
+// Adds the keys of the task's band number `index` to its softmax and its sums.
+static void add_keys(panel *p, band *b, int64_t index, bool adjusts) {
+    const int16_queries *queries = rounded_queries(p, b, index);
+    const bool was_raised = p->is_raised[index];
+    p->is_raised[index] = !adjusts && (p->is_first ? p->may_raise : was_raised) && add_raised_keys(p, b, queries);
+    if (p->is_raised[index]) return;
+    if (was_raised) lower_band(b);
+    if (queries) {
+        score_int16_band(b, queries, &p->rounded);
+    } else {
+        load_queries(b, p->task->head->scale);
         score_band(b);
     }
     const score_block block = scores_of(b);
@@ -288,16 +310,19 @@ static void attend_band(panel *p, int64_t row) {
     b.prefetch = &prefetch;
     b.scores = task->workspace;
     b.queries = workspace_queries(task->workspace);
-    b.sums = p->is_first && is_empty(p->next) ? p->sums : p->sums + row * padded; // bands take turns if they can
+    b.sums = is_only_chunk(p) ? p->sums : p->sums + row * padded;
     b.greatest = p->greatest + row;
     b.totals = p->totals + row;
-    bool *is_raised = &p->is_raised[row / ATTENTION_BAND_ROWS];
-    if (p->is_first) start_band(task, &b);
-    *is_raised = !p->is_first && *is_raised;
+    const int64_t index = row / ATTENTION_BAND_ROWS;
+    if (p->is_first) {
+        start_band(task, &b);
+        p->is_raised[index] = false;
+        p->queries[index].state = NOT_ROUNDED;
+    }
     const bool adjusts = choose_keys(p, &b);
     if (!is_empty(b.keys)) {
         plan_prefetches(p, row, &prefetch);
-        add_keys(p, &b, adjusts, is_raised);
+        add_keys(p, &b, index, adjusts);
         while (prefetch.done < prefetch.count) vec_prefetch(prefetch.lines[prefetch.done++]);
     } else if (p->is_first) {
         memset(b.sums, 0, (size_t)(b.rows.count * padded) * sizeof *b.sums);
@@ -320,8 +345,7 @@ static void attend_chunks(panel *p, const cpu_attention_task *task, skip_trial *
         p->next = chunk_from(p, p->chunk.range.end);
         p->adjusts = chunk_needs_adjusting(p);
         pack_chunk(task->head, &p->chunk);
-        p->rounded.has_keys = task->method && round_keys(task->head, &p->chunk, &p->rounded);
-        p->rounded.has_values = task->method && round_values(task->head, &p->chunk, &p->rounded);
+        if (task->method) round_chunk(task->head, &p->chunk, &p->rounded);
         for (int64_t row = 0; row < task->rows; row += ATTENTION_BAND_ROWS) attend_band(p, row);
         p->is_first = false;
     } while (!is_empty(p->next));
@@ -342,11 +366,14 @@ void attend_panel(const cpu_attention_task *task) {
     if (!is_empty(task->updates)) update_cache(head, task->updates, task->workspace);
     panel p; // not zeroed, because it is large
     p.treats_rows_alike = treats_rows_alike(head);
-    p.may_raise = !head->sinks && !task->method;
+    p.may_raise = !head->sinks;
     p.chunk_keys = task->method ? CPU_INT16_CHUNK_KEYS : ATTENTION_CHUNK_KEYS;
     p.sums = place_chunk(task, &p.chunk);
-    if (task->method) p.sums = place_int16_chunk(head, p.sums, &p.rounded);
-    p.rounded.has_vnni = task->method == CPU_ATTEND_INT16_VNNI;
+    p.rounded = (int16_chunk){task->method};
+    if (task->method) {
+        p.query_words = (uint32_t *)place_int16_chunk(head, p.sums, &p.rounded);
+        p.sums = (float *)p.query_words + cpu_task_query_words(head->keys.size, task->rows);
+    }
     skip_trial trial = {task, -1, -INFINITY};
     attend_chunks(&p, task, has_masks(head) ? &trial : NULL);
     if (p.first_failed >= p.end_failed) return;

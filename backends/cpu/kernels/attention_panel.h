@@ -3,12 +3,14 @@
 #define CPU_KERNELS_ATTENTION_PANEL_H
 
 #include "cpu/kernels/attention_parts.h"
+#include "cpu/vector/across.h"
 
 #define pack_chunk CPU_KERNELS(attention_pack_chunk)
 #define score_band CPU_KERNELS(attention_score_band)
 #define raise_greatest CPU_KERNELS(attention_raise_greatest)
 #define weigh_band CPU_KERNELS(attention_weigh_band)
 #define raise_band CPU_KERNELS(attention_raise_band)
+#define keep_raised CPU_KERNELS(attention_keep_raised)
 #define lower_band CPU_KERNELS(attention_lower_band)
 #define sum_band CPU_KERNELS(attention_sum_band)
 #define first_needed_run CPU_KERNELS(attention_first_needed_run)
@@ -63,6 +65,14 @@ typedef struct band {
     float factors[ATTENTION_BAND_ROWS]; // by which weigh_band has rescaled it
 } band;
 
+// Lane i of the result is the sum of the lanes of lanes[i], or their maximum.
+VEC_INLINE vec reduce_rows(const vec *lanes, bool is_max) {
+    vec x[VEC_LANES];
+    VEC_UNROLL
+    for (int i = 0; i < VEC_LANES; i++) x[i] = lanes[i];
+    return vec_reduce_each(x, is_max);
+}
+
 void score_band(const band *b);
 // Brings each row's greatest score up to date, and sets `factors`. The lanes after the last key become -infinity.
 void raise_greatest(band *b);
@@ -78,6 +88,8 @@ void sum_band(const band *b, bool is_first);
 // Does the work of score_band and weigh_band, for queries that are also multiplied by VEC_LOG2E. The band's earlier
 // weights must be raised too. Returns false if some row's total is out of range, and then leaves the softmax as it was.
 bool raise_band(band *b);
+// The end of raise_band, given the sum of each row's new weights.
+bool keep_raised(band *b, const vec *added);
 // Turns the totals and sums of raised weights into those of a running softmax.
 void lower_band(const band *b);
 

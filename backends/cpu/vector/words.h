@@ -31,6 +31,19 @@ VEC_INLINE vec vec_from_int(ivec v) {
     return __builtin_convertvector(v, vec);
 }
 
+// VEC_LANES int16 values.
+VEC_INLINE vec vec_load_i16(const int16_t *source) {
+#if defined(CPU_BUILD_AVX512)
+    return _mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i *)source)));
+#elif defined(CPU_BUILD_AVX2)
+    return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i *)source)));
+#else
+    int16_t values[VEC_LANES];
+    memcpy(values, source, sizeof values);
+    return (vec){values[0], values[1], values[2], values[3]};
+#endif
+}
+
 // The lanes of `first` and then those of `second`, which all fit in 16 bits.
 VEC_INLINE uvec narrow_to_i16(ivec first, ivec second) {
 #if defined(CPU_BUILD_AVX512)

@@ -9,7 +9,10 @@ cpu_step_info fr_cpu_integer_info(const fr_node *node, const cpu_integer_fusion 
     const double weights = (double)fr_shape_count(&node->inputs[1]->shape);
     const double bytes = weights + (double)fr_shape_count(&node->inputs[0]->shape) +
                          results * (double)(ferrule_dtype_size(fused->output.dtype) + (fused->addend.buffer != 0));
-    return (cpu_step_info){node, kind, run, params_size, 2 * results * weights / (double)fused->fusion.channels, bytes};
+    const double flops = 2 * results * weights / (double)fused->fusion.channels;
+    const bool was_chosen = node->choice.precision == FR_PRECISION_INT8;
+    return (cpu_step_info){node, kind, run, params_size, flops, bytes,
+                           .precision = was_chosen ? FR_PRECISION_INT8 : FR_PRECISION_UNSET};
 }
 
 static cpu_ref use_if_present(cpu_lowering *lowering, const fr_view *view) {

@@ -62,15 +62,10 @@ static fr_edge *emit_repacked(fr_builder *builder, const fr_node *dequantise, in
         .tensor = {FERRULE_FLOAT32, {2, {how.n, how.blocks}}},
         .key = fr_key_int(fr_key_string(fr_node_key(dequantise), "repacked"), input),
         .compute = input == 0 ? compute_values : compute_parameters,
-        .origin = fr_arena_copy(arena, &how, 1, sizeof how),
+        .origin = fr_builder_need(builder, fr_arena_copy(arena, &how, 1, sizeof how)),
     };
     if (input == 0) repacked.tensor = (fr_tensor){FERRULE_UINT8, {3, {how.n, how.blocks, how.block * how.bits / 8}}};
-    fr_weight *weight = repacked.origin ? fr_arena_copy(arena, &repacked, 1, sizeof repacked) : NULL;
-    fr_edge *edge = weight ? fr_graph_add_constant(builder->graph, dequantise->name, weight) : NULL;
-    fr_builder_need(builder, edge);
-    if (!builder->status && fr_shape_count(&weight->tensor.shape) <= FR_SMALL_ELEMENTS)
-        builder->status = fr_weight_make_resident(arena, weight);
-    return edge;
+    return fr_emit_computed(builder, dequantise->name, repacked);
 }
 
 static bool plan_repacking(const fr_node *dequantise, repacking *how) {

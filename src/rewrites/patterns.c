@@ -23,3 +23,12 @@ void fr_emit_result_of_rank(fr_builder *builder, fr_node *node, fr_edge *edge, i
     if (rank > 0) edge = FR_EMIT(builder, OP_Expand, edge, fr_emit_ints(builder, ones, (size_t)rank));
     fr_emit_result(builder, node, 0, edge);
 }
+
+fr_edge *fr_emit_computed(fr_builder *builder, const char *name, fr_weight weight) {
+    fr_arena *arena = &builder->graph->arena;
+    fr_weight *kept =
+        builder->status ? NULL : fr_builder_need(builder, fr_arena_copy(arena, &weight, 1, sizeof weight));
+    if (kept && fr_shape_count(&weight.tensor.shape) <= FR_SMALL_ELEMENTS)
+        fr_builder_try(builder, fr_weight_make_resident(arena, kept));
+    return builder->status ? NULL : fr_builder_need(builder, fr_graph_add_constant(builder->graph, name, kept));
+}

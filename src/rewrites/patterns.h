@@ -15,6 +15,8 @@ bool fr_rewrite_signed_activation(fr_builder *builder, fr_node *node);
 bool fr_rewrite_integer_matmul(fr_builder *builder, fr_node *node);
 // Turns a MatMul of floats by dequantised weights into MatMulNBits, so that the weights stay small.
 bool fr_rewrite_lowbit_matmul(fr_builder *builder, fr_node *node);
+// Turns a MatMul or Gemm whose precision is w8 or w4 into MatMulNBits.
+bool fr_rewrite_rounded_weights(fr_builder *builder, fr_node *node);
 // Folds a DequantizeLinear of constants.
 bool fr_rewrite_dequantised_weight(fr_builder *builder, fr_node *node);
 // Has MaxPool, Concat, Reshape, Flatten or Transpose between DequantizeLinear and QuantizeLinear work on the bytes.
@@ -55,5 +57,7 @@ bool fr_match_scalar(const fr_edge *edge, double *value, int *rank);
 // Replaces the node's output with `edge`, broadcast to at least `rank` axes. A pattern that drops a constant of
 // shape [1, 1, 1] must still give a result of rank 3.
 void fr_emit_result_of_rank(fr_builder *builder, fr_node *node, fr_edge *edge, int rank);
+// Adds a constant that is computed when it is read, or now if it is small. `weight.origin` must outlive the graph.
+fr_edge *fr_emit_computed(fr_builder *builder, const char *name, fr_weight weight);
 
 #endif

@@ -19,6 +19,7 @@ const fr_rewrite fr_rewrites[] = {
     {"sink_transposes", .pass = fr_sink_transposes}, // after the two above, whose patterns it would cut
     {"fuse_padding", fr_rewrite_padded_conv},
     {"einsum_to_matmul", fr_rewrite_einsum},
+    {"quantise_weights", fr_rewrite_rounded_weights},
     {"merge_sibling_matmuls", .pass = fr_merge_sibling_matmuls},
     {"keep_bytes", fr_rewrite_selected_bytes},
     {"quantised_add", fr_rewrite_quantised_add},

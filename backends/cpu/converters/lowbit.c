@@ -105,6 +105,8 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_
                           sizeof(cpu_lowbit_step),
                           .bytes = 4.0 * (double)fr_shape_count(&a->shape),
                           .is_float_gemm = true};
+    fr_precision chosen = node->choice.precision;
+    if (chosen == FR_PRECISION_WEIGHTS_INT8 || chosen == FR_PRECISION_WEIGHTS_INT4) info.precision = chosen;
     for (sibling *member = group.members; member < group.members + group.count; member++) {
         info.flops += member->node->flops;
         info.bytes += (double)(member->weights.panel_count * member->weights.panel_bytes);

@@ -79,8 +79,7 @@ static void emit_conv(emitter *state, const fr_node *conv) {
     const fr_shape *shape = &conv->inputs[1]->shape;
     fr_rounded_filters filters = state->plan.planned[output->id].filters;
     fr_edge *bytes = bytes_of(state, input);
-    fr_edge *weights =
-        fr_builder_need(builder, fr_graph_add_constant(builder->graph, conv->inputs[1]->name, filters.weights));
+    fr_edge *weights = fr_emit_computed(builder, conv->inputs[1]->name, *filters.weights);
     fr_edge *zero = fr_emit_scalar(builder, FERRULE_UINT8, state->plan.planned[input->id].format.zero);
     FR_WITH_ATTRIBUTES_OF(builder, conv, FR_WINDOW_ATTRIBUTE_NAMES);
     fr_edge *sums = fr_emit_cast(builder, FR_EMIT(builder, OP_ConvInteger, bytes, weights, zero), FERRULE_FLOAT32);

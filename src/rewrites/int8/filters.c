@@ -16,9 +16,13 @@
 
 // The longest dot product of bytes and weights that cannot overflow int32.
 #define LONGEST_FILTER 65536
-// x86 without VNNI adds the products of two adjacent channels in 16 bits. Weights whose sum is within this cannot
-// overflow there, and others take it longer. Every processor gets the same weights, so that its error is the same.
-#define LARGEST_PAIR 128
+// x86 without VNNI is fastest if it can add four products in 16 bits. Along a row of the filter, with the channels
+// innermost, positions 0, 1, 4, 5 and 2, 3, 6, 7 of every eight form such a quad. Its sum cannot overflow if the
+// positive weights add up to no more than this, and the negative ones likewise. That makes the steps about half as
+// large again. Every processor gets the same weights, so that its error is the same.
+#define LARGEST_QUAD 128
+// A plain 3 x 3 filter with this many channels is left to Winograd's method, in 16 bits, and needs no such limit.
+#define WINOGRAD_CHANNELS 32
 // The correlation that is assumed between neighbouring pixels.
 #define LIKENESS 0.85f
 // How much the channels are assumed to vary together: this share of their means, against their own deviations.
@@ -31,6 +35,7 @@ typedef struct recipe {
     int64_t count, groups, inputs, taps, row; // `inputs` are those of one group, and `row` is the taps of the last axis
     const float *scales;                      // of the input
     const fr_calibration *seen;
+    bool limits_quads;
 } recipe;
 
 // What is remembered of a layer: this, then a scale for each filter, then a correction for each.
@@ -39,7 +44,13 @@ typedef struct summary {
     float terms[];
 } summary;
 
+typedef struct quad {
+    float positive, negative; // the sums so far
+} quad;
+
 typedef struct workspace {
+    quad *quads; // for each row of the filter, `row_quads` of them
+    int64_t row_quads;
     float *wanted, *errors; // a filter in steps, and the rounding errors of one channel's taps
     float *means, *gains;   // for each of a group's channels; the means are in bytes
 } workspace;
@@ -61,40 +72,63 @@ static void find_gains(const recipe *how, int64_t first, workspace *work) {
 
 // ---- One filter ----
 
-static bool has_pairs(const recipe *how) {
-    return how->inputs % 2 == 0;
+static quad *quad_at(const recipe *how, const workspace *work, int64_t c, int64_t y, int64_t x) {
+    int64_t position = x * how->inputs + c;
+    return &work->quads[y * work->row_quads + (position >> 3 << 1) + (position >> 1 & 1)];
+}
+
+static void clear_quads(const recipe *how, workspace *work) {
+    memset(work->quads, 0, (size_t)(how->taps / how->row * work->row_quads) * sizeof(quad));
+}
+
+static void add_to_quad(quad *sums, float weight) {
+    float size = fabsf(weight);
+    sums->positive += 0.5f * (weight + size);
+    sums->negative += 0.5f * (weight - size);
+}
+
+static inline float larger(float a, float b) {
+    return a > b ? a : b;
+}
+
+static inline float smaller(float a, float b) {
+    return a < b ? a : b;
 }
 
 // Multiplies the filter by its input's scales, and gives its step: NaN if it is not finite.
-static float find_step(const recipe *how, const float *weights, const float *scales, float *scaled) {
-    float largest = 0, largest_pair = 0, all = 0;
-    const bool pairs = has_pairs(how);
-    for (int64_t c = 0, k = 0; c < how->inputs; c++) {
-        for (int64_t tap = 0; tap < how->taps; tap++, k++) {
-            float size = fabsf(scaled[k] = weights[k] * scales[c]);
-            float pair = pairs && c % 2 ? fabsf(scaled[k] + scaled[k - how->taps]) : 0;
-            largest = size > largest ? size : largest;
-            largest_pair = pair > largest_pair ? pair : largest_pair;
-            all += size;
+static float find_step(const recipe *how, const float *weights, const float *scales, workspace *work) {
+    const int64_t rows = how->taps / how->row;
+    float largest = 0, largest_quad = 0, all = 0, *scaled = work->wanted;
+    clear_quads(how, work);
+    for (int64_t c = 0; c < how->inputs; c++) {
+        for (int64_t y = 0; y < rows; y++) {
+            for (int64_t x = 0; x < how->row; x++, scaled++) {
+                *scaled = *weights++ * scales[c];
+                largest = larger(fabsf(*scaled), largest);
+                all += fabsf(*scaled);
+                if (how->limits_quads) add_to_quad(quad_at(how, work, c, y, x), *scaled);
+            }
         }
     }
-    return isfinite(all) ? fmaxf(largest / INT8_MAX, largest_pair / LARGEST_PAIR) : NAN;
+    for (int64_t i = 0; i < rows * work->row_quads; i++)
+        largest_quad = larger(larger(work->quads[i].positive, -work->quads[i].negative), largest_quad);
+    return isfinite(all) ? larger(largest / INT8_MAX, largest_quad / LARGEST_QUAD) : NAN;
 }
 
-// Rounds one channel's taps, each with `shift` added. `paired` is the channel before it in a pair, or NULL. Returns the
-// sum of rounded - wanted.
-static float round_taps(const recipe *how, const float *wanted, float shift, const int8_t *paired, float *errors,
-                        int8_t *rounded) {
-    float sum = 0;
-    for (int64_t start = 0; start < how->taps; start += how->row) {
-        for (int64_t tap = start; tap < start + how->row; tap++) {
-            float left = tap > start ? errors[tap - 1] : 0, above = start ? errors[tap - how->row] : 0;
-            float corner = start && tap > start ? errors[tap - how->row - 1] : 0;
+// Rounds the taps of channel `c`, each with `shift` added. Returns the sum of rounded - wanted.
+static float round_taps(const recipe *how, workspace *work, int64_t c, float shift, int8_t *rounded) {
+    const float *wanted = work->wanted + c * how->taps;
+    float sum = 0, *errors = work->errors;
+    for (int64_t y = 0, tap = 0; tap < how->taps; y++) {
+        for (int64_t x = 0; x < how->row; x++, tap++) {
+            float left = x ? errors[tap - 1] : 0, above = y ? errors[tap - how->row] : 0;
+            float corner = x && y ? errors[tap - how->row - 1] : 0;
             float aim = wanted[tap] + shift + LIKENESS * (left + above - LIKENESS * corner);
-            float other = paired ? paired[tap] : 0;
-            float low = other < -1 ? -LARGEST_PAIR - other : -INT8_MAX,
-                  high = other > 1 ? LARGEST_PAIR - other : INT8_MAX;
-            float value = rintf(aim > high ? high : aim > low ? aim : low);
+            quad *sums = quad_at(how, work, c, y, x);
+            float low = larger(-LARGEST_QUAD - sums->negative, -INT8_MAX);
+            float high = smaller(LARGEST_QUAD - sums->positive, INT8_MAX);
+            float value = rintf(smaller(larger(aim, low), high));
+            if (how->limits_quads) add_to_quad(sums, value);
             errors[tap] = aim - value;
             rounded[tap] = (int8_t)value;
             sum += value - wanted[tap];
@@ -106,14 +140,11 @@ static float round_taps(const recipe *how, const float *wanted, float shift, con
 // Returns the mean of what the rounded filter's result has in excess, in steps.
 static float round_filter(const recipe *how, float step, workspace *work, int8_t *rounded) {
     const float inverse = step >= LEAST_STEP ? 1 / step : 0, per_tap = 1 / (float)how->taps;
-    const bool pairs = has_pairs(how);
     for (int64_t k = 0; k < how->inputs * how->taps; k++) work->wanted[k] *= inverse;
+    clear_quads(how, work);
     float excess = 0;
-    for (int64_t c = 0; c < how->inputs; c++, rounded += how->taps) {
-        const int8_t *paired = pairs && c % 2 ? rounded - how->taps : NULL;
-        float shift = -work->gains[c] * per_tap * excess;
-        excess += work->means[c] * round_taps(how, work->wanted + c * how->taps, shift, paired, work->errors, rounded);
-    }
+    for (int64_t c = 0; c < how->inputs; c++, rounded += how->taps)
+        excess += work->means[c] * round_taps(how, work, c, -work->gains[c] * per_tap * excess, rounded);
     return excess;
 }
 
@@ -123,15 +154,20 @@ static float round_filter(const recipe *how, float step, workspace *work, int8_t
 static fr_status round_layer(const recipe *how, const float *weights, fr_arena *scratch, int8_t *rounded,
                              summary *found) {
     const int64_t length = how->inputs * how->taps, per_group = how->count / how->groups;
-    workspace work = {fr_arena_alloc(scratch, length, sizeof(float)), fr_arena_alloc(scratch, how->taps, sizeof(float)),
-                      fr_arena_alloc(scratch, how->inputs, sizeof(float)),
-                      fr_arena_alloc(scratch, how->inputs, sizeof(float))};
+    workspace work = {
+        .row_quads = 2 * fr_ceil_div(how->row * how->inputs, 8),
+        .wanted = fr_arena_alloc(scratch, length, sizeof(float)),
+        .errors = fr_arena_alloc(scratch, how->taps, sizeof(float)),
+        .means = fr_arena_alloc(scratch, how->inputs, sizeof(float)),
+        .gains = fr_arena_alloc(scratch, how->inputs, sizeof(float)),
+    };
+    work.quads = fr_arena_alloc(scratch, how->taps / how->row * work.row_quads, sizeof(quad));
     int8_t *spare = fr_arena_alloc(scratch, length, 1);
-    FR_NEED(work.wanted && work.errors && work.means && work.gains && spare);
+    FR_NEED(work.quads && work.wanted && work.errors && work.means && work.gains && spare);
     for (int64_t n = 0; n < how->count; n++) {
         int64_t first = n / per_group * how->inputs;
         if (n % per_group == 0) find_gains(how, first, &work);
-        float step = find_step(how, weights + n * length, how->scales + first, work.wanted);
+        float step = find_step(how, weights + n * length, how->scales + first, &work);
         if (isnan(step)) return NULL;
         float excess = round_filter(how, step, &work, rounded ? rounded + n * length : spare);
         if (!found) continue;
@@ -162,6 +198,22 @@ static fr_status summarise(const void *how, void *bytes) {
     return load_and_round(how, NULL, bytes);
 }
 
+static bool is_all_ones(const fr_node *conv, const char *attribute) {
+    size_t count = 0;
+    const int64_t *values = ferrule_node_ints(conv, attribute, &count);
+    for (size_t i = 0; values && i < count; i++)
+        if (values[i] != 1) return false;
+    return true;
+}
+
+// A depthwise filter has a kernel of its own too.
+static bool needs_small_quads(const fr_node *conv, const recipe *how) {
+    bool is_winograd = conv->inputs[1]->shape.rank == 4 && how->taps == 9 && how->row == 3 && how->groups == 1 &&
+                       how->inputs >= WINOGRAD_CHANNELS && is_all_ones(conv, "strides") &&
+                       is_all_ones(conv, "dilations");
+    return !is_winograd && (how->inputs > 1 || how->groups == 1);
+}
+
 fr_status fr_round_filters(fr_arena *arena, const fr_rewrite_context *context, const fr_node *conv,
                            fr_byte_format input, const fr_calibration *seen, fr_rounded_filters *rounded) {
     const fr_weight *source = conv->inputs[1]->weight;
@@ -174,10 +226,11 @@ fr_status fr_round_filters(fr_arena *arena, const fr_rewrite_context *context, c
                   shape->dims[shape->rank - 1],
                   input.scales,
                   seen};
+    how.limits_quads = needs_small_quads(conv, &how);
     *rounded = (fr_rounded_filters){0};
     if (how.inputs * how.taps > LONGEST_FILTER || how.groups * how.inputs != seen->channels) return NULL;
     fr_key key = fr_key_int(fr_key_join(fr_key_string(source->key, "int8 filters"), seen->key), how.groups);
-    key = fr_key_bytes(key, input.scales, seen->channels * sizeof(float));
+    key = fr_key_bytes(fr_key_int(key, how.limits_quads), input.scales, seen->channels * sizeof(float));
     const void *bytes;
     FR_TRY(context->remember(context->device, fr_key_string(key, "summary"),
                              sizeof(summary) + 2 * how.count * sizeof(float), summarise, &how, &bytes));
@@ -188,7 +241,6 @@ fr_status fr_round_filters(fr_arena *arena, const fr_rewrite_context *context, c
     FR_NEED(weights && (how.scales = fr_arena_copy(arena, input.scales, seen->channels, sizeof(float))));
     *weights = (fr_weight){{FERRULE_INT8, *shape}, key, .compute = compute_weights};
     FR_NEED(weights->origin = fr_arena_copy(arena, &how, 1, sizeof how));
-    if (fr_shape_count(shape) <= FR_SMALL_ELEMENTS) FR_TRY(fr_weight_make_resident(arena, weights));
     *rounded = (fr_rounded_filters){weights, found->terms, found->terms + how.count};
     return NULL;
 }

@@ -13,8 +13,6 @@
 #define COUNT_FOR_DOUBLING 1500
 #define MOST_HEADROOM 2
 #define ASSUMED_COUNT 10000
-// A model's input, such as a picture, mostly has fixed limits that the samples reach.
-#define INPUT_HEADROOM 0.1f
 
 typedef struct member {
     size_t parent;        // towards the id of the family's head
@@ -146,7 +144,7 @@ static bool widen_ranges(const family *all, const fr_edge *edge, fr_slot *slots)
     const fr_calibration *seen = fr_image_calibration(all->formats->images, edge);
     activated known = activation_of(all->formats->images, edge);
     if (!seen) return true;
-    float headroom = edge->producer ? headroom_of(seen) : INPUT_HEADROOM;
+    float headroom = headroom_of(seen);
     for (int64_t c = 0; c < seen->channels; c++) {
         if (!is_finite_at(seen, c)) return false;
         float above = seen->highest[c] - seen->mean[c], below = seen->mean[c] - seen->lowest[c];
@@ -212,7 +210,7 @@ static fr_key key_of(const family *all) {
     for (const fr_edge *edge = all->first; edge; edge = next_of(all, edge)) {
         activated known = activation_of(images, edge);
         key = fr_key_bytes(key, all->formats->members[edge->id].slots, images[edge->id].channels * sizeof(int32_t));
-        key = fr_key_bytes(key, (float[]){known.lowest, known.highest, !edge->producer}, 3 * sizeof(float));
+        key = fr_key_bytes(key, (float[]){known.lowest, known.highest}, 2 * sizeof(float));
         key = with_calibration(with_calibration(key, fr_image_calibration(images, edge)), known.before);
         for (int i = 0; i < edge->use_count; i++) {
             const fr_node *reader = edge->uses[i];

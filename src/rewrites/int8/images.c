@@ -118,6 +118,15 @@ static fr_image mean_of_pixels(const fr_node *node, fr_image input) {
     return fits ? made_from(input, FR_IMAGE_AVERAGED) : (fr_image){0};
 }
 
+static fr_image padded(const fr_node *node, fr_image input) {
+    fr_edge_call storage;
+    const fr_call *call = call_on(&storage, node, input);
+    fr_padding padding;
+    bool fits = call && succeeds(fr_padding_of(call, &padding)) && !padding.before[0] && !padding.after[0] &&
+                !padding.before[1] && !padding.after[1];
+    return fits ? made_from(input, FR_IMAGE_FILTERED) : (fr_image){0};
+}
+
 static fr_image transposed_conv(const fr_node *node) {
     if (!has_constant_filters(node)) return (fr_image){0};
     const fr_shape *filters = &node->inputs[1]->shape;
@@ -133,6 +142,11 @@ static fr_image result_of(const fr_image *images, const fr_node *node) {
     switch (node->opcode) {
     case OP_BatchNormalization:
         return fr_batch_norm_is_training(node) ? (fr_image){0} : made_from(input, FR_IMAGE_MAPPED);
+    case OP_GlobalMaxPool:
+    case OP_GroupNormalization:
+    case OP_InstanceNormalization:
+    case OP_LRN: return made_from(input, FR_IMAGE_FILTERED);
+    case OP_Pad: return padded(node, input);
     case OP_MaxPool: return made_from(input, FR_IMAGE_PICKED);
     case OP_AveragePool:
     case OP_GlobalAveragePool: return made_from(input, FR_IMAGE_AVERAGED);
@@ -169,7 +183,8 @@ static void find_parts(fr_image *images, const fr_node *split) {
 }
 
 static bool gives_pixel(const fr_image *images, const fr_node *node) {
-    if (fr_node_is(node, OP_GlobalAveragePool) || fr_node_is(node, OP_ReduceMean)) return true;
+    if (fr_node_is(node, OP_GlobalAveragePool) || fr_node_is(node, OP_GlobalMaxPool) || fr_node_is(node, OP_ReduceMean))
+        return true;
     if (fr_node_is(node, OP_Resize) || fr_node_is(node, OP_ConvTranspose)) return false;
     for (int i = 0; i < node->input_count; i++) {
         const fr_edge *input = node->inputs[i];

@@ -14,7 +14,7 @@ typedef enum fr_image_source {
     FR_IMAGE_PICKED,
     FR_IMAGE_MAPPED,   // by an element-wise node or a batch normalisation
     FR_IMAGE_AVERAGED, // by average pooling
-    FR_IMAGE_FILTERED, // by ConvTranspose, or by resizing that interpolates
+    FR_IMAGE_FILTERED, // by a node that needs floats, such as ConvTranspose, a group norm or linear resizing
 } fr_image_source;
 
 typedef struct fr_image {

@@ -21,13 +21,15 @@ typedef struct row_block {
     uint32_t *target;
     float *remainder;
     int64_t length;
+    uintptr_t ahead; // the source of a block that comes later, to prefetch
     bool meets_zeros;
     const uint8_t *element_meets_zeros; // NULL for all
 } row_block;
 
 VEC_INLINE vec load_balanced(const row_block *b, int64_t i, int64_t length) {
+    if (length - i >= VEC_LANES) return vec_load(b->source + i) * vec_load(b->factors + i);
     if (i >= length) return vec_zero();
-    return vec_load_upto(b->source + i, length - i) * vec_load_upto(b->factors + i, length - i);
+    return vec_load_part(b->source + i, (int)(length - i)) * vec_load_part(b->factors + i, (int)(length - i));
 }
 
 // The magnitudes of the elements that meet zeros, and 0 for the others. Only those can drown a result that does not
@@ -107,8 +109,12 @@ VEC_INLINE void scale_in_batches(const cpu_scaling *scaling, int block, int dept
     for (int i = 0; i < block; i += VEC_LANES) vec_store(ones + i, vec_splat(1));
     row_block blocks[VEC_LANES];
     int count = 0;
+    const int64_t runs_ahead = fr_ceil_div(VEC_LANES * fr_min(block, p.length), p.length); // a batch
     for (int64_t run = 0; run < p.count; run++) {
         const float *source = p.source + (p.source_offsets ? p.source_offsets[run] : run * p.source_stride);
+        const int64_t later = fr_min(run + runs_ahead, p.count - 1);
+        const uintptr_t ahead =
+            (uintptr_t)(p.source + (p.source_offsets ? p.source_offsets[later] : later * p.source_stride));
         uint32_t *target = p.target + run * p.target_stride;
         for (int64_t k = 0; k < p.length; k += block, target += CPU_HEADER_WORDS + block / depth) {
             blocks[count++] = (row_block){
@@ -117,6 +123,7 @@ VEC_INLINE void scale_in_batches(const cpu_scaling *scaling, int block, int dept
                 .target = target,
                 .remainder = p.remainders + run * p.remainder_stride + k,
                 .length = fr_min(block, p.length - k),
+                .ahead = ahead + (uintptr_t)k * sizeof(float),
                 .meets_zeros = !p.meets_zeros || p.meets_zeros[k / block],
                 .element_meets_zeros = p.element_meets_zeros ? p.element_meets_zeros + k : NULL,
             };

@@ -22,7 +22,11 @@
 // The kernel takes the words of a block in groups, and the first PAIRED_WORDS of each whole group in this way. A
 // block's correction is minus the sum of a0 . a1, or of b0 . b1, over those.
 #define GROUP_WORDS 4
+#if defined(CPU_BUILD_AVX2)
+#define PAIRED_WORDS 4 // without VNNI, the ordinary way takes as many instructions, and more of them multiply
+#else
 #define PAIRED_WORDS 2
+#endif
 
 // What to multiply a block by, given its largest magnitude and its sum of squares. Only 8 bits of it are kept, so that
 // it hardly ever depends on the order of that sum.

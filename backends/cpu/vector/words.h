@@ -104,15 +104,6 @@ VEC_INLINE uvec add_dot_words_vnni(uvec sum, uvec words, uvec pairs) {
 #endif
 }
 
-// The sum of the lanes, which wraps.
-VEC_INLINE uint32_t uvec_reduce_add(uvec v) {
-    VEC_UNROLL
-    for (int distance = VEC_EXCHANGE_LANES / 2; distance; distance /= 2) v += (uvec)vec_exchange((vec)v, distance);
-    uint32_t sum = 0;
-    for (int lane = 0; lane < VEC_LANES; lane += VEC_EXCHANGE_LANES) sum += v[lane];
-    return sum;
-}
-
 // These three stay in the order in which they are written, so that the compiler does not start more of them than
 // there are registers for.
 VEC_INLINE uvec uvec_load_in_order(const uint32_t *source) {

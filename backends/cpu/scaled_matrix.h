@@ -16,7 +16,7 @@ typedef struct cpu_scaled_matrix {
     int64_t outlier_count;
 } cpu_scaled_matrix;
 
-// ---- Packing (scaled_packing.c) ----
+// ---- Packing ----
 
 // The layout for the fastest kernel that takes any of `types`, with no panels yet.
 cpu_scaled_matrix fr_cpu_scaled_layout(const cpu_target *target, unsigned types, const cpu_scaled_format *format,
@@ -41,10 +41,9 @@ fr_status fr_cpu_fill_scaled_form(const cpu_scaled_matrix *layout, const cpu_flo
 // Points `matrix` into the form. Returns false, and leaves it, if the values did not suit the format.
 bool fr_cpu_open_scaled_form(cpu_scaled_matrix *matrix, const void *form);
 
-// Packs one panel of a B that was computed during the run. Nothing is balanced, and outliers are rounded with the rest.
-// Returns a set of cpu_column_findings.
-unsigned fr_cpu_pack_scaled_panel(const cpu_scaled_matrix *layout, int64_t index, const cpu_float_matrix *source,
-                                  void *panels);
+// The same for a B that is computed during the run. It allocates nothing, and `room` need not be zeroed.
+int64_t fr_cpu_scaled_room_bytes(const cpu_scaled_matrix *layout);
+bool fr_cpu_pack_scaled_in_room(cpu_scaled_matrix *matrix, const cpu_float_matrix *source, void *room);
 
 // How precise its products are, for cpu_step_info.
 static inline fr_precision cpu_scaled_precision(const cpu_scaled_matrix *matrix) {
@@ -52,7 +51,7 @@ static inline fr_precision cpu_scaled_precision(const cpu_scaled_matrix *matrix)
     return matrix->words.kernel->types == CPU_S8_S8 ? FR_PRECISION_INT8 : FR_PRECISION_F16;
 }
 
-// ---- On one thread (scaled_matrix.c) ----
+// ---- On one thread ----
 
 static inline int64_t cpu_scaled_run_words(const cpu_scaled_matrix *matrix) {
     return cpu_run_words(matrix->format, matrix->run_length);

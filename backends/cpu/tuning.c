@@ -16,7 +16,7 @@ static const cpu_blocking zen = {
 .rows_l2_parts = 3, .rows = 132, .resident_l2_parts = 3, .resident_bytes = 16 << 10, .resident_rows = 30,
                .k_slice_l2_parts = 5, .thread_rows = 60, .min_k = 32, .min_columns = 32, .memory_bound_rows = 2,
                .min_int8_k = 96, .min_int8_columns = 48},
-    .batched = {.rows = 192, .k = 256, .packing_cost = 16, .in_place_tiles = 2},
+    .batched = {.rows = 192, .k = 256, .packing_cost = 16, .in_place_tiles = 2, .scaled_rows = 256, .scaled_k = 32, .scaled_columns = 128},
     .attention = {.few_rows = 12, .few_packed_rows = 4, .min_panel_rows = 48, .min_int16_rows = 40, .min_int16_keys = 40,
                   .tasks_per_thread = 8, .read_cost = 32,
                   .panel_cost = 2000},

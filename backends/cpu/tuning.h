@@ -61,6 +61,7 @@ typedef struct cpu_blocking {
         int64_t rows, k;        // in a block
         int64_t packing_cost;   // of one element of B
         int64_t in_place_tiles; // with up to this many tiles of rows, B is read where it lies and not packed
+        int64_t scaled_rows, scaled_k, scaled_columns; // the fewest that repay rounding B to int16
     } batched;
     struct {
         int64_t few_rows;         // up to this many rows of a key head take the decoding kernel, and more take panels

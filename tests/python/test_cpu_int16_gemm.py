@@ -214,3 +214,38 @@ def test_a_tied_table_is_held_once_and_is_as_accurate_as_float16(isa):
     expected = table[feed["rows"]]
     assert (np.linalg.norm(rows - expected, axis=1) < 2.5e-4 * np.linalg.norm(expected, axis=1)).all()
     assert session.stats()["prepared_bytes"] < 0.55 * table.nbytes
+
+
+def multiply_computed(a, b, after=(), constants=None, **options):
+    feed = {"a": a, "b": b}
+    nodes = [node("MatMul", "a b", "product"), *after]
+    session = forced(make_model(nodes, feed, nodes[-1].output[0], constants), **options)
+    assert [(step["kind"], step["precision"]) for step in session.trace(feed)] == [("matmul", "f16")]
+    return session.run(None, guarded(feed))[0]
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 33, 17), (3, 40, 130, 70), (1, 9, 1100, 800), (2, 400, 520, 40)], ids=str)
+def test_products_of_two_activations(shape):
+    batch, rows, inner, columns = shape
+    a, b = normal(batch, rows, inner) / powers(inner, span=2), normal(batch, inner, columns) * powers(inner, 1, span=2)
+    for i, kernel in enumerate(KERNELS):
+        for got, left, right in zip(multiply_computed(a, b, threads=1 + i % 3, **kernel), a, b, strict=True):
+            assert_as_good_as_float16(got, left, right)
+
+
+@pytest.mark.parametrize("isa", CPU_ISAS)
+def test_parts_of_a_computed_matrix_that_do_not_suit_take_float32(isa):
+    a, b, bias = normal(2, 9, 600), normal(2, 600, 800), normal(800)
+    b[0, 3, 5], b[1, 599, 799] = np.nan, np.inf
+    for factor in (1, 3):
+        after = [node("Mul", "product factor", "scaled"), node("Add", "scaled bias", "sum"), node("Relu", "sum", "y")]
+        got = multiply_computed(a, b, after, {"factor": np.float32(factor), "bias": bias}, cpu_isa=isa)
+        np.testing.assert_allclose(got, np.maximum(a.astype(np.float64) @ b * factor + bias, 0), atol=0.02 * factor)
+
+
+@pytest.mark.parametrize("isa", CPU_ISAS)
+def test_only_large_products_of_two_activations_take_int16(isa):
+    for rows in (16, 512):
+        feed = {"a": normal(rows, 256), "b": normal(256, 256)}
+        session = open_session(make_model([node("MatMul", "a b", "y")], feed, "y"), cpu_isa=isa, precision="f16")
+        assert (session.trace(feed)[0].get("precision") == "f16") == (rows == 512 and isa in X86)

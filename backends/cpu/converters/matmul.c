@@ -2,6 +2,7 @@
 #include "base/numbers.h"
 #include "cpu/affine.h"
 #include "cpu/converters/converters.h"
+#include "cpu/converters/matmul_batched.h"
 #include "cpu/live_rows.h"
 #include "cpu/matrix.h"
 #include "cpu/matrix_batch.h"
@@ -78,129 +79,6 @@ static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const 
     return fr_cpu_plan_winograd_gemm(lowering, &source, &weights, rows, &step->winograd);
 }
 
-typedef struct batched_step {
-    cpu_matrix_batch left, right, result;
-    cpu_matrix layout; // of one matrix on the right
-    int64_t batch, rows, block_rows, block_k, row_blocks, panels;
-    const float *scale, *bias;
-    cpu_planned_epilogue epilogue;
-    cpu_ref workspace; // a block of a panel for each thread
-} batched_step;
-
-static void multiply_block(const batched_step *step, const cpu_context *context, int64_t matrix, int64_t row,
-                           cpu_panel panel, float *packed) {
-    const cpu_gemm_kernels *kernels = context->target->isa.gemm;
-    int64_t k_stride = cpu_row_stride(&step->right.view), n_stride = cpu_column_stride(&step->right.view);
-    const float *left = cpu_batch_row(context, &step->left, matrix, row);
-    const float *right = (const float *)cpu_batch_row(context, &step->right, matrix, 0) + panel.first * n_stride;
-    const float *bias = step->bias ? step->bias + panel.first : NULL;
-    cpu_gemm gemm = {
-        .M = fr_min(step->block_rows, step->rows - row),
-        .N = panel.N,
-        .a_stride = cpu_row_stride(&step->left.view),
-        .c = (float *)cpu_batch_row(context, &step->result, matrix, row) + panel.first,
-        .c_stride = cpu_row_stride(&step->result.view),
-        .bias = step->scale ? NULL : bias,
-    };
-    cpu_epilogue epilogue =
-        cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), matrix * step->rows + row, panel.first);
-    bool in_place = gemm.M <= context->target->blocking->batched.in_place_tiles * step->layout.kernel->tile_rows &&
-                    n_stride == 1 && panel.N == panel.width;
-    for (int64_t k = 0; k < step->layout.K; k += step->block_k) {
-        gemm.a = left + k;
-        gemm.K = fr_min(step->block_k, step->layout.K - k);
-        gemm.b = in_place ? right + k * k_stride : packed;
-        gemm.b_stride = in_place ? k_stride : panel.width;
-        gemm.accumulate = k > 0;
-        if (k + gemm.K == step->layout.K && !step->scale) gemm.epilogue = epilogue;
-        if (!in_place)
-            kernels->pack(right + k * k_stride, k_stride, n_stride, gemm.K, panel.N, NULL, packed, panel.width);
-        cpu_run_microkernel(&step->layout, &gemm);
-    }
-    if (!step->scale) return;
-    // Scaling B as it is packed could overflow, since its range is not known. So the sums are scaled instead.
-    kernels->scale(step->scale + panel.first, bias, gemm.c, gemm.c_stride, gemm.M, panel.N);
-    kernels->epilogue(&epilogue, gemm.c, gemm.c_stride, gemm.M, panel.N);
-}
-
-static void multiply_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
-    const batched_step *step = params;
-    float *packed = (float *)cpu_at(context, step->workspace) + thread * step->block_k * step->layout.panel_width;
-    for (int64_t i = begin; i < end; i++) {
-        int64_t block = i / step->panels;
-        multiply_block(step, context, block / step->row_blocks, block % step->row_blocks * step->block_rows,
-                       fr_cpu_panel(&step->layout, i % step->panels), packed);
-    }
-}
-
-static fr_status run_batched(const void *params, const cpu_context *context) {
-    const batched_step *step = params;
-    int64_t cost = (fr_min(step->rows, step->block_rows) + context->target->blocking->batched.packing_cost) *
-                   step->layout.K * step->layout.panel_width / CPU_MULTIPLIES_PER_COST;
-    fr_cpu_parallel(context, step->batch * step->row_blocks * step->panels, cost, multiply_blocks, step);
-    return NULL;
-}
-
-static void count_row_blocks(void *params, const cpu_target *target) {
-    (void)target;
-    batched_step *step = params;
-    step->row_blocks = fr_ceil_div(step->rows, step->block_rows);
-}
-
-// Whether the product is [outer, inner, 1, K] by [inner, K, N], as for packed tokens whose heads each have weights. It
-// is then one GEMM of `outer` rows for each inner index, rather than a GEMV for each pair.
-static bool has_outer_rows(const fr_node *node) {
-    const fr_shape *left = &node->inputs[0]->shape;
-    return left->rank == 4 && left->dims[0] > 1 && left->dims[2] == 1 && node->inputs[1]->shape.rank == 3;
-}
-
-static void take_outer_as_rows(batched_step *step) {
-    static const int swapped[] = {2, 1, 0, 3};
-    step->left.view = fr_view_permute(&step->left.view, swapped);
-    step->result.view = fr_view_permute(&step->result.view, swapped);
-    step->right.view = fr_view_narrow(&step->right.view, 0, 0, 1);
-    step->batch = step->result.view.shape.dims[1];
-    step->rows = step->result.view.shape.dims[2];
-}
-
-// `shape` is the result's as a stack of matrices, whose rows on the left are contiguous.
-static fr_status lower_batched(cpu_lowering *lowering, const fr_node *node, const fr_view *left, const fr_view *right,
-                               const fr_shape *shape, const cpu_fusion *fusion) {
-    fr_view result;
-    if (fr_shape_equal(shape, &fusion->result->shape)) {
-        FR_TRY(fr_cpu_batch_output(lowering, fusion->result, &result));
-    } else {
-        FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, shape, NULL, &result));
-        fr_cpu_bind(lowering, fusion->result, &result);
-    }
-    double bytes = 4.0 * (double)(fr_shape_count(&left->shape) + fr_shape_count(&right->shape) + fr_shape_count(shape));
-    batched_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "matmul", run_batched, sizeof *step,
-                                                                    node->flops, bytes, .is_float_gemm = true});
-    FR_NEED(step);
-    *step = (batched_step){
-        .left = cpu_use_batch(lowering, left),
-        .right = cpu_use_batch(lowering, right),
-        .result = cpu_use_batch(lowering, &result),
-        .layout = fr_cpu_matrix_layout(lowering->target, left->shape.dims[left->shape.rank - 1],
-                                       shape->dims[shape->rank - 1]),
-        .batch = fr_shape_span(shape, 0, shape->rank - 2),
-        .rows = shape->dims[shape->rank - 2],
-        .block_rows = lowering->target->blocking->batched.rows,
-        .block_k = lowering->target->blocking->batched.k,
-        .scale = fusion->scale,
-        .bias = fusion->bias,
-        .epilogue = fr_cpu_plan_epilogue(lowering, fusion),
-    };
-    if (has_outer_rows(node)) take_outer_as_rows(step);
-    count_row_blocks(step, lowering->target);
-    if (step->batch == 1 || has_outer_rows(node)) fr_cpu_follow_rows(lowering, &result, &step->rows);
-    fr_cpu_redivide(lowering, count_row_blocks);
-    step->panels = fr_cpu_panel_count(&step->layout);
-    return fr_cpu_temporary(lowering,
-                            lowering->threads * step->block_k * step->layout.panel_width * (int64_t)sizeof(float),
-                            &step->workspace);
-}
-
 // A 1-D operand counts as a matrix of one row if it is on the left, and of one column if it is on the right.
 static fr_status operand_view(cpu_lowering *lowering, const fr_edge *edge, const fr_shape *result, bool left,
                               fr_view *view) {
@@ -229,19 +107,19 @@ static fr_status convert_matmul(void *builder, const fr_node *node) {
     shape.rank += (a->shape.rank == 1) + (b->shape.rank == 1);
     shape.dims[shape.rank - 2] = a->shape.rank > 1 ? a->shape.dims[a->shape.rank - 2] : 1;
     shape.dims[shape.rank - 1] = columns;
-    if (has_outer_rows(node)) { // with no epilogue, which would count the rows in the other order
+    if (fr_cpu_has_outer_rows(node)) { // with no epilogue, which would count the rows in the other order
         int64_t stride;
         FR_TRY(fr_cpu_rows_view(lowering, a, 3, &left, &stride));
         FR_TRY(fr_cpu_view(lowering, b, &right));
         left = fr_view_broadcast(&left, &(fr_shape){4, {shape.dims[0], shape.dims[1], 1, K}});
         right = fr_view_broadcast(&right, &(fr_shape){4, {shape.dims[0], shape.dims[1], K, columns}});
-        return lower_batched(lowering, node, &left, &right, &shape, &fusion);
+        return fr_cpu_lower_batched_matmul(lowering, node, &left, &right, &shape, &fusion);
     }
     FR_TRY(operand_view(lowering, a, &shape, true, &left));
     FR_TRY(operand_view(lowering, b, &shape, false, &right));
     fusion.scales_sums = true;
     if (b->shape.rank > 1) FR_TRY(fr_cpu_fuse_readers(lowering, &fusion, true));
-    return lower_batched(lowering, node, &left, &right, &shape, &fusion);
+    return fr_cpu_lower_batched_matmul(lowering, node, &left, &right, &shape, &fusion);
 }
 
 // Gemm's third operand becomes the bias or the residual. Sets `done` unless it can be neither.
@@ -280,7 +158,7 @@ static fr_status convert_gemm(void *builder, const fr_node *node) {
     if (transpose_b) right = fr_view_permute(&right, swapped.axes);
     fusion.scales_sums = true;
     FR_TRY(fr_cpu_fuse_readers(lowering, &fusion, true));
-    return lower_batched(lowering, node, &left, &right, &out->shape, &fusion);
+    return fr_cpu_lower_batched_matmul(lowering, node, &left, &right, &out->shape, &fusion);
 }
 
 CPU_CONVERTER(matmul, FR_OPS(MatMul), CPU_FLOATS, convert_matmul);

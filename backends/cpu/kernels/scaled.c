@@ -57,7 +57,7 @@ static void take_outliers(const cpu_column_block *block, int lane, float limit) 
 static bool take_all_outliers(const cpu_column_block *block, const column_sizes *sizes, vec is_wanted, vec limits) {
     is_wanted *= one_if(vec_less(vec_splat(MIN_OTHERS), sizes->nonzero)) *
                  one_if(vec_less(vec_max(limits, vec_splat(MIN_LARGEST)), sizes->largest));
-    if (!block->add_outlier || !vec_any_nonzero(is_wanted)) return false;
+    if (!vec_any_nonzero(is_wanted)) return false;
     for (int lane = 0; lane < VEC_LANES; lane++)
         if (is_wanted[lane] != 0) take_outliers(block, lane, limits[lane]);
     return true;

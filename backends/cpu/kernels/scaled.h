@@ -73,15 +73,15 @@ typedef struct cpu_column_block {
     int64_t length;
     uint32_t *target; // the block's scales in the panel
     int64_t width;    // of the panel
-    // Called for each outlier, with its place in `values`. If it is NULL, outliers are rounded with the rest.
+    // Called for each outlier, with its place in `values`.
     void (*add_outlier)(void *context, cpu_scaled_outlier outlier);
     void *context;
-    uint8_t *row_has_zeros; // or NULL; set to 1 for each row that has what CPU_HAS_ZEROS means, by any thread
+    uint8_t *row_has_zeros; // set to 1 for each row that has what CPU_HAS_ZEROS means, by any thread
 } cpu_column_block;
 
 enum cpu_column_findings {
     CPU_HAS_ZEROS = 1 << 0, // in a column that also has other values
-    CPU_UNSUITED = 1 << 1,  // a value is not finite or is extreme, or most of a column is lost beside the rest
+    CPU_UNSUITED = 1 << 1,  // a value is not finite or is extreme
 };
 
 typedef struct cpu_scaled_format {

@@ -91,7 +91,7 @@ static inline bool has_remainder(const row_block *b) {
 
 // Fills in B's `row_has_zeros`. `is_used` is 0 for the columns that have nothing else in this block.
 static inline void mark_zero_rows(const cpu_column_block *block, vec is_used) {
-    for (int64_t k = 0; block->row_has_zeros && k < block->length; k++) {
+    for (int64_t k = 0; k < block->length; k++) {
         const vec_mask is_zero = vec_equal(vec_load(block->values + k * VEC_LANES), vec_zero());
         if (!__atomic_load_n(&block->row_has_zeros[k], __ATOMIC_RELAXED) &&
             vec_any_nonzero(vec_select(is_zero, is_used, vec_zero())))

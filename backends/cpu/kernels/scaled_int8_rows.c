@@ -13,6 +13,12 @@ enum {
     HALF_VECTORS = INT8_HALF / VEC_LANES,
     BLOCK_VECTORS = INT8_BLOCK / VEC_LANES,
     LINE_VECTORS = 16 / VEC_LANES, // the elements of a set are 16 apart
+    // The transform is a long chain of dependent instructions, so it takes as many elements at once as the registers
+    // hold.
+    BLOCKS_AT_ONCE = VEC_LANES == 16 ? 2 : 1,
+    HALVES_AT_ONCE = VEC_LANES == 16 ? 4 : 1,
+    MAX_VECTORS = BLOCKS_AT_ONCE * BLOCK_VECTORS,
+    PREFETCH_FLOATS = 1024,
 };
 
 // Lane i of the result is lane i ^ distance.
@@ -39,69 +45,88 @@ VEC_INLINE void butterfly(vec *first, vec *second) {
     *first = sum;
 }
 
-// The Walsh-Hadamard transform of 64 elements.
-VEC_INLINE void transform_half(vec *x) {
+// The Walsh-Hadamard transform of each 64 elements in `count` vectors.
+VEC_INLINE void transform_halves(vec *x, int count) {
     static const float signs[4][16] = {{1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1},
                                        {1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1},
                                        {1, 1, 1, 1, -1, -1, -1, -1, 1, 1, 1, 1, -1, -1, -1, -1},
                                        {1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1, -1, -1, -1}};
     VEC_FOR (stage, 6, 6) {
-        const int distance = 1 << stage;
-        VEC_FOR (i, HALF_VECTORS, HALF_VECTORS) {
+        const int distance = 32 >> stage;
+        VEC_FOR (i, MAX_VECTORS, count) {
             if (distance < VEC_LANES)
-                x[i] = vec_fma(x[i], vec_load(signs[stage % 4]), exchange(x[i], distance));
+                x[i] = vec_fma(x[i], vec_load(signs[(5 - stage) % 4]), exchange(x[i], distance));
             else if (!(i & distance / VEC_LANES))
                 butterfly(&x[i], &x[i | distance / VEC_LANES]);
         }
     }
 }
 
-// A maximum of magnitudes, of which `largest` is one.
-VEC_INLINE vec max_magnitude(vec largest, vec x) {
+VEC_INLINE vec max_magnitude(vec a, vec b) {
 #if defined(CPU_BUILD_AVX512)
-    return _mm512_range_ps(largest, x, 11);
+    return _mm512_range_ps(a, b, 11);
 #else
-    return vec_max(largest, vec_abs(x));
+    return vec_max(vec_abs(a), vec_abs(b));
 #endif
 }
 
-// Rotates a block. The largest lanes of `largest` and `sets` are its largest magnitude and the largest squared norm of
-// a set. An element that is not finite spreads to every lane of `sets`.
-VEC_INLINE void rotate(const row_block *b, int64_t length, int halves, vec *rotated, vec *largest, vec *sets) {
-    vec x[BLOCK_VECTORS], most[2] = {0}, norms = vec_zero();
-    VEC_FOR (half, 2, halves) {
-        VEC_FOR (j, HALF_VECTORS, HALF_VECTORS) {
-            const int i = half * HALF_VECTORS + j;
-            x[i] = (vec)((uvec)load_balanced(b, i * VEC_LANES, length) ^ uvec_load(int8_signs + i * VEC_LANES));
-        }
-        transform_half(x + half * HALF_VECTORS);
-    }
+// The largest lanes of these are a rotated block's largest magnitude, and the largest squared norm of a set. An element
+// that is not finite spreads to every lane of `sets`.
+typedef struct block_sizes {
+    vec largest, sets;
+} block_sizes;
+
+VEC_INLINE block_sizes store_half(const vec *x, vec *rotated) {
+    block_sizes sizes;
     VEC_FOR (part, LINE_VECTORS, LINE_VECTORS) {
-        vec squares[2];
-        VEC_FOR (line, 4, 4) {
-            const int i = line * LINE_VECTORS + part;
-            if (halves == 2) butterfly(&x[i], &x[HALF_VECTORS + i]);
-            VEC_FOR (half, 2, halves) {
-                const vec y = rotated[half * HALF_VECTORS + i] = x[half * HALF_VECTORS + i];
-                squares[half] = line ? vec_fma(y, y, squares[half]) : y * y;
-                most[half] = max_magnitude(most[half], y);
-            }
-        }
-        VEC_FOR (half, 2, halves) norms = vec_max(norms, squares[half] + exchange(squares[half], 1));
+        vec y[4];
+        VEC_FOR (line, 4, 4) y[line] = rotated[line * LINE_VECTORS + part] = x[line * LINE_VECTORS + part];
+        const vec largest = vec_max(max_magnitude(y[0], y[1]), max_magnitude(y[2], y[3]));
+        const vec squares = vec_fma(y[0], y[0], y[1] * y[1]) + vec_fma(y[2], y[2], y[3] * y[3]);
+        const vec sets = squares + exchange(squares, 1);
+        sizes = part ? (block_sizes){vec_max(sizes.largest, largest), vec_max(sizes.sets, sets)}
+                     : (block_sizes){largest, sets};
     }
-    *largest = vec_max(most[0], most[1]);
-    *sets = norms;
+    return sizes;
+}
+
+VEC_INLINE vec load_signed(const row_block *b, int i, int64_t length) {
+    if (i % LINE_VECTORS == 0)
+        vec_prefetch_l1((uintptr_t)b->source + (i * VEC_LANES + PREFETCH_FLOATS) * sizeof(float));
+    return (vec)((uvec)load_balanced(b, i * VEC_LANES, length) ^ uvec_load(int8_signs + i * VEC_LANES));
+}
+
+// Rotates `count` blocks of this length. Several must each have two halves.
+VEC_INLINE void rotate(const row_block *blocks, int count, int64_t length, int halves, vec *rotated, vec *largest,
+                       vec *sets) {
+    vec x[MAX_VECTORS];
+    VEC_FOR (i, BLOCKS_AT_ONCE, count) {
+        VEC_FOR (j, HALF_VECTORS, HALF_VECTORS) {
+            vec *first = &x[i * BLOCK_VECTORS + j];
+            *first = load_signed(&blocks[i], j, length);
+            if (halves == 1) continue;
+            first[HALF_VECTORS] = load_signed(&blocks[i], HALF_VECTORS + j, length);
+            butterfly(first, first + HALF_VECTORS);
+        }
+    }
+    VEC_FOR (half, 2 * BLOCKS_AT_ONCE, count * halves) {
+        if (half % HALVES_AT_ONCE == 0)
+            transform_halves(x + half * HALF_VECTORS, (HALVES_AT_ONCE > 1 ? count * halves : 1) * HALF_VECTORS);
+        const block_sizes sizes = store_half(x + half * HALF_VECTORS, rotated + half * HALF_VECTORS);
+        largest[half / 2] = half % 2 ? vec_max(largest[half / 2], sizes.largest) : sizes.largest;
+        sets[half / 2] = half % 2 ? vec_max(sets[half / 2], sizes.sets) : sizes.sets;
+    }
 }
 
 static void rotate_block(const row_block *b, vec *rotated, vec *largest, vec *sets) {
     if (b->length == INT8_BLOCK)
-        rotate(b, INT8_BLOCK, 2, rotated, largest, sets);
+        rotate(b, 1, INT8_BLOCK, 2, rotated, largest, sets);
     else if (b->length == INT8_HALF)
-        rotate(b, INT8_HALF, 1, rotated, largest, sets);
+        rotate(b, 1, INT8_HALF, 1, rotated, largest, sets);
     else if (b->length > INT8_HALF)
-        rotate(b, b->length, 2, rotated, largest, sets);
+        rotate(b, 1, b->length, 2, rotated, largest, sets);
     else
-        rotate(b, b->length, 1, rotated, largest, sets);
+        rotate(b, 1, b->length, 1, rotated, largest, sets);
 }
 
 VEC_INLINE vec find_scale(vec largest, vec sets) {
@@ -166,8 +191,15 @@ static void scale_unusual_block(row_block b, const float *ones) {
 }
 
 static void scale_blocks(const row_block *blocks, int count, const float *ones) {
-    vec rotated[VEC_LANES][BLOCK_VECTORS], most[VEC_LANES], norms[VEC_LANES];
-    for (int i = 0; i < count; i++) rotate_block(&blocks[i], rotated[i], &most[i], &norms[i]);
+    vec rotated[VEC_LANES * BLOCK_VECTORS], most[VEC_LANES], norms[VEC_LANES];
+    for (int i = 0; i < count; i++) {
+        if (BLOCKS_AT_ONCE > 1 && i + 1 < count && blocks[i].length + blocks[i + 1].length == 2 * INT8_BLOCK) {
+            rotate(&blocks[i], BLOCKS_AT_ONCE, INT8_BLOCK, 2, rotated + i * BLOCK_VECTORS, &most[i], &norms[i]);
+            i++;
+        } else {
+            rotate_block(&blocks[i], rotated + i * BLOCK_VECTORS, &most[i], &norms[i]);
+        }
+    }
     for (int i = count; i < VEC_LANES; i++) most[i] = norms[i] = vec_zero();
     const vec largest = vec_reduce_each(most, true), sets = vec_reduce_each(norms, true);
     const vec scales = find_scale(vec_max(largest, vec_splat(MIN_ORDINARY)), sets), multipliers = 1 / scales;
@@ -178,7 +210,7 @@ static void scale_blocks(const row_block *blocks, int count, const float *ones) 
             (largest[i] >= MIN_ORDINARY ? !b->meets_zeros || drowning_size(b, DROWNED_SHARE, LONE_ELEMENTS) == 0
                                         : largest[i] == 0);
         if (is_ordinary)
-            store_block(b, rotated[i], multipliers[i], (cpu_block_header){scales[i]});
+            store_block(b, rotated + i * BLOCK_VECTORS, multipliers[i], (cpu_block_header){scales[i]});
         else
             scale_unusual_block(*b, ones);
     }

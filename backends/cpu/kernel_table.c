@@ -17,7 +17,7 @@
     X(CPU_S16_S16_WINOGRAD, 4,  scaled_gemm,  s16_winograd,  5, 4,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
     X(CPU_S16_S16,          4,  scaled_gemm,  s16_vnni,      6, 4,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
     X(CPU_S16_S16,          4,  scaled_gemm,  s16,           6, 4,  avx512,   CPU_HAS_AVX512)                       \
-    X(CPU_S8_S8,            4,  scaled_gemm,  s8_dot,        6, 4,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
+    X(CPU_S8_S8,            4,  scaled_gemm,  s8_dense,      6, 4,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \
     X(CPU_S8_S8,            4,  scaled_gemm,  s8_sets,       3, 4,  avx512,   CPU_HAS_AVX512)                       \
     X(CPU_F32_LOWBIT,       4,  lowbit_gemm,  lowbit_f32,    4, 4,  avx512,   CPU_HAS_AVX512)                       \
     X(CPU_S8_LOWBIT,        4,  lowbit_gemm,  lowbit_dot,    6, 2,  avx512,   CPU_HAS_AVX512 | CPU_HAS_AVX512_VNNI) \

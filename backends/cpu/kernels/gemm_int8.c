@@ -25,10 +25,7 @@ static void add_remainder(cpu_block_header header, int64_t length, const uint32_
 
 VEC_INLINE uvec add_products(uvec sum, uvec x, uvec weights, int method) {
 #if VEC_IS_X86
-    if (method == WORDS) return add_dot_safe_pairs(sum, x, weights);
-    sum = add_dot_vnni(sum, x, weights);
-    __asm__ volatile("" : "+v"(sum)); // keeps it in order
-    return sum;
+    return method == WORDS ? add_dot_safe_pairs(sum, x, weights) : add_dot_vnni_in_order(sum, x, weights);
 #else
     (void)method;
     const wide_bytes a = widen_signed(x), b = widen_signed(weights);

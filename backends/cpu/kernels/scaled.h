@@ -27,6 +27,8 @@
 #ifndef CPU_KERNELS_SCALED_H
 #define CPU_KERNELS_SCALED_H
 
+#include <string.h>
+
 #include "base/numbers.h"
 #include "cpu/kernels/gemm.h"
 
@@ -38,6 +40,12 @@ typedef struct cpu_block_header {
     int32_t correction;     // some kernels start their sums from this plus the column's correction
     const float *remainder; // usually NULL
 } cpu_block_header;
+
+static inline cpu_block_header header_at(const uint32_t *block) {
+    cpu_block_header header;
+    memcpy(&header, block, sizeof header);
+    return header;
+}
 
 #define CPU_HEADER_WORDS 4  // in a cpu_block_header
 #define CPU_PANEL_HEADERS 2 // the rows of a panel that come before the words of a block

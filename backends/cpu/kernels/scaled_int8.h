@@ -54,6 +54,16 @@ VEC_INLINE vec shorten_scale(vec scale) {
     return (vec)((ivec)scale | 0xfff);
 }
 
+#if VEC_IS_X86
+// Stays in the order in which it is written, as the loads of words.h do.
+VEC_INLINE uvec add_dot_vnni_in_order(uvec sum, uvec unsigned_bytes, uvec signed_bytes) {
+    sum = add_dot_vnni(sum, unsigned_bytes, signed_bytes);
+    __asm__ volatile("" : "+v"(sum));
+    return sum;
+}
+
+#endif
+
 #define scale_int8_rows CPU_KERNELS(scale_int8_rows)
 void scale_int8_rows(const cpu_scaling *scaling);
 #define round_int8_columns CPU_KERNELS(round_int8_columns)

@@ -66,12 +66,6 @@ VEC_INLINE int64_t words_for(int64_t length) {
     return fr_round_up(length, SCALED_PADDING) / SCALED_DEPTH;
 }
 
-VEC_INLINE cpu_block_header header_at(const uint32_t *block) {
-    cpu_block_header header;
-    memcpy(&header, block, sizeof header);
-    return header;
-}
-
 VEC_INLINE const uint32_t *scaled_row(const cpu_gemm *p, int64_t row) {
     return (const uint32_t *)p->a + (p->row_offsets ? p->row_offsets[row] : row * p->a_stride);
 }

@@ -121,6 +121,8 @@ typedef struct cpu_blocking {
         int64_t gather_cost;                       // of copying one run of a window
         int64_t window_rows;                       // in a block of gathered windows
         int64_t tiles, transform_cost;             // as for `winograd`
+        double set_word_cost;                      // of multiplying words of int8 without a dot-product instruction
+        int64_t rotation_cost;                     // takes the place of `element_cost` in int8
     } scaled_conv;
     struct {
         int64_t max_channels; // of the input

@@ -176,3 +176,48 @@ def test_a_tied_table_is_looked_up_as_accurately_as_float16():
     assert_within_noise(logits, feed["a"], table.T)
     assert np.linalg.norm(rows - table[feed["rows"]]) < 2.5e-4 * np.linalg.norm(rows)
     assert session.stats()["prepared_bytes"] < 0.85 * table.nbytes
+
+
+@pytest.mark.parametrize("order", ["Mul", "Relu", "Gelu", "Sigmoid", "Add Gelu", "Relu Add"])
+def test_large_layers_give_the_same_answer_on_every_kernel(order):
+    """Some have a loop of their own for whole tiles, which must hand over a tile that has a remainder."""
+    nodes = [node("Gemm", "a b bias", "y0")]
+    for i, op in enumerate(order.split()):
+        nodes.append(node(op, f"y{i} " + {"Add": "other", "Mul": "bias"}.get(op, ""), f"y{i + 1}"))
+    feed = {"a": scaled(normal(100, 256), ([7, 50], [3, 255]), 1e33), "other": normal(100, 128)}
+    weights = {"b": scaled(normal(256, 128) / 16, np.s_[[3, 255], ::2], 0), "bias": normal(128)}
+    model = make_model(nodes, feed, nodes[-1].output[0], weights)
+    expected = open_session(model, device="reference").run(None, feed)[0][:, ::2]
+    first, *others = [forced(model, **kernel).run(None, guarded(feed))[0] for kernel in KERNELS]
+    assert np.linalg.norm(first[:, ::2] - expected) < NOISE * np.linalg.norm(expected)
+    for got in others:
+        np.testing.assert_allclose(got, first, rtol=1e-5, atol=1e-5)
+
+
+CONVOLUTIONS = {
+    "pointwise": (192, 70, 1, {}),
+    "strided pointwise": (40, 64, 1, {"strides": [2, 2]}),
+    "padded": (64, 64, 3, {"pads": [1, 1, 1, 1]}),
+    "dilated": (150, 33, 3, {"pads": [2, 0, 1, 2], "dilations": [2, 1]}),
+    "grouped": (96, 40, 3, {"pads": [1, 1, 1, 1], "group": 2}),
+}
+
+
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_convolutions_need_no_calibration(case):
+    channels, filters, size, attributes = CONVOLUTIONS[case]
+    x = scaled(normal(2, channels, 9, 11), np.s_[:, 5], 20)
+    weights = {"w": normal(filters, channels // attributes.get("group", 1), size, size), "bias": normal(filters)}
+    model = make_model([node("Conv", "x w bias", "y", **attributes)], {"x": x}, "y", weights)
+    spoiled = x.copy()
+    spoiled[1, 3, 4, 4] = np.inf
+    expected, unspoiled = (open_session(model, device="reference").run(None, {"x": v})[0] for v in (x, spoiled))
+    unspoiled = np.isfinite(unspoiled)
+    for kernel in KERNELS:
+        session = forced(model, **kernel)
+        assert "int8" in [step.get("precision") for step in session.trace({"x": x})]
+        got = session.run(None, guarded({"x": x}))[0]
+        assert np.linalg.norm(got - expected) < NOISE * np.linalg.norm(expected)
+        other = session.run(None, {"x": spoiled})[0]
+        np.testing.assert_array_equal(np.isfinite(other), unspoiled)
+        np.testing.assert_array_equal(other[unspoiled], got[unspoiled])

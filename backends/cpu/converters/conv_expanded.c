@@ -181,7 +181,7 @@ fr_status fr_cpu_lower_expanded(cpu_lowering *lowering, const cpu_conv *expansio
     cpu_step_info info = fr_cpu_conv_info(depthwise, "expand depthwise", run_expanded, sizeof(expanded_step));
     info.node = node; // the layer that takes most of the time, and whose precision the step has
     info.flops += node->flops;
-    if (scaled) info.precision = fr_cpu_scaled_precision(scaled);
+    if (scaled) info.precision = cpu_scaled_precision(scaled);
     info.bytes -= 4.0 * (double)(fr_shape_count(&node->outputs[0]->shape) - fr_shape_count(&node->inputs[0]->shape));
     expanded_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);

@@ -41,8 +41,6 @@ fr_status fr_cpu_choose_scaled_pointwise(cpu_lowering *lowering, const cpu_conv 
 // Lowers the convolution by the cheapest scaled method, if one is allowed and costs less than `to_beat`, or is forced.
 fr_status fr_cpu_try_scaled_conv(cpu_lowering *lowering, const cpu_conv *conv, double to_beat, bool *lowered);
 
-// The precision of products with this matrix.
-fr_precision fr_cpu_scaled_precision(const cpu_scaled_matrix *matrix);
 // Marks a step as one that multiplies by this many matrices like `filters`, in place of the node's float32 weights.
 void fr_cpu_describe_scaled_step(cpu_step_info *info, const cpu_conv *conv, const cpu_scaled_matrix *filters,
                                  int64_t count);

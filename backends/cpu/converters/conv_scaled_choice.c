@@ -3,10 +3,11 @@
 
 #include "cpu/converters/conv_scaled.h"
 
-// With fewer channels than this in a group, a pixel is not worth a scale of its own. The two limits decide how a layer
+// With fewer channels than this in a group, a pixel is not worth a scale of its own. The limits decide how a layer
 // is rounded, so they are the same on every processor.
 #define MIN_PIXEL_CHANNELS 16
 #define MIN_WINOGRAD_CHANNELS 64
+#define MIN_INT8_CHANNELS 40
 
 cpu_scaled_matrix fr_cpu_layer_layout(const cpu_lowering *lowering, const fr_node *layer, int64_t runs,
                                       int64_t run_length, int64_t N) {
@@ -20,7 +21,9 @@ static double word_cost(const cpu_scaled_matrix *layout) {
     const cpu_blocking *blocking = layout->words.target->blocking;
     const cpu_microkernel *kernel = layout->words.kernel;
     if (kernel->types == CPU_S16_S16_WINOGRAD) return blocking->scaled_conv.winograd_word_cost;
-    if (kernel->needs & (CPU_HAS_AVX512_VNNI | CPU_HAS_AVX_VNNI)) return 1;
+    if (kernel->needs & (CPU_HAS_AVX512_VNNI | CPU_HAS_AVX_VNNI | CPU_HAS_NEON_DOT)) return 1;
+    if (kernel->types == CPU_S8_S8 && kernel->needs)
+        return blocking->scaled_conv.set_word_cost * (kernel->needs & CPU_HAS_NEON ? 2 : 1);
     if (kernel->needs & (CPU_HAS_AVX512 | CPU_HAS_AVX2)) return blocking->scaled_conv.pair_word_cost;
     return (double)layout->format->depth * (kernel->needs & CPU_HAS_NEON ? 1 : 2);
 }
@@ -31,7 +34,7 @@ static double count_blocks(const cpu_scaled_matrix *layout) {
 
 double fr_cpu_scaled_gemm_cost(const cpu_scaled_matrix *layout, int64_t rows) {
     const cpu_blocking *blocking = layout->words.target->blocking;
-    double words = (double)fr_ceil_div(layout->run_length, layout->format->depth);
+    double words = (double)fr_round_up(layout->run_length, layout->format->padding) / layout->format->depth;
     double row = words * word_cost(layout) + count_blocks(layout) * (double)blocking->scaled_conv.block_cost;
     return fmax((double)rows * row, words * (double)blocking->conv.weight_cost) * (double)layout->runs *
            (double)fr_round_up(layout->words.N, CPU_MAX_LANES);
@@ -39,13 +42,29 @@ double fr_cpu_scaled_gemm_cost(const cpu_scaled_matrix *layout, int64_t rows) {
 
 double fr_cpu_scaling_cost(const cpu_scaled_matrix *layout, int64_t runs) {
     const cpu_blocking *blocking = layout->words.target->blocking;
-    return (double)runs * ((double)(layout->run_length * blocking->scaled_conv.element_cost) +
+    const int64_t element_cost = layout->words.kernel->types == CPU_S8_S8 ? blocking->scaled_conv.rotation_cost
+                                                                          : blocking->scaled_conv.element_cost;
+    return (double)runs * ((double)(fr_round_up(layout->run_length, layout->format->padding) * element_cost) +
                            count_blocks(layout) * (double)blocking->scaled_conv.header_cost);
 }
 
+// Of convolving one group directly.
+static double group_cost(const cpu_conv *conv, const cpu_scaled_matrix *layout) {
+    int64_t pixels = cpu_conv_pixels(conv), inputs = fr_shape_count(&conv->node->inputs[0]->shape) / conv->in_channels;
+    return fr_cpu_scaled_gemm_cost(layout, pixels) + fr_cpu_scaling_cost(layout, conv->taps > 1 ? inputs : pixels);
+}
+
+static bool allows_int8(const cpu_lowering *lowering, const cpu_conv *conv) {
+    return cpu_precision_of(lowering, conv->node) == FR_PRECISION_INT8 &&
+           conv->in_channels / conv->groups >= MIN_INT8_CHANNELS;
+}
+
 static cpu_scaled_matrix direct_layout(const cpu_lowering *lowering, const cpu_conv *conv) {
-    return fr_cpu_layer_layout(lowering, conv->node, conv->taps, conv->in_channels / conv->groups,
-                               conv->out_channels / conv->groups);
+    const int64_t channels = conv->in_channels / conv->groups, N = conv->out_channels / conv->groups;
+    const cpu_scaled_matrix wide = fr_cpu_layer_layout(lowering, conv->node, conv->taps, channels, N);
+    if (!wide.format || !allows_int8(lowering, conv)) return wide;
+    const cpu_scaled_matrix bytes = fr_cpu_int8_layout(lowering->target, conv->taps, channels, N);
+    return conv->node->choice.is_forced || group_cost(conv, &bytes) < group_cost(conv, &wide) ? bytes : wide;
 }
 
 fr_status fr_cpu_pack_scaled_filters(cpu_lowering *lowering, const cpu_conv *conv, int64_t group,
@@ -68,13 +87,9 @@ fr_status fr_cpu_open_scaled_forms(cpu_lowering *lowering, const cpu_scaled_matr
     return NULL;
 }
 
-fr_precision fr_cpu_scaled_precision(const cpu_scaled_matrix *matrix) {
-    return matrix->format->depth == 2 ? FR_PRECISION_F16 : FR_PRECISION_INT8;
-}
-
 void fr_cpu_describe_scaled_step(cpu_step_info *info, const cpu_conv *conv, const cpu_scaled_matrix *filters,
                                  int64_t count) {
-    info->precision = fr_cpu_scaled_precision(filters);
+    info->precision = cpu_scaled_precision(filters);
     info->bytes += (double)(count * fr_cpu_matrix_bytes(&filters->words)) -
                    4.0 * (double)fr_shape_count(&conv->node->inputs[1]->shape);
 }
@@ -84,9 +99,7 @@ void fr_cpu_describe_scaled_step(cpu_step_info *info, const cpu_conv *conv, cons
 static double direct_cost(const cpu_lowering *lowering, const cpu_conv *conv) {
     const cpu_scaled_matrix layout = direct_layout(lowering, conv);
     if (!layout.format || layout.run_length < MIN_PIXEL_CHANNELS) return INFINITY;
-    int64_t pixels = cpu_conv_pixels(conv), inputs = fr_shape_count(&conv->node->inputs[0]->shape) / conv->in_channels;
-    return (double)conv->groups *
-           (fr_cpu_scaled_gemm_cost(&layout, pixels) + fr_cpu_scaling_cost(&layout, conv->taps > 1 ? inputs : pixels));
+    return (double)conv->groups * group_cost(conv, &layout);
 }
 
 static double windows_cost(const cpu_lowering *lowering, const cpu_conv *conv) {
@@ -141,11 +154,12 @@ fr_status fr_cpu_choose_scaled_pointwise(cpu_lowering *lowering, const cpu_conv 
     return NULL;
 }
 
-// Winograd's method is the roughest, so a forced layer takes it wherever it applies.
+// A forced layer takes the roughest method that applies, which is int8 and then Winograd's.
 fr_status fr_cpu_try_scaled_conv(cpu_lowering *lowering, const cpu_conv *conv, double to_beat, bool *lowered) {
     *lowered = false;
     const double direct = direct_cost(lowering, conv);
-    if (is_taken(conv, winograd_cost(lowering, conv), fmin(direct, to_beat)))
+    const bool is_forced_to_int8 = conv->node->choice.is_forced && allows_int8(lowering, conv);
+    if (!is_forced_to_int8 && is_taken(conv, winograd_cost(lowering, conv), fmin(direct, to_beat)))
         FR_TRY(fr_cpu_lower_scaled_winograd(lowering, conv, lowered));
     if (!*lowered && is_taken(conv, direct, to_beat)) return fr_cpu_lower_scaled_direct(lowering, conv, lowered);
     if (!*lowered && is_taken(conv, windows_cost(lowering, conv), to_beat))

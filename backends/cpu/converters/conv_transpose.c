@@ -272,7 +272,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     double bytes =
         4.0 * (double)(fr_shape_count(&x->shape) + fr_shape_count(&w->shape) + fr_shape_count(&output.shape));
     cpu_step_info info = {node, "conv_transpose", run, sizeof planned, node->flops, bytes, .is_float_gemm = true};
-    if (planned.filters.scaled) info.precision = fr_cpu_scaled_precision(planned.filters.scaled);
+    if (planned.filters.scaled) info.precision = cpu_scaled_precision(planned.filters.scaled);
     transposed_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     *step = planned;

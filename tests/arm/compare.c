@@ -13,6 +13,8 @@
 #include "pipeline/pipeline.h"
 
 #define TOLERANCE 2e-5
+#define F16_TOLERANCE 1e-3
+#define INT8_TOLERANCE 3e-2
 #define SHAPE(...) ((fr_shape){(int)FR_COUNT_OF(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
 #define WITH_INTS(b, name, ...) fr_with_ints(b, name, SHAPE(__VA_ARGS__).dims, (size_t)SHAPE(__VA_ARGS__).rank)
 
@@ -123,6 +125,10 @@ static fr_edge *transposed_conv(fr_builder *b, fr_edge *x) {
 static fr_edge *dense(fr_builder *b, fr_edge *x) {
     fr_edge *narrow = cast(b, typed_weight(b, FERRULE_FLOAT16, SHAPE(71, 23)), FERRULE_FLOAT32);
     return FR_EMIT(b, OP_MatMul, FR_EMIT(b, OP_Gelu, FR_EMIT(b, OP_MatMul, x, WEIGHT(b, SIDE, 71))), narrow);
+}
+
+static fr_edge *special_dense(fr_builder *b, fr_edge *x) {
+    return FR_EMIT(b, OP_MatMul, with_special_values(b, x), WEIGHT(b, SIDE, 71));
 }
 
 static fr_edge *batched(fr_builder *b, fr_edge *x) {
@@ -284,7 +290,8 @@ static fr_edge *gru(fr_builder *b, fr_edge *x) {
 typedef struct example {
     const char *name;
     fr_edge *(*make)(fr_builder *b, fr_edge *x);
-    const char *kind; // begins the kind of a step that it must have
+    const char *kind;       // begins the kind of a step that it must have
+    fr_precision precision; // if set, it is forced on every node, and that step must have it
 } example;
 
 #define EXAMPLE(name, kind) \
@@ -320,6 +327,13 @@ static const example examples[] = {
     EXAMPLE(resize, "resize"),
     EXAMPLE(lstm, "recurrent"),
     EXAMPLE(gru, "recurrent"),
+    {"dense f16", dense, "dense", FR_PRECISION_F16},
+    {"special values f16", special_dense, "dense", FR_PRECISION_F16},
+    {"batched f16", batched, "matmul", FR_PRECISION_F16},
+    {"conv f16", direct, "", FR_PRECISION_F16},
+    {"attention f16", attention, "attention", FR_PRECISION_F16},
+    {"lstm f16", lstm, "recurrent", FR_PRECISION_F16},
+    {"dense int8", dense, "dense", FR_PRECISION_INT8},
 };
 
 // ---- Running them ----
@@ -333,14 +347,16 @@ static fr_graph *build(const example *e) {
     fr_edge *y = e->make(&builder, x);
     require(builder.status);
     require(FR_PUSH(&graph->arena, graph->outputs, y) ? NULL : fr_out_of_memory());
+    for (size_t i = 0; e->precision && i < graph->nodes.count; i++)
+        graph->nodes.items[i]->choice = (fr_layer_choice){.precision = e->precision, .is_forced = true};
     require(fr_graph_tidy(graph));
     require(fr_run_model_stages(graph, NULL));
     return graph;
 }
 
-// Sets `has_kind` if some step's kind begins with `kind`.
+// Sets `has_kind` if some step has the example's kind and precision.
 static ferrule_value *run_on(const ferrule_device *device, const fr_graph *graph, ferrule_value *input,
-                             const char *kind, bool *has_kind) {
+                             const example *e, bool *has_kind) {
     fr_graph *prepared;
     fr_engine engine;
     fr_scratch scratch = {0};
@@ -355,7 +371,8 @@ static ferrule_value *run_on(const ferrule_device *device, const fr_graph *graph
                                                   .scratch = &scratch,
                                                   .trace = &trace}));
     for (size_t i = 0; i < trace.steps.count; i++)
-        *has_kind |= strncmp(trace.steps.items[i].kind, kind, strlen(kind)) == 0;
+        *has_kind |= strncmp(trace.steps.items[i].kind, e->kind, strlen(e->kind)) == 0 &&
+                     (!e->precision || trace.steps.items[i].precision == e->precision);
     fr_arena_free(&trace.arena);
     fr_scratch_free(&scratch);
     fr_engine_release(&engine);
@@ -379,10 +396,11 @@ static bool passes(const example *e, const ferrule_device *cpu, const ferrule_de
     const fr_graph *graph = build(e);
     bool has_kind = false;
     ferrule_value *input = random_value(FERRULE_FLOAT32, INPUT_SHAPE);
-    ferrule_value *got = run_on(cpu, graph, input, e->kind, &has_kind);
-    ferrule_value *expected = run_on(reference, graph, input, "", &(bool){false});
+    ferrule_value *got = run_on(cpu, graph, input, e, &has_kind);
+    ferrule_value *expected = run_on(reference, graph, input, e, &(bool){false});
     double error = relative_error(&got->tensor, &expected->tensor);
-    bool is_right = error <= (fr_dtype_is_float(got->tensor.dtype) ? TOLERANCE : 0);
+    double tolerance = e->precision == FR_PRECISION_INT8 ? INT8_TOLERANCE : e->precision ? F16_TOLERANCE : TOLERANCE;
+    bool is_right = error <= (fr_dtype_is_float(got->tensor.dtype) ? tolerance : 0);
     printf("%-18s error %.1e  %s\n", e->name, error,
            !is_right  ? "FAILED"
            : has_kind ? "ok"
@@ -412,5 +430,7 @@ static int count_failures(bool dot_product, const char *kind) {
 }
 
 int main(void) {
-    return count_failures(true, "") + count_failures(false, "low-bit dense int8") ? EXIT_FAILURE : EXIT_SUCCESS;
+    return count_failures(true, "") + count_failures(false, "low-bit dense int8") + count_failures(false, "dense")
+               ? EXIT_FAILURE
+               : EXIT_SUCCESS;
 }

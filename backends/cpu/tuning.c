@@ -22,7 +22,7 @@ static const cpu_blocking zen = {
                   .panel_cost = 2000},
     .integer = {.rows = 132, .widen_from_rows = 6, .widen_from_columns = 64,
                 .vectors_per_outlier = 3, .quad_outlier_parts = 3, .overhead_words = 16,
-                .depthwise_rows = 28, .depthwise_bytes = 16 << 10},
+                .rescaled_rows = 48, .depthwise_rows = 28, .depthwise_bytes = 16 << 10},
     .integer_winograd = {.tiles = 30, .resident_tiles = 12, .transform_cost = 5, .weight_cost = 0.55},
     .lowbit = {.gemv_tiles = 2, .expanded_k = 256, .rows = 72, .min_rows = 24, .min_tasks = 4, .max_tasks = 32,
                .cost_per_thread = 600000, .weight_cost = 6},

@@ -80,6 +80,7 @@ typedef struct cpu_blocking {
         int64_t vectors_per_outlier; // a panel with more than one outlier in this many vectors is widened instead
         int64_t quad_outlier_parts;  // quads pay only with this many times fewer outliers than that
         int64_t overhead_words;      // starting and storing a row takes as long as this many words of K
+        int64_t rescaled_rows;       // in a block of bytes that go straight to the epilogue
         int64_t depthwise_rows, depthwise_bytes; // a depthwise patch's height, and the size of its words in L1
     } integer;
     struct {

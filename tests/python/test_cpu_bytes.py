@@ -207,3 +207,85 @@ def test_a_first_layer_reads_an_image_in_planes(channels):
     nodes.append(node("ConvInteger", "x w zero", "y", pads=[3] * 4, strides=[2, 2]))
     x = quantise(feed["image"] * 32, weights["zero"]).astype(np.int64) - 114
     kinds_used(nodes, feed, weights, exact_sums(x, w, [3] * 4, (2, 2)).astype(np.int32))
+
+
+def image_of_bytes(dtype, channels):
+    """A DequantizeLinear with a scale for each channel, its feed and weights, and its result `a`."""
+    feed = {"x": integers(dtype, 2, channels, 9, 8)}
+    weights = {"xs": powers_of_two(channels, -6, -3, 1), "xz": np.full(channels, 9, dtype)}
+    weights |= {"ys": powers_of_two(channels, -5, -2, 2), "yz": np.full(channels, 50, dtype)}
+    floats = (feed["x"] - 9.0) * weights["xs"][:, None, None]
+    return [node("DequantizeLinear", "x xs xz", "a", axis=1)], feed, weights, floats
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("channels", [19, 150])
+def test_batch_normalisation_of_bytes(dtype, channels):
+    nodes, feed, weights, a = image_of_bytes(dtype, channels)
+    gain, shift = integers(np.int8, channels, low=1, high=7) / 4 - 1.125, np.rint(random(channels) * 16) / 16
+    weights |= {"gain": np.float32(gain), "shift": shift, "mean": shift[::-1].copy(), "var": np.full_like(shift, 4)}
+    nodes += [node("BatchNormalization", "a gain shift mean var", "n", epsilon=0.0), node("Relu", "n", "r")]
+    nodes.append(node("QuantizeLinear", "r ys yz", "y", axis=1))
+    normal = (a.transpose(0, 2, 3, 1) - weights["mean"]) / 2 * gain + shift
+    expected = quantise(np.maximum(normal, 0) / weights["ys"], dtype(50)).transpose(0, 3, 1, 2)
+    assert all(kinds == ["int8 rescale"] for kinds in kinds_used(nodes, feed, weights, expected, "gaps").values())
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("images", [1, 2])
+def test_a_gate_on_bytes(dtype, images):
+    nodes, feed, weights, a = image_of_bytes(dtype, 83)
+    feed["gate"] = np.rint(random(images, 83, 1, 1) * 16) / 16
+    feed["gate"][0, :4, 0, 0] = np.nan, np.inf, -np.inf, 1e30
+    nodes += [node("Mul", "gate a", "m"), node("QuantizeLinear", "m ys yz", "y", axis=1)]
+    with np.errstate(invalid="ignore"):
+        reals = np.nan_to_num(a * feed["gate"] / weights["ys"][:, None, None], nan=-np.inf)
+    used = kinds_used(nodes, feed, weights, quantise(reals, dtype(50)), "channels_last")
+    assert all(kinds == ["int8 rescale"] for kinds in used.values())
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("op", ["GlobalAveragePool", "ReduceMean"])
+def test_the_global_average_of_bytes(dtype, op):
+    nodes, feed, weights, a = image_of_bytes(dtype, 83)
+    feed["x"], expected = feed["x"][:, :, 1:].copy(), a[:, :, 1:].mean((2, 3), keepdims=op != "ReduceMean")
+    nodes.append(node(op, "a axes", "y", keepdims=0) if op == "ReduceMean" else node(op, "a", "y"))
+    used = kinds_used(nodes, feed, weights | {"axes": np.array([2, 3])}, np.float32(expected), "gaps")
+    assert all(kinds == ["int8 average"] for kinds in used.values())
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("ends_in_bytes", [False, True])
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1},
+        {"kernel_shape": [3, 3], "pads": [1] * 4},
+        {"kernel_shape": [3, 2], "pads": [1, 0, 2, 1], "count_include_pad": 1},
+    ],
+)
+def test_average_pooling_of_bytes(dtype, ends_in_bytes, window):
+    nodes, feed, weights, a = image_of_bytes(dtype, 35)
+    pool, floats = node("AveragePool", "a", "p", **window), {"a": np.float32(a)}
+    (expected,) = run_onnxruntime(make_model([pool], floats, "p"), floats)
+    nodes += [pool, node("QuantizeLinear", "p ys yz", "y", axis=1) if ends_in_bytes else node("Identity", "p", "y")]
+    if ends_in_bytes:
+        expected = quantise(expected / weights["ys"][:, None, None], dtype(50))
+    assert all(kinds == ["pool"] for kinds in kinds_used(nodes, feed, weights, expected, "gaps").values())
+
+
+@pytest.mark.parametrize("op", ["HardSwish", "Swish", "Tanh"])
+@pytest.mark.parametrize("columns", [16, 24, 40, 117])
+def test_smooth_activations_are_in_the_epilogue(op, columns):
+    feed = {"x": integers(np.uint8, 23, 9)}
+    weights = {"w": integers(np.int8, 9, columns), "by": np.float32(1e-4), "yz": np.full(columns, 20, np.uint8)}
+    weights["ys"] = np.linspace(0.011, 0.03, columns, dtype=np.float32)
+    nodes = [node("MatMulInteger", "x w", "sums"), node("Cast", "sums", "reals", to=1), node("Mul", "reals by", "p")]
+    nodes += [node("Sigmoid", "p", "s"), node("Mul", "p s", "a")] if op == "Swish" else [node(op, "p", "a")]
+    model = make_model([*nodes, node("QuantizeLinear", "a ys yz", "y", axis=1)], feed, "y", weights)
+    p = feed["x"].astype(float) @ weights["w"] * weights["by"]
+    exact = {"HardSwish": p * np.clip(p / 6 + 0.5, 0, 1), "Swish": p / (1 + np.exp(-p)), "Tanh": np.tanh(p)}[op]
+    for isa in CPU_ISAS:
+        (got,), kinds = run_cpu(model, feed, isa)
+        assert kinds == ["int8"]
+        assert np.abs(got - np.clip(exact / weights["ys"] + 20, 0, 255)).max() < 0.501

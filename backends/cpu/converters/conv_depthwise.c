@@ -107,7 +107,7 @@ static fr_status fill_filters(const void *context, void *bytes) {
     return NULL;
 }
 
-static fr_status is_global_average(const fr_node *node, bool *is) {
+fr_status fr_cpu_is_global_average(const fr_node *node, bool *is) {
     *is = fr_node_is(node, OP_GlobalAveragePool);
     if (!fr_node_is(node, OP_ReduceMean)) return NULL;
     fr_edge_call call;
@@ -122,7 +122,7 @@ static fr_status plan_pooling(cpu_lowering *lowering, const fr_edge *result, cpu
     for (int i = 0; i < result->use_count; i++) {
         const fr_node *reader = result->uses[i];
         bool pools;
-        FR_TRY(is_global_average(reader, &pools));
+        FR_TRY(fr_cpu_is_global_average(reader, &pools));
         if (!pools || !reader->outputs[0] || fr_cpu_is_absorbed(lowering, reader)) continue;
         fr_view averages;
         fr_cpu_absorb(lowering, reader);

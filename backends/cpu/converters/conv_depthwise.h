@@ -22,6 +22,9 @@ typedef struct cpu_planned_depthwise {
 fr_status fr_cpu_plan_depthwise(cpu_lowering *lowering, const cpu_conv *conv, const cpu_conv_images *images,
                                 int64_t bands, cpu_planned_depthwise *planned);
 
+// Whether the node averages each channel of an image.
+fr_status fr_cpu_is_global_average(const fr_node *node, bool *is);
+
 // The first row of a band.
 static inline int64_t cpu_band_start(const cpu_planned_depthwise *planned, int64_t band) {
     return planned->conv.output.height * band / planned->bands;

@@ -2,6 +2,7 @@
 #include "cpu/converters/elementwise.h"
 
 #include "cpu/converters/conv.h"
+#include "cpu/converters/quantisers.h"
 #include "cpu/layout.h"
 #include "ops/op.h"
 
@@ -146,7 +147,9 @@ fr_status fr_cpu_standardise(cpu_lowering *lowering, const fr_node *node, const 
 
 fr_status fr_cpu_convert_elementwise(void *builder, const fr_node *node) {
     if (!fr_cpu_can_emit(node)) return fr_cpu_generic_step(builder, node);
-    bool fused;
+    bool fused = false;
+    if (fr_node_is(node, OP_DequantizeLinear)) FR_TRY(fr_cpu_fuse_byte_readers(builder, node, &fused));
+    if (fused) return NULL;
     FR_TRY(fr_cpu_fuse_prologue(builder, node, &fused));
     return fused ? NULL : start_group(builder, (group){1, {node}});
 }

@@ -5,11 +5,9 @@
 #include <math.h>
 #include <string.h>
 
-#include "rewrites/quantised.h"
+#include "base/numbers.h"
+#include "cpu/converters/quantisers.h"
 
-// Within this range, a scale and its inverse are both normal float32 numbers.
-#define MIN_SCALE 1e-30f
-#define MAX_SCALE 1e30f
 // Three terms up to this size have a sum within the range of int32.
 #define MAX_TERM 0x1p29f
 
@@ -22,69 +20,26 @@ static const fr_node *next_node(const cpu_lowering *lowering, const fr_node *nod
     return fr_cpu_sole_reader(lowering, node->outputs[0]);
 }
 
-// ---- QuantizeLinear and DequantizeLinear ----
-
-typedef struct quantiser {
-    const fr_node *node; // NULL if there was no match
-    cpu_constant scale;  // of floats
-    int zero;
-    bool is_signed;
-} quantiser;
-
-static float scale_at(const quantiser *q, int64_t channel) {
-    return ((const float *)q->scale.elements)[channel * q->scale.step];
-}
-
-static bool has_channel_scales(const cpu_fusion *fusion, const fr_node *node) {
-    fr_quantisation layout;
-    fr_status status = fr_quantisation_of(node, &node->inputs[0]->shape, &node->inputs[1]->shape, &layout);
-    bool fits = !status && (layout.granularity == FR_PER_TENSOR ||
-                            (layout.granularity == FR_PER_AXIS && layout.axis == fusion->axis));
-    ferrule_status_free(status);
-    return fits;
-}
-
-// Matches `op` between bytes and float32 in the shape of the fusion's result. It must have one zero point, and one
-// scale or one for each channel, all safe to invert.
-static fr_status match_quantiser(cpu_lowering *lowering, const cpu_fusion *fusion, const fr_node *node, fr_opcode op,
-                                 quantiser *q) {
-    *q = (quantiser){0};
-    if (!fr_is_byte_quantiser(node, op) || !fr_shape_equal(&node->inputs[0]->shape, &fusion->result->shape) ||
-        !has_channel_scales(fusion, node))
-        return NULL;
-    const fr_edge *zero = fr_node_input(node, 2);
-    const int64_t count = fr_shape_count(&node->inputs[1]->shape);
-    cpu_constant zeros = {&(uint8_t){0}};
-    if (zero && fr_shape_count(&zero->shape) != count) return NULL;
-    if (zero) FR_TRY(fr_cpu_read_constant(lowering, zero, &zeros));
-    FR_TRY(fr_cpu_read_constant(lowering, node->inputs[1], &q->scale));
-    const uint8_t *bytes = zeros.elements;
-    for (int64_t n = 0; n < count; n++)
-        if (bytes[n * zeros.step] != bytes[0] || !(scale_at(q, n) > MIN_SCALE && scale_at(q, n) < MAX_SCALE))
-            return NULL;
-    q->is_signed = (op == OP_QuantizeLinear ? node->outputs[0] : node->inputs[0])->type.dtype == FERRULE_INT8;
-    q->zero = q->is_signed ? (int8_t)bytes[0] : bytes[0];
-    q->node = node;
-    return NULL;
-}
+// ---- The limits of the result ----
 
 // Whether x * (1 / scale) will not do for x / scale. The two round differently at a tie between quantised values, and
 // ties are common only if the scale has few significant bits. A power of two has an exact inverse. Among a scale for
 // each channel a few are like that by chance, so only the first is asked.
-static bool needs_division(const quantiser *q) {
-    double fraction = frexp(scale_at(q, 0), &(int){0}), digits = ldexp(fraction, FLT_MANT_DIG - CHAR_BIT);
+static bool needs_division(const cpu_quantiser *q) {
+    double fraction = frexp(cpu_scale_at(q, 0), &(int){0}), digits = ldexp(fraction, FLT_MANT_DIG - CHAR_BIT);
     return digits == floor(digits) && fraction != 0.5;
 }
 
 // The value's byte in this channel, as a uint8.
-static uint8_t byte_of(const quantiser *q, int64_t channel, float value) {
-    float byte = value / scale_at(q, channel);
+static uint8_t byte_of(const cpu_quantiser *q, int64_t channel, float value) {
+    float byte = value / cpu_scale_at(q, channel);
     if (!(fabsf(byte) < 2 * UINT8_MAX)) return byte > 0 ? UINT8_MAX : 0;
     return (uint8_t)fr_clamp((int)rintf(byte) + q->zero + (q->is_signed ? CPU_SIGN_BIT : 0), 0, UINT8_MAX);
 }
 
 // Folds a clamp into the limits of the quantiser that follows it.
-static fr_status set_range(cpu_lowering *lowering, const quantiser *q, fr_activation clamp, cpu_integer_fusion *fused) {
+static fr_status set_range(cpu_lowering *lowering, const cpu_quantiser *q, fr_activation clamp,
+                           cpu_integer_fusion *fused) {
     const int64_t channels = fused->fusion.channels, padded = channels + CPU_MAX_PANEL_WIDTH;
     uint8_t *lowest = fr_arena_alloc(lowering->arena, 2, padded), flip = q->is_signed ? CPU_SIGN_BIT : 0;
     FR_NEED(lowest);
@@ -104,21 +59,22 @@ static const fr_activation no_clamp = {FR_ACT_CLAMP, -INFINITY, INFINITY};
 // ---- Quantised residuals ----
 
 // Matches an Add of the fusion's result and a DequantizeLinear that is still to be lowered and has no other reader.
-static fr_status match_addend(cpu_lowering *lowering, const cpu_fusion *fusion, const fr_node *add, quantiser *other) {
-    *other = (quantiser){0};
+static fr_status match_addend(cpu_lowering *lowering, const cpu_fusion *fusion, const fr_node *add,
+                              cpu_quantiser *other) {
+    *other = (cpu_quantiser){0};
     const fr_edge *operand = fr_node_is(add, OP_Add) ? fr_cpu_other_operand(fusion, add) : NULL;
     const fr_node *node = operand ? operand->producer : NULL;
     if (!fr_node_is(node, OP_DequantizeLinear) || !fr_cpu_is_ready(lowering, node->inputs[0]) ||
-        fr_cpu_is_absorbed(lowering, node) || next_node(lowering, node) != add)
+        !fr_shape_equal(&operand->shape, &fusion->result->shape) || fr_cpu_is_absorbed(lowering, node) ||
+        next_node(lowering, node) != add)
         return NULL;
-    return match_quantiser(lowering, fusion, node, OP_DequantizeLinear, other);
+    return fr_cpu_match_quantiser(lowering, node, OP_DequantizeLinear, fusion->axis, other);
 }
 
-static fr_status take_addend(cpu_lowering *lowering, const quantiser *other, cpu_addend_place place,
+static fr_status take_addend(cpu_lowering *lowering, const cpu_quantiser *other, cpu_addend_place place,
                              cpu_integer_fusion *fused) {
-    float *scale = fr_cpu_channel_vector(lowering, &fused->fusion);
+    const float *scale = fr_cpu_channel_scales(lowering, other, fused->fusion.channels);
     FR_NEED(scale);
-    for (int64_t n = 0; n < fused->fusion.channels; n++) scale[n] = scale_at(other, n);
     fused->terms.addend = (cpu_byte_addend){place, .is_signed = other->is_signed, .zero = other->zero, .scale = scale};
     const fr_node *add = next_node(lowering, other->node);
     fr_cpu_absorb(lowering, other->node);
@@ -131,7 +87,7 @@ static fr_status take_addend(cpu_lowering *lowering, const quantiser *other, cpu
 static fr_status absorb_addend(cpu_lowering *lowering, cpu_integer_fusion *fused) {
     cpu_fusion *fusion = &fused->fusion;
     const fr_node *add = fr_cpu_sole_reader(lowering, fusion->result);
-    quantiser other, last;
+    cpu_quantiser other, last;
     FR_TRY(match_addend(lowering, fusion, add, &other));
     if (!other.node || fusion->has_residual) return NULL;
     if (fusion->activation.kind == FR_ACT_IDENTITY) {
@@ -140,15 +96,16 @@ static fr_status absorb_addend(cpu_lowering *lowering, cpu_integer_fusion *fused
         if (next && next->outputs[0] && fr_activation_of(next, &fusion->activation)) advance(lowering, fusion, next);
         return NULL;
     }
-    FR_TRY(match_quantiser(lowering, fusion, next_node(lowering, add), OP_QuantizeLinear, &last));
+    FR_TRY(fr_cpu_match_quantiser(lowering, next_node(lowering, add), OP_QuantizeLinear, fusion->axis, &last));
     return last.node ? take_addend(lowering, &other, CPU_ADDEND_AFTER_ACTIVATION, fused) : NULL;
 }
 
 // Absorbs a residual that is added to the bytes, as in a QDQ model: DequantizeLinear, Add, any clamp, QuantizeLinear.
 static fr_status absorb_rounded_sum(cpu_lowering *lowering, cpu_integer_fusion *fused) {
     cpu_fusion ahead = fused->fusion;
-    quantiser own, other, last;
-    FR_TRY(match_quantiser(lowering, &ahead, fr_cpu_sole_reader(lowering, ahead.result), OP_DequantizeLinear, &own));
+    cpu_quantiser own, other, last;
+    FR_TRY(fr_cpu_match_quantiser(lowering, fr_cpu_sole_reader(lowering, ahead.result), OP_DequantizeLinear, ahead.axis,
+                                  &own));
     if (!own.node || own.scale.step) return NULL;
     ahead.result = own.node->outputs[0];
     const fr_node *add = next_node(lowering, own.node);
@@ -157,9 +114,10 @@ static fr_status absorb_rounded_sum(cpu_lowering *lowering, cpu_integer_fusion *
     const fr_node *next = next_node(lowering, add);
     fr_activation clamp;
     const bool clamps = next && fr_activation_of(next, &clamp) && clamp.kind == FR_ACT_CLAMP;
-    FR_TRY(match_quantiser(lowering, &ahead, clamps ? next_node(lowering, next) : next, OP_QuantizeLinear, &last));
+    FR_TRY(fr_cpu_match_quantiser(lowering, clamps ? next_node(lowering, next) : next, OP_QuantizeLinear, ahead.axis,
+                                  &last));
     if (!last.node || last.scale.step || other.scale.step ||
-        fmaxf(scale_at(&own, 0), scale_at(&other, 0)) * 2 * UINT8_MAX > MAX_TERM * scale_at(&last, 0))
+        fmaxf(cpu_scale_at(&own, 0), cpu_scale_at(&other, 0)) * 2 * UINT8_MAX > MAX_TERM * cpu_scale_at(&last, 0))
         return NULL;
 
     const cpu_byte_range *first = &fused->terms.range;
@@ -167,8 +125,8 @@ static fr_status absorb_rounded_sum(cpu_lowering *lowering, cpu_integer_fusion *
         .lowest = (float)(first->lowest[0] - first->zero),
         .highest = (float)(first->highest[0] - first->zero),
         .offset = (float)(first->zero - first->flip - own.zero),
-        .scale = scale_at(&own, 0),
-        .divisor = scale_at(&last, 0),
+        .scale = cpu_scale_at(&own, 0),
+        .divisor = cpu_scale_at(&last, 0),
     };
     fr_cpu_absorb(lowering, own.node);
     FR_TRY(take_addend(lowering, &other, CPU_ADDEND_AFTER_ROUNDING, fused));
@@ -180,7 +138,7 @@ static fr_status absorb_rounded_sum(cpu_lowering *lowering, cpu_integer_fusion *
 // ---- Quantising the result ----
 
 // Divides the scales and the bias by the quantiser's scale, unless that takes one of them out of range.
-static fr_status fold_divisor(cpu_lowering *lowering, const quantiser *q, cpu_integer_fusion *fused, bool *folded) {
+static fr_status fold_divisor(cpu_lowering *lowering, const cpu_quantiser *q, cpu_integer_fusion *fused, bool *folded) {
     cpu_requantise *terms = &fused->terms;
     const float **vectors[] = {&terms->scale, &terms->bias, &terms->addend.scale};
     const float limits[] = {MAX_TERM / 0x1p31f, MAX_TERM, MAX_TERM / UINT8_MAX};
@@ -190,7 +148,7 @@ static fr_status fold_divisor(cpu_lowering *lowering, const quantiser *q, cpu_in
     for (int i = 0; i < count; i++) {
         FR_NEED(quotients[i] = fr_cpu_channel_vector(lowering, &fused->fusion));
         for (int64_t n = 0; n < fused->fusion.channels; n++) {
-            quotients[i][n] = (*vectors[i])[n] / scale_at(q, n);
+            quotients[i][n] = (*vectors[i])[n] / cpu_scale_at(q, n);
             *folded &= fabsf(quotients[i][n]) <= limits[i];
         }
     }
@@ -198,7 +156,7 @@ static fr_status fold_divisor(cpu_lowering *lowering, const quantiser *q, cpu_in
     return NULL;
 }
 
-static fr_status set_divisor(cpu_lowering *lowering, const quantiser *q, cpu_integer_fusion *fused) {
+static fr_status set_divisor(cpu_lowering *lowering, const cpu_quantiser *q, cpu_integer_fusion *fused) {
     const cpu_fusion *fusion = &fused->fusion;
     const bool is_inverted = !needs_division(q);
     bool folded = false;
@@ -207,15 +165,17 @@ static fr_status set_divisor(cpu_lowering *lowering, const quantiser *q, cpu_int
     if (folded) return NULL;
     float *divisor = fr_cpu_channel_vector(lowering, fusion);
     FR_NEED(fused->terms.divisor = divisor);
-    for (int64_t n = 0; n < fusion->channels; n++) divisor[n] = is_inverted ? 1 / scale_at(q, n) : scale_at(q, n);
+    for (int64_t n = 0; n < fusion->channels; n++)
+        divisor[n] = is_inverted ? 1 / cpu_scale_at(q, n) : cpu_scale_at(q, n);
     fused->terms.is_inverted = is_inverted;
     return NULL;
 }
 
 static fr_status absorb_quantisation(cpu_lowering *lowering, cpu_integer_fusion *fused) {
     cpu_fusion *fusion = &fused->fusion;
-    quantiser q;
-    FR_TRY(match_quantiser(lowering, fusion, fr_cpu_sole_reader(lowering, fusion->result), OP_QuantizeLinear, &q));
+    cpu_quantiser q;
+    FR_TRY(fr_cpu_match_quantiser(lowering, fr_cpu_sole_reader(lowering, fusion->result), OP_QuantizeLinear,
+                                  fusion->axis, &q));
     if (!q.node) return NULL;
     fused->terms.result = CPU_OUT_QUANTISED;
     // A clamp lets NaN through, which then becomes the type's lowest value. Only these two can bring one.

@@ -10,7 +10,7 @@ typedef struct cpu_integer_fusion {
     cpu_requantise terms; // as far as they are constants
     cpu_fusion fusion;
     const int32_t *int_bias; // or NULL
-    const fr_edge *factor;   // a computed scale, for all columns or for each; or NULL
+    const fr_edge *factor;   // a computed scale, for all columns or for each, and perhaps each image; or NULL
     // A view that is not needed has no buffer. `zero` is the zero point of the node's first input.
     fr_view zero, factors, addend, output;
 } cpu_integer_fusion;
@@ -33,6 +33,7 @@ typedef struct cpu_planned_requantise {
     cpu_ref residual, addend, output;
     cpu_ref factor, scale; // a computed factor, and scratch memory for its product with the constant scale
     int64_t factor_step, columns;
+    int64_t factor_rows; // above 1 if each image has factors of its own, whose scales then follow each other
 } cpu_planned_requantise;
 
 // Plans the epilogue of the step that was added last.

@@ -2,6 +2,7 @@
 #include "cpu/kernels/pool.h"
 #include "base/numbers.h"
 #include "cpu/converters/converters.h"
+#include "cpu/converters/quantisers.h"
 #include "cpu/layout.h"
 #include "ops/window.h"
 
@@ -19,7 +20,8 @@ static const pool_axis unit_axis = {.input = 1, .output = 1, .kernel = 1, .strid
 
 typedef struct pool_step {
     void (*kernel)(const cpu_pool_row *row);
-    int64_t element_size;
+    int64_t element_size, result_size;
+    cpu_byte_values from, to;
     cpu_ref source, target, buffer;
     bool is_max, counts_padding;
     int64_t batch, planes, channels;              // one of the last two is 1
@@ -65,6 +67,8 @@ static void run_pieces(const void *params, const cpu_context *context, int64_t b
                         .stride = width->stride,
                         .dilation = width->dilation,
                         .target_stride = width->target_stride,
+                        .from = step->from,
+                        .to = step->to,
                         .buffer = (float *)cpu_at(context, step->buffer) + thread * step->buffer_floats};
     for (int64_t item = begin; item < end; item++) {
         int64_t x = item % step->pieces * step->piece, rest = item / step->pieces, y = rest % height->output;
@@ -85,7 +89,7 @@ static void run_pieces(const void *params, const cpu_context *context, int64_t b
         int64_t to = image * step->target_strides[0] + plane * step->target_strides[1] + z * depth->target_stride +
                      y * height->target_stride + x * width->target_stride;
         row.source = (const char *)cpu_at(context, step->source) + from * step->element_size;
-        row.target = (char *)cpu_at(context, step->target) + to * step->element_size;
+        row.target = (char *)cpu_at(context, step->target) + to * step->result_size;
         row.divisor = (float)deep.divisor * (float)down.divisor;
         row.divisors = step->is_max ? NULL : step->divisors + x;
         step->kernel(&row);
@@ -152,26 +156,29 @@ static bool is_within_limits(const cpu_blocking *blocking, const fr_window *wind
     return window->rank >= 1 && window->rank <= AXES;
 }
 
-static fr_status convert(void *builder, const fr_node *node) {
-    cpu_lowering *lowering = builder;
-    const fr_shape *shape = &node->inputs[0]->shape;
-    fr_window window;
-    FR_TRY(fr_window_of(node, shape, NULL, &window));
-    if (!fr_cpu_needs_first_output_only(node) || !is_within_limits(lowering->target->blocking, &window, shape->dims[1]))
-        return fr_cpu_generic_step(lowering, node);
+// `input` and `result` are the node's own, or the bytes on either side of them. `planned` has their values then.
+static fr_status lower(cpu_lowering *lowering, const fr_node *node, fr_window window, const fr_edge *input,
+                       const fr_edge *result, pool_step planned) {
+    const fr_shape *shape = &input->shape;
     fr_view source, target;
-    FR_TRY(fr_cpu_image_view(lowering, node->inputs[0], &source));
-    bool channels_last = fr_cpu_is_channels_last(&source);
+    if (planned.from.scale)
+        FR_TRY(fr_cpu_rows_view(lowering, input, 1, &source, &(int64_t){0}));
+    else
+        FR_TRY(fr_cpu_image_view(lowering, input, &source));
+    bool channels_last = planned.from.scale || fr_cpu_is_channels_last(&source);
     fr_order order = fr_order_channels_last(shape->rank);
-    FR_TRY(fr_cpu_ordered_output(lowering, node->outputs[0], channels_last ? &order : NULL, &target));
+    FR_TRY(fr_cpu_ordered_output(lowering, result, channels_last ? &order : NULL, &target));
 
     pool_step *step = fr_cpu_add_node_step(lowering, node, "pool", run, sizeof *step);
     FR_NEED(step);
     const cpu_pool_kernels *kernels = lowering->target->isa.pool;
-    step->kernel = source.dtype == FERRULE_INT8    ? kernels->signed_bytes
+    *step = planned;
+    step->kernel = planned.from.scale              ? kernels->average_bytes
+                   : source.dtype == FERRULE_INT8  ? kernels->signed_bytes
                    : source.dtype == FERRULE_UINT8 ? kernels->unsigned_bytes
                                                    : kernels->floats;
     step->element_size = (int64_t)ferrule_dtype_size(source.dtype);
+    step->result_size = (int64_t)ferrule_dtype_size(target.dtype);
     step->source = fr_cpu_use(lowering, &source);
     step->target = fr_cpu_use(lowering, &target);
     step->is_max = fr_node_is(node, OP_MaxPool);
@@ -181,6 +188,40 @@ static fr_status convert(void *builder, const fr_node *node) {
     step->planes = shape->dims[1] / step->channels;
     read_axes(step, &window, &source, &target);
     return plan_rows(lowering, step);
+}
+
+static fr_status convert(void *builder, const fr_node *node) {
+    cpu_lowering *lowering = builder;
+    const fr_shape *shape = &node->inputs[0]->shape;
+    fr_window window;
+    FR_TRY(fr_window_of(node, shape, NULL, &window));
+    if (!fr_cpu_needs_first_output_only(node) || !is_within_limits(lowering->target->blocking, &window, shape->dims[1]))
+        return fr_cpu_generic_step(lowering, node);
+    return lower(lowering, node, window, node->inputs[0], node->outputs[0], (pool_step){0});
+}
+
+static fr_status read_values(cpu_lowering *lowering, const cpu_quantiser *q, cpu_byte_values *values) {
+    const int64_t channels = q->node->outputs[0]->shape.dims[1];
+    *values = (cpu_byte_values){fr_cpu_channel_scales(lowering, q, channels), (float)q->zero, q->is_signed};
+    FR_NEED(values->scale);
+    return NULL;
+}
+
+fr_status fr_cpu_fuse_byte_average(cpu_lowering *lowering, const fr_node *pool, const cpu_quantiser *from) {
+    const fr_shape *shape = &pool->inputs[0]->shape;
+    fr_window window;
+    FR_TRY(fr_window_of(pool, shape, NULL, &window));
+    if (!is_within_limits(lowering->target->blocking, &window, shape->dims[1])) return NULL;
+    cpu_quantiser to;
+    pool_step planned = {0};
+    FR_TRY(fr_cpu_match_quantiser(lowering, fr_cpu_sole_reader(lowering, pool->outputs[0]), OP_QuantizeLinear, 1, &to));
+    FR_TRY(read_values(lowering, from, &planned.from));
+    fr_cpu_absorb(lowering, pool);
+    if (to.node) {
+        FR_TRY(read_values(lowering, &to, &planned.to));
+        fr_cpu_absorb(lowering, to.node);
+    }
+    return lower(lowering, pool, window, from->node->inputs[0], (to.node ? to.node : pool)->outputs[0], planned);
 }
 
 CPU_CONVERTER(pool, FR_OPS(MaxPool, AveragePool), CPU_FLOATS | CPU_BYTES, convert);

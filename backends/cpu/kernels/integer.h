@@ -61,7 +61,17 @@ typedef struct cpu_integer_gemm {
 
 typedef void cpu_integer_gemm_fn(const cpu_integer_gemm *gemm);
 
+// Bytes that take the place of a GEMM's sums. Row i of the result comes from the `summed` rows from i * summed on, less
+// their zero point.
+typedef struct cpu_byte_rows {
+    const uint8_t *bytes;
+    int64_t stride, first, count, columns, summed; // `first` and `count` are rows of the result
+    bool is_signed;
+    int32_t zero;
+} cpu_byte_rows;
+
 typedef struct cpu_integer_kernels {
+    void (*rescale)(const cpu_byte_rows *rows, const cpu_requantise *output);
     // Widens the first byte of each pair into `even`, and the second into `odd`.
     void (*widen_bytes)(const uint8_t *source, uint16_t *even, uint16_t *odd, int64_t pairs);
     int32_t (*sum_bytes)(const uint8_t *bytes, int64_t count);

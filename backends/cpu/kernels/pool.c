@@ -2,6 +2,8 @@
 
 #include "cpu/vector/formats.h"
 #include "cpu/vector/more_functions.h"
+#include "cpu/vector/narrow.h"
+#include "cpu/vector/words.h"
 
 // The number of independent accumulators.
 #define WAYS 4
@@ -131,4 +133,44 @@ static void pool_unsigned_bytes(const cpu_pool_row *row) {
     pool_bytes(row, false);
 }
 
-const cpu_pool_kernels CPU_KERNELS(pool) = {pool_row, pool_signed_bytes, pool_unsigned_bytes};
+VEC_INLINE void sum_byte_columns(const cpu_pool_row *p, float *target, bool is_signed) {
+    for (int64_t x = 0; x < p->pixels; x++) {
+        const uint8_t *pixel = (const uint8_t *)p->source + x * p->source_stride;
+        for (int64_t c = 0; c < p->channels; c += VEC_LANES) {
+            const vec scale = vec_load(p->from.scale + c);
+            vec total = vec_zero();
+            for (int64_t i = 0; i < p->planes; i++) {
+                for (int64_t j = 0; j < p->rows; j++) {
+                    const uint8_t *at = pixel + i * p->plane_stride + j * p->row_stride + c;
+                    total += (vec_from_int(ivec_load_bytes(at, is_signed, p->channels - c)) - p->from.zero) * scale;
+                }
+            }
+            vec_store(target + x * p->channels + c, total); // any spare lanes are overwritten next
+        }
+    }
+}
+
+static void average_bytes(const cpu_pool_row *row) {
+    const cpu_pool_row p = *row;
+    float *buffer = p.buffer, *inside = buffer + p.before * p.channels;
+    pad(false, buffer, p.before * p.channels);
+    if (p.from.is_signed)
+        sum_byte_columns(&p, inside, true);
+    else
+        sum_byte_columns(&p, inside, false);
+    pad(false, inside + p.pixels * p.channels, p.after * p.channels);
+    const run_grid taps = {1, 0, p.kernel, p.dilation * p.channels};
+    const vec lowest = vec_splat(p.to.is_signed ? INT8_MIN : 0);
+    for (int64_t i = 0; i < p.outputs; i++) {
+        float *window = buffer + i * p.stride * p.channels; // no later window reads its first pixel
+        reduce_runs(false, window, taps, p.channels, p.divisor * p.divisors[i],
+                    p.to.scale ? window : (float *)p.target + i * p.target_stride);
+        for (int64_t c = 0; p.to.scale && c < p.channels; c += VEC_LANES) {
+            const vec x = vec_round(vec_load_upto(window + c, p.channels - c) / vec_load(p.to.scale + c)) + p.to.zero;
+            vec_store_bytes_upto((uint8_t *)p.target + i * p.target_stride + c,
+                                 vec_min(vec_max(x, lowest), lowest + UINT8_MAX), p.channels - c);
+        }
+    }
+}
+
+const cpu_pool_kernels CPU_KERNELS(pool) = {pool_row, pool_signed_bytes, pool_unsigned_bytes, average_bytes};

@@ -12,6 +12,13 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+// value = (byte - zero) * scale[channel]
+typedef struct cpu_byte_values {
+    const float *scale; // readable in whole vectors
+    float zero;
+    bool is_signed;
+} cpu_byte_values;
+
 // Part of one row of the result. An image in planes (NCHW) is pooled a plane at a time, with `channels` set to 1.
 typedef struct cpu_pool_row {
     bool is_max;
@@ -31,6 +38,9 @@ typedef struct cpu_pool_row {
     float divisor;
     const float *divisors;
 
+    // For averages of bytes: the source's values, and the result's. `to.scale` is NULL if the result is floats.
+    cpu_byte_values from, to;
+
     void *buffer; // room for the padded row, and a vector more
 } cpu_pool_row;
 
@@ -39,6 +49,8 @@ typedef struct cpu_pool_kernels {
     // These do max pooling only.
     void (*signed_bytes)(const cpu_pool_row *row);
     void (*unsigned_bytes)(const cpu_pool_row *row);
+    // For channels last. It rounds as DequantizeLinear, `floats` and QuantizeLinear would.
+    void (*average_bytes)(const cpu_pool_row *row);
 } cpu_pool_kernels;
 
 #endif

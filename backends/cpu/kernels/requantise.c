@@ -19,12 +19,16 @@ typedef struct pass {
     bool from_floats, to_floats;
     cpu_addend_place adds;
     bool addend_is_signed;
-    bool is_rare; // then small code matters more than speed, and cpu_rounded_sum may have an offset
+    bool is_rare;    // then small code matters more than speed, and cpu_rounded_sum may have an offset
+    bool multiplies; // from the sums on, with this activation and an inverted divisor
+    fr_activation_kind activation;
 } pass;
 
 // What the rows of a block share, read into locals, which stores of bytes cannot alias.
 typedef struct terms {
     vec scale[INTEGER_PANEL_VECTORS], bias[INTEGER_PANEL_VECTORS], other_scale[INTEGER_PANEL_VECTORS];
+    const float *inverse;
+    vec alpha, beta;
     byte_limits limits;
     cpu_rounded_sum sum;
     bool is_inverted;
@@ -82,9 +86,16 @@ VEC_INLINE void store_group(const terms *t, block b, pass how, int64_t first, in
     }
     if (rounds_twice) {
         EACH(i) x[i] = in_order(x[i] / t->sum.divisor);
-    } else if (how.from_floats) { // NaN gives the lowest
-        EACH(i) x[i] = vec_max(divided(t, x[i], i % vectors), vec_splat(-BEYOND_BYTES));
-        EACH(i) x[i] = vec_min(x[i], vec_splat(BEYOND_BYTES));
+    } else if (how.from_floats) {
+        EACH(i) x[i] = divided(t, x[i], i % vectors);
+    } else if (how.multiplies) {
+        EACH(i) x[i] = vec_activate(x[i], how.activation, t->alpha, t->beta);
+        EACH(i) x[i] = in_order(x[i] * vec_load(t->inverse + i % vectors * VEC_LANES));
+    }
+    if (!rounds_twice && (how.from_floats || how.multiplies)) {
+        // NaN gives the lowest. x86 converts it, and anything too negative, to the least integer.
+        EACH(i) x[i] = VEC_IS_X86 ? x[i] : vec_max(x[i], vec_splat(-BEYOND_BYTES));
+        EACH(i) x[i] = in_order(vec_min(vec_splat(BEYOND_BYTES), x[i]));
     }
     uint8_t *target = t->target + first * t->stride;
     if (how.to_floats) {
@@ -103,6 +114,9 @@ VEC_INLINE void store_group(const terms *t, block b, pass how, int64_t first, in
 VEC_INLINE void store_rows(const cpu_requantise *p, block b, pass how, uint8_t *target, int64_t stride, int vectors) {
     if (vectors > INTEGER_PANEL_VECTORS) return;
     terms t = {.limits = {.zero = p->range.zero, .flip = p->range.flip},
+               .inverse = how.multiplies ? p->divisor + b.column : NULL,
+               .alpha = vec_splat(p->epilogue.activation.alpha),
+               .beta = vec_splat(p->epilogue.activation.beta),
                .sum = p->rounded_sum,
                .is_inverted = p->is_inverted,
                .other_zero = p->addend.zero,
@@ -158,7 +172,7 @@ static __attribute__((noinline)) void store_floats(const cpu_requantise *p, cons
         apply_epilogue(&epilogue, target, stride, b->rows, b->columns);
 }
 
-// With an activation, the sums first become floats where they lie.
+// In general, the sums first become floats where they lie.
 static __attribute__((noinline)) void store_bytes_through_floats(const cpu_requantise *p, const block *b,
                                                                  uint8_t *target) {
     block whole_vectors = *b;
@@ -169,6 +183,21 @@ static __attribute__((noinline)) void store_bytes_through_floats(const cpu_requa
         store_pass(p, *b, (pass){true}, target, p->c_stride);
     else
         store_pass(p, *b, (pass){true, false, p->addend.place, p->addend.is_signed, true}, target, p->c_stride);
+}
+
+// The activations of common mobile networks take one pass.
+static __attribute__((noinline)) void store_bytes_with_divisor(const cpu_requantise *p, const block *b,
+                                                               uint8_t *target) {
+    const bool is_plain = p->is_inverted && !p->addend.place && !p->epilogue.residual;
+    const fr_activation_kind kind = p->epilogue.activation.kind;
+    if (is_plain && kind == FR_ACT_IDENTITY)
+        store_pass(p, *b, (pass){.multiplies = true, .activation = FR_ACT_IDENTITY}, target, p->c_stride);
+    else if (is_plain && kind == FR_ACT_HARD_SWISH)
+        store_pass(p, *b, (pass){.multiplies = true, .activation = FR_ACT_HARD_SWISH}, target, p->c_stride);
+    else if (is_plain && kind == FR_ACT_SWISH)
+        store_pass(p, *b, (pass){.multiplies = true, .activation = FR_ACT_SWISH}, target, p->c_stride);
+    else
+        store_bytes_through_floats(p, b, target);
 }
 
 static __attribute__((noinline)) void store_integers(const cpu_requantise *p, const block *b, float *target) {
@@ -191,7 +220,7 @@ void store_sums(const cpu_requantise *p, row_sums *sums, int64_t row, int64_t ro
     else if (p->result == CPU_OUT_FLOAT)
         store_floats(p, &b, (float *)p->c + at, p->c_stride);
     else if (p->divisor)
-        store_bytes_through_floats(p, &b, bytes);
+        store_bytes_with_divisor(p, &b, bytes);
     else if (p->addend.place == CPU_NO_ADDEND)
         store_pass(p, b, (pass){0}, bytes, p->c_stride);
     else if (p->addend.is_signed || p->rounded_sum.offset != 0)

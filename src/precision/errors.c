@@ -165,15 +165,16 @@ static void allow_for_clipping(double *errors, size_t count, size_t held_back) {
     for (size_t i = held_back; i < count && seen > 0 && unseen > seen; i++) errors[i] *= unseen / seen;
 }
 
-// Errors are taken to be log-normal. The fewer the samples, the less sure the median and the spread are. Errors that
-// fall into clusters far apart would give an absurd spread, so the margin over the largest has a limit.
+// Errors are roughly log-normal, with a longer tail: among 48 photographs, one can be four deviations out. The fewer
+// the samples, the less sure the median and the spread are too. Errors that fall into clusters far apart would give an
+// absurd spread, so the margin over the largest has a limit.
 double fr_budget_needed(double *errors, size_t count, size_t held_back) {
     double largest = 0, root = sqrt((double)count);
     for (size_t i = 0; i < count; i++) largest = fmax(largest, errors[i]);
     if (isinf(largest)) return largest;
     allow_for_clipping(errors, count, held_back);
-    double median = fr_quantile(errors, count, 0.5), limit = largest * (1 + 8 / root);
+    double median = fr_quantile(errors, count, 0.5), limit = largest * (1 + 5 / root);
     if (median == 0) return limit;
-    double unlikely = median * exp((3 + 4 / root) * upper_spread(errors, count));
+    double unlikely = median * exp((4 + 4 / root) * upper_spread(errors, count));
     return fmin(fmax(largest, unlikely / ALLOWANCE), limit);
 }

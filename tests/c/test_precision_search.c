@@ -45,7 +45,7 @@ static void the_fill_of_a_mask_hides_no_error(void **state) {
 static void the_margin_follows_the_spread_and_the_held_back_samples(void **state) {
     (void)state;
     double alike = BUDGET_FOR(2, 1, 1, 1, 1, 1, 1, 1, 1);
-    assert_true(alike >= 1 && alike < 1.2);
+    assert_true(alike >= 1 && alike < 1.3);
     assert_true(BUDGET_FOR(2, 0.5, 0.4, 0.2, 0.3, 0.4, 0.6, 0.8, 1) > 2);
     assert_true(BUDGET_FOR(2, 1, 1, 1, 1, 1, 1, 1, 1e-6) == alike);
     assert_true(BUDGET_FOR(2, 1, 1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1) == alike);

@@ -90,6 +90,15 @@ def test_one_sample_calibrates_with_a_warning(caplog):
     assert "calibrating from one sample" in caplog.text
 
 
+def test_a_calibration_that_ruins_the_held_back_samples_is_not_used(caplog):
+    """No one scale suits samples whose sizes go from 1 to 2^-24."""
+    samples = [{"x": feed["x"] * np.float32(2.0 ** -(i * 1.6))} for i, feed in enumerate(feeds(16))]
+    session = calibrated(samples)
+    assert not calibration(session)
+    assert "calibrated scales ruin" in caplog.text
+    assert max(error(session, MODEL, feed) for feed in samples) < 0.05
+
+
 def test_only_int8_is_calibrated_and_a_later_build_replaces_the_calibration():
     session = open_session(MODEL, precision="f16")
     assert session.build(feeds()) is None

@@ -35,7 +35,8 @@ typedef struct check {
     const fr_choices *layers;
     fr_precision precision;
     fr_sample_list samples;
-    fr_difference *differences;
+    fr_difference *differences; // room for each output's
+    double *errors;             // and for each sample's
 } check;
 
 typedef struct check_result {
@@ -58,6 +59,14 @@ static fr_status open_trial(const check *work, unsigned kinds, ferrule_session *
     return status;
 }
 
+// The mean without the worst quarter, so that a wild sample does not decide.
+static double typical_error(double *errors, size_t count) {
+    double bound = fr_quantile(errors, count, 0.75), sum = 0;
+    size_t kept = 0;
+    for (; kept < count && errors[kept] <= bound; kept++) sum += errors[kept];
+    return sum / (double)kept;
+}
+
 static fr_status measure(const check *work, unsigned kinds, check_result *result) {
     ferrule_session *trial = NULL;
     FR_TRY(open_trial(work, kinds, &trial));
@@ -71,10 +80,11 @@ static fr_status measure(const check *work, unsigned kinds, check_result *result
             if (work->differences[output].is_reshaped)
                 result->reshaped = work->harness->session->model->outputs.items[output].name;
         }
-        result->typical += fmin(error, 1) / (double)work->samples.count; // so that no one sample decides
+        work->errors[i] = error;
         result->largest = fmax(result->largest, error);
     }
     ferrule_session_release(trial);
+    if (!status) result->typical = typical_error(work->errors, work->samples.count);
     return status;
 }
 
@@ -137,6 +147,7 @@ fr_status fr_calibrate(fr_harness *harness, const fr_sample_list *samples, const
     fr_harness_begin_stage(harness, "checking the calibration", end);
     check work = {harness, result->ranges, layers, precision};
     FR_NEED(work.differences = fr_arena_alloc(&harness->arena, harness->output_count, sizeof *work.differences));
+    FR_NEED(work.errors = fr_arena_alloc(&harness->arena, samples->count, sizeof *work.errors));
     if (!fr_harness_random_node(harness)) FR_TRY(pick_comparable(&work, samples));
     return work.samples.count ? run_check(&work, result) : NULL;
 }

@@ -126,7 +126,8 @@ static fr_status run_bundle(life *l) {
 static life begin_life(const char *model) {
     life l = {model};
     assert_ok(ferrule_options_create(&l.options));
-    assert_ok(ferrule_options_set(l.options, "backends", "reference"));
+    // A bundle may have choices that round, which `reference` does not follow.
+    assert_ok(ferrule_options_set(l.options, "backends", strstr(model, ".ferrule") ? "cpu" : "reference"));
     assert_ok(open_model(&l));
     for (int which = 0; which < 2; which++)
         assert_ok(exercise(l.session, which ? 200 : 2, 0, false, &l.expected[which]));

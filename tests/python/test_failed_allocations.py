@@ -6,12 +6,13 @@ FERRULE_FAILING_GRAPHS=FIRST:END picks the seeds.
 import os
 import subprocess
 
+import conv_nets
 import onnx
 import pytest
 from decoders import FLOAT, Builder
 from padded_models import Net
 from random_graphs import random_graph
-from support import BUILD, make_model, random
+from support import BUILD, make_model, open_session, random
 from test_padding_scores import disentangled
 from test_skipping_proof import attention
 from test_skipping_proof import feed as padded_feed
@@ -26,10 +27,12 @@ def fail_each_allocation(model, feed, tmp_path):
         if array.dtype.kind != "f":
             model.graph.initializer.append(onnx.numpy_helper.from_array(array, port.name))
     onnx.save(model, tmp_path / "model.onnx")
+    fail_each_allocation_of_file(tmp_path / "model.onnx")
+
+
+def fail_each_allocation_of_file(path):
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=1", "FERRULE_CACHE_DIR": ""}
-    result = subprocess.run(
-        [BUILD / "test_failures", tmp_path / "model.onnx"], env=environment, capture_output=True, text=True
-    )
+    result = subprocess.run([BUILD / "test_failures", path], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -86,3 +89,20 @@ def test_each_allocation_of_skipping_rows_and_keeping_constants_may_fail(tmp_pat
     )
     b.Slice(y, [-1], [40], [2], to_names=["y"])
     fail_each_allocation(make_model(b.nodes, feed, "y z", b.weights, 23), feed, tmp_path)
+
+
+def test_each_allocation_of_quantising_may_fail(tmp_path):
+    net = conv_nets.Net(channels=2)
+    x = net.conv("x", 2)
+    x = net.add("Flatten", net.conv(net.concat(x, net.add("Add", x, net.conv(x, 2))), 8))
+    dense = net.add("MatMul", x, net.constant(random(32, 33)))
+    feed = net.feed(batch=1, size=2)
+    session = open_session(make_model(net.nodes, feed, dense, net.weights))
+    session.set_choices(
+        {
+            "layers": dict.fromkeys(net.convs, "int8") | {dense: "w4"},
+            "calibration": conv_nets.calibrate(net, net.feed(batch=64, size=2)),
+        }
+    )
+    session.save(tmp_path / "net.ferrule")
+    fail_each_allocation_of_file(tmp_path / "net.ferrule")

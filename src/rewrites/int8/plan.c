@@ -63,7 +63,8 @@ static bool pays(const planner *state, const fr_node *conv) {
     const fr_shape *filters = &conv->inputs[1]->shape;
     int64_t groups = ferrule_node_int(conv, "group", 1);
     if (groups == 1 || filters->dims[0] / groups >= LEAST_GROUP_FILTERS) return true;
-    return filters->dims[0] == groups && filters->dims[1] == 1 && state->facts[conv->inputs[0]->id].from_integers;
+    bool is_depthwise = filters->dims[0] == groups && filters->dims[1] == 1 && filters->rank <= 4;
+    return is_depthwise && state->facts[conv->inputs[0]->id].from_integers;
 }
 
 static fr_status plan_conv(planner *state, const fr_node *conv) {

@@ -28,11 +28,19 @@ static bool is_int8_faster(const cpu_target *target, const cpu_matrix_source *so
            source->N >= blocking->scaled.min_int8_columns;
 }
 
+static const fr_calibration *row_calibration(const fr_node *layer, int64_t K) {
+    const fr_calibration *calibration = layer->inputs[0]->calibration;
+    const bool is_transposed = fr_node_is(layer, OP_Gemm) && ferrule_node_int(layer, "transA", 0);
+    if (!calibration || calibration->channels != K || is_transposed) return NULL;
+    return calibration->axis == -1 || calibration->axis == layer->inputs[0]->shape.rank - 1 ? calibration : NULL;
+}
+
 fr_status fr_cpu_pack_scaled_layer(cpu_lowering *lowering, const fr_node *layer, const cpu_matrix_source *source,
                                    int64_t rows, cpu_scaled_matrix *matrix) {
     if (cpu_precision_of(lowering, layer) == FR_PRECISION_INT8 &&
         (layer->choice.is_forced || is_int8_faster(lowering->target, source))) {
         *matrix = fr_cpu_int8_layout(lowering->target, 1, source->K, source->N);
+        matrix->calibration = row_calibration(layer, source->K);
         FR_TRY(fr_cpu_pack_scaled_weight(lowering, source, matrix));
         if (matrix->words.panels) return NULL;
     }

@@ -14,6 +14,8 @@ typedef struct cpu_scaled_matrix {
     const uint8_t *meets_zeros, *element_meets_zeros;
     const cpu_scaled_outlier *outliers; // in the order of their columns
     int64_t outlier_count;
+    // Or NULL. If it is set before a rotated matrix is packed, balancing also evens out these typical sizes of a run.
+    const fr_calibration *calibration;
 } cpu_scaled_matrix;
 
 // ---- Packing ----

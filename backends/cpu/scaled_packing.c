@@ -13,6 +13,8 @@
 #define MIN_DENSITY (1 / 3.0f)
 // No factor is smaller than this, so that balancing rarely makes an element of A subnormal.
 #define MIN_FACTOR 0x1p-40f
+// With a calibration, each term of a block counts as this share of the mean term larger than it was.
+#define LEAST_TERM 0.3
 
 cpu_scaled_matrix fr_cpu_scaled_layout(const cpu_target *target, unsigned types, const cpu_scaled_format *format,
                                        int64_t runs, int64_t run_length, int64_t N) {
@@ -102,29 +104,56 @@ void fr_cpu_measure_part(const cpu_scaled_packing *job, const cpu_matrix_part *p
     }
 }
 
-// The factors are powers of the square root of 2, up to 1 in each block, so that balancing cannot make A overflow. A
-// row that seems to be all zeros gets the mean size of its block.
-void fr_cpu_set_factors(const cpu_scaled_packing *job, int64_t first, int64_t count) {
-    for (int64_t end = first + count; first < end; first += job->layout->format->block) {
-        const int64_t length = fr_min(job->layout->format->block, end - first);
-        float *roots = job->roots + first, *counts = job->counts + first, largest = 0, total = 0, found = 0,
-              nonzero = 0;
-        for (int64_t k = 0; k < length; k++) {
-            if (counts[k] == 0) continue;
-            roots[k] /= counts[k];
-            largest = fmaxf(largest, roots[k]);
-            total += roots[k];
-            nonzero += counts[k];
-            found++;
-        }
-        if (nonzero < MIN_DENSITY * found * (float)samples_in_row(job)) job->form.header->is_unsuited = true;
-        for (int64_t k = 0; k < length; k++) {
-            float share = (counts[k] > 0 ? roots[k] : total / found) / largest;
-            float factor = share > 0 ? fmaxf(exp2f(roundf(4 * log2f(share)) / 2), MIN_FACTOR) : 1;
-            job->form.factors[first + k] = factor;
-            job->inverses[first + k] = 1 / factor;
-        }
+// The error of a rotated block follows the norms of both operands. It is least if each element of A and its row of B
+// are of equal size, so where A's sizes are known, `sizes` is divided by the root of each term's typical size. Terms
+// that were small in the samples count as larger, which bounds the harm when other inputs differ.
+static void share_with_inputs(float *sizes, const float *rms, int64_t length) {
+    double mean = 0;
+    for (int64_t k = 0; k < length; k++) mean += (double)sizes[k] * rms[k] / (double)length;
+    if (!(mean > 0) || isinf(mean)) return;
+    for (int64_t k = 0; k < length; k++) sizes[k] /= (float)sqrt(fabs((double)sizes[k] * rms[k] / mean) + LEAST_TERM);
+}
+
+// Arbitrary signs for a rotated block. Without them, one with a large mean would become a single large element.
+static float sign_of_element(int64_t k) {
+    static const uint16_t bits[] = {0x0dbe, 0xcc40, 0xbed0, 0xb942, 0x2c2d, 0x218c, 0x1645, 0x19e0};
+    return bits[k / 16 % FR_COUNT_OF(bits)] >> k % 16 & 1 ? -1 : 1;
+}
+
+// The factors are powers of the square root of 2, or of its fourth root where the block is rotated. They go up to 1 in
+// each block, so that balancing cannot make A overflow. A row that seems to be all zeros gets its block's mean size.
+static void set_block_factors(const cpu_scaled_packing *job, int64_t first, int64_t length) {
+    const cpu_scaled_matrix *layout = job->layout;
+    float *roots = job->roots + first, *counts = job->counts + first, largest = 0, total = 0, found = 0, nonzero = 0;
+    for (int64_t k = 0; k < length; k++) {
+        if (counts[k] == 0) continue;
+        roots[k] /= counts[k];
+        largest = fmaxf(largest, roots[k]);
+        total += roots[k];
+        nonzero += counts[k];
+        found++;
     }
+    if (nonzero < MIN_DENSITY * found * (float)samples_in_row(job)) job->form.header->is_unsuited = true;
+    float sizes[CPU_MAX_SCALED_BLOCK], most = 0;
+    for (int64_t k = 0; k < length; k++) {
+        float share = (counts[k] > 0 ? roots[k] : total / found) / largest;
+        sizes[k] = share > 0 ? fmaxf(share * share, MIN_FACTOR) : 1;
+    }
+    if (layout->calibration) share_with_inputs(sizes, layout->calibration->rms + first, length);
+    for (int64_t k = 0; k < length; k++) most = fmaxf(most, sizes[k]);
+    const float steps = layout->format->is_rotated ? 4 : 2;
+    for (int64_t k = 0; k < length; k++) {
+        float factor = exp2f(roundf(steps * log2f(sizes[k] / most)) / steps);
+        if (layout->format->is_rotated) factor *= sign_of_element(k);
+        job->form.factors[first + k] = factor;
+        job->inverses[first + k] = 1 / factor;
+    }
+}
+
+void fr_cpu_set_factors(const cpu_scaled_packing *job, int64_t first, int64_t count) {
+    const int64_t block = job->layout->format->block;
+    for (int64_t end = first + count; first < end; first += block)
+        set_block_factors(job, first, fr_min(block, end - first));
 }
 
 // `values` has a vector for each of `length` rows from `first` on.

@@ -102,8 +102,9 @@ static fr_status fill_suits(const void *context, void *suits) {
 fr_status fr_cpu_pack_scaled_weight(cpu_lowering *lowering, const cpu_matrix_source *source,
                                     cpu_scaled_matrix *matrix) {
     if (source->K > INT32_MAX || source->N > INT32_MAX) return NULL; // an outlier's place has 32 bits
-    const fr_key key =
+    fr_key key =
         fr_key_int(fr_cpu_matrix_recipe("scaled panels", matrix->format->depth, source), matrix->format->block);
+    if (matrix->calibration) key = fr_key_join(key, matrix->calibration->key);
     const void *suits, *form = NULL;
     const weight_form wanted = {lowering, matrix, source, key, &(bool){0}, &form};
     FR_TRY(fr_cpu_prepare(lowering, source->weight, fr_key_string(key, "suits"), 1, fill_suits, &wanted, &suits));

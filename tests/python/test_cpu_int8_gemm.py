@@ -134,6 +134,24 @@ def test_values_that_are_not_finite_reach_only_their_own_results(kernel):
     np.testing.assert_array_equal(np.delete(got, spoiled, 0), np.delete(multiply(A, b, **kernel), spoiled, 0))
 
 
+def test_a_calibration_lowers_the_error_and_a_wrong_one_does_bounded_harm():
+    a = scaled(A, FEW, 30)
+    session = open_session(product(a, B), require_full=True)
+    layers = dict.fromkeys(session.choices()["layers"], {"precision": "int8", "forced": True})
+
+    def error_with(rms):
+        sizes = {"lowest": (-4 * rms).tolist(), "highest": (4 * rms).tolist(), "mean": [0] * K, "rms": rms.tolist()}
+        session.set_choices({"layers": layers, "calibration": [{"value": "a", "axis": -1, **sizes}]})
+        return np.linalg.norm(session.run(None, {"a": a})[0] - a @ B) / np.linalg.norm(a @ B)
+
+    true_sizes = np.sqrt(np.mean(a**2, axis=0))
+    plain = error_with(np.zeros(K))
+    assert plain < NOISE
+    assert error_with(true_sizes) < 0.6 * plain
+    assert error_with(1 / true_sizes) < 2 * plain
+    assert error_with(powers(K, span=8)) < 4 * plain
+
+
 @pytest.mark.parametrize("value", [np.inf, np.nan, 1e35])
 def test_weights_that_do_not_suit_stay_float32(value):
     model = product(A, scaled(B, (399, 135), value))

@@ -164,7 +164,7 @@ static void read_column(const uint32_t *block, int64_t width, int64_t column, in
 }
 
 const cpu_scaled_kernels CPU_KERNELS(scaled) = {{2, INT16_BLOCK, 2, scale_int16_rows, round_columns},
-                                                {4, INT8_BLOCK, INT8_HALF, scale_int8_rows, round_int8_columns},
+                                                {4, INT8_BLOCK, INT8_HALF, scale_int8_rows, round_int8_columns, true},
                                                 add_roots,
                                                 sum_roots,
                                                 multiply_vectors,

@@ -98,6 +98,7 @@ typedef struct cpu_scaled_format {
     int padding; // a run is padded to a multiple of this many
     void (*scale_rows)(const cpu_scaling *scaling);
     unsigned (*round_columns)(const cpu_column_block *block); // returns a set of cpu_column_findings
+    bool is_rotated;                                          // see scaled_int8.h
 } cpu_scaled_format;
 
 typedef struct cpu_scaled_kernels {

@@ -1,10 +1,11 @@
 // The int8 format of the block-scaled GEMM (see scaled.h).
 //
 // Eight bits are too few for a block in which one element is much larger than the rest, as in every row of a trained
-// transformer. So each block of both operands is first *rotated*: its elements get fixed signs, and then go through a
-// Walsh-Hadamard transform. That keeps the dot product, apart from a factor of the block's length, and leaves elements
-// that are about normally distributed. The error of a sum is then about 1.2% of the product of the two blocks' norms,
-// over the root of their length, whatever the blocks hold. A short last block is padded with zeros to 64 or 128.
+// transformer. So each block of both operands is first *rotated*: balancing gives its elements fixed signs, and they
+// then go through a Walsh-Hadamard transform. That keeps the dot product, apart from a factor of the block's length,
+// and leaves elements that are about normally distributed. The error of a sum is then about 1.2% of the product of the
+// two blocks' norms, over the root of their length, whatever the blocks hold. A short last block is padded with zeros
+// to 64 or 128.
 //
 // The scales leave room for processors that add bytes' products in 16 bits, so that every kernel gets exact sums:
 //   - Two neighbouring weights add up to at most 128, so vpmaddubsw does not saturate.
@@ -30,14 +31,6 @@ enum {
 #define MAX_PAIR_SUM 126.9f
 #define MAX_SET_OF_A 203.0f
 #define MAX_SET_OF_B 158.0f
-
-// The signs are arbitrary. Without them, a block with a large mean would be rotated into one large element.
-#define SIGN_1(bits) ((uint32_t)((bits)&1) << 31)
-#define SIGN_4(bits) SIGN_1(bits), SIGN_1((bits) >> 1), SIGN_1((bits) >> 2), SIGN_1((bits) >> 3)
-#define SIGN_16(bits) SIGN_4(bits), SIGN_4((bits) >> 4), SIGN_4((bits) >> 8), SIGN_4((bits) >> 12)
-static _Alignas(64) const uint32_t int8_signs[INT8_BLOCK] = {SIGN_16(0x0dbe), SIGN_16(0xcc40), SIGN_16(0xbed0),
-                                                             SIGN_16(0xb942), SIGN_16(0x2c2d), SIGN_16(0x218c),
-                                                             SIGN_16(0x1645), SIGN_16(0x19e0)};
 
 // Word i of a block holds the four rotated elements from 4 * int8_word_source(i) on. That is the order in which x86
 // narrows vectors to bytes.

@@ -9,10 +9,6 @@
 // The largest rotated weight counts as at least this, which keeps its scale a normal number.
 #define MIN_LARGEST 1e-32f
 
-VEC_INLINE vec with_fixed_sign(vec x, int64_t k) {
-    return (vec)((uvec)x ^ int8_signs[k]);
-}
-
 // The three stages of a Walsh-Hadamard transform that combine vectors 1, 2 and 4 times `distance` apart.
 VEC_INLINE void transform_eight(vec *x, int distance) {
     vec y[8];
@@ -64,7 +60,7 @@ unsigned round_int8_columns(const cpu_column_block *block) {
     const int64_t length = int8_padded_length(block->length), width = block->width;
     vec x[INT8_BLOCK], total = vec_zero(), smallest = vec_splat(1);
     for (int64_t k = 0; k < block->length; k++) {
-        x[k] = with_fixed_sign(vec_load(block->values + k * VEC_LANES), k);
+        x[k] = vec_load(block->values + k * VEC_LANES);
         total += vec_abs(x[k]);
         smallest = vec_min(smallest, vec_abs(x[k]));
     }
@@ -107,7 +103,7 @@ void add_int8_remainder(cpu_block_header header, int64_t length, const uint32_t 
         transform(x, padded);
         for (int64_t k = 0; k < length; k++) {
             if (header.remainder[k] == 0) continue;
-            const vec weights = vec_select(vec_less(vec_abs(x[k]), noise), faint, with_fixed_sign(x[k], k));
+            const vec weights = vec_select(vec_less(vec_abs(x[k]), noise), faint, x[k]);
             sum = vec_fma(weights * (vec)uvec_load(b + n), vec_splat(header.remainder[k]), sum);
         }
         vec_store(sums + n, sum);

@@ -18,7 +18,6 @@ enum {
     BLOCKS_AT_ONCE = VEC_LANES == 16 ? 2 : 1,
     HALVES_AT_ONCE = VEC_LANES == 16 ? 4 : 1,
     MAX_VECTORS = BLOCKS_AT_ONCE * BLOCK_VECTORS,
-    PREFETCH_FLOATS = 1024,
 };
 
 // Lane i of the result is lane i ^ distance.
@@ -90,10 +89,9 @@ VEC_INLINE block_sizes store_half(const vec *x, vec *rotated) {
     return sizes;
 }
 
-VEC_INLINE vec load_signed(const row_block *b, int i, int64_t length) {
-    if (i % LINE_VECTORS == 0)
-        vec_prefetch_l1((uintptr_t)b->source + (i * VEC_LANES + PREFETCH_FLOATS) * sizeof(float));
-    return (vec)((uvec)load_balanced(b, i * VEC_LANES, length) ^ uvec_load(int8_signs + i * VEC_LANES));
+VEC_INLINE vec load_vector(const row_block *b, int i, int64_t length) {
+    if (i % LINE_VECTORS == 0) vec_prefetch_l1(b->ahead + i * sizeof(vec));
+    return load_balanced(b, i * VEC_LANES, length);
 }
 
 // Rotates `count` blocks of this length. Several must each have two halves.
@@ -103,9 +101,9 @@ VEC_INLINE void rotate(const row_block *blocks, int count, int64_t length, int h
     VEC_FOR (i, BLOCKS_AT_ONCE, count) {
         VEC_FOR (j, HALF_VECTORS, HALF_VECTORS) {
             vec *first = &x[i * BLOCK_VECTORS + j];
-            *first = load_signed(&blocks[i], j, length);
+            *first = load_vector(&blocks[i], j, length);
             if (halves == 1) continue;
-            first[HALF_VECTORS] = load_signed(&blocks[i], HALF_VECTORS + j, length);
+            first[HALF_VECTORS] = load_vector(&blocks[i], HALF_VECTORS + j, length);
             butterfly(first, first + HALF_VECTORS);
         }
     }

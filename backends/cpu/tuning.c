@@ -20,7 +20,7 @@ static const cpu_blocking zen = {
     .attention = {.few_rows = 12, .few_packed_rows = 4, .min_panel_rows = 48, .min_int16_rows = 40, .min_int16_keys = 40,
                   .tasks_per_thread = 8, .read_cost = 32,
                   .panel_cost = 2000},
-    .integer = {.rows = 132, .widen_from_rows = 6, .widen_from_columns = 64,
+    .integer = {.rows = 204, .widen_from_rows = 6, .widen_from_columns = 64,
                 .vectors_per_outlier = 3, .quad_outlier_parts = 3, .overhead_words = 16,
                 .rescaled_rows = 48, .depthwise_rows = 28, .depthwise_bytes = 16 << 10},
     .integer_winograd = {.tiles = 30, .resident_tiles = 12, .transform_cost = 5, .weight_cost = 0.55},

@@ -84,15 +84,21 @@ static const cpu_microkernel *choose_panel(const integer_step *step, const cpu_c
     return safe ? layout->kernel : step->kernel;
 }
 
-// The weights that the thread which multiplies this item will probably need next.
-static const void *weights_after(const integer_step *step, const cpu_context *context, int64_t item) {
+// Has `gemm` prefetch the weights that the thread which multiplies this item will probably need next.
+static void choose_prefetch(const integer_step *step, const cpu_context *context, int64_t item,
+                            cpu_integer_gemm *gemm) {
     const int64_t across = step->group_count * step->panels;
     const int64_t count = fr_ceil_div(step->gemm.M, step->block_rows) * across;
     const cpu_next_task next = fr_cpu_next_task(item, count, (int)fr_min(context->threads, count));
     const int64_t part = next.task % across;
-    if (next.in_next_loop && step->next_weights.weights)
-        return (const char *)step->next_weights.weights + step->next_weights.bytes * part / across;
-    return panel_bytes(&step->groups[part / step->panels].layout, part % step->panels);
+    const cpu_matrix *layout = &step->groups[part / step->panels].layout;
+    gemm->prefetch = panel_bytes(layout, part % step->panels);
+    gemm->prefetch_bytes = layout->K * layout->panel_width * CPU_WORD_BYTES;
+    if (!next.in_next_loop || !step->next_weights.weights) return;
+    // The next step's panels are of an unknown size.
+    const int64_t skipped = step->next_weights.bytes * part / across;
+    gemm->prefetch = (const char *)step->next_weights.weights + skipped;
+    gemm->prefetch_bytes = fr_min(step->next_weights.bytes - skipped, context->target->processor.l2_bytes / 4);
 }
 
 // An item is one panel for one block of rows.
@@ -111,7 +117,7 @@ static void multiply_blocks(const void *params, const cpu_context *context, int6
             gemm.M = fr_min(step->block_rows, step->gemm.M - gemm.row);
             fr_cpu_locate_rows(&step->rows, gemm.row, gemm.M, offsets);
         }
-        gemm.prefetch = weights_after(step, context, i);
+        choose_prefetch(step, context, i, &gemm);
         choose_panel(step, context, i % across / step->panels, i % step->panels, &gemm)->integer_gemm(&gemm);
     }
 }

@@ -87,7 +87,7 @@ VEC_INLINE void accumulate(const cpu_integer_gemm *p, panel_terms *terms, tile_s
     do {
         int64_t k = p->run_offsets[run] + (how == ODD_BYTES ? p->odd_plane : 0), end = k + p->words * CPU_WORD_BYTES;
         do {
-            if (how != ODD_BYTES) vec_prefetch(prefetch);
+            if (how != ODD_BYTES) prefetch_weights(prefetch);
             if (how == EVEN_BYTES || how == ODD_BYTES)
                 add_plane_words(sums, a, k, b, rows, vectors, how == ODD_BYTES);
             else if (how == SAFE_QUADS)
@@ -158,9 +158,13 @@ typedef tile_fn *const tile_table[CPU_MAX_PANEL_VECTORS][4];
 
 VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, tile_table tiles, int most, uint32_t a_offset) {
     const int vectors = (int)fr_ceil_div(p->N, VEC_LANES);
+    prefetch_terms(p->output, p->column);
+    prefetch_columns(p->column_sums, p->N); // the next panel's
+    prefetch_columns(p->int_bias, p->N);
     panel_terms terms;
     terms.prefetch = (uintptr_t)p->prefetch;
-    terms.prefetch_step = fr_min(LINE_BYTES, fr_ceil_div(vectors * (int64_t)sizeof(uvec), fr_ceil_div(p->M, most)));
+    terms.prefetch_step =
+        fr_min(LINE_BYTES, fr_ceil_div(p->prefetch_bytes, fr_ceil_div(p->M, most) * p->runs * p->words));
     for (int v = 0; v < vectors; v++) {
         terms.initial[v] = uvec_load(p->column_sums + v * VEC_LANES) * (a_offset - (uint32_t)p->a_zero);
         if (p->int_bias) terms.initial[v] += uvec_load(p->int_bias + v * VEC_LANES);

@@ -44,7 +44,8 @@ typedef struct cpu_integer_gemm {
     const int64_t *row_offsets, *run_offsets; // as in cpu_gemm, but never NULL
     int64_t runs, words;                      // a run's last word may read past its end, where the panel has zeros
     const int8_t *b;
-    const void *prefetch; // the next panel, which has the same size
+    const void *prefetch; // the next panel
+    int64_t prefetch_bytes;
     // For CPU_U8_S8_SAFE_PAIRS: the panel's outliers, sorted by vector, and the number in each vector.
     const cpu_outlier *outliers;
     int32_t outlier_counts[CPU_MAX_PANEL_VECTORS];

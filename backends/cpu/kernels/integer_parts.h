@@ -16,6 +16,31 @@ typedef uvec row_sums[INTEGER_PANEL_VECTORS];
 #define store_sums CPU_KERNELS(store_sums)
 void store_sums(const cpu_requantise *p, row_sums *sums, int64_t row, int64_t rows, int64_t column, int64_t columns);
 
+VEC_INLINE void prefetch_weights(uintptr_t address) {
+    if (PREFETCH_TO_L1)
+        vec_prefetch_l1(address);
+    else
+        vec_prefetch(address);
+}
+
+// Prefetches the entries of an array of 32-bit values, which may be NULL, for the columns of one panel.
+VEC_INLINE void prefetch_columns(const void *array, int64_t column) {
+    for (int n = 0; array && n <= PANEL_WIDTH; n += LINE_FLOATS)
+        vec_prefetch_l1((uintptr_t)array + (column + n) * sizeof(float));
+}
+
+// Prefetches what store_sums reads for each column of a panel, which is cold after a whole network's weights.
+VEC_INLINE void prefetch_terms(const cpu_requantise *p, int64_t column) {
+    prefetch_columns(p->scale, column);
+    prefetch_columns(p->bias, column);
+    prefetch_columns(p->addend.scale, column);
+    prefetch_columns(p->divisor, column);
+    for (int n = 0; p->range.lowest && n <= PANEL_WIDTH; n += PANEL_WIDTH) {
+        vec_prefetch_l1((uintptr_t)p->range.lowest + column + n);
+        vec_prefetch_l1((uintptr_t)p->range.highest + column + n);
+    }
+}
+
 // The height of the next tile, when `left` rows remain. The last few tiles are a little lower than `most`, because a
 // single very low one would wait for its loads.
 VEC_INLINE int next_tile_rows(int64_t left, int most) {

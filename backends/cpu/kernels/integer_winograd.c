@@ -100,8 +100,8 @@ VEC_INLINE void multiply_tile(product *p, int used, int rows, int vectors, bool 
     }
     int64_t k = 0;
     do {
-        vec_prefetch(p->prefetch += p->prefetch_step);
-        if (vectors * sizeof(uvec) > LINE_BYTES) vec_prefetch(p->prefetch += p->prefetch_step);
+        prefetch_weights(p->prefetch += p->prefetch_step);
+        if (vectors * sizeof(uvec) > LINE_BYTES) prefetch_weights(p->prefetch += p->prefetch_step);
         row_sums weights;
         VEC_FOR (v, INTEGER_PANEL_VECTORS, vectors) weights[v] = uvec_load(b + v * SHORT_LANES);
         VEC_FOR (r, INTEGER_TILE_ROWS, rows) {
@@ -207,6 +207,7 @@ VEC_INLINE void multiply_as(const cpu_byte_tiles *tiles, const cpu_byte_filters 
 }
 
 static void multiply(const cpu_byte_tiles *tiles, const cpu_byte_filters *filters) {
+    prefetch_terms(tiles->output, filters->column);
     if (VEC_IS_X86 && tiles->has_dot)
         multiply_as(tiles, filters, true);
     else

@@ -12,6 +12,7 @@ enum cpu_feature {
     CPU_HAS_NEON = 1 << 3,
     CPU_HAS_AVX_VNNI = 1 << 4, // the same instructions on AVX2's vectors
     CPU_HAS_NEON_DOT = 1 << 5,
+    CPU_HAS_AVX512_BF16 = 1 << 6,
 };
 typedef uint32_t cpu_features;
 

@@ -32,6 +32,7 @@ static void detect_host(void) {
     unsigned more_features = 0;
     __get_cpuid_count(7, 1, &more_features, &unused[0], &unused[1], &unused[2]);
     if (avx2 && more_features & bit_AVXVNNI) host.features |= CPU_HAS_AVX_VNNI;
+    if (avx512 && more_features & bit_AVX512BF16) host.features |= CPU_HAS_AVX512_BF16;
     __cpuid(1, signature, unused[0], unused[1], unused[2]);
     int base_family = signature >> 8 & 0xf, extended_family = signature >> 20 & 0xff;
     if (__builtin_cpu_is("amd")) host.amd_family = base_family + extended_family;

@@ -68,11 +68,13 @@ typedef struct cpu_blocking {
         int64_t few_packed_rows;  // the same where the keys are a short text's or a sequence's live tokens, and so are
                                   // in the cache
         int64_t min_panel_rows;   // rows are not cut into smaller blocks than this, to share them among threads
-        int64_t min_int16_rows;   // a task needs this many rows to pay for rounding its keys and values to int16,
-        int64_t min_int16_keys;   // and this many keys to pay for rounding its queries
         int64_t tasks_per_thread; // with fewer blocks of rows than this, their keys may be cut into parts
         int64_t read_cost;        // of fetching one element of the cache
         int64_t panel_cost;       // of starting and finishing a task that takes panels, in the units of fr_cpu_parallel
+        // int16 is faster than float32, or than bfloat16, where a task's rows times its keys is over this many times
+        // their sum.
+        int64_t int16_overhead, int16_overhead_beside_bf16;
+        int64_t min_bf16_rows;
     } attention;
     struct {
         int64_t rows;                                // in a block

@@ -8,6 +8,9 @@ from rounding_support import KERNELS, each_kernel, force, to_bits
 from support import CPU_ISAS, make_model, node, open_session, relative_error
 
 LOWEST = np.finfo(np.float32).min
+LIMITS = {"f16": 3e-4, "bf16": 5e-3}  # on the error with normal operands
+MARGINS = {"f16": 1, "bf16": 1.4}  # over NumPy's error, which in bfloat16 is another draw of the same
+each_precision = pytest.mark.parametrize("precision", LIMITS)
 NODES = [
     node("Transpose", "k", "kt", perm=[0, 1, 3, 2]),
     node("MatMul", "q kt", "s", name="scores"),
@@ -129,7 +132,8 @@ def test_f16_is_as_accurate_as_float16_operands(case):
 
 
 @each_kernel
-def test_sizes(kernel):
+@each_precision
+def test_sizes(kernel, precision):
     rng = np.random.default_rng(0)
     for rows, keys, size, width in [
         (1, 40, 9, 33),
@@ -141,9 +145,37 @@ def test_sizes(kernel):
         (20, 40, 520, 16),
     ]:
         feed = normal_feed(rng, rows, keys, size, width)
-        got = run(feed, kernel, threads=2)
-        assert_as_good_as_float16(got, feed)
-        assert relative_error(got, attend(feed)) > 1e-5  # it was rounded
+        exact = attend(feed)
+        error = relative_error(run(feed, kernel, precision, threads=2), exact)
+        assert error <= relative_error(attend(feed, 11 if precision == "f16" else 8), exact) * MARGINS[precision]
+        assert (error > LIMITS[precision] / 30) == (size <= 512)  # longer keys stay float32
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_bf16_is_as_accurate_as_bfloat16_operands(case):
+    """It is also the roughest method under int8, whether or not the processor has its instructions."""
+    rng = np.random.default_rng(list(case.encode()))
+    feed = normal_feed(rng)
+    CASES[case](feed, rng)
+    exact = attend(feed)
+    limit = relative_error(attend(feed, 8), exact) * MARGINS["bf16"]
+    for isa in CPU_ISAS:
+        error = relative_error(run(feed, {"cpu_isa": isa}, "int8"), exact)
+        assert error <= limit
+        assert error > limit / 4 or case == "huge values"  # their sums overflow, and are computed again in float32
+
+
+@pytest.mark.parametrize("precision", ["f16", "bf16", "int8"])
+@pytest.mark.parametrize("length", [8, 100, 500])
+@each_kernel
+def test_the_option_is_at_least_as_precise_as_the_trace_says(kernel, length, precision):
+    feed = normal_feed(np.random.default_rng(5), length, length, 16, 16)
+    session = open_session(make_model(NODES, feed, "y"), precision=precision, **kernel)
+    (used,) = [step.get("precision") for step in session.trace(feed) if step["kind"] == "attention"]
+    assert relative_error(session.run(None, feed)[0], attend(feed)) < LIMITS.get(used, 1e-6)
+    assert used != "bf16" or precision != "f16"
+    if kernel["cpu_isa"] == "avx2":
+        assert (used == "f16") == (length > 8)
 
 
 @each_kernel
@@ -157,29 +189,33 @@ def test_sums_cannot_overflow(kernel):
 
 @each_kernel
 @pytest.mark.parametrize("low", [-np.inf, LOWEST])
-def test_a_masked_key_does_what_it_does_in_float32(kernel, low):
+@each_precision
+def test_a_masked_key_does_what_it_does_in_float32(kernel, low, precision):
     rng = np.random.default_rng(1)
     feed = normal_feed(rng, 40, 90, 16, 16)
     feed["mask"][:20, 50] = feed["mask"][7] = low
     model = make_model(NODES, feed, "y")
-    exact, rounded = open_session(model, **kernel), force(open_session(model, **kernel), "f16")
+    exact, rounded = open_session(model, **kernel), force(open_session(model, **kernel), precision)
     for name, index in [("k", 3), ("k", ...), ("v", 3), ("v", ...)]:
-        for strange in [1e4, 1e8, 1e30, np.inf, np.nan]:
+        for strange in [1e4, 1e8, 1e30, -LOWEST, np.inf, np.nan]:
             changed = feed | {name: feed[name].copy()}
             changed[name][0, 0, 50, index] = strange
+            if strange == -LOWEST and (name, index) != ("k", 3):
+                continue  # whether those overflow depends on the order of a sum
             got, expected = (session.run(None, changed)[0] for session in (rounded, exact))
             assert np.array_equal(np.isfinite(got), np.isfinite(expected))
             unrelated = np.r_[:7, 8:20]
-            assert relative_error(got[0, 0, unrelated], expected[0, 0, unrelated]) < 3e-4, (name, strange)
-            assert relative_error(got[0, 1], expected[0, 1]) < 3e-4
+            assert relative_error(got[0, 0, unrelated], expected[0, 0, unrelated]) < LIMITS[precision], (name, strange)
+            assert relative_error(got[0, 1], expected[0, 1]) < LIMITS[precision]
 
 
 @each_kernel
 @pytest.mark.parametrize("strange", [1e30, np.inf, np.nan])
-def test_a_strange_query_or_bias_spoils_only_its_row(kernel, strange):
+@each_precision
+def test_a_strange_query_or_bias_spoils_only_its_row(kernel, strange, precision):
     feed = normal_feed(np.random.default_rng(2), 40, 90, 16, 16)
     feed["q"][0, 0, 3, 2] = feed["mask"][30, 8] = strange
-    assert relative_error(run(feed, kernel), attend(feed)) < 3e-4
+    assert relative_error(run(feed, kernel, precision), attend(feed)) < LIMITS[precision]
 
 
 @pytest.mark.parametrize("case", ["normal", "peaked weights", "huge scores", "sparse keys", "unequal values", "causal"])

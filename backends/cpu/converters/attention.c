@@ -98,7 +98,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     if (y->shape.rank == 3) result.strides[2] = result.strides[1], result.strides[1] = z.value_size;
 
     made.plan = (cpu_attention_plan){z.batch * z.key_heads, z.queries * (z.heads / z.key_heads), z.size, z.value_size};
-    made.plan.choice = fr_cpu_choose_attention(lowering, node->choice, made.plan.rows);
+    made.plan.choice = fr_cpu_choose_attention(lowering, node->choice, made.plan.rows, z.size, NULL);
     double width = (double)z.batch * (double)(z.size + z.value_size);
     double bytes = 4 * width * ((double)z.heads * (double)z.queries + (double)z.key_heads * (double)z.present);
     cpu_attention_step *step =

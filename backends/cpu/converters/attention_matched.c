@@ -84,7 +84,7 @@ static fr_status lower_attention(cpu_lowering *lowering, const fr_node *last, co
             heads = fr_shape_span(out, 0, out->rank - 2);
     double per_token = (double)heads * (double)(size + width);
     const fr_layer_choice layer = fr_stricter_choice(last->choice, attention->scores->producer->choice);
-    const cpu_attention_choice choice = fr_cpu_choose_scored_attention(lowering, layer, rows, scoring);
+    const cpu_attention_choice choice = fr_cpu_choose_attention(lowering, layer, rows, size, scoring);
     matched_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){last, "attention", run, sizeof *step,
                                                                     2 * per_token * (double)rows * (double)key_count,
                                                                     4 * per_token * (double)(rows + key_count),

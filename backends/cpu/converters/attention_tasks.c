@@ -6,36 +6,56 @@ typedef struct thread_notes {
     cpu_key_survey survey;
 } thread_notes;
 
-cpu_attention_choice fr_cpu_choose_attention(const cpu_lowering *lowering, fr_layer_choice layer, int64_t rows) {
-    const cpu_processor *processor = &lowering->target->processor;
+// ---- Choosing a method ----
+
+static cpu_attention_method int16_method(const cpu_target *target, bool is_forced) {
+    const cpu_features features = target->processor.features;
+    const bool is_wide = features & CPU_HAS_AVX512;
+    if (features & (is_wide ? CPU_HAS_AVX512_VNNI : CPU_HAS_AVX_VNNI))
+        return is_wide && target->may_use_winograd && target->tuning->has_separate_adders ? CPU_ATTEND_INT16_WINOGRAD
+                                                                                          : CPU_ATTEND_INT16_VNNI;
+    // Without VNNI a product takes two instructions, which pays only if there are more vector units than multipliers.
+    // NEON multiplies no more int16 than float32 in an instruction.
+    const bool is_faster = features & CPU_HAS_AVX2 && (!is_wide || target->tuning->has_separate_adders);
+    return is_faster || is_forced ? CPU_ATTEND_INT16 : CPU_ATTEND_FLOAT32;
+}
+
+// The instruction has been timed only on AMD, where it is about as fast as VNNI's.
+static cpu_attention_method bf16_method(const cpu_processor *processor, bool is_forced) {
+    if (processor->features & CPU_HAS_AVX512_BF16 && (processor->amd_family || is_forced)) return CPU_ATTEND_BF16;
+    return is_forced ? CPU_ATTEND_AS_BF16 : CPU_ATTEND_FLOAT32;
+}
+
+cpu_attention_choice fr_cpu_choose_attention(const cpu_lowering *lowering, fr_layer_choice layer, int64_t rows,
+                                             int64_t key_size, const fr_scoring *scoring) {
+    const cpu_target *target = lowering->target;
     const fr_precision precision = fr_layer_precision(layer, ferrule_device_precision(lowering->device));
-    if (precision == FR_PRECISION_F32) return (cpu_attention_choice){0};
-    const bool is_wide = processor->features & CPU_HAS_AVX512;
-    const bool has_vnni = processor->features & (is_wide ? CPU_HAS_AVX512_VNNI : CPU_HAS_AVX_VNNI);
-    // Without VNNI a product takes two instructions, which pays only where the second has a unit to itself. NEON
-    // multiplies no more int16 than float32 in an instruction.
-    const bool is_faster = has_vnni || (processor->features & CPU_HAS_AVX2 && (!is_wide || processor->amd_family));
-    if (!layer.is_forced && (!is_faster || rows < lowering->target->blocking->attention.min_int16_rows))
-        return (cpu_attention_choice){0};
-    cpu_attention_method method = has_vnni ? CPU_ATTEND_INT16_VNNI : CPU_ATTEND_INT16;
-    if (has_vnni && is_wide && lowering->target->may_use_winograd && lowering->target->tuning->has_separate_adders)
-        method = CPU_ATTEND_INT16_WINOGRAD;
-    return (cpu_attention_choice){method, FR_PRECISION_F16, layer.is_forced};
-}
-
-cpu_attention_choice fr_cpu_choose_scored_attention(const cpu_lowering *lowering, fr_layer_choice layer, int64_t rows,
-                                                    const fr_scoring *scoring) {
+    cpu_attention_choice choice = {0};
     cpu_attention_head head = {0};
-    cpu_start_scoring(&head, scoring);
-    return cpu_is_altered(&head) ? (cpu_attention_choice){0} : fr_cpu_choose_attention(lowering, layer, rows);
+    if (scoring) cpu_start_scoring(&head, scoring);
+    if (precision <= FR_PRECISION_F32 || key_size > CPU_MAX_WORD_KEY_SIZE || cpu_is_altered(&head)) return choice;
+    choice.is_forced = layer.is_forced;
+    if (layer.is_forced || rows > target->blocking->attention.int16_overhead)
+        choice.int16 = int16_method(target, layer.is_forced);
+    if ((precision == FR_PRECISION_BF16 || precision == FR_PRECISION_INT8) &&
+        (layer.is_forced || rows >= target->blocking->attention.min_bf16_rows))
+        choice.bf16 = bf16_method(&target->processor, layer.is_forced);
+    choice.precision = choice.bf16 ? FR_PRECISION_BF16 : choice.int16 ? FR_PRECISION_F16 : FR_PRECISION_UNSET;
+    return choice;
 }
 
+// Rounding the keys and values is shared among the rows, and rounding the queries among the keys.
 cpu_attention_method fr_cpu_task_method(const cpu_target *target, cpu_attention_choice choice,
                                         const cpu_attention_task *task) {
-    const bool pays = task->rows >= target->blocking->attention.min_int16_rows &&
-                      task->keys.end - task->keys.first >= target->blocking->attention.min_int16_keys;
-    return pays || choice.is_forced ? choice.method : CPU_ATTEND_FLOAT32;
+    if (choice.is_forced) return choice.bf16 ? choice.bf16 : choice.int16;
+    const int64_t keys = task->keys.end - task->keys.first, area = task->rows * keys, sides = task->rows + keys;
+    const cpu_blocking *blocking = target->blocking;
+    if (choice.bf16 && area <= blocking->attention.int16_overhead_beside_bf16 * sides)
+        return task->rows >= blocking->attention.min_bf16_rows ? choice.bf16 : CPU_ATTEND_FLOAT32;
+    return area > blocking->attention.int16_overhead * sides ? choice.int16 : CPU_ATTEND_FLOAT32;
 }
+
+// ---- Planning ----
 
 // Each block of rows packs the keys again, so there are only as many as it takes to share the work evenly.
 static int64_t count_row_blocks(const cpu_attention_plan *plan, const cpu_blocking *blocking, int64_t threads) {
@@ -60,13 +80,15 @@ fr_status fr_cpu_plan_attention(cpu_lowering *lowering, cpu_attention_plan *plan
     const bool may_pack =
         plan->by_panels || plan->rows > target->blocking->attention.few_packed_rows || plan->keeps_keys_whole;
     plan->thread_bytes = FR_ALIGNMENT + cpu_attention_floats(plan->key_size, plan->value_size,
-                                                             may_pack ? block_rows : 0, plan->choice.method) *
+                                                             may_pack ? block_rows : 0, plan->choice.precision) *
                                             (int64_t)sizeof(float);
     FR_TRY(fr_cpu_temporary(lowering, threads * plan->thread_bytes, &plan->workspace));
     if (plan->max_parts == 1) return NULL;
     return fr_cpu_temporary(lowering, blocks * plan->max_parts * plan->partial_floats * (int64_t)sizeof(float),
                             &plan->partials);
 }
+
+// ---- Running ----
 
 typedef struct schedule {
     const cpu_attention_plan *plan;
@@ -149,6 +171,7 @@ static void merge(const void *params, const cpu_context *context, int64_t begin,
     for (int64_t block = begin; block < end; block++) {
         cpu_attention_head head;
         cpu_attention_task task = task_of(s, block, thread, &head);
+        task.method = s->plan->choice.bf16; // for repairs
         context->target->isa.attention->merge(&task, s->parts, s->plan->partial_floats);
     }
 }

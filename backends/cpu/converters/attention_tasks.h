@@ -6,18 +6,18 @@
 #include "cpu/kernels/attention.h"
 #include "cpu/lowering.h"
 
+// The methods that a layer may use, and that the processor runs faster than float32; each may be CPU_ATTEND_FLOAT32.
 typedef struct cpu_attention_choice {
-    cpu_attention_method method;
-    fr_precision precision; // of that method, for cpu_step_info
-    bool is_forced;         // it applies at every size, and not only where it pays
+    cpu_attention_method int16, bf16;
+    fr_precision precision; // the least among them, for cpu_step_info
+    bool is_forced;         // the roughest applies at every size, and not only where it pays
 } cpu_attention_choice;
 
-// The method for a layer with this choice, whose key heads have at most this many rows.
-cpu_attention_choice fr_cpu_choose_attention(const cpu_lowering *lowering, fr_layer_choice layer, int64_t rows);
-// The same, but float32 where the model rounds its own scores or weights; see cpu_is_altered.
-cpu_attention_choice fr_cpu_choose_scored_attention(const cpu_lowering *lowering, fr_layer_choice layer, int64_t rows,
-                                                    const fr_scoring *scoring);
-// The method for one task.
+// `rows` is the most that a key head has. `scoring` may be NULL; one that rounds its own scores or weights is left to
+// float32.
+cpu_attention_choice fr_cpu_choose_attention(const cpu_lowering *lowering, fr_layer_choice layer, int64_t rows,
+                                             int64_t key_size, const fr_scoring *scoring);
+// The fastest of those methods for one task.
 cpu_attention_method fr_cpu_task_method(const cpu_target *target, cpu_attention_choice choice,
                                         const cpu_attention_task *task);
 

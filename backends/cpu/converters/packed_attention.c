@@ -306,7 +306,8 @@ static fr_status convert(void *builder, const fr_node *node) {
 
     const int64_t group = operands[0].shape.dims[1] / operands[1].shape.dims[1];
     const int64_t rows = group * (given.dense_queries ? given.dense_queries : set.length);
-    const cpu_attention_choice choice = fr_cpu_choose_scored_attention(lowering, node->choice, rows, &given);
+    const cpu_attention_choice choice =
+        fr_cpu_choose_attention(lowering, node->choice, rows, operands[1].shape.dims[2], &given);
     packed_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "attention", run, sizeof *step, node->flops,
                                                                    bytes, .is_float_gemm = true, choice.precision});
     FR_NEED(step);
@@ -326,7 +327,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     const cpu_attention_head *head = &step->scoring.head;
     step->notes_bytes = fr_round_up(sizeof(thread_notes), FR_ALIGNMENT);
     step->kernel_bytes =
-        cpu_attention_floats(head->keys.size, head->values.size, CPU_MAX_PANEL_ROWS, step->choice.method) *
+        cpu_attention_floats(head->keys.size, head->values.size, CPU_MAX_PANEL_ROWS, choice.precision) *
         (int64_t)sizeof(float);
     step->thread_bytes = step->notes_bytes + step->kernel_bytes + fr_cpu_gathered_mask_bytes(&scoring, head->group);
     FR_TRY(fr_cpu_temporary(lowering, set.batch * (int64_t)sizeof(sequence_share), &step->shares));

@@ -85,7 +85,7 @@ void merge_partials(const cpu_attention_task *task, int64_t parts, int64_t strid
             zeros = vec_fma(x, vec_zero(), zeros);
             vec_store_upto(result + i, x, size - i);
         }
-        if (vec_any_nonzero(zeros)) repair_row(head, row, sums[padded + 1], task->workspace);
+        if (vec_any_nonzero(zeros)) repair_row(task, row, sums[padded + 1]);
     }
 }
 
@@ -105,7 +105,9 @@ static bool is_wholly_masked(const cpu_attention_task *task) {
 
 // The first result may have overflowed only because the weights were not normalised, or have taken a NaN from a key
 // that only the task's other rows had to read. So the row goes through its own keys alone, twice.
-void repair_row(const cpu_attention_head *head, int64_t row, float total, float *workspace) {
+void repair_row(const cpu_attention_task *failed, int64_t row, float total) {
+    const cpu_attention_head *head = failed->head;
+    float *workspace = failed->workspace;
     cpu_attention_task task = {
         head, row, 1, cpu_needed_keys(head, row, 1), .takes_sinks = true, .workspace = workspace};
     const int64_t size = head->values.size;
@@ -114,7 +116,9 @@ void repair_row(const cpu_attention_head *head, int64_t row, float total, float 
         memset(result, 0, (size_t)size * sizeof *result);
         return;
     }
-    if (!(total > 0) && head->masked_rows != FR_NAN_WEIGHTS_ZERO) return; // the weights are NaN, and so is the result
+    // If the weights are NaN, so is the result. But rounding to bfloat16 makes the largest floats infinite.
+    const bool may_be_from_rounding = isnan(total) && failed->method && !cpu_is_int16(failed->method);
+    if (!(total > 0) && head->masked_rows != FR_NAN_WEIGHTS_ZERO && !may_be_from_rounding) return;
     float *sums = workspace_partials(head, workspace, 0);
     sum_rows(&task, sums, NULL);
     total = sums[cpu_padded_size(size) + 1];

@@ -33,12 +33,18 @@ typedef enum cpu_attention_method {
     CPU_ATTEND_INT16,          // see attention_int16.h
     CPU_ATTEND_INT16_VNNI,     // the same answers, with CPU_HAS_AVX512_VNNI or on AVX2 with CPU_HAS_AVX_VNNI
     CPU_ATTEND_INT16_WINOGRAD, // the same again, with fewer multiplications; it needs CPU_HAS_AVX512_VNNI
+    CPU_ATTEND_BF16,           // see attention_bf16.h; it needs CPU_HAS_AVX512_BF16
+    CPU_ATTEND_AS_BF16, // float32 products of operands that are rounded alike, to measure that error on any processor
 } cpu_attention_method;
 
-// The int16 method's chunk is the same on every instruction set, because its rounding depends on it.
-#define CPU_INT16_CHUNK_KEYS 256
-#define CPU_MAX_INT16_KEY_SIZE 512 // longer keys take float32
-#define CPU_INT16_ROW_GROUP 4      // it pads a band's rows to a multiple of this
+static inline bool cpu_is_int16(cpu_attention_method method) {
+    return method >= CPU_ATTEND_INT16 && method <= CPU_ATTEND_INT16_WINOGRAD;
+}
+
+// For the 16-bit methods. Their chunk is the same on every instruction set, because int16's rounding depends on it.
+#define CPU_WORD_CHUNK_KEYS 256
+#define CPU_MAX_WORD_KEY_SIZE 512 // longer keys take float32
+#define CPU_WORD_ROW_GROUP 4      // a band's rows are padded to a multiple of this
 
 // ---- What happens to the scores before the softmax ----
 
@@ -188,7 +194,7 @@ static inline int64_t cpu_few_rows_floats(int64_t key_size, int64_t value_size) 
 
 // The room for one rounded query.
 static inline int64_t cpu_query_words(int64_t key_size) {
-    return cpu_padded_size(fr_clamp(fr_ceil_div(key_size, 2), 1, CPU_MAX_INT16_KEY_SIZE / 2));
+    return cpu_padded_size(fr_max(fr_ceil_div(key_size, 2), 1));
 }
 
 // For the rounded queries of a task. More than half of each stride is used, except in the last bands.
@@ -198,17 +204,16 @@ static inline int64_t cpu_task_query_words(int64_t key_size, int64_t rows) {
 }
 
 // Those, a rounded chunk with its scales, and the sums of a band's extra rows.
-static inline int64_t cpu_int16_floats(int64_t key_size, int64_t value_size, int64_t rows) {
+static inline int64_t cpu_word_floats(int64_t key_size, int64_t value_size, int64_t rows) {
     const int64_t sizes = cpu_padded_size(key_size) + cpu_padded_size(value_size);
     return cpu_task_query_words(key_size, fr_min(rows, CPU_MAX_PANEL_ROWS)) +
-           CPU_CHUNK_STRIDE(CPU_INT16_CHUNK_KEYS) * (sizes / 2 + 12) + (2 + CPU_INT16_ROW_GROUP) * sizes;
+           CPU_CHUNK_STRIDE(CPU_WORD_CHUNK_KEYS) * (sizes / 2 + 12) + (2 + CPU_WORD_ROW_GROUP) * sizes;
 }
 
-// `rows` is the most that a task has if it may pack its keys, and else 0.
-static inline int64_t cpu_attention_floats(int64_t key_size, int64_t value_size, int64_t rows,
-                                           cpu_attention_method method) {
+// `rows` is the most that a task has if it may pack its keys, and else 0. `has_words` is for the 16-bit methods.
+static inline int64_t cpu_attention_floats(int64_t key_size, int64_t value_size, int64_t rows, bool has_words) {
     if (!rows) return cpu_few_rows_floats(key_size, value_size);
-    return cpu_few_rows_floats(key_size, value_size) + (method ? cpu_int16_floats(key_size, value_size, rows) : 0) +
+    return cpu_few_rows_floats(key_size, value_size) + (has_words ? cpu_word_floats(key_size, value_size, rows) : 0) +
            CPU_CHUNK_STRIDE(CPU_MAX_CHUNK_KEYS) * cpu_padded_size(key_size) +
            (CPU_MAX_CHUNK_KEYS + fr_min(rows, CPU_MAX_PANEL_ROWS)) * cpu_padded_size(value_size);
 }

@@ -18,15 +18,11 @@
 #ifndef CPU_KERNELS_ATTENTION_INT16_H
 #define CPU_KERNELS_ATTENTION_INT16_H
 
-#include "cpu/kernels/attention_panel.h"
-#include "cpu/vector/words.h"
+#include "cpu/kernels/attention_words.h"
 
 #define round_chunk CPU_KERNELS(attention_round_chunk)
 #define round_queries CPU_KERNELS(attention_round_queries)
 #define queries_suit CPU_KERNELS(attention_queries_suit)
-#define correct_rows CPU_KERNELS(attention_correct_rows)
-#define correct_columns CPU_KERNELS(attention_correct_columns)
-#define multiply_words CPU_KERNELS(attention_multiply_words)
 #define score_int16_band CPU_KERNELS(attention_score_int16_band)
 #define sum_int16_band CPU_KERNELS(attention_sum_int16_band)
 #define may_raise_int16_band CPU_KERNELS(attention_may_raise_int16_band)
@@ -44,8 +40,8 @@
 // products with each other and with the weights, are normal numbers.
 #define MAX_SQUARES 0x1p60f
 
-#define INT16_KEY_STRIDE CPU_CHUNK_STRIDE(CPU_INT16_CHUNK_KEYS)
-#define INT16_PANEL_WIDTH (2 * VEC_LANES)
+// Weights are computed times 2 to this power, which centres the range in which their squares are normal numbers.
+#define WEIGHT_BITS 10
 
 // Has bits set where a sum of squares is too large or NaN.
 VEC_INLINE ivec exceeds_range(vec squares) {
@@ -62,43 +58,16 @@ VEC_INLINE uvec round_to_words(vec first, vec second) {
     return narrow_to_i16(vec_to_int(first), vec_to_int(second));
 }
 
-// ---- Products (attention_int16_tiles.c) ----
-
-// c [rows, columns] = a [rows, depth] x b [depth, columns], times a step for each column and perhaps for each row. A
-// *word* holds two int16 numbers that are neighbours along the depth, and the depth counts words.
-//
-// Rows are padded to a multiple of CPU_INT16_ROW_GROUP, and columns to whole vectors. What is computed for the extra
-// rows is never read.
-typedef struct word_product {
-    const uint32_t *a, *b; // the rows of `a` are CHUNK_STRIDE words apart
-    float *c;
-    int64_t b_stride, c_stride, rows, columns, depth;
-    prefetch_list *prefetch;
-    cpu_attention_method method;
-    const uint32_t *row_corrections, *column_corrections; // for CPU_ATTEND_INT16_WINOGRAD
-    const float *column_steps, *row_steps;
-    const float *factors; // if not NULL, what `c` held is added, times one of these for each row
-} word_product;
-
-void multiply_words(const word_product *product);
-
-// These two give what the sums of Winograd's inner product start from. Both fill whole vectors.
-void correct_rows(const uint32_t *a, int64_t rows, int64_t depth, uint32_t *corrections);
-// `shift` is what has been taken from each element of A.
-void correct_columns(const uint32_t *b, int64_t stride, int64_t columns, int64_t depth, uint16_t shift,
-                     uint32_t *corrections);
-
 // ---- Keys and values (attention_int16_pack.c) ----
 
-//   keys [key size / 2, INT16_KEY_STRIDE]     values [panels, CPU_INT16_CHUNK_KEYS / 2, INT16_PANEL_WIDTH]
 typedef struct int16_chunk {
-    cpu_attention_method method;
+    word_chunk words;
     bool has_keys, has_values; // they suit the method, and have been rounded
-    uint32_t *keys, *values, *key_corrections, *value_corrections;
+    uint32_t *key_corrections, *value_corrections;
     float *key_steps;                 // what 1 stands for in each key
     float *element_squares;           // the mean over the keys, for each element
     float most_squares, longest_step; // among the keys
-    float *value_powers; // each value was divided by 2 to this power, which is held as vec_exp2_coded wants it,
+    float *value_powers; // each value was divided by 2 to this power, which is held as exp2_of_codes wants it,
     float *value_scales; // and so multiplied by this
     float *column_steps; // what 1 then stands for in each column
 } int16_chunk;
@@ -106,14 +75,12 @@ typedef struct int16_chunk {
 // Gives the chunk its place at `room`, and returns the end of it.
 VEC_INLINE float *place_int16_chunk(const cpu_attention_head *head, float *room, int16_chunk *into) {
     const int64_t key_size = cpu_padded_size(head->keys.size), value_size = cpu_padded_size(head->values.size);
-    into->keys = (uint32_t *)room;
-    into->values = into->keys + key_size / 2 * INT16_KEY_STRIDE;
-    into->key_corrections = into->values + CPU_INT16_CHUNK_KEYS / 2 * fr_round_up(value_size, INT16_PANEL_WIDTH);
-    into->value_corrections = into->key_corrections + INT16_KEY_STRIDE;
+    into->key_corrections = (uint32_t *)place_word_chunk(head, room, &into->words);
+    into->value_corrections = into->key_corrections + WORD_KEY_STRIDE;
     into->key_steps = (float *)into->value_corrections + value_size;
-    into->value_powers = into->key_steps + INT16_KEY_STRIDE;
-    into->value_scales = into->value_powers + INT16_KEY_STRIDE;
-    into->element_squares = into->value_scales + INT16_KEY_STRIDE;
+    into->value_powers = into->key_steps + WORD_KEY_STRIDE;
+    into->value_scales = into->value_powers + WORD_KEY_STRIDE;
+    into->element_squares = into->value_scales + WORD_KEY_STRIDE;
     into->column_steps = into->element_squares + key_size;
     return into->column_steps + value_size;
 }
@@ -152,20 +119,5 @@ void sum_int16_band(band *b, const int16_chunk *values, bool is_first);
 // Does the work of raise_band and, if that succeeds, of sum_band. It needs scores that the first function accepts.
 bool may_raise_int16_band(const band *b, const int16_queries *queries, const int16_chunk *keys);
 bool raise_int16_band(band *b, const int16_queries *queries, const int16_chunk *rounded, bool is_first);
-
-// The *code* of an exponent x is CODE_OF_0 + CODE_STEP * x. For x from -127 to 128, that is a float from 512 up, whose
-// significand holds the biased exponent of 2^x and then 15 bits of the fraction of x.
-#define CODE_STEP 2.0f
-#define LEAST_CODE 512.0f
-#define CODE_OF_0 (LEAST_CODE + 127 * CODE_STEP)
-// Weights are computed times 2 to this power, which centres the range in which their squares are normal numbers.
-#define WEIGHT_BITS 10
-
-// 2^x, given its code, with a relative error under 9e-5. It is 0 for an x below -126, and NaN for NaN.
-VEC_INLINE vec vec_exp2_coded(vec code) {
-    static const float terms[] = {0.0780246616f / 8, 0.226067593f / 4, 0.695833032f / 2, 0.999925308f};
-    const vec whole = (vec)((uvec)code & ~0x7fffU);
-    return vec_polynomial(code - whole, terms, 4) * (vec)((uvec)whole << 8);
-}
 
 #endif

@@ -2,34 +2,20 @@
 // keys.
 #include "cpu/kernels/attention_int16.h"
 
-#define ROW_GROUP CPU_INT16_ROW_GROUP
+// The vectors whose exponentials are interleaved.
+#define BATCH (2 * ATTENTION_PANEL_VECTORS)
 // Up to this magnitude, a score plus a value's power has a code.
 #define MAX_RAISED_SCORE 60.0f
-
-VEC_INLINE int64_t first_key_of(const band *b) {
-    return b->keys.first - b->chunk->range.first;
-}
 
 // ---- Scores ----
 
 static void multiply_keys(const band *b, const int16_queries *queries, const int16_chunk *keys, const float *steps) {
-    const int64_t first = first_key_of(b);
-    multiply_words(&(word_product){
-        .a = queries->words,
-        .b = keys->keys + first,
-        .c = b->scores,
-        .b_stride = INT16_KEY_STRIDE,
-        .c_stride = CHUNK_STRIDE,
-        .rows = b->rows.count,
-        .columns = b->keys.end - b->keys.first,
-        .depth = fr_ceil_div(b->rows.head->keys.size, 2),
-        .prefetch = b->prefetch,
-        .method = keys->method,
-        .row_corrections = queries->corrections,
-        .column_corrections = keys->key_corrections + first,
-        .column_steps = keys->key_steps + first,
-        .row_steps = steps,
-    });
+    word_product product = key_product(b, queries->words, &keys->words);
+    product.row_corrections = queries->corrections;
+    product.column_corrections = keys->key_corrections + first_key_of(b);
+    product.row_steps = steps;
+    product.column_steps = keys->key_steps + first_key_of(b);
+    multiply_words(&product);
 }
 
 VEC_INLINE void scale_steps(const band *b, const int16_queries *queries, float factor, float *steps) {
@@ -45,29 +31,29 @@ void score_int16_band(const band *b, const int16_queries *queries, const int16_c
 
 // ---- Weights ----
 
-typedef struct row_group {
-    float *scores[ROW_GROUP];
-    vec given[ROW_GROUP]; // the greatest score; or for raised weights, the change in a code for a score of 1
-    vec totals[ROW_GROUP], squares[ROW_GROUP];
-} row_group;
+// The state of one row while its scores become weights.
+typedef struct row_weights {
+    float *scores;
+    const float *powers, *scales; // of the values
+    vec given;                    // the greatest score; or for raised weights, what a score of 1 adds to a code
+    vec totals[2], squares[2];
+} row_weights;
 
-// One vector of keys. For raised weights, `is_key` may be NULL if all its lanes are keys.
-VEC_INLINE void exponentiate_vector(row_group *g, int64_t k, vec power, vec scale, bool is_raised,
-                                    const vec_mask *is_key) {
-    vec codes[ROW_GROUP];
-    VEC_UNROLL
-    for (int r = 0; r < ROW_GROUP; r++) {
-        const vec x = vec_load(g->scores[r] + k), least = vec_splat(LEAST_CODE);
-        codes[r] = is_raised ? vec_fma(x, g->given[r], power)
-                             : vec_max(least, vec_fma(x - g->given[r], vec_splat(CODE_STEP * VEC_LOG2E), power));
-        if (is_key) codes[r] = vec_select(*is_key, codes[r], least);
+// Takes `n` vectors of keys from `k` on. For raised weights, `is_key` says which lanes are keys, unless it is NULL.
+VEC_INLINE void exponentiate_vectors(row_weights *w, int64_t k, int n, bool is_raised, const vec_mask *is_key) {
+    const vec least = vec_splat(LEAST_CODE);
+    vec x[BATCH];
+    VEC_FOR (i, BATCH, n) {
+        const vec score = vec_load(w->scores + k + i * VEC_LANES), power = vec_load(w->powers + k + i * VEC_LANES);
+        x[i] = is_raised ? vec_fma(score, w->given, power)
+                         : vec_max(least, vec_fma(score - w->given, vec_splat(CODE_OF_E), power));
+        if (is_key) x[i] = vec_select(*is_key, x[i], least);
     }
-    VEC_UNROLL
-    for (int r = 0; r < ROW_GROUP; r++) {
-        const vec weight = vec_exp2_coded(codes[r]);
-        vec_store(g->scores[r] + k, weight);
-        g->totals[r] = vec_fma(weight, scale, g->totals[r]);
-        g->squares[r] = vec_fma(weight, weight, g->squares[r]);
+    exp2_of_codes(x, n);
+    VEC_FOR (i, BATCH, n) {
+        vec_store(w->scores + k + i * VEC_LANES, x[i]);
+        w->totals[i % 2] = vec_fma(x[i], vec_load(w->scales + k + i * VEC_LANES), w->totals[i % 2]);
+        w->squares[i % 2] = vec_fma(x[i], x[i], w->squares[i % 2]);
     }
 }
 
@@ -76,35 +62,27 @@ typedef struct weight_sums {
     vec totals[ATTENTION_BAND_ROWS / VEC_LANES], squares[ATTENTION_BAND_ROWS / VEC_LANES];
 } weight_sums;
 
-// Replaces the scores by their weights, each times its value's norm. `given` has a number for each row; see row_group.
+// Replaces the scores by their weights, each times its value's norm. `given` has a number for each row.
 VEC_INLINE void exponentiate(const band *b, const int16_chunk *values, const float *given, bool is_raised,
                              weight_sums *sums) {
     const int64_t rows = b->rows.count, count = b->keys.end - b->keys.first;
-    const float *powers = values->value_powers + first_key_of(b), *scales = values->value_scales + first_key_of(b);
+    // Unless the weights are raised, the scores after the last key are -infinity, and need no care.
+    const int64_t whole = (is_raised ? count : count + VEC_LANES - 1) / VEC_LANES * VEC_LANES;
+    const vec_mask is_key = vec_first_lanes(count - whole);
+    row_weights w = {b->scores, values->value_powers + first_key_of(b), values->value_scales + first_key_of(b)};
     vec totals[ATTENTION_BAND_ROWS], squares[ATTENTION_BAND_ROWS];
     int64_t row = 0;
-    for (; row < rows; row += ROW_GROUP) {
-        row_group g;
-        VEC_UNROLL
-        for (int r = 0; r < ROW_GROUP; r++) {
-            const int64_t own = fr_min(row + r, rows - 1); // the last row stands in for any after it
-            g.scores[r] = b->scores + own * CHUNK_STRIDE;
-            g.given[r] = vec_splat(given[own]);
-            g.totals[r] = vec_zero();
-            g.squares[r] = vec_splat(FLT_MIN); // so that the sum is never 0 or subnormal
-        }
+    for (; row < rows; row++, w.scores += CHUNK_STRIDE) {
+        w.given = vec_splat(given[row]);
+        w.totals[0] = w.totals[1] = vec_zero();
+        w.squares[0] = w.squares[1] = vec_splat(FLT_MIN); // so that these are never 0 or subnormal
         int64_t k = 0;
-        for (; k + (is_raised ? VEC_LANES - 1 : 0) < count; k += VEC_LANES)
-            exponentiate_vector(&g, k, vec_load(powers + k), vec_load(scales + k), is_raised, NULL);
-        if (is_raised && k < count) {
-            const vec_mask is_key = vec_first_lanes(count - k);
-            exponentiate_vector(&g, k, vec_load(powers + k), vec_load(scales + k), true, &is_key);
-        }
-        VEC_UNROLL
-        for (int r = 0; r < ROW_GROUP; r++) {
-            totals[row + r] = g.totals[r];
-            squares[row + r] = g.squares[r];
-        }
+        for (; k + BATCH * VEC_LANES <= whole; k += BATCH * VEC_LANES)
+            exponentiate_vectors(&w, k, BATCH, is_raised, NULL);
+        for (; k < whole; k += VEC_LANES) exponentiate_vectors(&w, k, 1, is_raised, NULL);
+        if (is_raised && k < count) exponentiate_vectors(&w, k, 1, true, &is_key);
+        totals[row] = w.totals[0] + w.totals[1];
+        squares[row] = w.squares[0] + w.squares[1];
     }
     for (; row % VEC_LANES; row++) totals[row] = squares[row] = vec_splat(1);
     for (row = 0; row < rows; row += VEC_LANES) {
@@ -124,7 +102,7 @@ VEC_INLINE void exponentiate(const band *b, const int16_chunk *values, const flo
 #define OFFSETS_128(at) \
     OFFSETS_32(at), OFFSETS_32((at) + 0x1p-6f), OFFSETS_32((at) + 0x1p-7f), OFFSETS_32((at) + 0x1p-7f + 0x1p-6f)
 static _Alignas(FR_ALIGNMENT) const
-    float offsets[CPU_INT16_CHUNK_KEYS] = {OFFSETS_128(0x1p-9f - 0.5f), OFFSETS_128(0x3p-9f - 0.5f)};
+    float offsets[CPU_WORD_CHUNK_KEYS] = {OFFSETS_128(0x1p-9f - 0.5f), OFFSETS_128(0x3p-9f - 0.5f)};
 
 // Each row's words replace the first half of its floats.
 VEC_INLINE void round_weights(const band *b, const float *scales, uint16_t shift) {
@@ -149,7 +127,6 @@ VEC_INLINE void round_weights(const band *b, const float *scales, uint16_t shift
 
 // Rounds the weights, and adds their products with the values, times `unit`, to the band's sums.
 static void add_values(const band *b, const int16_chunk *values, const weight_sums *sums, float unit, bool is_first) {
-    const int64_t size = b->rows.head->values.size, depth = fr_ceil_div(b->keys.end - b->keys.first, 2);
     float scales[ATTENTION_BAND_ROWS], steps[ATTENTION_BAND_ROWS];
     uint32_t corrections[ATTENTION_BAND_ROWS];
     for (int64_t row = 0; row < b->rows.count; row += VEC_LANES) {
@@ -157,35 +134,21 @@ static void add_values(const band *b, const int16_chunk *values, const weight_su
         vec_store(scales + row, SHORT_NORM / norms);
         vec_store(steps + row, norms * (unit / SHORT_NORM));
     }
-    word_product product = {
-        .a = (const uint32_t *)b->scores,
-        .b_stride = INT16_PANEL_WIDTH,
-        .c_stride = cpu_padded_size(size),
-        .rows = b->rows.count,
-        .depth = depth,
-        .prefetch = b->prefetch,
-        .method = values->method,
-        .row_corrections = corrections,
-        .row_steps = steps,
-        .factors = is_first ? NULL : b->factors,
-    };
+    word_product product = value_product(b, &values->words, is_first);
+    product.row_corrections = corrections;
+    product.column_corrections = values->value_corrections;
+    product.row_steps = steps;
+    product.column_steps = values->column_steps;
     // The corrections of the columns hold only for the whole chunk.
     if (product.method == CPU_ATTEND_INT16_WINOGRAD && (first_key_of(b) || b->keys.end < b->chunk->range.end))
         product.method = CPU_ATTEND_INT16_VNNI;
     if (product.method == CPU_ATTEND_INT16_WINOGRAD) {
         round_weights(b, scales, WEIGHT_SHIFT);
-        correct_rows(product.a, product.rows, depth, corrections);
+        correct_rows(product.a, product.rows, product.depth, corrections);
     } else {
         round_weights(b, scales, 0);
     }
-    for (int64_t column = 0; column < size; column += INT16_PANEL_WIDTH) {
-        product.b = values->values + column * (CPU_INT16_CHUNK_KEYS / 2) + first_key_of(b) / 2 * INT16_PANEL_WIDTH;
-        product.c = b->sums + column;
-        product.columns = fr_min(INT16_PANEL_WIDTH, size - column);
-        product.column_corrections = values->value_corrections + column;
-        product.column_steps = values->column_steps + column;
-        multiply_words(&product);
-    }
+    multiply_words(&product);
 }
 
 void sum_int16_band(band *b, const int16_chunk *values, bool is_first) {
@@ -213,7 +176,7 @@ bool raise_int16_band(band *b, const int16_queries *queries, const int16_chunk *
     const float unit = (float)(1ULL << (VEC_RAISED_BITS - WEIGHT_BITS));
     float steps[ATTENTION_BAND_ROWS];
     weight_sums sums;
-    scale_steps(b, queries, CODE_STEP * VEC_LOG2E, steps);
+    scale_steps(b, queries, CODE_OF_E, steps);
     multiply_keys(b, queries, rounded, NULL);
     exponentiate(b, rounded, steps, true, &sums);
     for (int64_t i = 0; i * VEC_LANES < b->rows.count; i++) // squares that have overflowed make the total NaN

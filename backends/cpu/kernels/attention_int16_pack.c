@@ -49,7 +49,7 @@ static void pad_keys(float *keys, int64_t count, int64_t size) {
 }
 
 static bool round_keys(float *keys, int64_t count, int64_t size, int16_chunk *into) {
-    vec squares[CPU_INT16_CHUNK_KEYS / VEC_LANES], greatest[CPU_INT16_CHUNK_KEYS / VEC_LANES];
+    vec squares[CPU_WORD_CHUNK_KEYS / VEC_LANES], greatest[CPU_WORD_CHUNK_KEYS / VEC_LANES];
     pad_keys(keys, count, size);
     measure_keys(keys, count, size, squares, greatest, into->element_squares);
     vec most_squares = vec_splat(1 / MAX_SQUARES), longest_step = vec_zero();
@@ -60,14 +60,14 @@ static bool round_keys(float *keys, int64_t count, int64_t size, int16_chunk *in
         longest_step = vec_max(step, longest_step);
         vec_store(into->key_steps + k, step);
         const float *source = keys + k;
-        uint32_t *target = into->keys + k;
-        for (int64_t d = 0; d < size; d += 2, source += 2 * CHUNK_STRIDE, target += INT16_KEY_STRIDE)
+        uint32_t *target = into->words.keys + k;
+        for (int64_t d = 0; d < size; d += 2, source += 2 * CHUNK_STRIDE, target += WORD_KEY_STRIDE)
             uvec_store(target, round_to_pairs(vec_load(source), vec_load(source + CHUNK_STRIDE), scale));
     }
     into->most_squares = vec_reduce_max(most_squares);
     into->longest_step = vec_reduce_max(longest_step);
-    if (into->method == CPU_ATTEND_INT16_WINOGRAD)
-        correct_columns(into->keys, INT16_KEY_STRIDE, count, fr_ceil_div(size, 2), 0, into->key_corrections);
+    if (into->words.method == CPU_ATTEND_INT16_WINOGRAD)
+        correct_columns(into->words.keys, WORD_KEY_STRIDE, count, fr_ceil_div(size, 2), 0, into->key_corrections);
     return true;
 }
 
@@ -142,18 +142,17 @@ static bool round_values(const float *values, int64_t count, int64_t size, int16
     const float *scales = into->value_scales;
     for (int64_t column = 0, stride; column < size; column += VEC_LANES) {
         const float *source = values_at(values, column, size, &stride);
-        const int64_t within = column % INT16_PANEL_WIDTH;
-        uint32_t *const words = into->values + (column - within) * (CPU_INT16_CHUNK_KEYS / 2) + within, *target = words;
+        uint32_t *const words = into->words.values + value_words_at(column), *target = words;
         vec scale;
         if (!scale_columns(source, stride, scales, count, &scale)) return false;
         vec_store(into->column_steps + column, 1 / scale);
         int64_t k = 0;
-        for (; k + 1 < count; k += 2, source += 2 * stride, target += INT16_PANEL_WIDTH)
+        for (; k + 1 < count; k += 2, source += 2 * stride, target += WORD_PANEL_WIDTH)
             uvec_store(target,
                        round_to_pairs(vec_load(source) * scales[k], vec_load(source + stride) * scales[k + 1], scale));
         if (k < count) uvec_store(target, round_to_pairs(vec_load(source) * scales[k], vec_zero(), scale));
-        if (into->method == CPU_ATTEND_INT16_WINOGRAD)
-            correct_columns(words, INT16_PANEL_WIDTH, VEC_LANES, fr_ceil_div(count, 2), WEIGHT_SHIFT,
+        if (into->words.method == CPU_ATTEND_INT16_WINOGRAD)
+            correct_columns(words, WORD_PANEL_WIDTH, VEC_LANES, fr_ceil_div(count, 2), WEIGHT_SHIFT,
                             into->value_corrections + column);
     }
     return true;
@@ -161,6 +160,6 @@ static bool round_values(const float *values, int64_t count, int64_t size, int16
 
 void round_chunk(const cpu_attention_head *head, const chunk *from, int16_chunk *into) {
     const int64_t count = from->range.end - from->range.first, size = head->keys.size;
-    into->has_keys = count && size && size <= CPU_MAX_INT16_KEY_SIZE && round_keys(from->keys, count, size, into);
+    into->has_keys = count && size && round_keys(from->keys, count, size, into);
     into->has_values = count && round_values(from->values, count, head->values.size, into);
 }

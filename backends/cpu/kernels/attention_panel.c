@@ -1,6 +1,6 @@
 // Attention for many rows, as in a prompt or an encoder. Each chunk of keys is packed, and then meets each band of
 // rows.
-#include "cpu/kernels/attention_int16.h"
+#include "cpu/kernels/attention_method.h"
 
 _Static_assert(ATTENTION_BAND_ROWS <= CPU_MAX_ATTENTION_ROWS && ATTENTION_BAND_ROWS % VEC_LANES == 0 &&
                    CPU_MAX_PANEL_ROWS % ATTENTION_BAND_ROWS == 0,
@@ -8,33 +8,20 @@ _Static_assert(ATTENTION_BAND_ROWS <= CPU_MAX_ATTENTION_ROWS && ATTENTION_BAND_R
 
 _Static_assert(ATTENTION_CHUNK_KEYS <= CPU_MAX_CHUNK_KEYS, "a chunk fits the workspace");
 
-#define MAX_BANDS (CPU_MAX_PANEL_ROWS / ATTENTION_BAND_ROWS)
-
 typedef struct panel {
     const cpu_attention_task *task;
     skip_trial *trial; // NULL if no key is left out for its mask
     bool treats_rows_alike;
-    int64_t chunk_keys; // at most
-    chunk chunk;
-    int16_chunk rounded;
-    uint32_t *query_words;
-    int16_queries queries[MAX_BANDS];
-    bool is_first, adjusts;           // of this chunk
+    bool adjusts;                     // this chunk's scores
     cpu_key_range next;               // the next chunk, which is empty after the last
     int64_t first_failed, end_failed; // the rows for which the trial has failed lie between these
-    bool may_raise; // cleared when raised weights have failed, since the head's other rows are probably alike
-    bool is_raised[MAX_BANDS]; // the band has had raised weights, and no others
     float *sums;
+    arithmetic arithmetic;
     float greatest[CPU_MAX_PANEL_ROWS], totals[CPU_MAX_PANEL_ROWS];
 } panel;
 
 VEC_INLINE bool is_empty(cpu_key_range keys) {
     return keys.first >= keys.end;
-}
-
-// If so, a band leaves nothing for later, and the bands take turns with one place in the workspace.
-VEC_INLINE bool is_only_chunk(const panel *p) {
-    return p->is_first && is_empty(p->next);
 }
 
 // ---- Choosing keys ----
@@ -46,42 +33,40 @@ static void list_first_row(const cpu_attention_task *task, row_list *rows) {
 // Where one mask serves all rows, masked keys are not even packed.
 static cpu_key_range chunk_from(const panel *p, int64_t first) {
     const int64_t end = p->task->keys.end;
-    if (!p->trial || !p->treats_rows_alike) return (cpu_key_range){first, fr_min(first + p->chunk_keys, end)};
+    if (!p->trial || !p->treats_rows_alike)
+        return (cpu_key_range){first, fr_min(first + p->arithmetic.chunk_keys, end)};
     row_list row;
     list_first_row(p->task, &row);
-    for (; first < end; first += p->chunk_keys) {
-        cpu_key_range run = first_needed_run(p->trial, &(score_block){&row, first, fr_min(p->chunk_keys, end - first)});
+    for (; first < end; first += p->arithmetic.chunk_keys) {
+        cpu_key_range run =
+            first_needed_run(p->trial, &(score_block){&row, first, fr_min(p->arithmetic.chunk_keys, end - first)});
         if (!is_empty(run)) return run;
     }
     return (cpu_key_range){end, end};
 }
 
-static bool chunk_needs_adjusting(const panel *p) {
+static bool chunk_needs_adjusting(const panel *p, cpu_key_range keys) {
     if (!p->task->head->adjustment_count) return false;
     if (!p->treats_rows_alike) return true;
     row_list row;
     list_first_row(p->task, &row);
-    return !adjusts_nothing(&(score_block){&row, p->chunk.range.first, p->chunk.range.end - p->chunk.range.first});
-}
-
-VEC_INLINE score_block scores_of(const band *b) {
-    return (score_block){&b->rows, b->keys.first, b->keys.end - b->keys.first, b->scores, CHUNK_STRIDE};
+    return !adjusts_nothing(&(score_block){&row, keys.first, keys.end - keys.first});
 }
 
 // Sets the band's keys, and returns whether their scores need adjusting.
 static bool choose_keys(const panel *p, band *b) {
-    const cpu_key_range all = b->keys = p->chunk.range;
+    const cpu_key_range all = b->keys = b->chunk->range;
     if (!p->adjusts || p->treats_rows_alike) return p->adjusts;
     if (p->task->head->may_skip)
         b->keys = (cpu_key_range){fr_max(all.first, b->rows.at[0].visible.first),
                                   fr_min(all.end, b->rows.at[b->rows.count - 1].visible.end)};
     if (is_empty(b->keys)) return false;
-    const score_block block = scores_of(b);
+    const score_block block = scores_of_band(b);
     if (block.first_key == all.first && adjusts_nothing(&block)) return false;
     if (p->trial) b->keys = trim_keys(p->trial, &block);
     if (is_empty(b->keys)) return false;
     b->keys.first -= (b->keys.first - all.first) % VEC_LANES;
-    const score_block trimmed = scores_of(b);
+    const score_block trimmed = scores_of_band(b);
     return trimmed.keys == block.keys || !adjusts_nothing(&trimmed);
 }
 
@@ -129,12 +114,13 @@ static void plan_prefetches(const panel *p, int64_t row, prefetch_list *list) {
     list->count = list->done = 0;
     if (is_empty(p->next) && !task->partial) list_lines(list, band_runs(task, row, true));
     const bool is_last_band = row + ATTENTION_BAND_ROWS >= task->rows;
-    const bool reads_queries = is_last_band ? later && (later != task || !task->method) : p->is_first || !task->method;
+    const bool rereads = !cpu_is_int16(task->method); // the queries, for each chunk
+    const bool reads_queries = is_last_band ? later && (later != task || rereads) : p->arithmetic.is_first || rereads;
     if (reads_queries)
         list_lines(list, band_runs(is_last_band ? later : task, is_last_band ? 0 : row + ATTENTION_BAND_ROWS, false));
     if (!later) return;
     const cpu_key_range keys = later == task ? p->next : later->keys;
-    const int64_t end = fr_min(keys.end, keys.first + p->chunk_keys);
+    const int64_t end = fr_min(keys.end, keys.first + p->arithmetic.chunk_keys);
     const int64_t share = fr_ceil_div(end - keys.first, fr_ceil_div(task->rows, ATTENTION_BAND_ROWS));
     const int64_t first = keys.first + row / ATTENTION_BAND_ROWS * share;
     const key_block block = block_at(later->head, first, fr_min(first + share, end));
@@ -143,23 +129,6 @@ static void plan_prefetches(const panel *p, int64_t row, prefetch_list *list) {
 }
 
 // ---- One band ----
-
-static void load_queries(const band *b, float scale) {
-    const cpu_attention_head *head = b->rows.head;
-    const int64_t size = head->keys.size, padded = cpu_padded_size(size), count = b->rows.count;
-    if (head->group > 1 || !changes_nothing(&head->query_transform) || size % VEC_LANES) {
-        for (int64_t row = 0; row < count; row++)
-            transform_row(&head->query_transform, b->rows.at[row].query, query_of(&b->rows, row), size, scale,
-                          b->queries + row * padded);
-        return;
-    }
-    const float *first = query_of(&b->rows, 0);
-    for (int64_t i = 0, stride = head->query_stride; i < size; i += VEC_LANES) {
-        float *target = b->queries + i;
-        for (int64_t row = 0, at = i; row < count; row++, at += stride, target += padded)
-            vec_store(target, vec_load(first + at) * scale);
-    }
-}
 
 static void start_band(const cpu_attention_task *task, const band *b) {
     for (int64_t row = 0; row < b->rows.count; row += VEC_LANES) {
@@ -211,7 +180,7 @@ VEC_INLINE vec store_even_rows(const band *b) {
     return total;
 }
 
-static void store_results(band *b, int64_t first_row, float *workspace) {
+static void store_results(const cpu_attention_task *task, band *b, int64_t first_row) {
     const cpu_attention_head *head = b->rows.head;
     const int64_t size = head->values.size, padded = cpu_padded_size(size), count = b->rows.count;
     const float *sums = b->sums;
@@ -226,7 +195,7 @@ static void store_results(band *b, int64_t first_row, float *workspace) {
     for (int64_t row = 0; row < count; row++) {
         float *result = result_of(head, b->rows.at[row].query, b->rows.at[row].member);
         if (vec_any_nonzero(store_row(sums + row * padded, b->factors[row], result, size)))
-            repair_row(head, first_row + row, b->totals[row], workspace);
+            repair_row(task, first_row + row, b->totals[row]);
     }
 }
 
@@ -236,65 +205,10 @@ static void finish_band(panel *p, band *b, int64_t row) {
         p->first_failed = fr_min(p->first_failed, row);
         p->end_failed = row + b->rows.count;
     } else if (task->partial) {
-        if (p->is_raised[row / ATTENTION_BAND_ROWS]) lower_band(b);
+        if (p->arithmetic.bands[row / ATTENTION_BAND_ROWS].is_raised) lower_band(b);
         store_partials(b, task->partial + row * cpu_partial_floats(task->head->values.size));
     } else {
-        store_results(b, task->first_row + row, task->workspace);
-    }
-}
-
-// The band's queries in int16, or NULL if they or the chunk's keys do not suit it.
-static const int16_queries *rounded_queries(panel *p, const band *b, int64_t index) {
-    const cpu_attention_head *head = b->rows.head;
-    const int64_t size = head->keys.size;
-    int16_queries *queries = &p->queries[index];
-    if (!p->rounded.has_keys) return NULL;
-    if (queries->state == NOT_ROUNDED) {
-        const bool in_place = head->group == 1 && changes_nothing(&head->query_transform) && size % VEC_LANES == 0;
-        if (!in_place) load_queries(b, 1);
-        queries->words = place_queries(p->query_words, size, is_only_chunk(p) ? 0 : index);
-        round_queries(b, in_place ? query_of(&b->rows, 0) : b->queries,
-                      in_place ? head->query_stride : cpu_padded_size(size), p->task->method, queries);
-    }
-    return queries->state == ROUNDED && queries_suit(b, queries, &p->rounded) ? queries : NULL;
-}
-
-// Adds the band's keys with raised weights, if it can. Those need both products in int16, or neither.
-static bool add_raised_keys(panel *p, band *b, const int16_queries *queries) {
-    bool succeeds;
-    if (queries && p->rounded.has_values && may_raise_int16_band(b, queries, &p->rounded)) {
-        succeeds = raise_int16_band(b, queries, &p->rounded, p->is_first);
-    } else if (queries || p->rounded.has_values) {
-        return false;
-    } else {
-        load_queries(b, p->task->head->scale * VEC_LOG2E);
-        succeeds = raise_band(b);
-        if (succeeds) sum_band(b, p->is_first);
-    }
-    p->may_raise &= succeeds;
-    return succeeds;
-}
-
-// Adds the keys of the task's band number `index` to its softmax and its sums.
-static void add_keys(panel *p, band *b, int64_t index, bool adjusts) {
-    const int16_queries *queries = rounded_queries(p, b, index);
-    const bool was_raised = p->is_raised[index];
-    p->is_raised[index] = !adjusts && (p->is_first ? p->may_raise : was_raised) && add_raised_keys(p, b, queries);
-    if (p->is_raised[index]) return;
-    if (was_raised) lower_band(b);
-    if (queries) {
-        score_int16_band(b, queries, &p->rounded);
-    } else {
-        load_queries(b, p->task->head->scale);
-        score_band(b);
-    }
-    const score_block block = scores_of(b);
-    if (adjusts) adjust_scores(&block);
-    if (p->rounded.has_values) {
-        sum_int16_band(b, &p->rounded, p->is_first);
-    } else {
-        weigh_band(b);
-        sum_band(b, p->is_first);
+        store_results(task, b, task->first_row + row);
     }
 }
 
@@ -306,25 +220,24 @@ static void attend_band(panel *p, int64_t row) {
     prefetch_list prefetch;
     list_rows(&(cpu_attention_task){task->head, task->first_row + row, fr_min(ATTENTION_BAND_ROWS, task->rows - row)},
               &b.rows);
-    b.chunk = &p->chunk;
+    b.chunk = &p->arithmetic.chunk;
     b.prefetch = &prefetch;
     b.scores = task->workspace;
     b.queries = workspace_queries(task->workspace);
-    b.sums = is_only_chunk(p) ? p->sums : p->sums + row * padded;
+    b.sums = p->arithmetic.is_only ? p->sums : p->sums + row * padded;
     b.greatest = p->greatest + row;
     b.totals = p->totals + row;
     const int64_t index = row / ATTENTION_BAND_ROWS;
-    if (p->is_first) {
+    if (p->arithmetic.is_first) {
         start_band(task, &b);
-        p->is_raised[index] = false;
-        p->queries[index].state = NOT_ROUNDED;
+        start_band_notes(&p->arithmetic.bands[index]);
     }
     const bool adjusts = choose_keys(p, &b);
     if (!is_empty(b.keys)) {
         plan_prefetches(p, row, &prefetch);
-        add_keys(p, &b, index, adjusts);
+        add_keys(&p->arithmetic, &b, index, adjusts);
         while (prefetch.done < prefetch.count) vec_prefetch(prefetch.lines[prefetch.done++]);
-    } else if (p->is_first) {
+    } else if (p->arithmetic.is_first) {
         memset(b.sums, 0, (size_t)(b.rows.count * padded) * sizeof *b.sums);
     }
     if (is_empty(p->next)) finish_band(p, &b, row);
@@ -339,15 +252,14 @@ static void attend_chunks(panel *p, const cpu_attention_task *task, skip_trial *
     p->first_failed = task->rows;
     p->end_failed = 0;
     p->next = chunk_from(p, task->keys.first);
-    p->is_first = true;
+    bool is_first = true;
     do {
-        p->chunk.range = p->next;
-        p->next = chunk_from(p, p->chunk.range.end);
-        p->adjusts = chunk_needs_adjusting(p);
-        pack_chunk(task->head, &p->chunk);
-        if (task->method) round_chunk(task->head, &p->chunk, &p->rounded);
+        const cpu_key_range keys = p->next;
+        p->next = chunk_from(p, keys.end);
+        p->adjusts = chunk_needs_adjusting(p, keys);
+        load_chunk(&p->arithmetic, keys, is_first, is_empty(p->next));
         for (int64_t row = 0; row < task->rows; row += ATTENTION_BAND_ROWS) attend_band(p, row);
-        p->is_first = false;
+        is_first = false;
     } while (!is_empty(p->next));
 }
 
@@ -366,14 +278,7 @@ void attend_panel(const cpu_attention_task *task) {
     if (!is_empty(task->updates)) update_cache(head, task->updates, task->workspace);
     panel p; // not zeroed, because it is large
     p.treats_rows_alike = treats_rows_alike(head);
-    p.may_raise = !head->sinks;
-    p.chunk_keys = task->method ? CPU_INT16_CHUNK_KEYS : ATTENTION_CHUNK_KEYS;
-    p.sums = place_chunk(task, &p.chunk);
-    p.rounded = (int16_chunk){task->method};
-    if (task->method) {
-        p.query_words = (uint32_t *)place_int16_chunk(head, p.sums, &p.rounded);
-        p.sums = (float *)p.query_words + cpu_task_query_words(head->keys.size, task->rows);
-    }
+    p.sums = start_arithmetic(task, &p.arithmetic);
     skip_trial trial = {task, -1, -INFINITY};
     attend_chunks(&p, task, has_masks(head) ? &trial : NULL);
     if (p.first_failed >= p.end_failed) return;

@@ -65,6 +65,10 @@ typedef struct band {
     float factors[ATTENTION_BAND_ROWS]; // by which weigh_band has rescaled it
 } band;
 
+VEC_INLINE score_block scores_of_band(const band *b) {
+    return (score_block){&b->rows, b->keys.first, b->keys.end - b->keys.first, b->scores, CHUNK_STRIDE};
+}
+
 // Lane i of the result is the sum of the lanes of lanes[i], or their maximum.
 VEC_INLINE vec reduce_rows(const vec *lanes, bool is_max) {
     vec x[VEC_LANES];

@@ -190,7 +190,7 @@ void attend_altered(const cpu_attention_task *task);
 void merge_partials(const cpu_attention_task *task, int64_t parts, int64_t stride);
 // Gives the right result to a row whose first result was not finite, and whose weights summed to `total`. It overwrites
 // the workspace up to where attend_rows keeps its partials.
-void repair_row(const cpu_attention_head *head, int64_t row, float total, float *workspace);
+void repair_row(const cpu_attention_task *failed, int64_t row, float total);
 void update_cache(const cpu_attention_head *head, cpu_key_range positions, float *workspace);
 float rank_keys(const cpu_attention_task *task, bool is_relative, float *ranks, float *room);
 // Copies memory that will not be read again soon. Call vec_stream_fence before another thread reads it.

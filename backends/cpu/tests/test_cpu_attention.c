@@ -15,7 +15,7 @@
 #include "passes/passes.h"
 #include "support/check.h"
 
-#define CASES 800
+#define CASES 900
 #define MAX_BATCH 3
 #define MAX_PAGES 10
 
@@ -170,6 +170,12 @@ static void add_a_strange_number(example *e) {
     fr_set_real(tensor, below(fr_shape_count(&tensor->shape)), one_in(2) ? NAN : huge);
 }
 
+// With scores of 100, bfloat16 would leave nothing to compare.
+static void shrink_scores(example *e) {
+    e->p.has_scale = true;
+    e->p.scale = copysignf(0.25f / sqrtf((float)e->size), e->p.scale);
+}
+
 static fr_graph *graph_of(const example *e, fr_node **node) {
     fr_graph *graph = fr_graph_create("attention", FR_NEWEST_OPSET);
     fr_edge *inputs[FR_ATTENTION_INPUTS] = {0};
@@ -295,7 +301,7 @@ static void check_example(const ferrule_device *device, example *e, int number) 
     // A new key that is next to a tie may round the other way into a float16 cache. Scores reach 100, so 16-bit
     // products move some weights by a hundredth; the Python tests hold their error to that of float16.
     const bool is_f16 = e->in[FR_ATTENTION_PAST_K] && e->in[FR_ATTENTION_PAST_K]->tensor.dtype == FERRULE_FLOAT16;
-    const double tolerance = e->precision == FR_PRECISION_F16 ? 2e-2 : is_f16 ? 1e-2 : 3e-4;
+    const double tolerance = e->precision != FR_PRECISION_F32 ? 2e-2 : is_f16 ? 1e-2 : 3e-4;
     for (size_t i = 0; i < graph->outputs.count; i++) {
         if (i && e->storage == PAGED)
             visit_pages(e, &caches[i - 1], &wanted[i], e->added, tolerance, number);
@@ -331,7 +337,8 @@ static void check_examples(int isa, int threads) {
         choose_masks(&e);
         choose_extras(&e);
         if (one_in(2)) add_a_strange_number(&e);
-        e.precision = i % 3 ? FR_PRECISION_F32 : FR_PRECISION_F16;
+        e.precision = i % 3 ? FR_PRECISION_F32 : i % 2 ? FR_PRECISION_F16 : FR_PRECISION_BF16;
+        if (e.precision == FR_PRECISION_BF16) shrink_scores(&e);
         check_example(cpu, &e, number);
         for (int input = 0; input < FR_ATTENTION_INPUTS; input++) ferrule_value_release(e.in[input]);
     }

@@ -1,16 +1,16 @@
-// The tiles of attention's int16 products.
+// The tiles of attention's 16-bit products.
 //
 // Winograd's inner product cuts the depth into thirds. It pairs each word of the first third with one of the second,
 // and multiplies the rest plainly, which keeps the processor's adders exactly as busy as its multipliers.
-#include "cpu/kernels/attention_int16.h"
+#include "cpu/kernels/attention_words.h"
 
-#define SHORT_ROWS CPU_INT16_ROW_GROUP
+#define SHORT_ROWS CPU_WORD_ROW_GROUP
 #if defined(CPU_BUILD_AVX512)
 #define TALL_ROWS 8
 #else
 #define TALL_ROWS 6
 #endif
-#define VECTORS (INT16_PANEL_WIDTH / VEC_LANES)
+#define VECTORS (WORD_PANEL_WIDTH / VEC_LANES)
 
 // ---- Corrections ----
 
@@ -54,14 +54,19 @@ typedef struct tile_form {
 
 typedef uvec tile_sums[TALL_ROWS][VECTORS];
 
+VEC_INLINE uvec add_dot(uvec sum, uvec a, uvec b, cpu_attention_method method) {
+#if VEC_HAS_BF16
+    if (method == CPU_ATTEND_BF16) return add_dot_bf16(sum, a, b);
+#endif
+    return method == CPU_ATTEND_INT16 ? add_dot_words(sum, a, b) : add_dot_words_vnni(sum, a, b);
+}
+
 VEC_INLINE void add_word(tile_sums sums, const uint32_t *a, const uint32_t *b, tile_form form) {
     uvec y[VECTORS];
     VEC_FOR (v, VECTORS, form.vectors) y[v] = uvec_load_in_order(b + v * VEC_LANES);
     VEC_FOR (r, TALL_ROWS, form.rows) {
         const uvec x = uvec_splat_in_order(a + r * CHUNK_STRIDE);
-        VEC_FOR (v, VECTORS, form.vectors)
-            sums[r][v] = form.method == CPU_ATTEND_INT16 ? add_dot_words(sums[r][v], x, y[v])
-                                                         : add_dot_words_vnni(sums[r][v], x, y[v]);
+        VEC_FOR (v, VECTORS, form.vectors) sums[r][v] = add_dot(sums[r][v], x, y[v], form.method);
     }
 }
 
@@ -124,33 +129,64 @@ typedef enum epilogue { BY_COLUMN, BY_ROW_TOO, ACCUMULATE } epilogue;
 
 VEC_INLINE void store_sums(const word_product *p, int64_t row, int64_t column, tile_form form, epilogue kind,
                            tile_sums sums) {
+    const bool is_int16 = form.method != CPU_ATTEND_BF16;
     const float *row_steps = p->row_steps, *factors = p->factors;
     const int64_t stride = p->c_stride;
     float *c = p->c + row * stride + column;
-    vec column_steps[VECTORS];
-    VEC_FOR (v, VECTORS, form.vectors) column_steps[v] = vec_load(p->column_steps + column + v * VEC_LANES);
+    vec column_steps[VECTORS] = {0};
+    VEC_FOR (v, VECTORS, is_int16 ? form.vectors : 0)
+        column_steps[v] = vec_load(p->column_steps + column + v * VEC_LANES);
     VEC_FOR (r, TALL_ROWS, form.rows) {
-        const float step = kind == BY_COLUMN ? 1 : row_steps[row + r];
+        const float step = is_int16 && kind != BY_COLUMN ? row_steps[row + r] : 1;
         const vec factor = vec_splat(kind == ACCUMULATE ? factors[row + r] : 0);
         VEC_FOR (v, VECTORS, form.vectors) {
-            const vec x = vec_from_int((ivec)sums[r][v]) * column_steps[v] * step;
+            const vec x = is_int16 ? vec_from_int((ivec)sums[r][v]) * column_steps[v] * step : (vec)sums[r][v];
             vec_store(c + v * VEC_LANES, kind == ACCUMULATE ? vec_fma(vec_load(c + v * VEC_LANES), factor, x) : x);
         }
         c += stride;
     }
 }
 
-VEC_INLINE void multiply_tile(const word_product *p, int64_t row, int64_t column, tile_form form) {
-    tile_sums sums;
-    VEC_FOR (r, TALL_ROWS, form.rows) {
-        VEC_FOR (v, VECTORS, form.vectors) {
-            sums[r][v] = (uvec){0};
-            if (form.method == CPU_ATTEND_INT16_WINOGRAD)
-                sums[r][v] = uvec_splat(p->row_corrections + row + r) +
-                             uvec_load(p->column_corrections + column + v * VEC_LANES);
+#if VEC_HAS_BF16
+// The sums are the codes of raised weights.
+VEC_INLINE void store_weights(const word_product *p, int64_t row, int64_t column, tile_form form, tile_sums sums) {
+    const vec least = vec_splat(LEAST_CODE), most = vec_splat(CODE_OF_0 + 127 * CODE_STEP);
+    float *c = p->c + row * CHUNK_STRIDE + column / 2;
+    vec *totals = p->totals + row;
+    VEC_FOR (group, TALL_ROWS / SHORT_ROWS, form.rows / SHORT_ROWS) {
+        vec x[VECTORS * SHORT_ROWS] = {0};
+        VEC_FOR (i, VECTORS * SHORT_ROWS, form.vectors * SHORT_ROWS)
+            x[i] = vec_clamp((vec)sums[group * SHORT_ROWS + i % SHORT_ROWS][i / SHORT_ROWS], least, most);
+        exp2_of_codes(x, form.vectors * SHORT_ROWS);
+        VEC_UNROLL
+        for (int r = 0; r < SHORT_ROWS; r++, c += CHUNK_STRIDE) {
+            *totals++ += x[r] + x[SHORT_ROWS + r];
+            uvec_store(c, narrow_to_bf16(x[r], x[SHORT_ROWS + r]));
         }
     }
-    multiply(p, (cursor){p->a + row * CHUNK_STRIDE, p->b + column}, form, sums);
+}
+#endif
+
+VEC_INLINE void multiply_tile(const word_product *p, int64_t row, int64_t column, const uint32_t *b, tile_form form) {
+    const bool raises = form.method == CPU_ATTEND_BF16 && p->totals;
+    const bool in_thirds = form.method == CPU_ATTEND_INT16_WINOGRAD;
+    tile_sums sums;
+    VEC_FOR (v, VECTORS, form.vectors) {
+        const int64_t first = column + v * VEC_LANES;
+        uvec start = in_thirds ? uvec_load(p->column_corrections + first) : (uvec){0};
+        if (raises)
+            start = (uvec)vec_select(vec_first_lanes(p->columns - first),
+                                     vec_splat(CODE_OF_0 + VEC_RAISED_BITS * CODE_STEP), vec_splat(-INFINITY));
+        VEC_FOR (r, TALL_ROWS, form.rows)
+            sums[r][v] = in_thirds ? start + uvec_splat(p->row_corrections + row + r) : start;
+    }
+    multiply(p, (cursor){p->a + row * CHUNK_STRIDE, b}, form, sums);
+#if VEC_HAS_BF16
+    if (raises) {
+        store_weights(p, row, column, form, sums);
+        return;
+    }
+#endif
     if (p->factors)
         store_sums(p, row, column, form, ACCUMULATE, sums);
     else if (p->row_steps)
@@ -160,16 +196,17 @@ VEC_INLINE void multiply_tile(const word_product *p, int64_t row, int64_t column
 }
 
 // Each kind of tile is a function of its own, whose loop then has all the registers.
-typedef void tile_fn(const word_product *p, int64_t row, int64_t column);
-#define DEFINE_TILE(method, height, vectors)                                                               \
-    static void tile_##method##_##height##_##vectors(const word_product *p, int64_t row, int64_t column) { \
-        multiply_tile(p, row, column, (tile_form){height##_ROWS, vectors, CPU_ATTEND_##method});           \
+typedef void tile_fn(const word_product *p, int64_t row, int64_t column, const uint32_t *b);
+#define DEFINE_TILE(method, height, vectors)                                                             \
+    static void tile_##method##_##height##_##vectors(const word_product *p, int64_t row, int64_t column, \
+                                                     const uint32_t *b) {                                \
+        multiply_tile(p, row, column, b, (tile_form){height##_ROWS, vectors, CPU_ATTEND_##method});      \
     }
 #define NAME_TILE(method, height, vectors) \
     [CPU_ATTEND_##method][height##_ROWS == TALL_ROWS][(vectors)-1] = tile_##method##_##height##_##vectors,
 #define EACH_SIZE(X, method) X(method, SHORT, 1) X(method, SHORT, 2) X(method, TALL, 1) X(method, TALL, 2)
 #if defined(CPU_BUILD_AVX512)
-#define EACH_TILE(X) EACH_SIZE(X, INT16) EACH_SIZE(X, INT16_VNNI) EACH_SIZE(X, INT16_WINOGRAD)
+#define EACH_TILE(X) EACH_SIZE(X, INT16) EACH_SIZE(X, INT16_VNNI) EACH_SIZE(X, INT16_WINOGRAD) EACH_SIZE(X, BF16)
 #elif defined(CPU_BUILD_AVX2)
 #define EACH_TILE(X) EACH_SIZE(X, INT16) EACH_SIZE(X, INT16_VNNI)
 #else
@@ -180,11 +217,12 @@ static tile_fn *const tiles[][2][VECTORS] = {EACH_TILE(NAME_TILE)};
 
 void multiply_words(const word_product *product) {
     const int64_t rows = fr_round_up(product->rows, SHORT_ROWS);
-    for (int64_t column = 0; column < product->columns; column += INT16_PANEL_WIDTH) {
+    const uint32_t *b = product->b;
+    for (int64_t column = 0; column < product->columns; column += WORD_PANEL_WIDTH, b += product->panel_stride) {
         const bool is_wide = product->columns - column > VEC_LANES;
         for (int64_t row = 0; row < rows;) {
             const bool is_tall = rows - row >= TALL_ROWS && rows - row != TALL_ROWS + 2;
-            tiles[product->method][is_tall][is_wide](product, row, column);
+            tiles[product->method][is_tall][is_wide](product, row, column, b);
             row += is_tall ? TALL_ROWS : SHORT_ROWS;
         }
     }

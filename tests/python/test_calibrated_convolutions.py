@@ -124,6 +124,28 @@ def test_a_depthwise_layer_is_quantised_only_after_another(tmp_path):
     assert [op for _, op in rewritten(session, tmp_path) if "Conv" in op] == ["Conv", "ConvInteger", "ConvInteger"]
 
 
+def test_a_patch_embedding_is_quantised_only_if_that_is_forced(tmp_path):
+    net = Net()
+    net.add("Flatten", net.conv("x", 32, 4, 4, pads=[0] * 4))
+    session = quantised(net)
+    assert ("int32", "ConvInteger") in rewritten(session, tmp_path)
+    session.set_choices(session.choices() | {"layers": dict.fromkeys(net.convs, "int8")})
+    assert ("float32", "Conv") in rewritten(session, tmp_path)
+
+
+def test_only_bytes_are_prepared_and_the_disk_tier_gives_them_back(tmp_path):
+    net = Net(channels=256)
+    net.conv(net.relu(net.conv("x", 512)), 256)
+    statistics, feed = calibrate(net, net.feed(seed=1, batch=4)), net.feed()
+    answers = []
+    for mode in ("background", "strict", "strict"):  # the first answer is the stand-in's
+        session = quantised(net, None, statistics, compile_mode=mode, cache_dir=tmp_path)
+        answers.append(session.run(None, feed))
+        assert session.stats()["prepared_bytes"] < sum(each.nbytes for each in net.weights.values()) / 2
+        assert_close(answers[-1], answers[0], 0)
+        del session
+
+
 # ---- Accuracy ----
 
 

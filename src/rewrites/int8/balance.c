@@ -1,12 +1,11 @@
 // With s for a channel's scale, v for its variance, and t for the step of a filter's rounded weights, a convolution's
 // squared error is in proportion to
 //
-//     sum over channels of (sensitivity * s^2)  +  sum over filters of (importance * t^2) * sum over channels of (v /
-//     s^2)
+//     sum(sensitivity * s^2) + sum(importance * t^2) * sum(v / s^2)
 //
-// The first term comes from rounding the image, and the second from rounding the weights. t follows the largest of a
-// filter's |weight * s|. That maximum is smoothed into an 8-norm, and each round solves for each s with the others
-// held.
+// where the middle sum is over the filters, and the others are over the channels. The first term comes from rounding
+// the image, and the second from rounding the weights. t follows the largest of a filter's |weight * s|. That maximum
+// is smoothed into an 8-norm, and each round solves for each s with the others held.
 #include "rewrites/int8/balance.h"
 
 #include "base/numbers.h"
@@ -233,10 +232,10 @@ fr_status fr_balance_scales(const fr_balance *problem, fr_arena *scratch, float 
         for (int32_t i = 0; i < count; i++)
             if (scales[i] > 0) scales[i] = best_scale(terms[i], scales[i], least[i]);
     }
-    // A slot still lacks a scale if its whole image was 0 in the samples, or if it was 0 and no reader depends on it.
-    bool any_alive = false;
-    for (int32_t i = 0; i < count; i++) any_alive |= scales[i] > 0;
-    for (int32_t i = 0; i < count && any_alive; i++)
-        result[i] = (float)(scales[i] > 0 ? fmin(fmax(scales[i], FR_LEAST_SCALE), 2 * FR_GREATEST_SCALE) : 1);
+    // A slot that was 0 in the samples, and that no reader was seen to depend on, gets the largest of the scales.
+    double largest = 0;
+    for (int32_t i = 0; i < count; i++) largest = fmax(largest, scales[i]);
+    for (int32_t i = 0; i < count && largest > 0; i++) // one that is too great stays so, and is refused
+        result[i] = (float)fmin(fmax(scales[i] > 0 ? scales[i] : largest, FR_LEAST_SCALE), 2 * FR_GREATEST_SCALE);
     return NULL;
 }

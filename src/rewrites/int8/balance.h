@@ -35,7 +35,7 @@ typedef struct fr_balance {
 
 // Gives a scale for each slot, and one zero point. It leaves the scales as they are if every range is empty. Weights
 // that are not finite count as 0.
-fr_status fr_balance_scales(const fr_balance *problem, fr_arena *scratch, float *scales, int32_t *zero);
+fr_status fr_balance_scales(const fr_balance *problem, fr_arena *scratch, float *result, int32_t *zero);
 
 // A channel's variance. One that hardly varied in the samples is taken to vary a little.
 static inline double fr_channel_variance(const fr_calibration *seen, int64_t c) {

@@ -2,8 +2,7 @@
 // later pooling. Each error is therefore passed on to weights that are not rounded yet and that meet similar inputs:
 //
 // - to the next taps of the same channel, since neighbouring pixels are alike;
-// - to later channels, so that the errors cancel where the channels rise and fall together, in proportion to their
-// means.
+// - to later channels, so that the errors cancel where all channels rise and fall in proportion to their means.
 //
 // What is left moves the result's mean, and the bias takes that back.
 #include "rewrites/int8/filters.h"

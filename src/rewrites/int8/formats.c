@@ -8,8 +8,8 @@
 #include "rewrites/int8/balance.h"
 
 // Inputs that the samples did not show reach further, so a range is widened by a share of the distance from the
-// channel's mean to its extreme. The share is 1 for a channel of which this many values were seen, as in 30 images of 7
-// x 7 pixels, and falls with the cube root of the count. Clipping one large value costs more than coarser steps do.
+// channel's mean to its extreme. The share is 1 for a channel of which this many values were seen (30 images of 49
+// pixels), and falls with the cube root of the count. Clipping one large value costs more than coarser steps do.
 #define COUNT_FOR_DOUBLING 1500
 #define MOST_HEADROOM 2
 #define ASSUMED_COUNT 10000
@@ -126,6 +126,10 @@ static activated activation_of(const fr_image *images, const fr_edge *edge) {
     case FR_ACT_HARD_SIGMOID:
     case FR_ACT_SIGMOID: return (activated){0, 1};
     case FR_ACT_TANH: return (activated){-1, 1};
+    case FR_ACT_SWISH: return (activated){function.alpha > 0 ? -0.279f / function.alpha : -INFINITY, INFINITY, before};
+    case FR_ACT_HARD_SWISH: return (activated){-0.375f, INFINITY, before};
+    case FR_ACT_GELU:
+    case FR_ACT_GELU_TANH: return (activated){-0.171f, INFINITY, before};
     default: return (activated){-INFINITY, INFINITY, before};
     }
 }

@@ -5,6 +5,7 @@
 
 // With fewer filters in a group, most of an integer GEMM's vectors would be idle.
 #define LEAST_GROUP_FILTERS 16
+#define MOST_PICTURE_CHANNELS 4
 
 typedef struct facts {
     bool from_integers; // it comes from quantised convolutions, with none in float on the way
@@ -58,11 +59,21 @@ bool fr_asks_for_bytes(const fr_node *node) {
            node->choice.precision == FR_PRECISION_INT8;
 }
 
+// Whether the convolution turns a picture straight into something that is no image, as a transformer's patches do. That
+// is a tiny part of the model's work, and rounding the picture would be much of its error.
+static bool embeds_patches(const planner *state, const fr_node *conv) {
+    const fr_edge *result = conv->outputs[0];
+    for (int i = 0; i < result->use_count; i++)
+        if (fr_image_source_of(state->plan->images, result->uses[i]) != FR_IMAGE_FOREIGN) return false;
+    fr_image picture = state->plan->images[conv->inputs[0]->id];
+    return !result->is_output && picture.source == FR_IMAGE_FOREIGN && picture.channels <= MOST_PICTURE_CHANNELS;
+}
+
 // A depthwise filter does so little arithmetic that it gains only if its input is in bytes already.
 static bool pays(const planner *state, const fr_node *conv) {
     const fr_shape *filters = &conv->inputs[1]->shape;
     int64_t groups = ferrule_node_int(conv, "group", 1);
-    if (groups == 1 || filters->dims[0] / groups >= LEAST_GROUP_FILTERS) return true;
+    if (groups == 1 || filters->dims[0] / groups >= LEAST_GROUP_FILTERS) return !embeds_patches(state, conv);
     bool is_depthwise = filters->dims[0] == groups && filters->dims[1] == 1 && filters->rank <= 4;
     return is_depthwise && state->facts[conv->inputs[0]->id].from_integers;
 }

@@ -12,6 +12,9 @@
 // answers: if the error is over RUINOUS_ERROR, and also RUINOUS_FACTOR times that of scales found at run time.
 #define RUINOUS_ERROR 0.15
 #define RUINOUS_FACTOR 3
+// Convolutions with less than this share of the arithmetic, such as a transformer's patches, have no speed to gain.
+// Their calibration, like that of dense layers, is used only if it adds no error.
+#define SMALL_SHARE 0.1
 
 void fr_hold_samples_back(const fr_sample_list *samples) {
     for (size_t i = 0; i < samples->count; i++) samples->items[i]->is_held_back = i % 4 == 1;
@@ -88,9 +91,14 @@ static fr_status measure(const check *work, unsigned kinds, check_result *result
     return status;
 }
 
-static bool is_better_without(unsigned kind, check_result with, check_result without) {
-    if (kind == FR_CALIBRATE_ROWS) return without.typical < with.typical;
-    return with.typical > RUINOUS_ERROR && with.typical > RUINOUS_FACTOR * without.typical;
+static bool convolutions_matter(const fr_layers *layers) {
+    double all = 0, convolutions = 0;
+    for (size_t i = 0; i < layers->nodes.count; i++) {
+        const fr_node *layer = layers->nodes.items[i];
+        all += layer->flops;
+        if (fr_node_is(layer, OP_Conv)) convolutions += layer->flops;
+    }
+    return convolutions >= SMALL_SHARE * all;
 }
 
 static fr_status run_check(const check *work, fr_checked_calibration *result) {
@@ -98,10 +106,12 @@ static fr_status run_check(const check *work, fr_checked_calibration *result) {
     FR_TRY(measure(work, result->kinds, &with));
     for (unsigned kind = FR_CALIBRATE_IMAGES; kind <= FR_CALIBRATE_ROWS; kind *= 2) {
         fr_harness_advance(work->harness, kind, 3);
-        if (!(result->kinds & kind) || (kind == FR_CALIBRATE_IMAGES && with.typical <= RUINOUS_ERROR)) continue;
+        bool buys_speed = kind == FR_CALIBRATE_IMAGES && convolutions_matter(&work->harness->layers);
+        if (!(result->kinds & kind) || (buys_speed && with.typical <= RUINOUS_ERROR)) continue;
         FR_TRY(measure(work, result->kinds & ~kind, &without));
-        if (!is_better_without(kind, with, without)) continue;
+        if (with.typical <= (buys_speed ? RUINOUS_FACTOR : 1) * without.typical) continue;
         result->kinds &= ~kind;
+        result->was_ruinous |= buys_speed;
         with = without;
     }
     result->error = with.largest;
@@ -178,7 +188,7 @@ fr_status fr_recalibrate(fr_harness *harness, const fr_sample_list *samples, con
     verdict->calibration_samples = fr_ranges_sample_count(checked.ranges);
     verdict->held_back = verdict->compared = checked.compared;
     verdict->error = verdict->held_back_error = checked.error;
-    if (refused & FR_CALIBRATE_IMAGES) {
+    if (checked.was_ruinous) {
         fr_log(FERRULE_LOG_WARNING, "calibrated scales ruin this model's answers on held-back samples, so its "
                                     "convolutions find their scales at run time");
     }

@@ -9,6 +9,7 @@ typedef struct fr_checked_calibration {
     fr_ranges *ranges;
     unsigned kinds;       // the fr_calibrated_kind flags that passed the check
     double error;         // the largest on the samples of the check, with those kinds; NAN if nothing was compared
+    bool was_ruinous;     // for convolutions, which are slower without it
     size_t compared;      // samples
     const char *reshaped; // NULL, or an output whose shape changed
 } fr_checked_calibration;

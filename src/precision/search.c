@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "precision/calibration.h"
-#include "precision/path.h"
+#include "precision/fit.h"
 #include "precision/screening.h"
 #include "precision/sensitivity.h"
 #include "precision/timing.h"
@@ -13,10 +13,6 @@
 #define POINT_WORK 1e12
 // An error of f16 in all layers that is this far under the budget takes so little of it that it is not itemised.
 #define NEGLIGIBLE_SHARE 0.2
-// This many points are guessed from the predictions. Bisection takes over after that.
-#define MOST_GUESSES 4
-// A point whose error is further than this from its prediction says little about the other points.
-#define LARGEST_SCALE 20
 // Points that differ by less than this share of float32's time are not told apart.
 #define RESOLUTION 0.004
 // The point that was found is timed against those that end this many equal parts of the path's gain.
@@ -40,8 +36,8 @@ typedef struct search {
 // ---- The furthest point within the budget ----
 
 // Errors are measured with every choice forced, so they also hold where the backend takes other methods than it does
-// here. It stops early once a sample is far over the budget.
-static fr_status budget_needed_at(search *work, size_t point, double *needed) {
+// here. It stops early once a sample is over the budget.
+static fr_status measure_point(search *work, size_t point, fr_reading *reading) {
     fr_go_to_point(&work->groups, &work->path, point);
     ferrule_session *trial = NULL;
     fr_status status = fr_open_trial_of_groups(work->harness, &work->groups, true, &trial);
@@ -53,32 +49,24 @@ static fr_status budget_needed_at(search *work, size_t point, double *needed) {
     }
     ferrule_session_release(trial);
     FR_TRY(status);
-    *needed = fr_budget_needed(work->errors, count, count < work->held_back ? count : work->held_back);
-    fr_log(FERRULE_LOG_DEBUG, "precision: %zu of %zu moves have a predicted error of %.3g, and need a budget of %.3g",
-           point, work->path.count - 1, sqrt(work->path.items[point].squared_error), *needed);
+    double needed = fr_budget_needed(work->errors, count, count < work->held_back ? count : work->held_back);
+    *reading = (fr_reading){point, fr_quantile(work->errors, count, 0.5), needed};
+    fr_log(FERRULE_LOG_DEBUG, "precision: %zu of %zu moves have a median error of %.3g, and need a budget of %.3g",
+           point, work->path.count - 1, reading->median, needed);
     return NULL;
 }
 
-// Finds the furthest point before `end` that needs no more than `budget`.
-static fr_status find_point(search *work, size_t end, double budget, size_t *point) {
-    const fr_point *points = work->path.items;
-    double scale = 1.5; // the budget that a point needs over its predicted error, as last measured
-    size_t fits = 0;
-    for (size_t round = 0; fits + 1 < end; round++) {
-        double open_gain = points[end - 1].saved_seconds - points[fits].saved_seconds;
-        if (round && open_gain < RESOLUTION * work->float32_seconds) break;
-        size_t guess = fits + 1;
-        while (guess + 1 < end && scale * sqrt(points[guess + 1].squared_error) <= budget) guess++;
-        if (round >= MOST_GUESSES) guess = (fits + end) / 2;
-        double needed;
-        FR_TRY(budget_needed_at(work, guess, &needed));
-        *(needed <= budget ? &fits : &end) = guess;
-        scale = fmin(needed / sqrt(points[guess].squared_error), LARGEST_SCALE);
-        // The next move alone is expected to take it over the budget.
-        if (fits == guess && fits + 1 < end && scale * sqrt(points[fits + 1].squared_error) > budget) break;
-        fr_harness_advance(work->harness, round + 1, round + 3);
+// Finds the furthest point before `end` that keeps the budget.
+static fr_status find_point(search *work, size_t end, size_t *point) {
+    fr_fit fit = {&work->path, work->max_error, RESOLUTION * work->float32_seconds, .end = end};
+    FR_NEED(fit.readings = fr_arena_alloc(&work->harness->arena, end, sizeof *fit.readings));
+    for (size_t next; (next = fr_fit_next_point(&fit));) {
+        fr_reading reading;
+        FR_TRY(measure_point(work, next, &reading));
+        fr_fit_add(&fit, reading);
+        fr_harness_advance(work->harness, fit.count, fit.count + 2);
     }
-    *point = fits;
+    *point = fit.fits;
     return NULL;
 }
 
@@ -185,7 +173,7 @@ static fr_status choose(search *work) {
     for (bool is_first = true;; is_first = false) {
         fr_timing float32, chosen;
         fr_harness_begin_stage(work->harness, "fitting the budget", is_first ? 80 : 99);
-        FR_TRY(find_point(work, end, work->max_error, &point));
+        FR_TRY(find_point(work, end, &point));
         fr_harness_begin_stage(work->harness, "timing the choices", is_first ? 88 : 99);
         FR_TRY(find_fastest(work, &point, &float32, &chosen));
         fr_harness_begin_stage(work->harness, "checking every sample", 99);

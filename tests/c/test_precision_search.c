@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 #include "ferrule/precision.h"
-#include "precision/path.h"
+#include "precision/fit.h"
 #include "support/check.h"
 #include "support/exercise.h"
 
@@ -124,6 +124,35 @@ static void a_convolution_that_gains_nothing_still_joins_neighbours_in_bytes(voi
     check_path(groups, 3, "ACB");
 }
 
+// Point N of 100 has a predicted error of N, and a median of `bias` times that. It needs `margin` times its median, but
+// only just its median if it is the lucky one.
+static size_t fit_for(double budget, double bias, double margin, size_t lucky) {
+    fr_point points[101];
+    fr_reading readings[101];
+    for (size_t i = 0; i <= 100; i++)
+        points[i] = (fr_point){.squared_error = (double)(i * i), .saved_seconds = (double)i};
+    fr_fit fit = {&(fr_path){points, 101}, budget, 0.5, readings, .end = 101};
+    for (size_t next; (next = fr_fit_next_point(&fit));) {
+        double median = bias * (double)next;
+        fr_fit_add(&fit, (fr_reading){next, median, next == lucky ? median : margin * median});
+    }
+    assert_in_range(fit.count, 1, 12);
+    return fit.fits;
+}
+
+static void a_fit_finds_the_furthest_point_even_if_the_predictions_are_off(void **state) {
+    (void)state;
+    static const double biases[] = {1.0 / 64, 0.5, 1, 4, 64};
+    for (size_t i = 0; i < FR_COUNT_OF(biases); i++)
+        for (int point = 0; point <= 100; point++)
+            assert_int_equal(fit_for(2 * biases[i] * (point + 0.5), biases[i], 2, 0), point);
+}
+
+static void a_fit_does_not_settle_on_a_lucky_point(void **state) {
+    (void)state;
+    for (size_t lucky = 21; lucky < 54; lucky++) assert_in_range(fit_for(81, 1, 4, lucky), 15, 40);
+}
+
 // ---- The calibrator ----
 
 static ferrule_session *open_digits(void) {
@@ -237,6 +266,8 @@ int main(void) {
         cmocka_unit_test(moves_come_in_the_order_of_gain_for_error),
         cmocka_unit_test(a_gain_within_noise_or_an_infinite_error_is_no_move),
         cmocka_unit_test(a_convolution_that_gains_nothing_still_joins_neighbours_in_bytes),
+        cmocka_unit_test(a_fit_finds_the_furthest_point_even_if_the_predictions_are_off),
+        cmocka_unit_test(a_fit_does_not_settle_on_a_lucky_point),
         cmocka_unit_test(a_cancelled_calibrator_changes_nothing_and_can_run_again),
         cmocka_unit_test(a_failed_allocation_changes_nothing),
     };

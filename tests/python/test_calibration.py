@@ -99,6 +99,14 @@ def test_a_calibration_that_ruins_the_held_back_samples_is_not_used(caplog):
     assert max(error(session, MODEL, feed) for feed in samples) < 0.05
 
 
+def test_a_convolution_that_is_little_of_the_work_gets_no_calibration_that_adds_error(caplog):
+    nodes = [node("Conv", "x w0", "a", pads=[1] * 4), node("MatMul", "a wide", "y")]
+    model = make_model(nodes, {"x": (np.float32, [1, 16, 4, 128])}, "y", WEIGHTS | {"wide": random(128, 2048)})
+    samples = [{"x": random(1, 16, 4, 128, seed=i) * np.float32(0.75**i)} for i in range(12)]
+    assert "x" not in calibration(calibrated(samples, model))
+    assert not caplog.text
+
+
 def test_only_int8_is_calibrated_and_a_later_build_replaces_the_calibration():
     session = open_session(MODEL, precision="f16")
     assert session.build(feeds()) is None

@@ -124,12 +124,14 @@ static int64_t thread_bytes(const cpu_scaled_matrix *matrix, int64_t rows) {
 }
 
 // If B stays in L2, short blocks of rows are best, since A then passes through the cache once. A larger B is fetched
-// again for each block of rows, so then the blocks are tall.
+// again for each block of rows, so then the blocks are tall. So are those of int8, where starting a panel costs more
+// beside its products.
 static int64_t most_block_rows(const cpu_scaled_matrix *matrix) {
     const cpu_target *target = matrix->words.target;
     const cpu_blocking *blocking = target->blocking;
     int64_t l2_bytes = target->processor.l2_bytes, row_bytes = matrix->runs * cpu_scaled_run_words(matrix) * WORD_BYTES;
-    bool is_resident = fr_cpu_matrix_bytes(&matrix->words) <= l2_bytes / blocking->scaled.resident_l2_parts;
+    bool is_resident = !matrix->format->is_rotated &&
+                       fr_cpu_matrix_bytes(&matrix->words) <= l2_bytes / blocking->scaled.resident_l2_parts;
     int64_t rows = is_resident ? fr_max(blocking->scaled.resident_bytes / row_bytes, blocking->scaled.resident_rows)
                                : fr_max(l2_bytes / blocking->scaled.rows_l2_parts / row_bytes, blocking->scaled.rows);
     int64_t tile_rows = matrix->words.kernel->tile_rows;

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from cpu_support import guarded, ints
 from support import CPU_ISAS, make_model, node, open_session
-from test_cpu_int16_gemm import A, B, FEW, K, M, N, kept, normal, powers, precisions, product, scaled
+from test_cpu_int16_gemm import FEW, A, B, K, M, N, kept, normal, powers, precisions, product, scaled
 
 KERNELS = [{"cpu_isa": isa} for isa in CPU_ISAS] + [{"cpu_isa": isa, "vnni": False} for isa in CPU_ISAS[1:]]
 # Rounding adds noise of 1 / sqrt(12) to elements whose standard deviations are about 45 in A and 35 in B.
@@ -14,7 +14,9 @@ NOISE = 0.013
 def forced(model, **options):
     """A session whose layers take int8 even where that is not faster."""
     session = open_session(model, require_full=True, **options)
-    session.set_choices({"layers": dict.fromkeys(session.choices()["layers"], {"precision": "int8", "forced": True})})
+    session.set_choices(
+        {"layers": {name: {"precision": "int8", "forced": True} for name in session.choices()["layers"]}}
+    )
     return session
 
 
@@ -137,7 +139,7 @@ def test_values_that_are_not_finite_reach_only_their_own_results(kernel):
 def test_a_calibration_lowers_the_error_and_a_wrong_one_does_bounded_harm():
     a = scaled(A, FEW, 30)
     session = open_session(product(a, B), require_full=True)
-    layers = dict.fromkeys(session.choices()["layers"], {"precision": "int8", "forced": True})
+    layers = {name: {"precision": "int8", "forced": True} for name in session.choices()["layers"]}
 
     def error_with(rms):
         sizes = {"lowest": (-4 * rms).tolist(), "highest": (4 * rms).tolist(), "mean": [0] * K, "rms": rms.tolist()}

@@ -16,7 +16,7 @@ enum { DOT, SETS, WORDS };
 
 VEC_INLINE uvec start_sums(const uint32_t *row_correction, const uint32_t *column_corrections, int method) {
     (void)row_correction;
-    return A_OFFSET && method != SETS ? uvec_load(column_corrections) : (uvec){0};
+    return VEC_IS_X86 && method != SETS ? uvec_load(column_corrections) : (uvec){0};
 }
 
 static void add_remainder(cpu_block_header header, int64_t length, const uint32_t *b, int64_t width, float *sums) {

@@ -22,13 +22,13 @@ enum {
 
 // Lane i of the result is lane i ^ distance.
 VEC_INLINE vec exchange(vec v, int distance) {
+#define FOUR_FROM(i, d) (i) ^ (d), ((i) + 1) ^ (d), ((i) + 2) ^ (d), ((i) + 3) ^ (d)
 #if VEC_LANES == 16
-#define EXCHANGED(d) \
-    0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d, 8 ^ d, 9 ^ d, 10 ^ d, 11 ^ d, 12 ^ d, 13 ^ d, 14 ^ d, 15 ^ d
+#define EXCHANGED(d) FOUR_FROM(0, d), FOUR_FROM(4, d), FOUR_FROM(8, d), FOUR_FROM(12, d)
 #elif VEC_LANES == 8
-#define EXCHANGED(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d
+#define EXCHANGED(d) FOUR_FROM(0, d), FOUR_FROM(4, d)
 #else
-#define EXCHANGED(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d
+#define EXCHANGED(d) FOUR_FROM(0, d)
 #endif
     switch (distance) {
     case 1: return __builtin_shufflevector(v, v, EXCHANGED(1));

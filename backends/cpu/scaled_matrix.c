@@ -1,6 +1,8 @@
 // The block-scaled GEMM: blocking for the caches, prefetching, and the division among threads.
 #include "cpu/scaled_matrix.h"
 
+#include "cpu/scaled_sparse.h"
+
 #define WORD_BYTES ((int64_t)sizeof(uint32_t))
 
 void fr_cpu_scale_rows(const cpu_scaled_matrix *matrix, cpu_scaling scaling) {
@@ -134,6 +136,7 @@ static int64_t most_block_rows(const cpu_scaled_matrix *matrix) {
                        fr_cpu_matrix_bytes(&matrix->words) <= l2_bytes / blocking->scaled.resident_l2_parts;
     int64_t rows = is_resident ? fr_max(blocking->scaled.resident_bytes / row_bytes, blocking->scaled.resident_rows)
                                : fr_max(l2_bytes / blocking->scaled.rows_l2_parts / row_bytes, blocking->scaled.rows);
+    if (matrix->skips_zeros) rows = fr_max(rows, blocking->sparse_int16.rows);
     int64_t tile_rows = matrix->words.kernel->tile_rows;
     return fr_min(rows, CPU_MAX_BLOCK_ROWS) / tile_rows * tile_rows;
 }
@@ -168,7 +171,8 @@ static void multiply_task(const void *context, int64_t task, int thread) {
     if (job->workspace) scale_block(job, block, thread, &part);
     fr_cpu_prefetch_next_task(&part, words, fr_cpu_next_task(task, job->row_blocks * job->groups, job->threads),
                               job->groups, job->group_panels);
-    fr_cpu_scaled_panels(&part, job->matrix, begin, end);
+    if (!job->matrix->skips_zeros || !fr_cpu_sparse_scaled_panels(&part, job->matrix, begin, end))
+        fr_cpu_scaled_panels(&part, job->matrix, begin, end);
 }
 
 // Threads take different rows while each still gets enough of them to share a panel. Otherwise they take different
@@ -180,6 +184,7 @@ void fr_cpu_scaled_gemm(const cpu_context *context, const cpu_gemm *whole, const
     gemm_job job = {whole, matrix, rows, workspace, .panels = fr_cpu_panel_count(words)};
     job.threads = fr_cpu_gemm_threads(context, whole->M, words);
     job.group_panels = fr_ceil_div(blocking->gemm.task_columns, words->panel_width);
+    if (matrix->skips_zeros) job.group_panels = fr_cpu_sparse_task_panels(matrix);
     job.groups = fr_ceil_div(job.panels, job.group_panels);
     int64_t blocks = fr_ceil_div(whole->M, most_block_rows(matrix)), even = fr_round_up(blocks, job.threads);
     if (whole->M / even >= blocking->scaled.thread_rows || job.groups < job.threads) blocks = even;

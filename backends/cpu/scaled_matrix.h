@@ -16,6 +16,7 @@ typedef struct cpu_scaled_matrix {
     int64_t outlier_count;
     // Or NULL. If it is set before a rotated matrix is packed, balancing also evens out these typical sizes of a run.
     const fr_calibration *calibration;
+    bool skips_zeros; // see scaled_sparse.h
 } cpu_scaled_matrix;
 
 // ---- Packing ----
@@ -54,6 +55,11 @@ static inline fr_precision cpu_scaled_precision(const cpu_scaled_matrix *matrix)
 }
 
 // ---- On one thread ----
+
+// Whether the matrix's kernel multiplies and adds a word in one instruction.
+static inline bool cpu_scaled_has_vnni(const cpu_scaled_matrix *matrix) {
+    return matrix->words.kernel->needs & (CPU_HAS_AVX512_VNNI | CPU_HAS_AVX_VNNI);
+}
 
 static inline int64_t cpu_scaled_run_words(const cpu_scaled_matrix *matrix) {
     return cpu_run_words(matrix->format, matrix->run_length);

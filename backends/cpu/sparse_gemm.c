@@ -24,13 +24,17 @@ static bool follows_relu(const fr_edge *edge, int depth) {
     return keeps_zeros && follows_relu(node->inputs[0], depth - 1);
 }
 
+bool fr_cpu_follows_relu(const fr_edge *edge) {
+    return follows_relu(edge, LOOK_BACK);
+}
+
 bool fr_cpu_expects_zeros(const cpu_lowering *lowering, const fr_edge *a, int64_t rows, const cpu_matrix *matrix) {
     const cpu_target *target = lowering->target;
     const int lanes = target->isa.lanes;
     return matrix->kernel->types == CPU_F32_F32 && matrix->panel_width == target->isa.sparse->panel_vectors * lanes &&
            matrix->N % lanes == 0 && matrix->N >= target->blocking->sparse.min_vectors * lanes &&
            matrix->K >= target->blocking->sparse.min_k && rows >= target->blocking->sparse.min_rows &&
-           follows_relu(a, LOOK_BACK);
+           fr_cpu_follows_relu(a);
 }
 
 // A sum that overflows counts as not finite, which only costs speed.

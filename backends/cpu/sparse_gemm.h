@@ -7,6 +7,8 @@
 
 #include "cpu/matrix.h"
 
+// Whether the edge is the result of a ReLU, or keeps the zeros of one.
+bool fr_cpu_follows_relu(const fr_edge *edge);
 // Whether A, which is `rows` rows of this edge, probably has many zeros, and B has a shape that the kernel takes.
 bool fr_cpu_expects_zeros(const cpu_lowering *lowering, const fr_edge *a, int64_t rows, const cpu_matrix *matrix);
 // Whether that holds, and the packed weight has no NaN or infinity, with which a term with a zero in it would not be 0.

@@ -109,6 +109,13 @@ typedef struct cpu_blocking {
         int64_t rows;                         // in a block
         int64_t min_rows, min_k, min_vectors; // of a GEMM that can gain; fewer vectors wait for each other's sums
     } sparse;
+    // The same in int16, where the density counts words.
+    struct {
+        double max_density, max_density_with_vnni;
+        double cost;  // expected after a ReLU, as a share of the dense int16 kernel's
+        int64_t rows; // a block has at least this many
+        int64_t min_k, min_vectors;
+    } sparse_int16;
     struct {
         int64_t weight_cost;       // of fetching one weight from memory
         double inner_product_cost; // of Winograd's inner product, as a share of the ordinary kernel's

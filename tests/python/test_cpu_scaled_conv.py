@@ -29,8 +29,7 @@ def convolve(x, w, window):
     for tap in itertools.product(*map(range, w.shape[2:])):
         part = x[..., *(slice(t * d, t * d + n, s) for t, d, n, s in zip(tap, dilations, spans, strides, strict=True))]
         filters = w[..., *tap].astype(np.float64).reshape(groups, len(w) // groups, -1)
-        with np.errstate(invalid="ignore"):
-            y = y + filters @ part.reshape(len(x), groups, w.shape[1], -1)
+        y = y + np.einsum("gmc,ngcp->ngmp", filters, part.reshape(len(x), groups, w.shape[1], -1))
     return y.reshape(len(x), len(w), *part.shape[2:])
 
 
@@ -76,8 +75,7 @@ def random_layer(rng):
     return x, w / np.float32(np.sqrt(w[0].size)), window
 
 
-@pytest.mark.parametrize("isa", CPU_ISAS)
-def test_random_geometries_layouts_and_epilogues(isa):
+def test_random_geometries_layouts_and_epilogues():
     rng, seen = np.random.default_rng(5), set()
     for case in range(40):
         x, w, window = random_layer(rng)
@@ -93,13 +91,46 @@ def test_random_geometries_layouts_and_epilogues(isa):
             node(["Identity", "Relu", "Tanh"][case % 3], "s", "y"),
         ]
         model, feed = laid_out(nodes, {"x": x, "r": residual}, "y", {"w": w, "b": bias}, LAYOUTS[case // 2 % 4], 21)
-        got, kinds = run_forced(model, feed, isa, threads=1 + case // 3 % 3, vnni=bool(case % 5))
         activation = [np.asarray, lambda s: np.maximum(s, 0), np.tanh][case % 3]
         addend = residual + bias.reshape(-1, *[1] * (x.ndim - 2)).astype(np.float64)
-        assert_beats_half(got, activation(exact + addend), activation(rounded + addend), f"case {case}")
-        assert kinds or w[0].size < 16
-        seen.update(kinds)
+        exact, rounded = activation(exact + addend), activation(rounded + addend)
+        for isa in CPU_ISAS:
+            got, kinds = run_forced(model, feed, isa, threads=1 + case // 3 % 3, vnni=bool(case % 5))
+            assert_beats_half(got, exact, rounded, f"case {case}, {isa}")
+            assert kinds or w[0].size < 16
+            seen.update(kinds)
     assert seen == {method[0] for method in METHODS.values()}
+
+
+@pytest.mark.parametrize("isa", [isa for isa in CPU_ISAS if isa.startswith("avx")])
+def test_skipping_zeros_gives_the_dense_sums(isa):
+    """A ReLU that comes before the graph is not seen, so there the same values take the dense kernel."""
+    rng = np.random.default_rng(2)
+    for case in range(16):
+        channels, filters, side = int(rng.choice([64, 101, 128, 300])), 64 * int(rng.integers(2, 6)), 1 + 2 * (case % 2)
+        window = {"strides": [2, 1], "pads": [side // 2] * 4}
+        x, w = (
+            random(1, channels, 13, 7 + case) - np.float32(rng.choice([0.5, 1, 3])),
+            random(filters, channels, side, side),
+        )
+        if case % 3 == 0:
+            w[rng.random(w.shape) < 3e-4] *= 300
+        if case % 5 == 0:
+            x[0, 5, 2, 2] = [np.nan, np.inf][case % 2]
+        residual = random(1, filters, 7, 7 + case)
+        tails = (
+            [("Add", "c r", "s"), ("Relu", "s", "y")],
+            [("Relu", "c", "s"), ("Add", "s r", "y")],
+            [("Tanh", "c", "y")],
+        )
+        results = []
+        for first, inputs in (("Relu", x), ("Identity", np.maximum(x, 0))):
+            nodes = [node(first, "x", "a"), node("Conv", "a w b", "c", name="conv", **window)]
+            nodes += [node(*each) for each in tails[case // 2 % 3]]
+            weights = {"w": w / 32, "b": random(filters)}
+            model, feed = laid_out(nodes, {"x": inputs, "r": residual}, "y", weights, "channels_last", 21)
+            results.append(run_forced(model, feed, isa, threads=1 + case % 3, vnni=case % 4 < 2)[0])
+        np.testing.assert_allclose(*results, rtol=1e-5, atol=2e-5, err_msg=f"case {case}")
 
 
 def hard_cases(x, w, window, rng):

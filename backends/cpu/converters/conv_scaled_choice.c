@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "cpu/converters/conv_scaled.h"
+#include "cpu/scaled_sparse.h"
 
 // With fewer channels than this in a group, a pixel is not worth a scale of its own. The limits decide how a layer
 // is rounded, so they are the same on every processor.
@@ -20,7 +21,8 @@ cpu_scaled_matrix fr_cpu_layer_layout(const cpu_lowering *lowering, const fr_nod
 static double word_cost(const cpu_scaled_matrix *layout) {
     const cpu_blocking *blocking = layout->words.target->blocking;
     const cpu_microkernel *kernel = layout->words.kernel;
-    if (kernel->types == CPU_S16_S16_WINOGRAD) return blocking->scaled_conv.winograd_word_cost;
+    if (kernel->types == CPU_S16_S16_WINOGRAD && cpu_scaled_has_vnni(layout))
+        return blocking->scaled_conv.winograd_word_cost;
     if (kernel->needs & (CPU_HAS_AVX512_VNNI | CPU_HAS_AVX_VNNI | CPU_HAS_NEON_DOT)) return 1;
     if (kernel->types == CPU_S8_S8 && kernel->needs)
         return blocking->scaled_conv.set_word_cost * (kernel->needs & CPU_HAS_NEON ? 2 : 1);
@@ -36,6 +38,7 @@ double fr_cpu_scaled_gemm_cost(const cpu_scaled_matrix *layout, int64_t rows) {
     const cpu_blocking *blocking = layout->words.target->blocking;
     double words = (double)fr_round_up(layout->run_length, layout->format->padding) / layout->format->depth;
     double row = words * word_cost(layout) + count_blocks(layout) * (double)blocking->scaled_conv.block_cost;
+    if (layout->skips_zeros) row *= blocking->sparse_int16.cost;
     return fmax((double)rows * row, words * (double)blocking->conv.weight_cost) * (double)layout->runs *
            (double)fr_round_up(layout->words.N, CPU_MAX_LANES);
 }
@@ -61,7 +64,9 @@ static bool allows_int8(const cpu_lowering *lowering, const cpu_conv *conv) {
 
 static cpu_scaled_matrix direct_layout(const cpu_lowering *lowering, const cpu_conv *conv) {
     const int64_t channels = conv->in_channels / conv->groups, N = conv->out_channels / conv->groups;
-    const cpu_scaled_matrix wide = fr_cpu_layer_layout(lowering, conv->node, conv->taps, channels, N);
+    cpu_scaled_matrix wide = fr_cpu_layer_layout(lowering, conv->node, conv->taps, channels, N);
+    wide.skips_zeros =
+        conv->groups == 1 && fr_cpu_scaled_expects_zeros(conv->node->inputs[0], cpu_conv_pixels(conv), &wide);
     if (!wide.format || !allows_int8(lowering, conv)) return wide;
     const cpu_scaled_matrix bytes = fr_cpu_int8_layout(lowering->target, conv->taps, channels, N);
     return conv->node->choice.is_forced || group_cost(conv, &bytes) < group_cost(conv, &wide) ? bytes : wide;

@@ -9,6 +9,7 @@
 #include "cpu/matrix_strassen.h"
 #include "cpu/matrix_winograd.h"
 #include "cpu/scaled_dense.h"
+#include "cpu/scaled_sparse.h"
 #include "cpu/sparse_gemm.h"
 
 typedef struct dense_step {
@@ -52,6 +53,7 @@ static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const 
     fr_view output;
     int64_t output_stride, rows = fr_shape_count(&input->shape) / source.K;
     FR_TRY(fr_cpu_pack_scaled_layer(lowering, node, &source, rows, &scaled));
+    scaled.skips_zeros = fr_cpu_scaled_expects_zeros(node->inputs[0], rows, &scaled);
     cpu_matrix weights = scaled.words;
     if (!weights.panels) FR_TRY(fr_cpu_pack_weight(lowering, &source, &weights));
     FR_TRY(fr_cpu_rows_output(lowering, fusion->result, fusion->axis, &output, &output_stride));

@@ -104,6 +104,23 @@ VEC_INLINE uvec add_dot_words_vnni(uvec sum, uvec words, uvec pairs) {
 #endif
 }
 
+#if VEC_IS_X86
+// Either of those, with `pairs` as an operand in memory.
+VEC_INLINE uvec add_dot_words_at(uvec sum, uvec words, const uint32_t *pairs, bool has_vnni) {
+    const uvec *operand = (const uvec *)pairs;
+    uvec products;
+    if (!has_vnni)
+        __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+                         : "+v"(sum), "=&v"(products)
+                         : "v"(words), "m"(*operand));
+    else if (VEC_LANES == 16)
+        __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(words), "m"(*operand));
+    else
+        __asm__ volatile("%{vex%} vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(words), "m"(*operand));
+    return sum;
+}
+#endif
+
 // These three stay in the order in which they are written, so that the compiler does not start more of them than
 // there are registers for.
 VEC_INLINE uvec uvec_load_in_order(const uint32_t *source) {

@@ -6,7 +6,9 @@
 // no faster than float32, and gains only where the time goes into fetching the weights.
 static bool is_faster(const cpu_target *target, const cpu_matrix_source *source, int64_t rows) {
     const cpu_blocking *blocking = target->blocking;
-    if (source->K < blocking->scaled.min_k || source->N < blocking->scaled.min_columns) return false;
+    if (source->K < blocking->scaled.min_k || source->N < blocking->scaled.min_columns ||
+        source->K * source->N < blocking->scaled.min_weights)
+        return false;
     if (target->processor.features & CPU_HAS_AVX2) return true;
     return target->processor.features & CPU_HAS_NEON && rows <= blocking->scaled.memory_bound_rows &&
            source->weight->tensor.dtype == FERRULE_FLOAT32;

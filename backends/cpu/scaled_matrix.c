@@ -75,7 +75,6 @@ static cpu_gemm narrow_to_slice(const cpu_gemm *whole, const cpu_scaled_matrix *
     }
     if (first > 0) gemm.accumulate = true;
     if (first + count < slices->units) gemm.epilogue = (cpu_epilogue){0};
-    gemm.gemv_splits_k = matrix->words.target->tuning->gemv_splits_k;
     return gemm;
 }
 

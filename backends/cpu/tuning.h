@@ -46,14 +46,14 @@ typedef struct cpu_blocking {
     } strassen;
     // The block-scaled GEMM; see kernels/scaled.h.
     struct {
-        int64_t rows_l2_parts, rows;           // for a block of scaled rows, which has at least this many
-        int64_t resident_l2_parts;             // B counts as staying in L2 if it fits in this share,
-        int64_t resident_bytes, resident_rows; // and then a block has this size and at least this many rows
-        int64_t k_slice_l2_parts;              // for one slice of K of one panel
-        int64_t thread_rows;                   // with fewer for each thread, the threads divide the panels instead
-        int64_t min_k, min_columns;            // a smaller dense layer does not repay the scaling of its rows
-        int64_t min_int8_k, min_int8_columns;  // and one below these is as fast in int16
-        int64_t memory_bound_rows;             // up to this many, the time goes into fetching the weights
+        int64_t rows_l2_parts, rows;             // for a block of scaled rows, which has at least this many
+        int64_t resident_l2_parts;               // B counts as staying in L2 if it fits in this share,
+        int64_t resident_bytes, resident_rows;   // and then a block has this size and at least this many rows
+        int64_t k_slice_l2_parts;                // for one slice of K of one panel
+        int64_t thread_rows;                     // with fewer for each thread, the threads divide the panels instead
+        int64_t min_k, min_columns, min_weights; // a smaller dense layer does not repay the scaling of its rows
+        int64_t min_int8_k, min_int8_columns;    // and one below these is as fast in int16
+        int64_t memory_bound_rows;               // up to this many, the time goes into fetching the weights
         int64_t min_recurrent_weights; // with fewer, scaling the state in each time step costs more than it saves
     } scaled;
     // GEMMs whose B is computed, and so is packed during the run.

@@ -72,6 +72,17 @@ def test_int16_weights_take_half_the_memory_for_every_shape():
     assert session.stats()["prepared_bytes"] < 0.54 * b.nbytes
 
 
+@pytest.mark.parametrize("mode", ["background", "strict"])
+def test_a_row_gets_the_same_answer_in_any_batch(mode):
+    a, b = normal(50, K), normal(K, N)
+    model = make_model([node("MatMul", "a b", "y")], {"a": (np.float32, ["rows", K])}, "y", {"b": b})
+    session = forced(model, compile_mode=mode)
+    whole = session.run(None, {"a": a})[0]
+    for rows in (1, 5, 16):
+        np.testing.assert_array_equal(session.run(None, {"a": a[:rows]})[0], whole[:rows])
+    assert session.stats()["prepared_bytes"] < 0.6 * b.nbytes
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_random_shapes(seed):
     rng = np.random.default_rng(seed)

@@ -291,3 +291,17 @@ def test_threads_share_one_engine():
     for feed, got in zip(feeds, results, strict=True):
         assert_close(got, run_onnxruntime(model, feed))
     assert session.stats()["compiles"] == 1
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_int16_layers_stop_at_the_last_live_row(threads):
+    middle = [node("MatMul", "a up", "c"), node("Gelu", "c", "d"), node("MatMul", "d down", "b")]
+    weights = {"up": random(WIDTH, 300) / 8, "down": random(300, WIDTH) / 16}
+    feeds = [feed_for(padded(lengths, 90)) for lengths in ([90, 90, 89], [1, 2, 1], [70, 9, 33])]
+    model = two_layers(feeds[0], middle, weights)
+    session = open_session(model, threads=threads)
+    session.set_choices({"layers": dict.fromkeys(session.choices()["layers"], {"precision": "f16", "forced": True})})
+    for feed in feeds:
+        steps = [step for step in packed_steps(session, feed) if step["kind"] == "dense"]
+        assert {(step["precision"], step["live_tokens"]) for step in steps} == {("f16", feed["weight"].sum())}
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed), 1e-3)

@@ -20,6 +20,10 @@ VEC_INLINE void apply_epilogue_as(fr_activation_kind kind, const cpu_epilogue *e
     if (!epilogue->residual && columns == PANEL_FLOATS)
         for (; row + 2 <= rows; row += 2, c += 2 * c_stride)
             activate_block(kind, alpha, beta, c, c_stride, 2, PANEL_VECTORS);
+    if (!epilogue->residual && columns == 2 * VEC_LANES && rows == 4) { // AVX2's tile in int16
+        activate_block(kind, alpha, beta, c, c_stride, 4, 2);
+        return;
+    }
     if (!epilogue->residual && columns == 2 * VEC_LANES) // a common width for the integer GEMM's tiles
         for (; row + 3 <= rows; row += 3, c += 3 * c_stride) activate_block(kind, alpha, beta, c, c_stride, 3, 2);
     for (; row < rows; row++, c += c_stride) {

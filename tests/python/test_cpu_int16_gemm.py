@@ -19,7 +19,7 @@ def normal(*shape, seed=0):
 def forced(model, **options):
     """A session whose layers take int16 even where that is not faster."""
     session = open_session(model, require_full=True, **options)
-    session.set_choices({"layers": dict.fromkeys(session.choices()["layers"], {"precision": "f16", "forced": True})})
+    session.set_choices({"layers": {key: {"precision": "f16", "forced": True} for key in session.choices()["layers"]}})
     return session
 
 

@@ -297,10 +297,10 @@ def test_threads_share_one_engine():
 def test_int16_layers_stop_at_the_last_live_row(threads):
     middle = [node("MatMul", "a up", "c"), node("Gelu", "c", "d"), node("MatMul", "d down", "b")]
     weights = {"up": random(WIDTH, 300) / 8, "down": random(300, WIDTH) / 16}
-    feeds = [feed_for(padded(lengths, 90)) for lengths in ([90, 90, 89], [1, 2, 1], [70, 9, 33])]
+    feeds = [feed_for(padded(lengths, 90), LOWEST) for lengths in ([90, 90, 89], [1, 2, 1], [70, 9, 33])]
     model = two_layers(feeds[0], middle, weights)
     session = open_session(model, threads=threads)
-    session.set_choices({"layers": dict.fromkeys(session.choices()["layers"], {"precision": "f16", "forced": True})})
+    session.set_choices({"layers": {key: {"precision": "f16", "forced": True} for key in session.choices()["layers"]}})
     for feed in feeds:
         steps = [step for step in packed_steps(session, feed) if step["kind"] == "dense"]
         assert {(step["precision"], step["live_tokens"]) for step in steps} == {("f16", feed["weight"].sum())}

@@ -159,8 +159,10 @@ static void read_column(const uint32_t *block, int64_t width, int64_t column, in
     const int64_t lane = column % VEC_LANES;
     const uint32_t *scales = block + column - lane, *words = scales + CPU_PANEL_HEADERS * width;
     const float scale = ((vec)uvec_load(scales))[lane];
-    for (int64_t k = 0; k < length; k++)
-        values[k] = scale * (float)half_of_pairs(uvec_load(words + k / 2 * width), (int)(k % 2))[lane];
+    for (int64_t k = 0; k < length; k++) {
+        const ivec weights = half_of_pairs(uvec_load(words + k / 2 * width), (int)(k % 2));
+        values[k] = scale * (float)weights[lane];
+    }
 }
 
 const cpu_scaled_kernels CPU_KERNELS(scaled) = {{2, INT16_BLOCK, 2, scale_int16_rows, round_columns},

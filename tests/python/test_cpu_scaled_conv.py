@@ -11,9 +11,10 @@ FORCED = {"precision": "f16", "forced": True}
 # The kind of step, and the shapes of the input and the filters with the window's attributes.
 METHODS = {
     "pointwise": ("scaled pointwise", (2, 200, 5, 6), (40, 200, 1, 1), {}),
-    "direct": ("scaled conv", (1, 70, 11, 12), (48, 70, 3, 3), {"strides": [2, 1], "pads": [1] * 4}),
+    "direct": ("scaled conv", (1, 70, 11, 12), (48, 70, 3, 2), {"strides": [2, 1], "pads": [1] * 4}),
     "grouped": ("scaled conv", (2, 96, 30), (60, 32, 3), {"group": 3, "dilations": [2]}),
     "winograd": ("scaled winograd", (1, 136, 9, 10), (72, 136, 3, 3), {"pads": [1] * 4}),
+    "pairs": ("scaled winograd 1x2", (1, 136, 9, 10), (72, 136, 3, 2), {"dilations": [2, 1], "pads": [2, 0, 1, 1]}),
     "windows": ("scaled windows", (1, 3, 30, 31), (32, 3, 7, 7), {"strides": [2, 2], "pads": [3] * 4}),
 }
 each_method = pytest.mark.parametrize("name", METHODS)
@@ -129,7 +130,7 @@ def test_skipping_zeros_gives_the_dense_sums(isa):
             nodes += [node(*each) for each in tails[case // 2 % 3]]
             weights = {"w": w / 32, "b": random(filters)}
             model, feed = laid_out(nodes, {"x": inputs, "r": residual}, "y", weights, "channels_last", 21)
-            results.append(run_forced(model, feed, isa, threads=1 + case % 3, vnni=case % 4 < 2)[0])
+            results.append(run_forced(model, feed, isa, threads=1 + case % 3, vnni=case % 4 < 2, winograd=False)[0])
         np.testing.assert_allclose(*results, rtol=1e-5, atol=2e-5, err_msg=f"case {case}")
 
 
@@ -157,7 +158,7 @@ def test_hard_values_are_as_accurate_as_in_float16(name):
     kind, shape, filters, window = METHODS[name]
     for case, x, w in hard_cases(random(*shape), random(*filters), window, np.random.default_rng(1)):
         got, kinds = run_layer(x, w, window)
-        assert kinds == ["scaled conv" if (name, case) == ("winograd", "pruned weights") else kind], case
+        assert kinds == ["scaled conv" if "winograd" in kind and case == "pruned weights" else kind], case
         assert_beats_half(got, convolve(x, w, window), convolve(half(x), half(w), window), case)
 
 

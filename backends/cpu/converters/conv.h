@@ -18,10 +18,19 @@ typedef struct cpu_conv {
 fr_status fr_cpu_conv_geometry(const fr_node *node, cpu_conv *conv);
 // The same, and absorbs the nodes that its epilogue can take.
 fr_status fr_cpu_describe_conv(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv);
-// The pixels of the result, in all its images.
+// The pixels of the result, and of the input, in all their images.
 static inline int64_t cpu_conv_pixels(const cpu_conv *conv) {
-    return fr_shape_count(&conv->node->outputs[0]->shape) / conv->out_channels;
+    int64_t pixels = conv->batch;
+    for (int i = 0; i < conv->window.rank; i++) pixels *= conv->window.output[i];
+    return pixels;
 }
+
+static inline int64_t cpu_conv_input_pixels(const cpu_conv *conv) {
+    int64_t pixels = conv->batch;
+    for (int i = 0; i < conv->window.rank; i++) pixels *= conv->window.input[i];
+    return pixels;
+}
+
 // Whether it is one GEMM of the input's pixels by constant filters.
 bool fr_cpu_is_plain_pointwise(const cpu_conv *conv);
 // One group's constant filters as the B of a GEMM, whose K is the taps times the channels, with the fusion's scale.

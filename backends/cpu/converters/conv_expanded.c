@@ -156,7 +156,7 @@ static fr_status view_input(cpu_lowering *lowering, const cpu_conv *expansion, c
                             fr_view *view, int64_t *pixel_stride) {
     if (!scaled) return fr_cpu_rows_view(lowering, expansion->node->inputs[0], 1, view, pixel_stride);
     cpu_im2col im2col;
-    FR_TRY(fr_cpu_scaled_im2col(lowering, expansion, scaled, &im2col));
+    FR_TRY(fr_cpu_scaled_im2col(lowering, expansion, scaled, NULL, &im2col));
     *view = im2col.input;
     *pixel_stride = im2col.run_length;
     return NULL;

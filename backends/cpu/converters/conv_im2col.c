@@ -31,9 +31,9 @@ static fr_status run_border(const void *params, const cpu_context *context) {
 }
 
 fr_shape fr_cpu_padded_shape(const cpu_conv *conv) {
-    fr_shape shape = conv->node->inputs[0]->shape;
+    fr_shape shape = {2 + conv->window.rank, {conv->batch, conv->in_channels}};
     for (int i = 0; i < conv->window.rank; i++)
-        shape.dims[2 + i] += conv->window.pad_begin[i] + conv->window.pad_end[i];
+        shape.dims[2 + i] = conv->window.pad_begin[i] + conv->window.input[i] + conv->window.pad_end[i];
     return shape;
 }
 

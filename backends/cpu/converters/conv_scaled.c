@@ -4,6 +4,7 @@
 
 // Of scaling one element; see fr_cpu_parallel.
 #define SCALING_COST 3
+#define TILES_AT_ONCE 16 // that are transformed and then scaled
 
 // ---- Scaling the image ----
 
@@ -11,18 +12,27 @@ typedef struct scale_step {
     const cpu_scaled_matrix *filters;
     int64_t groups, pixels, input_stride;
     fr_view targets; // its elements are the pixels inside the padding
+    cpu_pair_tiling pairs;
     cpu_ref input, scaled, remainders;
+    cpu_ref tiles; // for each thread, if `pairs` applies
 } scale_step;
 
 static void scale_pixels(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
-    (void)thread;
     const scale_step *step = params;
     const int rank = step->targets.shape.rank;
     const int64_t width = step->targets.shape.dims[rank - 1], length = step->filters->run_length;
     for (int64_t count; begin < end; begin += count) {
         count = fr_min(end - begin, width - begin % width);
         uint32_t *target = (uint32_t *)cpu_at(context, step->scaled) + fr_view_locate(&step->targets, rank, begin);
-        const float *source = (const float *)cpu_at(context, step->input) + begin * step->input_stride;
+        const float *source = cpu_at(context, step->input);
+        if (step->tiles.buffer) {
+            float *tiles = (float *)cpu_at(context, step->tiles) + step->input_stride * TILES_AT_ONCE * thread;
+            count = fr_min(count, TILES_AT_ONCE);
+            fr_cpu_transform_pairs(context, &step->pairs, source, begin, count, tiles);
+            source = tiles;
+        } else {
+            source += begin * step->input_stride;
+        }
         float *remainders = (float *)cpu_at(context, step->remainders) + begin * step->groups * length;
         for (int64_t group = 0; group < step->groups; group++)
             fr_cpu_scale_rows(&step->filters[group],
@@ -56,12 +66,12 @@ static fr_view pixels_of(const fr_view *image) {
 
 // The remainders follow the image in one buffer, so that they live for as long as it does.
 fr_status fr_cpu_scaled_im2col(cpu_lowering *lowering, const cpu_conv *conv, const cpu_scaled_matrix *filters,
-                               cpu_im2col *im2col) {
+                               const cpu_pair_tiling *pairs, cpu_im2col *im2col) {
     const fr_edge *edge = conv->node->inputs[0];
     fr_shape shape = fr_cpu_padded_shape(conv);
     shape.dims[1] = conv->groups * cpu_scaled_run_words(filters);
     FR_TRY(fr_shape_check(&shape));
-    const int64_t words = fr_shape_count(&shape), floats = fr_shape_count(&edge->shape);
+    const int64_t words = fr_shape_count(&shape), floats = cpu_conv_input_pixels(conv) * conv->in_channels;
     fr_view input, buffer;
     int64_t input_stride;
     FR_TRY(fr_cpu_rows_view(lowering, edge, 1, &input, &input_stride));
@@ -80,12 +90,17 @@ fr_status fr_cpu_scaled_im2col(cpu_lowering *lowering, const cpu_conv *conv, con
         .filters = filters,
         .groups = conv->groups,
         .pixels = floats / conv->in_channels,
-        .input_stride = input_stride,
+        .input_stride = pairs ? conv->in_channels : input_stride,
         .targets = pixels_of(&inside),
         .input = fr_cpu_use(lowering, &input),
         .scaled = fr_cpu_use(lowering, &inside),
         .remainders = fr_cpu_use(lowering, &remainders),
     };
+    if (pairs) {
+        step->pairs = *pairs;
+        FR_TRY(fr_cpu_temporary(
+            lowering, conv->in_channels * TILES_AT_ONCE * lowering->threads * (int64_t)sizeof(float), &step->tiles));
+    }
     if (!fr_shape_equal(&inside.shape, &shape)) FR_TRY(fr_cpu_clear_border(lowering, conv, &im2col->input));
     return fr_cpu_locate_taps(lowering, conv, im2col);
 }
@@ -158,7 +173,7 @@ fr_status fr_cpu_lower_scaled_direct(cpu_lowering *lowering, const cpu_conv *con
     fr_view output;
     int64_t output_stride;
     FR_TRY(reads_floats ? fr_cpu_implicit_im2col(lowering, conv, NULL, &im2col)
-                        : fr_cpu_scaled_im2col(lowering, conv, filters, &im2col));
+                        : fr_cpu_scaled_im2col(lowering, conv, filters, NULL, &im2col));
     FR_TRY(fr_cpu_rows_output(lowering, conv->fusion.result, 1, &output, &output_stride));
 
     cpu_step_info info =

@@ -52,18 +52,39 @@ fr_status fr_cpu_lower_scaled_direct(cpu_lowering *lowering, const cpu_conv *con
 // For an input with few channels: each output pixel's window is gathered, and scaled as one run.
 fr_status fr_cpu_lower_scaled_windows(cpu_lowering *lowering, const cpu_conv *conv, bool *lowered);
 
-// Adds a step that scales each input pixel, with a run for each group, and pads the result with zeros. `filters` has an
-// entry for each group, and lives as long as the plan. Offsets in `im2col` count words.
-fr_status fr_cpu_scaled_im2col(cpu_lowering *lowering, const cpu_conv *conv, const cpu_scaled_matrix *filters,
-                               cpu_im2col *im2col);
-
-// ---- Winograd's F(2x2, 3x3) (winograd_scaled_filters.c) ----
-
-#define CPU_SCALED_POSITIONS 16
-
-// The transformed filters at each position, which live as long as the plan; NULL if the weights do not suit.
-fr_status fr_cpu_prepare_scaled_winograd(cpu_lowering *lowering, const cpu_conv *conv,
-                                         const cpu_scaled_matrix **positions);
+// Winograd's F(2x2, 3x3), and F(2, 3) along one axis.
 fr_status fr_cpu_lower_scaled_winograd(cpu_lowering *lowering, const cpu_conv *conv, bool *lowered);
+fr_status fr_cpu_lower_scaled_pairs(cpu_lowering *lowering, const cpu_conv *conv, bool *lowered);
+
+// ---- Their parts ----
+
+#define CPU_PAIR_POSITIONS 4
+#define CPU_SQUARE_POSITIONS 16
+
+// The transformed filters at each position, for pairs along `axis`, or for square tiles if that is -1. They live as
+// long as the plan, and are NULL if the weights do not suit.
+fr_status fr_cpu_prepare_scaled_winograd(cpu_lowering *lowering, const cpu_conv *conv, int axis,
+                                         const cpu_scaled_matrix **positions);
+
+// How an image is cut into the tiles of F(2, 3). Tiles are numbered as pixels are, with `tiles` in place of `length`.
+typedef struct cpu_pair_tiling {
+    int64_t length, tiles, dilation, pad; // along the axis
+    int64_t inner;                        // the pixels between neighbours on that axis
+    int64_t channels, pixel_stride;
+} cpu_pair_tiling;
+
+// The axis that pairs would lie along, or -1.
+int fr_cpu_pair_axis(const cpu_conv *conv);
+// The geometry of the convolution over the other axes, whose pixels are the tiles and whose groups are the positions.
+cpu_conv fr_cpu_conv_of_pairs(const cpu_conv *conv, int axis);
+// Transforms `count` tiles of the input into dense pixels of that convolution.
+void fr_cpu_transform_pairs(const cpu_context *context, const cpu_pair_tiling *tiling, const float *input,
+                            int64_t first, int64_t count, float *tiles);
+
+// Adds a step that scales each input pixel, with a run for each group, and pads the result with zeros. `filters` has an
+// entry for each group, and lives as long as the plan. If `pairs` is not NULL, the pixels are the input's transformed
+// tiles. Offsets in `im2col` count words.
+fr_status fr_cpu_scaled_im2col(cpu_lowering *lowering, const cpu_conv *conv, const cpu_scaled_matrix *filters,
+                               const cpu_pair_tiling *pairs, cpu_im2col *im2col);
 
 #endif

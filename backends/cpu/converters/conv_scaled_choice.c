@@ -53,7 +53,7 @@ double fr_cpu_scaling_cost(const cpu_scaled_matrix *layout, int64_t runs) {
 
 // Of convolving one group directly.
 static double group_cost(const cpu_conv *conv, const cpu_scaled_matrix *layout) {
-    int64_t pixels = cpu_conv_pixels(conv), inputs = fr_shape_count(&conv->node->inputs[0]->shape) / conv->in_channels;
+    int64_t pixels = cpu_conv_pixels(conv), inputs = cpu_conv_input_pixels(conv);
     return fr_cpu_scaled_gemm_cost(layout, pixels) + fr_cpu_scaling_cost(layout, conv->taps > 1 ? inputs : pixels);
 }
 
@@ -117,16 +117,33 @@ static double windows_cost(const cpu_lowering *lowering, const cpu_conv *conv) {
            (double)pixels * (double)(runs * lowering->target->blocking->scaled_conv.gather_cost);
 }
 
+static bool allows_winograd(const cpu_lowering *lowering, const cpu_conv *conv) {
+    if (conv->node->choice.is_forced ? allows_int8(lowering, conv) : lowering->quick) return false;
+    return lowering->target->may_use_winograd && conv->in_channels >= MIN_WINOGRAD_CHANNELS;
+}
+
+static double pairs_cost(const cpu_lowering *lowering, const cpu_conv *conv) {
+    const int axis = fr_cpu_pair_axis(conv);
+    if (axis < 0 || !allows_winograd(lowering, conv)) return INFINITY;
+    const cpu_conv tiled = fr_cpu_conv_of_pairs(conv, axis);
+    const cpu_scaled_matrix layout =
+        fr_cpu_layer_layout(lowering, conv->node, tiled.taps, conv->in_channels, conv->out_channels);
+    if (!layout.format) return INFINITY;
+    const int64_t inputs = cpu_conv_input_pixels(&tiled), outputs = cpu_conv_pixels(&tiled);
+    double transforms = (double)(inputs * conv->in_channels + outputs * conv->out_channels) *
+                        (double)lowering->target->blocking->scaled_conv.transform_cost;
+    return CPU_PAIR_POSITIONS *
+           (fr_cpu_scaled_gemm_cost(&layout, outputs) + fr_cpu_scaling_cost(&layout, inputs) + transforms);
+}
+
 static double winograd_cost(const cpu_lowering *lowering, const cpu_conv *conv) {
     const cpu_scaled_matrix layout =
         fr_cpu_layer_layout(lowering, conv->node, 1, conv->in_channels, conv->out_channels);
-    if (!layout.format || !lowering->target->may_use_winograd || (lowering->quick && !conv->node->choice.is_forced) ||
-        !fr_cpu_suits_square_tiles(conv) || conv->in_channels < MIN_WINOGRAD_CHANNELS)
-        return INFINITY;
+    if (!layout.format || !allows_winograd(lowering, conv) || !fr_cpu_suits_square_tiles(conv)) return INFINITY;
     const int64_t tiles = fr_cpu_square_tiles(conv, 2);
     double transforms = (double)tiles * (double)((conv->in_channels + conv->out_channels) *
                                                  lowering->target->blocking->scaled_conv.transform_cost);
-    return CPU_SCALED_POSITIONS *
+    return CPU_SQUARE_POSITIONS *
            (fr_cpu_scaled_gemm_cost(&layout, tiles) + fr_cpu_scaling_cost(&layout, tiles) + transforms);
 }
 
@@ -159,13 +176,14 @@ fr_status fr_cpu_choose_scaled_pointwise(cpu_lowering *lowering, const cpu_conv 
     return NULL;
 }
 
-// A forced layer takes the roughest method that applies, which is int8 and then Winograd's.
+// A forced layer takes the roughest method that applies: int8, square tiles, pairs, and then direct int16.
 fr_status fr_cpu_try_scaled_conv(cpu_lowering *lowering, const cpu_conv *conv, double to_beat, bool *lowered) {
     *lowered = false;
-    const double direct = direct_cost(lowering, conv);
-    const bool is_forced_to_int8 = conv->node->choice.is_forced && allows_int8(lowering, conv);
-    if (!is_forced_to_int8 && is_taken(conv, winograd_cost(lowering, conv), fmin(direct, to_beat)))
+    const double direct = direct_cost(lowering, conv), pairs = pairs_cost(lowering, conv);
+    if (is_taken(conv, winograd_cost(lowering, conv), fmin(fmin(direct, pairs), to_beat)))
         FR_TRY(fr_cpu_lower_scaled_winograd(lowering, conv, lowered));
+    else if (is_taken(conv, pairs, fmin(direct, to_beat)))
+        FR_TRY(fr_cpu_lower_scaled_pairs(lowering, conv, lowered));
     if (!*lowered && is_taken(conv, direct, to_beat)) return fr_cpu_lower_scaled_direct(lowering, conv, lowered);
     if (!*lowered && is_taken(conv, windows_cost(lowering, conv), to_beat))
         return fr_cpu_lower_scaled_windows(lowering, conv, lowered);

@@ -287,7 +287,7 @@ fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, in
 
 fr_status fr_cpu_lower_scaled_winograd(cpu_lowering *lowering, const cpu_conv *conv, bool *lowered) {
     const cpu_scaled_matrix *positions;
-    FR_TRY(fr_cpu_prepare_scaled_winograd(lowering, conv, &positions));
+    FR_TRY(fr_cpu_prepare_scaled_winograd(lowering, conv, -1, &positions));
     *lowered = positions != NULL;
     return positions ? add_step(lowering, conv, 2, positions->words, positions) : NULL;
 }

@@ -1,12 +1,12 @@
-// The filters of Winograd's F(2x2, 3x3), packed for the block-scaled GEMM.
+// The filters of Winograd's F(2x2, 3x3) and F(2, 3), packed for the block-scaled GEMM.
 //
 // Larger tiles are not scaled. Their errors are up to 1.7 times float16's on trained weights, and an output would share
-// a scale with inputs that it does not depend on. In a 2x2 tile, each output sums only those positions that come from
-// its own window.
+// a scale with inputs that it does not depend on. In a tile of side 2, each output sums only those positions that come
+// from its own window.
 #include "cpu/converters/conv_scaled.h"
 #include "cpu/weight_pieces.h"
 
-#define TAPS 9
+#define MAX_MIXED 9
 #define SIDE 4
 // A transform mixes the taps, so the GEMM cannot tell where a large input meets a zero. The weights do not suit if more
 // than one in this many is a zero beside other taps, as in a pruned layer.
@@ -15,6 +15,8 @@
 typedef struct filter_job {
     const ferrule_device *device;
     const cpu_conv *conv;
+    int positions, mixed; // a position is a sum of this many taps,
+    int64_t spacing;      // which are this far apart in a filter
     cpu_scaled_matrix layout;
     const float *weights;
     char *forms;
@@ -26,31 +28,34 @@ static int64_t form_at(const cpu_scaled_matrix *layout, int64_t position) {
     return FR_ALIGNMENT + cpu_scaled_forms_bytes(layout, position);
 }
 
-static bool has_few_zeros(const float *weights, int64_t filters) {
+static bool has_few_zeros(const float *weights, int64_t filters, int64_t taps) {
     int64_t found = 0;
-    for (int64_t i = 0; i < filters; i++, weights += TAPS) {
-        int zeros = 0;
-        for (int tap = 0; tap < TAPS; tap++) zeros += weights[tap] == 0;
-        if (zeros < TAPS) found += zeros;
+    for (int64_t i = 0; i < filters; i++, weights += taps) {
+        int64_t zeros = 0;
+        for (int64_t tap = 0; tap < taps; tap++) zeros += weights[tap] == 0;
+        if (zeros < taps) found += zeros;
     }
-    return found * WEIGHTS_PER_ZERO <= filters * TAPS;
+    return found * WEIGHTS_PER_ZERO <= filters * taps;
 }
 
 static fr_status pack_position(const filter_job *job, int64_t position) {
-    const int64_t K = job->conv->in_channels, count = K * job->conv->out_channels;
-    double rows[SIDE][3], factors[TAPS];
+    const int64_t K = job->conv->in_channels, count = K * job->conv->out_channels, runs = job->layout.runs;
+    double rows[SIDE][3], factors[MAX_MIXED];
     fr_cpu_winograd_rows(SIDE, rows);
-    for (int tap = 0; tap < TAPS; tap++) factors[tap] = rows[position / SIDE][tap / 3] * rows[position % SIDE][tap % 3];
-    float *values = fr_alloc((size_t)count, sizeof *values);
+    for (int i = 0; i < job->mixed; i++)
+        factors[i] = rows[position % SIDE][i % 3] * (job->mixed == MAX_MIXED ? rows[position / SIDE][i / 3] : 1);
+    float *values = fr_alloc((size_t)(runs * count), sizeof *values);
     FR_NEED(values);
-    for (int64_t i = 0; i < count; i++) {
-        double sum = 0;
-        for (int tap = 0; tap < TAPS; tap++) sum += factors[tap] * job->weights[i * TAPS + tap];
-        values[i] = (float)sum;
+    for (int64_t run = 0; run < runs; run++) {
+        const float *taps = job->weights + run / job->spacing * job->mixed * job->spacing + run % job->spacing;
+        for (int64_t filter = 0; filter < count; filter++) {
+            double sum = 0;
+            for (int i = 0; i < job->mixed; i++) sum += factors[i] * taps[filter * job->conv->taps + i * job->spacing];
+            values[run * count + filter] = (float)sum;
+        }
     }
-    fr_status status =
-        fr_cpu_fill_scaled_form(&job->layout, &(cpu_float_matrix){values, 0, 1, K, job->conv->fusion.scale},
-                                job->forms + form_at(&job->layout, position));
+    const cpu_float_matrix source = {values, count, 1, K, job->conv->fusion.scale};
+    fr_status status = fr_cpu_fill_scaled_form(&job->layout, &source, job->forms + form_at(&job->layout, position));
     fr_free(values);
     return status;
 }
@@ -63,17 +68,16 @@ static void pack_task(const void *context, int64_t position, int thread) {
 
 static fr_status fill_positions(const void *context, void *bytes) {
     filter_job job = *(const filter_job *)context;
-    fr_status failures[CPU_SCALED_POSITIONS] = {0}, status = NULL;
+    fr_status failures[CPU_SQUARE_POSITIONS] = {0}, status = NULL;
     ferrule_value *loaded;
     FR_TRY(ferrule_weight_load(job.conv->node->inputs[1]->weight, &loaded));
     job.weights = loaded->tensor.data;
     job.forms = bytes;
     job.failures = failures;
-    job.forms[0] = has_few_zeros(job.weights, job.conv->in_channels * job.conv->out_channels);
-    if (job.forms[0])
-        fr_pool_for(job.device->pool, job.device->settings->threads, CPU_SCALED_POSITIONS, pack_task, &job);
+    job.forms[0] = (char)has_few_zeros(job.weights, job.conv->in_channels * job.conv->out_channels, job.conv->taps);
+    if (job.forms[0]) fr_pool_for(job.device->pool, job.device->settings->threads, job.positions, pack_task, &job);
     ferrule_value_release(loaded);
-    for (int i = 0; i < CPU_SCALED_POSITIONS; i++) {
+    for (int i = 0; i < job.positions; i++) {
         if (status)
             ferrule_status_free(failures[i]);
         else
@@ -82,18 +86,21 @@ static fr_status fill_positions(const void *context, void *bytes) {
     return status;
 }
 
-fr_status fr_cpu_prepare_scaled_winograd(cpu_lowering *lowering, const cpu_conv *conv,
+fr_status fr_cpu_prepare_scaled_winograd(cpu_lowering *lowering, const cpu_conv *conv, int axis,
                                          const cpu_scaled_matrix **positions) {
     *positions = NULL;
-    const filter_job job = {lowering->device, conv,
-                            fr_cpu_layer_layout(lowering, conv->node, 1, conv->in_channels, conv->out_channels)};
+    filter_job job = {lowering->device, conv, axis < 0 ? CPU_SQUARE_POSITIONS : CPU_PAIR_POSITIONS,
+                      axis < 0 ? MAX_MIXED : 3, 1};
+    for (int i = axis + 1; axis >= 0 && i < conv->window.rank; i++) job.spacing *= conv->window.kernel[i];
+    job.layout =
+        fr_cpu_layer_layout(lowering, conv->node, conv->taps / job.mixed, conv->in_channels, conv->out_channels);
     const cpu_matrix_source source = fr_cpu_filter_matrix(conv, 0);
-    const fr_key recipe = fr_cpu_matrix_recipe("scaled winograd", job.layout.format->depth, &source);
+    const int64_t form[] = {job.spacing, job.layout.format->depth, job.layout.format->block};
+    const fr_key recipe = fr_key_bytes(fr_cpu_matrix_recipe("scaled winograd", job.mixed, &source), form, sizeof form);
     const void *bytes;
-    FR_TRY(fr_cpu_prepare(lowering, source.weight, fr_key_int(recipe, job.layout.format->block),
-                          form_at(&job.layout, CPU_SCALED_POSITIONS), fill_positions, &job, &bytes));
+    FR_TRY(fr_cpu_prepare(lowering, source.weight, recipe, form_at(&job.layout, job.positions), fill_positions, &job,
+                          &bytes));
     const char *forms = bytes;
     if (!forms[0]) return NULL;
-    return fr_cpu_open_scaled_forms(lowering, &job.layout, forms + form_at(&job.layout, 0), CPU_SCALED_POSITIONS,
-                                    positions);
+    return fr_cpu_open_scaled_forms(lowering, &job.layout, forms + form_at(&job.layout, 0), job.positions, positions);
 }

@@ -314,5 +314,38 @@ static unsigned transform_output_1d(const float *tile, int64_t position_stride, 
     return find_inaccurate(&sizes, CPU_WINOGRAD_1D_OUTPUTS, (1u << line.end) - 1, line.channels);
 }
 
-const cpu_winograd_kernels CPU_KERNELS(winograd) = {transform_input, transform_output, transform_input_1d,
-                                                    transform_output_1d};
+static void transform_input_pair(const cpu_pixel_run *shared, float *tile) {
+    const cpu_pixel_run line = *shared;
+    for (int64_t channel = 0; channel < line.channels; channel += VEC_LANES) {
+        const int64_t lanes = line.channels - channel;
+        vec pixels[MAX_SIDE], result[MAX_SIDE];
+        VEC_UNROLL
+        for (int i = 0; i < 4; i++)
+            pixels[i] = i < line.begin || i >= line.end
+                            ? vec_zero()
+                            : vec_load_upto(line.data + (i - line.begin) * line.step + channel, lanes);
+        input_transform(2, pixels, result);
+        VEC_UNROLL
+        for (int i = 0; i < 4; i++) vec_store_upto(tile + i * line.channels + channel, result[i], lanes);
+    }
+}
+
+static bool transform_output_pair(const float *tile, int64_t position_stride, const float *bias,
+                                  const cpu_pixel_run *shared) {
+    const cpu_pixel_run line = *shared;
+    vec nan_or_zero = vec_zero();
+    for (int64_t channel = 0; channel < line.channels; channel += VEC_LANES) {
+        const int64_t lanes = line.channels - channel;
+        vec products[MAX_SIDE], result[MAX_SIDE], offset = bias ? vec_load(bias + channel) : vec_zero();
+        VEC_UNROLL
+        for (int i = 0; i < 4; i++) products[i] = vec_load_upto(tile + i * position_stride + channel, lanes);
+        output_transform(2, products, result);
+        nan_or_zero = vec_fma(result[0] + result[1], vec_zero(), nan_or_zero);
+        vec_store_upto(line.data + channel, result[0] + offset, lanes);
+        if (line.end > 1) vec_store_upto(line.data + line.step + channel, result[1] + offset, lanes);
+    }
+    return !vec_any_nonzero(nan_or_zero);
+}
+
+const cpu_winograd_kernels CPU_KERNELS(winograd) = {transform_input,     transform_output,     transform_input_1d,
+                                                    transform_output_1d, transform_input_pair, transform_output_pair};

@@ -1,4 +1,4 @@
-// The transforms of Winograd's F(2x2, 3x3), F(4x4, 3x3) and F(4, 3), on channels-last images.
+// The transforms of Winograd's F(2x2, 3x3), F(4x4, 3x3), F(4, 3) and F(2, 3), on channels-last images.
 //
 // A tile of `size` by `size` outputs takes (size + 2)^2 multiplications for each pair of channels, one at each position
 // of the transformed tile. Over a block of tiles, each position is one GEMM:
@@ -61,6 +61,11 @@ typedef struct cpu_winograd_kernels {
     bool (*transform_input_1d)(const cpu_pixel_run *line, float *tile, int64_t position_stride);
     unsigned (*transform_output_1d)(const float *tile, int64_t position_stride, cpu_winograd_channels channels,
                                     const cpu_epilogue *epilogue, const cpu_pixel_run *line);
+    // For F(2, 3), in which an output sums only its own inputs. The input tile's positions have no gaps or padding. The
+    // output transform adds `bias` unless that is NULL, and returns whether the sums are all finite.
+    void (*transform_input_pair)(const cpu_pixel_run *line, float *tile);
+    bool (*transform_output_pair)(const float *tile, int64_t position_stride, const float *bias,
+                                  const cpu_pixel_run *line);
 } cpu_winograd_kernels;
 
 #endif

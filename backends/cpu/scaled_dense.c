@@ -33,7 +33,9 @@ static bool is_int8_faster(const cpu_target *target, const cpu_matrix_source *so
 static const fr_calibration *row_calibration(const fr_node *layer, int64_t K) {
     const fr_calibration *calibration = layer->inputs[0]->calibration;
     const bool is_transposed = fr_node_is(layer, OP_Gemm) && ferrule_node_int(layer, "transA", 0);
-    if (!calibration || calibration->channels != K || is_transposed) return NULL;
+    // A recurrent layer also multiplies its state, which the calibration of its input says nothing about.
+    const bool is_recurrent = fr_node_is(layer, OP_RNN) || fr_node_is(layer, OP_GRU) || fr_node_is(layer, OP_LSTM);
+    if (!calibration || calibration->channels != K || is_transposed || is_recurrent) return NULL;
     return calibration->axis == -1 || calibration->axis == layer->inputs[0]->shape.rank - 1 ? calibration : NULL;
 }
 

@@ -90,6 +90,16 @@ def test_errors_do_not_build_up_over_a_long_sequence(cell):
     Layer(cell, 600, hidden=40).assert_as_good_as_float16()
 
 
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize(("steps", "batch", "hidden"), [(600, 1, 40), (9, 1, 83), (9, 1, 261), (9, 5, 128)])
+def test_int8_stays_near_the_error_of_one_product(cell, steps, batch, hidden):
+    """That is 1.2%, as kernels/scaled_int8.h says."""
+    layer = Layer(cell, steps, batch, hidden=hidden)
+    exact = layer.expected()
+    for kernel in KERNELS:
+        assert 3e-3 < relative_error(layer.run("int8", **kernel), exact) < 2.5e-2
+
+
 @pytest.mark.parametrize("batch", [1, 3])
 def test_outlying_and_unequal_weights(batch):
     layer = Layer("LSTM", batch=batch, hidden=140)
@@ -106,11 +116,13 @@ def test_threads_that_share_each_step_round_alike():
 @each_kernel
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("name", ["x", "h"])
-@pytest.mark.parametrize("strange", [np.inf, np.nan])
-def test_a_strange_value_does_what_it_does_in_float32(kernel, batch, name, strange):
+@pytest.mark.parametrize(
+    ("strange", "precision", "limit"), [(np.inf, "f16", 3e-4), (np.nan, "f16", 3e-4), (np.nan, "int8", 3e-2)]
+)
+def test_a_strange_value_does_what_it_does_in_float32(kernel, batch, name, strange, precision, limit):
     layer = Layer("LSTM", 4, batch)
     layer.feed[name][1, 0, 5] = strange
-    assert relative_error(layer.run(**kernel), layer.session(**kernel).run(None, layer.feed)[0]) < 3e-4
+    assert relative_error(layer.run(precision, **kernel), layer.session(**kernel).run(None, layer.feed)[0]) < limit
 
 
 @pytest.mark.parametrize("isa", CPU_ISAS)

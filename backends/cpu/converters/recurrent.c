@@ -226,7 +226,7 @@ static fr_status prepare_weights(cpu_lowering *lowering, recurrent_step *step) {
     const float *peepholes = NULL;
     if (fr_node_input(node, IN_PEEPHOLES)) FR_TRY(fr_cpu_read_floats(lowering, node->inputs[IN_PEEPHOLES], &peepholes));
     const cpu_matrix_source source = rows_of(node->inputs[IN_W], 0, r->directions * width);
-    FR_TRY(fr_cpu_pack_int16_layer(lowering, node, &source, r->steps * r->batch, &step->scaled_input_weights));
+    FR_TRY(fr_cpu_pack_scaled_layer(lowering, node, &source, r->steps * r->batch, &step->scaled_input_weights));
     step->input_weights = step->scaled_input_weights.words;
     if (!step->input_weights.panels) FR_TRY(fr_cpu_pack_weight(lowering, &source, &step->input_weights));
     for (int i = 0; i < r->directions; i++) {
@@ -268,18 +268,21 @@ static fr_status place_sequence(cpu_lowering *lowering, const recurrent_step *st
 static void share_work(recurrent_step *step, int threads) {
     const fr_recurrence *r = &step->r;
     int64_t blocks = fr_clamp(threads / r->directions, 1, fr_ceil_div(r->batch, step->input_weights.kernel->tile_rows));
-    int64_t element_bytes = step->directions[0].weights.scaled.words.panels ? sizeof(int16_t) : sizeof(float);
-    int64_t bytes = r->gates * r->hidden * r->hidden * element_bytes;
+    const cpu_scaled_matrix *scaled = &step->directions[0].weights.scaled;
+    int64_t elements_in_word = scaled->words.panels ? scaled->format->depth : 1;
+    int64_t bytes = r->gates * r->hidden * r->hidden * (int64_t)sizeof(float) / elements_in_word;
     step->shares_gemms = threads > blocks * r->directions && bytes > step->input_weights.target->processor.l2_bytes;
     step->block_rows = step->shares_gemms ? r->batch : fr_ceil_div(r->batch, blocks);
     step->blocks = fr_ceil_div(r->batch, step->block_rows);
 }
 
+// The least among its products'.
 static fr_precision precision_of(const recurrent_step *step) {
-    bool is_scaled = step->scaled_input_weights.words.panels;
+    fr_precision least = cpu_scaled_precision(&step->scaled_input_weights);
     for (const direction *d = step->directions; d < step->directions + step->r.directions; d++)
-        is_scaled |= d->weights.scaled.words.panels || d->new_weights.scaled.words.panels;
-    return is_scaled ? FR_PRECISION_F16 : FR_PRECISION_UNSET;
+        least = fr_max(least,
+                       fr_max(cpu_scaled_precision(&d->weights.scaled), cpu_scaled_precision(&d->new_weights.scaled)));
+    return least;
 }
 
 // Gives the products what they need besides their weights. The input's GEMM and the time steps share one workspace.

@@ -9,7 +9,7 @@ fr_status fr_cpu_pack_recurrent_weights(cpu_lowering *lowering, const fr_node *l
                                         int64_t batch, cpu_recurrent_weights *weights) {
     *weights = (cpu_recurrent_weights){0};
     if (layer->choice.is_forced || source->K * source->N >= lowering->target->blocking->scaled.min_recurrent_weights)
-        FR_TRY(fr_cpu_pack_int16_layer(lowering, layer, source, batch, &weights->scaled));
+        FR_TRY(fr_cpu_pack_scaled_layer(lowering, layer, source, batch, &weights->scaled));
     return weights->scaled.words.panels ? NULL : fr_cpu_pack_weight(lowering, source, &weights->floats);
 }
 
@@ -39,16 +39,21 @@ static void add_scaled_product(cpu_gemm gemm, const cpu_scaled_matrix *matrix, b
                                             .source_stride = gemm.a_stride,
                                             .target = rows,
                                             .remainders = (float *)rows + gemm.M * stride});
-    if (gemm.M > 1 || has_remainder(matrix, rows)) {
+    const bool has_bytes = cpu_scaled_precision(matrix) == FR_PRECISION_INT8;
+    const bool lacks_gemv =
+        has_bytes && (matrix->outlier_count || !(words->kernel->needs & (CPU_HAS_AVX2 | CPU_HAS_AVX512)));
+    if (gemm.M > 1 || lacks_gemv || has_remainder(matrix, rows)) {
         gemm.a = (const float *)rows;
         gemm.a_stride = stride;
         fr_cpu_scaled_panels(&gemm, matrix, 0, fr_cpu_panel_count(words));
         return;
     }
-    const cpu_recurrent_kernels *kernels = words->target->isa.recurrent;
     const bool has_vnni = words->kernel->needs & (CPU_HAS_AVX512_VNNI | CPU_HAS_AVX_VNNI);
-    (has_vnni ? kernels->vnni_gemv : kernels->int16_gemv)(
-        &(cpu_gemv){rows, words->panels, matrix->run_length, words->N, words->panel_width, gemm.c, backwards});
+    const int64_t depth = fr_round_up(matrix->run_length, matrix->format->padding) / matrix->format->depth;
+    words->target->isa.recurrent->scaled_gemv(
+        &(cpu_gemv){rows, words->panels, depth, words->N, words->panel_width, gemm.c, backwards},
+        has_bytes ? (has_vnni ? CPU_GEMV_INT8_VNNI : CPU_GEMV_INT8)
+                  : (has_vnni ? CPU_GEMV_INT16_VNNI : CPU_GEMV_INT16));
     for (int64_t i = 0; i < matrix->outlier_count; i++) {
         const cpu_scaled_outlier *outlier = &matrix->outliers[i];
         gemm.c[outlier->n] += gemm.a[outlier->k] * matrix->factors[outlier->k] * outlier->value;

@@ -1,4 +1,4 @@
-// A recurrent layer's matrix R, in float32 or in block-scaled int16, and its product with the state in one time step.
+// A recurrent layer's matrix R, in float32 or block-scaled, and its product with the state in one time step.
 #ifndef CPU_CONVERTERS_RECURRENT_WEIGHTS_H
 #define CPU_CONVERTERS_RECURRENT_WEIGHTS_H
 

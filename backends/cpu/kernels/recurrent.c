@@ -2,7 +2,7 @@
 
 #include "base/numbers.h"
 #include "cpu/kernels/gemm.h"
-#include "cpu/kernels/recurrent_int16.h"
+#include "cpu/kernels/recurrent_scaled.h"
 #include "cpu/kernels/tiles.h"
 #include "cpu/vector/functions.h"
 
@@ -153,4 +153,4 @@ DEFINE_CELL(gru)
 DEFINE_CELL(lstm)
 DEFINE_CELL(gru_reset)
 
-const cpu_recurrent_kernels CPU_KERNELS(recurrent) = {gemv, int16_gemv, vnni_gemv, rnn, gru, lstm, gru_reset};
+const cpu_recurrent_kernels CPU_KERNELS(recurrent) = {gemv, scaled_gemv, rnn, gru, lstm, gru_reset};

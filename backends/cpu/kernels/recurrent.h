@@ -37,12 +37,15 @@ typedef struct cpu_gemv {
     bool backwards;
 } cpu_gemv;
 
+// The last three are only for x86.
+typedef enum cpu_gemv_method { CPU_GEMV_INT16, CPU_GEMV_INT16_VNNI, CPU_GEMV_INT8, CPU_GEMV_INT8_VNNI } cpu_gemv_method;
+
 typedef void (*cpu_cell_fn)(const cpu_cell *cell, const cpu_cell_row *row);
 
 typedef struct cpu_recurrent_kernels {
     void (*gemv)(const cpu_gemv *args);
-    // These two leave out the remainders of x and the outliers of the matrix. The second needs VNNI.
-    void (*int16_gemv)(const cpu_gemv *args), (*vnni_gemv)(const cpu_gemv *args);
+    // It leaves out the remainders of x and the outliers of the matrix. K counts words.
+    void (*scaled_gemv)(const cpu_gemv *args, cpu_gemv_method method);
     cpu_cell_fn rnn, gru, lstm;
     // Puts the state, scaled by the reset gate, in `extra`.
     cpu_cell_fn gru_reset;

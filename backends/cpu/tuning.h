@@ -174,6 +174,7 @@ typedef struct cpu_blocking {
         int64_t tiles, transform_cost; // as above
         int64_t part_cost;             // of finding the inputs of one part of a filter; see winograd_1d_filters.h
         int64_t chunk_k;               // long enough to amortise loading and storing a chunk's sums
+        double overhead; // its time over what the costs above give, when it is compared with a scaled method
     } winograd_1d;
 
     struct {

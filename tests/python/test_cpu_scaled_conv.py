@@ -7,6 +7,8 @@ import pytest
 from cpu_support import LAYOUTS, guarded, laid_out
 from support import CPU_ISAS, make_model, node, open_session, random
 
+import ferrule
+
 FORCED = {"precision": "f16", "forced": True}
 # The kind of step, and the shapes of the input and the filters with the window's attributes.
 METHODS = {
@@ -254,3 +256,24 @@ def test_the_option_takes_16_bits_only_where_they_gain(isa):
         trace = open_session(model, cpu_isa=isa, precision=precision).trace({"x": x})
         scaled = [step["layer"] for step in trace if step.get("precision") == "f16"]
         assert scaled == (["wide"] if precision != "f32" and isa.startswith("avx") else [])
+
+
+@each_method
+def test_weights_stored_as_float16(name):
+    kind, shape, filters, window = METHODS[name]
+    x, w = random(*shape), random(*filters, dtype=np.float16)
+    nodes = [node("Cast", "stored", "w", to=1), node("Conv", "x w", "y", name="conv", **window)]
+    got, kinds = run_forced(make_model(nodes, {"x": x}, "y", {"stored": w}), {"x": x})
+    assert kinds == [kind]
+    exact = convolve(x, w, window)
+    assert np.linalg.norm(got - exact) < 3e-4 * np.linalg.norm(exact)
+
+
+@each_method
+def test_every_run_is_accurate_under_default_options(name):
+    _, shape, filters, window = METHODS[name]
+    x, w = random(*shape), random(*filters)
+    model = make_model([node("Conv", "x w", "y", **window)], {"x": x}, "y", {"w": w})
+    session = ferrule.InferenceSession(model, precision="f16")
+    for _ in range(4):
+        assert_beats_half(session.run(None, {"x": x})[0], convolve(x, w, window), convolve(half(x), half(w), window))

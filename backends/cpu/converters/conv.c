@@ -98,6 +98,7 @@ static float_method choose_float_method(const cpu_lowering *lowering, const cpu_
         best.cost = blocking->winograd.margin * (best.clips ? clipped : direct);
         best.winograd_size = fr_cpu_winograd_size(blocking, conv, &best.cost);
         if (!best.winograd_size) best.winograd_axis = fr_cpu_winograd_axis(blocking, conv, &best.cost);
+        if (best.winograd_axis >= 0) best.cost *= blocking->winograd_1d.overhead;
         if (best.winograd_size || best.winograd_axis >= 0) return best;
     }
     best.cost = best.clips ? clipped : fr_cpu_direct_cost(lowering, conv, true);

@@ -173,7 +173,7 @@ double fr_budget_needed(double *errors, size_t count, size_t held_back) {
     for (size_t i = 0; i < count; i++) largest = fmax(largest, errors[i]);
     if (isinf(largest)) return largest;
     allow_for_clipping(errors, count, held_back);
-    double median = fr_quantile(errors, count, 0.5), limit = largest * (1 + 5 / root);
+    double median = fr_quantile(errors, count, 0.5), limit = largest * (1 + 4 / root);
     if (median == 0) return limit;
     double unlikely = median * exp((4 + 4 / root) * upper_spread(errors, count));
     return fmin(fmax(largest, unlikely / ALLOWANCE), limit);

@@ -8,7 +8,7 @@
 // One run gives about this much of the values at most. If a sample has more, it is run again for the others.
 #define BYTES_PER_RUN ((size_t)256 << 20)
 // Until a value has been seen, it is taken to be this large.
-#define UNSEEN_BYTES (BYTES_PER_RUN / 16)
+#define UNSEEN_BYTES (BYTES_PER_RUN >> 4)
 // A sample is left out if a value's peak in it is this many times the upper quartile of the samples' peaks. Scales that
 // made room for it would leave the others about one level of the 256.
 #define OUTLYING 100
@@ -139,7 +139,7 @@ static size_t end_of_run(const fr_ranges *ranges, size_t first, const fr_sample_
     double bytes = 0;
     for (size_t i = first; i < ranges->values.count; i++) {
         double ratio = ranges->values.items[i].bytes_per_byte;
-        bytes += ratio > 0 ? ratio * (double)(sample->bytes + 1) : UNSEEN_BYTES;
+        bytes += ratio > 0 ? ratio * (double)(sample->bytes + 1) : (double)UNSEEN_BYTES;
         if (i > first && bytes > BYTES_PER_RUN) return i;
     }
     return ranges->values.count;

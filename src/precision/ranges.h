@@ -13,7 +13,7 @@ enum fr_calibrated_kind {
 typedef struct fr_ranges fr_ranges;
 
 // It lives in the harness's arena.
-fr_status fr_ranges_create(fr_harness *harness, fr_ranges **ranges);
+fr_status fr_ranges_create(fr_harness *harness, fr_ranges **result);
 // Runs the samples in float32, and adds what they show. A sample is left out if it is blank, or if some value is not
 // finite in it or is far larger than in most others.
 fr_status fr_ranges_observe(fr_ranges *ranges, const fr_sample_list *samples);

@@ -1,4 +1,4 @@
-"""`build(feeds, max_error=E)`. Which layers gain depends on timings, so these assert only what holds for any timings."""
+"""`build(feeds, max_error=E)`. Which layers gain depends on timings, so these assert only what holds for any."""
 
 import logging
 import os
@@ -228,7 +228,7 @@ def test_a_device_with_no_precision_for_each_layer_is_refused():
 
 def test_a_sample_that_fails_is_named():
     model = make_model([node("Gather", "w2 ids", "x"), *CHAIN], {"ids": (np.int64, [1])}, "y", WEIGHTS)
-    with pytest.raises(ARGUMENT, match="sample 3: .*999"):
+    with pytest.raises(ARGUMENT, match=r"sample 3: .*999"):
         open_session(model).build([{"ids": np.array([i])} for i in (1, 2, 999, 4, 5)], max_error=1e-2)
 
 

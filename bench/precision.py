@@ -18,18 +18,19 @@ BUDGETS = (1e-3, 1e-2, 5e-2)
 BASELINES = ("ONNX Runtime f32", "OpenVINO f32")
 
 
-def peers() -> dict[str, Contestant]:
+def peers(folder: Path) -> dict[str, Contestant]:
     import openvino
 
     found = {
         "ONNX Runtime f32": Contestant("onnxruntime"),
-        "ONNX Runtime int8": Contestant("onnxruntime", file="onnxruntime-int8.onnx"),
+        "ONNX Runtime dynamic": Contestant("onnxruntime", file="onnxruntime-dynamic.onnx"),
+        "ONNX Runtime static": Contestant("onnxruntime", file="onnxruntime-static.onnx"),
         "OpenVINO f32": Contestant("openvino", static=True),
         "OpenVINO int8": Contestant("openvino", static=True, file="openvino-int8.xml"),
     }
     if "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         found["OpenVINO bf16"] = Contestant("openvino", {"INFERENCE_PRECISION_HINT": "bf16"}, static=True)
-    return found
+    return {name: peer for name, peer in found.items() if (folder / peer.file).exists()}
 
 
 def build(folder: Path, bundle: Path, threads: int, precision: str = "f32", max_error: float | None = None) -> float:
@@ -59,7 +60,7 @@ def measure(folder: Path, bundles: Path, args: argparse.Namespace) -> list[Point
         bundle = bundles / f"{index}.ferrule"
         seconds[name] = build(folder, bundle, args.threads, **settings)  # type: ignore[arg-type]
         ours[name] = Contestant("ferrule", file=str(bundle))
-    contestants = ours | peers()
+    contestants = ours | peers(folder)
     results = contest(contestants, folder, args.threads, args.rounds)
     expected = unseen_answers(contestants[BASELINES[0]], folder)
     points = []

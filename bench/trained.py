@@ -111,7 +111,7 @@ def onnxruntime_dynamic(trained: Trained, folder: Path, target: Path) -> None:
     from onnxruntime.quantization import QuantType, quantize_dynamic
     from quantised import without_hints
 
-    # Its ConvInteger is slower than float32, and a quantised embedding table costs accuracy for no speed.
+    # A quantised embedding table would cost accuracy for no speed.
     model = without_hints(folder / "model.onnx")
     quantize_dynamic(model, target, ["MatMul", "Gemm"], per_channel=True, weight_type=QuantType.QInt8)
 
@@ -127,7 +127,10 @@ def onnxruntime_static(trained: Trained, folder: Path, target: Path) -> None:
             return next(self.feeds, None)
 
     model = without_hints(folder / "model.onnx")
-    quantize_static(model, target, Samples(), per_channel=True, activation_type=QuantType.QUInt8)
+    operators = ["MatMul", "Gemm"] if trained.is_transformer else None  # quantising a mask's fill ruins the scores
+    quantize_static(
+        model, target, Samples(), op_types_to_quantize=operators, per_channel=True, activation_type=QuantType.QUInt8
+    )
 
 
 def openvino_nncf(trained: Trained, folder: Path, target: Path) -> None:
@@ -140,16 +143,22 @@ def openvino_nncf(trained: Trained, folder: Path, target: Path) -> None:
     openvino.save_model(quantised, target, compress_to_fp16=False)
 
 
+QUANTISERS = {
+    "onnxruntime-dynamic.onnx": onnxruntime_dynamic,
+    "onnxruntime-static.onnx": onnxruntime_static,
+    "openvino-int8.xml": openvino_nncf,
+}
+
+
 def make(zoo: Path, name: str) -> Path:
-    """Makes what is missing. ONNX Runtime recommends dynamic quantisation for transformers, and static for CNNs."""
+    """Makes what is missing. Dynamic quantisation is for transformers only."""
     trained, folder = MODELS[name], zoo / name
     if not (folder / "inputs.npz").exists():
         print(f"exporting {name}", flush=True)
         export(trained, folder)
     logging.disable(logging.WARNING)
-    onnxruntime = onnxruntime_dynamic if trained.is_transformer else onnxruntime_static
-    for file, quantise in ("onnxruntime-int8.onnx", onnxruntime), ("openvino-int8.xml", openvino_nncf):
-        if not (folder / file).exists():
+    for file, quantise in QUANTISERS.items():
+        if not (folder / file).exists() and (trained.is_transformer or quantise is not onnxruntime_dynamic):
             quantise(trained, folder, folder / file)
     return folder
 

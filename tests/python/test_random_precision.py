@@ -27,7 +27,10 @@ def slack_for(graph, noise):
             return array
         size = np.sqrt(np.mean(np.square(array[np.isfinite(array)], dtype=np.float64)))
         return np.asarray(
-            array + (size + np.abs(array)) * graph.numbers.uniform(-noise, noise, array.shape), array.dtype
+            array
+            + (size + np.abs(np.nan_to_num(array, posinf=0, neginf=0)))
+            * graph.numbers.uniform(-noise, noise, array.shape),
+            array.dtype,
         )
 
     trials, slack = [graph.evaluated(disturb) for _ in range(6)], {}

@@ -38,20 +38,27 @@ static bool has_few_zeros(const float *weights, int64_t filters, int64_t taps) {
     return found * WEIGHTS_PER_ZERO <= filters * taps;
 }
 
+// Adds a share of one tap of each filter.
+static void add_tap(float *values, int64_t count, const float *tap, int64_t taps, float share) {
+    for (int64_t i = 0; share != 0 && i < count; i++) values[i] += share * tap[i * taps];
+}
+
+// The transform's factors are 0, 1/2 and 1 with either sign, so float32 sums add no error that matters beside int16's.
 static fr_status pack_position(const filter_job *job, int64_t position) {
     const int64_t K = job->conv->in_channels, count = K * job->conv->out_channels, runs = job->layout.runs;
-    double rows[SIDE][3], factors[MAX_MIXED];
+    const int64_t taps = job->conv->taps;
+    double rows[SIDE][3];
     fr_cpu_winograd_rows(SIDE, rows);
-    for (int i = 0; i < job->mixed; i++)
-        factors[i] = rows[position % SIDE][i % 3] * (job->mixed == MAX_MIXED ? rows[position / SIDE][i / 3] : 1);
     float *values = fr_alloc((size_t)(runs * count), sizeof *values);
     FR_NEED(values);
-    for (int64_t run = 0; run < runs; run++) {
-        const float *taps = job->weights + run / job->spacing * job->mixed * job->spacing + run % job->spacing;
-        for (int64_t filter = 0; filter < count; filter++) {
-            double sum = 0;
-            for (int i = 0; i < job->mixed; i++) sum += factors[i] * taps[filter * job->conv->taps + i * job->spacing];
-            values[run * count + filter] = (float)sum;
+    for (int64_t filter = 0; filter < count; filter += K) {
+        for (int64_t run = 0; run < runs; run++) {
+            const int64_t first = filter * taps + run / job->spacing * job->mixed * job->spacing + run % job->spacing;
+            for (int i = 0; i < job->mixed; i++) {
+                double share =
+                    rows[position % SIDE][i % 3] * (job->mixed == MAX_MIXED ? rows[position / SIDE][i / 3] : 1);
+                add_tap(values + run * count + filter, K, job->weights + first + i * job->spacing, taps, (float)share);
+            }
         }
     }
     const cpu_float_matrix source = {values, count, 1, K, job->conv->fusion.scale};

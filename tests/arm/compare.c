@@ -172,6 +172,30 @@ static fr_edge *integer_matmul(fr_builder *b, fr_edge *x) {
                    quantised->outputs[2]);
 }
 
+// A convolution of bytes with a residual, and its global average. The scales are powers of 2, so nothing is rounded
+// before QuantizeLinear.
+static fr_edge *convolved_bytes(fr_builder *b, fr_edge *x, int64_t groups) {
+    fr_edge *scale = number(b, 0x1p-7), *zero = fr_emit_scalar(b, FERRULE_UINT8, 120);
+    fr_edge *bytes = FR_EMIT(b, OP_QuantizeLinear, x, scale, zero);
+    fr_edge *w = typed_weight(b, FERRULE_INT8, SHAPE(CHANNELS, CHANNELS / groups, 5, 3));
+    fr_with_int(b, "group", groups);
+    WITH_INTS(b, "pads", 2, 1, 2, 1);
+    fr_edge *sums = cast(b, FR_EMIT(b, OP_ConvInteger, bytes, w, zero), FERRULE_FLOAT32);
+    fr_edge *scaled = FR_EMIT(b, OP_Mul, sums, number(b, 0x1p-16));
+    fr_edge *sum = FR_EMIT(b, OP_Add, scaled, FR_EMIT(b, OP_DequantizeLinear, bytes, scale, zero));
+    fr_edge *result = FR_EMIT(b, OP_QuantizeLinear, FR_EMIT(b, OP_Relu, sum), scale, zero);
+    fr_edge *floats = FR_EMIT(b, OP_DequantizeLinear, result, scale, zero);
+    return FR_EMIT(b, OP_Sub, floats, FR_EMIT(b, OP_GlobalAveragePool, floats));
+}
+
+static fr_edge *byte_conv(fr_builder *b, fr_edge *x) {
+    return convolved_bytes(b, x, 1);
+}
+
+static fr_edge *byte_depthwise(fr_builder *b, fr_edge *x) {
+    return convolved_bytes(b, x, CHANNELS);
+}
+
 static fr_edge *four_bit_matmul(fr_builder *b, fr_edge *x) {
     fr_edge *wide = FR_EMIT(b, OP_MatMul, x, WEIGHT(b, SIDE, 64)), *scales = WEIGHT(b, 21 * 2);
     fr_edge *quantised = typed_weight(b, FERRULE_UINT8, SHAPE(21, 2, 16));
@@ -313,6 +337,8 @@ static const example examples[] = {
     EXAMPLE(prompt, "attention"),
     EXAMPLE(decoding, "attention"),
     EXAMPLE(integer_matmul, "int8"),
+    EXAMPLE(byte_conv, "int8 average"),
+    EXAMPLE(byte_depthwise, "int8 depthwise"),
     EXAMPLE(four_bit_matmul, "low-bit"),
     EXAMPLE(rounded_matmuls, "low-bit dense int8"),
     EXAMPLE(functions, "elementwise"),

@@ -96,6 +96,18 @@ def test_depthwise_is_exact(left, right, image, kernel, pads, strides, dilations
     assert all(kinds == ["int8 depthwise"] for kinds in used.values())
 
 
+@pytest.mark.parametrize("zero", [0, 77])
+@pytest.mark.parametrize(("channels", "kernel", "stride"), [(576, 1, 1), (64, 3, 2), (2048, 2, 2)])
+@pytest.mark.parametrize("share", [0, 0.03])
+def test_words_of_zeros_are_skipped_exactly(zero, channels, kernel, stride, share):
+    x, w = integers(np.uint8, 1, channels, 7, 9), integers(np.int8, 123, channels, kernel, kernel)
+    x *= np.random.default_rng(0).random(x.shape) < share
+    x[0, -1, -1] = 128  # this word is -0.0 as a float
+    window = {"pads": [kernel // 2] * 4, "strides": [stride] * 2}
+    expected = exact_sums(x.astype(np.int64) - zero, w, **window).astype(np.int32)
+    kinds_used([node("ConvInteger", "x w zero", "y", **window)], {"x": x}, {"w": w, "zero": np.uint8(zero)}, expected)
+
+
 def test_depthwise_in_one_dimension():
     x, w = integers(np.uint8, 2, 21, 150), integers(np.int8, 21, 1, 31)
     expected = exact_sums(x[:, :, None].astype(np.int64) - 7, w[:, :, None], [0, 15, 0, 15], depthwise=True)

@@ -1,13 +1,9 @@
 #include "cpu/kernels/integer.h"
 
 #include "cpu/kernels/integer_parts.h"
-#include "cpu/vector/narrow.h"
 
 // A widened A takes two passes over K, one for each plane.
-typedef enum method { WIDENING, DOT, SAFE_PAIRS, SAFE_QUADS, EVEN_BYTES, ODD_BYTES } method;
-
-// Tiles go to the epilogue in strips of at least this many vectors.
-#define STRIP_VECTORS 48
+typedef enum method { WIDENING, DOT, LISTED_DOT, SAFE_PAIRS, SAFE_QUADS, EVEN_BYTES, ODD_BYTES } method;
 
 typedef row_sums tile_sums[INTEGER_TILE_ROWS];
 
@@ -15,7 +11,17 @@ typedef row_sums tile_sums[INTEGER_TILE_ROWS];
 typedef struct panel_terms {
     row_sums initial;
     uintptr_t prefetch, prefetch_step;
+    // For LISTED_DOT, the words that are not 0 in all of a tile's rows. Each entry has the word's offset in a row of A
+    // in its upper half, and its row of the panel in the lower.
+    const uint32_t *listed;
+    int64_t listed_count;
 } panel_terms;
+
+// A row may have this many words to be listed, and needs the least for that to pay.
+#define MAX_LISTED_WORDS 2048
+#define MIN_LISTED_WORDS 128
+// Listing goes on through a panel while at least one word in this many has been left out.
+#define LISTING_PAYS 16
 
 static __attribute__((noinline)) void take_weight_zeros(const cpu_integer_gemm *p, row_sums *sums, int64_t row,
                                                         int rows) {
@@ -101,6 +107,17 @@ VEC_INLINE void accumulate(const cpu_integer_gemm *p, panel_terms *terms, tile_s
     terms->prefetch = prefetch;
 }
 
+VEC_INLINE void accumulate_listed(panel_terms *terms, tile_sums sums, const uint8_t *const *a, const int8_t *b,
+                                  int rows, int vectors) {
+    uintptr_t prefetch = terms->prefetch, prefetch_step = terms->prefetch_step;
+    for (const uint32_t *entry = terms->listed, *end = entry + terms->listed_count; entry < end; entry++) {
+        prefetch_weights(prefetch += prefetch_step);
+        add_words(sums, a, *entry >> 16, b + (size_t)(*entry & UINT16_MAX) * vectors * sizeof(uvec), rows, vectors,
+                  DOT);
+    }
+    terms->prefetch = prefetch;
+}
+
 // The outliers' positions are clamped, because packed weights may have been read from a damaged file.
 VEC_INLINE void add_outliers(const cpu_integer_gemm *p, tile_sums sums, const uint8_t *const *a, int rows,
                              int vectors) {
@@ -128,7 +145,10 @@ VEC_INLINE void multiply_tile(const cpu_integer_gemm *p, panel_terms *terms, int
         a[r] = p->a + p->row_offsets[row + (rows > 4 ? r : fr_min(r, used - 1))];
         VEC_FOR (v, INTEGER_PANEL_VECTORS, vectors) sums[r][v] = terms->initial[v];
     }
-    accumulate(p, terms, sums, a, rows, vectors, how);
+    if (how == LISTED_DOT)
+        accumulate_listed(terms, sums, a, p->b, rows, vectors);
+    else
+        accumulate(p, terms, sums, a, rows, vectors, how);
     if (how == EVEN_BYTES) accumulate(p, terms, sums, a, rows, vectors, ODD_BYTES);
     if (how == SAFE_PAIRS || how == SAFE_QUADS) add_outliers(p, sums, a, rows, vectors);
     VEC_FOR (r, INTEGER_TILE_ROWS, rows) {
@@ -156,7 +176,58 @@ typedef tile_fn *const tile_table[CPU_MAX_PANEL_VECTORS][4];
     static tile_table tiles_##how = {TILE_ROW(how, 1), TILE_ROW(how, 2), TILE_ROW(how, 3), TILE_ROW(how, 4)}
 // clang-format on
 
-VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, tile_table tiles, int most, uint32_t a_offset) {
+// After a ReLU, the last layers of a trained network have many words that are 0 in every row of a tile.
+#if VEC_HAS_COMPRESS
+TILES(LISTED_DOT, INTEGER_TILE_ROWS, 4)
+static tile_fn *const listed_tiles[] = TILE_ROW(LISTED_DOT, 4);
+
+static bool can_list(const cpu_integer_gemm *p) {
+    const int64_t words = p->runs * p->words;
+    return p->N > PANEL_WIDTH - VEC_LANES && p->words % VEC_LANES == 0 && words >= MIN_LISTED_WORDS &&
+           words <= MAX_LISTED_WORDS && p->run_offsets[p->runs - 1] + p->words * CPU_WORD_BYTES <= UINT16_MAX;
+}
+
+static int64_t list_words(const cpu_integer_gemm *p, int64_t row, int used, uint32_t *listed) {
+    const uint32_t next = CPU_WORD_BYTES << 16 | 1;
+    const uint8_t *a[INTEGER_TILE_ROWS];
+    VEC_FOR (r, INTEGER_TILE_ROWS, INTEGER_TILE_ROWS) a[r] = p->a + p->row_offsets[row + fr_min(r, used - 1)];
+    int64_t count = 0;
+    for (int64_t run = 0; run < p->runs; run++) {
+        const int64_t first = p->run_offsets[run], end = first + p->words * CPU_WORD_BYTES;
+        uvec entries = (uvec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * next +
+                       (uint32_t)(first << 16 | run * p->words);
+        for (int64_t k = first; k < end; k += sizeof(uvec), entries += VEC_LANES * next) {
+            uvec any = {0};
+            VEC_FOR (r, INTEGER_TILE_ROWS, INTEGER_TILE_ROWS) any |= uvec_load(a[r] + k);
+            count += uvec_store_where(listed + count, entries, any);
+        }
+    }
+    return count;
+}
+
+// Multiplies a tile without those words, and returns their number. The tile's share of the prefetching stays the same.
+static int64_t multiply_listed(const cpu_integer_gemm *p, panel_terms *terms, int64_t row, int used, int height,
+                               row_sums *stored) {
+    uint32_t listed[MAX_LISTED_WORDS];
+    const int64_t words = p->runs * p->words, count = list_words(p, row, used, listed);
+    const uintptr_t step = terms->prefetch_step;
+    terms->listed = listed;
+    terms->listed_count = count;
+    terms->prefetch_step = fr_min(LINE_BYTES, fr_ceil_div((int64_t)step * words, fr_max(count, 1)));
+    listed_tiles[height](p, terms, row, used, stored);
+    terms->prefetch_step = step;
+    terms->listed = NULL;
+    return words - count;
+}
+#else
+#define can_list(p) false
+#define multiply_listed(p, terms, row, used, height, stored) 0
+#endif
+
+VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, tile_table tiles, int most, bool has_dot) {
+    const uint32_t a_offset = has_dot ? DOT_BYTES_OFFSET : 0;
+    bool lists = has_dot && can_list(p);
+    int64_t balance = p->runs * p->words; // what listing has gained; it starts with credit for one tile
     const int vectors = (int)fr_ceil_div(p->N, VEC_LANES);
     prefetch_terms(p->output, p->column);
     prefetch_columns(p->column_sums, p->N); // the next panel's
@@ -173,7 +244,13 @@ VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, tile_table tiles, int 
     for (int64_t first = 0, row = 0; first < p->M; first = row) {
         while (row < p->M && (row - first) * vectors < STRIP_VECTORS) {
             const int used = next_tile_rows(p->M - row, most), height = used == 1 ? 0 : (int)fr_max(used - most + 3, 1);
-            tiles[vectors - 1][height](p, &terms, row, used, strip + (row - first));
+            row_sums *stored = strip + (row - first);
+            if (lists) {
+                balance += multiply_listed(p, &terms, row, used, height, stored) * LISTING_PAYS - p->runs * p->words;
+                lists = balance >= 0;
+            } else {
+                tiles[vectors - 1][height](p, &terms, row, used, stored);
+            }
             row += used;
         }
         if (p->b_zeros) take_weight_zeros(p, strip, first, (int)(row - first));
@@ -183,18 +260,18 @@ VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, tile_table tiles, int 
 
 TILE_TABLE(WIDENING, WIDENING_TILE_ROWS);
 CPU_MICROKERNEL(integer_gemm, gemm_u8_widen, WIDENING_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
-    multiply_panel(p, tiles_WIDENING, WIDENING_TILE_ROWS, 0);
+    multiply_panel(p, tiles_WIDENING, WIDENING_TILE_ROWS, false);
 }
 
 TILE_TABLE(EVEN_BYTES, INTEGER_TILE_ROWS);
 CPU_MICROKERNEL(integer_gemm, gemm_u16, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
-    multiply_panel(p, tiles_EVEN_BYTES, INTEGER_TILE_ROWS, 0);
+    multiply_panel(p, tiles_EVEN_BYTES, INTEGER_TILE_ROWS, false);
 }
 
 #if VEC_HAS_BYTE_DOT
 TILE_TABLE(DOT, INTEGER_TILE_ROWS);
 CPU_MICROKERNEL(integer_gemm, gemm_u8_dot, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
-    multiply_panel(p, tiles_DOT, INTEGER_TILE_ROWS, DOT_BYTES_OFFSET);
+    multiply_panel(p, tiles_DOT, INTEGER_TILE_ROWS, true);
 }
 #endif
 
@@ -203,74 +280,8 @@ TILE_TABLE(SAFE_PAIRS, INTEGER_TILE_ROWS);
 TILE_TABLE(SAFE_QUADS, WIDENING_TILE_ROWS);
 CPU_MICROKERNEL(integer_gemm, gemm_u8_pairs, INTEGER_TILE_ROWS, INTEGER_PANEL_VECTORS)(const cpu_integer_gemm *p) {
     if (p->has_safe_quads)
-        multiply_panel(p, tiles_SAFE_QUADS, WIDENING_TILE_ROWS, 0);
+        multiply_panel(p, tiles_SAFE_QUADS, WIDENING_TILE_ROWS, false);
     else
-        multiply_panel(p, tiles_SAFE_PAIRS, INTEGER_TILE_ROWS, 0);
+        multiply_panel(p, tiles_SAFE_PAIRS, INTEGER_TILE_ROWS, false);
 }
 #endif
-
-VEC_INLINE void widen_rows(const cpu_byte_rows *p, const uint8_t *bytes, int64_t rows, int64_t columns, row_sums *strip,
-                           bool is_signed, int64_t summed) {
-    const int64_t stride = p->stride;
-    const uvec initial = (uvec){0} - (uint32_t)(p->zero * summed);
-    for (int64_t r = 0; r < rows; r++) {
-        row_sums sums;
-        VEC_FOR (v, INTEGER_PANEL_VECTORS, INTEGER_PANEL_VECTORS) sums[v] = initial;
-        for (int64_t i = 0; i < summed; i++, bytes += stride) {
-            VEC_FOR (v, INTEGER_PANEL_VECTORS, fr_ceil_div(columns, VEC_LANES)) {
-                sums[v] += (uvec)ivec_load_bytes(bytes + v * VEC_LANES, is_signed, columns - v * VEC_LANES);
-            }
-        }
-        VEC_FOR (v, INTEGER_PANEL_VECTORS, fr_ceil_div(columns, VEC_LANES)) strip[r][v] = sums[v];
-    }
-}
-
-static void rescale(const cpu_byte_rows *p, const cpu_requantise *output) {
-    row_sums strip[STRIP_VECTORS];
-    for (int64_t row = p->first; row < p->first + p->count; row += STRIP_VECTORS) {
-        const int64_t rows = fr_min(STRIP_VECTORS, p->first + p->count - row);
-        for (int64_t n = 0; n < p->columns; n += PANEL_WIDTH) {
-            const uint8_t *bytes = p->bytes + row * p->summed * p->stride + n;
-            const int64_t columns = fr_min(PANEL_WIDTH, p->columns - n);
-            if (p->is_signed)
-                widen_rows(p, bytes, rows, columns, strip, true, p->summed);
-            else if (columns < PANEL_WIDTH)
-                widen_rows(p, bytes, rows, columns, strip, false, p->summed);
-            else if (p->summed > 1)
-                widen_rows(p, bytes, rows, PANEL_WIDTH, strip, false, p->summed);
-            else
-                widen_rows(p, bytes, rows, PANEL_WIDTH, strip, false, 1);
-            store_sums(output, strip, row, rows, n, columns);
-        }
-    }
-}
-
-static void widen_bytes(const uint8_t *restrict source, uint16_t *restrict even, uint16_t *restrict odd,
-                        int64_t pairs) {
-    VEC_LOOP
-    for (int64_t i = 0; i < pairs; i++) {
-        even[i] = source[2 * i];
-        odd[i] = source[2 * i + 1];
-    }
-}
-
-static int32_t sum_bytes(const uint8_t *bytes, int64_t count) {
-    const uvec ones = (uvec){0} + 0x01010101u;
-    uvec sums = {0};
-    int64_t i = 0;
-    for (; i + (int64_t)sizeof(uvec) <= count; i += sizeof(uvec)) {
-        wide_bytes wide = widen_unsigned(uvec_load(bytes + i));
-        sums += dot_i16_pairs(wide.even + wide.odd, widen_unsigned(ones).even);
-    }
-    uint32_t sum = 0;
-    for (int lane = 0; lane < VEC_LANES; lane++) sum += sums[lane];
-    for (; i < count; i++) sum += bytes[i];
-    return (int32_t)sum;
-}
-
-static void xor_bytes(const uint8_t *source, uint8_t *target, int64_t count, uint8_t mask) {
-    VEC_LOOP
-    for (int64_t i = 0; i < count; i++) target[i] = source[i] ^ mask;
-}
-
-const cpu_integer_kernels CPU_KERNELS(integer) = {rescale, widen_bytes, sum_bytes, xor_bytes};

@@ -11,6 +11,7 @@
 // The micro-kernels all read that layout and give the same sums. They differ in how they multiply:
 //
 //   gemm_u8_dot     One instruction multiplies four bytes and adds them to the sum: vpdpbusd, or NEON's sdot.
+//                   With AVX-512 it skips the words of A that are 0 in all of a tile's rows, if there are many.
 //   gemm_u8_pairs   vpmaddubsw adds pairs of products in 16 bits, where they could saturate. So packing takes the
 //                   weights that would cause that out of the panel, and the kernel adds these outliers one by one.
 //                   Where weights are small enough, the pairs of two words are added in 16 bits too. These *quads*
@@ -41,7 +42,7 @@ typedef struct cpu_integer_gemm {
     int64_t M, N;
     const uint8_t *a;
     int64_t odd_plane;                        // for CPU_U16_S8: the bytes from `a` to the plane of odd bytes
-    const int64_t *row_offsets, *run_offsets; // as in cpu_gemm, but never NULL
+    const int64_t *row_offsets, *run_offsets; // as in cpu_gemm, but never NULL; run offsets ascend
     int64_t runs, words;                      // a run's last word may read past its end, where the panel has zeros
     const int8_t *b;
     const void *prefetch; // the next panel

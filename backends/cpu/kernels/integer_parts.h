@@ -9,6 +9,9 @@
 
 #define PANEL_WIDTH (INTEGER_PANEL_VECTORS * VEC_LANES)
 
+// Tiles go to the epilogue in strips of at least this many vectors.
+#define STRIP_VECTORS 48
+
 // The sums of one row of the result, in the columns of one panel.
 typedef uvec row_sums[INTEGER_PANEL_VECTORS];
 

@@ -21,6 +21,18 @@ VEC_INLINE uvec uvec_splat(const void *word) {
     return (uvec){0} + bits;
 }
 
+#if defined(CPU_BUILD_AVX512)
+#define VEC_HAS_COMPRESS 1
+// Stores the lanes of `v` where `condition` is not 0 side by side, and returns their number. It writes a whole vector.
+VEC_INLINE int uvec_store_where(uint32_t *target, uvec v, uvec condition) {
+    const __mmask16 kept = _mm512_test_epi32_mask((__m512i)condition, (__m512i)condition);
+    _mm512_storeu_si512(target, _mm512_mask_compress_epi32((__m512i)v, kept, (__m512i)v));
+    return __builtin_popcount(kept);
+}
+#else
+#define VEC_HAS_COMPRESS 0
+#endif
+
 // A vector that has `byte` at `index`, and zeros elsewhere.
 VEC_INLINE uvec uvec_of_one_byte(size_t index, uint8_t byte) {
     static const uint8_t window[2 * sizeof(uvec)] = {[sizeof(uvec)] = 0xff};

@@ -277,3 +277,14 @@ def test_every_run_is_accurate_under_default_options(name):
     session = ferrule.InferenceSession(model, precision="f16")
     for _ in range(4):
         assert_beats_half(session.run(None, {"x": x})[0], convolve(x, w, window), convolve(half(x), half(w), window))
+
+
+@pytest.mark.parametrize("isa", CPU_ISAS)
+def test_a_dense_layer_after_a_relu(isa):
+    x, w = random(2, 75, 300) - 1, random(300, 192)
+    w[17, 130] = 500
+    model = make_model([node("Relu", "x", "a"), node("MatMul", "a w", "y", name="conv")], {"x": x}, "y", {"w": w})
+    got, kinds = run_forced(model, {"x": x}, isa, threads=2)
+    assert kinds == ["dense"]
+    inputs = np.maximum(x, 0)
+    assert_beats_half(got, inputs.astype(np.float64) @ w, half(inputs) @ half(w))

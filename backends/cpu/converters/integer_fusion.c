@@ -26,8 +26,8 @@ static const fr_node *next_node(const cpu_lowering *lowering, const fr_node *nod
 // ties are common only if the scale has few significant bits. A power of two has an exact inverse. Among a scale for
 // each channel a few are like that by chance, so only the first is asked.
 static bool needs_division(const cpu_quantiser *q) {
-    double fraction = frexp(cpu_scale_at(q, 0), &(int){0}), digits = ldexp(fraction, FLT_MANT_DIG - CHAR_BIT);
-    return digits == floor(digits) && fraction != 0.5;
+    float fraction = frexpf(cpu_scale_at(q, 0), &(int){0}), digits = ldexpf(fraction, FLT_MANT_DIG - CHAR_BIT);
+    return digits == floorf(digits) && fraction != 0.5f;
 }
 
 // The value's byte in this channel, as a uint8.

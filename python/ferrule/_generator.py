@@ -48,12 +48,20 @@ class Generator:
         self.encoder = InferenceSession._of_generator(self._handle, pairs, encoder=True) if has_encoder else None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A generator pickles as its absolute path and its options."""
-        return {"path": os.fsdecode(self._origin.path or b""), "options": self._origin.portable_options()}
+        """A generator pickles as its absolute path, its options and its sessions' choices of precision."""
+        choices = [session._choices_made() for session in self._sessions()]
+        path = os.fsdecode(self._origin.path or b"")
+        return {"path": path, "options": self._origin.portable_options(), "choices": choices}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         # In a context of its own, where no `ferrule.device` block applies.
         contextvars.Context().run(Generator.__init__, self, state["path"], **state["options"])
+        # An earlier release's pickle has no choices.
+        for session, choices in zip(self._sessions(), state.get("choices", ()), strict=False):
+            session.set_choices(choices)
+
+    def _sessions(self) -> list[InferenceSession]:
+        return [self.decoder, self.encoder] if self.encoder else [self.decoder]
 
     def start(self, inputs: Feed | None = None) -> "TokenSequence":
         """An empty sequence. Given an encoder's inputs, it also calls the sequence's `encode`."""

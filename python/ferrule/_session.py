@@ -89,8 +89,7 @@ class InferenceSession(_native.Session):
     def __getstate__(self) -> dict[str, Any]:
         """A session pickles as its options, its choices and its file's path, or a bundle if it has no such file."""
         model, options = self._origin.model(self.save), self._origin.portable_options()
-        choices = self.choices()
-        choices["layers"] = {name: choice for name, choice in choices["layers"].items() if choice}
+        choices = self._choices_made()
         return {"model": model, "options": options, "sess_options": self._session_options, "choices": choices}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
@@ -99,6 +98,11 @@ class InferenceSession(_native.Session):
         self._session_options = state["sess_options"]
         if "choices" in state:  # an earlier release's pickle has none
             self.set_choices(state["choices"])
+
+    def _choices_made(self) -> dict[str, Any]:
+        """As `choices`, without the layers that have none."""
+        choices = self.choices()
+        return choices | {"layers": {name: choice for name, choice in choices["layers"].items() if choice}}
 
     # ---- What the model declares ----
 
@@ -340,7 +344,7 @@ class InferenceSession(_native.Session):
 
     def set_profiles(self, profiles: Mapping[str, Any] | str) -> None:
         """Takes what `profiles` gave, or {"inputs": {name: {"min": shape, "opt": shape, "max": shape}}}."""
-        self._set_profiles(_options.encode(profiles if isinstance(profiles, str) else _values.to_json(profiles)))
+        self._set_profiles(_encode_json(profiles))
 
     def choices(self) -> dict[str, Any]:
         """Each layer's precision and the calibration, as JSON data that another session's `set_choices` takes."""
@@ -348,11 +352,17 @@ class InferenceSession(_native.Session):
 
     def set_choices(self, choices: Mapping[str, Any] | str) -> None:
         """Takes what `choices` gave, or {"layers": {name: precision}}. Other layers get the option `precision`."""
-        self._set_choices(_options.encode(choices if isinstance(choices, str) else _values.to_json(choices)))
+        self._set_choices(_encode_json(choices))
 
     def save(self, path: str | os.PathLike[Any]) -> None:
         """Writes the model, its profiles and its engines as one bundle, which InferenceSession also opens."""
         self._save(_options.encode(path))
+
+
+def _encode_json(data: Mapping[str, Any] | str) -> bytes:
+    """In UTF-8 whatever the locale is. A name that was not valid UTF-8 gets its own bytes back."""
+    text = data if isinstance(data, str) else _values.to_json(data, ensure_ascii=False)
+    return _options.encode(text.encode(errors="surrogateescape"))
 
 
 def _print_progress(done: int, total: int, _what: str) -> None:

@@ -155,7 +155,7 @@ def _encode(item: object) -> bytes:
         raise InvalidArgumentError(f"{item!r} is not valid Unicode") from error
 
 
-def to_json(data: object) -> str:
+def to_json(data: object, *, ensure_ascii: bool = True) -> str:
     """JSON text, in which NumPy's numbers and arrays are numbers and lists."""
 
     def plain(item: object) -> object:
@@ -163,4 +163,4 @@ def to_json(data: object) -> str:
             return item.tolist()
         raise InvalidArgumentError(f"expected numbers, strings, lists and dicts, got {_describe(item)}")
 
-    return json.dumps(data, default=plain)
+    return json.dumps(data, default=plain, ensure_ascii=ensure_ascii)

@@ -148,12 +148,22 @@ static PyObject *session_profiles(PyObject *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyObject *session_choices(PyObject *self, PyObject *Py_UNUSED(args)) {
-    return get_text(self, ferrule_session_choices);
+    ferrule_session *session = native_session_of(self);
+    if (!session) return NULL;
+    ferrule_status *status;
+    char *text = NULL;
+    WITHOUT_GIL(status = ferrule_session_choices(session, &text));
+    PyObject *result = native_check(status) ? native_decode_name(text) : NULL; // so that every name can be given back
+    ferrule_string_free(text);
+    return result;
 }
 
 static PyObject *session_tolerance(PyObject *self, PyObject *Py_UNUSED(args)) {
     ferrule_session *session = native_session_of(self);
-    return session ? PyFloat_FromDouble(ferrule_session_tolerance(session)) : NULL;
+    if (!session) return NULL;
+    double tolerance;
+    WITHOUT_GIL(tolerance = ferrule_session_tolerance(session));
+    return PyFloat_FromDouble(tolerance);
 }
 
 static PyObject *session_supports(PyObject *self, PyObject *args) {

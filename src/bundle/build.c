@@ -21,6 +21,8 @@ ferrule_status *ferrule_session_build(ferrule_session *session, const char *stra
         if (strcmp(strategy, names[strategies]) != 0) continue;
         fr_edition *edition = fr_session_hold_steady(session);
         fr_status status = fr_cache_adopt_recordings(edition->cache, strategies);
+        if (!status && edition->lacks_recordings) status = fr_edition_derive_profiles(edition, edition);
+        if (!status) edition->lacks_recordings = false;
         fr_session_release_steady(edition); // since `progress` may call the session
         edition = fr_session_hold(session);
         if (!status) status = fr_cache_build(edition->cache, false, progress, context);

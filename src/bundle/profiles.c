@@ -312,3 +312,15 @@ fr_status fr_edition_read_profiles(fr_edition *edition, const cJSON *object) {
     fr_arena_free(&work.arena);
     return status;
 }
+
+fr_status fr_edition_derive_profiles(fr_edition *edition, fr_edition *source) {
+    fr_json json = {0};
+    fr_json_begin_object(&json, NULL);
+    add_profiles(&json, "inputs", source->cache, NULL, source->program->graph);
+    fr_json_begin_array(&json, "segments"); // which marks the ranges as recorded ones
+    fr_json_end(&json);
+    fr_json_end(&json);
+    fr_status status = json.failed ? fr_out_of_memory() : fr_edition_read_profiles(edition, json.root);
+    fr_json_free(&json);
+    return status;
+}

@@ -8,6 +8,9 @@
 void fr_edition_write_profiles(fr_edition *edition, fr_json *json, const char *name);
 // Replaces the edition's profiles, or changes nothing.
 fr_status fr_edition_read_profiles(fr_edition *edition, const cJSON *object);
+// Gives the edition the profiles that `source`, which may be itself, has for the model's inputs, and derives those of
+// its segments from them.
+fr_status fr_edition_derive_profiles(fr_edition *edition, fr_edition *source);
 
 // A range, as tensors for each of a graph's inputs. Elements are there where they are known.
 enum { FR_MIN, FR_OPT, FR_MAX, FR_BOUND_COUNT };

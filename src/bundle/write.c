@@ -147,19 +147,10 @@ static void add_options(fr_json *json, const fr_setting_list *options) {
 
 static fr_status write_choices(writer *out) {
     if (fr_choices_are_empty(&out->edition->choices)) return NULL;
-    const fr_model *model = out->edition->session->model;
-    fr_choices choices = {0};
-    fr_layers layers;
     fr_statistics statistics = {0};
     fr_bundle_span span;
-    fr_status status = fr_layers_find(model->graph, &layers);
-    if (!status) status = fr_choices_copy(&out->edition->choices, &choices);
-    for (size_t i = 0; i < model->added_nodes.count; i++)
-        fr_choices_drop_outputs(&choices, model->added_nodes.items[i]);
-    if (!status) fr_choices_write(&choices, &layers, &statistics, &out->manifest, "choices");
-    if (!status) status = append_bytes(out, statistics.items, statistics.count * sizeof(float), &span);
-    fr_choices_free(&choices);
-    fr_layers_free(&layers);
+    fr_choices_store(&out->edition->choices, &statistics, &out->manifest, "choices");
+    fr_status status = append_bytes(out, statistics.items, statistics.count * sizeof(float), &span);
     fr_free(statistics.items);
     FR_TRY(status);
     fr_json_begin_object(&out->manifest, "statistics");

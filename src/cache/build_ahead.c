@@ -74,7 +74,7 @@ fr_status fr_cache_inherit_profiles(fr_cache *cache, fr_slot *slot, fr_cache *ol
     return status;
 }
 
-void fr_cache_inherit_history(fr_cache *cache, fr_slot *slot, fr_cache *old, fr_slot *old_slot) {
+bool fr_cache_inherit_history(fr_cache *cache, fr_slot *slot, fr_cache *old, fr_slot *old_slot) {
     fr_monitor_enter(&old->monitor);
     fr_recording recording = shapes_of(old, old_slot)->recording;
     shapes_of(old, old_slot)->recording = (fr_recording){0};
@@ -85,6 +85,7 @@ void fr_cache_inherit_history(fr_cache *cache, fr_slot *slot, fr_cache *old, fr_
     shapes_of(cache, slot)->recording = recording;
     if (slot) fr_counts_add(&slot->counts, &counts);
     fr_monitor_leave(&cache->monitor);
+    return recording.extents.count;
 }
 
 typedef struct wanted {

@@ -108,6 +108,10 @@ void fr_cache_free(fr_cache *cache) {
     fr_free(cache);
 }
 
+void fr_cache_retire(fr_cache *old) {
+    fr_worker_stop(&old->vendor_work);
+}
+
 fr_tier *fr_cache_tier(fr_cache *cache) {
     return cache->tier;
 }

@@ -70,8 +70,12 @@ fr_status fr_cache_build(fr_cache *cache, bool unless_stored, ferrule_progress_f
 fr_status fr_cache_inherit_guard(fr_cache *cache);
 // Copies the profiles, which then count as not built, to a slot or to the model's inputs that have none.
 fr_status fr_cache_inherit_profiles(fr_cache *cache, fr_slot *slot, fr_cache *old, fr_slot *old_slot);
-// Moves what was recorded, and adds the statistics. Nothing may have run in the new slot.
-void fr_cache_inherit_history(fr_cache *cache, fr_slot *slot, fr_cache *old, fr_slot *old_slot);
+// Moves what was recorded, and adds the statistics. Nothing may have run in the new slot. Returns whether anything had
+// been recorded.
+bool fr_cache_inherit_history(fr_cache *cache, fr_slot *slot, fr_cache *old, fr_slot *old_slot);
+// Ends the old cache's background compiles by vendors, which may take minutes, so that the run that frees it need not
+// wait for one. It goes on serving runs.
+void fr_cache_retire(fr_cache *old);
 
 // ---- For bundles ----
 

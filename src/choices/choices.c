@@ -54,6 +54,7 @@ fr_status fr_choices_set_named_calibration(fr_choices *choices, const char *name
 }
 
 fr_status fr_choices_set_calibration(fr_choices *choices, const fr_edge *value, const fr_calibration *calibration) {
+    if (value->producer && fr_node_selects_layer_rows(value->producer)) value = value->producer->inputs[0];
     return fr_choices_set_named_calibration(choices, value->name, producer_name(value), calibration);
 }
 
@@ -94,18 +95,6 @@ fr_status fr_choices_copy(const fr_choices *choices, fr_choices *copy) {
     return NULL;
 }
 
-void fr_choices_drop_outputs(fr_choices *choices, const char *node) {
-    size_t kept = 0;
-    for (size_t i = 0; i < choices->values.count; i++) {
-        fr_calibrated_value *value = choices->values.items[i];
-        if (strcmp(value->producer, node) != 0)
-            choices->values.items[kept++] = value;
-        else
-            fr_map_remove(&choices->by_name, value_key(value->name, node));
-    }
-    choices->values.count = kept;
-}
-
 void fr_choices_drop_layers(fr_choices *choices) {
     for (size_t i = 0; i < choices->layers.count; i++)
         fr_map_remove(&choices->by_name, layer_key(choices->layers.items[i]->name));
@@ -131,6 +120,9 @@ static void stamp(const fr_choices *choices, fr_precision otherwise, fr_graph *g
         }
         for (int i = 0; choices->values.count && i < node->output_count; i++)
             if (node->outputs[i]) node->outputs[i]->calibration = fr_choices_calibration(choices, node->outputs[i]);
+        if (fr_node_selects_layer_rows(node) && node->inputs[0]->calibration &&
+            node->inputs[0]->calibration->axis == -1)
+            node->outputs[0]->calibration = node->inputs[0]->calibration;
         for (int i = 0; i < node->attribute_count; i++) {
             fr_graph *body = fr_body_at(node, i);
             for (int j = 0; body && j < node->capture_count; j++)

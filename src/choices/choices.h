@@ -15,9 +15,15 @@
 // Whether the node's operator multiplies matrices or convolves, whatever its types are.
 bool fr_node_can_be_layer(const fr_node *node);
 
+// Whether it is a node of the model's graph that the file lacks: an edit has put it before a layer, to pick the rows
+// that the layer reads. Its output shares the calibration of its input, which is the only one that choices name.
+static inline bool fr_node_selects_layer_rows(const fr_node *node) {
+    return node->choice.layer && !fr_node_can_be_layer(node);
+}
+
 typedef struct fr_layers {
-    fr_graph
-        *graph; // a copy of the model's with types, hints of shapes and flops, whose nodes and edges keep their ids
+    // A copy of the model's with types, hints of shapes and flops, whose nodes and edges keep their ids.
+    fr_graph *graph;
     fr_node_list nodes; // those of it and of its bodies that multiply floats of up to 32 bits, in the model's order
 } fr_layers;
 
@@ -77,8 +83,6 @@ static inline bool fr_choices_are_empty(const fr_choices *choices) {
 bool fr_choices_equal(const fr_choices *a, const fr_choices *b);
 // `copy` starts zeroed. Free it even on failure.
 fr_status fr_choices_copy(const fr_choices *choices, fr_choices *copy);
-// Drops the calibration of the node's outputs.
-void fr_choices_drop_outputs(fr_choices *choices, const char *node);
 // Leaves only the calibration.
 void fr_choices_drop_layers(fr_choices *choices);
 void fr_choices_free(fr_choices *choices);
@@ -94,11 +98,13 @@ typedef FR_LIST(float) fr_statistics;
 
 void fr_outcome_write(const fr_outcome *outcome, fr_json *json, const char *name);
 // Lists these layers, with null for one that has no choice, and leaves out values that their graph does not have.
-// Unless `apart` is NULL, the statistics are appended to that list, on the heap.
-void fr_choices_write(const fr_choices *choices, const fr_layers *layers, fr_statistics *apart, fr_json *json,
-                      const char *name);
+void fr_choices_write(const fr_choices *choices, const fr_layers *layers, fr_json *json, const char *name);
+// For a bundle, which has the whole model: writes every choice, even for a node that the option `outputs` has left out.
+// The statistics are appended to `apart`, on the heap.
+void fr_choices_store(const fr_choices *choices, fr_statistics *apart, fr_json *json, const char *name);
 // `model` is the graph as it was loaded. `choices` starts zeroed; free it even on failure. A layer or value that the
-// model lacks is an error.
+// model lacks is an error. `apart` is a bundle's statistics, or NULL for text from a user, in which an unknown member
+// is an error too.
 fr_status fr_choices_read(const cJSON *object, const fr_statistics *apart, const fr_graph *model, fr_choices *choices);
 
 #endif

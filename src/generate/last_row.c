@@ -19,7 +19,6 @@ typedef struct scope {
     fr_graph *graph;
     const fr_node *branching;
     const struct scope *outer;
-    fr_model *model;
 } scope;
 
 static bool is_elementwise(const fr_node *node) {
@@ -82,12 +81,13 @@ static fr_edge *add_number(fr_graph *graph, const char *name, int64_t number) {
     return fr_graph_add_constant(graph, name, weight);
 }
 
-static fr_status slice_before(fr_model *model, fr_graph *graph, fr_node *head) {
+static fr_status slice_before(fr_graph *graph, fr_node *head) {
     const char *name = fr_arena_format(&graph->arena, "%s/last_row", head->name);
-    FR_NEED(name && FR_PUSH(&model->arena, model->added_nodes, name));
+    FR_NEED(name);
     int opset = graph->opset > FR_BASE_OPSET ? graph->opset : FR_BASE_OPSET;
     fr_node like = {
         .name = name, .domain = "", .op_type = "Slice", .opset = opset, .input_count = 4, .output_count = 1};
+    like.choice.layer = head->name; // see fr_node_selects_layer_rows
     fr_node *slice = fr_graph_add_node(graph, &like);
     FR_NEED(slice);
     slice->inputs[0] = head->inputs[0];
@@ -113,7 +113,7 @@ static fr_status cut_branches(const scope *within, const fr_edge *edge, int dept
     size_t output = 0;
     while (node->outputs[output] != edge) output++;
     for (int i = 0; i < node->attribute_count; i++) {
-        scope branch = {fr_body_at(node, i), node, within, within->model};
+        scope branch = {fr_body_at(node, i), node, within};
         if (branch.graph && output < branch.graph->outputs.count)
             FR_TRY(cut(&branch, branch.graph->outputs.items[output], depth + 1, is_cut));
     }
@@ -125,7 +125,7 @@ static fr_status cut(const scope *within, fr_edge *edge, int depth, bool *is_cut
     if (!node || depth > MOST_DEPTH || count_readers(within->graph, edge) != 1) return NULL;
     bool has_cut = is_head(within, node);
     if (has_cut) {
-        FR_TRY(slice_before(within->model, within->graph, node));
+        FR_TRY(slice_before(within->graph, node));
     } else if (fr_node_is(node, OP_If)) {
         FR_TRY(cut_branches(within, edge, depth, &has_cut));
     } else if (is_elementwise(node)) {
@@ -140,5 +140,5 @@ fr_status fr_keep_last_row(fr_model *model, int output, bool *is_cut) {
     const ferrule_port *port = &model->outputs.items[output];
     *is_cut = port->rank == 3 && port->dims[1] == 1;
     if (*is_cut || port->rank != 3) return NULL;
-    return cut(&(scope){model->graph, .model = model}, model->graph->outputs.items[output], 0, is_cut);
+    return cut(&(scope){model->graph}, model->graph->outputs.items[output], 0, is_cut);
 }

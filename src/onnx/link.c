@@ -114,14 +114,25 @@ static fr_status look_up(linker *state, const scope *here, const char *name, fr_
     return fr_error(FERRULE_INVALID_MODEL, "'%s' is not an input, a weight or the output of any node", name);
 }
 
+// How many bytes of a name are kept if it is cut to `most`, between two characters.
+static int kept_bytes(const char *name, size_t most) {
+    size_t length = strnlen(name, most);
+    while (length && ((unsigned char)name[length] & 0xC0) == 0x80) length--;
+    return (int)length;
+}
+
+// Bundles keep these names, so the rules in docs/bundle-format.md must not change.
 static fr_status name_node(linker *state, const scope *here, const fr_node_proto *proto, const char **name) {
     fr_arena *arena = &state->model->arena;
     const char *base = proto->name[0] ? proto->name : proto->op_type;
-    if (here->prefix) FR_NEED(base = fr_arena_format(arena, "%.200s/%.200s", here->prefix, base));
+    if (here->prefix) {
+        FR_NEED(base = fr_arena_format(arena, "%.*s/%.*s", kept_bytes(here->prefix, 200), here->prefix,
+                                       kept_bytes(base, 200), base));
+    }
     *name = proto->name[0] ? base : NULL;
     for (size_t suffix = state->node_count - 1; !*name || fr_map_get(&state->node_names, fr_name_key(*name));
          suffix++) {
-        FR_NEED(*name = fr_arena_format(arena, "%.400s#%zu", base, suffix));
+        FR_NEED(*name = fr_arena_format(arena, "%.*s#%zu", kept_bytes(base, 400), base, suffix));
         FR_TRY(spend(state, 0, 1));
     }
     FR_NEED(fr_map_put(&state->node_names, fr_name_key(*name), state));

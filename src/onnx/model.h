@@ -43,7 +43,6 @@ typedef struct fr_model {
     fr_port_list inputs, outputs; // match the graph's
     fr_port_list default_inputs;  // weights that are also listed as inputs,
     fr_edge_list default_edges;   // and their edges, which are in the graph if anything reads them
-    fr_name_list added_nodes;     // that an edit has put in the graph, and that the file therefore lacks
     FR_LIST(fr_source *) sources; // the model's own first
     int open_data_files;
 

@@ -32,26 +32,17 @@ static fr_slot *counterpart(const fr_edition *old, const fr_step *step) {
     return NULL;
 }
 
+// A device that knows only the option `precision` may have gained or lost layers.
 static bool is_partitioned_alike(const fr_edition *edition, const fr_edition *old) {
     for (size_t i = 0; i < edition->program->segments.count; i++)
         if (!counterpart(old, edition->program->segments.items[i])) return false;
     return true;
 }
 
-// A device that knows only the option `precision` may have gained or lost layers. The segments' profiles then follow
-// from those of the model's inputs.
-static fr_status derive_profiles(fr_edition *edition, fr_edition *old) {
-    fr_json profiles = {0};
-    fr_edition_write_profiles(old, &profiles, NULL);
-    fr_status status = profiles.failed ? fr_out_of_memory() : fr_edition_read_profiles(edition, profiles.root);
-    fr_json_free(&profiles);
-    return status;
-}
-
 static fr_status inherit_profiles(fr_edition *edition, fr_edition *old) {
     for (const fr_program *program = old->program, *twin; program; program = program->next)
         if (program->fed) FR_TRY(fr_edition_program_for(edition, program->fed, &twin));
-    if (!is_partitioned_alike(edition, old)) return derive_profiles(edition, old);
+    if (!is_partitioned_alike(edition, old)) return fr_edition_derive_profiles(edition, old);
     FR_TRY(fr_cache_inherit_profiles(edition->cache, NULL, old->cache, NULL));
     for (const fr_program *program = edition->program; program; program = program->next) {
         for (size_t i = 0; i < program->segments.count; i++) {
@@ -65,7 +56,8 @@ static fr_status inherit_profiles(fr_edition *edition, fr_edition *old) {
 
 static void inherit_history(fr_edition *edition, const fr_edition *old) {
     fr_cache_record(edition->cache, fr_cache_is_recording(old->cache));
-    fr_cache_inherit_history(edition->cache, NULL, old->cache, NULL);
+    bool has_recorded = fr_cache_inherit_history(edition->cache, NULL, old->cache, NULL);
+    edition->lacks_recordings = old->lacks_recordings || (has_recorded && !is_partitioned_alike(edition, old));
     for (const fr_program *program = edition->program; program; program = program->next) {
         for (size_t i = 0; i < program->segments.count; i++) {
             fr_slot *slot = counterpart(old, program->segments.items[i]);
@@ -92,8 +84,9 @@ fr_status fr_session_adopt(ferrule_session *session, const fr_choices *choices) 
         inherit_history(edition, old);
         session->edition = edition;
     }
-    fr_edition_release(status ? edition : old); // the session's own hold
     fr_session_release_steady(old);
+    if (!status) fr_cache_retire(old->cache);
+    fr_edition_release(status ? edition : old); // the session's own hold
 #ifdef __GLIBC__
     malloc_trim(0); // or the allocator would keep what the old plans held
 #endif
@@ -109,7 +102,7 @@ ferrule_status *ferrule_session_choices(ferrule_session *session, char **json) {
     fr_status status = fr_layers_find(session->model->graph, &layers);
     fr_json document = {0};
     fr_edition *edition = fr_session_hold(session);
-    if (!status) fr_choices_write(&edition->choices, &layers, NULL, &document, NULL);
+    if (!status) fr_choices_write(&edition->choices, &layers, &document, NULL);
     fr_edition_release(edition);
     fr_layers_free(&layers);
     return status ? status : fr_json_finish(&document, json);

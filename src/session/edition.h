@@ -17,6 +17,7 @@ struct fr_edition {
     fr_prepared *prepared;
     bool borrows_prepared;
     fr_cache *cache;
+    bool lacks_recordings; // shapes of the model's inputs were recorded under other segments; read it while steady
     // A list that only grows. The first program serves ordinary runs. Those after it serve the other devices of
     // `batch_split`, and runs that feed inputs with a default.
     fr_program *program;

@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "ferrule/precision.h"
+#include "session/session.h"
 #include "support/cache_mock.h"
 
 #define MIB (1 << 20)
@@ -81,6 +83,31 @@ static void no_run_waits_for_a_background_compile(void **state) {
     for (int i = 0; i < 4; i++) run_times(session, lengths[i], 1);
     assert_int_equal(mock.compiles, 4);
     assert_int_equal(mock.runs, 4);
+    ferrule_session_release(session);
+}
+
+static void *adopt_in_thread(void *session) {
+    return ferrule_session_set_choices(session,
+                                       "{\"outcome\": {\"max_error\": 0, \"error\": 0, \"gain\": 1, \"samples\": 1}}");
+}
+
+static void the_last_run_under_old_choices_does_not_wait_for_their_compile(void **state) {
+    (void)state;
+    ferrule_session *session = mock_session("backends=exact,cpu");
+    mock_close_gate(0);
+    run_times(session, 900, 1);
+    mock_await_arrival();
+    fr_edition *old = fr_session_hold(session); // as a run in flight does
+    pthread_t adopter;
+    assert_int_equal(pthread_create(&adopter, NULL, adopt_in_thread, session), 0);
+    while (session->edition == old || old->holders > 2) sched_yield();
+    fr_edition_release(old);
+    run_times(session, 3, 1);
+    mock_open_gate();
+    void *status;
+    pthread_join(adopter, &status);
+    assert_ok(status);
+    assert_int_equal(old->holders, 0);
     ferrule_session_release(session);
 }
 
@@ -361,6 +388,7 @@ int main(void) {
         MOCK_TEST(strict_compiles_each_signature_once),
         MOCK_TEST(lazy_compiles_the_first_run_and_then_at_the_threshold),
         MOCK_TEST(no_run_waits_for_a_background_compile),
+        MOCK_TEST(the_last_run_under_old_choices_does_not_wait_for_their_compile),
         MOCK_TEST(the_background_queue_is_bounded),
         MOCK_TEST(frozen_never_compiles),
         MOCK_TEST(without_a_stand_in_a_run_waits),

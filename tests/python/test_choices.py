@@ -1,11 +1,13 @@
 """Giving a live session a precision for each layer."""
 
 import json
+import pickle
 import threading
 
 import numpy as np
 import pytest
 from choices_support import CHOICES, WEIGHTS, WIDTH, calibration, exact, feed, forced, lowered, two_layers
+from conv_nets import Net
 from onnx import helper
 from support import (
     assert_close,
@@ -50,6 +52,21 @@ def test_every_layer_has_a_name_of_its_own():
     assert open_session(model).choices()["layers"] == dict.fromkeys(expected)
 
 
+def test_a_long_name_is_cut_between_characters():
+    inner = [node("MatMul", "a a", "b", name="é" * 101)]
+    model = make_model([node("Square", "x", "y", domain="local", name="层" * 70)], {"x": random(4, 4)}, "y")
+    model.functions.append(helper.make_function("local", "Square", ["a"], ["b"], inner, [helper.make_opsetid("", 21)]))
+    assert list(open_session(model).choices()["layers"]) == ["层" * 66 + "/" + "é" * 100]
+
+
+def test_names_that_are_not_utf8_can_be_given_back():
+    model = two_layers(("caf#", "caf$")).SerializeToString()
+    session = ferrule.InferenceSession(model.replace(b"caf#", b"caf\xe9").replace(b"caf$", b"caf\xe8"))
+    layers = dict(zip(session.choices()["layers"], ["f16", "int8"], strict=True))
+    session.set_choices({"layers": layers})
+    assert pickle.loads(pickle.dumps(session)).choices()["layers"] == layers
+
+
 def test_choices_come_back_as_they_were_set():
     session = open_session(two_layers())
     assert session.choices() == {
@@ -79,6 +96,10 @@ GOOD = calibration("t", random(3, WIDTH))
         ("[", "not JSON"),
         ({"first": "f16"}, 'expected {"layers"'),
         ({"layers": ["first"]}, 'expected {"layers"'),
+        ({"layers": {}, "calibrations": []}, "unknown member 'calibrations'.*'calibration'"),
+        ({"layers": {"first": {"precision": "f16", "force": True}}}, "'first'.*unknown member 'force'"),
+        ({"layers": {"first": {"precision": "f16", "forced": 1}}}, "true or false"),
+        ({"calibration": [GOOD | {"counts": 3}]}, "'t'.*unknown member 'counts'"),
         ({"layers": {"frist": "f16"}}, "no layer 'frist'.*'first'"),
         ({"layers": {"tanh": "f16"}}, r"'tanh' \(Tanh\) is not a layer"),
         ({"layers": {"first": "f8"}}, "'first'.*must be f32, f16"),
@@ -134,6 +155,30 @@ def test_the_disk_tier_keeps_choices_apart(cache_dir):
         session.wait()
     assert [hits for _, hits in answers] == [0, 0, 1, 1]
     assert answers[0][0] == answers[2][0] != answers[1][0] == answers[3][0]
+
+
+def test_the_disk_tier_and_a_bundle_keep_calibrations_apart(cache_dir, tmp_path):
+    net = Net(16)
+    net.conv(net.relu(net.conv("x", 16, 3)), 16, 3)
+    x = {"x": random(1, 16, 12, 12)}
+    model = make_model(net.nodes, x, net.convs[-1], net.weights)
+
+    def calibrated(scale, **options):
+        session = open_session(model, **options)
+        if scale:
+            session.set_choices({"layers": dict.fromkeys(net.convs, forced("int8"))})
+            session.build([{"x": scale * random(1, 16, 12, 12, seed=seed)} for seed in range(8)])
+        return session
+
+    expected = {scale: answer(calibrated(scale, cache_dir=""), x).tobytes() for scale in [1, 2, None]}
+    assert len(set(expected.values())) == 3
+    for scale in [*expected, *expected]:
+        session = calibrated(scale, cache_dir=cache_dir)
+        assert answer(session, x).tobytes() == expected[scale]
+        session.wait()
+    calibrated(1).save(tmp_path / "model.ferrule")
+    assert answer(open_session(tmp_path / "model.ferrule", precision="f32"), x).tobytes() == expected[None]
+    assert answer(open_session(tmp_path / "model.ferrule"), x).tobytes() == expected[1]
 
 
 def test_bodies_of_control_flow_use_them():
@@ -243,6 +288,19 @@ def test_a_device_that_knows_only_the_option_leaves_a_more_precise_layer_to_cpu(
     compiles = session.stats()["compiles"]
     assert_close(answer(session, feed(9)), exact(feed(9)), 2e-2)
     assert session.stats()["compiles"] == compiles
+
+
+def test_shapes_that_were_recorded_under_another_partition_are_built():
+    require_backend("openvino")
+    options = {"device": "openvino:CPU", "precision": "int8", "min_segment_size": 1, "compile_mode": "frozen"}
+    session = open_session(two_layers(), **options)
+    session.record()
+    answer(session)
+    session.set_choices({"layers": {"first": "f32"}})
+    session.build()
+    before = session.stats()["stand_in_runs"]
+    assert_close(answer(session), exact(feed()), 2e-2)
+    assert session.stats()["stand_in_runs"] == before
 
 
 # ---- Reports ----

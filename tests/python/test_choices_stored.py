@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 import pytest
 from cache_models import flip_byte
-from choices_support import CHOICES, exact, feed, forced, lowered, two_layers
+from choices_support import CHOICES, calibration, exact, feed, forced, lowered, two_layers
 from decoders import decoder
 from generator_support import Text
-from support import CPU_ISAS, assert_close, open_session, relative_error
+from support import CPU_ISAS, ROOT, assert_close, open_session, random, relative_error, run_onnxruntime
 
 import ferrule
 
@@ -45,6 +45,26 @@ def test_a_bundle_keeps_them_on_every_processor(bundle, isa):
     assert session.choices() == chosen()
     assert lowered(session, feed(7)) == {"first": "f16"}
     assert_close(session.run(None, feed())[0], exact(feed()), 1e-3)
+
+
+@pytest.mark.parametrize("isa", CPU_ISAS)
+def test_the_first_bundle_with_choices_opens_whole(isa):
+    """Its layers and values have every kind of name that loading makes: unnamed, repeated, in a function, in a body."""
+    path = ROOT / "tests" / "data" / "version1_choices.ferrule"
+    session = open_session(path, cpu_isa=isa)
+    choices = session.choices()
+    precisions = {"Conv#1": "int8", "same": "int8", "call/MatMul#6": "int8", "call/last": "w8", "same#10": "f16"}
+    assert choices["layers"] == {name: forced(each) for name, each in precisions.items()} | {"same#11": None}
+    values = {each["value"]: (each["node"], len(each["rms"])) for each in choices["calibration"]}
+    images = {"x": (None, 8), "r": ("Relu#2", 16), "c2": ("same", 16)}
+    assert values == images | {"p": ("Reshape#4", 64), "t": ("call/Tanh#7", 32), "q": ("call/last", 32)}
+    assert choices["outcome"] == CHOICES["outcome"]
+
+    feeds = {"x": random(2, 8, 4, 4), "flag": np.array(True)}
+    assert lowered(session, feeds).keys() == precisions.keys()
+    source = manifest_of(path)["sources"][0]
+    model = onnx.load_from_string(path.read_bytes()[source["offset"] :][: source["size"]])
+    assert_close(session.run(None, feeds), run_onnxruntime(model, feeds), 5e-2)
 
 
 def test_its_engines_are_those_of_the_choices(bundle):
@@ -82,13 +102,16 @@ def test_a_stored_precision_does_not(tmp_path):
     assert open_session(tmp_path / "model.ferrule").choices() == chosen()
 
 
-def test_choices_for_layers_that_the_option_outputs_leaves_out_are_no_error(tmp_path):
+def test_choices_for_layers_that_the_option_outputs_leaves_out_are_kept(tmp_path):
     model = two_layers()
     model.graph.output.add(name="h")
     session = open_session(model)
     session.set_choices(CHOICES)
     session.save(tmp_path / "model.ferrule")
-    assert open_session(tmp_path / "model.ferrule", outputs=["h"]).choices()["layers"] == {"first": forced("f16")}
+    part = open_session(tmp_path / "model.ferrule", outputs=["h"])
+    assert part.choices()["layers"] == {"first": forced("f16")}
+    part.save(tmp_path / "again.ferrule")
+    assert open_session(tmp_path / "again.ferrule", outputs=["y"]).choices() == chosen()
 
 
 def test_a_damaged_calibration_is_an_error(bundle):
@@ -123,23 +146,43 @@ def test_a_pickle_does_not_bring_back_those_of_its_bundle(bundle):
     assert lowered(pickle.loads(pickle.dumps(session)), feed()) == {}
 
 
+def logits(generator):
+    sequence = generator.start()
+    sequence.append([5, 6, 7])
+    sequence.next()
+    return sequence.logits()
+
+
+def test_a_generator_pickles_with_those_of_its_decoder(tmp_path):
+    generator = ferrule.Generator(decoder("plain").save(tmp_path))
+    plain = logits(generator)
+    generator.decoder.set_choices({"layers": dict.fromkeys(generator.decoder.choices()["layers"], forced("int8"))})
+    np.testing.assert_array_equal(logits(pickle.loads(pickle.dumps(generator))), logits(generator))
+    assert relative_error(logits(generator), plain) > 1e-4
+
+
+def test_a_calibration_of_the_head_is_the_same_with_and_without_a_generator(tmp_path):
+    """A generator puts a Slice before the head, which the model's file lacks."""
+    model = decoder("plain")
+    generator = ferrule.Generator(model.save(tmp_path), precision="int8")
+    assert generator.describe()["last_row_only"]
+    head = next(each for each in model.model.graph.node if "logits" in each.output)
+    width = next(each.dims[0] for each in model.model.graph.initializer if each.name == head.input[1])
+    generator.decoder.set_choices({"calibration": [calibration(head.input[0], random(9, width))]})
+    (tmp_path / "out").mkdir()
+    generator.decoder.save(tmp_path / "out" / "model.ferrule")
+    for twin in pickle.loads(pickle.dumps(generator.decoder)), open_session(tmp_path / "out" / "model.ferrule"):
+        assert twin.choices() == generator.decoder.choices()
+
+
 @pytest.mark.parametrize("saved_from", ["session", "generator"])
 def test_a_generator_uses_those_of_its_bundle(saved_from, tmp_path):
-    def logits(generator):
-        sequence = generator.start()
-        sequence.append([5, 6, 7])
-        sequence.next()
-        return sequence.logits()
-
     model = decoder("plain")
     plain = ferrule.Generator(model.save(tmp_path))
     expected = logits(plain)
     session = open_session(model.model) if saved_from == "session" else plain.decoder
-    values = [name for name in session.report()["segments"][0]["nodes"] if name.endswith("/last_row")]
-    assert len(values) == (saved_from == "generator")
-    statistics = {"axis": -1, "lowest": [0], "highest": [1], "mean": [0], "rms": [1]}
     layers = dict.fromkeys(session.choices()["layers"], forced("f16"))
-    session.set_choices({"layers": layers, "calibration": [statistics | {"value": name} for name in values]})
+    session.set_choices({"layers": layers})
     session.save(tmp_path / "model.ferrule")
     generator = ferrule.Generator(tmp_path / "model.ferrule")
     assert generator.decoder.choices()["layers"] == layers

@@ -1,91 +1,12 @@
-// Choices as JSON.
+// Reading choices from JSON, and checking them against the model.
 #include <math.h>
 #include <string.h>
 
 #include "base/suggest.h"
-#include "choices/choices.h"
-#include "graph/json_numbers.h"
+#include "choices/json.h"
 #include "passes/steps.h"
 
-#define CHOICES_VERSION 1
-#define STATISTIC_COUNT 4
-
-static const char *const statistic_names[STATISTIC_COUNT] = {"lowest", "highest", "mean", "rms"};
-
-// ---- Writing ----
-
-static void write_layer(fr_json *json, const char *name, fr_layer_choice choice) {
-    const char *precision = choice.precision ? fr_precision_name(choice.precision) : NULL;
-    if (!choice.is_forced) {
-        fr_json_string(json, name, precision);
-        return;
-    }
-    fr_json_begin_object(json, name);
-    fr_json_string(json, "precision", precision);
-    fr_json_bool(json, "forced", true);
-    fr_json_end(json);
-}
-
-static void write_value(const fr_choices *choices, const fr_edge *value, fr_statistics *apart, fr_json *json) {
-    const fr_calibration *calibration = value ? fr_choices_calibration(choices, value) : NULL;
-    if (!calibration) return;
-    const float *statistics[] = {calibration->lowest, calibration->highest, calibration->mean, calibration->rms};
-    fr_json_begin_object(json, NULL);
-    fr_json_string(json, "value", value->name);
-    fr_json_string(json, "node", value->producer ? value->producer->name : NULL);
-    fr_json_number(json, "axis", calibration->axis);
-    if (apart) fr_json_number(json, "channels", (double)calibration->channels);
-    if (calibration->count > 0) fr_json_number(json, "count", calibration->count);
-    for (int i = 0; i < STATISTIC_COUNT; i++) {
-        for (int64_t j = 0; apart && j < calibration->channels; j++)
-            json->failed |= !FR_PUSH(NULL, *apart, statistics[i][j]);
-        if (apart) continue;
-        fr_json_elements(json, statistic_names[i],
-                         &(fr_tensor){FERRULE_FLOAT32, {1, {calibration->channels}}, (void *)statistics[i]});
-    }
-    fr_json_end(json);
-}
-
-static void write_values(const fr_choices *choices, const fr_graph *graph, fr_statistics *apart, fr_json *json) {
-    for (size_t index = 0; index < graph->nodes.count; index++) {
-        const fr_node *node = graph->nodes.items[index];
-        for (int i = 0; i < node->attribute_count; i++)
-            if (fr_body_at(node, i)) write_values(choices, fr_body_at(node, i), apart, json);
-        for (int i = 0; i < node->output_count; i++) write_value(choices, node->outputs[i], apart, json);
-    }
-}
-
-void fr_outcome_write(const fr_outcome *outcome, fr_json *json, const char *name) {
-    if (!outcome->samples) {
-        fr_json_null(json, name);
-        return;
-    }
-    fr_json_begin_object(json, name);
-    fr_json_number(json, "max_error", outcome->max_error);
-    fr_json_number(json, "error", outcome->error);
-    fr_json_number(json, "gain", outcome->gain);
-    fr_json_number(json, "samples", (double)outcome->samples);
-    fr_json_end(json);
-}
-
-void fr_choices_write(const fr_choices *choices, const fr_layers *layers, fr_statistics *apart, fr_json *json,
-                      const char *name) {
-    fr_json_begin_object(json, name);
-    fr_json_number(json, "version", CHOICES_VERSION);
-    fr_json_begin_object(json, "layers");
-    for (size_t i = 0; i < layers->nodes.count; i++)
-        write_layer(json, layers->nodes.items[i]->name, fr_choices_layer(choices, layers->nodes.items[i]->name));
-    fr_json_end(json);
-    fr_json_begin_array(json, "calibration");
-    for (size_t i = 0; i < layers->graph->inputs.count; i++)
-        write_value(choices, layers->graph->inputs.items[i], apart, json);
-    write_values(choices, layers->graph, apart, json);
-    fr_json_end(json);
-    fr_outcome_write(&choices->outcome, json, "outcome");
-    fr_json_end(json);
-}
-
-// ---- Reading ----
+#define FORM "{\"layers\": {NAME: PRECISION}, \"calibration\": [...]}"
 
 typedef struct reader {
     fr_choices *choices;
@@ -110,6 +31,7 @@ static fr_status index_value(reader *in, fr_edge *value) {
 static fr_status index_nodes(reader *in, const fr_graph *graph) {
     for (size_t index = 0; index < graph->nodes.count; index++) {
         fr_node *node = graph->nodes.items[index];
+        if (fr_node_selects_layer_rows(node)) continue;
         FR_NEED(FR_PUSH(&in->arena, in->nodes, node) && fr_map_put(&in->by_name, fr_name_key(node->name), node));
         for (int i = 0; i < node->output_count; i++) FR_TRY(index_value(in, node->outputs[i]));
         for (int i = 0; i < node->attribute_count; i++)
@@ -124,6 +46,25 @@ static fr_status index_model(reader *in, const fr_graph *model) {
         FR_TRY(index_value(in, model->inputs.items[i]));
     }
     return index_nodes(in, model);
+}
+
+// `known` ends with NULL. A bundle may come from a later release, so its other members are skipped.
+static fr_status check_members(const reader *in, const cJSON *object, const char *const *known) {
+    for (const cJSON *member = cJSON_IsObject(object) && !in->apart ? object->child : NULL; member;
+         member = member->next) {
+        fr_suggestion suggestion = {.wanted = member->string};
+        bool is_known = false;
+        for (const char *const *name = known; *name; name++) {
+            fr_suggest(&suggestion, *name);
+            is_known |= !strcmp(*name, member->string);
+        }
+        if (is_known) continue;
+        fr_text text = {0};
+        fr_text_add(&text, "unknown member '%s'", member->string);
+        fr_text_add_suggestion(&text, &suggestion);
+        return fr_text_error(FERRULE_INVALID_ARGUMENT, &text);
+    }
+    return NULL;
 }
 
 static fr_status no_such_layer(const reader *in, const char *name) {
@@ -144,8 +85,13 @@ static fr_status read_layer(reader *in, const cJSON *entry) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "node '%s' (%s) is not a layer, so it has no precision", name,
                         node->op_type);
     if (cJSON_IsNull(entry)) return NULL;
+    FR_TRY(
+        fr_context(check_members(in, entry, (const char *const[]){"precision", "forced", NULL}), "layer '%s'", name));
+    const cJSON *forced = fr_json_member(entry, "forced");
+    if (forced && !cJSON_IsBool(forced))
+        return fr_error(FERRULE_INVALID_ARGUMENT, "layer '%s': \"forced\" must be true or false", name);
     const char *text = cJSON_GetStringValue(cJSON_IsObject(entry) ? fr_json_member(entry, "precision") : entry);
-    fr_layer_choice choice = {fr_precision_named(text ? text : ""), cJSON_IsTrue(fr_json_member(entry, "forced"))};
+    fr_layer_choice choice = {fr_precision_named(text ? text : ""), cJSON_IsTrue(forced)};
     if (choice.precision) return fr_choices_set_layer(in->choices, name, choice);
     return fr_error(FERRULE_INVALID_ARGUMENT, "layer '%s': its precision must be f32, f16, tf32, bf16, int8, w8 or w4",
                     name);
@@ -190,6 +136,8 @@ static fr_status check_statistic(const float *numbers, int64_t channels, const c
 }
 
 static fr_status read_value(reader *in, const cJSON *entry, const char *name) {
+    static const char *const members[] = {"value", "node", "axis", "count", "lowest", "highest", "mean", "rms", NULL};
+    FR_TRY(check_members(in, entry, members));
     const fr_edge *value;
     FR_TRY(find_value(in, name, fr_json_member(entry, "node"), &value));
     int64_t axis;
@@ -231,9 +179,11 @@ static fr_status read_all(reader *in, const cJSON *object, const fr_graph *model
                 *values = fr_json_member(object, "calibration"), *entry;
     if (version && cJSON_GetNumberValue(version) != CHOICES_VERSION)
         return fr_error(FERRULE_UNSUPPORTED, "this release reads version %d only", CHOICES_VERSION);
-    if (!cJSON_IsObject(object) || (object->child && !layers && !values) || (layers && !cJSON_IsObject(layers)) ||
-        (values && !cJSON_IsArray(values)))
-        return fr_error(FERRULE_INVALID_ARGUMENT, "expected {\"layers\": {NAME: PRECISION}, \"calibration\": [...]}");
+    fr_status stranger =
+        check_members(in, object, (const char *const[]){"version", "layers", "calibration", "outcome", NULL});
+    FR_TRY(fr_context(stranger, "expected " FORM));
+    if (!cJSON_IsObject(object) || (layers && !cJSON_IsObject(layers)) || (values && !cJSON_IsArray(values)))
+        return fr_error(FERRULE_INVALID_ARGUMENT, "expected " FORM);
     FR_TRY(index_model(in, model));
     cJSON_ArrayForEach(entry, layers) FR_TRY(read_layer(in, entry));
     cJSON_ArrayForEach(entry, values) {

@@ -7,9 +7,8 @@
 
 #include "base/json.h"
 #include "base/map.h"
-#include "ferrule/precision.h"
-#include "graph/element.h"
 #include "graph/pointer_buffer.h"
+#include "report/agreement.h"
 #include "session/call.h"
 
 // A segment on one device, with the engine for the last inputs.
@@ -38,43 +37,6 @@ typedef struct verifier {
     const finding *first_difference;
     fr_scratch scratch;
 } verifier;
-
-// ---- Differences ----
-
-static bool strings_equal(const ferrule_value *a, const ferrule_value *b) {
-    for (size_t i = 0; i < ferrule_tensor_count(a); i++) {
-        size_t a_length, b_length;
-        const char *x = ferrule_tensor_string(a, i, &a_length), *y = ferrule_tensor_string(b, i, &b_length);
-        if (a_length != b_length || memcmp(x, y, a_length) != 0) return false;
-    }
-    return true;
-}
-
-// The largest difference over the largest finite magnitude expected. NaNs and infinities must match.
-static double relative_error(const fr_tensor *got, const fr_tensor *expected) {
-    double difference = 0, scale = 0;
-    for (int64_t i = 0, count = fr_shape_count(&got->shape); i < count; i++) {
-        double x = fr_get_real(got, i), y = fr_get_real(expected, i);
-        if (isfinite(y)) scale = fmax(scale, fabs(y));
-        if (x == y || (isnan(x) && isnan(y))) continue;
-        difference = fmax(difference, isfinite(x - y) ? fabs(x - y) : INFINITY);
-    }
-    return difference > 0 && scale > 0 ? difference / scale : difference;
-}
-
-// Anything but floats must be equal.
-static double error_between(const ferrule_value *got, const ferrule_value *expected) {
-    if (got->kind != expected->kind || got->item_count != expected->item_count) return INFINITY;
-    double error = 0;
-    for (size_t i = 0; i < got->item_count; i++) error = fmax(error, error_between(got->items[i], expected->items[i]));
-    if (got->kind != FERRULE_TENSOR) return error;
-    const fr_tensor *x = &got->tensor, *y = &expected->tensor;
-    if (x->dtype != y->dtype || !fr_shape_equal(&x->shape, &y->shape)) return INFINITY;
-    if (fr_dtype_is_float(x->dtype)) return relative_error(x, y);
-    bool equal =
-        x->dtype == FERRULE_STRING ? strings_equal(got, expected) : !memcmp(x->data, y->data, fr_tensor_bytes(x));
-    return equal ? 0 : INFINITY;
-}
 
 // ---- Running ----
 
@@ -125,7 +87,7 @@ static fr_status compare_outputs(verifier *work, finding *found, const fr_tensor
     FR_NEED(oracle_run.outputs = fr_alloc(run->output_count, sizeof *run->outputs));
     fr_status status = fr_engine_run(&found->oracle.engine, &oracle_run);
     for (size_t i = 0; !status && i < run->output_count; i++) {
-        double error = error_between(run->outputs[i], oracle_run.outputs[i]);
+        double error = fr_error_between(run->outputs[i], oracle_run.outputs[i], fr_edition_is_lowered(work->edition));
         if (error > found->error) found->worst_output = part->outputs.items[i]->name;
         found->error = fmax(found->error, error);
         ferrule_run_set_output(run, i, ferrule_value_retain(oracle_run.outputs[i]));
@@ -198,21 +160,6 @@ static fr_status describe(const verifier *work, char **json) {
     fr_json_number(&out, "tolerance", work->tolerance);
     fr_json_end(&out);
     return fr_json_finish(&out, json);
-}
-
-// Each is several times the error of a deep model, and far below that of a wrong operator.
-static const double tolerances[FR_PRECISION_COUNT] = {
-    [FR_PRECISION_F32] = 1e-4,          [FR_PRECISION_F16] = 1e-2, [FR_PRECISION_BF16] = 5e-2,
-    [FR_PRECISION_WEIGHTS_INT8] = 5e-2, [FR_PRECISION_INT8] = 0.2, [FR_PRECISION_WEIGHTS_INT4] = 0.5};
-
-double ferrule_session_tolerance(ferrule_session *session) {
-    if (!session) return tolerances[FR_PRECISION_F32];
-    double tolerance = tolerances[fr_precision_named(session->settings.precision)];
-    fr_edition *edition = fr_session_hold(session);
-    for (size_t i = 0; i < edition->choices.layers.count; i++)
-        tolerance = fmax(tolerance, tolerances[edition->choices.layers.items[i]->choice.precision]);
-    fr_edition_release(edition);
-    return tolerance;
 }
 
 ferrule_status *ferrule_session_verify(ferrule_session *session, const char *const *input_names,

@@ -356,3 +356,18 @@ def test_verify_allows_for_the_lowest_precision():
     session.set_choices({"layers": {"first": forced("int8")}})
     assert session.verify(feed(), None)["first_difference"] is None
     assert session.verify(feed(), 1e-6)["first_difference"] == "segment_0"
+    session.set_choices({"layers": {"first": forced("int8")}, "outcome": CHOICES["outcome"] | {"max_error": 1e-4}})
+    verdict = session.verify(feed(), None)
+    assert (verdict["tolerance"], verdict["first_difference"]) == (pytest.approx(1e-3), "segment_0")
+
+
+@pytest.mark.parametrize("rough_rows", [256, 16, 1])
+def test_verify_weighs_a_few_rough_rows_less_in_a_lower_precision(rough_rows):
+    """The second term is the difference of two equal products, of which one is rounded."""
+    nodes = [node("MatMul", "z u", "a", name="rough"), node("MatMul", "z u", "b"), node("Sub", "a b", "d")]
+    given = {"x": np.sign(random(256, WIDTH)), "z": random(256, WIDTH) * (np.arange(256) < rough_rows)[:, None]}
+    session = open_session(make_model([*nodes, node("Add", "x d", "y")], given, "y", {"u": WEIGHTS["u"]}))
+    session.set_choices({"layers": {"rough": forced("int8")}})
+    difference = answer(session, given) - given["x"]
+    expected = max(np.linalg.norm(difference) / np.linalg.norm(given["x"]), np.abs(difference).max() / 10)
+    assert session.verify(given, None)["segments"][0]["error"] == pytest.approx(expected, 1e-3)

@@ -97,6 +97,7 @@ CASES = {
     "huge scores": scaled("q", 100),
     "a huge feature meets a zero": together(scaled("k", 3000, [5]), scaled("q", 0, [5])),
     "a zero feature meets a huge one": together(scaled("q", 3000, [5]), scaled("k", 0, [5])),
+    "a huge feature meets a constant": together(scaled("q", 3000, [5]), scaled("k", 0, [5]), shifted("k", 5)),
     "one key has a huge feature": together(scaled("k", 3000, [7, 5]), scaled("q", 0, [5])),
     "scores near the limit of raised weights": together(scaled("q", 0.1), shifted("q", 0.5), shifted("k", 1)),
     "scores that are all low": together(scaled("q", 0.1), shifted("q", -0.5), shifted("k", 1)),
@@ -114,6 +115,8 @@ CASES = {
     "tiny values": scaled("v", 1e-25),
     "huge values": scaled("v", 1e25),
     "small weights on large values": small_weights_on_large_values,
+    "small weights on the larger of tiny values": together(scaled("v", 1e-25), small_weights_on_large_values),
+    "a huge feature meets ties": together(scaled("q", 3000, [5]), sparse("k"), shifted("k", 5)),
     "a long tail beside a peak": a_long_tail_beside_a_peak,
     "causal": causal,
 }

@@ -9,7 +9,8 @@
 //
 // There are two kernels. attend_rows is for decoding, and reads CPU_KEY_BLOCK keys and values at a time where they lie.
 // attend_panel is for prompts and encoders. It packs a *chunk* of a few hundred keys and values, and then takes its
-// rows through that chunk in *bands*, whose scores stay in L1.
+// rows through that chunk in *bands*, whose scores stay in L1. Its products may take 16-bit operands; see
+// cpu_attention_method.
 //
 // A row's weights sum to at least 2^24. The weights that would be subnormal are then normal numbers, which multiply
 // at full speed. A row whose result is not finite is computed again with weights that sum to 1.

@@ -36,7 +36,8 @@
 // negative, so that method can move them down by WEIGHT_SHIFT.
 #define MAX_ELEMENT 16380.0f
 #define WEIGHT_SHIFT 16384
-// A row's sum of squares must be at most this, and one under its reciprocal counts as that. So all scales, and their
+// A row's sum of squares must be at most this. A value's must be at least its reciprocal, and any other that is less
+// counts as that. So all scales, and their
 // products with each other and with the weights, are normal numbers.
 #define MAX_SQUARES 0x1p60f
 
@@ -65,7 +66,7 @@ typedef struct int16_chunk {
     bool has_keys, has_values; // they suit the method, and have been rounded
     uint32_t *key_corrections, *value_corrections;
     float *key_steps;                 // what 1 stands for in each key
-    float *element_squares;           // the mean over the keys, for each element
+    float *element_squares;           // the mean over the keys, for each element that varies
     float most_squares, longest_step; // among the keys
     float *value_powers; // each value was divided by 2 to this power, which is held as exp2_of_codes wants it,
     float *value_scales; // and so multiplied by this

@@ -48,10 +48,19 @@ static void pad_keys(float *keys, int64_t count, int64_t size) {
         for (int64_t k = 0; k < count; k += VEC_LANES) vec_store(keys + d * CHUNK_STRIDE + k, vec_zero());
 }
 
+// An element that is the same in every key would move all of a row's scores alike if it were rounded to float16, and
+// the softmax would not notice. So it excuses no error. Three keys are enough to tell.
+static void ignore_constant_elements(const float *keys, int64_t count, int64_t size, float *element_squares) {
+    for (int64_t d = 0; d < size; d++, keys += CHUNK_STRIDE)
+        if (fabsf(keys[count / 2] - keys[0]) + fabsf(keys[count - 1] - keys[0]) < fabsf(keys[0]) * 0x1p-10f)
+            element_squares[d] = 0;
+}
+
 static bool round_keys(float *keys, int64_t count, int64_t size, int16_chunk *into) {
     vec squares[CPU_WORD_CHUNK_KEYS / VEC_LANES], greatest[CPU_WORD_CHUNK_KEYS / VEC_LANES];
     pad_keys(keys, count, size);
     measure_keys(keys, count, size, squares, greatest, into->element_squares);
+    ignore_constant_elements(keys, count, size, into->element_squares);
     vec most_squares = vec_splat(1 / MAX_SQUARES), longest_step = vec_zero();
     for (int64_t k = 0; k < count; k += VEC_LANES) {
         if (vec_any(exceeds_range(squares[k / VEC_LANES]))) return false;
@@ -80,7 +89,8 @@ VEC_INLINE const float *values_at(const float *values, int64_t column, int64_t s
     return values + panel * ATTENTION_CHUNK_KEYS + column - panel;
 }
 
-// Scales each value to a norm near 1. The last one stands in for any that a vector lacks.
+// Scales each value to a norm near 1, or returns false if one is out of range. The last one stands in for any that a
+// vector lacks.
 static bool scale_values(const float *values, int64_t count, int64_t size, int16_chunk *into) {
     for (int64_t first = 0; first < count; first += VEC_LANES) {
         vec sums[VEC_LANES] = {0};
@@ -94,8 +104,8 @@ static bool scale_values(const float *values, int64_t count, int64_t size, int16
                 source += first + i + 1 < count ? stride : 0;
             }
         }
-        const vec squares = vec_max(vec_splat(1 / MAX_SQUARES), vec_sum_each(sums));
-        if (vec_any(exceeds_range(squares))) return false;
+        const vec squares = vec_sum_each(sums);
+        if (vec_any(exceeds_range(squares) | (squares < 1 / MAX_SQUARES))) return false;
         // A float's bits are nearly its logarithm, and any power near the norm will do if it is the one that is used.
         const vec power = vec_from_int(((ivec)squares - (ivec)vec_splat(1)) >> 16) * 0x1p-8f;
         vec_store(into->value_powers + first, (power + WEIGHT_BITS) * CODE_STEP + CODE_OF_0);

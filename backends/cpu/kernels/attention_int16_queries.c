@@ -5,6 +5,8 @@
 #define FLOAT16_ERROR 3e-4f
 // An error of this size in a score is half of what rounding its weight to float16 would add.
 #define HARMLESS_ERROR 1e-4f
+// A larger error is never accepted. Scores that are so large may tie exactly in float16, and then lose nothing.
+#define MAX_ERROR 4e-3f
 
 // The last row stands in for any that a vector of rows lacks.
 VEC_INLINE void measure_queries(const float *queries, int64_t stride, int64_t rows, int64_t size, vec *squares,
@@ -80,13 +82,14 @@ static vec weighted_squares(const uint32_t *words, int64_t rows, int64_t size, c
 // It compares variances: that of the error with the worst of the keys, and float16's with an average one. With 64
 // normal elements the first is a seventh of the second. It is the larger where a huge element meets a small one.
 bool queries_suit(const band *b, const int16_queries *queries, const int16_chunk *keys) {
-    const float harmless = HARMLESS_ERROR / magnification(b->rows.head);
+    const float harmless = HARMLESS_ERROR / magnification(b->rows.head), most = harmless * (MAX_ERROR / HARMLESS_ERROR);
     for (int64_t row = 0; row < b->rows.count; row += VEC_LANES) {
         const vec steps = vec_load(queries->steps + row), step_squares = steps * steps;
         const vec variance = (step_squares * keys->most_squares +
                               vec_load(queries->squares + row) * (keys->longest_step * keys->longest_step)) *
                              (1 / 12.0f);
         if (!vec_any(~(variance < harmless * harmless))) continue;
+        if (vec_any(variance > most * most)) return false;
         const vec terms = step_squares * weighted_squares(queries->words + row * CHUNK_STRIDE, b->rows.count - row,
                                                           b->rows.head->keys.size, keys->element_squares);
         if (vec_any(~(variance < terms * (FLOAT16_ERROR * FLOAT16_ERROR) + harmless * harmless))) return false;

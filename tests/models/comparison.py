@@ -18,8 +18,8 @@ OUR_OPTIONS = {"backends": ["cpu", "reference"], "compile_mode": "strict"}
 EXACT_MODE = {"session.x64quantprecision": "1"}
 
 
-def open_ferrule(path, threads):
-    return ferrule.InferenceSession(path, threads=threads, **OUR_OPTIONS)
+def open_ferrule(path, threads, **options):
+    return ferrule.InferenceSession(path, threads=threads, **OUR_OPTIONS, **options)
 
 
 def open_onnxruntime(path, threads):

@@ -75,3 +75,15 @@ def test_silero_follows_speech_with_its_state():
     got, expected = map(probabilities, both_sessions("silero-vad"))
     assert expected.max() > 0.9
     assert_close(got, expected, TOLERANCE)
+
+
+FLOAT_MODELS = [name for name, model in MODELS.items() if not model.original]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.small] * (name in SMALL)) for name in FLOAT_MODELS]
+)
+def test_f16_is_near_float32(name):
+    path, feeds = fetch(name)
+    session = open_ferrule(path, THREADS, precision="f16")
+    assert worst_error(session, open_onnxruntime(path, THREADS), feeds) <= 2e-3

@@ -64,7 +64,7 @@ static fr_status prepare(const ferrule_device *device, const fr_graph *segment, 
                          bool assumes_nothing, fr_graph **prepared) {
     FR_TRY(fr_graph_clone(segment, prepared));
     fr_pipeline pipeline = {device_keeps, (void *)device, device, &device->backend, last_stage, assumes_nothing};
-    pipeline.rewriting = (fr_rewrite_context){device, remember};
+    pipeline.rewriting = (fr_rewrite_context){device, remember, fr_precision_named(device->settings->precision)};
     fr_status status = fr_run_segment_stages(*prepared, &pipeline);
     if (status) {
         fr_graph_free(*prepared);

@@ -21,6 +21,7 @@ const fr_rewrite fr_rewrites[] = {
     {"einsum_to_matmul", fr_rewrite_einsum},
     {"quantise_weights", fr_rewrite_rounded_weights},
     {"merge_sibling_matmuls", .pass = fr_merge_sibling_matmuls},
+    {"merge_int8_projections", .session_pass = fr_merge_int8_projections},
     {"keep_bytes", fr_rewrite_selected_bytes},
     {"quantised_add", fr_rewrite_quantised_add},
     {"quantise_convolutions", .session_pass = fr_quantise_convolutions}, // last, so that it sees the fused forms

@@ -13,6 +13,7 @@ typedef struct fr_rewrite_context {
     // It is fr_prepared_get, which a rewrite cannot see.
     fr_status (*remember)(const ferrule_device *device, fr_key key, size_t size,
                           fr_status (*fill)(const void *context, void *bytes), const void *context, const void **bytes);
+    fr_precision option; // the value of `precision`
 } fr_rewrite_context;
 
 // A rewrite is either a pattern, which is shown each node in turn (see patterns.h), or a pass over the whole graph.

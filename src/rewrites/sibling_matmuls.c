@@ -5,6 +5,8 @@
 #include "rewrites/patterns.h"
 
 #define MOST_SIBLINGS 4
+// Beside a larger layer's products, rounding its input three times costs next to nothing.
+#define MOST_PROJECTION_WEIGHTS (1 << 18)
 
 typedef struct family {
     int count;
@@ -78,13 +80,13 @@ static fr_status merge(fr_builder *builder, fr_node *node, void *context) {
 }
 
 // `families` are by the id of their first matmul.
-static fr_status find_and_merge(fr_graph *graph, fr_arena *arena) {
+static fr_status find_and_merge(fr_graph *graph, bool (*is_wanted)(const family *), fr_arena *arena) {
     family **families = fr_arena_alloc(arena, graph->nodes.count, sizeof *families);
     FR_NEED(families);
     bool any = false;
     for (size_t i = 0; i < graph->edges.count; i++) {
         family found = family_of(graph->edges.items[i]);
-        if (found.count < 2) continue;
+        if (!is_wanted(&found)) continue;
         FR_NEED(families[found.matmuls[0]->id] = fr_arena_copy(arena, &found, 1, sizeof found));
         any = true;
     }
@@ -93,9 +95,43 @@ static fr_status find_and_merge(fr_graph *graph, fr_arena *arena) {
     return fr_fold_constants(graph);
 }
 
-fr_status fr_merge_sibling_matmuls(fr_graph *graph) {
+static fr_status merge_families(fr_graph *graph, bool (*is_wanted)(const family *)) {
     fr_arena arena = {0};
-    fr_status status = find_and_merge(graph, &arena);
+    fr_status status = find_and_merge(graph, is_wanted, &arena);
     fr_arena_free(&arena);
     return status;
+}
+
+static bool has_several(const family *siblings) {
+    return siblings->count > 1;
+}
+
+fr_status fr_merge_sibling_matmuls(fr_graph *graph) {
+    return merge_families(graph, has_several);
+}
+
+// ---- Queries, keys and values in int8 ----
+
+// Such a result has no activation or residual that its own layer could have applied.
+static bool is_cut_into_heads(const fr_edge *result) {
+    for (int i = 0; i < result->use_count; i++)
+        if (!fr_node_is(result->uses[i], OP_Reshape) && !fr_node_is(result->uses[i], OP_Shape)) return false;
+    return !result->is_output;
+}
+
+static bool are_int8_projections(const family *siblings) {
+    if (siblings->count != 3) return false;
+    for (int i = 0; i < siblings->count; i++) {
+        const fr_node *matmul = siblings->matmuls[i];
+        if (matmul->choice.precision != FR_PRECISION_INT8 || matmul->choice.is_forced ||
+            fr_shape_count(&matmul->inputs[1]->shape) > MOST_PROJECTION_WEIGHTS ||
+            !is_cut_into_heads((siblings->sums[i] ? siblings->sums[i] : matmul)->outputs[0]))
+            return false;
+    }
+    return true;
+}
+
+// A search must time and measure each layer apart. Its trials choose int8 layer by layer, and not by the option.
+fr_status fr_merge_int8_projections(fr_graph *graph, const fr_rewrite_context *context) {
+    return context->option == FR_PRECISION_INT8 ? merge_families(graph, are_int8_projections) : NULL;
 }

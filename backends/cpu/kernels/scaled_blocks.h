@@ -99,40 +99,61 @@ static inline void mark_zero_rows(const cpu_column_block *block, vec is_used) {
     }
 }
 
-// `ones` has factors of 1 for a whole block.
-typedef void scale_blocks_fn(const row_block *blocks, int count, const float *ones);
+// ---- Going through the blocks of all runs ----
 
-// Hands over the blocks VEC_LANES at a time, so that their scales can be worked out in one vector.
-VEC_INLINE void scale_in_batches(const cpu_scaling *scaling, int block, int depth, scale_blocks_fn *scale_blocks) {
-    const cpu_scaling p = *scaling;
-    float ones[CPU_MAX_SCALED_BLOCK];
+typedef struct block_cursor {
+    cpu_scaling p;
+    int block, depth;
+    const float *ones;
+    int64_t left, runs_ahead; // how many blocks, and how far to prefetch
+    int64_t run, k;
+    const float *source; // of this run, as the next two are
+    uintptr_t ahead;
+    uint32_t *target;
+} block_cursor;
+
+VEC_INLINE const float *run_source(const cpu_scaling *p, int64_t run) {
+    return p->source + (p->source_offsets ? p->source_offsets[run] : run * p->source_stride);
+}
+
+// Fills `ones` with factors of 1 for a whole block.
+VEC_INLINE block_cursor first_block(const cpu_scaling *scaling, int block, int depth, float *ones) {
     for (int i = 0; i < block; i += VEC_LANES) vec_store(ones + i, vec_splat(1));
-    row_block blocks[VEC_LANES];
-    int count = 0;
-    const int64_t runs_ahead = fr_ceil_div(VEC_LANES * fr_min(block, p.length), p.length); // a batch
-    for (int64_t run = 0; run < p.count; run++) {
-        const float *source = p.source + (p.source_offsets ? p.source_offsets[run] : run * p.source_stride);
-        const int64_t later = fr_min(run + runs_ahead, p.count - 1);
-        const uintptr_t ahead =
-            (uintptr_t)(p.source + (p.source_offsets ? p.source_offsets[later] : later * p.source_stride));
-        uint32_t *target = p.target + run * p.target_stride;
-        for (int64_t k = 0; k < p.length; k += block, target += CPU_HEADER_WORDS + block / depth) {
-            blocks[count++] = (row_block){
-                .source = source + k,
-                .factors = p.factors ? p.factors + k : ones,
-                .target = target,
-                .remainder = p.remainders + run * p.remainder_stride + k,
-                .length = fr_min(block, p.length - k),
-                .ahead = ahead + (uintptr_t)k * sizeof(float),
-                .meets_zeros = !p.meets_zeros || p.meets_zeros[k / block],
-                .element_meets_zeros = p.element_meets_zeros ? p.element_meets_zeros + k : NULL,
-            };
-            if (count < VEC_LANES) continue;
-            scale_blocks(blocks, count, ones);
-            count = 0;
-        }
+    const int64_t length = scaling->length;
+    return (block_cursor){*scaling,
+                          block,
+                          depth,
+                          ones,
+                          .left = scaling->count * fr_ceil_div(length, block),
+                          .runs_ahead = fr_ceil_div(VEC_LANES * fr_min(block, length), length),
+                          .run = -1,
+                          .k = length};
+}
+
+// One must be left.
+VEC_INLINE row_block next_block(block_cursor *at) {
+    const cpu_scaling *p = &at->p;
+    if (at->k >= p->length) {
+        at->k = 0;
+        at->run++;
+        at->source = run_source(p, at->run);
+        at->ahead = (uintptr_t)run_source(p, fr_min(at->run + at->runs_ahead, p->count - 1));
+        at->target = p->target + at->run * p->target_stride;
     }
-    if (count) scale_blocks(blocks, count, ones);
+    const int64_t k = at->k;
+    const uint64_t index = (uint64_t)k / (unsigned)at->block;
+    at->k += at->block;
+    at->left--;
+    return (row_block){
+        .source = at->source + k,
+        .factors = p->factors ? p->factors + k : at->ones,
+        .target = at->target + index * (CPU_HEADER_WORDS + at->block / at->depth),
+        .remainder = p->remainders + at->run * p->remainder_stride + k,
+        .length = fr_min(at->block, p->length - k),
+        .ahead = at->ahead + (uintptr_t)k * sizeof(float),
+        .meets_zeros = !p->meets_zeros || p->meets_zeros[index],
+        .element_meets_zeros = p->element_meets_zeros ? p->element_meets_zeros + k : NULL,
+    };
 }
 
 #endif

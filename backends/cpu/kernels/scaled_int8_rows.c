@@ -160,7 +160,7 @@ VEC_INLINE void store_block(const row_block *b, const vec *rotated, float multip
 }
 
 // For a block that has extreme values, or drowned ones. A NaN needs no remainder, since it makes every sum NaN.
-static void scale_unusual_block(row_block b, const float *ones) {
+static __attribute__((noinline)) void scale_unusual_block(row_block b, const float *ones) {
     float values[INT8_BLOCK];
     vec rotated[BLOCK_VECTORS] = {0}, most, sets;
     bool has_nan = false;
@@ -188,32 +188,62 @@ static void scale_unusual_block(row_block b, const float *ones) {
     store_block(&b, rotated, multiplier, header);
 }
 
-static void scale_blocks(const row_block *blocks, int count, const float *ones) {
+// ---- Batches ----
+
+// VEC_LANES blocks, whose scales are worked out in one vector.
+typedef struct batch {
+    row_block blocks[VEC_LANES];
     vec rotated[VEC_LANES * BLOCK_VECTORS], most[VEC_LANES], norms[VEC_LANES];
-    for (int i = 0; i < count; i++) {
-        if (BLOCKS_AT_ONCE > 1 && i + 1 < count && blocks[i].length + blocks[i + 1].length == 2 * INT8_BLOCK) {
-            rotate(&blocks[i], BLOCKS_AT_ONCE, INT8_BLOCK, 2, rotated + i * BLOCK_VECTORS, &most[i], &norms[i]);
-            i++;
-        } else {
-            rotate_block(&blocks[i], rotated + i * BLOCK_VECTORS, &most[i], &norms[i]);
-        }
-    }
-    for (int i = count; i < VEC_LANES; i++) most[i] = norms[i] = vec_zero();
-    const vec largest = vec_reduce_each(most, true), sets = vec_reduce_each(norms, true);
-    const vec scales = find_scale(vec_max(largest, vec_splat(MIN_ORDINARY)), sets), multipliers = 1 / scales;
-    for (int i = 0; i < count; i++) {
-        const row_block *b = &blocks[i];
-        bool is_ordinary =
-            sets[i] <= MAX_ORDINARY * MAX_ORDINARY && // which a NaN is not
-            (largest[i] >= MIN_ORDINARY ? !b->meets_zeros || drowning_size(b, DROWNED_SHARE, LONE_ELEMENTS) == 0
-                                        : largest[i] == 0);
-        if (is_ordinary)
-            store_block(b, rotated + i * BLOCK_VECTORS, multipliers[i], (cpu_block_header){scales[i]});
-        else
-            scale_unusual_block(*b, ones);
-    }
+    vec scales, multipliers;
+    unsigned extreme, empty; // a bit for each block
+} batch;
+
+VEC_INLINE unsigned bits_of(vec_mask mask) {
+    return vec_nonzero_bits(vec_select(mask, vec_splat(1), vec_zero()));
 }
 
+VEC_INLINE void find_scales(batch *all, int count) {
+    for (int i = count; i < VEC_LANES; i++) all->most[i] = all->norms[i] = vec_zero();
+    const vec largest = vec_reduce_each(all->most, true), sets = vec_reduce_each(all->norms, true);
+    all->scales = find_scale(vec_max(largest, vec_splat(MIN_ORDINARY)), sets);
+    all->multipliers = 1 / all->scales;
+    all->empty = ~vec_nonzero_bits(largest);
+    all->extreme = ~bits_of(vec_less(sets, vec_splat(MAX_ORDINARY * MAX_ORDINARY))) | // as a NaN is
+                   (bits_of(vec_less(largest, vec_splat(MIN_ORDINARY))) & ~all->empty);
+}
+
+VEC_INLINE void finish_block(const batch *all, int i, const float *ones) {
+    const row_block *b = &all->blocks[i];
+    if (all->extreme >> i & 1 ||
+        (b->meets_zeros && !(all->empty >> i & 1) && drowning_size(b, DROWNED_SHARE, LONE_ELEMENTS) != 0))
+        scale_unusual_block(*b, ones);
+    else
+        store_block(b, all->rotated + i * BLOCK_VECTORS, all->multipliers[i], (cpu_block_header){all->scales[i]});
+}
+
+// Each block is stored just before another takes its place in the batch. Storing and rotating use different units of
+// the processor, and so overlap.
 void scale_int8_rows(const cpu_scaling *scaling) {
-    scale_in_batches(scaling, INT8_BLOCK, 4, scale_blocks);
+    float ones[INT8_BLOCK];
+    block_cursor cursor = first_block(scaling, INT8_BLOCK, 4, ones);
+    batch all;
+    for (int waiting = 0; cursor.left || waiting;) {
+        const int count = (int)fr_min(cursor.left, VEC_LANES);
+        for (int i = 0; i < count || i < waiting; i += BLOCKS_AT_ONCE) {
+            VEC_FOR (j, BLOCKS_AT_ONCE, BLOCKS_AT_ONCE) {
+                if (i + j < waiting) finish_block(&all, i + j, ones);
+                if (i + j < count) all.blocks[i + j] = next_block(&cursor);
+            }
+            const row_block *b = &all.blocks[i];
+            vec *rotated = all.rotated + i * BLOCK_VECTORS;
+            if (BLOCKS_AT_ONCE > 1 && i + 1 < count && b[0].length + b[1].length == 2 * INT8_BLOCK) {
+                rotate(b, BLOCKS_AT_ONCE, INT8_BLOCK, 2, rotated, &all.most[i], &all.norms[i]);
+                continue;
+            }
+            for (int j = 0; j < BLOCKS_AT_ONCE && i + j < count; j++)
+                rotate_block(b + j, rotated + j * BLOCK_VECTORS, &all.most[i + j], &all.norms[i + j]);
+        }
+        if (count) find_scales(&all, count);
+        waiting = count;
+    }
 }

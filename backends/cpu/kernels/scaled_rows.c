@@ -114,5 +114,11 @@ static void scale_blocks(const row_block *blocks, int count, const float *ones) 
 }
 
 void scale_int16_rows(const cpu_scaling *scaling) {
-    scale_in_batches(scaling, INT16_BLOCK, 2, scale_blocks);
+    float ones[INT16_BLOCK];
+    for (block_cursor cursor = first_block(scaling, INT16_BLOCK, 2, ones); cursor.left;) {
+        row_block blocks[VEC_LANES]; // so many, that their scales can be worked out in one vector
+        const int count = (int)fr_min(cursor.left, VEC_LANES);
+        for (int i = 0; i < count; i++) blocks[i] = next_block(&cursor);
+        scale_blocks(blocks, count, ones);
+    }
 }

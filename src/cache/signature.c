@@ -42,14 +42,16 @@ fr_key fr_signature_key(const fr_inputs *inputs) {
 }
 
 fr_signature *fr_signature_create(const fr_inputs *inputs) {
-    size_t header = sizeof(fr_signature) + inputs->count * sizeof(fr_tensor);
+    size_t flag_bytes = inputs->keyed ? inputs->count * sizeof *inputs->keyed : 0;
+    size_t header = sizeof(fr_signature) + inputs->count * sizeof(fr_tensor) + fr_round_up(flag_bytes, DATA_ALIGNMENT);
     size_t bytes = header;
     for (size_t i = 0; i < inputs->count; i++) {
         if (has_keyed_data(inputs, i)) bytes += fr_round_up(fr_tensor_bytes(fr_inputs_at(inputs, i)), DATA_ALIGNMENT);
     }
     fr_signature *signature = fr_alloc(1, bytes);
     if (!signature) return NULL;
-    signature->inputs = (fr_inputs){.tensors = signature->tensors, .count = inputs->count, .keyed = inputs->keyed};
+    signature->inputs = (fr_inputs){.tensors = signature->tensors, .count = inputs->count};
+    if (flag_bytes) signature->inputs.keyed = memcpy(signature->tensors + inputs->count, inputs->keyed, flag_bytes);
     signature->bytes = bytes;
 
     char *next = (char *)signature + header;

@@ -23,7 +23,8 @@ static inline bool fr_dtype_can_be_keyed(ferrule_dtype dtype) {
            dtype != FERRULE_COMPLEX128;
 }
 
-// A copy that owns its memory, as one block that fr_free frees. Only keyed inputs have data.
+// A copy that owns all its memory, as one block that fr_free frees, so it may outlive its segment. Only keyed inputs
+// have data.
 typedef struct fr_signature {
     fr_inputs inputs;
     size_t bytes;

@@ -5,6 +5,7 @@
 
 #include "base/checksum.h"
 #include "bundle/bundle.h"
+#include "cache/signature.h"
 #include "ferrule/precision.h"
 #include "session/trial.h"
 #include "support/cache_mock.h"
@@ -75,7 +76,7 @@ static fr_status open_edited(const char *old_text, const char *new_text) {
     ferrule_session *session = open_digits();
     assert_ok(ferrule_session_set_choices(
         session, "{\"layers\": {\"" HEAD "\": \"f16\"}, \"calibration\": [{\"value\": \"image\", \"axis\": 1, "
-                                         "\"lowest\": [0], \"highest\": [1], \"mean\": [0], \"rms\": [1]}]}"));
+                 "\"lowest\": [0], \"highest\": [1], \"mean\": [0], \"rms\": [1]}]}"));
     assert_ok(ferrule_session_save(session, path));
     ferrule_session_release(session);
 
@@ -110,9 +111,22 @@ static void choices_that_do_not_fit_the_bundle_are_an_error(void **state) {
     assert_fails(open_edited("\"version\":1", "\"version\":2"), FERRULE_UNSUPPORTED, "reads version 1 only");
 }
 
+// Profiles and recordings pass from one edition to the next, and the old one's segments are then freed.
+static void a_signature_outlives_its_segment(void **state) {
+    (void)state;
+    bool keyed[] = {true};
+    fr_inputs inputs = {.tensors = &(fr_tensor){FERRULE_INT64, {1, {1}}, &(int64_t){5}}, .count = 1, .keyed = keyed};
+    fr_key key = fr_signature_key(&inputs);
+    fr_signature *signature = fr_signature_create(&inputs);
+    keyed[0] = false;
+    assert_true(fr_key_equal(fr_signature_key(&signature->inputs), key));
+    fr_free(signature);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         MOCK_TEST(trials_share_weights_and_leave_the_session_as_it_was),
+        cmocka_unit_test(a_signature_outlives_its_segment),
         MOCK_TEST(choices_that_do_not_fit_the_bundle_are_an_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -222,6 +222,20 @@ def test_profiles_recordings_and_statistics_are_kept():
     assert [30, WIDTH] in [each["x"]["max"] for each in session.profiles()["inputs"]]
 
 
+def test_profiles_and_recordings_keep_the_values_that_decide_shapes():
+    nodes = [node("Reshape", "x shape", "r"), node("MatMul", "r u", "y", name="first")]
+    feeds = [feed() | {"shape": np.int64([rows, -1, WIDTH])} for rows in (2, 3)]
+    session = open_session(make_model(nodes, feeds[0], "y", {"u": WEIGHTS["u"]}), compile_mode="frozen")
+    session.build(feeds[0], "optimal")
+    session.record()
+    answer(session, feeds[1])
+    for choices in [ROUNDED, {}] * 3:
+        session.set_choices(choices)
+    session.build((), "optimal")
+    (segment,) = session.profiles()["segments"]
+    assert sorted(each["shape"]["opt_values"] for each in segment["profiles"]) == [[2, -1, WIDTH], [3, -1, WIDTH]]
+
+
 def test_a_binding_outlives_the_choices_that_it_was_made_under():
     session, given, y = open_session(two_layers()), feed(), np.zeros((48, WIDTH), np.float32)
     binding = session.io_binding()

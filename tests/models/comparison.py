@@ -1,11 +1,13 @@
 """Ferrule's answers beside ONNX Runtime's."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnxruntime
 import stages
 from catalogue import MODELS, fetch
-from support import relative_error
+from support import node, relative_error
 
 import ferrule
 
@@ -34,6 +36,21 @@ def open_onnxruntime(path, threads):
 def worst_error(session, oracle, feeds):
     pairs = (zip(session.run(None, feed), oracle.run(None, feed), strict=True) for feed in feeds)
     return max(relative_error(got, expected) for outputs in pairs for got, expected in outputs)
+
+
+def with_float16_operands(path):
+    """The model with the operands of every product rounded to float16."""
+    model, nodes = onnx.load(path), []
+    for index, each in enumerate(model.graph.node):
+        for slot in range(2) if each.op_type in ("Conv", "ConvTranspose", "MatMul", "Gemm") else ():
+            narrow, wide = f"narrow_{index}_{slot}", f"wide_{index}_{slot}"
+            nodes.append(node("Cast", [each.input[slot]], narrow, to=onnx.TensorProto.FLOAT16))
+            nodes.append(node("Cast", narrow, wide, to=onnx.TensorProto.FLOAT))
+            each.input[slot] = wide
+        nodes.append(copy.copy(each))
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    return model.SerializeToString()
 
 
 def staged_error(name):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import samples
 from catalogue import MODELS, SMALL, fetch
-from comparison import TOLERANCE, error_and_bound, open_ferrule, open_onnxruntime, worst_error
+from comparison import TOLERANCE, error_and_bound, open_ferrule, open_onnxruntime, with_float16_operands, worst_error
 from support import assert_close, relative_error
 
 THREADS = 2
@@ -77,7 +77,9 @@ def test_silero_follows_speech_with_its_state():
     assert_close(got, expected, TOLERANCE)
 
 
-FLOAT_MODELS = [name for name, model in MODELS.items() if not model.original]
+# These amplify any rounding, so that float16 products too take them past 2e-3.
+SENSITIVE = ("piper", "rapidocr-detect", "detr-torchscript", "detr-dynamo")
+FLOAT_MODELS = [name for name, model in MODELS.items() if not model.original and name not in SENSITIVE]
 
 
 @pytest.mark.parametrize(
@@ -87,3 +89,12 @@ def test_f16_is_near_float32(name):
     path, feeds = fetch(name)
     session = open_ferrule(path, THREADS, precision="f16")
     assert worst_error(session, open_onnxruntime(path, THREADS), feeds) <= 2e-3
+
+
+@pytest.mark.parametrize("name", SENSITIVE)
+def test_f16_is_like_float16_products_on_a_sensitive_model(name):
+    path, feeds = fetch(name)
+    exact = open_onnxruntime(path, THREADS)
+    theirs = worst_error(open_onnxruntime(with_float16_operands(path), THREADS), exact, feeds)
+    assert theirs > 2e-3
+    assert worst_error(open_ferrule(path, THREADS, precision="f16"), exact, feeds) <= 2 * theirs

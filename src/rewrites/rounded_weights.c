@@ -233,6 +233,7 @@ bool fr_rewrite_rounded_weights(fr_builder *builder, fr_node *node) {
     fr_edge *result = FR_EMIT(builder, OP_MS_MatMulNBits, input, values, scales);
     float alpha = ferrule_node_float(node, "alpha", 1), beta = ferrule_node_float(node, "beta", 1);
     if (alpha != 1) result = FR_EMIT(builder, OP_Mul, result, fr_emit_scalar(builder, FERRULE_FLOAT32, alpha));
+    if (beta == 0) addend = NULL; // even if it is not finite
     if (addend && beta != 1) addend = FR_EMIT(builder, OP_Mul, addend, fr_emit_scalar(builder, FERRULE_FLOAT32, beta));
     fr_emit_result(builder, node, 0, fr_emit_add_optional(builder, result, addend));
     return true;

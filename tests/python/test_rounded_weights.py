@@ -41,6 +41,12 @@ def test_gemm(precision, transposed, bias_shape):
     assert_close(session.run(None, feed)[0], 0.5 * feed["x"].astype(float) @ weights - 2 * bias, ERRORS[precision][1])
 
 
+def test_an_addend_is_ignored_if_beta_is_0():
+    weights, feed = random(96, 70), {"x": random(9, 96, seed=1), "c": np.full(70, np.nan, np.float32)}
+    session = chosen([node("Gemm", "x w c", "y", name="layer", beta=0.0)], feed, {"w": weights}, "w8")
+    assert_close(session.run(None, feed)[0], feed["x"].astype(float) @ weights, ERRORS["w8"][1])
+
+
 def test_a_tied_table_is_still_looked_up_exactly():
     table, feed = random(300, 64), {"ids": np.array([5, 299, 0])}
     nodes = [node("Gather", "table ids", "rows"), node("Transpose", "table", "w")]

@@ -2,7 +2,7 @@
 //
 // Bytes hold neither, so a broken input would get a plausible answer. Each image that enters a run of image nodes is
 // therefore summed, and sum - sum is taken from the images that leave it. That is 0 for a finite item of the batch, and
-// NaN for any other.
+// NaN for any other. So is an image that is about to be rounded, if it comes from a function such as Log or Sqrt.
 #ifndef FR_REWRITES_INT8_GUARD_H
 #define FR_REWRITES_INT8_GUARD_H
 

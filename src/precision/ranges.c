@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "graph/half.h"
 #include "graph/pointer_buffer.h"
 #include "rewrites/int8/images.h"
 
@@ -57,7 +58,8 @@ static bool is_in_graph(const fr_node *node, const fr_graph *graph) {
 }
 
 static fr_status watch(fr_ranges *ranges, const fr_edge *edge, unsigned kind) {
-    if (ranges->place_of[edge->id] || edge->type.dtype != FERRULE_FLOAT32) return NULL;
+    bool is_float = edge->type.dtype == FERRULE_FLOAT32 || fr_dtype_is_half(edge->type.dtype);
+    if (ranges->place_of[edge->id] || !is_float) return NULL;
     FR_NEED(FR_PUSH(&ranges->harness->arena, ranges->values, ((watched_value){edge, kind})));
     ranges->place_of[edge->id] = ranges->values.count;
     return NULL;
@@ -128,6 +130,18 @@ static fr_status add_tensor(fr_arena *arena, watched_value *value, const fr_tens
     return NULL;
 }
 
+static fr_status add_widened(fr_arena *arena, watched_value *value, const fr_tensor *tensor, float *peak) {
+    if (!fr_dtype_is_half(tensor->dtype)) return add_tensor(arena, value, tensor, peak);
+    const int64_t count = fr_shape_count(&tensor->shape);
+    float *floats = fr_alloc((size_t)count + 1, sizeof *floats);
+    FR_NEED(floats);
+    for (int64_t i = 0; i < count; i++)
+        floats[i] = fr_half_to_float(tensor->dtype, ((const uint16_t *)tensor->data)[i]);
+    fr_status status = add_tensor(arena, value, &(fr_tensor){FERRULE_FLOAT32, tensor->shape, floats}, peak);
+    fr_free(floats);
+    return status;
+}
+
 // A trial whose outputs are the model's, and then the watched values.
 typedef struct probe {
     ferrule_session *trial;
@@ -158,7 +172,7 @@ static fr_status observe(fr_ranges *ranges, const probe *with, const observation
             const ferrule_value *result = with->outputs[harness->output_count + i];
             double ratio = (double)(fr_value_bytes(result) + 1) / (double)(seen->sample->bytes + 1);
             value->bytes_per_byte = fmax(value->bytes_per_byte, ratio);
-            status = add_tensor(&harness->arena, value, &result->tensor, &seen->peaks[i]);
+            status = add_widened(&harness->arena, value, &result->tensor, &seen->peaks[i]);
         }
         fr_values_clear(with->outputs, count);
         FR_TRY(status);

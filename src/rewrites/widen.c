@@ -2,6 +2,7 @@
 // more accurate than rounding each one. A weight is widened by a folded Cast, which is evaluated as the backend packs
 // the weight, so no float32 copy is kept.
 #include "base/map.h"
+#include "graph/calibrated.h"
 #include "ops/nn/inner_attention.h"
 #include "passes/passes.h"
 #include "rewrites/patterns.h"
@@ -36,6 +37,7 @@ static fr_edge *widened(fr_builder *builder, widening *state, fr_edge *narrow) {
     fr_edge *wide = fr_map_get(&state->computed, key_of(narrow));
     if (!wide) wide = fr_map_get(&state->converted, key_of(narrow));
     if (!wide) remember(builder, &state->converted, narrow, wide = fr_emit_cast(builder, narrow, FERRULE_FLOAT32));
+    if (!builder->status) fr_edge_inherit_calibration(wide, narrow->calibration);
     return wide;
 }
 

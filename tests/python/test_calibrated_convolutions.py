@@ -7,6 +7,7 @@ import onnx
 import pytest
 from choices_support import forced, lowered
 from conv_nets import NETS, Net, calibrate, resnet
+from ml_dtypes import bfloat16
 from support import CPU_ISAS, assert_close, make_model, open_session, relative_error, run_cli, run_onnxruntime
 
 
@@ -83,6 +84,35 @@ def test_a_channels_last_export_with_its_own_padding():
     session.build([net.feed(seed) for seed in range(1, 5)])
     assert 1e-3 < error(session, net, net.feed()) < 0.04
     assert lowered(session, net.feed()) == dict.fromkeys(net.convs, "int8")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_a_16_bit_model_is_calibrated_too(dtype, tmp_path):
+    net = resnet()
+    weights = {name: each.astype(dtype) for name, each in net.weights.items()}
+    model = make_model(net.nodes, {"x": (dtype, ["batch", 3, 16, 16])}, net.nodes[-1].output, weights, 22)
+    feed, *samples = ({"x": net.feed(seed, batch=4)["x"].astype(dtype)} for seed in range(4))
+    session = open_session(model, precision="int8")
+    session.build(samples)
+    nodes = rewritten(session, tmp_path)
+    assert [op for _, op in nodes].count("ConvInteger") == len(net.convs)
+    assert {kind for kind, op in nodes if op in ("MaxPool", "Concat")} == {"uint8"}
+    expected = run_onnxruntime(net.model(), {"x": feed["x"].astype(np.float32)})[0]
+    assert relative_error(session.run(None, feed)[0].astype(np.float32), expected) < 0.04
+
+
+def test_shared_filters_uneven_padding_and_dead_channels():
+    """The images have a mean, so that padding is not the byte 0."""
+    net = Net(channels=32)
+    first = net.conv("x", 32, 3, like="x", pads=[0, 2, 1, 0])
+    _, filters, bias = net.nodes[0].input
+    net.weights[filters][:3], net.weights[bias][:3] = 0, [0, -3, 2]
+    second = net.add("Conv", net.add("Add", first, net.constant(1)), filters, auto_pad="SAME_LOWER", strides=[2, 2])
+    net.convs.append(second)
+    net.conv(second, 32, 3, group=32, pads=[3, 0, 0, 1])
+    session = quantised(net)
+    assert lowered(session, net.feed()) == dict.fromkeys(net.convs, "int8")
+    assert error(session, net, net.feed(size=13)) < 0.04
 
 
 # ---- What lies between the layers ----
@@ -220,6 +250,30 @@ def test_a_broken_input_gives_nan_and_spoils_no_other_item(flaw, skipped):
     (got,) = session.run(None, feed)
     assert np.isnan(got[1]).all()
     assert_close(got[::2], sound[::2], 5e-3 if skipped else 0)
+
+
+@pytest.mark.parametrize("op", ["Sqrt", "Log"])
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_a_nan_that_arises_between_the_layers_does_not_vanish(op, is_joined):
+    net = Net(channels=16)
+    root = net.add(op, net.add("Add", net.conv("x", 16, spread=0), net.constant(12)))
+    net.conv(net.concat(net.conv("x", 16), root) if is_joined else root, 16)
+    session, feed = quantised(net), net.feed(batch=3)
+    (sound,) = session.run(None, feed)
+    feed["x"][1, :, 5, 7] = -4 * np.sign(net.weights["w1"][0, :, 0, 0])
+    assert np.isnan(run_onnxruntime(net.model(), feed)[0][1]).any()
+    (got,) = session.run(None, feed)
+    assert np.isnan(got[1]).all()
+    assert_close(got[::2], sound[::2], 0)
+
+
+def test_an_infinity_that_is_masked_before_any_rounding_does_no_harm():
+    net = Net(channels=16)
+    net.conv(net.add("Max", net.conv("x", 16, spread=0), net.add("Log", net.relu("x"))), 16)
+    session = open_session(net.model(), precision="int8")
+    session.build([net.feed(seed) for seed in range(1, 4)])
+    assert lowered(session, net.feed()) == dict.fromkeys(net.convs, "int8")
+    assert error(session, net, net.feed()) < 0.04
 
 
 def test_filters_that_are_not_finite_stay_as_they_are():

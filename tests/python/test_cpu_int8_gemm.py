@@ -60,11 +60,13 @@ def test_int8_weights_take_about_a_quarter_of_the_memory_for_every_shape():
     assert session.stats()["prepared_bytes"] < 0.28 * b.nbytes
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_shapes(seed):
+    """Each kind of height meets three kinds of depth."""
     rng = np.random.default_rng(seed)
-    rows = int(rng.choice([1, 2, rng.integers(3, 14), rng.integers(14, 90), rng.integers(90, 400)]))
-    inner = int(rng.choice([rng.integers(20, 64), rng.integers(64, 300), 64, 384, rng.integers(1500, 9000)]))
+    rows = int([1, 2, rng.integers(3, 14), rng.integers(14, 90), rng.integers(90, 400)][seed % 5])
+    depths = [rng.integers(20, 64), rng.integers(64, 300), 64, 384, rng.integers(1500, 9000)]
+    inner = int(depths[(seed + 2 * (seed // 5)) % 5])
     a, b = normal(rows, inner), normal(inner, int(rng.integers(17, 210)), seed=1)
     assert_within_noise(assert_all_kernels_agree(a, b, seed % 2, threads=1 + seed % 3), a, b)
 
@@ -94,9 +96,10 @@ def test_awkward_operands(case):
     """The error follows the norms of whole blocks. Where few terms make up a sum, that can be more than their size."""
     a, b = OPERANDS[case]
     b = np.ascontiguousarray(b)
+    expected = a.astype(np.float64) @ b.astype(np.float64)
+    terms = np.sqrt(a.astype(np.float64) ** 2 @ b.astype(np.float64) ** 2)
     for i, kernel in enumerate(KERNELS):
-        got, expected = multiply(a, b, i % 2, **kernel), a.astype(np.float64) @ b.astype(np.float64)
-        terms = np.sqrt(a.astype(np.float64) ** 2 @ b.astype(np.float64) ** 2)
+        got = multiply(a, b, i % 2, **kernel)
         errors = (got - expected) / (terms if case.startswith("unequal") else np.linalg.norm(terms, axis=1)[:, None])
         size = np.sqrt(np.mean(errors**2, axis=1) * (1 if case.startswith("unequal") else N))
         assert size.max() < (0.1 if case == "large means" else 2 * NOISE)
@@ -212,6 +215,22 @@ def test_large_layers_give_the_same_answer_on_every_kernel(order):
     assert np.linalg.norm(first[:, ::2] - expected) < NOISE * np.linalg.norm(expected)
     for got in others:
         np.testing.assert_allclose(got, first, rtol=1e-5, atol=1e-5)
+
+
+def test_queries_keys_and_values_share_a_step_only_under_the_option():
+    """A search gives each layer its own choice, and must find a step for each."""
+    feed, nodes, weights = {"a": normal(20, 128)}, [], {"heads": ints(20, 4, -1)}
+    for seed, (name, columns) in enumerate({"q": 128, "k": 64, "v": 64}.items(), 1):
+        weights |= {f"w{name}": normal(128, columns, seed=seed), f"b{name}": normal(columns, seed=seed)}
+        nodes += [node("MatMul", f"a w{name}", f"{name}0"), node("Add", f"{name}0 b{name}", f"{name}1")]
+        nodes.append(node("Reshape", f"{name}1 heads", name))
+    model = make_model(nodes, feed, "q k v", weights)
+    merged, chosen = open_session(model, precision="int8"), open_session(model)
+    chosen.set_choices({"layers": dict.fromkeys(chosen.choices()["layers"], "int8")})
+    for session, steps in [(merged, 1), (chosen, 3), (forced(model, precision="int8"), 3)]:
+        assert precisions(session, feed) == ["int8"] * steps
+        for name, got in zip("qkv", session.run(None, feed), strict=True):
+            assert_within_noise(got.reshape(20, -1) - weights[f"b{name}"], feed["a"], weights[f"w{name}"])
 
 
 CONVOLUTIONS = {

@@ -219,11 +219,18 @@ void fr_find_images(const fr_graph *graph, fr_image *images) {
     }
 }
 
+// 16-bit floats are widened before convolutions are quantised, so they count as float32 here.
 fr_status fr_mark_images(const fr_graph *graph, bool *is_image) {
-    fr_image *images = fr_alloc(graph->edges.count + 1, sizeof *images);
-    FR_NEED(images);
-    fr_find_images(graph, images);
-    for (size_t i = 0; i < graph->edges.count; i++) is_image[i] = images[i].rank && !images[i].is_pixel;
-    fr_free(images);
-    return NULL;
+    fr_graph *widened;
+    FR_TRY(fr_graph_clone(graph, &widened));
+    for (size_t i = 0; i < widened->edges.count; i++) {
+        ferrule_dtype *dtype = &widened->edges.items[i]->type.dtype;
+        if (*dtype == FERRULE_FLOAT16 || *dtype == FERRULE_BFLOAT16) *dtype = FERRULE_FLOAT32;
+    }
+    fr_image *images = fr_arena_alloc(&widened->arena, graph->edges.count + 1, sizeof *images);
+    if (images) fr_find_images(widened, images);
+    for (size_t i = 0; images && i < graph->edges.count; i++) is_image[i] = images[i].rank && !images[i].is_pixel;
+    fr_status status = images ? NULL : fr_out_of_memory();
+    fr_graph_free(widened);
+    return status;
 }

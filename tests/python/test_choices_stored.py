@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from cache_models import flip_byte
-from choices_support import CHOICES, calibration, exact, feed, forced, lowered, two_layers
+from choices_support import CHOICES, exact, feed, forced, lowered, two_layers
 from decoders import decoder
 from generator_support import Text
 from support import CPU_ISAS, ROOT, assert_close, open_session, random, relative_error, run_onnxruntime
@@ -167,8 +167,8 @@ def test_a_calibration_of_the_head_is_the_same_with_and_without_a_generator(tmp_
     generator = ferrule.Generator(model.save(tmp_path), precision="int8")
     assert generator.describe()["last_row_only"]
     head = next(each for each in model.model.graph.node if "logits" in each.output)
-    width = next(each.dims[0] for each in model.model.graph.initializer if each.name == head.input[1])
-    generator.decoder.set_choices({"calibration": [calibration(head.input[0], random(9, width))]})
+    generator.decoder.build([model.feed([seed, 6, 7], None) for seed in range(8)])
+    assert head.input[0] in [each["value"] for each in generator.decoder.choices()["calibration"]]
     (tmp_path / "out").mkdir()
     generator.decoder.save(tmp_path / "out" / "model.ferrule")
     for twin in pickle.loads(pickle.dumps(generator.decoder)), open_session(tmp_path / "out" / "model.ferrule"):

@@ -127,7 +127,11 @@ static fr_status run_integer(const void *params, const cpu_context *context) {
     const cpu_matrix *layout = &step->groups[0].layout;
     int64_t row_words = layout->K + context->target->blocking->integer.overhead_words;
     fr_cpu_apply_factor(&step->output, context);
-    if (step->staged.buffer) fr_cpu_parallel(context, step->input_bytes, 1, stage_input, step);
+    if (step->staged.buffer) {
+        fr_cpu_parallel(context, step->input_bytes, 1, stage_input, step);
+        // The last word meets weights of zero there. Memory checkers do not see that the product is zero too.
+        memset((char *)cpu_at(context, step->staged) + step->input_bytes, 0, CPU_WORD_BYTES);
+    }
     if (step->planes.buffer) fr_cpu_parallel(context, step->input_bytes / 2, 1, widen_input, step);
     if (step->row_sums.buffer) fr_cpu_parallel(context, step->group_count * step->gemm.M, row_words, sum_rows, step);
     int64_t blocks = fr_ceil_div(step->gemm.M, step->block_rows) * step->group_count * step->panels;

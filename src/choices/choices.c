@@ -117,6 +117,8 @@ static void stamp(const fr_choices *choices, fr_precision otherwise, fr_graph *g
             node->choice = fr_choices_layer(choices, node->name);
             if (!node->choice.precision) node->choice.precision = otherwise;
             node->choice.layer = node->name;
+        } else if (node->opcode != OP_UNKNOWN && choices->outcome.max_error > 0 && otherwise != FR_PRECISION_F32) {
+            node->choice.precision = FR_PRECISION_F32;
         }
         for (int i = 0; choices->values.count && i < node->output_count; i++)
             if (node->outputs[i]) node->outputs[i]->calibration = fr_choices_calibration(choices, node->outputs[i]);

@@ -88,7 +88,9 @@ void fr_choices_drop_layers(fr_choices *choices);
 void fr_choices_free(fr_choices *choices);
 
 // Puts the choices on a copy of the model's graph and its bodies, which they must outlive. Every node that can be a
-// layer gets its own name as `choice.layer`, and the precision `otherwise` if none was chosen for it.
+// layer gets its own name as `choice.layer`, and the precision `otherwise` if none was chosen for it. If the choices
+// keep a budget, `otherwise` does not reach the products inside other nodes, such as QAttention, which nothing
+// measured.
 void fr_choices_stamp(const fr_choices *choices, fr_precision otherwise, fr_graph *graph);
 
 // ---- As JSON; docs/bundle-format.md has the form ----

@@ -119,9 +119,10 @@ static bool has_float32_layer(const fr_choices *choices) {
 
 static ferrule_dtype page_dtype(const ferrule_session *session, const fr_cache_form *form) {
     const char *precision = session->settings.precision;
-    // tf32 promises float32's range.
-    if (strcmp(precision, "f32") != 0 && strcmp(precision, "tf32") != 0 &&
-        !has_float32_layer(&session->edition->choices))
+    const fr_choices *choices = &session->edition->choices;
+    // tf32 promises float32's range, and a budget of error was measured with float32 caches.
+    if (strcmp(precision, "f32") != 0 && strcmp(precision, "tf32") != 0 && !has_float32_layer(choices) &&
+        choices->outcome.max_error == 0)
         return FERRULE_FLOAT16;
     for (size_t i = 0; i < form->tensors.count; i++) {
         if (form->tensors.items[i].dtype != FERRULE_FLOAT16) return FERRULE_FLOAT32;

@@ -197,7 +197,7 @@ ferrule_status *ferrule_calibrator_run(ferrule_calibrator *calibrator, ferrule_p
     if (!calibrator) return fr_error(FERRULE_INVALID_ARGUMENT, "the calibrator is NULL");
     fr_arena_free(&calibrator->verdict.arena);
     calibrator->verdict = (fr_verdict){.given = calibrator->samples.given,
-                                       .dropped = calibrator->dropped,
+                                       .unmeasured = calibrator->dropped,
                                        .distinct = calibrator->samples.kept.count,
                                        .error = NAN,
                                        .held_back_error = NAN,

@@ -168,13 +168,15 @@ static void allow_for_clipping(double *errors, size_t count, size_t held_back) {
 // Errors are roughly log-normal, with a longer tail: among 48 photographs, one can be four deviations out. The fewer
 // the samples, the less sure the median and the spread are too. Errors that fall into clusters far apart would give an
 // absurd spread, so the margin over the largest has a limit.
-double fr_budget_needed(double *errors, size_t count, size_t held_back) {
+double fr_budget_needed(double *errors, size_t count, size_t held_back, size_t all) {
     double largest = 0, root = sqrt((double)count);
     for (size_t i = 0; i < count; i++) largest = fmax(largest, errors[i]);
     if (isinf(largest)) return largest;
     allow_for_clipping(errors, count, held_back);
     double median = fr_quantile(errors, count, 0.5), limit = largest * (1 + 4 / root);
     if (median == 0) return limit;
-    double unlikely = median * exp((4 + 4 / root) * upper_spread(errors, count));
+    double spread = upper_spread(errors, count), unlikely = median * exp((4 + 4 / root) * spread);
+    // The largest of n normal values is seldom more than sqrt(2 ln n) deviations out.
+    if (all > 2 * count) largest = fmax(largest, median * exp(sqrt(2 * log((double)all)) * spread));
     return fmin(fmax(largest, unlikely / ALLOWANCE), limit);
 }

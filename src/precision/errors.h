@@ -26,8 +26,8 @@ fr_difference fr_difference_between(const ferrule_value *got, const ferrule_valu
 
 // The smallest budget that these errors fit. Each must be within it, and an input that is like the samples must be very
 // unlikely to exceed 1.5 times it. The first `held_back` are of samples that the calibration never saw. It changes
-// them.
-double fr_budget_needed(double *errors, size_t count, size_t held_back);
+// them. They are a selection from `all` samples, which must be likely to be within the budget too.
+double fr_budget_needed(double *errors, size_t count, size_t held_back, size_t all);
 
 // Sorts the values, and returns the one that this share of them comes before, rounding down. `count` is not 0.
 double fr_quantile(double *values, size_t count, double share);

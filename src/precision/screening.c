@@ -2,6 +2,11 @@
 
 #include "graph/pointer_buffer.h"
 
+// What running the samples once may cost, in float32 operations; see fr_harness. A search runs them at least twice.
+#define SAMPLES_WORK 5e12
+// This many are measured however large the model is.
+#define FEWEST_MEASURED 64
+
 static const ferrule_device *device_of_layers(const fr_program *program, bool takes_choices) {
     for (size_t i = 0; i < program->segments.count; i++) {
         const fr_segment *segment = &program->segments.items[i]->part->segment;
@@ -90,7 +95,7 @@ static fr_status check_repeatable(fr_harness *harness, fr_sample_inputs *sample,
 }
 
 fr_status fr_screen(fr_harness *harness, const fr_groups *groups, const fr_samples *samples, double max_error,
-                    fr_sample_list *usable) {
+                    fr_sample_list *usable, size_t *skipped) {
     FR_TRY(screen_model(harness));
     size_t count = samples->kept.count;
     if (count < FR_FEWEST_SAMPLES) {
@@ -104,13 +109,16 @@ fr_status fr_screen(fr_harness *harness, const fr_groups *groups, const fr_sampl
     ferrule_value **outputs = fr_arena_alloc(&harness->arena, harness->output_count, sizeof *outputs);
     FR_NEED(counts && outputs);
     *usable = (fr_sample_list){0};
-    for (size_t i = 0; i < count; i++) {
+    FR_TRY(fr_harness_estimate_work(harness, &samples->kept));
+    size_t most = fr_harness_affordable_runs(harness, SAMPLES_WORK, FEWEST_MEASURED, count), i = 0;
+    for (; i < count && usable->count < most; i++) {
         bool is_usable = false;
         FR_TRY(screen_sample(harness, groups, samples->kept.items[i], outputs, counts, &is_usable));
         if (is_usable) FR_NEED(FR_PUSH(&harness->arena, *usable, samples->kept.items[i]));
-        fr_harness_advance(harness, i, count);
+        fr_harness_advance(harness, usable->count, most);
     }
-    FR_TRY(judge_outputs(harness, counts, count));
+    *skipped = count - i;
+    FR_TRY(judge_outputs(harness, counts, i));
     if (usable->count >= FR_FEWEST_SAMPLES) return check_repeatable(harness, usable->items[0], max_error);
     return fr_error(FERRULE_INVALID_ARGUMENT,
                     "too few samples: %zu of the %zu have outputs that can be compared, with no NaN and not all zeros, "

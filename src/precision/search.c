@@ -49,7 +49,8 @@ static fr_status measure_point(search *work, size_t point, fr_reading *reading) 
     }
     ferrule_session_release(trial);
     FR_TRY(status);
-    double needed = fr_budget_needed(work->errors, count, count < work->held_back ? count : work->held_back);
+    size_t held_back = count < work->held_back ? count : work->held_back;
+    double needed = fr_budget_needed(work->errors, count, held_back, work->samples.count + work->verdict->unmeasured);
     *reading = (fr_reading){point, fr_quantile(work->errors, count, 0.5), needed};
     fr_log(FERRULE_LOG_DEBUG, "precision: %zu of %zu moves have a median error of %.3g, and need a budget of %.3g",
            point, work->path.count - 1, reading->median, needed);
@@ -120,6 +121,16 @@ static void note_differences(const search *work, const fr_sample_inputs *sample,
     }
 }
 
+// The option `precision` may still decide how layers are fused, so this trial has the session's.
+static fr_status open_final_trial(const search *work, ferrule_session **trial) {
+    fr_choices choices = {.outcome.max_error = work->max_error};
+    const fr_trial_options options = {&choices, work->harness->session->settings.precision};
+    fr_status status = fr_choices_of_groups(&work->groups, false, &choices);
+    if (!status) status = fr_trial_open(work->harness->trials, &options, trial);
+    fr_choices_free(&choices);
+    return status;
+}
+
 // Runs the point as the session will, and stops at the first sample that is over the budget.
 static fr_status check_point(search *work, size_t point) {
     fr_verdict *verdict = work->verdict;
@@ -128,7 +139,7 @@ static fr_status check_point(search *work, size_t point) {
     fr_go_to_point(&work->groups, &work->path, point);
     if (!point) return NULL;
     ferrule_session *trial = NULL;
-    fr_status status = fr_open_trial_of_groups(work->harness, &work->groups, false, &trial);
+    fr_status status = open_final_trial(work, &trial);
     for (size_t i = 0; !status && i < work->samples.count && verdict->error <= work->max_error; i++) {
         double error = 0;
         status = fr_measure_error(work->harness, trial, work->samples.items[i], work->differences, &error);
@@ -145,9 +156,11 @@ static fr_status check_point(search *work, size_t point) {
     return status;
 }
 
-static fr_status list_layers(const search *work, const fr_timing *float32, const fr_timing *chosen) {
+// `furthest` is the furthest point that kept the budget.
+static fr_status list_layers(const search *work, size_t furthest, const fr_timing *float32, const fr_timing *chosen) {
     fr_verdict *verdict = work->verdict;
     const fr_node_list *nodes = &work->harness->layers.nodes;
+    verdict->is_too_tight = work->path.count > 1 && !furthest;
     verdict->float32_seconds = float32->seconds;
     verdict->seconds = chosen->seconds;
     FR_NEED(verdict->layers = fr_arena_alloc(&verdict->arena, nodes->count, sizeof *verdict->layers));
@@ -169,16 +182,17 @@ static fr_status list_layers(const search *work, const fr_timing *float32, const
 
 // Leaves the groups with the precisions that it chose.
 static fr_status choose(search *work) {
-    size_t end = work->path.count, point = 0;
+    size_t end = work->path.count, furthest = 0;
     for (bool is_first = true;; is_first = false) {
         fr_timing float32, chosen;
         fr_harness_begin_stage(work->harness, "fitting the budget", is_first ? 80 : 99);
-        FR_TRY(find_point(work, end, &point));
+        FR_TRY(find_point(work, end, &furthest));
+        size_t point = furthest;
         fr_harness_begin_stage(work->harness, "timing the choices", is_first ? 88 : 99);
         FR_TRY(find_fastest(work, &point, &float32, &chosen));
         fr_harness_begin_stage(work->harness, "checking every sample", 99);
         FR_TRY(check_point(work, point));
-        if (work->verdict->error <= work->max_error) return list_layers(work, &float32, &chosen);
+        if (work->verdict->error <= work->max_error) return list_layers(work, furthest, &float32, &chosen);
         // Back off by at least as much as the sample was over.
         double allowed = work->path.items[point].squared_error * pow(work->max_error / work->verdict->error, 2);
         end = point;
@@ -233,12 +247,14 @@ static fr_status lay_out_path(search *work) {
 static fr_status run_search(search *work, const fr_samples *samples, fr_choices *choices) {
     fr_harness *harness = work->harness;
     fr_sample_list usable;
+    size_t skipped;
     FR_TRY(fr_find_groups(harness, &work->groups));
     fr_harness_begin_stage(harness, "running the samples in float32", 8);
-    FR_TRY(fr_screen(harness, &work->groups, samples, work->max_error, &usable));
+    FR_TRY(fr_screen(harness, &work->groups, samples, work->max_error, &usable, &skipped));
+    work->verdict->unmeasured += skipped;
+    work->verdict->incomparable = samples->kept.count - skipped - usable.count;
     FR_TRY(order_samples(work, &usable));
     FR_TRY(list_outputs(work));
-    FR_TRY(fr_harness_estimate_work(harness, &usable));
     FR_TRY(lay_out_path(work));
     FR_TRY(choose(work));
     FR_TRY(fr_choices_of_groups(&work->groups, false, choices));

@@ -2,7 +2,8 @@
 //
 // The search times each method in each layer, and measures the error that it causes there alone. From those it lays out
 // one path from float32 to the fastest choices (path.h). It then measures points of that path, to find the furthest one
-// that leaves a margin for other inputs. Last it times that point against earlier ones, and checks it on every sample.
+// that leaves a margin for other inputs. Last it times that point against earlier ones, and checks it on every sample
+// that it has time for.
 #ifndef FR_PRECISION_SEARCH_H
 #define FR_PRECISION_SEARCH_H
 

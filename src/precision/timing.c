@@ -48,7 +48,6 @@ static void add_run(const fr_groups *groups, const best_run *run, double share, 
         fr_group_time *time = &timing->groups[group - groups->items];
         time->seconds += waiting;
         waiting = 0;
-        time->flops += share * step->flops;
         double facts[] = {step->flops, step->bytes, step->precision};
         time->steps = fr_key_bytes(fr_key_string(time->steps, step->kind), facts, sizeof facts);
     }

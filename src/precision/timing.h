@@ -6,9 +6,7 @@
 
 typedef struct fr_group_time {
     double seconds; // a step that is no layer's counts for the next layer, whose input it makes
-    // Of its layers' own steps, and the same on any machine and at any load.
-    double flops;
-    fr_key steps; // their kinds, sizes and precisions; zero if it has none
+    fr_key steps;   // the kinds, sizes and precisions of its layers' own steps; zero if it has none
 } fr_group_time;
 
 typedef struct fr_timing {

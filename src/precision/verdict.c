@@ -33,6 +33,7 @@ static void add_counts(fr_json *json, const fr_verdict *verdict) {
     fr_json_number(json, "given", (double)verdict->given);
     fr_json_number(json, "distinct", (double)verdict->distinct);
     fr_json_number(json, "compared", (double)verdict->compared);
+    fr_json_number(json, "unmeasured", (double)verdict->unmeasured);
     fr_json_number(json, "held_back", (double)verdict->held_back);
     fr_json_number(json, "calibration", (double)verdict->calibration_samples);
     fr_json_end(json);
@@ -125,12 +126,23 @@ static void add_layers(fr_text *text, const fr_verdict *verdict) {
     fr_text_add(text, "\n");
 }
 
+static bool rounds_any_layer(const fr_verdict *verdict) {
+    for (size_t i = 0; i < verdict->layer_count; i++)
+        if (verdict->layers[i].precision != FR_PRECISION_F32) return true;
+    return false;
+}
+
 static void add_search(fr_text *text, const fr_verdict *verdict) {
     add_layers(text, verdict);
     fr_text_add(text, "Error:   at most %.2e on %zu samples, and %.2e on the %zu held back; the budget is %g\n",
                 verdict->error, verdict->compared, verdict->held_back_error, verdict->held_back, verdict->max_error);
     fr_text_add(text, "Gain:    %.2fx, from %.3f ms in float32 to %.3f ms\n",
                 verdict->float32_seconds / verdict->seconds, 1e3 * verdict->float32_seconds, 1e3 * verdict->seconds);
+    if (verdict->layer_count && !rounds_any_layer(verdict)) {
+        fr_text_add(text, "Note:    every layer stays in float32, because %s\n",
+                    verdict->is_too_tight ? "no faster method keeps the budget"
+                                          : "nothing within the budget is faster here");
+    }
     for (size_t i = 0; i < verdict->output_count; i++) {
         if (!verdict->outputs[i].difference.changed) continue;
         fr_text_add(text, "Note:    the budget covers only floats, and %.3g%% of the other elements of output '",
@@ -138,7 +150,7 @@ static void add_search(fr_text *text, const fr_verdict *verdict) {
         fr_text_add_escaped(text, verdict->outputs[i].port->name);
         fr_text_add(text, "' changed\n");
     }
-    size_t left_out = verdict->distinct - verdict->compared;
+    size_t left_out = verdict->incomparable;
     if (left_out) {
         fr_text_add(text, "Note:    left out %zu sample%s whose float32 outputs have a NaN or are all zeros\n",
                     left_out, plural(left_out));
@@ -168,9 +180,9 @@ fr_status fr_verdict_text(const fr_verdict *verdict, char **text) {
     } else {
         add_calibration(&out, verdict);
     }
-    if (verdict->dropped) {
-        fr_text_add(&out, "Note:    to bound memory, %zu of the %zu samples were used only for their shapes\n",
-                    verdict->dropped, verdict->given);
+    if (verdict->unmeasured) {
+        fr_text_add(&out, "Note:    to bound time and memory, %zu of the %zu samples were used only for their shapes\n",
+                    verdict->unmeasured, verdict->given);
     }
     return fr_text_finish(&out, text);
 }

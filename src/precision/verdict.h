@@ -21,12 +21,15 @@ typedef struct fr_output_verdict {
 // Names and ports are the model's. A zeroed struct is empty.
 typedef struct fr_verdict {
     fr_arena arena;
-    size_t given, dropped, distinct, compared, held_back, calibration_samples; // counts of samples
-    unsigned calibrated;                                                       // fr_calibrated_kind flags
-    double error, held_back_error;                                             // the largest; NAN if none was measured
+    size_t given, distinct, compared, held_back, calibration_samples; // counts of samples
+    size_t unmeasured;                                                // to bound memory and time
+    unsigned calibrated;                                              // fr_calibrated_kind flags
+    double error, held_back_error;                                    // the largest; NAN if none was measured
 
     // The rest is zero for a calibration alone.
     double max_error;
+    size_t incomparable;             // samples
+    bool is_too_tight;               // there are faster methods, and none keeps the budget
     double float32_seconds, seconds; // of a run
     fr_layer_verdict *layers;
     fr_output_verdict *outputs;

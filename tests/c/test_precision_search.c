@@ -40,7 +40,7 @@ static void the_fill_of_a_mask_hides_no_error(void **state) {
 }
 
 #define BUDGET_FOR(held_back, ...) \
-    fr_budget_needed((double[]){__VA_ARGS__}, FR_COUNT_OF(((double[]){__VA_ARGS__})), held_back)
+    fr_budget_needed((double[]){__VA_ARGS__}, FR_COUNT_OF(((double[]){__VA_ARGS__})), held_back, 8)
 
 static void the_margin_follows_the_spread_and_the_held_back_samples(void **state) {
     (void)state;
@@ -54,6 +54,31 @@ static void the_margin_follows_the_spread_and_the_held_back_samples(void **state
     assert_true(isinf(BUDGET_FOR(1, 1, 1, INFINITY, 1)));
 }
 
+static void draw_log_normal(double *errors, size_t count, double spread, uint64_t *seed) {
+    for (size_t i = 0; i < count; i++) {
+        double normal = -6;
+        for (int term = 0; term < 12; term++)
+            normal += (double)((*seed = *seed * 6364136223846793005 + 1) >> 11) * 0x1p-53;
+        errors[i] = exp(spread * normal);
+    }
+}
+
+// Counts the builds in which any of 500 samples is over the budget that 25 of them need.
+static void samples_that_are_not_measured_seldom_exceed_the_budget(void **state) {
+    (void)state;
+    uint64_t seed = 1;
+    for (double spread = 0.025; spread < 0.15; spread *= 2) {
+        int failures = 0;
+        for (int trial = 0; trial < 200; trial++) {
+            double errors[500];
+            draw_log_normal(errors, FR_COUNT_OF(errors), spread, &seed);
+            double budget = fr_budget_needed(errors, 25, 25, FR_COUNT_OF(errors));
+            failures += fr_quantile(errors, FR_COUNT_OF(errors), 1) > budget;
+        }
+        assert_in_range(failures, 0, 30);
+    }
+}
+
 // Draws log-normal errors, and counts the unseen ones that are over 1.5 times the budget that 16 samples need.
 static void unseen_errors_seldom_exceed_the_allowance(void **state) {
     (void)state;
@@ -62,13 +87,8 @@ static void unseen_errors_seldom_exceed_the_allowance(void **state) {
         int exceeded = 0;
         for (int trial = 0; trial < 500; trial++) {
             double errors[116];
-            for (size_t i = 0; i < FR_COUNT_OF(errors); i++) {
-                double normal = -6;
-                for (int term = 0; term < 12; term++)
-                    normal += (double)((seed = seed * 6364136223846793005 + 1) >> 11) * 0x1p-53;
-                errors[i] = exp(spread * normal);
-            }
-            double budget = fr_budget_needed(errors, 16, 4);
+            draw_log_normal(errors, FR_COUNT_OF(errors), spread, &seed);
+            double budget = fr_budget_needed(errors, 16, 4, 16);
             for (size_t i = 16; i < FR_COUNT_OF(errors); i++) exceeded += errors[i] > 1.5 * budget;
         }
         assert_in_range(exceeded, 0, 250); // of 50,000
@@ -262,6 +282,7 @@ int main(void) {
         cmocka_unit_test(the_error_is_a_ratio_of_norms),
         cmocka_unit_test(the_fill_of_a_mask_hides_no_error),
         cmocka_unit_test(the_margin_follows_the_spread_and_the_held_back_samples),
+        cmocka_unit_test(samples_that_are_not_measured_seldom_exceed_the_budget),
         cmocka_unit_test(unseen_errors_seldom_exceed_the_allowance),
         cmocka_unit_test(moves_come_in_the_order_of_gain_for_error),
         cmocka_unit_test(a_gain_within_noise_or_an_infinite_error_is_no_move),

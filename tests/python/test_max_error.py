@@ -13,6 +13,7 @@ from support import make_graph, make_model, node, open_session, random, run_cli
 
 import ferrule
 
+MICROSOFT = "com.microsoft"
 WIDTH = 256
 WEIGHTS = {f"w{i}": random(WIDTH, WIDTH, seed=i) / np.float32(WIDTH**0.5) for i in range(3)}
 INPUT = {"x": (np.float32, ["rows", WIDTH])}
@@ -56,6 +57,7 @@ def test_the_budget_is_kept(budget, precision, tmp_path):
         "given": 8,
         "distinct": 8,
         "compared": 8,
+        "unmeasured": 0,
         "held_back": 2,
         "calibration": 0,
     }
@@ -72,6 +74,47 @@ def test_the_budget_is_kept(budget, precision, tmp_path):
         assert error(bundle.run(None, feed)[0], exact(feed)) <= 1.5 * budget
     assert session.build(feeds(first=50)) is None
     assert session.choices() == choices
+
+
+@pytest.mark.parametrize("precision", ["f16", "int8"])
+def test_the_option_reaches_no_product_that_is_not_a_layer(precision, tmp_path):
+    """QAttention is no layer, since it takes bytes, but its attention multiplies floats."""
+    rng = np.random.default_rng(0)
+    weights = {
+        "w": rng.integers(-64, 64, (64, 3 * 128), np.int8),
+        "bias": random(3 * 128),
+        "scale": np.float32(0.004),
+        "zero": np.uint8(128),
+    }
+    attention = node("QAttention", [*"x w bias scale scale".split(), "", "zero"], "y", domain=MICROSOFT, num_heads=2)
+    model = make_model([attention], {"x": (np.uint8, [1, 384, 64])}, {"y": (np.float32, None)}, weights)
+    samples = [{"x": rng.integers(0, 256, (1, 384, 64), np.uint8)} for _ in range(4)]
+    (expected,) = open_session(model).run(None, samples[0])
+    session = open_session(model, precision=precision)
+    session.build(samples, max_error=1e-7)
+    session.save(tmp_path / "model.ferrule")
+    for each in (session, open_session(tmp_path / "model.ferrule")):
+        np.testing.assert_array_equal(each.run(None, samples[0])[0], expected)
+
+
+def test_the_error_is_that_of_the_layers_as_the_option_fuses_them():
+    """Under precision=int8, attention's three projections are merged, and so round differently."""
+    nodes = [node("MatMul", f"x w{i}", f"p{i}") for i in range(3)]
+    nodes += [node("Reshape", f"p{i} heads", f"y{i}") for i in range(3)]
+    unequal = {name: w * np.exp(random(WIDTH, 1, seed=i)) for i, (name, w) in enumerate(WEIGHTS.items())}
+    model = make_model(nodes, INPUT, "y0 y1 y2", unequal | {"heads": np.array([-1, 4, WIDTH // 4])})
+    session, plain = open_session(model, precision="int8"), open_session(model)
+    report = session.build(feeds(), max_error=0.5)
+    errors = [max(map(error, session.run(None, feed), plain.run(None, feed))) for feed in feeds()]
+    assert report["error"] == pytest.approx(max(errors), abs=1e-6)
+
+
+def test_a_tiny_budget_gives_float32_and_says_so(capsys):
+    session, feed = open_session(chain(), precision="int8"), feeds(1)[0]
+    report = session.build(feeds(), max_error=1e-7, progress=True)
+    assert (set(precisions(report).values()), report["error"], report["gain"]) == ({"f32"}, 0, 1)
+    assert "every layer stays in float32, because" in capsys.readouterr().err
+    np.testing.assert_array_equal(session.run(None, feed)[0], open_session(chain()).run(None, feed)[0])
 
 
 def test_the_layers_of_a_float16_model_are_chosen_too():
@@ -159,7 +202,7 @@ def test_the_samples_that_are_kept_are_bounded():
     session = open_session(chain())
     samples = [*({"x": np.float32(i) + random(1, WIDTH)} for i in range(1100)), *feeds(1, rows=2)]
     counts = session.build(samples, max_error=1e-2)["samples"]
-    assert (counts["given"], counts["distinct"]) == (1101, 1024)
+    assert (counts["given"], counts["distinct"], counts["unmeasured"]) == (1101, 1024, 77)
     assert session.profiles()["inputs"][-1]["x"]["max"] == [2, WIDTH]
 
 
@@ -219,6 +262,19 @@ def test_a_bad_budget_is_refused_before_any_feed_is_read(budget):
     with pytest.raises(ARGUMENT, match="max_error"):
         open_session(chain()).build(samples, max_error=budget)
     assert len(list(samples)) == 8
+
+
+def test_an_exception_from_the_feeds_changes_nothing():
+    def generate():
+        yield from feeds()
+        raise OSError("no more files")
+
+    session = open_session(chain())
+    before = state(session)
+    with pytest.raises(OSError, match="no more files"):
+        session.build(generate(), max_error=1e-2)
+    session.build()
+    assert state(session) == before
 
 
 def test_a_device_with_no_precision_for_each_layer_is_refused():

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from cpu_support import laid_out, run_cpu
+from onnx import TensorProto
 from single_op import integers
 from support import CPU_ISAS, make_model, node, random, run_onnxruntime
 
@@ -62,11 +63,13 @@ def test_winograd_is_exact(image, columns, pads, layout):
 
 
 @pytest.mark.parametrize("zero", [0, 255])
-@pytest.mark.parametrize(("channels", "kind"), [(114, "int8 winograd"), (116, "int8")])
-def test_winograd_at_the_ends_of_its_range(zero, channels, kind):
-    """255 * 128 * 9 * 114 is just below 2^25. Random extremes also reach the limits of the transformed values."""
-    x = integers(np.uint8, 2, channels, 16, 16, high=1) * np.uint8(255)
-    x[0, :, :8] = 255 - zero
+@pytest.mark.parametrize(("channels", "side"), [(114, 16), (116, 16), (1826, 8), (1828, 8)])
+def test_winograd_at_the_ends_of_its_range(zero, channels, side):
+    """255 * 128 * 9 times 114 is just below 2^25, the limit for large tiles, and times 1826 just below that for small
+    ones. Random extremes also reach the limits of the transformed values."""
+    kind = "int8 winograd" if channels <= 1826 else "int8"
+    x = integers(np.uint8, 2, channels, side, side, high=1) * np.uint8(255)
+    x[0, :, : side // 2] = 255 - zero
     x[1] = x[1, :1]
     w = np.where(integers(np.uint8, 64, 1, 3, 3, high=1), 127, -128).repeat(channels, 1).astype(np.int8)
     w[0], w[1] = -128, 127
@@ -211,6 +214,24 @@ def test_selected_elements_stay_bytes(dtype, xs, ys, yz, selection, kinds):
     assert all((each == kinds) == ((ys, yz) == (0.037, 9)) for each in used.values()), used
 
 
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize("ys", [0.037, -0.037, 1e-35, 1e35])
+@pytest.mark.parametrize("op", ["Concat", "MaxPool", "Reshape"])
+def test_selected_elements_change_their_type_and_scale(shape, ys, op):
+    feed = {"x": integers(np.uint8, 2, 19, 4, 4), "z": integers(np.int8, 2, 3, 4, 4)}
+    weights = {"xs": np.full(shape, 0.037, np.float32), "xz": np.full(shape, 9, np.uint8), "zs": np.float32(0.02)}
+    weights |= {"ys": np.full(shape, ys, np.float32), "flat": np.array([-1])}
+    a, b = (feed["x"].astype(np.float32) - 9) * np.float32(0.037), feed["z"] * weights["zs"]
+    selection, selected = {
+        "Concat": (node(op, "a b", "s", axis=1), np.concatenate([a, b], 1)),
+        "MaxPool": (node(op, "a", "s", kernel_shape=[4, 4]), a.max((2, 3), keepdims=True)),
+        "Reshape": (node(op, "a flat", "s"), a.ravel()),
+    }[op]
+    nodes = [node("DequantizeLinear", "x xs xz", "a"), node("DequantizeLinear", "z zs", "b"), selection]
+    nodes.append(node("QuantizeLinear", "s ys", "y", output_dtype=TensorProto.INT8, axis=0))
+    kinds_used(nodes, feed, weights, quantise(selected / weights["ys"], np.int8(0)), "channels_last")
+
+
 @pytest.mark.parametrize("channels", [2, 3, 4])
 def test_a_first_layer_reads_an_image_in_planes(channels):
     feed, w = {"image": random(2, channels, 37, 150)}, integers(np.int8, 70, channels, 7, 7)
@@ -301,3 +322,16 @@ def test_smooth_activations_are_in_the_epilogue(op, columns):
         (got,), kinds = run_cpu(model, feed, isa)
         assert kinds == ["int8"]
         assert np.abs(got - np.clip(exact / weights["ys"] + 20, 0, 255)).max() < 0.501
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("side", [2, 4])
+def test_fusing_an_average_changes_no_tie(dtype, side):
+    """With the same scale on both sides, many means are ties, which the rounding of each product decides."""
+    feed, weights = {"x": integers(dtype, 2, 35, 16, 16)}, {"scale": np.float32(0.037), "zero": dtype(9)}
+    pool = node("AveragePool", "a", "p", kernel_shape=[side] * 2, strides=[side] * 2)
+    floats = {"a": (feed["x"].astype(np.float32) - 9) * weights["scale"]}
+    (means,), _ = run_cpu(*laid_out([pool], floats, "p", {}, "channels_last", 21))
+    nodes = [node("DequantizeLinear", "x scale zero", "a"), pool, node("QuantizeLinear", "p scale zero", "y")]
+    used = kinds_used(nodes, feed, weights, quantise(means / weights["scale"], weights["zero"]), "channels_last")
+    assert all(kinds == ["pool"] for kinds in used.values())

@@ -32,9 +32,6 @@ static int64_t panel_offset(const filter_layout *layout, int64_t column) {
 
 // ---- Packing ----
 
-// The prepared form is a line that starts with a byte, 1 if the method is exact for these filters; then the panels.
-#define HEADER_BYTES FR_ALIGNMENT
-
 typedef struct packing {
     const ferrule_device *device;
     const fr_weight *weight;
@@ -48,19 +45,42 @@ static int weight_at(const packing *job, int64_t index) {
     return (int8_t)(job->elements[index] ^ job->flip);
 }
 
+static fr_status load_filters(packing *job, ferrule_value **filters) {
+    FR_TRY(ferrule_weight_load(job->weight, filters));
+    job->elements = (*filters)->tensor.data;
+    job->flip = (*filters)->tensor.dtype == FERRULE_UINT8 ? CPU_SIGN_BIT : 0;
+    return NULL;
+}
+
 // Whatever its zero point, an input spans at most UINT8_MAX and includes 0.
-static bool sums_fit(const packing *job) {
-    const int64_t depth = job->layout.channels * TAPS;
-    for (int64_t n = 0; n < job->layout.columns; n++) {
+static fr_status fill_largest_sum(const void *context, void *bytes) {
+    packing job = *(const packing *)context;
+    ferrule_value *filters;
+    FR_TRY(load_filters(&job, &filters));
+    const int64_t depth = job.layout.channels * TAPS;
+    int64_t largest = 0;
+    for (int64_t n = 0; n < job.layout.columns; n++) {
         int64_t sum = 0, magnitudes = 0;
         for (int64_t k = n * depth; k < (n + 1) * depth; k++) {
-            sum += weight_at(job, k);
-            magnitudes += abs(weight_at(job, k));
+            sum += weight_at(&job, k);
+            magnitudes += abs(weight_at(&job, k));
         }
-        const int64_t of_one_sign = (magnitudes + llabs(sum)) / 2;
-        if (of_one_sign * UINT8_MAX >= CPU_WINOGRAD_SUM_LIMIT(job->layout.size)) return false;
+        largest = fr_max(largest, (magnitudes + llabs(sum)) / 2 * UINT8_MAX);
     }
-    return true;
+    *(int64_t *)bytes = largest;
+    ferrule_value_release(filters);
+    return NULL;
+}
+
+// Gives the largest magnitude that any input can give a sum of these filters.
+static fr_status find_largest_sum(cpu_lowering *lowering, const cpu_conv *conv, int64_t *largest) {
+    const fr_weight *weight = conv->node->inputs[1]->weight;
+    const packing job = {lowering->device, weight, {.channels = conv->in_channels, .columns = conv->out_channels}};
+    const void *form;
+    FR_TRY(fr_cpu_prepare(lowering, weight, fr_cpu_recipe("largest integer sum", conv->in_channels, NULL, 0),
+                          sizeof *largest, fill_largest_sum, &job, &form));
+    *largest = *(const int64_t *)form;
+    return NULL;
 }
 
 // Multiplies three taps by G, scaled to whole numbers.
@@ -97,12 +117,9 @@ static void pack_panel(const void *context, int64_t index, int thread) {
 static fr_status fill_panels(const void *context, void *bytes) {
     packing job = *(const packing *)context;
     ferrule_value *filters;
-    FR_TRY(ferrule_weight_load(job.weight, &filters));
-    job.elements = filters->tensor.data;
-    job.flip = filters->tensor.dtype == FERRULE_UINT8 ? CPU_SIGN_BIT : 0;
-    job.panels = (int16_t *)((char *)bytes + HEADER_BYTES);
-    if ((*(uint8_t *)bytes = sums_fit(&job)))
-        fr_pool_for(job.device->pool, job.device->settings->threads, panel_count(&job.layout), pack_panel, &job);
+    FR_TRY(load_filters(&job, &filters));
+    job.panels = bytes;
+    fr_pool_for(job.device->pool, job.device->settings->threads, panel_count(&job.layout), pack_panel, &job);
     ferrule_value_release(filters);
     return NULL;
 }
@@ -111,14 +128,13 @@ static int64_t packed_bytes(const filter_layout *layout) {
     return panel_offset(layout, padded_columns(layout)) * (int64_t)sizeof(int16_t);
 }
 
-// Leaves `panels` NULL if the method is not exact for these filters.
 static fr_status pack_filters(cpu_lowering *lowering, const fr_weight *weight, filter_layout layout,
                               const int16_t **panels) {
     packing job = {lowering->device, weight, layout};
     const void *bytes;
-    fr_key recipe = fr_key_int(fr_cpu_recipe("integer winograd", layout.size, NULL, 0), layout.channels);
-    FR_TRY(fr_cpu_prepare(lowering, weight, recipe, HEADER_BYTES + packed_bytes(&layout), fill_panels, &job, &bytes));
-    *panels = *(const uint8_t *)bytes ? (const int16_t *)((const char *)bytes + HEADER_BYTES) : NULL;
+    fr_key recipe = fr_key_int(fr_cpu_recipe("integer winograd panels", layout.size, NULL, 0), layout.channels);
+    FR_TRY(fr_cpu_prepare(lowering, weight, recipe, packed_bytes(&layout), fill_panels, &job, &bytes));
+    *panels = bytes;
     return NULL;
 }
 
@@ -229,27 +245,34 @@ static bool is_plain_3x3(const cpu_conv *conv) {
     return window->rank == 2 && conv->groups == 1;
 }
 
-// The side of the fastest tile, or 0 if direct convolution is faster or the method does not apply.
-static int choose_size(const cpu_lowering *lowering, const cpu_conv *conv) {
+// The side of the fastest tile that is exact for sums up to `largest`, or 0 if direct convolution is faster or the
+// method does not apply.
+static int choose_size(const cpu_lowering *lowering, const cpu_conv *conv, int64_t largest) {
     const cpu_target *target = lowering->target;
     if (lowering->quick || !target->may_use_winograd || !(target->processor.features & CPU_HAS_AVX2) ||
         !is_plain_3x3(conv) || conv->node->inputs[0]->type.dtype != FERRULE_UINT8 || conv->in_channels % 2 ||
         conv->in_channels < 2 * target->isa.lanes)
         return 0;
-    const double small = winograd_cost(target, conv, 2), large = winograd_cost(target, conv, 4);
+    const double small = largest < CPU_WINOGRAD_SUM_LIMIT(2) ? winograd_cost(target, conv, 2) : INFINITY;
+    const double large = largest < CPU_WINOGRAD_SUM_LIMIT(4) ? winograd_cost(target, conv, 4) : INFINITY;
     if (fmin(small, large) > target->blocking->winograd.margin * direct_cost(target, conv)) return 0;
     return small < large ? 2 : 4;
 }
 
 fr_status fr_cpu_try_integer_winograd(cpu_lowering *lowering, const cpu_conv *conv, const cpu_integer_fusion *fused,
                                       bool *lowered) {
-    const int size = choose_size(lowering, conv);
-    const filter_layout layout = layout_for(lowering->target, conv, size);
     const int32_t *weight_zeros = NULL;
-    const int16_t *panels = NULL;
-    if (size) FR_TRY(fr_cpu_weight_zero_points(lowering, conv->node, conv->out_channels, &weight_zeros));
-    if (size && !weight_zeros) FR_TRY(pack_filters(lowering, conv->node->inputs[1]->weight, layout, &panels));
-    if (!(*lowered = panels)) return NULL;
+    int64_t largest;
+    *lowered = false;
+    if (!choose_size(lowering, conv, 0)) return NULL;
+    FR_TRY(fr_cpu_weight_zero_points(lowering, conv->node, conv->out_channels, &weight_zeros));
+    if (weight_zeros) return NULL;
+    FR_TRY(find_largest_sum(lowering, conv, &largest));
+    const int size = choose_size(lowering, conv, largest);
+    if (!(*lowered = size)) return NULL;
+    const filter_layout layout = layout_for(lowering->target, conv, size);
+    const int16_t *panels;
+    FR_TRY(pack_filters(lowering, conv->node->inputs[1]->weight, layout, &panels));
 
     const fr_window *window = &conv->window;
     cpu_byte_tiles tiles = {

@@ -1,5 +1,6 @@
 // Making a plan: finds the fused groups, calls a converter for each remaining node, and lays out the arena.
 #include "backend/planner.h"
+#include "base/numbers.h"
 #include "cpu/converters/attention_matched.h"
 #include "cpu/device.h"
 #include "cpu/lowering_state.h"
@@ -29,6 +30,19 @@ fr_status fr_cpu_temporary(cpu_lowering *lowering, int64_t bytes, cpu_ref *ref) 
     *ref = (cpu_ref){0};
     FR_TRY(fr_cpu_add_buffer(lowering, (cpu_buffer){.kind = CPU_IN_ARENA, .bytes = bytes}, &ref->buffer));
     keep_alive(lowering, ref->buffer);
+    return NULL;
+}
+
+fr_status fr_cpu_thread_scratch(cpu_lowering *lowering, int64_t bytes, const cpu_thread_scratch **scratch) {
+    cpu_thread_scratch *shared = lowering->thread_scratch;
+    if (!shared) {
+        FR_NEED(shared = fr_arena_alloc(lowering->arena, 1, sizeof *shared));
+        FR_TRY(fr_cpu_temporary(lowering, 0, &shared->first));
+    }
+    shared->stride = fr_max(shared->stride, fr_round_up(bytes, FR_ALIGNMENT));
+    lowering->plan->buffers.items[shared->first.buffer].bytes = lowering->threads * shared->stride;
+    keep_alive(lowering, shared->first.buffer);
+    *scratch = lowering->thread_scratch = shared;
     return NULL;
 }
 

@@ -32,7 +32,8 @@ struct cpu_lowering {
     struct cpu_edge_state *edges;
     struct cpu_node_state *nodes;
     struct cpu_next_weights *next_weights; // see fr_cpu_link_prefetch
-    bool lost_a_use;                       // there was no memory to note it
+    struct cpu_thread_scratch *thread_scratch;
+    bool lost_a_use; // there was no memory to note it
 };
 
 // The least precision that is accepted for the node's products.
@@ -97,6 +98,20 @@ void *fr_cpu_add_step(cpu_lowering *lowering, const cpu_step_info *info);
 cpu_ref fr_cpu_use(cpu_lowering *lowering, const fr_view *view);
 // Scratch memory for the step that was added last.
 fr_status fr_cpu_temporary(cpu_lowering *lowering, int64_t bytes, cpu_ref *ref);
+
+// Scratch memory that holds nothing from step to step. All the steps that ask for it get the same memory, so a thread's
+// part is not left in another core's cache, as that of a temporary can be.
+typedef struct cpu_thread_scratch {
+    cpu_ref first;
+    int64_t stride; // the most that any step has asked for
+} cpu_thread_scratch;
+
+// Gives the step that was added last at least `bytes` for each thread, once.
+fr_status fr_cpu_thread_scratch(cpu_lowering *lowering, int64_t bytes, const cpu_thread_scratch **scratch);
+
+static inline void *cpu_scratch_at(const cpu_context *context, const cpu_thread_scratch *scratch, int thread) {
+    return (char *)cpu_at(context, scratch->first) + thread * scratch->stride;
+}
 
 // Adds a step that copies between two views of one shape and type. `target` has no stride of 0.
 fr_status fr_cpu_copy(cpu_lowering *lowering, const fr_node *node, const fr_view *source, const fr_view *target);

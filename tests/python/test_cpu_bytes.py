@@ -111,6 +111,22 @@ def test_words_of_zeros_are_skipped_exactly(zero, channels, kernel, stride, shar
     kinds_used([node("ConvInteger", "x w zero", "y", **window)], {"x": x}, {"w": w, "zero": np.uint8(zero)}, expected)
 
 
+@pytest.mark.parametrize("rows", [7, 8, 13, 205, 401])
+@pytest.mark.parametrize("residual", [False, True])
+def test_layers_after_a_relu(rows, residual):
+    """Only some blocks of rows are sparse, and the second layer's zeros are not where the first one's are."""
+    feed = {"x": integers(np.uint8, rows, 256), "r": integers(np.uint8, rows, 320, seed=1)}
+    feed["x"][rows // 2 :] *= np.random.default_rng(0).random((rows - rows // 2, 256)) < 0.02
+    weights = {"w": integers(np.int8, 256, 320), "v": integers(np.int8, 320, 150), "zero": np.uint8(0)}
+    weights |= {"by": powers_of_two(320, -12, -10, 1), "bias": np.float32(-60), "scale": np.float32(0.25)}
+    nodes = [node("DequantizeLinear", "r scale zero", "other"), node("MatMulInteger", "x w", "sums")]
+    nodes += [node("Cast", "sums", "reals", to=1), node("Mul", "reals by", "p"), node("Add", "p bias", "a")]
+    nodes.append(node("Add", "a other", "b") if residual else node("Identity", "a", "b"))
+    nodes += [node("QuantizeLinear", "b scale zero", "q"), node("MatMulInteger", "q v", "y")]
+    reals = feed["x"].astype(float) @ weights["w"] * weights["by"] - 60 + residual * (feed["r"] / 4)
+    kinds_used(nodes, feed, weights, np.int32(quantise(reals * 4, weights["zero"]).astype(float) @ weights["v"]))
+
+
 def test_depthwise_in_one_dimension():
     x, w = integers(np.uint8, 2, 21, 150), integers(np.int8, 21, 1, 31)
     expected = exact_sums(x[:, :, None].astype(np.int64) - 7, w[:, :, None], [0, 15, 0, 15], depthwise=True)

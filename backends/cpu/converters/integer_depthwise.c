@@ -12,8 +12,8 @@ typedef struct depthwise_step {
     int64_t batch, channels, output_height, panel_width;
     int64_t bands, pieces, panels; // an image is cut along y, x and its channels
     cpu_planned_requantise output;
-    cpu_ref input, zero, words;
-    int64_t words_bytes; // for each thread
+    cpu_ref input, zero;
+    const cpu_thread_scratch *words;
 } depthwise_step;
 
 static void convolve_patches(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -23,7 +23,7 @@ static void convolve_patches(const void *params, const cpu_context *context, int
     cpu_byte_depthwise conv = step->conv;
     conv.zero = (zero ? *zero : 0) ^ conv.flip;
     conv.output = &output;
-    conv.words = (char *)cpu_at(context, step->words) + thread * step->words_bytes;
+    conv.words = cpu_scratch_at(context, step->words, thread);
     for (int64_t i = begin; i < end; i++) {
         const int64_t piece = i / step->panels % step->pieces, bands = i / step->panels / step->pieces;
         const int64_t band = bands % step->bands, image = bands / step->bands;
@@ -109,7 +109,7 @@ bool fr_cpu_is_integer_depthwise(const cpu_conv *conv) {
     return window->rank <= 2 && (double)conv->taps * (double)window->dilation[window->rank - 1] <= MAX_WINDOW_PIXELS;
 }
 
-static void divide_image(const cpu_lowering *lowering, depthwise_step *step) {
+static fr_status divide_image(cpu_lowering *lowering, depthwise_step *step) {
     const cpu_byte_depthwise *conv = &step->conv;
     const cpu_target *target = lowering->target;
     const int64_t extent = (conv->kernel[1] - 1) * conv->dilation[1] + 1;
@@ -117,11 +117,11 @@ static void divide_image(const cpu_lowering *lowering, depthwise_step *step) {
     const int64_t pixel_bytes = conv->planes * lanes * (int64_t)sizeof(uint32_t);
     const int64_t room = fr_max(target->blocking->integer.depthwise_bytes / pixel_bytes, 2 * extent);
     step->pieces = fr_ceil_div(conv->output_width, (room - extent) / conv->stride[1] + 1);
-    step->words_bytes = fr_round_up(room * pixel_bytes, FR_ALIGNMENT);
     step->bands = fr_ceil_div(step->output_height, target->blocking->integer.depthwise_rows);
     // The layers before and after divide their pixels among the threads in the same way.
     if (step->batch % lowering->threads)
         step->bands = fr_min(fr_round_up(step->bands, lowering->threads), step->output_height);
+    return fr_cpu_thread_scratch(lowering, room * pixel_bytes, &step->words);
 }
 
 fr_status fr_cpu_lower_integer_depthwise(cpu_lowering *lowering, const cpu_conv *conv,
@@ -159,8 +159,7 @@ fr_status fr_cpu_lower_integer_depthwise(cpu_lowering *lowering, const cpu_conv 
     };
     step->conv.planes = fr_ceil_div(step->conv.kernel[0], step->conv.rows_in_word);
     step->panels = fr_ceil_div(step->channels, step->panel_width);
-    divide_image(lowering, step);
+    FR_TRY(divide_image(lowering, step));
     FR_TRY(pack_filters(lowering, conv->node->inputs[1]->weight, zeros, step));
-    FR_TRY(fr_cpu_temporary(lowering, lowering->threads * step->words_bytes, &step->words));
     return fr_cpu_plan_requantise(lowering, fused, &step->output);
 }

@@ -3,10 +3,15 @@
 #include "cpu/converters/integer.h"
 #include "cpu/live_rows.h"
 
+// Threads that divide the rows each read all the weights, but keep their activations from layer to layer. That pays
+// with this many rows for each.
+#define MIN_OWN_ROWS 96
+
 typedef struct integer_step {
     const cpu_microkernel *kernel; // for the panels that are not packed as safe pairs
     const cpu_integer_matrix *groups;
     int64_t group_count, group_inputs, panels, block_rows;
+    int threads;
     fr_view rows;
     int64_t run_length;
     cpu_integer_gemm gemm;
@@ -17,7 +22,8 @@ typedef struct integer_step {
     uint8_t flip;
     int64_t input_bytes;
     cpu_ref staged, row_sums;
-    cpu_ref planes; // the widened input, for CPU_U16_S8
+    cpu_ref planes;                  // the widened input, for CPU_U16_S8
+    const cpu_thread_scratch *lists; // each thread's cpu_word_lists, or NULL
     cpu_next_weights next_weights;
 } integer_step;
 
@@ -101,9 +107,12 @@ static void choose_prefetch(const integer_step *step, const cpu_context *context
     gemm->prefetch_bytes = fr_min(step->next_weights.bytes - skipped, context->target->processor.l2_bytes / 4);
 }
 
+static cpu_word_lists *lists_of(const integer_step *step, const cpu_context *context, int thread) {
+    return step->lists ? cpu_scratch_at(context, step->lists, thread) : NULL;
+}
+
 // An item is one panel for one block of rows.
 static void multiply_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
-    (void)thread;
     const integer_step *step = params;
     const cpu_requantise output = fr_cpu_requantise_at(&step->output, context);
     int64_t offsets[CPU_MAX_BLOCK_ROWS], across = step->group_count * step->panels;
@@ -111,6 +120,7 @@ static void multiply_blocks(const void *params, const cpu_context *context, int6
     gemm.row_offsets = offsets;
     gemm.a_zero = zero_of(step, context);
     gemm.output = &output;
+    gemm.lists = lists_of(step, context, thread);
     for (int64_t i = begin; i < end; i++) {
         if (i == begin || i % across == 0) {
             gemm.row = i / across * step->block_rows;
@@ -134,6 +144,7 @@ static fr_status run_integer(const void *params, const cpu_context *context) {
     }
     if (step->planes.buffer) fr_cpu_parallel(context, step->input_bytes / 2, 1, widen_input, step);
     if (step->row_sums.buffer) fr_cpu_parallel(context, step->group_count * step->gemm.M, row_words, sum_rows, step);
+    for (int thread = 0; step->lists && thread < context->threads; thread++) lists_of(step, context, thread)->row = -1;
     int64_t blocks = fr_ceil_div(step->gemm.M, step->block_rows) * step->group_count * step->panels;
     fr_cpu_parallel(context, blocks,
                     (step->block_rows + context->target->blocking->gemm.weight_cost) * row_words * layout->panel_width /
@@ -159,10 +170,24 @@ static bool should_widen(const integer_step *step, const cpu_blocking *blocking)
            columns_to_widen(&step->groups[0]) >= blocking->integer.widen_from_columns && offset_bits % 2 == 0;
 }
 
+static fr_status plan_lists(cpu_lowering *lowering, integer_step *step) {
+    const cpu_integer_gemm *gemm = &step->gemm;
+    const cpu_target *target = lowering->target;
+    const int64_t words = gemm->runs * gemm->words;
+    if (!(step->kernel->needs & CPU_HAS_AVX512_VNNI) || step->group_count > 1 || gemm->words % target->isa.lanes ||
+        words < CPU_MIN_LISTED_WORDS || words > CPU_MAX_LISTED_WORDS ||
+        gemm->run_offsets[gemm->runs - 1] + gemm->words * CPU_WORD_BYTES > UINT16_MAX)
+        return NULL;
+    const int64_t tiles = fr_ceil_div(fr_min(gemm->M, target->blocking->integer.rows), step->kernel->tile_rows);
+    const int64_t bytes = (int64_t)sizeof(cpu_word_lists) + tiles * (words + 1) * (int64_t)sizeof(uint32_t);
+    return fr_cpu_thread_scratch(lowering, bytes, &step->lists);
+}
+
 static void divide_rows(void *params, const cpu_target *target) {
     integer_step *step = params;
     const int64_t M = step->gemm.M, blocks = fr_ceil_div(M, target->blocking->integer.rows);
-    step->block_rows = fr_ceil_div(M, blocks);
+    const int64_t shared = fr_round_up(blocks, step->threads);
+    step->block_rows = fr_ceil_div(M, M >= shared * MIN_OWN_ROWS ? shared : blocks);
 }
 
 fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_im2col *im2col,
@@ -187,6 +212,7 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
         .group_count = group_count,
         .group_inputs = group_count > 1 ? im2col->input.shape.dims[1] / group_count : 0,
         .panels = fr_cpu_panel_count(&groups[0].layout),
+        .threads = lowering->threads,
         .rows = im2col->rows,
         .run_length = im2col->run_length,
         .gemm = gemm,
@@ -212,5 +238,5 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
     }
     if (gemm.b_zeros)
         FR_TRY(fr_cpu_temporary(lowering, group_count * gemm.M * (int64_t)sizeof(int32_t), &step->row_sums));
-    return NULL;
+    return plan_lists(lowering, step);
 }

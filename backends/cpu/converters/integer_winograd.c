@@ -149,13 +149,13 @@ typedef struct winograd_step {
     cpu_ref input, zero, zero_pixel;
     // Each thread's scratch memory has a line with the number of the block that it has transformed, that block, and
     // its products.
-    cpu_ref scratch;
-    int64_t transformed_bytes, scratch_bytes;
+    const cpu_thread_scratch *scratch;
+    int64_t transformed_bytes;
     cpu_next_weights next_weights;
 } winograd_step;
 
 static int64_t *held_block(const winograd_step *step, const cpu_context *context, int thread) {
-    return (int64_t *)((char *)cpu_at(context, step->scratch) + thread * step->scratch_bytes);
+    return cpu_scratch_at(context, step->scratch, thread);
 }
 
 // An item is one panel for one block of tiles.
@@ -299,10 +299,9 @@ fr_status fr_cpu_try_integer_winograd(cpu_lowering *lowering, const cpu_conv *co
     if (fused->zero.buffer) step->zero = fr_cpu_use(lowering, &fused->zero);
     const int64_t rows = fr_ceil_div(tiles.count, step->blocks) * layout.positions;
     step->transformed_bytes = fr_round_up(rows * layout.channels * (int64_t)sizeof(int16_t), FR_ALIGNMENT);
-    step->scratch_bytes = FR_ALIGNMENT + step->transformed_bytes +
-                          fr_round_up(rows * layout.width * (int64_t)sizeof(int32_t), FR_ALIGNMENT);
+    const int64_t product_bytes = rows * layout.width * (int64_t)sizeof(int32_t);
     fr_cpu_link_prefetch(lowering, panels, packed_bytes(&layout), &step->next_weights);
-    FR_TRY(fr_cpu_temporary(lowering, lowering->threads * step->scratch_bytes, &step->scratch));
+    FR_TRY(fr_cpu_thread_scratch(lowering, FR_ALIGNMENT + step->transformed_bytes + product_bytes, &step->scratch));
     FR_TRY(fr_cpu_temporary(lowering, layout.channels, &step->zero_pixel));
     return fr_cpu_plan_requantise(lowering, fused, &step->output);
 }

@@ -1,6 +1,6 @@
 #include "cpu/kernels/integer.h"
 
-#include "cpu/kernels/integer_parts.h"
+#include "cpu/kernels/requantise_tile.h"
 
 // A widened A takes two passes over K, one for each plane.
 typedef enum method { WIDENING, DOT, LISTED_DOT, SAFE_PAIRS, SAFE_QUADS, EVEN_BYTES, ODD_BYTES } method;
@@ -11,17 +11,8 @@ typedef row_sums tile_sums[INTEGER_TILE_ROWS];
 typedef struct panel_terms {
     row_sums initial;
     uintptr_t prefetch, prefetch_step;
-    // For LISTED_DOT, the words that are not 0 in all of a tile's rows. Each entry has the word's offset in a row of A
-    // in its upper half, and its row of the panel in the lower.
-    const uint32_t *listed;
-    int64_t listed_count;
+    const uint32_t *list; // for LISTED_DOT, the next tile's in cpu_word_lists
 } panel_terms;
-
-// A row may have this many words to be listed, and needs the least for that to pay.
-#define MAX_LISTED_WORDS 2048
-#define MIN_LISTED_WORDS 128
-// Listing goes on through a panel while at least one word in this many has been left out.
-#define LISTING_PAYS 16
 
 static __attribute__((noinline)) void take_weight_zeros(const cpu_integer_gemm *p, row_sums *sums, int64_t row,
                                                         int rows) {
@@ -109,8 +100,9 @@ VEC_INLINE void accumulate(const cpu_integer_gemm *p, panel_terms *terms, tile_s
 
 VEC_INLINE void accumulate_listed(panel_terms *terms, tile_sums sums, const uint8_t *const *a, const int8_t *b,
                                   int rows, int vectors) {
+    const uint32_t *entry = terms->list + 1, *end = entry + *terms->list;
     uintptr_t prefetch = terms->prefetch, prefetch_step = terms->prefetch_step;
-    for (const uint32_t *entry = terms->listed, *end = entry + terms->listed_count; entry < end; entry++) {
+    for (terms->list = end; entry < end; entry++) {
         prefetch_weights(prefetch += prefetch_step);
         add_words(sums, a, *entry >> 16, b + (size_t)(*entry & UINT16_MAX) * vectors * sizeof(uvec), rows, vectors,
                   DOT);
@@ -156,6 +148,50 @@ VEC_INLINE void multiply_tile(const cpu_integer_gemm *p, panel_terms *terms, int
     }
 }
 
+// A whole tile of a whole panel whose K is one run, which stores its own results.
+VEC_INLINE void finish_tile(const cpu_integer_gemm *p, panel_terms *terms, const tile_terms *output, int64_t row,
+                            int rows) {
+    tile_sums sums;
+    const uint8_t *a[INTEGER_TILE_ROWS];
+    VEC_FOR (r, INTEGER_TILE_ROWS, rows) {
+        a[r] = p->a + p->run_offsets[0] + p->row_offsets[row + r];
+        VEC_FOR (v, INTEGER_PANEL_VECTORS, INTEGER_PANEL_VECTORS) sums[r][v] = terms->initial[v];
+    }
+    uintptr_t prefetch = terms->prefetch, prefetch_step = terms->prefetch_step;
+    const int8_t *b = p->b;
+    for (int64_t k = 0, end = p->words * CPU_WORD_BYTES; k < end; k += CPU_WORD_BYTES, b += sizeof(row_sums)) {
+        prefetch_weights(prefetch += prefetch_step);
+        add_words(sums, a, k, b, rows, INTEGER_PANEL_VECTORS, DOT);
+    }
+    terms->prefetch = prefetch;
+    store_tile(output, sums, row, rows);
+}
+
+#define FINISHED_TILE(index, rows)                                                                           \
+    static __attribute__((noinline)) void finish_tile_##index(const cpu_integer_gemm *p, panel_terms *terms, \
+                                                              const tile_terms *output, int64_t row) {       \
+        finish_tile(p, terms, output, row, rows);                                                            \
+    }
+FINISHED_TILE(0, INTEGER_TILE_ROWS)
+FINISHED_TILE(1, INTEGER_TILE_ROWS - 1)
+FINISHED_TILE(2, INTEGER_TILE_ROWS - 2)
+
+// Returns false, having done nothing, unless every tile of the panel can store its own results.
+static bool finish_tiles(const cpu_integer_gemm *p, panel_terms *terms) {
+    tile_terms output;
+    if (p->N < PANEL_WIDTH || p->M < 2 * (INTEGER_TILE_ROWS - 2) || p->runs > 1 || p->b_zeros ||
+        !find_tile_terms(p->output, p->row, p->column, &output))
+        return false;
+    for (int64_t row = 0, used; row < p->M; row += used) {
+        used = next_tile_rows(p->M - row, INTEGER_TILE_ROWS);
+        if (used == INTEGER_TILE_ROWS)
+            finish_tile_0(p, terms, &output, row);
+        else
+            (used == INTEGER_TILE_ROWS - 1 ? finish_tile_1 : finish_tile_2)(p, terms, &output, row);
+    }
+    return true;
+}
+
 // Each shape of tile is a function of its own. In one large function, the compiler spills sums in the inner loops.
 typedef void tile_fn(const cpu_integer_gemm *p, panel_terms *terms, int64_t row, int used, row_sums *stored);
 // By the number of vectors, and then by height: 1, and the three greatest.
@@ -181,76 +217,33 @@ typedef tile_fn *const tile_table[CPU_MAX_PANEL_VECTORS][4];
 TILES(LISTED_DOT, INTEGER_TILE_ROWS, 4)
 static tile_fn *const listed_tiles[] = TILE_ROW(LISTED_DOT, 4);
 
-static bool can_list(const cpu_integer_gemm *p) {
-    const int64_t words = p->runs * p->words;
-    return p->N > PANEL_WIDTH - VEC_LANES && p->words % VEC_LANES == 0 && words >= MIN_LISTED_WORDS &&
-           words <= MAX_LISTED_WORDS && p->run_offsets[p->runs - 1] + p->words * CPU_WORD_BYTES <= UINT16_MAX;
-}
-
-static int64_t list_words(const cpu_integer_gemm *p, int64_t row, int used, uint32_t *listed) {
-    const uint32_t next = CPU_WORD_BYTES << 16 | 1;
-    const uint8_t *a[INTEGER_TILE_ROWS];
-    VEC_FOR (r, INTEGER_TILE_ROWS, INTEGER_TILE_ROWS) a[r] = p->a + p->row_offsets[row + fr_min(r, used - 1)];
-    int64_t count = 0;
-    for (int64_t run = 0; run < p->runs; run++) {
-        const int64_t first = p->run_offsets[run], end = first + p->words * CPU_WORD_BYTES;
-        uvec entries = (uvec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * next +
-                       (uint32_t)(first << 16 | run * p->words);
-        for (int64_t k = first; k < end; k += sizeof(uvec), entries += VEC_LANES * next) {
-            uvec any = {0};
-            VEC_FOR (r, INTEGER_TILE_ROWS, INTEGER_TILE_ROWS) any |= uvec_load(a[r] + k);
-            count += uvec_store_where(listed + count, entries, any);
-        }
-    }
-    return count;
-}
-
-// Multiplies a tile without those words, and returns their number. The tile's share of the prefetching stays the same.
-static int64_t multiply_listed(const cpu_integer_gemm *p, panel_terms *terms, int64_t row, int used, int height,
-                               row_sums *stored) {
-    uint32_t listed[MAX_LISTED_WORDS];
-    const int64_t words = p->runs * p->words, count = list_words(p, row, used, listed);
-    const uintptr_t step = terms->prefetch_step;
-    terms->listed = listed;
-    terms->listed_count = count;
-    terms->prefetch_step = fr_min(LINE_BYTES, fr_ceil_div((int64_t)step * words, fr_max(count, 1)));
-    listed_tiles[height](p, terms, row, used, stored);
-    terms->prefetch_step = step;
-    terms->listed = NULL;
-    return words - count;
-}
 #else
-#define can_list(p) false
-#define multiply_listed(p, terms, row, used, height, stored) 0
+#define listed_tiles tiles[0] // never used
+#define list_words(p) false
 #endif
 
 VEC_INLINE void multiply_panel(const cpu_integer_gemm *p, tile_table tiles, int most, bool has_dot) {
     const uint32_t a_offset = has_dot ? DOT_BYTES_OFFSET : 0;
-    bool lists = has_dot && can_list(p);
-    int64_t balance = p->runs * p->words; // what listing has gained; it starts with credit for one tile
     const int vectors = (int)fr_ceil_div(p->N, VEC_LANES);
     prefetch_terms(p->output, p->column);
     prefetch_columns(p->column_sums, p->N); // the next panel's
     prefetch_columns(p->int_bias, p->N);
     panel_terms terms;
     terms.prefetch = (uintptr_t)p->prefetch;
-    terms.prefetch_step =
-        fr_min(LINE_BYTES, fr_ceil_div(p->prefetch_bytes, fr_ceil_div(p->M, most) * p->runs * p->words));
+    const bool lists = has_dot && p->lists && vectors == INTEGER_PANEL_VECTORS && list_words(p);
+    const int64_t words = lists ? p->lists->count : fr_ceil_div(p->M, most) * p->runs * p->words;
+    terms.prefetch_step = fr_min(LINE_BYTES, fr_ceil_div(p->prefetch_bytes, fr_max(words, 1)));
+    terms.list = lists ? p->lists->values : NULL;
     for (int v = 0; v < vectors; v++) {
         terms.initial[v] = uvec_load(p->column_sums + v * VEC_LANES) * (a_offset - (uint32_t)p->a_zero);
         if (p->int_bias) terms.initial[v] += uvec_load(p->int_bias + v * VEC_LANES);
     }
+    if (has_dot && !lists && finish_tiles(p, &terms)) return;
     row_sums strip[STRIP_VECTORS + INTEGER_TILE_ROWS];
     for (int64_t first = 0, row = 0; first < p->M; first = row) {
         while (row < p->M && (row - first) * vectors < STRIP_VECTORS) {
             const int used = next_tile_rows(p->M - row, most), height = used == 1 ? 0 : (int)fr_max(used - most + 3, 1);
-            row_sums *stored = strip + (row - first);
-            if (lists) {
-                balance += multiply_listed(p, &terms, row, used, height, stored) * LISTING_PAYS - p->runs * p->words;
-                lists = balance >= 0;
-            } else {
-                tiles[vectors - 1][height](p, &terms, row, used, stored);
-            }
+            (lists ? listed_tiles : tiles[vectors - 1])[height](p, &terms, row, used, strip + (row - first));
             row += used;
         }
         if (p->b_zeros) take_weight_zeros(p, strip, first, (int)(row - first));

@@ -36,6 +36,20 @@ typedef struct cpu_outlier {
     int8_t weight;
 } cpu_outlier;
 
+// A row may have this many words to be listed, and needs the least for that to pay.
+#define CPU_MAX_LISTED_WORDS 2048
+#define CPU_MIN_LISTED_WORDS 64
+
+// For each tile of one block of rows, the words of A that are not 0 in all of its rows. The first panel to meet the
+// block lists them, and the other panels use the same lists.
+typedef struct cpu_word_lists {
+    int64_t row;   // the block's first; the caller sets it to -1 whenever A has changed
+    int64_t count; // of the entries in all the lists, or -1 if listing did not pay
+    // Each list is its length and then its entries, which have the word's offset in a row of A in their upper half, and
+    // its row of the panel in the lower. A tile needs room for one more value than a row has words.
+    uint32_t values[];
+} cpu_word_lists;
+
 // The arguments of a micro-kernel, for any number of rows and one panel. The arrays that have an entry for each column
 // are padded to whole vectors.
 typedef struct cpu_integer_gemm {
@@ -50,7 +64,8 @@ typedef struct cpu_integer_gemm {
     // For CPU_U8_S8_SAFE_PAIRS: the panel's outliers, sorted by vector, and the number in each vector.
     const cpu_outlier *outliers;
     int32_t outlier_counts[CPU_MAX_PANEL_VECTORS];
-    bool has_safe_quads; // then `words` is even
+    bool has_safe_quads;   // then `words` is even
+    cpu_word_lists *lists; // or NULL; only for gemm_u8_dot, and a row whose words are within the limits above
 
     // sum = A * B + int_bias - a_zero * column_sums - row_sums * b_zeros, modulo 2^32
     int32_t a_zero;

@@ -3,9 +3,9 @@
 #define CPU_KERNELS_INTEGER_PARTS_H
 
 #include "base/numbers.h"
-#include "cpu/kernels/requantise.h"
+#include "cpu/kernels/integer.h"
 #include "cpu/kernels/tiles.h"
-#include "cpu/vector/bytes.h"
+#include "cpu/vector/narrow.h"
 
 #define PANEL_WIDTH (INTEGER_PANEL_VECTORS * VEC_LANES)
 
@@ -18,6 +18,27 @@ typedef uvec row_sums[INTEGER_PANEL_VECTORS];
 // Stores `rows` by `columns` results, from this row and column on. It may overwrite the sums.
 #define store_sums CPU_KERNELS(store_sums)
 void store_sums(const cpu_requantise *p, row_sums *sums, int64_t row, int64_t rows, int64_t column, int64_t columns);
+
+#if VEC_HAS_COMPRESS
+// Makes the lists for the GEMM's rows, unless it has them already. Returns false if they would leave out too little.
+#define list_words CPU_KERNELS(list_words)
+bool list_words(const cpu_integer_gemm *p);
+#endif
+
+// Keeps the compiler from moving the instruction that makes `x` down to its next use.
+VEC_INLINE vec in_order(vec x) {
+#if VEC_IS_X86
+    __asm__ volatile("" : "+v"(x));
+#endif
+    return x;
+}
+
+VEC_INLINE byte_limits limits_at(const cpu_byte_range *range, int64_t column) {
+    byte_limits limits = {.zero = range->zero, .flip = range->flip};
+    memcpy(&limits.lowest, range->lowest + column, sizeof limits.lowest);
+    memcpy(&limits.highest, range->highest + column, sizeof limits.highest);
+    return limits;
+}
 
 VEC_INLINE void prefetch_weights(uintptr_t address) {
     if (PREFETCH_TO_L1)

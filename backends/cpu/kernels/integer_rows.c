@@ -67,4 +67,43 @@ static void xor_bytes(const uint8_t *source, uint8_t *target, int64_t count, uin
     for (int64_t i = 0; i < count; i++) target[i] = source[i] ^ mask;
 }
 
+#if VEC_HAS_COMPRESS
+// Listing goes on while at least one word in this many has been left out.
+#define LISTING_PAYS 32
+
+static uint32_t list_tile(const cpu_integer_gemm *p, int64_t row, int used, uint32_t *listed) {
+    const uint32_t next = CPU_WORD_BYTES << 16 | 1;
+    const uint8_t *a[INTEGER_TILE_ROWS];
+    VEC_FOR (r, INTEGER_TILE_ROWS, INTEGER_TILE_ROWS) a[r] = p->a + p->row_offsets[row + fr_min(r, used - 1)];
+    uint32_t count = 0;
+    for (int64_t run = 0; run < p->runs; run++) {
+        const int64_t first = p->run_offsets[run], end = first + p->words * CPU_WORD_BYTES;
+        uvec entries = (uvec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * next +
+                       (uint32_t)(first << 16 | run * p->words);
+        for (int64_t k = first; k < end; k += sizeof(uvec), entries += VEC_LANES * next) {
+            uvec any = {0};
+            VEC_FOR (r, INTEGER_TILE_ROWS, INTEGER_TILE_ROWS) any |= uvec_load(a[r] + k);
+            count += uvec_store_where(listed + count, entries, any);
+        }
+    }
+    return count;
+}
+
+bool list_words(const cpu_integer_gemm *p) {
+    cpu_word_lists *lists = p->lists;
+    if (lists->row == p->row) return lists->count >= 0;
+    *lists = (cpu_word_lists){p->row};
+    const int64_t words = p->runs * p->words;
+    int64_t balance = 2 * words; // what listing has gained; it starts with credit for two tiles
+    uint32_t *list = lists->values;
+    for (int64_t row = 0, used; row < p->M && balance >= 0; row += used, list += *list + 1) {
+        used = next_tile_rows(p->M - row, INTEGER_TILE_ROWS);
+        lists->count += *list = list_tile(p, row, (int)used, list + 1);
+        balance += (words - *list) * LISTING_PAYS - words;
+    }
+    if (balance < 2 * words) lists->count = -1;
+    return lists->count >= 0;
+}
+#endif
+
 const cpu_integer_kernels CPU_KERNELS(integer) = {rescale, widen_bytes, sum_bytes, xor_bytes};

@@ -43,14 +43,6 @@ VEC_INLINE vec rounded_product(vec a, vec b) {
     return vec_fma(a, b, vec_zero());
 }
 
-// Keeps the compiler from moving the instruction that makes `x` down to its next use.
-VEC_INLINE vec in_order(vec x) {
-#if VEC_IS_X86
-    __asm__ volatile("" : "+v"(x));
-#endif
-    return x;
-}
-
 VEC_INLINE vec divided(const terms *t, vec x, int v) {
     return t->is_inverted ? x * t->scale[v] : x / t->scale[v];
 }
@@ -113,8 +105,7 @@ VEC_INLINE void store_group(const terms *t, block b, pass how, int64_t first, in
 
 VEC_INLINE void store_rows(const cpu_requantise *p, block b, pass how, uint8_t *target, int64_t stride, int vectors) {
     if (vectors > INTEGER_PANEL_VECTORS) return;
-    terms t = {.limits = {.zero = p->range.zero, .flip = p->range.flip},
-               .inverse = how.multiplies ? p->divisor + b.column : NULL,
+    terms t = {.inverse = how.multiplies ? p->divisor + b.column : NULL,
                .alpha = vec_splat(p->epilogue.activation.alpha),
                .beta = vec_splat(p->epilogue.activation.beta),
                .sum = p->rounded_sum,
@@ -133,10 +124,7 @@ VEC_INLINE void store_rows(const cpu_requantise *p, block b, pass how, uint8_t *
         else if (how.adds)
             t.other_scale[v] = vec_load(p->addend.scale + n);
     }
-    if (!how.to_floats) {
-        memcpy(&t.limits.lowest, p->range.lowest + b.column, sizeof t.limits.lowest);
-        memcpy(&t.limits.highest, p->range.highest + b.column, sizeof t.limits.highest);
-    }
+    if (!how.to_floats) t.limits = limits_at(&p->range, b.column);
     const int most = REQUANTISED_VECTORS / vectors, group = how.is_rare || how.to_floats ? 1 : most < 4 ? most : 4;
     int64_t row = 0;
     for (; group > 1 && row + group <= b.rows; row += group) store_group(&t, b, how, row, group, vectors);

@@ -44,7 +44,7 @@ fr_status fr_widen_bfloat16(fr_graph *graph);
 fr_status fr_sink_transposes(fr_graph *graph);
 // Joins the MatMuls of one value by several weights into one, and splits its result.
 fr_status fr_merge_sibling_matmuls(fr_graph *graph);
-// The same only for attention's three projections under `precision=int8`, whose input is then rounded once.
+// The same only for attention's three projections in int8, whose input is then rounded once.
 fr_status fr_merge_int8_projections(fr_graph *graph, const fr_rewrite_context *context);
 // Turns each Conv whose precision is int8 and whose input is calibrated into ConvInteger, with bytes between them.
 fr_status fr_quantise_convolutions(fr_graph *graph, const fr_rewrite_context *context);

@@ -123,7 +123,7 @@ static bool are_int8_projections(const family *siblings) {
     if (siblings->count != 3) return false;
     for (int i = 0; i < siblings->count; i++) {
         const fr_node *matmul = siblings->matmuls[i];
-        if (matmul->choice.precision != FR_PRECISION_INT8 || matmul->choice.is_forced ||
+        if (matmul->choice.precision != FR_PRECISION_INT8 ||
             fr_shape_count(&matmul->inputs[1]->shape) > MOST_PROJECTION_WEIGHTS ||
             !is_cut_into_heads((siblings->sums[i] ? siblings->sums[i] : matmul)->outputs[0]))
             return false;
@@ -131,7 +131,19 @@ static bool are_int8_projections(const family *siblings) {
     return true;
 }
 
-// A search must time and measure each layer apart. Its trials choose int8 layer by layer, and not by the option.
+static bool are_equal_int8_projections(const family *siblings) {
+    for (int i = 1; i < siblings->count; i++)
+        if (!fr_shape_equal(&siblings->matmuls[i]->inputs[1]->shape, &siblings->matmuls[0]->inputs[1]->shape))
+            return false;
+    return are_int8_projections(siblings);
+}
+
+// A search chooses projections of one shape together, but must time the others apart. So those are merged only under
+// the option, which just its last trial has.
 fr_status fr_merge_int8_projections(fr_graph *graph, const fr_rewrite_context *context) {
-    return context->option == FR_PRECISION_INT8 ? merge_families(graph, are_int8_projections) : NULL;
+    if (context->option == FR_PRECISION_INT8) return merge_families(graph, are_int8_projections);
+    for (size_t i = 0; i < graph->nodes.count; i++)
+        if (graph->nodes.items[i]->choice.precision == FR_PRECISION_INT8)
+            return merge_families(graph, are_equal_int8_projections);
+    return NULL;
 }

@@ -217,17 +217,18 @@ def test_large_layers_give_the_same_answer_on_every_kernel(order):
         np.testing.assert_allclose(got, first, rtol=1e-5, atol=1e-5)
 
 
-def test_queries_keys_and_values_share_a_step_only_under_the_option():
-    """A search gives each layer its own choice, and must find a step for each."""
+@pytest.mark.parametrize(("key_columns", "chosen_steps"), [(128, 1), (64, 3)])
+def test_queries_keys_and_values_share_a_step(key_columns, chosen_steps):
+    """A search chooses layers of unequal shapes apart, and must find a step for each."""
     feed, nodes, weights = {"a": normal(20, 128)}, [], {"heads": ints(20, 4, -1)}
-    for seed, (name, columns) in enumerate({"q": 128, "k": 64, "v": 64}.items(), 1):
+    for seed, (name, columns) in enumerate({"q": 128, "k": key_columns, "v": key_columns}.items(), 1):
         weights |= {f"w{name}": normal(128, columns, seed=seed), f"b{name}": normal(columns, seed=seed)}
         nodes += [node("MatMul", f"a w{name}", f"{name}0"), node("Add", f"{name}0 b{name}", f"{name}1")]
         nodes.append(node("Reshape", f"{name}1 heads", name))
     model = make_model(nodes, feed, "q k v", weights)
     merged, chosen = open_session(model, precision="int8"), open_session(model)
     chosen.set_choices({"layers": dict.fromkeys(chosen.choices()["layers"], "int8")})
-    for session, steps in [(merged, 1), (chosen, 3), (forced(model, precision="int8"), 3)]:
+    for session, steps in [(merged, 1), (chosen, chosen_steps), (forced(model, precision="int8"), 1)]:
         assert precisions(session, feed) == ["int8"] * steps
         for name, got in zip("qkv", session.run(None, feed), strict=True):
             assert_within_noise(got.reshape(20, -1) - weights[f"b{name}"], feed["a"], weights[f"w{name}"])

@@ -86,7 +86,8 @@ def test_the_option_reaches_no_product_that_is_not_a_layer(precision, tmp_path):
         "scale": np.float32(0.004),
         "zero": np.uint8(128),
     }
-    attention = node("QAttention", [*"x w bias scale scale".split(), "", "zero"], "y", domain=MICROSOFT, num_heads=2)
+    inputs = ["x", "w", "bias", "scale", "scale", "", "zero"]
+    attention = node("QAttention", inputs, "y", domain=MICROSOFT, num_heads=2)
     model = make_model([attention], {"x": (np.uint8, [1, 384, 64])}, {"y": (np.float32, None)}, weights)
     samples = [{"x": rng.integers(0, 256, (1, 384, 64), np.uint8)} for _ in range(4)]
     (expected,) = open_session(model).run(None, samples[0])
@@ -97,13 +98,16 @@ def test_the_option_reaches_no_product_that_is_not_a_layer(precision, tmp_path):
         np.testing.assert_array_equal(each.run(None, samples[0])[0], expected)
 
 
-def test_the_error_is_that_of_the_layers_as_the_option_fuses_them():
-    """Under precision=int8, attention's three projections are merged, and so round differently."""
+@pytest.mark.parametrize("precision", ["f32", "int8"])
+@pytest.mark.parametrize("key_width", [WIDTH, WIDTH // 2])
+def test_the_error_is_that_of_the_layers_as_they_are_fused(key_width, precision):
+    """Attention's three projections may be merged in int8, and then round differently."""
     nodes = [node("MatMul", f"x w{i}", f"p{i}") for i in range(3)]
     nodes += [node("Reshape", f"p{i} heads", f"y{i}") for i in range(3)]
     unequal = {name: w * np.exp(random(WIDTH, 1, seed=i)) for i, (name, w) in enumerate(WEIGHTS.items())}
-    model = make_model(nodes, INPUT, "y0 y1 y2", unequal | {"heads": np.array([-1, 4, WIDTH // 4])})
-    session, plain = open_session(model, precision="int8"), open_session(model)
+    narrow = {name: unequal[name][:, :key_width].copy() for name in ("w1", "w2")}
+    model = make_model(nodes, INPUT, "y0 y1 y2", unequal | narrow | {"heads": np.array([-1, 4, WIDTH // 8])})
+    session, plain = open_session(model, precision=precision), open_session(model)
     report = session.build(feeds(), max_error=0.5)
     errors = [max(map(error, session.run(None, feed), plain.run(None, feed))) for feed in feeds()]
     assert report["error"] == pytest.approx(max(errors), abs=1e-6)

@@ -82,6 +82,8 @@ void fr_cpu_scaled_panels(const cpu_gemm *whole, const cpu_scaled_matrix *matrix
     const k_slices slices = slice_k(matrix, whole->M);
     const int64_t slice_bytes =
         fr_min(slices.step * slices.unit_rows, matrix->words.K) * matrix->words.panel_width * WORD_BYTES;
+    const int64_t faintest_in_column = cpu_faintest_in_column(matrix);
+    const int64_t unit_blocks = matrix->runs > 1 ? cpu_scaled_run_blocks(matrix) : 1;
     for (int64_t first = 0; first < slices.units; first += slices.step) {
         const cpu_gemm slice = narrow_to_slice(whole, matrix, &slices, first);
         for (int64_t index = begin; index < end; index++) {
@@ -98,6 +100,8 @@ void fr_cpu_scaled_panels(const cpu_gemm *whole, const cpu_scaled_matrix *matrix
             }
             cpu_panel_outliers outliers = fr_cpu_find_outliers(matrix, panel.first, panel.N);
             outliers.first_k = first * slices.unit_elements;
+            outliers.faintest = matrix->faintest + panel.first * faintest_in_column;
+            outliers.first_block = first * unit_blocks;
             matrix->words.kernel->scaled_gemm(&gemm, &outliers);
         }
     }

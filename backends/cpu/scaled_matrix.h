@@ -12,6 +12,7 @@ typedef struct cpu_scaled_matrix {
     // For scaling A; see cpu_scaling. All runs share them.
     const float *factors;
     const uint8_t *meets_zeros, *element_meets_zeros;
+    const uint8_t *faintest;            // see kernels/scaled_faintest.h
     const cpu_scaled_outlier *outliers; // in the order of their columns
     int64_t outlier_count;
     // Or NULL. If it is set before a rotated matrix is packed, balancing also evens out these typical sizes of a run.
@@ -63,6 +64,24 @@ static inline bool cpu_scaled_has_vnni(const cpu_scaled_matrix *matrix) {
 
 static inline int64_t cpu_scaled_run_words(const cpu_scaled_matrix *matrix) {
     return cpu_run_words(matrix->format, matrix->run_length);
+}
+
+static inline int64_t cpu_scaled_run_blocks(const cpu_scaled_matrix *matrix) {
+    return fr_ceil_div(matrix->run_length, matrix->format->block);
+}
+
+// The bytes that each column has for its faintest weights.
+static inline int64_t cpu_faintest_in_column(const cpu_scaled_matrix *matrix) {
+    return matrix->format->is_rotated ? 0 : matrix->runs * cpu_scaled_run_blocks(matrix) * CPU_FAINTEST_ROWS;
+}
+
+// Whether any block of a scaled run has a remainder.
+static inline bool cpu_run_has_remainder(const cpu_scaled_matrix *matrix, const uint32_t *run) {
+    const cpu_scaled_format *format = matrix->format;
+    const int64_t block_words = CPU_HEADER_WORDS + (uint32_t)format->block / (uint32_t)format->depth;
+    for (int64_t k = 0, at = 0; k < matrix->run_length; k += format->block, at += block_words)
+        if (header_at(run + at).remainder) return true;
+    return false;
 }
 
 // Scales runs of A for this matrix. The members of `scaling` that follow from the matrix need not be set, and nor need

@@ -11,6 +11,8 @@
 // A matrix does not suit if a smaller share of a block's rows is other than 0. Each result then depends on too few
 // elements of A for a check of the whole block to tell whether they are drowned.
 #define MIN_DENSITY (1 / 3.0f)
+// Nor does it if all the rows of a block are smaller than this, where the scales would have to be subnormal.
+#define MIN_ROW_SIZE 1e-32f
 // No factor is smaller than this, so that balancing rarely makes an element of A subnormal.
 #define MIN_FACTOR 0x1p-40f
 // With a calibration, each term of a block counts as this share of the mean term larger than it was.
@@ -39,26 +41,31 @@ static int64_t outlier_room(const cpu_scaled_matrix *layout) {
 }
 
 static int64_t panels_at(const cpu_scaled_matrix *layout) {
-    int64_t blocks = fr_ceil_div(layout->run_length, layout->format->block);
+    int64_t blocks = cpu_scaled_run_blocks(layout);
     return FR_ALIGNMENT + fr_round_up(layout->run_length * (int64_t)(sizeof(float) + 1) + blocks, FR_ALIGNMENT);
 }
 
+static int64_t faintest_bytes(const cpu_scaled_matrix *layout) {
+    return fr_round_up(layout->words.N, CPU_MAX_LANES) * cpu_faintest_in_column(layout);
+}
+
 int64_t fr_cpu_scaled_form_bytes(const cpu_scaled_matrix *layout) {
-    return panels_at(layout) + fr_cpu_matrix_bytes(&layout->words) +
+    return panels_at(layout) + fr_cpu_matrix_bytes(&layout->words) + faintest_bytes(layout) +
            outlier_room(layout) * (int64_t)sizeof(cpu_scaled_outlier);
 }
 
 static cpu_form_parts parts_of(const cpu_scaled_matrix *layout, char *form) {
     float *factors = (float *)(form + FR_ALIGNMENT);
     uint8_t *zeros = (uint8_t *)(factors + layout->run_length);
-    char *panels = form + panels_at(layout), *outliers = panels + fr_cpu_matrix_bytes(&layout->words);
+    char *panels = form + panels_at(layout), *faintest = panels + fr_cpu_matrix_bytes(&layout->words);
     return (cpu_form_parts){
         .header = (cpu_form_header *)form,
         .factors = factors,
         .element_meets_zeros = zeros,
         .meets_zeros = (atomic_uchar *)(zeros + layout->run_length),
         .panels = (uint32_t *)panels,
-        .outliers = (cpu_scaled_outlier *)outliers,
+        .faintest = (uint8_t *)faintest,
+        .outliers = (cpu_scaled_outlier *)(faintest + faintest_bytes(layout)),
     };
 }
 
@@ -69,6 +76,7 @@ bool fr_cpu_open_scaled_form(cpu_scaled_matrix *matrix, const void *form) {
     matrix->factors = parts.factors;
     matrix->meets_zeros = (const uint8_t *)parts.meets_zeros;
     matrix->element_meets_zeros = parts.element_meets_zeros;
+    matrix->faintest = parts.faintest;
     matrix->outliers = parts.outliers;
     matrix->outlier_count = parts.header->outlier_count;
     return true;
@@ -134,6 +142,7 @@ static void set_block_factors(const cpu_scaled_packing *job, int64_t first, int6
         found++;
     }
     if (nonzero < MIN_DENSITY * found * (float)samples_in_row(job)) job->form.header->is_unsuited = true;
+    if (found > 0 && largest * largest < MIN_ROW_SIZE) job->form.header->is_unsuited = true;
     float sizes[CPU_MAX_SCALED_BLOCK], most = 0;
     for (int64_t k = 0; k < length; k++) {
         float share = (counts[k] > 0 ? roots[k] : total / found) / largest;
@@ -204,10 +213,13 @@ static unsigned pack_block(const cpu_scaled_packing *job, const cpu_matrix_part 
     const cpu_panel panel = fr_cpu_panel(&layout->words, column / layout->words.panel_width);
     int64_t row =
         run * cpu_run_panel_rows(layout->format, layout->run_length) + cpu_run_panel_rows(layout->format, first_k);
+    const int64_t block = run * cpu_scaled_run_blocks(layout) + first_k / layout->format->block;
+    const int64_t entries = panel.first * cpu_faintest_in_column(layout) + block * CPU_FAINTEST_ROWS * panel.width;
     return layout->format->round_columns(&(cpu_column_block){
         .values = values,
         .length = length,
         .target = job->form.panels + panel.offset + row * panel.width + column - panel.first,
+        .faintest = layout->format->is_rotated ? NULL : job->form.faintest + entries + column - panel.first,
         .width = panel.width,
         .add_outlier = add_outlier,
         .context = &(block_place){job, run * layout->run_length + first_k, column},

@@ -6,7 +6,8 @@
 
 #include "cpu/scaled_matrix.h"
 
-// The packed form starts with this. The factors follow, then where there are zeros, the panels and the outliers.
+// The packed form starts with this. The factors follow, then where there are zeros, the panels, their faintest weights
+// and the outliers.
 typedef struct cpu_form_header {
     _Atomic int64_t outlier_count;
     atomic_bool is_unsuited;
@@ -18,6 +19,7 @@ typedef struct cpu_form_parts {
     uint8_t *element_meets_zeros;
     atomic_uchar *meets_zeros;
     uint32_t *panels;
+    uint8_t *faintest;
     cpu_scaled_outlier *outliers;
 } cpu_form_parts;
 

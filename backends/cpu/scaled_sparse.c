@@ -73,8 +73,7 @@ static bool has_many_zeros(const sparse_task *task) {
 static bool has_remainders(const sparse_task *task) {
     for (int64_t row = 0; row < task->gemm.M; row++)
         for (int64_t run = 0; run < task->gemm.runs; run++)
-            for (int64_t block = 0; block < task->blocks; block++)
-                if (header_at(block_at(task, row, run, block)).remainder) return true;
+            if (cpu_run_has_remainder(task->matrix, block_at(task, row, run, 0))) return true;
     return false;
 }
 

@@ -18,7 +18,12 @@ def force(session, precision):
     return session
 
 
+def assert_each_is_near_float16(got, exact, magnitudes):
+    """`magnitudes` is each result's sum of the magnitudes of its terms. Float16 operands err by up to 2^-10 of that."""
+    assert (abs(got - exact) / magnitudes).max() <= 10 * 2**-10
+
+
 def to_bits(x, bits):
     """Rounds to a significand of this many bits: 11 for float16, without its narrow range, or 8 for bfloat16."""
-    fraction, exponent = np.frexp(x)
+    fraction, exponent = np.frexp(np.asarray(x, np.float64))
     return np.ldexp(np.round(fraction * 2**bits) / 2**bits, exponent)

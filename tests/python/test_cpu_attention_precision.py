@@ -134,6 +134,14 @@ def test_f16_is_as_accurate_as_float16_operands(case):
             assert_as_good_as_float16(got, feed, axis=(0, 1, 2))
 
 
+@pytest.mark.parametrize("sentinel", [300, -9999, 1e7])
+def test_a_sentinel_in_a_value_spoils_no_other_column(sentinel):
+    feed = normal_feed(np.random.default_rng(0))
+    feed["v"][:, 0, 7, 5] = feed["v"][:, 1, -1, -1] = sentinel
+    for kernel in KERNELS:
+        assert_as_good_as_float16(run(feed, kernel), feed, axis=(0, 1, 2))
+
+
 @each_kernel
 @each_precision
 def test_sizes(kernel, precision):

@@ -4,11 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cpu_support import guarded, ints
+from rounding_support import KERNELS, assert_each_is_near_float16, each_kernel, force, to_bits
 from support import CPU_ISAS, make_model, node, open_session
 
 X86 = [isa for isa in CPU_ISAS if isa.startswith("avx")]
-KERNELS = [{"cpu_isa": isa} for isa in CPU_ISAS] + [{"cpu_isa": isa, "vnni": False} for isa in X86]
-KERNELS += [{"cpu_isa": isa, "winograd": False} for isa in X86[1:]]
 M, K, N = 23, 400, 136
 
 
@@ -18,9 +17,7 @@ def normal(*shape, seed=0):
 
 def forced(model, **options):
     """A session whose layers take int16 even where that is not faster."""
-    session = open_session(model, require_full=True, **options)
-    session.set_choices({"layers": {key: {"precision": "f16", "forced": True} for key in session.choices()["layers"]}})
-    return session
+    return force(open_session(model, require_full=True, **options), "f16")
 
 
 def precisions(session, feed):
@@ -38,16 +35,10 @@ def multiply(a, b, transposed=False, takes_int16=True, **options):
     return session.run(None, guarded({"a": a}))[0]
 
 
-def to_11_bits(x):
-    """Rounds as float16 and tf32 do, but with no limit on the exponent."""
-    fraction, exponent = np.frexp(x.astype(np.float64))
-    return np.ldexp(np.round(fraction * 2048) / 2048, exponent)
-
-
 def assert_as_good_as_float16(got, a, b, axes=(0, 1)):
     """In each row and in each column. A norm over few results is noisy, so those get a margin."""
     expected = a.astype(np.float64) @ b.astype(np.float64)
-    ours, theirs = got - expected, to_11_bits(a) @ to_11_bits(b) - expected
+    ours, theirs = got - expected, to_bits(a, 11) @ to_bits(b, 11) - expected
     assert np.linalg.norm(ours) <= np.linalg.norm(theirs)
     terms = np.hypot(np.sqrt(a.astype(np.float64) ** 2 @ b.astype(np.float64) ** 2), expected)
     for axis in axes:
@@ -157,9 +148,31 @@ def test_awkward_operands(case):
         assert_as_good_as_float16(multiply(a, np.ascontiguousarray(b), i % 2, **kernel), a, b, axes)
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+@pytest.mark.parametrize("sentinel", [-9999, 1e7])
+@pytest.mark.parametrize(
+    ("features", "factor"),
+    [([5], 1), ([399], 1e-4), ([3, 300], 1e-8), (range(130, 135), 1e-4), (range(128, 140), 1e-7), (range(120), 0)],
+    ids=str,
+)
+def test_a_sentinel_spoils_no_result_that_hardly_depends_on_it(sentinel, features, factor):
+    a, b = A.copy(), scaled(B, np.ix_(features, range(0, N, 31)), factor)
+    a[::2, features] = sentinel
+    for i, kernel in enumerate(KERNELS):
+        got = multiply(a, b, i % 2, threads=1 + i % 3, **kernel)
+        assert_each_is_near_float16(got, a.astype(np.float64) @ b, abs(a) @ abs(b))
+
+
+@pytest.mark.parametrize("rows", [1, 23, 70])
+def test_a_sentinel_finds_its_weights_in_every_slice_of_k(rows):
+    a, b = normal(rows, 3900), scaled(normal(3900, 150), np.s_[[700, 3899], ::7], 1e-7)
+    a[:, 700], a[::2, 3899] = 1e9, -1e9
+    for kernel in KERNELS:
+        assert_each_is_near_float16(multiply(a, b, **kernel), a.astype(np.float64) @ b, abs(a) @ abs(b))
+
+
+@each_kernel
 def test_values_that_are_not_finite_reach_only_their_own_results(kernel):
-    a, b = A.copy(), scaled(B, ([5, 5, 5], [0, 1, 2]), [0, 1e-9, 1e3])
+    a, b = A.copy(), scaled(scaled(B, ([5, 5, 5], [0, 1, 2]), [0, 1e-9, 1e3]), np.s_[1:5, 1], 1e-11)
     a[1, 5], a[2, 399], a[7, 128], a[8, [0, 300]] = np.inf, np.nan, -np.inf, np.inf
     got, spoiled = multiply(a, b, **kernel), [1, 2, 7, 8]
     with np.errstate(invalid="ignore"):
@@ -172,6 +185,7 @@ UNSUITED = {
     "a NaN": scaled(B, (399, 135), np.nan),
     "sparse": np.eye(K, N, dtype=np.float32),
     "huge": B * 1e30,
+    "subnormal": B * np.float32(1e-40),
     "many outliers": B * np.where(kept(B, 0.02), 1000, 1).astype(np.float32),
 }
 

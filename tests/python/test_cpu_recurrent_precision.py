@@ -116,12 +116,14 @@ def test_threads_that_share_each_step_round_alike():
 @each_kernel
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("name", ["x", "h"])
-@pytest.mark.parametrize(
-    ("strange", "precision", "limit"), [(np.inf, "f16", 3e-4), (np.nan, "f16", 3e-4), (np.nan, "int8", 3e-2)]
-)
+@pytest.mark.parametrize("strange", [np.inf, np.nan])
+@pytest.mark.parametrize(("precision", "limit"), [("f16", 3e-4), ("int8", 3e-2)])
 def test_a_strange_value_does_what_it_does_in_float32(kernel, batch, name, strange, precision, limit):
     layer = Layer("LSTM", 4, batch)
     layer.feed[name][1, 0, 5] = strange
+    if precision == "int8":  # a weight within the noise of 0 may lose its sign, and open a gate that should close
+        met = layer.weights["w" if name == "x" else "r"][:, :, 5]
+        met += np.copysign(0.03, met)
     assert relative_error(layer.run(precision, **kernel), layer.session(**kernel).run(None, layer.feed)[0]) < limit
 
 

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from cpu_support import LAYOUTS, guarded, laid_out
+from rounding_support import assert_each_is_near_float16, to_bits
 from support import CPU_ISAS, make_model, node, open_session, random
 
 import ferrule
@@ -37,9 +38,7 @@ def convolve(x, w, window):
 
 
 def half(values):
-    """Rounded to the 11 bits of float16, in any range."""
-    fraction, exponent = np.frexp(values.astype(np.float64))
-    return np.ldexp(np.rint(fraction * 2048) / 2048, exponent)
+    return to_bits(values, 11)
 
 
 def run_forced(model, feed, isa=CPU_ISAS[-1], **options):
@@ -288,3 +287,21 @@ def test_a_dense_layer_after_a_relu(isa):
     assert kinds == ["dense"]
     inputs = np.maximum(x, 0)
     assert_beats_half(got, inputs.astype(np.float64) @ w, half(inputs) @ half(w))
+
+
+@each_method
+@pytest.mark.parametrize("factor", [0, 1e-7])
+def test_a_sentinel_spoils_no_output_whose_own_tap_is_small(name, factor):
+    kind, image, filters, window = METHODS[name]
+    rng = np.random.default_rng(3)
+    x, w = rng.standard_normal(image, np.float32) * np.float32(1e-5), rng.standard_normal(filters, np.float32)
+    w += np.copysign(np.float32(0.03), w)  # a block keeps only two small weights in full, so none is small by chance
+    x[0, 1, *[4] * (x.ndim - 2)] = 100
+    w[::5, 1, *[side // 2 for side in filters[2:]]] *= np.float32(factor)
+    if name != "windows":  # where a whole filter of tiny weights is too many outliers
+        w[3::5, 1] *= np.float32(factor)
+    exact, magnitudes = convolve(x, w, window), convolve(abs(x), abs(w), window)
+    for i, isa in enumerate(CPU_ISAS):
+        got, kinds = run_layer(x, w, window, isa, threads=1 + i)
+        assert kinds == [kind]
+        assert_each_is_near_float16(got, exact, magnitudes)

@@ -30,14 +30,10 @@ static double word_cost(const cpu_scaled_matrix *layout) {
     return (double)layout->format->depth * (kernel->needs & CPU_HAS_NEON ? 1 : 2);
 }
 
-static double count_blocks(const cpu_scaled_matrix *layout) {
-    return (double)fr_ceil_div(layout->run_length, layout->format->block);
-}
-
 double fr_cpu_scaled_gemm_cost(const cpu_scaled_matrix *layout, int64_t rows) {
     const cpu_blocking *blocking = layout->words.target->blocking;
     double words = (double)fr_round_up(layout->run_length, layout->format->padding) / layout->format->depth;
-    double row = words * word_cost(layout) + count_blocks(layout) * (double)blocking->scaled_conv.block_cost;
+    double row = words * word_cost(layout) + (double)(cpu_scaled_run_blocks(layout) * blocking->scaled_conv.block_cost);
     if (layout->skips_zeros) row *= blocking->sparse_int16.cost;
     return fmax((double)rows * row, words * (double)blocking->conv.weight_cost) * (double)layout->runs *
            (double)fr_round_up(layout->words.N, CPU_MAX_LANES);
@@ -48,7 +44,7 @@ double fr_cpu_scaling_cost(const cpu_scaled_matrix *layout, int64_t runs) {
     const int64_t element_cost = layout->words.kernel->types == CPU_S8_S8 ? blocking->scaled_conv.rotation_cost
                                                                           : blocking->scaled_conv.element_cost;
     return (double)runs * ((double)(fr_round_up(layout->run_length, layout->format->padding) * element_cost) +
-                           count_blocks(layout) * (double)blocking->scaled_conv.header_cost);
+                           (double)(cpu_scaled_run_blocks(layout) * blocking->scaled_conv.header_cost));
 }
 
 // Of convolving one group directly.

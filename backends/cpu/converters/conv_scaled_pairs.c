@@ -81,6 +81,27 @@ static int64_t position_floats(const pairs_step *step) {
     return (step->block_tiles + 1) * step->gemm.c_stride;
 }
 
+// The two middle positions mix the taps, so there an input that drowns the rest spoils even a result whose own tap is
+// 0 or small.
+static void mark_drowned(const pairs_step *step, const cpu_context *context, const tile_block *block,
+                         const int64_t *offsets) {
+    const cpu_scaled_matrix *filters = step->filters;
+    const uint32_t *image = cpu_at(context, step->input);
+    const int64_t run_words = cpu_scaled_run_words(filters);
+    for (int64_t i = 0; i < block->count; i++) {
+        for (int64_t run = 0; run < filters->runs; run++) {
+            const uint32_t *tile = image + offsets[i] + (step->gemm.run_offsets ? step->gemm.run_offsets[run] : 0);
+            if (!cpu_run_has_remainder(filters, tile + run_words) &&
+                !cpu_run_has_remainder(filters, tile + 2 * run_words))
+                continue;
+            int64_t pixel;
+            const cpu_pixel_run line = pixels_of(&step->tiling, block->first + i, OUTPUTS, &pixel);
+            fr_cpu_mark_pixels(&step->repair, context, pixel, step->tiling.dilation * step->tiling.inner,
+                               (1u << line.end) - 1);
+        }
+    }
+}
+
 static void multiply_positions(const pairs_step *step, const cpu_context *context, const tile_block *block) {
     int64_t offsets[CPU_MAX_BLOCK_ROWS];
     fr_cpu_locate_rows(&step->rows, block->first, block->count, offsets);
@@ -98,6 +119,7 @@ static void multiply_positions(const pairs_step *step, const cpu_context *contex
         gemm.c = block->products + position * position_floats(step);
         fr_cpu_scaled_panels(&gemm, &step->filters[position], block->first_panel, block->end_panel);
     }
+    if (block->first_panel == 0) mark_drowned(step, context, block, offsets);
 }
 
 static void transform_outputs(const pairs_step *step, const cpu_context *context, const tile_block *block) {

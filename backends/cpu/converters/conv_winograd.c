@@ -12,8 +12,8 @@ typedef struct winograd_step {
     int size;
     int64_t positions;
     cpu_matrix filters; // at the first position; the others follow
-    const cpu_scaled_matrix
-        *scaled; // for each position, if the products are block-scaled; `filters` has the first's words
+    // For each position, if the products are block-scaled. `filters` then has the first one's words.
+    const cpu_scaled_matrix *scaled;
     const float *bias;
     cpu_image input, output;
     int64_t pad_y, pad_x;
@@ -103,6 +103,17 @@ static void multiply_scaled(cpu_scaled_matrix filters, cpu_gemm gemm, float *sca
     fr_cpu_scaled_panels(&gemm, &filters, 0, fr_cpu_panel_count(&filters.words));
 }
 
+// All positions but the corners mix the taps, so there an input that drowns the rest spoils even a result whose own tap
+// is 0 or small.
+static void mark_drowned(const winograd_step *step, const cpu_context *context, const tile_block *block,
+                         int64_t position, const uint32_t *scaled) {
+    if (position / 4 % 3 == 0 && position % 4 % 3 == 0) return;
+    const int64_t stride = cpu_scaled_run_words(step->scaled);
+    for (int64_t i = 0; i < block->count; i++)
+        if (cpu_run_has_remainder(step->scaled, scaled + i * stride))
+            mark_tile(step, context, place_of(step, block->first + i), ~0u);
+}
+
 static void multiply_positions(const winograd_step *step, const cpu_context *context, const tile_block *block,
                                int64_t begin, int64_t end, int thread) {
     for (int64_t position = begin; position < end; position++) {
@@ -119,11 +130,13 @@ static void multiply_positions(const winograd_step *step, const cpu_context *con
             gemm.prefetch = step->next_weights.weights;
             gemm.prefetch_bytes = step->next_weights.bytes;
         }
-        if (step->scaled)
-            multiply_scaled(step->scaled[position], gemm,
-                            (float *)cpu_at(context, step->scaled_inputs) + thread * step->scaled_floats);
-        else
+        if (step->scaled) {
+            float *scaled = (float *)cpu_at(context, step->scaled_inputs) + thread * step->scaled_floats;
+            multiply_scaled(step->scaled[position], gemm, scaled);
+            mark_drowned(step, context, block, position, (const uint32_t *)scaled);
+        } else {
             multiply_floats(step, position, &gemm);
+        }
     }
 }
 

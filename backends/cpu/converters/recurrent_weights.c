@@ -21,16 +21,6 @@ int64_t fr_cpu_recurrent_workspace_bytes(const cpu_recurrent_weights *weights, i
     return fr_round_up(fr_max(own, fr_cpu_scaled_workspace_bytes(matrix, rows, 1)), FR_ALIGNMENT);
 }
 
-static bool has_remainder(const cpu_scaled_matrix *matrix, const uint32_t *row) {
-    for (int64_t k = 0; k < matrix->run_length; k += matrix->format->block) {
-        cpu_block_header header;
-        memcpy(&header, row, sizeof header);
-        if (header.remainder) return true;
-        row += CPU_HEADER_WORDS + matrix->format->block / matrix->format->depth;
-    }
-    return false;
-}
-
 static void add_scaled_product(cpu_gemm gemm, const cpu_scaled_matrix *matrix, bool backwards, uint32_t *rows) {
     const cpu_matrix *words = &matrix->words;
     const int64_t stride = cpu_scaled_run_words(matrix);
@@ -42,13 +32,13 @@ static void add_scaled_product(cpu_gemm gemm, const cpu_scaled_matrix *matrix, b
     const bool has_bytes = cpu_scaled_precision(matrix) == FR_PRECISION_INT8;
     const bool lacks_gemv =
         has_bytes && (matrix->outlier_count || !(words->kernel->needs & (CPU_HAS_AVX2 | CPU_HAS_AVX512)));
-    if (gemm.M > 1 || lacks_gemv || has_remainder(matrix, rows)) {
+    if (gemm.M > 1 || lacks_gemv || cpu_run_has_remainder(matrix, rows)) {
         gemm.a = (const float *)rows;
         gemm.a_stride = stride;
         fr_cpu_scaled_panels(&gemm, matrix, 0, fr_cpu_panel_count(words));
         return;
     }
-    const bool has_vnni = words->kernel->needs & (CPU_HAS_AVX512_VNNI | CPU_HAS_AVX_VNNI);
+    const bool has_vnni = cpu_scaled_has_vnni(matrix);
     const int64_t depth = fr_round_up(matrix->run_length, matrix->format->padding) / matrix->format->depth;
     words->target->isa.recurrent->scaled_gemv(
         &(cpu_gemv){rows, words->panels, depth, words->N, words->panel_width, gemm.c, backwards},

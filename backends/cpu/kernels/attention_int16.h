@@ -37,8 +37,7 @@
 #define MAX_ELEMENT 16380.0f
 #define WEIGHT_SHIFT 16384
 // A row's sum of squares must be at most this. A value's must be at least its reciprocal, and any other that is less
-// counts as that. So all scales, and their
-// products with each other and with the weights, are normal numbers.
+// counts as that. So all scales, and their products with each other and with the weights, are normal numbers.
 #define MAX_SQUARES 0x1p60f
 
 // Weights are computed times 2 to this power, which centres the range in which their squares are normal numbers.

@@ -6,6 +6,9 @@
 // error of the values themselves needs the second. With normal elements, both means are over 3000.
 #define MIN_MEAN_AT_FULL_NORM 2560.0f
 #define MIN_MEAN 1536.0f
+// A value that is this many times longer than the others must have at least this mean in its own elements.
+#define LONG_VALUE 2.5f
+#define MIN_MEAN_IN_VALUE 640.0f
 
 // The word of the two numbers, each times `scale` and rounded.
 VEC_INLINE uvec round_to_pairs(vec first, vec second, vec scale) {
@@ -147,6 +150,31 @@ VEC_INLINE bool scale_columns(const float *values, int64_t stride, const float *
     return !vec_any(is_faint & (all.greatest > 0));
 }
 
+// A long value takes digits from the weights of the other keys. That is harmless if it makes every column of the result
+// large, but not if its length comes from one element, such as a sentinel.
+static bool has_spike(const float *values, int64_t count, int64_t size, const int16_chunk *rounded) {
+    const float *scales = rounded->value_scales;
+    vec sum = vec_zero();
+    for (int64_t k = 0; k < count; k += VEC_LANES) sum += vec_load_upto(scales + k, count - k);
+    const vec limit = vec_splat(vec_reduce_add(sum) / ((float)count * LONG_VALUE));
+    for (int64_t first = 0; first < count; first += VEC_LANES) {
+        const vec own = vec_load_upto(scales + first, count - first);
+        for (unsigned bits = vec_nonzero_bits(vec_select(vec_less(own, limit), own, vec_zero())); bits;
+             bits &= bits - 1) {
+            const int64_t k = first + __builtin_ctz(bits);
+            column_sizes sizes = {0};
+            for (int64_t column = 0, stride; column < size; column += VEC_LANES) {
+                const float *source = values_at(values, column, size, &stride);
+                add_to_sizes(&sizes,
+                             vec_load(source + k * stride) * scales[k] / vec_load(rounded->column_steps + column));
+            }
+            const float rest = vec_reduce_add(sizes.total) - vec_reduce_max(sizes.greatest);
+            if (rest < MIN_MEAN_IN_VALUE * (float)(size - 1)) return true;
+        }
+    }
+    return false;
+}
+
 static bool round_values(const float *values, int64_t count, int64_t size, int16_chunk *into) {
     if (!scale_values(values, count, size, into)) return false;
     const float *scales = into->value_scales;
@@ -165,7 +193,7 @@ static bool round_values(const float *values, int64_t count, int64_t size, int16
             correct_columns(words, WORD_PANEL_WIDTH, VEC_LANES, fr_ceil_div(count, 2), WEIGHT_SHIFT,
                             into->value_corrections + column);
     }
-    return true;
+    return !has_spike(values, count, size, into);
 }
 
 void round_chunk(const cpu_attention_head *head, const chunk *from, int16_chunk *into) {

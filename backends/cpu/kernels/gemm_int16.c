@@ -1,5 +1,5 @@
 // The micro-kernels of the block-scaled int16 GEMM.
-#include "cpu/kernels/scaled_int16.h"
+#include "cpu/kernels/scaled_faintest.h"
 
 #define SCALED_DEPTH 2
 #define SCALED_BLOCK INT16_BLOCK
@@ -60,8 +60,24 @@ VEC_INLINE float row_element(const uint32_t *words, int64_t index) {
     return element;
 }
 
-VEC_INLINE vec column_elements(uvec words, int index) {
-    return vec_from_int(half_of_pairs(words, index));
+static void add_remainder(cpu_block_header header, int64_t length, const uint32_t *b, const uint8_t *faintest,
+                          int64_t width, float *sums) {
+    const float *remainder = header.remainder;
+    for (int64_t first = 0; first < length; first += VEC_LANES) {
+        for (unsigned bits = vec_nonzero_bits(vec_load_upto(remainder + first, length - first)); bits;
+             bits &= bits - 1) {
+            const int64_t k = first + __builtin_ctz(bits);
+            const uint32_t *words = b + (CPU_PANEL_HEADERS + k / 2) * width;
+            for (int64_t n = 0; n < width; n += VEC_LANES) {
+                vec weights = vec_from_int(half_of_pairs(uvec_load(words + n), (int)(k % 2)));
+                // An infinity needs only the sign, which an entry could lose by underflow.
+                for (int i = 0; i < FAINTEST_COUNT && isfinite(remainder[k]); i++)
+                    weights = with_entries(weights, k, faintest + width * ENTRY_BYTES * i + n, width);
+                weights *= (vec)uvec_load(b + n);
+                vec_store(sums + n, vec_fma(weights, vec_splat(remainder[k]), vec_load(sums + n)));
+            }
+        }
+    }
 }
 
 SCALED_KERNEL(s16, SCALED_TILE_ROWS, PLAIN)

@@ -19,7 +19,9 @@ VEC_INLINE uvec start_sums(const uint32_t *row_correction, const uint32_t *colum
     return VEC_IS_X86 && method != SETS ? uvec_load(column_corrections) : (uvec){0};
 }
 
-static void add_remainder(cpu_block_header header, int64_t length, const uint32_t *b, int64_t width, float *sums) {
+static void add_remainder(cpu_block_header header, int64_t length, const uint32_t *b, const uint8_t *faintest,
+                          int64_t width, float *sums) {
+    (void)faintest;
     add_int8_remainder(header, length, b, width, sums);
 }
 

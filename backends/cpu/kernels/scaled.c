@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "cpu/kernels/scaled_blocks.h"
-#include "cpu/kernels/scaled_int16.h"
+#include "cpu/kernels/scaled_faintest.h"
 #include "cpu/kernels/scaled_int8.h"
 #include "cpu/vector/functions.h"
 
@@ -17,6 +17,8 @@
 // A weight that rounds to less than this is faint: its error is over 40 times float16's. Where three quarters of a
 // block are faint, the rest are outliers.
 #define FAINT 32
+// Weights that round to less than this, and have no entry among the faintest, are completed by outliers.
+#define FEW_DIGITS 4
 // This share of the errors so far moves the threshold between two integers, by less than would change a whole number.
 #define FEEDBACK 0.25f
 #define MAX_SHIFT 0.45f
@@ -99,6 +101,43 @@ static vec store_words(const cpu_column_block *block, vec largest, vec *faint) {
     return multiplier;
 }
 
+// Adds an outlier for each weight of a column that has few digits, and whose key is `unlisted` or more.
+static void complete_faint_weights(const cpu_column_block *block, int lane, vec multiplier, float unlisted) {
+    for (int32_t k = 0; k < block->length; k++) {
+        const vec exact = vec_load(block->values + k * VEC_LANES) * multiplier;
+        const float key = faintest_keys(exact, k)[lane];
+        if (key >= FEW_DIGITS) continue;
+        if (unlisted < 1) __atomic_store_n(&block->row_has_zeros[k], 1, __ATOMIC_RELAXED);
+        if (key < unlisted) continue;
+        const uvec words = uvec_load(block->target + (CPU_PANEL_HEADERS + k / 2) * block->width);
+        const float rest = exact[lane] - (float)half_of_pairs(words, k % 2)[lane];
+        block->add_outlier(block->context, (cpu_scaled_outlier){lane, k, rest / multiplier[lane]});
+    }
+}
+
+// Stores the entries of scaled_faintest.h. Returns whether a column has more weights under 1 than entries. Those do not
+// come by chance, so their rows count as having zeros.
+static bool store_faintest(const cpu_column_block *block, vec multiplier, vec largest) {
+    vec least[FAINTEST_COUNT + 1];
+    for (int i = 0; i <= FAINTEST_COUNT; i++) least[i] = vec_splat(INFINITY);
+    for (int64_t k = 0; k < block->length; k++) {
+        vec keys = faintest_keys(vec_load(block->values + k * VEC_LANES) * multiplier, k);
+        VEC_UNROLL
+        for (int i = 0; i <= FAINTEST_COUNT; i++) {
+            const vec greater = vec_max(least[i], keys);
+            least[i] = vec_min(least[i], keys);
+            keys = greater;
+        }
+    }
+    for (int i = 0; i < FAINTEST_COUNT; i++)
+        store_entries(block->faintest + block->width * ENTRY_BYTES * i, block->width, least[i]);
+    const vec unlisted =
+        vec_select(vec_less(vec_splat(MIN_LARGEST), largest), least[FAINTEST_COUNT], vec_splat(INFINITY));
+    for (unsigned bits = vec_nonzero_bits(one_if(vec_less(unlisted, vec_splat(FEW_DIGITS)))); bits; bits &= bits - 1)
+        complete_faint_weights(block, __builtin_ctz(bits), multiplier, unlisted[__builtin_ctz(bits)]);
+    return vec_any_nonzero(one_if(vec_less(unlisted, vec_splat(1))));
+}
+
 static unsigned round_columns(const cpu_column_block *block) {
     const int64_t length = block->length, width = block->width;
     column_sizes sizes;
@@ -129,7 +168,8 @@ static unsigned round_columns(const cpu_column_block *block) {
 
     const bool has_zeros = vec_any_nonzero(is_used * ((float)length - sizes.nonzero));
     if (has_zeros) mark_zero_rows(block, is_used);
-    return (has_zeros ? CPU_HAS_ZEROS : 0) | (vec_any_nonzero(is_lost) ? CPU_UNSUITED : 0);
+    const bool has_near_zeros = store_faintest(block, multiplier, sizes.largest);
+    return (has_zeros || has_near_zeros ? CPU_HAS_ZEROS : 0) | (vec_any_nonzero(is_lost) ? CPU_UNSUITED : 0);
 }
 
 static void add_roots(const float *values, int64_t count, float *roots, float *counts) {

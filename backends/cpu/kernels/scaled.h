@@ -21,7 +21,8 @@
 //     A then always comes with large terms.
 //   - Outliers of B are kept in a list, and are multiplied in float32.
 //   - A block of A may have a *remainder*, which is multiplied in float32. That takes the elements that are not finite.
-//     Where B has zeros, it also takes any that would drown the rest, since some results do not depend on those.
+//     It also takes any that would drown the rest, since some results do not depend on those, or hardly do. That is
+//     judged strictly where B has zeros. scaled_faintest.h describes what keeps the small weights that they meet.
 //
 // scaled_int8.h describes int8, which has balancing and remainders too.
 #ifndef CPU_KERNELS_SCALED_H
@@ -49,6 +50,7 @@ static inline cpu_block_header header_at(const uint32_t *block) {
 
 #define CPU_HEADER_WORDS 4  // in a cpu_block_header
 #define CPU_PANEL_HEADERS 2 // the rows of a panel that come before the words of a block
+#define CPU_FAINTEST_ROWS 6 // of bytes, for an int16 block; see scaled_faintest.h
 
 // What is left of element (k, n) of the balanced B after rounding, where that is large.
 typedef struct cpu_scaled_outlier {
@@ -79,8 +81,9 @@ typedef struct cpu_scaling {
 typedef struct cpu_column_block {
     float *values; // `length` rows of a vector each, already balanced; it is overwritten
     int64_t length;
-    uint32_t *target; // the block's scales in the panel
-    int64_t width;    // of the panel
+    uint32_t *target;  // the block's scales in the panel
+    uint8_t *faintest; // for int16: the block's first entries; see scaled_faintest.h
+    int64_t width;     // of the panel, and of the rows of those entries
     // Called for each outlier, with its place in `values`.
     void (*add_outlier)(void *context, cpu_scaled_outlier outlier);
     void *context;
@@ -88,7 +91,7 @@ typedef struct cpu_column_block {
 } cpu_column_block;
 
 enum cpu_column_findings {
-    CPU_HAS_ZEROS = 1 << 0, // in a column that also has other values
+    CPU_HAS_ZEROS = 1 << 0, // or several that are nearly 0, in a column that also has other values
     CPU_UNSUITED = 1 << 1,  // a value is not finite or is extreme
 };
 
@@ -132,6 +135,8 @@ typedef struct cpu_panel_outliers {
     const cpu_scaled_outlier *items;
     int64_t count;
     int64_t first_n, first_k; // where the GEMM starts in the matrix
+    const uint8_t *faintest;  // for int16: the panel's entries, by block; see scaled_faintest.h
+    int64_t first_block;      // of the GEMM, among those
 } cpu_panel_outliers;
 
 // A micro-kernel. `gemm->a` points to scaled rows, so its stride and offsets count words. K still counts elements.

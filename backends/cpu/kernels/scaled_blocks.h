@@ -15,13 +15,17 @@
 #define MAX_SCALED 1e30f
 // With an element that drowns the rest, all that are over this share of it go to the remainder, if they too meet zeros.
 #define MOVED_SHARE 0.25f
+// A result may ignore most of a block. So an element also drowns the rest if a few are this much smaller again.
+#define DEEP_SHARE 0.125f
+#define FEW_DROWNED 4
 
 typedef struct row_block {
     const float *source, *factors;
     uint32_t *target;
     float *remainder;
     int64_t length;
-    uintptr_t ahead; // the source of a block that comes later, to prefetch
+    int64_t first, run_length; // where the block lies in its run
+    uintptr_t ahead;           // the source of a block that comes later, to prefetch
     bool meets_zeros;
     const uint8_t *element_meets_zeros; // NULL for all
 } row_block;
@@ -41,20 +45,29 @@ VEC_INLINE vec exposed_sizes(const row_block *b, int64_t i, vec x) {
 }
 
 // The magnitude of the element that drowns the rest, or 0 if none does. It does so if a quarter of those that are not 0
-// are under `share` of it, or if at most `lone` are not 0.
+// are under `share` of it, if it is the largest and a few are far under that, or if at most `lone` are not 0.
 static inline float drowning_size(const row_block *b, float share, float lone) {
     const vec one = vec_splat(1), zero = vec_zero();
-    vec sizes[CPU_MAX_SCALED_BLOCK / VEC_LANES], most = zero, nonzero = zero, small = zero;
+    vec sizes[CPU_MAX_SCALED_BLOCK / VEC_LANES], most = zero, most_exposed = zero, nonzero = zero, small = zero;
     for (int64_t i = 0; i < b->length; i += VEC_LANES) {
         sizes[i / VEC_LANES] = vec_abs(load_balanced(b, i, b->length));
-        most = vec_max(most, exposed_sizes(b, i, sizes[i / VEC_LANES]));
+        most = vec_max(most, sizes[i / VEC_LANES]);
+        most_exposed = vec_max(most_exposed, exposed_sizes(b, i, sizes[i / VEC_LANES]));
     }
-    const float largest = vec_reduce_max(most);
+    if (!vec_any_nonzero(most_exposed)) return 0;
+    const float largest = vec_reduce_max(most_exposed);
     const vec limit = vec_splat(largest * share);
     for (int64_t i = 0; i * VEC_LANES < b->length; i++) {
         const vec is_nonzero = vec_select(vec_less(zero, sizes[i]), one, zero);
         nonzero += is_nonzero;
         small += vec_select(vec_less(sizes[i], limit), is_nonzero, zero);
+    }
+    if (!vec_any(most > largest)) {
+        vec deep = zero;
+        for (int64_t i = 0; i * VEC_LANES < b->length; i++)
+            deep += vec_select(vec_less(sizes[i], limit * DEEP_SHARE), vec_select(vec_less(zero, sizes[i]), one, zero),
+                               zero);
+        if (vec_reduce_add(deep) >= FEW_DROWNED) return largest;
     }
     return vec_reduce_add(4 * small - nonzero) >= 0 || (lone > 0 && vec_reduce_add(nonzero) <= lone) ? largest : 0;
 }
@@ -150,6 +163,8 @@ VEC_INLINE row_block next_block(block_cursor *at) {
         .target = at->target + index * (CPU_HEADER_WORDS + at->block / at->depth),
         .remainder = p->remainders + at->run * p->remainder_stride + k,
         .length = fr_min(at->block, p->length - k),
+        .first = k,
+        .run_length = p->length,
         .ahead = at->ahead + (uintptr_t)k * sizeof(float),
         .meets_zeros = !p->meets_zeros || p->meets_zeros[index],
         .element_meets_zeros = p->element_meets_zeros ? p->element_meets_zeros + k : NULL,

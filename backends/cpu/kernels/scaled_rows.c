@@ -8,6 +8,12 @@
 // An element drowns the rest if a quarter of those that are not 0 are under this share of it. For normally distributed
 // ones, that is where their error passes float16's.
 #define DROWNED_SHARE 0.012f
+// An element dominates its run if the magnitudes of the run, each limited to DOMINATED_SHARE of it, add up to less than
+// DOMINANT_COUNT such limits. That allows for a few more like it. Some that are not 0 must lie under the limit, since a
+// sparse row has nothing to drown.
+#define DOMINATED_SHARE (1 / 64.0f)
+#define DOMINANT_COUNT 6
+#define MIN_DOMINATED 3
 
 // A block is taken in steps of two vectors of floats, which make one of words.
 enum { STEP = 2 * VEC_LANES };
@@ -59,13 +65,42 @@ VEC_INLINE uvec round_block(const row_block *block, int64_t length, float multip
     return i < length ? products + round_step(&b, i, length - i, multiplier) : products;
 }
 
+// Whether an element of this size dominates the run that the block is in. `ones` covers only one block.
+static bool dominates_run(const row_block *b, float size, const float *ones) {
+    const float limit = size * DOMINATED_SHARE;
+    vec total = vec_zero(), dominated = vec_zero();
+    for (int64_t k = -b->first, end = b->run_length - b->first; k < end; k += INT16_BLOCK) {
+        const row_block part = {b->source + k, b->factors == ones ? ones : b->factors + k};
+        const int64_t length = fr_min(INT16_BLOCK, end - k);
+        for (int64_t i = 0; i < length; i += VEC_LANES) {
+            const vec x = vec_abs(load_balanced(&part, i, length));
+            const vec is_nonzero = vec_select(vec_less(vec_zero(), x), vec_splat(1), vec_zero());
+            total += vec_min(x, vec_splat(limit));
+            dominated += vec_select(vec_less(x, vec_splat(limit)), is_nonzero, vec_zero());
+        }
+        if (!(vec_reduce_add(total) < DOMINANT_COUNT * limit)) return false;
+    }
+    return vec_reduce_add(dominated) >= MIN_DOMINATED;
+}
+
+// `most` has the largest magnitude in each lane of the block, which nearly always settles it.
+VEC_INLINE bool has_dominant(const row_block *b, vec most, float largest, const float *ones) {
+    const vec large = vec_select(vec_less(most, vec_splat(largest * DOMINATED_SHARE)), vec_zero(), vec_splat(1));
+    return __builtin_popcount(vec_nonzero_bits(large)) < DOMINANT_COUNT && dominates_run(b, largest, ones);
+}
+
 // For a block that has extreme values, or drowned ones. It fills in `header`, apart from the correction.
-static uvec scale_unusual_block(row_block b, const float *ones, cpu_block_header *header) {
+static uvec scale_unusual_block(const row_block *block, const float *ones, cpu_block_header *header) {
+    row_block b = *block;
     float values[INT16_BLOCK];
     for (int64_t i = 0; i < b.length; i += VEC_LANES) vec_store(values + i, load_balanced(&b, i, b.length));
     b.source = values;
     b.factors = ones;
-    const float largest = split_off_remainder(&b, values, DROWNED_SHARE, 0);
+    float largest = split_off_remainder(&b, values, DROWNED_SHARE, 0);
+    while (largest > 0 && dominates_run(block, largest, ones)) {
+        largest = move_to_remainder(&b, values, largest * DOMINATED_SHARE, false);
+        if (largest < MIN_SCALED) largest = move_to_remainder(&b, values, FLT_TRUE_MIN, false);
+    }
     vec squares = vec_zero();
     const float inverse = largest > 0 ? 1 / largest : 1;
     for (int64_t i = 0; i < b.length; i += VEC_LANES) {
@@ -79,12 +114,13 @@ static uvec scale_unusual_block(row_block b, const float *ones, cpu_block_header
 
 // Sums across lanes are made for all the blocks at once, since each alone is a long chain of dependent instructions.
 static void scale_blocks(const row_block *blocks, int count, const float *ones) {
-    vec most[VEC_LANES], sums[VEC_LANES];
+    vec most[VEC_LANES], sums[VEC_LANES], lanes[VEC_LANES];
     for (int i = 0; i < count; i++) {
         if (blocks[i].length == INT16_BLOCK)
             measure(&blocks[i], INT16_BLOCK, &most[i], &sums[i]);
         else
             measure(&blocks[i], blocks[i].length, &most[i], &sums[i]);
+        lanes[i] = most[i];
     }
     for (int i = count; i < VEC_LANES; i++) most[i] = sums[i] = vec_zero();
     const vec largest = vec_reduce_each(most, true), squares = vec_sum_each(sums);
@@ -93,12 +129,15 @@ static void scale_blocks(const row_block *blocks, int count, const float *ones) 
     const unsigned extreme = vec_nonzero_bits( // a NaN is not less than anything
         vec_select(vec_less(squares, vec_splat(MAX_ORDINARY * MAX_ORDINARY)),
                    vec_select(vec_less(largest, vec_splat(MIN_ORDINARY)), largest, vec_zero()), vec_splat(1)));
+    const unsigned peaked = // only these can have a dominant element
+        vec_nonzero_bits(vec_select(vec_less(squares, largest * largest * DOMINANT_COUNT), largest, vec_zero()));
     vec products[VEC_LANES];
     for (int i = 0; i < count; i++) {
         const row_block *b = &blocks[i];
         cpu_block_header *header = &(cpu_block_header){scales[i]};
-        if (extreme >> i & 1 || (b->meets_zeros && drowning_size(b, DROWNED_SHARE, 0) > 0))
-            products[i] = (vec)scale_unusual_block(*b, ones, header);
+        if (extreme >> i & 1 || (peaked >> i & 1 && has_dominant(b, lanes[i], largest[i], ones)) ||
+            (b->meets_zeros && drowning_size(b, DROWNED_SHARE, 0) > 0))
+            products[i] = (vec)scale_unusual_block(b, ones, header);
         else if (b->length == INT16_BLOCK)
             products[i] = (vec)round_block(b, INT16_BLOCK, multipliers[i]);
         else

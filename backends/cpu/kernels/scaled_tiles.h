@@ -10,6 +10,8 @@
 #ifndef CPU_KERNELS_SCALED_TILES_H
 #define CPU_KERNELS_SCALED_TILES_H
 
+#include <math.h>
+
 #include "cpu/kernels/gemm_tile.h"
 #include "cpu/kernels/scaled.h"
 #include "cpu/vector/words.h"
@@ -28,12 +30,13 @@ VEC_INLINE uvec start_sums(const uint32_t *row_correction, const uint32_t *colum
 // from `b` on. A block's whole groups come first.
 VEC_INLINE void add_words(integer_sums sums, const uint32_t *const *a, int64_t at, const uint32_t *b, int count,
                           scaled_form form);
-// Adds the products of a block's remainder to the `width` sums of its row. `b` is the block in the panel.
-static void add_remainder(cpu_block_header header, int64_t length, const uint32_t *b, int64_t width, float *sums);
+// Adds the products of a block's remainder to the `width` sums of its row. `b` is the block in the panel, and
+// `faintest` its entries, if the format has any.
+static void add_remainder(cpu_block_header header, int64_t length, const uint32_t *b, const uint8_t *faintest,
+                          int64_t width, float *sums);
 #if !SCALED_IS_ROTATED
-// Element number `index` of a row's words; and of each column, where `words` is one vector of a panel's row.
+// Element number `index` of a row's words.
 VEC_INLINE float row_element(const uint32_t *words, int64_t index);
-VEC_INLINE vec column_elements(uvec words, int index);
 #endif
 
 enum {
@@ -72,30 +75,17 @@ VEC_INLINE const uint32_t *scaled_row(const cpu_gemm *p, int64_t row) {
 
 // ---- The terms that are multiplied in float32 ----
 
-#if !SCALED_IS_ROTATED
-static void add_remainder(cpu_block_header header, int64_t length, const uint32_t *b, int64_t width, float *sums) {
-    const float *remainder = header.remainder;
-    for (int64_t first = 0; first < length; first += VEC_LANES) {
-        for (unsigned bits = vec_nonzero_bits(vec_load_upto(remainder + first, length - first)); bits;
-             bits &= bits - 1) {
-            int64_t k = first + __builtin_ctz(bits);
-            const uint32_t *words = b + (CPU_PANEL_HEADERS + k / SCALED_DEPTH) * width;
-            for (int64_t n = 0; n < width; n += VEC_LANES) {
-                vec weights = column_elements(uvec_load(words + n), (int)(k % SCALED_DEPTH)) * (vec)uvec_load(b + n);
-                vec_store(sums + n, vec_fma(weights, vec_splat(remainder[k]), vec_load(sums + n)));
-            }
-        }
-    }
-}
-#endif
-
-static void add_remainders(const cpu_gemm *p, const uint32_t *row, float *sums) {
+static void add_remainders(const cpu_gemm *p, const cpu_panel_outliers *outliers, const uint32_t *row, float *sums) {
     const uint32_t *b = p->b;
+    int64_t entries = outliers->first_block * CPU_FAINTEST_ROWS * p->b_stride;
     for (int64_t i = 0; i < (p->run_offsets ? p->runs : 1); i++) {
         const uint32_t *block = row + (p->run_offsets ? p->run_offsets[i] : 0);
         for (int64_t left = p->K; left > 0; left -= SCALED_BLOCK, block += CPU_HEADER_WORDS + BLOCK_WORDS) {
             const int64_t length = fr_min(left, SCALED_BLOCK);
-            if (header_at(block).remainder) add_remainder(header_at(block), length, b, p->b_stride, sums);
+            if (header_at(block).remainder)
+                add_remainder(header_at(block), length, b, SCALED_IS_ROTATED ? NULL : outliers->faintest + entries,
+                              p->b_stride, sums);
+            entries += CPU_FAINTEST_ROWS * p->b_stride;
             b += (CPU_PANEL_HEADERS + words_for(length)) * p->b_stride;
         }
     }
@@ -107,7 +97,7 @@ static __attribute__((noinline)) void add_float_terms(const scaled_run *run, int
     const cpu_gemm *p = run->gemm;
     const uint32_t *a[SCALED_TILE_ROWS];
     for (int r = 0; r < rows; r++) a[r] = scaled_row(p, run->row + r);
-    for (int r = 0; has_remainders && r < rows; r++) add_remainders(p, a[r], sums + r * SCALED_WIDTH);
+    for (int r = 0; has_remainders && r < rows; r++) add_remainders(p, run->outliers, a[r], sums + r * SCALED_WIDTH);
 #if !SCALED_IS_ROTATED
     const cpu_panel_outliers *outliers = run->outliers;
     for (int64_t i = 0; i < outliers->count; i++) {
@@ -123,7 +113,8 @@ static __attribute__((noinline)) void add_float_terms(const scaled_run *run, int
         for (int r = 0; r < rows; r++) {
             const cpu_block_header header = header_at(a[r] + at);
             float x = header.scale * row_element(a[r] + at + CPU_HEADER_WORDS, k);
-            if (header.remainder) x += header.remainder[k];
+            // The rounded weight has the true one's sign, so an infinity has had its effect.
+            if (header.remainder && isfinite(header.remainder[k])) x += header.remainder[k];
             sums[r * SCALED_WIDTH + outlier->n - outliers->first_n] += x * outlier->value;
         }
     }
@@ -293,6 +284,7 @@ static void multiply_scaled_panel(const cpu_gemm *p, const cpu_panel_outliers *o
             slice.a += (int64_t)SLICE_BLOCKS * (CPU_HEADER_WORDS + BLOCK_WORDS);
             slice.b = slice.prefetch;
             slice_outliers.first_k += slice_k;
+            slice_outliers.first_block += SLICE_BLOCKS;
             run.resumes = true;
         }
         run.pauses = false;

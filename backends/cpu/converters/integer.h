@@ -35,6 +35,10 @@ bool fr_cpu_panel_has_safe_pairs(const cpu_integer_matrix *matrix, int64_t index
 fr_status fr_cpu_weight_zero_points(cpu_lowering *lowering, const fr_node *node, int64_t columns,
                                     const int32_t **zeros);
 
+// As fr_cpu_link_prefetch. Where threads divide the rows, they all start at the first weight.
+void fr_cpu_link_integer_prefetch(cpu_lowering *lowering, const void *weights, int64_t bytes, bool divides_rows,
+                                  cpu_next_weights *next_weights);
+
 // `im2col` gives the rows of the first input, which is dense.
 fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_im2col *im2col,
                                   const cpu_integer_matrix *groups, int64_t group_count,

@@ -90,6 +90,10 @@ static const cpu_microkernel *choose_panel(const integer_step *step, const cpu_c
     return safe ? layout->kernel : step->kernel;
 }
 
+static int64_t most_prefetched(const cpu_target *target) {
+    return target->processor.l2_bytes / 4;
+}
+
 // Has `gemm` prefetch the weights that the thread which multiplies this item will probably need next.
 static void choose_prefetch(const integer_step *step, const cpu_context *context, int64_t item,
                             cpu_integer_gemm *gemm) {
@@ -101,10 +105,11 @@ static void choose_prefetch(const integer_step *step, const cpu_context *context
     gemm->prefetch = panel_bytes(layout, part % step->panels);
     gemm->prefetch_bytes = layout->K * layout->panel_width * CPU_WORD_BYTES;
     if (!next.in_next_loop || !step->next_weights.weights) return;
-    // The next step's panels are of an unknown size.
-    const int64_t skipped = step->next_weights.bytes * part / across;
+    // The thread will start on its share of the next step's weights, unless they are few enough to fetch them all.
+    const int64_t bytes = step->next_weights.bytes, most = most_prefetched(context->target);
+    const int64_t skipped = bytes > most ? bytes * next.task / count : 0;
     gemm->prefetch = (const char *)step->next_weights.weights + skipped;
-    gemm->prefetch_bytes = fr_min(step->next_weights.bytes - skipped, context->target->processor.l2_bytes / 4);
+    gemm->prefetch_bytes = fr_min(bytes - skipped, most);
 }
 
 static cpu_word_lists *lists_of(const integer_step *step, const cpu_context *context, int thread) {
@@ -190,6 +195,12 @@ static void divide_rows(void *params, const cpu_target *target) {
     step->block_rows = fr_ceil_div(M, M >= shared * MIN_OWN_ROWS ? shared : blocks);
 }
 
+void fr_cpu_link_integer_prefetch(cpu_lowering *lowering, const void *weights, int64_t bytes, bool divides_rows,
+                                  cpu_next_weights *next_weights) {
+    fr_cpu_link_prefetch(lowering, weights, divides_rows ? fr_min(bytes, most_prefetched(lowering->target)) : bytes,
+                         next_weights);
+}
+
 fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, const cpu_im2col *im2col,
                                   const cpu_integer_matrix *groups, int64_t group_count,
                                   const cpu_integer_fusion *fused) {
@@ -227,7 +238,8 @@ fr_status fr_cpu_add_integer_step(cpu_lowering *lowering, const fr_node *node, c
         fr_cpu_follow_rows(lowering, output, &step->input_bytes);
         fr_cpu_redivide(lowering, divide_rows);
     }
-    fr_cpu_link_prefetch(lowering, groups[0].layout.panels, weight_bytes, &step->next_weights);
+    fr_cpu_link_integer_prefetch(lowering, groups[0].layout.panels, weight_bytes, step->block_rows < gemm.M,
+                                 &step->next_weights);
     if (step->flip || im2col->run_length % CPU_WORD_BYTES)
         FR_TRY(fr_cpu_temporary(lowering, input_bytes + CPU_WORD_BYTES, &step->staged));
     step->kernel = fr_cpu_find_microkernel(target->processor.features,

@@ -300,7 +300,7 @@ fr_status fr_cpu_try_integer_winograd(cpu_lowering *lowering, const cpu_conv *co
     const int64_t rows = fr_ceil_div(tiles.count, step->blocks) * layout.positions;
     step->transformed_bytes = fr_round_up(rows * layout.channels * (int64_t)sizeof(int16_t), FR_ALIGNMENT);
     const int64_t product_bytes = rows * layout.width * (int64_t)sizeof(int32_t);
-    fr_cpu_link_prefetch(lowering, panels, packed_bytes(&layout), &step->next_weights);
+    fr_cpu_link_integer_prefetch(lowering, panels, packed_bytes(&layout), step->blocks > 1, &step->next_weights);
     FR_TRY(fr_cpu_thread_scratch(lowering, FR_ALIGNMENT + step->transformed_bytes + product_bytes, &step->scratch));
     FR_TRY(fr_cpu_temporary(lowering, layout.channels, &step->zero_pixel));
     return fr_cpu_plan_requantise(lowering, fused, &step->output);

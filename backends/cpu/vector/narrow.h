@@ -69,40 +69,56 @@ VEC_INLINE void store_byte_row(uint8_t *target, byte_row row, int64_t count) {
 #endif
 }
 
-// The elements of `vectors` vectors as clamp(x + zero, lowest, highest) ^ flip.
-VEC_INLINE byte_row narrow_to_bytes(const ivec *x, int vectors, const byte_limits *limits) {
+// The elements of `vectors` vectors as clamp(x + zero, 0, 255). A `zero` that is the constant 0 costs nothing.
+VEC_INLINE byte_row saturate_to_bytes(const ivec *x, int vectors, uint8_t zero) {
+    const bool adds = !__builtin_constant_p(zero) || zero;
 #if defined(CPU_BUILD_AVX512)
     __m512i whole[VEC_NARROWED];
     VEC_UNROLL
     for (int v = 0; v < VEC_NARROWED; v++) whole[v] = (__m512i)x[v < vectors ? v : 0];
-    const __m512i zero = _mm512_set1_epi16(limits->zero);
-    __m512i low = _mm512_adds_epi16(_mm512_packs_epi32(whole[0], whole[1]), zero);
-    __m512i high = vectors > 2 ? _mm512_adds_epi16(_mm512_packs_epi32(whole[2], whole[3]), zero) : low;
+    __m512i low = _mm512_packs_epi32(whole[0], whole[1]), high = _mm512_packs_epi32(whole[2], whole[3]);
+    if (adds) low = _mm512_adds_epi16(low, _mm512_set1_epi16(zero));
+    if (adds) high = _mm512_adds_epi16(high, _mm512_set1_epi16(zero));
     const ivec order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-    __m512i bytes = _mm512_permutexvar_epi32((__m512i)order, _mm512_packus_epi16(low, high));
-    byte_row row = (byte_row)_mm512_min_epu8(_mm512_max_epu8(bytes, (__m512i)limits->lowest), (__m512i)limits->highest);
+    return (byte_row)_mm512_permutexvar_epi32((__m512i)order, _mm512_packus_epi16(low, vectors > 2 ? high : low));
 #elif defined(CPU_BUILD_AVX2)
     __m256i words = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[vectors - 1]);
-    words = _mm256_adds_epi16(words, _mm256_set1_epi16(limits->zero));
+    if (adds) words = _mm256_adds_epi16(words, _mm256_set1_epi16(zero));
     __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-    bytes = _mm_shuffle_epi32(bytes, _MM_SHUFFLE(3, 1, 2, 0));
-    byte_row row = (byte_row)_mm_min_epu8(_mm_max_epu8(bytes, (__m128i)limits->lowest), (__m128i)limits->highest);
+    return (byte_row)_mm_shuffle_epi32(bytes, _MM_SHUFFLE(3, 1, 2, 0));
 #elif defined(CPU_BUILD_NEON)
     int16x4_t words[VEC_NARROWED];
     VEC_UNROLL
     for (int v = 0; v < VEC_NARROWED; v++) words[v] = vqmovn_s32((int32x4_t)x[v < vectors ? v : 0]);
-    const int16x8_t zero = vdupq_n_s16(limits->zero);
-    uint8x16_t bytes = vcombine_u8(vqmovun_s16(vqaddq_s16(vcombine_s16(words[0], words[1]), zero)),
-                                   vqmovun_s16(vqaddq_s16(vcombine_s16(words[2], words[3]), zero)));
-    byte_row row = (byte_row)vminq_u8(vmaxq_u8(bytes, (uint8x16_t)limits->lowest), (uint8x16_t)limits->highest);
+    int16x8_t low = vcombine_s16(words[0], words[1]), high = vcombine_s16(words[2], words[3]);
+    if (adds) low = vqaddq_s16(low, vdupq_n_s16(zero));
+    if (adds) high = vqaddq_s16(high, vdupq_n_s16(zero));
+    return (byte_row)vcombine_u8(vqmovun_s16(low), vqmovun_s16(high));
 #else
     byte_row row = {0};
     for (int v = 0; v < vectors; v++) {
-        for (int lane = 0, i = v * VEC_LANES; lane < VEC_LANES; lane++, i++) {
-            int64_t value = (int64_t)x[v][lane] + limits->zero;
-            value = value > limits->lowest[i] ? value : limits->lowest[i];
-            row[i] = (uint8_t)(value < limits->highest[i] ? value : limits->highest[i]);
+        for (int lane = 0; lane < VEC_LANES; lane++) {
+            const int64_t value = (int64_t)x[v][lane] + (adds ? zero : 0);
+            row[v * VEC_LANES + lane] = (uint8_t)(value < 0 ? 0 : value < UINT8_MAX ? value : UINT8_MAX);
         }
+    }
+    return row;
+#endif
+}
+
+// The same as clamp(x + zero, lowest, highest) ^ flip.
+VEC_INLINE byte_row narrow_to_bytes(const ivec *x, int vectors, const byte_limits *limits) {
+    byte_row row = saturate_to_bytes(x, vectors, limits->zero);
+#if defined(CPU_BUILD_AVX512)
+    row = (byte_row)_mm512_min_epu8(_mm512_max_epu8((__m512i)row, (__m512i)limits->lowest), (__m512i)limits->highest);
+#elif defined(CPU_BUILD_AVX2)
+    row = (byte_row)_mm_min_epu8(_mm_max_epu8((__m128i)row, (__m128i)limits->lowest), (__m128i)limits->highest);
+#elif defined(CPU_BUILD_NEON)
+    row = (byte_row)vminq_u8(vmaxq_u8((uint8x16_t)row, (uint8x16_t)limits->lowest), (uint8x16_t)limits->highest);
+#else
+    for (int i = 0; i < vectors * VEC_LANES; i++) {
+        const uint8_t value = row[i] > limits->lowest[i] ? row[i] : limits->lowest[i];
+        row[i] = value < limits->highest[i] ? value : limits->highest[i];
     }
 #endif
     return row ^ limits->flip;

@@ -288,7 +288,7 @@ def test_the_old_engines_and_weights_are_freed():
 # ---- Other devices ----
 
 
-def test_a_device_that_knows_only_the_option_leaves_a_more_precise_layer_to_cpu():
+def test_openvino_knows_only_the_option_and_leaves_a_more_precise_layer_to_cpu():
     require_backend("openvino")
     session = open_session(two_layers(), device="openvino:CPU", precision="int8", min_segment_size=1)
     session.build([feed(2), feed(48)], "range")
@@ -303,7 +303,7 @@ def test_a_device_that_knows_only_the_option_leaves_a_more_precise_layer_to_cpu(
     assert session.stats()["compiles"] == compiles
 
 
-def test_shapes_that_were_recorded_under_another_partition_are_built():
+def test_shapes_that_were_recorded_under_another_partition_with_openvino_are_built():
     require_backend("openvino")
     options = {"device": "openvino:CPU", "precision": "int8", "min_segment_size": 1, "compile_mode": "frozen"}
     session = open_session(two_layers(), **options)

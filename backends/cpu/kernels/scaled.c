@@ -19,6 +19,9 @@
 #define FAINT 32
 // Weights that round to less than this, and have no entry among the faintest, are completed by outliers.
 #define FEW_DIGITS 4
+// By chance, a column's third smallest weight is over NEARLY_ZERO. If it is under 1, few others have few digits.
+#define NEARLY_ZERO 0.125f
+#define MOST_BY_CHANCE 4
 // This share of the errors so far moves the threshold between two integers, by less than would change a whole number.
 #define FEEDBACK 0.25f
 #define MAX_SHIFT 0.45f
@@ -107,7 +110,6 @@ static void complete_faint_weights(const cpu_column_block *block, int lane, vec 
         const vec exact = vec_load(block->values + k * VEC_LANES) * multiplier;
         const float key = faintest_keys(exact, k)[lane];
         if (key >= FEW_DIGITS) continue;
-        if (unlisted < 1) __atomic_store_n(&block->row_has_zeros[k], 1, __ATOMIC_RELAXED);
         if (key < unlisted) continue;
         const uvec words = uvec_load(block->target + (CPU_PANEL_HEADERS + k / 2) * block->width);
         const float rest = exact[lane] - (float)half_of_pairs(words, k % 2)[lane];
@@ -115,8 +117,19 @@ static void complete_faint_weights(const cpu_column_block *block, int lane, vec 
     }
 }
 
-// Stores the entries of scaled_faintest.h. Returns whether a column has more weights under 1 than entries. Those do not
-// come by chance, so their rows count as having zeros.
+// If a column has more weights with few digits than come by chance, their rows count as having zeros.
+static bool mark_near_zeros(const cpu_column_block *block, int lane, float multiplier, float unlisted) {
+    const float *column = block->values + lane, limit = FEW_DIGITS / multiplier;
+    int count = 0;
+    for (int64_t k = 0; k < block->length; k++)
+        count += column[k * VEC_LANES] != 0 && fabsf(column[k * VEC_LANES]) < limit;
+    if (unlisted >= NEARLY_ZERO && (unlisted >= 1 || count <= MOST_BY_CHANCE)) return false;
+    for (int64_t k = 0; k < block->length; k++)
+        if (fabsf(column[k * VEC_LANES]) < limit) __atomic_store_n(&block->row_has_zeros[k], 1, __ATOMIC_RELAXED);
+    return true;
+}
+
+// Stores the entries of scaled_faintest.h. Returns whether it marked any rows as having zeros.
 static bool store_faintest(const cpu_column_block *block, vec multiplier, vec largest) {
     vec least[FAINTEST_COUNT + 1];
     for (int i = 0; i <= FAINTEST_COUNT; i++) least[i] = vec_splat(INFINITY);
@@ -133,9 +146,13 @@ static bool store_faintest(const cpu_column_block *block, vec multiplier, vec la
         store_entries(block->faintest + block->width * ENTRY_BYTES * i, block->width, least[i]);
     const vec unlisted =
         vec_select(vec_less(vec_splat(MIN_LARGEST), largest), least[FAINTEST_COUNT], vec_splat(INFINITY));
-    for (unsigned bits = vec_nonzero_bits(one_if(vec_less(unlisted, vec_splat(FEW_DIGITS)))); bits; bits &= bits - 1)
-        complete_faint_weights(block, __builtin_ctz(bits), multiplier, unlisted[__builtin_ctz(bits)]);
-    return vec_any_nonzero(one_if(vec_less(unlisted, vec_splat(1))));
+    bool has_near_zeros = false;
+    for (unsigned bits = vec_nonzero_bits(one_if(vec_less(unlisted, vec_splat(FEW_DIGITS)))); bits; bits &= bits - 1) {
+        const int lane = __builtin_ctz(bits);
+        complete_faint_weights(block, lane, multiplier, unlisted[lane]);
+        has_near_zeros |= mark_near_zeros(block, lane, multiplier[lane], unlisted[lane]);
+    }
+    return has_near_zeros;
 }
 
 static unsigned round_columns(const cpu_column_block *block) {

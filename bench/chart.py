@@ -8,7 +8,7 @@ from pathlib import Path
 PEERS = {"over ONNX Runtime": "#2a6fbb", "over OpenVINO": "#e08a1e"}
 WIDTH, LEFT, RIGHT, TOP, ROW, BAR = 760, 170, 60, 56, 36, 13
 RUNTIMES = {"Ferrule": "#1b8a4b", "ONNX Runtime": "#2a6fbb", "OpenVINO": "#e08a1e"}
-PANEL_WIDTH, PANEL_HEIGHT, PLOT_WIDTH, PLOT_HEIGHT = 380, 290, 310, 220
+PANEL_WIDTH, PANEL_HEIGHT, PLOT_WIDTH, PLOT_HEIGHT = 380, 290, 295, 220
 LEAST_ERROR = 1e-5  # smaller errors are drawn here
 
 

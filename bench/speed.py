@@ -9,7 +9,7 @@ from pathlib import Path
 from chart import write_chart
 from contest import Contestant, contest
 
-TOLERANCE = 1e-4
+TOLERANCES = {"f32": 1e-4, "f16": 2e-3}
 OPENVINO_ISAS = {"avx2": "AVX2", "avx512": "AVX512_CORE"}
 COLUMNS = [
     "Model",
@@ -23,10 +23,11 @@ COLUMNS = [
 ]
 
 
-def contestants(isa: str | None) -> dict[str, Contestant]:
+def contestants(isa: str | None, precision: str = "f32") -> dict[str, Contestant]:
     capped = {"ONEDNN_MAX_CPU_ISA": OPENVINO_ISAS[isa]} if isa else {}
+    options: dict[str, object] = {"backends": ["cpu"], "precision": precision}
     return {
-        "ferrule": Contestant("ferrule", {"backends": ["cpu"]} | ({"cpu_isa": isa} if isa else {})),
+        "ferrule": Contestant("ferrule", options | ({"cpu_isa": isa} if isa else {})),
         "onnxruntime": Contestant("onnxruntime"),
         "openvino": Contestant("openvino", environment=capped),
         "openvino-static": Contestant("openvino", environment=capped, static=True),
@@ -40,6 +41,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--isa", choices=OPENVINO_ISAS, help="hold Ferrule and OpenVINO (not ONNX Runtime) to this")
+    parser.add_argument("--precision", choices=TOLERANCES, default="f32", help="Ferrule's; the peers keep float32")
     parser.add_argument("--chart", type=Path, help="write the speed-ups as an SVG file")
     parser.add_argument("--leave-out", action="append", default=[], metavar="NAME", help="a model not in the means")
     args = parser.parse_args()
@@ -48,9 +50,9 @@ def main() -> None:
     speed_ups: dict[str, tuple[float, float]] = {}
     counted = []
     for name in args.names or sorted(path.parent.name for path in args.zoo.glob("*/inputs.npz")):
-        results = contest(contestants(args.isa), args.zoo / name, args.threads, args.rounds)
+        results = contest(contestants(args.isa, args.precision), args.zoo / name, args.threads, args.rounds)
         ours, ort = results["ferrule"], results["onnxruntime"]
-        if (error := ours.error(ort)) > TOLERANCE:
+        if (error := ours.error(ort)) > TOLERANCES[args.precision]:
             sys.exit(f"{name}: the answer is off by {error:.0e}")
         openvino = min(results["openvino"], results["openvino-static"], key=ours.speed_up)
         speed_ups[name] = ours.speed_up(ort), ours.speed_up(openvino)

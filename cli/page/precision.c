@@ -27,7 +27,7 @@ void page_write_precision(FILE *out, const cJSON *precision) {
         html_write(out, "<tr><td class=wraps>%s<td>%s<td>%s<td>", json_text(layer, "name"), json_text(layer, "op"),
                    json_text(layer, "precision"));
         cJSON_ArrayForEach(each, used) html_write(out, each->next ? "%s or " : "%s", each->valuestring);
-        html_write(out, used->child ? "\n" : "<i>fused, or not compiled on cpu</i>\n");
+        html_write(out, used->child ? "\n" : "<i>not yet compiled on cpu, or fused</i>\n");
     }
     html_write(out, "</table></div></section>\n");
 }

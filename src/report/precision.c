@@ -61,7 +61,7 @@ static void add_group(fr_text *text, const cJSON *first) {
     int count = 0;
     for (each = first; each; each = each->next) count += are_alike(first, each);
     fr_text_add(text, "  %-5s %d layer%s, ", precision_of(first), count, count == 1 ? "" : "s");
-    if (!used->child) fr_text_add(text, "fused into another layer's step, or not compiled on cpu");
+    if (!used->child) fr_text_add(text, "not yet compiled on cpu, or fused into another layer's step");
     cJSON_ArrayForEach(each, used)
         fr_text_add(text, each == used->child ? "computed in %s" : " or %s", each->valuestring);
     size_t line_start = 0;

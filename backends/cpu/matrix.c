@@ -41,9 +41,7 @@ cpu_gemm fr_cpu_panel_gemm(const cpu_gemm *whole, const cpu_matrix *matrix, int6
     gemm.N = panel.N;
     gemm.b = (const char *)matrix->panels + panel.offset * matrix->kernel->b_bytes;
     gemm.b_stride = panel.width;
-    gemm.c += panel.first;
-    if (gemm.bias) gemm.bias += panel.first;
-    if (gemm.epilogue.residual) gemm.epilogue.residual += panel.first;
+    cpu_gemm_skip_columns(&gemm, panel.first);
     return gemm;
 }
 

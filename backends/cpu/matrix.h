@@ -74,6 +74,12 @@ fr_key fr_cpu_matrix_recipe(const char *kind, int64_t variant, const cpu_matrix_
 // Packs a weight, or finds it packed.
 fr_status fr_cpu_pack_weight(cpu_lowering *lowering, const cpu_matrix_source *source, cpu_matrix *matrix);
 
+// Moves C, the bias and the residual on by this many columns.
+static inline void cpu_gemm_skip_columns(cpu_gemm *gemm, int64_t columns) {
+    gemm->c += columns;
+    if (gemm->bias) gemm->bias += columns;
+    if (gemm->epilogue.residual) gemm->epilogue.residual += columns;
+}
 // The micro-kernel's arguments for one panel. `whole` describes A, C, the bias and the epilogue at column 0.
 cpu_gemm fr_cpu_panel_gemm(const cpu_gemm *whole, const cpu_matrix *matrix, int64_t index);
 // Calls the matrix's micro-kernel, once it has filled in the members of `gemm` that follow from the matrix's target.

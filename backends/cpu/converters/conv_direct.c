@@ -24,11 +24,10 @@ static cpu_gemm group_gemm(const direct_step *step, const cpu_context *context, 
     filters->panels = step->panels ? step->panels[group]
                                    : (char *)cpu_at(context, step->packed) + group * fr_cpu_matrix_bytes(filters);
     cpu_gemm gemm = step->gemm;
-    int64_t column = group * filters->N;
     gemm.a = (const float *)cpu_at(context, step->input) + group * step->group_inputs;
-    gemm.c = (float *)cpu_at(context, step->output) + column;
-    if (gemm.bias) gemm.bias += column;
-    gemm.epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), 0, column);
+    gemm.c = cpu_at(context, step->output);
+    gemm.epilogue = cpu_epilogue_at(context, &step->epilogue);
+    cpu_gemm_skip_columns(&gemm, group * filters->N);
     return gemm;
 }
 

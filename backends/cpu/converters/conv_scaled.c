@@ -121,11 +121,10 @@ typedef struct direct_step {
 
 static cpu_gemm group_gemm(const direct_step *step, const cpu_context *context, int64_t group) {
     cpu_gemm gemm = step->gemm;
-    int64_t column = group * step->filters->words.N;
     gemm.a = (const float *)cpu_at(context, step->input) + group * cpu_scaled_run_words(step->filters);
-    gemm.c = (float *)cpu_at(context, step->output) + column;
-    if (gemm.bias) gemm.bias += column;
-    gemm.epilogue = cpu_epilogue_from(cpu_epilogue_at(context, &step->epilogue), 0, column);
+    gemm.c = cpu_at(context, step->output);
+    gemm.epilogue = cpu_epilogue_at(context, &step->epilogue);
+    cpu_gemm_skip_columns(&gemm, group * step->filters->words.N);
     return gemm;
 }
 

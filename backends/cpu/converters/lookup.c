@@ -84,10 +84,8 @@ static void read_int16_column(const lookup_step *step, int64_t row, void *elemen
 
 static void read_halved_row(const lookup_step *step, int64_t row, void *elements) {
     const uint16_t *halves = step->halves + row * step->row_length;
-    for (int64_t i = 0; i < step->row_length; i++) {
-        uint32_t bits = (uint32_t)halves[i] << 16;
-        memcpy((float *)elements + i, &bits, sizeof bits);
-    }
+    for (int64_t i = 0; i < step->row_length; i++)
+        ((float *)elements)[i] = fr_half_to_float(FERRULE_BFLOAT16, halves[i]);
 }
 
 // ---- The step ----

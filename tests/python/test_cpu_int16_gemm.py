@@ -102,6 +102,20 @@ def kept(x, share):
 
 A, B, WIDE = normal(M, K), normal(K, N), normal(K, 600)
 FEW = np.s_[:, [3, 130, 131, 399]]
+# The tests of int8 take these too.
+COMMON_OPERANDS = {
+    "after a ReLU": (np.maximum(A, 0), B),
+    "sparse rows": (kept(A, 0.02), B),
+    "one-hot rows": (np.eye(M, K, 120, np.float32) * 1.2345, B),
+    "heavy tails": (A**5, B * np.abs(B) ** 0.5),
+    "unequal rows": (A * powers(M, 1, span=28), B),
+    "unequal columns": (A, B * powers(N, span=18)),
+    "unequal features": (A / powers(K, span=4), B * powers(K, 1, span=4)),
+    "unequal rows of weights": (A, B * powers(K, 1, span=3)),
+    "tiny": (A * 1e-33, B * 1e10),
+    "huge": (A * 1e35, B * 1e-30),
+    "large means": (A + 1000, B + 30),
+}
 OPERANDS = {
     "outlying features": (scaled(A, FEW, 300), B),
     "outlying features with small weights": (scaled(A, FEW, 1e4), scaled(B.T, FEW, 1e-4).T),
@@ -117,18 +131,8 @@ OPERANDS = {
         WIDE * (np.arange(K)[:, None] != 9) + np.eye(K, 600, 51, np.float32),
     ),
     "outlying features that some columns ignore": (scaled(A, FEW, 1e5), scaled(B, np.s_[FEW[1], ::3], 0)),
-    "after a ReLU": (np.maximum(A, 0), B),
-    "sparse rows": (kept(A, 0.02), B),
-    "one-hot rows": (np.eye(M, K, 120, np.float32) * 1.2345, B),
+    **COMMON_OPERANDS,
     "pruned weights": (A, kept(B, 0.5)),
-    "heavy tails": (A**5, B * np.abs(B) ** 0.5),
-    "unequal rows": (A * powers(M, 1, span=28), B),
-    "unequal columns": (A, B * powers(N, span=18)),
-    "unequal features": (A / powers(K, span=4), B * powers(K, 1, span=4)),
-    "unequal rows of weights": (A, B * powers(K, 1, span=3)),
-    "tiny": (A * 1e-33, B * 1e10),
-    "huge": (A * 1e35, B * 1e-30),
-    "large means": (A + 1000, B + 30),
     "equal values, whose sums are the largest": (np.full_like(A, -1.0003), np.full_like(B, 1.0003)),
     "weights with outliers": (A, scaled(B, ([0, 7, 200, 399], [0, 70, 70, 135]), 1e4)),
     "a column in which a fifth of the weights drown the rest": (

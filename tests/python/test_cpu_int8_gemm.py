@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from cpu_support import guarded, ints
+from rounding_support import force
 from support import CPU_ISAS, make_model, node, open_session
-from test_cpu_int16_gemm import FEW, A, B, K, M, N, kept, normal, powers, precisions, product, scaled
+from test_cpu_int16_gemm import COMMON_OPERANDS, FEW, A, B, K, M, N, kept, normal, powers, precisions, product, scaled
 
 KERNELS = [{"cpu_isa": isa} for isa in CPU_ISAS] + [{"cpu_isa": isa, "vnni": False} for isa in CPU_ISAS[1:]]
 # Rounding adds noise of 1 / sqrt(12) to elements whose standard deviations are about 45 in A and 35 in B.
@@ -13,11 +14,7 @@ NOISE = 0.013
 
 def forced(model, **options):
     """A session whose layers take int8 even where that is not faster."""
-    session = open_session(model, require_full=True, **options)
-    session.set_choices(
-        {"layers": {name: {"precision": "int8", "forced": True} for name in session.choices()["layers"]}}
-    )
-    return session
+    return force(open_session(model, require_full=True, **options), "int8")
 
 
 def multiply(a, b, transposed=False, **options):
@@ -76,18 +73,8 @@ OPERANDS = {
     "outlying features with small weights": (scaled(A, FEW, 1e4), scaled(B.T, FEW, 1e-4).T),
     "outlying features with no weights": (scaled(A, FEW, 100), scaled(B.T, FEW, 0).T),
     "half the features outlying, with no weights": (scaled(A, np.s_[:, ::2], 30), scaled(B, np.s_[::2], 0)),
-    "after a ReLU": (np.maximum(A, 0), B),
-    "sparse rows": (kept(A, 0.02), B),
-    "one-hot rows": (np.eye(M, K, 120, np.float32) * 1.2345, B),
+    **COMMON_OPERANDS,
     "pruned weights": (A, kept(B, 0.8)),
-    "heavy tails": (A**5, B * np.abs(B) ** 0.5),
-    "unequal rows": (A * powers(M, 1, span=28), B),
-    "unequal columns": (A, B * powers(N, span=18)),
-    "unequal features": (A / powers(K, span=4), B * powers(K, 1, span=4)),
-    "unequal rows of weights": (A, B * powers(K, 1, span=3)),
-    "tiny": (A * 1e-33, B * 1e10),
-    "huge": (A * 1e35, B * 1e-30),
-    "large means": (A + 1000, B + 30),
 }
 
 

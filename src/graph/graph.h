@@ -60,6 +60,7 @@ struct ferrule_node {
     double flops;             // at the nominal shapes, or the real ones in a specialised graph
     const char *unsupported;  // why `op` is NULL, if Ferrule knows the operator but not this form of it
     fr_random_stream *stream; // of a random operator, in a session
+    const void *table;        // what the descriptor's `tabulate` made of the attributes; copies share it
     fr_layer_choice choice;   // the nodes that a rewrite makes from this one inherit it
 };
 

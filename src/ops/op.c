@@ -83,6 +83,11 @@ static fr_status guess_types(fr_node *node, fr_arena *arena) {
 
 static fr_status infer_types(fr_node *node, fr_arena *arena) {
     FR_TRY(check_arity(node));
+    if (node->op->tabulate && !node->table) {
+        const void *table;
+        FR_TRY(node->op->tabulate(node, arena, &table));
+        node->table = table;
+    }
     return fr_input_types_are_known(node) ? apply_type_rule(node, arena) : guess_types(node, arena);
 }
 

@@ -49,6 +49,10 @@ struct fr_op {
     int variant;             // tells apart operators, or versions, that share functions
     const struct fr_scalar_function *scalar; // what an operator of unary.c does to one element
 
+    // Builds what follows from the attributes alone, such as a vocabulary or a compiled pattern, in `arena`. It runs
+    // once for a node, before `types`, and the result is node->table. Runs on many threads read it, so it never
+    // changes.
+    fr_status (*tabulate)(const fr_node *node, fr_arena *arena, const void **table);
     // Checks attributes and input types, and sets the outputs' types. If NULL, they get the first input's.
     fr_status (*types)(fr_node *node, fr_arena *arena);
     // Checks the inputs' shapes and sets the outputs'. Only `shape_inputs` are sure to have data.
@@ -100,8 +104,9 @@ bool fr_node_is_static(const fr_node *node);
 bool fr_input_types_are_known(const fr_node *node);
 
 // The drivers below name the node in their errors.
-// Checks the counts of inputs and outputs, then applies the type rule. `node->op` is not NULL. Where an input's
-// type is unknown, an output's may stay so, and fr_node_evaluate applies the rule again to the real values.
+// Checks the counts of inputs and outputs, builds the node's table, then applies the type rule. `node->op` is not NULL.
+// Where an input's type is unknown, an output's may stay so, and fr_node_evaluate applies the rule again to the real
+// values.
 fr_status fr_node_infer_types(fr_node *node, fr_arena *arena);
 // Sets the types and shapes of call->out, and checks them against the limits.
 fr_status fr_call_shapes(fr_call *call);

@@ -24,8 +24,3 @@ if(missing)
   message(FATAL_ERROR "Ferrule's build needs more packages. Install them, or your system's equivalents, then try again:\n"
                       "  sudo apt-get install${missing}")
 endif()
-
-# pip builds a copy of the source that no Makefile has prepared.
-if(SKBUILD AND NOT ONNXRUNTIME_INCLUDE_DIR)
-  execute_process(COMMAND bash ${PROJECT_SOURCE_DIR}/scripts/onnxruntime-headers.sh)
-endif()

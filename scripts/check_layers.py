@@ -51,7 +51,7 @@ ALLOWED = {
     # The tool compiles a few of their files itself, and can link no others; see cli/CMakeLists.txt.
     "cli": ["src/base", "src/graph"],
     "python": [],
-    "integrations": [],
+    "integrations": ["backends/vendor"],
     "examples": [],
     "bench": LAYERS,
     "tests": LAYERS,

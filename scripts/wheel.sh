@@ -7,12 +7,9 @@ cd "$(dirname "$0")/.."
 scripts/system-packages.sh build python
 scripts/python-packages.sh .venv scripts/wheel-requirements.txt
 
-# The sdist is built elsewhere, so it is told where the vendors' headers are.
-scripts/onnxruntime-headers.sh
+# The sdist is built elsewhere, so it is told where CUDA's headers are.
 scripts/cuda-headers.sh
 [[ -d .deps/cuda ]] && export CUDA_HOME=$PWD/.deps/cuda
-headers=$PWD/.deps/onnxruntime/include/onnxruntime/core/session
-[[ -d $headers ]] && export CMAKE_ARGS="-DONNXRUNTIME_INCLUDE_DIR=$headers ${CMAKE_ARGS:-}"
 
 built=$(mktemp -d)
 trap 'rm -rf "$built"' EXIT

@@ -4,9 +4,8 @@
 
 #include <stdatomic.h>
 
-#include <onnxruntime_c_api.h>
-
 #include "../vendor/common.h"
+#include "../vendor/onnxruntime_api.h"
 
 // ---- api.c: the library, once for the process ----
 

@@ -1,12 +1,6 @@
-# The plug-in execution provider. It needs the headers of ONNX Runtime 1.23 or later, but not its library.
-if(NOT EXISTS ${ONNXRUNTIME_INCLUDE_DIR}/onnxruntime_ep_c_api.h)
-  message(STATUS "The headers of ONNX Runtime 1.23 or later were not found, so its plug-in is left out")
-  return()
-endif()
-
+# The plug-in execution provider. It needs nothing of ONNX Runtime's to build.
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_library(ferrule_ort MODULE ${sources})
-target_include_directories(ferrule_ort SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
 target_link_libraries(ferrule_ort PRIVATE ferrule)
 # The library's worker threads outlive the host's use of the plug-in, so its code must stay mapped.
 target_link_options(ferrule_ort PRIVATE LINKER:-z,nodelete)

@@ -1,6 +1,7 @@
 #include "claim.h"
 
 #include <search.h>
+#include <string.h>
 
 #include "disputes.h"
 

@@ -1,5 +1,7 @@
 #include "disputes.h"
 
+#include <string.h>
+
 // ---- Reading a node ----
 
 // Gives the size of the value, or 0 if the node has no such attribute or it does not fit.

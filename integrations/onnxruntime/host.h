@@ -2,11 +2,10 @@
 #ifndef EP_HOST_H
 #define EP_HOST_H
 
-#include <onnxruntime_c_api.h>
-
+#include "../../backends/vendor/onnxruntime_api.h"
 #include "ferrule/host.h"
 
-// The version of the host's interface that the plug-in uses, whichever headers it is built with.
+// The version of the host's interface that the plug-in uses.
 #define EP_API_VERSION 23
 #define EP_NAME "FerruleExecutionProvider"
 

@@ -1,5 +1,6 @@
 // What the host loads: a factory, which makes an execution provider for each of the host's sessions.
 #include <stdlib.h>
+#include <string.h>
 
 #include "claim.h"
 #include "kernel.h"

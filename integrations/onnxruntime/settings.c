@@ -1,6 +1,7 @@
 #include "settings.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 // The host puts a provider's options among the session's entries, under its name in lower case.
 #define OPTION_PREFIX "ep.ferruleexecutionprovider."

@@ -9,20 +9,12 @@
 
 from pathlib import Path
 
-from ._errors import UnavailableError
-
 __all__ = ["get_ep_name", "get_ep_names", "get_library_path"]
 
 
 def get_library_path() -> str:
     """The plug-in's shared library, for `onnxruntime.register_execution_provider_library`."""
-    path = Path(__file__).absolute().parent / "lib" / "libferrule_ort.so"
-    if not path.is_file():
-        raise UnavailableError(
-            "this Ferrule was built without the headers of ONNX Runtime 1.23 or later, so it has no plug-in; "
-            "docs/installing.md says how to get them"
-        )
-    return str(path)
+    return str(Path(__file__).absolute().parent / "lib" / "libferrule_ort.so")
 
 
 def get_ep_name() -> str:

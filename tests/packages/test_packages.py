@@ -157,4 +157,4 @@ def test_pip_installs_from_a_git_url(tmp_path):
     # Unoptimised, which compiles sooner.
     environment.install(f"git+{source.as_uri()}", "--config-settings", "cmake.build-type=None")
     environment.check_digits()
-    assert (environment.package / "lib" / "libferrule_ort.so").exists() or not shutil.which("micromamba")
+    assert (environment.package / "lib" / "libferrule_ort.so").exists()

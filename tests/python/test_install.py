@@ -137,12 +137,10 @@ def test_a_vendor_backend_builds_and_runs_as_a_plugin(prefix, tmp_path, monkeypa
     """Its sources are copied out of the checkout, so they can reach only the installed headers and library."""
     require_backend(vendor)
     for folder in ("vendor", vendor):
-        shutil.copytree(ROOT / "backends" / folder, tmp_path / folder, ignore=shutil.ignore_patterns("absent.c"))
+        shutil.copytree(ROOT / "backends" / folder, tmp_path / folder)
     (tmp_path / "plugin.c").write_text(VENDOR_PLUGIN)
     (library,) = prefix.glob("lib*/**/libferrule.so")
     flags = ["-std=c11", "-D_GNU_SOURCE", "-Werror", "-fPIC", "-shared", "-Wl,--no-undefined", f"-I{prefix}/include"]
-    if vendor == "onnxruntime":
-        flags += ["-isystem", re.search("ONNXRUNTIME_INCLUDE_DIR:.*=(.*)", (BUILD / "CMakeCache.txt").read_text())[1]]
     sources = [f"-DBACKEND=fr_{vendor}_backend", *tmp_path.rglob("*.c")]
     call("cc", *flags, *sources, library, "-lm", "-ldl", "-pthread", "-o", tmp_path / "libvendor.so")
 

@@ -12,6 +12,7 @@ from support import (
     BUILD,
     assert_close,
     make_model,
+    missing,
     node,
     open_session,
     random,
@@ -27,6 +28,13 @@ import ferrule
 F32 = np.float32
 FLOATS = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
 ML = "ai.onnx.ml"
+
+
+def double_library():
+    path = BUILD / "libonnxruntime_double.so"
+    if not path.exists():
+        missing("the double needs ONNX Runtime's headers; run scripts/onnxruntime-headers.sh")
+    return path
 
 
 @pytest.fixture(autouse=True)
@@ -234,7 +242,7 @@ def double(tmp_path, monkeypatch):
         nodes = [node("MatMul", "x w", "product"), node("Add", "product bias", "sum"), node("Mul", "sum mask", "y")]
         inputs = {"x": (F32, ["n", "length", 8]), "bias": (F32, [4]), "mask": (F32, ["n", 1, 1])}
         model = make_model(nodes, inputs, "y", {"w": random(8, 4)})
-        settings = {"library": BUILD / "libonnxruntime_double.so"} | (settings or {})
+        settings = {"library": double_library()} | (settings or {})
         return open_session(model, device=f"onnxruntime:{provider}", onnxruntime=settings, require_full=True, **options)
 
     return open_on, last
@@ -325,7 +333,7 @@ def test_telemetry_is_off_from_the_start_and_the_environment_is_untouched(double
         assert ferrule.devices(backends=["onnxruntime"], onnxruntime={"library": sys.argv[1]})[0]["available"]
         assert environment() == before"""
     environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
-    command = [sys.executable, "-c", script, BUILD / "libonnxruntime_double.so"]
+    command = [sys.executable, "-c", script, double_library()]
     subprocess.run(command, env=environment | {"CI": "true"}, check=True)
     assert (tmp_path / "log").read_text().splitlines() == ["start disabled=1", "DisableTelemetryEvents"]
 

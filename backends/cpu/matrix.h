@@ -60,8 +60,8 @@ typedef struct cpu_matrix_source {
     int64_t first; // the matrix's first element in the weight
     int64_t K, N;
     bool transposed; // it is stored as [N, K]
-    // If above 1, the matrix is a convolution's filters, stored as [N, channels, taps]. Packing puts the taps
-    // outermost in K, which is the order of a channels-last input.
+    // If above 1, K is stored as [channels, taps], as a convolution's filters are. Packing puts the taps outermost,
+    // which is the order of a channels-last input.
     int64_t taps;
     const float *scale; // multiplies each column, or NULL
 } cpu_matrix_source;

@@ -56,9 +56,14 @@ static void pack_block(const packing *job, int64_t index, block b) {
 // For a weight stored as [K, N], a piece is a range of K across every panel.
 static void pack_rows(const void *context, int64_t piece, const void *elements, int64_t count) {
     const packing *job = context;
-    int64_t N = job->matrix.N;
-    for (int64_t i = 0; i < fr_cpu_panel_count(&job->matrix); i++)
-        pack_block(job, i, (block){elements, i * job->matrix.panel_width, N, 1, piece * job->piece_rows, count / N});
+    const int64_t N = job->matrix.N, rows = count / N, taps = fr_max(job->source->taps, 1);
+    const int64_t channels = job->matrix.K / taps, width = job->matrix.panel_width;
+    for (int64_t row = 0; row < fr_min(rows, taps); row++) {
+        const int64_t k = piece * job->piece_rows + row, packed_k = k % taps * channels + k / taps;
+        for (int64_t i = 0; i < fr_cpu_panel_count(&job->matrix); i++)
+            pack_block(job, i,
+                       (block){elements, row * N + i * width, taps * N, 1, packed_k, fr_ceil_div(rows - row, taps)});
+    }
 }
 
 // For a weight stored as [N, K], a piece is whole panels.

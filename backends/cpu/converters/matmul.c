@@ -81,6 +81,24 @@ static fr_status lower_dense(cpu_lowering *lowering, const fr_node *node, const 
     return fr_cpu_plan_winograd_gemm(lowering, &source, &weights, rows, &step->winograd);
 }
 
+// Views A as the rows of a dense layer. Flattened channels-last images are read where they lie, and the weights are
+// packed in their order. Beside a wide layer the copy would cost little, and that order is slower to pack.
+static fr_status dense_rows(cpu_lowering *lowering, const fr_node *node, cpu_matrix_source *source, fr_view *rows,
+                            int64_t *stride) {
+    enum { MAX_REORDERED_COLUMNS = 1024 };
+    const fr_edge *a = node->inputs[0];
+    FR_TRY(fr_cpu_bound_view(lowering, a, rows));
+    const fr_shape images = rows->shape;
+    const fr_order order = fr_order_channels_last(images.rank);
+    if (images.rank < 3 || fr_shape_span(&images, 1, images.rank) != source->K || fr_view_is_dense(rows, NULL) ||
+        !fr_view_is_dense(rows, &order) || source->N > MAX_REORDERED_COLUMNS || a->token_set ||
+        cpu_precision_of(lowering, node) > FR_PRECISION_F32)
+        return fr_cpu_rows_view(lowering, a, a->shape.rank - 1, rows, stride);
+    source->taps = source->K / images.dims[1];
+    *stride = source->K;
+    return NULL;
+}
+
 // A 1-D operand counts as a matrix of one row if it is on the left, and of one column if it is on the right.
 static fr_status operand_view(cpu_lowering *lowering, const fr_edge *edge, const fr_shape *result, bool left,
                               fr_view *view) {
@@ -102,8 +120,9 @@ static fr_status convert_matmul(void *builder, const fr_node *node) {
     fr_view left, right;
     if (b->weight && b->shape.rank > 1 && fr_shape_count(&b->shape) == K * columns) {
         int64_t stride;
-        FR_TRY(fr_cpu_rows_view(lowering, a, a->shape.rank - 1, &left, &stride));
-        return lower_dense(lowering, node, &left, stride, fr_cpu_matrix_source(b, K, columns, false), &fusion);
+        cpu_matrix_source source = fr_cpu_matrix_source(b, K, columns, false);
+        FR_TRY(dense_rows(lowering, node, &source, &left, &stride));
+        return lower_dense(lowering, node, &left, stride, source, &fusion);
     }
     fr_shape shape = out->shape;
     shape.rank += (a->shape.rank == 1) + (b->shape.rank == 1);
@@ -149,13 +168,16 @@ static fr_status convert_gemm(void *builder, const fr_node *node) {
 
     fr_view left, right;
     int64_t stride;
-    FR_TRY(fr_cpu_rows_view(lowering, node->inputs[0], !transpose_a, &left, &stride));
-    if (transpose_a) left = fr_view_permute(&left, swapped.axes);
     bool takes_alpha;
     FR_TRY(fr_cpu_weights_take_scale(lowering, &fusion, &takes_alpha));
-    if (b->weight && takes_alpha)
-        return lower_dense(lowering, node, &left, stride,
-                           fr_cpu_matrix_source(b, left.shape.dims[1], fusion.channels, transpose_b), &fusion);
+    if (b->weight && takes_alpha) {
+        cpu_matrix_source source = fr_cpu_matrix_source(b, b->shape.dims[transpose_b], fusion.channels, transpose_b);
+        FR_TRY(transpose_a ? fr_cpu_rows_view(lowering, node->inputs[0], 0, &left, &stride)
+                           : dense_rows(lowering, node, &source, &left, &stride));
+        return lower_dense(lowering, node, &left, stride, source, &fusion);
+    }
+    FR_TRY(fr_cpu_rows_view(lowering, node->inputs[0], !transpose_a, &left, &stride));
+    if (transpose_a) left = fr_view_permute(&left, swapped.axes);
     FR_TRY(fr_cpu_view(lowering, b, &right));
     if (transpose_b) right = fr_view_permute(&right, swapped.axes);
     fusion.scales_sums = true;

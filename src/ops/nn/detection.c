@@ -4,28 +4,16 @@
 
 #include "ops/nn/checks.h"
 #include "ops/nn/reals.h"
-#include "ops/nn/sample.h"
+#include "ops/nn/regions.h"
 
 // Limits the samples in a bin, so that one huge box cannot take unbounded time.
 #define MOST_SAMPLES_ON_A_SIDE 4096
 
-typedef struct alignment {
-    int takes_max, without_half_pixel;
-    int64_t bins[2], samples; // 0 samples: as many as a bin has elements
-    float scale;
-} alignment;
-
-// One axis of a region, cut into bins.
-typedef struct side {
-    float start, bin;
-    int64_t samples, size;
-} side;
-
-static fr_status alignment_of(const fr_node *node, alignment *a) {
-    *a = (alignment){.without_half_pixel = true,
-                     .bins = {ferrule_node_int(node, "output_height", 1), ferrule_node_int(node, "output_width", 1)},
-                     .samples = ferrule_node_int(node, "sampling_ratio", 0),
-                     .scale = ferrule_node_float(node, "spatial_scale", 1)};
+fr_status fr_roi_align_of(const fr_node *node, fr_roi_align *a) {
+    *a = (fr_roi_align){.without_half_pixel = true,
+                        .bins = {ferrule_node_int(node, "output_height", 1), ferrule_node_int(node, "output_width", 1)},
+                        .samples = ferrule_node_int(node, "sampling_ratio", 0),
+                        .scale = ferrule_node_float(node, "spatial_scale", 1)};
     FR_CHECK_MODEL(a->samples >= 0 && a->samples <= MOST_SAMPLES_ON_A_SIDE, "'sampling_ratio' is out of range");
     if (node->opset >= 16)
         FR_TRY(FR_CHOICE(node, "coordinate_transformation_mode", &a->without_half_pixel, "half_pixel",
@@ -35,9 +23,9 @@ static fr_status alignment_of(const fr_node *node, alignment *a) {
 
 static fr_status roi_align_types(fr_node *node, fr_arena *arena) {
     (void)arena;
-    alignment a;
+    fr_roi_align a;
     fr_type_outputs_as_input(node);
-    FR_TRY(alignment_of(node, &a));
+    FR_TRY(fr_roi_align_of(node, &a));
     FR_TRY(fr_inputs_alike(node, FR_INPUT(0) | FR_INPUT(1), FR_FLOATS));
     return fr_expect_dtype(node, 2, FR_INDICES);
 }
@@ -52,30 +40,34 @@ static fr_status region_shapes(fr_call *call, int64_t columns, const int64_t *bi
 }
 
 static fr_status roi_align_shapes(fr_call *call) {
-    alignment a;
-    FR_TRY(alignment_of(call->node, &a));
+    fr_roi_align a;
+    FR_TRY(fr_roi_align_of(call->node, &a));
     return region_shapes(call, 4, a.bins);
 }
 
-// Axis 0 is y, and a box is x1, y1, x2, y2.
-static fr_status side_of(const fr_call *call, const alignment *a, int64_t region, int axis, side *s) {
-    float shift = a->without_half_pixel ? 0 : 0.5f;
-    float start = (float)fr_get_real(call->in[1], region * 4 + 1 - axis) * a->scale - shift;
-    float length = (float)fr_get_real(call->in[1], region * 4 + 3 - axis) * a->scale - shift - start;
-    float bin = (a->without_half_pixel ? fmaxf(length, 1) : length) / (float)a->bins[axis];
-    FR_CHECK_INPUT(a->samples || bin <= MOST_SAMPLES_ON_A_SIDE, "region %" PRId64 " is too large, or not finite",
-                   region);
-    *s = (side){start, bin, a->samples ? a->samples : (int64_t)ceilf(fmaxf(bin, 0)), call->in[0]->shape.dims[2 + axis]};
+// A box is x1, y1, x2, y2.
+fr_status fr_region_of(const fr_roi_align *a, const fr_shape *input, const fr_tensor *boxes, const fr_tensor *images,
+                       int64_t index, fr_region *region) {
+    int64_t image = region->image = fr_get_int(images, index);
+    FR_CHECK_INPUT(image >= 0 && image < input->dims[0], "batch index %" PRId64 " is out of range", image);
+    for (int axis = 0; axis < 2; axis++) {
+        float shift = a->without_half_pixel ? 0 : 0.5f;
+        float start = (float)fr_get_real(boxes, index * 4 + 1 - axis) * a->scale - shift;
+        float length = (float)fr_get_real(boxes, index * 4 + 3 - axis) * a->scale - shift - start;
+        float bin = (a->without_half_pixel ? fmaxf(length, 1) : length) / (float)a->bins[axis];
+        FR_CHECK_INPUT(a->samples || bin <= MOST_SAMPLES_ON_A_SIDE, "region %" PRId64 " is too large, or not finite",
+                       index);
+        int64_t samples = a->samples ? a->samples : (int64_t)ceilf(fmaxf(bin, 0));
+        region->sides[axis] = (fr_region_side){start, bin, samples, input->dims[2 + axis]};
+    }
     return NULL;
 }
 
-// A sample up to one element outside takes the edge's value, and any farther is 0.
-static fr_taps side_taps(const side *s, int64_t bin, int64_t sample) {
-    double x = s->start + (float)bin * s->bin + ((float)sample + 0.5f) * s->bin / (float)s->samples;
-    if (!(x >= -1 && x <= (double)s->size) || s->size == 0) return (fr_taps){0};
-    x = fmin(fmax(x, 0), (double)(s->size - 1));
+static fr_taps side_taps(const fr_region_side *side, int64_t bin, int64_t sample) {
+    double x = fr_sample_place(side, bin, sample);
+    if (x < 0) return (fr_taps){0};
     int64_t low = (int64_t)x;
-    return (fr_taps){2, {low, fr_min(low + 1, s->size - 1)}, {1 - (x - (double)low), x - (double)low}};
+    return (fr_taps){2, {low, fr_min(low + 1, side->size - 1)}, {1 - (x - (double)low), x - (double)low}};
 }
 
 // The standard's "max" mode takes the greatest weighted corner, not the greatest sample.
@@ -90,8 +82,8 @@ static double greatest_corner(const double *plane, int64_t width, const fr_taps 
 }
 
 // Sets values[c] to a bin's value in each channel of an image.
-static void pool_bin(const fr_shape *input, const double *image, const side *sides, const int64_t *bin, bool takes_max,
-                     double *values) {
+static void pool_bin(const fr_shape *input, const double *image, const fr_region_side *sides, const int64_t *bin,
+                     bool takes_max, double *values) {
     int64_t count = sides[0].samples * sides[1].samples, plane = input->dims[2] * input->dims[3];
     for (int64_t c = 0; c < input->dims[1]; c++) values[c] = takes_max && count ? -INFINITY : 0;
     for (int64_t i = 0; i < count; i++) {
@@ -108,18 +100,17 @@ static void pool_bin(const fr_shape *input, const double *image, const side *sid
 
 static fr_status roi_align_evaluate(fr_call *call) {
     const fr_shape *input = &call->in[0]->shape;
-    alignment a;
-    FR_TRY(alignment_of(call->node, &a));
+    fr_roi_align a;
+    FR_TRY(fr_roi_align_of(call->node, &a));
     int64_t channels = input->dims[1], bins = a.bins[0] * a.bins[1];
     double *x = fr_reals(call, call->in[0]), *values = fr_zeros(call, channels);
     FR_NEED(x && values);
     for (int64_t region = 0; region < call->out[0].shape.dims[0]; region++) {
-        int64_t image = fr_get_int(call->in[2], region), bin[2] = {0};
-        FR_CHECK_INPUT(image >= 0 && image < input->dims[0], "batch index %" PRId64 " is out of range", image);
-        side sides[2];
-        for (int axis = 0; axis < 2; axis++) FR_TRY(side_of(call, &a, region, axis, &sides[axis]));
+        int64_t bin[2] = {0};
+        fr_region box;
+        FR_TRY(fr_region_of(&a, input, call->in[1], call->in[2], region, &box));
         for (int64_t i = 0; i < bins; i++, fr_index_next(bin, a.bins, 2)) {
-            pool_bin(input, x + image * fr_shape_span(input, 1, 4), sides, bin, a.takes_max, values);
+            pool_bin(input, x + box.image * fr_shape_span(input, 1, 4), box.sides, bin, a.takes_max, values);
             for (int64_t c = 0; c < channels; c++)
                 fr_set_real(&call->out[0], (region * channels + c) * bins + i, values[c]);
         }
@@ -134,29 +125,44 @@ static fr_status roi_pool_shapes(fr_call *call) {
     return region_shapes(call, 5, bins);
 }
 
-typedef struct span {
-    int64_t from, to;
-} span;
-
 // A box is a batch index, x1, y1, x2, y2.
-static span bin_span(const fr_call *call, int64_t region, int axis, int64_t bin) {
-    float scale = ferrule_node_float(call->node, "spatial_scale", 1), size = (float)call->in[0]->shape.dims[2 + axis];
-    float start = roundf((float)fr_get_real(call->in[1], region * 5 + 2 - axis) * scale);
-    float end = roundf((float)fr_get_real(call->in[1], region * 5 + 4 - axis) * scale);
-    float length = fmaxf(end - start + 1, 1) / (float)call->out[0].shape.dims[2 + axis];
-    int64_t from = (int64_t)fminf(fmaxf(floorf((float)bin * length) + start, 0), size);
-    int64_t to = (int64_t)fminf(fmaxf(ceilf((float)(bin + 1) * length) + start, 0), size);
-    return (span){from, fr_min(to, call->in[0]->shape.dims[2 + axis])};
+fr_status fr_pooled_region_of(const fr_node *node, const fr_shape *input, const fr_tensor *boxes, int64_t index,
+                              fr_region *region) {
+    size_t count;
+    const int64_t *bins = ferrule_node_ints(node, "pooled_shape", &count);
+    float scale = ferrule_node_float(node, "spatial_scale", 1);
+    double image = fr_get_real(boxes, index * 5);
+    FR_CHECK_INPUT(image >= 0 && image < (double)input->dims[0], "batch index %g is out of range", image);
+    region->image = (int64_t)image;
+    for (int axis = 0; axis < 2; axis++) {
+        float start = roundf((float)fr_get_real(boxes, index * 5 + 2 - axis) * scale);
+        float end = roundf((float)fr_get_real(boxes, index * 5 + 4 - axis) * scale);
+        region->sides[axis] =
+            (fr_region_side){start, fmaxf(end - start + 1, 1) / (float)bins[axis], .size = input->dims[2 + axis]};
+    }
+    return NULL;
+}
+
+// A NaN becomes 0.
+static int64_t clamp_place(float place, int64_t size) {
+    return place >= (float)size ? size : place > 0 ? (int64_t)place : 0;
+}
+
+fr_bin_span fr_pooled_span(const fr_region_side *side, int64_t bin) {
+    return (fr_bin_span){clamp_place(floorf((float)bin * side->bin) + side->start, side->size),
+                         clamp_place(ceilf((float)(bin + 1) * side->bin) + side->start, side->size)};
 }
 
 static fr_status roi_pool_evaluate(fr_call *call) {
     const int64_t *dims = call->in[0]->shape.dims;
     int64_t index[4] = {0}, position = 0;
+    fr_region box = {0};
     do {
-        double image = fr_get_real(call->in[1], index[0] * 5), greatest = -INFINITY;
-        FR_CHECK_INPUT(image >= 0 && image < (double)dims[0], "batch index %g is out of range", image);
-        span rows = bin_span(call, index[0], 0, index[2]), columns = bin_span(call, index[0], 1, index[3]);
-        int64_t top = ((int64_t)image * dims[1] + index[1]) * dims[2];
+        if (position % fr_shape_span(&call->out[0].shape, 1, 4) == 0)
+            FR_TRY(fr_pooled_region_of(call->node, &call->in[0]->shape, call->in[1], index[0], &box));
+        fr_bin_span rows = fr_pooled_span(&box.sides[0], index[2]), columns = fr_pooled_span(&box.sides[1], index[3]);
+        int64_t top = (box.image * dims[1] + index[1]) * dims[2];
+        double greatest = -INFINITY;
         for (int64_t y = rows.from; y < rows.to; y++)
             for (int64_t x = columns.from; x < columns.to; x++)
                 greatest = fmax(greatest, fr_get_real(call->in[0], (top + y) * dims[3] + x));

@@ -23,8 +23,10 @@ set_target_properties(ferrule_native PROPERTIES PREFIX "" OUTPUT_NAME _native SU
 
 file(GLOB_RECURSE package_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ferrule
      ferrule/*.py ferrule/*.pyi ferrule/py.typed)
-file(MAKE_DIRECTORY ${stage}/bin ${stage}/torch)
+file(MAKE_DIRECTORY ${stage}/bin)
 foreach(name ${package_files})
+  cmake_path(GET name PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${stage}/${folder})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/ferrule/${name} ${stage}/${name} SYMBOLIC)
 endforeach()
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/ferrule ${stage}/bin/ferrule SYMBOLIC)

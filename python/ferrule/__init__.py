@@ -8,25 +8,9 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import _native, host, ort
-from ._binding import IOBinding, OrtValue
-from ._compat import (
-    ExecutionMode,
-    ExecutionOrder,
-    GraphOptimizationLevel,
-    ModelMetadata,
-    NodeArg,
-    RunOptions,
-    SessionOptions,
-    disable_telemetry_events,
-    enable_telemetry_events,
-    get_all_providers,
-    get_available_providers,
-    get_device,
-    preload_dlls,
-    set_default_logger_severity,
-    set_default_logger_verbosity,
-)
+from . import _compat, _native, host, ort
+from . import capi as capi
+from ._compat import *  # noqa: F403
 from ._device import DeviceTensor
 from ._errors import (
     BackendError,
@@ -56,44 +40,29 @@ __all__ = [
     "CancelledError",
     "DeviceTensor",
     "Error",
-    "ExecutionMode",
-    "ExecutionOrder",
     "FileError",
     "Generator",
-    "GraphOptimizationLevel",
-    "IOBinding",
     "InferenceSession",
     "InvalidArgumentError",
     "InvalidModelError",
     "LimitExceededError",
-    "ModelMetadata",
-    "NodeArg",
     "Operator",
-    "OrtValue",
     "OutOfMemoryError",
-    "RunOptions",
-    "SessionOptions",
     "TokenSequence",
     "UnavailableError",
     "UnsupportedError",
     "device",
     "devices",
-    "disable_telemetry_events",
-    "enable_telemetry_events",
-    "get_all_providers",
-    "get_available_providers",
-    "get_device",
     "host",
     "operators",
     "ort",
-    "preload_dlls",
-    "set_default_logger_severity",
-    "set_default_logger_verbosity",
 ]
+__all__ += _compat.__all__
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> ModuleType:
         if name in ("backend", "text"):  # they need packages that nothing else does
             return importlib.import_module(f"ferrule.{name}")
-        raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
+        reason = f": {_compat.ABSENT[name]}" if name in _compat.ABSENT else ""
+        raise AttributeError(f"module 'ferrule' has no attribute {name!r}{reason}")

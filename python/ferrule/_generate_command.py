@@ -224,7 +224,7 @@ def main(words: Sequence[str]) -> None:
     try:
         _generate(args)
     except _errors.Error as error:
-        _fail(_EXIT_CODES.get(type(error), _RUN_FAILED), error)
+        _fail(next((code for cls, code in _EXIT_CODES.items() if isinstance(error, cls)), _RUN_FAILED), error)
     except OSError as error:
         _fail(_FILE, f"cannot write to standard output: {error.strerror}")
     except KeyboardInterrupt:

@@ -182,7 +182,8 @@ class TokenSequence:
         converter = self.generator.encoder or self.generator.decoder
         # Copies, since the decoder may read them in each step, long after the caller has changed them.
         copies = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in inputs.items()}
-        self._handle.encode(tuple(inputs), tuple(converter._convert_input(*item) for item in copies.items()))
+        converted = converter._convert_feed(copies)
+        self._handle.encode(tuple(converted), tuple(converted.values()))
 
     def append(self, token_ids: Tokens) -> None:
         """Has the model read a token, or a list or a flat array of them."""

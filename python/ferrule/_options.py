@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import itertools
 import json
 import os
 import sys
@@ -61,6 +62,16 @@ def encode(text: str | bytes | os.PathLike[Any]) -> bytes:
     if b"\0" in encoded:
         raise InvalidArgumentError(f"{text!r} has a NUL in it")
     return encoded
+
+
+@functools.cache
+def option_names() -> tuple[str, ...]:
+    return tuple(row[0] for row in itertools.takewhile(bool, map(_native.option_at, itertools.count())) if row)
+
+
+def is_option(name: str) -> bool:
+    """A name with a dot is that of a backend's setting."""
+    return name in option_names() or "." in name
 
 
 def to_pairs(options: Mapping[str, Any]) -> list[tuple[bytes, bytes]]:

@@ -10,7 +10,6 @@ from concurrent.futures import Future
 from typing import Any
 
 from . import _native
-from ._compat import RunOptions
 from ._errors import CancelledError
 
 # How long exit waits for the callbacks of the runs that it cancels. One may be blocked for good, as on a full queue.
@@ -22,31 +21,14 @@ class _Exiting(CancelledError):
 
 
 class Run:
-    """A request, with the inputs whose memory it reads and the outputs whose memory it writes."""
+    """A request, with the inputs whose memory it reads."""
 
     def __init__(self, session: _native.Session, inputs: Mapping[str, _native.Value], outputs: Sequence[str]) -> None:
         self.request = _native.Request(session)
         self._inputs = inputs
         self._outputs = outputs
-        self.places: dict[str, _native.Value] = {}
         for name, value in inputs.items():
             self.request.set_input(name, value)
-
-    def write_into(self, name: str, tensor: _native.Value) -> None:
-        self.places[name] = tensor
-        self.request.set_output(name, tensor)
-
-    def complete(self, run_options: RunOptions | None) -> None:
-        """Runs on this thread."""
-        if run_options is None:
-            self.request.run()
-            return
-        run_options._check()
-        try:
-            run_options._watch(self.request)
-            self.request.run()
-        finally:
-            run_options._forget(self.request)
 
     def results(self) -> list[Any]:
         self.request.wait()

@@ -5,19 +5,23 @@ import json
 import numbers
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from types import MappingProxyType
 from typing import Any, Literal, Protocol, Self, get_args
 
-from . import _compat, _device, _native, _options, _requests, _values
-from ._binding import IOBinding, OrtValue
-from ._compat import ModelMetadata, NodeArg, Provider, RunOptions, SessionOptions
+from . import _device, _native, _options, _requests, _values
+from ._compat import arguments
+from ._compat.providers import Provider
+from ._compat.run_options import RunOptions, checked_run_options
+from ._compat.session import CompatibleSession
+from ._compat.session_options import Override, SessionOptions
 from ._device import OutputDevice
-from ._errors import InvalidArgumentError, UnsupportedError
+from ._errors import InvalidArgumentError
 from ._pickling import Origin
 
 _PATH, _BYTES, _OPERATOR, _HOST = range(4)
-_INPUTS, _DEFAULT_INPUTS, _OUTPUTS = range(3)
 
 Feed = Mapping[str, Any]
 Strategy = Literal["range", "optimal", "range+optimal"]
@@ -28,13 +32,17 @@ class ModelProto(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
-class InferenceSession(_native.Session):
+class InferenceSession(CompatibleSession):
     """A loaded model, which any number of threads may use at once.
 
     `path_or_bytes` is an ONNX model or a bundle, as a path, bytes or a ModelProto. The other positional arguments are
     those of `onnxruntime.InferenceSession`. Keywords are Ferrule's options, such as `threads=2`, `backends=["cpu"]` or
     `compile_mode="strict"`; `ferrule help options` lists them.
     """
+
+    _own_options: Mapping[str, Any] = MappingProxyType({})  # a subclass's, which keywords beat
+    _former: tuple["InferenceSession", ...] = ()  # the sessions on the devices that `set_providers` moved it from
+    _recording = False
 
     def __init__(
         self,
@@ -44,24 +52,32 @@ class InferenceSession(_native.Session):
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> None:
-        given = {k: v for k, v in options.items() if v is not None and k not in _compat.IGNORED_KEYWORDS}
-        options = _compat.translate(sess_options, providers, provider_options) | given
+        began_ns = time.time_ns()
+        given = dict(self._own_options) | (
+            arguments.options_in(options, sess_options, providers) if self._strict else {}
+        )
+        options = arguments.translate(sess_options, providers, provider_options) | given
+        overrides = sess_options._overrides() if sess_options else ()
         if isinstance(path_or_bytes, str | os.PathLike):
-            self._load(_PATH, _options.encode(path_or_bytes), options)
+            self._load(_PATH, _options.encode(path_or_bytes), options, overrides)
+            self._model_path = os.fspath(path_or_bytes)
         elif isinstance(path_or_bytes, bytes | bytearray | memoryview):
-            self._load(_BYTES, path_or_bytes, options)
+            self._load(_BYTES, path_or_bytes, options, overrides)
+            self._model_bytes = None if self._is_strict() else bytes(path_or_bytes)
         elif hasattr(path_or_bytes, "SerializeToString"):
-            self._load(_BYTES, path_or_bytes.SerializeToString(), options)
+            self._load(_BYTES, path_or_bytes.SerializeToString(), options, overrides)
         else:
-            raise InvalidArgumentError(f"a model is a path, bytes or a ModelProto, not {type(path_or_bytes).__name__}")
-        self._session_options = sess_options or SessionOptions()
+            error = InvalidArgumentError(
+                f"a model is a path, bytes or a ModelProto, not {type(path_or_bytes).__name__}"
+            )
+            raise error if self._is_strict() else error._also(TypeError)
+        self._take_session_options(sess_options, began_ns)
 
     @classmethod
     def _of(cls, kind: int, source: bytes, options: Mapping[str, Any], *host: Any) -> Self:
         """A session of an operator's description, or of a host's graph and the index of a group."""
         session = cls.__new__(cls)
-        session._load(kind, source, options, *host)
-        session._session_options = SessionOptions()
+        session._load(kind, source, options, (), *host)
         return session
 
     @classmethod
@@ -70,32 +86,47 @@ class InferenceSession(_native.Session):
         session = cls.__new__(cls)
         generator.lend(session, encoder)
         session._origin = Origin.note(None, pairs)
-        session._session_options = SessionOptions()
         session._note_ports()
         return session
 
-    def _load(self, kind: int, source: bytes | bytearray | memoryview, options: Mapping[str, Any], *host: Any) -> None:
+    def _load(
+        self,
+        kind: int,
+        source: bytes | bytearray | memoryview,
+        options: Mapping[str, Any],
+        overrides: tuple[Override, ...],
+        *host: Any,
+    ) -> None:
         pairs = _options.to_pairs(_options.with_current_device(options))
-        self._origin = Origin.note(bytes(source) if kind == _PATH else None, pairs)
-        self._open(kind, source, pairs, *host)
+        # With overrides the file alone is not the model, so the session pickles as a bundle.
+        self._origin = Origin.note(bytes(source) if kind == _PATH and not overrides else None, pairs)
+        self._open(kind, source, pairs, overrides, *host)
         self._note_ports()
 
-    def _note_ports(self) -> None:
-        inputs = self._ports(_INPUTS) + self._ports(_DEFAULT_INPUTS)
-        self._input_types = {name: (onnx_type, code) for name, onnx_type, _, code in inputs}
-        self._output_names = tuple(name for name, *_ in self._ports(_OUTPUTS))
-        self._recording = False
+    def _reopen(self, model: str | bytes, options: Mapping[str, Any]) -> None:
+        """Opens a model with these options alone, in a context of its own where no `ferrule.device` block applies."""
+        kind, source = (_PATH, _options.encode(model)) if isinstance(model, str) else (_BYTES, model)
+        contextvars.Context().run(self._load, kind, source, options, ())
+
+    def _move_to(self, device: str) -> None:
+        twin = InferenceSession.__new__(InferenceSession)
+        twin._reopen(self._origin.model(self.save), self._origin.portable_options() | {"device": device})
+        twin.set_choices(self._choices_made())
+        self._swap(twin)
+        self._origin = twin._origin
+        twin.trim()
+        self._former = (*self._former, twin)  # other threads may still be using what it now holds
 
     def __getstate__(self) -> dict[str, Any]:
         """A session pickles as its options, its choices and its file's path, or a bundle if it has no such file."""
         model, options = self._origin.model(self.save), self._origin.portable_options()
         choices = self._choices_made()
-        return {"model": model, "options": options, "sess_options": self._session_options, "choices": choices}
+        return {"model": model, "options": options, "sess_options": self._sess_options, "choices": choices}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        # In a context of its own, where no `ferrule.device` block applies.
-        contextvars.Context().run(InferenceSession.__init__, self, state["model"], **state["options"])
-        self._session_options = state["sess_options"]
+        self._reopen(state["model"], state["options"])
+        self._sess_options = state["sess_options"]
+        self._model_path = state["model"] if isinstance(state["model"], str) else None
         if "choices" in state:  # an earlier release's pickle has none
             self.set_choices(state["choices"])
 
@@ -104,63 +135,7 @@ class InferenceSession(_native.Session):
         choices = self.choices()
         return choices | {"layers": {name: choice for name, choice in choices["layers"].items() if choice}}
 
-    # ---- What the model declares ----
-
-    def _node_args(self, which: int) -> list[NodeArg]:
-        return [NodeArg(name, onnx_type, shape or []) for name, onnx_type, shape, _ in self._ports(which)]
-
-    def get_inputs(self) -> list[NodeArg]:
-        return self._node_args(_INPUTS)
-
-    def get_overridable_initializers(self) -> list[NodeArg]:
-        """The inputs that have a default in the model, and may be fed."""
-        return self._node_args(_DEFAULT_INPUTS)
-
-    def get_outputs(self) -> list[NodeArg]:
-        return self._node_args(_OUTPUTS)
-
-    def get_modelmeta(self) -> ModelMetadata:
-        facts = json.loads(self._metadata())
-        texts = [facts[key] for key in ("producer_name", "graph_name", "graph_description", "domain", "description")]
-        producer_name, graph_name, graph_description, domain, description = texts
-        return ModelMetadata(
-            producer_name, graph_name, graph_description, domain, description, int(facts["version"]), facts["custom"]
-        )
-
-    def get_session_options(self) -> SessionOptions:
-        return self._session_options
-
-    def get_providers(self) -> list[str]:
-        return _compat.providers_of(self.stats()["backends"])
-
-    def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {name: {} for name in self.get_providers()}
-
-    def set_providers(
-        self, providers: Sequence[Provider] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
-    ) -> None:
-        """A session's devices are fixed, so this accepts only providers that come to the device that it has."""
-        wanted, now = _compat.translate(None, providers, provider_options).get("device"), self.stats()["backends"][0]
-        if not (wanted.lower() == now.lower() if wanted else self.get_providers() == [_compat.CPU_PROVIDER]):
-            raise UnsupportedError(f"this session stays on {now}; give the providers to a new one")
-
-    def disable_fallback(self) -> None:
-        """Not needed: a failed run is never tried again on other providers."""
-
-    enable_fallback = disable_fallback
-
     # ---- Running ----
-
-    def _convert_input(self, name: str, value: Any) -> _native.Value:
-        if name not in self._input_types:
-            return _values.to_value(0, "", _values.UNDEFINED)  # the library refuses the name, and suggests another
-        value = value._value if isinstance(value, OrtValue) else value
-        onnx_type, code = self._input_types[name]
-        try:
-            tensor = _values.view(value) if onnx_type.startswith("tensor") else None
-            return tensor or _device.borrow(self, value) or _values.to_value(value, onnx_type, code)
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"input {name!r}: {error}") from error.__cause__
 
     def _prepare_run(
         self, output_names: Sequence[str] | None, feed: Feed, output_device: OutputDevice = None
@@ -170,8 +145,7 @@ class InferenceSession(_native.Session):
             if name not in self._output_names:
                 known = ", ".join(map(repr, self._output_names))
                 raise InvalidArgumentError(f"the model has no output {name!r}; its outputs are {known}")
-        inputs = {name: self._convert_input(name, value) for name, value in _values.feed_dict(feed).items()}
-        run = _requests.Run(self, inputs, names or self._output_names)
+        run = _requests.Run(self, self._convert_feed(feed), names or self._output_names)
         if names:
             run.request.select_outputs(tuple(names))
         _device.place_outputs(run.request, names or self._output_names, output_device)
@@ -195,13 +169,16 @@ class InferenceSession(_native.Session):
         Cancelling the future stops the run. Callbacks of all futures share one thread, so they must not block.
         """
         run = self._prepare_run(output_names, input_feed, output_device)
-        if run_options is None:
-            return _requests.start(run)
-        request = run.request
-        run_options._check()
+        request, profile = run.request, self._profile
+        if run_options is not None:
+            checked_run_options(run_options)
+        finish = profile and profile.begin_run(request)
         future = _requests.start(run)
-        run_options._watch(request)
-        future.add_done_callback(lambda _: run_options._forget(request))
+        if finish:
+            future.add_done_callback(lambda _: finish())
+        if run_options is not None:
+            run_options._watch(request)
+            future.add_done_callback(lambda _: run_options._forget(request))
         return future
 
     def _run_with_options(
@@ -212,7 +189,7 @@ class InferenceSession(_native.Session):
         output_device: OutputDevice,
     ) -> list[Any]:
         run = self._prepare_run(output_names, feed, output_device)
-        run.complete(run_options)
+        self._complete(run.request, run_options)
         return run.results()
 
     def run_async(
@@ -230,17 +207,6 @@ class InferenceSession(_native.Session):
             callback([] if error else future.result(), user_data, error)
 
         self.submit(output_names, input_feed, run_options).add_done_callback(deliver)
-
-    def io_binding(self) -> IOBinding:
-        return IOBinding(self)
-
-    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        iobinding._run(self, run_options)
-
-    def run_with_ort_values(
-        self, output_names: Sequence[str] | None, input_dict_ort_values: Feed, run_options: RunOptions | None = None
-    ) -> list[OrtValue]:
-        return [OrtValue(output) for output in self.run(output_names, input_dict_ort_values, run_options)]
 
     def trace(self, input_feed: Feed, output_names: Sequence[str] | None = None) -> list[dict[str, Any]]:
         """Runs once, and returns each step's segment, backend, name, kind, start_ns, duration_ns, flops and bytes."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._errors import InvalidArgumentError, UnsupportedError
+from ._errors import InvalidArgumentError, UnsupportedError, misuse
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
@@ -73,13 +73,13 @@ def dictionary(keys_and_values: list[Array]) -> dict[Any, Any]:
 
 def feed_dict(feed: object) -> dict[str, Any]:
     if not isinstance(feed, Mapping):
-        raise InvalidArgumentError(f"a feed is a dict from input names to values, not {_describe(feed)}")
+        raise misuse(f"a feed is a dict from input names to values, not {_describe(feed)}", AttributeError)
     return dict(feed)
 
 
 def output_names(names: object) -> tuple[str, ...]:
     if isinstance(names, str | Mapping) or not isinstance(names, Iterable):
-        raise InvalidArgumentError(f"output_names is a list of names, or None for all, not {_describe(names)}")
+        raise misuse(f"output_names is a list of names, or None for all, not {_describe(names)}", TypeError)
     return tuple(names)
 
 

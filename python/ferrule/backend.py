@@ -1,4 +1,7 @@
-"""The `onnx.backend` interface. Keywords of `prepare`, `run_model` and `run_node` are Ferrule's options."""
+"""The `onnx.backend` interface. Keywords of `prepare`, `run_model` and `run_node` are Ferrule's options.
+
+It also serves as `onnxruntime.backend`. Its imports are absolute, since it may be loaded again under that name.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,12 +10,13 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from ._errors import InvalidArgumentError
-from ._session import InferenceSession
+from ferrule._compat import SessionOptions
+from ferrule._errors import misuse
+from ferrule._session import InferenceSession
 
-__all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+__all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
 
-_TEST_RUNNER_KEYWORDS = ("rtol", "atol")
+_RUN_KEYWORDS = ("rtol", "atol", "only_execute_path_to_fetches")  # of ONNX's test runner, and of RunOptions
 
 
 class BackendRep(base.BackendRep):
@@ -25,7 +29,7 @@ class BackendRep(base.BackendRep):
             values = inputs if isinstance(inputs, list | tuple) else [inputs]
             names = [port.name for port in self.session.get_inputs()]
             if len(values) != len(names):
-                raise InvalidArgumentError(f"the model takes {len(names)} inputs, {names}, and got {len(values)}")
+                raise misuse(f"the model takes {len(names)} inputs, {names}, and got {len(values)}")
             inputs = dict(zip(names, values, strict=True))
         outputs = base.namedtupledict("Outputs", [port.name for port in self.session.get_outputs()])
         return outputs(*self.session.run(None, inputs))
@@ -37,10 +41,20 @@ class Backend(base.Backend):
         return device == "CPU"
 
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        """`device` is ONNX's "CPU", or the name of one of Ferrule's devices."""
-        options = {name: value for name, value in kwargs.items() if name not in _TEST_RUNNER_KEYWORDS}
-        return BackendRep(InferenceSession(model, device=None if device == "CPU" else device, **options))
+    def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        """`device` is ONNX's "CPU", or the name of one of Ferrule's devices.
+
+        As in ONNX Runtime, `model` may also be a path, bytes, a session or the result of this, and a keyword may be a
+        field of SessionOptions.
+        """
+        if isinstance(model, BackendRep):
+            return model
+        if isinstance(model, InferenceSession):
+            return BackendRep(model)
+        fields = {name: value for name, value in kwargs.items() if name in SessionOptions.__dataclass_fields__}
+        options = {name: value for name, value in kwargs.items() if name not in (*fields, *_RUN_KEYWORDS)}
+        settings = SessionOptions(**fields) if fields else None
+        return BackendRep(InferenceSession(model, settings, device=None if device == "CPU" else device, **options))
 
     @classmethod
     def run_node(
@@ -70,6 +84,6 @@ def _declare(name: str, array: np.ndarray[Any, Any]) -> onnx.ValueInfoProto:
 
 is_compatible = Backend.is_compatible
 prepare = Backend.prepare
-run_model = Backend.run_model
+run = run_model = Backend.run_model
 run_node = Backend.run_node
 supports_device = Backend.supports_device

@@ -176,6 +176,22 @@ static PyObject *to_dlpack(PyObject *Py_UNUSED(module), PyObject *args) {
     return capsule;
 }
 
+// Sets the element type of the tensor in a capsule to another of its size, and returns the type that it had. With it,
+// NumPy can lend and borrow tensors of the types that it lacks. No type leaves the capsule as it is.
+static PyObject *retype_dlpack(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule;
+    int dtype = FERRULE_UNDEFINED;
+    if (!PyArg_ParseTuple(args, "O|i", &capsule, &dtype)) return NULL;
+    dl_tensor *tensor = (dl_tensor *)tensor_in(capsule);
+    if (!tensor) return refuse("it is not an unused capsule of DLPack 0 or 1");
+    ferrule_dtype old = dtype_of(tensor);
+    if (!old) return refuse("ONNX has no tensors of its element type");
+    if (dtype && ((unsigned)dtype >= sizeof codes || ferrule_dtype_size(dtype) != ferrule_dtype_size(old)))
+        return refuse("DLPack 1.0 has no tensors of this element type");
+    if (dtype) tensor->code = codes[dtype];
+    return PyLong_FromLong(old);
+}
+
 // ---- Copies ----
 
 // With no session and device, the copy is on the host.
@@ -207,9 +223,7 @@ static PyObject *describe_tensor(PyObject *Py_UNUSED(module), PyObject *object) 
 }
 
 PyMethodDef native_device_functions[] = {
-    {"from_dlpack", from_dlpack, METH_VARARGS, NULL},
-    {"to_dlpack", to_dlpack, METH_VARARGS, NULL},
-    {"copy_tensor", copy_tensor, METH_VARARGS, NULL},
-    {"describe_tensor", describe_tensor, METH_O, NULL},
-    {0},
+    {"from_dlpack", from_dlpack, METH_VARARGS, NULL},     {"to_dlpack", to_dlpack, METH_VARARGS, NULL},
+    {"retype_dlpack", retype_dlpack, METH_VARARGS, NULL}, {"copy_tensor", copy_tensor, METH_VARARGS, NULL},
+    {"describe_tensor", describe_tensor, METH_O, NULL},   {0},
 };

@@ -194,7 +194,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     native_value_type = add_type(module, &native_value_spec);
     native_session_type = native_value_type ? add_type(module, &native_session_spec) : NULL;
     native_sequence_type = native_session_type ? add_type(module, &native_sequence_spec) : NULL;
-    if (!native_sequence_type || !add_type(module, &native_request_spec) || !add_type(module, &native_generator_spec) ||
+    native_request_type = native_sequence_type ? add_type(module, &native_request_spec) : NULL;
+    if (!native_request_type || !add_type(module, &native_generator_spec) ||
         PyModule_AddFunctions(module, native_value_functions) < 0 ||
         PyModule_AddFunctions(module, native_host_functions) < 0 ||
         PyModule_AddFunctions(module, native_device_functions) < 0) {

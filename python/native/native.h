@@ -6,6 +6,7 @@
 
 #include "ferrule/generate.h"
 #include "ferrule/host.h"
+#include "ferrule/model.h"
 #include "ferrule/precision.h"
 
 #define NATIVE_MAX_RANK 64 // NumPy's own limit
@@ -135,21 +136,29 @@ typedef struct native_session {
     PyObject *lender; // the Generator that owns `session`, or NULL if this does
     bool only_tensor_inputs;
     bool has_loop;
+    bool is_profiled;                           // so every run goes through Python's `_complete`
     native_quick_runs quick[NATIVE_QUICK_SETS]; // by the hash of the outputs' names
     size_t runs;                                // under way, counting each Request as one
 } native_session;
 
 extern PyType_Spec native_session_spec, native_request_spec;
-extern PyTypeObject *native_session_type;
+extern PyTypeObject *native_session_type, *native_request_type;
 
 // The open session of a Session object.
 ferrule_session *native_session_of(PyObject *self);
 // Puts `session` in a Session object that has none yet. Without a `lender`, it takes `session` over even if it fails.
 bool native_session_adopt(PyObject *self, ferrule_session *session, PyObject *lender);
 PyObject *native_session_run(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
+PyObject *native_session_run_into(PyObject *self, PyObject *const *args, Py_ssize_t count);
+ferrule_request *native_request_of(PyObject *request);
 PyObject *native_session_verify(PyObject *self, PyObject *args);
 // Converts a feed as `run` does, and gives it to the calibrator.
 bool native_session_add_sample(PyObject *self, PyObject *feed, ferrule_calibrator *calibrator);
+
+// ---- overrides.c ----
+
+// Converts a tuple of (kind, name as bytes, Value or None, size). The result borrows from it, and is for PyMem_Free.
+ferrule_override *native_overrides(PyObject *tuple, size_t *count);
 
 // ---- build.c: methods of Session ----
 

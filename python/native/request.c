@@ -13,7 +13,9 @@ typedef struct native_request {
     int done_pipe;
 } native_request;
 
-static ferrule_request *request_of(PyObject *self) {
+PyTypeObject *native_request_type;
+
+ferrule_request *native_request_of(PyObject *self) {
     return ((native_request *)self)->request;
 }
 
@@ -30,7 +32,7 @@ static PyObject *request_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
 }
 
 static void request_dealloc(PyObject *self) {
-    WITHOUT_GIL(ferrule_request_release(request_of(self)));
+    WITHOUT_GIL(ferrule_request_release(native_request_of(self)));
     native_session *owner = ((native_request *)self)->owner;
     if (owner) owner->runs--;
     Py_XDECREF((PyObject *)owner);
@@ -43,7 +45,7 @@ static PyObject *set_value(PyObject *self, PyObject *args,
     if (!PyArg_ParseTuple(args, "OO", &name_object, &value_object)) return NULL;
     const char *name = native_name(name_object);
     ferrule_value *value = name ? native_value_of(value_object) : NULL;
-    return value ? native_none(set(request_of(self), name, value)) : NULL;
+    return value ? native_none(set(native_request_of(self), name, value)) : NULL;
 }
 
 static PyObject *request_set_input(PyObject *self, PyObject *args) {
@@ -58,7 +60,7 @@ static PyObject *request_set_output_device(PyObject *self, PyObject *args) {
     const char *name, *device;
     if (!PyArg_ParseTuple(args, "ss", &name, &device)) return NULL;
     ferrule_status *status;
-    WITHOUT_GIL(status = ferrule_request_set_output_device(request_of(self), name, device));
+    WITHOUT_GIL(status = ferrule_request_set_output_device(native_request_of(self), name, device));
     return native_none(status);
 }
 
@@ -70,13 +72,15 @@ static PyObject *request_select_outputs(PyObject *self, PyObject *args) {
     if (!names) return PyErr_NoMemory();
     bool ok = true;
     for (Py_ssize_t i = 0; ok && i < count; i++) ok = (names[i] = native_name(PyTuple_GetItem(tuple, i))) != NULL;
-    PyObject *result = ok ? native_none(ferrule_request_select_outputs(request_of(self), names, (size_t)count)) : NULL;
+    PyObject *result =
+        ok ? native_none(ferrule_request_select_outputs(native_request_of(self), names, (size_t)count)) : NULL;
     PyMem_Free(names);
     return result;
 }
 
 static PyObject *request_run(PyObject *self, PyObject *Py_UNUSED(args)) {
-    return native_run_interruptibly(request_of(self), &((native_request *)self)->brake) ? Py_NewRef(Py_None) : NULL;
+    return native_run_interruptibly(native_request_of(self), &((native_request *)self)->brake) ? Py_NewRef(Py_None)
+                                                                                               : NULL;
 }
 
 // Runs on one of the library's threads, which never enter Python. A write this small is atomic.
@@ -89,36 +93,36 @@ static void announce_done(void *context, ferrule_request *Py_UNUSED(request), co
 static PyObject *request_start(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "i", &((native_request *)self)->done_pipe)) return NULL;
     ferrule_status *status;
-    WITHOUT_GIL(status = ferrule_request_start(request_of(self), announce_done, self));
+    WITHOUT_GIL(status = ferrule_request_start(native_request_of(self), announce_done, self));
     return native_none(status);
 }
 
 static PyObject *request_wait(PyObject *self, PyObject *Py_UNUSED(args)) {
     ferrule_status *status;
-    WITHOUT_GIL(status = ferrule_request_wait(request_of(self), -1));
+    WITHOUT_GIL(status = ferrule_request_wait(native_request_of(self), -1));
     return native_none(status);
 }
 
 static PyObject *request_cancel(PyObject *self, PyObject *Py_UNUSED(args)) {
-    native_pull_brake(request_of(self), &((native_request *)self)->brake);
+    native_pull_brake(native_request_of(self), &((native_request *)self)->brake);
     Py_RETURN_NONE;
 }
 
 static PyObject *request_output(PyObject *self, PyObject *name_object) {
     const char *name = native_name(name_object);
     ferrule_value *value = NULL;
-    if (!name || !native_check(ferrule_request_output(request_of(self), name, &value))) return NULL;
+    if (!name || !native_check(ferrule_request_output(native_request_of(self), name, &value))) return NULL;
     return native_value_to_python(value);
 }
 
 static PyObject *request_start_tracing(PyObject *self, PyObject *Py_UNUSED(args)) {
-    ferrule_request_set_tracing(request_of(self), true);
+    ferrule_request_set_tracing(native_request_of(self), true);
     Py_RETURN_NONE;
 }
 
 static PyObject *request_trace(PyObject *self, PyObject *Py_UNUSED(args)) {
     char *json = NULL;
-    ferrule_status *status = ferrule_request_trace(request_of(self), &json);
+    ferrule_status *status = ferrule_request_trace(native_request_of(self), &json);
     return native_text(status, json);
 }
 

@@ -25,6 +25,7 @@ typedef struct run_inputs {
 typedef struct run_outputs {
     size_t count;
     PyObject *name_tuple; // NULL for all outputs
+    PyObject *places;     // NULL, or a tuple with the Value that each output is written into, or None
     const char **names;
     ferrule_value **values;
     const char *inline_names[INLINE_COUNT];
@@ -46,6 +47,7 @@ static bool take_value(PyObject *self, PyObject *object, input_owner *owner, fer
     int wrapped = dtype ? native_array_wrap(object, dtype, &owner->view, value) : 0;
     if (wrapped) return wrapped > 0;
     owner->converted = PyObject_CallMethod(self, "_convert_input", "OO", owner->name, object);
+    if (owner->converted == Py_None) return true; // it is left out
     *value = owner->converted ? native_value_of(owner->converted) : NULL;
     return *value != NULL;
 }
@@ -68,6 +70,10 @@ static bool take_inputs_from_dict(PyObject *self, PyObject *feed, run_inputs *in
         inputs->names[index] = native_name(name);
         ok = inputs->names[index] && take_value(self, object, owner, &inputs->values[index]);
         Py_DECREF(object);
+        if (owner->converted != Py_None) continue;
+        Py_DECREF(owner->converted);
+        Py_DECREF(owner->name);
+        inputs->count--;
     }
     return ok;
 }
@@ -99,7 +105,7 @@ static void free_inputs(run_inputs *inputs) {
 
 // None, like an empty list, asks for every output. The caller frees `outputs` whether or not this succeeds.
 static bool choose_outputs(const ferrule_session *session, PyObject *names, run_outputs *outputs) {
-    outputs->name_tuple = NULL;
+    outputs->name_tuple = outputs->places = NULL;
     outputs->names = NULL;
     outputs->values = NULL;
     if (names != Py_None) {
@@ -129,15 +135,34 @@ static void free_outputs(run_outputs *outputs) {
     unreserve(outputs->values, outputs->inline_values);
 }
 
-// Takes over the values.
+static bool has_place(const run_outputs *outputs, size_t index) {
+    return outputs->places && PyTuple_GetItem(outputs->places, (Py_ssize_t)index) != Py_None;
+}
+
+static bool set_places(PyObject *places, run_outputs *outputs) {
+    if (!places) return true;
+    if (!PyTuple_Check(places) || !outputs->names || (size_t)PyTuple_Size(places) != outputs->count) {
+        PyErr_SetString(PyExc_TypeError, "expected a tuple with a place for each named output");
+        return false;
+    }
+    outputs->places = places;
+    for (size_t i = 0; i < outputs->count; i++) {
+        if (!has_place(outputs, i)) continue;
+        outputs->values[i] = native_value_of(PyTuple_GetItem(places, (Py_ssize_t)i));
+        if (!outputs->values[i]) return false;
+    }
+    return true;
+}
+
+// Takes over the new values. An output that was written into its place is None.
 static PyObject *outputs_to_python(const run_outputs *outputs) {
     PyObject *list = PyList_New((Py_ssize_t)outputs->count);
     for (size_t i = 0; i < outputs->count; i++) {
         if (!list) {
-            ferrule_value_release(outputs->values[i]);
+            if (!has_place(outputs, i)) ferrule_value_release(outputs->values[i]);
             continue;
         }
-        PyObject *item = native_value_to_python(outputs->values[i]);
+        PyObject *item = has_place(outputs, i) ? Py_NewRef(Py_None) : native_value_to_python(outputs->values[i]);
         if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0) Py_CLEAR(list);
     }
     return list;
@@ -150,55 +175,101 @@ static bool run_plainly(ferrule_session *session, const run_inputs *inputs, run_
     return native_check(status);
 }
 
-static bool run_as_request(ferrule_session *session, const run_inputs *inputs, run_outputs *outputs) {
-    ferrule_request *request = NULL;
-    bool ok = native_check(ferrule_request_create(session, &request));
+static bool fill_request(ferrule_request *request, const run_inputs *inputs, const run_outputs *outputs) {
+    bool ok = true;
     for (size_t i = 0; ok && i < inputs->count; i++)
         ok = native_check(ferrule_request_set_input(request, inputs->names[i], inputs->values[i]));
-    ok = ok && native_check(ferrule_request_select_outputs(request, outputs->names, outputs->count));
-    ok = ok && native_run_interruptibly(request, &(native_brake){0});
+    for (size_t i = 0; ok && i < outputs->count; i++) {
+        if (has_place(outputs, i))
+            ok = native_check(ferrule_request_set_output(request, outputs->names[i], outputs->values[i]));
+    }
+    return ok && native_check(ferrule_request_select_outputs(request, outputs->names, outputs->count));
+}
+
+static bool take_results(const ferrule_session *session, ferrule_request *request, run_outputs *outputs) {
+    bool ok = true;
     for (size_t i = 0; ok && i < outputs->count; i++) {
         const char *name = outputs->names ? outputs->names[i] : ferrule_session_output(session, i)->name;
-        ok = native_check(ferrule_request_output(request, name, &outputs->values[i]));
+        ok = has_place(outputs, i) || native_check(ferrule_request_output(request, name, &outputs->values[i]));
     }
-    for (size_t i = 0; !ok && i < outputs->count; i++) ferrule_value_release(outputs->values[i]);
+    for (size_t i = 0; !ok && i < outputs->count; i++) {
+        if (!has_place(outputs, i)) ferrule_value_release(outputs->values[i]);
+    }
+    return ok;
+}
+
+static bool run_as_request(ferrule_session *session, const run_inputs *inputs, run_outputs *outputs) {
+    ferrule_request *request = NULL;
+    bool ok = native_check(ferrule_request_create(session, &request)) && fill_request(request, inputs, outputs) &&
+              native_run_interruptibly(request, &(native_brake){0}) && take_results(session, request, outputs);
     ferrule_request_release(request);
     return ok;
 }
 
-// Hearing Ctrl-C costs a few system calls, which a run is spared once inputs as large as its own have proved quick.
-// That holds only if it has no other run of its session to wait behind.
-static bool execute(native_session *self, const run_inputs *inputs, run_outputs *outputs) {
+// Python's `_complete` runs the request, so that it can be stopped by `terminate`, or profiled.
+static bool run_watched(native_session *self, const run_inputs *inputs, run_outputs *outputs, PyObject *run_options) {
+    PyObject *request = PyObject_CallFunctionObjArgs((PyObject *)native_request_type, self, NULL), *done = NULL;
+    if (request && fill_request(native_request_of(request), inputs, outputs))
+        done = PyObject_CallMethod((PyObject *)self, "_complete", "OO", request, run_options);
+    bool ok = done && take_results(self->session, native_request_of(request), outputs);
+    Py_XDECREF(done);
+    Py_XDECREF(request);
+    return ok;
+}
+
+// Whether they are RunOptions that do not refuse new runs.
+static bool lets_run(PyObject *run_options) {
+    static PyObject *attribute;
+    if (!attribute) attribute = PyUnicode_InternFromString("_refuses_runs");
+    PyObject *refuses = attribute ? PyObject_GetAttr(run_options, attribute) : NULL;
+    if (!refuses) PyErr_Clear();
+    Py_XDECREF(refuses);
+    return refuses == Py_False;
+}
+
+// Hearing Ctrl-C or `terminate` costs a few system calls, which a run is spared once inputs as large as its own have
+// proved quick. That holds only if it has no other run of its session to wait behind.
+static bool execute(native_session *self, const run_inputs *inputs, run_outputs *outputs, PyObject *run_options) {
     size_t size = 0;
     for (size_t i = 0; i < inputs->count; i++) size += ferrule_tensor_count(inputs->values[i]);
     Py_hash_t names = outputs->name_tuple ? PyObject_Hash(outputs->name_tuple) : 0;
     if (names == -1) return false;
     native_quick_runs *known = &self->quick[(size_t)names % NATIVE_QUICK_SETS];
-    bool was_quick = known->outputs == names && size < known->size;
-    if (was_quick && (self->runs == 1 || !native_can_interrupt())) return run_plainly(self->session, inputs, outputs);
+    bool was_quick = known->outputs == names && size < known->size, has_options = run_options != Py_None;
+    bool needs_no_watch =
+        has_options ? self->runs == 1 && lets_run(run_options) : self->runs == 1 || !native_can_interrupt();
+    if (was_quick && needs_no_watch && !self->is_profiled) return run_plainly(self->session, inputs, outputs);
     double start = native_seconds_now();
-    if (!(native_can_interrupt() ? run_as_request : run_plainly)(self->session, inputs, outputs)) return false;
+    bool ok = has_options || self->is_profiled
+                  ? run_watched(self, inputs, outputs, run_options)
+                  : (native_can_interrupt() ? run_as_request : run_plainly)(self->session, inputs, outputs);
     bool size_bounds_time = self->only_tensor_inputs && !self->has_loop;
-    if (!was_quick && size_bounds_time && native_seconds_now() - start < NATIVE_QUICK_SECONDS)
+    if (ok && !was_quick && size_bounds_time && native_seconds_now() - start < NATIVE_QUICK_SECONDS)
         *known = (native_quick_runs){names, size + 1};
-    return true;
+    return ok;
 }
 
-static PyObject *run(PyObject *self, PyObject *output_names, PyObject *feed) {
+// `places` may be NULL.
+static PyObject *run(PyObject *self, PyObject *output_names, PyObject *feed, PyObject *run_options, PyObject *places) {
     ferrule_session *session = native_session_of(self);
     if (!session) return NULL;
     run_inputs inputs;
     run_outputs outputs;
     PyObject *result = NULL;
-    if (choose_outputs(session, output_names, &outputs)) {
+    if (choose_outputs(session, output_names, &outputs) && set_places(places, &outputs)) {
         ((native_session *)self)->runs++;
-        if (take_inputs(self, feed, &inputs) && execute((native_session *)self, &inputs, &outputs))
+        if (take_inputs(self, feed, &inputs) && execute((native_session *)self, &inputs, &outputs, run_options))
             result = outputs_to_python(&outputs);
         ((native_session *)self)->runs--;
         free_inputs(&inputs);
     }
     free_outputs(&outputs);
     return result;
+}
+
+PyObject *native_session_run_into(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count == 4) return run(self, args[0], args[1], args[2], args[3]);
+    return PyErr_Format(PyExc_TypeError, "expected _run_into(output_names, input_feed, run_options, places)");
 }
 
 // Sorts the arguments into `named`, which starts as {NULL, NULL, None, None}.
@@ -221,7 +292,8 @@ static bool parse_run_arguments(PyObject *const *args, Py_ssize_t count, PyObjec
 PyObject *native_session_run(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     PyObject *named[4] = {NULL, NULL, Py_None, Py_None};
     if (!parse_run_arguments(args, count, keywords, named)) return NULL;
-    if (named[2] == Py_None && named[3] == Py_None) return run(self, named[0], named[1]);
+    if (named[3] == Py_None && (named[2] == Py_None || lets_run(named[2])))
+        return run(self, named[0], named[1], named[2], NULL);
     return PyObject_CallMethod(self, "_run_with_options", "OOOO", named[0], named[1], named[2], named[3]);
 }
 

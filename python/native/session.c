@@ -47,6 +47,13 @@ static bool has_loop(ferrule_session *session) {
     return found;
 }
 
+static void hold(native_session *self, ferrule_session *session) {
+    self->session = session;
+    self->only_tensor_inputs = has_only_tensor_inputs(session);
+    self->has_loop = has_loop(session);
+    memset(self->quick, 0, sizeof self->quick);
+}
+
 bool native_session_adopt(PyObject *object, ferrule_session *session, PyObject *lender) {
     native_session *self = (native_session *)object;
     if (self->session) {
@@ -54,38 +61,59 @@ bool native_session_adopt(PyObject *object, ferrule_session *session, PyObject *
         PyErr_SetString(PyExc_RuntimeError, "the session is already open");
         return false;
     }
-    self->session = session;
     self->lender = Py_XNewRef(lender);
-    self->only_tensor_inputs = has_only_tensor_inputs(session);
-    self->has_loop = has_loop(session);
+    hold(self, session);
     return true;
 }
 
-// A path or a description comes as bytes, which always end with a NUL.
-static ferrule_status *open_source(int kind, const Py_buffer *source, const ferrule_options *options,
-                                   ferrule_session **session) {
-    if (kind == SOURCE_PATH) return ferrule_session_open(NULL, source->buf, options, session);
-    if (kind == SOURCE_OPERATOR) return ferrule_session_open_operator(NULL, source->buf, options, session);
-    return ferrule_session_open_memory(NULL, source->buf, (size_t)source->len, options, session);
+// Calls that are under way go on with the session that they began with, so the caller keeps both objects alive.
+static PyObject *session_swap(PyObject *object, PyObject *args) {
+    native_session *self = (native_session *)object, *other;
+    if (!PyArg_ParseTuple(args, "O!", native_session_type, &other)) return NULL;
+    ferrule_session *mine = native_session_of(object), *theirs = native_session_of((PyObject *)other);
+    if (!mine || !theirs) return NULL;
+    PyObject *lender = self->lender;
+    self->lender = other->lender;
+    other->lender = lender;
+    hold(self, theirs);
+    hold(other, mine);
+    Py_RETURN_NONE;
 }
 
-// For SOURCE_HOST, a graph and the index of one of its groups follow the options. The index -1 means all nodes.
-static PyObject *session_open(PyObject *self, PyObject *args) {
+typedef struct model_source {
     int kind;
-    Py_buffer source;
-    PyObject *pairs;
-    ferrule_host_graph *graph = NULL;
-    Py_ssize_t index = 0;
-    if (!PyArg_ParseTuple(args, "iy*O|O&n", &kind, &source, &pairs, native_host_graph, &graph, &index)) return NULL;
-    size_t group = index < 0 ? FERRULE_HOST_ALL_NODES : (size_t)index;
-    ferrule_options *options = native_options(pairs);
+    Py_buffer bytes; // a path or a description comes as a bytes object, which always ends with a NUL
+    ferrule_override *overrides;
+    size_t override_count;
+    ferrule_host_graph *graph;
+    Py_ssize_t group; // -1 for all nodes
+} model_source;
+
+static ferrule_status *open_source(const model_source *source, const ferrule_options *options,
+                                   ferrule_session **session) {
+    const char *bytes = source->bytes.buf;
+    size_t group = source->group < 0 ? FERRULE_HOST_ALL_NODES : (size_t)source->group;
+    if (source->kind == SOURCE_HOST) return ferrule_host_open(source->graph, group, NULL, options, session);
+    if (source->kind == SOURCE_OPERATOR) return ferrule_session_open_operator(NULL, bytes, options, session);
+    return ferrule_session_open_overridden(NULL, source->kind == SOURCE_PATH ? bytes : NULL, bytes,
+                                           (size_t)source->bytes.len, source->overrides, source->override_count,
+                                           options, session);
+}
+
+// For SOURCE_HOST, a graph and the index of one of its groups follow the overrides.
+static PyObject *session_open(PyObject *self, PyObject *args) {
+    model_source source = {0};
+    PyObject *pairs, *overrides;
+    if (!PyArg_ParseTuple(args, "iy*OO!|O&n", &source.kind, &source.bytes, &pairs, &PyTuple_Type, &overrides,
+                          native_host_graph, &source.graph, &source.group))
+        return NULL;
+    source.overrides = native_overrides(overrides, &source.override_count);
+    ferrule_options *options = source.overrides ? native_options(pairs) : NULL;
     ferrule_status *status = NULL;
     ferrule_session *session = NULL;
-    if (options) {
-        WITHOUT_GIL(status = kind == SOURCE_HOST ? ferrule_host_open(graph, group, NULL, options, &session)
-                                                 : open_source(kind, &source, options, &session));
-    }
-    PyBuffer_Release(&source);
+    if (options) WITHOUT_GIL(status = open_source(&source, options, &session));
+    PyBuffer_Release(&source.bytes);
+    PyMem_Free(source.overrides);
     ferrule_options_free(options);
     if (!options || !native_check(status) || !native_session_adopt(self, session, NULL)) return NULL;
     Py_RETURN_NONE;
@@ -131,8 +159,23 @@ static PyObject *session_metadata(PyObject *self, PyObject *Py_UNUSED(args)) {
     return get_text(self, ferrule_session_metadata);
 }
 
+static PyObject *session_infer_outputs(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return get_text(self, ferrule_session_infer_outputs);
+}
+
+static PyObject *session_reads_input(PyObject *self, PyObject *args) {
+    Py_ssize_t index;
+    ferrule_session *session = native_session_of(self);
+    if (!session || !PyArg_ParseTuple(args, "n", &index)) return NULL;
+    return PyBool_FromLong(ferrule_session_reads_input(session, (size_t)index));
+}
+
 static PyObject *session_report(PyObject *self, PyObject *Py_UNUSED(args)) {
     return get_text(self, ferrule_session_report);
+}
+
+static PyObject *session_graph(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return get_text(self, ferrule_session_graph);
 }
 
 static PyObject *session_summary(PyObject *self, PyObject *Py_UNUSED(args)) {
@@ -231,15 +274,37 @@ static PyObject *session_record(PyObject *self, PyObject *args) {
     return native_none(NULL);
 }
 
+// ---- Runs ----
+
+static PyObject *session_set_seed(PyObject *self, PyObject *args) {
+    unsigned long long seed;
+    ferrule_session *session = native_session_of(self);
+    if (!session || !PyArg_ParseTuple(args, "K", &seed)) return NULL;
+    ferrule_session_set_seed(session, seed);
+    Py_RETURN_NONE;
+}
+
+static PyObject *session_set_profiled(PyObject *self, PyObject *on) {
+    ((native_session *)self)->is_profiled = on == Py_True;
+    Py_RETURN_NONE;
+}
+
 PyDoc_STRVAR(run_doc, "run($self, output_names, input_feed, run_options=None)\n--\n\n"
                       "Runs the model, and returns the named outputs as a list; all of them if the names are None.");
 
 static PyMethodDef methods[] = {
     {"run", NATIVE_METHOD(native_session_run), METH_FASTCALL | METH_KEYWORDS, run_doc},
     {"_open", session_open, METH_VARARGS, NULL},
+    {"_swap", session_swap, METH_VARARGS, NULL},
+    {"_run_into", NATIVE_METHOD(native_session_run_into), METH_FASTCALL, NULL},
+    {"_set_seed", session_set_seed, METH_VARARGS, NULL},
+    {"_set_profiled", session_set_profiled, METH_O, NULL},
+    {"_infer_outputs", session_infer_outputs, METH_NOARGS, NULL},
+    {"_reads_input", session_reads_input, METH_VARARGS, NULL},
     {"_ports", session_ports, METH_VARARGS, NULL},
     {"_metadata", session_metadata, METH_NOARGS, NULL},
     {"_report", session_report, METH_NOARGS, NULL},
+    {"_graph", session_graph, METH_NOARGS, NULL},
     {"_summary", session_summary, METH_NOARGS, NULL},
     {"_stats", session_stats, METH_NOARGS, NULL},
     {"_profiles", session_profiles, METH_NOARGS, NULL},

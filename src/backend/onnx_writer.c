@@ -69,17 +69,6 @@ static fr_status import_domains(writer *state, const fr_graph *graph) {
 
 // ---- Tensors ----
 
-static void write_packed(fr_text *out, const uint8_t *elements, int64_t count, int bits) {
-    size_t opened = fr_encode_open(out, TENSOR_RAW_DATA);
-    unsigned pending = 0;
-    int pending_bits = 0;
-    for (int64_t i = 0; i < count || pending_bits > 0; pending >>= 8, pending_bits -= 8) {
-        for (; pending_bits < 8 && i < count; pending_bits += bits) pending |= (unsigned)elements[i++] << pending_bits;
-        fr_text_add_bytes(out, &(uint8_t){(uint8_t)pending}, 1);
-    }
-    fr_encode_close(out, opened);
-}
-
 static fr_status check_room(const fr_text *out, size_t bytes) {
     if (out->length + bytes <= MAX_MESSAGE_BYTES) return NULL;
     return fr_error(FERRULE_LIMIT_EXCEEDED, "the model would be past protobuf's limit of 2 GiB");
@@ -89,17 +78,7 @@ static fr_status write_elements(fr_text *out, const fr_weight *weight) {
     ferrule_value *value;
     FR_TRY(check_room(out, fr_tensor_bytes(&weight->tensor)));
     FR_TRY(ferrule_weight_load(weight, &value));
-    const fr_tensor *tensor = &value->tensor;
-    int64_t count = fr_shape_count(&tensor->shape);
-    if (tensor->dtype == FERRULE_STRING) {
-        const fr_string *strings = tensor->data;
-        for (int64_t i = 0; i < count; i++)
-            fr_encode_bytes(out, TENSOR_STRING_DATA, strings[i].bytes, strings[i].length);
-    } else if (fr_dtype_bits(tensor->dtype) < 8) {
-        write_packed(out, tensor->data, count, fr_dtype_bits(tensor->dtype));
-    } else {
-        fr_encode_bytes(out, TENSOR_RAW_DATA, tensor->data, fr_tensor_bytes(tensor));
-    }
+    fr_encode_elements(out, &value->tensor);
     ferrule_value_release(value);
     return NULL;
 }

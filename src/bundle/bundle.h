@@ -6,6 +6,8 @@
 
 #define FR_BUNDLE_MAGIC "\211FERRULE"
 #define FR_BUNDLE_VERSION 1
+// That of a bundle whose model has overrides, which a reader of version 1 would not apply.
+#define FR_BUNDLE_VERSION_WITH_OVERRIDES 2
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a bundle's structs are written as they lie in memory");
 

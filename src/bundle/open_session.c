@@ -2,60 +2,94 @@
 #include <string.h>
 
 #include "bundle/bundle.h"
+#include "onnx/overrides.h"
 #include "onnx/source.h"
 
 // Until a file's checksums are known, a touch cannot be told from a write. So opening starts again after either, up to
 // this many times.
 #define OPENING_ATTEMPTS 4
 
-static fr_status open_file(ferrule_runtime *runtime, const fr_source *file, const ferrule_options *options,
-                           fr_model_edit edit, ferrule_session **session) {
-    if (fr_source_is_bundle(file)) return fr_bundle_open(runtime, file, options, session);
+// How a model is to be opened.
+typedef struct opening {
+    ferrule_runtime *runtime;
+    const ferrule_options *options;
+    const ferrule_override *overrides;
+    size_t override_count;
+    fr_model_edit edit;
+} opening;
+
+static fr_status open_bundle(const opening *how, const fr_source *file, ferrule_session **session) {
+    for (size_t i = 0; i < how->override_count; i++) {
+        if (!fr_override_replaces_weights(&how->overrides[i])) continue;
+        return fr_error(FERRULE_UNSUPPORTED, "'%s' is a bundle, whose weights cannot be replaced; open the ONNX model",
+                        file->path);
+    }
+    return fr_bundle_open(how->runtime, file, how->options, session);
+}
+
+static fr_status open_file(const opening *how, const fr_source *file, ferrule_session **session) {
+    if (fr_source_is_bundle(file)) return open_bundle(how, file, session);
     fr_model *model;
-    FR_TRY(fr_model_open(file->path, &model));
-    fr_status status = edit.apply ? edit.apply(edit.context, model) : NULL;
+    FR_TRY(fr_model_open_overridden(file->path, NULL, 0, how->overrides, how->override_count, &model));
+    fr_status status = how->edit.apply ? how->edit.apply(how->edit.context, model) : NULL;
     if (status) fr_model_free(model);
-    return fr_context(status ? status : fr_session_create(runtime, model, options, NULL, NULL, session), "%s",
+    return fr_context(status ? status : fr_session_create(how->runtime, model, how->options, NULL, NULL, session), "%s",
                       file->path);
 }
 
-static fr_status open_path(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
-                           fr_model_edit edit, ferrule_session **session) {
+static fr_status open_path_once(const opening *how, const char *path, ferrule_session **session) {
     fr_model *holder = fr_alloc(1, sizeof *holder); // of the open file, and nothing else
     FR_NEED(holder);
     fr_status status = fr_source_add_file(holder, "", path);
-    if (!status) status = open_file(runtime, holder->sources.items[0], options, edit, session);
+    if (!status) status = open_file(how, holder->sources.items[0], session);
     fr_model_free(holder);
     return status;
 }
 
-fr_status fr_session_open_edited(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
-                                 fr_model_edit edit, ferrule_session **session) {
+static fr_status open_path(const opening *how, const char *path, ferrule_session **session) {
     *session = NULL;
     for (int attempt = 1;; attempt++) {
-        fr_status status = open_path(runtime, path, options, edit, session);
+        fr_status status = open_path_once(how, path, session);
         if (attempt == OPENING_ATTEMPTS || !fr_status_says_changed(status)) return status;
         ferrule_status_free(status);
     }
 }
 
-ferrule_status *ferrule_session_open(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
-                                     ferrule_session **session) {
-    if (!path || !session) return fr_error(FERRULE_INVALID_ARGUMENT, "a path and a place for the session are needed");
-    return fr_session_open_edited(runtime, path, options, (fr_model_edit){0}, session);
-}
-
-ferrule_status *ferrule_session_open_memory(ferrule_runtime *runtime, const void *bytes, size_t size,
-                                            const ferrule_options *options, ferrule_session **session) {
+static fr_status open_memory(const opening *how, const void *bytes, size_t size, ferrule_session **session) {
     if ((!bytes && size) || !session) {
         return fr_error(FERRULE_INVALID_ARGUMENT, "the model's bytes and a place for the session are needed");
     }
     *session = NULL;
     fr_source memory = {"", "<bytes>", NULL, bytes, .size = (int64_t)size};
-    if (fr_source_is_bundle(&memory)) return fr_bundle_open(runtime, &memory, options, session);
+    if (fr_source_is_bundle(&memory)) return open_bundle(how, &memory, session);
     fr_model *model;
-    FR_TRY(fr_model_open_memory(bytes, size, &model));
-    return fr_session_create(runtime, model, options, NULL, NULL, session);
+    FR_TRY(fr_model_open_overridden(NULL, bytes, size, how->overrides, how->override_count, &model));
+    return fr_session_create(how->runtime, model, how->options, NULL, NULL, session);
+}
+
+fr_status fr_session_open_edited(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
+                                 fr_model_edit edit, ferrule_session **session) {
+    return open_path(&(opening){runtime, options, .edit = edit}, path, session);
+}
+
+ferrule_status *ferrule_session_open(ferrule_runtime *runtime, const char *path, const ferrule_options *options,
+                                     ferrule_session **session) {
+    if (!path || !session) return fr_error(FERRULE_INVALID_ARGUMENT, "a path and a place for the session are needed");
+    return open_path(&(opening){runtime, options}, path, session);
+}
+
+ferrule_status *ferrule_session_open_memory(ferrule_runtime *runtime, const void *bytes, size_t size,
+                                            const ferrule_options *options, ferrule_session **session) {
+    return open_memory(&(opening){runtime, options}, bytes, size, session);
+}
+
+ferrule_status *ferrule_session_open_overridden(ferrule_runtime *runtime, const char *path, const void *bytes,
+                                                size_t size, const ferrule_override *overrides, size_t count,
+                                                const ferrule_options *options, ferrule_session **session) {
+    if ((count && !overrides) || !session)
+        return fr_error(FERRULE_INVALID_ARGUMENT, "the overrides and a place for the session are needed");
+    opening how = {runtime, options, overrides, count};
+    return path ? open_path(&how, path, session) : open_memory(&how, bytes, size, session);
 }
 
 static fr_status check_data_files(const char *const *locations, const char *const *paths, size_t count) {

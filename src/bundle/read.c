@@ -62,11 +62,11 @@ static fr_status read_manifest(reader *in) {
     fr_bundle_header header;
     if (in->file->size < (int64_t)sizeof header) return damaged(in, "it is cut short");
     FR_TRY(fr_source_read(in->file, 0, sizeof header, &header));
-    if (header.version != FR_BUNDLE_VERSION) {
+    if (header.version != FR_BUNDLE_VERSION && header.version != FR_BUNDLE_VERSION_WITH_OVERRIDES) {
         return fr_error(FERRULE_UNSUPPORTED,
-                        "the bundle '%s' has format version %" PRIu32 ", and this release reads version %d; use a "
+                        "the bundle '%s' has format version %" PRIu32 ", and this release reads up to %d; use a "
                         "later release",
-                        in->file->path, header.version, FR_BUNDLE_VERSION);
+                        in->file->path, header.version, FR_BUNDLE_VERSION_WITH_OVERRIDES);
     }
     if (header.file_size > in->file->size) return damaged(in, "it is cut short");
     if (!lies_within(header.manifest.offset, header.manifest.size, in->file->size) ||

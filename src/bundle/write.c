@@ -9,6 +9,7 @@
 #include "bundle/bundle.h"
 #include "bundle/profiles.h"
 #include "cache/identity.h"
+#include "onnx/overrides.h"
 #include "onnx/source.h"
 
 #define PART_ALIGNMENT 4096
@@ -160,7 +161,8 @@ static fr_status write_choices(writer *out) {
 }
 
 static fr_status write_bundle(writer *out) {
-    fr_bundle_header header = {.version = FR_BUNDLE_VERSION};
+    bool is_overridden = fr_model_is_overridden(out->edition->session->model);
+    fr_bundle_header header = {.version = is_overridden ? FR_BUNDLE_VERSION_WITH_OVERRIDES : FR_BUNDLE_VERSION};
     memcpy(header.magic, FR_BUNDLE_MAGIC, sizeof header.magic);
     out->end = sizeof header;
     FR_NEED(out->buffer = fr_alloc_aligned(FR_CHECKSUM_CHUNK));

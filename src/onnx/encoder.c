@@ -124,6 +124,30 @@ void fr_encode_tensor_type(fr_text *out, ferrule_dtype dtype, int rank, const in
     fr_encode_int(out, TENSOR_DATA_TYPE, dtype);
 }
 
+static void encode_packed(fr_text *out, const uint8_t *elements, int64_t count, int bits) {
+    size_t opened = fr_encode_open(out, TENSOR_RAW_DATA);
+    unsigned pending = 0;
+    int pending_bits = 0;
+    for (int64_t i = 0; i < count || pending_bits > 0; pending >>= 8, pending_bits -= 8) {
+        for (; pending_bits < 8 && i < count; pending_bits += bits) pending |= (unsigned)elements[i++] << pending_bits;
+        fr_text_add_bytes(out, &(uint8_t){(uint8_t)pending}, 1);
+    }
+    fr_encode_close(out, opened);
+}
+
+void fr_encode_elements(fr_text *out, const fr_tensor *tensor) {
+    int64_t count = fr_shape_count(&tensor->shape);
+    if (tensor->dtype == FERRULE_STRING) {
+        const fr_string *strings = tensor->data;
+        for (int64_t i = 0; i < count; i++)
+            fr_encode_bytes(out, TENSOR_STRING_DATA, strings[i].bytes, strings[i].length);
+    } else if (fr_dtype_bits(tensor->dtype) < 8) {
+        encode_packed(out, tensor->data, count, fr_dtype_bits(tensor->dtype));
+    } else {
+        fr_encode_bytes(out, TENSOR_RAW_DATA, tensor->data, fr_tensor_bytes(tensor));
+    }
+}
+
 static void add_external_entry(fr_text *out, const char *key, const char *value) {
     size_t opened = fr_encode_open(out, TENSOR_EXTERNAL_DATA);
     fr_encode_text(out, ENTRY_KEY, key);

@@ -22,6 +22,8 @@ void fr_encode_value(fr_text *out, int number, const char *name, const fr_type *
 int fr_encode_attribute_head(fr_text *out, const char *name, ferrule_attribute_kind kind);
 // Writes a TensorProto's element type and sizes.
 void fr_encode_tensor_type(fr_text *out, ferrule_dtype dtype, int rank, const int64_t *dims);
+// Writes a TensorProto's elements.
+void fr_encode_elements(fr_text *out, const fr_tensor *tensor);
 // Writes the fields of a TensorProto that say where in an external file its elements are.
 void fr_encode_external_data(fr_text *out, const char *location, size_t offset, size_t length);
 

@@ -62,6 +62,12 @@ static fr_status open_root(fr_arena *arena, const char *file, fr_data_root *root
     return fr_input_folder_open(folder, &root->folder);
 }
 
+// The path that data files lie beside. NULL if there is no memory.
+static const char *anchor_of(const fr_source_finder *finder) {
+    fr_model *model = finder->model;
+    return finder->folder ? fr_arena_format(&model->arena, "%s/", finder->folder) : model->sources.items[0]->path;
+}
+
 // Opens the two folders that data may be in: that of the model's path as it was given, and that of the file which the
 // path resolves to. The second counts only if the model that is open really is in it. Otherwise someone could change a
 // link after the model was opened, and so point at any folder.
@@ -69,9 +75,11 @@ static fr_status open_roots(fr_source_finder *finder) {
     const fr_source *own = finder->model->sources.items[0];
     fr_arena *arena = &finder->model->arena;
     fr_data_root *linked = &finder->roots[1];
-    FR_TRY(open_root(arena, own->path, &finder->roots[0]));
+    const char *anchor = anchor_of(finder);
+    FR_NEED(anchor);
+    FR_TRY(open_root(arena, anchor, &finder->roots[0]));
     char real[PATH_MAX];
-    if (!realpath(own->path, real)) return NULL;
+    if (finder->folder || !realpath(own->path, real)) return NULL;
     FR_TRY(open_root(arena, real, linked));
     if (fr_input_file_is_at(own->file, linked->folder->descriptor, strrchr(real, '/') + 1)) return NULL;
     fr_input_file_release(linked->folder);
@@ -83,7 +91,8 @@ static fr_status open_roots(fr_source_finder *finder) {
 // puts its links. Failing that, looks beside the file that the model's path resolves to.
 static fr_status resolve(fr_source_finder *finder, const char *location, const char **path, char real[PATH_MAX]) {
     fr_arena *arena = &finder->model->arena;
-    FR_NEED(*path = path_beside(arena, finder->model->sources.items[0]->path, location));
+    const char *anchor = anchor_of(finder);
+    FR_NEED(anchor && (*path = path_beside(arena, anchor, location)));
     if (realpath(*path, real)) return NULL;
     int error = errno;
     if (finder->roots[1].path) {

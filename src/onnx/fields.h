@@ -104,6 +104,6 @@ enum { TENSOR_TYPE_ELEMENT = 1, TENSOR_TYPE_SHAPE = 2 };
 enum { CONTAINER_ITEM = 1 }; // of a sequence or an optional
 enum { MAP_KEY = 1, MAP_VALUE = 2 };
 enum { SHAPE_DIM = 1 };
-enum { DIM_SIZE = 1, DIM_NAME = 2 };
+enum { DIM_SIZE = 1, DIM_NAME = 2, DIM_DENOTATION = 3 };
 
 #endif

@@ -85,19 +85,29 @@ static fr_status explain(fr_status status, const fr_source *source) {
     return fr_error(FERRULE_INVALID_MODEL, "'%s' is not an ONNX model: it is %s", source->path, diagnosis);
 }
 
-static fr_status read_model(fr_model *model, bool may_open_files) {
+static fr_status parse_and_link(fr_model *model, bool is_in_file, fr_overrides *overrides) {
     const fr_source *source = model->sources.items[0];
-    fr_source_finder finder = {model, may_open_files};
-    fr_parser parser = {.wire = {source}, .lasting = &model->arena, .finder = &finder};
+    bool may_open_files = (is_in_file || overrides->data_folder) && !overrides->has_data_files;
+    fr_source_finder finder = {model, may_open_files, overrides->data_folder};
+    fr_parser parser = {.wire = {source}, .lasting = &model->arena, .finder = &finder, .overrides = overrides};
     fr_model_proto proto = fr_parse_model(&parser, model);
     fr_status status = fr_wire_finish(&parser.wire);
     if (!status) status = check_whole(model, &proto);
+    if (!status) status = fr_overrides_check_used(overrides);
     if (!status) status = fr_link_model(&proto, model);
     if (!status) status = add_ports(model, proto.graph);
     if (!status) warn_if_newer(model);
     fr_source_finder_free(&finder);
     fr_arena_free(&parser.scratch);
     return explain(status, source);
+}
+
+static fr_status read_model(fr_model *model, bool is_in_file, const ferrule_override *given, size_t count) {
+    fr_overrides overrides = {model, given, count};
+    fr_status status = fr_overrides_start(&overrides);
+    if (!status) status = parse_and_link(model, is_in_file, &overrides);
+    fr_overrides_free(&overrides);
+    return status;
 }
 
 static fr_status drop_on_failure(fr_status status, fr_model **model) {
@@ -108,10 +118,19 @@ static fr_status drop_on_failure(fr_status status, fr_model **model) {
     return status;
 }
 
-fr_status fr_model_open(const char *path, fr_model **model) {
+static fr_status add_bytes(fr_model *model, const void *bytes, size_t size) {
+    return fr_source_add_copy(model, &(fr_source){"", "<bytes>", NULL, bytes, .size = (int64_t)size});
+}
+
+fr_status fr_model_open_overridden(const char *path, const void *bytes, size_t size, const ferrule_override *overrides,
+                                   size_t count, fr_model **model) {
     FR_NEED(*model = fr_alloc(1, sizeof **model));
-    FR_TRY(drop_on_failure(fr_source_add_file(*model, "", path), model));
-    return drop_on_failure(read_model(*model, true), model);
+    FR_TRY(drop_on_failure(path ? fr_source_add_file(*model, "", path) : add_bytes(*model, bytes, size), model));
+    return drop_on_failure(read_model(*model, path != NULL, overrides, count), model);
+}
+
+fr_status fr_model_open(const char *path, fr_model **model) {
+    return fr_model_open_overridden(path, NULL, 0, NULL, 0, model);
 }
 
 fr_status fr_model_open_sources(const fr_source *sources, size_t count, fr_model **model) {
@@ -119,17 +138,17 @@ fr_status fr_model_open_sources(const fr_source *sources, size_t count, fr_model
     if (count == 0) return fr_error(FERRULE_INVALID_ARGUMENT, "there is no model to open");
     FR_NEED(*model = fr_alloc(1, sizeof **model));
     for (size_t i = 0; i < count; i++) FR_TRY(drop_on_failure(fr_source_add_copy(*model, &sources[i]), model));
-    return drop_on_failure(read_model(*model, false), model);
+    return drop_on_failure(read_model(*model, false, NULL, 0), model);
 }
 
 fr_status fr_model_open_with_data(const void *bytes, size_t size, const char *const *locations,
                                   const char *const *paths, size_t count, fr_model **model) {
     FR_NEED(*model = fr_alloc(1, sizeof **model));
-    fr_status status = fr_source_add_copy(*model, &(fr_source){"", "<bytes>", NULL, bytes, .size = (int64_t)size});
+    fr_status status = add_bytes(*model, bytes, size);
     for (size_t i = 0; !status && i < count; i++) {
         status = fr_source_add_data(*model, locations[i], paths[i]);
     }
-    return drop_on_failure(status ? status : read_model(*model, false), model);
+    return drop_on_failure(status ? status : read_model(*model, false, NULL, 0), model);
 }
 
 fr_status fr_model_open_memory(const void *bytes, size_t size, fr_model **model) {

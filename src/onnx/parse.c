@@ -205,6 +205,30 @@ static const fr_value_proto *parse_value(fr_parser *parser, fr_span message) {
     return keep(parser, &parser->scratch, &value, 1, sizeof value);
 }
 
+static const fr_value_proto *parse_input(fr_parser *parser, fr_span message) {
+    parser->is_in_input = parser->depth == 1;
+    const fr_value_proto *input = parse_value(parser, message);
+    parser->is_in_input = false;
+    return input;
+}
+
+static fr_tensor_proto parse_sparse_initializer(fr_parser *parser, fr_span message) {
+    fr_tensor_proto tensor = fr_parse_sparse_tensor(parser, message);
+    fr_weight *override = fr_parse_override(parser, tensor.name);
+    if (override) tensor.weight = override;
+    return tensor;
+}
+
+// A Constant node can be overridden like an initializer, and then becomes one.
+static void add_node(fr_parser *parser, const fr_node_proto *node, fr_graph_proto *graph) {
+    bool is_constant = node && !node->domain[0] && !strcmp(node->op_type, "Constant") && node->outputs.count == 1;
+    fr_weight *override = is_constant ? fr_parse_override(parser, node->outputs.items[0]) : NULL;
+    if (override)
+        APPEND(parser, graph->initializers, ((fr_tensor_proto){node->outputs.items[0], override}));
+    else
+        APPEND(parser, graph->nodes, node);
+}
+
 static const fr_graph_proto *parse_graph(fr_parser *parser, fr_span message) {
     fr_wire *wire = &parser->wire;
     if (!fr_parser_descend(parser)) return NULL;
@@ -214,10 +238,12 @@ static const fr_graph_proto *parse_graph(fr_parser *parser, fr_span message) {
         switch (field.number) {
         case GRAPH_NAME: graph.name = lasting_text(parser, &field); break;
         case GRAPH_DOC_STRING: graph.description = lasting_text(parser, &field); break;
-        case GRAPH_NODE: APPEND(parser, graph.nodes, parse_node(parser, inner)); break;
-        case GRAPH_INITIALIZER: APPEND(parser, graph.initializers, fr_parse_tensor(parser, inner)); break;
-        case GRAPH_SPARSE_INITIALIZER: APPEND(parser, graph.initializers, fr_parse_sparse_tensor(parser, inner)); break;
-        case GRAPH_INPUT: APPEND(parser, graph.inputs, parse_value(parser, inner)); break;
+        case GRAPH_NODE: add_node(parser, parse_node(parser, inner), &graph); break;
+        case GRAPH_INITIALIZER: APPEND(parser, graph.initializers, fr_parse_initializer(parser, inner)); break;
+        case GRAPH_SPARSE_INITIALIZER:
+            APPEND(parser, graph.initializers, parse_sparse_initializer(parser, inner));
+            break;
+        case GRAPH_INPUT: APPEND(parser, graph.inputs, parse_input(parser, inner)); break;
         case GRAPH_OUTPUT: APPEND(parser, graph.outputs, parse_value(parser, inner)); break;
         case GRAPH_VALUE_INFO: APPEND(parser, graph.inner_values, parse_value(parser, inner)); break;
         default: break;

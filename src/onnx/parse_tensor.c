@@ -279,6 +279,26 @@ fr_tensor_proto fr_parse_tensor(fr_parser *parser, fr_span message) {
     return proto;
 }
 
+fr_weight *fr_parse_override(fr_parser *parser, const char *name) {
+    const fr_source *source;
+    if (!fr_wire_check(&parser->wire, fr_override_weight(parser->overrides, name, &source)) || !source) return NULL;
+    fr_parser inner = {.wire = {source}, .lasting = parser->lasting};
+    fr_weight *weight = fr_parse_tensor(&inner, (fr_span){0, source->size}).weight;
+    fr_arena_free(&inner.scratch);
+    return fr_wire_check(&parser->wire, fr_wire_finish(&inner.wire)) ? weight : NULL;
+}
+
+fr_tensor_proto fr_parse_initializer(fr_parser *parser, fr_span message) {
+    if (fr_overrides_are_empty(parser->overrides)) return fr_parse_tensor(parser, message);
+    fr_tensor_proto proto = {""};
+    fr_span rest = message;
+    for (fr_field field; fr_wire_next(&parser->wire, &rest, &field);) {
+        if (field.number == TENSOR_NAME) proto.name = fr_wire_string(&parser->wire, &field, parser->lasting).bytes;
+    }
+    proto.weight = fr_parse_override(parser, proto.name);
+    return proto.weight ? proto : fr_parse_tensor(parser, message);
+}
+
 static fr_status parse_value(fr_parser *parser, ferrule_value **tensor, char **name) {
     fr_tensor_proto proto = fr_parse_tensor(parser, (fr_span){0, parser->wire.source->size});
     FR_TRY(fr_wire_finish(&parser->wire));

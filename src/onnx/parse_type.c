@@ -21,10 +21,14 @@ static ferrule_dtype parse_dtype(fr_wire *wire, const fr_field *field) {
 
 static int64_t parse_dim(fr_parser *parser, fr_span message, const char **name) {
     int64_t size = FR_UNKNOWN;
+    const char *denotation = NULL;
     for (fr_field field; fr_wire_next(&parser->wire, &message, &field);) {
         if (field.number == DIM_SIZE) size = fr_wire_int(&parser->wire, &field);
         if (field.number == DIM_NAME) *name = fr_wire_string(&parser->wire, &field, &parser->scratch).bytes;
+        if (field.number == DIM_DENOTATION) denotation = fr_wire_string(&parser->wire, &field, &parser->scratch).bytes;
     }
+    if (parser->is_in_input)
+        fr_wire_check(&parser->wire, fr_override_size(parser->overrides, *name, denotation, &size));
     return size;
 }
 

@@ -3,6 +3,7 @@
 #ifndef FR_ONNX_PROTO_H
 #define FR_ONNX_PROTO_H
 
+#include "onnx/overrides.h"
 #include "onnx/source.h"
 #include "onnx/wire.h"
 
@@ -69,6 +70,8 @@ typedef struct fr_parser {
     fr_arena *lasting;        // for what the graph keeps: names, attributes, types and weights
     fr_arena scratch;         // for the messages above
     fr_source_finder *finder; // NULL where there can be no external data
+    fr_overrides *overrides;  // may be NULL
+    bool is_in_input;         // of the top graph, whose free dimensions may be overridden
     int depth;
 } fr_parser;
 
@@ -76,6 +79,10 @@ typedef struct fr_parser {
 fr_model_proto fr_parse_model(fr_parser *parser, fr_model *model);
 // The weight is resident if it is small or holds strings, and NULL on failure.
 fr_tensor_proto fr_parse_tensor(fr_parser *parser, fr_span message);
+// The weight that overrides the one of this name. NULL if there is none, or on failure.
+fr_weight *fr_parse_override(fr_parser *parser, const char *name);
+// As fr_parse_tensor, unless the tensor is overridden. Its own elements are then not even looked for.
+fr_tensor_proto fr_parse_initializer(fr_parser *parser, fr_span message);
 fr_tensor_proto fr_parse_sparse_tensor(fr_parser *parser, fr_span message);
 // Adds the sizes in a repeated field to a shape.
 void fr_parse_dims(fr_parser *parser, const fr_field *field, fr_shape *shape);

@@ -21,6 +21,7 @@ enum { STATE_WORDS = 624, TWIST_DISTANCE = 397 };
 struct fr_random_stream {
     atomic_uint_least64_t evaluations;
     uint64_t entropy; // stands in for the `seed` of a node that has none
+    bool is_seeded;   // the user chose `entropy`, so every process is to draw the same numbers
 };
 
 typedef struct generator {
@@ -45,6 +46,21 @@ fr_status fr_start_random_streams(fr_graph *graph) {
     return NULL;
 }
 
+void fr_seed_random_streams(const fr_graph *graph, fr_key *seed) {
+    for (size_t index = 0; index < graph->nodes.count; index++) {
+        const fr_node *node = graph->nodes.items[index];
+        for (int i = 0; i < node->attribute_count; i++) {
+            if (node->attributes[i].kind == FERRULE_ATTRIBUTE_GRAPH)
+                fr_seed_random_streams(node->attributes[i].graph, seed);
+        }
+        if (!node->stream) continue;
+        *seed = fr_key_int(*seed, 0);
+        node->stream->entropy = seed->low;
+        node->stream->is_seeded = true;
+        atomic_store(&node->stream->evaluations, 0);
+    }
+}
+
 static void seed_as_numpy_does(generator *source, uint32_t word) {
     for (uint32_t i = 0; i < STATE_WORDS; i++) {
         source->state[i] = word;
@@ -66,7 +82,8 @@ static void start_generator(generator *source, const fr_node *node) {
     const fr_attribute *given = ferrule_node_find_attribute(node, "seed", FERRULE_ATTRIBUTE_FLOAT);
     source->next = 0;
     if (!given) { // a forked child must not repeat its parent's numbers
-        seed_from_key(source, fr_key_int((fr_key){node->stream->entropy, evaluation}, getpid()));
+        pid_t process = node->stream->is_seeded ? 0 : getpid();
+        seed_from_key(source, fr_key_int((fr_key){node->stream->entropy, evaluation}, process));
         return;
     }
     int64_t seed = fr_get_int(&(fr_tensor){.dtype = FERRULE_FLOAT32, .data = (void *)given->floats}, 0);

@@ -5,6 +5,7 @@
 #include "backend/prepared.h"
 #include "base/cpus.h"
 #include "base/log.h"
+#include "onnx/overrides.h"
 #include "onnx/ports.h"
 #include "onnx/source.h"
 #include "ops/random.h"
@@ -29,9 +30,9 @@ void fr_session_unlock(ferrule_session *session) {
 static fr_status open_devices(ferrule_session *session, const ferrule_options *options, const fr_setting_list *stored) {
     FR_TRY(fr_settings_resolve(options, stored, &session->settings));
     // A model that comes from memory may have been decrypted there, so its weights go to disk only on request.
-    if (!session->settings.cache_dir_is_named && !fr_source_has_name(session->model->sources.items[0])) {
-        session->settings.cache_dir = "";
-    }
+    bool is_in_files =
+        fr_source_has_name(session->model->sources.items[0]) && !fr_model_has_given_weights(session->model);
+    if (!session->settings.cache_dir_is_named && !is_in_files) session->settings.cache_dir = "";
     return fr_runtime_open_devices(session->runtime, &session->settings, session->prepared,
                                    session->model->graph->opset, &session->devices);
 }
@@ -112,6 +113,10 @@ void ferrule_session_release(ferrule_session *session) {
     fr_free(session);
 }
 
+void ferrule_session_set_seed(ferrule_session *session, uint64_t seed) {
+    if (session) fr_seed_random_streams(session->model->graph, &(fr_key){seed, 0});
+}
+
 // ---- Ports ----
 
 static const ferrule_port *port_at(const fr_port_list *ports, size_t index) {
@@ -124,6 +129,14 @@ size_t ferrule_session_input_count(const ferrule_session *session) {
 
 const ferrule_port *ferrule_session_input(const ferrule_session *session, size_t index) {
     return session ? port_at(&session->model->inputs, index) : NULL;
+}
+
+bool ferrule_session_reads_input(ferrule_session *session, size_t index) {
+    if (index >= ferrule_session_input_count(session)) return false;
+    fr_edition *edition = fr_session_hold(session);
+    bool is_read = fr_edge_is_read(edition->program->graph->inputs.items[index]);
+    fr_edition_release(edition);
+    return is_read;
 }
 
 size_t ferrule_session_default_input_count(const ferrule_session *session) {

@@ -126,24 +126,29 @@ def test_what_cannot_be_honoured_gets_a_warning():
         session = ferrule.InferenceSession(model(), None, ["DmlExecutionProvider", "CPUExecutionProvider"], [{}, {}])
     assert caught[0].filename == __file__
     assert session.get_providers() == ["CPUExecutionProvider"]
-    with pytest.warns(UserWarning, match="enable_profiling"):
-        ferrule.InferenceSession(model(), ferrule.SessionOptions(enable_profiling=True))
-    with pytest.raises(ferrule.UnsupportedError, match="plug-in"):
-        ferrule.SessionOptions().register_custom_ops_library("libcustom.so")
+    with pytest.warns(UserWarning, match="optimized_model_filepath"):
+        ferrule.InferenceSession(model(), ferrule.SessionOptions(optimized_model_filepath="optimized.onnx"))
     with pytest.raises(AttributeError):
         ferrule.SessionOptions().intra_op_threads = 1
 
 
 def test_what_would_change_an_answer_is_refused():
     bias = np.float32([1, 2, 3, 4])
-    with pytest.raises(ferrule.UnsupportedError):
-        ferrule.SessionOptions().add_initializer("bias", ferrule.OrtValue.ortvalue_from_numpy(bias))
-    with pytest.raises(ferrule.UnsupportedError, match="by its path"):
-        ferrule.SessionOptions().add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", "data"
-        )
-    with pytest.raises(ferrule.UnsupportedError, match="LoRA"):
-        ferrule.RunOptions().add_active_adapter(None)
+    options, run_options = ferrule.SessionOptions(), ferrule.RunOptions()
+    options.register_custom_ops_library("libcustom.so")
+    with pytest.raises(ferrule.UnsupportedError, match="plug-in"):
+        ferrule.InferenceSession(model(), options)
+    with pytest.raises(ferrule.UnsupportedError, match="libother"):
+        ferrule.register_execution_provider_library("other", "libother.so")
+    session = ferrule.InferenceSession(model())
+    session.run(None, FEED, run_options)
+    run_options.add_active_adapter(None)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", FEED["x"])
+    binding.bind_output("y")
+    for run in session.run, session.submit, lambda *_: session.run_with_iobinding(binding, run_options):
+        with pytest.raises(ferrule.UnsupportedError, match="LoRA"):
+            run(None, FEED, run_options)
     theirs, value = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(bias)
     theirs.add_initializer("bias", value)
     with pytest.raises(ferrule.InvalidArgumentError, match=r"takes ferrule\.SessionOptions"):
@@ -187,8 +192,11 @@ def test_the_openvino_provider_is_the_openvino_backend():
     session = ferrule.InferenceSession(model(), providers=["OpenVINOExecutionProvider"])
     assert session.get_providers() == ["OpenVINOExecutionProvider", "CPUExecutionProvider"]
     session.set_providers(["OpenVINOExecutionProvider"])
-    with pytest.raises(ferrule.UnsupportedError, match="stays on openvino:CPU"):
-        session.set_providers(["CPUExecutionProvider"])
+    for providers in ["CPUExecutionProvider"], ["OpenVINOExecutionProvider", "CPUExecutionProvider"]:
+        session.set_providers(providers)
+        assert session.get_providers() == providers
+        assert_close(session.run(None, FEED), onnxruntime.InferenceSession(model()).run(None, FEED))
+        assert ("openvino" in session.stats()["backends"][0]) == (len(providers) == 2)
 
 
 def test_the_cuda_provider_is_the_cuda_backend_if_there_is_a_gpu():

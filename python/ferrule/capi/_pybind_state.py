@@ -1,0 +1,3 @@
+"""ONNX Runtime has this as another name for its extension module."""
+
+from ferrule.capi.onnxruntime_pybind11_state import *  # noqa: F403

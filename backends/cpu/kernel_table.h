@@ -52,6 +52,7 @@ const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned a
     X(prologue, isa) X(recurrent, isa) X(reduce, isa) X(resample, isa) X(softmax, isa) X(sparse, isa)        \
     X(regions, isa)                                                                                          \
     X(scaled, isa) X(sparse_int16, isa) X(winograd, isa)                                                     \
+    X(indexed, isa) X(select, isa)                                                                           \
     X(integer_depthwise, isa) X(integer_winograd, isa)
 // clang-format on
 #define CPU_FAMILY_MEMBER(family, isa) const struct cpu_##family##_kernels *family;

@@ -1,5 +1,6 @@
 // Making a plan: finds the fused groups, calls a converter for each remaining node, and lays out the arena.
 #include "backend/planner.h"
+#include "backend/sizing.h"
 #include "base/numbers.h"
 #include "cpu/converters/attention_matched.h"
 #include "cpu/device.h"
@@ -145,6 +146,10 @@ static fr_status lower_graph(cpu_lowering *lowering) {
     FR_NEED(lowering->nodes = fr_arena_alloc(&lowering->work, graph->nodes.count, sizeof *lowering->nodes));
     int none;
     FR_TRY(fr_cpu_add_buffer(lowering, (cpu_buffer){.kind = CPU_CONSTANT}, &none));
+    if (fr_is_sizing_segment(lowering->device, graph)) {
+        FR_TRY(ferrule_job_convert(&(ferrule_job){lowering->device, graph}, lowering));
+        return lay_out_arena(lowering);
+    }
     FR_TRY(bind_inputs(lowering));
     FR_TRY(fr_cpu_find_attention(lowering));
     for (size_t i = 0; i < graph->nodes.count; i++) FR_TRY(lower_node(lowering, graph->nodes.items[i]));

@@ -3,6 +3,7 @@
 #include "backend/converter.h"
 #include "backend/prelude.h"
 #include "backend/prepared.h"
+#include "backend/sizing.h"
 #include "base/clock.h"
 #include "base/float_mode.h"
 #include "graph/demand.h"
@@ -116,7 +117,7 @@ static fr_status compile(ferrule_job *job, const fr_tensor *inputs, fr_engine *e
     if (device->space) FR_TRY(fr_space_check_process(device->space));
     fr_graph *specialised = NULL;
     fr_prelude prelude = {0};
-    if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) {
+    if (fr_device_specialises(device, general)) {
         fr_pipeline pipeline = fr_signature_pipeline(device);
         pipeline.planning.is_quick = job->quick;
         pipeline.planning.compute = compute_constants;

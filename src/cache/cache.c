@@ -2,6 +2,7 @@
 #include <malloc.h>
 
 #include "backend/prelude.h"
+#include "backend/sizing.h"
 #include "cache/internal.h"
 
 fr_status fr_cache_create(const fr_settings *settings, const fr_model *model, fr_prepared *prepared, fr_cache **cache) {
@@ -29,8 +30,8 @@ static bool has_quick_plans(const ferrule_device *device) {
     return fr_device_has(device, FERRULE_BACKEND_QUICK_PLANS) || fr_device_is_reference(device);
 }
 
-static fr_engine_kind engine_kind(const ferrule_device *device) {
-    if (!fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE)) return FR_EXACT_ENGINES;
+static fr_engine_kind engine_kind(const ferrule_device *device, const fr_segment *segment) {
+    if (fr_device_specialises(device, segment->graph)) return FR_EXACT_ENGINES;
     return fr_device_has(device, FERRULE_BACKEND_RANGES) ? FR_RANGE_ENGINES : FR_ANY_SHAPE_ENGINES;
 }
 
@@ -39,7 +40,7 @@ static fr_target *add_target(fr_slot *slot, const ferrule_device *device) {
     *target = (fr_target){.slot = slot,
                           .device = device,
                           .index = slot->target_count++,
-                          .kind = engine_kind(device),
+                          .kind = engine_kind(device, slot->segment),
                           .is_cpu = fr_device_takes_caches(device),
                           .is_interpreter = fr_device_is_reference(device),
                           .has_quick_plans = has_quick_plans(device),

@@ -210,7 +210,7 @@ static bool may_overwrite_inputs(const fr_slot *slot, const fr_entry *entry) {
     return false;
 }
 
-// The interpreter has no shapes to count its work from, and its plain loops are this much slower than a product.
+// An engine for any shape has none to count its work from. Plain loops are this much slower than a product.
 #define INTERPRETED_WORK_PER_ELEMENT 100
 
 static double interpreted_work(const fr_slot *slot, const ferrule_run *run) {
@@ -227,7 +227,8 @@ static fr_status await_core(const search *seek, const ferrule_run *run) {
     bool interprets = seek->found->target->is_interpreter;
     if (!interprets && !seek->found->target->is_cpu) {
         fr_cache_step_aside(cache);
-    } else if (fr_turn_expect(interprets ? interpreted_work(seek->slot, run) : engine->work)) {
+    } else if (fr_turn_expect(seek->found->target->kind == FR_EXACT_ENGINES ? engine->work
+                                                                            : interpreted_work(seek->slot, run))) {
         fr_monitor_leave(&cache->monitor);
         fr_status status = fr_turn_check();
         fr_monitor_enter(&cache->monitor);

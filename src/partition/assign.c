@@ -210,7 +210,7 @@ static bool can_float(fr_layout *layout, const fr_node *node) {
         if (output && output->is_output) return false;
         for (int use = 0; output && use < output->use_count; use++) {
             const fr_node_layout *reader = fr_layout_of(layout, output->uses[use]);
-            if (reader->home == FR_HOME_RUNTIME) return false;
+            if (reader->home == FR_HOME_RUNTIME || fr_layout_is_sizing(layout, output->uses[use])) return false;
             state->wanted_by |= reader->wanted_by;
         }
     }

@@ -39,9 +39,10 @@ static const fr_node *pop(scheduler *work, queue *from) {
 }
 
 // Whether the input must be made before the reader's segment begins, because its elements decide shapes that
-// the segment or its stand-in is compiled for, and depend on data.
+// the segment or its stand-in is compiled for, and depend on data. A sizing segment reads only its inputs.
 static bool ends_segment(const fr_layout *layout, const fr_node *reader, int input) {
     int home = fr_layout_of(layout, reader)->home;
+    if (reader->inputs[input] && fr_layout_is_sizing(layout, reader)) return true;
     if (layout->is_hosts || home >= FR_MAX_DEVICES || !fr_decides_shape(reader, input)) return false;
     if (layout->derived[reader->inputs[input]->id]) return false;
     return !fr_device_has(layout->shared->devices[home], FERRULE_BACKEND_ANY_SHAPE) ||
@@ -76,9 +77,10 @@ static void schedule_floating(scheduler *work) {
 
 static fr_status take_turn(scheduler *work, int home) {
     fr_layout *layout = work->layout;
-    fr_group group = {.home = home, .begin = work->scheduled};
+    fr_group group = {home, fr_layout_is_sizing(layout, work->ready[home].head), .begin = work->scheduled};
     for (const fr_node *node; (node = pop(work, &work->ready[home]));) {
-        if (must_wait(layout, node, (int)layout->groups.count)) {
+        if (fr_layout_is_sizing(layout, node) != group.is_sizing ||
+            must_wait(layout, node, (int)layout->groups.count)) {
             push(work, &work->next_turn, node);
             continue;
         }
@@ -158,15 +160,15 @@ static int look_ahead(const scheduler *work, const fr_group *turn, int own) {
 // Leaves the groups that were joined to others in the list, with no home.
 static void join_forwards(const scheduler *work) {
     fr_layout *layout = work->layout;
-    int next_of_home[FR_HOME_RUNTIME + 1] = {0};
+    int next_alike[FR_HOME_RUNTIME + 1][2] = {0}; // by home, and by whether it is a sizing segment
     for (int index = (int)layout->groups.count - 1; index >= 0; index--) {
         fr_group *turn = &layout->groups.items[index];
-        int later = next_of_home[turn->home];
+        int later = next_alike[turn->home][turn->is_sizing];
         if (later && turn->home != FR_HOME_RUNTIME && later <= look_ahead(work, turn, index)) {
             for (size_t at = turn->begin; at < turn->end; at++) fr_layout_of(layout, work->schedule[at])->group = later;
             turn->home = FR_HOME_NONE;
         } else {
-            next_of_home[turn->home] = index;
+            next_alike[turn->home][turn->is_sizing] = index;
         }
         look_ahead(work, turn, -1);
     }

@@ -7,6 +7,7 @@
 #ifndef FR_PARTITION_LAYOUT_H
 #define FR_PARTITION_LAYOUT_H
 
+#include "backend/sizing.h"
 #include "base/map.h"
 #include "partition/partition.h"
 #include "passes/passes.h"
@@ -53,6 +54,7 @@ typedef struct fr_node_layout {
 
 typedef struct fr_group {
     int home;
+    bool is_sizing;    // see backend/sizing.h
     size_t begin, end; // the range of its nodes in the schedule
 } fr_group;
 
@@ -95,6 +97,12 @@ static inline fr_node_layout *fr_layout_of(const fr_layout *layout, const fr_nod
 
 static inline bool fr_layout_floats(const fr_layout *layout, const fr_node *node) {
     return fr_layout_of(layout, node)->home == FR_HOME_FLOATING;
+}
+
+// Whether the node, which has its home, goes into a sizing segment.
+static inline bool fr_layout_is_sizing(const fr_layout *layout, const fr_node *node) {
+    int home = fr_layout_of(layout, node)->home;
+    return !layout->is_hosts && home < FR_MAX_DEVICES && fr_device_sizes_outputs(layout->shared->devices[home], node);
 }
 
 #endif

@@ -33,6 +33,7 @@ static fr_part *find_host(builder *work, const fr_node *node) {
     if (!node->op || !(fr_node_is(node, OP_Shape) || fr_node_is(node, OP_Size)) || !input->producer) return NULL;
     const fr_node_layout *source = fr_layout_of(work->layout, input->producer);
     if (work->edge_in[input->id] == work->stamp || source->home >= FR_MAX_DEVICES) return NULL;
+    if (fr_layout_is_sizing(work->layout, input->producer)) return NULL;
     return fr_layout_supports(work->layout, node, source->home) ? &work->partition->parts.items[source->group] : NULL;
 }
 

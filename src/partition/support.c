@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "backend/converter.h"
+#include "backend/sizing.h"
 #include "ops/op.h"
 #include "partition/subgraph.h"
 
@@ -49,5 +50,6 @@ bool fr_device_supports(const ferrule_device *device, const fr_node *node, bool 
         }
         return false;
     }
-    return is_static || fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE) || refuse(reason, why_not_static(node));
+    return is_static || fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE) || fr_device_sizes_outputs(device, node) ||
+           refuse(reason, why_not_static(node));
 }

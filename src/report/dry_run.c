@@ -1,4 +1,5 @@
 // Trying each segment's conversion without running anything, at shapes followed from nominal inputs.
+#include "backend/sizing.h"
 #include "passes/passes.h"
 #include "report/nominal_signatures.h"
 #include "session/session.h"
@@ -6,7 +7,7 @@
 // Checks the made-up shapes against the segment's shape rules first, so that the backend is not blamed for bad ones.
 static fr_status fits(const fr_step *step, const fr_tensor *signature, bool *usable) {
     *usable = true;
-    if (fr_device_has(fr_slot_inspect(step->slot).device, FERRULE_BACKEND_ANY_SHAPE)) return NULL;
+    if (!fr_device_specialises(fr_slot_inspect(step->slot).device, step->part->segment.graph)) return NULL;
     fr_graph *specialised = NULL;
     fr_status failure = fr_specialise(step->part->segment.graph, signature, &specialised);
     if (ferrule_status_code(failure) == FERRULE_OUT_OF_MEMORY) return failure;

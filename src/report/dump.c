@@ -1,5 +1,6 @@
 // The graph as text after a stage of the pipeline. The stages are run again on a copy, so the session does not change.
 #include "backend/engine.h"
+#include "backend/sizing.h"
 #include "base/text.h"
 #include "pipeline/pipeline.h"
 #include "report/nominal_signatures.h"
@@ -76,7 +77,7 @@ static fr_status add_segment(fr_step *step, const fr_tensor *signature, void *co
     if (!fr_anything_varies(caches, segment->graph->inputs.count)) caches = NULL;
     fr_graph *prepared;
     FR_TRY(fr_context(fr_engine_prepare(device, segment->graph, state->stage, &prepared), "%s", segment->name));
-    bool specialises = state->phase == FR_PHASE_SIGNATURE && !fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE);
+    bool specialises = state->phase == FR_PHASE_SIGNATURE && fr_device_specialises(device, segment->graph);
     fr_status status =
         specialises ? add_specialised(state, device, prepared, signature, caches) : add_graph(state, prepared);
     fr_graph_free(prepared);

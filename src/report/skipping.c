@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "backend/engine.h"
+#include "backend/sizing.h"
 #include "base/text.h"
 #include "report/nominal_signatures.h"
 #include "report/report.h"
@@ -115,7 +116,7 @@ static fr_status add_findings(const reporter *to, fr_step *step, const fr_tensor
 // Nominal shapes are a guess, so a segment that refuses them has nothing to report.
 static fr_status add_segment(fr_step *step, const fr_tensor *signature, void *context) {
     const ferrule_device *device = fr_slot_inspect(step->slot).device;
-    if (fr_device_has(device, FERRULE_BACKEND_ANY_SHAPE) || !skips_anything(device)) return NULL;
+    if (!fr_device_specialises(device, step->part->segment.graph) || !skips_anything(device)) return NULL;
     fr_findings findings = {0};
     fr_status status = add_findings(context, step, signature, &findings);
     fr_arena_free(&findings.arena);

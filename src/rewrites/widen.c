@@ -1,6 +1,8 @@
 // Has float16 or bfloat16 operators compute in float32. The values between them stay in float32, which is faster and
 // more accurate than rounding each one. A weight is widened by a folded Cast, which is evaluated as the backend packs
 // the weight, so no float32 copy is kept.
+#include <string.h>
+
 #include "base/map.h"
 #include "graph/calibrated.h"
 #include "ops/nn/inner_attention.h"
@@ -41,9 +43,16 @@ static fr_edge *widened(fr_builder *builder, widening *state, fr_edge *narrow) {
     return wide;
 }
 
+static bool only_overwrites(const fr_node *node) {
+    bool scatters = fr_node_is(node, OP_ScatterND) || fr_node_is(node, OP_ScatterElements) ||
+                    fr_node_is(node, OP_Scatter) || fr_node_is(node, OP_TensorScatter);
+    return scatters && !strcmp(ferrule_node_string(node, "reduction", "none"), "none");
+}
+
 // A node that computes nothing is widened only if its input is in float32 already.
 static bool needs_widening(const widening *state, const fr_node *node) {
     if (!fr_node_is_static(node) || node->op->flags & (FR_OP_NEVER_FOLDED | FR_OP_EXACT_TYPES)) return false;
+    if (only_overwrites(node)) return fr_map_get(&state->computed, key_of(node->inputs[0]));
     bool moves = node->op->flags & (FR_OP_RESHAPE | FR_OP_SHAPE_ONLY | FR_OP_MOVES_DATA) || fr_node_is(node, OP_Cast);
     for (int i = 0; i < node->input_count; i++)
         if (is_to_widen(state, node, i) && (!moves || fr_map_get(&state->computed, key_of(node->inputs[i]))))

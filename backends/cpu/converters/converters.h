@@ -23,6 +23,7 @@
     X(float_ops) X(integer_ops) X(integer_sign) X(number_ops) X(logical_ops) X(any_type_ops) X(quantiser_ops)         \
     X(softmax) X(layer_norm) X(group_norm) X(lrn) X(reduce) X(pool) X(resize) X(top_k) X(cumsum)                      \
     X(gather) X(quantised_gather) X(gather_elements) X(gather_nd) X(scatter) X(range) X(trilu) X(attention)       \
+    X(non_zero) X(compress) X(unique) X(suppression) X(one_hot)                                                       \
     X(tensor_scatter) X(live_tokens) X(pack) X(packed_attention)
 // clang-format on
 #define CPU_DECLARE_CONVERTER(name) extern const ferrule_converter fr_cpu_##name##_converter;

@@ -1,151 +1,23 @@
-// Gather, GatherElements, GatherND and ScatterND. A step checks all its indices, and turns them into offsets, before
-// it moves anything.
+// Gather, GatherElements, GatherND, ScatterElements and ScatterND, each as one indexed step.
 #include <string.h>
 
 #include "cpu/converters/converters.h"
-#include "cpu/converters/gather_in_rows.h"
 #include "cpu/converters/lookup.h"
+#include "cpu/converters/scatter_mean.h"
 #include "cpu/device.h"
-#include "cpu/layout.h"
-#include "cpu/live_rows.h"
+#include "cpu/indexed_step.h"
+#include "cpu/kernels/element_types.h"
 #include "cpu/program.h"
 #include "graph/element.h"
 #include "graph/half.h"
 #include "ops/rules.h"
 #include "passes/passes.h"
 
-// Moves slices between `data`, where indices place them, and a dense tensor of [repeats, tuples] slices.
-typedef struct indexed_step {
-    const fr_node *node;
-    cpu_ref data, indices, dense, offsets;
-    cpu_table *table; // whose rows are the slices, or NULL
-    const fr_weight *table_weight;
-    bool wide_indices, scatters;
-    // A tuple has `depth` indices, each along an axis of the data. `bases` adds an offset for each tuple's own place.
-    int depth;
-    int64_t sizes[FR_MAX_RANK], strides[FR_MAX_RANK];
-    cpu_loop_nest bases;
-    int64_t tuples, repeats, repeat_stride, slice_length, element_size;
-} indexed_step;
-
-static fr_status find_offsets(const indexed_step *step, const void *indices, int64_t *offsets) {
-    const int64_t element_size = step->element_size;
-    const bool is_wide = step->wide_indices;
-    const int depth = step->depth;
-    cpu_loop_nest outer = step->bases;
-    cpu_loop inner = cpu_nest_take_innermost(&outer);
-    cpu_cursor cursor;
-    fr_cpu_cursor_seek(&cursor, &outer, 0);
-    for (int64_t first = 0; first < step->tuples; first += inner.size, cpu_cursor_next(&cursor, &outer)) {
-        for (int k = 0; k < depth; k++) {
-            const int64_t size = step->sizes[k], stride = step->strides[k] * element_size;
-            int64_t base = cursor.offsets[0] * element_size;
-            for (int64_t i = first; i < first + inner.size; i++, base += inner.strides[0] * element_size) {
-                int64_t index =
-                    is_wide ? ((const int64_t *)indices)[i * depth + k] : ((const int32_t *)indices)[i * depth + k];
-                if (index < -size || index >= size) return fr_index_resolve(&(int64_t){index}, size);
-                offsets[i] = (k ? offsets[i] : base) + (index < 0 ? index + size : index) * stride;
-            }
-        }
-    }
-    return NULL;
-}
-
-static inline __attribute__((always_inline)) void move_as(const indexed_step *step, const cpu_context *context,
-                                                          int64_t begin, int64_t end, int64_t bytes) {
-    const int64_t *offsets = cpu_at(context, step->offsets);
-    char *dense = (char *)cpu_at(context, step->dense) + begin * bytes;
-    bool scatters = step->scatters;
-    for (int64_t repeat = begin / step->tuples; repeat * step->tuples < end; repeat++) {
-        char *data = (char *)cpu_at(context, step->data) + repeat * step->repeat_stride * step->element_size;
-        int64_t first = repeat * step->tuples, last = fr_min(end - first, step->tuples);
-        for (int64_t i = fr_max(begin - first, 0); i < last; i++, dense += bytes)
-            memcpy(scatters ? data + offsets[i] : dense, scatters ? dense : data + offsets[i], (size_t)bytes);
-    }
-}
-
-static void move_slices(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
-    (void)thread;
-    const indexed_step *step = params;
-    int64_t bytes = step->slice_length * step->element_size;
-    switch (bytes) {
-    case 1: move_as(step, context, begin, end, 1); break;
-    case 2: move_as(step, context, begin, end, 2); break;
-    case 4: move_as(step, context, begin, end, 4); break;
-    case 8: move_as(step, context, begin, end, 8); break;
-    default: move_as(step, context, begin, end, bytes); break;
-    }
-}
-
-static fr_status run(const void *params, const cpu_context *context) {
-    const indexed_step *step = params;
-    FR_TRY(fr_node_context(find_offsets(step, cpu_at(context, step->indices), cpu_at(context, step->offsets)),
-                           step->node));
-    if (step->table)
-        FR_TRY(fr_cpu_table_fetch(step->table, step->table_weight, cpu_at(context, step->offsets), step->tuples));
-    enum { SLICE_COST = 6 }; // see fr_cpu_parallel
-    if (step->scatters)      // in order, since an index may come twice
-        move_slices(step, context, 0, step->tuples, 0);
-    else
-        fr_cpu_parallel(context, step->repeats * step->tuples, 2 * step->slice_length + SLICE_COST, move_slices, step);
-    return NULL;
-}
-
-// How an operator addresses its data. Each tuple of `depth` indices selects along the axes from `axis` on, and moves
-// one slice, which spans the axes from `slice_axis` on.
-typedef struct indexing {
-    int axis, depth, slice_axis;
-    int repeat_rank; // the data's leading axes over which the same tuples are repeated, as in Gather
-    int tuple_rank;  // the indices' leading axes, which enumerate the tuples
-    uint32_t shared; // a bit for each of those that is also an axis of the data, as a batch axis is
-    cpu_table *table;
-    const fr_weight *table_weight;
-} indexing;
-
-static bool suits(const fr_view *data, const indexing *how) {
+static bool suits(const fr_view *data, const cpu_indexing *how) {
     int64_t stride;
     return fr_view_merge(data, 0, how->repeat_rank, &stride) &&
            fr_view_merge(data, how->slice_axis, data->shape.rank, &stride) &&
            (stride == 1 || fr_shape_span(&data->shape, how->slice_axis, data->shape.rank) == 1);
-}
-
-static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_view *data, const fr_view *dense,
-                          const indexing *how, bool scatters) {
-    fr_view indices;
-    FR_TRY(fr_cpu_dense_view(lowering, node->inputs[1], NULL, &indices));
-    int64_t size = (int64_t)ferrule_dtype_size(data->dtype);
-    indexed_step *step =
-        fr_cpu_add_step(lowering, &(cpu_step_info){.node = node,
-                                                   .kind = scatters ? "scatter" : "gather",
-                                                   .run = run,
-                                                   .params_size = sizeof *step,
-                                                   .bytes = 2.0 * (double)(fr_shape_count(&dense->shape) * size)});
-    FR_NEED(step);
-    step->node = node;
-    step->data = fr_cpu_use(lowering, data);
-    step->indices = fr_cpu_use(lowering, &indices);
-    step->dense = fr_cpu_use(lowering, dense);
-    step->wide_indices = indices.dtype == FERRULE_INT64;
-    step->scatters = scatters;
-    step->table = how->table;
-    step->table_weight = how->table_weight;
-    step->depth = how->depth;
-    for (int k = 0; k < how->depth; k++) {
-        step->sizes[k] = data->shape.dims[how->axis + k];
-        step->strides[k] = data->strides[how->axis + k];
-    }
-    fr_view bases = {.shape = indices.shape};
-    bases.shape.rank = how->tuple_rank;
-    for (int axis = 0; axis < how->tuple_rank; axis++)
-        bases.strides[axis] = how->shared >> axis & 1 ? data->strides[axis] : 0;
-    fr_cpu_nest_make(&step->bases, &bases, 1, NULL, 0);
-    step->tuples = fr_shape_count(&bases.shape);
-    step->repeats = fr_shape_span(&data->shape, 0, how->repeat_rank);
-    fr_view_merge(data, 0, how->repeat_rank, &step->repeat_stride);
-    step->slice_length = fr_shape_span(&data->shape, how->slice_axis, data->shape.rank);
-    step->element_size = size;
-    if (!scatters) fr_cpu_follow_rows(lowering, dense, &step->repeats);
-    return fr_cpu_temporary(lowering, step->tuples * (int64_t)sizeof(int64_t), &step->offsets);
 }
 
 // Returns the 16-bit constant that a table was cast from, or NULL. Gathering from that widens only the rows that are
@@ -156,7 +28,7 @@ static const fr_edge *stored_table(const fr_edge *table) {
 }
 
 // A constant whose rows are gathered may be read a row at a time, as they are needed.
-static fr_status data_view(cpu_lowering *lowering, const fr_edge *edge, indexing *how, fr_view *data) {
+static fr_status data_view(cpu_lowering *lowering, const fr_edge *edge, cpu_indexing *how, fr_view *data) {
     fr_tensor tensor = {edge->type.dtype, edge->shape};
     if (how->axis == 0 && how->slice_axis == 1 && fr_cpu_is_table(edge->weight)) {
         how->table_weight = edge->weight;
@@ -174,14 +46,14 @@ static fr_status data_view(cpu_lowering *lowering, const fr_edge *edge, indexing
     return suits(data, how) ? NULL : fr_cpu_dense_view(lowering, edge, NULL, data);
 }
 
-static fr_status gather(cpu_lowering *lowering, const fr_node *node, indexing *how) {
+static fr_status gather(cpu_lowering *lowering, const fr_node *node, cpu_indexing *how) {
     const fr_edge *stored = stored_table(node->inputs[0]);
     fr_view data, narrow, result;
     FR_TRY(data_view(lowering, stored ? stored : node->inputs[0], how, &data));
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
-    if (!stored) return add_step(lowering, node, &data, &result, how, false);
+    if (!stored) return fr_cpu_indexed_step(lowering, node, &data, &result, how);
     FR_TRY(fr_cpu_new_view(lowering, data.dtype, &result.shape, NULL, &narrow));
-    FR_TRY(add_step(lowering, node, &data, &narrow, how, false));
+    FR_TRY(fr_cpu_indexed_step(lowering, node, &data, &narrow, how));
     cpu_program program;
     fr_cpu_program_start(&program, &narrow.shape);
     fr_cpu_program_output(&program, fr_cpu_program_input(&program, &narrow), &result);
@@ -213,13 +85,12 @@ static fr_status convert_gather(void *builder, const fr_node *node) {
     if (is_lowered) return NULL;
     int64_t first = 0, step = 0;
     if (stored_table(data) || fr_cpu_is_table(data->weight) ||
-        !is_progression(fr_edge_tensor(indices), data->shape.dims[axis], &first, &step))
-        return gather(lowering, node,
-                      &(indexing){.axis = axis,
-                                  .depth = 1,
-                                  .slice_axis = axis + 1,
-                                  .repeat_rank = axis,
-                                  .tuple_rank = indices->shape.rank});
+        !is_progression(fr_edge_tensor(indices), data->shape.dims[axis], &first, &step)) {
+        cpu_indexing how = {
+            .axis = axis, .depth = 1, .slice_axis = axis + 1, .repeat_rank = axis, .tuple_rank = indices->shape.rank};
+        FR_TRY(fr_cpu_view(lowering, indices, &how.indices));
+        return gather(lowering, node, &how);
+    }
     fr_view view;
     FR_TRY(fr_cpu_view(lowering, data, &view));
     view.offset += first * view.strides[axis];
@@ -229,57 +100,120 @@ static fr_status convert_gather(void *builder, const fr_node *node) {
     return NULL;
 }
 
-static indexing by_elements(int rank, int axis) {
-    return (indexing){.axis = axis, .depth = 1, .slice_axis = rank, .tuple_rank = rank, .shared = ~(1U << axis)};
+// Indices that are broadcast along the data's last axes move whole slices. PyTorch exports `x[rows] = y` in that way.
+static fr_status by_elements(cpu_lowering *lowering, const fr_node *node, cpu_indexing *how) {
+    const fr_shape *data = &node->inputs[0]->shape;
+    *how = (cpu_indexing){.depth = 1, .slice_axis = data->rank};
+    FR_TRY(fr_node_axis(node, 0, data->rank, &how->axis));
+    FR_TRY(fr_cpu_view(lowering, node->inputs[1], &how->indices));
+    for (int axis = data->rank - 1; axis > how->axis; how->slice_axis = axis--) {
+        if (how->indices.shape.dims[axis] != data->dims[axis] || (how->indices.strides[axis] && data->dims[axis] > 1))
+            break;
+    }
+    how->tuple_rank = how->slice_axis;
+    how->shared = ~(1U << how->axis);
+    return NULL;
+}
+
+static fr_status by_tuples(cpu_lowering *lowering, const fr_node *node, cpu_indexing *how) {
+    const fr_shape *indices = &node->inputs[1]->shape;
+    const int depth = (int)indices->dims[indices->rank - 1], batch_axes = (int)ferrule_node_int(node, "batch_dims", 0);
+    *how = (cpu_indexing){.axis = batch_axes,
+                          .depth = depth,
+                          .slice_axis = batch_axes + depth,
+                          .tuple_rank = indices->rank - 1,
+                          .shared = (1U << batch_axes) - 1};
+    return fr_cpu_view(lowering, node->inputs[1], &how->indices);
 }
 
 static fr_status convert_gather_elements(void *builder, const fr_node *node) {
-    int rank = node->inputs[0]->shape.rank, axis = 0;
-    FR_TRY(fr_node_axis(node, 0, rank, &axis));
-    bool is_lowered;
-    FR_TRY(fr_cpu_lower_gather_in_rows(builder, node, axis, &is_lowered));
-    indexing how = by_elements(rank, axis);
-    return is_lowered ? NULL : gather(builder, node, &how);
-}
-
-static indexing by_tuples(const fr_node *node, int batch_axes) {
-    const fr_shape *indices = &node->inputs[1]->shape;
-    int depth = (int)indices->dims[indices->rank - 1];
-    return (indexing){.axis = batch_axes,
-                      .depth = depth,
-                      .slice_axis = batch_axes + depth,
-                      .tuple_rank = indices->rank - 1,
-                      .shared = (1U << batch_axes) - 1};
+    cpu_indexing how;
+    FR_TRY(by_elements(builder, node, &how));
+    return gather(builder, node, &how);
 }
 
 static fr_status convert_gather_nd(void *builder, const fr_node *node) {
     if (fr_shape_count(&node->inputs[1]->shape) == 0) return fr_cpu_generic_step(builder, node);
-    indexing how = by_tuples(node, (int)ferrule_node_int(node, "batch_dims", 0));
+    cpu_indexing how;
+    FR_TRY(by_tuples(builder, node, &how));
     return gather(builder, node, &how);
+}
+
+// ---- Scatters ----
+
+static bool is_scatter(const fr_node *node) {
+    return fr_node_is(node, OP_ScatterND) || fr_node_is(node, OP_ScatterElements) || fr_node_is(node, OP_Scatter);
+}
+
+static bool has_updates(const fr_node *scatter) {
+    return fr_shape_count(&scatter->inputs[2]->shape) > 0;
+}
+
+// Whether the edge's one reader may write into its memory, because an earlier scatter made that for it alone.
+static bool is_private(const fr_edge *edge) {
+    for (; edge->use_count == 1 && !edge->is_output && is_scatter(edge->producer); edge = edge->producer->inputs[0]) {
+        if (has_updates(edge->producer)) return true;
+    }
+    return false;
+}
+
+// NULL if there is no kernel. For booleans, a sum is a maximum and a product is a minimum.
+static cpu_slices_fn *scatter_kernel(const cpu_indexed_kernels *kernels, const char *reduction, ferrule_dtype dtype) {
+    static const char *const names[] = {
+        [CPU_SCATTER_ADD] = "add", [CPU_SCATTER_MUL] = "mul", [CPU_SCATTER_MAX] = "max", [CPU_SCATTER_MIN] = "min"};
+    if (!strcmp(reduction, "none")) return kernels->scatter;
+    if (!strcmp(reduction, "mean")) return fr_cpu_sum_kernel(dtype);
+    cpu_scatter_reduction which = CPU_SCATTER_ADD;
+    while (strcmp(names[which], reduction) != 0) which++;
+    if (dtype == FERRULE_BOOL) {
+        const bool is_any = which == CPU_SCATTER_ADD || which == CPU_SCATTER_MAX;
+        return kernels->find_reduction(is_any ? CPU_SCATTER_MAX : CPU_SCATTER_MIN, FERRULE_UINT8);
+    }
+    return fr_dtype_in(dtype, CPU_DTYPES_OF(CPU_NUMBER_TYPES)) ? kernels->find_reduction(which, dtype) : NULL;
+}
+
+// Where the slices are whole images, they keep the layout of the updates.
+static fr_status choose_order(cpu_lowering *lowering, const fr_node *node, const cpu_indexing *how, fr_order *order) {
+    const int rank = node->inputs[0]->shape.rank;
+    *order = fr_order_axis_last(rank, rank - 1);
+    if (rank < 3 || how->slice_axis != 1 || how->tuple_rank != 1 || node->outputs[0]->is_output) return NULL;
+    fr_view updates;
+    FR_TRY(fr_cpu_view(lowering, node->inputs[2], &updates));
+    const fr_order channels_last = fr_order_channels_last(rank);
+    if (fr_view_is_dense(&updates, &channels_last)) *order = channels_last;
+    return NULL;
 }
 
 static fr_status convert_scatter(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
-    if (strcmp(ferrule_node_string(node, "reduction", "none"), "none") != 0 ||
-        fr_shape_count(&node->inputs[1]->shape) == 0)
-        return fr_cpu_generic_step(lowering, node);
-    int rank = node->inputs[0]->shape.rank, axis = 0;
-    indexing how;
-    if (fr_node_is(node, OP_ScatterND)) {
-        how = by_tuples(node, 0);
-    } else {
-        FR_TRY(fr_node_axis(node, 0, rank, &axis));
-        how = by_elements(rank, axis);
-    }
     fr_view data, updates, result;
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &data));
-    FR_TRY(fr_cpu_dense_view(lowering, node->inputs[2], NULL, &updates));
-    FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
-    FR_TRY(fr_cpu_copy(lowering, node, &data, &result));
-    return add_step(lowering, node, &result, &updates, &how, true);
+    if (!has_updates(node) && !fr_shape_count(&node->inputs[1]->shape)) {
+        fr_cpu_bind(lowering, node->outputs[0], &data);
+        return NULL;
+    }
+    const char *reduction = ferrule_node_string(node, "reduction", "none");
+    cpu_slices_fn *kernel = scatter_kernel(lowering->target->isa.indexed, reduction, data.dtype);
+    if (!kernel || !fr_shape_count(&node->inputs[1]->shape)) return fr_cpu_generic_step(lowering, node);
+    cpu_indexing how;
+    fr_order order;
+    FR_TRY(fr_node_is(node, OP_ScatterND) ? by_tuples(lowering, node, &how) : by_elements(lowering, node, &how));
+    how.scatter = kernel;
+    FR_TRY(choose_order(lowering, node, &how, &order));
+    const bool is_row_major = order.axes[data.shape.rank - 1] == data.shape.rank - 1;
+    FR_TRY(fr_cpu_dense_view(lowering, node->inputs[2], is_row_major ? NULL : &order, &updates));
+    if (is_private(node->inputs[0]) && fr_view_is_dense(&data, &order)) {
+        result = data;
+        fr_cpu_bind(lowering, node->outputs[0], &result);
+    } else {
+        FR_TRY(fr_cpu_output(lowering, node->outputs[0], &order, &result));
+        FR_TRY(fr_cpu_copy(lowering, node, &data, &result));
+    }
+    if (!strcmp(reduction, "mean")) return fr_cpu_scatter_mean(lowering, node, &result, &updates, &how);
+    return fr_cpu_indexed_step(lowering, node, &result, &updates, &how);
 }
 
 CPU_CONVERTER(gather, FR_OPS(Gather), CPU_NOT_STRINGS, convert_gather);
 CPU_CONVERTER(gather_elements, FR_OPS(GatherElements), CPU_NOT_STRINGS, convert_gather_elements);
 CPU_CONVERTER(gather_nd, FR_OPS(GatherND), CPU_NOT_STRINGS, convert_gather_nd);
-CPU_CONVERTER(scatter, FR_OPS(ScatterND, ScatterElements), CPU_NOT_STRINGS, convert_scatter);
+CPU_CONVERTER(scatter, FR_OPS(ScatterND, ScatterElements, Scatter), CPU_NOT_STRINGS, convert_scatter);

@@ -5,6 +5,7 @@
 #include "ops/random.h"
 
 #include <math.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <unistd.h>
@@ -26,7 +27,8 @@ struct fr_random_stream {
 
 typedef struct generator {
     uint32_t state[STATE_WORDS];
-    int next;
+    uint32_t words[STATE_WORDS]; // the state, tempered
+    int next;                    // the first word that has not been drawn
 } generator;
 
 fr_status fr_start_random_streams(fr_graph *graph) {
@@ -80,7 +82,7 @@ static void seed_from_key(generator *source, fr_key key) {
 static void start_generator(generator *source, const fr_node *node) {
     uint64_t evaluation = atomic_fetch_add(&node->stream->evaluations, 1);
     const fr_attribute *given = ferrule_node_find_attribute(node, "seed", FERRULE_ATTRIBUTE_FLOAT);
-    source->next = 0;
+    source->next = STATE_WORDS;
     if (!given) { // a forked child must not repeat its parent's numbers
         pid_t process = node->stream->is_seeded ? 0 : getpid();
         seed_from_key(source, fr_key_int((fr_key){node->stream->entropy, evaluation}, process));
@@ -91,28 +93,91 @@ static void start_generator(generator *source, const fr_node *node) {
     if (evaluation > 0) seed_from_key(source, (fr_key){(uint64_t)seed, evaluation});
 }
 
-static uint32_t next_word(generator *source) {
-    int at = source->next;
-    source->next = (at + 1) % STATE_WORDS;
-    uint32_t joined = (source->state[at] & 0x80000000U) | (source->state[source->next] & 0x7FFFFFFFU);
-    uint32_t word = source->state[(at + TWIST_DISTANCE) % STATE_WORDS] ^ joined >> 1 ^ (joined & 1 ? 0x9908B0DFU : 0);
-    source->state[at] = word;
-    word ^= word >> 11;
-    word ^= word << 7 & 0x9D2C5680U;
-    word ^= word << 15 & 0xEFC60000U;
-    return word ^ word >> 18;
+static uint32_t twisted(uint32_t word, uint32_t next, uint32_t distant) {
+    uint32_t joined = (word & 0x80000000U) | (next & 0x7FFFFFFFU);
+    return distant ^ joined >> 1 ^ (-(joined & 1) & 0x9908B0DFU);
 }
 
-// In [0, 1).
+// Renews the whole state at once, in loops that the compiler vectorises.
+static void twist(generator *source) {
+    enum { BACK = STATE_WORDS - TWIST_DISTANCE, LAST = STATE_WORDS - 1 };
+    uint32_t *state = source->state;
+    for (int i = 0; i < BACK; i++) state[i] = twisted(state[i], state[i + 1], state[i + TWIST_DISTANCE]);
+    for (int i = BACK; i < LAST; i++) state[i] = twisted(state[i], state[i + 1], state[i - BACK]);
+    state[LAST] = twisted(state[LAST], state[0], state[LAST - BACK]);
+    for (int i = 0; i < STATE_WORDS; i++) {
+        uint32_t word = state[i];
+        word ^= word >> 11;
+        word ^= word << 7 & 0x9D2C5680U;
+        word ^= word << 15 & 0xEFC60000U;
+        source->words[i] = word ^ word >> 18;
+    }
+    source->next = 0;
+}
+
+// Each lies in [0, 1), and takes two words.
+static void draw_uniforms(generator *source, int64_t count, double *values) {
+    for (int64_t done = 0, run; done < count; done += run) {
+        if (source->next == STATE_WORDS) twist(source);
+        const uint32_t *words = source->words + source->next;
+        run = fr_min(count - done, (STATE_WORDS - source->next) / 2);
+        for (int64_t i = 0; i < run; i++)
+            values[done + i] = ((int32_t)(words[2 * i] >> 5) * 0x1p26 + (int32_t)(words[2 * i + 1] >> 6)) * 0x1p-53;
+        source->next += 2 * (int)run;
+    }
+}
+
 static double next_uniform(generator *source) {
-    double high = next_word(source) >> 5;
-    double low = next_word(source) >> 6;
-    return (high * 0x1p26 + low) * 0x1p-53;
+    double value;
+    draw_uniforms(source, 1, &value);
+    return value;
 }
 
-static double next_normal(generator *source) {
-    double radius = sqrt(-2 * log(1 - next_uniform(source)));
-    return radius * cos(2 * M_PI * next_uniform(source));
+// Marsaglia and Tsang's ziggurat covers one side of the normal density with layers of equal area. Layer i spans the
+// heights from that at widths[i] to that at widths[i + 1]. The lowest also stands for the tail.
+enum { LAYERS = 256 };
+#define TAIL_START 3.6541528853610088
+static double widths[LAYERS + 1];
+
+static double density(double x) {
+    return exp(-x * x / 2);
+}
+
+static void build_ziggurat(void) {
+    double area = TAIL_START * density(TAIL_START) + sqrt(M_PI / 2) * erfc(TAIL_START / M_SQRT2);
+    widths[0] = area / density(TAIL_START);
+    widths[1] = TAIL_START;
+    for (int i = 2; i < LAYERS; i++) widths[i] = sqrt(-2 * log(area / widths[i - 1] + density(widths[i - 1])));
+}
+
+// Splits a uniform number into a layer, and a place in it on either side of 0.
+static double place_in_layer(double uniform, int *layer) {
+    *layer = (int)(uniform * LAYERS);
+    return (2 * (uniform * LAYERS - *layer) - 1) * widths[*layer];
+}
+
+// For about one place in 70, which may lie above the density.
+static double settle_normal(generator *source, double x, int layer) {
+    for (; fabs(x) >= widths[layer + 1]; x = place_in_layer(next_uniform(source), &layer)) {
+        while (layer == 0) {
+            double beyond = -log(1 - next_uniform(source)) / TAIL_START;
+            if (-2 * log(1 - next_uniform(source)) > beyond * beyond) return copysign(TAIL_START + beyond, x);
+        }
+        double low = density(widths[layer]), high = density(widths[layer + 1]);
+        if (low + next_uniform(source) * (high - low) < density(x)) break;
+    }
+    return x;
+}
+
+static void draw_normals(generator *source, int64_t count, double *values) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, build_ziggurat);
+    draw_uniforms(source, count, values);
+    for (int64_t i = 0; i < count; i++) {
+        int layer;
+        double x = place_in_layer(values[i], &layer);
+        values[i] = fabs(x) < widths[layer + 1] ? x : settle_normal(source, x, layer);
+    }
 }
 
 // ---- RandomUniform, RandomNormal, their Like forms, and Bernoulli ----
@@ -140,9 +205,17 @@ static fr_status draw_evaluate(fr_call *call) {
     double scale = kind == NORMAL ? ferrule_node_float(node, "scale", 1) : ferrule_node_float(node, "high", 1) - offset;
     generator source;
     start_generator(&source, node);
-    for (int64_t i = 0, count = fr_shape_count(&call->out[0].shape); i < count; i++) {
-        double drawn = kind == NORMAL ? next_normal(&source) : next_uniform(&source);
-        fr_set_real(&call->out[0], i, kind == BERNOULLI ? drawn < fr_get_real(call->in[0], i) : offset + scale * drawn);
+    for (int64_t first = 0, count = fr_shape_count(&call->out[0].shape); first < count; first += FR_RUN) {
+        int64_t length = fr_min(FR_RUN, count - first);
+        double drawn[FR_RUN], chances[FR_RUN];
+        (kind == NORMAL ? draw_normals : draw_uniforms)(&source, length, drawn);
+        if (kind == BERNOULLI) {
+            fr_load_reals(call->in[0], first, 1, length, chances);
+            for (int64_t i = 0; i < length; i++) drawn[i] = drawn[i] < chances[i] ? 1.0 : 0.0;
+        } else {
+            for (int64_t i = 0; i < length; i++) drawn[i] = offset + scale * drawn[i];
+        }
+        fr_store_reals(&call->out[0], first, length, drawn);
     }
     return NULL;
 }
@@ -168,9 +241,9 @@ static fr_status multinomial_shapes(fr_call *call) {
 // Turns log-probabilities into running totals of their probabilities, on any scale.
 static void accumulate_odds(double *odds, int64_t classes) {
     double highest = -INFINITY, total = 0;
-    for (int64_t i = 0; i < classes; i++) highest = fmax(highest, odds[i]);
+    for (int64_t i = 0; i < classes; i++) highest = odds[i] > highest ? odds[i] : highest;
     for (int64_t i = 0; i < classes; i++) {
-        total += odds[i] == highest ? 1 : odds[i] < highest ? exp(odds[i] - highest) : 0;
+        total += odds[i] == highest ? 1 : odds[i] < highest ? expf((float)(odds[i] - highest)) : 0;
         odds[i] = total;
     }
 }

@@ -1,6 +1,7 @@
 """A seed starts one stream for the session, as in ONNX Runtime: runs and trips differ, and sessions agree."""
 
 import concurrent.futures
+import math
 import os
 
 import numpy as np
@@ -103,3 +104,17 @@ def test_without_a_seed_sessions_and_forked_children_differ():
     os.waitpid(child, 0)
     assert len(set(drawn)) == 4
     assert {len(each) for each in drawn} == {X.nbytes}
+
+
+def test_the_first_seeded_draw_is_numpys():
+    model = make_model([node("RandomUniform", "", "y", shape=[2000], seed=7.0, dtype=11)], {}, "y")
+    assert np.array_equal(open_session(model).run(None, {})[0], np.random.RandomState(7).random_sample(2000))
+
+
+def test_normal_draws_have_the_density_out_into_the_tails():
+    count = 2_000_000
+    model = make_model([node("RandomNormal", "", "y", shape=[count], seed=1.0, dtype=11)], {}, "y")
+    edges = [-np.inf, *np.linspace(-4.2, 4.2, 169), np.inf]
+    expected = count * np.diff([math.erf(edge / math.sqrt(2)) / 2 for edge in edges])
+    got, _ = np.histogram(open_session(model).run(None, {})[0], edges)
+    assert ((got - expected) ** 2 / expected).sum() < 240  # chi-squared with 169 degrees of freedom, at p = 3e-4

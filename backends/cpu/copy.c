@@ -36,26 +36,32 @@ static void copy_tiles(const void *params, const cpu_context *context, int64_t b
 }
 
 static fr_status run_copy(const void *params, const cpu_context *context) {
-    const cpu_tiling *tiling = &((const copy_step *)params)->tiling;
-    fr_cpu_parallel(context, fr_cpu_tile_count(tiling), 2 * tiling->tile_rows * tiling->tile_columns, copy_tiles,
-                    params);
+    const copy_step *step = params;
+    const cpu_tiling *tiling = &step->tiling;
+    int64_t bytes = tiling->tile_rows * tiling->tile_columns * step->element_size;
+    fr_cpu_parallel(context, fr_cpu_tile_count(tiling), fr_max(2 * bytes / (int64_t)sizeof(float), 1), copy_tiles,
+                    step);
     return NULL;
 }
 
 // A tile's columns follow the target's innermost axis. If the source is contiguous along another axis, the rows follow
 // that one, and the kernel transposes.
 static void plan_tiles(cpu_tiling *tiling, const cpu_blocking *blocking, const fr_view *source, const fr_view *target) {
-    const int64_t tile_elements = blocking->copy.tile_elements;
+    // The tuning counts floats. Narrower elements get tiles of as many bytes.
+    const int64_t per_float = fr_max((int64_t)(sizeof(float) / ferrule_dtype_size(target->dtype)), 1);
+    const int64_t tile_elements = blocking->copy.tile_elements * per_float;
     fr_order order = fr_view_order(target);
     fr_cpu_nest_make(&tiling->outer, (fr_view[]){[TARGET] = *target, [SOURCE] = *source}, 2, &order, 0);
     tiling->columns = cpu_nest_take_innermost(&tiling->outer);
     int64_t along = tiling->columns.strides[SOURCE], widest = tile_elements;
     int across = along == 0 || along == 1 ? -1 : fr_cpu_nest_find_contiguous(&tiling->outer, SOURCE);
+    const cpu_loop *loops = tiling->outer.loops;
+    // Taking every other element of several rows is faster than pulling each short row apart.
+    if (across >= 0 && along == 2 && loops[across].size * tiling->columns.size < blocking->copy.min_plane) across = -1;
     int chosen = across < 0 ? tiling->outer.rank - 1 : across;
     // A tiny plane takes longer to set up than to copy, so a much longer loop becomes its rows if there is one.
-    const cpu_loop *loops = tiling->outer.loops;
     enum { MUCH_LONGER = 4 };
-    int64_t least = across < 0 ? blocking->copy.min_plane : blocking->copy.min_transposed_plane;
+    int64_t least = across < 0 ? blocking->copy.min_plane * per_float : blocking->copy.min_transposed_plane;
     for (int level = tiling->outer.rank - 1; level >= 0 && loops[chosen].size * tiling->columns.size < least; level--)
         if (loops[level].size > MUCH_LONGER * loops[chosen].size) chosen = level;
     tiling->rows = fr_cpu_nest_take(&tiling->outer, chosen);

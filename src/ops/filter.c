@@ -155,6 +155,8 @@ FR_OPERATOR(Compress, 9, FR_INPUTS(2, 2), .types = compress_types, .evaluate_val
 FR_OPERATOR(NonZero, 9, FR_INPUTS(1, 1), .types = non_zero_types, .evaluate_values = non_zero_values,
             .guess_shape = non_zero_guess);
 FR_OPERATOR(Trilu, 14, FR_INPUTS(1, 2), .types = fr_types_data_and_indices, .shapes = matrix_shapes,
-            .evaluate = trilu_evaluate, .mixed_axes = matrix_axes, FR_ATTRIBUTES({"upper", ATTR_SWITCH}));
+            .evaluate = trilu_evaluate, .flags = FR_OP_MOVES_DATA, .mixed_axes = matrix_axes,
+            FR_ATTRIBUTES({"upper", ATTR_SWITCH}));
 FR_OPERATOR(ReverseSequence, 10, FR_INPUTS(2, 2), .types = fr_types_data_and_indices, .shapes = reverse_shapes,
-            .evaluate = reverse_evaluate, FR_ATTRIBUTES({"batch_axis", ATTR_SWITCH}, {"time_axis", ATTR_SWITCH}));
+            .evaluate = reverse_evaluate, .flags = FR_OP_MOVES_DATA,
+            FR_ATTRIBUTES({"batch_axis", ATTR_SWITCH}, {"time_axis", ATTR_SWITCH}));

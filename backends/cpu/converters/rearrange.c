@@ -1,4 +1,5 @@
-// Operators that are nothing but copies between views: Pad, Tile, DepthToSpace, SpaceToDepth and ConstantOfShape.
+// Operators that are nothing but copies between views: Pad, CenterCropPad, Tile, DepthToSpace, SpaceToDepth and
+// ConstantOfShape.
 #include "base/numbers.h"
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
@@ -122,7 +123,7 @@ static fr_status convert_fill(void *builder, const fr_node *node) {
     return NULL;
 }
 
-CPU_CONVERTER(pad, FR_OPS(Pad), CPU_NOT_STRINGS, convert_pad);
+CPU_CONVERTER(pad, FR_OPS(Pad, CenterCropPad), CPU_NOT_STRINGS, convert_pad);
 CPU_CONVERTER(tile, FR_OPS(Tile), CPU_NOT_STRINGS, convert_tile);
 CPU_CONVERTER(block_move, FR_OPS(DepthToSpace, SpaceToDepth), CPU_NOT_STRINGS, convert_block_move);
 CPU_CONVERTER(fill, FR_OPS(ConstantOfShape), CPU_NOT_STRINGS, convert_fill);

@@ -6,27 +6,36 @@
 #include "cpu/layout.h"
 #include "graph/element.h"
 
-// Clears one side of a diagonal, in place.
+// Copies one side of a diagonal, and clears the other.
 typedef struct trilu_step {
-    cpu_ref matrices;
+    cpu_ref source, result;
     int64_t count, rows, columns, element_size, diagonal;
+    int64_t source_row; // in elements
     bool keeps_upper;
 } trilu_step;
 
-static void clear_rows(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+static void write_rows(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const trilu_step *step = params;
+    int64_t size = step->element_size, bytes = step->columns * size;
     for (int64_t row = begin; row < end; row++) {
-        int64_t border = fr_clamp(row % step->rows + step->diagonal + !step->keeps_upper, 0, step->columns);
-        int64_t first = step->keeps_upper ? 0 : border, length = step->keeps_upper ? border : step->columns - border;
-        memset((char *)cpu_at(context, step->matrices) + (row * step->columns + first) * step->element_size, 0,
-               (size_t)(length * step->element_size));
+        const char *from = (const char *)cpu_at(context, step->source) + row * step->source_row * size;
+        char *to = (char *)cpu_at(context, step->result) + row * bytes;
+        int64_t border = fr_clamp(row % step->rows + step->diagonal + !step->keeps_upper, 0, step->columns) * size;
+        if (step->keeps_upper) {
+            memset(to, 0, (size_t)border);
+            memmove(to + border, from + border, (size_t)(bytes - border));
+        } else {
+            memmove(to, from, (size_t)border);
+            memset(to + border, 0, (size_t)(bytes - border));
+        }
     }
 }
 
 static fr_status run_trilu(const void *params, const cpu_context *context) {
     const trilu_step *step = params;
-    fr_cpu_parallel(context, step->count * step->rows, step->columns / 2, clear_rows, step);
+    int64_t row_floats = step->columns * step->element_size / (int64_t)sizeof(float);
+    fr_cpu_parallel(context, step->count * step->rows, row_floats + CPU_MIN_RUN_COST, write_rows, step);
     return NULL;
 }
 
@@ -38,11 +47,18 @@ static fr_status convert_trilu(void *builder, const fr_node *node) {
     fr_view source, result;
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &source));
     FR_TRY(fr_cpu_output(lowering, node->outputs[0], NULL, &result));
-    FR_TRY(fr_cpu_copy(lowering, node, &source, &result));
+    int rank = result.shape.rank;
+    int64_t source_row;
+    if (!fr_view_rows(&source, rank - 1, &source_row)) { // then it is copied first, and cleared in place
+        FR_TRY(fr_cpu_copy(lowering, node, &source, &result));
+        source = result;
+        source_row = result.shape.dims[rank - 1];
+    }
     trilu_step *step = fr_cpu_add_node_step(lowering, node, "triangle", run_trilu, sizeof *step);
     FR_NEED(step);
-    int rank = result.shape.rank;
-    *step = (trilu_step){.matrices = fr_cpu_use(lowering, &result),
+    *step = (trilu_step){.source = fr_cpu_use(lowering, &source),
+                         .result = fr_cpu_use(lowering, &result),
+                         .source_row = source_row,
                          .count = fr_shape_span(&result.shape, 0, rank - 2),
                          .rows = result.shape.dims[rank - 2],
                          .columns = result.shape.dims[rank - 1],

@@ -49,6 +49,7 @@ def numpy_dtype(code: int) -> np.dtype[Any]:
 _NUMPYS_OWN = {numpy_dtype(code): code for code in _CODES.values() if is_numpys_own(code)}
 for _dtype, _code in _NUMPYS_OWN.items():
     _native.register_dtype(_code, _dtype)
+_native.register_dtype(STRING, np.dtype(object))
 
 
 def view(array: object) -> _native.Value | None:
@@ -60,10 +61,6 @@ def view(array: object) -> _native.Value | None:
 
 def dtype_name(array: Array) -> str:
     return "string" if array.dtype.kind in "OSUT" else array.dtype.name
-
-
-def string_array(strings: list[str], shape: list[int]) -> Array:
-    return np.array(strings, dtype=object).reshape(shape)
 
 
 def dictionary(keys_and_values: list[Array]) -> dict[Any, Any]:
@@ -111,7 +108,7 @@ def _tensor(value: Any, declared: int) -> _native.Value:
     array = _as_array(value, declared)
     name = dtype_name(array)
     if name == "string":
-        return _native.make_strings([_encode(item) for item in array.ravel().tolist()], array.shape)
+        return _strings(array)
     if name not in _CODES:
         raise InvalidArgumentError(f"ONNX has no tensors of {name}")
     code = _CODES[name]
@@ -121,6 +118,16 @@ def _tensor(value: Any, declared: int) -> _native.Value:
         array = np.asarray(array.view(np.uint8) & np.uint8((1 << _NARROW_BITS[name]) - 1))
     tensor = _native.make_tensor(array, code) if array.dtype.isnative else None
     tensor = tensor or _native.make_tensor(array.astype(array.dtype.newbyteorder("="), order="C"), code)
+    assert tensor is not None
+    return tensor
+
+
+def _strings(array: Array) -> _native.Value:
+    # A view gives NumPy's one dtype of objects also to an array that has its own, as after unpickling.
+    objects = np.asarray(array, dtype=object, order="C").view(np.dtype(object))
+    tensor = _native.make_strings(objects)
+    if tensor is None:  # lone surrogates, or an item to complain about
+        tensor = _native.make_strings(np.array([_encode(item) for item in objects.flat], object).reshape(array.shape))
     assert tensor is not None
     return tensor
 

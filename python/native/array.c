@@ -39,8 +39,8 @@ bool native_array_init(void) {
 }
 
 bool native_array_register(ferrule_dtype dtype, PyObject *numpy_dtype) {
-    if (dtype <= FERRULE_UNDEFINED || dtype >= DTYPE_LIMIT || dtype == FERRULE_STRING) {
-        PyErr_SetString(PyExc_ValueError, "not a type of numbers");
+    if (dtype <= FERRULE_UNDEFINED || dtype >= DTYPE_LIMIT) {
+        PyErr_SetString(PyExc_ValueError, "not an element type");
         return false;
     }
     if (!numpy_dtypes[dtype]) numpy_dtypes[dtype] = Py_NewRef(numpy_dtype);
@@ -91,7 +91,7 @@ PyObject *native_array_create(ferrule_value *tensor, PyObject *owner) {
     int rank = (int)ferrule_tensor_rank(tensor);
     const int64_t *tensor_dims = ferrule_tensor_dims(tensor);
     for (int axis = 0; axis < rank; axis++) dims[axis] = (Py_ssize_t)tensor_dims[axis];
-    // With no data, NumPy allocates the (empty) array itself, and reads the flags as a request for Fortran order.
+    // With no data, NumPy allocates the array itself, and reads the flags as a request for Fortran order.
     void *data = ferrule_tensor_data(tensor);
     PyObject *array = new_from_descr(array_type, Py_NewRef(numpy_dtypes[dtype]), rank, dims, NULL, data,
                                      data ? NUMPY_WRITEABLE : 0, NULL);

@@ -72,13 +72,21 @@ void native_pull_brake(ferrule_request *request, native_brake *brake);
 bool native_array_init(void);
 // Has arrays of `numpy_dtype` go in, and tensors of `dtype` come out, with no conversion.
 bool native_array_register(ferrule_dtype dtype, PyObject *numpy_dtype);
-// The element type of an array that the library can read as it is; FERRULE_UNDEFINED for anything else.
+// The element type of an array that the library can read as it is, or FERRULE_STRING for an array of objects.
+// FERRULE_UNDEFINED for anything else.
 ferrule_dtype native_array_dtype(PyObject *object);
 // A tensor over the object's memory, which `view` holds until the caller releases it. Returns 1 on success, -1 on
 // failure, and 0 if the memory is not dense, row-major and aligned.
 int native_array_wrap(PyObject *object, ferrule_dtype dtype, Py_buffer *view, ferrule_value **tensor);
-// A writable array over a tensor of numbers, which `owner` keeps alive.
+// A writable array over a tensor of numbers, which `owner` keeps alive. For strings, an array of NULL objects.
 PyObject *native_array_create(ferrule_value *tensor, PyObject *owner);
+
+// ---- strings.c ----
+
+// Copies an array of objects. Returns 1 on success, -1 on failure, and 0 if the array is not dense and row-major or
+// holds anything but bytes and str that is valid Unicode.
+int native_strings_copy(PyObject *array, ferrule_value **tensor);
+PyObject *native_strings_to_python(ferrule_value *tensor);
 
 // ---- value.c ----
 

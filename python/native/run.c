@@ -8,7 +8,7 @@
 // What keeps an input alive while the GIL is released and other threads may change the feed.
 typedef struct input_owner {
     PyObject *name;
-    PyObject *converted; // a Value, or NULL if the tensor lies over `view`
+    PyObject *converted; // a Value, or NULL if the tensor lies over `view` or is a copy of strings
     Py_buffer view;
 } input_owner;
 
@@ -44,7 +44,11 @@ static void unreserve(void *items, const void *inline_items) {
 
 static bool take_value(PyObject *self, PyObject *object, input_owner *owner, ferrule_value **value) {
     ferrule_dtype dtype = ((native_session *)self)->only_tensor_inputs ? native_array_dtype(object) : FERRULE_UNDEFINED;
-    int wrapped = dtype ? native_array_wrap(object, dtype, &owner->view, value) : 0;
+    int wrapped = 0;
+    if (dtype == FERRULE_STRING)
+        wrapped = native_strings_copy(object, value);
+    else if (dtype)
+        wrapped = native_array_wrap(object, dtype, &owner->view, value);
     if (wrapped) return wrapped > 0;
     owner->converted = PyObject_CallMethod(self, "_convert_input", "OO", owner->name, object);
     if (owner->converted == Py_None) return true; // it is left out

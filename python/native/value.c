@@ -59,18 +59,6 @@ PyObject *native_tensor_shape(const ferrule_value *tensor) {
     return shape;
 }
 
-static PyObject *strings_to_python(const ferrule_value *tensor) {
-    size_t count = ferrule_tensor_count(tensor);
-    PyObject *shape = native_tensor_shape(tensor);
-    PyObject *strings = shape ? PyList_New((Py_ssize_t)count) : NULL;
-    for (size_t i = 0; strings && i < count; i++) {
-        size_t length = 0;
-        const char *bytes = ferrule_tensor_string(tensor, i, &length);
-        put_item(&strings, i, PyUnicode_DecodeUTF8(bytes, (Py_ssize_t)length, "surrogateescape"));
-    }
-    return native_call("_values", "string_array", "(NN)", strings, shape);
-}
-
 static PyObject *container_to_python(const ferrule_value *container) {
     size_t count = ferrule_value_item_count(container);
     PyObject *items = PyList_New((Py_ssize_t)count);
@@ -88,7 +76,7 @@ PyObject *native_value_to_python(ferrule_value *value) {
     if (ferrule_tensor_device(value)) return native_call("_device", "DeviceTensor", "(N)", native_value_create(value));
     bool is_tensor = ferrule_value_kind(value) == FERRULE_TENSOR;
     if (is_tensor && ferrule_tensor_dtype(value) != FERRULE_STRING) return numbers_to_python(value);
-    PyObject *result = is_tensor ? strings_to_python(value) : container_to_python(value);
+    PyObject *result = is_tensor ? native_strings_to_python(value) : container_to_python(value);
     ferrule_value_release(value);
     return result;
 }
@@ -107,25 +95,13 @@ static PyObject *make_tensor(PyObject *Py_UNUSED(module), PyObject *args) {
     return wrapped < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *make_strings(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *strings, *shape;
-    if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &strings, &PyTuple_Type, &shape)) return NULL;
-    int64_t dims[NATIVE_MAX_RANK];
-    Py_ssize_t rank = PyTuple_Size(shape);
-    if (rank > NATIVE_MAX_RANK) return PyErr_Format(PyExc_ValueError, "too many dimensions");
-    for (Py_ssize_t axis = 0; axis < rank; axis++) dims[axis] = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
-    ferrule_value *tensor = NULL;
-    if (PyErr_Occurred() || !native_check(ferrule_tensor_create(FERRULE_STRING, dims, (size_t)rank, &tensor)))
-        return NULL;
-    PyObject *self = (PyObject *)native_value_create(tensor);
-    for (Py_ssize_t i = 0; self && i < PyList_Size(strings); i++) {
-        char *bytes;
-        Py_ssize_t length;
-        if (PyBytes_AsStringAndSize(PyList_GetItem(strings, i), &bytes, &length) < 0 ||
-            !native_check(ferrule_tensor_set_string(tensor, (size_t)i, bytes, (size_t)length)))
-            Py_CLEAR(self);
-    }
-    return self;
+static PyObject *make_strings(PyObject *Py_UNUSED(module), PyObject *array) {
+    if (native_array_dtype(array) != FERRULE_STRING)
+        return PyErr_Format(PyExc_TypeError, "expected an array of objects");
+    ferrule_value *tensor;
+    int copied = native_strings_copy(array, &tensor);
+    if (copied > 0) return (PyObject *)native_value_create(tensor);
+    return copied < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *make_container(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -155,7 +131,7 @@ static PyObject *make_container(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyMethodDef native_value_functions[] = {
     {"make_tensor", make_tensor, METH_VARARGS, NULL},
-    {"make_strings", make_strings, METH_VARARGS, NULL},
+    {"make_strings", make_strings, METH_O, NULL},
     {"make_container", make_container, METH_VARARGS, NULL},
     {0},
 };

@@ -20,7 +20,8 @@ static bool is_tensor(const ferrule_value *value) {
 }
 
 static bool has_string(const ferrule_value *value, size_t index) {
-    return ferrule_tensor_dtype(value) == FERRULE_STRING && index < ferrule_tensor_count(value);
+    return is_tensor(value) && value->tensor.dtype == FERRULE_STRING &&
+           index < (size_t)fr_shape_count(&value->tensor.shape);
 }
 
 fr_status fr_value_create(ferrule_dtype dtype, const fr_shape *shape, ferrule_value **value) {
@@ -72,8 +73,17 @@ fr_status fr_value_place(ferrule_value *value, ferrule_dtype dtype, const fr_sha
 fr_status fr_value_own_strings(ferrule_value *value) {
     if (ferrule_tensor_dtype(value) != FERRULE_STRING) return NULL;
     fr_string *strings = value->tensor.data;
-    for (size_t i = 0, count = ferrule_tensor_count(value); i < count; i++) {
-        FR_TRY(ferrule_tensor_set_string(value, i, strings[i].bytes, strings[i].bytes ? strings[i].length : 0));
+    size_t count = ferrule_tensor_count(value), total = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!strings[i].bytes) strings[i].length = 0;
+        FR_NEED(!__builtin_add_overflow(total, strings[i].length + 1, &total));
+    }
+    char *next = fr_arena_alloc(&value->strings, total, 1); // its zeros end the strings
+    FR_NEED(next);
+    for (size_t i = 0; i < count; i++) {
+        if (strings[i].length) memcpy(next, strings[i].bytes, strings[i].length);
+        strings[i].bytes = next;
+        next += strings[i].length + 1;
     }
     return NULL;
 }

@@ -1,6 +1,5 @@
 // Conversions between element types.
 #include <errno.h>
-#include <inttypes.h>
 #include <locale.h>
 #include <math.h>
 #include <stdlib.h>
@@ -84,22 +83,58 @@ static fr_status cast_numbers(fr_call *call, const rounding *rule) {
     return NULL;
 }
 
-static const char *format_number(const fr_tensor *from, int64_t index, fr_arena *arena) {
-    if (from->dtype == FERRULE_UINT64) return fr_arena_format(arena, "%" PRIu64, (uint64_t)fr_get_int(from, index));
-    if (!fr_dtype_is_float(from->dtype)) return fr_arena_format(arena, "%" PRId64, fr_get_int(from, index));
+static fr_string format_integer(uint64_t magnitude, bool is_negative, fr_arena *arena) {
+    char digits[sizeof "18446744073709551615"], *end = digits + sizeof digits, *first = end;
+    do *--first = (char)('0' + magnitude % 10);
+    while (magnitude /= 10);
+    if (is_negative) *--first = '-';
+    return (fr_string){fr_arena_string(arena, first, (size_t)(end - first)), (size_t)(end - first)};
+}
+
+// The bytes are NULL if there is no memory.
+static fr_string format_number(const fr_tensor *from, int64_t index, fr_arena *arena) {
+    if (!fr_dtype_is_float(from->dtype)) {
+        int64_t whole = fr_get_int(from, index);
+        bool is_negative = whole < 0 && from->dtype != FERRULE_UINT64;
+        return format_integer(is_negative ? -(uint64_t)whole : (uint64_t)whole, is_negative, arena);
+    }
     double value = fr_get_real(from, index);
-    if (!isfinite(value)) return isnan(value) ? "NaN" : value > 0 ? "INF" : "-INF";
-    return fr_arena_format(arena, "%.8g", value);
+    const char *text = isfinite(value) ? fr_arena_format(arena, "%.8g", value)
+                       : isnan(value)  ? "NaN"
+                       : value > 0     ? "INF"
+                                       : "-INF";
+    return (fr_string){text, text ? strlen(text) : 0};
 }
 
 static fr_status cast_to_strings(fr_call *call) {
     fr_string *strings = call->out[0].data;
     for (int64_t i = 0, count = fr_shape_count(&call->in[0]->shape); i < count; i++) {
-        const char *text = format_number(call->in[0], i, call->scratch);
-        FR_NEED(text);
-        strings[i] = (fr_string){text, strlen(text)};
+        strings[i] = format_number(call->in[0], i, call->scratch);
+        FR_NEED(strings[i].bytes);
     }
     return NULL;
+}
+
+// Reads a decimal such as "-12.5" that has at most 15 digits. Its digits and its power of ten are both exact in a
+// double, so their quotient is rounded correctly. Returns false for any other text.
+static bool parse_short_decimal(fr_string text, double *value, bool *has_point) {
+    enum { MOST_DIGITS = 15 };
+    bool is_negative = text.length && text.bytes[0] == '-';
+    int64_t digits = 0, divisor = 1;
+    int count = 0;
+    *has_point = false;
+    for (size_t at = is_negative; at < text.length; at++) {
+        char c = text.bytes[at];
+        if (c == '.' && !*has_point) {
+            *has_point = true;
+            continue;
+        }
+        if (c < '0' || c > '9' || ++count > MOST_DIGITS) return false;
+        digits = 10 * digits + (c - '0');
+        if (*has_point) divisor *= 10;
+    }
+    *value = (is_negative ? -(double)digits : (double)digits) / (double)divisor;
+    return count > 0;
 }
 
 static bool only_spaces(const char *text) {
@@ -123,10 +158,20 @@ static fr_status parse_number(const char *text, const fr_tensor *to, const round
 
 static fr_status cast_from_strings(fr_call *call, const rounding *rule) {
     const fr_string *strings = call->in[0]->data;
-    for (int64_t i = 0, count = fr_shape_count(&call->in[0]->shape); i < count; i++) {
-        const char *text = strings[i].length ? fr_arena_string(call->scratch, strings[i].bytes, strings[i].length) : "";
-        FR_NEED(text);
-        FR_TRY(parse_number(text, &call->out[0], rule, i));
+    const fr_tensor *to = &call->out[0];
+    bool to_integers = fr_dtype_is_integer(to->dtype);
+    for (int64_t i = 0, count = fr_shape_count(&to->shape); i < count; i++) {
+        double value;
+        bool has_point;
+        if (!parse_short_decimal(strings[i], &value, &has_point)) {
+            const char *text = fr_arena_string(call->scratch, strings[i].bytes, strings[i].length);
+            FR_NEED(text);
+            FR_TRY(parse_number(text, to, rule, i));
+        } else if (to_integers && !has_point) {
+            fr_set_int(to, i, (int64_t)value);
+        } else {
+            store_rounded(to, rule, i, 1, &value);
+        }
     }
     return NULL;
 }

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "ops/dictionary.h"
 #include "ops/filter.h"
 #include "ops/loops.h"
 #include "ops/row_rules.h"
@@ -139,6 +140,35 @@ static fr_status group_slices(slices *all, bool sorted, fr_arena *arena, groups 
     return NULL;
 }
 
+static int64_t add_element(fr_dictionary *seen, const slices *all, int64_t index, int64_t group) {
+    return all->strings ? fr_dictionary_add_string(seen, all->strings[index], (int32_t)group)
+                        : fr_dictionary_add_int(seen, (int64_t)all->keys[index], (int32_t)group);
+}
+
+// The same for slices of one element. They are grouped by hashing, so that only the distinct ones need sorting.
+static fr_status group_elements(slices *all, bool sorted, fr_arena *arena, groups *found) {
+    int64_t count = all->around.size, *lists = fr_arena_alloc(arena, (size_t)count, 2 * sizeof *lists);
+    FR_NEED(lists);
+    *found = (groups){0, lists, lists + count};
+    fr_dictionary seen = {0};
+    for (int64_t i = 0, room = 0; i < count; i++) {
+        if (found->count == room) { // a table for every element would be slow where few are distinct
+            room = fr_min(count, fr_max(1024, 8 * room));
+            FR_TRY(fr_dictionary_create(arena, room, all->strings, &seen));
+            for (int64_t group = 0; group < found->count; group++) add_element(&seen, all, found->firsts[group], group);
+        }
+        found->of_slice[i] = add_element(&seen, all, i, found->count);
+        if (found->of_slice[i] == found->count) found->firsts[found->count++] = i;
+    }
+    int64_t *places = fr_arena_alloc(arena, (size_t)found->count, 2 * sizeof *places);
+    FR_NEED(places);
+    found->sizes = places + found->count;
+    if (sorted) qsort_r(found->firsts, (size_t)found->count, sizeof *found->firsts, compare_stably, all);
+    for (int64_t group = 0; group < found->count; group++) places[found->of_slice[found->firsts[group]]] = group;
+    for (int64_t i = 0; i < count; i++) found->sizes[found->of_slice[i] = places[found->of_slice[i]]]++;
+    return NULL;
+}
+
 static fr_status unique_types(fr_node *node, fr_arena *arena) {
     (void)arena;
     for (int i = 0; i < node->output_count; i++)
@@ -159,7 +189,8 @@ static fr_status find_unique(const fr_node *node, fr_tensor input, fr_arena *are
         fr_load_order_keys(&input, 0, 1, count, keys);
     }
     groups found;
-    FR_TRY(group_slices(&all, ferrule_node_int(node, "sorted", 1), arena, &found));
+    bool of_elements = all.around.outer == 1 && all.around.inner == 1;
+    FR_TRY((of_elements ? group_elements : group_slices)(&all, ferrule_node_int(node, "sorted", 1), arena, &found));
     if (node->outputs[0]) FR_TRY(fr_take_slices(&input, axis, found.firsts, found.count, &outputs[0]));
     int64_t *lists[] = {NULL, found.firsts, found.of_slice, found.sizes};
     for (int i = 1; i < (int)FR_COUNT_OF(lists); i++) {

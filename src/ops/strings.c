@@ -1,9 +1,10 @@
 // Operators on UTF-8 strings: StringConcat, StringSplit and StringNormalizer.
 #include <locale.h>
-#include <wchar.h>
+#include <pthread.h>
 #include <wctype.h>
 
-#include "base/map.h"
+#include "base/utf8.h"
+#include "ops/dictionary.h"
 #include "ops/loops.h"
 #include "ops/rules.h"
 
@@ -23,13 +24,20 @@ static fr_status concat_evaluate(fr_call *call) {
     int64_t strides[2][FR_MAX_RANK];
     for (int k = 0; k < 2; k++) fr_broadcast_strides(&call->in[k]->shape, shape, strides[k]);
     fr_walk walk;
-    for (fr_walk_start(&walk, shape, strides, 2, 1); walk.length > 0; fr_walk_next(&walk)) {
-        fr_string head = heads[walk.offset[0]], tail = tails[walk.offset[1]];
-        char *bytes = fr_arena_alloc(call->scratch, head.length + tail.length + 1, 1);
-        FR_NEED(bytes);
-        if (head.length) memcpy(bytes, head.bytes, head.length);
-        if (tail.length) memcpy(bytes + head.length, tail.bytes, tail.length);
-        joined[walk.position] = (fr_string){bytes, head.length + tail.length};
+    for (fr_walk_start(&walk, shape, strides, 2, FR_RUN); walk.length > 0; fr_walk_next(&walk)) {
+        const fr_string *head = heads + walk.offset[0], *tail = tails + walk.offset[1];
+        size_t total = 0;
+        for (int64_t i = 0; i < walk.length; i++)
+            total += head[i * walk.step[0]].length + tail[i * walk.step[1]].length;
+        char *next = fr_arena_alloc(call->scratch, total, 1);
+        FR_NEED(next);
+        for (int64_t i = 0; i < walk.length; i++) {
+            fr_string first = head[i * walk.step[0]], second = tail[i * walk.step[1]];
+            if (first.length) memcpy(next, first.bytes, first.length);
+            if (second.length) memcpy(next + first.length, second.bytes, second.length);
+            joined[walk.position + i] = (fr_string){next, first.length + second.length};
+            next += first.length + second.length;
+        }
     }
     return NULL;
 }
@@ -67,14 +75,14 @@ static int64_t split_at_delimiter(fr_string text, fr_string delimiter, int64_t c
     }
 }
 
-static int64_t split_text(const fr_node *node, fr_string text, fr_string *parts) {
-    const fr_attribute *delimiter = ferrule_node_find_attribute(node, "delimiter", FERRULE_ATTRIBUTE_STRING);
-    int64_t cuts = ferrule_node_int(node, "maxsplit", -1);
-    if (!delimiter || delimiter->strings[0].length == 0) return split_at_spaces(text, cuts, parts);
-    return split_at_delimiter(text, delimiter->strings[0], cuts, parts);
+static int64_t split_text(fr_string text, fr_string delimiter, int64_t cuts, fr_string *parts) {
+    return delimiter.length ? split_at_delimiter(text, delimiter, cuts, parts) : split_at_spaces(text, cuts, parts);
 }
 
 static fr_status split_values(const fr_node *node, ferrule_value *const *inputs, ferrule_value **outputs) {
+    const fr_attribute *given = ferrule_node_find_attribute(node, "delimiter", FERRULE_ATTRIBUTE_STRING);
+    fr_string delimiter = given ? given->strings[0] : (fr_string){0};
+    int64_t cuts = ferrule_node_int(node, "maxsplit", -1);
     const fr_string *texts = inputs[0]->tensor.data;
     fr_shape shape = inputs[0]->tensor.shape;
     int64_t count = fr_shape_count(&shape), widest = 0, *counts = NULL;
@@ -83,14 +91,15 @@ static fr_status split_values(const fr_node *node, ferrule_value *const *inputs,
         counts = outputs[1]->tensor.data;
     }
     for (int64_t i = 0; i < count; i++) {
-        int64_t parts = split_text(node, texts[i], NULL);
+        int64_t parts = split_text(texts[i], delimiter, cuts, NULL);
         widest = fr_max(widest, parts);
         if (counts) counts[i] = parts;
     }
     if (!node->outputs[0]) return NULL;
     FR_TRY(fr_shape_append(&shape, widest));
     FR_TRY(fr_value_create(FERRULE_STRING, &shape, &outputs[0]));
-    for (int64_t i = 0; i < count; i++) split_text(node, texts[i], fr_element_at(&outputs[0]->tensor, i * widest));
+    for (int64_t i = 0; i < count; i++)
+        split_text(texts[i], delimiter, cuts, fr_element_at(&outputs[0]->tensor, i * widest));
     return fr_value_own_strings(outputs[0]);
 }
 
@@ -100,65 +109,74 @@ enum { KEEP_CASE, LOWER_CASE, UPPER_CASE };
 
 typedef struct normalizer {
     int action, comparison; // the case that results, and the case in which words are compared
-    fr_map stop_words;
-    fr_arena arena;
+    bool has_stop_words;
+    fr_dictionary stop_words;
 } normalizer;
 
-// Follows the thread's locale. Bytes that are not characters in it stay as they are.
-static fr_status change_case(fr_string *text, int action, fr_arena *arena) {
-    enum { LONGEST_CHARACTER = 6 };
-    if (action == KEEP_CASE || text->length == 0) return NULL;
-    char *changed = fr_arena_alloc(arena, text->length, LONGEST_CHARACTER);
+// It has Unicode's own case mapping and needs no locale to be installed, so that every machine agrees.
+static locale_t unicode;
+
+static void open_unicode(void) {
+    unicode = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
+}
+
+// Bytes that are not UTF-8 stay as they are.
+static fr_status change_unicode_case(fr_string *text, int action, fr_arena *arena) {
+    enum { MOST_GROWTH = 2 }; // a character of two bytes may get three or four
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, open_unicode);
+    if (!unicode) return fr_error(FERRULE_UNAVAILABLE, "the system has no C.UTF-8 locale");
+    char *changed = fr_arena_alloc(arena, text->length + 2, MOST_GROWTH);
     FR_NEED(changed);
     size_t length = 0;
     for (size_t at = 0, used; at < text->length; at += used) {
-        wchar_t character;
-        size_t written = (size_t)-1;
-        used = mbrtowc(&character, text->bytes + at, text->length - at, &(mbstate_t){0});
-        if (used > 0 && used <= LONGEST_CHARACTER) {
-            wint_t mapped = action == LOWER_CASE ? towlower((wint_t)character) : towupper((wint_t)character);
-            written = wcrtomb(changed + length, (wchar_t)mapped, &(mbstate_t){0});
+        uint32_t character;
+        used = fr_utf8_decode(text->bytes + at, text->length - at, &character);
+        if (used == 1 && character == FR_UTF8_REPLACEMENT) {
+            changed[length++] = text->bytes[at];
+            continue;
         }
-        if (written == (size_t)-1) {
-            changed[length] = text->bytes[at];
-            used = written = 1;
-        }
-        length += written;
+        character = action == LOWER_CASE ? towlower_l(character, unicode) : towupper_l(character, unicode);
+        length += fr_utf8_encode(character, changed + length);
     }
     *text = (fr_string){changed, length};
     return NULL;
 }
 
-static fr_status word_key(normalizer *work, fr_string word, fr_key *key) {
-    FR_TRY(change_case(&word, work->comparison, &work->arena));
-    *key = fr_key_bytes((fr_key){0}, word.length ? word.bytes : "", word.length);
+static fr_status change_case(fr_string *text, int action, fr_arena *arena) {
+    if (action == KEEP_CASE || text->length == 0) return NULL;
+    char *changed = fr_arena_string(arena, text->bytes, text->length);
+    FR_NEED(changed);
+    uint8_t first = action == LOWER_CASE ? 'A' : 'a', all_bits = 0;
+    for (size_t i = 0, length = text->length; i < length; i++) {
+        uint8_t byte = (uint8_t)changed[i];
+        all_bits |= byte;
+        changed[i] = (char)(byte ^ ((uint8_t)(byte - first) < 26 ? 'a' - 'A' : 0));
+    }
+    if (all_bits & 0x80) return change_unicode_case(text, action, arena);
+    text->bytes = changed;
     return NULL;
 }
 
-static fr_status normalize(const fr_node *node, const fr_tensor *input, normalizer *work, ferrule_value **output) {
-    const fr_attribute *stop_words = ferrule_node_find_attribute(node, "stopwords", FERRULE_ATTRIBUTE_STRINGS);
-    fr_key key;
-    for (size_t i = 0; stop_words && i < stop_words->count; i++) {
-        FR_TRY(word_key(work, stop_words->strings[i], &key));
-        FR_NEED(fr_map_put(&work->stop_words, key, work));
-    }
+static fr_status normalize(const normalizer *table, const fr_tensor *input, fr_arena *arena, ferrule_value **output) {
     int64_t count = fr_shape_count(&input->shape), kept = 0;
-    fr_string *words = fr_arena_alloc(&work->arena, (size_t)count + 1, sizeof *words);
+    fr_string *words = fr_arena_alloc(arena, (size_t)count + 1, sizeof *words);
     FR_NEED(words);
     for (int64_t i = 0; i < count; i++) {
-        fr_string word = ((const fr_string *)input->data)[i];
-        FR_TRY(word_key(work, word, &key));
-        if (fr_map_get(&work->stop_words, key)) continue;
-        FR_TRY(change_case(&word, work->action, &work->arena));
+        fr_string word = ((const fr_string *)input->data)[i], compared = word;
+        if (table->has_stop_words) {
+            FR_TRY(change_case(&compared, table->comparison, arena));
+            if (fr_dictionary_find_string(&table->stop_words, compared) != FR_NO_ENTRY) continue;
+        }
+        if (table->has_stop_words && table->action == table->comparison)
+            word = compared;
+        else
+            FR_TRY(change_case(&word, table->action, arena));
         words[kept++] = word;
     }
     fr_tensor result = {FERRULE_STRING, input->shape, words};
     result.shape.dims[result.shape.rank - 1] = fr_max(kept, 1); // if nothing is left, one empty string
     return fr_value_from_tensor(&result, output);
-}
-
-static fr_status action_of(const fr_node *node, int *action) {
-    return FR_CHOICE(node, "case_change_action", action, "NONE", "LOWER", "UPPER");
 }
 
 // Whether a name such as "de_DE.UTF-8" is that of a locale with Unicode's own case mapping. Those with a dotless i
@@ -173,29 +191,32 @@ static bool has_usual_case(const char *locale) {
     return length >= 2 && length <= 3 && strspn(locale, "abcdefghijklmnopqrstuvwxyz") == length;
 }
 
-static fr_status normalizer_types(fr_node *node, fr_arena *arena) {
+static fr_status normalizer_table(const fr_node *node, fr_arena *arena, const void **result) {
     const char *locale = ferrule_node_string(node, "locale", "");
     FR_CHECK_SUPPORT(has_usual_case(locale), "attribute 'locale' is '%.60s', which is not supported", locale);
-    FR_TRY(action_of(node, &(int){0}));
-    return string_types(node, arena);
+    normalizer *table = fr_arena_alloc(arena, 1, sizeof *table);
+    FR_NEED(*result = table);
+    FR_TRY(FR_CHOICE(node, "case_change_action", &table->action, "NONE", "LOWER", "UPPER"));
+    table->comparison = ferrule_node_int(node, "is_case_sensitive", 0) ? KEEP_CASE : LOWER_CASE;
+    const fr_attribute *stop_words = ferrule_node_find_attribute(node, "stopwords", FERRULE_ATTRIBUTE_STRINGS);
+    table->has_stop_words = stop_words && stop_words->count;
+    if (!table->has_stop_words) return NULL;
+    FR_TRY(fr_dictionary_create(arena, (int64_t)stop_words->count, true, &table->stop_words));
+    for (size_t i = 0; i < stop_words->count; i++) {
+        fr_string word = stop_words->strings[i];
+        FR_TRY(change_case(&word, table->comparison, arena));
+        fr_dictionary_add_string(&table->stop_words, word, 0);
+    }
+    return NULL;
 }
 
 static fr_status normalizer_values(const fr_node *node, ferrule_value *const *inputs, ferrule_value **outputs) {
     const fr_shape *shape = &inputs[0]->tensor.shape;
     FR_CHECK_INPUT(shape->rank == 1 || (shape->rank == 2 && shape->dims[0] == 1),
                    "the input must be [C] or [1, C], not %s", fr_shape_text(shape).chars);
-    normalizer work = {.comparison = ferrule_node_int(node, "is_case_sensitive", 0) ? KEEP_CASE : LOWER_CASE};
-    FR_TRY(action_of(node, &work.action));
-
-    // Unicode's own case mapping, which needs no locale to be installed, so that every machine agrees.
-    locale_t unicode = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
-    if (!unicode) return fr_error(FERRULE_UNAVAILABLE, "the system has no C.UTF-8 locale");
-    locale_t previous = uselocale(unicode);
-    fr_status status = normalize(node, &inputs[0]->tensor, &work, &outputs[0]);
-    uselocale(previous);
-    freelocale(unicode);
-    fr_map_free(&work.stop_words);
-    fr_arena_free(&work.arena);
+    fr_arena arena = {0};
+    fr_status status = normalize(node->table, &inputs[0]->tensor, &arena, &outputs[0]);
+    fr_arena_free(&arena);
     return status;
 }
 
@@ -203,6 +224,7 @@ FR_OPERATOR(StringConcat, 20, FR_INPUTS(2, 2), .flags = FR_OP_ELEMENTWISE, .type
             .shapes = fr_shapes_broadcast, .evaluate = concat_evaluate);
 FR_OPERATOR(StringSplit, 20, FR_INPUTS(1, 1), .max_outputs = 2, .types = string_types, .evaluate_values = split_values,
             FR_ATTRIBUTES({"delimiter", ATTR_STRING}, {"maxsplit", ATTR_INT}));
-FR_OPERATOR(StringNormalizer, 10, FR_INPUTS(1, 1), .types = normalizer_types, .evaluate_values = normalizer_values,
+FR_OPERATOR(StringNormalizer, 10, FR_INPUTS(1, 1), .tabulate = normalizer_table, .types = string_types,
+            .evaluate_values = normalizer_values,
             FR_ATTRIBUTES({"case_change_action", ATTR_STRING}, {"is_case_sensitive", ATTR_SWITCH},
                           {"locale", ATTR_STRING}, {"stopwords", ATTR_STRINGS}));

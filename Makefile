@@ -18,7 +18,7 @@ C_FILES = $(shell find include src backends cli python integrations examples tes
 
 .PHONY: all run test test-integrations test-models bench lint format install clean configure configure-tests build-tests
 .PHONY: test-gpu-suite gpu-kit gpu-check
-.PHONY: wheel test-packages
+.PHONY: wheel test-packages test-switch
 
 all: configure
 	@$(COMPILE)
@@ -43,6 +43,10 @@ test-gpu-suite: build-tests
 test-models: build-tests
 	@scripts/python-packages.sh $(VENV) tests/models/requirements.txt
 	$(RUN_PYTHON) -m pytest tests/models $(ARGS)
+
+test-switch: build-tests
+	@scripts/python-packages.sh $(VENV) bench/requirements.txt
+	$(RUN_PYTHON) -m pytest tests/switch $(ARGS)
 
 wheel:
 	scripts/wheel.sh

@@ -120,7 +120,7 @@ arguments arguments_parse(const command *chosen, char **words) {
         for (const flag *each = lists[i]; each && each->name; each++) APPEND(state.flags, state.flag_count, each);
     check(ferrule_options_create(&state.result.options));
     if (chosen->is_elsewhere) {
-        for (; *state.words; state.words++)
+        for (; *state.words && strcmp(*state.words, "--") != 0; state.words++)
             if (!strcmp(*state.words, "--help") || !strcmp(*state.words, "-h")) take_letters(&state, "h");
         return state.result;
     }

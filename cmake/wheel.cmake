@@ -8,6 +8,8 @@ if(TARGET ferrule_ort)
   install(TARGETS ferrule_ort LIBRARY DESTINATION ferrule/lib COMPONENT wheel)
 endif()
 install(DIRECTORY include DESTINATION ferrule COMPONENT wheel)
+install(FILES python/ferrule/_startup/ferrule-switch.pth python/ferrule/_startup/_ferrule_switch.py DESTINATION .
+        COMPONENT wheel)
 
 # A wheel cannot hold links, so the library goes in once, under the name that the loader looks for.
 install(PROGRAMS $<TARGET_FILE:ferrule> DESTINATION ferrule/lib RENAME $<TARGET_SONAME_FILE_NAME:ferrule>

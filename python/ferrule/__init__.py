@@ -25,6 +25,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._generator import Generator, TokenSequence
+from ._install import install
 from ._operator import Operator
 from ._options import device, devices, operators
 from ._session import InferenceSession
@@ -54,6 +55,7 @@ __all__ = [
     "device",
     "devices",
     "host",
+    "install",
     "operators",
     "ort",
 ]

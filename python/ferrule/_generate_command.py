@@ -11,70 +11,46 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import _errors, _native, _options
+from ._command_line import FILE, RUN_FAILED, UNAVAILABLE, Parser, fail, note
 from ._generator import Generator, TokenSequence
 from ._tokens import Sampling, pack_sampling, whole_number
 
 if TYPE_CHECKING:
     from .text import Tokenizer
 
-# The C program's exit codes.
-_USAGE, _FILE, _UNAVAILABLE, _RUN_FAILED = 2, 6, 7, 9
 _EXIT_CODES: dict[type, int] = {
     _errors.InvalidArgumentError: 3,
     _errors.InvalidModelError: 4,
     _errors.UnsupportedError: 5,
-    _errors.FileError: _FILE,
-    _errors.UnavailableError: _UNAVAILABLE,
+    _errors.FileError: FILE,
+    _errors.UnavailableError: UNAVAILABLE,
     _errors.OutOfMemoryError: 8,
     _errors.LimitExceededError: 8,
 }
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
-_OPTIONS_IN_HELP = ("threads", "device", "precision")
 _EXAMPLES = """examples:
   ferrule generate smollm2 --prompt "Why is the sky blue?"
   ferrule generate smollm2 --system "Summarise this." --temperature 0.7 --seed 1 < notes.txt
   ferrule generate gpt2 --raw --prompt "Once upon a time" --max-tokens 50"""
 
 
-def _note(label: str, message: object) -> None:
-    escaped = "".join(each if each.isprintable() else f"\\u{ord(each):04x}" for each in str(message))
-    print(f"{label}: {escaped}", file=sys.stderr)
-
-
-def _fail(code: int, message: object) -> NoReturn:
-    _note("error", message)
-    sys.exit(code)
-
-
 class _LogAsNotes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _note(record.levelname.lower(), record.getMessage())
+        note(record.levelname.lower(), record.getMessage())
 
 
 # ---- The command line ----
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        _fail(_USAGE, f"{message}; see 'ferrule generate --help'")
-
-
-def _make_parser(words: Sequence[str]) -> tuple[_Parser, list[str], list[str]]:
-    """Also returns the names of the library's options, each of which is a flag, and all the long flags."""
-    parser = _Parser(
-        prog="ferrule generate",
+def _make_parser(words: Sequence[str]) -> Parser:
+    parser = Parser(
+        "generate",
         usage="%(prog)s FOLDER [--prompt TEXT] [FLAGS]",
         description="Streams a language model's answer to standard output, and its speed to standard error.\n"
         "The prompt goes through the model's chat template, if it has one.",
         epilog=_EXAMPLES,
-        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=30, width=100),
-        allow_abbrev=False,
     )
-    flags: list[str] = []
-
-    def add(group: Any, *names: str, **details: Any) -> None:
-        flags.extend(group.add_argument(*names, **details).option_strings)
-
+    add = parser.add
     add(parser, "folder", metavar="FOLDER", help="A folder of onnxruntime-genai or optimum, or a model in one")
     add(parser, "-p", "--prompt", metavar="TEXT", help="The prompt; without it, standard input is read")
     add(parser, "--system", metavar="TEXT", help="A system message to put before the prompt")
@@ -89,40 +65,20 @@ def _make_parser(words: Sequence[str]) -> tuple[_Parser, list[str], list[str]]:
     add(sampling, "--top-p", metavar="P", type=float, help="Draw from the fewest whose probabilities add up to P")
     add(sampling, "--seed", metavar="N", type=int, help="The same seed gives the same text")
     add(sampling, "--repetition-penalty", metavar="R", type=float, help="Above 1, discourages tokens seen already")
-
-    library = parser.add_argument_group("the library's options ('ferrule help options' lists them all)")
-    rows = [row for row in itertools.takewhile(bool, map(_native.option_at, itertools.count())) if row]
-    options = {name: (syntax, f"{meaning} ({default})") for name, syntax, default, meaning in rows if "." not in name}
-    for name, (syntax, meaning) in options.items():
-        spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-        shown = meaning.replace("%", "%%") if name in _OPTIONS_IN_HELP else argparse.SUPPRESS
-        if syntax == "BOOL":
-            add(library, *spellings, dest=name, action=argparse.BooleanOptionalAction, help=shown)
-        else:
-            add(library, *spellings, dest=name, metavar=syntax, help=shown)
-    # A backend's settings, such as --openvino.NUM_STREAMS, are in no table.
-    settings = {name for word in words if word.startswith("--") and "." in (name := word[2:].partition("=")[0])}
-    settings = {name for name in settings if " " not in name}
-    for name in settings:
-        library.add_argument(f"--{name}", dest=name, help=argparse.SUPPRESS)
-    return parser, [*options, *sorted(settings)], flags
+    parser.add_options(words)
+    return parser
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     """The result also has `options` and `sampling`, as keywords."""
-    parser, option_names, flags = _make_parser(words)
-    args, unknown = parser.parse_known_args(words)
-    if unknown and unknown[0].startswith("-"):
-        flag = unknown[0].partition("=")[0]
-        hint = "".join(f" (did you mean '{near}'?)" for near in difflib.get_close_matches(flag, flags, 1))
-        parser.error(f"unknown flag {flag}{hint}")
+    parser = _make_parser(words)
+    args, unknown = parser.parse_flags(words)
     if unknown:
         parser.error(f"unexpected argument {unknown[0]!r} (a prompt needs --prompt before it, and quotes around it)")
     if args.raw and args.system is not None:
         parser.error("--system needs the chat template, which --raw turns off")
     if args.prompt is None and (sys.stdin is None or sys.stdin.isatty()):
         parser.error("give a prompt, with --prompt TEXT or on standard input")
-    args.options = {name: getattr(args, name) for name in option_names}
     args.sampling = {name: getattr(args, name) for name in Sampling.__annotations__}
     try:
         whole_number("--max-tokens", args.max_tokens)
@@ -190,10 +146,10 @@ def _generate(args: argparse.Namespace) -> None:
     try:
         from .text import Tokenizer, printable
     except ModuleNotFoundError as error:
-        _fail(_UNAVAILABLE, error)
+        fail(UNAVAILABLE, error)
 
     if sys.stdout is None:
-        _fail(_FILE, "cannot write to standard output: it is closed")
+        fail(FILE, "cannot write to standard output: it is closed")
     text = _standard_input() if args.prompt is None else args.prompt
     if not text and not args.raw:  # with --raw, a tokenizer's start token may be prompt enough
         raise _errors.InvalidArgumentError("the prompt is empty; give one with --prompt TEXT or on standard input")
@@ -214,7 +170,7 @@ def _generate(args: argparse.Namespace) -> None:
         print(f"prompt: {_speed(len(prompt), len(prompt), read - began)}; answer: {answer}", file=sys.stderr)
     if count and sequence.tokens[-1] not in stop_tokens:
         is_full = len(sequence) == generator.context_length
-        _note("note", "the model's context is full" if is_full else f"stopped at --max-tokens {args.max_tokens}")
+        note("note", "the model's context is full" if is_full else f"stopped at --max-tokens {args.max_tokens}")
 
 
 def main(words: Sequence[str]) -> None:
@@ -224,8 +180,8 @@ def main(words: Sequence[str]) -> None:
     try:
         _generate(args)
     except _errors.Error as error:
-        _fail(next((code for cls, code in _EXIT_CODES.items() if isinstance(error, cls)), _RUN_FAILED), error)
+        fail(next((code for cls, code in _EXIT_CODES.items() if isinstance(error, cls)), RUN_FAILED), error)
     except OSError as error:
-        _fail(_FILE, f"cannot write to standard output: {error.strerror}")
+        fail(FILE, f"cannot write to standard output: {error.strerror}")
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)

@@ -75,13 +75,19 @@ def is_option(name: str) -> bool:
 
 
 def to_pairs(options: Mapping[str, Any]) -> list[tuple[bytes, bytes]]:
-    """What the extension takes as options. None leaves an option to the environment or its default."""
+    """What the extension takes as options: those given, and the folders of vendors' wheels."""
     _log.follow_logger_level()
-    flat: dict[str, Any] = {
+    libraries = {
         f"{backend}.library": folder
         for backend, folder in wheel_libraries().items()
         if f"FERRULE_{backend.upper()}_LIBRARY" not in os.environ
     }
+    return list(dict(given_pairs(libraries) + given_pairs(options)).items())
+
+
+def given_pairs(options: Mapping[str, Any]) -> list[tuple[bytes, bytes]]:
+    """The options as names and text. None leaves an option to the environment or its default."""
+    flat: dict[str, Any] = {}
     for name, value in options.items():
         if isinstance(value, Mapping) and name not in _PAIR_OPTIONS:
             flat |= {f"{name}.{key}": item for key, item in value.items() if item is not None}

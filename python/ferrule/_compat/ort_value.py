@@ -43,6 +43,8 @@ def _type_name(code: int) -> str:
 class OrtValue:
     """An input or an output."""
 
+    _theirs: Any = None
+
     def __init__(self, value: Any, code: int = 0) -> None:
         """With a `code`, `value` has the bytes of a tensor of that type as ONNX Runtime lays them out, and its shape.
 
@@ -226,7 +228,15 @@ class OrtValue:
         return _values.view(array)
 
     def _for_onnxruntime(self, real: Any) -> Any:
-        """The same memory as the class of `real`, which is the onnxruntime package."""
+        """The same memory as the class of `real`, which is the onnxruntime package.
+
+        It is kept, since ONNX Runtime's add_initializer holds only a pointer to it.
+        """
+        if self._theirs is None:
+            self._theirs = self._new_for_onnxruntime(real)
+        return self._theirs
+
+    def _new_for_onnxruntime(self, real: Any) -> Any:
         code = self.element_type()
         if _values.is_numpys_own(code) or code == _values.STRING:
             return real.OrtValue.ortvalue_from_numpy(self._array())

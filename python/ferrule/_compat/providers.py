@@ -19,7 +19,7 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 OPENVINO_PROVIDER = "OpenVINOExecutionProvider"
 FERRULE_PROVIDER = ort.get_ep_name()
 # It runs only operators that call web services, yet comes first in the list that programs copy from ONNX Runtime.
-_AZURE_PROVIDER = "AzureExecutionProvider"
+AZURE_PROVIDER = "AzureExecutionProvider"
 # The backend of each provider. That of OpenVINO comes last, so that passing the whole list on does not choose it.
 _BACKENDS = {CUDA_PROVIDER: "cuda", CPU_PROVIDER: "cpu", OPENVINO_PROVIDER: "openvino"}
 # The provider's option that chooses among a backend's devices, and its default.
@@ -52,7 +52,7 @@ def choose(providers: Sequence[Provider], provider_options: ProviderOptions | No
             return {key: value for key, value in settings.items() if _options.is_option(key)}, skipped
         if name in _BACKENDS and _options.available_backends([_BACKENDS[name]], start_drivers=True):
             return {"device": f"{_BACKENDS[name]}:{settings.get(*_DEVICE_OPTIONS[name])}"}, skipped
-        if name != _AZURE_PROVIDER:
+        if name != AZURE_PROVIDER:
             others = [each for each in get_available_providers() if each != name]
             skipped.append(f"provider {name!r} is skipped; there are {', '.join(others)}")
     return {}, skipped

@@ -9,8 +9,8 @@
 #define HELP_COLUMN 30
 
 static const command *const commands[] = {
-    &run_command,    &exec_command, &generate_command, &bench_command,   &inspect_command, &explain_command,
-    &verify_command, &build_command,    &devices_command, &ops_command,     &cache_command,
+    &run_command,    &exec_command,  &generate_command, &bench_command, &inspect_command, &explain_command,
+    &verify_command, &build_command, &devices_command,  &ops_command,   &cache_command,
 };
 
 static const char *const exit_meanings[] = {

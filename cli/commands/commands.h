@@ -4,8 +4,8 @@
 
 #include "arguments.h"
 
-extern const command run_command, exec_command, generate_command, bench_command, inspect_command, explain_command, verify_command,
-    build_command, devices_command, ops_command, cache_command;
+extern const command run_command, exec_command, generate_command, bench_command, inspect_command, explain_command,
+    verify_command, build_command, devices_command, ops_command, cache_command;
 
 // The library options that matter most wherever a model is partitioned.
 #define PLACEMENT_OPTIONS " backends device threads require_full "

@@ -1,7 +1,7 @@
 // The switch is a Python import hook, so the Python package's `ferrule` has this command. This one only says so.
 #include "commands/commands.h"
 
-#define WHERE_IT_IS                                                                                             \
+#define WHERE_IT_IS                                                                                            \
     "This command is in the Python package: pip install ferrule, and then run that package's 'ferrule exec', " \
     "or 'python -m ferrule exec'."
 

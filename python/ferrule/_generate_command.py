@@ -1,14 +1,12 @@
 """`ferrule generate`. It needs the tokenizers package, so it is the one command that is not in the C program."""
 
 import argparse
-import difflib
 import io
-import itertools
 import logging
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING
 
 from . import _errors, _native, _options
 from ._command_line import FILE, RUN_FAILED, UNAVAILABLE, Parser, fail, note

@@ -1,10 +1,11 @@
 """RoiAlign and MaxRoiPool on `cpu`, and the dense layer after them."""
 
-import ferrule
 import numpy as np
 import pytest
 from cpu_support import check, ints, run_cpu
 from support import make_model, node, open_session, random, run_whole
+
+import ferrule
 
 ODD_PLACES = np.float32([np.nan, np.inf, -np.inf, 1e30, -1e30, 3e9, -1, 0, 9])
 

@@ -154,6 +154,24 @@ def switched_adapter_moves_the_session(tmp_path):
     np.testing.assert_allclose(results, [-X @ W, -X @ W, X @ W])
 
 
+def switched_binding_that_ferrule_refuses_moves_the_session():
+    """An address of packed integers stands for one on a GPU, which Ferrule does not bind either."""
+    from ferrule._switch import real
+
+    nodes = [node("DequantizeLinear", "q scale", "y")]
+    model = make_model(nodes, {"q": helper.make_tensor_type_proto(TensorProto.UINT4, [2]), "scale": (X.dtype, [])}, "y")
+    session, packed, place = ort.InferenceSession(model.SerializeToString()), np.uint8([0x53]), np.float32([0, 0])
+    binding, scale = session.io_binding(), real.package.OrtValue.ortvalue_from_numpy(np.array(2, np.float32))
+    assert isinstance(scale, ort.OrtValue)
+    binding.bind_ortvalue_input("scale", scale)
+    binding.bind_output("y", "cpu", 0, np.float32, [2], place.ctypes.data)
+    assert session.runtime == "ferrule"
+    with pytest.warns(RuntimeWarning, match="cannot be bound"):
+        binding.bind_input("q", "cpu", 0, TensorProto.UINT4, [2], packed.ctypes.data)
+    session.run_with_iobinding(binding)
+    assert place.tolist() == [6, 10]
+
+
 def switched_provider_that_only_onnxruntime_has(monkeypatch):
     from ferrule._switch import real
 
@@ -210,7 +228,9 @@ def switched_tools_work(tmp_path):
         assert session.runtime == "ferrule"
         np.testing.assert_allclose(session.run(None, {"x": X})[0], X @ W, rtol=0.05)
     with pytest.warns(RuntimeWarning, match="optimized_model_filepath"):
-        convert_onnx_models_to_ort(source, optimization_styles=[ort.tools.convert_onnx_models_to_ort.OptimizationStyle.Fixed])
+        convert_onnx_models_to_ort(
+            source, optimization_styles=[ort.tools.convert_onnx_models_to_ort.OptimizationStyle.Fixed]
+        )
     assert (tmp_path / "model.ort").exists()
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import ferrule
 
 from .. import _compat, _errors
-from . import real, session, tools
+from . import real, session, tools, values
 
 _CAPI_MODULES = ("onnxruntime_pybind11_state", "_pybind_state", "onnxruntime_inference_collection")
 # What a session of Ferrule takes and gives. Any other name that both packages have stays ONNX Runtime's.
@@ -24,12 +24,11 @@ _REPLACED = (
     "GraphOptimizationLevel",
     "ModelMetadata",
     "NodeArg",
-    "OrtValue",
     "RunOptions",
     "SessionOptions",
 )
 _SETTINGS_OF_BOTH = ("set_seed", "set_default_logger_severity")
-_SESSION_CLASSES = {"InferenceSession": session.InferenceSession, "IOBinding": session.IOBinding}
+_SESSION_CLASSES = {"InferenceSession": session.InferenceSession, "IOBinding": values.IOBinding}
 
 
 def take_over(module: ModuleType, *, is_real: bool) -> None:
@@ -102,6 +101,7 @@ def _take_over_real(module: ModuleType) -> None:
         _errors.also_raise_as(module.capi.onnxruntime_pybind11_state)
     theirs = vars(real.package)
     ours = {name: getattr(_compat, name) for name in _REPLACED} | _SESSION_CLASSES | real.adapters()
+    ours["OrtValue"] = values.OrtValue
     ours |= {name: _calling_both(getattr(_compat, name), theirs[name]) for name in _SETTINGS_OF_BOTH}
     changes = {id(theirs[name]): value for name, value in ours.items()}
     vars(module).update(ours)

@@ -57,17 +57,17 @@ class LinkedRunOptions:
     """Until it is closed, setting `terminate` on Ferrule's options sets it on `theirs`, the real copy."""
 
     def __init__(self, ours: Any) -> None:
-        self._ours: Any = ours if isinstance(ours, RunOptions) else None
+        self._ours = ours if isinstance(ours, RunOptions) else None
         self.theirs = to_real(ours)
         if self._ours:
-            self._ours._watch(self)
+            self._ours._watch(self)  # type: ignore[arg-type]  # it needs only `cancel`
 
     def cancel(self) -> None:
         self.theirs.terminate = True
 
     def close(self) -> None:
         if self._ours:
-            self._ours._forget(self)
+            self._ours._forget(self)  # type: ignore[arg-type]
 
 
 def call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

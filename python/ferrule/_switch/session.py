@@ -1,7 +1,5 @@
 """The session of the stand-in module. It is Ferrule's, unless only the installed ONNX Runtime can do what is asked."""
 
-import functools
-import inspect
 import os
 import sys
 import warnings
@@ -14,7 +12,8 @@ from .. import _errors, _log
 from .._compat.providers import CPU_PROVIDER, FERRULE_PROVIDER, Provider
 from .._install import FALLBACK_VARIABLE, LOG_VARIABLE, STANDARD_ERROR
 from .._startup._ferrule_switch import is_on
-from . import real
+from . import forwarding, real
+from .values import IOBinding
 
 Providers = Sequence[Provider] | None
 ProviderOptions = Sequence[Mapping[str, Any]] | None
@@ -126,16 +125,14 @@ class InferenceSession(ferrule.InferenceSession):
             raise refusal
         providers, provider_options = self._providers_given
         try:
-            self._real = real.call(
+            opened = real.call(
                 real.package.InferenceSession, providers=providers, provider_options=provider_options, **self._arguments
             )
         except Exception as error:
             if isinstance(refusal, type(error)) and not isinstance(refusal, _errors.UnsupportedError):
                 raise refusal from None  # the same verdict, as a class that both packages' handlers catch
             raise
-        self.__class__ = _fallen_back_class(type(self))
-        for name in [name for name in vars(self) if isinstance(getattr(_FallenBackSession, name, None), _PassedOn)]:
-            del vars(self)[name]  # what Ferrule's session had noted of itself
+        forwarding.forward(self, _Front, opened)
         model = self._arguments["path_or_bytes"]
         _log_session(model, f"ONNX Runtime: {refusal}")
         _warn(f"{_name_of(model)} runs on ONNX Runtime, not on Ferrule: {refusal}")
@@ -159,45 +156,18 @@ class InferenceSession(ferrule.InferenceSession):
         is_real = real.package is not None and isinstance(value, real.package.OrtValue)
         return super()._convert_input(name, value.numpy() if is_real else value)
 
-    def io_binding(self) -> "IOBinding":
+    def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
 
-class IOBinding(ferrule.IOBinding):
-    """`onnxruntime.IOBinding` under `ferrule.install()`."""
+@forwarding.front
+class _Front(InferenceSession):
+    """A session that has gone to ONNX Runtime."""
 
-    def __init__(self, session: Any) -> None:
-        if isinstance(session, _FallenBackSession):
-            self._real = session._real.io_binding()
-            self._bound: dict[tuple[str, str], Any] = {}
-            self.__class__ = _fallen_back_class(type(self))
-        else:
-            super().__init__(session)
-
-    def _for_onnxruntime(self) -> Any:
-        raise _errors.InvalidArgumentError("this binding is of a session on Ferrule; ask the session for a new one")
-
-
-# ---- After falling back ----
-
-
-class _PassedOn:
-    """Takes the place of an attribute of Ferrule's class: gives the real object's, translating calls."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else _attribute(instance._real, self._name)
-
-
-def _attribute(target: Any, name: str) -> Any:
-    found = getattr(target, name)
-    return functools.partial(real.call, found) if inspect.ismethod(found) else found
-
-
-class _FallenBackSession(InferenceSession):
     runtime = "onnxruntime"
+
+    def _fall_back(self, refusal: _errors.Error) -> None:
+        """It has, since a binding was made that now asks for it."""
 
     def get_session_options(self) -> Any:
         return self._arguments["sess_options"] or ferrule.SessionOptions()
@@ -222,44 +192,3 @@ class _FallenBackSession(InferenceSession):
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("cannot pickle a session that runs on ONNX Runtime")
-
-
-class _FallenBackBinding(IOBinding):
-    """ONNX Runtime keeps only the address of what is bound, so the values are kept alive here."""
-
-    def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
-        self._bound["input", name] = ortvalue
-        self._real.bind_ortvalue_input(name, real.to_real(ortvalue))
-
-    def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
-        self._bound["output", name] = ortvalue
-        self._real.bind_ortvalue_output(name, real.to_real(ortvalue))
-
-    def _for_onnxruntime(self) -> Any:
-        return self._real
-
-
-def _real_attribute(self: Any, name: str) -> Any:
-    """Python also comes here after _PassedOn has refused."""
-    try:
-        return _attribute(vars(self)["_real"], name)
-    except AttributeError:
-        raise AttributeError(f"this {type(self).__name__} runs on ONNX Runtime, and has no {name!r}") from None
-
-
-for _class in _FallenBackSession, _FallenBackBinding:
-    for _name, _value in inspect.getmembers_static(_class):
-        _is_data = _value is None or isinstance(_value, property | functools.cached_property)
-        if _name not in vars(_class) and not _name.startswith("__") and (_is_data or not _name.startswith("_")):
-            setattr(_class, _name, _PassedOn(_name))
-    setattr(_class, "__getattr__", _real_attribute)  # noqa: B010
-
-
-@functools.cache
-def _fallen_back_class(cls: type) -> Any:
-    """For a program's subclass, a class in which its own methods come first and `super()` reaches ONNX Runtime."""
-    base = _FallenBackSession if issubclass(cls, InferenceSession) else _FallenBackBinding
-    if issubclass(cls, base):
-        return cls
-    bases = (base,) if issubclass(base, cls) else (cls, base)
-    return type(cls)(cls.__name__, bases, {"__module__": cls.__module__, "__slots__": ()})

@@ -36,7 +36,9 @@ class _Tool(ModuleType):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         if name in _WORKING:
             return _WORKING[name]
-        return vars(self).setdefault(name, absent_class(name) if name[0].isupper() else _Tool(f"{self.__name__}.{name}"))
+        return vars(self).setdefault(
+            name, absent_class(name) if name[0].isupper() else _Tool(f"{self.__name__}.{name}")
+        )
 
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
         _refuse(self.__name__)

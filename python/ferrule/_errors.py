@@ -36,7 +36,7 @@ def _subclass(own: type[Error], bases: tuple[type[Exception], ...]) -> type[Erro
     return type(own.__name__, (own, *bases), members)
 
 
-def _combined(own: type[Error], bases: tuple[type[Exception], ...], *arguments: object) -> Any:
+def _combined(own: type, bases: tuple[type, ...], *arguments: object) -> Any:
     return _subclass(own, bases)(*arguments)
 
 

@@ -35,7 +35,7 @@ class Operator:
 
     def session(self, *inputs: Any) -> InferenceSession:
         """The session that runs inputs of these types, for its statistics and report."""
-        types = tuple(None if each is None else _values.dtype_name(np.asarray(each)) for each in inputs)
+        types = tuple(None if each is None else _values.name_of(np.asarray(each).dtype) for each in inputs)
         with self._lock:
             if types not in self._sessions:
                 description = _values.to_json(self._description | {"inputs": types})

@@ -12,7 +12,7 @@ from types import MappingProxyType
 from typing import Any, Literal, Protocol, Self, get_args
 
 from . import _device, _native, _options, _requests, _values
-from ._compat import arguments
+from ._compat import arguments, environment
 from ._compat.providers import Provider
 from ._compat.run_options import RunOptions, checked_run_options
 from ._compat.session import CompatibleSession
@@ -102,6 +102,8 @@ class InferenceSession(CompatibleSession):
         self._origin = Origin.note(bytes(source) if kind == _PATH and not overrides else None, pairs)
         self._open(kind, source, pairs, overrides, *host)
         self._note_ports()
+        if environment.settings.seed is not None:
+            self._set_seed(environment.settings.seed)
 
     def _reopen(self, model: str | bytes, options: Mapping[str, Any]) -> None:
         """Opens a model with these options alone, in a context of its own where no `ferrule.device` block applies."""
@@ -120,8 +122,8 @@ class InferenceSession(CompatibleSession):
     def __getstate__(self) -> dict[str, Any]:
         """A session pickles as its options, its choices and its file's path, or a bundle if it has no such file."""
         model, options = self._origin.model(self.save), self._origin.portable_options()
-        choices = self._choices_made()
-        return {"model": model, "options": options, "sess_options": self._sess_options, "choices": choices}
+        choices, sess_options = self._choices_made(), self._sess_options._without_calls()
+        return {"model": model, "options": options, "sess_options": sess_options, "choices": choices}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self._reopen(state["model"], state["options"])

@@ -59,8 +59,21 @@ def view(array: object) -> _native.Value | None:
     return _native.make_tensor(array, code)
 
 
-def dtype_name(array: Array) -> str:
-    return "string" if array.dtype.kind in "OSUT" else array.dtype.name
+@functools.lru_cache(256)
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to work a name out."""
+    return "string" if dtype.kind in "OSUT" else dtype.name
+
+
+def code_of(dtype: np.dtype[Any]) -> int:
+    """ONNX's number for the type, or UNDEFINED."""
+    return _CODES.get(name_of(dtype), UNDEFINED)
+
+
+@functools.cache
+def narrow_bits(code: int) -> int | None:
+    """The bits of an element, if they are fewer than eight."""
+    return _NARROW_BITS.get(_native.dtype_name(code) or "")
 
 
 def dictionary(keys_and_values: list[Array]) -> dict[Any, Any]:
@@ -106,7 +119,7 @@ def _tensor(value: Any, declared: int) -> _native.Value:
     if value is None or isinstance(value, Mapping):
         raise InvalidArgumentError(f"expected an array, got {_describe(value)}")
     array = _as_array(value, declared)
-    name = dtype_name(array)
+    name = name_of(array.dtype)
     if name == "string":
         return _strings(array)
     if name not in _CODES:
@@ -142,12 +155,13 @@ def _as_array(value: Any, declared: int) -> Array:
     if not untyped or declared in (UNDEFINED, STRING) or array.dtype.kind not in "biufc":
         return array
     dtype = numpy_dtype(declared)
+    if dtype == array.dtype or not ("int" in name_of(dtype) or dtype.kind == "b"):
+        return array.astype(dtype, copy=False)
     with np.errstate(invalid="ignore"):
         converted = array.astype(dtype)
-    if "int" in dtype.name or dtype.kind == "b":
-        changed = converted != array
-        if changed.any():
-            raise InvalidArgumentError(f"{array[changed].flat[0]} is not a value of {dtype.name}")
+    changed = converted != array
+    if changed.any():
+        raise InvalidArgumentError(f"{array[changed].flat[0]} is not a value of {dtype.name}")
     return converted
 
 

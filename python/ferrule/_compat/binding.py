@@ -32,7 +32,7 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._places: dict[str, OrtValue | None] = {}  # None asks for a new array at each run
         self._tensors: dict[str, _native.Value | None] = {}  # the places that a run can write into
-        self._results: list[Any] = []  # of the last run; None for each output that went into its place
+        self._results: dict[str, Any] = {}  # of the last run, for the outputs that have no place
 
     def _bind_input(self, name: str, value: Any) -> None:
         if name not in self._session._input_types:
@@ -63,13 +63,13 @@ class IOBinding:
             self.bind_ortvalue_output(name, OrtValue._at(buffer_ptr, device_type, element_type, shape))
             return
         get_ort_device_type(device_type)
-        self._places[name] = self._tensors[name] = None
-        self._results = []
+        self._places[name] = self._tensors[name] = self._results[name] = None
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._tensors[name] = ortvalue._to_write(name) if ortvalue.is_tensor() else None
-        self._places[name] = ortvalue if ortvalue.is_tensor() else None
-        self._results = []
+        if ortvalue.is_tensor():
+            self._tensors[name], self._places[name] = ortvalue._to_write(name), ortvalue
+        else:
+            self.bind_output(name)
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
@@ -77,7 +77,7 @@ class IOBinding:
     def clear_binding_outputs(self) -> None:
         self._places.clear()
         self._tensors.clear()
-        self._results = []
+        self._results.clear()
 
     def synchronize_inputs(self) -> None:
         """Not needed: a run is over when it returns."""
@@ -86,8 +86,7 @@ class IOBinding:
 
     def get_outputs(self) -> list[OrtValue]:
         """The last run's, in the order in which they were bound. Until then, one that has no place has no value."""
-        results = self._results or [None] * len(self._places)
-        return [place or OrtValue(result) for place, result in zip(self._places.values(), results, strict=True)]
+        return [place or OrtValue(self._results[name]) for name, place in self._places.items()]
 
     def get_outputs_as_ortvaluevector(self) -> OrtValueVector:
         return OrtValueVector(self.get_outputs())
@@ -106,10 +105,11 @@ class IOBinding:
             results = session._run_into(list(self._tensors), self._inputs, run_options, tuple(self._tensors.values()))
         except Error as error:
             raise error._also(RuntimeError) from error.__cause__  # which is all that ONNX Runtime raises here
-        for (name, place), result in zip(self._places.items(), results, strict=True):
-            if place and result is not None:
-                _copy_into(place, np.asarray(result), name)
-        self._results = results
+        for index, (name, place) in enumerate(self._places.items()):
+            if not place:
+                self._results[name] = results[index]
+            elif results[index] is not None:
+                _copy_into(place, np.asarray(results[index]), name)
 
 
 def _copy_into(place: OrtValue, result: Array, name: str) -> None:

@@ -32,7 +32,7 @@ class _Capsule:
     def __init__(self, capsule: object) -> None:
         self._capsule = capsule
 
-    def __dlpack__(self, **keywords: Any) -> object:
+    def __dlpack__(self, **keywords: Any) -> Any:
         return self._capsule
 
 

@@ -16,7 +16,7 @@ _DEVICES = {
     "fpga": (2, OrtDeviceVendorId.NONE),
     "cann": (3, OrtDeviceVendorId.HUAWEI),
     "npu": (3, OrtDeviceVendorId.NONE),
-    "dml": (4, OrtDeviceVendorId.MICROSOFT),
+    "dml": (1, OrtDeviceVendorId.MICROSOFT),
 }
 
 

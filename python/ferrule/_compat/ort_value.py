@@ -1,6 +1,7 @@
 """OrtValue, over NumPy arrays. It is in the host's memory, whatever device is named."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -9,7 +10,7 @@ import numpy as np
 
 from .. import _native, _values
 from .._errors import InvalidArgumentError, UnsupportedError, misuse
-from .._values import Array
+from .._values import Array, narrow_bits
 from . import dlpack
 from .memory import get_ort_device_type
 
@@ -17,19 +18,15 @@ _ONNX_NAMES = {"float32": "float", "float64": "double", "float8_e8m0fnu": "float
 _BFLOAT16 = 16
 
 
-def _bits(code: int) -> int | None:
-    """Those of an element that is narrower than a byte, and which ONNX Runtime therefore packs."""
-    return _values._NARROW_BITS.get(_native.dtype_name(code) or "")
-
-
 def _code_of(element_type: Any) -> int:
     """Takes NumPy's type, or ONNX's number for one."""
-    code = element_type if isinstance(element_type, int) else _values._CODES.get(np.dtype(element_type).name, 0)
+    code = element_type if isinstance(element_type, int) else _values.code_of(np.dtype(element_type))
     if code == _values.STRING or not _native.dtype_name(code):
         raise misuse(f"{element_type!r} is not one of ONNX's types of numbers")
     return code
 
 
+@functools.cache
 def _storage_of(code: int) -> np.dtype[Any]:
     """NumPy's own type, or else unsigned integers of the same size."""
     return _values.numpy_dtype(code) if _values.is_numpys_own(code) else np.dtype("u2" if code == _BFLOAT16 else "u1")
@@ -44,6 +41,8 @@ class OrtValue:
     """An input or an output."""
 
     _theirs: Any = None
+    _value: Any  # an array, a list, a dict or None
+    _code: int
 
     def __init__(self, value: Any, code: int = 0) -> None:
         """With a `code`, `value` has the bytes of a tensor of that type as ONNX Runtime lays them out, and its shape.
@@ -52,7 +51,7 @@ class OrtValue:
         """
         self._value, self._code = (value._value, value._code) if isinstance(value, OrtValue) else (value, code)
         if _values.is_numpys_own(code):
-            self._value, self._code = value.view(_values.numpy_dtype(code)), 0
+            self._code = 0  # the array's own type says it
 
     @classmethod
     def ortvalue_from_numpy(
@@ -98,13 +97,13 @@ class OrtValue:
         if element_type is None or shape is None or min(shape, default=0) < 0:
             raise misuse("binding an address needs its element type and its whole shape")
         code, count = _code_of(element_type), math.prod(shape)
-        if _bits(code):
+        if narrow_bits(code):
             raise UnsupportedError(f"an address of {_type_name(code)} cannot be bound; bind an OrtValue")
         if count and not address:
             raise misuse("the address to bind is null")
         storage = _storage_of(code)
-        memory = (ctypes.c_char * (count * storage.itemsize)).from_address(address) if count else bytearray()
-        return cls(np.frombuffer(memory, storage).reshape(shape), code)
+        memory: Any = (ctypes.c_char * (count * storage.itemsize)).from_address(address) if count else bytearray()
+        return cls(np.ndarray(shape, storage, memory), code)
 
     # ---- What it is ----
 
@@ -122,8 +121,10 @@ class OrtValue:
 
     def element_type(self) -> int:
         """ONNX's number for the type of the tensor's elements, or of those of the sequence's tensors."""
-        array = self._value[0] if self.is_tensor_sequence() and self._value else self._array()
-        return self._code or _values._CODES.get(_values.dtype_name(array), _values.UNDEFINED)
+        array = self._value[0] if isinstance(self._value, list) and self._value else self._value
+        if not isinstance(array, np.ndarray):
+            raise misuse(f"the value is not a tensor, but a {type(self._value).__name__}")
+        return self._code or _values.code_of(array.dtype)
 
     def data_type(self) -> str:
         if isinstance(self._value, list) and self._value:
@@ -141,7 +142,7 @@ class OrtValue:
         return "cpu"
 
     def tensor_size_in_bytes(self) -> int:
-        bits = _bits(self.element_type())
+        bits = narrow_bits(self.element_type())
         return -(-self._array().size * bits // 8) if bits else self._array().nbytes
 
     # ---- Its elements ----
@@ -154,7 +155,7 @@ class OrtValue:
     def _unpacked(self) -> Array:
         """Its memory, or a copy with a byte for each element if they are packed."""
         array = self._array()
-        if not (bits := _bits(self._code)):
+        if not (bits := narrow_bits(self._code)):
             return array
         stream = np.unpackbits(array.reshape(-1), count=array.size * bits, bitorder="little")
         return np.packbits(stream.reshape(-1, bits), axis=1, bitorder="little").reshape(array.shape)
@@ -167,31 +168,36 @@ class OrtValue:
         return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
 
     def data_ptr(self) -> int:
-        if not self._code and _bits(self.element_type()):
+        if not self._code and narrow_bits(self.element_type()):
             raise UnsupportedError(f"this {self.data_type()} is not packed as ONNX Runtime's would be; use numpy()")
         return self._array().ctypes.data
 
     def update_inplace(self, data: "Array | OrtValue") -> None:
         """Takes as many elements as it has. For a type that NumPy lacks, they may be their bits as integers."""
+        target = self._array()
+        if type(data) is np.ndarray and data.dtype == target.dtype and data.shape == target.shape:
+            target[...] = data
+            return
         if not isinstance(data, np.ndarray | OrtValue):
             raise misuse(f"the new value is an array or an OrtValue, not {type(data).__name__}", TypeError)
-        target, source = self._array(), np.asarray(data._array() if isinstance(data, OrtValue) else data)
-        given, own = OrtValue(data).element_type(), self.element_type()
-        is_bits = self._code and source.dtype.kind in "iu" and source.itemsize == target.itemsize
-        if source.size != target.size or not (given == own or is_bits):
+        given = OrtValue(data)
+        source = given._array()
+        is_bits = self._code and isinstance(data, np.ndarray) and source.dtype.kind in "iu"
+        fits = source.itemsize == target.itemsize if is_bits else given.element_type() == self.element_type()
+        if source.size != target.size or not fits:
             raise misuse(
-                f"the new value is {OrtValue(data).data_type()} {list(source.shape)}, "
-                f"but its place is {self.data_type()} {list(target.shape)}"
+                f"the new value is {given.data_type()} {given.shape()}, "
+                f"but its place is {self.data_type()} {self.shape()}"
             )
-        if _bits(own) and not (self._code and is_bits):
-            self._store(OrtValue(data).numpy())
+        if is_bits or (self._code and given._code):
+            target[...] = source.reshape(target.shape).view(target.dtype)
         else:
-            np.copyto(target, source.reshape(target.shape).view(target.dtype if self._code else source.dtype))
+            self._store(given.numpy())
 
     def _store(self, result: Array) -> None:
         """Copies in an array with as many elements, of the type that `numpy` gives."""
         target = self._array()
-        if bits := _bits(self._code):
+        if bits := narrow_bits(self._code):
             stream = np.unpackbits(result.reshape(-1, 1).view(np.uint8), axis=1, count=bits, bitorder="little")
             packed = np.packbits(stream, bitorder="little")
             target.reshape(-1)[: packed.size] = packed
@@ -224,7 +230,7 @@ class OrtValue:
         if not array.flags.writeable:
             raise misuse(f"output {output!r} is bound to an array that is read-only")
         if self._code:
-            return None if _bits(self._code) else _native.make_tensor(array, self._code)
+            return None if narrow_bits(self._code) else _native.make_tensor(array, self._code)
         return _values.view(array)
 
     def _for_onnxruntime(self, real: Any) -> Any:
@@ -240,7 +246,7 @@ class OrtValue:
         code = self.element_type()
         if _values.is_numpys_own(code) or code == _values.STRING:
             return real.OrtValue.ortvalue_from_numpy(self._array())
-        if _bits(code) and not self._code:
+        if narrow_bits(code) and not self._code:
             raise UnsupportedError(f"this {self.data_type()} is not packed as ONNX Runtime's would be")
         return real.OrtValue.ortvalue_from_numpy_with_onnx_type(self._array(), code)
 

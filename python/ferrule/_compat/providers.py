@@ -44,7 +44,7 @@ def _with_settings(
 
 def choose(providers: Sequence[Provider], provider_options: ProviderOptions | None) -> tuple[dict[str, Any], list[str]]:
     """The options for the first provider that can be used, and a warning for each one before it."""
-    skipped = []
+    skipped: list[str] = []
     for name, settings in _with_settings(providers, provider_options):
         if name == CPU_PROVIDER:
             break  # it takes every node, so nothing after it matters

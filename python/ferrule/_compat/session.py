@@ -10,7 +10,7 @@ import numpy as np
 from .. import _device, _native, _values
 from .._errors import InvalidArgumentError, misuse
 from .._status import Fail
-from . import arguments, environment
+from . import arguments
 from .binding import IOBinding
 from .memory import HOST_MEMORY, OrtMemoryInfo
 from .metadata import ModelMetadata, NodeArg, OrtEpAssignedNode, OrtEpAssignedSubgraph
@@ -43,8 +43,6 @@ class CompatibleSession(_native.Session):
         self._output_names = tuple(name for name, *_ in self._ports(_OUTPUTS))
 
     def _take_session_options(self, given: SessionOptions | None, began_ns: int) -> None:
-        if environment.settings.seed is not None:
-            self._set_seed(environment.settings.seed)
         if given is None:
             return
         self._sess_options = self._sess_options_initial = given
@@ -113,6 +111,10 @@ class CompatibleSession(_native.Session):
     def get_input_epdevices(self) -> list[OrtEpDevice]:
         return [cpu_device() for _ in self._inputs_meta]
 
+    _input_meminfos = functools.cached_property(get_input_memory_infos)
+    _output_meminfos = functools.cached_property(get_output_memory_infos)
+    _input_epdevices = functools.cached_property(get_input_epdevices)
+
     # ---- Providers ----
 
     def _devices(self) -> list[str]:
@@ -125,6 +127,10 @@ class CompatibleSession(_native.Session):
     @functools.cached_property
     def _providers(self) -> list[str]:
         return list(self._provider_options)
+
+    @functools.cached_property
+    def _fallback_providers(self) -> list[str]:
+        return [CPU_PROVIDER]
 
     def get_providers(self) -> list[str]:
         return list(self._providers)
@@ -201,6 +207,8 @@ class CompatibleSession(_native.Session):
     def _convert(self, value: Any, onnx_type: str, code: int) -> _native.Value:
         is_tensor = onnx_type.startswith("tensor")
         try:
+            if type(value) is list:
+                return _values.to_value(value, onnx_type, code)
             tensor = _values.view(value) if is_tensor else None
             return tensor or _device.borrow(self, value) or _values.to_value(value, onnx_type, code)
         except InvalidArgumentError:

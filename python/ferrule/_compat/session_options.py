@@ -1,5 +1,6 @@
 """SessionOptions. It records what it is told, and a session acts on that when it is opened."""
 
+import copy
 import dataclasses
 import operator
 import os
@@ -23,7 +24,7 @@ _POLICIES_FOR_SPEED = (OrtExecutionProviderDevicePolicy.PREFER_GPU, OrtExecution
 _MOST_SELECTED_DEVICES = 8  # the room that ONNX Runtime offers a delegate
 
 
-@dataclasses.dataclass(slots=True, kw_only=True)
+@dataclasses.dataclass(slots=True, kw_only=True, eq=False)
 class SessionOptions:
     """What bears on answers or threads becomes an option. The rest tunes ONNX Runtime, and is ignored."""
 
@@ -47,11 +48,15 @@ class SessionOptions:
     # The other methods that were called, in order: each one's name and arguments.
     _calls: tuple[tuple[str, tuple[Any, ...]], ...] = dataclasses.field(default=(), init=False, repr=False)
 
-    __hash__ = object.__hash__
-
     def __setstate__(self, state: tuple[Mapping[str, Any] | None, Mapping[str, Any]]) -> None:
         for name, value in {"_calls": (), **(state[0] or {}), **state[1]}.items():  # an older pickle has no calls
             setattr(self, name, value)
+
+    def _without_calls(self) -> "SessionOptions":
+        """A copy that holds no weights or functions, for a session whose model has taken them in already."""
+        twin = copy.copy(self)
+        twin._calls = ()
+        return twin
 
     def _note(self, method: str, *arguments: Any) -> None:
         self._calls += ((method, arguments),)

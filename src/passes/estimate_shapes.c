@@ -12,6 +12,13 @@ enum { NOMINAL, LARGER, PROBES };
 #define NOMINAL_IMAGE_SIDE 224
 #define NOMINAL_AUDIO_SAMPLES 16000
 
+typedef struct estimator {
+    fr_probe probes[PROBES];
+    int64_t assumed; // the size of each dynamic axis, or FR_UNKNOWN for the nominal ones
+} estimator;
+
+static fr_status estimate_graph(fr_graph *graph, const fr_shape *input_shapes, int64_t assumed);
+
 static const fr_shape unknown_shape = {FR_UNKNOWN};
 
 static int64_t nominal_size(const fr_edge *edge, int axis, bool is_input) {
@@ -22,23 +29,23 @@ static int64_t nominal_size(const fr_edge *edge, int axis, bool is_input) {
 }
 
 // Lets both probes continue as if the edge's hint were right. `given` may be NULL, or the shape to take as nominal.
-static fr_status assume(fr_probe *probes, const fr_edge *edge, const fr_shape *given, bool is_input) {
+static fr_status assume(estimator *state, const fr_edge *edge, const fr_shape *given, bool is_input) {
     const fr_shape *hint = &edge->shape;
     if (given && !fr_shape_is_known(given)) given = NULL;
     if (edge->type.kind != FERRULE_TENSOR || (!given && hint->rank == FR_UNKNOWN)) return NULL;
     fr_tensor nominal = {edge->type.dtype, given ? *given : *hint}, larger = nominal;
     for (int axis = 0; axis < nominal.shape.rank; axis++) {
         int64_t *size = &nominal.shape.dims[axis];
-        if (*size == FR_UNKNOWN) *size = nominal_size(edge, axis, is_input);
+        if (*size == FR_UNKNOWN) *size = state->assumed >= 0 ? state->assumed : nominal_size(edge, axis, is_input);
         bool is_fixed = hint->rank == nominal.shape.rank && hint->dims[axis] != FR_UNKNOWN;
         larger.shape.dims[axis] = is_fixed ? *size : fr_max(2 * fr_min(*size, FR_MAX_ELEMENTS), 1);
     }
     fr_status too_large = fr_shape_check(&larger.shape);
     if (too_large) return fr_unless_fatal(too_large);
     for (int which = 0; which < PROBES; which++) {
-        const fr_tensor **tensor = &probes[which].tensors[edge->id];
-        if (!*tensor)
-            FR_NEED(*tensor = fr_arena_copy(&probes[which].arena, which ? &larger : &nominal, 1, sizeof nominal));
+        fr_probe *probe = &state->probes[which];
+        const fr_tensor **tensor = &probe->tensors[edge->id];
+        if (!*tensor) FR_NEED(*tensor = fr_arena_copy(&probe->arena, which ? &larger : &nominal, 1, sizeof nominal));
     }
     return NULL;
 }
@@ -94,7 +101,8 @@ static double guess_flops(const fr_probe *probe, const fr_node *node) {
 
 // ---- Bodies ----
 
-static fr_status estimate_body(const fr_probe *probe, const fr_node *node, fr_graph *body) {
+static fr_status estimate_body(const estimator *state, const fr_node *node, fr_graph *body) {
+    const fr_probe *probe = &state->probes[NOMINAL];
     fr_shape *shapes = fr_alloc(body->inputs.count, sizeof *shapes);
     FR_NEED(shapes);
     size_t first_capture = body->inputs.count - (size_t)node->capture_count;
@@ -112,7 +120,7 @@ static fr_status estimate_body(const fr_probe *probe, const fr_node *node, fr_gr
         }
         shapes[i] = outer && probe->tensors[outer->id] ? probe->tensors[outer->id]->shape : unknown_shape;
     }
-    fr_status status = fr_estimate_shapes(body, shapes);
+    fr_status status = estimate_graph(body, shapes, state->assumed);
     fr_free(shapes);
     return status;
 }
@@ -132,9 +140,10 @@ static fr_shape guess_from_bodies(const fr_node *node, int output) {
 
 // ---- The walk ----
 
-static fr_status settle_output(fr_probe *probes, const fr_node *node, int output) {
+static fr_status settle_output(estimator *state, const fr_node *node, int output) {
     fr_edge *edge = node->outputs[output];
-    const fr_tensor *nominal = probes[NOMINAL].tensors[edge->id], *larger = probes[LARGER].tensors[edge->id];
+    const fr_tensor *nominal = state->probes[NOMINAL].tensors[edge->id];
+    const fr_tensor *larger = state->probes[LARGER].tensors[edge->id];
     if (nominal && larger) {
         edge->shape = in_common(&nominal->shape, &larger->shape);
         return NULL;
@@ -144,10 +153,11 @@ static fr_status settle_output(fr_probe *probes, const fr_node *node, int output
             node->op && node->op->flags & FR_OP_CONTROL ? guess_from_bodies(node, output) : guess_output(node, output);
     }
     if (nominal && edge->shape.rank != nominal->shape.rank) edge->shape = fr_any_sizes(nominal->shape.rank);
-    return assume(probes, edge, nominal ? &nominal->shape : NULL, false);
+    return assume(state, edge, nominal ? &nominal->shape : NULL, false);
 }
 
-static fr_status estimate_node(fr_probe *probes, fr_node *node) {
+static fr_status estimate_node(estimator *state, fr_node *node) {
+    fr_probe *probes = state->probes;
     double flops[PROBES] = {guess_flops(&probes[NOMINAL], node)};
     for (int which = 0; which < PROBES; which++) {
         FR_TRY(fr_fit_nominal_pasts(&probes[which], node));
@@ -156,26 +166,35 @@ static fr_status estimate_node(fr_probe *probes, fr_node *node) {
     }
     node->flops = flops[NOMINAL];
     for (int i = 0; i < node->attribute_count; i++) {
-        if (fr_body_at(node, i)) FR_TRY(estimate_body(&probes[NOMINAL], node, fr_body_at(node, i)));
+        if (fr_body_at(node, i)) FR_TRY(estimate_body(state, node, fr_body_at(node, i)));
     }
     for (int i = 0; i < node->output_count; i++) {
-        if (node->outputs[i]) FR_TRY(settle_output(probes, node, i));
+        if (node->outputs[i]) FR_TRY(settle_output(state, node, i));
     }
     return NULL;
 }
 
-static fr_status estimate(fr_probe *probes, fr_graph *graph, const fr_shape *input_shapes) {
-    for (int which = 0; which < PROBES; which++) FR_TRY(fr_probe_start(&probes[which], graph, FR_PROBE_ESTIMATE));
+static fr_status estimate(estimator *state, fr_graph *graph, const fr_shape *input_shapes) {
+    for (int which = 0; which < PROBES; which++)
+        FR_TRY(fr_probe_start(&state->probes[which], graph, FR_PROBE_ESTIMATE));
     for (size_t i = 0; i < graph->inputs.count; i++) {
-        FR_TRY(assume(probes, graph->inputs.items[i], input_shapes ? &input_shapes[i] : NULL, true));
+        FR_TRY(assume(state, graph->inputs.items[i], input_shapes ? &input_shapes[i] : NULL, true));
     }
-    for (size_t i = 0; i < graph->nodes.count; i++) FR_TRY(estimate_node(probes, graph->nodes.items[i]));
+    for (size_t i = 0; i < graph->nodes.count; i++) FR_TRY(estimate_node(state, graph->nodes.items[i]));
     return NULL;
+}
+
+static fr_status estimate_graph(fr_graph *graph, const fr_shape *input_shapes, int64_t assumed) {
+    estimator state = {.assumed = assumed};
+    fr_status status = estimate(&state, graph, input_shapes);
+    for (int which = 0; which < PROBES; which++) fr_probe_free(&state.probes[which]);
+    return status;
 }
 
 fr_status fr_estimate_shapes(fr_graph *graph, const fr_shape *input_shapes) {
-    fr_probe probes[PROBES] = {0};
-    fr_status status = estimate(probes, graph, input_shapes);
-    for (int which = 0; which < PROBES; which++) fr_probe_free(&probes[which]);
-    return status;
+    return estimate_graph(graph, input_shapes, FR_UNKNOWN);
+}
+
+fr_status fr_estimate_shapes_assuming(fr_graph *graph, int64_t size) {
+    return estimate_graph(graph, NULL, size);
 }

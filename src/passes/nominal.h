@@ -20,4 +20,7 @@ static inline fr_shape fr_nominal_shape(const fr_shape *hint, int64_t size) {
 // if it is attention, the made-up tensors of such inputs get the size of its new keys and values.
 fr_status fr_fit_nominal_pasts(fr_probe *probe, const fr_node *node);
 
+// As fr_estimate_shapes, but every dynamic axis is taken to have this size, those that depend on data included.
+fr_status fr_estimate_shapes_assuming(fr_graph *graph, int64_t size);
+
 #endif

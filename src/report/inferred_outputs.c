@@ -1,17 +1,21 @@
 // The types and shapes of a model's outputs, as far as they follow from those of its inputs.
 //
 // The shape rules need real sizes, so they are tried with several. A size that is the same in every trial is fixed, and
-// one that always equals a named dimension of the inputs has that name. A trial in which a rule fails has no say.
+// one that always equals a named dimension of the inputs has that name. Where a rule fails in a trial, that trial goes
+// on from the estimate that was made on opening.
 #include <string.h>
 
 #include "base/json.h"
 #include "ferrule/model.h"
-#include "passes/passes.h"
+#include "passes/nominal.h"
 #include "session/session.h"
 
-// In each trial, free dimension k of the inputs has the size first + k * step. Small sizes show where a slice is cut
-// short by its input, multiples of 64 suit strided networks, and odd sizes show where a division rounds.
-static const struct { int64_t first, step; } trials[] = {{1, 0}, {2, 1}, {37, 6}, {192, 64}, {1216, 128}};
+// In each trial, free dimension k of the inputs has the size first + k * step, and one that depends on data is
+// `assumed`. Small sizes show where a slice is cut short by its input, multiples of 64 suit strided networks, and odd
+// sizes show where a division rounds.
+static const struct {
+    int64_t first, step, assumed;
+} trials[] = {{1, 0, 0}, {2, 1, 1}, {37, 6, 5}, {192, 64, 96}, {1216, 128, 4096}};
 
 #define TRIAL_COUNT FR_COUNT_OF(trials)
 
@@ -57,7 +61,7 @@ static fr_status try_sizes(inference *state, size_t trial, fr_graph *graph) {
         if (!too_large) graph->inputs.items[i]->shape = shape;
         ferrule_status_free(too_large);
     }
-    FR_TRY(fr_estimate_shapes(graph, NULL));
+    FR_TRY(fr_estimate_shapes_assuming(graph, trials[trial].assumed));
     for (size_t i = 0; i < graph->outputs.count; i++)
         state->found[i * TRIAL_COUNT + trial] = graph->outputs.items[i]->shape;
     return NULL;
@@ -99,28 +103,31 @@ static int agreed_rank(const fr_shape *found) {
     return rank;
 }
 
-// Whether at least two trials know the axis's size, and each of them has it equal to `named`, or else to `size`.
-static bool is_always(const fr_shape *found, int axis, const named_size *named, int64_t size) {
+static int64_t size_in(const fr_shape *shape, int axis) {
+    return shape->rank == FR_UNKNOWN ? FR_UNKNOWN : shape->dims[axis];
+}
+
+static int64_t agreed_size(const fr_shape *found, int axis) {
+    for (size_t trial = 1; trial < TRIAL_COUNT; trial++) {
+        if (size_in(&found[trial], axis) != size_in(found, axis)) return FR_UNKNOWN;
+    }
+    return size_in(found, axis);
+}
+
+// Whether at least two trials know the axis's size, and in each of them it is that of the named dimension.
+static bool follows(const fr_shape *found, int axis, const named_size *named) {
     int known = 0;
     for (size_t trial = 0; trial < TRIAL_COUNT; trial++) {
-        if (found[trial].rank == FR_UNKNOWN || found[trial].dims[axis] == FR_UNKNOWN) continue;
-        if (found[trial].dims[axis] != (named ? trial_size(trial, named->number) : size)) return false;
-        known++;
+        int64_t size = size_in(&found[trial], axis);
+        if (size != FR_UNKNOWN && size != trial_size(trial, named->number)) return false;
+        known += size != FR_UNKNOWN;
     }
     return known >= 2;
 }
 
-static int64_t agreed_size(const fr_shape *found, int axis) {
-    for (size_t trial = 0; trial < TRIAL_COUNT; trial++) {
-        int64_t size = found[trial].rank == FR_UNKNOWN ? FR_UNKNOWN : found[trial].dims[axis];
-        if (size != FR_UNKNOWN) return is_always(found, axis, NULL, size) ? size : FR_UNKNOWN;
-    }
-    return FR_UNKNOWN;
-}
-
 static const char *agreed_name(const inference *state, const fr_shape *found, int axis) {
     for (size_t i = 0; i < state->names.count; i++) {
-        if (is_always(found, axis, &state->names.items[i], 0)) return state->names.items[i].name;
+        if (follows(found, axis, &state->names.items[i])) return state->names.items[i].name;
     }
     return NULL;
 }

@@ -300,6 +300,15 @@ RESULTS = {
             "(float[N,M] x) => (float y) <int64[1] a = {0}, int64[1] b = {9}, int64[1] c = {1}> {y = Slice(x, a, b, c)}"
         )
     ),
+    **{
+        f"the first {count} of what is found": lambda p, count=count: p.ports(
+            untyped(
+                f"(float[9] x) => (float y) <int64[1] a = {{0}}, int64[1] b = {{{count}}}, int64[1] c = {{1}}> "
+                "{found = NonZero(x) y = Slice(found, a, b, c)}"
+            )
+        )
+        for count in (1, 100, 1000)
+    },
     "a pooled image": lambda p: p.ports(
         untyped("(float[N,2,H,8] x) => (float y) {y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)}")
     ),

@@ -51,6 +51,7 @@ const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned a
     X(gemm_winograd, isa) X(integer, isa) X(lowbit, isa) X(normalise, isa) X(planar, isa) X(pool, isa)       \
     X(prologue, isa) X(recurrent, isa) X(reduce, isa) X(resample, isa) X(softmax, isa) X(sparse, isa)        \
     X(regions, isa)                                                                                          \
+    X(fourier, isa) X(rotary, isa)                                                                           \
     X(scaled, isa) X(sparse_int16, isa) X(winograd, isa)                                                     \
     X(indexed, isa) X(select, isa)                                                                           \
     X(integer_depthwise, isa) X(integer_winograd, isa)

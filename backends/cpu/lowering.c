@@ -3,6 +3,7 @@
 #include "backend/sizing.h"
 #include "base/numbers.h"
 #include "cpu/converters/attention_matched.h"
+#include "cpu/converters/rotary.h"
 #include "cpu/device.h"
 #include "cpu/lowering_state.h"
 
@@ -152,6 +153,7 @@ static fr_status lower_graph(cpu_lowering *lowering) {
     }
     FR_TRY(bind_inputs(lowering));
     FR_TRY(fr_cpu_find_attention(lowering));
+    FR_TRY(fr_cpu_find_rotations(lowering));
     for (size_t i = 0; i < graph->nodes.count; i++) FR_TRY(lower_node(lowering, graph->nodes.items[i]));
     for (size_t i = 0; i < graph->outputs.count; i++) FR_TRY(bind_output(lowering, i));
     return lay_out_arena(lowering);

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from single_op import MICROSOFT, check, check_refused, f32, i32, i64, integers, run_everywhere, scales, single_model
 from small_models import convolutional_model, operators_of, transformer_model
-from support import random, relative_error, run_ferrule, run_onnxruntime
+from support import assert_close, make_model, node, open_session, random, relative_error, run_ferrule, run_onnxruntime
 
 BYTES = [np.uint8, np.int8]
 PAIRS = [(np.uint8, np.uint8), (np.uint8, np.int8), (np.int8, np.int8)]
@@ -119,6 +119,26 @@ def test_dynamic_lstm_is_the_lstm_of_its_weights():
         domain=MICROSOFT,
         **keywords,
     )
+
+
+def test_a_large_dynamic_lstm_is_more_accurate_than_in_onnxruntime():
+    w, r = (operand(np.int8, 1, 128, 512, parameters=(1, 512)) for _ in range(2))
+    w, r = ((levels, scale / 20, zero * 0) for levels, scale, zero in (w, r))
+    x, real = random(20, 1, 128), [(levels * scale[:, None]).swapaxes(1, 2) for levels, scale, _ in (w, r)]
+    [exact] = run_onnxruntime(*single_model("LSTM", [x, *real], hidden_size=128))
+    inputs = [x, w[0], r[0], *[None] * 5, *w[1:], *r[1:]]
+    [theirs] = run_onnxruntime(*single_model("DynamicQuantizeLSTM", inputs, True, domain=MICROSOFT, hidden_size=128))
+    for [got] in run_everywhere("DynamicQuantizeLSTM", inputs, domain=MICROSOFT, hidden_size=128):
+        assert np.linalg.norm(got - exact) < np.linalg.norm(theirs - exact) / 20
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_global_average_of_planes_of_bytes(dtype):
+    x, scale, zero = integers(dtype, 2, 9, 47, 45), scales(9), np.full(9, 7, dtype)
+    nodes = [node("DequantizeLinear", "x scale zero", "real"), node("GlobalAveragePool", "real", "y")]
+    session = open_session(make_model(nodes, {"x": x}, "y", {"scale": scale, "zero": zero}))
+    assert [step["kind"] for step in session.trace({"x": x})] == ["int8 average"]
+    assert_close(session.run(None, {"x": x}), [((x - 7.0).mean((2, 3)) * scale)[..., None, None].astype("f")], 1e-6)
 
 
 def check_levels(op, inputs, **attributes):

@@ -83,6 +83,62 @@ static fr_status lower_global_average(cpu_lowering *lowering, const fr_node *nod
     return add_step(lowering, node, "int8 average", &group);
 }
 
+// ---- The global average of an image that is stored plane by plane ----
+
+typedef struct plane_step {
+    cpu_quantiser from;
+    int64_t planes, channels, pixels;
+    cpu_ref bytes, averages;
+} plane_step;
+
+static void average_planes(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    enum { PIECE = 2048 };
+    (void)thread;
+    const plane_step *step = params;
+    const cpu_integer_kernels *kernels = context->target->isa.integer;
+    const int64_t zero = step->from.zero + (step->from.is_signed ? CPU_SIGN_BIT : 0);
+    float *averages = cpu_at(context, step->averages);
+    for (int64_t plane = begin; plane < end; plane++) {
+        const uint8_t *bytes = (const uint8_t *)cpu_at(context, step->bytes) + plane * step->pixels;
+        int64_t sum = step->from.is_signed ? 0 : kernels->sum_bytes(bytes, step->pixels);
+        for (int64_t first = 0; step->from.is_signed && first < step->pixels; first += PIECE) {
+            uint8_t raised[PIECE];
+            const int64_t count = fr_min(PIECE, step->pixels - first);
+            kernels->xor_bytes(bytes + first, raised, count, CPU_SIGN_BIT);
+            sum += kernels->sum_bytes(raised, count);
+        }
+        const float scale = cpu_scale_at(&step->from, plane % step->channels) / (float)step->pixels;
+        averages[plane] = (float)(sum - zero * step->pixels) * scale;
+    }
+}
+
+static fr_status run_plane_averages(const void *params, const cpu_context *context) {
+    const plane_step *step = params;
+    fr_cpu_parallel(context, step->planes, step->pixels / 4 + CPU_MIN_RUN_COST, average_planes, step);
+    return NULL;
+}
+
+static fr_status fuse_plane_averages(cpu_lowering *lowering, const cpu_quantiser *from, const fr_view *bytes,
+                                     bool *fused) {
+    const fr_node *reader = fr_cpu_sole_reader(lowering, from->node->outputs[0]);
+    const int64_t *dims = bytes->shape.dims, pixels = fr_shape_span(&bytes->shape, 2, bytes->shape.rank);
+    if (!reader || !reader->op || !reader->outputs[0] || pixels > MAX_SUMMED_PIXELS) return NULL;
+    FR_TRY(fr_cpu_is_global_average(reader, fused));
+    if (!*fused) return NULL;
+    fr_cpu_absorb(lowering, reader);
+    fr_view averages;
+    FR_TRY(fr_cpu_output(lowering, reader->outputs[0], NULL, &averages));
+    const double elements = (double)fr_shape_count(&bytes->shape);
+    plane_step *step = fr_cpu_add_step(
+        lowering, &(cpu_step_info){reader, "int8 average", run_plane_averages, sizeof *step, elements, elements});
+    FR_NEED(step);
+    *step = (plane_step){*from,  dims[0] * dims[1],           dims[1],
+                         pixels, fr_cpu_use(lowering, bytes), fr_cpu_use(lowering, &averages)};
+    return NULL;
+}
+
+// ---- Finding the readers ----
+
 // Whether the node's result is quantised, at once or after an activation.
 static bool ends_in_bytes(const cpu_lowering *lowering, const fr_node *node) {
     const fr_node *next = fr_cpu_sole_reader(lowering, node->outputs[0]);
@@ -136,7 +192,9 @@ fr_status fr_cpu_fuse_byte_readers(cpu_lowering *lowering, const fr_node *node, 
     if (!group.from.node) return NULL;
     fr_view view;
     FR_TRY(fr_cpu_bound_view(lowering, bytes, &view));
-    if (!fr_shape_equal(&view.shape, shape) || !fr_view_rows(&view, 1, &(int64_t){0})) return NULL;
+    if (!fr_shape_equal(&view.shape, shape)) return NULL;
+    if (!fr_view_rows(&view, 1, &(int64_t){0}))
+        return fr_view_is_dense(&view, NULL) ? fuse_plane_averages(lowering, &group.from, &view, all) : NULL;
 
     group.rows = (cpu_byte_rows){.count = fr_shape_span(shape, 2, shape->rank),
                                  .columns = shape->dims[1],

@@ -19,6 +19,7 @@
     X(reshape) X(transpose) X(expand) X(slice) X(split) X(concat) X(pad) X(tile) X(block_move) X(fill)                \
     X(matmul) X(gemm) X(einsum) X(dense_conv) X(depthwise_conv) X(conv_transpose) X(recurrent)                        \
     X(regions)                                                                                                        \
+    X(dft) X(stft)                                                                                                    \
     X(integer_gemm) X(qlinear) X(lowbit) X(dynamic_quantise)                                                          \
     X(float_ops) X(integer_ops) X(integer_sign) X(number_ops) X(logical_ops) X(any_type_ops) X(quantiser_ops)         \
     X(softmax) X(layer_norm) X(group_norm) X(lrn) X(reduce) X(pool) X(resize) X(top_k) X(cumsum)                      \

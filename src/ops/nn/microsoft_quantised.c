@@ -96,7 +96,7 @@ static fr_edge *lstm_weights(fr_builder *b, fr_edge *quantised, fr_edge *scale, 
     return FR_TRANSPOSE(b, FR_EMIT(b, OP_Mul, centred, fr_emit_reshape(b, scale, shape)), 0, 2, 1);
 }
 
-// The inputs and states stay in float32, where ONNX Runtime rounds them to 8 bits at each step.
+// The operator rounds its inputs and states to 8 bits at each step, so products of 16 bits are more than it asks for.
 static fr_status lstm_expand(fr_builder *b, fr_node *node) {
     fr_edge *const *in = node->inputs;
     fr_edge *operands[L_FLOAT_INPUTS];
@@ -106,6 +106,7 @@ static fr_status lstm_expand(fr_builder *b, fr_node *node) {
     FR_WITH_ATTRIBUTES_OF(b, node, "activation_alpha", "activation_beta", "activations", "clip", "direction",
                           "hidden_size", "input_forget");
     fr_node *lstm = fr_emit_node(b, OP_LSTM, operands, L_FLOAT_INPUTS, 3);
+    if (lstm && lstm->choice.precision < FR_PRECISION_F16) lstm->choice.precision = FR_PRECISION_F16;
     for (int i = 0; lstm && i < 3; i++) fr_emit_result(b, node, i, lstm->outputs[i]);
     return NULL;
 }

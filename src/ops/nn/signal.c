@@ -1,4 +1,6 @@
 // DFT, STFT, the cosine windows and MelWeightMatrix.
+#include "ops/nn/signal.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -85,16 +87,10 @@ static fr_status dft_types(fr_node *node, fr_arena *arena) {
     return fr_types_data_and_indices(node, arena);
 }
 
-typedef struct dft {
-    bool inverse, onesided;
-    int axis;
-    int64_t length;
-} dft;
-
-static fr_status dft_of(const fr_call *call, dft *d) {
+fr_status fr_dft_of(const fr_call *call, fr_dft *d) {
     const fr_node *node = call->node;
     const fr_shape *x = &call->in[0]->shape;
-    *d = (dft){ferrule_node_int(node, "inverse", 0), ferrule_node_int(node, "onesided", 0)};
+    *d = (fr_dft){ferrule_node_int(node, "inverse", 0), ferrule_node_int(node, "onesided", 0)};
     FR_TRY(fr_input_has_rank(call, 0, 2, FR_MAX_RANK));
     int64_t parts = x->dims[x->rank - 1], axis = node->opset < 20 ? ferrule_node_int(node, "axis", 1) : -2;
     FR_CHECK_INPUT(parts == 1 || parts == 2, "the last axis of %s must have size 1 or 2", fr_shape_text(x).chars);
@@ -110,8 +106,8 @@ static fr_status dft_of(const fr_call *call, dft *d) {
 }
 
 static fr_status dft_shapes(fr_call *call) {
-    dft d;
-    FR_TRY(dft_of(call, &d));
+    fr_dft d;
+    FR_TRY(fr_dft_of(call, &d));
     fr_shape *y = &call->out[0].shape;
     *y = call->in[0]->shape;
     y->dims[d.axis] = d.onesided && !d.inverse ? d.length / 2 + 1 : d.length;
@@ -126,9 +122,9 @@ static series series_of(const fr_tensor *tensor, int axis, int64_t index) {
 }
 
 static fr_status dft_evaluate(fr_call *call) {
-    dft d;
+    fr_dft d;
     fourier f;
-    FR_TRY(dft_of(call, &d));
+    FR_TRY(fr_dft_of(call, &d));
     FR_TRY(fourier_create(call, d.length, d.inverse, &f));
     const fr_shape *y = &call->out[0].shape;
     for (int64_t i = 0; i < fr_shape_span(y, 0, y->rank - 1) / y->dims[d.axis]; i++) {
@@ -145,7 +141,7 @@ static double fourier_flops(const fr_call *call) {
     return 5 * count * log2(count + 1);
 }
 
-enum { SIGNAL, FRAME_STEP, WINDOW, FRAME_LENGTH };
+enum { SIGNAL, FRAME_STEP, WINDOW = FR_STFT_WINDOW, FRAME_LENGTH };
 
 static fr_status stft_types(fr_node *node, fr_arena *arena) {
     (void)arena;
@@ -154,15 +150,11 @@ static fr_status stft_types(fr_node *node, fr_arena *arena) {
     return fr_inputs_among(node, FR_INPUT(FRAME_STEP) | FR_INPUT(FRAME_LENGTH), FR_INDICES);
 }
 
-typedef struct framing {
-    int64_t step, length, parts;
-} framing;
-
-static fr_status framing_of(const fr_call *call, framing *frames) {
+fr_status fr_framing_of(const fr_call *call, fr_framing *frames) {
     const fr_shape *x = &call->in[SIGNAL]->shape;
     const fr_tensor *window = fr_call_input(call, WINDOW);
     FR_TRY(fr_input_has_rank(call, SIGNAL, 2, 3));
-    *frames = (framing){0, window ? fr_shape_count(&window->shape) : x->dims[1], x->rank == 3 ? x->dims[2] : 1};
+    *frames = (fr_framing){0, window ? fr_shape_count(&window->shape) : x->dims[1], x->rank == 3 ? x->dims[2] : 1};
     FR_TRY(fr_call_int(call, FRAME_STEP, &frames->step));
     FR_TRY(fr_call_int(call, FRAME_LENGTH, &frames->length));
     FR_CHECK_INPUT(frames->parts == 1 || frames->parts == 2, "the last axis of %s must have size 1 or 2",
@@ -174,8 +166,8 @@ static fr_status framing_of(const fr_call *call, framing *frames) {
 }
 
 static fr_status stft_shapes(fr_call *call) {
-    framing frames;
-    FR_TRY(framing_of(call, &frames));
+    fr_framing frames;
+    FR_TRY(fr_framing_of(call, &frames));
     const int64_t *dims = call->in[SIGNAL]->shape.dims;
     int64_t bins = ferrule_node_int(call->node, "onesided", 1) ? frames.length / 2 + 1 : frames.length;
     call->out[0].shape = FR_SHAPE(dims[0], (dims[1] - frames.length) / frames.step + 1, bins, 2);
@@ -183,9 +175,9 @@ static fr_status stft_shapes(fr_call *call) {
 }
 
 static fr_status stft_evaluate(fr_call *call) {
-    framing frames;
+    fr_framing frames;
     fourier f;
-    FR_TRY(framing_of(call, &frames));
+    FR_TRY(fr_framing_of(call, &frames));
     FR_TRY(fourier_create(call, frames.length, false, &f));
     double *window = fr_broadcast_reals(call, fr_call_input(call, WINDOW), &FR_SHAPE(frames.length), 1);
     FR_NEED(window);

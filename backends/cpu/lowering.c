@@ -82,7 +82,7 @@ static fr_status lower_node(cpu_lowering *lowering, const fr_node *node) {
         return NULL;
     }
     const ferrule_converter *converter = fr_device_converter(lowering->device, node, NULL);
-    if (!converter || !converter->convert || !has_elements(fr_node_input(node, 0)))
+    if (!converter || !converter->convert || !(has_elements(fr_node_input(node, 0)) || fr_node_is(node, OP_Concat)))
         return fr_cpu_generic_step(lowering, node);
     return converter->convert(lowering, node);
 }

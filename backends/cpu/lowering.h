@@ -2,7 +2,8 @@
 //
 // A converter first gets the views of its inputs and outputs, which may add steps that copy. Then it adds its own step,
 // and calls fr_cpu_use for each view that the step touches, which is how buffers get their lifetimes. A converter is
-// called only if its first input and at least one output have elements.
+// called only if at least one output and, but for a Concat, its first input have elements. For the converters of
+// operators whose shapes depend on data, see sizing_step.h.
 //
 // Lowering runs for every new signature, so it must be quick. Work on a weight's elements belongs in fr_cpu_prepare,
 // whose results are cached.
@@ -24,7 +25,7 @@ struct cpu_lowering {
     const fr_graph *graph;
     const cpu_target *target;
     int threads;
-    bool quick;      // the plan is a stand-in, so it avoids methods that pack a weight a second way
+    bool quick;      // the plan is a stand-in, so it packs no weight a second way; see fr_cpu_may_prepare
     fr_arena *arena; // lives as long as the plan, as the graph does
     fr_arena work;   // lives until lowering ends
 

@@ -8,12 +8,19 @@ fr_key fr_cpu_recipe(const char *kind, int64_t variant, const float *scale, int6
     return scale ? fr_key_bytes(key, scale, scale_count * sizeof *scale) : key;
 }
 
+static fr_key form_key(const cpu_lowering *lowering, const fr_weight *weight, fr_key recipe) {
+    return fr_key_join(fr_key_join(weight->key, recipe), lowering->target->layout_key);
+}
+
+bool fr_cpu_may_prepare(const cpu_lowering *lowering, const fr_weight *weight, fr_key recipe) {
+    return !lowering->quick || fr_prepared_has(lowering->device->prepared, form_key(lowering, weight, recipe));
+}
+
 fr_status fr_cpu_prepare(cpu_lowering *lowering, const fr_weight *weight, fr_key recipe, int64_t size, fr_fill_fn fill,
                          const void *context, const void **bytes) {
-    if (!fr_key_equal(weight->key, (fr_key){0})) {
-        fr_key key = fr_key_join(fr_key_join(weight->key, recipe), lowering->target->layout_key);
-        return fr_prepared_get(lowering->device->prepared, key, size, fill, context, bytes);
-    }
+    if (!fr_key_equal(weight->key, (fr_key){0}))
+        return fr_prepared_get(lowering->device->prepared, form_key(lowering, weight, recipe), size, fill, context,
+                               bytes);
     char *memory = fr_arena_alloc(lowering->arena, size + FR_ALIGNMENT, 1);
     FR_NEED(memory);
     memory += -(uintptr_t)memory % FR_ALIGNMENT;

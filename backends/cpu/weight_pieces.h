@@ -11,6 +11,8 @@ fr_key fr_cpu_recipe(const char *kind, int64_t variant, const float *scale, int6
 // signature's values has no key, so its form is kept with the plan instead.
 fr_status fr_cpu_prepare(cpu_lowering *lowering, const fr_weight *weight, fr_key recipe, int64_t size, fr_fill_fn fill,
                          const void *context, const void **bytes);
+// Whether a method may ask for that form. A stand-in gets it only if an engine has had it made.
+bool fr_cpu_may_prepare(const cpu_lowering *lowering, const fr_weight *weight, fr_key recipe);
 
 // A run of a weight's elements, to be read in pieces of `piece` elements; the last may be shorter.
 typedef struct cpu_weight_pieces {

@@ -170,6 +170,14 @@ static const void *find_finished(fr_prepared *store, fr_key key, size_t size) {
     return bytes;
 }
 
+bool fr_prepared_has(fr_prepared *store, fr_key key) {
+    fr_monitor_enter(&store->monitor);
+    const entry *found = fr_map_get(&store->entries, key);
+    const bool has = found && found->form.bytes;
+    fr_monitor_leave(&store->monitor);
+    return has;
+}
+
 void fr_prepared_borrow_from(fr_prepared *store, fr_prepared *lender) {
     store->lender = lender;
 }

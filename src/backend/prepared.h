@@ -18,6 +18,8 @@ void fr_prepared_borrow_from(fr_prepared *store, fr_prepared *lender);
 // The bytes hold no pointers, are aligned to FR_ALIGNMENT, and stay valid and unchanged while the store lives.
 fr_status fr_prepared_get(fr_prepared *store, fr_key key, size_t size, fr_fill_fn fill, const void *context,
                           const void **bytes);
+// Whether the form is in memory already, so that getting it costs nothing.
+bool fr_prepared_has(fr_prepared *store, fr_key key);
 // A weight's elements as they are, resident while the weight and the store live. Not for strings.
 fr_status fr_prepared_elements(fr_prepared *store, const fr_weight *weight, const void **elements);
 

@@ -94,10 +94,10 @@ static float_method choose_float_method(const cpu_lowering *lowering, const cpu_
     const cpu_blocking *blocking = lowering->target->blocking;
     const double direct = fr_cpu_direct_cost(lowering, conv, false), clipped = fr_cpu_clipped_cost(blocking, conv);
     float_method best = {.winograd_axis = -1, .clips = clipped < blocking->clipped.margin * direct};
-    if (!lowering->quick && lowering->target->may_use_winograd && conv->node->inputs[1]->weight && conv->groups == 1) {
+    if (lowering->target->may_use_winograd && conv->node->inputs[1]->weight && conv->groups == 1) {
         best.cost = blocking->winograd.margin * (best.clips ? clipped : direct);
-        best.winograd_size = fr_cpu_winograd_size(blocking, conv, &best.cost);
-        if (!best.winograd_size) best.winograd_axis = fr_cpu_winograd_axis(blocking, conv, &best.cost);
+        best.winograd_size = fr_cpu_winograd_size(lowering, conv, &best.cost);
+        if (!best.winograd_size) best.winograd_axis = fr_cpu_winograd_axis(lowering, conv, &best.cost);
         if (best.winograd_axis >= 0) best.cost *= blocking->winograd_1d.overhead;
         if (best.winograd_size || best.winograd_axis >= 0) return best;
     }

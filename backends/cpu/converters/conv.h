@@ -98,12 +98,14 @@ bool fr_cpu_suits_square_tiles(const cpu_conv *conv);
 int64_t fr_cpu_square_tiles(const cpu_conv *conv, int size);
 // The side of the square tile that would be fastest, whose cost replaces `to_beat`. It is 0 if none applies or costs
 // less than that.
-int fr_cpu_winograd_size(const cpu_blocking *blocking, const cpu_conv *conv, double *to_beat);
+int fr_cpu_winograd_size(const cpu_lowering *lowering, const cpu_conv *conv, double *to_beat);
 fr_status fr_cpu_lower_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size);
 // The transformed filters at the first position. The others follow.
 fr_status fr_cpu_prepare_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size, cpu_matrix *filters);
+// See fr_cpu_may_prepare.
+bool fr_cpu_may_prepare_winograd(const cpu_lowering *lowering, const cpu_conv *conv, int size);
 // As fr_cpu_winograd_size, for 1-D tiles: the axis that they should lie along, or -1.
-int fr_cpu_winograd_axis(const cpu_blocking *blocking, const cpu_conv *conv, double *to_beat);
+int fr_cpu_winograd_axis(const cpu_lowering *lowering, const cpu_conv *conv, double *to_beat);
 fr_status fr_cpu_lower_winograd_1d(cpu_lowering *lowering, const cpu_conv *conv, int axis);
 // Fills in Winograd's filter transform G, which has 4 or 6 rows of three factors.
 void fr_cpu_winograd_rows(int positions, double rows[][3]);

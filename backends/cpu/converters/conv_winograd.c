@@ -220,7 +220,8 @@ bool fr_cpu_suits_square_tiles(const cpu_conv *conv) {
     return window->rank == 2 && conv->groups == 1;
 }
 
-int fr_cpu_winograd_size(const cpu_blocking *blocking, const cpu_conv *conv, double *to_beat) {
+int fr_cpu_winograd_size(const cpu_lowering *lowering, const cpu_conv *conv, double *to_beat) {
+    const cpu_blocking *blocking = lowering->target->blocking;
     if (!fr_cpu_suits_square_tiles(conv)) return 0;
     double inputs = (double)fr_round_up(conv->in_channels, CPU_MAX_LANES),
            outputs = (double)fr_round_up(conv->out_channels, CPU_MAX_LANES);
@@ -231,7 +232,7 @@ int fr_cpu_winograd_size(const cpu_blocking *blocking, const cpu_conv *conv, dou
         double cost = (size + 2) * (size + 2) *
                       (weights * (double)fr_max(tiles, blocking->conv.weight_cost) +
                        (double)tiles * (inputs + outputs) * (double)blocking->winograd.transform_cost);
-        if (cost >= *to_beat) continue;
+        if (cost >= *to_beat || !fr_cpu_may_prepare_winograd(lowering, conv, size)) continue;
         best_size = size;
         *to_beat = cost;
     }

@@ -194,7 +194,8 @@ static fr_status run_winograd_1d(const void *params, const cpu_context *context)
     return fr_cpu_repair_marked(&step->repair, context);
 }
 
-int fr_cpu_winograd_axis(const cpu_blocking *blocking, const cpu_conv *conv, double *to_beat) {
+int fr_cpu_winograd_axis(const cpu_lowering *lowering, const cpu_conv *conv, double *to_beat) {
+    const cpu_blocking *blocking = lowering->target->blocking;
     const fr_window *window = &conv->window;
     // The choice among axes hardly depends on sizes, so that one form of the weights serves most shapes.
     int axis = -1;
@@ -215,7 +216,7 @@ int fr_cpu_winograd_axis(const cpu_blocking *blocking, const cpu_conv *conv, dou
     double cost =
         (double)fr_cpu_winograd_1d_multiplies(conv, axis) * weights * (tiles + (double)blocking->conv.weight_cost / 2);
     cost += tiles * transforms;
-    if (cost >= *to_beat) return -1;
+    if (cost >= *to_beat || !fr_cpu_may_prepare_winograd_1d(lowering, conv, axis)) return -1;
     *to_beat = cost;
     return axis;
 }

@@ -121,6 +121,10 @@ static fr_key recipe_of(const cpu_conv *conv, int axis) {
     return fr_key_bytes(recipe, conv->window.kernel, conv->window.rank * sizeof *conv->window.kernel);
 }
 
+bool fr_cpu_may_prepare_winograd_1d(const cpu_lowering *lowering, const cpu_conv *conv, int axis) {
+    return fr_cpu_may_prepare(lowering, conv->node->inputs[1]->weight, recipe_of(conv, axis));
+}
+
 fr_status fr_cpu_prepare_winograd_1d(cpu_lowering *lowering, const cpu_conv *conv, int axis,
                                      cpu_winograd_1d_filters *filters) {
     *filters = (cpu_winograd_1d_filters){.part_count = fr_cpu_filter_part_count(conv, axis)};

@@ -36,6 +36,8 @@ typedef struct cpu_winograd_1d_filters {
 // The multiplications for each tile, input channel and output channel.
 int64_t fr_cpu_winograd_1d_multiplies(const cpu_conv *conv, int axis);
 int64_t fr_cpu_filter_part_count(const cpu_conv *conv, int axis);
+// See fr_cpu_may_prepare.
+bool fr_cpu_may_prepare_winograd_1d(const cpu_lowering *lowering, const cpu_conv *conv, int axis);
 fr_status fr_cpu_prepare_winograd_1d(cpu_lowering *lowering, const cpu_conv *conv, int axis,
                                      cpu_winograd_1d_filters *filters);
 

@@ -86,11 +86,17 @@ static cpu_matrix lay_out_filters(const cpu_target *target, const cpu_conv *conv
     return filters;
 }
 
+static fr_key recipe_of(const cpu_conv *conv, int size) {
+    return fr_key_int(fr_cpu_recipe("winograd", size, conv->fusion.scale, conv->out_channels), conv->in_channels);
+}
+
+bool fr_cpu_may_prepare_winograd(const cpu_lowering *lowering, const cpu_conv *conv, int size) {
+    return fr_cpu_may_prepare(lowering, conv->node->inputs[1]->weight, recipe_of(conv, size));
+}
+
 fr_status fr_cpu_prepare_winograd(cpu_lowering *lowering, const cpu_conv *conv, int size, cpu_matrix *filters) {
     *filters = lay_out_filters(lowering->target, conv);
     filter_transform job = {lowering->device, conv, *filters, size + 2};
-    fr_key recipe =
-        fr_key_int(fr_cpu_recipe("winograd", size, conv->fusion.scale, conv->out_channels), conv->in_channels);
-    return fr_cpu_prepare(lowering, conv->node->inputs[1]->weight, recipe,
+    return fr_cpu_prepare(lowering, conv->node->inputs[1]->weight, recipe_of(conv, size),
                           job.side * job.side * fr_cpu_matrix_bytes(filters), fill_filters, &job, &filters->panels);
 }

@@ -97,7 +97,7 @@ static fr_status leave_bodies(const fr_step *step, const fr_probe *inner, fr_pro
         if (step->bodies[1]) {
             other = known(&inner[1], step->bodies[1]->graph->outputs.items[i]);
             if (is_decided) result = other = fr_get_int(condition, 0) ? result : other;
-        } else if (i < carried) {
+        } else if (i < carried && !(step->part->joins && step->part->joins[1 + i])) {
             other = known(&inner[0], body->inputs.items[i + 2 * is_loop]);
         }
         if (same_shape(result, other)) FR_TRY(set_shape(outer, node->outputs[i], result));

@@ -6,6 +6,7 @@
 #include "backend/converter.h"
 #include "base/numbers.h"
 #include "ops/nn/inner_attention.h"
+#include "partition/feature_maps.h"
 #include "partition/layout.h"
 #include "partition/subgraph.h"
 #include "partition/support.h"
@@ -141,7 +142,7 @@ fr_status fr_layout_survey(fr_layout *layout, int inherited_pin) {
         fr_node_layout *state = &layout->nodes[index];
         state->is_derived = fr_any_output_is(node, layout->derived);
         state->is_excluded = is_excluded(layout->shared, node);
-        state->may_float = state->is_derived && !state->is_excluded;
+        state->may_float = (state->is_derived || fr_restores_feature_map(node)) && !state->is_excluded;
         state->pin = (uint8_t)(state->is_derived ? FR_HOME_NONE : inherited_pin);
     }
     if (layout->shared->set->placements.count) FR_TRY(pin_nodes(layout));

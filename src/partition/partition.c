@@ -5,6 +5,8 @@
 
 #include "backend/custom_ops.h"
 #include "base/suggest.h"
+#include "partition/feature_maps.h"
+#include "partition/growing_state.h"
 #include "partition/layout.h"
 #include "partition/support.h"
 #include "pipeline/pipeline.h"
@@ -13,12 +15,13 @@
 
 static fr_status partition_graph(fr_partitioner *shared, const fr_graph *graph, int pin, fr_partition **partition);
 
-static fr_status partition_bodies(fr_layout *layout, const fr_node *node, fr_partition *bodies[FR_MAX_BODIES]) {
+static fr_status partition_bodies(fr_layout *layout, const fr_node *node, const fr_graph *trimmed_body,
+                                  fr_partition *bodies[FR_MAX_BODIES]) {
     static const char *const branches[] = {"then_branch", "else_branch"};
     bool is_branch = fr_node_is(node, OP_If);
     for (int i = 0; i < (is_branch ? 2 : 1); i++) {
         const char *name = is_branch ? branches[i] : "body";
-        const fr_graph *body = fr_body_named(node, name);
+        const fr_graph *body = trimmed_body ? trimmed_body : fr_body_named(node, name);
         if (!body) return fr_node_context(fr_error(FERRULE_INVALID_MODEL, "it has no '%s'", name), node);
         FR_TRY(partition_graph(layout->shared, body, fr_layout_of(layout, node)->pin, &bodies[i]));
     }
@@ -30,11 +33,16 @@ static fr_status find_unsupported_in_bodies(fr_layout *layout) {
     for (size_t index = 0; index < layout->graph->nodes.count; index++) {
         if (layout->nodes[index].home != FR_HOME_RUNTIME) continue;
         fr_partition *bodies[FR_MAX_BODIES] = {0};
-        fr_status status = partition_bodies(layout, layout->graph->nodes.items[index], bodies);
+        fr_status status = partition_bodies(layout, layout->graph->nodes.items[index], NULL, bodies);
         for (int i = 0; i < FR_MAX_BODIES; i++) fr_partition_free(bodies[i]);
         FR_TRY(status);
     }
     return NULL;
+}
+
+// Nodes that the user may have named stay as they are.
+static bool names_nodes(const fr_partitioner *shared) {
+    return shared->set->placements.count || shared->settings->exclude_ops.count;
 }
 
 static fr_status lay_out(fr_layout *layout, int pin, fr_partition *partition) {
@@ -55,7 +63,9 @@ static fr_status lay_out(fr_layout *layout, int pin, fr_partition *partition) {
     for (size_t i = 0; i < partition->parts.count; i++) {
         fr_part *part = &partition->parts.items[i];
         if (part->control) {
-            FR_TRY(partition_bodies(layout, part->control, part->bodies));
+            const fr_graph *body = fr_node_is(part->control, OP_Loop) ? fr_body_named(part->control, "body") : NULL;
+            if (body && !names_nodes(shared)) FR_TRY(fr_trim_growing_state(&partition->arena, part, body));
+            FR_TRY(partition_bodies(layout, part->control, part->trimmed_body, part->bodies));
             continue;
         }
         part->segment.name =
@@ -239,6 +249,7 @@ static fr_status partition_model(fr_partitioner *shared, fr_graph *graph, const 
     }
     FR_NEED(shared->glob_matched = fr_arena_alloc(&shared->arena, set->placements.count, sizeof(bool)));
     FR_TRY(run_stages(shared, graph, first, NULL));
+    if (!names_nodes(shared)) FR_TRY(fr_carry_feature_maps(graph, shared->devices[0]));
     FR_TRY(partition_graph(shared, graph, FR_HOME_NONE, partition));
     if (shared->unsupported.count) return unsupported_error(shared);
     if (shared->shortfall.count) return shortfall_error(shared);
@@ -265,6 +276,7 @@ void fr_partition_free(fr_partition *partition) {
         fr_part *part = &partition->parts.items[i];
         fr_graph_free(part->segment.graph);
         for (int body = 0; body < FR_MAX_BODIES; body++) fr_partition_free(part->bodies[body]);
+        fr_graph_free(part->trimmed_body);
     }
     fr_arena_free(&partition->arena);
     fr_free(partition);

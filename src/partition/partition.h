@@ -16,6 +16,9 @@ typedef struct fr_part {
     fr_segment segment;                  // zeroed for control flow
     const fr_node *control;              // If, Loop or Scan; NULL for a segment
     fr_partition *bodies[FR_MAX_BODIES]; // "then_branch" and "else_branch", or "body"
+    // NULL unless it is a Loop with state that only grows; see growing_state.h.
+    fr_graph *trimmed_body;
+    const fr_node **joins; // for each state, the condition included: the Concat that the body now lacks, or NULL
 } fr_part;
 
 // Why a device that was preferred did not get a node.

@@ -26,6 +26,8 @@ fr_status fr_decide_branches(fr_graph *graph);
 // Gives bodies their own edges for the constants that they capture, and drops the captures that none reads.
 fr_status fr_prune_captures(fr_graph *graph);
 fr_status fr_merge_equal_nodes(fr_graph *graph);
+// Has a NonMaxSuppression stop at as many boxes as its readers take, in bodies too.
+fr_status fr_limit_suppression(fr_graph *graph);
 
 // These three take a specialised graph, and keep its shapes exact.
 fr_status fr_narrow_broadcasts(fr_graph *graph, const fr_planning *planning);

@@ -24,6 +24,7 @@ typedef enum stage_id {
     INLINE_BRANCHES,
     SIMPLIFY_BODIES,
     MERGE_EQUAL_NODES,
+    LIMIT_SUPPRESSION,
     ESTIMATE_SHAPES,
     EXPAND_REFUSED,
     PARTITION,
@@ -66,6 +67,7 @@ static const stage stages[STAGE_COUNT] = {
     [INLINE_BRANCHES] = {"inline_branches", FR_TYPED | FR_NO_IDENTITIES, inline_branches},
     [SIMPLIFY_BODIES] = {"simplify_bodies", FR_TYPED | FR_NO_IDENTITIES, simplify_bodies},
     [MERGE_EQUAL_NODES] = {"merge_equal_nodes", FR_TYPED | FR_NO_IDENTITIES, fr_merge_equal_nodes},
+    [LIMIT_SUPPRESSION] = {"limit_suppression", FR_TYPED | FR_NO_IDENTITIES, fr_limit_suppression},
     [ESTIMATE_SHAPES] = {"estimate_shapes", FR_TYPED | FR_NO_IDENTITIES, estimate_shapes},
     [EXPAND_REFUSED] = {"expand_refused", FR_TYPED | FR_NO_IDENTITIES, .run = expand_refused},
 

@@ -1,4 +1,6 @@
 // If, Loop and Scan. A node's last inputs are the values that its bodies capture, and so are each body's.
+#include <limits.h>
+
 #include "base/admission.h"
 #include "base/numbers.h"
 #include "graph/element.h"
@@ -19,7 +21,9 @@ typedef struct iteration {
     ferrule_value **state;                         // within `inputs`
     size_t own_count, state_count, gathered_count; // `own_count` leaves out the captures, which are borrowed
     value_list *gathered;
-    bool *stays; // NULL, or which outputs the next trip can read in device memory
+    const fr_node *const *joins; // NULL, or the part's: the body gives only a new piece of those states
+    value_list *pieces;          // by state
+    bool *stays;                 // NULL, or which outputs the next trip can read in device memory
 } iteration;
 
 // A body may declare an optional where its caller has a plain value, or the reverse. This wraps or unwraps the value to
@@ -78,6 +82,7 @@ static fr_status open_iteration(iteration *loop, const fr_node *node, ferrule_va
     loop->state = loop->inputs + first_state;
     loop->own_count = body->inputs.count - captures;
     loop->gathered_count = body->outputs.count - loop->state_count;
+    if (loop->joins) FR_NEED(loop->pieces = fr_alloc(loop->state_count, sizeof *loop->pieces));
     if (loop->body->stays) {
         FR_NEED(loop->stays = fr_alloc(body->outputs.count, sizeof *loop->stays));
         memcpy(loop->stays, loop->body->stays + first_state, loop->state_count * sizeof *loop->stays);
@@ -88,14 +93,19 @@ static fr_status open_iteration(iteration *loop, const fr_node *node, ferrule_va
     return NULL;
 }
 
+static void free_lists(value_list *lists, size_t count) {
+    for (size_t i = 0; lists && i < count; i++) {
+        fr_values_clear(lists[i].items, lists[i].count);
+        fr_free(lists[i].items);
+    }
+    fr_free(lists);
+}
+
 static void close_iteration(iteration *loop) {
     fr_values_clear(loop->inputs, loop->own_count);
-    for (size_t i = 0; i < loop->gathered_count; i++) {
-        fr_values_clear(loop->gathered[i].items, loop->gathered[i].count);
-        fr_free(loop->gathered[i].items);
-    }
+    free_lists(loop->gathered, loop->gathered_count);
+    free_lists(loop->pieces, loop->state_count);
     fr_free(loop->stays);
-    fr_free(loop->gathered);
     fr_free(loop->inputs);
 }
 
@@ -160,6 +170,31 @@ static fr_status run_if(const fr_step *step, const fr_execution *execution, fr_p
 
 // ---- Loop: the condition is the first of its state ----
 
+// Adds the present value of each state that only grows to its pieces: first the initial one, then what each trip gave.
+static fr_status keep_pieces(iteration *loop) {
+    for (size_t i = 0; loop->joins && i < loop->state_count; i++) {
+        if (!loop->joins[i]) continue;
+        if (!loop->state[i]) return fr_error(FERRULE_INVALID_MODEL, "nothing feeds its state %zu", i);
+        FR_TRY(conform(&loop->state[i], loop->joins[i]->inputs[0]));
+        FR_TRY(fr_value_move_to(NULL, &loop->state[i]));
+        FR_NEED(FR_PUSH(NULL, loop->pieces[i], loop->state[i]));
+        ferrule_value_retain(loop->state[i]);
+    }
+    return NULL;
+}
+
+// Evaluates the body's Concat with all the pieces for its inputs.
+static fr_status join_pieces(const fr_node *join, const value_list *pieces, ferrule_value **joined) {
+    if (pieces->count > INT_MAX) return fr_error(FERRULE_LIMIT_EXCEEDED, "it has made too many trips");
+    fr_node wide = *join;
+    FR_NEED(wide.inputs = fr_alloc(pieces->count, sizeof *wide.inputs));
+    for (wide.input_count = 0; wide.input_count < (int)pieces->count; wide.input_count++)
+        wide.inputs[wide.input_count] = join->inputs[wide.input_count > 0];
+    fr_status status = fr_node_evaluate(&wide, pieces->items, joined);
+    fr_free(wide.inputs);
+    return status;
+}
+
 static fr_status run_loop(iteration *loop, const fr_node *node, ferrule_value *const *inputs, ferrule_value **outputs) {
     loop->state_count = (size_t)(node->input_count - node->capture_count - 1);
     FR_TRY(open_iteration(loop, node, inputs, 1));
@@ -169,18 +204,25 @@ static fr_status run_loop(iteration *loop, const fr_node *node, ferrule_value *c
     if (inputs[1]) FR_TRY(read_scalar(inputs[1], "condition", &going));
     FR_TRY(write_scalar(&loop->state[0], edges[1], FERRULE_BOOL, going));
     for (size_t i = 1; i < loop->state_count; i++) loop->state[i] = ferrule_value_retain(inputs[1 + i]);
+    FR_TRY(keep_pieces(loop));
 
     for (int64_t trip = 0; trip < trips && going; trip++) {
         FR_TRY(write_scalar(&loop->inputs[0], edges[0], FERRULE_INT64, trip));
         fr_status status = iterate(loop);
+        if (!status) status = keep_pieces(loop);
         if (!status) status = fr_value_move_to(NULL, &loop->state[0]);
         if (!status) status = read_scalar(loop->state[0], "body's condition", &going);
         if (status) return fr_context(status, "trip %lld", (long long)trip);
     }
     size_t carried = loop->state_count - 1;
     for (size_t i = 0; i < (size_t)node->output_count && i < carried + loop->gathered_count; i++) {
-        if (i < carried) outputs[i] = ferrule_value_retain(loop->state[1 + i]);
-        if (i >= carried && node->outputs[i]) FR_TRY(stack_gathered(loop, i - carried, 0, &outputs[i]));
+        if (i >= carried) {
+            if (node->outputs[i]) FR_TRY(stack_gathered(loop, i - carried, 0, &outputs[i]));
+        } else if (loop->joins && loop->pieces[1 + i].count > 1) {
+            FR_TRY(join_pieces(loop->joins[1 + i], &loop->pieces[1 + i], &outputs[i]));
+        } else {
+            outputs[i] = ferrule_value_retain(loop->state[1 + i]);
+        }
     }
     return NULL;
 }
@@ -352,7 +394,7 @@ fr_status fr_control_run(const fr_step *step, const fr_execution *execution, con
     const fr_node *node = step->part->control;
     ferrule_value *const *inputs = call->inputs;
     ferrule_value **outputs = call->outputs;
-    iteration loop = {.body = step->bodies[0], .execution = execution};
+    iteration loop = {.body = step->bodies[0], .execution = execution, .joins = step->part->joins};
     fr_status status;
     if (step->bodies[1]) {
         status = run_if(step, execution, *call);

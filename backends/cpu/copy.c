@@ -1,5 +1,8 @@
 // The step that copies between two views.
 #include "cpu/kernels/copy.h"
+
+#include <stdlib.h>
+
 #include "base/numbers.h"
 #include "cpu/live_rows.h"
 #include "cpu/loop_nest.h"
@@ -67,7 +70,9 @@ static void plan_tiles(cpu_tiling *tiling, const cpu_blocking *blocking, const f
     tiling->rows = fr_cpu_nest_take(&tiling->outer, chosen);
     if (across >= 0) widest /= fr_round_up(fr_min(tiling->rows.size, blocking->copy.transposed_rows), CPU_MAX_LANES);
     tiling->tile_columns = fr_min(tiling->columns.size, widest / CPU_MAX_LANES * CPU_MAX_LANES);
-    int64_t rows = tile_elements / tiling->tile_columns;
+    // A tile of strided rows and columns is read once for each column, so all that it spans should stay in the cache.
+    int64_t span = across >= 0 && chosen != across ? fr_min(llabs(tiling->rows.strides[SOURCE]), least) : 0;
+    int64_t rows = tile_elements / fr_max(tiling->tile_columns, span);
     tiling->tile_rows = fr_min(tiling->rows.size, rows > CPU_MAX_LANES ? rows / CPU_MAX_LANES * CPU_MAX_LANES : rows);
 }
 

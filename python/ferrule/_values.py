@@ -101,7 +101,9 @@ def to_value(value: Any, onnx_type: str, code: int) -> _native.Value:
     if kind == "seq":
         if not isinstance(value, list | tuple):
             raise InvalidArgumentError(f"expected a list for {onnx_type}, got {_describe(value)}")
-        return _native.make_container(_SEQUENCE, tuple(to_value(item, inner, code) for item in value))
+        of_tensors = inner.startswith("tensor")
+        items = [(view(item) if of_tensors else None) or to_value(item, inner, code) for item in value]
+        return _native.make_container(_SEQUENCE, tuple(items))
     if kind == "map":
         if not isinstance(value, Mapping):
             raise InvalidArgumentError(f"expected a dict for {onnx_type}, got {_describe(value)}")

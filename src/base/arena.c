@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/arena_cleanup.h"
 #include "base/budget.h"
 #include "base/memory.h"
 
@@ -13,9 +14,14 @@
 
 typedef struct fr_arena_block {
     struct fr_arena_block *older;
-    size_t size;
+    size_t size; // 0 if the block holds a cleanup, which the newest block never does
     max_align_t data[];
 } fr_arena_block;
+
+typedef struct cleanup {
+    void (*release)(void *resource);
+    void *resource;
+} cleanup;
 
 static fr_arena_block *add_block(fr_arena *arena, fr_arena_block **link, size_t size) {
     fr_arena_block *block = fr_budget_allows(arena->bytes + size) ? fr_realloc(NULL, 1, sizeof *block + size) : NULL;
@@ -99,7 +105,22 @@ char *fr_arena_format(fr_arena *arena, const char *format, ...) {
     return text;
 }
 
+bool fr_arena_add_cleanup(fr_arena *arena, void (*release)(void *resource), void *resource) {
+    fr_arena_block *block =
+        fr_arena_reserve(arena, 1) ? add_block(arena, &arena->blocks->older, sizeof(cleanup)) : NULL;
+    if (!block) return false;
+    block->size = 0;
+    memcpy(block->data, &(cleanup){release, resource}, sizeof(cleanup));
+    return true;
+}
+
 static void free_blocks(fr_arena_block *block) {
+    for (const fr_arena_block *each = block; each; each = each->older) {
+        if (each->size) continue;
+        cleanup task;
+        memcpy(&task, each->data, sizeof task);
+        task.release(task.resource);
+    }
     while (block) {
         fr_arena_block *older = block->older;
         fr_free(block);

@@ -133,11 +133,12 @@ static fr_status reverse_evaluate(fr_call *call) {
         int64_t length = fr_get_int(call->in[1], entry), first = entry * strides[batch_axis];
         FR_CHECK_INPUT(length >= 0 && length <= steps, "a length of %" PRId64 " is not from 0 to %" PRId64, length,
                        steps);
-        for (int64_t t = 0; t < steps; t++) {
-            int64_t source = t < length ? length - 1 - t : t;
-            fr_copy_element(fr_element_at(&call->out[0], first + t * step), fr_element_at(input, first + source * step),
-                            bytes);
-        }
+        char *to = fr_element_at(&call->out[0], first);
+        const char *from = fr_element_at(input, first);
+        int64_t pitch = step * (int64_t)ferrule_dtype_size(input->dtype), blocks = step / strides[1];
+        if (length) fr_copy_run(to, blocks, from + (length - 1) * pitch, -blocks, length, bytes);
+        if (length < steps)
+            fr_copy_run(to + length * pitch, blocks, from + length * pitch, blocks, steps - length, bytes);
     }
     return NULL;
 }

@@ -3,9 +3,11 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-// PCRE2's backtracking matcher is several times as fast as its DFA matcher on ordinary texts. It gets this many
-// attempts, and then the DFA matcher, which never backtracks, takes over.
-#define MOST_BACKTRACKING 100
+#include "base/arena_cleanup.h"
+
+// PCRE2's backtracking matcher, compiled to machine code where the system allows, is ten times as fast as its DFA
+// matcher on ordinary texts. It gets this many attempts, and then the DFA matcher, which never backtracks, takes over.
+#define MOST_BACKTRACKING 2000
 
 struct fr_pattern {
     const char *source;
@@ -20,7 +22,7 @@ struct fr_matcher {
     size_t workspace_size;
 };
 
-// PCRE2 takes all its memory from an arena, so nothing of it needs freeing.
+// PCRE2 takes all its memory from an arena, so only its machine code needs freeing.
 static void *allocate(size_t size, void *arena) {
     return fr_arena_alloc(arena, size, 1);
 }
@@ -28,6 +30,10 @@ static void *allocate(size_t size, void *arena) {
 static void release(void *memory, void *arena) {
     (void)memory;
     (void)arena;
+}
+
+static void free_code(void *code) {
+    pcre2_code_free(code);
 }
 
 static fr_status pattern_error(int error, const fr_pattern *pattern) {
@@ -50,7 +56,11 @@ fr_status fr_pattern_compile(fr_string source, bool matches_whole, fr_arena *are
     pattern->code = pcre2_compile((PCRE2_SPTR)pattern->source, source.length, options, &error, &(size_t){0}, context);
     if (!pattern->code) return pattern_error(error, pattern);
     pcre2_pattern_info(pattern->code, PCRE2_INFO_BACKREFMAX, &references);
-    return references ? pattern_error(PCRE2_ERROR_DFA_UITEM, pattern) : NULL;
+    if (references) return pattern_error(PCRE2_ERROR_DFA_UITEM, pattern);
+    if (!matches_whole) return NULL;
+    FR_NEED(fr_arena_add_cleanup(arena, free_code, pattern->code));
+    pcre2_jit_compile(pattern->code, PCRE2_JIT_COMPLETE); // if this fails, the pattern is interpreted
+    return NULL;
 }
 
 fr_status fr_matcher_create(fr_arena *arena, fr_matcher **result) {
@@ -84,7 +94,8 @@ static int match_by_dfa(fr_matcher *matcher, const fr_pattern *pattern, fr_strin
 fr_status fr_match_whole(fr_matcher *matcher, const fr_pattern *pattern, fr_string text, bool *matches) {
     pcre2_set_match_limit(matcher->limits, MOST_BACKTRACKING);
     int result = pcre2_match(pattern->code, subject_of(text), text.length, 0, 0, matcher->match, matcher->limits);
-    if (result == PCRE2_ERROR_MATCHLIMIT) result = match_by_dfa(matcher, pattern, text, 0);
+    if (result == PCRE2_ERROR_MATCHLIMIT || result == PCRE2_ERROR_JIT_STACKLIMIT)
+        result = match_by_dfa(matcher, pattern, text, 0);
     *matches = result >= 0 && pcre2_get_ovector_pointer(matcher->match)[1] == text.length;
     bool answered =
         result >= PCRE2_ERROR_NOMATCH || (result <= PCRE2_ERROR_UTF8_ERR1 && result >= PCRE2_ERROR_UTF8_ERR21);

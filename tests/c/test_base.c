@@ -2,6 +2,7 @@
 #include <malloc.h>
 #include <string.h>
 
+#include "base/arena_cleanup.h"
 #include "base/log.h"
 #include "base/map.h"
 #include "base/memory.h"
@@ -41,6 +42,24 @@ static void large_pages_are_aligned_and_zero(void **state) {
     assert_int_equal((uintptr_t)pages % (2 << 20), 0);
     assert_int_equal(pages[0] | pages[size - 1], 0);
     fr_pages_free(pages, size);
+}
+
+static void count_release(void *count) {
+    ++*(int *)count;
+}
+
+static void arena_cleanups_run_once(void **state) {
+    (void)state;
+    fr_arena arena = {0};
+    int first = 0, second = 0;
+    assert_true(fr_arena_add_cleanup(&arena, count_release, &first));
+    assert_non_null(fr_arena_alloc(&arena, 5000, 1));
+    assert_int_equal(first, 0);
+    fr_arena_reset(&arena);
+    assert_int_equal(first, 1);
+    assert_true(fr_arena_add_cleanup(&arena, count_release, &second));
+    fr_arena_free(&arena);
+    assert_true(first == 1 && second == 1);
 }
 
 static void arena_blocks_are_zeroed_and_apart(void **state) {
@@ -162,6 +181,7 @@ int main(void) {
         cmocka_unit_test(statuses_gather_context),
         cmocka_unit_test(sizes_that_overflow_fail),
         cmocka_unit_test(large_pages_are_aligned_and_zero),
+        cmocka_unit_test(arena_cleanups_run_once),
         cmocka_unit_test(arena_blocks_are_zeroed_and_apart),
         cmocka_unit_test(a_map_agrees_with_an_array),
         cmocka_unit_test(keys_depend_on_order_and_boundaries),

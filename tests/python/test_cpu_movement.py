@@ -28,6 +28,16 @@ def test_random_copies(dtype):
         assert np.array_equal(got, x.transpose(order))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int64])
+@pytest.mark.parametrize("channels", [3, 5, 8, 15, 17])
+def test_channels_to_and_from_planes(channels, dtype):
+    for trial, shape in enumerate([(channels, 9001), (9001, channels), (channels, 64), (64, channels)] * 2):
+        x = counting(*shape, dtype=dtype)
+        model = make_model([node("Transpose", "x", "y")], {"x": x}, "y")
+        [got], _ = run_cpu(model, {"x": x}, CPU_ISAS[trial % len(CPU_ISAS)], 1 + trial % 2)
+        assert np.array_equal(got, x.T)
+
+
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_concat(axis):
     parts = {

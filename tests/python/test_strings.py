@@ -93,7 +93,7 @@ def test_concat_broadcasts():
 
 @pytest.mark.parametrize("pattern", ["(a|aa)*b", "(a*)*É?", "(?:a|b)+?", "a*?(ab)?.{0,3}", "a?(ab)?"])
 def test_full_match_on_texts_that_defeat_backtracking(pattern):
-    texts = [*words(100), *("a" * 300 + end for end in ["", "b", "!", "ÉÉÉÉ"])]
+    texts = [*words(100), *("a" * 3000 + end for end in ["", "b", "!", "ÉÉÉÉ"])]
     assert_as_onnxruntime("RegexFullMatch", strings(texts), pattern=pattern)
 
 

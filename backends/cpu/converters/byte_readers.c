@@ -192,7 +192,7 @@ fr_status fr_cpu_fuse_byte_readers(cpu_lowering *lowering, const fr_node *node, 
     if (!group.from.node) return NULL;
     fr_view view;
     FR_TRY(fr_cpu_bound_view(lowering, bytes, &view));
-    if (!fr_shape_equal(&view.shape, shape)) return NULL;
+    if (!fr_view_reshape(&view, shape, &view)) return NULL;
     if (!fr_view_rows(&view, 1, &(int64_t){0}))
         return fr_view_is_dense(&view, NULL) ? fuse_plane_averages(lowering, &group.from, &view, all) : NULL;
 

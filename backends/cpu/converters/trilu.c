@@ -18,10 +18,11 @@ static void write_rows(const void *params, const cpu_context *context, int64_t b
     (void)thread;
     const trilu_step *step = params;
     int64_t size = step->element_size, bytes = step->columns * size;
-    for (int64_t row = begin; row < end; row++) {
+    for (int64_t row = begin, inner = begin % step->rows; row < end;
+         row++, inner = inner + 1 < step->rows ? inner + 1 : 0) {
         const char *from = (const char *)cpu_at(context, step->source) + row * step->source_row * size;
         char *to = (char *)cpu_at(context, step->result) + row * bytes;
-        int64_t border = fr_clamp(row % step->rows + step->diagonal + !step->keeps_upper, 0, step->columns) * size;
+        int64_t border = fr_clamp(inner + step->diagonal + !step->keeps_upper, 0, step->columns) * size;
         if (step->keeps_upper) {
             memset(to, 0, (size_t)border);
             memmove(to + border, from + border, (size_t)(bytes - border));

@@ -104,17 +104,17 @@ VEC_INLINE side zip(side a, side b, int size, bool upper) {
     return CPU_ELEMENT_SIZES(ZIP_IF_SIZE) a;
 }
 
-// A perfect shuffle of n rows, done log2(n) times, transposes them.
-VEC_INLINE void transpose_block(const char *source, int64_t source_pitch, char *target, int64_t target_pitch,
-                                int size) {
+// A perfect shuffle of n rows, done log2(n) times, transposes them. Only `loads` rows are read and `stores` written.
+VEC_INLINE void transpose_block(const char *source, int64_t source_pitch, int64_t loads, char *target,
+                                int64_t target_pitch, int64_t stores, int size) {
     const int n = SIDE_BYTES / size;
     side rows[SIDE_BYTES], zipped[SIDE_BYTES];
-    VEC_FOR (i, SIDE_BYTES, n) memcpy(&rows[i], source + i * source_pitch, SIDE_BYTES);
+    VEC_FOR (i, SIDE_BYTES, n) memcpy(&rows[i], source + fr_min(i, loads - 1) * source_pitch, SIDE_BYTES);
     VEC_FOR (round, 4, __builtin_ctz((unsigned)n)) {
         VEC_FOR (i, SIDE_BYTES, n) zipped[i] = zip(rows[i / 2], rows[i / 2 + n / 2], size, i % 2);
         VEC_FOR (i, SIDE_BYTES, n) rows[i] = zipped[i];
     }
-    VEC_FOR (i, SIDE_BYTES, n) memcpy(target + i * target_pitch, &rows[i], SIDE_BYTES);
+    VEC_FOR (i, SIDE_BYTES, fr_min(n, stores)) memcpy(target + i * target_pitch, &rows[i], SIDE_BYTES);
 }
 
 // The plane has at least one block. Those at its edges overlap the ones before. It goes a line of the cache at a time
@@ -127,12 +127,31 @@ VEC_INLINE void transpose(const cpu_plane *plane, int size) {
             for (int64_t i = top; i < fr_min(top + line, p.rows); i += n) {
                 for (int64_t j = left; j < fr_min(left + line, p.columns); j += n) {
                     int64_t row = fr_min(i, p.rows - n), column = fr_min(j, p.columns - n);
-                    transpose_block(p.source + (row + column * p.source_column) * size, p.source_column * size,
-                                    p.target + (row * p.target_row + column) * size, p.target_row * size, size);
+                    transpose_block(p.source + (row + column * p.source_column) * size, p.source_column * size, n,
+                                    p.target + (row * p.target_row + column) * size, p.target_row * size, n, size);
                 }
             }
         }
     }
+}
+
+// Interleaves planes into packed pixels that are narrower than a block, or does the reverse. A pixel's access then runs
+// on into the next ones, which are written after it. So the last few pixels are left, as the plane that is returned.
+VEC_INLINE cpu_plane transpose_narrow(cpu_plane p, int size) {
+    const int64_t n = SIDE_BYTES / size;
+    const bool to_pixels = p.columns < n;
+    int64_t *pixels = to_pixels ? &p.rows : &p.columns;
+    for (; *pixels >= 2 * n; *pixels -= n) {
+        transpose_block(p.source, p.source_column * size, to_pixels ? p.columns : n, p.target, p.target_row * size,
+                        to_pixels ? n : p.rows, size);
+        p.source += n * size * (to_pixels ? 1 : p.source_column);
+        p.target += n * size * (to_pixels ? p.target_row : 1);
+    }
+    return p;
+}
+
+static bool has_packed_pixels(const cpu_plane *p) {
+    return p->columns < p->rows ? p->target_row == p->columns : p->source_column == p->rows;
 }
 
 // ---- Loops that the compiler vectorises ----
@@ -171,7 +190,7 @@ VEC_INLINE void transpose(const cpu_plane *plane, int size) {
         default: shuffle_channels_##size(p, 4, to_pixels); break;                                     \
         }                                                                                             \
     }                                                                                                 \
-    static bool rearrange_##size(const cpu_plane *p) {                                                \
+    static bool rearrange_##size(cpu_plane *p) {                                                      \
         bool transposes = p->source_row == 1 && p->rows > 1;                                          \
         if (transposes && p->columns <= 4 && p->target_row == p->columns)                             \
             shuffle_few_channels_##size(p, true);                                                     \
@@ -181,7 +200,10 @@ VEC_INLINE void transpose(const cpu_plane *plane, int size) {
             transpose_words(p);                                                                       \
         else if (transposes && fr_min(p->rows, p->columns) >= SIDE_BYTES / (size))                    \
             transpose(p, size);                                                                       \
-        else if (p->source_column == 2 && p->columns >= MIN_ROW)                                      \
+        else if (transposes && (size) < 4 && has_packed_pixels(p)) {                                  \
+            *p = transpose_narrow(*p, size);                                                          \
+            return false;                                                                             \
+        } else if (p->source_column == 2 && p->columns >= MIN_ROW)                                    \
             step_rows_##size(p, 2);                                                                   \
         else if (p->source_column == -1 && p->columns >= MIN_ROW)                                     \
             step_rows_##size(p, -1);                                                                  \
@@ -193,9 +215,9 @@ VEC_INLINE void transpose(const cpu_plane *plane, int size) {
 enum { MIN_ROW = 8 }; // a shorter row is not worth an inner loop
 CPU_ELEMENT_SIZES(DEFINE_LOOPS)
 
-// Copies into contiguous rows with vector instructions. Returns false, having done nothing, if the source's layout does
-// not allow it.
-static bool copy_by_vectors(const cpu_plane *p) {
+// Copies into contiguous rows with vector instructions. Returns false if the source's layout leaves elements to copy,
+// and then narrows the plane to those.
+static bool copy_by_vectors(cpu_plane *p) {
     if (p->source_column == 1 || p->columns == 1)
         copy_rows(p);
     else if (p->source_column == 0 && p->element_size <= (int64_t)sizeof(uint64_t))

@@ -56,6 +56,7 @@ static int32_t sum_bytes(const uint8_t *bytes, int64_t count) {
         wide_bytes wide = widen_unsigned(uvec_load(bytes + i));
         sums += dot_i16_pairs(wide.even + wide.odd, widen_unsigned(ones).even);
     }
+    for (; i + VEC_LANES <= count; i += VEC_LANES) sums += (uvec)ivec_load_bytes(bytes + i, false, VEC_LANES);
     uint32_t sum = 0;
     for (int lane = 0; lane < VEC_LANES; lane++) sum += sums[lane];
     for (; i < count; i++) sum += bytes[i];

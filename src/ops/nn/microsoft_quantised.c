@@ -209,8 +209,9 @@ static fr_status average_expand(fr_builder *b, fr_node *node) {
     bool channels_last = ferrule_node_int(node, "channels_last", 0);
     bool overhangs = rank && ferrule_node_int(node, "ceil_mode", 0) && ferrule_node_int(node, "count_include_pad", 0) &&
                      strncmp(ferrule_node_string(node, "auto_pad", ""), "SAME", 4) != 0;
-    fr_edge *x = dequantised(b, node, 0);
-    if (channels_last) x = move_channels(b, x, -1);
+    // The bytes are moved, and not their values, so that a backend can pool straight from them.
+    fr_edge *bytes = channels_last ? move_channels(b, node->inputs[0], -1) : node->inputs[0];
+    fr_edge *x = FR_EMIT(b, OP_DequantizeLinear, bytes, node->inputs[1], fr_node_input(node, 2));
     fr_opcode pool = fr_node_is(node, OP_MS_QLinearAveragePool) ? OP_AveragePool : OP_GlobalAveragePool;
     fr_edge *y =
         overhangs ? average_whole_windows(b, node, x, strides, rank) : emit_windowed(b, node, pool, &x, 1, false);

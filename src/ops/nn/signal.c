@@ -219,7 +219,7 @@ static fr_status window_evaluate(fr_call *call) {
     int64_t size = call->out[0].shape.dims[0], period = ferrule_node_int(call->node, "periodic", 1) ? size : size - 1;
     for (int64_t i = 0; i < size; i++) {
         double angle = 2 * M_PI * (double)i / (double)period;
-        fr_set_real(&call->out[0], i, a[0] - a[1] * cos(angle) + a[2] * cos(2 * angle));
+        fr_set_real(&call->out[0], i, a[0] - a[1] * cos(angle) + (a[2] ? a[2] * cos(2 * angle) : 0));
     }
     return NULL;
 }

@@ -6,6 +6,7 @@
 #include "cpu/converters/rotary.h"
 #include "cpu/device.h"
 #include "cpu/lowering_state.h"
+#include "cpu/passing.h"
 
 void *fr_cpu_add_step(cpu_lowering *lowering, const cpu_step_info *info) {
     void *params = fr_arena_alloc(lowering->arena, 1, info->params_size);
@@ -106,6 +107,11 @@ static fr_status bind_output(cpu_lowering *lowering, size_t index) {
     FR_TRY(fr_cpu_bound_view(lowering, edge, &view));
     const cpu_buffer *own = &lowering->plan->buffers.items[view.buffer];
     int64_t bytes = fr_shape_count(&edge->shape) * (int64_t)ferrule_dtype_size(view.dtype);
+    if (own->kind == CPU_INPUT && bytes >= CPU_MIN_PASSED_BYTES && fr_view_is_dense(&view, NULL)) {
+        const fr_edge *input = lowering->graph->inputs.items[own->place];
+        if (input->type.dtype == view.dtype && fr_shape_count(&input->shape) == fr_shape_count(&edge->shape))
+            return fr_cpu_pass_input(lowering, (size_t)own->place, index);
+    }
     if (own->kind != CPU_IN_ARENA || own->bytes != bytes || view.offset || !fr_view_is_dense(&view, NULL)) {
         FR_TRY(fr_cpu_new_view(lowering, view.dtype, &edge->shape, NULL, &view));
         FR_TRY(fr_cpu_copy_edge(lowering, edge, &view));

@@ -1,5 +1,6 @@
 #include "session/call.h"
 
+#include "graph/alias.h"
 #include "graph/pointer_buffer.h"
 #include "onnx/ports.h"
 #include "session/batch_run.h"
@@ -84,6 +85,7 @@ static fr_status run_feeds(ferrule_session *session, const fr_execution *executi
 
 static bool shares_nothing(const ferrule_value *value) {
     if (value->borrowed || fr_value_holders(value) != 1) return false;
+    if (fr_alias_base(value)) return shares_nothing(fr_alias_base(value));
     for (size_t i = 0; i < value->item_count; i++) {
         if (!shares_nothing(value->items[i])) return false;
     }

@@ -1,5 +1,7 @@
 """The tail of a detector as torchvision exports it, and what the runtime does for each of its parts."""
 
+import itertools
+
 import numpy as np
 import pytest
 from cpu_support import ints
@@ -195,3 +197,22 @@ def test_a_stand_in_uses_the_filters_that_an_engine_has_transformed():
     feed = {"x": random(11, 64, 14, 14)}
     assert_close(session.run(None, feed), run_onnxruntime(model, feed))
     assert session.stats()["stand_in_runs"] == 3
+
+
+@pytest.mark.parametrize("outputs", ["y", "y pasted", "y flat"])
+@pytest.mark.parametrize("trips", [0, 3])
+def test_a_reshaped_result_is_copied_only_if_it_would_share_memory(outputs, trips):
+    steps = [node("Neg", "before", "after"), node("Identity", "going", "still")]
+    body = make_graph(steps, {"trip": COUNT, "going": FLAG, "before": FLOATS}, {"still": FLAG, "after": FLOATS})
+    nodes = [
+        node("Loop", ["trips", "", "x"], "pasted", body=body),
+        node("Unsqueeze", "pasted one", "y"),
+        node("Flatten", "pasted", "flat"),
+    ]
+    feed = {"trips": np.array(trips), "x": random(3, 200, 200)}
+    model = make_model(nodes, feed, outputs, NUMBERS)
+    session = open_session(model)
+    assert "pass" in [step["kind"] for step in session.trace(feed)]
+    got = session.run(None, feed)
+    assert_close(got, run_onnxruntime(model, feed))
+    assert not any(np.shares_memory(a, b) for a, b in itertools.combinations([feed["x"], *got], 2))

@@ -1,33 +1,15 @@
 // TensorScatter. Where the caller gives one buffer for the cache and the result, only the update is written.
-#include <string.h>
-
-#include "base/numbers.h"
 #include "cpu/converters/converters.h"
 #include "cpu/operand.h"
+#include "cpu/passing.h"
 #include "ops/op.h"
 
 enum { CACHE, UPDATE, STARTS, INPUT_COUNT };
-
-#define CHUNK_BYTES 4096
 
 typedef struct scatter_step {
     const fr_node *node;
     cpu_operand inputs[INPUT_COUNT], result;
 } scatter_step;
-
-typedef struct copy_job {
-    char *target;
-    const char *source;
-    int64_t bytes;
-} copy_job;
-
-static void copy_chunks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
-    (void)context;
-    (void)thread;
-    const copy_job *job = params;
-    int64_t first = begin * CHUNK_BYTES;
-    memcpy(job->target + first, job->source + first, (size_t)(fr_min(end * CHUNK_BYTES, job->bytes) - first));
-}
 
 static fr_status run_scatter(const void *params, const cpu_context *context) {
     const scatter_step *step = params;
@@ -36,9 +18,8 @@ static fr_status run_scatter(const void *params, const cpu_context *context) {
     for (int i = 0; i < INPUT_COUNT; i++) in[i] = fr_cpu_operand_tensor(context, &step->inputs[i], &room[i]);
     fr_tensor result = *in[CACHE];
     FR_TRY(fr_cpu_operand_memory(context, &step->result, &result.shape, &result.data));
-    copy_job job = {result.data, in[CACHE]->data, (int64_t)fr_tensor_bytes(&result)};
-    if (job.target != job.source)
-        fr_cpu_parallel(context, fr_ceil_div(job.bytes, CHUNK_BYTES), CHUNK_BYTES / sizeof(float), copy_chunks, &job);
+    if (result.data != in[CACHE]->data)
+        fr_cpu_copy_bytes(context, result.data, in[CACHE]->data, fr_tensor_bytes(&result));
     in[CACHE] = &result;
     return fr_call_evaluate(&(fr_call){step->node, in, &result});
 }

@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 BENCHMARKS = {
     "speed": True,
     "padding": True,
+    "detection": True,
     "generate": False,
     "quantised": True,
     "precision": True,

@@ -7,7 +7,7 @@ from support import CPU_ISAS, make_model, node, open_session, run_onnxruntime
 
 import ferrule
 
-NUMBERS = "float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()
+NUMBERS = ["float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 rng = np.random.default_rng(0)
 
@@ -111,7 +111,7 @@ def test_strided_operands():
 @pytest.mark.parametrize("counts", [(4, 3, 2), (0, 5, 0), (3, 0, 4)])
 @pytest.mark.parametrize("outputs", ["y", "y x1", "y x2 x0"])
 def test_chain_of_scatters_with_expanded_indices(counts, outputs):
-    """As torchvision merges the levels of a feature pyramid. A scatter may reuse only memory that nothing else reads."""
+    """As torchvision merges the levels of a feature pyramid. Only memory that nothing else reads is reused."""
     nodes, weights, feed = [node("Neg", "x", "x0")], {}, {"x": values("float32", 9, 8, 3, 3)}
     for k, count in enumerate(counts):
         feed |= {f"i{k}": rng.permutation(9)[:count].reshape(-1, 1, 1, 1), f"u{k}": values("float32", count, 8, 3, 3)}
@@ -134,7 +134,9 @@ def test_bad_index_is_named(op, shape, bad):
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
-@pytest.mark.parametrize(("index_type", "dtype"), [("int64", "float32"), ("int64", "int64"), ("float32", "float32"), ("int32", "float32")])
+@pytest.mark.parametrize(
+    ("index_type", "dtype"), [("int64", "float32"), ("int64", "int64"), ("float32", "float32"), ("int32", "float32")]
+)
 def test_one_hot(axis, index_type, dtype):
     feed = {"i": indices(9, 70, 90).astype(index_type), "v": np.array([2, 5], dtype)}
     weights, nodes = {"depth": np.array(7, index_type)}, [node("OneHot", "i depth v", "y", axis=axis)]

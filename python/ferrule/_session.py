@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from types import MappingProxyType
 from typing import Any, Literal, Protocol, Self, get_args
 
 from . import _device, _native, _options, _requests, _values
@@ -40,7 +39,6 @@ class InferenceSession(CompatibleSession):
     `compile_mode="strict"`; `ferrule help options` lists them.
     """
 
-    _own_options: Mapping[str, Any] = MappingProxyType({})  # a subclass's, which keywords beat
     _former: tuple["InferenceSession", ...] = ()  # the sessions on the devices that `set_providers` moved it from
     _recording = False
 
@@ -53,10 +51,8 @@ class InferenceSession(CompatibleSession):
         **options: Any,
     ) -> None:
         began_ns = time.time_ns()
-        given = dict(self._own_options) | (
-            arguments.options_in(options, sess_options, providers) if self._strict else {}
-        )
-        options = arguments.translate(sess_options, providers, provider_options) | given
+        keywords = arguments.options_in(options, sess_options, providers) if self._strict else {}
+        options = arguments.translate(sess_options, providers, provider_options, self._is_strict()) | keywords
         overrides = sess_options._overrides() if sess_options else ()
         if isinstance(path_or_bytes, str | os.PathLike):
             self._load(_PATH, _options.encode(path_or_bytes), options, overrides)

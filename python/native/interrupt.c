@@ -73,12 +73,13 @@ static void cancel_request(void *request) {
     ferrule_request_cancel(request);
 }
 
-bool native_run_interruptibly(ferrule_request *request, native_brake *brake) {
+bool native_run_request(ferrule_request *request, native_brake *brake, bool hears_ctrl_c) {
     while (!brake->pulled) {
         bool interrupted = false;
         atomic_store(&brake->running_in, getpid());
         PyThreadState *thread = PyEval_SaveThread();
-        ferrule_status *status = native_hear_ctrl_c(run_request, cancel_request, request, &interrupted);
+        ferrule_status *status = hears_ctrl_c ? native_hear_ctrl_c(run_request, cancel_request, request, &interrupted)
+                                              : run_request(request);
         atomic_store(&brake->running_in, 0);
         PyEval_RestoreThread(thread);
         if (!interrupted || ferrule_status_code(status) != FERRULE_CANCELLED) return native_check(status);

@@ -63,7 +63,7 @@ bool native_can_interrupt(void);
 ferrule_status *native_hear_ctrl_c(ferrule_status *(*run)(void *context), void (*cancel)(void *context), void *context,
                                    bool *heard);
 // Runs a request on this thread, unless `brake` has been pulled.
-bool native_run_interruptibly(ferrule_request *request, native_brake *brake);
+bool native_run_request(ferrule_request *request, native_brake *brake, bool hears_ctrl_c);
 // Cancels the request's run, and refuses its later ones.
 void native_pull_brake(ferrule_request *request, native_brake *brake);
 
@@ -159,6 +159,7 @@ bool native_session_adopt(PyObject *self, ferrule_session *session, PyObject *le
 PyObject *native_session_run(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 PyObject *native_session_run_into(PyObject *self, PyObject *const *args, Py_ssize_t count);
 ferrule_request *native_request_of(PyObject *request);
+native_brake *native_brake_of(PyObject *request);
 PyObject *native_session_verify(PyObject *self, PyObject *args);
 // Converts a feed as `run` does, and gives it to the calibrator.
 bool native_session_add_sample(PyObject *self, PyObject *feed, ferrule_calibrator *calibrator);

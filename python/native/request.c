@@ -19,6 +19,10 @@ ferrule_request *native_request_of(PyObject *self) {
     return ((native_request *)self)->request;
 }
 
+native_brake *native_brake_of(PyObject *self) {
+    return &((native_request *)self)->brake;
+}
+
 static PyObject *request_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *owner;
     if (!PyArg_ParseTuple(args, "O!", native_session_type, &owner)) return NULL;
@@ -79,8 +83,7 @@ static PyObject *request_select_outputs(PyObject *self, PyObject *args) {
 }
 
 static PyObject *request_run(PyObject *self, PyObject *Py_UNUSED(args)) {
-    return native_run_interruptibly(native_request_of(self), &((native_request *)self)->brake) ? Py_NewRef(Py_None)
-                                                                                               : NULL;
+    return native_run_request(native_request_of(self), native_brake_of(self), true) ? Py_NewRef(Py_None) : NULL;
 }
 
 // Runs on one of the library's threads, which never enter Python. A write this small is atomic.
@@ -104,7 +107,7 @@ static PyObject *request_wait(PyObject *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyObject *request_cancel(PyObject *self, PyObject *Py_UNUSED(args)) {
-    native_pull_brake(native_request_of(self), &((native_request *)self)->brake);
+    native_pull_brake(native_request_of(self), native_brake_of(self));
     Py_RETURN_NONE;
 }
 

@@ -205,48 +205,70 @@ static bool take_results(const ferrule_session *session, ferrule_request *reques
 static bool run_as_request(ferrule_session *session, const run_inputs *inputs, run_outputs *outputs) {
     ferrule_request *request = NULL;
     bool ok = native_check(ferrule_request_create(session, &request)) && fill_request(request, inputs, outputs) &&
-              native_run_interruptibly(request, &(native_brake){0}) && take_results(session, request, outputs);
+              native_run_request(request, &(native_brake){0}, true) && take_results(session, request, outputs);
     ferrule_request_release(request);
     return ok;
 }
 
-// Python's `_complete` runs the request, so that it can be stopped by `terminate`, or profiled.
-static bool run_watched(native_session *self, const run_inputs *inputs, run_outputs *outputs, PyObject *run_options) {
-    PyObject *request = PyObject_CallFunctionObjArgs((PyObject *)native_request_type, self, NULL), *done = NULL;
-    if (request && fill_request(native_request_of(request), inputs, outputs))
-        done = PyObject_CallMethod((PyObject *)self, "_complete", "OO", request, run_options);
-    bool ok = done && take_results(self->session, native_request_of(request), outputs);
-    Py_XDECREF(done);
-    Py_XDECREF(request);
-    return ok;
+// `key` keeps the interned name.
+static PyObject *attribute_of(PyObject *object, const char *name, PyObject **key) {
+    if (!*key) *key = PyUnicode_InternFromString(name);
+    return *key ? PyObject_GetAttr(object, *key) : NULL;
 }
 
 // Whether they are RunOptions that do not refuse new runs.
 static bool lets_run(PyObject *run_options) {
-    static PyObject *attribute;
-    if (!attribute) attribute = PyUnicode_InternFromString("_refuses_runs");
-    PyObject *refuses = attribute ? PyObject_GetAttr(run_options, attribute) : NULL;
+    static PyObject *key;
+    PyObject *refuses = attribute_of(run_options, "_refuses_runs", &key);
     if (!refuses) PyErr_Clear();
     Py_XDECREF(refuses);
     return refuses == Py_False;
 }
 
-// Hearing Ctrl-C or `terminate` costs a few system calls, which a run is spared once inputs as large as its own have
-// proved quick. That holds only if it has no other run of its session to wait behind.
+// Runs a Request while it is among those that setting `terminate` cancels. The GIL keeps that from coming between the
+// caller's check of the options and this.
+static bool run_until_terminated(PyObject *request, PyObject *run_options, bool hears_ctrl_c) {
+    static PyObject *key;
+    PyObject *watched = attribute_of(run_options, "_requests", &key);
+    bool is_watched = watched && PySet_Add(watched, request) == 0;
+    bool ok = is_watched && native_run_request(native_request_of(request), native_brake_of(request), hears_ctrl_c);
+    if (is_watched) PySet_Discard(watched, request);
+    Py_XDECREF(watched);
+    return ok;
+}
+
+// A run that is profiled, or that its options refuse, is left to Python.
+static bool complete(native_session *self, PyObject *request, PyObject *run_options, bool hears_ctrl_c) {
+    if (!self->is_profiled && lets_run(run_options)) return run_until_terminated(request, run_options, hears_ctrl_c);
+    PyObject *none = PyObject_CallMethod((PyObject *)self, "_complete", "OO", request, run_options);
+    Py_XDECREF(none);
+    return none != NULL;
+}
+
+static bool run_watched(native_session *self, const run_inputs *inputs, run_outputs *outputs, PyObject *run_options,
+                        bool hears_ctrl_c) {
+    PyObject *request = PyObject_CallFunctionObjArgs((PyObject *)native_request_type, self, NULL);
+    bool ok = request && fill_request(native_request_of(request), inputs, outputs) &&
+              complete(self, request, run_options, hears_ctrl_c) &&
+              take_results(self->session, native_request_of(request), outputs);
+    Py_XDECREF(request);
+    return ok;
+}
+
+// Hearing Ctrl-C costs a few system calls, which a run is spared once inputs as large as its own have proved quick.
+// That holds only if it has no other run of its session to wait behind.
 static bool execute(native_session *self, const run_inputs *inputs, run_outputs *outputs, PyObject *run_options) {
     size_t size = 0;
     for (size_t i = 0; i < inputs->count; i++) size += ferrule_tensor_count(inputs->values[i]);
     Py_hash_t names = outputs->name_tuple ? PyObject_Hash(outputs->name_tuple) : 0;
     if (names == -1) return false;
     native_quick_runs *known = &self->quick[(size_t)names % NATIVE_QUICK_SETS];
-    bool was_quick = known->outputs == names && size < known->size, has_options = run_options != Py_None;
-    bool needs_no_watch =
-        has_options ? self->runs == 1 && lets_run(run_options) : self->runs == 1 || !native_can_interrupt();
-    if (was_quick && needs_no_watch && !self->is_profiled) return run_plainly(self->session, inputs, outputs);
-    double start = native_seconds_now();
-    bool ok = has_options || self->is_profiled
-                  ? run_watched(self, inputs, outputs, run_options)
-                  : (native_can_interrupt() ? run_as_request : run_plainly)(self->session, inputs, outputs);
+    bool was_quick = known->outputs == names && size < known->size;
+    bool hears_ctrl_c = !(was_quick && self->runs == 1) && native_can_interrupt();
+    double start = was_quick ? 0 : native_seconds_now();
+    bool ok = run_options != Py_None || self->is_profiled
+                  ? run_watched(self, inputs, outputs, run_options, hears_ctrl_c)
+                  : (hears_ctrl_c ? run_as_request : run_plainly)(self->session, inputs, outputs);
     bool size_bounds_time = self->only_tensor_inputs && !self->has_loop;
     if (ok && !was_quick && size_bounds_time && native_seconds_now() - start < NATIVE_QUICK_SECONDS)
         *known = (native_quick_runs){names, size + 1};

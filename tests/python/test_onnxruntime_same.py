@@ -316,6 +316,10 @@ RESULTS = {
         f"output declared {shape}": lambda p, shape=shape: p.ports(f"(float[N,3] x) => (float{shape} y) {{y = Neg(x)}}")
         for shape in ["[A,B]", "[?,?]", "[]", "[1,3]", "[N,4]", "[6]"]
     },
+    "metadata is a copy": lambda p: (
+        (s := p.open(NEG)).get_modelmeta().custom_metadata_map.update(a=1),
+        s.get_modelmeta().custom_metadata_map,
+    ),
     "node args": node_args,
     "private names": private_names,
     "values of each type": lambda p: [
@@ -365,6 +369,9 @@ LENIENT_RESULTS = {
     "objects for strings": lambda p: p.run(
         "(string[N] x) => (string[N] y) {y = Identity(x)}", x=np.array([1, None, np.nan, "a"], object)
     ),
+    "provider options that are not a list": lambda p: p.open(
+        NEG, providers=["CPUExecutionProvider"], provider_options={"device_id": 0}
+    ).get_providers(),
     "the model's bytes": lambda p: p.open(NEG)._model_bytes,
 }
 
@@ -441,6 +448,7 @@ def test_the_result_is_the_same(name):
     assert plain(RESULTS[name](Program(ferrule))) == plain(RESULTS[name](Program(onnxruntime)))
 
 
+@pytest.mark.filterwarnings("ignore:.*runs on the CPU")
 @pytest.mark.parametrize("name", LENIENT_RESULTS)
 def test_the_result_is_the_same_in_its_place(name, monkeypatch):
     expected = plain(LENIENT_RESULTS[name](Program(onnxruntime)))

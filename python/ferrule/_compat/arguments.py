@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import _options
-from .._errors import CancelledError, UnsupportedError, misuse
+from .._errors import CancelledError, InvalidArgumentError, UnsupportedError, misuse
 from .._status import ModelLoadCanceled
 from . import environment, providers
 from .providers import Provider, ProviderOptions
@@ -16,7 +16,8 @@ from .session_options import SessionOptions
 # ONNX Runtime's own keywords, and the names that programs get wrong without its noticing.
 _KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
 _ARGUMENTS = ("sess_options", "session_options", "providers", "provider_options", "execution_providers")
-_OPTIONS_BY_ENTRY = {"session.set_denormal_as_zero": "flush_subnormals"}
+_FLUSH_ENTRY = "session.set_denormal_as_zero"
+_MOST_THREADS = 256  # that the option takes; a program may ask for one on each CPU of a larger machine
 
 
 def stands_for_onnxruntime() -> bool:
@@ -49,13 +50,23 @@ def options_in(keywords: Mapping[str, Any], sess_options: object, providers: obj
 
 
 def translate(
-    sess_options: SessionOptions | None, given: Sequence[Provider] | None, provider_options: ProviderOptions | None
+    sess_options: SessionOptions | None,
+    given: Sequence[Provider] | None,
+    provider_options: ProviderOptions | None,
+    is_strict: bool,
 ) -> dict[str, Any]:
     """The options that the arguments come to. What is left undone gets a warning, which blames the caller's caller."""
     options = {} if sess_options is None else _translate_session_options(sess_options)
     if sess_options and not given:
         given, provider_options = sess_options._providers(), None
-    chosen, messages = providers.choose(given, provider_options) if given else ({}, [])
+    try:
+        chosen, messages = providers.choose(given, provider_options) if given else ({}, [])
+    except InvalidArgumentError as error:
+        if is_strict:
+            raise
+        chosen, messages = {}, [f"{error}; as in ONNX Runtime, the session runs on the CPU"]
+    if not is_strict and "threads" in options:
+        options["threads"] = min(options["threads"], _MOST_THREADS)
     if sess_options and (setting := sess_options._unwritten_file()):
         messages.append(f"{setting} writes no file here: use session.save()")
     for message in messages:
@@ -75,9 +86,9 @@ def _translate_session_options(given: object) -> dict[str, Any]:
         raise UnsupportedError(refusal)
     if given._is_cancelled():
         raise CancelledError("the session was not opened, because its options cancel loading")._also(ModelLoadCanceled)
-    options: dict[str, Any] = {
-        option: True for key, option in _OPTIONS_BY_ENTRY.items() if given._entries.get(key) == "1"
-    }
+    options: dict[str, Any] = {}
+    if given._entries.get(_FLUSH_ENTRY) == "1":
+        options["flush_subnormals"] = True
     threads = given.intra_op_num_threads if given.use_per_session_threads else environment.settings.threads
     if threads > 0:
         options["threads"] = threads

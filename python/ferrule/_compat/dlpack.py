@@ -21,8 +21,10 @@ def export(array: Array, code: int, **keywords: Any) -> Any:
         capsule = (array if is_numpys else array.view(f"u{array.itemsize}")).__dlpack__(**keywords)
         if not is_numpys:
             _native.retype_dlpack(capsule, code)
-    except (BufferError, TypeError) as error:
-        raise misuse(f"the tensor cannot be lent through DLPack: {error}", RuntimeError, BufferError) from error
+    except (BufferError, TypeError) as error:  # a borrower takes a TypeError as the sign to try fewer keywords
+        raise misuse(
+            f"the tensor cannot be lent through DLPack: {error}", RuntimeError, BufferError, TypeError
+        ) from error
     return capsule
 
 

@@ -1,5 +1,6 @@
 """What InferenceSession has for the sake of onnxruntime's: its methods, and the private names that packages read."""
 
+import copy
 import functools
 import json
 from collections.abc import Mapping, Sequence
@@ -100,7 +101,8 @@ class CompatibleSession(_native.Session):
         return list(self._outputs_meta)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._model_meta
+        """A copy, since programs convert the entries of its map in place."""
+        return copy.deepcopy(self._model_meta)
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
         return [HOST_MEMORY for _ in self._inputs_meta]
@@ -142,7 +144,10 @@ class CompatibleSession(_native.Session):
         self, providers: Sequence[Provider] | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
         """Opens the model anew if they come to another device."""
-        wanted, now = arguments.translate(None, providers, provider_options).get("device"), self._devices()
+        wanted, now = (
+            arguments.translate(None, providers, provider_options, self._is_strict()).get("device"),
+            self._devices(),
+        )
         if wanted.lower() == now[0].lower() if wanted else provider_of(now[0]) == CPU_PROVIDER:
             return
         self._move_to(wanted or "cpu")
@@ -233,7 +238,7 @@ class CompatibleSession(_native.Session):
     # ---- Runs ----
 
     def _complete(self, request: _native.Request, run_options: RunOptions | None) -> None:
-        """Runs a request on this thread. The extension calls it for a run that may be stopped, or is profiled."""
+        """Runs a request on this thread. The extension calls it for a run that is profiled, or may be refused."""
         options = None if run_options is None else checked_run_options(run_options)
         finish = self._profile and self._profile.begin_run(request)
         try:

@@ -1,7 +1,7 @@
 """ONNX Runtime's descriptions of devices' memory and of allocators. They describe, and allocate nothing."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
 from .._errors import misuse
@@ -24,6 +24,11 @@ def get_ort_device_type(device_type: str) -> int:
     if device_type not in _DEVICES:
         raise misuse(f"there is no type of device called {device_type!r}; there are {', '.join(_DEVICES)}")
     return _DEVICES[device_type][0]
+
+
+def _type_of(name: str) -> Callable[[], int]:
+    """A static method that gives the number of the device's type."""
+    return staticmethod(lambda: get_ort_device_type(name))
 
 
 class OrtDevice:
@@ -59,9 +64,8 @@ class OrtDevice:
     def default_memory() -> int:
         return 0
 
-
-for _name, (_number, _) in _DEVICES.items():
-    setattr(OrtDevice, _name, staticmethod(lambda number=_number: number))
+    cpu, cuda, gpu, webgpu = map(_type_of, ("cpu", "cuda", "gpu", "webgpu"))
+    fpga, cann, npu, dml = map(_type_of, ("fpga", "cann", "npu", "dml"))
 
 
 @dataclasses.dataclass(frozen=True)

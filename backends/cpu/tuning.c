@@ -34,6 +34,8 @@ static const cpu_blocking zen = {
                     .header_cost = 800, .gather_cost = 150, .window_rows = 30, .tiles = 60, .transform_cost = 12,
                     .set_word_cost = 1.45, .rotation_cost = 14},
     .planar = {.max_channels = 4, .rows = 4},
+    .narrow = {.min_width = 16, .min_grouped_width = 48, .max_row_results = 4, .max_row_channels = 7,
+               .band_floats = 4096, .max_band_floats = 64 << 10, .band_pixels = 1024},
     .clipped = {.margin = 0.85, .rows = 96, .k = 512, .find_cost = 1000, .add_cost = 16},
     .prologue = {.floats = 6144, .min_rows = 24, .tall_rows = 132, .thread_rows = 48},
     .expansion = {.min_pixels = 36, .slice_channels = 48, .band_l2_parts = 4, .max_waste = 0.2},

@@ -138,6 +138,15 @@ typedef struct cpu_blocking {
         int64_t max_channels; // of the input
         int64_t rows;         // of the result, in a band
     } planar;
+    // Convolutions with few results in a group; see kernels/narrow_conv.h.
+    struct {
+        int64_t min_width;                    // of the result,
+        int64_t min_grouped_width;            // and of one with many groups
+        int64_t max_row_results;              // in a group, for vectors along the rows,
+        int64_t max_row_channels;             // which also take a channels-last input of up to this many channels
+        int64_t band_floats, max_band_floats; // of a patch's input: what it aims for, and what narrows it
+        int64_t band_pixels;                  // in a row of a patch
+    } narrow;
     struct {
         double margin;               // the method is chosen only below this share of the direct method's cost
         int64_t rows, k;             // in a block

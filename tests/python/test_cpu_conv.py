@@ -41,7 +41,7 @@ def test_random_geometry(isa, form):
         feed, weights = ({"x": x} | weights, {}) if form == "computed" else ({"x": x}, weights)
         kinds = check(nodes, feed, weights, isa, threads=2)
         assert not any(kind.startswith("plain") for kind in kinds)
-        assert form != "depthwise" or "depthwise" in kinds
+        assert form != "depthwise" or "depthwise" in kinds or (attributes["group"] < 8 and "row conv" in kinds)
 
 
 def test_narrow_groups(isa):
@@ -175,7 +175,9 @@ def test_taps_in_the_padding_are_left_out(isa, threads, bias, shape, kernel, win
         ("pointwise", (1, 18, 5, 7), (6, 3, 1, 1), {"group": 6}),
         ("clipped conv", (2, 64, 11, 10), (75, 64, 3, 3), {"dilations": [8, 12], "pads": [8, 12, 8, 12]}),
         ("depthwise", (1, 19, 9, 16), (19, 1, 5, 5), {"group": 19, "strides": [2, 2], "pads": [2] * 4}),
-        ("depthwise", (1, 3, 40), (3, 1, 4), {"group": 3, "dilations": [2], "pads": [6, 0]}),
+        ("depthwise", (1, 9, 40), (9, 1, 4), {"group": 9, "dilations": [2], "pads": [6, 0]}),
+        ("row conv", (1, 3, 40), (3, 1, 4), {"group": 3, "dilations": [2], "pads": [6, 0]}),
+        ("row conv", (1, 2, 9, 41), (3, 2, 3, 3), {"strides": [2, 2], "pads": [1] * 4}),
         ("narrow groups", (1, 20, 8, 17), (20, 4, 3, 3), {"group": 5, "pads": [1] * 4}),
         ("narrow groups", (1, 18, 41), (18, 2, 3), {"group": 9, "strides": [2]}),
         ("conv_transpose", (1, 10, 6, 7), (10, 3, 3, 2), {"group": 2, "strides": [2, 3], "pads": [1, 0, 0, 1]}),

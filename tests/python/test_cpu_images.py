@@ -1,9 +1,10 @@
 """Pooling, resizing and transposed convolution on `cpu`."""
 
+import ferrule
 import numpy as np
 import pytest
-from cpu_support import check, ints
-from support import node, random
+from cpu_support import check, ints, run_cpu
+from support import make_model, node, random, run_onnxruntime, run_whole
 
 
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
@@ -30,6 +31,82 @@ def test_random_pools(op):
 def test_max_pool_of_bytes(dtype):
     x = (random(2, 70, 9, 11) * 70).astype(int).astype(dtype)
     check([node("MaxPool", "x", "y", kernel_shape=[3, 2], strides=[2, 1], pads=[1] * 4)], {"x": x}, kinds=["pool"])
+
+
+def random_window(rng, rank):
+    kernel, dilations = rng.integers(1, 4, rank), rng.choice([1, 1, 2], rank)
+    sizes = (kernel - 1) * dilations + rng.choice([1, 2, 7, [1500, 40, 9][rank - 1]], rank)
+    pads = rng.integers(np.tile((kernel + 1) // 2, 2))
+    return sizes, {"kernel_shape": kernel, "dilations": dilations, "strides": rng.integers(1, 4, rank), "pads": pads}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, np.uint8])
+def test_max_pool_with_and_without_indices(dtype):
+    rng = np.random.default_rng(list(dtype.__name__.encode()))
+    for rank in [1, 2, 2, 2, 3]:
+        sizes, window = random_window(rng, rank)
+        x = (20 * random(2, rng.choice([1, 3, 21]), *sizes)).astype(int).astype(dtype)  # with ties
+        x = np.maximum(x, 1) if dtype == np.uint8 else x  # ONNX Runtime finds no index among the lowest values
+        nodes = [node("MaxPool", "x", "y i", storage_order=rng.integers(2), **window)]
+        check(nodes, {"x": x}, outputs="y i", kinds=["tap pool"], threads=2)
+        check([node("MaxPool", "x", "y", **window)], {"x": x}, layouts=["row_major", "gaps"], threads=2)
+
+
+def test_index_of_nan_and_of_the_lowest_value():
+    x = np.float32([[[1, np.nan, np.nan, -np.inf, -np.inf, -np.inf, 2, 5, 5] * 20]])
+    nodes = [node("MaxPool", "x", "y i", kernel_shape=[3], strides=[3])]
+    windows = x.reshape(1, 1, -1, 3)
+    check(nodes, {"x": x}, outputs="y i", expected=[windows.max(3), windows.argmax(3) + np.arange(0, 180, 3)])
+
+
+@pytest.mark.parametrize("p", [1, 2, 3, 4])
+def test_lp_pool(p):
+    rng = np.random.default_rng(p)
+    for rank in [1, 2, 3]:
+        sizes, window = random_window(rng, rank)
+        nodes, x = [node("LpPool", "x", "y", p=p, **window)], random(2, rng.choice([1, 21]), *sizes)
+        (y,) = run_onnxruntime(make_model(nodes, {"x": x}, "y"), {"x": x})
+        check(nodes, {"x": x * 1e30}, expected=[y * 1e30], kinds=["tap pool"], threads=2)
+
+
+@pytest.mark.parametrize("counts_padding", [0, 1])
+def test_average_pool_in_float64(counts_padding):
+    sizes, window = random_window(np.random.default_rng(counts_padding), 2)
+    nodes = [node("AveragePool", "x", "y", count_include_pad=counts_padding, **window)]
+    x = random(2, 9, *sizes + 20)
+    (y,) = run_onnxruntime(make_model(nodes, {"x": x}, "y"), {"x": x})
+    check(nodes, {"x": x.astype(np.float64)}, expected=[y.astype(np.float64)], kinds=["tap pool"])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_max_unpool(dtype):
+    rng, x = np.random.default_rng(0), random(2, 9, 20, 31, dtype=dtype)
+    nodes = [node("MaxUnpool", "x i", "y", kernel_shape=[2, 2], strides=[2, 2])]
+    in_their_planes = 4 * np.arange(x.size) + rng.integers(4, size=x.size)
+    for indices in [in_their_planes, rng.integers(4 * x.size, size=x.size)]:
+        y = np.zeros((2, 9, 40, 62), dtype)
+        y.put(indices, x)
+        check(nodes, {"x": x, "i": indices.reshape(x.shape)}, expected=[y], kinds=["unpool"], threads=2, tolerance=0)
+    for bad in [-1, 4 * x.size]:
+        feed = {"x": x, "i": np.append(in_their_planes[:-1], bad).reshape(x.shape)}
+        with pytest.raises(ferrule.Error, match=f"index {bad} is outside"):
+            run_cpu(make_model(nodes, feed, "y"), feed)
+
+
+def test_random_col2im():
+    """ONNX Runtime is wrong with some padding in one and three dimensions, so NumPy gives the answer."""
+    rng = np.random.default_rng(4)
+    for case, rank in enumerate([1, 2, 3, 2] * 2):
+        sizes, window = random_window(rng, rank)
+        kernel, (before, after) = window.pop("kernel_shape"), window["pads"].reshape(2, -1)
+        blocks = (before + sizes + after - (kernel - 1) * window["dilations"] - 1) // window["strides"] + 1
+        x = random(2, 5, kernel.prod(), *blocks, dtype=np.float64 if case % 3 == 0 else np.float32)
+        padded = np.zeros((2, 5, *before + sizes + after), x.dtype)
+        for i, start in enumerate(np.array(list(np.ndindex(*kernel))) * window["dilations"]):
+            padded[..., *map(slice, start, start + blocks * window["strides"], window["strides"])] += x[:, :, i]
+        y = padded[..., *map(slice, before, before + sizes)]
+        nodes, weights = [node("Col2Im", "x image block", "y", **window)], {"image": sizes, "block": kernel}
+        check(nodes, {"x": x.reshape(2, -1, blocks.prod())}, weights, expected=[y], kinds=["col2im"], threads=2)
 
 
 def test_max_pool_keeps_nan():
@@ -67,7 +144,30 @@ def test_whole_factors_of_nearest_are_a_copy():
     ]
     weights = {"scales": np.float32([1, 1, 2, 3])}
     check(nodes, {"x": random(2, 19, 5, 7)}, weights, kinds=[], layouts=["channels_last", "gaps"])
-    check(nodes, {"x": np.arange(60, dtype=np.uint8).reshape(1, 3, 4, 5)}, weights, kinds=[])
+    x = np.arange(60, dtype=np.uint8).reshape(1, 3, 4, 5)
+    check(nodes, {"x": x}, weights, kinds=[], layouts=["channels_last", "gaps"])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.bool_, np.float16, np.int32, np.int64])
+def test_nearest_in_other_types(dtype):
+    attributes = {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+    nodes = [node("Resize", ["x", "", "", "sizes"], "y", **attributes)]
+    for channels, height, width in [(1, 16, 32), (3, 4, 64), (5, 32, 8)]:
+        x = (3 * random(2, channels, 10, 16)).astype(int).astype(dtype)
+        y = x[:, :, np.arange(height) * 10 // height][..., np.arange(width) * 16 // width]
+        check(nodes, {"x": x}, {"sizes": ints(*y.shape)}, expected=[y], tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint16, np.int32, np.int64, np.float64])
+def test_interpolation_in_other_types(dtype):
+    """Doubling has weights of a few bits, so the sums are exact. A cubic overshoots the type's range."""
+    limits = np.iinfo(np.int32 if dtype == np.float64 else dtype)
+    x = np.random.default_rng(0).choice(np.array([limits.min, limits.max, 0, 1, 100], limits.dtype), (2, 3, 5, 19))
+    feed, weights = {"x": (x >> 32 << 32 if dtype == np.int64 else x).astype(dtype)}, {"s": np.float32([1, 1, 2, 2])}
+    for mode in ["linear", "cubic"]:
+        nodes = [node("Resize", ["x", "", "s"], "y", mode=mode, coordinate_transformation_mode="asymmetric")]
+        expected = run_whole("reference", make_model(nodes, feed, "y", weights), feed)
+        check(nodes, feed, weights, expected=expected, tolerance=0)
 
 
 def test_random_transposed_convolutions():

@@ -3,9 +3,13 @@
 
 #include "cpu/converters/conv_scaled.h"
 #include "cpu/converters/converters.h"
+#include "ops/nn/sample.h"
 
 // A bias that is not a constant is added as a residual that every pixel shares.
-static fr_status add_bias(cpu_lowering *lowering, const fr_edge *bias, cpu_fusion *fusion) {
+static fr_status add_bias(cpu_lowering *lowering, cpu_conv *conv) {
+    const fr_edge *bias = fr_node_input(conv->node, fr_node_is(conv->node, OP_DeformConv) ? FR_DEFORM_BIAS : 2);
+    cpu_fusion *fusion = &conv->fusion;
+    if (!bias) return NULL;
     if (bias->weight) return fr_cpu_fuse_bias(lowering, fusion, bias, 1);
     fr_view view;
     FR_TRY(fr_cpu_dense_view(lowering, bias, NULL, &view));
@@ -30,7 +34,7 @@ fr_status fr_cpu_conv_geometry(const fr_node *node, cpu_conv *conv) {
 
 fr_status fr_cpu_describe_conv(cpu_lowering *lowering, const fr_node *node, cpu_conv *conv) {
     FR_TRY(fr_cpu_conv_geometry(node, conv));
-    if (fr_node_input(node, 2)) FR_TRY(add_bias(lowering, node->inputs[2], &conv->fusion));
+    FR_TRY(add_bias(lowering, conv));
     return fr_cpu_fuse_readers(lowering, &conv->fusion, true);
 }
 
@@ -70,6 +74,10 @@ fr_status fr_cpu_conv_images(cpu_lowering *lowering, const cpu_conv *conv, cpu_c
 
 static fr_status convert_depthwise(void *builder, const fr_node *node) {
     cpu_conv conv;
+    bool done;
+    FR_TRY(fr_cpu_conv_geometry(node, &conv));
+    FR_TRY(fr_cpu_try_row_conv(builder, &conv, &done));
+    if (done) return NULL;
     FR_TRY(fr_cpu_describe_conv(builder, node, &conv));
     return fr_cpu_lower_depthwise(builder, &conv);
 }
@@ -120,6 +128,11 @@ static fr_status lower_by_cheapest_method(cpu_lowering *lowering, const cpu_conv
 
 static fr_status convert_dense(void *builder, const fr_node *node) {
     cpu_conv conv, next;
+    bool done;
+    FR_TRY(fr_cpu_conv_geometry(node, &conv));
+    FR_TRY(fr_cpu_try_row_conv(builder, &conv, &done));
+    if (!done) FR_TRY(fr_cpu_try_dot_conv(builder, &conv, &done));
+    if (done) return NULL;
     FR_TRY(fr_cpu_describe_conv(builder, node, &conv));
     const fr_node *reader = depthwise_reader(builder, conv.fusion.result);
     bool fuses = false;

@@ -35,6 +35,29 @@ static inline int64_t cpu_conv_input_pixels(const cpu_conv *conv) {
 bool fr_cpu_is_plain_pointwise(const cpu_conv *conv);
 // One group's constant filters as the B of a GEMM, whose K is the taps times the channels, with the fusion's scale.
 cpu_matrix_source fr_cpu_filter_matrix(const cpu_conv *conv, int64_t group);
+// Every group's filters, packed.
+typedef struct cpu_conv_filters {
+    cpu_matrix layout;   // of one group's
+    const void **panels; // for each group; NULL if the filters are computed, and so are in `packed`
+    fr_view packed_view;
+    cpu_ref packed;
+} cpu_conv_filters;
+
+// Computed filters are packed by a step that this adds.
+fr_status fr_cpu_pack_filters(cpu_lowering *lowering, const cpu_conv *conv, cpu_conv_filters *filters);
+
+// Makes them readable by the step that was added last.
+static inline void cpu_use_filters(cpu_lowering *lowering, cpu_conv_filters *filters) {
+    if (!filters->panels) filters->packed = fr_cpu_use(lowering, &filters->packed_view);
+}
+
+static inline cpu_matrix cpu_group_filters(const cpu_context *context, const cpu_conv_filters *filters, int64_t group) {
+    cpu_matrix matrix = filters->layout;
+    matrix.panels = filters->panels ? filters->panels[group]
+                                    : (char *)cpu_at(context, filters->packed) + group * fr_cpu_matrix_bytes(&matrix);
+    return matrix;
+}
+
 // A step's description, with the convolution's arithmetic and traffic.
 cpu_step_info fr_cpu_conv_info(const cpu_conv *conv, const char *kind, cpu_step_fn run, size_t params_size);
 
@@ -84,6 +107,11 @@ bool fr_cpu_conv_expects_inner_product(const cpu_lowering *lowering, const cpu_c
 // Planar convolution, for an input with few channels that is stored in planes.
 fr_status fr_cpu_suits_planar_conv(cpu_lowering *lowering, const cpu_conv *conv, bool *suits);
 fr_status fr_cpu_lower_planar_conv(cpu_lowering *lowering, const cpu_conv *conv);
+
+// Two methods for so few results in a group that most of a GEMM's lanes would be idle; see kernels/narrow_conv.h. Each
+// takes a `conv` with nothing fused yet, and only clears `done` if it does not suit that.
+fr_status fr_cpu_try_row_conv(cpu_lowering *lowering, const cpu_conv *conv, bool *done);
+fr_status fr_cpu_try_dot_conv(cpu_lowering *lowering, const cpu_conv *conv, bool *done);
 
 // If this element-wise node is a batch normalisation or a gate that leads to a pointwise convolution, makes it part of
 // that convolution's step. The node has passed fr_cpu_can_emit.

@@ -5,9 +5,7 @@
 #include "cpu/sparse_gemm.h"
 
 typedef struct direct_step {
-    cpu_matrix layout;   // of one group's filters
-    const void **panels; // for each group; NULL if the filters are computed, and so are in `packed`
-    cpu_ref packed;
+    cpu_conv_filters filters;
     fr_view rows;
     bool rows_are_even; // the rows are `gemm.a_stride` apart, so they need no table of offsets
     bool skips_zeros;
@@ -20,9 +18,7 @@ typedef struct direct_step {
 } direct_step;
 
 static cpu_gemm group_gemm(const direct_step *step, const cpu_context *context, int64_t group, cpu_matrix *filters) {
-    *filters = step->layout;
-    filters->panels = step->panels ? step->panels[group]
-                                   : (char *)cpu_at(context, step->packed) + group * fr_cpu_matrix_bytes(filters);
+    *filters = cpu_group_filters(context, &step->filters, group);
     cpu_gemm gemm = step->gemm;
     gemm.a = (const float *)cpu_at(context, step->input) + group * step->group_inputs;
     gemm.c = cpu_at(context, step->output);
@@ -52,7 +48,7 @@ static fr_status run_direct(const void *params, const cpu_context *context) {
     const direct_step *step = params;
     if (step->groups > 1) {
         int64_t block_rows = context->target->blocking->conv.group_rows;
-        int64_t cost = cpu_gemm_cost(block_rows, fr_cpu_matrix_bytes(&step->layout));
+        int64_t cost = cpu_gemm_cost(block_rows, fr_cpu_matrix_bytes(&step->filters.layout));
         fr_cpu_parallel(context, fr_ceil_div(step->gemm.M, block_rows) * step->groups, cost, convolve_groups, step);
         return NULL;
     }
@@ -114,6 +110,14 @@ static fr_status pack_constant_filters(cpu_lowering *lowering, const cpu_conv *c
     return NULL;
 }
 
+fr_status fr_cpu_pack_filters(cpu_lowering *lowering, const cpu_conv *conv, cpu_conv_filters *filters) {
+    const int64_t K = conv->in_channels / conv->groups * conv->taps, N = conv->out_channels / conv->groups;
+    *filters = (cpu_conv_filters){fr_cpu_matrix_layout(lowering->target, K, N)};
+    return conv->node->inputs[1]->weight
+               ? pack_constant_filters(lowering, conv, &filters->panels)
+               : pack_computed_filters(lowering, conv, &filters->layout, &filters->packed_view);
+}
+
 bool fr_cpu_conv_expects_zeros(const cpu_lowering *lowering, const cpu_conv *conv) {
     cpu_matrix layout = fr_cpu_matrix_layout(lowering->target, conv->in_channels * conv->taps, conv->out_channels);
     return conv->groups == 1 && conv->node->inputs[1]->weight &&
@@ -147,13 +151,12 @@ static fr_status can_skip_zeros(cpu_lowering *lowering, const cpu_conv *conv, cp
 
 fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv) {
     int64_t group_inputs = conv->in_channels / conv->groups, output_stride;
-    cpu_matrix layout =
-        fr_cpu_matrix_layout(lowering->target, group_inputs * conv->taps, conv->out_channels / conv->groups);
-    const void **panels = NULL;
-    fr_view packed, output;
+    cpu_conv_filters filters;
+    fr_view output;
     cpu_im2col im2col;
-    FR_TRY(conv->node->inputs[1]->weight ? pack_constant_filters(lowering, conv, &panels)
-                                         : pack_computed_filters(lowering, conv, &layout, &packed));
+    FR_TRY(fr_cpu_pack_filters(lowering, conv, &filters));
+    cpu_matrix layout = filters.layout;
+    const void **panels = filters.panels;
     FR_TRY(fr_cpu_implicit_im2col(lowering, conv, NULL, &im2col));
     FR_TRY(fr_cpu_rows_output(lowering, conv->fusion.result, 1, &output, &output_stride));
 
@@ -165,9 +168,7 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
     direct_step *step = fr_cpu_add_step(lowering, &info);
     FR_NEED(step);
     *step = (direct_step){
-        .layout = layout,
-        .panels = panels,
-        .packed = panels ? (cpu_ref){0} : fr_cpu_use(lowering, &packed),
+        .filters = filters,
         .rows = im2col.rows,
         .skips_zeros = skips_zeros,
         .gemm = {.M = fr_shape_count(&im2col.rows.shape),
@@ -182,6 +183,7 @@ fr_status fr_cpu_lower_direct_conv(cpu_lowering *lowering, const cpu_conv *conv)
         .output = fr_cpu_use(lowering, &output),
         .epilogue = fr_cpu_plan_epilogue(lowering, &conv->fusion),
     };
+    cpu_use_filters(lowering, &step->filters);
     step->rows_are_even = fr_view_merge(&im2col.rows, 0, im2col.rows.shape.rank, &step->gemm.a_stride);
     if (panels) fr_cpu_link_prefetch(lowering, panels[0], fr_cpu_matrix_bytes(&layout), &step->next_weights);
     if (!panels || conv->groups > 1) return NULL;

@@ -18,7 +18,7 @@
 #define CPU_CONVERTERS(X)                                                                                             \
     X(reshape) X(transpose) X(expand) X(slice) X(split) X(concat) X(pad) X(tile) X(block_move) X(fill)                \
     X(matmul) X(gemm) X(einsum) X(dense_conv) X(depthwise_conv) X(conv_transpose) X(recurrent)                        \
-    X(regions)                                                                                                        \
+    X(regions) X(grid_sample) X(affine_grid) X(deform_conv) X(unpool) X(col2im)                                       \
     X(dft) X(stft)                                                                                                    \
     X(integer_gemm) X(qlinear) X(lowbit) X(dynamic_quantise)                                                          \
     X(float_ops) X(integer_ops) X(integer_sign) X(number_ops) X(logical_ops) X(any_type_ops) X(quantiser_ops)         \

@@ -1,12 +1,15 @@
-// MaxPool and AveragePool in one to three dimensions, on planes or with channels last.
+// MaxPool and AveragePool in one to three dimensions, on planes or with channels last. The other windowed pools
+// go on to pool_taps.c.
 #include "cpu/kernels/pool.h"
 #include "base/numbers.h"
 #include "cpu/converters/converters.h"
+#include "cpu/converters/pool_taps.h"
 #include "cpu/converters/quantisers.h"
+#include "cpu/kernels/window.h"
 #include "cpu/layout.h"
 #include "ops/window.h"
 
-// The limit on a row buffer. A wider window is left to the plain evaluation.
+// The limit on a row buffer. A wider window is pooled a tap at a time.
 #define MAX_BUFFER_FLOATS (1 << 24)
 
 enum { DEPTH, HEIGHT, WIDTH, AXES };
@@ -27,7 +30,10 @@ typedef struct pool_step {
     int64_t batch, planes, channels;              // one of the last two is 1
     int64_t source_strides[2], target_strides[2]; // of the batch and the planes
     pool_axis axes[AXES];
-    int64_t piece, pieces; // a row of the result is made in pieces of so many pixels
+    int64_t piece, pieces;  // a row of the result is made in pieces of so many pixels
+    int64_t band, bands;    // an item has so many rows
+    int64_t whole_rows_end; // the first row whose window reaches below the image
+    int64_t pitch;          // not 0 if the kernel takes lines
     int64_t buffer_floats;
     const float *divisors;
 } pool_step;
@@ -39,8 +45,7 @@ typedef struct span {
 } span;
 
 static int64_t taps_before(const pool_axis *axis, int64_t start, int64_t limit) {
-    int64_t room = fr_max(limit - start, 0);
-    return fr_min(axis->kernel, axis->dilation == 1 ? room : fr_ceil_div(room, axis->dilation));
+    return cpu_places_before(start, axis->dilation, axis->kernel, limit);
 }
 
 static span span_of(const pool_axis *axis, int64_t output, bool counts_padding) {
@@ -54,7 +59,7 @@ static int64_t pixels_under(const pool_axis *axis, int64_t outputs) {
     return (outputs - 1) * axis->stride + (axis->kernel - 1) * axis->dilation + 1;
 }
 
-// An item is one piece of one row of the result.
+// An item is one piece of each row in a band of the result.
 static void run_pieces(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     const pool_step *step = params;
     const pool_axis *depth = &step->axes[DEPTH], *height = &step->axes[HEIGHT], *width = &step->axes[WIDTH];
@@ -67,14 +72,18 @@ static void run_pieces(const void *params, const cpu_context *context, int64_t b
                         .stride = width->stride,
                         .dilation = width->dilation,
                         .target_stride = width->target_stride,
+                        .source_line = height->source_stride * height->stride,
+                        .target_line = height->target_stride,
+                        .pitch = step->pitch,
                         .from = step->from,
                         .to = step->to,
                         .buffer = (float *)cpu_at(context, step->buffer) + thread * step->buffer_floats};
     for (int64_t item = begin; item < end; item++) {
-        int64_t x = item % step->pieces * step->piece, rest = item / step->pieces, y = rest % height->output;
-        int64_t z = (rest /= height->output) % depth->output, plane = (rest /= depth->output) % step->planes;
-        int64_t image = rest / step->planes;
-        span deep = span_of(depth, z, step->counts_padding), down = span_of(height, y, step->counts_padding);
+        int64_t x = item % step->pieces * step->piece, rest = item / step->pieces,
+                top = rest % step->bands * step->band;
+        int64_t z = (rest /= step->bands) % depth->output, plane = (rest /= depth->output) % step->planes;
+        int64_t image = rest / step->planes, bottom = fr_min(top + step->band, height->output);
+        span deep = span_of(depth, z, step->counts_padding);
         row.outputs = fr_min(step->piece, width->output - x);
         int64_t start = x * width->stride - width->pad_begin, covered = pixels_under(width, row.outputs);
         int64_t first = fr_clamp(start, 0, width->input);
@@ -82,24 +91,29 @@ static void run_pieces(const void *params, const cpu_context *context, int64_t b
         row.before = fr_clamp(-start, 0, covered);
         row.after = covered - row.before - row.pixels;
         row.planes = deep.count;
-        row.rows = down.count;
-        int64_t from = image * step->source_strides[0] + plane * step->source_strides[1] +
-                       deep.first * depth->source_stride + down.first * height->source_stride +
-                       first * width->source_stride;
-        int64_t to = image * step->target_strides[0] + plane * step->target_strides[1] + z * depth->target_stride +
-                     y * height->target_stride + x * width->target_stride;
-        row.source = (const char *)cpu_at(context, step->source) + from * step->element_size;
-        row.target = (char *)cpu_at(context, step->target) + to * step->result_size;
-        row.divisor = (float)deep.divisor * (float)down.divisor;
         row.divisors = step->is_max ? NULL : step->divisors + x;
-        step->kernel(&row);
+        int64_t from = image * step->source_strides[0] + plane * step->source_strides[1] +
+                       deep.first * depth->source_stride + first * width->source_stride;
+        int64_t to = image * step->target_strides[0] + plane * step->target_strides[1] + z * depth->target_stride +
+                     x * width->target_stride;
+        for (int64_t y = top, lines; y < bottom; y += lines) {
+            span down = span_of(height, y, step->counts_padding);
+            lines = down.count == height->kernel ? fr_min(bottom, step->whole_rows_end) - y : 1;
+            row.lines = step->pitch ? lines : 0;
+            row.rows = down.count;
+            row.source = (const char *)cpu_at(context, step->source) +
+                         (from + down.first * height->source_stride) * step->element_size;
+            row.target = (char *)cpu_at(context, step->target) + (to + y * height->target_stride) * step->result_size;
+            row.divisor = (float)deep.divisor * (float)down.divisor;
+            step->kernel(&row);
+        }
     }
 }
 
 static fr_status run(const void *params, const cpu_context *context) {
     const pool_step *step = params;
     const pool_axis *axes = step->axes;
-    int64_t rows = step->batch * step->planes * axes[DEPTH].output * axes[HEIGHT].output;
+    int64_t rows = step->batch * step->planes * axes[DEPTH].output * step->bands;
     int64_t window_rows =
         fr_min(axes[DEPTH].kernel, axes[DEPTH].input) * fr_min(axes[HEIGHT].kernel, axes[HEIGHT].input);
     // The buffer is written and read once more. The cap keeps the cost of a huge window from overflowing.
@@ -128,6 +142,11 @@ static void read_axes(pool_step *step, const fr_window *window, const fr_view *s
         step->source_strides[i] = source->strides[i];
         step->target_strides[i] = target->strides[i];
     }
+    if (rank == 1) { // the planes are then the lines
+        step->axes[HEIGHT] =
+            (pool_axis){step->planes, step->planes, 1, 1, 1, 0, 0, source->strides[1], target->strides[1]};
+        step->planes = 1;
+    }
 }
 
 static fr_status plan_rows(cpu_lowering *lowering, pool_step *step) {
@@ -138,9 +157,20 @@ static fr_status plan_rows(cpu_lowering *lowering, pool_step *step) {
     step->pieces = fr_ceil_div(width->output, (wanted - extent) / width->stride + 1);
     step->piece = fr_ceil_div(width->output, step->pieces);
     step->pieces = fr_ceil_div(width->output, step->piece);
-    step->buffer_floats = fr_round_up(pixels_under(width, step->piece) * step->channels, CPU_MAX_LANES) + CPU_MAX_LANES;
+    const pool_axis *height = &step->axes[HEIGHT];
+    int64_t floats = pixels_under(width, step->piece) * step->channels;
+    step->band = 1;
+    if (step->channels == 1 && !step->from.scale && width->source_stride == 1 && width->target_stride == 1 &&
+        width->stride <= floats) {
+        step->pitch = fr_round_up(floats, width->stride);
+        step->band = fr_clamp(blocking->pool.row_floats / 2 / step->pitch, 1, height->output);
+        floats = 2 * step->band * step->pitch;
+    }
+    step->bands = fr_ceil_div(height->output, step->band);
+    step->whole_rows_end = (height->pad_begin + height->input - pixels_under(height, 1)) / height->stride + 1;
+    step->buffer_floats = fr_round_up(floats, CPU_MAX_LANES) + CPU_MAX_LANES;
     if (!step->is_max) {
-        float *divisors = fr_arena_alloc(lowering->arena, (size_t)width->output, sizeof *divisors);
+        float *divisors = fr_arena_alloc(lowering->arena, (size_t)width->output + CPU_MAX_LANES, sizeof *divisors);
         FR_NEED(step->divisors = divisors);
         for (int64_t x = 0; x < width->output; x++)
             divisors[x] = (float)span_of(width, x, step->counts_padding).divisor;
@@ -195,8 +225,10 @@ static fr_status convert(void *builder, const fr_node *node) {
     const fr_shape *shape = &node->inputs[0]->shape;
     fr_window window;
     FR_TRY(fr_window_of(node, shape, NULL, &window));
-    if (!fr_cpu_needs_first_output_only(node) || !is_within_limits(lowering->target->blocking, &window, shape->dims[1]))
-        return fr_cpu_generic_step(lowering, node);
+    if (!fr_cpu_needs_first_output_only(node) ||
+        !is_within_limits(lowering->target->blocking, &window, shape->dims[1]) ||
+        node->inputs[0]->type.dtype == FERRULE_FLOAT64 || fr_node_is(node, OP_LpPool))
+        return fr_cpu_lower_tap_pool(lowering, node, &window);
     return lower(lowering, node, window, node->inputs[0], node->outputs[0], (pool_step){0});
 }
 
@@ -224,4 +256,5 @@ fr_status fr_cpu_fuse_byte_average(cpu_lowering *lowering, const fr_node *pool, 
     return lower(lowering, pool, window, from->node->inputs[0], (to.node ? to.node : pool)->outputs[0], planned);
 }
 
-CPU_CONVERTER(pool, FR_OPS(MaxPool, AveragePool), CPU_FLOATS | CPU_BYTES, convert);
+CPU_CONVERTER(pool, FR_OPS(MaxPool, AveragePool, LpPool), CPU_FLOATS | FERRULE_BIT(FERRULE_FLOAT64) | CPU_BYTES,
+              convert);

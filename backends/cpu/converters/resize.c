@@ -3,6 +3,7 @@
 
 #include "base/numbers.h"
 #include "cpu/converters/converters.h"
+#include "cpu/kernels/element_types.h"
 #include "cpu/kernels/resample.h"
 #include "cpu/layout.h"
 #include "cpu/loop_nest.h"
@@ -14,23 +15,26 @@ enum { TARGET, SOURCE };
 typedef struct filter_step {
     cpu_ref source, target;
     cpu_tiling tiling;
-    cpu_resample resample;
+    cpu_resample resample; // without weights, it only copies
 } filter_step;
 
 static void run_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const filter_step *step = params;
     cpu_resample resample = step->resample;
+    const int64_t size = resample.element_size;
+    const char *source = cpu_at(context, step->source), *weights = resample.weights;
+    char *target = cpu_at(context, step->target);
     cpu_tile tile;
     fr_cpu_tile_seek(&tile, &step->tiling, begin);
     for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, &step->tiling)) {
         resample.positions = tile.columns;
         resample.rows = tile.rows;
         resample.offsets = step->resample.offsets + tile.column * resample.taps;
-        resample.weights = step->resample.weights + tile.column * resample.taps;
-        resample.source = (const float *)cpu_at(context, step->source) + cpu_tile_offset(&tile, &step->tiling, SOURCE);
-        resample.target = (float *)cpu_at(context, step->target) + cpu_tile_offset(&tile, &step->tiling, TARGET);
-        context->target->isa.resample->resample(&resample);
+        resample.source = source + cpu_tile_offset(&tile, &step->tiling, SOURCE) * size;
+        resample.target = target + cpu_tile_offset(&tile, &step->tiling, TARGET) * size;
+        if (weights) resample.weights = weights + tile.column * resample.taps * size;
+        (weights ? context->target->isa.resample->resample : context->target->isa.resample->pick)(&resample);
     }
 }
 
@@ -68,24 +72,65 @@ static void plan_tiles(filter_step *step, int64_t tile_elements, const fr_view *
     step->resample.target_step = target->strides[axis];
 }
 
-static fr_status add_filter(cpu_lowering *lowering, const fr_node *node, const fr_resize_filter *filter, int axis,
-                            const fr_view *source, const fr_view *target) {
-    size_t count = (size_t)(target->shape.dims[axis] * filter->taps);
+static fr_status add_filter(cpu_lowering *lowering, const fr_node *node, const fr_resize_filter *filter, bool copies,
+                            int axis, const fr_view *source, const fr_view *target) {
+    size_t count = (size_t)(target->shape.dims[axis] * filter->taps), size = ferrule_dtype_size(source->dtype);
     int64_t *offsets = fr_arena_alloc(lowering->arena, count, sizeof *offsets);
-    float *weights = fr_arena_alloc(lowering->arena, count, sizeof *weights);
+    void *weights = copies ? NULL : fr_arena_alloc(lowering->arena, count, size);
     double written = (double)fr_shape_count(&target->shape), read = (double)fr_shape_count(&source->shape);
-    filter_step *step =
-        fr_cpu_add_step(lowering, &(cpu_step_info){node, "resize", run, sizeof *step,
-                                                   2 * written * (double)filter->taps, 4 * (read + written)});
-    FR_NEED(offsets && weights && step);
+    filter_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "resize", run, sizeof *step,
+                                                                   2 * written * (double)filter->taps,
+                                                                   (double)size * (read + written)});
+    FR_NEED(offsets && (copies || weights) && step);
     for (size_t i = 0; i < count; i++) {
         offsets[i] = filter->sources[i] * source->strides[axis];
-        weights[i] = (float)filter->weights[i];
+        if (weights && size == sizeof(float)) ((float *)weights)[i] = (float)filter->weights[i];
+        if (weights && size == sizeof(double)) ((double *)weights)[i] = filter->weights[i];
     }
     step->source = fr_cpu_use(lowering, source);
     step->target = fr_cpu_use(lowering, target);
-    step->resample = (cpu_resample){.taps = filter->taps, .offsets = offsets, .weights = weights};
+    step->resample =
+        (cpu_resample){.taps = filter->taps, .element_size = (int64_t)size, .offsets = offsets, .weights = weights};
     plan_tiles(step, lowering->target->blocking->resize_tile_elements, source, target, axis);
+    return NULL;
+}
+
+typedef struct conversion_step {
+    cpu_convert_fn *convert;
+    int64_t count, source_size, target_size;
+    cpu_ref source, target;
+} conversion_step;
+
+enum { CONVERSION_BLOCK = 1024 };
+
+static void convert_blocks(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
+    (void)thread;
+    const conversion_step *step = params;
+    const int64_t first = begin * CONVERSION_BLOCK;
+    step->convert((const char *)cpu_at(context, step->source) + first * step->source_size,
+                  fr_min(end * CONVERSION_BLOCK, step->count) - first,
+                  (char *)cpu_at(context, step->target) + first * step->target_size);
+}
+
+static fr_status run_conversion(const void *params, const cpu_context *context) {
+    const conversion_step *step = params;
+    fr_cpu_parallel(context, fr_ceil_div(step->count, CONVERSION_BLOCK), CONVERSION_BLOCK, convert_blocks, step);
+    return NULL;
+}
+
+// Converts between integers and the floats that they are filtered in. The views are dense, in one order.
+static fr_status add_conversion(cpu_lowering *lowering, const fr_node *node, const fr_view *source,
+                                const fr_view *target) {
+    const cpu_resample_kernels *kernels = lowering->target->isa.resample;
+    conversion_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "resize", run_conversion, sizeof *step});
+    FR_NEED(step);
+    *step = (conversion_step){kernels->to_reals[source->dtype] ? kernels->to_reals[source->dtype]
+                                                               : kernels->from_reals[target->dtype],
+                              fr_shape_count(&source->shape),
+                              (int64_t)ferrule_dtype_size(source->dtype),
+                              (int64_t)ferrule_dtype_size(target->dtype),
+                              fr_cpu_use(lowering, source),
+                              fr_cpu_use(lowering, target)};
     return NULL;
 }
 
@@ -99,7 +144,7 @@ static bool only_repeats(const fr_resize_filter *filter, int64_t from, int64_t t
 
 // The innermost axis is the slowest to filter, so it comes when the image is smallest: axes that shrink go first,
 // from the outside in, and then those that grow, from the inside out.
-static fr_status add_filters(cpu_lowering *lowering, const fr_node *node, const fr_resize_filter *filters,
+static fr_status add_filters(cpu_lowering *lowering, const fr_node *node, const fr_resize_filter *filters, bool copies,
                              fr_view source) {
     const fr_shape *output = &node->outputs[0]->shape;
     fr_order order = fr_view_order(&source);
@@ -108,16 +153,26 @@ static fr_status add_filters(cpu_lowering *lowering, const fr_node *node, const 
         int axis = order.axes[i < rank ? i : 2 * rank - 1 - i];
         if (filters[axis].taps && (output->dims[axis] > source.shape.dims[axis]) == (i >= rank)) axes[count++] = axis;
     }
-    for (int i = 0; i < count; i++) {
-        fr_view target;
-        fr_shape shape = source.shape;
-        shape.dims[axes[i]] = output->dims[axes[i]];
-        FR_TRY(i + 1 < count ? fr_cpu_new_view(lowering, FERRULE_FLOAT32, &shape, &order, &target)
-                             : fr_cpu_ordered_output(lowering, node->outputs[0], &order, &target));
-        FR_TRY(add_filter(lowering, node, &filters[axes[i]], axes[i], &source, &target));
+    const bool widens = !copies && fr_dtype_is_integer(source.dtype);
+    fr_view target;
+    if (widens) {
+        FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], &order, &source));
+        const ferrule_dtype real = ferrule_dtype_size(source.dtype) == 1 ? FERRULE_FLOAT32 : FERRULE_FLOAT64;
+        FR_TRY(fr_cpu_new_view(lowering, real, &source.shape, &order, &target));
+        FR_TRY(add_conversion(lowering, node, &source, &target));
         source = target;
     }
-    return NULL;
+    for (int i = 0; i < count; i++) {
+        fr_shape shape = source.shape;
+        shape.dims[axes[i]] = output->dims[axes[i]];
+        FR_TRY(i + 1 < count || widens ? fr_cpu_new_view(lowering, source.dtype, &shape, &order, &target)
+                                       : fr_cpu_ordered_output(lowering, node->outputs[0], &order, &target));
+        FR_TRY(add_filter(lowering, node, &filters[axes[i]], copies, axes[i], &source, &target));
+        source = target;
+    }
+    if (!widens) return NULL;
+    FR_TRY(fr_cpu_output(lowering, node->outputs[0], &order, &target));
+    return add_conversion(lowering, node, &source, &target);
 }
 
 static fr_status convert(void *builder, const fr_node *node) {
@@ -126,7 +181,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     fr_resize resize;
     fr_resize_filter filters[FR_MAX_RANK] = {0}; // with no taps where the axis stays as it is
     FR_TRY(fr_resize_of(fr_call_from_edges(&call, node), &resize));
-    bool repeats = true, changes = false, is_float32 = node->inputs[0]->type.dtype == FERRULE_FLOAT32;
+    bool repeats = true, changes = false;
     for (int axis = 0; axis < resize.input.rank; axis++) {
         FR_TRY(fr_resize_filter_of(&resize, axis, &lowering->work, &filters[axis]));
         if (filters[axis].outside) return fr_cpu_generic_step(lowering, node);
@@ -138,12 +193,15 @@ static fr_status convert(void *builder, const fr_node *node) {
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &source));
     // A copy is slow where it would repeat single elements.
     int innermost = source.shape.rank ? fr_view_order(&source).axes[source.shape.rank - 1] : 0;
-    if (repeats && (!is_float32 || !changes || !filters[innermost].taps)) {
+    const bool copies = resize.mode == FR_RESIZE_NEAREST;
+    const bool has_kernel = copies ? ferrule_dtype_size(source.dtype) <= sizeof(uint64_t)
+                                   : FERRULE_BIT(source.dtype) & CPU_DTYPES_OF(CPU_NUMBER_TYPES);
+    if (repeats && (!has_kernel || !changes || !filters[innermost].taps)) {
         bool done;
         FR_TRY(fr_cpu_repeat(lowering, node, false, &done));
         if (done) return NULL;
     }
-    return is_float32 ? add_filters(lowering, node, filters, source) : fr_cpu_generic_step(lowering, node);
+    return has_kernel ? add_filters(lowering, node, filters, copies, source) : fr_cpu_generic_step(lowering, node);
 }
 
 CPU_CONVERTER(resize, FR_OPS(Resize, Upsample), CPU_NOT_STRINGS, convert);

@@ -49,12 +49,42 @@ VEC_INLINE void pad(bool is_max, float *target, int64_t length) {
     for (int64_t i = 0; i < length; i += VEC_LANES) vec_store(target + i, neutral(is_max));
 }
 
-VEC_INLINE void pick_every(bool is_max, const cpu_pool_row *p, int64_t stride) {
-    const float *buffer = p->buffer, *divisors = p->divisors;
-    float *target = p->target;
-    VEC_LOOP
-    for (int64_t i = 0; i < p->outputs; i++)
-        target[i] = is_max ? buffer[i * stride] : buffer[i * stride] / (p->divisor * divisors[i]);
+// Keeps every `stride`th element.
+#define DEFINE_THIN(name, T)                                                                    \
+    VEC_INLINE void pick_##name(const T *source, int64_t stride, int64_t count, void *target) { \
+        VEC_LOOP                                                                                \
+        for (int64_t i = 0; i < count; i++) ((T *)target)[i] = source[i * stride];              \
+    }                                                                                           \
+    static void thin_##name(const T *source, int64_t stride, int64_t count, void *target) {     \
+        if (stride == 2)                                                                        \
+            pick_##name(source, 2, count, target);                                              \
+        else                                                                                    \
+            pick_##name(source, stride, count, target);                                         \
+    }
+DEFINE_THIN(floats, float)
+DEFINE_THIN(bytes, uint8_t)
+
+// With one channel, vectors run along the row. It is then faster to pool at every position of all the lines, and keep
+// those that the stride lands on.
+VEC_INLINE void pool_lines_as(bool is_max, const cpu_pool_row *p) {
+    const run_grid rows = {p->planes, p->plane_stride, p->rows, p->row_stride}, taps = {1, 0, p->kernel, p->dilation};
+    const int64_t kept_pitch = p->pitch / p->stride, kept = (p->lines - 1) * kept_pitch + p->outputs;
+    float *buffer = p->buffer, *pooled = buffer;
+    for (int64_t line = 0; line < p->lines; line++) {
+        float *inside = buffer + line * p->pitch + p->before;
+        pad(is_max, inside - p->before, p->before);
+        reduce_runs(is_max, (const float *)p->source + line * p->source_line, rows, p->pixels, 1, inside);
+        pad(is_max, inside + p->pixels, p->pitch - p->before - p->pixels);
+    }
+    reduce_runs(is_max, buffer, taps, (kept - 1) * p->stride + 1, 1, buffer);
+    if (p->stride > 1) thin_floats(buffer, p->stride, kept, pooled = buffer + p->lines * p->pitch);
+    for (int64_t line = 0; line < p->lines; line++) {
+        for (int64_t i = 0; i < p->outputs; i += VEC_LANES) {
+            vec y = vec_load(pooled + line * kept_pitch + i);
+            if (!is_max) y /= vec_load(p->divisors + i) * p->divisor;
+            vec_store_upto((float *)p->target + line * p->target_line + i, y, p->outputs - i);
+        }
+    }
 }
 
 VEC_INLINE void pool_row_as(bool is_max, const cpu_pool_row *p) {
@@ -70,27 +100,18 @@ VEC_INLINE void pool_row_as(bool is_max, const cpu_pool_row *p) {
         reduce_runs(is_max, source + i * p->source_stride, rows, has_gaps ? channels : p->pixels * channels, 1,
                     inside + i * channels);
     pad(is_max, inside + p->pixels * channels, p->after * channels);
-
-    if (channels > 1 || p->target_stride != 1) {
-        for (int64_t i = 0; i < p->outputs; i++)
-            reduce_runs(is_max, buffer + i * p->stride * channels, taps, channels,
-                        is_max ? 1 : p->divisor * p->divisors[i], target + i * p->target_stride);
-        return;
-    }
-    // With one channel, vectors run along the row. It is then faster to pool at every position, and keep those that the
-    // stride lands on.
-    reduce_runs(is_max, buffer, taps, (p->outputs - 1) * p->stride + 1, 1, buffer);
-    if (p->stride == 1)
-        pick_every(is_max, p, 1);
-    else if (p->stride == 2)
-        pick_every(is_max, p, 2);
-    else
-        pick_every(is_max, p, p->stride);
+    for (int64_t i = 0; i < p->outputs; i++)
+        reduce_runs(is_max, buffer + i * p->stride * channels, taps, channels, is_max ? 1 : p->divisor * p->divisors[i],
+                    target + i * p->target_stride);
 }
 
 static void pool_row(const cpu_pool_row *row) {
     const cpu_pool_row p = *row;
-    if (p.is_max)
+    if (p.lines && p.is_max)
+        pool_lines_as(true, &p);
+    else if (p.lines)
+        pool_lines_as(false, &p);
+    else if (p.is_max)
         pool_row_as(true, &p);
     else
         pool_row_as(false, &p);
@@ -104,8 +125,29 @@ VEC_INLINE void max_bytes(uint8_t *greatest, const uint8_t *x, int64_t length, b
     }
 }
 
+VEC_INLINE void pool_byte_lines(const cpu_pool_row *p, bool is_signed) {
+    const int64_t size = p->lines * p->pitch, kept_pitch = p->pitch / p->stride;
+    const int64_t kept = (p->lines - 1) * kept_pitch + p->outputs;
+    uint8_t *buffer = memset(p->buffer, is_signed ? INT8_MIN : 0, (size_t)(2 * size)), *pooled = buffer + size;
+    for (int64_t line = 0; line < p->lines; line++)
+        for (int64_t i = 0; i < p->planes; i++)
+            for (int64_t j = 0; j < p->rows; j++)
+                max_bytes(buffer + line * p->pitch + p->before,
+                          (const uint8_t *)p->source + line * p->source_line + i * p->plane_stride + j * p->row_stride,
+                          p->pixels, is_signed);
+    for (int64_t tap = 0; tap < p->kernel; tap++)
+        max_bytes(pooled, buffer + tap * p->dilation, (kept - 1) * p->stride + 1, is_signed);
+    if (p->stride > 1) thin_bytes(buffer + size, p->stride, kept, pooled = buffer);
+    for (int64_t line = 0; line < p->lines; line++)
+        memcpy((uint8_t *)p->target + line * p->target_line, pooled + line * kept_pitch, (size_t)p->outputs);
+}
+
 VEC_INLINE void pool_bytes(const cpu_pool_row *row, bool is_signed) {
     const cpu_pool_row p = *row;
+    if (p.lines) {
+        pool_byte_lines(&p, is_signed);
+        return;
+    }
     uint8_t *buffer = p.buffer, *inside = buffer + p.before * p.channels;
     memset(buffer, is_signed ? INT8_MIN : 0, (size_t)((p.before + p.pixels + p.after) * p.channels));
     bool has_gaps = p.source_stride != p.channels;

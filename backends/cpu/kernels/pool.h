@@ -19,7 +19,7 @@ typedef struct cpu_byte_values {
     bool is_signed;
 } cpu_byte_values;
 
-// Part of one row of the result. An image in planes (NCHW) is pooled a plane at a time, with `channels` set to 1.
+// Part of a row of the result. An image in planes (NCHW) is pooled a plane at a time, with `channels` set to 1.
 typedef struct cpu_pool_row {
     bool is_max;
     int64_t channels;
@@ -31,6 +31,10 @@ typedef struct cpu_pool_row {
     int64_t planes, plane_stride, rows, row_stride;
     int64_t before, after; // pixels of padding
 
+    // A plane's rows are short, so several of them go through each stage together. They are `source_line` and
+    // `target_line` apart, and `pitch` apart in the buffer, which is a multiple of `stride`. Otherwise `lines` is 0.
+    int64_t lines, source_line, target_line, pitch;
+
     int64_t outputs, kernel, stride, dilation;
     void *target;
     int64_t target_stride;
@@ -41,7 +45,7 @@ typedef struct cpu_pool_row {
     // For averages of bytes: the source's values, and the result's. `to.scale` is NULL if the result is floats.
     cpu_byte_values from, to;
 
-    void *buffer; // room for the padded row, and a vector more
+    void *buffer; // room for the padded row, or twice for all the lines, and a vector more
 } cpu_pool_row;
 
 typedef struct cpu_pool_kernels {

@@ -1,8 +1,10 @@
-// Weighted sums of contiguous runs of floats, for Resize and for the col2im stage of ConvTranspose.
+// Weighted sums of contiguous runs, for Resize and for the col2im stage of ConvTranspose.
 #ifndef CPU_KERNELS_RESAMPLE_H
 #define CPU_KERNELS_RESAMPLE_H
 
 #include <stdint.h>
+
+#include "graph/tensor.h"
 
 // Where runs are single elements, the kernel takes this many rows at once.
 #define CPU_RESAMPLE_ROWS 4
@@ -11,9 +13,10 @@
 // weights[p * taps + t] times the run at source + offsets[p * taps + t] + r * source_row.
 typedef struct cpu_resample {
     int64_t positions, taps, rows, length;
+    int64_t element_size;
     const int64_t *offsets;
-    const float *weights, *source;
-    float *target;
+    const void *weights, *source;
+    void *target;
     int64_t source_row, target_row, target_step;
 } cpu_resample;
 
@@ -25,8 +28,16 @@ typedef struct cpu_scatter_add {
     int64_t source_stride, target_stride;
 } cpu_scatter_add;
 
+typedef void cpu_convert_fn(const void *source, int64_t count, void *target);
+
 typedef struct cpu_resample_kernels {
+    // In float32 or float64.
     void (*resample)(const cpu_resample *resample);
+    // Copies the runs of one tap, with no weights. An element has 1, 2, 4 or 8 bytes.
+    void (*pick)(const cpu_resample *resample);
+    // For each integer type. Bytes are resampled in float32, and the others in float64. The way back rounds to the
+    // nearest, and saturates.
+    cpu_convert_fn *to_reals[FR_DTYPE_COUNT], *from_reals[FR_DTYPE_COUNT];
     void (*scatter_add)(const cpu_scatter_add *scatter_add);
 } cpu_resample_kernels;
 

@@ -184,8 +184,7 @@ static fr_status col2im_types(fr_node *node, fr_arena *arena) {
     return fr_inputs_among(node, FR_INPUT(1) | FR_INPUT(2), FERRULE_BIT(FERRULE_INT64));
 }
 
-// The image's shape, and the window that would cut it into the input's columns.
-static fr_status col2im_geometry(const fr_call *call, fr_shape *image, fr_window *window) {
+fr_status fr_col2im_geometry(const fr_call *call, fr_shape *image, fr_window *window) {
     FR_TRY(fr_input_has_rank(call, 0, 3, 3));
     int64_t rank = fr_shape_count(&call->in[1]->shape);
     FR_CHECK_INPUT(rank >= 1 && rank <= FR_MAX_SPATIAL, "the image cannot have %" PRId64 " spatial axes", rank);
@@ -211,13 +210,13 @@ static fr_status col2im_geometry(const fr_call *call, fr_shape *image, fr_window
 
 static fr_status col2im_shapes(fr_call *call) {
     fr_window window;
-    return col2im_geometry(call, &call->out[0].shape, &window);
+    return fr_col2im_geometry(call, &call->out[0].shape, &window);
 }
 
 static fr_status col2im_evaluate(fr_call *call) {
     fr_shape image;
     fr_window window;
-    FR_TRY(col2im_geometry(call, &image, &window));
+    FR_TRY(fr_col2im_geometry(call, &image, &window));
     int64_t taps = call->in[0]->shape.dims[1] / image.dims[1], blocks = call->in[0]->shape.dims[2];
     int64_t *targets = fr_arena_alloc(call->scratch, taps * blocks, sizeof *targets);
     double *x = fr_reals(call, call->in[0]), *y = fr_zeros(call, fr_shape_count(&image));

@@ -14,4 +14,7 @@ double fr_conv_flops(const fr_call *call, int weights);
 // The channels, and each spatial axis but those along which an output position reads just the same input position.
 uint32_t fr_conv_mixed_axes(const fr_call *call, int weights);
 
+// Col2Im's result, and the window that would cut it into the input's columns.
+fr_status fr_col2im_geometry(const fr_call *call, fr_shape *image, fr_window *window);
+
 #endif

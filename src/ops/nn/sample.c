@@ -9,14 +9,6 @@
 #include "ops/nn/resize.h"
 #include "ops/row_rules.h"
 
-enum { LINEAR, NEAREST, CUBIC };
-enum { ZEROS, BORDER, REFLECTION };
-
-typedef struct sampling {
-    int mode, padding;
-    bool align_corners;
-} sampling;
-
 double fr_sample(const double *plane, const int64_t *dims, int rank, const fr_taps *taps) {
     if (rank == 0) return *plane;
     int64_t stride = 1;
@@ -28,31 +20,31 @@ double fr_sample(const double *plane, const int64_t *dims, int rank, const fr_ta
 }
 
 // The index to read for a position that may be outside the axis, or -1 if the padding there is zero.
-static int64_t pad_place(const sampling *how, int64_t place, int64_t size) {
+static int64_t pad_place(const fr_sampling *how, int64_t place, int64_t size) {
     if (place >= 0 && place < size) return place;
-    if (how->padding == ZEROS || size == 0) return -1;
-    if (how->padding == BORDER || size == 1) return fr_clamp(place, 0, size - 1);
+    if (how->padding == FR_PAD_WITH_ZEROS || size == 0) return -1;
+    if (how->padding == FR_PAD_WITH_BORDER || size == 1) return fr_clamp(place, 0, size - 1);
     int64_t period = how->align_corners ? 2 * size - 2 : 2 * size;
     place = (place % period + period) % period;
     return place < size ? place : period - place - !how->align_corners;
 }
 
-static fr_taps taps_at(const sampling *how, double x, int64_t size) {
-    static const int widths[] = {[LINEAR] = 2, [NEAREST] = 1, [CUBIC] = 4};
+static fr_taps taps_at(const fr_sampling *how, double x, int64_t size) {
+    static const int widths[] = {[FR_SAMPLE_LINEAR] = 2, [FR_SAMPLE_NEAREST] = 1, [FR_SAMPLE_CUBIC] = 4};
     x = fmin(fmax(x, -0x1p50), 0x1p50); // also turns NaN into a far place
     int width = widths[how->mode];
-    int64_t first = how->mode == NEAREST ? (int64_t)rint(x) : (int64_t)floor(x) + 1 - width / 2;
+    int64_t first = how->mode == FR_SAMPLE_NEAREST ? (int64_t)rint(x) : (int64_t)floor(x) + 1 - width / 2;
     fr_taps taps = {0};
     for (int64_t place = first; place < first + width; place++) {
-        double distance = fabs((double)place - x), linear = how->mode == NEAREST ? 1 : 1 - distance;
+        double distance = fabs((double)place - x), linear = how->mode == FR_SAMPLE_NEAREST ? 1 : 1 - distance;
         taps.places[taps.count] = pad_place(how, place, size);
-        taps.weights[taps.count] = how->mode == CUBIC ? fr_cubic_weight(distance, -0.75) : linear;
+        taps.weights[taps.count] = how->mode == FR_SAMPLE_CUBIC ? fr_cubic_weight(distance, -0.75) : linear;
         taps.count += taps.places[taps.count] >= 0;
     }
     return taps;
 }
 
-static fr_status sampling_of(const fr_node *node, sampling *how) {
+fr_status fr_sampling_of(const fr_node *node, fr_sampling *how) {
     how->align_corners = ferrule_node_int(node, "align_corners", 0);
     FR_TRY(FR_CHOICE(node, "padding_mode", &how->padding, "zeros", "border", "reflection"));
     if (node->opset < 20) return FR_CHOICE(node, "mode", &how->mode, "bilinear", "nearest", "bicubic");
@@ -61,9 +53,9 @@ static fr_status sampling_of(const fr_node *node, sampling *how) {
 
 static fr_status grid_sample_types(fr_node *node, fr_arena *arena) {
     (void)arena;
-    sampling how;
+    fr_sampling how;
     fr_type_outputs_as_input(node);
-    FR_TRY(sampling_of(node, &how));
+    FR_TRY(fr_sampling_of(node, &how));
     FR_TRY(fr_expect_dtype(node, 0, FR_REALS));
     return fr_expect_dtype(node, 1, FR_FLOATS);
 }
@@ -83,8 +75,8 @@ static fr_status grid_sample_evaluate(fr_call *call) {
     int rank = input->rank - 2;
     int64_t plane = fr_shape_span(input, 2, input->rank),
             positions = fr_shape_span(&call->out[0].shape, 2, input->rank);
-    sampling how;
-    FR_TRY(sampling_of(call->node, &how));
+    fr_sampling how;
+    FR_TRY(fr_sampling_of(call->node, &how));
     double *x = fr_reals(call, call->in[0]);
     FR_NEED(x);
     for (int64_t point = 0; point < input->dims[0] * positions; point++) {
@@ -138,11 +130,9 @@ static fr_status affine_grid_evaluate(fr_call *call) {
     return NULL;
 }
 
-enum { DEFORM_WEIGHTS = 1, DEFORM_OFFSETS, DEFORM_BIAS, DEFORM_MASK };
-
 static fr_status deform_shapes(fr_call *call) {
-    FR_TRY(fr_conv_shapes(call, DEFORM_WEIGHTS, DEFORM_BIAS));
-    const fr_shape *w = &call->in[DEFORM_WEIGHTS]->shape;
+    FR_TRY(fr_conv_shapes(call, FR_DEFORM_WEIGHTS, FR_DEFORM_BIAS));
+    const fr_shape *w = &call->in[FR_DEFORM_WEIGHTS]->shape;
     int64_t groups = ferrule_node_int(call->node, "offset_group", 1), channels = call->in[0]->shape.dims[1];
     FR_CHECK_INPUT(groups >= 1 && groups <= channels && channels % groups == 0,
                    "%" PRId64 " channels do not split into an 'offset_group' of %" PRId64, channels, groups);
@@ -151,20 +141,20 @@ static fr_status deform_shapes(fr_call *call) {
     per_group.dims[1] = 1;
     FR_TRY(fr_shape_check(&per_group));
     shape.dims[1] = fr_shape_count(&per_group);
-    FR_TRY(fr_input_has_shape(call, DEFORM_MASK, shape));
+    FR_TRY(fr_input_has_shape(call, FR_DEFORM_MASK, shape));
     shape.dims[1] *= shape.rank - 2;
-    return fr_input_has_shape(call, DEFORM_OFFSETS, shape);
+    return fr_input_has_shape(call, FR_DEFORM_OFFSETS, shape);
 }
 
 // Fills [channels, taps, positions] with what each tap of each position reads in one image.
 static void deform_windows(const fr_call *call, const fr_window *window, int64_t image, const double *x,
                            double *windows) {
     const fr_shape *input = &call->in[0]->shape;
-    const fr_tensor *mask = fr_call_input(call, DEFORM_MASK);
+    const fr_tensor *mask = fr_call_input(call, FR_DEFORM_MASK);
     int rank = window->rank;
     int64_t groups = ferrule_node_int(call->node, "offset_group", 1), members = input->dims[1] / groups;
     int64_t plane = fr_shape_span(input, 2, rank + 2), positions = fr_shape_span(&call->out[0].shape, 2, rank + 2);
-    int64_t tap_count = fr_shape_span(&call->in[DEFORM_WEIGHTS]->shape, 2, rank + 2);
+    int64_t tap_count = fr_shape_span(&call->in[FR_DEFORM_WEIGHTS]->shape, 2, rank + 2);
     int64_t tap[FR_MAX_SPATIAL] = {0}, at[FR_MAX_SPATIAL] = {0};
     for (int64_t row = 0; row < groups * tap_count; row++, fr_index_next(tap, window->kernel, rank)) {
         int64_t group = row / tap_count, given = image * groups * tap_count + row;
@@ -173,8 +163,9 @@ static void deform_windows(const fr_call *call, const fr_window *window, int64_t
             for (int axis = 0; axis < rank; axis++) {
                 int64_t place =
                     at[axis] * window->stride[axis] + tap[axis] * window->dilation[axis] - window->pad_begin[axis];
-                double offset = fr_get_real(call->in[DEFORM_OFFSETS], (given * rank + axis) * positions + p);
-                taps[axis] = taps_at(&(sampling){LINEAR, ZEROS}, (double)place + offset, window->input[axis]);
+                double offset = fr_get_real(call->in[FR_DEFORM_OFFSETS], (given * rank + axis) * positions + p);
+                taps[axis] = taps_at(&(fr_sampling){FR_SAMPLE_LINEAR, FR_PAD_WITH_ZEROS}, (double)place + offset,
+                                     window->input[axis]);
             }
             double factor = mask ? fr_get_real(mask, given * positions + p) : 1;
             for (int64_t c = group * members; c < (group + 1) * members; c++)
@@ -185,13 +176,13 @@ static void deform_windows(const fr_call *call, const fr_window *window, int64_t
 }
 
 static fr_status deform_evaluate(fr_call *call) {
-    const fr_shape *input = &call->in[0]->shape, *filter = &call->in[DEFORM_WEIGHTS]->shape;
+    const fr_shape *input = &call->in[0]->shape, *filter = &call->in[FR_DEFORM_WEIGHTS]->shape;
     fr_window window;
     FR_TRY(fr_window_of(call->node, input, filter, &window));
     int64_t groups = ferrule_node_int(call->node, "group", 1), filters = filter->dims[0] / groups;
     int64_t depth = fr_shape_span(filter, 1, filter->rank),
             positions = fr_shape_span(&call->out[0].shape, 2, input->rank);
-    double *x = fr_reals(call, call->in[0]), *w = fr_reals(call, call->in[DEFORM_WEIGHTS]);
+    double *x = fr_reals(call, call->in[0]), *w = fr_reals(call, call->in[FR_DEFORM_WEIGHTS]);
     double *y = fr_zeros(call, fr_shape_count(&call->out[0].shape));
     fr_tensor windows = {.dtype = FERRULE_FLOAT64,
                          .data = fr_arena_alloc(call->scratch, groups * depth, positions * sizeof(double))};
@@ -203,13 +194,13 @@ static fr_status deform_evaluate(fr_call *call) {
             fr_multiply_add(w + g * filters * depth, filters, &matrix, y + (image * groups + g) * filters * positions);
         }
     }
-    fr_conv_add_bias(call, DEFORM_BIAS, y);
+    fr_conv_add_bias(call, FR_DEFORM_BIAS, y);
     fr_output_reals(call, 0, y);
     return NULL;
 }
 
 static double deform_flops(const fr_call *call) {
-    return fr_conv_flops(call, DEFORM_WEIGHTS);
+    return fr_conv_flops(call, FR_DEFORM_WEIGHTS);
 }
 
 static const char *grid_sample_rows(fr_row_case *at) {

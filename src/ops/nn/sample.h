@@ -4,6 +4,20 @@
 
 #include "ops/op.h"
 
+enum { FR_SAMPLE_LINEAR, FR_SAMPLE_NEAREST, FR_SAMPLE_CUBIC };
+enum { FR_PAD_WITH_ZEROS, FR_PAD_WITH_BORDER, FR_PAD_WITH_REFLECTION };
+
+// GridSample's attributes.
+typedef struct fr_sampling {
+    int mode, padding;
+    bool align_corners;
+} fr_sampling;
+
+fr_status fr_sampling_of(const fr_node *node, fr_sampling *how);
+
+// DeformConv's inputs after the image.
+enum { FR_DEFORM_WEIGHTS = 1, FR_DEFORM_OFFSETS, FR_DEFORM_BIAS, FR_DEFORM_MASK };
+
 // The indices along one axis that a sample interpolates between, all inside the axis, and their weights.
 typedef struct fr_taps {
     int count;

@@ -15,6 +15,7 @@ BENCHMARKS = {
     "generate": False,
     "quantised": True,
     "precision": True,
+    "tabular": False,
     "shapes": True,
     "startup": True,
     "vendors": True,

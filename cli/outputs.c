@@ -104,6 +104,21 @@ static void print_tensor(ferrule_value *tensor, size_t top) {
     }
 }
 
+// Scores by label are shown largest first, and other maps in order.
+static void print_map(const ferrule_value *keys, const ferrule_value *values, size_t top) {
+    size_t count = ferrule_tensor_count(keys), shown = top < count ? top : count;
+    print(STYLE_PLAIN, "  map of %zu\n", count);
+    ranking found = {.count = shown};
+    if (shown && fr_dtype_is_float(ferrule_tensor_dtype(values))) found = rank_elements(values, shown);
+    table rows = {"ll"};
+    for (size_t i = 0; i < found.count; i++) {
+        size_t index = found.indices ? found.indices[i] : i;
+        table_add(&rows, STYLE_PLAIN, "  %s", element_text(keys, index));
+        table_add(&rows, STYLE_PLAIN, "%s", element_text(values, index));
+    }
+    table_print(&rows);
+}
+
 void output_print(const char *name, ferrule_value *value, size_t top) {
     ferrule_kind kind = ferrule_value_kind(value);
     size_t count = ferrule_value_item_count(value);
@@ -111,7 +126,7 @@ void output_print(const char *name, ferrule_value *value, size_t top) {
     switch (kind) {
     case FERRULE_TENSOR: print_tensor(value, top); return;
     case FERRULE_SEQUENCE: print(STYLE_PLAIN, "  sequence of %zu\n", count); break;
-    case FERRULE_MAP: print(STYLE_PLAIN, "  map\n"); break;
+    case FERRULE_MAP: print_map(ferrule_value_item(value, 0), ferrule_value_item(value, 1), top); return;
     case FERRULE_OPTIONAL: print(STYLE_PLAIN, "%s", count ? "" : "  none\n"); break;
     }
     for (size_t i = 0; i < count && i < MAX_ITEMS_SHOWN; i++)

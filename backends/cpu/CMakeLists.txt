@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c converters/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c converters/*.c forest/*.c)
 target_sources(ferrule_objects PRIVATE ${sources})
 
 # Kernels are compiled once for each instruction set, and the choice is made when a session opens.

@@ -49,6 +49,7 @@ const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned a
 #define CPU_KERNEL_FAMILIES(X, isa)                                                                          \
     X(attention, isa) X(copy, isa) X(depthwise, isa) X(elementwise, isa) X(gemm, isa) X(gemm_strassen, isa)  \
     X(gemm_winograd, isa) X(integer, isa) X(lowbit, isa) X(normalise, isa) X(planar, isa) X(pool, isa)       \
+    X(forest, isa) X(pairwise, isa)                                                                          \
     X(prologue, isa) X(recurrent, isa) X(reduce, isa) X(resample, isa) X(softmax, isa) X(sparse, isa)        \
     X(regions, isa) X(sample, isa) X(narrow_conv, isa) X(window, isa)                                        \
     X(fourier, isa) X(rotary, isa)                                                                           \

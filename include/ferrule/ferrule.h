@@ -136,7 +136,7 @@ FERRULE_API ferrule_status *ferrule_tensor_set_string(ferrule_value *tensor, siz
 FERRULE_API const char *ferrule_tensor_string(const ferrule_value *tensor, size_t index, size_t *length);
 
 // Containers hold a reference to each item. A map's items are its keys and its values, as two tensors of
-// rank 1. An optional has one item, or none if `item` is NULL.
+// rank 1. The maps that ZipMap makes share one tensor of keys. An optional has one item, or none if `item` is NULL.
 FERRULE_API ferrule_status *ferrule_sequence_create(ferrule_value *const *items, size_t count,
                                                     ferrule_value **sequence);
 FERRULE_API ferrule_status *ferrule_map_create(ferrule_value *keys, ferrule_value *values, ferrule_value **map);

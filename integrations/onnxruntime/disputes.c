@@ -1,5 +1,7 @@
 #include "disputes.h"
 
+#include <stdlib.h>
+
 #include <string.h>
 
 // ---- Reading a node ----
@@ -30,6 +32,29 @@ static bool starts_with(const ep_node *node, const char *name, const char *start
     char text[64];
     size_t length = strlen(start);
     return read_attribute(node, name, ORT_OP_ATTR_STRING, text, sizeof text) >= length && !memcmp(text, start, length);
+}
+
+// The size of a list, in bytes; 0 if the node has none.
+static size_t list_bytes(const ep_node *node, const char *name, OrtOpAttrType type) {
+    const OrtOpAttr *attribute = NULL;
+    size_t size = 0;
+    ep_ort->ReleaseStatus(ep_ort->Node_GetAttributeByName(node->host, name, &attribute));
+    if (attribute) ep_ort->ReleaseStatus(ep_ort->ReadOpAttr(attribute, type, NULL, 0, &size)); // it fails, but sizes
+    return size;
+}
+
+// A list that the caller frees. It is NULL, with a size of 0, if it is absent or there is no memory.
+static void *read_list(const ep_node *node, const char *name, OrtOpAttrType type, size_t *size) {
+    *size = list_bytes(node, name, type);
+    void *list = *size ? malloc(*size) : NULL;
+    *size = list ? read_attribute(node, name, type, list, *size) : 0;
+    return list;
+}
+
+static bool has_attribute(const ep_node *node, const char *name) {
+    const OrtOpAttr *attribute = NULL;
+    ep_ort->ReleaseStatus(ep_ort->Node_GetAttributeByName(node->host, name, &attribute));
+    return attribute != NULL;
 }
 
 static const ep_value *at(const ep_values *values, size_t index) {
@@ -137,6 +162,52 @@ static bool only_host_rounds(const ep_node *node) {
            (int_of(node, "bits", 4) < 4 || int_of(node, "block_size", 0) > 256);
 }
 
+static bool has_few_classes(const ep_node *node, const char *labels) {
+    return list_bytes(node, labels, ORT_OP_ATTR_INTS) <= 2 * sizeof(int64_t);
+}
+
+// The two agree on the form that converters write: one score for two classes, in votes for the first.
+static bool is_unusual_binary(const ep_node *node) {
+    if (!has_few_classes(node, "classlabels_int64s")) return false;
+    if (list_bytes(node, "classlabels_int64s", ORT_OP_ATTR_INTS) < 2 * sizeof(int64_t) ||
+        list_bytes(node, "base_values", ORT_OP_ATTR_FLOATS) > sizeof(float) ||
+        has_attribute(node, "base_values_as_tensor") || starts_with(node, "post_transform", "PROBIT"))
+        return true;
+    size_t id_bytes, weight_bytes;
+    int64_t *ids = read_list(node, "class_ids", ORT_OP_ATTR_INTS, &id_bytes);
+    float *weights = read_list(node, "class_weights", ORT_OP_ATTR_FLOATS, &weight_bytes);
+    bool names_second = !id_bytes, has_negative = false;
+    for (size_t i = 0; i < id_bytes / sizeof *ids; i++) names_second |= ids[i] != 0;
+    for (size_t i = 0; i < weight_bytes / sizeof *weights; i++) has_negative |= weights[i] < 0;
+    free(ids);
+    free(weights);
+    return names_second || (!has_negative && starts_with(node, "post_transform", "LOGISTIC"));
+}
+
+static bool may_lose_base(const ep_node *node) {
+    return int_of(node, "n_targets", 1) > 1 &&
+           (has_attribute(node, "base_values") || has_attribute(node, "base_values_as_tensor"));
+}
+
+static bool is_softmax_or_logistic(const ep_node *node) {
+    int64_t transform = int_of(node, "post_transform", 0);
+    return transform == 1 || transform == 2;
+}
+
+static bool is_binary_without_vectors(const ep_node *node) {
+    return has_few_classes(node, "classlabels_ints") && !list_bytes(node, "support_vectors", ORT_OP_ATTR_FLOATS);
+}
+
+// The host runs a list of several values along axis 1, or takes only its first if the lengths differ.
+static bool may_misplace_list(const ep_node *node) {
+    size_t count =
+        (list_bytes(node, "imputed_value_floats", ORT_OP_ATTR_FLOATS) + list_bytes(node, "scale", ORT_OP_ATTR_FLOATS)) /
+            sizeof(float) +
+        list_bytes(node, "imputed_value_int64s", ORT_OP_ATTR_INTS) / sizeof(int64_t);
+    const ep_shape *shape = &at(&node->inputs, 0)->shape;
+    return count > 1 && (shape->rank != 2 || shape->dims[1] != (int64_t)count);
+}
+
 static const struct {
     const char *ops; // names, with a space before and after each
     bool (*applies)(const ep_node *node);
@@ -158,6 +229,12 @@ static const struct {
     {" ReduceLogSumExp ", always, "ONNX Runtime can underflow beside an element that is minus infinity"},
     {" Attention ", gives_scores, "ONNX Runtime gives masked scores a finite value"},
     {" MatMulNBits ", only_host_rounds, "ONNX Runtime rounds its input to 8 bits, and Ferrule would not"},
+    {" TreeEnsembleClassifier ", is_unusual_binary, "ONNX Runtime has its own rules for two classes in this form"},
+    {" TreeEnsembleRegressor ", may_lose_base, "ONNX Runtime drops the base of a target that gets no vote"},
+    {" TreeEnsemble ", is_softmax_or_logistic, "ONNX Runtime swaps the transforms SOFTMAX and LOGISTIC"},
+    {" SVMClassifier ", is_binary_without_vectors, "ONNX Runtime has its own rules for two classes in this form"},
+    {" Imputer Scaler ", may_misplace_list, "ONNX Runtime pairs its values with features in its own way"},
+    {" LabelEncoder ", always, "ONNX Runtime treats repeated keys and NaN in its own way"},
     {" DynamicQuantizeLSTM ", always, "ONNX Runtime rounds its states to 8 bits"},
 };
 

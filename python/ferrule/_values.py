@@ -76,11 +76,6 @@ def narrow_bits(code: int) -> int | None:
     return _NARROW_BITS.get(_native.dtype_name(code) or "")
 
 
-def dictionary(keys_and_values: list[Array]) -> dict[Any, Any]:
-    keys, values = keys_and_values
-    return dict(zip(keys.tolist(), values.tolist(), strict=True))
-
-
 def feed_dict(feed: object) -> dict[str, Any]:
     if not isinstance(feed, Mapping):
         raise misuse(f"a feed is a dict from input names to values, not {_describe(feed)}", AttributeError)

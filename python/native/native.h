@@ -112,6 +112,16 @@ PyObject *native_tensor_shape(const ferrule_value *tensor);
 // An array, DeviceTensor, list, dict or None. Takes over the reference to `value`.
 PyObject *native_value_to_python(ferrule_value *value);
 
+// The keys of the last map that became a dict. The next map uses them again if it has the same tensor of keys, as
+// those of a ZipMap do. It starts zeroed.
+typedef struct native_map_keys {
+    const ferrule_value *tensor;
+    PyObject *list, *blank; // the keys, and a dict from them to None
+} native_map_keys;
+
+PyObject *native_map_to_python(const ferrule_value *map, native_map_keys *last);
+void native_map_keys_clear(native_map_keys *last);
+
 // ---- digest.c and digest_avx2.c ----
 
 PyObject *native_digest(PyObject *module, PyObject *args);

@@ -59,14 +59,18 @@ PyObject *native_tensor_shape(const ferrule_value *tensor) {
     return shape;
 }
 
-static PyObject *container_to_python(const ferrule_value *container) {
+static PyObject *container_to_python(const ferrule_value *container, native_map_keys *last_keys) {
+    ferrule_kind kind = ferrule_value_kind(container);
+    if (kind == FERRULE_MAP) return native_map_to_python(container, last_keys);
     size_t count = ferrule_value_item_count(container);
     PyObject *items = PyList_New((Py_ssize_t)count);
-    for (size_t i = 0; items && i < count; i++)
-        put_item(&items, i, native_value_to_python(ferrule_value_retain(ferrule_value_item(container, i))));
-    ferrule_kind kind = ferrule_value_kind(container);
+    for (size_t i = 0; items && i < count; i++) {
+        ferrule_value *item = ferrule_value_item(container, i);
+        bool is_tensor = ferrule_value_kind(item) == FERRULE_TENSOR;
+        put_item(&items, i,
+                 is_tensor ? native_value_to_python(ferrule_value_retain(item)) : container_to_python(item, last_keys));
+    }
     if (!items || kind == FERRULE_SEQUENCE) return items;
-    if (kind == FERRULE_MAP) return native_call("_values", "dictionary", "(N)", items);
     PyObject *item = Py_NewRef(count ? PyList_GetItem(items, 0) : Py_None);
     Py_DECREF(items);
     return item;
@@ -76,7 +80,9 @@ PyObject *native_value_to_python(ferrule_value *value) {
     if (ferrule_tensor_device(value)) return native_call("_device", "DeviceTensor", "(N)", native_value_create(value));
     bool is_tensor = ferrule_value_kind(value) == FERRULE_TENSOR;
     if (is_tensor && ferrule_tensor_dtype(value) != FERRULE_STRING) return numbers_to_python(value);
-    PyObject *result = is_tensor ? native_strings_to_python(value) : container_to_python(value);
+    native_map_keys last_keys = {0};
+    PyObject *result = is_tensor ? native_strings_to_python(value) : container_to_python(value, &last_keys);
+    native_map_keys_clear(&last_keys);
     ferrule_value_release(value);
     return result;
 }

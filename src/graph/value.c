@@ -263,13 +263,16 @@ ferrule_value *ferrule_value_item(const ferrule_value *value, size_t index) {
 }
 
 ferrule_value *ferrule_value_retain(ferrule_value *value) {
-    if (value) atomic_fetch_add_explicit(&value->references, 1, memory_order_relaxed);
+    if (value) atomic_fetch_add_explicit(&(value->whole ? value->whole : value)->references, 1, memory_order_relaxed);
     return value;
 }
 
 void ferrule_value_release(ferrule_value *value) {
+    if (value && value->whole) value = value->whole;
     if (!value || atomic_fetch_sub_explicit(&value->references, 1, memory_order_acq_rel) != 1) return;
-    for (size_t i = 0; i < value->item_count; i++) ferrule_value_release(value->items[i]);
+    for (size_t i = 0; i < value->item_count; i++) {
+        if (value->items[i]->whole != value) ferrule_value_release(value->items[i]);
+    }
     if (value->release) value->release(value->release_context);
     if (value->place.space) fr_space_release(value->place.space);
     fr_budget_refund(&value->charge);

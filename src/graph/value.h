@@ -26,6 +26,7 @@ struct ferrule_value {
     const fr_paged *paged; // of a tensor that lies in the pages of a cache, and has no dense data
     ferrule_value **items; // of a container
     size_t item_count;
+    ferrule_value *whole;           // NULL, or the container in whose block it lies, which counts its references
     size_t capacity;                // of its block, for the recycler
     fr_charge charge;               // to the run that made it
     fr_arena strings;               // the bytes of a string tensor

@@ -87,7 +87,7 @@ static bool shares_nothing(const ferrule_value *value) {
     if (value->borrowed || fr_value_holders(value) != 1) return false;
     if (fr_alias_base(value)) return shares_nothing(fr_alias_base(value));
     for (size_t i = 0; i < value->item_count; i++) {
-        if (!shares_nothing(value->items[i])) return false;
+        if (value->items[i]->whole != value && !shares_nothing(value->items[i])) return false;
     }
     return true;
 }

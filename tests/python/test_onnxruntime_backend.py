@@ -68,7 +68,7 @@ def test_a_scikit_learn_pipeline(kind, labels):
     x = random(90, 6)
     classifier = LogisticRegression() if kind == "linear" else RandomForestClassifier(5, max_depth=3, random_state=0)
     pipeline = make_pipeline(StandardScaler(), PCA(4), classifier).fit(x, labels[x[:, :3].argmax(1)])
-    session = open_session(to_onnx(pipeline, x[:1]))
+    session = open_session(to_onnx(pipeline, x[:1]), backends=["onnxruntime"])
     for rows in (7, 1):
         sample = random(rows, 6, seed=1)
         predicted, probabilities = session.run(None, {"X": sample})
@@ -84,17 +84,17 @@ def test_a_scikit_learn_pipeline(kind, labels):
 
 def test_types_that_only_a_run_tells():
     nodes = [
-        node("Scaler", "x", "scaled", domain=ML, scale=[2.0], offset=[1.0]),
-        node("Neg", "scaled", "negative"),
-        node("Binarizer", "negative", "y", domain=ML),
+        node("Inverse", "x", "inverse", domain="com.microsoft"),
+        node("Neg", "inverse", "negative"),
+        node("Trilu", "negative", "y", domain="com.microsoft"),
         node("ZipMap", "y", "maps", domain=ML, classlabels_int64s=[4, 2]),
     ]
-    model = make_model(nodes, {"x": (np.int64, ["n", 2])}, "y maps")
+    model = make_model(nodes, {"x": (F32, ["n", 2])}, "y maps")
     session = open_session(model, exclude_ops=["Neg"])
-    y, maps = session.run(None, {"x": np.array([[0, 5], [3, -1]])})
-    assert_close(y, np.array([[1, 0], [0, 1]], F32))
-    assert maps == [{4: 1, 2: 0}, {4: 0, 2: 1}]
-    assert backends_of(session) == ["onnxruntime", "reference", "onnxruntime"]
+    y, maps = session.run(None, {"x": F32([[-1, 0], [0, -0.5]])})
+    assert_close(y, np.array([[1, 0], [0, 2]], F32))
+    assert maps == [{4: 1, 2: 0}, {4: 0, 2: 2}]
+    assert backends_of(session) == ["onnxruntime", "reference", "onnxruntime", "reference"]
 
 
 def test_a_foreign_operator_is_tried_first():

@@ -1,18 +1,16 @@
-"""What opsets 27 to 29 added, and the operators of ai.onnx.ml, beyond what ONNX's own cases try."""
+"""What opsets 27 to 29 added, beyond what ONNX's own cases try."""
 
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.ops.op_dequantize_packed import GGUF_BLOCK_SIZES, GGUF_FORMATS
 from onnx_cases import with_constant_inputs
-from support import assert_close, make_model, node, open_session, random, run_ferrule, run_onnxruntime, run_whole
-from test_operators import evaluate, floats, ints, one_node, strings
+from support import assert_close, make_model, node, open_session, random, run_ferrule, run_whole
+from test_operators import evaluate, floats, ints, one_node
 
 import ferrule
-
-ML = "ai.onnx.ml"
 
 
 def results(op, *inputs, **attributes):
@@ -249,61 +247,6 @@ def test_a_batch_is_split_only_where_rows_stay_apart(case):
     session = open_session(model, batch_split=2, threads=2)
     assert_close(session.run(None, feed), ReferenceEvaluator(model).run(None, feed))
     assert (session.report()["batch_split"]["split_runs"] > 0) == splits
-
-
-# ---- ai.onnx.ml ----
-
-
-def tensor(values, dtype):
-    return numpy_helper.from_array(np.array(values, dtype))
-
-
-@pytest.mark.parametrize(
-    ("version", "x", "attributes"),
-    [
-        (2, strings("a", "", "é", "z"), {"keys_strings": ["é", "", "a", "a"], "values_int64s": [1, 2, 3, 4]}),
-        (2, ints(5, -(2**62), 0), {"keys_int64s": [-(2**62), 5], "values_strings": ["low", "five"]}),
-        (4, floats(np.nan, -0.0, 2), {"keys_floats": [0.0, np.nan], "values_floats": [7.0, 8.0], "default_float": 9.0}),
-        (4, ints(1, 2), {"keys_int64s": [1], "values_floats": [3.0]}),
-        (4, ints(1, 2, 3), {"keys_int64s": [2], "values_strings": ["two"], "default_string": "other"}),
-        (
-            4,
-            ints(0, 1999, 2000),
-            {
-                "keys_tensor": tensor(range(2000), np.int64),
-                "values_tensor": tensor(np.arange(2000) / 3, np.float64),
-                "default_tensor": tensor([0.5], np.float64),
-            },
-        ),
-    ],
-)
-def test_label_encoder(version, x, attributes):
-    model = make_model([node("LabelEncoder", "x", "y", domain=ML, **attributes)], {"x": x}, "y", opsets={ML: version})
-    (got,), (expected,) = run_whole("reference", model, {"x": x}), run_onnxruntime(model, {"x": x})
-    np.testing.assert_array_equal(got, expected, strict=True)
-
-
-def test_the_last_of_repeated_keys_counts_since_version_4():
-    encoder = node("LabelEncoder", "x", "y", domain=ML, keys_int64s=[1, 1], values_int64s=[3, 4])
-    model, feed = make_model([encoder], {"x": ints(1)}, "y", opsets={ML: 4}), {"x": ints(1)}
-    assert_close(run_whole("reference", model, feed), ReferenceEvaluator(model).run(None, feed))
-
-
-def test_an_old_label_encoder_with_a_nan_key_is_left_to_the_fallback():
-    encoder = node("LabelEncoder", "x", "y", domain=ML, keys_floats=[np.nan], values_int64s=[1])
-    with pytest.raises(ferrule.UnsupportedError, match="'keys_floats' has a NaN"):
-        open_session(make_model([encoder], {"x": floats(1)}, "y", opsets={ML: 2}), backends=["reference"])
-
-
-@pytest.mark.parametrize(
-    "x", [strings("a", "b", "c"), random(4, 3), ints(*range(12)).reshape(2, 2, 3)], ids=["vector", "matrix", "stack"]
-)
-def test_array_feature_extractor(x):
-    feed = {"x": x, "i": ints(2, 0, 2, 1).reshape(2, 2)}
-    model = make_model([node("ArrayFeatureExtractor", "x i", "y", domain=ML)], feed, "y")
-    assert_close(run_whole("reference", model, feed), run_onnxruntime(model, feed), 0)
-    with pytest.raises(ferrule.InvalidArgumentError, match="index 3 is out of range"):
-        run_whole("reference", model, feed | {"i": feed["i"] + 1})
 
 
 # ---- Errata: what onnx 1.22 to 1.24 settled about older operators ----

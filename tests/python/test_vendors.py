@@ -69,25 +69,25 @@ def test_one_model_over_three_backends():
         node("Conv", "x k", "features", name="conv", pads=[1, 1, 1, 1]),
         node("Relu", "features", "active", name="relu"),
         node("Flatten", "active", "flat", name="flatten"),
-        node("Normalizer", "flat", "unit", name="normalise", domain="ai.onnx.ml", norm="L2"),
-        node("MatMul", "unit w", "logits", name="head"),
+        node("Trilu", "flat", "upper", name="foreign", domain="com.microsoft"),
+        node("MatMul", "upper w", "logits", name="head"),
         node("Softmax", "logits", "y", name="head_softmax"),
     ]
     weights = {"k": random(16, 8, 3, 3), "w": random(16 * 16 * 16, 10)}
     model = make_model(nodes, {"x": (F32, ["n", 8, 16, 16])}, "y", weights)
-    model.graph.value_info.append(onnx.helper.make_tensor_value_info("unit", onnx.TensorProto.FLOAT, None))
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("upper", onnx.TensorProto.FLOAT, None))
     session = open_session(model, backends=["openvino", "cpu", "onnxruntime"], placement={"head*": "cpu"})
     for batch in (2, 5):
         feed = {"x": random(batch, 8, 16, 16)}
         assert_close(session.run(None, feed), run_onnxruntime(model, feed))
     assert [(each["device"], each["nodes"]) for each in session.report()["segments"]] == [
         ("openvino:CPU", ["conv", "relu", "flatten"]),
-        ("onnxruntime:CPU", ["normalise"]),
+        ("onnxruntime:CPU", ["foreign"]),
         ("cpu", ["head", "head_softmax"]),
     ]
     assert session.stats()["stand_in_runs"] == 0
     summary = session.summary()
-    for words in ["openvino:CPU", "onnxruntime:CPU", "no converter for ai.onnx.ml.Normalizer"]:
+    for words in ["openvino:CPU", "onnxruntime:CPU", "no converter for com.microsoft.Trilu"]:
         assert words in summary
 
 

@@ -22,6 +22,7 @@
     X(dft) X(stft)                                                                                                    \
     X(integer_gemm) X(qlinear) X(lowbit) X(dynamic_quantise)                                                          \
     X(float_ops) X(integer_ops) X(integer_sign) X(number_ops) X(logical_ops) X(any_type_ops) X(quantiser_ops)         \
+    X(forest) X(distances) X(one_against_one) X(encoders) X(hashes)                                                   \
     X(softmax) X(layer_norm) X(group_norm) X(lrn) X(reduce) X(pool) X(resize) X(top_k) X(cumsum)                      \
     X(gather) X(quantised_gather) X(gather_elements) X(gather_nd) X(scatter) X(range) X(trilu) X(attention)       \
     X(non_zero) X(compress) X(unique) X(suppression) X(one_hot)                                                       \

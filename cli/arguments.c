@@ -194,6 +194,13 @@ ferrule_session *open_model(const arguments *args) {
     return session;
 }
 
+ferrule_session *open_unsupported(const arguments *args) {
+    ferrule_session *session = NULL;
+    check(ferrule_options_set(args->options, "allow_unsupported", "true"));
+    ferrule_status_free(ferrule_session_open(NULL, args->operands[0], args->options, &session));
+    return session;
+}
+
 const char *output_path(const arguments *args, const char *name) {
     const char *path = flag_value(args, name);
     if (!path) return NULL;

@@ -1,6 +1,8 @@
 // A step that runs an operator's plain evaluation on the plan's buffers.
 #include <string.h>
 
+#include "backend/engine.h"
+#include "base/clock.h"
 #include "cpu/operand.h"
 #include "ops/op.h"
 
@@ -50,8 +52,10 @@ static fr_status run_generic(const void *params, const cpu_context *context) {
     }
     fr_arena scratch = {0};
     fr_call call = {node, inputs, tensors + node->input_count, &scratch};
+    int64_t start_ns = fr_now_ns();
     fr_status status = evaluate(step, context, &call, (void **)(inputs + node->input_count));
     fr_arena_free(&scratch);
+    fr_plain_time_add(context->run->plain_time, node, fr_now_ns() - start_ns);
     return status;
 }
 

@@ -111,8 +111,9 @@ static fr_status run_node(frame *state, const fr_node *node) {
         size_t place = node->outputs[i] ? state->program->output_of_edge[node->outputs[i]->id] : 0;
         state->destinations[i] = place ? run->destinations[place - 1] : NULL;
     }
-    int64_t start_ns = run->trace ? fr_now_ns() : 0;
+    int64_t start_ns = fr_now_ns();
     FR_TRY(fr_evaluation_run(&state->evaluation, node));
+    fr_plain_time_add(run->plain_time, node, fr_now_ns() - start_ns);
     fr_arena_reset(&state->evaluation.scratch);
     for (int i = 0; i < node->output_count; i++) {
         if (node->outputs[i]) state->values[node->outputs[i]->id] = state->outputs[i];

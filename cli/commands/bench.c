@@ -12,7 +12,8 @@
 static const struct {
     const char *name;
     double percent;
-} percentiles[] = {{"min", 0}, {"p50", 50}, {"p90", 90}, {"p99", 99}, {"max", 100}};
+    size_t least_runs; // with fewer, no run lies beyond it, so it would only repeat the maximum
+} percentiles[] = {{"min", 0}, {"p50", 50}, {"p90", 90, 10}, {"p99", 99, 100}, {"max", 100}};
 
 typedef struct measurements {
     double load_seconds, first_seconds;
@@ -59,9 +60,11 @@ static void print_as_json(const measurements *result, const feed *given, step_li
     cJSON_AddNumberToObject(json, "runs", (double)result->runs);
     cJSON_AddNumberToObject(json, "stand_in_runs", result->stand_in_runs);
     cJSON *latency = cJSON_AddObjectToObject(json, "latency_ms");
-    for (size_t i = 0; i < FR_COUNT_OF(percentiles); i++)
-        cJSON_AddNumberToObject(latency, percentiles[i].name,
-                                1e3 * percentile(result->times, result->runs, percentiles[i].percent));
+    for (size_t i = 0; i < FR_COUNT_OF(percentiles); i++) {
+        double ms = 1e3 * percentile(result->times, result->runs, percentiles[i].percent);
+        bool is_known = result->runs >= percentiles[i].least_runs;
+        cJSON_AddItemToObject(latency, percentiles[i].name, is_known ? cJSON_CreateNumber(ms) : cJSON_CreateNull());
+    }
     cJSON_AddNumberToObject(latency, "mean", 1e3 * result->mean);
     cJSON_AddItemToObject(json, "machine", cJSON_Duplicate(result->machine, true));
     cJSON_AddItemToObject(json, "kinds", steps_json(steps_by_kind(steps), limits_of(result)));
@@ -71,13 +74,18 @@ static void print_as_json(const measurements *result, const feed *given, step_li
 
 static void print_latency(const measurements *result) {
     print_heading(text_of("Time for one run, over %s", plural((double)result->runs, "run")));
-    table rows = {"rrrrrrr"};
-    for (size_t i = 0; i < FR_COUNT_OF(percentiles); i++) table_add(&rows, STYLE_DIM, "%s", percentiles[i].name);
+    size_t shown[FR_COUNT_OF(percentiles)], count = 0;
+    for (size_t i = 0; i < FR_COUNT_OF(percentiles); i++)
+        if (result->runs >= percentiles[i].least_runs) shown[count++] = i;
+    table rows = {text_of("%.*s", (int)count + 2, "rrrrrrr")};
+    for (size_t i = 0; i < count; i++) table_add(&rows, STYLE_DIM, "%s", percentiles[shown[i]].name);
     table_add(&rows, STYLE_DIM, "  loading");
     table_add(&rows, STYLE_DIM, "first run");
-    for (size_t i = 0; i < FR_COUNT_OF(percentiles); i++)
-        table_add(&rows, percentiles[i].percent == 50 ? STYLE_BOLD : STYLE_PLAIN, "%s",
-                  duration_text(percentile(result->times, result->runs, percentiles[i].percent)));
+    for (size_t i = 0; i < count; i++) {
+        double percent = percentiles[shown[i]].percent;
+        table_add(&rows, percent == 50 ? STYLE_BOLD : STYLE_PLAIN, "%s",
+                  duration_text(percentile(result->times, result->runs, percent)));
+    }
     table_add(&rows, STYLE_PLAIN, "%s", duration_text(result->load_seconds));
     table_add(&rows, STYLE_PLAIN, "%s", duration_text(result->first_seconds));
     table_print(&rows);

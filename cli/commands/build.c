@@ -8,6 +8,7 @@
 #include "feed.h"
 #include "ferrule/precision.h"
 #include "formats/json_file.h"
+#include "ranges.h"
 
 static const char *choose_strategy(const arguments *args) {
     static const char *const strategies[] = {"range+optimal", "range", "optimal"};
@@ -25,23 +26,6 @@ static void set_profiles(ferrule_session *session, cJSON *profiles, const char *
     cJSON_Delete(profiles);
 }
 
-// `text` is NAME=MIN:OPT:MAX.
-static void add_range(cJSON *inputs, const char *text) {
-    static const char *const keys[] = {"min", "opt", "max"};
-    const char *equals = strrchr(text, '='), *part = equals;
-    cJSON *range = equals ? cJSON_AddObjectToObject(inputs, text_of("%.*s", (int)(equals - text), text)) : NULL;
-    for (size_t i = 0; i < FR_COUNT_OF(keys); i++) {
-        size_t length = part ? strcspn(++part, ":") : 0;
-        int64_t sizes[MAX_RANK];
-        int rank = length ? parse_sizes(text_of("%.*s", (int)length, part), sizes) : -1;
-        if (rank < 0 || (part[length] == ':') != (i + 1 < FR_COUNT_OF(keys)))
-            fail(EXIT_USAGE, "--range takes NAME=MIN:OPT:MAX, such as ids=1x4:1x64:8x256, not '%s'", text);
-        cJSON *shape = cJSON_AddArrayToObject(range, keys[i]);
-        for (int axis = 0; axis < rank; axis++) cJSON_AddItemToArray(shape, cJSON_CreateNumber((double)sizes[axis]));
-        part += length;
-    }
-}
-
 // Returns whether the flags stated any profile.
 static bool state_profiles(ferrule_session *session, const arguments *args) {
     size_t position = 0;
@@ -51,10 +35,7 @@ static bool state_profiles(ferrule_session *session, const arguments *args) {
         set_profiles(session, profiles, path);
     }
     if (!flag_value(args, "range")) return flag_value(args, "profiles");
-    cJSON *profiles = cJSON_CreateObject(), *inputs = cJSON_AddObjectToObject(profiles, "inputs");
-    position = 0;
-    for (const char *text; (text = flag_next(args, "range", &position));) add_range(inputs, text);
-    set_profiles(session, profiles, "--range");
+    set_profiles(session, ranges_from_flags(session, args), "--range");
     return true;
 }
 
@@ -182,7 +163,8 @@ const command build_command = {
             {"strategy", 0, "STRATEGY",
              "range: one engine from the smallest sample to the largest; optimal: one for each distinct sample; or "
              "range+optimal (range+optimal)"},
-            {"range", 0, "NAME=MIN:OPT:MAX", "State an input's shapes instead of giving samples"},
+            {"range", 0, "NAME=MIN:OPT:MAX",
+             "State an input's shapes, or a dynamic dimension's sizes, instead of giving samples"},
             {"profiles", 0, "FILE.json", "Read ranges, or the profiles that another build saved"},
             {"save-profiles", 0, "FILE.json", "Save the profiles"},
             {0},
@@ -191,6 +173,7 @@ const command build_command = {
     .options = PLACEMENT_OPTIONS "cache_dir precision ",
     .examples = "ferrule build model.onnx samples/*.npz -o model.ferrule\n"
                 "ferrule build model.onnx samples/*.npz --max-error 1e-2 -o model.ferrule\n"
-                "ferrule build model.onnx --range ids=1x4:1x64:8x256 -o model.ferrule",
+                "ferrule build model.onnx --range ids=1x4:1x64:8x256 -o model.ferrule\n"
+                "ferrule build model.onnx --range batch=1:1:8 --range sequence=4:64:256",
     .run = build,
 };

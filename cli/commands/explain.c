@@ -69,7 +69,11 @@ static void check_flags(const arguments *args) {
 static exit_code explain(const arguments *args) {
     check_flags(args);
     const char *page_path = output_path(args, "html"), *stage = flag_value(args, "dump");
-    ferrule_session *session = open_model(args);
+    ferrule_session *session = NULL;
+    ferrule_status *obstacle = ferrule_session_open(NULL, args->operands[0], args->options, &session);
+    if (ferrule_status_code(obstacle) == FERRULE_UNSUPPORTED && !flag_value(args, "times"))
+        session = open_unsupported(args);
+    if (!session) check(obstacle);
     if (flag_value(args, "dry-run")) check(ferrule_session_dry_run(session));
     if (page_path) save_page(page_path, session, args);
     char *text = NULL;
@@ -81,6 +85,7 @@ static exit_code explain(const arguments *args) {
         ferrule_string_free(text);
     }
     ferrule_session_release(session);
+    check(obstacle);
     return EXIT_OK;
 }
 
@@ -92,7 +97,7 @@ const command explain_command = {
     .summary = "Show what will run where, and why the rest will not",
     .description = "Shows how a model is cut into segments, the backend and device of each, the work that is "
                    "skipped, each layer's precision if any is lowered, and every refusal with its reason. Nothing is "
-                   "compiled, except for --times.",
+                   "compiled, except for --times. A model that cannot run is shown too, and then its error.",
     .flags =
         (const flag[]){
             {"dry-run", 0, NULL, "Also try each segment's conversion, and report those that fail"},

@@ -1,52 +1,43 @@
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "commands/commands.h"
+#include "graph/tensor.h"
 
 #define MAX_DEFAULTS_SHOWN 10
 #define MAX_VALUE_WIDTH 80
 
-static const struct port_list {
-    const char *title, *key;
-    size_t (*count)(const ferrule_session *session);
-    const ferrule_port *(*at)(const ferrule_session *session, size_t index);
-    size_t most_shown;
-} port_lists[] = {
-    {"Inputs", "inputs", ferrule_session_input_count, ferrule_session_input, SIZE_MAX},
-    {"Inputs with a default", "default_inputs", ferrule_session_default_input_count, ferrule_session_default_input,
-     MAX_DEFAULTS_SHOWN},
-    {"Outputs", "outputs", ferrule_session_output_count, ferrule_session_output, SIZE_MAX},
-};
-
-static cJSON *port_json(const ferrule_port *port) {
-    cJSON *json = cJSON_CreateObject();
-    cJSON_AddStringToObject(json, "name", port->name);
-    cJSON_AddStringToObject(json, "type", port->type);
-    cJSON *shape = port->rank < 0 ? cJSON_AddNullToObject(json, "shape") : cJSON_AddArrayToObject(json, "shape");
-    for (int axis = 0; axis < port->rank; axis++) {
-        const char *name = port->dim_names ? port->dim_names[axis] : NULL;
-        if (port->dims[axis] >= 0)
-            cJSON_AddItemToArray(shape, cJSON_CreateNumber((double)port->dims[axis]));
-        else
-            cJSON_AddItemToArray(shape, name ? cJSON_CreateString(name) : cJSON_CreateNull());
-    }
-    return json;
+// Returns NULL if the type is not a tensor's.
+static const char *element_name(const char *type) {
+    for (ferrule_dtype dtype = 0; dtype < FR_DTYPE_COUNT; dtype++)
+        if (!strcmp(type, text_of("tensor(%s)", fr_dtype_onnx_name(dtype)))) return ferrule_dtype_name(dtype);
+    return NULL;
 }
 
-static void print_ports(const ferrule_session *session, const struct port_list *list) {
-    size_t count = list->count(session);
-    if (!count) return;
-    print_heading(list->title);
-    table rows = {"lll"};
-    for (size_t i = 0; i < count && i < list->most_shown; i++) {
-        const ferrule_port *port = list->at(session, i);
-        bool is_tensor = port->kind == FERRULE_TENSOR;
-        table_add(&rows, STYLE_NAME, "%s", port->name);
-        table_add(&rows, STYLE_PLAIN, "%s", is_tensor ? ferrule_dtype_name(port->dtype) : port->type);
-        table_add(&rows, STYLE_PLAIN, "%s", is_tensor ? shape_text(port->dims, port->dim_names, port->rank) : "");
+static void print_port(table *rows, const cJSON *port) {
+    const cJSON *shape = json_member(port, "shape"), *size;
+    int64_t dims[MAX_RANK];
+    const char *names[MAX_RANK];
+    int rank = 0;
+    cJSON_ArrayForEach(size, shape) {
+        dims[rank] = cJSON_IsNumber(size) ? (int64_t)size->valuedouble : -1;
+        names[rank++] = cJSON_GetStringValue(size);
     }
+    const char *element = element_name(json_text(port, "type"));
+    table_add(rows, STYLE_NAME, "%s", json_text(port, "name"));
+    table_add(rows, STYLE_PLAIN, "%s", element ? element : json_text(port, "type"));
+    table_add(rows, STYLE_PLAIN, "%s", element ? shape_text(dims, names, cJSON_IsArray(shape) ? rank : -1) : "");
+}
+
+static void print_ports(const char *title, const cJSON *ports, int most_shown) {
+    int count = cJSON_GetArraySize(ports), shown = 0;
+    if (!count) return;
+    print_heading(title);
+    table rows = {"lll"};
+    for (const cJSON *port = ports->child; port && shown++ < most_shown; port = port->next) print_port(&rows, port);
     table_print(&rows);
-    if (count > list->most_shown) print(STYLE_DIM, "  and %zu more\n", count - list->most_shown);
+    if (count > most_shown) print(STYLE_DIM, "  and %d more\n", count - most_shown);
 }
 
 static void add_fact(table *rows, const char *label, const char *value) {
@@ -101,25 +92,37 @@ static void print_operators(const cJSON *operators) {
     table_print(&rows);
 }
 
-static exit_code inspect(const arguments *args) {
-    ferrule_session *session = open_model(args);
+// A model that does not open is described from its file, and `obstacle` gets the reason.
+static cJSON *read_facts(const arguments *args, ferrule_status **obstacle) {
+    ferrule_session *session = NULL;
     char *json = NULL;
-    cJSON *facts = json_take(ferrule_session_metadata(session, &json), &json);
+    *obstacle = ferrule_session_open(NULL, args->operands[0], args->options, &session);
+    if (ferrule_status_code(*obstacle) == FERRULE_UNSUPPORTED) session = open_unsupported(args);
+    ferrule_status *failure =
+        session ? ferrule_session_metadata(session, &json) : ferrule_model_metadata(args->operands[0], &json);
+    ferrule_session_release(session);
+    if (failure) check(*obstacle);
+    return json_take(failure, &json);
+}
+
+static exit_code inspect(const arguments *args) {
+    ferrule_status *obstacle;
+    cJSON *facts = read_facts(args, &obstacle);
     if (flag_value(args, "json")) {
-        for (const struct port_list *list = port_lists; list < port_lists + FR_COUNT_OF(port_lists); list++) {
-            cJSON *ports = cJSON_AddArrayToObject(facts, list->key);
-            for (size_t i = 0; i < list->count(session); i++)
-                cJSON_AddItemToArray(ports, port_json(list->at(session, i)));
-        }
+        if (obstacle) cJSON_AddStringToObject(facts, "cannot_run", ferrule_status_message(obstacle));
         print_json(facts);
     } else {
         print_heading(printable(args->operands[0]));
         print_facts(facts);
-        for (size_t i = 0; i < FR_COUNT_OF(port_lists); i++) print_ports(session, &port_lists[i]);
+        print_ports("Inputs", json_member(facts, "inputs"), INT_MAX);
+        print_ports("Inputs with a default", json_member(facts, "default_inputs"), MAX_DEFAULTS_SHOWN);
+        print_ports("Outputs", json_member(facts, "outputs"), INT_MAX);
         print_operators(json_member(facts, "operators"));
         cJSON_Delete(facts);
+        if (obstacle) print_heading("It cannot run");
+        if (obstacle) print(STYLE_PLAIN, "  %s\n", ferrule_status_message(obstacle));
     }
-    ferrule_session_release(session);
+    ferrule_status_free(obstacle);
     return EXIT_OK;
 }
 
@@ -129,7 +132,8 @@ const command inspect_command = {
     .min_operands = 1,
     .max_operands = 1,
     .summary = "Show a model's inputs, outputs, operators and weights",
-    .description = "Shows what an ONNX model or a bundle declares, and what it is made of. Nothing is compiled or run.",
+    .description = "Shows what an ONNX model or a bundle declares, and what it is made of. Nothing is compiled or run, "
+                   "and a model that cannot run is shown too.",
     .flags = (const flag[]){{"json", 0, NULL, "Print JSON"}, {0}},
     .options = " plugins ",
     .examples = "ferrule inspect model.onnx",

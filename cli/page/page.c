@@ -109,10 +109,10 @@ static void write_head(FILE *out, const page *facts) {
     html_write(out, "#graph { --names: %zch; --row: %fpx; --lanes: %fpx; --times: %fpx; }\n</style>\n<h1>%s</h1>\n",
                longest_name(layout) + 1, ROW_HEIGHT, lane_x(layout, layout->lane_count) + 4,
                facts->measured ? TIMES_WIDTH : 0, facts->title);
-    html_write(out, "<p>%s in %s. %f%% of the nodes and %f%% of the arithmetic are converted.</p>\n",
+    html_write(out, "<p>%s in %s. %f%% of the nodes are converted.</p>\n",
                plural(json_number(facts->report, "node_count"), "node"),
                plural(cJSON_GetArraySize(json_member(facts->report, "segments")), "segment"),
-               100 * json_number(facts->report, "node_share"), 100 * json_number(facts->report, "flop_share"));
+               100 * json_number(facts->report, "node_share"));
     if (facts->measured)
         html_write(out, "<p>The steps of one run take %s. %s</p>\n", duration_text(layout->seconds), facts->measured);
 }

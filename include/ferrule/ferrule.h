@@ -232,8 +232,11 @@ FERRULE_API ferrule_status *ferrule_session_run(ferrule_session *session, const 
                                                 size_t output_count);
 
 // {"producer_name", "producer_version", "graph_name", "graph_description", "domain", "description", "version",
-//  "ir_version", "opsets": {}, "custom": {}, "nodes", "operators": {}, "weight_count", "weight_bytes"}
+//  "ir_version", "opsets": {}, "custom": {}, "nodes", "operators": {}, "weight_count", "weight_bytes",
+//  "inputs": [{"name", "type", "shape"}], "default_inputs": [...], "outputs": [...]}
 FERRULE_API ferrule_status *ferrule_session_metadata(ferrule_session *session, char **json);
+// The same for an ONNX file, which need not be able to run. Its external data is not opened.
+FERRULE_API ferrule_status *ferrule_model_metadata(const char *path, char **json);
 // What runs where and why: {"segments": [{"name", "backend", "device", "nodes", ...}], "refusals": [...], ...}
 FERRULE_API ferrule_status *ferrule_session_report(ferrule_session *session, char **json);
 // The graph as it was partitioned, then its bodies: {"graphs": [{"values", "nodes", "parts", "refusals", ...}]}

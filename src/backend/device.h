@@ -8,6 +8,7 @@
 #include "graph/space.h"
 
 #define FR_REFERENCE_BACKEND "reference"
+#define FR_NO_BACKEND "none" // see fr_device_set_none
 
 typedef struct fr_prepared fr_prepared;
 typedef struct fr_device_weights fr_device_weights;

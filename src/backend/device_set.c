@@ -4,6 +4,7 @@
 #include <strings.h>
 
 #include "backend/converter.h"
+#include "backend/engine.h"
 #include "base/suggest.h"
 
 #define DEFAULT_BACKEND "cpu"
@@ -174,6 +175,21 @@ const ferrule_device *fr_device_set_fallback(fr_device_set *set) {
     }
     ferrule_status_free(status);
     return set->fallback;
+}
+
+static fr_status refuse_to_compile(const ferrule_device *device, ferrule_job *job, void **engine) {
+    (void)device, (void)engine;
+    return fr_node_context(fr_error(FERRULE_UNSUPPORTED, "no backend can run it"), job->graph->nodes.items[0]);
+}
+
+fr_status fr_device_set_none(fr_device_set *set, const ferrule_device **device) {
+    fr_registered none = {{.size = sizeof(ferrule_backend),
+                           .name = FR_NO_BACKEND,
+                           .flags = FERRULE_BACKEND_ANY_SHAPE | FERRULE_BACKEND_ALL_VALUES,
+                           .compile = refuse_to_compile}};
+    ferrule_device_list list;
+    FR_TRY(fr_list_devices(&none.backend, set->settings, &set->arena, &list));
+    return open_listed(set, &none, &list, &list.devices.items[0], device);
 }
 
 void fr_device_set_close(fr_device_set *set) {

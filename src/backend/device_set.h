@@ -42,5 +42,7 @@ fr_status fr_device_set_get(fr_device_set *set, const char *name, const ferrule_
 // The device for operators that no backend in `order` takes, opened on first use. NULL if the user listed the
 // backends, or if it is not installed.
 const ferrule_device *fr_device_set_fallback(fr_device_set *set);
+// The device that stands for no backend, under `allow_unsupported`. It takes no node by itself, and compiles nothing.
+fr_status fr_device_set_none(fr_device_set *set, const ferrule_device **device);
 
 #endif

@@ -3,6 +3,7 @@
 #define FR_BACKEND_ENGINE_H
 
 #include "backend/device.h"
+#include "backend/plain_time.h"
 #include "backend/shape_check.h"
 #include "base/budget.h"
 #include "base/stop.h"
@@ -88,8 +89,9 @@ struct ferrule_run {
     fr_scratch *scratch;
     fr_charge scratch_charge; // refunded by fr_engine_run
     fr_stop stop;
-    fr_trace *trace;       // NULL unless tracing; a backend that adds no step gets one for the whole run
-    fr_timeline *timeline; // NULL if the run must be over on the device when it returns
+    fr_trace *trace;           // NULL unless tracing; a backend that adds no step gets one for the whole run
+    fr_timeline *timeline;     // NULL if the run must be over on the device when it returns
+    fr_plain_time *plain_time; // may be NULL
     fr_device_run *on_device;
     bool is_declined; // set by an engine whose prelude found that it cannot serve these inputs, and that wrote nothing
 };

@@ -46,7 +46,7 @@ typedef struct fr_settings {
     fr_name_list outputs; // empty for all of the model's
     int64_t min_segment_size;
     fr_name_list exclude_ops;
-    bool require_full;
+    bool require_full, allow_unsupported;
 
     fr_compile_mode compile_mode;
     int64_t compile_threshold;

@@ -85,10 +85,13 @@ static fr_status explain(fr_status status, const fr_source *source) {
     return fr_error(FERRULE_INVALID_MODEL, "'%s' is not an ONNX model: it is %s", source->path, diagnosis);
 }
 
-static fr_status parse_and_link(fr_model *model, bool is_in_file, fr_overrides *overrides) {
+// Where a model's external data is looked for, unless an override says.
+typedef enum data_place { DATA_IN_SOURCES, DATA_BESIDE_FILE, DATA_NOWHERE } data_place;
+
+static fr_status parse_and_link(fr_model *model, data_place data, fr_overrides *overrides) {
     const fr_source *source = model->sources.items[0];
-    bool may_open_files = (is_in_file || overrides->data_folder) && !overrides->has_data_files;
-    fr_source_finder finder = {model, may_open_files, overrides->data_folder};
+    bool may_open_files = (data == DATA_BESIDE_FILE || overrides->data_folder) && !overrides->has_data_files;
+    fr_source_finder finder = {model, may_open_files, overrides->data_folder, data == DATA_NOWHERE};
     fr_parser parser = {.wire = {source}, .lasting = &model->arena, .finder = &finder, .overrides = overrides};
     fr_model_proto proto = fr_parse_model(&parser, model);
     fr_status status = fr_wire_finish(&parser.wire);
@@ -102,10 +105,10 @@ static fr_status parse_and_link(fr_model *model, bool is_in_file, fr_overrides *
     return explain(status, source);
 }
 
-static fr_status read_model(fr_model *model, bool is_in_file, const ferrule_override *given, size_t count) {
+static fr_status read_model(fr_model *model, data_place data, const ferrule_override *given, size_t count) {
     fr_overrides overrides = {model, given, count};
     fr_status status = fr_overrides_start(&overrides);
-    if (!status) status = parse_and_link(model, is_in_file, &overrides);
+    if (!status) status = parse_and_link(model, data, &overrides);
     fr_overrides_free(&overrides);
     return status;
 }
@@ -126,11 +129,17 @@ fr_status fr_model_open_overridden(const char *path, const void *bytes, size_t s
                                    size_t count, fr_model **model) {
     FR_NEED(*model = fr_alloc(1, sizeof **model));
     FR_TRY(drop_on_failure(path ? fr_source_add_file(*model, "", path) : add_bytes(*model, bytes, size), model));
-    return drop_on_failure(read_model(*model, path != NULL, overrides, count), model);
+    return drop_on_failure(read_model(*model, path ? DATA_BESIDE_FILE : DATA_IN_SOURCES, overrides, count), model);
 }
 
 fr_status fr_model_open(const char *path, fr_model **model) {
     return fr_model_open_overridden(path, NULL, 0, NULL, 0, model);
+}
+
+fr_status fr_model_open_without_data(const char *path, fr_model **model) {
+    FR_NEED(*model = fr_alloc(1, sizeof **model));
+    FR_TRY(drop_on_failure(fr_source_add_file(*model, "", path), model));
+    return drop_on_failure(read_model(*model, DATA_NOWHERE, NULL, 0), model);
 }
 
 fr_status fr_model_open_sources(const fr_source *sources, size_t count, fr_model **model) {
@@ -138,7 +147,7 @@ fr_status fr_model_open_sources(const fr_source *sources, size_t count, fr_model
     if (count == 0) return fr_error(FERRULE_INVALID_ARGUMENT, "there is no model to open");
     FR_NEED(*model = fr_alloc(1, sizeof **model));
     for (size_t i = 0; i < count; i++) FR_TRY(drop_on_failure(fr_source_add_copy(*model, &sources[i]), model));
-    return drop_on_failure(read_model(*model, false, NULL, 0), model);
+    return drop_on_failure(read_model(*model, DATA_IN_SOURCES, NULL, 0), model);
 }
 
 fr_status fr_model_open_with_data(const void *bytes, size_t size, const char *const *locations,
@@ -148,7 +157,7 @@ fr_status fr_model_open_with_data(const void *bytes, size_t size, const char *co
     for (size_t i = 0; !status && i < count; i++) {
         status = fr_source_add_data(*model, locations[i], paths[i]);
     }
-    return drop_on_failure(status ? status : read_model(*model, false, NULL, 0), model);
+    return drop_on_failure(status ? status : read_model(*model, DATA_IN_SOURCES, NULL, 0), model);
 }
 
 fr_status fr_model_open_memory(const void *bytes, size_t size, fr_model **model) {

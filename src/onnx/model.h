@@ -57,6 +57,8 @@ typedef struct fr_model {
 } fr_model;
 
 fr_status fr_model_open(const char *path, fr_model **model);
+// Opens no external data, so the model can be described but must not be run.
+fr_status fr_model_open_without_data(const char *path, fr_model **model);
 // Copies the bytes. Such a model cannot have external data.
 fr_status fr_model_open_memory(const void *bytes, size_t size, fr_model **model);
 // Like fr_model_open_memory, but the external data that the model places at `locations[i]` is in the file `paths[i]`.

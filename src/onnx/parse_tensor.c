@@ -204,12 +204,28 @@ static fr_status check_type_and_shape(const fr_tensor *tensor) {
     return fr_shape_check(&tensor->shape);
 }
 
+static fr_status read_absent(const fr_weight *weight, int64_t first, int64_t count, void *elements) {
+    (void)weight, (void)first, (void)count, (void)elements;
+    return fr_error(FERRULE_UNSUPPORTED, "its elements are in an external data file");
+}
+
+// Small weights are always resident, so such a one gets zeros.
+static fr_weight *make_absent_weight(fr_parser *parser, const fr_tensor *tensor) {
+    fr_weight *weight = fr_arena_copy(parser->lasting, &(fr_weight){*tensor, .read = read_absent}, 1, sizeof *weight);
+    if (!fr_wire_need(&parser->wire, weight)) return NULL;
+    if (fr_shape_count(&tensor->shape) > FR_SMALL_ELEMENTS) return weight;
+    weight->tensor.data = fr_arena_alloc(parser->lasting, 1, fr_tensor_bytes(tensor));
+    return fr_wire_need(&parser->wire, weight->tensor.data) ? weight : NULL;
+}
+
 static fr_weight *make_weight(fr_parser *parser, const tensor_fields *fields) {
     fr_wire *wire = &parser->wire;
     const fr_tensor *tensor = &fields->tensor;
     place where;
     fr_weight weight = {.tensor = *tensor, .origin = &where};
     if (!fr_wire_check(wire, check_type_and_shape(tensor))) return NULL;
+    if (fields->is_external && tensor->dtype != FERRULE_STRING && parser->finder && parser->finder->skips_data)
+        return make_absent_weight(parser, tensor);
     if (!fr_wire_check(wire, locate(parser, fields, &weight, &where))) return NULL;
     if (fr_shape_count(&tensor->shape) <= FR_SMALL_ELEMENTS || tensor->dtype == FERRULE_STRING) {
         fetch(parser, &where, &weight);

@@ -63,6 +63,7 @@ typedef struct fr_source_finder {
     fr_model *model;
     bool may_open_files; // if false, only the sources that the model already has are searched
     const char *folder;  // NULL, or where the files are if not beside the model
+    bool skips_data;     // nothing is looked for, and external weights have only a type and a shape
     fr_map by_location;
     fr_data_root roots[2]; // the folders of the model's path as given, and as resolved
 } fr_source_finder;

@@ -18,6 +18,8 @@
 // A node is heavy, and pays for a segment alone, with this much arithmetic in all and for each element it writes.
 #define HEAVY_FLOPS 1e6
 #define HEAVY_FLOPS_PER_ELEMENT 16
+// Plain loops take about a tenth of a millisecond over this much arithmetic, which pays for a call to the fallback.
+#define SLOW_PLAIN_FLOPS 1e5
 
 fr_status fr_partitioner_add_device(fr_partitioner *partitioner, const ferrule_device *device, int *index) {
     for (*index = 0; *index < partitioner->device_count; ++*index) {
@@ -169,6 +171,32 @@ static int first_taker(fr_layout *layout, const fr_node *node, int from) {
     return FR_HOME_NONE;
 }
 
+static bool is_heavy(const fr_node *node) {
+    const fr_edge *output = fr_node_output(node, 0);
+    double elements = 1;
+    for (int axis = 0; output && axis < output->shape.rank; axis++)
+        elements *= (double)fr_max(output->shape.dims[axis], 1);
+    return node->flops >= HEAVY_FLOPS && node->flops >= HEAVY_FLOPS_PER_ELEMENT * elements;
+}
+
+// Whether plain loops could take long over the node. Sizes that are not known yet may be large.
+static bool is_slow_in_plain_loops(const fr_node *node) {
+    if (!node->op || !(node->op->flops || node->op->flags & FR_OP_HEAVY)) return false;
+    for (int i = 0; i < node->input_count; i++) {
+        if (node->inputs[i] && !fr_shape_is_known(&node->inputs[i]->shape)) return true;
+    }
+    return node->flops >= SLOW_PLAIN_FLOPS;
+}
+
+// `reference` is the last resort for a slow node that the backends before it lack, so the fallback is asked first. It
+// is not asked if an option took the node from them.
+static bool prefers_fallback(const fr_layout *layout, const fr_node *node, int home) {
+    const fr_node_layout *state = fr_layout_of(layout, node);
+    if (home == FR_HOME_NONE) return true;
+    return home > 0 && fr_device_is_reference(layout->shared->devices[home]) && !state->is_excluded &&
+           !state->is_derived && !layout->shared->settings->min_segment_size && is_slow_in_plain_loops(node);
+}
+
 // Only the first device may take a control-flow node whole, and only if neither `placement` nor `exclude_ops` is set,
 // because those may name a node in its bodies.
 static int control_home(fr_layout *layout, const fr_node *node) {
@@ -193,11 +221,18 @@ static fr_status find_home(fr_layout *layout, fr_node *node, int *home) {
                                node);
     }
     *home = first_taker(layout, node, state->first_allowed);
+    const ferrule_device *fallback = prefers_fallback(layout, node, *home) ? fr_device_set_fallback(shared->set) : NULL;
+    if (fallback) {
+        int device;
+        FR_TRY(fr_partitioner_add_device(shared, fallback, &device));
+        if (fr_layout_supports(layout, node, device)) *home = device;
+    }
     if (*home != FR_HOME_NONE) return NULL;
-    const ferrule_device *fallback = fr_device_set_fallback(shared->set);
-    if (fallback) FR_TRY(fr_partitioner_add_device(shared, fallback, home));
-    if (fallback && fr_layout_supports(layout, node, *home)) return NULL;
-    *home = FR_HOME_NONE;
+    if (shared->settings->allow_unsupported) {
+        const ferrule_device *none;
+        FR_TRY(fr_device_set_none(shared->set, &none));
+        return fr_partitioner_add_device(shared, none, home);
+    }
     FR_NEED(FR_PUSH(&shared->arena, shared->unsupported, node));
     return NULL;
 }
@@ -236,14 +271,6 @@ fr_status fr_layout_assign(fr_layout *layout) {
 }
 
 // ---- Small segments ----
-
-static bool is_heavy(const fr_node *node) {
-    const fr_edge *output = fr_node_output(node, 0);
-    double elements = 1;
-    for (int axis = 0; output && axis < output->shape.rank; axis++)
-        elements *= (double)fr_max(output->shape.dims[axis], 1);
-    return node->flops >= HEAVY_FLOPS && node->flops >= HEAVY_FLOPS_PER_ELEMENT * elements;
-}
 
 typedef struct group_size {
     int64_t nodes, crossings;
@@ -313,6 +340,8 @@ static void write_reason(fr_layout *layout, const fr_node *node, int device, cha
         snprintf(reason, FR_REASON_SIZE, "exclude_ops names it");
     } else if (!fr_device_supports(layout->shared->devices[device], node, state->is_derived, reason)) {
         return;
+    } else if (fr_device_is_reference(layout->shared->devices[device])) {
+        snprintf(reason, FR_REASON_SIZE, "its plain loops are the last resort for a heavy node");
     } else if (least) {
         snprintf(reason, FR_REASON_SIZE, "its segment would be smaller than min_segment_size (%lld)", (long long)least);
     } else {

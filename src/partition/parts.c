@@ -107,8 +107,9 @@ static void choose_devices(fr_layout *layout, fr_part *part, int home, fr_demand
         segment->stand_in = shared->set->stand_in;
     }
     if (is_pinned(layout, part)) return;
-    for (int later = home + 1; later < shared->preferred_count && segment->candidate_count < FR_MAX_CANDIDATES;
-         later++) {
+    // The fallback is not in the order of preference, and comes just before the last there, which is `reference`.
+    int next = shared->devices[home] == shared->set->fallback ? shared->preferred_count - 1 : home + 1;
+    for (int later = next; later < shared->preferred_count && segment->candidate_count < FR_MAX_CANDIDATES; later++) {
         if (takes_all(layout, part, demands, later))
             segment->candidates[segment->candidate_count++] = shared->devices[later];
     }

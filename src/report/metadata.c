@@ -24,9 +24,32 @@ static void count_graph(fr_json *out, const fr_graph *graph, census *found) {
     for (size_t i = 0; i < graph->bodies.count; i++) count_graph(out, graph->bodies.items[i], found);
 }
 
-ferrule_status *ferrule_session_metadata(ferrule_session *session, char **json) {
-    if (!session || !json) return fr_error(FERRULE_INVALID_ARGUMENT, "a session and a place for the text are needed");
-    const fr_model *model = session->model;
+static void add_port(fr_json *out, const ferrule_port *port) {
+    fr_json_begin_object(out, NULL);
+    fr_json_string(out, "name", port->name);
+    fr_json_string(out, "type", port->type);
+    if (port->rank < 0) {
+        fr_json_null(out, "shape");
+    } else {
+        fr_json_begin_array(out, "shape");
+        for (int axis = 0; axis < port->rank; axis++) {
+            if (port->dims[axis] >= 0)
+                fr_json_number(out, NULL, (double)port->dims[axis]);
+            else
+                fr_json_string(out, NULL, port->dim_names ? port->dim_names[axis] : NULL);
+        }
+        fr_json_end(out);
+    }
+    fr_json_end(out);
+}
+
+static void add_ports(fr_json *out, const char *key, const fr_port_list *ports) {
+    fr_json_begin_array(out, key);
+    for (size_t i = 0; i < ports->count; i++) add_port(out, &ports->items[i]);
+    fr_json_end(out);
+}
+
+static fr_status describe(const fr_model *model, char **json) {
     fr_json out = {0};
     fr_json_begin_object(&out, NULL);
     fr_json_string(&out, "producer_name", model->producer_name);
@@ -56,6 +79,24 @@ ferrule_status *ferrule_session_metadata(ferrule_session *session, char **json) 
     fr_json_number(&out, "weight_count", (double)found.weights.count);
     fr_json_number(&out, "weight_bytes", found.weight_bytes);
     fr_map_free(&found.weights);
+    add_ports(&out, "inputs", &model->inputs);
+    add_ports(&out, "default_inputs", &model->default_inputs);
+    add_ports(&out, "outputs", &model->outputs);
     fr_json_end(&out);
     return fr_json_finish(&out, json);
+}
+
+ferrule_status *ferrule_session_metadata(ferrule_session *session, char **json) {
+    if (!session || !json) return fr_error(FERRULE_INVALID_ARGUMENT, "a session and a place for the text are needed");
+    return describe(session->model, json);
+}
+
+ferrule_status *ferrule_model_metadata(const char *path, char **json) {
+    if (!path || !json) return fr_error(FERRULE_INVALID_ARGUMENT, "a path and a place for the text are needed");
+    *json = NULL;
+    fr_model *model;
+    FR_TRY(fr_model_open_without_data(path, &model));
+    fr_status status = describe(model, json);
+    fr_model_free(model);
+    return status;
 }

@@ -143,7 +143,8 @@ static void add_up(const fr_plan *plan, void *context) {
         const fr_step *step = &plan->steps[i];
         if (!step->slot) continue;
         const ferrule_device *device = fr_slot_inspect(step->slot).device;
-        bool converted = !fr_device_is_reference(device) || device == plan->partition->preferred;
+        bool is_left = fr_device_is_reference(device) || !strcmp(device->name, FR_NO_BACKEND);
+        bool converted = !is_left || device == plan->partition->preferred;
         for (size_t n = 0; n < step->part->nodes.count; n++) {
             const fr_node *node = step->part->nodes.items[n];
             if (counted[node->id]) continue;
@@ -167,6 +168,26 @@ static void add_totals(fr_json *out, const fr_plan *plan) {
     fr_json_number(out, "node_share", node_share);
     fr_json_number(out, "flops", sum.flops);
     fr_json_number(out, "flop_share", sum.flops > 0 ? sum.converted_flops / sum.flops : node_share);
+}
+
+static void add_plain_time(fr_json *out, const ferrule_session *session) {
+    double total = (double)(session->latencies.total_ns - session->waits.total_ns), plain = 0;
+    if (total <= 0) {
+        fr_json_null(out, "plain_loops");
+        return;
+    }
+    int64_t ns[OP_COUNT];
+    for (fr_opcode op = OP_UNKNOWN + 1; op < OP_COUNT; op++) plain += (double)(ns[op] = session->plain_time.ns[op]);
+    // The parts of a split batch run at the same time, and a run that is not over is not in the total yet.
+    if (plain > total) total = plain;
+    fr_json_begin_object(out, "plain_loops");
+    fr_json_number(out, "time_share", plain / total);
+    fr_json_begin_object(out, "operators");
+    for (fr_opcode op = OP_UNKNOWN + 1; op < OP_COUNT; op++) {
+        if (ns[op]) fr_json_number(out, fr_opcode_name(op), (double)ns[op] / total);
+    }
+    fr_json_end(out);
+    fr_json_end(out);
 }
 
 static void add_batch_split(fr_json *out, const fr_edition *edition, const fr_batch_state *state) {
@@ -214,6 +235,7 @@ static fr_status create_report(const fr_edition *edition, fr_json *report) {
 
     fr_json_number(report, "engines", (double)engines);
     add_totals(report, plan);
+    add_plain_time(report, session);
     add_batch_split(report, edition, &batch);
     fr_json_end(report);
     if (!status && !report->failed) return NULL;

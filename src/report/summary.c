@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/device.h"
 #include "base/map.h"
 #include "base/text.h"
 #include "graph/json_numbers.h"
@@ -9,6 +10,7 @@
 
 #define MOST_LISTED 6
 #define MOST_FINDINGS 3
+#define NOTABLE_SHARE 0.1
 
 static const char *string_of(const cJSON *object, const char *name) {
     return cJSON_GetStringValue(fr_json_member(object, name));
@@ -115,13 +117,45 @@ static void add_control_flow(fr_text *text, const cJSON *control) {
     fr_text_add(text, control->next ? "\n" : "\n\n");
 }
 
+static bool has_segment_on(const cJSON *report, const char *backend) {
+    const cJSON *segment;
+    cJSON_ArrayForEach(segment, fr_json_member(report, "segments")) {
+        if (!strcmp(string_of(segment, "backend"), backend)) return true;
+    }
+    return false;
+}
+
+// Names the operators that took the most time in plain loops.
+static void add_plain_time(fr_text *text, const cJSON *plain) {
+    fr_text_add(text, "Plain loops took %.0f%% of the time of the runs so far:", 100 * number_of(plain, "time_share"));
+    const char *separator = " ";
+    const cJSON *op;
+    cJSON_ArrayForEach(op, fr_json_member(plain, "operators")) {
+        if (op->valuedouble < NOTABLE_SHARE / 10) continue;
+        fr_text_add(text, "%s%s %.0f%%", separator, op->string, 100 * op->valuedouble);
+        separator = ", ";
+    }
+    fr_text_add(text, ".\n");
+}
+
+// A share of the arithmetic would mislead where plain loops take most of the time, or where it rounds to the whole
+// although some nodes are left to them.
 static void add_totals(fr_text *text, const cJSON *report) {
+    const cJSON *plain = fr_json_member(report, "plain_loops");
+    double plain_share = cJSON_IsObject(plain) ? number_of(plain, "time_share") : 0;
+    bool is_whole = number_of(report, "converted_nodes") == number_of(report, "node_count");
     add_count(text, cJSON_GetArraySize(fr_json_member(report, "segments")), "segment");
     fr_text_add(text, ", ");
     add_count(text, number_of(report, "engines"), "engine");
-    fr_text_add(text, " built. Converted: %.0f of %.0f nodes (%.1f%%), %.1f%% of the arithmetic.\n",
-                number_of(report, "converted_nodes"), number_of(report, "node_count"),
-                100 * number_of(report, "node_share"), 100 * number_of(report, "flop_share"));
+    fr_text_add(text, " built. Converted: %.0f of %.0f nodes (%.1f%%)", number_of(report, "converted_nodes"),
+                number_of(report, "node_count"), 100 * number_of(report, "node_share"));
+    if (plain_share < 0.5 && (is_whole || number_of(report, "flop_share") < 0.999))
+        fr_text_add(text, ", %.1f%% of the arithmetic", 100 * number_of(report, "flop_share"));
+    fr_text_add(text, ".\n");
+    if (plain_share >= NOTABLE_SHARE)
+        add_plain_time(text, plain);
+    else if (!cJSON_IsObject(plain) && has_segment_on(report, FR_REFERENCE_BACKEND))
+        fr_text_add(text, "Nodes on reference run in plain loops, which may take most of the time.\n");
     const cJSON *batch = fr_json_member(report, "batch_split");
     if (cJSON_IsTrue(fr_json_member(batch, "splits"))) {
         fr_text_add(text, "Batches are split into at most %.0f parts.\n", number_of(batch, "parts"));

@@ -208,6 +208,7 @@ static fr_status call_edition(fr_edition *edition, const fr_execution *execution
     const fr_settings *settings = &session->settings;
     fr_execution limited = *execution;
     limited.edition = edition;
+    limited.plain_time = &session->plain_time;
     // Profiles are built for whole segments, so a recording needs every input that those take.
     limited.whole_steps = call->wanted && fr_cache_is_recording(edition->cache);
     int64_t start = fr_now_ns();

@@ -43,6 +43,7 @@ static fr_status run_segment(const frame *now, const fr_step *step, const fr_pla
                        .output_count = step->part->outputs.count,
                        .stop = execution->stop,
                        .timeline = execution->timeline,
+                       .plain_time = execution->plain_time,
                        .trace = execution->trace};
     if (run.trace) run.trace->segment = step->part->segment.name;
     FR_TRY(execution->run_segment ? execution->run_segment(execution->context, step, &run)

@@ -14,7 +14,8 @@ typedef struct fr_execution {
     fr_timeline *timeline; // NULL if each segment is to wait for its device
     fr_space *lender;      // NULL, or the space of a device whose stream the user has lent
     void *lent_stream;
-    bool whole_steps; // a segment or an If that gives any wanted output computes all of its own
+    fr_plain_time *plain_time; // set by fr_session_call
+    bool whole_steps;          // a segment or an If that gives any wanted output computes all of its own
     // If not NULL, this runs each segment in place of its slot.
     fr_status (*run_segment)(void *context, const fr_step *step, ferrule_run *run);
     void *context;

@@ -26,6 +26,7 @@ struct ferrule_session {
     fr_lane lane;
     fr_histogram latencies; // of whole runs, from their arrival
     fr_histogram waits;     // of those that had to queue
+    fr_plain_time plain_time;
 };
 
 // Takes ownership of `model`, even on failure. `stored` is NULL, or the `portable` settings that a bundle kept.

@@ -79,6 +79,8 @@ def test_version_through_the_package():
         ("run model.onnx --shape features=1x-3", 2, "1x-3"),
         ("bench model.onnx --runs 0", 2, "--runs is at least 1"),
         ("build model.onnx --range features=1x64:2x64", 2, "MIN:OPT:MAX"),
+        ("build model.onnx --range batch=1x2:2x2:4x2", 2, "is a dimension"),
+        ("build model.onnx --range bach=1:2:4", 3, "did you mean 'batch'"),
         ("cache claer", 2, "did you mean 'clear'"),
         ("run model.onnx -i featurs=in.npz", 3, "did you mean 'features'"),
         ("run model.onnx --shape bach=2", 3, "did you mean 'batch'"),
@@ -187,7 +189,8 @@ def test_bench():
     result = run_json("bench", "model.onnx", "-i", "in.npz", "--runs", "20", "--threads", "1", "--trace", "trace.json")
     latency = result["latency_ms"]
     assert (result["runs"], result["stand_in_runs"], result["inputs"]) == (20, 0, {"features": [2, 64]})
-    assert 0 < latency["min"] <= latency["p50"] <= latency["p90"] <= latency["p99"] <= latency["max"]
+    assert 0 < latency["min"] <= latency["p50"] <= latency["p90"] <= latency["max"]
+    assert latency["p99"] is None
     product = max(result["steps"], key=lambda step: step["flops"])
     assert product["flops"] == 2 * 2 * WEIGHT.size
     assert product["gflops"] == pytest.approx(product["flops"] / product["ms"] / 1e6)
@@ -198,7 +201,13 @@ def test_bench():
     assert [event["args"]["step"] for event in events] == [step["name"] for step in result["steps"]]
     assert all(event["ts"] >= 0 and event["dur"] > 0 for event in events)
     text = run_cli("bench", "model.onnx", "--seconds", "0.01", "--steps", "all", "--threads", "1").stdout
-    assert all(word in text for word in ("p99", "GFLOP/s", "of limit", "By kind of step"))
+    assert all(word in text for word in ("p50", "GFLOP/s", "of limit", "By kind of step"))
+
+
+@pytest.mark.parametrize(("runs", "shown"), [(2, []), (10, ["p90"]), (99, ["p90"]), (100, ["p90", "p99"])])
+def test_bench_shows_only_the_percentiles_that_it_has_runs_for(runs, shown):
+    text = run_cli("bench", "model.onnx", "--runs", str(runs), "--threads", "1").stdout
+    assert [name for name in ("p90", "p99") if name in text] == shown
 
 
 def test_build_makes_a_bundle_and_profiles_for_another(model):
@@ -219,6 +228,29 @@ def test_stated_ranges(encoding, tmp_path):
     assert (tmp_path / "a.json").read_text() == (tmp_path / "b.json").read_text()
     (tmp_path / "ranges.json").write_text('{\n "inputs": nothing}', encoding)
     assert "line 2, column 12" in run_cli("build", "model.onnx", "--profiles", "ranges.json", expect=3).stderr
+
+
+@pytest.mark.parametrize(
+    ("ranges", "batch"),
+    [
+        ("batch=1:2:8 length=4:16:64", [1, 2, 8]),
+        ("ids=1x4:2x16:8x64 width=3:3:3", [1, 2, 8]),
+        ("length=4:16:64", [1] * 3),
+    ],
+)
+def test_ranges_of_dimensions(ranges, batch, tmp_path):
+    shape = np.float32, ["batch", "length"]
+    inputs = {"ids": shape, "mask": shape, "extra": (np.float32, ["width", 5])}
+    onnx.save(make_model([node("Mul", "ids mask", "y"), node("Neg", "extra", "z")], inputs, "y z"), "named.onnx")
+    flags = [word for each in ranges.split() for word in ("--range", each)]
+    result = run_cli("build", "named.onnx", *flags, "--save-profiles", "named.json")
+    assert ("'batch' is taken to be 1" in result.stderr) == (batch == [1] * 3)
+    lengths = dict(zip(["min", "opt", "max"], zip(batch, [4, 16, 64], strict=True), strict=True))
+    width = 3 if "width" in ranges else 1
+    stated = {"ids": lengths, "mask": lengths, "extra": dict.fromkeys(lengths, (width, 5))}
+    (tmp_path / "stated.json").write_text(json.dumps({"inputs": stated}))
+    run_cli("build", "named.onnx", "--profiles", "stated.json", "--save-profiles", "expected.json")
+    assert (tmp_path / "named.json").read_text() == (tmp_path / "expected.json").read_text()
 
 
 def test_broken_utf16_is_refused(tmp_path):

@@ -3,13 +3,10 @@
 #ifndef CPU_VECTOR_REALS_H
 #define CPU_VECTOR_REALS_H
 
-#include "cpu/vector/vector.h"
-
-typedef double real_doubles __attribute__((vector_size(sizeof(vec))));
-typedef int64_t real_bits __attribute__((vector_size(sizeof(vec))));
+#include "cpu/vector/doubles.h"
 
 VEC_INLINE vec real_splat(double x, bool is_double) {
-    return is_double ? (vec)(x - (real_doubles){0}) : vec_splat((float)x);
+    return is_double ? (vec)dvec_splat(x) : vec_splat((float)x);
 }
 
 // Element `index` of an array, in every lane.
@@ -18,18 +15,16 @@ VEC_INLINE vec real_splat_at(const void *reals, int64_t index, bool is_double) {
 }
 
 VEC_INLINE vec real_multiply(vec a, vec b, bool is_double) {
-    return is_double ? (vec)((real_doubles)a * (real_doubles)b) : a * b;
+    return is_double ? (vec)((dvec)a * (dvec)b) : a * b;
 }
 
 VEC_INLINE vec real_fma(vec a, vec b, vec c, bool is_double) {
-    return is_double ? (vec)((real_doubles)a * (real_doubles)b + (real_doubles)c) : vec_fma(a, b, c);
+    return is_double ? (vec)dvec_fma((dvec)a, (dvec)b, (dvec)c) : vec_fma(a, b, c);
 }
 
 // `b` if either is NaN.
 VEC_INLINE vec real_max(vec a, vec b, bool is_double) {
-    if (!is_double) return vec_max(a, b);
-    const real_bits is_greater = (real_bits)((real_doubles)a > (real_doubles)b);
-    return (vec)(((real_bits)a & is_greater) | ((real_bits)b & ~is_greater));
+    return is_double ? (vec)dvec_max((dvec)a, (dvec)b) : vec_max(a, b);
 }
 
 // Loads up to `left` words, from elements that lie `stride` words apart.

@@ -29,10 +29,14 @@ class Origin:
             return cls(None, None, options)
         return cls(path if os.path.isabs(path) else os.path.join(os.getcwdb(), path), _identity(path), options)
 
+    def unchanged_path(self) -> str | None:
+        """The path, if it still names the file that was opened."""
+        return os.fsdecode(self.path) if self.path is not None and _identity(self.path) == self.identity else None
+
     def model(self, save: Callable[[str], None]) -> str | bytes:
         """The path, while it still names the file that was opened; or else the bundle that `save` writes."""
-        if self.path is not None and _identity(self.path) == self.identity:
-            return os.fsdecode(self.path)
+        if path := self.unchanged_path():
+            return path
         with open(os.memfd_create("ferrule"), "rb") as bundle:  # in memory, so that no weight reaches the disk
             save(f"/proc/self/fd/{bundle.fileno()}")
             return bundle.read()

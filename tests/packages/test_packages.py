@@ -80,6 +80,12 @@ def test_the_wheel_needs_only_the_c_library(bare):
     assert [path for path in loaded if bare.package not in path.parents and not C_LIBRARY.search(str(path))] == []
 
 
+def test_the_switch_reaches_a_python_that_ignores_pythonpath(bare):
+    program = RUN_DIGITS.replace("ferrule.__file__, ferrule.", "onnxruntime.").replace("ferrule", "onnxruntime")
+    assert bare.run("ferrule", "exec", "--log", "sessions.log", "--", "python", "-I", "-c", program) == "1\n"
+    assert "digits.onnx runs on Ferrule (cpu)" in (bare.folder / "sessions.log").read_text()
+
+
 def test_a_c_program_builds_against_the_wheel(bare):
     include, lib = bare.package / "include", bare.package / "lib"
     bare.run("cc", "classify.c", f"-I{include}", lib / "libferrule.so.0", f"-Wl,-rpath,{lib}", "-o", "classify")

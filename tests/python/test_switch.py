@@ -136,9 +136,10 @@ def test_install_after_the_import_and_again(run, tmp_path):
         assert (dict(os.environ), sys.meta_path, onnxruntime.InferenceSession) == state
         assert double.double().runtime == "ferrule"
         assert before.get_providers()[-1] == "CPUExecutionProvider" and before.io_binding()
-        for name in [name for name in sys.modules if name == "onnxruntime"]:
-            del sys.modules[name]
-        assert double.double().runtime == "ferrule"
+        for prefix in "onnxruntime ", "onnxruntime":  # the package alone, then with its submodules
+            for name in [name for name in sys.modules if f"{name} ".startswith(prefix)]:
+                del sys.modules[name]
+            assert double.double().runtime == "ferrule"
     """
     assert run(sys.executable, "-c", program).stderr.count("early imported onnxruntime's InferenceSession before") == 1
 

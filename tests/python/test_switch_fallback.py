@@ -154,6 +154,23 @@ def switched_adapter_moves_the_session(tmp_path):
     np.testing.assert_allclose(results, [-X @ W, -X @ W, X @ W])
 
 
+def switched_session_does_not_move_to_another_file(tmp_path):
+    from ferrule._switch import real
+
+    (path := tmp_path / "model.onnx").write_bytes(PRODUCT)
+    first, second = ort.InferenceSession(path), ort.InferenceSession(path)
+    binding = first.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("y")
+    with pytest.warns(RuntimeWarning, match="RunOptions are of ONNX Runtime's own class"):
+        first.run_with_iobinding(binding, real.package.RunOptions())
+    np.testing.assert_allclose(binding.copy_outputs_to_cpu()[0], X @ W)
+    path.write_bytes(make_model([node("Neg", "x", "y")], {"x": X}, {"y": X}).SerializeToString())
+    with pytest.raises(ferrule.UnsupportedError):
+        second.run(None, {"x": X}, real.package.RunOptions())
+    np.testing.assert_allclose(second.run(None, {"x": X})[0], X @ W)
+
+
 def switched_binding_that_ferrule_refuses_moves_the_session():
     """An address of packed integers stands for one on a GPU, which Ferrule does not bind either."""
     from ferrule._switch import real

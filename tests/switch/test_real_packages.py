@@ -65,9 +65,10 @@ def test_a_package_gives_onnxruntimes_answers(
     expected = answers(sys.executable)
     for index, python in enumerate([sys.executable, python_without_onnxruntime]):
         log = tmp_path / f"sessions-{index}.log"
-        actual = answers(python, "-m", "ferrule", "exec", "--log", log, "--require-full", "--", python)
+        actual = answers(python, "-m", "ferrule", "exec", "--log", log, "--", python)
         opened = logged_sessions(log.read_text())
         assert [runtime for _, _, runtime in opened] == ["Ferrule"] * sessions
+        assert "onnxruntime)" not in log.read_text(), "no node may go to the backend of that name"
         assert len({process for process, _, _ in opened}) == processes
         assert actual.keys() == expected.keys()
         for name, array in expected.items():

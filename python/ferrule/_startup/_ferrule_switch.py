@@ -4,6 +4,7 @@ Every Python under `ferrule exec` runs this as it starts. So it imports nothing 
 written in syntax that old Pythons read. The wheel has a second copy, as a top-level module, for ferrule-switch.pth.
 """
 
+import _thread
 import os
 import sys
 
@@ -76,20 +77,28 @@ class _Finder:
 
     is_ferrule_switch = True
 
+    def __init__(self) -> None:
+        # The threads inside _real_spec. Another hook may search sys.meta_path in its turn, and must pass over this one.
+        self._searching: "set[int]" = set()  # noqa: UP037
+
     def _real_spec(self) -> "ModuleSpec | None":
-        for finder in sys.meta_path:
-            spec = finder.find_spec(_NAME, None) if finder is not self and hasattr(finder, "find_spec") else None
-            if spec is not None:
-                return spec if spec.origin else None  # a mere folder of that name has no origin
-        return None
+        self._searching.add(_thread.get_ident())
+        try:
+            specs = (finder.find_spec(_NAME, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, specs), None)
+        finally:
+            self._searching.discard(_thread.get_ident())
+        return spec if spec and spec.origin else None  # a mere folder of that name has no origin
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name != _NAME:
+        if name != _NAME or _thread.get_ident() in self._searching:
             return None
         from importlib.machinery import ModuleSpec
 
-        spec: Any = self._real_spec() or ModuleSpec(_NAME, None, origin=os.path.abspath(__file__), is_package=True)
-        spec.has_location = True
+        spec: Any = self._real_spec()
+        if spec is None:
+            spec = ModuleSpec(_NAME, None, origin=os.path.abspath(__file__))
+            spec.has_location, spec.submodule_search_locations = True, [spec.origin]  # a place with nothing in it
         spec.loader = _Loader(spec.loader)
         return spec  # type: ignore[no-any-return]
 

@@ -14,6 +14,7 @@ from typing import Any
 import ferrule
 
 from .. import _compat, _errors
+from .._compat.ort_value import OrtValueVector
 from . import real, session, tools, values
 
 _CAPI_MODULES = ("onnxruntime_pybind11_state", "_pybind_state", "onnxruntime_inference_collection")
@@ -25,9 +26,15 @@ _REPLACED = (
     "ModelMetadata",
     "NodeArg",
     "RunOptions",
+    "SessionIOBinding",
     "SessionOptions",
 )
-_SETTINGS_OF_BOTH = ("set_seed", "set_default_logger_severity")
+_SETTINGS_OF_BOTH = (
+    "set_seed",
+    "set_default_logger_severity",
+    "set_default_logger_callback",
+    "set_global_thread_pool_sizes",
+)
 _SESSION_CLASSES = {"InferenceSession": session.InferenceSession, "IOBinding": values.IOBinding}
 
 
@@ -78,7 +85,7 @@ def _with_changes(source: ModuleType, name: str, changes: Mapping[int, object]) 
 def _fill_empty(module: ModuleType) -> None:
     changes = {id(getattr(ferrule, name)): value for name, value in _SESSION_CLASSES.items()}
     vars(module).update({name: getattr(_compat, name) for name in _compat.__all__})
-    vars(module).update(_SESSION_CLASSES, __version__=_compat.VERSION)
+    vars(module).update(_SESSION_CLASSES, __version__=_compat.VERSION, package_name="", version="", cuda_version="")
     vars(module).update({name: tools.absent_class(name, reason) for name, reason in _compat.ABSENT.items()})
     _with_changes(importlib.import_module("ferrule.capi"), "onnxruntime.capi", changes)
     for name in _CAPI_MODULES:
@@ -95,15 +102,17 @@ def _calling_both(ours: Callable[..., None], theirs: Callable[..., None]) -> Cal
 
 
 def _take_over_real(module: ModuleType) -> None:
-    if real.package is None:  # a second import of the package finds Ferrule's classes in its submodules
+    extension = sys.modules["onnxruntime.capi.onnxruntime_pybind11_state"]
+    if module.InferenceSession is not session.InferenceSession:  # as it is when only the top module is run again
         real.package = ModuleType(module.__name__)
         vars(real.package).update(vars(module))
-        _errors.also_raise_as(module.capi.onnxruntime_pybind11_state)
+        _errors.also_raise_as(extension)
     theirs = vars(real.package)
     ours = {name: getattr(_compat, name) for name in _REPLACED} | _SESSION_CLASSES | real.adapters()
     ours["OrtValue"] = values.OrtValue
-    ours |= {name: _calling_both(getattr(_compat, name), theirs[name]) for name in _SETTINGS_OF_BOTH}
-    changes = {id(theirs[name]): value for name, value in ours.items()}
+    ours |= {name: _calling_both(getattr(_compat, name), theirs[name]) for name in _SETTINGS_OF_BOTH if name in theirs}
+    changes = {id(theirs[name]): value for name, value in ours.items() if name in theirs}
+    changes[id(extension.OrtValueVector)] = OrtValueVector
     vars(module).update(ours)
     for name in _CAPI_MODULES:
         _with_changes(sys.modules[f"onnxruntime.capi.{name}"], f"onnxruntime.capi.{name}", changes)

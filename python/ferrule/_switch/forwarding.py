@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from . import real
 
+_PRIVATE_DATA = ("_model_path", "_model_bytes", "_sess_options_initial", "_enable_fallback")  # which packages read
+
 Class = TypeVar("Class", bound=type)
 
 
@@ -33,7 +35,7 @@ class _Forwarded:
 def front(cls: Class) -> Class:
     """Forwards all that the class inherits, apart from private methods, and any name that it lacks."""
     for name, value in inspect.getmembers_static(cls):
-        is_data = value is None or isinstance(value, property | functools.cached_property)
+        is_data = name in _PRIVATE_DATA or isinstance(value, property | functools.cached_property)
         if name not in vars(cls) and not name.startswith("__") and (is_data or not name.startswith("_")):
             setattr(cls, name, _Forwarded(name))
     setattr(cls, "__getattr__", _attribute)  # noqa: B010

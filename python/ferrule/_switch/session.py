@@ -1,7 +1,10 @@
 """The session of the stand-in module. It is Ferrule's, unless only the installed ONNX Runtime can do what is asked."""
 
+import copy
+import logging
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn
@@ -20,6 +23,7 @@ ProviderOptions = Sequence[Mapping[str, Any]] | None
 
 # Ferrule's verdicts on a model. Any other error is about the caller's options or the machine, and is raised.
 _REFUSALS = (_errors.UnsupportedError, _errors.InvalidModelError, _errors.FileError, _errors.LimitExceededError)
+_run = ferrule.InferenceSession.run
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -27,6 +31,10 @@ def _name_of(model: str | os.PathLike[Any] | bytes) -> str:
     if isinstance(model, str | os.PathLike):
         return os.fsdecode(model)
     return f"a model of {len(model):,} bytes"
+
+
+def _is_logged() -> bool:
+    return bool(os.environ.get(LOG_VARIABLE)) or _log.logger.isEnabledFor(logging.INFO)
 
 
 def _log_session(model: Any, where: str) -> None:
@@ -68,13 +76,16 @@ def _check_providers(providers: Providers) -> None:
             return
 
 
-def _needs_onnxruntime(options: object) -> str | None:
-    """Why the options of a session or a run are better given to the installed ONNX Runtime, if they are."""
-    if real.package is None:
-        return None
-    if isinstance(options, real.package.SessionOptions | real.package.RunOptions):
-        return f"its {type(options).__name__} were made by ONNX Runtime's own class, whose contents cannot be read"
-    return options._needs_onnxruntime() if isinstance(options, ferrule.SessionOptions | ferrule.RunOptions) else None
+def _check_options(options: object) -> None:
+    """Refuses the options of a session or a run that the installed ONNX Runtime would honour more fully."""
+    if options is None or real.package is None:
+        return
+    if isinstance(options, ferrule.SessionOptions | ferrule.RunOptions):
+        if reason := options._needs_onnxruntime():
+            raise _errors.UnsupportedError(reason)
+    elif isinstance(options, real.package.SessionOptions | real.package.RunOptions):
+        name = type(options).__name__
+        raise _errors.UnsupportedError(f"its {name} are of ONNX Runtime's own class, whose contents cannot be read")
 
 
 class InferenceSession(ferrule.InferenceSession):
@@ -96,60 +107,93 @@ class InferenceSession(ferrule.InferenceSession):
             path_or_bytes = path_or_bytes.SerializeToString()
         elif isinstance(path_or_bytes, bytearray | memoryview):
             path_or_bytes = bytes(path_or_bytes)
-        self._arguments = {"path_or_bytes": path_or_bytes, "sess_options": sess_options, **keywords}
-        self._providers_given = providers, provider_options
+        self._note_arguments(path_or_bytes, sess_options, providers, provider_options, keywords)
         try:
-            if reason := _needs_onnxruntime(sess_options):
-                raise _errors.UnsupportedError(reason)
+            _check_options(sess_options)
             _check_providers(providers)
             super().__init__(path_or_bytes, sess_options, providers, provider_options, **keywords)
         except _REFUSALS as refusal:
-            self._fall_back(refusal)
+            self._open_in_onnxruntime(path_or_bytes, refusal)
         else:
-            _log_session(path_or_bytes, f"Ferrule ({self._description()})")
-
-    def _description(self) -> str:
-        return ", ".join(dict.fromkeys(segment["backend"] for segment in self.report()["segments"]))
+            self._log_opened()
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         super().__setstate__(state)
-        self._arguments = {"path_or_bytes": state["model"], "sess_options": state["sess_options"]}
-        self._providers_given = None, None
-        _log_session(state["model"], f"Ferrule ({self._description()})")
+        self._note_arguments(state["model"], state["sess_options"], None, None, {})
+        self._log_opened()
 
-    def _fall_back(self, refusal: _errors.Error) -> None:
-        """Opens the model in ONNX Runtime, and from then on passes every call there."""
+    def _note_arguments(
+        self, model: Any, options: Any, providers: Providers, settings: ProviderOptions, keywords: dict[str, Any]
+    ) -> None:
+        """Keeps what ONNX Runtime would need. The options are copied, since a program may go on to change them."""
+        options = copy.copy(options) if isinstance(options, ferrule.SessionOptions) else options
+        self._given_model = model
+        self._given = {"sess_options": options, "providers": providers, "provider_options": settings, **keywords}
+        self._falling_back = threading.RLock()
+
+    def _log_opened(self) -> None:
+        if _is_logged():
+            backends = dict.fromkeys(segment["backend"] for segment in self.report()["segments"])
+            _log_session(self._given_model, f"Ferrule ({', '.join(backends)})")
+
+    # ---- Falling back ----
+
+    def _open_in_onnxruntime(self, model: Any, refusal: _errors.Error) -> None:
+        """From here on, every call goes there."""
         if not _may_fall_back():
             if real.package is None and isinstance(refusal, _errors.UnsupportedError):
                 refusal.add_note("If onnxruntime were installed, this session would go to it.")
             raise refusal
-        providers, provider_options = self._providers_given
         try:
-            opened = real.call(
-                real.package.InferenceSession, providers=providers, provider_options=provider_options, **self._arguments
-            )
+            opened = real.call(real.package.InferenceSession, model, **self._given)
         except Exception as error:
             if isinstance(refusal, type(error)) and not isinstance(refusal, _errors.UnsupportedError):
                 raise refusal from None  # the same verdict, as a class that both packages' handlers catch
             raise
         forwarding.forward(self, _Front, opened)
-        model = self._arguments["path_or_bytes"]
-        _log_session(model, f"ONNX Runtime: {refusal}")
-        _warn(f"{_name_of(model)} runs on ONNX Runtime, not on Ferrule: {refusal}")
+        _log_session(self._given_model, f"ONNX Runtime: {refusal}")
+        _warn(f"{_name_of(self._given_model)} runs on ONNX Runtime, not on Ferrule: {refusal}")
+
+    def _fall_back(self, refusal: _errors.Error) -> None:
+        """For a session that is open already. Its path may have come to name another file, or none."""
+        with self._falling_back:
+            if self.runtime == "onnxruntime":
+                return
+            model = self._given_model if isinstance(self._given_model, bytes) else self._origin.unchanged_path()
+            if model is None:
+                raise refusal
+            self._open_in_onnxruntime(model, refusal)
+
+    def run(self, output_names: Any, input_feed: Any, run_options: Any = None, **keywords: Any) -> list[Any]:
+        try:
+            return _run(self, output_names, input_feed, run_options, **keywords)
+        except _errors.UnsupportedError as refusal:
+            self._fall_back(refusal)
+        return list(real.call(self._real.run, output_names, input_feed, run_options))
+
+    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        if self.runtime == "ferrule":
+            try:
+                _check_options(run_options)
+                return super().run_with_iobinding(iobinding, run_options)
+            except _errors.UnsupportedError as refusal:
+                self._fall_back(refusal)
+        binding = iobinding._for_onnxruntime() if isinstance(iobinding, IOBinding) else iobinding
+        real.call(self._real.run_with_iobinding, binding, run_options)
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
+        self._given |= {"providers": providers, "provider_options": provider_options}
         try:
             _check_providers(providers)
             super().set_providers(providers, provider_options)
         except _errors.UnsupportedError as refusal:
-            self._providers_given = providers, provider_options
             self._fall_back(refusal)
+
+    # ---- The real package's objects, given to a session on Ferrule ----
 
     def _run_with_options(self, output_names: Any, feed: Any, run_options: Any, output_device: Any) -> list[Any]:
         """The extension calls it for run options that it cannot simply follow."""
-        if reason := _needs_onnxruntime(run_options):
-            self._fall_back(_errors.UnsupportedError(reason))
-            return list(real.call(self._real.run, output_names, feed, run_options))
+        _check_options(run_options)
         return super()._run_with_options(output_names, feed, run_options, output_device)
 
     def _convert_input(self, name: str, value: Any) -> Any:
@@ -166,18 +210,11 @@ class _Front(InferenceSession):
 
     runtime = "onnxruntime"
 
-    def _fall_back(self, refusal: _errors.Error) -> None:
-        """It has, since a binding was made that now asks for it."""
+    io_binding = InferenceSession.io_binding
+    run_with_iobinding = InferenceSession.run_with_iobinding
 
     def get_session_options(self) -> Any:
-        return self._arguments["sess_options"] or ferrule.SessionOptions()
-
-    def io_binding(self) -> IOBinding:
-        return IOBinding(self)
-
-    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
-        binding = iobinding._for_onnxruntime() if isinstance(iobinding, IOBinding) else iobinding
-        real.call(self._real.run_with_iobinding, binding, run_options)
+        return self._given["sess_options"] or ferrule.SessionOptions()
 
     def run_async(
         self, output_names: Any, input_feed: Any, callback: Any, user_data: Any, run_options: Any = None

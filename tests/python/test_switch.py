@@ -200,7 +200,7 @@ def test_without_onnxruntime_what_needs_it_says_so(run, bare_python):
         from onnxruntime.transformers import optimizer
         from onnxruntime.transformers.io_binding_helper import TypeHelper
         from onnxruntime.transformers.onnx_model import OnnxModel
-        for tool in quantize_dynamic, optimizer.optimize_model, OnnxModel, onnxruntime.SparseTensor:
+        for tool in quantize_dynamic, optimizer.optimize_model, OnnxModel, OnnxModel.save, onnxruntime.SparseTensor:
             with pytest.raises(ferrule.UnavailableError, match="pip install onnxruntime"):
                 tool("model.onnx")
         names = [f"tensor({name})" for name in ("float", "double", "float16", "int64", "bool")]

@@ -23,9 +23,16 @@ def _refuse(name: str, reason: str = "it is one of that package's tools") -> NoR
     raise UnavailableError(f"{name} needs `pip install onnxruntime`, which works beside Ferrule: {reason}")
 
 
+class _Absent(type):
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
+        return _Tool(f"{cls.__name__}.{name}")
+
+
 def absent_class(name: str, *reason: str) -> type:
     """Serves in annotations and in `isinstance`, and cannot be called."""
-    return type(name, (), {"__module__": "onnxruntime", "__init__": lambda *_, **__: _refuse(name, *reason)})
+    return _Absent(name, (), {"__module__": "onnxruntime", "__init__": lambda *_, **__: _refuse(name, *reason)})
 
 
 class _Tool(ModuleType):

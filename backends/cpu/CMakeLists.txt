@@ -12,6 +12,9 @@ set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.c)
+# GCC vectorises a choice between floating-point results only if it may compute both.
+file(GLOB elementwise_sources kernels/elementwise*.c)
+set_source_files_properties(${elementwise_sources} PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 foreach(isa ${isas})
   string(TOUPPER ${isa} upper)
   add_library(cpu_kernels_${isa} OBJECT ${kernel_sources})

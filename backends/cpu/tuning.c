@@ -43,7 +43,7 @@ static const cpu_blocking zen = {
     .winograd = {.margin = 0.9, .tiles = 30, .transform_cost = 12, .min_gemm_tiles = 2, .streamed_weights = 32768,
                  .repair_pixels = 48},
     .winograd_1d = {.tiles = 24, .transform_cost = 5, .part_cost = 600, .chunk_k = 384, .overhead = 1.2},
-    .elementwise = {.l1_bytes = 20 << 10, .min_block = 256, .max_block = 2048, .long_row = 128},
+    .elementwise = {.l1_bytes = 20 << 10, .min_block = 256, .max_block_bytes = 8192, .long_row_bytes = 512},
     .copy = {.tile_elements = 8192, .transposed_rows = 64, .min_plane = 256, .min_transposed_plane = 48},
     .reduce = {.tile_elements = 8192, .min_tasks = 32},
     .pool = {.row_floats = 4096, .row_windows = 4},

@@ -187,9 +187,10 @@ typedef struct cpu_blocking {
     } winograd_1d;
 
     struct {
-        int64_t l1_bytes;             // for all the registers of a program
-        int64_t min_block, max_block; // elements in a register, which is a multiple of `min_block`
-        int64_t long_row;             // a row of this many elements is run alone, rather than gathered with others
+        int64_t l1_bytes;        // for all the registers of a program
+        int64_t min_block;       // the elements in a register are a multiple of this
+        int64_t max_block_bytes; // of one register
+        int64_t long_row_bytes;  // a row of this size is run alone, rather than gathered with others
     } elementwise;
     struct {
         int64_t tile_elements;

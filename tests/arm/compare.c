@@ -239,6 +239,19 @@ static fr_edge *functions(fr_builder *b, fr_edge *x) {
     return fr_emit_edge(b, OP_Concat, all, FR_COUNT_OF(all));
 }
 
+static fr_edge *double_functions(fr_builder *b, fr_edge *x) {
+    fr_edge *wide = cast(b, x, FERRULE_FLOAT64), *angle = FR_EMIT(b, OP_Asin, FR_EMIT(b, OP_Sin, wide));
+    fr_edge *power = FR_EMIT(b, OP_Pow, FR_EMIT(b, OP_Cosh, angle), FR_EMIT(b, OP_Erf, wide));
+    return FR_EMIT(b, OP_Add, FR_EMIT(b, OP_Log, power), FR_EMIT(b, OP_Round, wide));
+}
+
+static fr_edge *narrow_integers(fr_builder *b, fr_edge *x) {
+    fr_edge *words = cast(b, FR_EMIT(b, OP_Mul, x, number(b, 1e6)), FERRULE_INT16),
+            *bytes = cast(b, words, FERRULE_INT8);
+    fr_edge *rest = FR_EMIT(b, OP_Mod, words, cast(b, bytes, FERRULE_INT16));
+    return FR_EMIT(b, OP_Where, FR_EMIT(b, OP_Less, rest, words), rest, FR_EMIT(b, OP_Mul, words, words));
+}
+
 // The logarithm of a negative number is NaN, which both operators keep.
 static fr_edge *not_numbers(fr_builder *b, fr_edge *x) {
     fr_edge *logarithm = FR_EMIT(b, OP_Log, x);
@@ -344,6 +357,8 @@ static const example examples[] = {
     EXAMPLE(functions, "elementwise"),
     EXAMPLE(not_numbers, "elementwise"),
     EXAMPLE(casts, "elementwise"),
+    EXAMPLE(double_functions, "elementwise"),
+    EXAMPLE(narrow_integers, "elementwise"),
     EXAMPLE(byte_pool, "pool"),
     EXAMPLE(pools, "pool"),
     EXAMPLE(softmax, "softmax"),

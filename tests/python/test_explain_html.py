@@ -82,8 +82,8 @@ def marked_up():
 
 def test_the_page_has_the_models_nodes_and_edges_and_the_reports_verdicts(tmp_path):
     model = residual_blocks(3)
-    page = Page(model, tmp_path, "--exclude-ops", "Relu")
-    report = ferrule.InferenceSession(model, exclude_ops="Relu").report()
+    page = Page(model, tmp_path, "--exclude-ops", "Relu,Atan")
+    report = ferrule.InferenceSession(model, exclude_ops="Relu,Atan").report()
     rows = page.nodes()
     assert sorted(rows) == sorted(each.name for each in model.graph.node)
 
@@ -119,7 +119,7 @@ def test_bodies_follow_the_graph(tmp_path):
         for role, op in (("then", "Relu"), ("else", "Atan"))
     }
     model = make_model([node("If", "c", "y", name="choice", **branches)], X | {"c": np.array(True)}, "y x")
-    page = Page(model, tmp_path)
+    page = Page(model, tmp_path, "--exclude-ops", "Atan")
     assert list(page.nodes()) == ["choice", "in then", "in else"]
     assert "refused" in page.nodes()["in else"]["classes"]
     assert ["else_branch of choice"] in [row["texts"] for row in page.rows]

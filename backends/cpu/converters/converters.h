@@ -21,7 +21,7 @@
     X(regions) X(grid_sample) X(affine_grid) X(deform_conv) X(unpool) X(col2im)                                       \
     X(dft) X(stft)                                                                                                    \
     X(integer_gemm) X(qlinear) X(lowbit) X(dynamic_quantise)                                                          \
-    X(float_ops) X(integer_ops) X(integer_sign) X(number_ops) X(logical_ops) X(any_type_ops) X(quantiser_ops)         \
+    X(elementwise)                                                                                                    \
     X(forest) X(distances) X(one_against_one) X(encoders) X(hashes)                                                   \
     X(softmax) X(layer_norm) X(group_norm) X(lrn) X(reduce) X(pool) X(resize) X(top_k) X(cumsum)                      \
     X(gather) X(quantised_gather) X(gather_elements) X(gather_nd) X(scatter) X(range) X(trilu) X(attention)       \

@@ -145,7 +145,37 @@ fr_status fr_cpu_standardise(cpu_lowering *lowering, const fr_node *node, const 
     return start_group(lowering, (group){1, {node}, terms});
 }
 
+// Sum, Mean, Max or Min of more inputs than one program can read. Each step folds several into the result so far.
+static fr_status lower_long_fold(cpu_lowering *lowering, const fr_node *node) {
+    const fr_edge *output = node->outputs[0];
+    cpu_operation operation = fr_node_is(node, OP_Max)   ? CPU_OP_MAXIMUM
+                              : fr_node_is(node, OP_Min) ? CPU_OP_MINIMUM
+                                                         : CPU_OP_ADD;
+    cpu_emitter emitter;
+    cpu_program *program = &emitter.program;
+    fr_view so_far;
+    for (int next = 0; next < node->input_count;) {
+        fr_cpu_emitter_start(&emitter, lowering, &output->shape);
+        int value = next ? fr_cpu_program_input(program, &so_far) : fr_cpu_emit_input(&emitter, node, next++);
+        for (int read = 1; read < CPU_MAX_OPERANDS - 1 && next < node->input_count; read++)
+            value = cpu_program_binary(program, operation, value, fr_cpu_emit_input(&emitter, node, next++));
+        FR_TRY(emitter.status);
+        if (next < node->input_count) {
+            fr_order order = fr_view_order(&emitter.main);
+            FR_TRY(fr_cpu_new_view(lowering, program->values[value].dtype, &output->shape, &order, &so_far));
+        } else {
+            FR_TRY(fr_cpu_output_like(lowering, output, &emitter.main, &so_far));
+            if (fr_node_is(node, OP_Mean))
+                value = cpu_program_binary(program, CPU_OP_DIVIDE, value, fr_cpu_program_constant(program, next));
+        }
+        fr_cpu_program_output(program, value, &so_far);
+        FR_TRY(fr_cpu_program_add_step(lowering, node, "elementwise", program));
+    }
+    return NULL;
+}
+
 fr_status fr_cpu_convert_elementwise(void *builder, const fr_node *node) {
+    if (node->input_count >= CPU_MAX_OPERANDS) return lower_long_fold(builder, node);
     if (!fr_cpu_can_emit(node)) return fr_cpu_generic_step(builder, node);
     bool fused = false;
     if (fr_node_is(node, OP_DequantizeLinear)) FR_TRY(fr_cpu_fuse_byte_readers(builder, node, &fused));

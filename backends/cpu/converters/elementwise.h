@@ -47,5 +47,16 @@ void fr_cpu_emitter_start(cpu_emitter *e, cpu_lowering *lowering, const fr_shape
 int fr_cpu_emit_node(cpu_emitter *e, const fr_node *node);
 // Appends `terms` as the value of `result`.
 int fr_cpu_emit_standardising(cpu_emitter *e, const fr_edge *result, const cpu_standardising *terms);
+// The value of one of the node's inputs.
+int fr_cpu_emit_input(cpu_emitter *e, const fr_node *node, int index);
+
+// ---- Operators with a term for each channel, in elementwise_channels.c ----
+
+bool fr_cpu_is_inference_batch_norm(const fr_node *node);
+bool fr_cpu_is_simple_quantiser(const fr_node *node);
+// These have the form of an emitter in elementwise_table.h, and ignore `operation`.
+int fr_cpu_emit_batch_norm(cpu_emitter *e, const fr_node *node, cpu_operation operation);
+int fr_cpu_emit_quantiser(cpu_emitter *e, const fr_node *node, cpu_operation operation);
+int fr_cpu_emit_dequantiser(cpu_emitter *e, const fr_node *node, cpu_operation operation);
 
 #endif

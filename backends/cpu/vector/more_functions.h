@@ -52,16 +52,6 @@ VEC_INLINE vec vec_log1p(vec x) {
     return vec_select(vec_equal(sum, vec_splat(1.0f)), x, result);
 }
 
-VEC_INLINE vec vec_softplus(vec x) {
-    return vec_max(vec_zero(), x) + vec_log1p(vec_exp(-vec_abs(x)));
-}
-
-// x * tanh(softplus(x)), where tanh(log(1 + e)) = n / (n + 2) for n = e * (e + 2).
-VEC_INLINE vec vec_mish(vec x) {
-    vec e = vec_exp(vec_min(vec_splat(20.0f), x)), n = e * (e + 2.0f);
-    return x * (n / (n + 2.0f));
-}
-
 // Up to here, vec_sine has an absolute error below 2e-7.
 #define VEC_SINE_LIMIT 8192.0f
 

@@ -1,0 +1,15 @@
+#define CPU_REAL_BITS 64
+#include "cpu/kernels/elementwise_reals.h"
+
+// Keeps 14 bits, which are at least two more than a 16-bit float has and are exact in float32 as far down as bfloat16
+// reaches.
+VEC_INLINE float rounded_to_odd(double x) {
+    uint64_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    bits = with_sticky_bit(bits, 39);
+    memcpy(&x, &bits, sizeof x);
+    return (float)x;
+}
+SCALAR_KERNEL(round_to_odd, double, double, float, rounded_to_odd(a))
+
+const kernel_row CPU_KERNELS(float64_instructions) = {[CPU_OP_ROUND_TO_ODD] = round_to_odd, REAL_KERNELS};

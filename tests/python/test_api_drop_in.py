@@ -1,6 +1,8 @@
 """Code written for onnxruntime gets the same from ferrule."""
 
+import logging
 import queue
+import threading
 
 import cuda_double
 import numpy as np
@@ -210,3 +212,58 @@ def test_the_cuda_provider_is_the_cuda_backend_if_there_is_a_gpu():
             session = ferrule.InferenceSession(model(), providers=providers)
         assert (session.get_providers(), ferrule.get_device()) == (["CPUExecutionProvider"], "CPU")
     assert_close(session.run(None, FEED), onnxruntime.InferenceSession(model()).run(None, FEED))
+
+
+def test_terminate_stops_a_long_run_whose_inputs_are_as_small_as_a_quick_ones():
+    steps = [node("ConstantOfShape", "size", "p0")]
+    steps += [node("MatMul", f"p{i} p0", f"p{i + 1}") for i in range(2000)]
+    chain = make_model(steps, {"size": (np.int64, [2])}, "p2000")
+    session, options = ferrule.InferenceSession(chain, threads=1), ferrule.RunOptions()
+    for _ in range(3):
+        session.run(None, {"size": [1, 1]}, options)
+    threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+    with pytest.raises(ferrule.CancelledError):
+        session.run(None, {"size": [600, 600]}, options)
+
+
+def test_a_log_callback_gets_the_lines_until_it_is_taken_back():
+    lines, newer = [], onnx.load_from_string(model())
+    newer.ir_version = 99
+    for callback in lambda *line: lines.append(line), None:
+        ferrule.set_default_logger_callback(callback)
+        ferrule.InferenceSession(newer)
+    logging.getLogger("ferrule").setLevel(logging.NOTSET)
+    ((severity, _, _, _, message),) = lines
+    assert severity == 2 and "IR version 99" in message
+
+
+def test_the_global_thread_count_is_for_sessions_without_their_own(monkeypatch):
+    monkeypatch.setattr(ferrule._compat.environment.settings, "threads", 0)
+    ferrule.set_global_thread_pool_sizes(10**6, 1)
+    ferrule.InferenceSession(model(), ferrule.SessionOptions())
+    with pytest.raises(ferrule.InvalidArgumentError, match="threads"):
+        ferrule.InferenceSession(model(), ferrule.SessionOptions(use_per_session_threads=False))
+
+
+def test_a_program_that_registers_the_plug_in_gets_its_options():
+    def devices():
+        return [each for each in ferrule.get_ep_devices() if each.ep_name == ferrule.ort.get_ep_name()]
+
+    ferrule.register_execution_provider_library("ferrule", ferrule.ort.get_library_path())
+    options = ferrule.SessionOptions()
+    options.add_provider_for_devices(devices(), {"backends": "reference"})
+    ferrule.unregister_execution_provider_library("ferrule")
+    assert ferrule.InferenceSession(model(), options).stats()["backends"] == ["reference"] and not devices()
+
+
+def test_a_delegate_chooses_among_the_devices():
+    options, offered = ferrule.SessionOptions(), []
+    options.set_provider_selection_policy_delegate(lambda devices, *_: offered.extend(devices) or devices[:1])
+    assert ferrule.InferenceSession(model(), options).get_providers() == [offered[0].ep_name]
+
+
+def test_tensors_are_copied_in_pairs():
+    sources = [ferrule.OrtValue.ortvalue_from_numpy(random(2, seed=seed)) for seed in range(2)]
+    targets = [ferrule.OrtValue.ortvalue_from_shape_and_type([2], np.float32) for _ in sources]
+    ferrule.copy_tensors(sources, targets)
+    assert_close([each.numpy() for each in targets], [random(2, seed=seed) for seed in range(2)], 0)

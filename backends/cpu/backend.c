@@ -74,6 +74,6 @@ const ferrule_backend fr_cpu_backend = {
     .rewrites = "unsigned_activations integer_matmul lowbit_matmul dequantise_weights fuse_cache_updates "
                 "widen_bfloat16 raise_attention widen_float16 fuse_activations "
                 "fuse_norms sink_transposes fuse_padding einsum_to_matmul quantise_weights keep_bytes quantised_add "
-                "merge_int8_projections quantise_convolutions "
+                "merge_int8_projections quantise_convolutions typed_einsum_to_matmul "
                 "narrow_broadcasts skip_unread_rows pack_tokens hoist_constants",
 };

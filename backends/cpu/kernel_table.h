@@ -48,6 +48,7 @@ const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned a
 // clang-format off
 #define CPU_KERNEL_FAMILIES(X, isa)                                                                          \
     X(attention, isa) X(copy, isa) X(depthwise, isa) X(elementwise, isa) X(gemm, isa) X(gemm_strassen, isa)  \
+    X(typed_gemm, isa) X(scan, isa) X(top_k, isa) X(determinant, isa)                                        \
     X(gemm_winograd, isa) X(integer, isa) X(lowbit, isa) X(normalise, isa) X(planar, isa) X(pool, isa)       \
     X(forest, isa) X(pairwise, isa)                                                                          \
     X(prologue, isa) X(recurrent, isa) X(reduce, isa) X(resample, isa) X(softmax, isa) X(sparse, isa)        \

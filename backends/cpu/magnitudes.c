@@ -91,8 +91,9 @@ static void sum_piece(const void *context, int64_t piece, const void *elements, 
         for (int64_t first = 0; first < job->length; first += RUN) {
             int64_t run = fr_min(RUN, job->length - first);
             const float *x = centred_floats(job, elements, row * job->length + first, run, buffer);
-            cpu_reduced_slices whole = {CPU_SUM_OF_SQUARES, x, .count = 1, .length = run};
-            cpu_reduced_slices each = {CPU_SUM_OF_SQUARES, x, .count = run, .length = 1, .interleaved = true};
+            cpu_reduced_slices whole = {CPU_SUM_OF_SQUARES, FERRULE_FLOAT32, x, .count = 1, .length = run};
+            cpu_reduced_slices each = {CPU_SUM_OF_SQUARES, FERRULE_FLOAT32, x,
+                                       .count = run,       .length = 1,     .interleaved = true};
             job->kernels->reduce(job->by_rows ? &whole : &each, true, sums + (job->by_rows ? row : first));
         }
     }

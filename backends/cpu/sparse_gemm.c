@@ -40,7 +40,8 @@ bool fr_cpu_expects_zeros(const cpu_lowering *lowering, const fr_edge *a, int64_
 // A sum that overflows counts as not finite, which only costs speed.
 static fr_status check_finite(const void *context, void *bytes) {
     const cpu_matrix *matrix = context;
-    cpu_reduced_slices all = {CPU_SUM, matrix->panels, 1, fr_cpu_matrix_bytes(matrix) / (int64_t)sizeof(float)};
+    cpu_reduced_slices all = {CPU_SUM, FERRULE_FLOAT32, matrix->panels, 1,
+                              fr_cpu_matrix_bytes(matrix) / (int64_t)sizeof(float)};
     float sum;
     matrix->target->isa.reduce->reduce(&all, false, &sum);
     *(bool *)bytes = isfinite(sum);

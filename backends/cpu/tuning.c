@@ -45,6 +45,8 @@ static const cpu_blocking zen = {
     .winograd_1d = {.tiles = 24, .transform_cost = 5, .part_cost = 600, .chunk_k = 384, .overhead = 1.2},
     .elementwise = {.l1_bytes = 20 << 10, .min_block = 256, .max_block_bytes = 8192, .long_row_bytes = 512},
     .copy = {.tile_elements = 8192, .transposed_rows = 64, .min_plane = 256, .min_transposed_plane = 48},
+    .typed = {.rows = 132, .k = 256, .columns = 256, .tile_cost = 32768, .in_place_bytes = 16 << 10, .streams = 16,
+              .small_side = 8, .thin_rows = 256},
     .reduce = {.tile_elements = 8192, .min_tasks = 32},
     .pool = {.row_floats = 4096, .row_windows = 4},
     .slice_tile_elements = 2048,

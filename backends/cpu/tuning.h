@@ -198,6 +198,14 @@ typedef struct cpu_blocking {
         int64_t min_plane, min_transposed_plane; // with fewer elements, a plane takes longer to set up than to copy
     } copy;
     struct {
+        int64_t rows, k, columns; // in a block
+        int64_t tile_cost;        // a block has more rows if it would cost less than this
+        int64_t in_place_bytes;   // a fed matrix of this size stays in L1, and is not packed
+        int64_t streams;          // the rows of a larger one that a GEMV reads at once
+        int64_t small_side;       // the longest of a matrix that is multiplied with no packing
+        int64_t thin_rows; // in a whole batch of float32 that is small, or meets a fed vector, for it to come here
+    } typed;               // see typed_product.h
+    struct {
         int64_t tile_elements;
         int64_t min_tasks; // with fewer tiles than this, the reduced axis is cut into parts for the threads to share
     } reduce;

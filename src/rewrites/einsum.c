@@ -166,7 +166,8 @@ static operand contract(fr_builder *b, const operand *left, const operand *right
     if (calibration && calibration->axis == -1 && k == 1 &&
         left->axes.labels[length(&left->axes) - 1] == summed.labels[0])
         fr_edge_inherit_calibration(matrices, calibration);
-    fr_edge *product = FR_EMIT(b, OP_MatMul, matrices, as_matrices(b, y, k, n));
+    // With nothing to sum, and one row or one column, each matrix would be too thin to be worth a MatMul.
+    fr_edge *product = FR_EMIT(b, k == 0 && (m == 0 || n == 0) ? OP_Mul : OP_MatMul, matrices, as_matrices(b, y, k, n));
     if (m != 1 || n != 1) {
         fr_edge *leading = fr_emit_dims(b, product, 0, -2), *heights = sizes_of(b, x, m, k);
         product = FR_RESHAPE(b, product, leading, heights, sizes_of(b, y, n, 0));
@@ -174,12 +175,11 @@ static operand contract(fr_builder *b, const operand *left, const operand *right
     return (operand){joined(has(&left->axes, '.') || has(&right->axes, '.'), &batch, &rows, &columns), product};
 }
 
-bool fr_rewrite_einsum(fr_builder *builder, fr_node *node) {
+static bool rewrite(fr_builder *builder, fr_node *node) {
     int count = node->input_count;
     operand operands[MOST_OPERANDS];
     term output, all = {0};
-    if (!fr_node_is(node, OP_Einsum) || count < 2 || count > MOST_OPERANDS) return false;
-    if (node->outputs[0]->type.dtype != FERRULE_FLOAT32 || !read_equation(node, operands, &output)) return false;
+    if (count < 2 || count > MOST_OPERANDS || !read_equation(node, operands, &output)) return false;
     for (int label = 'A'; label <= 'z'; label++) {
         if (length(&all) == FR_MAX_RANK - 2) return false; // leaves room for the axes that a MatMul adds
         if (count_uses(operands, count, label)) append(&all, label);
@@ -195,4 +195,14 @@ bool fr_rewrite_einsum(fr_builder *builder, fr_node *node) {
     }
     fr_emit_result(builder, node, 0, rearrange(builder, &result, &output));
     return true;
+}
+
+bool fr_rewrite_einsum(fr_builder *builder, fr_node *node) {
+    return fr_node_is(node, OP_Einsum) && node->outputs[0]->type.dtype == FERRULE_FLOAT32 && rewrite(builder, node);
+}
+
+bool fr_rewrite_typed_einsum(fr_builder *builder, fr_node *node) {
+    if (!fr_node_is(node, OP_Einsum)) return false;
+    ferrule_dtype dtype = node->outputs[0]->type.dtype;
+    return (dtype == FERRULE_FLOAT64 || fr_dtype_is_integer(dtype)) && rewrite(builder, node);
 }

@@ -33,6 +33,7 @@ bool fr_rewrite_padded_conv(fr_builder *builder, fr_node *node);
 bool fr_rewrite_scattered_cache(fr_builder *builder, fr_node *node);
 // Turns an Einsum of several operands into MatMuls.
 bool fr_rewrite_einsum(fr_builder *builder, fr_node *node);
+bool fr_rewrite_typed_einsum(fr_builder *builder, fr_node *node);
 
 // Turns spelled-out attention that has a cache, a causal mask, a soft cap, sinks or shared heads into
 // ferrule.Attention.

@@ -19,6 +19,7 @@ const fr_rewrite fr_rewrites[] = {
     {"sink_transposes", .pass = fr_sink_transposes}, // after the two above, whose patterns it would cut
     {"fuse_padding", fr_rewrite_padded_conv},
     {"einsum_to_matmul", fr_rewrite_einsum},
+    {"typed_einsum_to_matmul", fr_rewrite_typed_einsum},
     {"quantise_weights", fr_rewrite_rounded_weights},
     {"merge_sibling_matmuls", .pass = fr_merge_sibling_matmuls},
     {"merge_int8_projections", .session_pass = fr_merge_int8_projections},

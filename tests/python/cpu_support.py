@@ -7,6 +7,7 @@ import numpy as np
 from support import CPU_ISAS, assert_close, make_model, node, open_session, run_onnxruntime
 
 LAYOUTS = ["row_major", "channels_last", "gaps", "scrambled"]
+INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
 
 
 def ints(*values):
@@ -89,3 +90,31 @@ def check(nodes, feed, weights=None, outputs="y", *, layouts=LAYOUTS, kinds=None
             except AssertionError as error:
                 error.add_note(f"{layout}, {isa}")
                 raise
+
+
+def random_values(rng, shape, dtype):
+    """Normal floats, or integers from the type's whole range."""
+    kind = np.dtype(dtype).kind
+    if kind in "fb":
+        values = rng.normal(size=shape)
+        return np.asarray(values > rng.choice([-3, 0, 3]) if kind == "b" else values, dtype)
+    return np.asarray(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True))
+
+
+def check_at_random(rng, nodes, feed, weights, expected, outputs="y", *, slack=1, trials=1, opset=21):
+    """Compares under each instruction set, in layouts and on numbers of threads that `rng` chooses.
+
+    Integers must be equal. A float may be off by `slack` times 64 epsilons of the largest finite result, or of 1.
+    """
+    for isa in CPU_ISAS * trials:
+        layouts = {name: rng.choice(["row_major", *LAYOUTS]) for name in feed}
+        threads = int(rng.integers(1, 4))
+        model, stored = laid_out(nodes, feed, outputs, weights, layouts, opset, rng.integers(1000))
+        where = f"{isa}, {threads} threads, {layouts}, {[(x.shape, x.dtype.name) for x in feed.values()]}"
+        for got, wanted in zip(run_cpu(model, stored, isa, threads)[0], expected, strict=True):
+            if wanted.dtype.kind != "f" or slack == 0:
+                np.testing.assert_array_equal(got, wanted, where, strict=True)
+                continue
+            largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+            error = slack * 64 * np.finfo(wanted.dtype).eps * largest
+            np.testing.assert_allclose(got, wanted, 0, error, err_msg=where, strict=True)

@@ -49,11 +49,12 @@ void fr_cpu_finish_depthwise(const cpu_planned_depthwise *planned, const cpu_con
     float *averages = cpu_at(context, planned->averages);
     for (int64_t image = 0; image < planned->batch; image++) {
         const float *sums = (const float *)cpu_at(context, planned->sums) + image * patches * stride;
-        cpu_reduced_slices slices = {CPU_SUM, sums, output->channels, patches, stride, .interleaved = true};
+        cpu_reduced_slices slices = {CPU_SUM, FERRULE_FLOAT32,    sums, output->channels, patches,
+                                     stride,  .interleaved = true};
         context->target->isa.reduce->reduce(&slices, false, averages + image * output->channels);
     }
-    context->target->isa.reduce->divide(averages, planned->batch * output->channels,
-                                        (float)(output->height * output->width));
+    context->target->isa.reduce->divide(FERRULE_FLOAT32, averages, planned->batch * output->channels,
+                                        output->height * output->width);
 }
 
 static void convolve_patches(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {

@@ -20,6 +20,7 @@
     X(matmul) X(gemm) X(einsum) X(dense_conv) X(depthwise_conv) X(conv_transpose) X(recurrent)                        \
     X(regions) X(grid_sample) X(affine_grid) X(deform_conv) X(unpool) X(col2im)                                       \
     X(dft) X(stft)                                                                                                    \
+    X(typed_matmul) X(centred_matmul) X(determinant) X(loss)                                                          \
     X(integer_gemm) X(qlinear) X(lowbit) X(dynamic_quantise)                                                          \
     X(elementwise)                                                                                                    \
     X(forest) X(distances) X(one_against_one) X(encoders) X(hashes)                                                   \

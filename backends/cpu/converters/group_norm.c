@@ -6,6 +6,7 @@
 #include "cpu/converters/elementwise.h"
 #include "cpu/kernels/normalise.h"
 #include "cpu/layout.h"
+#include "ops/rules.h"
 
 // Each channel's pixels are cut into parts that stay in cache for two passes, and sum accurately in float32.
 #define PLANAR_PART 4096
@@ -17,9 +18,24 @@ typedef struct statistics_step {
     cpu_ref means, factors, offsets; // [batch, channels]
     int64_t batch, channels, groups, pixels, part_pixels, parts;
     int64_t batch_stride, channel_stride, pixel_stride;
-    bool channels_last, scales_are_per_group;
+    bool is_double, channels_last, scales_are_per_group;
     double epsilon;
 } statistics_step;
+
+static int64_t element_size(const statistics_step *step) {
+    return step->is_double ? sizeof(double) : sizeof(float);
+}
+
+static double get(const statistics_step *step, const void *elements, int64_t i) {
+    return step->is_double ? ((const double *)elements)[i] : ((const float *)elements)[i];
+}
+
+static void set(const statistics_step *step, void *elements, int64_t i, double value) {
+    if (step->is_double)
+        ((double *)elements)[i] = value;
+    else
+        ((float *)elements)[i] = (float)value;
+}
 
 static int64_t pixels_in_part(const statistics_step *step, int64_t part) {
     return fr_min(step->part_pixels, step->pixels - part * step->part_pixels);
@@ -29,18 +45,21 @@ static int64_t pixels_in_part(const statistics_step *step, int64_t part) {
 static void measure_parts(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const statistics_step *step = params;
-    int64_t planes = step->channels_last ? 1 : step->channels;
+    int64_t planes = step->channels_last ? 1 : step->channels, size = element_size(step);
+    const cpu_normalise_kernels *kernels = context->target->isa.normalise;
     for (int64_t item = begin; item < end; item++) {
         int64_t part = item % step->parts, plane = item / step->parts % planes, image = item / step->parts / planes;
-        const float *x = (const float *)cpu_at(context, step->source) + image * step->batch_stride +
-                         plane * step->channel_stride + part * step->part_pixels * step->pixel_stride;
-        float *means =
-            (float *)cpu_at(context, step->moments) + (image * step->parts + part) * 2 * step->channels + plane;
+        const char *x = (const char *)cpu_at(context, step->source) +
+                        size * (image * step->batch_stride + plane * step->channel_stride +
+                                part * step->part_pixels * step->pixel_stride);
+        char *means =
+            (char *)cpu_at(context, step->moments) + size * ((image * step->parts + part) * 2 * step->channels + plane);
+        char *squares = means + size * step->channels;
         if (step->channels_last)
-            context->target->isa.normalise->column_moments(x, step->pixel_stride, pixels_in_part(step, part),
-                                                           step->channels, means, means + step->channels);
+            kernels->column_moments(step->is_double, x, step->pixel_stride, pixels_in_part(step, part), step->channels,
+                                    means, squares);
         else
-            context->target->isa.normalise->run_moments(x, pixels_in_part(step, part), means, means + step->channels);
+            kernels->run_moments(step->is_double, x, pixels_in_part(step, part), means, squares);
     }
 }
 
@@ -48,30 +67,30 @@ static void measure_parts(const void *params, const cpu_context *context, int64_
 static void merge_parts(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
     (void)thread;
     const statistics_step *step = params;
-    const float *scale = cpu_at(context, step->scale), *bias = cpu_at(context, step->bias);
-    float *means = cpu_at(context, step->means), *factors = cpu_at(context, step->factors);
-    float *offsets = cpu_at(context, step->offsets);
+    const void *scale = cpu_at(context, step->scale), *bias = cpu_at(context, step->bias),
+               *moments = cpu_at(context, step->moments);
+    void *means = cpu_at(context, step->means), *factors = cpu_at(context, step->factors);
+    void *offsets = cpu_at(context, step->offsets);
     int64_t members = step->channels / step->groups;
     for (int64_t item = begin; item < end; item++) {
         int64_t image = item / step->groups, group = item % step->groups;
-        const float *moments =
-            (const float *)cpu_at(context, step->moments) + image * step->parts * 2 * step->channels + group * members;
-        double from = moments[0], sum = 0, squares = 0, count = (double)(members * step->pixels);
+        const int64_t first = image * step->parts * 2 * step->channels + group * members;
+        double from = get(step, moments, first), sum = 0, squares = 0, count = (double)(members * step->pixels);
         for (int64_t part = 0; part < step->parts; part++) {
-            const float *row = moments + part * 2 * step->channels;
+            const int64_t row = first + part * 2 * step->channels;
             double weight = (double)pixels_in_part(step, part);
             for (int64_t i = 0; i < members; i++) {
-                double deviation = row[i] - from;
+                double deviation = get(step, moments, row + i) - from;
                 sum += weight * deviation;
-                squares += row[step->channels + i] + weight * deviation * deviation;
+                squares += get(step, moments, row + step->channels + i) + weight * deviation * deviation;
             }
         }
         double shift = sum / count, factor = 1 / sqrt(squares / count - shift * shift + step->epsilon);
         for (int64_t i = 0; i < members; i++) {
             int64_t index = step->scales_are_per_group ? group : group * members + i;
-            means[item * members + i] = (float)(from + shift);
-            factors[item * members + i] = (float)(factor * scale[index]);
-            offsets[item * members + i] = bias[index];
+            set(step, means, item * members + i, from + shift);
+            set(step, factors, item * members + i, factor * get(step, scale, index));
+            set(step, offsets, item * members + i, get(step, bias, index));
         }
     }
 }
@@ -102,9 +121,9 @@ static fr_status lower(cpu_lowering *lowering, const fr_node *node, const fr_edg
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[2], NULL, &bias));
     fr_shape per_channel = *shape;
     for (int axis = 2; axis < shape->rank; axis++) per_channel.dims[axis] = 1;
-    FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, &per_channel, NULL, &terms.mean));
-    FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, &per_channel, NULL, &terms.factor));
-    FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, &per_channel, NULL, &terms.offset));
+    FR_TRY(fr_cpu_new_view(lowering, image->type.dtype, &per_channel, NULL, &terms.mean));
+    FR_TRY(fr_cpu_new_view(lowering, image->type.dtype, &per_channel, NULL, &terms.factor));
+    FR_TRY(fr_cpu_new_view(lowering, image->type.dtype, &per_channel, NULL, &terms.offset));
 
     statistics_step *step = fr_cpu_add_node_step(lowering, node, "group_statistics", run, sizeof *step);
     FR_NEED(step);
@@ -121,12 +140,13 @@ static fr_status lower(cpu_lowering *lowering, const fr_node *node, const fr_edg
                               .batch_stride = terms.x.strides[0],
                               .channel_stride = terms.x.strides[1],
                               .pixel_stride = pixel_stride,
+                              .is_double = image->type.dtype == FERRULE_FLOAT64,
                               .channels_last = fr_cpu_is_channels_last(&terms.x),
                               .scales_are_per_group = scale.shape.dims[0] != shape->dims[1],
                               .epsilon = ferrule_node_float(node, "epsilon", 1e-5f)};
     step->part_pixels = fr_min(step->pixels, step->channels_last ? CHANNELS_LAST_PART : PLANAR_PART);
     step->parts = fr_ceil_div(step->pixels, step->part_pixels);
-    FR_TRY(fr_cpu_temporary(lowering, step->batch * step->parts * 2 * step->channels * (int64_t)sizeof(float),
+    FR_TRY(fr_cpu_temporary(lowering, step->batch * step->parts * 2 * step->channels * element_size(step),
                             &step->moments));
     return fr_cpu_standardise(lowering, last, &terms);
 }
@@ -155,4 +175,4 @@ static fr_status convert(void *builder, const fr_node *node) {
     return lower(lowering, node, x->producer->inputs[0], x->shape.dims[1], last);
 }
 
-CPU_CONVERTER(group_norm, FR_OPS(InstanceNormalization, GroupNormalization), CPU_FLOATS, convert);
+CPU_CONVERTER(group_norm, FR_OPS(InstanceNormalization, GroupNormalization), FR_FLOATS, convert);

@@ -3,6 +3,7 @@
 #include "cpu/converters/integer.h"
 
 #include "cpu/converters/converters.h"
+#include "cpu/converters/matmul_typed.h"
 
 typedef struct integer_group {
     const fr_node *node;
@@ -50,7 +51,7 @@ static fr_status convert(void *builder, const fr_node *node) {
     const fr_edge *a_zero = fr_node_input(node, 2);
     bool is_conv = fr_node_is(node, OP_ConvInteger);
     if ((a_zero && fr_shape_count(&a_zero->shape) != 1) || (!is_conv && node->inputs[1]->shape.rank != 2))
-        return fr_cpu_generic_step(lowering, node);
+        return is_conv ? fr_cpu_generic_step(lowering, node) : fr_cpu_lower_centred_matmul(lowering, node);
 
     integer_group group = {node};
     FR_TRY(fr_cpu_start_integer_fusion(lowering, node, &group.fused));

@@ -13,7 +13,7 @@ typedef struct layer_norm_step {
     cpu_ref source, target, scale, bias;
     cpu_slices slices;
     float epsilon;
-    bool centred;
+    bool centred, is_double;
 } layer_norm_step;
 
 static void run_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -26,13 +26,15 @@ static void run_tiles(const void *params, const cpu_context *context, int64_t be
                           .source_stride = tiling->columns.strides[0],
                           .target_stride = tiling->columns.strides[1],
                           .epsilon = step->epsilon,
-                          .centred = step->centred};
+                          .centred = step->centred,
+                          .is_double = step->is_double};
+    const int64_t size = step->is_double ? sizeof(double) : sizeof(float);
     cpu_tile tile;
     fr_cpu_tile_seek(&tile, tiling, begin);
     for (int64_t i = begin; i < end; i++, fr_cpu_tile_next(&tile, tiling)) {
         rows.rows = tile.columns;
-        rows.source = (const float *)cpu_at(context, step->source) + cpu_tile_offset(&tile, tiling, 0);
-        rows.target = (float *)cpu_at(context, step->target) + cpu_tile_offset(&tile, tiling, 1);
+        rows.source = (const char *)cpu_at(context, step->source) + cpu_tile_offset(&tile, tiling, 0) * size;
+        rows.target = (char *)cpu_at(context, step->target) + cpu_tile_offset(&tile, tiling, 1) * size;
         context->target->isa.normalise->rows(&rows);
     }
 }
@@ -58,6 +60,7 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, const fr_
     fr_cpu_follow_tiles(lowering, &step->slices.tiling, (const fr_view *[]){NULL, &views[1]});
     step->epsilon = ferrule_node_float(node, "epsilon", 1e-5f);
     step->centred = centred;
+    step->is_double = views[0].dtype == FERRULE_FLOAT64;
     return NULL;
 }
 
@@ -76,7 +79,7 @@ static fr_status convert_in_two(cpu_lowering *lowering, const fr_node *node, int
     fr_view views[2], terms[2], result;
     cpu_slices slices;
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], NULL, &views[0]));
-    FR_TRY(fr_cpu_new_view(lowering, FERRULE_FLOAT32, shape, NULL, &views[1]));
+    FR_TRY(fr_cpu_new_view(lowering, views[0].dtype, shape, NULL, &views[1]));
     fr_cpu_pack_like(lowering, &views[0], &views[1]);
     fr_cpu_slices_plan(lowering, &slices, views, 2, axis, shape->rank);
     FR_TRY(add_step(lowering, node, views, &slices, NULL, NULL));
@@ -111,8 +114,9 @@ static const fr_edge *absorb_term(cpu_lowering *lowering, fr_opcode op, int axis
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_edge *scale = node->inputs[1], *bias = fr_node_input(node, 2), *result = node->outputs[0];
-    bool all_float32 = scale->type.dtype == FERRULE_FLOAT32 && (!bias || bias->type.dtype == FERRULE_FLOAT32);
-    if (!all_float32 || !fr_cpu_needs_first_output_only(node)) return fr_cpu_generic_step(lowering, node);
+    const ferrule_dtype dtype = node->inputs[0]->type.dtype;
+    bool is_one_type = scale->type.dtype == dtype && (!bias || bias->type.dtype == dtype);
+    if (!is_one_type || !fr_cpu_needs_first_output_only(node)) return fr_cpu_generic_step(lowering, node);
     const fr_shape *shape = &node->inputs[0]->shape;
     int axis = 0;
     double number;
@@ -127,11 +131,11 @@ static fr_status convert(void *builder, const fr_node *node) {
     cpu_slices slices;
     if (scale) FR_TRY(fr_cpu_dense_view(lowering, scale, NULL, &scale_view));
     if (bias) FR_TRY(fr_cpu_dense_view(lowering, bias, NULL, &bias_view));
-    if (axis == shape->rank - 1 && fr_cpu_is_only_rounded(lowering, result))
+    if (dtype == FERRULE_FLOAT32 && axis == shape->rank - 1 && fr_cpu_is_only_rounded(lowering, result))
         return fr_cpu_lower_norm_into_lowbit(lowering, node, scale ? &scale_view : NULL, bias ? &bias_view : NULL,
                                              result);
     FR_TRY(fr_cpu_slices_views(lowering, node->inputs[0], result, axis, shape->rank, false, views, &slices));
     return add_step(lowering, node, views, &slices, scale ? &scale_view : NULL, bias ? &bias_view : NULL);
 }
 
-CPU_CONVERTER(layer_norm, FR_OPS(LayerNormalization, RMSNormalization), CPU_FLOATS, convert);
+CPU_CONVERTER(layer_norm, FR_OPS(LayerNormalization, RMSNormalization), FR_FLOATS, convert);

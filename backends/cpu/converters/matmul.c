@@ -3,6 +3,7 @@
 #include "cpu/affine.h"
 #include "cpu/converters/converters.h"
 #include "cpu/converters/matmul_batched.h"
+#include "cpu/converters/matmul_typed.h"
 #include "cpu/live_rows.h"
 #include "cpu/matrix.h"
 #include "cpu/matrix_batch.h"
@@ -114,6 +115,7 @@ static fr_status operand_view(cpu_lowering *lowering, const fr_edge *edge, const
 
 static fr_status convert_matmul(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
+    if (fr_cpu_is_thin_matmul(lowering, node)) return fr_cpu_lower_typed_matmul(lowering, node);
     const fr_edge *a = node->inputs[0], *b = node->inputs[1], *out = node->outputs[0];
     int64_t K = a->shape.dims[a->shape.rank - 1], columns = b->shape.rank > 1 ? b->shape.dims[b->shape.rank - 1] : 1;
     cpu_fusion fusion = b->shape.rank > 1 ? fr_cpu_fusion_start(out, out->shape.rank - 1) : (cpu_fusion){out};

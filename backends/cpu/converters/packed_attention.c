@@ -91,8 +91,8 @@ static void measure_rows(const packed_call *call, const float *first, int64_t co
     const cpu_reduce_kernels *kernels = call->context->target->isa.reduce;
     float squares[1 + BATCH];
     for (int64_t row = 0; row < count; row += BATCH) {
-        const cpu_reduced_slices rows = {CPU_SUM_OF_SQUARES, first + row * stride, fr_min(BATCH, count - row), size,
-                                         stride};
+        const cpu_reduced_slices rows = {
+            CPU_SUM_OF_SQUARES, FERRULE_FLOAT32, first + row * stride, fr_min(BATCH, count - row), size, stride};
         squares[0] = *largest;
         kernels->reduce(&rows, false, squares + 1);
         *largest = kernels->largest(squares, 1 + rows.count);

@@ -2,119 +2,146 @@
 
 #include <math.h>
 
-#include "cpu/kernels/tiles.h"
-#include "cpu/vector/vector.h"
+#include "cpu/vector/typed.h"
 
 // The number of independent accumulators, which hide the latency of an addition.
 #define WAYS 4
 #define PREFETCH_ROWS 2
+#define LINE_BYTES 64
 
-VEC_INLINE vec add_deviation(vec sum, vec deviation, bool squared) {
-    return squared ? vec_fma(deviation, deviation, sum) : sum + deviation;
+VEC_INLINE vec add_deviation(ferrule_dtype type, vec sum, vec deviation, bool squared) {
+    return squared ? tvec_fma(type, deviation, deviation, sum) : tvec_add(type, sum, deviation);
 }
 
-VEC_INLINE float sum_deviations(const float *x, int64_t length, float from, bool squared) {
+// This and the next give their result in every lane.
+VEC_INLINE vec sum_deviations(ferrule_dtype type, const char *x, int64_t length, vec from, bool squared) {
+    const int64_t lanes = tvec_lanes(type);
     vec sums[WAYS] = {0};
-    int64_t i = 0;
-    for (; i + WAYS * VEC_LANES <= length; i += WAYS * VEC_LANES) {
-        VEC_UNROLL
-        for (int k = 0; k < WAYS; k++)
-            sums[k] = add_deviation(sums[k], vec_load(x + i + k * VEC_LANES) - from, squared);
+    for (; length >= WAYS * lanes; length -= WAYS * lanes, x += WAYS * TVEC_BYTES)
+        VEC_FOR (k, WAYS, WAYS)
+            sums[k] = add_deviation(type, sums[k], tvec_subtract(type, tvec_load(x + k * TVEC_BYTES), from), squared);
+    for (; length >= lanes; length -= lanes, x += TVEC_BYTES)
+        sums[0] = add_deviation(type, sums[0], tvec_subtract(type, tvec_load(x), from), squared);
+    if (length) {
+        const vec deviation = tvec_subtract(type, tvec_load_upto(type, x, length), from);
+        sums[1] = add_deviation(type, sums[1], tvec_and(tvec_first_lanes(type, length), deviation), squared);
     }
-    for (; i + VEC_LANES <= length; i += VEC_LANES) sums[0] = add_deviation(sums[0], vec_load(x + i) - from, squared);
-    if (i < length) {
-        vec deviation = vec_load_part(x + i, (int)(length - i)) - from;
-        sums[1] = add_deviation(sums[1], vec_select(vec_first_lanes(length - i), deviation, vec_zero()), squared);
-    }
-    return vec_reduce_add((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    return tvec_total(type, tvec_add(type, tvec_add(type, sums[0], sums[1]), tvec_add(type, sums[2], sums[3])));
 }
 
-VEC_INLINE float mean_of(const float *x, int64_t length) {
-    return x[0] + sum_deviations(x, length, x[0], false) * (1 / (float)length);
+VEC_INLINE vec mean_of(ferrule_dtype type, const char *x, int64_t length, vec share) {
+    const vec first = tvec_broadcast(type, x);
+    return tvec_add(type, first, tvec_multiply(type, sum_deviations(type, x, length, first, false), share));
 }
 
-// Rows are read in one pass and written in another, so the hardware's prefetcher would fetch in fits and starts.
-VEC_INLINE void prefetch_line(const cpu_norm_rows *p, int64_t row, int64_t i) {
-    vec_prefetch_l1((uintptr_t)p->source + (row * p->source_stride + i) * sizeof(float));
-    vec_prefetch_l1((uintptr_t)p->target + (row * p->target_stride + i) * sizeof(float));
+VEC_INLINE vec reciprocal(ferrule_dtype type, vec v) {
+    return tvec_divide(type, tvec_of(type, 1), v);
 }
 
-VEC_INLINE void store_normalised(const cpu_norm_rows *p, int64_t row, int64_t i, int64_t left, float mean,
-                                 float factor) {
-    vec value = (vec_load_upto(p->source + row * p->source_stride + i, left) - mean) * factor;
-    vec scale = p->scale ? vec_load_upto(p->scale + i, left) : vec_splat(1.0f);
-    value = p->bias ? vec_fma(value, scale, vec_load_upto(p->bias + i, left)) : value * scale;
-    vec_store_upto(p->target + row * p->target_stride + i, value, left);
+// `at` is in bytes from the start of the row.
+VEC_INLINE void store_normalised(ferrule_dtype type, const cpu_norm_rows *p, const char *x, char *y, int64_t at,
+                                 int64_t left, vec mean, vec factor) {
+    vec value = tvec_multiply(type, tvec_subtract(type, tvec_load_upto(type, x + at, left), mean), factor);
+    const vec scale = p->scale ? tvec_load_upto(type, (const char *)p->scale + at, left) : tvec_of(type, 1);
+    value = p->bias ? tvec_fma(type, value, scale, tvec_load_upto(type, (const char *)p->bias + at, left))
+                    : tvec_multiply(type, value, scale);
+    tvec_store_upto(type, y + at, value, left);
 }
 
 // Takes `count` rows through each stage together, so that one row's reduction overlaps the other's.
-VEC_INLINE void normalise_some(const cpu_norm_rows *p, int64_t first, int count) {
-    float means[2], factors[2];
-    VEC_UNROLL
-    for (int r = 0; r < count; r++)
-        means[r] = p->centred ? mean_of(p->source + (first + r) * p->source_stride, p->length) : 0;
-    VEC_UNROLL
-    for (int r = 0; r < count; r++) {
-        float squares = sum_deviations(p->source + (first + r) * p->source_stride, p->length, means[r], true);
-        factors[r] = 1 / sqrtf(squares * (1 / (float)p->length) + p->epsilon);
+VEC_INLINE void normalise_some(ferrule_dtype type, const cpu_norm_rows *p, int64_t first, int count, vec share) {
+    const int64_t size = tvec_size(type), x_step = p->source_stride * size, y_step = p->target_stride * size;
+    const char *source = (const char *)p->source + first * x_step;
+    vec means[2], factors[2];
+    VEC_FOR (r, 2, count) means[r] = p->centred ? mean_of(type, source + r * x_step, p->length, share) : vec_zero();
+    VEC_FOR (r, 2, count) {
+        const vec variance =
+            tvec_multiply(type, sum_deviations(type, source + r * x_step, p->length, means[r], true), share);
+        factors[r] = reciprocal(type, tvec_sqrt(type, tvec_add(type, variance, tvec_of(type, p->epsilon))));
     }
-    VEC_UNROLL
-    for (int r = 0; r < count; r++) {
-        int64_t i = 0;
-        for (; i + LINE_FLOATS <= p->length; i += LINE_FLOATS) {
-            prefetch_line(p, first + r + PREFETCH_ROWS, i);
-            VEC_UNROLL
-            for (int k = 0; k < LINE_FLOATS; k += VEC_LANES)
-                store_normalised(p, first + r, i + k, VEC_LANES, means[r], factors[r]);
+    VEC_FOR (r, 2, count) {
+        const char *x = source + r * x_step;
+        char *y = (char *)p->target + (first + r) * y_step;
+        int64_t at = 0;
+        for (; at + LINE_BYTES <= p->length * size; at += LINE_BYTES) {
+            // Rows are read in one pass and written in another, so the hardware's prefetcher would fetch in fits and
+            // starts.
+            vec_prefetch_l1((uintptr_t)x + PREFETCH_ROWS * x_step + at);
+            vec_prefetch_l1((uintptr_t)y + PREFETCH_ROWS * y_step + at);
+            VEC_FOR (k, 4, LINE_BYTES / TVEC_BYTES)
+                store_normalised(type, p, x, y, at + k * TVEC_BYTES, tvec_lanes(type), means[r], factors[r]);
         }
-        for (; i < p->length; i += VEC_LANES) store_normalised(p, first + r, i, p->length - i, means[r], factors[r]);
+        for (; at < p->length * size; at += TVEC_BYTES)
+            store_normalised(type, p, x, y, at, p->length - at / size, means[r], factors[r]);
     }
+}
+
+VEC_INLINE void normalise_as(ferrule_dtype type, const cpu_norm_rows *rows) {
+    const cpu_norm_rows p = *rows;
+    const vec share = reciprocal(type, tvec_of(type, (double)p.length));
+    int64_t row = 0;
+    for (; row + 2 <= p.rows; row += 2) normalise_some(type, &p, row, 2, share);
+    if (row < p.rows) normalise_some(type, &p, row, 1, share);
 }
 
 static void normalise_rows(const cpu_norm_rows *rows) {
-    const cpu_norm_rows p = *rows;
-    int64_t row = 0;
-    for (; row + 2 <= p.rows; row += 2) normalise_some(&p, row, 2);
-    if (row < p.rows) normalise_some(&p, row, 1);
+    if (rows->is_double)
+        normalise_as(FERRULE_FLOAT64, rows);
+    else
+        normalise_as(FERRULE_FLOAT32, rows);
 }
 
-static void run_moments(const float *source, int64_t length, float *mean, float *squares) {
-    *mean = mean_of(source, length);
-    *squares = sum_deviations(source, length, *mean, true);
+VEC_INLINE void run_moments_as(ferrule_dtype type, const void *source, int64_t length, void *mean, void *squares) {
+    const vec found = mean_of(type, source, length, reciprocal(type, tvec_of(type, (double)length)));
+    tvec_store_first(type, mean, found);
+    tvec_store_first(type, squares, sum_deviations(type, source, length, found, true));
+}
+
+static void run_moments(bool is_double, const void *source, int64_t length, void *mean, void *squares) {
+    if (is_double)
+        run_moments_as(FERRULE_FLOAT64, source, length, mean, squares);
+    else
+        run_moments_as(FERRULE_FLOAT32, source, length, mean, squares);
 }
 
 // The moments of a strip of columns that is `vectors` wide. Each vector has `left` lanes, or all of them.
-VEC_INLINE void strip_moments(const float *x, int64_t stride, int64_t rows, int vectors, int64_t left, float *means,
-                              float *squares) {
+VEC_INLINE void strip_moments(ferrule_dtype type, const char *x, int64_t step, int64_t rows, int vectors, int64_t left,
+                              char *means, char *squares) {
     vec from[WAYS], sums[WAYS];
-    VEC_UNROLL
-    for (int k = 0; k < vectors; k++) from[k] = vec_load_upto(x + k * VEC_LANES, left);
-    VEC_UNROLL
-    for (int squared = 0; squared < 2; squared++) {
-        VEC_UNROLL
-        for (int k = 0; k < vectors; k++) sums[k] = vec_zero();
+    VEC_FOR (k, WAYS, vectors) from[k] = tvec_load_upto(type, x + k * TVEC_BYTES, left);
+    VEC_FOR (squared, 2, 2) {
+        VEC_FOR (k, WAYS, vectors) sums[k] = vec_zero();
         for (int64_t row = 0; row < rows; row++) {
-            VEC_UNROLL
-            for (int k = 0; k < vectors; k++)
-                sums[k] =
-                    add_deviation(sums[k], vec_load_upto(x + row * stride + k * VEC_LANES, left) - from[k], squared);
+            VEC_FOR (k, WAYS, vectors) {
+                const vec term = tvec_load_upto(type, x + row * step + k * TVEC_BYTES, left);
+                sums[k] = add_deviation(type, sums[k], tvec_subtract(type, term, from[k]), squared);
+            }
         }
-        VEC_UNROLL
-        for (int k = 0; k < vectors; k++) {
-            if (!squared) from[k] += sums[k] / (float)rows;
-            vec_store_upto((squared ? squares : means) + k * VEC_LANES, squared ? sums[k] : from[k], left);
+        VEC_FOR (k, WAYS, vectors) {
+            if (!squared) from[k] = tvec_add(type, from[k], tvec_divide(type, sums[k], tvec_of(type, (double)rows)));
+            tvec_store_upto(type, (squared ? squares : means) + k * TVEC_BYTES, squared ? sums[k] : from[k], left);
         }
     }
 }
 
-static void column_moments(const float *source, int64_t stride, int64_t rows, int64_t columns, float *means,
-                           float *squares) {
-    int64_t i = 0;
-    for (; i + WAYS * VEC_LANES <= columns; i += WAYS * VEC_LANES)
-        strip_moments(source + i, stride, rows, WAYS, VEC_LANES, means + i, squares + i);
-    for (; i + 2 * VEC_LANES <= columns; i += 2 * VEC_LANES)
-        strip_moments(source + i, stride, rows, 2, VEC_LANES, means + i, squares + i);
-    for (; i < columns; i += VEC_LANES) strip_moments(source + i, stride, rows, 1, columns - i, means + i, squares + i);
+VEC_INLINE void column_moments_as(ferrule_dtype type, const char *x, int64_t stride, int64_t rows, int64_t columns,
+                                  char *means, char *squares) {
+    const int64_t size = tvec_size(type), lanes = tvec_lanes(type), step = stride * size, bytes = columns * size;
+    int64_t at = 0;
+    for (; at + WAYS * TVEC_BYTES <= bytes; at += WAYS * TVEC_BYTES)
+        strip_moments(type, x + at, step, rows, WAYS, lanes, means + at, squares + at);
+    for (; at + 2 * TVEC_BYTES <= bytes; at += 2 * TVEC_BYTES)
+        strip_moments(type, x + at, step, rows, 2, lanes, means + at, squares + at);
+    for (; at < bytes; at += TVEC_BYTES)
+        strip_moments(type, x + at, step, rows, 1, columns - at / size, means + at, squares + at);
+}
+
+static void column_moments(bool is_double, const void *source, int64_t stride, int64_t rows, int64_t columns,
+                           void *means, void *squares) {
+    if (is_double)
+        column_moments_as(FERRULE_FLOAT64, source, stride, rows, columns, means, squares);
+    else
+        column_moments_as(FERRULE_FLOAT32, source, stride, rows, columns, means, squares);
 }
 
 const cpu_normalise_kernels CPU_KERNELS(normalise) = {normalise_rows, run_moments, column_moments};

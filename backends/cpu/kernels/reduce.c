@@ -1,150 +1,136 @@
 #include "cpu/kernels/reduce.h"
 
-#include "base/numbers.h"
+#include "cpu/kernels/reduce_parts.h"
+#include "cpu/kernels/short_slices.h"
 #include "cpu/vector/formats.h"
-#include "cpu/vector/more_functions.h"
 
-// The number of independent accumulators, which hide the latency of an addition.
-#define WAYS 4
-// A partial sum takes this many terms before it is added to the total, which bounds the rounding error of a long sum.
-#define BATCH 128
+// Slices up to this length are interleaved first.
+#define SHORT_LENGTH 4
+// Those of up to this many vectors are folded together.
+#define BRIEF_VECTORS 8
 
-VEC_INLINE vec neutral(cpu_reduction kind) {
-    return vec_splat(kind == CPU_PRODUCT ? 1 : kind == CPU_MAX ? -INFINITY : kind == CPU_MIN ? INFINITY : 0);
-}
-
-VEC_INLINE vec combine(cpu_reduction kind, vec a, vec b) {
-    switch (kind) {
-    case CPU_PRODUCT: return a * b;
-    case CPU_MAX: return vec_max_or_nan(b, a);
-    case CPU_MIN: return vec_min_or_nan(b, a);
-    default: return a + b;
-    }
-}
-
-VEC_INLINE vec add_term(cpu_reduction kind, vec total, vec term) {
-    if (kind == CPU_SUM_OF_SQUARES) return vec_fma(term, term, total);
-    return combine(kind, total, kind == CPU_SUM_OF_ABS ? vec_abs(term) : term);
-}
-
-VEC_INLINE float combine_lanes(cpu_reduction kind, vec v) {
-    if (kind == CPU_PRODUCT) {
-        float product = 1;
-        for (int i = 0; i < VEC_LANES; i++) product *= v[i];
-        return product;
-    }
-    if (kind != CPU_MAX && kind != CPU_MIN) return vec_reduce_add(v);
-    float nan_or_zero = vec_reduce_add(vec_select(vec_equal(v, v), vec_zero(), v));
-    return (kind == CPU_MAX ? vec_reduce_max(v) : -vec_reduce_max(-v)) - nan_or_zero;
-}
-
-// Accumulates `length` terms, which are `stride` apart, into each of `vectors` totals. Each vector has `left` lanes, or
-// all of them.
-VEC_INLINE void add_terms(cpu_reduction kind, const float *x, int64_t length, int64_t stride, int vectors, int64_t left,
-                          vec *totals) {
-    for (int64_t first = 0; first < length; first += BATCH) {
-        vec batch[WAYS];
-        VEC_UNROLL
-        for (int k = 0; k < vectors; k++) batch[k] = neutral(kind);
-        for (int64_t i = first, end = fr_min(length, first + BATCH); i < end; i++) {
-            VEC_UNROLL
-            for (int k = 0; k < vectors; k++)
-                batch[k] = add_term(kind, batch[k], vec_load_upto(x + i * stride + k * VEC_LANES, left));
-        }
-        VEC_UNROLL
-        for (int k = 0; k < vectors; k++) totals[k] = combine(kind, totals[k], batch[k]);
-    }
-}
-
-VEC_INLINE float reduce_run(cpu_reduction kind, const float *x, int64_t length) {
-    vec total = neutral(kind);
-    int64_t rounds = length / (WAYS * VEC_LANES), i = rounds * WAYS * VEC_LANES;
-    if (rounds > 0) {
-        vec totals[WAYS] = {total, total, total, total};
-        add_terms(kind, x, rounds, WAYS * VEC_LANES, WAYS, VEC_LANES, totals);
-        total = combine(kind, combine(kind, totals[0], totals[1]), combine(kind, totals[2], totals[3]));
-    }
-    for (; i + VEC_LANES <= length; i += VEC_LANES) total = add_term(kind, total, vec_load(x + i));
-    vec last = vec_select(vec_first_lanes(length - i), vec_load_part(x + i, (int)(length - i)), neutral(kind));
-    return combine_lanes(kind, add_term(kind, total, last));
-}
-
-VEC_INLINE void reduce_strip(cpu_reduction kind, const cpu_reduced_slices *slices, int64_t first, int vectors,
-                             int64_t left, bool accumulate, float *target) {
+VEC_INLINE void reduce_strip(reducer how, const cpu_reduced_slices *slices, int64_t first, int vectors, int64_t left,
+                             bool accumulate, char *target) {
     vec totals[WAYS];
-    VEC_UNROLL
-    for (int k = 0; k < vectors; k++)
-        totals[k] = accumulate ? vec_load_upto(target + first + k * VEC_LANES, left) : neutral(kind);
-    add_terms(kind, slices->source + first, slices->length, slices->stride, vectors, left, totals);
-    VEC_UNROLL
-    for (int k = 0; k < vectors; k++) vec_store_upto(target + first + k * VEC_LANES, totals[k], left);
+    target += first * tvec_size(how.type);
+    VEC_FOR (k, WAYS, vectors)
+        totals[k] = accumulate ? flipped(how, tvec_load_upto(how.type, target + k * TVEC_BYTES, left)) : neutral(how);
+    add_terms(how, (const char *)slices->source + first * term_size(how), slices->length, slices->stride, vectors, left,
+              totals);
+    VEC_FOR (k, WAYS, vectors) tvec_store_upto(how.type, target + k * TVEC_BYTES, flipped(how, totals[k]), left);
 }
 
-VEC_INLINE void reduce_as(cpu_reduction kind, const cpu_reduced_slices *slices, bool accumulate, float *totals) {
-    int64_t i = 0, count = slices->count;
-    if (!slices->interleaved) {
-        for (; i < count; i++) {
-            float total = reduce_run(kind, slices->source + i * slices->stride, slices->length);
-            totals[i] = accumulate ? combine(kind, vec_splat(totals[i]), vec_splat(total))[0] : total;
+// Lane i of the result is the total of the lanes of parts[i]. This takes one exchange for each part, where folding the
+// parts one by one would take one for each halving.
+VEC_INLINE vec fold_each(reducer how, vec *parts) {
+    VEC_FOR (level, 6, 6) {
+        const int distance = TVEC_BYTES / 2 >> level;
+        const int64_t apart = distance / tvec_size(how.type);
+        for (int64_t i = 0; i < apart; i++) {
+            const vec mask = tvec_lower_halves(distance), a = parts[i], b = parts[i + apart];
+            parts[i] = combine(how, tvec_select(mask, a, b), tvec_exchange(tvec_select(mask, b, a), distance));
+        }
+    }
+    return parts[0];
+}
+
+// The totals of as many contiguous slices from `first` on as there are lanes. Each is a few vectors long.
+VEC_INLINE vec reduce_brief_runs(reducer how, const cpu_reduced_slices *slices, int64_t first) {
+    const int64_t size = term_size(how), lanes = tvec_lanes(how.type), stride = slices->stride;
+    const int64_t whole = (slices->length - 1) & -lanes, left = slices->length - whole,
+                  count = fr_min(lanes, slices->count - first);
+    const vec tail = tvec_first_lanes(how.type, left);
+    // A whole vector is quicker to load than a part, and is safe where later slices cover its excess.
+    const int64_t readable = stride > 0 && (slices->count - first - count) * stride >= lanes ? lanes : left;
+    const char *x = (const char *)slices->source + first * stride * size;
+    vec parts[TVEC_BYTES];
+    for (int64_t r = 0; r < count; r++) {
+        const char *run = x + r * stride * size;
+        vec total =
+            add_term(how, neutral(how), tvec_select(tail, load_terms(how, run + whole * size, readable), neutral(how)));
+        for (int64_t i = 0; i < whole; i += lanes) total = add_term(how, total, load_terms(how, run + i * size, lanes));
+        parts[r] = total;
+    }
+    for (int64_t r = count; r < lanes; r++) parts[r] = neutral(how);
+    return fold_each(how, parts);
+}
+
+VEC_INLINE void reduce_by(reducer how, const cpu_reduced_slices *given, bool accumulate, char *totals) {
+    const cpu_reduced_slices slices = *given;
+    const int64_t lanes = tvec_lanes(how.type), count = slices.count;
+    int64_t i = 0;
+    if (!slices.interleaved && slices.length <= BRIEF_VECTORS * lanes) {
+        for (; i < count; i += lanes, totals += TVEC_BYTES) {
+            vec total = reduce_brief_runs(how, &slices, i);
+            if (accumulate) total = combine(how, flipped(how, tvec_load_upto(how.type, totals, count - i)), total);
+            tvec_store_upto(how.type, totals, flipped(how, total), count - i);
         }
         return;
     }
-    for (; i + WAYS * VEC_LANES <= count; i += WAYS * VEC_LANES)
-        reduce_strip(kind, slices, i, WAYS, VEC_LANES, accumulate, totals);
-    for (; i + 2 * VEC_LANES <= count; i += 2 * VEC_LANES)
-        reduce_strip(kind, slices, i, 2, VEC_LANES, accumulate, totals);
-    for (; i < count; i += VEC_LANES) reduce_strip(kind, slices, i, 1, count - i, accumulate, totals);
+    if (!slices.interleaved) {
+        for (; i < count; i++, totals += tvec_size(how.type)) {
+            vec total =
+                reduce_run(how, (const char *)slices.source + i * slices.stride * term_size(how), slices.length);
+            if (accumulate) total = combine(how, flipped(how, tvec_broadcast(how.type, totals)), total);
+            tvec_store_first(how.type, totals, flipped(how, total));
+        }
+        return;
+    }
+    for (; i + WAYS * lanes <= count; i += WAYS * lanes) reduce_strip(how, &slices, i, WAYS, lanes, accumulate, totals);
+    for (; tvec_is_float(how.type) && i + 2 * lanes <= count; i += 2 * lanes)
+        reduce_strip(how, &slices, i, 2, lanes, accumulate, totals);
+    for (; i < count; i += lanes) reduce_strip(how, &slices, i, 1, count - i, accumulate, totals);
 }
 
-static void reduce(const cpu_reduced_slices *slices, bool accumulate, float *totals) {
-    switch (slices->kind) {
-    case CPU_SUM: reduce_as(CPU_SUM, slices, accumulate, totals); break;
-    case CPU_SUM_OF_SQUARES: reduce_as(CPU_SUM_OF_SQUARES, slices, accumulate, totals); break;
-    case CPU_SUM_OF_ABS: reduce_as(CPU_SUM_OF_ABS, slices, accumulate, totals); break;
-    case CPU_PRODUCT: reduce_as(CPU_PRODUCT, slices, accumulate, totals); break;
-    case CPU_MAX: reduce_as(CPU_MAX, slices, accumulate, totals); break;
-    case CPU_MIN: reduce_as(CPU_MIN, slices, accumulate, totals); break;
+VEC_INLINE void reduce_as(ferrule_dtype type, const cpu_reduced_slices *slices, bool accumulate, void *totals) {
+    const bool is_unsigned = slices->dtype != type;
+    switch (slices->kind == CPU_SUM_OF_ABS && is_unsigned ? CPU_SUM : slices->kind) {
+    case CPU_SUM: reduce_by((reducer){type, CPU_SUM}, slices, accumulate, totals); break;
+    case CPU_SUM_OF_SQUARES: reduce_by((reducer){type, CPU_SUM_OF_SQUARES}, slices, accumulate, totals); break;
+    case CPU_SUM_OF_ABS: reduce_by((reducer){type, CPU_SUM_OF_ABS}, slices, accumulate, totals); break;
+    case CPU_PRODUCT: reduce_by((reducer){type, CPU_PRODUCT}, slices, accumulate, totals); break;
+    case CPU_MAX:
+    case CPU_MIN: reduce_by(extreme_of(type, slices), slices, accumulate, totals); break;
+    case CPU_WIDE_SUM:
+        if (type != FERRULE_INT32) break;
+        const vec kept = tvec_of_bits(FERRULE_INT64, is_unsigned ? UINT32_MAX : UINT64_MAX);
+        reduce_by((reducer){FERRULE_INT64, CPU_WIDE_SUM, kept}, slices, accumulate, totals);
     }
 }
 
-// Keeps the highest rank among the lanes where `x` is the extreme. A rank is the index when the last occurrence is
-// wanted, and minus the index when the first is.
-VEC_INLINE vec better_rank(vec best, vec rank, vec x, vec extreme) {
-    vec none = vec_splat(-INFINITY); // a NaN in a slice is always its extreme
-    return vec_max(best, vec_select(vec_equal(x, x), vec_select(vec_equal(x, extreme), rank, none), rank));
+static void reduce_in_place(const cpu_reduced_slices *slices, bool accumulate, void *totals) {
+    TVEC_DISPATCH(slices->dtype, reduce_as, slices, accumulate, totals)
 }
 
-static int64_t arg_in_run(const float *x, int64_t length, float extreme, float sign) {
-    static const float lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    vec best = vec_splat(-INFINITY), rank = vec_load(lanes) * sign, wanted = vec_splat(extreme);
-    int64_t i = 0;
-    for (; i + VEC_LANES <= length; i += VEC_LANES, rank += sign * VEC_LANES)
-        best = better_rank(best, rank, vec_load(x + i), wanted);
-    rank = vec_select(vec_first_lanes(length - i), rank, vec_splat(-INFINITY));
-    return (int64_t)(sign * vec_reduce_max(better_rank(best, rank, vec_load_part(x + i, (int)(length - i)), wanted)));
-}
-
-static void arg_extreme(const cpu_reduced_slices *slices, bool takes_last, int64_t *indices) {
-    float sign = takes_last ? 1 : -1, extremes[VEC_LANES] = {0};
-    for (int64_t first = 0; first < slices->count; first += VEC_LANES) {
-        cpu_reduced_slices some = *slices;
-        some.source += first * (slices->interleaved ? 1 : slices->stride);
-        some.count = fr_min(VEC_LANES, slices->count - first);
-        reduce(&some, false, extremes);
-        vec best = vec_splat(-INFINITY);
-        for (int64_t i = 0; some.interleaved && i < some.length; i++)
-            best = better_rank(best, vec_splat(sign * (float)i),
-                               vec_load_upto(some.source + i * some.stride, some.count), vec_load(extremes));
-        for (int k = 0; k < some.count; k++)
-            indices[first + k] = some.interleaved
-                                     ? (int64_t)(sign * best[k])
-                                     : arg_in_run(some.source + k * some.stride, some.length, extremes[k], sign);
+static void reduce_in_groups(const cpu_reduced_slices *slices, bool accumulate, char *totals) {
+    const int64_t size = (int64_t)ferrule_dtype_size(slices->dtype);
+    cpu_slice_group group;
+    for (int64_t first = 0; first < slices->count; first += CPU_GROUP_SLICES) {
+        const cpu_reduced_slices some = group_of(slices, size, first, &group);
+        reduce_in_place(&some, accumulate, totals + first * (slices->kind == CPU_WIDE_SUM ? 8 : size));
     }
 }
 
-static void divide(float *totals, int64_t count, float divisor) {
-    for (int64_t i = 0; i < count; i += VEC_LANES)
-        vec_store_upto(totals + i, vec_load_upto(totals + i, count - i) / divisor, count - i);
+static void reduce(const cpu_reduced_slices *slices, bool accumulate, void *totals) {
+    if (!slices->interleaved && slices->length <= SHORT_LENGTH && slices->count >= VEC_LANES)
+        reduce_in_groups(slices, accumulate, totals);
+    else
+        reduce_in_place(slices, accumulate, totals);
+    uint8_t *truths = totals;
+    for (int64_t i = 0; slices->dtype == FERRULE_BOOL && i < slices->count; i++) truths[i] = truths[i] != 0;
+}
+
+VEC_INLINE void divide_floats(ferrule_dtype type, char *totals, int64_t count, int64_t terms) {
+    for (int64_t left = count; left > 0; left -= tvec_lanes(type), totals += TVEC_BYTES)
+        tvec_store_upto(type, totals,
+                        tvec_divide(type, tvec_load_upto(type, totals, left), tvec_of(type, (double)terms)), left);
+}
+
+static void divide(ferrule_dtype dtype, void *totals, int64_t count, int64_t terms) {
+    if (dtype == FERRULE_FLOAT32) divide_floats(FERRULE_FLOAT32, totals, count, terms);
+    if (dtype == FERRULE_FLOAT64) divide_floats(FERRULE_FLOAT64, totals, count, terms);
+    for (int64_t i = 0; dtype == FERRULE_INT64 && i < count; i++) ((int64_t *)totals)[i] /= terms;
+    for (int64_t i = 0; dtype == FERRULE_UINT64 && i < count; i++) ((uint64_t *)totals)[i] /= (uint64_t)terms;
 }
 
 static void min_max(const float *source, int64_t length, float extremes[2]) {
@@ -201,4 +187,5 @@ static float largest(const float *source, int64_t length) {
     return vec_reduce_add(__builtin_convertvector(nans, vec)) != 0 ? NAN : vec_reduce_max(greatest);
 }
 
-const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, arg_extreme, divide, min_max, magnitudes, widen, largest};
+const cpu_reduce_kernels CPU_KERNELS(reduce) = {reduce, fr_cpu_arg_extreme, divide, min_max, magnitudes, widen,
+                                                largest};

@@ -21,6 +21,7 @@ BENCHMARKS = {
     "vendors": True,
     "plugin": True,
     "torch_compile": True,
+    "operators": False,
     "growth": False,
     "partition_overhead": False,
     "threads": True,

@@ -88,8 +88,9 @@ def test_the_report_gives_shares_and_reasons():
     assert [(each["op"], each["backend"], each["reason"]) for each in report["refusals"]] == [
         ("Abs", "cpu", "exclude_ops names it")
     ]
+    assert "2 segments, 0 engines built. Converted: 2 of 3 nodes (66.7%), 99.6% of the arithmetic." in session.summary()
     session.run(None, {"x": random(128, 128)})
-    assert "2 segments, 2 engines built. Converted: 2 of 3 nodes (66.7%), 99.6% of the arithmetic." in session.summary()
+    assert "2 segments, 2 engines built. Converted: 2 of 3 nodes (66.7%)" in session.summary()
 
 
 def test_a_summary_cannot_move_the_cursor():

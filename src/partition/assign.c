@@ -181,7 +181,10 @@ static bool is_heavy(const fr_node *node) {
 
 // Whether plain loops could take long over the node. Sizes that are not known yet may be large.
 static bool is_slow_in_plain_loops(const fr_node *node) {
-    if (!node->op || !(node->op->flops || node->op->flags & FR_OP_HEAVY)) return false;
+    const unsigned light = FR_OP_ELEMENTWISE | FR_OP_RESHAPE | FR_OP_MOVES_DATA | FR_OP_SHAPE_ONLY | FR_OP_RANDOM;
+    const fr_edge *first = fr_node_input(node, 0);
+    if (!node->op || node->op->flags & light || !first || fr_node_unusual_edge(node)) return false;
+    if (!node->op->flops && !fr_dtype_is_float(first->type.dtype)) return false;
     for (int i = 0; i < node->input_count; i++) {
         if (node->inputs[i] && !fr_shape_is_known(&node->inputs[i]->shape)) return true;
     }

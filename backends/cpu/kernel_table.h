@@ -53,7 +53,7 @@ const cpu_microkernel *fr_cpu_find_microkernel(cpu_features features, unsigned a
     X(forest, isa) X(pairwise, isa)                                                                          \
     X(prologue, isa) X(recurrent, isa) X(reduce, isa) X(resample, isa) X(softmax, isa) X(sparse, isa)        \
     X(regions, isa) X(sample, isa) X(narrow_conv, isa) X(window, isa)                                        \
-    X(fourier, isa) X(rotary, isa)                                                                           \
+    X(fourier, isa) X(levels, isa) X(rotary, isa)                                                            \
     X(scaled, isa) X(sparse_int16, isa) X(winograd, isa)                                                     \
     X(indexed, isa) X(select, isa)                                                                           \
     X(integer_depthwise, isa) X(integer_winograd, isa)

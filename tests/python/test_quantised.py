@@ -8,7 +8,17 @@ import onnx
 import pytest
 from single_op import MICROSOFT, check, check_refused, f32, i32, i64, integers, run_everywhere, scales, single_model
 from small_models import convolutional_model, operators_of, transformer_model
-from support import assert_close, make_model, node, open_session, random, relative_error, run_ferrule, run_onnxruntime
+from support import (
+    CPU_ISAS,
+    assert_close,
+    make_model,
+    node,
+    open_session,
+    random,
+    relative_error,
+    run_ferrule,
+    run_onnxruntime,
+)
 
 BYTES = [np.uint8, np.int8]
 PAIRS = [(np.uint8, np.uint8), (np.uint8, np.int8), (np.int8, np.int8)]
@@ -139,6 +149,48 @@ def test_global_average_of_planes_of_bytes(dtype):
     session = open_session(make_model(nodes, {"x": x}, "y", {"scale": scale, "zero": zero}))
     assert [step["kind"] for step in session.trace({"x": x})] == ["int8 average"]
     assert_close(session.run(None, {"x": x}), [((x - 7.0).mean((2, 3)) * scale)[..., None, None].astype("f")], 1e-6)
+
+
+def run_on_bytes(nodes, feed, weights):
+    """Yields the result and the kinds of its steps, for each instruction set."""
+    model = make_model(nodes, feed, "y", weights)
+    for isa in CPU_ISAS:
+        session = open_session(model, cpu_isa=isa, threads=2)
+        yield session.run(None, feed)[0], [step["kind"] for step in session.trace(feed)]
+
+
+def every_level(dtype):
+    return np.arange(256).astype(dtype)
+
+
+def rounded_to(dtype, real, scale, zero):
+    return np.clip(np.rint(real / scale) + float(zero), np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+
+
+@pytest.mark.parametrize("op", ["Add", "Mul"])
+@pytest.mark.parametrize("types", [(np.uint8, np.uint8, np.uint8), (np.int8, np.uint8, np.int8)])
+@pytest.mark.parametrize("steps", [(0.02, 0.03, 0.04), (0.0173, 0.0291, 0.0419), (0.25, 0.5, 1.5), (1, 1, 1e-5)])
+def test_arithmetic_on_every_pair_of_bytes_is_the_formula(op, types, steps):
+    a, b = (np.resize(each, 65536 + 37) for each in np.meshgrid(every_level(types[0]), every_level(types[1])))
+    steps, zeros = f32(*steps), [dtype(zero) for dtype, zero in zip(types, (100, 131, 17), strict=True)]
+    weights = {f"s{i}": step for i, step in enumerate(steps)} | {f"z{i}": zero for i, zero in enumerate(zeros)}
+    nodes = [node("DequantizeLinear", "a s0 z0", "u"), node("DequantizeLinear", "b s1 z1", "v")]
+    nodes += [node(op, "u v", "w"), node("QuantizeLinear", "w s2 z2", "y")]
+    u, v = ((x.astype(np.float32) - np.float32(zeros[i])) * steps[i] for i, x in enumerate((a, b)))
+    for got, kinds in run_on_bytes(nodes, {"a": a, "b": b}, weights):
+        assert np.array_equal(got, rounded_to(types[2], u + v if op == "Add" else u * v, steps[2], zeros[2]))
+        assert (kinds == ["int8 arithmetic"]) == (steps[2] > 1e-3)  # the last has results too large for that step
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_function_of_bytes_is_a_table(dtype):
+    x = np.resize(every_level(dtype), (3, 67, 83))
+    weights = {"s": np.float32(0.03), "z": dtype(90), "c": np.float32(0.7), "t": np.float32(0.004), "u": np.uint8(9)}
+    nodes = [node("DequantizeLinear", "x s z", "a"), node("Mul", "a c", "b"), node("Sigmoid", "b", "d")]
+    real = 1 / (1 + np.exp(-(x - 90.0) * 0.03 * 0.7))
+    for got, kinds in run_on_bytes([*nodes, node("QuantizeLinear", "d t u", "y")], {"x": x}, weights):
+        assert kinds == ["int8 table"]
+        assert np.array_equal(got, rounded_to(np.uint8, real, 0.004, 9))
 
 
 def check_levels(op, inputs, **attributes):

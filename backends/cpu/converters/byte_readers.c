@@ -187,7 +187,8 @@ fr_status fr_cpu_fuse_byte_readers(cpu_lowering *lowering, const fr_node *node, 
     const fr_shape *shape = &bytes->shape;
     byte_group group = {0};
     *all = false;
-    if (bytes->weight || shape->rank < 3 || shape->dims[1] < lowering->target->isa.lanes / 2) return NULL;
+    FR_TRY(fr_cpu_fuse_levels(lowering, node, all));
+    if (*all || bytes->weight || shape->rank < 3 || shape->dims[1] < lowering->target->isa.lanes / 2) return NULL;
     FR_TRY(fr_cpu_match_quantiser(lowering, node, OP_DequantizeLinear, 1, &group.from));
     if (!group.from.node) return NULL;
     fr_view view;

@@ -24,6 +24,8 @@ float *fr_cpu_channel_scales(cpu_lowering *lowering, const cpu_quantiser *q, int
 // Has the readers of this DequantizeLinear read its bytes instead, where they can. Sets `all` if none is left, so that
 // the node needs no step.
 fr_status fr_cpu_fuse_byte_readers(cpu_lowering *lowering, const fr_node *node, bool *all);
+// The part of that for element-wise readers that end in bytes again, which is in levels.c. Sets `fused` if it did.
+fr_status fr_cpu_fuse_levels(cpu_lowering *lowering, const fr_node *node, bool *fused);
 // The part of that for an AveragePool of channels-last bytes, which is in pool.c.
 fr_status fr_cpu_fuse_byte_average(cpu_lowering *lowering, const fr_node *pool, const cpu_quantiser *from);
 

@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "base/numbers.h"
 #include "base/status.h"
 #include "ferrule/model.h"
 #include "support/cache_mock.h"

@@ -62,6 +62,22 @@ static int converted(cpu_program *program, cpu_operation operation, int value, f
     return add_instruction(program, (cpu_instruction){operation, .operands = {value, value, value}}, to);
 }
 
+// The 16-bit float that a value was widened from, or else the value.
+static int before_widening(const cpu_program *program, int value) {
+    const cpu_program_value *wide = &program->values[value];
+    if (wide->kind != CPU_VALUE_COMPUTED || wide->instruction.operation != CPU_OP_CAST) return value;
+    int source = wide->instruction.operands[0];
+    return fr_dtype_is_half(program->values[source].dtype) ? source : value;
+}
+
+// Whether narrowing the value to `to` gives what its instruction gives on the 16-bit float that it was widened from.
+static bool only_changes_sign(const cpu_program *program, const cpu_program_value *value, ferrule_dtype to) {
+    if (value->kind != CPU_VALUE_COMPUTED || !fr_dtype_is_half(to)) return false;
+    const cpu_instruction *made = &value->instruction;
+    return made->operation >= CPU_OP_NEGATE && made->operation <= CPU_OP_SIGN &&
+           program->values[before_widening(program, made->operands[0])].dtype == to;
+}
+
 int fr_cpu_program_cast(cpu_program *program, int value, ferrule_dtype to) {
     const cpu_program_value *source = &program->values[value];
     ferrule_dtype from = source->dtype;
@@ -74,6 +90,11 @@ int fr_cpu_program_cast(cpu_program *program, int value, ferrule_dtype to) {
         cpu_instruction merged = source->instruction; // the first is dropped later, unless something else reads it
         merged.operation = CPU_OP_QUANTISE_TO_BYTE;
         return add_instruction(program, merged, to);
+    }
+    if (only_changes_sign(program, source, to)) {
+        int narrow = before_widening(program, source->instruction.operands[0]);
+        return add_instruction(
+            program, (cpu_instruction){source->instruction.operation, .operands = {narrow, narrow, narrow}}, to);
     }
     // Rounding to float32 and then to 16 bits would round twice. That cannot matter for an integer on its way to
     // float16, which overflows before float32 has to round.
@@ -101,7 +122,12 @@ static ferrule_dtype working_type(const cpu_program *program, const cpu_instruct
 int fr_cpu_program_emit(cpu_program *program, cpu_instruction instruction) {
     const uint64_t dequantisable = FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8) | FERRULE_BIT(FERRULE_INT32);
     cpu_operation operation = instruction.operation;
-    ferrule_dtype dtype = working_type(program, &instruction), first = program->values[instruction.operands[0]].dtype;
+    ferrule_dtype dtype = working_type(program, &instruction);
+    if (operation == CPU_OP_IS_NAN || operation == CPU_OP_EQUALS_EITHER) { // these read 16-bit floats as they are
+        for (int k = 0; k < 3; k++) instruction.operands[k] = before_widening(program, instruction.operands[k]);
+        dtype = program->values[instruction.operands[0]].dtype;
+    }
+    ferrule_dtype first = program->values[instruction.operands[0]].dtype;
     if (operation == CPU_OP_SELECT)
         first = FERRULE_BOOL;
     else if (operation != CPU_OP_DEQUANTISE || !fr_dtype_in(first, dequantisable))

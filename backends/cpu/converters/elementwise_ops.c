@@ -222,17 +222,13 @@ static int shrink(cpu_emitter *e, const fr_node *node, cpu_operation operation) 
                             fr_node_number(node, "bias"));
 }
 
-static int is_nan(cpu_emitter *e, const fr_node *node, cpu_operation operation) {
-    (void)operation;
-    return unary(e, node, CPU_OP_UNEQUAL);
-}
-
-// Nothing equals NaN.
 static int is_infinite(cpu_emitter *e, const fr_node *node, cpu_operation operation) {
-    (void)operation;
-    int x = first_input(e, node), low = constant(e, ferrule_node_int(node, "detect_negative", 1) ? -INFINITY : NAN);
-    int high = constant(e, ferrule_node_int(node, "detect_positive", 1) ? INFINITY : NAN);
-    return cpu_program_ternary(&e->program, CPU_OP_EQUALS_EITHER, x, low, high);
+    bool negative = ferrule_node_int(node, "detect_negative", 1),
+         positive = ferrule_node_int(node, "detect_positive", 1);
+    int x = first_input(e, node);
+    if (!negative && !positive) return constant(e, false);
+    int low = constant(e, negative ? -INFINITY : INFINITY);
+    return cpu_program_ternary(&e->program, operation, x, low, constant(e, positive ? INFINITY : -INFINITY));
 }
 
 #define FORMULA_RULE(op, result) [OP_##op] = {formula, CPU_OP_##op},

@@ -5,7 +5,7 @@
 
 // clang-format off
 // Functions of one float that have no attributes: the name, and the result for a vector `a` of float32 or float64. A
-// formula may use `zero`, `one`, C's arithmetic and the functions of vector/real_functions.h and vector/real.h. It
+// formula may use `zero`, `one`, C's arithmetic and the functions of vector/real_functions.h and vector/real_type.h. It
 // becomes the instruction CPU_OP_name.
 #define CPU_FORMULA_OPS(X)                                                          \
     X(Acos, real_acos(a))                                                           \
@@ -57,8 +57,8 @@
     X(GreaterOrEqual, swapped, CPU_OP_LESS_OR_EQUAL)                                \
     X(HardSigmoid, activation)                                                      \
     X(HardSwish, activation)                                                        \
-    X(IsInf, is_infinite)                                                           \
-    X(IsNaN, is_nan)                                                                \
+    X(IsInf, is_infinite, CPU_OP_EQUALS_EITHER)                                     \
+    X(IsNaN, unary, CPU_OP_IS_NAN)                                                  \
     X(LeakyRelu, activation)                                                        \
     X(Less, fold, CPU_OP_LESS)                                                      \
     X(LessOrEqual, fold, CPU_OP_LESS_OR_EQUAL)                                      \

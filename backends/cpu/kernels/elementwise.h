@@ -21,15 +21,16 @@ typedef enum cpu_operation {
     CPU_OP_UNEQUAL,
     CPU_OP_LESS,
     CPU_OP_LESS_OR_EQUAL,
-    CPU_OP_EQUALS_EITHER, // a == b || a == c, on floats
+    CPU_OP_IS_NAN,        // on floats, 16-bit ones included
+    CPU_OP_EQUALS_EITHER, // a == b || a == c on the same, where b and c are neither 0 nor NaN
 
-    // On numbers.
-    CPU_OP_ADD,
-    CPU_OP_SUBTRACT,
-    CPU_OP_MULTIPLY,
+    // On numbers, and the first three on 16-bit floats too.
     CPU_OP_NEGATE,
     CPU_OP_ABS,
     CPU_OP_SIGN,
+    CPU_OP_ADD,
+    CPU_OP_SUBTRACT,
+    CPU_OP_MULTIPLY,
     CPU_OP_MAXIMUM, // NaN if either is
     CPU_OP_MINIMUM,
     CPU_OP_CLIP,  // to the range from b to c

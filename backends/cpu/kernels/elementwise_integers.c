@@ -1,4 +1,4 @@
-// The kernels of the instructions on integers and booleans.
+// The kernels of the instructions on integers and booleans, and on the bits of 16-bit floats.
 #include "cpu/kernels/elementwise_loops.h"
 
 #define BITS(T) (8 * sizeof(T))
@@ -41,6 +41,14 @@
     X(boolean, uint8_t, OR, uint8_t, smaller_u8(a | b, 1))                                                     \
     X(boolean, uint8_t, EQUAL, uint8_t, smaller_u8(a, 1) ^ smaller_u8(b, 1) ^ 1)                               \
     X(boolean, uint8_t, UNEQUAL, uint8_t, smaller_u8(a, 1) ^ smaller_u8(b, 1))
+
+// Given the bits of infinity and of 1.
+#define ON_HALVES(X, name, infinity, one)                                                                   \
+    X(name, int16_t, ABS, int16_t, a & INT16_MAX)                                                           \
+    X(name, int16_t, NEGATE, int16_t, a ^ INT16_MIN)                                                        \
+    X(name, int16_t, SIGN, int16_t, (uint16_t)((a & INT16_MAX) - 1) < (infinity) ? (a & INT16_MIN) | (one) : a) \
+    X(name, int16_t, IS_NAN, uint8_t, (int16_t)(a & INT16_MAX) > (infinity))                                \
+    X(name, int16_t, EQUALS_EITHER, uint8_t, (a == b) | (a == c))
 // clang-format on
 
 // No processor divides vectors of integers, but a quotient of floats that hold the operands exactly is never rounded up
@@ -77,15 +85,13 @@ VEC_INLINE uint32_t unsigned_quotient(uint32_t a, uint32_t b) {
     return (uint32_t)((double)(b ? a : 0) / (double)(b ? b : 1));
 }
 
-// 64-bit operands are usually small, and then they are divided as 32-bit ones.
-#define IS_LARGE(T, x) (((uint64_t)(x) + (CPU_IS_SIGNED(T) ? 1U << 30 : 0)) >> 31)
-
 #define DEFINE(name, T, operation, R, formula) SCALAR_KERNEL(operation##_##name, T, T, R, formula)
 #define DEFINE_DIVISION(name, T, operation, of)                          \
     SCALAR_KERNEL(operation##_##name, T, T, T,                           \
                   of(name, sizeof(T) < 4      ? (T)short_quotient(a, b)  \
                            : CPU_IS_SIGNED(T) ? (T)signed_quotient(a, b) \
                                               : (T)unsigned_quotient(a, b)))
+// 64-bit operands are usually small, and then they are divided as 32-bit ones.
 #define DEFINE_LONG_DIVISION(name, T, operation, of)                                    \
     VEC_INLINE int32_t small_##operation##_##name(int32_t a, int32_t b) {               \
         return of(i32, signed_quotient(a, b));                                          \
@@ -100,6 +106,8 @@ VEC_INLINE uint32_t unsigned_quotient(uint32_t a, uint32_t b) {
 CPU_UNSIGNED_TYPES(DEFINE_BY_WIDTH)
 CPU_INTEGER_TYPES(DEFINE_BY_TYPE)
 ON_BOOLEANS(DEFINE)
+ON_HALVES(DEFINE, f16, 0x7c00, 0x3c00)
+ON_HALVES(DEFINE, bf16, 0x7f80, 0x3f80)
 DIVISIONS(DEFINE_DIVISION, i8, int8_t)
 DIVISIONS(DEFINE_DIVISION, u8, uint8_t)
 DIVISIONS(DEFINE_DIVISION, i16, int16_t)
@@ -110,24 +118,23 @@ DIVISIONS(DEFINE_LONG_DIVISION, i64, int64_t)
 DIVISIONS(DEFINE_LONG_DIVISION, u64, uint64_t)
 
 // The exponent's bits are taken from the lowest. A negative exponent leaves only the bases 1 and -1 a result but 0.
-#define DEFINE_POWER(name, T)                                                                                      \
-    KERNEL(POWER_##name) {                                                                                         \
-        FOR_EACH_RUN(T, T, T, 1, *results = (T)wrapped_power((uint64_t)*as, (uint64_t)*bs, IS_NEGATIVE(T, *bs));); \
-    }
 VEC_INLINE uint64_t wrapped_power(uint64_t base, uint64_t exponent, bool is_negative) {
     if (is_negative) return base == 1 || base == UINT64_MAX ? (exponent & 1 ? base : 1) : 0;
     uint64_t result = 1;
     for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
     return result;
 }
-DEFINE_POWER(i64, int64_t)
-DEFINE_POWER(u64, uint64_t)
 
-#define DEQUANTISED ((a - c) * b)
-VECTOR_KERNEL(DEQUANTISE_u8, vec, uint8_t, float, float, vec_load_bytes(as, false), DEQUANTISED,
-              vec_store(results, result))
-VECTOR_KERNEL(DEQUANTISE_i8, vec, uint8_t, float, float, vec_load_bytes(as, true), DEQUANTISED,
-              vec_store(results, result))
+KERNEL(POWER_i64) {
+    ONE_BY_ONE(int64_t, int64_t, wrapped_power((uint64_t)a, (uint64_t)b, b < 0));
+}
+
+KERNEL(POWER_u64) {
+    ONE_BY_ONE(uint64_t, uint64_t, wrapped_power(a, b, false));
+}
+
+VECTOR_KERNEL(DEQUANTISE_u8, vec, uint8_t, float, 4, vec_load_bytes(as, false), (a - c) * b)
+VECTOR_KERNEL(DEQUANTISE_i8, vec, uint8_t, float, 4, vec_load_bytes(as, true), (a - c) * b)
 SCALAR_KERNEL(DEQUANTISE_i32, int32_t, float, float, ((float)a - c) * b)
 
 #define ENTRY(name, T, operation, ...) [CPU_OP_##operation] = operation##_##name,
@@ -143,10 +150,13 @@ ROW(u32, uint32_t, u32, )
 ROW(i64, int64_t, u64, [CPU_OP_POWER] = POWER_i64)
 ROW(u64, uint64_t, u64, [CPU_OP_POWER] = POWER_u64)
 static const kernel_row bool_row = {ON_BOOLEANS(ENTRY)};
+static const kernel_row f16_row = {ON_HALVES(ENTRY, f16, , )}, bf16_row = {ON_HALVES(ENTRY, bf16, , )};
 
 #define ROW_OF(name, T, dtype, ...) [dtype] = name##_row,
 cpu_instruction_fn CPU_KERNELS(integer_instruction)(cpu_operation operation, ferrule_dtype type) {
     static const cpu_instruction_fn *const rows[FR_DTYPE_COUNT] = {[FERRULE_BOOL] = bool_row,
+                                                                   [FERRULE_FLOAT16] = f16_row,
+                                                                   [FERRULE_BFLOAT16] = bf16_row,
                                                                    CPU_INTEGER_TYPES(ROW_OF)};
     return rows[type] ? rows[type][operation] : NULL;
 }

@@ -1,4 +1,4 @@
-// The kernels of the instructions on floats, for the type that CPU_REAL_BITS names (see vector/real.h).
+// The kernels of the instructions on floats, for the type that CPU_REAL_BITS names (see vector/real_type.h).
 #ifndef CPU_KERNELS_ELEMENTWISE_REALS_H
 #define CPU_KERNELS_ELEMENTWISE_REALS_H
 
@@ -35,18 +35,20 @@
     X(UNEQUAL, a != b)                                                                                      \
     X(LESS, a < b)                                                                                          \
     X(LESS_OR_EQUAL, a <= b)                                                                                \
+    X(IS_NAN, a != a)                                                                                       \
     X(EQUALS_EITHER, (a == b) | (a == c))
 
 #define ACTIVATIONS(X)                                                                                      \
     X(IDENTITY) X(CLAMP) X(LEAKY_RELU) X(HARD_SIGMOID) X(HARD_SWISH) X(SIGMOID) X(SWISH) X(TANH) X(GELU) X(GELU_TANH)
 // clang-format on
 
-#define REAL_KERNEL_OF(family, name, formula)                                                  \
-    VECTOR_KERNEL(name, family, real_number, real_number, real_number, real_load(as), formula, \
-                  real_store(results, result))
-#define DEFINE_ARITHMETIC(name, formula) REAL_KERNEL_OF(REAL_BY_TYPE(vec, dvec), run_##name, formula)
+#define REAL_KERNEL(name, family, vectors, formula) \
+    VECTOR_KERNEL(name, family, real_number, real_number, vectors, real_load(as), formula)
+#define DEFINE_ARITHMETIC(name, formula) \
+    REAL_KERNEL(run_##name, REAL_BY_TYPE(vec, dvec), CPU_OP_##name < CPU_OP_FIRST_COSTLY ? 4 : 2, formula)
 #define DEFINE_COMPARISON(name, formula) SCALAR_KERNEL(run_##name, real_number, real_number, uint8_t, formula)
-#define DEFINE_ACTIVATION(kind) DEFINE_ARITHMETIC(kind, real_activate(a, FR_ACT_##kind, alpha, beta))
+#define DEFINE_ACTIVATION(kind) \
+    REAL_KERNEL(run_##kind, REAL_BY_TYPE(vec, dvec), 2, real_activate(a, FR_ACT_##kind, alpha, beta))
 ARITHMETIC(DEFINE_ARITHMETIC)
 COMPARISONS(DEFINE_COMPARISON)
 ACTIVATIONS(DEFINE_ACTIVATION)

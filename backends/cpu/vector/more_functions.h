@@ -25,14 +25,19 @@ VEC_INLINE vec vec_floor(vec x) {
     return vec_select(vec_less(x, nearest), nearest - 1.0f, nearest);
 }
 
-// With x = m * 2^e and m near 1, the logarithm of m is twice the inverse hyperbolic tangent of (m - 1) / (m + 1).
-VEC_INLINE vec vec_log(vec x) {
-    static const float terms[] = {2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3};
+// Splits a positive number into m * 2^exponent with m within a factor of sqrt(2) of 1, and returns m.
+VEC_INLINE vec vec_split_near_one(vec x, vec *exponent) {
     const int32_t root_of_half = 0x3f3504f3;
     vec_mask subnormal = vec_less(x, vec_splat(0x1p-126f));
     ivec shifted = (ivec)vec_abs(vec_select(subnormal, x * 0x1p24f, x)) - root_of_half;
-    vec e = __builtin_convertvector(shifted >> 23, vec) - vec_select(subnormal, vec_splat(24.0f), vec_zero());
-    vec m = (vec)((shifted & 0x7fffff) + root_of_half), s = (m - 1.0f) / (m + 1.0f), square = s * s;
+    *exponent = __builtin_convertvector(shifted >> 23, vec) - vec_select(subnormal, vec_splat(24.0f), vec_zero());
+    return (vec)((shifted & 0x7fffff) + root_of_half);
+}
+
+// The logarithm of m is twice the inverse hyperbolic tangent of (m - 1) / (m + 1).
+VEC_INLINE vec vec_log(vec x) {
+    static const float terms[] = {2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3};
+    vec e, m = vec_split_near_one(x, &e), s = (m - 1.0f) / (m + 1.0f), square = s * s;
     vec result = vec_fma(e, vec_splat(VEC_LN2), vec_fma(vec_polynomial(square, terms, 4) * square, s, s + s));
     result = vec_select(vec_less(x, vec_splat(INFINITY)), result, x);
     result = vec_select(vec_less(x, vec_zero()), vec_splat(NAN), result);

@@ -1,9 +1,9 @@
-// Functions that are written once for float32 and float64; see real.h. Each is within a few units in the last place,
-// and treats NaN, infinities and the sign of 0 as the C library does. The coefficients are Chebyshev fits.
+// Functions that are written once for float32 and float64; see real_type.h. Each is within a few units in the last
+// place, and treats NaN, infinities and the sign of 0 as the C library does. The coefficients are Chebyshev fits.
 #ifndef CPU_VECTOR_REAL_FUNCTIONS_H
 #define CPU_VECTOR_REAL_FUNCTIONS_H
 
-#include "cpu/vector/real.h"
+#include "cpu/vector/real_type.h"
 
 #define REAL_POLYNOMIAL(x, terms) real_polynomial(x, terms, (int)(sizeof(terms) / sizeof(real_number)))
 #define REAL_ZERO real_splat(0)

@@ -1,8 +1,8 @@
 // Vectors of one floating-point type, for code that is written once for float32 and float64. A source file defines
 // CPU_REAL_BITS as 32 or 64 before it includes this. `real` is then `vec` or `dvec`, and real_exp is vec_exp or
 // dvec_exp.
-#ifndef CPU_VECTOR_REAL_H
-#define CPU_VECTOR_REAL_H
+#ifndef CPU_VECTOR_REAL_TYPE_H
+#define CPU_VECTOR_REAL_TYPE_H
 
 #include "cpu/vector/double_functions.h"
 #include "cpu/vector/more_functions.h"
@@ -41,7 +41,6 @@ typedef vec_mask real_mask;
 #define real_select REAL(select)
 #define real_sin REAL(sin)
 #define real_sqrt REAL(sqrt)
-#define real_store REAL(store)
 #define real_tan REAL(tan)
 #define real_unsigned_power REAL(unsigned_power)
 #define real_with_sign REAL(with_sign)
@@ -58,12 +57,27 @@ VEC_INLINE vec vec_tan(vec x) {
     return dvec_narrow(dvec_tan(halves[0]), dvec_tan(halves[1]));
 }
 
+// (m * 2^exponent)^y to about 28 bits, for m near 1. The polynomials are Taylor's.
+VEC_INLINE dvec dvec_short_power(dvec m, dvec exponent, dvec y) {
+    static const double log_terms[] = {2 * M_LOG2E / 11, 2 * M_LOG2E / 9, 2 * M_LOG2E / 7,
+                                       2 * M_LOG2E / 5,  2 * M_LOG2E / 3, 2 * M_LOG2E};
+    static const double exp_terms[] = {1.0 / 40320, 1.0 / 5040, 1.0 / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5, 1, 1};
+    dvec s = (m - 1.0) / (m + 1.0), limit = dvec_splat(200);
+    dvec bits = dvec_clamp(y * dvec_fma(DVEC_POLYNOMIAL(s * s, log_terms), s, exponent), -limit, limit);
+    dvec rounded = bits + (0x1.8p52 + 1023), rest = (bits - (rounded - (0x1.8p52 + 1023))) * M_LN2;
+    return DVEC_POLYNOMIAL(rest, exp_terms) * (dvec)((dvec_bits)rounded << 52);
+}
+
 // As dvec_unsigned_power.
 VEC_INLINE vec vec_unsigned_power(vec x, vec y) {
-    dvec bases[2], exponents[2];
-    dvec_widen(x, bases);
-    dvec_widen(y, exponents);
-    return dvec_narrow(dvec_exp(exponents[0] * dvec_log(bases[0])), dvec_exp(exponents[1] * dvec_log(bases[1])));
+    vec exponent, m = vec_split_near_one(x, &exponent);
+    exponent = vec_select(vec_less(x, vec_splat(INFINITY)), exponent, x);
+    exponent = vec_select(vec_equal(x, vec_zero()), vec_splat(-INFINITY), exponent);
+    dvec ms[2], exponents[2], ys[2];
+    dvec_widen(m, ms);
+    dvec_widen(exponent, exponents);
+    dvec_widen(y, ys);
+    return dvec_narrow(dvec_short_power(ms[0], exponents[0], ys[0]), dvec_short_power(ms[1], exponents[1], ys[1]));
 }
 
 static __attribute__((noinline, unused)) vec vec_sine_of_large(vec x, bool is_cosine) {

@@ -148,6 +148,7 @@ def test_exact_operators_on_floats(dtype):
         ("IsInf", "a", {}, np.isinf(a)),
         ("IsInf", "a", {"detect_negative": 0}, a == np.inf),
         ("IsInf", "a", {"detect_positive": 0}, a == -np.inf),
+        ("IsInf", "a", {"detect_negative": 0, "detect_positive": 0}, np.zeros(a.shape, bool)),
         ("Clip", "a low high", {}, np.where(a < low, low, np.where(a > high, high, a))),
         ("Shrink", "a", {"bias": 0.25}, np.where(np.abs(a) > 0.5, a - np.sign(a) / 4, 0).astype(dtype)),
     ]
@@ -350,6 +351,23 @@ def test_quantisers(real, levels):
         expected = np.clip(np.rint(rounded) + shift, info.min, info.max).astype(levels)
         cases.append(("QuantizeLinear", "x s z", {"precision": code("f2")}, expected))
     compare(cases, {"x": x, "q": q}, {"s": scale, "z": zero})
+
+
+@pytest.mark.parametrize(("axis", "block"), [(0, 2), (1, 8), (-1, 32), (-1, 35), (-1, 100)])
+def test_quantisers_by_block(axis, block):
+    rng = np.random.default_rng(block)
+    x, q = rng.normal(size=(5, 3, 70)).astype("f4"), rng.integers(-128, 128, (5, 3, 70), np.int8)
+    index = np.arange(x.shape[axis]) // block
+    shape = np.unique(index).size, *np.delete(x.shape, axis)
+    scale = np.moveaxis(rng.uniform(0.01, 0.1, shape), 0, axis).astype("f4", "C")
+    zero = np.moveaxis(rng.integers(-9, 9, shape), 0, axis).astype("i1", "C")
+    s, z, attributes = scale.take(index, axis), zero.take(index, axis).astype("f4"), {"axis": axis, "block_size": block}
+    cases = [
+        ("QuantizeLinear", "x s z", attributes, np.clip(np.rint(x / s) + z, -128, 127).astype("i1")),
+        ("DequantizeLinear", "q s z", attributes, (q - z) * s),
+        ("DequantizeLinear", "q s", attributes, q * s),
+    ]
+    compare(cases, {"x": x, "q": q, "s": scale, "z": zero})
 
 
 def test_dequantising_int32():

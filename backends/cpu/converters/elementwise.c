@@ -176,6 +176,7 @@ static fr_status lower_long_fold(cpu_lowering *lowering, const fr_node *node) {
 
 fr_status fr_cpu_convert_elementwise(void *builder, const fr_node *node) {
     if (node->input_count >= CPU_MAX_OPERANDS) return lower_long_fold(builder, node);
+    if (fr_cpu_is_blocked_quantiser(node)) return fr_cpu_lower_blocked_quantiser(builder, node);
     if (!fr_cpu_can_emit(node)) return fr_cpu_generic_step(builder, node);
     bool fused = false;
     if (fr_node_is(node, OP_DequantizeLinear)) FR_TRY(fr_cpu_fuse_byte_readers(builder, node, &fused));

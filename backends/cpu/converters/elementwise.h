@@ -57,6 +57,8 @@ bool fr_cpu_is_simple_quantiser(const fr_node *node);
 // These have the form of an emitter in elementwise_table.h, and ignore `operation`.
 int fr_cpu_emit_batch_norm(cpu_emitter *e, const fr_node *node, cpu_operation operation);
 int fr_cpu_emit_quantiser(cpu_emitter *e, const fr_node *node, cpu_operation operation);
-int fr_cpu_emit_dequantiser(cpu_emitter *e, const fr_node *node, cpu_operation operation);
+// A quantiser with a scale for each block needs an axis more than its result has, so it joins no group.
+bool fr_cpu_is_blocked_quantiser(const fr_node *node);
+fr_status fr_cpu_lower_blocked_quantiser(cpu_lowering *lowering, const fr_node *node);
 
 #endif

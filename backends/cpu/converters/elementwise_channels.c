@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "cpu/converters/elementwise.h"
+#include "cpu/layout.h"
 #include "graph/half.h"
 #include "ops/parameters.h"
 
@@ -95,37 +96,38 @@ int fr_cpu_emit_batch_norm(cpu_emitter *e, const fr_node *node, cpu_operation op
 
 // ---- Quantisers ----
 
-bool fr_cpu_is_simple_quantiser(const fr_node *node) {
-    // float32 does not hold the levels of int32.
-    bool has_wide_levels = fr_node_is(node, OP_QuantizeLinear) && node->outputs[0]->type.dtype == FERRULE_INT32;
-    return !has_wide_levels && !ferrule_node_int(node, "block_size", 0);
+// float32 does not hold the levels of int32.
+static bool has_usual_types(const fr_node *node) {
+    for (int i = 0; i < node->input_count; i++)
+        if (node->inputs[i] && !fr_dtype_in(node->inputs[i]->type.dtype, CPU_PROGRAM_TYPES)) return false;
+    ferrule_dtype result = node->outputs[0]->type.dtype;
+    return fr_dtype_in(result, CPU_PROGRAM_TYPES) && result != FERRULE_INT32;
 }
 
-int fr_cpu_emit_quantiser(cpu_emitter *e, const fr_node *node, cpu_operation operation) {
-    (void)operation;
-    cpu_program *program = &e->program;
-    int64_t axis = ferrule_node_int(node, "axis", 1);
-    int x = fr_cpu_emit_input(e, node, 0), scale = channel_input(e, node, 1, axis);
-    ferrule_dtype precision = (ferrule_dtype)ferrule_node_int(node, "precision", 0),
-                  levels = node->outputs[0]->type.dtype;
+static bool has_blocks(const fr_node *node) {
+    const fr_shape *scale = &node->inputs[1]->shape;
+    return ferrule_node_int(node, "block_size", 0) && (scale->rank > 1 || fr_shape_count(scale) != 1);
+}
+
+bool fr_cpu_is_simple_quantiser(const fr_node *node) {
+    return has_usual_types(node) && !has_blocks(node);
+}
+
+static int quantised(cpu_program *program, const fr_node *node, int x, int scale, int zero_point) {
+    ferrule_dtype precision = (ferrule_dtype)ferrule_node_int(node, "precision", 0);
     if (fr_dtype_is_half(precision)) { // the operands and the quotient are rounded to it
         x = fr_cpu_program_cast(program, fr_cpu_program_cast(program, x, FERRULE_FLOAT32), precision);
         scale = fr_cpu_program_cast(program, fr_cpu_program_cast(program, scale, FERRULE_FLOAT32), precision);
         x = fr_cpu_program_cast(program, cpu_program_binary(program, CPU_OP_DIVIDE, x, scale), precision);
         scale = fr_cpu_program_constant(program, 1);
     }
+    ferrule_dtype levels = node->outputs[0]->type.dtype;
     double range = ldexp(1, fr_dtype_bits(levels)), lowest = fr_dtype_is_signed(levels) ? -range / 2 : 0;
-    return fr_cpu_program_emit(program, (cpu_instruction){CPU_OP_QUANTISE,
-                                                          .operands = {x, scale, channel_input(e, node, 2, axis)},
+    return fr_cpu_program_emit(program, (cpu_instruction){CPU_OP_QUANTISE, .operands = {x, scale, zero_point},
                                                           .alpha = lowest, .beta = lowest + range - 1});
 }
 
-int fr_cpu_emit_dequantiser(cpu_emitter *e, const fr_node *node, cpu_operation operation) {
-    (void)operation;
-    cpu_program *program = &e->program;
-    int64_t axis = ferrule_node_int(node, "axis", 1);
-    int x = fr_cpu_emit_input(e, node, 0), scale = channel_input(e, node, 1, axis),
-        zero_point = channel_input(e, node, 2, axis);
+static int dequantised(cpu_program *program, const fr_node *node, int x, int scale, int zero_point) {
     const fr_edge *given = fr_node_input(node, 2);
     double number;
     if (given && given->type.dtype == FERRULE_INT32 && !(fr_edge_scalar(given, &number) && number == 0)) {
@@ -134,4 +136,59 @@ int fr_cpu_emit_dequantiser(cpu_emitter *e, const fr_node *node, cpu_operation o
         zero_point = fr_cpu_program_constant(program, 0);
     }
     return cpu_program_ternary(program, CPU_OP_DEQUANTISE, x, scale, zero_point);
+}
+
+static int converted(cpu_program *program, const fr_node *node, const int in[3]) {
+    return (fr_node_is(node, OP_QuantizeLinear) ? quantised : dequantised)(program, node, in[0], in[1], in[2]);
+}
+
+int fr_cpu_emit_quantiser(cpu_emitter *e, const fr_node *node, cpu_operation operation) {
+    (void)operation;
+    int in[3] = {fr_cpu_emit_input(e, node, 0)};
+    for (int i = 1; i < 3; i++) in[i] = channel_input(e, node, i, ferrule_node_int(node, "axis", 1));
+    return converted(&e->program, node, in);
+}
+
+bool fr_cpu_is_blocked_quantiser(const fr_node *node) {
+    return (fr_node_is(node, OP_QuantizeLinear) || fr_node_is(node, OP_DequantizeLinear)) && has_usual_types(node) &&
+           has_blocks(node) && node->inputs[0]->shape.rank < FR_MAX_RANK;
+}
+
+// The part of a view from `start` along the axis, with that axis split into `blocks` of `size`.
+static fr_view in_blocks(const fr_view *view, int axis, int64_t start, int64_t blocks, int64_t size) {
+    fr_view split = fr_view_narrow(view, axis, start, blocks * size);
+    for (int i = split.shape.rank++; i > axis; i--) {
+        split.shape.dims[i] = split.shape.dims[i - 1];
+        split.strides[i] = split.strides[i - 1];
+    }
+    split.shape.dims[axis] = blocks;
+    split.shape.dims[axis + 1] = size;
+    split.strides[axis] *= size;
+    return split;
+}
+
+// One step takes the whole blocks, and another the shorter block that may follow them.
+fr_status fr_cpu_lower_blocked_quantiser(cpu_lowering *lowering, const fr_node *node) {
+    fr_view views[3], result;
+    int count = fr_node_input(node, 2) ? 3 : 2;
+    for (int i = 0; i < count; i++) FR_TRY(fr_cpu_view(lowering, node->inputs[i], &views[i]));
+    FR_TRY(fr_cpu_output_like(lowering, node->outputs[0], &views[0], &result));
+    int axis = (int)ferrule_node_int(node, "axis", 1);
+    if (axis < 0) axis += result.shape.rank;
+    int64_t block = ferrule_node_int(node, "block_size", 0), length = result.shape.dims[axis];
+    for (int64_t start = 0; start < length;) {
+        int64_t size = fr_min(block, length - start), blocks = (length - start) / size;
+        fr_view target = in_blocks(&result, axis, start, blocks, size);
+        cpu_program program;
+        fr_cpu_program_start(&program, &target.shape);
+        int in[3] = {[2] = fr_cpu_program_constant(&program, 0)};
+        for (int i = 0; i < count; i++) {
+            fr_view part = in_blocks(&views[i], axis, i ? start / block : start, blocks, i ? 1 : size);
+            in[i] = fr_cpu_program_input(&program, &part);
+        }
+        fr_cpu_program_output(&program, converted(&program, node, in), &target);
+        FR_TRY(fr_cpu_program_add_step(lowering, node, "elementwise", &program));
+        start += blocks * size;
+    }
+    return NULL;
 }

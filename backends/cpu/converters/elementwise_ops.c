@@ -247,10 +247,6 @@ static bool broadcasts_as_numpy(const fr_node *node) {
     return second->shape.rank == node->inputs[0]->shape.rank || fr_shape_count(&second->shape) == 1;
 }
 
-static bool is_quantiser(emit_fn emit) {
-    return emit == fr_cpu_emit_quantiser || emit == fr_cpu_emit_dequantiser;
-}
-
 bool fr_cpu_can_emit(const fr_node *node) {
     emit_fn emit = rules[node->opcode].emit;
     const fr_edge *output = fr_node_output(node, 0);
@@ -259,7 +255,7 @@ bool fr_cpu_can_emit(const fr_node *node) {
     for (int i = 0; i < node->input_count; i++)
         if (node->inputs[i] && !fr_dtype_in(node->inputs[i]->type.dtype, CPU_PROGRAM_TYPES)) return false;
     if (emit == fr_cpu_emit_batch_norm) return fr_cpu_is_inference_batch_norm(node);
-    if (is_quantiser(emit)) return fr_cpu_is_simple_quantiser(node);
+    if (emit == fr_cpu_emit_quantiser) return fr_cpu_is_simple_quantiser(node);
     for (int i = 0; i < node->input_count; i++)
         if (node->inputs[i] && node->inputs[i]->shape.rank > output->shape.rank) return false;
     if (emit == clip && has_bounds_as_attributes(node)) return fr_activation_of(node, &(fr_activation){0});
@@ -271,7 +267,7 @@ cpu_reading fr_cpu_input_reading(const fr_node *node, int index) {
     emit_fn emit = index > 0 && edge ? rules[node->opcode].emit : NULL;
     if (emit == fr_cpu_emit_batch_norm) return CPU_READS_OWN_VIEW;
     if (!edge || is_scalar(edge)) return CPU_READS_NO_VIEW;
-    return is_quantiser(emit) ? CPU_READS_OWN_VIEW : CPU_READS_SHARED_VIEW;
+    return emit == fr_cpu_emit_quantiser ? CPU_READS_OWN_VIEW : CPU_READS_SHARED_VIEW;
 }
 
 int fr_cpu_emitted_values(const fr_node *node) {
@@ -279,7 +275,7 @@ int fr_cpu_emitted_values(const fr_node *node) {
     // operators are spelled out in several instructions.
     enum { PER_INPUT = 3, BESIDES = 4 + CPU_CAST_VALUES, SPELLED_OUT = 12 };
     emit_fn emit = rules[node->opcode].emit;
-    bool is_long = emit == power || emit == fr_cpu_emit_batch_norm || is_quantiser(emit);
+    bool is_long = emit == power || emit == fr_cpu_emit_batch_norm || emit == fr_cpu_emit_quantiser;
     return PER_INPUT * node->input_count + BESIDES + (is_long ? SPELLED_OUT : 0);
 }
 

@@ -48,7 +48,7 @@
     X(Cast, cast)                                                                   \
     X(Celu, elu)                                                                    \
     X(Clip, clip)                                                                   \
-    X(DequantizeLinear, fr_cpu_emit_dequantiser)                                    \
+    X(DequantizeLinear, fr_cpu_emit_quantiser)                                      \
     X(Div, fold, CPU_OP_DIVIDE)                                                     \
     X(Elu, elu)                                                                     \
     X(Equal, fold, CPU_OP_EQUAL)                                                    \

@@ -108,7 +108,7 @@ def test_the_page_has_the_models_nodes_and_edges_and_the_reports_verdicts(tmp_pa
 
 
 def test_times_appear_when_asked_for(tmp_path):
-    page = Page(residual_blocks(2), tmp_path, "--times", "--shape", "batch=64")
+    page = Page(residual_blocks(2), tmp_path, "--times", "--shape", "batch=64", "--exclude-ops", "Atan")
     assert "on x [64, 8]" in page.text
     assert re.fullmatch(r"[\d.]+ [num]?s", page.nodes()["/block.0/Squash"]["texts"][-1])
 

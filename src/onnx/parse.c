@@ -51,6 +51,9 @@ static fr_opset_import parse_opset(fr_parser *parser, fr_span message) {
 
 // ---- Attributes ----
 
+// A tree ensemble's lists have millions of items. They grow on the heap, since an arena would keep every outgrown copy.
+#define COLLECT(parser, list, item) ((void)(FR_PUSH(NULL, list, item) || fr_wire_need(&(parser)->wire, false)))
+
 typedef struct attribute_fields {
     int64_t declared_kind, seen_kind; // the oldest files declare none
     FR_LIST(float) floats;
@@ -60,20 +63,31 @@ typedef struct attribute_fields {
     fr_value_proto typed;
 } attribute_fields;
 
+static void add_float(fr_parser *parser, uint64_t bits, attribute_fields *fields) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    COLLECT(parser, fields->floats, value);
+}
+
+// A field is one number, or a packed run of them.
 static void parse_floats(fr_parser *parser, const fr_field *field, attribute_fields *fields) {
-    fr_span numbers = fr_wire_numbers(&parser->wire, field, FR_WIRE_FIXED32);
-    for (uint64_t bits; fr_wire_next_number(&parser->wire, &numbers, FR_WIRE_FIXED32, &bits);) {
-        float value;
-        memcpy(&value, &bits, sizeof value);
-        APPEND(parser, fields->floats, value);
+    if (field->type == FR_WIRE_FIXED32) {
+        add_float(parser, field->value, fields);
+        return;
     }
+    fr_span numbers = fr_wire_bytes(&parser->wire, field);
+    for (uint64_t bits; fr_wire_next_number(&parser->wire, &numbers, FR_WIRE_FIXED32, &bits);)
+        add_float(parser, bits, fields);
 }
 
 static void parse_ints(fr_parser *parser, const fr_field *field, attribute_fields *fields) {
-    fr_span numbers = fr_wire_numbers(&parser->wire, field, FR_WIRE_VARINT);
-    for (uint64_t value; fr_wire_next_number(&parser->wire, &numbers, FR_WIRE_VARINT, &value);) {
-        APPEND(parser, fields->ints, (int64_t)value);
+    if (field->type == FR_WIRE_VARINT) {
+        COLLECT(parser, fields->ints, (int64_t)field->value);
+        return;
     }
+    fr_span numbers = fr_wire_bytes(&parser->wire, field);
+    for (uint64_t value; fr_wire_next_number(&parser->wire, &numbers, FR_WIRE_VARINT, &value);)
+        COLLECT(parser, fields->ints, (int64_t)value);
 }
 
 // Returns the kind of value that the field holds, or 0 if it holds none.
@@ -87,7 +101,7 @@ static int parse_attribute_value(fr_parser *parser, const fr_field *field, attri
     case ATTRIBUTE_INTS: parse_ints(parser, field, fields); return KIND_INTS;
     case ATTRIBUTE_STRING:
     case ATTRIBUTE_STRINGS:
-        APPEND(parser, fields->strings, fr_wire_string(wire, field, parser->lasting));
+        COLLECT(parser, fields->strings, fr_wire_string(wire, field, parser->lasting));
         return field->number == ATTRIBUTE_STRING ? KIND_STRING : KIND_STRINGS;
     case ATTRIBUTE_TENSOR:
         fields->tensor = fr_parse_tensor(parser, fr_wire_bytes(wire, field)).weight;
@@ -167,6 +181,9 @@ static fr_attribute_proto parse_attribute(fr_parser *parser, fr_span message) {
     if (proto.reference && !proto.reference[0]) proto.reference = NULL;
     if (!wire->status && !proto.reference) fr_wire_check(wire, finish_attribute(parser, &fields, &proto));
     if (proto.value.kind != FERRULE_ATTRIBUTE_GRAPH) proto.body = NULL;
+    fr_free(fields.floats.items);
+    fr_free(fields.ints.items);
+    fr_free(fields.strings.items);
     return proto;
 }
 

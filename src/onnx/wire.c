@@ -62,7 +62,7 @@ static bool slide(fr_wire *wire, int64_t begin, int64_t needed) {
 
 // Returns a pointer to these bytes of the source, or NULL on failure. `size` is from 1 to WINDOW_BYTES, and the bytes
 // must lie within the source.
-static const uint8_t *view(fr_wire *wire, int64_t begin, int64_t size) {
+static inline const uint8_t *view(fr_wire *wire, int64_t begin, int64_t size) {
     if (wire->status) return NULL;
     bool visible = begin >= wire->visible.begin && begin + size <= wire->visible.end;
     return visible || slide(wire, begin, size) ? wire->window + (begin - wire->visible.begin) : NULL;
@@ -78,7 +78,7 @@ void fr_wire_copy(fr_wire *wire, fr_span span, void *bytes) {
     }
 }
 
-static bool take_varint(fr_wire *wire, fr_span *span, uint64_t *value) {
+static bool take_any_varint(fr_wire *wire, fr_span *span, uint64_t *value) {
     int64_t available = fr_min(fr_span_size(*span), LONGEST_VARINT);
     if (available == 0) return overrun(wire, *span, span->begin);
     const uint8_t *bytes = view(wire, span->begin, available);
@@ -95,7 +95,20 @@ static bool take_varint(fr_wire *wire, fr_span *span, uint64_t *value) {
     return malformed(wire, span->begin, "an overlong number");
 }
 
-static bool take_number(fr_wire *wire, fr_span *span, fr_wire_type type, uint64_t *value) {
+// Most tags and numbers have one byte or two, and lie in the window.
+static inline bool take_varint(fr_wire *wire, fr_span *span, uint64_t *value) {
+    int64_t at = span->begin;
+    if (wire->status || at < wire->visible.begin || at + 2 > fr_min(span->end, wire->visible.end))
+        return take_any_varint(wire, span, value);
+    const uint8_t *bytes = wire->window + (at - wire->visible.begin);
+    unsigned has_second = bytes[0] >> 7, second = bytes[1] * has_second;
+    if (second >> 7) return take_any_varint(wire, span, value);
+    *value = (bytes[0] & 0x7Fu) | second << 7;
+    span->begin += 1 + has_second;
+    return true;
+}
+
+static inline bool take_number(fr_wire *wire, fr_span *span, fr_wire_type type, uint64_t *value) {
     if (type == FR_WIRE_VARINT) return take_varint(wire, span, value);
     int64_t size = type == FR_WIRE_FIXED32 ? 4 : 8;
     if (size > fr_span_size(*span)) return overrun(wire, *span, span->begin);

@@ -28,8 +28,8 @@ def estimators() -> dict[str, tuple[Callable[[], Any], int, int]]:
         "forest": (lambda: ensemble.RandomForestRegressor(100, max_depth=10, max_features=0.3), 0, 4000),
         "deep_forest": (lambda: ensemble.ExtraTreesClassifier(100), 10, 4000),
         "stumps": (lambda: ensemble.GradientBoostingRegressor(n_estimators=300, max_features=0.2), 0, 1000),
-        "xgboost": (lambda: XGBClassifier(n_estimators=300, learning_rate=0.05), 2, 4000),
-        "lightgbm": (lambda: LGBMClassifier(n_estimators=40, verbose=-1), 5, 4000),
+        "xgboost": (lambda: XGBClassifier(n_estimators=300, learning_rate=0.05, n_jobs=1), 2, 4000),
+        "lightgbm": (lambda: LGBMClassifier(n_estimators=40, verbose=-1, n_jobs=1), 5, 4000),
         "logistic": (lambda: make_pipeline(preprocessing.StandardScaler(), linear_model.LogisticRegression()), 5, 1000),
         "svc": (lambda: svm.SVC(probability=True), 3, 1000),
         "neighbours": (neighbors.KNeighborsClassifier, 3, 1000),
@@ -43,7 +43,7 @@ def export(name: str, folder: Path) -> None:
     from onnxmltools.convert.common.data_types import FloatTensorType
 
     make, classes, rows = estimators()[name]
-    np.random.seed(0)  # noqa: NPY002 - the estimators draw from NumPy's global generator
+    np.random.seed(0)  # the estimators draw from NumPy's global generator
     x = np.random.default_rng(0).standard_normal((rows + ROWS, FEATURES), np.float32)
     amount = np.sin(x[:rows]).sum(1)
     target = np.digitize(amount, np.quantile(amount, np.arange(1, classes) / classes)) if classes else amount
@@ -53,6 +53,7 @@ def export(name: str, folder: Path) -> None:
         model = onnxmltools.convert_xgboost(estimator, initial_types=types)
     elif name == "lightgbm":
         model = onnxmltools.convert_lightgbm(estimator, initial_types=types, zipmap=False)
+        model.graph.output[0].type.tensor_type.shape.dim[0].Clear()  # it says 1, so ONNX Runtime would warn in each run
     else:
         model = skl2onnx.to_onnx(estimator, x[:1], options={"zipmap": False} if classes else None)
     for count in 1, ROWS:

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "graph/element.h"
-#include "graph/value.h"
+#include "graph/map_rows.h"
 #include "support/check.h"
 
 static double decoded(ferrule_dtype dtype, uint16_t code) {
@@ -135,6 +135,34 @@ static void strings_are_owned(void **state) {
     ferrule_value_release(copy);
 }
 
+static void a_part_of_a_sequence_of_maps_outlives_it(void **state) {
+    (void)state;
+    ferrule_value *sequence, *copy;
+    float *scores;
+    fr_string labels[] = {{"no", 2}, {"yes", 3}};
+    assert_ok(fr_map_rows_create(&(fr_tensor){FERRULE_STRING, {1, {2}}, labels}, 3, &scores, &sequence));
+    for (int i = 0; i < 6; i++) scores[i] = (float)i;
+    assert_int_equal(ferrule_value_kind(sequence), FERRULE_SEQUENCE);
+    assert_int_equal(ferrule_value_item_count(sequence), 3);
+    assert_ok(fr_value_copy(sequence, &copy));
+    ferrule_value *map = ferrule_value_retain(ferrule_value_item(sequence, 2));
+    ferrule_value_release(sequence);
+
+    assert_int_equal(ferrule_value_kind(map), FERRULE_MAP);
+    ferrule_value *keys = ferrule_value_retain(ferrule_value_item(map, 0));
+    ferrule_value *values = ferrule_value_retain(ferrule_value_item(map, 1));
+    ferrule_value_release(map);
+    assert_int_equal(ferrule_tensor_count(values), 2);
+    assert_memory_equal(ferrule_tensor_data(values), ((float[]){4, 5}), 2 * sizeof(float));
+    ferrule_value_release(values);
+    assert_string_equal(ferrule_tensor_string(keys, 1, NULL), "yes");
+    ferrule_value_release(keys);
+
+    values = ferrule_value_item(ferrule_value_item(copy, 1), 1);
+    assert_memory_equal(ferrule_tensor_data(values), ((float[]){2, 3}), 2 * sizeof(float));
+    ferrule_value_release(copy);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(narrow_floats_round_to_nearest_even),
@@ -143,6 +171,7 @@ int main(void) {
         cmocka_unit_test(shapes_broadcast_and_have_limits),
         cmocka_unit_test(wrapped_memory_is_released_once_and_last),
         cmocka_unit_test(strings_are_owned),
+        cmocka_unit_test(a_part_of_a_sequence_of_maps_outlives_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -106,6 +106,7 @@ def test_a_regressor(name):
     x = X.astype(dtype)
     estimator = make().fit(x[TRAIN], AMOUNT[TRAIN])
     (got,) = run(to_onnx(estimator, x[:1], options=options), {"X": x[TEST]})
+    assert got.dtype == dtype
     assert_matches(got, estimator.predict(x[TEST]))
 
 
@@ -139,10 +140,10 @@ def test_a_table_of_mixed_columns():
 
 
 def test_text():
-    words = np.array("the quick Brown fox jumps over a lazy dog and runs far away".split())
+    words = np.array(["the", "quick", "Brown", "fox", "jumps", "over", "one", "lazy", "dog"])
     texts = np.array([" ".join(RNG.choice(words, RNG.integers(1, 12))) + "." for _ in X], object)
     pipeline = make_pipeline(TfidfVectorizer(ngram_range=(1, 2)), naive_bayes.MultinomialNB())
-    pipeline.fit(texts[TRAIN], ["fox" in text for text in texts[TRAIN]] * np.int64(1))
+    pipeline.fit(texts[TRAIN], [int("fox" in text) for text in texts[TRAIN]])
     model = to_onnx(pipeline, initial_types=[("text", StringTensorType([None, 1]))])
     check_classifier(pipeline, model, {"text": texts[TEST, None]}, texts[TEST])
 

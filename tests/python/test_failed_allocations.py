@@ -7,12 +7,15 @@ import os
 import subprocess
 
 import conv_nets
+import numpy as np
 import onnx
 import pytest
 from decoders import FLOAT, Builder
+from ml_support import ML
 from padded_models import Net
+from random_forests import MODES, by_ids, grow
 from random_graphs import random_graph
-from support import BUILD, make_model, open_session, random
+from support import BUILD, make_model, node, open_session, random
 from test_padding_scores import disentangled
 from test_skipping_proof import attention
 from test_skipping_proof import feed as padded_feed
@@ -106,3 +109,18 @@ def test_each_allocation_of_quantising_may_fail(tmp_path):
     )
     session.save(tmp_path / "net.ferrule")
     fail_each_allocation_of_file(tmp_path / "net.ferrule")
+
+
+def test_each_allocation_of_a_tabular_model_may_fail(tmp_path):
+    rng, feed = np.random.default_rng(0), {"x": random(2, 5)}
+    trees = by_ids([grow(rng, 6, lambda: {0: 0.5, 2: rng.random()}, MODES)], "class")
+    ones = [1.0] * 3
+    machine = {"vectors_per_class": [1] * 3, "support_vectors": ones * 3, "coefficients": ones * 2, "rho": ones}
+    machine |= {"kernel_type": "RBF", "prob_a": ones, "prob_b": ones, "classlabels_ints": [3, 4, 5]}
+    nodes = [
+        node("TreeEnsembleClassifier", "x", "word votes", domain=ML, classlabels_strings=list("abc"), **trees),
+        node("SVMClassifier", "votes", "label scores", domain=ML, **machine),
+        node("ZipMap", "scores", "maps", domain=ML, classlabels_strings=list("cab")),
+        node("CategoryMapper", "word", "number", domain=ML, cats_strings=["a"], cats_int64s=[1]),
+    ]
+    fail_each_allocation(make_model(nodes, feed, "label maps number"), feed, tmp_path)

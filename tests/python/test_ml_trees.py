@@ -115,6 +115,18 @@ def test_answers_do_not_depend_on_the_batch_or_the_threads():
     check(model, *(x[part] for part in parts), expected=[[whole[part]] for part in parts], tolerance=0, threads=2)
 
 
+def test_nodes_may_have_any_ids_and_any_order_after_their_root():
+    rng = np.random.default_rng(8)
+    trees = [grow(rng, 20, voter(rng, [0])) for _ in range(3)]
+    attributes = by_ids(trees, "target")
+    order = np.argsort(np.sign(attributes["nodes_nodeids"]) * rng.random(3 * 39), kind="stable")
+    for name, column in attributes.items():
+        column = np.array(column)[order if name.startswith("nodes_") else slice(None)]
+        attributes[name] = (500 - 7 * column if name.endswith(("nodeids", "treeids")) else column).tolist()
+    x = samples(rng, 50, np.float32)
+    check(ml_model("TreeEnsembleRegressor", x, n_targets=1, **attributes), x, expected=[[walked(trees, x, 1)]])
+
+
 def test_a_vector_is_one_sample_and_a_view_is_read_in_place():
     rng = np.random.default_rng(3)
     trees = [grow(rng, 20, voter(rng, [0]))]

@@ -73,7 +73,7 @@ def test_one_model_over_three_backends():
         node("MatMul", "upper w", "logits", name="head"),
         node("Softmax", "logits", "y", name="head_softmax"),
     ]
-    weights = {"k": random(16, 8, 3, 3), "w": random(16 * 16 * 16, 10)}
+    weights = {"k": random(16, 8, 3, 3), "w": random(16 * 16 * 16, 10) / 400}
     model = make_model(nodes, {"x": (F32, ["n", 8, 16, 16])}, "y", weights)
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("upper", onnx.TensorProto.FLOAT, None))
     session = open_session(model, backends=["openvino", "cpu", "onnxruntime"], placement={"head*": "cpu"})

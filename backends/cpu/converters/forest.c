@@ -57,7 +57,8 @@ static void walk_blocks(const void *params, const cpu_context *context, int64_t 
     uint32_t *keys = cpu_at(context, step->keys), *leaves = cpu_at(context, step->leaves);
     for (int64_t item = begin; item < end; item++) {
         int64_t row = item % step->rows;
-        context->target->isa.forest->walk_trees(&step->forest, item / step->rows, keys + row * counts->columns,
+        context->target->isa.forest->walk_trees(&step->forest, item / step->rows,
+                                                keys + cpu_small_block_offset(&step->forest, row),
                                                 leaves + row * counts->trees);
     }
 }
@@ -87,7 +88,8 @@ static fr_status add_scratch(cpu_lowering *lowering, forest_step *step) {
     if (step->block_rows)
         return fr_cpu_thread_scratch(lowering, block_key_count(&step->forest) * word + step->block_rows * sum_bytes,
                                      &step->scratch);
-    FR_TRY(fr_cpu_temporary(lowering, step->rows * counts->columns * word, &step->keys));
+    FR_TRY(fr_cpu_temporary(lowering, fr_round_up(step->rows, CPU_FOREST_SMALL_BLOCK) * counts->columns * word,
+                            &step->keys));
     FR_TRY(fr_cpu_temporary(lowering, step->rows * counts->trees * word, &step->leaves));
     return fr_cpu_temporary(lowering, sum_bytes, &step->sums);
 }

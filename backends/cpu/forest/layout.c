@@ -11,8 +11,13 @@
 // A step of a walk that drops finished walkers costs about this many plain steps.
 #define RAGGED_STEP_COST 1.5
 
+// The most nodes of one tree that are swept.
+#define MAX_SWEPT 256
+
 typedef struct slot {
     int32_t test, depth;
+    bool has_own_children; // they were placed for it, and not for another copy of its test
+    bool continues_set;    // it is a left child, and goes right to the same test as its parent does
 } slot;
 
 enum { COLUMNS, POINTS, NODES, SWEPT, ROOTS, TREES, BLOCK_WALKS, LEAVES, ARRAY_COUNT };
@@ -27,7 +32,7 @@ typedef struct layout {
     cpu_forest_build build;
     FR_LIST(slot) slots;
     int32_t *children; // for each test, the slot of its left child; 0 until it has one
-    FR_LIST(uint32_t) swept;
+    FR_LIST(cpu_swept_node) swept;
     uint32_t *roots;
     cpu_walk *block_walks;
     header header;
@@ -57,8 +62,11 @@ static fr_status place_tree(layout *work, int32_t root) {
         slot parent = work->slots.items[i];
         const cpu_tree_test *test = test_at(work, (int64_t)i);
         if (!test->column || work->children[parent.test]) continue;
+        work->slots.items[i].has_own_children = true;
         work->children[parent.test] = (int32_t)work->slots.count;
         FR_NEED(add_pair(work, test->next[0], test->next[1], parent.depth + 1));
+        const cpu_tree_test *left = &work->build.tests.items[test->next[0]];
+        work->slots.items[work->slots.count - 2].continues_set = left->column && left->next[1] == test->next[1];
     }
     return NULL;
 }
@@ -89,7 +97,7 @@ static int64_t choose_sweep(const layout *work, int64_t first, double typical) {
     int64_t end = (int64_t)work->slots.count, best = first, branches = 0;
     int32_t height = test_at(work, first)->height;
     double least = -1;
-    for (int64_t i = first; i <= end; i++) {
+    for (int64_t i = first; i <= end && branches <= MAX_SWEPT; i++) {
         if (i == first || i == end || work->slots.items[i].depth != work->slots.items[i - 1].depth) {
             int32_t depth = i == end ? height : work->slots.items[i].depth;
             double left = typical > depth ? typical - depth : 0;
@@ -106,19 +114,40 @@ static int64_t choose_sweep(const layout *work, int64_t first, double typical) {
     return best;
 }
 
+// Only a slot with its own children is swept, so the swept part is a tree and no two of its exits are one slot.
+static bool is_swept(const layout *work, int64_t index, int64_t end) {
+    return index < end && work->slots.items[index].has_own_children;
+}
+
+static int64_t left_child(const layout *work, int64_t index) {
+    return work->children[work->slots.items[index].test];
+}
+
+// The slot where a sample that always goes left from `index` leaves the swept part.
+static int64_t exit_of(const layout *work, int64_t index, int64_t end) {
+    while (is_swept(work, index, end)) index = left_child(work, index);
+    return index;
+}
+
 static fr_status plan_tree(layout *work, int64_t first, double typical, cpu_tree *tree) {
-    int64_t end = choose_sweep(work, first, typical);
-    int32_t height = end == first ? test_at(work, first)->height : 0;
+    int64_t end = choose_sweep(work, first, typical), leftmost = exit_of(work, first, end);
+    int32_t height = test_at(work, leftmost)->height;
+    tree->first_place = node_at(work, leftmost);
     tree->first_swept = (int32_t)work->swept.count;
     for (int64_t i = first; i < end; i++) {
-        if (!test_at(work, i)->column) continue;
-        FR_NEED(FR_PUSH(&work->build.arena, work->swept, node_at(work, i)));
-        tree->swept_count++;
-        // A child that the sweep has passed, or will not come to, is where a walk may start.
-        for (int64_t side = 0, left = work->children[work->slots.items[i].test]; side < 2; side++) {
-            if (left + side <= i || left + side >= end)
-                height = (int32_t)fr_max(height, test_at(work, left + side)->height);
-        }
+        if (!is_swept(work, i, end) || work->slots.items[i].continues_set) continue;
+        // The tests of one set are swept in a row, so they can all send samples to the first one's right child.
+        int64_t right = exit_of(work, left_child(work, i) + 1, end), link = i;
+        uint32_t place = node_at(work, exit_of(work, i, end));
+        do {
+            const cpu_tree_test *test = test_at(work, link);
+            cpu_swept_node swept = {test->column * CPU_FOREST_STRIDE, test->mask, test->threshold, place,
+                                    node_at(work, right)};
+            FR_NEED(FR_PUSH(&work->build.arena, work->swept, swept));
+            tree->swept_count++;
+            link = left_child(work, link);
+        } while (is_swept(work, link, end) && work->slots.items[link].continues_set);
+        height = (int32_t)fr_max(height, test_at(work, right)->height);
     }
     int32_t swept_levels = end == first ? 0 : work->slots.items[end - 1].depth + 1;
     tree->walk = plan_walk(height, typical > swept_levels ? typical - swept_levels : 0);
@@ -166,6 +195,8 @@ static fr_status lay_out(layout *work) {
     cpu_forest_build *build = &work->build;
     FR_TRY(fr_cpu_forest_leaves(build));
     FR_TRY(fr_cpu_forest_tests(build));
+    if (build->counts.columns > UINT32_MAX / CPU_FOREST_STRIDE)
+        return fr_error(FERRULE_LIMIT_EXCEEDED, "its trees read too many features");
     FR_TRY(place_trees(work));
     int64_t trees = build->counts.trees;
     work->header.counts = build->counts;
@@ -200,8 +231,8 @@ static fr_status fill_form(const void *context, void *bytes) {
         const cpu_tree_test *test = test_at(work, i);
         uint32_t *node = nodes + node_at(work, i);
         node[CPU_NODE_THRESHOLD] = test->threshold;
-        node[CPU_NODE_COLUMN] = test->column;
-        node[CPU_NODE_CHILD] = node_at(work, test->column ? work->children[work->slots.items[i].test] : i);
+        node[CPU_NODE_COLUMN] = test->column * CPU_FOREST_STRIDE;
+        node[CPU_NODE_CHILD] = node_at(work, test->column ? left_child(work, i) : i);
         if (work->build.counts.has_sets) node[CPU_NODE_MASK] = test->mask;
     }
     return NULL;

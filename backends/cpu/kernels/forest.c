@@ -36,11 +36,12 @@ VEC_INLINE uint32_t key_at(const cpu_forest *forest, const cpu_forest_column *co
 
 static void key_rows(const cpu_forest *given, const cpu_forest_rows *rows, uint32_t *restrict keys) {
     const cpu_forest forest = *given;
-    for (int64_t row = 0; row < rows->count; row++, keys += forest.counts.columns) {
-        keys[0] = 0;
+    for (int64_t row = 0; row < rows->count; row++) {
+        uint32_t *own = keys + cpu_small_block_offset(&forest, row);
+        own[0] = 0;
         for (int64_t i = 1; i < forest.counts.columns; i++) {
             int64_t at = row * rows->row_stride + forest.columns[i].feature * rows->feature_stride;
-            keys[i] = key_at(&forest, &forest.columns[i], rows->samples, at);
+            own[i * CPU_FOREST_SMALL_BLOCK] = key_at(&forest, &forest.columns[i], rows->samples, at);
         }
     }
 }
@@ -68,34 +69,36 @@ static void key_columns(const cpu_forest *forest, const cpu_forest_rows *rows, u
 
 // ---- Finding leaves ----
 
-// Moves the samples that are at `node` to one of its children.
-VEC_INLINE key_vector pass_node(key_vector at, key_vector keys, uint32_t node, uint32_t threshold, uint32_t child) {
+VEC_INLINE key_vector pass_node(const cpu_swept_node *node, key_vector keys, key_vector places) {
+    key_vector right_place = (key_vector){0} + node->right_place;
 #if defined(CPU_BUILD_AVX512)
-    __mmask16 here = _mm512_cmpeq_epi32_mask((__m512i)at, _mm512_set1_epi32((int)node));
-    __mmask16 right = _mm512_cmpgt_epu32_mask((__m512i)keys, _mm512_set1_epi32((int)threshold));
-    __m512i next = _mm512_mask_blend_epi32(right, _mm512_set1_epi32((int)child), _mm512_set1_epi32((int)child + 1));
-    return (key_vector)_mm512_mask_mov_epi32((__m512i)at, here, next);
+    __mmask16 right = _mm512_cmpgt_epu32_mask((__m512i)keys, _mm512_set1_epi32((int)node->threshold));
+    __mmask16 moves = _mm512_mask_cmpeq_epi32_mask(right, (__m512i)places, _mm512_set1_epi32((int)node->place));
+    return (key_vector)_mm512_mask_mov_epi32((__m512i)places, moves, (__m512i)right_place);
 #else
-    ivec right = (ivec)(keys ^ 0x80000000u) > (int32_t)(threshold ^ 0x80000000u); // AVX2 compares only signed words
-    return at + ((key_vector)(at == node) & (child - node - (key_vector)right));
+    // AVX2 compares only signed words.
+    ivec moves = ((ivec)keys ^ INT32_MIN) > (((ivec){0} + (int32_t)node->threshold) ^ INT32_MIN);
+    moves &= places == node->place;
+#if defined(CPU_BUILD_AVX2)
+    return (key_vector)_mm256_blendv_ps((vec)places, (vec)right_place, (vec)moves);
+#else
+    return places ^ ((places ^ right_place) & (key_vector)moves);
+#endif
 #endif
 }
 
-VEC_INLINE void sweep(const cpu_forest *forest, int64_t tree, const uint32_t *keys, int64_t count, uint32_t *at,
+VEC_INLINE void sweep(const cpu_forest *forest, const cpu_tree *tree, const uint32_t *keys, int64_t count, uint32_t *at,
                       bool has_sets) {
     enum { VECTORS = VEC_LANES >= 8 ? CPU_FOREST_SWEEP / VEC_LANES : 8 };
-    const uint32_t *swept = forest->swept + forest->trees[tree].first_swept;
+    const cpu_swept_node *swept = forest->swept + tree->first_swept, *end = swept + tree->swept_count;
     for (int64_t first = 0; first < count; first += (int64_t)VECTORS * VEC_LANES) {
         key_vector places[VECTORS];
-        VEC_FOR (v, VECTORS, VECTORS) places[v] = (key_vector){0} + forest->roots[tree];
-        for (int32_t i = 0; i < forest->trees[tree].swept_count; i++) {
-            const uint32_t *node = forest->nodes + swept[i];
-            const uint32_t *column = keys + (int64_t)node[CPU_NODE_COLUMN] * CPU_FOREST_STRIDE + first;
+        VEC_FOR (v, VECTORS, VECTORS) places[v] = (key_vector){0} + tree->first_place;
+        for (const cpu_swept_node *node = swept; node < end; node++) {
             VEC_FOR (v, VECTORS, VECTORS) {
                 key_vector key;
-                memcpy(&key, column + (int64_t)v * VEC_LANES, sizeof key);
-                if (has_sets) key &= node[CPU_NODE_MASK];
-                places[v] = pass_node(places[v], key, swept[i], node[CPU_NODE_THRESHOLD], node[CPU_NODE_CHILD]);
+                memcpy(&key, keys + first + node->column + (int64_t)v * VEC_LANES, sizeof key);
+                places[v] = pass_node(node, has_sets ? key & node->mask : key, places[v]);
             }
         }
         VEC_FOR (v, VECTORS, VECTORS) memcpy(at + first + (int64_t)v * VEC_LANES, &places[v], sizeof places[v]);
@@ -103,15 +106,12 @@ VEC_INLINE void sweep(const cpu_forest *forest, int64_t tree, const uint32_t *ke
 }
 
 // One step of walker `i`. Walkers are the samples of a block, or else trees that share one sample's keys.
-VEC_INLINE uint32_t step(const uint32_t *nodes, uint32_t at, const uint32_t *keys, int64_t i, bool are_samples,
+VEC_INLINE uint32_t step(const uint32_t *nodes, uint64_t at, const uint32_t *keys, int64_t i, bool are_samples,
                          bool has_sets) {
-    const uint32_t *node = nodes + at;
-    uint32_t key =
-        are_samples ? (keys + i)[node[CPU_NODE_COLUMN] * (uint64_t)CPU_FOREST_STRIDE] : keys[node[CPU_NODE_COLUMN]];
-    if (has_sets) key &= node[CPU_NODE_MASK];
-    uint32_t next = node[CPU_NODE_CHILD] + (key > node[CPU_NODE_THRESHOLD]);
-    __asm__("" : "+r"(next)); // keeps the compiler from using gathers, which are slower than these loads
-    return next;
+    uint64_t column = nodes[at + CPU_NODE_COLUMN];
+    uint32_t key = keys[are_samples ? column + i : column / (CPU_FOREST_STRIDE / CPU_FOREST_SMALL_BLOCK)];
+    if (has_sets) key &= nodes[at + CPU_NODE_MASK];
+    return nodes[at + CPU_NODE_CHILD] + (key > nodes[at + CPU_NODE_THRESHOLD]);
 }
 
 // All walkers take one step before any takes the next, so the processor overlaps their loads.
@@ -120,8 +120,9 @@ VEC_INLINE void walk(const uint32_t *nodes, cpu_walk plan, const uint32_t *keys,
     for (int32_t level = 0; level < plan.steps; level++) {
         int64_t i = 0;
         for (; i + 8 <= count; i += 8) {
-            VEC_FOR (j, 8, 8)
-                at[i + j] = step(nodes, at[i + j], keys + (are_samples ? i : 0), j, are_samples, has_sets);
+            const uint32_t *group = keys + (are_samples ? i : 0);
+            __asm__("" : "+r"(group)); // or the compiler adds `i` to each column, rather than use this as a base
+            VEC_FOR (j, 8, 8) at[i + j] = step(nodes, at[i + j], group, j, are_samples, has_sets);
         }
         for (; i < count; i++) at[i] = step(nodes, at[i], keys, i, are_samples, has_sets);
     }
@@ -143,10 +144,10 @@ VEC_INLINE void walk(const uint32_t *nodes, cpu_walk plan, const uint32_t *keys,
 
 static void find_leaves(const cpu_forest *forest, int64_t tree, const uint32_t *keys, int64_t count, uint32_t *at) {
     if (forest->counts.has_sets) {
-        sweep(forest, tree, keys, count, at, true);
+        sweep(forest, &forest->trees[tree], keys, count, at, true);
         walk(forest->nodes, forest->trees[tree].walk, keys, count, at, true, true);
     } else {
-        sweep(forest, tree, keys, count, at, false);
+        sweep(forest, &forest->trees[tree], keys, count, at, false);
         walk(forest->nodes, forest->trees[tree].walk, keys, count, at, true, false);
     }
 }
@@ -194,7 +195,8 @@ static void walk_trees(const cpu_forest *forest, int64_t block, const uint32_t *
                 do {                                                                                                   \
                     T *sum = &sums[vote->target], weight = (T)vote->weight;                                            \
                     if (!forest->counts.extreme) *sum += weight;                                                       \
-                    else if (isnan(*sum) || (forest->counts.extreme < 0 ? weight < *sum : weight > *sum)) *sum = weight; \
+                    else if (isnan(*sum) || (forest->counts.extreme < 0 ? weight < *sum : weight > *sum))              \
+                        *sum = weight;                                                                                 \
                 } while (!vote++->is_last);                                                                            \
             }                                                                                                          \
         }                                                                                                              \

@@ -7,8 +7,8 @@
 //
 //     threshold threshold | column column | child child | mask mask      (masks only if the forest has sets)
 //
-// A leaf is its own child and reads column 0, whose key is always 0, so a walk that has ended stays where it is. Its
-// threshold holds its votes instead.
+// A column is named by where its keys start in a block of samples. A leaf is its own child and reads column 0, whose
+// key is always 0, so a walk that has ended stays where it is. Its threshold holds its votes instead.
 #ifndef CPU_KERNELS_FOREST_H
 #define CPU_KERNELS_FOREST_H
 
@@ -23,6 +23,9 @@ enum { CPU_NODE_THRESHOLD = 0, CPU_NODE_COLUMN = 2, CPU_NODE_CHILD = 4, CPU_NODE
 #define CPU_FOREST_SWEEP 64
 // From one column's keys to the next one's, in a block. It is no power of two, so that columns spread over the cache.
 #define CPU_FOREST_STRIDE (CPU_FOREST_BLOCK + 16)
+// Samples that walk alone have their keys in smaller blocks, of this many samples with no gap between columns.
+#define CPU_FOREST_SMALL_BLOCK 9
+_Static_assert(CPU_FOREST_STRIDE == 16 * CPU_FOREST_SMALL_BLOCK, "a shift finds a column in a small block");
 // A column of a set has a bit for each of this many values, and then one for NaN.
 #define CPU_SET_BITS 31
 
@@ -50,9 +53,15 @@ typedef struct cpu_walk {
     int32_t is_ragged; // whether some may need more, which only they then take
 } cpu_walk;
 
-// The top of a tree is swept: each of its nodes is tested on whole vectors of samples, and those that are at the node
-// move on. That needs no gather, and beats walking while a level has few nodes.
+// The top of a tree is swept: each of its nodes is tested on whole vectors of samples. That needs no gather, and beats
+// walking while a level has few nodes. A sample's place is the node where it would leave the swept part if it went left
+// from now on. So a node need only move the samples that are at its own place and go right.
+typedef struct cpu_swept_node {
+    uint32_t column, mask, threshold, place, right_place;
+} cpu_swept_node;
+
 typedef struct cpu_tree {
+    uint32_t first_place;
     int32_t first_swept, swept_count; // in the forest's `swept`, parents first
     cpu_walk walk;                    // after the sweep
     int32_t target;                   // under CPU_LEAF_ONE
@@ -83,13 +92,20 @@ typedef struct cpu_forest {
     cpu_forest_counts counts;
     const cpu_forest_column *columns;
     const double *points;
-    const uint32_t *nodes, *swept, *roots;
+    const uint32_t *nodes, *roots;
+    const cpu_swept_node *swept;
     const cpu_tree *trees;
     const cpu_walk *block_walks; // from the roots of each CPU_FOREST_BLOCK trees
     const void *leaves;
     const double *bases;
     int64_t base_count, divisor;
 } cpu_forest;
+
+// Where a sample's key for column 0 is, among small blocks.
+static inline int64_t cpu_small_block_offset(const cpu_forest *forest, int64_t row) {
+    int64_t within = row % CPU_FOREST_SMALL_BLOCK;
+    return (row - within) * forest->counts.columns + within;
+}
 
 // Samples and scores are float32 or float64, as the forest is. Either result may be NULL.
 typedef struct cpu_forest_rows {
@@ -104,7 +120,7 @@ typedef struct cpu_forest_kernels {
     // Scores at most a block of samples, tree by tree. `keys` has CPU_FOREST_STRIDE words for each column, and `sums`
     // has `width` scores for each sample.
     void (*score_block)(const cpu_forest *forest, const cpu_forest_rows *rows, uint32_t *keys, void *sums);
-    // For a few samples there are three stages instead. The first gives each sample a row of keys.
+    // For a few samples there are three stages instead. The first writes their keys in small blocks.
     void (*key_rows)(const cpu_forest *forest, const cpu_forest_rows *rows, uint32_t *keys);
     // The second finds one sample's leaf in each tree of a block. `leaves` has a word for each tree of the forest.
     void (*walk_trees)(const cpu_forest *forest, int64_t block, const uint32_t *keys, uint32_t *leaves);

@@ -9,7 +9,15 @@
 
 // ---- The table ----
 
-// Kahn's algorithm. `parents` starts as zeros. Returns false if some nodes are left, which takes a cycle.
+static bool lists_parents_first(const fr_forest *forest) {
+    for (int64_t i = 0; i < forest->node_count; i++) {
+        const fr_tree_node *node = &forest->nodes[i];
+        if (node->mode != FR_LEAF && fr_min(node->next[0], node->next[1]) <= i) return false;
+    }
+    return true;
+}
+
+// Kahn's algorithm. Returns false if some nodes are left, which takes a cycle.
 static bool sort_nodes(fr_forest *forest, int32_t *parents) {
     const fr_tree_node *nodes = forest->nodes;
     int64_t sorted = 0;
@@ -28,17 +36,27 @@ static bool sort_nodes(fr_forest *forest, int32_t *parents) {
     return sorted == forest->node_count;
 }
 
-static fr_key add_array(fr_key key, const void *items, int64_t count, size_t size) {
-    return fr_key_bytes(fr_key_int(key, count), count ? items : "", (size_t)count * size);
-}
-
-fr_status fr_forest_finish(fr_forest *forest, fr_arena *arena) {
+// The model's own order is kept if it serves, since later passes then read memory in order.
+static fr_status order_nodes(fr_forest *forest, fr_arena *arena) {
     FR_NEED(forest->order = fr_arena_alloc(arena, (size_t)forest->node_count, sizeof *forest->order));
+    if (lists_parents_first(forest)) {
+        for (int32_t i = 0; i < forest->node_count; i++) forest->order[i] = i;
+        return NULL;
+    }
     int32_t *parents = fr_alloc((size_t)forest->node_count, sizeof *parents);
     FR_NEED(parents);
     bool is_sorted = sort_nodes(forest, parents);
     fr_free(parents);
     FR_CHECK_MODEL(is_sorted, "one of its trees has a cycle");
+    return NULL;
+}
+
+static fr_key add_array(fr_key key, const void *items, int64_t count, size_t size) {
+    return fr_key_bytes(fr_key_int(key, count), count ? items : "", (size_t)count * size);
+}
+
+fr_status fr_forest_finish(fr_forest *forest, fr_arena *arena) {
+    FR_TRY(order_nodes(forest, arena));
     for (int64_t i = 0; i < forest->node_count; i++) {
         const fr_tree_node *node = &forest->nodes[i];
         if (node->mode != FR_LEAF) forest->feature_count = fr_max(forest->feature_count, node->feature + 1);

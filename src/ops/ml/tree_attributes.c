@@ -110,52 +110,76 @@ static int64_t key_of(int64_t tree, int64_t id) {
     return (int64_t)((uint64_t)tree << 32 | (uint32_t)id);
 }
 
-static fr_status find_node(const fr_dictionary *index, const char *name, int64_t tree, int64_t id, int32_t *found) {
-    *found = fits_key(tree, id) ? fr_dictionary_find_int(index, key_of(tree, id)) : FR_NO_ENTRY;
+typedef struct node_index {
+    fr_dictionary trees; // from a tree's id to its number
+    // Most converters list each tree's nodes together, with ids that count from 0. Then `nodes` is not needed.
+    bool is_regular;
+    fr_dictionary nodes; // from key_of to a node's position
+} node_index;
+
+static int32_t position_of(const fr_forest *forest, const node_index *index, int64_t tree, int64_t id) {
+    if (!index->is_regular)
+        return fits_key(tree, id) ? fr_dictionary_find_int(&index->nodes, key_of(tree, id)) : FR_NO_ENTRY;
+    int32_t number = fr_dictionary_find_int(&index->trees, tree);
+    if (number == FR_NO_ENTRY) return FR_NO_ENTRY;
+    int64_t first = forest->roots[number];
+    int64_t end = number + 1 < forest->tree_count ? forest->roots[number + 1] : forest->node_count;
+    return id >= 0 && id < end - first ? (int32_t)(first + id) : FR_NO_ENTRY;
+}
+
+static fr_status find_node(const reader *in, const node_index *index, const char *name, int64_t tree, int64_t id,
+                           int32_t *found) {
+    *found = position_of(in->forest, index, tree, id);
     FR_CHECK_MODEL(*found != FR_NO_ENTRY,
                    "attribute '%s' names node %" PRId64 " of tree %" PRId64 ", which is not there", name, id, tree);
     return NULL;
 }
 
 // A tree's root is the first of its nodes in the list.
-static fr_status find_roots(reader *in, const int64_t *trees) {
+static fr_status index_nodes(reader *in, const int64_t *trees, const int64_t *ids, node_index *index) {
     fr_forest *forest = in->forest;
     int64_t runs = 0;
     for (int64_t i = 0; i < forest->node_count; i++) runs += !i || trees[i] != trees[i - 1];
-    fr_dictionary seen;
-    FR_TRY(fr_dictionary_create(&in->scratch, runs, false, &seen));
+    FR_TRY(fr_dictionary_create(&in->scratch, runs, false, &index->trees));
     FR_NEED(forest->roots = fr_arena_alloc(in->arena, (size_t)runs, sizeof *forest->roots));
+    bool ids_count_up = true;
+    for (int32_t i = 0, start = 0; i < forest->node_count; i++) {
+        if (!i || trees[i] != trees[i - 1]) {
+            start = i;
+            if (fr_dictionary_add_int(&index->trees, trees[i], (int32_t)forest->tree_count) == forest->tree_count)
+                forest->roots[forest->tree_count++] = i;
+        }
+        ids_count_up &= ids[i] == i - start;
+    }
+    index->is_regular = ids_count_up && runs == forest->tree_count;
+    if (index->is_regular) return NULL;
+    FR_TRY(fr_dictionary_create(&in->scratch, forest->node_count, false, &index->nodes));
     for (int32_t i = 0; i < forest->node_count; i++) {
-        if ((!i || trees[i] != trees[i - 1]) && fr_dictionary_add_int(&seen, trees[i], i) == i)
-            forest->roots[forest->tree_count++] = i;
+        FR_CHECK_SUPPORT(fits_key(trees[i], ids[i]), "the ids of its trees and nodes must fit in 32 bits");
+        FR_CHECK_MODEL(fr_dictionary_add_int(&index->nodes, key_of(trees[i], ids[i]), i) == i,
+                       "it has node %" PRId64 " of tree %" PRId64 " twice", ids[i], trees[i]);
     }
     return NULL;
 }
 
-static fr_status link_nodes(reader *in, fr_dictionary *index) {
+static fr_status link_nodes(reader *in, node_index *index) {
     static const char *const sides[] = {"nodes_falsenodeids", "nodes_truenodeids"};
     int64_t count = in->forest->node_count;
-    const int64_t *trees, *ids, *children;
+    const int64_t *trees, *ids, *children[2];
     FR_TRY(read_ints(in, "nodes_treeids", count, &trees));
     FR_TRY(read_ints(in, "nodes_nodeids", count, &ids));
-    FR_TRY(fr_dictionary_create(&in->scratch, count, false, index));
-    for (int32_t i = 0; i < count; i++) {
-        FR_CHECK_SUPPORT(fits_key(trees[i], ids[i]), "the ids of its trees and nodes must fit in 32 bits");
-        FR_CHECK_MODEL(fr_dictionary_add_int(index, key_of(trees[i], ids[i]), i) == i,
-                       "it has node %" PRId64 " of tree %" PRId64 " twice", ids[i], trees[i]);
+    FR_TRY(index_nodes(in, trees, ids, index));
+    for (int side = 0; side < 2; side++) FR_TRY(read_ints(in, sides[side], count, &children[side]));
+    for (int64_t i = 0; i < count; i++) {
+        fr_tree_node *node = &in->forest->nodes[i];
+        for (int side = 0; node->mode != FR_LEAF && side < 2; side++)
+            FR_TRY(find_node(in, index, sides[side], trees[i], children[side][i], &node->next[side]));
     }
-    for (int side = 0; side < 2; side++) {
-        FR_TRY(read_ints(in, sides[side], count, &children));
-        for (int64_t i = 0; i < count; i++) {
-            fr_tree_node *node = &in->forest->nodes[i];
-            if (node->mode != FR_LEAF) FR_TRY(find_node(index, sides[side], trees[i], children[i], &node->next[side]));
-        }
-    }
-    return find_roots(in, trees);
+    return NULL;
 }
 
 // Sorts the votes by leaf. Old converters wrote votes for branches too, which count for nothing.
-static fr_status attach_votes(reader *in, const fr_vote_names *names, int64_t count, const fr_dictionary *index) {
+static fr_status attach_votes(reader *in, const fr_vote_names *names, int64_t count, const node_index *index) {
     fr_forest *forest = in->forest;
     const int64_t *trees, *ids, *targets;
     double *weights;
@@ -167,7 +191,7 @@ static fr_status attach_votes(reader *in, const fr_vote_names *names, int64_t co
     FR_NEED(voters);
     for (int64_t i = 0; i < count; i++) {
         FR_TRY(check_index(names->targets, targets[i], forest->target_count));
-        FR_TRY(find_node(index, names->nodes, trees[i], ids[i], &voters[i]));
+        FR_TRY(find_node(in, index, names->nodes, trees[i], ids[i], &voters[i]));
         forest->nodes[voters[i]].count += forest->nodes[voters[i]].mode == FR_LEAF;
     }
     for (fr_tree_node *node = forest->nodes; node < forest->nodes + forest->node_count; node++) {
@@ -190,7 +214,7 @@ static fr_status read_by_id(reader *in, const fr_vote_names *names) {
     FR_TRY(allocate(in, nodes, votes));
     FR_TRY(read_mode_names(in));
     FR_TRY(read_tests(in, nodes, "nodes_values", "nodes_values_as_tensor"));
-    fr_dictionary index;
+    node_index index;
     FR_TRY(link_nodes(in, &index));
     FR_TRY(attach_votes(in, names, votes, &index));
     fr_tensor bases;

@@ -27,6 +27,13 @@ static fr_status start_ensemble(int64_t targets, fr_arena *arena, ensemble **mad
     return NULL;
 }
 
+// Scores are float32. But skl2onnx declares those of a float64 model as float64, and then they stay so.
+static ferrule_dtype scores_dtype(const fr_node *node, int output) {
+    const fr_edge *scores = fr_node_output(node, output);
+    bool is_double = scores && scores->type.dtype == FERRULE_FLOAT64 && fr_input_dtype(node, 0) == FERRULE_FLOAT64;
+    return is_double ? FERRULE_FLOAT64 : FERRULE_FLOAT32;
+}
+
 static fr_status expand_scores(fr_builder *b, fr_node *node, fr_transform transform, ferrule_dtype dtype) {
     const fr_forest *forest = &((const ensemble *)node->table)->forest;
     const fr_node *trees = fr_emit_forest(b, node->inputs[0], forest);
@@ -76,10 +83,17 @@ static fr_status tabulate_regressor(const fr_node *node, fr_arena *arena, const 
     return fr_forest_finish(forest, arena);
 }
 
+static fr_status regressor_types(fr_node *node, fr_arena *arena) {
+    ferrule_dtype dtype = scores_dtype(node, 0);
+    FR_TRY(fr_types_regressor(node, arena));
+    fr_set_output_dtype(node, 0, dtype);
+    return NULL;
+}
+
 static fr_status expand_regressor(fr_builder *b, fr_node *node) {
     fr_transform transform;
     FR_TRY(fr_transform_of(node, &transform));
-    return expand_scores(b, node, transform, FERRULE_FLOAT32);
+    return expand_scores(b, node, transform, scores_dtype(node, 0));
 }
 
 // ---- TreeEnsembleClassifier ----
@@ -120,7 +134,10 @@ static fr_status tabulate_classifier(const fr_node *node, fr_arena *arena, const
 
 static fr_status classifier_types(fr_node *node, fr_arena *arena) {
     (void)arena;
-    return fr_types_classifier(node, "classlabels_int64s");
+    ferrule_dtype dtype = scores_dtype(node, 1);
+    FR_TRY(fr_types_classifier(node, "classlabels_int64s"));
+    fr_set_output_dtype(node, 1, dtype);
+    return NULL;
 }
 
 static fr_status expand_classifier(fr_builder *b, fr_node *node) {
@@ -139,7 +156,7 @@ static fr_status expand_classifier(fr_builder *b, fr_node *node) {
     fr_emit_result(b, node, 0, fr_emit_labels(b, classes, labels));
     scores = table->decision == BY_ONLY_SCORE ? fr_emit_two_scores(b, scores, table->is_probability, transform)
                                               : fr_emit_transform(b, scores, table->forest.target_count, transform);
-    fr_emit_result(b, node, 1, fr_emit_cast(b, scores, FERRULE_FLOAT32));
+    fr_emit_result(b, node, 1, fr_emit_cast(b, scores, scores_dtype(node, 1)));
     return NULL;
 }
 
@@ -164,7 +181,7 @@ FR_OPERATOR(ML_TreeEnsemble, 5, FR_INPUTS(1, 1), .flags = FR_OP_HEAVY, .tabulate
                           {"nodes_modes", ATTR_TENSOR}, {"nodes_splits", ATTR_TENSOR}, {"nodes_trueleafs", ATTR_INTS},
                           {"post_transform", ATTR_INT}, {"tree_roots", ATTR_INTS}));
 FR_OPERATOR(ML_TreeEnsembleRegressor, 1, FR_INPUTS(1, 1), .flags = FR_OP_HEAVY, .tabulate = tabulate_regressor,
-            .types = fr_types_regressor, .expand = expand_regressor,
+            .types = regressor_types, .expand = expand_regressor,
             FR_ATTRIBUTES(OLDER_ATTRIBUTES, {"aggregate_function", ATTR_STRING}, {"n_targets", ATTR_INT},
                           {"target_ids", ATTR_INTS}, {"target_nodeids", ATTR_INTS}, {"target_treeids", ATTR_INTS},
                           {"target_weights", ATTR_FLOATS}, {"target_weights_as_tensor", ATTR_TENSOR, .since = 3}));

@@ -1,5 +1,7 @@
 #include "partition/growing_state.h"
 
+#include <limits.h>
+
 #include "ops/op.h"
 
 // The Concat that appends to this state, if nothing else in the body reads the state before or after it; else NULL.
@@ -30,4 +32,15 @@ fr_status fr_trim_growing_state(fr_arena *arena, fr_part *part, const fr_graph *
         *output = (*output)->producer->inputs[1];
     }
     return part->joins ? fr_graph_tidy(part->trimmed_body) : NULL;
+}
+
+fr_status fr_join_pieces(const fr_node *join, ferrule_value *const *pieces, size_t count, ferrule_value **joined) {
+    if (count > INT_MAX) return fr_error(FERRULE_LIMIT_EXCEEDED, "it has made too many trips");
+    fr_node wide = *join;
+    wide.input_count = (int)count;
+    FR_NEED(wide.inputs = fr_alloc(count, sizeof *wide.inputs));
+    for (size_t i = 0; i < count; i++) wide.inputs[i] = join->inputs[i > 0];
+    fr_status status = fr_node_evaluate(&wide, pieces, joined);
+    fr_free(wide.inputs);
+    return status;
 }

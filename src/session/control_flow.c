@@ -1,6 +1,4 @@
 // If, Loop and Scan. A node's last inputs are the values that its bodies capture, and so are each body's.
-#include <limits.h>
-
 #include "base/admission.h"
 #include "base/numbers.h"
 #include "graph/element.h"
@@ -8,6 +6,7 @@
 #include "graph/slicing.h"
 #include "ops/op.h"
 #include "ops/parameters.h"
+#include "partition/growing_state.h"
 #include "session/execute.h"
 
 typedef FR_LIST(ferrule_value *) value_list;
@@ -183,18 +182,6 @@ static fr_status keep_pieces(iteration *loop) {
     return NULL;
 }
 
-// Evaluates the body's Concat with all the pieces for its inputs.
-static fr_status join_pieces(const fr_node *join, const value_list *pieces, ferrule_value **joined) {
-    if (pieces->count > INT_MAX) return fr_error(FERRULE_LIMIT_EXCEEDED, "it has made too many trips");
-    fr_node wide = *join;
-    FR_NEED(wide.inputs = fr_alloc(pieces->count, sizeof *wide.inputs));
-    for (wide.input_count = 0; wide.input_count < (int)pieces->count; wide.input_count++)
-        wide.inputs[wide.input_count] = join->inputs[wide.input_count > 0];
-    fr_status status = fr_node_evaluate(&wide, pieces->items, joined);
-    fr_free(wide.inputs);
-    return status;
-}
-
 static fr_status run_loop(iteration *loop, const fr_node *node, ferrule_value *const *inputs, ferrule_value **outputs) {
     loop->state_count = (size_t)(node->input_count - node->capture_count - 1);
     FR_TRY(open_iteration(loop, node, inputs, 1));
@@ -219,7 +206,8 @@ static fr_status run_loop(iteration *loop, const fr_node *node, ferrule_value *c
         if (i >= carried) {
             if (node->outputs[i]) FR_TRY(stack_gathered(loop, i - carried, 0, &outputs[i]));
         } else if (loop->joins && loop->pieces[1 + i].count > 1) {
-            FR_TRY(join_pieces(loop->joins[1 + i], &loop->pieces[1 + i], &outputs[i]));
+            FR_TRY(
+                fr_join_pieces(loop->joins[1 + i], loop->pieces[1 + i].items, loop->pieces[1 + i].count, &outputs[i]));
         } else {
             outputs[i] = ferrule_value_retain(loop->state[1 + i]);
         }

@@ -16,6 +16,7 @@ from padded_models import Net
 from random_forests import MODES, by_ids, grow
 from random_graphs import random_graph
 from support import BUILD, make_model, node, open_session, random
+from test_detection import NUMBERS, growing_loop, scored_boxes, suppression
 from test_padding_scores import disentangled
 from test_skipping_proof import attention
 from test_skipping_proof import feed as padded_feed
@@ -43,6 +44,21 @@ def fail_each_allocation_of_file(path):
 def test_each_allocation_may_fail(seed, tmp_path):
     graph = random_graph(seed, quantises=False)
     fail_each_allocation(graph.model(), graph.feed, tmp_path)
+
+
+def test_each_allocation_of_sizing_outputs_may_fail(tmp_path):
+    nodes = [
+        *suppression("boxes", "scores", "kept"),
+        node("Slice", "kept zero two", "best"),
+        node("NonZero", "best", "places"),
+        node("Unique", "scores", "distinct"),
+    ]
+    feed = scored_boxes(80, 0)
+    fail_each_allocation(make_model(nodes, feed, "places distinct", NUMBERS), feed, tmp_path)
+
+
+def test_each_allocation_of_a_growing_loop_may_fail(tmp_path):
+    fail_each_allocation(growing_loop("before total"), {"trips": np.array(3), "x": random(2, 5)}, tmp_path)
 
 
 def test_each_allocation_of_a_prelude_may_fail(tmp_path):

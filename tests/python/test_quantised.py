@@ -169,7 +169,9 @@ def rounded_to(dtype, real, scale, zero):
 
 @pytest.mark.parametrize("op", ["Add", "Mul"])
 @pytest.mark.parametrize("types", [(np.uint8, np.uint8, np.uint8), (np.int8, np.uint8, np.int8)])
-@pytest.mark.parametrize("steps", [(0.02, 0.03, 0.04), (0.0173, 0.0291, 0.0419), (0.25, 0.5, 1.5), (1, 1, 1e-5)])
+@pytest.mark.parametrize(
+    "steps", [(0.02, 0.03, 0.04), (0.0173, 0.0291, 0.0419), (0.25, 0.5, 1.5), (0.1, 0.3, 0.002), (1, 1, 1e-5)]
+)
 def test_arithmetic_on_every_pair_of_bytes_is_the_formula(op, types, steps):
     a, b = (np.resize(each, 65536 + 37) for each in np.meshgrid(every_level(types[0]), every_level(types[1])))
     steps, zeros = f32(*steps), [dtype(zero) for dtype, zero in zip(types, (100, 131, 17), strict=True)]

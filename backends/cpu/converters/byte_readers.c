@@ -1,4 +1,4 @@
-// The nodes between the convolutions of a quantised network, run straight from a channels-last image of bytes.
+// The nodes between the convolutions of a quantised network, run straight from an image of bytes, mostly channels-last.
 //
 // A byte less its zero point is treated as an integer GEMM's sum, so the GEMM's epilogue does the rest. That covers a
 // batch normalisation with its activation, as in DenseNet, and the pooling and the gate of squeeze-and-excitation.

@@ -87,6 +87,14 @@ static cpu_levels levels_of(const cpu_quantiser *q) {
     return (cpu_levels){cpu_scale_at(q, 0), (uint8_t)(q->zero + flip), flip};
 }
 
+// `largest` bounds the magnitude of the quotient.
+static cpu_fixed_sum fixed_sum_of(const cpu_level_arithmetic *how, float largest) {
+    const int bits = 29 - ilogbf(largest + 1);
+    const uint32_t a = (uint32_t)lrint(ldexp((double)how->a.scale / how->result.scale, bits));
+    const uint32_t b = (uint32_t)lrint(ldexp((double)how->b.scale / how->result.scale, bits));
+    return (cpu_fixed_sum){{a, b}, (1u << (bits - 1)) - CPU_FIXED_SUM_ERROR - a * how->a.zero - b * how->b.zero, bits};
+}
+
 static fr_status fuse_arithmetic(cpu_lowering *lowering, const cpu_quantiser *a, const fr_view *a_bytes,
                                  const fr_node *node, bool *fused) {
     const fr_edge *own = a->node->outputs[0], *other = node->inputs[node->inputs[0] == own];
@@ -103,9 +111,7 @@ static fr_status fuse_arithmetic(cpu_lowering *lowering, const cpu_quantiser *a,
     const float x = UINT8_MAX * how.a.scale, y = UINT8_MAX * how.b.scale;
     const float largest = (how.multiplies ? x * y : x + y) / how.result.scale;
     if (!(largest < MAX_UNROUNDED)) return NULL;
-    how.factors[0] = (float)((double)how.a.scale * (how.multiplies ? how.b.scale : 1) / how.result.scale);
-    how.factors[1] = how.b.scale / how.result.scale;
-    how.safe_distance = 0.5f - fmaxf(largest, 1) * 0x1p-20f; // twice the sum of both ways' rounding errors
+    if (!how.multiplies) how.fixed = fixed_sum_of(&how, largest);
     fr_cpu_absorb(lowering, b.node);
     fr_cpu_absorb(lowering, node);
     fr_cpu_absorb(lowering, result.node);

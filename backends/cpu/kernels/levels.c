@@ -7,31 +7,36 @@
 // Adding this to a smaller number rounds it to a whole one, which is then the difference between their bits.
 #define ROUNDER 0x1.8p23f
 
-// The bytes less their zero point.
-VEC_INLINE vec centred(const uint8_t *bytes, cpu_levels levels) {
-    const ivec raised = ivec_load_bytes(bytes, false, VEC_LANES) ^ ((ivec)vec_splat(ROUNDER) | levels.flip);
-    return (vec)raised - (ROUNDER + (float)levels.zero);
+VEC_INLINE ivec unsigned_levels(const uint8_t *bytes, uint8_t flip) {
+    return ivec_load_bytes(bytes, false, VEC_LANES) ^ flip;
 }
 
-// Division is slow, so the scales are first folded into factors. That rounds as the formula does unless a result is
-// near a tie, and only then is the formula followed.
-VEC_INLINE byte_row combine_row(const cpu_level_arithmetic *how, const uint8_t *a, const uint8_t *b, bool multiplies) {
-    ivec rounded[VEC_NARROWED];
-    vec furthest = vec_zero();
+VEC_INLINE vec dequantised(const uint8_t *bytes, cpu_levels levels) {
+    return __builtin_convertvector(unsigned_levels(bytes, levels.flip) - levels.zero, vec) * levels.scale;
+}
+
+// Returns false if any sum is too near a tie for the fixed-point one to be sure of its rounding.
+VEC_INLINE bool add_in_fixed_point(const cpu_level_arithmetic *how, const uint8_t *a, const uint8_t *b, ivec *rounded) {
+    const cpu_fixed_sum *fixed = &how->fixed;
+    const int32_t one = INT32_C(1) << fixed->fraction_bits;
+    ivec highest = {0};
     VEC_UNROLL
     for (int v = 0; v < VEC_NARROWED; v++) {
-        const vec x = centred(a + v * VEC_LANES, how->a), y = centred(b + v * VEC_LANES, how->b);
-        const vec near =
-            multiplies ? x * y * how->factors[0] : vec_fma(x, vec_splat(how->factors[0]), y * how->factors[1]);
-        const vec raised = near + ROUNDER;
-        furthest = vec_max(furthest, vec_abs(near - (raised - ROUNDER)));
-        rounded[v] = (ivec)raised - (ivec)vec_splat(ROUNDER);
+        const uvec x = (uvec)unsigned_levels(a + v * VEC_LANES, how->a.flip);
+        const uvec y = (uvec)unsigned_levels(b + v * VEC_LANES, how->b.flip);
+        const ivec sum = (ivec)(x * fixed->factors[0] + y * fixed->factors[1] + fixed->offset);
+        highest = v ? vec_int_max(highest, sum & (one - 1)) : sum & (one - 1);
+        rounded[v] = sum >> ((ivec){0} + fixed->fraction_bits);
     }
-    if (__builtin_expect(vec_any(furthest > how->safe_distance), false)) {
+    return !vec_any(highest > one - 2 * CPU_FIXED_SUM_ERROR);
+}
+
+VEC_INLINE byte_row combine_row(const cpu_level_arithmetic *how, const uint8_t *a, const uint8_t *b, bool multiplies) {
+    ivec rounded[VEC_NARROWED];
+    if (multiplies || __builtin_expect(!add_in_fixed_point(how, a, b, rounded), false)) {
         VEC_UNROLL
         for (int v = 0; v < VEC_NARROWED; v++) {
-            const vec x = centred(a + v * VEC_LANES, how->a) * how->a.scale;
-            const vec y = centred(b + v * VEC_LANES, how->b) * how->b.scale;
+            const vec x = dequantised(a + v * VEC_LANES, how->a), y = dequantised(b + v * VEC_LANES, how->b);
             rounded[v] = (ivec)((multiplies ? x * y : x + y) / how->result.scale + ROUNDER) - (ivec)vec_splat(ROUNDER);
         }
     }
@@ -52,10 +57,15 @@ VEC_INLINE void combine_rows(cpu_level_arithmetic how, const uint8_t *a, const u
 
 static void combine(const cpu_level_arithmetic *how, const uint8_t *a, const uint8_t *b, uint8_t *result,
                     int64_t count) {
-    if (how->multiplies)
-        combine_rows(*how, a, b, result, count, true);
-    else
-        combine_rows(*how, a, b, result, count, false);
+    cpu_level_arithmetic own = *how;
+    if (how->multiplies) {
+        combine_rows(own, a, b, result, count, true);
+    } else if (how->a.flip | how->b.flip | how->result.flip) {
+        combine_rows(own, a, b, result, count, false);
+    } else {
+        own.a.flip = own.b.flip = own.result.flip = 0; // as constants, which the compiler drops
+        combine_rows(own, a, b, result, count, false);
+    }
 }
 
 // x86's shuffle of bytes reads a table of 16, and gives 0 for an index of 128 or more. So each sixteenth of the table

@@ -12,11 +12,21 @@ typedef struct cpu_levels {
     uint8_t zero, flip;
 } cpu_levels;
 
+// A quicker way to a sum: (a * factors[0] + b * factors[1] + offset) >> fraction_bits, on the bytes as uint8. Before
+// the shift, that is the formula's quotient plus a half, less something strictly between 0 and twice the error below.
+typedef struct cpu_fixed_sum {
+    uint32_t factors[2], offset;
+    int fraction_bits;
+} cpu_fixed_sum;
+
+// In the last place. Rounding the two factors makes at most 255, and the formula's roundings of a number below 2^30 at
+// most 192.
+#define CPU_FIXED_SUM_ERROR 512
+
 typedef struct cpu_level_arithmetic {
     cpu_levels a, b, result;
-    bool multiplies;     // or else adds
-    float factors[2];    // of a and of b, over the result's scale; for a product, the first has both
-    float safe_distance; // a result that is this near to a whole number rounds alike with the factors
+    bool multiplies; // or else adds
+    cpu_fixed_sum fixed;
 } cpu_level_arithmetic;
 
 typedef struct cpu_levels_kernels {

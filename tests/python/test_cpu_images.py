@@ -1,10 +1,11 @@
 """Pooling, resizing and transposed convolution on `cpu`."""
 
-import ferrule
 import numpy as np
 import pytest
 from cpu_support import check, ints, run_cpu
 from support import make_model, node, random, run_onnxruntime, run_whole
+
+import ferrule
 
 
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
@@ -24,7 +25,10 @@ def test_random_pools(op):
         if op == "AveragePool":
             attributes["count_include_pad"] = int(rng.integers(2))
         x = random(rng.integers(1, 3), rng.choice([1, 3, 16, 83]), *sizes)
-        check([node(op, "x", "y", **attributes)], {"x": x}, kinds=["pool"], threads=2, opset=22)
+        is_global = (sizes == kernel).all() and (dilations == 1).all() and not any(attributes["pads"])
+        check(
+            [node(op, "x", "y", **attributes)], {"x": x}, kinds=["reduce" if is_global else "pool"], threads=2, opset=22
+        )
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
@@ -109,6 +113,11 @@ def test_random_col2im():
         check(nodes, {"x": x.reshape(2, -1, blocks.prod())}, weights, expected=[y], kinds=["col2im"], threads=2)
 
 
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_window_of_the_whole_image_is_a_reduction(op):
+    check([node(op, "x", "y", kernel_shape=[7, 5])], {"x": random(2, 70, 7, 5)}, kinds=["reduce"])
+
+
 def test_max_pool_keeps_nan():
     x = random(1, 3, 6, 6)
     x[0, 0, 0, 0] = x[0, 1, 3, 3] = np.nan
@@ -136,6 +145,20 @@ def test_resize_with_antialiasing_and_in_three_dimensions():
     check(nodes, {"x": random(1, 5, 30, 40)}, {"scales": np.float32([1, 1, 0.3, 0.25])}, kinds=["resize"] * 2)
     nodes = [node("Resize", ["x", "", "scales"], "y", mode="linear")]
     check(nodes, {"x": random(1, 5, 3, 4, 5)}, {"scales": np.float32([1, 1, 2, 2, 2])}, kinds=["resize"] * 3)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_crop_that_reaches_outside(mode):
+    attributes = {"mode": mode, "coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 7.0}
+    weights = {"roi": np.float32([0, 0, -0.21, 0.13, 1, 1, 1.37, 1.2]), "sizes": ints(2, 5, 14, 23)}
+    check([node("Resize", ["x", "roi", "", "sizes"], "y", **attributes)], {"x": random(2, 5, 9, 11)}, weights)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_bytes_are_halved(dtype):
+    x = np.random.default_rng(0).integers(256, size=(1, 3, 10, 70)).astype(dtype)
+    y = x.reshape(1, 3, 5, 2, 35, 2).mean((3, 5)).round().astype(dtype)
+    check([node("Resize", ["x", "", "", "s"], "y", mode="linear")], {"x": x}, {"s": ints(*y.shape)}, expected=[y])
 
 
 def test_whole_factors_of_nearest_are_a_copy():

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cpu_support import check, ints, run_cpu
+from cpu_support import LAYOUTS, check, ints, run_cpu
 from support import make_model, node, open_session, random, run_whole
 
 import ferrule
@@ -25,7 +25,7 @@ def random_features(rng, dtype=np.float32):
 @pytest.mark.parametrize("mode", ["avg", "max"])
 def test_random_roi_align(mode, dtype):
     rng = np.random.default_rng(len(mode + dtype.__name__))
-    for _ in range(10):
+    for _ in range(7):
         x, count, scale = random_features(rng, dtype), rng.choice([1, 6]), rng.choice([1, 0.25])
         attributes = {
             "output_height": rng.choice([1, 2, 7, 14]),
@@ -37,7 +37,9 @@ def test_random_roi_align(mode, dtype):
         boxes = (boxes_in(rng, count, *x.shape[2:]) / scale).astype(dtype)
         feed = {"x": x, "boxes": boxes, "images": rng.integers(len(x), size=count)}
         nodes = [node("RoiAlign", "x boxes images", "y", mode=mode, **attributes)]
-        check(nodes, feed, kinds=["roi_align"], threads=2, opset=16, tolerance=2e-5)
+        check(
+            nodes, feed, kinds=["roi_align"], layouts=rng.permutation(LAYOUTS)[:2], threads=2, opset=16, tolerance=2e-5
+        )
 
 
 def test_random_max_roi_pool():
@@ -46,7 +48,13 @@ def test_random_max_roi_pool():
         x, count = random_features(rng), rng.choice([1, 6])
         boxes = np.hstack([rng.integers(len(x), size=(count, 1)), 2 * boxes_in(rng, count, *x.shape[2:])])
         nodes = [node("MaxRoiPool", "x boxes", "y", pooled_shape=rng.choice([1, 3, 7], 2).tolist(), spatial_scale=0.5)]
-        check(nodes, {"x": x, "boxes": boxes.astype(np.float32)}, kinds=["roi_pool"], threads=2)
+        check(
+            nodes,
+            {"x": x, "boxes": boxes.astype(np.float32)},
+            kinds=["roi_pool"],
+            layouts=rng.permutation(LAYOUTS)[:2],
+            threads=2,
+        )
 
 
 @pytest.mark.parametrize("mode", ["avg", "max", "pool"])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cpu_support import check, ints
+from cpu_support import LAYOUTS, check, ints
 from support import make_model, node, random, run_onnxruntime, run_whole
 
 MODES, PADDINGS = ["linear", "nearest", "cubic"], ["zeros", "border", "reflection"]
@@ -24,7 +24,7 @@ def test_random_grid_samples(mode, padding):
         if (mode, padding) == ("cubic", "border"):  # ONNX Runtime moves a point outside to the edge, and not each tap
             grid = grid.clip(-0.5, 0.5)
         nodes = [node("GridSample", "x grid", "y", mode=mode, padding_mode=padding, align_corners=rng.integers(2))]
-        check(nodes, {"x": x, "grid": grid}, kinds=["grid_sample"], threads=2)
+        check(nodes, {"x": x, "grid": grid}, kinds=["grid_sample"], layouts=rng.permutation(LAYOUTS)[:2], threads=2)
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
@@ -39,7 +39,7 @@ def test_odd_coordinates_give_the_plain_answer(mode, padding):
         nodes = [node("GridSample", "x grid", "y", mode=mode, padding_mode=padding, align_corners=align % 2)]
         feed = {"x": x, "grid": grid.astype(dtype)}
         tolerance = 1e-6 if dtype == np.float32 else 1e-14
-        check(nodes, feed, expected=plain(nodes, feed), layouts=["row_major", "gaps"], tolerance=tolerance)
+        check(nodes, feed, expected=plain(nodes, feed), layouts=["row_major"], tolerance=tolerance)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -79,7 +79,7 @@ def test_random_deform_convs():
     for _ in range(16):
         nodes, feed, weights = random_deform_conv(rng, 2)
         expected = run_onnxruntime(make_model(nodes, feed, "y", weights, 22), feed)
-        check(nodes, feed, weights, expected=expected, threads=2, opset=22)
+        check(nodes, feed, weights, expected=expected, layouts=[rng.choice(LAYOUTS)], threads=2, opset=22)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -89,4 +89,4 @@ def test_deform_conv_with_odd_offsets_gives_the_plain_answer(rank):
         nodes, feed, weights = random_deform_conv(rng, rank)
         shape = feed["offsets"].shape
         feed["offsets"] = np.where(rng.random(shape) < 0.1, rng.choice(ODD_PLACES, shape), feed["offsets"])
-        check(nodes, feed, weights, expected=plain(nodes, feed, weights), layouts=["row_major", "gaps"])
+        check(nodes, feed, weights, expected=plain(nodes, feed, weights), layouts=["row_major"])

@@ -80,7 +80,7 @@ static fr_status view_input(cpu_lowering *lowering, const fr_edge *edge, sample_
     FR_TRY(fr_cpu_view(lowering, edge, &plan->input));
     const bool is_contiguous = plan->input.strides[1] == 1;
     plan->picks =
-        edge->shape.dims[1] <= MAX_PICKED_CHANNELS || (!is_contiguous && plan->count < pixels / 2 / plan->taps);
+        edge->shape.dims[1] <= MAX_PICKED_CHANNELS || (!is_contiguous && plan->count < pixels / plan->taps + 1);
     *fits = (plan->picks || is_contiguous) && fr_cpu_sample_axes(&plan->input, &plan->points);
     if (*fits) return NULL;
     const fr_order order = fr_order_channels_last(edge->shape.rank);

@@ -7,6 +7,7 @@
 #include "cpu/converters/quantisers.h"
 #include "cpu/kernels/window.h"
 #include "cpu/layout.h"
+#include "cpu/reduction.h"
 #include "ops/window.h"
 
 // The limit on a row buffer. A wider window is pooled a tap at a time.
@@ -191,7 +192,10 @@ static fr_status lower(cpu_lowering *lowering, const fr_node *node, fr_window wi
                        const fr_edge *result, pool_step planned) {
     const fr_shape *shape = &input->shape;
     fr_view source, target;
-    if (planned.from.scale)
+    const int64_t width = shape->dims[shape->rank - 1];
+    const bool has_short_rows =
+        width <= CPU_MAX_LANES && shape->dims[1] >= CPU_MAX_LANES && width > 1 && input->type.dtype == FERRULE_FLOAT32;
+    if (planned.from.scale || has_short_rows)
         FR_TRY(fr_cpu_rows_view(lowering, input, 1, &source, &(int64_t){0}));
     else
         FR_TRY(fr_cpu_image_view(lowering, input, &source));
@@ -220,6 +224,28 @@ static fr_status lower(cpu_lowering *lowering, const fr_node *node, fr_window wi
     return plan_rows(lowering, step);
 }
 
+static bool covers_image(const fr_window *window) {
+    for (int i = 0; i < window->rank; i++)
+        if (window->kernel[i] != window->input[i] || window->dilation[i] != 1 || window->pad_begin[i] ||
+            window->pad_end[i] || window->output[i] != 1)
+            return false;
+    return true;
+}
+
+static fr_status lower_as_reduction(cpu_lowering *lowering, const fr_node *node) {
+    const fr_shape *shape = &node->inputs[0]->shape;
+    const uint32_t axes = (1U << shape->rank) - (1U << 2); // all but the batch and the channels
+    const bool is_max = fr_node_is(node, OP_MaxPool);
+    const cpu_reduction_settings settings = {is_max ? CPU_MAX : CPU_SUM,
+                                             is_max ? 0 : fr_shape_span(shape, 2, shape->rank)};
+    fr_view source, result;
+    FR_TRY(fr_cpu_view(lowering, node->inputs[0], &source));
+    FR_TRY(fr_cpu_make_reducible(lowering, node, axes, &source));
+    FR_TRY(fr_cpu_add_reduction(lowering, node, &source, axes, &settings, &result));
+    fr_cpu_bind(lowering, node->outputs[0], &result);
+    return NULL;
+}
+
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     const fr_shape *shape = &node->inputs[0]->shape;
@@ -229,6 +255,8 @@ static fr_status convert(void *builder, const fr_node *node) {
         !is_within_limits(lowering->target->blocking, &window, shape->dims[1]) ||
         node->inputs[0]->type.dtype == FERRULE_FLOAT64 || fr_node_is(node, OP_LpPool))
         return fr_cpu_lower_tap_pool(lowering, node, &window);
+    if (covers_image(&window) && node->inputs[0]->type.dtype == FERRULE_FLOAT32)
+        return lower_as_reduction(lowering, node);
     return lower(lowering, node, window, node->inputs[0], node->outputs[0], (pool_step){0});
 }
 

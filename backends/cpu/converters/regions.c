@@ -163,10 +163,11 @@ static fr_status run(const void *params, const cpu_context *context) {
 }
 
 // An image in planes is transposed first, unless the regions read only a small part of it.
-static fr_status view_input(cpu_lowering *lowering, const fr_node *node, fr_view *input) {
+static fr_status view_input(cpu_lowering *lowering, const fr_node *node, int64_t samples, fr_view *input) {
     const int64_t *bins = node->outputs[0]->shape.dims, *dims = node->inputs[0]->shape.dims;
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], input));
-    const bool reads_little = bins[0] * bins[2] * bins[3] < dims[0] * dims[2] * dims[3] / USUAL_TAPS;
+    const bool reads_little =
+        bins[0] * bins[2] * bins[3] < dims[0] * dims[2] * dims[3] / (samples == 1 ? 4 : USUAL_TAPS);
     if (input->strides[1] == 1 || dims[1] == 1 || (reads_little && input->strides[1])) return NULL;
     return fr_cpu_rows_view(lowering, node->inputs[0], 1, input, &(int64_t){0});
 }
@@ -184,7 +185,7 @@ static fr_status convert(void *builder, const fr_node *node) {
         plan.method = plan.alignment.takes_max ? CPU_BIN_WEIGHTED_MAX : CPU_BIN_SUM;
     }
     FR_TRY(fr_cpu_dense_view(lowering, node->inputs[1], NULL, &boxes));
-    FR_TRY(view_input(lowering, node, &plan.input));
+    FR_TRY(view_input(lowering, node, plan.alignment.samples, &plan.input));
     FR_TRY(plan.is_planar ? fr_cpu_output(lowering, result, NULL, &plan.output)
                           : fr_cpu_rows_output(lowering, result, 1, &plan.output, &(int64_t){0}));
     plan.words = plan.input.dtype == FERRULE_FLOAT64 ? 2 : 1;

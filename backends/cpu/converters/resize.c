@@ -10,6 +10,7 @@
 #include "ops/parameters.h"
 
 enum { TARGET, SOURCE };
+enum { LONG_RUN = 64 };
 
 // The tiling's columns are the positions along the resized axis.
 typedef struct filter_step {
@@ -22,7 +23,7 @@ static void run_tiles(const void *params, const cpu_context *context, int64_t be
     (void)thread;
     const filter_step *step = params;
     cpu_resample resample = step->resample;
-    const int64_t size = resample.element_size;
+    const int64_t size = resample.element_size, source_size = (int64_t)ferrule_dtype_size(resample.source_dtype);
     const char *source = cpu_at(context, step->source), *weights = resample.weights;
     char *target = cpu_at(context, step->target);
     cpu_tile tile;
@@ -31,7 +32,7 @@ static void run_tiles(const void *params, const cpu_context *context, int64_t be
         resample.positions = tile.columns;
         resample.rows = tile.rows;
         resample.offsets = step->resample.offsets + tile.column * resample.taps;
-        resample.source = source + cpu_tile_offset(&tile, &step->tiling, SOURCE) * size;
+        resample.source = source + cpu_tile_offset(&tile, &step->tiling, SOURCE) * source_size;
         resample.target = target + cpu_tile_offset(&tile, &step->tiling, TARGET) * size;
         if (weights) resample.weights = weights + tile.column * resample.taps * size;
         (weights ? context->target->isa.resample->resample : context->target->isa.resample->pick)(&resample);
@@ -74,7 +75,7 @@ static void plan_tiles(filter_step *step, int64_t tile_elements, const fr_view *
 
 static fr_status add_filter(cpu_lowering *lowering, const fr_node *node, const fr_resize_filter *filter, bool copies,
                             int axis, const fr_view *source, const fr_view *target) {
-    size_t count = (size_t)(target->shape.dims[axis] * filter->taps), size = ferrule_dtype_size(source->dtype);
+    size_t count = (size_t)(target->shape.dims[axis] * filter->taps), size = ferrule_dtype_size(target->dtype);
     int64_t *offsets = fr_arena_alloc(lowering->arena, count, sizeof *offsets);
     void *weights = copies ? NULL : fr_arena_alloc(lowering->arena, count, size);
     double written = (double)fr_shape_count(&target->shape), read = (double)fr_shape_count(&source->shape);
@@ -89,8 +90,11 @@ static fr_status add_filter(cpu_lowering *lowering, const fr_node *node, const f
     }
     step->source = fr_cpu_use(lowering, source);
     step->target = fr_cpu_use(lowering, target);
-    step->resample =
-        (cpu_resample){.taps = filter->taps, .element_size = (int64_t)size, .offsets = offsets, .weights = weights};
+    step->resample = (cpu_resample){.taps = filter->taps,
+                                    .element_size = (int64_t)size,
+                                    .source_dtype = source->dtype,
+                                    .offsets = offsets,
+                                    .weights = weights};
     plan_tiles(step, lowering->target->blocking->resize_tile_elements, source, target, axis);
     return NULL;
 }
@@ -155,17 +159,19 @@ static fr_status add_filters(cpu_lowering *lowering, const fr_node *node, const 
     }
     const bool widens = !copies && fr_dtype_is_integer(source.dtype);
     fr_view target;
-    if (widens) {
-        FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], &order, &source));
-        const ferrule_dtype real = ferrule_dtype_size(source.dtype) == 1 ? FERRULE_FLOAT32 : FERRULE_FLOAT64;
-        FR_TRY(fr_cpu_new_view(lowering, real, &source.shape, &order, &target));
+    const bool is_bytes = ferrule_dtype_size(source.dtype) == 1;
+    const ferrule_dtype computed = !widens ? source.dtype : is_bytes ? FERRULE_FLOAT32 : FERRULE_FLOAT64;
+    if (widens) FR_TRY(fr_cpu_dense_view(lowering, node->inputs[0], &order, &source));
+    // The first filter reads long runs of bytes itself, and so only the rows that it needs.
+    if (widens && !(is_bytes && count && source.shape.dims[axes[0]] > 1 && source.strides[axes[0]] >= LONG_RUN)) {
+        FR_TRY(fr_cpu_new_view(lowering, computed, &source.shape, &order, &target));
         FR_TRY(add_conversion(lowering, node, &source, &target));
         source = target;
     }
     for (int i = 0; i < count; i++) {
         fr_shape shape = source.shape;
         shape.dims[axes[i]] = output->dims[axes[i]];
-        FR_TRY(i + 1 < count || widens ? fr_cpu_new_view(lowering, source.dtype, &shape, &order, &target)
+        FR_TRY(i + 1 < count || widens ? fr_cpu_new_view(lowering, computed, &shape, &order, &target)
                                        : fr_cpu_ordered_output(lowering, node->outputs[0], &order, &target));
         FR_TRY(add_filter(lowering, node, &filters[axes[i]], copies, axes[i], &source, &target));
         source = target;
@@ -175,17 +181,36 @@ static fr_status add_filters(cpu_lowering *lowering, const fr_node *node, const 
     return add_conversion(lowering, node, &source, &target);
 }
 
+// Overwrites the parts of the result that a crop takes from outside the input.
+static fr_status extrapolate(cpu_lowering *lowering, const fr_node *node, const fr_resize_filter *filters,
+                             float value) {
+    fr_view result, scalar;
+    FR_TRY(fr_cpu_view(lowering, node->outputs[0], &result));
+    FR_TRY(fr_cpu_scalar_view(lowering, result.dtype, value, &scalar));
+    for (int axis = 0; axis < result.shape.rank; axis++) {
+        const bool *outside = filters[axis].outside;
+        for (int64_t start = 0, end = 0; outside && start < result.shape.dims[axis]; start = end) {
+            while (end < result.shape.dims[axis] && outside[end] == outside[start]) end++;
+            const fr_view part = fr_view_narrow(&result, axis, start, end - start);
+            const fr_view fill = fr_view_broadcast(&scalar, &part.shape);
+            if (outside[start]) FR_TRY(fr_cpu_copy(lowering, node, &fill, &part));
+        }
+    }
+    return NULL;
+}
+
 static fr_status convert(void *builder, const fr_node *node) {
     cpu_lowering *lowering = builder;
     fr_edge_call call;
     fr_resize resize;
     fr_resize_filter filters[FR_MAX_RANK] = {0}; // with no taps where the axis stays as it is
     FR_TRY(fr_resize_of(fr_call_from_edges(&call, node), &resize));
-    bool repeats = true, changes = false;
+    bool repeats = true, changes = false, extrapolates = false;
     for (int axis = 0; axis < resize.input.rank; axis++) {
         FR_TRY(fr_resize_filter_of(&resize, axis, &lowering->work, &filters[axis]));
-        if (filters[axis].outside) return fr_cpu_generic_step(lowering, node);
-        repeats &= only_repeats(&filters[axis], resize.input.dims[axis], resize.output.dims[axis]);
+        extrapolates |= filters[axis].outside != NULL;
+        repeats &=
+            !filters[axis].outside && only_repeats(&filters[axis], resize.input.dims[axis], resize.output.dims[axis]);
         if (filters[axis].identity) filters[axis].taps = 0;
         changes |= !filters[axis].identity;
     }
@@ -201,7 +226,9 @@ static fr_status convert(void *builder, const fr_node *node) {
         FR_TRY(fr_cpu_repeat(lowering, node, false, &done));
         if (done) return NULL;
     }
-    return has_kernel ? add_filters(lowering, node, filters, copies, source) : fr_cpu_generic_step(lowering, node);
+    if (!has_kernel) return fr_cpu_generic_step(lowering, node);
+    FR_TRY(add_filters(lowering, node, filters, copies, source));
+    return extrapolates ? extrapolate(lowering, node, filters, resize.extrapolation) : NULL;
 }
 
 CPU_CONVERTER(resize, FR_OPS(Resize, Upsample), CPU_NOT_STRINGS, convert);

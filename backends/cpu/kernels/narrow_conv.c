@@ -121,10 +121,13 @@ VEC_INLINE void dot_tile(const cpu_conv_dots *p, int64_t first, int results, int
     uintptr_t ahead = (uintptr_t)(p->input + x * p->pixel_stride) + (uintptr_t)p->ahead * sizeof(float);
     // Each round of the inner loop prefetches a line, until the tile's pixels have been covered.
     const uintptr_t last = ahead + (p->ahead ? (uintptr_t)(pixels * p->pixel_stride) * sizeof(float) : 0);
-    for (int64_t row = 0; row < p->rows; row++) {
+    for (int64_t plane = 0, row = 0; plane < p->planes && p->rows;
+         row = row + 1 < p->rows ? row + 1 : 0, plane += !row) {
         for (int64_t run = 0; run < p->runs; run++) {
-            const float *input = p->input + x * p->pixel_stride + row * p->row_stride + run * p->run_stride;
-            const float *weights = p->weights + first * p->result_weights + row * p->row_weights + run * p->run_weights;
+            const float *input =
+                p->input + x * p->pixel_stride + plane * p->plane_stride + row * p->row_stride + run * p->run_stride;
+            const float *weights = p->weights + first * p->result_weights + plane * p->plane_weights +
+                                   row * p->row_weights + run * p->run_weights;
             int64_t c = 0;
             for (; c + VEC_LANES <= p->length; c += VEC_LANES) {
                 vec_prefetch(ahead);

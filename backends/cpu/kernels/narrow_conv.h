@@ -34,11 +34,12 @@ typedef struct cpu_phase_copy {
     int64_t before, count, stride, length;
 } cpu_phase_copy;
 
-// Pixels in a row whose windows have the same taps inside the image. Those are `rows` rows of `runs` runs of `length`
-// floats. Each stride has a twin for the weights.
+// Pixels in a row whose windows have the same taps inside the image. Those are `planes` planes of `rows` rows of `runs`
+// runs of `length` floats. Each stride has a twin for the weights.
 typedef struct cpu_conv_dots {
     const float *input, *weights;
     int64_t pixels, pixel_stride, results, result_weights;
+    int64_t planes, plane_stride, plane_weights;
     int64_t rows, row_stride, row_weights;
     int64_t runs, run_stride, run_weights;
     int64_t length;

@@ -30,6 +30,24 @@ VEC_INLINE void resample_runs(const cpu_resample *p, int64_t taps, bool is_doubl
     }
 }
 
+VEC_INLINE void resample_bytes(const cpu_resample *p, bool is_signed) {
+    for (int64_t position = 0; position < p->positions; position++) {
+        const int64_t *offsets = p->offsets + position * p->taps;
+        const float *weights = (const float *)p->weights + position * p->taps;
+        for (int64_t row = 0; row < p->rows; row++) {
+            const uint8_t *source = (const uint8_t *)p->source + row * p->source_row;
+            float *target = (float *)p->target + position * p->target_step + row * p->target_row;
+            for (int64_t i = 0; i < p->length; i += VEC_LANES) {
+                vec sum = vec_zero();
+                for (int64_t t = 0; t < p->taps; t++)
+                    sum = vec_fma(vec_load_bytes_upto(source + offsets[t] + i, is_signed, p->length - i),
+                                  vec_splat(weights[t]), sum);
+                vec_store_upto(target + i, sum, p->length - i);
+            }
+        }
+    }
+}
+
 // Runs of one element go `rows` rows at once, so that they share the loads of offsets and weights.
 #define DEFINE_RESAMPLE(name, T, ...)                                                                                \
     VEC_INLINE void resample_elements_##name(const cpu_resample *p, int64_t taps, int64_t first, int rows) {         \
@@ -61,7 +79,11 @@ CPU_FLOAT_TYPES(DEFINE_RESAMPLE)
 static void resample(const cpu_resample *given) {
     const cpu_resample p = *given;
     if (p.taps < 1) return;
-    if (p.element_size == sizeof(double))
+    if (p.source_dtype == FERRULE_UINT8)
+        resample_bytes(&p, false);
+    else if (p.source_dtype == FERRULE_INT8)
+        resample_bytes(&p, true);
+    else if (p.source_dtype == FERRULE_FLOAT64)
         resample_f64(&p, p.taps);
     else if (p.taps == 1)
         resample_f32(&p, 1);

@@ -14,6 +14,7 @@
 typedef struct cpu_resample {
     int64_t positions, taps, rows, length;
     int64_t element_size;
+    ferrule_dtype source_dtype; // the target's; or bytes, for a target of float32 in runs of over one element
     const int64_t *offsets;
     const void *weights, *source;
     void *target;

@@ -6,7 +6,7 @@ from ml_support import ML, check, ml_model
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 from random_forests import FEATURES, MODES, Node, by_ids, by_positions, grow, leaf_of, samples
-from support import make_model, node, open_session, run_onnxruntime, run_whole
+from support import CPU_ISAS, assert_close, make_model, node, open_session, run_onnxruntime, run_whole
 
 import ferrule
 
@@ -227,6 +227,23 @@ def test_one_output_alone(wanted):
     model = stump({0: 1.0}, {2: 1.0}, classlabels_int64s=[3, 4, 5])
     expected = {"label": [3, 5], "scores": [[1, 0, 0], [0, 0, 1]]}[wanted]
     assert open_session(model).run([wanted], {"x": X})[0].tolist() == expected
+
+
+def test_a_batch_splits_and_a_bundle_keeps_the_layout(tmp_path):
+    rng = np.random.default_rng(9)
+    attributes = by_ids([grow(rng, 30, voter(rng, 3, 3), MODES) for _ in range(4)], "class")
+    port, feed = (np.float32, ["n", FEATURES]), {"x": samples(rng, 90, np.float32)}
+    model = ml_model("TreeEnsembleClassifier", port, "label scores", classlabels_int64s=[3, 4, 5], **attributes)
+    expected = run_onnxruntime(model, feed)
+    session = open_session(model, batch_split=3)
+    assert_close(session.run(None, feed), expected)
+    assert session.report()["batch_split"]["parts"] == 3
+
+    session = open_session(model)
+    session.build([feed])
+    session.save(tmp_path / "forest.ferrule")
+    for isa in CPU_ISAS:
+        assert_close(open_session(tmp_path / "forest.ferrule", cpu_isa=isa).run(None, feed), expected)
 
 
 # ---- Malformed trees ----

@@ -24,7 +24,7 @@ static void plan_rows(const cpu_target *target, const fr_view *views, product_st
     tiling->rows = fr_cpu_nest_take(&tiling->outer, has_rows ? tiling->outer.rank - 1 : -1);
     step->gemm.N = views[RESULT].shape.dims[last];
     // Half of a wider vector would be idle, and each of its stores would straddle two cache lines.
-    if (2 * step->gemm.N <= step->lanes && target->isa.needs & CPU_HAS_AVX512)
+    if (2 * step->gemm.N <= step->lanes && target->isa.needs & CPU_HAS_AVX512 && step->gemm.words != CPU_QUADS)
         take_isa(step, fr_cpu_find_isa(target->processor.features & ~(cpu_features)CPU_HAS_AVX512));
 }
 
@@ -65,6 +65,7 @@ static void plan_panels(const cpu_lowering *lowering, const fr_view *views, bool
         step->block_k = even_part(K, blocking->typed.streams, 1);
     else
         step->block_k = even_part(K, blocking->typed.k, 1);
+
     tiling->tile_rows =
         even_part(M, fr_max(blocking->typed.rows, blocking->typed.tile_cost / (K * N)), CPU_TYPED_TILE_ROWS);
     const int64_t blocks = fr_cpu_nest_count(&tiling->outer) * fr_ceil_div(M, tiling->tile_rows);
@@ -72,6 +73,8 @@ static void plan_panels(const cpu_lowering *lowering, const fr_view *views, bool
     const int64_t strips =
         fr_max(fr_ceil_div(wanted, blocks), has_few_rows ? 1 : fr_ceil_div(N, blocking->typed.columns));
     tiling->tile_columns = fr_min(N, fr_round_up(fr_ceil_div(N, strips), step->panel_width));
+    if (step->left_k != 1 && tiling->rows.strides[LEFT] == 1 && tiling->tile_columns > 2 * step->panel_width)
+        step->left_row_bytes = (fr_round_up(step->block_k, step->lanes) + step->lanes) * step->size;
     // With too few panels to share, the threads share the rows.
     const int64_t tiles = fr_cpu_tile_count(tiling);
     if (tiles < wanted && tiles % lowering->threads)
@@ -136,7 +139,7 @@ static method choose_method(const cpu_lowering *lowering, const cpu_typed_produc
     const int rank = p->result.shape.rank;
     const int64_t M = p->result.shape.dims[rank - 2], N = p->result.shape.dims[rank - 1],
                   K = p->left.shape.dims[rank - 1];
-    if (p->constant.weight || p->has_pairs) return PANELS;
+    if (p->constant.weight || p->words != CPU_PLAIN_WORDS) return PANELS;
     const bool adds_a_row =
         p->has_addend && p->beta == 1 && cpu_column_stride(&p->addend) == 1 && fr_cpu_view_distinct(&p->addend) == N;
     if (prefers_small(lowering, p->result.dtype, M, K, N) && p->alpha == 1 && (adds_a_row || !p->has_addend))
@@ -175,7 +178,7 @@ fr_status fr_cpu_add_typed_product(cpu_lowering *lowering, const fr_node *node, 
     const bool is_constant = p.constant.weight != NULL;
     product_step planned = {
         .method = chosen,
-        .gemm = {dtype, p.has_pairs, .K = p.left.shape.dims[rank - 1], .alpha = p.alpha, .beta = p.beta},
+        .gemm = {dtype, p.words, .K = p.left.shape.dims[rank - 1], .alpha = p.alpha, .beta = p.beta},
         .size = (int64_t)ferrule_dtype_size(dtype),
         .left_k = p.left.strides[rank - 1],
         .right_k = is_constant ? 0 : p.right.strides[rank - 2],
@@ -210,6 +213,7 @@ fr_status fr_cpu_add_typed_product(cpu_lowering *lowering, const fr_node *node, 
     if (!is_constant) step->refs[RIGHT] = fr_cpu_use(lowering, &p.right);
     if (p.has_addend) step->refs[ADDEND] = fr_cpu_use(lowering, &p.addend);
     fr_cpu_follow_tiles(lowering, &step->tiling, (const fr_view *[OPERANDS]){[RESULT] = &p.result});
-    if (chosen != PANELS || is_constant) return NULL;
-    return fr_cpu_thread_scratch(lowering, step->block_k * step->panel_width * step->size, &step->scratch);
+    if (chosen != PANELS) return NULL;
+    const int64_t panel_bytes = step->block_k * step->panel_width * step->size;
+    return fr_cpu_thread_scratch(lowering, panel_bytes + step->tiling.tile_rows * step->left_row_bytes, &step->scratch);
 }

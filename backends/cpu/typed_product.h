@@ -2,6 +2,7 @@
 #ifndef CPU_TYPED_PRODUCT_H
 #define CPU_TYPED_PRODUCT_H
 
+#include "cpu/kernels/typed_gemm.h"
 #include "cpu/matrix.h"
 
 // result = alpha * left * right + beta * addend. The last two axes of each view are a matrix, and the axes before those
@@ -13,7 +14,7 @@ typedef struct cpu_typed_product {
     bool has_addend;
     fr_view addend; // its rows are contiguous, or repeat one element
     double alpha, beta;
-    bool has_pairs; // see cpu_typed_gemm
+    cpu_word_form words; // with quads, the last CPU_ZERO_TERMS of K are plain
 } cpu_typed_product;
 
 // Whether M x K times K x N is fastest with the right operand in panels. Small matrices and dot products need none.

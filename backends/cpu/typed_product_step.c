@@ -28,9 +28,16 @@ static void multiply_tile(const product_step *step, const cpu_context *context, 
     b.row_bytes = step->right_k * step->size;
     cpu_typed_gemm gemm = step->gemm;
     gemm.M = tile->rows;
-    for (int64_t k = 0; k < step->gemm.K; k += step->block_k, gemm.beta = 1) {
-        gemm.K = fr_min(step->block_k, step->gemm.K - k);
+    const int64_t end = step->gemm.K - (gemm.words == CPU_QUADS ? CPU_ZERO_TERMS : 0);
+    for (int64_t k = 0; k < step->gemm.K; k += gemm.K, gemm.beta = 1) {
+        gemm.K = fr_min(step->block_k, (k < end ? end : step->gemm.K) - k);
+        if (k == end) gemm.words = CPU_PLAIN_WORDS;
         gemm.a = moved(a, 0, k);
+        if (step->left_row_bytes) {
+            char *block = scratch + step->block_k * step->panel_width * step->size;
+            step->kernels->pack(step->size, gemm.a, gemm.M, gemm.K, block, step->left_row_bytes);
+            gemm.a = (cpu_typed_matrix){block, step->left_row_bytes, step->size};
+        }
         for (int64_t n = 0; n < tile->columns; n += step->panel_width) {
             gemm.N = fr_min(step->panel_width, tile->columns - n);
             gemm.b = moved(b, k, n);

@@ -21,9 +21,10 @@ typedef struct product_step {
     int64_t size, lanes;     // of an element in bytes, and of a vector in elements
     int64_t left_k, right_k; // strides along K
     int64_t block_k, panel_width;
-    const char *panels;  // the constant's, one after another; the last is only as many vectors wide as it needs
-    bool reads_in_place; // a fed matrix is packed only where a panel ends within a vector
-    const cpu_thread_scratch *scratch;
+    const char *panels;     // the constant's, one after another; the last is only as many vectors wide as it needs
+    bool reads_in_place;    // a fed matrix is packed only where a panel ends within a vector
+    int64_t left_row_bytes; // of a column-major left operand's block once it is transposed; 0 if it is read in place
+    const cpu_thread_scratch *scratch; // for a panel, and then that block
 } product_step;
 
 fr_status fr_cpu_run_typed_product(const void *params, const cpu_context *context);

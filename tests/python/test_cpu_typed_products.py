@@ -112,6 +112,7 @@ def test_einsum(equation, dtype):
 def test_matmul_integer_of_fed_operands(seed):
     rng = np.random.default_rng(seed)
     (m, k, n), batch = random_sides(rng), [(), (3,)][seed % 2]
+    k = 4 * (k + 16) if seed % 4 < 2 else k  # with VNNI, these keep their bytes
     left, right = rng.choice([np.uint8, np.int8], 2)
     a, b = random_values(rng, (*batch, m, k), left), random_values(rng, (*batch[: rng.integers(2)], k, n), right)
     a_zero = random_values(rng, [(), (m,), (*batch, m, 1)][rng.integers(3)], left)

@@ -143,14 +143,15 @@ CPU_CONVERTER(typed_matmul, FR_OPS(MatMul, Gemm), FERRULE_BIT(FERRULE_FLOAT64) |
 
 // ---- MatMulInteger ----
 
-enum { BYTES, ZEROS, PAIRS };
+enum { BYTES, ZEROS, WORDS };
 
 // The tiling's columns are the rows of the left operand, or the columns of the right one.
 typedef struct centring_step {
     cpu_ref refs[3];
     cpu_tiling tiling;
     cpu_loop along; // K
-    bool is_signed;
+    cpu_word_form words;
+    bool is_signed, is_right;
 } centring_step;
 
 static void centre_tiles(const void *params, const cpu_context *context, int64_t begin, int64_t end, int thread) {
@@ -164,15 +165,17 @@ static void centre_tiles(const void *params, const cpu_context *context, int64_t
         char *at[3];
         for (int v = 0; v < 3; v++)
             at[v] =
-                (char *)cpu_at(context, step->refs[v]) + cpu_tile_offset(&tile, tiling, v) * (v == PAIRS ? word : 1);
+                (char *)cpu_at(context, step->refs[v]) + cpu_tile_offset(&tile, tiling, v) * (v == WORDS ? word : 1);
         context->target->isa.typed_gemm->centre(
             &(cpu_centred_bytes){{at[BYTES], across[BYTES], along[BYTES]},
-                                 {at[PAIRS], across[PAIRS] * word, along[PAIRS] * word},
+                                 {at[WORDS], across[WORDS] * word, along[WORDS] * word},
                                  (const uint8_t *)at[ZEROS],
                                  across[ZEROS],
                                  tile.columns,
                                  step->along.size,
-                                 step->is_signed});
+                                 step->words,
+                                 step->is_signed,
+                                 step->is_right});
     }
 }
 
@@ -194,8 +197,9 @@ static fr_status zeros_view(cpu_lowering *lowering, const fr_node *node, int inp
     return NULL;
 }
 
-// Adds a step that subtracts an operand's zero points, and leaves pairs of int16 along K.
-static fr_status centre_operand(cpu_lowering *lowering, const fr_node *node, int input, fr_view *pairs) {
+// Adds a step that turns an operand and its zero points into words.
+static fr_status centre_operand(cpu_lowering *lowering, const fr_node *node, int input, cpu_word_form form,
+                                fr_view *words) {
     enum { TILE_BYTES = 8192, LEAST_COLUMNS = 256 };
     fr_view views[3];
     FR_TRY(operand_view(lowering, node, input, &views[BYTES]));
@@ -203,11 +207,11 @@ static fr_status centre_operand(cpu_lowering *lowering, const fr_node *node, int
     fr_shape shape = views[BYTES].shape;
     const int axis = shape.rank - 1 - input, other = shape.rank - 2 + input;
     const int64_t K = shape.dims[axis];
-    shape.dims[axis] = fr_ceil_div(K, 2);
+    shape.dims[axis] = form == CPU_QUADS ? K / 4 + CPU_ZERO_TERMS : fr_ceil_div(K, 2);
     const bool k_is_inner = views[BYTES].strides[axis] == 1 || shape.dims[other] == 1;
     const fr_order order = fr_order_axis_last(shape.rank, k_is_inner ? axis : other);
-    FR_TRY(fr_cpu_new_view(lowering, FERRULE_INT32, &shape, &order, pairs));
-    views[PAIRS] = *pairs;
+    FR_TRY(fr_cpu_new_view(lowering, FERRULE_INT32, &shape, &order, words));
+    views[WORDS] = *words;
 
     centring_step *step = fr_cpu_add_step(lowering, &(cpu_step_info){node, "centre", run_centring, sizeof *step,
                                                                      .bytes = 6.0 * (double)fr_shape_count(&shape)});
@@ -217,6 +221,8 @@ static fr_status centre_operand(cpu_lowering *lowering, const fr_node *node, int
         step->refs[i] = fr_cpu_use(lowering, &views[i]);
         step->along.strides[i] = views[i].strides[axis];
     }
+    step->words = form;
+    step->is_right = input == 1;
     step->is_signed = views[BYTES].dtype == FERRULE_INT8;
     cpu_tiling *tiling = &step->tiling;
     fr_cpu_nest_make(&tiling->outer, views, 3, &order, 1U << axis);
@@ -226,11 +232,31 @@ static fr_status centre_operand(cpu_lowering *lowering, const fr_node *node, int
     return NULL;
 }
 
+// Quads multiply twice as fast as pairs, but their zero points take a second pass over the result.
+static fr_status choose_words(cpu_lowering *lowering, const fr_node *node, const fr_shape *shape, cpu_word_form *form) {
+    enum { LEAST_K = 64 };
+    const cpu_target *target = lowering->target;
+    const cpu_features needed =
+        target->isa.needs & CPU_HAS_AVX512 ? CPU_HAS_AVX512_VNNI : CPU_HAS_AVX2 | CPU_HAS_AVX_VNNI;
+    fr_view a, b;
+    FR_TRY(operand_view(lowering, node, 0, &a));
+    FR_TRY(operand_view(lowering, node, 1, &b));
+    const int64_t K = a.shape.dims[a.shape.rank - 1];
+    const bool is_contiguous = cpu_column_stride(&a) == 1 && (cpu_row_stride(&b) == 1 || cpu_column_stride(&b) == 1);
+    const bool suits = is_contiguous && K % 4 == 0 && K >= LEAST_K && shape->dims[shape->rank - 1] > 1;
+    *form = suits && cpu_has_all(target->processor.features, needed) ? CPU_QUADS : CPU_PAIRS;
+    return NULL;
+}
+
 fr_status fr_cpu_lower_centred_matmul(cpu_lowering *lowering, const fr_node *node) {
     const fr_shape shape = result_shape(node);
-    cpu_typed_product product = {.alpha = 1, .beta = 1, .has_pairs = true};
-    FR_TRY(centre_operand(lowering, node, 0, &product.left));
-    FR_TRY(centre_operand(lowering, node, 1, &product.right));
+    cpu_typed_product product = {
+        .alpha = 1,
+        .beta = 1,
+    };
+    FR_TRY(choose_words(lowering, node, &shape, &product.words));
+    FR_TRY(centre_operand(lowering, node, 0, product.words, &product.left));
+    FR_TRY(centre_operand(lowering, node, 1, product.words, &product.right));
     product.left = with_batch_of(&product.left, shape);
     product.right = with_batch_of(&product.right, shape);
     FR_TRY(result_view(lowering, node->outputs[0], &shape, &product.result));

@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "cpu/kernels/tiles.h"
+#include "cpu/kernels/typed_gemm_words.h"
 #include "cpu/vector/typed.h"
 
 #define MOST_ROWS 6
@@ -24,20 +25,30 @@ VEC_INLINE vec add_pairs(vec sum, vec a, vec b) {
 #endif
 }
 
+#if defined(CPU_BUILD_AVX2)
+#define DOT_OF_BYTES "%{vex%} vpdpbusd"
+#else
+#define DOT_OF_BYTES "vpdpbusd"
+#endif
+
 // The sum stays in its register. Otherwise the compiler copies it at each cast, and spills.
-VEC_INLINE vec add_product(ferrule_dtype type, bool has_pairs, vec sum, vec a, vec b) {
+VEC_INLINE vec add_product(ferrule_dtype type, cpu_word_form words, vec sum, vec a, vec b) {
 #if defined(TVEC_X86)
     if (type == FERRULE_FLOAT64) {
         __asm__("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
         return sum;
     }
+    if (words == CPU_QUADS) {
+        __asm__ volatile(DOT_OF_BYTES " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+        return sum;
+    }
     if (type == FERRULE_INT32) {
-        const vec product = has_pairs ? add_pairs(vec_zero(), a, b) : tvec_multiply(type, a, b);
+        const vec product = words == CPU_PAIRS ? add_pairs(vec_zero(), a, b) : tvec_multiply(type, a, b);
         __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(product));
         return sum;
     }
 #endif
-    return has_pairs ? add_pairs(sum, a, b) : tvec_fma(type, a, b, sum);
+    return words == CPU_PAIRS ? add_pairs(sum, a, b) : tvec_fma(type, a, b, sum);
 }
 
 VEC_INLINE vec scaled(ferrule_dtype type, vec v, double factor) {
@@ -66,7 +77,7 @@ static __attribute__((noinline)) void finish(const cpu_typed_gemm *gemm, const v
     TVEC_DISPATCH(gemm->dtype, finish_as, gemm, sums, first, rows)}
 
 // Computes the rows from `first` to `end` - 1 in tiles. A last tile that is short repeats a row.
-VEC_INLINE void tiles(ferrule_dtype type, bool has_pairs, const cpu_typed_gemm *gemm, int64_t first, int64_t end,
+VEC_INLINE void tiles(ferrule_dtype type, cpu_word_form words, const cpu_typed_gemm *gemm, int64_t first, int64_t end,
                       int rows, int vectors) {
     const cpu_typed_matrix A = gemm->a, B = gemm->b, C = gemm->c;
     const cpu_typed_matrix addend = gemm->addend;
@@ -85,7 +96,7 @@ VEC_INLINE void tiles(ferrule_dtype type, bool has_pairs, const cpu_typed_gemm *
             VEC_FOR (r, MOST_ROWS, rows) {
                 const vec element = tvec_broadcast(type, a[r] + at);
                 VEC_FOR (v, PANEL_VECTORS, vectors)
-                    sums[r][v] = add_product(type, has_pairs, sums[r][v], element, right[v]);
+                    sums[r][v] = add_product(type, words, sums[r][v], element, right[v]);
             }
         }
         vec kept[MOST_ROWS * PANEL_VECTORS];
@@ -115,35 +126,41 @@ VEC_INLINE void tiles(ferrule_dtype type, bool has_pairs, const cpu_typed_gemm *
     }
 }
 
-VEC_INLINE void panel_of_width(ferrule_dtype type, bool has_pairs, const cpu_typed_gemm *gemm, int vectors) {
+VEC_INLINE void panel_of_width(ferrule_dtype type, cpu_word_form words, const cpu_typed_gemm *gemm, int vectors) {
     const int rows = vectors <= 2 ? MOST_ROWS : TILE_ROWS;
     const int64_t tiled = gemm->M - (gemm->M % rows == 1);
-    tiles(type, has_pairs, gemm, 0, tiled, rows, vectors);
-    tiles(type, has_pairs, gemm, tiled, gemm->M, 1, vectors);
+    tiles(type, words, gemm, 0, tiled, rows, vectors);
+    tiles(type, words, gemm, tiled, gemm->M, 1, vectors);
 }
 
-VEC_INLINE void panel_as(ferrule_dtype type, bool has_pairs, const cpu_typed_gemm *gemm) {
+VEC_INLINE void panel_as(ferrule_dtype type, cpu_word_form words, const cpu_typed_gemm *gemm) {
     const int64_t vectors = fr_ceil_div(gemm->N, tvec_lanes(type));
     if (panel_vectors(type) >= 4 && vectors == 4)
-        panel_of_width(type, has_pairs, gemm, PANEL_VECTORS);
+        panel_of_width(type, words, gemm, PANEL_VECTORS);
     else if (panel_vectors(type) >= 3 && vectors == 3)
-        panel_of_width(type, has_pairs, gemm, 3);
+        panel_of_width(type, words, gemm, 3);
     else if (panel_vectors(type) >= 2 && vectors == 2)
-        panel_of_width(type, has_pairs, gemm, 2);
+        panel_of_width(type, words, gemm, 2);
     else
-        panel_of_width(type, has_pairs, gemm, 1);
+        panel_of_width(type, words, gemm, 1);
 }
 
-static __attribute__((noinline)) void panel_of_pairs(const cpu_typed_gemm *gemm) {
-    panel_as(FERRULE_INT32, true, gemm);
+static __attribute__((noinline)) void panel_of_words(const cpu_typed_gemm *gemm) {
+#if defined(TVEC_X86)
+    if (gemm->words == CPU_QUADS) {
+        panel_as(FERRULE_INT32, CPU_QUADS, gemm);
+        return;
+    }
+#endif
+    panel_as(FERRULE_INT32, CPU_PAIRS, gemm);
 }
 
 static void panel(const cpu_typed_gemm *gemm) {
-    if (gemm->has_pairs) {
-        panel_of_pairs(gemm);
+    if (gemm->words != CPU_PLAIN_WORDS) {
+        panel_of_words(gemm);
         return;
     }
-    TVEC_DISPATCH(gemm->dtype, panel_as, false, gemm)
+    TVEC_DISPATCH(gemm->dtype, panel_as, CPU_PLAIN_WORDS, gemm)
 }
 
 VEC_INLINE void width_as(ferrule_dtype type, int64_t *width) {
@@ -276,49 +293,4 @@ static void small(const cpu_typed_gemm *gemm, int64_t count) {
         small_as(FERRULE_FLOAT64, gemm, count);
 }
 
-// Flipping the sign bits of a signed byte and of its zero point keeps their difference.
-VEC_INLINE uint16_t centred(uint8_t byte, uint8_t zero, uint8_t flip) {
-    return (uint16_t)((byte ^ flip) - (zero ^ flip));
-}
-
-// Makes `count` pairs, each of which is `step` bytes after the one before. Its second byte is `apart` after its first.
-VEC_INLINE void centre_run(const uint8_t *bytes, int64_t step, int64_t apart, const uint8_t *zeros, int64_t zero_step,
-                           uint8_t flip, uint32_t keep, int64_t count, uint32_t *pairs) {
-    const uint8_t only = zeros[0];
-#pragma omp simd
-    for (int64_t i = 0; i < count; i++) {
-        const uint8_t zero = zero_step ? zeros[i * zero_step] : only;
-        pairs[i] =
-            (centred(bytes[i * step], zero, flip) | (uint32_t)centred(bytes[i * step + apart], zero, flip) << 16) &
-            keep;
-    }
-}
-
-static void centre(const cpu_centred_bytes *bytes) {
-    const cpu_centred_bytes p = *bytes;
-    const uint8_t flip = p.is_signed ? 0x80 : 0;
-    const int64_t along = p.source.column_bytes, across = p.source.row_bytes;
-    for (int64_t row = 0; p.target.column_bytes == 4 && row < p.rows; row++) {
-        const uint8_t *from = (const uint8_t *)p.source.first + row * across, *zero = p.zeros + row * p.zero_step;
-        uint32_t *to = (uint32_t *)(p.target.first + row * p.target.row_bytes);
-        if (along == 1)
-            centre_run(from, 2, 1, zero, 0, flip, UINT32_MAX, p.K / 2, to);
-        else
-            centre_run(from, 2 * along, along, zero, 0, flip, UINT32_MAX, p.K / 2, to);
-        if (p.K % 2) to[p.K / 2] = centred(from[(p.K - 1) * along], *zero, flip);
-    }
-    for (int64_t k = 0; p.target.column_bytes != 4 && k < p.K; k += 2) {
-        const uint8_t *from = (const uint8_t *)p.source.first + k * along;
-        uint32_t *to = (uint32_t *)(p.target.first + k / 2 * p.target.column_bytes);
-        const int64_t apart = k + 1 < p.K ? along : 0;
-        const uint32_t keep = k + 1 < p.K ? UINT32_MAX : UINT16_MAX;
-        if (across == 1 && p.zero_step == 0)
-            centre_run(from, 1, apart, p.zeros, 0, flip, keep, p.rows, to);
-        else if (across == 1 && p.zero_step == 1)
-            centre_run(from, 1, apart, p.zeros, 1, flip, keep, p.rows, to);
-        else
-            centre_run(from, across, apart, p.zeros, p.zero_step, flip, keep, p.rows, to);
-    }
-}
-
-const cpu_typed_gemm_kernels CPU_KERNELS(typed_gemm) = {panel_width, panel, pack, dots, small, centre};
+const cpu_typed_gemm_kernels CPU_KERNELS(typed_gemm) = {panel_width, panel, pack, dots, small, fr_cpu_centre};

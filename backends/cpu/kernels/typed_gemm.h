@@ -19,22 +19,37 @@ typedef struct cpu_typed_matrix {
     int64_t matrix_bytes; // from one matrix to the next, where a kernel takes several
 } cpu_typed_matrix;
 
+// Where C is int32, an element of A or B may be a word that holds several consecutive k.
+typedef enum cpu_word_form {
+    CPU_PLAIN_WORDS,
+    CPU_PAIRS, // of int16
+    CPU_QUADS, // of uint8 in A and int8 in B, for x86 with VNNI
+} cpu_word_form;
+
 // C = alpha * A * B + beta * addend. Integers wrap, and their alpha and beta are 1.
 typedef struct cpu_typed_gemm {
     ferrule_dtype dtype;
-    bool has_pairs; // C is int32, and each element of A and B is two int16 of consecutive k
+    cpu_word_form words;
     int64_t M, N, K;
     cpu_typed_matrix a, b, c;
     cpu_typed_matrix addend; // it may be C itself, or have a `first` of NULL
     double alpha, beta;
 } cpu_typed_gemm;
 
-// Bytes less their zero points, as the pairs above. Row r of the source, whose columns are k, has zeros[r * zero_step].
+// Making words of bytes. Row r of the source, whose columns are k, has the zero point zeros[r * zero_step].
+//
+// Pairs are the bytes less their zero points. Quads cannot hold those, so they are followed by CPU_ZERO_TERMS plain
+// words, whose products take the zero points' share out of the sum:
+//
+//   A   quads ...   sum of the row     its zero point
+//   B   quads ...   minus zero point   K * zero point - sum of the column
+#define CPU_ZERO_TERMS 2
 typedef struct cpu_centred_bytes {
     cpu_typed_matrix source, target; // in one of the two directions, the target is contiguous
     const uint8_t *zeros;
-    int64_t zero_step, rows, K; // an odd K is padded with 0
-    bool is_signed;
+    int64_t zero_step, rows, K; // an odd K is padded with 0 for pairs; for quads it is a multiple of 4
+    cpu_word_form words;        // for quads, the source is contiguous in the target's direction
+    bool is_signed, is_right;
 } cpu_centred_bytes;
 
 typedef struct cpu_typed_gemm_kernels {

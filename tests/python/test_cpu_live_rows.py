@@ -158,21 +158,24 @@ def test_each_step_follows_the_live_rows(name, isa):
 
 
 def test_a_step_that_computes_all_rows_does_not_stop_the_others_from_skipping():
-    middle = [  # no kernel reduces integers
-        node("Cast", "a", "whole", to=onnx.TensorProto.INT32),
-        node("ReduceMax", "whole last", "most"),
-        node("Cast", "most", "real", to=onnx.TensorProto.FLOAT),
+    middle = [  # no kernel takes a norm whose scale is of another type
+        node("Cast", "a", "wide", to=onnx.TensorProto.DOUBLE),
+        node("LayerNormalization", "wide ones", "normal"),
+        node("Cast", "normal", "real", to=onnx.TensorProto.FLOAT),
         node("Tanh", "real", "shift"),
         node("Sub", "a shift", "b"),
     ]
     feed = feed_for(padded([5, 20, 9], 20), LOWEST)
-    model = two_layers(feed, middle, {"last": ints(-1)})
-    session = open_session(model)
+    ones = np.ones(feed["x"].shape[-1])
+    model = two_layers(feed, middle, {"ones": ones})
+    session = open_session(two_layers(feed, middle, {"ones": ones.astype(np.float32)}))
     other = feed_for(padded([20] * 3, 20)) | {"x": np.full_like(feed["x"], np.nan)}
     assert np.isnan(session.run(None, other)[0]).all()
     assert_close(session.run(None, feed), run_onnxruntime(model, feed))
     assert live_counts(session, feed) == [34]
-    assert [step["kind"] for step in packed_steps(session, feed) if "live_tokens" not in step] == ["plain ReduceMax"]
+    assert [step["kind"] for step in packed_steps(session, feed) if "live_tokens" not in step] == [
+        "plain LayerNormalization"
+    ]
 
 
 @pytest.mark.parametrize("side", ["right", "left", "holes"])

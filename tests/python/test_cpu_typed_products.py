@@ -73,9 +73,9 @@ def test_thin_matmul(left, right, dtype):
 @pytest.mark.parametrize("seed", range(60))
 def test_gemm(seed):
     rng = np.random.default_rng(seed)
-    dtype, (m, k, n) = [np.float64, np.float64, np.int32, np.uint64][seed % 4], random_sides(rng)
+    dtype, (m, k, n) = [np.float64, np.float64, np.float32, np.int32, np.uint64][seed % 5], random_sides(rng)
     flip_a, flip_b = rng.integers(2, size=2).tolist()
-    alpha, beta = rng.choice([1.0, 1.0, -0.5, 0.0], 2).tolist() if dtype == np.float64 else (1, 1)
+    alpha, beta = rng.choice([1.0, 1.0, -0.5, 0.0], 2).tolist() if seed % 5 < 3 else (1, 1)
     a, b = random_values(rng, (m, k), dtype), random_values(rng, (k, n), dtype)
     c = random_values(rng, [(), (n,), (m, 1), (m, n)][rng.integers(4)], dtype)
     expected = exactly(lambda a, b, c: alpha * (a @ b) + beta * c, a, b, c)
@@ -101,7 +101,7 @@ def test_a_nan_or_infinity_spoils_only_its_own_row_and_column():
     ["bqhd,bkhd->bhqk", "qd,qd->q", "qd,qd->d", "q,k->qk", "qd,qd->qd", "qd,d->qd", "qd,dk,kh->qh", "bdd->b", "q,q"],
 )
 def test_einsum(equation, dtype):
-    rng, sizes = np.random.default_rng(0), dict(b=2, q=300, h=3, d=20, k=9)
+    rng, sizes = np.random.default_rng(0), {"b": 2, "q": 300, "h": 3, "d": 20, "k": 9}
     terms = equation.partition("->")[0].split(",")
     feed = {f"x{i}": random_values(rng, [sizes[label] for label in term], dtype) for i, term in enumerate(terms)}
     expected = exactly(lambda *operands: np.einsum(equation, *operands), *feed.values())

@@ -2,11 +2,12 @@
 
 import math
 
-import ferrule
 import numpy as np
 import pytest
 from cpu_support import INTEGERS, check_at_random, ints, random_values
 from support import make_model, node, open_session
+
+import ferrule
 
 FLOATS = [np.float32, np.float64]
 NUMBERS = [*FLOATS, *FLOATS, *INTEGERS]

@@ -97,14 +97,14 @@ for host_threads, threads in (1, None), (3, None), (3, 2):
     [
         node("Inverse", "a", "b", domain="com.microsoft"),
         node("Hardmax", "a", "b", name="excluded"),
-        node("Det", "a", "b"),
+        node("ReverseSequence", "a lengths", "b"),
     ],
     ids=["unknown", "excluded", "only in reference"],
 )
 def test_no_group_surrounds_a_refused_node(refused):
     nodes = [node("MatMul", "x w", "a"), refused, node("Mul", "a b", "c"), node("MatMul", "c w", "y")]
     x = random(4, 4)
-    model = make_model(nodes, {"x": x}, {"y": x}, {"w": random(4, 4, seed=1)})
+    model = make_model(nodes, {"x": x}, {"y": x}, {"w": random(4, 4, seed=1), "lengths": np.arange(1, 5)})
     assert check(model, {"x": x}, exclude_ops="Hardmax") == [["MatMul"], ["MatMul", "Mul"]]
 
 
@@ -124,15 +124,16 @@ def test_a_rank_past_the_limit_stays_with_the_host():
 def test_a_reason_is_logged_for_each_node_that_is_left(capfd):
     x = random(4, 4)
     nodes = [node("Inverse", "x", "a", domain="com.microsoft", name="odd"), node("Relu", "a", "b", name="alone")]
-    nodes.append(node("Det", "b", "y", name="two\nlines\x1b[2J"))
+    nodes.append(node("ReverseSequence", "b lengths", "y", name="two\nlines\x1b[2J"))
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 1
     options.add_provider_for_devices(plugin_devices(), {})
-    onnxruntime.InferenceSession(make_model(nodes, {"x": x}, {"y": x[0, 0]}).SerializeToString(), options)
+    model = make_model(nodes, {"x": x}, {"y": x}, {"lengths": np.arange(1, 5)})
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
     log = capfd.readouterr().err
     assert "'odd' (Inverse) is left to ONNX Runtime: Ferrule does not know the operator" in log
     assert "'alone' (Relu) is left to ONNX Runtime: its group would be too small" in log
-    assert r"'two\nlines\u001b[2J' (Det) is left to ONNX Runtime" in log
+    assert r"'two\nlines\u001b[2J' (ReverseSequence) is left to ONNX Runtime" in log
 
 
 def test_cheap_nodes_between_refused_ones_are_left_too():
@@ -185,12 +186,14 @@ def test_unused_nodes_and_odd_outputs():
         node("Identity", "a", "same"),
         node("Identity", "x", "input"),
         node("Neg", "w", "constant"),
-        node("Det", "a", "det"),
+        node("ReverseSequence", "a lengths", "left"),
         node("MatMul", "w w", "unused"),
-        node("Mul", "unused det", "also_unused"),
+        node("Mul", "unused left", "also_unused"),
     ]
     x = random(4, 4)
-    model = make_model(nodes, {"x": x}, "a same input constant det", {"w": random(4, 4, seed=1)})
+    model = make_model(
+        nodes, {"x": x}, "a same input constant left", {"w": random(4, 4, seed=1), "lengths": np.arange(1, 5)}
+    )
     assert check(model, {"x": x}) == [["Identity", "Identity", "MatMul", "Neg"]]
 
 

@@ -166,7 +166,7 @@ static fr_status convert_gemm(void *builder, const fr_node *node) {
     cpu_fusion fusion = fr_cpu_fusion_start(out, 1);
     FR_TRY(fr_cpu_fuse_scale(lowering, &fusion, ferrule_node_float(node, "alpha", 1)));
     FR_TRY(add_gemm_term(lowering, node, &fusion, &done));
-    if (!done) return fr_cpu_generic_step(lowering, node);
+    if (!done) return fr_cpu_lower_typed_gemm(lowering, node);
 
     fr_view left, right;
     int64_t stride;

@@ -109,13 +109,13 @@ fr_status fr_cpu_lower_typed_matmul(cpu_lowering *lowering, const fr_node *node)
     return fr_cpu_add_typed_product(lowering, node, &product);
 }
 
-static fr_status lower_gemm(cpu_lowering *lowering, const fr_node *node) {
+fr_status fr_cpu_lower_typed_gemm(cpu_lowering *lowering, const fr_node *node) {
     static const int swapped[] = {1, 0};
     const fr_edge *b = node->inputs[1], *term = fr_node_input(node, 2), *out = node->outputs[0];
     cpu_typed_product product = {.alpha = ferrule_node_float(node, "alpha", 1),
                                  .beta = ferrule_node_float(node, "beta", 1)};
     // Scaled integers are rounded from float64, which no exporter asks for.
-    if (out->type.dtype != FERRULE_FLOAT64 && (product.alpha != 1 || product.beta != 1))
+    if (fr_dtype_is_integer(out->type.dtype) && (product.alpha != 1 || product.beta != 1))
         return fr_cpu_generic_step(lowering, node);
     const bool transpose_b = ferrule_node_int(node, "transB", 0);
     FR_TRY(fr_cpu_view(lowering, node->inputs[0], &product.left));
@@ -136,7 +136,7 @@ static fr_status lower_gemm(cpu_lowering *lowering, const fr_node *node) {
 }
 
 static fr_status convert(void *builder, const fr_node *node) {
-    return (fr_node_is(node, OP_Gemm) ? lower_gemm : fr_cpu_lower_typed_matmul)(builder, node);
+    return (fr_node_is(node, OP_Gemm) ? fr_cpu_lower_typed_gemm : fr_cpu_lower_typed_matmul)(builder, node);
 }
 
 CPU_CONVERTER(typed_matmul, FR_OPS(MatMul, Gemm), FERRULE_BIT(FERRULE_FLOAT64) | FR_INTEGERS, convert);

@@ -9,10 +9,11 @@
 // The dot products, or the parts of one, that are summed together to hide the latency of an addition.
 #define WAYS 4
 
-// An integer product needs a spare register. Only thin float32 products come here, and ONNX's MatMul has no integers
-// under 32 bits, so those types are not worth more code.
+// An integer product needs a spare register. Few float32 products come here, and ONNX's MatMul has no integers under
+// 32 bits, so those types are not worth more code.
 VEC_INLINE int panel_vectors(ferrule_dtype type) {
-    if (type == FERRULE_FLOAT32 || tvec_size(type) < 4) return 1;
+    if (type == FERRULE_FLOAT32) return 2;
+    if (tvec_size(type) < 4) return 1;
     return type == FERRULE_FLOAT64 || PANEL_VECTORS == 4 ? PANEL_VECTORS : 2;
 }
 

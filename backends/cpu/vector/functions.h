@@ -115,16 +115,6 @@ VEC_INLINE void vec_exp2_raised_each(vec *x, int n) {
 #endif
 }
 
-VEC_INLINE vec vec_exp(vec x) {
-    static const float terms[] = {0.0013814602f, 0.00836871534f, 0.0416683879f, 0.166665206f, 0.499999934f, 1, 1};
-    x = vec_min(vec_splat(89.0f), vec_max(vec_splat(-104.0f), x));
-    vec whole = vec_round(x * VEC_LOG2E);
-    // Cody-Waite reduction: ln 2 is split in two, and the first part has so few bits that its product is exact.
-    vec rest = vec_fma(whole, vec_splat(2.12194440e-4f), vec_fma(whole, vec_splat(-0.693359375f), x));
-    vec half = vec_round(whole * 0.5f); // scaling in two steps can reach infinity and the subnormal numbers
-    return vec_scale2(vec_scale2(vec_polynomial(rest, terms, 7), half), whole - half);
-}
-
 // (1 + 2^x) / 2^down. It is infinity where 2^(x - down) is over 2^127.5.
 VEC_INLINE vec vec_exp2_plus_one(vec x, int down) {
     vec power;
@@ -199,16 +189,6 @@ VEC_INLINE void vec_normal_tail_each(vec *x, int n) {
     vec_polynomial_each(x, n, terms, 9);
     vec_exp2_each(x, n);
 #endif
-}
-
-VEC_INLINE vec vec_erf(vec x) {
-    static const float terms[] = {0.00471800185f, -0.026757191f, 0.112828229f, -0.376126086f, 1.12837917f};
-    vec size = vec_abs(x);
-    vec near_zero = vec_polynomial(x * x, terms, 5) * size;
-    vec tail = size * VEC_SQRT2;
-    vec_normal_tail_each(&tail, 1);
-    vec far = vec_fma(tail, vec_splat(-2.0f), vec_splat(1.0f));
-    return vec_with_sign(vec_select(vec_less(size, vec_splat(0.5f)), near_zero, far), x);
 }
 
 VEC_INLINE void vec_gelu_each(vec *x, int n) {

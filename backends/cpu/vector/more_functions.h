@@ -25,6 +25,35 @@ VEC_INLINE vec vec_floor(vec x) {
     return vec_select(vec_less(x, nearest), nearest - 1.0f, nearest);
 }
 
+VEC_INLINE vec vec_exp(vec x) {
+    static const float terms[] = {0.0013814602f, 0.00836871534f, 0.0416683879f, 0.166665206f, 0.499999934f, 1, 1};
+    x = vec_min(vec_splat(89.0f), vec_max(vec_splat(-104.0f), x));
+    const float rounder = VEC_EXPONENT_ROUNDER + 127.0f; // leaves the sum of two biased exponents
+    vec rounded = vec_fma(x, vec_splat(VEC_LOG2E), vec_splat(rounder)), whole = rounded - rounder;
+    // Cody-Waite reduction: ln 2 is split in two, and the first part has so few bits that its product is exact.
+    vec rest = vec_fma(whole, vec_splat(2.12194440e-4f), vec_fma(whole, vec_splat(-0.693359375f), x));
+#if defined(CPU_BUILD_AVX512)
+    return _mm512_scalef_ps(vec_polynomial(rest, terms, 7), whole);
+#else
+    typedef uint32_t bits __attribute__((vector_size(sizeof(vec))));
+    bits half = (bits)rounded >> 1; // scaling in two steps can reach infinity and the subnormal numbers
+    return vec_polynomial(rest, terms, 7) * (vec)(half << 23) * (vec)(((bits)rounded - half) << 23);
+#endif
+}
+
+// It is 1 - 2^(n + rest), where the first polynomial times |x| is that exponent. The second times the rest is
+// 2^rest - 1, so nothing cancels near 0.
+VEC_INLINE vec vec_erf(vec x) {
+    static const float exponent_terms[] = {-5.87223001e-05f, 0.000549616393f, -0.0018057392f, -0.000296999251f,
+                                           0.0278755013f,    -0.148329897f,   -0.918443454f,  -1.62790709f};
+    static const float power_terms[] = {0.000154035216f, 0.00133907407f, 0.00961823749f,
+                                        0.0555035742f,   0.240226498f,   0.693147188f};
+    vec size = vec_min(vec_splat(4.0f), vec_abs(x)), slope = vec_polynomial(size, exponent_terms, 8);
+    vec rounded = vec_fma(slope, size, vec_splat(VEC_EXPONENT_ROUNDER)), power = vec_power_of_rounded(rounded);
+    vec rest = vec_fma(slope, size, VEC_EXPONENT_ROUNDER - rounded);
+    return vec_with_sign(vec_fma(-(rest * power), vec_polynomial(rest, power_terms, 6), 1.0f - power), x);
+}
+
 // Splits a positive number into m * 2^exponent with m within a factor of sqrt(2) of 1, and returns m.
 VEC_INLINE vec vec_split_near_one(vec x, vec *exponent) {
     const int32_t root_of_half = 0x3f3504f3;

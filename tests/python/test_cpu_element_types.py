@@ -86,7 +86,10 @@ def comparisons(a, b):
 
 
 def arithmetic(a, b):
-    return [("Add", "a b", {}, a + b), ("Sub", "a b", {}, a - b), ("Mul", "a b", {}, a * b)] + [
+    return [
+        ("Add", "a b", {}, a + b),
+        ("Sub", "a b", {}, a - b),
+        ("Mul", "a b", {}, a * b),
         ("Max", "a b", {}, np.where((a >= b) | (a != a), a, b)),
         ("Min", "a b", {}, np.where((a <= b) | (a != a), a, b)),
         ("Mod", "a b", {"fmod": 1}, np.fmod(a, b)),

@@ -208,7 +208,7 @@ def test_the_rest_stays_in_pytorch_with_its_reason(foreign, op, reason, graphs):
         early = (x @ x.t()).t()
         return (foreign(early).t().reshape(-1) * early.reshape(-1)).tanh()
 
-    fast, x = compiled(model), torch.randint(-2, 3, (4, 6)) / 4
+    fast, x = compiled(model, exclude_ops="Atan"), torch.randint(-2, 3, (4, 6)) / 4
     torch.manual_seed(1)
     got = fast(x)
     torch.manual_seed(1)

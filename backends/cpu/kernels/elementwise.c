@@ -1,6 +1,7 @@
 // The kernels that only move elements, and the choice among all the kernels of element-wise instructions.
 #include "cpu/kernels/elementwise_loops.h"
 
+// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
 #define DEFINE_MOVES(size, T)                                                                                 \
     SCALAR_KERNEL(move_##size, T, T, T, a)                                                                    \
     SCALAR_KERNEL(select_##size, uint8_t, T, T, a ? b : c)                                                    \
@@ -11,6 +12,7 @@
             for (int64_t i = 0; i < columns; i += LANES_OF(T, T)) memcpy(target + i, &copies, sizeof copies); \
         }                                                                                                     \
     }
+// NOLINTEND(bugprone-macro-parentheses)
 CPU_ELEMENT_SIZES(DEFINE_MOVES)
 
 #define SPREAD_CASE(size, T) \

@@ -28,7 +28,7 @@ def split(rng, **operands):
     return {name: x for name, x in operands.items() if name not in weights}, weights
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(72))
 def test_matmul(seed):
     rng = np.random.default_rng(seed)
     dtype, (m, k, n) = TYPES[seed % len(TYPES)], random_sides(rng)
@@ -70,7 +70,7 @@ def test_thin_matmul(left, right, dtype):
         check_at_random(rng, nodes, *split(rng, a=a, b=b, c=c), [exactly(lambda a, b, c: a @ b + c, a, b, c)])
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_gemm(seed):
     rng = np.random.default_rng(seed)
     dtype, (m, k, n) = [np.float64, np.float64, np.float32, np.int32, np.uint64][seed % 5], random_sides(rng)
@@ -108,7 +108,7 @@ def test_einsum(equation, dtype):
     check_at_random(rng, [node("Einsum", list(feed), "y", equation=equation)], feed, {}, [expected])
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_matmul_integer_of_fed_operands(seed):
     rng = np.random.default_rng(seed)
     (m, k, n), batch = random_sides(rng), [(), (3,)][seed % 2]

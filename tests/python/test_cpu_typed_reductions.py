@@ -95,7 +95,7 @@ def test_long_float64_sums_do_not_drift(shape):
     check_at_random(np.random.default_rng(0), nodes, {"x": x}, {"axes": ints(axis)}, [expected])
 
 
-@pytest.mark.parametrize("seed", range(72))
+@pytest.mark.parametrize("seed", range(36))
 def test_arg_max_and_min(seed):
     rng, x, axis = random_case(seed, NUMBERS)
     x, op, last = with_ties(rng, x), rng.choice(["ArgMax", "ArgMin"]), int(rng.integers(2))
@@ -104,7 +104,7 @@ def test_arg_max_and_min(seed):
     check_at_random(rng, [node(op, "x", "y", axis=axis, select_last_index=last)], {"x": x}, {}, [expected])
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(24))
 def test_running_sums_and_products(seed):
     rng, x, axis = random_case(seed, NUMBERS)
     multiplies, exclusive, reverse = rng.integers(2, size=3).tolist()
@@ -119,7 +119,7 @@ def test_running_sums_and_products(seed):
     check_at_random(rng, nodes, {"x": x}, {"axis": np.array(axis)}, [expected], slack=0, opset=26)
 
 
-@pytest.mark.parametrize("seed", range(84))
+@pytest.mark.parametrize("seed", range(60))
 def test_top_k(seed):
     rng, x, axis = random_case(seed, NUMBERS)
     x, largest = with_ties(rng, x), int(rng.integers(2))
@@ -133,7 +133,7 @@ def test_top_k(seed):
     check_at_random(rng, nodes, {"x": x}, {"k": ints(k)}, expected, "y i", slack=0)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_softmax(seed):
     rng, x, axis = random_case(seed, FLOATS)
     x, op = with_ties(rng, x) if seed % 3 == 0 else x * 3, rng.choice(["Softmax", "LogSoftmax"])

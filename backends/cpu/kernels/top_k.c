@@ -99,13 +99,13 @@ VEC_INLINE uint8_t digit_of(ferrule_dtype key, int64_t value, int64_t place) {
     return (uint8_t)((uint64_t)(value ^ greatest_key(key)) >> 8 * place);
 }
 
-VEC_INLINE void swap_lists(list lists[2]) {
+VEC_INLINE void swap_lists(list *lists) {
     const list first = lists[0];
     lists[0] = lists[1];
     lists[1] = first;
 }
 
-VEC_INLINE void sort_by_radix(ferrule_dtype key, list lists[2], int64_t count) {
+VEC_INLINE void sort_by_radix(ferrule_dtype key, list *lists, int64_t count) {
     uint32_t starts[sizeof(int64_t)][256];
     memset(starts, 0, (size_t)tvec_size(key) * sizeof starts[0]);
     for (int64_t i = 0; i < count; i++) {
@@ -128,7 +128,7 @@ VEC_INLINE void sort_by_radix(ferrule_dtype key, list lists[2], int64_t count) {
     }
 }
 
-VEC_INLINE void sort_as(ferrule_dtype key, list lists[2], int64_t count) {
+VEC_INLINE void sort_as(ferrule_dtype key, list *lists, int64_t count) {
     if (count > SHORT_LIST) {
         sort_by_radix(key, lists, count);
         return;
@@ -137,8 +137,8 @@ VEC_INLINE void sort_as(ferrule_dtype key, list lists[2], int64_t count) {
     swap_lists(lists);
 }
 
-// The items are in the first list, before and after. The other is scratch memory.
-static __attribute__((noinline)) void sort(ferrule_dtype key, list lists[2], int64_t count) {
+// The items are in the first of two lists, before and after. The other is scratch memory.
+static __attribute__((noinline)) void sort(ferrule_dtype key, list *lists, int64_t count) {
     if (key == FERRULE_INT64)
         sort_as(FERRULE_INT64, lists, count);
     else

@@ -99,7 +99,7 @@ static int64_t lanes_of(const cpu_lowering *lowering, ferrule_dtype dtype) {
 
 static bool prefers_dots(const cpu_lowering *lowering, ferrule_dtype dtype, int64_t M, int64_t K, int64_t N) {
     const int64_t lanes = lanes_of(lowering, dtype);
-    if (N == 1) return K >= lanes || M < CPU_TYPED_TILE_ROWS;
+    if (N == 1) return K >= fr_min(lanes, lowering->target->blocking->typed.small_side) || M < CPU_TYPED_TILE_ROWS;
     return 4 * N <= lanes && K >= 4 * N * lanes && M >= CPU_TYPED_TILE_ROWS;
 }
 

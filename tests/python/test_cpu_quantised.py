@@ -204,7 +204,7 @@ def test_only_a_quantiser_that_divides_in_float32_is_fused(dtype, precision):
     assert np.array_equal(expected, quantise(quotients, weights["yz"])) == is_fused
     session = open_session(make_model(nodes, feed, "y", weights, opset=23), require_full=True)
     assert_close(session.run(None, feed), [expected], 0)
-    assert [step["kind"] for step in session.trace(feed)] == ["int8"] + ([] if is_fused else ["plain QuantizeLinear"])
+    assert [step["kind"] for step in session.trace(feed)] == ["int8"] + ([] if is_fused else ["elementwise"])
 
 
 def residual_block(op, own, other, last):

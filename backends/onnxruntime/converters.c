@@ -48,6 +48,7 @@ static const char *check_known_faults(const ferrule_node *node) {
             return "ONNX Runtime's C API has no 6-bit floats";
     }
     const ferrule_edge *input = ferrule_node_input(node, 0), *output = ferrule_node_output(node, 0);
+    if (fr_vendor_is(node, "GRU LSTM") && holds(input, DOUBLES)) return "ONNX Runtime cannot run it in float64";
     if (!input || !output) return NULL;
     if (fr_vendor_is(node, "Attention") &&
         (ferrule_node_output(node, ATTENTION_QK_OUTPUT) || ferrule_node_input(node, ATTENTION_KEY_LENGTHS)))

@@ -2,6 +2,8 @@
 #include "base/admission.h"
 #include "base/clock.h"
 #include "cache/internal.h"
+#include "graph/finite.h"
+#include "graph/pointer_buffer.h"
 
 #define CANCEL_POLL_NS 20000000
 
@@ -10,6 +12,7 @@ typedef struct search {
     fr_slot *slot;
     fr_query query;
     fr_stop stop;
+    int first_candidate;
 
     fr_entry *found;         // what to run, with the search as one of its users
     fr_entry *to_queue;      // what to compile after the run, likewise
@@ -135,7 +138,7 @@ static bool may_fit_exact_engine(const search *seek, const fr_target *target, co
 }
 
 static fr_status find_engine(search *seek) {
-    for (fr_target *target = seek->slot->targets;;) {
+    for (fr_target *target = seek->slot->targets + seek->first_candidate;;) {
         while (fr_target_is_abandoned(target)) target++;
         FR_TRY(fr_target_find_caches(target));
         fr_entry *entry = fr_entry_use(target, fr_coverage_key(target, &seek->query), false);
@@ -237,9 +240,10 @@ static fr_status await_core(const search *seek, const ferrule_run *run) {
     return NULL;
 }
 
-static fr_status find_and_run(fr_slot *slot, ferrule_run *run) {
+static fr_status find_and_run(fr_slot *slot, ferrule_run *run, int first_candidate) {
     fr_cache *cache = slot->cache;
     search seek = {.slot = slot, .query.inputs = fr_slot_inputs(slot, run->inputs, NULL), .stop = run->stop};
+    seek.first_candidate = first_candidate;
     seek.query.is_declined = run->is_declined;
     run->is_declined = false;
     seek.query.wanted = run->wanted;
@@ -273,9 +277,31 @@ static fr_status find_and_run(fr_slot *slot, ferrule_run *run) {
     return status;
 }
 
+// Runtimes differ on empty tensors, and on how far a NaN or an infinity spreads.
+static bool has_ordinary_inputs(const ferrule_run *run) {
+    for (size_t i = 0; i < run->input_count; i++) {
+        const ferrule_value *input = run->inputs[i];
+        if (input->kind != FERRULE_TENSOR || input->place.space || input->paged) continue;
+        if (!ferrule_tensor_count(input) || !fr_tensor_is_finite(&input->tensor)) return false;
+    }
+    return true;
+}
+
+// A failed run is repeated on `reference`, which gives either the answer or Ferrule's own error for such inputs.
+static fr_status run_reference_work(fr_slot *slot, ferrule_run *run) {
+    if (has_ordinary_inputs(run)) {
+        fr_status status = find_and_run(slot, run, 0);
+        if (ferrule_status_code(status) != FERRULE_BACKEND_ERROR) return status;
+        ferrule_status_free(status);
+        fr_values_clear(run->outputs, run->output_count);
+    }
+    return find_and_run(slot, run, 1);
+}
+
 fr_status fr_slot_run(fr_slot *slot, ferrule_run *run) {
-    FR_TRY(find_and_run(slot, run));
-    return run->is_declined ? find_and_run(slot, run) : NULL;
+    if (slot->segment->is_reference_work) return run_reference_work(slot, run);
+    FR_TRY(find_and_run(slot, run, 0));
+    return run->is_declined ? find_and_run(slot, run, 0) : NULL;
 }
 
 fr_status fr_slot_build_profile(fr_slot *slot, const fr_profile *profile, bool unless_stored) {

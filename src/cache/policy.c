@@ -41,6 +41,7 @@ fr_decision fr_decide(const fr_entry *entry, fr_query *query, bool has_stand_in)
     fr_compile_mode mode = slot->cache->settings->compile_mode;
 
     bool falls_back = entry->failure && entry->falls_back && target->index + 1 < slot->segment->candidate_count;
+    bool can_interpret = slot->segment->is_reference_work && target->index == 0;
     bool outdated = fr_target_is_abandoned(target) || !fr_key_equal(fr_coverage_key(target, query), entry->coverage);
     bool building = fr_claim_holds(entry->building), queued = fr_claim_holds(entry->queued);
     bool ahead = query->profile_to_build, stored = entry->in_tier == FR_TIER_HAS;
@@ -80,6 +81,7 @@ fr_decision fr_decide(const fr_entry *entry, fr_query *query, bool has_stand_in)
         // Whether to compile, and who waits. Under `strict` there is no stand-in.
         {ahead,                                            {FR_COMPILE}},
         {frozen && has_stand_in,                           {FR_STAND_IN, is_frozen}},
+        {frozen && !must_run && can_interpret,             {FR_TRY_NEXT_CANDIDATE, is_frozen}},
         {frozen && !must_run,                              {FR_REFUSE, is_frozen}},
         {!has_stand_in,                                    {FR_COMPILE, no_engine}},
         {queued,                                           {FR_STAND_IN, in_progress}},

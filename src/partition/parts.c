@@ -113,6 +113,8 @@ static void choose_devices(fr_layout *layout, fr_part *part, int home, fr_demand
         if (takes_all(layout, part, demands, later))
             segment->candidates[segment->candidate_count++] = shared->devices[later];
     }
+    segment->is_reference_work = shared->devices[home] == shared->set->fallback && segment->candidate_count == 2 &&
+                                 fr_device_is_reference(segment->candidates[1]);
 }
 
 static bool is_ever_specialised(const fr_segment *segment) {

@@ -17,6 +17,9 @@ typedef struct fr_segment {
     // The device that it was given, then those that can take all of it if that one fails to build it, in order.
     const ferrule_device *candidates[FR_MAX_CANDIDATES];
     int candidate_count;
+    // The fallback has it only for speed, and the next candidate is `reference`. That takes over any run which the
+    // fallback fails, or might answer otherwise.
+    bool is_reference_work;
     // A device with quick plans that can run it until there is an engine; NULL if a run must wait.
     const ferrule_device *stand_in;
 } fr_segment;

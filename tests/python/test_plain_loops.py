@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from support import assert_close, make_model, node, open_session, random, require_backend, run_onnxruntime
 
+import ferrule
+
 F32, F64 = np.float32, np.float64
 
 
@@ -33,6 +35,41 @@ def test_a_heavy_node_that_cpu_lacks_goes_to_onnxruntime(side, batch, options, b
     assert [each["backend"] for each in session.report()["segments"]] == [backend]
     assert_close(session.run(None, feed)[0], run_onnxruntime(model, feed)[0])
     assert ("last resort" in session.summary()) == (backend == "onnxruntime")
+
+
+def test_a_nan_spreads_no_further_for_having_gone_to_onnxruntime():
+    model, feed = deformed(16)
+    feed["x"][0, 0, 0, 0], feed["shifts"][:, :, 8:] = np.nan, 100  # these rows sample nothing
+    (y,) = open_session(model).run(None, feed)
+    assert np.isnan(y).any() and not y[:, :, 8:].any()
+
+
+def test_a_frozen_session_needs_no_engine_for_a_heavy_node():
+    model, feed = deformed(16)
+    assert_close(open_session(model, compile_mode="frozen").run(None, feed)[0], run_onnxruntime(model, feed)[0])
+
+
+def test_a_run_that_onnxruntime_fails_gets_the_answer_or_the_error_of_reference():
+    require_backend("onnxruntime")
+    inputs = {"x": (np.uint8, [1, 1, None, None]), "w": (np.uint8, [None, 1, 2, 2]), "zeros": (np.uint8, [None])}
+    convolution = node("ConvInteger", ["x", "w", "", "zeros"], "y")  # ONNX Runtime takes only one zero point
+    session = open_session(make_model([convolution], inputs, {"y": (np.int32, None)}))
+    assert [each["backend"] for each in session.report()["segments"]] == ["onnxruntime"]
+    feed = {"x": np.ones((1, 1, 2, 2), np.uint8), "w": np.full((2, 1, 2, 2), 5, np.uint8), "zeros": np.uint8([1, 2])}
+    assert session.run(None, feed)[0].ravel().tolist() == [16, 12]
+    with pytest.raises(ferrule.InvalidArgumentError, match="does not fit"):
+        session.run(None, feed | {"x": feed["x"][:, :, :1]})
+
+
+@pytest.mark.parametrize(("op", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_recurrent_operators_in_float64_do_not_go_to_onnxruntime(op, gates):
+    def model(dtype):
+        weights = {"w": np.full((1, 2 * gates, 3), 0.25, dtype), "r": np.full((1, 2 * gates, 2), 0.5, dtype)}
+        return make_model([node(op, "x w r", "y", hidden_size=2)], {"x": (dtype, ["time", 1, 3])}, "y", weights)
+
+    session, x = open_session(model(F64)), random(4, 1, 3)
+    assert "onnxruntime" not in [each["backend"] for each in session.report()["segments"]]
+    assert_close(session.run(None, {"x": x.astype(F64)})[0].astype(F32), run_onnxruntime(model(F32), {"x": x})[0])
 
 
 def test_it_stays_on_reference_without_onnxruntime():

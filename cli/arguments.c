@@ -197,6 +197,7 @@ ferrule_session *open_model(const arguments *args) {
 ferrule_session *open_unsupported(const arguments *args) {
     ferrule_session *session = NULL;
     check(ferrule_options_set(args->options, "allow_unsupported", "true"));
+    check(ferrule_options_set(args->options, "require_full", "false"));
     ferrule_status_free(ferrule_session_open(NULL, args->operands[0], args->options, &session));
     return session;
 }

@@ -56,7 +56,8 @@ int parse_sizes(const char *text, int64_t sizes[MAX_RANK]);
 
 // Opens the model that the first operand names.
 ferrule_session *open_model(const arguments *args);
-// Opens it although no backend can run some of its nodes. Returns NULL if something else is in the way.
+// Opens it although no backend can run some of its nodes, or `require_full` is not met. Returns NULL if something else
+// is in the way.
 ferrule_session *open_unsupported(const arguments *args);
 // Returns the path that the flag gives, or NULL. Exits if writing there would destroy the model or an input.
 const char *output_path(const arguments *args, const char *name);

@@ -72,3 +72,8 @@ def test_a_run_that_needs_an_unsupported_node_fails():
     session = open_session(model_of(NODES), allow_unsupported=True)
     with pytest.raises(ferrule.UnsupportedError, match=r"odd.*no backend can run it"):
         session.run(None, {"x": random(2, 64)})
+
+
+def test_explain_shows_what_stands_in_the_way_of_require_full():
+    save_unknown_operator()
+    assert "segment_1 on none" in run_cli("explain", "model.onnx", "--require-full", expect=5).stdout

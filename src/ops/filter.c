@@ -1,5 +1,6 @@
 // Operators that keep some elements and drop, clear or reverse others.
 #include "ops/filter.h"
+#include "ops/guesses.h"
 
 #include <inttypes.h>
 
@@ -151,8 +152,8 @@ static uint32_t matrix_axes(const fr_call *call) {
     return fr_axes_from(call->in[0]->shape.rank - 2);
 }
 
-FR_OPERATOR(Compress, 9, FR_INPUTS(2, 2), .types = compress_types, .evaluate_values = compress_values,
-            FR_ATTRIBUTES({"axis", ATTR_INT}), FR_HISTORY({11, FR_EXTENDED}));
+FR_OPERATOR(Compress, 9, FR_INPUTS(2, 2), .types = compress_types, .guess_shape = fr_guess_selection,
+            .evaluate_values = compress_values, FR_ATTRIBUTES({"axis", ATTR_INT}), FR_HISTORY({11, FR_EXTENDED}));
 FR_OPERATOR(NonZero, 9, FR_INPUTS(1, 1), .types = non_zero_types, .evaluate_values = non_zero_values,
             .guess_shape = non_zero_guess);
 FR_OPERATOR(Trilu, 14, FR_INPUTS(1, 2), .types = fr_types_data_and_indices, .shapes = matrix_shapes,

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "ops/guesses.h"
 #include "ops/loops.h"
 #include "ops/row_rules.h"
 #include "ops/rules.h"
@@ -181,5 +182,6 @@ FR_OPERATOR(ConstantOfShape, 9, FR_INPUTS(1, 1), .shape_inputs = FR_INPUT(0), .t
             FR_ATTRIBUTES({"value", ATTR_TENSOR}));
 FR_OPERATOR(EyeLike, 9, FR_INPUTS(1, 1), .flags = FR_OP_SHAPE_ONLY | FR_OP_EXACT_TYPES, .types = eye_types,
             .shapes = eye_shapes, .evaluate = eye_evaluate, FR_ATTRIBUTES({"dtype", ATTR_INT}, {"k", ATTR_INT}));
-FR_OPERATOR(OneHot, 9, FR_INPUTS(3, 3), .shape_inputs = FR_INPUT(1), .types = one_hot_types, .shapes = one_hot_shapes,
-            .evaluate = one_hot_evaluate, FR_ATTRIBUTES({"axis", ATTR_INT}), FR_HISTORY({11, FR_EXTENDED}));
+FR_OPERATOR(OneHot, 9, FR_INPUTS(3, 3), .shape_inputs = FR_INPUT(1), .types = one_hot_types,
+            .guess_shape = fr_guess_new_axis, .shapes = one_hot_shapes, .evaluate = one_hot_evaluate,
+            FR_ATTRIBUTES({"axis", ATTR_INT}), FR_HISTORY({11, FR_EXTENDED}));

@@ -4,6 +4,7 @@
 
 #include "ops/dictionary.h"
 #include "ops/filter.h"
+#include "ops/guesses.h"
 #include "ops/loops.h"
 #include "ops/row_rules.h"
 #include "ops/rules.h"
@@ -213,5 +214,5 @@ FR_OPERATOR(TopK, 1, FR_INPUTS(1, 2), .max_outputs = 2, .shape_inputs = FR_INPUT
             FR_ATTRIBUTES({"axis", ATTR_INT}, {"k", ATTR_INT, .until = 10}, {"largest", ATTR_SWITCH, .since = 11},
                           {"sorted", ATTR_SWITCH, .since = 11}),
             FR_HISTORY({10, FR_REDEFINED, .old_max_inputs = 1}, {11, FR_EXTENDED}));
-FR_OPERATOR(Unique, 11, FR_INPUTS(1, 1), .max_outputs = 4, .types = unique_types, .evaluate_values = unique_values,
-            FR_ATTRIBUTES({"axis", ATTR_INT}, {"sorted", ATTR_SWITCH}));
+FR_OPERATOR(Unique, 11, FR_INPUTS(1, 1), .max_outputs = 4, .types = unique_types, .guess_shape = fr_guess_selection,
+            .evaluate_values = unique_values, FR_ATTRIBUTES({"axis", ATTR_INT}, {"sorted", ATTR_SWITCH}));

@@ -192,8 +192,8 @@ FR_OPERATOR(Pad, 1, FR_INPUTS(1, 4), .shape_inputs = FR_INPUT(1) | FR_INPUT(3), 
                           {"value", ATTR_FLOAT, .until = 11}, {"pads", ATTR_INTS, .since = 2, .until = 11}),
             FR_HISTORY({11, FR_REDEFINED, .old_max_inputs = 1}, {18, FR_GREW, .old_max_inputs = 3}, {19, FR_EXTENDED}));
 FR_OPERATOR(CenterCropPad, 18, FR_INPUTS(2, 2), .shape_inputs = FR_INPUT(1), .variant = CENTER_CROP_PAD,
-            .flags = FR_OP_MOVES_DATA, .types = fr_types_data_and_indices, .shapes = shapes, .evaluate = evaluate,
-            FR_ATTRIBUTES({"axes", ATTR_INTS}));
+            .flags = FR_OP_MOVES_DATA, .types = fr_types_data_and_indices, .guess_shape = fr_guess_same_rank,
+            .shapes = shapes, .evaluate = evaluate, FR_ATTRIBUTES({"axes", ATTR_INTS}));
 FR_OPERATOR(Tile, 6, FR_INPUTS(2, 2), .shape_inputs = FR_INPUT(1), .variant = TILE, .types = fr_types_data_and_indices,
             .shapes = shapes, .evaluate = evaluate, .flags = FR_OP_MOVES_DATA, .rows = fr_rows_repeat,
             .guess_shape = fr_guess_same_rank);

@@ -5,6 +5,7 @@
 
 #include "base/utf8.h"
 #include "ops/dictionary.h"
+#include "ops/guesses.h"
 #include "ops/loops.h"
 #include "ops/rules.h"
 
@@ -222,9 +223,9 @@ static fr_status normalizer_values(const fr_node *node, ferrule_value *const *in
 
 FR_OPERATOR(StringConcat, 20, FR_INPUTS(2, 2), .flags = FR_OP_ELEMENTWISE, .types = string_types,
             .shapes = fr_shapes_broadcast, .evaluate = concat_evaluate);
-FR_OPERATOR(StringSplit, 20, FR_INPUTS(1, 1), .max_outputs = 2, .types = string_types, .evaluate_values = split_values,
-            FR_ATTRIBUTES({"delimiter", ATTR_STRING}, {"maxsplit", ATTR_INT}));
+FR_OPERATOR(StringSplit, 20, FR_INPUTS(1, 1), .max_outputs = 2, .types = string_types, .guess_shape = fr_guess_new_axis,
+            .evaluate_values = split_values, FR_ATTRIBUTES({"delimiter", ATTR_STRING}, {"maxsplit", ATTR_INT}));
 FR_OPERATOR(StringNormalizer, 10, FR_INPUTS(1, 1), .tabulate = normalizer_table, .types = string_types,
-            .evaluate_values = normalizer_values,
+            .guess_shape = fr_guess_same_rank, .evaluate_values = normalizer_values,
             FR_ATTRIBUTES({"case_change_action", ATTR_STRING}, {"is_case_sensitive", ATTR_SWITCH},
                           {"locale", ATTR_STRING}, {"stopwords", ATTR_STRINGS}));

@@ -84,6 +84,8 @@ static fr_shape guess_broadcast(const fr_node *node) {
 static fr_shape guess_output(const fr_node *node, int output) {
     if (!node->op) return unknown_shape;
     if (fr_node_is(node, OP_INNER_Attention) && output != FR_ATTENTION_Y) return fr_any_sizes(4);
+    if (fr_node_is(node, OP_Unique) && output > 0) return fr_any_sizes(1);
+    if (fr_node_is(node, OP_StringSplit) && output > 0) return node->inputs[0]->shape;
     if (node->op->guess_shape) return node->op->guess_shape(node);
     return node->op->flags & FR_OP_ELEMENTWISE ? guess_broadcast(node) : unknown_shape;
 }

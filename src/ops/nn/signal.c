@@ -265,7 +265,7 @@ static fr_status mel_evaluate(fr_call *call) {
                      .shapes = window_shapes, .evaluate = window_evaluate
 
 FR_OPERATOR(DFT, 17, FR_INPUTS(1, 3), .shape_inputs = FR_INPUT(1) | FR_INPUT(2), .types = dft_types,
-            .shapes = dft_shapes, .evaluate = dft_evaluate, .flops = fourier_flops,
+            .guess_shape = fr_guess_same_rank, .shapes = dft_shapes, .evaluate = dft_evaluate, .flops = fourier_flops,
             FR_ATTRIBUTES({"axis", ATTR_INT, .until = 20}, {"inverse", ATTR_SWITCH}, {"onesided", ATTR_SWITCH}),
             FR_HISTORY({20, FR_REDEFINED, .old_max_inputs = 2}));
 FR_OPERATOR(STFT, 17, FR_INPUTS(2, 4), .shape_inputs = FR_INPUT(FRAME_STEP) | FR_INPUT(FRAME_LENGTH),

@@ -43,9 +43,6 @@ FERRULE_API ferrule_status *ferrule_session_open_overridden(ferrule_runtime *run
 // No run may be under way.
 FERRULE_API void ferrule_session_set_seed(ferrule_session *session, uint64_t seed);
 
-// Whether anything reads the input that ferrule_session_input gives for this index.
-FERRULE_API bool ferrule_session_reads_input(ferrule_session *session, size_t index);
-
 // The outputs as they are declared, completed by inference: [{"type", "shape"}]. A shape is null if its rank is not
 // known, and a size in it is a number, a dimension's name or null. What inference contradicts is not known.
 FERRULE_API ferrule_status *ferrule_session_infer_outputs(ferrule_session *session, char **json);

@@ -102,6 +102,7 @@ _CAUSES: list[tuple[type[Error], str, tuple[type[Exception], ...]]] = [
     (InvalidModelError, "it is empty|it has no graph", (InvalidArgument,)),
     (InvalidModelError, "is not (an )?ONNX|the bundle '", ()),
     (InvalidModelError, "", (InvalidGraph, Fail, InvalidArgument, RuntimeException)),
+    (InvalidArgumentError, "is None, but this run reads it", (Fail, RuntimeException, RuntimeError)),
     (InvalidArgumentError, "node '|^cannot load '", (Fail, RuntimeException)),
     (Error, "", (Fail, RuntimeException)),
 ]

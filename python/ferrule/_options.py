@@ -108,6 +108,18 @@ def available_backends(backends: Iterable[str], *, start_drivers: bool) -> set[s
     return {each["backend"] for each in listed if each["available"]}
 
 
+def installed_backends(backends: Iterable[str]) -> frozenset[str]:
+    """A quick `available_backends` for listing. It starts no driver, and trusts OpenVINO's wheel without loading it."""
+    return _installed(tuple((name, os.environ.get(f"FERRULE_{name.upper()}_LIBRARY")) for name in backends))
+
+
+@functools.cache
+def _installed(libraries: tuple[tuple[str, str | None], ...]) -> frozenset[str]:
+    trusted = {name for name, named in libraries if name == "openvino" and named is None and name in wheel_libraries()}
+    asked = [name for name, _ in libraries if name not in trusted]
+    return frozenset(trusted | available_backends(asked, start_drivers=False))
+
+
 def operators(**options: Any) -> list[dict[str, Any]]:
     """What each backend declares that it can run, a row for each converter's operator. `backends=` narrows it."""
     return list(json.loads(_native.operators(to_pairs(options))))

@@ -163,13 +163,6 @@ static PyObject *session_infer_outputs(PyObject *self, PyObject *Py_UNUSED(args)
     return get_text(self, ferrule_session_infer_outputs);
 }
 
-static PyObject *session_reads_input(PyObject *self, PyObject *args) {
-    Py_ssize_t index;
-    ferrule_session *session = native_session_of(self);
-    if (!session || !PyArg_ParseTuple(args, "n", &index)) return NULL;
-    return PyBool_FromLong(ferrule_session_reads_input(session, (size_t)index));
-}
-
 static PyObject *session_report(PyObject *self, PyObject *Py_UNUSED(args)) {
     return get_text(self, ferrule_session_report);
 }
@@ -300,7 +293,6 @@ static PyMethodDef methods[] = {
     {"_set_seed", session_set_seed, METH_VARARGS, NULL},
     {"_set_profiled", session_set_profiled, METH_O, NULL},
     {"_infer_outputs", session_infer_outputs, METH_NOARGS, NULL},
-    {"_reads_input", session_reads_input, METH_VARARGS, NULL},
     {"_ports", session_ports, METH_VARARGS, NULL},
     {"_metadata", session_metadata, METH_NOARGS, NULL},
     {"_report", session_report, METH_NOARGS, NULL},

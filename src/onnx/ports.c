@@ -111,6 +111,7 @@ static void describe_value(fr_text *text, const ferrule_value *value, const fr_t
 }
 
 fr_status fr_check_input(const fr_model *model, size_t index, const ferrule_value *value) {
+    if (index < model->inputs.count && fr_value_is_none(value)) return NULL;
     const ferrule_port *port = fr_input_port(model, index);
     fr_type of_default = {.dtype = port->dtype};
     const fr_type *type = index < model->inputs.count ? &model->graph->inputs.items[index]->type : &of_default;

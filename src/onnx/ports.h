@@ -17,4 +17,9 @@ fr_status fr_check_input(const fr_model *model, size_t index, const ferrule_valu
 // Names each input that must be fed but is NULL in `inputs`.
 fr_status fr_missing_inputs(const fr_model *model, ferrule_value *const *inputs);
 
+// An empty optional stands for None. It may be fed for any required input, as long as the run does not read that.
+static inline bool fr_value_is_none(const ferrule_value *value) {
+    return value->kind == FERRULE_OPTIONAL && !value->item_count;
+}
+
 #endif

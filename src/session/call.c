@@ -11,7 +11,8 @@
 
 bool fr_feeds_are_plain(const fr_model *model, ferrule_value *const *feeds) {
     for (size_t i = 0; i < model->inputs.count; i++) {
-        if (!feeds[i] || model->inputs.items[i].kind == FERRULE_OPTIONAL) return false;
+        if (!feeds[i] || feeds[i]->kind == FERRULE_OPTIONAL || model->inputs.items[i].kind == FERRULE_OPTIONAL)
+            return false;
     }
     for (size_t i = 0; i < model->default_inputs.count; i++) {
         if (feeds[model->inputs.count + i]) return false;
@@ -37,6 +38,7 @@ static fr_status gather_inputs(fr_edition *edition, ferrule_value *const *feeds,
         ferrule_value *feed = feeds[count];
         bool is_optional = model->inputs.items[count].kind == FERRULE_OPTIONAL;
         if (!feed && !is_optional) return fr_missing_inputs(model, feeds);
+        if (!is_optional && fr_value_is_none(feed)) feed = &fr_unfed_input;
         inputs[count] = ferrule_value_retain(feed);
         if (is_optional && ferrule_value_kind(feed) != FERRULE_OPTIONAL) FR_TRY(make_optional(&inputs[count]));
     }
@@ -75,7 +77,12 @@ static fr_status run_feeds(ferrule_session *session, const fr_execution *executi
     fr_status status = gather_inputs(execution->edition, call->inputs, (bool *)(inputs + count), &program, inputs);
     fr_plan_call gathered = *call;
     gathered.inputs = inputs;
-    if (!status) status = run_program(session, program, execution, &gathered);
+    // A run that lacks an input can be neither split nor recorded.
+    bool is_whole = true;
+    for (size_t i = 0; i < count; i++) is_whole &= inputs[i] != &fr_unfed_input;
+    if (!status)
+        status = is_whole ? run_program(session, program, execution, &gathered)
+                          : fr_plan_run(program->plan, execution, &gathered);
     fr_values_clear(inputs, count);
     fr_buffer_close(&buffer);
     return status;

@@ -15,6 +15,13 @@ typedef struct frame {
     bool *stays, *results_stay;    // by register, and for the step in hand; NULL if all is to be on the host
 } frame;
 
+ferrule_value fr_unfed_input = {.references = 1, .kind = FERRULE_OPTIONAL, .borrowed = true};
+
+static fr_status check_fed(const ferrule_value *value, const fr_edge *edge) {
+    if (value != &fr_unfed_input) return NULL;
+    return fr_error(FERRULE_INVALID_ARGUMENT, "input '%s' is None, but this run reads it", edge->name);
+}
+
 // A backend that gave the wrong type would have the next one misread memory.
 static fr_status check_results(const fr_step *step, ferrule_value *const *results) {
     for (size_t i = 0; i < step->part->outputs.count; i++) {
@@ -80,6 +87,10 @@ static fr_status run_step(const frame *now, const fr_step *step) {
     FR_TRY(fr_stop_check(now->execution->stop));
     for (size_t i = 0; i < part->inputs.count; i++) {
         now->arguments[i] = step->inputs[i] == FR_NO_REGISTER ? NULL : now->registers[step->inputs[i]];
+        bool is_for_branches = step->bodies[1] && i > 0;
+        if (now->arguments[i] != &fr_unfed_input || is_for_branches) continue;
+        if (!now->needed || now->needed[step->inputs[i]]) return check_fed(now->arguments[i], part->inputs.items[i]);
+        now->arguments[i] = NULL;
     }
     ferrule_value **results = now->arguments + part->inputs.count;
     for (size_t i = 0; i < part->outputs.count; i++) results[i] = NULL;
@@ -150,6 +161,10 @@ fr_status fr_plan_run(const fr_plan *plan, const fr_execution *execution, const 
     }
 
     if (!status) status = run_steps(&now);
+    for (size_t i = 0; i < output_count && !status; i++) {
+        if (!call->wanted || call->wanted[i])
+            status = check_fed(registers[plan->outputs[i]], plan->graph->outputs.items[i]);
+    }
     for (size_t i = 0; i < output_count; i++) {
         bool given = !status && (!call->wanted || call->wanted[i]);
         call->outputs[i] = given ? ferrule_value_retain(registers[plan->outputs[i]]) : NULL;

@@ -38,4 +38,7 @@ fr_status fr_plan_run(const fr_plan *plan, const fr_execution *execution, const 
 // the caller releases them even on failure.
 fr_status fr_control_run(const fr_step *step, const fr_execution *execution, const fr_plan_call *call);
 
+// Takes the place of an input that was fed None. A run fails if it comes to a step that reads it.
+extern ferrule_value fr_unfed_input;
+
 #endif

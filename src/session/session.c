@@ -131,14 +131,6 @@ const ferrule_port *ferrule_session_input(const ferrule_session *session, size_t
     return session ? port_at(&session->model->inputs, index) : NULL;
 }
 
-bool ferrule_session_reads_input(ferrule_session *session, size_t index) {
-    if (index >= ferrule_session_input_count(session)) return false;
-    fr_edition *edition = fr_session_hold(session);
-    bool is_read = fr_edge_is_read(edition->program->graph->inputs.items[index]);
-    fr_edition_release(edition);
-    return is_read;
-}
-
 size_t ferrule_session_default_input_count(const ferrule_session *session) {
     return session ? session->model->default_inputs.count : 0;
 }

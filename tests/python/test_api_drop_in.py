@@ -2,6 +2,8 @@
 
 import logging
 import queue
+import subprocess
+import sys
 import threading
 
 import cuda_double
@@ -188,6 +190,12 @@ def test_listing_providers_does_not_start_the_cuda_driver(monkeypatch):
         assert double.calls("cuInit") == before
 
 
+def test_listing_providers_does_not_load_openvino():
+    require_backend("openvino")
+    code = "import ferrule; print(ferrule.get_available_providers(), 'libopenvino' in open('/proc/self/maps').read())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("VINOExecutionProvider'] False\n")
+
+
 def test_the_openvino_provider_is_the_openvino_backend():
     require_backend("openvino")
     assert ferrule.get_available_providers()[-2:] == ["CPUExecutionProvider", "OpenVINOExecutionProvider"]
@@ -267,3 +275,19 @@ def test_tensors_are_copied_in_pairs():
     targets = [ferrule.OrtValue.ortvalue_from_shape_and_type([2], np.float32) for _ in sources]
     ferrule.copy_tensors(sources, targets)
     assert_close([each.numpy() for each in targets], [random(2, seed=seed) for seed in range(2)], 0)
+
+
+@pytest.mark.parametrize(
+    ("selection", "dtype", "shapes"),
+    [
+        (node("Unique", "x", "y z"), np.float32, [[None], [None]]),
+        (node("Unique", "x", "y z", axis=-1), np.float32, [[4, None], [None]]),
+        (node("Compress", "x keep", "y"), np.float32, [[None]]),
+        (node("Compress", "x keep", "y", axis=0), np.float32, [[None, 3]]),
+        (node("StringSplit", "x", "y z"), object, [[4, 3, None], [4, 3]]),
+    ],
+)
+def test_outputs_whose_sizes_depend_on_data_have_a_rank(selection, dtype, shapes):
+    inputs = {"x": (dtype, [4, 3]), "keep": (np.bool_, [None])}
+    session = ferrule.InferenceSession(make_model([selection], inputs, " ".join(selection.output)))
+    assert [port.shape for port in session.get_outputs()] == shapes

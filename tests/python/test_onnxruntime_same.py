@@ -22,6 +22,8 @@ NEG = "(float[N,3] x) => (float[N,3] y) {y = Neg(x)}"
 ADD = "(float[N,3] x) => (float[N,3] y) <float[3] w = {1, 2, 3}> {y = Add(x, w)}"
 DEFAULT = "(float[N,3] x, float[3] w) => (float[N,3] y) <float[3] w = {1, 2, 3}> {y = Add(x, w)}"
 UNUSED = "(float[N,3] x, int64[N,2] u, string[1] t, seq(float[]) s) => (float[N,3] y) {y = Neg(x)}"
+BRANCHES = """(bool c, float[N,3] x, float[N,3] u) => (float[N,3] y) {
+    y = If(c) <then_branch = t() => (float[N,3] a) {a = Neg(x)}, else_branch = e() => (float[N,3] b) {b = Abs(u)}>}"""
 TWICE = "(float[N,3] x) => (float[A,B] y) {y = Concat<axis=0>(x, x)}"
 RANDOM = "(float[N,3] x) => (float[N,3] y, float[N,3] z) {y = RandomNormalLike(x) z = RandomNormalLike(x)}"
 
@@ -263,6 +265,7 @@ RESULTS = {
     "stray keywords": lambda p: p.open(NEG, provider="CPU", use_gpu=True, enable_fallback=0).get_providers(),
     "None for no input": lambda p: p.run(NEG, x=X, other=None),
     "None for a default": lambda p: p.run(DEFAULT, x=X, w=None),
+    "None for an untaken branch": lambda p: p.run(BRANCHES, c=np.array(True), x=X, u=None),
     "None for unused inputs": lambda p: p.run(UNUSED, x=X, u=None, t=None, s=None),
     "a list": lambda p: p.run(NEG, x=[[1, 2.5, True]]),
     "a list of arrays": lambda p: p.run(NEG, x=list(X.astype(np.float64))),
@@ -400,6 +403,8 @@ MISTAKES = {
     "one name for outputs": lambda p: p.open(NEG).run("y", {"x": X}),
     "a list for a feed": lambda p: p.open(NEG).run(None, [X]),
     "a number for run options": lambda p: p.open(NEG).run(None, {"x": X}, 3),
+    "None for a taken branch": lambda p: p.run(BRANCHES, c=np.array(False), x=X, u=None),
+    "None for a condition": lambda p: p.run(BRANCHES, c=None, x=X, u=X),
     "None for an input": lambda p: p.run(NEG, x=None),
     "wrong type": lambda p: p.run(NEG, x=X.astype(np.float64)),
     "wrong rank": lambda p: p.run(NEG, x=X[0]),

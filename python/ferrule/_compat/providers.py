@@ -78,7 +78,7 @@ def get_all_providers() -> list[str]:
 
 
 def get_available_providers() -> list[str]:
-    available = _options.available_backends(_BACKENDS.values(), start_drivers=False)
+    available = _options.installed_backends(_BACKENDS.values())
     return [name for name, backend in _BACKENDS.items() if backend in available]
 
 

@@ -222,18 +222,9 @@ class CompatibleSession(_native.Session):
         return _values.to_value(cast, onnx_type, code)
 
     def _in_place_of_none(self, name: str) -> _native.Value | None:
-        """None leaves an input its default, and will do for one that nothing reads."""
-        index = next((i for i, port in enumerate(self._inputs_meta) if port.name == name), None)
-        if index is None:
-            return None
-        if self._reads_input(index):
-            raise misuse(f"input {name!r}: expected an array, got None", Fail, RuntimeError)
-        onnx_type, code = self._input_types[name]
-        shape = [size if isinstance(size, int) else 1 for size in self._inputs_meta[index].shape]
-        zeros = (
-            np.full(shape, "", object) if code == _values.STRING else np.zeros(shape, _values.numpy_dtype(code or 1))
-        )
-        return _values.to_value({"seq": [], "map": {}}.get(onnx_type[:3], zeros), onnx_type, code)
+        """None leaves an input its default, and will do for one that the run does not read."""
+        has_default = any(port[0] == name for port in self._ports(_DEFAULT_INPUTS))
+        return None if has_default else _values.to_value(None, "optional", _values.UNDEFINED)
 
     # ---- Runs ----
 

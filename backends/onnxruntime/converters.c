@@ -60,9 +60,19 @@ static const char *check_known_faults(const ferrule_node *node) {
     bool pools = fr_vendor_is(node, "AveragePool LpPool MaxPool");
     if (pools && has_dilations(node) && !strncmp(ferrule_node_string(node, "auto_pad", ""), "SAME", 4))
         return "ONNX Runtime pads as if it had no dilations";
+    size_t axes = 0;
+    if (fr_vendor_is(node, "Col2Im") && has_dilations(node)) ferrule_node_ints(node, "dilations", &axes);
+    if (axes && axes != 2) return "ONNX Runtime dilates the blocks wrongly, unless the image has two axes";
+    if (fr_vendor_is(node, "Resize Upsample") && !holds(input, ALL_FLOATS) &&
+        strcmp(ferrule_node_string(node, "mode", "nearest"), "nearest") != 0)
+        return "ONNX Runtime interpolates integers otherwise";
+    const int rank = ferrule_edge_rank(input);
+    if (fr_vendor_is(node, "GridSample") && rank >= 0 && rank != 4 &&
+        (rank != 5 || strstr(ferrule_node_string(node, "mode", ""), "cubic")))
+        return "ONNX Runtime samples 2 axes, or 3 in any mode but cubic";
     if (fr_vendor_is(node, "Cast CastLike") && holds(input, ALL_FLOATS) && holds(output, PACKED_INTEGERS))
         return "ONNX Runtime rounds otherwise to integers of 2 and 4 bits";
-    if (fr_vendor_is(node, "MaxUnpool") && ferrule_edge_rank(input) > 5) return "ONNX Runtime unpools at most 3 axes";
+    if (fr_vendor_is(node, "MaxUnpool") && rank > 5) return "ONNX Runtime unpools at most 3 axes";
     if (fr_vendor_is(node, "ReduceMax ReduceMin") && holds(input, BOOLS))
         return "ONNX Runtime cannot reduce an empty set of truth values";
     return NULL;

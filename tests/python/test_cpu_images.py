@@ -37,6 +37,14 @@ def test_max_pool_of_bytes(dtype):
     check([node("MaxPool", "x", "y", kernel_shape=[3, 2], strides=[2, 1], pads=[1] * 4)], {"x": x}, kinds=["pool"])
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_window_that_holds_only_padding_gives_the_lowest_byte(dtype):
+    feed = {"x": np.full((1, 1, 1), 5, dtype)}
+    model = make_model([node("MaxPool", "x", "y", kernel_shape=[2], dilations=[2], pads=[1, 1])], feed, "y")
+    for backend in ["cpu", "reference"]:
+        assert run_whole(backend, model, feed)[0].item() == np.iinfo(dtype).min
+
+
 def random_window(rng, rank):
     kernel, dilations = rng.integers(1, 4, rank), rng.choice([1, 1, 2], rank)
     sizes = (kernel - 1) * dilations + rng.choice([1, 2, 7, [1500, 40, 9][rank - 1]], rank)
@@ -98,7 +106,7 @@ def test_max_unpool(dtype):
 
 
 def test_random_col2im():
-    """ONNX Runtime is wrong with some padding in one and three dimensions, so NumPy gives the answer."""
+    """ONNX Runtime is wrong with dilations in one and three dimensions, so NumPy gives the answer."""
     rng = np.random.default_rng(4)
     for case, rank in enumerate([1, 2, 3, 2] * 2):
         sizes, window = random_window(rng, rank)

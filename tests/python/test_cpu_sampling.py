@@ -21,8 +21,6 @@ def test_random_grid_samples(mode, padding):
         rank = 2 if mode == "cubic" else rng.choice([2, 2, 3])
         x = random(rng.integers(1, 3), channels, *rng.choice([2, 5, 16], rank))
         grid = rng.uniform(-1.4, 1.4, (len(x), *rng.choice([1, 3, 11], rank), rank)).astype(np.float32)
-        if (mode, padding) == ("cubic", "border"):  # ONNX Runtime moves a point outside to the edge, and not each tap
-            grid = grid.clip(-0.5, 0.5)
         nodes = [node("GridSample", "x grid", "y", mode=mode, padding_mode=padding, align_corners=rng.integers(2))]
         check(nodes, {"x": x, "grid": grid}, kinds=["grid_sample"], layouts=rng.permutation(LAYOUTS)[:2], threads=2)
 

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
 from support import (
     BUILD,
     assert_close,
@@ -113,6 +114,34 @@ def test_a_type_without_a_kernel_is_refused():
     session = open_session(model, backends=["onnxruntime"])
     assert "no kernel" in session.refusal("onnxruntime", "conv")
     assert_close(session.run(None, {"x": x}), [np.sum(x * x, keepdims=True)])
+
+
+def assert_refused(faulty, feed, weights, reason):
+    """The node is left to another backend, which gives the answer of ONNX's reference implementation."""
+    model = make_model([faulty], feed, "y", weights)
+    session = open_session(model, backends=["onnxruntime"])
+    assert reason in session.refusal("onnxruntime", faulty.name)
+    assert_close(session.run(None, feed), ReferenceEvaluator(model).run(None, feed))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32])
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_interpolation_of_integers_is_refused(mode, dtype):
+    resize = node("Resize", ["x", "", "", "sizes"], "y", mode=mode, name="resize")
+    assert_refused(resize, {"x": np.array([[0, 7, 100]], dtype)}, {"sizes": np.int64([1, 6])}, "interpolates integers")
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_dilated_col2im_is_refused_unless_it_has_two_axes(rank):
+    fold = node("Col2Im", "x image block", "y", dilations=[2] * rank, name="fold")
+    weights = {"image": np.full(rank, 5), "block": np.full(rank, 2)}
+    assert_refused(fold, {"x": random(1, 2**rank, 3**rank)}, weights, "dilates")
+
+
+@pytest.mark.parametrize(("rank", "mode"), [(1, "linear"), (3, "cubic"), (4, "nearest")])
+def test_a_grid_sample_that_would_fail_is_refused(rank, mode):
+    feed = {"x": random(1, 1, *[3] * rank), "grid": random(1, *[2] * rank, rank) / 2}
+    assert_refused(node("GridSample", "x grid", "y", mode=mode, name="sample"), feed, {}, "samples 2 axes")
 
 
 @pytest.mark.parametrize("opset", [29, 30])

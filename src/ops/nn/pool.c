@@ -96,6 +96,7 @@ static fr_status pool_evaluate(fr_call *call) {
     bool padding_counts = ferrule_node_int(node, "count_include_pad", 0);
     bool by_columns = ferrule_node_int(node, "storage_order", 0);
     double p = exponent_of(node);
+    const ferrule_dtype dtype = call->in[0]->dtype;
     int64_t *indices = fr_call_output(call, 1) ? call->out[1].data : NULL;
     for (int64_t position = 0; position < positions; position++) {
         double with_padding;
@@ -104,6 +105,8 @@ static fr_status pool_evaluate(fr_call *call) {
         for (int64_t row = 0; row < input->dims[0] * input->dims[1]; row++) {
             for (int64_t i = 0; i < count; i++) values[i] = x[row * plane + sources[i]];
             y[row * positions + position] = pool_values(node->op->variant, values, count, divisor, p);
+            if (!count && fr_dtype_is_integer(dtype)) // the maximum of a window that holds only padding
+                y[row * positions + position] = dtype == FERRULE_INT8 ? INT8_MIN : 0;
             if (!indices) continue;
             int64_t place = count ? sources[index_of_greatest(values, count)] : -1;
             if (count) place = row * plane + (by_columns ? column_major(&window, place) : place);

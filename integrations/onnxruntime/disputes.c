@@ -1,7 +1,6 @@
 #include "disputes.h"
 
 #include <stdlib.h>
-
 #include <string.h>
 
 // ---- Reading a node ----
@@ -189,6 +188,31 @@ static bool may_lose_base(const ep_node *node) {
            (has_attribute(node, "base_values") || has_attribute(node, "base_values_as_tensor"));
 }
 
+static int compare_pairs(const void *a, const void *b) {
+    return memcmp(a, b, 2 * sizeof(int64_t));
+}
+
+// onnxmltools writes such leaves for an XGBoost regressor with several outputs.
+static bool may_vote_twice(const ep_node *node) {
+    if (int_of(node, "n_targets", 1) > 1) return false;
+    size_t tree_bytes, id_bytes;
+    int64_t *trees = read_list(node, "target_treeids", ORT_OP_ATTR_INTS, &tree_bytes);
+    int64_t *ids = read_list(node, "target_nodeids", ORT_OP_ATTR_INTS, &id_bytes);
+    size_t count = tree_bytes == id_bytes ? id_bytes / sizeof *ids : 0;
+    int64_t(*leaves)[2] = count ? malloc(count * sizeof *leaves) : NULL;
+    bool repeats = !leaves;
+    for (size_t i = 0; leaves && i < count; i++) {
+        leaves[i][0] = trees[i];
+        leaves[i][1] = ids[i];
+    }
+    if (leaves) qsort(leaves, count, sizeof *leaves, compare_pairs);
+    for (size_t i = 1; !repeats && i < count; i++) repeats = !compare_pairs(leaves[i - 1], leaves[i]);
+    free(leaves);
+    free(ids);
+    free(trees);
+    return repeats;
+}
+
 static bool is_softmax_or_logistic(const ep_node *node) {
     int64_t transform = int_of(node, "post_transform", 0);
     return transform == 1 || transform == 2;
@@ -231,6 +255,7 @@ static const struct {
     {" MatMulNBits ", only_host_rounds, "ONNX Runtime rounds its input to 8 bits, and Ferrule would not"},
     {" TreeEnsembleClassifier ", is_unusual_binary, "ONNX Runtime has its own rules for two classes in this form"},
     {" TreeEnsembleRegressor ", may_lose_base, "ONNX Runtime drops the base of a target that gets no vote"},
+    {" TreeEnsembleRegressor ", may_vote_twice, "ONNX Runtime counts only a leaf's first vote for an only target"},
     {" TreeEnsemble ", is_softmax_or_logistic, "ONNX Runtime swaps the transforms SOFTMAX and LOGISTIC"},
     {" SVMClassifier ", is_binary_without_vectors, "ONNX Runtime has its own rules for two classes in this form"},
     {" Imputer Scaler ", may_misplace_list, "ONNX Runtime pairs its values with features in its own way"},

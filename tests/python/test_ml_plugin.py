@@ -16,7 +16,17 @@ def classifier(classes, voted, low, **attributes):
     return ml_model("TreeEnsembleClassifier", (np.float32, ["n", 5]), "label scores", **attributes)
 
 
+def regressor(votes):
+    """The first leaf has that many votes, which are far apart in the lists."""
+    attributes = by_ids([grow(RNG, 3, lambda: {0: RNG.uniform(1, 2)}) for _ in range(4)], "target")
+    for name in "target_treeids", "target_nodeids", "target_ids", "target_weights":
+        attributes[name] = [*attributes[name], *attributes[name][:1] * (votes - 1)]
+    return ml_model("TreeEnsembleRegressor", (np.float32, ["n", 5]), n_targets=1, **attributes)
+
+
 CASES = {
+    "a regressor": (regressor(1), True),
+    "two votes in a regressor's leaf": (regressor(2), False),
     "three classes": (classifier(3, [0, 1, 2], -0.3, post_transform="SOFTMAX"), True),
     "a forest's probability": (classifier(2, [0], 0), True),
     "a boosted logit": (classifier(2, [0], -0.3, post_transform="LOGISTIC", base_values=[0.1]), True),

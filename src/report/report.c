@@ -4,6 +4,8 @@
 
 #include "base/suggest.h"
 #include "batch/split.h"
+#include "ops/rules.h"
+#include "partition/subgraph.h"
 #include "partition/support.h"
 
 typedef void (*plan_visitor)(const fr_plan *plan, void *context);
@@ -47,16 +49,40 @@ static void add_edges(fr_json *out, const char *name, const fr_edge_list *edges,
     fr_json_end(out);
 }
 
+// Whether it only makes, passes on or picks from strings, maps, sequences or optionals, which is quick anywhere.
+static bool is_light(const fr_node *node) {
+    if (!node->op || !fr_node_unusual_edge(node)) return false;
+    switch (node->opcode) {
+    case OP_ML_ZipMap:
+    case OP_Identity:
+    case OP_Optional:
+    case OP_OptionalGetElement:
+    case OP_OptionalHasElement:
+    case OP_SequenceAt:
+    case OP_SequenceConstruct:
+    case OP_SequenceEmpty:
+    case OP_SequenceErase:
+    case OP_SequenceInsert:
+    case OP_SequenceLength: return true;
+    default:
+        return fr_input_dtype(node, 0) == FERRULE_STRING &&
+               node->op->flags & (FR_OP_RESHAPE | FR_OP_MOVES_DATA | FR_OP_SHAPE_ONLY);
+    }
+}
+
 static void add_nodes(fr_json *out, const fr_node_list *nodes) {
     double flops = 0;
+    bool all_light = true;
     fr_json_begin_array(out, "nodes");
     for (size_t i = 0; i < nodes->count; i++) {
         fr_json_string(out, NULL, nodes->items[i]->name);
         flops += nodes->items[i]->flops;
+        all_light &= is_light(nodes->items[i]);
     }
     fr_json_end(out);
     fr_json_number(out, "node_count", (double)nodes->count);
     fr_json_number(out, "flops", flops);
+    fr_json_bool(out, "light", all_light);
     fr_json_begin_object(out, "operators");
     for (size_t i = 0; i < nodes->count; i++) fr_json_count(out, nodes->items[i]->op_type);
     fr_json_end(out);

@@ -117,10 +117,11 @@ static void add_control_flow(fr_text *text, const cJSON *control) {
     fr_text_add(text, control->next ? "\n" : "\n\n");
 }
 
-static bool has_segment_on(const cJSON *report, const char *backend) {
+static bool has_work_on_reference(const cJSON *report) {
     const cJSON *segment;
     cJSON_ArrayForEach(segment, fr_json_member(report, "segments")) {
-        if (!strcmp(string_of(segment, "backend"), backend)) return true;
+        bool is_light = cJSON_IsTrue(fr_json_member(segment, "light"));
+        if (!is_light && !strcmp(string_of(segment, "backend"), FR_REFERENCE_BACKEND)) return true;
     }
     return false;
 }
@@ -154,7 +155,7 @@ static void add_totals(fr_text *text, const cJSON *report) {
     fr_text_add(text, ".\n");
     if (plain_share >= NOTABLE_SHARE)
         add_plain_time(text, plain);
-    else if (!cJSON_IsObject(plain) && has_segment_on(report, FR_REFERENCE_BACKEND))
+    else if (!cJSON_IsObject(plain) && has_work_on_reference(report))
         fr_text_add(text, "Nodes on reference run in plain loops, which may take most of the time.\n");
     const cJSON *batch = fr_json_member(report, "batch_split");
     if (cJSON_IsTrue(fr_json_member(batch, "splits"))) {

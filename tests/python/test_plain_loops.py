@@ -88,6 +88,23 @@ def test_the_summary_never_rounds_plain_loops_away():
     assert "100.0% of the arithmetic" in open_session(model).summary()
 
 
+@pytest.mark.parametrize("last", ["Identity", "StringNormalizer"])
+def test_the_summary_warns_only_of_nodes_that_could_be_slow(last):
+    nodes = [
+        node("Softmax", "x", "scores"),
+        node("ZipMap", "scores", "maps", domain="ai.onnx.ml", classlabels_strings=["a", "b"]),
+        node("ArgMax", "scores", "best", axis=1, keepdims=0),
+        node("Gather", "labels best", "picked"),
+        node(last, "picked", "label"),
+    ]
+    weights = {"labels": np.array(["a", "b"], object)}
+    model = make_model(nodes, {"x": (F32, [8, 2])}, "label maps", weights, opsets={"ai.onnx.ml": 1})
+    summary = open_session(model).summary()
+    assert "on reference" in summary
+    assert "100.0% of the arithmetic" not in summary
+    assert ("plain loops" in summary) == (last == "StringNormalizer")
+
+
 def test_the_report_names_the_operators_that_ran_in_plain_loops():
     nodes = [node("Neg", "x", "n"), node("Abs", "n", "y")]
     session = open_session(make_model(nodes, {"x": (F32, [64])}, "y"), exclude_ops=["Abs"])

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "backend/converter.h"
+#include "backend/prelude.h"
 #include "base/numbers.h"
 #include "ops/nn/inner_attention.h"
 #include "partition/feature_maps.h"
@@ -151,6 +152,24 @@ fr_status fr_layout_survey(fr_layout *layout, int inherited_pin) {
     return limit_repetition(layout);
 }
 
+fr_status fr_layout_find_moving_slices(fr_layout *layout, size_t own_inputs) {
+    const fr_graph *body = layout->graph;
+    bool *moves = fr_arena_alloc(&layout->arena, body->edges.count, sizeof *moves);
+    FR_NEED(moves);
+    for (size_t i = 0; i < own_inputs && i < body->inputs.count; i++) moves[body->inputs.items[i]->id] = true;
+    for (size_t index = 0; index < body->nodes.count; index++) {
+        const fr_node *node = body->nodes.items[index];
+        bool reads_moving = false;
+        for (int i = 0; i < node->input_count; i++) reads_moving |= node->inputs[i] && moves[node->inputs[i]->id];
+        for (int i = 0; i < node->output_count; i++) {
+            if (node->outputs[i]) moves[node->outputs[i]->id] = reads_moving && !layout->nodes[index].is_derived;
+        }
+        const fr_edge *starts = fr_node_is(node, OP_Slice) ? fr_node_input(node, 1) : NULL;
+        layout->nodes[index].is_moving_slice = starts && moves[starts->id];
+    }
+    return NULL;
+}
+
 // ---- Homes ----
 
 bool fr_layout_supports(fr_layout *layout, const fr_node *node, int device) {
@@ -200,6 +219,16 @@ static bool prefers_fallback(const fr_layout *layout, const fr_node *node, int h
            !state->is_derived && !layout->shared->settings->min_segment_size && is_slow_in_plain_loops(node);
 }
 
+// On `cpu`, a moving slice would give its whole segment a new signature on each trip. `reference` copies it at any
+// place with one engine, and the nodes after it then see only its shape.
+static int home_of_moving_slice(fr_layout *layout, const fr_node *node, int home) {
+    const fr_partitioner *shared = layout->shared;
+    if (home == FR_HOME_NONE || shared->settings->require_full || !fr_device_takes_caches(shared->devices[home]))
+        return home;
+    int next = first_taker(layout, node, home + 1);
+    return next != FR_HOME_NONE && fr_device_is_reference(shared->devices[next]) ? next : home;
+}
+
 // Only the first device may take a control-flow node whole, and only if neither `placement` nor `exclude_ops` is set,
 // because those may name a node in its bodies.
 static int control_home(fr_layout *layout, const fr_node *node) {
@@ -224,6 +253,7 @@ static fr_status find_home(fr_layout *layout, fr_node *node, int *home) {
                                node);
     }
     *home = first_taker(layout, node, state->first_allowed);
+    if (state->is_moving_slice) *home = home_of_moving_slice(layout, node, *home);
     const ferrule_device *fallback = prefers_fallback(layout, node, *home) ? fr_device_set_fallback(shared->set) : NULL;
     if (fallback) {
         int device;
@@ -345,6 +375,8 @@ static void write_reason(fr_layout *layout, const fr_node *node, int device, cha
         return;
     } else if (fr_device_is_reference(layout->shared->devices[device])) {
         snprintf(reason, FR_REASON_SIZE, "its plain loops are the last resort for a heavy node");
+    } else if (state->is_moving_slice && fr_device_takes_caches(layout->shared->devices[device])) {
+        snprintf(reason, FR_REASON_SIZE, "its start moves, so each trip of the loop would need an engine");
     } else if (least) {
         snprintf(reason, FR_REASON_SIZE, "its segment would be smaller than min_segment_size (%lld)", (long long)least);
     } else {

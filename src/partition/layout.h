@@ -49,7 +49,8 @@ typedef struct fr_node_layout {
     uint8_t pin;           // where `placement` puts it, or FR_HOME_NONE
     uint8_t first_allowed; // the devices before this one gave it back, because its segment was too small
     bool is_derived, may_float, is_excluded;
-    int group; // -1 for a floating node
+    bool is_moving_slice; // a Slice whose start may be another on each trip of a loop
+    int group;            // -1 for a floating node
 } fr_node_layout;
 
 typedef struct fr_group {
@@ -79,6 +80,8 @@ fr_keeping fr_partitioner_keeps(const fr_node *node, void *context);
 
 // Finds what may float, what is excluded and what is pinned. Nodes that no glob matches get `inherited_pin`.
 fr_status fr_layout_survey(fr_layout *layout, int inherited_pin);
+// For the body of a Loop or Scan, whose first `own_inputs` change from trip to trip.
+fr_status fr_layout_find_moving_slices(fr_layout *layout, size_t own_inputs);
 // Gives each node a home, or adds it to the unsupported ones.
 fr_status fr_layout_assign(fr_layout *layout);
 // Makes the groups, in an order in which they can run.

@@ -13,7 +13,8 @@
 
 #define MOST_NODES_NAMED 8
 
-static fr_status partition_graph(fr_partitioner *shared, const fr_graph *graph, int pin, fr_partition **partition);
+static fr_status partition_graph(fr_partitioner *shared, const fr_graph *graph, int pin, size_t trip_inputs,
+                                 fr_partition **partition);
 
 static fr_status partition_bodies(fr_layout *layout, const fr_node *node, const fr_graph *trimmed_body,
                                   fr_partition *bodies[FR_MAX_BODIES]) {
@@ -23,7 +24,8 @@ static fr_status partition_bodies(fr_layout *layout, const fr_node *node, const 
         const char *name = is_branch ? branches[i] : "body";
         const fr_graph *body = trimmed_body ? trimmed_body : fr_body_named(node, name);
         if (!body) return fr_node_context(fr_error(FERRULE_INVALID_MODEL, "it has no '%s'", name), node);
-        FR_TRY(partition_graph(layout->shared, body, fr_layout_of(layout, node)->pin, &bodies[i]));
+        size_t trip_inputs = is_branch ? 0 : body->inputs.count - (size_t)node->capture_count;
+        FR_TRY(partition_graph(layout->shared, body, fr_layout_of(layout, node)->pin, trip_inputs, &bodies[i]));
     }
     return NULL;
 }
@@ -45,9 +47,10 @@ static bool names_nodes(const fr_partitioner *shared) {
     return shared->set->placements.count || shared->settings->exclude_ops.count;
 }
 
-static fr_status lay_out(fr_layout *layout, int pin, fr_partition *partition) {
+static fr_status lay_out(fr_layout *layout, int pin, size_t trip_inputs, fr_partition *partition) {
     fr_partitioner *shared = layout->shared;
     FR_TRY(fr_layout_survey(layout, pin));
+    if (trip_inputs) FR_TRY(fr_layout_find_moving_slices(layout, trip_inputs));
     FR_TRY(fr_layout_assign(layout));
     if (shared->unsupported.count) return find_unsupported_in_bodies(layout);
     FR_TRY(fr_layout_group(layout));
@@ -75,13 +78,14 @@ static fr_status lay_out(fr_layout *layout, int pin, fr_partition *partition) {
     return NULL;
 }
 
-// The caller frees the partition, even on failure.
-static fr_status partition_graph(fr_partitioner *shared, const fr_graph *graph, int pin, fr_partition **partition) {
+// The graph's first `trip_inputs` change on each trip of a loop. The caller frees the partition, even on failure.
+static fr_status partition_graph(fr_partitioner *shared, const fr_graph *graph, int pin, size_t trip_inputs,
+                                 fr_partition **partition) {
     FR_NEED(*partition = fr_alloc(1, sizeof **partition));
     (*partition)->graph = graph;
     (*partition)->preferred = shared->devices[0];
     fr_layout layout = {.shared = shared, .graph = graph};
-    fr_status status = lay_out(&layout, pin, *partition);
+    fr_status status = lay_out(&layout, pin, trip_inputs, *partition);
     fr_arena_free(&layout.arena);
     return status;
 }
@@ -250,7 +254,7 @@ static fr_status partition_model(fr_partitioner *shared, fr_graph *graph, const 
     FR_NEED(shared->glob_matched = fr_arena_alloc(&shared->arena, set->placements.count, sizeof(bool)));
     FR_TRY(run_stages(shared, graph, first, NULL));
     if (!names_nodes(shared)) FR_TRY(fr_carry_feature_maps(graph, shared->devices[0]));
-    FR_TRY(partition_graph(shared, graph, FR_HOME_NONE, partition));
+    FR_TRY(partition_graph(shared, graph, FR_HOME_NONE, 0, partition));
     if (shared->unsupported.count) return unsupported_error(shared);
     if (shared->shortfall.count) return shortfall_error(shared);
     FR_TRY(mark_final_segments(shared, *partition));

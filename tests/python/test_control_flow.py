@@ -196,3 +196,26 @@ def test_a_branch_with_more_outputs_than_its_if_is_refused(wide):
         run_onnxruntime(model, {"c": np.array(True), "x": random(2)})
     with pytest.raises(ferrule.InvalidModelError, match=f"'{wide}' has 2 outputs, but needs 1"):
         open_session(model)
+
+
+@pytest.mark.parametrize("start", ["i", "at"])
+def test_a_slice_that_moves_with_each_trip_needs_few_engines(start):
+    """The last windows are cut short by the end of the input, or empty."""
+    nodes = [
+        node("Unsqueeze", f"{start} zero", "from"),
+        node("Add", "from three", "to"),
+        node("Slice", "x from to zero", "window"),
+        node("Tanh", "window", "bent"),
+        node("ReduceSum", "bent zero", "each"),
+        node("Add", "at one", "next"),
+    ]
+    weights = {"zero": np.array([0]), "three": np.array([3]), "one": np.int64(1)}
+    body = loop_body(nodes, {"at": COUNT}, {"next": COUNT, "each": ANY}, weights)
+    feed = {"x": random(30, 4), "n": np.array(32), "first": np.array(0)}
+    model = make_model([node("Loop", ["n", "", "first"], "last all", body=body)], feed, {"all": ANY})
+    check(model, [feed])
+    session = open_session(model, compile_mode="strict")
+    session.run(None, feed)
+    assert session.stats()["compiles"] <= 8
+    assert "its start moves" in session.summary()
+    assert_close(open_session(model, require_full=True).run(None, feed), run_onnxruntime(model, feed))

@@ -13,11 +13,11 @@ add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -Werr
 find_path(XXHASH_INCLUDE_DIR xxhash.h PATHS /usr/include /usr/local/include REQUIRED)
 configure_file(${XXHASH_INCLUDE_DIR}/xxhash.h borrowed/xxhash.h COPYONLY)
 
-# There is no PCRE2 for the target, and `compare` matches no pattern, so each function that regex.c calls is a trap.
+# There is no PCRE2 for the target, and `compare` matches no pattern, so each function that pattern.c calls is a trap.
 find_path(PCRE2_INCLUDE_DIR pcre2.h PATHS /usr/include /usr/local/include REQUIRED)
 configure_file(${PCRE2_INCLUDE_DIR}/pcre2.h borrowed/pcre2.h COPYONLY)
-file(READ ${PROJECT_SOURCE_DIR}/src/ops/regex.c regex_source)
-string(REGEX MATCHALL "pcre2_[a-z_]+\\(" traps "${regex_source}")
+file(READ ${PROJECT_SOURCE_DIR}/src/ops/pattern.c pattern_source)
+string(REGEX MATCHALL "pcre2_[a-z_]+\\(" traps "${pattern_source}")
 list(REMOVE_DUPLICATES traps)
 string(REGEX REPLACE "([a-z0-9_]+)\\(;?" "void \\1_8(void) { __builtin_trap(); }\n" traps "${traps}")
 file(CONFIGURE OUTPUT pcre2_traps.c CONTENT "${traps}")

@@ -115,3 +115,14 @@ def test_near_misses_of_a_rotation(products, ends, fused):
     weights = {f"e{i}": ints(end) for i, end in enumerate(ends)} | {"last": ints(-1)}
     check(nodes, feed, weights, layouts=["row_major"])
     assert ("rotary" in run_cpu(make_model(nodes, feed, "y", weights), feed)[1]) == fused
+
+
+@pytest.mark.parametrize("isa", CPU_ISAS)
+def test_the_faint_bins_of_a_steady_signal_are_not_rounded_to_zero(isa):
+    """Vocoders divide a bin's parts to find its phase, and their source is steady wherever it is unvoiced."""
+    window = np.hanning(21)[:20].astype(np.float32)
+    x = np.repeat(random(9, 1, 1), 20, axis=1)
+    model = make_model([node("STFT", "x step window", "y")], {"x": x}, "y", {"step": np.array(5), "window": window}, 20)
+    [got], _ = run_cpu(model, {"x": x}, isa, 1)
+    expected = np.fft.rfft(x[..., 0].astype(np.float64) * window)
+    np.testing.assert_allclose(as_complex(got)[:, 0], expected, rtol=1e-4)

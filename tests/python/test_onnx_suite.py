@@ -44,11 +44,10 @@ def assert_same(got, expected, case):
             assert got.tolist() == expected.tolist()
 
 
-def assert_stored_output_is_disputed(case, model, inputs, got, stored, backends):
-    """`cpu` may happen to round as the stored output did, so only the other ways must differ from it."""
+def assert_stored_output_is_disputed(case, model, inputs, got, stored):
     peer = run_onnxruntime(model, {port.name: value for port, value in zip(fed_inputs(model), inputs, strict=True)})
     assert_close(got, peer)
-    for outputs in [peer] if "cpu" in backends else [got, peer]:
+    for outputs in (got, peer):
         with pytest.raises(AssertionError):
             assert_same(outputs, stored, case)
 
@@ -63,7 +62,7 @@ def run_case(case, model, inputs, expected, backends):
             return None
         raise
     if FAILURES.get(case.name) == "differs":
-        assert_stored_output_is_disputed(case, model, inputs, got, expected, backends)
+        assert_stored_output_is_disputed(case, model, inputs, got, expected)
         return None
     if FAILURES.get(case.name) == "rounded" and "cpu" not in backends:
         assert_close(got, expected, 2**-10)

@@ -108,7 +108,7 @@ static fr_status add_step(cpu_lowering *lowering, const fr_node *node, cpu_trans
 
     const cpu_target *target = lowering->target;
     const int64_t count = fr_shape_count(&spectrum.shape) / transform.spectrum.count / transform.spectrum.parts;
-    const int64_t size = (int64_t)ferrule_dtype_size(signal.dtype);
+    const int64_t size = sizeof(double);
     const int64_t bytes = cpu_fourier_workspace(&transform.tables) * size;
     // A vector of series, or fewer if they would overflow the cache.
     transform.batch_size = fr_min(CPU_FOURIER_BATCH, target->isa.lanes * (int64_t)sizeof(float) / size);

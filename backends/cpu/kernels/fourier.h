@@ -9,6 +9,9 @@
 // Stockham's FFT then needs no shuffles, for any radix. No arithmetic mixes two series. A real series of even length is
 // transformed as a complex one of half that length. A length with a prime factor over CPU_LARGEST_RADIX becomes a
 // convolution of a greater length, by Bluestein's method.
+//
+// The arithmetic is float64 for float32 series too. In float32 the faint bins of a steady signal cancel to exactly 0,
+// and a model that divides the two parts to find a phase then gets NaN.
 #ifndef CPU_KERNELS_FOURIER_H
 #define CPU_KERNELS_FOURIER_H
 
@@ -50,9 +53,9 @@ typedef struct cpu_transform {
 } cpu_transform;
 
 // The most series in a batch.
-#define CPU_FOURIER_BATCH 16
+#define CPU_FOURIER_BATCH 8
 
-// The reals of workspace that a batch needs for each of its series.
+// The doubles of workspace that a batch needs for each of its series.
 static inline int64_t cpu_fourier_workspace(const cpu_fourier *tables) {
     return 4 * (tables->size + 1);
 }

@@ -175,7 +175,11 @@ def test_the_module_has_what_packages_look_for(run, bare_python, is_installed):
         assert onnxruntime.__ferrule_version__ == ferrule.__version__
         assert (InferenceSession, SessionOptions) == (onnxruntime.InferenceSession, onnxruntime.SessionOptions)
         assert onnxruntime.capi._pybind_state is _pybind_state
-        assert _pybind_state.get_available_providers()[0] == "CPUExecutionProvider"
+        for module in onnxruntime, _pybind_state:
+            assert [name for name in module.get_available_providers() if "CUDA" not in name] == ["CPUExecutionProvider"]
+        with pytest.warns(UserWarning, match="DmlExecutionProvider") as warned:
+            InferenceSession("model.onnx", providers=["DmlExecutionProvider", "CPUExecutionProvider"])
+        assert [each.filename for each in warned] == ["<string>"]
         assert QuantType["QUInt8"].value == 1
         session = double.double()
         assert isinstance(session, InferenceSession) and isinstance(session.io_binding(), onnxruntime.IOBinding)

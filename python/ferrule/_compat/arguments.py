@@ -2,11 +2,10 @@
 
 import difflib
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import _options
+from .. import _log, _options
 from .._errors import CancelledError, InvalidArgumentError, UnsupportedError, misuse
 from .._status import ModelLoadCanceled
 from . import environment, providers
@@ -55,7 +54,7 @@ def translate(
     provider_options: ProviderOptions | None,
     is_strict: bool,
 ) -> dict[str, Any]:
-    """The options that the arguments come to. What is left undone gets a warning, which blames the caller's caller."""
+    """The options that the arguments come to. What is left undone gets a warning."""
     options = {} if sess_options is None else _translate_session_options(sess_options)
     if sess_options and not given:
         given, provider_options = sess_options._providers(), None
@@ -70,7 +69,7 @@ def translate(
     if sess_options and (setting := sess_options._unwritten_file()):
         messages.append(f"{setting} writes no file here: use session.save()")
     for message in messages:
-        warnings.warn(message, stacklevel=3)
+        _log.warn(message)
     return options | chosen
 
 

@@ -6,15 +6,15 @@ models. Its tools, its extension and its folder stay as they are. Elsewhere the 
 
 import importlib
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
 import ferrule
 
-from .. import _compat, _errors
+from .. import _compat, _errors, _log
 from .._compat.ort_value import OrtValueVector
+from .._compat.providers import OPENVINO_PROVIDER
 from . import real, session, tools, values
 
 _CAPI_MODULES = ("onnxruntime_pybind11_state", "_pybind_state", "onnxruntime_inference_collection")
@@ -53,11 +53,10 @@ def take_over_imported(module: ModuleType) -> None:
         holders = _modules_holding(module.InferenceSession)
         take_over(module, is_real=True)
         if holders:
-            warnings.warn(
+            _log.warn(
                 f"{', '.join(holders)} imported onnxruntime's InferenceSession before ferrule.install(), and so stays "
                 "on ONNX Runtime; call install() first, or use `ferrule exec`",
                 RuntimeWarning,
-                stacklevel=3,
             )
 
 
@@ -82,10 +81,16 @@ def _with_changes(source: ModuleType, name: str, changes: Mapping[int, object]) 
     return copy
 
 
+def _available_providers() -> list[str]:
+    """Without OpenVINO's, which packages such as rembg prefer if it is listed. A program may still ask for it."""
+    return [name for name in ferrule.get_available_providers() if name != OPENVINO_PROVIDER]
+
+
 def _fill_empty(module: ModuleType) -> None:
-    changes = {id(getattr(ferrule, name)): value for name, value in _SESSION_CLASSES.items()}
+    own = _SESSION_CLASSES | {"get_available_providers": _available_providers}
+    changes = {id(getattr(ferrule, name)): value for name, value in own.items()}
     vars(module).update({name: getattr(_compat, name) for name in _compat.__all__})
-    vars(module).update(_SESSION_CLASSES, __version__=_compat.VERSION, package_name="", version="", cuda_version="")
+    vars(module).update(own, __version__=_compat.VERSION, package_name="", version="", cuda_version="")
     vars(module).update({name: tools.absent_class(name, reason) for name, reason in _compat.ABSENT.items()})
     _with_changes(importlib.import_module("ferrule.capi"), "onnxruntime.capi", changes)
     for name in _CAPI_MODULES:

@@ -3,9 +3,7 @@
 import copy
 import logging
 import os
-import sys
 import threading
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
@@ -24,7 +22,6 @@ ProviderOptions = Sequence[Mapping[str, Any]] | None
 # Ferrule's verdicts on a model. Any other error is about the caller's options or the machine, and is raised.
 _REFUSALS = (_errors.UnsupportedError, _errors.InvalidModelError, _errors.FileError, _errors.LimitExceededError)
 _run = ferrule.InferenceSession.run
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def _name_of(model: str | os.PathLike[Any] | bytes) -> str:
@@ -48,14 +45,6 @@ def _log_session(model: Any, where: str) -> None:
             file.write(data)
     except OSError as error:
         _log.logger.warning("cannot write to %s: %s", target, error.strerror)
-
-
-def _warn(message: str) -> None:
-    """Blames the nearest caller outside Ferrule."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(_log.escaped(message), RuntimeWarning, stacklevel=level)
 
 
 def _may_fall_back() -> bool:
@@ -134,7 +123,7 @@ class InferenceSession(ferrule.InferenceSession):
     def _log_opened(self) -> None:
         if _is_logged():
             backends = dict.fromkeys(segment["backend"] for segment in self.report()["segments"])
-            _log_session(self._given_model, f"Ferrule ({', '.join(backends)})")
+            _log_session(self._given_model, f"Ferrule ({', '.join(backends)})" if backends else "Ferrule")
 
     # ---- Falling back ----
 
@@ -152,7 +141,7 @@ class InferenceSession(ferrule.InferenceSession):
             raise
         forwarding.forward(self, _Front, opened)
         _log_session(self._given_model, f"ONNX Runtime: {refusal}")
-        _warn(f"{_name_of(self._given_model)} runs on ONNX Runtime, not on Ferrule: {refusal}")
+        _log.warn(f"{_name_of(self._given_model)} runs on ONNX Runtime, not on Ferrule: {refusal}", RuntimeWarning)
 
     def _fall_back(self, refusal: _errors.Error) -> None:
         """For a session that is open already. Its path may have come to name another file, or none."""

@@ -37,5 +37,5 @@ target_compile_options(cpu_kernels_neon PRIVATE -O2)
 target_compile_definitions(cpu_kernels_portable PRIVATE CPU_BUILD_COMPACT)
 
 get_property(kernels GLOBAL PROPERTY FERRULE_EXTRA_OBJECTS)
-add_executable(compare compare.c ${PROJECT_BINARY_DIR}/pcre2_traps.c ${kernels})
+add_executable(compare compare.c layers.c operators.c ${PROJECT_BINARY_DIR}/pcre2_traps.c ${kernels})
 target_link_libraries(compare PRIVATE ferrule_objects m pthread ${CMAKE_DL_LIBS})

@@ -140,11 +140,11 @@ static void add_plain_time(fr_text *text, const cJSON *plain) {
 }
 
 // A share of the arithmetic would mislead where plain loops take most of the time, or where it rounds to the whole
-// although some nodes are left to them.
+// although some nodes are left to them. Only a run shows whether `cpu` has plain steps.
 static void add_totals(fr_text *text, const cJSON *report) {
     const cJSON *plain = fr_json_member(report, "plain_loops");
     double plain_share = cJSON_IsObject(plain) ? number_of(plain, "time_share") : 0;
-    bool is_whole = number_of(report, "converted_nodes") == number_of(report, "node_count");
+    bool is_whole = cJSON_IsObject(plain) && number_of(report, "converted_nodes") == number_of(report, "node_count");
     add_count(text, cJSON_GetArraySize(fr_json_member(report, "segments")), "segment");
     fr_text_add(text, ", ");
     add_count(text, number_of(report, "engines"), "engine");

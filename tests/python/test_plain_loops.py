@@ -85,7 +85,10 @@ def test_the_summary_never_rounds_plain_loops_away():
     summary = open_session(model, exclude_ops=["Abs"]).summary()
     assert "of the arithmetic" not in summary
     assert "plain loops, which may take most of the time" in summary
-    assert "100.0% of the arithmetic" in open_session(model).summary()
+    session = open_session(model)
+    assert "of the arithmetic" not in session.summary()
+    session.run(None, {"x": random(8, 2048)})
+    assert "100.0% of the arithmetic" in session.summary()
 
 
 @pytest.mark.parametrize("last", ["Identity", "StringNormalizer"])

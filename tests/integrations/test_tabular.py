@@ -180,6 +180,21 @@ def test_a_boosted_classifier(library, classes):
     check_classifier(*fit_booster(library, "Classifier", target), {"X": HOLED[TEST]}, HOLED[TEST])
 
 
+def test_a_booster_with_no_negative_leaf():
+    """Its one leaf is a logit between 0 and 0.5, for which ONNX Runtime picks the less likely label."""
+    estimator = lightgbm.LGBMClassifier(n_estimators=2, min_child_samples=500, verbose=-1, n_jobs=1)
+    estimator.fit(X[TRAIN], (np.arange(300) < 170).astype(np.int64))
+    check_classifier(estimator, onnxmltools.convert_lightgbm(estimator, initial_types=INPUT), {"X": X[TEST]}, X[TEST])
+
+
+def test_a_booster_with_a_score_for_each_of_two_classes():
+    estimator = xgboost.XGBClassifier(objective="multi:softprob", num_class=2, n_estimators=4, n_jobs=1)
+    expected = estimator.fit(X[TRAIN], LABELS["two"][TRAIN]).predict_proba(X[TEST])
+    labels, scores = run(onnxmltools.convert_xgboost(estimator, initial_types=INPUT), {"X": X[TEST]})
+    assert_matches(scores, expected)
+    assert_matches(labels, expected.argmax(1))
+
+
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
 def test_a_boosted_regressor(library):
     estimator, model = fit_booster(library, "Regressor", HOLED_AMOUNT)

@@ -176,7 +176,7 @@ def in_browser(page):
 
 @pytest.mark.parametrize("model", [marked_up(), residual_blocks(400)], ids=["markup", "2000 nodes"])
 def test_in_a_browser_every_name_is_whole_and_beside_its_dot(model, tmp_path):
-    seen = in_browser(Page(model, tmp_path, "--times"))
+    seen = in_browser(Page(model, tmp_path, "--times", "--exclude-ops", "Atan"))
     assert sorted(seen["names"]) == sorted(each.name for each in model.graph.node)
     assert seen["title"].startswith("<b>model.onnx")
     assert (seen["astray"], seen["overflow"]) == (0, 0)

@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "cpu/kernels/reduce_parts.h"
+#include "cpu/sort_keys.h"
 
 #define BLOCK 2048
 // A slice up to this length is sorted whole, and a list up to the other is sorted by ranks.
@@ -10,7 +11,7 @@
 // An array of keys has room for this many more, so that it can be read and written in whole vectors.
 #define SLACK 16
 
-// In what follows, `key` is the lane type of the keys.
+// In what follows, `key` is the lane type of the keys. A list is one block, with room for 64-bit keys and then indices.
 typedef struct list {
     char *keys;
     uint32_t *indices;
@@ -94,38 +95,31 @@ VEC_INLINE void sort_by_ranks(ferrule_dtype key, list from, list to, int64_t cou
     }
 }
 
-// Byte `place` of a number that is less for a greater key.
-VEC_INLINE uint8_t digit_of(ferrule_dtype key, int64_t value, int64_t place) {
-    return (uint8_t)((uint64_t)(value ^ greatest_key(key)) >> 8 * place);
-}
-
 VEC_INLINE void swap_lists(list *lists) {
     const list first = lists[0];
     lists[0] = lists[1];
     lists[1] = first;
 }
 
+// Flipping all bits but the sign gives unsigned keys that are less for a better element. A key of 32 bits has its index
+// in the lower half, which orders equal keys.
 VEC_INLINE void sort_by_radix(ferrule_dtype key, list *lists, int64_t count) {
-    uint32_t starts[sizeof(int64_t)][256];
-    memset(starts, 0, (size_t)tvec_size(key) * sizeof starts[0]);
-    for (int64_t i = 0; i < count; i++) {
-        const int64_t value = key_at(key, lists[0].keys, i);
-        VEC_FOR (place, 8, tvec_size(key)) starts[place][digit_of(key, value, place)]++;
+    const list from = lists[0], to = lists[1];
+    uint64_t *flipped = (uint64_t *)to.keys, *room = (uint64_t *)from.keys;
+    if (key == FERRULE_INT32) {
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++)
+            flipped[i] = (uint64_t)(uint32_t)(key_at(key, from.keys, i) ^ INT32_MAX) << 32 | from.indices[i];
+        fr_cpu_sort_keys(flipped, room, count);
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++)
+            put(key, from, i, (int32_t)(flipped[i] >> 32) ^ INT32_MAX, (uint32_t)flipped[i]);
+        return;
     }
-    for (int64_t place = 0; place < tvec_size(key); place++) {
-        const list from = lists[0], to = lists[1];
-        uint32_t *next = starts[place];
-        if (next[digit_of(key, key_at(key, from.keys, 0), place)] == count) continue;
-        for (uint32_t digit = 0, total = 0; digit < 256; digit++) {
-            total += next[digit];
-            next[digit] = total - next[digit];
-        }
-        for (int64_t i = 0; i < count; i++) {
-            const int64_t value = key_at(key, from.keys, i);
-            put(key, to, next[digit_of(key, value, place)]++, value, from.indices[i]);
-        }
-        swap_lists(lists);
-    }
+    for (int64_t i = 0; i < count; i++) flipped[i] = (uint64_t)(key_at(key, from.keys, i) ^ INT64_MAX);
+    memcpy(to.indices, from.indices, (size_t)count * sizeof *to.indices);
+    fr_cpu_sort_tagged_keys(flipped, to.indices, room, count);
+    for (int64_t i = 0; i < count; i++) put(key, from, i, (int64_t)flipped[i] ^ INT64_MAX, to.indices[i]);
 }
 
 VEC_INLINE void sort_as(ferrule_dtype key, list *lists, int64_t count) {

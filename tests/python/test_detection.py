@@ -108,6 +108,21 @@ def test_a_stream_of_images_gives_onnx_runtime_s_detections(options):
     assert {0, 12} < counts
 
 
+def test_a_recorded_detector_needs_no_compiling_in_a_frozen_bundle(tmp_path):
+    model, feed = detector(), scored_boxes(300, 0) | {"image": random(1, 3, 28, 28)}
+    session = open_session(model)
+    session.record(True)
+    session.run(None, feed)
+    session.record(False)
+    session.build()
+    session.save(tmp_path / "detector.ferrule")
+    frozen = open_session(tmp_path / "detector.ferrule", compile_mode="frozen")
+    assert_close(frozen.run(None, feed), run_onnxruntime(model, feed))
+    assert frozen.stats()["stand_in_runs"] == 0
+    other = feed | scored_boxes(20, 2)
+    assert_close(frozen.run(None, other), run_onnxruntime(model, other))
+
+
 def test_feature_maps_are_not_copied_on_their_way_to_roi_align():
     feed = scored_boxes(300, 0) | {"image": random(1, 3, 28, 28)}
     steps = open_session(detector()).trace(feed)
@@ -136,6 +151,15 @@ def test_suppression_stops_at_the_boxes_that_are_read(tmp_path, start, end, step
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     dump = run_cli("explain", tmp_path / "model.onnx", "--dump", "limit_suppression").stdout
     assert (str(2**63 - 1) not in dump) == is_limited
+
+
+def test_suppression_is_not_limited_by_a_default_that_is_fed():
+    feed = scored_boxes(200, 0)
+    nodes = [*suppression("boxes", "scores", "kept"), node("Slice", "kept zero end", "y")]
+    model = make_model(nodes, feed | {"end": ints(3)}, "y", NUMBERS | {"end": ints(3)})
+    session = open_session(model)
+    for fed in feed, feed | {"end": ints(30)}:
+        assert_close(session.run(None, fed), run_onnxruntime(model, fed))
 
 
 def growing_loop(joined="before piece", after="after", more=(), axis=1):

@@ -144,3 +144,21 @@ def test_a_long_product_of_constants_is_computed_once(isa, form):
 def test_single_rows_by_a_matrix_for_each_head(left, right, isa):
     feed = {"a": random(*left), "b": random(*right), "c": random(left[0], 3, 1, right[-1])}
     check([node("MatMul", "a b", "p"), node("Add", "p c", "y")], feed, {}, isa)
+
+
+@pytest.mark.parametrize("perm", [[0, 1, 2, 3], [1, 0, 2, 3], [0, 2, 1, 3]], ids=str)
+@pytest.mark.parametrize("right", [(9, 37), (5, 1, 9, 37), (1, 1, 9, 37)], ids=str)
+@pytest.mark.parametrize("rows", [1, 3, 50])
+def test_short_matrices_that_share_a_fed_operand(rows, right, perm, isa):
+    stored = random(5, 6, rows, 9).transpose(np.argsort(perm)).copy()
+    feed = {"stored": stored, "b": random(*right), "c": random(5, 6, rows, 37)}
+    nodes = [node("Transpose", "stored", "a", perm=perm), node("MatMul", "a b", "p"), node("Add", "p c", "y")]
+    check(nodes, feed, {}, isa, threads=2)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_heads_that_share_a_repeated_operand(rows, isa):
+    feed = {"a": random(2, 6, rows, 9), "b": random(2, 2, 1, 9, 37)}
+    shapes = {"repeated": np.array([2, 2, 3, 9, 37]), "heads": np.array([2, 6, 9, 37])}
+    nodes = [node("Expand", "b repeated", "c"), node("Reshape", "c heads", "d"), node("MatMul", "a d", "y")]
+    check(nodes, feed, shapes, isa)

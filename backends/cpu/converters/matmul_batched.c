@@ -163,6 +163,40 @@ static void take_outer_as_rows(batched_step *step) {
     step->rows = step->result.view.shape.dims[2];
 }
 
+// The innermost batch axis that is longer than 1. The view must have several matrices.
+static int inner_batch_axis(const fr_view *view) {
+    int axis = view->shape.rank - 3;
+    while (view->shape.dims[axis] == 1) axis--;
+    return axis;
+}
+
+// Stacks each `count` consecutive matrices into one. Returns false unless that leaves the rows evenly spaced.
+static bool stack_matrices(fr_view *view, int64_t count) {
+    const int axis = inner_batch_axis(view), rows = view->shape.rank - 2;
+    if (view->shape.dims[rows] == 1) view->strides[rows] = view->strides[axis];
+    if (view->shape.dims[axis] % count || view->strides[axis] != view->shape.dims[rows] * view->strides[rows])
+        return false;
+    view->shape.dims[axis] /= count;
+    view->strides[axis] *= count;
+    view->shape.dims[rows] *= count;
+    return true;
+}
+
+// Short matrices that meet the same matrix on the right become one, so that it is packed once for them all.
+static void stack_short_matrices(const cpu_blocking *blocking, batched_step *step) {
+    while (step->batch > 1 && step->rows < blocking->batched.rows) {
+        const int axis = inner_batch_axis(&step->right.view);
+        const int64_t count = step->right.view.shape.dims[axis];
+        fr_view left = step->left.view, result = step->result.view;
+        if (step->right.view.strides[axis] || !stack_matrices(&left, count) || !stack_matrices(&result, count)) return;
+        step->left.view = left;
+        step->result.view = result;
+        step->right.view.shape.dims[axis] = 1;
+        step->batch /= count;
+        step->rows *= count;
+    }
+}
+
 fr_status fr_cpu_lower_batched_matmul(cpu_lowering *lowering, const fr_node *node, const fr_view *left,
                                       const fr_view *right, const fr_shape *shape, const cpu_fusion *fusion) {
     fr_view result;
@@ -183,7 +217,10 @@ fr_status fr_cpu_lower_batched_matmul(cpu_lowering *lowering, const fr_node *nod
         .scale = fusion->scale,
         .bias = fusion->bias,
     };
-    if (fr_cpu_has_outer_rows(node)) take_outer_as_rows(&planned);
+    if (fr_cpu_has_outer_rows(node))
+        take_outer_as_rows(&planned);
+    else
+        stack_short_matrices(lowering->target->blocking, &planned);
     choose_method(lowering, node, &planned);
     count_row_blocks(&planned, lowering->target);
     double bytes = 4.0 * (double)(fr_shape_count(&left->shape) + fr_shape_count(&right->shape) + fr_shape_count(shape));

@@ -9,6 +9,8 @@
 // The totals that one batch has room for.
 #define TILE_COLUMNS 128
 #define MIN_CALL_ELEMENTS 256
+// The kernel may fold contiguous slices up to this size together, one for each lane of a vector.
+#define BRIEF_BYTES 512
 
 enum { SOURCE, TARGET };
 
@@ -20,7 +22,8 @@ typedef struct reduce_step {
     cpu_tiling tiling;
     cpu_loop_nest slices; // the outer reduced axes: the slices that go into one total
     cpu_loop along;
-    int64_t parts, part_length, totals;
+    int64_t parts, totals;
+    int64_t part_slices, part_length; // a part has some of the slices, or a piece of each
     ferrule_dtype dtype, total_dtype;
     int64_t size, total_size; // of an element of each, in bytes
     int64_t divisor;          // of a mean, or 0
@@ -32,15 +35,15 @@ static cpu_reduction combiner(cpu_reduction kind) {
     return kind == CPU_SUM_OF_SQUARES || kind == CPU_SUM_OF_ABS || kind == CPU_WIDE_SUM ? CPU_SUM : kind;
 }
 
-// Reduces all the slices that go into one tile of totals.
-static void reduce_slices(const reduce_step *step, cpu_reduced_slices slices, void *totals) {
+// Reduces one part's slices, from `first` on, into one tile of totals.
+static void reduce_slices(const reduce_step *step, cpu_reduced_slices slices, int64_t first, void *totals) {
     const char *source = slices.source;
-    int64_t count = fr_cpu_nest_count(&step->slices);
+    int64_t count = fr_min(step->part_slices, fr_cpu_nest_count(&step->slices) - first);
     _Alignas(double) char batch[TILE_COLUMNS * sizeof(double)];
     bool in_batches = count > BATCH_SLICES && slices.count <= TILE_COLUMNS;
     cpu_reduced_slices combined = {combiner(step->kind), step->total_dtype, batch, slices.count, 1, 0, true};
     cpu_cursor cursor;
-    fr_cpu_cursor_seek(&cursor, &step->slices, 0);
+    fr_cpu_cursor_seek(&cursor, &step->slices, first);
     for (int64_t i = 0; i < count; i++, cpu_cursor_next(&cursor, &step->slices)) {
         slices.source = source + cursor.offsets[SOURCE] * step->size;
         step->kernels->reduce(&slices, in_batches ? i % BATCH_SLICES > 0 : i > 0, in_batches ? batch : totals);
@@ -50,13 +53,14 @@ static void reduce_slices(const reduce_step *step, cpu_reduced_slices slices, vo
 }
 
 static void reduce_tile(const reduce_step *step, const cpu_context *context, const cpu_tile *tile, int64_t part) {
-    int64_t first =
-        cpu_tile_offset(tile, &step->tiling, SOURCE) + part * step->part_length * step->along.strides[SOURCE];
+    const bool has_pieces = step->part_length < step->along.size;
+    const int64_t start = has_pieces ? part * step->part_length : 0;
+    int64_t first = cpu_tile_offset(tile, &step->tiling, SOURCE) + start * step->along.strides[SOURCE];
     cpu_reduced_slices slices = {.kind = step->kind,
                                  .dtype = step->dtype,
                                  .source = (const char *)cpu_at(context, step->source) + first * step->size,
                                  .count = tile->columns,
-                                 .length = fr_min(step->part_length, step->along.size - part * step->part_length),
+                                 .length = fr_min(step->part_length, step->along.size - start),
                                  .stride = (step->interleaved ? &step->along : &step->tiling.columns)->strides[SOURCE],
                                  .interleaved = step->interleaved};
     int64_t place = part * step->totals + cpu_tile_offset(tile, &step->tiling, TARGET);
@@ -65,7 +69,7 @@ static void reduce_tile(const reduce_step *step, const cpu_context *context, con
         return;
     }
     char *totals = (char *)cpu_at(context, step->parts > 1 ? step->partial : step->target) + place * step->total_size;
-    reduce_slices(step, slices, totals);
+    reduce_slices(step, slices, has_pieces ? 0 : part * step->part_slices, totals);
     if (step->divisor != 0 && step->parts == 1)
         step->kernels->divide(step->total_dtype, totals, tile->columns, step->divisor);
 }
@@ -82,8 +86,8 @@ static void run_tasks(const void *params, const cpu_context *context, int64_t be
 
 static fr_status run(const void *params, const cpu_context *context) {
     const reduce_step *step = params;
-    int64_t cost = step->tiling.tile_columns * step->part_length * fr_cpu_nest_count(&step->slices) * step->size /
-                   (int64_t)sizeof(float);
+    int64_t cost =
+        step->tiling.tile_columns * step->part_length * step->part_slices * step->size / (int64_t)sizeof(float);
     fr_cpu_parallel(context, fr_cpu_tile_count(&step->tiling) * step->parts, cost, run_tasks, step);
     if (step->parts == 1) return NULL;
     cpu_reduced_slices parts = {combiner(step->kind),
@@ -120,12 +124,20 @@ static void plan_tasks(const cpu_blocking *blocking, reduce_step *step) {
     int64_t slices = fr_cpu_nest_count(&step->slices), most = fr_ceil_div(elements, step->along.size * slices);
     // Each call of the kernel takes one of the slices, and should be worth making.
     most = fr_max(most, MIN_CALL_ELEMENTS / step->along.size);
-    tiling->tile_columns = fr_min(tiling->columns.size, step->interleaved ? fr_round_up(most, TILE_COLUMNS) : most);
+    if (step->interleaved)
+        most = fr_round_up(most, TILE_COLUMNS);
+    else if (step->along.size * step->size <= BRIEF_BYTES)
+        most = fr_round_up(most, CPU_MAX_LANES);
+    tiling->tile_columns = fr_min(tiling->columns.size, most);
     int64_t wanted = step->wants_index ? 1 : blocking->reduce.min_tasks / fr_cpu_tile_count(tiling);
     int64_t parts = fr_min(wanted, step->along.size * slices * tiling->tile_columns / elements);
-    step->part_length = fr_round_up(fr_ceil_div(step->along.size, fr_max(parts, 1)), CPU_MAX_LANES);
-    step->parts = fr_ceil_div(step->along.size, step->part_length);
-    step->part_length = fr_min(step->part_length, step->along.size);
+    step->part_slices = slices;
+    step->part_length = step->along.size;
+    if (parts > slices)
+        step->part_length = fr_min(step->along.size, fr_round_up(fr_ceil_div(step->along.size, parts), CPU_MAX_LANES));
+    else if (parts > 1)
+        step->part_slices = fr_ceil_div(slices, parts);
+    step->parts = fr_ceil_div(slices, step->part_slices) * fr_ceil_div(step->along.size, step->part_length);
 }
 
 fr_status fr_cpu_new_totals(cpu_lowering *lowering, const fr_view *source, uint32_t axes, ferrule_dtype dtype,

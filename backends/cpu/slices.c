@@ -25,6 +25,12 @@ bool fr_cpu_slices_plan(const cpu_lowering *lowering, cpu_slices *slices, const 
     return true;
 }
 
+// Whether so few long slices are interleaved that most lanes would idle, and transposing them is quicker.
+static bool wastes_lanes(const cpu_slices *slices) {
+    enum { MOST_SLICES = 4, LEAST_LENGTH = 48 };
+    return slices->interleaved && slices->tiling.columns.size <= MOST_SLICES && slices->along.size >= LEAST_LENGTH;
+}
+
 fr_status fr_cpu_slices_views(cpu_lowering *lowering, const fr_edge *input, const fr_edge *output, int from, int to,
                               bool allow_interleaved, fr_view views[2], cpu_slices *slices) {
     FR_TRY(fr_cpu_view(lowering, input, &views[0]));
@@ -33,7 +39,12 @@ fr_status fr_cpu_slices_views(cpu_lowering *lowering, const fr_edge *input, cons
     fr_view_lay_out(&views[1], &order);
     bool suits =
         fr_cpu_slices_plan(lowering, slices, views, 2, from, to) && (allow_interleaved || !slices->interleaved);
-    if (!suits) FR_TRY(fr_cpu_dense_view(lowering, input, NULL, &views[0]));
+    if (!suits) {
+        FR_TRY(fr_cpu_dense_view(lowering, input, NULL, &views[0]));
+    } else if (to - from == 1 && wastes_lanes(slices)) {
+        order = fr_order_axis_last(views[0].shape.rank, from);
+        FR_TRY(fr_cpu_dense_view(lowering, input, &order, &views[0]));
+    }
     // An output inside a Concat's result has gaps, which could break up a slice that spans several axes.
     if (suits && to - from == 1 && !slices->interleaved)
         FR_TRY(fr_cpu_ordered_output(lowering, output, &order, &views[1]));

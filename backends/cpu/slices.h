@@ -21,7 +21,7 @@ typedef struct cpu_slices {
 bool fr_cpu_slices_plan(const cpu_lowering *lowering, cpu_slices *slices, const fr_view *views, int count, int from,
                         int to);
 // Gives an input and an output of one shape as views[0] and views[1], and plans their slices. The input's layout is
-// kept if it suits; otherwise the input is copied to row-major order.
+// kept if it suits; otherwise the input is copied to an order that does.
 fr_status fr_cpu_slices_views(cpu_lowering *lowering, const fr_edge *input, const fr_edge *output, int from, int to,
                               bool allow_interleaved, fr_view views[2], cpu_slices *slices);
 // Runs `range` over the tiles.

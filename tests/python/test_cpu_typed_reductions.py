@@ -86,6 +86,29 @@ def test_reduce(op):
         check_at_random(rng, nodes, {"x": x}, {"axes": ints(*axes)}, [expected], slack=10 if op == "Prod" else 1)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.int16, np.uint8])
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((257, 17, 50), (0, 2)),
+        ((2, 3, 20001), (0, 2)),
+        ((131, 2, 90, 5), (0, 2)),
+        ((150, 150, 3), (0, 1)),
+        ((9, 40, 3), (1,)),
+    ],
+    ids=str,
+)
+def test_many_terms_for_few_totals(shape, axes, dtype):
+    rng = np.random.default_rng(shape)
+    x = random_values(rng, shape, dtype)
+    if x.itemsize < 4:  # a single peak, which must not reach its neighbours' totals
+        x //= 64
+        x.flat[-1] = 100
+    expected = [REDUCTIONS[op](wide(x), axis=axes, keepdims=True).astype(dtype) for op in ("Sum", "Mean", "Max")]
+    nodes = [node(f"Reduce{op}", "x axes", op) for op in ("Sum", "Mean", "Max")]
+    check_at_random(rng, nodes, {"x": x}, {"axes": ints(*axes)}, expected, "Sum Mean Max")
+
+
 @pytest.mark.parametrize("shape", [(1 << 20,), (1 << 18, 3), (3, 1 << 18)], ids=str)
 def test_long_float64_sums_do_not_drift(shape):
     """Adding the terms in order would be off by tens of thousands of epsilons."""
@@ -141,6 +164,15 @@ def test_softmax(seed):
     logarithms = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
     expected = (np.exp(logarithms) if op == "Softmax" else logarithms).astype(x.dtype)
     check_at_random(rng, [node(op, "x", "y", axis=axis)], {"x": x}, {}, [expected], slack=4)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(1, 3000, 2), (7, 50, 2, 2)], ids=str)
+def test_softmax_of_a_few_long_interleaved_slices(shape, dtype):
+    rng = np.random.default_rng(shape)
+    x = random_values(rng, shape, dtype)
+    expected = (x - np.log(np.exp(wide(x)).sum(1, keepdims=True))).astype(dtype)
+    check_at_random(rng, [node("LogSoftmax", "x", "y", axis=1)], {"x": x}, {}, [expected], trials=2)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -15,7 +15,15 @@ VEC_INLINE void reduce_strip(reducer how, const cpu_reduced_slices *slices, int6
     target += first * tvec_size(how.type);
     VEC_FOR (k, WAYS, vectors)
         totals[k] = accumulate ? flipped(how, tvec_load_upto(how.type, target + k * TVEC_BYTES, left)) : neutral(how);
-    add_terms(how, (const char *)slices->source + first * term_size(how), slices->length, slices->stride, vectors, left,
+    const char *x = (const char *)slices->source + first * term_size(how);
+    int64_t done = 0;
+    // Few processors load a part of a vector of narrow elements quickly. A whole one is safe where later rows cover its
+    // excess, whose totals are dropped.
+    if (vectors == 1 && tvec_size(how.type) < 4 && slices->stride > 0) {
+        done = fr_max(0, slices->length - fr_ceil_div(tvec_lanes(how.type), slices->stride));
+        add_terms(how, x, done, slices->stride, 1, tvec_lanes(how.type), totals);
+    }
+    add_terms(how, x + done * slices->stride * term_size(how), slices->length - done, slices->stride, vectors, left,
               totals);
     VEC_FOR (k, WAYS, vectors) tvec_store_upto(how.type, target + k * TVEC_BYTES, flipped(how, totals[k]), left);
 }

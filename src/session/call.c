@@ -227,10 +227,7 @@ static fr_status call_edition(fr_edition *edition, const fr_execution *execution
     turn.calls_back = has_deferred_outputs(session->model, call);
     turn.waited_ns = start - limited.arrival_ns;
     fr_turn_begin(&turn);
-    fr_shelf_visit visit;
-    fr_shelf_enter(&visit, &session->shelf, (size_t)settings->cache_bytes);
     fr_status status = run_on_timeline(session, &limited, call);
-    fr_shelf_leave(&visit);
     fr_turn_end(&turn);
     fr_histogram_add(&session->latencies, fr_now_ns() - limited.arrival_ns);
     if (turn.waited_ns) fr_histogram_add(&session->waits, turn.waited_ns);

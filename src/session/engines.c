@@ -47,7 +47,6 @@ void ferrule_session_trim(ferrule_session *session, size_t keep_bytes) {
         fr_cache_trim(edition->cache, keep_bytes);
         fr_edition_release(edition);
         fr_session_trim_spaces(session);
-        fr_shelf_clear(&session->shelf);
     }
     fr_recycler_drain();
 }

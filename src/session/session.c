@@ -99,7 +99,6 @@ fr_status fr_session_create(ferrule_runtime *runtime, fr_model *model, const fer
 
 void ferrule_session_release(ferrule_session *session) {
     if (!session || atomic_fetch_sub(&session->references, 1) != 1) return;
-    fr_shelf_clear(&session->shelf);
     fr_session_free_editions(session);
     fr_device_set_close(&session->devices);
     if (session->prepared) fr_prepared_free(session->prepared);

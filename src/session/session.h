@@ -4,7 +4,6 @@
 
 #include "base/admission.h"
 #include "base/histogram.h"
-#include "base/recycler.h"
 #include "session/edition.h"
 #include "session/options.h"
 #include "session/runtime.h"
@@ -28,7 +27,6 @@ struct ferrule_session {
     fr_histogram latencies; // of whole runs, from their arrival
     fr_histogram waits;     // of those that had to queue
     fr_plain_time plain_time;
-    fr_shelf shelf;
 };
 
 // Takes ownership of `model`, even on failure. `stored` is NULL, or the `portable` settings that a bundle kept.

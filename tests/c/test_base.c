@@ -176,39 +176,6 @@ static void the_recycler_keeps_as_much_as_is_in_use(void **state) {
     assert_true(heap_bytes() <= before + SLACK);
 }
 
-// Takes that many large blocks at once and gives them back, in one visit.
-static void visit_shelf(fr_shelf *shelf, size_t limit, int count, size_t bytes) {
-    fr_shelf_visit visit;
-    void *blocks[FR_SHELF_BLOCKS];
-    size_t capacity = 0;
-    fr_shelf_enter(&visit, shelf, limit);
-    for (int i = 0; i < count; i++) assert_non_null(blocks[i] = fr_recycler_take(bytes, &capacity));
-    for (int i = 0; i < count; i++) fr_recycler_give(blocks[i], capacity);
-    fr_shelf_leave(&visit);
-}
-
-static void a_shelf_keeps_large_blocks_while_each_visit_uses_them(void **state) {
-    (void)state;
-    const size_t large = (size_t)96 << 20, before = heap_bytes(), slack = 2 << 20;
-    size_t kept;
-    void *probe = fr_recycler_take(large, &kept);
-    fr_recycler_give(probe, kept);
-    fr_shelf shelf = {0};
-    visit_shelf(&shelf, SIZE_MAX, 1, large);
-    assert_int_equal(shelf.bytes, 0);
-    visit_shelf(&shelf, SIZE_MAX, 4, large);
-    assert_int_equal(shelf.bytes, 2 * kept);
-    fr_fail_allocation_after(kept ? 0 : -1);
-    visit_shelf(&shelf, SIZE_MAX, 1, large);
-    fr_fail_allocation_after(-1);
-    assert_int_equal(shelf.bytes, kept);
-    visit_shelf(&shelf, large - 1, 1, large);
-    assert_int_equal(shelf.bytes, 0);
-    visit_shelf(&shelf, SIZE_MAX, 2, large);
-    fr_shelf_clear(&shelf);
-    assert_true(heap_bytes() <= before + slack);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(statuses_gather_context),
@@ -221,7 +188,6 @@ int main(void) {
         cmocka_unit_test(text_remembers_a_failure),
         cmocka_unit_test(the_logger_gets_its_levels),
         cmocka_unit_test(the_recycler_keeps_as_much_as_is_in_use),
-        cmocka_unit_test(a_shelf_keeps_large_blocks_while_each_visit_uses_them),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -144,7 +144,9 @@ static method choose_method(const cpu_lowering *lowering, const cpu_typed_produc
         p->has_addend && p->beta == 1 && cpu_column_stride(&p->addend) == 1 && fr_cpu_view_distinct(&p->addend) == N;
     if (prefers_small(lowering, p->result.dtype, M, K, N) && p->alpha == 1 && (adds_a_row || !p->has_addend))
         return SMALL;
-    const bool has_few_rows = M <= lowering->target->blocking->typed.small_side && K <= CPU_SMALL_K;
+    const bool shares_right = fr_cpu_view_distinct(&p->right) == K * N && fr_view_is_dense(&p->left, NULL);
+    const int64_t rows = shares_right ? fr_shape_count(&p->result.shape) / N : M;
+    const bool has_few_rows = rows <= lowering->target->blocking->typed.small_side && K <= CPU_SMALL_K;
     if (has_few_rows && fr_dtype_is_float(p->result.dtype) && p->alpha == 1 && !p->has_addend) return FEW_ROWS;
     if (M == 1 && N == 1) return DOTS;
     if (cpu_column_stride(&p->left) != 1) return PANELS;

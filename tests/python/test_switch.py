@@ -162,6 +162,7 @@ def test_the_module_has_what_packages_look_for(run, bare_python, is_installed):
     program = """
         import importlib.metadata, importlib.util, pickle, sys
         assert importlib.util.find_spec("onnxruntime").origin and "ferrule" not in sys.modules
+        sys.modules["torch"] = None  # the real tools import it if they find it, which takes seconds
         from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, NoSuchFile, SessionOptions
         from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
         from onnxruntime.capi import _pybind_state

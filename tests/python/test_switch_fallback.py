@@ -223,7 +223,8 @@ def switched_errors_do_not_fall_back(ort_file, monkeypatch):
             ort.InferenceSession(PRODUCT)
 
 
-def switched_tools_work(tmp_path):
+def switched_tools_work(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)  # the tools import it if they find it, which takes seconds
     from onnxruntime import quantization
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
     from onnxruntime.tools.convert_onnx_models_to_ort import convert_onnx_models_to_ort

@@ -2,7 +2,7 @@
 #ifndef FERRULE_MODEL_H
 #define FERRULE_MODEL_H
 
-#include "ferrule/ferrule.h"
+#include "ferrule.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -151,6 +151,14 @@ static bool takes_mean(const ep_node *node) {
     return starts_with(node, "reduction", "mean");
 }
 
+static bool dilates_other_than_planes(const ep_node *node) {
+    return has_attribute(node, "dilations") && list_bytes(node, "dilations", ORT_OP_ATTR_INTS) != 2 * sizeof(int64_t);
+}
+
+static bool aligns_corners(const ep_node *node) {
+    return int_of(node, "align_corners", 0);
+}
+
 static bool gives_scores(const ep_node *node) {
     return at(&node->outputs, 3) != NULL;
 }
@@ -251,6 +259,9 @@ static const struct {
     {" ScatterElements ScatterND ", takes_mean, "ONNX Runtime takes the reduction `mean` for `none`"},
     {" MeanVarianceNormalization ", always, "ONNX Runtime gives NaN where the variance is zero"},
     {" ReduceLogSumExp ", always, "ONNX Runtime can underflow beside an element that is minus infinity"},
+    {" DFT STFT ", always, "ONNX Runtime leaves rounding errors in place of zeros, and phases follow their signs"},
+    {" Col2Im ", dilates_other_than_planes, "ONNX Runtime gives other sums with dilations along one or three axes"},
+    {" AffineGrid ", aligns_corners, "ONNX Runtime puts an axis of size 1 at its other end"},
     {" Attention ", gives_scores, "ONNX Runtime gives masked scores a finite value"},
     {" MatMulNBits ", only_host_rounds, "ONNX Runtime rounds its input to 8 bits, and Ferrule would not"},
     {" TreeEnsembleClassifier ", is_unusual_binary, "ONNX Runtime has its own rules for two classes in this form"},

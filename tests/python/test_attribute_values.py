@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import onnx
 import pytest
+from ml_support import ml_model
 from onnx import helper
 from onnx_cases import load_suite
 from support import assert_close, make_model, node, open_session, random, require_backend, run_onnxruntime
@@ -12,16 +13,47 @@ from support import assert_close, make_model, node, open_session, random, requir
 import ferrule
 
 # Any other attribute that is a string or an integer is a choice among a few values.
-FREE_TEXT = "default_string delimiter equation keys_strings pattern pool_strings stopwords values_strings"
+FREE_TEXT = """cats_strings classlabels_strings default_string delimiter equation keys_strings pattern pool_strings
+    stopwords string_vocabulary values_strings"""
 QUANTITIES = """axis batch_dims block_size blocksize chunk_size default_int64 dilation end group group_size hidden_size
     ignore_index k kv_num_heads left_window_size max_gram_length max_skip_count maxsplit min_gram_length num_groups
     num_heads num_outputs num_scan_inputs offset_group output_height output_width q_num_heads radix
-    right_window_size rotary_embedding_dim sample_size sampling_ratio seed size start v_num_heads"""
-ON_UNLESS_ZERO = "linear_before_reset transA transB"
+    right_window_size rotary_embedding_dim sample_size sampling_ratio seed size start v_num_heads
+    max_map n_supports n_targets replaced_value_int64 targets"""
+ON_UNLESS_ZERO = "linear_before_reset multi_class one_class transA transB zeros"
 OPEN_ENDED = {*FREE_TEXT.split(), *QUANTITIES.split(), *ON_UNLESS_ZERO.split(), "LpPool.p", "GlobalLpPool.p"}
 UNKNOWN = {"INT": 777, "STRING": "unheard_of", "STRINGS": ["unheard_of"]}
 
 X = random(1, 2, 4, 4)
+
+
+def tabular_examples():
+    tree = dict.fromkeys([f"nodes_{name}ids" for name in ("tree", "node", "feature", "truenode", "falsenode")], (0,))
+    tree |= {"nodes_modes": ["LEAF"], "nodes_values": [0.0]}
+
+    def votes(prefix):
+        return {f"{prefix}_{name}": [0] for name in ("treeids", "nodeids", "ids")} | {f"{prefix}_weights": [1.0]}
+
+    linear, vectors = {"coefficients": [1.0] * 4}, {"coefficients": [1.0] * 4, "rho": [0.0]}
+    two_classes = {"coefficients": [1.0] * 8, "classlabels_ints": [0, 1]}
+    scores = helper.make_map_type_proto(
+        onnx.TensorProto.INT64, helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [])
+    )
+    rows = X[0, 0]
+    return {
+        op: ml_model(op, like, "y z" if op.endswith("Classifier") else "y", **attributes)
+        for op, like, attributes in [
+            ("TreeEnsembleClassifier", rows, tree | votes("class") | {"classlabels_int64s": [0, 1]}),
+            ("TreeEnsembleRegressor", rows, tree | votes("target") | {"n_targets": 1}),
+            ("SVMClassifier", rows, vectors | two_classes),
+            ("SVMRegressor", rows, vectors),
+            ("LinearClassifier", rows, two_classes),
+            ("LinearRegressor", rows, linear),
+            ("CastMap", scores, {}),
+            ("Normalizer", rows, {}),
+            ("OneHotEncoder", rows, {"cats_int64s": [0]}),
+        ]
+    }
 
 
 @functools.cache
@@ -42,6 +74,7 @@ def examples():
     }
     sequence = helper.make_sequence_type_proto(helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
     found["ConcatFromSequence"] = make_model([node("ConcatFromSequence", "s", "y", axis=0)], {"s": sequence}, "y")
+    found |= tabular_examples()
     for case, model, _, _ in load_suite("node"):
         if len(model.graph.node) == 1 and "expanded" not in case.name:
             op = model.graph.node[0].op_type

@@ -16,7 +16,8 @@ LAYERS = {
     "3x3": ((2, 35, 17, 19), (35, 3, 3), {"pads": [1, 1, 1, 1]}, SQUARE),
     "3x3 unevenly padded": ((1, 48, 21, 18), (32, 3, 3), {"pads": [0, 4, 3, 0]}, SQUARE),
     "3x3 small": ((1, 70, 7, 7), (64, 3, 3), {"pads": [1, 1, 1, 1]}, SMALL_SQUARE),
-    "3x3 to one channel": ((1, 48, 20, 20), (1, 3, 3), {"pads": [1, 1, 1, 1]}, SQUARE),
+    # A wider image to so few channels is convolved row by row.
+    "3x3 to one channel": ((1, 48, 28, 15), (1, 3, 3), {"pads": [1, 1, 1, 1]}, SQUARE),
     "causal": ((1, 64, 203), (64, 3), {"dilations": [9], "pads": [18, 0]}, LINE),
     "four taps": ((2, 67, 70), (70, 4), {"pads": [2, 1]}, LINE),
     "seven taps": ((1, 64, 90), (130, 7), {"pads": [3, 3]}, LINE),
@@ -257,7 +258,7 @@ def test_filters_that_follow_from_the_shape():
         node("Mul", "half factor", "w"),
         node("Conv", "x w", "y", **window),
     ]
-    x, w = spoiled(x[:, :24], np.nan, "pixels"), w[:4, :24]
+    x, w = spoiled(x[:, :24], np.nan, "pixels"), w[:9, :24]
     for isa, session in sessions_for(nodes, {"x": x}, {"half": w / 2}, kind).items():
         assert_each_right(session.run(None, {"x": x})[0], *sums_and_margins(x, w, window), isa)
 

@@ -90,6 +90,18 @@ def test_embed_layer_normalization():
     check("EmbedLayerNormalization", [words, None, *tables[:2], None, *norm, None, i32([5, 2, 0])], outputs=2)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("has_segments", [True, False])
+def test_quantised_embed_layer_normalization(dtype, has_segments):
+    ids = [integers(np.int32, 2, 3, low=0, high=9), i32([0, 0, 1], [0, 1, 1]) if has_segments else None]
+    weights = [integers(dtype, *shape) for shape in [(10, 8), (6, 8), (2, 8), (8,), (8,)]]
+    steps = [np.array(0.01 * (i + 1), np.float32) for i in range(5)]
+    zeros = [np.array(7 * i + 1, dtype) for i in range(5)]
+    if not has_segments:
+        weights[2] = steps[2] = zeros[2] = None
+    check("QEmbedLayerNormalization", [*ids, *weights, i32([1, 1, 1], [1, 0, 0]), *steps, *zeros], outputs=2)
+
+
 @pytest.mark.parametrize("flags", list(itertools.product((0, 1), repeat=3)))
 def test_fused_matmul(flags):
     attributes = dict(zip(("transA", "transB", "transBatchA"), flags, strict=True))

@@ -66,6 +66,8 @@ static fr_status skip_expand(fr_builder *b, fr_node *node) {
 }
 
 enum { E_WORDS, E_SEGMENTS, E_WORD_TABLE, E_POSITION_TABLE, E_SEGMENT_TABLE, E_GAMMA, E_BETA, E_MASK, E_POSITIONS };
+// The quantised form has no positions. A scale for each of the five weights follows the mask, and then a zero point.
+enum { E_WEIGHTS = E_MASK - E_WORD_TABLE, E_SCALES = E_MASK + 1, E_ZERO_POINTS = E_SCALES + E_WEIGHTS };
 
 static fr_status embed_types(fr_node *node, fr_arena *arena) {
     (void)arena;
@@ -79,6 +81,25 @@ static fr_status embed_types(fr_node *node, fr_arena *arena) {
     return fr_inputs_alike(node, ~integers, FR_FLOATS);
 }
 
+static fr_status quantised_embed_types(fr_node *node, fr_arena *arena) {
+    (void)arena;
+    FR_CHECK_MODEL(node->input_count == E_ZERO_POINTS + E_WEIGHTS, "it needs %d inputs", E_ZERO_POINTS + E_WEIGHTS);
+    uint32_t bytes = 0, scales = 0;
+    for (int i = 0; i < E_WEIGHTS; i++) {
+        bool is_needed = E_WORD_TABLE + i != E_SEGMENT_TABLE || node->inputs[E_SEGMENTS];
+        FR_CHECK_MODEL(!is_needed || (node->inputs[E_WORD_TABLE + i] && node->inputs[E_SCALES + i] &&
+                                      node->inputs[E_ZERO_POINTS + i]),
+                       "a weight, its scale or its zero point is missing");
+        bytes |= FR_INPUT(E_WORD_TABLE + i) | FR_INPUT(E_ZERO_POINTS + i);
+        scales |= FR_INPUT(E_SCALES + i);
+    }
+    fr_set_output_dtype(node, 0, FERRULE_FLOAT32);
+    fr_set_output_dtype(node, 1, FERRULE_INT32);
+    FR_TRY(fr_inputs_among(node, ~(bytes | scales), FR_INDICES));
+    FR_TRY(fr_inputs_among(node, scales, FERRULE_BIT(FERRULE_FLOAT32)));
+    return fr_inputs_alike(node, bytes, FERRULE_BIT(FERRULE_INT8) | FERRULE_BIT(FERRULE_UINT8));
+}
+
 // How many tokens of each row the mask keeps; zeros without a mask.
 static fr_edge *mask_lengths(fr_builder *b, const fr_node *node) {
     fr_edge *mask = fr_node_input(node, E_MASK);
@@ -90,17 +111,28 @@ static fr_edge *mask_lengths(fr_builder *b, const fr_node *node) {
     return fr_emit_cast(b, FR_EMIT(b, OP_ReduceSum, ones, axis), FERRULE_INT32);
 }
 
+// Makes floats of `elements`, which are those of the weight at the input `index`, or some of its rows.
+static fr_edge *embedding_floats(fr_builder *b, const fr_node *node, int index, fr_edge *elements) {
+    if (!fr_node_is(node, OP_MS_QEmbedLayerNormalization))
+        return fr_emit_cast(b, elements, fr_working_dtype(fr_input_dtype(node, E_WORD_TABLE)));
+    fr_edge *const *parameters = node->inputs + index - E_WORD_TABLE;
+    return FR_EMIT(b, OP_DequantizeLinear, elements, parameters[E_SCALES], parameters[E_ZERO_POINTS]);
+}
+
 static fr_status embed_expand(fr_builder *b, fr_node *node) {
     fr_edge *const *in = node->inputs;
-    ferrule_dtype dtype = fr_input_dtype(node, E_WORD_TABLE), work = fr_working_dtype(dtype);
-    fr_edge *positions = fr_node_input(node, E_POSITIONS), *sum = NULL;
+    bool is_quantised = fr_node_is(node, OP_MS_QEmbedLayerNormalization);
+    ferrule_dtype dtype = is_quantised ? FERRULE_FLOAT32 : fr_input_dtype(node, E_WORD_TABLE);
+    fr_edge *positions = is_quantised ? NULL : fr_node_input(node, E_POSITIONS), *sum = NULL;
     fr_edge *indices[] = {in[E_WORDS], positions ? positions : fr_emit_range(b, fr_emit_size(b, in[E_WORDS], 1)),
                           in[E_SEGMENTS]};
     for (int i = 0; i < 3 && indices[i]; i++) {
-        fr_edge *rows = fr_emit_cast(b, FR_EMIT(b, OP_Gather, in[E_WORD_TABLE + i], indices[i]), work);
+        fr_edge *rows =
+            embedding_floats(b, node, E_WORD_TABLE + i, FR_EMIT(b, OP_Gather, in[E_WORD_TABLE + i], indices[i]));
         sum = sum ? FR_EMIT(b, OP_Add, sum, rows) : rows;
     }
-    fr_edge *gamma = fr_emit_cast(b, in[E_GAMMA], work), *beta = fr_emit_cast(b, in[E_BETA], work);
+    fr_edge *gamma = embedding_floats(b, node, E_GAMMA, in[E_GAMMA]);
+    fr_edge *beta = embedding_floats(b, node, E_BETA, in[E_BETA]);
     fr_with_float(b, "epsilon", ferrule_node_float(node, "epsilon", 1e-12f));
     fr_emit_result(b, node, 0, fr_emit_cast(b, FR_EMIT(b, OP_LayerNormalization, sum, gamma, beta), dtype));
     fr_emit_result(b, node, 1, mask_lengths(b, node));
@@ -204,6 +236,8 @@ FR_OPERATOR(MS_SkipSimplifiedLayerNormalization, 1, FR_INPUTS(3, 4), .max_output
             .types = skip_types, .expand = skip_expand, FR_ATTRIBUTES({"epsilon", ATTR_FLOAT}));
 FR_OPERATOR(MS_EmbedLayerNormalization, 1, FR_INPUTS(1, 9), .max_outputs = 3, .types = embed_types,
             .expand = embed_expand, FR_ATTRIBUTES({"epsilon", ATTR_FLOAT}, {"mask_index_type", ATTR_INT}));
+FR_OPERATOR(MS_QEmbedLayerNormalization, 1, FR_INPUTS(1, 18), .max_outputs = 2, .types = quantised_embed_types,
+            .expand = embed_expand, FR_ATTRIBUTES({"epsilon", ATTR_FLOAT}));
 FR_OPERATOR(MS_FusedMatMul, 1, FR_INPUTS(2, 2), .types = fr_types_all_floats, .expand = matmul_expand,
             .flags = FR_OP_HEAVY,
             FR_ATTRIBUTES({"alpha", ATTR_FLOAT}, {"transA", ATTR_INT}, {"transB", ATTR_INT}, {"transBatchA", ATTR_INT},

@@ -135,7 +135,7 @@ def race(pattern: str, threads: int) -> Iterator[tuple[str, str, float, bool]]:
             except (NoKernel, InvalidGraph, Fail):
                 continue
             got, ours = result_and_seconds(
-                ferrule.InferenceSession(model, threads=threads, backends=["cpu"], compile_mode="strict"), feed
+                ferrule.InferenceSession(model, threads=threads, compile_mode="strict"), feed
             )
             yield case.node, element, theirs / ours, agree(case, got, expected)
 

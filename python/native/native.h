@@ -168,8 +168,8 @@ ferrule_session *native_session_of(PyObject *self);
 bool native_session_adopt(PyObject *self, ferrule_session *session, PyObject *lender);
 PyObject *native_session_run(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 PyObject *native_session_run_into(PyObject *self, PyObject *const *args, Py_ssize_t count);
-ferrule_request *native_request_of(PyObject *request);
-native_brake *native_brake_of(PyObject *request);
+ferrule_request *native_request_of(PyObject *self);
+native_brake *native_brake_of(PyObject *self);
 PyObject *native_session_verify(PyObject *self, PyObject *args);
 // Converts a feed as `run` does, and gives it to the calibrator.
 bool native_session_add_sample(PyObject *self, PyObject *feed, ferrule_calibrator *calibrator);

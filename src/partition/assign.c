@@ -5,7 +5,6 @@
 
 #include "backend/converter.h"
 #include "backend/prelude.h"
-#include "base/numbers.h"
 #include "ops/nn/inner_attention.h"
 #include "partition/feature_maps.h"
 #include "partition/layout.h"
@@ -15,10 +14,6 @@
 
 // Shape arithmetic of more nodes than this is computed once and passed on, which keeps the repetition linear.
 #define MOST_REPEATED_NODES 64
-#define DEFAULT_MIN_SEGMENT_SIZE 3
-// A node is heavy, and pays for a segment alone, with this much arithmetic in all and for each element it writes.
-#define HEAVY_FLOPS 1e6
-#define HEAVY_FLOPS_PER_ELEMENT 16
 // Plain loops take about a tenth of a millisecond over this much arithmetic, which pays for a call to the fallback.
 #define SLOW_PLAIN_FLOPS 1e5
 
@@ -182,20 +177,12 @@ bool fr_layout_supports(fr_layout *layout, const fr_node *node, int device) {
     return state->supported & bit;
 }
 
-static int first_taker(fr_layout *layout, const fr_node *node, int from) {
+int fr_layout_first_taker(fr_layout *layout, const fr_node *node, int from) {
     for (int device = from; device < layout->shared->preferred_count; device++) {
         if (device == 0 && fr_layout_of(layout, node)->is_excluded) continue;
         if (fr_layout_supports(layout, node, device)) return device;
     }
     return FR_HOME_NONE;
-}
-
-static bool is_heavy(const fr_node *node) {
-    const fr_edge *output = fr_node_output(node, 0);
-    double elements = 1;
-    for (int axis = 0; output && axis < output->shape.rank; axis++)
-        elements *= (double)fr_max(output->shape.dims[axis], 1);
-    return node->flops >= HEAVY_FLOPS && node->flops >= HEAVY_FLOPS_PER_ELEMENT * elements;
 }
 
 // Whether plain loops could take long over the node. Sizes that are not known yet may be large.
@@ -225,7 +212,7 @@ static int home_of_moving_slice(fr_layout *layout, const fr_node *node, int home
     const fr_partitioner *shared = layout->shared;
     if (home == FR_HOME_NONE || shared->settings->require_full || !fr_device_takes_caches(shared->devices[home]))
         return home;
-    int next = first_taker(layout, node, home + 1);
+    int next = fr_layout_first_taker(layout, node, home + 1);
     return next != FR_HOME_NONE && fr_device_is_reference(shared->devices[next]) ? next : home;
 }
 
@@ -252,7 +239,7 @@ static fr_status find_home(fr_layout *layout, fr_node *node, int *home) {
                                         shared->devices[*home]->name, reason),
                                node);
     }
-    *home = first_taker(layout, node, state->first_allowed);
+    *home = fr_layout_first_taker(layout, node, state->first_allowed);
     if (state->is_moving_slice) *home = home_of_moving_slice(layout, node, *home);
     const ferrule_device *fallback = prefers_fallback(layout, node, *home) ? fr_device_set_fallback(shared->set) : NULL;
     if (fallback) {
@@ -299,67 +286,6 @@ fr_status fr_layout_assign(fr_layout *layout) {
             state->wanted_by = home < FR_MAX_DEVICES ? UINT32_C(1) << home : 0;
         }
         state->home = (uint8_t)home;
-    }
-    return NULL;
-}
-
-// ---- Small segments ----
-
-typedef struct group_size {
-    int64_t nodes, crossings;
-    bool must_stay;
-} group_size;
-
-// Counts, for the groups on both sides, each value that passes between this device and another.
-static void count_crossings(const fr_layout *layout, const fr_edge *edge, int device, group_size *sizes) {
-    const fr_node_layout *writer = fr_layout_of(layout, edge->producer);
-    int last_group = -1;
-    for (int use = 0; writer->home < FR_MAX_DEVICES && use < edge->use_count; use++) {
-        const fr_node_layout *reader = fr_layout_of(layout, edge->uses[use]);
-        if (reader->home >= FR_MAX_DEVICES || reader->home == writer->home) continue;
-        int group = writer->home == device ? writer->group : reader->group;
-        if (group != last_group) sizes[group].crossings++;
-        last_group = group;
-    }
-}
-
-static bool is_too_small(const fr_settings *settings, const group_size *size) {
-    if (size->must_stay) return false;
-    if (settings->min_segment_size) return size->nodes < settings->min_segment_size;
-    return size->crossings > 0 && (size->nodes < DEFAULT_MIN_SEGMENT_SIZE || size->nodes <= size->crossings);
-}
-
-fr_status fr_layout_give_back(fr_layout *layout, int device, bool *changed) {
-    const fr_settings *settings = layout->shared->settings;
-    const ferrule_device *target = layout->shared->devices[device];
-    const fr_graph *graph = layout->graph;
-    *changed = false;
-    if (fr_device_is_reference(target)) return NULL;
-    // By default a backend with quick plans keeps even the smallest segment, because that is faster than `reference`.
-    if (!settings->min_segment_size && (settings->require_full || fr_device_has(target, FERRULE_BACKEND_QUICK_PLANS))) {
-        return NULL;
-    }
-    group_size *sizes = fr_arena_alloc(&layout->arena, layout->groups.count, sizeof *sizes);
-    FR_NEED(sizes);
-    for (size_t i = 0; i < graph->edges.count; i++) {
-        if (graph->edges.items[i]->producer) count_crossings(layout, graph->edges.items[i], device, sizes);
-    }
-    for (size_t index = 0; index < graph->nodes.count; index++) {
-        const fr_node *node = graph->nodes.items[index];
-        const fr_node_layout *state = &layout->nodes[index];
-        if (state->home != device) continue;
-        group_size *size = &sizes[state->group];
-        size->nodes++;
-        // A composite operator stands for many nodes, which only `reference` could take over.
-        size->must_stay = size->must_stay || state->pin != FR_HOME_NONE || is_heavy(node) ||
-                          (fr_node_is_composite(node) && !settings->min_segment_size) || fr_node_is_control(node) ||
-                          first_taker(layout, node, device + 1) == FR_HOME_NONE;
-    }
-    for (size_t index = 0; index < graph->nodes.count; index++) {
-        fr_node_layout *state = &layout->nodes[index];
-        if (state->home != device || !is_too_small(settings, &sizes[state->group])) continue;
-        state->first_allowed = (uint8_t)(device + 1);
-        *changed = true;
     }
     return NULL;
 }

@@ -93,6 +93,8 @@ fr_status fr_layout_make_parts(fr_layout *layout, fr_partition *partition);
 fr_status fr_layout_explain(fr_layout *layout, fr_partition *partition);
 
 bool fr_layout_supports(fr_layout *layout, const fr_node *node, int device);
+// The first preferred device, from the index `from` on, that takes the node; FR_HOME_NONE if there is none.
+int fr_layout_first_taker(fr_layout *layout, const fr_node *node, int from);
 
 static inline fr_node_layout *fr_layout_of(const fr_layout *layout, const fr_node *node) {
     return &layout->nodes[node->id];

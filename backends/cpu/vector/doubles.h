@@ -54,27 +54,6 @@ VEC_INLINE void dvec_store(double *target, dvec v) {
     memcpy(target, &v, sizeof v);
 }
 
-VEC_INLINE dvec dvec_load_upto(const double *source, int64_t left) {
-    if (left >= DVEC_LANES) return dvec_load(source);
-#if defined(DVEC_X86)
-    return (dvec)vec_load_part((const float *)source, 2 * (int)left);
-#else
-    return (dvec){left > 0 ? source[0] : 0, 0};
-#endif
-}
-
-VEC_INLINE void dvec_store_upto(double *target, dvec v, int64_t left) {
-    if (left >= DVEC_LANES) {
-        dvec_store(target, v);
-        return;
-    }
-#if defined(DVEC_X86)
-    vec_store_part((float *)target, (vec)v, 2 * (int)left);
-#else
-    if (left > 0) target[0] = v[0];
-#endif
-}
-
 VEC_INLINE dvec dvec_fma(dvec a, dvec b, dvec c) {
 #if defined(DVEC_X86)
     return DVEC_X86(fmadd_pd)(a, b, c);
@@ -174,13 +153,6 @@ VEC_INLINE bool dvec_any(dvec_mask mask) {
 #else
     return vec_any((ivec)mask);
 #endif
-}
-
-VEC_INLINE double dvec_reduce_add(dvec v) {
-    double sum = v[0];
-    VEC_UNROLL
-    for (int i = 1; i < DVEC_LANES; i++) sum += v[i];
-    return sum;
 }
 
 // The lanes of `v` as two vectors, with the first lanes in halves[0].

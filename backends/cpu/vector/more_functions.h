@@ -11,18 +11,9 @@ VEC_INLINE vec vec_truth(vec_mask mask) {
     return vec_select(mask, vec_splat(1.0f), vec_zero());
 }
 
-// These give NaN if either operand is NaN.
+// Gives NaN if either operand is NaN.
 VEC_INLINE vec vec_max_or_nan(vec a, vec b) {
     return vec_select(vec_equal(a, a), vec_max(a, b), a);
-}
-
-VEC_INLINE vec vec_min_or_nan(vec a, vec b) {
-    return vec_select(vec_equal(a, a), vec_min(a, b), a);
-}
-
-VEC_INLINE vec vec_floor(vec x) {
-    vec nearest = vec_round(x);
-    return vec_select(vec_less(x, nearest), nearest - 1.0f, nearest);
 }
 
 VEC_INLINE vec vec_exp(vec x) {

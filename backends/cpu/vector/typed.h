@@ -102,11 +102,6 @@ VEC_INLINE vec tvec_broadcast(ferrule_dtype type, const void *element) {
     }
 }
 
-// The first lane of a vector of floats.
-VEC_INLINE double tvec_first(ferrule_dtype type, vec v) {
-    return type == FERRULE_FLOAT32 ? v[0] : ((tvec_f64)v)[0];
-}
-
 VEC_INLINE vec tvec_load(const void *source) {
     vec v;
     memcpy(&v, source, sizeof v);

@@ -62,4 +62,9 @@ ferrule_session *open_unsupported(const arguments *args);
 // Returns the path that the flag gives, or NULL. Exits if writing there would destroy the model or an input.
 const char *output_path(const arguments *args, const char *name);
 
+// The name that --shape and --range know a dynamic dimension by; NULL if it is fixed or has none.
+static inline const char *dim_name(const ferrule_port *port, int axis) {
+    return port->dims[axis] < 0 && port->dim_names ? port->dim_names[axis] : NULL;
+}
+
 #endif

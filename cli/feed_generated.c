@@ -27,10 +27,6 @@ typedef struct generator {
 
 // ---- Shapes ----
 
-static const char *dim_name(const ferrule_port *port, int axis) {
-    return port->dims[axis] < 0 && port->dim_names ? port->dim_names[axis] : NULL;
-}
-
 static const named_size *find_size(const generator *state, const char *name) {
     for (size_t i = 0; name && i < state->size_count; i++)
         if (!strcmp(state->sizes[i].name, name)) return &state->sizes[i];

@@ -25,10 +25,6 @@ static const range *find_range(const range_list *list, const char *name) {
     return NULL;
 }
 
-static const char *dynamic_name(const ferrule_port *port, int axis) {
-    return port->dims[axis] < 0 && port->dim_names ? port->dim_names[axis] : NULL;
-}
-
 // `text` is NAME=MIN:OPT:MAX.
 static range parse_range(const char *text) {
     const char *equals = strrchr(text, '='), *part = equals;
@@ -57,9 +53,9 @@ static bool names_a_dimension(const ferrule_session *session, const char *name) 
         if (!strcmp(port->name, name)) return false;
         APPEND(names, count, port->name);
         for (int axis = 0; axis < port->rank; axis++) {
-            if (!dynamic_name(port, axis)) continue;
-            APPEND(names, count, dynamic_name(port, axis));
-            found |= !strcmp(dynamic_name(port, axis), name);
+            if (!dim_name(port, axis)) continue;
+            APPEND(names, count, dim_name(port, axis));
+            found |= !strcmp(dim_name(port, axis), name);
         }
     }
     if (!found)
@@ -71,7 +67,7 @@ static bool names_a_dimension(const ferrule_session *session, const char *name) 
 // Adds the dimensions that a stated input has, unless they are stated themselves.
 static void learn_dimensions(const ferrule_port *port, const range *stated, range_list *dimensions) {
     for (int axis = 0; axis < port->rank; axis++) {
-        range learnt = {dynamic_name(port, axis)};
+        range learnt = {dim_name(port, axis)};
         if (!learnt.name || find_range(dimensions, learnt.name)) continue;
         for (int i = 0; i < BOUNDS; i++) learnt.sizes[i][0] = stated->sizes[i][axis];
         APPEND(dimensions->items, dimensions->count, learnt);
@@ -81,7 +77,7 @@ static void learn_dimensions(const ferrule_port *port, const range *stated, rang
 static range range_from_dimensions(const ferrule_port *port, range_list *dimensions) {
     range made = {port->name, {port->rank, port->rank, port->rank}};
     for (int axis = 0; axis < port->rank; axis++) {
-        const char *name = dynamic_name(port, axis);
+        const char *name = dim_name(port, axis);
         if (name && !find_range(dimensions, name)) {
             note("dimension '%s' is taken to be 1; set it with --range %s=MIN:OPT:MAX", name, name);
             range one = {name, .sizes = {{1}, {1}, {1}}};

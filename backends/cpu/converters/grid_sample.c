@@ -4,6 +4,7 @@
 #include "cpu/converters/sample.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/layout.h"
+#include "cpu/scalars.h"
 
 // Up to this many channels would leave most of a vector idle.
 #define MAX_PICKED_CHANNELS 4
@@ -153,7 +154,7 @@ static void affine_rows(const void *params, const cpu_context *context, int64_t 
         for (int d = 0; d < rank; d++) {
             double factors[4] = {0};
             for (int64_t k = 0, at = (i / rows * rank + d) * (rank + 1); k <= rank; k++, at++)
-                factors[k] = step->is_double ? ((const double *)matrices)[at] : ((const float *)matrices)[at];
+                factors[k] = cpu_get_real(matrices, at, step->is_double);
             row.slopes[d] = factors[0];
             row.starts[d] = factors[rank] + factors[1] * step->places[1][i % height];
             if (rank == 3) row.starts[d] += factors[2] * step->places[2][i % rows / height];

@@ -6,6 +6,7 @@
 #include "cpu/converters/elementwise.h"
 #include "cpu/kernels/normalise.h"
 #include "cpu/layout.h"
+#include "cpu/scalars.h"
 #include "ops/rules.h"
 
 // Each channel's pixels are cut into parts that stay in cache for two passes, and sum accurately in float32.
@@ -24,17 +25,6 @@ typedef struct statistics_step {
 
 static int64_t element_size(const statistics_step *step) {
     return step->is_double ? sizeof(double) : sizeof(float);
-}
-
-static double get(const statistics_step *step, const void *elements, int64_t i) {
-    return step->is_double ? ((const double *)elements)[i] : ((const float *)elements)[i];
-}
-
-static void set(const statistics_step *step, void *elements, int64_t i, double value) {
-    if (step->is_double)
-        ((double *)elements)[i] = value;
-    else
-        ((float *)elements)[i] = (float)value;
 }
 
 static int64_t pixels_in_part(const statistics_step *step, int64_t part) {
@@ -75,22 +65,25 @@ static void merge_parts(const void *params, const cpu_context *context, int64_t 
     for (int64_t item = begin; item < end; item++) {
         int64_t image = item / step->groups, group = item % step->groups;
         const int64_t first = image * step->parts * 2 * step->channels + group * members;
-        double from = get(step, moments, first), sum = 0, squares = 0, count = (double)(members * step->pixels);
+        double from = cpu_get_real(moments, first, step->is_double), sum = 0, squares = 0,
+               count = (double)(members * step->pixels);
         for (int64_t part = 0; part < step->parts; part++) {
             const int64_t row = first + part * 2 * step->channels;
             double weight = (double)pixels_in_part(step, part);
             for (int64_t i = 0; i < members; i++) {
-                double deviation = get(step, moments, row + i) - from;
+                double deviation = cpu_get_real(moments, row + i, step->is_double) - from;
                 sum += weight * deviation;
-                squares += get(step, moments, row + step->channels + i) + weight * deviation * deviation;
+                squares +=
+                    cpu_get_real(moments, row + step->channels + i, step->is_double) + weight * deviation * deviation;
             }
         }
         double shift = sum / count, factor = 1 / sqrt(squares / count - shift * shift + step->epsilon);
         for (int64_t i = 0; i < members; i++) {
             int64_t index = step->scales_are_per_group ? group : group * members + i;
-            set(step, means, item * members + i, from + shift);
-            set(step, factors, item * members + i, factor * get(step, scale, index));
-            set(step, offsets, item * members + i, get(step, bias, index));
+            cpu_set_real(means, item * members + i, from + shift, step->is_double);
+            cpu_set_real(factors, item * members + i, factor * cpu_get_real(scale, index, step->is_double),
+                         step->is_double);
+            cpu_set_real(offsets, item * members + i, cpu_get_real(bias, index, step->is_double), step->is_double);
         }
     }
 }

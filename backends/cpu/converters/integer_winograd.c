@@ -209,10 +209,6 @@ static filter_layout layout_for(const cpu_target *target, const cpu_conv *conv, 
                            fr_cpu_integer_panel_width(target)};
 }
 
-static int64_t tile_count(const cpu_conv *conv, int size) {
-    return conv->batch * fr_ceil_div(conv->window.output[0], size) * fr_ceil_div(conv->window.output[1], size);
-}
-
 // Filters that stay in L2 are read by small blocks, whose products stay nearer. Others are read as seldom as can be.
 static int64_t block_count(const cpu_lowering *lowering, const filter_layout *layout, int64_t tiles) {
     const cpu_target *target = lowering->target;
@@ -225,7 +221,7 @@ static int64_t block_count(const cpu_lowering *lowering, const filter_layout *la
 // In multiply instructions.
 static double winograd_cost(const cpu_target *target, const cpu_conv *conv, int size) {
     const filter_layout layout = layout_for(target, conv, size);
-    const double tiles = (double)tile_count(conv, size), lanes = target->isa.lanes;
+    const double tiles = (double)fr_cpu_square_tiles(conv, size), lanes = target->isa.lanes;
     const double vectors = (double)padded_columns(&layout) / lanes, pairs = (double)layout.channels / 2;
     const double transforms = target->blocking->integer_winograd.transform_cost * (pairs / lanes + vectors);
     const double loading = target->blocking->integer_winograd.weight_cost * lanes;
@@ -233,16 +229,9 @@ static double winograd_cost(const cpu_target *target, const cpu_conv *conv, int 
 }
 
 static double direct_cost(const cpu_target *target, const cpu_conv *conv) {
-    const double pixels = (double)tile_count(conv, 1),
+    const double pixels = (double)fr_cpu_square_tiles(conv, 1),
                  vectors = (double)fr_ceil_div(conv->out_channels, target->isa.lanes);
     return pixels * vectors * (double)(TAPS * conv->in_channels) / (fr_cpu_has_byte_dot(target) ? CPU_WORD_BYTES : 2);
-}
-
-static bool is_plain_3x3(const cpu_conv *conv) {
-    const fr_window *window = &conv->window;
-    for (int i = 0; i < window->rank; i++)
-        if (window->kernel[i] != 3 || window->stride[i] != 1 || window->dilation[i] != 1) return false;
-    return window->rank == 2 && conv->groups == 1;
 }
 
 // The side of the fastest tile that is exact for sums up to `largest`, or 0 if direct convolution is faster or the
@@ -250,8 +239,8 @@ static bool is_plain_3x3(const cpu_conv *conv) {
 static int choose_size(const cpu_lowering *lowering, const cpu_conv *conv, int64_t largest) {
     const cpu_target *target = lowering->target;
     if (lowering->quick || !target->may_use_winograd || !(target->processor.features & CPU_HAS_AVX2) ||
-        !is_plain_3x3(conv) || conv->node->inputs[0]->type.dtype != FERRULE_UINT8 || conv->in_channels % 2 ||
-        conv->in_channels < 2 * target->isa.lanes)
+        !fr_cpu_suits_square_tiles(conv) || conv->node->inputs[0]->type.dtype != FERRULE_UINT8 ||
+        conv->in_channels % 2 || conv->in_channels < 2 * target->isa.lanes)
         return 0;
     const double small = largest < CPU_WINOGRAD_SUM_LIMIT(2) ? winograd_cost(target, conv, 2) : INFINITY;
     const double large = largest < CPU_WINOGRAD_SUM_LIMIT(4) ? winograd_cost(target, conv, 4) : INFINITY;
@@ -278,7 +267,7 @@ fr_status fr_cpu_try_integer_winograd(cpu_lowering *lowering, const cpu_conv *co
     cpu_byte_tiles tiles = {
         .size = size,
         .has_dot = fr_cpu_has_byte_dot(lowering->target),
-        .count = tile_count(conv, size),
+        .count = fr_cpu_square_tiles(conv, size),
         .down = fr_ceil_div(window->output[0], size),
         .across = fr_ceil_div(window->output[1], size),
         .height = window->input[0],

@@ -5,6 +5,7 @@
 #include "cpu/converters/converters.h"
 #include "cpu/layout.h"
 #include "cpu/loop_nest.h"
+#include "cpu/scalars.h"
 #include "ops/rules.h"
 
 #define TILE_TARGETS 2048
@@ -26,17 +27,6 @@ typedef struct loss_step {
     bool ignores, is_double, has_long_targets, reduces, averages;
 } loss_step;
 
-static double get(const loss_step *step, const void *elements, int64_t i) {
-    return step->is_double ? ((const double *)elements)[i] : ((const float *)elements)[i];
-}
-
-static void set(const loss_step *step, void *elements, int64_t i, double value) {
-    if (step->is_double)
-        ((double *)elements)[i] = value;
-    else
-        ((float *)elements)[i] = (float)value;
-}
-
 static tally tally_tile(const loss_step *given, const cpu_context *context, const cpu_tile *tile) {
     const loss_step step = *given;
     const void *targets = cpu_at(context, step.refs[TARGETS]), *scores = cpu_at(context, step.refs[SCORES]);
@@ -51,12 +41,12 @@ static tally tally_tile(const loss_step *given, const cpu_context *context, cons
         double loss = 0;
         if (!step.ignores || target != step.ignored) {
             if (target < 0 || target >= step.classes) return (tally){.has_bad_target = true, .bad_target = target};
-            const double weight = weights ? get(&step, weights, target) : 1;
-            loss = -weight * get(&step, scores, at + target * step.class_stride);
+            const double weight = weights ? cpu_get_real(weights, target, step.is_double) : 1;
+            loss = -weight * cpu_get_real(scores, at + target * step.class_stride, step.is_double);
             found.weight += weight;
         }
         found.loss += loss;
-        if (!step.reduces) set(&step, losses, i, loss);
+        if (!step.reduces) cpu_set_real(losses, i, loss, step.is_double);
     }
     return found;
 }
@@ -79,7 +69,8 @@ static fr_status finish(const loss_step *step, const cpu_context *context) {
         loss += tallies[i].loss;
         weight += tallies[i].weight;
     }
-    if (step->reduces) set(step, cpu_at(context, step->refs[LOSSES]), 0, step->averages ? loss / weight : loss);
+    if (step->reduces)
+        cpu_set_real(cpu_at(context, step->refs[LOSSES]), 0, step->averages ? loss / weight : loss, step->is_double);
     return NULL;
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "cpu/kernels/element_types.h"
+#include "cpu/scalars.h"
 #include "cpu/vector/vector.h"
 
 typedef uint32_t key_vector __attribute__((vector_size(VEC_LANES * 4)));
@@ -26,7 +27,7 @@ VEC_INLINE uint32_t searched_key(const cpu_forest *forest, const cpu_forest_colu
 
 VEC_INLINE uint32_t key_at(const cpu_forest *forest, const cpu_forest_column *column, const void *samples, int64_t at) {
     if (column->kind != CPU_ORDER_COLUMN) {
-        double x = forest->counts.is_double ? ((const double *)samples)[at] : ((const float *)samples)[at];
+        double x = cpu_get_real(samples, at, forest->counts.is_double);
         return searched_key(forest, column, x);
     }
     uint32_t bits;

@@ -1,6 +1,7 @@
 #include "cpu/kernels/fourier.h"
 
 #include "base/numbers.h"
+#include "cpu/scalars.h"
 #include "cpu/vector/formats.h"
 
 // Element k of series i is at k * width + i. Each stage works in place, or writes to the spare arrays and swaps them
@@ -143,18 +144,7 @@ VEC_INLINE int64_t series_start(const cpu_series *all, int64_t index) {
     return index / all->inner * all->outer_stride + index % all->inner * all->inner_stride;
 }
 
-VEC_INLINE double get(const void *data, int64_t at, bool is_float32) {
-    return is_float32 ? ((const float *)data)[at] : ((const double *)data)[at];
-}
-
-VEC_INLINE void put(void *data, int64_t at, double value, bool is_float32) {
-    if (is_float32)
-        ((float *)data)[at] = (float)value;
-    else
-        ((double *)data)[at] = value;
-}
-
-VEC_INLINE void load(const cpu_transform *t, const batch *b, int64_t first, int64_t count, bool is_float32) {
+VEC_INLINE void load(const cpu_transform *t, const batch *b, int64_t first, int64_t count, bool is_double) {
     const cpu_fourier *tables = &t->tables;
     const int64_t width = b->width, step = t->signal.step, given = fr_min(t->signal.count, tables->length);
     int64_t starts[CPU_FOURIER_BATCH];
@@ -166,9 +156,9 @@ VEC_INLINE void load(const cpu_transform *t, const batch *b, int64_t first, int6
     for (int64_t k = 0; k < given; k++) {
         for (int part = 0; part < t->signal.parts; part++) {
             double *row = tables->turns ? (k % 2 ? b->im : b->re) + k / 2 * width : (part ? b->im : b->re) + k * width;
-            const double weight = t->window ? get(t->window, k, is_float32) : 1;
+            const double weight = t->window ? cpu_get_real(t->window, k, is_double) : 1;
             for (int64_t i = 0; i < width; i++)
-                row[i] = get(t->signal.data, starts[i] + k * step + part, is_float32) * weight;
+                row[i] = cpu_get_real(t->signal.data, starts[i] + k * step + part, is_double) * weight;
         }
     }
     for (int64_t k = tables->length / 2 + 1; t->is_mirrored && k < tables->length; k++) {
@@ -179,7 +169,7 @@ VEC_INLINE void load(const cpu_transform *t, const batch *b, int64_t first, int6
     }
 }
 
-VEC_INLINE void store(const cpu_transform *t, const batch *b, int64_t first, int64_t count, bool is_float32) {
+VEC_INLINE void store(const cpu_transform *t, const batch *b, int64_t first, int64_t count, bool is_double) {
     const int64_t width = b->width, length = t->tables.length, step = t->spectrum.step, bins = t->spectrum.count;
     const int64_t held = t->tables.turns ? fr_min(bins, t->tables.points + 1) : bins;
     const double factor = t->is_inverse ? 1 / (double)length : 1;
@@ -188,46 +178,47 @@ VEC_INLINE void store(const cpu_transform *t, const batch *b, int64_t first, int
         const int64_t start = series_start(&t->spectrum, first + i);
         const double *re = b->re + i, *im = b->im + i;
         if (t->spectrum.parts == 1) {
-            for (int64_t k = 0; k < bins; k++) put(y, start + k * step, re[k * width] * factor, is_float32);
+            for (int64_t k = 0; k < bins; k++) cpu_set_real(y, start + k * step, re[k * width] * factor, is_double);
             continue;
         }
         for (int64_t k = 0; k < held; k++) {
-            put(y, start + k * step, re[k * width] * factor, is_float32);
-            put(y, start + k * step + 1, im[k * width] * factor, is_float32);
+            cpu_set_real(y, start + k * step, re[k * width] * factor, is_double);
+            cpu_set_real(y, start + k * step + 1, im[k * width] * factor, is_double);
         }
         for (int64_t k = held; k < bins; k++) {
-            put(y, start + k * step, re[(length - k) * width], is_float32);
-            put(y, start + k * step + 1, -im[(length - k) * width], is_float32);
+            cpu_set_real(y, start + k * step, re[(length - k) * width], is_double);
+            cpu_set_real(y, start + k * step + 1, -im[(length - k) * width], is_double);
         }
         // A real signal's first and middle bins are real. Their phase depends on the sign of that zero, so it is made
         // +0, or NaN beside a real part that is not finite.
         if (t->signal.parts == 2) continue;
-        put(y, start + 1, get(y, start, is_float32) * 0 + 0, is_float32);
+        cpu_set_real(y, start + 1, cpu_get_real(y, start, is_double) * 0 + 0, is_double);
         if (length % 2 == 0)
-            put(y, start + length / 2 * step + 1, get(y, start + length / 2 * step, is_float32) * 0 + 0, is_float32);
+            cpu_set_real(y, start + length / 2 * step + 1,
+                         cpu_get_real(y, start + length / 2 * step, is_double) * 0 + 0, is_double);
     }
 }
 
-VEC_INLINE void transform(const cpu_transform *t, int64_t first, int64_t count, void *workspace, bool is_float32) {
+VEC_INLINE void transform(const cpu_transform *t, int64_t first, int64_t count, void *workspace, bool is_double) {
     // A batch that is nearly full is filled up, since whole vectors are faster. Its workspace has the room.
     const int64_t width = 2 * count > t->batch_size ? t->batch_size : count;
     const int64_t reals = cpu_fourier_workspace(&t->tables) / 4 * width;
     double *memory = workspace;
     batch b = {memory, memory + reals, memory + 2 * reals, memory + 3 * reals, width};
-    load(t, &b, first, count, is_float32);
+    load(t, &b, first, count, is_double);
     if (t->is_inverse) exchange_parts(&b);
     (t->tables.chirp ? convolve : fft)(&t->tables, &b);
     if (t->is_inverse) exchange_parts(&b);
     if (t->tables.turns) untangle(&t->tables, &b);
-    store(t, &b, first, count, is_float32);
+    store(t, &b, first, count, is_double);
 }
 
 static void transform_floats(const cpu_transform *t, int64_t first, int64_t count, void *workspace) {
-    transform(t, first, count, workspace, true);
+    transform(t, first, count, workspace, false);
 }
 
 static void transform_doubles(const cpu_transform *t, int64_t first, int64_t count, void *workspace) {
-    transform(t, first, count, workspace, false);
+    transform(t, first, count, workspace, true);
 }
 
 const cpu_fourier_kernels CPU_KERNELS(fourier) = {transform_floats, transform_doubles};
